@@ -1,0 +1,13 @@
+//! What recorder and its eBPF programs share: the compiled filter, its one evaluator, and the
+//! structures that cross into the kernel.
+//!
+//! The crate is internal. Its items follow the embedded eBPF object and are not a stable API.
+
+#![no_std]
+
+#[doc(hidden)]
+pub mod field;
+#[doc(hidden)]
+pub mod kernel;
+#[doc(hidden)]
+pub mod program;

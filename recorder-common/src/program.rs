@@ -1,0 +1,190 @@
+//! The compiled filter and its evaluator.
+//!
+//! A filter is a conjunction of clauses. Each clause is a postfix expression over tests, with
+//! negation pushed down into the tests. Evaluation is one forward pass over a stack of bits. Only
+//! the end of a clause branches on sample data, so the verifier's work is linear in the length.
+
+use zerocopy::{Immutable, IntoBytes};
+
+use crate::field::{Field, Values};
+
+/// The most tests that one filter holds.
+pub const MAX_TESTS: usize = 256;
+
+/// Each test is followed, sooner or later, by one step that consumes its result.
+const MAX_STEPS: usize = 2 * MAX_TESTS;
+
+/// `low <= value & mask <= low + span`, or its negation. Every comparison reduces to this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Test {
+    pub field: Field,
+    pub mask: u64,
+    pub low: u64,
+    pub span: u64,
+    pub negated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoBytes, Immutable)]
+#[repr(u8)]
+enum Operation {
+    Test,
+    And,
+    Or,
+    Require,
+}
+
+/// One instruction of a [`Program`].
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Step {
+    mask: u64,
+    low: u64,
+    span: u64,
+    /// Which clause a `Require` ends.
+    clause: u32,
+    operation: Operation,
+    slot: u8,
+    negated: u8,
+    padding: u8,
+}
+
+impl Step {
+    /// Replaces the top two results with their conjunction.
+    pub const AND: Self = Self::bare(Operation::And);
+    /// Replaces the top two results with their disjunction.
+    pub const OR: Self = Self::bare(Operation::Or);
+
+    const fn bare(operation: Operation) -> Self {
+        Self { mask: 0, low: 0, span: 0, clause: 0, operation, slot: 0, negated: 0, padding: 0 }
+    }
+
+    /// Pushes the result of a test. The stack holds 64 results.
+    pub const fn test(test: Test) -> Self {
+        let Test { field, mask, low, span, negated } = test;
+        let (slot, negated) = (field as u8, negated as u8);
+        Self { mask, low, span, slot, negated, ..Self::bare(Operation::Test) }
+    }
+
+    /// Pops a result, and drops the sample in the name of `clause` if it is false.
+    pub const fn require(clause: u32) -> Self {
+        Self { clause, ..Self::bare(Operation::Require) }
+    }
+}
+
+/// What a filter says of a sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Keep,
+    /// The first clause that is false, whatever the unknown fields hold.
+    Drop {
+        clause: u32,
+    },
+    /// The answer depends on an unknown field.
+    Undecided,
+}
+
+/// A compiled filter. The empty program keeps everything.
+#[derive(Clone, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Program {
+    len: u64,
+    steps: [Step; MAX_STEPS],
+}
+
+/// The program has no room for another step.
+#[derive(Debug)]
+pub struct Full;
+
+impl Program {
+    pub const EMPTY: Self = Self { len: 0, steps: [Step::bare(Operation::Test); MAX_STEPS] };
+
+    pub fn push(&mut self, step: Step) -> Result<(), Full> {
+        *self.steps.get_mut(self.len as usize).ok_or(Full)? = step;
+        self.len += 1;
+        Ok(())
+    }
+
+    /// Evaluates the filter in three-valued logic.
+    #[inline(always)]
+    pub fn evaluate(&self, values: &Values) -> Verdict {
+        // Two stacks of bits, top in bit 0: results that may be true, and that must be.
+        let (mut may, mut must) = (0u64, 0u64);
+        let mut certain = 1;
+        for step in self.steps.iter().take(self.len as usize) {
+            match step.operation {
+                Operation::Test => {
+                    let (value, known) = values.get(step.slot);
+                    let outside = exceeds((value & step.mask).wrapping_sub(step.low), step.span);
+                    let holds = outside ^ 1 ^ u64::from(step.negated);
+                    may = may << 1 | holds | (known ^ 1);
+                    must = must << 1 | holds & known;
+                }
+                Operation::And => {
+                    may = may >> 1 & (may | !1);
+                    must = must >> 1 & (must | !1);
+                }
+                Operation::Or => {
+                    may = may >> 1 | may & 1;
+                    must = must >> 1 | must & 1;
+                }
+                Operation::Require => {
+                    if may & 1 == 0 {
+                        return Verdict::Drop { clause: step.clause };
+                    }
+                    certain &= must;
+                    may >>= 1;
+                    must >>= 1;
+                }
+            }
+        }
+        if certain == 1 { Verdict::Keep } else { Verdict::Undecided }
+    }
+}
+
+/// 1 if `a > b`, else 0: the borrow of `b - a`. eBPF can only compare by jumping, and each jump
+/// on sample data doubles the paths that the verifier has to consider.
+#[inline(always)]
+pub fn exceeds(a: u64, b: u64) -> u64 {
+    (!b & a | !(b ^ a) & b.wrapping_sub(a)) >> 63
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_one(field: Field) -> Step {
+        Step::test(Test { field, mask: u64::MAX, low: 1, span: 0, negated: false })
+    }
+
+    fn verdict(join: Step, cpu: Option<u64>, pid: Option<u64>) -> Verdict {
+        let mut program = Program::EMPTY;
+        for step in [is_one(Field::Cpu), is_one(Field::Pid), join, Step::require(7)] {
+            program.push(step).unwrap();
+        }
+        let mut values = Values::UNKNOWN;
+        cpu.into_iter().for_each(|cpu| values.set(Field::Cpu, cpu));
+        pid.into_iter().for_each(|pid| values.set(Field::Pid, pid));
+        program.evaluate(&values)
+    }
+
+    #[test]
+    fn an_unknown_field_matters_only_when_the_answer_depends_on_it() {
+        let dropped = Verdict::Drop { clause: 7 };
+        assert_eq!(verdict(Step::AND, Some(0), None), dropped);
+        assert_eq!(verdict(Step::AND, Some(1), None), Verdict::Undecided);
+        assert_eq!(verdict(Step::AND, Some(1), Some(1)), Verdict::Keep);
+        assert_eq!(verdict(Step::OR, None, Some(1)), Verdict::Keep);
+        assert_eq!(verdict(Step::OR, None, Some(0)), Verdict::Undecided);
+        assert_eq!(verdict(Step::OR, Some(0), Some(0)), dropped);
+    }
+
+    #[test]
+    fn exceeds_is_unsigned_greater_than() {
+        let edges = [0, 1, 2, (1 << 63) - 1, 1 << 63, (1 << 63) + 1, u64::MAX - 1, u64::MAX];
+        for a in edges {
+            for b in edges {
+                assert_eq!(exceeds(a, b), u64::from(a > b), "{a} > {b}");
+            }
+        }
+    }
+}

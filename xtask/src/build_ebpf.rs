@@ -1,0 +1,145 @@
+//! `cargo xtask build-ebpf`: provisions the eBPF toolchain and rebuilds the committed object.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{Run, cache_dir, find_program, target_dir, workspace};
+
+/// The object is reproducible only with these versions.
+const RUST_VERSION: &str = "1.95.0";
+const LINKER_VERSION: &str = "0.13.0";
+const LINKER_FEATURE: &str = "llvm-22";
+
+const TARGET: &str = "bpfel-unknown-none";
+const OBJECT: &str = "recorder/src/capture/ebpf/recorder.bpf.o";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Change nothing: run clippy on the crate, and fail unless the object matches its source
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let toolchain = Toolchain::provision()?;
+    toolchain.cargo("build")?.run()?;
+    let built = fs::read(target_dir().join(TARGET).join("ebpf/recorder-ebpf"))?;
+    let committed = workspace().join(OBJECT);
+    if args.check {
+        toolchain.cargo("clippy")?.args(["--", "-D", "warnings"]).run()?;
+        ensure!(
+            fs::read(committed)? == built,
+            "{OBJECT} does not match its source: run `cargo xtask build-ebpf` and commit it"
+        );
+        println!("{OBJECT} matches its source");
+    } else {
+        fs::write(committed, &built)?;
+        println!("wrote {OBJECT} ({} bytes)", built.len());
+    }
+    Ok(())
+}
+
+struct Toolchain {
+    sysroot: PathBuf,
+    library_source: PathBuf,
+    linker: PathBuf,
+}
+
+impl Toolchain {
+    fn provision() -> Result<Self> {
+        let cache = cache_dir(&format!("recorder-ebpf-{RUST_VERSION}"))?;
+        let sysroot = pinned_sysroot()?;
+        let library_source = library_source(&sysroot, &cache)?;
+        let linker = linker(&sysroot, &cache)?;
+        Ok(Self { sysroot, library_source, linker })
+    }
+
+    fn cargo(&self, verb: &str) -> Result<Command> {
+        let mut command = pinned_cargo(&self.sysroot)?;
+        command
+            .args([verb, "--locked", "--package", "recorder-ebpf", "--profile", "ebpf"])
+            .args(["--target", TARGET, "-Zbuild-std=core"])
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("__CARGO_TESTS_ONLY_SRC_ROOT", &self.library_source)
+            .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", &self.linker)
+            // aya-ebpf asks for a host architecture; the programs use nothing that depends on it.
+            .env("AYA_BPF_TARGET_ARCH", "x86_64")
+            .env("CARGO_ENCODED_RUSTFLAGS", "-Zlocation-detail=none");
+        Ok(command)
+    }
+}
+
+fn pinned_cargo(sysroot: &Path) -> Result<Command> {
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let path = [sysroot.join("bin")].into_iter().chain(env::split_paths(&inherited));
+    let mut command = Command::new(sysroot.join("bin/cargo"));
+    command.current_dir(workspace()).env("PATH", env::join_paths(path)?);
+    command.env("RUSTC", sysroot.join("bin/rustc"));
+    Ok(command)
+}
+
+fn pinned_sysroot() -> Result<PathBuf> {
+    let mut rustc = Command::new("rustc");
+    if Command::new("rustc").arg("--version").read()?.split(' ').nth(1) != Some(RUST_VERSION) {
+        Command::new("rustup")
+            .args(["toolchain", "install", RUST_VERSION, "--profile=minimal", "-c", "clippy"])
+            .run()
+            .with_context(|| format!("the eBPF object is built with Rust {RUST_VERSION}"))?;
+        rustc = Command::new("rustup");
+        rustc.args(["run", RUST_VERSION, "rustc"]);
+    }
+    Ok(rustc.args(["--print", "sysroot"]).read()?.into())
+}
+
+/// The source of `core`: rustup's, or conda-forge's where rustup cannot download.
+fn library_source(sysroot: &Path, cache: &Path) -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let prefix = cache.join("src");
+    let installed = || {
+        [sysroot, &prefix].map(|root| root.join(LIBRARY)).into_iter().find(|dir| dir.exists())
+    };
+    if installed().is_none() {
+        let toolchain = sysroot.file_name().unwrap_or_default();
+        let mut rustup = Command::new("rustup");
+        rustup.args(["component", "add", "rust-src", "--toolchain"]).arg(toolchain);
+        if rustup.stderr(Stdio::null()).run().is_err() && find_program("micromamba").is_some() {
+            Command::new("micromamba")
+                .args(["create", "-qy", "-c", "conda-forge", "--no-deps", "-p"])
+                .arg(&prefix)
+                .arg(format!("rust-src={RUST_VERSION}"))
+                .run()?;
+        }
+    }
+    installed().context("the source of `core` is missing: run `rustup component add rust-src`")
+}
+
+/// bpf-linker, built against the LLVM that ships with rustc.
+fn linker(sysroot: &Path, cache: &Path) -> Result<PathBuf> {
+    let root = cache.join(format!("bpf-linker-{LINKER_VERSION}"));
+    let linker = root.join("bin/bpf-linker");
+    if linker.exists() {
+        return Ok(linker);
+    }
+    let llvm = fs::read_dir(sysroot.join("lib"))?
+        .filter_map(Result::ok)
+        .find(|entry| entry.file_name().to_string_lossy().starts_with("libLLVM.so."))
+        .context("this rustc ships no shared LLVM: install Rust with rustup")?;
+    // The linker loads LLVM from here whenever it runs.
+    let lib = root.join("llvm/lib");
+    let _ = fs::remove_dir_all(&lib);
+    fs::create_dir_all(&lib)?;
+    symlink(llvm.path(), lib.join(llvm.file_name()))?;
+    symlink(llvm.path(), lib.join("libLLVM.so"))?;
+    pinned_cargo(sysroot)?
+        .current_dir(cache)
+        .args(["install", "bpf-linker", "--version", LINKER_VERSION, "--locked", "--debug"])
+        .args(["--no-default-features", "--features", LINKER_FEATURE, "--root"])
+        .arg(&root)
+        .env("LLVM_PREFIX", root.join("llvm"))
+        .run()?;
+    Ok(linker)
+}
