@@ -1,0 +1,22 @@
+//! Compiles the workloads ahead of the tests, which run as root and in a VM without a compiler.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs, io};
+
+fn main() -> io::Result<()> {
+    println!("cargo::rerun-if-changed=workloads");
+    let out = env::var_os("OUT_DIR").expect("cargo sets OUT_DIR");
+    for entry in fs::read_dir("workloads")? {
+        let source = entry?.path();
+        let name = source.file_stem().unwrap_or_default();
+        let mut cc = Command::new("cc");
+        cc.args(["-O1", "-g", "-Wall", "-fno-omit-frame-pointer", "-pthread", "-Wl,--build-id"]);
+        if name.to_string_lossy().starts_with("lib") {
+            cc.args(["-shared", "-fPIC"]);
+        }
+        let status = cc.arg(&source).arg("-o").arg(Path::new(&out).join(name)).status()?;
+        assert!(status.success(), "cannot compile {}", source.display());
+    }
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! What the system under the tests offers, and what happens to a test when it does not.
+
+use std::io::{self, Write};
+use std::{env, fs, thread};
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+/// Announces that a test lacks something that can be set up. In CI, that is a failure.
+pub fn skip(reason: &str) {
+    assert!(env::var("CI").as_deref() != Ok("true"), "CI cannot skip a test that {reason}");
+    not_applicable(reason);
+}
+
+/// Announces that a test needs another kernel or other hardware.
+pub fn not_applicable(reason: &str) {
+    let test = thread::current();
+    // Written directly, because the harness hides what passing tests print.
+    let _ = writeln!(io::stderr(), "SKIPPED {}: {reason}", test.name().unwrap_or_default());
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub fn kernel_is_at_least(major: u32, minor: u32) -> bool {
+    let release = kernel_setting("osrelease");
+    let mut parts = release.split(['.', '-']).map(|part| part.parse().ok());
+    (parts.next().flatten(), parts.next().flatten()) >= (Some(major), Some(minor))
+}
+
+pub fn paranoid_level() -> i32 {
+    kernel_setting("perf_event_paranoid").parse().unwrap()
+}
+
+pub fn kernel_setting(name: &str) -> String {
+    fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap().trim().to_owned()
+}
+
+/// The CPUs that the tests may run on.
+pub fn cpus() -> Vec<u64> {
+    let allowed = sched_getaffinity(None).unwrap();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u64).collect()
+}
+
+pub fn has_hardware_counters() -> bool {
+    let pmus = fs::read_dir("/sys/bus/event_source/devices").unwrap();
+    pmus.flatten().any(|pmu| {
+        ["cpu-cycles", "cpu_cycles"]
+            .iter()
+            .any(|name| pmu.path().join("events").join(name).exists())
+    })
+}

@@ -1,0 +1,24 @@
+//! Support for the end-to-end tests, which drive the built binary with shell command lines.
+//!
+//! Nothing here shares code with recorder, so that its mistakes cannot cancel out.
+
+#![expect(missing_docs, reason = "test support, documented where a name does not say it all")]
+
+pub mod cgroup;
+pub mod faults;
+pub mod host;
+pub mod perf_data;
+pub mod process;
+pub mod sandbox;
+pub mod stats;
+
+/// A fresh [`sandbox::Sandbox`]. Without root, skips the test.
+#[macro_export]
+macro_rules! sandbox {
+    () => {{
+        if !$crate::host::is_root() {
+            return $crate::host::skip("needs root: run `cargo xtask test`");
+        }
+        $crate::sandbox::Sandbox::create()
+    }};
+}

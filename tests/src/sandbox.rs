@@ -1,0 +1,150 @@
+//! A scratch folder in which command lines run, with recorder, perf and the workloads on `PATH`.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{env, path};
+
+use tempfile::TempDir;
+
+use crate::host;
+use crate::perf_data::PerfData;
+use crate::process::{Outcome, Running};
+use crate::stats::{self, Stats};
+
+/// The user and group of unprivileged commands. They differ, so that a mix-up shows.
+pub const USER: u32 = 54321;
+pub const GROUP: u32 = 54322;
+
+const PERFS: [(&str, &str); 2] =
+    [("perf-6.1", "RECORDER_PERF_6_1"), ("perf-6.12", "RECORDER_PERF_6_12")];
+
+/// Tests take turns: while one is inside a BPF map system call, the kernel discards the samples of
+/// another uncounted, and system-wide recordings would see each other's workloads.
+static TURN: Mutex<()> = Mutex::new(());
+
+pub struct Sandbox {
+    dir: TempDir,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Sandbox {
+    pub fn create() -> Self {
+        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let sandbox = Self { dir: tempfile::tempdir().unwrap(), _turn: turn };
+        fs::create_dir(sandbox.path("bin")).unwrap();
+        sandbox.link("recorder", &recorder());
+        for workload in fs::read_dir(env!("OUT_DIR")).unwrap().flatten() {
+            sandbox.link(workload.file_name().to_str().unwrap(), &workload.path());
+        }
+        for (name, variable) in PERFS {
+            env::var_os(variable).inspect(|perf| sandbox.link(name, perf.as_ref()));
+        }
+        sandbox
+    }
+
+    fn link(&self, name: &str, program: &Path) {
+        symlink(path::absolute(program).unwrap(), self.path("bin").join(name)).unwrap();
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Starts a shell command line. The shell replaces itself with the command.
+    pub fn spawn(&self, line: &str) -> Running {
+        let search_path = format!("{}:{}", self.path("bin").display(), env::var("PATH").unwrap());
+        let mut shell = Command::new("sh");
+        shell.arg("-c").arg(format!("exec {line}")).current_dir(&self.dir).env_clear();
+        shell.env("PATH", search_path).env("HOME", self.dir.path()).env("TMPDIR", self.dir.path());
+        Running::spawn(line, &mut shell)
+    }
+
+    /// Runs a command line without input. Given a pipe, perf would read its recording from there.
+    #[track_caller]
+    pub fn run(&self, line: &str) -> Outcome {
+        self.spawn(&format!("{line} < /dev/null")).finish()
+    }
+
+    /// Runs `recorder record`, which has to succeed, and parses what it wrote.
+    #[track_caller]
+    pub fn record(&self, arguments: &str) -> PerfData {
+        self.run(&format!("recorder record {arguments}")).succeeds();
+        self.recording()
+    }
+
+    /// Starts `recorder record` on running tasks, and returns once it records. It stops at
+    /// [`Running::finish`].
+    #[track_caller]
+    pub fn attach(&self, arguments: &str) -> Running {
+        let mut recorder = self.spawn(&format!("recorder record {arguments} -- sh -c 'echo; cat'"));
+        recorder.read_line();
+        recorder
+    }
+
+    pub fn recording(&self) -> PerfData {
+        PerfData::parse(&fs::read(self.path("perf.data")).unwrap())
+    }
+
+    #[track_caller]
+    pub fn stats(&self) -> Stats {
+        Stats::parse(&self.run("recorder report --stats --json").succeeds().stdout)
+    }
+
+    /// The samples of each function according to `recorder report`, hottest first.
+    #[track_caller]
+    pub fn functions(&self) -> Vec<(String, u64)> {
+        let report = self.run(&format!("recorder report {}", stats::BY_FUNCTION)).succeeds();
+        stats::parse_functions(&report.stdout)
+    }
+
+    /// The names of the installed versions of perf. Each that is missing counts as a skip.
+    pub fn perfs(&self) -> Vec<&'static str> {
+        PERFS.into_iter().map(|(name, _)| name).filter(|name| self.has_perf(name)).collect()
+    }
+
+    pub fn has_perf(&self, name: &str) -> bool {
+        let found = self.path("bin").join(name).exists();
+        if !found {
+            host::skip(&format!("needs {name}: run `cargo xtask test`"));
+        }
+        found
+    }
+
+    /// Returns the output of a perf command, which has to succeed without a complaint.
+    #[track_caller]
+    pub fn perf(&self, name: &str, arguments: &str) -> String {
+        let outcome = self.run(&format!("{name} {arguments}")).succeeds();
+        assert_eq!(outcome.stderr, "", "{name} {arguments}");
+        outcome.stdout
+    }
+
+    /// Opens the sandbox to [`USER`], and returns the prefix that runs a command as that user with
+    /// the given capabilities, such as `["bpf"]`.
+    pub fn as_user(&self, capabilities: &[&str]) -> String {
+        fs::set_permissions(&self.dir, Permissions::from_mode(0o777)).unwrap();
+        // The originals may lie in a folder that is closed to other users.
+        if self.path("bin/recorder").is_symlink() {
+            self.run("cp -L bin/recorder bin/faults .").succeeds();
+            self.run("mv recorder faults bin").succeeds();
+            self.run("chmod 755 bin bin/recorder bin/faults").succeeds();
+        }
+        let added: String = capabilities.iter().map(|name| format!(",+{name}")).collect();
+        // setpriv keeps its own capabilities until it executes a program: env sheds them.
+        format!(
+            "setpriv --reuid={USER} --regid={GROUP} --clear-groups \
+             --inh-caps=-all{added} --ambient-caps=-all{added} env PATH={}:/usr/bin:/bin",
+            self.path("bin").display()
+        )
+    }
+}
+
+/// `RECORDER_BIN`, or else the binary that cargo built beside the tests.
+fn recorder() -> PathBuf {
+    let sibling = || env::current_exe().unwrap().ancestors().nth(2).unwrap().join("recorder");
+    let recorder = env::var_os("RECORDER_BIN").map_or_else(sibling, PathBuf::from);
+    assert!(recorder.exists(), "{} is missing: run `cargo xtask test`", recorder.display());
+    recorder
+}

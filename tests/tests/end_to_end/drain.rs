@@ -1,0 +1,38 @@
+//! The recorder's work follows the bytes that it moves, not the number of samples.
+
+use recorder_tests::faults::{Gated, KEEP_WANTED};
+use recorder_tests::sandbox;
+
+const SAMPLES: u64 = 200_000;
+
+#[test]
+fn it_sleeps_between_watermarks() {
+    let sandbox = sandbox!();
+    let line = format!("recorder record {KEEP_WANTED} -- faults -g {SAMPLES} 0");
+    // A recorder that polled would never be found asleep here.
+    let mut recorder = Gated::new(sandbox.spawn(&line));
+    let sleeps = |recorder: &Gated| -> u64 {
+        let per_thread = recorder.process.thread_status("voluntary_ctxt_switches");
+        per_thread.iter().map(|count| count.parse::<u64>().unwrap()).sum()
+    };
+    let before = sleeps(&recorder);
+    recorder.work();
+    let wakeups = sleeps(&recorder) - before;
+    recorder.process.finish().succeeds();
+    assert!((1..SAMPLES / 200).contains(&wakeups), "woke {wakeups} times");
+    // More than a ring holds, so it was drained on the way.
+    assert!(sandbox.stats().only_event().kept > SAMPLES / 4);
+}
+
+#[test]
+fn it_allocates_nothing_per_sample() {
+    let sandbox = sandbox!();
+    let preload = format!("env LD_PRELOAD={}", sandbox.path("bin/libcount_allocations").display());
+    let allocations = |samples: u64| -> u64 {
+        let line = format!("{preload} recorder record -e page-faults -c 1 -- faults {samples} 0");
+        sandbox.run(&line).succeeds().stdout.trim().parse().unwrap()
+    };
+    let (few, many) = (allocations(100), allocations(SAMPLES));
+    assert!(sandbox.stats().only_event().kept > SAMPLES / 4);
+    assert!(many < few + SAMPLES / 200, "{few} allocations grew to {many}");
+}

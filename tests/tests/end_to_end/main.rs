@@ -1,0 +1,15 @@
+//! End-to-end tests, in one binary so that they link once and travel to a VM as one file.
+
+mod accounting;
+mod compatibility;
+mod drain;
+mod events;
+mod filter_model;
+mod filters;
+mod generated_filters;
+mod lifecycle;
+mod privileges;
+mod refusals;
+mod report;
+mod sample_fields;
+mod targets;

@@ -1,0 +1,129 @@
+//! Runs the two profilers in turn, and measures each run.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::TempDir;
+
+use super::table::{Row, Spread, Target};
+use crate::shell::Run;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Tool {
+    Recorder,
+    Perf,
+}
+
+pub struct Bench {
+    recorder: PathBuf,
+    perf: PathBuf,
+    search_path: String,
+    scratch: TempDir,
+    runs: u16,
+}
+
+pub struct Measurement {
+    pub wall_ms: f64,
+    /// User and system time of the profiler and its workload together, in steps of 10 ms.
+    pub cpu_ms: f64,
+    /// The peak of the largest process, which is the profiler as long as the workload is small.
+    pub peak_mib: f64,
+    pub stdout: String,
+}
+
+impl Bench {
+    pub fn new(target: &Path, perf: PathBuf, runs: u16) -> Result<Self> {
+        let workloads = target.join("xtask-workloads");
+        Ok(Self {
+            recorder: target.join("release/recorder"),
+            perf,
+            search_path: format!("{}:{}", workloads.display(), env::var("PATH")?),
+            scratch: tempfile::tempdir()?,
+            runs,
+        })
+    }
+
+    /// Takes one figure from each tool, many times over. The first round only warms the caches,
+    /// and the tools swap places every round, so that drift favours neither.
+    pub fn compare(
+        &self,
+        unit: &'static str,
+        target: Target,
+        figure: impl Fn(Tool) -> Result<f64>,
+    ) -> Result<Row> {
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for round in 0..=self.runs {
+            let mut turns = [(Tool::Recorder, &mut ours), (Tool::Perf, &mut theirs)];
+            turns.rotate_left(usize::from(round % 2));
+            for (tool, figures) in turns {
+                let figure = figure(tool).with_context(|| format!("measuring {tool:?}"))?;
+                figures.extend((round > 0).then_some(figure));
+            }
+        }
+        Ok(Row { unit, target, recorder: Spread::of(ours), perf: Spread::of(theirs) })
+    }
+
+    /// Measures `record`, and checks the file that it wrote.
+    pub fn record(&self, tool: Tool, recording: &Recording) -> Result<Measurement> {
+        let _ = fs::remove_file(self.scratch.path().join("perf.data"));
+        let (program, frugal_flags) = match tool {
+            Tool::Recorder => (&self.recorder, ""),
+            // perf at its fastest: no build-id pass, no build-id cache and no BPF side-band thread.
+            Tool::Perf => (&self.perf, "-N -B --no-bpf-event"),
+        };
+        let mut arguments = vec!["record", "-o", "perf.data"];
+        arguments.extend(frugal_flags.split_whitespace().chain(recording.flags.split_whitespace()));
+        arguments.extend(recording.filter.into_iter().flat_map(|filter| ["--filter", filter]));
+        arguments.push("--");
+        arguments.extend(recording.workload.split_whitespace());
+        let measurement = self.measure(program, &arguments)?;
+        let samples = self.samples_recorded()?;
+        ensure!(recording.samples.contains(&samples), "{samples} samples were recorded");
+        Ok(measurement)
+    }
+
+    /// A process's peak memory starts at that of the one it was forked from, so the command is
+    /// launched by GNU time, which is far smaller than anything measured.
+    fn measure(&self, program: &Path, arguments: &[&str]) -> Result<Measurement> {
+        let mut command = Command::new("time");
+        command.args(["--format=%U %S %M", "--output=usage"]).arg(program).args(arguments);
+        command.current_dir(&self.scratch).env("PATH", &self.search_path);
+        let start = Instant::now();
+        let output = command.output().context("cannot start GNU time")?;
+        let wall_ms = start.elapsed().as_secs_f64() * 1e3;
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let complains = ["Error", "Failed", "failed"].iter().any(|word| stderr.contains(word));
+        ensure!(output.status.success() && !complains, "{command:?}: {}\n{stderr}", output.status);
+
+        let usage = fs::read_to_string(self.scratch.path().join("usage"))?;
+        let figures: Vec<f64> = usage.split_whitespace().flat_map(str::parse).collect();
+        let [user, system, peak_kib] = figures[..] else { bail!("GNU time printed {usage:?}") };
+        let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
+        Ok(Measurement {
+            wall_ms,
+            cpu_ms: (user + system) * 1e3,
+            peak_mib: peak_kib / 1024.0,
+            stdout,
+        })
+    }
+
+    /// Counts with perf, whichever tool wrote the file.
+    fn samples_recorded(&self) -> Result<u64> {
+        let mut report = Command::new(&self.perf);
+        let stats = report.args(["report", "--stats", "-i", "perf.data"]).current_dir(&self.scratch).read()?;
+        let count = stats.lines().find_map(|line| line.trim().strip_prefix("SAMPLE events:"));
+        Ok(count.and_then(|rest| rest.split_whitespace().next()).unwrap_or("0").parse()?)
+    }
+}
+
+/// A `record` command that both tools understand.
+pub struct Recording<'a> {
+    pub flags: &'a str,
+    pub filter: Option<&'a str>,
+    pub workload: &'a str,
+    /// How many samples a run must record for its figures to count.
+    pub samples: std::ops::Range<u64>,
+}

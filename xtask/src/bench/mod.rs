@@ -1,0 +1,75 @@
+//! `cargo xtask bench`: recorder beside perf, against the project's targets.
+//!
+//! Each group of cases is a file that exports `CASES`.
+
+mod harness;
+mod record;
+mod table;
+
+use std::env;
+use std::path::{self, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, as_root, build_recorder, build_workload, is_root, target_dir};
+use crate::{packages, peers};
+use harness::Bench;
+use table::Row;
+
+const GROUPS: [&[Case]; 1] = [record::CASES];
+const WORKLOADS: [&str; 1] = ["faults"];
+
+struct Case {
+    name: &'static str,
+    measure: fn(&Bench) -> Result<Row>,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The perf to compare with; it needs BPF filters [default: perf 6.12, built on first use]
+    #[arg(long, value_name = "PATH")]
+    perf: Option<PathBuf>,
+    /// How often each command is measured
+    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+    /// Use what was built in this target folder. It keeps cargo from running under sudo.
+    #[arg(long, hide = true)]
+    built_in: Option<PathBuf>,
+    /// Run only the cases whose names contain this
+    #[arg(default_value = "", hide_default_value = true)]
+    filter: String,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let cases: Vec<_> =
+        GROUPS.into_iter().flatten().filter(|case| case.name.contains(&args.filter)).collect();
+    ensure!(!cases.is_empty(), "no case has such a name");
+    let perf = match &args.perf {
+        Some(perf) => path::absolute(perf)?,
+        None => peers::perf_6_12()?,
+    };
+    if args.built_in.is_none() {
+        packages::program("time", "time")?;
+        build_recorder()?;
+        WORKLOADS.into_iter().try_for_each(|name| build_workload(name).map(drop))?;
+    }
+    let target = args.built_in.clone().unwrap_or_else(target_dir);
+    if !is_root() {
+        let mut elevated = as_root(env::current_exe()?);
+        elevated.args(["bench", &args.filter, "--runs", &args.runs.to_string()]);
+        return elevated.arg("--perf").arg(perf).arg("--built-in").arg(target).run();
+    }
+
+    let bench = Bench::new(&target, perf, args.runs)?;
+    table::print_heading(args.runs);
+    let mut missed = Vec::new();
+    for case in cases {
+        let row = (case.measure)(&bench)?;
+        row.print(case.name);
+        if row.is_missed() {
+            missed.push(case.name);
+        }
+    }
+    ensure!(missed.is_empty(), "missed the target: {}", missed.join(", "));
+    Ok(())
+}

@@ -1,0 +1,39 @@
+//! Development commands: `cargo xtask --help`.
+
+mod bench;
+mod build_ebpf;
+mod packages;
+mod peers;
+mod run;
+mod shell;
+mod suite;
+mod test;
+mod vm;
+
+use clap::Parser;
+
+/// Development commands for recorder
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Verb {
+    /// Build and run recorder; without arguments, profile a bundled workload through a filter
+    Run(run::Args),
+    /// Set up what the tests need, and run all of them
+    Test(test::Args),
+    /// Run end-to-end tests on one of Debian's kernels, under QEMU
+    Vm(vm::Args),
+    /// Measure recorder beside perf, and fail if a target is missed
+    Bench(bench::Args),
+    /// Rebuild the committed eBPF object
+    BuildEbpf(build_ebpf::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Verb::parse() {
+        Verb::Run(args) => run::run(&args),
+        Verb::Test(args) => test::run(&args),
+        Verb::Vm(args) => vm::run(&args),
+        Verb::Bench(args) => bench::run(&args),
+        Verb::BuildEbpf(args) => build_ebpf::run(&args),
+    }
+}

@@ -1,0 +1,64 @@
+//! The end-to-end test binary, which runs both on this system and in a virtual machine.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::peers;
+use crate::shell::{Run, cargo};
+
+const RECORDER_VARIABLE: &str = "RECORDER_BIN";
+
+pub struct Suite {
+    pub executable: PathBuf,
+    /// `NAME=value` for each variable that the tests read.
+    pub environment: Vec<String>,
+}
+
+impl Suite {
+    /// Builds recorder and the tests, and provisions the programs that they compare it with.
+    pub fn prepare() -> Result<Self> {
+        let recorder = match env::var_os(RECORDER_VARIABLE) {
+            Some(chosen) => std::path::absolute(chosen)?,
+            None => build("recorder", &["build", "--package", "recorder"])?,
+        };
+        let executable = build("end_to_end", &["test", "--no-run", "-p", "recorder-tests"])?;
+        let paths = [
+            (RECORDER_VARIABLE, Some(recorder)),
+            (peers::PERF_6_1_VARIABLE, optional("the tests with perf 6.1", peers::perf_6_1())?),
+            (peers::PERF_6_12_VARIABLE, optional("the tests with perf 6.12", peers::perf_6_12())?),
+        ];
+        let provisioned = paths
+            .into_iter()
+            .filter_map(|(name, path)| Some(format!("{name}={}", path?.display())));
+        let inherited = ["PATH", "CI", "RECORDER_CORPUS", "RECORDER_SEED"]
+            .into_iter()
+            .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)));
+        Ok(Self { executable, environment: provisioned.chain(inherited).collect() })
+    }
+}
+
+/// Turns a failure to provision into a loud skip, except in CI, where everything has to run.
+pub fn optional<T>(skipped: &str, provisioned: Result<T>) -> Result<Option<T>> {
+    match provisioned {
+        Err(error) if env::var("CI").as_deref() != Ok("true") => {
+            eprintln!("xtask: SKIPPING {skipped}: {error:#}");
+            Ok(None)
+        }
+        result => result.map(Some).with_context(|| format!("CI cannot skip {skipped}")),
+    }
+}
+
+/// Runs cargo, and returns the executable that it built for `target`.
+fn build(target: &str, arguments: &[&str]) -> Result<PathBuf> {
+    let format = "--message-format=json-render-diagnostics";
+    let messages = cargo().args(arguments).args(["--locked", format]).read()?;
+    messages
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .filter(|message| message["target"]["name"] == target)
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .with_context(|| format!("cargo built no executable for {target}"))
+}

@@ -1,0 +1,62 @@
+//! `cargo xtask test`: the unit tests as the user, then the end-to-end tests as root and in a VM.
+
+use anyhow::{Result, ensure};
+
+use crate::packages;
+use crate::shell::{Run, as_root, cargo};
+use crate::suite::{Suite, optional};
+use crate::vm::{self, Machine, Series};
+
+/// The programs that the tests run, and their packages.
+const TOOLS: [(&str, &str); 3] =
+    [("cc", "gcc"), ("setpriv", "util-linux"), ("readelf", "binutils")];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    for (program, package) in TOOLS {
+        packages::program(program, package)?;
+    }
+    let suite = Suite::prepare()?;
+    let stages = [
+        ("unit tests", unit_tests(args, &suite)),
+        ("end-to-end tests", end_to_end_tests(args, &suite)),
+        ("tests on Linux 6.1", vm_tests(args, &suite)),
+    ];
+    for (stage, result) in &stages {
+        if let Err(error) = result {
+            eprintln!("xtask: the {stage} failed: {error:#}");
+        }
+    }
+    ensure!(stages.iter().all(|(_, result)| result.is_ok()), "some tests failed");
+    Ok(())
+}
+
+fn unit_tests(args: &Args, suite: &Suite) -> Result<()> {
+    cargo()
+        .args(["test", "--locked", "--no-fail-fast", "--workspace"])
+        .args(["--exclude", "recorder-ebpf", "--exclude", "recorder-tests"])
+        .args(&args.filter)
+        .envs(suite.environment.iter().filter_map(|setting| setting.split_once('=')))
+        .run()
+}
+
+fn end_to_end_tests(args: &Args, suite: &Suite) -> Result<()> {
+    as_root("env").args(&suite.environment).arg(&suite.executable).args(&args.filter).run()
+}
+
+fn vm_tests(args: &Args, suite: &Suite) -> Result<()> {
+    let mut selection = vm::default_tests(suite)?;
+    selection.retain(|test| test.contains(args.filter.as_deref().unwrap_or_default()));
+    if selection.is_empty() {
+        return Ok(());
+    }
+    match optional("the tests on Linux 6.1", Machine::provision(Series::V6_1))? {
+        Some(machine) => machine.test(suite, &selection),
+        None => Ok(()),
+    }
+}
