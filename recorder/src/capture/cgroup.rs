@@ -1,0 +1,79 @@
+//! The cgroup hierarchy that perf events belong to.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::text::nearest;
+
+pub struct Hierarchy {
+    mount: PathBuf,
+    /// The perf_event controller has a version 1 mount, so its ids are not those of version 2.
+    pub is_legacy: bool,
+}
+
+impl Hierarchy {
+    pub fn find() -> Result<Self> {
+        let mounts = fs::read("/proc/self/mounts").context("cannot read /proc/self/mounts")?;
+        let mounts = String::from_utf8_lossy(&mounts);
+        let candidates = mounts.lines().filter_map(|line| {
+            let [_, mount, kind, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let is_legacy =
+                kind == "cgroup" && options.split(',').any(|option| option == "perf_event");
+            (is_legacy || kind == "cgroup2")
+                .then(|| Self { mount: mount.replace("\\040", " ").into(), is_legacy })
+        });
+        candidates
+            .min_by_key(|found| !found.is_legacy)
+            .context("no cgroup hierarchy is mounted; mount cgroup2 on /sys/fs/cgroup")
+    }
+
+    /// The folder of a cgroup, named as /proc/PID/cgroup names it or by its full path.
+    pub fn dir(&self, name: &str) -> Result<PathBuf> {
+        let relative = Path::new(name)
+            .strip_prefix(&self.mount)
+            .unwrap_or(Path::new(name.trim_start_matches('/')));
+        let dir = self.mount.join(relative);
+        let device =
+            |path: &Path| path.metadata().ok().filter(fs::Metadata::is_dir).map(|dir| dir.dev());
+        ensure!(!name.is_empty() && device(&dir) == device(&self.mount), "{}", self.unknown(name));
+        Ok(dir)
+    }
+
+    fn unknown(&self, name: &str) -> String {
+        let known = self.walk().into_iter().map(|(_, path)| path.to_string_lossy().into_owned());
+        let hint = match nearest(&format!("/{}", name.trim_start_matches('/')), known) {
+            Some(nearest) => format!("did you mean `{nearest}`?"),
+            None => "/proc/PID/cgroup names the cgroup of a process".into(),
+        };
+        format!("there is no cgroup `{name}` under {}; {hint}", self.mount.display())
+    }
+
+    /// A cgroup's id is the inode number of its folder.
+    pub fn id(&self, name: &str) -> Result<u64> {
+        Ok(self.dir(name)?.metadata()?.ino())
+    }
+
+    pub fn open(&self, name: &str) -> Result<File> {
+        File::open(self.dir(name)?)
+            .with_context(|| format!("cannot open the cgroup `{name}`; run it with sudo"))
+    }
+
+    /// The id and path of every cgroup.
+    pub fn walk(&self) -> Vec<(u64, PathBuf)> {
+        let (mut found, mut pending) = (Vec::new(), vec![PathBuf::new()]);
+        while let Some(relative) = pending.pop() {
+            let dir = self.mount.join(&relative);
+            found.extend(dir.metadata().map(|dir| (dir.ino(), Path::new("/").join(&relative))));
+            let children = fs::read_dir(dir).into_iter().flatten().flatten();
+            let children =
+                children.filter(|child| child.file_type().is_ok_and(|kind| kind.is_dir()));
+            pending.extend(children.map(|child| relative.join(child.file_name())));
+        }
+        found
+    }
+}

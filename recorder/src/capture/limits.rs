@@ -1,0 +1,55 @@
+//! What this process is allowed: resource limits, capabilities and the kernel's perf settings.
+
+use std::str::FromStr;
+
+use log::info;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+/// A file in /proc/sys/kernel.
+pub fn kernel_setting<T: FromStr>(name: &str) -> Option<T> {
+    std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+}
+
+/// Whether the process has a capability, or `CAP_SYS_ADMIN`, which stands in for those used here.
+pub fn is_capable(capability: CapabilitySet) -> bool {
+    capabilities(None)
+        .is_ok_and(|sets| sets.effective.intersects(capability | CapabilitySet::SYS_ADMIN))
+}
+
+/// Raises a soft limit to the hard one, and says so. Returns whether that changed it.
+pub fn raise(resource: Resource, what: &str) -> bool {
+    let Rlimit { current, maximum } = getrlimit(resource);
+    let raised =
+        current != maximum && setrlimit(resource, Rlimit { current: maximum, maximum }).is_ok();
+    if raised {
+        info!("raised the soft limit on {what} to the hard limit");
+    }
+    raised
+}
+
+/// Makes sure that `count` more descriptors can be opened.
+pub fn reserve_descriptors(count: usize) -> anyhow::Result<()> {
+    let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
+    let needed = (open + count) as u64;
+    let limit = || getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    if limit() < needed {
+        raise(Resource::Nofile, "open files");
+    }
+    anyhow::ensure!(
+        limit() >= needed,
+        "the limit on open files (RLIMIT_NOFILE) is {}, and this recording needs {needed}: one for \
+         each event, CPU and thread\n  raise it with `ulimit -n {needed}`, or record whole CPUs with -a",
+        limit()
+    );
+    Ok(())
+}
+
+/// Runs `action` while no file can be opened. No other thread may be running.
+pub fn without_new_descriptors<T>(action: impl FnOnce() -> T) -> std::io::Result<T> {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..limit })?;
+    let result = action();
+    setrlimit(Resource::Nofile, limit)?;
+    Ok(result)
+}

@@ -1,0 +1,76 @@
+//! The live kernel: events, rings, eBPF, /proc, the workload and the accounts.
+
+mod accounts;
+mod cgroup;
+mod counters;
+pub mod cpus;
+mod ebpf;
+mod events;
+mod host;
+mod limits;
+pub mod options;
+mod pipeline;
+mod plan;
+mod procfs;
+mod refusal;
+mod ring;
+mod rings;
+mod session;
+mod shared;
+mod sink;
+mod synthesize;
+pub mod sys;
+mod target;
+mod wait;
+mod workload;
+
+use anyhow::{Context, Result};
+
+use options::Options;
+use plan::Plan;
+use session::Session;
+pub use sink::Written;
+use wait::{Signals, Stop};
+pub use workload::Ending;
+use workload::Workload;
+
+use crate::output::Output;
+
+/// Records until the command or the target ends, the time is up or a signal comes. `report` runs
+/// as soon as the file is finished. Returns how the recorder should end.
+pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending> {
+    // First, so that the command inherits none of the descriptors, limits or handlers set up below.
+    let mut workload =
+        (!options.command.is_empty()).then(|| Workload::hold(&options.command)).transpose()?;
+    let command = workload.as_ref().map(Workload::pid);
+    let plan = Plan::new(options)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime =
+        runtime.context("cannot set up waiting; raise the limit on open files with `ulimit -n`")?;
+    runtime.block_on(async {
+        let mut signals = Signals::catch()?;
+        let (output, file) = Output::prepare(&options.output)?;
+        let mut session = Session::open(options, plan, command, file)?;
+        session.begin(options, command)?;
+        workload.as_mut().map(Workload::release).transpose()?;
+
+        let stop = match output.publish() {
+            Ok(()) => {
+                wait::record(&mut session, &options.schedule, workload.as_ref(), &mut signals).await
+            }
+            Err(error) => Err(error),
+        };
+        let written = session.finish();
+        if let (Ok(_), Ok(written)) = (&stop, &written) {
+            report(written);
+        }
+        let ending = match &workload {
+            Some(workload) => {
+                wait::end_workload(workload, *stop.as_ref().unwrap_or(&Stop::Done), &mut signals)
+                    .await?
+            }
+            None => Ending::Exited(0),
+        };
+        stop.and(written).map(|_| ending)
+    })
+}

@@ -1,0 +1,86 @@
+//! What to record, as types.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::cpus::CpuList;
+use crate::format::attr::SampleType;
+use crate::format::{Pid, Tid};
+
+#[derive(Debug)]
+pub struct Options {
+    pub events: Vec<EventChoice>,
+    pub sampling: Sampling,
+    pub target: Target,
+    pub command: Vec<OsString>,
+    pub rings: RingPages,
+    pub schedule: Schedule,
+    pub output: PathBuf,
+}
+
+/// One `-e` and the filters that follow it.
+#[derive(Debug, Default)]
+pub struct EventChoice {
+    /// `None` for the default event.
+    pub text: Option<String>,
+    pub filters: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rate {
+    /// Samples per second.
+    Frequency(u64),
+    MaxFrequency,
+    /// Occurrences per sample.
+    Period(u64),
+}
+
+/// What each sample and the side-band hold.
+#[derive(Debug)]
+pub struct Sampling {
+    pub rate: Option<Rate>,
+    pub fields: SampleType,
+    pub user_regs: u64,
+    pub intr_regs: u64,
+    pub clock: Clock,
+    pub switch_events: bool,
+    pub build_ids: bool,
+}
+
+/// A `clockid_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Clock(pub i32);
+
+#[derive(Debug)]
+pub struct Target {
+    pub tasks: Tasks,
+    pub cpus: Option<CpuList>,
+    /// For each event in turn, the cgroup that it is confined to. One alone applies to all.
+    pub cgroups: Vec<String>,
+    /// Whether to follow the threads and children that the tasks start.
+    pub inherit: bool,
+}
+
+#[derive(Debug)]
+pub enum Tasks {
+    Command,
+    Running { processes: Vec<Pid>, threads: Vec<Tid> },
+    OfUser(u32),
+    All,
+}
+
+/// The size of each CPU's rings. `None` leaves it to the recorder, which may then shrink it.
+#[derive(Clone, Copy, Debug)]
+pub struct RingPages {
+    pub samples: Option<usize>,
+    pub side_band: Option<usize>,
+}
+
+#[derive(Debug, Default)]
+pub struct Schedule {
+    /// When sampling goes on and off in turn, from the start. Empty for on throughout.
+    pub toggles: Vec<Duration>,
+    /// How long to go on once sampling has begun.
+    pub duration: Option<Duration>,
+}

@@ -1,0 +1,108 @@
+//! Running processes, as /proc shows them. Any of them may end at any moment.
+
+use std::fs;
+
+use crate::format::record::Mode;
+use crate::format::side_band::{FileIdentity, Mmap, map_bits};
+use crate::format::{Pid, Tid};
+
+fn numbered_entries(dir: &str) -> Vec<i32> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let mut numbers: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    numbers.sort_unstable();
+    numbers
+}
+
+pub fn processes() -> Vec<Pid> {
+    numbered_entries("/proc").into_iter().map(Pid).collect()
+}
+
+pub fn threads(pid: Pid) -> Vec<Tid> {
+    numbered_entries(&format!("/proc/{}/task", pid.0)).into_iter().map(Tid).collect()
+}
+
+pub fn thread_name(tid: Tid) -> Option<Vec<u8>> {
+    let mut name = fs::read(format!("/proc/{}/comm", tid.0)).ok()?;
+    name.pop();
+    // Kernel workers show more than the 15 bytes that their samples' records carry.
+    name.truncate(15);
+    Some(name)
+}
+
+pub struct Status {
+    pub process: Pid,
+    pub parent: Pid,
+    pub effective_user: u32,
+}
+
+pub fn status(tid: Tid) -> Option<Status> {
+    let text = fs::read(format!("/proc/{}/status", tid.0)).ok()?;
+    let text = String::from_utf8_lossy(&text);
+    let field = |name: &str, column| {
+        text.lines()
+            .find_map(|line| line.strip_prefix(name))?
+            .split_whitespace()
+            .nth(column)?
+            .parse::<u32>()
+            .ok()
+    };
+    Some(Status {
+        process: Pid(field("Tgid:", 0)? as i32),
+        parent: Pid(field("PPid:", 0)? as i32),
+        effective_user: field("Uid:", 1)?,
+    })
+}
+
+/// The text of a process's maps. A main thread that has ended shows none, but the others do.
+pub fn maps(threads: &[Tid]) -> Vec<u8> {
+    let of_thread = |tid: &Tid| fs::read(format!("/proc/{}/maps", tid.0)).ok();
+    threads.iter().map_while(of_thread).find(|text| !text.is_empty()).unwrap_or_default()
+}
+
+/// `start-end perms offset major:minor inode   path`
+pub fn parse_map(line: &[u8], pid: Pid) -> Option<Mmap<'_>> {
+    let mut columns = line.splitn(6, |&byte| byte == b' ');
+    let mut next = || str::from_utf8(columns.next()?).ok();
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let ((start, end), permissions, offset) = (next()?.split_once('-')?, next()?, next()?);
+    let ((major, minor), inode) = (next()?.split_once(':')?, next()?.parse().ok()?);
+    let path = columns.next().unwrap_or_default().trim_ascii_start();
+    let bit = |letter, bit| if permissions.contains(letter) { bit } else { 0 };
+    Some(Mmap {
+        mode: Mode::User,
+        pid,
+        tid: pid.main_thread(),
+        start: hex(start)?,
+        len: hex(end)?.checked_sub(hex(start)?)?,
+        file_offset: hex(offset)?,
+        identity: FileIdentity::Inode {
+            major: hex(major)? as u32,
+            minor: hex(minor)? as u32,
+            inode,
+            generation: 0,
+        },
+        protection: bit('r', map_bits::READ)
+            | bit('w', map_bits::WRITE)
+            | bit('x', map_bits::EXECUTE),
+        flags: bit('s', map_bits::SHARED) | bit('p', map_bits::PRIVATE),
+        path: if path.is_empty() { b"//anon" } else { path },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_keep_their_spaces_and_anonymous_maps_get_a_name() {
+        let map = parse_map(b"7f00-7f80 r-xp 00002000 fe:01 77      /opt/my app (deleted)", Pid(5))
+            .unwrap();
+        assert_eq!(
+            (map.start, map.len, map.file_offset, map.protection),
+            (0x7f00, 0x80, 0x2000, 5)
+        );
+        assert_eq!(map.path, b"/opt/my app (deleted)");
+        assert_eq!(parse_map(b"1000-2000 rwxp 00000000 00:00 0 ", Pid(5)).unwrap().path, b"//anon");
+    }
+}

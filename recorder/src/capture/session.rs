@@ -1,0 +1,235 @@
+//! A recording in progress: sets the events up, moves records from their rings to the pipeline,
+//! and closes the books. Nothing here waits.
+
+use anyhow::Result;
+use log::warn;
+
+use super::accounts::{Accounts, Books};
+use super::counters::{Counters, Wiring};
+use super::ebpf::KernelFilter;
+use super::options::{Clock, Options, Tasks};
+use super::pipeline::Pipeline;
+use super::plan::{Plan, PlannedEvent, Role};
+use super::rings::Rings;
+use super::sink::{FileSink, Written};
+use super::synthesize::{self, Synthesizer};
+use super::{host, limits, target};
+use crate::format::attr::Flags;
+use crate::format::events::Events;
+use crate::format::note::{FORMAT_VERSION, Note};
+use crate::format::record::{Kind, put_record};
+use crate::format::side_band::{Comm, Encoder};
+use crate::format::{Pid, Tid};
+
+/// Descriptors besides the events': the runtime's, the filters' maps, and files read on the way.
+const SPARE_DESCRIPTORS: usize = 24;
+/// How often to start over because the target made a thread while its events were being opened.
+const ATTACH_ATTEMPTS: usize = 3;
+
+pub struct Session {
+    plan: Plan,
+    events: Events,
+    counters: Counters,
+    pub rings: Rings,
+    pub filters: Vec<Option<KernelFilter>>,
+    accounts: Accounts,
+    pub pipeline: Pipeline,
+    /// `None` if the events watch whole CPUs.
+    threads: Option<Vec<Tid>>,
+    clock: Clock,
+    /// Whether records were passed on since the last round mark.
+    round_is_open: bool,
+}
+
+impl Session {
+    /// Does all that can be refused, and samples nothing yet.
+    pub fn open(
+        options: &Options,
+        mut plan: Plan,
+        command: Option<Pid>,
+        file: std::fs::File,
+    ) -> Result<Self> {
+        let (tasks, clock) = (&options.target.tasks, options.sampling.clock);
+        let mut threads = tasks.threads(command)?;
+        let per_thread: usize = plan.events.iter().map(|event| event.cpus.len()).sum();
+        let fixed =
+            SPARE_DESCRIPTORS + plan.events.len() * 3 + plan.online.len() * plan.lanes().len() * 2;
+        let reserve = |threads: &Option<Vec<Tid>>| {
+            limits::reserve_descriptors(fixed + per_thread * threads.as_ref().map_or(1, Vec::len))
+        };
+        reserve(&threads)?;
+
+        let load = |event: &PlannedEvent| {
+            event.filter.as_ref().map(|filter| KernelFilter::load(filter, &event.spec)).transpose()
+        };
+        let filters = plan.events.iter().map(load).collect::<Result<Vec<_>>>()?;
+        let mut rings = Rings::map(&plan, options.rings, clock)?;
+        let wiring = Wiring {
+            rings: &rings,
+            filters: &filters,
+            skip_forbidden: matches!(tasks, Tasks::OfUser(_)),
+        };
+        let mut attempts = 1..;
+        let counters = loop {
+            let counters = Counters::open(&mut plan, threads.as_deref(), &wiring)?;
+            // A thread that began meanwhile has inherited all, some or none of the events.
+            let now = tasks.threads(command).unwrap_or_default();
+            let is_new = |tid: &&Tid| {
+                threads.as_ref().is_some_and(|known| known.binary_search(tid).is_err())
+            };
+            let new_threads = now.iter().flatten().filter(is_new).count();
+            if new_threads == 0 {
+                break counters;
+            } else if attempts.next() == Some(ATTACH_ATTEMPTS) {
+                warn!(
+                    "{new_threads} threads began while attaching, and may be missed; -a with a filter on `pid` misses none"
+                );
+                break counters;
+            }
+            drop(counters);
+            threads = now;
+            reserve(&threads)?;
+        };
+
+        let header = host::header(&plan, &counters, clock)?;
+        let events = header.events.clone();
+        rings.learn_ids(&events);
+        let sink = FileSink::new(options.output.clone(), file, header)?;
+        let pipeline = Pipeline::start(move || Box::new(sink))?;
+        let accounts = Accounts::new(&plan);
+        Ok(Self {
+            plan,
+            events,
+            counters,
+            rings,
+            filters,
+            accounts,
+            pipeline,
+            threads,
+            clock,
+            round_is_open: false,
+        })
+    }
+
+    /// Describes what is already running. The side-band is on by then, so no change falls between.
+    pub fn begin(&mut self, options: &Options, command: Option<Pid>) -> Result<()> {
+        let waits_for_exec = |event: &PlannedEvent| event.spec.attr.has(Flags::ENABLE_ON_EXEC);
+        self.counters.set_enabled(&self.plan, true, |event| {
+            event.role == Role::SideBand && !waits_for_exec(event)
+        })?;
+        Note::Begin { version: FORMAT_VERSION }.put(&mut self.pipeline.batch);
+        for (event, planned) in self.plan.events.iter().enumerate() {
+            for text in planned.filter.iter().flat_map(|filter| &filter.texts) {
+                Note::Filter { event, text: text.as_bytes() }.put(&mut self.pipeline.batch);
+            }
+        }
+        let side_band = self.events[self.events.len() - 1].attr;
+        let mut synthesizer =
+            Synthesizer::new(side_band.has(Flags::MMAP_DATA), side_band.has(Flags::BUILD_ID));
+        if self.events.iter().any(|event| !event.attr.has(Flags::EXCLUDE_KERNEL)) {
+            synthesizer.kernel(&mut self.encoder());
+        }
+        if side_band.has(Flags::CGROUP) {
+            synthesize::cgroups(&mut self.encoder());
+        }
+        if let (Tasks::Command, Some(pid)) = (&options.target.tasks, command) {
+            self.encoder().comm(&Comm {
+                pid,
+                tid: pid.main_thread(),
+                name: b"recorder-exec",
+                exec: false,
+            });
+        } else {
+            for pid in target::processes_of(self.threads.as_deref()) {
+                synthesizer.process(pid, &mut self.encoder());
+                self.drain_side_band();
+            }
+        }
+        put_record(&mut self.pipeline.batch, Kind::FINISHED_INIT, 0, |_| {});
+        self.pipeline.send();
+        let starts_now = options.schedule.toggles.is_empty();
+        self.counters.set_enabled(&self.plan, true, |event| starts_now && !waits_for_exec(event))
+    }
+
+    /// Writes records without a time, which readers apply before any that have one.
+    fn encoder(&mut self) -> Encoder<'_> {
+        Encoder {
+            out: &mut self.pipeline.batch,
+            attr: &self.events[0].attr,
+            trailer: Default::default(),
+        }
+    }
+
+    pub fn set_sampling(&self, enabled: bool) -> Result<()> {
+        self.counters.set_enabled(&self.plan, enabled, |event| event.role != Role::SideBand)
+    }
+
+    pub fn targets_ended(&self) -> bool {
+        self.threads.is_some() && self.counters.all_ended()
+    }
+
+    fn drain_side_band(&mut self) {
+        for ring in &mut self.rings.side_band {
+            ring.drain_side_band(&mut self.pipeline.batch);
+            self.round_is_open |= !self.pipeline.batch.is_empty();
+            self.pipeline.send_if_large();
+        }
+    }
+
+    /// Empties every ring. Returns false if the writer is so far behind that samples had to stay.
+    pub fn drain(&mut self) -> bool {
+        self.drain_rings(false)
+    }
+
+    fn drain_rings(&mut self, regardless: bool) -> bool {
+        self.drain_side_band();
+        for ring in &mut self.rings.samples {
+            if self.pipeline.is_congested() && !regardless {
+                self.pipeline.send();
+                return false;
+            }
+            ring.drain_samples(&mut self.pipeline.batch);
+            self.round_is_open |= !self.pipeline.batch.is_empty();
+            self.pipeline.send_if_large();
+        }
+        if std::mem::take(&mut self.round_is_open) {
+            put_record(&mut self.pipeline.batch, Kind::FINISHED_ROUND, 0, |_| {});
+        }
+        self.pipeline.send();
+        true
+    }
+
+    /// Adds the latest drops and losses to the batch.
+    pub fn settle(&mut self, closing: bool) -> Result<()> {
+        let books = Books {
+            plan: &self.plan,
+            events: &self.events,
+            counters: &self.counters,
+            filters: &self.filters,
+        };
+        self.accounts.settle(
+            &books,
+            &mut self.rings,
+            self.clock.now_ns(),
+            closing,
+            &mut self.pipeline.batch,
+        )
+    }
+
+    pub fn finish(mut self) -> Result<Written> {
+        self.counters.set_enabled(&self.plan, false, |_| true)?;
+        self.drain_rings(true);
+        self.settle(true)?;
+        Note::End.put(&mut self.pipeline.batch);
+        self.print_reasons();
+        self.pipeline.finish()
+    }
+
+    pub fn print_reasons(&mut self) {
+        self.filters
+            .iter_mut()
+            .flatten()
+            .flat_map(|filter| &mut filter.reasons)
+            .for_each(|log| log.flush());
+    }
+}

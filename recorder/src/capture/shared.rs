@@ -1,0 +1,33 @@
+//! Memory that the kernel and the recorder both write.
+
+#![expect(unsafe_code, reason = "memory shared with the kernel")]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::AtomicU64;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+pub struct SharedMemory(MmapRaw);
+
+impl SharedMemory {
+    pub fn map(fd: BorrowedFd, len: usize) -> io::Result<Self> {
+        MmapOptions::new().len(len).map_raw(fd.as_raw_fd()).map(Self)
+    }
+
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8) && offset + 8 <= self.0.len());
+        // SAFETY: the word is aligned, lies in the mapping and is only ever accessed whole.
+        unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().add(offset).cast()) }
+    }
+
+    /// # Safety
+    ///
+    /// The kernel must not write to the range while the slice lives.
+    pub unsafe fn bytes(&self, range: Range<usize>) -> &[u8] {
+        assert!(range.start <= range.end && range.end <= self.0.len());
+        // SAFETY: the range lies in the mapping, and the caller vouches that it does not change.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().add(range.start), range.len()) }
+    }
+}

@@ -1,0 +1,149 @@
+//! The perf_event system calls, and the few others that have no safe wrapper.
+
+#![expect(unsafe_code, reason = "system calls")]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Duration;
+
+use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, PERF_FLAG_PID_CGROUP, perf_event_attr};
+use perf_event_open_sys::{ioctls, perf_event_open};
+use rustix::io::Errno;
+use rustix::process::Signal;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::options::Clock;
+use crate::format::Tid;
+use crate::format::attr::Attr;
+
+/// Whose activity an event watches.
+#[derive(Clone, Copy, Debug)]
+pub enum Subject<'a> {
+    ThisThread,
+    Thread(Tid),
+    Cgroup(BorrowedFd<'a>),
+    Everyone,
+}
+
+/// What an event has counted, its inherited copies included.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reading {
+    pub count: u64,
+    /// `PERF_FORMAT_LOST`.
+    pub lost: u64,
+}
+
+#[derive(Debug)]
+pub struct EventFd(OwnedFd);
+
+impl AsFd for EventFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn check(result: i32) -> Result<i32, Errno> {
+    match result {
+        ..0 => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        _ => Ok(result),
+    }
+}
+
+impl EventFd {
+    pub fn open(
+        attr: &Attr,
+        subject: Subject,
+        cpu: u32,
+        leader: Option<&Self>,
+    ) -> Result<Self, Errno> {
+        const { assert!(size_of::<Attr>() <= size_of::<perf_event_attr>()) };
+        let mut raw = perf_event_attr::default();
+        // SAFETY: an `Attr` is a prefix of `perf_event_attr`, and both are plain integers.
+        unsafe { (&raw mut raw).cast::<Attr>().write(*attr) };
+        raw.size = size_of::<Attr>() as u32;
+        let (pid, flags) = match subject {
+            Subject::ThisThread => (0, 0),
+            Subject::Thread(tid) => (tid.0, 0),
+            Subject::Cgroup(dir) => (dir.as_raw_fd(), PERF_FLAG_PID_CGROUP),
+            Subject::Everyone => (-1, 0),
+        };
+        let (leader, flags) = (leader.map_or(-1, Self::raw), (flags | PERF_FLAG_FD_CLOEXEC).into());
+        // SAFETY: `raw` is as large as it says, and holds no pointers.
+        let fd = check(unsafe { perf_event_open(&mut raw, pid, cpu as i32, leader, flags) })?;
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    fn raw(&self) -> i32 {
+        self.0.as_raw_fd()
+    }
+
+    pub fn id(&self) -> Result<u64, Errno> {
+        let mut id = 0;
+        // SAFETY: the call writes one `u64`.
+        check(unsafe { ioctls::ID(self.raw(), &mut id) }).map(|_| id)
+    }
+
+    pub fn set_enabled(&self, enabled: bool) -> Result<(), Errno> {
+        let call = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
+        // SAFETY: the argument is a plain number.
+        check(unsafe { call(self.raw(), 0) }).map(drop)
+    }
+
+    /// Sends the event's records to the ring of `owner`.
+    pub fn write_to(&self, owner: &Self) -> Result<(), Errno> {
+        // SAFETY: the argument is an open descriptor.
+        check(unsafe { ioctls::SET_OUTPUT(self.raw(), owner.raw()) }).map(drop)
+    }
+
+    pub fn attach(&self, program: BorrowedFd) -> Result<(), Errno> {
+        // SAFETY: the argument is an open descriptor.
+        check(unsafe { ioctls::SET_BPF(self.raw(), program.as_raw_fd() as u32) }).map(drop)
+    }
+
+    /// Expects `ReadFormat::LOST` alone. A pinned event that lost its counter reads as zero.
+    pub fn read(&self) -> Result<Reading, Errno> {
+        let mut words = [0u64; 2];
+        rustix::io::read(&self.0, zerocopy::IntoBytes::as_mut_bytes(&mut words))?;
+        Ok(Reading { count: words[0], lost: words[1] })
+    }
+}
+
+impl Clock {
+    pub const REALTIME: Self = Self(libc::CLOCK_REALTIME);
+
+    pub fn now_ns(self) -> u64 {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the call writes one `timespec`.
+        unsafe { libc::clock_gettime(self.0, &mut time) };
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32).as_nanos() as u64
+    }
+}
+
+/// Whether this process was started with `signal` ignored, as `nohup` does.
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and a null new action changes nothing.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal.as_raw(), std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+pub fn restore_default_action(signal: Signal) {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
+}
+
+pub fn user_id(name: &str) -> Option<u32> {
+    let name = std::ffi::CString::new(name).ok()?;
+    // SAFETY: the entry is read before any other thread exists that could overwrite it.
+    unsafe { libc::getpwnam(name.as_ptr()).as_ref().map(|entry| entry.pw_uid) }
+}
+
+/// Registers a copy of `fd` with the runtime.
+pub fn watch_readable(fd: BorrowedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(fd.try_clone_to_owned()?, Interest::READABLE) }?)
+}

@@ -1,0 +1,148 @@
+//! What the reading commands share: the input file, and where its symbols are.
+
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use log::warn;
+
+use crate::format::{Header, Reader, Summary, Visitor};
+use crate::symbols::Sources;
+use crate::symbols::image::open_regular;
+use crate::views::select::{Selected, TimeRanges};
+
+/// Quick reads finish before a bar would be of use.
+const PROGRESS_DELAY: Duration = Duration::from_millis(500);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Input")]
+pub struct InputArgs {
+    /// The recording, or - for standard input [default: perf.data, or a pipe on standard input]
+    #[arg(short, long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// Read a file that belongs to another user
+    #[arg(short, long)]
+    force: bool,
+}
+
+impl InputArgs {
+    pub fn open(&self) -> Result<Input> {
+        let stdin = || io::stdin().as_fd().try_clone_to_owned().map(File::from);
+        let is_piped = || {
+            stdin().and_then(|file| file.metadata()).is_ok_and(|file| file.file_type().is_fifo())
+        };
+        let path = match &self.input {
+            Some(path) => path,
+            None if !Path::new("perf.data").exists() && is_piped() => Path::new("-"),
+            None => Path::new("perf.data"),
+        };
+        if path == Path::new("-") {
+            ensure!(
+                !io::stdin().is_terminal(),
+                "standard input is a terminal; pipe a recording in, or name one with -i"
+            );
+            return Ok(Input {
+                reader: Reader::new(stdin()?).context("cannot read standard input")?,
+            });
+        }
+        let shown = path.display();
+        let owner = match path.metadata() {
+            Ok(file) => file.uid(),
+            Err(error) => bail!(
+                "cannot open {shown}: {error}; run `recorder record` first, or name a file with -i"
+            ),
+        };
+        let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&owner)
+            || std::env::var("SUDO_UID").is_ok_and(|user| user == owner.to_string());
+        ensure!(
+            self.force || is_trusted,
+            "{shown} belongs to another user; pass -f to read it all the same"
+        );
+        Ok(Input { reader: Reader::open(path).with_context(|| format!("cannot read {shown}"))? })
+    }
+}
+
+#[derive(clap::Args)]
+pub struct SelectArgs {
+    /// Use only the samples from START to STOP, in seconds; either may be left out
+    #[arg(long, value_name = "START,STOP")]
+    time: Option<TimeRanges>,
+}
+
+impl SelectArgs {
+    pub fn apply<'a, V>(&'a self, inner: &'a mut V) -> Selected<'a, V> {
+        Selected { time: self.time.as_ref(), inner }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct SymbolArgs {
+    /// Look for binaries and debug files under this folder instead of /
+    #[arg(long, value_name = "DIR")]
+    symfs: Option<PathBuf>,
+    /// A copy of the recorded machine's /proc/kallsyms
+    #[arg(long, value_name = "FILE")]
+    kallsyms: Option<PathBuf>,
+}
+
+impl SymbolArgs {
+    pub fn sources(&self) -> Result<Sources> {
+        if let Some(dir) = &self.symfs {
+            ensure!(
+                dir.is_dir(),
+                "--symfs: {} is not a folder; give the one that stands for /",
+                dir.display()
+            );
+        }
+        if let Some(file) = &self.kallsyms {
+            open_regular(file).with_context(|| {
+                format!("--kallsyms: cannot open {}; give a copy of /proc/kallsyms", file.display())
+            })?;
+        }
+        Ok(Sources { symfs: self.symfs.clone(), kallsyms: self.kallsyms.clone() })
+    }
+}
+
+pub struct Input {
+    pub reader: Reader,
+}
+
+impl Input {
+    /// Reads everything and warns of what could not be read. `may_draw` allows a progress bar.
+    pub fn read(self, to: &mut impl Visitor, may_draw: bool) -> Result<(Header, Summary)> {
+        let total = self.reader.total_bytes().filter(|_| may_draw && io::stderr().is_terminal());
+        let (start, mut done, mut bar) = (Instant::now(), 0, None);
+        let outcome = self.reader.read(to, |bytes| {
+            done += bytes;
+            if let Some(total) = total.filter(|_| start.elapsed() > PROGRESS_DELAY) {
+                bar.get_or_insert_with(|| progress_bar(total)).set_position(done);
+            }
+        });
+        bar.iter().for_each(ProgressBar::finish_and_clear);
+        let (header, summary) = outcome?;
+        if let Some(damage) = summary.damage.as_ref().filter(|_| summary.sample_records == 0) {
+            bail!("no sample could be read: {damage}; record again");
+        }
+        ensure!(
+            !header.events.is_empty(),
+            "the recording ends before it names any event; record again"
+        );
+        summary.warnings().iter().for_each(|warning| warn!("{warning}"));
+        Ok((header, summary))
+    }
+}
+
+fn progress_bar(total: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes}");
+    ProgressBar::new(total).with_style(style.expect("the template is valid"))
+}
+
+/// Standard output, with a large buffer and no line buffering.
+pub fn stdout() -> io::Result<BufWriter<File>> {
+    Ok(BufWriter::with_capacity(1 << 16, io::stdout().as_fd().try_clone_to_owned()?.into()))
+}

@@ -1,0 +1,66 @@
+//! The command line. Each command turns its flags into types, makes one call and prints.
+
+mod input;
+mod record;
+mod report;
+mod selection;
+mod values;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use rustix::process::Signal;
+
+use crate::capture::{Ending, sys};
+use crate::messages;
+
+/// A sampling profiler that filters in the kernel, accounts for every sample and writes perf.data
+#[derive(clap::Parser)]
+#[command(name = "recorder", version, args_override_self = true, max_term_width = 100)]
+enum Command {
+    /// Record samples of a command, of running tasks or of the whole machine
+    #[command(after_help = record::EXAMPLES)]
+    Record(Box<record::Args>),
+    /// Show where a recording's samples fell
+    #[command(after_help = report::EXAMPLES)]
+    Report(Box<report::Args>),
+}
+
+fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
+    let flags = matches.subcommand().map_or(matches, |(_, flags)| flags);
+    match Command::from_arg_matches(matches)? {
+        Command::Record(args) => return record::run(*args, flags),
+        Command::Report(args) => report::run(&args)?,
+    }
+    Ok(Ending::Exited(0))
+}
+
+/// Runs the command line of this process.
+pub fn main() -> ExitCode {
+    messages::init();
+    match dispatch(&Command::command().get_matches()) {
+        Ok(Ending::Exited(code)) => code.into(),
+        Ok(Ending::Killed(number)) => {
+            // A shell stops its script only if the command itself dies of the interrupt.
+            if let Some(signal) = Signal::from_named_raw(number) {
+                sys::restore_default_action(signal);
+                let _ = rustix::process::kill_process(rustix::process::getpid(), signal);
+            }
+            (128 + number as u8).into()
+        }
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            messages::say(&format!("recorder: {error:#}\n"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Whether the reader of standard output, such as `head`, has had enough.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.chain().count() == 1
+        && error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,201 @@
+//! `recorder record`
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{ArgAction, ArgMatches};
+use log::{Level, info, log_enabled, warn};
+
+use super::selection::{EventArgs, TargetArgs};
+use super::values::{self, Toggles};
+use crate::capture::options::{Clock, Options, RingPages, Sampling, Schedule};
+use crate::capture::{self, Ending, Written};
+use crate::format::attr::SampleType;
+use crate::text::byte_size;
+use crate::{messages, views};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  recorder record -g -- ./server
+  recorder record -e page-faults -c 1 --filter 'addr >= 0x7f0000000000' -- python3 -c pass
+  recorder record -a --filter 'uid == 1000' --duration 10";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The command to run. With another target, it only sets how long to record
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    events: EventArgs,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten)]
+    fields: FieldArgs,
+    #[command(flatten)]
+    run: RunArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum CallGraph {
+    /// Follow frame pointers
+    Fp,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What samples hold")]
+struct FieldArgs {
+    /// Call stacks, by frame pointers
+    #[arg(short = 'g')]
+    stacks: bool,
+    /// Call stacks, by the given method
+    #[arg(long, value_name = "METHOD")]
+    call_graph: Option<CallGraph>,
+    /// The data address and where the data came from
+    #[arg(short, long)]
+    data: bool,
+    /// The cost that the hardware reports, such as a load's latency
+    #[arg(short = 'W', long)]
+    weight: bool,
+    /// The period, which samples taken by frequency always have
+    #[arg(short = 'P', long)]
+    period: bool,
+    /// The time, which samples always have
+    #[arg(short = 'T', long)]
+    timestamp: bool,
+    /// The clock for times: monotonic, monotonic_raw, realtime, boottime or tai
+    #[arg(short = 'k', long, value_name = "CLOCK", value_parser = values::clock, default_value = "monotonic")]
+    clockid: Clock,
+    /// The CPU
+    #[arg(long)]
+    sample_cpu: bool,
+    /// The event's id, which samples always have
+    #[arg(long)]
+    sample_identifier: bool,
+    /// The physical data address
+    #[arg(long)]
+    phys_data: bool,
+    /// The size of the data address's page
+    #[arg(long)]
+    data_page_size: bool,
+    /// The size of the instruction's page
+    #[arg(long)]
+    code_page_size: bool,
+    /// The cgroup
+    #[arg(long)]
+    all_cgroups: bool,
+    /// Transactional-memory flags
+    #[arg(long)]
+    transaction: bool,
+    /// User-space registers: all, or those listed
+    #[arg(long, value_name = "LIST", num_args = 0..=1, require_equals = true, default_missing_value = "all", value_parser = values::registers)]
+    user_regs: Option<u64>,
+    /// Registers at the interrupt: all, or those listed
+    #[arg(short = 'I', long, value_name = "LIST", num_args = 0..=1, require_equals = true, default_missing_value = "all", value_parser = values::registers)]
+    intr_regs: Option<u64>,
+    /// Also record each context switch
+    #[arg(long)]
+    switch_events: bool,
+}
+
+impl FieldArgs {
+    fn sample_type(&self) -> SampleType {
+        // Only x86 splits the weight into parts.
+        let weight = if cfg!(target_arch = "x86_64") {
+            SampleType::WEIGHT_STRUCT
+        } else {
+            SampleType::WEIGHT
+        };
+        let flags = [
+            (self.stacks || self.call_graph.is_some(), SampleType::CALLCHAIN),
+            (self.data, SampleType::ADDR | SampleType::DATA_SRC),
+            (self.weight, weight),
+            (self.period, SampleType::PERIOD),
+            (self.timestamp, SampleType::TIME),
+            (self.sample_cpu, SampleType::CPU),
+            (self.sample_identifier, SampleType::IDENTIFIER),
+            (self.phys_data, SampleType::PHYS_ADDR),
+            (self.data_page_size, SampleType::DATA_PAGE_SIZE),
+            (self.code_page_size, SampleType::CODE_PAGE_SIZE),
+            (self.all_cgroups, SampleType::CGROUP),
+            (self.transaction, SampleType::TRANSACTION),
+        ];
+        flags.into_iter().filter_map(|(given, fields)| given.then_some(fields)).collect()
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The recording")]
+struct RunArgs {
+    /// The file to write. One that exists is kept as FILE.old
+    #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
+    output: PathBuf,
+    /// Stop after this long, such as 10, 250ms or 5m, and end the command
+    #[arg(long, value_name = "TIME", value_parser = values::duration)]
+    duration: Option<Duration>,
+    /// Start sampling after this many milliseconds, or sample only in ranges such as 10-20,30-40
+    #[arg(short = 'D', long, value_name = "MS", value_parser = values::delay, allow_negative_numbers = true)]
+    delay: Option<Toggles>,
+    /// The size of each CPU's sample ring, in pages or with a unit [default: 512K]
+    #[arg(short, long, value_name = "PAGES", value_parser = values::ring_pages)]
+    mmap_pages: Option<usize>,
+    /// The size of each CPU's ring for mmap, comm and fork records [default: 256K]
+    #[arg(long, value_name = "PAGES", value_parser = values::ring_pages)]
+    side_band_pages: Option<usize>,
+    /// Record no build ids
+    #[arg(short = 'B', long)]
+    no_buildid: bool,
+    /// Copy no binaries to perf's cache, which recorder never does
+    #[arg(short = 'N', long)]
+    no_buildid_cache: bool,
+    /// Record no eBPF program details, which recorder never does
+    #[arg(long)]
+    no_bpf_event: bool,
+    /// Print only warnings and errors
+    #[arg(short, long, conflicts_with = "verbose")]
+    quiet: bool,
+    /// Explain the set-up; twice, also stream the reason for each drop
+    #[arg(short, long, action = ArgAction::Count)]
+    verbose: u8,
+}
+
+impl Args {
+    fn options(self, matches: &ArgMatches) -> Result<Options> {
+        let Self { command, events, target, fields, run } = self;
+        Ok(Options {
+            events: events.choices(matches)?,
+            sampling: Sampling {
+                rate: events.rate(),
+                fields: fields.sample_type(),
+                user_regs: fields.user_regs.unwrap_or(0),
+                intr_regs: fields.intr_regs.unwrap_or(0),
+                clock: fields.clockid,
+                switch_events: fields.switch_events,
+                build_ids: !run.no_buildid,
+            },
+            target: target.target(!command.is_empty())?,
+            command,
+            rings: RingPages { samples: run.mmap_pages, side_band: run.side_band_pages },
+            schedule: Schedule { toggles: run.delay.unwrap_or_default().0, duration: run.duration },
+            output: run.output,
+        })
+    }
+}
+
+pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
+    messages::set_verbosity(args.run.quiet, args.run.verbose);
+    let options = args.options(matches)?;
+    capture::record(&options, |Written { header, ledger, bytes }| {
+        info!("wrote {} ({})", options.output.display(), byte_size(*bytes));
+        if log_enabled!(Level::Info) {
+            messages::say(
+                &views::ledger::table(header, ledger)
+                    .iter()
+                    .map(|line| format!("  {line}\n"))
+                    .collect::<String>(),
+            );
+        }
+        views::ledger::warnings(header, ledger).iter().for_each(|warning| warn!("{warning}"));
+    })
+}

@@ -1,0 +1,149 @@
+//! `recorder report`
+
+use std::io::Write;
+
+use anyhow::Result;
+
+use super::input::{InputArgs, SelectArgs, SymbolArgs, stdout};
+use super::values;
+use crate::profile::collect::Profile;
+use crate::views::report::{self, GraphOptions, Layout, Options, SortKey};
+use crate::views::stats;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  recorder report --no-children -g none
+  recorder report --sort comm,dso -n
+  recorder report --stats --json";
+
+/// The flags that shape the table, which `--stats` has none of.
+const TABLE_FLAGS: [&str; 14] = [
+    "sort",
+    "children",
+    "no_children",
+    "call_graph",
+    "show_nr_samples",
+    "field_separator",
+    "percent_limit",
+    "comms",
+    "dsos",
+    "symbols",
+    "inline",
+    "time",
+    "symfs",
+    "kallsyms",
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print text
+    #[arg(long)]
+    stdio: bool,
+    /// Print JSON
+    #[arg(long, conflicts_with_all = ["field_separator", "header", "header_only"])]
+    json: bool,
+    /// Count the records of each type, and each event's samples
+    #[arg(long, alias = "stat", conflicts_with_all = TABLE_FLAGS)]
+    stats: bool,
+    /// First describe the machine, the command and the events
+    #[arg(long)]
+    header: bool,
+    /// Only describe them
+    #[arg(long, conflicts_with = "stats", conflicts_with_all = TABLE_FLAGS)]
+    header_only: bool,
+    /// What tells rows apart
+    #[arg(short, long, value_name = "KEYS", value_delimiter = ',', ignore_case = true, default_value = "comm,dso,sym", action = clap::ArgAction::Set)]
+    sort: Vec<SortKey>,
+    /// Charge callers with their callees [default]
+    #[arg(long, overrides_with = "no_children")]
+    children: bool,
+    /// Count a sample only where it fell
+    #[arg(long)]
+    no_children: bool,
+    /// Call graphs: graph, folded or none; a threshold in percent; caller or callee; percent,
+    /// period or count [default: graph,0.5,caller, or callee with --no-children]
+    #[arg(short = 'g', long, value_name = "OPTIONS", num_args = 0..=1, default_missing_value = "graph", value_parser = values::call_graph)]
+    call_graph: Option<GraphOptions>,
+    /// Add a column with the number of samples
+    #[arg(short = 'n', long)]
+    show_nr_samples: bool,
+    /// Separate columns with this, which is replaced by a dot inside names
+    #[arg(short = 't', long, value_name = "TEXT", value_parser = values::separator)]
+    field_separator: Option<String>,
+    /// Leave out rows and branches lighter than this percentage
+    #[arg(long, value_name = "PERCENT", value_parser = values::percent)]
+    percent_limit: Option<f64>,
+    /// Show only these thread names
+    #[arg(short, long, value_name = "NAMES", value_parser = values::names)]
+    comms: Vec<values::Names>,
+    /// Show only these binaries
+    #[arg(short, long, value_name = "NAMES", value_parser = values::names)]
+    dsos: Vec<values::Names>,
+    /// Show only these functions
+    #[arg(short = 'S', long, value_name = "NAMES", value_parser = values::names)]
+    symbols: Vec<values::Names>,
+    /// Show inlined functions in stacks
+    #[arg(long, overrides_with = "no_inline")]
+    inline: bool,
+    /// Do not
+    #[arg(long)]
+    no_inline: bool,
+    #[command(flatten)]
+    input: InputArgs,
+    #[command(flatten)]
+    select: SelectArgs,
+    #[command(flatten)]
+    sources: SymbolArgs,
+}
+
+impl Args {
+    fn options(&self) -> Options {
+        let layout = if self.json { Layout::None } else { Layout::Graph };
+        let mut graph =
+            self.call_graph.unwrap_or(GraphOptions { layout, ..GraphOptions::default() });
+        if graph.threshold == GraphOptions::default().threshold {
+            graph.threshold = self.percent_limit.unwrap_or(graph.threshold);
+        }
+        let all = |lists: &[values::Names]| lists.iter().flat_map(|list| list.0.clone()).collect();
+        Options {
+            sort: self.sort.clone(),
+            children: !self.no_children,
+            graph,
+            inlines: self.inline,
+            show_samples: self.show_nr_samples,
+            separator: self.field_separator.clone(),
+            percent_limit: self.percent_limit.unwrap_or(0.0),
+            comms: all(&self.comms),
+            dsos: all(&self.dsos),
+            symbols: all(&self.symbols),
+        }
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (input, options, mut out) = (args.input.open()?, args.options(), stdout()?);
+    let mut profile = (!args.stats && !args.header_only)
+        .then(|| args.sources.sources())
+        .transpose()?
+        .map(|sources| Profile::new(sources, options.breakdown()));
+    let (header, summary) = match &mut profile {
+        Some(profile) => input.read(&mut args.select.apply(profile), true)?,
+        None => input.read(&mut stats::CountOnly, true)?,
+    };
+    profile.iter_mut().for_each(Profile::resolve);
+    if args.header || args.header_only {
+        report::write_header(&mut out, &header)?;
+    }
+    match (&profile, args.json) {
+        (Some(profile), true) => {
+            writeln!(out, "{}", report::json(&header, &summary, profile, &options))?
+        }
+        (Some(profile), false) => {
+            report::write_text(&mut out, &header, &summary.ledger, profile, &options)?
+        }
+        (None, true) => writeln!(out, "{}", stats::json(&header, &summary))?,
+        (None, false) if args.stats => stats::write_text(&mut out, &header, &summary)?,
+        (None, false) => {}
+    }
+    Ok(out.flush()?)
+}

@@ -1,0 +1,111 @@
+//! The flags that choose what is sampled: events, filters, rates and targets.
+
+use anyhow::{Result, bail, ensure};
+use clap::{ArgMatches, value_parser};
+
+use super::values;
+use crate::capture::cpus::CpuList;
+use crate::capture::options::{EventChoice, Rate, Target, Tasks};
+use crate::format::{Pid, Tid};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Events")]
+pub struct EventArgs {
+    /// An event, a comma list or a {group}; may be repeated [default: cycles, else cpu-clock]
+    #[arg(short, long, value_name = "EVENT")]
+    event: Vec<String>,
+    /// Keep only the samples that satisfy EXPR; applies to the preceding -e
+    #[arg(long, value_name = "EXPR")]
+    filter: Vec<String>,
+    /// Samples per second, or `max` [default: 4000]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = values::frequency, conflicts_with = "count")]
+    freq: Option<Rate>,
+    /// Take a sample every N occurrences
+    #[arg(short, long, value_name = "N", value_parser = values::period)]
+    count: Option<Rate>,
+}
+
+impl EventArgs {
+    pub fn rate(&self) -> Option<Rate> {
+        self.freq.or(self.count)
+    }
+
+    /// Each event with the filters that follow it on the command line.
+    pub fn choices(&self, matches: &ArgMatches) -> Result<Vec<EventChoice>> {
+        if self.event.is_empty() {
+            return Ok(vec![EventChoice { text: None, filters: self.filter.clone() }]);
+        }
+        let positions = |id| matches.indices_of(id).into_iter().flatten();
+        let choice = |text: &String| EventChoice { text: Some(text.clone()), filters: Vec::new() };
+        let mut choices: Vec<_> = self.event.iter().map(choice).collect();
+        for (filter, position) in self.filter.iter().zip(positions("filter")) {
+            let Some(preceding) =
+                positions("event").filter(|&event| event < position).count().checked_sub(1)
+            else {
+                bail!(
+                    "--filter applies to the -e before it, and `{filter}` has none; move it after its event"
+                );
+            };
+            choices[preceding].filters.push(filter.clone());
+        }
+        Ok(choices)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Targets")]
+pub struct TargetArgs {
+    /// Running processes, with the threads and children that they start
+    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
+    pid: Vec<i32>,
+    /// Running threads, and those alone
+    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
+    tid: Vec<i32>,
+    /// The running processes of a user
+    #[arg(short, long, value_name = "USER", value_parser = values::user, conflicts_with_all = ["pid", "tid"])]
+    uid: Option<u32>,
+    /// Everything, on all CPUs
+    #[arg(short, long, conflicts_with_all = ["pid", "tid", "uid"])]
+    all_cpus: bool,
+    /// Everything on these CPUs, such as 0-3,8; with -p, -t or -u, those tasks while on them
+    #[arg(short = 'C', long, value_name = "LIST")]
+    cpu: Option<CpuList>,
+    /// Everything in a cgroup and below it: one for all events, or one for each
+    #[arg(short = 'G', long, value_name = "PATH", value_delimiter = ',', conflicts_with_all = ["pid", "tid", "uid"])]
+    cgroup: Vec<String>,
+    /// Do not follow new threads and children
+    #[arg(short = 'i', long, conflicts_with_all = ["all_cpus", "cgroup"])]
+    no_inherit: bool,
+}
+
+impl TargetArgs {
+    pub fn is_given(&self) -> bool {
+        !matches!(self.tasks(), Tasks::Command)
+    }
+
+    fn tasks(&self) -> Tasks {
+        match self.uid {
+            Some(user) => Tasks::OfUser(user),
+            None if !self.pid.is_empty() || !self.tid.is_empty() => Tasks::Running {
+                processes: self.pid.iter().copied().map(Pid).collect(),
+                threads: self.tid.iter().copied().map(Tid).collect(),
+            },
+            None if self.all_cpus || self.cpu.is_some() || !self.cgroup.is_empty() => Tasks::All,
+            None => Tasks::Command,
+        }
+    }
+
+    pub fn target(&self, has_command: bool) -> Result<Target> {
+        ensure!(
+            has_command || self.is_given(),
+            "no command or target to record; add `-- COMMAND`, -p PID, or -a for the whole machine"
+        );
+        let inherit = !self.no_inherit && (self.tid.is_empty() || !self.pid.is_empty());
+        Ok(Target {
+            tasks: self.tasks(),
+            cpus: self.cpu.clone(),
+            cgroups: self.cgroup.clone(),
+            inherit,
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! Parsers for the values of flags.
+
+use std::time::Duration;
+
+use rustix::param::page_size;
+
+use crate::capture::options::{Clock, Rate};
+use crate::quantity::{self, Unit};
+use crate::registers;
+use crate::views::report::{GraphOptions, Layout, Order, Value};
+
+/// The kernel's limit for one ring.
+const MAX_RING_BYTES: u64 = 1 << 30;
+/// Ten years.
+const MAX_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+pub fn frequency(text: &str) -> Result<Rate, String> {
+    match quantity::integer(text) {
+        _ if text.eq_ignore_ascii_case("max") => Ok(Rate::MaxFrequency),
+        Some(hertz @ 1..) => Ok(Rate::Frequency(hertz)),
+        _ => Err("give samples per second, above 0, or `max`".into()),
+    }
+}
+
+pub fn period(text: &str) -> Result<Rate, String> {
+    let period = quantity::integer(text).filter(|period| (1..1 << 63).contains(period));
+    period.map(Rate::Period).ok_or("give a number of occurrences, above 0 and below 2^63".into())
+}
+
+/// A number of pages or a size, rounded up to a power of two as perf does.
+pub fn ring_pages(text: &str) -> Result<usize, String> {
+    let page = page_size() as u64;
+    let pages = match quantity::parse(text) {
+        Ok((pages, Unit::None)) => pages,
+        Ok((bytes, Unit::Size)) => bytes.div_ceil(page),
+        _ => text
+            .strip_suffix(['b', 'B'])
+            .and_then(quantity::integer)
+            .map_or(0, |bytes| bytes.div_ceil(page)),
+    };
+    if !(1..=MAX_RING_BYTES / page).contains(&pages) {
+        return Err("give a number of pages or a size such as 4M, from one page to 1G".into());
+    }
+    Ok(pages.next_power_of_two() as usize)
+}
+
+/// Seconds, or a number with a unit.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let in_unit = |(suffix, seconds): (&str, u64)| {
+        quantity::scaled(text.strip_suffix(suffix)?, seconds * 1_000_000_000).ok()
+    };
+    let nanoseconds = match quantity::parse(text) {
+        Ok((nanoseconds, Unit::Time)) => Some(nanoseconds),
+        _ => [("", 1), ("m", 60), ("min", 60), ("h", 3600), ("d", 86400)]
+            .into_iter()
+            .find_map(in_unit),
+    };
+    let duration = nanoseconds
+        .map(Duration::from_nanos)
+        .filter(|time| !time.is_zero() && *time <= MAX_DURATION);
+    duration.ok_or("give a time above 0, such as 10, 0.5, 250ms, 5m or 1h".into())
+}
+
+/// The moments at which sampling goes on and off.
+#[derive(Clone, Debug, Default)]
+pub struct Toggles(pub Vec<Duration>);
+
+/// Milliseconds, or ranges of them: `10-20,30-40`.
+pub fn delay(text: &str) -> Result<Toggles, String> {
+    let moment =
+        |text: &str| text.trim().parse::<u32>().ok().map(|ms| Duration::from_millis(ms.into()));
+    let range =
+        |text: &str| text.split_once('-').and_then(|(on, off)| Some([moment(on)?, moment(off)?]));
+    let toggles = match moment(text) {
+        Some(Duration::ZERO) => Some(Vec::new()),
+        Some(start) => Some(vec![start]),
+        None => {
+            text.split(',').map(range).collect::<Option<Vec<_>>>().map(|ranges| ranges.concat())
+        }
+    };
+    let toggles = toggles.filter(|toggles| toggles.is_sorted_by(|a, b| a < b));
+    toggles
+        .map(Toggles)
+        .ok_or("give milliseconds, or rising ranges of them such as 10-20,30-40".into())
+}
+
+pub fn clock(text: &str) -> Result<Clock, String> {
+    let name = text.to_ascii_lowercase();
+    Ok(Clock(match name.trim_start_matches("clock_") {
+        "monotonic" | "mono" | "1" => libc::CLOCK_MONOTONIC,
+        "monotonic_raw" | "raw" | "4" => libc::CLOCK_MONOTONIC_RAW,
+        "realtime" | "real" | "0" => libc::CLOCK_REALTIME,
+        "boottime" | "boot" | "7" => libc::CLOCK_BOOTTIME,
+        "tai" | "11" => libc::CLOCK_TAI,
+        _ => {
+            return Err("the clocks are monotonic, monotonic_raw, realtime, boottime and tai".into());
+        }
+    }))
+}
+
+/// The mask of a list of registers.
+pub fn registers(text: &str) -> Result<u64, String> {
+    text.split(',').map(str::trim).try_fold(0, |mask, name| {
+        let chosen = registers::samplable()
+            .filter(|(_, known)| name == "all" || known.eq_ignore_ascii_case(name));
+        match chosen.map(|(number, _)| 1 << number).sum::<u64>() {
+            0 => Err(format!(
+                "the registers are {}",
+                registers::samplable().map(|(_, name)| name).collect::<Vec<_>>().join(" ")
+            )),
+            bits => Ok(mask | bits),
+        }
+    })
+}
+
+pub fn user(text: &str) -> Result<u32, String> {
+    let id = crate::capture::sys::user_id(text).or_else(|| text.parse().ok());
+    id.ok_or("there is no such user; give a name or a number".into())
+}
+
+pub fn percent(text: &str) -> Result<f64, String> {
+    let number = text.trim_end_matches('%').parse().ok();
+    number
+        .filter(|percent| (0.0..=100.0).contains(percent))
+        .ok_or("give a percentage from 0 to 100".into())
+}
+
+pub fn separator(text: &str) -> Result<String, String> {
+    if matches!(text, "" | ".") {
+        Err("give a separator other than a dot, such as a comma".into())
+    } else {
+        Ok(text.into())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Names(pub Vec<String>);
+
+/// A comma list. Commas inside the brackets of a C++ or Rust name belong to the name.
+pub fn names(text: &str) -> Result<Names, String> {
+    let mut depth = 0u32;
+    let names = text.split(|c| {
+        match c {
+            '(' | '<' => depth += 1,
+            ')' | '>' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        c == ',' && depth == 0
+    });
+    let names: Vec<_> = names.map(|name| name.trim().to_owned()).collect();
+    if names.contains(&String::new()) { Err("a name is missing".into()) } else { Ok(Names(names)) }
+}
+
+pub fn call_graph(text: &str) -> Result<GraphOptions, String> {
+    let mut options = GraphOptions::default();
+    let mut has_threshold = false;
+    for word in text.split(',').map(str::trim) {
+        match word {
+            "graph" => options.layout = Layout::Graph,
+            "folded" => options.layout = Layout::Folded,
+            "none" => options.layout = Layout::None,
+            "caller" => options.order = Some(Order::Caller),
+            "callee" => options.order = Some(Order::Callee),
+            "percent" => options.value = Value::Percent,
+            "period" => options.value = Value::Period,
+            "count" => options.value = Value::Count,
+            "function" => {}
+            _ if percent(word).is_ok() && !std::mem::replace(&mut has_threshold, true) => {
+                options.threshold = percent(word)?
+            }
+            _ => {
+                return Err(format!(
+                    "`{word}` is not supported; use graph, folded or none, one threshold, caller or \
+                     callee, and percent, period or count"
+                ));
+            }
+        }
+    }
+    Ok(options)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times() {
+        let ms = Duration::from_millis;
+        assert_eq!(
+            ["0.5", "250ms", "2m", "1_0s"].map(|text| duration(text).unwrap()),
+            [500, 250, 120_000, 10_000].map(ms)
+        );
+        assert_eq!(delay("10-20,30-40").unwrap().0, [10, 20, 30, 40].map(ms));
+        assert!(duration("0").is_err() && duration("-1").is_err() && duration("4K").is_err());
+        assert!(delay("20-10").is_err() && delay("5,6").is_err());
+    }
+
+    #[test]
+    fn ring_sizes_round_up_to_a_power_of_two() {
+        assert_eq!(ring_pages("3"), Ok(4));
+        assert_eq!(ring_pages("1M"), Ok((1 << 20) / page_size()));
+        assert!(ring_pages("0").is_err() && ring_pages("2G").is_err());
+    }
+}

@@ -1,0 +1,168 @@
+//! Turns ordered records into samples for a visitor, and keeps count of everything.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use bytes::BytesMut;
+use foldhash::HashMap;
+
+use super::Tid;
+use super::attr::{Flags, ReadFormat, SampleType};
+use super::deferred::{self, Deferred};
+use super::header::Header;
+use super::ledger::Ledger;
+use super::note::FORMAT_VERSION;
+use super::record::{Kind, Record};
+use super::sample::Sample;
+
+/// Receives a recording in time order.
+pub trait Visitor {
+    fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()>;
+
+    /// Any record but a sample.
+    fn record(&mut self, header: &Header, record: Record) -> Result<()>;
+}
+
+/// What a reading found besides the records themselves.
+#[derive(Debug, Default)]
+pub struct Summary {
+    pub ledger: Ledger,
+    pub sample_records: u64,
+    /// The number of records of each other type.
+    pub other_records: BTreeMap<Kind, u64>,
+    /// Samples too short for their fields, or of an event that the header does not list.
+    pub undecodable_samples: u64,
+    pub aux_bytes: u64,
+    /// Why the reading ended early, or what is missing.
+    pub damage: Option<String>,
+}
+
+impl Summary {
+    pub fn unknown_records(&self) -> u64 {
+        let unknown = self.other_records.iter().filter(|(kind, _)| kind.name().is_none());
+        unknown.map(|(_, count)| count).sum()
+    }
+
+    /// Everything that a user should know before trusting what was read.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let read = format!("{} samples were read", self.sample_records);
+        match (&self.damage, self.ledger.version) {
+            (Some(damage), _) => warnings.push(format!("{damage}; {read}")),
+            (None, Some(_)) if !self.ledger.finished => warnings.push(format!(
+                "the recording was not finished, so its last moments are missing; {read}"
+            )),
+            _ => {}
+        }
+        if let Some(version) = self.ledger.version.filter(|&version| version > FORMAT_VERSION) {
+            warnings.push(format!(
+                "the file has format version {version} and this recorder knows {FORMAT_VERSION}, \
+                 so its ledger may be incomplete; upgrade recorder"
+            ));
+        }
+        let skipped = [
+            (self.undecodable_samples, "samples that are cut short or belong to no listed event"),
+            (self.unknown_records(), "records of unknown types"),
+            (self.aux_bytes, "bytes of AUX trace data, which only perf decodes"),
+        ];
+        let skipped = skipped.into_iter().filter(|(count, _)| *count > 0);
+        warnings.extend(skipped.map(|(count, what)| format!("skipped {count} {what}")));
+        warnings
+    }
+}
+
+#[derive(Default)]
+pub struct Decoder {
+    pub summary: Summary,
+    deferred: Deferred,
+    /// The last total that each counter read, by id and, if it is inherited, by thread.
+    totals: HashMap<(u64, Option<Tid>), u64>,
+}
+
+impl Decoder {
+    #[inline]
+    pub fn decode(&mut self, header: &Header, record: Record, to: &mut impl Visitor) -> Result<()> {
+        if record.kind() != Kind::SAMPLE {
+            return self.other(header, record, to);
+        }
+        self.summary.sample_records += 1;
+        let Some(sample) = parse(header, record) else {
+            self.summary.undecodable_samples += 1;
+            return Ok(());
+        };
+        if sample.attr.has(Flags::DEFER_CALLCHAIN) && deferred::cookie(&sample).is_some() {
+            return if self.deferred.hold(&sample) { self.flush(header, to) } else { Ok(()) };
+        }
+        self.sample(header, &sample, to)
+    }
+
+    fn other(&mut self, header: &Header, record: Record, to: &mut impl Visitor) -> Result<()> {
+        *self.summary.other_records.entry(record.kind()).or_default() += 1;
+        self.summary.ledger.observe(record, &header.events);
+        if record.kind() == Kind::CALLCHAIN_DEFERRED
+            && let Some((_, trailer)) = header.events.trailer(record)
+        {
+            let waiting = self.deferred.take(trailer.tid);
+            self.complete(header, &waiting, Some(record), to)?;
+        }
+        to.record(header, record)
+    }
+
+    #[inline]
+    fn sample(&mut self, header: &Header, sample: &Sample, to: &mut impl Visitor) -> Result<()> {
+        let attr = sample.attr;
+        if attr.samples(SampleType::READ) && attr.read_format.contains(ReadFormat::ID) {
+            return self.sample_per_counter(header, sample, to);
+        }
+        self.summary.ledger.keep(sample.event, 1, sample.period);
+        to.sample(header, sample)
+    }
+
+    /// A sample that read counters stands for one of each, weighted by what it counted since.
+    fn sample_per_counter(
+        &mut self,
+        header: &Header,
+        leader: &Sample,
+        to: &mut impl Visitor,
+    ) -> Result<()> {
+        let thread = leader.attr.has(Flags::INHERIT).then_some(leader.tid);
+        for (id, total) in leader.counters() {
+            let Some(event) = header.events.with_id(id) else { continue };
+            let period = total.wrapping_sub(self.totals.insert((id, thread), total).unwrap_or(0));
+            if period != 0 {
+                let mut sample = *leader;
+                (sample.event, sample.id, sample.period) = (event, id, period);
+                self.summary.ledger.keep(event, 1, period);
+                to.sample(header, &sample)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Delivers the samples that still wait for their user frames.
+    pub fn flush(&mut self, header: &Header, to: &mut impl Visitor) -> Result<()> {
+        let waiting = self.deferred.take_all();
+        self.complete(header, &waiting, None, to)
+    }
+
+    fn complete(
+        &mut self,
+        header: &Header,
+        waiting: &[u8],
+        user_half: Option<Record>,
+        to: &mut impl Visitor,
+    ) -> Result<()> {
+        let mut completed = BytesMut::new();
+        for sample in Record::all(waiting).filter_map(|record| parse(header, record)) {
+            deferred::complete(&sample, user_half, &mut completed);
+        }
+        let mut samples = Record::all(&completed).filter_map(|record| parse(header, record));
+        samples.try_for_each(|sample| self.sample(header, &sample, to))
+    }
+}
+
+#[inline]
+fn parse<'a>(header: &'a Header, record: Record<'a>) -> Option<Sample<'a>> {
+    let event = header.events.of_sample(record)?;
+    Sample::parse(record, &header.events[event].attr, event)
+}

@@ -1,0 +1,68 @@
+//! Joins samples with the user half of their call chain, which the kernel can send later.
+
+use bytes::{BufMut, BytesMut};
+use foldhash::HashMap;
+
+use super::Tid;
+use super::record::{Kind, Record, put_record};
+use super::sample::{Sample, as_words, marker};
+
+/// Past this, the waiting samples are delivered with their kernel frames alone.
+const MAX_WAITING_BYTES: usize = 8 << 20;
+
+#[derive(Default)]
+pub struct Deferred {
+    waiting: HashMap<Tid, Vec<u8>>,
+    waiting_bytes: usize,
+}
+
+/// The cookie of a sample whose user frames are still to come.
+#[inline]
+pub fn cookie(sample: &Sample) -> Option<u64> {
+    match sample.callchain {
+        [.., marker, cookie] if marker.get() == marker::USER_DEFERRED => Some(cookie.get()),
+        _ => None,
+    }
+}
+
+impl Deferred {
+    /// Holds a sample back. Returns whether too many are waiting.
+    pub fn hold(&mut self, sample: &Sample) -> bool {
+        self.waiting.entry(sample.tid).or_default().extend_from_slice(sample.record.bytes());
+        self.waiting_bytes += sample.record.bytes().len();
+        self.waiting_bytes > MAX_WAITING_BYTES
+    }
+
+    /// The records of one thread's waiting samples.
+    pub fn take(&mut self, tid: Tid) -> Vec<u8> {
+        let records = self.waiting.remove(&tid).unwrap_or_default();
+        self.waiting_bytes -= records.len();
+        records
+    }
+
+    pub fn take_all(&mut self) -> Vec<u8> {
+        let mut threads: Vec<_> = self.waiting.keys().copied().collect();
+        threads.sort_unstable();
+        threads.into_iter().flat_map(|tid| self.take(tid)).collect()
+    }
+}
+
+/// Writes `sample` with the frames of a CALLCHAIN_DEFERRED record in place of its cookie, or with
+/// no user frames if the record is absent or another's.
+pub fn complete(sample: &Sample, user_half: Option<Record>, out: &mut BytesMut) {
+    let kernel_frames = &sample.callchain[..sample.callchain.len() - 2];
+    let room = (usize::from(u16::MAX) - sample.record.bytes().len()) / 8;
+    let user_frames = user_half
+        .filter(|record| record.word(0) == cookie(sample))
+        .and_then(|record| as_words(record.body()).get(2..)?.get(..record.word(1)? as usize))
+        .map_or(&[][..], |frames| &frames[..frames.len().min(room)]);
+    let (before, after) = sample.around_callchain();
+    put_record(out, Kind::SAMPLE, sample.record.misc(), |out| {
+        out.put_slice(before);
+        out.put_u64_le((kernel_frames.len() + 1 + user_frames.len()) as u64);
+        kernel_frames.iter().for_each(|frame| out.put_u64_le(frame.get()));
+        out.put_u64_le(marker::USER);
+        user_frames.iter().for_each(|frame| out.put_u64_le(frame.get()));
+        out.put_slice(after);
+    });
+}

@@ -1,0 +1,150 @@
+//! The events of a recording, and which of them a record belongs to.
+
+use foldhash::HashMap;
+
+use super::OpenError;
+use super::attr::{Attr, Flags, SampleType};
+use super::cursor::Cursor;
+use super::record::{Kind, Record, Trailer};
+
+pub const MAX_EVENTS: usize = 1 << 16;
+pub const MAX_IDS: usize = 1 << 22;
+
+#[derive(Clone, Debug)]
+pub struct Event {
+    pub attr: Attr,
+    pub name: String,
+    /// The kernel's id for each descriptor that was opened for the event.
+    pub ids: Vec<u64>,
+    /// How many events, this one and those after it, form a group that it leads. 0 for none.
+    pub group_size: u32,
+}
+
+impl Event {
+    pub fn unnamed(attr: Attr, ids: Vec<u64>) -> Self {
+        Self { name: super::event_name::describe(&attr), attr, ids, group_size: 0 }
+    }
+
+    /// A trailer that attributes a record to this event.
+    pub fn trailer(&self, time: u64) -> Trailer {
+        Trailer { id: self.ids.first().copied().unwrap_or(0), time, ..Trailer::default() }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Events {
+    list: Vec<Event>,
+    by_id: HashMap<u64, u32>,
+    /// Where records keep their id. The first event decides for all.
+    sample_id_word: Option<usize>,
+    trailer_id_from_end: Option<usize>,
+    /// Whether events differ in where their samples keep the time.
+    time_word_varies: bool,
+}
+
+impl std::ops::Deref for Events {
+    type Target = [Event];
+
+    fn deref(&self) -> &[Event] {
+        &self.list
+    }
+}
+
+impl Events {
+    pub fn push(&mut self, event: Event) -> Result<(), OpenError> {
+        if self.list.len() == MAX_EVENTS {
+            return Err(OpenError::TooMany { what: "events", limit: MAX_EVENTS });
+        }
+        if self.by_id.len() + event.ids.len() > MAX_IDS {
+            return Err(OpenError::TooMany { what: "event ids", limit: MAX_IDS });
+        }
+        let attr = &event.attr;
+        match self.list.first() {
+            Some(first) => self.time_word_varies |= time_word(attr) != time_word(&first.attr),
+            None => {
+                self.sample_id_word = sample_id_word(attr);
+                let is_id = |field: &_| matches!(*field, SampleType::ID | SampleType::IDENTIFIER);
+                let fields: Vec<_> = Trailer::fields(attr).collect();
+                self.trailer_id_from_end = fields.iter().rev().position(is_id);
+            }
+        }
+        self.by_id.extend(event.ids.iter().map(|&id| (id, self.list.len() as u32)));
+        self.list.push(event);
+        Ok(())
+    }
+
+    pub fn rename(&mut self, index: usize, name: String) {
+        if let Some(event) = self.list.get_mut(index) {
+            event.name = name;
+        }
+    }
+
+    pub fn set_group_size(&mut self, leader: usize, size: u32) {
+        if let Some(event) = self.list.get_mut(leader) {
+            event.group_size = size;
+        }
+    }
+
+    /// Id 0 marks records that a tool made up; they belong to the first event.
+    #[inline]
+    pub fn with_id(&self, id: u64) -> Option<usize> {
+        match self.by_id.get(&id) {
+            Some(&index) => Some(index as usize),
+            None => (id == 0 && !self.list.is_empty()).then_some(0),
+        }
+    }
+
+    /// The event of a sample. `None` if its id is not listed.
+    #[inline]
+    pub fn of_sample(&self, record: Record) -> Option<usize> {
+        match self.sample_id_word {
+            Some(word) if self.list.len() > 1 => self.with_id(record.word(word)?),
+            _ => (!self.list.is_empty()).then_some(0),
+        }
+    }
+
+    /// The event and the trailer of a kernel record other than a sample.
+    pub fn trailer(&self, record: Record) -> Option<(usize, Trailer)> {
+        let listed = self.trailer_id_from_end.and_then(|from_end| {
+            let start = record.body().len().checked_sub(8 * (from_end + 1))?;
+            self.with_id(Cursor::new(&record.body()[start..]).u64()?)
+        });
+        let index = listed.unwrap_or(0);
+        Some((index, Trailer::parse(record, &self.list.get(index)?.attr)?))
+    }
+
+    /// The time by which a kernel record is ordered. `None` if it keeps its place in the file.
+    #[inline]
+    pub fn time_of(&self, record: Record) -> Option<u64> {
+        // When only samples have a time, sorting them would move them past their mappings.
+        let first = self.list.first().filter(|first| first.attr.has(Flags::SAMPLE_ID_ALL))?;
+        let time = if record.kind() == Kind::SAMPLE {
+            let event =
+                if self.time_word_varies { &self.list[self.of_sample(record)?] } else { first };
+            record.word(time_word(&event.attr)?)?
+        } else {
+            self.trailer(record)?.1.time
+        };
+        (time != 0 && time != u64::MAX).then_some(time)
+    }
+}
+
+#[inline]
+fn words_present(attr: &Attr, fields: SampleType) -> usize {
+    (attr.sample_type & fields).bits().count_ones() as usize
+}
+
+#[inline]
+fn time_word(attr: &Attr) -> Option<usize> {
+    let before = [SampleType::IDENTIFIER, SampleType::IP, SampleType::TID];
+    attr.samples(SampleType::TIME)
+        .then(|| before.into_iter().map(|field| usize::from(attr.samples(field))).sum())
+}
+
+fn sample_id_word(attr: &Attr) -> Option<usize> {
+    if attr.samples(SampleType::IDENTIFIER) {
+        return Some(0);
+    }
+    let before = SampleType::IP | SampleType::TID | SampleType::TIME | SampleType::ADDR;
+    attr.samples(SampleType::ID).then(|| words_present(attr, before))
+}

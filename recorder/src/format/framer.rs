@@ -1,0 +1,159 @@
+//! Cuts a stream of bytes into blocks of whole records, reusing the blocks' memory.
+
+use std::io::{self, Read};
+use std::rc::Rc;
+
+use super::cursor::Cursor;
+use super::record::{HEADER_BYTES, Kind};
+
+/// Holds the largest record, and is small enough to stay in the CPU's cache.
+const BLOCK_BYTES: usize = 128 << 10;
+/// simpleperf's own types start here, and keep the high half of their size in `misc`.
+const FIRST_SIMPLEPERF_KIND: u32 = 32768;
+
+/// Blocks for reuse. One is free when nothing else refers to it.
+#[derive(Default)]
+pub struct Pool(Vec<Rc<Vec<u8>>>);
+
+impl Pool {
+    /// A block of unspecified contents that nothing else refers to.
+    fn take(&mut self) -> Rc<Vec<u8>> {
+        let free = self.0.iter().rposition(|block| Rc::strong_count(block) == 1);
+        free.map_or_else(|| Rc::new(vec![0; BLOCK_BYTES]), |index| self.0.remove(index))
+    }
+
+    /// Keeps an eye on a block while others use it.
+    pub fn track(&mut self, block: &Rc<Vec<u8>>) {
+        self.0.push(Rc::clone(block));
+    }
+
+    pub fn bytes_in_use(&self) -> usize {
+        self.0.iter().filter(|block| Rc::strong_count(block) > 1).count() * BLOCK_BYTES
+    }
+}
+
+/// Whole records, in the first `len` bytes of a buffer that nothing else refers to yet.
+pub struct Block {
+    pub buffer: Rc<Vec<u8>>,
+    pub len: usize,
+    /// Where in the stream they start.
+    pub position: u64,
+    /// Bytes that follow the last record and belong to it, though its size leaves them out.
+    pub payload: u64,
+}
+
+pub enum Frame {
+    Block(Block),
+    /// The input has no more bytes for now.
+    Dry,
+    /// The next record's size is impossible.
+    Corrupt,
+}
+
+pub struct Framer {
+    /// Bytes that were read and are in no block yet.
+    carried: Vec<u8>,
+    position: u64,
+    big_endian: bool,
+}
+
+impl Framer {
+    pub fn new(position: u64, big_endian: bool) -> Self {
+        Self { carried: Vec::new(), position, big_endian }
+    }
+
+    /// Where in the stream the next record starts.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    pub fn holds_partial_record(&self) -> bool {
+        !self.carried.is_empty()
+    }
+
+    /// The next block. Its records' headers are in the host's byte order, their bodies as they came.
+    pub fn next(&mut self, input: &mut impl Read, pool: &mut Pool) -> io::Result<Frame> {
+        let mut buffer = pool.take();
+        let bytes = Rc::make_mut(&mut buffer);
+        let mut filled = self.carried.len();
+        bytes[..filled].copy_from_slice(&self.carried);
+        let cut = loop {
+            let cut = self.cut(&mut bytes[..filled]);
+            if cut.len > 0 || cut.corrupt {
+                break cut;
+            }
+            match input.read(&mut bytes[filled..]) {
+                Ok(0) => break cut,
+                Ok(count) => filled += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        };
+        self.carried.clear();
+        self.carried.extend_from_slice(&bytes[cut.len..filled]);
+        if cut.len == 0 {
+            pool.track(&buffer);
+            return Ok(if cut.corrupt { Frame::Corrupt } else { Frame::Dry });
+        }
+        let position = self.position;
+        self.position += cut.len as u64;
+        Ok(Frame::Block(Block { buffer, len: cut.len, position, payload: cut.payload }))
+    }
+
+    /// Passes on a block's payload. Returns whether all of it was there.
+    pub fn copy_payload(
+        &mut self,
+        len: u64,
+        input: &mut impl Read,
+        out: &mut impl io::Write,
+    ) -> io::Result<bool> {
+        let copied = io::copy(&mut self.carried.as_slice().chain(input).take(len), out)?;
+        self.carried.drain(..self.carried.len().min(copied as usize));
+        self.position += copied;
+        Ok(copied == len)
+    }
+
+    /// Finds the end of the last whole record, stopping after one that has a payload.
+    fn cut(&self, bytes: &mut [u8]) -> Cut {
+        let mut cut = Cut { len: 0, payload: 0, corrupt: false };
+        while cut.payload == 0 {
+            let rest = &mut bytes[cut.len..];
+            let mut cursor = Cursor::with_order(rest, self.big_endian);
+            let (Some(kind), Some(misc), Some(size)) = (cursor.u32(), cursor.u16(), cursor.u16())
+            else {
+                break;
+            };
+            let mut size = usize::from(size);
+            let foreign = kind >= FIRST_SIMPLEPERF_KIND;
+            size |= if foreign { usize::from(misc) << 16 } else { 0 };
+            cut.corrupt = size < HEADER_BYTES || kind == 0 || kind >= 2 * FIRST_SIMPLEPERF_KIND;
+            if cut.corrupt {
+                break;
+            }
+            if size > u16::MAX.into() {
+                // Too large for a block: keep the header, and skip the body as a payload.
+                rest[6..8].copy_from_slice(&(HEADER_BYTES as u16).to_le_bytes());
+                (size, cut.payload) = (HEADER_BYTES, (size - HEADER_BYTES) as u64);
+            } else if size > rest.len() {
+                break;
+            } else if matches!(Kind(kind), Kind::AUXTRACE | Kind::TRACING_DATA) {
+                let mut body = Cursor::with_order(&rest[HEADER_BYTES..size], self.big_endian);
+                let wide = Kind(kind) == Kind::AUXTRACE;
+                cut.payload =
+                    if wide { body.u64() } else { body.u32().map(u64::from) }.unwrap_or(0);
+            }
+            if self.big_endian {
+                super::swap::header(rest);
+                rest[6..8].copy_from_slice(&(size as u16).to_le_bytes());
+            }
+            cut.len += size;
+        }
+        cut
+    }
+}
+
+struct Cut {
+    len: usize,
+    payload: u64,
+    corrupt: bool,
+}

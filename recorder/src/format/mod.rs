@@ -1,0 +1,62 @@
+//! perf.data as bytes: records, attrs, features, reading, ordering and writing.
+//!
+//! Nothing here knows the running kernel, the command line or the async runtime. Past the framer,
+//! every record is in the host's byte order.
+
+pub mod attr;
+mod cursor;
+mod decode;
+mod deferred;
+pub mod event_name;
+pub mod events;
+pub mod features;
+mod framer;
+mod header;
+pub mod ledger;
+pub mod note;
+mod order;
+mod reader;
+pub mod record;
+pub mod sample;
+pub mod side_band;
+mod stream;
+mod swap;
+pub mod writer;
+
+pub use decode::{Summary, Visitor};
+pub use header::Header;
+pub use reader::Reader;
+
+/// A process id, as the recorder's pid namespace numbers it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Pid(pub i32);
+
+/// A thread id, as the recorder's pid namespace numbers it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Tid(pub i32);
+
+impl Pid {
+    /// The owner of kernel mappings, and the pid of a sample that has none.
+    pub const NONE: Self = Self(-1);
+
+    pub fn main_thread(self) -> Tid {
+        Tid(self.0)
+    }
+}
+
+/// Why a file cannot be opened at all. Damage further in ends the reading with a warning instead.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("it is empty; make a recording with `recorder record`")]
+    Empty,
+    #[error("it is not a perf.data recording; make one with `recorder record`")]
+    NotARecording,
+    #[error("its header is damaged ({0}), so no record can be decoded; record again")]
+    Damaged(&'static str),
+    #[error("it has more than {limit} {what}, which is the limit; split the recording")]
+    TooMany { what: &'static str, limit: usize },
+    #[error("only pipe-mode recordings (`record -o -`) can be streamed; name the file with -i")]
+    NeedsSeeking,
+}

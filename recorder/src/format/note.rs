@@ -1,0 +1,96 @@
+//! What recorder adds to perf.data. Notes are records of an obsolete type that other readers skip.
+//!
+//! A body is the magic, a 16-bit format version, a 16-bit kind, a 32-bit event index and a
+//! payload. A reader skips kinds and counters that it does not know.
+
+use bytes::{BufMut, BytesMut};
+
+use super::cursor::{Cursor, put_padded, until_nul};
+use super::record::{Kind, Record, put_record};
+
+const MAGIC: [u8; 8] = *b"recorder";
+pub const FORMAT_VERSION: u16 = 1;
+/// The longest text that one note holds.
+pub const MAX_TEXT_BYTES: usize = 60 << 10;
+
+/// A figure of the ledger that perf's records cannot hold. Notes give increments, which add up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Counter(u64);
+
+impl Counter {
+    /// The summed period of the samples that a filter dropped.
+    pub const FILTERED_PERIOD: Self = Self(1);
+    /// The event's own count.
+    pub const COUNT: Self = Self(2);
+    /// Timer ticks that came too late to be samples of their own.
+    pub const MISSED_TICKS: Self = Self(3);
+    /// Records other than samples that a full ring lost.
+    pub const SIDE_BAND_LOST: Self = Self(4);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note<'a> {
+    /// recorder wrote the file, in this version of the format.
+    Begin {
+        version: u16,
+    },
+    /// The event's samples passed this filter.
+    Filter {
+        event: usize,
+        text: &'a [u8],
+    },
+    Add {
+        event: usize,
+        counter: Counter,
+        amount: u64,
+    },
+    /// The recording was finished, and its ledger is complete.
+    End,
+}
+
+impl<'a> Note<'a> {
+    pub fn parse(record: Record<'a>) -> Option<Self> {
+        let mut body = Cursor::new(record.body());
+        if record.kind() != Kind::EVENT_TYPE || body.array()? != MAGIC {
+            return None;
+        }
+        let (version, kind, event) = (body.u16()?, body.u16()?, body.u32()? as usize);
+        match kind {
+            1 => Some(Self::Begin { version }),
+            2 => Some(Self::Filter { event, text: until_nul(body.rest()) }),
+            3 => Some(Self::Add { event, counter: Counter(body.u64()?), amount: body.u64()? }),
+            4 => Some(Self::End),
+            _ => None,
+        }
+    }
+
+    pub fn put(self, out: &mut BytesMut) {
+        let (kind, event) = match self {
+            Self::Begin { .. } => (1, 0),
+            Self::Filter { event, .. } => (2, event),
+            Self::Add { event, .. } => (3, event),
+            Self::End => (4, 0),
+        };
+        put_record(out, Kind::EVENT_TYPE, 0, |out| {
+            out.put_slice(&MAGIC);
+            out.put_u16_le(FORMAT_VERSION);
+            out.put_u16_le(kind);
+            out.put_u32_le(event as u32);
+            match self {
+                Self::Filter { text, .. } => put_padded(out, text, 8),
+                Self::Add { counter, amount, .. } => {
+                    out.put_u64_le(counter.0);
+                    out.put_u64_le(amount);
+                }
+                Self::Begin { .. } | Self::End => {}
+            }
+        });
+    }
+}
+
+/// Adds to a counter. Writes nothing for an amount of zero.
+pub fn put_increment(out: &mut BytesMut, event: usize, counter: Counter, amount: u64) {
+    if amount > 0 {
+        Note::Add { event, counter, amount }.put(out);
+    }
+}

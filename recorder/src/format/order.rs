@@ -1,0 +1,139 @@
+//! Puts records in time order, in bounded memory.
+//!
+//! A recording is a series of runs, each copied from one ring and already in order. Ordering is a
+//! merge of the runs. A round mark says that every ring was drained, so nothing still to come is
+//! older than the newest record before the *previous* mark:
+//!
+//! ```text
+//! cpu0 1 3 | cpu1 2 4 | mark | cpu0 3 6 | cpu1 5 | mark -> releases up to 4
+//! ```
+//!
+//! When too much is waiting, a run stays on disk until the merge reaches it.
+
+use std::cmp::Ordering;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+
+use super::record::Record;
+
+/// Where the records of a run are.
+pub enum Storage {
+    Memory { block: Rc<Vec<u8>>, range: Range<usize> },
+    Disk { file: Rc<File>, position: u64, len: usize },
+}
+
+struct Run {
+    /// The time of the first record left.
+    time: u64,
+    /// Records of equal time keep the order of the file.
+    arrival: u64,
+    storage: Storage,
+}
+
+impl Run {
+    fn key(&self) -> (u64, u64) {
+        (self.time, self.arrival)
+    }
+}
+
+// Reversed, so that the heap's top is the oldest run.
+impl Ord for Run {
+    fn cmp(&self, other: &Self) -> Ordering {
+        other.key().cmp(&self.key())
+    }
+}
+
+impl PartialOrd for Run {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Run {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for Run {}
+
+#[derive(Default)]
+pub struct Sorter {
+    runs: BinaryHeap<Run>,
+    arrivals: u64,
+    newest: u64,
+    newest_at_last_mark: u64,
+    spill: Option<Spill>,
+}
+
+/// A nameless file for runs that have no place on disk, such as those of a pipe.
+struct Spill {
+    file: Rc<File>,
+    len: u64,
+}
+
+impl Sorter {
+    /// Queues records whose times rise from `times.0` to `times.1`.
+    pub fn push(&mut self, times: (u64, u64), storage: Storage) {
+        self.arrivals += 1;
+        self.newest = self.newest.max(times.1);
+        self.runs.push(Run { time: times.0, arrival: self.arrivals, storage });
+    }
+
+    pub fn spill(&mut self, records: &[u8]) -> io::Result<Storage> {
+        let spill = match &mut self.spill {
+            Some(spill) => spill,
+            none => none.insert(Spill { file: Rc::new(tempfile::tempfile()?), len: 0 }),
+        };
+        if Rc::strong_count(&spill.file) == 1 {
+            spill.len = 0;
+        }
+        let position = spill.len;
+        spill.file.write_all_at(records, position)?;
+        spill.len += records.len() as u64;
+        Ok(Storage::Disk { file: Rc::clone(&spill.file), position, len: records.len() })
+    }
+
+    /// Notes a round mark, and returns the time up to which records can be released.
+    pub fn end_round(&mut self) -> u64 {
+        std::mem::replace(&mut self.newest_at_last_mark, self.newest)
+    }
+
+    /// Delivers, oldest first, every record whose time is at most `limit`.
+    pub fn release<E: From<io::Error>>(
+        &mut self,
+        limit: u64,
+        time_of: impl Fn(Record) -> Option<u64>,
+        mut deliver: impl FnMut(Record) -> Result<(), E>,
+    ) -> Result<(), E> {
+        while let Some(mut top) = self.runs.peek_mut().filter(|run| run.time <= limit) {
+            let run = &mut *top;
+            match &mut run.storage {
+                Storage::Disk { file, position, len } => {
+                    let mut block = vec![0; *len];
+                    file.read_exact_at(&mut block, *position)?;
+                    run.storage = Storage::Memory { range: 0..*len, block: Rc::new(block) };
+                }
+                Storage::Memory { block, range } => {
+                    let mut records = Record::all(&block[range.clone()]);
+                    if let Some(record) = records.next() {
+                        deliver(record)?;
+                        range.start += record.bytes().len();
+                    }
+                    let next = records.next().map(&time_of);
+                    drop(records);
+                    match next {
+                        Some(time) => run.time = time.unwrap_or(run.time),
+                        None => drop(PeekMut::pop(top)),
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! A sample as a small view of its record. The bulky fields are parsed only when asked for.
+
+use zerocopy::FromBytes;
+use zerocopy::little_endian::U64;
+
+use super::attr::{Attr, BranchType, ReadFormat, SampleType};
+use super::cursor::Cursor;
+use super::record::{Mode, Record};
+use super::{Pid, Tid};
+
+/// Entries of a call chain that are no addresses. They give the mode of the entries that follow.
+pub mod marker {
+    pub const HYPERVISOR: u64 = -32i64 as u64;
+    pub const KERNEL: u64 = -128i64 as u64;
+    pub const USER: u64 = -512i64 as u64;
+    /// A cookie follows, and the user frames come in a later record with that cookie.
+    pub const USER_DEFERRED: u64 = -640i64 as u64;
+    pub const GUEST_KERNEL: u64 = -2176i64 as u64;
+    pub const GUEST_USER: u64 = -2560i64 as u64;
+    /// No address is as large as this, and no marker is smaller.
+    pub const LOWEST: u64 = -4095i64 as u64;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sample<'a> {
+    pub record: Record<'a>,
+    pub attr: &'a Attr,
+    /// The index of the sample's event in the recording.
+    pub event: usize,
+    pub ip: u64,
+    pub pid: Pid,
+    pub tid: Tid,
+    pub time: u64,
+    pub addr: u64,
+    pub id: u64,
+    pub cpu: Option<u32>,
+    /// How much of the event the sample stands for.
+    pub period: u64,
+    /// Leaf first, with [`marker`]s among the addresses.
+    pub callchain: &'a [U64],
+    counters: &'a [u8],
+    tail: &'a [u8],
+}
+
+const _: () = assert!(size_of::<Sample>() <= 160);
+
+impl<'a> Sample<'a> {
+    /// `None` if the record is too short for the event's fields.
+    #[inline]
+    pub fn parse(record: Record<'a>, attr: &'a Attr, event: usize) -> Option<Self> {
+        let mut cursor = Cursor::new(record.body());
+        let mut field = |field, default| cursor.u64_if(attr.samples(field), default);
+        let identifier = field(SampleType::IDENTIFIER, 0)?;
+        let ip = field(SampleType::IP, 0)?;
+        let task = field(SampleType::TID, u64::MAX)?;
+        let time = field(SampleType::TIME, 0)?;
+        let addr = field(SampleType::ADDR, 0)?;
+        let id = field(SampleType::ID, identifier)?;
+        field(SampleType::STREAM_ID, 0)?;
+        let cpu = field(SampleType::CPU, u64::MAX)? as u32;
+        let period = field(SampleType::PERIOD, attr.period_or_freq)?;
+        let counters =
+            if attr.samples(SampleType::READ) { take_counters(&mut cursor, attr)? } else { &[] };
+        let depth = cursor.u64_if(attr.samples(SampleType::CALLCHAIN), 0)?;
+        let callchain = as_words(cursor.words(depth)?);
+        Some(Self {
+            record,
+            attr,
+            event,
+            ip,
+            pid: Pid(task as i32),
+            tid: Tid((task >> 32) as i32),
+            time,
+            addr,
+            id,
+            cpu: (cpu != u32::MAX).then_some(cpu),
+            period,
+            callchain,
+            counters,
+            tail: cursor.rest(),
+        })
+    }
+
+    #[inline]
+    pub fn mode(&self) -> Mode {
+        Mode::from_misc(self.record.misc())
+    }
+
+    /// The id and running total of each counter that the sample read.
+    pub fn counters(&self) -> impl Iterator<Item = (u64, u64)> + use<'a> {
+        let format = self.attr.read_format;
+        let words = as_words(self.counters);
+        let (times, each) = (time_words(format), counter_words(format));
+        let (list, width, id_at) = if format.contains(ReadFormat::GROUP) {
+            (words.get(1 + times..).unwrap_or_default(), each, 1)
+        } else {
+            (words, each + times, 1 + times)
+        };
+        let list = if format.contains(ReadFormat::ID) { list } else { &[] };
+        list.chunks_exact(width).map(move |counter| (counter[id_at].get(), counter[0].get()))
+    }
+
+    /// The record's bytes before the call chain's length, and after its last entry.
+    pub fn around_callchain(&self) -> (&'a [u8], &'a [u8]) {
+        let body = self.record.body();
+        let length_word = if self.attr.samples(SampleType::CALLCHAIN) { 8 } else { 0 };
+        let chain_bytes = length_word + size_of_val(self.callchain);
+        (&body[..body.len() - self.tail.len() - chain_bytes], self.tail)
+    }
+
+    /// The fields after the call chain. `None` if the record is too short for them.
+    pub fn details(&self) -> Option<Details<'a>> {
+        let attr = self.attr;
+        let mut cursor = Cursor::new(self.tail);
+        let mut details = Details::default();
+        if attr.samples(SampleType::RAW) {
+            let len = cursor.u32()?;
+            details.raw = cursor.bytes(len.into())?;
+        }
+        if attr.samples(SampleType::BRANCH_STACK) {
+            let count = cursor.u64()?;
+            cursor.u64_if(attr.branch_type.contains(BranchType::HW_INDEX), 0)?;
+            details.branches = as_words(cursor.words(count.checked_mul(3)?)?).as_chunks().0;
+            cursor.words(if attr.branch_type.contains(BranchType::COUNTERS) {
+                count
+            } else {
+                0
+            })?;
+        }
+        if attr.samples(SampleType::REGS_USER) {
+            details.user_regs = Registers::parse(&mut cursor, attr.user_regs)?;
+        }
+        if attr.samples(SampleType::STACK_USER) {
+            let reserved = cursor.u64()?;
+            let dump = cursor.bytes(reserved)?;
+            details.user_stack = Cursor::new(dump).bytes(cursor.u64_if(reserved > 0, 0)?)?;
+        }
+        let weight_struct = attr.samples(SampleType::WEIGHT_STRUCT);
+        details.weight_parts =
+            cursor.u64_if(weight_struct || attr.samples(SampleType::WEIGHT), 0)?;
+        details.weight = details.weight_parts & if weight_struct { 0xffff_ffff } else { u64::MAX };
+        details.data_source = cursor.u64_if(attr.samples(SampleType::DATA_SRC), 0)?;
+        details.transaction = cursor.u64_if(attr.samples(SampleType::TRANSACTION), 0)?;
+        if attr.samples(SampleType::REGS_INTR) {
+            details.intr_regs = Registers::parse(&mut cursor, attr.intr_regs)?;
+        }
+        details.phys_addr = cursor.u64_if(attr.samples(SampleType::PHYS_ADDR), 0)?;
+        details.cgroup = cursor.u64_if(attr.samples(SampleType::CGROUP), 0)?;
+        details.data_page_size = cursor.u64_if(attr.samples(SampleType::DATA_PAGE_SIZE), 0)?;
+        details.code_page_size = cursor.u64_if(attr.samples(SampleType::CODE_PAGE_SIZE), 0)?;
+        Some(details)
+    }
+}
+
+/// The fields that most samples lack. Those that the event does not record are zero or empty.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Details<'a> {
+    pub raw: &'a [u8],
+    /// The source, target and flags of each branch, latest first.
+    pub branches: &'a [[U64; 3]],
+    pub user_regs: Registers<'a>,
+    /// The part of the stack dump that was filled, from the stack pointer up.
+    pub user_stack: &'a [u8],
+    pub weight: u64,
+    pub weight_parts: u64,
+    pub data_source: u64,
+    pub transaction: u64,
+    pub intr_regs: Registers<'a>,
+    pub phys_addr: u64,
+    pub cgroup: u64,
+    pub data_page_size: u64,
+    pub code_page_size: u64,
+}
+
+/// A register dump.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Registers<'a> {
+    /// 0 for no dump, 1 for a 32-bit task and 2 for a 64-bit one.
+    pub abi: u64,
+    mask: u64,
+    values: &'a [U64],
+}
+
+impl<'a> Registers<'a> {
+    fn parse(cursor: &mut Cursor<'a>, mask: u64) -> Option<Self> {
+        let abi = cursor.u64()?;
+        let mask = if abi == 0 { 0 } else { mask };
+        Some(Self { abi, mask, values: as_words(cursor.words(mask.count_ones().into())?) })
+    }
+
+    /// Each register's number, in perf's numbering for the architecture, and its value.
+    pub fn iter(self) -> impl Iterator<Item = (u32, u64)> {
+        let numbers = (0..64).filter(move |number| self.mask >> number & 1 != 0);
+        numbers.zip(self.values.iter().map(|value| value.get()))
+    }
+}
+
+#[inline]
+pub fn as_words(bytes: &[u8]) -> &[U64] {
+    <[U64]>::ref_from_prefix(bytes).map_or(&[], |(words, _)| words)
+}
+
+fn time_words(format: ReadFormat) -> usize {
+    (format & (ReadFormat::TIME_ENABLED | ReadFormat::TIME_RUNNING)).bits().count_ones() as usize
+}
+
+fn counter_words(format: ReadFormat) -> usize {
+    1 + (format & (ReadFormat::ID | ReadFormat::LOST)).bits().count_ones() as usize
+}
+
+fn take_counters<'a>(cursor: &mut Cursor<'a>, attr: &Attr) -> Option<&'a [u8]> {
+    let format = attr.read_format;
+    let grouped = format.contains(ReadFormat::GROUP);
+    let count = cursor.clone().u64_if(grouped, 1)?;
+    let preamble = u64::from(grouped) + time_words(format) as u64;
+    cursor.words(count.checked_mul(counter_words(format) as u64)?.checked_add(preamble)?)
+}

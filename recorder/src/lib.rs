@@ -1,0 +1,26 @@
+//! A Linux sampling profiler that filters in the kernel, accounts for every sample and writes
+//! perf.data. The command line is the interface; `docs/architecture.md` maps the code.
+
+#[cfg(not(all(
+    target_os = "linux",
+    target_endian = "little",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("recorder runs on Linux, on x86-64 and little-endian aarch64");
+
+mod capture;
+mod cli;
+mod filter;
+mod format;
+mod mapped;
+mod messages;
+mod output;
+mod profile;
+mod quantity;
+mod registers;
+mod symbols;
+mod text;
+mod views;
+
+#[doc(hidden)]
+pub use cli::main;

@@ -1,0 +1,5 @@
+//! The `recorder` command.
+
+fn main() -> std::process::ExitCode {
+    recorder::main()
+}

@@ -1,0 +1,89 @@
+//! The file that a recording goes to. It takes its name only once recording has really begun, so
+//! a refusal or a failed start leaves what was there.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, fchown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use tempfile::TempPath;
+
+pub struct Output {
+    path: PathBuf,
+    /// The name that the file has until it is published. `None` for a device.
+    draft: Option<TempPath>,
+}
+
+impl Output {
+    /// Creates a private file beside `path`.
+    pub fn prepare(path: &Path) -> Result<(Self, File)> {
+        let shown = path.display();
+        let cannot_write = || format!("cannot write {shown}; choose another place with -o");
+        match path.symlink_metadata().map(|existing| existing.file_type()) {
+            Ok(kind) if kind.is_symlink() => {
+                bail!(
+                    "{shown} is a symbolic link, which someone else could have planted; give -o the real path"
+                )
+            }
+            Ok(kind) if kind.is_char_device() => {
+                let device = File::options().write(true).open(path).with_context(cannot_write)?;
+                return Ok((Self { path: path.into(), draft: None }, device));
+            }
+            Ok(kind) if !kind.is_file() => {
+                bail!("{shown} is not a regular file; give -o a file name")
+            }
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(error).with_context(cannot_write);
+            }
+            _ => {}
+        }
+        if path.file_name().is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            bail!("`{shown}` is not a file name; give -o one");
+        }
+        if path.exists() && previous(path).symlink_metadata().is_ok_and(|old| old.is_dir()) {
+            bail!(
+                "cannot keep the previous recording: {} is a folder; move it",
+                previous(path).display()
+            );
+        }
+        let folder =
+            path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let draft = tempfile::Builder::new().prefix(".recorder-").tempfile_in(folder);
+        let (file, draft) = draft
+            .map_err(|error| io::Error::from(error.kind()))
+            .with_context(cannot_write)?
+            .into_parts();
+        give_to_invoking_user(&file);
+        Ok((Self { path: path.into(), draft: Some(draft) }, file))
+    }
+
+    /// Gives the file its name. What had the name becomes `NAME.old`.
+    pub fn publish(self) -> Result<()> {
+        let Some(draft) = self.draft else { return Ok(()) };
+        let shown = self.path.display();
+        if self.path.symlink_metadata().is_ok_and(|existing| existing.len() > 0) {
+            fs::rename(&self.path, previous(&self.path)).with_context(|| {
+                format!("cannot rename {shown} to {shown}.old; choose another name with -o")
+            })?;
+        }
+        draft
+            .persist(&self.path)
+            .map_err(|failure| failure.error)
+            .with_context(|| format!("cannot create {shown}"))
+    }
+}
+
+fn previous(path: &Path) -> PathBuf {
+    path.with_added_extension("old")
+}
+
+/// Under sudo, the user who asked for the file must be able to read it.
+pub fn give_to_invoking_user(file: &File) {
+    let id = |name| std::env::var(name).ok()?.parse().ok();
+    if let Some(user) = id("SUDO_UID").filter(|_| rustix::process::geteuid().is_root())
+        && let Err(error) = fchown(file, Some(user), id("SUDO_GID"))
+    {
+        log::warn!("the output stays root's ({error}); read it with sudo");
+    }
+}

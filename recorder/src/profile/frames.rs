@@ -1,0 +1,182 @@
+//! Turns addresses into frames: functions, inlined or not, numbered so that stacks are small.
+
+use std::borrow::Cow;
+
+use foldhash::HashMap;
+
+use super::cache::AddressCache;
+use super::intern::{Interner, SliceInterner};
+use super::machine::ThreadView;
+use crate::format::record::Mode;
+use crate::format::sample::{Sample, marker};
+use crate::symbols::{DsoId, Place, SymbolId, Symbols};
+
+/// The addresses of a sample's call chain, leaf first, each with the mode that it belongs to.
+#[inline]
+pub fn chain<'a>(sample: &Sample<'a>) -> impl Iterator<Item = (Mode, u64)> + use<'a> {
+    let mut mode = Mode::User;
+    sample.callchain.iter().filter_map(move |entry| {
+        mode = match entry.get() {
+            address @ ..marker::LOWEST => return Some((mode, address)),
+            marker::KERNEL => Mode::Kernel,
+            marker::USER => Mode::User,
+            marker::HYPERVISOR => Mode::Hypervisor,
+            marker::GUEST_KERNEL => Mode::GuestKernel,
+            marker::GUEST_USER => Mode::GuestUser,
+            _ => Mode::Unknown,
+        };
+        None
+    })
+}
+
+pub type FrameId = u32;
+
+/// A string in [`Frames::text`].
+pub type TextId = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Function {
+    Symbol(SymbolId),
+    Inlined {
+        name: TextId,
+        into: SymbolId,
+    },
+    /// No symbol covers this offset.
+    Unknown(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    pub dso: DsoId,
+    pub mode: Mode,
+    pub function: Function,
+    /// `file.c:12`, or the best stand-in for it. Only with [`Detail::lines`].
+    pub line: Option<TextId>,
+}
+
+/// How finely places are told apart. Either option opens DWARF.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Detail {
+    pub inlines: bool,
+    pub lines: bool,
+}
+
+/// Some of [`Frames::expansions`].
+#[derive(Clone, Copy)]
+struct Expansion {
+    start: u32,
+    len: u32,
+}
+
+#[derive(Default)]
+struct Tables {
+    frames: Interner<Frame>,
+    texts: SliceInterner<u8>,
+    by_place: HashMap<(Place, Mode), Expansion>,
+    expansions: Vec<FrameId>,
+}
+
+#[derive(Default)]
+pub struct Frames {
+    pub detail: Detail,
+    tables: Tables,
+    by_address: AddressCache<Expansion>,
+}
+
+impl Frames {
+    pub fn new(detail: Detail) -> Self {
+        Self { detail, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn get(&self, id: FrameId) -> &Frame {
+        self.tables.frames.get(id)
+    }
+
+    pub fn text(&self, id: TextId) -> &[u8] {
+        self.tables.texts.get(id)
+    }
+
+    /// The frames at an address, innermost first. The last is the function that the symbol names.
+    #[inline]
+    pub fn at_address(&mut self, thread: &ThreadView, mode: Mode, address: u64) -> &[FrameId] {
+        let Self { detail, tables, by_address } = self;
+        let found = by_address.get_or_insert_with(thread.version(mode), address, || {
+            tables.expand(&thread.machine.symbols, thread.locate(mode, address), mode, *detail)
+        });
+        &tables.expansions[found.start as usize..][..found.len as usize]
+    }
+
+    /// The frame that a sample at `place` counts for.
+    pub fn leaf(&mut self, symbols: &Symbols, place: Place, mode: Mode) -> FrameId {
+        let frame = self.tables.outermost(symbols, place, mode, self.detail.lines);
+        self.tables.frames.intern(frame)
+    }
+
+    /// The function's name, or `None` if it is unknown.
+    pub fn name<'a>(&'a self, symbols: &'a Symbols, function: Function) -> Option<Cow<'a, [u8]>> {
+        match function {
+            Function::Symbol(symbol) => Some(symbols.name(symbol)),
+            Function::Inlined { name, .. } => Some(self.text(name).into()),
+            Function::Unknown(_) => None,
+        }
+    }
+}
+
+impl Tables {
+    fn outermost(&mut self, symbols: &Symbols, place: Place, mode: Mode, lines: bool) -> Frame {
+        let symbol = symbols.symbol_at(place);
+        let line = lines.then(|| self.texts.intern(&source_line(symbols, place, symbol)));
+        Frame {
+            dso: place.dso,
+            mode,
+            function: symbol.map_or(Function::Unknown(place.offset), Function::Symbol),
+            line,
+        }
+    }
+
+    #[cold]
+    fn expand(&mut self, symbols: &Symbols, place: Place, mode: Mode, detail: Detail) -> Expansion {
+        if let Some(&known) = self.by_place.get(&(place, mode)) {
+            return known;
+        }
+        let start = self.expansions.len() as u32;
+        let mut outermost = self.outermost(symbols, place, mode, detail.lines);
+        if let (true, Function::Symbol(into)) = (detail.inlines, outermost.function) {
+            let scopes = symbols.scopes_at(place);
+            for (depth, scope) in scopes.iter().enumerate() {
+                let line = scope
+                    .line
+                    .as_ref()
+                    .filter(|_| detail.lines)
+                    .map(|line| self.texts.intern(line.short().as_bytes()));
+                outermost.line = line.or(outermost.line);
+                if let Some(name) = scope.function.as_ref().filter(|_| depth + 1 < scopes.len()) {
+                    let function = Function::Inlined { name: self.texts.intern(name), into };
+                    self.expansions.push(self.frames.intern(Frame { function, ..outermost }));
+                }
+            }
+        }
+        self.expansions.push(self.frames.intern(outermost));
+        let expansion = Expansion { start, len: self.expansions.len() as u32 - start };
+        self.by_place.insert((place, mode), expansion);
+        expansion
+    }
+}
+
+/// `file.c:12`, or without DWARF what perf prints: `function+12` or `library[1a2b]`.
+fn source_line(symbols: &Symbols, place: Place, symbol: Option<SymbolId>) -> Vec<u8> {
+    match (symbols.line_at(place), symbol) {
+        (Some(line), _) => line.short().into(),
+        (None, Some(symbol)) => [
+            &symbols.name(symbol),
+            format!("+{}", place.offset.wrapping_sub(symbols.range(symbol).start)).as_bytes(),
+        ]
+        .concat(),
+        (None, None) if place.dso == DsoId::UNKNOWN => b"??:0".into(),
+        (None, None) => {
+            [&symbols.dso(place.dso).short_name, format!("[{:x}]", place.offset).as_bytes()]
+                .concat()
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Sparse histograms: a cell exists only where a sample fell.
+
+use std::hash::Hash;
+use std::ops::AddAssign;
+
+use super::intern::{Interner, grow};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Weight {
+    pub samples: u64,
+    pub period: u64,
+}
+
+impl AddAssign for Weight {
+    #[inline]
+    fn add_assign(&mut self, other: Self) {
+        self.samples = self.samples.saturating_add(other.samples);
+        self.period = self.period.saturating_add(other.period);
+    }
+}
+
+/// With a 16-byte key, a cell takes at most 52 bytes: 40 in the arrays and 12 in the index.
+pub struct Histogram<K> {
+    keys: Interner<K>,
+    weights: Vec<Weight>,
+}
+
+impl<K> Default for Histogram<K> {
+    fn default() -> Self {
+        Self { keys: Interner::default(), weights: Vec::new() }
+    }
+}
+
+impl<K: Hash + Eq> Histogram<K> {
+    #[inline]
+    pub fn add(&mut self, key: K, weight: Weight) {
+        match self.weights.get_mut(self.keys.intern(key) as usize) {
+            Some(cell) => *cell += weight,
+            None => {
+                grow(&mut self.weights, 1);
+                self.weights.push(weight);
+            }
+        }
+    }
+
+    /// In the order of first appearance.
+    pub fn iter(&self) -> impl Iterator<Item = (&K, Weight)> {
+        self.keys.values().iter().zip(self.weights.iter().copied())
+    }
+}

@@ -1,0 +1,9 @@
+//! Processes and their maps, interned stacks and sparse histograms.
+
+pub mod cache;
+pub mod collect;
+pub mod frames;
+pub mod histogram;
+pub mod intern;
+pub mod machine;
+pub mod space;

@@ -1,0 +1,61 @@
+//! Rust and C++ names, as their programmers wrote them.
+
+use std::borrow::Cow;
+
+use cpp_demangle::Symbol;
+
+/// Substitutions can make a short mangled name expand without bound.
+const MAX_DEMANGLED_BYTES: usize = 64 << 10;
+
+struct Bounded(String);
+
+impl std::fmt::Write for Bounded {
+    fn write_str(&mut self, text: &str) -> std::fmt::Result {
+        self.0.push_str(text);
+        if self.0.len() > MAX_DEMANGLED_BYTES { Err(std::fmt::Error) } else { Ok(()) }
+    }
+}
+
+/// The name itself if it is not mangled.
+pub fn demangle(name: &[u8]) -> Cow<'_, [u8]> {
+    if !name.starts_with(b"_Z") && !name.starts_with(b"_R") {
+        return name.into();
+    }
+    let (mangled, suffix) = name.strip_suffix(b"@plt").map_or((name, ""), |stub| (stub, "@plt"));
+    let demangled = str::from_utf8(mangled).ok().and_then(|text| rust(text).or_else(|| cpp(text)));
+    demangled.map_or(name.into(), |text| (text + suffix).into_bytes().into())
+}
+
+fn rust(name: &str) -> Option<String> {
+    // Legacy names are valid C++ too. The hash tells them apart.
+    let parsed = rustc_demangle::try_demangle(name).ok()?;
+    let (mut out, has_hash) = (Bounded(String::new()), name.contains("17h"));
+    std::fmt::Write::write_fmt(&mut out, format_args!("{parsed:#}")).ok()?;
+    (has_hash || name.starts_with("_R")).then_some(out.0)
+}
+
+fn cpp(name: &str) -> Option<String> {
+    let mut out = Bounded(String::new());
+    Symbol::new(name).ok()?.structured_demangle(&mut out, &Default::default()).ok()?;
+    Some(out.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_rust_schemes_and_cpp() {
+        let cases = [
+            ("_ZN4core3fmt5write17h0123456789abcdefE", "core::fmt::write"),
+            ("_RNvCs15kBYyAo9fc_7mycrate7example", "mycrate::example"),
+            ("_ZN5space3fooEii", "space::foo(int, int)"),
+            ("_Znwm@plt", "operator new(unsigned long)@plt"),
+            ("_Zzz", "_Zzz"),
+            ("b", "b"),
+        ];
+        for (mangled, plain) in cases {
+            assert_eq!(demangle(mangled.as_bytes()), plain.as_bytes());
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The symbols of an ELF file, addressed by file offset like the mappings that show it.
+
+use std::io::Read;
+use std::sync::Arc;
+
+use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
+use object::{Object, ObjectSection, elf};
+
+use super::image::Image;
+use super::plt;
+use super::table::{Binding, Entry, SymbolTable};
+
+const MAX_MINI_DEBUG_INFO_BYTES: u64 = 256 << 20;
+
+/// `binary` is the file that was mapped, and `debug` its separate debug file.
+pub fn symbols(binary: &Arc<Image>, debug: Option<&Arc<Image>>) -> SymbolTable {
+    let mut table = SymbolTable::default();
+    let to_offset = |address| binary.offset_of(address);
+    let full =
+        debug.into_iter().chain([binary]).find(|image| image.has_section(".symtab")).cloned();
+    if let Some(full) = full.or_else(|| mini_debug_info(binary).map(Arc::new)) {
+        add_table(&mut table, &full, elf::SHT_SYMTAB, &to_offset);
+    }
+    add_table(&mut table, binary, elf::SHT_DYNSYM, &to_offset);
+    plt::add_stubs(&mut table, binary);
+    table.release_pages();
+    table
+}
+
+/// The symbols of a kernel image, by their addresses.
+pub fn kernel_symbols(vmlinux: &Arc<Image>) -> SymbolTable {
+    let mut table = SymbolTable::default();
+    add_table(&mut table, vmlinux, elf::SHT_SYMTAB, &Some);
+    table.release_pages();
+    table
+}
+
+/// The xz-compressed ELF file in which some distributions keep a stripped binary's local symbols.
+fn mini_debug_info(binary: &Image) -> Option<Image> {
+    let compressed = binary.elf()?.section_by_name(".gnu_debugdata")?.data().ok()?;
+    let mut bytes = Vec::new();
+    lzma_rust2::XzReader::new(compressed, false)
+        .take(MAX_MINI_DEBUG_INFO_BYTES)
+        .read_to_end(&mut bytes)
+        .ok()?;
+    Image::from_bytes(bytes)
+}
+
+fn add_table(
+    table: &mut SymbolTable,
+    image: &Arc<Image>,
+    kind: u32,
+    place: &dyn Fn(u64) -> Option<u64>,
+) {
+    let entries = match image.elf() {
+        Some(object::File::Elf32(file)) => read_table(table, image, &file, kind, place),
+        Some(object::File::Elf64(file)) => read_table(table, image, &file, kind, place),
+        _ => None,
+    };
+    table.extend(entries.unwrap_or_default());
+}
+
+fn read_table<Elf: FileHeader>(
+    table: &mut SymbolTable,
+    image: &Arc<Image>,
+    file: &ElfFile<Elf>,
+    kind: u32,
+    place: &dyn Fn(u64) -> Option<u64>,
+) -> Option<Vec<Entry>> {
+    let (endian, sections) = (file.endian(), file.elf_section_table());
+    let symbols = if kind == elf::SHT_SYMTAB {
+        file.elf_symbol_table()
+    } else {
+        file.elf_dynamic_symbol_table()
+    };
+    let (offset, len) = sections.section(symbols.string_section()).ok()?.file_range(endian)?;
+    let strings = table.add_strings(image, offset as usize..offset.checked_add(len)? as usize);
+    let machine = file.elf_header().e_machine(endian);
+    let is_arm = matches!(machine, elf::EM_ARM | elf::EM_AARCH64);
+    let entries = symbols.enumerate().filter_map(|(index, symbol)| {
+        let section =
+            sections.section(symbols.symbol_section(endian, symbol, index).ok()??).ok()?;
+        let is_wanted = match symbol.st_type() {
+            elf::STT_FUNC | elf::STT_GNU_IFUNC | elf::STT_OBJECT => true,
+            // Labels of hand-written code count. Arm's `$x` and `$d` only mark code and data.
+            elf::STT_NOTYPE => {
+                let name = sections.section_name(endian, section).ok()?;
+                name.windows(4).any(|part| part == b"text" || part == b"data")
+                    && !matches!(symbol.st_visibility(), elf::STV_HIDDEN | elf::STV_INTERNAL)
+                    && !(is_arm && symbols.symbol_name(endian, symbol).ok()?.starts_with(b"$"))
+            }
+            _ => false,
+        };
+        let is_loaded = section.sh_flags(endian).into() & u64::from(elf::SHF_ALLOC) != 0;
+        let thumb_bit = u64::from(machine == elf::EM_ARM && symbol.st_type() == elf::STT_FUNC);
+        (is_wanted && is_loaded && symbol.st_name(endian) != 0).then_some(Entry {
+            start: place(symbol.st_value(endian).into() & !thumb_bit)?,
+            len: symbol.st_size(endian).into(),
+            strings,
+            name_offset: symbol.st_name(endian),
+            binding: match symbol.st_bind() {
+                elf::STB_WEAK => Binding::Weak,
+                elf::STB_GLOBAL => Binding::Global,
+                _ => Binding::Local,
+            },
+        })
+    });
+    Some(entries.collect())
+}

@@ -1,0 +1,106 @@
+//! The bytes of one ELF file, and the few facts that need no symbol table.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use object::{Object, ObjectSection, ObjectSegment};
+use rustix::fs::{Mode, OFlags};
+
+use crate::format::side_band::BuildId;
+use crate::mapped::Mapped;
+
+/// Opens a file that someone else may control. Anything but a regular file is refused before it
+/// is opened, since opening a FIFO blocks and opening a device can act on it.
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    let handle = File::from(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
+    if !handle.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    let open = |path: &Path| {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+        Ok(File::from(rustix::fs::open(path, flags, Mode::empty())?))
+    };
+    match open(format!("/proc/self/fd/{}", handle.as_raw_fd()).as_ref()) {
+        Err::<_, io::Error>(error) if error.kind() == io::ErrorKind::NotFound => open(path),
+        reopened => reopened,
+    }
+}
+
+/// A loadable segment. It ties offsets in the file to the addresses that ELF and DWARF speak of.
+#[derive(Clone, Copy, Debug)]
+struct Segment {
+    address: u64,
+    memory_len: u64,
+    offset: u64,
+    file_len: u64,
+}
+
+enum Bytes {
+    Mapped(Mapped),
+    Owned(Vec<u8>),
+}
+
+pub struct Image {
+    bytes: Bytes,
+    segments: Vec<Segment>,
+}
+
+impl Image {
+    /// `None` if the file is not ELF.
+    pub fn new(file: &File) -> Option<Self> {
+        Self::with(Bytes::Mapped(Mapped::new(file).ok()?))
+    }
+
+    pub fn from_bytes(bytes: Vec<u8>) -> Option<Self> {
+        Self::with(Bytes::Owned(bytes))
+    }
+
+    fn with(bytes: Bytes) -> Option<Self> {
+        let mut image = Self { bytes, segments: Vec::new() };
+        let describe = |segment: object::Segment| {
+            let (offset, file_len) = segment.file_range();
+            Segment { address: segment.address(), memory_len: segment.size(), offset, file_len }
+        };
+        image.segments = image.elf()?.segments().map(describe).collect();
+        Some(image)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        match &self.bytes {
+            Bytes::Mapped(mapped) => mapped.as_ref(),
+            Bytes::Owned(bytes) => bytes,
+        }
+    }
+
+    pub fn elf(&self) -> Option<object::File<'_>> {
+        object::File::parse(self.bytes()).ok()
+    }
+
+    pub fn build_id(&self) -> Option<BuildId> {
+        BuildId::new(self.elf()?.build_id().ok()??)
+    }
+
+    pub fn has_section(&self, name: &str) -> bool {
+        let section = self.elf().and_then(|elf| elf.section_by_name(name)?.file_range());
+        section.is_some_and(|(_, len)| len > 0)
+    }
+
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        let segment = self.segments.iter().find(|s| offset.wrapping_sub(s.offset) < s.file_len)?;
+        Some((offset - segment.offset).wrapping_add(segment.address))
+    }
+
+    pub fn offset_of(&self, address: u64) -> Option<u64> {
+        let segment =
+            self.segments.iter().find(|s| address.wrapping_sub(s.address) < s.memory_len)?;
+        Some((address - segment.address).wrapping_add(segment.offset))
+    }
+
+    pub fn release_pages(&self) {
+        if let Bytes::Mapped(mapped) = &self.bytes {
+            mapped.release_pages();
+        }
+    }
+}

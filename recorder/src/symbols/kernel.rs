@@ -1,0 +1,118 @@
+//! The symbols of the recorded kernel and its modules.
+
+use std::cell::{Cell, OnceCell};
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use log::warn;
+
+use super::locate::Sources;
+use super::text_tables::Kallsyms;
+use super::{Contents, elf, running_kernel};
+use crate::format::side_band::BuildId;
+
+/// The kernel that a recording was made on.
+#[derive(Default)]
+pub struct Kernel {
+    pub build_id: Option<BuildId>,
+    pub release: String,
+    /// A symbol and its recorded address, which show where the kernel was loaded.
+    pub anchor: Option<(Vec<u8>, u64)>,
+    loading: Cell<Option<JoinHandle<Kallsyms>>>,
+    kallsyms: OnceCell<Kallsyms>,
+}
+
+impl Kernel {
+    pub fn is_running(&self) -> bool {
+        match self.build_id {
+            Some(id) => running_kernel::build_id() == Some(id),
+            None => self.release.as_bytes() == rustix::system::uname().release().to_bytes(),
+        }
+    }
+
+    fn kallsyms_file(&self, sources: &Sources) -> Option<File> {
+        let running = (sources.symfs.is_none() && self.is_running())
+            .then(|| PathBuf::from(running_kernel::KALLSYMS));
+        let cached = || Some(sources.cache_entry(self.build_id?)?.join("kallsyms"));
+        File::open(sources.kallsyms.clone().or(running).or_else(cached)?).ok()
+    }
+
+    /// Starts reading kallsyms on another thread. The kernel takes tens of milliseconds to print it.
+    pub fn prefetch(&self, sources: &Sources) {
+        let thread = |file| std::thread::Builder::new().spawn(move || Kallsyms::parse(file)).ok();
+        if self.kallsyms.get().is_none() {
+            self.loading.set(self.loading.take().or_else(|| thread(self.kallsyms_file(sources)?)));
+        }
+    }
+
+    fn kallsyms(&self, sources: &Sources) -> &Kallsyms {
+        self.kallsyms.get_or_init(|| {
+            let prefetched = self.loading.take().and_then(|thread| thread.join().ok());
+            prefetched
+                .or_else(|| self.kallsyms_file(sources).map(Kallsyms::parse))
+                .unwrap_or_default()
+        })
+    }
+
+    /// What to add to an address in a table that puts the anchor at `find(name)`.
+    fn shift(&self, find: impl FnOnce(&[u8]) -> Option<u64>) -> u64 {
+        let anchor = self.anchor.as_ref().filter(|(_, recorded)| *recorded != 0);
+        anchor.and_then(|(name, recorded)| Some(recorded.wrapping_sub(find(name)?))).unwrap_or(0)
+    }
+
+    pub(super) fn contents(&self, sources: &Sources) -> Contents {
+        let kallsyms = self.kallsyms(sources);
+        if !kallsyms.kernel.entries().is_empty() {
+            let shift = self.shift(|name| kallsyms.anchors.get(name).copied());
+            return Contents { table: Arc::clone(&kallsyms.kernel), shift, ..Contents::default() };
+        }
+        self.vmlinux(sources).unwrap_or_else(|| {
+            let cause = match self.is_running() {
+                _ if sources.kallsyms.is_some() => "the --kallsyms file has no symbols",
+                true if sources.symfs.is_some() => "--symfs has no vmlinux for it",
+                true => "/proc/kallsyms hides them from this user (kernel.kptr_restrict); run it with sudo",
+                false => "the running kernel is another build than the recorded one",
+            };
+            warn!("kernel addresses stay unresolved: {cause}; --kallsyms takes a copy of the recorded machine's /proc/kallsyms");
+            Contents::default()
+        })
+    }
+
+    /// The kernel's debug image, which has its code and its DWARF too.
+    pub(super) fn vmlinux(&self, sources: &Sources) -> Option<Contents> {
+        let image = Arc::new(sources.vmlinux(self.build_id?, &self.release)?);
+        let table = elf::kernel_symbols(&image);
+        let shift = self.shift(|name| {
+            Some(table.entries().iter().find(|entry| table.raw_name(entry) == name)?.start)
+        });
+        Some(Contents { table: Arc::new(table), shift, binary: Some(image), debug: None })
+    }
+
+    /// `name` is in brackets, and `start` is where the recording has the module.
+    pub(super) fn module_contents(
+        &self,
+        sources: &Sources,
+        name: &[u8],
+        start: u64,
+        build_id: Option<BuildId>,
+    ) -> Contents {
+        let Some(table) = self.kallsyms(sources).modules.get(name) else {
+            return Contents::default();
+        };
+        if sources.kallsyms.is_some() || !self.is_running() {
+            return Contents { table: Arc::clone(table), ..Contents::default() };
+        }
+        let bare = String::from_utf8_lossy(name).replace(['[', ']'], "");
+        if build_id.is_some_and(|id| running_kernel::module_build_id(&bare) != Some(id)) {
+            warn!(
+                "the loaded module {bare} is another build than the recorded one, so its addresses stay unresolved; pass --kallsyms"
+            );
+            return Contents::default();
+        }
+        let loaded = running_kernel::modules().into_iter().find(|module| module.name == bare);
+        let shift = loaded.map_or(0, |module| start.wrapping_sub(module.start));
+        Contents { table: Arc::clone(table), shift, ..Contents::default() }
+    }
+}

@@ -1,0 +1,119 @@
+//! Symbol tables that come as text: kallsyms, and the maps that JIT compilers write.
+
+use std::io::{BufRead, BufReader, Read};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::table::{Entry, SymbolTable};
+
+const MAX_FILE_BYTES: u64 = 1 << 30;
+const MAX_LINE_BYTES: u64 = 64 << 10;
+
+fn for_each_line(file: impl Read, mut visit: impl FnMut(&[u8]) -> Option<()>) {
+    let (mut reader, mut line) =
+        (BufReader::with_capacity(1 << 16, file.take(MAX_FILE_BYTES)), Vec::new());
+    while (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
+        visit(line.trim_ascii());
+        line.clear();
+    }
+}
+
+/// A hexadecimal number, and the text after the blanks that follow it.
+fn take_hex(text: &[u8]) -> Option<(u64, &[u8])> {
+    let text = text.strip_prefix(b"0x").unwrap_or(text);
+    let (digits, rest) = text.split_at(text.iter().position(u8::is_ascii_whitespace)?);
+    let value = digits.iter().try_fold(0u64, |value, &digit| {
+        Some(value << 4 | u64::from(char::from(digit).to_digit(16)?))
+    })?;
+    Some((value, rest.trim_ascii_start()))
+}
+
+#[derive(Default)]
+pub struct Kallsyms {
+    pub kernel: Arc<SymbolTable>,
+    /// By name in brackets.
+    pub modules: HashMap<Vec<u8>, Arc<SymbolTable>>,
+    /// The addresses of the symbols that recordings use to say where the kernel was.
+    pub anchors: HashMap<Vec<u8>, u64>,
+}
+
+impl Kallsyms {
+    /// Lines are `ADDRESS TYPE NAME [MODULE]`.
+    pub fn parse(file: impl Read) -> Self {
+        type Pending = (SymbolTable, Vec<Entry>);
+        let (mut kernel, mut modules) =
+            (Pending::default(), HashMap::<Vec<u8>, Pending>::default());
+        let mut anchors = HashMap::default();
+        for_each_line(file, |line| {
+            let (address, [kind, b' ', rest @ ..]) = take_hex(line).filter(|found| found.0 != 0)?
+            else {
+                return None;
+            };
+            let (name, module) =
+                rest.split_at(memchr::memchr2(b'\t', b' ', rest).unwrap_or(rest.len()));
+            if matches!(name, b"_text" | b"_stext") {
+                anchors.insert(name.to_vec(), address);
+            }
+            if b"TWDB".contains(&kind.to_ascii_uppercase()) && !name.starts_with(b"$") {
+                let (table, entries) = if module.is_empty() {
+                    &mut kernel
+                } else {
+                    modules.entry(module.trim_ascii().into()).or_default()
+                };
+                entries.push(table.entry_named(address, 0, name));
+            }
+            Some(())
+        });
+        let finish = |(mut table, entries): Pending| {
+            table.extend(entries);
+            Arc::new(table)
+        };
+        Self {
+            kernel: finish(kernel),
+            modules: modules.into_iter().map(|(name, pending)| (name, finish(pending))).collect(),
+            anchors,
+        }
+    }
+}
+
+/// Lines are `START SIZE NAME`. Where code was replaced, the later line wins.
+pub fn jit_map(file: impl Read) -> SymbolTable {
+    let (mut table, mut entries) = (SymbolTable::default(), Vec::new());
+    for_each_line(file, |line| {
+        let (start, rest) = take_hex(line)?;
+        let (len, name) = take_hex(rest).filter(|&(len, _)| len > 0)?;
+        entries.push(table.entry_named(start, len, name));
+        Some(())
+    });
+    entries.reverse();
+    entries.sort_by_key(|entry| entry.start);
+    entries.dedup_by_key(|entry| entry.start);
+    table.extend(entries);
+    table
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn name_at(table: &SymbolTable, address: u64) -> Option<&[u8]> {
+        table.find(address).map(|index| table.raw_name(&table.entries()[index]))
+    }
+
+    #[test]
+    fn kallsyms_keeps_modules_apart() {
+        let text = "1000 T _text\n1000 T startup\n1040 r constant\n1080 t helper\r\n9000 t probe\t[ext4]\n0000 T hidden\n";
+        let parsed = Kallsyms::parse(text.as_bytes());
+        assert_eq!(name_at(&parsed.kernel, 0x1050), Some(&b"startup"[..]));
+        assert_eq!(name_at(&parsed.kernel, 0x1080), Some(&b"helper"[..]));
+        assert_eq!(name_at(&parsed.kernel, 0x9000), None);
+        assert_eq!(name_at(&parsed.modules[&b"[ext4]"[..]], 0x9001), Some(&b"probe"[..]));
+    }
+
+    #[test]
+    fn jit_names_keep_their_spaces() {
+        let table = jit_map(&b"100 10 old\njunk\n0x100 0x20 Lazy: f a.js:1\n"[..]);
+        assert_eq!(name_at(&table, 0x105), Some(&b"Lazy: f a.js:1"[..]));
+    }
+}

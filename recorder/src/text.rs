@@ -1,0 +1,74 @@
+//! Text for people: names from untrusted sources, and suggestions for mistyped ones.
+
+use std::borrow::Cow;
+
+/// `name` with everything that a terminal would act on, and invalid UTF-8, written as `\xNN`.
+pub fn printable(name: &[u8]) -> Cow<'_, str> {
+    let is_harmless = |c: char| {
+        let reorders_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        !(c.is_control()
+            || reorders_text
+            || matches!(c, '\u{2028}' | '\u{2029}' | '\u{fffe}' | '\u{ffff}'))
+    };
+    if let Some(text) = str::from_utf8(name).ok().filter(|text| text.chars().all(is_harmless)) {
+        return text.into();
+    }
+    let escaped = |bytes: &[u8]| bytes.iter().map(|b| format!("\\x{b:02x}")).collect::<String>();
+    let mut text = String::new();
+    for chunk in name.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if is_harmless(c) {
+                text.push(c);
+            } else {
+                text += &escaped(c.encode_utf8(&mut [0; 4]).as_bytes());
+            }
+        }
+        text += &escaped(chunk.invalid());
+    }
+    text.into()
+}
+
+/// The candidate that `typed` is most likely a slip for, if any is close.
+pub fn nearest<T: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = T>) -> Option<T> {
+    let typed = typed.to_lowercase();
+    let scored = candidates.into_iter().filter_map(|candidate| {
+        let name = candidate.as_ref().to_lowercase();
+        let allowed = typed.len().div_ceil(3);
+        let extends = typed.len().min(name.len()) >= 3
+            && (typed.starts_with(&name) || name.starts_with(&typed));
+        if !extends && typed.len().abs_diff(name.len()) > allowed {
+            return None;
+        }
+        let distance = strsim::osa_distance(&typed, &name);
+        (extends || distance <= allowed).then_some((distance, candidate))
+    });
+    scored.min_by_key(|(distance, _)| *distance).map(|(_, candidate)| candidate)
+}
+
+/// A size in the largest binary unit that leaves it at least 1.
+pub fn byte_size(bytes: u64) -> String {
+    match bytes {
+        ..0x400 => format!("{bytes} B"),
+        0x400..0x10_0000 => format!("{:.0} KiB", bytes as f64 / 1024.0),
+        _ => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escape_codes_line_breaks_and_bad_utf8_become_text() {
+        assert_eq!(printable(b"a\x1b[2J\n\xff\xc2\x9b"), r"a\x1b[2J\x0a\xff\xc2\x9b");
+        assert_eq!(printable("größe".as_bytes()), "größe");
+    }
+
+    #[test]
+    fn only_close_names_are_suggested() {
+        let names = ["addr", "period", "phys_addr"];
+        assert_eq!(nearest("peroid", names), Some("period"));
+        assert_eq!(nearest("ADDRESS", names), Some("addr"));
+        assert_eq!(nearest("banana", names), None);
+    }
+}

@@ -1,0 +1,111 @@
+//! The ledger as text and as JSON.
+
+use serde_json::{Value, json};
+
+use crate::format::Header;
+use crate::format::events::Event;
+use crate::format::ledger::{Ledger, Tally};
+use crate::text::printable;
+
+/// Each event that takes samples, with its index and its tally.
+pub fn sampled_events<'a>(
+    header: &'a Header,
+    ledger: &'a Ledger,
+) -> impl Iterator<Item = (usize, &'a Event, Tally)> {
+    let all =
+        header.events.iter().enumerate().map(|(index, event)| (index, event, ledger.tally(index)));
+    all.filter(|(_, event, tally)| !event.attr.is_dummy() || tally.kept > 0)
+}
+
+/// A row for each event, then a line for whatever else bears on the figures.
+pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
+    let mut rows =
+        vec![["event", "kept", "filtered", "lost", "throttled", "count"].map(String::from)];
+    let mut notes = Vec::new();
+    for (_, event, tally) in sampled_events(header, ledger) {
+        let name = printable(event.name.as_bytes());
+        let unit = if event.attr.is_clock() { " ns" } else { "" };
+        let count = tally.count.map_or("-".into(), |count| format!("{count}{unit}"));
+        let [kept, filtered, lost, throttled] =
+            [tally.kept, tally.filtered, tally.lost, tally.throttled].map(|n| n.to_string());
+        rows.push([name.to_string(), kept, filtered, lost, throttled, count]);
+        notes.extend(remarks(event, &tally).into_iter().map(|remark| format!("{name}: {remark}")));
+    }
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &[String; 6]| {
+        let figures = (1..row.len()).map(|column| format!("  {:>1$}", row[column], width(column)));
+        format!("{:<2$}{}", row[0], figures.collect::<String>(), width(0).min(256))
+    };
+    rows.iter().map(line).chain(notes).collect()
+}
+
+fn remarks(event: &Event, tally: &Tally) -> Vec<String> {
+    let mut remarks: Vec<_> = filter_text(tally)
+        .map(|text| format!("filter {}", printable(text.as_bytes())))
+        .into_iter()
+        .collect();
+    if tally.missed_ticks > 0 {
+        remarks.push(format!(
+            "{} timer ticks came too late to be samples of their own",
+            tally.missed_ticks
+        ));
+    }
+    remarks.extend(tally.unaccounted(&event.attr).filter(|&count| count > 0).map(|count| {
+        format!("{count} occurrences were counted, but the kernel offered no sample for them")
+    }));
+    remarks
+}
+
+/// All of an event's filters as one.
+pub fn filter_text(tally: &Tally) -> Option<String> {
+    (!tally.filters.is_empty()).then(|| tally.filters.join(", "))
+}
+
+/// What went missing, and what to do about it.
+pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
+    let total = |figure: fn(&Tally) -> u64| {
+        sampled_events(header, ledger)
+            .map(|(.., tally)| figure(&tally))
+            .fold(0, u64::saturating_add)
+    };
+    let (lost, throttled) = (total(|tally| tally.lost), total(|tally| tally.throttled));
+    let mut warnings = Vec::new();
+    if lost > 0 {
+        let seconds = |time: u64| format!("{:.2}", time as f64 / 1e9);
+        let when = match ledger.loss_times.map(|(first, last)| (seconds(first), seconds(last))) {
+            Some((first, last)) if first == last => format!(" just before {first} s"),
+            Some((first, last)) => format!(" from just before {first} s to {last} s"),
+            None => String::new(),
+        };
+        warnings.push(format!(
+            "{lost} samples were lost{when}; record with a larger -m, a lower rate or a filter"
+        ));
+    }
+    if ledger.side_band_lost > 0 {
+        warnings.push(format!(
+            "{} mmap, comm, fork or switch records were lost, so some samples may lack names; \
+             record with a larger --side-band-pages, or -m for switches",
+            ledger.side_band_lost
+        ));
+    }
+    if throttled > 0 {
+        warnings.push(format!("the kernel paused sampling {throttled} times for going too fast; record at a lower rate"));
+    }
+    warnings
+}
+
+pub fn event_json(event: &Event, tally: &Tally) -> Value {
+    json!({
+        "name": event.name,
+        "kept": tally.kept,
+        "filtered": tally.filtered,
+        "lost": tally.lost,
+        "throttled": tally.throttled,
+        "missed_ticks": tally.missed_ticks,
+        "kept_period": tally.kept_period,
+        "filtered_period": tally.filtered_period,
+        "count": tally.count,
+        "filter": filter_text(tally),
+    })
+}

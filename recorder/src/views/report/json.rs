@@ -1,0 +1,64 @@
+//! The report as JSON.
+
+use serde_json::{Value, json};
+
+use super::graph::Graph;
+use super::preamble::Coverage;
+use super::table::{Row, Table, function_name};
+use super::{Layout, Options, SortKey, percent};
+use crate::format::attr::Flags;
+use crate::format::record::Mode;
+use crate::format::{Header, Summary};
+use crate::profile::collect::Profile;
+use crate::profile::frames::Function;
+use crate::views::{ledger, stats};
+
+/// What `--stats --json` gives, with each event's table added.
+pub fn json(header: &Header, summary: &Summary, profile: &Profile, options: &Options) -> Value {
+    let mut document = stats::json(header, summary);
+    for (position, (index, event, tally)) in
+        ledger::sampled_events(header, &summary.ledger).enumerate()
+    {
+        let table = Table::new(profile, index, options);
+        let entry = &mut document["events"][position];
+        entry["samples"] = table.whole.samples.into();
+        entry["period"] = table.whole.period.into();
+        entry["coverage_percent"] =
+            Coverage::new(table.shown.period, &tally, !event.attr.has(Flags::FREQ)).percent.into();
+        entry["rows"] =
+            table.rows.iter().map(|row| row_json(row, &table, profile, options)).collect();
+    }
+    document
+}
+
+fn row_json(row: &Row, table: &Table, profile: &Profile, options: &Options) -> Value {
+    let whole = table.whole.period;
+    let mut value = json!({ "samples": row.own.samples, "period": row.own.period, "percent": percent(row.own.period, whole) });
+    if table.has_children {
+        value["children_samples"] = row.total.samples.into();
+        value["children_period"] = row.total.period.into();
+        value["children_percent"] = percent(row.total.period, whole).into();
+    }
+    for &key in &options.sort {
+        match key {
+            SortKey::Comm => value["comm"] = row.comm(profile).into(),
+            SortKey::Pid | SortKey::Tid => {
+                (value["pid"], value["tid"]) = (row.context.pid.0.into(), row.context.tid.0.into())
+            }
+            SortKey::Tgid => value["pid"] = row.context.pid.0.into(),
+            SortKey::Dso => value["dso"] = row.dso(profile).into(),
+            SortKey::Sym => {
+                value["symbol"] = function_name(profile, &row.frame).into();
+                value["kernel"] = (row.frame.mode == Mode::Kernel).into();
+                value["inlined"] = matches!(row.frame.function, Function::Inlined { .. }).into();
+            }
+            SortKey::Srcline => value["srcline"] = row.cell(profile, key).into(),
+            SortKey::Cpu => value["cpu"] = row.context.cpu.into(),
+        }
+    }
+    if options.graph.layout != Layout::None {
+        let stacks = Graph::new(profile, options, table).folded(&row.stacks).into_iter();
+        value["stacks"] = stacks.map(|(frames, weight)| json!({ "frames": frames, "samples": weight.samples, "period": weight.period })).collect();
+    }
+    value
+}

@@ -1,0 +1,68 @@
+//! `report`: one table for each event, weighted by period.
+
+mod graph;
+mod json;
+mod preamble;
+mod table;
+mod text;
+
+pub use graph::{GraphOptions, Layout, Order, Value};
+pub use json::json;
+pub use preamble::write_header;
+pub use text::write_text;
+
+use crate::profile::collect::Breakdown;
+use crate::profile::frames::Detail;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum SortKey {
+    Comm,
+    /// The thread, as in perf
+    Pid,
+    Tid,
+    /// The process
+    Tgid,
+    Dso,
+    #[value(alias = "symbol")]
+    Sym,
+    Srcline,
+    Cpu,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub sort: Vec<SortKey>,
+    /// Whether callers are charged with their callees, where there are stacks.
+    pub children: bool,
+    pub graph: GraphOptions,
+    pub inlines: bool,
+    pub show_samples: bool,
+    pub separator: Option<String>,
+    pub percent_limit: f64,
+    /// Only rows with one of these names are shown. Empty for all.
+    pub comms: Vec<String>,
+    pub dsos: Vec<String>,
+    pub symbols: Vec<String>,
+}
+
+impl Options {
+    fn sorts_by(&self, key: SortKey) -> bool {
+        self.sort.contains(&key)
+    }
+
+    pub fn breakdown(&self) -> Breakdown {
+        let thread =
+            [SortKey::Pid, SortKey::Tid, SortKey::Tgid].into_iter().any(|key| self.sorts_by(key));
+        Breakdown {
+            comm: thread || self.sorts_by(SortKey::Comm) || !self.comms.is_empty(),
+            thread,
+            cpu: self.sorts_by(SortKey::Cpu),
+            stack: self.children || self.graph.layout != Layout::None,
+            detail: Detail { inlines: self.inlines, lines: self.sorts_by(SortKey::Srcline) },
+        }
+    }
+}
+
+fn percent(part: u64, whole: u64) -> f64 {
+    if whole == 0 { 0.0 } else { 100.0 * part as f64 / whole as f64 }
+}

@@ -1,0 +1,78 @@
+//! The comment lines above the tables: the recording's header, and what the figures leave out.
+
+use std::io::{self, Write};
+
+use super::percent;
+use crate::format::Header;
+use crate::format::attr::Flags;
+use crate::format::features::Feature;
+use crate::format::ledger::{Ledger, Tally};
+use crate::text::printable;
+use crate::views::ledger;
+
+/// `--header`
+pub fn write_header(out: &mut impl Write, header: &Header) -> io::Result<()> {
+    let features = &header.features;
+    let text = |feature| features.text(feature).map(str::to_owned);
+    let facts = [
+        ("hostname", text(Feature::HOSTNAME)),
+        ("os release", text(Feature::OS_RELEASE)),
+        ("perf version", text(Feature::VERSION)),
+        ("arch", text(Feature::ARCH)),
+        ("nrcpus online", features.cpu_count.map(|count| count.online.to_string())),
+        ("nrcpus avail", features.cpu_count.map(|count| count.available.to_string())),
+        ("cpudesc", text(Feature::CPU_DESCRIPTION)),
+        ("cpuid", text(Feature::CPU_ID)),
+        ("total memory", features.memory_kib.map(|kib| format!("{kib} kB"))),
+        ("cmdline", Some(features.command_line.join(" ") + " ").filter(|line| line != " ")),
+    ];
+    let events = header.events.iter().map(|event| {
+        let attr = &event.attr;
+        let rate = if attr.has(Flags::FREQ) { "sample_freq" } else { "sample_period" };
+        let fields: Vec<_> = attr.sample_type.iter_names().map(|(name, _)| name).collect();
+        let (name, kind, config, value) = (&event.name, attr.kind, attr.config, attr.period_or_freq);
+        ("event", Some(format!("name = {name}, type = {kind}, config = {config:#x}, {rate} = {value}, sample_type = {}", fields.join("|"))))
+    });
+    writeln!(out, "# ========")?;
+    for (label, value) in facts.into_iter().chain(events) {
+        value
+            .map(|value| writeln!(out, "# {label} : {}", printable(value.as_bytes())))
+            .transpose()?;
+    }
+    writeln!(out, "# ========\n#")
+}
+
+/// How much of an event's whole weight a period is.
+pub struct Coverage {
+    pub percent: f64,
+    /// Samples whose period is unknown were taken to be of average weight.
+    pub is_estimate: bool,
+}
+
+impl Coverage {
+    pub fn new(period: u64, tally: &Tally, has_fixed_period: bool) -> Self {
+        let unweighed =
+            tally.lost.saturating_add(if tally.filtered_period == 0 { tally.filtered } else { 0 });
+        let average = tally.kept_period as f64 / tally.kept.max(1) as f64;
+        let known = tally.kept_period.saturating_add(tally.filtered_period);
+        let whole = known.saturating_add((unweighed as f64 * average) as u64);
+        Self { percent: percent(period, whole), is_estimate: unweighed > 0 && !has_fixed_period }
+    }
+}
+
+pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
+    let any = |figure: fn(&Tally) -> u64| {
+        ledger::sampled_events(header, ledger).any(|(.., tally)| figure(&tally) > 0)
+    };
+    if any(|tally| tally.kept) {
+        "No sample is in the selection: widen --time or --filter."
+    } else if any(|tally| tally.filtered) {
+        "The recording has no samples: its filter dropped them all. `record -vv` shows why."
+    } else if any(|tally| tally.lost) {
+        "The recording has no samples: all were lost. Record with a larger -m."
+    } else {
+        "The recording has no samples: the target may have been idle or ended at once, or the event \
+         never reached its period. Record for longer, or with a higher -F or a lower -c."
+    }
+    .into()
+}

@@ -1,0 +1,185 @@
+//! The report in the layout of `perf report --stdio`.
+
+use std::io::{self, Write};
+
+use super::graph::Graph;
+use super::preamble::{Coverage, why_empty};
+use super::table::{Row, Table};
+use super::{Layout, Options, SortKey, percent};
+use crate::format::Header;
+use crate::format::attr::Flags;
+use crate::format::events::Event;
+use crate::format::ledger::{Ledger, Tally};
+use crate::profile::collect::Profile;
+use crate::text::printable;
+use crate::views::ledger;
+
+/// Longer names are printed whole, but do not widen their column.
+const MAX_COLUMN_WIDTH: usize = 200;
+
+#[derive(Clone, Copy)]
+enum Column {
+    Children,
+    Own { title: &'static str },
+    Samples,
+    Key(SortKey),
+}
+
+impl Column {
+    fn title(self) -> &'static str {
+        match self {
+            Self::Children => "Children",
+            Self::Own { title } => title,
+            Self::Samples => "     Samples",
+            Self::Key(SortKey::Comm) => "Command",
+            Self::Key(SortKey::Pid) => "    Pid:Command",
+            Self::Key(SortKey::Tid) => "    Tid:Command",
+            Self::Key(SortKey::Tgid) => "   Tgid:Command",
+            Self::Key(SortKey::Dso) => "Shared Object",
+            Self::Key(SortKey::Sym) => "Symbol",
+            Self::Key(SortKey::Srcline) => "Source:Line",
+            Self::Key(SortKey::Cpu) => "CPU",
+        }
+    }
+
+    fn cell(self, row: &Row, whole: u64, profile: &Profile, separator: Option<&str>) -> String {
+        let figure = match self {
+            Self::Children => format!("{:.2}%", percent(row.total.period, whole)),
+            Self::Own { .. } => format!("{:.2}%", percent(row.own.period, whole)),
+            Self::Samples => row.own.samples.to_string(),
+            Self::Key(key) => {
+                let text = row.cell(profile, key);
+                return separator
+                    .map_or_else(|| text.clone(), |separator| text.replace(separator, "."));
+            }
+        };
+        if separator.is_some() {
+            format!(" {figure}")
+        } else {
+            format!("{figure:>0$}", self.title().len())
+        }
+    }
+}
+
+/// Columns that a name filter leaves with one value. It is stated once instead.
+fn constant_columns(options: &Options) -> Vec<(SortKey, &'static str, &str)> {
+    let lists = [
+        (SortKey::Comm, "comm", &options.comms),
+        (SortKey::Dso, "dso", &options.dsos),
+        (SortKey::Sym, "symbol", &options.symbols),
+    ];
+    let single =
+        lists.into_iter().filter(|(key, _, names)| names.len() == 1 && options.sorts_by(*key));
+    let constant: Vec<_> =
+        single.map(|(key, label, names)| (key, label, names[0].as_str())).collect();
+    if constant.len() == options.sort.len() { Vec::new() } else { constant }
+}
+
+pub fn write_text(
+    out: &mut impl Write,
+    header: &Header,
+    ledger: &Ledger,
+    profile: &Profile,
+    options: &Options,
+) -> io::Result<()> {
+    for (_, label, name) in constant_columns(options) {
+        writeln!(out, "# {label}: {}", printable(name.as_bytes()))?;
+    }
+    for line in ledger::table(header, ledger).into_iter().chain(ledger::warnings(header, ledger)) {
+        writeln!(out, "# {line}")?;
+    }
+    let lost = ledger::sampled_events(header, ledger)
+        .map(|(.., tally)| tally.lost)
+        .fold(0, u64::saturating_add);
+    writeln!(out, "#\n# Total Lost Samples: {lost}\n#")?;
+    let mut is_empty = true;
+    for (index, event, tally) in ledger::sampled_events(header, ledger) {
+        let table = Table::new(profile, index, options);
+        if table.whole.samples > 0 {
+            is_empty = false;
+            write_summary(out, event, &tally, &table)?;
+            write_table(out, table, profile, options)?;
+        }
+    }
+    if is_empty {
+        writeln!(out, "# {}", why_empty(header, ledger))?;
+    }
+    Ok(())
+}
+
+fn write_summary(
+    out: &mut impl Write,
+    event: &Event,
+    tally: &Tally,
+    table: &Table,
+) -> io::Result<()> {
+    let (mut samples, mut unit) = (table.whole.samples, ' ');
+    for larger in ['K', 'M', 'G'] {
+        if samples > 1000 {
+            (samples, unit) = (samples / 1000, larger);
+        }
+    }
+    writeln!(out, "# Samples: {samples}{unit} of event '{}'", printable(event.name.as_bytes()))?;
+    writeln!(out, "# Event count (approx.): {}", table.whole.period)?;
+    let coverage = Coverage::new(table.shown.period, tally, !event.attr.has(Flags::FREQ));
+    let about = if coverage.is_estimate { "about " } else { "" };
+    writeln!(
+        out,
+        "# The table covers {about}{:.2}% of the event's weight: {} samples were filtered and {} lost\n#",
+        coverage.percent, tally.filtered, tally.lost
+    )
+}
+
+fn write_table(
+    out: &mut impl Write,
+    mut table: Table,
+    profile: &Profile,
+    options: &Options,
+) -> io::Result<()> {
+    let separator = options.separator.as_deref();
+    let mut columns = match table.has_children {
+        true => vec![Column::Children, Column::Own { title: "    Self" }],
+        false => vec![Column::Own { title: "Overhead" }],
+    };
+    columns.extend(options.show_samples.then_some(Column::Samples));
+    let constant = constant_columns(options);
+    columns.extend(
+        options
+            .sort
+            .iter()
+            .filter(|key| !constant.iter().any(|fixed| fixed.0 == **key))
+            .map(|&key| Column::Key(key)),
+    );
+
+    let whole = table.whole.period;
+    let cells = |row: &Row| {
+        columns.iter().map(|column| column.cell(row, whole, profile, separator)).collect::<Vec<_>>()
+    };
+    let mut widths: Vec<_> = columns.iter().map(|column| column.title().len()).collect();
+    for row in &table.rows {
+        widths.iter_mut().zip(cells(row)).for_each(|(width, cell)| {
+            *width = cell.chars().count().clamp(*width, MAX_COLUMN_WIDTH)
+        });
+    }
+    let line = |cells: Vec<String>| {
+        let padded = cells.iter().zip(&widths).map(|(cell, width)| format!("{cell:<width$}"));
+        padded.collect::<Vec<_>>().join(separator.unwrap_or("  "))
+    };
+    writeln!(out, "# {}", line(columns.iter().map(|column| column.title().into()).collect()))?;
+    if separator.is_none() {
+        writeln!(out, "# {}\n#", line(widths.iter().map(|&width| ".".repeat(width)).collect()))?;
+    }
+    let graph = Graph::new(profile, options, &table);
+    for row in &mut table.rows {
+        writeln!(
+            out,
+            "{}{}",
+            if separator.is_some() { "" } else { "  " },
+            line(cells(row)).trim_end()
+        )?;
+        if options.graph.layout != Layout::None {
+            graph.write(out, row)?;
+        }
+    }
+    writeln!(out, "\n")
+}

@@ -1,0 +1,76 @@
+//! `report --stats`: how many records of each type a recording has.
+
+use std::io::{self, Write};
+
+use serde_json::{Map, Value, json};
+
+use super::ledger;
+use crate::format::record::{Kind, Record};
+use crate::format::sample::Sample;
+use crate::format::{Header, Summary, Visitor};
+use crate::text::printable;
+
+/// The summary has all the counts, so there is nothing to do for each record.
+pub struct CountOnly;
+
+impl Visitor for CountOnly {
+    fn sample(&mut self, _: &Header, _: &Sample) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    fn record(&mut self, _: &Header, _: Record) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
+
+/// The name and count of each type that occurs, in the order of the types' numbers.
+fn record_counts(summary: &Summary) -> Vec<(&'static str, u64)> {
+    let mut counts = summary.other_records.clone();
+    counts.insert(Kind::SAMPLE, summary.sample_records);
+    let known = counts.into_iter().filter_map(|(kind, count)| Some((kind.name()?, count)));
+    known.chain([("UNKNOWN", summary.unknown_records())]).filter(|&(_, count)| count > 0).collect()
+}
+
+/// perf 6.12's layout.
+pub fn write_text(out: &mut impl Write, header: &Header, summary: &Summary) -> io::Result<()> {
+    let counts = record_counts(summary);
+    let total: u64 = counts.iter().map(|(_, count)| count).sum();
+    writeln!(out, "\nAggregated stats:\n{:>20} events: {total:10}", "TOTAL")?;
+    for (name, count) in counts {
+        writeln!(
+            out,
+            "{name:>20} events: {count:10}  ({:4.1}%)",
+            100.0 * count as f64 / total as f64
+        )?;
+    }
+    for (_, event, tally) in ledger::sampled_events(header, &summary.ledger) {
+        let lines = [
+            ("SAMPLE", tally.kept),
+            ("LOST_SAMPLES", tally.lost),
+            ("LOST_SAMPLES (BPF)", tally.filtered),
+        ];
+        if lines.iter().any(|&(_, count)| count > 0) {
+            writeln!(out, "{} stats:", printable(event.name.as_bytes()))?;
+        }
+        for (name, count) in lines.into_iter().filter(|&(_, count)| count > 0) {
+            writeln!(out, "{name:>20} events: {count:10}")?;
+        }
+    }
+    Ok(())
+}
+
+pub fn json(header: &Header, summary: &Summary) -> Value {
+    let events = ledger::sampled_events(header, &summary.ledger);
+    let records: Map<_, _> = record_counts(summary)
+        .into_iter()
+        .map(|(name, count)| (name.into(), count.into()))
+        .collect();
+    json!({
+        "events": events.map(|(_, event, tally)| ledger::event_json(event, &tally)).collect::<Vec<_>>(),
+        "side_band_lost": summary.ledger.side_band_lost,
+        "finished": summary.damage.is_none() && (summary.ledger.finished || summary.ledger.version.is_none()),
+        "records": records,
+        "skipped_features": header.features.skipped,
+        "warnings": summary.warnings(),
+    })
+}
