@@ -90,13 +90,13 @@ impl Sandbox {
 
     #[track_caller]
     pub fn stats(&self) -> Stats {
-        Stats::parse(&self.run("recorder report --stats --json").succeeds().stdout)
+        Stats::parse(&self.run("recorder report -f --stats --json").succeeds().stdout)
     }
 
     /// The samples of each function according to `recorder report`, hottest first.
     #[track_caller]
     pub fn functions(&self) -> Vec<(String, u64)> {
-        let report = self.run(&format!("recorder report {}", stats::BY_FUNCTION)).succeeds();
+        let report = self.run(&format!("recorder report -f {}", stats::BY_FUNCTION)).succeeds();
         stats::parse_functions(&report.stdout)
     }
 

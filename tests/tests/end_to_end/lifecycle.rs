@@ -40,7 +40,8 @@ fn ctrl_c_finishes_the_file_and_ends_the_recorder_like_its_workload() {
         } else {
             recorder.process.signal(signal);
         }
-        assert_eq!(recorder.process.wait().status.signal(), Some(signal.as_raw()));
+        let outcome = recorder.process.wait();
+        assert_eq!(outcome.status.signal(), Some(signal.as_raw()), "{from_terminal}: {outcome:?}");
         assert_finished_with(&sandbox, 60);
         fs::remove_file(sandbox.path("perf.data")).unwrap();
     }

@@ -46,7 +46,6 @@ fn targets_that_do_not_exist_are_named() {
     assert_refused(&sandbox, "", "-p 4194305", &["4194305"]);
     assert_refused(&sandbox, "", "-t 4194305", &["4194305"]);
     assert_refused(&sandbox, "", "-C 8191", &["8191"]);
-    assert_refused(&sandbox, "", "-u no-such-user", &["no-such-user"]);
     assert_refused(&sandbox, "", "-e page-faults -G no-such-cgroup", &["no-such-cgroup"]);
 }
 
@@ -73,7 +72,7 @@ fn unwritable_outputs_are_named() {
 #[test]
 fn usage_errors_exit_with_2() {
     let sandbox = sandbox!();
-    for flags in ["--no-such-flag", "-c many", "-m lots", "--duration soon"] {
+    for flags in ["--no-such-flag", "-c many", "-m lots", "--duration soon", "-u no-such-user"] {
         assert_harmless(&sandbox, &format!("recorder record {flags} -- touch started"))
             .exits_with(2);
     }

@@ -15,6 +15,8 @@ mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /h
 mount -t proc proc /host/proc
 mount -t sysfs sysfs /host/sys
 mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
+# The kernel gives new cgroups the implicit perf_event controller only once another is enabled.
+echo +pids > /host/sys/fs/cgroup/cgroup.subtree_control
 mount -t devtmpfs dev /host/dev
 # Scratch files go to /run, because the checkout may lie under /tmp.
 mount -t tmpfs scratch /host/run
