@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::{env, fs, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::time::{ClockId, clock_gettime};
 
 /// Announces that a test lacks something that can be set up. In CI, that is a failure.
 pub fn skip(reason: &str) {
@@ -34,6 +35,12 @@ pub fn paranoid_level() -> i32 {
 
 pub fn kernel_setting(name: &str) -> String {
     fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap().trim().to_owned()
+}
+
+/// In nanoseconds, like the time of a sample.
+pub fn now(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
+    (time.tv_sec * 1_000_000_000 + time.tv_nsec) as u64
 }
 
 /// The CPUs that the tests may run on.

@@ -10,8 +10,8 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::shell::{Run, as_root, build_recorder, build_workload, target_dir};
 
-/// Drops the faults in the workload's second address range, which are nine in ten.
-const DEMO_FILTER: &str = "addr < 0x300000000000 || addr >= 0x400000000000";
+/// Keeps the faults in the workload's first address range, and in the first MiB of its second.
+const DEMO_FILTER: &str = "addr >= 0x200000000000 && addr < 0x300000100000";
 
 #[derive(clap::Args)]
 pub struct Args {

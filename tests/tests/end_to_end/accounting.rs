@@ -1,10 +1,11 @@
 //! Every sample is kept, filtered or lost, and the file says which.
 
-use recorder_tests::faults::{Gated, KEEP_WANTED, sorted_addresses, wanted_addresses};
+use recorder_tests::faults::{KEEP_WANTED, sorted_addresses, wanted_addresses};
 use recorder_tests::perf_data::{PerfData, kind};
 use recorder_tests::process::Signal;
-use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
+use recorder_tests::{host, sandbox};
+use rustix::time::ClockId;
 
 const DROPPED_BY_FILTER: u16 = 0x8000;
 const RING_FULL: u16 = 0;
@@ -41,31 +42,34 @@ fn exactly_the_wanted_faults_are_kept_across_threads_and_children() {
     assert_eq!(sandbox.functions(), [("touch_wanted".to_owned(), 1500)]);
 }
 
-/// Records with one-page rings. While the recorder is stopped, `flood` runs, and then an exec of
-/// a workload that takes 4 × 500 wanted faults once the recorder is back.
-fn record_through_a_stall(sandbox: &Sandbox, flood: &str) -> PerfData {
-    let script = format!("echo; read line; {flood}; exec faults -g -t 1 -c 2 500 500");
+/// Records with one-page rings. While the recorder is stopped, 4 × 1000 wanted faults flood them,
+/// and a new program starts, which takes another 4 × 500 once the recorder is back.
+fn record_through_a_stall(sandbox: &Sandbox) -> PerfData {
+    let script = "echo; read line; faults -t 1 -c 2 1000 1000; exec faults -g -t 1 -c 2 500 500";
     let mut recorder =
         sandbox.spawn(&format!("recorder record -m 1 {KEEP_WANTED} -- sh -c '{script}'"));
     recorder.read_line();
     recorder.signal(Signal::STOP);
     recorder.wait_for_state('T');
     recorder.send_line();
-    let pid = recorder.read_line().split(' ').next().unwrap().parse().unwrap();
+    recorder.read_line();
     recorder.signal(Signal::CONT);
     recorder.wait_for_state('S');
-    let mut workload = Gated { process: recorder, tids: vec![pid] };
-    workload.work();
-    workload.process.finish().succeeds();
+    let resumed = host::now(ClockId::Monotonic);
+    recorder.send_line();
+    recorder.finish().succeeds();
     let recording = sandbox.recording();
-    assert!(recording.samples.iter().any(|sample| sample.pid == pid), "none kept after the stall");
+    assert!(
+        recording.samples.iter().any(|sample| sample.time > resumed),
+        "none kept after the stall"
+    );
     recording
 }
 
 #[test]
 fn overflow_is_counted_once_and_costs_no_symbols() {
     let sandbox = sandbox!();
-    let recording = record_through_a_stall(&sandbox, "faults -t 1 -c 2 1000 1000");
+    let recording = record_through_a_stall(&sandbox);
     let stats = sandbox.stats();
     assert_eq!(stats.side_band_lost, 0);
     let event = stats.only_event();
@@ -82,7 +86,7 @@ fn overflow_is_counted_once_and_costs_no_symbols() {
 #[test]
 fn perf_names_every_sample_kept_around_an_overflow() {
     let sandbox = sandbox!();
-    let kept = record_through_a_stall(&sandbox, "faults -t 1 -c 2 1000 1000").samples.len();
+    let kept = record_through_a_stall(&sandbox).samples.len();
     for perf in sandbox.perfs() {
         // perf warns of the loss, as it should.
         let script = sandbox.run(&format!("{perf} script -F ip,sym")).succeeds().stdout;

@@ -98,7 +98,7 @@ impl Generator {
                 (value, if self.rng.bool() { value.to_string() } else { format!("{value:#x}") })
             }
         };
-        let needs_all_bits = symbol.is_some() && term.name == "mem_dtlb";
+        let is_ordinal = matches!(term.name, "mem_lvl" | "mem_lvlnum" | "mem_hops");
         let name = if self.rng.u8(..4) == 0 { term.name.to_uppercase() } else { term.name.into() };
         let holds = move |sample: &Sample| {
             let value = (term.read)(sample);
@@ -109,7 +109,8 @@ impl Generator {
                 "<=" => value <= constant,
                 ">" => value > constant,
                 ">=" => value >= constant,
-                _ if needs_all_bits => value & constant == constant,
+                _ if symbol.is_some() && is_ordinal => value == constant,
+                _ if symbol.is_some() => value & constant == constant,
                 _ => value & constant != 0,
             }
         };

@@ -3,7 +3,7 @@
 use recorder_tests::faults::{KEEP_WANTED, WANTED};
 use recorder_tests::perf_data::{field, kind};
 use recorder_tests::{host, sandbox};
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::ClockId;
 
 #[test]
 fn each_flag_adds_its_field_and_perf_still_reads_the_file() {
@@ -70,13 +70,9 @@ fn named_registers_are_recorded_in_the_kernels_order() {
 fn times_are_monotonic_unless_another_clock_is_named() {
     let sandbox = sandbox!();
     for (flag, clock) in [("", ClockId::Monotonic), ("-k realtime", ClockId::Realtime)] {
-        let now = || {
-            let time = clock_gettime(clock);
-            (time.tv_sec * 1_000_000_000 + time.tv_nsec) as u64
-        };
-        let start = now();
+        let start = host::now(clock);
         let recording = sandbox.record(&format!("-e page-faults -c 1 {flag} -- true"));
-        assert!((start..now()).contains(&recording.samples[0].time), "{flag}");
+        assert!((start..host::now(clock)).contains(&recording.samples[0].time), "{flag}");
         assert!(recording.events.iter().all(|event| event.clock == Some(clock as u32)));
     }
 }

@@ -113,7 +113,10 @@ impl Bench {
     /// Counts with perf, whichever tool wrote the file.
     fn samples_recorded(&self) -> Result<u64> {
         let mut report = Command::new(&self.perf);
-        let stats = report.args(["report", "--stats", "-i", "perf.data"]).current_dir(&self.scratch).read()?;
+        let stats = report
+            .args(["report", "--stats", "-i", "perf.data"])
+            .current_dir(&self.scratch)
+            .read()?;
         let count = stats.lines().find_map(|line| line.trim().strip_prefix("SAMPLE events:"));
         Ok(count.and_then(|rest| rest.split_whitespace().next()).unwrap_or("0").parse()?)
     }
