@@ -99,9 +99,8 @@ fn pinned_sysroot() -> Result<PathBuf> {
 fn library_source(sysroot: &Path, cache: &Path) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let prefix = cache.join("src");
-    let installed = || {
-        [sysroot, &prefix].map(|root| root.join(LIBRARY)).into_iter().find(|dir| dir.exists())
-    };
+    let installed =
+        || [sysroot, &prefix].map(|root| root.join(LIBRARY)).into_iter().find(|dir| dir.exists());
     if installed().is_none() {
         let toolchain = sysroot.file_name().unwrap_or_default();
         let mut rustup = Command::new("rustup");

@@ -113,7 +113,8 @@ pub async fn record(
         schedule.duration.map(|duration| toggles.peek().map_or(start, |first| first.0) + duration);
     let mut flush = interval_at(start + FLUSH_INTERVAL, FLUSH_INTERVAL);
     flush.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut retry = None;
+    // A ring that reached its watermark before it was watched will not say so again.
+    let mut retry = Some(start);
     while !session.pipeline.has_failed() {
         tokio::select! {
             biased;

@@ -71,7 +71,7 @@ impl InputArgs {
 pub struct SelectArgs {
     /// Use only the samples from START to STOP, in seconds; either may be left out
     #[arg(long, value_name = "START,STOP")]
-    time: Option<TimeRanges>,
+    pub time: Option<TimeRanges>,
 }
 
 impl SelectArgs {

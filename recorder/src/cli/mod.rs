@@ -1,8 +1,10 @@
 //! The command line. Each command turns its flags into types, makes one call and prints.
 
+mod annotate;
 mod input;
 mod record;
 mod report;
+mod script;
 mod selection;
 mod values;
 
@@ -25,6 +27,12 @@ enum Command {
     /// Show where a recording's samples fell
     #[command(after_help = report::EXAMPLES)]
     Report(Box<report::Args>),
+    /// Print each sample of a recording
+    #[command(after_help = script::EXAMPLES)]
+    Script(Box<script::Args>),
+    /// Show a function's instructions, with the samples that each took
+    #[command(after_help = annotate::EXAMPLES)]
+    Annotate(Box<annotate::Args>),
 }
 
 fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
@@ -32,6 +40,8 @@ fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
     match Command::from_arg_matches(matches)? {
         Command::Record(args) => return record::run(*args, flags),
         Command::Report(args) => report::run(&args)?,
+        Command::Script(args) => script::run(&args)?,
+        Command::Annotate(args) => annotate::run(&args)?,
     }
     Ok(Ending::Exited(0))
 }

@@ -93,7 +93,9 @@ pub fn clock(text: &str) -> Result<Clock, String> {
         "boottime" | "boot" | "7" => libc::CLOCK_BOOTTIME,
         "tai" | "11" => libc::CLOCK_TAI,
         _ => {
-            return Err("the clocks are monotonic, monotonic_raw, realtime, boottime and tai".into());
+            return Err(
+                "the clocks are monotonic, monotonic_raw, realtime, boottime and tai".into()
+            );
         }
     }))
 }

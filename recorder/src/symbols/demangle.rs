@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use cpp_demangle::Symbol;
+use cpp_demangle::{DemangleOptions, Symbol};
 
 /// Substitutions can make a short mangled name expand without bound.
 const MAX_DEMANGLED_BYTES: usize = 64 << 10;
@@ -22,8 +22,24 @@ pub fn demangle(name: &[u8]) -> Cow<'_, [u8]> {
         return name.into();
     }
     let (mangled, suffix) = name.strip_suffix(b"@plt").map_or((name, ""), |stub| (stub, "@plt"));
-    let demangled = str::from_utf8(mangled).ok().and_then(|text| rust(text).or_else(|| cpp(text)));
+    let demangled = str::from_utf8(mangled)
+        .ok()
+        .and_then(|text| rust(text).or_else(|| cpp(text, &DemangleOptions::new())));
     demangled.map_or(name.into(), |text| (text + suffix).into_bytes().into())
+}
+
+/// Each way to write a name: raw, demangled, and for C++ without parameters or return type.
+pub fn spellings(name: &[u8]) -> Vec<Cow<'_, [u8]>> {
+    let Cow::Owned(demangled) = demangle(name) else { return vec![name.into()] };
+    let options = DemangleOptions::new().no_params().no_return_type();
+    let bare = str::from_utf8(name)
+        .ok()
+        .filter(|text| rust(text).is_none())
+        .and_then(|text| cpp(text, &options));
+    [name.into(), demangled.into()]
+        .into_iter()
+        .chain(bare.map(|bare| bare.into_bytes().into()))
+        .collect()
 }
 
 fn rust(name: &str) -> Option<String> {
@@ -34,9 +50,9 @@ fn rust(name: &str) -> Option<String> {
     (has_hash || name.starts_with("_R")).then_some(out.0)
 }
 
-fn cpp(name: &str) -> Option<String> {
+fn cpp(name: &str, options: &DemangleOptions) -> Option<String> {
     let mut out = Bounded(String::new());
-    Symbol::new(name).ok()?.structured_demangle(&mut out, &Default::default()).ok()?;
+    Symbol::new(name).ok()?.structured_demangle(&mut out, options).ok()?;
     Some(out.0)
 }
 

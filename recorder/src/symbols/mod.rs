@@ -1,6 +1,7 @@
 //! From a place in a binary to a function, a source line and code. Everything loads on first use.
 
 pub mod demangle;
+pub mod disassemble;
 mod dwarf;
 mod elf;
 pub mod image;
@@ -175,6 +176,12 @@ impl Symbols {
 
     pub fn name(&self, symbol: SymbolId) -> Cow<'_, [u8]> {
         demangle::demangle(self.raw_name(symbol))
+    }
+
+    /// The names that a user may know a symbol by: as in the binary, demangled, and for C++
+    /// without its parameters.
+    pub fn spellings(&self, symbol: SymbolId) -> Vec<Cow<'_, [u8]>> {
+        demangle::spellings(self.raw_name(symbol))
     }
 
     /// The image that holds a place's code, and the address that it gives the place.

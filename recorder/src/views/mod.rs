@@ -1,6 +1,8 @@
 //! What the commands show: tables, lines and pictures made from a profile.
 
+pub mod annotate;
 pub mod ledger;
 pub mod report;
+pub mod script;
 pub mod select;
 pub mod stats;

@@ -8,7 +8,7 @@ mod text;
 
 pub use graph::{GraphOptions, Layout, Order, Value};
 pub use json::json;
-pub use preamble::write_header;
+pub use preamble::{why_empty, write_header};
 pub use text::write_text;
 
 use crate::profile::collect::Breakdown;

@@ -1,0 +1,80 @@
+//! `recorder annotate`
+
+use std::io::Write;
+
+use anyhow::Result;
+use log::warn;
+
+use super::input::{InputArgs, SelectArgs, SymbolArgs, stdout};
+use super::values;
+use crate::profile::collect::{Breakdown, Profile};
+use crate::symbols::Place;
+use crate::views::{annotate, ledger};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  recorder annotate parse_header
+  recorder annotate --dsos libc.so.6 -s malloc --json";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The function [default: the most sampled one]
+    #[arg(value_name = "SYMBOL")]
+    name: Option<String>,
+    /// The function, as a flag
+    #[arg(short, long, conflicts_with = "name")]
+    symbol: Option<String>,
+    /// Look only in these binaries
+    #[arg(short, long, value_name = "NAMES", value_parser = values::names)]
+    dsos: Option<values::Names>,
+    /// Fold no stretches without samples
+    #[arg(long)]
+    full: bool,
+    /// Print text
+    #[arg(long)]
+    stdio: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    input: InputArgs,
+    #[command(flatten)]
+    select: SelectArgs,
+    #[command(flatten)]
+    sources: SymbolArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut profile = Profile::new(args.sources.sources()?, Breakdown::default());
+    let (header, summary) = args.input.open()?.read(&mut args.select.apply(&mut profile), true)?;
+    ledger::warnings(&header, &summary.ledger).iter().for_each(|warning| warn!("{warning}"));
+    let symbols = &profile.machine.symbols;
+    let is_searched = |place: &Place| {
+        let dso = symbols.dso(place.dso);
+        let is_named = |name: &String| {
+            [&dso.short_name, &dso.description.path].iter().any(|known| **known == name.as_bytes())
+        };
+        args.dsos.as_ref().is_none_or(|names| names.0.iter().any(is_named))
+    };
+    let samples = profile.instructions().filter(|(_, place, _)| is_searched(place));
+    let samples: Vec<_> =
+        samples.map(|(context, place, weight)| (context.event as usize, place, weight)).collect();
+    let functions =
+        annotate::choose(symbols, &samples, args.name.as_deref().or(args.symbol.as_deref()))?;
+
+    let mut out = stdout()?;
+    if args.json {
+        if functions.len() > 1 {
+            warn!(
+                "{} functions have that name, and this is the most sampled; choose with --dsos",
+                functions.len()
+            );
+        }
+        annotate::write_json(&mut out, &header, symbols, &functions[0], args.full)?;
+    } else {
+        functions.iter().try_for_each(|hits| {
+            annotate::write_text(&mut out, &header, symbols, hits, args.full)
+        })?;
+    }
+    Ok(out.flush()?)
+}

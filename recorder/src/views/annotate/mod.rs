@@ -1,0 +1,188 @@
+//! `annotate`: a function's instructions, with the share of its samples that each took.
+
+mod listing;
+mod source;
+mod write;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail};
+use foldhash::HashMap;
+use object::Object;
+
+use listing::{Item, Listing};
+pub use write::{write_json, write_text};
+
+use crate::format::ledger::entry;
+use crate::profile::histogram::Weight;
+use crate::symbols::disassemble::Disassembler;
+use crate::symbols::{Place, SourceLine, SymbolId, Symbols};
+use crate::text::{nearest, printable};
+
+/// The samples of one function.
+pub struct Hits {
+    pub symbol: SymbolId,
+    /// By offset from the function's start, then by event.
+    cells: BTreeMap<(u64, usize), Weight>,
+    /// For each event.
+    pub totals: Vec<Weight>,
+}
+
+/// One line of a listing.
+pub enum Row<'a> {
+    Instruction {
+        offset: u64,
+        address: u64,
+        text: String,
+        line: Option<SourceLine>,
+        weights: &'a [Weight],
+    },
+    Folded {
+        offset: u64,
+        bytes: u64,
+    },
+}
+
+impl Hits {
+    /// Every sampled function that `is_wanted` accepts, the most sampled first.
+    pub fn gather(
+        symbols: &Symbols,
+        samples: impl Iterator<Item = (usize, Place, Weight)>,
+        is_wanted: impl Fn(SymbolId) -> bool,
+    ) -> Vec<Self> {
+        let mut functions = HashMap::<SymbolId, Option<Self>>::default();
+        for (event, place, weight) in samples {
+            let Some(symbol) = symbols.symbol_at(place) else { continue };
+            let new = || {
+                is_wanted(symbol).then(|| Self {
+                    symbol,
+                    cells: BTreeMap::new(),
+                    totals: Vec::new(),
+                })
+            };
+            if let Some(hits) = functions.entry(symbol).or_insert_with(new) {
+                *hits
+                    .cells
+                    .entry((place.offset.wrapping_sub(symbols.range(symbol).start), event))
+                    .or_default() += weight;
+                *entry(&mut hits.totals, event) += weight;
+            }
+        }
+        let mut functions: Vec<_> = functions.into_values().flatten().collect();
+        functions.sort_by_key(|hits| (std::cmp::Reverse(hits.samples()), hits.symbol));
+        functions
+    }
+
+    fn samples(&self) -> u64 {
+        self.totals.iter().map(|total| total.samples).sum()
+    }
+
+    /// Visits the function's listing. Unless it is to be `full`, long cold stretches are folded.
+    pub fn walk(
+        &self,
+        symbols: &Symbols,
+        full: bool,
+        mut visit: impl FnMut(Row) -> Result<()>,
+    ) -> Result<()> {
+        let range = symbols.range(self.symbol);
+        let place =
+            |offset: u64| Place { dso: self.symbol.dso, offset: range.start.wrapping_add(offset) };
+        let mut listing = self.listing(symbols)?;
+        let (start, mut weights) = (listing.address, Vec::new());
+        listing.walk(self.cells.keys().map(|&(offset, _)| offset as usize), full, |item| match item
+        {
+            Item::Folded(bytes) => {
+                visit(Row::Folded { offset: bytes.start as u64, bytes: bytes.len() as u64 })
+            }
+            Item::Instruction { offset, instruction } => {
+                let offset = offset as u64;
+                weights.clear();
+                weights
+                    .extend((0..self.totals.len()).map(|event| {
+                        self.cells.get(&(offset, event)).copied().unwrap_or_default()
+                    }));
+                let label = instruction
+                    .target
+                    .and_then(|target| label(symbols, place(target.wrapping_sub(start))));
+                let text = instruction.text + &label.unwrap_or_default();
+                visit(Row::Instruction {
+                    offset,
+                    address: start.wrapping_add(offset),
+                    text,
+                    line: symbols.line_at(place(offset)),
+                    weights: &weights,
+                })
+            }
+        })
+    }
+
+    fn listing<'a>(&self, symbols: &'a Symbols) -> Result<Listing<'a>> {
+        let (range, dso) = (symbols.range(self.symbol), symbols.dso(self.symbol.dso));
+        let no_code = || {
+            let name = printable(&dso.short_name);
+            format!(
+                "the code of {name} is in no file here; for the kernel, install its debug vmlinux"
+            )
+        };
+        let (image, address) = symbols
+            .code_at(Place { dso: self.symbol.dso, offset: range.start })
+            .with_context(no_code)?;
+        let code = image
+            .offset_of(address)
+            .and_then(|offset| image.bytes().get(offset as usize..))
+            .with_context(no_code)?;
+        let architecture = image.elf().with_context(no_code)?.architecture();
+        let disassembler = Disassembler::new(architecture).with_context(|| {
+            format!(
+                "only x86 and aarch64 can be disassembled, not {architecture:?}; use perf annotate"
+            )
+        })?;
+        Ok(Listing {
+            code: &code[..code.len().min(range.end.wrapping_sub(range.start) as usize)],
+            address,
+            disassembler,
+        })
+    }
+}
+
+/// ` <function+0x10>`
+fn label(symbols: &Symbols, place: Place) -> Option<String> {
+    let symbol = symbols.symbol_at(place)?;
+    let name = printable(&symbols.name(symbol)).into_owned();
+    Some(match place.offset.wrapping_sub(symbols.range(symbol).start) {
+        0 => format!(" <{name}>"),
+        offset => format!(" <{name}+{offset:#x}>"),
+    })
+}
+
+/// The sampled functions that are called `name`, or without one the most sampled function.
+pub fn choose(
+    symbols: &Symbols,
+    samples: &[(usize, Place, Weight)],
+    name: Option<&str>,
+) -> Result<Vec<Hits>> {
+    let has_name = |symbol| {
+        name.is_none_or(|name| {
+            symbols.spellings(symbol).iter().any(|spelling| **spelling == *name.as_bytes())
+        })
+    };
+    let mut functions = Hits::gather(symbols, samples.iter().copied(), has_name);
+    match name {
+        None if functions.is_empty() => {
+            bail!("no sample fell in a known function; `recorder report` shows where they fell")
+        }
+        None => functions.truncate(1),
+        Some(name) if functions.is_empty() => {
+            let sampled = Hits::gather(symbols, samples.iter().copied(), |_| true);
+            let names =
+                sampled.iter().map(|hits| printable(&symbols.name(hits.symbol)).into_owned());
+            let hint = nearest(name, names)
+                .map_or("`recorder report` lists the sampled functions".into(), |near| {
+                    format!("did you mean `{near}`?")
+                });
+            bail!("no sample fell in a function called `{name}`; {hint}");
+        }
+        Some(_) => {}
+    }
+    Ok(functions)
+}

@@ -1,0 +1,118 @@
+//! A listing as text and as JSON.
+
+use std::io::Write;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::source::SourceFiles;
+use super::{Hits, Row};
+use crate::format::Header;
+use crate::profile::histogram::Weight;
+use crate::symbols::Symbols;
+use crate::text::printable;
+
+const COLUMN_WIDTH: usize = 8;
+
+/// The events that have samples in the function.
+fn columns(hits: &Hits) -> Vec<usize> {
+    (0..hits.totals.len()).filter(|&event| hits.totals[event].samples > 0).collect()
+}
+
+pub fn write_text(
+    out: &mut impl Write,
+    header: &Header,
+    symbols: &Symbols,
+    hits: &Hits,
+    full: bool,
+) -> Result<()> {
+    let (columns, dso) = (columns(hits), printable(&symbols.dso(hits.symbol.dso).short_name));
+    let describe = |&event: &usize| {
+        format!(
+            "{} ({} samples)",
+            printable(header.events[event].name.as_bytes()),
+            hits.totals[event].samples
+        )
+    };
+    let events: Vec<_> = columns.iter().map(describe).collect();
+    let width = COLUMN_WIDTH * columns.len();
+    let title = format!(
+        "{:>width$} |\tSource code & Disassembly of {dso} for {}, percent of the function's period",
+        "Percent",
+        events.join(", ")
+    );
+    let mut heading = Some(format!(
+        "{title}\n{}\n{:width$} : <{}>:",
+        "-".repeat(title.len()),
+        "",
+        printable(&symbols.name(hits.symbol))
+    ));
+    let (mut sources, mut last_line) = (SourceFiles::default(), None);
+    hits.walk(symbols, full, |row| {
+        heading.take().map(|heading| writeln!(out, "{heading}")).transpose()?;
+        match row {
+            Row::Folded { bytes, .. } => writeln!(
+                out,
+                "{:width$} :   ... {bytes} bytes without samples; --full shows them",
+                ""
+            )?,
+            Row::Instruction { address, text, line, weights, .. } => {
+                if let Some(line) = line.filter(|line| last_line.as_ref() != Some(line)) {
+                    writeln!(out, "{:width$} : {}", "", sources.describe(last_line.insert(line)))?;
+                }
+                for &event in &columns {
+                    write!(
+                        out,
+                        "{:COLUMN_WIDTH$.2}",
+                        100.0 * weights[event].period as f64
+                            / hits.totals[event].period.max(1) as f64
+                    )?;
+                }
+                writeln!(out, " :   {address:x}:   {text}")?;
+            }
+        }
+        Ok(())
+    })?;
+    Ok(writeln!(out)?)
+}
+
+/// `samples` and `period` summed over the events, and `events` with those of each.
+fn weights_json(mut value: Value, header: &Header, columns: &[usize], weights: &[Weight]) -> Value {
+    let mut sum = Weight::default();
+    weights.iter().for_each(|&weight| sum += weight);
+    let of_event = |&event: &usize| json!({ "name": header.events[event].name, "samples": weights[event].samples, "period": weights[event].period });
+    (value["samples"], value["period"]) = (sum.samples.into(), sum.period.into());
+    value["events"] =
+        columns.iter().filter(|&&event| weights[event].samples > 0).map(of_event).collect();
+    value
+}
+
+/// Instructions are written as they come, since a full listing can be millions long.
+pub fn write_json(
+    out: &mut impl Write,
+    header: &Header,
+    symbols: &Symbols,
+    hits: &Hits,
+    full: bool,
+) -> Result<()> {
+    let (columns, range) = (columns(hits), symbols.range(hits.symbol));
+    let function = json!({
+        "symbol": printable(&symbols.name(hits.symbol)),
+        "dso": printable(&symbols.dso(hits.symbol.dso).description.path),
+        "size": range.end.wrapping_sub(range.start),
+    });
+    let function = weights_json(function, header, &columns, &hits.totals).to_string();
+    let mut before = format!("{},\"instructions\":[", &function[..function.len() - 1]);
+    let mut folded = Vec::new();
+    hits.walk(symbols, full, |row| {
+        match row {
+            Row::Folded { offset, bytes } => folded.push(json!({ "offset": offset, "bytes": bytes })),
+            Row::Instruction { offset, text, line, weights, .. } => {
+                let instruction = json!({ "offset": offset, "text": text, "srcline": line.map(|line| line.short()) });
+                write!(out, "{}{}", std::mem::replace(&mut before, ",".into()), weights_json(instruction, header, &columns, weights))?;
+            }
+        }
+        Ok(())
+    })?;
+    Ok(writeln!(out, "{}],\"folded\":{}}}", before.trim_start_matches(','), Value::from(folded))?)
+}

@@ -1,0 +1,168 @@
+//! The text for an address. It is made once, and copied for each later sample there.
+
+use foldhash::HashMap;
+
+use super::fields::Fields;
+use super::line::Line;
+use crate::format::record::Mode;
+use crate::profile::cache::AddressCache;
+use crate::profile::machine::ThreadView;
+use crate::symbols::{DsoId, Place, SourceLine, SymbolId, Symbols};
+use crate::text::printable;
+
+/// Past this, the texts are forgotten and made again as they are needed.
+const MAX_CACHED_BYTES: usize = 8 << 20;
+
+/// One function at an address.
+pub struct Described<'a> {
+    pub place: Place,
+    /// With the offset into the symbol.
+    pub function: Option<(&'a str, u64)>,
+    pub line: Option<SourceLine>,
+    pub is_inlined: bool,
+}
+
+/// Names as they are printed. Demangling is slow, so each is kept.
+#[derive(Default)]
+pub struct Names(HashMap<SymbolId, Box<str>>);
+
+impl Names {
+    /// Visits the functions at a place, innermost first: one, or more with `inlines`.
+    pub fn describe(
+        &mut self,
+        symbols: &Symbols,
+        place: Place,
+        inlines: bool,
+        lines: bool,
+        mut visit: impl FnMut(Described),
+    ) {
+        let symbol = symbols.symbol_at(place);
+        let offset =
+            symbol.map_or(0, |symbol| place.offset.wrapping_sub(symbols.range(symbol).start));
+        let mut scopes =
+            if inlines && symbol.is_some() { symbols.scopes_at(place) } else { Vec::new() };
+        let outermost = scopes.pop();
+        for scope in scopes {
+            let name = printable(scope.function.as_deref().unwrap_or(b"??"));
+            visit(Described {
+                place,
+                function: Some((&name, offset)),
+                line: scope.line,
+                is_inlined: true,
+            });
+        }
+        let name = symbol.map(|symbol| {
+            &**self.0.entry(symbol).or_insert_with(|| printable(&symbols.name(symbol)).into())
+        });
+        let line =
+            outermost.map_or_else(|| lines.then(|| symbols.line_at(place))?, |scope| scope.line);
+        visit(Described {
+            place,
+            function: name.map(|name| (name, offset)),
+            line,
+            is_inlined: false,
+        });
+    }
+}
+
+/// How an address is printed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Style {
+    pub fields: Fields,
+    /// A line of its own for each function, as in a stack.
+    pub in_stack: bool,
+    pub inlines: bool,
+}
+
+struct Cache {
+    style: Style,
+    texts: Line,
+    ranges: AddressCache<(u32, u32)>,
+}
+
+#[derive(Default)]
+pub struct FrameTexts {
+    pub names: Names,
+    caches: Vec<Cache>,
+}
+
+impl FrameTexts {
+    #[inline]
+    pub fn write(
+        &mut self,
+        out: &mut Line,
+        thread: &ThreadView,
+        mode: Mode,
+        address: u64,
+        style: Style,
+    ) {
+        let index = match self.caches.iter().position(|cache| cache.style == style) {
+            Some(index) if self.caches[index].texts.0.len() < MAX_CACHED_BYTES => index,
+            full => self.start_cache(full, style),
+        };
+        let Cache { texts, ranges, .. } = &mut self.caches[index];
+        let (start, end) = ranges.get_or_insert_with(thread.version(mode), address, || {
+            let (symbols, start) = (&thread.machine.symbols, texts.0.len() as u32);
+            let place = thread.locate(mode, address);
+            if style.fields.intersects(Fields::SYM | Fields::SRCLINE) {
+                let lines = style.fields.contains(Fields::SRCLINE);
+                self.names.describe(symbols, place, style.inlines, lines, |frame| {
+                    format(texts, symbols, address, &frame, style)
+                });
+            } else {
+                format(
+                    texts,
+                    symbols,
+                    address,
+                    &Described { place, function: None, line: None, is_inlined: false },
+                    style,
+                );
+            }
+            (start, texts.0.len() as u32)
+        });
+        out.0.extend_from_slice(&texts.0[start as usize..end as usize]);
+    }
+
+    #[cold]
+    fn start_cache(&mut self, replaced: Option<usize>, style: Style) -> usize {
+        replaced.map(|index| self.caches.remove(index));
+        self.caches.push(Cache { style, texts: Line::default(), ranges: AddressCache::default() });
+        self.caches.len() - 1
+    }
+}
+
+fn format(out: &mut Line, symbols: &Symbols, address: u64, frame: &Described, style: Style) {
+    let (has, dso) = (|field| style.fields.contains(field), symbols.dso(frame.place.dso));
+    let is_mapped = frame.place.dso != DsoId::UNKNOWN;
+    out.text(if style.in_stack { "\t" } else { "" }).hex(16, address);
+    match frame.function.filter(|_| has(Fields::SYM)) {
+        Some((name, offset)) if has(Fields::SYMOFF) => {
+            out.text(" ").text(name).text("+0x").hex(0, offset)
+        }
+        Some((name, _)) => out.text(" ").text(name),
+        None => out.text(if has(Fields::SYM) { " [unknown]" } else { "" }),
+    };
+    if has(Fields::DSO) && !frame.is_inlined {
+        out.text(" (").text(&printable(&dso.description.path));
+        if has(Fields::DSOFF) && is_mapped {
+            out.text("+0x").hex(0, frame.place.offset);
+        }
+        out.text(")");
+    }
+    if has(Fields::SRCLINE) && is_mapped {
+        match &frame.line {
+            Some(line) => out.text("\n  ").text(&printable(line.short().as_bytes())),
+            None => out
+                .text("\n  ")
+                .text(&printable(&dso.short_name))
+                .text("[")
+                .hex(0, frame.place.offset)
+                .text("]"),
+        };
+    }
+    out.text(if frame.is_inlined { " (inlined)" } else { "" }).text(if style.in_stack {
+        "\n"
+    } else {
+        ""
+    });
+}

@@ -1,0 +1,132 @@
+//! A sample as one line of JSON. Addresses are strings, since many readers round large numbers.
+
+use serde_json::{Map, Value, json};
+
+use super::fields::Fields;
+use super::{Printer, Shown};
+use crate::format::attr::SampleType;
+use crate::format::record::Mode;
+use crate::format::sample::{Details, Registers};
+use crate::profile::frames::chain;
+use crate::text::printable;
+
+fn address(value: u64) -> Value {
+    format!("{value:#x}").into()
+}
+
+impl Printer<'_> {
+    pub(super) fn sample_json(&mut self, shown: &Shown) -> Value {
+        let Shown { sample, thread, fields, .. } = *shown;
+        let details = shown.details.copied().unwrap_or_default();
+        let mut object = Map::new();
+        let mut put = |field: Fields, key: &str, value: &dyn Fn() -> Value| {
+            if fields.intersects(field) {
+                object.insert(key.into(), value());
+            }
+        };
+        put(Fields::COMM, "comm", &|| printable(thread.machine.comm(thread.comm)).into());
+        put(Fields::PID | Fields::TID, "pid", &|| sample.pid.0.into());
+        put(Fields::TID, "tid", &|| sample.tid.0.into());
+        put(Fields::CPU, "cpu", &|| sample.cpu.into());
+        put(Fields::MISC, "kernel", &|| (sample.mode() == Mode::Kernel).into());
+        put(Fields::TIME, "time", &|| sample.time.into());
+        put(Fields::PERIOD, "period", &|| sample.period.into());
+        put(Fields::EVENT, "event", &|| shown.name.into());
+        put(Fields::ADDR, "addr", &|| address(sample.addr));
+        self.details_json(&details, &mut put);
+        if fields.contains(Fields::IP) {
+            object.extend(
+                self.frames_json(shown, sample.mode(), sample.ip, false).into_iter().flatten(),
+            );
+        }
+        if fields.contains(Fields::IP)
+            && sample.attr.samples(SampleType::CALLCHAIN)
+            && !self.options.hide_stacks
+        {
+            let (inlines, entries) =
+                (self.options.inlines, chain(sample).take(self.options.max_stack));
+            let frames =
+                entries.flat_map(|(mode, address)| self.frames_json(shown, mode, address, inlines));
+            object.insert("stack".into(), frames.map(Value::Object).collect());
+        }
+        object.into()
+    }
+
+    fn details_json(
+        &self,
+        details: &Details,
+        put: &mut impl FnMut(Fields, &str, &dyn Fn() -> Value),
+    ) {
+        let registers = |registers: Registers| -> Value {
+            let name = |number: u32| {
+                self.register_names
+                    .get(number as usize)
+                    .map_or(number.to_string(), |&name| name.into())
+            };
+            registers.iter().map(|(number, value)| (name(number), address(value))).collect()
+        };
+        put(Fields::DATA_SRC, "data_src", &|| address(details.data_source));
+        put(Fields::WEIGHT, "weight", &|| details.weight.into());
+        put(Fields::INS_LAT, "ins_lat", &|| (details.weight_parts >> 32 & 0xffff).into());
+        put(Fields::RETIRE_LAT, "retire_lat", &|| (details.weight_parts >> 48).into());
+        put(Fields::CGROUP, "cgroup", &|| self.cgroups.get(&details.cgroup).cloned().into());
+        put(Fields::IREGS, "iregs", &|| registers(details.intr_regs));
+        put(Fields::UREGS, "uregs", &|| registers(details.user_regs));
+        put(Fields::BRSTACK, "brstack", &|| {
+            details
+                .branches
+                .iter()
+                .map(
+                    |[from, to, _]| json!({ "from": address(from.get()), "to": address(to.get()) }),
+                )
+                .collect()
+        });
+        put(Fields::PHYS_ADDR, "phys_addr", &|| address(details.phys_addr));
+        put(Fields::DATA_PAGE_SIZE, "data_page_size", &|| details.data_page_size.into());
+        put(Fields::CODE_PAGE_SIZE, "code_page_size", &|| details.code_page_size.into());
+    }
+
+    fn frames_json(
+        &mut self,
+        shown: &Shown,
+        mode: Mode,
+        ip: u64,
+        inlines: bool,
+    ) -> Vec<Map<String, Value>> {
+        let (symbols, has) = (&shown.thread.machine.symbols, |field| shown.fields.contains(field));
+        let mut frames = Vec::new();
+        self.frames.names.describe(
+            symbols,
+            shown.thread.locate(mode, ip),
+            inlines,
+            has(Fields::SRCLINE),
+            |frame| {
+                let entries = [
+                    (true, "ip", address(ip)),
+                    (has(Fields::SYM), "symbol", frame.function.map(|(name, _)| name).into()),
+                    (
+                        has(Fields::SYMOFF),
+                        "offset",
+                        frame.function.map(|(_, offset)| offset).into(),
+                    ),
+                    (
+                        has(Fields::DSO),
+                        "dso",
+                        printable(&symbols.dso(frame.place.dso).description.path).into(),
+                    ),
+                    (has(Fields::DSOFF), "dso_offset", address(frame.place.offset)),
+                    (has(Fields::SRCLINE), "srcline", frame.line.map(|line| line.short()).into()),
+                    (frame.is_inlined, "inlined", true.into()),
+                ];
+                frames.push(
+                    entries
+                        .into_iter()
+                        .filter(|entry| entry.0)
+                        .map(|(_, key, value)| (key.into(), value))
+                        .collect(),
+                );
+            },
+        );
+        frames
+    }
+}

@@ -1,0 +1,225 @@
+//! `script`: a line, or a stack of lines, for each sample.
+
+mod fields;
+mod frames;
+mod json;
+mod line;
+mod memory;
+mod side_band;
+mod text;
+
+use std::io::Write;
+
+use anyhow::{Result, bail};
+use foldhash::HashMap;
+use serde_json::json;
+
+pub use fields::FieldEdit;
+use fields::Fields;
+use frames::FrameTexts;
+use line::Line;
+use text::Lead;
+
+use super::select::TimeRanges;
+use crate::format::attr::SampleType;
+use crate::format::features::Feature;
+use crate::format::record::{Kind, Mode, Record};
+use crate::format::sample::{Details, Sample};
+use crate::format::side_band::SideBand;
+use crate::format::{Header, Visitor};
+use crate::profile::machine::{Machine, ThreadView};
+use crate::registers;
+use crate::symbols::Sources;
+use crate::text::printable;
+
+/// Text is written out once this much has gathered.
+const FLUSH_BYTES: usize = 1 << 16;
+
+pub struct Options {
+    pub fields: Vec<FieldEdit>,
+    /// The types of record to print besides samples.
+    pub records: Vec<Kind>,
+    pub time: Option<TimeRanges>,
+    pub header: bool,
+    pub json: bool,
+    pub nanoseconds: bool,
+    pub hide_stacks: bool,
+    pub max_stack: usize,
+    pub inlines: bool,
+}
+
+/// A sample with all that printing it takes.
+#[derive(Clone, Copy)]
+struct Shown<'a> {
+    sample: &'a Sample<'a>,
+    details: Option<&'a Details<'a>>,
+    thread: &'a ThreadView<'a>,
+    fields: Fields,
+    name: &'a str,
+    name_width: usize,
+}
+
+struct Printer<'a> {
+    options: &'a Options,
+    line: Line,
+    frames: FrameTexts,
+    cgroups: HashMap<u64, String>,
+    register_names: &'static [&'static str],
+    data_source_width: usize,
+}
+
+pub struct Script<'a, W> {
+    out: W,
+    machine: Machine,
+    printer: Printer<'a>,
+    /// The fields and the name of each event.
+    events: Vec<(Fields, String)>,
+    name_width: usize,
+}
+
+impl<'a, W: Write> Script<'a, W> {
+    pub fn new(out: W, sources: Sources, options: &'a Options) -> Self {
+        let (line, frames, cgroups, register_names, data_source_width) = Default::default();
+        let printer = Printer { options, line, frames, cgroups, register_names, data_source_width };
+        Self { out, machine: Machine::new(sources), printer, events: Vec::new(), name_width: 0 }
+    }
+
+    pub fn finish(mut self, header: &Header) -> Result<()> {
+        self.learn_events(header)?;
+        self.out.write_all(&self.printer.line.0)?;
+        Ok(self.out.flush()?)
+    }
+
+    /// A field that was asked for must be in the samples of some event.
+    #[inline]
+    fn learn_events(&mut self, header: &Header) -> Result<()> {
+        if self.events.len() == header.events.len() {
+            return Ok(());
+        }
+        let options = self.printer.options;
+        if options.header && self.events.is_empty() {
+            super::report::write_header(&mut self.printer.line.0, header)?;
+        }
+        let chosen: Vec<_> = header
+            .events
+            .iter()
+            .map(|event| fields::for_event(&event.attr, &options.fields))
+            .collect();
+        let sampled = || {
+            header
+                .events
+                .iter()
+                .zip(&chosen)
+                .filter(|(event, _)| !event.attr.is_dummy())
+                .map(|(_, chosen)| &chosen.1)
+        };
+        for lacking in sampled().flatten() {
+            if sampled().all(|missing| missing.iter().any(|other| other.field == lacking.field)) {
+                bail!(
+                    "the samples have no `{}`; record with {}",
+                    lacking.field,
+                    lacking.record_flag
+                );
+            }
+        }
+        self.events = header
+            .events
+            .iter()
+            .zip(chosen)
+            .map(|(event, (fields, _))| (fields, printable(event.name.as_bytes()).into()))
+            .collect();
+        self.name_width = self.events.iter().map(|(_, name)| name.len()).max().unwrap_or(0);
+        self.printer.register_names =
+            registers::names(header.features.text(Feature::ARCH).unwrap_or(std::env::consts::ARCH));
+        Ok(())
+    }
+
+    #[inline]
+    fn flush_if_full(&mut self) -> Result<()> {
+        if self.printer.line.0.len() >= FLUSH_BYTES {
+            self.out.write_all(&self.printer.line.0)?;
+            self.printer.line.0.clear();
+        }
+        Ok(())
+    }
+
+    fn print_record(&mut self, header: &Header, record: Record) -> Option<()> {
+        let (text, options) = (side_band::describe(record)?, self.printer.options);
+        let trailer = header.events.trailer(record).filter(|_| record.kind().is_kernel());
+        if trailer
+            .zip(options.time.as_ref())
+            .is_some_and(|((_, who), ranges)| !ranges.contains(who.time))
+        {
+            return None;
+        }
+        if options.json {
+            self.printer
+                .line
+                .text(
+                    &json!({ "time": trailer.map(|(_, who)| who.time), "record": text })
+                        .to_string(),
+                )
+                .text("\n");
+            return Some(());
+        }
+        if let Some((event, who)) = trailer {
+            // The dummy that carries these records is printed like the event that it serves.
+            let event = if header.events[event].attr.is_dummy() { 0 } else { event };
+            let has_stack =
+                header.events[event].attr.samples(SampleType::CALLCHAIN) && !options.hide_stacks;
+            let (pid, tid) = match SideBand::parse(record) {
+                Some(SideBand::Comm(comm)) => (comm.pid, comm.tid),
+                Some(SideBand::Fork(task) | SideBand::Exit(task)) => (task.pid, task.tid),
+                Some(SideBand::Mmap(map)) => (map.pid, map.tid),
+                _ => (who.pid, who.tid),
+            };
+            let thread = self.machine.view(pid, tid);
+            let lead = Lead {
+                comm: thread.machine.comm(thread.comm),
+                who,
+                mode: Mode::from_misc(record.misc()),
+            };
+            self.printer.lead(&lead, self.events[event].0, has_stack);
+        }
+        self.printer.line.text(&text).text("\n");
+        Some(())
+    }
+}
+
+impl<W: Write> Visitor for Script<'_, W> {
+    #[inline]
+    fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
+        self.learn_events(header)?;
+        let (fields, name) = &self.events[sample.event];
+        let details =
+            fields.intersects(Fields::DETAILS).then(|| sample.details().unwrap_or_default());
+        let thread = self.machine.view(sample.pid, sample.tid);
+        let shown = Shown {
+            sample,
+            details: details.as_ref(),
+            thread: &thread,
+            fields: *fields,
+            name,
+            name_width: self.name_width,
+        };
+        if self.printer.options.json {
+            let value = self.printer.sample_json(&shown);
+            self.printer.line.text(&value.to_string()).text("\n");
+        } else {
+            self.printer.sample_text(&shown);
+        }
+        self.flush_if_full()
+    }
+
+    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
+        self.machine.observe(header, record);
+        if let Some(SideBand::Cgroup { id, path }) = SideBand::parse(record) {
+            self.printer.cgroups.insert(id, printable(path).into());
+        }
+        if self.printer.options.records.contains(&record.kind()) {
+            self.learn_events(header)?;
+            self.print_record(header, record);
+        }
+        self.flush_if_full()
+    }
+}

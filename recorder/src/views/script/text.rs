@@ -1,0 +1,170 @@
+//! A sample in the layout of `perf script`.
+
+use zerocopy::little_endian::U64;
+
+use super::fields::Fields;
+use super::frames::Style;
+use super::line::Line;
+use super::{Printer, Shown, memory};
+use crate::format::attr::{SampleType, pmu};
+use crate::format::record::{Mode, Trailer};
+use crate::format::sample::{Details, Registers};
+use crate::profile::frames::chain;
+use crate::text::printable;
+
+/// What a line starts with, for samples and other records alike.
+pub struct Lead<'a> {
+    pub comm: &'a [u8],
+    pub who: Trailer,
+    pub mode: Mode,
+}
+
+impl Printer<'_> {
+    #[inline]
+    pub(super) fn lead(&mut self, lead: &Lead, fields: Fields, has_stack: bool) {
+        let (line, has, who) = (&mut self.line, |field| fields.contains(field), lead.who);
+        if has(Fields::COMM) {
+            line.right(if has_stack && has(Fields::IP) { 0 } else { 16 }, &printable(lead.comm))
+                .text(" ");
+        }
+        match (has(Fields::PID), has(Fields::TID)) {
+            (true, true) => line
+                .number(7, who.pid.0)
+                .text("/")
+                .left(7, itoa::Buffer::new().format(who.tid.0))
+                .text(" "),
+            (true, false) => line.number(7, who.pid.0).text(" "),
+            (false, true) => line.number(7, who.tid.0).text(" "),
+            (false, false) => line,
+        };
+        if has(Fields::CPU) {
+            line.text("[").zero_padded(3, who.cpu.into()).text("] ");
+        }
+        if has(Fields::MISC) {
+            line.left(6, ["", "K", "U", "KUH", "G", "KGg"][lead.mode as usize]);
+        }
+        if has(Fields::TIME) {
+            let (digits, unit) = if self.options.nanoseconds { (9, 1) } else { (6, 1000) };
+            line.number(5, who.time / 1_000_000_000)
+                .text(".")
+                .zero_padded(digits, who.time % 1_000_000_000 / unit)
+                .text(": ");
+        }
+    }
+
+    #[inline]
+    pub(super) fn sample_text(&mut self, shown: &Shown) {
+        let Shown { sample, thread, fields, details, .. } = *shown;
+        let has = |field| fields.contains(field);
+        let has_stack = sample.attr.samples(SampleType::CALLCHAIN) && !self.options.hide_stacks;
+        let who = Trailer {
+            pid: sample.pid,
+            tid: sample.tid,
+            time: sample.time,
+            cpu: sample.cpu.unwrap_or(0),
+            id: sample.id,
+        };
+        self.lead(
+            &Lead { comm: thread.machine.comm(thread.comm), who, mode: sample.mode() },
+            fields,
+            has_stack,
+        );
+        if has(Fields::PERIOD) {
+            self.line.number(10, sample.period).text(" ");
+        }
+        if has(Fields::EVENT) {
+            self.line.right(shown.name_width, shown.name).text(": ");
+        }
+        if has(Fields::ADDR) {
+            self.data_address(shown);
+        }
+        details.into_iter().for_each(|details| self.memory_fields(details, fields));
+        if has(Fields::IP) && has_stack {
+            self.line.text("\n");
+            let style = Style { fields, in_stack: true, inlines: self.options.inlines };
+            for (mode, address) in chain(sample).take(self.options.max_stack) {
+                self.frames.write(&mut self.line, thread, mode, address, style);
+            }
+        } else if has(Fields::IP) {
+            let style = Style { fields, in_stack: false, inlines: false };
+            self.frames.write(self.line.text(" "), thread, sample.mode(), sample.ip, style);
+        }
+        details.into_iter().for_each(|details| self.late_fields(details, fields));
+        self.line.text("\n");
+    }
+
+    /// The address of a page fault is looked up like code; that of other events is only a number.
+    fn data_address(&mut self, &Shown { sample, thread, fields, .. }: &Shown) {
+        let is_fault = sample.attr.kind == pmu::SOFTWARE && matches!(sample.attr.config, 2 | 5 | 6);
+        if !is_fault {
+            self.line.hex(16, sample.addr);
+            return;
+        }
+        let mode = if thread.mapping(Mode::Kernel, sample.addr).is_some() {
+            Mode::Kernel
+        } else {
+            Mode::User
+        };
+        let style = Style { fields: fields - Fields::SRCLINE, in_stack: false, inlines: false };
+        self.frames.write(&mut self.line, thread, mode, sample.addr, style);
+    }
+
+    fn memory_fields(&mut self, details: &Details, fields: Fields) {
+        if fields.contains(Fields::DATA_SRC) {
+            let text =
+                format!("{:16x} {}", details.data_source, memory::data_source(details.data_source));
+            self.data_source_width = self.data_source_width.max(text.len());
+            self.line.left(self.data_source_width, &text);
+        }
+        let parts = details.weight_parts;
+        for (field, value) in [
+            (Fields::WEIGHT, details.weight),
+            (Fields::INS_LAT, parts >> 32 & 0xffff),
+            (Fields::RETIRE_LAT, parts >> 48),
+        ] {
+            if fields.contains(field) {
+                self.line.number(16, value);
+            }
+        }
+        if fields.contains(Fields::CGROUP) {
+            self.line
+                .text(" ")
+                .text(self.cgroups.get(&details.cgroup).map_or("unknown", String::as_str));
+        }
+    }
+
+    fn late_fields(&mut self, details: &Details, fields: Fields) {
+        let line = &mut self.line;
+        for (field, registers) in
+            [(Fields::IREGS, details.intr_regs), (Fields::UREGS, details.user_regs)]
+        {
+            if fields.contains(field) && registers.abi != 0 {
+                write_registers(line, registers, self.register_names);
+            }
+        }
+        for branch in details.branches.iter().filter(|_| fields.contains(Fields::BRSTACK)) {
+            line.text(&memory::branch(branch.map(U64::get)));
+        }
+        if fields.contains(Fields::PHYS_ADDR) {
+            line.hex(16, details.phys_addr);
+        }
+        for (field, size) in [
+            (Fields::DATA_PAGE_SIZE, details.data_page_size),
+            (Fields::CODE_PAGE_SIZE, details.code_page_size),
+        ] {
+            if fields.contains(field) {
+                line.text(" ").text(&memory::page_size(size));
+            }
+        }
+    }
+}
+
+fn write_registers(line: &mut Line, registers: Registers, names: &[&str]) {
+    line.text(" ABI:").number(0, registers.abi).text(" ");
+    for (number, value) in registers.iter() {
+        line.right(5, names.get(number as usize).unwrap_or(&"unknown"))
+            .text(":0x")
+            .hex(0, value)
+            .text(" ");
+    }
+}
