@@ -12,6 +12,7 @@ mod capture;
 mod cli;
 mod filter;
 mod format;
+mod glob;
 mod mapped;
 mod messages;
 mod output;

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::counters::Counters;
 use super::cpus::CpuList;
+use super::events::Tracefs;
 use super::options::Clock;
 use super::plan::Plan;
 use crate::format::Header;
@@ -17,6 +18,14 @@ const VERSION: &str = concat!("6.12 format, recorder ", env!("CARGO_PKG_VERSION"
 
 pub fn header(plan: &Plan, counters: &Counters, clock: Clock) -> Result<Header> {
     let mut header = Header { features: features(plan, clock)?, ..Header::default() };
+    let tracepoints: Vec<_> =
+        plan.events.iter().filter_map(|event| event.spec.tracepoint.as_ref()).collect();
+    if !tracepoints.is_empty() {
+        header
+            .features
+            .opaque
+            .insert(Feature::TRACING_DATA, Tracefs::open()?.tracing_data(&tracepoints)?);
+    }
     for (index, event) in plan.events.iter().enumerate() {
         let members = plan.events.iter().filter(|other| other.leader == Some(index)).count() as u32;
         let group_size = if members > 0 { members + 1 } else { 0 };

@@ -188,11 +188,13 @@ impl Plan {
     /// A bound on the size of a record in a sample ring.
     pub fn largest_sample(&self) -> usize {
         const FIXED_FIELDS: usize = 256;
+        const MAX_RAW_BYTES: usize = 8192;
         let frames = || kernel_setting::<usize>("perf_event_max_stack").unwrap_or(127) + 16;
         let size = |attr: &Attr| {
             let registers = (attr.user_regs.count_ones() + attr.intr_regs.count_ones()) as usize;
             let frames = if attr.samples(SampleType::CALLCHAIN) { frames() } else { 0 };
-            FIXED_FIELDS + 8 * (registers + frames) + attr.user_stack_bytes as usize
+            let raw = if attr.samples(SampleType::RAW) { MAX_RAW_BYTES } else { 0 };
+            FIXED_FIELDS + 8 * (registers + frames) + raw + attr.user_stack_bytes as usize
         };
         self.events.iter().map(|event| size(&event.spec.attr)).max().unwrap_or(0)
     }
@@ -253,6 +255,11 @@ fn configure_sampling(spec: &mut Spec, filter: Option<&Filter>, options: &Option
         spec.rate.or(sampling.rate).or(each_hit).unwrap_or(Rate::Frequency(DEFAULT_FREQUENCY)),
     );
     attr.sample_type |= always_sampled(options) | sampling.fields;
+    if attr.kind == pmu::TRACEPOINT {
+        attr.sample_type |= SampleType::RAW | SampleType::CPU;
+        attr.sample_type
+            .set(SampleType::PERIOD, attr.samples(SampleType::PERIOD) || attr.period_or_freq == 1);
+    }
     if let Some(wanted) = spec.callchain {
         attr.sample_type.set(SampleType::CALLCHAIN, wanted);
     }

@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::OpenError;
-use super::attr::Attr;
+use super::attr::{Attr, pmu};
 use super::cursor::{Cursor, until_nul};
 use super::events::{Event, Events, MAX_EVENTS, MAX_IDS};
 use super::features::{Feature, Features, MAX_FEATURE_BYTES};
 use super::record::{Kind, Record};
+use super::tracing::{Tracepoint, decode_section};
 
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 const MAGIC_BIG_ENDIAN: &[u8; 8] = b"2ELIFREP";
@@ -91,6 +92,22 @@ pub struct DataSection {
 }
 
 impl Header {
+    /// The tracepoint of each event, where it has one and the recording describes it.
+    pub fn tracepoints(&self) -> Vec<Option<Tracepoint>> {
+        let described =
+            self.features.opaque.get(&Feature::TRACING_DATA).map(|section| decode_section(section));
+        let by_id: foldhash::HashMap<_, _> =
+            described.iter().flatten().map(|tracepoint| (tracepoint.id, tracepoint)).collect();
+        let of_event = |event: &Event| {
+            by_id
+                .get(&event.attr.config)
+                .filter(|_| event.attr.kind == pmu::TRACEPOINT)
+                .copied()
+                .cloned()
+        };
+        self.events.iter().map(of_event).collect()
+    }
+
     pub(super) fn read(
         file: &File,
         signature: Signature,

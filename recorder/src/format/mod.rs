@@ -21,6 +21,7 @@ pub mod sample;
 pub mod side_band;
 mod stream;
 mod swap;
+pub mod tracing;
 pub mod writer;
 
 pub use decode::{Summary, Visitor};

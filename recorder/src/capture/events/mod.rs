@@ -4,14 +4,17 @@ mod generic;
 mod pmu;
 #[cfg(test)]
 mod tests;
+mod tracefs;
 
 use anyhow::{Context, Result, bail, ensure};
 
 pub use pmu::Pmus;
+pub use tracefs::Tracefs;
 
 use super::cpus::CpuList;
 use super::options::Rate;
 use crate::format::attr::{self, Attr, Flags};
+use crate::format::tracing::Tracepoint;
 use crate::quantity::integer;
 use crate::text::nearest;
 
@@ -22,6 +25,7 @@ pub struct Spec {
     pub attr: Attr,
     /// The only CPUs that have the event's PMU.
     pub cpus: Option<CpuList>,
+    pub tracepoint: Option<Tracepoint>,
     pub rate: Option<Rate>,
     pub callchain: Option<bool>,
     /// Whether modifiers chose the privilege levels.
@@ -35,11 +39,12 @@ pub type Group = Vec<Spec>;
 
 impl Spec {
     pub fn new(name: &str, attr: Attr) -> Self {
-        let (cpus, rate, callchain) = (None, None, None);
+        let (cpus, tracepoint, rate, callchain) = (None, None, None, None);
         Self {
             name: name.into(),
             attr,
             cpus,
+            tracepoint,
             rate,
             callchain,
             levels_chosen: false,
@@ -180,6 +185,12 @@ fn parse_group(text: &str, pmus: &Pmus) -> Result<Vec<Group>> {
         .into_iter()
         .map(|member| parse_event(member, modifiers, pmus))
         .collect::<Result<_>>()?;
+    // The matches of a glob are all members. Other lists are one event's copies for each PMU.
+    let separate = |specs: Vec<Spec>| match specs[0].tracepoint {
+        Some(_) => specs.into_iter().map(|spec| vec![spec]).collect(),
+        None => vec![specs],
+    };
+    let members: Vec<_> = members.into_iter().flat_map(separate).collect();
     // A group cannot span core types, so there is one for each, and each takes its share of CPUs.
     let copies = members.iter().map(Vec::len).max().unwrap_or(0);
     let groups = (0..copies).map(|copy| {
@@ -211,7 +222,7 @@ fn parse_event(text: &str, group_modifiers: &str, pmus: &Pmus) -> Result<Vec<Spe
             (resolve(text, head, terms, pmus)?, modifiers.trim_start_matches(':'))
         }
         (None, None) => {
-            let (head, modifiers) = text.split_once(':').unwrap_or((text, ""));
+            let (head, modifiers) = split_modifiers(text, pmus);
             (resolve(text, head, "", pmus)?, modifiers)
         }
     };
@@ -225,8 +236,41 @@ fn parse_event(text: &str, group_modifiers: &str, pmus: &Pmus) -> Result<Vec<Spe
     Ok(specs)
 }
 
+/// A colon starts modifiers, except the first one of a tracepoint: `sched:sched_switch:k`.
+fn split_modifiers<'a>(text: &'a str, pmus: &Pmus) -> (&'a str, &'a str) {
+    let (head, rest) = text.split_once(':').unwrap_or((text, ""));
+    if is_modifiers(rest) || generic::named(head).is_some() || !pmus.with_event(head).is_empty() {
+        return (head, rest);
+    }
+    rest.split_once(':')
+        .map_or((text, ""), |(name, modifiers)| (&text[..=head.len() + name.len()], modifiers))
+}
+
+fn tracepoints(system: &str, name: &str, terms: &str) -> Result<Vec<Spec>> {
+    let describe = |tracepoint: Tracepoint| {
+        let name = format!("{}:{}", tracepoint.system, tracepoint.name);
+        let spec = Spec::new(&name, Attr::new(attr::pmu::TRACEPOINT, tracepoint.id));
+        with_common_terms(Spec { tracepoint: Some(tracepoint), ..spec }, terms)
+    };
+    Tracefs::open()?.matching(system, name)?.into_iter().map(describe).collect()
+}
+
+fn with_common_terms(mut spec: Spec, terms: &str) -> Result<Spec> {
+    for term in Term::list(terms) {
+        ensure!(
+            spec.apply_common_term(term)?,
+            "unknown term `{}`; use period, freq, name or call-graph",
+            term.name
+        );
+    }
+    Ok(spec)
+}
+
 /// The events that `head` names, with `terms` applied.
 fn resolve(text: &str, head: &str, terms: &str, pmus: &Pmus) -> Result<Vec<Spec>> {
+    if let Some((system, name)) = head.split_once(':') {
+        return tracepoints(system, name, terms);
+    }
     let generic = generic::named(head);
     if let Some(pmu) = pmus.named(head).filter(|_| text.contains('/')) {
         return Ok(vec![pmu.event(text, terms)?]);
@@ -237,15 +281,8 @@ fn resolve(text: &str, head: &str, terms: &str, pmus: &Pmus) -> Result<Vec<Spec>
         None => pmus.with_event(head),
     };
     if owners.is_empty() {
-        let mut spec = Spec::new(text, generic.with_context(|| unknown(head, pmus))?);
-        for term in Term::list(terms) {
-            ensure!(
-                spec.apply_common_term(term)?,
-                "unknown term `{}`; use period, freq, name or call-graph",
-                term.name
-            );
-        }
-        return Ok(vec![spec]);
+        let spec = Spec::new(text, generic.with_context(|| unknown(head, pmus))?);
+        return Ok(vec![with_common_terms(spec, terms)?]);
     }
     let terms = if terms.is_empty() { head.to_owned() } else { format!("{head},{terms}") };
     let name = |pmu: &pmu::Pmu| {

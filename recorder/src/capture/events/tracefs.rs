@@ -1,0 +1,96 @@
+//! The kernel's list of tracepoints.
+
+use std::fs;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+
+use super::pmu::file_names;
+use crate::format::tracing::{Preamble, Tracepoint, encode_section};
+use crate::glob::Glob;
+use crate::text::nearest;
+
+pub struct Tracefs {
+    root: PathBuf,
+    /// A mount that is attached nowhere, so it is seen by no one else and ends with the process.
+    _private: Option<OwnedFd>,
+}
+
+fn mount_privately() -> rustix::io::Result<OwnedFd> {
+    let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)
+}
+
+impl Tracefs {
+    pub fn open() -> Result<Self> {
+        let root = Path::new("/sys/kernel/tracing");
+        if fs::File::open(root.join("events/header_page")).is_ok() {
+            return Ok(Self { root: root.into(), _private: None });
+        }
+        let mount = mount_privately().context(
+            "tracepoints need tracefs, which is not readable here; run it with sudo, or mount \
+             /sys/kernel/tracing so that you may read it",
+        )?;
+        Ok(Self {
+            root: format!("/proc/self/fd/{}", mount.as_raw_fd()).into(),
+            _private: Some(mount),
+        })
+    }
+
+    /// The system and name of each tracepoint in the systems that `is_wanted` accepts.
+    pub fn names(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<(String, String)> {
+        let events = self.root.join("events");
+        let systems = file_names(&events)
+            .into_iter()
+            .filter(|system| system != "ftrace" && is_wanted(system));
+        let of_system = |system: String| {
+            let names = file_names(&events.join(&system))
+                .into_iter()
+                .filter(|name| !matches!(&name[..], "enable" | "filter"));
+            names.map(move |name| (system.clone(), name))
+        };
+        systems.flat_map(of_system).collect()
+    }
+
+    /// Both parts may be globs.
+    pub fn matching(&self, system: &str, name: &str) -> Result<Vec<Tracepoint>> {
+        let [systems, names] =
+            [system, name].map(|text| Glob::new(text).map_err(|why| anyhow!(why)));
+        let (systems, names) = (systems?, names?);
+        let found = self.names(|system| systems.matches(system.as_bytes())).into_iter();
+        let read = |(system, name): (String, String)| {
+            let text = fs::read(self.root.join(format!("events/{system}/{name}/format"))).ok()?;
+            Tracepoint::parse(&system, &text, false)
+        };
+        let found: Vec<_> =
+            found.filter(|(_, name)| names.matches(name.as_bytes())).filter_map(read).collect();
+        if found.is_empty() {
+            let all =
+                self.names(|_| true).into_iter().map(|(system, name)| format!("{system}:{name}"));
+            let hint = nearest(&format!("{system}:{name}"), all)
+                .map(|near| format!("did you mean `{near}`?"));
+            return Err(anyhow!(
+                "unknown event `{system}:{name}`; {}",
+                hint.unwrap_or("tracefs lists no such tracepoint".into())
+            ));
+        }
+        Ok(found)
+    }
+
+    pub fn tracing_data(&self, tracepoints: &[&Tracepoint]) -> Result<Vec<u8>> {
+        let read = |name| {
+            fs::read(self.root.join(name))
+                .with_context(|| format!("cannot read {name} in tracefs; run it with sudo"))
+        };
+        let preamble = Preamble {
+            page_bytes: rustix::param::page_size() as u32,
+            header_page: read("events/header_page")?,
+            header_event: read("events/header_event")?,
+            printk_formats: read("printk_formats").unwrap_or_default(),
+        };
+        Ok(encode_section(&preamble, tracepoints))
+    }
+}
