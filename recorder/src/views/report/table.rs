@@ -33,6 +33,8 @@ pub struct Row<'a> {
     pub total: Weight,
     /// The parts of stacks that make up the row's call graph, leaf first.
     pub stacks: Vec<(&'a [FrameId], Weight)>,
+    /// The most frames that any of its stacks has below it.
+    height: usize,
     /// The last bucket that was added, so that recursion counts once.
     last_bucket: usize,
 }
@@ -92,10 +94,10 @@ impl<'a> Table<'a> {
         }
         let mut rows = grouping.rows;
         rows.retain(|row| percent(row.total.period, whole.period) >= options.percent_limit);
-        // Among equals, a caller has less of its own than its callee, and comes first.
+        // Among equals, callers come first.
         rows.sort_by_cached_key(|row| {
             let cells: Vec<_> = options.sort.iter().map(|&key| row.cell(profile, key)).collect();
-            (Reverse(row.total.period), row.own.period, cells)
+            (Reverse(row.total.period), row.own.period, Reverse(row.height), cells)
         });
         Self { rows, whole, shown, has_children }
     }
@@ -116,11 +118,12 @@ impl<'a> Grouping<'a> {
         let part =
             move |depth: usize| if callers_first { &chain[..=depth] } else { &chain[depth..] };
         let callers = callers.iter().enumerate().map(|(depth, &frame)| (frame, part(depth), false));
-        for (frame, stack, is_own) in [(leaf, chain, true)].into_iter().chain(callers) {
+        let frames = [(leaf, chain, true)].into_iter().chain(callers);
+        for (height, (frame, stack, is_own)) in frames.enumerate() {
             let Some(index) = self.row_of(context, frame) else { continue };
             let row = &mut self.rows[index as usize];
             if std::mem::replace(&mut row.last_bucket, number) != number {
-                row.context = context;
+                (row.context, row.height) = (context, row.height.max(height));
                 visit(row, stack, is_own);
             }
         }
@@ -137,6 +140,7 @@ impl<'a> Grouping<'a> {
             own: Weight::default(),
             total: Weight::default(),
             stacks: Vec::new(),
+            height: 0,
             last_bucket: usize::MAX,
         };
         let index = self.is_wanted(&row).then(|| self.keys.intern(self.key(context, &frame)));
