@@ -53,7 +53,32 @@ fn rust(name: &str) -> Option<String> {
 fn cpp(name: &str, options: &DemangleOptions) -> Option<String> {
     let mut out = Bounded(String::new());
     Symbol::new(name).ok()?.structured_demangle(&mut out, options).ok()?;
-    Some(out.0)
+    Some(with_literal_suffixes(&out.0))
+}
+
+/// Writes `(unsigned int)1` as `1u`, as the GNU tools do.
+fn with_literal_suffixes(name: &str) -> String {
+    const CASTS: [(&str, &str); 5] = [
+        ("(unsigned int)", "u"),
+        ("(long)", "l"),
+        ("(unsigned long)", "ul"),
+        ("(long long)", "ll"),
+        ("(unsigned long long)", "ull"),
+    ];
+    let (mut out, mut rest) = (String::with_capacity(name.len()), name);
+    while let Some(open) = rest.find('(') {
+        out += &rest[..open];
+        let literal = CASTS.iter().find_map(|&(cast, suffix)| {
+            let text = rest[open..].strip_prefix(cast)?;
+            let after = text.trim_start_matches(|c: char| c == '-' || c.is_ascii_digit());
+            (after.len() < text.len())
+                .then_some(([&text[..text.len() - after.len()], suffix], after))
+        });
+        let (written, after) = literal.unwrap_or((["(", ""], &rest[open + 1..]));
+        out.extend(written);
+        rest = after;
+    }
+    out + rest
 }
 
 #[cfg(test)]
@@ -67,6 +92,7 @@ mod tests {
             ("_RNvCs15kBYyAo9fc_7mycrate7example", "mycrate::example"),
             ("_ZN5space3fooEii", "space::foo(int, int)"),
             ("_Znwm@plt", "operator new(unsigned long)@plt"),
+            ("_Z1fILj1ELm30ELln6ELs7EEvl", "void f<1u, 30ul, -6l, (short)7>(long)"),
             ("_Zzz", "_Zzz"),
             ("b", "b"),
         ];
