@@ -163,7 +163,7 @@ pub fn choose(
 ) -> Result<Vec<Hits>> {
     let has_name = |symbol| {
         name.is_none_or(|name| {
-            symbols.spellings(symbol).iter().any(|spelling| **spelling == *name.as_bytes())
+            symbols.spellings(symbol).iter().any(|spelling| printable(spelling) == name)
         })
     };
     let mut functions = Hits::gather(symbols, samples.iter().copied(), has_name);
