@@ -80,7 +80,7 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    #[inline]
+    #[inline(always)]
     pub fn decode(&mut self, header: &Header, record: Record, to: &mut impl Visitor) -> Result<()> {
         if record.kind() != Kind::SAMPLE {
             return self.other(header, record, to);
@@ -96,6 +96,7 @@ impl Decoder {
         self.sample(header, &sample, to)
     }
 
+    #[inline(never)]
     fn other(&mut self, header: &Header, record: Record, to: &mut impl Visitor) -> Result<()> {
         *self.summary.other_records.entry(record.kind()).or_default() += 1;
         self.summary.ledger.observe(record, &header.events);
@@ -108,7 +109,7 @@ impl Decoder {
         to.record(header, record)
     }
 
-    #[inline]
+    #[inline(always)]
     fn sample(&mut self, header: &Header, sample: &Sample, to: &mut impl Visitor) -> Result<()> {
         let attr = sample.attr;
         if attr.samples(SampleType::READ) && attr.read_format.contains(ReadFormat::ID) {
@@ -119,6 +120,7 @@ impl Decoder {
     }
 
     /// A sample that read counters stands for one of each, weighted by what it counted since.
+    #[inline(never)]
     fn sample_per_counter(
         &mut self,
         header: &Header,
@@ -161,7 +163,7 @@ impl Decoder {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn parse<'a>(header: &'a Header, record: Record<'a>) -> Option<Sample<'a>> {
     let event = header.events.of_sample(record)?;
     Sample::parse(record, &header.events[event].attr, event)

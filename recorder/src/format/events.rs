@@ -114,7 +114,7 @@ impl Events {
     }
 
     /// The time by which a kernel record is ordered. `None` if it keeps its place in the file.
-    #[inline]
+    #[inline(always)]
     pub fn time_of(&self, record: Record) -> Option<u64> {
         // When only samples have a time, sorting them would move them past their mappings.
         let first = self.list.first().filter(|first| first.attr.has(Flags::SAMPLE_ID_ALL))?;

@@ -27,6 +27,19 @@ pub enum Storage {
     Disk { file: Rc<File>, position: u64, len: usize },
 }
 
+impl Storage {
+    fn load(self) -> io::Result<(Rc<Vec<u8>>, Range<usize>)> {
+        match self {
+            Self::Memory { block, range } => Ok((block, range)),
+            Self::Disk { file, position, len } => {
+                let mut block = vec![0; len];
+                file.read_exact_at(&mut block, position)?;
+                Ok((Rc::new(block), 0..len))
+            }
+        }
+    }
+}
+
 struct Run {
     /// The time of the first record left.
     time: u64,
@@ -111,29 +124,29 @@ impl Sorter {
         time_of: impl Fn(Record) -> Option<u64>,
         mut deliver: impl FnMut(Record) -> Result<(), E>,
     ) -> Result<(), E> {
-        while let Some(mut top) = self.runs.peek_mut().filter(|run| run.time <= limit) {
-            let run = &mut *top;
-            match &mut run.storage {
-                Storage::Disk { file, position, len } => {
-                    let mut block = vec![0; *len];
-                    file.read_exact_at(&mut block, *position)?;
-                    run.storage = Storage::Memory { range: 0..*len, block: Rc::new(block) };
+        while let Some(mut run) = self.pop_due(limit) {
+            let (block, range) = run.storage.load()?;
+            // The run goes on, without touching the heap, until another one is older.
+            let rival = self.runs.peek().map_or((u64::MAX, u64::MAX), Run::key);
+            let end = rival.min((limit, u64::MAX));
+            let mut rest = &block[range.clone()];
+            while let Some(record) = Record::first(rest) {
+                run.time = time_of(record).unwrap_or(run.time);
+                if (run.time, run.arrival) > end {
+                    break;
                 }
-                Storage::Memory { block, range } => {
-                    let mut records = Record::all(&block[range.clone()]);
-                    if let Some(record) = records.next() {
-                        deliver(record)?;
-                        range.start += record.bytes().len();
-                    }
-                    let next = records.next().map(&time_of);
-                    drop(records);
-                    match next {
-                        Some(time) => run.time = time.unwrap_or(run.time),
-                        None => drop(PeekMut::pop(top)),
-                    }
-                }
+                deliver(record)?;
+                rest = &rest[record.bytes().len()..];
+            }
+            if Record::first(rest).is_some() {
+                let range = range.end - rest.len()..range.end;
+                self.runs.push(Run { storage: Storage::Memory { block, range }, ..run });
             }
         }
         Ok(())
+    }
+
+    fn pop_due(&mut self, limit: u64) -> Option<Run> {
+        self.runs.peek_mut().filter(|run| run.time <= limit).map(PeekMut::pop)
     }
 }

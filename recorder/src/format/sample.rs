@@ -46,7 +46,7 @@ const _: () = assert!(size_of::<Sample>() <= 160);
 
 impl<'a> Sample<'a> {
     /// `None` if the record is too short for the event's fields.
-    #[inline]
+    #[inline(always)]
     pub fn parse(record: Record<'a>, attr: &'a Attr, event: usize) -> Option<Self> {
         let mut cursor = Cursor::new(record.body());
         let mut field = |field, default| cursor.u64_if(attr.samples(field), default);

@@ -2,10 +2,12 @@
 
 use anyhow::Result;
 
+use super::cache::AddressCache;
 use super::frames::{Detail, FrameId, Frames, chain};
 use super::histogram::{Histogram, Weight};
 use super::intern::{Interner, SliceInterner};
 use super::machine::{CommId, Machine};
+use super::space::Version;
 use crate::format::record::{Mode, Record};
 use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Tid, Visitor};
@@ -46,6 +48,24 @@ struct StackHit {
     stack: u32,
 }
 
+/// Consecutive samples from the same source, with no other record between them.
+struct Streak {
+    event: usize,
+    mode: Mode,
+    tid: Tid,
+    cpu: Option<u32>,
+    context: u32,
+    version: Version,
+}
+
+impl Streak {
+    #[inline(always)]
+    fn includes(&self, sample: &Sample) -> bool {
+        (self.tid, self.event, self.mode, self.cpu)
+            == (sample.tid, sample.event, sample.mode(), sample.cpu)
+    }
+}
+
 /// Samples that look alike under the breakdown.
 #[derive(Clone, Copy)]
 pub struct Bucket<'a> {
@@ -62,8 +82,10 @@ pub struct Profile {
     pub frames: Frames,
     breakdown: Breakdown,
     contexts: Interner<Context>,
-    last_context: Option<(Context, u32)>,
+    streak: Option<Streak>,
     hits: Histogram<Hit>,
+    /// The cell of `hits` for an address, by the version of the mappings and the context.
+    cells: AddressCache<u32, (Version, u32)>,
     /// Each is a leaf followed by a chain.
     stacks: SliceInterner<FrameId>,
     stack_hits: Histogram<StackHit>,
@@ -73,7 +95,7 @@ pub struct Profile {
 
 impl Profile {
     pub fn new(sources: Sources, breakdown: Breakdown) -> Self {
-        let (contexts, last_context, hits, stacks, stack_hits, scratch, saw_kernel) =
+        let (contexts, streak, hits, cells, stacks, stack_hits, scratch, saw_kernel) =
             Default::default();
         let (machine, frames) = (Machine::new(sources), Frames::new(breakdown.detail));
         Self {
@@ -81,8 +103,9 @@ impl Profile {
             frames,
             breakdown,
             contexts,
-            last_context,
+            streak,
             hits,
+            cells,
             stacks,
             stack_hits,
             scratch,
@@ -90,32 +113,49 @@ impl Profile {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, sample: &Sample) {
-        let (by, mode) = (self.breakdown, sample.mode());
-        let thread = self.machine.view(sample.pid, sample.tid);
-        let (pid, tid) = if by.thread { (sample.pid, sample.tid) } else { Default::default() };
-        let comm = if by.comm { thread.comm } else { CommId::default() };
-        let context = Context {
-            event: sample.event as u32,
-            mode,
-            comm,
-            pid,
-            tid,
-            cpu: sample.cpu.filter(|_| by.cpu),
-        };
-        let context = match self.last_context {
-            Some((last, id)) if last == context => id,
-            _ => self.last_context.insert((context, self.contexts.intern(context))).1,
+        let (context, version) = match &self.streak {
+            Some(streak) if streak.includes(sample) => (streak.context, streak.version),
+            _ => self.start_streak(sample),
         };
         let weight = Weight { samples: 1, period: sample.period };
-        if !by.stack || sample.callchain.is_empty() {
-            if mode == Mode::Kernel && !std::mem::replace(&mut self.saw_kernel, true) {
-                thread.machine.symbols.prefetch_kernel();
-            }
-            let Place { dso, offset } = thread.locate(mode, sample.ip);
-            return self.hits.add(Hit { context, dso, offset }, weight);
+        if self.breakdown.stack && !sample.callchain.is_empty() {
+            return self.add_stack(sample, context, weight);
         }
+        let Self { machine, hits, cells, .. } = self;
+        let cell = cells.get_or_insert_with((version, context), sample.ip, || {
+            let thread = machine.view(sample.pid, sample.tid);
+            let Place { dso, offset } = thread.locate(sample.mode(), sample.ip);
+            hits.cell(Hit { context, dso, offset })
+        });
+        hits.add_to(cell, weight);
+    }
+
+    #[inline(never)]
+    fn start_streak(&mut self, sample: &Sample) -> (u32, Version) {
+        let (by, mode) = (self.breakdown, sample.mode());
+        let Sample { event, pid, tid, cpu, .. } = *sample;
+        let thread = self.machine.view(pid, tid);
+        if mode == Mode::Kernel && !std::mem::replace(&mut self.saw_kernel, true) {
+            thread.machine.symbols.prefetch_kernel();
+        }
+        let context = self.contexts.intern(Context {
+            event: event as u32,
+            mode,
+            comm: if by.comm { thread.comm } else { CommId::default() },
+            pid: if by.thread { pid } else { Pid::default() },
+            tid: if by.thread { tid } else { Tid::default() },
+            cpu: cpu.filter(|_| by.cpu),
+        });
+        let version = thread.version(mode);
+        self.streak = Some(Streak { event, mode, tid, cpu, context, version });
+        (context, version)
+    }
+
+    #[inline(never)]
+    fn add_stack(&mut self, sample: &Sample, context: u32, weight: Weight) {
+        let (thread, mode) = (self.machine.view(sample.pid, sample.tid), sample.mode());
         self.scratch.clear();
         self.scratch.extend(self.frames.at_address(&thread, mode, sample.ip).last());
         for (mode, address) in chain(sample) {
@@ -134,9 +174,13 @@ impl Profile {
         })
     }
 
-    /// Gives the instructions their frames, so that `buckets` covers them too.
+    /// Gives the instructions their frames, so that `buckets` covers them too. Ends the adding.
     pub fn resolve(&mut self) {
-        for (&Hit { context, dso, offset }, weight) in std::mem::take(&mut self.hits).iter() {
+        let hits = std::mem::take(&mut self.hits);
+        // The kernel's symbols are still being read on another thread, so they come last.
+        let is_kernel = |hit: &Hit| self.contexts.get(hit.context).mode == Mode::Kernel;
+        let of = |kernel| hits.iter().filter(move |(hit, _)| is_kernel(hit) == kernel);
+        for (&Hit { context, dso, offset }, weight) in of(false).chain(of(true)) {
             let leaf = self.frames.leaf(
                 &self.machine.symbols,
                 Place { dso, offset },
@@ -160,14 +204,47 @@ impl Profile {
 }
 
 impl Visitor for Profile {
-    #[inline]
+    #[inline(always)]
     fn sample(&mut self, _: &Header, sample: &Sample) -> Result<()> {
         self.add(sample);
         Ok(())
     }
 
     fn record(&mut self, header: &Header, record: Record) -> Result<()> {
+        self.streak = None;
         self.machine.observe(header, record);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hit(context: u32, offset: u64) -> Hit {
+        Hit { context, dso: DsoId::UNKNOWN, offset }
+    }
+
+    #[test]
+    fn an_instruction_takes_at_most_64_bytes_however_far_apart_they_lie() {
+        let mut hits = Histogram::default();
+        for count in 1..200_000 {
+            for period in [1, 2] {
+                hits.add(hit(0, (count as u64) << 20), Weight { samples: 1, period });
+            }
+            assert!(hits.heap_bytes() <= 64 * count, "{} bytes for {count}", hits.heap_bytes());
+        }
+    }
+
+    #[test]
+    fn offsets_past_16_and_32_bits_keep_their_own_cells() {
+        let offsets = [5, 5 + (1 << 16), 5 + (1 << 32), 5 + (1 << 48), u64::MAX];
+        let keys: Vec<_> = offsets.iter().flat_map(|&at| [hit(0, at), hit(1, at)]).collect();
+        let mut hits = Histogram::default();
+        for (&key, period) in keys.iter().zip(1..).chain(keys.iter().zip(1..)) {
+            hits.add(key, Weight { samples: 1, period });
+        }
+        let expected = (1..).map(|period| Weight { samples: 2, period: 2 * period });
+        assert!(hits.iter().eq(keys.iter().zip(expected)));
     }
 }

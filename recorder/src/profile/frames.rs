@@ -98,7 +98,7 @@ impl Frames {
     }
 
     /// The frames at an address, innermost first. The last is the function that the symbol names.
-    #[inline]
+    #[inline(always)]
     pub fn at_address(&mut self, thread: &ThreadView, mode: Mode, address: u64) -> &[FrameId] {
         let Self { detail, tables, by_address } = self;
         let found = by_address.get_or_insert_with(thread.version(mode), address, || {

@@ -34,17 +34,35 @@ impl<K> Default for Histogram<K> {
 impl<K: Hash + Eq> Histogram<K> {
     #[inline]
     pub fn add(&mut self, key: K, weight: Weight) {
-        match self.weights.get_mut(self.keys.intern(key) as usize) {
-            Some(cell) => *cell += weight,
-            None => {
-                grow(&mut self.weights, 1);
-                self.weights.push(weight);
-            }
+        let cell = self.cell(key);
+        self.add_to(cell, weight);
+    }
+
+    /// The number of a key's cell, which is made if it is new.
+    #[inline]
+    pub fn cell(&mut self, key: K) -> u32 {
+        let cell = self.keys.intern(key);
+        if cell as usize == self.weights.len() {
+            grow(&mut self.weights, 1);
+            self.weights.push(Weight::default());
         }
+        cell
+    }
+
+    #[inline]
+    pub fn add_to(&mut self, cell: u32, weight: Weight) {
+        self.weights[cell as usize] += weight;
     }
 
     /// In the order of first appearance.
     pub fn iter(&self) -> impl Iterator<Item = (&K, Weight)> {
         self.keys.values().iter().zip(self.weights.iter().copied())
+    }
+}
+
+#[cfg(test)]
+impl<K> Histogram<K> {
+    pub fn heap_bytes(&self) -> usize {
+        self.keys.heap_bytes() + self.weights.capacity() * size_of::<Weight>()
     }
 }

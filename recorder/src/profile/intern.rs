@@ -51,6 +51,13 @@ impl<T: Hash + Eq> Interner<T> {
     }
 }
 
+#[cfg(test)]
+impl<T> Interner<T> {
+    pub fn heap_bytes(&self) -> usize {
+        self.values.capacity() * size_of::<T>() + self.index.allocation_size()
+    }
+}
+
 /// Like [`Interner`], for slices, which it stores end to end.
 pub struct SliceInterner<T> {
     items: Vec<T>,

@@ -1,6 +1,6 @@
 //! Symbol tables that come as text: kallsyms, and the maps that JIT compilers write.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -10,23 +10,41 @@ use super::table::{Entry, SymbolTable};
 const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_LINE_BYTES: u64 = 64 << 10;
 
+/// Lines that are too long lose their start.
 fn for_each_line(file: impl Read, mut visit: impl FnMut(&[u8]) -> Option<()>) {
-    let (mut reader, mut line) =
-        (BufReader::with_capacity(1 << 16, file.take(MAX_FILE_BYTES)), Vec::new());
-    while (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
-        visit(line.trim_ascii());
-        line.clear();
+    let (mut file, mut buffer) = (file.take(MAX_FILE_BYTES), Vec::new());
+    while (&mut file).take(MAX_LINE_BYTES).read_to_end(&mut buffer).is_ok_and(|len| len > 0) {
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', &buffer) {
+            visit(buffer[start..end].trim_ascii());
+            start = end + 1;
+        }
+        buffer.drain(
+            ..if buffer.len() - start > MAX_LINE_BYTES as usize { buffer.len() } else { start },
+        );
     }
+    visit(buffer.trim_ascii());
 }
+
+/// The value of each hexadecimal digit. A table, since branches on digits cannot be predicted.
+const DIGITS: [u8; 256] = {
+    let (mut table, mut value) = ([u8::MAX; 256], 0);
+    while value < 16 {
+        let digit = b"0123456789abcdef"[value as usize];
+        table[digit as usize] = value;
+        table[digit.to_ascii_uppercase() as usize] = value;
+        value += 1;
+    }
+    table
+};
 
 /// A hexadecimal number, and the text after the blanks that follow it.
 fn take_hex(text: &[u8]) -> Option<(u64, &[u8])> {
-    let text = text.strip_prefix(b"0x").unwrap_or(text);
-    let (digits, rest) = text.split_at(text.iter().position(u8::is_ascii_whitespace)?);
-    let value = digits.iter().try_fold(0u64, |value, &digit| {
-        Some(value << 4 | u64::from(char::from(digit).to_digit(16)?))
-    })?;
-    Some((value, rest.trim_ascii_start()))
+    let (mut rest, mut value) = (text.strip_prefix(b"0x").unwrap_or(text), 0u64);
+    while let digit @ 0..16 = DIGITS[usize::from(*rest.first()?)] {
+        (rest, value) = (&rest[1..], value << 4 | u64::from(digit));
+    }
+    rest[0].is_ascii_whitespace().then(|| (value, rest.trim_ascii_start()))
 }
 
 #[derive(Default)]

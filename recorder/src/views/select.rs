@@ -49,7 +49,7 @@ pub struct Selected<'a, V> {
 }
 
 impl<V: Visitor> Visitor for Selected<'_, V> {
-    #[inline]
+    #[inline(always)]
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
         if self.time.is_some_and(|ranges| !ranges.contains(sample.time)) {
             return Ok(());
