@@ -8,8 +8,14 @@ use crate::suite::{Suite, optional};
 use crate::vm::{self, Machine, Series};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 3] =
-    [("cc", "gcc"), ("setpriv", "util-linux"), ("readelf", "binutils")];
+const TOOLS: [(&str, &str); 6] = [
+    ("cc", "gcc"),
+    ("setpriv", "util-linux"),
+    ("readelf", "binutils"),
+    ("python3", "python3"),
+    ("time", "time"),
+    ("xz", "xz-utils"),
+];
 
 #[derive(clap::Args)]
 pub struct Args {

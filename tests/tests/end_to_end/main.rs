@@ -9,6 +9,7 @@ mod filters;
 mod generated_filters;
 mod lifecycle;
 mod privileges;
+mod reading;
 mod refusals;
 mod report;
 mod sample_fields;

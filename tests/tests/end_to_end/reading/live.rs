@@ -1,0 +1,103 @@
+//! Real programs, with user and kernel frames: recorder beside perf on the same recording.
+
+use recorder_tests::sandbox;
+use recorder_tests::sandbox::Sandbox;
+
+use super::{Counts, FLAT, WIDE, counts_per_event, has_tools, shell};
+
+const LEAST_AGREEMENT: f64 = 0.995;
+
+/// The share of the larger collection that the other has too.
+fn agreement(ours: &Counts, theirs: &Counts) -> f64 {
+    let common = ours.iter().map(|(key, &count)| count.min(theirs.get(key).copied().unwrap_or(0)));
+    let total = ours.values().sum::<u64>().max(theirs.values().sum());
+    assert!(total > 100, "too few to compare: {theirs:?}");
+    common.sum::<u64>() as f64 / total as f64
+}
+
+fn line_counts(text: &str) -> Counts {
+    let mut counts = Counts::new();
+    for line in text.lines().filter(|line| !line.is_empty()) {
+        *counts.entry(line.to_owned()).or_default() += 1;
+    }
+    counts
+}
+
+/// Demangles the Rust names that perf leaves mangled or half demangled.
+fn with_rust_names(text: &str) -> String {
+    let word = |word: &str| {
+        let name = word.trim_end_matches([' ', '+', '\n']);
+        let mangled = match name.rsplit_once("::h") {
+            Some((_, hash)) if hash.len() == 16 => {
+                let parts = name.split("::").map(|part| format!("{}{part}", part.len()));
+                format!("_ZN{}E", parts.collect::<String>())
+            }
+            _ => name.to_owned(),
+        };
+        match rustc_demangle::try_demangle(&mangled) {
+            Ok(plain) if mangled.starts_with("_R") || mangled.contains("17h") => {
+                format!("{plain:#}{}", &word[name.len()..])
+            }
+            _ => word.to_owned(),
+        }
+    };
+    text.split_inclusive([' ', '+', '\n']).map(word).collect()
+}
+
+fn assert_agreement(sandbox: &Sandbox, workload: &str) {
+    if !sandbox.has_perf("perf-6.12") {
+        return;
+    }
+    shell(sandbox, &format!("recorder record -e cpu-clock -F 10000 -g -- {workload} > /dev/null"));
+    let by_symbol = |text: &str| counts_per_event(text).remove(0);
+    let views = [
+        ("script --no-inline".to_owned(), "", line_counts as fn(&str) -> Counts),
+        (format!("report {FLAT} --sort dso,sym"), WIDE, by_symbol),
+    ];
+    for (command, perf_flags, count) in views {
+        let ours = count(&sandbox.run(&format!("recorder {command}")).succeeds().stdout);
+        let printed = sandbox.run(&format!("perf-6.12 {command} {perf_flags}")).succeeds().stdout;
+        let theirs = count(&with_rust_names(&printed));
+        assert!(theirs.keys().any(|key| key.contains("[kernel.kallsyms]")), "no kernel frames");
+        let only = |one: &Counts, other: &Counts| -> Vec<String> {
+            one.keys().filter(|key| !other.contains_key(*key)).take(10).cloned().collect()
+        };
+        let share = agreement(&ours, &theirs);
+        let program = workload.split(' ').next().unwrap();
+        let (percent, literal) = (100.0 * share, 100.0 * agreement(&ours, &count(&printed)));
+        let view = &command[..6];
+        println!("{program}, {view}: {percent:.2}% equal, {literal:.2}% with mangled Rust names");
+        assert!(
+            share >= LEAST_AGREEMENT,
+            "{command}: only ours {:#?}, only perf's {:#?}",
+            only(&ours, &theirs),
+            only(&theirs, &ours)
+        );
+    }
+}
+
+#[test]
+fn a_c_compiler() {
+    let sandbox = sandbox!();
+    if has_tools(&sandbox, &["gcc"]) {
+        std::fs::write(sandbox.path("a.c"), include_str!("../../../workloads/stacks.c")).unwrap();
+        assert_agreement(&sandbox, "gcc -O2 a.c");
+    }
+}
+
+#[test]
+fn python() {
+    let sandbox = sandbox!();
+    if has_tools(&sandbox, &["python3"]) {
+        let program = "import json, re; [re.sub('1+', '', json.dumps([n])) for n in range(100000)]";
+        assert_agreement(&sandbox, &format!("python3 -c \"{program}\""));
+    }
+}
+
+#[test]
+fn a_rust_binary() {
+    let sandbox = sandbox!();
+    sandbox.record("-e page-faults -c 1 -g -- stacks 50000");
+    shell(&sandbox, "mv perf.data input");
+    assert_agreement(&sandbox, "recorder report -i input");
+}
