@@ -1,7 +1,7 @@
 //! Runs the two profilers in turn, and measures each run.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 use std::{env, fs};
 
@@ -22,7 +22,7 @@ pub struct Bench {
     perf: PathBuf,
     search_path: String,
     scratch: TempDir,
-    runs: u16,
+    pub runs: u16,
 }
 
 pub struct Measurement {
@@ -63,7 +63,7 @@ impl Bench {
                 figures.extend((round > 0).then_some(figure));
             }
         }
-        Ok(Row { unit, target, recorder: Spread::of(ours), perf: Spread::of(theirs) })
+        Ok(Row { unit, target, recorder: Spread::of(ours), perf: Some(Spread::of(theirs)) })
     }
 
     /// Measures `record`, and checks the file that it wrote.
@@ -79,18 +79,31 @@ impl Bench {
         arguments.extend(recording.filter.into_iter().flat_map(|filter| ["--filter", filter]));
         arguments.push("--");
         arguments.extend(recording.workload.split_whitespace());
-        let measurement = self.measure(program, &arguments)?;
+        let measurement = self.measure(program, &arguments, Stdio::piped())?;
         let samples = self.samples_recorded()?;
         ensure!(recording.samples.contains(&samples), "{samples} samples were recorded");
         Ok(measurement)
     }
 
+    /// Measures any command of either tool, in the scratch folder.
+    pub fn run(&self, tool: Tool, arguments: &[&str], stdout: Stdio) -> Result<Measurement> {
+        let program = match tool {
+            Tool::Recorder => &self.recorder,
+            Tool::Perf => &self.perf,
+        };
+        self.measure(program, arguments, stdout)
+    }
+
+    pub fn scratch(&self) -> &Path {
+        self.scratch.path()
+    }
+
     /// A process's peak memory starts at that of the one it was forked from, so the command is
     /// launched by GNU time, which is far smaller than anything measured.
-    fn measure(&self, program: &Path, arguments: &[&str]) -> Result<Measurement> {
+    fn measure(&self, program: &Path, arguments: &[&str], stdout: Stdio) -> Result<Measurement> {
         let mut command = Command::new("time");
         command.args(["--format=%U %S %M", "--output=usage"]).arg(program).args(arguments);
-        command.current_dir(&self.scratch).env("PATH", &self.search_path);
+        command.current_dir(&self.scratch).env("PATH", &self.search_path).stdout(stdout);
         let start = Instant::now();
         let output = command.output().context("cannot start GNU time")?;
         let wall_ms = start.elapsed().as_secs_f64() * 1e3;

@@ -3,6 +3,7 @@
 //! Each group of cases is a file that exports `CASES`.
 
 mod harness;
+mod reading;
 mod record;
 mod table;
 
@@ -16,8 +17,8 @@ use crate::{packages, peers};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 1] = [record::CASES];
-const WORKLOADS: [&str; 1] = ["faults"];
+const GROUPS: [&[Case]; 2] = [record::CASES, reading::CASES];
+const WORKLOADS: [&str; 3] = ["faults", "stacks", "huge_function"];
 
 struct Case {
     name: &'static str,

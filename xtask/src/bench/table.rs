@@ -26,6 +26,8 @@ pub enum Target {
     /// No worse than perf. Two equal tools would miss a ratio of 1 every other time, so this is
     /// missed only when the middle halves of the two series do not overlap.
     NoWorse,
+    /// recorder's own median is at most this.
+    Within(f64),
     /// Shown for context.
     None,
 }
@@ -34,23 +36,25 @@ pub struct Row {
     pub unit: &'static str,
     pub target: Target,
     pub recorder: Spread,
-    pub perf: Spread,
+    /// `None` where perf would take minutes or gigabytes.
+    pub perf: Option<Spread>,
 }
 
 pub fn print_heading(runs: u16) {
-    println!("Medians of {runs} interleaved runs, with the quartiles in brackets.\n");
+    println!("Medians of up to {runs} interleaved runs, with the quartiles in brackets.\n");
     println!("{:<28}{:<28}{:<28}{:<7}target", "case", "recorder", "perf", "ratio");
 }
 
 impl Row {
     fn ratio(&self) -> f64 {
-        self.recorder.median / self.perf.median
+        self.perf.as_ref().map_or(f64::NAN, |perf| self.recorder.median / perf.median)
     }
 
     pub fn is_missed(&self) -> bool {
         match self.target {
             Target::AtMost(limit) => self.ratio() > limit,
-            Target::NoWorse => self.recorder.low > self.perf.high,
+            Target::NoWorse => self.perf.as_ref().is_some_and(|perf| self.recorder.low > perf.high),
+            Target::Within(limit) => self.recorder.median > limit,
             Target::None => false,
         }
     }
@@ -58,14 +62,19 @@ impl Row {
     pub fn print(&self, name: &str) {
         let verdict = if self.is_missed() { "MISSED" } else { "met" };
         let target = match self.target {
-            Target::AtMost(limit) => format!("{limit:.2} {verdict}"),
+            Target::AtMost(limit) => format!("{limit:.3} {verdict}"),
+            Target::Within(limit) => format!("{limit} {} {verdict}", self.unit),
             Target::NoWorse if self.ratio() > 1.0 && !self.is_missed() => {
                 "1.00 within noise".into()
             }
             Target::NoWorse => format!("1.00 {verdict}"),
             Target::None => "-".into(),
         };
-        let [ours, theirs] = [&self.recorder, &self.perf].map(|spread| spread.describe(self.unit));
-        println!("{name:<28}{ours:<28}{theirs:<28}{:<7.2}{target}", self.ratio());
+        let ours = self.recorder.describe(self.unit);
+        let (theirs, ratio) = match &self.perf {
+            Some(perf) => (perf.describe(self.unit), format!("{:.3}", self.ratio())),
+            None => ("-".into(), "-".into()),
+        };
+        println!("{name:<28}{ours:<28}{theirs:<28}{ratio:<7}{target}");
     }
 }
