@@ -2,6 +2,8 @@
 
 use super::attr::{Attr, Flags, pmu};
 
+pub const UNKNOWN_TRACEPOINT: &str = "unknown tracepoint";
+
 /// The names of each hardware event, in the order of its config. The first is the usual one.
 pub const HARDWARE: &[&[&str]] = &[
     &["cycles", "cpu-cycles"],
@@ -70,7 +72,7 @@ pub fn describe(attr: &Attr) -> String {
         pmu::CACHE => cache_name(attr.config),
         pmu::RAW => Some(format!("raw {:#x}", attr.config)),
         pmu::BREAKPOINT => Some(format!("mem:{:#x}", attr.config1)),
-        pmu::TRACEPOINT => return "unknown tracepoint".to_owned(),
+        pmu::TRACEPOINT => return UNKNOWN_TRACEPOINT.to_owned(),
         _ => None,
     };
     match (known, modifiers(attr)) {

@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use super::OpenError;
 use super::attr::{Attr, pmu};
 use super::cursor::{Cursor, until_nul};
+use super::event_name::UNKNOWN_TRACEPOINT;
 use super::events::{Event, Events, MAX_EVENTS, MAX_IDS};
 use super::features::{Feature, Features, MAX_FEATURE_BYTES};
 use super::record::{Kind, Record};
@@ -94,18 +95,32 @@ pub struct DataSection {
 impl Header {
     /// The tracepoint of each event, where it has one and the recording describes it.
     pub fn tracepoints(&self) -> Vec<Option<Tracepoint>> {
-        let described =
-            self.features.opaque.get(&Feature::TRACING_DATA).map(|section| decode_section(section));
-        let by_id: foldhash::HashMap<_, _> =
-            described.iter().flatten().map(|tracepoint| (tracepoint.id, tracepoint)).collect();
+        let by_id = self.tracepoints_by_id();
         let of_event = |event: &Event| {
-            by_id
-                .get(&event.attr.config)
-                .filter(|_| event.attr.kind == pmu::TRACEPOINT)
-                .copied()
-                .cloned()
+            by_id.get(&event.attr.config).filter(|_| event.attr.kind == pmu::TRACEPOINT).cloned()
         };
         self.events.iter().map(of_event).collect()
+    }
+
+    pub fn tracepoints_by_id(&self) -> foldhash::HashMap<u64, Tracepoint> {
+        let section = self.features.opaque.get(&Feature::TRACING_DATA);
+        let described = section.into_iter().flat_map(|section| decode_section(section));
+        described.map(|tracepoint| (tracepoint.id, tracepoint)).collect()
+    }
+
+    /// Gives tracepoint events that came without a name the one in the tracing data.
+    pub(super) fn name_tracepoints(&mut self) {
+        let is_unnamed = |event: &Event| event.name == UNKNOWN_TRACEPOINT;
+        if !self.events.iter().any(is_unnamed) {
+            return;
+        }
+        let described = self.tracepoints_by_id();
+        for index in 0..self.events.len() {
+            let event = &self.events[index];
+            if let Some(known) = described.get(&event.attr.config).filter(|_| is_unnamed(event)) {
+                self.events.rename(index, format!("{}:{}", known.system, known.name));
+            }
+        }
     }
 
     pub(super) fn read(
@@ -129,6 +144,7 @@ impl Header {
         header.read_events(&sections, &attrs, entry_size)?;
         let features_missing =
             data.is_empty() || !header.read_features(&sections, cursor.rest(), data.end);
+        header.name_tracepoints();
         Ok((header, DataSection { range: data, features_missing }))
     }
 

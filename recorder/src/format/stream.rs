@@ -276,7 +276,9 @@ impl Stream {
         if kind == Some(Kind::TRACING_DATA) && block.payload <= MAX_FEATURE_BYTES {
             let data = self.header.features.opaque.entry(Feature::TRACING_DATA).or_default();
             data.clear();
-            return Ok(source.framer.copy_payload(block.payload, &mut input, data)?);
+            let is_whole = source.framer.copy_payload(block.payload, &mut input, data)?;
+            self.header.name_tracepoints();
+            return Ok(is_whole);
         }
         if kind == Some(Kind::AUXTRACE) {
             let skipped = &mut self.decoder.summary.aux_bytes;

@@ -1,8 +1,13 @@
 //! Tracepoints: the layout of their raw data, and the section of a recording that describes it.
 
+mod conversion;
+mod expression;
+mod print;
 mod section;
 
-pub use section::{Preamble, decode_section, encode_section};
+use expression::{Integer, integer_type};
+pub use print::{Kernel, TracePrinter};
+pub use section::{Preamble, decode_section, decode_strings, encode_section};
 
 use super::cursor::until_nul;
 
@@ -108,39 +113,48 @@ impl TraceField {
         !self.is_array && matches!(self.size, 1 | 2 | 4 | 8)
     }
 
+    pub fn is_pointer(&self) -> bool {
+        self.declared.contains('*')
+    }
+
     /// `None` if the raw data is too short.
     pub fn value<'a>(&self, raw: &'a [u8]) -> Option<FieldValue<'a>> {
-        let end = self.offset + self.size;
-        let inline = raw.get(self.offset..if self.size == 0 { raw.len() } else { end })?;
-        let number = || {
-            let push = |value: u64, &byte: &u8| value << 8 | u64::from(byte);
-            if self.big_endian {
-                inline.iter().fold(0, push)
-            } else {
-                inline.iter().rev().fold(0, push)
-            }
-        };
-        if self.is_number() {
-            let unused = 64 - 8 * self.size;
-            return Some(FieldValue::Number(if self.signed {
-                ((number() << unused) as i64 >> unused).into()
-            } else {
-                number().into()
-            }));
-        }
-        let bytes = match self.storage {
-            Storage::Inline => inline,
-            located => {
-                let start = (number() & 0xffff) as usize
-                    + if located == Storage::Relative { end } else { 0 };
-                raw.get(start..start + (number() >> 16 & 0xffff) as usize)?
-            }
-        };
-        Some(if self.is_text() {
+        let bytes = self.bytes(raw)?;
+        Some(if self.is_number() {
+            let bits = self.integer(bytes).bits;
+            FieldValue::Number(if self.signed { (bits as i64).into() } else { bits.into() })
+        } else if self.is_text() {
             FieldValue::Text(until_nul(bytes))
         } else {
             FieldValue::Bytes(bytes)
         })
+    }
+
+    /// The members of an array, from its bytes. Those of an unknown type are single bytes.
+    pub fn elements<'a>(&'a self, bytes: &'a [u8]) -> impl Iterator<Item = Integer> + 'a {
+        let size = integer_type(self.declared.trim_end_matches("[]")).map_or(1, |known| known.0);
+        bytes.chunks_exact(size).map(|element| self.integer(element))
+    }
+
+    fn bytes<'a>(&self, raw: &'a [u8]) -> Option<&'a [u8]> {
+        let end = self.offset + self.size;
+        let inline = raw.get(self.offset..if self.size == 0 { raw.len() } else { end })?;
+        if self.storage == Storage::Inline {
+            return Some(inline);
+        }
+        let location = self.word(inline);
+        let base = if self.storage == Storage::Relative { end } else { 0 };
+        let start = base + (location & 0xffff) as usize;
+        raw.get(start..start + (location >> 16 & 0xffff) as usize)
+    }
+
+    fn word(&self, bytes: &[u8]) -> u64 {
+        let push = |value: u64, &byte: &u8| value << 8 | u64::from(byte);
+        if self.big_endian { bytes.iter().fold(0, push) } else { bytes.iter().rev().fold(0, push) }
+    }
+
+    fn integer(&self, bytes: &[u8]) -> Integer {
+        Integer::signed(self.word(bytes)).cast(bytes.len(), !self.signed)
     }
 }
 

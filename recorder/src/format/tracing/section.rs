@@ -1,6 +1,7 @@
 //! The TRACING_DATA feature: copies of tracefs files, each preceded by its size.
 
 use bytes::BufMut;
+use foldhash::HashMap;
 
 use super::Tracepoint;
 use crate::format::cursor::{Cursor, until_nul};
@@ -57,6 +58,19 @@ pub fn decode_section(section: &[u8]) -> Vec<Tracepoint> {
     tracepoints
 }
 
+/// The kernel's constant strings by address, from lines such as `0xffffffff81000000 : "text"`.
+pub fn decode_strings(section: &[u8]) -> Option<HashMap<u64, Vec<u8>>> {
+    let mut cursor = decode(section, &mut Vec::new())?;
+    let mut short_file = || cursor.u32().and_then(|len| cursor.bytes(len.into()));
+    let (_kallsyms, strings) = (short_file()?, short_file()?);
+    let entry = |line: &str| {
+        let (address, quoted) = line.strip_prefix("0x")?.split_once(" : \"")?;
+        let text = quoted.strip_suffix('"')?.trim_end_matches("\\n");
+        Some((u64::from_str_radix(address, 16).ok()?, text.into()))
+    };
+    Some(String::from_utf8_lossy(strings).lines().filter_map(entry).collect())
+}
+
 fn text<'a>(cursor: &mut Cursor<'a>) -> Option<&'a [u8]> {
     let text = until_nul(cursor.rest());
     cursor.bytes(text.len() as u64 + 1).map(|_| text)
@@ -67,7 +81,8 @@ fn file<'a>(cursor: &mut Cursor<'a>) -> Option<&'a [u8]> {
     cursor.bytes(len)
 }
 
-fn decode(section: &[u8], tracepoints: &mut Vec<Tracepoint>) -> Option<()> {
+/// Returns what follows the formats.
+fn decode<'a>(section: &'a [u8], tracepoints: &mut Vec<Tracepoint>) -> Option<Cursor<'a>> {
     let mut cursor = Cursor::new(section.strip_prefix(MAGIC)?);
     text(&mut cursor)?;
     let [big_endian, ..] = cursor.array::<6>()?;
@@ -87,5 +102,5 @@ fn decode(section: &[u8], tracepoints: &mut Vec<Tracepoint>) -> Option<()> {
         let system = text(&mut cursor).filter(|name| name.len() <= 255)?;
         read_system(&mut cursor, &String::from_utf8_lossy(system))?;
     }
-    Some(())
+    Some(cursor)
 }

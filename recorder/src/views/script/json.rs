@@ -34,6 +34,11 @@ impl Printer<'_> {
         put(Fields::EVENT, "event", &|| shown.name.into());
         put(Fields::ADDR, "addr", &|| address(sample.addr));
         self.details_json(&details, &mut put);
+        if fields.contains(Fields::TRACE) {
+            object.extend(
+                self.traces.json(sample.attr, details.raw).map(|all| ("fields".into(), all)),
+            );
+        }
         if fields.contains(Fields::IP) {
             object.extend(
                 self.frames_json(shown, sample.mode(), sample.ip, false).into_iter().flatten(),

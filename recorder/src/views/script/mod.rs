@@ -7,6 +7,7 @@ mod line;
 mod memory;
 mod side_band;
 mod text;
+mod trace;
 
 use std::io::Write;
 
@@ -19,6 +20,7 @@ use fields::Fields;
 use frames::FrameTexts;
 use line::Line;
 use text::Lead;
+use trace::Traces;
 
 use super::select::TimeRanges;
 use crate::format::attr::SampleType;
@@ -63,6 +65,7 @@ struct Printer<'a> {
     options: &'a Options,
     line: Line,
     frames: FrameTexts,
+    traces: Traces,
     cgroups: HashMap<u64, String>,
     register_names: &'static [&'static str],
     data_source_width: usize,
@@ -79,8 +82,9 @@ pub struct Script<'a, W> {
 
 impl<'a, W: Write> Script<'a, W> {
     pub fn new(out: W, sources: Sources, options: &'a Options) -> Self {
-        let (line, frames, cgroups, register_names, data_source_width) = Default::default();
-        let printer = Printer { options, line, frames, cgroups, register_names, data_source_width };
+        let (line, frames, traces, cgroups, register_names, data_source_width) = Default::default();
+        let printer =
+            Printer { options, line, frames, traces, cgroups, register_names, data_source_width };
         Self { out, machine: Machine::new(sources), printer, events: Vec::new(), name_width: 0 }
     }
 
@@ -128,6 +132,7 @@ impl<'a, W: Write> Script<'a, W> {
             .zip(chosen)
             .map(|(event, (fields, _))| (fields, printable(event.name.as_bytes()).into()))
             .collect();
+        self.printer.traces = Traces::new(header);
         self.name_width = self.events.iter().map(|(_, name)| name.len()).max().unwrap_or(0);
         self.printer.register_names =
             registers::names(header.features.text(Feature::ARCH).unwrap_or(std::env::consts::ARCH));

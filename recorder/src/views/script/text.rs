@@ -75,6 +75,9 @@ impl Printer<'_> {
         if has(Fields::EVENT) {
             self.line.right(shown.name_width, shown.name).text(": ");
         }
+        if let Some(details) = details.filter(|_| has(Fields::TRACE)) {
+            self.traces.write(&mut self.line, sample.attr, details.raw, thread);
+        }
         if has(Fields::ADDR) {
             self.data_address(shown);
         }
