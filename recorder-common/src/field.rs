@@ -26,6 +26,52 @@ pub enum Field {
     Cgroup,
     Uid,
     Gid,
+    /// 1 in the kernel and 2 in user space, as in a record's `misc`.
+    Mode,
+    // The words of the sample's `Facts`.
+    Facts0,
+    Facts1,
+    Facts2,
+    Facts3,
+}
+
+impl Field {
+    pub const FACTS: [Self; 4] = [Self::Facts0, Self::Facts1, Self::Facts2, Self::Facts3];
+}
+
+/// A bit for each of a filter's tests that are not about a number, such as `sym ~ "json_*"`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Facts(pub [u64; 4]);
+
+impl Facts {
+    pub const NONE: Self = Self([0; 4]);
+
+    pub fn only(fact: u8) -> Self {
+        Self(core::array::from_fn(|word| u64::from(word == usize::from(fact / 64)) << (fact % 64)))
+    }
+
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.0[0] | self.0[1] | self.0[2] | self.0[3] == 0
+    }
+}
+
+impl core::ops::BitAnd for Facts {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitand(self, other: Self) -> Self {
+        Self(core::array::from_fn(|word| self.0[word] & other.0[word]))
+    }
+}
+
+impl core::ops::BitOr for Facts {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(core::array::from_fn(|word| self.0[word] | other.0[word]))
+    }
 }
 
 /// Room for every [`Field`]. A power of two, so that a mask proves an index to the verifier.
@@ -50,20 +96,36 @@ impl FieldSet {
     }
 }
 
-/// The values of one sample's fields. A field that was never set is unknown.
+/// The values of one sample's fields. A field that was never set is unknown, and so is a fact.
 #[derive(Clone, Debug)]
 pub struct Values {
-    slots: [u64; FIELD_SLOTS],
-    known: u64,
+    slots: [Slot; FIELD_SLOTS],
+    /// The slots that were set.
+    set: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Slot {
+    value: u64,
+    unknown_bits: u64,
+}
+
+impl Default for Values {
+    fn default() -> Self {
+        let mut values = Self { slots: [Slot { value: 0, unknown_bits: 0 }; FIELD_SLOTS], set: 0 };
+        values.forget();
+        values
+    }
 }
 
 impl Values {
-    pub const UNKNOWN: Self = Self { slots: [0; FIELD_SLOTS], known: 0 };
-
-    /// Makes every field unknown again.
+    /// Makes everything unknown again.
     #[inline(always)]
     pub fn forget(&mut self) {
-        self.known = 0;
+        self.set = 0b1111 << Field::Facts0 as u8;
+        for field in Field::FACTS {
+            self.slots[field as usize] = Slot { value: 0, unknown_bits: u64::MAX };
+        }
     }
 
     #[inline(always)]
@@ -73,14 +135,38 @@ impl Values {
 
     #[inline(always)]
     pub fn set_slot(&mut self, slot: usize, value: u64) {
-        self.slots[slot % FIELD_SLOTS] = value;
-        self.known |= 1 << (slot % FIELD_SLOTS);
+        self.slots[slot % FIELD_SLOTS].value = value;
+        self.set |= 1 << (slot % FIELD_SLOTS);
     }
 
-    /// The slot's value, and 1 if it is known or 0 if not.
+    /// Settles the facts in `which`: those in `holding` are true, and so stay any that already are.
     #[inline(always)]
-    pub(crate) fn get(&self, slot: u8) -> (u64, u64) {
-        let slot = usize::from(slot) % FIELD_SLOTS;
-        (self.slots[slot], self.known >> slot & 1)
+    pub fn learn(&mut self, which: Facts, holding: Facts) {
+        for word in 0..4 {
+            self.learn_bits(word, which.0[word], holding.0[word]);
+        }
+    }
+
+    #[inline(always)]
+    pub fn learn_one(&mut self, fact: u8, holds: bool) {
+        self.learn_bits(usize::from(fact / 64), 1 << (fact % 64), u64::from(holds) << (fact % 64));
+    }
+
+    #[inline(always)]
+    fn learn_bits(&mut self, word: usize, which: u64, holding: u64) {
+        let slot = &mut self.slots[Field::Facts0 as usize + word];
+        slot.value |= which & holding;
+        slot.unknown_bits &= !which;
+    }
+
+    /// The slot's bits under `mask`, and 1 if they are known or 0 if not.
+    #[inline(always)]
+    pub(crate) fn get(&self, slot: u8, mask: u64) -> (u64, u64) {
+        let index = usize::from(slot) % FIELD_SLOTS;
+        let Slot { value, unknown_bits } = self.slots[index];
+        // Of x and -x, one has its top bit set unless x is 0.
+        let unknown = unknown_bits & mask;
+        let is_unknown = core::hint::black_box(unknown.wrapping_neg()) | unknown;
+        (value & mask, self.set >> index & !is_unknown >> 63)
     }
 }

@@ -2,7 +2,11 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::field::{FIELD_SLOTS, FieldSet};
+use crate::field::{FIELD_SLOTS, Facts, FieldSet, Values};
+use crate::program::MAX_TESTS;
+
+/// One more than the kernel's default limit, so that a full buffer shows a higher limit.
+pub const MAX_FRAMES: usize = 128;
 
 /// Selects the layout of the program's context, so that one object serves both architectures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoBytes, Immutable)]
@@ -33,6 +37,20 @@ pub struct Settings {
     /// Fields taken from the sample that the kernel prepared.
     pub prepared: [PreparedField; FIELD_SLOTS],
     pub prepared_len: u64,
+    /// The device and inode of the recorder's pid namespace. Zeros for the initial one.
+    pub pid_namespace: [u64; 2],
+    /// The facts that depend on the thread's name, on the sampled code, and on the whole stack.
+    pub comm_facts: Facts,
+    pub code_facts: Facts,
+    pub stack_facts: Facts,
+    /// For each entry of the cgroup map, the fact that the task is under it.
+    pub cgroup_facts: [u8; MAX_TESTS],
+    pub cgroup_facts_len: u64,
+    /// How many frames a recorded stack has at most.
+    pub max_stack: u64,
+    /// Where `start_time` is in `task_struct`, and `vm_flags` in `vm_area_struct`.
+    pub task_start_offset: u64,
+    pub mapping_flags_offset: u64,
 }
 
 impl Settings {
@@ -41,6 +59,15 @@ impl Settings {
         direct: FieldSet::EMPTY,
         prepared: [PreparedField { slot: 0, byte_offset: 0, mask: 0 }; FIELD_SLOTS],
         prepared_len: 0,
+        pid_namespace: [0; 2],
+        comm_facts: Facts::NONE,
+        code_facts: Facts::NONE,
+        stack_facts: Facts::NONE,
+        cgroup_facts: [0; MAX_TESTS],
+        cgroup_facts_len: 0,
+        max_stack: 0,
+        task_start_offset: 0,
+        mapping_flags_offset: 0,
     };
 }
 
@@ -51,4 +78,15 @@ pub struct DropCounters {
     pub samples: u64,
     pub period: u64,
     padding: [u64; 6],
+}
+
+/// The program's working memory on one CPU.
+#[repr(C)]
+pub struct Scratch {
+    pub values: Values,
+    pub frames: [u64; MAX_FRAMES],
+    pub depth: u64,
+    pub frames_left: u64,
+    pub mappings: u64,
+    pub saw_unknown: u64,
 }

@@ -10,4 +10,6 @@ pub mod field;
 #[doc(hidden)]
 pub mod kernel;
 #[doc(hidden)]
+pub mod names;
+#[doc(hidden)]
 pub mod program;

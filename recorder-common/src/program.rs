@@ -113,8 +113,8 @@ impl Program {
         for step in self.steps.iter().take(self.len as usize) {
             match step.operation {
                 Operation::Test => {
-                    let (value, known) = values.get(step.slot);
-                    let outside = exceeds((value & step.mask).wrapping_sub(step.low), step.span);
+                    let (value, known) = values.get(step.slot, step.mask);
+                    let outside = exceeds(value.wrapping_sub(step.low), step.span);
                     let holds = outside ^ 1 ^ u64::from(step.negated);
                     may = may << 1 | holds | (known ^ 1);
                     must = must << 1 | holds & known;
@@ -161,7 +161,7 @@ mod tests {
         for step in [is_one(Field::Cpu), is_one(Field::Pid), join, Step::require(7)] {
             program.push(step).unwrap();
         }
-        let mut values = Values::UNKNOWN;
+        let mut values = Values::default();
         cpu.into_iter().for_each(|cpu| values.set(Field::Cpu, cpu));
         pid.into_iter().for_each(|pid| values.set(Field::Pid, pid));
         program.evaluate(&values)

@@ -29,6 +29,15 @@ impl Context {
         self.word::<176, 280>()
     }
 
+    /// By the code segment's privilege level, or the exception level.
+    #[inline(always)]
+    pub fn in_user_space(self) -> bool {
+        match self.architecture {
+            Architecture::X86_64 => self.load::<136>() & 3 != 0,
+            Architecture::Aarch64 => self.load::<264>() & 0xf == 0,
+        }
+    }
+
     /// The address of the kernel's `perf_sample_data`. Behind the view that the verifier presents,
     /// the context is three pointers: registers, sample and event.
     #[inline(always)]

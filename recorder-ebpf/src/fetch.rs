@@ -1,6 +1,7 @@
 //! Gathers the fields that the filter tests.
 
-use aya_ebpf::helpers::generated::bpf_get_current_cgroup_id;
+use aya_ebpf::bindings::bpf_pidns_info;
+use aya_ebpf::helpers::generated::{bpf_get_current_cgroup_id, bpf_get_ns_current_pid_tgid};
 use aya_ebpf::helpers::{
     bpf_get_current_pid_tgid, bpf_get_current_uid_gid, bpf_get_smp_processor_id,
 };
@@ -15,6 +16,21 @@ const LOW_HALF: u64 = u32::MAX as u64;
 pub fn cpu() -> u32 {
     // SAFETY: the helper has no preconditions.
     unsafe { bpf_get_smp_processor_id() }
+}
+
+/// The pid and tid that the recorder sees. In a pid namespace, only for tasks of that very one.
+#[inline(always)]
+pub fn task_ids(settings: &Settings) -> Option<(u32, u32)> {
+    let [device, inode] = settings.pid_namespace;
+    if inode == 0 {
+        let both = bpf_get_current_pid_tgid();
+        return Some(((both >> 32) as u32, both as u32));
+    }
+    let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
+    // SAFETY: the struct is as large as is said.
+    let status =
+        unsafe { bpf_get_ns_current_pid_tgid(device, inode, &mut ids, size_of_val(&ids) as u32) };
+    (status == 0).then_some((ids.tgid, ids.pid))
 }
 
 #[inline(always)]
@@ -32,10 +48,14 @@ pub fn direct_fields(context: Context, settings: &Settings, values: &mut Values)
     if wanted(Field::Cpu) {
         values.set(Field::Cpu, cpu().into());
     }
-    if wanted(Field::Pid) || wanted(Field::Tid) {
-        let both = bpf_get_current_pid_tgid();
-        values.set(Field::Pid, both >> 32);
-        values.set(Field::Tid, both & LOW_HALF);
+    if wanted(Field::Mode) {
+        values.set(Field::Mode, 1 + u64::from(context.in_user_space()));
+    }
+    if (wanted(Field::Pid) || wanted(Field::Tid))
+        && let Some((pid, tid)) = task_ids(settings)
+    {
+        values.set(Field::Pid, pid.into());
+        values.set(Field::Tid, tid.into());
     }
     if wanted(Field::Uid) || wanted(Field::Gid) {
         let both = bpf_get_current_uid_gid();

@@ -10,6 +10,11 @@ mod context;
 mod fetch;
 #[cfg(target_arch = "bpf")]
 mod filter;
+#[cfg(target_arch = "bpf")]
+mod names;
+
+#[cfg(target_arch = "bpf")]
+use filter::settings;
 
 #[cfg(target_arch = "bpf")]
 #[unsafe(no_mangle)]

@@ -15,6 +15,8 @@ use crate::format::side_band::Encoder;
 #[derive(Clone, Copy, Default)]
 struct Share {
     count: u64,
+    /// By a tracepoint's event filter.
+    filtered: u64,
     lost: u64,
     missed_ticks: u64,
 }
@@ -43,7 +45,8 @@ impl Accounts {
     }
 
     /// Writes the drops and losses since the last call, and nothing if there were none. Reading a
-    /// counter interrupts its CPU, so until `closing` that happens only where a ring was full.
+    /// counter interrupts its CPU, so until `closing` that happens only where a ring was full
+    /// or an event filter is at work.
     pub fn settle(
         &mut self,
         books: &Books,
@@ -53,7 +56,9 @@ impl Accounts {
         out: &mut BytesMut,
     ) -> Result<()> {
         for ring in rings.samples.iter_mut().chain(&mut rings.side_band) {
-            if std::mem::take(&mut ring.disturbed) || closing {
+            let has_event_filter =
+                ring.writers.iter().any(|&event| books.plan.events[event].event_filter().is_some());
+            if std::mem::take(&mut ring.disturbed) || has_event_filter || closing {
                 self.read_ring(books, ring, closing)?;
             }
         }
@@ -65,9 +70,13 @@ impl Accounts {
                 put_increment(out, index, Counter::SIDE_BAND_LOST, newly_lost);
                 continue;
             }
-            let drops = books.filters[index].as_ref().map(KernelFilter::drops).unwrap_or_default();
-            let written = std::mem::replace(&mut account.written_drops, drops);
             let event = &books.events[index];
+            let drops =
+                books.filters[index].as_ref().map(KernelFilter::drops).unwrap_or_else(|| {
+                    let hits = sum(|share| share.filtered);
+                    Drops { samples: hits / event.attr.period_or_freq, period: hits }
+                });
+            let written = std::mem::replace(&mut account.written_drops, drops);
             let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(time) };
             encoder.lost(newly_lost);
             encoder.filtered(drops.samples - written.samples);
@@ -108,6 +117,7 @@ impl Accounts {
             };
             share.lost = share.lost.max(lost);
             share.count = share.count.max(reading.count);
+            share.filtered = share.filtered.max(reading.filtered);
             if closing || !ring.may_owe_a_report {
                 share.missed_ticks = reading.lost.saturating_sub(share.lost);
             }

@@ -53,9 +53,11 @@ impl Hierarchy {
         format!("there is no cgroup `{name}` under {}; {hint}", self.mount.display())
     }
 
-    /// A cgroup's id is the inode number of its folder.
-    pub fn id(&self, name: &str) -> Result<u64> {
-        Ok(self.dir(name)?.metadata()?.ino())
+    /// A cgroup's id, which is the inode number of its folder, and its path from the root.
+    pub fn identify(&self, name: &str) -> Result<(u64, String)> {
+        let dir = self.dir(name)?.canonicalize()?;
+        let path = Path::new("/").join(dir.strip_prefix(self.mount.canonicalize()?)?);
+        Ok((dir.metadata()?.ino(), path.to_string_lossy().into()))
     }
 
     pub fn open(&self, name: &str) -> Result<File> {

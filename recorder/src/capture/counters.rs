@@ -14,10 +14,12 @@ use super::refusal;
 use super::rings::{Rings, Watched};
 use super::sys::{EventFd, Reading, Subject};
 use crate::format::Tid;
-use crate::format::attr::{Attr, Flags, ReadFormat, pmu, software};
+use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, pmu, software};
 
 struct Descriptor {
     fd: EventFd,
+    /// Counts every hit, where an event filter keeps some from being counted by `fd`.
+    twin: Option<EventFd>,
     id: u64,
     cpu: u32,
 }
@@ -84,7 +86,8 @@ impl Counters {
         wiring: &Wiring,
     ) -> Result<(), Failure> {
         for (index, event) in plan.events.iter_mut().enumerate() {
-            let PlannedEvent { spec, leader, cgroup, .. } = event;
+            let PlannedEvent { spec, leader, cgroup, filter, .. } = event;
+            let event_filter = filter.as_ref().and_then(|filter| filter.event_filter.as_deref());
             let subject = cgroup.as_ref().map_or(subject, |dir| Subject::Cgroup(dir.as_fd()));
             for Watched { ring, .. } in
                 wiring.rings.all().filter(|ring| ring.writers.contains(&index))
@@ -111,8 +114,28 @@ impl Counters {
                 if let Some(filter) = &wiring.filters[index] {
                     fd.attach(filter.program()).map_err(failed("attach the filter to"))?;
                 }
+                let twin = event_filter.map(|text| {
+                    fd.set_filter(text).map_err(failed("set the filter of"))?;
+                    // In the same group, so that the two start and stop together.
+                    let flags = spec.attr.flags
+                        - (Flags::DISABLED
+                            | Flags::ENABLE_ON_EXEC
+                            | Flags::PINNED
+                            | Flags::EXCLUSIVE);
+                    let counting = Attr {
+                        flags,
+                        period_or_freq: 0,
+                        sample_type: SampleType::empty(),
+                        user_regs: 0,
+                        intr_regs: 0,
+                        ..spec.attr
+                    };
+                    EventFd::open(&counting, subject, ring.cpu, leader.or(Some(&fd)))
+                        .map_err(failed("count"))
+                });
+                let twin = twin.transpose()?;
                 let id = fd.id().map_err(failed("identify"))?;
-                self.0[index].push(Descriptor { fd, id, cpu: ring.cpu });
+                self.0[index].push(Descriptor { fd, twin, id, cpu: ring.cpu });
             }
         }
         Ok(())
@@ -142,8 +165,15 @@ impl Counters {
     pub fn read(&self, event: usize, cpu: u32) -> Result<Reading> {
         let mut total = Reading::default();
         for descriptor in self.0[event].iter().filter(|descriptor| descriptor.cpu == cpu) {
-            let reading = descriptor.fd.read().context("cannot read an event's count")?;
-            total = Reading { count: total.count + reading.count, lost: total.lost + reading.lost };
+            // The twin is read first, so that a hit in between is never taken for a filtered one.
+            let all = descriptor.twin.as_ref().map(EventFd::read).transpose();
+            let (all, passed) = all
+                .and_then(|all| Ok((all, descriptor.fd.read()?)))
+                .context("cannot read an event's count")?;
+            let filtered = all.map_or(0, |all| all.count.saturating_sub(passed.count));
+            total.count += passed.count + filtered;
+            total.filtered += filtered;
+            total.lost += passed.lost;
         }
         Ok(total)
     }

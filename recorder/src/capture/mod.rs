@@ -6,10 +6,12 @@ mod counters;
 pub mod cpus;
 mod ebpf;
 mod events;
+mod explain;
 mod host;
 mod limits;
 pub mod options;
 mod pipeline;
+mod placement;
 mod plan;
 mod procfs;
 mod refusal;
@@ -17,7 +19,7 @@ mod ring;
 mod rings;
 mod session;
 mod shared;
-mod sink;
+mod stage;
 mod synthesize;
 pub mod sys;
 mod target;
@@ -26,15 +28,15 @@ mod workload;
 
 use anyhow::{Context, Result};
 
+pub use explain::explain;
 use options::Options;
 use plan::Plan;
 use session::Session;
-pub use sink::Written;
 use wait::{Signals, Stop};
 pub use workload::Ending;
 use workload::Workload;
 
-use crate::output::Output;
+use crate::store::{Output, Written};
 
 /// Records until the command or the target ends, the time is up or a signal comes. `report` runs
 /// as soon as the file is finished. Returns how the recorder should end.

@@ -1,11 +1,9 @@
 //! Decides which events to open and with what attrs, before anything is started.
 
 use std::fs::File;
-use std::rc::Rc;
 
 use anyhow::{Result, ensure};
-use log::{debug, info, warn};
-use recorder_common::field::Field;
+use log::{info, warn};
 use rustix::io::Errno;
 
 use super::cgroup::Hierarchy;
@@ -13,8 +11,8 @@ use super::cpus::CpuList;
 use super::events::{self, Group, Pmus, Spec};
 use super::limits::kernel_setting;
 use super::options::{Options, Rate, Tasks};
+use super::placement::Placement;
 use super::sys::{EventFd, Subject};
-use crate::filter::{Filter, Scope, terms};
 use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, pmu, software};
 
 const DEFAULT_FREQUENCY: u64 = 4000;
@@ -34,7 +32,45 @@ pub struct PlannedEvent {
     /// The index of the event that leads this one's group, unless that is this one.
     pub leader: Option<usize>,
     pub cgroup: Option<File>,
-    pub filter: Option<Rc<Filter>>,
+    pub filter: Option<Placement>,
+    /// The sample fields that only the filter asked for.
+    pub fields_for_filter: SampleType,
+}
+
+impl PlannedEvent {
+    fn new(spec: Spec, role: Role, cpus: CpuList) -> Self {
+        Self {
+            spec,
+            role,
+            cpus,
+            leader: None,
+            cgroup: None,
+            filter: None,
+            fields_for_filter: SampleType::empty(),
+        }
+    }
+
+    pub fn event_filter(&self) -> Option<&str> {
+        self.filter.as_ref()?.event_filter.as_deref()
+    }
+
+    fn set_filter(&mut self, texts: &[String]) -> Result<()> {
+        let placement = Placement::new(texts, &self.spec)?;
+        let attr = &mut self.spec.attr;
+        // Where either of two bits will do, the lower one is the plainer.
+        let lacking = placement
+            .filter
+            .needs()
+            .filter_map(|need| need.bits)
+            .filter(|&bits| !attr.samples(bits));
+        self.fields_for_filter = lacking.filter_map(|bits| bits.iter().next()).collect();
+        attr.sample_type |= self.fields_for_filter;
+        if attr.samples(SampleType::WEIGHT_STRUCT) {
+            attr.sample_type -= SampleType::WEIGHT;
+        }
+        self.filter = Some(placement);
+        Ok(())
+    }
 }
 
 pub struct Plan {
@@ -42,16 +78,6 @@ pub struct Plan {
     pub events: Vec<PlannedEvent>,
     pub online: CpuList,
     pub sample_cpus: CpuList,
-}
-
-struct ThisMachine;
-
-impl Scope for ThisMachine {
-    fn cgroup_id(&self, path: &str) -> Result<u64, String> {
-        Hierarchy::find()
-            .and_then(|hierarchy| hierarchy.id(path))
-            .map_err(|error| error.to_string())
-    }
 }
 
 impl Plan {
@@ -65,9 +91,7 @@ impl Plan {
                 Some(text) => events::parse(text, &pmus)?,
                 None => default_event(&pmus, &plan.online)?,
             };
-            let filter =
-                (!choice.filters.is_empty()).then(|| Filter::new(&choice.filters, &ThisMachine));
-            plan.add_groups(groups, filter.transpose()?.map(Rc::new), options)?;
+            plan.add_groups(groups, &choice.filters, options)?;
         }
         plan.confine_to_cgroups(&options.target.cgroups)?;
         if options.sampling.switch_events {
@@ -80,7 +104,7 @@ impl Plan {
     fn add_groups(
         &mut self,
         groups: Vec<Group>,
-        filter: Option<Rc<Filter>>,
+        filters: &[String],
         options: &Options,
     ) -> Result<()> {
         let (before, name) = (self.events.len(), groups[0][0].name.clone());
@@ -90,17 +114,14 @@ impl Plan {
             let leader = self.events.len();
             for mut spec in group.into_iter().filter(|_| !cpus.is_empty()) {
                 let leader = (self.events.len() != leader).then_some(leader);
-                configure_sampling(&mut spec, filter.as_deref(), options)?;
+                configure_sampling(&mut spec, options)?;
                 configure_start(&mut spec.attr, Role::Samples, leader.is_none(), options);
-                let (cpus, filter) = (cpus.clone(), filter.clone());
-                self.events.push(PlannedEvent {
-                    spec,
-                    role: Role::Samples,
-                    cpus,
-                    leader,
-                    cgroup: None,
-                    filter,
-                });
+                let mut event =
+                    PlannedEvent { leader, ..PlannedEvent::new(spec, Role::Samples, cpus.clone()) };
+                if !filters.is_empty() {
+                    event.set_filter(filters)?;
+                }
+                self.events.push(event);
             }
         }
         ensure!(
@@ -154,15 +175,7 @@ impl Plan {
         configure_start(&mut attr, role, true, options);
         // A task can map a library on one CPU and be sampled on another.
         let cpus = if role == Role::SideBand { &self.online } else { &self.sample_cpus }.clone();
-        let spec = Spec::new("dummy:u", attr);
-        self.events.push(PlannedEvent {
-            spec,
-            role,
-            cpus,
-            leader: None,
-            cgroup: None,
-            filter: None,
-        });
+        self.events.push(PlannedEvent::new(Spec::new("dummy:u", attr), role, cpus));
     }
 
     /// The sets of events that share a ring on each CPU. Besides the side-band, software events of
@@ -244,7 +257,7 @@ fn configure_start(attr: &mut Attr, role: Role, leads: bool, options: &Options) 
     attr.read_format = ReadFormat::LOST;
 }
 
-fn configure_sampling(spec: &mut Spec, filter: Option<&Filter>, options: &Options) -> Result<()> {
+fn configure_sampling(spec: &mut Spec, options: &Options) -> Result<()> {
     let sampling = &options.sampling;
     let Spec { name, attr, .. } = spec;
     ensure!(!attr.is_dummy(), "`{name}` takes no samples; name another event");
@@ -278,18 +291,6 @@ fn configure_sampling(spec: &mut Spec, filter: Option<&Filter>, options: &Option
             attr.period_or_freq
         );
         attr.period_or_freq = 1;
-    }
-    for term in filter.map(Filter::terms).unwrap_or_default() {
-        // A fixed period is in the attr, and asking for it in samples can change the rate.
-        if let Some(bit) = terms::sample_bit(term.field).filter(|_| term.field != Field::Period) {
-            if !attr.samples(bit) {
-                debug!("recording `{}` in the samples of {name}, for its filter", term.names[0]);
-            }
-            attr.sample_type |= bit;
-        }
-    }
-    if attr.samples(SampleType::WEIGHT_STRUCT) {
-        attr.sample_type -= SampleType::WEIGHT;
     }
     Ok(())
 }

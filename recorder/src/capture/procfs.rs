@@ -25,7 +25,10 @@ pub fn threads(pid: Pid) -> Vec<Tid> {
 pub fn thread_name(tid: Tid) -> Option<Vec<u8>> {
     let mut name = fs::read(format!("/proc/{}/comm", tid.0)).ok()?;
     name.pop();
-    // Kernel workers show more than the 15 bytes that their samples' records carry.
+    // Kernel threads show more here than their real name, which a worker's current job is not in.
+    let job =
+        name.iter().position(|byte| b"-+".contains(byte)).filter(|_| name.starts_with(b"kworker/"));
+    name.truncate(job.unwrap_or(name.len()));
     name.truncate(15);
     Some(name)
 }

@@ -6,12 +6,12 @@ use log::warn;
 
 use super::accounts::{Accounts, Books};
 use super::counters::{Counters, Wiring};
-use super::ebpf::KernelFilter;
+use super::ebpf::{KernelFilter, KernelTypes};
 use super::options::{Clock, Options, Tasks};
 use super::pipeline::Pipeline;
 use super::plan::{Plan, PlannedEvent, Role};
 use super::rings::Rings;
-use super::sink::{FileSink, Written};
+use super::stage::{Stage, StagePlan};
 use super::synthesize::{self, Synthesizer};
 use super::{host, limits, target};
 use crate::format::attr::Flags;
@@ -19,12 +19,17 @@ use crate::format::events::Events;
 use crate::format::note::{FORMAT_VERSION, Note};
 use crate::format::record::{Kind, put_record};
 use crate::format::side_band::{Comm, Encoder};
-use crate::format::{Pid, Tid};
+use crate::format::{Header, Pid, Tid};
+use crate::store::{FileSink, Sink, Written};
 
-/// Descriptors besides the events': the runtime's, the filters' maps, and files read on the way.
+/// Descriptors besides the events': the runtime's, and files read on the way.
 const SPARE_DESCRIPTORS: usize = 24;
+const DESCRIPTORS_PER_FILTER: usize = 20;
 /// How often to start over because the target made a thread while its events were being opened.
 const ATTACH_ATTEMPTS: usize = 3;
+
+/// More than their ring holds, so that a flood cannot keep the drain from its work.
+const MAX_NUDGES: usize = 1 << 13;
 
 pub struct Session {
     plan: Plan,
@@ -39,6 +44,50 @@ pub struct Session {
     clock: Clock,
     /// Whether records were passed on since the last round mark.
     round_is_open: bool,
+    /// A stage holds records back for a round, so it needs a mark even after an empty one.
+    has_stage: bool,
+}
+
+fn load_filters(plan: &Plan) -> Result<Vec<Option<KernelFilter>>> {
+    let types = KernelTypes::default();
+    let load = |event: &PlannedEvent| {
+        let placement = event.filter.as_ref().filter(|placement| placement.uses_ebpf());
+        placement
+            .map(|placement| KernelFilter::load(&placement.filter, &event.spec, &types))
+            .transpose()
+    };
+    plan.events.iter().map(load).collect()
+}
+
+fn stage_plan(plan: &Plan, filters: &mut [Option<KernelFilter>]) -> StagePlan {
+    let publishers = filters
+        .iter_mut()
+        .enumerate()
+        .filter_map(|(event, filter)| Some((event, filter.as_mut()?.publisher.take()?)));
+    StagePlan {
+        filters: plan
+            .events
+            .iter()
+            .map(|event| event.filter.as_ref()?.in_userspace.clone())
+            .collect(),
+        publishers: publishers.collect(),
+        cpus: plan.online.index_bound(),
+    }
+}
+
+fn start_pipeline(
+    options: &Options,
+    file: std::fs::File,
+    header: Header,
+    stage: Option<StagePlan>,
+) -> Result<Pipeline> {
+    let sink = Box::new(FileSink::new(options.output.clone(), file, header.clone())?);
+    Pipeline::start(move || -> Box<dyn Sink> {
+        match stage {
+            Some(plan) => Box::new(Stage::new(plan, header, sink)),
+            None => sink,
+        }
+    })
 }
 
 impl Session {
@@ -51,18 +100,21 @@ impl Session {
     ) -> Result<Self> {
         let (tasks, clock) = (&options.target.tasks, options.sampling.clock);
         let mut threads = tasks.threads(command)?;
-        let per_thread: usize = plan.events.iter().map(|event| event.cpus.len()).sum();
-        let fixed =
-            SPARE_DESCRIPTORS + plan.events.len() * 3 + plan.online.len() * plan.lanes().len() * 2;
+        let per_thread: usize = plan
+            .events
+            .iter()
+            .map(|event| event.cpus.len() * (1 + usize::from(event.event_filter().is_some())))
+            .sum();
+        let fixed = SPARE_DESCRIPTORS
+            + plan.events.iter().filter(|event| event.filter.is_some()).count()
+                * DESCRIPTORS_PER_FILTER
+            + plan.online.len() * plan.lanes().len() * 2;
         let reserve = |threads: &Option<Vec<Tid>>| {
             limits::reserve_descriptors(fixed + per_thread * threads.as_ref().map_or(1, Vec::len))
         };
         reserve(&threads)?;
 
-        let load = |event: &PlannedEvent| {
-            event.filter.as_ref().map(|filter| KernelFilter::load(filter, &event.spec)).transpose()
-        };
-        let filters = plan.events.iter().map(load).collect::<Result<Vec<_>>>()?;
+        let mut filters = load_filters(&plan)?;
         let mut rings = Rings::map(&plan, options.rings, clock)?;
         let wiring = Wiring {
             rings: &rings,
@@ -94,8 +146,12 @@ impl Session {
         let header = host::header(&plan, &counters, clock)?;
         let events = header.events.clone();
         rings.learn_ids(&events);
-        let sink = FileSink::new(options.output.clone(), file, header)?;
-        let pipeline = Pipeline::start(move || Box::new(sink))?;
+        let has_stage = plan
+            .events
+            .iter()
+            .any(|event| event.filter.as_ref().is_some_and(|filter| filter.in_userspace.is_some()));
+        let stage = has_stage.then(|| stage_plan(&plan, &mut filters));
+        let pipeline = start_pipeline(options, file, header, stage)?;
         let accounts = Accounts::new(&plan);
         Ok(Self {
             plan,
@@ -108,6 +164,7 @@ impl Session {
             threads,
             clock,
             round_is_open: false,
+            has_stage,
         })
     }
 
@@ -119,7 +176,7 @@ impl Session {
         })?;
         Note::Begin { version: FORMAT_VERSION }.put(&mut self.pipeline.batch);
         for (event, planned) in self.plan.events.iter().enumerate() {
-            for text in planned.filter.iter().flat_map(|filter| &filter.texts) {
+            for text in planned.filter.iter().flat_map(|placement| &placement.filter.texts) {
                 Note::Filter { event, text: text.as_bytes() }.put(&mut self.pipeline.batch);
             }
         }
@@ -146,7 +203,9 @@ impl Session {
             }
         }
         put_record(&mut self.pipeline.batch, Kind::FINISHED_INIT, 0, |_| {});
-        self.pipeline.send();
+        self.pipeline.send(Some(0));
+        // The stage tells the kernel of its own symbols now, before they are sampled.
+        self.pipeline.catch_up();
         let starts_now = options.schedule.toggles.is_empty();
         self.counters.set_enabled(&self.plan, true, |event| starts_now && !waits_for_exec(event))
     }
@@ -182,20 +241,21 @@ impl Session {
     }
 
     fn drain_rings(&mut self, regardless: bool) -> bool {
+        let began = Clock::MONOTONIC.now_ns();
         self.drain_side_band();
         for ring in &mut self.rings.samples {
             if self.pipeline.is_congested() && !regardless {
-                self.pipeline.send();
+                self.pipeline.send(None);
                 return false;
             }
             ring.drain_samples(&mut self.pipeline.batch);
             self.round_is_open |= !self.pipeline.batch.is_empty();
             self.pipeline.send_if_large();
         }
-        if std::mem::take(&mut self.round_is_open) {
+        if std::mem::take(&mut self.round_is_open) || self.has_stage {
             put_record(&mut self.pipeline.batch, Kind::FINISHED_ROUND, 0, |_| {});
         }
-        self.pipeline.send();
+        self.pipeline.send(Some(began));
         true
     }
 
@@ -223,6 +283,13 @@ impl Session {
         Note::End.put(&mut self.pipeline.batch);
         self.print_reasons();
         self.pipeline.finish()
+    }
+
+    /// The kernel nudges again only once the earlier nudges are consumed.
+    pub fn consume_nudges(&mut self) {
+        for filter in self.filters.iter_mut().flatten() {
+            std::iter::from_fn(|| filter.nudges.next().map(drop)).take(MAX_NUDGES).for_each(drop);
+        }
     }
 
     pub fn print_reasons(&mut self) {

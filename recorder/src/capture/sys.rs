@@ -30,6 +30,8 @@ pub enum Subject<'a> {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reading {
     pub count: u64,
+    /// The part of the count that an event filter turned away.
+    pub filtered: u64,
     /// `PERF_FORMAT_LOST`.
     pub lost: u64,
 }
@@ -97,6 +99,13 @@ impl EventFd {
         check(unsafe { ioctls::SET_OUTPUT(self.raw(), owner.raw()) }).map(drop)
     }
 
+    /// Sets a tracepoint's event filter, which hides the other hits from this event alone.
+    pub fn set_filter(&self, text: &str) -> Result<(), Errno> {
+        let text = std::ffi::CString::new(text).map_err(|_| Errno::INVAL)?;
+        // SAFETY: the call only reads the string, which ends in a NUL.
+        check(unsafe { ioctls::SET_FILTER(self.raw(), text.as_ptr().cast_mut()) }).map(drop)
+    }
+
     pub fn attach(&self, program: BorrowedFd) -> Result<(), Errno> {
         // SAFETY: the argument is an open descriptor.
         check(unsafe { ioctls::SET_BPF(self.raw(), program.as_raw_fd() as u32) }).map(drop)
@@ -106,11 +115,12 @@ impl EventFd {
     pub fn read(&self) -> Result<Reading, Errno> {
         let mut words = [0u64; 2];
         rustix::io::read(&self.0, zerocopy::IntoBytes::as_mut_bytes(&mut words))?;
-        Ok(Reading { count: words[0], lost: words[1] })
+        Ok(Reading { count: words[0], filtered: 0, lost: words[1] })
     }
 }
 
 impl Clock {
+    pub const MONOTONIC: Self = Self(libc::CLOCK_MONOTONIC);
     pub const REALTIME: Self = Self(libc::CLOCK_REALTIME);
 
     pub fn now_ns(self) -> u64 {

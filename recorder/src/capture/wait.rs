@@ -18,7 +18,9 @@ use super::workload::{Ending, Workload};
 
 /// The longest that a record stays in its ring, or a drop goes unwritten.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
-const CONGESTION_RETRY: Duration = Duration::from_millis(2);
+const RETRY_DELAY: Duration = Duration::from_micros(500);
+const NUDGE_PAUSES: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(2)..=Duration::from_millis(50);
 /// Ctrl-C reaches the command too. It gets this long to act before it is told again.
 const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
 /// A command that ignores INT or HUP gets TERM after this.
@@ -83,6 +85,34 @@ impl Readiness {
     }
 }
 
+/// The kernel's calls to update its tables. While they keep coming, they are heeded less and less
+/// often: some samples, such as those of JIT code, can never be decided in the kernel.
+struct Nudges {
+    readiness: Readiness,
+    pause: Duration,
+    resume: Instant,
+}
+
+impl Nudges {
+    fn new(readiness: Readiness) -> Self {
+        Self { readiness, pause: *NUDGE_PAUSES.start(), resume: Instant::now() }
+    }
+
+    async fn next(&mut self) {
+        if Instant::now() < self.resume {
+            sleep_until(self.resume).await;
+        }
+        self.readiness.any().await;
+        let was_waiting = self.resume.elapsed() < self.pause;
+        self.pause = if was_waiting {
+            self.pause.mul_f32(1.25).min(*NUDGE_PAUSES.end())
+        } else {
+            *NUDGE_PAUSES.start()
+        };
+        self.resume = Instant::now() + self.pause;
+    }
+}
+
 async fn until(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => sleep_until(deadline).await,
@@ -101,6 +131,9 @@ pub async fn record(
     let logs = Readiness::new(
         session.filters.iter().flatten().flat_map(|filter| &filter.reasons).map(AsFd::as_fd),
     )?;
+    let mut nudges = Nudges::new(Readiness::new(
+        session.filters.iter().flatten().map(|filter| filter.nudges.as_fd()),
+    )?);
     let command = Readiness::new(workload.map(|workload| workload.exit.as_fd()))?;
     let start = Instant::now();
     let mut toggles = schedule
@@ -116,6 +149,7 @@ pub async fn record(
     // A ring that reached its watermark before it was watched will not say so again.
     let mut retry = Some(start);
     while !session.pipeline.has_failed() {
+        let mut follow_up = false;
         tokio::select! {
             biased;
             signal = signals.next() => return Ok(Stop::Signalled(signal)),
@@ -134,11 +168,16 @@ pub async fn record(
                 }
                 session.settle(false)?;
             }
+            () = nudges.next() => {
+                session.consume_nudges();
+                // The stage acts on a round once it has seen the next.
+                follow_up = true;
+            }
             () = rings.any() => {}
             () = until(retry) => {}
             () = logs.any() => session.print_reasons(),
         }
-        retry = (!session.drain()).then(|| Instant::now() + CONGESTION_RETRY);
+        retry = (!session.drain() || follow_up).then(|| Instant::now() + RETRY_DELAY);
     }
     Ok(Stop::Done)
 }

@@ -46,7 +46,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let mut profile = Profile::new(args.sources.sources()?, Breakdown::default());
-    let (header, summary) = args.input.open()?.read(&mut args.select.apply(&mut profile), true)?;
+    let (header, summary) = args.select.read(&args.input, &args.sources, &mut profile, true)?;
     ledger::warnings(&header, &summary.ledger).iter().for_each(|warning| warn!("{warning}"));
     let symbols = &profile.machine.symbols;
     let is_searched = |place: &Place| {

@@ -12,6 +12,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use log::warn;
 
 use crate::format::{Header, Reader, Summary, Visitor};
+use crate::profile::sieve::Sieve;
 use crate::symbols::Sources;
 use crate::symbols::image::open_regular;
 use crate::views::select::{Selected, TimeRanges};
@@ -72,11 +73,36 @@ pub struct SelectArgs {
     /// Use only the samples from START to STOP, in seconds; either may be left out
     #[arg(long, value_name = "START,STOP")]
     pub time: Option<TimeRanges>,
+    /// Use only the samples that satisfy EXPR
+    #[arg(long, value_name = "EXPR")]
+    filter: Vec<String>,
 }
 
 impl SelectArgs {
-    pub fn apply<'a, V>(&'a self, inner: &'a mut V) -> Selected<'a, V> {
-        Selected { time: self.time.as_ref(), inner }
+    /// Reads the chosen samples. The ledger counts those that `--filter` drops as filtered.
+    pub fn read(
+        &self,
+        input: &InputArgs,
+        sources: &SymbolArgs,
+        inner: &mut impl Visitor,
+        may_draw: bool,
+    ) -> Result<(Header, Summary)> {
+        let sieve = (!self.filter.is_empty())
+            .then(|| Sieve::for_recording(sources.sources()?, &self.filter))
+            .transpose()?;
+        let mut selected = Selected { time: self.time.as_ref(), sieve, inner };
+        let (header, mut summary) = input.open()?.read(&mut selected, may_draw)?;
+        if let Some(mut sieve) = selected.sieve {
+            sieve.learn_events(&header)?;
+            sieve.take_drops().for_each(|(event, dropped)| {
+                summary.ledger.refilter(event, dropped.samples, dropped.period)
+            });
+            for event in 0..header.events.len() {
+                self.filter.iter().for_each(|text| summary.ledger.add_filter(event, text));
+            }
+            sieve.warnings().for_each(|warning| warn!("{warning}"));
+        }
+        Ok((header, summary))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The command line. Each command turns its flags into types, makes one call and prints.
 
 mod annotate;
+mod filter;
 mod input;
 mod record;
 mod report;
@@ -33,6 +34,9 @@ enum Command {
     /// Show a function's instructions, with the samples that each took
     #[command(after_help = annotate::EXAMPLES)]
     Annotate(Box<annotate::Args>),
+    /// Copy the samples of a recording that satisfy a filter
+    #[command(after_help = filter::EXAMPLES)]
+    Filter(Box<filter::Args>),
 }
 
 fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
@@ -42,6 +46,7 @@ fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
         Command::Report(args) => report::run(&args)?,
         Command::Script(args) => script::run(&args)?,
         Command::Annotate(args) => annotate::run(&args)?,
+        Command::Filter(args) => filter::run(&args)?,
     }
     Ok(Ending::Exited(0))
 }

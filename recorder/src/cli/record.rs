@@ -1,7 +1,8 @@
 //! `recorder record`
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,9 +12,10 @@ use log::{Level, info, log_enabled, warn};
 use super::selection::{EventArgs, TargetArgs};
 use super::values::{self, Toggles};
 use crate::capture::options::{Clock, Options, RingPages, Sampling, Schedule};
-use crate::capture::{self, Ending, Written};
+use crate::capture::{self, Ending};
 use crate::format::attr::SampleType;
-use crate::text::byte_size;
+use crate::store::Written;
+use crate::text::{byte_size, printable};
 use crate::{messages, views};
 
 pub const EXAMPLES: &str = "\
@@ -152,6 +154,9 @@ struct RunArgs {
     /// Record no eBPF program details, which recorder never does
     #[arg(long)]
     no_bpf_event: bool,
+    /// Explain the events and their filters, and record nothing
+    #[arg(long)]
+    dry_run: bool,
     /// Print only warnings and errors
     #[arg(short, long, conflicts_with = "verbose")]
     quiet: bool,
@@ -174,7 +179,7 @@ impl Args {
                 switch_events: fields.switch_events,
                 build_ids: !run.no_buildid,
             },
-            target: target.target(!command.is_empty())?,
+            target: target.target(!command.is_empty() || run.dry_run)?,
             command,
             rings: RingPages { samples: run.mmap_pages, side_band: run.side_band_pages },
             schedule: Schedule { toggles: run.delay.unwrap_or_default().0, duration: run.duration },
@@ -185,17 +190,28 @@ impl Args {
 
 pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
     messages::set_verbosity(args.run.quiet, args.run.verbose);
+    let is_dry_run = args.run.dry_run;
     let options = args.options(matches)?;
-    capture::record(&options, |Written { header, ledger, bytes }| {
-        info!("wrote {} ({})", options.output.display(), byte_size(*bytes));
-        if log_enabled!(Level::Info) {
-            messages::say(
-                &views::ledger::table(header, ledger)
-                    .iter()
-                    .map(|line| format!("  {line}\n"))
-                    .collect::<String>(),
-            );
-        }
-        views::ledger::warnings(header, ledger).iter().for_each(|warning| warn!("{warning}"));
-    })
+    if is_dry_run {
+        let mut out = std::io::stdout();
+        capture::explain(&options)?
+            .iter()
+            .try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
+        return Ok(Ending::Exited(0));
+    }
+    capture::record(&options, |written| announce(&options.output, written))
+}
+
+/// Prints the ledger of a file that was just written.
+pub fn announce(path: &Path, Written { header, ledger, bytes }: &Written) {
+    info!("wrote {} ({})", path.display(), byte_size(*bytes));
+    if log_enabled!(Level::Info) {
+        messages::say(
+            &views::ledger::table(header, ledger)
+                .iter()
+                .map(|line| format!("  {line}\n"))
+                .collect::<String>(),
+        );
+    }
+    views::ledger::warnings(header, ledger).iter().for_each(|warning| warn!("{warning}"));
 }

@@ -17,7 +17,7 @@ Examples:
   recorder report --stats --json";
 
 /// The flags that shape the table, which `--stats` has none of.
-const TABLE_FLAGS: [&str; 14] = [
+const TABLE_FLAGS: [&str; 12] = [
     "sort",
     "children",
     "no_children",
@@ -30,8 +30,6 @@ const TABLE_FLAGS: [&str; 14] = [
     "symbols",
     "inline",
     "time",
-    "symfs",
-    "kallsyms",
 ];
 
 #[derive(clap::Args)]
@@ -121,14 +119,14 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (input, options, mut out) = (args.input.open()?, args.options(), stdout()?);
+    let (options, mut out) = (args.options(), stdout()?);
     let mut profile = (!args.stats && !args.header_only)
         .then(|| args.sources.sources())
         .transpose()?
         .map(|sources| Profile::new(sources, options.breakdown()));
     let (header, summary) = match &mut profile {
-        Some(profile) => input.read(&mut args.select.apply(profile), true)?,
-        None => input.read(&mut stats::CountOnly, true)?,
+        Some(profile) => args.select.read(&args.input, &args.sources, profile, true)?,
+        None => args.select.read(&args.input, &args.sources, &mut stats::CountOnly, true)?,
     };
     profile.iter_mut().for_each(Profile::resolve);
     if args.header || args.header_only {

@@ -111,8 +111,7 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let mut script = Script::new(stdout()?, args.sources.sources()?, &options);
     let may_draw = !std::io::stdout().is_terminal();
-    let (header, summary) =
-        args.input.open()?.read(&mut args.select.apply(&mut script), may_draw)?;
+    let (header, summary) = args.select.read(&args.input, &args.sources, &mut script, may_draw)?;
     script.finish(&header)?;
     if summary.sample_records == 0 {
         warn!("{}", report::why_empty(&header, &summary.ledger));

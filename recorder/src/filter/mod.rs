@@ -1,35 +1,43 @@
 //! The filter language: text to a typed condition to the program that `recorder-common` evaluates.
 
+mod bind;
+mod condition;
 mod error;
+mod needs;
 mod numeric;
+pub mod predicate;
 mod syntax;
 pub mod terms;
 #[cfg(test)]
 mod tests;
 
-use recorder_common::field::Field;
-use recorder_common::program::{Program, Step, Test};
+use recorder_common::field::Facts;
+use recorder_common::program::{Program, Step};
 
+use condition::{Condition, Source};
 pub use error::Error;
 use error::Fault;
-use syntax::{Comparison, Expression, Operator, Shape};
-use terms::{TERMS, Term};
+use predicate::{Predicate, Subject};
+use syntax::{Expression, Shape};
+use terms::Term;
 
 use crate::format::note::MAX_TEXT_BYTES;
-use crate::text::nearest;
+use crate::format::tracing::Tracepoint;
+
+pub struct Cgroup {
+    /// From the root, as CGROUP records give it.
+    pub path: String,
+    /// `None` if only the recording can tell.
+    pub id: Option<u64>,
+}
 
 /// What a filter's words refer to.
 pub trait Scope {
-    /// The id of the cgroup at `path`, or why there is none.
-    fn cgroup_id(&self, path: &str) -> Result<u64, String>;
-}
+    /// The cgroup that the user named, or why there is none.
+    fn cgroup(&self, path: &str) -> Result<Cgroup, String>;
 
-/// An expression with negation pushed down into its tests.
-#[derive(Clone, Debug)]
-enum Condition {
-    Test(&'static Term, Test),
-    All(Vec<Condition>),
-    Any(Vec<Condition>),
+    /// The event's tracepoint, whose fields come before the terms of the same name.
+    fn tracepoint(&self) -> Option<&Tracepoint>;
 }
 
 /// A part of a filter that every kept sample satisfies.
@@ -39,6 +47,44 @@ pub struct Clause {
     condition: Condition,
 }
 
+impl Clause {
+    /// The numeric term of each test that has one.
+    pub fn terms(&self) -> impl Iterator<Item = &'static Term> {
+        self.condition.leaves().into_iter().filter_map(|leaf| match leaf.source {
+            Source::Term(term) => Some(term),
+            Source::Fact(..) => None,
+        })
+    }
+
+    /// The number and the predicate of each other test.
+    pub fn facts(&self) -> impl Iterator<Item = (u8, &Predicate)> {
+        self.condition.leaves().into_iter().filter_map(|leaf| match &leaf.source {
+            Source::Fact(number, predicate) => Some((*number, &**predicate)),
+            Source::Term(_) => None,
+        })
+    }
+
+    /// The clause as it was understood, with every grouping spelled out.
+    pub fn parsed(&self) -> String {
+        self.condition.render(&|leaf| Some(leaf.text.clone())).unwrap_or_default()
+    }
+
+    /// The clause for the kernel's event filter, if it tests only what that can.
+    pub fn for_event_filter(&self) -> Option<String> {
+        self.condition.render(&|leaf| match &leaf.source {
+            Source::Fact(_, predicate) => match &**predicate {
+                Predicate::Field(field, test) => Some(format!(
+                    "{}({})",
+                    if leaf.test.negated { "!" } else { "" },
+                    test.for_event_filter(field)?
+                )),
+                _ => None,
+            },
+            Source::Term(_) => None,
+        })
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Filter {
     /// As the user typed it.
@@ -46,25 +92,38 @@ pub struct Filter {
     pub clauses: Vec<Clause>,
 }
 
+fn parse_each(
+    texts: &[String],
+    mut take: impl FnMut(&str, &Expression) -> Result<(), Fault>,
+) -> Result<(), Error> {
+    let mut tests = 0;
+    texts.iter().try_for_each(|text| {
+        let parsed = if text.len() > MAX_TEXT_BYTES {
+            Err(Fault::new(
+                &(0..0),
+                format!("a filter is at most {} KiB long; shorten it", MAX_TEXT_BYTES >> 10),
+            ))
+        } else {
+            syntax::parse(text, &mut tests)
+        };
+        parsed
+            .and_then(|expression| take(text, &expression))
+            .map_err(|fault| Error { text: text.clone(), fault })
+    })
+}
+
+/// Finds the faults that do not depend on the event.
+pub fn check_syntax(texts: &[String]) -> Result<(), Error> {
+    parse_each(texts, |_, _| Ok(()))
+}
+
 impl Filter {
     /// The filter that keeps what all of `texts` keep.
     pub fn new(texts: &[String], scope: &dyn Scope) -> Result<Self, Error> {
-        let mut filter = Self { texts: texts.to_vec(), clauses: Vec::new() };
-        let mut tests = 0;
-        for text in texts {
-            let parsed = if text.len() > MAX_TEXT_BYTES {
-                let limit = MAX_TEXT_BYTES >> 10;
-                Err(Fault::new(
-                    &(0..0),
-                    format!("a filter is at most {limit} KiB long; shorten it"),
-                ))
-            } else {
-                syntax::parse(text, &mut tests)
-            };
-            parsed
-                .and_then(|expression| filter.add_clauses(text, &expression, scope))
-                .map_err(|fault| Error { text: text.clone(), fault })?;
-        }
+        let (mut filter, mut facts) = (Self { texts: texts.to_vec(), clauses: Vec::new() }, 0);
+        parse_each(texts, |text, expression| {
+            filter.add_clauses(text, expression, scope, &mut facts)
+        })?;
         Ok(filter)
     }
 
@@ -73,93 +132,43 @@ impl Filter {
         text: &str,
         node: &Expression,
         scope: &dyn Scope,
+        facts: &mut usize,
     ) -> Result<(), Fault> {
         if let Shape::All(parts) = &node.shape {
-            return parts.iter().try_for_each(|part| self.add_clauses(text, part, scope));
+            return parts.iter().try_for_each(|part| self.add_clauses(text, part, scope, facts));
         }
-        let condition = Condition::new(node, false, scope)?;
+        let condition = Condition::new(node, false, scope, facts)?;
         self.clauses.push(Clause { text: text[node.span.clone()].to_owned(), condition });
         Ok(())
     }
 
-    /// The term of each test.
-    pub fn terms(&self) -> Vec<&'static Term> {
-        let mut terms = Vec::new();
-        self.clauses.iter().for_each(|clause| clause.condition.collect_terms(&mut terms));
-        terms
+    /// Some of the clauses, or `None` for none. Facts keep their numbers.
+    pub fn only(&self, is_chosen: impl FnMut(&&Clause) -> bool) -> Option<Self> {
+        let clauses: Vec<_> = self.clauses.iter().filter(is_chosen).cloned().collect();
+        (!clauses.is_empty()).then(|| Self { texts: self.texts.clone(), clauses })
+    }
+
+    pub fn terms(&self) -> impl Iterator<Item = &'static Term> {
+        self.clauses.iter().flat_map(Clause::terms)
+    }
+
+    pub fn facts(&self) -> impl Iterator<Item = (u8, &Predicate)> {
+        self.clauses.iter().flat_map(Clause::facts)
+    }
+
+    /// The facts about any of `subjects`.
+    pub fn facts_about(&self, subjects: &[Subject]) -> Facts {
+        let about = self.facts().filter(|(_, predicate)| matches!(predicate, Predicate::Name(subject, _) if subjects.contains(subject)));
+        about.fold(Facts::NONE, |all, (number, _)| all | Facts::only(number))
     }
 
     pub fn program(&self) -> Box<Program> {
-        let mut steps = Vec::new();
-        for (index, clause) in self.clauses.iter().enumerate() {
-            steps.extend(clause.condition.steps());
-            steps.push(Step::require(index as u32));
-        }
         let mut program = Box::new(Program::EMPTY);
-        for step in steps {
-            program.push(step).expect("the parser limits the number of tests");
+        for (index, clause) in self.clauses.iter().enumerate() {
+            for step in clause.condition.steps().into_iter().chain([Step::require(index as u32)]) {
+                program.push(step).expect("the parser limits the number of tests");
+            }
         }
         program
     }
-}
-
-impl Condition {
-    fn new(node: &Expression, negated: bool, scope: &dyn Scope) -> Result<Self, Fault> {
-        let each = |parts: &[Expression]| {
-            parts.iter().map(|part| Self::new(part, negated, scope)).collect::<Result<_, _>>()
-        };
-        Ok(match (&node.shape, negated) {
-            (Shape::Not(inner), _) => Self::new(inner, !negated, scope)?,
-            (Shape::All(parts), false) | (Shape::Any(parts), true) => Self::All(each(parts)?),
-            (Shape::Any(parts), false) | (Shape::All(parts), true) => Self::Any(each(parts)?),
-            (Shape::Test(comparison), _) => {
-                let (term, test) = bind(comparison, scope)?;
-                Self::Test(term, if negated { numeric::negate(test) } else { test })
-            }
-        })
-    }
-
-    fn collect_terms(&self, terms: &mut Vec<&'static Term>) {
-        match self {
-            Self::Test(term, _) => terms.push(term),
-            Self::All(parts) | Self::Any(parts) => {
-                parts.iter().for_each(|p| p.collect_terms(terms))
-            }
-        }
-    }
-
-    /// The longest operand goes first. Every later one is then at most half of the whole, so the
-    /// evaluator's stack grows with the logarithm of the number of tests, however deep they nest.
-    fn steps(&self) -> Vec<Step> {
-        let (parts, join) = match self {
-            Self::Test(_, test) => return vec![Step::test(*test)],
-            Self::All(parts) => (parts, Step::AND),
-            Self::Any(parts) => (parts, Step::OR),
-        };
-        let mut operands: Vec<_> = parts.iter().map(Self::steps).collect();
-        operands.sort_by_key(|steps| std::cmp::Reverse(steps.len()));
-        operands.iter_mut().skip(1).for_each(|steps| steps.push(join));
-        operands.concat()
-    }
-}
-
-fn bind(comparison: &Comparison, scope: &dyn Scope) -> Result<(&'static Term, Test), Fault> {
-    let Comparison { term: name, operator, value } = comparison;
-    let Some(term) = Term::named(&name.text) else {
-        let names = TERMS.iter().flat_map(|term| term.names.iter().copied());
-        let hint = match nearest(&name.text, names.clone()) {
-            Some(nearest) => format!("did you mean `{nearest}`?"),
-            None => format!("the terms are {}", names.collect::<Vec<_>>().join(", ")),
-        };
-        return Err(Fault::new(&name.span, format!("unknown term `{}`; {hint}", name.text)));
-    };
-    let is_id = !value.quoted && crate::quantity::integer(&value.text).is_some();
-    if term.field != Field::Cgroup || is_id {
-        return Ok((term, numeric::test(term, comparison)?));
-    }
-    if !matches!(operator, Operator::Equal | Operator::NotEqual) {
-        return Err(Fault::new(&name.span, "compare a cgroup's path with `==` or `!=`"));
-    }
-    let id = scope.cgroup_id(&value.text).map_err(|why| Fault::new(&value.span, why))?;
-    Ok((term, Test { negated: *operator == Operator::NotEqual, ..numeric::between(term, id, id) }))
 }

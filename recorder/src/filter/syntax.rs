@@ -9,6 +9,8 @@
 //! range = value [(".." | "..=") value]
 //! ```
 
+use std::fmt;
+
 use recorder_common::program::MAX_TESTS;
 
 use super::error::{Fault, Span};
@@ -79,6 +81,34 @@ const OPERATORS: &[(&str, Operator)] = &[
 
 /// Opening and closing quotes, with those that word processors put in.
 const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
+
+impl fmt::Display for Word {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.quoted {
+            write!(f, "\"{}\"", self.text.replace('"', "\\\""))
+        } else {
+            f.write_str(&self.text)
+        }
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { term, operator, value } = self;
+        match operator {
+            Operator::Range { end, inclusive } => {
+                write!(f, "{term} in {value}..{}{end}", if *inclusive { "=" } else { "" })
+            }
+            _ => {
+                let token = OPERATORS
+                    .iter()
+                    .find(|(_, known)| known == operator)
+                    .map_or("", |found| found.0);
+                write!(f, "{term} {token} {value}")
+            }
+        }
+    }
+}
 
 type Parsed<T = Expression> = Result<T, Fault>;
 

@@ -2,8 +2,6 @@
 
 use recorder_common::field::Field;
 
-use crate::format::attr::SampleType;
-
 #[derive(Debug)]
 pub struct Term {
     /// The usual name comes first.
@@ -37,6 +35,7 @@ const fn memory(
 #[rustfmt::skip]
 pub const TERMS: &[Term] = &[
     whole(&["ip"], Field::Ip),
+    Term { symbols: &[("kernel", 1), ("user", 2)], ..whole(&["mode"], Field::Mode) },
     whole(&["pid"], Field::Pid),
     whole(&["tid"], Field::Tid),
     whole(&["id"], Field::Id),
@@ -83,26 +82,4 @@ impl Term {
     pub fn symbol(&self, name: &str) -> Option<u64> {
         self.symbols.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|known| known.1)
     }
-}
-
-/// The bit that makes samples record a field. `None` for `uid` and `gid`, which none can.
-pub fn sample_bit(field: Field) -> Option<SampleType> {
-    Some(match field {
-        Field::Ip => SampleType::IP,
-        Field::Pid | Field::Tid => SampleType::TID,
-        Field::Id => SampleType::IDENTIFIER,
-        Field::Cpu => SampleType::CPU,
-        Field::Time => SampleType::TIME,
-        Field::Period => SampleType::PERIOD,
-        Field::Addr => SampleType::ADDR,
-        Field::PhysAddr => SampleType::PHYS_ADDR,
-        Field::Transaction => SampleType::TRANSACTION,
-        Field::Weight => SampleType::WEIGHT,
-        Field::WeightParts => SampleType::WEIGHT_STRUCT,
-        Field::DataSource => SampleType::DATA_SRC,
-        Field::CodePageSize => SampleType::CODE_PAGE_SIZE,
-        Field::DataPageSize => SampleType::DATA_PAGE_SIZE,
-        Field::Cgroup => SampleType::CGROUP,
-        Field::Uid | Field::Gid => return None,
-    })
 }

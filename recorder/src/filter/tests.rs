@@ -1,13 +1,20 @@
 use recorder_common::field::{Field, Values};
 use recorder_common::program::Verdict;
 
+use super::terms::TERMS;
 use super::*;
 
 struct OneCgroup;
 
 impl Scope for OneCgroup {
-    fn cgroup_id(&self, path: &str) -> Result<u64, String> {
-        (path == "/web").then_some(42).ok_or_else(|| format!("no cgroup {path}"))
+    fn cgroup(&self, path: &str) -> Result<Cgroup, String> {
+        (path == "/web")
+            .then(|| Cgroup { path: path.into(), id: Some(42) })
+            .ok_or_else(|| format!("no cgroup {path}"))
+    }
+
+    fn tracepoint(&self) -> Option<&Tracepoint> {
+        None
     }
 }
 
@@ -16,7 +23,7 @@ fn compile(text: &str) -> Result<Filter, Error> {
 }
 
 fn keeps(text: &str, fields: &[(Field, u64)]) -> bool {
-    let mut values = Values::UNKNOWN;
+    let mut values = Values::default();
     fields.iter().for_each(|&(field, value)| values.set(field, value));
     let verdict = compile(text).unwrap().program().evaluate(&values);
     assert_ne!(verdict, Verdict::Undecided, "{text}");

@@ -17,6 +17,9 @@ use super::sample::Sample;
 
 /// Receives a recording in time order.
 pub trait Visitor {
+    /// Whether a sample that read several counters is delivered once for each.
+    const SPLITS_COUNTERS: bool = true;
+
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()>;
 
     /// Any record but a sample.
@@ -110,9 +113,12 @@ impl Decoder {
     }
 
     #[inline(always)]
-    fn sample(&mut self, header: &Header, sample: &Sample, to: &mut impl Visitor) -> Result<()> {
+    fn sample<V: Visitor>(&mut self, header: &Header, sample: &Sample, to: &mut V) -> Result<()> {
         let attr = sample.attr;
-        if attr.samples(SampleType::READ) && attr.read_format.contains(ReadFormat::ID) {
+        if V::SPLITS_COUNTERS
+            && attr.samples(SampleType::READ)
+            && attr.read_format.contains(ReadFormat::ID)
+        {
             return self.sample_per_counter(header, sample, to);
         }
         self.summary.ledger.keep(sample.event, 1, sample.period);

@@ -1,10 +1,10 @@
 //! The account of every sample, built from records. The recorder feeds it the records that it
 //! writes and a reader those that it reads, so the two agree.
 
-use super::attr::Attr;
-use super::events::Events;
+use super::events::{Event, Events};
 use super::note::{Counter, Note};
 use super::record::{Kind, Record, misc};
+use super::tracing::counts_time;
 
 /// What became of one event's samples.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,6 +12,7 @@ pub struct Tally {
     pub kept: u64,
     pub kept_period: u64,
     pub filtered: u64,
+    pub filtered_in_userspace: u64,
     pub filtered_period: u64,
     pub lost: u64,
     /// How often the kernel paused the event for sampling too fast.
@@ -24,11 +25,16 @@ pub struct Tally {
 }
 
 impl Tally {
+    pub fn filtered_in_kernel(&self) -> u64 {
+        self.filtered.saturating_sub(self.filtered_in_userspace)
+    }
+
     /// Occurrences that the event counted and that are neither kept, filtered nor lost. `None`
     /// unless each occurrence should have been a sample.
-    pub fn unaccounted(&self, attr: &Attr) -> Option<u64> {
+    pub fn unaccounted(&self, event: &Event) -> Option<u64> {
+        let is_checkable = event.attr.samples_every_occurrence() && !counts_time(&event.name);
         let seen = self.kept.saturating_add(self.filtered).saturating_add(self.lost);
-        self.count.filter(|_| attr.samples_every_occurrence()).map(|all| all.saturating_sub(seen))
+        self.count.filter(|_| is_checkable).map(|all| all.saturating_sub(seen))
     }
 }
 
@@ -67,6 +73,20 @@ impl Ledger {
         let tally = entry(&mut self.tallies, event);
         add(&mut tally.kept, samples);
         add(&mut tally.kept_period, period);
+    }
+
+    /// Counts samples that were kept in the file as filtered while reading it.
+    pub fn refilter(&mut self, event: usize, samples: u64, period: u64) {
+        let tally = entry(&mut self.tallies, event);
+        (tally.kept, tally.kept_period) =
+            (tally.kept.saturating_sub(samples), tally.kept_period.saturating_sub(period));
+        add(&mut tally.filtered, samples);
+        add(&mut tally.filtered_in_userspace, samples);
+        add(&mut tally.filtered_period, period);
+    }
+
+    pub fn add_filter(&mut self, event: usize, text: &str) {
+        entry(&mut self.tallies, event).filters.push(text.into());
     }
 
     /// Takes in any record but a sample.
@@ -119,13 +139,12 @@ impl Ledger {
             Note::Begin { version } => self.version = Some(version),
             Note::End => self.finished = true,
             Note::Filter { event, .. } | Note::Add { event, .. } if event >= events.len() => {}
-            Note::Filter { event, text } => {
-                entry(&mut self.tallies, event).filters.push(String::from_utf8_lossy(text).into());
-            }
+            Note::Filter { event, text } => self.add_filter(event, &String::from_utf8_lossy(text)),
             Note::Add { event, counter, amount } => {
                 let tally = entry(&mut self.tallies, event);
                 match counter {
                     Counter::FILTERED_PERIOD => add(&mut tally.filtered_period, amount),
+                    Counter::FILTERED_IN_USERSPACE => add(&mut tally.filtered_in_userspace, amount),
                     Counter::COUNT => add(tally.count.get_or_insert(0), amount),
                     Counter::MISSED_TICKS => add(&mut tally.missed_ticks, amount),
                     Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),

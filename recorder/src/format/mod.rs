@@ -13,6 +13,7 @@ pub mod features;
 mod framer;
 mod header;
 pub mod ledger;
+mod live;
 pub mod note;
 mod order;
 mod reader;
@@ -26,6 +27,7 @@ pub mod writer;
 
 pub use decode::{Summary, Visitor};
 pub use header::Header;
+pub use live::LiveStream;
 pub use reader::Reader;
 
 /// A process id, as the recorder's pid namespace numbers it.

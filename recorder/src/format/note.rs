@@ -26,6 +26,8 @@ impl Counter {
     pub const MISSED_TICKS: Self = Self(3);
     /// Records other than samples that a full ring lost.
     pub const SIDE_BAND_LOST: Self = Self(4);
+    /// How many of the filtered samples were dropped in userspace.
+    pub const FILTERED_IN_USERSPACE: Self = Self(5);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,11 +51,14 @@ pub enum Note<'a> {
 }
 
 impl<'a> Note<'a> {
+    /// Whether the record is a note, of a known kind or not.
+    pub fn is_note(record: Record) -> bool {
+        record.kind() == Kind::EVENT_TYPE && record.body().starts_with(&MAGIC)
+    }
+
     pub fn parse(record: Record<'a>) -> Option<Self> {
-        let mut body = Cursor::new(record.body());
-        if record.kind() != Kind::EVENT_TYPE || body.array()? != MAGIC {
-            return None;
-        }
+        let mut body =
+            Cursor::new(record.body().get(MAGIC.len()..).filter(|_| Self::is_note(record))?);
         let (version, kind, event) = (body.u16()?, body.u16()?, body.u32()? as usize);
         match kind {
             1 => Some(Self::Begin { version }),

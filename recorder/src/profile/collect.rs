@@ -119,7 +119,7 @@ impl Profile {
             Some(streak) if streak.includes(sample) => (streak.context, streak.version),
             _ => self.start_streak(sample),
         };
-        let weight = Weight { samples: 1, period: sample.period };
+        let weight = Weight::of(sample);
         if self.breakdown.stack && !sample.callchain.is_empty() {
             return self.add_stack(sample, context, weight);
         }

@@ -4,11 +4,19 @@ use std::hash::Hash;
 use std::ops::AddAssign;
 
 use super::intern::{Interner, grow};
+use crate::format::sample::Sample;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Weight {
     pub samples: u64,
     pub period: u64,
+}
+
+impl Weight {
+    #[inline]
+    pub fn of(sample: &Sample) -> Self {
+        Self { samples: 1, period: sample.period }
+    }
 }
 
 impl AddAssign for Weight {

@@ -114,6 +114,30 @@ impl Machine {
         machine
     }
 
+    /// Every name that a thread has had.
+    pub fn comms(&self) -> impl Iterator<Item = &[u8]> {
+        self.comms.iter().map(|name| &**name)
+    }
+
+    /// `None` once the main thread has exited, after which the pid may go to another process.
+    pub fn mappings_of_running(&self, pid: Pid) -> Option<&[Mapping]> {
+        self.threads.get(&pid.main_thread()).filter(|main| !main.has_exited)?;
+        Some(self.processes.get(&pid)?.space.mappings())
+    }
+
+    /// The kernel's text and modules, in order.
+    pub fn kernel_mappings(&self) -> Vec<Mapping> {
+        let is_module = |mapping: &&Mapping| {
+            matches!(self.symbols.dso(mapping.dso).description.origin, Origin::Module { .. })
+        };
+        let mut all = Space::default();
+        self.kernel_text
+            .iter()
+            .chain(self.kernel_extras.mappings().iter().filter(is_module))
+            .for_each(|&mapping| all.insert(mapping));
+        all.mappings().into()
+    }
+
     pub fn comm(&self, id: CommId) -> &[u8] {
         &self.comms[id.0 as usize]
     }

@@ -6,4 +6,5 @@ pub mod frames;
 pub mod histogram;
 pub mod intern;
 pub mod machine;
+pub mod sieve;
 pub mod space;

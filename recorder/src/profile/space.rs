@@ -49,6 +49,10 @@ impl Space {
         self.version
     }
 
+    pub fn mappings(&self) -> &[Mapping] {
+        &self.mappings
+    }
+
     /// No record tells of an unmapping, so a new mapping trims or splits those that it overlaps.
     pub fn insert(&mut self, new: Mapping) {
         if new.start < new.end {

@@ -13,7 +13,7 @@ mod table;
 mod text_tables;
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -109,13 +109,15 @@ pub struct Symbols {
     pub kernel: Kernel,
     vmlinux: OnceCell<Option<Contents>>,
     dsos: Vec<Dso>,
+    /// Each with its process, and its length when it was read.
+    jit_maps_read: RefCell<Vec<(DsoId, Pid, u64)>>,
     by_description: HashMap<Description, DsoId>,
 }
 
 impl Symbols {
     pub fn new(sources: Sources) -> Self {
-        let (kernel, vmlinux, dsos, by_description) = Default::default();
-        let mut symbols = Self { sources, kernel, vmlinux, dsos, by_description };
+        let (kernel, vmlinux, dsos, jit_maps_read, by_description) = Default::default();
+        let mut symbols = Self { sources, kernel, vmlinux, dsos, jit_maps_read, by_description };
         symbols.register(
             Description { path: b"[unknown]".into(), origin: Origin::Anonymous, build_id: None },
             Pid::NONE,
@@ -148,6 +150,35 @@ impl Symbols {
 
     pub fn dso(&self, id: DsoId) -> &Dso {
         &self.dsos[id.0 as usize]
+    }
+
+    pub fn dsos(&self) -> impl Iterator<Item = (DsoId, &Dso)> {
+        (0..).map(DsoId).zip(&self.dsos)
+    }
+
+    /// Visits the offsets and the raw name of each symbol of a DSO.
+    pub fn for_each_symbol(&self, dso: DsoId, mut visit: impl FnMut(Range<u64>, &[u8])) {
+        let Contents { table, shift, .. } = self.contents(dso);
+        for entry in table.entries() {
+            visit(
+                entry.start.wrapping_add(*shift)..entry.range().end.wrapping_add(*shift),
+                table.raw_name(entry),
+            );
+        }
+        table.release_pages();
+    }
+
+    /// Has the JIT maps that changed since they were read be read again. Their symbols' ids become
+    /// invalid. Returns their DSOs.
+    pub fn forget_grown_jit_maps(&mut self) -> Vec<DsoId> {
+        let mut grown = Vec::new();
+        self.jit_maps_read.get_mut().retain(|&(id, pid, len)| {
+            let has_grown = self.sources.jit_map(pid).is_some_and(|file| file_len(&file) != len);
+            grown.extend(has_grown.then_some(id));
+            !has_grown && std::path::Path::new(&format!("/proc/{}", pid.0)).exists()
+        });
+        grown.iter().for_each(|id| drop(self.dsos[id.0 as usize].contents.take()));
+        grown
     }
 
     pub fn prefetch_kernel(&self) {
@@ -216,10 +247,11 @@ impl Symbols {
 
     fn contents(&self, id: DsoId) -> &Contents {
         let dso = self.dso(id);
-        dso.contents.get_or_init(|| self.load(dso))
+        dso.contents.get_or_init(|| self.load(id))
     }
 
-    fn load(&self, dso: &Dso) -> Contents {
+    fn load(&self, id: DsoId) -> Contents {
+        let dso = self.dso(id);
         let Description { path, origin, build_id } = &dso.description;
         let of_table = |table| Contents { table: Arc::new(table), ..Contents::default() };
         match *origin {
@@ -227,12 +259,11 @@ impl Symbols {
                 self.load_file(&Wanted { path, build_id: *build_id, inode, users: &dso.users })
             }
             Origin::Vdso { is_64_bit } => self.load_vdso(*build_id, is_64_bit),
-            Origin::Jit(pid) => self
-                .sources
-                .jit_map(pid)
-                .map(text_tables::jit_map)
-                .map(of_table)
-                .unwrap_or_default(),
+            Origin::Jit(pid) => {
+                let file = self.sources.jit_map(pid);
+                self.jit_maps_read.borrow_mut().push((id, pid, file.as_ref().map_or(0, file_len)));
+                file.map(text_tables::jit_map).map(of_table).unwrap_or_default()
+            }
             Origin::Kernel => self.kernel.contents(&self.sources),
             Origin::Module { start } => {
                 self.kernel.module_contents(&self.sources, &dso.short_name, start, *build_id)
@@ -289,6 +320,10 @@ impl Contents {
             debug,
         }
     }
+}
+
+fn file_len(file: &std::fs::File) -> u64 {
+    file.metadata().map_or(0, |file| file.len())
 }
 
 fn short_name(description: &Description) -> Vec<u8> {

@@ -45,13 +45,20 @@ fn remarks(event: &Event, tally: &Tally) -> Vec<String> {
         .map(|text| format!("filter {}", printable(text.as_bytes())))
         .into_iter()
         .collect();
+    if tally.filtered_in_userspace > 0 {
+        remarks.push(format!(
+            "{} were filtered in the kernel and {} in userspace",
+            tally.filtered_in_kernel(),
+            tally.filtered_in_userspace
+        ));
+    }
     if tally.missed_ticks > 0 {
         remarks.push(format!(
             "{} timer ticks came too late to be samples of their own",
             tally.missed_ticks
         ));
     }
-    remarks.extend(tally.unaccounted(&event.attr).filter(|&count| count > 0).map(|count| {
+    remarks.extend(tally.unaccounted(event).filter(|&count| count > 0).map(|count| {
         format!("{count} occurrences were counted, but the kernel offered no sample for them")
     }));
     remarks
@@ -100,6 +107,8 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "name": event.name,
         "kept": tally.kept,
         "filtered": tally.filtered,
+        "filtered_in_kernel": tally.filtered_in_kernel(),
+        "filtered_in_userspace": tally.filtered_in_userspace,
         "lost": tally.lost,
         "throttled": tally.throttled,
         "missed_ticks": tally.missed_ticks,

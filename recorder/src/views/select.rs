@@ -8,6 +8,7 @@ use anyhow::Result;
 use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::format::{Header, Visitor};
+use crate::profile::sieve::Sieve;
 use crate::quantity;
 
 /// perf's `--time`: `START,STOP` in seconds, either optional, several separated by spaces.
@@ -45,19 +46,22 @@ impl FromStr for TimeRanges {
 
 pub struct Selected<'a, V> {
     pub time: Option<&'a TimeRanges>,
+    pub sieve: Option<Sieve>,
     pub inner: &'a mut V,
 }
 
 impl<V: Visitor> Visitor for Selected<'_, V> {
     #[inline(always)]
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
-        if self.time.is_some_and(|ranges| !ranges.contains(sample.time)) {
+        let is_kept = self.sieve.as_mut().map_or(Ok(true), |sieve| sieve.keeps(header, sample))?;
+        if !is_kept || self.time.is_some_and(|ranges| !ranges.contains(sample.time)) {
             return Ok(());
         }
         self.inner.sample(header, sample)
     }
 
     fn record(&mut self, header: &Header, record: Record) -> Result<()> {
+        self.sieve.iter_mut().for_each(|sieve| sieve.observe(header, record));
         self.inner.record(header, record)
     }
 }

@@ -87,18 +87,20 @@ impl<'a> Btf<'a> {
         text.is_some_and(|rest| rest.first() == Some(&0))
     }
 
-    fn find(&self, kind: u32, name: &str) -> Option<Type<'a>> {
-        let mut types = self.starts.iter().filter_map(|&start| self.type_at(start as usize));
-        types.find(|found| found.kind == kind && self.is_named(found.name, name))
+    /// A type's id, and the type.
+    fn find(&self, kind: u32, name: &str) -> Option<(u32, Type<'a>)> {
+        let mut types =
+            (1..).zip(self.starts.iter().filter_map(|&start| self.type_at(start as usize)));
+        types.find(|(_, found)| found.kind == kind && self.is_named(found.name, name))
     }
 
-    pub fn has_function(&self, name: &str) -> bool {
-        self.find(FUNC, name).is_some()
+    pub fn function_id(&self, name: &str) -> Option<u32> {
+        Some(self.find(FUNC, name)?.0)
     }
 
     /// The byte offset of a member, which may lie in an anonymous struct or union.
     pub fn offset(&self, structure: &str, member: &str) -> Option<u64> {
-        self.member_offset(self.find(STRUCT, structure)?, member, MAX_NESTING, &mut 4096)
+        self.member_offset(self.find(STRUCT, structure)?.1, member, MAX_NESTING, &mut 4096)
     }
 
     /// `visits` bounds the work on types that contain themselves.

@@ -1,59 +1,94 @@
 //! Decides where in the kernel each of a filter's fields comes from.
 
+use std::cell::OnceCell;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
 use recorder_common::field::Field;
 use recorder_common::kernel::{Architecture, PreparedField, Settings};
+use rustix::fs::{major, minor};
 
 use super::btf::{self, Btf};
+use super::hook;
 use crate::capture::cgroup::Hierarchy;
+use crate::capture::limits::kernel_setting;
 use crate::filter::Filter;
+use crate::filter::predicate::Subject;
 use crate::format::attr::{Attr, SampleType};
 
 const INITIAL_PID_NAMESPACE_INODE: u64 = 0xefff_fffc;
 const LOW_HALF: u64 = u32::MAX as u64;
 
-pub fn for_filter(filter: &Filter, attr: &Attr) -> Result<Settings> {
-    let architecture =
-        if cfg!(target_arch = "aarch64") { Architecture::Aarch64 } else { Architecture::X86_64 };
-    let mut settings = Settings { architecture, ..Settings::NOTHING };
-    let mut terms = filter.terms();
+/// The kernel's BTF, read when it is first asked for.
+#[derive(Default)]
+pub struct KernelTypes(OnceCell<Option<Box<dyn AsRef<[u8]>>>>);
+
+impl KernelTypes {
+    pub fn btf(&self) -> Option<Btf<'_>> {
+        Btf::parse((**self.0.get_or_init(|| btf::of_this_kernel().ok()).as_ref()?).as_ref())
+    }
+}
+
+/// Whether the kernel fills a sample in before it runs the program. The function that is looked
+/// for was split off when it began to.
+pub fn prepares_samples(btf: &Btf) -> bool {
+    btf.function_id("perf_prepare_header").is_some()
+}
+
+/// Whether the program can tell the pid and tid of every task, whatever its namespace.
+pub fn knows_all_task_ids() -> bool {
+    pid_namespace().is_none()
+        || KernelTypes::default().btf().is_some_and(|btf| prepares_samples(&btf))
+}
+
+pub fn for_filter(filter: &Filter, attr: &Attr, types: &KernelTypes) -> Result<Settings> {
+    let mut settings = Settings {
+        architecture: if cfg!(target_arch = "aarch64") {
+            Architecture::Aarch64
+        } else {
+            Architecture::X86_64
+        },
+        pid_namespace: pid_namespace().unwrap_or_default(),
+        comm_facts: filter.facts_about(&[Subject::Comm]),
+        code_facts: filter.facts_about(&[Subject::Dso, Subject::Sym]),
+        stack_facts: filter.facts_about(&[Subject::Stack]),
+        max_stack: kernel_setting("perf_event_max_stack").unwrap_or(127),
+        ..Settings::NOTHING
+    };
+    let mut terms: Vec<_> = filter.terms().collect();
     terms.sort_by_key(|term| term.field as u8);
     terms.dedup_by_key(|term| term.field);
-    let mut prepared = Vec::new();
+    let btf = OnceCell::new();
     for term in terms {
-        match prepared_member(term.field, attr) {
-            Some(member) => prepared.push((term, member)),
-            None => settings.direct.insert(term.field),
-        }
-    }
-    let Some((first, _)) = prepared.first() else { return Ok(settings) };
-
-    let name = first.names[0];
-    let no_btf = || {
-        format!(
-            "the filter term `{name}` needs the kernel's BTF; use a kernel built with CONFIG_DEBUG_INFO_BTF, or drop the term"
-        )
-    };
-    let bytes = btf::of_this_kernel().with_context(no_btf)?;
-    let btf = Btf::parse((*bytes).as_ref()).with_context(no_btf)?;
-    // This function was split off when the sample came to be filled in before the program runs.
-    ensure!(
-        btf.has_function("perf_prepare_header"),
-        "the filter term `{name}` needs Linux 6.3 or later, where the kernel fills in a sample \
-         before it asks the filter; upgrade, or drop the term"
-    );
-    settings.prepared_len = prepared.len() as u64;
-    for (entry, (term, (member, extra_offset, mask))) in settings.prepared.iter_mut().zip(prepared)
-    {
-        let offset = (btf.offset("perf_sample_data", member)).with_context(|| {
-            format!("this kernel's samples have no `{member}`; drop the term `{}`", term.names[0])
+        let Some((member, extra_offset, mask)) = prepared_member(term.field, attr) else {
+            settings.direct.insert(term.field);
+            continue;
+        };
+        let name = term.names[0];
+        let btf = btf.get_or_init(|| types.btf()).as_ref().with_context(|| {
+            format!("the filter term `{name}` needs the kernel's BTF; use a kernel built with CONFIG_DEBUG_INFO_BTF, or drop the term")
         })?;
-        *entry =
+        ensure!(
+            prepares_samples(btf),
+            "the filter term `{name}` needs Linux 6.3 or later, where the kernel fills in a sample \
+             before it asks the filter; upgrade, or apply the term with `report --filter`"
+        );
+        let offset = (btf.offset("perf_sample_data", member)).with_context(|| {
+            format!("this kernel's samples have no `{member}`; drop the term `{name}`")
+        })?;
+        settings.prepared[settings.prepared_len as usize] =
             PreparedField { slot: term.field as u64, byte_offset: offset + extra_offset, mask };
+        settings.prepared_len += 1;
     }
     Ok(settings)
+}
+
+/// Fills in what the mapping hook needs, and returns the id of the function to hook.
+pub fn for_hook(settings: &mut Settings, types: &KernelTypes) -> Option<u32> {
+    let btf = types.btf()?;
+    settings.task_start_offset = btf.offset("task_struct", "start_time")?;
+    settings.mapping_flags_offset = btf.offset("vm_area_struct", "vm_flags")?;
+    btf.function_id(hook::FUNCTION)
 }
 
 /// The member of `perf_sample_data` that holds a field, an offset into it and a mask. `None` if
@@ -61,8 +96,12 @@ pub fn for_filter(filter: &Filter, attr: &Attr) -> Result<Settings> {
 fn prepared_member(field: Field, attr: &Attr) -> Option<(&'static str, u64, u64)> {
     let whole = |member| Some((member, 0, u64::MAX));
     match field {
-        Field::Pid if in_pid_namespace() => Some(("tid_entry", 0, LOW_HALF)),
-        Field::Tid if in_pid_namespace() => Some(("tid_entry", 4, LOW_HALF)),
+        Field::Pid if pid_namespace().is_some() && knows_all_task_ids() => {
+            Some(("tid_entry", 0, LOW_HALF))
+        }
+        Field::Tid if pid_namespace().is_some() && knows_all_task_ids() => {
+            Some(("tid_entry", 4, LOW_HALF))
+        }
         Field::Cgroup if Hierarchy::find().is_ok_and(|found| found.is_legacy) => whole("cgroup"),
         Field::Weight if attr.samples(SampleType::WEIGHT_STRUCT) => Some(("weight", 0, LOW_HALF)),
         Field::Weight | Field::WeightParts => whole("weight"),
@@ -77,7 +116,10 @@ fn prepared_member(field: Field, attr: &Attr) -> Option<(&'static str, u64, u64)
     }
 }
 
-fn in_pid_namespace() -> bool {
-    std::fs::metadata("/proc/self/ns/pid")
-        .is_ok_and(|namespace| namespace.ino() != INITIAL_PID_NAMESPACE_INODE)
+/// The device and inode of our pid namespace, as the kernel writes them. `None` in the initial one.
+fn pid_namespace() -> Option<[u64; 2]> {
+    let namespace = std::fs::metadata("/proc/self/ns/pid")
+        .ok()
+        .filter(|found| found.ino() != INITIAL_PID_NAMESPACE_INODE)?;
+    Some([(major(namespace.dev()) << 20 | minor(namespace.dev())).into(), namespace.ino()])
 }

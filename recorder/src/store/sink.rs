@@ -1,4 +1,4 @@
-//! The end of the pipeline, which runs on the writer's thread.
+//! The end of the pipeline: a file, and the ledger of what is in it.
 
 use std::path::PathBuf;
 
@@ -25,6 +25,12 @@ pub struct Written {
 /// Takes batches of whole records.
 pub trait Sink {
     fn write(&mut self, records: &[u8]) -> Result<()>;
+
+    /// Every ring was drained since `began`, by the monotonic clock, and all of it is written.
+    fn drained(&mut self, _began: u64) -> Result<()> {
+        Ok(())
+    }
+
     fn finish(self: Box<Self>) -> Result<Written>;
 }
 

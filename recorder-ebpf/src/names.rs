@@ -1,0 +1,165 @@
+//! Looks up the facts about a sample's names, and keeps the tables honest when code is mapped.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_USER_STACK};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_comm, bpf_get_current_task, bpf_get_stack, bpf_ktime_get_ns,
+};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, CgroupArray};
+use recorder_common::field::{Facts, Values};
+use recorder_common::kernel::{MAX_FRAMES, Scratch, Settings};
+use recorder_common::names::{KERNEL_MAPPINGS, List, Tables, process_word};
+use recorder_common::program::MAX_TESTS;
+
+use crate::context::{Context, read_kernel_word};
+use crate::{fetch, settings};
+
+#[map]
+static NAMES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+
+/// The roots of the subtrees that `cgroup under` names.
+#[map]
+static CGROUPS: CgroupArray = CgroupArray::with_max_entries(MAX_TESTS as u32, 0);
+
+struct Names;
+
+impl Tables for Names {
+    #[inline(always)]
+    fn word(&self, index: u32) -> Option<u64> {
+        // SAFETY: the pointer is to an entry of the map, which userspace may write at any time.
+        NAMES.get_ptr(index).map(|word| unsafe { word.read_volatile() })
+    }
+}
+
+#[inline(always)]
+fn user_mappings(settings: &Settings) -> Option<List> {
+    let (pid, _) = fetch::task_ids(settings)?;
+    // SAFETY: the helper has no preconditions.
+    let started = read_kernel_word(unsafe { bpf_get_current_task() } + settings.task_start_offset)?;
+    Names.mappings_of(pid, started)
+}
+
+#[inline(always)]
+fn mappings(settings: &Settings, in_user_space: bool) -> List {
+    let list =
+        if in_user_space { user_mappings(settings) } else { Names.word(KERNEL_MAPPINGS).map(List) };
+    list.unwrap_or(List::UNKNOWN)
+}
+
+#[inline(always)]
+fn facts_at(mappings: List, address: u64) -> Option<Facts> {
+    Names.facts(Names.class_of_address(mappings, address)?)
+}
+
+/// Everything but the stack, which is dear and often not needed.
+#[inline(always)]
+pub fn learn(context: Context, settings: &Settings, values: &mut Values) {
+    if !settings.comm_facts.is_empty() {
+        let mut name = [0u64; 2];
+        // SAFETY: the buffer has the 16 bytes that are written.
+        unsafe { bpf_get_current_comm(name.as_mut_ptr().cast(), 16) };
+        if let Some(facts) = Names.class_of_comm(name).and_then(|class| Names.facts(class)) {
+            values.learn(settings.comm_facts, facts);
+        }
+    }
+    if !settings.code_facts.is_empty()
+        && let Some(facts) = facts_at(mappings(settings, context.in_user_space()), context.ip())
+    {
+        values.learn(settings.code_facts, facts);
+    }
+    for (index, &fact) in
+        settings.cgroup_facts.iter().take(settings.cgroup_facts_len as usize).enumerate()
+    {
+        if let Ok(is_under) = CGROUPS.current_task_under_cgroup(index as u32) {
+            values.learn_one(fact, is_under);
+        }
+    }
+}
+
+/// Walks the kernel's or the user's half of the stack into `frames`, and returns its depth.
+#[inline(always)]
+pub fn walk_stack(context: Context, frames: &mut [u64; MAX_FRAMES], user: bool) -> Option<u64> {
+    let flags = if user { BPF_F_USER_STACK.into() } else { 0 };
+    // SAFETY: the buffer is as large as is said.
+    let bytes = unsafe {
+        bpf_get_stack(
+            context.pointer,
+            frames.as_mut_ptr().cast(),
+            size_of_val(frames) as u32,
+            flags,
+        )
+    };
+    match bytes {
+        0.. => Some(bytes as u64 / 8),
+        // A kernel thread has no user stack. Any other failure strikes the first walk too.
+        _ if user && !context.in_user_space() => Some(0),
+        _ => None,
+    }
+}
+
+/// A fact holds of a stack once it holds of one frame, and fails only if all frames are known.
+#[inline(always)]
+pub fn learn_stack(context: Context, settings: &Settings, scratch: &mut Scratch) {
+    // State is kept in `scratch`, where the verifier does not track it, so that its paths merge.
+    (scratch.frames_left, scratch.saw_unknown) = (settings.max_stack, 0);
+    for user in [false, true] {
+        if !user && context.in_user_space() {
+            continue;
+        }
+        let Some(depth) = walk_stack(context, &mut scratch.frames, user) else { return };
+        scratch.saw_unknown |= u64::from(depth == MAX_FRAMES as u64);
+        scratch.depth = depth.min(scratch.frames_left);
+        scratch.frames_left -= scratch.depth;
+        scratch.mappings = mappings(settings, user).0;
+        learn_frames(settings, scratch);
+    }
+    if scratch.saw_unknown == 0 {
+        scratch.values.learn(settings.stack_facts, Facts::NONE);
+    }
+}
+
+#[inline(always)]
+fn learn_frames(settings: &Settings, scratch: &mut Scratch) {
+    for index in 0..MAX_FRAMES {
+        let scratch = core::hint::black_box(&mut *scratch);
+        if index as u64 >= scratch.depth {
+            break;
+        }
+        match facts_at(List(scratch.mappings), scratch.frames[index]) {
+            Some(facts) => scratch.values.learn(facts & settings.stack_facts, facts),
+            None => scratch.saw_unknown = 1,
+        }
+    }
+}
+
+/// Runs after the kernel has written the record of a new mapping.
+#[inline(always)]
+fn mark_stale(arguments: *const u64) -> Option<()> {
+    const VM_EXEC: u64 = 4;
+    let settings = settings();
+    // SAFETY: the context holds the function's arguments, and the first is the mapping.
+    let mapping = unsafe { arguments.read() };
+    if read_kernel_word(mapping + settings.mapping_flags_offset)? & VM_EXEC != 0 {
+        let changed_at = NAMES.get_ptr_mut(process_word(fetch::task_ids(settings)?.0, 0))?;
+        // SAFETY: the pointer is to an entry of the map, and the helper has no preconditions.
+        unsafe { changed_at.write_volatile(bpf_ktime_get_ns().max(changed_at.read_volatile())) };
+    }
+    Some(())
+}
+
+// The kernel skips a program while another run of it is preempted on the same CPU. With two
+// programs, a mapping goes unnoticed only if both are preempted at once.
+macro_rules! mapping_hooks {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = "fexit")]
+        fn $name(arguments: *mut c_void) -> u32 {
+            mark_stale(arguments.cast());
+            0
+        }
+    )*};
+}
+
+mapping_hooks!(note_mapping note_mapping_too);

@@ -1,0 +1,36 @@
+//! Attaches the programs that mark a process's table stale when it maps code.
+
+use anyhow::{Context, Result, ensure};
+use aya::programs::FExit;
+use aya::{Btf, Ebpf, Endianness};
+
+/// The function that writes the record of each new mapping.
+pub const FUNCTION: &str = "perf_event_mmap";
+
+/// The hooks last as long as `ebpf`. `function_id` is that of [`FUNCTION`] in the kernel's BTF.
+pub fn attach(ebpf: &mut Ebpf, function_id: u32) -> Result<()> {
+    // The tables compare our clock with the kernel's.
+    let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+    ensure!(!offsets.contains(|c| matches!(c, '1'..='9')), "this process is in a time namespace");
+    let btf = stand_in_btf(function_id)?;
+    for name in ["note_mapping", "note_mapping_too"] {
+        let program: &mut FExit =
+            ebpf.program_mut(name).context("the eBPF object lacks its hook")?.try_into()?;
+        program.load(FUNCTION, &btf)?;
+        program.attach()?;
+    }
+    Ok(())
+}
+
+/// aya wants a parsed BTF only to look up the function's id. This one has the function at that id
+/// and nothing else, and is far cheaper to parse than the kernel's.
+fn stand_in_btf(function_id: u32) -> Result<Btf> {
+    const POINTER: [u32; 3] = [0, 2 << 24, 0];
+    const NAMED_FUNCTION: [u32; 3] = [1, 12 << 24, 0];
+    let (types_len, strings) = (12 * function_id, format!("\0{FUNCTION}\0"));
+    let header = [0x1_eb9f, 24, 0, types_len, types_len, strings.len() as u32];
+    let types = (1..function_id).flat_map(|_| POINTER).chain(NAMED_FUNCTION);
+    let bytes: Vec<u8> =
+        header.into_iter().chain(types).flat_map(u32::to_ne_bytes).chain(strings.bytes()).collect();
+    Ok(Btf::parse(&bytes, Endianness::default())?)
+}

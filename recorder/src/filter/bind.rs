@@ -1,0 +1,89 @@
+//! Gives a comparison its meaning: finds its term, and checks the operator and the value.
+
+use recorder_common::field::Field;
+use recorder_common::program::Test;
+
+use super::error::Fault;
+use super::predicate::{FieldTest, Pattern, Predicate, SUBJECTS, Subject};
+use super::syntax::{Comparison, Operator};
+use super::terms::{TERMS, Term};
+use super::{Scope, numeric};
+use crate::text::nearest;
+
+/// The kernel keeps this much of a thread's name.
+const COMM_BYTES: usize = 15;
+
+pub enum Bound {
+    Number(&'static Term, Test),
+    Fact { predicate: Predicate, negated: bool },
+}
+
+pub fn bind(comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> {
+    let Comparison { term: typed, value, .. } = comparison;
+    let fact = |predicate, negated| Ok(Bound::Fact { predicate, negated });
+    if let Some(field) = scope.tracepoint().and_then(|tracepoint| tracepoint.field(&typed.text)) {
+        let (test, negated) = FieldTest::new(field, comparison)?;
+        return fact(Predicate::Field(field.clone(), test), negated);
+    }
+    let name = typed.text.to_lowercase();
+    let name = name.strip_prefix("sample.").unwrap_or(&name);
+    if let Some(&(_, subject)) = SUBJECTS.iter().find(|(known, _)| *known == name) {
+        let (pattern, negated) = Pattern::new(comparison)?;
+        if subject == Subject::Comm && !pattern.is_glob() && pattern.text.len() > COMM_BYTES {
+            let kept = &pattern.text[..pattern.text.floor_char_boundary(COMM_BYTES)];
+            return Err(Fault::new(
+                &value.span,
+                format!("the kernel keeps {COMM_BYTES} bytes of a thread's name; write \"{kept}\""),
+            ));
+        }
+        return fact(Predicate::Name(subject, pattern), negated);
+    }
+    let term =
+        Term::named(name).ok_or_else(|| Fault::new(&typed.span, unknown(&typed.text, scope)))?;
+    let is_id = !value.quoted
+        && crate::quantity::integer(&value.text).is_some()
+        && comparison.operator != Operator::Under;
+    if term.field == Field::Cgroup && !is_id {
+        cgroup(term, comparison, scope)
+    } else {
+        Ok(Bound::Number(term, numeric::test(term, comparison)?))
+    }
+}
+
+fn cgroup(term: &'static Term, comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> {
+    let Comparison { term: typed, operator, value } = comparison;
+    if !matches!(operator, Operator::Equal | Operator::NotEqual | Operator::Under) {
+        return Err(Fault::new(&typed.span, "compare a cgroup's path with `==`, `!=` or `under`"));
+    }
+    let found = scope.cgroup(&value.text).map_err(|why| Fault::new(&value.span, why))?;
+    let (subtree, negated) = (*operator == Operator::Under, *operator == Operator::NotEqual);
+    Ok(match found.id.filter(|_| !subtree) {
+        Some(id) => Bound::Number(term, Test { negated, ..numeric::between(term, id, id) }),
+        None => Bound::Fact { predicate: Predicate::Cgroup { path: found.path, subtree }, negated },
+    })
+}
+
+/// The name of every term that any event has.
+pub fn term_names() -> impl Iterator<Item = &'static str> + Clone {
+    SUBJECTS
+        .iter()
+        .map(|(name, _)| *name)
+        .chain(TERMS.iter().flat_map(|term| term.names.iter().copied()))
+}
+
+fn unknown(typed: &str, scope: &dyn Scope) -> String {
+    let fields = scope
+        .tracepoint()
+        .into_iter()
+        .flat_map(|tracepoint| &tracepoint.fields)
+        .map(|field| field.name.as_str());
+    let names: Vec<&str> = fields.chain(term_names().map(|name| -> &str { name })).collect();
+    let event = scope
+        .tracepoint()
+        .map(|found| format!(" for {}:{}", found.system, found.name))
+        .unwrap_or_default();
+    match nearest(typed, &names) {
+        Some(nearest) => format!("unknown term `{typed}`{event}; did you mean `{nearest}`?"),
+        None => format!("unknown term `{typed}`{event}; the terms are {}", names.join(", ")),
+    }
+}

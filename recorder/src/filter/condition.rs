@@ -1,0 +1,110 @@
+//! An expression whose tests have their meanings, with negation pushed down into them.
+
+use recorder_common::field::Field;
+use recorder_common::program::{Step, Test};
+
+use super::Scope;
+use super::bind::{Bound, bind};
+use super::error::Fault;
+use super::predicate::Predicate;
+use super::syntax::{Expression, Shape};
+use super::terms::Term;
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    Term(&'static Term),
+    /// The predicate's truth is the sample's fact of that number.
+    Fact(u8, Box<Predicate>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Leaf {
+    pub source: Source,
+    pub test: Test,
+    pub text: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum Condition {
+    Leaf(Leaf),
+    All(Vec<Condition>),
+    Any(Vec<Condition>),
+}
+
+impl Condition {
+    /// `facts` counts the facts that are numbered so far.
+    pub fn new(
+        node: &Expression,
+        negated: bool,
+        scope: &dyn Scope,
+        facts: &mut usize,
+    ) -> Result<Self, Fault> {
+        let mut each = |parts: &[Expression]| {
+            parts
+                .iter()
+                .map(|part| Self::new(part, negated, scope, facts))
+                .collect::<Result<_, _>>()
+        };
+        let comparison = match (&node.shape, negated) {
+            (Shape::All(parts), false) | (Shape::Any(parts), true) => {
+                return each(parts).map(Self::All);
+            }
+            (Shape::Any(parts), false) | (Shape::All(parts), true) => {
+                return each(parts).map(Self::Any);
+            }
+            (Shape::Not(inner), _) => return Self::new(inner, !negated, scope, facts),
+            (Shape::Test(comparison), _) => comparison,
+        };
+        let (source, test) = match bind(comparison, scope)? {
+            Bound::Number(term, test) => (Source::Term(term), test),
+            Bound::Fact { predicate, negated } => {
+                let number = std::mem::replace(facts, *facts + 1);
+                let (field, mask) = (Field::FACTS[number / 64], 1 << (number % 64));
+                (
+                    Source::Fact(number as u8, predicate.into()),
+                    Test { field, mask, low: mask, span: 0, negated },
+                )
+            }
+        };
+        let text = if negated { format!("!({comparison})") } else { comparison.to_string() };
+        Ok(Self::Leaf(Leaf {
+            source,
+            test: Test { negated: test.negated != negated, ..test },
+            text,
+        }))
+    }
+
+    pub fn leaves(&self) -> Vec<&Leaf> {
+        match self {
+            Self::Leaf(leaf) => vec![leaf],
+            Self::All(parts) | Self::Any(parts) => parts.iter().flat_map(Self::leaves).collect(),
+        }
+    }
+
+    /// The condition in C's syntax. `None` if a leaf has no text.
+    pub fn render(&self, text_of: &dyn Fn(&Leaf) -> Option<String>) -> Option<String> {
+        let (parts, join) = match self {
+            Self::Leaf(leaf) => return text_of(leaf),
+            Self::All(parts) => (parts, " && "),
+            Self::Any(parts) => (parts, " || "),
+        };
+        Some(format!(
+            "({})",
+            parts.iter().map(|part| part.render(text_of)).collect::<Option<Vec<_>>>()?.join(join)
+        ))
+    }
+
+    /// The longest operand goes first. Every later one is then at most half of the whole, so the
+    /// evaluator's stack grows with the logarithm of the number of tests, however deep they nest.
+    pub fn steps(&self) -> Vec<Step> {
+        let (parts, join) = match self {
+            Self::Leaf(leaf) => return vec![Step::test(leaf.test)],
+            Self::All(parts) => (parts, Step::AND),
+            Self::Any(parts) => (parts, Step::OR),
+        };
+        let mut operands: Vec<_> = parts.iter().map(Self::steps).collect();
+        operands.sort_by_key(|steps| std::cmp::Reverse(steps.len()));
+        operands.iter_mut().skip(1).for_each(|steps| steps.push(join));
+        operands.concat()
+    }
+}

@@ -1,0 +1,58 @@
+//! What samples must record for a filter to be tested on them.
+
+use recorder_common::field::Field;
+
+use super::predicate::{Predicate, Subject};
+use super::{Clause, Filter};
+use crate::format::attr::SampleType;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    pub term: &'static str,
+    /// Any of these will do. Empty if every sample has the value, and `None` if none can.
+    pub bits: Option<SampleType>,
+    pub record_flag: &'static str,
+}
+
+fn of_field(field: Field) -> (Option<SampleType>, &'static str) {
+    let (bits, flag) = match field {
+        Field::Ip => (SampleType::IP, "the default fields"),
+        Field::Pid | Field::Tid => (SampleType::TID, "the default fields"),
+        Field::Id => (SampleType::IDENTIFIER | SampleType::ID, "--sample-identifier"),
+        Field::Cpu => (SampleType::CPU, "--sample-cpu"),
+        Field::Time => (SampleType::TIME, "-T"),
+        Field::Addr => (SampleType::ADDR, "-d"),
+        Field::DataSource => (SampleType::DATA_SRC, "-d"),
+        Field::PhysAddr => (SampleType::PHYS_ADDR, "--phys-data"),
+        Field::Transaction => (SampleType::TRANSACTION, "--transaction"),
+        Field::Weight => (SampleType::WEIGHT | SampleType::WEIGHT_STRUCT, "-W"),
+        Field::WeightParts => (SampleType::WEIGHT_STRUCT, "-W"),
+        Field::CodePageSize => (SampleType::CODE_PAGE_SIZE, "--code-page-size"),
+        Field::DataPageSize => (SampleType::DATA_PAGE_SIZE, "--data-page-size"),
+        Field::Cgroup => (SampleType::CGROUP, "--all-cgroups"),
+        Field::Uid | Field::Gid => return (None, ""),
+        // A fixed period is in the attr, and asking for it in samples can change the rate.
+        _ => (SampleType::empty(), ""),
+    };
+    (Some(bits), flag)
+}
+
+impl Clause {
+    pub fn needs(&self) -> impl Iterator<Item = Need> {
+        let of_terms = self.terms().map(|term| (term.names[0], of_field(term.field)));
+        let of_facts = self.facts().map(|(_, predicate)| match predicate {
+            Predicate::Name(Subject::Stack, _) => ("stack", (Some(SampleType::CALLCHAIN), "-g")),
+            Predicate::Name(Subject::Comm, _) => ("comm", of_field(Field::Tid)),
+            Predicate::Name(..) => ("ip", of_field(Field::Ip)),
+            Predicate::Cgroup { .. } => ("cgroup", of_field(Field::Cgroup)),
+            Predicate::Field(..) => ("raw data", (Some(SampleType::RAW), "perf's -R")),
+        });
+        of_terms.chain(of_facts).map(|(term, (bits, record_flag))| Need { term, bits, record_flag })
+    }
+}
+
+impl Filter {
+    pub fn needs(&self) -> impl Iterator<Item = Need> {
+        self.clauses.iter().flat_map(Clause::needs)
+    }
+}

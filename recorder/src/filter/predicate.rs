@@ -1,0 +1,172 @@
+//! The tests that are not about a number of the sample: names, cgroups and tracepoint fields.
+
+use super::error::Fault;
+use super::syntax::{Comparison, Operator};
+use crate::format::tracing::{FieldValue, TraceField};
+use crate::glob::Glob;
+use crate::quantity;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Comm,
+    Dso,
+    Sym,
+    Stack,
+}
+
+pub const SUBJECTS: [(&str, Subject); 4] = [
+    ("comm", Subject::Comm),
+    ("dso", Subject::Dso),
+    ("sym", Subject::Sym),
+    ("stack", Subject::Stack),
+];
+
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    pub text: String,
+    /// `None` for an exact name.
+    glob: Option<Glob>,
+}
+
+impl Pattern {
+    /// Also returns whether the operator is a negative one.
+    pub(super) fn new(comparison: &Comparison) -> Result<(Self, bool), Fault> {
+        let Comparison { term, operator, value } = comparison;
+        let glob = match operator {
+            Operator::Equal | Operator::NotEqual => None,
+            Operator::Matches | Operator::NotMatches => {
+                Some(Glob::new(&value.text).map_err(|why| Fault::new(&value.span, why))?)
+            }
+            _ => {
+                let message = format!(
+                    "`{}` is a name: compare it with `==`, `!=`, `~`, `!~` or `in {{...}}`",
+                    term.text
+                );
+                return Err(Fault::new(&term.span, message));
+            }
+        };
+        Ok((
+            Self { text: value.text.clone(), glob },
+            matches!(operator, Operator::NotEqual | Operator::NotMatches),
+        ))
+    }
+
+    pub fn matches(&self, name: &[u8]) -> bool {
+        self.glob.as_ref().map_or(self.text.as_bytes() == name, |glob| glob.matches(name))
+    }
+
+    pub fn is_glob(&self) -> bool {
+        self.glob.is_some()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum FieldTest {
+    Between(i128, i128),
+    AnyBit(i128),
+    Text(Pattern),
+}
+
+#[derive(Clone, Debug)]
+pub enum Predicate {
+    Name(Subject, Pattern),
+    /// The task is in the cgroup at `path`, or with `subtree` anywhere under it.
+    Cgroup {
+        path: String,
+        subtree: bool,
+    },
+    Field(TraceField, FieldTest),
+}
+
+impl FieldTest {
+    /// Also returns whether the test is to be negated.
+    pub(super) fn new(field: &TraceField, comparison: &Comparison) -> Result<(Self, bool), Fault> {
+        let Comparison { term, operator, value } = comparison;
+        if field.is_text() {
+            return Pattern::new(comparison)
+                .map(|(pattern, negated)| (Self::Text(pattern), negated));
+        }
+        if !field.is_number() {
+            return Err(Fault::new(
+                &term.span,
+                format!("`{}` is an array, which cannot be tested; use another field", term.text),
+            ));
+        }
+        let (least, most) = bounds(field);
+        let number = |word: &super::syntax::Word| {
+            let (sign, digits) =
+                word.text.strip_prefix('-').map_or((1, &word.text[..]), |digits| (-1, digits));
+            let (magnitude, _) = quantity::parse(digits)
+                .map_err(|error| Fault::new(&word.span, format!("`{}` {error}", word.text)))?;
+            // An unsigned field holds a negative number as C converts it.
+            let number = sign * i128::from(magnitude);
+            Ok::<_, Fault>(if number < 0 && least == 0 && -number <= most {
+                most + 1 + number
+            } else {
+                number
+            })
+        };
+        let value = number(value)?;
+        Ok(match operator {
+            Operator::Equal | Operator::NotEqual => {
+                (Self::Between(value, value), *operator == Operator::NotEqual)
+            }
+            Operator::Less => (Self::Between(least, value - 1), false),
+            Operator::LessOrEqual => (Self::Between(least, value), false),
+            Operator::Greater => (Self::Between(value + 1, most), false),
+            Operator::GreaterOrEqual => (Self::Between(value, most), false),
+            Operator::AnyBit => (Self::AnyBit(value), false),
+            Operator::Range { end, inclusive } => {
+                (Self::Between(value, number(end)? - i128::from(!inclusive)), false)
+            }
+            _ => {
+                return Err(Fault::new(
+                    &term.span,
+                    format!("`{}` is a number: compare it with `==`, `<`, `&` or `in`", term.text),
+                ));
+            }
+        })
+    }
+
+    pub fn holds(&self, value: FieldValue) -> bool {
+        match (self, value) {
+            (Self::Between(low, high), FieldValue::Number(number)) => {
+                (*low..=*high).contains(&number)
+            }
+            (Self::AnyBit(bits), FieldValue::Number(number)) => number & bits != 0,
+            (Self::Text(pattern), FieldValue::Text(text)) => pattern.matches(text),
+            _ => false,
+        }
+    }
+
+    /// The test in the language of the kernel's event filter. `None` where that would mean
+    /// something else: it cuts constants to the field's width, reads `char *` fields as strings,
+    /// and gives some globs meanings of its own.
+    pub fn for_event_filter(&self, field: &TraceField) -> Option<String> {
+        let name = &field.name;
+        let fits = |number: &i128| (bounds(field).0..=bounds(field).1).contains(number);
+        match self {
+            Self::Text(Pattern { text, glob }) => {
+                let is_odd_glob = text.starts_with(|c: char| c.is_ascii_digit() || c == '!')
+                    || text.contains(['[', '\\']);
+                let is_plain = (1..200).contains(&text.len())
+                    && text.is_ascii()
+                    && !text.contains(['"', '\0']);
+                let operator = if glob.is_some() { "~" } else { "==" };
+                (is_plain && !(glob.is_some() && is_odd_glob))
+                    .then(|| format!("{name} {operator} \"{text}\""))
+            }
+            _ if field.declared.contains("char *") => None,
+            Self::Between(low, high) if !fits(low) || !fits(high) => None,
+            Self::Between(low, high) if low == high => Some(format!("{name} == {low}")),
+            Self::Between(low, high) => Some(format!("{name} >= {low} && {name} <= {high}")),
+            Self::AnyBit(bits) => fits(bits).then(|| format!("{name} & {bits}")),
+        }
+    }
+}
+
+/// The least and the greatest value of a numeric field.
+fn bounds(field: &TraceField) -> (i128, i128) {
+    let values = 1i128 << (8 * field.size);
+    if field.signed { (-values / 2, values / 2 - 1) } else { (0, values - 1) }
+}
