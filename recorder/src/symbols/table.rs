@@ -110,18 +110,13 @@ impl SymbolTable {
 
     /// The index of the symbol that covers `address`.
     pub fn find(&self, address: u64) -> Option<usize> {
-        let mut end = self.entries.partition_point(|entry| entry.start <= address);
-        for _ in 0..MAX_NESTED_SYMBOLS {
-            let start = self.entries[..end].last()?.start;
-            let aliases = self.entries[..end].partition_point(|entry| entry.start < start)..end;
-            end = aliases.start;
-            if self.entries[aliases.clone()].iter().any(|entry| entry.range().contains(&address)) {
-                return self.preferred(
-                    aliases.filter(|&index| self.entries[index].range().contains(&address)),
-                );
-            }
-        }
-        None
+        let end = self.entries.partition_point(|entry| entry.start <= address);
+        let covers =
+            |index: &usize| address - self.entries[*index].start < self.entries[*index].len;
+        let last = (0..end).rev().take(MAX_NESTED_SYMBOLS).find(covers)?;
+        let is_alias = |index: &usize| self.entries[*index].start == self.entries[last].start;
+        let first = (0..last).rev().take_while(is_alias).last().unwrap_or(last);
+        self.preferred((first..=last).filter(covers))
     }
 
     /// The alias that perf shows: the strongest, then that with the fewest leading underscores,

@@ -137,6 +137,9 @@ impl<'p> Graph<'p> {
     }
 
     pub fn write(&self, out: &mut impl Write, row: &mut Row) -> io::Result<()> {
+        if row.stacks.is_empty() {
+            return Ok(());
+        }
         let (stacks, row_period) = (&mut row.stacks[..], row.total.period);
         if self.options.layout == Layout::Folded {
             for (names, weight) in self.folded(stacks) {

@@ -1,6 +1,6 @@
 //! Groups one event's samples into rows by the sort keys.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
 
 use foldhash::HashMap;
 
@@ -55,8 +55,8 @@ struct Grouping<'a> {
     has_children: bool,
     callers_first: bool,
     keys: Interner<Key<'a>>,
-    /// The row of each frame in each context. `None` if the name filters exclude it.
-    rows_by_frame: HashMap<(&'a Context, FrameId), Option<u32>>,
+    /// The row of each frame in each interned context. `None` if the name filters exclude it.
+    rows_by_frame: HashMap<(*const Context, FrameId), Option<u32>>,
     rows: Vec<Row<'a>>,
 }
 
@@ -95,9 +95,13 @@ impl<'a> Table<'a> {
         let mut rows = grouping.rows;
         rows.retain(|row| percent(row.total.period, whole.period) >= options.percent_limit);
         // Among equals, callers come first.
-        rows.sort_by_cached_key(|row| {
-            let cells: Vec<_> = options.sort.iter().map(|&key| row.cell(profile, key)).collect();
-            (Reverse(row.total.period), row.own.period, Reverse(row.height), cells)
+        let rank = |row: &Row| (Reverse(row.total.period), row.own.period, Reverse(row.height));
+        rows.sort_unstable_by(|a, b| {
+            let by_keys =
+                options.sort.iter().map(|&key| a.order(profile, key).cmp(&b.order(profile, key)));
+            rank(a).cmp(&rank(b)).then_with(|| {
+                by_keys.into_iter().find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+            })
         });
         Self { rows, whole, shown, has_children }
     }
@@ -130,7 +134,7 @@ impl<'a> Grouping<'a> {
     }
 
     fn row_of(&mut self, context: &'a Context, id: FrameId) -> Option<u32> {
-        if let Some(&known) = self.rows_by_frame.get(&(context, id)) {
+        if let Some(&known) = self.rows_by_frame.get(&(std::ptr::from_ref(context), id)) {
             return known;
         }
         let frame = *self.profile.frames.get(id);
@@ -180,7 +184,12 @@ impl<'a> Grouping<'a> {
 pub fn function_name(profile: &Profile, frame: &Frame) -> String {
     match (profile.frames.name(&profile.machine.symbols, frame.function), frame.function) {
         (_, Function::Unknown(0)) => "0000000000000000".into(),
-        (_, Function::Unknown(offset)) => format!("{offset:#018x}"),
+        (_, Function::Unknown(offset)) => {
+            let digits = (0..16)
+                .rev()
+                .map(|nibble| b"0123456789abcdef"[(offset >> (4 * nibble)) as usize & 15]);
+            "0x".chars().chain(digits.map(char::from)).collect()
+        }
         (name, _) => printable(&name.unwrap_or_default()).into(),
     }
 }
@@ -198,6 +207,24 @@ impl Row<'_> {
         printable(&profile.machine.symbols.dso(self.frame.dso).short_name).into()
     }
 
+    /// What orders rows of equal weight by a key. It is much cheaper than the cell's text.
+    fn order<'p>(&self, profile: &'p Profile, key: SortKey) -> (&'p [u8], u64) {
+        let (machine, context) = (&profile.machine, self.context);
+        match (key, self.frame.function) {
+            (SortKey::Comm, _) => (machine.comm(context.comm), 0),
+            (SortKey::Pid | SortKey::Tid, _) => (&[], context.tid.0 as u64),
+            (SortKey::Tgid, _) => (&[], context.pid.0 as u64),
+            (SortKey::Dso, _) => (&machine.symbols.dso(self.frame.dso).short_name, 0),
+            (SortKey::Sym, Function::Symbol(symbol)) => (machine.symbols.raw_name(symbol), 0),
+            (SortKey::Sym, Function::Inlined { name, .. }) => (profile.frames.text(name), 0),
+            (SortKey::Sym, Function::Unknown(offset)) => (&[], offset),
+            (SortKey::Srcline, _) => {
+                (self.frame.line.map_or(&[], |line| profile.frames.text(line)), 0)
+            }
+            (SortKey::Cpu, _) => (&[], context.cpu.unwrap_or(0).into()),
+        }
+    }
+
     /// The row's text in a column.
     pub fn cell(&self, profile: &Profile, key: SortKey) -> String {
         match key {
@@ -208,12 +235,9 @@ impl Row<'_> {
             SortKey::Tgid => format!("{:7}:{}", self.context.pid.0, self.comm(profile)),
             SortKey::Dso => self.dso(profile),
             SortKey::Sym => {
-                let level = char::from(b"Hk.Hgu"[self.frame.mode as usize]);
-                format!(
-                    "[{level}] {}{}",
-                    function_name(profile, &self.frame),
-                    inline_mark(&self.frame)
-                )
+                let level =
+                    ["[H] ", "[k] ", "[.] ", "[H] ", "[g] ", "[u] "][self.frame.mode as usize];
+                [level, &function_name(profile, &self.frame), inline_mark(&self.frame)].concat()
             }
             SortKey::Srcline => {
                 printable(self.frame.line.map_or(&[], |line| profile.frames.text(line))).into()

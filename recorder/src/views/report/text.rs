@@ -1,6 +1,7 @@
 //! The report in the layout of `perf report --stdio`.
 
 use std::io::{self, Write};
+use std::ops::Range;
 
 use super::graph::Graph;
 use super::preamble::{Coverage, why_empty};
@@ -42,15 +43,24 @@ impl Column {
         }
     }
 
+    /// The number that the column shows a row's figure for.
+    fn figure(self, row: &Row) -> Option<u64> {
+        match self {
+            Self::Children => Some(row.total.period),
+            Self::Own { .. } => Some(row.own.period),
+            Self::Samples => Some(row.own.samples),
+            Self::Key(_) => None,
+        }
+    }
+
     fn cell(self, row: &Row, whole: u64, profile: &Profile, separator: Option<&str>) -> String {
-        let figure = match self {
-            Self::Children => format!("{:.2}%", percent(row.total.period, whole)),
-            Self::Own { .. } => format!("{:.2}%", percent(row.own.period, whole)),
-            Self::Samples => row.own.samples.to_string(),
-            Self::Key(key) => {
-                let text = row.cell(profile, key);
-                return separator
-                    .map_or_else(|| text.clone(), |separator| text.replace(separator, "."));
+        let figure = match (self, separator) {
+            (Self::Children, _) => format!("{:.2}%", percent(row.total.period, whole)),
+            (Self::Own { .. }, _) => format!("{:.2}%", percent(row.own.period, whole)),
+            (Self::Samples, _) => row.own.samples.to_string(),
+            (Self::Key(key), None) => return row.cell(profile, key),
+            (Self::Key(key), Some(separator)) => {
+                return row.cell(profile, key).replace(separator, ".");
             }
         };
         if separator.is_some() {
@@ -58,6 +68,37 @@ impl Column {
         } else {
             format!("{figure:>0$}", self.title().len())
         }
+    }
+}
+
+/// The texts of one column, end to end.
+struct Cells {
+    text: String,
+    ranges: Vec<Range<usize>>,
+    width: usize,
+}
+
+impl Cells {
+    fn new(column: Column, table: &Table, profile: &Profile, separator: Option<&str>) -> Self {
+        let mut cells =
+            Self { text: String::new(), ranges: Vec::new(), width: column.title().len() };
+        let (mut last_figure, mut range) = (None, 0..0);
+        for row in &table.rows {
+            // Most rows of a long table have the figures of the row above.
+            let figure = column.figure(row);
+            if figure.is_none() || std::mem::replace(&mut last_figure, figure) != figure {
+                let cell = column.cell(row, table.whole.period, profile, separator);
+                cells.width = cell.chars().count().clamp(cells.width, MAX_COLUMN_WIDTH);
+                range = range.end..range.end + cell.len();
+                cells.text += &cell;
+            }
+            cells.ranges.push(range.clone());
+        }
+        cells
+    }
+
+    fn get(&self, row: usize) -> &str {
+        &self.text[self.ranges[row].clone()]
     }
 }
 
@@ -151,32 +192,32 @@ fn write_table(
             .map(|&key| Column::Key(key)),
     );
 
-    let whole = table.whole.period;
-    let cells = |row: &Row| {
-        columns.iter().map(|column| column.cell(row, whole, profile, separator)).collect::<Vec<_>>()
-    };
-    let mut widths: Vec<_> = columns.iter().map(|column| column.title().len()).collect();
-    for row in &table.rows {
-        widths.iter_mut().zip(cells(row)).for_each(|(width, cell)| {
-            *width = cell.chars().count().clamp(*width, MAX_COLUMN_WIDTH)
-        });
-    }
-    let line = |cells: Vec<String>| {
-        let padded = cells.iter().zip(&widths).map(|(cell, width)| format!("{cell:<width$}"));
+    let cells: Vec<_> =
+        columns.iter().map(|&column| Cells::new(column, &table, profile, separator)).collect();
+    let line = |texts: Vec<String>| {
+        let padded =
+            texts.iter().zip(&cells).map(|(text, cells)| format!("{text:<0$}", cells.width));
         padded.collect::<Vec<_>>().join(separator.unwrap_or("  "))
     };
     writeln!(out, "# {}", line(columns.iter().map(|column| column.title().into()).collect()))?;
     if separator.is_none() {
-        writeln!(out, "# {}\n#", line(widths.iter().map(|&width| ".".repeat(width)).collect()))?;
-    }
-    let graph = Graph::new(profile, options, &table);
-    for row in &mut table.rows {
         writeln!(
             out,
-            "{}{}",
-            if separator.is_some() { "" } else { "  " },
-            line(cells(row)).trim_end()
+            "# {}\n#",
+            line(cells.iter().map(|cells| ".".repeat(cells.width)).collect())
         )?;
+    }
+    let graph = Graph::new(profile, options, &table);
+    for (index, row) in table.rows.iter_mut().enumerate() {
+        let (mut padding, mut gap) = (0, if separator.is_some() { "" } else { "  " });
+        for column in &cells {
+            let text = column.get(index);
+            let parts = [&[b' '; MAX_COLUMN_WIDTH][..padding], gap.as_bytes(), text.as_bytes()];
+            parts.iter().try_for_each(|part| out.write_all(part))?;
+            padding = column.width.saturating_sub(text.chars().count());
+            gap = separator.unwrap_or("  ");
+        }
+        out.write_all(b"\n")?;
         if options.graph.layout != Layout::None {
             graph.write(out, row)?;
         }
