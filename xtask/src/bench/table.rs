@@ -42,7 +42,7 @@ pub struct Row {
 
 pub fn print_heading(runs: u16) {
     println!("Medians of up to {runs} interleaved runs, with the quartiles in brackets.\n");
-    println!("{:<28}{:<28}{:<28}{:<7}target", "case", "recorder", "perf", "ratio");
+    println!("{:<28}{:<28}{:<32}{:<7}target", "case", "recorder", "perf", "ratio");
 }
 
 impl Row {
@@ -75,6 +75,6 @@ impl Row {
             Some(perf) => (perf.describe(self.unit), format!("{:.3}", self.ratio())),
             None => ("-".into(), "-".into()),
         };
-        println!("{name:<28}{ours:<28}{theirs:<28}{ratio:<7}{target}");
+        println!("{name:<28}{ours:<28}{theirs:<32}{ratio:<7}{target}");
     }
 }
