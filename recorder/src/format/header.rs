@@ -187,7 +187,7 @@ impl Header {
             let known = range.filter(|_| feature <= Feature::LAST_KNOWN);
             match known.and_then(|range| sections.read(&range, MAX_FEATURE_BYTES)) {
                 Some(body) => {
-                    self.features.absorb(feature, sections.cursor(&body), &mut self.events)
+                    self.features.absorb(feature, sections.cursor(&body), &mut self.events);
                 }
                 None => self.features.skipped += 1,
             }

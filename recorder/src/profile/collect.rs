@@ -232,7 +232,9 @@ mod tests {
             for period in [1, 2] {
                 hits.add(hit(0, (count as u64) << 20), Weight { samples: 1, period });
             }
-            assert!(hits.heap_bytes() <= 64 * count, "{} bytes for {count}", hits.heap_bytes());
+            // The smallest index has room for three.
+            let bytes = hits.heap_bytes();
+            assert!(bytes <= 64 * count.max(2), "{bytes} bytes for {count}");
         }
     }
 

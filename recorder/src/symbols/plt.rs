@@ -8,6 +8,9 @@ use object::{
 use super::image::Image;
 use super::table::SymbolTable;
 
+/// From the code of a stub and its address to the address of its GOT entry.
+type FindSlot = fn(&[u8], u64) -> Option<u64>;
+
 struct Stub {
     offset: u64,
     len: u64,
@@ -24,7 +27,7 @@ pub fn add_stubs(table: &mut SymbolTable, image: &Image) -> Option<()> {
         let (Some((offset, _)), Ok(code)) = (section.file_range(), section.data()) else {
             continue;
         };
-        let (stub_len, slot_of): (usize, fn(&[u8], u64) -> Option<u64>) = match elf.architecture() {
+        let (stub_len, slot_of): (usize, FindSlot) = match elf.architecture() {
             Architecture::X86_64
                 if code.starts_with(&[0xff, 0x25]) && code.get(6..8) == Some(&[0x66, 0x90]) =>
             {

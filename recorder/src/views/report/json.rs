@@ -43,7 +43,7 @@ fn row_json(row: &Row, table: &Table, profile: &Profile, options: &Options) -> V
         match key {
             SortKey::Comm => value["comm"] = row.comm(profile).into(),
             SortKey::Pid | SortKey::Tid => {
-                (value["pid"], value["tid"]) = (row.context.pid.0.into(), row.context.tid.0.into())
+                (value["pid"], value["tid"]) = (row.context.pid.0.into(), row.context.tid.0.into());
             }
             SortKey::Tgid => value["pid"] = row.context.pid.0.into(),
             SortKey::Dso => value["dso"] = row.dso(profile).into(),

@@ -107,7 +107,7 @@ impl FrameTexts {
             if style.fields.intersects(Fields::SYM | Fields::SRCLINE) {
                 let lines = style.fields.contains(Fields::SRCLINE);
                 self.names.describe(symbols, place, style.inlines, lines, |frame| {
-                    format(texts, symbols, address, &frame, style)
+                    format(texts, symbols, address, &frame, style);
                 });
             } else {
                 format(
