@@ -1,6 +1,7 @@
 //! The kernel's list of tracepoints.
 
 use std::fs;
+use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
@@ -22,6 +23,13 @@ fn mount_privately() -> rustix::io::Result<OwnedFd> {
     let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_create(&context)?;
     fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)
+}
+
+/// The header files end after the first read, however little it asked for.
+fn read_whole(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    BufReader::new(fs::File::open(path)?).read_until(0, &mut bytes)?;
+    Ok(bytes)
 }
 
 impl Tracefs {
@@ -82,7 +90,7 @@ impl Tracefs {
 
     pub fn tracing_data(&self, tracepoints: &[&Tracepoint]) -> Result<Vec<u8>> {
         let read = |name| {
-            fs::read(self.root.join(name))
+            read_whole(&self.root.join(name))
                 .with_context(|| format!("cannot read {name} in tracefs; run it with sudo"))
         };
         let preamble = Preamble {
