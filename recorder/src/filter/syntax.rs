@@ -67,6 +67,7 @@ pub struct Word {
 /// Longer spellings come before their prefixes.
 const OPERATORS: &[(&str, Operator)] = &[
     ("==", Operator::Equal),
+    ("=~", Operator::Matches),
     ("!=", Operator::NotEqual),
     ("!~", Operator::NotMatches),
     ("<=", Operator::LessOrEqual),
@@ -80,7 +81,8 @@ const OPERATORS: &[(&str, Operator)] = &[
 ];
 
 /// Opening and closing quotes, with those that word processors put in.
-const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
+const QUOTES: [(char, char); 6] =
+    [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’'), ('„', '“'), ('«', '»')];
 
 impl fmt::Display for Word {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -119,6 +121,8 @@ pub fn parse(text: &str, tests: &mut usize) -> Parsed {
     match parser.rest().chars().next() {
         None => Ok(expression),
         Some(')') => Err(parser.fault("this `)` closes nothing; remove it")),
+        Some('|' | '&' | ';') => Err(parser.fault("join tests with `&&`, `||` or `,`")),
+        Some('(') => Err(parser.fault("quote a name that has parentheses, or leave them out")),
         Some(_) => {
             Err(parser.fault("expected `,`, `&&`, `||` or the end; quote a value that has spaces"))
         }
@@ -233,6 +237,9 @@ impl<'a> Parser<'a> {
             return Err(
                 self.fault(format!("expected an operator after `{}`: {operators}", term.text))
             );
+        }
+        if self.rest().starts_with(['(', '[']) {
+            return Err(self.fault("a set goes in braces: `in {a, b}`"));
         }
         let members = if self.eat("{") {
             let members = self.joined(&[","], Shape::Any, |parser| parser.member(&term))?;

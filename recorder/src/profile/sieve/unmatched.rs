@@ -51,6 +51,18 @@ impl NearMisses {
     }
 }
 
+/// For a pattern that was meant as another kind.
+fn pattern_advice(predicate: &Predicate) -> &'static str {
+    let Predicate::Name(_, pattern) = predicate else { return "" };
+    let text = &pattern.text;
+    match (pattern.is_glob(), text.contains(['*', '?'])) {
+        (false, false) => "",
+        (false, true) => "; for a glob, use `~`",
+        (true, true) if !text.contains(".*") && !text.contains(['^', '$', '|']) => "",
+        (true, _) => "; `~` matches the whole name with a glob, such as `*json*`",
+    }
+}
+
 impl Sieve {
     pub fn unmatched_names(&self) -> BTreeSet<String> {
         let each = self
@@ -117,7 +129,7 @@ impl Sieve {
         };
         Some((
             format!("the {kind} `{}` in the filter", printable(typed.as_bytes())),
-            (!found).then(|| misses.advice()),
+            (!found).then(|| misses.advice() + pattern_advice(predicate)),
         ))
     }
 }
