@@ -100,7 +100,12 @@ impl Bench {
 
     /// A process's peak memory starts at that of the one it was forked from, so the command is
     /// launched by GNU time, which is far smaller than anything measured.
-    fn measure(&self, program: &Path, arguments: &[&str], stdout: Stdio) -> Result<Measurement> {
+    pub fn measure(
+        &self,
+        program: &Path,
+        arguments: &[&str],
+        stdout: Stdio,
+    ) -> Result<Measurement> {
         let mut command = Command::new("time");
         command.args(["--format=%U %S %M", "--output=usage"]).arg(program).args(arguments);
         command.current_dir(&self.scratch).env("PATH", &self.search_path).stdout(stdout);

@@ -3,6 +3,7 @@
 //! Each group of cases is a file that exports `CASES`.
 
 mod harness;
+mod names;
 mod reading;
 mod record;
 mod table;
@@ -17,7 +18,7 @@ use crate::{packages, peers};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 2] = [record::CASES, reading::CASES];
+const GROUPS: [&[Case]; 3] = [record::CASES, names::CASES, reading::CASES];
 const WORKLOADS: [&str; 3] = ["faults", "stacks", "huge_function"];
 
 struct Case {

@@ -42,7 +42,7 @@ pub struct Row {
 
 pub fn print_heading(runs: u16) {
     println!("Medians of up to {runs} interleaved runs, with the quartiles in brackets.\n");
-    println!("{:<28}{:<28}{:<32}{:<7}target", "case", "recorder", "perf", "ratio");
+    println!("{:<28}{:<28}{:<32}{:<7}target", "case", "recorder", "perf, or as named", "ratio");
 }
 
 impl Row {

@@ -1,0 +1,57 @@
+//! What a sample that is dropped by name costs the workload, beside one dropped by address.
+//!
+//! Both columns are recorder's here: the second holds the drop by address.
+
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+
+use super::Case;
+use super::harness::{Bench, Recording, Tool};
+use super::table::{Row, Spread, Target};
+
+pub const CASES: &[Case] = &[
+    Case {
+        name: "names/sym-beside-addr",
+        measure: |bench| drop_cost(bench, "sym == touch_wanted"),
+    },
+    Case { name: "names/dso-beside-addr", measure: |bench| drop_cost(bench, "dso != faults") },
+    Case { name: "names/comm-beside-addr", measure: |bench| drop_cost(bench, "comm != faults") },
+];
+
+const FAULTS: u32 = 400_000;
+
+/// Each round times the workload alone and under each filter, in an order that rotates.
+fn drop_cost(bench: &Bench, by_name: &str) -> Result<Row> {
+    let workload = format!("faults -e 10 {FAULTS}");
+    let milliseconds = |filter: Option<&str>| -> Result<f64> {
+        let recording = Recording {
+            flags: "-e page-faults -c 1 -d",
+            filter,
+            workload: &workload,
+            samples: 0..200,
+        };
+        let run = match filter {
+            Some(_) => bench.record(Tool::Recorder, &recording)?,
+            None => bench.measure(
+                "env".as_ref(),
+                &Vec::from_iter(workload.split(' ')),
+                Stdio::piped(),
+            )?,
+        };
+        run.stdout.trim().parse().context("the workload did not print its time")
+    };
+    let filters = [None, Some(by_name), Some("addr < 0x300000000000")];
+    let mut costs = [Vec::new(), Vec::new()];
+    for round in 0..usize::from(bench.runs) {
+        let mut times = [0.0; 3];
+        for turn in (round..round + 3).map(|turn| turn % 3) {
+            times[turn] = milliseconds(filters[turn])?;
+        }
+        for (costs, time) in costs.iter_mut().zip(&times[1..]) {
+            costs.push((time - times[0]) * 1e6 / f64::from(FAULTS));
+        }
+    }
+    let [by_name, by_address] = costs.map(Spread::of);
+    Ok(Row { unit: "ns", target: Target::AtMost(1.5), recorder: by_name, perf: Some(by_address) })
+}
