@@ -8,13 +8,15 @@ use crate::suite::{Suite, optional};
 use crate::vm::{self, Machine, Series};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 6] = [
+const TOOLS: [(&str, &str); 8] = [
     ("cc", "gcc"),
     ("setpriv", "util-linux"),
     ("readelf", "binutils"),
     ("python3", "python3"),
     ("time", "time"),
     ("xz", "xz-utils"),
+    ("redis-server", "redis-server"),
+    ("redis-benchmark", "redis-tools"),
 ];
 
 #[derive(clap::Args)]

@@ -8,6 +8,7 @@ mod filter_model;
 mod filters;
 mod generated_filters;
 mod lifecycle;
+mod names;
 mod privileges;
 mod reading;
 mod refusals;

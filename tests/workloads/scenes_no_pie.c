@@ -1,0 +1,2 @@
+// The scenes workload at a fixed address.
+#include "scenes.c"
