@@ -11,6 +11,8 @@ mod fetch;
 #[cfg(target_arch = "bpf")]
 mod filter;
 #[cfg(target_arch = "bpf")]
+mod hooks;
+#[cfg(target_arch = "bpf")]
 mod names;
 
 #[cfg(target_arch = "bpf")]

@@ -1,23 +1,19 @@
-//! Looks up the facts about a sample's names, and keeps the tables honest when code is mapped.
-
-use core::ffi::c_void;
+//! Looks up the facts about a sample's names.
 
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_USER_STACK};
-use aya_ebpf::helpers::generated::{
-    bpf_get_current_comm, bpf_get_current_task, bpf_get_stack, bpf_ktime_get_ns,
-};
+use aya_ebpf::helpers::generated::{bpf_get_current_comm, bpf_get_current_task, bpf_get_stack};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, CgroupArray};
 use recorder_common::field::{Facts, Values};
 use recorder_common::kernel::{MAX_FRAMES, Scratch, Settings};
-use recorder_common::names::{KERNEL_MAPPINGS, List, Tables, process_word};
+use recorder_common::names::{KERNEL_MAPPINGS, List, Tables};
 use recorder_common::program::MAX_TESTS;
 
 use crate::context::{Context, read_kernel_word};
-use crate::{fetch, settings};
+use crate::fetch;
 
 #[map]
-static NAMES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+pub static NAMES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
 /// The roots of the subtrees that `cgroup under` names.
 #[map]
@@ -133,33 +129,3 @@ fn learn_frames(settings: &Settings, scratch: &mut Scratch) {
         }
     }
 }
-
-/// Runs after the kernel has written the record of a new mapping.
-#[inline(always)]
-fn mark_stale(arguments: *const u64) -> Option<()> {
-    const VM_EXEC: u64 = 4;
-    let settings = settings();
-    // SAFETY: the context holds the function's arguments, and the first is the mapping.
-    let mapping = unsafe { arguments.read() };
-    if read_kernel_word(mapping + settings.mapping_flags_offset)? & VM_EXEC != 0 {
-        let changed_at = NAMES.get_ptr_mut(process_word(fetch::task_ids(settings)?.0, 0))?;
-        // SAFETY: the pointer is to an entry of the map, and the helper has no preconditions.
-        unsafe { changed_at.write_volatile(bpf_ktime_get_ns().max(changed_at.read_volatile())) };
-    }
-    Some(())
-}
-
-// The kernel skips a program while another run of it is preempted on the same CPU. With two
-// programs, a mapping goes unnoticed only if both are preempted at once.
-macro_rules! mapping_hooks {
-    ($($name:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        #[unsafe(link_section = "fexit")]
-        fn $name(arguments: *mut c_void) -> u32 {
-            mark_stale(arguments.cast());
-            0
-        }
-    )*};
-}
-
-mapping_hooks!(note_mapping note_mapping_too);

@@ -249,7 +249,10 @@ fn open_adapting(
                         );
                         spec.add_to_name("u");
                     }
-                    debug!("opened {}: {attr:?}", spec.name);
+                    debug!(
+                        "opened {}: type {}, config {:#x}, sample_type {:#x}, flags {:#x}",
+                        spec.name, attr.kind, attr.config, attr.sample_type, attr.flags
+                    );
                     spec.attr = attr;
                     return Ok(fd);
                 }

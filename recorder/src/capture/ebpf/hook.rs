@@ -1,8 +1,11 @@
 //! Attaches the programs that mark a process's table stale when it maps code.
 
-use anyhow::{Context, Result, ensure};
-use aya::programs::FExit;
+use anyhow::{Result, ensure};
+use aya::programs::{FExit, RawTracePoint};
 use aya::{Btf, Ebpf, Endianness};
+use log::debug;
+
+use super::program;
 
 /// The function that writes the record of each new mapping.
 pub const FUNCTION: &str = "perf_event_mmap";
@@ -12,12 +15,31 @@ pub fn attach(ebpf: &mut Ebpf, function_id: u32) -> Result<()> {
     // The tables compare our clock with the kernel's.
     let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
     ensure!(!offsets.contains(|c| matches!(c, '1'..='9')), "this process is in a time namespace");
+    after_record(ebpf, function_id).or_else(|error| {
+        debug!(
+            "fexit is not available ({}), so new mappings are noticed by a tracepoint",
+            error.root_cause()
+        );
+        after_unlock(ebpf)
+    })
+}
+
+fn after_record(ebpf: &mut Ebpf, function_id: u32) -> Result<()> {
     let btf = stand_in_btf(function_id)?;
-    for name in ["note_mapping", "note_mapping_too"] {
-        let program: &mut FExit =
-            ebpf.program_mut(name).context("the eBPF object lacks its hook")?.try_into()?;
+    for name in ["after_record_1", "after_record_2"] {
+        let program: &mut FExit = program(ebpf, name)?.try_into()?;
         program.load(FUNCTION, &btf)?;
         program.attach()?;
+    }
+    Ok(())
+}
+
+/// The second choice, since before Linux 6.4 every page fault takes this lock.
+fn after_unlock(ebpf: &mut Ebpf) -> Result<()> {
+    for name in ["after_unlock_1", "after_unlock_2"] {
+        let program: &mut RawTracePoint = program(ebpf, name)?.try_into()?;
+        program.load()?;
+        program.attach("mmap_lock_released")?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{CgroupArray, Map, MapData, RingBuf};
-use aya::programs::{PerfEvent, ProgramFd};
+use aya::programs::{PerfEvent, Program, ProgramFd};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use log::{Level, Log, Metadata, Record, debug, info, log_enabled, trace};
@@ -129,6 +129,10 @@ impl KernelFilter {
     }
 }
 
+fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
+    ebpf.program_mut(name).with_context(|| format!("the eBPF object lacks {name}"))
+}
+
 fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
     ebpf.take_map(name).with_context(|| format!("the eBPF object lacks {name}"))
 }
@@ -166,8 +170,7 @@ fn attach_hooks(ebpf: &mut Ebpf, function: Option<u32>) -> bool {
 }
 
 fn load_program(ebpf: &mut Ebpf) -> Result<ProgramFd> {
-    let program = ebpf.program_mut("filter_sample").context("the eBPF object lacks its program")?;
-    let program: &mut PerfEvent = program.try_into()?;
+    let program: &mut PerfEvent = program(ebpf, "filter_sample")?.try_into()?;
     program.load()?;
     Ok(program.fd()?.try_clone()?)
 }
