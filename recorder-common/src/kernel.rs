@@ -2,6 +2,7 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
+use crate::aggregate::Cell;
 use crate::field::{FIELD_SLOTS, Facts, FieldSet, Values};
 use crate::program::MAX_TESTS;
 
@@ -32,6 +33,8 @@ pub struct PreparedField {
 #[repr(C)]
 pub struct Settings {
     pub architecture: Architecture,
+    pub delivery: Delivery,
+    pub aggregates_stacks: u64,
     /// Fields taken from the context or from a helper.
     pub direct: FieldSet,
     /// Fields taken from the sample that the kernel prepared.
@@ -56,6 +59,8 @@ pub struct Settings {
 impl Settings {
     pub const NOTHING: Self = Self {
         architecture: Architecture::X86_64,
+        delivery: Delivery::Direct,
+        aggregates_stacks: 0,
         direct: FieldSet::EMPTY,
         prepared: [PreparedField { slot: 0, byte_offset: 0, mask: 0 }; FIELD_SLOTS],
         prepared_len: 0,
@@ -71,20 +76,43 @@ impl Settings {
     };
 }
 
-/// What one event's filter dropped on one CPU. Each has a cache line to itself.
+/// One event's counters on one CPU. Each has a cache line to itself.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct DropCounters {
-    pub samples: u64,
-    pub period: u64,
-    padding: [u64; 6],
+pub struct CpuState {
+    /// The samples that the filter dropped, and their summed period.
+    pub filtered: u64,
+    pub filtered_period: u64,
+    /// The kept samples that could not be relayed.
+    pub lost: u64,
+    /// Which of the CPU's two histograms is being filled. Userspace sets it.
+    pub half: u64,
+    /// Odd while the program is at work on a histogram.
+    pub sequence: u64,
+    padding: [u64; 3],
+}
+
+/// How a kept sample reaches userspace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoBytes, Immutable)]
+#[repr(u64)]
+pub enum Delivery {
+    /// The event writes it.
+    Direct,
+    /// The program has a second event write it, with the period and the data address as its raw
+    /// data. Only that event asks for stacks, so those of dropped samples are never walked.
+    Relayed,
+    /// The program counts it in a histogram, or else relays it.
+    Aggregated,
 }
 
 /// The program's working memory on one CPU.
 #[repr(C)]
 pub struct Scratch {
     pub values: Values,
-    pub frames: [u64; MAX_FRAMES],
+    /// Room for both halves of a stack.
+    pub frames: [u64; 2 * MAX_FRAMES],
+    pub key: Cell,
+    pub slot: u64,
     pub depth: u64,
     pub frames_left: u64,
     pub mappings: u64,

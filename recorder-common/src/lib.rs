@@ -6,6 +6,8 @@
 #![no_std]
 
 #[doc(hidden)]
+pub mod aggregate;
+#[doc(hidden)]
 pub mod field;
 #[doc(hidden)]
 pub mod kernel;

@@ -1,7 +1,9 @@
 //! Gathers the fields that the filter tests.
 
 use aya_ebpf::bindings::bpf_pidns_info;
-use aya_ebpf::helpers::generated::{bpf_get_current_cgroup_id, bpf_get_ns_current_pid_tgid};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_cgroup_id, bpf_get_current_comm, bpf_get_ns_current_pid_tgid,
+};
 use aya_ebpf::helpers::{
     bpf_get_current_pid_tgid, bpf_get_current_uid_gid, bpf_get_smp_processor_id,
 };
@@ -16,6 +18,14 @@ const LOW_HALF: u64 = u32::MAX as u64;
 pub fn cpu() -> u32 {
     // SAFETY: the helper has no preconditions.
     unsafe { bpf_get_smp_processor_id() }
+}
+
+#[inline(always)]
+pub fn comm() -> [u64; 2] {
+    let mut name = [0u64; 2];
+    // SAFETY: the buffer has the 16 bytes that are written.
+    unsafe { bpf_get_current_comm(name.as_mut_ptr().cast(), 16) };
+    name
 }
 
 /// The pid and tid that the recorder sees. In a pid namespace, only for tasks of that very one.

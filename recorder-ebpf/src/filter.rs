@@ -3,16 +3,17 @@
 use core::ffi::c_void;
 use core::hint::black_box;
 
-use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::bindings::{BPF_F_CURRENT_CPU, BPF_F_MMAPABLE};
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::helpers::generated::bpf_perf_event_output;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, PerCpuArray, RingBuf};
+use aya_ebpf::maps::{Array, PerCpuArray, PerfEventArray, RingBuf};
 use aya_log_ebpf::debug;
-use recorder_common::kernel::{DropCounters, Scratch, Settings};
+use recorder_common::kernel::{CpuState, Delivery, Scratch, Settings};
 use recorder_common::program::{Program, Verdict};
 
 use crate::context::Context;
-use crate::{fetch, names};
+use crate::{aggregate, fetch, names};
 
 // The loader replaces both. `black_box` keeps the compiler from assuming the values given here.
 #[unsafe(no_mangle)]
@@ -23,11 +24,15 @@ static PROGRAM: Program = Program::EMPTY;
 /// One entry for each possible CPU. Userspace maps it, because the kernel discards samples
 /// uncounted while a CPU is inside a map system call, and per-CPU arrays cannot be mapped.
 #[map]
-static DROPS: Array<DropCounters> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+static STATES: Array<CpuState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
 /// On the stack, this would have to be zeroed for each sample.
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+
+/// For each CPU, the event that writes relayed samples.
+#[map]
+static RELAYS: PerfEventArray<[u64; 2]> = PerfEventArray::new(0);
 
 /// Wakes userspace when a sample was left to it, so that it brings the tables up to date.
 #[map]
@@ -47,16 +52,41 @@ const DROP: u32 = 0;
 fn filter_sample(pointer: *mut c_void) -> u32 {
     let settings = settings();
     let context = Context { pointer, architecture: settings.architecture };
-    let Some(scratch) = SCRATCH.get_ptr_mut(0) else { return KEEP };
+    // Neither lookup can fail: userspace makes an entry for every possible CPU.
+    let (Some(scratch), Some(state)) = (SCRATCH.get_ptr_mut(0), STATES.get_ptr_mut(fetch::cpu()))
+    else {
+        return DROP;
+    };
     // SAFETY: the entry belongs to this CPU, where the kernel never nests perf_event programs.
-    match decide(context, settings, unsafe { &mut *scratch }) {
-        Verdict::Keep => KEEP,
-        Verdict::Undecided => {
-            let _ = NUDGES.output::<u64>(0, 0);
-            KEEP
-        }
-        Verdict::Drop { clause } => drop_sample(context, clause),
+    let scratch = unsafe { &mut *scratch };
+    match decide(context, settings, scratch) {
+        Verdict::Drop { clause } => return drop_sample(context, state, clause),
+        Verdict::Undecided => drop(NUDGES.output::<u64>(0, 0)),
+        Verdict::Keep if settings.delivery != Delivery::Aggregated => {}
+        Verdict::Keep if aggregate::count(context, settings, scratch, state) => return DROP,
+        Verdict::Keep => {}
     }
+    if settings.delivery == Delivery::Direct { KEEP } else { relay(context, state) }
+}
+
+#[inline(always)]
+fn relay(context: Context, state: *mut CpuState) -> u32 {
+    let mut raw = [context.period(), context.addr()];
+    let relays = (&raw const RELAYS).cast_mut().cast();
+    // SAFETY: the data is as large as is said, and the state belongs to this CPU.
+    unsafe {
+        if bpf_perf_event_output(
+            context.pointer,
+            relays,
+            BPF_F_CURRENT_CPU as u32 as u64,
+            raw.as_mut_ptr().cast(),
+            16,
+        ) != 0
+        {
+            (*state).lost += 1;
+        }
+    }
+    DROP
 }
 
 #[inline(always)]
@@ -75,13 +105,11 @@ fn decide(context: Context, settings: &Settings, scratch: &mut Scratch) -> Verdi
 }
 
 #[inline(always)]
-fn drop_sample(context: Context, clause: u32) -> u32 {
-    // What cannot be counted is not dropped.
-    let Some(counters) = DROPS.get_ptr_mut(fetch::cpu()) else { return KEEP };
-    // SAFETY: the entry belongs to this CPU, where the kernel never nests perf_event programs.
+fn drop_sample(context: Context, state: *mut CpuState, clause: u32) -> u32 {
+    // SAFETY: the state belongs to this CPU.
     unsafe {
-        (*counters).samples += 1;
-        (*counters).period += context.period();
+        (*state).filtered += 1;
+        (*state).filtered_period += context.period();
     }
     // Userspace replaces the leading number with the clause's text.
     debug!(

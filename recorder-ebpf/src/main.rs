@@ -5,6 +5,8 @@
 #![cfg_attr(target_arch = "bpf", expect(unsafe_code, reason = "all of it is kernel boundary"))]
 
 #[cfg(target_arch = "bpf")]
+mod aggregate;
+#[cfg(target_arch = "bpf")]
 mod context;
 #[cfg(target_arch = "bpf")]
 mod fetch;

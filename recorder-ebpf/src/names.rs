@@ -1,7 +1,7 @@
 //! Looks up the facts about a sample's names.
 
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_USER_STACK};
-use aya_ebpf::helpers::generated::{bpf_get_current_comm, bpf_get_current_task, bpf_get_stack};
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_stack};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, CgroupArray};
 use recorder_common::field::{Facts, Values};
@@ -53,10 +53,8 @@ fn facts_at(mappings: List, address: u64) -> Option<Facts> {
 #[inline(always)]
 pub fn learn(context: Context, settings: &Settings, values: &mut Values) {
     if !settings.comm_facts.is_empty() {
-        let mut name = [0u64; 2];
-        // SAFETY: the buffer has the 16 bytes that are written.
-        unsafe { bpf_get_current_comm(name.as_mut_ptr().cast(), 16) };
-        if let Some(facts) = Names.class_of_comm(name).and_then(|class| Names.facts(class)) {
+        if let Some(facts) = Names.class_of_comm(fetch::comm()).and_then(|class| Names.facts(class))
+        {
             values.learn(settings.comm_facts, facts);
         }
     }
@@ -74,9 +72,16 @@ pub fn learn(context: Context, settings: &Settings, values: &mut Values) {
     }
 }
 
-/// Walks the kernel's or the user's half of the stack into `frames`, and returns its depth.
+/// Walks the kernel's or the user's half of the stack into the frames from `first` on, and returns
+/// its depth.
 #[inline(always)]
-pub fn walk_stack(context: Context, frames: &mut [u64; MAX_FRAMES], user: bool) -> Option<u64> {
+pub fn walk_stack(
+    context: Context,
+    scratch: &mut Scratch,
+    first: usize,
+    user: bool,
+) -> Option<u64> {
+    let frames = &mut scratch.frames[first % MAX_FRAMES..][..MAX_FRAMES];
     let flags = if user { BPF_F_USER_STACK.into() } else { 0 };
     // SAFETY: the buffer is as large as is said.
     let bytes = unsafe {
@@ -104,7 +109,7 @@ pub fn learn_stack(context: Context, settings: &Settings, scratch: &mut Scratch)
         if !user && context.in_user_space() {
             continue;
         }
-        let Some(depth) = walk_stack(context, &mut scratch.frames, user) else { return };
+        let Some(depth) = walk_stack(context, scratch, 0, user) else { return };
         scratch.saw_unknown |= u64::from(depth == MAX_FRAMES as u64);
         scratch.depth = depth.min(scratch.frames_left);
         scratch.frames_left -= scratch.depth;

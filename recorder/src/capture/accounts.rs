@@ -4,6 +4,7 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::counters::Counters;
+use super::delivery::Delivery;
 use super::ebpf::{Drops, KernelFilter};
 use super::plan::{Plan, Role};
 use super::rings::{Rings, Watched};
@@ -74,11 +75,11 @@ impl Accounts {
             let drops =
                 books.filters[index].as_ref().map(KernelFilter::drops).unwrap_or_else(|| {
                     let hits = sum(|share| share.filtered);
-                    Drops { samples: hits / event.attr.period_or_freq, period: hits }
+                    Drops { samples: hits / event.attr.period_or_freq, period: hits, lost: 0 }
                 });
             let written = std::mem::replace(&mut account.written_drops, drops);
             let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(time) };
-            encoder.lost(newly_lost);
+            encoder.lost(newly_lost + drops.lost - written.lost);
             encoder.filtered(drops.samples - written.samples);
             put_increment(out, index, Counter::FILTERED_PERIOD, drops.period - written.period);
             if closing {
@@ -109,6 +110,8 @@ impl Accounts {
             let reading = books.counters.read(index, cpu)?;
             let share = &mut self.0[index].shares[cpu as usize];
             let lost = match event.spec.attr.is_clock() {
+                // The program counts what it could not relay.
+                true if event.delivery != Delivery::Direct => 0,
                 false => reading.lost,
                 true if closing && ring.may_owe_a_report => {
                     reading.lost.saturating_sub(share.missed_ticks)

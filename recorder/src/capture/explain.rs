@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::delivery::Delivery;
 use super::options::Options;
 use super::placement::Site;
 use super::plan::{Plan, PlannedEvent, Role};
@@ -17,12 +18,19 @@ fn field_names(fields: SampleType) -> String {
 }
 
 fn describe(event: &PlannedEvent) -> Vec<String> {
-    let attr = &event.spec.attr;
+    let attr = &event.ring_attr();
     let rate = if attr.has(Flags::FREQ) { "samples a second" } else { "occurrences a sample" };
     let mut lines = vec![
         format!("{}: {} {rate}, on CPUs {}", event.spec.name, attr.period_or_freq, event.cpus),
         format!("  sample fields: {}", field_names(attr.sample_type)),
     ];
+    lines.extend(match event.delivery {
+        Delivery::Direct => None,
+        Delivery::Relayed => {
+            Some("  the filter runs first, and only kept samples have their stacks walked".into())
+        }
+        Delivery::Aggregated => Some("  samples are counted in the kernel".into()),
+    });
     let Some(placement) = &event.filter else {
         return [lines, vec!["  no filter".into()]].concat();
     };

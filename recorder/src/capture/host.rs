@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::counters::Counters;
 use super::cpus::CpuList;
 use super::events::Tracefs;
-use super::options::Clock;
+use super::options::{Clock, Sampling};
 use super::plan::Plan;
 use crate::format::Header;
 use crate::format::events::Event;
@@ -16,8 +16,8 @@ use crate::format::features::{CpuCount, Feature, Features};
 /// pprof's converter counts LOST_SAMPLES only if the text starts with perf 6.1 or later.
 const VERSION: &str = concat!("6.12 format, recorder ", env!("CARGO_PKG_VERSION"));
 
-pub fn header(plan: &Plan, counters: &Counters, clock: Clock) -> Result<Header> {
-    let mut header = Header { features: features(plan, clock)?, ..Header::default() };
+pub fn header(plan: &Plan, counters: &Counters, sampling: &Sampling) -> Result<Header> {
+    let mut header = Header { features: features(plan, sampling.clock)?, ..Header::default() };
     let tracepoints: Vec<_> =
         plan.events.iter().filter_map(|event| event.spec.tracepoint.as_ref()).collect();
     if !tracepoints.is_empty() {
@@ -30,7 +30,7 @@ pub fn header(plan: &Plan, counters: &Counters, clock: Clock) -> Result<Header> 
         let members = plan.events.iter().filter(|other| other.leader == Some(index)).count() as u32;
         let group_size = if members > 0 { members + 1 } else { 0 };
         header.events.push(Event {
-            attr: event.spec.attr,
+            attr: event.file_attr(sampling),
             name: event.spec.name.clone(),
             ids: counters.ids(index),
             group_size,

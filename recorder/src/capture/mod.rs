@@ -4,6 +4,7 @@ mod accounts;
 mod cgroup;
 mod counters;
 pub mod cpus;
+mod delivery;
 mod ebpf;
 mod events;
 mod explain;
@@ -15,6 +16,7 @@ mod placement;
 mod plan;
 mod procfs;
 mod refusal;
+mod relay;
 mod ring;
 mod rings;
 mod session;
@@ -36,14 +38,15 @@ use wait::{Signals, Stop};
 pub use workload::Ending;
 use workload::Workload;
 
-use crate::store::{Output, Written};
+use crate::store::{Output, Written, is_stdout};
 
 /// Records until the command or the target ends, the time is up or a signal comes. `report` runs
 /// as soon as the file is finished. Returns how the recorder should end.
 pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending> {
     // First, so that the command inherits none of the descriptors, limits or handlers set up below.
-    let mut workload =
-        (!options.command.is_empty()).then(|| Workload::hold(&options.command)).transpose()?;
+    let mut workload = (!options.command.is_empty())
+        .then(|| Workload::hold(&options.command, is_stdout(&options.output)))
+        .transpose()?;
     let command = workload.as_ref().map(Workload::pid);
     let plan = Plan::new(options)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -57,9 +60,7 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
         workload.as_mut().map(Workload::release).transpose()?;
 
         let stop = match output.publish() {
-            Ok(()) => {
-                wait::record(&mut session, &options.schedule, workload.as_ref(), &mut signals).await
-            }
+            Ok(()) => wait::record(&mut session, options, workload.as_ref(), &mut signals).await,
             Err(error) => Err(error),
         };
         let written = session.finish();

@@ -17,6 +17,8 @@ pub struct Options {
     pub rings: RingPages,
     pub schedule: Schedule,
     pub output: PathBuf,
+    /// A zstd level.
+    pub compression: Option<i32>,
 }
 
 /// One `-e` and the filters that follow it.
@@ -46,6 +48,12 @@ pub struct Sampling {
     pub clock: Clock,
     pub switch_events: bool,
     pub build_ids: bool,
+    /// How much of the user stack to dump for unwinding. 0 to follow frame pointers.
+    pub stack_dump_bytes: u32,
+    /// Whether the dumps are written as they are.
+    pub keep_stacks: bool,
+    /// How often the kernel's histograms are emptied, if samples are to be counted there.
+    pub aggregate: Option<Duration>,
 }
 
 /// A `clockid_t`.

@@ -8,6 +8,7 @@ use recorder_common::field::Field;
 use super::cgroup::Hierarchy;
 use super::ebpf;
 use super::events::Spec;
+use crate::filter::predicate::Predicate;
 use crate::filter::{Cgroup, Clause, Filter, Scope};
 use crate::format::attr::Flags;
 use crate::format::tracing::{Tracepoint, counts_time};
@@ -48,9 +49,15 @@ impl Scope for ThisMachine<'_> {
     }
 }
 
+/// Userspace need not test such a fact. It does where it can, to put the cgroups' paths in the file.
+fn kernel_always_knows(predicate: &Predicate) -> bool {
+    matches!(predicate, Predicate::Cgroup { .. })
+        && Hierarchy::find().is_ok_and(|found| !found.is_legacy)
+}
+
 impl Placement {
     /// The event's rate must be set.
-    pub fn new(texts: &[String], event: &Spec) -> Result<Self> {
+    pub fn new(texts: &[String], event: &Spec, is_aggregated: bool) -> Result<Self> {
         let filter = Filter::new(texts, &ThisMachine(event))?;
         // Filtered hits are known only from the difference of two counts, which must be of hits.
         let can_count_hits = !event.attr.has(Flags::FREQ) && !counts_time(&event.name);
@@ -59,7 +66,9 @@ impl Placement {
             let tests_task_ids =
                 || clause.terms().any(|term| matches!(term.field, Field::Pid | Field::Tid));
             if event.tracepoint.is_none() {
-                let is_certain = clause.facts().next().is_none()
+                let is_certain = clause
+                    .facts()
+                    .all(|(_, predicate)| is_aggregated && kernel_always_knows(predicate))
                     && (!tests_task_ids() || ebpf::knows_all_task_ids());
                 return if is_certain { Site::Ebpf } else { Site::EbpfThenUserspace };
             }

@@ -8,6 +8,7 @@ use rustix::io::Errno;
 
 use super::cgroup::Hierarchy;
 use super::cpus::CpuList;
+use super::delivery::Delivery;
 use super::events::{self, Group, Pmus, Spec};
 use super::limits::kernel_setting;
 use super::options::{Options, Rate, Tasks};
@@ -35,6 +36,9 @@ pub struct PlannedEvent {
     pub filter: Option<Placement>,
     /// The sample fields that only the filter asked for.
     pub fields_for_filter: SampleType,
+    pub delivery: Delivery,
+    /// The fields of its samples in the ring. The event itself may ask for fewer.
+    pub ring_fields: SampleType,
 }
 
 impl PlannedEvent {
@@ -47,6 +51,8 @@ impl PlannedEvent {
             cgroup: None,
             filter: None,
             fields_for_filter: SampleType::empty(),
+            delivery: Delivery::Direct,
+            ring_fields: SampleType::empty(),
         }
     }
 
@@ -54,8 +60,8 @@ impl PlannedEvent {
         self.filter.as_ref()?.event_filter.as_deref()
     }
 
-    fn set_filter(&mut self, texts: &[String]) -> Result<()> {
-        let placement = Placement::new(texts, &self.spec)?;
+    fn set_filter(&mut self, texts: &[String], options: &Options) -> Result<()> {
+        let placement = Placement::new(texts, &self.spec, options.sampling.aggregate.is_some())?;
         let attr = &mut self.spec.attr;
         // Where either of two bits will do, the lower one is the plainer.
         let lacking = placement
@@ -89,7 +95,16 @@ impl Plan {
         for choice in &options.events {
             let groups = match &choice.text {
                 Some(text) => events::parse(text, &pmus)?,
-                None => default_event(&pmus, &plan.online)?,
+                None => {
+                    // A precise event cannot leave its stacks for later.
+                    let defers_stacks = options.sampling.fields.contains(SampleType::CALLCHAIN)
+                        && (!choice.filters.is_empty() || options.sampling.aggregate.is_some());
+                    default_event(
+                        if defers_stacks { "cycles" } else { "cycles:P" },
+                        &pmus,
+                        &plan.online,
+                    )?
+                }
             };
             plan.add_groups(groups, &choice.filters, options)?;
         }
@@ -119,8 +134,9 @@ impl Plan {
                 let mut event =
                     PlannedEvent { leader, ..PlannedEvent::new(spec, Role::Samples, cpus.clone()) };
                 if !filters.is_empty() {
-                    event.set_filter(filters)?;
+                    event.set_filter(filters, options)?;
                 }
+                event.choose_delivery(&options.sampling)?;
                 self.events.push(event);
             }
         }
@@ -149,7 +165,7 @@ impl Plan {
 
     /// Whether the samples of some event hold one of `fields`.
     pub fn samples(&self, fields: SampleType) -> bool {
-        self.events.iter().any(|event| event.spec.attr.samples(fields))
+        self.events.iter().any(|event| event.ring_attr().samples(fields))
     }
 
     fn side_band_flags(&self, options: &Options) -> Flags {
@@ -178,8 +194,8 @@ impl Plan {
         self.events.push(PlannedEvent::new(Spec::new("dummy:u", attr), role, cpus));
     }
 
-    /// The sets of events that share a ring on each CPU. Besides the side-band, software events of
-    /// the same kind have rings of their own, since their samples' ids cannot be trusted.
+    /// The sets of events that share a ring on each CPU. The side-band has its own. So do relayed
+    /// events and software events of the same kind, since their samples' ids must be corrected.
     pub fn lanes(&self) -> Vec<Vec<usize>> {
         let kind = |event: &PlannedEvent| (event.spec.attr.kind, event.spec.attr.config);
         let stands_alone = |&index: &usize| {
@@ -188,6 +204,7 @@ impl Plan {
                 || self.events.iter().filter(|other| kind(other) == kind(event)).count() > 1;
             let attr = &event.spec.attr;
             event.role == Role::SideBand
+                || event.delivery != Delivery::Direct
                 || event.role == Role::Samples
                     && attr.kind == pmu::SOFTWARE
                     && !attr.is_clock()
@@ -209,13 +226,13 @@ impl Plan {
             let raw = if attr.samples(SampleType::RAW) { MAX_RAW_BYTES } else { 0 };
             FIXED_FIELDS + 8 * (registers + frames) + raw + attr.user_stack_bytes as usize
         };
-        self.events.iter().map(|event| size(&event.spec.attr)).max().unwrap_or(0)
+        self.events.iter().map(|event| size(&event.ring_attr())).max().unwrap_or(0)
     }
 }
 
 /// `cycles` where the machine can sample it, else `cpu-clock`.
-fn default_event(pmus: &Pmus, online: &CpuList) -> Result<Vec<Group>> {
-    let cycles = events::parse("cycles:P", pmus)?;
+fn default_event(cycles: &str, pmus: &Pmus, online: &CpuList) -> Result<Vec<Group>> {
+    let cycles = events::parse(cycles, pmus)?;
     let Spec { attr, cpus, .. } = &cycles[0][0];
     let flags = Flags::DISABLED | Flags::EXCLUDE_KERNEL | Flags::EXCLUDE_GUEST;
     let probe = Attr { flags, period_or_freq: 1 << 20, ..Attr::new(attr.kind, attr.config) };
@@ -277,6 +294,15 @@ fn configure_sampling(spec: &mut Spec, options: &Options) -> Result<()> {
         attr.sample_type.set(SampleType::CALLCHAIN, wanted);
     }
     (attr.user_regs, attr.intr_regs) = (sampling.user_regs, sampling.intr_regs);
+    if sampling.stack_dump_bytes > 0
+        && attr.samples(SampleType::CALLCHAIN)
+        && spec.callchain.is_none()
+    {
+        attr.user_regs = crate::registers::samplable().map(|(number, _)| 1 << number).sum();
+        attr.user_stack_bytes = sampling.stack_dump_bytes;
+        attr.sample_type |= SampleType::STACK_USER;
+        attr.flags |= Flags::EXCLUDE_CALLCHAIN_USER;
+    }
     attr.sample_type.set(SampleType::REGS_USER, attr.user_regs != 0);
     attr.sample_type.set(SampleType::REGS_INTR, attr.intr_regs != 0);
 

@@ -11,6 +11,7 @@ use super::limits;
 use super::options::{Clock, RingPages};
 use super::plan::{Plan, Role};
 use super::refusal;
+use super::relay::Repair;
 use super::ring::{Ring, RingError};
 use crate::format::events::Event;
 use crate::format::record::{HEADER_BYTES, Kind, Record};
@@ -18,6 +19,9 @@ use crate::text::byte_size;
 
 /// perf's default, which fills an unprivileged user's allowance of locked memory.
 const SAMPLE_RING_BYTES: usize = 512 << 10;
+/// Samples with stack dumps get a larger ring, with room for at least this many.
+const SAMPLES_PER_RING: usize = 128;
+const LARGEST_DEFAULT_BYTES: usize = 8 << 20;
 const SIDE_BAND_RING_BYTES: usize = 256 << 10;
 const SMALLEST_DEFAULT_BYTES: usize = 16 << 10;
 /// An MMAP2 record with the longest path.
@@ -30,6 +34,8 @@ pub struct Watched {
     pub writers: Vec<usize>,
     /// If one event alone takes samples here, its sorted ids.
     sole_sampler: Vec<u64>,
+    /// What relayed samples need.
+    pub repair: Option<Repair>,
     largest_record: usize,
     /// The sum of its LOST records.
     pub reported_losses: u64,
@@ -74,7 +80,9 @@ impl Watched {
     /// A LOST record names whichever event wrote next, and misses the final losses. The ledger
     /// takes the events' own counts instead, and the file must not tell of a loss twice.
     pub fn drain_samples(&mut self, out: &mut BytesMut) {
+        let start = out.len();
         self.drain(out, false);
+        self.repair.into_iter().for_each(|repair| repair.apply(out, start));
     }
 
     /// Here LOST records stay, so that perf warns of them.
@@ -93,13 +101,21 @@ impl Rings {
     pub fn map(plan: &Plan, pages: RingPages, clock: Clock) -> Result<Self> {
         let default_pages = |bytes: usize, shrink: u32| (bytes >> shrink).div_ceil(page_size());
         let smallest = SMALLEST_DEFAULT_BYTES.max(2 * plan.largest_sample());
+        let sample_ring_bytes = SAMPLE_RING_BYTES.max(
+            (SAMPLES_PER_RING * plan.largest_sample())
+                .next_power_of_two()
+                .min(LARGEST_DEFAULT_BYTES),
+        );
         let mut shrink = 0;
         loop {
-            let samples = pages.samples.unwrap_or(default_pages(SAMPLE_RING_BYTES, shrink));
-            let side_band = pages.side_band.unwrap_or(default_pages(SIDE_BAND_RING_BYTES, shrink));
+            let samples = pages.samples.unwrap_or(default_pages(sample_ring_bytes, shrink));
+            let side_band = pages.side_band.unwrap_or(default_pages(
+                SIDE_BAND_RING_BYTES.min(sample_ring_bytes >> (shrink + 1)),
+                0,
+            ));
             let sizes = [samples, side_band].map(|pages| byte_size((pages * page_size()) as u64));
             let can_shrink = (pages.samples.is_none() || pages.side_band.is_none())
-                && SAMPLE_RING_BYTES >> (shrink + 1) >= smallest;
+                && sample_ring_bytes >> (shrink + 1) >= smallest;
             match Self::map_exactly(plan, clock, samples, side_band) {
                 Ok(rings) if shrink == 0 => return Ok(rings),
                 Ok(rings) => {
@@ -153,6 +169,7 @@ impl Rings {
                         ring,
                         writers,
                         sole_sampler,
+                        repair: None,
                         largest_record,
                         reported_losses,
                         may_owe_a_report,

@@ -1,26 +1,30 @@
 //! A recording in progress: sets the events up, moves records from their rings to the pipeline,
 //! and closes the books. Nothing here waits.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use log::warn;
 
 use super::accounts::{Accounts, Books};
 use super::counters::{Counters, Wiring};
+use super::delivery::Delivery;
 use super::ebpf::{KernelFilter, KernelTypes};
-use super::options::{Clock, Options, Tasks};
+use super::options::{Clock, Options, Sampling, Tasks};
 use super::pipeline::Pipeline;
 use super::plan::{Plan, PlannedEvent, Role};
 use super::rings::Rings;
 use super::stage::{Stage, StagePlan};
 use super::synthesize::{self, Synthesizer};
-use super::{host, limits, target};
+use super::sys::EventFd;
+use super::{host, limits, relay, target};
 use crate::format::attr::Flags;
 use crate::format::events::Events;
 use crate::format::note::{FORMAT_VERSION, Note};
 use crate::format::record::{Kind, put_record};
 use crate::format::side_band::{Comm, Encoder};
 use crate::format::{Header, Pid, Tid};
-use crate::store::{FileSink, Sink, Written};
+use crate::store::{Destination, FileSink, Sink, Written};
 
 /// Descriptors besides the events': the runtime's, and files read on the way.
 const SPARE_DESCRIPTORS: usize = 24;
@@ -46,25 +50,36 @@ pub struct Session {
     round_is_open: bool,
     /// A stage holds records back for a round, so it needs a mark even after an empty one.
     has_stage: bool,
+    /// Whether the kernel holds samples that are older than those drained, so that no round can end.
+    holds_samples: bool,
+    _relays: Vec<EventFd>,
 }
 
 fn load_filters(plan: &Plan) -> Result<Vec<Option<KernelFilter>>> {
     let types = KernelTypes::default();
     let load = |event: &PlannedEvent| {
-        let placement = event.filter.as_ref().filter(|placement| placement.uses_ebpf());
-        placement
-            .map(|placement| KernelFilter::load(&placement.filter, &event.spec, &types))
+        let is_filtered = event.filter.as_ref().is_some_and(|placement| placement.uses_ebpf());
+        (is_filtered || event.delivery == Delivery::Aggregated)
+            .then(|| KernelFilter::load(event, &types))
             .transpose()
     };
     plan.events.iter().map(load).collect()
 }
 
-fn stage_plan(plan: &Plan, filters: &mut [Option<KernelFilter>]) -> StagePlan {
+/// `None` if there is nothing for a stage to do.
+fn stage_plan(
+    plan: &Plan,
+    filters: &mut [Option<KernelFilter>],
+    sampling: &Sampling,
+) -> Option<StagePlan> {
     let publishers = filters
         .iter_mut()
         .enumerate()
         .filter_map(|(event, filter)| Some((event, filter.as_mut()?.publisher.take()?)));
-    StagePlan {
+    let unwound_attr = |event: &PlannedEvent| {
+        Some(event.file_attr(sampling)).filter(|attr| *attr != event.ring_attr())
+    };
+    let stage = StagePlan {
         filters: plan
             .events
             .iter()
@@ -72,19 +87,29 @@ fn stage_plan(plan: &Plan, filters: &mut [Option<KernelFilter>]) -> StagePlan {
             .collect(),
         publishers: publishers.collect(),
         cpus: plan.online.index_bound(),
-    }
+        unwound_attrs: plan.events.iter().map(unwound_attr).collect(),
+        lateness: sampling
+            .aggregate
+            .map(|interval| interval + Duration::from_secs(1))
+            .unwrap_or_default(),
+    };
+    (stage.filters.iter().any(Option::is_some) || stage.unwound_attrs.iter().any(Option::is_some))
+        .then_some(stage)
 }
 
 fn start_pipeline(
     options: &Options,
-    file: std::fs::File,
+    plan: &Plan,
+    file: Destination,
     header: Header,
     stage: Option<StagePlan>,
 ) -> Result<Pipeline> {
-    let sink = Box::new(FileSink::new(options.output.clone(), file, header.clone())?);
+    let events = header.events.with_attrs(plan.events.iter().map(PlannedEvent::ring_attr))?;
+    let in_rings = Header { events, features: header.features.clone() };
+    let sink = Box::new(FileSink::new(options.output.clone(), file, header, options.compression)?);
     Pipeline::start(move || -> Box<dyn Sink> {
         match stage {
-            Some(plan) => Box::new(Stage::new(plan, header, sink)),
+            Some(plan) => Box::new(Stage::new(plan, in_rings, sink)),
             None => sink,
         }
     })
@@ -96,7 +121,7 @@ impl Session {
         options: &Options,
         mut plan: Plan,
         command: Option<Pid>,
-        file: std::fs::File,
+        file: Destination,
     ) -> Result<Self> {
         let (tasks, clock) = (&options.target.tasks, options.sampling.clock);
         let mut threads = tasks.threads(command)?;
@@ -106,9 +131,13 @@ impl Session {
             .map(|event| event.cpus.len() * (1 + usize::from(event.event_filter().is_some())))
             .sum();
         let fixed = SPARE_DESCRIPTORS
-            + plan.events.iter().filter(|event| event.filter.is_some()).count()
+            + plan
+                .events
+                .iter()
+                .filter(|event| event.filter.is_some() || event.delivery != Delivery::Direct)
+                .count()
                 * DESCRIPTORS_PER_FILTER
-            + plan.online.len() * plan.lanes().len() * 2;
+            + plan.online.len() * plan.lanes().len() * 3;
         let reserve = |threads: &Option<Vec<Tid>>| {
             limits::reserve_descriptors(fixed + per_thread * threads.as_ref().map_or(1, Vec::len))
         };
@@ -143,15 +172,18 @@ impl Session {
             reserve(&threads)?;
         };
 
-        let header = host::header(&plan, &counters, clock)?;
+        let header = host::header(&plan, &counters, &options.sampling)?;
         let events = header.events.clone();
         rings.learn_ids(&events);
-        let has_stage = plan
-            .events
-            .iter()
-            .any(|event| event.filter.as_ref().is_some_and(|filter| filter.in_userspace.is_some()));
-        let stage = has_stage.then(|| stage_plan(&plan, &mut filters));
-        let pipeline = start_pipeline(options, file, header, stage)?;
+        let mut relays = Vec::new();
+        for (index, (event, filter)) in plan.events.iter().zip(&mut filters).enumerate() {
+            if let Some(filter) = filter.as_mut().filter(|_| event.delivery != Delivery::Direct) {
+                relays.extend(relay::open(index, &event.ring_attr(), &mut rings, filter)?);
+            }
+        }
+        let stage = stage_plan(&plan, &mut filters, &options.sampling);
+        let has_stage = stage.is_some();
+        let pipeline = start_pipeline(options, &plan, file, header, stage)?;
         let accounts = Accounts::new(&plan);
         Ok(Self {
             plan,
@@ -165,6 +197,8 @@ impl Session {
             clock,
             round_is_open: false,
             has_stage,
+            _relays: relays,
+            holds_samples: options.sampling.aggregate.is_some(),
         })
     }
 
@@ -252,11 +286,25 @@ impl Session {
             self.round_is_open |= !self.pipeline.batch.is_empty();
             self.pipeline.send_if_large();
         }
-        if std::mem::take(&mut self.round_is_open) || self.has_stage {
+        if self.has_stage || !self.holds_samples && std::mem::take(&mut self.round_is_open) {
             put_record(&mut self.pipeline.batch, Kind::FINISHED_ROUND, 0, |_| {});
         }
         self.pipeline.send(Some(began));
         true
+    }
+
+    /// Adds what the kernel's histograms hold to the batch. While the writer is far behind, they
+    /// keep it, unless the recording is `closing`.
+    pub fn harvest(&mut self, closing: bool) {
+        if self.pipeline.is_congested() && !closing {
+            return;
+        }
+        for (event, filter) in self.events.iter().zip(&self.filters) {
+            filter.iter().for_each(|filter| filter.harvest(event, &mut self.pipeline.batch));
+        }
+        let held = std::mem::take(&mut self.holds_samples);
+        self.drain_rings(true);
+        self.holds_samples = held;
     }
 
     /// Adds the latest drops and losses to the batch.
@@ -278,7 +326,7 @@ impl Session {
 
     pub fn finish(mut self) -> Result<Written> {
         self.counters.set_enabled(&self.plan, false, |_| true)?;
-        self.drain_rings(true);
+        self.harvest(true);
         self.settle(true)?;
         Note::End.put(&mut self.pipeline.batch);
         self.print_reasons();

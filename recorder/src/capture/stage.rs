@@ -1,7 +1,8 @@
-//! The userspace stage of the pipeline: settles the samples that the kernel could not, and teaches
+//! The userspace stage of the pipeline: unwinds stacks, settles the samples that the kernel could not, and teaches
 //! the kernel what it learns on the way.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use foldhash::HashSet;
@@ -9,7 +10,7 @@ use foldhash::HashSet;
 use super::cgroup::Hierarchy;
 use super::ebpf::Publisher;
 use crate::filter::Filter;
-use crate::format::attr::SampleType;
+use crate::format::attr::{Attr, SampleType};
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
 use crate::format::side_band::{Encoder, SideBand};
@@ -25,6 +26,9 @@ pub struct StagePlan {
     /// The events whose kernel programs look names up, each with its tables.
     pub publishers: Vec<(usize, Publisher)>,
     pub cpus: u32,
+    /// See [`Sifter`].
+    pub unwound_attrs: Vec<Option<Attr>>,
+    pub lateness: Duration,
 }
 
 pub struct Stage {
@@ -46,18 +50,16 @@ struct Worker {
 
 impl Stage {
     pub fn new(plan: StagePlan, header: Header, next: Box<dyn Sink>) -> Self {
-        let sieve = Sieve::new(Sources::default(), plan.filters);
+        let mut sieve = Sieve::new(Sources::default(), plan.filters);
+        sieve.unwinds = plan.unwound_attrs.iter().any(Option::is_some);
         let publishers = plan
             .publishers
             .into_iter()
             .filter_map(|(event, publisher)| Some((sieve.judge_of(event)?, publisher)))
             .collect();
-        let worker = Worker {
-            sifter: Sifter::new(sieve),
-            publishers,
-            cpus: plan.cpus,
-            cgroups: HashSet::default(),
-        };
+        let mut sifter = Sifter::new(sieve);
+        (sifter.unwound_attrs, sifter.lateness) = (plan.unwound_attrs, plan.lateness);
+        let worker = Worker { sifter, publishers, cpus: plan.cpus, cgroups: HashSet::default() };
         Self { stream: LiveStream::new(header), worker, next, previous_drain: 0 }
     }
 }
@@ -114,6 +116,11 @@ impl Worker {
 
 impl Visitor for Worker {
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
+        // The kernel merges only the samples that it is certain of.
+        if sample.merged > 0 {
+            self.sifter.out.extend_from_slice(sample.record.bytes());
+            return Ok(());
+        }
         if sample.attr.samples(SampleType::CGROUP) {
             self.name_cgroup(header, sample)?;
         }

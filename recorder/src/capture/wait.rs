@@ -11,13 +11,15 @@ use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, sleep_until};
 
-use super::options::Schedule;
+use super::options::Options;
 use super::session::Session;
 use super::sys;
 use super::workload::{Ending, Workload};
 
 /// The longest that a record stays in its ring, or a drop goes unwritten.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
+/// Unwinding needs a process's binaries, which in a container are in reach only while it lives.
+const UNWINDING_INTERVAL: Duration = Duration::from_millis(25);
 const RETRY_DELAY: Duration = Duration::from_micros(500);
 const NUDGE_PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(2)..=Duration::from_millis(50);
@@ -123,7 +125,7 @@ async fn until(deadline: Option<Instant>) {
 /// Drains whenever a ring reaches its watermark, until something ends the recording.
 pub async fn record(
     session: &mut Session,
-    schedule: &Schedule,
+    options: &Options,
     workload: Option<&Workload>,
     signals: &mut Signals,
 ) -> Result<Stop> {
@@ -135,7 +137,8 @@ pub async fn record(
         session.filters.iter().flatten().map(|filter| filter.nudges.as_fd()),
     )?);
     let command = Readiness::new(workload.map(|workload| workload.exit.as_fd()))?;
-    let start = Instant::now();
+    let (start, schedule) = (Instant::now(), &options.schedule);
+    let mut harvest = options.sampling.aggregate.map(|interval| start + interval);
     let mut toggles = schedule
         .toggles
         .iter()
@@ -144,7 +147,9 @@ pub async fn record(
         .peekable();
     let end =
         schedule.duration.map(|duration| toggles.peek().map_or(start, |first| first.0) + duration);
-    let mut flush = interval_at(start + FLUSH_INTERVAL, FLUSH_INTERVAL);
+    let period =
+        if options.sampling.stack_dump_bytes > 0 { UNWINDING_INTERVAL } else { FLUSH_INTERVAL };
+    let mut flush = interval_at(start + period, period);
     flush.set_missed_tick_behavior(MissedTickBehavior::Delay);
     // A ring that reached its watermark before it was watched will not say so again.
     let mut retry = Some(start);
@@ -167,6 +172,10 @@ pub async fn record(
                     break;
                 }
                 session.settle(false)?;
+            }
+            () = until(harvest) => {
+                session.harvest(false);
+                harvest = options.sampling.aggregate.map(|interval| Instant::now() + interval);
             }
             () = nudges.next() => {
                 session.consume_nudges();

@@ -33,8 +33,8 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// No other thread may be running.
-    pub fn hold(command: &[OsString]) -> Result<Self> {
+    /// No other thread may be running. If `stdout_is_taken`, the command prints to standard error.
+    pub fn hold(command: &[OsString], stdout_is_taken: bool) -> Result<Self> {
         let program = find_program(&command[0])?;
         let path = CString::new(program.as_os_str().as_bytes())?;
         let words = command
@@ -52,6 +52,9 @@ impl Workload {
         if pid == 0 {
             drop(gate);
             restore_default_action(Signal::PIPE);
+            if stdout_is_taken {
+                let _ = rustix::stdio::dup2_stdout(io::stderr());
+            }
             // Rights that were lent to the recorder are not the workload's.
             let _ = rustix::thread::clear_ambient_capability_set();
             if gate_out.read_exact(&mut [0]).is_ok() {

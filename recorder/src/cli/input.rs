@@ -12,6 +12,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use log::warn;
 
 use crate::format::{Header, Reader, Summary, Visitor};
+use crate::profile::frames::Inlines;
 use crate::profile::sieve::Sieve;
 use crate::symbols::Sources;
 use crate::symbols::image::open_regular;
@@ -87,21 +88,21 @@ impl SelectArgs {
         inner: &mut impl Visitor,
         may_draw: bool,
     ) -> Result<(Header, Summary)> {
-        let sieve = (!self.filter.is_empty())
-            .then(|| Sieve::for_recording(sources.sources()?, &self.filter))
-            .transpose()?;
-        let mut selected = Selected { time: self.time.as_ref(), sieve, inner };
+        let sieve = Sieve::for_recording(sources.sources()?, &self.filter)?;
+        let mut selected = Selected::new(self.time.as_ref(), sieve, inner);
         let (header, mut summary) = input.open()?.read(&mut selected, may_draw)?;
-        if let Some(mut sieve) = selected.sieve {
-            sieve.learn_events(&header)?;
-            sieve.take_drops().for_each(|(event, dropped)| {
-                summary.ledger.refilter(event, dropped.samples, dropped.period)
-            });
-            for event in 0..header.events.len() {
-                self.filter.iter().for_each(|text| summary.ledger.add_filter(event, text));
-            }
-            sieve.warnings().for_each(|warning| warn!("{warning}"));
+        let (mut sieve, ledger) = (selected.sieve, &mut summary.ledger);
+        sieve.learn_events(&header)?;
+        sieve
+            .take_drops()
+            .for_each(|(event, dropped)| ledger.refilter(event, dropped.samples, dropped.period));
+        sieve
+            .take_cuts()
+            .for_each(|(event, cause, samples)| ledger.add_cuts(event, cause, samples));
+        for event in 0..header.events.len() {
+            self.filter.iter().for_each(|text| ledger.add_filter(event, text));
         }
+        sieve.warnings().for_each(|warning| warn!("{warning}"));
         Ok((header, summary))
     }
 }
@@ -131,6 +132,26 @@ impl SymbolArgs {
             })?;
         }
         Ok(Sources { symfs: self.symfs.clone(), kallsyms: self.kallsyms.clone() })
+    }
+}
+
+#[derive(clap::Args)]
+pub struct InlineArgs {
+    /// Show inlined functions in stacks [default: as perf does, where stack dumps are unwound]
+    #[arg(long, overrides_with = "no_inline")]
+    inline: bool,
+    /// Show none
+    #[arg(long)]
+    no_inline: bool,
+}
+
+impl InlineArgs {
+    pub fn choice(&self) -> Inlines {
+        match (self.inline, self.no_inline) {
+            (true, _) => Inlines::Always,
+            (_, true) => Inlines::Never,
+            _ => Inlines::InDumps,
+        }
     }
 }
 

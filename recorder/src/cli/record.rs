@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{ArgAction, ArgMatches};
 use log::{Level, info, log_enabled, warn};
 
@@ -39,21 +39,18 @@ pub struct Args {
     run: RunArgs,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum CallGraph {
-    /// Follow frame pointers
-    Fp,
-}
-
 #[derive(clap::Args)]
 #[command(next_help_heading = "What samples hold")]
 struct FieldArgs {
     /// Call stacks, by frame pointers
     #[arg(short = 'g')]
     stacks: bool,
-    /// Call stacks, by the given method
-    #[arg(long, value_name = "METHOD")]
-    call_graph: Option<CallGraph>,
+    /// Call stacks, by `fp` or by `dwarf[,SIZE]`, which unwinds SIZE bytes of stack [default: 8192]
+    #[arg(long, value_name = "METHOD", value_parser = values::stack_dump_bytes)]
+    call_graph: Option<u32>,
+    /// With dwarf, store the stack dumps as perf does, and unwind them when reading
+    #[arg(long, requires = "call_graph")]
+    keep_stacks: bool,
     /// The data address and where the data came from
     #[arg(short, long)]
     data: bool,
@@ -130,7 +127,7 @@ impl FieldArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "The recording")]
 struct RunArgs {
-    /// The file to write. One that exists is kept as FILE.old
+    /// The file to write, or - for a pipe. One that exists is kept as FILE.old
     #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
     output: PathBuf,
     /// Stop after this long, such as 10, 250ms or 5m, and end the command
@@ -145,6 +142,12 @@ struct RunArgs {
     /// The size of each CPU's ring for mmap, comm and fork records [default: 256K]
     #[arg(long, value_name = "PAGES", value_parser = values::ring_pages)]
     side_band_pages: Option<usize>,
+    /// Count samples in the kernel, and write one for each thread and address or stack this often
+    #[arg(long, value_name = "INTERVAL", num_args = 0..=1, require_equals = true, default_missing_value = "1s", value_parser = values::duration)]
+    aggregate: Option<Duration>,
+    /// Compress with zstd, at a level from 1 to 22
+    #[arg(short = 'z', long, value_name = "LEVEL", num_args = 0..=1, require_equals = true, default_missing_value = "1", value_parser = clap::value_parser!(i32).range(0..=22))]
+    compression_level: Option<i32>,
     /// Record no build ids
     #[arg(short = 'B', long)]
     no_buildid: bool,
@@ -168,6 +171,10 @@ struct RunArgs {
 impl Args {
     fn options(self, matches: &ArgMatches) -> Result<Options> {
         let Self { command, events, target, fields, run } = self;
+        ensure!(
+            !fields.keep_stacks || fields.call_graph != Some(0),
+            "--keep-stacks keeps the dumps of --call-graph dwarf, and fp makes none; drop one of them"
+        );
         Ok(Options {
             events: events.choices(matches)?,
             sampling: Sampling {
@@ -178,12 +185,16 @@ impl Args {
                 clock: fields.clockid,
                 switch_events: fields.switch_events,
                 build_ids: !run.no_buildid,
+                stack_dump_bytes: fields.call_graph.unwrap_or(0),
+                keep_stacks: fields.keep_stacks,
+                aggregate: run.aggregate,
             },
             target: target.target(!command.is_empty() || run.dry_run)?,
             command,
             rings: RingPages { samples: run.mmap_pages, side_band: run.side_band_pages },
             schedule: Schedule { toggles: run.delay.unwrap_or_default().0, duration: run.duration },
             output: run.output,
+            compression: run.compression_level.filter(|&level| level > 0),
         })
     }
 }

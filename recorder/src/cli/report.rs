@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use super::input::{InputArgs, SelectArgs, SymbolArgs, stdout};
+use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, stdout};
 use super::values;
 use crate::profile::collect::Profile;
 use crate::views::report::{self, GraphOptions, Layout, Options, SortKey};
@@ -80,12 +80,8 @@ pub struct Args {
     /// Show only these functions
     #[arg(short = 'S', long, value_name = "NAMES", value_parser = values::names)]
     symbols: Vec<values::Names>,
-    /// Show inlined functions in stacks
-    #[arg(long, overrides_with = "no_inline")]
-    inline: bool,
-    /// Do not
-    #[arg(long)]
-    no_inline: bool,
+    #[command(flatten)]
+    inlines: InlineArgs,
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
@@ -107,7 +103,7 @@ impl Args {
             sort: self.sort.clone(),
             children: !self.no_children,
             graph,
-            inlines: self.inline,
+            inlines: self.inlines.choice(),
             show_samples: self.show_nr_samples,
             separator: self.field_separator.clone(),
             percent_limit: self.percent_limit.unwrap_or(0.0),

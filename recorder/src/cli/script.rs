@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use anyhow::Result;
 use log::warn;
 
-use super::input::{InputArgs, SelectArgs, SymbolArgs, stdout};
+use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, stdout};
 use crate::format::record::Kind;
 use crate::views::script::{FieldEdit, Options, Script};
 use crate::views::{ledger, report};
@@ -36,12 +36,8 @@ pub struct Args {
     /// Print at most this many entries of each stack
     #[arg(long, value_name = "N")]
     max_stack: Option<usize>,
-    /// Show inlined functions in stacks
-    #[arg(long, overrides_with = "no_inline")]
-    inline: bool,
-    /// Do not
-    #[arg(long)]
-    no_inline: bool,
+    #[command(flatten)]
+    inlines: InlineArgs,
     #[command(flatten)]
     show: ShowArgs,
     #[command(flatten)]
@@ -107,7 +103,7 @@ pub fn run(args: &Args) -> Result<()> {
         nanoseconds: args.ns,
         hide_stacks: args.hide_call_graph,
         max_stack: args.max_stack.unwrap_or(usize::MAX),
-        inlines: args.inline,
+        inlines: args.inlines.choice(),
     };
     let mut script = Script::new(stdout()?, args.sources.sources()?, &options);
     let may_draw = !std::io::stdout().is_terminal();

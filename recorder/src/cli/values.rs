@@ -84,6 +84,20 @@ pub fn delay(text: &str) -> Result<Toggles, String> {
         .ok_or("give milliseconds, or rising ranges of them such as 10-20,30-40".into())
 }
 
+/// `fp`, which dumps nothing, or `dwarf[,SIZE]`.
+pub fn stack_dump_bytes(text: &str) -> Result<u32, String> {
+    match text.split_once(',').map_or((text, Ok((8192, Unit::None))), |(method, size)| {
+        (method, quantity::parse(size.trim()))
+    }) {
+        _ if text == "fp" => Ok(0),
+        ("dwarf", Ok((bytes @ 1..=65528, Unit::None | Unit::Size))) => {
+            Ok(bytes.next_multiple_of(8) as u32)
+        }
+        ("dwarf", _) => Err("the size of a stack dump is from 1 to 65528 bytes".into()),
+        _ => Err("the methods are `fp` and `dwarf[,SIZE]`".into()),
+    }
+}
+
 pub fn clock(text: &str) -> Result<Clock, String> {
     let name = text.to_ascii_lowercase();
     Ok(Clock(match name.trim_start_matches("clock_") {

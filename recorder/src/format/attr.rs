@@ -57,8 +57,11 @@ pub mod software {
     pub const CPU_CLOCK: u64 = 0;
     pub const TASK_CLOCK: u64 = 1;
     pub const DUMMY: u64 = 9;
+    pub const BPF_OUTPUT: u64 = 10;
 }
 
+/// In `signal_data`, which means nothing in a file.
+const AGGREGATED: u64 = u64::from_le_bytes(*b"aggregat");
 const PRECISE_SHIFT: u32 = 15;
 
 /// The first 136 bytes of `perf_event_attr`, in the kernel's layout.
@@ -136,6 +139,18 @@ impl Attr {
 
     pub fn set_precision(&mut self, level: u8) {
         self.flags.0 = self.flags.0 & !(3 << PRECISE_SHIFT) | u64::from(level) << PRECISE_SHIFT;
+    }
+
+    /// Says that the spare half of a sample's CPU field holds how many samples it stands for, or 0
+    /// if it is an ordinary one. Such samples hold IDENTIFIER, IP, TID, TIME, CPU and PERIOD, and
+    /// perhaps CALLCHAIN.
+    pub fn mark_aggregated(&mut self) {
+        self.signal_data = AGGREGATED;
+    }
+
+    #[inline]
+    pub fn is_aggregated(&self) -> bool {
+        self.signal_data == AGGREGATED
     }
 
     /// Whether the event only carries side-band records.

@@ -20,6 +20,11 @@ pub trait Visitor {
     /// Whether a sample that read several counters is delivered once for each.
     const SPLITS_COUNTERS: bool = true;
 
+    /// Whether it looks at call chains, which some samples must first be unwound for.
+    fn wants_stacks(&self) -> bool {
+        false
+    }
+
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()>;
 
     /// Any record but a sample.
@@ -121,7 +126,7 @@ impl Decoder {
         {
             return self.sample_per_counter(header, sample, to);
         }
-        self.summary.ledger.keep(sample.event, 1, sample.period);
+        self.summary.ledger.keep(sample.event, sample.count(), sample.period);
         to.sample(header, sample)
     }
 

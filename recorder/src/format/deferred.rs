@@ -1,10 +1,10 @@
 //! Joins samples with the user half of their call chain, which the kernel can send later.
 
-use bytes::{BufMut, BytesMut};
+use bytes::BytesMut;
 use foldhash::HashMap;
 
 use super::Tid;
-use super::record::{Kind, Record, put_record};
+use super::record::Record;
 use super::sample::{Sample, as_words, marker};
 
 /// Past this, the waiting samples are delivered with their kernel frames alone.
@@ -51,18 +51,10 @@ impl Deferred {
 /// no user frames if the record is absent or another's.
 pub fn complete(sample: &Sample, user_half: Option<Record>, out: &mut BytesMut) {
     let kernel_frames = &sample.callchain[..sample.callchain.len() - 2];
-    let room = (usize::from(u16::MAX) - sample.record.bytes().len()) / 8;
     let user_frames = user_half
         .filter(|record| record.word(0) == cookie(sample))
         .and_then(|record| as_words(record.body()).get(2..)?.get(..record.word(1)? as usize))
-        .map_or(&[][..], |frames| &frames[..frames.len().min(room)]);
-    let (before, after) = sample.around_callchain();
-    put_record(out, Kind::SAMPLE, sample.record.misc(), |out| {
-        out.put_slice(before);
-        out.put_u64_le((kernel_frames.len() + 1 + user_frames.len()) as u64);
-        kernel_frames.iter().for_each(|frame| out.put_u64_le(frame.get()));
-        out.put_u64_le(marker::USER);
-        user_frames.iter().for_each(|frame| out.put_u64_le(frame.get()));
-        out.put_slice(after);
-    });
+        .unwrap_or_default();
+    let chain = [kernel_frames, &[marker::USER.into()], user_frames].concat();
+    sample.with_callchain(&chain).put(sample.attr, out);
 }

@@ -73,6 +73,15 @@ impl Events {
         Ok(())
     }
 
+    /// The same events with other attrs.
+    pub fn with_attrs(&self, attrs: impl IntoIterator<Item = Attr>) -> Result<Self, OpenError> {
+        let mut changed = Self::default();
+        self.iter()
+            .zip(attrs)
+            .try_for_each(|(event, attr)| changed.push(Event { attr, ..event.clone() }))?;
+        Ok(changed)
+    }
+
     pub fn rename(&mut self, index: usize, name: String) {
         if let Some(event) = self.list.get_mut(index) {
             event.name = name;

@@ -93,6 +93,11 @@ pub struct DataSection {
 }
 
 impl Header {
+    /// The size that all attrs are written with.
+    pub(super) fn attr_size(&self) -> usize {
+        self.events.iter().map(|event| event.attr.needed_size()).max().unwrap_or_default()
+    }
+
     /// The tracepoint of each event, where it has one and the recording describes it.
     pub fn tracepoints(&self) -> Vec<Option<Tracepoint>> {
         let by_id = self.tracepoints_by_id();

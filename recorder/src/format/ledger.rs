@@ -2,7 +2,7 @@
 //! writes and a reader those that it reads, so the two agree.
 
 use super::events::{Event, Events};
-use super::note::{Counter, Note};
+use super::note::{Counter, Cut, Note};
 use super::record::{Kind, Record, misc};
 use super::tracing::counts_time;
 
@@ -18,6 +18,8 @@ pub struct Tally {
     /// How often the kernel paused the event for sampling too fast.
     pub throttled: u64,
     pub missed_ticks: u64,
+    /// The kept samples whose stacks were cut short, for each [`Cut`].
+    pub cut_stacks: [u64; Cut::ALL.len()],
     /// The event's own count, which only recorder writes.
     pub count: Option<u64>,
     /// The filters that the kept samples passed.
@@ -85,6 +87,10 @@ impl Ledger {
         add(&mut tally.filtered_period, period);
     }
 
+    pub fn add_cuts(&mut self, event: usize, cause: Cut, samples: u64) {
+        add(&mut entry(&mut self.tallies, event).cut_stacks[cause as usize], samples);
+    }
+
     pub fn add_filter(&mut self, event: usize, text: &str) {
         entry(&mut self.tallies, event).filters.push(text.into());
     }
@@ -148,7 +154,10 @@ impl Ledger {
                     Counter::COUNT => add(tally.count.get_or_insert(0), amount),
                     Counter::MISSED_TICKS => add(&mut tally.missed_ticks, amount),
                     Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
-                    _ => {}
+                    _ => Cut::ALL
+                        .into_iter()
+                        .filter(|cut| cut.counter() == counter)
+                        .for_each(|cut| self.add_cuts(event, cut, amount)),
                 }
             }
         }

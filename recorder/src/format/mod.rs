@@ -7,6 +7,7 @@ pub mod attr;
 mod cursor;
 mod decode;
 mod deferred;
+pub mod encoding;
 pub mod event_name;
 pub mod events;
 pub mod features;

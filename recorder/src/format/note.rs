@@ -30,6 +30,24 @@ impl Counter {
     pub const FILTERED_IN_USERSPACE: Self = Self(5);
 }
 
+/// Why unwinding stopped before it reached a stack's entry point.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cut {
+    DumpTooSmall,
+    NoUnwindInfo,
+    NoBinary,
+    BadStack,
+}
+
+impl Cut {
+    pub const ALL: [Self; 4] =
+        [Self::DumpTooSmall, Self::NoUnwindInfo, Self::NoBinary, Self::BadStack];
+
+    pub fn counter(self) -> Counter {
+        Counter(6 + self as u64)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Note<'a> {
     /// recorder wrote the file, in this version of the format.

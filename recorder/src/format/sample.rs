@@ -1,11 +1,12 @@
 //! A sample as a small view of its record. The bulky fields are parsed only when asked for.
 
-use zerocopy::FromBytes;
+use bytes::{BufMut, BytesMut};
 use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::attr::{Attr, BranchType, ReadFormat, SampleType};
 use super::cursor::Cursor;
-use super::record::{Mode, Record};
+use super::record::{HEADER_BYTES, Kind, Mode, Record, put_record};
 use super::{Pid, Tid};
 
 /// Entries of a call chain that are no addresses. They give the mode of the entries that follow.
@@ -38,6 +39,10 @@ pub struct Sample<'a> {
     pub period: u64,
     /// Leaf first, with [`marker`]s among the addresses.
     pub callchain: &'a [U64],
+    /// How many samples the kernel merged into this one. 0 for an ordinary sample.
+    pub merged: u32,
+    /// How much of the body comes before the call chain.
+    head_len: u16,
     counters: &'a [u8],
     tail: &'a [u8],
 }
@@ -57,10 +62,11 @@ impl<'a> Sample<'a> {
         let addr = field(SampleType::ADDR, 0)?;
         let id = field(SampleType::ID, identifier)?;
         field(SampleType::STREAM_ID, 0)?;
-        let cpu = field(SampleType::CPU, u64::MAX)? as u32;
+        let cpu = field(SampleType::CPU, u32::MAX.into())?;
         let period = field(SampleType::PERIOD, attr.period_or_freq)?;
         let counters =
             if attr.samples(SampleType::READ) { take_counters(&mut cursor, attr)? } else { &[] };
+        let head_len = (record.body().len() - cursor.rest().len()) as u16;
         let depth = cursor.u64_if(attr.samples(SampleType::CALLCHAIN), 0)?;
         let callchain = as_words(cursor.words(depth)?);
         Some(Self {
@@ -73,7 +79,9 @@ impl<'a> Sample<'a> {
             time,
             addr,
             id,
-            cpu: (cpu != u32::MAX).then_some(cpu),
+            cpu: Some(cpu as u32).filter(|&cpu| cpu != u32::MAX),
+            merged: if attr.is_aggregated() { (cpu >> 32) as u32 } else { 0 },
+            head_len,
             period,
             callchain,
             counters,
@@ -100,12 +108,47 @@ impl<'a> Sample<'a> {
         list.chunks_exact(width).map(move |counter| (counter[id_at].get(), counter[0].get()))
     }
 
-    /// The record's bytes before the call chain's length, and after its last entry.
-    pub fn around_callchain(&self) -> (&'a [u8], &'a [u8]) {
-        let body = self.record.body();
-        let length_word = if self.attr.samples(SampleType::CALLCHAIN) { 8 } else { 0 };
-        let chain_bytes = length_word + size_of_val(self.callchain);
-        (&body[..body.len() - self.tail.len() - chain_bytes], self.tail)
+    /// How many samples this one stands for.
+    #[inline]
+    pub fn count(&self) -> u64 {
+        self.merged.max(1).into()
+    }
+
+    /// The same sample with another call chain. Its record keeps the old one.
+    pub fn with_callchain(&self, callchain: &'a [U64]) -> Self {
+        Self { callchain, ..*self }
+    }
+
+    /// Whether the stack is known to stop short of its entry point: a second user marker ends it.
+    pub fn is_cut(&self) -> bool {
+        let is_user = |entry: &U64| entry.get() == marker::USER;
+        self.callchain
+            .split_last()
+            .is_some_and(|(last, rest)| is_user(last) && rest.iter().any(is_user))
+    }
+
+    /// Writes the sample with its present call chain, and of the user registers and the stack dump
+    /// only what `layout` has. The chain loses its outermost frames if the record would not fit.
+    pub fn put(&self, layout: &Attr, out: &mut BytesMut) {
+        let [registers, stack, end] = self.details().map_or([0; 3], |details| details.dump_offsets);
+        let part = |field, range| if layout.samples(field) { &self.tail[range] } else { &[][..] };
+        let tail = [
+            &self.tail[..registers],
+            part(SampleType::REGS_USER, registers..stack),
+            part(SampleType::STACK_USER, stack..end),
+            &self.tail[end..],
+        ];
+        let others = HEADER_BYTES
+            + usize::from(self.head_len)
+            + 8
+            + tail.iter().map(|part| part.len()).sum::<usize>();
+        let chain = &self.callchain
+            [..self.callchain.len().min(usize::from(u16::MAX).saturating_sub(others) / 8)];
+        put_record(out, Kind::SAMPLE, self.record.misc(), |out| {
+            out.put_slice(&self.record.body()[..self.head_len.into()]);
+            out.put_u64_le(chain.len() as u64);
+            [chain.as_bytes()].into_iter().chain(tail).for_each(|part| out.put_slice(part));
+        });
     }
 
     /// The fields after the call chain. `None` if the record is too short for them.
@@ -127,14 +170,18 @@ impl<'a> Sample<'a> {
                 0
             })?;
         }
+        let position = |cursor: &Cursor| self.tail.len() - cursor.rest().len();
+        details.dump_offsets[0] = position(&cursor);
         if attr.samples(SampleType::REGS_USER) {
             details.user_regs = Registers::parse(&mut cursor, attr.user_regs)?;
         }
+        details.dump_offsets[1] = position(&cursor);
         if attr.samples(SampleType::STACK_USER) {
             let reserved = cursor.u64()?;
             let dump = cursor.bytes(reserved)?;
             details.user_stack = Cursor::new(dump).bytes(cursor.u64_if(reserved > 0, 0)?)?;
         }
+        details.dump_offsets[2] = position(&cursor);
         let weight_struct = attr.samples(SampleType::WEIGHT_STRUCT);
         details.weight_parts =
             cursor.u64_if(weight_struct || attr.samples(SampleType::WEIGHT), 0)?;
@@ -170,6 +217,8 @@ pub struct Details<'a> {
     pub cgroup: u64,
     pub data_page_size: u64,
     pub code_page_size: u64,
+    /// Where the user registers and the stack dump start, and where the dump ends.
+    dump_offsets: [usize; 3],
 }
 
 /// A register dump.

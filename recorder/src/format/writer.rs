@@ -35,7 +35,7 @@ pub struct FileWriter {
 
 impl FileWriter {
     pub fn create(file: File, header: &Header) -> io::Result<Self> {
-        let attr_size = attr_size(header);
+        let attr_size = header.attr_size();
         let mut front = vec![0; FILE_HEADER_BYTES];
         let mut attr_table = Vec::new();
         for event in header.events.iter() {
@@ -99,10 +99,6 @@ impl FileWriter {
         }
         self.file.write_all_at(&header, 0)
     }
-}
-
-fn attr_size(header: &Header) -> usize {
-    header.events.iter().map(|event| event.attr.needed_size()).max().unwrap_or_default()
 }
 
 /// Appends a section at a multiple of eight bytes, and returns where it lies.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::cache::AddressCache;
-use super::frames::{Detail, FrameId, Frames, chain};
+use super::frames::{Detail, FrameId, Frames, Inlines, chain};
 use super::histogram::{Histogram, Weight};
 use super::intern::{Interner, SliceInterner};
 use super::machine::{CommId, Machine};
@@ -121,6 +121,11 @@ impl Profile {
         };
         let weight = Weight::of(sample);
         if self.breakdown.stack && !sample.callchain.is_empty() {
+            let inlines = &mut self.frames.detail.inlines;
+            if *inlines == Inlines::InDumps {
+                *inlines =
+                    if inlines.applies_to(sample.attr) { Inlines::Always } else { Inlines::Never };
+            }
             return self.add_stack(sample, context, weight);
         }
         let Self { machine, hits, cells, .. } = self;
@@ -204,6 +209,10 @@ impl Profile {
 }
 
 impl Visitor for Profile {
+    fn wants_stacks(&self) -> bool {
+        self.breakdown.stack
+    }
+
     #[inline(always)]
     fn sample(&mut self, _: &Header, sample: &Sample) -> Result<()> {
         self.add(sample);

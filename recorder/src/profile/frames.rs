@@ -7,6 +7,8 @@ use foldhash::HashMap;
 use super::cache::AddressCache;
 use super::intern::{Interner, SliceInterner};
 use super::machine::ThreadView;
+use super::stacks::has_dumps;
+use crate::format::attr::Attr;
 use crate::format::record::Mode;
 use crate::format::sample::{Sample, marker};
 use crate::symbols::{DsoId, Place, SymbolId, Symbols};
@@ -54,10 +56,26 @@ pub struct Frame {
     pub line: Option<TextId>,
 }
 
+/// When stacks show inlined functions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Inlines {
+    #[default]
+    Never,
+    /// perf's default.
+    InDumps,
+    Always,
+}
+
+impl Inlines {
+    pub fn applies_to(self, attr: &Attr) -> bool {
+        self == Self::Always || self == Self::InDumps && has_dumps(attr)
+    }
+}
+
 /// How finely places are told apart. Either option opens DWARF.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Detail {
-    pub inlines: bool,
+    pub inlines: Inlines,
     pub lines: bool,
 }
 
@@ -142,7 +160,7 @@ impl Tables {
         }
         let start = self.expansions.len() as u32;
         let mut outermost = self.outermost(symbols, place, mode, detail.lines);
-        if let (true, Function::Symbol(into)) = (detail.inlines, outermost.function) {
+        if let (Inlines::Always, Function::Symbol(into)) = (detail.inlines, outermost.function) {
             let scopes = symbols.scopes_at(place);
             for (depth, scope) in scopes.iter().enumerate() {
                 let line = scope

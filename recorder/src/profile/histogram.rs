@@ -15,7 +15,7 @@ pub struct Weight {
 impl Weight {
     #[inline]
     pub fn of(sample: &Sample) -> Self {
-        Self { samples: 1, period: sample.period }
+        Self { samples: sample.count(), period: sample.period }
     }
 }
 

@@ -8,3 +8,4 @@ pub mod intern;
 pub mod machine;
 pub mod sieve;
 pub mod space;
+pub mod stacks;

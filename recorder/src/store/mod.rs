@@ -6,7 +6,7 @@ mod rewrite;
 mod sifter;
 mod sink;
 
-pub use output::Output;
+pub use output::{Destination, Output, is_stdout};
 pub use rewrite::Rewriter;
 pub use sifter::Sifter;
 pub use sink::{FileSink, Sink, Written};

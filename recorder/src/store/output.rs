@@ -2,23 +2,38 @@
 //! a refusal or a failed start leaves what was there.
 
 use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::{FileTypeExt, fchown};
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempPath;
+
+pub enum Destination {
+    File(File),
+    /// Takes perf's pipe mode, which needs no seeking.
+    Pipe(File),
+}
 
 pub struct Output {
     path: PathBuf,
-    /// The name that the file has until it is published. `None` for a device.
+    /// The name that the file has until it is published. `None` for a device or a pipe.
     draft: Option<TempPath>,
 }
 
 impl Output {
     /// Creates a private file beside `path`.
-    pub fn prepare(path: &Path) -> Result<(Self, File)> {
+    pub fn prepare(path: &Path) -> Result<(Self, Destination)> {
         let shown = path.display();
+        let in_place = |destination| Ok((Self { path: path.into(), draft: None }, destination));
+        if is_stdout(path) {
+            ensure!(
+                !io::stdout().is_terminal(),
+                "-o - writes binary data, and standard output is a terminal; pipe it somewhere"
+            );
+            return in_place(Destination::Pipe(io::stdout().as_fd().try_clone_to_owned()?.into()));
+        }
         let cannot_write = || format!("cannot write {shown}; choose another place with -o");
         match path.symlink_metadata().map(|existing| existing.file_type()) {
             Ok(kind) if kind.is_symlink() => {
@@ -26,9 +41,11 @@ impl Output {
                     "{shown} is a symbolic link, which someone else could have planted; give -o the real path"
                 )
             }
-            Ok(kind) if kind.is_char_device() => {
-                let device = File::options().write(true).open(path).with_context(cannot_write)?;
-                return Ok((Self { path: path.into(), draft: None }, device));
+            Ok(kind) if kind.is_char_device() || kind.is_fifo() => {
+                let mut options = File::options();
+                let stream =
+                    options.write(true).custom_flags(libc::O_NOFOLLOW | libc::O_NOCTTY).open(path);
+                return in_place(Destination::Pipe(stream.with_context(cannot_write)?));
             }
             Ok(kind) if !kind.is_file() => {
                 bail!("{shown} is not a regular file; give -o a file name")
@@ -55,7 +72,7 @@ impl Output {
             .with_context(cannot_write)?
             .into_parts();
         give_to_invoking_user(&file);
-        Ok((Self { path: path.into(), draft: Some(draft) }, file))
+        Ok((Self { path: path.into(), draft: Some(draft) }, Destination::File(file)))
     }
 
     /// Gives the file its name. What had the name becomes `NAME.old`.
@@ -72,6 +89,10 @@ impl Output {
             .map_err(|failure| failure.error)
             .with_context(|| format!("cannot create {shown}"))
     }
+}
+
+pub fn is_stdout(path: &Path) -> bool {
+    path == Path::new("-")
 }
 
 fn previous(path: &Path) -> PathBuf {

@@ -1,13 +1,11 @@
 //! Copies a recording to a new file, in time order and through a filter.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::{FileSink, Output, Sifter, Sink, Written};
-use crate::format::attr::{Flags, SampleType};
-use crate::format::events::{Event, Events};
+use super::{Destination, FileSink, Output, Sifter, Sink, Written};
+use crate::format::attr::{Attr, Flags, SampleType};
 use crate::format::note::Note;
 use crate::format::record::Record;
 use crate::format::sample::Sample;
@@ -20,7 +18,7 @@ pub struct Rewriter {
     path: PathBuf,
     output: Output,
     /// Until the header is known, which in a pipe is only once records begin.
-    file: Option<File>,
+    file: Option<Destination>,
     sink: Option<Box<dyn Sink>>,
     declared_events: usize,
     sifter: Sifter,
@@ -51,12 +49,15 @@ impl Rewriter {
             return Ok(());
         };
         self.sifter.sieve.learn_events(header)?;
-        let mut copy = Header { events: Events::default(), features: header.features.clone() };
+        // Deferred call chains arrive joined.
+        let attrs = header
+            .events
+            .iter()
+            .map(|event| Attr { flags: event.attr.flags - Flags::DEFER_CALLCHAIN, ..event.attr });
+        let copy =
+            Header { events: header.events.with_attrs(attrs)?, features: header.features.clone() };
         for (index, event) in header.events.iter().enumerate() {
-            // Deferred call chains arrive joined.
-            let mut attr = event.attr;
-            attr.flags -= Flags::DEFER_CALLCHAIN;
-            copy.events.push(Event { attr, ..event.clone() })?;
+            let attr = &event.attr;
             for text in self.texts.iter().filter(|_| !attr.is_dummy()) {
                 ensure!(
                     !attr.samples(SampleType::READ),
@@ -67,7 +68,7 @@ impl Rewriter {
             }
         }
         self.declared_events = header.events.len();
-        self.sink = Some(Box::new(FileSink::new(self.path.clone(), file, copy)?));
+        self.sink = Some(Box::new(FileSink::new(self.path.clone(), file, copy, None)?));
         Ok(())
     }
 

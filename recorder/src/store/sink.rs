@@ -1,14 +1,20 @@
 //! The end of the pipeline: a file, and the ledger of what is in it.
 
+use std::fs::File;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
+use bytes::BytesMut;
 use foldhash::HashSet;
 
+use super::Destination;
 use crate::format::Header;
+use crate::format::encoding::{Compressor, pipe_preamble};
 use crate::format::features::Binary;
 use crate::format::ledger::Ledger;
 use crate::format::record::{Kind, Mode, Record};
+use crate::format::sample::Sample;
 use crate::format::side_band::SideBand;
 use crate::format::writer::FileWriter;
 
@@ -34,29 +40,71 @@ pub trait Sink {
     fn finish(self: Box<Self>) -> Result<Written>;
 }
 
+enum Writer {
+    File(FileWriter),
+    Pipe { pipe: File, bytes: u64 },
+}
+
+impl Writer {
+    fn start(destination: Destination, header: &Header) -> io::Result<Self> {
+        let (mut writer, first) = match destination {
+            Destination::File(file) => {
+                (Self::File(FileWriter::create(file, header)?), BytesMut::new())
+            }
+            Destination::Pipe(pipe) => (Self::Pipe { pipe, bytes: 0 }, pipe_preamble(header)?),
+        };
+        writer.append(&first).map(|()| writer)
+    }
+
+    fn append(&mut self, records: &[u8]) -> io::Result<()> {
+        match self {
+            Self::File(file) => file.append(records),
+            Self::Pipe { pipe, bytes } => {
+                pipe.write_all(records).map(|()| *bytes += records.len() as u64)
+            }
+        }
+    }
+}
+
 pub struct FileSink {
     path: PathBuf,
-    writer: FileWriter,
+    writer: Writer,
+    compressor: Option<Compressor>,
     header: Header,
     ledger: Ledger,
     binaries: HashSet<Binary>,
 }
 
 impl FileSink {
-    pub fn new(path: PathBuf, file: std::fs::File, header: Header) -> Result<Self> {
-        let mut writer =
-            FileWriter::create(file, &header).map_err(|error| cannot_start(&path, &error))?;
-        writer.append(&[]).map_err(|error| cannot_start(&path, &error))?;
-        Ok(Self { path, writer, header, ledger: Ledger::default(), binaries: HashSet::default() })
+    /// `compression` is a zstd level.
+    pub fn new(
+        path: PathBuf,
+        destination: Destination,
+        mut header: Header,
+        compression: Option<i32>,
+    ) -> Result<Self> {
+        let compressor =
+            compression.map(|level| Compressor::new(level, &mut header)).transpose()?;
+        let writer =
+            Writer::start(destination, &header).map_err(|error| cannot_start(&path, &error))?;
+        Ok(Self {
+            path,
+            writer,
+            compressor,
+            header,
+            ledger: Ledger::default(),
+            binaries: HashSet::default(),
+        })
     }
 
+    #[inline]
     fn observe(&mut self, record: Record) {
         let events = &self.header.events;
         if record.kind() == Kind::SAMPLE {
-            return events
-                .of_sample(record)
-                .into_iter()
-                .for_each(|event| self.ledger.keep(event, 1, 0));
+            let Some(event) = events.of_sample(record) else { return };
+            let attr = &events[event].attr;
+            let merged = attr.is_aggregated().then(|| Sample::parse(record, attr, event)).flatten();
+            return self.ledger.keep(event, merged.map_or(1, |sample| sample.count()), 0);
         }
         self.ledger.observe(record, events);
         if let Some(SideBand::Mmap(map)) = SideBand::parse(record)
@@ -76,11 +124,12 @@ impl FileSink {
     }
 }
 
-fn cannot_start(path: &std::path::Path, error: &std::io::Error) -> anyhow::Error {
-    anyhow!(
-        "cannot write {}: {error}; free some space, or choose another place with -o",
-        path.display()
-    )
+fn cannot_start(path: &std::path::Path, error: &io::Error) -> anyhow::Error {
+    let remedy = match error.kind() {
+        io::ErrorKind::BrokenPipe => "its reader has gone",
+        _ => "free some space, or choose another place with -o",
+    };
+    anyhow!("cannot write {}: {error}; {remedy}", path.display())
 }
 
 fn cannot_go_on(path: &std::path::Path, error: &std::io::Error) -> anyhow::Error {
@@ -93,14 +142,22 @@ fn cannot_go_on(path: &std::path::Path, error: &std::io::Error) -> anyhow::Error
 impl Sink for FileSink {
     fn write(&mut self, records: &[u8]) -> Result<()> {
         Record::all(records).for_each(|record| self.observe(record));
-        self.writer.append(records).map_err(|error| cannot_go_on(&self.path, &error))
+        let encoded =
+            self.compressor.as_mut().map_or(Ok(records), |compressor| compressor.compress(records));
+        encoded
+            .and_then(|bytes| self.writer.append(bytes))
+            .map_err(|error| cannot_go_on(&self.path, &error))
     }
 
     fn finish(self: Box<Self>) -> Result<Written> {
         let mut binaries: Vec<_> = self.binaries.into_iter().collect();
         binaries.sort();
-        let bytes =
-            self.writer.finish(&binaries).map_err(|error| cannot_go_on(&self.path, &error))?;
+        let bytes = match self.writer {
+            Writer::File(file) => {
+                file.finish(&binaries).map_err(|error| cannot_go_on(&self.path, &error))?
+            }
+            Writer::Pipe { bytes, .. } => bytes,
+        };
         Ok(Written { header: self.header, ledger: self.ledger, bytes })
     }
 }

@@ -11,6 +11,7 @@ mod plt;
 pub mod running_kernel;
 mod table;
 mod text_tables;
+pub mod unwind;
 
 use std::borrow::Cow;
 use std::cell::{OnceCell, RefCell};
@@ -25,7 +26,7 @@ pub use dwarf::{Scope, SourceLine};
 use image::Image;
 use kernel::Kernel;
 pub use locate::Sources;
-use locate::Wanted;
+use locate::{Found, Wanted};
 use table::SymbolTable;
 
 use crate::format::Pid;
@@ -255,10 +256,14 @@ impl Symbols {
         let Description { path, origin, build_id } = &dso.description;
         let of_table = |table| Contents { table: Arc::new(table), ..Contents::default() };
         match *origin {
-            Origin::File { inode } => {
-                self.load_file(&Wanted { path, build_id: *build_id, inode, users: &dso.users })
+            Origin::File { .. } | Origin::Vdso { .. } => {
+                let found = self.find(dso);
+                if found.binary.is_none() && found.saw_other_build {
+                    warn_of_other_build(path, *build_id);
+                }
+                // Only the binary says where in the file its segments were.
+                found.binary.map(|binary| Contents::of_elf(binary, found.debug)).unwrap_or_default()
             }
-            Origin::Vdso { is_64_bit } => self.load_vdso(*build_id, is_64_bit),
             Origin::Jit(pid) => {
                 let file = self.sources.jit_map(pid);
                 self.jit_maps_read.borrow_mut().push((id, pid, file.as_ref().map_or(0, file_len)));
@@ -278,21 +283,24 @@ impl Symbols {
         }
     }
 
-    fn load_file(&self, wanted: &Wanted) -> Contents {
-        let found = self.sources.find(wanted);
-        if found.binary.is_none() && found.saw_other_build {
-            warn!(
-                "{} has another build id than the recorded {}, so its addresses stay unresolved; \
-                 put the recorded build under a folder and pass --symfs",
-                String::from_utf8_lossy(wanted.path).replace('\n', "\\x0a"),
-                wanted.build_id.map(|id| id.to_string()).unwrap_or_default()
-            );
-        }
-        // Only the binary says where in the file its segments were.
-        found.binary.map(|binary| Contents::of_elf(binary, found.debug)).unwrap_or_default()
+    /// A DSO's binary and its debug file, without its symbols.
+    fn images(&self, id: DsoId) -> Option<(Image, Option<Image>)> {
+        let found = self.find(self.dso(id));
+        Some((found.binary?, found.debug))
     }
 
-    fn load_vdso(&self, build_id: Option<BuildId>, is_64_bit: bool) -> Contents {
+    fn find(&self, dso: &Dso) -> Found {
+        let Description { ref path, origin, build_id } = dso.description;
+        match origin {
+            Origin::File { inode } => {
+                self.sources.find(&Wanted { path, build_id, inode, users: &dso.users })
+            }
+            Origin::Vdso { is_64_bit } => self.find_vdso(build_id, is_64_bit),
+            _ => Found::default(),
+        }
+    }
+
+    fn find_vdso(&self, build_id: Option<BuildId>, is_64_bit: bool) -> Found {
         let is_recorded = |image: &Image| match build_id {
             Some(id) => image.build_id() == Some(id),
             None => is_64_bit && self.kernel.is_running(),
@@ -302,12 +310,19 @@ impl Symbols {
             .and_then(Image::from_bytes)
             .filter(is_recorded)
             .or_else(|| cached().filter(is_recorded));
-        let with_debug = |image: Image| {
-            let debug = image.build_id().and_then(|id| self.sources.with_build_id(id, []));
-            Contents::of_elf(image, debug)
-        };
-        image.map(with_debug).unwrap_or_default()
+        let debug =
+            image.as_ref().and_then(|image| self.sources.with_build_id(image.build_id()?, []));
+        Found { binary: image, debug, saw_other_build: false }
     }
+}
+
+fn warn_of_other_build(path: &[u8], recorded: Option<BuildId>) {
+    warn!(
+        "{} has another build id than the recorded {}, so its addresses stay unresolved; \
+         put the recorded build under a folder and pass --symfs",
+        crate::text::printable(path),
+        recorded.map(|id| id.to_string()).unwrap_or_default()
+    );
 }
 
 impl Contents {

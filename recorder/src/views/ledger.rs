@@ -7,6 +7,23 @@ use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally};
 use crate::text::printable;
 
+/// For each `Cut`, its JSON key, and its cause and remedy.
+const CUTS: [(&str, &str); 4] = [
+    ("dump_too_small", "at the end of the stack dump; record with --call-graph dwarf,65528"),
+    (
+        "no_unwind_info",
+        "in code without unwind information; build it with unwind tables or frame pointers",
+    ),
+    (
+        "no_binary",
+        "in a binary that could not be opened; record with --keep-stacks and read with --symfs",
+    ),
+    (
+        "bad_stack",
+        "where no caller could be found, as during an exec or on another stack; nothing helps",
+    ),
+];
+
 /// Each event that takes samples, with its index and its tally.
 pub fn sampled_events<'a>(
     header: &'a Header,
@@ -51,6 +68,9 @@ fn remarks(event: &Event, tally: &Tally) -> Vec<String> {
             tally.filtered_in_kernel(),
             tally.filtered_in_userspace
         ));
+    }
+    for (count, (_, why)) in tally.cut_stacks.iter().zip(CUTS).filter(|(count, _)| **count > 0) {
+        remarks.push(format!("{count} stacks were cut short {why}"));
     }
     if tally.missed_ticks > 0 {
         remarks.push(format!(
@@ -112,6 +132,7 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "lost": tally.lost,
         "throttled": tally.throttled,
         "missed_ticks": tally.missed_ticks,
+        "cut_stacks": CUTS.iter().zip(tally.cut_stacks).map(|(cut, count)| (cut.0, count)).collect::<Value>(),
         "kept_period": tally.kept_period,
         "filtered_period": tally.filtered_period,
         "count": tally.count,

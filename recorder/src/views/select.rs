@@ -45,23 +45,44 @@ impl FromStr for TimeRanges {
 }
 
 pub struct Selected<'a, V> {
-    pub time: Option<&'a TimeRanges>,
-    pub sieve: Option<Sieve>,
-    pub inner: &'a mut V,
+    time: Option<&'a TimeRanges>,
+    pub sieve: Sieve,
+    /// Whether the sieve has work, and for how many events that was decided.
+    sifts: (bool, usize),
+    inner: &'a mut V,
+}
+
+impl<'a, V: Visitor> Selected<'a, V> {
+    pub fn new(time: Option<&'a TimeRanges>, mut sieve: Sieve, inner: &'a mut V) -> Self {
+        sieve.unwinds = inner.wants_stacks();
+        Self { time, sieve, sifts: (false, 0), inner }
+    }
+
+    #[inline]
+    fn sifts(&mut self, header: &Header) -> bool {
+        if self.sifts.1 != header.events.len() {
+            self.sifts = (self.sieve.is_needed(header), header.events.len());
+        }
+        self.sifts.0
+    }
 }
 
 impl<V: Visitor> Visitor for Selected<'_, V> {
-    #[inline(always)]
+    #[inline]
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
-        let is_kept = self.sieve.as_mut().map_or(Ok(true), |sieve| sieve.keeps(header, sample))?;
-        if !is_kept || self.time.is_some_and(|ranges| !ranges.contains(sample.time)) {
-            return Ok(());
+        if self.time.is_some_and(|ranges| !ranges.contains(sample.time)) {
+            Ok(())
+        } else if self.sifts(header) {
+            self.sieve.sift(header, sample, |sample| self.inner.sample(header, sample))
+        } else {
+            self.inner.sample(header, sample)
         }
-        self.inner.sample(header, sample)
     }
 
     fn record(&mut self, header: &Header, record: Record) -> Result<()> {
-        self.sieve.iter_mut().for_each(|sieve| sieve.observe(header, record));
+        if self.sifts(header) {
+            self.sieve.observe(header, record);
+        }
         self.inner.record(header, record)
     }
 }

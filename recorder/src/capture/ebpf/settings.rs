@@ -5,16 +5,18 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
 use recorder_common::field::Field;
-use recorder_common::kernel::{Architecture, PreparedField, Settings};
+use recorder_common::kernel::{Architecture, Delivery, PreparedField, Settings};
 use rustix::fs::{major, minor};
 
 use super::btf::{self, Btf};
 use super::hook;
 use crate::capture::cgroup::Hierarchy;
 use crate::capture::limits::kernel_setting;
+use crate::capture::plan::PlannedEvent;
 use crate::filter::Filter;
 use crate::filter::predicate::Subject;
 use crate::format::attr::{Attr, SampleType};
+use crate::profile::stacks::has_dumps;
 
 const INITIAL_PID_NAMESPACE_INODE: u64 = 0xefff_fffc;
 const LOW_HALF: u64 = u32::MAX as u64;
@@ -41,8 +43,13 @@ pub fn knows_all_task_ids() -> bool {
         || KernelTypes::default().btf().is_some_and(|btf| prepares_samples(&btf))
 }
 
-pub fn for_filter(filter: &Filter, attr: &Attr, types: &KernelTypes) -> Result<Settings> {
+pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> Result<Settings> {
+    let attr = &event.ring_attr();
     let mut settings = Settings {
+        delivery: event.delivery,
+        aggregates_stacks: (event.delivery == Delivery::Aggregated
+            && attr.samples(SampleType::CALLCHAIN))
+        .into(),
         architecture: if cfg!(target_arch = "aarch64") {
             Architecture::Aarch64
         } else {
@@ -51,7 +58,8 @@ pub fn for_filter(filter: &Filter, attr: &Attr, types: &KernelTypes) -> Result<S
         pid_namespace: pid_namespace().unwrap_or_default(),
         comm_facts: filter.facts_about(&[Subject::Comm]),
         code_facts: filter.facts_about(&[Subject::Dso, Subject::Sym]),
-        stack_facts: filter.facts_about(&[Subject::Stack]),
+        // The kernel cannot unwind by DWARF.
+        stack_facts: filter.facts_about(if has_dumps(attr) { &[] } else { &[Subject::Stack] }),
         max_stack: kernel_setting("perf_event_max_stack").unwrap_or(127),
         ..Settings::NOTHING
     };
@@ -60,7 +68,8 @@ pub fn for_filter(filter: &Filter, attr: &Attr, types: &KernelTypes) -> Result<S
     terms.dedup_by_key(|term| term.field);
     let btf = OnceCell::new();
     for term in terms {
-        let Some((member, extra_offset, mask)) = prepared_member(term.field, attr) else {
+        let Some((member, extra_offset, mask)) = prepared_member(term.field, &event.spec.attr)
+        else {
             settings.direct.insert(term.field);
             continue;
         };

@@ -91,6 +91,10 @@ impl Judge {
         }
     }
 
+    pub fn tests_stacks(&self) -> bool {
+        !self.stack_facts.is_empty()
+    }
+
     pub fn facts_of_comm(&self, name: &[u8]) -> Facts {
         let matching = self.filter.facts().filter(|(_, predicate)| matches!(predicate, Predicate::Name(Subject::Comm, pattern) if pattern.matches(name)));
         matching.fold(Facts::NONE, |all, (number, _)| all | Facts::only(number))

@@ -10,14 +10,17 @@ use std::sync::Arc;
 use anyhow::Result;
 use foldhash::HashMap;
 use recorder_common::program::Verdict;
+use zerocopy::little_endian::U64;
 
 pub use judge::Judge;
 
 use super::histogram::Weight;
 use super::machine::Machine;
+use super::stacks::{Stacks, has_dumps};
 use crate::filter::Filter;
 use crate::format::Header;
 use crate::format::ledger::entry;
+use crate::format::note::Cut;
 use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::format::side_band::SideBand;
@@ -34,6 +37,12 @@ pub struct Sieve {
     /// For each event, what was dropped and not yet taken.
     drops: Vec<Weight>,
     undecided: u64,
+    /// Whether stack dumps are unwound even if no filter needs it.
+    pub unwinds: bool,
+    stacks: Stacks,
+    chain: Vec<U64>,
+    /// For each event, the kept samples with stacks cut short that were not yet taken.
+    cuts: Vec<[u64; Cut::ALL.len()]>,
 }
 
 impl Sieve {
@@ -46,14 +55,20 @@ impl Sieve {
     /// Takes a filter, or none, for each event.
     pub fn new(sources: Sources, filters: Vec<Option<Arc<Filter>>>) -> Self {
         let (judges, judge_of_event, texts, cgroups, drops, undecided) = Default::default();
+        let (unwinds, stacks, chain, cuts) = Default::default();
+        let machine = Machine::new(sources);
         let mut sieve = Self {
-            machine: Machine::new(sources),
+            machine,
             judges,
             judge_of_event,
             texts,
             cgroups,
             drops,
             undecided,
+            unwinds,
+            stacks,
+            chain,
+            cuts,
         };
         sieve.add_events(filters);
         sieve
@@ -104,11 +119,48 @@ impl Sieve {
         }
     }
 
-    /// Whether the sample stays. One that cannot be decided does.
+    /// Whether there is anything to do for this recording.
+    pub fn is_needed(&self, header: &Header) -> bool {
+        !self.texts.is_empty()
+            || self.unwinds && header.events.iter().any(|event| has_dumps(&event.attr))
+    }
+
+    /// Delivers the sample if it stays, with its stack unwound if that was called for.
     #[inline]
-    pub fn keeps(&mut self, header: &Header, sample: &Sample) -> Result<bool> {
+    pub fn sift(
+        &mut self,
+        header: &Header,
+        sample: &Sample,
+        deliver: impl FnOnce(&Sample) -> Result<()>,
+    ) -> Result<()> {
         self.learn_events(header)?;
-        let Some(judge) = self.judge_of(sample.event) else { return Ok(true) };
+        let tests_stacks =
+            || self.judge_of(sample.event).is_some_and(|judge| self.judges[judge].tests_stacks());
+        if !(has_dumps(sample.attr) && (self.unwinds || tests_stacks())) {
+            return if self.keeps(sample) { deliver(sample) } else { Ok(()) };
+        }
+        let mut chain = std::mem::take(&mut self.chain);
+        let cut = self.stacks.unwind(
+            header,
+            sample,
+            &self.machine.view(sample.pid, sample.tid),
+            &mut chain,
+        );
+        let unwound = sample.with_callchain(&chain);
+        if self.keeps(&unwound) {
+            cut.into_iter()
+                .filter(|_| self.unwinds)
+                .for_each(|cut| entry(&mut self.cuts, sample.event)[cut as usize] += 1);
+            deliver(&unwound)?;
+        }
+        self.chain = chain;
+        Ok(())
+    }
+
+    /// A sample that cannot be decided stays.
+    #[inline]
+    fn keeps(&mut self, sample: &Sample) -> bool {
+        let Some(judge) = self.judge_of(sample.event) else { return true };
         let verdict = self.judges[judge].verdict(
             sample,
             &self.machine.view(sample.pid, sample.tid),
@@ -119,7 +171,7 @@ impl Sieve {
             Verdict::Undecided => self.undecided += 1,
             Verdict::Drop { .. } => *entry(&mut self.drops, sample.event) += Weight::of(sample),
         }
-        Ok(!matches!(verdict, Verdict::Drop { .. }))
+        !matches!(verdict, Verdict::Drop { .. })
     }
 
     /// What was dropped of each event since the last call.
@@ -129,6 +181,12 @@ impl Sieve {
             .map(std::mem::take)
             .enumerate()
             .filter(|(_, weight)| weight.samples > 0)
+    }
+
+    /// The event, cause and number of the stacks that were cut short since the last call.
+    pub fn take_cuts(&mut self) -> impl Iterator<Item = (usize, Cut, u64)> {
+        let events = self.cuts.iter_mut().map(std::mem::take).enumerate();
+        events.flat_map(|(event, counts)| Cut::ALL.map(|cut| (event, cut, counts[cut as usize])))
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {

@@ -12,7 +12,7 @@ pub use preamble::{why_empty, write_header};
 pub use text::write_text;
 
 use crate::profile::collect::Breakdown;
-use crate::profile::frames::Detail;
+use crate::profile::frames::{Detail, Inlines};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum SortKey {
@@ -35,7 +35,7 @@ pub struct Options {
     /// Whether callers are charged with their callees, where there are stacks.
     pub children: bool,
     pub graph: GraphOptions,
-    pub inlines: bool,
+    pub inlines: Inlines,
     pub show_samples: bool,
     pub separator: Option<String>,
     pub percent_limit: f64,

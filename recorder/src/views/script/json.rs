@@ -31,6 +31,11 @@ impl Printer<'_> {
         put(Fields::MISC, "kernel", &|| (sample.mode() == Mode::Kernel).into());
         put(Fields::TIME, "time", &|| sample.time.into());
         put(Fields::PERIOD, "period", &|| sample.period.into());
+        put(
+            if sample.attr.is_aggregated() { Fields::all() } else { Fields::empty() },
+            "count",
+            &|| sample.count().into(),
+        );
         put(Fields::EVENT, "event", &|| shown.name.into());
         put(Fields::ADDR, "addr", &|| address(sample.addr));
         self.details_json(&details, &mut put);
@@ -48,8 +53,10 @@ impl Printer<'_> {
             && sample.attr.samples(SampleType::CALLCHAIN)
             && !self.options.hide_stacks
         {
-            let (inlines, entries) =
-                (self.options.inlines, chain(sample).take(self.options.max_stack));
+            let (inlines, entries) = (
+                self.options.inlines.applies_to(sample.attr),
+                chain(sample).take(self.options.max_stack),
+            );
             let frames =
                 entries.flat_map(|(mode, address)| self.frames_json(shown, mode, address, inlines));
             object.insert("stack".into(), frames.map(Value::Object).collect());

@@ -29,6 +29,7 @@ use crate::format::record::{Kind, Mode, Record};
 use crate::format::sample::{Details, Sample};
 use crate::format::side_band::SideBand;
 use crate::format::{Header, Visitor};
+use crate::profile::frames::Inlines;
 use crate::profile::machine::{Machine, ThreadView};
 use crate::registers;
 use crate::symbols::Sources;
@@ -47,7 +48,7 @@ pub struct Options {
     pub nanoseconds: bool,
     pub hide_stacks: bool,
     pub max_stack: usize,
-    pub inlines: bool,
+    pub inlines: Inlines,
 }
 
 /// A sample with all that printing it takes.
@@ -192,6 +193,10 @@ impl<'a, W: Write> Script<'a, W> {
 }
 
 impl<W: Write> Visitor for Script<'_, W> {
+    fn wants_stacks(&self) -> bool {
+        !self.printer.options.hide_stacks
+    }
+
     #[inline]
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
         self.learn_events(header)?;

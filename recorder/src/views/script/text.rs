@@ -84,7 +84,11 @@ impl Printer<'_> {
         details.into_iter().for_each(|details| self.memory_fields(details, fields));
         if has(Fields::IP) && has_stack {
             self.line.text("\n");
-            let style = Style { fields, in_stack: true, inlines: self.options.inlines };
+            let style = Style {
+                fields,
+                in_stack: true,
+                inlines: self.options.inlines.applies_to(sample.attr),
+            };
             for (mode, address) in chain(sample).take(self.options.max_stack) {
                 self.frames.write(&mut self.line, thread, mode, address, style);
             }

@@ -1,0 +1,82 @@
+//! Empties the kernel's histograms into samples.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use bytes::{BufMut, BytesMut};
+use recorder_common::aggregate::{Cell, Histogram};
+use recorder_common::kernel::CpuState;
+use zerocopy::FromBytes;
+
+use super::KernelFilter;
+use crate::format::attr::SampleType;
+use crate::format::events::Event;
+use crate::format::record::{Kind, Mode, put_record};
+use crate::format::sample::marker;
+
+/// Far longer than a CPU takes to make its stores visible.
+const SETTLE: Duration = Duration::from_micros(50);
+
+impl KernelFilter {
+    /// Writes a sample for each cell, and has the kernel go on in the other histograms.
+    #[expect(unsafe_code, reason = "memory shared with the kernel")]
+    pub fn harvest(&self, event: &Event, out: &mut BytesMut) {
+        let Some(memory) = &self.histograms else { return };
+        let flip = |cpu| {
+            self.state(cpu, offset_of!(CpuState, half)).fetch_xor(1, Ordering::SeqCst) as usize
+        };
+        let filled: Vec<_> = (0..self.cpus).map(flip).collect();
+        std::thread::sleep(SETTLE);
+        for (cpu, half) in filled.into_iter().enumerate() {
+            let sequence =
+                || self.state(cpu, offset_of!(CpuState, sequence)).load(Ordering::Acquire);
+            let seen = sequence();
+            while seen % 2 == 1 && sequence() == seen {
+                std::thread::yield_now();
+            }
+            let start = (2 * cpu + half) * size_of::<Histogram>();
+            // SAFETY: no run of the program is left that saw this half as the one to fill.
+            let bytes = unsafe { memory.bytes(start..start + size_of::<Histogram>()) };
+            let Ok(histogram @ Histogram { cells_used: 1.., .. }) =
+                Histogram::ref_from_bytes(bytes)
+            else {
+                continue;
+            };
+            for cell in histogram.cells.iter().take(histogram.cells_used as usize) {
+                put_sample(out, event, cpu as u32, cell, &histogram.frames);
+            }
+            (0..offset_of!(Histogram, cells))
+                .step_by(8)
+                .for_each(|offset| memory.word(start + offset).store(0, Ordering::Release));
+        }
+    }
+}
+
+/// The layout is that of [`crate::format::attr::Attr::mark_aggregated`].
+fn put_sample(out: &mut BytesMut, event: &Event, cpu: u32, cell: &Cell, frames: &[u64]) {
+    let mode = if cell.in_user_space != 0 { Mode::User } else { Mode::Kernel };
+    put_record(out, Kind::SAMPLE, mode as u16, |out| {
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let fields = [
+            event.ids[0],
+            cell.ip,
+            pair(cell.pid, cell.tid),
+            cell.first_time,
+            pair(cpu, cell.count),
+            cell.period,
+        ];
+        fields.into_iter().for_each(|word| out.put_u64_le(word));
+        if event.attr.samples(SampleType::CALLCHAIN) {
+            let stack = &frames[cell.first_frame as usize..][..cell.depth.into()];
+            let (kernel, user) = stack.split_at(stack.len().min(cell.kernel_depth.into()));
+            let halves = [(marker::KERNEL, kernel), (marker::USER, user)]
+                .into_iter()
+                .filter(|(_, half)| !half.is_empty());
+            let chain =
+                halves.flat_map(|(marker, half)| [marker].into_iter().chain(half.iter().copied()));
+            out.put_u64_le(chain.clone().count() as u64);
+            chain.for_each(|word| out.put_u64_le(word));
+        }
+    });
+}

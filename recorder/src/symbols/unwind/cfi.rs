@@ -1,0 +1,198 @@
+//! Finds the unwind rule for an address in a binary's `.eh_frame` or `.debug_frame`.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use addr2line::gimli::{
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice,
+    FrameDescriptionEntry, LittleEndian, RegisterRule, UnwindContext, UnwindExpression,
+    UnwindSection, Vendor,
+};
+use object::{Object, ObjectSection};
+
+use super::rule::{Architecture, Formula, REGISTERS, Recipe, Rule};
+use crate::symbols::image::Image;
+
+/// The dynamic linker's entry code has no unwind information, and is no longer than this.
+const ENTRY_CODE_BYTES: u64 = 0x60;
+const MAX_DEBUG_FRAME_BYTES: u64 = 256 << 20;
+
+type Slice<'a> = EndianSlice<'a, LittleEndian>;
+
+/// The start address of each function, and the offset of its entry.
+type Index = OnceCell<Vec<(u64, usize)>>;
+
+#[derive(Default)]
+struct Section {
+    address: u64,
+    in_file: Range<usize>,
+}
+
+pub struct Cfi {
+    binary: Image,
+    debug: Option<Image>,
+    eh_frame: Section,
+    header: Section,
+    stubs: Vec<Section>,
+    entry: u64,
+    vendor: Vendor,
+    /// For binaries without a search table, as static ones often are.
+    eh_index: Index,
+    debug_frame: OnceCell<Vec<u8>>,
+    debug_index: Index,
+}
+
+impl Cfi {
+    pub fn new(binary: Image, debug: Option<Image>) -> Self {
+        let elf = binary.elf().filter(|elf| elf.is_64() && elf.is_little_endian());
+        let section = |name| {
+            let section = elf.as_ref()?.section_by_name(name)?;
+            let (offset, len) = section.file_range()?;
+            Some(Section {
+                address: section.address(),
+                in_file: offset as usize..offset.checked_add(len)? as usize,
+            })
+        };
+        let (eh_frame, header) = (
+            section(".eh_frame").unwrap_or_default(),
+            section(".eh_frame_hdr").unwrap_or_default(),
+        );
+        let stubs =
+            [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter().filter_map(section).collect();
+        let entry = elf.as_ref().map_or(0, Object::entry);
+        let is_arm = elf.is_some_and(|elf| elf.architecture() == object::Architecture::Aarch64);
+        let vendor = if is_arm { Vendor::AArch64 } else { Vendor::Default };
+        let (eh_index, debug_frame, debug_index) = Default::default();
+        Self {
+            binary,
+            debug,
+            eh_frame,
+            header,
+            stubs,
+            entry,
+            vendor,
+            eh_index,
+            debug_frame,
+            debug_index,
+        }
+    }
+
+    pub fn rule(&self, offset: u64, architecture: &Architecture) -> Option<Rule> {
+        let address = self.binary.address_of(offset)?;
+        let is_stub = || self.stubs.iter().any(|stubs| stubs.in_file.contains(&(offset as usize)));
+        let is_entry = || self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_CODE_BYTES;
+        (self.in_eh_frame(address))
+            .or_else(|| is_stub().then(|| Rule::stub(architecture)))
+            .or_else(|| is_entry().then(|| Rule::outermost(architecture)))
+            .or_else(|| self.in_debug_frame(address))
+    }
+
+    fn bytes(&self, section: &Section) -> &[u8] {
+        self.binary.bytes().get(section.in_file.clone()).unwrap_or_default()
+    }
+
+    fn in_eh_frame(&self, address: u64) -> Option<Rule> {
+        let bases = BaseAddresses::default()
+            .set_eh_frame(self.eh_frame.address)
+            .set_eh_frame_hdr(self.header.address);
+        let mut section = EhFrame::new(self.bytes(&self.eh_frame), LittleEndian);
+        section.set_vendor(self.vendor);
+        let header = EhFrameHdr::new(self.bytes(&self.header), LittleEndian).parse(&bases, 8).ok();
+        let entry = match header.as_ref().and_then(|header| header.table()) {
+            Some(table) => {
+                table.fde_for_address(&section, &bases, address, EhFrame::cie_from_offset).ok()?
+            }
+            None => indexed_entry(&section, &bases, &self.eh_index, address)?,
+        };
+        translate(&section, &bases, &entry, address)
+    }
+
+    fn in_debug_frame(&self, address: u64) -> Option<Rule> {
+        let read = |image: &Image| {
+            let data = image.elf()?.section_by_name(".debug_frame")?.compressed_data().ok();
+            Some(
+                data.filter(|data| data.uncompressed_size <= MAX_DEBUG_FRAME_BYTES)?
+                    .decompress()
+                    .ok()?
+                    .into_owned(),
+            )
+        };
+        let bytes = self.debug_frame.get_or_init(|| {
+            [&self.binary].into_iter().chain(&self.debug).find_map(read).unwrap_or_default()
+        });
+        let (mut section, bases) = (DebugFrame::new(bytes, LittleEndian), BaseAddresses::default());
+        section.set_vendor(self.vendor);
+        translate(
+            &section,
+            &bases,
+            &indexed_entry(&section, &bases, &self.debug_index, address)?,
+            address,
+        )
+    }
+}
+
+fn indexed_entry<'a, S: UnwindSection<Slice<'a>>>(
+    section: &S,
+    bases: &BaseAddresses,
+    index: &Index,
+    address: u64,
+) -> Option<FrameDescriptionEntry<Slice<'a>>> {
+    let index = index.get_or_init(|| {
+        let mut entries = section.entries(bases);
+        let functions =
+            std::iter::from_fn(|| entries.next().ok()?).filter_map(|entry| match entry {
+                CieOrFde::Fde(partial) => partial.parse(S::cie_from_offset).ok(),
+                CieOrFde::Cie(_) => None,
+            });
+        let mut index: Vec<_> =
+            functions.map(|function| (function.initial_address(), function.offset())).collect();
+        index.sort_unstable();
+        index
+    });
+    let &(_, offset) = index[..index.partition_point(|&(start, _)| start <= address)].last()?;
+    section
+        .fde_from_offset(bases, offset.into(), S::cie_from_offset)
+        .ok()
+        .filter(|entry| entry.contains(address))
+}
+
+fn translate<'a, S: UnwindSection<Slice<'a>>>(
+    section: &S,
+    bases: &BaseAddresses,
+    entry: &FrameDescriptionEntry<Slice<'a>>,
+    address: u64,
+) -> Option<Rule> {
+    let mut context = UnwindContext::new();
+    let row = entry.unwind_info_for_address(section, bases, &mut context, address).ok()?;
+    let code = |expression: &UnwindExpression<usize>| {
+        Some(Formula::Expression(expression.get(section).ok()?.0.slice().into()))
+    };
+    let frame = match row.cfa() {
+        CfaRule::RegisterAndOffset { register, offset } => {
+            Formula::FromRegister(register.0.try_into().ok()?, *offset)
+        }
+        CfaRule::Expression(expression) => code(expression)?,
+    };
+    let link = u8::try_from(entry.cie().return_address_register().0).ok()?;
+    let (mut saved, mut return_address) = (Vec::new(), Recipe::Is(Formula::FromRegister(link, 0)));
+    for (register, rule) in
+        row.registers().filter(|(register, _)| usize::from(register.0) < REGISTERS)
+    {
+        let recipe = match rule {
+            RegisterRule::SameValue => continue,
+            RegisterRule::Offset(offset) => Recipe::SavedAt(Formula::FromFrame(*offset)),
+            RegisterRule::ValOffset(offset) => Recipe::Is(Formula::FromFrame(*offset)),
+            RegisterRule::Register(other) => {
+                Recipe::Is(Formula::FromRegister(other.0.try_into().ok()?, 0))
+            }
+            RegisterRule::Expression(expression) => Recipe::SavedAt(code(expression)?),
+            RegisterRule::ValExpression(expression) => Recipe::Is(code(expression)?),
+            _ => Recipe::Undefined,
+        };
+        if register.0 == u16::from(link) {
+            return_address = recipe.clone();
+        }
+        saved.push((register.0 as u8, recipe));
+    }
+    Some(Rule { frame, saved, return_address, is_signal_frame: entry.is_signal_trampoline() })
+}

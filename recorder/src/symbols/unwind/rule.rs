@@ -1,0 +1,240 @@
+//! How to get from one frame's registers to its caller's.
+
+use addr2line::gimli::{self, EndianSlice, EvaluationResult, LittleEndian, Location, Value};
+
+use crate::format::note::Cut;
+
+/// DWARF numbers the registers that matter below this.
+pub const REGISTERS: usize = 32;
+
+pub struct Architecture {
+    pub stack_pointer: u8,
+    frame_pointer: u8,
+    /// The register that holds the return address at a function's entry, if one does.
+    link_register: Option<u8>,
+    /// The DWARF number of each register in perf's order. Others are beyond [`REGISTERS`].
+    from_perf: fn(u32) -> usize,
+    perf_instruction_pointer: u32,
+    /// The bits of a return address that are not a signature.
+    address_mask: u64,
+}
+
+const X86_64: Architecture = Architecture {
+    stack_pointer: 7,
+    frame_pointer: 6,
+    link_register: None,
+    from_perf: |number| match number {
+        0..=8 => [0, 3, 2, 1, 4, 5, 6, 7, 16][number as usize],
+        16..=23 => number as usize - 8,
+        _ => REGISTERS,
+    },
+    perf_instruction_pointer: 8,
+    address_mask: u64::MAX,
+};
+
+const AARCH64: Architecture = Architecture {
+    stack_pointer: 31,
+    frame_pointer: 29,
+    link_register: Some(30),
+    from_perf: |number| number as usize,
+    perf_instruction_pointer: 32,
+    address_mask: (1 << 48) - 1,
+};
+
+impl Architecture {
+    pub fn named(machine: &str) -> Option<&'static Self> {
+        match machine {
+            "x86_64" => Some(&X86_64),
+            "aarch64" | "arm64" => Some(&AARCH64),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Registers {
+    values: [u64; REGISTERS],
+    known: u32,
+}
+
+impl Registers {
+    /// Also returns the instruction pointer.
+    pub fn from_perf(
+        architecture: &Architecture,
+        dumped: impl Iterator<Item = (u32, u64)>,
+    ) -> Option<(u64, Self)> {
+        let (mut ip, mut registers) = (None, Self::default());
+        for (number, value) in dumped {
+            ip = ip.or((number == architecture.perf_instruction_pointer).then_some(value));
+            registers.set((architecture.from_perf)(number), Some(value));
+        }
+        Some((ip?, registers))
+    }
+
+    pub fn get(&self, number: u8) -> Option<u64> {
+        self.values.get(usize::from(number)).copied().filter(|_| self.known >> number & 1 != 0)
+    }
+
+    fn set(&mut self, number: usize, value: Option<u64>) {
+        if let Some(slot) = self.values.get_mut(number) {
+            *slot = value.unwrap_or(0);
+            self.known = self.known & !(1 << number) | u32::from(value.is_some()) << number;
+        }
+    }
+}
+
+pub struct Memory<'a> {
+    pub start: u64,
+    pub bytes: &'a [u8],
+}
+
+impl Memory<'_> {
+    fn word(&self, address: u64) -> Result<u64, Cut> {
+        let offset = address.checked_sub(self.start).ok_or(Cut::BadStack)?;
+        let word = self.bytes.get(offset as usize..).and_then(|rest| rest.first_chunk());
+        word.map(|word| u64::from_le_bytes(*word)).ok_or(Cut::DumpTooSmall)
+    }
+}
+
+/// A value in terms of the callee's registers and of its frame address.
+#[derive(Clone, Debug)]
+pub enum Formula {
+    FromFrame(i64),
+    FromRegister(u8, i64),
+    Expression(Box<[u8]>),
+}
+
+#[derive(Clone, Debug)]
+pub enum Recipe {
+    Undefined,
+    Is(Formula),
+    SavedAt(Formula),
+}
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    /// The stack pointer before the call.
+    pub frame: Formula,
+    /// Registers that are not listed keep their values.
+    pub saved: Vec<(u8, Recipe)>,
+    pub return_address: Recipe,
+    pub is_signal_frame: bool,
+}
+
+impl Rule {
+    fn plain(frame: Formula, saved: Vec<(u8, Recipe)>, return_address: Recipe) -> Self {
+        Self { frame, saved, return_address, is_signal_frame: false }
+    }
+
+    pub fn frame_pointer(architecture: &Architecture) -> Self {
+        let saved = vec![(architecture.frame_pointer, Recipe::SavedAt(Formula::FromFrame(-16)))];
+        Self::plain(
+            Formula::FromRegister(architecture.frame_pointer, 16),
+            saved,
+            Recipe::SavedAt(Formula::FromFrame(-8)),
+        )
+    }
+
+    /// For code that has not touched the stack since it was called.
+    pub fn stub(architecture: &Architecture) -> Self {
+        let (pushed, return_address) = match architecture.link_register {
+            Some(link) => (0, Recipe::Is(Formula::FromRegister(link, 0))),
+            None => (8, Recipe::SavedAt(Formula::FromFrame(-8))),
+        };
+        Self::plain(
+            Formula::FromRegister(architecture.stack_pointer, pushed),
+            Vec::new(),
+            return_address,
+        )
+    }
+
+    pub fn outermost(architecture: &Architecture) -> Self {
+        Self { return_address: Recipe::Undefined, ..Self::stub(architecture) }
+    }
+
+    /// Turns `registers` into the caller's, and returns its address. `None` if there is no caller.
+    /// Only a frame that was interrupted can have left the stack pointer where its caller had it.
+    pub fn apply(
+        &self,
+        registers: &mut Registers,
+        memory: &Memory,
+        architecture: &Architecture,
+        is_interrupted: bool,
+    ) -> Result<Option<u64>, Cut> {
+        if matches!(self.return_address, Recipe::Undefined) {
+            return Ok(None);
+        }
+        let callee = registers.clone();
+        let (frame, top) = (
+            self.frame.value(&callee, None, memory)?,
+            callee.get(architecture.stack_pointer).unwrap_or(0),
+        );
+        if frame < top.saturating_add((!is_interrupted).into()) && !self.is_signal_frame {
+            return Err(Cut::BadStack);
+        }
+        let follow = |recipe: &Recipe| match recipe {
+            Recipe::Undefined => Err(Cut::BadStack),
+            Recipe::Is(formula) => formula.value(&callee, Some(frame), memory),
+            Recipe::SavedAt(formula) => memory.word(formula.value(&callee, Some(frame), memory)?),
+        };
+        let caller = follow(&self.return_address)? & architecture.address_mask;
+        for (number, recipe) in &self.saved {
+            // An epilogue's rules still name the slots of the registers that it has popped.
+            let is_popped = matches!(recipe, Recipe::SavedAt(Formula::FromFrame(offset)) if frame.wrapping_add_signed(*offset) < top);
+            if !is_popped {
+                registers.set((*number).into(), follow(recipe).ok());
+            }
+        }
+        registers.set(architecture.stack_pointer.into(), Some(frame));
+        Ok((caller != 0).then_some(caller))
+    }
+}
+
+impl Formula {
+    #[inline]
+    fn value(
+        &self,
+        registers: &Registers,
+        frame: Option<u64>,
+        memory: &Memory,
+    ) -> Result<u64, Cut> {
+        let (base, offset) = match self {
+            Self::FromFrame(offset) => (frame, offset),
+            Self::FromRegister(number, offset) => (registers.get(*number), offset),
+            Self::Expression(code) => return evaluate(code, registers, frame, memory),
+        };
+        Ok(base.ok_or(Cut::BadStack)?.wrapping_add_signed(*offset))
+    }
+}
+
+#[cold]
+fn evaluate(
+    code: &[u8],
+    registers: &Registers,
+    frame: Option<u64>,
+    memory: &Memory,
+) -> Result<u64, Cut> {
+    let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
+    let mut evaluation =
+        gimli::Expression(EndianSlice::new(code, LittleEndian)).evaluation(encoding);
+    evaluation.set_max_iterations(256);
+    frame.into_iter().for_each(|frame| evaluation.set_initial_value(frame));
+    let mut state = evaluation.evaluate();
+    loop {
+        state = match state.map_err(|_| Cut::NoUnwindInfo)? {
+            EvaluationResult::Complete => break,
+            EvaluationResult::RequiresMemory { address, size: 8, .. } => {
+                evaluation.resume_with_memory(Value::Generic(memory.word(address)?))
+            }
+            EvaluationResult::RequiresRegister { register, .. } => {
+                let value = u8::try_from(register.0).ok().and_then(|number| registers.get(number));
+                evaluation.resume_with_register(Value::Generic(value.ok_or(Cut::BadStack)?))
+            }
+            _ => return Err(Cut::NoUnwindInfo),
+        };
+    }
+    match evaluation.as_result() {
+        [gimli::Piece { location: Location::Address { address }, .. }] => Ok(*address),
+        _ => Err(Cut::NoUnwindInfo),
+    }
+}
