@@ -97,11 +97,10 @@ impl Counters {
                 let leader = leader.map(|leader| &self.0[leader][position].fd);
                 let opened = match position {
                     0 => open_adapting(spec, subject, ring.cpu, leader),
-                    _ => EventFd::open(&spec.attr, subject, ring.cpu, leader)
-                        .map_err(|errno| (spec.attr, errno)),
+                    _ => EventFd::open(&spec.attr, subject, ring.cpu, leader),
                 };
-                let fd = opened.map_err(|(attr, errno)| {
-                    Failure::of_open(&spec.name, &attr, subject, ring.cpu, errno)
+                let fd = opened.map_err(|errno| {
+                    Failure::of_open(&spec.name, &spec.attr, subject, ring.cpu, errno)
                 })?;
                 let failed = |step: &'static str| {
                     let name = &spec.name;
@@ -214,13 +213,13 @@ impl Failure {
 }
 
 /// Opens an event's first descriptor, giving up what the user did not insist on until it works.
-/// If nothing does, returns the last attr that was tried.
+/// If nothing does, leaves the last attr that was tried, so that the refusal can name its cause.
 fn open_adapting(
     spec: &mut Spec,
     subject: Subject,
     cpu: u32,
     leader: Option<&EventFd>,
-) -> Result<EventFd, (Attr, Errno)> {
+) -> Result<EventFd, Errno> {
     let open = |attr: &Attr| EventFd::open(attr, subject, cpu, leader);
     let mut attr = spec.attr;
     let lowest_precision = if spec.best_precision { 0 } else { attr.precision() };
@@ -260,5 +259,6 @@ fn open_adapting(
             }
         }
     }
-    Err(refused)
+    spec.attr = refused.0;
+    Err(refused.1)
 }

@@ -68,7 +68,7 @@ impl FromStr for CpuList {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
             match number(first).zip(number(last)) {
                 Some((first, last)) if first <= last => {
-                    present[first as usize..=last as usize].fill(true)
+                    present[first as usize..=last as usize].fill(true);
                 }
                 _ => {
                     return Err(format!(

@@ -156,7 +156,7 @@ impl Visitor for Worker {
                 // The idle tasks have a name each in the kernel, and one name in recordings.
                 let idle = judges[*judge].facts_of_comm(b"swapper");
                 (0..self.cpus).for_each(|cpu| {
-                    publisher.add_comm(format!("swapper/{cpu}").as_bytes(), || idle)
+                    publisher.add_comm(format!("swapper/{cpu}").as_bytes(), || idle);
                 });
             }
         }

@@ -130,10 +130,10 @@ pub fn run(args: &Args) -> Result<()> {
     }
     match (&profile, args.json) {
         (Some(profile), true) => {
-            writeln!(out, "{}", report::json(&header, &summary, profile, &options))?
+            writeln!(out, "{}", report::json(&header, &summary, profile, &options))?;
         }
         (Some(profile), false) => {
-            report::write_text(&mut out, &header, &summary.ledger, profile, &options)?
+            report::write_text(&mut out, &header, &summary.ledger, profile, &options)?;
         }
         (None, true) => writeln!(out, "{}", stats::json(&header, &summary))?,
         (None, false) if args.stats => stats::write_text(&mut out, &header, &summary)?,

@@ -182,7 +182,7 @@ pub fn call_graph(text: &str) -> Result<GraphOptions, String> {
             "count" => options.value = Value::Count,
             "function" => {}
             _ if percent(word).is_ok() && !std::mem::replace(&mut has_threshold, true) => {
-                options.threshold = percent(word)?
+                options.threshold = percent(word)?;
             }
             _ => {
                 return Err(format!(

@@ -47,7 +47,7 @@ impl Stacks {
         let cut = self
             .unwinder
             .unwind(machine, dump, &thread.machine.symbols, locate, |address| {
-                chain.push(address.into())
+                chain.push(address.into());
             })
             .err()?;
         chain.extend(

@@ -151,7 +151,7 @@ impl Publisher {
                 // Its symbols change with no record to say so.
                 Origin::Jit(_) if needs_symbols => {}
                 _ if needs_symbols && !judge.by_dso.contains_key(&dso) => {
-                    self.without_ranges.push(dso)
+                    self.without_ranges.push(dso);
                 }
                 _ => {
                     let list = self.write_ranges(judge.ranges(&machine.symbols, dso));

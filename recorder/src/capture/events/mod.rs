@@ -158,7 +158,7 @@ fn split_list(text: &str) -> Vec<&str> {
             '{' | '}' => in_group = c == '{',
             // The slash of a breakpoint's length opens no list, but terms never start with a digit.
             '/' => {
-                in_terms = !in_terms && !text[at + 1..].starts_with(|c: char| c.is_ascii_digit())
+                in_terms = !in_terms && !text[at + 1..].starts_with(|c: char| c.is_ascii_digit());
             }
             ',' if !in_group && !in_terms => {
                 items.push(text[start..at].trim());

@@ -110,7 +110,7 @@ impl CodeTests {
             symbols.for_each_symbol(dso, |range, raw| {
                 matches.extend(
                     Some((range, self.facts_of_function(raw))).filter(|found| !found.1.is_empty()),
-                )
+                );
             });
         }
         matches.sort_by_key(|(range, _)| range.start);

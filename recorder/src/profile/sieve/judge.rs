@@ -148,7 +148,7 @@ impl Judge {
             self.values.learn(self.code_facts, facts);
             if !self.stack_facts.is_empty() {
                 chain(sample).for_each(|(mode, address)| {
-                    facts = facts | self.facts_at(thread, thread.locate(mode, address))
+                    facts = facts | self.facts_at(thread, thread.locate(mode, address));
                 });
                 self.values.learn(self.stack_facts, facts);
             }

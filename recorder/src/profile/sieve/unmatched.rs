@@ -116,7 +116,7 @@ impl Sieve {
                     .any(|&(_, facts)| !(facts & Facts::only(number)).is_empty());
                 for &dso in judge.by_dso.keys().filter(|_| !found) {
                     symbols.for_each_symbol(dso, |_, raw| {
-                        misses.offer(function_names(raw).get(2).unwrap_or(&demangle(raw)))
+                        misses.offer(function_names(raw).get(2).unwrap_or(&demangle(raw)));
                     });
                 }
                 found
