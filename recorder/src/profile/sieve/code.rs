@@ -30,6 +30,7 @@ struct FunctionTest {
     pattern: Pattern,
     /// Text that a matching name has even when mangled. It saves demangling nearly all names.
     clue: String,
+    clue_pairs: u64,
 }
 
 pub struct CodeTests {
@@ -62,6 +63,12 @@ fn clue(pattern: &Pattern) -> String {
     reliable.max_by_key(|word| word.len()).unwrap_or_default().into()
 }
 
+/// A bit for each pair of adjacent bytes. A name that lacks one of a clue's bits lacks the clue.
+fn letter_pairs(text: &[u8]) -> u64 {
+    text.windows(2)
+        .fold(0, |bits, pair| bits | 1 << (pair[0].wrapping_mul(5).wrapping_add(pair[1]) % 64))
+}
+
 impl CodeTests {
     pub fn new(filter: &Filter) -> Self {
         let mut tests = Self { dsos: Vec::new(), functions: Vec::new() };
@@ -74,6 +81,7 @@ impl CodeTests {
                         fact,
                         pattern: pattern.clone(),
                         clue: clue(pattern),
+                        clue_pairs: letter_pairs(clue(pattern).as_bytes()),
                     });
                 }
                 _ => {}
@@ -88,8 +96,10 @@ impl CodeTests {
 
     fn facts_of_function(&self, raw: &[u8]) -> Facts {
         let (mut names, text) = (None, String::from_utf8_lossy(raw));
+        let pairs = letter_pairs(raw);
         let matching = self.functions.iter().filter(|test| {
-            text.contains(&test.clue)
+            test.clue_pairs & !pairs == 0
+                && text.contains(&test.clue)
                 && names
                     .get_or_insert_with(|| function_names(raw))
                     .iter()

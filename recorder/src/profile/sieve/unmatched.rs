@@ -5,12 +5,14 @@ use std::collections::BTreeSet;
 use super::Sieve;
 use super::code::{dso_name, function_names};
 use super::judge::{Judge, cgroup_matches};
-use crate::filter::predicate::{Pattern, Predicate, Subject};
+use crate::filter::predicate::{Predicate, Subject};
 use crate::symbols::demangle::demangle;
 use crate::text::printable;
 use recorder_common::field::Facts;
 
 const MAX_NEAR_MISSES: usize = 3;
+/// How many names get near misses. Each search may read every symbol of the kernel.
+const MAX_SEARCHES: usize = 6;
 
 /// The names that are closest to what the user typed.
 struct NearMisses {
@@ -63,73 +65,80 @@ fn pattern_advice(predicate: &Predicate) -> &'static str {
     }
 }
 
+/// How a warning refers to what a test names, and the name itself.
+fn named(predicate: &Predicate) -> Option<(&'static str, &str)> {
+    match predicate {
+        Predicate::Name(Subject::Comm, pattern) => Some(("thread name", &pattern.text)),
+        Predicate::Name(Subject::Dso, pattern) => Some(("binary", &pattern.text)),
+        Predicate::Name(_, pattern) => Some(("function", &pattern.text)),
+        Predicate::Cgroup { path, .. } => Some(("cgroup", path)),
+        Predicate::Field(..) => None,
+    }
+}
+
 impl Sieve {
     pub fn unmatched_names(&self) -> BTreeSet<String> {
-        let each = self
-            .judges
-            .iter()
-            .flat_map(|judge| judge.filter.facts().map(move |fact| (judge, fact)));
-        let (matched, unmatched): (Vec<_>, Vec<_>) = each
-            .filter_map(|(judge, (number, predicate))| self.check(judge, number, predicate))
-            .partition(|(_, advice)| advice.is_none());
+        let tests = self.judges.iter().flat_map(|judge| {
+            judge.filter.facts().map(move |(number, predicate)| (judge, number, predicate))
+        });
+        let (matched, unmatched): (Vec<_>, Vec<_>) =
+            tests.partition(|&(judge, number, predicate)| self.is_borne(judge, number, predicate));
         // Events have a judge each, and a name is fine if any of them saw it.
-        let unmatched = unmatched
-            .into_iter()
-            .filter(|(test, _)| !matched.iter().any(|(other, _)| other == test));
-        unmatched
-            .map(|(test, advice)| format!("{test} matched nothing; {}", advice.unwrap_or_default()))
-            .collect()
+        let mut settled: BTreeSet<_> = matched.iter().filter_map(|test| named(test.2)).collect();
+        let unmatched = unmatched.into_iter().filter_map(|(judge, _, predicate)| {
+            Some((judge, predicate, named(predicate).filter(|&name| settled.insert(name))?))
+        });
+        let warnings = unmatched.enumerate().map(|(index, (judge, predicate, (kind, typed)))| {
+            let mut misses = NearMisses::new(typed);
+            if index < MAX_SEARCHES {
+                self.offer_names(judge, predicate, &mut misses);
+            }
+            let (typed, advice) = (printable(typed.as_bytes()), misses.advice());
+            format!(
+                "the {kind} `{typed}` in the filter matched nothing; {advice}{}",
+                pattern_advice(predicate)
+            )
+        });
+        warnings.collect()
     }
 
-    /// What a test names, and advice if nothing has that name.
-    fn check(
-        &self,
-        judge: &Judge,
-        number: u8,
-        predicate: &Predicate,
-    ) -> Option<(String, Option<String>)> {
-        let (kind, typed) = match predicate {
-            Predicate::Name(Subject::Comm, pattern) => ("thread name", &pattern.text),
-            Predicate::Name(Subject::Dso, pattern) => ("binary", &pattern.text),
-            Predicate::Name(_, pattern) => ("function", &pattern.text),
-            Predicate::Cgroup { path, .. } => ("cgroup", path),
-            Predicate::Field(..) => return None,
-        };
-        let mut misses = NearMisses::new(typed);
-        let mut is_match = |name: &[u8], pattern: &Pattern| {
-            misses.offer(name);
-            pattern.matches(name)
-        };
-        let symbols = &self.machine.symbols;
-        let found = match predicate {
+    /// Whether something in the recording bears the name that a test asks for.
+    fn is_borne(&self, judge: &Judge, number: u8, predicate: &Predicate) -> bool {
+        match predicate {
             Predicate::Name(Subject::Comm, pattern) => {
-                self.machine.comms().any(|name| is_match(name, pattern))
+                self.machine.comms().any(|name| pattern.matches(name))
             }
             Predicate::Name(Subject::Dso, pattern) => {
-                symbols.dsos().any(|(_, dso)| is_match(dso_name(dso, pattern), pattern))
+                self.machine.symbols.dsos().any(|(_, dso)| pattern.matches(dso_name(dso, pattern)))
             }
             Predicate::Name(..) => {
-                let found = judge
-                    .by_dso
-                    .values()
-                    .flatten()
-                    .any(|&(_, facts)| !(facts & Facts::only(number)).is_empty());
-                for &dso in judge.by_dso.keys().filter(|_| !found) {
+                let mut ranges = judge.by_dso.values().flatten();
+                ranges.any(|&(_, facts)| !(facts & Facts::only(number)).is_empty())
+            }
+            Predicate::Cgroup { path, .. } => {
+                self.cgroups.values().any(|known| cgroup_matches(known, path, false))
+            }
+            Predicate::Field(..) => true,
+        }
+    }
+
+    fn offer_names(&self, judge: &Judge, predicate: &Predicate, misses: &mut NearMisses) {
+        let symbols = &self.machine.symbols;
+        match predicate {
+            Predicate::Name(Subject::Comm, _) => {
+                self.machine.comms().for_each(|name| misses.offer(name))
+            }
+            Predicate::Name(Subject::Dso, pattern) => {
+                symbols.dsos().for_each(|(_, dso)| misses.offer(dso_name(dso, pattern)));
+            }
+            Predicate::Name(..) => {
+                for &dso in judge.by_dso.keys() {
                     symbols.for_each_symbol(dso, |_, raw| {
                         misses.offer(function_names(raw).get(2).unwrap_or(&demangle(raw)));
                     });
                 }
-                found
             }
-            _ => self
-                .cgroups
-                .values()
-                .inspect(|path| misses.offer(path))
-                .any(|path| cgroup_matches(path, typed, false)),
-        };
-        Some((
-            format!("the {kind} `{}` in the filter", printable(typed.as_bytes())),
-            (!found).then(|| misses.advice() + pattern_advice(predicate)),
-        ))
+            _ => self.cgroups.values().for_each(|path| misses.offer(path)),
+        }
     }
 }
