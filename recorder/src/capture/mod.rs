@@ -1,10 +1,13 @@
 //! The live kernel: events, rings, eBPF, /proc, the workload and the accounts.
 
 mod accounts;
+mod assembly;
 mod cgroup;
+mod control;
 mod counters;
 pub mod cpus;
 mod delivery;
+mod doctor;
 mod ebpf;
 mod events;
 mod explain;
@@ -15,6 +18,7 @@ mod pipeline;
 mod placement;
 mod plan;
 mod procfs;
+mod readiness;
 mod refusal;
 mod relay;
 mod ring;
@@ -30,11 +34,15 @@ mod workload;
 
 use anyhow::{Context, Result};
 
+use control::Control;
+pub use doctor::{Finding, examine};
+pub use events::restore_tracing_data;
 pub use explain::explain;
 use options::Options;
 use plan::Plan;
+use readiness::Signals;
 use session::Session;
-use wait::{Signals, Stop};
+use wait::{Recording, Stop};
 pub use workload::Ending;
 use workload::Workload;
 
@@ -43,27 +51,39 @@ use crate::store::{Output, Written, is_stdout};
 /// Records until the command or the target ends, the time is up or a signal comes. `report` runs
 /// as soon as the file is finished. Returns how the recorder should end.
 pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending> {
-    // First, so that the command inherits none of the descriptors, limits or handlers set up below.
+    let mut control = options.control.as_ref().map(Control::open).transpose()?;
+    // Early, so that the command inherits none of the descriptors, limits or handlers set up below.
     let mut workload = (!options.command.is_empty())
         .then(|| Workload::hold(&options.command, is_stdout(&options.output)))
         .transpose()?;
     let command = workload.as_ref().map(Workload::pid);
     let plan = Plan::new(options)?;
+    // A write past `ulimit -f` then fails like one to a full disk.
+    sys::ignore(rustix::process::Signal::XFSZ);
+    let (output, file) = Output::prepare(&options.output)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime =
         runtime.context("cannot set up waiting; raise the limit on open files with `ulimit -n`")?;
     runtime.block_on(async {
         let mut signals = Signals::catch()?;
-        let (output, file) = Output::prepare(&options.output)?;
         let mut session = Session::open(options, plan, command, file)?;
         session.begin(options, command)?;
         workload.as_mut().map(Workload::release).transpose()?;
 
+        let mut recording = Recording {
+            session: &mut session,
+            options,
+            workload: workload.as_ref(),
+            control: control.as_mut(),
+            acks_owed: 0,
+        };
         let stop = match output.publish() {
-            Ok(()) => wait::record(&mut session, options, workload.as_ref(), &mut signals).await,
+            Ok(()) => recording.run(&mut signals).await,
             Err(error) => Err(error),
         };
-        let written = session.finish();
+        let (acks_owed, (pipeline, closed)) = (recording.acks_owed, session.close());
+        let written = wait::finish_writing(pipeline, &mut signals).await;
+        control.iter_mut().for_each(|control| (0..acks_owed).for_each(|_| control.ack()));
         if let (Ok(_), Ok(written)) = (&stop, &written) {
             report(written);
         }
@@ -74,6 +94,6 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
             }
             None => Ending::Exited(0),
         };
-        stop.and(written).map(|_| ending)
+        stop.and(written).and(closed).map(|()| ending)
     })
 }

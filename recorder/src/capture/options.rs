@@ -8,7 +8,7 @@ use super::cpus::CpuList;
 use crate::format::attr::SampleType;
 use crate::format::{Pid, Tid};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Options {
     pub events: Vec<EventChoice>,
     pub sampling: Sampling,
@@ -17,6 +17,8 @@ pub struct Options {
     pub rings: RingPages,
     pub schedule: Schedule,
     pub output: PathBuf,
+    pub retention: Retention,
+    pub control: Option<ControlChannel>,
     /// A zstd level.
     pub compression: Option<i32>,
 }
@@ -39,7 +41,7 @@ pub enum Rate {
 }
 
 /// What each sample and the side-band hold.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Sampling {
     pub rate: Option<Rate>,
     pub fields: SampleType,
@@ -60,7 +62,14 @@ pub struct Sampling {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Clock(pub i32);
 
-#[derive(Debug)]
+impl Default for Clock {
+    /// The one that eBPF reads.
+    fn default() -> Self {
+        Self::MONOTONIC
+    }
+}
+
+#[derive(Debug, Default)]
 pub struct Target {
     pub tasks: Tasks,
     pub cpus: Option<CpuList>,
@@ -70,16 +79,20 @@ pub struct Target {
     pub inherit: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub enum Tasks {
+    #[default]
     Command,
-    Running { processes: Vec<Pid>, threads: Vec<Tid> },
+    Running {
+        processes: Vec<Pid>,
+        threads: Vec<Tid>,
+    },
     OfUser(u32),
     All,
 }
 
 /// The size of each CPU's rings. `None` leaves it to the recorder, which may then shrink it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct RingPages {
     pub samples: Option<usize>,
     pub side_band: Option<usize>,
@@ -89,6 +102,57 @@ pub struct RingPages {
 pub struct Schedule {
     /// When sampling goes on and off in turn, from the start. Empty for on throughout.
     pub toggles: Vec<Duration>,
+    /// Whether sampling stays off until a control command turns it on.
+    pub waits_for_command: bool,
     /// How long to go on once sampling has begun.
     pub duration: Option<Duration>,
+}
+
+impl Schedule {
+    pub fn starts_at_once(&self) -> bool {
+        self.toggles.is_empty() && !self.waits_for_command
+    }
+}
+
+/// How much of a long recording is kept, and in how many files.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Retention {
+    pub switch: Option<Switch>,
+    pub max_files: Option<usize>,
+    pub max_bytes: Option<u64>,
+    pub overwrite: Option<Overwrite>,
+}
+
+impl Retention {
+    /// Whether files are finished while the recording goes on.
+    pub fn cuts(&self) -> bool {
+        self.switch.is_some() || self.overwrite.is_some()
+    }
+}
+
+/// When a new file is started, besides on SIGUSR2.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Switch {
+    pub bytes: Option<u64>,
+    pub interval: Option<Duration>,
+}
+
+/// The size of the flight recorder's queue.
+#[derive(Clone, Copy, Debug)]
+pub enum Overwrite {
+    LikeRings,
+    Bytes(usize),
+}
+
+#[derive(Clone, Debug)]
+pub struct ControlChannel {
+    pub commands: Endpoint,
+    pub acks: Option<Endpoint>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Endpoint {
+    Fifo(PathBuf),
+    /// One that the recorder inherited.
+    Descriptor(i32),
 }

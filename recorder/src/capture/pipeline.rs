@@ -1,11 +1,13 @@
 //! Hands batches of records to a thread that writes them, so that a slow disk cannot stall the
 //! drain. The buffers come back to be used again.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::BytesMut;
+use tokio::sync::oneshot;
 
 use crate::store::{Sink, Written};
 
@@ -15,45 +17,73 @@ const MAX_QUEUED_BYTES: usize = 32 << 20;
 const BATCH_BYTES: usize = 128 << 10;
 const MAX_SPARE_BUFFERS: usize = 4;
 
-struct Batch {
-    records: BytesMut,
-    /// When the drain began that this batch completes.
-    drained: Option<u64>,
+enum Job {
+    Write {
+        records: BytesMut,
+        /// When the drain began that this batch completes.
+        drained: Option<u64>,
+    },
+    Cut,
+    Finish,
+}
+
+/// How far the writer has got.
+#[derive(Default)]
+struct Progress {
+    bytes: AtomicU64,
+    bytes_at_last_cut: AtomicU64,
+    cuts: AtomicU64,
+}
+
+fn work(
+    mut sink: Box<dyn Sink>,
+    jobs: Receiver<Job>,
+    give_back: &Sender<BytesMut>,
+    progress: &Progress,
+) -> Result<Written> {
+    for job in jobs {
+        match job {
+            Job::Write { records, drained } => {
+                sink.write(&records)?;
+                drained.map(|began| sink.drained(began)).transpose()?;
+                progress.bytes.store(sink.bytes(), Ordering::Relaxed);
+                let _ = give_back.send(records);
+            }
+            Job::Cut => {
+                sink.cut()?;
+                progress.bytes_at_last_cut.store(sink.bytes(), Ordering::Relaxed);
+                progress.cuts.fetch_add(1, Ordering::Release);
+            }
+            Job::Finish => return sink.finish(),
+        }
+    }
+    Err(anyhow!("the recording was abandoned"))
 }
 
 pub struct Pipeline {
     /// The records that are not yet handed over.
     pub batch: BytesMut,
-    outgoing: Sender<Batch>,
+    outgoing: Sender<Job>,
     returned: Receiver<BytesMut>,
     spare: Vec<BytesMut>,
     queued_bytes: usize,
-    writer: JoinHandle<Result<Written>>,
+    cuts_asked: u64,
+    progress: Arc<Progress>,
+    outcome: oneshot::Receiver<Result<Written>>,
 }
 
 impl Pipeline {
     /// `make_sink` runs on the new thread, so the sink may hold what threads cannot share.
     pub fn start(make_sink: impl FnOnce() -> Box<dyn Sink> + Send + 'static) -> Result<Self> {
-        let ((outgoing, incoming), (give_back, returned)) = (channel::<Batch>(), channel());
-        let write_all = move || {
-            let mut sink = make_sink();
-            for Batch { records, drained } in incoming {
-                sink.write(&records)?;
-                drained.map(|began| sink.drained(began)).transpose()?;
-                let _ = give_back.send(records);
-            }
-            sink.finish()
-        };
-        let writer = std::thread::Builder::new().name("recorder-write".into()).spawn(write_all);
-        let writer = writer.context("cannot start a thread; check `ulimit -u`")?;
-        Ok(Self {
-            batch: BytesMut::new(),
-            outgoing,
-            returned,
-            spare: Vec::new(),
-            queued_bytes: 0,
-            writer,
-        })
+        let ((outgoing, jobs), (give_back, returned), (report, outcome)) =
+            (channel(), channel(), oneshot::channel());
+        let progress = Arc::<Progress>::default();
+        let shared = Arc::clone(&progress);
+        let writer = move || drop(report.send(work(make_sink(), jobs, &give_back, &shared)));
+        (std::thread::Builder::new().name("recorder-write".into()).spawn(writer))
+            .context("cannot start a thread; check `ulimit -u`")?;
+        let (batch, spare, queued_bytes, cuts_asked) = Default::default();
+        Ok(Self { batch, outgoing, returned, spare, queued_bytes, cuts_asked, progress, outcome })
     }
 
     fn take_back(&mut self, mut buffer: BytesMut) {
@@ -84,9 +114,39 @@ impl Pipeline {
         self.queued_bytes > MAX_QUEUED_BYTES
     }
 
+    /// Whether the writer is so far behind that even the side-band must wait.
+    pub fn is_jammed(&mut self) -> bool {
+        self.is_congested() && self.queued_bytes > 2 * MAX_QUEUED_BYTES
+    }
+
     /// Whether the writer has given up. `finish` tells why.
-    pub fn has_failed(&self) -> bool {
-        self.writer.is_finished()
+    pub fn has_stopped(&self) -> bool {
+        !self.outcome.is_empty()
+    }
+
+    /// Has the sink start a new part, or write a snapshot, after what is sent so far.
+    pub fn cut(&mut self) {
+        self.send(None);
+        self.cuts_asked += 1;
+        let _ = self.outgoing.send(Job::Cut);
+    }
+
+    pub fn is_cutting(&self) -> bool {
+        self.progress.cuts.load(Ordering::Acquire) < self.cuts_asked
+    }
+
+    pub fn bytes_written(&self) -> u64 {
+        self.progress.bytes.load(Ordering::Relaxed)
+    }
+
+    /// Not counting the records that the part starts with.
+    pub fn bytes_in_part(&self) -> u64 {
+        if self.is_cutting() {
+            0
+        } else {
+            self.bytes_written()
+                .saturating_sub(self.progress.bytes_at_last_cut.load(Ordering::Relaxed))
+        }
     }
 
     pub fn send_if_large(&mut self) {
@@ -100,13 +160,19 @@ impl Pipeline {
             self.collect_returned();
             let batch = std::mem::replace(&mut self.batch, self.spare.pop().unwrap_or_default());
             self.queued_bytes += batch.len();
-            let _ = self.outgoing.send(Batch { records: batch, drained });
+            let _ = self.outgoing.send(Job::Write { records: batch, drained });
         }
     }
 
-    pub fn finish(mut self) -> Result<Written> {
+    pub async fn finish(&mut self) -> Result<Written> {
         self.send(None);
-        drop(self.outgoing);
-        self.writer.join().map_err(|_| anyhow!("the writing thread panicked"))?
+        let _ = self.outgoing.send(Job::Finish);
+        (&mut self.outcome).await.map_err(|_| anyhow!("the writing thread panicked"))?
+    }
+
+    /// For callers without a runtime.
+    pub fn finish_blocking(self) -> Result<Written> {
+        let _ = self.outgoing.send(Job::Finish);
+        self.outcome.blocking_recv().map_err(|_| anyhow!("the writing thread panicked"))?
     }
 }

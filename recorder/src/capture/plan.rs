@@ -262,7 +262,7 @@ fn always_sampled(options: &Options) -> SampleType {
 
 fn configure_start(attr: &mut Attr, role: Role, leads: bool, options: &Options) {
     let Options { target, schedule, sampling, .. } = options;
-    let starts_at_once = role == Role::SideBand || schedule.toggles.is_empty();
+    let starts_at_once = role == Role::SideBand || schedule.starts_at_once();
     attr.flags |= Flags::SAMPLE_ID_ALL | Flags::USE_CLOCKID;
     attr.flags.set(Flags::DISABLED, leads);
     attr.flags.set(

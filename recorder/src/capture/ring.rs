@@ -23,7 +23,7 @@ pub struct Ring {
     pub owner: EventFd,
     memory: SharedMemory,
     data_start: usize,
-    capacity: usize,
+    pub capacity: usize,
 }
 
 pub enum RingError {

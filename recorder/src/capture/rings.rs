@@ -197,6 +197,11 @@ impl Rings {
         }
     }
 
+    /// The size of all sample rings together.
+    pub fn sample_bytes(&self) -> usize {
+        self.samples.iter().map(|watched| watched.ring.capacity).sum()
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &Watched> {
         self.samples.iter().chain(&self.side_band)
     }

@@ -1,30 +1,29 @@
 //! A recording in progress: sets the events up, moves records from their rings to the pipeline,
 //! and closes the books. Nothing here waits.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use log::warn;
 
 use super::accounts::{Accounts, Books};
+use super::assembly::{load_filters, stage_plan, start_pipeline};
 use super::counters::{Counters, Wiring};
+use super::cpus::CpuList;
 use super::delivery::Delivery;
-use super::ebpf::{KernelFilter, KernelTypes};
-use super::options::{Clock, Options, Sampling, Tasks};
+use super::ebpf::KernelFilter;
+use super::options::{Clock, Options, Tasks};
 use super::pipeline::Pipeline;
 use super::plan::{Plan, PlannedEvent, Role};
 use super::rings::Rings;
-use super::stage::{Stage, StagePlan};
 use super::synthesize::{self, Synthesizer};
 use super::sys::EventFd;
 use super::{host, limits, relay, target};
 use crate::format::attr::Flags;
 use crate::format::events::Events;
-use crate::format::note::{FORMAT_VERSION, Note};
+use crate::format::note::{Counter, FORMAT_VERSION, Note, put_increment};
 use crate::format::record::{Kind, put_record};
 use crate::format::side_band::{Comm, Encoder};
-use crate::format::{Header, Pid, Tid};
-use crate::store::{Destination, FileSink, Sink, Written};
+use crate::format::{Pid, Tid};
+use crate::store::Destination;
 
 /// Descriptors besides the events': the runtime's, and files read on the way.
 const SPARE_DESCRIPTORS: usize = 24;
@@ -46,6 +45,8 @@ pub struct Session {
     /// `None` if the events watch whole CPUs.
     threads: Option<Vec<Tid>>,
     clock: Clock,
+    /// As last seen.
+    online: CpuList,
     /// Whether records were passed on since the last round mark.
     round_is_open: bool,
     /// A stage holds records back for a round, so it needs a mark even after an empty one.
@@ -53,66 +54,6 @@ pub struct Session {
     /// Whether the kernel holds samples that are older than those drained, so that no round can end.
     holds_samples: bool,
     _relays: Vec<EventFd>,
-}
-
-fn load_filters(plan: &Plan) -> Result<Vec<Option<KernelFilter>>> {
-    let types = KernelTypes::default();
-    let load = |event: &PlannedEvent| {
-        let is_filtered = event.filter.as_ref().is_some_and(|placement| placement.uses_ebpf());
-        (is_filtered || event.delivery == Delivery::Aggregated)
-            .then(|| KernelFilter::load(event, &types))
-            .transpose()
-    };
-    plan.events.iter().map(load).collect()
-}
-
-/// `None` if there is nothing for a stage to do.
-fn stage_plan(
-    plan: &Plan,
-    filters: &mut [Option<KernelFilter>],
-    sampling: &Sampling,
-) -> Option<StagePlan> {
-    let publishers = filters
-        .iter_mut()
-        .enumerate()
-        .filter_map(|(event, filter)| Some((event, filter.as_mut()?.publisher.take()?)));
-    let unwound_attr = |event: &PlannedEvent| {
-        Some(event.file_attr(sampling)).filter(|attr| *attr != event.ring_attr())
-    };
-    let stage = StagePlan {
-        filters: plan
-            .events
-            .iter()
-            .map(|event| event.filter.as_ref()?.in_userspace.clone())
-            .collect(),
-        publishers: publishers.collect(),
-        cpus: plan.online.index_bound(),
-        unwound_attrs: plan.events.iter().map(unwound_attr).collect(),
-        lateness: sampling
-            .aggregate
-            .map(|interval| interval + Duration::from_secs(1))
-            .unwrap_or_default(),
-    };
-    (stage.filters.iter().any(Option::is_some) || stage.unwound_attrs.iter().any(Option::is_some))
-        .then_some(stage)
-}
-
-fn start_pipeline(
-    options: &Options,
-    plan: &Plan,
-    file: Destination,
-    header: Header,
-    stage: Option<StagePlan>,
-) -> Result<Pipeline> {
-    let events = header.events.with_attrs(plan.events.iter().map(PlannedEvent::ring_attr))?;
-    let in_rings = Header { events, features: header.features.clone() };
-    let sink = Box::new(FileSink::new(options.output.clone(), file, header, options.compression)?);
-    Pipeline::start(move || -> Box<dyn Sink> {
-        match stage {
-            Some(plan) => Box::new(Stage::new(plan, in_rings, sink)),
-            None => sink,
-        }
-    })
 }
 
 impl Session {
@@ -181,11 +122,12 @@ impl Session {
                 relays.extend(relay::open(index, &event.ring_attr(), &mut rings, filter)?);
             }
         }
-        let stage = stage_plan(&plan, &mut filters, &options.sampling);
+        let stage = stage_plan(&plan, &mut filters, options);
         let has_stage = stage.is_some();
-        let pipeline = start_pipeline(options, &plan, file, header, stage)?;
+        let pipeline = start_pipeline(options, &plan, &rings, file, header, stage)?;
         let accounts = Accounts::new(&plan);
         Ok(Self {
+            online: plan.online.clone(),
             plan,
             events,
             counters,
@@ -240,7 +182,7 @@ impl Session {
         self.pipeline.send(Some(0));
         // The stage tells the kernel of its own symbols now, before they are sampled.
         self.pipeline.catch_up();
-        let starts_now = options.schedule.toggles.is_empty();
+        let starts_now = options.schedule.starts_at_once();
         self.counters.set_enabled(&self.plan, true, |event| starts_now && !waits_for_exec(event))
     }
 
@@ -257,6 +199,23 @@ impl Session {
         self.counters.set_enabled(&self.plan, enabled, |event| event.role != Role::SideBand)
     }
 
+    /// Switches one event, and with it the group that it leads.
+    pub fn set_event(&self, name: &str, enabled: bool) -> Result<()> {
+        let is_named = |event: &PlannedEvent| {
+            event.role == Role::Samples && event.leader.is_none() && event.spec.name == name
+        };
+        if !self.plan.events.iter().any(is_named) {
+            warn!(
+                "`{name}` is no event of this recording, or follows its group's leader; `evlist` names them"
+            );
+        }
+        self.counters.set_enabled(&self.plan, enabled, is_named)
+    }
+
+    pub fn event_names(&self) -> impl Iterator<Item = &str> {
+        self.events.iter().map(|event| event.name.as_str())
+    }
+
     pub fn targets_ended(&self) -> bool {
         self.threads.is_some() && self.counters.all_ended()
     }
@@ -271,7 +230,7 @@ impl Session {
 
     /// Empties every ring. Returns false if the writer is so far behind that samples had to stay.
     pub fn drain(&mut self) -> bool {
-        self.drain_rings(false)
+        !self.pipeline.is_jammed() && self.drain_rings(false)
     }
 
     fn drain_rings(&mut self, regardless: bool) -> bool {
@@ -309,6 +268,10 @@ impl Session {
 
     /// Adds the latest drops and losses to the batch.
     pub fn settle(&mut self, closing: bool) -> Result<()> {
+        if let Some(online) = CpuList::online().ok().filter(|online| *online != self.online) {
+            self.online = online;
+            put_increment(&mut self.pipeline.batch, 0, Counter::CPU_CHANGES, 1);
+        }
         let books = Books {
             plan: &self.plan,
             events: &self.events,
@@ -324,13 +287,31 @@ impl Session {
         )
     }
 
-    pub fn finish(mut self) -> Result<Written> {
-        self.counters.set_enabled(&self.plan, false, |_| true)?;
+    /// Ends a part, or takes a snapshot, with everything up to now in it.
+    pub fn cut(&mut self) -> Result<()> {
+        if self.pipeline.is_jammed() {
+            warn!("the writer is too far behind to start another file");
+            return Ok(());
+        }
         self.harvest(true);
         self.settle(true)?;
-        Note::End.put(&mut self.pipeline.batch);
+        // The stage lets the first round's records go when it sees the second.
+        self.drain_rings(true);
+        self.pipeline.cut();
+        Ok(())
+    }
+
+    /// Stops sampling and closes the books. The pipeline is to be finished even if that fails.
+    pub fn close(mut self) -> (Pipeline, Result<()>) {
+        let stopped = self.counters.set_enabled(&self.plan, false, |_| true);
+        self.harvest(true);
+        let closed = stopped.and(self.settle(true));
+        if closed.is_ok() {
+            Note::End.put(&mut self.pipeline.batch);
+        }
         self.print_reasons();
-        self.pipeline.finish()
+        self.pipeline.send(None);
+        (self.pipeline, closed)
     }
 
     /// The kernel nudges again only once the earlier nudges are consumed.

@@ -80,6 +80,14 @@ impl Sink for Stage {
         self.next.drained(began)
     }
 
+    fn cut(&mut self) -> Result<()> {
+        self.next.cut()
+    }
+
+    fn bytes(&self) -> u64 {
+        self.next.bytes()
+    }
+
     fn finish(self: Box<Self>) -> Result<Written> {
         let Self { stream, mut worker, next, .. } = *self;
         let header = stream.finish(&mut worker)?;

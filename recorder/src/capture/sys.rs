@@ -157,3 +157,20 @@ pub fn watch_readable(fd: BorrowedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
     Ok(unsafe { AsyncFd::register_with_interest(fd.try_clone_to_owned()?, Interest::READABLE) }?)
 }
+
+pub fn ignore(signal: Signal) {
+    // SAFETY: ignoring a signal runs no code of ours.
+    unsafe { libc::signal(signal.as_raw(), libc::SIG_IGN) };
+}
+
+/// A copy of an inherited descriptor. Unless it is a standard one, no command inherits either.
+pub fn adopt(number: i32) -> io::Result<std::fs::File> {
+    // SAFETY: both calls fail cleanly on a number that is not open, and the copy is ours alone.
+    unsafe {
+        let copy = OwnedFd::from_raw_fd(check(libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 64))?);
+        if number > libc::STDERR_FILENO {
+            libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC);
+        }
+        Ok(copy.into())
+    }
+}

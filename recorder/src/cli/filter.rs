@@ -33,6 +33,6 @@ pub fn run(args: &Args) -> Result<()> {
         (Sieve::for_recording(args.sources.sources()?, texts)?, args.input.open()?);
     let mut rewriter = Rewriter::new(&args.output, sieve, texts)?;
     let (header, _) = input.read(&mut rewriter, true)?;
-    announce(&args.output, &rewriter.finish(&header)?);
+    announce(&rewriter.finish(&header)?);
     Ok(())
 }

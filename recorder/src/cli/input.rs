@@ -14,6 +14,7 @@ use log::warn;
 use crate::format::{Header, Reader, Summary, Visitor};
 use crate::profile::frames::Inlines;
 use crate::profile::sieve::Sieve;
+use crate::store::is_trusted;
 use crate::symbols::Sources;
 use crate::symbols::image::open_regular;
 use crate::views::select::{Selected, TimeRanges};
@@ -59,10 +60,8 @@ impl InputArgs {
                 "cannot open {shown}: {error}; run `recorder record` first, or name a file with -i"
             ),
         };
-        let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&owner)
-            || std::env::var("SUDO_UID").is_ok_and(|user| user == owner.to_string());
         ensure!(
-            self.force || is_trusted,
+            self.force || is_trusted(owner),
             "{shown} belongs to another user; pass -f to read it all the same"
         );
         Ok(Input { reader: Reader::open(path).with_context(|| format!("cannot read {shown}"))? })

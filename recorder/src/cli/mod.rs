@@ -1,12 +1,15 @@
 //! The command line. Each command turns its flags into types, makes one call and prints.
 
 mod annotate;
+mod doctor;
 mod filter;
 mod input;
 mod record;
+mod repair;
 mod report;
 mod script;
 mod selection;
+mod storage;
 mod values;
 
 use std::io;
@@ -37,6 +40,11 @@ enum Command {
     /// Copy the samples of a recording that satisfy a filter
     #[command(after_help = filter::EXAMPLES)]
     Filter(Box<filter::Args>),
+    /// Copy what is readable of a damaged recording to a file that perf accepts
+    #[command(after_help = repair::EXAMPLES)]
+    Repair(Box<repair::Args>),
+    /// Check what works for this user on this machine, and how to get the rest
+    Doctor,
 }
 
 fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
@@ -47,6 +55,8 @@ fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
         Command::Script(args) => script::run(&args)?,
         Command::Annotate(args) => annotate::run(&args)?,
         Command::Filter(args) => filter::run(&args)?,
+        Command::Repair(args) => repair::run(&args)?,
+        Command::Doctor => doctor::run()?,
     }
     Ok(Ending::Exited(0))
 }

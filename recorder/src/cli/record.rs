@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -10,7 +10,8 @@ use clap::{ArgAction, ArgMatches};
 use log::{Level, info, log_enabled, warn};
 
 use super::selection::{EventArgs, TargetArgs};
-use super::values::{self, Toggles};
+use super::storage::StorageArgs;
+use super::values::{self, Delay};
 use crate::capture::options::{Clock, Options, RingPages, Sampling, Schedule};
 use crate::capture::{self, Ending};
 use crate::format::attr::SampleType;
@@ -37,6 +38,8 @@ pub struct Args {
     fields: FieldArgs,
     #[command(flatten)]
     run: RunArgs,
+    #[command(flatten)]
+    storage: StorageArgs,
 }
 
 #[derive(clap::Args)]
@@ -133,9 +136,10 @@ struct RunArgs {
     /// Stop after this long, such as 10, 250ms or 5m, and end the command
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
     duration: Option<Duration>,
-    /// Start sampling after this many milliseconds, or sample only in ranges such as 10-20,30-40
+    /// Start sampling after this many milliseconds, or sample only in ranges such as 10-20,30-40;
+    /// -1 waits for --control
     #[arg(short = 'D', long, value_name = "MS", value_parser = values::delay, allow_negative_numbers = true)]
-    delay: Option<Toggles>,
+    delay: Option<Delay>,
     /// The size of each CPU's sample ring, in pages or with a unit [default: 512K]
     #[arg(short, long, value_name = "PAGES", value_parser = values::ring_pages)]
     mmap_pages: Option<usize>,
@@ -170,7 +174,12 @@ struct RunArgs {
 
 impl Args {
     fn options(self, matches: &ArgMatches) -> Result<Options> {
-        let Self { command, events, target, fields, run } = self;
+        let Self { command, events, target, fields, run, storage } = self;
+        let delay = run.delay.unwrap_or_default();
+        ensure!(
+            !delay.waits_for_command || storage.control.is_some(),
+            "-D -1 waits for `enable` from --control; add --control fifo:CTL"
+        );
         ensure!(
             !fields.keep_stacks || fields.call_graph != Some(0),
             "--keep-stacks keeps the dumps of --call-graph dwarf, and fp makes none; drop one of them"
@@ -192,8 +201,14 @@ impl Args {
             target: target.target(!command.is_empty() || run.dry_run)?,
             command,
             rings: RingPages { samples: run.mmap_pages, side_band: run.side_band_pages },
-            schedule: Schedule { toggles: run.delay.unwrap_or_default().0, duration: run.duration },
+            schedule: Schedule {
+                toggles: delay.toggles,
+                waits_for_command: delay.waits_for_command,
+                duration: run.duration,
+            },
             output: run.output,
+            retention: storage.retention()?,
+            control: storage.control,
             compression: run.compression_level.filter(|&level| level > 0),
         })
     }
@@ -210,11 +225,11 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
             .try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
         return Ok(Ending::Exited(0));
     }
-    capture::record(&options, |written| announce(&options.output, written))
+    capture::record(&options, announce)
 }
 
 /// Prints the ledger of a file that was just written.
-pub fn announce(path: &Path, Written { header, ledger, bytes }: &Written) {
+pub fn announce(Written { path, header, ledger, bytes }: &Written) {
     info!("wrote {} ({})", path.display(), byte_size(*bytes));
     if log_enabled!(Level::Info) {
         messages::say(

@@ -61,17 +61,22 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.ok_or("give a time above 0, such as 10, 0.5, 250ms, 5m or 1h".into())
 }
 
-/// The moments at which sampling goes on and off.
+/// See [`crate::capture::options::Schedule`].
 #[derive(Clone, Debug, Default)]
-pub struct Toggles(pub Vec<Duration>);
+pub struct Delay {
+    pub toggles: Vec<Duration>,
+    pub waits_for_command: bool,
+}
 
 /// Milliseconds, or ranges of them: `10-20,30-40`.
-pub fn delay(text: &str) -> Result<Toggles, String> {
+pub fn delay(text: &str) -> Result<Delay, String> {
+    let waits_for_command = text == "-1";
     let moment =
         |text: &str| text.trim().parse::<u32>().ok().map(|ms| Duration::from_millis(ms.into()));
     let range =
         |text: &str| text.split_once('-').and_then(|(on, off)| Some([moment(on)?, moment(off)?]));
     let toggles = match moment(text) {
+        _ if waits_for_command => Some(Vec::new()),
         Some(Duration::ZERO) => Some(Vec::new()),
         Some(start) => Some(vec![start]),
         None => {
@@ -80,7 +85,7 @@ pub fn delay(text: &str) -> Result<Toggles, String> {
     };
     let toggles = toggles.filter(|toggles| toggles.is_sorted_by(|a, b| a < b));
     toggles
-        .map(Toggles)
+        .map(|toggles| Delay { toggles, waits_for_command })
         .ok_or("give milliseconds, or rising ranges of them such as 10-20,30-40".into())
 }
 
@@ -206,7 +211,7 @@ mod tests {
             ["0.5", "250ms", "2m", "1_0s"].map(|text| duration(text).unwrap()),
             [500, 250, 120_000, 10_000].map(ms)
         );
-        assert_eq!(delay("10-20,30-40").unwrap().0, [10, 20, 30, 40].map(ms));
+        assert_eq!(delay("10-20,30-40").unwrap().toggles, [10, 20, 30, 40].map(ms));
         assert!(duration("0").is_err() && duration("-1").is_err() && duration("4K").is_err());
         assert!(delay("20-10").is_err() && delay("5,6").is_err());
     }

@@ -1,9 +1,12 @@
 //! The account of every sample, built from records. The recorder feeds it the records that it
 //! writes and a reader those that it reads, so the two agree.
 
+use bytes::BytesMut;
+
 use super::events::{Event, Events};
-use super::note::{Counter, Cut, Note};
+use super::note::{Counter, Cut, Note, put_increment};
 use super::record::{Kind, Record, misc};
+use super::side_band::Encoder;
 use super::tracing::counts_time;
 
 /// What became of one event's samples.
@@ -15,6 +18,9 @@ pub struct Tally {
     pub filtered_in_userspace: u64,
     pub filtered_period: u64,
     pub lost: u64,
+    /// By a flight recorder, for being older than its queue holds.
+    pub overwritten: u64,
+    pub overwritten_period: u64,
     /// How often the kernel paused the event for sampling too fast.
     pub throttled: u64,
     pub missed_ticks: u64,
@@ -35,7 +41,11 @@ impl Tally {
     /// unless each occurrence should have been a sample.
     pub fn unaccounted(&self, event: &Event) -> Option<u64> {
         let is_checkable = event.attr.samples_every_occurrence() && !counts_time(&event.name);
-        let seen = self.kept.saturating_add(self.filtered).saturating_add(self.lost);
+        let seen = self
+            .kept
+            .saturating_add(self.filtered)
+            .saturating_add(self.lost)
+            .saturating_add(self.overwritten);
         self.count.filter(|_| is_checkable).map(|all| all.saturating_sub(seen))
     }
 }
@@ -48,6 +58,9 @@ pub struct Ledger {
     /// The version of recorder's format. `None` if another tool wrote the file.
     pub version: Option<u16>,
     pub finished: bool,
+    /// See [`Note::Excerpt`].
+    pub is_excerpt: bool,
+    pub cpu_changes: u64,
     /// The times of the first and the last report of lost samples.
     pub loss_times: Option<(u64, u64)>,
     /// For each event, what LOST records report.
@@ -85,6 +98,41 @@ impl Ledger {
         add(&mut tally.filtered, samples);
         add(&mut tally.filtered_in_userspace, samples);
         add(&mut tally.filtered_period, period);
+    }
+
+    pub fn overwrite(&mut self, event: usize, samples: u64, period: u64) {
+        let tally = entry(&mut self.tallies, event);
+        add(&mut tally.overwritten, samples);
+        add(&mut tally.overwritten_period, period);
+    }
+
+    /// Writes the records from which a reader gets this ledger, less its kept samples and filters.
+    pub fn put_totals(&self, events: &Events, out: &mut BytesMut) {
+        for ((index, event), tally) in events.iter().enumerate().zip(&self.tallies) {
+            let trailer = event.trailer(self.loss_times.map_or(0, |(_, last)| last));
+            let mut encoder = Encoder { out, attr: &event.attr, trailer };
+            encoder.lost(tally.lost);
+            encoder.filtered(tally.filtered);
+            let counters = [
+                (Counter::FILTERED_PERIOD, tally.filtered_period),
+                (Counter::FILTERED_IN_USERSPACE, tally.filtered_in_userspace),
+                (Counter::MISSED_TICKS, tally.missed_ticks),
+                (Counter::THROTTLED, tally.throttled),
+                (Counter::OVERWRITTEN, tally.overwritten),
+                (Counter::OVERWRITTEN_PERIOD, tally.overwritten_period),
+            ];
+            for (counter, amount) in counters
+                .into_iter()
+                .chain(Cut::ALL.map(Cut::counter).into_iter().zip(tally.cut_stacks))
+            {
+                put_increment(out, index, counter, amount);
+            }
+            tally.count.into_iter().for_each(|amount| {
+                Note::Add { event: index, counter: Counter::COUNT, amount }.put(out)
+            });
+        }
+        put_increment(out, 0, Counter::SIDE_BAND_LOST, self.side_band_lost);
+        put_increment(out, 0, Counter::CPU_CHANGES, self.cpu_changes);
     }
 
     pub fn add_cuts(&mut self, event: usize, cause: Cut, samples: u64) {
@@ -144,6 +192,7 @@ impl Ledger {
         match note {
             Note::Begin { version } => self.version = Some(version),
             Note::End => self.finished = true,
+            Note::Excerpt => self.is_excerpt = true,
             Note::Filter { event, .. } | Note::Add { event, .. } if event >= events.len() => {}
             Note::Filter { event, text } => self.add_filter(event, &String::from_utf8_lossy(text)),
             Note::Add { event, counter, amount } => {
@@ -151,6 +200,10 @@ impl Ledger {
                 match counter {
                     Counter::FILTERED_PERIOD => add(&mut tally.filtered_period, amount),
                     Counter::FILTERED_IN_USERSPACE => add(&mut tally.filtered_in_userspace, amount),
+                    Counter::OVERWRITTEN => add(&mut tally.overwritten, amount),
+                    Counter::OVERWRITTEN_PERIOD => add(&mut tally.overwritten_period, amount),
+                    Counter::THROTTLED => add(&mut tally.throttled, amount),
+                    Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
                     Counter::COUNT => add(tally.count.get_or_insert(0), amount),
                     Counter::MISSED_TICKS => add(&mut tally.missed_ticks, amount),
                     Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),

@@ -28,6 +28,13 @@ impl Counter {
     pub const SIDE_BAND_LOST: Self = Self(4);
     /// How many of the filtered samples were dropped in userspace.
     pub const FILTERED_IN_USERSPACE: Self = Self(5);
+    /// The samples that a flight recorder let go, and their summed period.
+    pub const OVERWRITTEN: Self = Self(10);
+    pub const OVERWRITTEN_PERIOD: Self = Self(11);
+    /// How often the set of online CPUs changed.
+    pub const CPU_CHANGES: Self = Self(12);
+    /// Throttlings whose own records are not in the file.
+    pub const THROTTLED: Self = Self(13);
 }
 
 /// Why unwinding stopped before it reached a stack's entry point.
@@ -66,6 +73,9 @@ pub enum Note<'a> {
     },
     /// The recording was finished, and its ledger is complete.
     End,
+    /// The file begins or ends while sampling goes on, so its counts and its samples are not of
+    /// exactly the same time.
+    Excerpt,
 }
 
 impl<'a> Note<'a> {
@@ -83,6 +93,7 @@ impl<'a> Note<'a> {
             2 => Some(Self::Filter { event, text: until_nul(body.rest()) }),
             3 => Some(Self::Add { event, counter: Counter(body.u64()?), amount: body.u64()? }),
             4 => Some(Self::End),
+            5 => Some(Self::Excerpt),
             _ => None,
         }
     }
@@ -93,6 +104,7 @@ impl<'a> Note<'a> {
             Self::Filter { event, .. } => (2, event),
             Self::Add { event, .. } => (3, event),
             Self::End => (4, 0),
+            Self::Excerpt => (5, 0),
         };
         put_record(out, Kind::EVENT_TYPE, 0, |out| {
             out.put_slice(&MAGIC);
@@ -105,7 +117,7 @@ impl<'a> Note<'a> {
                     out.put_u64_le(counter.0);
                     out.put_u64_le(amount);
                 }
-                Self::Begin { .. } | Self::End => {}
+                Self::Begin { .. } | Self::End | Self::Excerpt => {}
             }
         });
     }

@@ -55,6 +55,14 @@ impl FileWriter {
         Ok(Self { file, attr_entry_bytes, attrs, features, data_start: len, len, checkpoint })
     }
 
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.len
+    }
+
     /// Adds whole records. If that fails, the file is as it was before.
     pub fn append(&mut self, records: &[u8]) -> io::Result<()> {
         let end = self.len + records.len() as u64;

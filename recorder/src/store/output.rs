@@ -3,11 +3,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal};
-use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, fchown};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{AtFlags, CWD, linkat};
 use tempfile::TempPath;
 
 pub enum Destination {
@@ -18,8 +19,42 @@ pub enum Destination {
 
 pub struct Output {
     path: PathBuf,
-    /// The name that the file has until it is published. `None` for a device or a pipe.
-    draft: Option<TempPath>,
+    /// `None` for a device or a pipe.
+    draft: Option<Draft>,
+}
+
+enum Draft {
+    /// It vanishes if the recorder is killed.
+    Nameless(File),
+    /// For file systems that have no nameless files.
+    Named(TempPath),
+}
+
+impl Draft {
+    fn create(folder: &Path) -> io::Result<(Self, File)> {
+        let nameless =
+            File::options().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(folder);
+        if let Some(file) = nameless.ok().filter(|file| descriptor_path(file).exists()) {
+            return Ok((Self::Nameless(file.try_clone()?), file));
+        }
+        let named = tempfile::Builder::new().prefix(".recorder-").tempfile_in(folder);
+        let (file, path) = named.map_err(|error| io::Error::from(error.kind()))?.into_parts();
+        Ok((Self::Named(path), file))
+    }
+
+    /// Fails if the name is taken.
+    fn name(self, path: &Path) -> io::Result<()> {
+        match self {
+            Self::Nameless(file) => {
+                Ok(linkat(CWD, descriptor_path(&file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
+            }
+            Self::Named(draft) => draft.persist_noclobber(path).map_err(|failure| failure.error),
+        }
+    }
+}
+
+fn descriptor_path(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 impl Output {
@@ -42,6 +77,10 @@ impl Output {
                 )
             }
             Ok(kind) if kind.is_char_device() || kind.is_fifo() => {
+                ensure!(
+                    is_trusted(path.symlink_metadata()?.uid()),
+                    "{shown} is another user's pipe or device; give -o one of your own"
+                );
                 let mut options = File::options();
                 let stream =
                     options.write(true).custom_flags(libc::O_NOFOLLOW | libc::O_NOCTTY).open(path);
@@ -66,11 +105,20 @@ impl Output {
         }
         let folder =
             path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        let draft = tempfile::Builder::new().prefix(".recorder-").tempfile_in(folder);
-        let (file, draft) = draft
-            .map_err(|error| io::Error::from(error.kind()))
-            .with_context(cannot_write)?
-            .into_parts();
+        // In a folder like /tmp, only its owner can move a file out of the way.
+        let is_sticky = folder.metadata().is_ok_and(|folder| folder.mode() & libc::S_ISVTX != 0);
+        let user = rustix::process::geteuid();
+        let is_foreign =
+            |path: &Path| path.symlink_metadata().is_ok_and(|file| file.uid() != user.as_raw());
+        if is_sticky
+            && !user.is_root()
+            && is_foreign(folder)
+            && path.exists()
+            && (is_foreign(path) || is_foreign(&previous(path)))
+        {
+            bail!("{shown}, or its .old, belongs to another user; choose another name with -o");
+        }
+        let (draft, file) = Draft::create(folder).with_context(cannot_write)?;
         give_to_invoking_user(&file);
         Ok((Self { path: path.into(), draft: Some(draft) }, Destination::File(file)))
     }
@@ -79,20 +127,26 @@ impl Output {
     pub fn publish(self) -> Result<()> {
         let Some(draft) = self.draft else { return Ok(()) };
         let shown = self.path.display();
-        if self.path.symlink_metadata().is_ok_and(|existing| existing.len() > 0) {
-            fs::rename(&self.path, previous(&self.path)).with_context(|| {
-                format!("cannot rename {shown} to {shown}.old; choose another name with -o")
-            })?;
-        }
-        draft
-            .persist(&self.path)
-            .map_err(|failure| failure.error)
-            .with_context(|| format!("cannot create {shown}"))
+        let cleared = match self.path.symlink_metadata().map(|existing| existing.len()) {
+            Ok(0) => fs::remove_file(&self.path),
+            Ok(_) => fs::rename(&self.path, previous(&self.path)),
+            Err(_) => Ok(()),
+        };
+        cleared.with_context(|| {
+            format!("cannot rename {shown} to {shown}.old; choose another name with -o")
+        })?;
+        draft.name(&self.path).with_context(|| format!("cannot create {shown}"))
     }
 }
 
 pub fn is_stdout(path: &Path) -> bool {
     path == Path::new("-")
+}
+
+/// Whether a file's owner is root, this user, or the one who ran sudo.
+pub fn is_trusted(owner: u32) -> bool {
+    [0, rustix::process::geteuid().as_raw()].contains(&owner)
+        || std::env::var("SUDO_UID").is_ok_and(|user| user == owner.to_string())
 }
 
 fn previous(path: &Path) -> PathBuf {

@@ -23,6 +23,8 @@ pub struct Rewriter {
     declared_events: usize,
     sifter: Sifter,
     texts: Vec<String>,
+    /// Adds what the input's header lacks.
+    pub complete_header: fn(&mut Header) -> Result<()>,
 }
 
 impl Rewriter {
@@ -37,6 +39,7 @@ impl Rewriter {
             declared_events: 0,
             sifter: Sifter::new(sieve),
             texts: texts.to_vec(),
+            complete_header: |_| Ok(()),
         })
     }
 
@@ -54,7 +57,7 @@ impl Rewriter {
             .events
             .iter()
             .map(|event| Attr { flags: event.attr.flags - Flags::DEFER_CALLCHAIN, ..event.attr });
-        let copy =
+        let mut copy =
             Header { events: header.events.with_attrs(attrs)?, features: header.features.clone() };
         for (index, event) in header.events.iter().enumerate() {
             let attr = &event.attr;
@@ -67,6 +70,7 @@ impl Rewriter {
                 Note::Filter { event: index, text: text.as_bytes() }.put(&mut self.sifter.out);
             }
         }
+        (self.complete_header)(&mut copy)?;
         self.declared_events = header.events.len();
         self.sink = Some(Box::new(FileSink::new(self.path.clone(), file, copy, None)?));
         Ok(())

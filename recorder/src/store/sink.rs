@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
@@ -11,6 +12,7 @@ use foldhash::HashSet;
 use super::Destination;
 use crate::format::Header;
 use crate::format::encoding::{Compressor, pipe_preamble};
+use crate::format::events::Events;
 use crate::format::features::Binary;
 use crate::format::ledger::Ledger;
 use crate::format::record::{Kind, Mode, Record};
@@ -23,6 +25,7 @@ const MAX_BINARIES: usize = 1 << 14;
 
 /// What was written.
 pub struct Written {
+    pub path: PathBuf,
     pub header: Header,
     pub ledger: Ledger,
     pub bytes: u64,
@@ -36,6 +39,14 @@ pub trait Sink {
     fn drained(&mut self, _began: u64) -> Result<()> {
         Ok(())
     }
+
+    /// Finishes a file of its own with what has come so far, if the sink is of that kind.
+    fn cut(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// How much it has written to files.
+    fn bytes(&self) -> u64;
 
     fn finish(self: Box<Self>) -> Result<Written>;
 }
@@ -97,17 +108,19 @@ impl FileSink {
         })
     }
 
+    /// `None` for a pipe.
+    pub fn inode(&self) -> Option<u64> {
+        match &self.writer {
+            Writer::File(writer) => writer.file().metadata().ok().map(|file| file.ino()),
+            Writer::Pipe { .. } => None,
+        }
+    }
+
     #[inline]
     fn observe(&mut self, record: Record) {
-        let events = &self.header.events;
-        if record.kind() == Kind::SAMPLE {
-            let Some(event) = events.of_sample(record) else { return };
-            let attr = &events[event].attr;
-            let merged = attr.is_aggregated().then(|| Sample::parse(record, attr, event)).flatten();
-            return self.ledger.keep(event, merged.map_or(1, |sample| sample.count()), 0);
-        }
-        self.ledger.observe(record, events);
-        if let Some(SideBand::Mmap(map)) = SideBand::parse(record)
+        count(&mut self.ledger, record, &self.header.events);
+        if record.kind() != Kind::SAMPLE
+            && let Some(SideBand::Mmap(map)) = SideBand::parse(record)
             && let Some(build_id) = map.identity.build_id()
             && map.is_executable()
             && self.binaries.len() < MAX_BINARIES
@@ -121,6 +134,18 @@ impl FileSink {
                 .map_or(map.path.len(), |at| at + 1);
             self.binaries.insert(Binary { path: map.path[..len].into(), build_id, in_kernel });
         }
+    }
+}
+
+/// Enters a record in a ledger, without the periods, which only readers need.
+#[inline]
+pub(super) fn count(ledger: &mut Ledger, record: Record, events: &Events) {
+    if record.kind() != Kind::SAMPLE {
+        ledger.observe(record, events);
+    } else if let Some(event) = events.of_sample(record) {
+        let attr = &events[event].attr;
+        let merged = attr.is_aggregated().then(|| Sample::parse(record, attr, event)).flatten();
+        ledger.keep(event, merged.map_or(1, |sample| sample.count()), 0);
     }
 }
 
@@ -149,6 +174,13 @@ impl Sink for FileSink {
             .map_err(|error| cannot_go_on(&self.path, &error))
     }
 
+    fn bytes(&self) -> u64 {
+        match &self.writer {
+            Writer::File(writer) => writer.bytes(),
+            Writer::Pipe { bytes, .. } => *bytes,
+        }
+    }
+
     fn finish(self: Box<Self>) -> Result<Written> {
         let mut binaries: Vec<_> = self.binaries.into_iter().collect();
         binaries.sort();
@@ -158,6 +190,6 @@ impl Sink for FileSink {
             }
             Writer::Pipe { bytes, .. } => bytes,
         };
-        Ok(Written { header: self.header, ledger: self.ledger, bytes })
+        Ok(Written { path: self.path, header: self.header, ledger: self.ledger, bytes })
     }
 }

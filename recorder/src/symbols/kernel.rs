@@ -28,6 +28,13 @@ impl Kernel {
     pub fn is_running(&self) -> bool {
         match self.build_id {
             Some(id) => running_kernel::build_id() == Some(id),
+            // A file that was never finished has neither, so only the address can tell.
+            None if self.release.is_empty() => {
+                self.anchor.as_ref().is_some_and(|(name, address)| {
+                    running_kernel::text_anchor()
+                        .is_some_and(|own| (own.0.as_bytes(), own.1) == (name, *address))
+                })
+            }
             None => self.release.as_bytes() == rustix::system::uname().release().to_bytes(),
         }
     }

@@ -46,7 +46,11 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
         let [kept, filtered, lost, throttled] =
             [tally.kept, tally.filtered, tally.lost, tally.throttled].map(|n| n.to_string());
         rows.push([name.to_string(), kept, filtered, lost, throttled, count]);
-        notes.extend(remarks(event, &tally).into_iter().map(|remark| format!("{name}: {remark}")));
+        notes.extend(
+            remarks(event, &tally, ledger.is_excerpt)
+                .into_iter()
+                .map(|remark| format!("{name}: {remark}")),
+        );
     }
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
@@ -57,7 +61,7 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
     rows.iter().map(line).chain(notes).collect()
 }
 
-fn remarks(event: &Event, tally: &Tally) -> Vec<String> {
+fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
     let mut remarks: Vec<_> = filter_text(tally)
         .map(|text| format!("filter {}", printable(text.as_bytes())))
         .into_iter()
@@ -72,15 +76,20 @@ fn remarks(event: &Event, tally: &Tally) -> Vec<String> {
     for (count, (_, why)) in tally.cut_stacks.iter().zip(CUTS).filter(|(count, _)| **count > 0) {
         remarks.push(format!("{count} stacks were cut short {why}"));
     }
+    if tally.overwritten > 0 {
+        remarks.push(format!("{} older samples were overwritten", tally.overwritten));
+    }
     if tally.missed_ticks > 0 {
         remarks.push(format!(
             "{} timer ticks came too late to be samples of their own",
             tally.missed_ticks
         ));
     }
-    remarks.extend(tally.unaccounted(event).filter(|&count| count > 0).map(|count| {
-        format!("{count} occurrences were counted, but the kernel offered no sample for them")
-    }));
+    remarks.extend(tally.unaccounted(event).filter(|&count| count > 0 && !is_excerpt).map(
+        |count| {
+            format!("{count} occurrences were counted, but the kernel offered no sample for them")
+        },
+    ));
     remarks
 }
 
@@ -116,6 +125,9 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
             ledger.side_band_lost
         ));
     }
+    if ledger.cpu_changes > 0 {
+        warnings.push("a CPU went offline or came online meanwhile, and what ran on it afterwards may be missing; record again".into());
+    }
     if throttled > 0 {
         warnings.push(format!("the kernel paused sampling {throttled} times for going too fast; record at a lower rate"));
     }
@@ -130,6 +142,7 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "filtered_in_kernel": tally.filtered_in_kernel(),
         "filtered_in_userspace": tally.filtered_in_userspace,
         "lost": tally.lost,
+        "overwritten": tally.overwritten,
         "throttled": tally.throttled,
         "missed_ticks": tally.missed_ticks,
         "cut_stacks": CUTS.iter().zip(tally.cut_stacks).map(|(cut, count)| (cut.0, count)).collect::<Value>(),

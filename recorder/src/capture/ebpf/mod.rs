@@ -53,6 +53,8 @@ pub struct KernelFilter {
     histograms: Option<SharedMemory>,
     relays: Array<MapData, i32>,
     cpus: usize,
+    /// Whether the kernel tells the program of new mappings.
+    pub sees_mappings: bool,
     /// The tables of names, if the filter has any, until the stage takes them.
     pub publisher: Option<Publisher>,
     /// Readable when a sample was left to userspace.
@@ -126,6 +128,7 @@ impl KernelFilter {
             histograms: histograms.transpose()?,
             relays: Map::Array(relays).try_into()?,
             cpus: cpus as usize,
+            sees_mappings,
             publisher: tables.transpose()?.map(|tables| Publisher::new(tables, sees_mappings)),
             nudges: take_map(&mut ebpf, "NUDGES")?.try_into()?,
             reasons: reasons.transpose()?,

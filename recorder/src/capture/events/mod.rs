@@ -9,7 +9,7 @@ mod tracefs;
 use anyhow::{Context, Result, bail, ensure};
 
 pub use pmu::Pmus;
-pub use tracefs::Tracefs;
+pub use tracefs::{Tracefs, restore_tracing_data};
 
 use super::cpus::CpuList;
 use super::options::Rate;

@@ -9,6 +9,10 @@ use anyhow::{Context, Result, anyhow};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 use super::pmu::file_names;
+use crate::format::Header;
+use crate::format::attr::pmu;
+use crate::format::events::Event;
+use crate::format::features::Feature;
 use crate::format::tracing::{Preamble, Tracepoint, encode_section};
 use crate::glob::Glob;
 use crate::text::nearest;
@@ -101,4 +105,34 @@ impl Tracefs {
         };
         Ok(encode_section(&preamble, tracepoints))
     }
+}
+
+/// perf writes a recording's tracing data last, and cannot read one without it. Takes it from this
+/// machine instead, which is right as long as that has not been restarted.
+pub fn restore_tracing_data(header: &mut Header) -> Result<()> {
+    let is_tracepoint = |event: &Event| event.attr.kind == pmu::TRACEPOINT;
+    if header.features.opaque.contains_key(&Feature::TRACING_DATA)
+        || !header.events.iter().any(is_tracepoint)
+    {
+        return Ok(());
+    }
+    let tracefs = Tracefs::open()?;
+    let (all, mut used) = (tracefs.matching("*", "*")?, Vec::new());
+    for index in 0..header.events.len() {
+        let Some(id) = Some(&header.events[index])
+            .filter(|event| is_tracepoint(event))
+            .map(|event| event.attr.config)
+        else {
+            continue;
+        };
+        let tracepoint = (all.iter().find(|tracepoint| tracepoint.id == id))
+            .with_context(|| format!("this kernel has no tracepoint number {id}; repair the file on the machine that made it"))?;
+        header.events.rename(index, format!("{}:{}", tracepoint.system, tracepoint.name));
+        used.push(tracepoint);
+    }
+    log::warn!(
+        "the tracepoints' formats were missing and are taken from this machine; they are wrong if it was restarted since"
+    );
+    header.features.opaque.insert(Feature::TRACING_DATA, tracefs.tracing_data(&used)?);
+    Ok(())
 }

@@ -54,7 +54,10 @@ impl Coverage {
         let unweighed =
             tally.lost.saturating_add(if tally.filtered_period == 0 { tally.filtered } else { 0 });
         let average = tally.kept_period as f64 / tally.kept.max(1) as f64;
-        let known = tally.kept_period.saturating_add(tally.filtered_period);
+        let known = tally
+            .kept_period
+            .saturating_add(tally.filtered_period)
+            .saturating_add(tally.overwritten_period);
         let whole = known.saturating_add((unweighed as f64 * average) as u64);
         Self { percent: percent(period, whole), is_estimate: unweighed > 0 && !has_fixed_period }
     }

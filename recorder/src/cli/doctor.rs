@@ -1,0 +1,28 @@
+//! `recorder doctor`
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+
+use super::input::stdout;
+use crate::capture::{self, Finding};
+
+pub fn run() -> Result<()> {
+    // What the trial recordings have to say is beside the point.
+    log::set_max_level(log::LevelFilter::Off);
+    let (findings, mut out) = (capture::examine(), stdout()?);
+    for Finding { ability, outcome } in &findings {
+        writeln!(out, "{}  {ability}", if outcome.is_ok() { "ok" } else { "no" })?;
+        if let Err(error) = outcome {
+            format!("{error:#}")
+                .lines()
+                .try_for_each(|line| writeln!(out, "      {}", line.trim()))?;
+        }
+    }
+    out.flush()?;
+    ensure!(
+        findings[0].outcome.is_ok(),
+        "nothing can be recorded here; see the first remedy above"
+    );
+    Ok(())
+}
