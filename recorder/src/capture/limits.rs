@@ -45,7 +45,7 @@ pub fn reserve_descriptors(count: usize) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Runs `action` while no file can be opened. No other thread may be running.
+/// Runs `action` while no file can be opened. No other thread may be opening one.
 pub fn without_new_descriptors<T>(action: impl FnOnce() -> T) -> std::io::Result<T> {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..limit })?;

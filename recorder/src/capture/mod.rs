@@ -2,6 +2,7 @@
 
 mod accounts;
 mod assembly;
+mod catalogue;
 mod cgroup;
 mod control;
 mod counters;
@@ -13,6 +14,7 @@ mod events;
 mod explain;
 mod host;
 mod limits;
+mod live;
 pub mod options;
 mod pipeline;
 mod placement;
@@ -34,10 +36,12 @@ mod workload;
 
 use anyhow::{Context, Result};
 
+pub use catalogue::{Listed, list_events};
 use control::Control;
 pub use doctor::{Finding, examine};
 pub use events::restore_tracing_data;
 pub use explain::explain;
+pub use live::Live;
 use options::Options;
 use plan::Plan;
 use readiness::Signals;

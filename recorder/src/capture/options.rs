@@ -8,7 +8,7 @@ use super::cpus::CpuList;
 use crate::format::attr::SampleType;
 use crate::format::{Pid, Tid};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Options {
     pub events: Vec<EventChoice>,
     pub sampling: Sampling,
@@ -17,6 +17,8 @@ pub struct Options {
     pub rings: RingPages,
     pub schedule: Schedule,
     pub output: PathBuf,
+    /// Whether only to explain all this.
+    pub is_dry_run: bool,
     pub retention: Retention,
     pub control: Option<ControlChannel>,
     /// A zstd level.
@@ -24,7 +26,7 @@ pub struct Options {
 }
 
 /// One `-e` and the filters that follow it.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct EventChoice {
     /// `None` for the default event.
     pub text: Option<String>,
@@ -41,7 +43,7 @@ pub enum Rate {
 }
 
 /// What each sample and the side-band hold.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Sampling {
     pub rate: Option<Rate>,
     pub fields: SampleType,
@@ -69,7 +71,7 @@ impl Default for Clock {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Target {
     pub tasks: Tasks,
     pub cpus: Option<CpuList>,
@@ -79,7 +81,7 @@ pub struct Target {
     pub inherit: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub enum Tasks {
     #[default]
     Command,
@@ -98,7 +100,7 @@ pub struct RingPages {
     pub side_band: Option<usize>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Schedule {
     /// When sampling goes on and off in turn, from the start. Empty for on throughout.
     pub toggles: Vec<Duration>,

@@ -33,6 +33,8 @@ struct Progress {
     bytes: AtomicU64,
     bytes_at_last_cut: AtomicU64,
     cuts: AtomicU64,
+    /// See `Ledger::totals`.
+    totals: [AtomicU64; 3],
 }
 
 fn work(
@@ -47,6 +49,9 @@ fn work(
                 sink.write(&records)?;
                 drained.map(|began| sink.drained(began)).transpose()?;
                 progress.bytes.store(sink.bytes(), Ordering::Relaxed);
+                for (shown, total) in progress.totals.iter().zip(sink.ledger().totals()) {
+                    shown.store(total, Ordering::Relaxed);
+                }
                 let _ = give_back.send(records);
             }
             Job::Cut => {
@@ -133,6 +138,11 @@ impl Pipeline {
 
     pub fn is_cutting(&self) -> bool {
         self.progress.cuts.load(Ordering::Acquire) < self.cuts_asked
+    }
+
+    /// The samples kept, filtered and lost so far.
+    pub fn totals(&self) -> [u64; 3] {
+        self.progress.totals.each_ref().map(|total| total.load(Ordering::Relaxed))
     }
 
     pub fn bytes_written(&self) -> u64 {

@@ -19,6 +19,7 @@ use super::sys::EventFd;
 use super::{host, limits, relay, target};
 use crate::format::attr::Flags;
 use crate::format::events::Events;
+use crate::format::features::Features;
 use crate::format::note::{Counter, FORMAT_VERSION, Note, put_increment};
 use crate::format::record::{Kind, put_record};
 use crate::format::side_band::{Comm, Encoder};
@@ -36,7 +37,8 @@ const MAX_NUDGES: usize = 1 << 13;
 
 pub struct Session {
     plan: Plan,
-    events: Events,
+    pub events: Events,
+    pub features: Features,
     counters: Counters,
     pub rings: Rings,
     pub filters: Vec<Option<KernelFilter>>,
@@ -114,7 +116,7 @@ impl Session {
         };
 
         let header = host::header(&plan, &counters, &options.sampling)?;
-        let events = header.events.clone();
+        let (events, features) = (header.events.clone(), header.features.clone());
         rings.learn_ids(&events);
         let mut relays = Vec::new();
         for (index, (event, filter)) in plan.events.iter().zip(&mut filters).enumerate() {
@@ -130,6 +132,7 @@ impl Session {
             online: plan.online.clone(),
             plan,
             events,
+            features,
             counters,
             rings,
             filters,

@@ -11,6 +11,7 @@ use super::cgroup::Hierarchy;
 use super::ebpf::Publisher;
 use crate::filter::Filter;
 use crate::format::attr::{Attr, SampleType};
+use crate::format::ledger::Ledger;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
 use crate::format::side_band::{Encoder, SideBand};
@@ -82,6 +83,10 @@ impl Sink for Stage {
 
     fn cut(&mut self) -> Result<()> {
         self.next.cut()
+    }
+
+    fn ledger(&self) -> &Ledger {
+        self.next.ledger()
     }
 
     fn bytes(&self) -> u64 {

@@ -15,7 +15,9 @@ use super::pipeline::Pipeline;
 use super::readiness::{Nudges, Readiness, Signals, Ticker, until};
 use super::session::Session;
 use super::workload::{Ending, Workload};
+use crate::messages;
 use crate::store::Written;
+use crate::text::byte_size;
 
 /// The longest that a record stays in its ring, or a drop goes unwritten.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
@@ -97,6 +99,7 @@ impl Recording<'_> {
                         break;
                     }
                     self.session.settle(false)?;
+                    self.show_status();
                 }
                 () = switch.tick() => self.cut()?,
                 () = harvest.tick() => self.session.harvest(false),
@@ -116,6 +119,17 @@ impl Recording<'_> {
                 .then(|| Instant::now() + RETRY_DELAY);
         }
         Ok(Stop::Done)
+    }
+
+    /// A command shares the terminal, and the line would garble its output.
+    fn show_status(&self) {
+        if self.workload.is_none() && log::log_enabled!(log::Level::Info) {
+            let ([kept, filtered, lost], size) =
+                (self.session.pipeline.totals(), byte_size(self.session.pipeline.bytes_written()));
+            messages::status(&format!(
+                "recording: {kept} kept, {filtered} filtered, {lost} lost, {size}"
+            ));
+        }
     }
 
     /// Starts a new part if this one is large enough. Returns whether there is room to go on.
@@ -159,10 +173,9 @@ impl Recording<'_> {
                     self.session.set_event(name, verb == "enable")?
                 }
                 ("snapshot", None) => self.cut()?,
-                ("evlist", _) => self
-                    .session
-                    .event_names()
-                    .for_each(|name| crate::messages::say(&format!("{name}\n"))),
+                ("evlist", _) => {
+                    self.session.event_names().for_each(|name| messages::say(&format!("{name}\n")))
+                }
                 ("ping", None) => {}
                 ("stop", None) => return Ok(false),
                 _ => warn!(

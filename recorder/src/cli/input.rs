@@ -22,18 +22,24 @@ use crate::views::select::{Selected, TimeRanges};
 /// Quick reads finish before a bar would be of use.
 const PROGRESS_DELAY: Duration = Duration::from_millis(500);
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "Input")]
 pub struct InputArgs {
     /// The recording, or - for standard input [default: perf.data, or a pipe on standard input]
     #[arg(short, long, value_name = "FILE")]
-    input: Option<PathBuf>,
+    pub input: Option<PathBuf>,
     /// Read a file that belongs to another user
     #[arg(short, long)]
-    force: bool,
+    pub force: bool,
 }
 
 impl InputArgs {
+    /// Whether the recording can be read more than once.
+    pub fn is_file(&self) -> bool {
+        let path = self.input.as_deref().unwrap_or(Path::new("perf.data"));
+        path != Path::new("-") && (path.is_file() || path.is_dir())
+    }
+
     pub fn open(&self) -> Result<Input> {
         let stdin = || io::stdin().as_fd().try_clone_to_owned().map(File::from);
         let is_piped = || {
@@ -68,14 +74,14 @@ impl InputArgs {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct SelectArgs {
     /// Use only the samples from START to STOP, in seconds; either may be left out
     #[arg(long, value_name = "START,STOP")]
     pub time: Option<TimeRanges>,
     /// Use only the samples that satisfy EXPR
     #[arg(long, value_name = "EXPR")]
-    filter: Vec<String>,
+    pub filter: Vec<String>,
 }
 
 impl SelectArgs {
@@ -106,7 +112,7 @@ impl SelectArgs {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct SymbolArgs {
     /// Look for binaries and debug files under this folder instead of /
     #[arg(long, value_name = "DIR")]
@@ -134,9 +140,9 @@ impl SymbolArgs {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct InlineArgs {
-    /// Show inlined functions in stacks [default: as perf does, where stack dumps are unwound]
+    /// Show inlined functions in stacks [default: in pictures, and where stack dumps are unwound]
     #[arg(long, overrides_with = "no_inline")]
     inline: bool,
     /// Show none

@@ -1,15 +1,21 @@
 //! The command line. Each command turns its flags into types, makes one call and prints.
 
 mod annotate;
+mod browse;
+mod diff;
 mod doctor;
+mod export;
 mod filter;
+mod flamegraph;
 mod input;
+mod list;
 mod record;
 mod repair;
 mod report;
 mod script;
 mod selection;
 mod storage;
+mod top;
 mod values;
 
 use std::io;
@@ -21,9 +27,15 @@ use rustix::process::Signal;
 use crate::capture::{Ending, sys};
 use crate::messages;
 
+const EXAMPLES: &str = "\
+Examples:
+  recorder flamegraph -- ./server
+  recorder record -g -p 1234 --filter 'comm ~ \"worker-*\"' --duration 10
+  recorder report";
+
 /// A sampling profiler that filters in the kernel, accounts for every sample and writes perf.data
 #[derive(clap::Parser)]
-#[command(name = "recorder", version, args_override_self = true, max_term_width = 100)]
+#[command(name = "recorder", version, args_override_self = true, max_term_width = 100, after_help = EXAMPLES)]
 enum Command {
     /// Record samples of a command, of running tasks or of the whole machine
     #[command(after_help = record::EXAMPLES)]
@@ -37,6 +49,21 @@ enum Command {
     /// Show a function's instructions, with the samples that each took
     #[command(after_help = annotate::EXAMPLES)]
     Annotate(Box<annotate::Args>),
+    /// Watch the hottest functions live
+    #[command(after_help = top::EXAMPLES)]
+    Top(Box<top::Args>),
+    /// Record, and draw a flame graph
+    #[command(after_help = flamegraph::EXAMPLES)]
+    Flamegraph(Box<record::Args>),
+    /// Write a recording as a flame graph, or for pprof or the Firefox Profiler
+    #[command(after_help = export::EXAMPLES)]
+    Export(Box<export::Args>),
+    /// Show what grew and what shrank between two recordings
+    #[command(after_help = diff::EXAMPLES)]
+    Diff(Box<diff::Args>),
+    /// List this machine's events, and the filter terms
+    #[command(after_help = list::EXAMPLES)]
+    List(list::Args),
     /// Copy the samples of a recording that satisfy a filter
     #[command(after_help = filter::EXAMPLES)]
     Filter(Box<filter::Args>),
@@ -51,11 +78,16 @@ fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
     let flags = matches.subcommand().map_or(matches, |(_, flags)| flags);
     match Command::from_arg_matches(matches)? {
         Command::Record(args) => return record::run(*args, flags),
-        Command::Report(args) => report::run(&args)?,
+        Command::Report(args) => report::run(&args, flags)?,
         Command::Script(args) => script::run(&args)?,
         Command::Annotate(args) => annotate::run(&args)?,
         Command::Filter(args) => filter::run(&args)?,
         Command::Repair(args) => repair::run(&args)?,
+        Command::Flamegraph(args) => return flamegraph::run(*args, flags),
+        Command::Top(args) => top::run(&args, flags)?,
+        Command::Export(args) => export::run(&args)?,
+        Command::Diff(args) => diff::run(&args)?,
+        Command::List(args) => list::run(&args)?,
         Command::Doctor => doctor::run()?,
     }
     Ok(Ending::Exited(0))

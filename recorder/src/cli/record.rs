@@ -173,7 +173,9 @@ struct RunArgs {
 }
 
 impl Args {
-    fn options(self, matches: &ArgMatches) -> Result<Options> {
+    /// Also sets the verbosity.
+    pub fn into_options(self, matches: &ArgMatches) -> Result<Options> {
+        messages::set_verbosity(self.run.quiet, self.run.verbose);
         let Self { command, events, target, fields, run, storage } = self;
         let delay = run.delay.unwrap_or_default();
         ensure!(
@@ -207,6 +209,7 @@ impl Args {
                 duration: run.duration,
             },
             output: run.output,
+            is_dry_run: run.dry_run,
             retention: storage.retention()?,
             control: storage.control,
             compression: run.compression_level.filter(|&level| level > 0),
@@ -215,17 +218,16 @@ impl Args {
 }
 
 pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
-    messages::set_verbosity(args.run.quiet, args.run.verbose);
-    let is_dry_run = args.run.dry_run;
-    let options = args.options(matches)?;
-    if is_dry_run {
-        let mut out = std::io::stdout();
-        capture::explain(&options)?
-            .iter()
-            .try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
-        return Ok(Ending::Exited(0));
-    }
-    capture::record(&options, announce)
+    let options = args.into_options(matches)?;
+    if options.is_dry_run { explain(&options) } else { capture::record(&options, announce) }
+}
+
+pub fn explain(options: &Options) -> Result<Ending> {
+    let mut out = std::io::stdout();
+    capture::explain(options)?
+        .iter()
+        .try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
+    Ok(Ending::Exited(0))
 }
 
 /// Prints the ledger of a file that was just written.

@@ -1,8 +1,10 @@
 //! `recorder report`
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
+use clap::ArgMatches;
+use clap::parser::ValueSource;
 
 use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, stdout};
 use super::values;
@@ -34,7 +36,7 @@ const TABLE_FLAGS: [&str; 12] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Print text
+    /// Print text, as any flag that shapes the table does [default: on a terminal, the browser]
     #[arg(long)]
     stdio: bool,
     /// Print JSON
@@ -114,7 +116,29 @@ impl Args {
     }
 }
 
-pub fn run(args: &Args) -> Result<()> {
+impl Args {
+    /// The browser has no use for the flags that shape a text report, so any of them asks for one.
+    fn wants_browser(&self, matches: &ArgMatches) -> bool {
+        let is_given = |flag: &&str| {
+            *flag != "time" && matches.value_source(flag) == Some(ValueSource::CommandLine)
+        };
+        let wants_text = TABLE_FLAGS
+            .iter()
+            .chain(&["stdio", "json", "stats", "header", "header_only"])
+            .any(is_given);
+        let has_screen = std::env::var_os("TERM").is_some_and(|name| name != "dumb");
+        !wants_text
+            && has_screen
+            && std::io::stdin().is_terminal()
+            && std::io::stdout().is_terminal()
+            && self.input.is_file()
+    }
+}
+
+pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
+    if args.wants_browser(matches) {
+        return super::browse::run(&args.input, &args.select, &args.sources);
+    }
     let (options, mut out) = (args.options(), stdout()?);
     let mut profile = (!args.stats && !args.header_only)
         .then(|| args.sources.sources())

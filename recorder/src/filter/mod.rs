@@ -112,6 +112,17 @@ fn parse_each(
     })
 }
 
+/// The name of each term, and what it is compared with.
+pub fn describe_terms() -> impl Iterator<Item = (String, String)> {
+    let names =
+        predicate::SUBJECTS.iter().map(|(name, _)| ((*name).into(), "a name or a glob".into()));
+    names.chain(terms::TERMS.iter().map(|term| {
+        let symbols: Vec<_> = term.symbols.iter().map(|symbol| symbol.0).collect();
+        let plain = if term.names[0] == "cgroup" { "a path" } else { "a number" };
+        (term.names.join(", "), if symbols.is_empty() { plain.into() } else { symbols.join(", ") })
+    }))
+}
+
 /// Finds the faults that do not depend on the event.
 pub fn check_syntax(texts: &[String]) -> Result<(), Error> {
     parse_each(texts, |_, _| Ok(()))

@@ -85,6 +85,12 @@ impl Features {
         self.texts.get(&feature).map(String::as_str)
     }
 
+    /// A sample's time in nanoseconds since 1970, if the recording ties its clock to that one.
+    pub fn wall_clock(&self, time: u64) -> Option<u64> {
+        let mut reference = Cursor::new(self.opaque.get(&Feature::CLOCK_DATA)?.get(8..)?);
+        reference.u64()?.checked_add(time)?.checked_sub(reference.u64()?)
+    }
+
     pub(super) fn absorb(&mut self, feature: Feature, body: Cursor, events: &mut Events) {
         if feature > Feature::LAST_KNOWN || self.parse(feature, body, events).is_none() {
             self.skipped += 1;

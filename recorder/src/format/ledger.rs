@@ -228,6 +228,14 @@ impl Ledger {
         }
     }
 
+    /// The kept, filtered and lost samples of all events.
+    pub fn totals(&self) -> [u64; 3] {
+        let sum = |figure: fn(&Tally) -> u64| {
+            self.tallies.iter().map(figure).fold(0, u64::saturating_add)
+        };
+        [sum(|tally| tally.kept), sum(|tally| tally.filtered), sum(|tally| tally.lost)]
+    }
+
     pub fn tally(&self, event: usize) -> Tally {
         self.tallies.get(event).cloned().unwrap_or_default()
     }

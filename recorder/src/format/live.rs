@@ -5,6 +5,7 @@ use anyhow::{Result, bail};
 use super::decode::Visitor;
 use super::framer::Framer;
 use super::header::Header;
+use super::ledger::Ledger;
 use super::stream::{Progress, Source, Stream};
 
 pub struct LiveStream {
@@ -22,6 +23,10 @@ impl LiveStream {
 
     pub fn header(&self) -> &Header {
         &self.stream.header
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.stream.summary().ledger
     }
 
     /// Takes whole records, and delivers those that their round marks release.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::cache::AddressCache;
-use super::frames::{Detail, FrameId, Frames, Inlines, chain};
+use super::frames::{Detail, FrameId, Frames, Inlines};
 use super::histogram::{Histogram, Weight};
 use super::intern::{Interner, SliceInterner};
 use super::machine::{CommId, Machine};
@@ -46,6 +46,7 @@ struct Hit {
 struct StackHit {
     context: u32,
     stack: u32,
+    is_cut: bool,
 }
 
 /// Consecutive samples from the same source, with no other record between them.
@@ -74,7 +75,16 @@ pub struct Bucket<'a> {
     pub leaf: FrameId,
     /// Leaf first. Empty if the samples have no call chain.
     pub chain: &'a [FrameId],
+    /// Whether the chain stops short of its entry point.
+    pub is_cut: bool,
     pub weight: Weight,
+}
+
+impl Bucket<'_> {
+    /// The chain, or without one the leaf.
+    pub fn frames(&self) -> &[FrameId] {
+        if self.chain.is_empty() { std::slice::from_ref(&self.leaf) } else { self.chain }
+    }
 }
 
 pub struct Profile {
@@ -91,6 +101,8 @@ pub struct Profile {
     stack_hits: Histogram<StackHit>,
     scratch: Vec<FrameId>,
     saw_kernel: bool,
+    /// Of the first and the latest sample.
+    pub times: Option<(u64, u64)>,
 }
 
 impl Profile {
@@ -110,6 +122,7 @@ impl Profile {
             stack_hits,
             scratch,
             saw_kernel,
+            times: None,
         }
     }
 
@@ -119,6 +132,7 @@ impl Profile {
             Some(streak) if streak.includes(sample) => (streak.context, streak.version),
             _ => self.start_streak(sample),
         };
+        self.times.get_or_insert((sample.time, 0)).1 = sample.time;
         let weight = Weight::of(sample);
         if self.breakdown.stack && !sample.callchain.is_empty() {
             let inlines = &mut self.frames.detail.inlines;
@@ -163,13 +177,10 @@ impl Profile {
         let (thread, mode) = (self.machine.view(sample.pid, sample.tid), sample.mode());
         self.scratch.clear();
         self.scratch.extend(self.frames.at_address(&thread, mode, sample.ip).last());
-        for (mode, address) in chain(sample) {
-            match self.frames.at_address(&thread, mode, address) {
-                &[only] => self.scratch.push(only),
-                several => self.scratch.extend_from_slice(several),
-            }
-        }
-        self.stack_hits.add(StackHit { context, stack: self.stacks.intern(&self.scratch) }, weight);
+        self.frames.push_stack(&thread, sample, &mut self.scratch);
+        let hit =
+            StackHit { context, stack: self.stacks.intern(&self.scratch), is_cut: sample.is_cut() };
+        self.stack_hits.add(hit, weight);
     }
 
     /// Each instruction that samples without a stack fell on.
@@ -191,7 +202,10 @@ impl Profile {
                 Place { dso, offset },
                 self.contexts.get(context).mode,
             );
-            self.stack_hits.add(StackHit { context, stack: self.stacks.intern(&[leaf]) }, weight);
+            self.stack_hits.add(
+                StackHit { context, stack: self.stacks.intern(&[leaf]), is_cut: false },
+                weight,
+            );
         }
     }
 
@@ -202,6 +216,7 @@ impl Profile {
                 context: self.contexts.get(hit.context),
                 leaf: stack[0],
                 chain: &stack[1..],
+                is_cut: hit.is_cut,
                 weight,
             }
         })

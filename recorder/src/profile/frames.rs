@@ -54,6 +54,8 @@ pub struct Frame {
     pub function: Function,
     /// `file.c:12`, or the best stand-in for it. Only with [`Detail::lines`].
     pub line: Option<TextId>,
+    /// Only with [`Detail::addresses`].
+    pub offset: Option<u64>,
 }
 
 /// When stacks show inlined functions.
@@ -72,11 +74,14 @@ impl Inlines {
     }
 }
 
-/// How finely places are told apart. Either option opens DWARF.
+/// How finely places are told apart. Inlines and lines open DWARF.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Detail {
     pub inlines: Inlines,
     pub lines: bool,
+    pub addresses: bool,
+    /// Whether all that has no symbol in a DSO is one function.
+    pub merges_unknown: bool,
 }
 
 /// Some of [`Frames::expansions`].
@@ -125,9 +130,34 @@ impl Frames {
         &tables.expansions[found.start as usize..][..found.len as usize]
     }
 
+    /// Appends the sample's frames, leaf first: its call chain, or without one its own address.
+    #[inline]
+    pub fn push_stack(&mut self, thread: &ThreadView, sample: &Sample, stack: &mut Vec<FrameId>) {
+        let before = stack.len();
+        for (mode, address) in chain(sample) {
+            match self.at_address(thread, mode, address) {
+                &[only] => stack.push(only),
+                several => stack.extend_from_slice(several),
+            }
+        }
+        if stack.len() == before {
+            stack.extend_from_slice(self.at_address(thread, sample.mode(), sample.ip));
+        }
+    }
+
+    /// The function's name, or as flame graphs have it, that of its DSO in brackets.
+    pub fn label<'a>(&'a self, symbols: &'a Symbols, frame: &Frame) -> Cow<'a, [u8]> {
+        self.name(symbols, frame.function).unwrap_or_else(|| {
+            match &symbols.dso(frame.dso).short_name[..] {
+                bracketed @ [b'[', .., b']'] => bracketed.into(),
+                name => [b"[", name, b"]"].concat().into(),
+            }
+        })
+    }
+
     /// The frame that a sample at `place` counts for.
     pub fn leaf(&mut self, symbols: &Symbols, place: Place, mode: Mode) -> FrameId {
-        let frame = self.tables.outermost(symbols, place, mode, self.detail.lines);
+        let frame = self.tables.outermost(symbols, place, mode, self.detail);
         self.tables.frames.intern(frame)
     }
 
@@ -142,13 +172,15 @@ impl Frames {
 }
 
 impl Tables {
-    fn outermost(&mut self, symbols: &Symbols, place: Place, mode: Mode, lines: bool) -> Frame {
+    fn outermost(&mut self, symbols: &Symbols, place: Place, mode: Mode, detail: Detail) -> Frame {
         let symbol = symbols.symbol_at(place);
-        let line = lines.then(|| self.texts.intern(&source_line(symbols, place, symbol)));
+        let unknown = Function::Unknown(if detail.merges_unknown { 0 } else { place.offset });
+        let line = detail.lines.then(|| self.texts.intern(&source_line(symbols, place, symbol)));
         Frame {
             dso: place.dso,
             mode,
-            function: symbol.map_or(Function::Unknown(place.offset), Function::Symbol),
+            function: symbol.map_or(unknown, Function::Symbol),
+            offset: detail.addresses.then_some(place.offset),
             line,
         }
     }
@@ -159,7 +191,7 @@ impl Tables {
             return known;
         }
         let start = self.expansions.len() as u32;
-        let mut outermost = self.outermost(symbols, place, mode, detail.lines);
+        let mut outermost = self.outermost(symbols, place, mode, detail);
         if let (Inlines::Always, Function::Symbol(into)) = (detail.inlines, outermost.function) {
             let scopes = symbols.scopes_at(place);
             for (depth, scope) in scopes.iter().enumerate() {

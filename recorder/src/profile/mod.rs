@@ -1,6 +1,7 @@
 //! Processes and their maps, interned stacks and sparse histograms.
 
 pub mod cache;
+pub mod calls;
 pub mod collect;
 pub mod frames;
 pub mod histogram;

@@ -7,6 +7,7 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::series::{Series, finish_excerpt};
+use super::sink::count;
 use super::state::State;
 use super::{FileSink, Sink, Written};
 use crate::format::ledger::Ledger;
@@ -27,7 +28,7 @@ pub struct Flight {
     capacity: usize,
     /// As of the oldest record in the queue.
     state: State,
-    /// Everything but the samples in the queue, from the start of the recording.
+    /// From the start of the recording. Its kept samples include those overwritten since.
     ledger: Ledger,
     snapshot_bytes: u64,
 }
@@ -99,6 +100,7 @@ impl Sink for Flight {
                 Kind::FINISHED_INIT => while self.evict() {},
                 _ => {
                     has_news = true;
+                    count(&mut self.ledger, record, &self.series.header.events);
                     self.push(record.bytes());
                 }
             }
@@ -115,6 +117,10 @@ impl Sink for Flight {
         self.snapshot_bytes += written.bytes;
         self.series.add(&written);
         Ok(())
+    }
+
+    fn ledger(&self) -> &Ledger {
+        &self.ledger
     }
 
     fn bytes(&self) -> u64 {

@@ -15,6 +15,8 @@ pub enum Destination {
     File(File),
     /// Takes perf's pipe mode, which needs no seeking.
     Pipe(File),
+    /// Takes the records alone.
+    Channel(std::sync::mpsc::Sender<Vec<u8>>),
 }
 
 pub struct Output {
@@ -121,6 +123,14 @@ impl Output {
         let (draft, file) = Draft::create(folder).with_context(cannot_write)?;
         give_to_invoking_user(&file);
         Ok((Self { path: path.into(), draft: Some(draft) }, Destination::File(file)))
+    }
+
+    /// The same, for what is no recording.
+    pub fn prepare_plain(path: &Path) -> Result<(Self, File)> {
+        match Self::prepare(path)? {
+            (output, Destination::File(file) | Destination::Pipe(file)) => Ok((output, file)),
+            (_, Destination::Channel(_)) => unreachable!("no path leads to a channel"),
+        }
     }
 
     /// Gives the file its name. What had the name becomes `NAME.old`.

@@ -69,6 +69,10 @@ impl Sink for Parts {
         Ok(())
     }
 
+    fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
     fn bytes(&self) -> u64 {
         self.earlier_bytes + self.current.bytes()
     }

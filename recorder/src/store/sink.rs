@@ -48,12 +48,16 @@ pub trait Sink {
     /// How much it has written to files.
     fn bytes(&self) -> u64;
 
+    /// Of all that it has taken.
+    fn ledger(&self) -> &Ledger;
+
     fn finish(self: Box<Self>) -> Result<Written>;
 }
 
 enum Writer {
     File(FileWriter),
     Pipe { pipe: File, bytes: u64 },
+    Channel(std::sync::mpsc::Sender<Vec<u8>>),
 }
 
 impl Writer {
@@ -62,6 +66,7 @@ impl Writer {
             Destination::File(file) => {
                 (Self::File(FileWriter::create(file, header)?), BytesMut::new())
             }
+            Destination::Channel(sender) => return Ok(Self::Channel(sender)),
             Destination::Pipe(pipe) => (Self::Pipe { pipe, bytes: 0 }, pipe_preamble(header)?),
         };
         writer.append(&first).map(|()| writer)
@@ -70,6 +75,9 @@ impl Writer {
     fn append(&mut self, records: &[u8]) -> io::Result<()> {
         match self {
             Self::File(file) => file.append(records),
+            Self::Channel(sender) => {
+                sender.send(records.into()).map_err(|_| io::ErrorKind::BrokenPipe.into())
+            }
             Self::Pipe { pipe, bytes } => {
                 pipe.write_all(records).map(|()| *bytes += records.len() as u64)
             }
@@ -112,7 +120,7 @@ impl FileSink {
     pub fn inode(&self) -> Option<u64> {
         match &self.writer {
             Writer::File(writer) => writer.file().metadata().ok().map(|file| file.ino()),
-            Writer::Pipe { .. } => None,
+            _ => None,
         }
     }
 
@@ -174,21 +182,26 @@ impl Sink for FileSink {
             .map_err(|error| cannot_go_on(&self.path, &error))
     }
 
+    fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
     fn bytes(&self) -> u64 {
         match &self.writer {
             Writer::File(writer) => writer.bytes(),
             Writer::Pipe { bytes, .. } => *bytes,
+            Writer::Channel(_) => 0,
         }
     }
 
     fn finish(self: Box<Self>) -> Result<Written> {
-        let mut binaries: Vec<_> = self.binaries.into_iter().collect();
+        let (streamed, mut binaries) = (self.bytes(), Vec::from_iter(self.binaries));
         binaries.sort();
         let bytes = match self.writer {
             Writer::File(file) => {
                 file.finish(&binaries).map_err(|error| cannot_go_on(&self.path, &error))?
             }
-            Writer::Pipe { bytes, .. } => bytes,
+            _ => streamed,
         };
         Ok(Written { path: self.path, header: self.header, ledger: self.ledger, bytes })
     }

@@ -61,7 +61,7 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
     rows.iter().map(line).chain(notes).collect()
 }
 
-fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
+pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
     let mut remarks: Vec<_> = filter_text(tally)
         .map(|text| format!("filter {}", printable(text.as_bytes())))
         .into_iter()

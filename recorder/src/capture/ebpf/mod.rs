@@ -64,7 +64,7 @@ pub struct KernelFilter {
 }
 
 impl KernelFilter {
-    /// No other thread may be running.
+    /// No other thread may be opening a file.
     pub fn load(event: &PlannedEvent, types: &KernelTypes) -> Result<Self> {
         let (name, aggregates) = (&event.spec.name, event.delivery == Delivery::Aggregated);
         if !refusal::can_load_ebpf() {

@@ -8,6 +8,7 @@ mod tracefs;
 
 use anyhow::{Context, Result, bail, ensure};
 
+pub use generic::names as generic_names;
 pub use pmu::Pmus;
 pub use tracefs::{Tracefs, restore_tracing_data};
 

@@ -54,6 +54,13 @@ impl Pmus {
         self.all().filter(|pmu| pmu.alias(name).is_some()).collect()
     }
 
+    /// Each named event, as `pmu/event/`.
+    pub fn event_names(&self) -> impl Iterator<Item = String> {
+        self.all().flat_map(|pmu| {
+            pmu.event_names().into_iter().map(move |event| format!("{}/{event}/", pmu.name))
+        })
+    }
+
     /// The names of the PMUs and of their events.
     pub fn names(&self) -> impl Iterator<Item = String> {
         self.all().flat_map(|pmu| pmu.event_names().into_iter().chain([pmu.name]))

@@ -11,6 +11,7 @@ use foldhash::HashMap;
 use object::Object;
 
 use listing::{Item, Listing};
+pub use source::SourceFiles;
 pub use write::{write_json, write_text};
 
 use crate::format::ledger::entry;

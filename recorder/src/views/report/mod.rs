@@ -58,7 +58,11 @@ impl Options {
             thread,
             cpu: self.sorts_by(SortKey::Cpu),
             stack: self.children || self.graph.layout != Layout::None,
-            detail: Detail { inlines: self.inlines, lines: self.sorts_by(SortKey::Srcline) },
+            detail: Detail {
+                inlines: self.inlines,
+                lines: self.sorts_by(SortKey::Srcline),
+                ..Detail::default()
+            },
         }
     }
 }

@@ -1,0 +1,73 @@
+//! `recorder diff`
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use log::warn;
+
+use super::export::{ViewArgs, write_file};
+use super::input::{InputArgs, stdout};
+use super::values;
+use crate::messages;
+use crate::profile::frames::Detail;
+use crate::views::diff;
+use crate::views::export::flame;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  recorder diff before.data after.data
+  recorder diff before.data after.data -o change.svg";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The earlier recording
+    #[arg(default_value = "perf.data.old")]
+    before: PathBuf,
+    /// The later one
+    #[arg(default_value = "perf.data")]
+    after: PathBuf,
+    /// Also draw a differential flame graph
+    #[arg(short, long, value_name = "SVG", alias = "svg")]
+    output: Option<PathBuf>,
+    /// Leave out changes smaller than this many percentage points
+    #[arg(long, value_name = "PERCENT", value_parser = values::percent, default_value = "0")]
+    percent_limit: f64,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Read files that belong to another user
+    #[arg(short, long)]
+    force: bool,
+    #[command(flatten)]
+    view: ViewArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let detail =
+        Detail { inlines: args.view.inlines.choice(), merges_unknown: true, ..Detail::default() };
+    let read = |path: &PathBuf| {
+        args.view.profile(&InputArgs { input: Some(path.clone()), force: args.force }, detail)
+    };
+    let ((before, _, first), (after, _, second)) = (read(&args.before)?, read(&args.after)?);
+    let chosen = [&first, &second];
+    diff::warnings(chosen).iter().for_each(|warning| warn!("{warning}"));
+    if let Some(path) = &args.output {
+        let folded = [&before, &after].map(|profile| flame::fold(profile, true));
+        write_file(path, false, |out| flame::write_differential(out, folded.each_ref(), chosen))?;
+    }
+    let mut changes = diff::changes([&before, &after]);
+    changes.retain(|change| change.delta().abs() >= args.percent_limit);
+    let mut out = stdout()?;
+    if args.json {
+        writeln!(out, "{}", diff::json(&changes, chosen))?;
+    } else if !args.output.as_deref().is_some_and(crate::store::is_stdout) {
+        diff::write_text(
+            &mut out,
+            &changes,
+            chosen,
+            std::io::stdout().is_terminal() && messages::allows_colour(),
+        )?;
+    }
+    Ok(out.flush()?)
+}

@@ -1,0 +1,137 @@
+//! `recorder export`
+
+use std::io::{BufWriter, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use log::{info, warn};
+
+use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, stdout};
+use crate::format::{Header, Visitor};
+use crate::profile::collect::{Breakdown, Profile};
+use crate::profile::frames::{Detail, Inlines};
+use crate::store::{Output, is_stdout};
+use crate::views::export::{self, Chosen, Format, OneEvent, Timeline, flame};
+use crate::views::ledger;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  recorder export -o flame.svg
+  recorder export -o cpu.pb.gz --filter 'comm ~ \"worker-*\"'
+  recorder export --format folded | grep malloc";
+
+#[derive(clap::Args, Default)]
+pub struct Args {
+    /// The format [default: by the output's name]
+    #[arg(long)]
+    pub format: Option<Format>,
+    /// The file to write, gzipped if its name ends in .gz [default: standard output]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub input: InputArgs,
+    #[command(flatten)]
+    pub view: ViewArgs,
+}
+
+/// What to take from a recording.
+#[derive(clap::Args, Default)]
+pub struct ViewArgs {
+    /// The event [default: the first]
+    #[arg(short, long)]
+    event: Option<String>,
+    #[command(flatten)]
+    pub inlines: InlineArgs,
+    #[command(flatten)]
+    select: SelectArgs,
+    #[command(flatten)]
+    sources: SymbolArgs,
+}
+
+impl ViewArgs {
+    fn read<V: Visitor>(
+        &self,
+        input: &InputArgs,
+        visitor: V,
+        is_empty: impl Fn(&mut V) -> bool,
+    ) -> Result<(V, Header, Chosen)> {
+        let mut one = OneEvent::new(self.event.as_deref(), visitor);
+        let (header, summary) = self.select.read(input, &self.sources, &mut one, true)?;
+        ledger::warnings(&header, &summary.ledger).iter().for_each(|warning| warn!("{warning}"));
+        let has_samples = !is_empty(&mut one.inner);
+        let chosen = one.chosen(&header, &summary.ledger, has_samples)?;
+        Ok((one.inner, header, chosen))
+    }
+
+    pub fn profile(&self, input: &InputArgs, detail: Detail) -> Result<(Profile, Header, Chosen)> {
+        let breakdown =
+            Breakdown { comm: true, thread: detail.addresses, cpu: false, stack: true, detail };
+        self.read(input, Profile::new(self.sources.sources()?, breakdown), |profile| {
+            profile.resolve();
+            profile.buckets().next().is_none()
+        })
+    }
+}
+
+/// Writes a file that takes its name only once it is whole.
+pub fn write_file(
+    path: &Path,
+    compressed: bool,
+    write: impl FnOnce(&mut BufWriter<&mut dyn Write>) -> Result<()>,
+) -> Result<()> {
+    let compressed = compressed || path.extension().is_some_and(|extension| extension == "gz");
+    if is_stdout(path) {
+        ensure!(
+            !compressed || !std::io::stdout().is_terminal(),
+            "the output is binary and standard output is a terminal; pass -o FILE"
+        );
+        return export::write_to(stdout()?, compressed, write);
+    }
+    let (output, file) = Output::prepare_plain(path)?;
+    export::write_to(file, compressed, write)
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    output.publish().map(|()| info!("wrote {}", path.display()))
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let Args { input, view, .. } = args;
+    let path = args.output.as_deref().unwrap_or(Path::new("-"));
+    let format = (args.format.or_else(|| Format::of_name(path)))
+        .context("the format cannot be told from the output's name; pass --format folded, svg, pprof or firefox")?;
+    // Folded stacks are to equal those made from `script`.
+    let inlines = match view.inlines.choice() {
+        Inlines::InDumps if format != Format::Folded => Inlines::Always,
+        choice => choice,
+    };
+    match format {
+        Format::Folded | Format::Svg => {
+            let (profile, _, chosen) =
+                view.profile(input, Detail { inlines, merges_unknown: true, ..Detail::default() })?;
+            let folded = flame::fold(&profile, format == Format::Svg);
+            write_file(path, false, |out| {
+                if format == Format::Svg {
+                    flame::write_svg(out, &folded, &chosen)
+                } else {
+                    flame::write_folded(out, &folded)
+                }
+            })
+        }
+        Format::Pprof => {
+            let (profile, header, chosen) =
+                view.profile(input, Detail { addresses: true, ..Detail::default() })?;
+            let (first, last) = profile.times.unwrap_or_default();
+            let start = header.features.wall_clock(first).unwrap_or(0);
+            let span = start..start.saturating_add(last.saturating_sub(first));
+            write_file(path, true, |out| {
+                export::write_pprof(out, &profile, &chosen, inlines == Inlines::Always, span)
+            })
+        }
+        Format::Firefox => {
+            let (timeline, header, chosen) =
+                view.read(input, Timeline::new(view.sources.sources()?, inlines), |timeline| {
+                    timeline.is_empty()
+                })?;
+            write_file(path, false, |out| timeline.write(out, &header, &chosen))
+        }
+    }
+}

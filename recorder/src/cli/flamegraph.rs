@@ -1,0 +1,48 @@
+//! `recorder flamegraph`
+
+use anyhow::{Result, ensure};
+use clap::ArgMatches;
+
+use super::input::InputArgs;
+use super::{export, record};
+use crate::capture::{self, Ending};
+use crate::format::attr::SampleType;
+use crate::store::{Output, is_stdout};
+use crate::views::export::Format;
+
+pub const EXAMPLES: &str = "\
+An -o that names a picture, such as hot.svg, is where the picture goes. Otherwise that is
+flamegraph.svg. The recording is kept. Stacks are unwound by DWARF unless -g is given.
+
+Examples:
+  recorder flamegraph -- ./server --once
+  recorder flamegraph -g -p 1234 --duration 10 -o hot.svg";
+
+const DEFAULT_DUMP_BYTES: u32 = 32 << 10;
+
+pub fn run(args: record::Args, matches: &ArgMatches) -> Result<Ending> {
+    let mut options = args.into_options(matches)?;
+    ensure!(
+        !options.retention.cuts() && !is_stdout(&options.output),
+        "flamegraph draws one file; for parts, snapshots or a pipe, use `record` and `export`"
+    );
+    let sampling = &mut options.sampling;
+    if !sampling.fields.contains(SampleType::CALLCHAIN) {
+        sampling.fields |= SampleType::CALLCHAIN;
+        sampling.stack_dump_bytes =
+            if sampling.aggregate.is_some() { 0 } else { DEFAULT_DUMP_BYTES };
+    }
+    if options.is_dry_run {
+        return record::explain(&options);
+    }
+    let picture = match Format::of_name(&options.output) {
+        Some(_) => std::mem::replace(&mut options.output, "perf.data".into()),
+        None => "flamegraph.svg".into(),
+    };
+    // A place that cannot be written is refused before the command runs.
+    Output::prepare_plain(&picture)?;
+    let ending = capture::record(&options, record::announce)?;
+    let input = InputArgs { input: Some(options.output), force: true };
+    export::run(&export::Args { output: Some(picture), input, ..export::Args::default() })
+        .map(|()| ending)
+}

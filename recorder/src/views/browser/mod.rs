@@ -1,0 +1,90 @@
+//! The terminal browser that `top` and `report` share.
+
+mod draw;
+mod page;
+mod state;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+use state::Browser;
+
+use crate::format::Header;
+use crate::format::ledger::Ledger;
+use crate::messages;
+use crate::profile::calls::Calls;
+
+/// How long a signal or a live source waits for its turn.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+/// What the browser shows: a file, or the running machine.
+pub trait Source {
+    fn name(&self) -> String;
+    fn header(&self) -> &Header;
+    fn ledger(&self) -> &Ledger;
+    fn calls(&self) -> &Calls;
+    fn filter(&self) -> &str;
+    /// Starts over with another filter, or with none. A failure changes nothing.
+    fn set_filter(&mut self, text: &str) -> Result<()>;
+
+    /// Takes in new samples. Returns whether there is anything new to show.
+    fn update(&mut self) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Forgets the samples so far, if there will be more.
+    fn start_afresh(&mut self) {}
+}
+
+/// Runs until the user quits or a signal comes. The terminal is restored then, and on a panic.
+pub fn browse(source: &mut dyn Source) -> Result<()> {
+    let is_over = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
+        signal_hook::flag::register(signal, Arc::clone(&is_over))?;
+    }
+    let mut terminal = ratatui::try_init()
+        .context("cannot take over the terminal; use `recorder report --stdio`")?;
+    messages::hold(true);
+    let outcome = interact(&mut terminal, source, &is_over);
+    // A terminal that has hung up cannot be restored, and ratatui would panic over saying so.
+    let _ = (terminal.show_cursor(), ratatui::try_restore());
+    std::mem::forget(terminal);
+    messages::hold(false);
+    outcome
+}
+
+fn interact(
+    terminal: &mut DefaultTerminal,
+    source: &mut dyn Source,
+    is_over: &AtomicBool,
+) -> Result<()> {
+    let (mut browser, colour, mut is_stale) =
+        (Browser::new(source), messages::allows_colour(), true);
+    while !is_over.load(Ordering::Relaxed) {
+        if let Some(message) = messages::take_held() {
+            (browser.notice, is_stale) = (message, true);
+        }
+        if std::mem::take(&mut is_stale) {
+            terminal.draw(|frame| draw::draw(frame, &mut browser, source, colour))?;
+        }
+        if event::poll(POLL_INTERVAL)? {
+            is_stale = true;
+            if let Event::Key(key) = event::read()?
+                && !browser.press(key, source)
+            {
+                break;
+            }
+        }
+        if source.update()? {
+            browser.rebuild(source);
+            is_stale = true;
+        }
+    }
+    Ok(())
+}

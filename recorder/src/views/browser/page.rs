@@ -1,0 +1,186 @@
+//! The lines of each page of the browser, apart from how they are drawn.
+
+use std::cmp::Reverse;
+
+use foldhash::HashMap;
+
+use crate::format::record::Mode;
+use crate::profile::calls::{CallGraph, Calls};
+use crate::profile::frames::FrameId;
+use crate::profile::histogram::Weight;
+use crate::symbols::SymbolId;
+use crate::text::printable;
+use crate::views::annotate::{Hits, Row, SourceFiles};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Page {
+    Functions { by_total: bool },
+    Calls(FrameId),
+    Assembly(FrameId),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    /// Its name is made only when it is shown or searched.
+    Function(FrameId),
+    Heading(String),
+    Code(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Line {
+    /// In percent. The first gives the line its colour.
+    pub shares: [Option<f64>; 2],
+    pub content: Content,
+}
+
+impl Line {
+    fn heading(text: impl Into<String>) -> Self {
+        Self { shares: [None; 2], content: Content::Heading(text.into()) }
+    }
+
+    pub fn function(&self) -> Option<FrameId> {
+        match self.content {
+            Content::Function(frame) => Some(frame),
+            _ => None,
+        }
+    }
+
+    pub fn text(&self, calls: &Calls) -> String {
+        match &self.content {
+            Content::Function(id) => {
+                let frame = calls.frames.get(*id);
+                let dso = printable(&calls.machine.symbols.dso(frame.dso).short_name);
+                format!(
+                    "{dso:<22.22} [{}] {}",
+                    if frame.mode == Mode::Kernel { 'k' } else { '.' },
+                    name(calls, *id)
+                )
+            }
+            Content::Heading(text) | Content::Code(text) => text.clone(),
+        }
+    }
+}
+
+pub fn name(calls: &Calls, frame: FrameId) -> String {
+    printable(&calls.frames.label(&calls.machine.symbols, calls.frames.get(frame))).into()
+}
+
+fn share(part: Weight, whole: Weight) -> Option<f64> {
+    Some(100.0 * part.period as f64 / whole.period.max(1) as f64)
+}
+
+impl Page {
+    pub fn title(self, calls: &Calls) -> String {
+        match self {
+            Self::Functions { by_total: false } => "Functions, by their own samples".into(),
+            Self::Functions { by_total: true } => "Functions, with their callees".into(),
+            Self::Calls(frame) => format!("Callers and callees of {}", name(calls, frame)),
+            Self::Assembly(frame) => format!("Instructions of {}", name(calls, frame)),
+        }
+    }
+
+    pub fn columns(self) -> [&'static str; 3] {
+        match self {
+            Self::Functions { .. } => ["Self", "Total", "Binary                     Function"],
+            Self::Calls(_) => ["Of all", "Of it", "Binary                     Function"],
+            Self::Assembly(_) => ["Of it", "", "  Offset  Instruction"],
+        }
+    }
+
+    pub fn lines(self, calls: &Calls, event: usize) -> Vec<Line> {
+        let Some(graph) = calls.graphs.get(event) else { return Vec::new() };
+        match self {
+            Self::Functions { by_total } => functions(graph, by_total),
+            Self::Calls(frame) => neighbours(graph, frame),
+            Self::Assembly(frame) => match calls.symbol(frame) {
+                Some(symbol) => assembly(calls, graph, symbol),
+                None => vec![Line::heading("This code has no symbol, so its extent is unknown.")],
+            },
+        }
+    }
+}
+
+fn functions(graph: &CallGraph, by_total: bool) -> Vec<Line> {
+    let own: HashMap<_, _> = graph.own.iter().collect();
+    let mut rows: Vec<_> = graph
+        .total
+        .iter()
+        .map(|(frame, total)| (*frame, own.get(frame).copied().unwrap_or_default(), total))
+        .collect();
+    rows.sort_by_key(|&(_, own, total)| {
+        Reverse(if by_total { (total.period, own.period) } else { (own.period, total.period) })
+    });
+    let line = |(frame, own, total)| Line {
+        shares: [share(own, graph.whole), share(total, graph.whole)],
+        content: Content::Function(frame),
+    };
+    rows.into_iter().map(line).collect()
+}
+
+fn neighbours(graph: &CallGraph, function: FrameId) -> Vec<Line> {
+    let find = |histogram: &crate::profile::histogram::Histogram<FrameId>| {
+        histogram.iter().find(|found| *found.0 == function).map(|found| found.1)
+    };
+    let total = find(&graph.total).unwrap_or_default();
+    let line = |(frame, weight)| Line {
+        shares: [share(weight, graph.whole), share(weight, total)],
+        content: Content::Function(frame),
+    };
+    let list = |other_end: &dyn Fn(FrameId, FrameId) -> Option<FrameId>| {
+        let mut rows: Vec<_> = graph
+            .calls
+            .iter()
+            .filter_map(|(&(caller, callee), weight)| Some((other_end(caller, callee)?, weight)))
+            .collect();
+        rows.sort_by_key(|(_, weight)| Reverse(weight.period));
+        rows.into_iter().map(line).collect::<Vec<_>>()
+    };
+    let has_stacks = graph.calls.iter().next().is_some();
+    [
+        vec![Line::heading(if has_stacks {
+            "Called by"
+        } else {
+            "The samples have no stacks: record with -g to see calls"
+        })],
+        list(&|caller, callee| (callee == function).then_some(caller)),
+        vec![
+            Line::heading("Its own samples (Enter shows the instructions)"),
+            line((function, find(&graph.own).unwrap_or_default())),
+            Line::heading("Calls"),
+        ],
+        list(&|caller, callee| (caller == function).then_some(callee)),
+    ]
+    .concat()
+}
+
+fn assembly(calls: &Calls, graph: &CallGraph, symbol: SymbolId) -> Vec<Line> {
+    let symbols = &calls.machine.symbols;
+    let samples = graph
+        .instructions
+        .iter()
+        .filter(|(place, _)| place.dso == symbol.dso)
+        .map(|(&place, weight)| (0, place, weight));
+    let Some(hits) = Hits::gather(symbols, samples, |other| other == symbol).pop() else {
+        return vec![Line::heading("No sample fell in the function itself.")];
+    };
+    let (mut lines, mut sources, mut last_source) = (Vec::new(), SourceFiles::default(), None);
+    let walked = hits.walk(symbols, false, |row| {
+        match row {
+            Row::Folded { bytes, .. } => {
+                lines.push(Line::heading(format!("... {bytes} bytes without samples")))
+            }
+            Row::Instruction { offset, text, line, weights, .. } => {
+                if let Some(line) = line.filter(|line| last_source.as_ref() != Some(line)) {
+                    lines.push(Line::heading(sources.describe(last_source.insert(line))));
+                }
+                let shares =
+                    [share(weights[0], hits.totals[0]).filter(|_| weights[0].samples > 0), None];
+                lines.push(Line { shares, content: Content::Code(format!("{offset:8x}  {text}")) });
+            }
+        }
+        Ok(())
+    });
+    lines.extend(walked.err().map(|error| Line::heading(error.to_string())));
+    lines
+}

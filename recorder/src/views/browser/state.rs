@@ -1,0 +1,195 @@
+//! Where the user is in the browser, and what each key does.
+
+use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+
+use super::Source;
+use super::page::{Content, Line, Page};
+use crate::views::ledger;
+
+pub struct Position {
+    pub page: Page,
+    pub selected: usize,
+    /// The first line in view.
+    pub top: usize,
+    pub search: String,
+}
+
+impl Position {
+    fn at(page: Page) -> Self {
+        Self { page, selected: 0, top: 0, search: String::new() }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub enum Prompt {
+    None,
+    Help,
+    Search,
+    Filter(String),
+}
+
+pub struct Browser {
+    pub here: Position,
+    /// The pages to go back to.
+    trail: Vec<Position>,
+    pub event: usize,
+    pub lines: Vec<Line>,
+    pub prompt: Prompt,
+    /// An error or a warning, until the next key.
+    pub notice: String,
+    /// How many lines fit on the screen.
+    pub height: usize,
+}
+
+impl Browser {
+    pub fn new(source: &dyn Source) -> Self {
+        let first_sampled = ledger::sampled_events(source.header(), source.ledger())
+            .find(|(.., tally)| tally.kept > 0);
+        let here = Position::at(Page::Functions { by_total: false });
+        let (trail, lines, notice, height) = Default::default();
+        let mut browser = Self {
+            here,
+            trail,
+            event: first_sampled.map_or(0, |found| found.0),
+            lines,
+            prompt: Prompt::None,
+            notice,
+            height,
+        };
+        browser.rebuild(source);
+        browser
+    }
+
+    /// Makes the lines again. The cursor stays on its function, unless it is at the top.
+    pub fn rebuild(&mut self, source: &dyn Source) {
+        let is_ranking = matches!(self.here.page, Page::Functions { .. }) && self.here.selected > 0;
+        let followed =
+            self.lines.get(self.here.selected).and_then(Line::function).filter(|_| is_ranking);
+        self.lines = self.here.page.lines(source.calls(), self.event);
+        let search = self.here.search.to_lowercase();
+        if !search.is_empty() {
+            self.lines.retain(|line| line.text(source.calls()).to_lowercase().contains(&search));
+        }
+        let moved = followed
+            .and_then(|frame| self.lines.iter().position(|line| line.function() == Some(frame)));
+        self.select(moved.unwrap_or(self.here.selected));
+    }
+
+    fn select(&mut self, line: usize) {
+        self.here.selected = line.min(self.lines.len().saturating_sub(1));
+    }
+
+    fn open(&mut self, page: Page, source: &dyn Source) {
+        self.trail.push(std::mem::replace(&mut self.here, Position::at(page)));
+        self.rebuild(source);
+        let weight = |line: &Line| line.shares[0].unwrap_or(0.0);
+        let start = match page {
+            Page::Calls(frame) => self.lines.windows(2).position(|pair| {
+                matches!(pair[1].content, Content::Heading(_)) && pair[0].function() == Some(frame)
+            }),
+            _ => (0..self.lines.len())
+                .max_by(|&a, &b| weight(&self.lines[a]).total_cmp(&weight(&self.lines[b]))),
+        };
+        self.select(start.unwrap_or(0));
+        self.here.top = self.here.selected.saturating_sub(self.height / 2);
+    }
+
+    fn go_back(&mut self, source: &dyn Source) {
+        if !self.here.search.is_empty() {
+            self.here.search.clear();
+        } else if let Some(previous) = self.trail.pop() {
+            (self.here, self.lines) = (previous, Vec::new());
+        }
+        self.rebuild(source);
+    }
+
+    fn next_event(&mut self, source: &dyn Source) {
+        let events: Vec<_> =
+            ledger::sampled_events(source.header(), source.ledger()).map(|found| found.0).collect();
+        self.event = events
+            .iter()
+            .find(|&&event| event > self.event)
+            .or(events.first())
+            .copied()
+            .unwrap_or(0);
+        self.rebuild(source);
+    }
+
+    /// Returns whether to go on.
+    pub fn press(&mut self, key: KeyEvent, source: &mut dyn Source) -> bool {
+        let with_control = key.modifiers.contains(KeyModifiers::CONTROL);
+        if with_control && key.code == KeyCode::Char('c') {
+            return false;
+        }
+        self.notice.clear();
+        match (self.prompt.clone(), key.code) {
+            (Prompt::None, _) => return self.navigate(key.code, source),
+            (Prompt::Help, _)
+            | (Prompt::Filter(_), KeyCode::Esc)
+            | (Prompt::Search, KeyCode::Enter) => self.prompt = Prompt::None,
+            (Prompt::Filter(text), KeyCode::Enter) => match source.set_filter(text.trim()) {
+                Ok(()) => *self = Self { event: self.event, ..Self::new(source) },
+                Err(error) => self.notice = format!("{error:#}"),
+            },
+            (Prompt::Filter(text), code) => {
+                self.prompt = Prompt::Filter(edited(text, code, with_control))
+            }
+            (Prompt::Search, code) => {
+                self.here.search =
+                    edited(std::mem::take(&mut self.here.search), code, with_control);
+                if code == KeyCode::Esc {
+                    (self.prompt, self.here.search) = (Prompt::None, String::new());
+                }
+                self.here.selected = 0;
+                self.rebuild(source);
+            }
+        }
+        true
+    }
+
+    fn navigate(&mut self, code: KeyCode, source: &mut dyn Source) -> bool {
+        let (selected, page) = (self.here.selected, self.here.page);
+        match (code, self.lines.get(selected).and_then(Line::function)) {
+            (KeyCode::Char('q'), _) => return false,
+            (KeyCode::Down | KeyCode::Char('j'), _) => self.select(selected + 1),
+            (KeyCode::Up | KeyCode::Char('k'), _) => self.select(selected.saturating_sub(1)),
+            (KeyCode::PageDown | KeyCode::Char(' '), _) => self.select(selected + self.height),
+            (KeyCode::PageUp, _) => self.select(selected.saturating_sub(self.height)),
+            (KeyCode::Home | KeyCode::Char('g'), _) => self.select(0),
+            (KeyCode::End | KeyCode::Char('G'), _) => self.select(usize::MAX),
+            (KeyCode::Enter | KeyCode::Right, Some(frame)) if page != Page::Calls(frame) => {
+                self.open(Page::Calls(frame), source)
+            }
+            (KeyCode::Enter | KeyCode::Right | KeyCode::Char('a'), Some(frame)) => {
+                self.open(Page::Assembly(frame), source)
+            }
+            (KeyCode::Esc | KeyCode::Left | KeyCode::Backspace, _) => self.go_back(source),
+            (KeyCode::Tab | KeyCode::Char('e'), _) => self.next_event(source),
+            (KeyCode::Char('s'), _) => {
+                if let Page::Functions { by_total } = &mut self.here.page {
+                    *by_total = !*by_total;
+                    self.rebuild(source);
+                }
+            }
+            (KeyCode::Char('z'), _) => {
+                source.start_afresh();
+                self.rebuild(source);
+            }
+            (KeyCode::Char('/'), _) => self.prompt = Prompt::Search,
+            (KeyCode::Char('f'), _) => self.prompt = Prompt::Filter(source.filter().into()),
+            (KeyCode::Char('?' | 'h') | KeyCode::F(1), _) => self.prompt = Prompt::Help,
+            _ => {}
+        }
+        true
+    }
+}
+
+fn edited(mut text: String, code: KeyCode, with_control: bool) -> String {
+    match code {
+        KeyCode::Char('u') if with_control => text.clear(),
+        KeyCode::Char(c) if !with_control => text.push(c),
+        KeyCode::Backspace => drop(text.pop()),
+        _ => {}
+    }
+    text
+}

@@ -1,0 +1,234 @@
+//! The Firefox Profiler's processed format. It is a timeline, so every sample is kept in memory.
+
+use std::io::Write;
+
+use anyhow::Result;
+use foldhash::HashMap;
+use fxprof_processed_profile::{
+    CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameHandle, FrameInfo,
+    MarkerFieldFlags, MarkerFieldFormat, MarkerLocations, MarkerTiming, ProcessHandle, Profile,
+    ReferenceTimestamp, SamplingInterval, StackHandle, StaticSchemaMarker, StaticSchemaMarkerField,
+    StringHandle, ThreadHandle, Timestamp,
+};
+
+use super::Chosen;
+use crate::format::record::{Kind, Mode, Record, misc};
+use crate::format::sample::Sample;
+use crate::format::{Header, Pid, Tid, Visitor};
+use crate::profile::frames::{Detail, FrameId, Frames, Function, Inlines};
+use crate::profile::intern::SliceInterner;
+use crate::profile::machine::{CommId, Machine};
+use crate::symbols::Sources;
+use crate::text::printable;
+
+struct Thread {
+    handle: ThreadHandle,
+    process: ProcessHandle,
+    comm: Option<CommId>,
+}
+
+pub struct Timeline {
+    machine: Machine,
+    frames: Frames,
+    profile: Profile,
+    /// For user, kernel and inlined frames.
+    categories: [CategoryHandle; 3],
+    processes: HashMap<Pid, ProcessHandle>,
+    threads: HashMap<(Pid, Tid), Thread>,
+    frame_handles: HashMap<(ThreadHandle, FrameId), FrameHandle>,
+    stacks: SliceInterner<FrameId>,
+    stack_handles: HashMap<(ThreadHandle, u32), Option<StackHandle>>,
+    scratch: Vec<FrameId>,
+    /// The first sample's time and thread.
+    first: Option<(u64, ThreadHandle)>,
+    /// Each with its time.
+    losses: Vec<(u64, Loss)>,
+}
+
+struct Loss {
+    what: &'static str,
+    count: u64,
+}
+
+impl StaticSchemaMarker for Loss {
+    const UNIQUE_MARKER_TYPE_NAME: &'static str = "Loss";
+    const LOCATIONS: MarkerLocations = MarkerLocations::all().difference(
+        MarkerLocations::TIMELINE_MEMORY
+            .union(MarkerLocations::TIMELINE_IPC)
+            .union(MarkerLocations::TIMELINE_FILEIO),
+    );
+    const TABLE_LABEL: Option<&'static str> = Some("{marker.data.count}");
+    const FIELDS: &'static [StaticSchemaMarkerField] = &[StaticSchemaMarkerField {
+        key: "count",
+        label: "Count",
+        format: MarkerFieldFormat::Integer,
+        flags: MarkerFieldFlags::empty(),
+    }];
+
+    fn name(&self, profile: &mut Profile) -> StringHandle {
+        profile.intern_string(self.what)
+    }
+
+    fn category(&self, _: &mut Profile) -> CategoryHandle {
+        CategoryHandle::OTHER
+    }
+
+    fn string_field_value(&self, _: u32) -> StringHandle {
+        unreachable!("the marker has no text field")
+    }
+
+    fn number_field_value(&self, _: u32) -> f64 {
+        self.count as f64
+    }
+}
+
+impl Timeline {
+    pub fn new(sources: Sources, inlines: Inlines) -> Self {
+        let mut profile = Profile::new(
+            "",
+            ReferenceTimestamp::from_millis_since_unix_epoch(0.0),
+            SamplingInterval::from_millis(1),
+        );
+        let categories = [
+            ("User", CategoryColor::Yellow),
+            ("Kernel", CategoryColor::Blue),
+            ("Inlined", CategoryColor::Green),
+        ];
+        let categories = categories.map(|(name, colour)| profile.add_category(name, colour));
+        let (machine, frames) =
+            (Machine::new(sources), Frames::new(Detail { inlines, ..Detail::default() }));
+        let (processes, threads, frame_handles, stacks, stack_handles, scratch, first, losses) =
+            Default::default();
+        Self {
+            machine,
+            frames,
+            profile,
+            categories,
+            processes,
+            threads,
+            frame_handles,
+            stacks,
+            stack_handles,
+            scratch,
+            first,
+            losses,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.first.is_none()
+    }
+
+    /// A thread goes by its latest name, and a process by that of its main thread.
+    fn thread(&mut self, sample: &Sample, comm: CommId, now: Timestamp) -> ThreadHandle {
+        let (pid, tid, is_main) = (sample.pid, sample.tid, sample.tid == sample.pid.main_thread());
+        let name = || printable(self.machine.comm(comm));
+        let thread = self.threads.entry((pid, tid)).or_insert_with(|| {
+            let process = *self
+                .processes
+                .entry(pid)
+                .or_insert_with(|| self.profile.add_process(&name(), pid.0 as u32, now));
+            Thread {
+                handle: self.profile.add_thread(process, tid.0 as u32, now, is_main),
+                process,
+                comm: None,
+            }
+        });
+        if thread.comm.replace(comm) != Some(comm) {
+            self.profile.set_thread_name(thread.handle, &name());
+            if is_main {
+                self.profile.set_process_name(thread.process, &name());
+            }
+        }
+        thread.handle
+    }
+
+    /// The handle of the stack in `scratch`.
+    fn stack(&mut self, thread: ThreadHandle) -> Option<StackHandle> {
+        let Self { machine, frames, profile, categories, frame_handles, scratch, .. } = self;
+        *self.stack_handles.entry((thread, self.stacks.intern(scratch))).or_insert_with(|| {
+            scratch.iter().rev().fold(None, |parent, &id| {
+                let handle = *frame_handles.entry((thread, id)).or_insert_with(|| {
+                    let frame = frames.get(id);
+                    let kind = if matches!(frame.function, Function::Inlined { .. }) {
+                        2
+                    } else {
+                        usize::from(frame.mode == Mode::Kernel)
+                    };
+                    let label =
+                        profile.intern_string(&printable(&frames.label(&machine.symbols, frame)));
+                    profile.intern_frame(
+                        thread,
+                        FrameInfo {
+                            frame: Frame::Label(label),
+                            category_pair: categories[kind].into(),
+                            flags: FrameFlags::empty(),
+                        },
+                    )
+                });
+                Some(profile.intern_stack(thread, parent, handle))
+            })
+        })
+    }
+
+    /// Losses belong to no thread, so they are marked on the first.
+    pub fn write(mut self, out: &mut impl Write, header: &Header, chosen: &Chosen) -> Result<()> {
+        if let Some((start, thread)) = self.first {
+            for (time, loss) in self.losses {
+                let when = Timestamp::from_nanos_since_reference(time.saturating_sub(start));
+                self.profile.add_marker(thread, MarkerTiming::Instant(when), loss);
+            }
+            self.profile.set_thread_show_markers_in_timeline(thread, true);
+            let start_ms = header.features.wall_clock(start).unwrap_or(0) as f64 / 1e6;
+            self.profile.set_reference_timestamp(ReferenceTimestamp::from_millis_since_unix_epoch(
+                start_ms,
+            ));
+        }
+        if chosen.event.attr.is_clock() {
+            self.profile.set_interval(SamplingInterval::from_nanos(
+                chosen.tally.kept_period / chosen.tally.kept.max(1),
+            ));
+        }
+        self.profile.set_product(&chosen.caption());
+        self.profile.set_symbolicated(true);
+        Ok(serde_json::to_writer(out, &self.profile).map_err(std::io::Error::from)?)
+    }
+}
+
+impl Visitor for Timeline {
+    #[inline]
+    fn sample(&mut self, _: &Header, sample: &Sample) -> Result<()> {
+        let view = self.machine.view(sample.pid, sample.tid);
+        self.scratch.clear();
+        self.frames.push_stack(&view, sample, &mut self.scratch);
+        let (comm, start) = (view.comm, self.first.map_or(sample.time, |first| first.0));
+        let now = Timestamp::from_nanos_since_reference(sample.time.saturating_sub(start));
+        let thread = self.thread(sample, comm, now);
+        self.first.get_or_insert((start, thread));
+        let stack = self.stack(thread);
+        let cpu = CpuDelta::from_nanos(if sample.attr.is_clock() { sample.period } else { 0 });
+        self.profile.add_sample(
+            thread,
+            now,
+            stack,
+            cpu,
+            sample.count().try_into().unwrap_or(i32::MAX),
+        );
+        Ok(())
+    }
+
+    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
+        self.machine.observe(header, record);
+        let loss = match record.kind() {
+            Kind::LOST_SAMPLES if record.misc() & misc::LOST_SAMPLES_BPF == 0 => {
+                record.word(0).map(|count| Loss { what: "Lost samples", count })
+            }
+            Kind::LOST => record.word(1).map(|count| Loss { what: "Lost records", count }),
+            Kind::THROTTLE => Some(Loss { what: "Throttled", count: 1 }),
+            _ => None,
+        };
+        self.losses
+            .extend(loss.and_then(|loss| Some((header.events.trailer(record)?.1.time, loss))));
+        Ok(())
+    }
+}

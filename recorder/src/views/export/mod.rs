@@ -1,0 +1,174 @@
+//! `export`: one event of a recording, in the formats that other tools read.
+
+mod firefox;
+pub mod flame;
+mod pprof;
+
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+pub use firefox::Timeline;
+pub use pprof::write_pprof;
+
+use super::ledger;
+use crate::format::events::Event;
+use crate::format::ledger::{Ledger, Tally};
+use crate::format::record::Record;
+use crate::format::sample::Sample;
+use crate::format::{Header, Visitor};
+use crate::text::printable;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// A line for each stack: .folded, .txt
+    Folded,
+    /// An interactive flame graph: .svg
+    Svg,
+    /// For pprof, Pyroscope and Parca: .pb.gz, .pprof
+    Pprof,
+    /// For the Firefox Profiler: .json, .json.gz
+    Firefox,
+}
+
+impl Format {
+    pub fn of_name(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy().to_lowercase();
+        Some(match name.trim_end_matches(".gz").rsplit_once('.')?.1 {
+            "folded" | "collapsed" | "txt" => Self::Folded,
+            "svg" => Self::Svg,
+            "pb" | "pprof" | "prof" => Self::Pprof,
+            "json" => Self::Firefox,
+            _ => return None,
+        })
+    }
+}
+
+/// Has `write` write to `out`, through gzip if `compressed`.
+pub fn write_to(
+    out: impl Write,
+    compressed: bool,
+    write: impl FnOnce(&mut BufWriter<&mut dyn Write>) -> Result<()>,
+) -> Result<()> {
+    let buffered = |inner: &mut dyn Write| {
+        let mut out = BufWriter::with_capacity(1 << 18, inner);
+        write(&mut out).and_then(|()| Ok(out.flush()?))
+    };
+    let mut out = out;
+    if compressed {
+        let mut gzip = GzEncoder::new(&mut out, Compression::fast());
+        buffered(&mut gzip)?;
+        gzip.finish()?;
+        Ok(out.flush()?)
+    } else {
+        buffered(&mut out)
+    }
+}
+
+/// Passes on the samples of the event of that name, or of the first.
+pub struct OneEvent<'a, V> {
+    name: Option<&'a str>,
+    index: Option<usize>,
+    pub inner: V,
+}
+
+/// The event that was exported.
+pub struct Chosen {
+    pub event: Event,
+    pub tally: Tally,
+}
+
+impl<'a, V> OneEvent<'a, V> {
+    pub fn new(name: Option<&'a str>, inner: V) -> Self {
+        Self { name, index: None, inner }
+    }
+
+    #[inline]
+    fn index(&mut self, header: &Header) -> Result<usize> {
+        if let Some(index) = self.index {
+            return Ok(index);
+        }
+        let sampled =
+            || header.events.iter().enumerate().filter(|(_, event)| !event.attr.is_dummy());
+        let exact = sampled().find(|(_, event)| self.name.is_none_or(|name| event.name == name));
+        let without_modifiers = || {
+            sampled()
+                .find(|(_, event)| event.name.rsplit_once(':').map(|parts| parts.0) == self.name)
+        };
+        let Some((index, _)) = exact.or_else(without_modifiers) else {
+            let names: Vec<_> = sampled().map(|(_, event)| event.name.as_str()).collect();
+            bail!(
+                "the recording has no event `{}`; give --event one of {}",
+                self.name.unwrap_or_default(),
+                names.join(", ")
+            );
+        };
+        Ok(*self.index.insert(index))
+    }
+
+    /// Fails if there is nothing to show, and says which other events there are.
+    pub fn chosen(
+        &mut self,
+        header: &Header,
+        ledger: &Ledger,
+        has_samples: bool,
+    ) -> Result<Chosen> {
+        let index = self.index(header)?;
+        let others = ledger::sampled_events(header, ledger)
+            .filter(|(other, _, tally)| *other != index && tally.kept > 0);
+        let others: Vec<_> = others.map(|(_, event, _)| event.name.as_str()).collect();
+        let (event, tally) = (header.events[index].clone(), ledger.tally(index));
+        match (has_samples, others.is_empty()) {
+            (false, true) => bail!("{}", super::report::why_empty(header, ledger)),
+            (false, false) => bail!(
+                "no sample of {} is selected; give --event one of {}",
+                event.name,
+                others.join(", ")
+            ),
+            (true, false) if self.name.is_none() => {
+                log::info!("showing {}; --event chooses {}", event.name, others.join(" or "))
+            }
+            _ => {}
+        }
+        Ok(Chosen { event, tally })
+    }
+}
+
+impl<V: Visitor> Visitor for OneEvent<'_, V> {
+    fn wants_stacks(&self) -> bool {
+        true
+    }
+
+    #[inline]
+    fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
+        if sample.event == self.index(header)? { self.inner.sample(header, sample) } else { Ok(()) }
+    }
+
+    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
+        self.inner.record(header, record)
+    }
+}
+
+impl Chosen {
+    /// What the event counts.
+    pub fn unit(&self) -> &'static str {
+        if self.event.attr.is_clock() { "ns" } else { "events" }
+    }
+
+    /// The event, its filter, and what the picture therefore leaves out.
+    pub fn caption(&self) -> String {
+        let Tally { kept, filtered, lost, overwritten, .. } = self.tally;
+        let overwritten =
+            if overwritten > 0 { format!(", {overwritten} overwritten") } else { String::new() };
+        let filter = ledger::filter_text(&self.tally)
+            .map_or("no filter".into(), |text| format!("filter {text}"));
+        let text = format!(
+            "{}: {kept} samples kept, {filtered} filtered, {lost} lost{overwritten}; {filter}",
+            self.event.name
+        );
+        printable(text.as_bytes()).into()
+    }
+}
