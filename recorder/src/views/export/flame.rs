@@ -108,6 +108,8 @@ fn check_weights(folded: &Folded) -> Result<u64> {
 pub fn write_svg(out: &mut impl Write, folded: &Folded, chosen: &Chosen) -> Result<()> {
     check_weights(folded)?;
     let mut palette = PaletteMap::default();
+    // The root, which inferno calls "all", has no name.
+    palette.insert("", Color::new(225, 225, 225));
     for frame in folded.keys().flat_map(|stack| stack.split(';')) {
         if palette.get(frame).is_none() {
             palette.insert(frame, colour(frame));
