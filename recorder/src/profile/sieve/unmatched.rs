@@ -126,7 +126,7 @@ impl Sieve {
         let symbols = &self.machine.symbols;
         match predicate {
             Predicate::Name(Subject::Comm, _) => {
-                self.machine.comms().for_each(|name| misses.offer(name))
+                self.machine.comms().for_each(|name| misses.offer(name));
             }
             Predicate::Name(Subject::Dso, pattern) => {
                 symbols.dsos().for_each(|(_, dso)| misses.offer(dso_name(dso, pattern)));

@@ -122,7 +122,8 @@ fn memory_terms_select_the_loads_that_perf_describes() {
     let loads: Vec<_> = described.lines().filter_map(load).collect();
     assert_eq!(loads.len(), 14, "{described}");
     let says = |load: &Load, text| load.source.contains(text);
-    let cases: [(&str, &dyn Fn(&Load) -> bool); 12] = [
+    type Keeps<'a> = &'a dyn Fn(&Load) -> bool;
+    let cases: [(&str, Keeps); 12] = [
         ("weight > 100", &|load| load.weight > 100),
         ("weight in 70..80", &|load| (70..80).contains(&load.weight)),
         ("weight1 <= 71, ins_lat == 0", &|load| load.weight <= 71),

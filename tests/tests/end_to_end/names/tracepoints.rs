@@ -109,11 +109,9 @@ fn other_watchers_of_the_tracepoint_miss_nothing() {
 #[test]
 fn an_absent_tracefs_is_mounted_privately() {
     let sandbox = sandbox!();
-    let script = format!(
-        "umount -a -l -t tracefs,debugfs
+    let script = "umount -a -l -t tracefs,debugfs
         recorder record -e 'syscalls:sys_e*_write' -- sh -c 'scenes pages=3 write=7; exit' || exit
-        ! grep tracefs /proc/self/mounts"
-    );
+        ! grep tracefs /proc/self/mounts";
     fs::write(sandbox.path("script"), script).unwrap();
     sandbox.run("unshare --mount --propagation private sh script").succeeds();
     let events = sandbox.stats().events;
