@@ -98,15 +98,6 @@ impl Header {
         self.events.iter().map(|event| event.attr.needed_size()).max().unwrap_or_default()
     }
 
-    /// The tracepoint of each event, where it has one and the recording describes it.
-    pub fn tracepoints(&self) -> Vec<Option<Tracepoint>> {
-        let by_id = self.tracepoints_by_id();
-        let of_event = |event: &Event| {
-            by_id.get(&event.attr.config).filter(|_| event.attr.kind == pmu::TRACEPOINT).cloned()
-        };
-        self.events.iter().map(of_event).collect()
-    }
-
     pub fn tracepoints_by_id(&self) -> foldhash::HashMap<u64, Tracepoint> {
         let section = self.features.opaque.get(&Feature::TRACING_DATA);
         let described = section.into_iter().flat_map(|section| decode_section(section));

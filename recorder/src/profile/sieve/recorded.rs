@@ -1,11 +1,14 @@
 //! Compiles a filter for the events of a recording, which must hold what it tests.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use foldhash::HashMap;
 
 use crate::filter::{Cgroup, Filter, Scope};
 use crate::format::Header;
+use crate::format::attr::pmu;
 use crate::format::events::Event;
 use crate::format::tracing::Tracepoint;
 
@@ -23,12 +26,15 @@ impl Scope for Recorded<'_> {
 
 /// The filter of each event. Events that take no samples have none.
 pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filter>>>> {
-    let mut plain = None;
-    let mut for_event = |event: &Event, tracepoint: Option<Tracepoint>| -> Result<Arc<Filter>> {
-        let filter = match (&tracepoint, &plain) {
-            (None, Some(shared)) => Arc::clone(shared),
-            _ => Arc::new(Filter::new(texts, &Recorded(tracepoint.as_ref()))?),
-        };
+    // Events with the same tracepoint, or with none, share a filter.
+    let (tracepoints, mut compiled) = (header.tracepoints_by_id(), HashMap::default());
+    let mut for_event = |event: &Event| -> Result<Arc<Filter>> {
+        let tracepoint =
+            tracepoints.get(&event.attr.config).filter(|_| event.attr.kind == pmu::TRACEPOINT);
+        let filter = Arc::clone(match compiled.entry(tracepoint.map(|tracepoint| tracepoint.id)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Arc::new(Filter::new(texts, &Recorded(tracepoint))?)),
+        });
         for need in filter.needs() {
             match need.bits {
                 None => bail!(
@@ -46,15 +52,11 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
                 Some(_) => {}
             }
         }
-        if tracepoint.is_none() {
-            plain = Some(Arc::clone(&filter));
-        }
         Ok(filter)
     };
-    let events = header.events.iter().zip(header.tracepoints());
-    events
-        .map(|(event, tracepoint)| {
-            (!event.attr.is_dummy()).then(|| for_event(event, tracepoint)).transpose()
-        })
+    header
+        .events
+        .iter()
+        .map(|event| (!event.attr.is_dummy()).then(|| for_event(event)).transpose())
         .collect()
 }
