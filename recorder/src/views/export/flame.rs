@@ -90,12 +90,18 @@ fn options<'a>(title: &str, subtitle: String, unit: &str) -> flamegraph::Options
     options
 }
 
-fn draw(
+/// Takes each stack with its weights. inferno would sort them as text, which puts `f2` between `f`
+/// and `f;g` and so cuts `f` in two. As a chart it keeps their order, and draws from the last.
+fn draw<'a>(
     out: &mut impl Write,
     mut options: flamegraph::Options,
-    lines: impl Iterator<Item = String>,
+    stacks: impl Iterator<Item = (&'a String, String)>,
 ) -> Result<()> {
-    let lines: Vec<_> = lines.collect();
+    let mut stacks: Vec<_> = stacks.collect();
+    stacks.sort_by(|(a, _), (b, _)| b.split(';').cmp(a.split(';')));
+    options.flame_chart = true;
+    let lines: Vec<_> =
+        stacks.iter().map(|(stack, weights)| format!("{stack} {weights}")).collect();
     Ok(flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)?)
 }
 
@@ -121,7 +127,7 @@ pub fn write_svg(out: &mut impl Write, folded: &Folded, chosen: &Chosen) -> Resu
         chosen.unit(),
     );
     options.palette_map = Some(&mut palette);
-    draw(out, options, folded.iter().map(|(stack, weight)| format!("{stack} {weight}")))
+    draw(out, options, folded.iter().map(|(stack, weight)| (stack, weight.to_string())))
 }
 
 /// Widths are those of `after`, and colours show the change from `before`, scaled to the same total.
@@ -140,7 +146,7 @@ pub fn write_differential(
         out,
         options,
         stacks.map(|stack| {
-            format!("{stack} {:.0} {}", weight(before, stack) as f64 * scale, weight(after, stack))
+            (stack, format!("{:.0} {}", weight(before, stack) as f64 * scale, weight(after, stack)))
         }),
     )
 }
@@ -148,6 +154,14 @@ pub fn write_differential(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_function_is_one_box_beside_a_name_that_extends_its_own() {
+        let folded: Folded = ["app;f", "app;f2", "app;f;g"].map(|stack| (stack.into(), 1)).into();
+        let (mut svg, stacks) = (Vec::new(), folded.keys().map(|stack| (stack, "1".into())));
+        draw(&mut svg, options("", String::new(), "events"), stacks).unwrap();
+        assert!(String::from_utf8(svg).unwrap().contains("<title>f (2 events"));
+    }
 
     #[test]
     fn awkward_names_stay_one_frame() {
