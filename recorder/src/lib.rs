@@ -24,4 +24,4 @@ mod text;
 mod views;
 
 #[doc(hidden)]
-pub use cli::main;
+pub use cli::{command, main};

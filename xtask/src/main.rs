@@ -2,6 +2,7 @@
 
 mod bench;
 mod build_ebpf;
+mod dist;
 mod packages;
 mod peers;
 mod run;
@@ -24,6 +25,8 @@ enum Verb {
     Vm(vm::Args),
     /// Measure recorder beside perf, and fail if a target is missed
     Bench(bench::Args),
+    /// Build a tarball and a Debian package, with man pages and shell completions
+    Dist,
     /// Rebuild the committed eBPF object
     BuildEbpf(build_ebpf::Args),
 }
@@ -34,6 +37,7 @@ fn main() -> anyhow::Result<()> {
         Verb::Test(args) => test::run(&args),
         Verb::Vm(args) => vm::run(&args),
         Verb::Bench(args) => bench::run(&args),
+        Verb::Dist => dist::run(),
         Verb::BuildEbpf(args) => build_ebpf::run(&args),
     }
 }

@@ -93,10 +93,15 @@ fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
     Ok(Ending::Exited(0))
 }
 
+/// The definition of the command line, which the man pages and completions are made from.
+pub fn command() -> clap::Command {
+    Command::command()
+}
+
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     messages::init();
-    match dispatch(&Command::command().get_matches()) {
+    match dispatch(&command().get_matches()) {
         Ok(Ending::Exited(code)) => code.into(),
         Ok(Ending::Killed(number)) => {
             // A shell stops its script only if the command itself dies of the interrupt.

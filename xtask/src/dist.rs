@@ -1,0 +1,135 @@
+//! `cargo xtask dist`: a tarball and a Debian package, made from the same tree.
+
+use std::fmt::Write;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::packages;
+use crate::shell::{Run, build_recorder, cargo, target_dir, workspace};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const DOCUMENTS: [&str; 4] = ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs"];
+
+const COPYRIGHT: &str = "\
+recorder is licensed under MIT or Apache-2.0, at your option: see LICENSE-MIT and LICENSE-APACHE.
+
+The binary includes inferno, unmodified, which is licensed under CDDL-1.0. Its source is at
+https://github.com/jonhoo/inferno and in the crate of the version below.
+
+These crates are built in. The licence files that come with them are in licenses/.
+";
+
+pub fn run() -> Result<()> {
+    packages::install(&["dpkg-dev", "binutils"])?;
+    let dist = target_dir().join("dist");
+    fs::create_dir_all(&dist)?;
+    let scratch = tempfile::tempdir_in(&dist)?;
+    let (root, prefix) = (scratch.path().join("root"), scratch.path().join("root/usr"));
+    stage(&prefix)?;
+    let control = root.join("DEBIAN/control");
+    let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
+    fs::create_dir(root.join("DEBIAN"))?;
+    fs::write(control, control_file(scratch.path(), &prefix, &architecture)?)?;
+    // The builder's umask must not reach the users.
+    Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root).run()?;
+
+    let name = format!("recorder-{VERSION}-{}-linux", env::consts::ARCH);
+    let tarball = dist.join(format!("{name}.tar.gz"));
+    Command::new("tar")
+        .args(["--sort=name", "--owner=0", "--group=0", "--numeric-owner"])
+        .arg(format!("--transform=s,^usr,{name},"))
+        .arg("-czf")
+        .arg(&tarball)
+        .arg("usr")
+        .current_dir(&root)
+        .run()?;
+    let package = dist.join(format!("recorder_{VERSION}_{architecture}.deb"));
+    Command::new("dpkg-deb")
+        .args(["--root-owner-group", "--build"])
+        .args([&root, &package])
+        .read()?;
+    println!("{}\n{}", tarball.display(), package.display());
+    Ok(())
+}
+
+/// Fills a folder like `/usr`.
+fn stage(prefix: &Path) -> Result<()> {
+    let (share, documents) = (prefix.join("share"), prefix.join("share/doc/recorder"));
+    fs::create_dir_all(prefix.join("bin"))?;
+    fs::create_dir_all(&documents)?;
+    Command::new("strip")
+        .arg(build_recorder()?)
+        .arg("-o")
+        .arg(prefix.join("bin/recorder"))
+        .run()?;
+    cargo()
+        .args(["run", "--locked", "--package", "recorder", "--example", "manuals"])
+        .arg(&share)
+        .run()?;
+    Command::new("gzip").arg("-9nr").arg(share.join("man")).run()?;
+    Command::new("cp").arg("-r").args(DOCUMENTS).arg(&documents).current_dir(workspace()).run()?;
+    write_notices(&documents)
+}
+
+/// Lists the crates that are linked in, and copies their licence files.
+fn write_notices(documents: &Path) -> Result<()> {
+    let tree =
+        ["tree", "--locked", "--package=recorder", "--edges=normal,no-proc-macro", "--prefix=none"];
+    let linked = cargo().args(tree).read()?;
+    let metadata = ["metadata", "--locked", "--format-version=1", "--filter-platform=host-tuple"];
+    let metadata: Value = serde_json::from_str(&cargo().args(metadata).read()?)?;
+    let mut copyright = format!("{COPYRIGHT}\n");
+    for package in metadata["packages"].as_array().context("cargo listed no packages")? {
+        let [name, version, licence, manifest] = ["name", "version", "license", "manifest_path"]
+            .map(|key| package[key].as_str().unwrap_or("see its files"));
+        let is_linked = linked.lines().any(|line| line == format!("{name} v{version}"));
+        if !is_linked {
+            continue;
+        }
+        writeln!(copyright, "{name} {version}: {licence}")?;
+        let folder = documents.join(format!("licenses/{name}-{version}"));
+        for file in Path::new(manifest).with_file_name("").read_dir()?.flatten() {
+            let file_name = file.file_name().to_string_lossy().to_uppercase();
+            if ["LICEN", "COPYING", "NOTICE"].iter().any(|start| file_name.starts_with(start)) {
+                fs::create_dir_all(&folder)?;
+                Command::new("cp").arg("-rL").arg(file.path()).arg(&folder).run()?;
+            }
+        }
+    }
+    Ok(fs::write(documents.join("copyright"), copyright)?)
+}
+
+fn control_file(scratch: &Path, prefix: &Path, architecture: &str) -> Result<String> {
+    // dpkg-shlibdeps works only in what looks like a source package.
+    fs::create_dir(scratch.join("debian"))?;
+    fs::write(scratch.join("debian/control"), "")?;
+    let libraries = Command::new("dpkg-shlibdeps")
+        .arg("-O")
+        .arg(prefix.join("bin/recorder"))
+        .current_dir(scratch)
+        .read()?;
+    let libraries =
+        libraries.strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps found no libraries")?;
+    let usage = Command::new("du").args(["-sk", "--apparent-size"]).arg(prefix).read()?;
+    let kibibytes = usage.split_whitespace().next().unwrap_or("0");
+    let maintainer = env::var("DEBEMAIL").unwrap_or_else(|_| "root@localhost".into());
+    Ok(format!(
+        "Package: recorder
+Version: {VERSION}
+Architecture: {architecture}
+Maintainer: The recorder developers <{maintainer}>
+Installed-Size: {kibibytes}
+Depends: {libraries}
+Section: devel
+Priority: optional
+Description: sampling profiler that filters in the kernel
+ recorder samples programs or the whole machine, accounts for every sample
+ and writes perf.data. It shows recordings as reports and flame graphs, and
+ exports them for pprof and the Firefox Profiler.
+"
+    ))
+}
