@@ -9,6 +9,7 @@ mod run;
 mod shell;
 mod suite;
 mod test;
+mod viewers;
 mod vm;
 
 use clap::Parser;

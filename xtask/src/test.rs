@@ -1,20 +1,24 @@
 //! `cargo xtask test`: the unit tests as the user, then the end-to-end tests as root and in a VM.
 
+use std::env;
+
 use anyhow::{Result, ensure};
 
-use crate::packages;
 use crate::shell::{Run, as_root, cargo};
 use crate::suite::{Suite, optional};
 use crate::vm::{self, Machine, Series};
+use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 8] = [
+const TOOLS: [(&str, &str); 10] = [
     ("cc", "gcc"),
     ("setpriv", "util-linux"),
     ("readelf", "binutils"),
     ("python3", "python3"),
     ("time", "time"),
     ("xz", "xz-utils"),
+    ("tmux", "tmux"),
+    ("chromium", "chromium"),
     ("redis-server", "redis-server"),
     ("redis-benchmark", "redis-tools"),
 ];
@@ -54,7 +58,16 @@ fn unit_tests(args: &Args, suite: &Suite) -> Result<()> {
 }
 
 fn end_to_end_tests(args: &Args, suite: &Suite) -> Result<()> {
-    as_root("env").args(&suite.environment).arg(&suite.executable).args(&args.filter).run()
+    let mut search_path = format!("PATH={}", env::var("PATH")?);
+    if let Some(viewers) = optional("the tests with pprof and samply", viewers::go_and_samply())? {
+        search_path.insert_str("PATH=".len(), &format!("{}:", viewers.display()));
+    }
+    as_root("env")
+        .args(&suite.environment)
+        .arg(search_path)
+        .arg(&suite.executable)
+        .args(&args.filter)
+        .run()
 }
 
 fn vm_tests(args: &Args, suite: &Suite) -> Result<()> {

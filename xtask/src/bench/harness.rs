@@ -20,7 +20,7 @@ pub enum Tool {
 pub struct Bench {
     recorder: PathBuf,
     perf: PathBuf,
-    search_path: String,
+    pub search_path: String,
     scratch: TempDir,
     pub runs: u16,
 }
@@ -87,11 +87,14 @@ impl Bench {
 
     /// Measures any command of either tool, in the scratch folder.
     pub fn run(&self, tool: Tool, arguments: &[&str], stdout: Stdio) -> Result<Measurement> {
-        let program = match tool {
+        self.measure(self.program(tool), arguments, stdout)
+    }
+
+    pub fn program(&self, tool: Tool) -> &Path {
+        match tool {
             Tool::Recorder => &self.recorder,
             Tool::Perf => &self.perf,
-        };
-        self.measure(program, arguments, stdout)
+        }
     }
 
     pub fn scratch(&self) -> &Path {

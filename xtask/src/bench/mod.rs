@@ -6,6 +6,7 @@ mod harness;
 mod names;
 mod reading;
 mod record;
+mod showing;
 mod table;
 
 use std::env;
@@ -18,7 +19,7 @@ use crate::{packages, peers};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 3] = [record::CASES, names::CASES, reading::CASES];
+const GROUPS: [&[Case]; 4] = [record::CASES, names::CASES, reading::CASES, showing::CASES];
 const WORKLOADS: [&str; 3] = ["faults", "stacks", "huge_function"];
 
 struct Case {

@@ -39,19 +39,19 @@ const SCRIPT: &str = "script --no-inline";
 const ANNOTATE: &str = "annotate --stdio -s huge";
 
 /// perf takes many seconds for one run.
-const MAX_RUNS: u16 = 5;
+pub const MAX_RUNS: u16 = 5;
 const MAX_MEGABYTES: f64 = 40.0;
 
 /// A recording, which is made when a case first needs it.
-struct Input {
-    file: &'static str,
+pub struct Input {
+    pub file: &'static str,
     flags: &'static str,
     workload: &'static str,
     least_samples: u64,
     tools: &'static [Tool],
 }
 
-const MILLION: Input = Input {
+pub const MILLION: Input = Input {
     file: "million.data",
     flags: "-e page-faults -c 1 -g",
     workload: "exec stacks 1000000",
@@ -90,7 +90,7 @@ const HUGE: Input = Input {
 };
 
 impl Input {
-    fn make(&self, bench: &Bench) -> Result<()> {
+    pub fn make(&self, bench: &Bench) -> Result<()> {
         if bench.scratch().join(self.file).exists() {
             return Ok(());
         }

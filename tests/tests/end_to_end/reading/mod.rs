@@ -9,6 +9,7 @@ mod live;
 mod ordering;
 mod report_flags;
 mod script;
+mod showing;
 mod symbols;
 
 use std::collections::BTreeMap;

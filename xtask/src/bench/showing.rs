@@ -1,0 +1,110 @@
+//! What it costs to draw and export a million stacks, and to watch a program in `top`.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::Case;
+use super::harness::{Bench, Tool};
+use super::reading::{MAX_RUNS, MILLION};
+use super::table::{Row, Spread, Target};
+use crate::shell::Run;
+use crate::{packages, viewers};
+
+pub const CASES: &[Case] = &[
+    Case { name: "show/flamegraph", measure: flame_graph },
+    Case { name: "show/firefox", measure: |bench| firefox(bench, "profile.json") },
+    Case { name: "show/firefox-gzip", measure: |bench| firefox(bench, "profile.json.gz") },
+    Case { name: "show/top", measure: top },
+];
+
+const TOP_WARM_UP: Duration = Duration::from_secs(3);
+const TOP_WINDOW: Duration = Duration::from_secs(5);
+
+fn flame_graph(bench: &Bench) -> Result<Row> {
+    let inferno = viewers::inferno()?;
+    let pipeline = r#""$0" script --no-inline -i "$1" | "$2"/inferno-collapse-perf | "$2"/inferno-flamegraph > flame.svg"#;
+    let (perf, inferno) = (bench.program(Tool::Perf).to_string_lossy(), inferno.to_string_lossy());
+    let arguments = ["-o", "pipefail", "-c", pipeline, &perf, MILLION.file, &inferno];
+    race(bench, "flame.svg", Path::new("bash"), &arguments, 20.0)
+}
+
+fn firefox(bench: &Bench, output: &str) -> Result<Row> {
+    let arguments = ["import", MILLION.file, "--save-only", "-o", output];
+    race(bench, output, &viewers::go_and_samply()?.join("samply"), &arguments, 2.0)
+}
+
+/// Times `recorder export` and a rival in turn. Each has to write `output`.
+fn race(
+    bench: &Bench,
+    output: &str,
+    rival: &Path,
+    arguments: &[&str],
+    speedup: f64,
+) -> Result<Row> {
+    MILLION.make(bench)?;
+    let export = ["export", "-i", MILLION.file, "-o", output];
+    let commands = [(bench.program(Tool::Recorder), &export[..]), (rival, arguments)];
+    let (path, mut times) = (bench.scratch().join(output), [Vec::new(), Vec::new()]);
+    for _ in 0..bench.runs.min(MAX_RUNS) {
+        for ((program, arguments), times) in commands.iter().zip(&mut times) {
+            times.push(bench.measure(program, arguments, Stdio::null())?.wall_ms);
+            ensure!(path.metadata()?.len() > 100_000, "{} wrote too little", program.display());
+            fs::remove_file(&path)?;
+        }
+    }
+    let [recorder, rival] = times.map(Spread::of);
+    Ok(Row { unit: "ms", target: Target::AtMost(1.0 / speedup), recorder, perf: Some(rival) })
+}
+
+/// The CPU time of `top` itself, as it watches one busy thread. What the kernel spends on taking
+/// the samples is charged to that thread.
+fn top(bench: &Bench) -> Result<Row> {
+    let program = packages::program("tmux", "tmux")?;
+    let tmux = || {
+        let mut tmux = Command::new(&program);
+        tmux.args(["-f", "/dev/null", "-S"])
+            .arg(bench.scratch().join("tmux"))
+            .env("PATH", &bench.search_path);
+        tmux
+    };
+    let start = || {
+        let mut start = tmux();
+        start.args(["new-session", "-d", "-x120", "-y50", "-P", "-F#{pane_pid}"]);
+        start
+    };
+    let workload = start().args(["stacks", "1000000000"]).read()?;
+    let watch = || -> Result<_> {
+        let top = start()
+            .args(["-s", "top"])
+            .arg(bench.program(Tool::Recorder))
+            .args(["top", "-F", "4000", "-p", &workload])
+            .read()?;
+        sleep(TOP_WARM_UP);
+        let shares = (0..bench.runs.min(MAX_RUNS))
+            .map(|_| percent_of_a_core(&top))
+            .collect::<Result<_>>()?;
+        let screen = tmux().args(["capture-pane", "-p", "-t", "top:"]).read()?;
+        ensure!(screen.contains("step_"), "top does not show the workload:\n{screen}");
+        Ok(Spread::of(shares))
+    };
+    let watched = watch();
+    tmux().arg("kill-server").run()?;
+    Ok(Row { unit: "%", target: Target::Within(1.0), recorder: watched?, perf: None })
+}
+
+fn percent_of_a_core(pid: &str) -> Result<f64> {
+    let nanoseconds = || -> Result<f64> {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).context("top has ended")?;
+        let run_time =
+            |stats: String| Ok(stats.split(' ').next().unwrap_or_default().parse::<f64>()?);
+        threads.map(|thread| run_time(fs::read_to_string(thread?.path().join("schedstat"))?)).sum()
+    };
+    let (start, before) = (Instant::now(), nanoseconds()?);
+    sleep(TOP_WINDOW);
+    Ok(100.0 * (nanoseconds()? - before) / start.elapsed().as_nanos() as f64)
+}
