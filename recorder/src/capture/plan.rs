@@ -176,7 +176,9 @@ impl Plan {
             | Flags::TASK
             | Flags::KSYMBOL;
         flags.set(Flags::BUILD_ID, options.sampling.build_ids);
-        flags.set(Flags::MMAP_DATA, options.sampling.fields.contains(SampleType::ADDR));
+        // perf's unwinder reads a binary's unwind tables through its data mappings.
+        let has_addresses = options.sampling.fields.contains(SampleType::ADDR);
+        flags.set(Flags::MMAP_DATA, has_addresses || options.sampling.keep_stacks);
         flags.set(Flags::CGROUP, self.samples(SampleType::CGROUP));
         flags
     }
