@@ -32,6 +32,7 @@ struct Thread {
 
 #[derive(Default)]
 struct Process {
+    parent: Option<Pid>,
     space: Space,
     threads: u32,
 }
@@ -239,6 +240,7 @@ impl Machine {
             .get_mut(&task.pid)
             .filter(|_| is_new_process && task.tid == task.pid.main_thread())
         {
+            process.parent = Some(task.parent_pid);
             process.space = parent_space.filter(|_| !task.synthesized).unwrap_or_default();
         }
     }
@@ -304,6 +306,10 @@ impl Machine {
             }
         };
         let dso = self.symbols.register(Description { path, origin, build_id }, pid);
+        // In a container, the parent of a short-lived process still sees its files.
+        if let Some(parent) = self.processes.get(&pid).and_then(|process| process.parent) {
+            self.symbols.add_user(dso, parent);
+        }
         if let Some(process) = self.processes.get_mut(&pid) {
             process.space.insert(Mapping {
                 start: map.start,

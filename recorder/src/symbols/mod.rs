@@ -138,6 +138,12 @@ impl Symbols {
             });
             DsoId(self.dsos.len() as u32 - 1)
         });
+        self.add_user(id, user);
+        id
+    }
+
+    /// Notes a process through which the binary may be in reach.
+    pub fn add_user(&mut self, id: DsoId, user: Pid) {
         // The first user may be a long-lived server, and the latest ones are the likeliest to live.
         let users = &mut self.dsos[id.0 as usize].users;
         if user != Pid::NONE && !users.contains(&user) {
@@ -146,7 +152,6 @@ impl Symbols {
             }
             users.push(user);
         }
-        id
     }
 
     pub fn dso(&self, id: DsoId) -> &Dso {
