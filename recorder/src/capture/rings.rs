@@ -63,6 +63,8 @@ impl Watched {
                     self.sole_sampler.first().filter(|_| record.word(0).is_some_and(is_foreign))
                 {
                     out[at + HEADER_BYTES..][..8].copy_from_slice(&own.to_le_bytes());
+                } else {
+                    at += len * record.repeats_in(&out[at + len..]);
                 }
             } else if record.kind() == Kind::LOST {
                 self.reported_losses += record.word(1).unwrap_or(0);

@@ -19,6 +19,7 @@ pub mod note;
 mod order;
 mod reader;
 pub mod record;
+mod reservation;
 pub mod sample;
 pub mod side_band;
 mod stream;

@@ -109,6 +109,20 @@ impl<'a> Record<'a> {
         })
     }
 
+    /// How many records at the front of `bytes` have this one's header and first word. Their places
+    /// are known in advance, so this is much quicker than stepping from each to the next.
+    #[inline]
+    pub fn repeats_in(self, bytes: &[u8]) -> usize {
+        let Some(front) = self.0.first_chunk::<{ HEADER_BYTES + 8 }>() else { return 0 };
+        let (mut rest, mut repeats) = (bytes, 0);
+        while let Some((next, after)) = rest.split_at_checked(self.0.len())
+            && next.first_chunk() == Some(front)
+        {
+            (rest, repeats) = (after, repeats + 1);
+        }
+        repeats
+    }
+
     #[inline]
     pub fn kind(self) -> Kind {
         Kind(u32::from_le_bytes([self.0[0], self.0[1], self.0[2], self.0[3]]))

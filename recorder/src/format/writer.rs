@@ -21,6 +21,7 @@ use bytes::{BufMut, BytesMut};
 use super::features::{Binary, Feature, encode_binaries};
 use super::header::{FILE_HEADER_BYTES, Header, MAGIC, SECTION_BYTES};
 use super::record::{HEADER_BYTES, Kind, put_record};
+use super::reservation::Reservation;
 
 pub struct FileWriter {
     file: File,
@@ -29,6 +30,7 @@ pub struct FileWriter {
     features: BTreeMap<Feature, Range<u64>>,
     data_start: u64,
     len: u64,
+    reservation: Reservation,
     /// The record that holds the feature table.
     checkpoint: BytesMut,
 }
@@ -52,7 +54,17 @@ impl FileWriter {
         let mut checkpoint = BytesMut::new();
         put_record(&mut checkpoint, Kind::EVENT_TYPE, 0, |out| put_table(out, &features));
         let attr_entry_bytes = (attr_size + SECTION_BYTES) as u64;
-        Ok(Self { file, attr_entry_bytes, attrs, features, data_start: len, len, checkpoint })
+        let reservation = Reservation::new(&file);
+        Ok(Self {
+            file,
+            reservation,
+            attr_entry_bytes,
+            attrs,
+            features,
+            data_start: len,
+            len,
+            checkpoint,
+        })
     }
 
     pub fn file(&self) -> &File {
@@ -66,6 +78,7 @@ impl FileWriter {
     /// Adds whole records. If that fails, the file is as it was before.
     pub fn append(&mut self, records: &[u8]) -> io::Result<()> {
         let end = self.len + records.len() as u64;
+        self.reservation.cover(&self.file, end);
         let written = (self.file.write_all_at(records, self.len))
             .and_then(|()| self.file.write_all_at(&self.checkpoint, end))
             .and_then(|()| self.write_header(end + HEADER_BYTES as u64));
@@ -90,7 +103,9 @@ impl FileWriter {
         tail.extend(body);
         self.file.write_all_at(&tail, self.len)?;
         self.write_header(self.len)?;
-        Ok(self.len + tail.len() as u64)
+        let len = self.len + tail.len() as u64;
+        self.reservation.release(&self.file, len);
+        Ok(len)
     }
 
     fn write_header(&self, data_end: u64) -> io::Result<()> {

@@ -11,6 +11,7 @@ use foldhash::HashSet;
 
 use super::Destination;
 use crate::format::Header;
+use crate::format::attr::SampleType;
 use crate::format::encoding::{Compressor, pipe_preamble};
 use crate::format::events::Events;
 use crate::format::features::Binary;
@@ -124,6 +125,25 @@ impl FileSink {
         }
     }
 
+    /// Samples that start with their event's id are counted a run at a time.
+    fn observe_all(&mut self, mut records: &[u8]) {
+        while let Some(record) = Record::first(records) {
+            records = &records[record.bytes().len()..];
+            if record.kind() == Kind::SAMPLE
+                && let Some(event) = self.header.events.of_sample(record)
+                && let attr = &self.header.events[event].attr
+                && attr.samples(SampleType::IDENTIFIER)
+                && !attr.is_aggregated()
+            {
+                let repeats = record.repeats_in(records);
+                self.ledger.keep(event, 1 + repeats as u64, 0);
+                records = &records[repeats * record.bytes().len()..];
+            } else {
+                self.observe(record);
+            }
+        }
+    }
+
     #[inline]
     fn observe(&mut self, record: Record) {
         count(&mut self.ledger, record, &self.header.events);
@@ -174,7 +194,7 @@ fn cannot_go_on(path: &std::path::Path, error: &std::io::Error) -> anyhow::Error
 
 impl Sink for FileSink {
     fn write(&mut self, records: &[u8]) -> Result<()> {
-        Record::all(records).for_each(|record| self.observe(record));
+        self.observe_all(records);
         let encoded =
             self.compressor.as_mut().map_or(Ok(records), |compressor| compressor.compress(records));
         encoded
