@@ -10,10 +10,11 @@ use crate::vm::{self, Machine, Series};
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 10] = [
+const TOOLS: [(&str, &str); 11] = [
     ("cc", "gcc"),
     ("setpriv", "util-linux"),
     ("readelf", "binutils"),
+    ("ld.lld", "lld"),
     ("python3", "python3"),
     ("time", "time"),
     ("xz", "xz-utils"),

@@ -1,5 +1,7 @@
 //! The recorder's work follows the bytes that it moves, not the number of samples.
 
+use std::os::unix::fs::MetadataExt;
+
 use recorder_tests::faults::{Gated, KEEP_WANTED};
 use recorder_tests::sandbox;
 
@@ -22,6 +24,15 @@ fn it_sleeps_between_watermarks() {
     assert!((1..SAMPLES / 200).contains(&wakeups), "woke {wakeups} times");
     // More than a ring holds, so it was drained on the way.
     assert!(sandbox.stats().only_event().kept > SAMPLES / 4);
+}
+
+#[test]
+fn a_finished_file_keeps_no_blocks_in_reserve() {
+    let sandbox = sandbox!();
+    let recording = sandbox.record("-e page-faults -c 1 -m 1024 -- frequent_faults 60000");
+    assert_eq!(sandbox.stats().only_event().kept, recording.samples.len() as u64);
+    let file = sandbox.path("perf.data").metadata().unwrap();
+    assert!(file.len() > 2 << 20 && file.blocks() * 512 < file.len() + (256 << 10), "{file:?}");
 }
 
 #[test]

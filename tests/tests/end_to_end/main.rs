@@ -14,4 +14,5 @@ mod reading;
 mod refusals;
 mod report;
 mod sample_fields;
+mod stacks;
 mod targets;

@@ -16,13 +16,15 @@ use crate::suite::Suite;
 use image::Image;
 
 /// Emulation is slow, so by default only the tests that depend most on the kernel run.
-const DEFAULT_SELECTION: [&str; 7] = [
+const DEFAULT_SELECTION: [&str; 9] = [
     "accounting::exactly_the_wanted_faults_are_kept",
     "accounting::overflow_",
     "filters::a_filter_of_256_tests",
     "filters::each_term_",
     "names::exactness::a_filter_of_256_names",
     "names::exactness::each_kind_of_name",
+    "stacks::aggregated::each_stack_",
+    "stacks::relayed::they_equal_",
     "targets::the_kernel_",
 ];
 

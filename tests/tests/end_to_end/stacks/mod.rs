@@ -1,0 +1,57 @@
+//! The ways in which samples and their stacks reach the file, other than the plain one.
+
+mod aggregated;
+mod dwarf;
+mod encodings;
+mod relayed;
+
+use std::collections::BTreeMap;
+
+use recorder_tests::process::{Running, Signal};
+use recorder_tests::sandbox::Sandbox;
+use serde_json::Value;
+
+const WANTED: &str = "--filter 'addr >= 0x200000000000, addr < 0x300000000000'";
+
+/// How often each item comes.
+fn tally<T: Ord>(weighted: impl IntoIterator<Item = (T, u64)>) -> BTreeMap<T, u64> {
+    let mut sums = BTreeMap::new();
+    weighted.into_iter().for_each(|(item, weight)| *sums.entry(item).or_default() += weight);
+    sums
+}
+
+/// Runs a reading command. perf 6.1 takes filtered samples for lost ones, which is the one
+/// complaint that passes.
+#[track_caller]
+fn read(sandbox: &Sandbox, tool: &str, arguments: &str) -> String {
+    let outcome = sandbox.run(&format!("sh -c '{tool} {arguments}'")).succeeds();
+    let is_about_drops = |line: &str| {
+        tool == "perf-6.1" && (line == "Warning:" || line.contains(" samples and lost "))
+    };
+    let is_clean = outcome.stderr.lines().all(|line| line.is_empty() || is_about_drops(line));
+    assert!(is_clean, "{tool} {arguments}: {}", outcome.stderr);
+    outcome.stdout
+}
+
+fn json_samples(sandbox: &Sandbox) -> Vec<Value> {
+    let script = sandbox.run("recorder script --json").succeeds().stdout;
+    script.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// Runs a shell command while the recorder is stopped, so that nothing is drained meanwhile.
+fn record_stopped(sandbox: &Sandbox, flags: &str, command: &str) {
+    let script = format!("echo; read line; {command}; echo");
+    let mut recorder = sandbox.spawn(&format!("recorder record {flags} -- sh -c '{script}'"));
+    while_stopped(&mut recorder);
+    recorder.finish().succeeds();
+}
+
+/// Stops the recorder between two lines that its command prints, and sends the command one.
+fn while_stopped(recorder: &mut Running) {
+    recorder.read_line();
+    recorder.signal(Signal::STOP);
+    recorder.wait_for_state('T');
+    recorder.send_line();
+    recorder.read_line();
+    recorder.signal(Signal::CONT);
+}
