@@ -27,8 +27,10 @@ pub struct Bench {
 
 pub struct Measurement {
     pub wall_ms: f64,
-    /// User and system time of the profiler and its workload together, in steps of 10 ms.
+    /// User and system time of the profiler and its workload together.
     pub cpu_ms: f64,
+    pub own_cpu_ms: f64,
+    pub children_cpu_ms: f64,
     /// The peak of the largest process, which is the profiler as long as the workload is small.
     pub peak_mib: f64,
     pub stdout: String,
@@ -97,6 +99,18 @@ impl Bench {
         }
     }
 
+    /// What a reading command prints about the latest recording.
+    pub fn output(&self, tool: Tool, command: &str) -> Result<String> {
+        let arguments = Vec::from_iter(command.split(' ').chain(["-i", "perf.data"]));
+        Ok(self.run(tool, &arguments, Stdio::piped())?.stdout)
+    }
+
+    /// The CPU time of a workload that nothing records, in milliseconds.
+    pub fn cpu_alone(&self, workload: &str) -> Result<f64> {
+        let words = Vec::from_iter(workload.split(' '));
+        Ok(self.measure(words[0].as_ref(), &words[1..], Stdio::null())?.cpu_ms)
+    }
+
     pub fn scratch(&self) -> &Path {
         self.scratch.path()
     }
@@ -110,7 +124,10 @@ impl Bench {
         stdout: Stdio,
     ) -> Result<Measurement> {
         let mut command = Command::new("time");
-        command.args(["--format=%U %S %M", "--output=usage"]).arg(program).args(arguments);
+        command
+            .args(["--format=%M", "--output=usage", "stopwatch", "cpu"])
+            .arg(program)
+            .args(arguments);
         command.current_dir(&self.scratch).env("PATH", &self.search_path).stdout(stdout);
         let start = Instant::now();
         let output = command.output().context("cannot start GNU time")?;
@@ -119,20 +136,25 @@ impl Bench {
         let complains = ["Error", "Failed", "failed"].iter().any(|word| stderr.contains(word));
         ensure!(output.status.success() && !complains, "{command:?}: {}\n{stderr}", output.status);
 
-        let usage = fs::read_to_string(self.scratch.path().join("usage"))?;
+        let read = |name| fs::read_to_string(self.scratch.path().join(name));
+        let usage = read("cpu")? + &read("usage")?;
         let figures: Vec<f64> = usage.split_whitespace().flat_map(str::parse).collect();
-        let [user, system, peak_kib] = figures[..] else { bail!("GNU time printed {usage:?}") };
+        let [own_cpu_ms, children_cpu_ms, peak_kib] = figures[..] else {
+            bail!("cannot parse {usage:?}")
+        };
         let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
         Ok(Measurement {
             wall_ms,
-            cpu_ms: (user + system) * 1e3,
+            cpu_ms: own_cpu_ms + children_cpu_ms,
+            own_cpu_ms,
+            children_cpu_ms,
             peak_mib: peak_kib / 1024.0,
             stdout,
         })
     }
 
     /// Counts with perf, whichever tool wrote the file.
-    fn samples_recorded(&self) -> Result<u64> {
+    pub fn samples_recorded(&self) -> Result<u64> {
         let mut report = Command::new(&self.perf);
         let stats = report
             .args(["report", "--stats", "-i", "perf.data"])

@@ -2,10 +2,13 @@
 //!
 //! Each group of cases is a file that exports `CASES`.
 
+mod dwarf;
 mod harness;
 mod names;
+mod overhead;
 mod reading;
 mod record;
+mod redis;
 mod showing;
 mod table;
 
@@ -19,8 +22,17 @@ use crate::{packages, peers};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 4] = [record::CASES, names::CASES, reading::CASES, showing::CASES];
-const WORKLOADS: [&str; 3] = ["faults", "stacks", "huge_function"];
+const GROUPS: [&[Case]; 7] = [
+    record::CASES,
+    overhead::CASES,
+    dwarf::CASES,
+    redis::CASES,
+    names::CASES,
+    reading::CASES,
+    showing::CASES,
+];
+const WORKLOADS: [&str; 6] =
+    ["stopwatch", "frames", "frequent_faults", "faults", "stacks", "huge_function"];
 
 struct Case {
     name: &'static str,
@@ -52,7 +64,7 @@ pub fn run(args: &Args) -> Result<()> {
         None => peers::perf_6_12()?,
     };
     if args.built_in.is_none() {
-        packages::program("time", "time")?;
+        packages::install(&["time", "g++", "python3", "redis-server", "redis-tools"])?;
         build_recorder()?;
         WORKLOADS.into_iter().try_for_each(|name| build_workload(name).map(drop))?;
     }

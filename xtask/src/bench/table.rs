@@ -28,6 +28,8 @@ pub enum Target {
     NoWorse,
     /// recorder's own median is at most this.
     Within(f64),
+    /// `Within` this, or else `NoWorse`.
+    WithinOrNoWorse(f64),
     /// Shown for context.
     None,
 }
@@ -46,6 +48,15 @@ pub fn print_heading(runs: u16) {
 }
 
 impl Row {
+    /// A figure of recorder's that does not vary.
+    pub fn single(unit: &'static str, target: Target, figure: f64) -> Self {
+        Self { unit, target, recorder: Spread::of(vec![figure]), perf: None }
+    }
+
+    fn is_worse(&self) -> bool {
+        self.perf.as_ref().is_some_and(|perf| self.recorder.low > perf.high)
+    }
+
     fn ratio(&self) -> f64 {
         self.perf.as_ref().map_or(f64::NAN, |perf| self.recorder.median / perf.median)
     }
@@ -53,7 +64,8 @@ impl Row {
     pub fn is_missed(&self) -> bool {
         match self.target {
             Target::AtMost(limit) => self.ratio() > limit,
-            Target::NoWorse => self.perf.as_ref().is_some_and(|perf| self.recorder.low > perf.high),
+            Target::NoWorse => self.is_worse(),
+            Target::WithinOrNoWorse(limit) => self.recorder.median > limit && self.is_worse(),
             Target::Within(limit) => self.recorder.median > limit,
             Target::None => false,
         }
@@ -64,6 +76,7 @@ impl Row {
         let target = match self.target {
             Target::AtMost(limit) => format!("{limit:.3} {verdict}"),
             Target::Within(limit) => format!("{limit} {} {verdict}", self.unit),
+            Target::WithinOrNoWorse(limit) => format!("{limit} {} or 1.00 {verdict}", self.unit),
             Target::NoWorse if self.ratio() > 1.0 && !self.is_missed() => {
                 "1.00 within noise".into()
             }
@@ -72,6 +85,7 @@ impl Row {
         };
         let ours = self.recorder.describe(self.unit);
         let (theirs, ratio) = match &self.perf {
+            Some(perf) if perf.median == 0.0 => (perf.describe(self.unit), "-".into()),
             Some(perf) => (perf.describe(self.unit), format!("{:.3}", self.ratio())),
             None => ("-".into(), "-".into()),
         };
