@@ -12,6 +12,8 @@ mod capture;
 mod cli;
 mod filter;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod glob;
 mod mapped;
 mod messages;

@@ -36,7 +36,7 @@ Examples:
 /// A sampling profiler that filters in the kernel, accounts for every sample and writes perf.data
 #[derive(clap::Parser)]
 #[command(name = "recorder", version, args_override_self = true, max_term_width = 100, after_help = EXAMPLES)]
-enum Command {
+pub(crate) enum Command {
     /// Record samples of a command, of running tasks or of the whole machine
     #[command(after_help = record::EXAMPLES)]
     Record(Box<record::Args>),
@@ -74,7 +74,7 @@ enum Command {
     Doctor,
 }
 
-fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
+pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
     let flags = matches.subcommand().map_or(matches, |(_, flags)| flags);
     match Command::from_arg_matches(matches)? {
         Command::Record(args) => return record::run(*args, flags),

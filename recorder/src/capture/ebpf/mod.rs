@@ -1,6 +1,6 @@
 //! Loads the eBPF program with one event's filter, and reads what it counts.
 
-mod btf;
+pub mod btf;
 mod histograms;
 mod hook;
 mod publish;

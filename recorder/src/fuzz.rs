@@ -1,0 +1,145 @@
+//! What the targets in `tests/fuzz` call. No input may cause a panic, a hang or a huge allocation.
+
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
+
+use clap::{ArgMatches, CommandFactory};
+use recorder_common::field::Values;
+use rustix::fs::{MemfdFlags, memfd_create};
+use tempfile::TempDir;
+
+use crate::capture::ebpf::btf::Btf;
+use crate::capture::events::{self, Pmus};
+use crate::cli::{Command, dispatch};
+use crate::filter::predicate::Predicate;
+use crate::filter::{Cgroup, Filter, Scope};
+use crate::format::tracing::{self, Kernel, Preamble, TracePrinter, Tracepoint};
+
+/// A small machine: its kallsyms, and the sysfs of two types of core. It has no binaries.
+static MACHINE: LazyLock<TempDir> = LazyLock::new(|| {
+    let root = tempfile::tempdir().unwrap();
+    for (path, text) in [
+        ("kallsyms", "ffffffff81000000 T _text\nffffffff81001000 T work\n"),
+        ("pmus/cpu_atom/type", "10"),
+        ("pmus/cpu_atom/cpus", "4-7"),
+        ("pmus/cpu_core/type", "4"),
+        ("pmus/cpu_core/cpus", "0-3"),
+        ("pmus/cpu_core/format/event", "config:0-7,32-35"),
+        ("pmus/cpu_core/format/ldlat", "config1:0-63"),
+        ("pmus/cpu_core/events/mem-loads", "event=0xcd,ldlat=3"),
+        ("pmus/cpu_core/events/tuned", "event=1,ldlat=?"),
+    ] {
+        let path = root.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    root
+});
+
+const FORMAT: &str = "name: demo\nID: 7\nformat:\n\
+    \tfield:int delta;\toffset:0;\tsize:4;\tsigned:1;\n\
+    \tfield:char name[4];\toffset:4;\tsize:4;\tsigned:0;\n\
+    \tfield:__data_loc char[] path;\toffset:8;\tsize:4;\tsigned:0;\n\
+    \tfield:void * site;\toffset:16;\tsize:8;\tsigned:0;\n\n\
+    print fmt: \"%5d %s %s %pS %s\", REC->delta / 3 << 2, REC->name, __get_str(path), REC->site, \
+    REC->delta ? __print_flags((u8)REC->delta, \"|\", { 1, \"A\" }, { 2, \"B\" }) : \"none\"\n";
+const RAW: &[u8] = b"\xfe\xff\xff\xffab\0\0\x0c\0\x03\0/x\0\0\x10\0\0\x81\xff\xff\xff\xff";
+
+/// Reads a perf.data file with `report` and `script`, which print to standard output.
+pub fn recording(bytes: &[u8]) {
+    const COMMANDS: [&str; 4] = [
+        "report --header --sort comm,dso,sym",
+        "report --json --filter comm!=a||period>9||stack==work",
+        "script --show-task-events --show-mmap-events --show-switch-events --show-lost-events",
+        "script --json",
+    ];
+    static INPUT: LazyLock<File> =
+        LazyLock::new(|| memfd_create("recording", MemfdFlags::CLOEXEC).unwrap().into());
+    static PARSED: LazyLock<[ArgMatches; 4]> = LazyLock::new(|| {
+        let (root, input) = (MACHINE.path().display(), INPUT.as_raw_fd());
+        let flags = format!("-i /proc/self/fd/{input} --symfs {root} --kallsyms {root}/kallsyms");
+        let line = |command| format!("recorder {command} {flags}");
+        COMMANDS.map(|command| Command::command().get_matches_from(line(command).split(' ')))
+    });
+    INPUT.set_len(0).and_then(|()| INPUT.write_all_at(bytes, 0)).unwrap();
+    // What one command cannot read, the others fail on in the same way.
+    let _ = PARSED.iter().try_for_each(|command| dispatch(command).map(drop));
+}
+
+/// Compiles a filter, and uses it in each way that the recorder does.
+pub fn filter(bytes: &[u8]) {
+    static SCOPE: LazyLock<Demo> =
+        LazyLock::new(|| Demo(Tracepoint::parse("demo", FORMAT.as_bytes(), false)));
+    let filter = match Filter::new(&[String::from_utf8_lossy(bytes).into_owned()], &*SCOPE) {
+        Ok(filter) => filter,
+        Err(error) => return assert!(!error.to_string().is_empty()),
+    };
+    filter.program().evaluate(&Values::default());
+    filter.needs().for_each(drop);
+    for clause in &filter.clauses {
+        let _ = (clause.parsed(), clause.for_event_filter());
+    }
+    for (_, predicate) in filter.facts() {
+        let _ = match predicate {
+            Predicate::Name(_, pattern) => pattern.matches(bytes),
+            Predicate::Field(field, test) => field.value(RAW).is_some_and(|it| test.holds(it)),
+            _ => false,
+        };
+    }
+}
+
+/// Parses the value of `-e`.
+pub fn events(bytes: &[u8]) {
+    let pmus = Pmus { root: MACHINE.path().join("pmus") };
+    if let Ok(groups) = events::parse(&String::from_utf8_lossy(bytes), &pmus) {
+        assert!(!groups.is_empty() && groups.iter().all(|group| !group.is_empty()));
+    }
+}
+
+/// Parses a tracefs format file, and prints with it the raw data that follows the first NUL.
+pub fn tracepoint(bytes: &[u8]) {
+    let end = memchr::memchr(0, bytes);
+    let (text, raw) = end.map_or((bytes, RAW), |end| (&bytes[..end], &bytes[end + 1..]));
+    let Some(tracepoint) = Tracepoint::parse("demo", text, bytes.len() % 2 == 1) else { return };
+    let section = tracing::encode_section(&Preamble::default(), &[&tracepoint]);
+    assert_eq!(tracing::decode_section(&section).len(), 1);
+    let printer = TracePrinter::new(tracepoint);
+    printer.text(raw, &Demo(None));
+    printer.values(raw).for_each(|(field, _)| field.elements(raw).for_each(drop));
+}
+
+/// Scans BTF for a function and for struct members.
+pub fn btf(bytes: &[u8]) {
+    if let Some(btf) = Btf::parse(bytes) {
+        let _ = (btf.function_id("f"), btf.offset("outer", "a"), btf.offset("outer", "b"));
+    }
+}
+
+struct Demo(Option<Tracepoint>);
+
+impl Scope for Demo {
+    fn cgroup(&self, path: &str) -> Result<Cgroup, String> {
+        let found = Cgroup { path: path.into(), id: (path == "/web").then_some(42) };
+        path.starts_with('/').then_some(found).ok_or_else(|| "no such cgroup".into())
+    }
+
+    fn tracepoint(&self) -> Option<&Tracepoint> {
+        self.0.as_ref()
+    }
+}
+
+impl Kernel for Demo {
+    fn function(&self, address: u64) -> Option<(Cow<'_, [u8]>, u64)> {
+        (address >> 63 == 1).then_some((Cow::Borrowed(b"work"), address & 0xff))
+    }
+
+    fn constant_string(&self, address: u64) -> Option<&[u8]> {
+        (address & 1 == 1).then_some(b"constant")
+    }
+}

@@ -1,0 +1,72 @@
+//! Seeded mutations of valid inputs. Recordings are mutated by the end-to-end tests.
+
+use std::{env, panic};
+
+use fastrand::Rng;
+
+use super::*;
+
+/// Runs `target` on every prefix of each input, and on splices and changed bytes.
+fn survives_mutations(target: fn(&[u8]), inputs: &[&[u8]]) {
+    let seed = env::var("RECORDER_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let mut random = Rng::with_seed(seed);
+    let check = |bytes: &[u8]| {
+        assert!(panic::catch_unwind(|| target(bytes)).is_ok(), "{}", bytes.escape_ascii());
+    };
+    for input in inputs {
+        (0..=input.len()).for_each(|len| check(&input[..len]));
+    }
+    for _ in 0..5000 {
+        let mut bytes = random.choice(inputs).unwrap().to_vec();
+        for _ in 0..random.usize(1..4) {
+            let (at, donor) = (random.usize(..bytes.len()), random.choice(inputs).unwrap());
+            if random.bool() {
+                bytes[at] = random.u8(..);
+            } else {
+                let piece = donor[random.usize(..donor.len())..].iter().take(random.usize(1..12));
+                bytes.splice(at..random.usize(at..=bytes.len().min(at + 4)), piece.copied());
+            }
+        }
+        check(&bytes);
+    }
+}
+
+#[test]
+fn mutated_filters() {
+    let inputs: [&[u8]; 3] = [
+        b"cpu in {1, 3..5} || !(period >= 0xffffffffffffffff && addr < 4k), pid != 7",
+        b"comm ~ \"w[a-z]*?\" and not stack == main or cgroup under /web",
+        b"delta < -3 && path ~ '/x*' || name == \"ab\" || site & 0x10",
+    ];
+    survives_mutations(filter, &inputs);
+}
+
+#[test]
+fn mutated_events() {
+    let inputs: [&[u8]; 3] = [
+        b"{cycles,page-faults/period=100,name='x'/u}:kpp,r1a8",
+        b"cpu_core/event=0xfff,ldlat=18446744073709551615/P,mem-loads",
+        b"mem:0x1000/8:rw,L1-dcache-load-misses",
+    ];
+    survives_mutations(events, &inputs);
+}
+
+#[test]
+fn mutated_tracepoint_formats() {
+    survives_mutations(tracepoint, &[&[FORMAT.as_bytes(), b"\0", RAW].concat()]);
+}
+
+#[test]
+fn mutated_btf() {
+    let strings = b"\0outer\0a\0b\0f\0";
+    #[rustfmt::skip]
+    let words: [u32; 24] = [
+        0x1_eb9f, 24, 0, 72, 72, strings.len() as u32,
+        11, 12 << 24, 0,
+        0, 5 << 24 | 1, 8,  9, 1, 0,
+        1, 4 << 24 | 2, 24,  7, 1, 0,  0, 2, 128,
+    ];
+    let bytes = [words.map(u32::to_le_bytes).as_flattened(), strings].concat();
+    assert_eq!(Btf::parse(&bytes).unwrap().offset("outer", "b"), Some(16));
+    survives_mutations(btf, &[&bytes]);
+}
