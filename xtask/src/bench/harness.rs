@@ -111,6 +111,13 @@ impl Bench {
         Ok(self.measure(words[0].as_ref(), &words[1..], Stdio::null())?.cpu_ms)
     }
 
+    /// recorder, with the workloads on its `PATH`.
+    pub fn recorder(&self) -> Command {
+        let mut command = Command::new(&self.recorder);
+        command.env("PATH", &self.search_path);
+        command
+    }
+
     pub fn scratch(&self) -> &Path {
         self.scratch.path()
     }

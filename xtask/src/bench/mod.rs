@@ -10,6 +10,7 @@ mod reading;
 mod record;
 mod redis;
 mod showing;
+mod soak;
 mod table;
 
 use std::env;
@@ -56,8 +57,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let cases: Vec<_> =
-        GROUPS.into_iter().flatten().filter(|case| case.name.contains(&args.filter)).collect();
+    // The soak takes ten minutes, so it runs only when named.
+    let soak = soak::CASES.iter().filter(|case| case.name == args.filter);
+    let matching = GROUPS.into_iter().flatten().filter(|case| case.name.contains(&args.filter));
+    let cases: Vec<_> = matching.chain(soak).collect();
     ensure!(!cases.is_empty(), "no case has such a name");
     let perf = match &args.perf {
         Some(perf) => path::absolute(perf)?,
