@@ -21,6 +21,8 @@ const STRING_ALIGN: usize = 64;
 pub struct Feature(pub u8);
 
 impl Feature {
+    /// It has no body. See [`super::writer`] for its use.
+    pub const RESERVED: Self = Self(0);
     pub const TRACING_DATA: Self = Self(1);
     pub const BUILD_ID: Self = Self(2);
     pub const HOSTNAME: Self = Self(3);

@@ -174,6 +174,9 @@ impl Header {
     fn read_features(&mut self, sections: &Sections, bitmap: &[u8], table_start: u64) -> bool {
         let mut complete = true;
         for (index, feature) in announced_features(bitmap, sections.big_endian).enumerate() {
+            if feature == Feature::RESERVED {
+                continue;
+            }
             let start = table_start.saturating_add((index * SECTION_BYTES) as u64);
             let range = sections
                 .read(&(start..start.saturating_add(SECTION_BYTES as u64)), u64::MAX)

@@ -1,14 +1,15 @@
 //! Writes perf.data so that the file is valid after every append.
 //!
 //! ```text
-//! header | ids | attrs | feature bodies | records ... [type 65 | feature table]
-//!                                                              ^ end of the data section
+//! header | ids | attrs | feature bodies | records ... | feature table
+//!                                                     ^ end of the data section
 //! ```
 //!
 //! Readers look for the feature table right after the data. Each append therefore ends with a
-//! record that readers skip, whose body is that table, and the header is then updated to end the
-//! data after that record's own header. Later appends leave the table in place, so a kill at any
-//! point leaves the last header true.
+//! table, and only then is the header updated. Later appends leave that table in place, so a kill
+//! at any point leaves the last header true. Once it lies within the data, it has to read as a
+//! record: its first entry is for the reserved feature 0, and holds the header of a record that
+//! readers skip. No record may reach past the data, or perf would unmap samples that it has queued.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -31,7 +32,7 @@ pub struct FileWriter {
     data_start: u64,
     len: u64,
     reservation: Reservation,
-    /// The record that holds the feature table.
+    /// An empty record, so that the data is never empty, and then the feature table.
     checkpoint: BytesMut,
 }
 
@@ -52,7 +53,12 @@ impl FileWriter {
 
         let len = front.len() as u64;
         let mut checkpoint = BytesMut::new();
-        put_record(&mut checkpoint, Kind::EVENT_TYPE, 0, |out| put_table(out, &features));
+        put_record(&mut checkpoint, Kind::EVENT_TYPE, 0, |_| {});
+        put_record(&mut checkpoint, Kind::EVENT_TYPE, 0, |out| {
+            // The size of the reserved feature.
+            out.put_u64_le(0);
+            put_table(out, &features);
+        });
         let attr_entry_bytes = (attr_size + SECTION_BYTES) as u64;
         let reservation = Reservation::new(&file);
         Ok(Self {
@@ -81,7 +87,7 @@ impl FileWriter {
         self.reservation.cover(&self.file, end);
         let written = (self.file.write_all_at(records, self.len))
             .and_then(|()| self.file.write_all_at(&self.checkpoint, end))
-            .and_then(|()| self.write_header(end + HEADER_BYTES as u64));
+            .and_then(|()| self.write_header(end + HEADER_BYTES as u64, Some(Feature::RESERVED)));
         match written {
             Ok(()) => self.len = end + self.checkpoint.len() as u64,
             // Only tidiness: readers ignore what lies past the table.
@@ -106,9 +112,11 @@ impl FileWriter {
         let len = self.len + tail.len() as u64;
         self.reservation.release(&self.file, len);
         Ok(len)
+        self.write_header(self.len, None)?;
+        Ok(self.len + tail.len() as u64)
     }
 
-    fn write_header(&self, data_end: u64) -> io::Result<()> {
+    fn write_header(&self, data_end: u64, extra: Option<Feature>) -> io::Result<()> {
         let mut header = [0; FILE_HEADER_BYTES];
         let mut out = &mut header[..];
         out.put_slice(MAGIC);
@@ -117,7 +125,7 @@ impl FileWriter {
         for section in [&self.attrs, &(self.data_start..data_end), &(0..0)] {
             put_section(&mut out, section);
         }
-        for &Feature(bit) in self.features.keys() {
+        for &Feature(bit) in self.features.keys().chain(&extra) {
             out[usize::from(bit / 8)] |= 1 << (bit % 8);
         }
         self.file.write_all_at(&header, 0)
