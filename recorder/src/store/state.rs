@@ -150,10 +150,10 @@ impl State {
                     .iter()
                     .for_each(|name| encoder.comm(&Comm { pid, tid, name, exec: false }));
             }
-            process
-                .mappings
-                .iter()
-                .for_each(|mapping| encoder.mmap(&Mmap { path: &mapping.path, ..mapping.fields }));
+            // A mapping that was inherited still has the parent's ids.
+            for Mapping { fields, path } in process.mappings.iter() {
+                encoder.mmap(&Mmap { pid, tid: Tid(pid.0), path, ..*fields });
+            }
         }
         put_record(&mut out, Kind::FINISHED_INIT, 0, |_| {});
         out
