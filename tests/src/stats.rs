@@ -22,6 +22,7 @@ pub struct EventStats {
     pub filtered_in_kernel: u64,
     pub filtered_in_userspace: u64,
     pub lost: u64,
+    pub overwritten: u64,
     pub throttled: u64,
     pub kept_period: u64,
     pub filtered_period: u64,
@@ -56,6 +57,7 @@ impl EventStats {
             filtered_in_kernel: number("filtered_in_kernel"),
             filtered_in_userspace: number("filtered_in_userspace"),
             lost: number("lost"),
+            overwritten: number("overwritten"),
             throttled: number("throttled"),
             kept_period: number("kept_period"),
             filtered_period: number("filtered_period"),
@@ -66,7 +68,8 @@ impl EventStats {
     /// For an event with a period of 1, every occurrence is accounted for exactly once.
     #[track_caller]
     pub fn assert_balanced(&self) {
-        assert_eq!(Some(self.kept + self.filtered + self.lost), self.count, "{self:?}");
+        let accounted = self.kept + self.overwritten + self.filtered + self.lost;
+        assert_eq!(Some(accounted), self.count, "{self:?}");
     }
 }
 

@@ -13,6 +13,7 @@ mod privileges;
 mod reading;
 mod refusals;
 mod report;
+mod safety;
 mod sample_fields;
 mod stacks;
 mod targets;
