@@ -1,4 +1,4 @@
-//! `cargo xtask test`: the unit tests as the user, then the end-to-end tests as root and in a VM.
+//! `cargo xtask test`: the unit tests as the user, then the end-to-end tests as root and in VMs.
 
 use std::env;
 
@@ -38,7 +38,8 @@ pub fn run(args: &Args) -> Result<()> {
     let stages = [
         ("unit tests", unit_tests(args, &suite)),
         ("end-to-end tests", end_to_end_tests(args, &suite)),
-        ("tests on Linux 6.1", vm_tests(args, &suite)),
+        ("tests on Linux 6.1", vm_tests(args, &suite, Series::V6_1)),
+        ("tests on Linux 6.12", vm_tests(args, &suite, Series::V6_12)),
     ];
     for (stage, result) in &stages {
         if let Err(error) = result {
@@ -71,13 +72,13 @@ fn end_to_end_tests(args: &Args, suite: &Suite) -> Result<()> {
         .run()
 }
 
-fn vm_tests(args: &Args, suite: &Suite) -> Result<()> {
+fn vm_tests(args: &Args, suite: &Suite, series: Series) -> Result<()> {
     let mut selection = vm::default_tests(suite)?;
     selection.retain(|test| test.contains(args.filter.as_deref().unwrap_or_default()));
     if selection.is_empty() {
         return Ok(());
     }
-    match optional("the tests on Linux 6.1", Machine::provision(Series::V6_1))? {
+    match optional("the tests in a VM", Machine::provision(series))? {
         Some(machine) => machine.test(suite, &selection),
         None => Ok(()),
     }

@@ -16,25 +16,39 @@ use crate::suite::Suite;
 use image::Image;
 
 /// Emulation is slow, so by default only the tests that depend most on the kernel run.
-const DEFAULT_SELECTION: [&str; 9] = [
+const DEFAULT_SELECTION: &[&str] = &[
     "accounting::exactly_the_wanted_faults_are_kept",
     "accounting::overflow_",
     "filters::a_filter_of_256_tests",
     "filters::each_term_",
     "names::exactness::a_filter_of_256_names",
     "names::exactness::each_kind_of_name",
+    "names::tracepoints::text_fields_",
+    "privileges::a_filter_needs_both",
+    "safety::control::only_what_happens",
+    "safety::deaths::no_ebpf_program",
+    "safety::doctor::it_tells_root",
+    "safety::flight::samples_that_the_filter",
+    "safety::machine::",
+    "safety::parts::only_the_latest",
+    "safety::privilege::the_workload_gets_no",
     "stacks::aggregated::each_stack_",
     "stacks::relayed::they_equal_",
+    "targets::a_cgroup_is_recorded",
+    "targets::a_process_is_recorded",
     "targets::the_kernel_",
 ];
+
+/// Tells the tests that they may change the kernel's settings and take CPUs offline.
+const DISPOSABLE: &str = "RECORDER_DISPOSABLE_VM=1";
 
 const TIME_LIMIT: &str = "30m";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Which of Debian's kernels to boot
-    #[arg(long, default_value = "6.1")]
-    kernel: Series,
+    #[arg(long, value_delimiter = ',', default_value = "6.1,6.12")]
+    kernel: Vec<Series>,
     /// Run the tests whose names contain this ('' for all), in place of the default selection
     filter: Option<String>,
 }
@@ -54,11 +68,14 @@ pub fn run(args: &Args) -> Result<()> {
         None => default_tests(&suite)?,
     };
     ensure!(!tests.is_empty(), "no test has such a name");
-    Machine::provision(args.kernel)?.test(&suite, &tests)
+    let outcomes: Vec<_> = (args.kernel.iter())
+        .map(|&series| Machine::provision(series)?.test(&suite, &tests))
+        .collect();
+    outcomes.into_iter().collect()
 }
 
 pub fn default_tests(suite: &Suite) -> Result<Vec<String>> {
-    let tests = matching_tests(suite, &DEFAULT_SELECTION)?;
+    let tests = matching_tests(suite, DEFAULT_SELECTION)?;
     for prefix in DEFAULT_SELECTION {
         ensure!(tests.iter().any(|test| test.starts_with(prefix)), "no test is named {prefix}");
     }
@@ -84,6 +101,7 @@ impl Machine {
 
     pub fn test(&self, suite: &Suite, tests: &[String]) -> Result<()> {
         let mut command = suite.environment.clone();
+        command.push(DISPOSABLE.into());
         command.push(suite.executable.display().to_string());
         command.extend(["--exact", "--test-threads=1", "--color=never"].map(str::to_owned));
         command.extend_from_slice(tests);
@@ -102,7 +120,8 @@ impl Machine {
             .args(["-serial", "stdio", "-serial", "file:status"])
             .arg("-virtfs")
             .arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
-            .args(["-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off"])
+            // On a busy host, the check of the timer at boot would fail and panic.
+            .args(["-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off no_timer_check"])
             .arg("-kernel")
             .arg(self.image.kernel())
             .arg("-initrd")
