@@ -324,7 +324,7 @@ impl Machine {
         let (start, end) = (map.start, map.start.saturating_add(map.len));
         if let Some(anchor) = map.path.strip_prefix(&KERNEL_NAME[..KERNEL_NAME.len() - 1]) {
             let build_id = self.build_id(header, map, KERNEL_NAME);
-            self.symbols.kernel.build_id = build_id;
+            (self.symbols.kernel.build_id, self.symbols.kernel.text_len) = (build_id, map.len);
             self.symbols.kernel.anchor =
                 Some((anchor.get(1..).unwrap_or_default().into(), map.file_offset));
             let dso = self.symbols.register(

@@ -20,6 +20,7 @@ pub struct Kernel {
     pub release: String,
     /// A symbol and its recorded address, which show where the kernel was loaded.
     pub anchor: Option<(Vec<u8>, u64)>,
+    pub text_len: u64,
     loading: Cell<Option<JoinHandle<Kallsyms>>>,
     kallsyms: OnceCell<Kallsyms>,
 }
@@ -28,9 +29,9 @@ impl Kernel {
     pub fn is_running(&self) -> bool {
         match self.build_id {
             Some(id) => running_kernel::build_id() == Some(id),
-            // A file that was never finished has neither, so only the address can tell.
+            // A file that was never finished has neither, so its text must match in place and size.
             None if self.release.is_empty() => {
-                self.anchor.as_ref().is_some_and(|(name, address)| {
+                self.text_len == running_kernel::text_len() && self.anchor.as_ref().is_some_and(|(name, address)| {
                     running_kernel::text_anchor()
                         .is_some_and(|own| (own.0.as_bytes(), own.1) == (name, *address))
                 })
