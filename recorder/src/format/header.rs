@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::OpenError;
-use super::attr::{Attr, pmu};
+use super::attr::Attr;
 use super::cursor::{Cursor, until_nul};
 use super::event_name::UNKNOWN_TRACEPOINT;
 use super::events::{Event, Events, MAX_EVENTS, MAX_IDS};

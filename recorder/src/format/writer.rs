@@ -108,12 +108,10 @@ impl FileWriter {
         put_table(&mut tail, &self.features);
         tail.extend(body);
         self.file.write_all_at(&tail, self.len)?;
-        self.write_header(self.len)?;
+        self.write_header(self.len, None)?;
         let len = self.len + tail.len() as u64;
         self.reservation.release(&self.file, len);
         Ok(len)
-        self.write_header(self.len, None)?;
-        Ok(self.len + tail.len() as u64)
     }
 
     fn write_header(&self, data_end: u64, extra: Option<Feature>) -> io::Result<()> {
