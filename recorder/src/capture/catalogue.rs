@@ -44,7 +44,7 @@ pub fn list_events() -> Vec<Listed> {
             listed.extend(tracefs.names(|_| true).iter().map(|(system, name)| Listed {
                 name: format!("{system}:{name}"),
                 kind: "tracepoint",
-            }))
+            }));
         }
         Err(error) => log::info!("{error}"),
     }

@@ -170,11 +170,11 @@ impl Recording<'_> {
                     info!("events {verb}d");
                 }
                 (verb @ ("enable" | "disable"), Some(name)) => {
-                    self.session.set_event(name, verb == "enable")?
+                    self.session.set_event(name, verb == "enable")?;
                 }
                 ("snapshot", None) => self.cut()?,
                 ("evlist", _) => {
-                    self.session.event_names().for_each(|name| messages::say(&format!("{name}\n")))
+                    self.session.event_names().for_each(|name| messages::say(&format!("{name}\n")));
                 }
                 ("ping", None) => {}
                 ("stop", None) => return Ok(false),

@@ -73,7 +73,7 @@ fn switch(text: &str) -> Result<Switch, String> {
     for word in text.split(',').map(str::trim).filter(|word| *word != "signal") {
         match word.chars().last() {
             Some('s' | 'm' | 'h' | 'd') => {
-                switch.interval = Some(values::duration(word)?.max(SHORTEST))
+                switch.interval = Some(values::duration(word)?.max(SHORTEST));
             }
             Some('B' | 'K' | 'k' | 'M' | 'G' | 'T') => switch.bytes = Some(size(word)?),
             _ => {

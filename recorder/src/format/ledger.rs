@@ -128,7 +128,7 @@ impl Ledger {
                 put_increment(out, index, counter, amount);
             }
             tally.count.into_iter().for_each(|amount| {
-                Note::Add { event: index, counter: Counter::COUNT, amount }.put(out)
+                Note::Add { event: index, counter: Counter::COUNT, amount }.put(out);
             });
         }
         put_increment(out, 0, Counter::SIDE_BAND_LOST, self.side_band_lost);

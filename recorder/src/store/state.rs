@@ -52,17 +52,17 @@ impl State {
     pub fn observe(&mut self, record: Record) {
         match SideBand::parse(record) {
             Some(SideBand::Mmap(map)) if map.mode == Mode::Kernel => {
-                self.lasting.extend(record.bytes())
+                self.lasting.extend(record.bytes());
             }
             Some(SideBand::Mmap(map)) => self.map(&map),
             Some(SideBand::Comm(comm)) => self.rename(&comm),
             Some(SideBand::Fork(task)) => self.fork(&task),
             Some(SideBand::Exit(task)) => self.exit(&task),
             Some(SideBand::KernelSymbol(symbol)) if symbol.removed => {
-                drop(self.generated_code.remove(&symbol.start))
+                drop(self.generated_code.remove(&symbol.start));
             }
             Some(SideBand::KernelSymbol(symbol)) => {
-                drop(self.generated_code.insert(symbol.start, record.bytes().into()))
+                drop(self.generated_code.insert(symbol.start, record.bytes().into()));
             }
             Some(SideBand::Cgroup { id, path }) => {
                 self.cgroups.insert(id, path.into());
@@ -75,7 +75,7 @@ impl State {
                 Some(Note::Begin { .. } | Note::Filter { .. })
             ) =>
             {
-                self.lasting.extend(record.bytes())
+                self.lasting.extend(record.bytes());
             }
             None => {}
         }

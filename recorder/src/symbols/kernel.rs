@@ -31,10 +31,11 @@ impl Kernel {
             Some(id) => running_kernel::build_id() == Some(id),
             // A file that was never finished has neither, so its text must match in place and size.
             None if self.release.is_empty() => {
-                self.text_len == running_kernel::text_len() && self.anchor.as_ref().is_some_and(|(name, address)| {
-                    running_kernel::text_anchor()
-                        .is_some_and(|own| (own.0.as_bytes(), own.1) == (name, *address))
-                })
+                self.text_len == running_kernel::text_len()
+                    && self.anchor.as_ref().is_some_and(|(name, address)| {
+                        running_kernel::text_anchor()
+                            .is_some_and(|own| (own.0.as_bytes(), own.1) == (name, *address))
+                    })
             }
             None => self.release.as_bytes() == rustix::system::uname().release().to_bytes(),
         }

@@ -24,7 +24,7 @@ pub fn changes(profiles: [&Profile; 2]) -> Vec<Change> {
     for (side, profile) in profiles.into_iter().enumerate() {
         let (symbols, mut by_leaf) = (&profile.machine.symbols, BTreeMap::<_, f64>::new());
         profile.buckets().for_each(|bucket| {
-            *by_leaf.entry(bucket.leaf).or_default() += bucket.weight.period as f64
+            *by_leaf.entry(bucket.leaf).or_default() += bucket.weight.period as f64;
         });
         let whole = by_leaf.values().sum::<f64>().max(1.0);
         for (leaf, period) in by_leaf {

@@ -168,7 +168,7 @@ fn assembly(calls: &Calls, graph: &CallGraph, symbol: SymbolId) -> Vec<Line> {
     let walked = hits.walk(symbols, false, |row| {
         match row {
             Row::Folded { bytes, .. } => {
-                lines.push(Line::heading(format!("... {bytes} bytes without samples")))
+                lines.push(Line::heading(format!("... {bytes} bytes without samples")));
             }
             Row::Instruction { offset, text, line, weights, .. } => {
                 if let Some(line) = line.filter(|line| last_source.as_ref() != Some(line)) {

@@ -132,7 +132,7 @@ impl Browser {
                 Err(error) => self.notice = format!("{error:#}"),
             },
             (Prompt::Filter(text), code) => {
-                self.prompt = Prompt::Filter(edited(text, code, with_control))
+                self.prompt = Prompt::Filter(edited(text, code, with_control));
             }
             (Prompt::Search, code) => {
                 self.here.search =
@@ -158,10 +158,10 @@ impl Browser {
             (KeyCode::Home | KeyCode::Char('g'), _) => self.select(0),
             (KeyCode::End | KeyCode::Char('G'), _) => self.select(usize::MAX),
             (KeyCode::Enter | KeyCode::Right, Some(frame)) if page != Page::Calls(frame) => {
-                self.open(Page::Calls(frame), source)
+                self.open(Page::Calls(frame), source);
             }
             (KeyCode::Enter | KeyCode::Right | KeyCode::Char('a'), Some(frame)) => {
-                self.open(Page::Assembly(frame), source)
+                self.open(Page::Assembly(frame), source);
             }
             (KeyCode::Esc | KeyCode::Left | KeyCode::Backspace, _) => self.go_back(source),
             (KeyCode::Tab | KeyCode::Char('e'), _) => self.next_event(source),

@@ -129,7 +129,7 @@ impl<'a, V> OneEvent<'a, V> {
                 others.join(", ")
             ),
             (true, false) if self.name.is_none() => {
-                log::info!("showing {}; --event chooses {}", event.name, others.join(" or "))
+                log::info!("showing {}; --event chooses {}", event.name, others.join(" or "));
             }
             _ => {}
         }
