@@ -21,6 +21,32 @@ pub struct CallGraph {
     /// By caller and callee.
     pub calls: Histogram<(FrameId, FrameId)>,
     pub instructions: Histogram<Place>,
+    stacks_seen: u64,
+    /// For each cell of `total` and of `calls`, the latest stack that counted for it.
+    last_total: Vec<u64>,
+    last_call: Vec<u64>,
+}
+
+impl CallGraph {
+    /// Takes the leaf first.
+    fn add_stack(&mut self, stack: &[FrameId], weight: Weight) {
+        self.stacks_seen += 1;
+        let is_first = |last: &mut Vec<u64>, cell: u32| {
+            std::mem::replace(entry(last, cell as usize), self.stacks_seen) != self.stacks_seen
+        };
+        for &function in stack {
+            let cell = self.total.cell(function);
+            if is_first(&mut self.last_total, cell) {
+                self.total.add_to(cell, weight);
+            }
+        }
+        for &[callee, caller] in stack.array_windows() {
+            let cell = self.calls.cell((caller, callee));
+            if is_first(&mut self.last_call, cell) {
+                self.calls.add_to(cell, weight);
+            }
+        }
+    }
 }
 
 pub struct Calls {
@@ -64,20 +90,7 @@ impl Visitor for Calls {
         graph.whole += weight;
         graph.own.add(stack[0], weight);
         graph.instructions.add(thread.locate(sample.mode(), sample.ip), weight);
-        for (depth, &function) in stack.iter().enumerate() {
-            let recurs = stack[..depth].contains(&function);
-            if !recurs {
-                graph.total.add(function, weight);
-            }
-            if depth > 0
-                && !(recurs
-                    && stack[..depth]
-                        .windows(2)
-                        .any(|earlier| *earlier == stack[depth - 1..=depth]))
-            {
-                graph.calls.add((function, stack[depth - 1]), weight);
-            }
-        }
+        graph.add_stack(stack, weight);
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 use recorder_tests::faults::{Gated, KEEP_WANTED};
 use recorder_tests::sandbox;
 
+use super::super::builder::{LEAF, MAIN, NAMES, Recording, Sample, WORK};
 use super::super::has_tools;
 use super::tmux::Terminal;
 use super::{hostile, record_faults};
@@ -44,6 +45,20 @@ fn report_leads_from_functions_to_callers_to_instructions_and_back() {
         .press("x s")
         .shows(&["with their callees", "Function 0.00% 100.00%"], &["Edit the filter"]);
     terminal.press("q").ends_restored();
+}
+
+#[test]
+fn a_recursive_function_counts_once_in_a_stack() {
+    let sandbox = sandbox_with_tmux!();
+    let mut recording = Recording::default().with_names(&sandbox);
+    recording.sample(Sample { period: 3, ..Sample::at(1, &[LEAF, WORK, LEAF, WORK, MAIN]) });
+    recording.sample(Sample::at(2, &[MAIN]));
+    recording.save(&sandbox);
+    let terminal = Terminal::run(&sandbox, &format!("recorder report {NAMES}"));
+    terminal.shows(&["Function 75.00% 75.00%", "25.00% 100.00%", "0.00% 75.00%"], &[]);
+    terminal
+        .press("Enter")
+        .shows(&["of leaf", "Called by 75.00% 100.00%", "Calls 75.00% 100.00%"], &[]);
 }
 
 #[test]
