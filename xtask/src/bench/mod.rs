@@ -32,8 +32,8 @@ const GROUPS: [&[Case]; 7] = [
     reading::CASES,
     showing::CASES,
 ];
-const WORKLOADS: [&str; 6] =
-    ["stopwatch", "frames", "frequent_faults", "faults", "stacks", "huge_function"];
+const WORKLOADS: [&str; 7] =
+    ["spin", "stopwatch", "frames", "frequent_faults", "faults", "stacks", "huge_function"];
 
 struct Case {
     name: &'static str,

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -19,7 +19,8 @@ pub const CASES: &[Case] = &[
     Case { name: "show/flamegraph", measure: flame_graph },
     Case { name: "show/firefox", measure: |bench| firefox(bench, "profile.json") },
     Case { name: "show/firefox-gzip", measure: |bench| firefox(bench, "profile.json.gz") },
-    Case { name: "show/top", measure: top },
+    Case { name: "show/top", measure: |bench| top(bench, ["spin", "1000000"]) },
+    Case { name: "show/top-varied", measure: |bench| top(bench, ["stacks", "1000000000"]) },
 ];
 
 const TOP_WARM_UP: Duration = Duration::from_secs(3);
@@ -63,7 +64,7 @@ fn race(
 
 /// The CPU time of `top` itself, as it watches one busy thread. What the kernel spends on taking
 /// the samples is charged to that thread.
-fn top(bench: &Bench) -> Result<Row> {
+fn top(bench: &Bench, workload: [&str; 2]) -> Result<Row> {
     let program = packages::program("tmux", "tmux")?;
     let tmux = || {
         let mut tmux = Command::new(&program);
@@ -77,34 +78,39 @@ fn top(bench: &Bench) -> Result<Row> {
         start.args(["new-session", "-d", "-x120", "-y50", "-P", "-F#{pane_pid}"]);
         start
     };
-    let workload = start().args(["stacks", "1000000000"]).read()?;
+    let watched = start().args(workload).read()?;
     let watch = || -> Result<_> {
         let top = start()
             .args(["-s", "top"])
             .arg(bench.program(Tool::Recorder))
-            .args(["top", "-F", "4000", "-p", &workload])
+            .args(["top", "-F", "4000", "-p", &watched])
             .read()?;
         sleep(TOP_WARM_UP);
         let shares = (0..bench.runs.min(MAX_RUNS))
-            .map(|_| percent_of_a_core(&top))
+            .map(|_| percent_of_a_core(&top, &watched))
             .collect::<Result<_>>()?;
         let screen = tmux().args(["capture-pane", "-p", "-t", "top:"]).read()?;
-        ensure!(screen.contains("step_"), "top does not show the workload:\n{screen}");
+        ensure!(
+            screen.contains(workload[0]) || screen.contains("[k]"),
+            "top does not show the workload:\n{screen}"
+        );
         Ok(Spread::of(shares))
     };
-    let watched = watch();
+    let shares = watch();
     tmux().arg("kill-server").run()?;
-    Ok(Row { unit: "%", target: Target::Within(1.0), recorder: watched?, perf: None })
+    Ok(Row { unit: "%", target: Target::Within(1.0), recorder: shares?, perf: None })
 }
 
-fn percent_of_a_core(pid: &str) -> Result<f64> {
-    let nanoseconds = || -> Result<f64> {
-        let threads = fs::read_dir(format!("/proc/{pid}/task")).context("top has ended")?;
-        let run_time =
-            |stats: String| Ok(stats.split(' ').next().unwrap_or_default().parse::<f64>()?);
-        threads.map(|thread| run_time(fs::read_to_string(thread?.path().join("schedstat"))?)).sum()
-    };
-    let (start, before) = (Instant::now(), nanoseconds()?);
+/// Relative to the watched thread's CPU time, since on a crowded machine it yields fewer samples.
+fn percent_of_a_core(top: &str, watched: &str) -> Result<f64> {
+    let before = [cpu_time(top)?, cpu_time(watched)?];
     sleep(TOP_WINDOW);
-    Ok(100.0 * (nanoseconds()? - before) / start.elapsed().as_nanos() as f64)
+    Ok(100.0 * (cpu_time(top)? - before[0]) / (cpu_time(watched)? - before[1]))
+}
+
+fn cpu_time(pid: &str) -> Result<f64> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).context("a process ended early")?;
+    let run_time =
+        |stats: String| Ok(stats.split(' ').next().unwrap_or_default().parse::<f64>()?);
+    threads.map(|thread| run_time(fs::read_to_string(thread?.path().join("schedstat"))?)).sum()
 }
