@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
+use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use state::Browser;
@@ -66,6 +67,7 @@ fn interact(
 ) -> Result<()> {
     let (mut browser, colour, mut is_stale) =
         (Browser::new(source), messages::allows_colour(), true);
+    let mut had_event = false;
     while !is_over.load(Ordering::Relaxed) {
         if let Some(message) = messages::take_held() {
             (browser.notice, is_stale) = (message, true);
@@ -73,7 +75,14 @@ fn interact(
         if std::mem::take(&mut is_stale) {
             terminal.draw(|frame| draw::draw(frame, &mut browser, source, colour))?;
         }
-        if event::poll(POLL_INTERVAL)? {
+        // One read can bring several events, so after an event there is no waiting.
+        let Some(has_input) =
+            wait_for_input(if had_event { Duration::ZERO } else { POLL_INTERVAL })?
+        else {
+            break;
+        };
+        had_event = event::poll(if has_input { POLL_INTERVAL } else { Duration::ZERO })?;
+        if had_event {
             is_stale = true;
             if let Event::Key(key) = event::read()?
                 && !browser.press(key, source)
@@ -87,4 +96,12 @@ fn interact(
         }
     }
     Ok(())
+}
+
+/// Whether there is input, or `None` if the terminal has hung up: crossterm would read it forever.
+fn wait_for_input(limit: Duration) -> Result<Option<bool>> {
+    let mut terminal = [PollFd::from_borrowed_fd(rustix::stdio::stdin(), PollFlags::IN)];
+    let limit = limit.try_into()?;
+    let ready = rustix::io::retry_on_intr(|| poll(&mut terminal, Some(&limit)))?;
+    Ok((!terminal[0].revents().contains(PollFlags::HUP)).then_some(ready > 0))
 }

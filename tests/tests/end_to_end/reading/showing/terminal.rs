@@ -79,6 +79,16 @@ fn report_searches_filters_and_switches_events() {
 }
 
 #[test]
+fn report_ends_when_its_terminal_hangs_up() {
+    let sandbox = sandbox_with_tmux!();
+    record_faults(&sandbox);
+    // The limit ends a browser that spins instead, once the test has given up.
+    let terminal = Terminal::run(&sandbox, "prlimit --cpu=150 recorder report");
+    terminal.shows(&[OTHER], &[]);
+    terminal.hang_up();
+}
+
+#[test]
 fn report_prints_text_when_asked_or_piped() {
     let sandbox = sandbox_with_tmux!();
     record_faults(&sandbox);

@@ -64,6 +64,16 @@ impl<'a> Terminal<'a> {
         self
     }
 
+    /// Closes the terminal under the command, which has to end.
+    #[track_caller]
+    pub fn hang_up(self) {
+        let status = format!("/proc/{}/status", read(self.sandbox, "pid").trim());
+        self.tmux("kill-session");
+        wait_until("the command ends", || {
+            fs::read_to_string(&status).map_or(true, |status| status.contains("State:\tZ"))
+        });
+    }
+
     /// Waits for the command to succeed, and checks that it left the terminal as it found it.
     #[track_caller]
     pub fn ends_restored(&self) {
