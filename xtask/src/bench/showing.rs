@@ -69,7 +69,7 @@ fn top(bench: &Bench, workload: [&str; 2]) -> Result<Row> {
     let tmux = || {
         let mut tmux = Command::new(&program);
         tmux.args(["-f", "/dev/null", "-S"])
-            .arg(bench.scratch().join("tmux"))
+            .arg(bench.scratch().join(format!("tmux-{}", workload[0])))
             .env("PATH", &bench.search_path);
         tmux
     };
