@@ -41,7 +41,8 @@ pub fn run(args: record::Args, matches: &ArgMatches) -> Result<Ending> {
     };
     // A place that cannot be written is refused before the command runs.
     Output::prepare_plain(&picture)?;
-    let ending = capture::record(&options, record::announce)?;
+    // The export gives the warnings.
+    let ending = capture::record(&options, record::print_ledger)?;
     let input = InputArgs { input: Some(options.output), force: true };
     export::run(&export::Args { output: Some(picture), input, ..export::Args::default() })
         .map(|()| ending)

@@ -230,8 +230,15 @@ pub fn explain(options: &Options) -> Result<Ending> {
     Ok(Ending::Exited(0))
 }
 
-/// Prints the ledger of a file that was just written.
-pub fn announce(Written { path, header, ledger, bytes }: &Written) {
+/// Prints the ledger of a file that was just written, and warns of what it lacks.
+pub fn announce(written: &Written) {
+    print_ledger(written);
+    views::ledger::warnings(&written.header, &written.ledger)
+        .iter()
+        .for_each(|warning| warn!("{warning}"));
+}
+
+pub fn print_ledger(Written { path, header, ledger, bytes }: &Written) {
     info!("wrote {} ({})", path.display(), byte_size(*bytes));
     if log_enabled!(Level::Info) {
         messages::say(
@@ -241,5 +248,4 @@ pub fn announce(Written { path, header, ledger, bytes }: &Written) {
                 .collect::<String>(),
         );
     }
-    views::ledger::warnings(header, ledger).iter().for_each(|warning| warn!("{warning}"));
 }
