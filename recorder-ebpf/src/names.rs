@@ -52,11 +52,10 @@ fn facts_at(mappings: List, address: u64) -> Option<Facts> {
 /// Everything but the stack, which is dear and often not needed.
 #[inline(always)]
 pub fn learn(context: Context, settings: &Settings, values: &mut Values) {
-    if !settings.comm_facts.is_empty() {
-        if let Some(facts) = Names.class_of_comm(fetch::comm()).and_then(|class| Names.facts(class))
-        {
-            values.learn(settings.comm_facts, facts);
-        }
+    if !settings.comm_facts.is_empty()
+        && let Some(facts) = Names.class_of_comm(fetch::comm()).and_then(|class| Names.facts(class))
+    {
+        values.learn(settings.comm_facts, facts);
     }
     if !settings.code_facts.is_empty()
         && let Some(facts) = facts_at(mappings(settings, context.in_user_space()), context.ip())
