@@ -14,12 +14,12 @@ use recorder_common::field::Values;
 use rustix::fs::{MemfdFlags, memfd_create};
 use tempfile::TempDir;
 
-use crate::capture::ebpf::btf::Btf;
-use crate::capture::events::{self, Pmus};
 use crate::cli::{Command, dispatch};
 use crate::filter::predicate::Predicate;
 use crate::filter::{Cgroup, Filter, Scope};
 use crate::format::tracing::{self, Kernel, Preamble, TracePrinter, Tracepoint};
+use crate::host::btf::Btf;
+use crate::plan::events::{self, Pmus};
 
 /// A small machine: its kallsyms, and the sysfs of two types of core. It has no binaries.
 static MACHINE: LazyLock<TempDir> = LazyLock::new(|| {

@@ -8,19 +8,23 @@
 )))]
 compile_error!("recorder runs on Linux, on x86-64 and little-endian aarch64");
 
-mod capture;
+mod bpf;
 mod cli;
 mod filter;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod glob;
+mod host;
 mod mapped;
 mod messages;
+mod output;
+mod perf;
+mod plan;
 mod profile;
 mod quantity;
+mod record;
 mod registers;
-mod store;
 mod symbols;
 mod text;
 mod views;

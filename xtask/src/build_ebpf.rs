@@ -15,7 +15,7 @@ const LINKER_VERSION: &str = "0.13.0";
 const LINKER_FEATURE: &str = "llvm-22";
 
 const TARGET: &str = "bpfel-unknown-none";
-const OBJECT: &str = "recorder/src/capture/ebpf/recorder.bpf.o";
+const OBJECT: &str = "recorder/src/bpf/recorder.bpf.o";
 
 #[derive(clap::Args)]
 pub struct Args {

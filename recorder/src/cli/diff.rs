@@ -61,7 +61,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut out = stdout()?;
     if args.json {
         writeln!(out, "{}", diff::json(&changes, chosen))?;
-    } else if !args.output.as_deref().is_some_and(crate::store::is_stdout) {
+    } else if !args.output.as_deref().is_some_and(crate::output::is_stdout) {
         diff::write_text(
             &mut out,
             &changes,

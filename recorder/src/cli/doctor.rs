@@ -5,12 +5,12 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 
 use super::input::stdout;
-use crate::capture::{self, Finding};
+use crate::record::{self, Finding};
 
 pub fn run() -> Result<()> {
     // What the trial recordings have to say is beside the point.
     log::set_max_level(log::LevelFilter::Off);
-    let (findings, mut out) = (capture::examine(), stdout()?);
+    let (findings, mut out) = (record::examine(), stdout()?);
     for Finding { ability, outcome } in &findings {
         writeln!(out, "{}  {ability}", if outcome.is_ok() { "ok" } else { "no" })?;
         if let Err(error) = outcome {

@@ -8,9 +8,9 @@ use log::{info, warn};
 
 use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, stdout};
 use crate::format::{Header, Visitor};
+use crate::output::{Output, is_stdout};
 use crate::profile::collect::{Breakdown, Profile};
 use crate::profile::frames::{Detail, Inlines};
-use crate::store::{Output, is_stdout};
 use crate::views::export::{self, Chosen, Format, OneEvent, Timeline, flame};
 use crate::views::ledger;
 

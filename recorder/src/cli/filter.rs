@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::input::{InputArgs, SymbolArgs};
 use super::record::announce;
+use crate::output::Rewriter;
 use crate::profile::sieve::Sieve;
-use crate::store::Rewriter;
 
 pub const EXAMPLES: &str = "\
 Example:

@@ -5,9 +5,9 @@ use clap::ArgMatches;
 
 use super::input::InputArgs;
 use super::{export, record};
-use crate::capture::{self, Ending};
 use crate::format::attr::SampleType;
-use crate::store::{Output, is_stdout};
+use crate::output::{Output, is_stdout};
+use crate::record::Ending;
 use crate::views::export::Format;
 
 pub const EXAMPLES: &str = "\
@@ -42,7 +42,7 @@ pub fn run(args: record::Args, matches: &ArgMatches) -> Result<Ending> {
     // A place that cannot be written is refused before the command runs.
     Output::prepare_plain(&picture)?;
     // The export gives the warnings.
-    let ending = capture::record(&options, record::print_ledger)?;
+    let ending = crate::record::record(&options, record::print_ledger)?;
     let input = InputArgs { input: Some(options.output), force: true };
     export::run(&export::Args { output: Some(picture), input, ..export::Args::default() })
         .map(|()| ending)

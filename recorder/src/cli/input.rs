@@ -12,9 +12,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use log::warn;
 
 use crate::format::{Header, Reader, Summary, Visitor};
+use crate::output::is_trusted;
 use crate::profile::frames::Inlines;
 use crate::profile::sieve::Sieve;
-use crate::store::is_trusted;
 use crate::symbols::Sources;
 use crate::symbols::image::open_regular;
 use crate::views::select::{Selected, TimeRanges};

@@ -6,9 +6,9 @@ use anyhow::{Result, anyhow, ensure};
 use serde_json::{Value, json};
 
 use super::input::stdout;
-use crate::capture::{self, Listed};
 use crate::filter::describe_terms;
 use crate::glob::Glob;
+use crate::perf::{self, Listed};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -35,7 +35,7 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let glob = Glob::new(&format!("*{pattern}*")).map_err(|why| anyhow!(why))?;
     let events =
-        capture::list_events().into_iter().map(|Listed { name, kind }| (name, kind, String::new()));
+        perf::list_events().into_iter().map(|Listed { name, kind }| (name, kind, String::new()));
     let mut rows: Vec<_> =
         events.chain(describe_terms().map(|(name, values)| (name, "term", values))).collect();
     let is_kind = ["software", "hardware", "cache", "pmu", "breakpoint", "tracepoint", "term"]

@@ -24,8 +24,9 @@ use std::process::ExitCode;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use rustix::process::Signal;
 
-use crate::capture::{Ending, sys};
+use crate::host::sys;
 use crate::messages;
+use crate::record::Ending;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -12,10 +12,13 @@ use log::{Level, info, log_enabled, warn};
 use super::selection::{EventArgs, TargetArgs};
 use super::storage::StorageArgs;
 use super::values::{self, Delay};
-use crate::capture::options::{Clock, Options, RingPages, Sampling, Schedule};
-use crate::capture::{self, Ending};
 use crate::format::attr::SampleType;
-use crate::store::Written;
+use crate::host::clock::Clock;
+use crate::output::Written;
+use crate::perf::event::can_sample;
+use crate::plan::Plan;
+use crate::plan::options::{Options, RingPages, Sampling, Schedule};
+use crate::record::{self, Ending};
 use crate::text::{byte_size, printable};
 use crate::{messages, views};
 
@@ -219,12 +222,13 @@ impl Args {
 
 pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
     let options = args.into_options(matches)?;
-    if options.is_dry_run { explain(&options) } else { capture::record(&options, announce) }
+    if options.is_dry_run { explain(&options) } else { record::record(&options, announce) }
 }
 
 pub fn explain(options: &Options) -> Result<Ending> {
     let mut out = std::io::stdout();
-    capture::explain(options)?
+    Plan::new(options, can_sample)?
+        .explain()
         .iter()
         .try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
     Ok(Ending::Exited(0))

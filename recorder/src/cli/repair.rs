@@ -6,9 +6,9 @@ use anyhow::Result;
 
 use super::input::InputArgs;
 use super::record::announce;
-use crate::capture;
+use crate::output::Rewriter;
+use crate::plan::events::restore_tracing_data;
 use crate::profile::sieve::Sieve;
-use crate::store::Rewriter;
 use crate::symbols::Sources;
 
 pub const EXAMPLES: &str = "\
@@ -28,7 +28,7 @@ pub fn run(args: &Args) -> Result<()> {
     let input = args.input.open()?;
     let mut rewriter =
         Rewriter::new(&args.output, Sieve::for_recording(Sources::default(), &[])?, &[])?;
-    rewriter.complete_header = capture::restore_tracing_data;
+    rewriter.complete_header = restore_tracing_data;
     let (header, _) = input.read(&mut rewriter, true)?;
     announce(&rewriter.finish(&header)?);
     Ok(())

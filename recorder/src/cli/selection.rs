@@ -4,9 +4,9 @@ use anyhow::{Result, bail, ensure};
 use clap::{ArgMatches, value_parser};
 
 use super::values;
-use crate::capture::cpus::CpuList;
-use crate::capture::options::{EventChoice, Rate, Target, Tasks};
 use crate::format::{Pid, Tid};
+use crate::host::cpus::CpuList;
+use crate::plan::options::{EventChoice, Rate, Target, Tasks};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Events")]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::values;
-use crate::capture::options::{ControlChannel, Endpoint, Overwrite, Retention, Switch};
+use crate::plan::options::{ControlChannel, Endpoint, Overwrite, Retention, Switch};
 use crate::quantity::{self, Unit};
 
 #[derive(clap::Args)]

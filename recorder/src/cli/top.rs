@@ -8,12 +8,12 @@ use clap::ArgMatches;
 
 use super::selection::{EventArgs, TargetArgs};
 use super::values;
-use crate::capture::Live;
-use crate::capture::options::{Options, Sampling, Tasks};
 use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::ledger::Ledger;
+use crate::plan::options::{Options, Sampling, Tasks};
 use crate::profile::calls::Calls;
+use crate::record::Live;
 use crate::symbols::Sources;
 use crate::views::browser::{Source, browse};
 

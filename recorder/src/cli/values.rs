@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use rustix::param::page_size;
 
-use crate::capture::options::{Clock, Rate};
+use crate::host::clock::Clock;
+use crate::plan::options::Rate;
 use crate::quantity::{self, Unit};
 use crate::registers;
 use crate::views::report::{GraphOptions, Layout, Order, Value};
@@ -61,7 +62,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.ok_or("give a time above 0, such as 10, 0.5, 250ms, 5m or 1h".into())
 }
 
-/// See [`crate::capture::options::Schedule`].
+/// See [`crate::plan::options::Schedule`].
 #[derive(Clone, Debug, Default)]
 pub struct Delay {
     pub toggles: Vec<Duration>,
@@ -135,7 +136,7 @@ pub fn registers(text: &str) -> Result<u64, String> {
 }
 
 pub fn user(text: &str) -> Result<u32, String> {
-    let id = crate::capture::sys::user_id(text).or_else(|| text.parse().ok());
+    let id = crate::host::sys::user_id(text).or_else(|| text.parse().ok());
     id.ok_or("there is no such user; give a name or a number".into())
 }
 

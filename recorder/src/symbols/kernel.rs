@@ -10,8 +10,9 @@ use log::warn;
 
 use super::locate::Sources;
 use super::text_tables::Kallsyms;
-use super::{Contents, elf, running_kernel};
+use super::{Contents, elf};
 use crate::format::side_band::BuildId;
+use crate::host::running_kernel;
 
 /// The kernel that a recording was made on.
 #[derive(Default)]

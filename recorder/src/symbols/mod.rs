@@ -8,7 +8,6 @@ pub mod image;
 mod kernel;
 mod locate;
 mod plt;
-pub mod running_kernel;
 mod table;
 mod text_tables;
 pub mod unwind;
@@ -31,6 +30,7 @@ use table::SymbolTable;
 
 use crate::format::Pid;
 use crate::format::side_band::BuildId;
+use crate::host::running_kernel;
 
 /// How many of the processes that mapped a binary are remembered as ways to reach it.
 const MAX_USERS: usize = 4;

@@ -1,0 +1,258 @@
+//! Loads the eBPF program with one event's filter, and reads what it counts.
+
+mod histograms;
+mod hook;
+mod publish;
+pub mod relay;
+mod settings;
+
+use std::fs::File;
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result, bail};
+use aya::maps::{Array, CgroupArray, Map, MapData, RingBuf};
+use aya::programs::{PerfEvent, Program, ProgramFd};
+use aya::{Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
+use log::{Level, Log, Metadata, Record, debug, info, log_enabled, trace};
+use recorder_common::aggregate::Histogram;
+use recorder_common::kernel::{CpuState, Delivery, Settings};
+use recorder_common::names;
+use zerocopy::IntoBytes;
+
+pub use publish::Publisher;
+
+use crate::filter::Filter;
+use crate::filter::predicate::Predicate;
+use crate::host::cgroups::Hierarchy;
+use crate::host::cpus::CpuList;
+use crate::host::kernel_types::KernelTypes;
+use crate::host::limits;
+use crate::perf::event::EventFd;
+use crate::perf::refusal;
+use crate::perf::shared::SharedMemory;
+use crate::plan::PlannedEvent;
+
+/// Built from recorder-ebpf by `cargo xtask build-ebpf`.
+static OBJECT: &[u8] = aya::include_bytes_aligned!("recorder.bpf.o");
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Drops {
+    pub samples: u64,
+    pub period: u64,
+    /// Kept samples that could not be relayed.
+    pub lost: u64,
+}
+
+pub struct KernelFilter {
+    /// Holds the hooks in place.
+    _ebpf: Ebpf,
+    program: ProgramFd,
+    states: SharedMemory,
+    histograms: Option<SharedMemory>,
+    relays: Array<MapData, i32>,
+    cpus: usize,
+    /// Whether the kernel tells the program of new mappings.
+    pub sees_mappings: bool,
+    /// The tables of names, if the filter has any, until the stage takes them.
+    pub publisher: Option<Publisher>,
+    /// Readable when a sample was left to userspace.
+    pub nudges: RingBuf<MapData>,
+    /// The stream of reasons for drops, under `-vv`.
+    pub reasons: Option<EbpfLogger<Reasons>>,
+}
+
+impl KernelFilter {
+    /// No other thread may be opening a file.
+    pub fn load(event: &PlannedEvent, types: &KernelTypes) -> Result<Self> {
+        let (name, aggregates) = (&event.spec.name, event.delivery == Delivery::Aggregated);
+        if !refusal::can_load_ebpf() {
+            return Err(refusal::ebpf_privilege(if aggregates {
+                "--aggregate"
+            } else {
+                "--filter"
+            }));
+        }
+        let keep_all = Filter { texts: Vec::new(), clauses: Vec::new() };
+        let filter = event.filter.as_ref().map_or(&keep_all, |placement| &placement.filter);
+        let mut settings = settings::for_event(filter, event, types)?;
+        let subtrees = open_subtrees(filter, &mut settings)?;
+        let needs_hooks = aggregates || !(settings.code_facts | settings.stack_facts).is_empty();
+        let hooked_function =
+            needs_hooks.then(|| settings::for_hook(&mut settings, types)).flatten();
+        let has_names =
+            !(settings.comm_facts | settings.code_facts | settings.stack_facts).is_empty();
+        let cpus = CpuList::possible()?.index_bound();
+        let name_words = match (has_names, aggregates) {
+            (true, _) => names::WORDS,
+            (_, true) => names::COMMS.word(0, 0),
+            _ => 1,
+        };
+        let sizes = [
+            ("STATES", cpus),
+            ("RELAYS", cpus),
+            ("NAMES", name_words),
+            ("HISTOGRAMS", if aggregates { 2 * cpus } else { 1 }),
+        ];
+        let (mut ebpf, program) = load_object(filter, &settings, &sizes).with_context(|| {
+            format!(
+                "the kernel refused the program for `{name}`; it needs CONFIG_BPF_EVENTS, and no \
+                 user namespace, seccomp or lockdown policy in the way"
+            )
+        })?;
+        debug!("loaded the filter of {name} into the kernel");
+        let mut cgroups = CgroupArray::try_from(take_map(&mut ebpf, "CGROUPS")?)?;
+        (0..).zip(&subtrees).try_for_each(|(index, dir)| cgroups.set(index, dir.as_fd(), 0))?;
+
+        let sees_mappings = needs_hooks && attach_hooks(&mut ebpf, hooked_function, aggregates)?;
+        let map = |name, entries: u32, entry_bytes: usize| {
+            map_array(&ebpf, name, entries as usize * entry_bytes)
+        };
+        let (states, tables) = (
+            map("STATES", cpus, size_of::<CpuState>())?,
+            has_names.then(|| map("NAMES", name_words, 8)),
+        );
+        let histograms = aggregates.then(|| map("HISTOGRAMS", 2 * cpus, size_of::<Histogram>()));
+        let reasons = log_enabled!(Level::Trace).then(|| {
+            let clauses = filter.clauses.iter().map(|clause| clause.text.clone()).collect();
+            EbpfLogger::init_with_logger(&mut ebpf, Reasons { event: name.clone(), clauses })
+        });
+        // aya opens the events of such a map itself, but to the kernel it is an array of descriptors.
+        let Map::PerfEventArray(relays) = take_map(&mut ebpf, "RELAYS")? else {
+            bail!("the eBPF object lacks its relays")
+        };
+        Ok(Self {
+            program,
+            states,
+            histograms: histograms.transpose()?,
+            relays: Map::Array(relays).try_into()?,
+            cpus: cpus as usize,
+            sees_mappings,
+            publisher: tables.transpose()?.map(|tables| Publisher::new(tables, sees_mappings)),
+            nudges: take_map(&mut ebpf, "NUDGES")?.try_into()?,
+            reasons: reasons.transpose()?,
+            _ebpf: ebpf,
+        })
+    }
+
+    pub fn program(&self) -> BorrowedFd<'_> {
+        self.program.as_fd()
+    }
+
+    pub fn set_relay(&mut self, cpu: u32, relay: &EventFd) -> Result<()> {
+        Ok(self.relays.set(cpu, relay.as_fd().as_raw_fd(), 0)?)
+    }
+
+    /// The word at `offset` in a CPU's [`CpuState`].
+    fn state(&self, cpu: usize, offset: usize) -> &AtomicU64 {
+        self.states.word(cpu * size_of::<CpuState>() + offset)
+    }
+
+    pub fn drops(&self) -> Drops {
+        let sum = |offset| {
+            (0..self.cpus).map(|cpu| self.state(cpu, offset).load(Ordering::Relaxed)).sum()
+        };
+        Drops {
+            samples: sum(offset_of!(CpuState, filtered)),
+            period: sum(offset_of!(CpuState, filtered_period)),
+            lost: sum(offset_of!(CpuState, lost)),
+        }
+    }
+}
+
+/// `sizes` gives the number of entries of some maps.
+fn load_object(
+    filter: &Filter,
+    settings: &Settings,
+    sizes: &[(&str, u32)],
+) -> Result<(Ebpf, ProgramFd)> {
+    let (level, log_bytes) = if log_enabled!(Level::Trace) { (u8::MAX, 1 << 20) } else { (0, 1) };
+    let steps = filter.program();
+    // aya would parse all of the kernel's BTF here, for 40 ms and 20 MB. The object has no use for
+    // it, and aya does without when it cannot open the file.
+    let mut loader = limits::without_new_descriptors(EbpfLoader::new)?;
+    for &(map, entries) in sizes {
+        loader.map_max_entries(map, entries);
+    }
+    let mut ebpf = loader
+        .override_global("SETTINGS", settings.as_bytes(), true)
+        .override_global("PROGRAM", steps.as_bytes(), true)
+        .override_global(aya_log::LEVEL, &level, true)
+        .map_max_entries("AYA_LOGS", log_bytes)
+        .load(OBJECT)?;
+    let program: &mut PerfEvent = program(&mut ebpf, "filter_sample")?.try_into()?;
+    program.load()?;
+    let program = program.fd()?.try_clone()?;
+    Ok((ebpf, program))
+}
+
+fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
+    ebpf.program_mut(name).with_context(|| format!("the eBPF object lacks {name}"))
+}
+
+fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
+    ebpf.take_map(name).with_context(|| format!("the eBPF object lacks {name}"))
+}
+
+fn map_array(ebpf: &Ebpf, name: &str, len: usize) -> Result<SharedMemory> {
+    let Some(Map::Array(map)) = ebpf.map(name) else { bail!("the eBPF object lacks {name}") };
+    Ok(SharedMemory::map(map.fd().as_fd(), len)?)
+}
+
+/// The folder of each `cgroup under` test, which the kernel can answer for cgroup version 2.
+fn open_subtrees(filter: &Filter, settings: &mut Settings) -> Result<Vec<File>> {
+    let mut dirs = Vec::new();
+    for (number, predicate) in filter.facts() {
+        if let Predicate::Cgroup { path, subtree: true } = predicate
+            && let hierarchy @ Hierarchy { is_legacy: false, .. } = Hierarchy::find()?
+        {
+            settings.cgroup_facts[dirs.len()] = number;
+            settings.cgroup_facts_len += 1;
+            dirs.push(hierarchy.open(path)?);
+        }
+    }
+    Ok(dirs)
+}
+
+/// Returns whether the kernel will tell when a process's table goes stale.
+fn attach_hooks(ebpf: &mut Ebpf, function: Option<u32>, is_required: bool) -> Result<bool> {
+    const CAUSE: &str = "this kernel cannot tell eBPF of new mappings";
+    let Err(error) = function.context("it has no BTF").and_then(|id| hook::attach(ebpf, id)) else {
+        return Ok(true);
+    };
+    if is_required {
+        bail!(
+            "{CAUSE} ({}), so --aggregate could mix up programs; record without it",
+            error.root_cause()
+        );
+    }
+    info!("{CAUSE}, so `dso`, `sym` and `stack` are settled in userspace, which costs more");
+    debug!("{error:#}");
+    Ok(false)
+}
+
+/// Prints the program's messages, each of which starts with the number of the clause that failed.
+pub struct Reasons {
+    event: String,
+    clauses: Vec<String>,
+}
+
+impl Log for Reasons {
+    fn enabled(&self, _: &Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &Record) {
+        let message = record.args().to_string();
+        if let Some((number, sample)) = message.split_once(' ')
+            && let Some(clause) =
+                number.parse().ok().and_then(|number: usize| self.clauses.get(number))
+        {
+            trace!("dropped a sample of {} ({sample}): `{clause}` is false", self.event);
+        }
+    }
+
+    fn flush(&self) {}
+}

@@ -1,0 +1,44 @@
+//! The events that write samples on the eBPF program's behalf.
+//!
+//! The kernel walks a sample's stack before it asks the filter. So the sampling event asks for no
+//! stack, and the program passes the samples that it keeps to a `bpf-output` event that does.
+
+use anyhow::{Context, Result};
+
+use super::KernelFilter;
+use crate::format::attr::{Attr, Flags, SampleType, pmu, software};
+use crate::perf::event::{EventFd, Subject};
+use crate::perf::relayed::Repair;
+use crate::perf::rings::Rings;
+
+/// Opens a relay on each of an event's rings. `wanted` is the layout that samples are to have.
+pub fn open(
+    event: usize,
+    wanted: &Attr,
+    rings: &mut Rings,
+    filter: &mut KernelFilter,
+) -> Result<Vec<EventFd>> {
+    let repair = Repair::new(wanted);
+    let attr = Attr {
+        period_or_freq: 1,
+        sample_type: wanted.sample_type
+            | if repair.is_some() { SampleType::RAW } else { SampleType::empty() },
+        flags: wanted.flags
+            & (Flags::SAMPLE_ID_ALL | Flags::USE_CLOCKID | Flags::EXCLUDE_CALLCHAIN_USER),
+        clock_id: wanted.clock_id,
+        user_regs: wanted.user_regs,
+        user_stack_bytes: wanted.user_stack_bytes,
+        intr_regs: wanted.intr_regs,
+        ..Attr::new(pmu::SOFTWARE, software::BPF_OUTPUT)
+    };
+    let mut relays = Vec::new();
+    for watched in rings.samples.iter_mut().filter(|watched| watched.writers == [event]) {
+        let opened = EventFd::open(&attr, Subject::Everyone, watched.ring.cpu, None);
+        let relay = opened.and_then(|relay| relay.write_to(&watched.ring.owner).map(|()| relay));
+        let relay = relay.context("cannot open a bpf-output event; run it with sudo")?;
+        filter.set_relay(watched.ring.cpu, &relay)?;
+        watched.repair = repair;
+        relays.push(relay);
+    }
+    Ok(relays)
+}

@@ -1,0 +1,40 @@
+//! What an eBPF program can learn of a sample on this kernel.
+
+use std::cell::OnceCell;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::fs::{major, minor};
+
+use super::btf::{self, Btf};
+
+const INITIAL_PID_NAMESPACE_INODE: u64 = 0xefff_fffc;
+
+/// The kernel's BTF, read when it is first asked for.
+#[derive(Default)]
+pub struct KernelTypes(OnceCell<Option<Box<dyn AsRef<[u8]>>>>);
+
+impl KernelTypes {
+    pub fn btf(&self) -> Option<Btf<'_>> {
+        Btf::parse((**self.0.get_or_init(|| btf::of_this_kernel().ok()).as_ref()?).as_ref())
+    }
+}
+
+/// Whether the kernel fills a sample in before it runs the program. The function that is looked
+/// for was split off when it began to.
+pub fn prepares_samples(btf: &Btf) -> bool {
+    btf.function_id("perf_prepare_header").is_some()
+}
+
+/// Whether the program can tell the pid and tid of every task, whatever its namespace.
+pub fn knows_all_task_ids() -> bool {
+    pid_namespace().is_none()
+        || KernelTypes::default().btf().is_some_and(|btf| prepares_samples(&btf))
+}
+
+/// The device and inode of our pid namespace, as the kernel writes them. `None` in the initial one.
+pub fn pid_namespace() -> Option<[u64; 2]> {
+    let namespace = std::fs::metadata("/proc/self/ns/pid")
+        .ok()
+        .filter(|found| found.ino() != INITIAL_PID_NAMESPACE_INODE)?;
+    Some([(major(namespace.dev()) << 20 | minor(namespace.dev())).into(), namespace.ino()])
+}

@@ -1,0 +1,11 @@
+//! What this machine is and allows: its processes, CPUs, cgroups, clocks, limits and kernel.
+
+pub mod btf;
+pub mod cgroups;
+pub mod clock;
+pub mod cpus;
+pub mod kernel_types;
+pub mod limits;
+pub mod procfs;
+pub mod running_kernel;
+pub mod sys;

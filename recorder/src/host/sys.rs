@@ -1,0 +1,70 @@
+//! The few calls into libc that have no safe wrapper.
+
+#![expect(unsafe_code, reason = "system calls")]
+
+use std::io;
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::process::Signal;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Turns a negative result into the error that `errno` holds.
+pub fn check(result: i32) -> Result<i32, Errno> {
+    match result {
+        ..0 => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        _ => Ok(result),
+    }
+}
+
+/// Whether this process was started with `signal` ignored, as `nohup` does.
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and a null new action changes nothing.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal.as_raw(), std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+pub fn restore_default_action(signal: Signal) {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
+}
+
+pub fn user_id(name: &str) -> Option<u32> {
+    const MAX_ENTRY_BYTES: usize = 64 << 10;
+    let name = std::ffi::CString::new(name).ok()?;
+    let mut entry = std::mem::MaybeUninit::<libc::passwd>::uninit();
+    let (mut texts, mut found) = (vec![0; MAX_ENTRY_BYTES], std::ptr::null_mut());
+    // SAFETY: the buffer is as large as is said, and `found` is null unless `entry` was filled in.
+    unsafe {
+        let (entry, buffer) = (entry.as_mut_ptr(), texts.as_mut_ptr());
+        libc::getpwnam_r(name.as_ptr(), entry, buffer, texts.len(), &mut found);
+        found.as_ref().map(|entry| entry.pw_uid)
+    }
+}
+
+/// Registers a copy of `fd` with the runtime.
+pub fn watch_readable(fd: BorrowedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(fd.try_clone_to_owned()?, Interest::READABLE) }?)
+}
+
+pub fn ignore(signal: Signal) {
+    // SAFETY: ignoring a signal runs no code of ours.
+    unsafe { libc::signal(signal.as_raw(), libc::SIG_IGN) };
+}
+
+/// A copy of an inherited descriptor. Unless it is a standard one, no command inherits either.
+pub fn adopt(number: i32) -> io::Result<std::fs::File> {
+    // SAFETY: both calls fail cleanly on a number that is not open, and the copy is ours alone.
+    unsafe {
+        let copy = OwnedFd::from_raw_fd(check(libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 64))?);
+        if number > libc::STDERR_FILENO {
+            libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC);
+        }
+        Ok(copy.into())
+    }
+}

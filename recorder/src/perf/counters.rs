@@ -1,0 +1,263 @@
+//! The open events: one descriptor for each event, CPU and thread.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Context, Result, ensure};
+use log::{debug, info, warn};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use super::event::{EventFd, Reading, Subject};
+use super::refusal;
+use super::rings::{Rings, Watched};
+use crate::format::Tid;
+use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, pmu, software};
+use crate::plan::events::Spec;
+use crate::plan::{Plan, PlannedEvent};
+
+struct Descriptor {
+    fd: EventFd,
+    /// Counts every hit, where an event filter keeps some from being counted by `fd`.
+    twin: Option<EventFd>,
+    id: u64,
+    cpu: u32,
+}
+
+/// For each event of the plan, its descriptors.
+pub struct Counters(Vec<Vec<Descriptor>>);
+
+pub struct Wiring<'a> {
+    pub rings: &'a Rings,
+    /// For each event of the plan.
+    pub programs: Vec<Option<BorrowedFd<'a>>>,
+    /// Whether to leave out the threads that may not be traced, as `-u` must.
+    pub skip_forbidden: bool,
+}
+
+impl Counters {
+    /// Opens the events, disabled, on `threads` or on whole CPUs. Where an event works only with
+    /// less than was implied, the plan is changed to match.
+    pub fn open(plan: &mut Plan, threads: Option<&[Tid]>, wiring: &Wiring) -> Result<Self> {
+        let mut counters = Self(plan.events.iter().map(|_| Vec::new()).collect());
+        let Some(threads) = threads else {
+            counters
+                .open_subject(plan, Subject::Everyone, wiring)
+                .map_err(|failure| failure.error)?;
+            return Ok(counters);
+        };
+        let mut forbidden = Vec::new();
+        for &tid in threads {
+            let lengths: Vec<_> = counters.0.iter().map(Vec::len).collect();
+            let Err(failure) = counters.open_subject(plan, Subject::Thread(tid), wiring) else {
+                continue;
+            };
+            counters
+                .0
+                .iter_mut()
+                .zip(lengths)
+                .for_each(|(descriptors, len)| descriptors.truncate(len));
+            match failure.errno {
+                Errno::SRCH => {}
+                Errno::ACCESS if wiring.skip_forbidden => forbidden.push(failure.error),
+                _ => return Err(failure.error),
+            }
+        }
+        if counters.0[0].is_empty() && !forbidden.is_empty() {
+            return Err(forbidden.remove(0));
+        }
+        ensure!(
+            !counters.0[0].is_empty(),
+            "the target ended before recording began; name a running one"
+        );
+        if !forbidden.is_empty() {
+            warn!(
+                "left out {} threads that may not be traced; run it with sudo to include them",
+                forbidden.len()
+            );
+        }
+        Ok(counters)
+    }
+
+    fn open_subject(
+        &mut self,
+        plan: &mut Plan,
+        subject: Subject,
+        wiring: &Wiring,
+    ) -> Result<(), Failure> {
+        for (index, event) in plan.events.iter_mut().enumerate() {
+            let PlannedEvent { spec, leader, cgroup, filter, .. } = event;
+            let event_filter = filter.as_ref().and_then(|filter| filter.event_filter.as_deref());
+            let subject = cgroup.as_ref().map_or(subject, |dir| Subject::Cgroup(dir.as_fd()));
+            for Watched { ring, .. } in
+                wiring.rings.all().filter(|ring| ring.writers.contains(&index))
+            {
+                // A group's members have the same CPUs, so their descriptors line up.
+                let position = self.0[index].len();
+                let leader = leader.map(|leader| &self.0[leader][position].fd);
+                let opened = match position {
+                    0 => open_adapting(spec, subject, ring.cpu, leader),
+                    _ => EventFd::open(&spec.attr, subject, ring.cpu, leader),
+                };
+                let fd = opened.map_err(|errno| {
+                    Failure::of_open(&spec.name, &spec.attr, subject, ring.cpu, errno)
+                })?;
+                let failed = |step: &'static str| {
+                    let name = &spec.name;
+                    move |errno| Failure {
+                        errno,
+                        error: anyhow::anyhow!("cannot {step} the event `{name}`: {errno}"),
+                    }
+                };
+                fd.write_to(&ring.owner).map_err(failed("give a ring to"))?;
+                if let Some(program) = wiring.programs[index] {
+                    fd.attach(program).map_err(failed("attach the filter to"))?;
+                }
+                let twin = event_filter.map(|text| {
+                    fd.set_filter(text).map_err(failed("set the filter of"))?;
+                    // In the same group, so that the two start and stop together.
+                    let flags = spec.attr.flags
+                        - (Flags::DISABLED
+                            | Flags::ENABLE_ON_EXEC
+                            | Flags::PINNED
+                            | Flags::EXCLUSIVE);
+                    let counting = Attr {
+                        flags,
+                        period_or_freq: 0,
+                        sample_type: SampleType::empty(),
+                        user_regs: 0,
+                        intr_regs: 0,
+                        ..spec.attr
+                    };
+                    EventFd::open(&counting, subject, ring.cpu, leader.or(Some(&fd)))
+                        .map_err(failed("count"))
+                });
+                let twin = twin.transpose()?;
+                let id = fd.id().map_err(failed("identify"))?;
+                self.0[index].push(Descriptor { fd, twin, id, cpu: ring.cpu });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn ids(&self, event: usize) -> Vec<u64> {
+        self.0[event].iter().map(|descriptor| descriptor.id).collect()
+    }
+
+    /// Switches the events that `is_chosen` picks. The members of a group follow their leader.
+    pub fn set_enabled(
+        &self,
+        plan: &Plan,
+        enabled: bool,
+        is_chosen: impl Fn(&PlannedEvent) -> bool,
+    ) -> Result<()> {
+        for (event, descriptors) in plan.events.iter().zip(&self.0) {
+            if event.leader.is_none() && is_chosen(event) {
+                (descriptors.iter().try_for_each(|descriptor| descriptor.fd.set_enabled(enabled)))
+                    .with_context(|| format!("cannot switch the event `{}`", event.spec.name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The sum over an event's threads on one CPU.
+    pub fn read(&self, event: usize, cpu: u32) -> Result<Reading> {
+        let mut total = Reading::default();
+        for descriptor in self.0[event].iter().filter(|descriptor| descriptor.cpu == cpu) {
+            // The twin is read first, so that a hit in between is never taken for a filtered one.
+            let all = descriptor.twin.as_ref().map(EventFd::read).transpose();
+            let (all, passed) = all
+                .and_then(|all| Ok((all, descriptor.fd.read()?)))
+                .context("cannot read an event's count")?;
+            let filtered = all.map_or(0, |all| all.count.saturating_sub(passed.count));
+            total.count += passed.count + filtered;
+            total.filtered += filtered;
+            total.lost += passed.lost;
+        }
+        Ok(total)
+    }
+
+    /// Whether every watched thread has ended, with all that inherited from it. Asking can take
+    /// a ring's wakeup, so a drain must follow.
+    pub fn all_ended(&self) -> bool {
+        let side_band = self.0.last().map_or(&[][..], Vec::as_slice);
+        side_band.iter().filter(|descriptor| descriptor.cpu == side_band[0].cpu).all(|descriptor| {
+            let mut request = [PollFd::new(&descriptor.fd, PollFlags::empty())];
+            poll(&mut request, Some(&Timespec::default())).is_ok()
+                && request[0].revents().contains(PollFlags::HUP)
+        })
+    }
+}
+
+struct Failure {
+    errno: Errno,
+    error: anyhow::Error,
+}
+
+impl Failure {
+    fn of_open(name: &str, attr: &Attr, subject: Subject, cpu: u32, errno: Errno) -> Self {
+        let probe = Attr {
+            flags: Flags::DISABLED | Flags::EXCLUDE_KERNEL,
+            read_format: ReadFormat::LOST,
+            ..Attr::new(pmu::SOFTWARE, software::DUMMY)
+        };
+        let is_old_kernel =
+            errno == Errno::INVAL && EventFd::open(&probe, Subject::ThisThread, cpu, None).is_err();
+        let error = if is_old_kernel {
+            refusal::old_kernel()
+        } else {
+            refusal::event(name, attr, subject, errno)
+        };
+        Self { errno, error }
+    }
+}
+
+/// Opens an event's first descriptor, giving up what the user did not insist on until it works.
+/// If nothing does, leaves the last attr that was tried, so that the refusal can name its cause.
+fn open_adapting(
+    spec: &mut Spec,
+    subject: Subject,
+    cpu: u32,
+    leader: Option<&EventFd>,
+) -> Result<EventFd, Errno> {
+    let open = |attr: &Attr| EventFd::open(attr, subject, cpu, leader);
+    let mut attr = spec.attr;
+    let lowest_precision = if spec.best_precision { 0 } else { attr.precision() };
+    let mut refused = (attr, Errno::INVAL);
+    for precision in (lowest_precision..=attr.precision()).rev() {
+        attr.set_precision(precision);
+        // Some PMUs cannot tell guests from the host, and others cannot sample guests.
+        let chose_guests = attr.flags.intersects(Flags::EXCLUDE_GUEST | Flags::EXCLUDE_HOST);
+        let host_only = Attr { flags: attr.flags | Flags::EXCLUDE_GUEST, ..attr };
+        for mut attr in [attr, host_only].into_iter().take(if chose_guests { 1 } else { 2 }) {
+            let mut opened = open(&attr);
+            let user_only = !spec.levels_chosen
+                && !attr.has(Flags::EXCLUDE_KERNEL)
+                && opened.as_ref().is_err_and(|&e| e == Errno::ACCESS);
+            if user_only {
+                attr.flags |= Flags::EXCLUDE_KERNEL | Flags::EXCLUDE_HV;
+                opened = open(&attr);
+            }
+            match opened {
+                Ok(fd) => {
+                    if user_only {
+                        let level = refusal::paranoid_level();
+                        info!(
+                            "kernel.perf_event_paranoid is {level}, so {} samples user space only",
+                            spec.name
+                        );
+                        spec.add_to_name("u");
+                    }
+                    debug!(
+                        "opened {}: type {}, config {:#x}, sample_type {:#x}, flags {:#x}",
+                        spec.name, attr.kind, attr.config, attr.sample_type, attr.flags
+                    );
+                    spec.attr = attr;
+                    return Ok(fd);
+                }
+                Err(errno) => refused = (attr, errno),
+            }
+        }
+    }
+    spec.attr = refused.0;
+    Err(refused.1)
+}

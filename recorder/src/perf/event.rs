@@ -1,0 +1,118 @@
+//! The perf_event system calls.
+
+#![expect(unsafe_code, reason = "system calls")]
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, PERF_FLAG_PID_CGROUP, perf_event_attr};
+use perf_event_open_sys::{ioctls, perf_event_open};
+use rustix::io::Errno;
+
+use crate::format::Tid;
+use crate::format::attr::{Attr, Flags};
+use crate::host::sys::check;
+
+/// Whose activity an event watches.
+#[derive(Clone, Copy, Debug)]
+pub enum Subject<'a> {
+    ThisThread,
+    Thread(Tid),
+    Cgroup(BorrowedFd<'a>),
+    Everyone,
+}
+
+/// What an event has counted, its inherited copies included.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reading {
+    pub count: u64,
+    /// The part of the count that an event filter turned away.
+    pub filtered: u64,
+    /// `PERF_FORMAT_LOST`.
+    pub lost: u64,
+}
+
+#[derive(Debug)]
+pub struct EventFd(OwnedFd);
+
+impl AsFd for EventFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl EventFd {
+    pub fn open(
+        attr: &Attr,
+        subject: Subject,
+        cpu: u32,
+        leader: Option<&Self>,
+    ) -> Result<Self, Errno> {
+        const { assert!(size_of::<Attr>() <= size_of::<perf_event_attr>()) };
+        let mut raw = perf_event_attr::default();
+        // SAFETY: an `Attr` is a prefix of `perf_event_attr`, and both are plain integers.
+        unsafe { (&raw mut raw).cast::<Attr>().write(*attr) };
+        raw.size = size_of::<Attr>() as u32;
+        let (pid, flags) = match subject {
+            Subject::ThisThread => (0, 0),
+            Subject::Thread(tid) => (tid.0, 0),
+            Subject::Cgroup(dir) => (dir.as_raw_fd(), PERF_FLAG_PID_CGROUP),
+            Subject::Everyone => (-1, 0),
+        };
+        let (leader, flags) = (leader.map_or(-1, Self::raw), (flags | PERF_FLAG_FD_CLOEXEC).into());
+        // SAFETY: `raw` is as large as it says, and holds no pointers.
+        let fd = check(unsafe { perf_event_open(&mut raw, pid, cpu as i32, leader, flags) })?;
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    fn raw(&self) -> i32 {
+        self.0.as_raw_fd()
+    }
+
+    pub fn id(&self) -> Result<u64, Errno> {
+        let mut id = 0;
+        // SAFETY: the call writes one `u64`.
+        check(unsafe { ioctls::ID(self.raw(), &mut id) }).map(|_| id)
+    }
+
+    pub fn set_enabled(&self, enabled: bool) -> Result<(), Errno> {
+        let call = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
+        // SAFETY: the argument is a plain number.
+        check(unsafe { call(self.raw(), 0) }).map(drop)
+    }
+
+    /// Sends the event's records to the ring of `owner`.
+    pub fn write_to(&self, owner: &Self) -> Result<(), Errno> {
+        // SAFETY: the argument is an open descriptor.
+        check(unsafe { ioctls::SET_OUTPUT(self.raw(), owner.raw()) }).map(drop)
+    }
+
+    /// Sets a tracepoint's event filter, which hides the other hits from this event alone.
+    pub fn set_filter(&self, text: &str) -> Result<(), Errno> {
+        let text = std::ffi::CString::new(text).map_err(|_| Errno::INVAL)?;
+        // SAFETY: the call only reads the string, which ends in a NUL.
+        check(unsafe { ioctls::SET_FILTER(self.raw(), text.as_ptr().cast_mut()) }).map(drop)
+    }
+
+    pub fn attach(&self, program: BorrowedFd) -> Result<(), Errno> {
+        // SAFETY: the argument is an open descriptor.
+        check(unsafe { ioctls::SET_BPF(self.raw(), program.as_raw_fd() as u32) }).map(drop)
+    }
+
+    /// Expects `ReadFormat::LOST` alone. A pinned event that lost its counter reads as zero.
+    pub fn read(&self) -> Result<Reading, Errno> {
+        let mut words = [0u64; 2];
+        rustix::io::read(&self.0, zerocopy::IntoBytes::as_mut_bytes(&mut words))?;
+        Ok(Reading { count: words[0], filtered: 0, lost: words[1] })
+    }
+}
+
+/// Whether this machine has the event, and can sample it. Lack of permission says nothing against it.
+pub fn can_sample(event: &Attr, cpu: u32) -> bool {
+    let flags = Flags::DISABLED | Flags::EXCLUDE_KERNEL | Flags::EXCLUDE_GUEST;
+    let probe = Attr { flags, period_or_freq: 1 << 20, ..Attr::new(event.kind, event.config) };
+    !matches!(
+        EventFd::open(&probe, Subject::ThisThread, cpu, None),
+        Err(Errno::NOENT | Errno::NODEV | Errno::NXIO | Errno::OPNOTSUPP | Errno::INVAL)
+    )
+}

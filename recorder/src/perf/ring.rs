@@ -1,0 +1,75 @@
+//! A perf ring buffer on one CPU.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering;
+
+use bytes::BytesMut;
+use perf_event_open_sys::bindings::perf_event_mmap_page;
+use rustix::io::Errno;
+use rustix::param::page_size;
+
+use super::event::{EventFd, Subject};
+use super::shared::SharedMemory;
+use crate::format::attr::{Attr, Flags, pmu, software};
+use crate::host::clock::Clock;
+
+const HEAD: usize = offset_of!(perf_event_mmap_page, data_head);
+const TAIL: usize = offset_of!(perf_event_mmap_page, data_tail);
+
+/// The ring belongs to an idle event on the recorder's own thread, and the real events write to
+/// it. One that belonged to a profiled thread would hang up when that thread ends.
+pub struct Ring {
+    pub cpu: u32,
+    pub owner: EventFd,
+    memory: SharedMemory,
+    data_start: usize,
+    pub capacity: usize,
+}
+
+pub enum RingError {
+    Open(Errno),
+    Map(Errno),
+}
+
+impl Ring {
+    /// A ring of `pages` data pages, which wakes the recorder after each `1 / wakeups` of them.
+    pub fn new(cpu: u32, pages: usize, wakeups: usize, clock: Clock) -> Result<Self, RingError> {
+        let capacity = pages * page_size();
+        let attr = Attr {
+            flags: Flags::DISABLED | Flags::EXCLUDE_KERNEL | Flags::WATERMARK | Flags::USE_CLOCKID,
+            wakeup_bytes: (capacity / wakeups) as u32,
+            clock_id: clock.0,
+            ..Attr::new(pmu::SOFTWARE, software::DUMMY)
+        };
+        let owner =
+            EventFd::open(&attr, Subject::ThisThread, cpu, None).map_err(RingError::Open)?;
+        let memory = SharedMemory::map(std::os::fd::AsFd::as_fd(&owner), page_size() + capacity)
+            .map_err(|error| {
+                RingError::Map(Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))
+            })?;
+        Ok(Self { cpu, owner, memory, data_start: page_size(), capacity })
+    }
+
+    /// Moves the ring's records to `out`. Returns the least room that a writer can have found
+    /// since the last call.
+    #[expect(unsafe_code, reason = "memory shared with the kernel")]
+    pub fn drain(&mut self, out: &mut BytesMut) -> usize {
+        let tail = self.memory.word(TAIL).load(Ordering::Relaxed);
+        let head = self.memory.word(HEAD).load(Ordering::Acquire);
+        let len = (head.wrapping_sub(tail) as usize).min(self.capacity);
+        if len == 0 {
+            return self.capacity;
+        }
+        let start = tail as usize % self.capacity;
+        let before_wrap = len.min(self.capacity - start);
+        out.reserve(len);
+        for (offset, len) in [(start, before_wrap), (0, len - before_wrap)] {
+            let offset = self.data_start + offset;
+            // SAFETY: the kernel leaves the bytes from tail to head alone until the tail moves.
+            out.extend_from_slice(unsafe { self.memory.bytes(offset..offset + len) });
+        }
+        self.memory.word(TAIL).store(head, Ordering::SeqCst);
+        let fullest = self.memory.word(HEAD).load(Ordering::SeqCst).wrapping_sub(tail);
+        self.capacity.saturating_sub(fullest as usize)
+    }
+}

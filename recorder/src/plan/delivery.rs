@@ -1,0 +1,139 @@
+//! Decides how an event's samples get from the kernel to the file. Up to three attrs describe
+//! them on the way: the one opened, the layout in the ring, and the one in the file.
+
+use anyhow::{Result, bail, ensure};
+use log::debug;
+use recorder_common::field::Field;
+pub use recorder_common::kernel::Delivery;
+
+use super::PlannedEvent;
+use super::options::Sampling;
+use crate::format::attr::{Attr, Flags, SampleType, pmu};
+use crate::host::clock::Clock;
+use crate::profile::stacks::has_dumps;
+
+/// The fields that are dear, and that a relayed event therefore does not ask for itself.
+const DEFERRED: SampleType =
+    SampleType::CALLCHAIN.union(SampleType::REGS_USER).union(SampleType::STACK_USER);
+
+const AGGREGATED: SampleType = SampleType::IDENTIFIER
+    .union(SampleType::IP)
+    .union(SampleType::TID)
+    .union(SampleType::TIME)
+    .union(SampleType::CPU)
+    .union(SampleType::PERIOD)
+    .union(SampleType::CALLCHAIN);
+
+impl PlannedEvent {
+    pub(super) fn choose_delivery(&mut self, sampling: &Sampling) -> Result<()> {
+        self.ring_fields = self.spec.attr.sample_type;
+        let is_filtered = self.filter.as_ref().is_some_and(|filter| filter.uses_ebpf());
+        if sampling.aggregate.is_some() {
+            self.check_aggregation(sampling)?;
+            self.spec.attr.sample_type |= SampleType::CPU;
+            self.ring_fields = self.spec.attr.sample_type & AGGREGATED | SampleType::PERIOD;
+            self.delivery = Delivery::Aggregated;
+        } else if is_filtered && self.spec.attr.samples(SampleType::CALLCHAIN) {
+            match self.obstacle_to_relay() {
+                Some(obstacle) => debug!(
+                    "{}: {obstacle}, so stacks take the plain path and are walked before the filter runs",
+                    self.spec.name
+                ),
+                None => {
+                    debug!(
+                        "{}: the filter runs first, and only kept samples have their stacks walked",
+                        self.spec.name
+                    );
+                    self.delivery = Delivery::Relayed;
+                }
+            }
+        }
+        if self.delivery != Delivery::Direct {
+            self.spec.attr.sample_type -= DEFERRED;
+        }
+        Ok(())
+    }
+
+    fn obstacle_to_relay(&self) -> Option<&'static str> {
+        let attr = &self.spec.attr;
+        let mut terms = self.filter.iter().flat_map(|placement| placement.filter.terms());
+        if attr.precision() > 0 {
+            Some("a precise event's stack comes from the hardware's own record")
+        } else if attr.kind > pmu::BREAKPOINT {
+            Some("its PMU may add to its samples")
+        } else if attr.samples(SampleType::PHYS_ADDR | SampleType::DATA_PAGE_SIZE) {
+            Some("only the event itself can look up its data address")
+        } else if terms.any(|term| matches!(term.field, Field::Time | Field::Id)) {
+            Some("a relayed sample would not have the very `time` and `id` that were tested")
+        } else {
+            None
+        }
+    }
+
+    fn check_aggregation(&self, sampling: &Sampling) -> Result<()> {
+        let (name, attr) = (&self.spec.name, &self.spec.attr);
+        ensure!(
+            attr.kind != pmu::TRACEPOINT,
+            "--aggregate cannot count the tracepoint `{name}`, which takes no eBPF filter; drop one of them"
+        );
+        ensure!(
+            sampling.clock == Clock::MONOTONIC,
+            "--aggregate stamps samples with the monotonic clock; drop -k"
+        );
+        ensure!(
+            !has_dumps(attr),
+            "--aggregate counts in the kernel, which cannot unwind by DWARF; use -g"
+        );
+        ensure!(
+            attr.precision() == 0 || !attr.samples(SampleType::CALLCHAIN),
+            "--aggregate cannot walk the stacks of the precise event `{name}`; drop its `p`"
+        );
+        if let Some((field, _)) =
+            (attr.sample_type - self.fields_for_filter - AGGREGATED).iter_names().next()
+        {
+            bail!(
+                "--aggregate merges samples, so they cannot keep their `{}`; drop the flag that records it",
+                field.to_lowercase()
+            );
+        }
+        let mut needs = self
+            .filter
+            .iter()
+            .flat_map(|placement| &placement.in_userspace)
+            .flat_map(|filter| filter.needs());
+        if let Some(need) = needs.find(|need| {
+            need.bits.is_some_and(|bits| !bits.is_empty() && !AGGREGATED.intersects(bits))
+        }) {
+            bail!(
+                "with --aggregate, userspace never sees `{}`; make it a clause of its own, apart from names",
+                need.term
+            );
+        }
+        Ok(())
+    }
+
+    /// The layout of the event's samples once they are drained.
+    pub fn ring_attr(&self) -> Attr {
+        let mut attr = self.spec.attr;
+        if self.delivery != Delivery::Direct {
+            attr.sample_type = self.ring_fields;
+        }
+        if self.delivery == Delivery::Aggregated {
+            attr.mark_aggregated();
+        }
+        attr
+    }
+
+    /// Stack dumps are replaced by call chains on the way, unless they are to be kept.
+    pub fn file_attr(&self, sampling: &Sampling) -> Attr {
+        let mut attr = self.ring_attr();
+        if has_dumps(&attr) && !sampling.keep_stacks {
+            (attr.user_stack_bytes, attr.flags) = (0, attr.flags - Flags::EXCLUDE_CALLCHAIN_USER);
+            attr.sample_type -= SampleType::STACK_USER;
+            if sampling.user_regs == 0 {
+                (attr.user_regs, attr.sample_type) = (0, attr.sample_type - SampleType::REGS_USER);
+            }
+        }
+        attr
+    }
+}

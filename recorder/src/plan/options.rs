@@ -1,0 +1,150 @@
+//! What to record, as types.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::format::attr::SampleType;
+use crate::format::{Pid, Tid};
+use crate::host::clock::Clock;
+use crate::host::cpus::CpuList;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub events: Vec<EventChoice>,
+    pub sampling: Sampling,
+    pub target: Target,
+    pub command: Vec<OsString>,
+    pub rings: RingPages,
+    pub schedule: Schedule,
+    pub output: PathBuf,
+    /// Whether only to explain all this.
+    pub is_dry_run: bool,
+    pub retention: Retention,
+    pub control: Option<ControlChannel>,
+    /// A zstd level.
+    pub compression: Option<i32>,
+}
+
+/// One `-e` and the filters that follow it.
+#[derive(Clone, Debug, Default)]
+pub struct EventChoice {
+    /// `None` for the default event.
+    pub text: Option<String>,
+    pub filters: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rate {
+    /// Samples per second.
+    Frequency(u64),
+    MaxFrequency,
+    /// Occurrences per sample.
+    Period(u64),
+}
+
+/// What each sample and the side-band hold.
+#[derive(Clone, Debug, Default)]
+pub struct Sampling {
+    pub rate: Option<Rate>,
+    pub fields: SampleType,
+    pub user_regs: u64,
+    pub intr_regs: u64,
+    pub clock: Clock,
+    pub switch_events: bool,
+    pub build_ids: bool,
+    /// How much of the user stack to dump for unwinding. 0 to follow frame pointers.
+    pub stack_dump_bytes: u32,
+    /// Whether the dumps are written as they are.
+    pub keep_stacks: bool,
+    /// How often the kernel's histograms are emptied, if samples are to be counted there.
+    pub aggregate: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Target {
+    pub tasks: Tasks,
+    pub cpus: Option<CpuList>,
+    /// For each event in turn, the cgroup that it is confined to. One alone applies to all.
+    pub cgroups: Vec<String>,
+    /// Whether to follow the threads and children that the tasks start.
+    pub inherit: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Tasks {
+    #[default]
+    Command,
+    Running {
+        processes: Vec<Pid>,
+        threads: Vec<Tid>,
+    },
+    OfUser(u32),
+    All,
+}
+
+/// The size of each CPU's rings. `None` leaves it to the recorder, which may then shrink it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RingPages {
+    pub samples: Option<usize>,
+    pub side_band: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Schedule {
+    /// When sampling goes on and off in turn, from the start. Empty for on throughout.
+    pub toggles: Vec<Duration>,
+    /// Whether sampling stays off until a control command turns it on.
+    pub waits_for_command: bool,
+    /// How long to go on once sampling has begun.
+    pub duration: Option<Duration>,
+}
+
+impl Schedule {
+    pub fn starts_at_once(&self) -> bool {
+        self.toggles.is_empty() && !self.waits_for_command
+    }
+}
+
+/// How much of a long recording is kept, and in how many files.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Retention {
+    pub switch: Option<Switch>,
+    pub max_files: Option<usize>,
+    pub max_bytes: Option<u64>,
+    pub overwrite: Option<Overwrite>,
+}
+
+impl Retention {
+    /// Whether files are finished while the recording goes on.
+    pub fn cuts(&self) -> bool {
+        self.switch.is_some() || self.overwrite.is_some()
+    }
+}
+
+/// When a new file is started, besides on SIGUSR2.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Switch {
+    pub bytes: Option<u64>,
+    pub interval: Option<Duration>,
+}
+
+/// The size of the flight recorder's queue.
+#[derive(Clone, Copy, Debug)]
+pub enum Overwrite {
+    LikeRings,
+    Bytes(usize),
+}
+
+#[derive(Clone, Debug)]
+pub struct ControlChannel {
+    pub commands: Endpoint,
+    pub acks: Option<Endpoint>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Endpoint {
+    Fifo(PathBuf),
+    /// One that the recorder inherited.
+    Descriptor(i32),
+}

@@ -1,0 +1,110 @@
+//! Decides where each clause of an event's filter is tested.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use recorder_common::field::Field;
+
+use super::events::Spec;
+use crate::filter::predicate::Predicate;
+use crate::filter::{Cgroup, Clause, Filter, Scope};
+use crate::format::attr::Flags;
+use crate::format::tracing::{Tracepoint, counts_time};
+use crate::host::cgroups::Hierarchy;
+use crate::host::kernel_types::knows_all_task_ids;
+
+/// The kernel takes a page of text.
+const MAX_EVENT_FILTER_BYTES: usize = 4000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Site {
+    Ebpf,
+    /// eBPF drops what it is certain of, and userspace settles the rest.
+    EbpfThenUserspace,
+    /// The kernel's own filter for tracepoints. An eBPF program there would hide the dropped hits
+    /// from every other tool.
+    EventFilter,
+    Userspace,
+}
+
+pub struct Placement {
+    pub filter: Filter,
+    /// For each clause.
+    pub sites: Vec<Site>,
+    /// The clauses that userspace tests.
+    pub in_userspace: Option<Arc<Filter>>,
+    pub event_filter: Option<String>,
+}
+
+struct ThisMachine<'a>(&'a Spec);
+
+impl Scope for ThisMachine<'_> {
+    fn cgroup(&self, path: &str) -> Result<Cgroup, String> {
+        let found = Hierarchy::find().and_then(|hierarchy| hierarchy.identify(path));
+        found.map(|(id, path)| Cgroup { path, id: Some(id) }).map_err(|error| error.to_string())
+    }
+
+    fn tracepoint(&self) -> Option<&Tracepoint> {
+        self.0.tracepoint.as_ref()
+    }
+}
+
+/// Userspace need not test such a fact. It does where it can, to put the cgroups' paths in the file.
+fn kernel_always_knows(predicate: &Predicate) -> bool {
+    matches!(predicate, Predicate::Cgroup { .. })
+        && Hierarchy::find().is_ok_and(|found| !found.is_legacy)
+}
+
+impl Placement {
+    /// The event's rate must be set.
+    pub fn new(texts: &[String], event: &Spec, is_aggregated: bool) -> Result<Self> {
+        let filter = Filter::new(texts, &ThisMachine(event))?;
+        // Filtered hits are known only from the difference of two counts, which must be of hits.
+        let can_count_hits = !event.attr.has(Flags::FREQ) && !counts_time(&event.name);
+        let (mut pushed, mut room) = (Vec::new(), MAX_EVENT_FILTER_BYTES);
+        let site_of = |clause: &Clause| {
+            let tests_task_ids =
+                || clause.terms().any(|term| matches!(term.field, Field::Pid | Field::Tid));
+            if event.tracepoint.is_none() {
+                let is_certain = clause
+                    .facts()
+                    .all(|(_, predicate)| is_aggregated && kernel_always_knows(predicate))
+                    && (!tests_task_ids() || knows_all_task_ids());
+                return if is_certain { Site::Ebpf } else { Site::EbpfThenUserspace };
+            }
+            let Some(text) =
+                clause.for_event_filter().filter(|text| can_count_hits && text.len() + 4 <= room)
+            else {
+                return Site::Userspace;
+            };
+            room -= text.len() + 4;
+            pushed.push(text);
+            Site::EventFilter
+        };
+        let sites: Vec<_> = filter.clauses.iter().map(site_of).collect();
+        let mut each_site = sites.iter();
+        let in_userspace = filter
+            .only(|_| matches!(each_site.next(), Some(Site::EbpfThenUserspace | Site::Userspace)));
+        for clause in in_userspace.iter().flat_map(|filter| &filter.clauses) {
+            if let Some(need) = clause.needs().find(|need| need.bits.is_none()) {
+                let remedy = match event.tracepoint {
+                    Some(_) => "a tracepoint's terms are tested there; use -u, or `sample.pid`",
+                    None => {
+                        "its names may have to be; make it a clause of its own, joined by `&&` or `,`"
+                    }
+                };
+                bail!(
+                    "no sample records `{}`, so userspace cannot test `{}`, and {remedy}",
+                    need.term,
+                    clause.text
+                );
+            }
+        }
+        let event_filter = (!pushed.is_empty()).then(|| pushed.join(" && "));
+        Ok(Self { filter, sites, in_userspace: in_userspace.map(Arc::new), event_filter })
+    }
+
+    pub fn uses_ebpf(&self) -> bool {
+        self.sites.iter().any(|site| matches!(site, Site::Ebpf | Site::EbpfThenUserspace))
+    }
+}

@@ -1,0 +1,128 @@
+//! Records for what was there before recording began: the kernel, its modules, tasks and cgroups.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use foldhash::HashMap;
+use log::warn;
+
+use crate::format::record::Mode;
+use crate::format::side_band::{BuildId, Comm, Encoder, FileIdentity, Mmap, Task, map_bits};
+use crate::format::{Pid, Tid};
+use crate::host::cgroups::Hierarchy;
+use crate::host::procfs;
+use crate::host::running_kernel;
+use crate::symbols::image::{Image, open_regular};
+
+pub struct Synthesizer {
+    with_data_maps: bool,
+    /// The build id of each file seen so far. `None` if build ids are not wanted.
+    build_ids: Option<HashMap<FileIdentity, Option<BuildId>>>,
+}
+
+impl Synthesizer {
+    pub fn new(with_data_maps: bool, with_build_ids: bool) -> Self {
+        Self { with_data_maps, build_ids: with_build_ids.then(HashMap::default) }
+    }
+
+    pub fn kernel(&self, encoder: &mut Encoder) {
+        let Some((anchor, start)) = running_kernel::text_anchor() else {
+            warn!(
+                "the kernel hides its addresses, so its samples will have no symbols; run it with \
+                 sudo, or lower kernel.kptr_restrict and kernel.perf_event_paranoid"
+            );
+            return;
+        };
+        let modules = running_kernel::modules();
+        let mut write =
+            |name: String, start: u64, len: u64, file_offset, build_id: Option<BuildId>| {
+                // A module's size includes its data, which lies elsewhere.
+                let next =
+                    modules.iter().map(|module| module.start).filter(|&next| next > start).min();
+                encoder.mmap(&Mmap {
+                    mode: Mode::Kernel,
+                    pid: Pid::NONE,
+                    tid: Tid(0),
+                    start,
+                    len: len.min(next.unwrap_or(u64::MAX) - start),
+                    file_offset,
+                    identity: build_id
+                        .filter(|_| self.build_ids.is_some())
+                        .map_or(FileIdentity::UNKNOWN, FileIdentity::Build),
+                    protection: map_bits::READ | map_bits::EXECUTE,
+                    flags: 0,
+                    path: name.as_bytes(),
+                });
+            };
+        write(
+            format!("[kernel.kallsyms]{anchor}"),
+            start,
+            running_kernel::text_len(),
+            start,
+            running_kernel::build_id(),
+        );
+        for module in &modules {
+            write(
+                format!("[{}]", module.name),
+                module.start,
+                module.len,
+                0,
+                running_kernel::module_build_id(&module.name),
+            );
+        }
+    }
+
+    pub fn process(&mut self, pid: Pid, encoder: &mut Encoder) {
+        let Some(status) = procfs::status(pid.main_thread()) else { return };
+        let mut threads = procfs::threads(pid);
+        threads.sort_by_key(|&tid| tid != pid.main_thread());
+        for &tid in &threads {
+            let Some(name) = procfs::thread_name(tid) else { continue };
+            let parent = if tid == pid.main_thread() { status.parent } else { pid };
+            encoder.fork(&Task {
+                pid,
+                tid,
+                parent_pid: parent,
+                parent_tid: parent.main_thread(),
+                synthesized: true,
+            });
+            encoder.comm(&Comm { pid, tid, name: &name, exec: false });
+        }
+        for line in procfs::maps(&threads).split(|&byte| byte == b'\n') {
+            let Some(mut map) = procfs::parse_map(line, pid) else { continue };
+            if map.is_executable() {
+                map.identity = self.build_id(&map).map_or(map.identity, FileIdentity::Build);
+            }
+            if map.is_executable() || self.with_data_maps && map.protection & map_bits::READ != 0 {
+                encoder.mmap(&map);
+            }
+        }
+    }
+
+    /// The build id of the very file that is mapped, which its path may have stopped leading to.
+    fn build_id(&mut self, map: &Mmap) -> Option<BuildId> {
+        let FileIdentity::Inode { inode: inode @ 1.., .. } = map.identity else { return None };
+        *self.build_ids.as_mut()?.entry(map.identity).or_insert_with(|| {
+            let process = PathBuf::from(format!("/proc/{}", map.pid.0));
+            let exact =
+                process.join(format!("map_files/{:x}-{:x}", map.start, map.start + map.len));
+            let by_name = process
+                .join("root")
+                .join(Path::new(OsStr::from_bytes(map.path)).strip_prefix("/").ok()?);
+            let is_same =
+                |file: &std::fs::File| file.metadata().is_ok_and(|file| file.ino() == inode);
+            let file = open_regular(&exact)
+                .ok()
+                .or_else(|| open_regular(&by_name).ok().filter(is_same))?;
+            Image::new(&file)?.build_id()
+        })
+    }
+}
+
+pub fn cgroups(encoder: &mut Encoder) {
+    for (id, path) in Hierarchy::find().iter().flat_map(Hierarchy::walk) {
+        encoder.cgroup(id, path.as_os_str().as_bytes());
+    }
+}

@@ -1,0 +1,241 @@
+//! The loop of a recording. It sleeps until a ring, a signal, a timer or a command calls.
+
+use std::future::pending;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use log::{info, warn};
+use rustix::process::Signal;
+use tokio::time::{Instant, sleep};
+
+use super::control::Control;
+use super::readiness::{Nudges, Readiness, Signals, Ticker, until};
+use super::session::Session;
+use super::workload::{Ending, Workload};
+use super::writer::Pipeline;
+use crate::messages;
+use crate::output::Written;
+use crate::plan::options::Options;
+use crate::text::byte_size;
+
+/// The longest that a record stays in its ring, or a drop goes unwritten.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
+/// Unwinding needs a process's binaries, which in a container are in reach only while it lives.
+const UNWINDING_INTERVAL: Duration = Duration::from_millis(25);
+const RETRY_DELAY: Duration = Duration::from_micros(500);
+/// Ctrl-C reaches the command too. It gets this long to act before it is told again.
+const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
+/// A command that ignores INT or HUP gets TERM after this, and a stalled writer can be given up.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    CommandEnded,
+    /// The time is up, the targets are gone, the file is full or a command said so.
+    Done,
+    Signalled(Signal),
+}
+
+pub struct Recording<'a> {
+    pub session: &'a mut Session,
+    pub options: &'a Options,
+    pub workload: Option<&'a Workload>,
+    pub control: Option<&'a mut Control>,
+    /// Commands that are acknowledged once the file that they asked for is complete.
+    pub acks_owed: usize,
+}
+
+impl Recording<'_> {
+    /// Drains whenever a ring reaches its watermark, until something ends the recording.
+    pub async fn run(&mut self, signals: &mut Signals) -> Result<Stop> {
+        let (Options { schedule, sampling, retention, .. }, filters) =
+            (self.options, self.session.filters.iter().flatten());
+        let rings =
+            Readiness::new(self.session.rings.all().map(|watched| watched.ring.owner.as_fd()))?;
+        let logs =
+            Readiness::new(filters.clone().flat_map(|filter| &filter.reasons).map(AsFd::as_fd))?;
+        let mut nudges = Nudges::new(Readiness::new(filters.map(|filter| filter.nudges.as_fd()))?);
+        let command = Readiness::new(self.workload.map(|workload| workload.exit.as_fd()))?;
+        let control = Readiness::new(self.control.as_ref().map(|control| control.fd()))?;
+        let start = Instant::now();
+        let mut toggles = (schedule.toggles.iter().map(|&at| start + at))
+            .zip([true, false].into_iter().cycle())
+            .peekable();
+        let end = schedule
+            .duration
+            .map(|duration| toggles.peek().map_or(start, |first| first.0) + duration);
+        let mut flush = Ticker::new(Some(if sampling.stack_dump_bytes > 0 {
+            UNWINDING_INTERVAL
+        } else {
+            FLUSH_INTERVAL
+        }));
+        let (mut harvest, mut switch) = (
+            Ticker::new(sampling.aggregate),
+            Ticker::new(retention.switch.and_then(|switch| switch.interval)),
+        );
+        // A ring that reached its watermark before it was watched will not say so again.
+        let mut retry = Some(start);
+        while !self.session.pipeline.has_stopped() && self.heed_sizes()? {
+            let mut follow_up = false;
+            tokio::select! {
+                biased;
+                signal = signals.next() => match signal {
+                    Signal::USR2 => self.cut()?,
+                    _ => return Ok(Stop::Signalled(signal)),
+                },
+                () = command.any() => {
+                    // Ctrl-C can end the command before the runtime has passed our own signal on.
+                    tokio::task::yield_now().await;
+                    return Ok(signals.pending().map_or(Stop::CommandEnded, Stop::Signalled));
+                }
+                () = until(end) => break,
+                () = control.any() => if !self.obey()? { break },
+                () = until(toggles.peek().map(|toggle| toggle.0)) => {
+                    toggles.next().map(|(_, enabled)| self.session.set_sampling(enabled)).transpose()?;
+                }
+                () = flush.tick() => {
+                    if self.workload.is_none() && self.session.targets_ended() {
+                        break;
+                    }
+                    self.session.settle(false)?;
+                    self.show_status();
+                }
+                () = switch.tick() => self.cut()?,
+                () = harvest.tick() => self.session.harvest(false),
+                () = nudges.next() => {
+                    self.session.consume_nudges();
+                    // The stage acts on a round once it has seen the next.
+                    follow_up = true;
+                }
+                () = rings.any() => {}
+                () = until(retry) => {}
+                () = logs.any() => self.session.print_reasons(),
+            }
+            if !self.session.pipeline.is_cutting() {
+                self.pay_acks();
+            }
+            retry = (!self.session.drain() || follow_up || self.acks_owed > 0)
+                .then(|| Instant::now() + RETRY_DELAY);
+        }
+        Ok(Stop::Done)
+    }
+
+    /// A command shares the terminal, and the line would garble its output.
+    fn show_status(&self) {
+        if self.workload.is_none() && log::log_enabled!(log::Level::Info) {
+            let ([kept, filtered, lost], size) =
+                (self.session.pipeline.totals(), byte_size(self.session.pipeline.bytes_written()));
+            messages::status(&format!(
+                "recording: {kept} kept, {filtered} filtered, {lost} lost, {size}"
+            ));
+        }
+    }
+
+    /// Starts a new part if this one is large enough. Returns whether there is room to go on.
+    fn heed_sizes(&mut self) -> Result<bool> {
+        let (retention, pipeline) = (&self.options.retention, &self.session.pipeline);
+        if retention.max_bytes.is_some_and(|limit| pipeline.bytes_written() >= limit) {
+            info!("stopping: --max-size is reached");
+            return Ok(false);
+        }
+        if retention
+            .switch
+            .and_then(|switch| switch.bytes)
+            .is_some_and(|limit| pipeline.bytes_in_part() >= limit)
+        {
+            self.cut()?;
+        }
+        Ok(true)
+    }
+
+    fn cut(&mut self) -> Result<()> {
+        if self.options.retention.cuts() {
+            return self.session.cut();
+        }
+        warn!("there is no snapshot to take without --overwrite or --switch-output");
+        Ok(())
+    }
+
+    /// Carries out the commands that have come. Returns whether to go on recording.
+    fn obey(&mut self) -> Result<bool> {
+        for line in self.control.as_mut().map(|control| control.commands()).unwrap_or_default() {
+            self.acks_owed += 1;
+            match line
+                .split_once(' ')
+                .map_or((&line[..], None), |(verb, rest)| (verb, Some(rest.trim())))
+            {
+                (verb @ ("enable" | "disable"), None) => {
+                    self.session.set_sampling(verb == "enable")?;
+                    info!("events {verb}d");
+                }
+                (verb @ ("enable" | "disable"), Some(name)) => {
+                    self.session.set_event(name, verb == "enable")?;
+                }
+                ("snapshot", None) => self.cut()?,
+                ("evlist", _) => {
+                    self.session.event_names().for_each(|name| messages::say(&format!("{name}\n")));
+                }
+                ("ping", None) => {}
+                ("stop", None) => return Ok(false),
+                _ => warn!(
+                    "unknown control command `{line}`; use enable, disable, snapshot, stop, ping or evlist"
+                ),
+            }
+        }
+        Ok(true)
+    }
+
+    fn pay_acks(&mut self) {
+        let owed = std::mem::take(&mut self.acks_owed);
+        self.control.iter_mut().for_each(|control| (0..owed).for_each(|_| control.ack()));
+    }
+}
+
+/// Waits for the file to be finished. If that stalls, as on a pipe that nobody reads, a further
+/// signal gives up on it.
+pub async fn finish_writing(mut pipeline: Pipeline, signals: &mut Signals) -> Result<Written> {
+    let give_up = async {
+        sleep(PATIENCE).await;
+        signals.pending();
+        info!("still writing; interrupt again to give up");
+        signals.next_to_finish().await;
+    };
+    tokio::select! {
+        written = pipeline.finish() => written,
+        () = give_up => bail!("gave up on writing; what was written so far stays readable"),
+    }
+}
+
+/// Ends the command if it still runs. Returns how the recorder itself should end.
+pub async fn end_workload(
+    workload: &Workload,
+    stop: Stop,
+    signals: &mut Signals,
+) -> Result<Ending> {
+    let exit = Readiness::new([workload.exit.as_fd()])?;
+    let first = if let Stop::Signalled(signal) = stop { signal } else { Signal::TERM };
+    let nudge = async {
+        if first == Signal::INT {
+            sleep(INTERRUPT_GRACE).await;
+        }
+        workload.signal(first);
+        sleep(PATIENCE).await;
+        info!("waiting for the command to end; interrupt again to kill it");
+        workload.signal(Signal::TERM);
+        pending::<()>().await;
+    };
+    if stop != Stop::CommandEnded {
+        tokio::select! {
+            () = exit.any() => {}
+            () = nudge => {}
+            () = signals.next_to_finish() => workload.signal(Signal::KILL),
+        }
+    }
+    Ok(match (workload.wait(), stop) {
+        (Ending::Killed(_), Stop::Signalled(signal)) => Ending::Killed(signal.as_raw()),
+        (Ending::Killed(libc::SIGTERM), Stop::Done) => Ending::Exited(0),
+        (Ending::Killed(signal), _) => Ending::Exited(128 + signal as u8),
+        (exited, _) => exited,
+    })
+}

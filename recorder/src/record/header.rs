@@ -1,0 +1,76 @@
+//! The header of a recording: its events, and what this machine is.
+
+use std::io::{BufRead, BufReader};
+
+use anyhow::Result;
+
+use crate::format::Header;
+use crate::format::events::Event;
+use crate::format::features::{CpuCount, Feature, Features};
+use crate::host::clock::Clock;
+use crate::host::cpus::CpuList;
+use crate::perf::counters::Counters;
+use crate::plan::Plan;
+use crate::plan::events::Tracefs;
+use crate::plan::options::Sampling;
+
+/// pprof's converter counts LOST_SAMPLES only if the text starts with perf 6.1 or later.
+const VERSION: &str = concat!("6.12 format, recorder ", env!("CARGO_PKG_VERSION"));
+
+pub fn header(plan: &Plan, counters: &Counters, sampling: &Sampling) -> Result<Header> {
+    let mut header = Header { features: features(plan, sampling.clock)?, ..Header::default() };
+    let tracepoints: Vec<_> =
+        plan.events.iter().filter_map(|event| event.spec.tracepoint.as_ref()).collect();
+    if !tracepoints.is_empty() {
+        header
+            .features
+            .opaque
+            .insert(Feature::TRACING_DATA, Tracefs::open()?.tracing_data(&tracepoints)?);
+    }
+    for (index, event) in plan.events.iter().enumerate() {
+        let members = plan.events.iter().filter(|other| other.leader == Some(index)).count() as u32;
+        let group_size = if members > 0 { members + 1 } else { 0 };
+        header.events.push(Event {
+            attr: event.file_attr(sampling),
+            name: event.spec.name.clone(),
+            ids: counters.ids(index),
+            group_size,
+        })?;
+    }
+    Ok(header)
+}
+
+fn features(plan: &Plan, clock: Clock) -> Result<Features> {
+    let (names, system) = (rustix::system::uname(), rustix::system::sysinfo());
+    let of_uname = [
+        (Feature::HOSTNAME, names.nodename()),
+        (Feature::OS_RELEASE, names.release()),
+        (Feature::ARCH, names.machine()),
+    ];
+    let texts =
+        of_uname.into_iter().map(|(feature, text)| (feature, text.to_string_lossy().into_owned()));
+    let texts = texts
+        .chain([(Feature::VERSION, VERSION.into())])
+        .chain(cpu_model().map(|model| (Feature::CPU_DESCRIPTION, model)));
+    // A version, the clock, and one moment by the wall clock and by that clock.
+    let clock_data = [1 | (clock.0 as u64) << 32, Clock::REALTIME.now_ns(), clock.now_ns()];
+    Ok(Features {
+        texts: texts.collect(),
+        cpu_count: Some(CpuCount {
+            available: CpuList::possible()?.index_bound(),
+            online: plan.online.len() as u32,
+        }),
+        memory_kib: Some(system.totalram * u64::from(system.mem_unit) / 1024),
+        command_line: std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
+        opaque: [(Feature::CLOCK_DATA, clock_data.map(u64::to_le_bytes).concat())].into(),
+        ..Features::default()
+    })
+}
+
+fn cpu_model() -> Option<String> {
+    let lines = BufReader::with_capacity(512, std::fs::File::open("/proc/cpuinfo").ok()?).lines();
+    let mut first_cpu = lines.map_while(Result::ok).take_while(|line| !line.is_empty());
+    first_cpu.find_map(|line| {
+        Some(line.strip_prefix("model name")?.split_once(':')?.1.trim().to_owned())
+    })
+}

@@ -1,0 +1,142 @@
+//! The command being recorded. It is forked early and held until the events are ready.
+
+#![expect(unsafe_code, reason = "fork and exec")]
+
+use std::ffi::{CString, OsStr, OsString};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use rustix::fs::{Access, access};
+use rustix::process::{PidfdFlags, Signal, WaitOptions, kill_process, pidfd_open, waitpid};
+
+use crate::format::Pid;
+use crate::host::sys::restore_default_action;
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Exited(u8),
+    Killed(i32),
+}
+
+pub struct Workload {
+    pid: rustix::process::Pid,
+    /// Readable once the process has ended.
+    pub exit: OwnedFd,
+    program: PathBuf,
+    /// A byte lets the child exec. If the pipe closes first, however that happens, the child exits.
+    gate: Option<PipeWriter>,
+    exec_error: PipeReader,
+}
+
+impl Workload {
+    /// No other thread may be running. If `stdout_is_taken`, the command prints to standard error.
+    pub fn hold(command: &[OsString], stdout_is_taken: bool) -> Result<Self> {
+        let program = find_program(&command[0])?;
+        let path = CString::new(program.as_os_str().as_bytes())?;
+        let words = command
+            .iter()
+            .map(|word| CString::new(word.as_bytes()))
+            .collect::<Result<Vec<_>, _>>()?;
+        let argv: Vec<_> =
+            words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+        let ((mut gate_out, gate), (exec_error, mut error_in)) = (io::pipe()?, io::pipe()?);
+        // An inherited "ignore" would make the kernel discard the exit status.
+        restore_default_action(Signal::CHILD);
+
+        // SAFETY: the process has one thread, so the child may run any code.
+        let pid = unsafe { libc::fork() };
+        if pid == 0 {
+            drop(gate);
+            restore_default_action(Signal::PIPE);
+            if stdout_is_taken {
+                let _ = rustix::stdio::dup2_stdout(io::stderr());
+            }
+            // Rights that were lent to the recorder are not the workload's.
+            let _ = rustix::thread::clear_ambient_capability_set();
+            if gate_out.read_exact(&mut [0]).is_ok() {
+                // SAFETY: `argv` is a null-terminated array of strings that are still alive.
+                unsafe { libc::execvp(path.as_ptr(), argv.as_ptr()) };
+                let errno = io::Error::last_os_error().raw_os_error().unwrap_or(0);
+                let _ = error_in.write_all(&errno.to_ne_bytes());
+            }
+            // SAFETY: ends the child without running the parent's destructors.
+            unsafe { libc::_exit(127) };
+        }
+        let pid = rustix::process::Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error);
+        let pid = pid.context("cannot fork the command; check `ulimit -u`")?;
+        let exit = pidfd_open(pid, PidfdFlags::empty()).context("cannot watch the command")?;
+        Ok(Self { pid, exit, program, gate: Some(gate), exec_error })
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid(self.pid.as_raw_nonzero().get())
+    }
+
+    /// Lets the command run, and returns once it does.
+    pub fn release(&mut self) -> Result<()> {
+        if let Some(mut gate) = self.gate.take() {
+            gate.write_all(&[1]).context("the command was killed before it started")?;
+        }
+        let mut errno = [0; 4];
+        if self.exec_error.read_exact(&mut errno).is_err() {
+            return Ok(());
+        }
+        self.wait();
+        let error = io::Error::from_raw_os_error(i32::from_ne_bytes(errno));
+        bail!(
+            "cannot run {}: {error}; check its format and its interpreter",
+            self.program.display()
+        )
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        // It fails only for a process that has changed its user, which the wait then outlasts.
+        let _ = kill_process(self.pid, signal);
+    }
+
+    pub fn wait(&self) -> Ending {
+        let waited = rustix::io::retry_on_intr(|| waitpid(Some(self.pid), WaitOptions::empty()));
+        let status = waited.ok().flatten().map(|(_, status)| status);
+        match status.and_then(|status| status.terminating_signal()) {
+            Some(signal) => Ending::Killed(signal),
+            None => {
+                Ending::Exited(status.and_then(|status| status.exit_status()).unwrap_or(1) as u8)
+            }
+        }
+    }
+}
+
+impl Drop for Workload {
+    fn drop(&mut self) {
+        if self.gate.take().is_some() {
+            self.wait();
+        }
+    }
+}
+
+fn find_program(name: &OsStr) -> Result<PathBuf> {
+    let is_runnable = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
+    if name.as_bytes().contains(&b'/') {
+        let path = Path::new(name);
+        return match path.metadata() {
+            _ if is_runnable(path) => Ok(path.into()),
+            Ok(_) => {
+                Err(anyhow!("cannot run {}: it is not executable; see chmod +x", path.display()))
+            }
+            Err(error) => {
+                Err(anyhow!("command not found: {}: {error}; check the path", path.display()))
+            }
+        };
+    }
+    let search = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
+    // An empty entry means the current folder, and the slash keeps exec from searching again.
+    let mut candidates =
+        std::env::split_paths(&search).map(|dir| Path::new(".").join(dir).join(name));
+    candidates.find(|path| is_runnable(path)).with_context(|| {
+        format!("command not found: {}; check the name and PATH, or give its path", name.display())
+    })
+}
