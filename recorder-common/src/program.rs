@@ -162,8 +162,11 @@ mod tests {
             program.push(step).unwrap();
         }
         let mut values = Values::default();
-        cpu.into_iter().for_each(|cpu| values.set(Field::Cpu, cpu));
-        pid.into_iter().for_each(|pid| values.set(Field::Pid, pid));
+        for (field, value) in [(Field::Cpu, cpu), (Field::Pid, pid)] {
+            if let Some(value) = value {
+                values.set(field, value);
+            }
+        }
         program.evaluate(&values)
     }
 

@@ -1,61 +1,146 @@
 //! Read-only mappings of files, for those of which only small parts are read.
+//!
+//! Reading past the end of a mapped file raises SIGBUS, and any user can cut their own binary short
+//! while it is being read. Such pages of these mappings, and of no others, read as zeros.
 
-#![expect(unsafe_code, reason = "mmap")]
+#![expect(unsafe_code, reason = "mmap and its signal")]
 
 use std::ffi::c_void;
 use std::fs::File;
+use std::io;
 use std::sync::Once;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use memmap2::{Mmap, MmapOptions, UncheckedAdvice};
 
-pub struct Mapped(Mmap);
+/// Far below `vm.max_map_count`, at which the allocator would fail too.
+const MAX_MAPPINGS: usize = 8192;
+
+/// What the signal handler knows of a mapping. It is free while `start` is 0.
+struct Slot {
+    start: AtomicUsize,
+    end: AtomicUsize,
+    was_cut_short: AtomicBool,
+}
+
+static SLOTS: [Slot; MAX_MAPPINGS] = [const {
+    Slot {
+        start: AtomicUsize::new(0),
+        end: AtomicUsize::new(0),
+        was_cut_short: AtomicBool::new(false),
+    }
+}; MAX_MAPPINGS];
+static SLOTS_IN_USE: AtomicUsize = AtomicUsize::new(0);
+static PAGE_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+pub struct Mapped {
+    mapping: Mmap,
+    slot: &'static Slot,
+}
 
 impl Mapped {
-    pub fn new(file: &File) -> std::io::Result<Self> {
+    /// Fails if too many files are mapped already.
+    pub fn new(file: &File) -> io::Result<Self> {
         static GUARD: Once = Once::new();
-        GUARD.call_once(survive_truncation);
+        GUARD.call_once(catch_sigbus);
         // SAFETY: the bytes are parsed as untrusted input with every access checked, so a file
         // that changes meanwhile can only give wrong names.
-        unsafe { MmapOptions::new().map_copy_read_only(file) }.map(Self)
+        let mapping = unsafe { MmapOptions::new().map_copy_read_only(file) }?;
+        let start = mapping.as_ptr().addr();
+        let claim = |slot: &&Slot| {
+            slot.start.load(Relaxed) == 0
+                && slot.start.compare_exchange(0, start, Acquire, Relaxed).is_ok()
+        };
+        let slot = SLOTS.iter().find(claim).ok_or(io::ErrorKind::QuotaExceeded)?;
+        slot.was_cut_short.store(false, Relaxed);
+        slot.end.store(start + mapping.len(), Release);
+        SLOTS_IN_USE.fetch_add(1, Relaxed);
+        Ok(Self { mapping, slot })
+    }
+
+    /// Whether so many files are mapped that what is not needed should be let go.
+    pub fn are_many() -> bool {
+        SLOTS_IN_USE.load(Relaxed) > MAX_MAPPINGS / 4
+    }
+
+    /// Whether some page was gone when it was read.
+    pub fn was_cut_short(&self) -> bool {
+        self.slot.was_cut_short.load(Relaxed)
     }
 
     /// Takes the pages out of the resident set. They come back from the page cache when read.
     pub fn release_pages(&self) {
         // SAFETY: the mapping is never written, so dropping its pages changes no byte.
-        let _ = unsafe { self.0.unchecked_advise(UncheckedAdvice::DontNeed) };
+        let _ = unsafe { self.mapping.unchecked_advise(UncheckedAdvice::DontNeed) };
     }
 }
 
 impl AsRef<[u8]> for Mapped {
     fn as_ref(&self) -> &[u8] {
-        &self.0
+        &self.mapping
     }
 }
 
-/// Reading past the end of a mapped file raises SIGBUS, and any user can cut their own binary
-/// short while it is being read. This makes such pages read as zeros.
-fn survive_truncation() {
-    extern "C" fn replace_page(_: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
-        // SAFETY: the kernel passes a valid `info`. The page has nothing behind it any more, so
-        // no data is lost. Any other fault comes back after the return, and is then fatal.
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        self.slot.end.store(0, Relaxed);
+        self.slot.start.store(0, Release);
+        SLOTS_IN_USE.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Returns whether the address is in one of our mappings, and can now be read.
+fn replace_page(address: *mut c_void) -> bool {
+    let covers = |slot: &&Slot| {
+        let (end, start) = (slot.end.load(Acquire), slot.start.load(Relaxed));
+        start != 0 && (start..end).contains(&address.addr())
+    };
+    let Some(slot) = SLOTS.iter().find(covers) else { return false };
+    slot.was_cut_short.store(true, Relaxed);
+    let len = PAGE_BYTES.load(Relaxed);
+    let page = address.map_addr(|address| address & !(len - 1));
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+    // SAFETY: the page is ours, and has nothing behind it any more, so no data is lost.
+    unsafe { libc::mmap(page, len, libc::PROT_READ, flags, -1, 0) != libc::MAP_FAILED }
+}
+
+fn catch_sigbus() {
+    extern "C" fn handle(signal: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
+        // SAFETY: the kernel passes a valid `info`, and these calls are allowed in a handler.
         unsafe {
-            let (page_size, flags) = (
-                libc::sysconf(libc::_SC_PAGESIZE) as usize,
-                libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED,
-            );
-            let page = (*info).si_addr().map_addr(|address| address & !(page_size - 1));
-            if (*info).si_code != libc::BUS_ADRERR
-                || libc::mmap(page, page_size, libc::PROT_READ, flags, -1, 0) == libc::MAP_FAILED
-            {
-                libc::signal(libc::SIGBUS, libc::SIG_DFL);
+            if (*info).si_code != libc::BUS_ADRERR || !replace_page((*info).si_addr()) {
+                libc::signal(signal, libc::SIG_DFL);
+                libc::raise(signal);
             }
         }
     }
-    // SAFETY: zeros are a valid `sigaction`, and the handler makes only plain system calls.
+    PAGE_BYTES.store(rustix::param::page_size(), Relaxed);
+    // SAFETY: zeros are a valid `sigaction`, and the handler neither allocates nor locks.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        (action.sa_sigaction, action.sa_flags) =
-            (replace_page as *const () as usize, libc::SA_SIGINFO);
+        (action.sa_sigaction, action.sa_flags) = (handle as *const () as usize, libc::SA_SIGINFO);
         libc::sigaction(libc::SIGBUS, &action, std::ptr::null_mut());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn pages_that_are_gone_read_as_zeros_only_in_our_own_mappings() {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&[7; 1 << 18]).unwrap();
+        let ours = Mapped::new(&file).unwrap();
+        // SAFETY: it is not read.
+        let foreign = unsafe { Mmap::map(&file) }.unwrap();
+        assert_eq!((ours.as_ref()[1 << 17], ours.was_cut_short()), (7, false));
+        file.set_len(0).unwrap();
+        let byte = std::hint::black_box(std::hint::black_box(ours.as_ref())[1 << 17]);
+        assert_eq!((byte, ours.was_cut_short()), (0, true));
+        assert!(!replace_page(foreign.as_ptr().cast_mut().cast()));
     }
 }

@@ -2,6 +2,7 @@
 
 mod histograms;
 mod hook;
+mod loader;
 mod publish;
 pub mod relay;
 mod settings;
@@ -12,9 +13,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail};
+use aya::Ebpf;
 use aya::maps::{Array, CgroupArray, Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, Program, ProgramFd};
-use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use log::{Level, Log, Metadata, Record, debug, info, log_enabled, trace};
 use recorder_common::aggregate::Histogram;
@@ -29,7 +30,6 @@ use crate::filter::predicate::Predicate;
 use crate::host::cgroups::Hierarchy;
 use crate::host::cpus::CpuList;
 use crate::host::kernel_types::KernelTypes;
-use crate::host::limits;
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::shared::SharedMemory;
@@ -65,7 +65,6 @@ pub struct KernelFilter {
 }
 
 impl KernelFilter {
-    /// No other thread may be opening a file.
     pub fn load(event: &PlannedEvent, types: &KernelTypes) -> Result<Self> {
         let (name, aggregates) = (&event.spec.name, event.delivery == Delivery::Aggregated);
         if !refusal::can_load_ebpf() {
@@ -170,9 +169,7 @@ fn load_object(
 ) -> Result<(Ebpf, ProgramFd)> {
     let (level, log_bytes) = if log_enabled!(Level::Trace) { (u8::MAX, 1 << 20) } else { (0, 1) };
     let steps = filter.program();
-    // aya would parse all of the kernel's BTF here, for 40 ms and 20 MB. The object has no use for
-    // it, and aya does without when it cannot open the file.
-    let mut loader = limits::without_new_descriptors(EbpfLoader::new)?;
+    let mut loader = loader::without_kernel_btf();
     for &(map, entries) in sizes {
         loader.map_max_entries(map, entries);
     }

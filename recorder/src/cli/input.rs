@@ -175,7 +175,9 @@ impl Input {
                 bar.get_or_insert_with(|| progress_bar(total)).set_position(done);
             }
         });
-        bar.iter().for_each(ProgressBar::finish_and_clear);
+        if let Some(bar) = bar {
+            bar.finish_and_clear();
+        }
         let (header, summary) = outcome?;
         if let Some(damage) = summary.damage.as_ref().filter(|_| summary.sample_records == 0) {
             bail!("no sample could be read: {damage}; record again");

@@ -77,27 +77,27 @@ impl Framer {
         let bytes = Rc::make_mut(&mut buffer);
         let mut filled = self.carried.len();
         bytes[..filled].copy_from_slice(&self.carried);
-        let cut = loop {
-            let cut = self.cut(&mut bytes[..filled]);
-            if cut.len > 0 || cut.corrupt {
-                break cut;
+        let extent = loop {
+            let extent = self.extent(&mut bytes[..filled]);
+            if extent.len > 0 || extent.corrupt {
+                break extent;
             }
             match input.read(&mut bytes[filled..]) {
-                Ok(0) => break cut,
+                Ok(0) => break extent,
                 Ok(count) => filled += count,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
             }
         };
         self.carried.clear();
-        self.carried.extend_from_slice(&bytes[cut.len..filled]);
-        if cut.len == 0 {
+        self.carried.extend_from_slice(&bytes[extent.len..filled]);
+        if extent.len == 0 {
             pool.track(&buffer);
-            return Ok(if cut.corrupt { Frame::Corrupt } else { Frame::Dry });
+            return Ok(if extent.corrupt { Frame::Corrupt } else { Frame::Dry });
         }
         let position = self.position;
-        self.position += cut.len as u64;
-        Ok(Frame::Block(Block { buffer, len: cut.len, position, payload: cut.payload }))
+        self.position += extent.len as u64;
+        Ok(Frame::Block(Block { buffer, len: extent.len, position, payload: extent.payload }))
     }
 
     /// Passes on a block's payload. Returns whether all of it was there.
@@ -114,10 +114,10 @@ impl Framer {
     }
 
     /// Finds the end of the last whole record, stopping after one that has a payload.
-    fn cut(&self, bytes: &mut [u8]) -> Cut {
-        let mut cut = Cut { len: 0, payload: 0, corrupt: false };
-        while cut.payload == 0 {
-            let rest = &mut bytes[cut.len..];
+    fn extent(&self, bytes: &mut [u8]) -> Extent {
+        let mut extent = Extent { len: 0, payload: 0, corrupt: false };
+        while extent.payload == 0 {
+            let rest = &mut bytes[extent.len..];
             let mut cursor = Cursor::with_order(rest, self.big_endian);
             let (Some(kind), Some(misc), Some(size)) = (cursor.u32(), cursor.u16(), cursor.u16())
             else {
@@ -126,33 +126,33 @@ impl Framer {
             let mut size = usize::from(size);
             let foreign = kind >= FIRST_SIMPLEPERF_KIND;
             size |= if foreign { usize::from(misc) << 16 } else { 0 };
-            cut.corrupt = size < HEADER_BYTES || kind == 0 || kind >= 2 * FIRST_SIMPLEPERF_KIND;
-            if cut.corrupt {
+            extent.corrupt = size < HEADER_BYTES || kind == 0 || kind >= 2 * FIRST_SIMPLEPERF_KIND;
+            if extent.corrupt {
                 break;
             }
             if size > u16::MAX.into() {
                 // Too large for a block: keep the header, and skip the body as a payload.
                 rest[6..8].copy_from_slice(&(HEADER_BYTES as u16).to_le_bytes());
-                (size, cut.payload) = (HEADER_BYTES, (size - HEADER_BYTES) as u64);
+                (size, extent.payload) = (HEADER_BYTES, (size - HEADER_BYTES) as u64);
             } else if size > rest.len() {
                 break;
             } else if matches!(Kind(kind), Kind::AUXTRACE | Kind::TRACING_DATA) {
                 let mut body = Cursor::with_order(&rest[HEADER_BYTES..size], self.big_endian);
                 let wide = Kind(kind) == Kind::AUXTRACE;
-                cut.payload =
+                extent.payload =
                     if wide { body.u64() } else { body.u32().map(u64::from) }.unwrap_or(0);
             }
             if self.big_endian {
                 super::swap::header(rest);
                 rest[6..8].copy_from_slice(&(size as u16).to_le_bytes());
             }
-            cut.len += size;
+            extent.len += size;
         }
-        cut
+        extent
     }
 }
 
-struct Cut {
+struct Extent {
     len: usize,
     payload: u64,
     corrupt: bool,

@@ -97,8 +97,13 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(header: Header, big_endian: bool) -> Self {
-        let (pool, sorter, decoder) = Default::default();
-        Self { header, big_endian, pool, sorter, decoder }
+        Self {
+            header,
+            big_endian,
+            pool: Pool::default(),
+            sorter: Sorter::default(),
+            decoder: Decoder::default(),
+        }
     }
 
     pub fn summary(&self) -> &Summary {

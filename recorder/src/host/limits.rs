@@ -44,12 +44,3 @@ pub fn reserve_descriptors(count: usize) -> anyhow::Result<()> {
     );
     Ok(())
 }
-
-/// Runs `action` while no file can be opened. No other thread may be opening one.
-pub fn without_new_descriptors<T>(action: impl FnOnce() -> T) -> std::io::Result<T> {
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..limit })?;
-    let result = action();
-    setrlimit(Resource::Nofile, limit)?;
-    Ok(result)
-}

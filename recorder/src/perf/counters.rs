@@ -18,7 +18,7 @@ use crate::plan::{Plan, PlannedEvent};
 struct Descriptor {
     fd: EventFd,
     /// Counts every hit, where an event filter keeps some from being counted by `fd`.
-    twin: Option<EventFd>,
+    all_hits: Option<EventFd>,
     id: u64,
     cpu: u32,
 }
@@ -112,7 +112,7 @@ impl Counters {
                 if let Some(program) = wiring.programs[index] {
                     fd.attach(program).map_err(failed("attach the filter to"))?;
                 }
-                let twin = event_filter.map(|text| {
+                let all_hits = event_filter.map(|text| {
                     fd.set_filter(text).map_err(failed("set the filter of"))?;
                     // In the same group, so that the two start and stop together.
                     let flags = spec.attr.flags
@@ -131,9 +131,9 @@ impl Counters {
                     EventFd::open(&counting, subject, ring.cpu, leader.or(Some(&fd)))
                         .map_err(failed("count"))
                 });
-                let twin = twin.transpose()?;
+                let all_hits = all_hits.transpose()?;
                 let id = fd.id().map_err(failed("identify"))?;
-                self.0[index].push(Descriptor { fd, twin, id, cpu: ring.cpu });
+                self.0[index].push(Descriptor { fd, all_hits, id, cpu: ring.cpu });
             }
         }
         Ok(())
@@ -163,8 +163,8 @@ impl Counters {
     pub fn read(&self, event: usize, cpu: u32) -> Result<Reading> {
         let mut total = Reading::default();
         for descriptor in self.0[event].iter().filter(|descriptor| descriptor.cpu == cpu) {
-            // The twin is read first, so that a hit in between is never taken for a filtered one.
-            let all = descriptor.twin.as_ref().map(EventFd::read).transpose();
+            // All hits are read first, so that a hit in between is never taken for a filtered one.
+            let all = descriptor.all_hits.as_ref().map(EventFd::read).transpose();
             let (all, passed) = all
                 .and_then(|all| Ok((all, descriptor.fd.read()?)))
                 .context("cannot read an event's count")?;

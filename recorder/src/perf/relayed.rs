@@ -57,9 +57,9 @@ impl Repair {
             if let Some(raw) = raw {
                 let sample = &mut records[from..from + len];
                 for (source, place) in [(raw + 4, self.period), (raw + 12, self.addr)] {
-                    place
-                        .into_iter()
-                        .for_each(|place| sample.copy_within(source..source + 8, place));
+                    if let Some(place) = place {
+                        sample.copy_within(source..source + 8, place);
+                    }
                 }
                 sample[6..8].copy_from_slice(&((len - gap) as u16).to_le_bytes());
             }

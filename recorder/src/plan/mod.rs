@@ -212,7 +212,7 @@ impl Plan {
         let kind = |event: &PlannedEvent| (event.spec.attr.kind, event.spec.attr.config);
         let stands_alone = |&index: &usize| {
             let event = &self.events[index];
-            let has_twin =
+            let shares_its_kind =
                 || self.events.iter().filter(|other| kind(other) == kind(event)).count() > 1;
             let attr = &event.spec.attr;
             event.role == Role::SideBand
@@ -220,7 +220,7 @@ impl Plan {
                 || event.role == Role::Samples
                     && attr.kind == pmu::SOFTWARE
                     && !attr.is_clock()
-                    && has_twin()
+                    && shares_its_kind()
         };
         let (alone, shared): (Vec<_>, Vec<_>) = (0..self.events.len()).partition(stands_alone);
         let lanes = alone.into_iter().map(|event| vec![event]).chain([shared]);

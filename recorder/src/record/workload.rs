@@ -2,7 +2,7 @@
 
 #![expect(unsafe_code, reason = "fork and exec")]
 
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{CStr, CString, OsStr, OsString};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -10,10 +10,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{Access, access};
+use rustix::io::Errno;
 use rustix::process::{PidfdFlags, Signal, WaitOptions, kill_process, pidfd_open, waitpid};
 
 use crate::format::Pid;
-use crate::host::sys::restore_default_action;
+use crate::host::sys::{check, restore_default_action};
+
+const SHELL: &CStr = c"/bin/sh";
 
 /// How a process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +36,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// No other thread may be running. If `stdout_is_taken`, the command prints to standard error.
+    /// If `stdout_is_taken`, the command prints to standard error.
     pub fn hold(command: &[OsString], stdout_is_taken: bool) -> Result<Self> {
         let program = find_program(&command[0])?;
         let path = CString::new(program.as_os_str().as_bytes())?;
@@ -43,25 +46,35 @@ impl Workload {
             .collect::<Result<Vec<_>, _>>()?;
         let argv: Vec<_> =
             words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
-        let ((mut gate_out, gate), (exec_error, mut error_in)) = (io::pipe()?, io::pipe()?);
+        // As in a shell, a file of no known format is taken for a script.
+        let as_script = [&[SHELL.as_ptr(), path.as_ptr()], &argv[1..]].concat();
+        let ((gate_out, gate), (exec_error, error_in)) = (io::pipe()?, io::pipe()?);
         // An inherited "ignore" would make the kernel discard the exit status.
         restore_default_action(Signal::CHILD);
 
-        // SAFETY: the process has one thread, so the child may run any code.
+        // SAFETY: the child only makes system calls, on what was prepared above. It neither
+        // allocates nor locks, so it does not matter what other threads were doing.
         let pid = unsafe { libc::fork() };
         if pid == 0 {
             drop(gate);
             restore_default_action(Signal::PIPE);
             if stdout_is_taken {
-                let _ = rustix::stdio::dup2_stdout(io::stderr());
+                let _ = rustix::stdio::dup2_stdout(rustix::stdio::stderr());
             }
             // Rights that were lent to the recorder are not the workload's.
             let _ = rustix::thread::clear_ambient_capability_set();
-            if gate_out.read_exact(&mut [0]).is_ok() {
-                // SAFETY: `argv` is a null-terminated array of strings that are still alive.
-                unsafe { libc::execvp(path.as_ptr(), argv.as_ptr()) };
-                let errno = io::Error::last_os_error().raw_os_error().unwrap_or(0);
-                let _ = error_in.write_all(&errno.to_ne_bytes());
+            if rustix::io::retry_on_intr(|| rustix::io::read(&gate_out, &mut [0])) == Ok(1) {
+                // SAFETY: both lists are null-terminated, and their strings are still alive.
+                let failed = unsafe {
+                    match check(libc::execv(path.as_ptr(), argv.as_ptr())) {
+                        Err(Errno::NOEXEC) => {
+                            check(libc::execv(SHELL.as_ptr(), as_script.as_ptr()))
+                        }
+                        failed => failed,
+                    }
+                };
+                let errno = failed.map_or_else(Errno::raw_os_error, |_| 0);
+                let _ = rustix::io::write(&error_in, &errno.to_ne_bytes());
             }
             // SAFETY: ends the child without running the parent's destructors.
             unsafe { libc::_exit(127) };
@@ -133,7 +146,7 @@ fn find_program(name: &OsStr) -> Result<PathBuf> {
         };
     }
     let search = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
-    // An empty entry means the current folder, and the slash keeps exec from searching again.
+    // An empty entry means the current folder.
     let mut candidates =
         std::env::split_paths(&search).map(|dir| Path::new(".").join(dir).join(name));
     candidates.find(|path| is_runnable(path)).with_context(|| {

@@ -62,7 +62,6 @@ impl Cfi {
         let entry = elf.as_ref().map_or(0, Object::entry);
         let is_arm = elf.is_some_and(|elf| elf.architecture() == object::Architecture::Aarch64);
         let vendor = if is_arm { Vendor::AArch64 } else { Vendor::Default };
-        let (eh_index, debug_frame, debug_index) = Default::default();
         Self {
             binary,
             debug,
@@ -71,9 +70,9 @@ impl Cfi {
             stubs,
             entry,
             vendor,
-            eh_index,
-            debug_frame,
-            debug_index,
+            eh_index: Index::new(),
+            debug_frame: OnceCell::new(),
+            debug_index: Index::new(),
         }
     }
 

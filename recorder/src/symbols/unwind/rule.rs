@@ -218,7 +218,9 @@ fn evaluate(
     let mut evaluation =
         gimli::Expression(EndianSlice::new(code, LittleEndian)).evaluation(encoding);
     evaluation.set_max_iterations(256);
-    frame.into_iter().for_each(|frame| evaluation.set_initial_value(frame));
+    if let Some(frame) = frame {
+        evaluation.set_initial_value(frame);
+    }
     let mut state = evaluation.evaluate();
     loop {
         state = match state.map_err(|_| Cut::NoUnwindInfo)? {

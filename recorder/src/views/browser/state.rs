@@ -46,15 +46,14 @@ impl Browser {
         let first_sampled = ledger::sampled_events(source.header(), source.ledger())
             .find(|(.., tally)| tally.kept > 0);
         let here = Position::at(Page::Functions { by_total: false });
-        let (trail, lines, notice, height) = Default::default();
         let mut browser = Self {
             here,
-            trail,
+            trail: Vec::new(),
             event: first_sampled.map_or(0, |found| found.0),
-            lines,
+            lines: Vec::new(),
             prompt: Prompt::None,
-            notice,
-            height,
+            notice: String::new(),
+            height: 0,
         };
         browser.rebuild(source);
         browser

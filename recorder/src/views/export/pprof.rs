@@ -150,9 +150,15 @@ pub fn write_pprof(
     inlines: bool,
     span: std::ops::Range<u64>,
 ) -> Result<()> {
-    let (out_profile, strings, locations, mappings, functions) = Default::default();
-    let mut builder =
-        Builder { profile, inlines, out: out_profile, strings, locations, mappings, functions };
+    let mut builder = Builder {
+        profile,
+        inlines,
+        out: proto::Profile::default(),
+        strings: SliceInterner::default(),
+        locations: Interner::default(),
+        mappings: Interner::default(),
+        functions: Interner::default(),
+    };
     builder.text(b"");
     let attr = &chosen.event.attr;
     let (kind, unit) = if attr.is_clock() {

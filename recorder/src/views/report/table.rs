@@ -65,9 +65,15 @@ impl<'a> Table<'a> {
         let buckets = || profile.buckets().filter(|bucket| bucket.context.event as usize == event);
         let has_children = options.children && buckets().any(|bucket| !bucket.chain.is_empty());
         let callers_first = options.graph.callers_first(has_children);
-        let (keys, rows_by_frame, rows) = Default::default();
-        let mut grouping =
-            Grouping { profile, options, has_children, callers_first, keys, rows_by_frame, rows };
+        let mut grouping = Grouping {
+            profile,
+            options,
+            has_children,
+            callers_first,
+            keys: Interner::default(),
+            rows_by_frame: HashMap::default(),
+            rows: Vec::new(),
+        };
         let (mut whole, mut shown) = (Weight::default(), Weight::default());
         for (number, bucket) in buckets().enumerate() {
             whole += bucket.weight;

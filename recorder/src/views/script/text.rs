@@ -81,7 +81,9 @@ impl Printer<'_> {
         if has(Fields::ADDR) {
             self.data_address(shown);
         }
-        details.into_iter().for_each(|details| self.memory_fields(details, fields));
+        if let Some(details) = details {
+            self.memory_fields(details, fields);
+        }
         if has(Fields::IP) && has_stack {
             self.line.text("\n");
             let style = Style {
@@ -96,7 +98,9 @@ impl Printer<'_> {
             let style = Style { fields, in_stack: false, inlines: false };
             self.frames.write(self.line.text(" "), thread, sample.mode(), sample.ip, style);
         }
-        details.into_iter().for_each(|details| self.late_fields(details, fields));
+        if let Some(details) = details {
+            self.late_fields(details, fields);
+        }
         self.line.text("\n");
     }
 
