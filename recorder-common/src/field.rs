@@ -139,6 +139,11 @@ impl Values {
         self.set |= 1 << (slot % FIELD_SLOTS);
     }
 
+    #[inline(always)]
+    pub fn field(&self, field: Field) -> Option<u64> {
+        (self.set >> field as u8 & 1 != 0).then_some(self.slots[field as usize].value)
+    }
+
     /// Settles the facts in `which`: those in `holding` are true, and so stay any that already are.
     #[inline(always)]
     pub fn learn(&mut self, which: Facts, holding: Facts) {

@@ -4,7 +4,6 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::aggregate::Cell;
 use crate::field::{FIELD_SLOTS, Facts, FieldSet, Values};
-use crate::program::MAX_TESTS;
 
 /// One more than the kernel's default limit, so that a full buffer shows a higher limit.
 pub const MAX_FRAMES: usize = 128;
@@ -42,13 +41,12 @@ pub struct Settings {
     pub prepared_len: u64,
     /// The device and inode of the recorder's pid namespace. Zeros for the initial one.
     pub pid_namespace: [u64; 2],
-    /// The facts that depend on the thread's name, on the sampled code, and on the whole stack.
+    /// The facts that depend on the thread's name, on the sampled code, on the whole stack, and on
+    /// the path of the cgroup.
     pub comm_facts: Facts,
     pub code_facts: Facts,
     pub stack_facts: Facts,
-    /// For each entry of the cgroup map, the fact that the task is under it.
-    pub cgroup_facts: [u8; MAX_TESTS],
-    pub cgroup_facts_len: u64,
+    pub cgroup_facts: Facts,
     /// How many frames a recorded stack has at most.
     pub max_stack: u64,
     /// Where `start_time` is in `task_struct`, and `vm_flags` in `vm_area_struct`.
@@ -68,12 +66,20 @@ impl Settings {
         comm_facts: Facts::NONE,
         code_facts: Facts::NONE,
         stack_facts: Facts::NONE,
-        cgroup_facts: [0; MAX_TESTS],
-        cgroup_facts_len: 0,
+        cgroup_facts: Facts::NONE,
         max_stack: 0,
         task_start_offset: 0,
         mapping_flags_offset: 0,
     };
+
+    /// Whether the program looks anything up in the tables of names.
+    #[inline(always)]
+    pub fn has_names(&self) -> bool {
+        !(self.comm_facts.is_empty()
+            && self.code_facts.is_empty()
+            && self.stack_facts.is_empty()
+            && self.cgroup_facts.is_empty())
+    }
 }
 
 /// One event's counters on one CPU. Each has a cache line to itself.
@@ -117,4 +123,5 @@ pub struct Scratch {
     pub frames_left: u64,
     pub mappings: u64,
     pub saw_unknown: u64,
+    pub generation: u64,
 }

@@ -1,5 +1,7 @@
-//! The tables from which the kernel learns the facts about a name: of a thread, or of the code at
-//! an address. Userspace writes them, the eBPF program reads them, and both see an array of words.
+//! The tables from which the kernel learns the facts about a name: of a thread, of a cgroup, or
+//! of the code at an address.
+//!
+//! Userspace writes them, the eBPF program reads them, and both see an array of words.
 //!
 //! A list is written first and then published by a single word, and is never changed while it is
 //! published. Whatever is missing or stale is unknown, which leaves the sample to userspace.
@@ -32,12 +34,14 @@ const GLOBALS: Region = Region { start: 0, entry_words: 8, entries: 1 };
 pub const VALID_THROUGH: u32 = GLOBALS.word(0, 0);
 /// The [`List`] of the kernel's mappings.
 pub const KERNEL_MAPPINGS: u32 = GLOBALS.word(0, 1);
+/// Changes before anything that was published is overwritten by something else.
+pub const GENERATION: u32 = GLOBALS.word(0, 2);
 /// By pid, modulo the size: when it last mapped code, and the [`List`] of its mappings.
 pub const PROCESSES: Region = GLOBALS.then(2, 1 << 13);
-/// A hash table: 16 bytes of name, and a class.
-pub const COMMS: Region = PROCESSES.then(3, 1 << 12);
+/// A hash table: a [`Key`], and its sealed class.
+pub const KEYS: Region = PROCESSES.then(3, 1 << 12);
 /// Sorted lists: a start address, what to subtract to get an offset, and an entry of [`DSOS`].
-pub const MAPPINGS: Region = COMMS.then(3, 1 << 14);
+pub const MAPPINGS: Region = KEYS.then(3, 1 << 14);
 /// The [`List`] of each binary's ranges.
 pub const DSOS: Region = MAPPINGS.then(1, 1 << 12);
 /// Sorted lists: a start offset above [`CLASS_BITS`] bits of class.
@@ -46,8 +50,11 @@ pub const RANGES: Region = DSOS.then(1, 1 << 16);
 pub const CLASSES: Region = RANGES.then(4, 1 << 11);
 pub const WORDS: u32 = CLASSES.then(0, 0).start;
 
+/// The class of addresses that nothing maps.
+pub const UNMAPPED_CLASS: u32 = 1;
 pub const CLASS_BITS: u32 = 16;
-pub const COMM_PROBES: u32 = 4;
+const CLASS_MASK: u64 = (1 << CLASS_BITS) - 1;
+pub const KEY_PROBES: u32 = 4;
 /// The longest list of one process, as a power of two.
 pub const MAPPING_LEVELS: u32 = 11;
 const RANGE_LEVELS: u32 = 16;
@@ -84,12 +91,40 @@ pub fn process_word(pid: u32, word: u32) -> u32 {
     PROCESSES.word(pid % PROCESSES.entries, word)
 }
 
-/// The entry of [`COMMS`] that a name tries at its nth probe.
-#[inline(always)]
-pub fn comm_entry(name: [u64; 2], probe: u32) -> u32 {
-    const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
-    let hash = (name[0].wrapping_mul(MIX).rotate_left(29) ^ name[1]).wrapping_mul(MIX);
-    ((hash >> 48) as u32 + probe) % COMMS.entries
+/// A thread's name, padded with zeros, or a cgroup's id.
+#[derive(Clone, Copy)]
+pub struct Key(pub [u64; 2]);
+
+impl Key {
+    pub fn of_comm(name: &[u8]) -> Self {
+        let mut padded = [0; 16];
+        padded.iter_mut().zip(name).take(15).for_each(|(to, from)| *to = *from);
+        Self([0, 1].map(|half| u64::from_ne_bytes(padded.as_chunks().0[half])))
+    }
+
+    /// No name fills the last byte.
+    #[inline(always)]
+    pub fn of_cgroup(id: u64) -> Self {
+        Self([id, u64::MAX])
+    }
+
+    #[inline(always)]
+    fn hash(self) -> u64 {
+        const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
+        (self.0[0].wrapping_mul(MIX).rotate_left(29) ^ self.0[1]).wrapping_mul(MIX)
+    }
+
+    /// The entry of [`KEYS`] that it tries at its nth probe.
+    #[inline(always)]
+    pub fn entry(self, probe: u32) -> u32 {
+        ((self.hash() >> 48) as u32 + probe) % KEYS.entries
+    }
+
+    /// Ties a class to this key, so that an entry that is read while it changes hands is no match.
+    #[inline(always)]
+    pub fn seal(self, class: u32) -> u64 {
+        self.hash() & !CLASS_MASK | u64::from(class)
+    }
 }
 
 /// Lookups. `None` means unknown.
@@ -107,16 +142,32 @@ pub trait Tables {
     }
 
     #[inline(always)]
-    fn class_of_comm(&self, name: [u64; 2]) -> Option<u32> {
-        for probe in 0..COMM_PROBES {
-            let entry = comm_entry(name, probe);
-            if self.word(COMMS.word(entry, 0))? == name[0]
-                && self.word(COMMS.word(entry, 1))? == name[1]
+    fn facts_of_key(&self, key: Key) -> Option<Facts> {
+        for probe in 0..KEY_PROBES {
+            let entry = key.entry(probe);
+            if self.word(KEYS.word(entry, 0))? == key.0[0]
+                && self.word(KEYS.word(entry, 1))? == key.0[1]
             {
-                return Some(self.word(COMMS.word(entry, 2))? as u32);
+                let class = self.word(KEYS.word(entry, 2))? ^ key.seal(0);
+                if class <= CLASS_MASK {
+                    return self.facts(class as u32);
+                }
             }
         }
         None
+    }
+
+    /// Of the sampled instruction. It must be mapped, so if it is not, a record is missing.
+    #[inline(always)]
+    fn facts_of_instruction(&self, mappings: List, address: u64) -> Option<Facts> {
+        self.facts(
+            self.class_of_address(mappings, address).filter(|&class| class != UNMAPPED_CLASS)?,
+        )
+    }
+
+    #[inline(always)]
+    fn facts_of_frame(&self, mappings: List, address: u64) -> Option<Facts> {
+        self.facts(self.class_of_address(mappings, address)?)
     }
 
     #[inline(always)]
@@ -124,9 +175,8 @@ pub trait Tables {
         let mapping = self.search(MAPPINGS, mappings, address, MAPPING_LEVELS)?;
         let offset = address.wrapping_sub(self.word(MAPPINGS.word(mapping, 1))?);
         let ranges = List(self.word(DSOS.word(self.word(MAPPINGS.word(mapping, 2))? as u32, 0))?);
-        let class_mask = (1 << CLASS_BITS) - 1;
-        let range = self.search(RANGES, ranges, offset << CLASS_BITS | class_mask, RANGE_LEVELS)?;
-        Some((self.word(RANGES.word(range, 0))? & class_mask) as u32)
+        let range = self.search(RANGES, ranges, offset << CLASS_BITS | CLASS_MASK, RANGE_LEVELS)?;
+        Some((self.word(RANGES.word(range, 0))? & CLASS_MASK) as u32)
     }
 
     #[inline(always)]

@@ -91,6 +91,16 @@ fn relay(context: Context, state: *mut CpuState) -> u32 {
 
 #[inline(always)]
 fn decide(context: Context, settings: &Settings, scratch: &mut Scratch) -> Verdict {
+    scratch.generation = names::generation(settings);
+    let verdict = evaluate(context, settings, scratch);
+    if settings.has_names() && black_box(scratch).generation != names::generation(settings) {
+        return Verdict::Undecided;
+    }
+    verdict
+}
+
+#[inline(always)]
+fn evaluate(context: Context, settings: &Settings, scratch: &mut Scratch) -> Verdict {
     scratch.values.forget();
     fetch::direct_fields(context, settings, &mut scratch.values);
     fetch::prepared_fields(context, settings, &mut scratch.values);

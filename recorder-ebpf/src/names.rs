@@ -3,21 +3,16 @@
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_USER_STACK};
 use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_stack};
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, CgroupArray};
-use recorder_common::field::{Facts, Values};
+use aya_ebpf::maps::Array;
+use recorder_common::field::{Facts, Field, Values};
 use recorder_common::kernel::{MAX_FRAMES, Scratch, Settings};
-use recorder_common::names::{KERNEL_MAPPINGS, List, Tables};
-use recorder_common::program::MAX_TESTS;
+use recorder_common::names::{GENERATION, KERNEL_MAPPINGS, Key, List, Tables};
 
 use crate::context::{Context, read_kernel_word};
 use crate::fetch;
 
 #[map]
 pub static NAMES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
-
-/// The roots of the subtrees that `cgroup under` names.
-#[map]
-static CGROUPS: CgroupArray = CgroupArray::with_max_entries(MAX_TESTS as u32, 0);
 
 struct Names;
 
@@ -44,30 +39,31 @@ fn mappings(settings: &Settings, in_user_space: bool) -> List {
     list.unwrap_or(List::UNKNOWN)
 }
 
+/// What is looked up is right only if this is the same before and after.
 #[inline(always)]
-fn facts_at(mappings: List, address: u64) -> Option<Facts> {
-    Names.facts(Names.class_of_address(mappings, address)?)
+pub fn generation(settings: &Settings) -> u64 {
+    if settings.has_names() { Names.word(GENERATION).unwrap_or(0) } else { 0 }
 }
 
 /// Everything but the stack, which is dear and often not needed.
 #[inline(always)]
 pub fn learn(context: Context, settings: &Settings, values: &mut Values) {
     if !settings.comm_facts.is_empty()
-        && let Some(facts) = Names.class_of_comm(fetch::comm()).and_then(|class| Names.facts(class))
+        && let Some(facts) = Names.facts_of_key(Key(fetch::comm()))
     {
         values.learn(settings.comm_facts, facts);
     }
     if !settings.code_facts.is_empty()
-        && let Some(facts) = facts_at(mappings(settings, context.in_user_space()), context.ip())
+        && let Some(facts) =
+            Names.facts_of_instruction(mappings(settings, context.in_user_space()), context.ip())
     {
         values.learn(settings.code_facts, facts);
     }
-    for (index, &fact) in
-        settings.cgroup_facts.iter().take(settings.cgroup_facts_len as usize).enumerate()
+    if !settings.cgroup_facts.is_empty()
+        && let Some(id) = values.field(Field::Cgroup)
+        && let Some(facts) = Names.facts_of_key(Key::of_cgroup(id))
     {
-        if let Ok(is_under) = CGROUPS.current_task_under_cgroup(index as u32) {
-            values.learn_one(fact, is_under);
-        }
+        values.learn(settings.cgroup_facts, facts);
     }
 }
 
@@ -115,7 +111,8 @@ pub fn learn_stack(context: Context, settings: &Settings, scratch: &mut Scratch)
         scratch.mappings = mappings(settings, user).0;
         learn_frames(settings, scratch);
     }
-    if scratch.saw_unknown == 0 {
+    // A stack that reaches the limit may go on beyond it.
+    if scratch.saw_unknown == 0 && scratch.frames_left > 0 {
         scratch.values.learn(settings.stack_facts, Facts::NONE);
     }
 }
@@ -127,7 +124,7 @@ fn learn_frames(settings: &Settings, scratch: &mut Scratch) {
         if index as u64 >= scratch.depth {
             break;
         }
-        match facts_at(List(scratch.mappings), scratch.frames[index]) {
+        match Names.facts_of_frame(List(scratch.mappings), scratch.frames[index]) {
             Some(facts) => scratch.values.learn(facts & settings.stack_facts, facts),
             None => scratch.saw_unknown = 1,
         }

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::cli::{Command, dispatch};
 use crate::filter::predicate::Predicate;
-use crate::filter::{Cgroup, Filter, Scope};
+use crate::filter::{Filter, Scope};
 use crate::format::tracing::{self, Kernel, Preamble, TracePrinter, Tracepoint};
 use crate::host::btf::Btf;
 use crate::plan::events::{self, Pmus};
@@ -124,9 +124,8 @@ pub fn btf(bytes: &[u8]) {
 struct Demo(Option<Tracepoint>);
 
 impl Scope for Demo {
-    fn cgroup(&self, path: &str) -> Result<Cgroup, String> {
-        let found = Cgroup { path: path.into(), id: (path == "/web").then_some(42) };
-        path.starts_with('/').then_some(found).ok_or_else(|| "no such cgroup".into())
+    fn cgroup(&self, path: &str) -> Result<String, String> {
+        path.starts_with('/').then(|| path.into()).ok_or_else(|| "no such cgroup".into())
     }
 
     fn tracepoint(&self) -> Option<&Tracepoint> {

@@ -16,16 +16,22 @@ mod format;
 pub mod fuzz;
 mod glob;
 mod host;
+#[cfg(test)]
+mod layers;
+mod machine;
 mod mapped;
 mod messages;
 mod output;
 mod perf;
+mod pipeline;
 mod plan;
 mod profile;
 mod quantity;
 mod record;
 mod registers;
 mod symbols;
+#[cfg(test)]
+mod synthetic;
 mod text;
 mod views;
 

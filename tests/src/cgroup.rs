@@ -5,11 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use crate::host;
+use crate::process::wait_until;
 
 pub struct Cgroup {
     /// The path below the cgroup2 mount, without a leading slash.
     pub name: String,
-    dir: PathBuf,
+    pub dir: PathBuf,
 }
 
 impl Cgroup {
@@ -28,6 +29,12 @@ impl Cgroup {
 
     pub fn id(&self) -> u64 {
         self.dir.metadata().unwrap().ino()
+    }
+
+    /// As when its service restarts. It must be empty, or about to be.
+    pub fn make_again(&self) {
+        wait_until("the cgroup is empty", || fs::remove_dir(&self.dir).is_ok());
+        fs::create_dir(&self.dir).unwrap();
     }
 
     /// Moves a process in, with all its threads.

@@ -19,6 +19,13 @@ pub fn not_applicable(reason: &str) {
     let _ = writeln!(io::stderr(), "SKIPPED {}: {reason}", test.name().unwrap_or_default());
 }
 
+/// Random numbers that are the same in each run, unless `RECORDER_SEED` chooses others.
+pub fn seeded() -> fastrand::Rng {
+    let seed = env::var("RECORDER_SEED").map_or(1, |seed| seed.parse().unwrap());
+    println!("RECORDER_SEED={seed}");
+    fastrand::Rng::with_seed(seed)
+}
+
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }

@@ -74,6 +74,7 @@ pub struct Sample {
     /// The index of its event.
     pub event: usize,
     pub in_kernel: bool,
+    pub is_undecided: bool,
     pub id: u64,
     pub ip: u64,
     pub pid: u64,
@@ -156,7 +157,13 @@ impl PerfData {
         let mut rest = words(&body[8..]);
         let mut next =
             |bits| if event.has(bits) { rest.next().expect("a short sample") } else { 0 };
-        let mut sample = Sample { event: index, id, in_kernel: misc & 7 == 1, ..Sample::default() };
+        let mut sample = Sample {
+            event: index,
+            id,
+            in_kernel: misc & 7 == 1,
+            is_undecided: misc & 0x700 != 0,
+            ..Sample::default()
+        };
         sample.ip = next(field::IP);
         let task = next(field::TID);
         (sample.pid, sample.tid) = (task & 0xffff_ffff, task >> 32);

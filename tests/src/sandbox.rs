@@ -56,8 +56,13 @@ impl Sandbox {
     /// Starts a shell command line. The shell replaces itself with the command.
     pub fn spawn(&self, line: &str) -> Running {
         let search_path = format!("{}:{}", self.path("bin").display(), env::var("PATH").unwrap());
-        let mut shell = Command::new("sh");
-        shell.arg("-c").arg(format!("exec {line}")).current_dir(&self.dir).env_clear();
+        // Signals that the tests were started with ignored or blocked, as by nohup, are inherited.
+        let mut shell = Command::new("env");
+        shell
+            .args(["--default-signal", "sh", "-c"])
+            .arg(format!("exec {line}"))
+            .current_dir(&self.dir)
+            .env_clear();
         shell.env("PATH", search_path).env("HOME", self.dir.path()).env("TMPDIR", self.dir.path());
         Running::spawn(line, &mut shell)
     }

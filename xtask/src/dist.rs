@@ -62,7 +62,7 @@ fn stage(prefix: &Path) -> Result<()> {
     fs::create_dir_all(prefix.join("bin"))?;
     fs::create_dir_all(&documents)?;
     Command::new("strip")
-        .arg(build_recorder()?)
+        .arg(build_recorder("release")?)
         .arg("-o")
         .arg(prefix.join("bin/recorder"))
         .run()?;

@@ -8,6 +8,7 @@ mod peers;
 mod run;
 mod shell;
 mod suite;
+mod tally;
 mod test;
 mod viewers;
 mod vm;

@@ -21,7 +21,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let recorder = build_recorder()?;
+    let recorder = build_recorder("quick")?;
     if args.arguments.is_empty() {
         return demonstrate(&recorder);
     }

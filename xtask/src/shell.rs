@@ -57,10 +57,10 @@ pub fn cargo() -> Command {
     command
 }
 
-/// Builds the release binary and returns its path.
-pub fn build_recorder() -> Result<PathBuf> {
-    cargo().args(["build", "--release", "--locked", "--package", "recorder"]).run()?;
-    Ok(target_dir().join("release/recorder"))
+/// Builds the binary in a profile other than `dev`, and returns its path.
+pub fn build_recorder(profile: &str) -> Result<PathBuf> {
+    cargo().args(["build", "--profile", profile, "--locked", "--package", "recorder"]).run()?;
+    Ok(target_dir().join(profile).join("recorder"))
 }
 
 /// Compiles `tests/workloads/NAME.c` with frame pointers and returns the program's path.
@@ -68,7 +68,7 @@ pub fn build_workload(name: &str) -> Result<PathBuf> {
     let program = target_dir().join("xtask-workloads").join(name);
     std::fs::create_dir_all(target_dir().join("xtask-workloads"))?;
     Command::new("cc")
-        .args(["-O1", "-g", "-fno-omit-frame-pointer", "-pthread", "-o"])
+        .args(["-O1", "-g", "-fno-omit-frame-pointer", "-pthread", "-Wl,--build-id", "-o"])
         .arg(&program)
         .arg(workspace().join(format!("tests/workloads/{name}.c")))
         .run()?;

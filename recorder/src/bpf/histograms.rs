@@ -78,5 +78,9 @@ fn put_sample(out: &mut BytesMut, event: &Event, cpu: u32, cell: &Cell, frames: 
             out.put_u64_le(chain.clone().count() as u64);
             chain.for_each(|word| out.put_u64_le(word));
         }
+        // Only the samples that are left to userspace need one.
+        if event.attr.samples(SampleType::CGROUP) {
+            out.put_u64_le(0);
+        }
     });
 }

@@ -3,18 +3,17 @@
 mod histograms;
 mod hook;
 mod loader;
-mod publish;
 pub mod relay;
 mod settings;
+mod tables;
 
-use std::fs::File;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail};
 use aya::Ebpf;
-use aya::maps::{Array, CgroupArray, Map, MapData, RingBuf};
+use aya::maps::{Array, Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, Program, ProgramFd};
 use aya_log::EbpfLogger;
 use log::{Level, Log, Metadata, Record, debug, info, log_enabled, trace};
@@ -23,11 +22,10 @@ use recorder_common::kernel::{CpuState, Delivery, Settings};
 use recorder_common::names;
 use zerocopy::IntoBytes;
 
-pub use publish::Publisher;
+pub use tables::NameTables;
 
 use crate::filter::Filter;
-use crate::filter::predicate::Predicate;
-use crate::host::cgroups::Hierarchy;
+use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
 use crate::host::kernel_types::KernelTypes;
 use crate::perf::event::EventFd;
@@ -56,8 +54,8 @@ pub struct KernelFilter {
     cpus: usize,
     /// Whether the kernel tells the program of new mappings.
     pub sees_mappings: bool,
-    /// The tables of names, if the filter has any, until the stage takes them.
-    pub publisher: Option<Publisher>,
+    /// The tables of names, if the filter has any, until the pipeline takes them.
+    pub tables: Option<NameTables>,
     /// Readable when a sample was left to userspace.
     pub nudges: RingBuf<MapData>,
     /// The stream of reasons for drops, under `-vv`.
@@ -77,16 +75,14 @@ impl KernelFilter {
         let keep_all = Filter { texts: Vec::new(), clauses: Vec::new() };
         let filter = event.filter.as_ref().map_or(&keep_all, |placement| &placement.filter);
         let mut settings = settings::for_event(filter, event, types)?;
-        let subtrees = open_subtrees(filter, &mut settings)?;
         let needs_hooks = aggregates || !(settings.code_facts | settings.stack_facts).is_empty();
         let hooked_function =
             needs_hooks.then(|| settings::for_hook(&mut settings, types)).flatten();
-        let has_names =
-            !(settings.comm_facts | settings.code_facts | settings.stack_facts).is_empty();
+        let has_names = settings.has_names();
         let cpus = CpuList::possible()?.index_bound();
         let name_words = match (has_names, aggregates) {
             (true, _) => names::WORDS,
-            (_, true) => names::COMMS.word(0, 0),
+            (_, true) => names::KEYS.word(0, 0),
             _ => 1,
         };
         let sizes = [
@@ -102,8 +98,6 @@ impl KernelFilter {
             )
         })?;
         debug!("loaded the filter of {name} into the kernel");
-        let mut cgroups = CgroupArray::try_from(take_map(&mut ebpf, "CGROUPS")?)?;
-        (0..).zip(&subtrees).try_for_each(|(index, dir)| cgroups.set(index, dir.as_fd(), 0))?;
 
         let sees_mappings = needs_hooks && attach_hooks(&mut ebpf, hooked_function, aggregates)?;
         let map = |name, entries: u32, entry_bytes: usize| {
@@ -129,7 +123,9 @@ impl KernelFilter {
             relays: Map::Array(relays).try_into()?,
             cpus: cpus as usize,
             sees_mappings,
-            publisher: tables.transpose()?.map(|tables| Publisher::new(tables, sees_mappings)),
+            tables: tables.transpose()?.map(|memory| {
+                NameTables::new(memory, sees_mappings, cpus, Clock(event.spec.attr.clock_id))
+            }),
             nudges: take_map(&mut ebpf, "NUDGES")?.try_into()?,
             reasons: reasons.transpose()?,
             _ebpf: ebpf,
@@ -196,21 +192,6 @@ fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
 fn map_array(ebpf: &Ebpf, name: &str, len: usize) -> Result<SharedMemory> {
     let Some(Map::Array(map)) = ebpf.map(name) else { bail!("the eBPF object lacks {name}") };
     Ok(SharedMemory::map(map.fd().as_fd(), len)?)
-}
-
-/// The folder of each `cgroup under` test, which the kernel can answer for cgroup version 2.
-fn open_subtrees(filter: &Filter, settings: &mut Settings) -> Result<Vec<File>> {
-    let mut dirs = Vec::new();
-    for (number, predicate) in filter.facts() {
-        if let Predicate::Cgroup { path, subtree: true } = predicate
-            && let hierarchy @ Hierarchy { is_legacy: false, .. } = Hierarchy::find()?
-        {
-            settings.cgroup_facts[dirs.len()] = number;
-            settings.cgroup_facts_len += 1;
-            dirs.push(hierarchy.open(path)?);
-        }
-    }
-    Ok(dirs)
 }
 
 /// Returns whether the kernel will tell when a process's table goes stale.

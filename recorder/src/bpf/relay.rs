@@ -32,12 +32,12 @@ pub fn open(
         ..Attr::new(pmu::SOFTWARE, software::BPF_OUTPUT)
     };
     let mut relays = Vec::new();
-    for watched in rings.samples.iter_mut().filter(|watched| watched.writers == [event]) {
-        let opened = EventFd::open(&attr, Subject::Everyone, watched.ring.cpu, None);
-        let relay = opened.and_then(|relay| relay.write_to(&watched.ring.owner).map(|()| relay));
+    for samples in rings.samples.iter_mut().filter(|samples| samples.writers == [event]) {
+        let opened = EventFd::open(&attr, Subject::Everyone, samples.ring.cpu, None);
+        let relay = opened.and_then(|relay| relay.write_to(&samples.ring.owner).map(|()| relay));
         let relay = relay.context("cannot open a bpf-output event; run it with sudo")?;
-        filter.set_relay(watched.ring.cpu, &relay)?;
-        watched.repair = repair;
+        filter.set_relay(samples.ring.cpu, &relay)?;
+        samples.repair = repair;
         relays.push(relay);
     }
     Ok(relays)

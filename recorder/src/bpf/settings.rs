@@ -12,9 +12,7 @@ use crate::filter::predicate::Subject;
 use crate::format::attr::{Attr, SampleType};
 use crate::host::cgroups::Hierarchy;
 use crate::host::kernel_types::{KernelTypes, knows_all_task_ids, pid_namespace, prepares_samples};
-use crate::host::limits::kernel_setting;
 use crate::plan::PlannedEvent;
-use crate::profile::stacks::has_dumps;
 
 const LOW_HALF: u64 = u32::MAX as u64;
 
@@ -34,21 +32,20 @@ pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> 
         comm_facts: filter.facts_about(&[Subject::Comm]),
         code_facts: filter.facts_about(&[Subject::Dso, Subject::Sym]),
         // The kernel cannot unwind by DWARF.
-        stack_facts: filter.facts_about(if has_dumps(attr) { &[] } else { &[Subject::Stack] }),
-        max_stack: kernel_setting("perf_event_max_stack").unwrap_or(127),
+        stack_facts: filter.facts_about(if attr.has_dumps() { &[] } else { &[Subject::Stack] }),
+        cgroup_facts: filter.cgroup_facts(),
+        max_stack: attr.frame_limit() as u64,
         ..Settings::NOTHING
     };
     let mut terms: Vec<_> = filter.terms().collect();
     terms.sort_by_key(|term| term.field as u8);
     terms.dedup_by_key(|term| term.field);
     let btf = OnceCell::new();
-    for term in terms {
-        let Some((member, extra_offset, mask)) = prepared_member(term.field, &event.spec.attr)
-        else {
-            settings.direct.insert(term.field);
-            continue;
+    let add_field = |settings: &mut Settings, field: Field, name: &str| {
+        let Some((member, extra_offset, mask)) = prepared_member(field, &event.spec.attr) else {
+            settings.direct.insert(field);
+            return Ok(());
         };
-        let name = term.names[0];
         let btf = btf.get_or_init(|| types.btf()).as_ref().with_context(|| {
             format!("the filter term `{name}` needs the kernel's BTF; use a kernel built with CONFIG_DEBUG_INFO_BTF, or drop the term")
         })?;
@@ -61,8 +58,17 @@ pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> 
             format!("this kernel's samples have no `{member}`; drop the term `{name}`")
         })?;
         settings.prepared[settings.prepared_len as usize] =
-            PreparedField { slot: term.field as u64, byte_offset: offset + extra_offset, mask };
+            PreparedField { slot: field as u64, byte_offset: offset + extra_offset, mask };
         settings.prepared_len += 1;
+        Ok(())
+    };
+    for term in &terms {
+        add_field(&mut settings, term.field, term.names[0])?;
+    }
+    let tests_cgroup_id = terms.iter().any(|term| term.field == Field::Cgroup);
+    if !settings.cgroup_facts.is_empty() && !tests_cgroup_id {
+        // Where the id is out of the program's reach, paths are left to userspace.
+        let _ = add_field(&mut settings, Field::Cgroup, "cgroup");
     }
     Ok(settings)
 }

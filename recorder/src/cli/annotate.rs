@@ -5,9 +5,9 @@ use std::io::Write;
 use anyhow::Result;
 use log::warn;
 
-use super::input::{InputArgs, SelectArgs, SymbolArgs, stdout};
+use super::input::{InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
 use super::values;
-use crate::profile::collect::{Breakdown, Profile};
+use crate::profile::collect::Collector;
 use crate::symbols::Place;
 use crate::views::{annotate, ledger};
 
@@ -45,10 +45,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut profile = Profile::new(args.sources.sources()?, Breakdown::default());
-    let (header, summary) = args.select.read(&args.input, &args.sources, &mut profile, true)?;
+    let Reading { consumer, machine, header, summary } =
+        args.select.read(&args.input, &args.sources, Collector::default(), true)?;
     ledger::warnings(&header, &summary.ledger).iter().for_each(|warning| warn!("{warning}"));
-    let symbols = &profile.machine.symbols;
+    let symbols = &machine.symbols;
     let is_searched = |place: &Place| {
         let dso = symbols.dso(place.dso);
         let is_named = |name: &String| {
@@ -56,7 +56,7 @@ pub fn run(args: &Args) -> Result<()> {
         };
         args.dsos.as_ref().is_none_or(|names| names.0.iter().any(is_named))
     };
-    let samples = profile.instructions().filter(|(_, place, _)| is_searched(place));
+    let samples = consumer.instructions().filter(|(_, place, _)| is_searched(place));
     let samples: Vec<_> =
         samples.map(|(context, place, weight)| (context.event as usize, place, weight)).collect();
     let functions =

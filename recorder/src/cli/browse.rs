@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 
-use super::input::{InputArgs, SelectArgs, SymbolArgs};
+use super::input::{InputArgs, Reading, SelectArgs, SymbolArgs};
 use crate::format::Header;
 use crate::format::ledger::Ledger;
-use crate::profile::calls::Calls;
+use crate::profile::calls::{CallCollector, Calls};
+use crate::symbols::Symbols;
 use crate::views::browser::{Source, browse};
 
 struct Recording<'a> {
@@ -13,9 +14,7 @@ struct Recording<'a> {
     select: &'a SelectArgs,
     sources: &'a SymbolArgs,
     filter: String,
-    header: Header,
-    ledger: Ledger,
-    calls: Calls,
+    reading: Reading<CallCollector<false>>,
 }
 
 impl<'a> Recording<'a> {
@@ -27,18 +26,9 @@ impl<'a> Recording<'a> {
         may_draw: bool,
     ) -> Result<Self> {
         let texts = Some(filter.to_owned()).into_iter().filter(|text| !text.is_empty()).collect();
-        let mut calls = Calls::new(sources.sources()?);
-        let (header, summary) = SelectArgs { filter: texts, time: select.time.clone() }
-            .read(input, sources, &mut calls, may_draw)?;
-        Ok(Self {
-            input,
-            select,
-            sources,
-            filter: filter.into(),
-            header,
-            ledger: summary.ledger,
-            calls,
-        })
+        let chosen = SelectArgs { filter: texts, time: select.time.clone() };
+        let reading = chosen.read(input, sources, CallCollector::default(), may_draw)?;
+        Ok(Self { input, select, sources, filter: filter.into(), reading })
     }
 }
 
@@ -48,15 +38,19 @@ impl Source for Recording<'_> {
     }
 
     fn header(&self) -> &Header {
-        &self.header
+        &self.reading.header
     }
 
     fn ledger(&self) -> &Ledger {
-        &self.ledger
+        &self.reading.summary.ledger
     }
 
     fn calls(&self) -> &Calls {
-        &self.calls
+        &self.reading.consumer.0
+    }
+
+    fn symbols(&self) -> &Symbols {
+        &self.reading.machine.symbols
     }
 
     fn filter(&self) -> &str {

@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use log::{info, warn};
 
-use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, stdout};
-use crate::format::{Header, Visitor};
-use crate::output::{Output, is_stdout};
-use crate::profile::collect::{Breakdown, Profile};
+use super::input::{InlineArgs, InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
+use crate::format::Header;
+use crate::machine::Machine;
+use crate::output::{Draft, is_stdout};
+use crate::pipeline::Consumer;
+use crate::profile::collect::{Breakdown, Collector, Profile};
 use crate::profile::frames::{Detail, Inlines};
 use crate::views::export::{self, Chosen, Format, OneEvent, Timeline, flame};
 use crate::views::ledger;
@@ -49,26 +51,30 @@ pub struct ViewArgs {
 }
 
 impl ViewArgs {
-    fn read<V: Visitor>(
+    /// `finish` makes the view from the consumer, and says whether it has any samples.
+    fn read<C: Consumer, V>(
         &self,
         input: &InputArgs,
-        visitor: V,
-        is_empty: impl Fn(&mut V) -> bool,
+        consumer: C,
+        finish: impl FnOnce(C, Machine) -> (V, bool),
     ) -> Result<(V, Header, Chosen)> {
-        let mut one = OneEvent::new(self.event.as_deref(), visitor);
-        let (header, summary) = self.select.read(input, &self.sources, &mut one, true)?;
+        let one = OneEvent::new(self.event.as_deref(), consumer);
+        let Reading { consumer, machine, header, summary } =
+            self.select.read(input, &self.sources, one, true)?;
         ledger::warnings(&header, &summary.ledger).iter().for_each(|warning| warn!("{warning}"));
-        let has_samples = !is_empty(&mut one.inner);
-        let chosen = one.chosen(&header, &summary.ledger, has_samples)?;
-        Ok((one.inner, header, chosen))
+        let (choice, consumer) = consumer.finish(&header)?;
+        let (view, has_samples) = finish(consumer, machine);
+        let chosen = choice.check(&header, &summary.ledger, has_samples)?;
+        Ok((view, header, chosen))
     }
 
     pub fn profile(&self, input: &InputArgs, detail: Detail) -> Result<(Profile, Header, Chosen)> {
         let breakdown =
             Breakdown { comm: true, thread: detail.addresses, cpu: false, stack: true, detail };
-        self.read(input, Profile::new(self.sources.sources()?, breakdown), |profile| {
-            profile.resolve();
-            profile.buckets().next().is_none()
+        self.read(input, Collector::new(breakdown), |collector, machine| {
+            let profile = collector.finish(machine);
+            let has_samples = profile.buckets().next().is_some();
+            (profile, has_samples)
         })
     }
 }
@@ -87,10 +93,10 @@ pub fn write_file(
         );
         return export::write_to(stdout()?, compressed, write);
     }
-    let (output, file) = Output::prepare_plain(path)?;
+    let (draft, file) = Draft::prepare_plain(path)?;
     export::write_to(file, compressed, write)
         .with_context(|| format!("cannot write {}", path.display()))?;
-    output.publish().map(|()| info!("wrote {}", path.display()))
+    draft.publish().map(|()| info!("wrote {}", path.display()))
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -128,8 +134,9 @@ pub fn run(args: &Args) -> Result<()> {
         }
         Format::Firefox => {
             let (timeline, header, chosen) =
-                view.read(input, Timeline::new(view.sources.sources()?, inlines), |timeline| {
-                    timeline.is_empty()
+                view.read(input, Timeline::new(inlines), |timeline, _| {
+                    let has_samples = !timeline.is_empty();
+                    (timeline, has_samples)
                 })?;
             write_file(path, false, |out| timeline.write(out, &header, &chosen))
         }

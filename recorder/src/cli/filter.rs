@@ -7,7 +7,8 @@ use anyhow::Result;
 use super::input::{InputArgs, SymbolArgs};
 use super::record::announce;
 use crate::output::Rewriter;
-use crate::profile::sieve::Sieve;
+use crate::pipeline::filter::Filters;
+use crate::pipeline::{Pipeline, Undecided};
 
 pub const EXAMPLES: &str = "\
 Example:
@@ -21,6 +22,9 @@ pub struct Args {
     /// The file to write. One that exists is kept as FILE.old
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
+    /// What to do with samples that the filter cannot judge. They are counted either way
+    #[arg(long, value_name = "ACTION", default_value = "keep")]
+    undecided: Undecided,
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
@@ -29,10 +33,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let texts = std::slice::from_ref(&args.expression);
-    let (sieve, input) =
-        (Sieve::for_recording(args.sources.sources()?, texts)?, args.input.open()?);
-    let mut rewriter = Rewriter::new(&args.output, sieve, texts)?;
-    let (header, _) = input.read(&mut rewriter, true)?;
-    announce(&rewriter.finish(&header)?);
+    let (machine, filters) = (args.sources.machine()?, Filters::for_every_event(texts)?);
+    let input = args.input.open()?;
+    let mut pipeline =
+        Pipeline::new(machine, filters, args.undecided, Rewriter::new(&args.output, texts)?);
+    let (header, summary) = input.read(&mut pipeline, true)?;
+    announce(&Rewriter::finish(pipeline, &header, &summary)?);
     Ok(())
 }

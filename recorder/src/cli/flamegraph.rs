@@ -6,7 +6,7 @@ use clap::ArgMatches;
 use super::input::InputArgs;
 use super::{export, record};
 use crate::format::attr::SampleType;
-use crate::output::{Output, is_stdout};
+use crate::output::{Draft, is_stdout};
 use crate::record::Ending;
 use crate::views::export::Format;
 
@@ -23,7 +23,7 @@ const DEFAULT_DUMP_BYTES: u32 = 32 << 10;
 pub fn run(args: record::Args, matches: &ArgMatches) -> Result<Ending> {
     let mut options = args.into_options(matches)?;
     ensure!(
-        !options.retention.cuts() && !is_stdout(&options.output),
+        !options.retention.rotates() && !is_stdout(&options.output),
         "flamegraph draws one file; for parts, snapshots or a pipe, use `record` and `export`"
     );
     let sampling = &mut options.sampling;
@@ -40,7 +40,7 @@ pub fn run(args: record::Args, matches: &ArgMatches) -> Result<Ending> {
         None => "flamegraph.svg".into(),
     };
     // A place that cannot be written is refused before the command runs.
-    Output::prepare_plain(&picture)?;
+    Draft::prepare_plain(&picture)?;
     // The export gives the warnings.
     let ending = crate::record::record(&options, record::print_ledger)?;
     let input = InputArgs { input: Some(options.output), force: true };

@@ -12,12 +12,13 @@ use indicatif::{ProgressBar, ProgressStyle};
 use log::warn;
 
 use crate::format::{Header, Reader, Summary, Visitor};
+use crate::machine::Machine;
 use crate::output::is_trusted;
+use crate::pipeline::filter::Filters;
+use crate::pipeline::{Consumer, Pipeline, TimeRanges, Undecided};
 use crate::profile::frames::Inlines;
-use crate::profile::sieve::Sieve;
 use crate::symbols::Sources;
 use crate::symbols::image::open_regular;
-use crate::views::select::{Selected, TimeRanges};
 
 /// Quick reads finish before a bar would be of use.
 const PROGRESS_DELAY: Duration = Duration::from_millis(500);
@@ -84,31 +85,29 @@ pub struct SelectArgs {
     pub filter: Vec<String>,
 }
 
+/// What is left after a recording has been read.
+pub struct Reading<C> {
+    pub consumer: C,
+    pub machine: Machine,
+    pub header: Header,
+    pub summary: Summary,
+}
+
 impl SelectArgs {
-    /// Reads the chosen samples. The ledger counts those that `--filter` drops as filtered.
-    pub fn read(
+    /// Reads the chosen samples. The ledger counts those that `--filter` leaves out as filtered.
+    pub fn read<C: Consumer>(
         &self,
         input: &InputArgs,
         sources: &SymbolArgs,
-        inner: &mut impl Visitor,
+        consumer: C,
         may_draw: bool,
-    ) -> Result<(Header, Summary)> {
-        let sieve = Sieve::for_recording(sources.sources()?, &self.filter)?;
-        let mut selected = Selected::new(self.time.as_ref(), sieve, inner);
-        let (header, mut summary) = input.open()?.read(&mut selected, may_draw)?;
-        let (mut sieve, ledger) = (selected.sieve, &mut summary.ledger);
-        sieve.learn_events(&header)?;
-        sieve
-            .take_drops()
-            .for_each(|(event, dropped)| ledger.refilter(event, dropped.samples, dropped.period));
-        sieve
-            .take_cuts()
-            .for_each(|(event, cause, samples)| ledger.add_cuts(event, cause, samples));
-        for event in 0..header.events.len() {
-            self.filter.iter().for_each(|text| ledger.add_filter(event, text));
-        }
-        sieve.warnings().for_each(|warning| warn!("{warning}"));
-        Ok((header, summary))
+    ) -> Result<Reading<C>> {
+        let (machine, filters) = (sources.machine()?, Filters::for_every_event(&self.filter)?);
+        let mut pipeline = Pipeline::new(machine, filters, Undecided::Drop, consumer);
+        pipeline.time_ranges.clone_from(&self.time);
+        let (header, mut summary) = input.open()?.read(&mut pipeline, may_draw)?;
+        pipeline.conclude(&header, &mut summary.ledger)?;
+        Ok(Reading { consumer: pipeline.consumer, machine: pipeline.machine, header, summary })
     }
 }
 
@@ -123,7 +122,8 @@ pub struct SymbolArgs {
 }
 
 impl SymbolArgs {
-    pub fn sources(&self) -> Result<Sources> {
+    /// A machine that looks for symbols there.
+    pub fn machine(&self) -> Result<Machine> {
         if let Some(dir) = &self.symfs {
             ensure!(
                 dir.is_dir(),
@@ -136,7 +136,10 @@ impl SymbolArgs {
                 format!("--kallsyms: cannot open {}; give a copy of /proc/kallsyms", file.display())
             })?;
         }
-        Ok(Sources { symfs: self.symfs.clone(), kallsyms: self.kallsyms.clone() })
+        Ok(Machine::recorded(Sources {
+            symfs: self.symfs.clone(),
+            kallsyms: self.kallsyms.clone(),
+        }))
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{ArgAction, ArgMatches};
-use log::{Level, info, log_enabled, warn};
+use log::{Level, log_enabled, warn};
 
 use super::selection::{EventArgs, TargetArgs};
 use super::storage::StorageArgs;
@@ -19,7 +19,7 @@ use crate::perf::event::can_sample;
 use crate::plan::Plan;
 use crate::plan::options::{Options, RingPages, Sampling, Schedule};
 use crate::record::{self, Ending};
-use crate::text::{byte_size, printable};
+use crate::text::printable;
 use crate::{messages, views};
 
 pub const EXAMPLES: &str = "\
@@ -191,6 +191,7 @@ impl Args {
         );
         Ok(Options {
             events: events.choices(matches)?,
+            undecided: events.undecided.unwrap_or_default(),
             sampling: Sampling {
                 rate: events.rate(),
                 fields: fields.sample_type(),
@@ -242,11 +243,11 @@ pub fn announce(written: &Written) {
         .for_each(|warning| warn!("{warning}"));
 }
 
-pub fn print_ledger(Written { path, header, ledger, bytes }: &Written) {
-    info!("wrote {} ({})", path.display(), byte_size(*bytes));
+pub fn print_ledger(written: &Written) {
+    written.announce();
     if log_enabled!(Level::Info) {
         messages::say(
-            &views::ledger::table(header, ledger)
+            &views::ledger::table(&written.header, &written.ledger)
                 .iter()
                 .map(|line| format!("  {line}\n"))
                 .collect::<String>(),

@@ -6,9 +6,11 @@ use anyhow::Result;
 
 use super::input::InputArgs;
 use super::record::announce;
+use crate::machine::Machine;
 use crate::output::Rewriter;
+use crate::pipeline::filter::Filters;
+use crate::pipeline::{Pipeline, Undecided};
 use crate::plan::events::restore_tracing_data;
-use crate::profile::sieve::Sieve;
 use crate::symbols::Sources;
 
 pub const EXAMPLES: &str = "\
@@ -26,10 +28,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let input = args.input.open()?;
-    let mut rewriter =
-        Rewriter::new(&args.output, Sieve::for_recording(Sources::default(), &[])?, &[])?;
+    let mut rewriter = Rewriter::new(&args.output, &[])?;
     rewriter.complete_header = restore_tracing_data;
-    let (header, _) = input.read(&mut rewriter, true)?;
-    announce(&rewriter.finish(&header)?);
+    let machine = Machine::recorded(Sources::default());
+    let mut pipeline = Pipeline::new(machine, Filters::default(), Undecided::Keep, rewriter);
+    let (header, summary) = input.read(&mut pipeline, true)?;
+    announce(&Rewriter::finish(pipeline, &header, &summary)?);
     Ok(())
 }

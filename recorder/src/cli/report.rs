@@ -5,12 +5,13 @@ use std::io::{IsTerminal, Write};
 use anyhow::Result;
 use clap::ArgMatches;
 use clap::parser::ValueSource;
+use log::warn;
 
 use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, stdout};
 use super::values;
-use crate::profile::collect::Profile;
+use crate::profile::collect::Collector;
 use crate::views::report::{self, GraphOptions, Layout, Options, SortKey};
-use crate::views::stats;
+use crate::views::{ledger, stats};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -140,15 +141,14 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         return super::browse::run(&args.input, &args.select, &args.sources);
     }
     let (options, mut out) = (args.options(), stdout()?);
-    let mut profile = (!args.stats && !args.header_only)
-        .then(|| args.sources.sources())
-        .transpose()?
-        .map(|sources| Profile::new(sources, options.breakdown()));
-    let (header, summary) = match &mut profile {
-        Some(profile) => args.select.read(&args.input, &args.sources, profile, true)?,
-        None => args.select.read(&args.input, &args.sources, &mut stats::CountOnly, true)?,
+    let (profile, header, summary) = if args.stats || args.header_only {
+        let read = args.select.read(&args.input, &args.sources, stats::CountOnly, true)?;
+        (None, read.header, read.summary)
+    } else {
+        let collector = Collector::new(options.breakdown());
+        let read = args.select.read(&args.input, &args.sources, collector, true)?;
+        (Some(read.consumer.finish(read.machine)), read.header, read.summary)
     };
-    profile.iter_mut().for_each(Profile::resolve);
     if args.header || args.header_only {
         report::write_header(&mut out, &header)?;
     }
@@ -160,7 +160,12 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
             report::write_text(&mut out, &header, &summary.ledger, profile, &options)?;
         }
         (None, true) => writeln!(out, "{}", stats::json(&header, &summary))?,
-        (None, false) if args.stats => stats::write_text(&mut out, &header, &summary)?,
+        (None, false) if args.stats => {
+            stats::write_text(&mut out, &header, &summary)?;
+            ledger::undecided_warnings(&header, &summary.ledger)
+                .iter()
+                .for_each(|warning| warn!("{warning}"));
+        }
         (None, false) => {}
     }
     Ok(out.flush()?)

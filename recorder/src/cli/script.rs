@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use anyhow::Result;
 use log::warn;
 
-use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, stdout};
+use super::input::{InlineArgs, InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
 use crate::format::record::Kind;
 use crate::views::script::{FieldEdit, Options, Script};
 use crate::views::{ledger, report};
@@ -105,10 +105,11 @@ pub fn run(args: &Args) -> Result<()> {
         max_stack: args.max_stack.unwrap_or(usize::MAX),
         inlines: args.inlines.choice(),
     };
-    let mut script = Script::new(stdout()?, args.sources.sources()?, &options);
+    let script = Script::new(stdout()?, &options);
     let may_draw = !std::io::stdout().is_terminal();
-    let (header, summary) = args.select.read(&args.input, &args.sources, &mut script, may_draw)?;
-    script.finish(&header)?;
+    let Reading { consumer, header, summary, .. } =
+        args.select.read(&args.input, &args.sources, script, may_draw)?;
+    consumer.finish(&header)?;
     if summary.sample_records == 0 {
         warn!("{}", report::why_empty(&header, &summary.ledger));
     }

@@ -6,6 +6,7 @@ use clap::{ArgMatches, value_parser};
 use super::values;
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
+use crate::pipeline::Undecided;
 use crate::plan::options::{EventChoice, Rate, Target, Tasks};
 
 #[derive(clap::Args)]
@@ -17,6 +18,10 @@ pub struct EventArgs {
     /// Keep only the samples that satisfy EXPR; applies to the preceding -e
     #[arg(long, value_name = "EXPR")]
     filter: Vec<String>,
+    /// What to do with samples that a filter cannot judge. They are counted either way
+    /// [default: keep, and in top drop]
+    #[arg(long, value_name = "ACTION")]
+    pub undecided: Option<Undecided>,
     /// Samples per second, or `max` [default: 4000]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = values::frequency, conflicts_with = "count")]
     freq: Option<Rate>,

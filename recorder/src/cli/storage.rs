@@ -37,7 +37,7 @@ impl StorageArgs {
             overwrite: self.overwrite,
         };
         ensure!(
-            retention.max_files.is_none() || retention.cuts(),
+            retention.max_files.is_none() || retention.rotates(),
             "--switch-max-files needs --switch-output or --overwrite"
         );
         let grows = self.max_size.is_some()

@@ -5,17 +5,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::ArgMatches;
+use log::warn;
 
 use super::selection::{EventArgs, TargetArgs};
 use super::values;
 use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::ledger::Ledger;
+use crate::pipeline::Undecided;
 use crate::plan::options::{Options, Sampling, Tasks};
-use crate::profile::calls::Calls;
+use crate::profile::calls::{CallCollector, Calls};
 use crate::record::Live;
-use crate::symbols::Sources;
-use crate::views::browser::{Source, browse};
+use crate::symbols::Symbols;
+use crate::views::browser::{News, Source, browse};
 
 pub const EXAMPLES: &str = "\
 Without a target, top watches the whole machine. Press ? for its keys.
@@ -23,6 +25,9 @@ Without a target, top watches the whole machine. Press ? for its keys.
 Examples:
   recorder top
   recorder top -p 1234 --filter 'comm ~ \"worker-*\"'";
+
+/// Some tens of megabytes.
+const MAX_CELLS: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,8 +48,7 @@ pub struct Args {
 
 struct Top {
     options: Options,
-    live: Live,
-    calls: Calls,
+    live: Live<CallCollector<true>>,
     filter: String,
     delay: Duration,
     next_update: Instant,
@@ -57,15 +61,19 @@ impl Source for Top {
     }
 
     fn header(&self) -> &Header {
-        self.live.stream.header()
+        self.live.processor.header()
     }
 
     fn ledger(&self) -> &Ledger {
-        self.live.stream.ledger()
+        self.live.processor.ledger()
     }
 
     fn calls(&self) -> &Calls {
-        &self.calls
+        &self.live.processor.pipeline().consumer.0
+    }
+
+    fn symbols(&self) -> &Symbols {
+        &self.live.processor.pipeline().machine.symbols
     }
 
     fn filter(&self) -> &str {
@@ -79,24 +87,34 @@ impl Source for Top {
             choice.filters =
                 Some(text.to_owned()).into_iter().filter(|text| !text.is_empty()).collect();
         }
-        self.live = Live::start(&options)?;
-        (self.options, self.calls, self.filter) =
-            (options, Calls::new(Sources::default()), text.into());
+        self.live = Live::start(&options, CallCollector::default())?;
+        (self.options, self.filter) = (options, text.into());
         Ok(())
     }
 
-    fn update(&mut self) -> Result<bool> {
+    fn update(&mut self) -> Result<News> {
         if Instant::now() < self.next_update {
-            self.live.tend();
-            return Ok(false);
+            return self.live.tend().map(|()| News::None);
         }
         self.next_update = Instant::now() + self.delay;
         self.has_ended = self.live.targets_ended();
-        self.live.collect(&mut self.calls).map(|()| true)
+        let is_too_large = self.calls().size() > MAX_CELLS;
+        if is_too_large {
+            warn!("started afresh, having seen over {MAX_CELLS} functions, calls and instructions");
+            *self.calls_mut() = Calls::default();
+        }
+        self.live.collect()?;
+        Ok(if is_too_large { News::StartedOver } else { News::Samples })
     }
 
     fn start_afresh(&mut self) {
-        self.calls.graphs.clear();
+        self.calls_mut().clear_graphs();
+    }
+}
+
+impl Top {
+    fn calls_mut(&mut self) -> &mut Calls {
+        &mut self.live.processor.parts().1.consumer.0
     }
 }
 
@@ -117,17 +135,11 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         aggregate: Some(args.delay),
         ..Sampling::default()
     };
-    let options =
-        Options { events: args.events.choices(matches)?, sampling, target, ..Options::default() };
-    let (live, filter) = (Live::start(&options)?, options.events[0].filters.join(", "));
-    let (calls, next_update) = (Calls::new(Sources::default()), Instant::now() + args.delay / 4);
-    browse(&mut Top {
-        options,
-        live,
-        calls,
-        filter,
-        delay: args.delay,
-        next_update,
-        has_ended: false,
-    })
+    let (events, undecided) =
+        (args.events.choices(matches)?, args.events.undecided.unwrap_or(Undecided::Drop));
+    let options = Options { events, undecided, sampling, target, ..Options::default() };
+    let (live, filter) =
+        (Live::start(&options, CallCollector::default())?, options.events[0].filters.join(", "));
+    let next_update = Instant::now() + args.delay / 4;
+    browse(&mut Top { options, live, filter, delay: args.delay, next_update, has_ended: false })
 }

@@ -44,23 +44,20 @@ pub fn bind(comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> 
         && crate::quantity::integer(&value.text).is_some()
         && comparison.operator != Operator::Under;
     if term.field == Field::Cgroup && !is_id {
-        cgroup(term, comparison, scope)
+        cgroup(comparison, scope)
     } else {
         Ok(Bound::Number(term, numeric::test(term, comparison)?))
     }
 }
 
-fn cgroup(term: &'static Term, comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> {
+fn cgroup(comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> {
     let Comparison { term: typed, operator, value } = comparison;
     if !matches!(operator, Operator::Equal | Operator::NotEqual | Operator::Under) {
         return Err(Fault::new(&typed.span, "compare a cgroup's path with `==`, `!=` or `under`"));
     }
-    let found = scope.cgroup(&value.text).map_err(|why| Fault::new(&value.span, why))?;
+    let path = scope.cgroup(&value.text).map_err(|why| Fault::new(&value.span, why))?;
     let (subtree, negated) = (*operator == Operator::Under, *operator == Operator::NotEqual);
-    Ok(match found.id.filter(|_| !subtree) {
-        Some(id) => Bound::Number(term, Test { negated, ..numeric::between(term, id, id) }),
-        None => Bound::Fact { predicate: Predicate::Cgroup { path: found.path, subtree }, negated },
-    })
+    Ok(Bound::Fact { predicate: Predicate::Cgroup { path, subtree }, negated })
 }
 
 /// The name of every term that any event has.

@@ -17,6 +17,7 @@ use recorder_common::program::{Program, Step};
 use condition::{Condition, Source};
 pub use error::Error;
 use error::Fault;
+pub use needs::is_recorded;
 use predicate::{Predicate, Subject};
 use syntax::{Expression, Shape};
 use terms::Term;
@@ -24,17 +25,10 @@ use terms::Term;
 use crate::format::note::MAX_TEXT_BYTES;
 use crate::format::tracing::Tracepoint;
 
-pub struct Cgroup {
-    /// From the root, as CGROUP records give it.
-    pub path: String,
-    /// `None` if only the recording can tell.
-    pub id: Option<u64>,
-}
-
 /// What a filter's words refer to.
 pub trait Scope {
-    /// The cgroup that the user named, or why there is none.
-    fn cgroup(&self, path: &str) -> Result<Cgroup, String>;
+    /// The path from the root of the cgroup that the user named, or why there is none.
+    fn cgroup(&self, path: &str) -> Result<String, String>;
 
     /// The event's tracepoint, whose fields come before the terms of the same name.
     fn tracepoint(&self) -> Option<&Tracepoint>;
@@ -170,6 +164,12 @@ impl Filter {
     /// The facts about any of `subjects`.
     pub fn facts_about(&self, subjects: &[Subject]) -> Facts {
         let about = self.facts().filter(|(_, predicate)| matches!(predicate, Predicate::Name(subject, _) if subjects.contains(subject)));
+        about.fold(Facts::NONE, |all, (number, _)| all | Facts::only(number))
+    }
+
+    pub fn cgroup_facts(&self) -> Facts {
+        let about =
+            self.facts().filter(|(_, predicate)| matches!(predicate, Predicate::Cgroup { .. }));
         about.fold(Facts::NONE, |all, (number, _)| all | Facts::only(number))
     }
 

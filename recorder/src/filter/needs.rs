@@ -4,7 +4,7 @@ use recorder_common::field::Field;
 
 use super::predicate::{Predicate, Subject};
 use super::{Clause, Filter};
-use crate::format::attr::SampleType;
+use crate::format::attr::{Attr, SampleType};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Need {
@@ -35,6 +35,11 @@ fn of_field(field: Field) -> (Option<SampleType>, &'static str) {
         _ => (SampleType::empty(), ""),
     };
     (Some(bits), flag)
+}
+
+/// Whether the samples of an event hold a field.
+pub fn is_recorded(field: Field, attr: &Attr) -> bool {
+    of_field(field).0.is_some_and(|bits| bits.is_empty() || attr.samples(bits))
 }
 
 impl Clause {

@@ -70,7 +70,7 @@ pub enum FieldTest {
 #[derive(Clone, Debug)]
 pub enum Predicate {
     Name(Subject, Pattern),
-    /// The task is in the cgroup at `path`, or with `subtree` anywhere under it.
+    /// The task is in whatever cgroup has `path` at the time, or with `subtree` anywhere under it.
     Cgroup {
         path: String,
         subtree: bool,

@@ -7,10 +7,8 @@ use super::*;
 struct OneCgroup;
 
 impl Scope for OneCgroup {
-    fn cgroup(&self, path: &str) -> Result<Cgroup, String> {
-        (path == "/web")
-            .then(|| Cgroup { path: path.into(), id: Some(42) })
-            .ok_or_else(|| format!("no cgroup {path}"))
+    fn cgroup(&self, path: &str) -> Result<String, String> {
+        (path == "/web").then(|| path.into()).ok_or_else(|| format!("no cgroup {path}"))
     }
 
     fn tracepoint(&self) -> Option<&Tracepoint> {
@@ -81,7 +79,7 @@ fn a_fault_is_shown_in_place() {
          cpu == 1, peroid > 5\n              ^^^^^^"
     );
     assert!(error("cgroup == /db").contains("no cgroup /db"));
-    assert!(keeps("cgroup==/web||cgroup==7", &[(Field::Cgroup, 42)]));
+    assert!(keeps("cgroup==/web||cgroup==7", &[(Field::Cgroup, 7)]));
     for bad in [
         "",
         "cpu",

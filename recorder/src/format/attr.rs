@@ -143,7 +143,7 @@ impl Attr {
 
     /// Says that the spare half of a sample's CPU field holds how many samples it stands for, or 0
     /// if it is an ordinary one. Such samples hold IDENTIFIER, IP, TID, TIME, CPU and PERIOD, and
-    /// perhaps CALLCHAIN.
+    /// perhaps CALLCHAIN and a CGROUP of 0.
     pub fn mark_aggregated(&mut self) {
         self.signal_data = AGGREGATED;
     }
@@ -151,6 +151,19 @@ impl Attr {
     #[inline]
     pub fn is_aggregated(&self) -> bool {
         self.signal_data == AGGREGATED
+    }
+
+    /// Whether its samples' user stacks are dumps that have yet to be unwound.
+    #[inline]
+    pub fn has_dumps(&self) -> bool {
+        self.sample_type
+            .contains(SampleType::CALLCHAIN | SampleType::REGS_USER | SampleType::STACK_USER)
+    }
+
+    /// The number of frames at which the kernel stopped following a stack.
+    pub fn frame_limit(&self) -> usize {
+        const KERNEL_DEFAULT: u16 = 127;
+        if self.max_stack == 0 { KERNEL_DEFAULT } else { self.max_stack }.into()
     }
 
     /// Whether the event only carries side-band records.

@@ -20,11 +20,6 @@ pub trait Visitor {
     /// Whether a sample that read several counters is delivered once for each.
     const SPLITS_COUNTERS: bool = true;
 
-    /// Whether it looks at call chains, which some samples must first be unwound for.
-    fn wants_stacks(&self) -> bool {
-        false
-    }
-
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()>;
 
     /// Any record but a sample.
@@ -126,7 +121,7 @@ impl Decoder {
         {
             return self.sample_per_counter(header, sample, to);
         }
-        self.summary.ledger.keep(sample.event, sample.count(), sample.period);
+        self.summary.ledger.keep(sample.event, sample.count(), sample.period, sample.doubt);
         to.sample(header, sample)
     }
 
@@ -145,7 +140,7 @@ impl Decoder {
             if period != 0 {
                 let mut sample = *leader;
                 (sample.event, sample.id, sample.period) = (event, id, period);
-                self.summary.ledger.keep(event, 1, period);
+                self.summary.ledger.keep(event, 1, period, sample.doubt);
                 to.sample(header, &sample)?;
             }
         }

@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use super::OpenError;
 use super::attr::{Attr, Flags, SampleType};
 use super::cursor::Cursor;
+use super::note::Note;
 use super::record::{Kind, Record, Trailer};
 
 pub const MAX_EVENTS: usize = 1 << 16;
@@ -122,7 +123,7 @@ impl Events {
         Some((index, Trailer::parse(record, &self.list.get(index)?.attr)?))
     }
 
-    /// The time by which a kernel record is ordered. `None` if it keeps its place in the file.
+    /// The time by which a record is ordered. `None` if it keeps its place in the file.
     #[inline(always)]
     pub fn time_of(&self, record: Record) -> Option<u64> {
         // When only samples have a time, sorting them would move them past their mappings.
@@ -131,8 +132,10 @@ impl Events {
             let event =
                 if self.time_word_varies { &self.list[self.of_sample(record)?] } else { first };
             record.word(time_word(&event.attr)?)?
-        } else {
+        } else if record.kind().is_kernel() {
             self.trailer(record)?.1.time
+        } else {
+            Note::time_of(record)?
         };
         (time != 0 && time != u64::MAX).then_some(time)
     }

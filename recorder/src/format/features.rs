@@ -87,10 +87,17 @@ impl Features {
         self.texts.get(&feature).map(String::as_str)
     }
 
+    /// The start of the recording, by its own clock and by the wall clock.
+    pub fn clock_reference(&self) -> Option<(u64, u64)> {
+        let mut reference = Cursor::new(self.opaque.get(&Feature::CLOCK_DATA)?.get(8..)?);
+        let wall = reference.u64()?;
+        Some((reference.u64()?, wall))
+    }
+
     /// A sample's time in nanoseconds since 1970, if the recording ties its clock to that one.
     pub fn wall_clock(&self, time: u64) -> Option<u64> {
-        let mut reference = Cursor::new(self.opaque.get(&Feature::CLOCK_DATA)?.get(8..)?);
-        reference.u64()?.checked_add(time)?.checked_sub(reference.u64()?)
+        let (start, wall_start) = self.clock_reference()?;
+        wall_start.checked_add(time)?.checked_sub(start)
     }
 
     pub(super) fn absorb(&mut self, feature: Feature, body: Cursor, events: &mut Events) {

@@ -8,6 +8,7 @@ use super::record::{HEADER_BYTES, Kind};
 
 /// Holds the largest record, and is small enough to stay in the CPU's cache.
 const BLOCK_BYTES: usize = 128 << 10;
+const MAX_FREE_BLOCKS: usize = 64;
 /// simpleperf's own types start here, and keep the high half of their size in `misc`.
 const FIRST_SIMPLEPERF_KIND: u32 = 32768;
 
@@ -25,6 +26,15 @@ impl Pool {
     /// Keeps an eye on a block while others use it.
     pub fn track(&mut self, block: &Rc<Vec<u8>>) {
         self.0.push(Rc::clone(block));
+    }
+
+    /// Gives back what a burst has left unused.
+    pub fn shrink(&mut self) {
+        let mut free = 0;
+        self.0.retain(|block| {
+            free += usize::from(Rc::strong_count(block) == 1);
+            Rc::strong_count(block) > 1 || free <= MAX_FREE_BLOCKS
+        });
     }
 
     pub fn bytes_in_use(&self) -> usize {

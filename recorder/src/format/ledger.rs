@@ -4,8 +4,9 @@
 use bytes::BytesMut;
 
 use super::events::{Event, Events};
-use super::note::{Counter, Cut, Note, put_increment};
+use super::note::{ByDoubt, Counter, Cut, Doubt, Note, put_increment};
 use super::record::{Kind, Record, misc};
+use super::sample::Sample;
 use super::side_band::Encoder;
 use super::tracing::counts_time;
 
@@ -17,6 +18,9 @@ pub struct Tally {
     pub filtered: u64,
     pub filtered_in_userspace: u64,
     pub filtered_period: u64,
+    /// The samples that a filter could not judge: a part of `kept`, and a part of `filtered`.
+    pub undecided_kept: ByDoubt,
+    pub undecided_dropped: ByDoubt,
     pub lost: u64,
     /// By a flight recorder, for being older than its queue holds.
     pub overwritten: u64,
@@ -37,16 +41,95 @@ impl Tally {
         self.filtered.saturating_sub(self.filtered_in_userspace)
     }
 
+    pub fn undecided(&self) -> ByDoubt {
+        std::array::from_fn(|doubt| {
+            self.undecided_kept[doubt].saturating_add(self.undecided_dropped[doubt])
+        })
+    }
+
+    /// The samples whose fate is known.
+    pub fn accounted(&self) -> u64 {
+        sum([self.kept, self.filtered, self.lost, self.overwritten])
+    }
+
     /// Occurrences that the event counted and that are neither kept, filtered nor lost. `None`
     /// unless each occurrence should have been a sample.
     pub fn unaccounted(&self, event: &Event) -> Option<u64> {
         let is_checkable = event.attr.samples_every_occurrence() && !counts_time(&event.name);
-        let seen = self
-            .kept
-            .saturating_add(self.filtered)
-            .saturating_add(self.lost)
-            .saturating_add(self.overwritten);
-        self.count.filter(|_| is_checkable).map(|all| all.saturating_sub(seen))
+        self.count.filter(|_| is_checkable).map(|all| all.saturating_sub(self.accounted()))
+    }
+
+    /// The figures that notes hold, but for the count, which can be absent.
+    fn counters(&mut self) -> impl Iterator<Item = (Counter, &mut u64)> {
+        let plain = [
+            (Counter::FILTERED_PERIOD, &mut self.filtered_period),
+            (Counter::FILTERED_IN_USERSPACE, &mut self.filtered_in_userspace),
+            (Counter::MISSED_TICKS, &mut self.missed_ticks),
+            (Counter::THROTTLED, &mut self.throttled),
+            (Counter::OVERWRITTEN, &mut self.overwritten),
+            (Counter::OVERWRITTEN_PERIOD, &mut self.overwritten_period),
+        ];
+        let cuts = Cut::ALL.map(Cut::counter).into_iter().zip(&mut self.cut_stacks);
+        let doubts = Doubt::ALL.map(Doubt::counter).into_iter().zip(&mut self.undecided_dropped);
+        plain.into_iter().chain(cuts).chain(doubts)
+    }
+
+    /// Writes the records from which a reader gets this tally, less its kept samples and filters.
+    fn put(mut self, index: usize, event: &Event, time: u64, out: &mut BytesMut) {
+        let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(time) };
+        encoder.lost(self.lost);
+        encoder.filtered(self.filtered);
+        for (counter, amount) in self.counters() {
+            put_increment(out, index, counter, *amount);
+        }
+        if let Some(amount) = self.count {
+            Note::Add { event: index, counter: Counter::COUNT, amount }.put(out);
+        }
+    }
+}
+
+/// What became of some of an event's samples after they were read, from a ring or from a file.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Changes {
+    filtered: u64,
+    filtered_period: u64,
+    undecided_dropped: ByDoubt,
+    /// The marks that samples came with and that went with them, and those that they were given.
+    marks_removed: ByDoubt,
+    marks_added: ByDoubt,
+    cut_stacks: [u64; Cut::ALL.len()],
+}
+
+impl Changes {
+    /// `doubt` is why the sample is dropped without having been judged.
+    #[inline]
+    pub fn drop_sample(&mut self, sample: &Sample, doubt: Option<Doubt>) {
+        add(&mut self.filtered, sample.count());
+        add(&mut self.filtered_period, sample.period);
+        add_doubt(&mut self.marks_removed, sample.doubt, sample.count());
+        add_doubt(&mut self.undecided_dropped, doubt, sample.count());
+    }
+
+    pub fn mark_sample(&mut self, sample: &Sample, doubt: Doubt) {
+        add_doubt(&mut self.marks_removed, sample.doubt, sample.count());
+        add_doubt(&mut self.marks_added, Some(doubt), sample.count());
+    }
+
+    pub fn cut_stack(&mut self, cause: Cut) {
+        self.cut_stacks[cause as usize] += 1;
+    }
+
+    /// Writes the records that, with the samples that were kept, give a reader these changes.
+    pub fn put(&self, index: usize, event: &Event, time: u64, out: &mut BytesMut) {
+        let tally = Tally {
+            filtered: self.filtered,
+            filtered_in_userspace: self.filtered,
+            filtered_period: self.filtered_period,
+            undecided_dropped: self.undecided_dropped,
+            cut_stacks: self.cut_stacks,
+            ..Tally::default()
+        };
+        tally.put(index, event, time, out);
     }
 }
 
@@ -61,6 +144,7 @@ pub struct Ledger {
     /// See [`Note::Excerpt`].
     pub is_excerpt: bool,
     pub cpu_changes: u64,
+    pub cgroup_changes: u64,
     /// The times of the first and the last report of lost samples.
     pub loss_times: Option<(u64, u64)>,
     /// For each event, what LOST records report.
@@ -71,6 +155,18 @@ pub struct Ledger {
 
 fn add(total: &mut u64, amount: u64) {
     *total = total.saturating_add(amount);
+}
+
+#[inline]
+fn add_doubt(totals: &mut ByDoubt, doubt: Option<Doubt>, samples: u64) {
+    if let Some(doubt) = doubt {
+        add(&mut totals[doubt as usize], samples);
+    }
+}
+
+/// A file can claim any figures, so sums saturate.
+pub fn sum(figures: impl IntoIterator<Item = u64>) -> u64 {
+    figures.into_iter().fold(0, u64::saturating_add)
 }
 
 /// The entry for an event, which a pipe may declare at any time.
@@ -84,59 +180,64 @@ pub fn entry<T: Default>(per_event: &mut Vec<T>, event: usize) -> &mut T {
 
 impl Ledger {
     #[inline]
-    pub fn keep(&mut self, event: usize, samples: u64, period: u64) {
+    pub fn keep(&mut self, event: usize, samples: u64, period: u64, doubt: Option<Doubt>) {
         let tally = entry(&mut self.tallies, event);
         add(&mut tally.kept, samples);
         add(&mut tally.kept_period, period);
+        add_doubt(&mut tally.undecided_kept, doubt, samples);
     }
 
-    /// Counts samples that were kept in the file as filtered while reading it.
-    pub fn refilter(&mut self, event: usize, samples: u64, period: u64) {
-        let tally = entry(&mut self.tallies, event);
-        (tally.kept, tally.kept_period) =
-            (tally.kept.saturating_sub(samples), tally.kept_period.saturating_sub(period));
-        add(&mut tally.filtered, samples);
-        add(&mut tally.filtered_in_userspace, samples);
-        add(&mut tally.filtered_period, period);
+    /// Enters a record that is being written, without the periods, which only readers need.
+    #[inline]
+    pub fn enter(&mut self, record: Record, events: &Events) {
+        if record.kind() != Kind::SAMPLE {
+            self.observe(record, events);
+        } else if let Some(event) = events.of_sample(record) {
+            let attr = &events[event].attr;
+            let merged = attr.is_aggregated().then(|| Sample::parse(record, attr, event)).flatten();
+            let samples = merged.map_or(1, |sample| sample.count());
+            self.keep(event, samples, 0, Doubt::from_misc(record.misc()));
+        }
     }
 
-    pub fn overwrite(&mut self, event: usize, samples: u64, period: u64) {
+    /// For samples that this ledger has as kept.
+    pub fn apply(&mut self, event: usize, changes: &Changes) {
         let tally = entry(&mut self.tallies, event);
-        add(&mut tally.overwritten, samples);
-        add(&mut tally.overwritten_period, period);
+        tally.kept = tally.kept.saturating_sub(changes.filtered);
+        tally.kept_period = tally.kept_period.saturating_sub(changes.filtered_period);
+        add(&mut tally.filtered, changes.filtered);
+        add(&mut tally.filtered_in_userspace, changes.filtered);
+        add(&mut tally.filtered_period, changes.filtered_period);
+        for (doubt, kept) in tally.undecided_kept.iter_mut().enumerate() {
+            *kept = kept.saturating_sub(changes.marks_removed[doubt]);
+            add(kept, changes.marks_added[doubt]);
+            add(&mut tally.undecided_dropped[doubt], changes.undecided_dropped[doubt]);
+        }
+        for (total, &more) in tally.cut_stacks.iter_mut().zip(&changes.cut_stacks) {
+            add(total, more);
+        }
+    }
+
+    /// For a sample that was entered.
+    pub fn overwrite(&mut self, sample: &Sample) {
+        let tally = entry(&mut self.tallies, sample.event);
+        tally.kept -= sample.count();
+        if let Some(doubt) = sample.doubt {
+            tally.undecided_kept[doubt as usize] -= sample.count();
+        }
+        add(&mut tally.overwritten, sample.count());
+        add(&mut tally.overwritten_period, sample.period);
     }
 
     /// Writes the records from which a reader gets this ledger, less its kept samples and filters.
     pub fn put_totals(&self, events: &Events, out: &mut BytesMut) {
-        for ((index, event), tally) in events.iter().enumerate().zip(&self.tallies) {
-            let trailer = event.trailer(self.loss_times.map_or(0, |(_, last)| last));
-            let mut encoder = Encoder { out, attr: &event.attr, trailer };
-            encoder.lost(tally.lost);
-            encoder.filtered(tally.filtered);
-            let counters = [
-                (Counter::FILTERED_PERIOD, tally.filtered_period),
-                (Counter::FILTERED_IN_USERSPACE, tally.filtered_in_userspace),
-                (Counter::MISSED_TICKS, tally.missed_ticks),
-                (Counter::THROTTLED, tally.throttled),
-                (Counter::OVERWRITTEN, tally.overwritten),
-                (Counter::OVERWRITTEN_PERIOD, tally.overwritten_period),
-            ];
-            for (counter, amount) in counters
-                .into_iter()
-                .chain(Cut::ALL.map(Cut::counter).into_iter().zip(tally.cut_stacks))
-            {
-                put_increment(out, index, counter, amount);
-            }
-            tally.count.into_iter().for_each(|amount| {
-                Note::Add { event: index, counter: Counter::COUNT, amount }.put(out);
-            });
+        let time = self.loss_times.map_or(0, |(_, last)| last);
+        for (index, event) in events.iter().enumerate() {
+            self.tally(index).put(index, event, time, out);
         }
         put_increment(out, 0, Counter::SIDE_BAND_LOST, self.side_band_lost);
         put_increment(out, 0, Counter::CPU_CHANGES, self.cpu_changes);
-    }
-
-    pub fn add_cuts(&mut self, event: usize, cause: Cut, samples: u64) {
-        add(&mut entry(&mut self.tallies, event).cut_stacks[cause as usize], samples);
+        put_increment(out, 0, Counter::CGROUP_CHANGES, self.cgroup_changes);
     }
 
     pub fn add_filter(&mut self, event: usize, text: &str) {
@@ -146,7 +247,11 @@ impl Ledger {
     /// Takes in any record but a sample.
     pub fn observe(&mut self, record: Record, events: &Events) {
         match record.kind() {
-            Kind::EVENT_TYPE => Note::parse(record).into_iter().for_each(|n| self.note(n, events)),
+            Kind::EVENT_TYPE => {
+                if let Some(note) = Note::parse(record) {
+                    self.note(note, events);
+                }
+            }
             Kind::LOST | Kind::LOST_SAMPLES | Kind::THROTTLE => drop(self.loss(record, events)),
             _ => {}
         }
@@ -193,24 +298,22 @@ impl Ledger {
             Note::Begin { version } => self.version = Some(version),
             Note::End => self.finished = true,
             Note::Excerpt => self.is_excerpt = true,
+            Note::Described { .. } => {}
             Note::Filter { event, .. } | Note::Add { event, .. } if event >= events.len() => {}
             Note::Filter { event, text } => self.add_filter(event, &String::from_utf8_lossy(text)),
             Note::Add { event, counter, amount } => {
                 let tally = entry(&mut self.tallies, event);
                 match counter {
-                    Counter::FILTERED_PERIOD => add(&mut tally.filtered_period, amount),
-                    Counter::FILTERED_IN_USERSPACE => add(&mut tally.filtered_in_userspace, amount),
-                    Counter::OVERWRITTEN => add(&mut tally.overwritten, amount),
-                    Counter::OVERWRITTEN_PERIOD => add(&mut tally.overwritten_period, amount),
-                    Counter::THROTTLED => add(&mut tally.throttled, amount),
+                    Counter::CGROUP_CHANGES => add(&mut self.cgroup_changes, amount),
                     Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
-                    Counter::COUNT => add(tally.count.get_or_insert(0), amount),
-                    Counter::MISSED_TICKS => add(&mut tally.missed_ticks, amount),
                     Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
-                    _ => Cut::ALL
-                        .into_iter()
-                        .filter(|cut| cut.counter() == counter)
-                        .for_each(|cut| self.add_cuts(event, cut, amount)),
+                    Counter::COUNT => add(tally.count.get_or_insert(0), amount),
+                    _ => {
+                        if let Some((_, total)) = tally.counters().find(|found| found.0 == counter)
+                        {
+                            add(total, amount);
+                        }
+                    }
                 }
             }
         }
@@ -230,13 +333,51 @@ impl Ledger {
 
     /// The kept, filtered and lost samples of all events.
     pub fn totals(&self) -> [u64; 3] {
-        let sum = |figure: fn(&Tally) -> u64| {
-            self.tallies.iter().map(figure).fold(0, u64::saturating_add)
-        };
-        [sum(|tally| tally.kept), sum(|tally| tally.filtered), sum(|tally| tally.lost)]
+        let total = |figure: fn(&Tally) -> u64| sum(self.tallies.iter().map(figure));
+        [total(|tally| tally.kept), total(|tally| tally.filtered), total(|tally| tally.lost)]
     }
 
     pub fn tally(&self, event: usize) -> Tally {
         self.tallies.get(event).cloned().unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::synthetic::Script;
+
+    /// Adding up changes and writing them down are two ways to the same ledger.
+    #[test]
+    fn a_filtered_file_has_the_ledger_of_a_filtered_view() {
+        for seed in 0..20 {
+            let (mut rng, mut script) = (fastrand::Rng::with_seed(seed), Script::default());
+            let (records, events) = (script.sample(1, &[0]).take(), &script.header.events);
+            let record = Record::all(&records).last().unwrap();
+            let (mut viewed, mut changes) = (Ledger::default(), Changes::default());
+            let mut written = BytesMut::new();
+            for _ in 0..100 {
+                let [old, new] = [(); 2].map(|()| Doubt::ALL.get(rng.usize(..5)).copied());
+                let mut sample = Sample::parse(record, &events[0].attr, 0).unwrap();
+                sample.doubt = old;
+                viewed.keep(0, 1, 0, old);
+                if rng.bool() {
+                    changes.drop_sample(&sample, new);
+                    continue;
+                }
+                if let Some(doubt) = new {
+                    changes.mark_sample(&sample, doubt);
+                    changes.cut_stack(Cut::ALL[doubt as usize]);
+                }
+                sample.doubt = new.or(old);
+                sample.put_record(&mut written);
+            }
+            viewed.apply(0, &changes);
+            changes.put(0, &events[0], 1, &mut written);
+            let mut reread = Ledger::default();
+            Record::all(&written).for_each(|record| reread.enter(record, events));
+            assert_eq!(reread.tally(0), viewed.tally(0), "seed {seed}");
+            assert_eq!(viewed.tally(0).accounted(), 100);
+        }
     }
 }

@@ -3,7 +3,6 @@
 use anyhow::{Result, bail};
 
 use super::decode::Visitor;
-use super::framer::Framer;
 use super::header::Header;
 use super::ledger::Ledger;
 use super::stream::{Progress, Source, Stream};
@@ -15,10 +14,7 @@ pub struct LiveStream {
 
 impl LiveStream {
     pub fn new(header: Header) -> Self {
-        Self {
-            stream: Stream::new(header, false),
-            source: Source::new(Framer::new(0, false), None),
-        }
+        Self { stream: Stream::new(header, false), source: Source::of_rings() }
     }
 
     pub fn header(&self) -> &Header {
@@ -27,6 +23,10 @@ impl LiveStream {
 
     pub fn ledger(&self) -> &Ledger {
         &self.stream.summary().ledger
+    }
+
+    pub fn ledger_mut(&mut self) -> &mut Ledger {
+        self.stream.ledger_mut()
     }
 
     /// Takes whole records, and delivers those that their round marks release.
@@ -40,7 +40,8 @@ impl LiveStream {
         }
     }
 
-    pub fn finish(self, to: &mut impl Visitor) -> Result<Header> {
-        Ok(self.stream.finish(to)?.0)
+    /// Delivers the records whose time is at most `limit`, without waiting for a mark.
+    pub fn release(&mut self, limit: u64, to: &mut impl Visitor) -> Result<()> {
+        self.stream.release(limit, to)
     }
 }

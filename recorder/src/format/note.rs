@@ -5,6 +5,7 @@
 
 use bytes::{BufMut, BytesMut};
 
+use super::Pid;
 use super::cursor::{Cursor, put_padded, until_nul};
 use super::record::{Kind, Record, put_record};
 
@@ -35,6 +36,8 @@ impl Counter {
     pub const CPU_CHANGES: Self = Self(12);
     /// Throttlings whose own records are not in the file.
     pub const THROTTLED: Self = Self(13);
+    /// How often events were moved to a cgroup that was made again.
+    pub const CGROUP_CHANGES: Self = Self(17);
 }
 
 /// Why unwinding stopped before it reached a stack's entry point.
@@ -52,6 +55,37 @@ impl Cut {
 
     pub fn counter(self) -> Counter {
         Counter(6 + self as u64)
+    }
+}
+
+/// Why a filter could not judge a sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    UnreadableBinary,
+    LostRecords,
+    CutStack,
+}
+
+/// A number of samples for each [`Doubt`].
+pub type ByDoubt = [u64; Doubt::ALL.len()];
+
+impl Doubt {
+    pub const ALL: [Self; 3] = [Self::UnreadableBinary, Self::LostRecords, Self::CutStack];
+    /// A sample that was kept undecided has its cause in these bits of `misc`, which perf ignores.
+    const MISC_BITS: u16 = 7 << 8;
+
+    /// Of those that were dropped. The kept ones carry their own mark.
+    pub fn counter(self) -> Counter {
+        Counter(14 + self as u64)
+    }
+
+    #[inline(always)]
+    pub fn from_misc(misc: u16) -> Option<Self> {
+        Self::ALL.get(usize::from((misc & Self::MISC_BITS) >> 8).checked_sub(1)?).copied()
+    }
+
+    pub fn mark(self, misc: u16) -> u16 {
+        misc & !Self::MISC_BITS | (1 + self as u16) << 8
     }
 }
 
@@ -73,9 +107,15 @@ pub enum Note<'a> {
     },
     /// The recording was finished, and its ledger is complete.
     End,
-    /// The file begins or ends while sampling goes on, so its counts and its samples are not of
-    /// exactly the same time.
+    /// The file begins or ends while sampling goes on.
     Excerpt,
+    /// The records from `since` to `time` give all of a process's names and mappings, whatever
+    /// was lost before. This note is put in order by its time, like the kernel's records.
+    Described {
+        pid: Pid,
+        since: u64,
+        time: u64,
+    },
 }
 
 impl<'a> Note<'a> {
@@ -94,6 +134,19 @@ impl<'a> Note<'a> {
             3 => Some(Self::Add { event, counter: Counter(body.u64()?), amount: body.u64()? }),
             4 => Some(Self::End),
             5 => Some(Self::Excerpt),
+            6 => Some(Self::Described {
+                time: body.u64()?,
+                since: body.u64()?,
+                pid: Pid(body.i32()?),
+            }),
+            _ => None,
+        }
+    }
+
+    /// The time by which a record is ordered, if it is a note that has one.
+    pub fn time_of(record: Record) -> Option<u64> {
+        match Note::parse(record)? {
+            Note::Described { time: time @ 1.., .. } => Some(time),
             _ => None,
         }
     }
@@ -105,6 +158,7 @@ impl<'a> Note<'a> {
             Self::Add { event, .. } => (3, event),
             Self::End => (4, 0),
             Self::Excerpt => (5, 0),
+            Self::Described { .. } => (6, 0),
         };
         put_record(out, Kind::EVENT_TYPE, 0, |out| {
             out.put_slice(&MAGIC);
@@ -116,6 +170,11 @@ impl<'a> Note<'a> {
                 Self::Add { counter, amount, .. } => {
                     out.put_u64_le(counter.0);
                     out.put_u64_le(amount);
+                }
+                Self::Described { pid, since, time } => {
+                    out.put_u64_le(time);
+                    out.put_u64_le(since);
+                    out.put_i64_le(pid.0.into());
                 }
                 Self::Begin { .. } | Self::End | Self::Excerpt => {}
             }

@@ -21,6 +21,9 @@ use std::rc::Rc;
 
 use super::record::Record;
 
+/// A larger temporary file takes no further rounds.
+const SPILL_FILE_BYTES: u64 = 8 << 20;
+
 /// Where the records of a run are.
 pub enum Storage {
     Memory { block: Rc<Vec<u8>>, range: Range<usize> },
@@ -114,6 +117,8 @@ impl Sorter {
 
     /// Notes a round mark, and returns the time up to which records can be released.
     pub fn end_round(&mut self) -> u64 {
+        // A file goes with its last run, two marks later at most.
+        self.spill.take_if(|spill| spill.len > SPILL_FILE_BYTES);
         std::mem::replace(&mut self.newest_at_last_mark, self.newest)
     }
 
@@ -148,5 +153,81 @@ impl Sorter {
 
     fn pop_due(&mut self, limit: u64) -> Option<Run> {
         self.runs.peek_mut().filter(|run| run.time <= limit).map(PeekMut::pop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::{BufMut, BytesMut};
+
+    use super::*;
+    use crate::format::record::{Kind, put_record};
+
+    fn records(times: &[u64], padding: usize) -> Vec<u8> {
+        let mut out = BytesMut::new();
+        for &time in times {
+            put_record(&mut out, Kind::SAMPLE, 0, |out| {
+                out.put_u64_le(time);
+                out.put_bytes(0, padding);
+            });
+        }
+        out.into()
+    }
+
+    fn release(sorter: &mut Sorter, limit: u64, into: &mut Vec<u64>) {
+        let deliver = |record: Record| {
+            into.extend(record.word(0));
+            Ok::<_, io::Error>(())
+        };
+        sorter.release(limit, |record| record.word(0), deliver).unwrap();
+    }
+
+    #[test]
+    fn rings_that_are_drained_in_turn_come_out_whole_and_in_order() {
+        for seed in 0..50 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut sorter, mut rings) = (Sorter::default(), vec![Vec::new(); rng.usize(1..6)]);
+            let (mut now, mut written, mut delivered) = (1, Vec::new(), Vec::new());
+            for _round in 0..20 {
+                for drained in 0..rings.len() {
+                    // Every ring goes on filling while one is drained.
+                    for _ in 0..rng.usize(..8) {
+                        now += rng.u64(..3);
+                        let ring = rng.usize(..rings.len());
+                        rings[ring].push(now);
+                    }
+                    let times = std::mem::take(&mut rings[drained]);
+                    let (Some(&first), Some(&last)) = (times.first(), times.last()) else {
+                        continue;
+                    };
+                    let bytes = records(&times, 0);
+                    let storage = match rng.bool() {
+                        true => sorter.spill(&bytes).unwrap(),
+                        false => Storage::Memory { range: 0..bytes.len(), block: Rc::new(bytes) },
+                    };
+                    sorter.push((first, last), storage);
+                    written.extend(times);
+                }
+                let limit = sorter.end_round();
+                release(&mut sorter, limit, &mut delivered);
+            }
+            release(&mut sorter, u64::MAX, &mut delivered);
+            written.sort_unstable();
+            assert_eq!(delivered, written, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn temporary_files_do_not_grow_with_the_stream() {
+        let (mut sorter, mut delivered) = (Sorter::default(), Vec::new());
+        for round in 1..=40 {
+            let storage = sorter.spill(&records(&[round; 32], 32 << 10)).unwrap();
+            let Storage::Disk { file, .. } = &storage else { unreachable!() };
+            assert!(file.metadata().unwrap().len() < 2 * SPILL_FILE_BYTES);
+            sorter.push((round, round), storage);
+            let limit = sorter.end_round();
+            release(&mut sorter, limit, &mut delivered);
+        }
+        assert_eq!(delivered.len(), 39 * 32);
     }
 }

@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::attr::{Attr, BranchType, ReadFormat, SampleType};
 use super::cursor::Cursor;
+use super::note::Doubt;
 use super::record::{HEADER_BYTES, Kind, Mode, Record, put_record};
 use super::{Pid, Tid};
 
@@ -41,6 +42,8 @@ pub struct Sample<'a> {
     pub callchain: &'a [U64],
     /// How many samples the kernel merged into this one. 0 for an ordinary sample.
     pub merged: u32,
+    /// Why a filter kept the sample without having judged it.
+    pub doubt: Option<Doubt>,
     /// How much of the body comes before the call chain.
     head_len: u16,
     counters: &'a [u8],
@@ -81,6 +84,7 @@ impl<'a> Sample<'a> {
             id,
             cpu: Some(cpu as u32).filter(|&cpu| cpu != u32::MAX),
             merged: if attr.is_aggregated() { (cpu >> 32) as u32 } else { 0 },
+            doubt: Doubt::from_misc(record.misc()),
             head_len,
             period,
             callchain,
@@ -108,6 +112,24 @@ impl<'a> Sample<'a> {
         list.chunks_exact(width).map(move |counter| (counter[id_at].get(), counter[0].get()))
     }
 
+    /// The addresses of the call chain, leaf first, each with the mode that it belongs to.
+    #[inline]
+    pub fn frames(&self) -> impl Iterator<Item = (Mode, u64)> + use<'a> {
+        let mut mode = Mode::User;
+        self.callchain.iter().filter_map(move |entry| {
+            mode = match entry.get() {
+                address @ ..marker::LOWEST => return Some((mode, address)),
+                marker::KERNEL => Mode::Kernel,
+                marker::USER => Mode::User,
+                marker::HYPERVISOR => Mode::Hypervisor,
+                marker::GUEST_KERNEL => Mode::GuestKernel,
+                marker::GUEST_USER => Mode::GuestUser,
+                _ => Mode::Unknown,
+            };
+            None
+        })
+    }
+
     /// How many samples this one stands for.
     #[inline]
     pub fn count(&self) -> u64 {
@@ -127,6 +149,16 @@ impl<'a> Sample<'a> {
             .is_some_and(|(last, rest)| is_user(last) && rest.iter().any(is_user))
     }
 
+    fn misc(&self) -> u16 {
+        self.doubt.map_or(self.record.misc(), |doubt| doubt.mark(self.record.misc()))
+    }
+
+    /// Writes the sample's record as it came, marked if it is undecided.
+    #[inline]
+    pub fn put_record(&self, out: &mut BytesMut) {
+        put_record(out, Kind::SAMPLE, self.misc(), |out| out.put_slice(self.record.body()));
+    }
+
     /// Writes the sample with its present call chain, and of the user registers and the stack dump
     /// only what `layout` has. The chain loses its outermost frames if the record would not fit.
     pub fn put(&self, layout: &Attr, out: &mut BytesMut) {
@@ -144,7 +176,7 @@ impl<'a> Sample<'a> {
             + tail.iter().map(|part| part.len()).sum::<usize>();
         let chain = &self.callchain
             [..self.callchain.len().min(usize::from(u16::MAX).saturating_sub(others) / 8)];
-        put_record(out, Kind::SAMPLE, self.record.misc(), |out| {
+        put_record(out, Kind::SAMPLE, self.misc(), |out| {
             out.put_slice(&self.record.body()[..self.head_len.into()]);
             out.put_u64_le(chain.len() as u64);
             [chain.as_bytes()].into_iter().chain(tail).for_each(|part| out.put_slice(part));

@@ -284,6 +284,27 @@ impl Encoder<'_> {
         });
     }
 
+    pub fn kernel_symbol(&mut self, symbol: &KernelSymbol) {
+        // The type of code: an eBPF program, or any other.
+        let kind = if symbol.name.starts_with(b"bpf_") { 1 } else { 2 };
+        self.record(Kind::KSYMBOL, 0, |out| {
+            out.put_u64_le(symbol.start);
+            out.put_u32_le(symbol.len);
+            out.put_u16_le(kind);
+            out.put_u16_le(symbol.removed.into());
+            put_name(out, symbol.name);
+        });
+    }
+
+    /// Side-band records that a full ring lost, from the trailer's time on.
+    pub fn lost_records(&mut self, records: u64) {
+        let id = self.trailer.id;
+        self.record(Kind::LOST, 0, |out| {
+            out.put_u64_le(id);
+            out.put_u64_le(records);
+        });
+    }
+
     /// Samples that a full ring lost. Writes nothing for none.
     pub fn lost(&mut self, samples: u64) {
         self.lost_samples(samples, 0);

@@ -14,6 +14,7 @@ use super::decode::{Decoder, Summary, Visitor};
 use super::features::{Feature, MAX_FEATURE_BYTES};
 use super::framer::{Block, Frame, Framer, Pool};
 use super::header::Header;
+use super::ledger::Ledger;
 use super::order::{Sorter, Storage};
 use super::record::{Kind, Record};
 use super::swap;
@@ -33,6 +34,8 @@ pub struct Source {
     inflater: Option<Box<Inflater>>,
     /// Compressed records hold no compressed records.
     is_inflated: bool,
+    /// Whether its rounds are known to be small enough to wait in memory.
+    has_bounded_rounds: bool,
 }
 
 /// A source's compressed records form one zstd stream, and records straddle them.
@@ -43,7 +46,12 @@ struct Inflater {
 
 impl Source {
     pub fn new(framer: Framer, file: Option<Rc<File>>) -> Self {
-        Self { framer, file, inflater: None, is_inflated: false }
+        Self { framer, file, inflater: None, is_inflated: false, has_bounded_rounds: false }
+    }
+
+    /// A round of records that come straight from rings is no larger than the rings.
+    pub fn of_rings() -> Self {
+        Self { has_bounded_rounds: true, ..Self::new(Framer::new(0, false), None) }
     }
 
     pub fn ends_inside_a_record(&self) -> bool {
@@ -110,6 +118,10 @@ impl Stream {
         &self.decoder.summary
     }
 
+    pub fn ledger_mut(&mut self) -> &mut Ledger {
+        &mut self.decoder.summary.ledger
+    }
+
     /// Takes one block from `input`, and delivers the records whose turn has come.
     pub fn advance(
         &mut self,
@@ -169,8 +181,7 @@ impl Stream {
         for record in Record::all(&block.buffer[..block.len]) {
             let start = end;
             end += record.bytes().len();
-            let is_kernel = record.kind().is_kernel();
-            let time = if is_kernel { self.header.events.time_of(record) } else { None };
+            let time = self.header.events.time_of(record);
             match (&mut open, time) {
                 (Some(run), Some(time)) if time >= run.times.1 => {
                     (run.range.end, run.times.1) = (end, time);
@@ -193,7 +204,7 @@ impl Stream {
     fn queue(&mut self, run: Option<OpenRun>, source: &Source, block: &Block) -> Result<()> {
         let Some(OpenRun { range, times }) = run else { return Ok(()) };
         let storage = match &source.file {
-            _ if self.pool.bytes_in_use() <= MAX_WAITING_BYTES => {
+            _ if source.has_bounded_rounds || self.pool.bytes_in_use() <= MAX_WAITING_BYTES => {
                 Storage::Memory { block: Rc::clone(&block.buffer), range }
             }
             Some(file) if !self.big_endian => Storage::Disk {
@@ -220,6 +231,7 @@ impl Stream {
             Kind::FINISHED_ROUND => {
                 let limit = self.sorter.end_round();
                 self.release(limit, to)?;
+                self.pool.shrink();
             }
             _ if !self.big_endian => self.header.absorb(record, false)?,
             _ => {}
@@ -292,7 +304,8 @@ impl Stream {
         Ok(source.framer.copy_payload(block.payload, &mut input, &mut io::sink())?)
     }
 
-    fn release(&mut self, limit: u64, to: &mut impl Visitor) -> Result<()> {
+    /// Delivers the records whose time is at most `limit`.
+    pub fn release(&mut self, limit: u64, to: &mut impl Visitor) -> Result<()> {
         let Self { header, sorter, decoder, .. } = self;
         let time_of = |record: Record| header.events.time_of(record);
         sorter.release(limit, time_of, |record| decoder.decode(header, record, to))

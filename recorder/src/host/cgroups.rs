@@ -14,6 +14,21 @@ pub struct Hierarchy {
     pub is_legacy: bool,
 }
 
+/// The cgroup that has a path, for as long as it has it.
+pub struct OpenCgroup {
+    path: PathBuf,
+    pub dir: File,
+}
+
+impl OpenCgroup {
+    /// The one that has the path now, if this one was removed and another made.
+    pub fn successor(&self) -> Option<Self> {
+        let is_same = self.path.metadata().ok()?.ino() == self.dir.metadata().ok()?.ino();
+        let dir = (!is_same).then(|| File::open(&self.path).ok())??;
+        Some(Self { path: self.path.clone(), dir })
+    }
+}
+
 impl Hierarchy {
     pub fn find() -> Result<Self> {
         let mounts = fs::read("/proc/self/mounts").context("cannot read /proc/self/mounts")?;
@@ -53,19 +68,26 @@ impl Hierarchy {
         format!("there is no cgroup `{name}` under {}; {hint}", self.mount.display())
     }
 
-    /// A cgroup's id, which is the inode number of its folder, and its path from the root.
-    pub fn identify(&self, name: &str) -> Result<(u64, String)> {
+    /// A cgroup's path from the root.
+    pub fn canonical_path(&self, name: &str) -> Result<String> {
         let dir = self.dir(name)?.canonicalize()?;
         let path = Path::new("/").join(dir.strip_prefix(self.mount.canonicalize()?)?);
-        Ok((dir.metadata()?.ino(), path.to_string_lossy().into()))
+        Ok(path.to_string_lossy().into())
     }
 
-    pub fn open(&self, name: &str) -> Result<File> {
-        File::open(self.dir(name)?)
-            .with_context(|| format!("cannot open the cgroup `{name}`; run it with sudo"))
+    /// Whether the mount is of the whole hierarchy, which in a container it seldom is.
+    pub fn shows_root(&self) -> bool {
+        self.mount.metadata().is_ok_and(|dir| dir.ino() == 1)
     }
 
-    /// The id and path of every cgroup.
+    pub fn open(&self, name: &str) -> Result<OpenCgroup> {
+        let path = self.dir(name)?;
+        let dir = File::open(&path)
+            .with_context(|| format!("cannot open the cgroup `{name}`; run it with sudo"))?;
+        Ok(OpenCgroup { path, dir })
+    }
+
+    /// The id and path of every cgroup. An id is the inode number of the folder.
     pub fn walk(&self) -> Vec<(u64, PathBuf)> {
         let (mut found, mut pending) = (Vec::new(), vec![PathBuf::new()]);
         while let Some(relative) = pending.pop() {

@@ -1,5 +1,6 @@
 //! Running processes, as /proc shows them. Any of them may end at any moment.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use crate::format::record::Mode;
@@ -16,6 +17,27 @@ fn numbered_entries(dir: &str) -> Vec<i32> {
 
 pub fn processes() -> Vec<Pid> {
     numbered_entries("/proc").into_iter().map(Pid).collect()
+}
+
+/// The processes, their children and so on.
+pub fn with_descendants(roots: &[Pid]) -> Vec<Pid> {
+    let with_parent = |pid: Pid| Some((status(pid.main_thread())?.parent, pid));
+    let mut by_parent: Vec<_> = processes().into_iter().filter_map(with_parent).collect();
+    by_parent.sort_unstable();
+    let (mut found, mut pending) = (BTreeSet::new(), roots.to_vec());
+    while let Some(pid) = pending.pop() {
+        if found.insert(pid) {
+            let from_here = &by_parent[by_parent.partition_point(|&(parent, _)| parent < pid)..];
+            pending.extend(from_here.iter().take_while(|it| it.0 == pid).map(|&(_, child)| child));
+        }
+    }
+    found.into_iter().collect()
+}
+
+/// Asks the kernel itself, since /proc can be mounted to hide other users' tasks.
+pub fn exists(tid: Tid) -> bool {
+    let id = rustix::process::Pid::from_raw(tid.0.max(0));
+    id.is_none_or(|id| rustix::process::test_kill_process(id) != Err(rustix::io::Errno::SRCH))
 }
 
 pub fn threads(pid: Pid) -> Vec<Tid> {
@@ -58,9 +80,18 @@ pub fn status(tid: Tid) -> Option<Status> {
 }
 
 /// The text of a process's maps. A main thread that has ended shows none, but the others do.
-pub fn maps(threads: &[Tid]) -> Vec<u8> {
-    let of_thread = |tid: &Tid| fs::read(format!("/proc/{}/maps", tid.0)).ok();
-    threads.iter().map_while(of_thread).find(|text| !text.is_empty()).unwrap_or_default()
+/// `None` if they may not be read, or the process is gone.
+pub fn maps(threads: &[Tid]) -> Option<Vec<u8>> {
+    let mut found = None;
+    for tid in threads {
+        match fs::read(format!("/proc/{}/maps", tid.0)) {
+            Ok(text) if text.is_empty() => found = Some(text),
+            Ok(text) => return Some(text),
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => return None,
+            Err(_) => {}
+        }
+    }
+    found
 }
 
 /// `start-end perms offset major:minor inode   path`

@@ -15,24 +15,22 @@ pub enum Destination {
     File(File),
     /// Takes perf's pipe mode, which needs no seeking.
     Pipe(File),
-    /// Takes the records alone.
-    Channel(std::sync::mpsc::Sender<Vec<u8>>),
 }
 
-pub struct Output {
+pub struct Draft {
     path: PathBuf,
     /// `None` for a device or a pipe.
-    draft: Option<Draft>,
+    unnamed: Option<Unnamed>,
 }
 
-enum Draft {
+enum Unnamed {
     /// It vanishes if the recorder is killed.
     Nameless(File),
     /// For file systems that have no nameless files.
     Named(TempPath),
 }
 
-impl Draft {
+impl Unnamed {
     fn create(folder: &Path) -> io::Result<(Self, File)> {
         let nameless =
             File::options().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(folder);
@@ -50,7 +48,9 @@ impl Draft {
             Self::Nameless(file) => {
                 Ok(linkat(CWD, descriptor_path(&file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
             }
-            Self::Named(draft) => draft.persist_noclobber(path).map_err(|failure| failure.error),
+            Self::Named(unnamed) => {
+                unnamed.persist_noclobber(path).map_err(|failure| failure.error)
+            }
         }
     }
 }
@@ -59,11 +59,11 @@ fn descriptor_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-impl Output {
+impl Draft {
     /// Creates a private file beside `path`.
     pub fn prepare(path: &Path) -> Result<(Self, Destination)> {
         let shown = path.display();
-        let in_place = |destination| Ok((Self { path: path.into(), draft: None }, destination));
+        let in_place = |destination| Ok((Self { path: path.into(), unnamed: None }, destination));
         if is_stdout(path) {
             ensure!(
                 !io::stdout().is_terminal(),
@@ -120,22 +120,20 @@ impl Output {
         {
             bail!("{shown}, or its .old, belongs to another user; choose another name with -o");
         }
-        let (draft, file) = Draft::create(folder).with_context(cannot_write)?;
+        let (unnamed, file) = Unnamed::create(folder).with_context(cannot_write)?;
         give_to_invoking_user(&file);
-        Ok((Self { path: path.into(), draft: Some(draft) }, Destination::File(file)))
+        Ok((Self { path: path.into(), unnamed: Some(unnamed) }, Destination::File(file)))
     }
 
     /// The same, for what is no recording.
     pub fn prepare_plain(path: &Path) -> Result<(Self, File)> {
-        match Self::prepare(path)? {
-            (output, Destination::File(file) | Destination::Pipe(file)) => Ok((output, file)),
-            (_, Destination::Channel(_)) => unreachable!("no path leads to a channel"),
-        }
+        let (draft, Destination::File(file) | Destination::Pipe(file)) = Self::prepare(path)?;
+        Ok((draft, file))
     }
 
     /// Gives the file its name. What had the name becomes `NAME.old`.
     pub fn publish(self) -> Result<()> {
-        let Some(draft) = self.draft else { return Ok(()) };
+        let Some(unnamed) = self.unnamed else { return Ok(()) };
         let shown = self.path.display();
         let cleared = match self.path.symlink_metadata().map(|existing| existing.len()) {
             Ok(0) => fs::remove_file(&self.path),
@@ -145,7 +143,7 @@ impl Output {
         cleared.with_context(|| {
             format!("cannot rename {shown} to {shown}.old; choose another name with -o")
         })?;
-        draft.name(&self.path).with_context(|| format!("cannot create {shown}"))
+        unnamed.name(&self.path).with_context(|| format!("cannot create {shown}"))
     }
 }
 

@@ -1,5 +1,6 @@
 //! `--overwrite`: a flight recorder. It keeps the latest records in memory, and writes them when
-//! asked. What falls out of the queue updates the state that a snapshot starts from.
+//! asked. What falls out of the queue goes to a machine that trails the pipeline's, from which a
+//! snapshot starts.
 
 use std::collections::VecDeque;
 
@@ -7,120 +8,128 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::series::{Series, finish_excerpt};
-use super::sink::count;
-use super::state::State;
-use super::{FileSink, Sink, Written};
+use super::{Output, OutputFile, Written};
 use crate::format::ledger::Ledger;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
+use crate::machine::Machine;
 
 /// The queue is made of chunks, and loses a whole one at a time. There are at least this many.
 const MIN_CHUNKS: usize = 16;
 const MAX_CHUNK_BYTES: usize = 256 << 10;
 
 pub struct Flight {
-    series: Series,
     /// The file that is written at exit.
-    last: Box<FileSink>,
+    last: OutputFile,
+    window: Window,
+    snapshot_bytes: u64,
+}
+
+/// The latest records, and what a reader needs to know of those before them.
+struct Window {
+    series: Series,
     chunks: VecDeque<Vec<u8>>,
     queued_bytes: usize,
     capacity: usize,
     /// As of the oldest record in the queue.
-    state: State,
-    /// From the start of the recording. Its kept samples include those overwritten since.
+    machine: Machine,
+    /// From the start of the recording.
     ledger: Ledger,
-    snapshot_bytes: u64,
 }
 
 impl Flight {
-    pub fn new(last: Box<FileSink>, series: Series, capacity: usize) -> Self {
-        let (chunks, state, ledger) = Default::default();
-        Self { series, last, chunks, queued_bytes: 0, capacity, state, ledger, snapshot_bytes: 0 }
+    /// `machine` has seen nothing yet.
+    pub fn new(last: OutputFile, series: Series, capacity: usize, machine: Machine) -> Self {
+        let (chunks, ledger) = (VecDeque::new(), Ledger::default());
+        let window = Window { series, chunks, queued_bytes: 0, capacity, machine, ledger };
+        Self { last, window, snapshot_bytes: 0 }
     }
+}
 
+impl Window {
     fn push(&mut self, record: &[u8]) {
-        if self.chunks.back().is_none_or(|chunk| chunk.len() + record.len() > chunk.capacity()) {
-            let size = (self.capacity / MIN_CHUNKS).clamp(record.len(), MAX_CHUNK_BYTES);
-            while self.queued_bytes + size > self.capacity && self.evict() {}
-            self.chunks.push_back(Vec::with_capacity(size));
-            self.queued_bytes += size;
+        match self.chunks.back_mut() {
+            Some(chunk) if chunk.len() + record.len() <= chunk.capacity() => {
+                chunk.extend_from_slice(record);
+            }
+            _ => {
+                let size = (self.capacity / MIN_CHUNKS).clamp(record.len(), MAX_CHUNK_BYTES);
+                while self.queued_bytes + size > self.capacity && self.evict() {}
+                let mut chunk = Vec::with_capacity(size);
+                chunk.extend_from_slice(record);
+                self.queued_bytes += chunk.capacity();
+                self.chunks.push_back(chunk);
+            }
         }
-        self.chunks.back_mut().into_iter().for_each(|chunk| chunk.extend_from_slice(record));
     }
 
     /// Returns whether there was a chunk to evict.
     fn evict(&mut self) -> bool {
         let Some(chunk) = self.chunks.pop_front() else { return false };
         self.queued_bytes -= chunk.capacity();
-        let events = &self.series.header.events;
+        let (header, mut now) = (&self.series.header, 0);
         for record in Record::all(&chunk) {
-            let event = (record.kind() == Kind::SAMPLE).then(|| events.of_sample(record)).flatten();
-            match event.and_then(|event| Sample::parse(record, &events[event].attr, event)) {
-                Some(sample) => self.ledger.overwrite(sample.event, sample.count(), sample.period),
-                None => self.state.observe(record),
+            now = header.events.time_of(record).unwrap_or(now);
+            let event =
+                (record.kind() == Kind::SAMPLE).then(|| header.events.of_sample(record)).flatten();
+            match event.and_then(|event| Sample::parse(record, &header.events[event].attr, event)) {
+                Some(sample) => self.ledger.overwrite(&sample),
+                None => self.machine.observe(header, record),
             }
+        }
+        if self.machine.is_due_for_sweep(now) {
+            self.machine.sweep(now);
         }
         true
     }
 
-    fn contents(&self) -> (BytesMut, BytesMut) {
-        let events = &self.series.header.events;
+    fn write_to(&self, file: &mut OutputFile) -> Result<()> {
+        file.write(&self.series.preamble(&self.machine))?;
+        for chunk in &self.chunks {
+            file.write(chunk)?;
+        }
         let mut totals = BytesMut::new();
-        self.ledger.put_totals(events, &mut totals);
-        (self.state.preamble(events), totals)
+        self.ledger.put_totals(&self.series.header.events, &mut totals);
+        file.write(&totals)
     }
 }
 
-fn write_all(
-    sink: &mut FileSink,
-    (preamble, totals): &(BytesMut, BytesMut),
-    chunks: &VecDeque<Vec<u8>>,
-) -> Result<()> {
-    let mut parts =
-        [&preamble[..]].into_iter().chain(chunks.iter().map(Vec::as_slice)).chain([&totals[..]]);
-    parts.try_for_each(|records| sink.write(records))
-}
-
-impl Sink for Flight {
+impl Output for Flight {
     fn write(&mut self, records: &[u8]) -> Result<()> {
-        let mut has_news = false;
+        let (window, mut has_news) = (&mut self.window, false);
         for record in Record::all(records) {
+            window.ledger.enter(record, &window.series.header.events);
             match record.kind() {
-                Kind::EVENT_TYPE
-                | Kind::LOST_SAMPLES
-                | Kind::LOST
-                | Kind::THROTTLE
-                | Kind::UNTHROTTLE => {
-                    self.state.observe(record);
-                    self.ledger.observe(record, &self.series.header.events);
-                }
+                // The ledger's totals stand for these.
+                Kind::EVENT_TYPE if Note::time_of(record).is_none() => {}
+                Kind::LOST_SAMPLES | Kind::THROTTLE | Kind::UNTHROTTLE => {}
                 // In a quiet time, these alone would push the samples out.
                 Kind::FINISHED_ROUND if !has_news => {}
-                Kind::FINISHED_INIT => while self.evict() {},
+                Kind::FINISHED_INIT => while window.evict() {},
                 _ => {
                     has_news = true;
-                    count(&mut self.ledger, record, &self.series.header.events);
-                    self.push(record.bytes());
+                    window.push(record.bytes());
                 }
             }
         }
         Ok(())
     }
 
-    fn cut(&mut self) -> Result<()> {
-        let name = self.series.next_name();
-        let (output, mut snapshot) = self.series.start(name)?;
-        write_all(&mut snapshot, &self.contents(), &self.chunks)?;
+    fn rotate(&mut self, _: &Machine) -> Result<()> {
+        let name = self.window.series.next_name();
+        let (draft, mut snapshot) = self.window.series.start(name)?;
+        self.window.write_to(&mut snapshot)?;
         let written = finish_excerpt(snapshot)?;
-        output.publish()?;
+        draft.publish()?;
         self.snapshot_bytes += written.bytes;
-        self.series.add(&written);
+        self.window.series.retain(&written.path);
+        written.announce();
         Ok(())
     }
 
     fn ledger(&self) -> &Ledger {
-        &self.ledger
+        &self.window.ledger
     }
 
     fn bytes(&self) -> u64 {
@@ -128,9 +137,12 @@ impl Sink for Flight {
     }
 
     fn finish(mut self: Box<Self>) -> Result<Written> {
-        let mut contents = self.contents();
-        Note::End.put(&mut contents.1);
-        write_all(&mut self.last, &contents, &self.chunks)?;
-        self.last.finish()
+        self.window.write_to(&mut self.last)?;
+        if self.window.ledger.finished {
+            let mut end = BytesMut::new();
+            Note::End.put(&mut end);
+            self.last.write(&end)?;
+        }
+        self.last.close()
     }
 }

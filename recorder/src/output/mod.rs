@@ -1,19 +1,61 @@
-//! Where records end up: the output file, and the steps on the way that recording and rewriting
-//! share.
+//! Where records end up: a file or a pipe, a series of parts, or a flight recorder.
 
 mod draft;
+mod file;
 mod flight;
 mod parts;
 mod rewrite;
+mod serializer;
 mod series;
-mod sifter;
-mod sink;
-mod state;
+#[cfg(test)]
+mod tests;
 
-pub use draft::{Destination, Output, is_stdout, is_trusted};
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+pub use draft::{Destination, Draft, is_stdout, is_trusted};
+pub use file::OutputFile;
 pub use flight::Flight;
 pub use parts::Parts;
 pub use rewrite::Rewriter;
+pub use serializer::{Forwarder, Serializer};
 pub use series::Series;
-pub use sifter::Sifter;
-pub use sink::{FileSink, Sink, Written};
+
+use crate::format::Header;
+use crate::format::ledger::Ledger;
+use crate::machine::Machine;
+use crate::text::byte_size;
+
+/// What was written.
+pub struct Written {
+    pub path: PathBuf,
+    pub header: Header,
+    pub ledger: Ledger,
+    pub bytes: u64,
+}
+
+impl Written {
+    pub fn announce(&self) {
+        log::info!("wrote {} ({})", self.path.display(), byte_size(self.bytes));
+    }
+}
+
+/// Takes batches of whole records.
+pub trait Output {
+    fn write(&mut self, records: &[u8]) -> Result<()>;
+
+    /// Finishes a file of its own with what has come so far, if the output is of that kind.
+    /// `machine` has seen just those records.
+    fn rotate(&mut self, _machine: &Machine) -> Result<()> {
+        Ok(())
+    }
+
+    /// How much it has written to files.
+    fn bytes(&self) -> u64;
+
+    /// Of all that it has taken.
+    fn ledger(&self) -> &Ledger;
+
+    fn finish(self: Box<Self>) -> Result<Written>;
+}

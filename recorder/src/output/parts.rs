@@ -1,71 +1,66 @@
 //! `--switch-output`: a recording in parts, each of which stands alone.
 
-use std::os::unix::fs::MetadataExt;
-
 use anyhow::{Context, Result};
+use log::warn;
 
 use super::series::{Series, finish_excerpt};
-use super::sink::count;
-use super::state::State;
-use super::{FileSink, Sink, Written};
+use super::{Output, OutputFile, Written};
 use crate::format::ledger::Ledger;
 use crate::format::record::Record;
+use crate::machine::Machine;
 
 pub struct Parts {
     series: Series,
     /// The part in progress, which has the series' own name.
-    current: Box<FileSink>,
-    state: State,
+    current: OutputFile,
     /// Of all parts together.
     ledger: Ledger,
     earlier_bytes: u64,
 }
 
 impl Parts {
-    pub fn new(first: Box<FileSink>, series: Series) -> Self {
-        Self {
-            series,
-            current: first,
-            state: State::default(),
-            ledger: Ledger::default(),
-            earlier_bytes: 0,
-        }
+    pub fn new(first: OutputFile, series: Series) -> Self {
+        Self { series, current: first, ledger: Ledger::default(), earlier_bytes: 0 }
     }
 }
 
-/// Finishes a part and gives it its lasting name, unless someone has moved it meanwhile.
-fn retire(
-    part: Box<FileSink>,
-    series: &mut Series,
-    make_way: impl FnOnce() -> Result<()>,
-) -> Result<Written> {
-    let inode = part.inode();
+/// Finishes a part and gives it its lasting name. Returns whether it got that: one that someone
+/// has moved meanwhile is theirs.
+fn retire(part: OutputFile, series: &mut Series) -> Result<(Written, bool)> {
+    let is_in_place = part.is_at(&series.path);
     let mut written = finish_excerpt(part)?;
-    if series.path.symlink_metadata().ok().map(|file| file.ino()) == inode {
-        written.path = series.next_name();
-        std::fs::rename(&series.path, &written.path)
-            .with_context(|| format!("cannot rename the part to {}", written.path.display()))?;
+    if !is_in_place {
+        warn!(
+            "{} was moved or removed meanwhile, so that part is left as it is",
+            series.path.display()
+        );
+        return Ok((written, false));
     }
-    make_way().map(|()| written)
+    written.path = series.next_name();
+    std::fs::rename(&series.path, &written.path)
+        .with_context(|| format!("cannot rename the part to {}", written.path.display()))?;
+    series.retain(&written.path);
+    Ok((written, true))
 }
 
-impl Sink for Parts {
+impl Output for Parts {
     fn write(&mut self, records: &[u8]) -> Result<()> {
         for record in Record::all(records) {
-            count(&mut self.ledger, record, &self.series.header.events);
-            self.state.observe(record);
+            self.ledger.enter(record, &self.series.header.events);
         }
         self.current.write(records)
     }
 
-    fn cut(&mut self) -> Result<()> {
-        let (output, mut next) = self.series.start(self.series.path.clone())?;
-        next.write(&self.state.preamble(&self.series.header.events))?;
-        let written = retire(std::mem::replace(&mut self.current, next), &mut self.series, || {
-            output.publish()
-        })?;
+    fn rotate(&mut self, machine: &Machine) -> Result<()> {
+        let (draft, mut next) = self.series.start(self.series.path.clone())?;
+        next.write(&self.series.preamble(machine))?;
+        let (written, is_named) =
+            retire(std::mem::replace(&mut self.current, next), &mut self.series)?;
+        draft.publish()?;
         self.earlier_bytes += written.bytes;
-        self.series.add(&written);
+        if is_named {
+            written.announce();
+        }
         Ok(())
     }
 
@@ -78,8 +73,7 @@ impl Sink for Parts {
     }
 
     fn finish(mut self: Box<Self>) -> Result<Written> {
-        let last = retire(self.current, &mut self.series, || Ok(()))?;
-        self.series.retain(last.path.clone());
+        let (last, _) = retire(self.current, &mut self.series)?;
         Ok(Written { ledger: self.ledger, ..last })
     }
 }

@@ -1,57 +1,49 @@
 //! Copies a recording to a new file, in time order and through a filter.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{Destination, FileSink, Output, Sifter, Sink, Written};
+use super::{Destination, Draft, OutputFile, Serializer, Written};
 use crate::format::attr::{Attr, Flags, SampleType};
 use crate::format::note::Note;
 use crate::format::record::Record;
 use crate::format::sample::Sample;
-use crate::format::{Header, Visitor};
-use crate::profile::sieve::Sieve;
-
-const BATCH_BYTES: usize = 256 << 10;
+use crate::format::{Header, Summary};
+use crate::machine::Machine;
+use crate::pipeline::{Consumer, Pipeline};
 
 pub struct Rewriter {
     path: PathBuf,
-    output: Output,
+    draft: Draft,
     /// Until the header is known, which in a pipe is only once records begin.
-    file: Option<Destination>,
-    sink: Option<Box<dyn Sink>>,
+    destination: Option<Destination>,
+    file: Option<OutputFile>,
     declared_events: usize,
-    sifter: Sifter,
-    texts: Vec<String>,
+    serializer: Serializer,
+    filters: Vec<String>,
     /// Adds what the input's header lacks.
     pub complete_header: fn(&mut Header) -> Result<()>,
 }
 
 impl Rewriter {
-    /// `texts` are what `sieve` was made from.
-    pub fn new(path: &Path, sieve: Sieve, texts: &[String]) -> Result<Self> {
-        let (output, file) = Output::prepare(path)?;
+    /// `filters` are the texts that the pipeline applies.
+    pub fn new(path: &Path, filters: &[String]) -> Result<Self> {
+        let (draft, destination) = Draft::prepare(path)?;
         Ok(Self {
             path: path.into(),
-            output,
-            file: Some(file),
-            sink: None,
+            draft,
+            destination: Some(destination),
+            file: None,
             declared_events: 0,
-            sifter: Sifter::new(sieve),
-            texts: texts.to_vec(),
+            serializer: Serializer::new(Vec::new(), Duration::ZERO),
+            filters: filters.to_vec(),
             complete_header: |_| Ok(()),
         })
     }
 
-    fn begin(&mut self, header: &Header) -> Result<()> {
-        let Some(file) = self.file.take() else {
-            ensure!(
-                header.events.len() == self.declared_events,
-                "the recording adds events midway, which a file cannot; use perf inject"
-            );
-            return Ok(());
-        };
-        self.sifter.sieve.learn_events(header)?;
+    fn begin(&mut self, header: &Header, destination: Destination) -> Result<OutputFile> {
         // Deferred call chains arrive joined.
         let attrs = header
             .events
@@ -61,48 +53,71 @@ impl Rewriter {
             Header { events: header.events.with_attrs(attrs)?, features: header.features.clone() };
         for (index, event) in header.events.iter().enumerate() {
             let attr = &event.attr;
-            for text in self.texts.iter().filter(|_| !attr.is_dummy()) {
+            for text in self.filters.iter().filter(|_| !attr.is_dummy()) {
                 ensure!(
                     !attr.samples(SampleType::READ),
                     "the samples of {} hold running totals, so dropping one would falsify the next; use `report --filter`",
                     event.name
                 );
-                Note::Filter { event: index, text: text.as_bytes() }.put(&mut self.sifter.out);
+                Note::Filter { event: index, text: text.as_bytes() }.put(&mut self.serializer.out);
             }
         }
         (self.complete_header)(&mut copy)?;
         self.declared_events = header.events.len();
-        self.sink = Some(Box::new(FileSink::new(self.path.clone(), file, copy, None)?));
-        Ok(())
+        OutputFile::new(self.path.clone(), destination, copy, None)
     }
 
-    fn flush_if_full(&mut self, header: &Header) -> Result<()> {
-        if self.sifter.out.len() >= BATCH_BYTES {
-            self.begin(header)?;
-            self.sink.iter_mut().try_for_each(|sink| self.sifter.flush(header, &mut **sink))?;
+    fn flush(&mut self, header: &Header) -> Result<()> {
+        if let Some(destination) = self.destination.take() {
+            self.file = Some(self.begin(header, destination)?);
         }
-        Ok(())
+        ensure!(
+            header.events.len() == self.declared_events,
+            "the recording adds events midway, which a file cannot; use perf inject"
+        );
+        self.serializer.flush(self.file.as_mut().expect("the destination has become a file"))
+    }
+
+    #[inline]
+    fn flush_if_full(&mut self, header: &Header) -> Result<()> {
+        if self.serializer.is_full() { self.flush(header) } else { Ok(()) }
     }
 
     /// The output takes its name only now, so a failure leaves what was there.
-    pub fn finish(mut self, header: &Header) -> Result<Written> {
-        self.begin(header)?;
-        let written = self.sifter.finish(header, self.sink.expect("begin makes the sink"))?;
-        self.output.publish().map(|()| written)
+    pub fn finish(
+        mut pipeline: Pipeline<Self>,
+        header: &Header,
+        input: &Summary,
+    ) -> Result<Written> {
+        pipeline.filters.learn_events(header)?;
+        let (changes, now) = (pipeline.take_changes(), pipeline.now());
+        let mut this = pipeline.consumer;
+        for (index, changes) in changes {
+            changes.put(index, &header.events[index], now, &mut this.serializer.out);
+        }
+        if input.ledger.finished {
+            Note::End.put(&mut this.serializer.out);
+        }
+        this.flush(header)?;
+        let written = this.file.expect("flushing makes the file").close()?;
+        this.draft.publish()?;
+        pipeline.filters.warn_of_unmatched_names(&pipeline.machine);
+        Ok(written)
     }
 }
 
-impl Visitor for Rewriter {
+impl Consumer for Rewriter {
     const SPLITS_COUNTERS: bool = false;
+    const KEEPS_IDS: bool = false;
 
     #[inline]
-    fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
-        self.sifter.sample(header, sample)?;
+    fn sample(&mut self, header: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
+        self.serializer.sample(sample);
         self.flush_if_full(header)
     }
 
-    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
-        self.sifter.record(header, record)?;
+    fn record(&mut self, header: &Header, _: &mut Machine, record: Record) -> Result<()> {
+        self.serializer.record(record);
         self.flush_if_full(header)
     }
 }

@@ -1,39 +1,59 @@
 //! Files that are named after the moment they were finished, of which only the latest are kept.
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use bytes::BytesMut;
-use log::{info, warn};
+use log::warn;
 
-use super::{FileSink, Output, Sink, Written};
+use super::{Draft, Output, OutputFile, Written};
 use crate::format::Header;
 use crate::format::note::Note;
-use crate::text::byte_size;
+use crate::machine::Machine;
 
 const NAME_RESOLUTION: Duration = Duration::from_millis(10);
 
 pub struct Series {
     pub path: PathBuf,
     pub header: Header,
+    /// The notes that every file starts with.
+    opening: BytesMut,
     compression: Option<i32>,
     max_files: Option<usize>,
-    kept: VecDeque<PathBuf>,
+    kept: VecDeque<(PathBuf, Fingerprint)>,
     last_moment: SystemTime,
+}
+
+/// Tells a file from another that has taken its name, and perhaps its inode.
+#[derive(PartialEq, Eq)]
+struct Fingerprint {
+    inode: u64,
+    len: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Fingerprint {
+    fn of(path: &Path) -> Option<Self> {
+        let file = path.symlink_metadata().ok()?;
+        Some(Self { inode: file.ino(), len: file.len(), modified: file.modified().ok() })
+    }
 }
 
 impl Series {
     pub fn new(
         path: PathBuf,
         header: Header,
+        opening: BytesMut,
         compression: Option<i32>,
         max_files: Option<usize>,
     ) -> Self {
         Self {
             path,
             header,
+            opening,
             compression,
             max_files,
             kept: VecDeque::new(),
@@ -56,26 +76,26 @@ impl Series {
     }
 
     /// Starts a file that will have the name `path` once it is published.
-    pub fn start(&self, path: PathBuf) -> Result<(Output, Box<FileSink>)> {
-        let (output, destination) = Output::prepare(&path)?;
-        Ok((
-            output,
-            Box::new(FileSink::new(path, destination, self.header.clone(), self.compression)?),
-        ))
+    pub fn start(&self, path: PathBuf) -> Result<(Draft, OutputFile)> {
+        let (draft, destination) = Draft::prepare(&path)?;
+        Ok((draft, OutputFile::new(path, destination, self.header.clone(), self.compression)?))
     }
 
-    /// Takes note of a finished file, and removes the oldest if there are now too many.
-    pub fn add(&mut self, written: &Written) {
-        info!("wrote {} ({})", written.path.display(), byte_size(written.bytes));
-        self.retain(written.path.clone());
+    /// What a file begins with if its first record comes after all that `machine` has seen.
+    pub fn preamble(&self, machine: &Machine) -> BytesMut {
+        let mut out = self.opening.clone();
+        machine.put_preamble(&self.header.events, &mut out);
+        out
     }
 
-    pub fn retain(&mut self, path: PathBuf) {
+    /// Takes note of a file that was just finished, and removes the oldest if there are now too
+    /// many. One that someone has moved, replaced or changed is not ours to remove.
+    pub fn retain(&mut self, path: &Path) {
         let Some(max_files) = self.max_files else { return };
-        self.kept.push_back(path);
-        for oldest in self.kept.drain(..self.kept.len().saturating_sub(max_files)) {
-            if let Err(error) = std::fs::remove_file(&oldest)
-                .or_else(|error| if oldest.exists() { Err(error) } else { Ok(()) })
+        self.kept.extend(Fingerprint::of(path).map(|fingerprint| (path.into(), fingerprint)));
+        for (oldest, fingerprint) in self.kept.drain(..self.kept.len().saturating_sub(max_files)) {
+            if Fingerprint::of(&oldest) == Some(fingerprint)
+                && let Err(error) = std::fs::remove_file(&oldest)
             {
                 warn!("cannot remove {}: {error}", oldest.display());
             }
@@ -84,9 +104,10 @@ impl Series {
 }
 
 /// Finishes a file while the recording goes on.
-pub fn finish_excerpt(mut sink: Box<FileSink>) -> Result<Written> {
+pub fn finish_excerpt(mut file: OutputFile) -> Result<Written> {
     let mut notes = BytesMut::new();
-    [Note::Excerpt, Note::End].into_iter().for_each(|note| note.put(&mut notes));
-    sink.write(&notes)?;
-    sink.finish()
+    Note::Excerpt.put(&mut notes);
+    Note::End.put(&mut notes);
+    file.write(&notes)?;
+    file.close()
 }

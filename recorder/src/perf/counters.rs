@@ -1,5 +1,6 @@
 //! The open events: one descriptor for each event, CPU and thread.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +10,7 @@ use rustix::io::Errno;
 
 use super::event::{EventFd, Reading, Subject};
 use super::refusal;
-use super::rings::{Rings, Watched};
+use super::rings::Rings;
 use crate::format::Tid;
 use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, pmu, software};
 use crate::plan::events::Spec;
@@ -21,10 +22,15 @@ struct Descriptor {
     all_hits: Option<EventFd>,
     id: u64,
     cpu: u32,
+    /// What those had counted that it took the place of.
+    earlier: Reading,
 }
 
-/// For each event of the plan, its descriptors.
-pub struct Counters(Vec<Vec<Descriptor>>);
+/// Both lists have an entry for each event of the plan.
+pub struct Counters {
+    descriptors: Vec<Vec<Descriptor>>,
+    enabled: Vec<bool>,
+}
 
 pub struct Wiring<'a> {
     pub rings: &'a Rings,
@@ -35,10 +41,15 @@ pub struct Wiring<'a> {
 }
 
 impl Counters {
+    fn empty(plan: &Plan) -> Self {
+        let descriptors = plan.events.iter().map(|_| Vec::new()).collect();
+        Self { descriptors, enabled: vec![false; plan.events.len()] }
+    }
+
     /// Opens the events, disabled, on `threads` or on whole CPUs. Where an event works only with
     /// less than was implied, the plan is changed to match.
     pub fn open(plan: &mut Plan, threads: Option<&[Tid]>, wiring: &Wiring) -> Result<Self> {
-        let mut counters = Self(plan.events.iter().map(|_| Vec::new()).collect());
+        let mut counters = Self::empty(plan);
         let Some(threads) = threads else {
             counters
                 .open_subject(plan, Subject::Everyone, wiring)
@@ -47,12 +58,12 @@ impl Counters {
         };
         let mut forbidden = Vec::new();
         for &tid in threads {
-            let lengths: Vec<_> = counters.0.iter().map(Vec::len).collect();
+            let lengths: Vec<_> = counters.descriptors.iter().map(Vec::len).collect();
             let Err(failure) = counters.open_subject(plan, Subject::Thread(tid), wiring) else {
                 continue;
             };
             counters
-                .0
+                .descriptors
                 .iter_mut()
                 .zip(lengths)
                 .for_each(|(descriptors, len)| descriptors.truncate(len));
@@ -62,11 +73,11 @@ impl Counters {
                 _ => return Err(failure.error),
             }
         }
-        if counters.0[0].is_empty() && !forbidden.is_empty() {
+        if counters.descriptors[0].is_empty() && !forbidden.is_empty() {
             return Err(forbidden.remove(0));
         }
         ensure!(
-            !counters.0[0].is_empty(),
+            !counters.descriptors[0].is_empty(),
             "the target ended before recording began; name a running one"
         );
         if !forbidden.is_empty() {
@@ -84,76 +95,104 @@ impl Counters {
         subject: Subject,
         wiring: &Wiring,
     ) -> Result<(), Failure> {
-        for (index, event) in plan.events.iter_mut().enumerate() {
-            let PlannedEvent { spec, leader, cgroup, filter, .. } = event;
-            let event_filter = filter.as_ref().and_then(|filter| filter.event_filter.as_deref());
-            let subject = cgroup.as_ref().map_or(subject, |dir| Subject::Cgroup(dir.as_fd()));
-            for Watched { ring, .. } in
-                wiring.rings.all().filter(|ring| ring.writers.contains(&index))
-            {
-                // A group's members have the same CPUs, so their descriptors line up.
-                let position = self.0[index].len();
-                let leader = leader.map(|leader| &self.0[leader][position].fd);
-                let opened = match position {
-                    0 => open_adapting(spec, subject, ring.cpu, leader),
-                    _ => EventFd::open(&spec.attr, subject, ring.cpu, leader),
-                };
-                let fd = opened.map_err(|errno| {
-                    Failure::of_open(&spec.name, &spec.attr, subject, ring.cpu, errno)
-                })?;
-                let failed = |step: &'static str| {
-                    let name = &spec.name;
-                    move |errno| Failure {
-                        errno,
-                        error: anyhow::anyhow!("cannot {step} the event `{name}`: {errno}"),
-                    }
-                };
-                fd.write_to(&ring.owner).map_err(failed("give a ring to"))?;
-                if let Some(program) = wiring.programs[index] {
-                    fd.attach(program).map_err(failed("attach the filter to"))?;
+        (0..plan.events.len()).try_for_each(|index| self.open_event(plan, index, subject, wiring))
+    }
+
+    fn open_event(
+        &mut self,
+        plan: &mut Plan,
+        index: usize,
+        subject: Subject,
+        wiring: &Wiring,
+    ) -> Result<(), Failure> {
+        let PlannedEvent { spec, leader, cgroup, filter, role, .. } = &mut plan.events[index];
+        let event_filter = filter.as_ref().and_then(|filter| filter.event_filter.as_deref());
+        let subject = cgroup.as_ref().map_or(subject, |cgroup| Subject::Cgroup(cgroup.dir.as_fd()));
+        for ring in wiring.rings.of_event(index, *role) {
+            // A group's members have the same CPUs, so their descriptors line up.
+            let position = self.descriptors[index].len();
+            let leader = leader.map(|leader| &self.descriptors[leader][position].fd);
+            let opened = match position {
+                0 => open_adapting(spec, subject, ring.cpu, leader),
+                _ => EventFd::open(&spec.attr, subject, ring.cpu, leader),
+            };
+            let fd = opened.map_err(|errno| {
+                Failure::of_open(&spec.name, &spec.attr, subject, ring.cpu, errno)
+            })?;
+            let failed = |step: &'static str| {
+                let name = &spec.name;
+                move |errno| Failure {
+                    errno,
+                    error: anyhow::anyhow!("cannot {step} the event `{name}`: {errno}"),
                 }
-                let all_hits = event_filter.map(|text| {
-                    fd.set_filter(text).map_err(failed("set the filter of"))?;
-                    // In the same group, so that the two start and stop together.
-                    let flags = spec.attr.flags
-                        - (Flags::DISABLED
-                            | Flags::ENABLE_ON_EXEC
-                            | Flags::PINNED
-                            | Flags::EXCLUSIVE);
-                    let counting = Attr {
-                        flags,
-                        period_or_freq: 0,
-                        sample_type: SampleType::empty(),
-                        user_regs: 0,
-                        intr_regs: 0,
-                        ..spec.attr
-                    };
-                    EventFd::open(&counting, subject, ring.cpu, leader.or(Some(&fd)))
-                        .map_err(failed("count"))
-                });
-                let all_hits = all_hits.transpose()?;
-                let id = fd.id().map_err(failed("identify"))?;
-                self.0[index].push(Descriptor { fd, all_hits, id, cpu: ring.cpu });
+            };
+            fd.write_to(&ring.owner).map_err(failed("give a ring to"))?;
+            if let Some(program) = wiring.programs[index] {
+                fd.attach(program).map_err(failed("attach the filter to"))?;
             }
+            let all_hits = event_filter.map(|text| {
+                fd.set_filter(text).map_err(failed("set the filter of"))?;
+                // In the same group, so that the two start and stop together.
+                let flags = spec.attr.flags
+                    - (Flags::DISABLED | Flags::ENABLE_ON_EXEC | Flags::PINNED | Flags::EXCLUSIVE);
+                let counting = Attr {
+                    flags,
+                    period_or_freq: 0,
+                    sample_type: SampleType::empty(),
+                    user_regs: 0,
+                    intr_regs: 0,
+                    ..spec.attr
+                };
+                EventFd::open(&counting, subject, ring.cpu, leader.or(Some(&fd)))
+                    .map_err(failed("count"))
+            });
+            let all_hits = all_hits.transpose()?;
+            let id = fd.id().map_err(failed("identify"))?;
+            self.descriptors[index].push(Descriptor {
+                fd,
+                all_hits,
+                id,
+                cpu: ring.cpu,
+                earlier: Reading::default(),
+            });
         }
         Ok(())
     }
 
+    /// Opens the events of a group again, on the cgroup that the plan now has for them. Their
+    /// counts go on from where they were. A failure changes nothing.
+    pub fn reopen(&mut self, plan: &mut Plan, group: Range<usize>, wiring: &Wiring) -> Result<()> {
+        let mut new = Self::empty(plan);
+        for index in group.clone() {
+            new.open_event(plan, index, Subject::Everyone, wiring)
+                .map_err(|failure| failure.error)?;
+            for descriptor in &mut new.descriptors[index] {
+                descriptor.earlier = self.read(index, descriptor.cpu)?;
+            }
+        }
+        if self.enabled[group.start] {
+            new.set_enabled(plan, true, |_| true)?;
+        }
+        self.descriptors[group.clone()].swap_with_slice(&mut new.descriptors[group]);
+        Ok(())
+    }
+
     pub fn ids(&self, event: usize) -> Vec<u64> {
-        self.0[event].iter().map(|descriptor| descriptor.id).collect()
+        self.descriptors[event].iter().map(|descriptor| descriptor.id).collect()
     }
 
     /// Switches the events that `is_chosen` picks. The members of a group follow their leader.
     pub fn set_enabled(
-        &self,
+        &mut self,
         plan: &Plan,
         enabled: bool,
         is_chosen: impl Fn(&PlannedEvent) -> bool,
     ) -> Result<()> {
-        for (event, descriptors) in plan.events.iter().zip(&self.0) {
+        for (index, (event, descriptors)) in plan.events.iter().zip(&self.descriptors).enumerate() {
             if event.leader.is_none() && is_chosen(event) {
                 (descriptors.iter().try_for_each(|descriptor| descriptor.fd.set_enabled(enabled)))
                     .with_context(|| format!("cannot switch the event `{}`", event.spec.name))?;
+                self.enabled[index] = enabled;
             }
         }
         Ok(())
@@ -162,16 +201,17 @@ impl Counters {
     /// The sum over an event's threads on one CPU.
     pub fn read(&self, event: usize, cpu: u32) -> Result<Reading> {
         let mut total = Reading::default();
-        for descriptor in self.0[event].iter().filter(|descriptor| descriptor.cpu == cpu) {
+        for descriptor in self.descriptors[event].iter().filter(|descriptor| descriptor.cpu == cpu)
+        {
             // All hits are read first, so that a hit in between is never taken for a filtered one.
             let all = descriptor.all_hits.as_ref().map(EventFd::read).transpose();
             let (all, passed) = all
                 .and_then(|all| Ok((all, descriptor.fd.read()?)))
                 .context("cannot read an event's count")?;
             let filtered = all.map_or(0, |all| all.count.saturating_sub(passed.count));
-            total.count += passed.count + filtered;
-            total.filtered += filtered;
-            total.lost += passed.lost;
+            total.count += descriptor.earlier.count + passed.count + filtered;
+            total.filtered += descriptor.earlier.filtered + filtered;
+            total.lost += descriptor.earlier.lost + passed.lost;
         }
         Ok(total)
     }
@@ -179,7 +219,7 @@ impl Counters {
     /// Whether every watched thread has ended, with all that inherited from it. Asking can take
     /// a ring's wakeup, so a drain must follow.
     pub fn all_ended(&self) -> bool {
-        let side_band = self.0.last().map_or(&[][..], Vec::as_slice);
+        let side_band = self.descriptors.last().map_or(&[][..], Vec::as_slice);
         side_band.iter().filter(|descriptor| descriptor.cpu == side_band[0].cpu).all(|descriptor| {
             let mut request = [PollFd::new(&descriptor.fd, PollFlags::empty())];
             poll(&mut request, Some(&Timespec::default())).is_ok()

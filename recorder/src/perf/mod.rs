@@ -3,6 +3,7 @@
 mod catalogue;
 pub mod counters;
 pub mod event;
+pub mod fairness;
 pub mod refusal;
 pub mod relayed;
 mod ring;

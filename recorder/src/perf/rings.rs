@@ -7,10 +7,11 @@ use rustix::io::Errno;
 use rustix::param::page_size;
 use rustix::process::Resource;
 
+use super::fairness::Haul;
 use super::refusal;
 use super::relayed::Repair;
 use super::ring::{Ring, RingError};
-use crate::format::events::Event;
+use crate::format::events::{Event, Events};
 use crate::format::record::{HEADER_BYTES, Kind, Record};
 use crate::host::clock::Clock;
 use crate::host::limits;
@@ -28,13 +29,15 @@ const SMALLEST_DEFAULT_BYTES: usize = 16 << 10;
 /// An MMAP2 record with the longest path.
 const LARGEST_SIDE_BAND_RECORD: usize = 4096 + 128;
 
-/// A ring, and what is known of its overflows.
-pub struct Watched {
+/// A ring of samples, and what is known of its overflows.
+pub struct SampleRing {
     pub ring: Ring,
-    /// The indexes of the events that write to it.
+    /// The indexes of the events that write to it. Rings with the same ones form a lane.
     pub writers: Vec<usize>,
     /// If one event alone takes samples here, its sorted ids.
     sole_sampler: Vec<u64>,
+    /// For an event that was opened again: its new id, latest first, and one that the header lists.
+    stand_ins: Vec<(u64, u64)>,
     /// What relayed samples need.
     pub repair: Option<Repair>,
     largest_record: usize,
@@ -46,16 +49,66 @@ pub struct Watched {
     pub disturbed: bool,
 }
 
-impl Watched {
-    /// Appends the ring's records to `out`, with or without its LOST records.
-    fn drain(&mut self, out: &mut BytesMut, keep_lost_records: bool) {
-        let mut at = out.len();
-        let room = self.ring.drain(out);
-        if out.len() == at {
-            return;
+/// Takes out the LOST record at `at`, and returns its count. It names whichever event wrote next,
+/// comes only with the next record, and so misses the final losses. The file gets records that are
+/// made from the events' own counts instead.
+fn take_lost_record(out: &mut BytesMut, at: usize) -> u64 {
+    let Some(record) = Record::first(&out[at..]) else { return 0 };
+    let (len, count) = (record.bytes().len(), record.word(1).unwrap_or(0));
+    out.copy_within(at + len.., at);
+    out.truncate(out.len() - len);
+    count
+}
+
+impl SampleRing {
+    fn new(ring: Ring, writers: Vec<usize>, largest_record: usize) -> Self {
+        Self {
+            ring,
+            writers,
+            sole_sampler: Vec::new(),
+            stand_ins: Vec::new(),
+            repair: None,
+            largest_record,
+            reported_losses: 0,
+            may_owe_a_report: false,
+            disturbed: false,
         }
-        self.may_owe_a_report = room < self.largest_record;
-        self.disturbed |= self.may_owe_a_report;
+    }
+
+    fn replace_ids(&mut self, mut records: &mut [u8]) {
+        while let Some(record) = Record::first(records).filter(|_| !self.stand_ins.is_empty()) {
+            let (kind, len) = (record.kind(), record.bytes().len());
+            let (record, rest) = records.split_at_mut(len);
+            let places: &[usize] = match kind {
+                Kind::SAMPLE => &[HEADER_BYTES],
+                Kind::THROTTLE | Kind::UNTHROTTLE => &[HEADER_BYTES + 8, len - 8],
+                _ => &[len - 8],
+            };
+            for &place in places {
+                let id = &mut record[place..place + 8];
+                if let Some((_, listed)) =
+                    self.stand_ins.iter().find(|(new, _)| *id == new.to_le_bytes())
+                {
+                    id.copy_from_slice(&listed.to_le_bytes());
+                }
+            }
+            records = rest;
+        }
+        // Only an event's latest descriptor writes any more.
+        self.stand_ins.sort_by_key(|&(_, listed)| listed);
+        self.stand_ins.dedup_by_key(|&mut (_, listed)| listed);
+    }
+
+    /// Appends the ring's records to `out`.
+    pub fn drain(&mut self, out: &mut BytesMut) -> Haul {
+        let start = out.len();
+        let room = self.ring.drain(out);
+        if out.len() > start {
+            self.may_owe_a_report = room < self.largest_record;
+            self.disturbed |= self.may_owe_a_report;
+        }
+        self.replace_ids(&mut out[start..]);
+        let mut at = start;
         while let Some(record) = Record::first(&out[at..]) {
             let len = record.bytes().len();
             if record.kind() == Kind::SAMPLE {
@@ -68,35 +121,56 @@ impl Watched {
                     at += len * record.repeats_in(&out[at + len..]);
                 }
             } else if record.kind() == Kind::LOST {
-                self.reported_losses += record.word(1).unwrap_or(0);
+                self.reported_losses += take_lost_record(out, at);
                 self.disturbed = true;
-                if !keep_lost_records {
-                    out.copy_within(at + len.., at);
-                    out.truncate(out.len() - len);
-                    continue;
-                }
+                continue;
             }
             at += len;
         }
+        if let Some(repair) = self.repair {
+            repair.apply(out, start);
+        }
+        Haul { bytes: start..out.len(), room }
     }
+}
 
-    /// A LOST record names whichever event wrote next, and misses the final losses. The ledger
-    /// takes the events' own counts instead, and the file must not tell of a loss twice.
-    pub fn drain_samples(&mut self, out: &mut BytesMut) {
-        let start = out.len();
-        self.drain(out, false);
-        self.repair.into_iter().for_each(|repair| repair.apply(out, start));
-    }
+pub struct SideBandRing {
+    pub ring: Ring,
+    /// The sum of its LOST records.
+    reported_losses: u64,
+    /// What the event's counter has shown to be lost.
+    pub known_losses: u64,
+}
 
-    /// Here LOST records stay, so that perf warns of them.
-    pub fn drain_side_band(&mut self, out: &mut BytesMut) {
-        self.drain(out, true);
+impl SideBandRing {
+    /// Appends the ring's records to `out`. If some may have been lost besides the known ones,
+    /// returns a time that they all came after, which is 0 if the ring does not tell.
+    pub fn drain(&mut self, out: &mut BytesMut, events: &Events) -> Option<u64> {
+        let mut at = out.len();
+        let room = self.ring.drain(out);
+        let (mut latest, mut gap) = (None, None);
+        let time_at = |out: &[u8], at: Option<usize>| {
+            at.and_then(|at| events.time_of(Record::first(&out[at..])?)).unwrap_or(0)
+        };
+        while let Some(record) = Record::first(&out[at..]) {
+            if record.kind() != Kind::LOST {
+                latest = Some(at);
+                at += record.bytes().len();
+                continue;
+            }
+            self.reported_losses += take_lost_record(out, at);
+            if self.reported_losses > self.known_losses {
+                gap = gap.or(Some(time_at(out, latest)));
+            }
+        }
+        gap.or_else(|| (room < LARGEST_SIDE_BAND_RECORD).then(|| time_at(out, latest)))
     }
 }
 
 pub struct Rings {
-    pub samples: Vec<Watched>,
-    pub side_band: Vec<Watched>,
+    /// A lane's rings lie together.
+    pub samples: Vec<SampleRing>,
+    pub side_band: Vec<SideBandRing>,
 }
 
 impl Rings {
@@ -151,33 +225,28 @@ impl Rings {
         side_band_pages: usize,
     ) -> Result<Self, RingError> {
         let mut rings = Self { samples: Vec::new(), side_band: Vec::new() };
+        let largest_sample = plan.largest_sample();
         for lane in plan.lanes() {
-            let (list, pages, wakeups, largest_record) = match plan.events[lane[0]].role {
-                Role::SideBand => {
-                    (&mut rings.side_band, side_band_pages, 4, LARGEST_SIDE_BAND_RECORD)
-                }
-                _ => (&mut rings.samples, sample_pages, 2, plan.largest_sample()),
-            };
             for cpu in plan.online.iter() {
                 let writers: Vec<_> = lane
                     .iter()
                     .copied()
                     .filter(|&event| plan.events[event].cpus.contains(cpu))
                     .collect();
-                if !writers.is_empty() {
-                    let ring = Ring::new(cpu, pages, wakeups, clock)?;
-                    let (sole_sampler, reported_losses, may_owe_a_report, disturbed) =
-                        Default::default();
-                    list.push(Watched {
-                        ring,
-                        writers,
-                        sole_sampler,
-                        repair: None,
-                        largest_record,
-                        reported_losses,
-                        may_owe_a_report,
-                        disturbed,
-                    });
+                match writers.first().map(|&event| plan.events[event].role) {
+                    None => {}
+                    Some(Role::SideBand) => {
+                        let ring = Ring::new(cpu, side_band_pages, 4, clock)?;
+                        rings.side_band.push(SideBandRing {
+                            ring,
+                            reported_losses: 0,
+                            known_losses: 0,
+                        });
+                    }
+                    Some(_) => {
+                        let ring = Ring::new(cpu, sample_pages, 2, clock)?;
+                        rings.samples.push(SampleRing::new(ring, writers, largest_sample));
+                    }
                 }
             }
         }
@@ -200,12 +269,31 @@ impl Rings {
         }
     }
 
-    /// The size of all sample rings together.
-    pub fn sample_bytes(&self) -> usize {
-        self.samples.iter().map(|watched| watched.ring.capacity).sum()
+    /// Has the records of an event that was opened again go by the ids that it had at first.
+    pub fn carry_over_ids(&mut self, index: usize, event: &Event, new_ids: &[u64]) {
+        let rings = self.samples.iter_mut().filter(|ring| ring.writers.contains(&index));
+        for (ring, (&new, &listed)) in rings.zip(new_ids.iter().zip(&event.ids)) {
+            ring.stand_ins.insert(0, (new, listed));
+        }
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Watched> {
-        self.samples.iter().chain(&self.side_band)
+    /// The size of all sample rings together.
+    pub fn sample_bytes(&self) -> usize {
+        self.samples.iter().map(|samples| samples.ring.capacity).sum()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Ring> {
+        self.samples.iter().map(|it| &it.ring).chain(self.side_band.iter().map(|it| &it.ring))
+    }
+
+    /// Those that an event writes to.
+    pub fn of_event(&self, event: usize, role: Role) -> Vec<&Ring> {
+        match role {
+            Role::SideBand => self.side_band.iter().map(|it| &it.ring).collect(),
+            _ => {
+                let shared = self.samples.iter().filter(|it| it.writers.contains(&event));
+                shared.map(|it| &it.ring).collect()
+            }
+        }
     }
 }

@@ -16,6 +16,11 @@ impl SharedMemory {
         MmapOptions::new().len(len).map_raw(fd.as_raw_fd()).map(Self)
     }
 
+    #[cfg(test)]
+    pub fn private(len: usize) -> Self {
+        Self(MmapOptions::new().len(len).map_anon().unwrap().into())
+    }
+
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(8) && offset + 8 <= self.0.len());
         // SAFETY: the word is aligned, lies in the mapping and is only ever accessed whole.

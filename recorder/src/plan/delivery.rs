@@ -8,9 +8,9 @@ pub use recorder_common::kernel::Delivery;
 
 use super::PlannedEvent;
 use super::options::Sampling;
+use super::placement::kernel_soon_settles;
 use crate::format::attr::{Attr, Flags, SampleType, pmu};
 use crate::host::clock::Clock;
-use crate::profile::stacks::has_dumps;
 
 /// The fields that are dear, and that a relayed event therefore does not ask for itself.
 const DEFERRED: SampleType =
@@ -32,6 +32,8 @@ impl PlannedEvent {
             self.check_aggregation(sampling)?;
             self.spec.attr.sample_type |= SampleType::CPU;
             self.ring_fields = self.spec.attr.sample_type & AGGREGATED | SampleType::PERIOD;
+            let tests_cgroups = self.filter.iter().any(|it| !it.filter.cgroup_facts().is_empty());
+            self.ring_fields.set(SampleType::CGROUP, tests_cgroups);
             self.delivery = Delivery::Aggregated;
         } else if is_filtered && self.spec.attr.samples(SampleType::CALLCHAIN) {
             match self.obstacle_to_relay() {
@@ -81,7 +83,7 @@ impl PlannedEvent {
             "--aggregate stamps samples with the monotonic clock; drop -k"
         );
         ensure!(
-            !has_dumps(attr),
+            !attr.has_dumps(),
             "--aggregate counts in the kernel, which cannot unwind by DWARF; use -g"
         );
         ensure!(
@@ -100,9 +102,13 @@ impl PlannedEvent {
             .filter
             .iter()
             .flat_map(|placement| &placement.in_userspace)
-            .flat_map(|filter| filter.needs());
+            .flat_map(|filter| &filter.clauses)
+            .filter(|clause| !kernel_soon_settles(clause))
+            .flat_map(|clause| clause.needs());
         if let Some(need) = needs.find(|need| {
-            need.bits.is_some_and(|bits| !bits.is_empty() && !AGGREGATED.intersects(bits))
+            need.bits.is_some_and(|bits| {
+                !bits.is_empty() && !(AGGREGATED | SampleType::CGROUP).intersects(bits)
+            })
         }) {
             bail!(
                 "with --aggregate, userspace never sees `{}`; make it a clause of its own, apart from names",
@@ -127,9 +133,10 @@ impl PlannedEvent {
     /// Stack dumps are replaced by call chains on the way, unless they are to be kept.
     pub fn file_attr(&self, sampling: &Sampling) -> Attr {
         let mut attr = self.ring_attr();
-        if has_dumps(&attr) && !sampling.keep_stacks {
+        if attr.has_dumps() && !sampling.keep_stacks {
             (attr.user_stack_bytes, attr.flags) = (0, attr.flags - Flags::EXCLUDE_CALLCHAIN_USER);
             attr.sample_type -= SampleType::STACK_USER;
+            attr.max_stack = u16::MAX;
             if sampling.user_regs == 0 {
                 (attr.user_regs, attr.sample_type) = (0, attr.sample_type - SampleType::REGS_USER);
             }

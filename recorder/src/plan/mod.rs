@@ -7,18 +7,16 @@ pub mod options;
 mod placement;
 pub mod target;
 
-use std::fs::File;
-
 use anyhow::{Result, ensure};
 use log::{info, warn};
 
 pub use delivery::Delivery;
 use events::{Group, Pmus, Spec};
-use options::{Options, Rate, Tasks};
+use options::{Options, Rate, Sampling, Tasks};
 use placement::Placement;
 
 use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, pmu, software};
-use crate::host::cgroups::Hierarchy;
+use crate::host::cgroups::{Hierarchy, OpenCgroup};
 use crate::host::cpus::CpuList;
 use crate::host::limits::kernel_setting;
 
@@ -38,7 +36,7 @@ pub struct PlannedEvent {
     pub cpus: CpuList,
     /// The index of the event that leads this one's group, unless that is this one.
     pub leader: Option<usize>,
-    pub cgroup: Option<File>,
+    pub cgroup: Option<OpenCgroup>,
     pub filter: Option<Placement>,
     /// The sample fields that only the filter asked for.
     pub fields_for_filter: SampleType,
@@ -62,12 +60,16 @@ impl PlannedEvent {
         }
     }
 
+    pub fn waits_for_exec(&self) -> bool {
+        self.spec.attr.has(Flags::ENABLE_ON_EXEC)
+    }
+
     pub fn event_filter(&self) -> Option<&str> {
         self.filter.as_ref()?.event_filter.as_deref()
     }
 
-    fn set_filter(&mut self, texts: &[String], options: &Options) -> Result<()> {
-        let placement = Placement::new(texts, &self.spec, options.sampling.aggregate.is_some())?;
+    fn set_filter(&mut self, texts: &[String]) -> Result<()> {
+        let placement = Placement::new(texts, &self.spec)?;
         let attr = &mut self.spec.attr;
         // Where either of two bits will do, the lower one is the plainer.
         let lacking = placement
@@ -144,7 +146,11 @@ impl Plan {
                 let mut event =
                     PlannedEvent { leader, ..PlannedEvent::new(spec, Role::Samples, cpus.clone()) };
                 if !filters.is_empty() {
-                    event.set_filter(filters, options)?;
+                    event.set_filter(filters)?;
+                }
+                if event.spec.attr.samples(SampleType::CALLCHAIN) {
+                    // It is the default, but a reader must know it to tell a stack that was cut.
+                    event.spec.attr.max_stack = kernel_setting("perf_event_max_stack").unwrap_or(0);
                 }
                 event.choose_delivery(&options.sampling)?;
                 self.events.push(event);
@@ -171,6 +177,14 @@ impl Plan {
             }
         }
         Ok(())
+    }
+
+    /// For each event whose stack dumps are replaced by call chains, the attr that it is written with.
+    pub fn unwound_attrs(&self, sampling: &Sampling) -> Vec<Option<Attr>> {
+        let changed = |event: &PlannedEvent| {
+            Some(event.file_attr(sampling)).filter(|attr| *attr != event.ring_attr())
+        };
+        self.events.iter().map(changed).collect()
     }
 
     /// Whether the samples of some event hold one of `fields`.

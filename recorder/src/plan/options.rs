@@ -8,10 +8,12 @@ use crate::format::attr::SampleType;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
+use crate::pipeline::Undecided;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub events: Vec<EventChoice>,
+    pub undecided: Undecided,
     pub sampling: Sampling,
     pub target: Target,
     pub command: Vec<OsString>,
@@ -59,6 +61,13 @@ pub struct Sampling {
     pub keep_stacks: bool,
     /// How often the kernel's histograms are emptied, if samples are to be counted there.
     pub aggregate: Option<Duration>,
+}
+
+impl Sampling {
+    /// How much later than its time a sample can leave the kernel.
+    pub fn lateness(&self) -> Duration {
+        self.aggregate.map(|interval| interval + Duration::from_secs(1)).unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -117,7 +126,7 @@ pub struct Retention {
 
 impl Retention {
     /// Whether files are finished while the recording goes on.
-    pub fn cuts(&self) -> bool {
+    pub fn rotates(&self) -> bool {
         self.switch.is_some() || self.overwrite.is_some()
     }
 }

@@ -7,7 +7,7 @@ use recorder_common::field::Field;
 
 use super::events::Spec;
 use crate::filter::predicate::Predicate;
-use crate::filter::{Cgroup, Clause, Filter, Scope};
+use crate::filter::{Clause, Filter, Scope};
 use crate::format::attr::Flags;
 use crate::format::tracing::{Tracepoint, counts_time};
 use crate::host::cgroups::Hierarchy;
@@ -39,9 +39,9 @@ pub struct Placement {
 struct ThisMachine<'a>(&'a Spec);
 
 impl Scope for ThisMachine<'_> {
-    fn cgroup(&self, path: &str) -> Result<Cgroup, String> {
-        let found = Hierarchy::find().and_then(|hierarchy| hierarchy.identify(path));
-        found.map(|(id, path)| Cgroup { path, id: Some(id) }).map_err(|error| error.to_string())
+    fn cgroup(&self, path: &str) -> Result<String, String> {
+        let found = Hierarchy::find().and_then(|hierarchy| hierarchy.canonical_path(path));
+        found.map_err(|error| error.to_string())
     }
 
     fn tracepoint(&self) -> Option<&Tracepoint> {
@@ -49,15 +49,16 @@ impl Scope for ThisMachine<'_> {
     }
 }
 
-/// Userspace need not test such a fact. It does where it can, to put the cgroups' paths in the file.
-fn kernel_always_knows(predicate: &Predicate) -> bool {
-    matches!(predicate, Predicate::Cgroup { .. })
-        && Hierarchy::find().is_ok_and(|found| !found.is_legacy)
+/// Whether the clause's only names are cgroups. The kernel is then certain of it except for a
+/// moment after one is made, so userspace need not be able to test the rest.
+pub(super) fn kernel_soon_settles(clause: &Clause) -> bool {
+    let mut facts = clause.facts().map(|(_, predicate)| predicate).peekable();
+    facts.peek().is_some() && facts.all(|predicate| matches!(predicate, Predicate::Cgroup { .. }))
 }
 
 impl Placement {
     /// The event's rate must be set.
-    pub fn new(texts: &[String], event: &Spec, is_aggregated: bool) -> Result<Self> {
+    pub fn new(texts: &[String], event: &Spec) -> Result<Self> {
         let filter = Filter::new(texts, &ThisMachine(event))?;
         // Filtered hits are known only from the difference of two counts, which must be of hits.
         let can_count_hits = !event.attr.has(Flags::FREQ) && !counts_time(&event.name);
@@ -66,10 +67,8 @@ impl Placement {
             let tests_task_ids =
                 || clause.terms().any(|term| matches!(term.field, Field::Pid | Field::Tid));
             if event.tracepoint.is_none() {
-                let is_certain = clause
-                    .facts()
-                    .all(|(_, predicate)| is_aggregated && kernel_always_knows(predicate))
-                    && (!tests_task_ids() || knows_all_task_ids());
+                let is_certain =
+                    clause.facts().next().is_none() && (!tests_task_ids() || knows_all_task_ids());
                 return if is_certain { Site::Ebpf } else { Site::EbpfThenUserspace };
             }
             let Some(text) =
@@ -86,7 +85,9 @@ impl Placement {
         let in_userspace = filter
             .only(|_| matches!(each_site.next(), Some(Site::EbpfThenUserspace | Site::Userspace)));
         for clause in in_userspace.iter().flat_map(|filter| &filter.clauses) {
-            if let Some(need) = clause.needs().find(|need| need.bits.is_none()) {
+            if let Some(need) = clause.needs().find(|need| need.bits.is_none())
+                && (event.tracepoint.is_some() || !kernel_soon_settles(clause))
+            {
                 let remedy = match event.tracepoint {
                     Some(_) => "a tracepoint's terms are tested there; use -u, or `sample.pid`",
                     None => {

@@ -62,9 +62,8 @@ impl Tasks {
     }
 }
 
-/// The processes that `threads` belong to, or all of them.
-pub fn processes_of(threads: Option<&[Tid]>) -> Vec<Pid> {
-    let Some(threads) = threads else { return procfs::processes() };
+/// The processes that `threads` belong to.
+pub fn processes_of(threads: &[Tid]) -> Vec<Pid> {
     let mut processes: Vec<_> =
         threads.iter().filter_map(|&tid| Some(procfs::status(tid)?.process)).collect();
     processes.sort_unstable();

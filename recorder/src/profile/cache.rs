@@ -1,6 +1,6 @@
 //! Remembers what an address came to, so that each is resolved about once.
 
-use super::space::Version;
+use crate::machine::Version;
 
 const SLOT_BITS: u32 = 15;
 
@@ -35,14 +35,28 @@ impl<V: Copy, S: Scope> Default for AddressCache<V, S> {
 
 impl<V: Copy, S: Scope> AddressCache<V, S> {
     #[inline(always)]
-    pub fn get_or_insert_with(&mut self, scope: S, address: u64, resolve: impl FnOnce() -> V) -> V {
+    fn slot(scope: S, address: u64) -> usize {
         let mixed = (address ^ scope.bits().rotate_left(40)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        match &mut self.0[(mixed >> (64 - SLOT_BITS)) as usize] {
-            Some(entry) if (entry.0, entry.1) == (scope, address) => entry.2,
-            slot => {
-                std::hint::cold_path();
-                slot.insert((scope, address, resolve())).2
-            }
-        }
+        (mixed >> (64 - SLOT_BITS)) as usize
+    }
+
+    #[inline(always)]
+    pub fn get(&self, scope: S, address: u64) -> Option<V> {
+        let entry = self.0[Self::slot(scope, address)].as_ref()?;
+        ((entry.0, entry.1) == (scope, address)).then_some(entry.2)
+    }
+
+    pub fn insert(&mut self, scope: S, address: u64, value: V) {
+        self.0[Self::slot(scope, address)] = Some((scope, address, value));
+    }
+
+    #[inline(always)]
+    pub fn get_or_insert_with(&mut self, scope: S, address: u64, resolve: impl FnOnce() -> V) -> V {
+        self.get(scope, address).unwrap_or_else(|| {
+            std::hint::cold_path();
+            let value = resolve();
+            self.insert(scope, address, value);
+            value
+        })
     }
 }

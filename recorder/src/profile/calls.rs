@@ -2,24 +2,29 @@
 //! follows the number of distinct calls, however long it runs.
 
 use anyhow::Result;
+use foldhash::HashMap;
 
-use super::frames::{Detail, FrameId, Frames, Function};
+use super::cache::AddressCache;
+use super::frames::bracketed;
 use super::histogram::{Histogram, Weight};
-use super::machine::Machine;
+use crate::format::Header;
 use crate::format::ledger::entry;
-use crate::format::record::Record;
+use crate::format::record::Mode;
 use crate::format::sample::Sample;
-use crate::format::{Header, Visitor};
-use crate::symbols::{Place, Sources};
+use crate::machine::{Machine, ThreadView};
+use crate::pipeline::Consumer;
+use crate::symbols::{DsoId, Place, SymbolId, Symbols};
+
+pub type FunctionId = u32;
 
 /// Of one event. A function that recurs in a stack counts once.
 #[derive(Default)]
 pub struct CallGraph {
     pub whole: Weight,
-    pub own: Histogram<FrameId>,
-    pub total: Histogram<FrameId>,
+    pub own: Histogram<FunctionId>,
+    pub total: Histogram<FunctionId>,
     /// By caller and callee.
-    pub calls: Histogram<(FrameId, FrameId)>,
+    pub calls: Histogram<(FunctionId, FunctionId)>,
     pub instructions: Histogram<Place>,
     stacks_seen: u64,
     /// For each cell of `total` and of `calls`, the latest stack that counted for it.
@@ -29,7 +34,7 @@ pub struct CallGraph {
 
 impl CallGraph {
     /// Takes the leaf first.
-    fn add_stack(&mut self, stack: &[FrameId], weight: Weight) {
+    fn add_stack(&mut self, stack: &[FunctionId], weight: Weight) {
         self.stacks_seen += 1;
         let is_first = |last: &mut Vec<u64>, cell: u32| {
             std::mem::replace(entry(last, cell as usize), self.stacks_seen) != self.stacks_seen
@@ -49,53 +54,121 @@ impl CallGraph {
     }
 }
 
+pub struct Function {
+    pub binary: Vec<u8>,
+    /// Or without one, that of its binary in brackets.
+    pub name: Vec<u8>,
+    pub mode: Mode,
+    /// Where it starts, in the latest binary that had it. `None` if it has no symbol.
+    pub start: Option<Place>,
+}
+
+/// It has its own copies of names, so the machine is free to forget the binaries that have gone.
+#[derive(Default)]
 pub struct Calls {
-    pub machine: Machine,
-    pub frames: Frames,
     /// For each event.
     pub graphs: Vec<CallGraph>,
-    stack: Vec<FrameId>,
+    functions: Vec<Function>,
+    /// By binary, raw name, mode and offset, which tells apart static functions of one name.
+    ids: HashMap<(Vec<u8>, Vec<u8>, Mode, u64), FunctionId>,
+    by_place: HashMap<(Place, Mode), FunctionId>,
+    by_address: AddressCache<FunctionId>,
+    stack: Vec<FunctionId>,
 }
 
 impl Calls {
-    pub fn new(sources: Sources) -> Self {
-        let frames = Frames::new(Detail { merges_unknown: true, ..Detail::default() });
-        Self { machine: Machine::new(sources), frames, graphs: Vec::new(), stack: Vec::new() }
+    pub fn function(&self, id: FunctionId) -> &Function {
+        &self.functions[id as usize]
     }
 
-    pub fn symbol(&self, frame: FrameId) -> Option<crate::symbols::SymbolId> {
-        match self.frames.get(frame).function {
-            Function::Symbol(symbol) => Some(symbol),
-            _ => None,
+    /// How many functions, calls and instructions it holds.
+    pub fn size(&self) -> usize {
+        let cells = |graph: &CallGraph| graph.last_call.len() + graph.instructions.len();
+        self.functions.len() + self.by_place.len() + self.graphs.iter().map(cells).sum::<usize>()
+    }
+
+    /// Forgets the samples. The functions keep their ids.
+    pub fn clear_graphs(&mut self) {
+        self.graphs.clear();
+    }
+
+    #[inline]
+    fn function_at(&mut self, thread: &ThreadView, mode: Mode, address: u64) -> FunctionId {
+        let version = thread.version(mode);
+        if let Some(id) = self.by_address.get(version, address) {
+            return id;
         }
+        if let Some(mapping) = thread.mapping(mode, address).filter(|_| mode == Mode::User) {
+            thread.offer_way_to(mapping);
+        }
+        let (symbols, place) = (&thread.machine.symbols, thread.locate(mode, address));
+        let symbol = symbols.symbol_at(place);
+        let id = self.intern(symbols, place.dso, symbol, mode);
+        if symbol.is_some() || !symbols.may_gain_names(place.dso) {
+            self.by_address.insert(version, address, id);
+        }
+        id
+    }
+
+    fn intern(
+        &mut self,
+        symbols: &Symbols,
+        dso: DsoId,
+        symbol: Option<SymbolId>,
+        mode: Mode,
+    ) -> FunctionId {
+        let start = symbol.map(|symbol| Place { dso, offset: symbols.range(symbol).start });
+        let place = start.unwrap_or(Place { dso, offset: u64::MAX });
+        *self.by_place.entry((place, mode)).or_insert_with(|| {
+            let binary = &symbols.dso(dso).short_name;
+            let raw_name = symbol.map_or(&[][..], |symbol| symbols.raw_name(symbol));
+            let key = (binary.clone(), raw_name.into(), mode, place.offset);
+            let id = *self.ids.entry(key).or_insert_with(|| {
+                let name = symbol.map_or_else(|| bracketed(binary), |symbol| symbols.name(symbol));
+                self.functions.push(Function {
+                    binary: binary.clone(),
+                    name: name.into(),
+                    mode,
+                    start,
+                });
+                self.functions.len() as FunctionId - 1
+            });
+            self.functions[id as usize].start = start;
+            id
+        })
+    }
+
+    fn add(&mut self, thread: &ThreadView, sample: &Sample) {
+        let mut stack = std::mem::take(&mut self.stack);
+        stack.clear();
+        for (mode, address) in [(sample.mode(), sample.ip)].into_iter().chain(sample.frames()) {
+            stack.push(self.function_at(thread, mode, address));
+        }
+        // The chain usually starts with the sampled address again.
+        let functions = &stack[usize::from(stack.get(1) == Some(&stack[0]))..];
+        let (graph, weight) = (entry(&mut self.graphs, sample.event), Weight::of(sample));
+        graph.whole += weight;
+        graph.own.add(functions[0], weight);
+        graph.instructions.add(thread.locate(sample.mode(), sample.ip), weight);
+        graph.add_stack(functions, weight);
+        self.stack = stack;
     }
 }
 
-impl Visitor for Calls {
+/// With `LIVE`, the machine forgets as it goes. A file's stays whole, so that any function of it
+/// can be annotated afterwards.
+#[derive(Default)]
+pub struct CallCollector<const LIVE: bool>(pub Calls);
+
+impl<const LIVE: bool> Consumer for CallCollector<LIVE> {
+    const KEEPS_IDS: bool = !LIVE;
+
     fn wants_stacks(&self) -> bool {
         true
     }
 
-    fn sample(&mut self, _: &Header, sample: &Sample) -> Result<()> {
-        let (thread, weight, graph) = (
-            self.machine.view(sample.pid, sample.tid),
-            Weight::of(sample),
-            entry(&mut self.graphs, sample.event),
-        );
-        self.stack.clear();
-        self.stack.extend(self.frames.at_address(&thread, sample.mode(), sample.ip).last());
-        self.frames.push_stack(&thread, sample, &mut self.stack);
-        // The chain usually starts with the sampled address again.
-        let stack = &self.stack[usize::from(self.stack[0] == self.stack[1])..];
-        graph.whole += weight;
-        graph.own.add(stack[0], weight);
-        graph.instructions.add(thread.locate(sample.mode(), sample.ip), weight);
-        graph.add_stack(stack, weight);
-        Ok(())
-    }
-
-    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
-        self.machine.observe(header, record);
+    fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        self.0.add(&machine.view(sample.pid, sample.tid), sample);
         Ok(())
     }
 }

@@ -6,12 +6,13 @@ use super::cache::AddressCache;
 use super::frames::{Detail, FrameId, Frames, Inlines};
 use super::histogram::{Histogram, Weight};
 use super::intern::{Interner, SliceInterner};
-use super::machine::{CommId, Machine};
-use super::space::Version;
 use crate::format::record::{Mode, Record};
 use crate::format::sample::Sample;
-use crate::format::{Header, Pid, Tid, Visitor};
-use crate::symbols::{DsoId, Place, Sources};
+use crate::format::{Header, Pid, Tid};
+use crate::machine::Version;
+use crate::machine::{CommId, Machine};
+use crate::pipeline::Consumer;
+use crate::symbols::{DsoId, Place};
 
 /// What samples are told apart by, besides their event and their place.
 #[derive(Clone, Copy, Debug, Default)]
@@ -87,50 +88,46 @@ impl Bucket<'_> {
     }
 }
 
+/// What a [`Collector`] has gathered, with the machine that gives it names.
 pub struct Profile {
     pub machine: Machine,
     pub frames: Frames,
+    contexts: Interner<Context>,
+    /// Each is a leaf followed by a chain.
+    stacks: SliceInterner<FrameId>,
+    stack_hits: Histogram<StackHit>,
+    /// Of the first and the latest sample.
+    pub times: Option<(u64, u64)>,
+}
+
+#[derive(Default)]
+pub struct Collector {
+    frames: Frames,
     breakdown: Breakdown,
     contexts: Interner<Context>,
     streak: Option<Streak>,
     hits: Histogram<Hit>,
     /// The cell of `hits` for an address, by the version of the mappings and the context.
     cells: AddressCache<u32, (Version, u32)>,
-    /// Each is a leaf followed by a chain.
     stacks: SliceInterner<FrameId>,
     stack_hits: Histogram<StackHit>,
     scratch: Vec<FrameId>,
     saw_kernel: bool,
-    /// Of the first and the latest sample.
-    pub times: Option<(u64, u64)>,
+    times: Option<(u64, u64)>,
 }
 
-impl Profile {
-    pub fn new(sources: Sources, breakdown: Breakdown) -> Self {
-        let (contexts, streak, hits, cells, stacks, stack_hits, scratch, saw_kernel) =
-            Default::default();
-        let (machine, frames) = (Machine::new(sources), Frames::new(breakdown.detail));
-        Self {
-            machine,
-            frames,
-            breakdown,
-            contexts,
-            streak,
-            hits,
-            cells,
-            stacks,
-            stack_hits,
-            scratch,
-            saw_kernel,
-            times: None,
-        }
+impl Collector {
+    pub fn new(breakdown: Breakdown) -> Self {
+        let mut collector = Self { breakdown, ..Self::default() };
+        collector.frames.detail = breakdown.detail;
+        collector
     }
 
     #[inline(always)]
-    pub fn add(&mut self, sample: &Sample) {
+    fn add(&mut self, machine: &mut Machine, sample: &Sample) {
         let (context, version) = match &self.streak {
             Some(streak) if streak.includes(sample) => (streak.context, streak.version),
-            _ => self.start_streak(sample),
+            _ => self.start_streak(machine, sample),
         };
         self.times.get_or_insert((sample.time, 0)).1 = sample.time;
         let weight = Weight::of(sample);
@@ -140,9 +137,9 @@ impl Profile {
                 *inlines =
                     if inlines.applies_to(sample.attr) { Inlines::Always } else { Inlines::Never };
             }
-            return self.add_stack(sample, context, weight);
+            return self.add_stack(machine, sample, context, weight);
         }
-        let Self { machine, hits, cells, .. } = self;
+        let Self { hits, cells, .. } = self;
         let cell = cells.get_or_insert_with((version, context), sample.ip, || {
             let thread = machine.view(sample.pid, sample.tid);
             let Place { dso, offset } = thread.locate(sample.mode(), sample.ip);
@@ -152,10 +149,10 @@ impl Profile {
     }
 
     #[inline(never)]
-    fn start_streak(&mut self, sample: &Sample) -> (u32, Version) {
+    fn start_streak(&mut self, machine: &mut Machine, sample: &Sample) -> (u32, Version) {
         let (by, mode) = (self.breakdown, sample.mode());
         let Sample { event, pid, tid, cpu, .. } = *sample;
-        let thread = self.machine.view(pid, tid);
+        let thread = machine.view(pid, tid);
         if mode == Mode::Kernel && !std::mem::replace(&mut self.saw_kernel, true) {
             thread.machine.symbols.prefetch_kernel();
         }
@@ -173,8 +170,8 @@ impl Profile {
     }
 
     #[inline(never)]
-    fn add_stack(&mut self, sample: &Sample, context: u32, weight: Weight) {
-        let (thread, mode) = (self.machine.view(sample.pid, sample.tid), sample.mode());
+    fn add_stack(&mut self, machine: &mut Machine, sample: &Sample, context: u32, weight: Weight) {
+        let (thread, mode) = (machine.view(sample.pid, sample.tid), sample.mode());
         self.scratch.clear();
         self.scratch.extend(self.frames.at_address(&thread, mode, sample.ip).last());
         self.frames.push_stack(&thread, sample, &mut self.scratch);
@@ -190,15 +187,15 @@ impl Profile {
         })
     }
 
-    /// Gives the instructions their frames, so that `buckets` covers them too. Ends the adding.
-    pub fn resolve(&mut self) {
+    /// Gives the instructions their frames, so that the profile's buckets cover them too.
+    pub fn finish(mut self, machine: Machine) -> Profile {
         let hits = std::mem::take(&mut self.hits);
         // The kernel's symbols are still being read on another thread, so they come last.
         let is_kernel = |hit: &Hit| self.contexts.get(hit.context).mode == Mode::Kernel;
         let of = |kernel| hits.iter().filter(move |(hit, _)| is_kernel(hit) == kernel);
         for (&Hit { context, dso, offset }, weight) in of(false).chain(of(true)) {
             let leaf = self.frames.leaf(
-                &self.machine.symbols,
+                &machine.symbols,
                 Place { dso, offset },
                 self.contexts.get(context).mode,
             );
@@ -207,8 +204,12 @@ impl Profile {
                 weight,
             );
         }
+        let Self { frames, contexts, stacks, stack_hits, times, .. } = self;
+        Profile { machine, frames, contexts, stacks, stack_hits, times }
     }
+}
 
+impl Profile {
     pub fn buckets(&self) -> impl Iterator<Item = Bucket<'_>> {
         self.stack_hits.iter().map(|(hit, weight)| {
             let stack = self.stacks.get(hit.stack);
@@ -223,20 +224,19 @@ impl Profile {
     }
 }
 
-impl Visitor for Profile {
+impl Consumer for Collector {
     fn wants_stacks(&self) -> bool {
         self.breakdown.stack
     }
 
     #[inline(always)]
-    fn sample(&mut self, _: &Header, sample: &Sample) -> Result<()> {
-        self.add(sample);
+    fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        self.add(machine, sample);
         Ok(())
     }
 
-    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
+    fn record(&mut self, _: &Header, _: &mut Machine, _: Record) -> Result<()> {
         self.streak = None;
-        self.machine.observe(header, record);
         Ok(())
     }
 }

@@ -6,29 +6,18 @@ use foldhash::HashMap;
 
 use super::cache::AddressCache;
 use super::intern::{Interner, SliceInterner};
-use super::machine::ThreadView;
-use super::stacks::has_dumps;
 use crate::format::attr::Attr;
 use crate::format::record::Mode;
-use crate::format::sample::{Sample, marker};
+use crate::format::sample::Sample;
+use crate::machine::ThreadView;
 use crate::symbols::{DsoId, Place, SymbolId, Symbols};
 
-/// The addresses of a sample's call chain, leaf first, each with the mode that it belongs to.
-#[inline]
-pub fn chain<'a>(sample: &Sample<'a>) -> impl Iterator<Item = (Mode, u64)> + use<'a> {
-    let mut mode = Mode::User;
-    sample.callchain.iter().filter_map(move |entry| {
-        mode = match entry.get() {
-            address @ ..marker::LOWEST => return Some((mode, address)),
-            marker::KERNEL => Mode::Kernel,
-            marker::USER => Mode::User,
-            marker::HYPERVISOR => Mode::Hypervisor,
-            marker::GUEST_KERNEL => Mode::GuestKernel,
-            marker::GUEST_USER => Mode::GuestUser,
-            _ => Mode::Unknown,
-        };
-        None
-    })
+/// How a binary's name stands in for that of a function.
+pub fn bracketed(name: &[u8]) -> Cow<'_, [u8]> {
+    match name {
+        [b'[', .., b']'] => name.into(),
+        _ => [b"[", name, b"]"].concat().into(),
+    }
 }
 
 pub type FrameId = u32;
@@ -70,7 +59,7 @@ pub enum Inlines {
 
 impl Inlines {
     pub fn applies_to(self, attr: &Attr) -> bool {
-        self == Self::Always || self == Self::InDumps && has_dumps(attr)
+        self == Self::Always || self == Self::InDumps && attr.has_dumps()
     }
 }
 
@@ -134,7 +123,7 @@ impl Frames {
     #[inline]
     pub fn push_stack(&mut self, thread: &ThreadView, sample: &Sample, stack: &mut Vec<FrameId>) {
         let before = stack.len();
-        for (mode, address) in chain(sample) {
+        for (mode, address) in sample.frames() {
             match self.at_address(thread, mode, address) {
                 &[only] => stack.push(only),
                 several => stack.extend_from_slice(several),
@@ -147,12 +136,8 @@ impl Frames {
 
     /// The function's name, or as flame graphs have it, that of its DSO in brackets.
     pub fn label<'a>(&'a self, symbols: &'a Symbols, frame: &Frame) -> Cow<'a, [u8]> {
-        self.name(symbols, frame.function).unwrap_or_else(|| {
-            match &symbols.dso(frame.dso).short_name[..] {
-                bracketed @ [b'[', .., b']'] => bracketed.into(),
-                name => [b"[", name, b"]"].concat().into(),
-            }
-        })
+        self.name(symbols, frame.function)
+            .unwrap_or_else(|| bracketed(&symbols.dso(frame.dso).short_name))
     }
 
     /// The frame that a sample at `place` counts for.

@@ -62,6 +62,10 @@ impl<K: Hash + Eq> Histogram<K> {
         self.weights[cell as usize] += weight;
     }
 
+    pub fn len(&self) -> usize {
+        self.weights.len()
+    }
+
     /// In the order of first appearance.
     pub fn iter(&self) -> impl Iterator<Item = (&K, Weight)> {
         self.keys.values().iter().zip(self.weights.iter().copied())

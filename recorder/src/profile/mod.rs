@@ -1,4 +1,4 @@
-//! Processes and their maps, interned stacks and sparse histograms.
+//! Adds samples up: interned stacks and sparse histograms.
 
 pub mod cache;
 pub mod calls;
@@ -6,7 +6,3 @@ pub mod collect;
 pub mod frames;
 pub mod histogram;
 pub mod intern;
-pub mod machine;
-pub mod sieve;
-pub mod space;
-pub mod stacks;

@@ -1,5 +1,6 @@
 //! perf's `--control` protocol: a command on each line of one pipe, and an ack for it on another.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -83,9 +84,42 @@ impl Control {
     }
 
     /// A client that reads no acks must not stall the recording, so it then gets none.
-    pub fn ack(&mut self) {
+    fn ack(&mut self) {
         if let Some(acks) = self.acks.as_mut().filter(|acks| is_ready(acks, PollFlags::OUT)) {
             let _ = acks.write(ACK);
+        }
+    }
+}
+
+/// What must be written before a command is acknowledged.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Due {
+    /// So many parts or snapshots.
+    Rotations(u64),
+    /// The last file.
+    Finished,
+}
+
+/// The commands that are not acknowledged yet, in order, as runs with the same condition.
+#[derive(Default)]
+pub struct Acks(VecDeque<(Due, u64)>);
+
+impl Acks {
+    pub fn owe(&mut self, due: Due) {
+        match self.0.back_mut() {
+            Some((last, commands)) if *last == due => *commands += 1,
+            _ => self.0.push_back((due, 1)),
+        }
+    }
+
+    pub fn are_owed(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    /// A command whose file never gets written gets no ack.
+    pub fn pay(&mut self, control: &mut Control, written: Due) {
+        while let Some((_, commands)) = self.0.pop_front_if(|(due, _)| *due <= written) {
+            (0..commands).for_each(|_| control.ack());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Records for what was there before recording began: the kernel, its modules, tasks and cgroups.
+//! Records for what no record of the kernel's tells of: the kernel, its modules, tasks and cgroups.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use foldhash::HashMap;
 use log::warn;
 
+use crate::format::attr::{Attr, Flags};
 use crate::format::record::Mode;
 use crate::format::side_band::{BuildId, Comm, Encoder, FileIdentity, Mmap, Task, map_bits};
 use crate::format::{Pid, Tid};
@@ -16,15 +17,17 @@ use crate::host::procfs;
 use crate::host::running_kernel;
 use crate::symbols::image::{Image, open_regular};
 
-pub struct Synthesizer {
+pub struct Describer {
     with_data_maps: bool,
     /// The build id of each file seen so far. `None` if build ids are not wanted.
     build_ids: Option<HashMap<FileIdentity, Option<BuildId>>>,
 }
 
-impl Synthesizer {
-    pub fn new(with_data_maps: bool, with_build_ids: bool) -> Self {
-        Self { with_data_maps, build_ids: with_build_ids.then(HashMap::default) }
+impl Describer {
+    /// Its records are like those of the `side_band` event. Files change, so it should not be kept.
+    pub fn new(side_band: &Attr) -> Self {
+        let build_ids = side_band.has(Flags::BUILD_ID).then(HashMap::default);
+        Self { with_data_maps: side_band.has(Flags::MMAP_DATA), build_ids }
     }
 
     pub fn kernel(&self, encoder: &mut Encoder) {
@@ -74,10 +77,10 @@ impl Synthesizer {
         }
     }
 
+    /// For a process that no record has told of yet.
     pub fn process(&mut self, pid: Pid, encoder: &mut Encoder) {
         let Some(status) = procfs::status(pid.main_thread()) else { return };
-        let mut threads = procfs::threads(pid);
-        threads.sort_by_key(|&tid| tid != pid.main_thread());
+        let threads = threads_of(pid);
         for &tid in &threads {
             let Some(name) = procfs::thread_name(tid) else { continue };
             let parent = if tid == pid.main_thread() { status.parent } else { pid };
@@ -90,7 +93,22 @@ impl Synthesizer {
             });
             encoder.comm(&Comm { pid, tid, name: &name, exec: false });
         }
-        for line in procfs::maps(&threads).split(|&byte| byte == b'\n') {
+        self.mappings(pid, &procfs::maps(&threads).unwrap_or_default(), encoder);
+    }
+
+    /// Writes no FORK, at which perf would forget what it knows. Returns whether all could be read.
+    pub fn process_again(&mut self, pid: Pid, encoder: &mut Encoder) -> bool {
+        let threads = threads_of(pid);
+        for &tid in &threads {
+            if let Some(name) = procfs::thread_name(tid) {
+                encoder.comm(&Comm { pid, tid, name: &name, exec: false });
+            }
+        }
+        procfs::maps(&threads).map(|maps| self.mappings(pid, &maps, encoder)).is_some()
+    }
+
+    fn mappings(&mut self, pid: Pid, maps: &[u8], encoder: &mut Encoder) {
+        for line in maps.split(|&byte| byte == b'\n') {
             let Some(mut map) = procfs::parse_map(line, pid) else { continue };
             if map.is_executable() {
                 map.identity = self.build_id(&map).map_or(map.identity, FileIdentity::Build);
@@ -119,6 +137,13 @@ impl Synthesizer {
             Image::new(&file)?.build_id()
         })
     }
+}
+
+/// The main thread comes first.
+fn threads_of(pid: Pid) -> Vec<Tid> {
+    let mut threads = procfs::threads(pid);
+    threads.sort_by_key(|&tid| tid != pid.main_thread());
+    threads
 }
 
 pub fn cgroups(encoder: &mut Encoder) {

@@ -1,14 +1,11 @@
 //! Finds out what works for this user on this machine, by trying it.
 
-use std::path::Path;
-
 use anyhow::{Result, ensure};
 
 use super::session::Session;
 use crate::format::Tid;
 use crate::format::attr::SampleType;
 use crate::host::running_kernel;
-use crate::output::Output;
 use crate::perf::event::can_sample;
 use crate::plan::Plan;
 use crate::plan::options::{EventChoice, Options, Tasks};
@@ -33,22 +30,16 @@ fn try_recording(
     options.target.tasks =
         Tasks::Running { processes: Vec::new(), threads: vec![Tid(std::process::id() as i32)] };
     adjust(&mut options);
-    Session::open(
-        &options,
-        Plan::new(&options, can_sample)?,
-        None,
-        Output::prepare(Path::new("/dev/null"))?.1,
-    )
+    Ok(Session::open(&options, Plan::new(&options, can_sample)?, None)?.0)
 }
 
 fn works(event: &str, filter: Option<&str>, adjust: impl FnOnce(&mut Options)) -> Result<()> {
-    try_recording(event, filter, adjust)?.pipeline.finish_blocking().map(drop)
+    try_recording(event, filter, adjust).map(drop)
 }
 
 fn decides_code_in_kernel() -> Result<()> {
     let session = try_recording("cpu-clock:u", Some("dso == none"), |_| {})?;
     let sees_mappings = session.filters.iter().flatten().all(|filter| filter.sees_mappings);
-    session.pipeline.finish_blocking()?;
     ensure!(
         sees_mappings,
         "they work, but in userspace; the kernel needs BTF, and fexit or the mmap_lock tracepoints"

@@ -9,11 +9,11 @@ use log::{info, warn};
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 
-use super::control::Control;
+use super::control::{Acks, Control, Due};
 use super::readiness::{Nudges, Readiness, Signals, Ticker, until};
 use super::session::Session;
 use super::workload::{Ending, Workload};
-use super::writer::Pipeline;
+use super::writer::Writer;
 use crate::messages;
 use crate::output::Written;
 use crate::plan::options::Options;
@@ -38,21 +38,53 @@ pub enum Stop {
 }
 
 pub struct Recording<'a> {
-    pub session: &'a mut Session,
-    pub options: &'a Options,
-    pub workload: Option<&'a Workload>,
-    pub control: Option<&'a mut Control>,
-    /// Commands that are acknowledged once the file that they asked for is complete.
-    pub acks_owed: usize,
+    options: &'a Options,
+    session: &'a mut Session,
+    writer: &'a Writer,
+    workload: Option<&'a Workload>,
+    control: Option<&'a mut Control>,
+    pub acks: Acks,
+    /// The parts or snapshots that the writer was asked for.
+    rotations: u64,
+    /// Whether one more is waiting for the writer to catch up.
+    wants_rotation: bool,
 }
 
-impl Recording<'_> {
-    /// Drains whenever a ring reaches its watermark, until something ends the recording.
+impl<'a> Recording<'a> {
+    pub fn new(
+        options: &'a Options,
+        session: &'a mut Session,
+        writer: &'a Writer,
+        workload: Option<&'a Workload>,
+        control: Option<&'a mut Control>,
+    ) -> Self {
+        let acks = Acks::default();
+        Self {
+            options,
+            session,
+            writer,
+            workload,
+            control,
+            acks,
+            rotations: 0,
+            wants_rotation: false,
+        }
+    }
+
+    /// Records until something ends the recording.
     pub async fn run(&mut self, signals: &mut Signals) -> Result<Stop> {
+        let stop = self.wait_and_drain(signals).await?;
+        if self.wants_rotation {
+            self.session.rotate()?;
+        }
+        Ok(stop)
+    }
+
+    /// Drains whenever a ring reaches its watermark.
+    async fn wait_and_drain(&mut self, signals: &mut Signals) -> Result<Stop> {
         let (Options { schedule, sampling, retention, .. }, filters) =
             (self.options, self.session.filters.iter().flatten());
-        let rings =
-            Readiness::new(self.session.rings.all().map(|watched| watched.ring.owner.as_fd()))?;
+        let rings = Readiness::new(self.session.rings.all().map(|ring| ring.owner.as_fd()))?;
         let logs =
             Readiness::new(filters.clone().flat_map(|filter| &filter.reasons).map(AsFd::as_fd))?;
         let mut nudges = Nudges::new(Readiness::new(filters.map(|filter| filter.nudges.as_fd()))?);
@@ -76,46 +108,52 @@ impl Recording<'_> {
         );
         // A ring that reached its watermark before it was watched will not say so again.
         let mut retry = Some(start);
-        while !self.session.pipeline.has_stopped() && self.heed_sizes()? {
+        while !self.writer.has_stopped() && self.heed_sizes()? {
             let mut follow_up = false;
             tokio::select! {
-                biased;
-                signal = signals.next() => match signal {
-                    Signal::USR2 => self.cut()?,
-                    _ => return Ok(Stop::Signalled(signal)),
-                },
-                () = command.any() => {
-                    // Ctrl-C can end the command before the runtime has passed our own signal on.
-                    tokio::task::yield_now().await;
-                    return Ok(signals.pending().map_or(Stop::CommandEnded, Stop::Signalled));
-                }
-                () = until(end) => break,
-                () = control.any() => if !self.obey()? { break },
-                () = until(toggles.peek().map(|toggle| toggle.0)) => {
-                    toggles.next().map(|(_, enabled)| self.session.set_sampling(enabled)).transpose()?;
-                }
-                () = flush.tick() => {
-                    if self.workload.is_none() && self.session.targets_ended() {
-                        break;
-                    }
-                    self.session.settle(false)?;
-                    self.show_status();
-                }
-                () = switch.tick() => self.cut()?,
-                () = harvest.tick() => self.session.harvest(false),
-                () = nudges.next() => {
-                    self.session.consume_nudges();
-                    // The stage acts on a round once it has seen the next.
-                    follow_up = true;
-                }
-                () = rings.any() => {}
-                () = until(retry) => {}
-                () = logs.any() => self.session.print_reasons(),
+                            biased;
+                            signal = signals.next() => match signal {
+                                Signal::USR2 => self.ask_for_rotation()?,
+                                _ => return Ok(Stop::Signalled(signal)),
+                            },
+                            () = command.any() => {
+                                // Ctrl-C can end the command before the runtime has passed our own signal on.
+                                tokio::task::yield_now().await;
+                                return Ok(signals.pending().map_or(Stop::CommandEnded, Stop::Signalled));
+                            }
+                            () = until(end) => break,
+                            () = control.any() => if !self.obey()? { break },
+                            () = until(toggles.peek().map(|toggle| toggle.0)) => {
+                                if let Some((_, enabled)) = toggles.next() {
+                                    self.session.set_sampling(enabled)?;
+                                }
+                            }
+                            () = flush.tick() => {
+                                if self.workload.is_none() && self.session.targets_ended() {
+                                    break;
+                                }
+            self.session.follow_cgroups();
+             self.session.settle()?;
+                                self.show_status();
+                            }
+                            () = switch.tick() => self.ask_for_rotation()?,
+                            // While the writer is far behind, the histograms keep what they have.
+                            () = harvest.tick() => if !self.session.queue.is_congested() { self.session.harvest()? },
+                            () = nudges.next() => {
+                                self.session.consume_nudges();
+                                // The pipeline acts on a round once it has seen the next.
+                                follow_up = true;
+                            }
+                            () = rings.any() => {}
+                            () = until(retry) => {}
+                            () = logs.any() => self.session.print_reasons(),
+                        }
+            self.rotate_if_due()?;
+            if let Some(control) = &mut self.control {
+                self.acks.pay(control, Due::Rotations(self.writer.rotations()));
             }
-            if !self.session.pipeline.is_cutting() {
-                self.pay_acks();
-            }
-            retry = (!self.session.drain() || follow_up || self.acks_owed > 0)
+            let has_more = self.session.drain()?;
+            retry = (has_more || follow_up || self.wants_rotation || self.acks.are_owed())
                 .then(|| Instant::now() + RETRY_DELAY);
         }
         Ok(Stop::Done)
@@ -125,7 +163,7 @@ impl Recording<'_> {
     fn show_status(&self) {
         if self.workload.is_none() && log::log_enabled!(log::Level::Info) {
             let ([kept, filtered, lost], size) =
-                (self.session.pipeline.totals(), byte_size(self.session.pipeline.bytes_written()));
+                (self.writer.totals(), byte_size(self.writer.bytes_written()));
             messages::status(&format!(
                 "recording: {kept} kept, {filtered} filtered, {lost} lost, {size}"
             ));
@@ -134,33 +172,42 @@ impl Recording<'_> {
 
     /// Starts a new part if this one is large enough. Returns whether there is room to go on.
     fn heed_sizes(&mut self) -> Result<bool> {
-        let (retention, pipeline) = (&self.options.retention, &self.session.pipeline);
-        if retention.max_bytes.is_some_and(|limit| pipeline.bytes_written() >= limit) {
+        let retention = &self.options.retention;
+        if retention.max_bytes.is_some_and(|limit| self.writer.bytes_written() >= limit) {
             info!("stopping: --max-size is reached");
             return Ok(false);
         }
-        if retention
-            .switch
-            .and_then(|switch| switch.bytes)
-            .is_some_and(|limit| pipeline.bytes_in_part() >= limit)
-        {
-            self.cut()?;
+        let limit = retention.switch.and_then(|switch| switch.bytes);
+        if !self.is_rotating() && limit.is_some_and(|limit| self.writer.bytes_in_part() >= limit) {
+            self.ask_for_rotation()?;
         }
         Ok(true)
     }
 
-    fn cut(&mut self) -> Result<()> {
-        if self.options.retention.cuts() {
-            return self.session.cut();
+    fn is_rotating(&self) -> bool {
+        self.writer.rotations() < self.rotations
+    }
+
+    fn ask_for_rotation(&mut self) -> Result<()> {
+        self.wants_rotation = self.options.retention.rotates();
+        if !self.wants_rotation {
+            warn!("there is no snapshot to take without --overwrite or --switch-output");
         }
-        warn!("there is no snapshot to take without --overwrite or --switch-output");
+        self.rotate_if_due()
+    }
+
+    /// A rotation empties the rings whatever the queue holds, so it waits while that is full.
+    fn rotate_if_due(&mut self) -> Result<()> {
+        if self.wants_rotation && !self.is_rotating() && !self.session.queue.is_congested() {
+            (self.wants_rotation, self.rotations) = (false, self.rotations + 1);
+            self.session.rotate()?;
+        }
         Ok(())
     }
 
     /// Carries out the commands that have come. Returns whether to go on recording.
     fn obey(&mut self) -> Result<bool> {
         for line in self.control.as_mut().map(|control| control.commands()).unwrap_or_default() {
-            self.acks_owed += 1;
             match line
                 .split_once(' ')
                 .map_or((&line[..], None), |(verb, rest)| (verb, Some(rest.trim())))
@@ -172,29 +219,28 @@ impl Recording<'_> {
                 (verb @ ("enable" | "disable"), Some(name)) => {
                     self.session.set_event(name, verb == "enable")?;
                 }
-                ("snapshot", None) => self.cut()?,
+                ("snapshot", None) => self.ask_for_rotation()?,
                 ("evlist", _) => {
                     self.session.event_names().for_each(|name| messages::say(&format!("{name}\n")));
                 }
                 ("ping", None) => {}
-                ("stop", None) => return Ok(false),
+                ("stop", None) => {
+                    self.acks.owe(Due::Finished);
+                    return Ok(false);
+                }
                 _ => warn!(
                     "unknown control command `{line}`; use enable, disable, snapshot, stop, ping or evlist"
                 ),
             }
+            self.acks.owe(Due::Rotations(self.rotations + u64::from(self.wants_rotation)));
         }
         Ok(true)
-    }
-
-    fn pay_acks(&mut self) {
-        let owed = std::mem::take(&mut self.acks_owed);
-        self.control.iter_mut().for_each(|control| (0..owed).for_each(|_| control.ack()));
     }
 }
 
 /// Waits for the file to be finished. If that stalls, as on a pipe that nobody reads, a further
 /// signal gives up on it.
-pub async fn finish_writing(mut pipeline: Pipeline, signals: &mut Signals) -> Result<Written> {
+pub async fn finish_writing(writer: &mut Writer, signals: &mut Signals) -> Result<Written> {
     let give_up = async {
         sleep(PATIENCE).await;
         signals.pending();
@@ -202,7 +248,7 @@ pub async fn finish_writing(mut pipeline: Pipeline, signals: &mut Signals) -> Re
         signals.next_to_finish().await;
     };
     tokio::select! {
-        written = pipeline.finish() => written,
+        written = writer.outcome() => written,
         () = give_up => bail!("gave up on writing; what was written so far stays readable"),
     }
 }

@@ -1,60 +1,70 @@
-//! A recording whose records go to its caller instead of a file, for `top`.
-
-use std::sync::mpsc::{Receiver, channel};
+//! A recording whose pipeline runs on its caller's thread and ends in a view, for `top`.
 
 use anyhow::Result;
-use bytes::BytesMut;
 
+use super::processor::Processor;
+use super::queue::{Job, Jobs};
 use super::session::Session;
-use crate::format::record::{Kind, put_record};
-use crate::format::{Header, LiveStream, Visitor};
-use crate::output::Destination;
 use crate::perf::event::can_sample;
+use crate::pipeline::Consumer;
 use crate::plan::Plan;
 use crate::plan::options::Options;
 
-pub struct Live {
+pub struct Live<C> {
     session: Session,
-    records: Receiver<Vec<u8>>,
-    pub stream: LiveStream,
+    jobs: Jobs,
+    pub processor: Processor<C>,
+    /// Whether the kernel waits to be told of names.
+    has_tables: bool,
 }
 
-impl Live {
-    /// `options` must have a target that is running already.
-    pub fn start(options: &Options) -> Result<Self> {
-        let (sender, records) = channel();
-        let mut session = Session::open(
-            options,
-            Plan::new(options, can_sample)?,
-            None,
-            Destination::Channel(sender),
-        )?;
-        session.begin(options, None)?;
-        let header = Header { events: session.events.clone(), features: session.features.clone() };
-        Ok(Self { session, records, stream: LiveStream::new(header) })
+impl<C: Consumer> Live<C> {
+    /// `options` must aggregate, and have a target that is running already.
+    pub fn start(options: &Options, consumer: C) -> Result<Self> {
+        let (mut session, work, jobs) =
+            Session::open(options, Plan::new(options, can_sample)?, None)?;
+        // A view must get merged samples in order, so no round can end before a harvest.
+        session.waits_for_harvest = true;
+        let has_tables = !work.tables.is_empty();
+        let mut live =
+            Self { session, jobs, processor: Processor::new(work, consumer), has_tables };
+        live.session.describe(options, None)?;
+        live.work()?;
+        live.session.start(options).map(|()| live)
+    }
+
+    fn work(&mut self) -> Result<()> {
+        for job in self.jobs.incoming.try_iter() {
+            match job {
+                Job::Records(records) => {
+                    self.processor.feed(&records)?;
+                    self.jobs.give_back(records);
+                }
+                Job::Drained(began) => self.processor.drained(began)?,
+                Job::Rotate { .. } | Job::Finish(_) => {}
+            }
+        }
+        self.processor.update_ledger();
+        Ok(())
     }
 
     /// Keeps the rings from filling. It must be called several times a second.
-    pub fn tend(&mut self) {
+    pub fn tend(&mut self) -> Result<()> {
         self.session.consume_nudges();
-        self.session.drain();
+        if self.has_tables {
+            self.session.harvest()?;
+        } else {
+            self.session.drain()?;
+        }
+        self.work()
     }
 
-    /// Delivers everything up to now.
-    pub fn collect(&mut self, to: &mut impl Visitor) -> Result<()> {
-        self.session.settle(false)?;
-        self.session.harvest(true);
-        self.session.drain();
-        self.session.pipeline.catch_up();
-        anyhow::ensure!(
-            !self.session.pipeline.has_stopped(),
-            "sampling stopped unexpectedly; try `recorder record` for the cause"
-        );
-        self.records.try_iter().try_for_each(|records| self.stream.feed(&records, to))?;
-        // Two marks release all that came before them.
-        let mut marks = BytesMut::new();
-        (0..2).for_each(|_| put_record(&mut marks, Kind::FINISHED_ROUND, 0, |_| {}));
-        self.stream.feed(&marks, to)
+    /// Delivers everything up to a moment ago.
+    pub fn collect(&mut self) -> Result<()> {
+        self.session.follow_cgroups();
+        self.session.settle()?;
+        self.session.harvest()?;
+        self.work()
     }
 
     pub fn targets_ended(&self) -> bool {

@@ -1,23 +1,26 @@
 //! A recording in progress: the session that owns its events, the loop that waits on them, and
 //! the thread that writes.
 
-mod accounts;
-mod assembly;
+mod attach;
+mod cgroups;
 mod control;
 mod describe;
 mod doctor;
 mod event_loop;
 mod header;
 mod live;
+mod processor;
+mod queue;
 mod readiness;
+mod recovery;
 mod session;
-mod stage;
+mod totals;
 mod workload;
 mod writer;
 
 use anyhow::{Context, Result};
 
-use control::Control;
+use control::{Control, Due};
 pub use doctor::{Finding, examine};
 use event_loop::{Recording, Stop};
 pub use live::Live;
@@ -25,9 +28,10 @@ use readiness::Signals;
 use session::Session;
 pub use workload::Ending;
 use workload::Workload;
+use writer::Writer;
 
 use crate::host::sys;
-use crate::output::{Output, Written, is_stdout};
+use crate::output::{Draft, Written, is_stdout};
 use crate::perf::event::can_sample;
 use crate::plan::Plan;
 use crate::plan::options::Options;
@@ -44,30 +48,36 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
     let plan = Plan::new(options, can_sample)?;
     // A write past `ulimit -f` then fails like one to a full disk.
     sys::ignore(rustix::process::Signal::XFSZ);
-    let (output, file) = Output::prepare(&options.output)?;
+    let (draft, destination) = Draft::prepare(&options.output)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime =
         runtime.context("cannot set up waiting; raise the limit on open files with `ulimit -n`")?;
     runtime.block_on(async {
         let mut signals = Signals::catch()?;
-        let mut session = Session::open(options, plan, command, file)?;
-        session.begin(options, command)?;
-        workload.as_mut().map(Workload::release).transpose()?;
+        let (mut session, work, jobs) = Session::open(options, plan, command)?;
+        let mut writer = Writer::start(options, &session, work, jobs, destination)?;
+        session.describe(options, command)?;
+        session.queue.catch_up();
+        session.start(options)?;
+        if let Some(workload) = &mut workload {
+            workload.release()?;
+        }
 
-        let mut recording = Recording {
-            session: &mut session,
-            options,
-            workload: workload.as_ref(),
-            control: control.as_mut(),
-            acks_owed: 0,
-        };
-        let stop = match output.publish() {
+        let mut recording =
+            Recording::new(options, &mut session, &writer, workload.as_ref(), control.as_mut());
+        let stop = match draft.publish() {
             Ok(()) => recording.run(&mut signals).await,
             Err(error) => Err(error),
         };
-        let (acks_owed, (pipeline, closed)) = (recording.acks_owed, session.close());
-        let written = event_loop::finish_writing(pipeline, &mut signals).await;
-        control.iter_mut().for_each(|control| (0..acks_owed).for_each(|_| control.ack()));
+        let (mut acks, closed) = (recording.acks, session.close());
+        let written = event_loop::finish_writing(&mut writer, &mut signals).await;
+        if let Some(control) = &mut control {
+            let is_whole = stop.is_ok() && written.is_ok();
+            acks.pay(
+                control,
+                if is_whole { Due::Finished } else { Due::Rotations(writer.rotations()) },
+            );
+        }
         if let (Ok(_), Ok(written)) = (&stop, &written) {
             report(written);
         }

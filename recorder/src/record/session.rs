@@ -1,176 +1,155 @@
-//! A recording in progress: sets the events up, moves records from their rings to the pipeline,
-//! and closes the books. Nothing here waits.
+//! A recording in progress: it owns the events, and moves records from their rings to the queue.
+//! Nothing here waits.
 
 use anyhow::Result;
+use bytes::BytesMut;
 use log::warn;
 
-use super::accounts::{Accounts, Books};
-use super::assembly::{load_filters, stage_plan, start_pipeline};
-use super::describe::{self, Synthesizer};
+use super::attach::{Attached, attach, wiring};
+use super::describe::{self, Describer};
 use super::header;
-use super::writer::Pipeline;
-use crate::bpf::KernelFilter;
-use crate::bpf::relay;
-use crate::format::attr::Flags;
-use crate::format::events::Events;
-use crate::format::features::Features;
+use super::processor::Work;
+use super::queue::{Counts, Job, Jobs, Moment, Queue};
+use super::recovery::{Recovery, Scope};
+use super::totals::{Meters, Totals};
+use crate::bpf::{KernelFilter, relay};
+use crate::format::attr::{Attr, Flags};
 use crate::format::note::{Counter, FORMAT_VERSION, Note, put_increment};
-use crate::format::record::{Kind, put_record};
+use crate::format::record::{Kind, Trailer, put_record};
 use crate::format::side_band::{Comm, Encoder};
-use crate::format::{Pid, Tid};
+use crate::format::{Header, Pid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
-use crate::host::limits;
-use crate::output::Destination;
-use crate::perf::counters::{Counters, Wiring};
+use crate::perf::counters::Counters;
 use crate::perf::event::EventFd;
+use crate::perf::fairness;
 use crate::perf::rings::Rings;
-use crate::plan::Delivery;
 use crate::plan::options::{Options, Tasks};
-use crate::plan::target;
-use crate::plan::{Plan, PlannedEvent, Role};
-
-/// Descriptors besides the events': the runtime's, and files read on the way.
-const SPARE_DESCRIPTORS: usize = 24;
-const DESCRIPTORS_PER_FILTER: usize = 20;
-/// How often to start over because the target made a thread while its events were being opened.
-const ATTACH_ATTEMPTS: usize = 3;
+use crate::plan::{Delivery, Plan, PlannedEvent, Role, target};
 
 /// More than their ring holds, so that a flood cannot keep the drain from its work.
 const MAX_NUDGES: usize = 1 << 13;
 
 pub struct Session {
     plan: Plan,
-    pub events: Events,
-    pub features: Features,
+    /// As the file has it.
+    pub header: Header,
     counters: Counters,
     pub rings: Rings,
     pub filters: Vec<Option<KernelFilter>>,
-    accounts: Accounts,
-    pub pipeline: Pipeline,
-    /// `None` if the events watch whole CPUs.
-    threads: Option<Vec<Tid>>,
+    totals: Totals,
+    pub queue: Queue,
+    recovery: Recovery,
     clock: Clock,
     /// As last seen.
     online: CpuList,
+    /// Whether the records go through the pipeline, which needs a mark even after an empty round.
+    pub is_processed: bool,
+    /// Whether no round may end while the kernel's histograms hold older samples.
+    pub waits_for_harvest: bool,
     /// Whether records were passed on since the last round mark.
     round_is_open: bool,
-    /// A stage holds records back for a round, so it needs a mark even after an empty one.
-    has_stage: bool,
-    /// Whether the kernel holds samples that are older than those drained, so that no round can end.
-    holds_samples: bool,
+    /// Whether samples were left in their rings since the last round.
+    is_behind: bool,
+    /// When the side-band was last known to have lost nothing new.
+    side_band_checked: u64,
     _relays: Vec<EventFd>,
 }
 
 impl Session {
-    /// Does all that can be refused, and samples nothing yet.
+    /// Does all that can be refused, and samples nothing yet. Also returns the other end of the
+    /// queue, and the work to be done there.
     pub fn open(
         options: &Options,
         mut plan: Plan,
         command: Option<Pid>,
-        file: Destination,
-    ) -> Result<Self> {
-        let (tasks, clock) = (&options.target.tasks, options.sampling.clock);
-        let mut threads = tasks.threads(command)?;
-        let per_thread: usize = plan
-            .events
-            .iter()
-            .map(|event| event.cpus.len() * (1 + usize::from(event.event_filter().is_some())))
-            .sum();
-        let fixed = SPARE_DESCRIPTORS
-            + plan
-                .events
-                .iter()
-                .filter(|event| event.filter.is_some() || event.delivery != Delivery::Direct)
-                .count()
-                * DESCRIPTORS_PER_FILTER
-            + plan.online.len() * plan.lanes().len() * 3;
-        let reserve = |threads: &Option<Vec<Tid>>| {
-            limits::reserve_descriptors(fixed + per_thread * threads.as_ref().map_or(1, Vec::len))
-        };
-        reserve(&threads)?;
-
-        let mut filters = load_filters(&plan)?;
-        let mut rings = Rings::map(&plan, options.rings, clock)?;
-        let wiring = Wiring {
-            rings: &rings,
-            programs: filters
-                .iter()
-                .map(|filter| filter.as_ref().map(KernelFilter::program))
-                .collect(),
-            skip_forbidden: matches!(tasks, Tasks::OfUser(_)),
-        };
-        let mut attempts = 1..;
-        let counters = loop {
-            let counters = Counters::open(&mut plan, threads.as_deref(), &wiring)?;
-            // A thread that began meanwhile has inherited all, some or none of the events.
-            let now = tasks.threads(command).unwrap_or_default();
-            let is_new = |tid: &&Tid| {
-                threads.as_ref().is_some_and(|known| known.binary_search(tid).is_err())
-            };
-            let new_threads = now.iter().flatten().filter(is_new).count();
-            if new_threads == 0 {
-                break counters;
-            } else if attempts.next() == Some(ATTACH_ATTEMPTS) {
-                warn!(
-                    "{new_threads} threads began while attaching, and may be missed; -a with a filter on `pid` misses none"
-                );
-                break counters;
-            }
-            drop(counters);
-            threads = now;
-            reserve(&threads)?;
-        };
-
+    ) -> Result<(Self, Work, Jobs)> {
+        let Attached { mut filters, mut rings, counters, threads } =
+            attach(options, &mut plan, command)?;
         let header = header::header(&plan, &counters, &options.sampling)?;
-        let (events, features) = (header.events.clone(), header.features.clone());
-        rings.learn_ids(&events);
-        let mut relays = Vec::new();
+        rings.learn_ids(&header.events);
+        let (mut relays, mut tables) = (Vec::new(), Vec::new());
         for (index, (event, filter)) in plan.events.iter().zip(&mut filters).enumerate() {
-            if let Some(filter) = filter.as_mut().filter(|_| event.delivery != Delivery::Direct) {
+            let Some(filter) = filter else { continue };
+            if event.delivery != Delivery::Direct {
                 relays.extend(relay::open(index, &event.ring_attr(), &mut rings, filter)?);
             }
+            tables.extend(filter.tables.take().map(|tables| (index, tables)));
         }
-        let stage = stage_plan(&plan, &mut filters, options);
-        let has_stage = stage.is_some();
-        let pipeline = start_pipeline(options, &plan, &rings, file, header, stage)?;
-        let accounts = Accounts::new(&plan);
-        Ok(Self {
+        let (recovery, questions) = Recovery::new(match threads {
+            None => Scope::Everyone,
+            Some(threads) => Scope::Processes {
+                pids: target::processes_of(&threads),
+                with_descendants: options.target.inherit,
+            },
+        });
+        let in_rings = header.events.with_attrs(plan.events.iter().map(PlannedEvent::ring_attr))?;
+        let in_userspace = |event: &PlannedEvent| event.filter.as_ref()?.in_userspace.clone();
+        let work = Work {
+            header: Header { events: in_rings, features: header.features.clone() },
+            clock: options.sampling.clock,
+            filters: plan.events.iter().map(in_userspace).collect(),
+            undecided: options.undecided,
+            tables,
+            questions,
+        };
+        // Files that start midway need the records in order, to know the state at that point.
+        let is_processed = options.retention.rotates()
+            || work.filters.iter().any(Option::is_some)
+            || plan.unwound_attrs(&options.sampling).iter().any(Option::is_some);
+        let (queue, jobs) = Queue::new();
+        let session = Self {
+            totals: Totals::new(&plan),
             online: plan.online.clone(),
             plan,
-            events,
-            features,
+            header,
             counters,
             rings,
             filters,
-            accounts,
-            pipeline,
-            threads,
-            clock,
+            queue,
+            recovery,
+            clock: options.sampling.clock,
+            is_processed,
+            waits_for_harvest: options.sampling.aggregate.is_some() && !is_processed,
             round_is_open: false,
-            has_stage,
+            is_behind: false,
+            side_band_checked: 0,
             _relays: relays,
-            holds_samples: options.sampling.aggregate.is_some(),
-        })
+        };
+        Ok((session, work, jobs))
+    }
+
+    pub fn unwound_attrs(&self, options: &Options) -> Vec<Option<Attr>> {
+        self.plan.unwound_attrs(&options.sampling)
+    }
+
+    /// The notes that every file of the recording starts with.
+    pub fn opening_notes(&self) -> BytesMut {
+        let mut notes = BytesMut::new();
+        Note::Begin { version: FORMAT_VERSION }.put(&mut notes);
+        for (event, planned) in self.plan.events.iter().enumerate() {
+            for text in planned.filter.iter().flat_map(|placement| &placement.filter.texts) {
+                Note::Filter { event, text: text.as_bytes() }.put(&mut notes);
+            }
+        }
+        notes
+    }
+
+    fn side_band_index(&self) -> usize {
+        self.header.events.len() - 1
     }
 
     /// Describes what is already running. The side-band is on by then, so no change falls between.
-    pub fn begin(&mut self, options: &Options, command: Option<Pid>) -> Result<()> {
-        let waits_for_exec = |event: &PlannedEvent| event.spec.attr.has(Flags::ENABLE_ON_EXEC);
+    pub fn describe(&mut self, options: &Options, command: Option<Pid>) -> Result<()> {
         self.counters.set_enabled(&self.plan, true, |event| {
-            event.role == Role::SideBand && !waits_for_exec(event)
+            event.role == Role::SideBand && !event.waits_for_exec()
         })?;
-        Note::Begin { version: FORMAT_VERSION }.put(&mut self.pipeline.batch);
-        for (event, planned) in self.plan.events.iter().enumerate() {
-            for text in planned.filter.iter().flat_map(|placement| &placement.filter.texts) {
-                Note::Filter { event, text: text.as_bytes() }.put(&mut self.pipeline.batch);
-            }
-        }
-        let side_band = self.events[self.events.len() - 1].attr;
-        let mut synthesizer =
-            Synthesizer::new(side_band.has(Flags::MMAP_DATA), side_band.has(Flags::BUILD_ID));
-        if self.events.iter().any(|event| !event.attr.has(Flags::EXCLUDE_KERNEL)) {
-            synthesizer.kernel(&mut self.encoder());
+        let notes = self.opening_notes();
+        self.queue.batch.extend_from_slice(&notes);
+        let side_band = self.header.events[self.side_band_index()].attr;
+        let mut describer = Describer::new(&side_band);
+        if self.header.events.iter().any(|event| !event.attr.has(Flags::EXCLUDE_KERNEL)) {
+            describer.kernel(&mut self.encoder());
         }
         if side_band.has(Flags::CGROUP) {
             describe::cgroups(&mut self.encoder());
@@ -183,34 +162,38 @@ impl Session {
                 exec: false,
             });
         } else {
-            for pid in target::processes_of(self.threads.as_deref()) {
-                synthesizer.process(pid, &mut self.encoder());
-                self.drain_side_band();
+            for pid in self.recovery.scope.named_processes() {
+                describer.process(pid, &mut self.encoder());
+                self.drain_side_band()?;
             }
         }
-        put_record(&mut self.pipeline.batch, Kind::FINISHED_INIT, 0, |_| {});
-        self.pipeline.send(Some(0));
-        // The stage tells the kernel of its own symbols now, before they are sampled.
-        self.pipeline.catch_up();
+        put_record(&mut self.queue.batch, Kind::FINISHED_INIT, 0, |_| {});
+        // The kernel is then told of its own symbols, before they are sampled.
+        self.queue.send(Job::Drained(Moment::default()));
+        Ok(())
+    }
+
+    /// Starts the events that are to sample from the beginning and that no exec starts.
+    pub fn start(&mut self, options: &Options) -> Result<()> {
         let starts_now = options.schedule.starts_at_once();
-        self.counters.set_enabled(&self.plan, true, |event| starts_now && !waits_for_exec(event))
+        self.counters.set_enabled(&self.plan, true, |event| starts_now && !event.waits_for_exec())
     }
 
     /// Writes records without a time, which readers apply before any that have one.
     fn encoder(&mut self) -> Encoder<'_> {
         Encoder {
-            out: &mut self.pipeline.batch,
-            attr: &self.events[0].attr,
-            trailer: Default::default(),
+            out: &mut self.queue.batch,
+            attr: &self.header.events[0].attr,
+            trailer: Trailer::default(),
         }
     }
 
-    pub fn set_sampling(&self, enabled: bool) -> Result<()> {
+    pub fn set_sampling(&mut self, enabled: bool) -> Result<()> {
         self.counters.set_enabled(&self.plan, enabled, |event| event.role != Role::SideBand)
     }
 
     /// Switches one event, and with it the group that it leads.
-    pub fn set_event(&self, name: &str, enabled: bool) -> Result<()> {
+    pub fn set_event(&mut self, name: &str, enabled: bool) -> Result<()> {
         let is_named = |event: &PlannedEvent| {
             event.role == Role::Samples && event.leader.is_none() && event.spec.name == name
         };
@@ -222,106 +205,202 @@ impl Session {
         self.counters.set_enabled(&self.plan, enabled, is_named)
     }
 
+    /// Moves the events of `-G` to the cgroup that has their path, if that was made again.
+    pub fn follow_cgroups(&mut self) {
+        for (leader, event) in self.header.events.iter().enumerate() {
+            let group = leader..leader + event.group_size.max(1) as usize;
+            let planned = &mut self.plan.events[group.clone()];
+            let successor = |event: &PlannedEvent| event.cgroup.as_ref()?.successor();
+            if planned[0].leader.is_some() || successor(&planned[0]).is_none() {
+                continue;
+            }
+            let move_on = |event: &mut PlannedEvent| {
+                let successor = successor(event);
+                std::mem::replace(&mut event.cgroup, successor)
+            };
+            let previous: Vec<_> = planned.iter_mut().map(move_on).collect();
+            let wiring = wiring(&self.rings, &self.filters, false);
+            let is_confined = planned[0].cgroup.is_some();
+            if is_confined && self.counters.reopen(&mut self.plan, group.clone(), &wiring).is_ok() {
+                for index in group {
+                    self.rings.carry_over_ids(
+                        index,
+                        &self.header.events[index],
+                        &self.counters.ids(index),
+                    );
+                }
+                put_increment(&mut self.queue.batch, 0, Counter::CGROUP_CHANGES, 1);
+            } else {
+                // It may be gone again already. The next call looks anew.
+                for (event, cgroup) in self.plan.events[group].iter_mut().zip(previous) {
+                    event.cgroup = cgroup;
+                }
+            }
+        }
+    }
+
     pub fn event_names(&self) -> impl Iterator<Item = &str> {
-        self.events.iter().map(|event| event.name.as_str())
+        self.header.events.iter().map(|event| event.name.as_str())
     }
 
     pub fn targets_ended(&self) -> bool {
-        self.threads.is_some() && self.counters.all_ended()
+        !matches!(self.recovery.scope, Scope::Everyone) && self.counters.all_ended()
     }
 
-    fn drain_side_band(&mut self) {
+    /// Returns whether any records were lost. The LOST record that tells of it has the time at
+    /// which the loss began, so that no sample is judged by what it has made untrue.
+    fn drain_side_band(&mut self) -> Result<bool> {
+        let (index, mut has_lost) = (self.side_band_index(), false);
+        let checked = std::mem::replace(&mut self.side_band_checked, self.clock.now_ns());
         for ring in &mut self.rings.side_band {
-            ring.drain_side_band(&mut self.pipeline.batch);
-            self.round_is_open |= !self.pipeline.batch.is_empty();
-            self.pipeline.send_if_large();
-        }
-    }
-
-    /// Empties every ring. Returns false if the writer is so far behind that samples had to stay.
-    pub fn drain(&mut self) -> bool {
-        !self.pipeline.is_jammed() && self.drain_rings(false)
-    }
-
-    fn drain_rings(&mut self, regardless: bool) -> bool {
-        let began = Clock::MONOTONIC.now_ns();
-        self.drain_side_band();
-        for ring in &mut self.rings.samples {
-            if self.pipeline.is_congested() && !regardless {
-                self.pipeline.send(None);
-                return false;
+            let out = &mut self.queue.batch;
+            if let Some(gap) = ring.drain(out, &self.header.events) {
+                let total = self.counters.read(index, ring.ring.cpu)?.lost.max(ring.known_losses);
+                let lost = total - std::mem::replace(&mut ring.known_losses, total);
+                if lost > 0 {
+                    let event = &self.header.events[index];
+                    Encoder { out, attr: &event.attr, trailer: event.trailer(gap.max(checked)) }
+                        .lost_records(lost);
+                    put_increment(out, index, Counter::SIDE_BAND_LOST, lost);
+                    self.recovery.note_loss();
+                    has_lost = true;
+                }
             }
-            ring.drain_samples(&mut self.pipeline.batch);
-            self.round_is_open |= !self.pipeline.batch.is_empty();
-            self.pipeline.send_if_large();
+            self.round_is_open |= !self.queue.batch.is_empty();
+            self.queue.send_if_large();
         }
-        if self.has_stage || !self.holds_samples && std::mem::take(&mut self.round_is_open) {
-            put_record(&mut self.pipeline.batch, Kind::FINISHED_ROUND, 0, |_| {});
-        }
-        self.pipeline.send(Some(began));
-        true
+        Ok(has_lost)
     }
 
-    /// Adds what the kernel's histograms hold to the batch. While the writer is far behind, they
-    /// keep it, unless the recording is `closing`.
-    pub fn harvest(&mut self, closing: bool) {
-        if self.pipeline.is_congested() && !closing {
-            return;
+    fn drain_samples(&mut self) {
+        let is_behind = std::mem::take(&mut self.is_behind);
+        for lane in self.rings.samples.chunk_by_mut(|a, b| a.writers == b.writers) {
+            let mut hauls = Vec::new();
+            for ring in lane {
+                let haul = ring.drain(&mut self.queue.batch);
+                self.round_is_open |= !self.queue.batch.is_empty();
+                if is_behind {
+                    hauls.push(haul);
+                } else {
+                    self.queue.send_if_large();
+                }
+            }
+            let give_up = |event| self.totals.give_up_sample(event);
+            fairness::even_out(&mut self.queue.batch, &hauls, &self.header.events, give_up);
         }
-        for (event, filter) in self.events.iter().zip(&self.filters) {
-            filter.iter().for_each(|filter| filter.harvest(event, &mut self.pipeline.batch));
-        }
-        let held = std::mem::take(&mut self.holds_samples);
-        self.drain_rings(true);
-        self.holds_samples = held;
     }
 
-    /// Adds the latest drops and losses to the batch.
-    pub fn settle(&mut self, closing: bool) -> Result<()> {
-        if let Some(online) = CpuList::online().ok().filter(|online| *online != self.online) {
-            self.online = online;
-            put_increment(&mut self.pipeline.batch, 0, Counter::CPU_CHANGES, 1);
+    /// Reads processes from /proc again, if any are due.
+    fn recover(&mut self) -> Result<()> {
+        let event = &self.header.events[self.side_band_index()];
+        let notes = self.recovery.describe_some(event, self.clock, &mut self.queue.batch);
+        if !notes.is_empty() && !self.drain_side_band()? {
+            notes.into_iter().for_each(|note| note.put(&mut self.queue.batch));
         }
-        let books = Books {
-            plan: &self.plan,
-            events: &self.events,
-            counters: &self.counters,
-            filters: &self.filters,
-        };
-        self.accounts.settle(
-            &books,
-            &mut self.rings,
-            self.clock.now_ns(),
-            closing,
-            &mut self.pipeline.batch,
-        )
-    }
-
-    /// Ends a part, or takes a snapshot, with everything up to now in it.
-    pub fn cut(&mut self) -> Result<()> {
-        if self.pipeline.is_jammed() {
-            warn!("the writer is too far behind to start another file");
-            return Ok(());
-        }
-        self.harvest(true);
-        self.settle(true)?;
-        // The stage lets the first round's records go when it sees the second.
-        self.drain_rings(true);
-        self.pipeline.cut();
         Ok(())
     }
 
-    /// Stops sampling and closes the books. The pipeline is to be finished even if that fails.
-    pub fn close(mut self) -> (Pipeline, Result<()>) {
-        let stopped = self.counters.set_enabled(&self.plan, false, |_| true);
-        self.harvest(true);
-        let closed = stopped.and(self.settle(true));
-        if closed.is_ok() {
-            Note::End.put(&mut self.pipeline.batch);
+    /// Empties every ring. A round is never left half done, since the rings that come last would
+    /// then starve. Returns whether it ended with a mark.
+    fn drain_rings(&mut self, is_harvested: bool) -> Result<bool> {
+        self.drain_side_band()?;
+        self.drain_samples();
+        let may_mark = is_harvested || !self.waits_for_harvest;
+        if may_mark
+            && (std::mem::take(&mut self.round_is_open) || self.is_processed || is_harvested)
+        {
+            put_record(&mut self.queue.batch, Kind::FINISHED_ROUND, 0, |_| {});
+            self.queue.end_round();
+            return Ok(true);
         }
+        self.queue.end_round();
+        Ok(false)
+    }
+
+    fn make_round(&mut self, harvests: bool) -> Result<()> {
+        self.recover()?;
+        let began = Moment::now(self.clock);
+        for (event, filter) in self.header.events.iter().zip(&self.filters) {
+            if let Some(filter) = filter.as_ref().filter(|_| harvests) {
+                filter.harvest(event, &mut self.queue.batch);
+            }
+        }
+        if self.drain_rings(harvests)? && (self.is_processed || harvests) {
+            self.queue.send(Job::Drained(began));
+        }
+        Ok(())
+    }
+
+    /// Moves on what the queue has room for. Returns whether there is more to do at once.
+    pub fn drain(&mut self) -> Result<bool> {
+        if !self.queue.is_congested() {
+            return self.make_round(false).map(|()| self.recovery.is_busy());
+        }
+        self.is_behind = true;
+        if !self.queue.is_jammed() {
+            self.drain_side_band()?;
+            self.queue.send_if_any();
+        }
+        Ok(true)
+    }
+
+    /// Empties the kernel's histograms and every ring, whatever the queue holds.
+    pub fn harvest(&mut self) -> Result<()> {
+        self.make_round(true)
+    }
+
+    /// Adds the latest drops and losses to the batch.
+    pub fn settle(&mut self) -> Result<()> {
+        self.read_totals(false)
+    }
+
+    fn read_totals(&mut self, thorough: bool) -> Result<()> {
+        let out = &mut self.queue.batch;
+        if let Some(online) = CpuList::online().ok().filter(|online| *online != self.online) {
+            self.online = online;
+            put_increment(out, 0, Counter::CPU_CHANGES, 1);
+        }
+        let (plan, events) = (&self.plan, &self.header.events);
+        let meters = Meters { plan, events, counters: &self.counters, filters: &self.filters };
+        self.totals.settle(&meters, &mut self.rings, self.clock.now_ns(), thorough, out)
+    }
+
+    /// Each sampled event's own count.
+    fn read_counts(&self) -> Result<Vec<(usize, u64)>> {
+        let events =
+            self.plan.events.iter().enumerate().filter(|(_, event)| event.role == Role::Samples);
+        let count = |(index, event): (usize, &PlannedEvent)| {
+            let counts = event.cpus.iter().map(|cpu| Ok(self.counters.read(index, cpu)?.count));
+            Ok((index, counts.sum::<Result<u64>>()?))
+        };
+        events.map(count).collect()
+    }
+
+    /// Ends a part, or takes a snapshot, with everything up to now in it.
+    pub fn rotate(&mut self) -> Result<()> {
+        let before = self.read_counts()?;
+        self.harvest()?;
+        self.read_totals(true)?;
+        let time = self.clock.now_ns();
+        let bounds = before.into_iter().zip(self.read_counts()?);
+        let counts = bounds.map(|((event, least), (_, most))| (event, least..=most)).collect();
+        self.drain_rings(false)?;
+        self.queue.send(Job::Rotate { time, counts });
+        Ok(())
+    }
+
+    fn stop(&mut self) -> Result<Counts> {
+        let stopped = self.counters.set_enabled(&self.plan, false, |_| true);
+        self.harvest().and(stopped).and(self.read_totals(true))?;
+        Ok(self.read_counts()?.into_iter().map(|(event, count)| (event, count..=count)).collect())
+    }
+
+    /// Stops sampling and has the file finished, even if its ledger cannot be completed.
+    pub fn close(mut self) -> Result<()> {
+        let counts = self.stop();
         self.print_reasons();
-        self.pipeline.send(None);
-        (self.pipeline, closed)
+        self.queue.send(Job::Finish(counts.as_ref().ok().cloned()));
+        counts.map(drop)
     }
 
     /// The kernel nudges again only once the earlier nudges are consumed.

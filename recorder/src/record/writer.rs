@@ -1,143 +1,202 @@
-//! Hands batches of records to a thread that writes them, so that a slow disk cannot stall the
-//! drain. The buffers come back to be used again.
+//! The thread that takes records from the queue to the output.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{Receiver, Sender, channel};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::BytesMut;
 use tokio::sync::oneshot;
 
-use crate::output::{Sink, Written};
-
-/// Past this, samples are left in their rings, where the kernel counts what overflows.
-const MAX_QUEUED_BYTES: usize = 32 << 20;
-/// A batch this large is handed over without waiting for the end of the round.
-const BATCH_BYTES: usize = 128 << 10;
-const MAX_SPARE_BUFFERS: usize = 4;
-
-enum Job {
-    Write {
-        records: BytesMut,
-        /// When the drain began that this batch completes.
-        drained: Option<u64>,
-    },
-    Cut,
-    Finish,
-}
+use super::processor::{Processor, Work};
+use super::queue::{Counts, Job, Jobs};
+use super::session::Session;
+use crate::format::note::{Counter, Note};
+use crate::machine::Machine;
+use crate::output::{
+    Destination, Flight, Forwarder, Output, OutputFile, Parts, Serializer, Series, Written,
+};
+use crate::plan::options::{Options, Overwrite};
 
 /// How far the writer has got.
 #[derive(Default)]
 struct Progress {
     bytes: AtomicU64,
-    bytes_at_last_cut: AtomicU64,
-    cuts: AtomicU64,
+    bytes_at_last_rotation: AtomicU64,
+    rotations: AtomicU64,
     /// See `Ledger::totals`.
     totals: [AtomicU64; 3],
 }
 
-fn work(
-    mut sink: Box<dyn Sink>,
-    jobs: Receiver<Job>,
-    give_back: &Sender<BytesMut>,
-    progress: &Progress,
-) -> Result<Written> {
-    for job in jobs {
-        match job {
-            Job::Write { records, drained } => {
-                sink.write(&records)?;
-                drained.map(|began| sink.drained(began)).transpose()?;
-                progress.bytes.store(sink.bytes(), Ordering::Relaxed);
-                for (shown, total) in progress.totals.iter().zip(sink.ledger().totals()) {
-                    shown.store(total, Ordering::Relaxed);
-                }
-                let _ = give_back.send(records);
-            }
-            Job::Cut => {
-                sink.cut()?;
-                progress.bytes_at_last_cut.store(sink.bytes(), Ordering::Relaxed);
-                progress.cuts.fetch_add(1, Ordering::Release);
-            }
-            Job::Finish => return sink.finish(),
-        }
-    }
-    Err(anyhow!("the recording was abandoned"))
+enum Route {
+    /// With nothing to unwind, filter or keep track of, ring bytes go straight out.
+    Direct(Box<dyn Output>),
+    Processed(Box<Processor<Forwarder>>),
 }
 
-pub struct Pipeline {
-    /// The records that are not yet handed over.
-    pub batch: BytesMut,
-    outgoing: Sender<Job>,
-    returned: Receiver<BytesMut>,
-    spare: Vec<BytesMut>,
-    queued_bytes: usize,
-    cuts_asked: u64,
+impl Route {
+    /// The output, with everything in it that has left the pipeline.
+    fn flushed(&mut self) -> Result<&mut dyn Output> {
+        match self {
+            Self::Direct(output) => Ok(&mut **output),
+            Self::Processed(processor) => {
+                let (header, pipeline) = processor.parts();
+                let now = pipeline.now();
+                for (index, changes) in pipeline.take_changes() {
+                    changes.put(
+                        index,
+                        &header.events[index],
+                        now,
+                        &mut pipeline.consumer.serializer.out,
+                    );
+                }
+                pipeline.consumer.flush()?;
+                Ok(&mut *pipeline.consumer.output)
+            }
+        }
+    }
+
+    /// Writes out the records up to `time`, and the events' own counts at that point.
+    fn write_up_to(&mut self, time: u64, counts: &Counts) -> Result<()> {
+        if let Self::Processed(processor) = self {
+            processor.release(time)?;
+        }
+        let (output, mut notes) = (self.flushed()?, BytesMut::new());
+        for (event, bounds) in counts {
+            // The count took every value between its bounds. If the samples add up to one of them,
+            // that is its value at the moment when they were all that there was.
+            let tally = output.ledger().tally(*event);
+            let count = tally.accounted().min(*bounds.end()).max(*bounds.start());
+            let amount = count.saturating_sub(tally.count.unwrap_or(0));
+            Note::Add { event: *event, counter: Counter::COUNT, amount }.put(&mut notes);
+        }
+        output.write(&notes)
+    }
+
+    fn finish(mut self, counts: Option<Counts>) -> Result<Written> {
+        self.write_up_to(u64::MAX, counts.as_ref().unwrap_or(&Vec::new()))?;
+        if counts.is_some() {
+            let mut end = BytesMut::new();
+            Note::End.put(&mut end);
+            self.flushed()?.write(&end)?;
+        }
+        match self {
+            Self::Direct(output) => output.finish(),
+            Self::Processed(processor) => {
+                let mut pipeline = processor.into_pipeline();
+                let written = pipeline.consumer.output.finish()?;
+                pipeline.filters.warn_of_unmatched_names(&pipeline.machine);
+                Ok(written)
+            }
+        }
+    }
+
+    fn work(mut self, jobs: &Jobs, progress: &Progress) -> Result<Written> {
+        for job in &jobs.incoming {
+            let is_rotation = matches!(job, Job::Rotate { .. });
+            match (job, &mut self) {
+                (Job::Records(records), route) => {
+                    match route {
+                        Self::Direct(_) if records.is_empty() => {}
+                        Self::Direct(output) => output.write(&records)?,
+                        Self::Processed(processor) => processor.feed(&records)?,
+                    }
+                    jobs.give_back(records);
+                }
+                (Job::Drained(_), Self::Direct(_)) => {}
+                (Job::Drained(began), Self::Processed(processor)) => processor.drained(began)?,
+                (Job::Rotate { time, counts }, route) => {
+                    route.write_up_to(time, &counts)?;
+                    if let Self::Processed(processor) = route {
+                        let (_, pipeline) = processor.parts();
+                        pipeline.consumer.output.rotate(&pipeline.machine)?;
+                    }
+                }
+                (Job::Finish(counts), _) => return self.finish(counts),
+            }
+            progress.update(self.flushed()?, is_rotation);
+        }
+        Err(anyhow!("the recording was abandoned"))
+    }
+}
+
+impl Progress {
+    fn update(&self, output: &dyn Output, has_rotated: bool) {
+        self.bytes.store(output.bytes(), Ordering::Relaxed);
+        for (shown, total) in self.totals.iter().zip(output.ledger().totals()) {
+            shown.store(total, Ordering::Relaxed);
+        }
+        if has_rotated {
+            self.bytes_at_last_rotation.store(output.bytes(), Ordering::Relaxed);
+            self.rotations.fetch_add(1, Ordering::Release);
+        }
+    }
+}
+
+pub struct Writer {
     progress: Arc<Progress>,
     outcome: oneshot::Receiver<Result<Written>>,
 }
 
-impl Pipeline {
-    /// `make_sink` runs on the new thread, so the sink may hold what threads cannot share.
-    pub fn start(make_sink: impl FnOnce() -> Box<dyn Sink> + Send + 'static) -> Result<Self> {
-        let ((outgoing, jobs), (give_back, returned), (report, outcome)) =
-            (channel(), channel(), oneshot::channel());
-        let progress = Arc::<Progress>::default();
+impl Writer {
+    pub fn start(
+        options: &Options,
+        session: &Session,
+        work: Work,
+        jobs: Jobs,
+        destination: Destination,
+    ) -> Result<Self> {
+        let (path, retention, clock) =
+            (options.output.clone(), options.retention, options.sampling.clock);
+        ensure!(
+            !retention.rotates() || matches!(destination, Destination::File(_)),
+            "--switch-output and --overwrite make several files; give -o a file name"
+        );
+        let (header, compression) = (session.header.clone(), options.compression);
+        let series = Series::new(
+            path.clone(),
+            header.clone(),
+            session.opening_notes(),
+            compression,
+            retention.max_files,
+        );
+        let first = OutputFile::new(path, destination, header, compression)?;
+        let (ring_bytes, is_processed) = (session.rings.sample_bytes(), session.is_processed);
+        let serializer =
+            Serializer::new(session.unwound_attrs(options), options.sampling.lateness());
+        // Machines stay on the thread that made them.
+        let make_route = move || {
+            let output: Box<dyn Output> = match retention.overwrite {
+                Some(size) => {
+                    let bytes = if let Overwrite::Bytes(bytes) = size { bytes } else { ring_bytes };
+                    Box::new(Flight::new(first, series, bytes, Machine::live(clock)))
+                }
+                None if retention.switch.is_some() => Box::new(Parts::new(first, series)),
+                None => Box::new(first),
+            };
+            match is_processed {
+                true => Route::Processed(Box::new(Processor::new(
+                    work,
+                    Forwarder { serializer, output },
+                ))),
+                false => Route::Direct(output),
+            }
+        };
+        let (progress, (report, outcome)) = (Arc::<Progress>::default(), oneshot::channel());
         let shared = Arc::clone(&progress);
-        let writer = move || drop(report.send(work(make_sink(), jobs, &give_back, &shared)));
-        (std::thread::Builder::new().name("recorder-write".into()).spawn(writer))
+        let run = move || drop(report.send(make_route().work(&jobs, &shared)));
+        (std::thread::Builder::new().name("recorder-write".into()).spawn(run))
             .context("cannot start a thread; check `ulimit -u`")?;
-        let (batch, spare, queued_bytes, cuts_asked) = Default::default();
-        Ok(Self { batch, outgoing, returned, spare, queued_bytes, cuts_asked, progress, outcome })
+        Ok(Self { progress, outcome })
     }
 
-    fn take_back(&mut self, mut buffer: BytesMut) {
-        self.queued_bytes -= buffer.len();
-        if self.spare.len() < MAX_SPARE_BUFFERS {
-            buffer.clear();
-            self.spare.push(buffer);
-        }
-    }
-
-    fn collect_returned(&mut self) {
-        while let Ok(buffer) = self.returned.try_recv() {
-            self.take_back(buffer);
-        }
-    }
-
-    /// Waits until the writer has dealt with all that was sent.
-    pub fn catch_up(&mut self) {
-        while let Some(buffer) =
-            (self.queued_bytes > 0).then(|| self.returned.recv().ok()).flatten()
-        {
-            self.take_back(buffer);
-        }
-    }
-
-    pub fn is_congested(&mut self) -> bool {
-        self.collect_returned();
-        self.queued_bytes > MAX_QUEUED_BYTES
-    }
-
-    /// Whether the writer is so far behind that even the side-band must wait.
-    pub fn is_jammed(&mut self) -> bool {
-        self.is_congested() && self.queued_bytes > 2 * MAX_QUEUED_BYTES
-    }
-
-    /// Whether the writer has given up. `finish` tells why.
+    /// Whether it has given up. `outcome` tells why.
     pub fn has_stopped(&self) -> bool {
         !self.outcome.is_empty()
     }
 
-    /// Has the sink start a new part, or write a snapshot, after what is sent so far.
-    pub fn cut(&mut self) {
-        self.send(None);
-        self.cuts_asked += 1;
-        let _ = self.outgoing.send(Job::Cut);
-    }
-
-    pub fn is_cutting(&self) -> bool {
-        self.progress.cuts.load(Ordering::Acquire) < self.cuts_asked
+    /// How many parts or snapshots are complete.
+    pub fn rotations(&self) -> u64 {
+        self.progress.rotations.load(Ordering::Acquire)
     }
 
     /// The samples kept, filtered and lost so far.
@@ -151,38 +210,12 @@ impl Pipeline {
 
     /// Not counting the records that the part starts with.
     pub fn bytes_in_part(&self) -> u64 {
-        if self.is_cutting() {
-            0
-        } else {
-            self.bytes_written()
-                .saturating_sub(self.progress.bytes_at_last_cut.load(Ordering::Relaxed))
-        }
+        let before = self.progress.bytes_at_last_rotation.load(Ordering::Relaxed);
+        self.bytes_written().saturating_sub(before)
     }
 
-    pub fn send_if_large(&mut self) {
-        if self.batch.len() >= BATCH_BYTES {
-            self.send(None);
-        }
-    }
-
-    pub fn send(&mut self, drained: Option<u64>) {
-        if !self.batch.is_empty() {
-            self.collect_returned();
-            let batch = std::mem::replace(&mut self.batch, self.spare.pop().unwrap_or_default());
-            self.queued_bytes += batch.len();
-            let _ = self.outgoing.send(Job::Write { records: batch, drained });
-        }
-    }
-
-    pub async fn finish(&mut self) -> Result<Written> {
-        self.send(None);
-        let _ = self.outgoing.send(Job::Finish);
+    /// Waits until it has finished or failed.
+    pub async fn outcome(&mut self) -> Result<Written> {
         (&mut self.outcome).await.map_err(|_| anyhow!("the writing thread panicked"))?
-    }
-
-    /// For callers without a runtime.
-    pub fn finish_blocking(self) -> Result<Written> {
-        let _ = self.outgoing.send(Job::Finish);
-        self.outcome.blocking_recv().map_err(|_| anyhow!("the writing thread panicked"))?
     }
 }

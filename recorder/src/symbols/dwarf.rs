@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use addr2line::Context;
-use addr2line::gimli::{self, EndianSlice, RunTimeEndian, SectionId};
+use addr2line::gimli::{DwarfSections, EndianSlice, RunTimeEndian, SectionId};
 use object::{Object, ObjectSection};
 
 use super::demangle::demangle;
@@ -16,7 +17,7 @@ use crate::format::side_band::BuildId;
 
 const MAX_SECTION_BYTES: u64 = 4 << 30;
 
-type Slice = EndianSlice<'static, RunTimeEndian>;
+type Parsed<'a> = Context<EndianSlice<'a, RunTimeEndian>>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceLine {
@@ -38,38 +39,82 @@ pub struct Scope {
     pub line: Option<SourceLine>,
 }
 
-/// Its sections are leaked: what is opened is used until the process ends.
-pub struct Dwarf(Context<Slice>);
+enum Section {
+    InFile(Range<usize>),
+    Inflated(Vec<u8>),
+}
+
+struct DebugFile {
+    image: Arc<Image>,
+    sections: DwarfSections<Section>,
+    endian: RunTimeEndian,
+}
+
+impl DebugFile {
+    fn new(image: Arc<Image>) -> Option<Self> {
+        let elf = image.elf()?;
+        let load = |id| Ok::<_, ()>(section(&elf, id).unwrap_or(Section::InFile(0..0)));
+        let sections = DwarfSections::load(load).ok()?;
+        let endian =
+            if elf.is_little_endian() { RunTimeEndian::Little } else { RunTimeEndian::Big };
+        Some(Self { image, sections, endian })
+    }
+
+    fn dwarf(&self) -> addr2line::gimli::Dwarf<EndianSlice<'_, RunTimeEndian>> {
+        self.sections.borrow(|section| {
+            let bytes = match section {
+                Section::InFile(range) => self.image.bytes().get(range.clone()).unwrap_or_default(),
+                Section::Inflated(bytes) => bytes,
+            };
+            EndianSlice::new(bytes, self.endian)
+        })
+    }
+}
+
+self_cell::self_cell!(
+    /// A binary's own debug information, and what it shares with others.
+    pub struct Dwarf {
+        owner: (DebugFile, Option<DebugFile>),
+        #[not_covariant]
+        dependent: Parsed,
+    }
+);
 
 impl Dwarf {
-    pub fn open(image: &Arc<Image>, sources: &Sources) -> Option<Self> {
-        let image: &'static Image = Box::leak(Box::new(Arc::clone(image)));
-        let elf = image.elf()?;
-        let mut dwarf = gimli::Dwarf::load(|id| Ok::<_, ()>(section(&elf, id))).ok()?;
+    pub fn open(image: Arc<Image>, sources: &Sources) -> Option<Self> {
         // dwz moves what several binaries share into a file of its own.
-        let shared = elf.gnu_debugaltlink().ok().flatten().and_then(|(path, id)| {
-            sources.with_build_id(BuildId::new(id)?, [OsStr::from_bytes(path).into()])
+        let shared = image.elf()?.gnu_debugaltlink().ok().flatten().and_then(|(path, id)| {
+            let found = sources.with_build_id(BuildId::new(id)?, [OsStr::from_bytes(path).into()]);
+            DebugFile::new(Arc::new(found?))
         });
-        if let Some(shared) = shared.and_then(|shared| Box::leak(Box::new(shared)).elf()) {
-            dwarf.load_sup(|id| Ok::<_, ()>(section(&shared, id))).ok()?;
-        }
-        Context::from_dwarf(dwarf).ok().map(Self)
+        let parsed = Self::try_new((DebugFile::new(image)?, shared), |(own, shared)| {
+            let mut dwarf = own.dwarf();
+            if let Some(shared) = shared {
+                dwarf.set_sup(shared.dwarf());
+            }
+            Context::from_dwarf(dwarf)
+        });
+        parsed.ok()
     }
 
     pub fn line(&self, address: u64) -> Option<SourceLine> {
-        source_line(self.0.find_location(address).ok()??)
+        self.with_dependent(|_, parsed| source_line(parsed.find_location(address).ok()??))
     }
 
     /// Innermost first.
     pub fn scopes(&self, address: u64) -> Vec<Scope> {
-        let Ok(mut frames) = self.0.find_frames(address).skip_all_loads() else {
-            return Vec::new();
-        };
-        let scopes = std::iter::from_fn(|| frames.next().ok()?).map(|frame| Scope {
-            function: frame.function.map(|function| demangle(function.name.slice()).into_owned()),
-            line: frame.location.and_then(source_line),
-        });
-        scopes.collect()
+        self.with_dependent(|_, parsed| {
+            let Ok(mut frames) = parsed.find_frames(address).skip_all_loads() else {
+                return Vec::new();
+            };
+            let scopes = std::iter::from_fn(|| frames.next().ok()?).map(|frame| Scope {
+                function: frame
+                    .function
+                    .map(|function| demangle(function.name.slice()).into_owned()),
+                line: frame.location.and_then(source_line),
+            });
+            scopes.collect()
+        })
     }
 }
 
@@ -77,26 +122,19 @@ fn source_line(location: addr2line::Location) -> Option<SourceLine> {
     Some(SourceLine { file: location.file?.into(), line: location.line? })
 }
 
-fn section(elf: &object::File<'static>, id: SectionId) -> Slice {
+fn section(elf: &object::File, id: SectionId) -> Option<Section> {
     use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugNames, DebugTypes};
-    let is_needed = !matches!(
-        id,
-        DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes
-    );
-    let data = elf.section_by_name(id.name()).filter(|_| is_needed).and_then(|section| {
-        section
-            .compressed_data()
-            .ok()
-            .filter(|data| data.uncompressed_size <= MAX_SECTION_BYTES)?
-            .decompress()
-            .ok()
-    });
-    let bytes = match data.unwrap_or_default() {
-        Cow::Borrowed(bytes) => bytes,
-        Cow::Owned(bytes) => bytes.leak(),
-    };
-    EndianSlice::new(
-        bytes,
-        if elf.is_little_endian() { RunTimeEndian::Little } else { RunTimeEndian::Big },
-    )
+    if matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes)
+    {
+        return None;
+    }
+    let section = elf.section_by_name(id.name())?;
+    let data = section.compressed_data().ok();
+    match data.filter(|data| data.uncompressed_size <= MAX_SECTION_BYTES)?.decompress().ok()? {
+        Cow::Owned(bytes) => Some(Section::Inflated(bytes)),
+        Cow::Borrowed(bytes) => {
+            let start = section.file_range()?.0 as usize;
+            Some(Section::InFile(start..start + bytes.len()))
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! The bytes of one ELF file, and the few facts that need no symbol table.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
@@ -10,6 +10,10 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::format::side_band::BuildId;
 use crate::mapped::Mapped;
+
+/// A file that cannot be mapped is read, up to this size.
+const MAX_UNMAPPED_BYTES: u64 = 256 << 20;
+const FRONT_BYTES: usize = 4096;
 
 /// Opens a file that someone else may control. Anything but a regular file is refused before it
 /// is opened, since opening a FIFO blocks and opening a device can act on it.
@@ -45,12 +49,22 @@ enum Bytes {
 pub struct Image {
     bytes: Bytes,
     segments: Vec<Segment>,
+    /// Of the front of the file, which holds its layout and its build id.
+    checksum: u32,
 }
 
 impl Image {
     /// `None` if the file is not ELF.
     pub fn new(file: &File) -> Option<Self> {
-        Self::with(Bytes::Mapped(Mapped::new(file).ok()?))
+        match Mapped::new(file) {
+            Ok(mapped) => Self::with(Bytes::Mapped(mapped)),
+            Err(_) => {
+                let (len, mut bytes) = (file.metadata().ok()?.len(), Vec::new());
+                (len <= MAX_UNMAPPED_BYTES)
+                    .then(|| file.take(len).read_to_end(&mut bytes).ok())??;
+                Self::from_bytes(bytes)
+            }
+        }
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Option<Self> {
@@ -58,13 +72,28 @@ impl Image {
     }
 
     fn with(bytes: Bytes) -> Option<Self> {
-        let mut image = Self { bytes, segments: Vec::new() };
+        let mut image = Self { bytes, segments: Vec::new(), checksum: 0 };
+        image.checksum = image.front_checksum();
         let describe = |segment: object::Segment| {
             let (offset, file_len) = segment.file_range();
             Segment { address: segment.address(), memory_len: segment.size(), offset, file_len }
         };
         image.segments = image.elf()?.segments().map(describe).collect();
         Some(image)
+    }
+
+    fn front_checksum(&self) -> u32 {
+        crc32fast::hash(&self.bytes()[..self.bytes().len().min(FRONT_BYTES)])
+    }
+
+    /// False once the file is seen to have been overwritten in place.
+    pub fn is_intact(&self) -> bool {
+        match &self.bytes {
+            Bytes::Mapped(mapped) => {
+                self.front_checksum() == self.checksum && !mapped.was_cut_short()
+            }
+            Bytes::Owned(_) => true,
+        }
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -1,6 +1,6 @@
 //! The symbols of the recorded kernel and its modules.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,9 +8,11 @@ use std::thread::JoinHandle;
 
 use log::warn;
 
+use super::dso::Names;
+use super::elf;
+use super::image::Image;
 use super::locate::Sources;
 use super::text_tables::Kallsyms;
-use super::{Contents, elf};
 use crate::format::side_band::BuildId;
 use crate::host::running_kernel;
 
@@ -24,6 +26,14 @@ pub struct Kernel {
     pub text_len: u64,
     loading: Cell<Option<JoinHandle<Kallsyms>>>,
     kallsyms: OnceCell<Kallsyms>,
+    /// The warnings that were given, which a retry does not repeat.
+    warnings: RefCell<Vec<String>>,
+}
+
+/// The kernel's debug image, which has its code and its DWARF too.
+pub(super) struct Vmlinux {
+    pub image: Arc<Image>,
+    pub names: Names,
 }
 
 impl Kernel {
@@ -57,13 +67,20 @@ impl Kernel {
         }
     }
 
-    fn kallsyms(&self, sources: &Sources) -> &Kallsyms {
-        self.kallsyms.get_or_init(|| {
-            let prefetched = self.loading.take().and_then(|thread| thread.join().ok());
-            prefetched
-                .or_else(|| self.kallsyms_file(sources).map(Kallsyms::parse))
-                .unwrap_or_default()
-        })
+    fn kallsyms(&self, sources: &Sources) -> Option<&Kallsyms> {
+        if let Some(read) = self.kallsyms.get() {
+            return Some(read);
+        }
+        let prefetched = self.loading.take().and_then(|thread| thread.join().ok());
+        let read = prefetched.or_else(|| self.kallsyms_file(sources).map(Kallsyms::parse))?;
+        Some(self.kallsyms.get_or_init(|| read))
+    }
+
+    fn warn_once(&self, warning: String) {
+        if !self.warnings.borrow().contains(&warning) {
+            warn!("{warning}");
+            self.warnings.borrow_mut().push(warning);
+        }
     }
 
     /// What to add to an address in a table that puts the anchor at `find(name)`.
@@ -72,57 +89,60 @@ impl Kernel {
         anchor.and_then(|(name, recorded)| Some(recorded.wrapping_sub(find(name)?))).unwrap_or(0)
     }
 
-    pub(super) fn contents(&self, sources: &Sources) -> Contents {
-        let kallsyms = self.kallsyms(sources);
-        if !kallsyms.kernel.entries().is_empty() {
+    pub(super) fn names(&self, sources: &Sources) -> Option<Names> {
+        if let Some(kallsyms) = self.kallsyms(sources).filter(|it| !it.kernel.entries().is_empty())
+        {
             let shift = self.shift(|name| kallsyms.anchors.get(name).copied());
-            return Contents { table: Arc::clone(&kallsyms.kernel), shift, ..Contents::default() };
+            return Some(Names { table: Arc::clone(&kallsyms.kernel), shift });
         }
-        self.vmlinux(sources).unwrap_or_else(|| {
-            let cause = match self.is_running() {
-                _ if sources.kallsyms.is_some() => "the --kallsyms file has no symbols",
-                true if sources.symfs.is_some() => "--symfs has no vmlinux for it",
-                true => "/proc/kallsyms hides them from this user (kernel.kptr_restrict); run it with sudo",
-                false => "the running kernel is another build than the recorded one",
-            };
-            warn!("kernel addresses stay unresolved: {cause}; --kallsyms takes a copy of the recorded machine's /proc/kallsyms");
-            Contents::default()
-        })
+        if let Some(vmlinux) = self.vmlinux(sources) {
+            return Some(vmlinux.names);
+        }
+        let cause = match self.is_running() {
+            _ if sources.kallsyms.is_some() => "the --kallsyms file has no symbols",
+            true if sources.symfs.is_some() => "--symfs has no vmlinux for it",
+            true => {
+                "/proc/kallsyms hides them from this user (kernel.kptr_restrict); run it with sudo"
+            }
+            false => "the running kernel is another build than the recorded one",
+        };
+        self.warn_once(format!(
+            "kernel addresses stay unresolved: {cause}; --kallsyms takes a copy of the recorded \
+             machine's /proc/kallsyms"
+        ));
+        None
     }
 
-    /// The kernel's debug image, which has its code and its DWARF too.
-    pub(super) fn vmlinux(&self, sources: &Sources) -> Option<Contents> {
+    pub(super) fn vmlinux(&self, sources: &Sources) -> Option<Vmlinux> {
         let image = Arc::new(sources.vmlinux(self.build_id?, &self.release)?);
         let table = elf::kernel_symbols(&image);
         let shift = self.shift(|name| {
             Some(table.entries().iter().find(|entry| table.raw_name(entry) == name)?.start)
         });
-        Some(Contents { table: Arc::new(table), shift, binary: Some(image), debug: None })
+        Some(Vmlinux { image, names: Names { table: Arc::new(table), shift } })
     }
 
     /// `name` is in brackets, and `start` is where the recording has the module.
-    pub(super) fn module_contents(
+    pub(super) fn module_names(
         &self,
         sources: &Sources,
         name: &[u8],
         start: u64,
         build_id: Option<BuildId>,
-    ) -> Contents {
-        let Some(table) = self.kallsyms(sources).modules.get(name) else {
-            return Contents::default();
-        };
+    ) -> Option<Names> {
+        let table = Arc::clone(self.kallsyms(sources)?.modules.get(name)?);
         if sources.kallsyms.is_some() || !self.is_running() {
-            return Contents { table: Arc::clone(table), ..Contents::default() };
+            return Some(Names { table, shift: 0 });
         }
         let bare = String::from_utf8_lossy(name).replace(['[', ']'], "");
         if build_id.is_some_and(|id| running_kernel::module_build_id(&bare) != Some(id)) {
-            warn!(
-                "the loaded module {bare} is another build than the recorded one, so its addresses stay unresolved; pass --kallsyms"
-            );
-            return Contents::default();
+            self.warn_once(format!(
+                "the loaded module {bare} is another build than the recorded one, so its \
+                 addresses stay unresolved; pass --kallsyms"
+            ));
+            return None;
         }
         let loaded = running_kernel::modules().into_iter().find(|module| module.name == bare);
-        let shift = loaded.map_or(0, |module| start.wrapping_sub(module.start));
-        Contents { table: Arc::clone(table), shift, ..Contents::default() }
+        Some(Names { table, shift: loaded.map_or(0, |module| start.wrapping_sub(module.start)) })
     }
 }

@@ -1,12 +1,15 @@
 //! Where on this machine a recorded binary and its debug file may be.
 
 use std::ffi::OsStr;
+use std::fs::File;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use object::Object;
 
+use super::description::Inode;
+use super::identity::{FileVersion, Provenance};
 use super::image::{Image, open_regular};
 use crate::format::Pid;
 use crate::format::side_band::BuildId;
@@ -19,21 +22,49 @@ pub struct Sources {
     pub kallsyms: Option<PathBuf>,
 }
 
+/// A process through which a binary may be in reach: it may see files that we do not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct User {
+    pub pid: Pid,
+    /// Where it has the binary. Empty if it only shares its mounts with one that has.
+    pub addresses: Range<u64>,
+}
+
+impl User {
+    /// Leads to the very file, even a deleted one, for as long as it is mapped.
+    fn mapped_file(&self) -> PathBuf {
+        let Range { start, end } = self.addresses;
+        format!("/proc/{}/map_files/{start:x}-{end:x}", self.pid.0).into()
+    }
+
+    pub fn still_maps_a_file(&self) -> bool {
+        !self.addresses.is_empty() && self.mapped_file().read_link().is_ok()
+    }
+}
+
 /// A binary as a recording describes it.
 pub struct Wanted<'a> {
     pub path: &'a [u8],
     pub build_id: Option<BuildId>,
-    pub inode: Option<u64>,
-    /// Processes that mapped it. One that still lives may see files that we do not.
-    pub users: &'a [Pid],
+    pub inode: Option<Inode>,
+    pub users: &'a [User],
+    pub provenance: Provenance,
+}
+
+impl Wanted<'_> {
+    fn path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(self.path.strip_suffix(b" (deleted)").unwrap_or(self.path)))
+    }
 }
 
 #[derive(Default)]
 pub struct Found {
     pub binary: Option<Image>,
     pub debug: Option<Image>,
-    /// A file of the right name was passed over for being another build.
-    pub saw_other_build: bool,
+    /// Where only its inode says that the binary is the right one.
+    pub version: Option<FileVersion>,
+    /// A file of the right name was passed over for being another.
+    pub saw_another: bool,
 }
 
 pub fn open_image(path: &Path) -> Option<Image> {
@@ -55,15 +86,38 @@ impl Sources {
     }
 
     /// The places that stand for `/`: that of this machine, then those of live processes.
-    pub fn roots(&self, users: &[Pid]) -> Vec<PathBuf> {
+    fn roots(&self, users: &[User]) -> Vec<PathBuf> {
         let live = users
             .iter()
             .filter(|_| self.symfs.is_none())
-            .map(|pid| format!("/proc/{}/root", pid.0).into());
+            .map(|user| format!("/proc/{}/root", user.pid.0).into());
         [self.root().to_owned()]
             .into_iter()
             .chain(live.filter(|root: &PathBuf| root.exists()))
             .collect()
+    }
+
+    /// Where a binary may be, by its name first. Each place may hold another file by now.
+    fn places(&self, wanted: &Wanted) -> impl Iterator<Item = PathBuf> {
+        let users = wanted.users.iter().rev().filter(|_| self.symfs.is_none());
+        let through_users = users.flat_map(|user| {
+            let process = PathBuf::from(format!("/proc/{}", user.pid.0));
+            let mapped =
+                (!user.addresses.is_empty()).then(|| [user.mapped_file(), process.join("exe")]);
+            [under(&process.join("root"), wanted.path())]
+                .into_iter()
+                .chain(mapped.into_iter().flatten())
+        });
+        [under(self.root(), wanted.path())].into_iter().chain(through_users)
+    }
+
+    /// The file that has a binary's inode now.
+    pub fn with_inode(&self, wanted: &Wanted) -> Option<(File, FileVersion)> {
+        self.places(wanted).find_map(|place| {
+            let file = open_regular(&place).ok()?;
+            let version = FileVersion::of(&file, wanted.inode?, wanted.provenance)?;
+            Some((file, version))
+        })
     }
 
     /// A build's entry in perf's cache: a folder, or in old caches the file itself.
@@ -108,55 +162,42 @@ impl Sources {
     }
 
     pub fn find(&self, wanted: &Wanted) -> Found {
-        let path = Path::new(OsStr::from_bytes(
-            wanted.path.strip_suffix(b" (deleted)").unwrap_or(wanted.path),
-        ));
-        let roots = self.roots(wanted.users);
-        let mut by_name: Vec<_> = roots.iter().map(|root| under(root, path)).collect();
-        by_name.extend(
-            roots
-                .iter()
-                .skip(1)
-                .map(|root| root.with_file_name("exe"))
-                .filter(|_| wanted.build_id.is_some()),
-        );
         let mut found = Found::default();
-        found.binary = match wanted.build_id {
-            Some(id) => {
+        let by_name = under(self.root(), wanted.path());
+        let can_check_inode = self.symfs.is_none() && wanted.provenance.is_this_host();
+        match (wanted.build_id, wanted.inode) {
+            (Some(id), _) => {
                 let cached =
                     self.cache_entry(id).into_iter().flat_map(|entry| [entry.join("elf"), entry]);
-                by_name.into_iter().chain(cached).enumerate().find_map(|(rank, path)| {
-                    let image = open_image(&path)?;
-                    found.saw_other_build |= rank == 0 && image.build_id() != Some(id);
-                    (image.build_id() == Some(id)).then_some(image)
-                })
+                let mut images =
+                    self.places(wanted).chain(cached).filter_map(|path| open_image(&path));
+                found.binary = images.find(|image| image.build_id() == Some(id));
             }
-            None => {
-                let is_same =
-                    |path: &&PathBuf| path.metadata().ok().map(|file| file.ino()) == wanted.inode;
+            (None, Some(_)) if can_check_inode => {
+                if let Some((file, version)) = self.with_inode(wanted) {
+                    (found.binary, found.version) = (Image::new(&file), Some(version));
+                }
+            }
+            // Elsewhere the name is all that there is to go by.
+            (None, _) => {
                 let is_gone = wanted.path.ends_with(b" (deleted)");
-                by_name
-                    .iter()
-                    .find(is_same)
-                    .or(by_name.first().filter(|_| !is_gone))
-                    .and_then(|path| open_image(path))
+                found.binary = match self.with_inode(wanted) {
+                    Some((file, _)) => Image::new(&file),
+                    None => (!is_gone).then(|| open_image(&by_name)).flatten(),
+                };
             }
-        };
-        if found.binary.as_ref().is_none_or(|binary| !binary.has_section(".debug_info")) {
-            found.debug = self.debug_file(path, found.binary.as_ref(), wanted.build_id, &roots);
+        }
+        match &found.binary {
+            None => found.saw_another = open_image(&by_name).is_some(),
+            Some(binary) if binary.has_section(".debug_info") => {}
+            Some(binary) => found.debug = self.debug_file(wanted, binary),
         }
         found
     }
 
-    fn debug_file(
-        &self,
-        path: &Path,
-        binary: Option<&Image>,
-        id: Option<BuildId>,
-        roots: &[PathBuf],
-    ) -> Option<Image> {
-        let id = id.or_else(|| binary?.build_id());
-        let link = binary.and_then(|binary| binary.elf()?.gnu_debuglink().ok()?);
+    fn debug_file(&self, wanted: &Wanted, binary: &Image) -> Option<Image> {
+        let (path, roots, id) = (wanted.path(), self.roots(wanted.users), binary.build_id());
+        let link = binary.elf()?.gnu_debuglink().ok().flatten();
         let (folder, global) = (path.parent()?, Path::new("/usr/lib/debug"));
         let mut paths =
             vec![under(global, &path.with_added_extension("debug")), under(global, path)];
@@ -182,7 +223,7 @@ impl Sources {
     }
 
     /// The map that a JIT compiler wrote. In a pid namespace it goes by the process's own pid.
-    pub fn jit_map(&self, pid: Pid) -> Option<std::fs::File> {
+    pub fn jit_map(&self, pid: Pid) -> Option<File> {
         let status = std::fs::read(format!("/proc/{}/status", pid.0)).unwrap_or_default();
         let status = String::from_utf8_lossy(&status);
         let own_pid =

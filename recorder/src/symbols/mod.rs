@@ -1,11 +1,18 @@
-//! From a place in a binary to a function, a source line and code. Everything loads on first use.
+//! From a place in a binary to a function, a source line and code.
+//!
+//! Everything loads on first use. A failure stands only until [`Symbols::retry`], and what no
+//! process uses any more can be let go.
 
 pub mod demangle;
+mod description;
 pub mod disassemble;
+mod dso;
 mod dwarf;
 mod elf;
+mod identity;
 pub mod image;
 mod kernel;
+mod load;
 mod locate;
 mod plt;
 mod table;
@@ -13,202 +20,238 @@ mod text_tables;
 pub mod unwind;
 
 use std::borrow::Cow;
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use log::warn;
 
+pub use description::{Description, DsoId, Inode, Origin, Place};
+pub use dso::Dso;
+use dso::{Loaded, Names};
 use dwarf::Dwarf;
 pub use dwarf::{Scope, SourceLine};
+pub use identity::Provenance;
 use image::Image;
-use kernel::Kernel;
-pub use locate::Sources;
-use locate::{Found, Wanted};
-use table::SymbolTable;
+use kernel::{Kernel, Vmlinux};
+pub use locate::{Sources, User};
 
 use crate::format::Pid;
-use crate::format::side_band::BuildId;
-use crate::host::running_kernel;
+use crate::host::procfs;
 
-/// How many of the processes that mapped a binary are remembered as ways to reach it.
-const MAX_USERS: usize = 4;
-
-/// A binary, or something else that addresses fall in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct DsoId(u32);
-
-impl DsoId {
-    /// Where addresses fall that nothing maps.
-    pub const UNKNOWN: Self = Self(0);
-}
-
-/// A position in a DSO: an offset into a file, or for anything else an address.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Place {
-    pub dso: DsoId,
-    pub offset: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Origin {
-    File {
-        inode: Option<u64>,
-    },
-    Vdso {
-        is_64_bit: bool,
-    },
-    Jit(Pid),
-    Kernel,
-    Module {
-        start: u64,
-    },
-    /// One function that the kernel generated, named as the DSO is.
-    Generated {
-        start: u64,
-        len: u64,
-    },
-    /// Memory that has no symbols.
-    Anonymous,
-}
-
-/// What a recording says of a DSO. Mappings with equal descriptions share their symbols.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Description {
-    pub path: Vec<u8>,
-    pub origin: Origin,
-    pub build_id: Option<BuildId>,
-}
-
-#[derive(Default)]
-struct Contents {
-    table: Arc<SymbolTable>,
-    /// What to add to an address in the table to get a place's offset.
-    shift: u64,
-    binary: Option<Arc<Image>>,
-    debug: Option<Arc<Image>>,
-}
-
-pub struct Dso {
-    pub description: Description,
-    /// As reports show it: `libc.so.6`, `[ext4]`.
-    pub short_name: Vec<u8>,
-    users: Vec<Pid>,
-    contents: OnceCell<Contents>,
-    dwarf: OnceCell<Option<Dwarf>>,
-}
-
+/// It holds until its DSO is let go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SymbolId {
     pub dso: DsoId,
     index: u32,
 }
 
+/// A DSO's symbols could not be read. A later attempt may succeed.
+#[derive(Debug)]
+pub struct Unreadable;
+
 pub struct Symbols {
     sources: Sources,
+    pub provenance: Provenance,
     pub kernel: Kernel,
-    vmlinux: OnceCell<Option<Contents>>,
-    dsos: Vec<Dso>,
+    vmlinux: OnceCell<Option<Vmlinux>>,
+    dsos: HashMap<DsoId, Box<Dso>>,
+    unknown: Dso,
+    /// The latest DSO of each description.
+    by_description: HashMap<Description, DsoId>,
+    last_id: DsoId,
+    /// Those whose files are open, oldest first.
+    open: RefCell<VecDeque<DsoId>>,
     /// Each with its process, and its length when it was read.
     jit_maps_read: RefCell<Vec<(DsoId, Pid, u64)>>,
-    by_description: HashMap<Description, DsoId>,
+    warnings: Cell<u32>,
 }
 
 impl Symbols {
     pub fn new(sources: Sources) -> Self {
-        let (kernel, vmlinux, dsos, jit_maps_read, by_description) = Default::default();
-        let mut symbols = Self { sources, kernel, vmlinux, dsos, jit_maps_read, by_description };
-        symbols.register(
-            Description { path: b"[unknown]".into(), origin: Origin::Anonymous, build_id: None },
-            Pid::NONE,
-        );
-        symbols
+        let unknown =
+            Description { path: b"[unknown]".into(), origin: Origin::Anonymous, build_id: None };
+        Self {
+            sources,
+            provenance: Provenance::Unknown,
+            kernel: Kernel::default(),
+            vmlinux: OnceCell::new(),
+            dsos: HashMap::default(),
+            unknown: Dso::new(unknown, 0),
+            by_description: HashMap::default(),
+            last_id: DsoId::UNKNOWN,
+            open: RefCell::default(),
+            jit_maps_read: RefCell::default(),
+            warnings: Cell::new(0),
+        }
     }
 
-    pub fn register(&mut self, description: Description, user: Pid) -> DsoId {
-        let id = *self.by_description.entry(description).or_insert_with_key(|description| {
-            let (users, contents, dwarf) = Default::default();
-            self.dsos.push(Dso {
-                short_name: short_name(description),
-                description: description.clone(),
-                users,
-                contents,
-                dwarf,
-            });
-            DsoId(self.dsos.len() as u32 - 1)
-        });
-        self.add_user(id, user);
+    /// The DSO of a mapping that `user` made at `time`.
+    pub fn register(&mut self, description: Description, user: Option<User>, time: u64) -> DsoId {
+        if let Some(&id) = self.by_description.get(&description) {
+            if let Some(user) = &user {
+                self.dso(id).add_user(user.clone());
+            }
+            if self.is_unchanged(self.dso(id)) {
+                self.give_another_chance(id);
+                return id;
+            }
+        }
+        let dso = Dso::new(description.clone(), time);
+        dso.users.borrow_mut().extend(user);
+        let id = self.next_id();
+        self.dsos.insert(id, Box::new(dso));
+        self.by_description.insert(description, id);
         id
     }
 
-    /// Notes a process through which the binary may be in reach.
-    pub fn add_user(&mut self, id: DsoId, user: Pid) {
-        // The first user may be a long-lived server, and the latest ones are the likeliest to live.
-        let users = &mut self.dsos[id.0 as usize].users;
-        if user != Pid::NONE && !users.contains(&user) {
-            if users.len() == MAX_USERS {
-                users.remove(1);
+    fn next_id(&mut self) -> DsoId {
+        loop {
+            self.last_id = DsoId(self.last_id.0.wrapping_add(1));
+            if !self.has(self.last_id) {
+                return self.last_id;
             }
-            users.push(user);
         }
     }
 
+    /// Whether a new mapping of a file shows what was read of it.
+    fn is_unchanged(&self, dso: &Dso) -> bool {
+        let Some(read) = dso.version.get().filter(|_| self.provenance.is_live()) else {
+            return true;
+        };
+        self.present_version(dso).is_some_and(|present| read.is_certainly(&present))
+    }
+
+    /// The new user may reach what the others did not.
+    fn give_another_chance(&mut self, id: DsoId) {
+        if let Some(dso) = self.dsos.get_mut(&id)
+            && dso.loaded.has_failed.get()
+            && dso.loaded.names.get().is_none_or(Option::is_none)
+        {
+            dso.loaded = Loaded::default();
+        }
+    }
+
+    pub fn has(&self, id: DsoId) -> bool {
+        id == DsoId::UNKNOWN || self.dsos.contains_key(&id)
+    }
+
+    /// One that is forgotten is the unknown one.
+    #[inline]
     pub fn dso(&self, id: DsoId) -> &Dso {
-        &self.dsos[id.0 as usize]
+        self.dsos.get(&id).map_or(&self.unknown, |dso| dso)
     }
 
-    pub fn dsos(&self) -> impl Iterator<Item = (DsoId, &Dso)> {
-        (0..).map(DsoId).zip(&self.dsos)
+    pub fn dsos(&self) -> impl Iterator<Item = &Dso> {
+        self.dsos.values().map(|dso| &**dso).chain([&self.unknown])
     }
 
-    /// Visits the offsets and the raw name of each symbol of a DSO.
-    pub fn for_each_symbol(&self, dso: DsoId, mut visit: impl FnMut(Range<u64>, &[u8])) {
-        let Contents { table, shift, .. } = self.contents(dso);
-        for entry in table.entries() {
-            visit(
-                entry.start.wrapping_add(*shift)..entry.range().end.wrapping_add(*shift),
-                table.raw_name(entry),
-            );
+    /// Has what could not be read be tried again when it is next needed.
+    pub fn retry(&mut self) {
+        for dso in self.dsos.values_mut().filter(|dso| dso.loaded.has_failed.get()) {
+            dso.loaded = Loaded::default();
         }
-        table.release_pages();
+        self.drop_closed_from_open();
     }
 
-    /// Has the JIT maps that changed since they were read be read again. Their symbols' ids become
-    /// invalid. Returns their DSOs.
+    /// Has the JIT maps that changed since they were read be read again. Returns their DSOs.
     pub fn forget_grown_jit_maps(&mut self) -> Vec<DsoId> {
         let mut grown = Vec::new();
         self.jit_maps_read.get_mut().retain(|&(id, pid, len)| {
-            let has_grown = self.sources.jit_map(pid).is_some_and(|file| file_len(&file) != len);
-            grown.extend(has_grown.then_some(id));
-            !has_grown && std::path::Path::new(&format!("/proc/{}", pid.0)).exists()
+            let Some(dso) = self.dsos.get_mut(&id) else { return false };
+            if self.sources.jit_map(pid).is_some_and(|file| load::file_len(&file) != len) {
+                dso.loaded = Loaded::default();
+                grown.push(id);
+            }
+            dso.loaded.holds_anything() && procfs::exists(pid.main_thread())
         });
-        grown.iter().for_each(|id| drop(self.dsos[id.0 as usize].contents.take()));
         grown
+    }
+
+    /// Forgets all other DSOs.
+    pub fn retain(&mut self, is_mapped: impl Fn(DsoId) -> bool) {
+        self.dsos.retain(|&id, _| is_mapped(id));
+        self.by_description.retain(|_, id| self.dsos.contains_key(id));
+        self.drop_closed_from_open();
+    }
+
+    /// Lets go of the files and tables that nothing has needed since the last call, unless a
+    /// running process still has them. No record tells of an unmapping, so /proc is asked.
+    pub fn close_idle(&mut self) {
+        for dso in self.dsos.values_mut().filter(|dso| dso.loaded.holds_anything()) {
+            let is_needed = dso.loaded.was_used.take()
+                || match dso.description.origin {
+                    Origin::File { .. } => dso.users.get_mut().iter().any(User::still_maps_a_file),
+                    Origin::Jit(pid) => procfs::exists(pid.main_thread()),
+                    _ => true,
+                };
+            if !is_needed || !dso.loaded.is_intact() {
+                dso.loaded = Loaded::default();
+            }
+        }
+        self.drop_closed_from_open();
+    }
+
+    fn drop_closed_from_open(&self) {
+        self.open.borrow_mut().retain(|&id| self.dso(id).loaded.files.borrow().is_some());
     }
 
     pub fn prefetch_kernel(&self) {
         self.kernel.prefetch(&self.sources);
     }
 
+    /// Whether a place of the DSO that has no symbol now may get one.
+    pub fn may_gain_names(&self, id: DsoId) -> bool {
+        let dso = self.dso(id);
+        dso.loaded.has_failed.get() || matches!(dso.description.origin, Origin::Jit(_))
+    }
+
+    /// Visits the offsets and the raw name of each symbol of a DSO. After a failure, those that
+    /// were visited are not to be trusted.
+    pub fn for_each_symbol(
+        &self,
+        id: DsoId,
+        mut visit: impl FnMut(Range<u64>, &[u8]),
+    ) -> Result<(), Unreadable> {
+        let dso = self.dso(id);
+        let Names { table, shift } =
+            self.names(id).filter(|_| !dso.loaded.has_failed.get()).ok_or(Unreadable)?;
+        for entry in table.entries() {
+            visit(
+                entry.start.wrapping_add(*shift)..entry.range().end.wrapping_add(*shift),
+                table.raw_name(entry),
+            );
+        }
+        let was_rewritten = dso.version.get().is_some_and(|read| {
+            self.present_version(dso).is_some_and(|present| !read.may_be(&present))
+        });
+        dso.loaded.has_failed.set(was_rewritten || !dso.loaded.is_intact());
+        table.release_pages();
+        if dso.loaded.has_failed.get() { Err(Unreadable) } else { Ok(()) }
+    }
+
     pub fn symbol_at(&self, place: Place) -> Option<SymbolId> {
-        let Contents { table, shift, .. } = self.contents(place.dso);
+        let Names { table, shift } = self.names(place.dso)?;
         Some(SymbolId {
             dso: place.dso,
             index: table.find(place.offset.wrapping_sub(*shift))? as u32,
         })
     }
 
+    fn entry(&self, symbol: SymbolId) -> Option<(&Names, &table::Entry)> {
+        let names = self.names(symbol.dso)?;
+        Some((names, names.table.entries().get(symbol.index as usize)?))
+    }
+
     /// The offsets that a symbol covers.
     pub fn range(&self, symbol: SymbolId) -> Range<u64> {
-        let Contents { table, shift, .. } = self.contents(symbol.dso);
-        let range = table.entries()[symbol.index as usize].range();
-        range.start.wrapping_add(*shift)..range.end.wrapping_add(*shift)
+        let Some((Names { shift, .. }, entry)) = self.entry(symbol) else { return 0..0 };
+        entry.start.wrapping_add(*shift)..entry.range().end.wrapping_add(*shift)
     }
 
     pub fn raw_name(&self, symbol: SymbolId) -> &[u8] {
-        let table = &self.contents(symbol.dso).table;
-        table.raw_name(&table.entries()[symbol.index as usize])
+        self.entry(symbol).map_or(&[], |(names, entry)| names.table.raw_name(entry))
     }
 
     pub fn name(&self, symbol: SymbolId) -> Cow<'_, [u8]> {
@@ -221,15 +264,18 @@ impl Symbols {
         demangle::spellings(self.raw_name(symbol))
     }
 
+    fn vmlinux(&self) -> Option<&Vmlinux> {
+        self.vmlinux.get_or_init(|| self.kernel.vmlinux(&self.sources)).as_ref()
+    }
+
     /// The image that holds a place's code, and the address that it gives the place.
-    pub fn code_at(&self, place: Place) -> Option<(&Arc<Image>, u64)> {
+    pub fn code_at(&self, place: Place) -> Option<(Arc<Image>, u64)> {
         if self.dso(place.dso).description.origin == Origin::Kernel {
-            let vmlinux =
-                self.vmlinux.get_or_init(|| self.kernel.vmlinux(&self.sources)).as_ref()?;
-            return Some((vmlinux.binary.as_ref()?, place.offset.wrapping_sub(vmlinux.shift)));
+            let Vmlinux { image, names } = self.vmlinux()?;
+            return Some((Arc::clone(image), place.offset.wrapping_sub(names.shift)));
         }
-        let binary = self.contents(place.dso).binary.as_ref()?;
-        Some((binary, binary.address_of(place.offset)?))
+        let binary = Arc::clone(&self.files(place.dso)?.binary);
+        binary.address_of(place.offset).map(|address| (binary, address))
     }
 
     pub fn line_at(&self, place: Place) -> Option<SourceLine> {
@@ -244,120 +290,11 @@ impl Symbols {
 
     fn dwarf_at(&self, place: Place) -> Option<(&Dwarf, u64)> {
         let (binary, address) = self.code_at(place)?;
-        let dwarf = self.dso(place.dso).dwarf.get_or_init(|| {
-            let mut images = self.contents(place.dso).debug.iter().chain([binary]);
+        let dwarf = self.dso(place.dso).loaded.dwarf.get_or_init(|| {
+            let debug = self.files(place.dso).and_then(|files| files.debug.clone());
+            let mut images = debug.into_iter().chain([binary]);
             Dwarf::open(images.find(|image| image.has_section(".debug_info"))?, &self.sources)
         });
         Some((dwarf.as_ref()?, address))
-    }
-
-    fn contents(&self, id: DsoId) -> &Contents {
-        let dso = self.dso(id);
-        dso.contents.get_or_init(|| self.load(id))
-    }
-
-    fn load(&self, id: DsoId) -> Contents {
-        let dso = self.dso(id);
-        let Description { path, origin, build_id } = &dso.description;
-        let of_table = |table| Contents { table: Arc::new(table), ..Contents::default() };
-        match *origin {
-            Origin::File { .. } | Origin::Vdso { .. } => {
-                let found = self.find(dso);
-                if found.binary.is_none() && found.saw_other_build {
-                    warn_of_other_build(path, *build_id);
-                }
-                // Only the binary says where in the file its segments were.
-                found.binary.map(|binary| Contents::of_elf(binary, found.debug)).unwrap_or_default()
-            }
-            Origin::Jit(pid) => {
-                let file = self.sources.jit_map(pid);
-                self.jit_maps_read.borrow_mut().push((id, pid, file.as_ref().map_or(0, file_len)));
-                file.map(text_tables::jit_map).map(of_table).unwrap_or_default()
-            }
-            Origin::Kernel => self.kernel.contents(&self.sources),
-            Origin::Module { start } => {
-                self.kernel.module_contents(&self.sources, &dso.short_name, start, *build_id)
-            }
-            Origin::Generated { start, len } => {
-                let mut table = SymbolTable::default();
-                let entry = table.entry_named(start, len, path);
-                table.extend(vec![entry]);
-                of_table(table)
-            }
-            Origin::Anonymous => Contents::default(),
-        }
-    }
-
-    /// A DSO's binary and its debug file, without its symbols.
-    fn images(&self, id: DsoId) -> Option<(Image, Option<Image>)> {
-        let found = self.find(self.dso(id));
-        Some((found.binary?, found.debug))
-    }
-
-    fn find(&self, dso: &Dso) -> Found {
-        let Description { ref path, origin, build_id } = dso.description;
-        match origin {
-            Origin::File { inode } => {
-                self.sources.find(&Wanted { path, build_id, inode, users: &dso.users })
-            }
-            Origin::Vdso { is_64_bit } => self.find_vdso(build_id, is_64_bit),
-            _ => Found::default(),
-        }
-    }
-
-    fn find_vdso(&self, build_id: Option<BuildId>, is_64_bit: bool) -> Found {
-        let is_recorded = |image: &Image| match build_id {
-            Some(id) => image.build_id() == Some(id),
-            None => is_64_bit && self.kernel.is_running(),
-        };
-        let cached = || locate::open_image(&self.sources.cache_entry(build_id?)?.join("vdso"));
-        let image = running_kernel::vdso()
-            .and_then(Image::from_bytes)
-            .filter(is_recorded)
-            .or_else(|| cached().filter(is_recorded));
-        let debug =
-            image.as_ref().and_then(|image| self.sources.with_build_id(image.build_id()?, []));
-        Found { binary: image, debug, saw_other_build: false }
-    }
-}
-
-fn warn_of_other_build(path: &[u8], recorded: Option<BuildId>) {
-    warn!(
-        "{} has another build id than the recorded {}, so its addresses stay unresolved; \
-         put the recorded build under a folder and pass --symfs",
-        crate::text::printable(path),
-        recorded.map(|id| id.to_string()).unwrap_or_default()
-    );
-}
-
-impl Contents {
-    fn of_elf(binary: Image, debug: Option<Image>) -> Self {
-        let (binary, debug) = (Arc::new(binary), debug.map(Arc::new));
-        Self {
-            table: Arc::new(elf::symbols(&binary, debug.as_ref())),
-            shift: 0,
-            binary: Some(binary),
-            debug,
-        }
-    }
-}
-
-fn file_len(file: &std::fs::File) -> u64 {
-    file.metadata().map_or(0, |file| file.len())
-}
-
-fn short_name(description: &Description) -> Vec<u8> {
-    let file_name = description
-        .path
-        .rsplit(|&byte| byte == b'/')
-        .find(|part| !part.is_empty())
-        .unwrap_or_default();
-    match (description.origin, memchr::memmem::rfind(file_name, b".ko")) {
-        (Origin::Jit(pid), _) => format!("[JIT] tid {}", pid.0).into(),
-        (Origin::Module { .. }, Some(len)) => {
-            let name = file_name[..len].iter().map(|&byte| if byte == b'-' { b'_' } else { byte });
-            [b'['].into_iter().chain(name).chain([b']']).collect()
-        }
-        _ => file_name.into(),
     }
 }

@@ -86,6 +86,21 @@ impl SymbolTable {
         self.entries.shrink_to_fit();
     }
 
+    /// Copies the names, so that the table holds no file open.
+    pub fn copy_names(&mut self) {
+        let mut copy = Self::default();
+        for entry in &self.entries {
+            let named = copy.entry_named(entry.start, entry.len, self.raw_name(entry));
+            copy.entries.push(Entry { binding: entry.binding, ..named });
+        }
+        *self = copy;
+    }
+
+    /// Whether the files that hold the names are as they were.
+    pub fn is_intact(&self) -> bool {
+        self.string_tables.iter().all(|(image, _)| image.is_intact())
+    }
+
     /// Ends at `address` the symbols just before it that reach past it.
     pub fn cut_at(&mut self, address: u64) {
         let before = self.entries.partition_point(|entry| entry.start < address);

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use crate::format::Header;
 use crate::format::events::Event;
-use crate::format::ledger::{Ledger, Tally};
+use crate::format::ledger::{Ledger, Tally, sum};
+use crate::format::note::Doubt;
 use crate::text::printable;
 
 /// For each `Cut`, its JSON key, and its cause and remedy.
@@ -23,6 +24,28 @@ const CUTS: [(&str, &str); 4] = [
         "where no caller could be found, as during an exec or on another stack; nothing helps",
     ),
 ];
+
+/// For each `Doubt`, its JSON key, and its cause and remedy.
+const DOUBTS: [(&str, &str); 3] = [
+    (
+        "unreadable_binary",
+        "a binary could not be read; leave binaries in place while they are recorded, run it with \
+         sudo, or give a reading command --symfs",
+    ),
+    (
+        "lost_records",
+        "the records that describe their process or cgroup were lost or never came; record with a \
+         larger --side-band-pages, and with sudo",
+    ),
+    (
+        "cut_stack",
+        "their stack was cut short before the answer; record with --call-graph dwarf,65528",
+    ),
+];
+
+pub fn doubt_key(doubt: Doubt) -> &'static str {
+    DOUBTS[doubt as usize].0
+}
 
 /// Each event that takes samples, with its index and its tally.
 pub fn sampled_events<'a>(
@@ -98,15 +121,35 @@ pub fn filter_text(tally: &Tally) -> Option<String> {
     (!tally.filters.is_empty()).then(|| tally.filters.join(", "))
 }
 
+/// The samples that a filter could not judge, by what became of them and why.
+pub fn undecided_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (doubt, (_, why)) in DOUBTS.iter().enumerate() {
+        let tallies = || sampled_events(header, ledger).map(|(.., tally)| tally);
+        let fates = [
+            (
+                sum(tallies().map(|tally| tally.undecided_kept[doubt])),
+                "kept, though they may not match the filter",
+            ),
+            (
+                sum(tallies().map(|tally| tally.undecided_dropped[doubt])),
+                "left out, though they may match the filter",
+            ),
+        ];
+        for (count, fate) in fates.into_iter().filter(|&(count, _)| count > 0) {
+            warnings.push(format!("{count} undecided samples were {fate}: {why}"));
+        }
+    }
+    warnings
+}
+
 /// What went missing, and what to do about it.
 pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     let total = |figure: fn(&Tally) -> u64| {
-        sampled_events(header, ledger)
-            .map(|(.., tally)| figure(&tally))
-            .fold(0, u64::saturating_add)
+        sum(sampled_events(header, ledger).map(|(.., tally)| figure(&tally)))
     };
     let (lost, throttled) = (total(|tally| tally.lost), total(|tally| tally.throttled));
-    let mut warnings = Vec::new();
+    let mut warnings = undecided_warnings(header, ledger);
     if lost > 0 {
         let seconds = |time: u64| format!("{:.2}", time as f64 / 1e9);
         let when = match ledger.loss_times.map(|(first, last)| (seconds(first), seconds(last))) {
@@ -128,6 +171,13 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     if ledger.cpu_changes > 0 {
         warnings.push("a CPU went offline or came online meanwhile, and what ran on it afterwards may be missing; record again".into());
     }
+    if ledger.cgroup_changes > 0 {
+        warnings.push(
+            "a cgroup of -G was made again meanwhile, and the first moments in it are missing; \
+             -a with a filter on `cgroup under` misses none"
+                .into(),
+        );
+    }
     if throttled > 0 {
         warnings.push(format!("the kernel paused sampling {throttled} times for going too fast; record at a lower rate"));
     }
@@ -141,6 +191,9 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "filtered": tally.filtered,
         "filtered_in_kernel": tally.filtered_in_kernel(),
         "filtered_in_userspace": tally.filtered_in_userspace,
+        "undecided": sum(tally.undecided()),
+        "undecided_dropped": sum(tally.undecided_dropped),
+        "undecided_by_cause": DOUBTS.iter().zip(tally.undecided()).map(|(doubt, count)| (doubt.0, count)).collect::<Value>(),
         "lost": tally.lost,
         "overwritten": tally.overwritten,
         "throttled": tally.throttled,

@@ -7,5 +7,4 @@ pub mod export;
 pub mod ledger;
 pub mod report;
 pub mod script;
-pub mod select;
 pub mod stats;

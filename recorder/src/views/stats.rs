@@ -5,20 +5,19 @@ use std::io::{self, Write};
 use serde_json::{Map, Value, json};
 
 use super::ledger;
-use crate::format::record::{Kind, Record};
+use crate::format::ledger::sum;
+use crate::format::record::Kind;
 use crate::format::sample::Sample;
-use crate::format::{Header, Summary, Visitor};
+use crate::format::{Header, Summary};
+use crate::machine::Machine;
+use crate::pipeline::Consumer;
 use crate::text::printable;
 
 /// The summary has all the counts, so there is nothing to do for each record.
 pub struct CountOnly;
 
-impl Visitor for CountOnly {
-    fn sample(&mut self, _: &Header, _: &Sample) -> anyhow::Result<()> {
-        Ok(())
-    }
-
-    fn record(&mut self, _: &Header, _: Record) -> anyhow::Result<()> {
+impl Consumer for CountOnly {
+    fn sample(&mut self, _: &Header, _: &mut Machine, _: &Sample) -> anyhow::Result<()> {
         Ok(())
     }
 }
@@ -48,6 +47,7 @@ pub fn write_text(out: &mut impl Write, header: &Header, summary: &Summary) -> i
             ("SAMPLE", tally.kept),
             ("LOST_SAMPLES", tally.lost),
             ("LOST_SAMPLES (BPF)", tally.filtered),
+            ("UNDECIDED", sum(tally.undecided())),
         ];
         if lines.iter().any(|&(_, count)| count > 0) {
             writeln!(out, "{} stats:", printable(event.name.as_bytes()))?;
@@ -71,6 +71,6 @@ pub fn json(header: &Header, summary: &Summary) -> Value {
         "finished": summary.damage.is_none() && (summary.ledger.finished || summary.ledger.version.is_none()),
         "records": records,
         "skipped_features": header.features.skipped,
-        "warnings": summary.warnings(),
+        "warnings": ([summary.warnings(), ledger::undecided_warnings(header, &summary.ledger)].concat()),
     })
 }

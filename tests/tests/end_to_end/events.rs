@@ -65,22 +65,27 @@ fn pmu_terms_set_the_config_and_period() {
 }
 
 #[test]
-fn hardware_events_are_encoded_or_refused_by_name() {
+fn hardware_events_are_recorded_where_perf_records_them_and_else_refused_by_name() {
     let sandbox = sandbox!();
+    if !sandbox.has_perf("perf-6.12") {
+        return;
+    }
     let events = [
         ("instructions", HARDWARE, 1),
         ("L1-dcache-load-misses", CACHE, 0x10000),
         ("rc0", RAW, 0xc0),
     ];
     for (name, pmu, config) in events {
-        let outcome = sandbox.run(&format!("recorder record -e {name} -- true"));
-        if outcome.status.success() {
+        let line = format!("record -e {name} -- true");
+        let perf_records = sandbox.run(&format!("perf-6.12 {line}")).status.success();
+        assert!(!perf_records || host::has_hardware_counters(), "perf records {name}");
+        let outcome = sandbox.run(&format!("recorder {line}"));
+        if perf_records {
+            outcome.succeeds();
             let event = &sandbox.recording().events[0];
             assert_eq!((event.pmu, event.config & 0xffff_ffff), (pmu, config));
         } else {
-            assert!(name != "instructions" || !host::has_hardware_counters(), "{outcome:?}");
-            assert!(!outcome.stderr.contains("unknown"), "{outcome:?}");
-            outcome.exits_with(1).says(&[name]);
+            outcome.exits_with(1).says(&[&format!("cannot open the event `{name}`")]);
         }
     }
 }

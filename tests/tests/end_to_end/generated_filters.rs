@@ -3,9 +3,6 @@
 //!
 //! `RECORDER_SEED` selects other expressions.
 
-use std::env;
-
-use fastrand::Rng;
 use recorder_tests::faults::{Gated, WANTED};
 use recorder_tests::perf_data::{PerfData, Sample};
 use recorder_tests::sandbox::Sandbox;
@@ -31,10 +28,9 @@ fn record(sandbox: &Sandbox, mut workload: Gated, filters: &[Expression]) -> Per
 }
 
 fn generator(sandbox: &Sandbox) -> Generator {
-    let seed = env::var("RECORDER_SEED").map_or(1, |seed| seed.parse().unwrap());
     let usable = TERMS.iter().filter(|term| !term.prepared || host::kernel_is_at_least(6, 3));
     let examples = record(sandbox, start_workload(sandbox), &[]).samples;
-    Generator { rng: Rng::with_seed(seed), terms: usable.collect(), examples }
+    Generator { rng: host::seeded(), terms: usable.collect(), examples }
 }
 
 /// Checks one batch of filters, and returns how many of them kept some samples but not all.

@@ -17,3 +17,4 @@ mod safety;
 mod sample_fields;
 mod stacks;
 mod targets;
+mod undecided;

@@ -20,6 +20,7 @@ pub enum Tool {
 pub struct Bench {
     recorder: PathBuf,
     perf: PathBuf,
+    workloads: PathBuf,
     pub search_path: String,
     scratch: TempDir,
     pub runs: u16,
@@ -43,6 +44,7 @@ impl Bench {
             recorder: target.join("release/recorder"),
             perf,
             search_path: format!("{}:{}", workloads.display(), env::var("PATH")?),
+            workloads,
             scratch: tempfile::tempdir()?,
             runs,
         })
@@ -116,6 +118,10 @@ impl Bench {
         let mut command = Command::new(&self.recorder);
         command.env("PATH", &self.search_path);
         command
+    }
+
+    pub fn workload(&self, name: &str) -> PathBuf {
+        self.workloads.join(name)
     }
 
     pub fn scratch(&self) -> &Path {

@@ -2,6 +2,7 @@
 //!
 //! Each group of cases is a file that exports `CASES`.
 
+mod binaries;
 mod dwarf;
 mod harness;
 mod names;
@@ -23,17 +24,27 @@ use crate::{packages, peers};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 7] = [
+const GROUPS: [&[Case]; 8] = [
     record::CASES,
     overhead::CASES,
     dwarf::CASES,
     redis::CASES,
     names::CASES,
+    binaries::CASES,
     reading::CASES,
     showing::CASES,
 ];
-const WORKLOADS: [&str; 7] =
-    ["spin", "stopwatch", "frames", "frequent_faults", "faults", "stacks", "huge_function"];
+const WORKLOADS: [&str; 9] = [
+    "spin",
+    "stopwatch",
+    "frames",
+    "frequent_faults",
+    "faults",
+    "stacks",
+    "huge_function",
+    "two_sides",
+    "many_binaries",
+];
 
 struct Case {
     name: &'static str,
@@ -68,7 +79,7 @@ pub fn run(args: &Args) -> Result<()> {
     };
     if args.built_in.is_none() {
         packages::install(&["time", "g++", "python3", "redis-server", "redis-tools"])?;
-        build_recorder()?;
+        build_recorder("release")?;
         WORKLOADS.into_iter().try_for_each(|name| build_workload(name).map(drop))?;
     }
     let target = args.built_in.clone().unwrap_or_else(target_dir);

@@ -13,6 +13,7 @@ use anyhow::{Result, bail, ensure};
 use crate::packages;
 use crate::shell::Run;
 use crate::suite::Suite;
+use crate::tally::Tally;
 use image::Image;
 
 /// Emulation is slow, so by default only the tests that depend most on the kernel run.
@@ -68,9 +69,11 @@ pub fn run(args: &Args) -> Result<()> {
         None => default_tests(&suite)?,
     };
     ensure!(!tests.is_empty(), "no test has such a name");
+    let mut tally = Tally::default();
     let outcomes: Vec<_> = (args.kernel.iter())
-        .map(|&series| Machine::provision(series)?.test(&suite, &tests))
+        .map(|&series| Machine::provision(series)?.test(&suite, &tests, &mut tally))
         .collect();
+    println!("{}", tally.summary());
     outcomes.into_iter().collect()
 }
 
@@ -99,23 +102,26 @@ impl Machine {
         Ok(Self { qemu, image: Image::provision(series)? })
     }
 
-    pub fn test(&self, suite: &Suite, tests: &[String]) -> Result<()> {
+    pub fn test(&self, suite: &Suite, tests: &[String], tally: &mut Tally) -> Result<()> {
         let mut command = suite.environment.clone();
         command.push(DISPOSABLE.into());
         command.push(suite.executable.display().to_string());
         command.extend(["--exact", "--test-threads=1", "--color=never"].map(str::to_owned));
         command.extend_from_slice(tests);
-        self.run_with_env(&command)
+        self.run_with_env(&command, tally)
     }
 
     /// Boots, runs `env` with these arguments as root, and powers off.
-    fn run_with_env(&self, arguments: &[String]) -> Result<()> {
+    fn run_with_env(&self, arguments: &[String], tally: &mut Tally) -> Result<()> {
         let scratch = tempfile::tempdir()?;
         let initramfs = self.image.initramfs(arguments, scratch.path())?;
-        Command::new("timeout")
+        let mut command = Command::new("timeout");
+        command
             .args(["--foreground", TIME_LIMIT])
             .arg(&self.qemu)
-            .args(["-accel", "tcg", "-smp", "2", "-m", "2G"])
+            // With a thread for each CPU, one can run a breakpoint that the kernel has already taken
+            // out again while patching its own code, and the guest dies.
+            .args(["-accel", "tcg,thread=single", "-smp", "2", "-m", "2G"])
             .args(["-nodefaults", "-no-reboot", "-display", "none"])
             .args(["-serial", "stdio", "-serial", "file:status"])
             .arg("-virtfs")
@@ -127,8 +133,8 @@ impl Machine {
             .arg("-initrd")
             .arg(initramfs)
             .current_dir(scratch.path())
-            .stdin(Stdio::null())
-            .run()?;
+            .stdin(Stdio::null());
+        tally.run(command)?;
         match fs::read_to_string(scratch.path().join("status"))?.trim() {
             "0" => Ok(()),
             "" => bail!("the guest stopped before its command ended"),

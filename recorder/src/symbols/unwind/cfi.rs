@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::ops::Range;
+use std::sync::Arc;
 
 use addr2line::gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice,
@@ -29,8 +30,8 @@ struct Section {
 }
 
 pub struct Cfi {
-    binary: Image,
-    debug: Option<Image>,
+    binary: Arc<Image>,
+    debug: Option<Arc<Image>>,
     eh_frame: Section,
     header: Section,
     stubs: Vec<Section>,
@@ -43,7 +44,7 @@ pub struct Cfi {
 }
 
 impl Cfi {
-    pub fn new(binary: Image, debug: Option<Image>) -> Self {
+    pub fn new(binary: Arc<Image>, debug: Option<Arc<Image>>) -> Self {
         let elf = binary.elf().filter(|elf| elf.is_64() && elf.is_little_endian());
         let section = |name| {
             let section = elf.as_ref()?.section_by_name(name)?;
@@ -76,7 +77,7 @@ impl Cfi {
         }
     }
 
-    pub fn rule(&self, offset: u64, architecture: &Architecture) -> Option<Rule> {
+    pub(super) fn rule(&self, offset: u64, architecture: &Architecture) -> Option<Rule> {
         let address = self.binary.address_of(offset)?;
         let is_stub = || self.stubs.iter().any(|stubs| stubs.in_file.contains(&(offset as usize)));
         let is_entry = || self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_CODE_BYTES;
@@ -107,7 +108,7 @@ impl Cfi {
     }
 
     fn in_debug_frame(&self, address: u64) -> Option<Rule> {
-        let read = |image: &Image| {
+        let read = |image: &Arc<Image>| {
             let data = image.elf()?.section_by_name(".debug_frame")?.compressed_data().ok();
             Some(
                 data.filter(|data| data.uncompressed_size <= MAX_DEBUG_FRAME_BYTES)?

@@ -2,8 +2,10 @@
 //! instructions, so decoding starts near them and the cost does not follow the function's size.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::symbols::disassemble::{Disassembler, Instruction};
+use crate::symbols::image::Image;
 
 /// How many instructions are shown on each side of one that was sampled.
 const CONTEXT: usize = 16;
@@ -21,13 +23,15 @@ pub enum Item {
     Folded(Range<usize>),
 }
 
-pub struct Listing<'a> {
-    pub code: &'a [u8],
+pub struct Listing {
+    pub image: Arc<Image>,
+    /// Where in the image the function is.
+    pub code: Range<usize>,
     pub address: u64,
     pub disassembler: Disassembler,
 }
 
-impl Listing<'_> {
+impl Listing {
     /// Visits the function from its start. `sampled` is in rising order.
     pub fn walk<E>(
         &mut self,
@@ -51,9 +55,10 @@ impl Listing<'_> {
     fn decode(&mut self, mut stretch: Range<usize>) -> impl Iterator<Item = Item> {
         std::iter::from_fn(move || {
             let offset = Some(stretch.start).filter(|_| !stretch.is_empty())?;
-            let instruction = self
-                .disassembler
-                .decode(&self.code[stretch.clone()], self.address.wrapping_add(offset as u64));
+            let instruction = self.disassembler.decode(
+                &self.image.bytes()[self.code.clone()][stretch.clone()],
+                self.address.wrapping_add(offset as u64),
+            );
             stretch.start += instruction.len;
             Some(Item::Instruction { offset, instruction })
         })

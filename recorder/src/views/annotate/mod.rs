@@ -117,7 +117,7 @@ impl Hits {
         })
     }
 
-    fn listing<'a>(&self, symbols: &'a Symbols) -> Result<Listing<'a>> {
+    fn listing(&self, symbols: &Symbols) -> Result<Listing> {
         let (range, dso) = (symbols.range(self.symbol), symbols.dso(self.symbol.dso));
         let no_code = || {
             let name = printable(&dso.short_name);
@@ -128,10 +128,8 @@ impl Hits {
         let (image, address) = symbols
             .code_at(Place { dso: self.symbol.dso, offset: range.start })
             .with_context(no_code)?;
-        let code = image
-            .offset_of(address)
-            .and_then(|offset| image.bytes().get(offset as usize..))
-            .with_context(no_code)?;
+        let start = image.offset_of(address).with_context(no_code)? as usize;
+        let room = image.bytes().len().checked_sub(start).with_context(no_code)?;
         let architecture = image.elf().with_context(no_code)?.architecture();
         let disassembler = Disassembler::new(architecture).with_context(|| {
             format!(
@@ -139,7 +137,8 @@ impl Hits {
             )
         })?;
         Ok(Listing {
-            code: &code[..code.len().min(range.end.wrapping_sub(range.start) as usize)],
+            code: start..start + room.min(range.end.wrapping_sub(range.start) as usize),
+            image,
             address,
             disassembler,
         })

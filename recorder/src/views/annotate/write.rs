@@ -49,7 +49,9 @@ pub fn write_text(
     ));
     let (mut sources, mut last_line) = (SourceFiles::default(), None);
     hits.walk(symbols, full, |row| {
-        heading.take().map(|heading| writeln!(out, "{heading}")).transpose()?;
+        if let Some(heading) = heading.take() {
+            writeln!(out, "{heading}")?;
+        }
         match row {
             Row::Folded { bytes, .. } => writeln!(
                 out,

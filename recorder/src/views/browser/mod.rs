@@ -20,9 +20,17 @@ use crate::format::Header;
 use crate::format::ledger::Ledger;
 use crate::messages;
 use crate::profile::calls::Calls;
+use crate::symbols::Symbols;
 
 /// How long a signal or a live source waits for its turn.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+pub enum News {
+    None,
+    Samples,
+    /// The functions so far are forgotten, and their ids mean others.
+    StartedOver,
+}
 
 /// What the browser shows: a file, or the running machine.
 pub trait Source {
@@ -30,13 +38,14 @@ pub trait Source {
     fn header(&self) -> &Header;
     fn ledger(&self) -> &Ledger;
     fn calls(&self) -> &Calls;
+    fn symbols(&self) -> &Symbols;
     fn filter(&self) -> &str;
     /// Starts over with another filter, or with none. A failure changes nothing.
     fn set_filter(&mut self, text: &str) -> Result<()>;
 
-    /// Takes in new samples. Returns whether there is anything new to show.
-    fn update(&mut self) -> Result<bool> {
-        Ok(false)
+    /// Takes in new samples.
+    fn update(&mut self) -> Result<News> {
+        Ok(News::None)
     }
 
     /// Forgets the samples so far, if there will be more.
@@ -90,10 +99,12 @@ fn interact(
                 break;
             }
         }
-        if source.update()? {
-            browser.rebuild(source);
-            is_stale = true;
+        match source.update()? {
+            News::None => continue,
+            News::Samples => browser.rebuild(source),
+            News::StartedOver => browser.reset(source),
         }
+        is_stale = true;
     }
     Ok(())
 }

@@ -5,24 +5,23 @@ use std::cmp::Reverse;
 use foldhash::HashMap;
 
 use crate::format::record::Mode;
-use crate::profile::calls::{CallGraph, Calls};
-use crate::profile::frames::FrameId;
-use crate::profile::histogram::Weight;
-use crate::symbols::SymbolId;
+use crate::profile::calls::{CallGraph, Calls, FunctionId};
+use crate::profile::histogram::{Histogram, Weight};
+use crate::symbols::{SymbolId, Symbols};
 use crate::text::printable;
 use crate::views::annotate::{Hits, Row, SourceFiles};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Page {
     Functions { by_total: bool },
-    Calls(FrameId),
-    Assembly(FrameId),
+    Calls(FunctionId),
+    Assembly(FunctionId),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Content {
     /// Its name is made only when it is shown or searched.
-    Function(FrameId),
+    Function(FunctionId),
     Heading(String),
     Code(String),
 }
@@ -39,9 +38,9 @@ impl Line {
         Self { shares: [None; 2], content: Content::Heading(text.into()) }
     }
 
-    pub fn function(&self) -> Option<FrameId> {
+    pub fn function(&self) -> Option<FunctionId> {
         match self.content {
-            Content::Function(frame) => Some(frame),
+            Content::Function(id) => Some(id),
             _ => None,
         }
     }
@@ -49,11 +48,11 @@ impl Line {
     pub fn text(&self, calls: &Calls) -> String {
         match &self.content {
             Content::Function(id) => {
-                let frame = calls.frames.get(*id);
-                let dso = printable(&calls.machine.symbols.dso(frame.dso).short_name);
+                let function = calls.function(*id);
+                let dso = printable(&function.binary);
                 format!(
                     "{dso:<22.22} [{}] {}",
-                    if frame.mode == Mode::Kernel { 'k' } else { '.' },
+                    if function.mode == Mode::Kernel { 'k' } else { '.' },
                     name(calls, *id)
                 )
             }
@@ -62,8 +61,8 @@ impl Line {
     }
 }
 
-pub fn name(calls: &Calls, frame: FrameId) -> String {
-    printable(&calls.frames.label(&calls.machine.symbols, calls.frames.get(frame))).into()
+pub fn name(calls: &Calls, id: FunctionId) -> String {
+    printable(&calls.function(id).name).into()
 }
 
 fn share(part: Weight, whole: Weight) -> Option<f64> {
@@ -75,8 +74,8 @@ impl Page {
         match self {
             Self::Functions { by_total: false } => "Functions, by their own samples".into(),
             Self::Functions { by_total: true } => "Functions, with their callees".into(),
-            Self::Calls(frame) => format!("Callers and callees of {}", name(calls, frame)),
-            Self::Assembly(frame) => format!("Instructions of {}", name(calls, frame)),
+            Self::Calls(id) => format!("Callers and callees of {}", name(calls, id)),
+            Self::Assembly(id) => format!("Instructions of {}", name(calls, id)),
         }
     }
 
@@ -88,13 +87,18 @@ impl Page {
         }
     }
 
-    pub fn lines(self, calls: &Calls, event: usize) -> Vec<Line> {
+    pub fn lines(self, calls: &Calls, symbols: &Symbols, event: usize) -> Vec<Line> {
         let Some(graph) = calls.graphs.get(event) else { return Vec::new() };
         match self {
             Self::Functions { by_total } => functions(graph, by_total),
-            Self::Calls(frame) => neighbours(graph, frame),
-            Self::Assembly(frame) => match calls.symbol(frame) {
-                Some(symbol) => assembly(calls, graph, symbol),
+            Self::Calls(id) => neighbours(graph, id),
+            Self::Assembly(id) => match calls
+                .function(id)
+                .start
+                .map(|start| symbols.symbol_at(start))
+            {
+                Some(Some(symbol)) => assembly(symbols, graph, symbol),
+                Some(None) => vec![Line::heading("Its program has ended, and its binary is gone.")],
                 None => vec![Line::heading("This code has no symbol, so its extent is unknown.")],
             },
         }
@@ -106,28 +110,28 @@ fn functions(graph: &CallGraph, by_total: bool) -> Vec<Line> {
     let mut rows: Vec<_> = graph
         .total
         .iter()
-        .map(|(frame, total)| (*frame, own.get(frame).copied().unwrap_or_default(), total))
+        .map(|(id, total)| (*id, own.get(id).copied().unwrap_or_default(), total))
         .collect();
     rows.sort_by_key(|&(_, own, total)| {
         Reverse(if by_total { (total.period, own.period) } else { (own.period, total.period) })
     });
-    let line = |(frame, own, total)| Line {
+    let line = |(id, own, total)| Line {
         shares: [share(own, graph.whole), share(total, graph.whole)],
-        content: Content::Function(frame),
+        content: Content::Function(id),
     };
     rows.into_iter().map(line).collect()
 }
 
-fn neighbours(graph: &CallGraph, function: FrameId) -> Vec<Line> {
-    let find = |histogram: &crate::profile::histogram::Histogram<FrameId>| {
+fn neighbours(graph: &CallGraph, function: FunctionId) -> Vec<Line> {
+    let find = |histogram: &Histogram<FunctionId>| {
         histogram.iter().find(|found| *found.0 == function).map(|found| found.1)
     };
     let total = find(&graph.total).unwrap_or_default();
-    let line = |(frame, weight)| Line {
+    let line = |(id, weight)| Line {
         shares: [share(weight, graph.whole), share(weight, total)],
-        content: Content::Function(frame),
+        content: Content::Function(id),
     };
-    let list = |other_end: &dyn Fn(FrameId, FrameId) -> Option<FrameId>| {
+    let list = |other_end: &dyn Fn(FunctionId, FunctionId) -> Option<FunctionId>| {
         let mut rows: Vec<_> = graph
             .calls
             .iter()
@@ -154,8 +158,7 @@ fn neighbours(graph: &CallGraph, function: FrameId) -> Vec<Line> {
     .concat()
 }
 
-fn assembly(calls: &Calls, graph: &CallGraph, symbol: SymbolId) -> Vec<Line> {
-    let symbols = &calls.machine.symbols;
+fn assembly(symbols: &Symbols, graph: &CallGraph, symbol: SymbolId) -> Vec<Line> {
     let samples = graph
         .instructions
         .iter()

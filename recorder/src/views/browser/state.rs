@@ -64,7 +64,7 @@ impl Browser {
         let is_ranking = matches!(self.here.page, Page::Functions { .. }) && self.here.selected > 0;
         let followed =
             self.lines.get(self.here.selected).and_then(Line::function).filter(|_| is_ranking);
-        self.lines = self.here.page.lines(source.calls(), self.event);
+        self.lines = self.here.page.lines(source.calls(), source.symbols(), self.event);
         let search = self.here.search.to_lowercase();
         if !search.is_empty() {
             self.lines.retain(|line| line.text(source.calls()).to_lowercase().contains(&search));
@@ -72,6 +72,11 @@ impl Browser {
         let moved = followed
             .and_then(|frame| self.lines.iter().position(|line| line.function() == Some(frame)));
         self.select(moved.unwrap_or(self.here.selected));
+    }
+
+    /// For a source whose functions are all new.
+    pub fn reset(&mut self, source: &dyn Source) {
+        *self = Self { event: self.event, ..Self::new(source) };
     }
 
     fn select(&mut self, line: usize) {
@@ -127,7 +132,7 @@ impl Browser {
             | (Prompt::Filter(_), KeyCode::Esc)
             | (Prompt::Search, KeyCode::Enter) => self.prompt = Prompt::None,
             (Prompt::Filter(text), KeyCode::Enter) => match source.set_filter(text.trim()) {
-                Ok(()) => *self = Self { event: self.event, ..Self::new(source) },
+                Ok(()) => self.reset(source),
                 Err(error) => self.notice = format!("{error:#}"),
             },
             (Prompt::Filter(text), code) => {

@@ -14,11 +14,12 @@ use fxprof_processed_profile::{
 use super::Chosen;
 use crate::format::record::{Kind, Mode, Record, misc};
 use crate::format::sample::Sample;
-use crate::format::{Header, Pid, Tid, Visitor};
+use crate::format::{Header, Pid, Tid};
+use crate::machine::{CommId, Machine};
+use crate::pipeline::Consumer;
 use crate::profile::frames::{Detail, FrameId, Frames, Function, Inlines};
 use crate::profile::intern::SliceInterner;
-use crate::profile::machine::{CommId, Machine};
-use crate::symbols::Sources;
+use crate::symbols::Symbols;
 use crate::text::printable;
 
 struct Thread {
@@ -28,7 +29,6 @@ struct Thread {
 }
 
 pub struct Timeline {
-    machine: Machine,
     frames: Frames,
     profile: Profile,
     /// For user, kernel and inlined frames.
@@ -83,7 +83,7 @@ impl StaticSchemaMarker for Loss {
 }
 
 impl Timeline {
-    pub fn new(sources: Sources, inlines: Inlines) -> Self {
+    pub fn new(inlines: Inlines) -> Self {
         let mut profile = Profile::new(
             "",
             ReferenceTimestamp::from_millis_since_unix_epoch(0.0),
@@ -95,23 +95,18 @@ impl Timeline {
             ("Inlined", CategoryColor::Green),
         ];
         let categories = categories.map(|(name, colour)| profile.add_category(name, colour));
-        let (machine, frames) =
-            (Machine::new(sources), Frames::new(Detail { inlines, ..Detail::default() }));
-        let (processes, threads, frame_handles, stacks, stack_handles, scratch, first, losses) =
-            Default::default();
         Self {
-            machine,
-            frames,
+            frames: Frames::new(Detail { inlines, ..Detail::default() }),
             profile,
             categories,
-            processes,
-            threads,
-            frame_handles,
-            stacks,
-            stack_handles,
-            scratch,
-            first,
-            losses,
+            processes: HashMap::default(),
+            threads: HashMap::default(),
+            frame_handles: HashMap::default(),
+            stacks: SliceInterner::default(),
+            stack_handles: HashMap::default(),
+            scratch: Vec::new(),
+            first: None,
+            losses: Vec::new(),
         }
     }
 
@@ -120,9 +115,15 @@ impl Timeline {
     }
 
     /// A thread goes by its latest name, and a process by that of its main thread.
-    fn thread(&mut self, sample: &Sample, comm: CommId, now: Timestamp) -> ThreadHandle {
+    fn thread(
+        &mut self,
+        machine: &Machine,
+        sample: &Sample,
+        comm: CommId,
+        now: Timestamp,
+    ) -> ThreadHandle {
         let (pid, tid, is_main) = (sample.pid, sample.tid, sample.tid == sample.pid.main_thread());
-        let name = || printable(self.machine.comm(comm));
+        let name = || printable(machine.comm(comm));
         let thread = self.threads.entry((pid, tid)).or_insert_with(|| {
             let process = *self
                 .processes
@@ -144,8 +145,8 @@ impl Timeline {
     }
 
     /// The handle of the stack in `scratch`.
-    fn stack(&mut self, thread: ThreadHandle) -> Option<StackHandle> {
-        let Self { machine, frames, profile, categories, frame_handles, scratch, .. } = self;
+    fn stack(&mut self, symbols: &Symbols, thread: ThreadHandle) -> Option<StackHandle> {
+        let Self { frames, profile, categories, frame_handles, scratch, .. } = self;
         *self.stack_handles.entry((thread, self.stacks.intern(scratch))).or_insert_with(|| {
             scratch.iter().rev().fold(None, |parent, &id| {
                 let handle = *frame_handles.entry((thread, id)).or_insert_with(|| {
@@ -155,8 +156,7 @@ impl Timeline {
                     } else {
                         usize::from(frame.mode == Mode::Kernel)
                     };
-                    let label =
-                        profile.intern_string(&printable(&frames.label(&machine.symbols, frame)));
+                    let label = profile.intern_string(&printable(&frames.label(symbols, frame)));
                     profile.intern_frame(
                         thread,
                         FrameInfo {
@@ -195,17 +195,17 @@ impl Timeline {
     }
 }
 
-impl Visitor for Timeline {
+impl Consumer for Timeline {
     #[inline]
-    fn sample(&mut self, _: &Header, sample: &Sample) -> Result<()> {
-        let view = self.machine.view(sample.pid, sample.tid);
+    fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        let view = machine.view(sample.pid, sample.tid);
         self.scratch.clear();
         self.frames.push_stack(&view, sample, &mut self.scratch);
         let (comm, start) = (view.comm, self.first.map_or(sample.time, |first| first.0));
         let now = Timestamp::from_nanos_since_reference(sample.time.saturating_sub(start));
-        let thread = self.thread(sample, comm, now);
+        let thread = self.thread(machine, sample, comm, now);
         self.first.get_or_insert((start, thread));
-        let stack = self.stack(thread);
+        let stack = self.stack(&machine.symbols, thread);
         let cpu = CpuDelta::from_nanos(if sample.attr.is_clock() { sample.period } else { 0 });
         self.profile.add_sample(
             thread,
@@ -217,13 +217,15 @@ impl Visitor for Timeline {
         Ok(())
     }
 
-    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
-        self.machine.observe(header, record);
+    fn record(&mut self, header: &Header, _: &mut Machine, record: Record) -> Result<()> {
         let loss = match record.kind() {
             Kind::LOST_SAMPLES if record.misc() & misc::LOST_SAMPLES_BPF == 0 => {
                 record.word(0).map(|count| Loss { what: "Lost samples", count })
             }
-            Kind::LOST => record.word(1).map(|count| Loss { what: "Lost records", count }),
+            Kind::LOST => record
+                .word(1)
+                .filter(|&count| count > 0)
+                .map(|count| Loss { what: "Lost records", count }),
             Kind::THROTTLE => Some(Loss { what: "Throttled", count: 1 }),
             _ => None,
         };

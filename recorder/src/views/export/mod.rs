@@ -15,11 +15,13 @@ pub use firefox::Timeline;
 pub use pprof::write_pprof;
 
 use super::ledger;
+use crate::format::Header;
 use crate::format::events::Event;
-use crate::format::ledger::{Ledger, Tally};
+use crate::format::ledger::{Ledger, Tally, sum};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
-use crate::format::{Header, Visitor};
+use crate::machine::Machine;
+use crate::pipeline::Consumer;
 use crate::text::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -72,7 +74,7 @@ pub fn write_to(
 pub struct OneEvent<'a, V> {
     name: Option<&'a str>,
     index: Option<usize>,
-    pub inner: V,
+    inner: V,
 }
 
 /// The event that was exported.
@@ -109,14 +111,21 @@ impl<'a, V> OneEvent<'a, V> {
         Ok(*self.index.insert(index))
     }
 
+    /// Which event it was, and what has its samples.
+    pub fn finish(mut self, header: &Header) -> Result<(Choice, V)> {
+        Ok((Choice { index: self.index(header)?, is_by_name: self.name.is_some() }, self.inner))
+    }
+}
+
+pub struct Choice {
+    index: usize,
+    is_by_name: bool,
+}
+
+impl Choice {
     /// Fails if there is nothing to show, and says which other events there are.
-    pub fn chosen(
-        &mut self,
-        header: &Header,
-        ledger: &Ledger,
-        has_samples: bool,
-    ) -> Result<Chosen> {
-        let index = self.index(header)?;
+    pub fn check(self, header: &Header, ledger: &Ledger, has_samples: bool) -> Result<Chosen> {
+        let index = self.index;
         let others = ledger::sampled_events(header, ledger)
             .filter(|(other, _, tally)| *other != index && tally.kept > 0);
         let others: Vec<_> = others.map(|(_, event, _)| event.name.as_str()).collect();
@@ -128,7 +137,7 @@ impl<'a, V> OneEvent<'a, V> {
                 event.name,
                 others.join(", ")
             ),
-            (true, false) if self.name.is_none() => {
+            (true, false) if !self.is_by_name => {
                 log::info!("showing {}; --event chooses {}", event.name, others.join(" or "));
             }
             _ => {}
@@ -137,18 +146,22 @@ impl<'a, V> OneEvent<'a, V> {
     }
 }
 
-impl<V: Visitor> Visitor for OneEvent<'_, V> {
+impl<V: Consumer> Consumer for OneEvent<'_, V> {
     fn wants_stacks(&self) -> bool {
         true
     }
 
     #[inline]
-    fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
-        if sample.event == self.index(header)? { self.inner.sample(header, sample) } else { Ok(()) }
+    fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        if sample.event == self.index(header)? {
+            self.inner.sample(header, machine, sample)
+        } else {
+            Ok(())
+        }
     }
 
-    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
-        self.inner.record(header, record)
+    fn record(&mut self, header: &Header, machine: &mut Machine, record: Record) -> Result<()> {
+        self.inner.record(header, machine, record)
     }
 }
 
@@ -161,12 +174,17 @@ impl Chosen {
     /// The event, its filter, and what the picture therefore leaves out.
     pub fn caption(&self) -> String {
         let Tally { kept, filtered, lost, overwritten, .. } = self.tally;
-        let overwritten =
-            if overwritten > 0 { format!(", {overwritten} overwritten") } else { String::new() };
+        let others = [
+            (overwritten, "overwritten"),
+            (sum(self.tally.undecided_kept), "of the kept undecided"),
+            (sum(self.tally.undecided_dropped), "of the filtered undecided"),
+        ];
+        let others = others.iter().filter(|(count, _)| *count > 0);
+        let others: String = others.map(|(count, what)| format!(", {count} {what}")).collect();
         let filter = ledger::filter_text(&self.tally)
             .map_or("no filter".into(), |text| format!("filter {text}"));
         let text = format!(
-            "{}: {kept} samples kept, {filtered} filtered, {lost} lost{overwritten}; {filter}",
+            "{}: {kept} samples kept, {filtered} filtered, {lost} lost{others}; {filter}",
             self.event.name
         );
         printable(text.as_bytes()).into()

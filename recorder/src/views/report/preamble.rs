@@ -35,9 +35,9 @@ pub fn write_header(out: &mut impl Write, header: &Header) -> io::Result<()> {
     });
     writeln!(out, "# ========")?;
     for (label, value) in facts.into_iter().chain(events) {
-        value
-            .map(|value| writeln!(out, "# {label} : {}", printable(value.as_bytes())))
-            .transpose()?;
+        if let Some(value) = value {
+            writeln!(out, "# {label} : {}", printable(value.as_bytes()))?;
+        }
     }
     writeln!(out, "# ========\n#")
 }

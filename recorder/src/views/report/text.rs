@@ -10,7 +10,7 @@ use super::{Layout, Options, SortKey, percent};
 use crate::format::Header;
 use crate::format::attr::Flags;
 use crate::format::events::Event;
-use crate::format::ledger::{Ledger, Tally};
+use crate::format::ledger::{Ledger, Tally, sum};
 use crate::profile::collect::Profile;
 use crate::text::printable;
 use crate::views::ledger;
@@ -129,9 +129,7 @@ pub fn write_text(
     for line in ledger::table(header, ledger).into_iter().chain(ledger::warnings(header, ledger)) {
         writeln!(out, "# {line}")?;
     }
-    let lost = ledger::sampled_events(header, ledger)
-        .map(|(.., tally)| tally.lost)
-        .fold(0, u64::saturating_add);
+    let lost = sum(ledger::sampled_events(header, ledger).map(|(.., tally)| tally.lost));
     writeln!(out, "#\n# Total Lost Samples: {lost}\n#")?;
     let mut is_empty = true;
     for (index, event, tally) in ledger::sampled_events(header, ledger) {

@@ -7,8 +7,8 @@ use super::{Printer, Shown};
 use crate::format::attr::SampleType;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Registers};
-use crate::profile::frames::chain;
 use crate::text::printable;
+use crate::views::ledger;
 
 fn address(value: u64) -> Value {
     format!("{value:#x}").into()
@@ -38,7 +38,10 @@ impl Printer<'_> {
         );
         put(Fields::EVENT, "event", &|| shown.name.into());
         put(Fields::ADDR, "addr", &|| address(sample.addr));
-        self.details_json(&details, &mut put);
+        self.details_json(shown, &details, &mut put);
+        if let Some(doubt) = sample.doubt {
+            object.insert("undecided".into(), ledger::doubt_key(doubt).into());
+        }
         if fields.contains(Fields::TRACE) {
             object.extend(
                 self.traces.json(sample.attr, details.raw).map(|all| ("fields".into(), all)),
@@ -55,7 +58,7 @@ impl Printer<'_> {
         {
             let (inlines, entries) = (
                 self.options.inlines.applies_to(sample.attr),
-                chain(sample).take(self.options.max_stack),
+                sample.frames().take(self.options.max_stack),
             );
             let frames =
                 entries.flat_map(|(mode, address)| self.frames_json(shown, mode, address, inlines));
@@ -66,6 +69,7 @@ impl Printer<'_> {
 
     fn details_json(
         &self,
+        shown: &Shown,
         details: &Details,
         put: &mut impl FnMut(Fields, &str, &dyn Fn() -> Value),
     ) {
@@ -81,7 +85,7 @@ impl Printer<'_> {
         put(Fields::WEIGHT, "weight", &|| details.weight.into());
         put(Fields::INS_LAT, "ins_lat", &|| (details.weight_parts >> 32 & 0xffff).into());
         put(Fields::RETIRE_LAT, "retire_lat", &|| (details.weight_parts >> 48).into());
-        put(Fields::CGROUP, "cgroup", &|| self.cgroups.get(&details.cgroup).cloned().into());
+        put(Fields::CGROUP, "cgroup", &|| shown.cgroup().into());
         put(Fields::IREGS, "iregs", &|| registers(details.intr_regs));
         put(Fields::UREGS, "uregs", &|| registers(details.user_regs));
         put(Fields::BRSTACK, "brstack", &|| {

@@ -9,10 +9,10 @@ mod side_band;
 mod text;
 mod trace;
 
+use std::borrow::Cow;
 use std::io::Write;
 
 use anyhow::{Result, bail};
-use foldhash::HashMap;
 use serde_json::json;
 
 pub use fields::FieldEdit;
@@ -22,17 +22,16 @@ use line::Line;
 use text::Lead;
 use trace::Traces;
 
-use super::select::TimeRanges;
+use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::features::Feature;
 use crate::format::record::{Kind, Mode, Record};
 use crate::format::sample::{Details, Sample};
 use crate::format::side_band::SideBand;
-use crate::format::{Header, Visitor};
+use crate::machine::{Machine, ThreadView};
+use crate::pipeline::{Consumer, TimeRanges};
 use crate::profile::frames::Inlines;
-use crate::profile::machine::{Machine, ThreadView};
 use crate::registers;
-use crate::symbols::Sources;
 use crate::text::printable;
 
 /// Text is written out once this much has gathered.
@@ -62,19 +61,23 @@ struct Shown<'a> {
     name_width: usize,
 }
 
+impl Shown<'_> {
+    fn cgroup(&self) -> Option<Cow<'_, str>> {
+        self.thread.machine.cgroups.path(self.details?.cgroup).map(printable)
+    }
+}
+
 struct Printer<'a> {
     options: &'a Options,
     line: Line,
     frames: FrameTexts,
     traces: Traces,
-    cgroups: HashMap<u64, String>,
     register_names: &'static [&'static str],
     data_source_width: usize,
 }
 
 pub struct Script<'a, W> {
     out: W,
-    machine: Machine,
     printer: Printer<'a>,
     /// The fields and the name of each event.
     events: Vec<(Fields, String)>,
@@ -82,11 +85,16 @@ pub struct Script<'a, W> {
 }
 
 impl<'a, W: Write> Script<'a, W> {
-    pub fn new(out: W, sources: Sources, options: &'a Options) -> Self {
-        let (line, frames, traces, cgroups, register_names, data_source_width) = Default::default();
-        let printer =
-            Printer { options, line, frames, traces, cgroups, register_names, data_source_width };
-        Self { out, machine: Machine::new(sources), printer, events: Vec::new(), name_width: 0 }
+    pub fn new(out: W, options: &'a Options) -> Self {
+        let printer = Printer {
+            options,
+            line: Line::default(),
+            frames: FrameTexts::default(),
+            traces: Traces::default(),
+            register_names: &[],
+            data_source_width: 0,
+        };
+        Self { out, printer, events: Vec::new(), name_width: 0 }
     }
 
     pub fn finish(mut self, header: &Header) -> Result<()> {
@@ -149,7 +157,12 @@ impl<'a, W: Write> Script<'a, W> {
         Ok(())
     }
 
-    fn print_record(&mut self, header: &Header, record: Record) -> Option<()> {
+    fn print_record(
+        &mut self,
+        header: &Header,
+        machine: &mut Machine,
+        record: Record,
+    ) -> Option<()> {
         let (text, options) = (side_band::describe(record)?, self.printer.options);
         let trailer = header.events.trailer(record).filter(|_| record.kind().is_kernel());
         if trailer
@@ -179,7 +192,7 @@ impl<'a, W: Write> Script<'a, W> {
                 Some(SideBand::Mmap(map)) => (map.pid, map.tid),
                 _ => (who.pid, who.tid),
             };
-            let thread = self.machine.view(pid, tid);
+            let thread = machine.view(pid, tid);
             let lead = Lead {
                 comm: thread.machine.comm(thread.comm),
                 who,
@@ -192,18 +205,18 @@ impl<'a, W: Write> Script<'a, W> {
     }
 }
 
-impl<W: Write> Visitor for Script<'_, W> {
+impl<W: Write> Consumer for Script<'_, W> {
     fn wants_stacks(&self) -> bool {
         !self.printer.options.hide_stacks
     }
 
     #[inline]
-    fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
+    fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         self.learn_events(header)?;
         let (fields, name) = &self.events[sample.event];
         let details =
             fields.intersects(Fields::DETAILS).then(|| sample.details().unwrap_or_default());
-        let thread = self.machine.view(sample.pid, sample.tid);
+        let thread = machine.view(sample.pid, sample.tid);
         let shown = Shown {
             sample,
             details: details.as_ref(),
@@ -221,14 +234,10 @@ impl<W: Write> Visitor for Script<'_, W> {
         self.flush_if_full()
     }
 
-    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
-        self.machine.observe(header, record);
-        if let Some(SideBand::Cgroup { id, path }) = SideBand::parse(record) {
-            self.printer.cgroups.insert(id, printable(path).into());
-        }
+    fn record(&mut self, header: &Header, machine: &mut Machine, record: Record) -> Result<()> {
         if self.printer.options.records.contains(&record.kind()) {
             self.learn_events(header)?;
-            self.print_record(header, record);
+            self.print_record(header, machine, record);
         }
         self.flush_if_full()
     }

@@ -9,7 +9,6 @@ use super::{Printer, Shown, memory};
 use crate::format::attr::{SampleType, pmu};
 use crate::format::record::{Mode, Trailer};
 use crate::format::sample::{Details, Registers};
-use crate::profile::frames::chain;
 use crate::text::printable;
 
 /// What a line starts with, for samples and other records alike.
@@ -82,7 +81,7 @@ impl Printer<'_> {
             self.data_address(shown);
         }
         if let Some(details) = details {
-            self.memory_fields(details, fields);
+            self.memory_fields(details, shown);
         }
         if has(Fields::IP) && has_stack {
             self.line.text("\n");
@@ -91,7 +90,7 @@ impl Printer<'_> {
                 in_stack: true,
                 inlines: self.options.inlines.applies_to(sample.attr),
             };
-            for (mode, address) in chain(sample).take(self.options.max_stack) {
+            for (mode, address) in sample.frames().take(self.options.max_stack) {
                 self.frames.write(&mut self.line, thread, mode, address, style);
             }
         } else if has(Fields::IP) {
@@ -120,7 +119,8 @@ impl Printer<'_> {
         self.frames.write(&mut self.line, thread, mode, sample.addr, style);
     }
 
-    fn memory_fields(&mut self, details: &Details, fields: Fields) {
+    fn memory_fields(&mut self, details: &Details, shown: &Shown) {
+        let fields = shown.fields;
         if fields.contains(Fields::DATA_SRC) {
             let text =
                 format!("{:16x} {}", details.data_source, memory::data_source(details.data_source));
@@ -138,9 +138,7 @@ impl Printer<'_> {
             }
         }
         if fields.contains(Fields::CGROUP) {
-            self.line
-                .text(" ")
-                .text(self.cgroups.get(&details.cgroup).map_or("unknown", String::as_str));
+            self.line.text(" ").text(shown.cgroup().as_deref().unwrap_or("unknown"));
         }
     }
 

@@ -11,7 +11,7 @@ use crate::format::attr::{Attr, pmu};
 use crate::format::features::Feature;
 use crate::format::record::Mode;
 use crate::format::tracing::{FieldValue, Kernel, TracePrinter, decode_strings};
-use crate::profile::machine::ThreadView;
+use crate::machine::ThreadView;
 use crate::text::printable;
 
 #[derive(Default)]

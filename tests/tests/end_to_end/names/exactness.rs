@@ -3,7 +3,7 @@
 //! Steps come both straight after a change, which userspace has yet to see, and after a `rest`,
 //! when the kernel decides. `RECORDER_SEED` selects other combinations.
 
-use std::{env, fs};
+use std::fs;
 
 use fastrand::Rng;
 use recorder_tests::faults::WANTED;
@@ -76,7 +76,7 @@ fn combination(rng: &mut Rng, depth: u32) -> Case {
 #[test]
 fn generated_combinations_are_exact() {
     let sandbox = sandbox!();
-    let mut rng = Rng::with_seed(env::var("RECORDER_SEED").map_or(1, |seed| seed.parse().unwrap()));
+    let mut rng = host::seeded();
     let scenes = scenes(EVERYTHING);
     let mut selective = std::iter::repeat_with(|| combination(&mut rng, 3))
         .filter(|(_, keeps)| scenes.iter().any(keeps) && !scenes.iter().all(keeps));

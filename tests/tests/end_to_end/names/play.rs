@@ -97,7 +97,11 @@ pub fn check(sandbox: &Sandbox, steps: &str, cases: &[Case]) {
         let mut later: Vec<_> = (lines.iter().filter(|line| line["event"] == "all"))
             .map(|line| [line["tid"].as_u64().unwrap(), hex(&line["ip"]), hex(&line["addr"])])
             .collect();
-        let mut live: Vec<_> = recording.samples_of(event).map(|s| [s.tid, s.ip, s.addr]).collect();
+        // Where libc uses the frame pointer for something else, a walk can loop until it is cut.
+        let (undecided, decided): (Vec<_>, Vec<_>) =
+            recording.samples_of(event).partition(|s| s.is_undecided);
+        assert!(undecided.iter().all(|s| s.callchain.len() > 127), "{filter}: {undecided:x?}");
+        let mut live: Vec<_> = decided.iter().map(|s| [s.tid, s.ip, s.addr]).collect();
         later.sort_unstable();
         live.sort_unstable();
         let odd = live.iter().chain(&later).find(|s| live.contains(s) != later.contains(s));
@@ -106,7 +110,7 @@ pub fn check(sandbox: &Sandbox, steps: &str, cases: &[Case]) {
         let ledger = &stats.events[event];
         assert_eq!(
             (ledger.kept, ledger.kept + ledger.filtered),
-            (live.len() as u64, all),
+            ((live.len() + undecided.len()) as u64, all),
             "{filter}"
         );
         assert_eq!(ledger.filtered_in_kernel + ledger.filtered_in_userspace, ledger.filtered);

@@ -10,26 +10,20 @@ mod machine;
 mod parts;
 mod privilege;
 
-use std::{env, fs};
+use std::fs;
 
-use fastrand::Rng;
+use recorder_tests::host::seeded;
 use recorder_tests::sandbox::Sandbox;
 use recorder_tests::stats::{BY_FUNCTION, Stats, parse_functions};
 
-fn seeded() -> Rng {
-    let seed = env::var("RECORDER_SEED").map_or(1, |seed| seed.parse().unwrap());
-    println!("RECORDER_SEED={seed}");
-    Rng::with_seed(seed)
-}
-
 #[track_caller]
-fn stats_of(sandbox: &Sandbox, file: &str) -> Stats {
+pub fn stats_of(sandbox: &Sandbox, file: &str) -> Stats {
     let line = format!("recorder report -f --stats --json -i {file}");
     Stats::parse(&sandbox.run(&line).succeeds().stdout)
 }
 
 /// The finished parts or snapshots of `perf.data`, oldest first.
-fn dated_files(sandbox: &Sandbox) -> Vec<String> {
+pub fn dated_files(sandbox: &Sandbox) -> Vec<String> {
     let is_date = |text: &str| text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_digit());
     let entries = fs::read_dir(sandbox.path("")).unwrap().flatten();
     let mut names: Vec<_> = entries.map(|entry| entry.file_name().display().to_string()).collect();
@@ -53,7 +47,7 @@ fn assert_all_name(sandbox: &Sandbox, file: &str, samples: u64) {
 /// The output of a perf command that complains of nothing but the losses that the file declares.
 /// perf 6.1 takes filter drops for such losses.
 #[track_caller]
-fn perf_output(sandbox: &Sandbox, perf: &str, arguments: &str) -> String {
+pub fn perf_output(sandbox: &Sandbox, perf: &str, arguments: &str) -> String {
     // perf looks for tracefs even when it reads a file, and would mount it for everyone.
     let outcome = sandbox.run(&format!("unshare --mount {perf} {arguments}")).succeeds();
     let tells_of_loss = |line: &str| {

@@ -2,21 +2,16 @@
 
 use zerocopy::little_endian::U64;
 
-use super::machine::ThreadView;
 use crate::format::Header;
-use crate::format::attr::{Attr, SampleType};
 use crate::format::features::Feature;
 use crate::format::note::Cut;
 use crate::format::record::Mode;
 use crate::format::sample::{Sample, marker};
+use crate::machine::ThreadView;
+use crate::symbols::Symbols;
 use crate::symbols::unwind::{Dump, Unwinder};
 
 const ABI_64_BIT: u64 = 2;
-
-pub fn has_dumps(attr: &Attr) -> bool {
-    attr.sample_type
-        .contains(SampleType::CALLCHAIN | SampleType::REGS_USER | SampleType::STACK_USER)
-}
 
 #[derive(Default)]
 pub struct Stacks {
@@ -24,6 +19,10 @@ pub struct Stacks {
 }
 
 impl Stacks {
+    pub fn tidy(&mut self, symbols: &Symbols) {
+        self.unwinder.tidy(symbols);
+    }
+
     /// Fills `chain` with the sample's kernel frames and its unwound user frames. Returns why the
     /// stack stops short of its entry point, in which case it ends with a second user marker.
     pub fn unwind(
@@ -42,11 +41,21 @@ impl Stacks {
         let machine = header.features.text(Feature::ARCH).unwrap_or(std::env::consts::ARCH);
         let machine = if details.user_regs.abi == ABI_64_BIT { machine } else { "" };
         let is_full = details.user_stack.len() + 512 >= sample.attr.user_stack_bytes as usize;
-        let dump = Dump { registers: details.user_regs.iter(), bytes: details.user_stack, is_full };
+        let dump = Dump {
+            registers: details.user_regs.iter(),
+            bytes: details.user_stack,
+            is_full,
+            time: sample.time,
+        };
         let locate = |address| thread.locate(Mode::User, address);
+        let offer_way = |address| {
+            if let Some(mapping) = thread.mapping(Mode::User, address) {
+                thread.offer_way_to(mapping);
+            }
+        };
         let cut = self
             .unwinder
-            .unwind(machine, dump, &thread.machine.symbols, locate, |address| {
+            .unwind(machine, dump, &thread.machine.symbols, locate, offer_way, |address| {
                 chain.push(address.into());
             })
             .err()?;

@@ -1,9 +1,11 @@
 //! The mappings of one address space.
 
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::format::side_band::{Mmap, map_bits};
 use crate::symbols::{DsoId, Place};
 
 /// Names one state of the mappings. Spaces with equal versions have equal mappings.
@@ -21,9 +23,28 @@ pub struct Mapping {
     pub dso: DsoId,
     /// What to subtract from an address to get its offset in the DSO.
     pub bias: u64,
+    /// When it was made, or read from /proc.
+    pub time: u64,
+    /// See [`map_bits`].
+    pub protection: u32,
+    pub flags: u32,
 }
 
 impl Mapping {
+    pub(super) fn new(map: &Mmap, dso: DsoId, bias: u64, time: u64) -> Self {
+        let Mmap { start, len, protection, flags, .. } = *map;
+        Self { start, end: start.saturating_add(len), dso, bias, time, protection, flags }
+    }
+
+    pub(super) fn of_code(Range { start, end }: Range<u64>, dso: DsoId) -> Self {
+        Self { start, end, dso, bias: 0, time: 0, protection: map_bits::EXECUTE, flags: 0 }
+    }
+
+    #[inline]
+    pub fn is_executable(&self) -> bool {
+        self.protection & map_bits::EXECUTE != 0
+    }
+
     #[inline]
     pub fn place(&self, address: u64) -> Place {
         Place { dso: self.dso, offset: address.wrapping_sub(self.bias) }
@@ -66,6 +87,13 @@ impl Space {
         }
     }
 
+    pub fn remove_older_than(&mut self, time: u64) {
+        if self.mappings.iter().any(|mapping| mapping.time < time) {
+            Rc::make_mut(&mut self.mappings).retain(|mapping| mapping.time >= time);
+            self.touch();
+        }
+    }
+
     fn replace(&mut self, start: u64, end: u64, new: Option<Mapping>) {
         let mappings = Rc::make_mut(&mut self.mappings);
         let overlap = mappings.partition_point(|old| old.end <= start)
@@ -105,7 +133,7 @@ mod tests {
         for bias in 0..500 {
             let (start, end) = (rng.u64(..64), rng.u64(..=64));
             let before = space.clone();
-            space.insert(Mapping { start, end, dso: DsoId::UNKNOWN, bias });
+            space.insert(Mapping { bias, ..Mapping::of_code(start..end, DsoId::UNKNOWN) });
             assert_eq!(before.find(start).map(|mapping| mapping.bias), model[start as usize]);
             (start..end).for_each(|address| model[address as usize] = Some(bias));
             assert!((0..64).all(|address| space.find(address).map(|mapping| mapping.bias)

@@ -8,7 +8,7 @@ use recorder_common::field::Facts;
 use crate::filter::Filter;
 use crate::filter::predicate::{Pattern, Predicate, Subject};
 use crate::symbols::demangle::spellings;
-use crate::symbols::{Dso, DsoId, Symbols};
+use crate::symbols::{Dso, DsoId, Symbols, Unreadable};
 
 /// What demangling adds to a name. Any other word of the result is in the mangled name too.
 const DEMANGLER_WORDS: &str = "std allocator basic_string char_traits basic_istream basic_ostream \
@@ -108,20 +108,22 @@ impl CodeTests {
         matching.fold(Facts::NONE, |all, test| all | test.fact)
     }
 
+    /// The facts that hold anywhere in a DSO, by its name.
+    pub fn facts_of_dso(&self, dso: &Dso) -> Facts {
+        let named = self.dsos.iter().filter(|(_, pattern)| pattern.matches(dso_name(dso, pattern)));
+        named.fold(Facts::NONE, |all, (fact, _)| all | *fact)
+    }
+
     /// A test holds wherever some symbol that covers the offset matches, so aliases count.
-    pub fn ranges(&self, symbols: &Symbols, dso: DsoId) -> Ranges {
-        let named = self
-            .dsos
-            .iter()
-            .filter(|(_, pattern)| pattern.matches(dso_name(symbols.dso(dso), pattern)));
-        let everywhere = named.fold(Facts::NONE, |all, (fact, _)| all | *fact);
-        let mut matches = Vec::new();
+    pub fn ranges(&self, symbols: &Symbols, dso: DsoId) -> Result<Ranges, Unreadable> {
+        let (everywhere, mut matches) = (self.facts_of_dso(symbols.dso(dso)), Vec::new());
         if self.needs_symbols() {
             symbols.for_each_symbol(dso, |range, raw| {
-                matches.extend(
-                    Some((range, self.facts_of_function(raw))).filter(|found| !found.1.is_empty()),
-                );
-            });
+                let facts = self.facts_of_function(raw);
+                if !facts.is_empty() {
+                    matches.push((range, facts));
+                }
+            })?;
         }
         matches.sort_by_key(|(range, _)| range.start);
         let mut bounds: Vec<_> =
@@ -136,6 +138,7 @@ impl CodeTests {
         };
         let mut ranges: Ranges = bounds.into_iter().map(facts_from).collect();
         ranges.dedup_by_key(|(_, facts)| *facts);
-        ranges
+        ranges.shrink_to_fit();
+        Ok(ranges)
     }
 }

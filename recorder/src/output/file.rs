@@ -1,64 +1,31 @@
-//! The end of the pipeline: a file, and the ledger of what is in it.
+//! One file or pipe, and the ledger of what is in it.
 
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use bytes::BytesMut;
 use foldhash::HashSet;
 
-use super::Destination;
+use super::{Destination, Output, Written};
 use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::encoding::{Compressor, pipe_preamble};
-use crate::format::events::Events;
 use crate::format::features::Binary;
 use crate::format::ledger::Ledger;
+use crate::format::note::Doubt;
 use crate::format::record::{Kind, Mode, Record};
-use crate::format::sample::Sample;
 use crate::format::side_band::SideBand;
 use crate::format::writer::FileWriter;
 
 /// The header lists at most this many build ids. Each mapping carries its own all the same.
-const MAX_BINARIES: usize = 1 << 14;
-
-/// What was written.
-pub struct Written {
-    pub path: PathBuf,
-    pub header: Header,
-    pub ledger: Ledger,
-    pub bytes: u64,
-}
-
-/// Takes batches of whole records.
-pub trait Sink {
-    fn write(&mut self, records: &[u8]) -> Result<()>;
-
-    /// Every ring was drained since `began`, by the monotonic clock, and all of it is written.
-    fn drained(&mut self, _began: u64) -> Result<()> {
-        Ok(())
-    }
-
-    /// Finishes a file of its own with what has come so far, if the sink is of that kind.
-    fn cut(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    /// How much it has written to files.
-    fn bytes(&self) -> u64;
-
-    /// Of all that it has taken.
-    fn ledger(&self) -> &Ledger;
-
-    fn finish(self: Box<Self>) -> Result<Written>;
-}
+const MAX_BINARIES: usize = 1 << 13;
 
 enum Writer {
     File(FileWriter),
     Pipe { pipe: File, bytes: u64 },
-    Channel(std::sync::mpsc::Sender<Vec<u8>>),
 }
 
 impl Writer {
@@ -67,7 +34,6 @@ impl Writer {
             Destination::File(file) => {
                 (Self::File(FileWriter::create(file, header)?), BytesMut::new())
             }
-            Destination::Channel(sender) => return Ok(Self::Channel(sender)),
             Destination::Pipe(pipe) => (Self::Pipe { pipe, bytes: 0 }, pipe_preamble(header)?),
         };
         writer.append(&first).map(|()| writer)
@@ -76,9 +42,6 @@ impl Writer {
     fn append(&mut self, records: &[u8]) -> io::Result<()> {
         match self {
             Self::File(file) => file.append(records),
-            Self::Channel(sender) => {
-                sender.send(records.into()).map_err(|_| io::ErrorKind::BrokenPipe.into())
-            }
             Self::Pipe { pipe, bytes } => {
                 pipe.write_all(records).map(|()| *bytes += records.len() as u64)
             }
@@ -86,7 +49,7 @@ impl Writer {
     }
 }
 
-pub struct FileSink {
+pub struct OutputFile {
     path: PathBuf,
     writer: Writer,
     compressor: Option<Compressor>,
@@ -95,7 +58,7 @@ pub struct FileSink {
     binaries: HashSet<Binary>,
 }
 
-impl FileSink {
+impl OutputFile {
     /// `compression` is a zstd level.
     pub fn new(
         path: PathBuf,
@@ -117,12 +80,23 @@ impl FileSink {
         })
     }
 
-    /// `None` for a pipe.
-    pub fn inode(&self) -> Option<u64> {
-        match &self.writer {
-            Writer::File(writer) => writer.file().metadata().ok().map(|file| file.ino()),
-            _ => None,
-        }
+    pub(super) fn is_at(&self, path: &Path) -> bool {
+        let Writer::File(writer) = &self.writer else { return false };
+        let node =
+            |file: io::Result<std::fs::Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
+        node(writer.file().metadata()).is_some_and(|own| Some(own) == node(path.symlink_metadata()))
+    }
+
+    pub(super) fn close(self) -> Result<Written> {
+        let (streamed, mut binaries) = (self.bytes(), Vec::from_iter(self.binaries));
+        binaries.sort();
+        let bytes = match self.writer {
+            Writer::File(file) => {
+                file.finish(&binaries).map_err(|error| cannot_go_on(&self.path, &error))?
+            }
+            Writer::Pipe { .. } => streamed,
+        };
+        Ok(Written { path: self.path, header: self.header, ledger: self.ledger, bytes })
     }
 
     /// Samples that start with their event's id are counted a run at a time.
@@ -136,7 +110,7 @@ impl FileSink {
                 && !attr.is_aggregated()
             {
                 let repeats = record.repeats_in(records);
-                self.ledger.keep(event, 1 + repeats as u64, 0);
+                self.ledger.keep(event, 1 + repeats as u64, 0, Doubt::from_misc(record.misc()));
                 records = &records[repeats * record.bytes().len()..];
             } else {
                 self.observe(record);
@@ -146,7 +120,7 @@ impl FileSink {
 
     #[inline]
     fn observe(&mut self, record: Record) {
-        count(&mut self.ledger, record, &self.header.events);
+        self.ledger.enter(record, &self.header.events);
         if record.kind() != Kind::SAMPLE
             && let Some(SideBand::Mmap(map)) = SideBand::parse(record)
             && let Some(build_id) = map.identity.build_id()
@@ -165,19 +139,7 @@ impl FileSink {
     }
 }
 
-/// Enters a record in a ledger, without the periods, which only readers need.
-#[inline]
-pub(super) fn count(ledger: &mut Ledger, record: Record, events: &Events) {
-    if record.kind() != Kind::SAMPLE {
-        ledger.observe(record, events);
-    } else if let Some(event) = events.of_sample(record) {
-        let attr = &events[event].attr;
-        let merged = attr.is_aggregated().then(|| Sample::parse(record, attr, event)).flatten();
-        ledger.keep(event, merged.map_or(1, |sample| sample.count()), 0);
-    }
-}
-
-fn cannot_start(path: &std::path::Path, error: &io::Error) -> anyhow::Error {
+fn cannot_start(path: &Path, error: &io::Error) -> anyhow::Error {
     let remedy = match error.kind() {
         io::ErrorKind::BrokenPipe => "its reader has gone",
         _ => "free some space, or choose another place with -o",
@@ -185,14 +147,14 @@ fn cannot_start(path: &std::path::Path, error: &io::Error) -> anyhow::Error {
     anyhow!("cannot write {}: {error}; {remedy}", path.display())
 }
 
-fn cannot_go_on(path: &std::path::Path, error: &std::io::Error) -> anyhow::Error {
+fn cannot_go_on(path: &Path, error: &io::Error) -> anyhow::Error {
     anyhow!(
         "{}\n  recording stopped there; what was written before stays readable",
         cannot_start(path, error)
     )
 }
 
-impl Sink for FileSink {
+impl Output for OutputFile {
     fn write(&mut self, records: &[u8]) -> Result<()> {
         self.observe_all(records);
         let encoded =
@@ -210,19 +172,10 @@ impl Sink for FileSink {
         match &self.writer {
             Writer::File(writer) => writer.bytes(),
             Writer::Pipe { bytes, .. } => *bytes,
-            Writer::Channel(_) => 0,
         }
     }
 
     fn finish(self: Box<Self>) -> Result<Written> {
-        let (streamed, mut binaries) = (self.bytes(), Vec::from_iter(self.binaries));
-        binaries.sort();
-        let bytes = match self.writer {
-            Writer::File(file) => {
-                file.finish(&binaries).map_err(|error| cannot_go_on(&self.path, &error))?
-            }
-            _ => streamed,
-        };
-        Ok(Written { path: self.path, header: self.header, ledger: self.ledger, bytes })
+        self.close()
     }
 }

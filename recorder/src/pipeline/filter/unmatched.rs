@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::Sieve;
+use recorder_common::field::Facts;
+
+use super::Filters;
 use super::code::{dso_name, function_names};
 use super::judge::{Judge, cgroup_matches};
 use crate::filter::predicate::{Predicate, Subject};
+use crate::machine::Machine;
 use crate::symbols::demangle::demangle;
 use crate::text::printable;
-use recorder_common::field::Facts;
 
 const MAX_NEAR_MISSES: usize = 3;
 /// How many names get near misses. Each search may read every symbol of the kernel.
@@ -76,13 +78,32 @@ fn named(predicate: &Predicate) -> Option<(&'static str, &str)> {
     }
 }
 
-impl Sieve {
-    pub fn unmatched_names(&self) -> BTreeSet<String> {
+impl Filters {
+    /// Notes which tests name something that the machine has, before it forgets any of that.
+    pub(in crate::pipeline) fn note_names(&mut self, machine: &Machine) {
+        for judge in &mut self.judges {
+            for (number, predicate) in judge.filter.facts() {
+                let fact = Facts::only(number);
+                if (judge.borne & fact).is_empty() && bears(machine, predicate) {
+                    judge.borne = judge.borne | fact;
+                }
+            }
+        }
+    }
+
+    pub fn warn_of_unmatched_names(&mut self, machine: &Machine) {
+        for warning in self.unmatched_names(machine) {
+            log::warn!("{warning}");
+        }
+    }
+
+    pub(in crate::pipeline) fn unmatched_names(&mut self, machine: &Machine) -> BTreeSet<String> {
+        self.note_names(machine);
         let tests = self.judges.iter().flat_map(|judge| {
             judge.filter.facts().map(move |(number, predicate)| (judge, number, predicate))
         });
         let (matched, unmatched): (Vec<_>, Vec<_>) =
-            tests.partition(|&(judge, number, predicate)| self.is_borne(judge, number, predicate));
+            tests.partition(|&(judge, number, _)| !(judge.borne & Facts::only(number)).is_empty());
         // Events have a judge each, and a name is fine if any of them saw it.
         let mut settled: BTreeSet<_> = matched.iter().filter_map(|test| named(test.2)).collect();
         let unmatched = unmatched.into_iter().filter_map(|(judge, _, predicate)| {
@@ -91,7 +112,7 @@ impl Sieve {
         let warnings = unmatched.enumerate().map(|(index, (judge, predicate, (kind, typed)))| {
             let mut misses = NearMisses::new(typed);
             if index < MAX_SEARCHES {
-                self.offer_names(judge, predicate, &mut misses);
+                offer_names(machine, judge, predicate, &mut misses);
             }
             let (typed, advice) = (printable(typed.as_bytes()), misses.advice());
             format!(
@@ -101,44 +122,40 @@ impl Sieve {
         });
         warnings.collect()
     }
+}
 
-    /// Whether something in the recording bears the name that a test asks for.
-    fn is_borne(&self, judge: &Judge, number: u8, predicate: &Predicate) -> bool {
-        match predicate {
-            Predicate::Name(Subject::Comm, pattern) => {
-                self.machine.comms().any(|name| pattern.matches(name))
-            }
-            Predicate::Name(Subject::Dso, pattern) => {
-                self.machine.symbols.dsos().any(|(_, dso)| pattern.matches(dso_name(dso, pattern)))
-            }
-            Predicate::Name(..) => {
-                let mut ranges = judge.by_dso.values().flatten();
-                ranges.any(|&(_, facts)| !(facts & Facts::only(number)).is_empty())
-            }
-            Predicate::Cgroup { path, .. } => {
-                self.cgroups.values().any(|known| cgroup_matches(known, path, false))
-            }
-            Predicate::Field(..) => true,
+/// Whether the machine has the name that a test asks for. Functions are noted as binaries are read.
+fn bears(machine: &Machine, predicate: &Predicate) -> bool {
+    match predicate {
+        Predicate::Name(Subject::Comm, pattern) => {
+            machine.comms().any(|name| pattern.matches(name))
         }
+        Predicate::Name(Subject::Dso, pattern) => {
+            machine.symbols.dsos().any(|dso| pattern.matches(dso_name(dso, pattern)))
+        }
+        Predicate::Name(..) => false,
+        Predicate::Cgroup { path, .. } => {
+            machine.cgroups.iter().any(|(_, known)| cgroup_matches(known, path, false))
+        }
+        Predicate::Field(..) => true,
     }
+}
 
-    fn offer_names(&self, judge: &Judge, predicate: &Predicate, misses: &mut NearMisses) {
-        let symbols = &self.machine.symbols;
-        match predicate {
-            Predicate::Name(Subject::Comm, _) => {
-                self.machine.comms().for_each(|name| misses.offer(name));
-            }
-            Predicate::Name(Subject::Dso, pattern) => {
-                symbols.dsos().for_each(|(_, dso)| misses.offer(dso_name(dso, pattern)));
-            }
-            Predicate::Name(..) => {
-                for &dso in judge.by_dso.keys() {
-                    symbols.for_each_symbol(dso, |_, raw| {
-                        misses.offer(function_names(raw).get(2).unwrap_or(&demangle(raw)));
-                    });
-                }
-            }
-            _ => self.cgroups.values().for_each(|path| misses.offer(path)),
+fn offer_names(machine: &Machine, judge: &Judge, predicate: &Predicate, misses: &mut NearMisses) {
+    let symbols = &machine.symbols;
+    match predicate {
+        Predicate::Name(Subject::Comm, _) => machine.comms().for_each(|name| misses.offer(name)),
+        Predicate::Name(Subject::Dso, pattern) => {
+            symbols.dsos().for_each(|dso| misses.offer(dso_name(dso, pattern)));
         }
+        Predicate::Name(..) => {
+            for &dso in judge.by_dso.keys() {
+                // A binary that has gone since has no names to offer.
+                let _ = symbols.for_each_symbol(dso, |_, raw| {
+                    misses.offer(function_names(raw).get(2).unwrap_or(&demangle(raw)));
+                });
+            }
+        }
+        _ => machine.cgroups.iter().for_each(|(_, path)| misses.offer(path)),
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use foldhash::HashMap;
 
-use crate::filter::{Cgroup, Filter, Scope};
+use crate::filter::{Filter, Scope};
 use crate::format::Header;
 use crate::format::attr::pmu;
 use crate::format::events::Event;
@@ -15,8 +15,8 @@ use crate::format::tracing::Tracepoint;
 struct Recorded<'a>(Option<&'a Tracepoint>);
 
 impl Scope for Recorded<'_> {
-    fn cgroup(&self, path: &str) -> Result<Cgroup, String> {
-        Ok(Cgroup { path: format!("/{}", path.trim_matches('/')), id: None })
+    fn cgroup(&self, path: &str) -> Result<String, String> {
+        Ok(format!("/{}", path.trim_matches('/')))
     }
 
     fn tracepoint(&self) -> Option<&Tracepoint> {

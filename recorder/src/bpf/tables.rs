@@ -1,0 +1,345 @@
+//! Writes what userspace has learnt about names into the kernel's tables. Only what samples have
+//! shown a need for is written. Nothing is freed piecemeal: tables that are full are emptied, and
+//! what is still sampled comes back within milliseconds.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use log::warn;
+use recorder_common::field::Facts;
+use recorder_common::names::{
+    self, CLASS_BITS, CLASSES, DSOS, KEY_PROBES, KEYS, Key, List, MAPPINGS, PROCESSES, RANGES,
+    UNMAPPED_CLASS,
+};
+
+use crate::format::Pid;
+use crate::format::note::Note;
+use crate::format::record::{Kind, Record};
+use crate::format::side_band::SideBand;
+use crate::host::clock::Clock;
+use crate::machine::{Machine, Mapping, ThreadView};
+use crate::perf::shared::SharedMemory;
+use crate::pipeline::filter::Judge;
+use crate::pipeline::filter::code::Ranges;
+use crate::symbols::{DsoId, Origin};
+
+/// The entries of `DSOS` for what is not known, and for addresses that nothing maps.
+const UNKNOWN_DSO: u32 = 0;
+const UNMAPPED_DSO: u32 = 1;
+/// Far longer than a CPU takes to see a store.
+const SETTLE: Duration = Duration::from_micros(50);
+/// Tables that fill again sooner than this are too small, and stay as they are meanwhile.
+const SHORTEST_GENERATION_NS: u64 = 100_000_000;
+/// How often in a row that happens before the user is told.
+const PATIENCE: u32 = 5;
+
+pub struct NameTables {
+    memory: SharedMemory,
+    /// Whether the kernel marks a process when it maps code. If not, none is ever trusted.
+    sees_mappings: bool,
+    /// The idle tasks are named after these.
+    cpus: u32,
+    clock: Clock,
+    generation: Generation,
+    wanted: HashSet<Pid>,
+    /// Chooses which of a key's entries makes way for it.
+    evictions: u32,
+    short_generations: u32,
+    has_warned: bool,
+}
+
+/// What is in the tables since they were last emptied.
+#[derive(Default)]
+struct Generation {
+    /// `None` until what every generation starts with is written.
+    began: Option<u64>,
+    classes: HashMap<Facts, u32>,
+    dso_entries: HashMap<DsoId, u32>,
+    /// Binaries that have an entry, but whose symbols no sample has needed yet.
+    without_ranges: Vec<DsoId>,
+    ranges_used: u32,
+    mappings_used: u32,
+    /// When the key in each entry was written, by the recording's clock. Only for cgroups.
+    written_at: HashMap<u32, u64>,
+    /// When something first found no room.
+    filled_at: Option<u64>,
+    is_full: bool,
+}
+
+impl NameTables {
+    pub(super) fn new(memory: SharedMemory, sees_mappings: bool, cpus: u32, clock: Clock) -> Self {
+        Self {
+            memory,
+            sees_mappings,
+            cpus,
+            clock,
+            generation: Generation::default(),
+            wanted: HashSet::default(),
+            evictions: 0,
+            short_generations: 0,
+            has_warned: false,
+        }
+    }
+
+    fn load(&self, word: u32) -> u64 {
+        self.memory.word(word as usize * 8).load(Ordering::Relaxed)
+    }
+
+    fn store(&self, word: u32, value: u64) {
+        self.memory.word(word as usize * 8).store(value, Ordering::Release);
+    }
+
+    /// Notes that a sample of the thread came through.
+    pub fn add_thread(&mut self, thread: &ThreadView, judge: &Judge) {
+        if judge.tests_comms() && thread.is_named {
+            let name = thread.machine.comm(thread.comm);
+            self.add_key(Key::of_comm(name), || judge.facts_of_comm(name));
+        }
+        let pid = thread.pid.0 as u32;
+        if self.sees_mappings
+            && thread.pid.0 > 0
+            && List(self.load(names::process_word(pid, 1))).owner() != pid
+        {
+            self.wanted.insert(thread.pid);
+        }
+    }
+
+    /// Returns whether the kernel knew the cgroup at `time` already.
+    pub fn add_cgroup(&mut self, id: u64, time: u64, machine: &Machine, judge: &Judge) -> bool {
+        let Some(path) = machine.cgroups.path(id) else { return false };
+        let (entry, is_new) = self.add_key(Key::of_cgroup(id), || judge.facts_of_cgroup(path));
+        if is_new {
+            self.generation.written_at.insert(entry, self.clock.now_ns());
+        }
+        self.generation.written_at.get(&entry).is_some_and(|&written| time > written)
+    }
+
+    /// Returns the key's entry, and whether it had to be written.
+    fn add_key(&mut self, key: Key, facts: impl FnOnce() -> Facts) -> (u32, bool) {
+        let entries = || (0..KEY_PROBES).map(move |probe| key.entry(probe));
+        let holds_key = |&entry: &u32| {
+            [0, 1].map(|word| self.load(KEYS.word(entry, word))) == key.0
+                && self.load(KEYS.word(entry, 2)) != 0
+        };
+        if let Some(entry) = entries().find(holds_key) {
+            return (entry, false);
+        }
+        let free = entries().find(|&entry| self.load(KEYS.word(entry, 2)) == 0);
+        self.evictions = self.evictions.wrapping_add(u32::from(free.is_none()));
+        let entry = free.unwrap_or(key.entry(self.evictions % KEY_PROBES));
+        let class = self.class(facts());
+        for (word, value) in (0..).zip([key.0[0], key.0[1], key.seal(class)]) {
+            self.store(KEYS.word(entry, word), value);
+        }
+        (entry, true)
+    }
+
+    /// Class 0, which is unknown, if there is no room.
+    fn class(&mut self, facts: Facts) -> u32 {
+        if let Some(&class) = self.generation.classes.get(&facts) {
+            return class;
+        }
+        let next = UNMAPPED_CLASS + 1 + self.generation.classes.len() as u32;
+        if next == CLASSES.entries {
+            self.generation.is_full = true;
+            return 0;
+        }
+        for (word, value) in (0..).zip(facts.0) {
+            self.store(CLASSES.word(next, word), value);
+        }
+        self.generation.classes.insert(facts, next);
+        next
+    }
+
+    /// Takes back the lists that a record makes wrong.
+    pub fn withdraw_outdated(&mut self, record: Record) {
+        let changed = match (SideBand::parse(record), Note::parse(record)) {
+            (Some(SideBand::Mmap(map)), _) if map.is_executable() => map.pid,
+            (Some(SideBand::Fork(task) | SideBand::Exit(task)), _)
+                if task.tid == task.pid.main_thread() =>
+            {
+                task.pid
+            }
+            (_, Some(Note::Described { pid, .. })) => pid,
+            _ if record.kind() == Kind::LOST => return self.withdraw_processes(),
+            _ => return,
+        };
+        self.store(names::process_word(changed.0 as u32, 1), List::UNKNOWN.0);
+    }
+
+    fn withdraw_processes(&self) {
+        for slot in 0..PROCESSES.entries {
+            self.store(PROCESSES.word(slot, 1), List::UNKNOWN.0);
+        }
+    }
+
+    /// Brings the tables up to date with `machine`, which has seen every record before `through`.
+    pub fn publish(&mut self, machine: &Machine, judge: &mut Judge, through: u64) {
+        self.make_room(through);
+        if self.generation.began.is_none() {
+            self.generation.began = Some(through);
+            self.add_lasting_names(machine, judge);
+        }
+        for pid in std::mem::take(&mut self.wanted) {
+            if let Some(mappings) = machine.certain_code(pid) {
+                let list = self.write_mappings(pid.0 as u32, mappings, UNMAPPED_DSO);
+                self.store(names::process_word(pid.0 as u32, 1), list.0);
+            }
+        }
+        let needs_symbols = judge.code.needs_symbols();
+        for dso in std::mem::take(&mut self.generation.without_ranges) {
+            match machine.symbols.dso(dso).description.origin {
+                _ if !machine.symbols.has(dso) => {}
+                // Its symbols change with no record to say so.
+                Origin::Jit(_) if needs_symbols => {}
+                _ if needs_symbols && !judge.by_dso.contains_key(&dso) => {
+                    self.generation.without_ranges.push(dso);
+                }
+                _ => {
+                    let code = judge.code_of(&machine.symbols, dso, || {});
+                    let list = code.map_or(List::UNKNOWN, |code| self.write_ranges(&code.ranges));
+                    self.store(DSOS.word(self.generation.dso_entries[&dso], 0), list.0);
+                }
+            }
+        }
+        if self.sees_mappings {
+            self.store(names::VALID_THROUGH, through);
+        }
+    }
+
+    /// Empties the tables if they are full, and not too soon after the last time.
+    fn make_room(&mut self, now: u64) {
+        let (true, Some(began)) = (self.generation.is_full, self.generation.began) else { return };
+        let filled_at = *self.generation.filled_at.get_or_insert(now);
+        if now < began + SHORTEST_GENERATION_NS {
+            return;
+        }
+        let was_short = filled_at < began + SHORTEST_GENERATION_NS;
+        self.short_generations = if was_short { self.short_generations + 1 } else { 0 };
+        if self.short_generations == PATIENCE {
+            self.warn_of_overflow("more code is being sampled");
+        }
+        self.withdraw_processes();
+        self.store(names::KERNEL_MAPPINGS, List::UNKNOWN.0);
+        (0..KEYS.entries).for_each(|entry| self.store(KEYS.word(entry, 2), 0));
+        // A program that still reads an old list sees the generation change, and trusts nothing.
+        std::thread::sleep(SETTLE);
+        self.store(names::GENERATION, self.load(names::GENERATION) + 1);
+        std::thread::sleep(SETTLE);
+        (0..DSOS.entries).for_each(|entry| self.store(DSOS.word(entry, 0), List::UNKNOWN.0));
+        self.generation = Generation::default();
+    }
+
+    fn warn_of_overflow(&mut self, what: &str) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            warn!(
+                "{what} than the kernel's tables hold, so some of it is filtered in userspace, \
+                 which is as exact but costs more"
+            );
+        }
+    }
+
+    /// What is known before any sample has asked for it.
+    fn add_lasting_names(&mut self, machine: &Machine, judge: &mut Judge) {
+        // The idle tasks have a name each in the kernel, and one name in recordings.
+        for cpu in (0..self.cpus).filter(|_| judge.tests_comms()) {
+            self.add_key(Key::of_comm(format!("swapper/{cpu}").as_bytes()), || {
+                judge.facts_of_comm(b"swapper")
+            });
+        }
+        if !judge.filter.cgroup_facts().is_empty() {
+            for (id, _) in machine.cgroups.iter().take(KEYS.entries as usize / 2) {
+                self.add_cgroup(id, 0, machine, judge);
+            }
+        }
+        let unmapped = judge.code.facts_of_dso(machine.symbols.dso(DsoId::UNKNOWN));
+        for (word, value) in (0..).zip(unmapped.0) {
+            self.store(CLASSES.word(UNMAPPED_CLASS, word), value);
+        }
+        self.store(RANGES.word(0, 0), UNMAPPED_CLASS.into());
+        self.store(DSOS.word(UNMAPPED_DSO, 0), List::new(0, 0, 1).0);
+        self.generation.ranges_used = 1;
+
+        // Generated code comes and goes, so what lies between the text and modules stays unknown.
+        let mappings = machine.kernel_mappings();
+        for mapping in &mappings {
+            if machine.symbols.dso(mapping.dso).description.origin == Origin::Kernel {
+                judge.code_of(&machine.symbols, mapping.dso, || {});
+            }
+        }
+        let list = self.write_mappings(0, mappings.iter(), UNKNOWN_DSO);
+        self.store(names::KERNEL_MAPPINGS, list.0);
+    }
+
+    fn dso_entry(&mut self, dso: DsoId) -> u32 {
+        let generation = &mut self.generation;
+        let next = UNMAPPED_DSO + 1 + generation.dso_entries.len() as u32;
+        match generation.dso_entries.get(&dso) {
+            Some(&entry) => entry,
+            None if next == DSOS.entries => {
+                generation.is_full = true;
+                UNKNOWN_DSO
+            }
+            None => {
+                generation.dso_entries.insert(dso, next);
+                generation.without_ranges.push(dso);
+                next
+            }
+        }
+    }
+
+    /// `gap` is the entry of `DSOS` for the addresses between mappings.
+    fn write_mappings<'a>(
+        &mut self,
+        owner: u32,
+        mappings: impl Iterator<Item = &'a Mapping>,
+        gap: u32,
+    ) -> List {
+        let mut entries = vec![(0, None)];
+        for mapping in mappings {
+            entries.pop_if(|last| last.0 == mapping.start);
+            entries.extend([(mapping.start, Some(mapping)), (mapping.end, None)]);
+        }
+        if entries.len() > 1 << names::MAPPING_LEVELS {
+            self.warn_of_overflow("a process has more mappings of code");
+            return List::UNKNOWN;
+        }
+        let (start, len) = (self.generation.mappings_used, entries.len() as u32);
+        if start + len > MAPPINGS.entries {
+            self.generation.is_full = true;
+            return List::UNKNOWN;
+        }
+        self.generation.mappings_used += len;
+        for (entry, (address, mapping)) in (start..).zip(entries) {
+            let (bias, dso) = mapping.map_or((0, gap), |it| (it.bias, self.dso_entry(it.dso)));
+            for (word, value) in (0..).zip([address, bias, dso.into()]) {
+                self.store(MAPPINGS.word(entry, word), value);
+            }
+        }
+        List::new(owner, start, len)
+    }
+
+    fn write_ranges(&mut self, ranges: &Ranges) -> List {
+        // Offsets lose their top bits, which are all alike within one binary.
+        let keeps_order = ranges.is_sorted_by(|a, b| a.0 << CLASS_BITS < b.0 << CLASS_BITS);
+        if ranges.len() > RANGES.entries as usize * 7 / 8 || !keeps_order {
+            self.warn_of_overflow("the filter matches more functions of one binary");
+            return List::UNKNOWN;
+        }
+        let (start, len) = (self.generation.ranges_used, ranges.len() as u32);
+        if start + len > RANGES.entries {
+            self.generation.is_full = true;
+            return List::UNKNOWN;
+        }
+        self.generation.ranges_used += len;
+        for (entry, &(offset, facts)) in (start..).zip(ranges) {
+            let class = self.class(facts);
+            self.store(RANGES.word(entry, 0), offset << CLASS_BITS | u64::from(class));
+        }
+        List::new(0, start, len)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,189 @@
+use fastrand::Rng;
+use recorder_common::names::{Tables, WORDS};
+use tempfile::TempDir;
+
+use super::*;
+use crate::format::Tid;
+use crate::pipeline::filter::Filters;
+use crate::synthetic::{FIRST_PID, FUNCTIONS, MAPPING_BYTES, Script, binary, build};
+
+const BASE: u64 = 0x10_0000;
+/// Of the filter's tests, in order.
+const COMM: u8 = 0;
+const SYM: u8 = 1;
+const CGROUP: u8 = 2;
+
+/// Reads the tables as the eBPF program does.
+impl Tables for NameTables {
+    fn word(&self, index: u32) -> Option<u64> {
+        (index < WORDS).then(|| self.load(index))
+    }
+}
+
+struct Rig {
+    script: Script,
+    machine: Machine,
+    filters: Filters,
+    tables: NameTables,
+    folder: TempDir,
+}
+
+impl Rig {
+    /// It has the binaries `0` and `1`, whose functions are swapped.
+    fn new() -> Self {
+        let (script, folder) = (Script::default(), tempfile::tempdir().unwrap());
+        binary(&folder.path().join("0"), ["f", "g"], build(0));
+        binary(&folder.path().join("1"), ["g", "f"], build(1));
+        let mut filters =
+            Filters::for_every_event(&["comm ~ *7 || sym == f || cgroup == /web".into()]).unwrap();
+        filters.learn_events(&script.header).unwrap();
+        let tables =
+            NameTables::new(SharedMemory::private(WORDS as usize * 8), true, 2, Clock::MONOTONIC);
+        let mut rig =
+            Self { script, machine: Machine::live(Clock::MONOTONIC), filters, tables, folder };
+        rig.publish();
+        rig
+    }
+
+    fn observe(&mut self) {
+        for record in Record::all(&self.script.take()) {
+            self.tables.withdraw_outdated(record);
+            self.machine.observe(&self.script.header, record);
+        }
+    }
+
+    fn publish(&mut self) {
+        self.observe();
+        self.script.time += SHORTEST_GENERATION_NS;
+        self.tables.publish(&self.machine, self.filters.judge_of(0).unwrap(), self.script.time);
+    }
+
+    /// What a sample that the kernel left to userspace does.
+    fn learn(&mut self, pid: i32) {
+        self.observe();
+        let (judge, thread) =
+            (self.filters.judge_of(0).unwrap(), self.machine.view(Pid(pid), Tid(pid)));
+        self.tables.add_thread(&thread, judge);
+        judge.code_of(
+            &thread.machine.symbols,
+            thread.locate(crate::format::record::Mode::User, BASE).dso,
+            || {},
+        );
+        self.publish();
+    }
+
+    /// Under a name of its own, so that it is one more binary.
+    fn start(&mut self, pid: i32, program: u32, alias: usize) {
+        let path = format!(
+            "{}{}{program}",
+            self.folder.path().display(),
+            "/".repeat(1 + alias % 100) + &"./".repeat(alias / 100)
+        );
+        self.script.rename(pid, "app", true).map(pid, BASE, path, build(program));
+    }
+
+    fn is_in_f(&self, pid: i32, address: u64) -> Option<bool> {
+        let facts =
+            self.tables.facts_of_instruction(self.tables.mappings_of(pid as u32, 0)?, address)?;
+        Some(holds(facts, SYM))
+    }
+}
+
+fn holds(facts: Facts, test: u8) -> bool {
+    !(facts & Facts::only(test)).is_empty()
+}
+
+#[test]
+fn a_new_thread_name_finds_room_after_any_number_of_others() {
+    let mut rig = Rig::new();
+    let names: Vec<_> = (0..20_000).map(|number| format!("job-{number}")).collect();
+    let answer = |rig: &Rig, name: &str| {
+        rig.tables.facts_of_key(Key::of_comm(name.as_bytes())).map(|facts| holds(facts, COMM))
+    };
+    for name in &names {
+        rig.script.rename(FIRST_PID, name, false);
+        rig.learn(FIRST_PID);
+        assert_eq!(answer(&rig, name), Some(name.ends_with('7')));
+    }
+    assert!(names.iter().all(|name| answer(&rig, name) != Some(!name.ends_with('7'))));
+}
+
+#[test]
+fn a_cgroup_is_known_from_the_moment_when_it_was_written() {
+    let mut rig = Rig::new();
+    rig.script.encoder().cgroup(5, b"/web");
+    rig.observe();
+    let (judge, before) = (rig.filters.judge_of(0).unwrap(), Clock::MONOTONIC.now_ns());
+    let knew = [(5, before), (5, before), (5, u64::MAX), (6, u64::MAX)]
+        .map(|(id, time)| rig.tables.add_cgroup(id, time, &rig.machine, judge));
+    assert_eq!(knew, [false, false, true, false]);
+    let answers = [5, 6]
+        .map(|id| rig.tables.facts_of_key(Key::of_cgroup(id)).map(|facts| holds(facts, CGROUP)));
+    assert_eq!(answers, [Some(true), None]);
+}
+
+#[test]
+fn a_new_binary_finds_room_after_any_number_of_others() {
+    let mut rig = Rig::new();
+    for number in 0..2 * DSOS.entries as usize {
+        let pid = FIRST_PID + number as i32 % 50;
+        rig.start(pid, number as u32 % 2, number);
+        // The first time may be the one that finds the tables full.
+        for _ in 0..3 {
+            rig.learn(pid);
+        }
+        assert_eq!(rig.is_in_f(pid, BASE + FUNCTIONS[0]), Some(number % 2 == 0), "{number}");
+        if number % 100 == 0 {
+            rig.machine.sweep(rig.script.time);
+        }
+    }
+    assert!(rig.tables.load(names::GENERATION) > 0 && !rig.tables.has_warned);
+}
+
+#[test]
+fn more_code_than_the_tables_hold_is_announced() {
+    let mut rig = Rig::new();
+    for page in 0..1 << names::MAPPING_LEVELS {
+        rig.script.map(FIRST_PID, 2 * page * MAPPING_BYTES, "//anon", build(0));
+    }
+    rig.learn(FIRST_PID);
+    assert!(rig.tables.has_warned && rig.is_in_f(FIRST_PID, 0).is_none());
+}
+
+#[test]
+fn the_tables_are_right_or_silent() {
+    for seed in 0..10 {
+        let (mut rig, mut rng) = (Rig::new(), Rng::with_seed(seed));
+        let (mut running, mut answers) = ([0; 4], 0);
+        (0..4).for_each(|process| rig.start(FIRST_PID + process, 0, 0));
+        for _ in 0..500 {
+            let (process, program) = (rng.usize(..4), rng.u32(..2));
+            let pid = FIRST_PID + process as i32;
+            match rng.u8(..16) {
+                0 if rng.bool() => {
+                    running[process] = program;
+                    rig.script.lose_records();
+                }
+                1 | 2 => {
+                    running[process] = program;
+                    rig.start(pid, program, rng.usize(..3));
+                }
+                3..=6 => {
+                    let since = rig.script.time;
+                    rig.start(pid, running[process], 0);
+                    rig.script.vouch_for(pid, since);
+                }
+                7 => rig.tables.generation.is_full = true,
+                _ => rig.learn(pid),
+            }
+            rig.publish();
+            for (pid, program) in (FIRST_PID..).zip(running) {
+                let answer = rig.is_in_f(pid, BASE + FUNCTIONS[0]);
+                assert_ne!(answer, Some(program != 0), "seed {seed}");
+                assert_eq!(rig.is_in_f(pid, BASE + MAPPING_BYTES), None, "nothing maps it");
+                answers += usize::from(answer.is_some());
+            }
+        }
+        assert!(answers > 200, "seed {seed}: {answers}");
+    }
+}

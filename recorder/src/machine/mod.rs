@@ -1,0 +1,224 @@
+//! The recorded machine at one moment: its tasks, their mappings, the binaries behind those, and its
+//! cgroups. It must see records in time order. It follows perf's rules, so that both tools give a
+//! sample the same names.
+
+mod binaries;
+mod cgroups;
+mod kernel;
+mod preamble;
+mod space;
+mod tasks;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+
+use binaries::BuildIds;
+pub use cgroups::Cgroups;
+use kernel::KernelSpace;
+pub use space::{Mapping, Version};
+use tasks::Tasks;
+pub use tasks::{CommId, Process};
+use upkeep::Upkeep;
+
+use crate::format::features::Feature;
+use crate::format::note::Note;
+use crate::format::record::{Kind, Mode, Record};
+use crate::format::side_band::{Mmap, SideBand};
+use crate::format::{Header, Pid, Tid};
+use crate::host::clock::Clock;
+use crate::symbols::{DsoId, Place, Provenance, Sources, Symbols, User};
+
+pub struct Machine {
+    pub symbols: Symbols,
+    pub cgroups: Cgroups,
+    tasks: Tasks,
+    kernel: KernelSpace,
+    build_ids: BuildIds,
+    /// The recording's clock, if the machine is the one that is running.
+    live_clock: Option<Clock>,
+    /// In recorder's own recordings a LOST record is about the side-band. In perf's it can be about
+    /// anything, and nothing follows to make up for it.
+    has_own_side_band: bool,
+    upkeep: Upkeep,
+}
+
+/// A thread, for resolving the addresses of one sample.
+#[derive(Clone, Copy)]
+pub struct ThreadView<'a> {
+    pub machine: &'a Machine,
+    pub pid: Pid,
+    pub process: &'a Process,
+    pub comm: CommId,
+    /// If not, `comm` is a stand-in.
+    pub is_named: bool,
+}
+
+impl ThreadView<'_> {
+    /// Whether records were lost since the process was last described, so that its names and
+    /// mappings may be others by now.
+    #[inline]
+    pub fn is_in_doubt(&self) -> bool {
+        self.machine.tasks.is_in_doubt(self.pid, self.process)
+    }
+
+    #[inline]
+    pub fn mapping(&self, mode: Mode, address: u64) -> Option<&Mapping> {
+        match mode {
+            Mode::User => self.process.space.find(address),
+            Mode::Kernel => self.machine.kernel.find(address),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn locate(&self, mode: Mode, address: u64) -> Place {
+        self.mapping(mode, address)
+            .map_or(Place { dso: DsoId::UNKNOWN, offset: address }, |found| found.place(address))
+    }
+
+    /// Notes that the binary of one of its mappings can be reached through this process, which
+    /// may have outlived the one that mapped it.
+    pub fn offer_way_to(&self, mapping: &Mapping) {
+        let user = User { pid: self.pid, addresses: mapping.start..mapping.end };
+        self.machine.symbols.dso(mapping.dso).add_user(user);
+    }
+
+    /// The version of the mappings that addresses of `mode` are looked up in.
+    #[inline]
+    pub fn version(&self, mode: Mode) -> Version {
+        match mode {
+            Mode::User => self.process.space.version(),
+            Mode::Kernel => self.machine.kernel.version(),
+            _ => self.machine.tasks.nobody.space.version(),
+        }
+    }
+}
+
+impl Machine {
+    /// For a recording that was made earlier, perhaps elsewhere.
+    pub fn recorded(sources: Sources) -> Self {
+        Self {
+            symbols: Symbols::new(sources),
+            cgroups: Cgroups::default(),
+            tasks: Tasks::new(),
+            kernel: KernelSpace::default(),
+            build_ids: BuildIds::default(),
+            live_clock: None,
+            has_own_side_band: false,
+            upkeep: Upkeep::default(),
+        }
+    }
+
+    /// For the machine that is running, which can be asked what the records leave out.
+    pub fn live(clock: Clock) -> Self {
+        Self {
+            live_clock: Some(clock),
+            has_own_side_band: true,
+            ..Self::recorded(Sources::default())
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.live_clock.is_some()
+    }
+
+    #[inline]
+    pub fn view(&mut self, pid: Pid, tid: Tid) -> ThreadView<'_> {
+        let (pid, comm, is_named) = self.tasks.identify(pid, tid);
+        ThreadView { pid, comm, is_named, process: self.tasks.process(pid), machine: self }
+    }
+
+    #[inline]
+    pub fn comm(&self, id: CommId) -> &[u8] {
+        self.tasks.comm(id)
+    }
+
+    /// The names that threads have had, as far as they are remembered.
+    pub fn comms(&self) -> impl Iterator<Item = &[u8]> {
+        self.tasks.comms()
+    }
+
+    pub fn has_comm(&self, id: CommId) -> bool {
+        self.tasks.has_comm(id)
+    }
+
+    /// A process's code, if it is known for certain. `None` once the main thread has exited, after
+    /// which the pid may go to another process.
+    pub fn certain_code(&self, pid: Pid) -> Option<impl Iterator<Item = &Mapping>> {
+        let process = self.tasks.running(pid)?;
+        (process.was_described() && !self.tasks.is_in_doubt(pid, process))
+            .then(|| process.space.mappings().iter().filter(|mapping| mapping.is_executable()))
+    }
+
+    /// The kernel's text and modules, in order.
+    pub fn kernel_mappings(&self) -> Vec<Mapping> {
+        self.kernel.lasting_mappings(&self.symbols)
+    }
+
+    /// Whether the recording says where the kernel is.
+    pub fn knows_kernel(&self) -> bool {
+        self.kernel.text.is_some()
+    }
+
+    /// Takes in any record but a sample.
+    pub fn observe(&mut self, header: &Header, record: Record) {
+        let Some(side_band) = SideBand::parse(record) else { return self.observe_note(record) };
+        self.upkeep.count_change();
+        let time = || header.events.time_of(record).unwrap_or(0);
+        match side_band {
+            SideBand::Mmap(map) if map.mode == Mode::GuestKernel => {}
+            SideBand::Mmap(map) => {
+                self.learn_header(header);
+                match map.mode {
+                    Mode::Kernel => self.kernel.map(&map, &self.build_ids, &mut self.symbols),
+                    _ => self.map(&map, time()),
+                }
+            }
+            SideBand::Comm(comm) => self.tasks.rename(&comm, time()),
+            SideBand::Fork(task) => self.tasks.fork(&task),
+            SideBand::Exit(task) => self.tasks.exit(task.tid),
+            SideBand::KernelSymbol(symbol) => self.kernel.generate(&symbol, &mut self.symbols),
+            SideBand::Cgroup { id, path } => self.cgroups.insert(id, path),
+        }
+    }
+
+    fn observe_note(&mut self, record: Record) {
+        match Note::parse(record) {
+            Some(Note::Begin { .. }) => self.has_own_side_band = true,
+            Some(Note::Described { pid, since, .. }) => self.tasks.trust(pid, since),
+            None if record.kind() == Kind::LOST && self.has_own_side_band => self.tasks.doubt_all(),
+            _ => {}
+        }
+    }
+
+    /// A pipe gives its header a piece at a time.
+    fn learn_header(&mut self, Header { features, .. }: &Header) {
+        self.build_ids.learn(&features.binaries);
+        let (is_live, kernel) = (self.is_live(), &mut self.symbols.kernel);
+        if !kernel.release.is_empty() {
+            return;
+        }
+        kernel.release = features.text(Feature::OS_RELEASE).unwrap_or_default().into();
+        kernel.build_id = kernel.build_id.or(self.build_ids.of(kernel::NAME));
+        let is_here = |host: &str| host.as_bytes() == rustix::system::uname().nodename().to_bytes();
+        if let Some((start, wall_start)) = features.clock_reference()
+            && (is_live || features.text(Feature::HOSTNAME).is_some_and(is_here))
+        {
+            self.symbols.provenance = Provenance::ThisHost { start, wall_start, is_live };
+        }
+    }
+
+    fn map(&mut self, map: &Mmap, time: u64) {
+        let (pid, process) = self.tasks.process_of(map.pid, map.tid);
+        let (description, bias) = binaries::describe(map, pid, &self.build_ids);
+        let addresses = map.start..map.start.saturating_add(map.len);
+        let user = (pid != Pid::NONE).then_some(User { pid, addresses });
+        let dso = self.symbols.register(description, user, time);
+        let Some(process) = process else { return };
+        // In a container, the parent of a short-lived process still sees its files.
+        if let Some(parent) = process.parent {
+            self.symbols.dso(dso).add_user(User { pid: parent, addresses: 0..0 });
+        }
+        process.space.insert(Mapping::new(map, dso, bias, time));
+    }
+}

@@ -1,0 +1,108 @@
+//! Turns what leaves the pipeline back into records.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bytes::BytesMut;
+
+use super::Output;
+use crate::format::Header;
+use crate::format::attr::Attr;
+use crate::format::note::Note;
+use crate::format::record::{Kind, Record, put_record};
+use crate::format::sample::Sample;
+use crate::machine::Machine;
+use crate::pipeline::Consumer;
+
+const BATCH_BYTES: usize = 256 << 10;
+
+pub struct Serializer {
+    pub out: BytesMut,
+    /// For each event whose stack dumps are replaced by call chains, the attr that it is written with.
+    unwound_attrs: Vec<Option<Attr>>,
+    /// How much later than its time a record can come. Round marks are kept that far apart.
+    lateness: Duration,
+    last_mark: Instant,
+}
+
+impl Serializer {
+    pub fn new(unwound_attrs: Vec<Option<Attr>>, lateness: Duration) -> Self {
+        Self { out: BytesMut::new(), unwound_attrs, lateness, last_mark: Instant::now() }
+    }
+
+    #[inline]
+    pub(super) fn sample(&mut self, sample: &Sample) {
+        match self.unwound_attrs.get(sample.event) {
+            Some(Some(layout)) => sample.put(layout, &mut self.out),
+            _ => sample.put_record(&mut self.out),
+        }
+    }
+
+    /// Records that describe the source's layout are left behind, and so is the note of its end,
+    /// which has no time and would come before the records that were waiting.
+    pub(super) fn record(&mut self, record: Record) {
+        let is_carried = match record.kind() {
+            Kind::EVENT_TYPE => Note::is_note(record) && Note::parse(record) != Some(Note::End),
+            Kind::CALLCHAIN_DEFERRED => false,
+            kind => kind == Kind::FINISHED_INIT || kind.is_kernel() && kind.name().is_some(),
+        };
+        if is_carried {
+            self.out.extend_from_slice(record.bytes());
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_full(&self) -> bool {
+        self.out.len() >= BATCH_BYTES
+    }
+
+    /// Hands on what has gathered.
+    pub fn flush(&mut self, output: &mut dyn Output) -> Result<()> {
+        if self.out.is_empty() {
+            return Ok(());
+        }
+        if self.last_mark.elapsed() >= self.lateness {
+            put_record(&mut self.out, Kind::FINISHED_ROUND, 0, |_| {});
+            self.last_mark = Instant::now();
+        }
+        output.write(&self.out)?;
+        self.out.clear();
+        Ok(())
+    }
+}
+
+/// The end of the pipeline while recording.
+pub struct Forwarder {
+    pub serializer: Serializer,
+    pub output: Box<dyn Output>,
+}
+
+impl Forwarder {
+    pub fn flush(&mut self) -> Result<()> {
+        self.serializer.flush(&mut *self.output)
+    }
+
+    #[inline]
+    fn flush_if_full(&mut self) -> Result<()> {
+        if self.serializer.is_full() { self.flush() } else { Ok(()) }
+    }
+}
+
+impl Consumer for Forwarder {
+    const KEEPS_IDS: bool = false;
+
+    fn wants_stacks(&self) -> bool {
+        self.serializer.unwound_attrs.iter().any(Option::is_some)
+    }
+
+    #[inline]
+    fn sample(&mut self, _: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
+        self.serializer.sample(sample);
+        self.flush_if_full()
+    }
+
+    fn record(&mut self, _: &Header, _: &mut Machine, record: Record) -> Result<()> {
+        self.serializer.record(record);
+        self.flush_if_full()
+    }
+}

@@ -1,0 +1,337 @@
+//! Evaluates one filter on recorded samples. What cannot be found out stays unknown, so a sample
+//! is dropped only if nothing that is unknown could have saved it.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use recorder_common::field::{Facts, Field, Values};
+use recorder_common::program::{Program, Verdict};
+
+use super::code::{CodeTests, Ranges, facts_at};
+use crate::filter::predicate::{Predicate, Subject};
+use crate::filter::{Filter, is_recorded};
+use crate::format::note::Doubt;
+use crate::format::record::Mode;
+use crate::format::sample::{Details, Sample};
+use crate::machine::{CommId, Mapping, ThreadView};
+use crate::symbols::{DsoId, Symbols};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ruling {
+    Keep,
+    Drop,
+    Undecided(Doubt),
+}
+
+/// What a filter's tests come to in one binary.
+pub struct Code {
+    pub ranges: Ranges,
+    /// An earlier sample may have been in another version of the file.
+    valid_from: u64,
+}
+
+pub struct Judge {
+    pub filter: Arc<Filter>,
+    program: Box<Program>,
+    fields: Vec<Field>,
+    /// The facts that come from a sample's details: its cgroup and its tracepoint fields.
+    detail_facts: Vec<(u8, Predicate)>,
+    needs_details: bool,
+    comm_facts: Facts,
+    dso_facts: Facts,
+    sym_facts: Facts,
+    stack_facts: Facts,
+    pub code: CodeTests,
+    pub(super) by_comm: HashMap<CommId, Facts>,
+    /// For the binaries that samples fell in and that could be read.
+    pub by_dso: HashMap<DsoId, Code>,
+    /// The tests whose name something in the recording has borne.
+    pub(super) borne: Facts,
+    /// Set for a sample that the kernel kept while it knew the path of its cgroup. The kernel has
+    /// then settled the clauses that also test a field which samples lack, such as `uid`.
+    pub kernel_knew_cgroup: bool,
+    values: Values,
+}
+
+/// Whether the cgroup at `path` is the one at `wanted`, or with `subtree` under it.
+pub fn cgroup_matches(path: &[u8], wanted: &str, subtree: bool) -> bool {
+    match path.strip_prefix(wanted.trim_end_matches('/').as_bytes()) {
+        Some(b"" | b"/") => true,
+        Some([b'/', ..]) => subtree,
+        _ => false,
+    }
+}
+
+/// A field's value in a sample. `None` for those that samples do not record.
+fn value(field: Field, sample: &Sample, details: &Details) -> Option<u64> {
+    if !is_recorded(field, sample.attr) {
+        return None;
+    }
+    Some(match field {
+        Field::Ip => sample.ip,
+        Field::Pid => (sample.pid.0 as u32).into(),
+        Field::Tid => (sample.tid.0 as u32).into(),
+        Field::Id => sample.id,
+        Field::Cpu => sample.cpu?.into(),
+        Field::Time => sample.time,
+        Field::Period => sample.period,
+        Field::Addr => sample.addr,
+        Field::Mode => sample.mode() as u64,
+        Field::PhysAddr => details.phys_addr,
+        Field::Transaction => details.transaction,
+        Field::Weight => details.weight,
+        Field::WeightParts => details.weight_parts,
+        Field::DataSource => details.data_source,
+        Field::CodePageSize => details.code_page_size,
+        Field::DataPageSize => details.data_page_size,
+        Field::Cgroup => details.cgroup,
+        _ => return None,
+    })
+}
+
+impl Judge {
+    pub fn new(filter: Arc<Filter>) -> Self {
+        let mut fields: Vec<_> = filter.terms().map(|term| term.field).collect();
+        fields.sort_by_key(|&field| field as u8);
+        fields.dedup();
+        let detail_facts =
+            filter.facts().filter(|(_, predicate)| !matches!(predicate, Predicate::Name(..)));
+        let detail_facts: Vec<_> =
+            detail_facts.map(|(number, predicate)| (number, predicate.clone())).collect();
+        let is_detail =
+            |field: &Field| (Field::PhysAddr as u8..=Field::Cgroup as u8).contains(&(*field as u8));
+        Self {
+            program: filter.program(),
+            needs_details: !detail_facts.is_empty() || fields.iter().any(is_detail),
+            fields,
+            detail_facts,
+            comm_facts: filter.facts_about(&[Subject::Comm]),
+            dso_facts: filter.facts_about(&[Subject::Dso]),
+            sym_facts: filter.facts_about(&[Subject::Sym]),
+            stack_facts: filter.facts_about(&[Subject::Stack]),
+            code: CodeTests::new(&filter),
+            by_comm: HashMap::default(),
+            by_dso: HashMap::default(),
+            borne: Facts::NONE,
+            kernel_knew_cgroup: false,
+            values: Values::default(),
+            filter,
+        }
+    }
+
+    pub fn tests_comms(&self) -> bool {
+        !self.comm_facts.is_empty()
+    }
+
+    pub fn tests_stacks(&self) -> bool {
+        !self.stack_facts.is_empty()
+    }
+
+    fn facts_where(&self, holds: impl Fn(&Predicate) -> bool) -> Facts {
+        let holding = self.filter.facts().filter(|(_, predicate)| holds(predicate));
+        holding.fold(Facts::NONE, |all, (number, _)| all | Facts::only(number))
+    }
+
+    pub fn facts_of_comm(&self, name: &[u8]) -> Facts {
+        self.facts_where(
+            |test| matches!(test, Predicate::Name(Subject::Comm, pattern) if pattern.matches(name)),
+        )
+    }
+
+    pub fn facts_of_cgroup(&self, own: &[u8]) -> Facts {
+        self.facts_where(|test| matches!(test, Predicate::Cgroup { path, subtree } if cgroup_matches(own, path, *subtree)))
+    }
+
+    /// `None` if the binary cannot be read at present, which is not remembered.
+    pub fn code_of(
+        &mut self,
+        symbols: &Symbols,
+        dso: DsoId,
+        before_reading: impl FnOnce(),
+    ) -> Option<&Code> {
+        match self.by_dso.entry(dso) {
+            Entry::Occupied(known) => Some(known.into_mut()),
+            Entry::Vacant(new) => {
+                before_reading();
+                let ranges = self.code.ranges(symbols, dso).ok()?;
+                self.borne = ranges.iter().fold(self.borne, |all, &(_, facts)| all | facts);
+                let valid_from =
+                    if self.code.needs_symbols() { symbols.dso(dso).valid_from() } else { 0 };
+                Some(new.insert(Code { ranges, valid_from }))
+            }
+        }
+    }
+
+    pub fn rule(&mut self, sample: &Sample, thread: &ThreadView) -> Ruling {
+        self.values.forget();
+        let details = if self.needs_details { sample.details() } else { Some(Details::default()) };
+        let Some(details) = details else { return Ruling::Undecided(Doubt::LostRecords) };
+        let doubts = [
+            self.learn_fields(sample, &details, thread),
+            self.learn_comm(thread),
+            self.learn_code(sample, thread),
+            self.learn_stack(sample, thread),
+        ];
+        match (self.program.evaluate(&self.values), doubts.into_iter().find_map(Result::err)) {
+            (Verdict::Keep, _) => Ruling::Keep,
+            (Verdict::Drop { .. }, _) => Ruling::Drop,
+            (Verdict::Undecided, None) if self.kernel_knew_cgroup => Ruling::Keep,
+            (Verdict::Undecided, doubt) => Ruling::Undecided(doubt.unwrap_or(Doubt::LostRecords)),
+        }
+    }
+
+    fn learn_fields(
+        &mut self,
+        sample: &Sample,
+        details: &Details,
+        thread: &ThreadView,
+    ) -> Result<(), Doubt> {
+        for &field in &self.fields {
+            if let Some(value) = value(field, sample, details) {
+                self.values.set(field, value);
+            }
+        }
+        let mut outcome = Ok(());
+        for (number, predicate) in &self.detail_facts {
+            let holds = match predicate {
+                Predicate::Cgroup { path, subtree } => {
+                    let own = thread.machine.cgroups.path(details.cgroup);
+                    own.map(|own| cgroup_matches(own, path, *subtree))
+                }
+                Predicate::Field(field, test) => {
+                    field.value(details.raw).map(|value| test.holds(value))
+                }
+                Predicate::Name(..) => None,
+            };
+            match holds {
+                Some(holds) => self.values.learn_one(*number, holds),
+                None => outcome = Err(Doubt::LostRecords),
+            }
+        }
+        outcome
+    }
+
+    fn learn_comm(&mut self, thread: &ThreadView) -> Result<(), Doubt> {
+        if self.comm_facts.is_empty() {
+            return Ok(());
+        }
+        if !thread.is_named || thread.is_in_doubt() {
+            return Err(Doubt::LostRecords);
+        }
+        let facts = self.by_comm.get(&thread.comm).copied().unwrap_or_else(|| {
+            let facts = self.facts_of_comm(thread.machine.comm(thread.comm));
+            self.by_comm.insert(thread.comm, facts);
+            facts
+        });
+        self.values.learn(self.comm_facts, facts);
+        Ok(())
+    }
+
+    /// The `dso` and `sym` tests.
+    fn learn_code(&mut self, sample: &Sample, thread: &ThreadView) -> Result<(), Doubt> {
+        let (both, symbols) = (self.dso_facts | self.sym_facts, &thread.machine.symbols);
+        if both.is_empty() {
+            return Ok(());
+        }
+        let mapping = code_mapping(thread, sample.mode(), sample.ip)?;
+        let found = self.facts_at(thread, mapping, sample.mode(), sample.ip, sample.time);
+        let of_dso =
+            || self.code.facts_of_dso(symbols.dso(mapping.map_or(DsoId::UNKNOWN, |it| it.dso)));
+        match (found, mapping) {
+            // What runs is mapped, so a record is missing. Only a test for `[unknown]` is settled.
+            (Ok(_), None) if sample.mode() == Mode::User => {
+                let facts = of_dso();
+                self.values.learn(facts, facts);
+                return Err(Doubt::LostRecords);
+            }
+            (Ok(facts), _) => self.values.learn(both, facts),
+            (Err(_), Some(_)) => self.values.learn(self.dso_facts, of_dso()),
+            (Err(_), None) => {}
+        }
+        found.map(drop)
+    }
+
+    /// A test holds of a stack once it holds of one frame, and fails only if all frames are known.
+    fn learn_stack(&mut self, sample: &Sample, thread: &ThreadView) -> Result<(), Doubt> {
+        if self.stack_facts.is_empty() {
+            return Ok(());
+        }
+        let (mut holding, mut outcome, mut depth) = (Facts::NONE, Ok(()), 0);
+        let chain = sample.frames().inspect(|_| depth += 1);
+        for (index, (mode, address)) in
+            [(sample.mode(), sample.ip)].into_iter().chain(chain).enumerate()
+        {
+            // A frame that nothing maps is no frame, unless it is the sampled instruction or
+            // nothing at all is known to be mapped.
+            let must_be_mapped =
+                mode == Mode::User && (index == 0 || !thread.process.was_described());
+            let found = code_mapping(thread, mode, address).and_then(|mapping| match mapping {
+                None if must_be_mapped && address != 0 => Err(Doubt::LostRecords),
+                _ => self.facts_at(thread, mapping, mode, address, sample.time),
+            });
+            match found {
+                Ok(facts) => holding = holding | facts,
+                Err(doubt) => outcome = outcome.and(Err(doubt)),
+            }
+        }
+        let reached_limit = depth == sample.attr.frame_limit() && !sample.attr.has_dumps();
+        if reached_limit || sample.is_cut() && !is_within_exec(sample, thread) {
+            outcome = outcome.and(Err(Doubt::CutStack));
+        }
+        let settled = if outcome.is_ok() { self.stack_facts } else { self.stack_facts & holding };
+        self.values.learn(settled, holding);
+        outcome
+    }
+
+    fn facts_at(
+        &mut self,
+        thread: &ThreadView,
+        mapping: Option<&Mapping>,
+        mode: Mode,
+        address: u64,
+        time: u64,
+    ) -> Result<Facts, Doubt> {
+        if mode == Mode::Kernel && mapping.is_none() && !thread.machine.knows_kernel() {
+            return Err(Doubt::UnreadableBinary);
+        }
+        let dso = mapping.map_or(DsoId::UNKNOWN, |mapping| mapping.dso);
+        let offer_way = || {
+            if let Some(mapping) = mapping.filter(|_| mode == Mode::User) {
+                thread.offer_way_to(mapping);
+            }
+        };
+        match self.code_of(&thread.machine.symbols, dso, offer_way) {
+            Some(code) if time >= code.valid_from => {
+                Ok(facts_at(&code.ranges, mapping.map_or(address, |it| it.place(address).offset)))
+            }
+            _ => Err(Doubt::UnreadableBinary),
+        }
+    }
+}
+
+/// Mappings of data do not count, as in the kernel's tables.
+fn code_mapping<'a>(
+    thread: &'a ThreadView,
+    mode: Mode,
+    address: u64,
+) -> Result<Option<&'a Mapping>, Doubt> {
+    if mode == Mode::User && thread.is_in_doubt() {
+        return Err(Doubt::LostRecords);
+    }
+    Ok(thread
+        .mapping(mode, address)
+        .filter(|mapping| mode != Mode::User || mapping.is_executable()))
+}
+
+/// Whether the thread's user registers are still those of the program that it is replacing. That
+/// program's stack is gone, so there is no more of it to find.
+fn is_within_exec(sample: &Sample, thread: &ThreadView) -> bool {
+    let Some(exec_time) = thread.process.exec_time.filter(|_| sample.mode() == Mode::Kernel) else {
+        return false;
+    };
+    let caller = sample.frames().find(|&(mode, _)| mode == Mode::User);
+    caller.is_some_and(|(mode, address)| {
+        thread.mapping(mode, address).is_none_or(|mapping| mapping.time < exec_time)
+    })
+}

@@ -1,0 +1,99 @@
+//! Applies filters to samples in userspace, from a file or on their way into one.
+
+pub mod code;
+mod judge;
+mod recorded;
+mod unmatched;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+pub use judge::{Judge, Ruling};
+
+use crate::filter::Filter;
+use crate::format::Header;
+use crate::machine::Machine;
+use crate::symbols::DsoId;
+
+/// The filter of each event.
+#[derive(Default)]
+pub struct Filters {
+    judges: Vec<Judge>,
+    /// An index into `judges`, which events with the same filter share.
+    judge_of_event: Vec<Option<usize>>,
+    /// The filter to compile for events that are yet to be declared.
+    texts: Vec<String>,
+}
+
+impl Filters {
+    /// Applies the same texts to every event of a recording.
+    pub fn for_every_event(texts: &[String]) -> Result<Self> {
+        crate::filter::check_syntax(texts)?;
+        Ok(Self { texts: texts.to_vec(), ..Self::default() })
+    }
+
+    /// Takes a filter, or none, for each event.
+    pub fn for_each_event(filters: Vec<Option<Arc<Filter>>>) -> Self {
+        let mut all = Self::default();
+        all.add_events(filters);
+        all
+    }
+
+    fn add_events(&mut self, filters: Vec<Option<Arc<Filter>>>) {
+        for filter in filters.into_iter().skip(self.judge_of_event.len()) {
+            let judge = filter.map(|filter| {
+                let shared =
+                    self.judges.iter().position(|judge| Arc::ptr_eq(&judge.filter, &filter));
+                shared.unwrap_or_else(|| {
+                    self.judges.push(Judge::new(filter));
+                    self.judges.len() - 1
+                })
+            });
+            self.judge_of_event.push(judge);
+        }
+    }
+
+    /// What was given for every event.
+    pub fn texts(&self) -> &[String] {
+        &self.texts
+    }
+
+    #[inline]
+    pub fn are_present(&self) -> bool {
+        !self.judges.is_empty() || !self.texts.is_empty()
+    }
+
+    #[inline]
+    pub fn judge_of(&mut self, event: usize) -> Option<&mut Judge> {
+        self.judges.get_mut((*self.judge_of_event.get(event)?)?)
+    }
+
+    pub(super) fn tests_stacks(&mut self, event: usize) -> bool {
+        self.judge_of(event).is_some_and(|judge| judge.tests_stacks())
+    }
+
+    /// Checks the filter against the events that `header` has declared since the last call.
+    #[inline]
+    pub fn learn_events(&mut self, header: &Header) -> Result<()> {
+        if !self.texts.is_empty() && self.judge_of_event.len() < header.events.len() {
+            self.add_events(recorded::compile(&self.texts, header)?);
+        }
+        Ok(())
+    }
+
+    /// For a DSO whose symbols have changed.
+    pub(super) fn forget_code(&mut self, dso: DsoId) {
+        for judge in &mut self.judges {
+            judge.by_dso.remove(&dso);
+        }
+    }
+
+    /// Drops what was worked out for the names that the machine has forgotten.
+    pub(super) fn tidy(&mut self, machine: &Machine) {
+        for judge in &mut self.judges {
+            judge.by_dso.retain(|&dso, _| machine.symbols.has(dso));
+            judge.by_comm.retain(|&comm, _| machine.has_comm(comm));
+        }
+    }
+}

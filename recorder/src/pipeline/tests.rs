@@ -1,0 +1,319 @@
+use std::fs;
+use std::path::PathBuf;
+use std::thread::sleep;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tempfile::TempDir;
+
+use super::*;
+use crate::format::ledger::{Tally, sum};
+use crate::format::side_band::FileIdentity;
+use crate::format::{LiveStream, Pid};
+use crate::host::clock::Clock;
+use crate::synthetic::{FIRST_PID, FUNCTIONS, Script, binary, build, inode_of};
+
+const A: i32 = FIRST_PID;
+const B: i32 = FIRST_PID + 1;
+const BASE: u64 = 0x10_0000;
+const FIRST: u64 = BASE + FUNCTIONS[0];
+const SECOND: u64 = BASE + FUNCTIONS[1];
+const UNREADABLE: Ruling = Ruling::Undecided(Doubt::UnreadableBinary);
+const UNDESCRIBED: Ruling = Ruling::Undecided(Doubt::LostRecords);
+const CUT: Ruling = Ruling::Undecided(Doubt::CutStack);
+
+/// The mark of each sample that came through.
+#[derive(Default)]
+struct Marks(Vec<Option<Doubt>>);
+
+impl Consumer for Marks {
+    const KEEPS_IDS: bool = false;
+
+    fn sample(&mut self, _: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
+        self.0.push(sample.doubt);
+        Ok(())
+    }
+}
+
+struct Rig {
+    script: Script,
+    stream: LiveStream,
+    pipeline: Pipeline<Marks>,
+    folder: TempDir,
+}
+
+impl Rig {
+    fn new(filter: &str) -> Self {
+        let (script, filters) =
+            (Script::default(), Filters::for_every_event(&[filter.into()]).unwrap());
+        let pipeline = Pipeline::new(
+            Machine::live(Clock::REALTIME),
+            filters,
+            Undecided::Keep,
+            Marks::default(),
+        );
+        Self {
+            stream: LiveStream::new(script.header.clone()),
+            script,
+            pipeline,
+            folder: tempfile::tempdir().unwrap(),
+        }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn start(&mut self, pid: i32, name: &str, identity: FileIdentity) {
+        let path = self.path(name);
+        self.script.rename(pid, name, true).map(pid, BASE, path, identity);
+    }
+
+    fn rule(&mut self, pid: i32, stack: &[u64]) -> Ruling {
+        let records = self.script.sample(pid, stack).take();
+        self.stream.feed(&records, &mut self.pipeline).unwrap();
+        self.stream.release(u64::MAX, &mut self.pipeline).unwrap();
+        self.pipeline
+            .consumer
+            .0
+            .pop()
+            .map_or(Ruling::Drop, |mark| mark.map_or(Ruling::Keep, Ruling::Undecided))
+    }
+
+    fn pass_time(&mut self) {
+        self.script.time += 2_000_000_000;
+        self.pipeline.advance_to(self.script.time);
+    }
+
+    /// Waits until the changes to files so far lie clearly before the records to come.
+    fn settle(&mut self) {
+        sleep(Duration::from_millis(25));
+        self.script.at(Clock::REALTIME.now_ns());
+    }
+
+    fn tally(&mut self) -> Tally {
+        self.pipeline.conclude(&self.script.header, self.stream.ledger_mut()).unwrap();
+        self.stream.ledger().tally(0)
+    }
+}
+
+#[test]
+fn a_binary_that_could_not_be_read_is_tried_again() {
+    for prompt in [Rig::pass_time, |rig: &mut Rig| rig.start(B, "app", build(1))] {
+        let mut rig = Rig::new("sym == f");
+        rig.start(A, "app", build(1));
+        assert_eq!([FIRST, SECOND].map(|ip| rig.rule(A, &[ip])), [UNREADABLE; 2]);
+        binary(&rig.path("app"), ["f", "g"], build(1));
+        prompt(&mut rig);
+        assert_eq!([FIRST, SECOND].map(|ip| rig.rule(A, &[ip])), [Ruling::Keep, Ruling::Drop]);
+        let tally = rig.tally();
+        assert_eq!((tally.kept, tally.filtered, tally.undecided_kept), (3, 1, [2, 0, 0]));
+    }
+}
+
+#[test]
+fn only_what_the_answer_depends_on_is_in_doubt() {
+    let cases = [
+        ("dso == app", Ruling::Keep),
+        ("sym == f || comm == app", Ruling::Keep),
+        ("sym == f, dso == other", Ruling::Drop),
+        ("sym == f, dso == app", UNREADABLE),
+        ("sym != f", UNREADABLE),
+        ("stack != f", UNREADABLE),
+    ];
+    for (filter, ruling) in cases {
+        let mut rig = Rig::new(filter);
+        rig.start(A, "app", build(1));
+        assert_eq!(rig.rule(A, &[FIRST]), ruling, "{filter}");
+    }
+}
+
+#[test]
+fn another_build_under_the_same_name_is_not_taken_for_the_recorded_one() {
+    let mut rig = Rig::new("sym == f");
+    binary(&rig.path("app"), ["g", "f"], build(2));
+    rig.start(A, "app", build(1));
+    assert_eq!(rig.rule(A, &[FIRST]), UNREADABLE);
+}
+
+#[test]
+fn a_file_without_a_build_id_is_told_from_what_was_written_over_it() {
+    let mut rig = Rig::new("sym == f");
+    let (path, mut modified) = (rig.path("app"), None);
+    for (pid, functions, ruling) in [(A, ["f", "g"], Ruling::Keep), (B, ["g", "f"], Ruling::Drop)] {
+        // As by `cp -p`: the inode, the size and the mtime stay.
+        binary(&path, functions, FileIdentity::UNKNOWN);
+        let file = fs::File::open(&path).unwrap();
+        file.set_modified(*modified.get_or_insert(file.metadata().unwrap().modified().unwrap()))
+            .unwrap();
+        rig.settle();
+        rig.start(pid, "app", inode_of(&path));
+        assert_eq!(rig.rule(pid, &[FIRST]), ruling);
+    }
+    assert_eq!(rig.rule(A, &[FIRST]), Ruling::Keep);
+}
+
+#[test]
+fn a_file_without_a_build_id_says_nothing_of_samples_from_before_it_changed() {
+    let mut rig = Rig::new("sym == f");
+    let path = rig.path("app");
+    binary(&path, ["f", "g"], FileIdentity::UNKNOWN);
+    rig.settle();
+    rig.start(A, "app", inode_of(&path));
+    sleep(Duration::from_millis(25));
+    binary(&path, ["g", "f"], FileIdentity::UNKNOWN);
+    assert_eq!(rig.rule(A, &[FIRST]), UNREADABLE);
+
+    // Nor does a file with another inode.
+    binary(&rig.path("other"), ["g", "f"], FileIdentity::UNKNOWN);
+    rig.settle();
+    rig.start(B, "other", inode_of(&path));
+    assert_eq!(rig.rule(B, &[FIRST]), UNREADABLE);
+}
+
+#[test]
+fn a_binary_is_let_go_once_it_is_idle_and_no_process_maps_it() {
+    let mut rig = Rig::new("sym == f");
+    let path = rig.path("app");
+    let is_mapped =
+        || fs::read_to_string("/proc/self/maps").unwrap().contains(path.to_str().unwrap());
+    binary(&path, ["f", "g"], build(1));
+    rig.start(A, "app", build(1));
+    assert_eq!((rig.rule(A, &[FIRST]), is_mapped()), (Ruling::Keep, true));
+    fs::remove_file(&path).unwrap();
+    (0..2).for_each(|_| rig.pass_time());
+    assert_eq!((is_mapped(), rig.rule(A, &[FIRST])), (false, Ruling::Keep));
+}
+
+#[test]
+fn a_stack_that_is_cut_is_undecided_unless_the_answer_came_first() {
+    use crate::format::sample::marker::USER;
+    let mut rig = Rig::new("stack == f");
+    binary(&rig.path("app"), ["f", "g"], build(1));
+    rig.start(A, "app", build(1));
+    let limit = rig.script.header.events[0].attr.frame_limit();
+    assert_eq!(rig.rule(A, &vec![SECOND; limit - 1]), Ruling::Drop);
+    assert_eq!(rig.rule(A, &vec![SECOND; limit]), CUT);
+    assert_eq!(rig.rule(A, &[SECOND, SECOND, USER]), CUT);
+    assert_eq!(rig.rule(A, &[SECOND, FIRST, USER]), Ruling::Keep);
+}
+
+#[test]
+fn what_no_record_describes_is_undecided_and_asked_about() {
+    for filter in ["comm == x", "dso == x", "sym == x", "stack == x", "cgroup == /x"] {
+        let mut rig = Rig::new(filter);
+        assert_eq!(rig.rule(A, &[FIRST]), UNDESCRIBED, "{filter}");
+        assert_eq!(rig.pipeline.machine.take_questions(), [Pid(A)]);
+    }
+    assert_eq!(Rig::new("dso == \"[unknown]\"").rule(A, &[FIRST]), Ruling::Keep);
+}
+
+#[test]
+fn a_cgroups_path_means_each_cgroup_that_has_it() {
+    let mut rig = Rig::new("cgroup == /web");
+    for (id, path, ruling) in
+        [(5, "/web", Ruling::Keep), (6, "/db", Ruling::Drop), (7, "/web", Ruling::Keep)]
+    {
+        rig.script.encoder().cgroup(id, path.as_bytes());
+        rig.script.cgroup = id;
+        assert_eq!(rig.rule(A, &[FIRST]), ruling);
+    }
+}
+
+#[test]
+fn undecided_samples_that_are_dropped_are_still_counted() {
+    let mut rig = Rig::new("sym == f");
+    rig.pipeline.undecided = Undecided::Drop;
+    rig.start(A, "app", build(1));
+    assert_eq!([A, B].map(|pid| rig.rule(pid, &[FIRST])), [Ruling::Drop; 2]);
+    let tally = rig.tally();
+    assert_eq!((tally.kept, tally.filtered), (0, 2));
+    assert_eq!((tally.undecided_kept, tally.undecided_dropped), ([0; 3], [1, 1, 0]));
+}
+
+#[test]
+fn a_name_that_was_borne_long_ago_is_not_called_unmatched() {
+    let mut rig = Rig::new("comm == early || dso == early || comm == never");
+    rig.start(A, "early", build(1));
+    rig.script.rename(A, "late", true).rename(A, "late", true);
+    rig.rule(A, &[FIRST]);
+    rig.pass_time();
+    assert!(rig.pipeline.machine.comms().all(|name| name != b"early"));
+    // The name was replaced before any sweep, but not forgotten until then.
+    let warnings = rig.pipeline.filters.unmatched_names(&rig.pipeline.machine);
+    assert!(warnings.len() == 1 && warnings.first().unwrap().contains("`never`"), "{warnings:?}");
+}
+
+/// Processes exec one of two builds whose functions are swapped, while records are lost and files
+/// come and go. Returns the number of samples.
+fn run_amid_faults(rig: &mut Rig, rng: &mut Rng, is_wanted: fn(bool, bool) -> bool) -> u64 {
+    let (names, functions) = (["even", "odd"], [["f", "g"], ["g", "f"]]);
+    let (mut running, mut samples) = ([0; 4], 0);
+    (0..4).for_each(|process| rig.start(A + process, names[0], build(0)));
+    for _ in 0..400 {
+        let (process, program) = (rng.usize(..4), rng.usize(..2));
+        let pid = A + process as i32;
+        match rng.u8(..20) {
+            0 => binary(&rig.path(names[program]), functions[program], build(program as u32)),
+            1 => binary(&rig.path(names[program]), functions[1 - program], build(9)),
+            2 => drop(fs::remove_file(rig.path(names[program]))),
+            3 => rig.pass_time(),
+            4 | 5 => {
+                running[process] = program;
+                rig.start(pid, names[program], build(program as u32));
+            }
+            6 if rng.bool() => {
+                running[process] = program;
+                rig.script.lose_records();
+            }
+            7..=10 => {
+                let (since, program) = (rig.script.time, running[process]);
+                let path = rig.path(names[program]);
+                rig.script.rename(pid, names[program], false).map(
+                    pid,
+                    BASE,
+                    path,
+                    build(program as u32),
+                );
+                rig.script.vouch_for(pid, since);
+            }
+            _ => {
+                let function = rng.usize(..2);
+                let wanted =
+                    is_wanted(functions[running[process]][function] == "f", running[process] == 0);
+                let ruling = rig.rule(pid, &[BASE + FUNCTIONS[function]]);
+                assert_ne!(ruling, if wanted { Ruling::Drop } else { Ruling::Keep });
+                samples += 1;
+            }
+        }
+    }
+    samples
+}
+
+#[test]
+fn no_fault_turns_into_a_wrong_answer() {
+    type Truth = fn(bool, bool) -> bool;
+    let filters: [(&str, Truth); 4] = [
+        ("sym == f", |in_f, _| in_f),
+        ("comm == even", |_, is_even| is_even),
+        ("stack != f || dso == even", |in_f, is_even| !in_f || is_even),
+        ("sym == g, comm != even", |in_f, is_even| !in_f && !is_even),
+    ];
+    for (filter, is_wanted) in filters {
+        let mut totals = [0; 3];
+        for seed in 0..10 {
+            println!("{filter}: seed {seed}");
+            let mut rig = Rig::new(filter);
+            let samples = run_amid_faults(&mut rig, &mut Rng::with_seed(seed), is_wanted);
+            let tally = rig.tally();
+            assert_eq!(tally.kept + tally.filtered, samples);
+            let undecided = sum(tally.undecided_kept);
+            for (total, more) in
+                totals.iter_mut().zip([tally.kept - undecided, undecided, tally.filtered])
+            {
+                *total += more;
+            }
+        }
+        assert!(totals.iter().all(|&total| total > 100), "{filter}: {totals:?}");
+    }
+}

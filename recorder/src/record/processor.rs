@@ -1,0 +1,188 @@
+//! Runs the pipeline on records that come from rings. It tells the kernel what the filters have
+//! learnt on the way, and the session which processes to describe again.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use anyhow::Result;
+use bytes::BytesMut;
+
+use super::cgroups::CgroupFinder;
+use super::queue::Moment;
+use crate::bpf::NameTables;
+use crate::filter::Filter;
+use crate::format::attr::SampleType;
+use crate::format::ledger::Ledger;
+use crate::format::record::{Kind, Record};
+use crate::format::sample::Sample;
+use crate::format::side_band::Encoder;
+use crate::format::{Header, LiveStream, Pid, Visitor};
+use crate::host::clock::Clock;
+use crate::machine::Machine;
+use crate::pipeline::filter::Filters;
+use crate::pipeline::{Consumer, Pipeline, Undecided};
+
+/// Far longer than the kernel takes from stamping a record to putting it in its ring.
+const STAMPING_MARGIN_NS: u64 = 20_000_000;
+
+/// What a processor needs, in a form that can be sent to its thread.
+pub struct Work {
+    /// With the layouts that samples have in the rings.
+    pub header: Header,
+    pub clock: Clock,
+    /// For each event, the clauses to test.
+    pub filters: Vec<Option<Arc<Filter>>>,
+    pub undecided: Undecided,
+    /// The events whose kernel programs look names up, each with its tables.
+    pub tables: Vec<(usize, NameTables)>,
+    pub questions: Sender<Pid>,
+}
+
+pub struct Processor<C> {
+    stream: LiveStream,
+    steps: Steps<C>,
+    previous_drain: Moment,
+    questions: Sender<Pid>,
+}
+
+/// What ordered records go through.
+struct Steps<C> {
+    pipeline: Pipeline<C>,
+    tables: Vec<(usize, NameTables)>,
+    cgroups: Option<CgroupFinder>,
+}
+
+impl<C: Consumer> Processor<C> {
+    pub fn new(work: Work, consumer: C) -> Self {
+        let Work { header, clock, filters, undecided, tables, questions } = work;
+        let (machine, filters) = (Machine::live(clock), Filters::for_each_event(filters));
+        let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
+        let steps = Steps {
+            pipeline: Pipeline::new(machine, filters, undecided, consumer),
+            tables,
+            cgroups: has_cgroups.then(|| CgroupFinder::new(clock)).flatten(),
+        };
+        Self {
+            stream: LiveStream::new(header),
+            steps,
+            previous_drain: Moment::default(),
+            questions,
+        }
+    }
+
+    pub fn header(&self) -> &Header {
+        self.stream.header()
+    }
+
+    pub fn pipeline(&self) -> &Pipeline<C> {
+        &self.steps.pipeline
+    }
+
+    pub fn parts(&mut self) -> (&Header, &mut Pipeline<C>) {
+        (self.stream.header(), &mut self.steps.pipeline)
+    }
+
+    pub fn into_pipeline(self) -> Pipeline<C> {
+        self.steps.pipeline
+    }
+
+    /// The ledger as of the last `update_ledger`, for a consumer that keeps none.
+    pub fn ledger(&self) -> &Ledger {
+        self.stream.ledger()
+    }
+
+    pub fn update_ledger(&mut self) {
+        for (event, changes) in self.steps.pipeline.take_changes() {
+            self.stream.ledger_mut().apply(event, &changes);
+        }
+    }
+
+    pub fn feed(&mut self, records: &[u8]) -> Result<()> {
+        self.steps.pipeline.refresh_jit_symbols();
+        self.stream.feed(records, &mut self.steps)
+    }
+
+    /// Lets through the records up to `time`, of which no more are to come.
+    pub fn release(&mut self, time: u64) -> Result<()> {
+        self.stream.release(time, &mut self.steps)
+    }
+
+    /// Every ring has been drained since `began`, and the round's mark was fed.
+    pub fn drained(&mut self, began: Moment) -> Result<()> {
+        // The mark has released the previous round. A long one need not wait for the next.
+        let previous = std::mem::replace(&mut self.previous_drain, began);
+        let complete =
+            |began: u64, previous: u64| began.saturating_sub(STAMPING_MARGIN_NS).max(previous);
+        self.release(began.recorded.saturating_sub(STAMPING_MARGIN_NS))?;
+        let Steps { pipeline, tables, .. } = &mut self.steps;
+        pipeline.advance_to(complete(began.recorded, previous.recorded));
+        for (event, tables) in tables {
+            if let Some(judge) = pipeline.filters.judge_of(*event) {
+                tables.publish(
+                    &pipeline.machine,
+                    judge,
+                    complete(began.monotonic, previous.monotonic),
+                );
+            }
+        }
+        for pid in pipeline.machine.take_questions() {
+            let _ = self.questions.send(pid);
+        }
+        Ok(())
+    }
+}
+
+impl<C: Consumer> Steps<C> {
+    /// The kernel announces a cgroup only if a recorded task makes it.
+    fn name_cgroup(&mut self, header: &Header, id: u64, time: u64) -> Result<()> {
+        if self.pipeline.machine.cgroups.path(id).is_none()
+            && let Some(path) = self.cgroups.as_mut().and_then(|finder| finder.find(id, time))
+        {
+            let (mut out, event) = (BytesMut::new(), &header.events[0]);
+            Encoder { out: &mut out, attr: &event.attr, trailer: event.trailer(time) }
+                .cgroup(id, path);
+            Record::all(&out).try_for_each(|record| self.pipeline.record(header, record))?;
+        }
+        Ok(())
+    }
+}
+
+impl<C: Consumer> Visitor for Steps<C> {
+    fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
+        // A merged sample comes late, and the kernel was certain of it.
+        if sample.merged > 0 {
+            return self.pipeline.sample(header, sample);
+        }
+        let has_cgroup = sample.attr.samples(SampleType::CGROUP);
+        let cgroup = has_cgroup.then(|| sample.details()).flatten().map(|details| details.cgroup);
+        if let Some(id) = cgroup {
+            self.name_cgroup(header, id, sample.time)?;
+        }
+        let Pipeline { machine, filters, .. } = &mut self.pipeline;
+        if let Some((_, tables)) = self.tables.iter_mut().find(|(event, _)| *event == sample.event)
+            && let Some(judge) = filters.judge_of(sample.event)
+        {
+            let thread = machine.view(sample.pid, sample.tid);
+            tables.add_thread(&thread, judge);
+            judge.kernel_knew_cgroup =
+                cgroup.is_some_and(|id| tables.add_cgroup(id, sample.time, machine, judge));
+        }
+        if machine.has_had_losses() && machine.view(sample.pid, sample.tid).is_in_doubt() {
+            machine.ask_about(sample.pid, sample.time);
+        }
+        self.pipeline.sample(header, sample)
+    }
+
+    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
+        let is_announcement =
+            record.kind() == Kind::CGROUP && header.events.time_of(record).is_some();
+        if is_announcement && self.cgroups.as_ref().is_some_and(|finder| !finder.sees_root) {
+            // Its path starts from a root that is not ours.
+            return Ok(());
+        }
+        for (_, tables) in &mut self.tables {
+            tables.withdraw_outdated(record);
+        }
+        self.pipeline.record(header, record)
+    }
+}

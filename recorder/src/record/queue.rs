@@ -1,0 +1,148 @@
+//! Carries batches of records from the drain to whoever works on them, so that a slow disk cannot
+//! stall the drain. The buffers come back to be used again.
+
+use std::ops::RangeInclusive;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use bytes::BytesMut;
+
+use crate::host::clock::Clock;
+
+/// Past this, samples are left in their rings, where the kernel counts what overflows. As much
+/// again is taken of the side-band before that has to stay too.
+const MAX_QUEUED_BYTES: usize = 32 << 20;
+/// A batch this large is handed over without waiting for the end of the round.
+const BATCH_BYTES: usize = 128 << 10;
+/// What a batch costs besides its records.
+const JOB_BYTES: usize = 256;
+const MAX_SPARE_BUFFERS: usize = 4;
+const MAX_SPARE_BYTES: usize = 16 << 20;
+
+/// One moment by both clocks that matter.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Moment {
+    /// By the clock of the records.
+    pub recorded: u64,
+    /// By that of eBPF.
+    pub monotonic: u64,
+}
+
+impl Moment {
+    pub fn now(clock: Clock) -> Self {
+        Self { recorded: clock.now_ns(), monotonic: Clock::MONOTONIC.now_ns() }
+    }
+}
+
+/// For each event that takes samples, its own count just before and just after the end of a file.
+pub type Counts = Vec<(usize, RangeInclusive<u64>)>;
+
+pub enum Job {
+    Records(BytesMut),
+    /// Every ring has been drained since this moment, and all of that was sent.
+    Drained(Moment),
+    /// Ends a part, or takes a snapshot, with the records up to `time`.
+    Rotate {
+        time: u64,
+        counts: Counts,
+    },
+    /// Without counts if the ledger could not be completed.
+    Finish(Option<Counts>),
+}
+
+pub struct Queue {
+    /// The records that are not yet handed over.
+    pub batch: BytesMut,
+    outgoing: Sender<Job>,
+    returned: Receiver<BytesMut>,
+    spare: Vec<BytesMut>,
+    queued_bytes: usize,
+    /// What the last whole round left in the queue.
+    queued_after_round: usize,
+}
+
+/// The far end of a [`Queue`].
+pub struct Jobs {
+    pub incoming: Receiver<Job>,
+    returning: Sender<BytesMut>,
+}
+
+impl Jobs {
+    pub fn give_back(&self, records: BytesMut) {
+        let _ = self.returning.send(records);
+    }
+}
+
+impl Queue {
+    pub fn new() -> (Self, Jobs) {
+        let ((outgoing, incoming), (returning, returned)) = (channel(), channel());
+        let (batch, spare) = (BytesMut::new(), Vec::new());
+        let queue =
+            Self { batch, outgoing, returned, spare, queued_bytes: 0, queued_after_round: 0 };
+        (queue, Jobs { incoming, returning })
+    }
+
+    fn take_back(&mut self, mut buffer: BytesMut) {
+        self.queued_bytes -= buffer.len() + JOB_BYTES;
+        if self.spare.len() < MAX_SPARE_BUFFERS && buffer.capacity() <= MAX_SPARE_BYTES {
+            buffer.clear();
+            self.spare.push(buffer);
+        }
+    }
+
+    fn collect_returned(&mut self) {
+        while let Ok(buffer) = self.returned.try_recv() {
+            self.take_back(buffer);
+        }
+    }
+
+    /// Waits until another thread has dealt with all that was sent.
+    pub fn catch_up(&mut self) {
+        self.send_batch();
+        while self.queued_bytes > 0
+            && let Ok(buffer) = self.returned.recv()
+        {
+            self.take_back(buffer);
+        }
+    }
+
+    pub fn is_congested(&mut self) -> bool {
+        self.collect_returned();
+        self.queued_bytes > MAX_QUEUED_BYTES
+    }
+
+    /// Whether the far end is so far behind that even the side-band must wait.
+    pub fn is_jammed(&mut self) -> bool {
+        self.is_congested() && self.queued_bytes > self.queued_after_round + MAX_QUEUED_BYTES
+    }
+
+    pub fn send_if_large(&mut self) {
+        if self.batch.len() >= BATCH_BYTES {
+            self.send_batch();
+        }
+    }
+
+    pub fn send_if_any(&mut self) {
+        if !self.batch.is_empty() {
+            self.send_batch();
+        }
+    }
+
+    fn send_batch(&mut self) {
+        self.collect_returned();
+        let batch = std::mem::replace(&mut self.batch, self.spare.pop().unwrap_or_default());
+        self.queued_bytes += batch.len() + JOB_BYTES;
+        let _ = self.outgoing.send(Job::Records(batch));
+    }
+
+    /// Notes that every ring was emptied.
+    pub fn end_round(&mut self) {
+        self.send_if_any();
+        self.queued_after_round = self.queued_bytes;
+    }
+
+    /// Sends a job after the records so far.
+    pub fn send(&mut self, job: Job) {
+        self.send_if_any();
+        let _ = self.outgoing.send(job);
+    }
+}

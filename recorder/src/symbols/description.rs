@@ -1,0 +1,79 @@
+//! What a recording says of the things that addresses fall in.
+
+use crate::format::Pid;
+use crate::format::side_band::BuildId;
+
+/// A binary, or something else that addresses fall in. The id of one that is forgotten is not
+/// given to another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct DsoId(pub(super) u32);
+
+impl DsoId {
+    /// Where addresses fall that nothing maps.
+    pub const UNKNOWN: Self = Self(0);
+}
+
+/// A position in a DSO: an offset into a file, or for anything else an address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub dso: DsoId,
+    pub offset: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Inode {
+    pub major: u32,
+    pub minor: u32,
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Origin {
+    File {
+        /// Only for a file that has no build id.
+        inode: Option<Inode>,
+    },
+    Vdso {
+        is_64_bit: bool,
+    },
+    Jit(Pid),
+    Kernel,
+    Module {
+        start: u64,
+    },
+    /// One function that the kernel generated, named as the DSO is.
+    Generated {
+        start: u64,
+        len: u64,
+    },
+    /// Memory that has no symbols.
+    Anonymous,
+}
+
+/// What a recording says of a DSO. Mappings with equal descriptions share their symbols.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Description {
+    pub path: Vec<u8>,
+    pub origin: Origin,
+    pub build_id: Option<BuildId>,
+}
+
+impl Description {
+    /// As reports show it: `libc.so.6`, `[ext4]`.
+    pub(super) fn short_name(&self) -> Vec<u8> {
+        let file_name = self
+            .path
+            .rsplit(|&byte| byte == b'/')
+            .find(|part| !part.is_empty())
+            .unwrap_or_default();
+        match (self.origin, memchr::memmem::rfind(file_name, b".ko")) {
+            (Origin::Jit(pid), _) => format!("[JIT] tid {}", pid.0).into(),
+            (Origin::Module { .. }, Some(len)) => {
+                let name =
+                    file_name[..len].iter().map(|&byte| if byte == b'-' { b'_' } else { byte });
+                [b'['].into_iter().chain(name).chain([b']']).collect()
+            }
+            _ => file_name.into(),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! 100,000 distinct short-lived binaries. The recorder's memory must not grow with them.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::Case;
+use super::harness::Bench;
+use super::table::{Row, Target};
+use crate::shell::Run;
+
+pub const CASES: &[Case] = &[
+    Case { name: "binaries/sym", measure: |bench| growth(bench, "-c 1 --filter sym==side_a") },
+    Case { name: "binaries/dwarf", measure: |bench| growth(bench, "-c 7 --call-graph dwarf") },
+];
+
+const BINARIES: u64 = 100_000;
+
+/// The largest resident set after each 10,000 binaries, over that after the first 10,000.
+fn growth(bench: &Bench, flags: &str) -> Result<Row> {
+    let folder = tempfile::tempdir_in(bench.scratch())?;
+    fs::copy(bench.workload("two_sides"), folder.path().join("app"))?;
+    let recorder =
+        |arguments: &str| bench.recorder().args(arguments.split(' ')).current_dir(&folder).read();
+    let printed = recorder(&format!(
+        "record -q -e page-faults:u {flags} -- many_binaries run app {BINARIES} delete"
+    ))?;
+    let resident_mib: Vec<f64> =
+        printed.lines().map(|kib| Ok(kib.parse::<f64>()? / 1024.0)).collect::<Result<_>>()?;
+
+    let stats: Value = serde_json::from_str(&recorder("report --stats --json")?)?;
+    let event = &stats["events"][0];
+    let [kept, undecided, lost] =
+        ["kept", "undecided", "lost"].map(|key| event[key].as_u64().unwrap_or(0));
+    let unread = event["cut_stacks"]["no_binary"].as_u64().unwrap_or(0) + undecided;
+    println!("{kept} kept, {unread} without their binary, {lost} lost; MiB: {resident_mib:.1?}");
+    ensure!(kept >= 2 * BINARIES && unread + lost <= kept / 100, "the binaries were not read");
+    let first = *resident_mib.first().context("the workload printed nothing")?;
+    let largest = resident_mib.iter().copied().fold(first, f64::max);
+    Ok(Row::single("%", Target::Within(10.0), 100.0 * (largest / first - 1.0)))
+}

@@ -1,0 +1,95 @@
+//! Counts what passed, failed and was skipped, from what the tests print. The harness itself takes
+//! a test that skips for one that passed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+#[derive(Default)]
+pub struct Tally {
+    passed: u64,
+    failed: u64,
+    /// How many tests each reason has kept from running, in whole or in part.
+    skipped: BTreeMap<String, u64>,
+    /// Those that have skipped since the last line of results.
+    skipping: BTreeSet<String>,
+}
+
+impl Tally {
+    /// Runs a command that runs tests, and passes on what it prints.
+    pub fn run(&mut self, mut command: Command) -> Result<()> {
+        let (output, input) = io::pipe()?;
+        let program = command.get_program().display().to_string();
+        let child = command.stdout(input.try_clone()?).stderr(input).spawn();
+        let mut child = child.with_context(|| format!("cannot start {program}"))?;
+        // It holds this end of the pipe open.
+        drop(command);
+        for line in BufReader::new(output).split(b'\n') {
+            let line = String::from_utf8_lossy(&line?).into_owned();
+            writeln!(io::stdout(), "{line}")?;
+            self.read(line.trim_end());
+        }
+        let status = child.wait()?;
+        ensure!(status.success(), "{program} failed ({status})");
+        Ok(())
+    }
+
+    fn read(&mut self, line: &str) {
+        if let Some((test, reason)) =
+            line.split_once("SKIPPED ").and_then(|it| it.1.split_once(": "))
+        {
+            if self.skipping.insert(test.into()) {
+                self.skip(reason, 1);
+            }
+        } else if let Some(results) = line.strip_prefix("test result: ") {
+            let words: Vec<_> = results.split([' ', ';']).collect();
+            let count = |label| {
+                let found = words.array_windows().find(|[_, word]| *word == label);
+                found.and_then(|[number, _]| number.parse::<u64>().ok()).unwrap_or(0)
+            };
+            let skipped = std::mem::take(&mut self.skipping).len() as u64;
+            self.passed += count("passed").saturating_sub(skipped);
+            self.failed += count("failed");
+        }
+    }
+
+    pub fn skip(&mut self, reason: &str, tests: u64) {
+        *self.skipped.entry(reason.into()).or_default() += tests;
+    }
+
+    pub fn summary(&self) -> String {
+        let reasons = self
+            .skipped
+            .iter()
+            .map(|(reason, tests)| format!("xtask: {tests} skipped: {reason}\n"));
+        let Self { passed, failed, skipped, .. } = self;
+        let skipped: u64 = skipped.values().sum();
+        format!(
+            "{}xtask: {passed} passed, {failed} failed, {skipped} skipped",
+            reasons.collect::<String>()
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_test_that_skips_is_counted_once_and_not_as_passed() {
+        let mut tally = Tally::default();
+        let lines = [
+            "test a::b ... SKIPPED a::b: needs root",
+            "SKIPPED a::b: needs perf",
+            "SKIPPED c: needs root",
+            "test result: FAILED. 5 passed; 1 failed; 0 ignored; 0 measured",
+        ];
+        lines.into_iter().for_each(|line| tally.read(line));
+        assert_eq!(
+            tally.summary(),
+            "xtask: 2 skipped: needs root\nxtask: 3 passed, 1 failed, 2 skipped"
+        );
+    }
+}
