@@ -10,9 +10,9 @@ use recorder_common::aggregate::{CELLS, Cell, FRAME_WORDS, Histogram, INDEX_SLOT
 use recorder_common::kernel::{CpuState, MAX_FRAMES, Scratch, Settings};
 use recorder_common::names::process_word;
 
-use crate::context::Context;
 use crate::fetch;
 use crate::names::{NAMES, walk_stack};
+use crate::source::Source;
 
 #[map]
 static HISTOGRAMS: Array<Histogram> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -28,12 +28,12 @@ fn mix(hash: u64, word: u64) -> u64 {
 /// Returns whether the sample was counted.
 #[inline(always)]
 pub fn count(
-    context: Context,
+    source: impl Source,
     settings: &Settings,
     scratch: &mut Scratch,
     state: *mut CpuState,
 ) -> bool {
-    if make_key(context, settings, scratch).is_none() {
+    if make_key(source, settings, scratch).is_none() {
         return false;
     }
     // SAFETY: the state belongs to this CPU. Userspace only sets `half`, and then waits until
@@ -44,18 +44,18 @@ pub fn count(
         let half = (&raw const (*state).half).read_volatile() as u32;
         let histogram = HISTOGRAMS.get_ptr_mut(2 * fetch::cpu() + half % 2);
         let counted = histogram
-            .and_then(|histogram| add(&mut *histogram, black_box(scratch), context.period()));
+            .and_then(|histogram| add(&mut *histogram, black_box(scratch), source.period()));
         sequence.write_volatile(sequence.read_volatile() + 1);
         counted.is_some()
     }
 }
 
 #[inline(always)]
-fn make_key(context: Context, settings: &Settings, scratch: &mut Scratch) -> Option<()> {
+fn make_key(source: impl Source, settings: &Settings, scratch: &mut Scratch) -> Option<()> {
     let key = &mut scratch.key;
     (key.pid, key.tid) = fetch::task_ids(settings)?;
     (key.ip, key.in_user_space, key.kernel_depth, key.depth) =
-        (context.ip(), context.in_user_space().into(), 0, 0);
+        (source.ip(), source.in_user_space().into(), 0, 0);
     let [name_front, name_back] = fetch::comm();
     let mappings_changed_at = *NAMES.get(process_word(key.pid, 0))?;
     key.hash = mix(
@@ -65,12 +65,12 @@ fn make_key(context: Context, settings: &Settings, scratch: &mut Scratch) -> Opt
     if settings.aggregates_stacks == 0 {
         return Some(());
     }
-    if !context.in_user_space() {
-        scratch.key.kernel_depth = walk_stack(context, scratch, 0, false)? as u16;
+    if !source.in_user_space() {
+        scratch.key.kernel_depth = walk_stack(source, scratch, 0, false)? as u16;
     }
     let scratch = black_box(scratch);
     let kernel_depth = u64::from(scratch.key.kernel_depth);
-    let depth = (kernel_depth + walk_stack(context, scratch, kernel_depth as usize, true)?)
+    let depth = (kernel_depth + walk_stack(source, scratch, kernel_depth as usize, true)?)
         .min(settings.max_stack);
     scratch.key.depth = (depth < MAX_FRAMES as u64).then_some(depth as u16)?;
     let scratch = black_box(scratch);

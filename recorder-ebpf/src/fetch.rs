@@ -1,4 +1,4 @@
-//! Gathers the fields that the filter tests.
+//! Gathers the fields that depend on the running task and its CPU alone.
 
 use aya_ebpf::bindings::bpf_pidns_info;
 use aya_ebpf::helpers::generated::{
@@ -6,11 +6,10 @@ use aya_ebpf::helpers::generated::{
 };
 use aya_ebpf::helpers::{
     bpf_get_current_pid_tgid, bpf_get_current_uid_gid, bpf_get_smp_processor_id,
+    bpf_probe_read_kernel,
 };
 use recorder_common::field::{Field, Values};
 use recorder_common::kernel::Settings;
-
-use crate::context::{Context, read_kernel_word};
 
 const LOW_HALF: u64 = u32::MAX as u64;
 
@@ -44,22 +43,10 @@ pub fn task_ids(settings: &Settings) -> Option<(u32, u32)> {
 }
 
 #[inline(always)]
-pub fn direct_fields(context: Context, settings: &Settings, values: &mut Values) {
+pub fn task_fields(settings: &Settings, values: &mut Values) {
     let wanted = |field| settings.direct.contains(field);
-    if wanted(Field::Ip) {
-        values.set(Field::Ip, context.ip());
-    }
-    if wanted(Field::Period) {
-        values.set(Field::Period, context.period());
-    }
-    if wanted(Field::Addr) {
-        values.set(Field::Addr, context.addr());
-    }
     if wanted(Field::Cpu) {
         values.set(Field::Cpu, cpu().into());
-    }
-    if wanted(Field::Mode) {
-        values.set(Field::Mode, 1 + u64::from(context.in_user_space()));
     }
     if (wanted(Field::Pid) || wanted(Field::Tid))
         && let Some((pid, tid)) = task_ids(settings)
@@ -79,14 +66,7 @@ pub fn direct_fields(context: Context, settings: &Settings, values: &mut Values)
 }
 
 #[inline(always)]
-pub fn prepared_fields(context: Context, settings: &Settings, values: &mut Values) {
-    if settings.prepared_len == 0 {
-        return;
-    }
-    let Some(sample) = context.prepared_sample() else { return };
-    for field in settings.prepared.iter().take(settings.prepared_len as usize) {
-        if let Some(word) = read_kernel_word(sample + field.byte_offset) {
-            values.set_slot(field.slot as usize, word & field.mask);
-        }
-    }
+pub fn read_kernel_word(address: u64) -> Option<u64> {
+    // SAFETY: the helper returns an error for an address that cannot be read.
+    unsafe { bpf_probe_read_kernel(address as *const u64) }.ok()
 }

@@ -5,9 +5,9 @@ use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_ktime_get_ns, b
 use recorder_common::kernel::Architecture;
 use recorder_common::names::process_word;
 
-use crate::context::read_kernel_word;
+use crate::decide::settings;
+use crate::fetch::{self, read_kernel_word};
 use crate::names::NAMES;
-use crate::{fetch, settings};
 
 /// Both `VM_EXEC` and `PROT_EXEC`.
 const EXECUTABLE: u64 = 4;

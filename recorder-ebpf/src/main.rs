@@ -1,5 +1,7 @@
 //! The eBPF programs of recorder. `cargo xtask build-ebpf` builds them into the object that the
 //! `recorder` binary embeds.
+//!
+//! A source fills in fields, `decide` gives a verdict, and `emit` acts on it.
 
 #![cfg_attr(target_arch = "bpf", no_std, no_main, feature(asm_experimental_arch))]
 #![cfg_attr(target_arch = "bpf", expect(unsafe_code, reason = "all of it is kernel boundary"))]
@@ -7,18 +9,19 @@
 #[cfg(target_arch = "bpf")]
 mod aggregate;
 #[cfg(target_arch = "bpf")]
-mod context;
+mod decide;
+#[cfg(target_arch = "bpf")]
+mod emit;
 #[cfg(target_arch = "bpf")]
 mod fetch;
-#[cfg(target_arch = "bpf")]
-mod filter;
 #[cfg(target_arch = "bpf")]
 mod hooks;
 #[cfg(target_arch = "bpf")]
 mod names;
-
 #[cfg(target_arch = "bpf")]
-use filter::settings;
+mod perf_event;
+#[cfg(target_arch = "bpf")]
+mod source;
 
 #[cfg(target_arch = "bpf")]
 #[unsafe(no_mangle)]

@@ -8,8 +8,8 @@ use recorder_common::field::{Facts, Field, Values};
 use recorder_common::kernel::{MAX_FRAMES, Scratch, Settings};
 use recorder_common::names::{GENERATION, KERNEL_MAPPINGS, Key, List, Tables};
 
-use crate::context::{Context, read_kernel_word};
-use crate::fetch;
+use crate::fetch::{self, read_kernel_word};
+use crate::source::Source;
 
 #[map]
 pub static NAMES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -47,7 +47,7 @@ pub fn generation(settings: &Settings) -> u64 {
 
 /// Everything but the stack, which is dear and often not needed.
 #[inline(always)]
-pub fn learn(context: Context, settings: &Settings, values: &mut Values) {
+pub fn learn(source: impl Source, settings: &Settings, values: &mut Values) {
     if !settings.comm_facts.is_empty()
         && let Some(facts) = Names.facts_of_key(Key(fetch::comm()))
     {
@@ -55,7 +55,7 @@ pub fn learn(context: Context, settings: &Settings, values: &mut Values) {
     }
     if !settings.code_facts.is_empty()
         && let Some(facts) =
-            Names.facts_of_instruction(mappings(settings, context.in_user_space()), context.ip())
+            Names.facts_of_instruction(mappings(settings, source.in_user_space()), source.ip())
     {
         values.learn(settings.code_facts, facts);
     }
@@ -71,7 +71,7 @@ pub fn learn(context: Context, settings: &Settings, values: &mut Values) {
 /// its depth.
 #[inline(always)]
 pub fn walk_stack(
-    context: Context,
+    source: impl Source,
     scratch: &mut Scratch,
     first: usize,
     user: bool,
@@ -81,7 +81,7 @@ pub fn walk_stack(
     // SAFETY: the buffer is as large as is said.
     let bytes = unsafe {
         bpf_get_stack(
-            context.pointer,
+            source.context(),
             frames.as_mut_ptr().cast(),
             size_of_val(frames) as u32,
             flags,
@@ -90,21 +90,21 @@ pub fn walk_stack(
     match bytes {
         0.. => Some(bytes as u64 / 8),
         // A kernel thread has no user stack. Any other failure strikes the first walk too.
-        _ if user && !context.in_user_space() => Some(0),
+        _ if user && !source.in_user_space() => Some(0),
         _ => None,
     }
 }
 
 /// A fact holds of a stack once it holds of one frame, and fails only if all frames are known.
 #[inline(always)]
-pub fn learn_stack(context: Context, settings: &Settings, scratch: &mut Scratch) {
+pub fn learn_stack(source: impl Source, settings: &Settings, scratch: &mut Scratch) {
     // State is kept in `scratch`, where the verifier does not track it, so that its paths merge.
     (scratch.frames_left, scratch.saw_unknown) = (settings.max_stack, 0);
     for user in [false, true] {
-        if !user && context.in_user_space() {
+        if !user && source.in_user_space() {
             continue;
         }
-        let Some(depth) = walk_stack(context, scratch, 0, user) else { return };
+        let Some(depth) = walk_stack(source, scratch, 0, user) else { return };
         scratch.saw_unknown |= u64::from(depth == MAX_FRAMES as u64);
         scratch.depth = depth.min(scratch.frames_left);
         scratch.frames_left -= scratch.depth;

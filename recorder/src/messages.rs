@@ -60,6 +60,12 @@ pub fn say(message: &str) {
     }
 }
 
+pub fn warn_of_each(warnings: impl IntoIterator<Item = String>) {
+    for warning in warnings {
+        log::warn!("{warning}");
+    }
+}
+
 /// Shows a line that the next one, or any message, replaces. Only in a terminal's foreground.
 pub fn status(line: &str) {
     let (mut stderr, mut screen) = (std::io::stderr(), screen());

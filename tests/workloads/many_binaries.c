@@ -3,7 +3,7 @@
 // usage: many_binaries load|run FILE COUNT keep|delete
 //
 // `load` opens each as a library and takes a page fault in its `touch`. `run` starts each as a
-// program, with the arguments `0 2 2`. `delete` removes each some time later. After every 10,000,
+// program, with the arguments `0 2 2`. `delete` removes each some time later. After every 100,
 // `run` prints the resident set of its parent, in KiB.
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -62,6 +62,6 @@ int main(int argc, char **argv) {
         (runs ? run : load)(path);
         snprintf(path, sizeof path, "./%s-%d", basename(argv[2]), number - KEPT_FOR_A_WHILE);
         if (strcmp(argv[4], "delete") == 0) unlink(path);
-        if (runs && number % 10000 == 0) print_parents_memory();
+        if (runs && number % 100 == 0) print_parents_memory();
     }
 }

@@ -145,6 +145,11 @@ impl KernelFilter {
         self.states.word(cpu * size_of::<CpuState>() + offset)
     }
 
+    /// One CPU's part of [`Drops::lost`].
+    pub fn unrelayed(&self, cpu: u32) -> u64 {
+        self.state(cpu as usize, offset_of!(CpuState, lost)).load(Ordering::Relaxed)
+    }
+
     pub fn drops(&self) -> Drops {
         let sum = |offset| {
             (0..self.cpus).map(|cpu| self.state(cpu, offset).load(Ordering::Relaxed)).sum()

@@ -7,6 +7,7 @@ use log::warn;
 
 use super::input::{InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
 use super::values;
+use crate::messages;
 use crate::profile::collect::Collector;
 use crate::symbols::Place;
 use crate::views::{annotate, ledger};
@@ -47,7 +48,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let Reading { consumer, machine, header, summary } =
         args.select.read(&args.input, &args.sources, Collector::default(), true)?;
-    ledger::warnings(&header, &summary.ledger).iter().for_each(|warning| warn!("{warning}"));
+    messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
     let symbols = &machine.symbols;
     let is_searched = |place: &Place| {
         let dso = symbols.dso(place.dso);

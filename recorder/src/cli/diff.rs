@@ -4,7 +4,6 @@ use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use log::warn;
 
 use super::export::{ViewArgs, write_file};
 use super::input::{InputArgs, stdout};
@@ -51,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let ((before, _, first), (after, _, second)) = (read(&args.before)?, read(&args.after)?);
     let chosen = [&first, &second];
-    diff::warnings(chosen).iter().for_each(|warning| warn!("{warning}"));
+    messages::warn_of_each(diff::warnings(chosen));
     if let Some(path) = &args.output {
         let folded = [&before, &after].map(|profile| flame::fold(profile, true));
         write_file(path, false, |out| flame::write_differential(out, folded.each_ref(), chosen))?;

@@ -4,11 +4,12 @@ use std::io::{BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use log::{info, warn};
+use log::info;
 
 use super::input::{InlineArgs, InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
 use crate::format::Header;
 use crate::machine::Machine;
+use crate::messages;
 use crate::output::{Draft, is_stdout};
 use crate::pipeline::Consumer;
 use crate::profile::collect::{Breakdown, Collector, Profile};
@@ -61,7 +62,7 @@ impl ViewArgs {
         let one = OneEvent::new(self.event.as_deref(), consumer);
         let Reading { consumer, machine, header, summary } =
             self.select.read(input, &self.sources, one, true)?;
-        ledger::warnings(&header, &summary.ledger).iter().for_each(|warning| warn!("{warning}"));
+        messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
         let (choice, consumer) = consumer.finish(&header)?;
         let (view, has_samples) = finish(consumer, machine);
         let chosen = choice.check(&header, &summary.ledger, has_samples)?;

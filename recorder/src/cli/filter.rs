@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     /// What to do with samples that the filter cannot judge. They are counted either way
-    #[arg(long, value_name = "ACTION", default_value = "keep")]
+    #[arg(long, value_name = "ACTION", ignore_case = true, default_value = "keep")]
     undecided: Undecided,
     #[command(flatten)]
     input: InputArgs,

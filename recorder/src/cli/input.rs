@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use log::warn;
 
 use crate::format::{Header, Reader, Summary, Visitor};
 use crate::machine::Machine;
+use crate::messages;
 use crate::output::is_trusted;
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Consumer, Pipeline, TimeRanges, Undecided};
@@ -189,7 +189,7 @@ impl Input {
             !header.events.is_empty(),
             "the recording ends before it names any event; record again"
         );
-        summary.warnings().iter().for_each(|warning| warn!("{warning}"));
+        messages::warn_of_each(summary.warnings());
         Ok((header, summary))
     }
 }

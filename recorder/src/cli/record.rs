@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{ArgAction, ArgMatches};
-use log::{Level, log_enabled, warn};
+use log::{Level, log_enabled};
 
 use super::selection::{EventArgs, TargetArgs};
 use super::storage::StorageArgs;
@@ -15,7 +15,7 @@ use super::values::{self, Delay};
 use crate::format::attr::SampleType;
 use crate::host::clock::Clock;
 use crate::output::Written;
-use crate::perf::event::can_sample;
+use crate::perf::PROBES;
 use crate::plan::Plan;
 use crate::plan::options::{Options, RingPages, Sampling, Schedule};
 use crate::record::{self, Ending};
@@ -228,7 +228,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
 
 pub fn explain(options: &Options) -> Result<Ending> {
     let mut out = std::io::stdout();
-    Plan::new(options, can_sample)?
+    Plan::new(options, PROBES)?
         .explain()
         .iter()
         .try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
@@ -238,9 +238,7 @@ pub fn explain(options: &Options) -> Result<Ending> {
 /// Prints the ledger of a file that was just written, and warns of what it lacks.
 pub fn announce(written: &Written) {
     print_ledger(written);
-    views::ledger::warnings(&written.header, &written.ledger)
-        .iter()
-        .for_each(|warning| warn!("{warning}"));
+    messages::warn_of_each(views::ledger::warnings(&written.header, &written.ledger));
 }
 
 pub fn print_ledger(written: &Written) {

@@ -5,10 +5,10 @@ use std::io::{IsTerminal, Write};
 use anyhow::Result;
 use clap::ArgMatches;
 use clap::parser::ValueSource;
-use log::warn;
 
 use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, stdout};
 use super::values;
+use crate::messages;
 use crate::profile::collect::Collector;
 use crate::views::report::{self, GraphOptions, Layout, Options, SortKey};
 use crate::views::{ledger, stats};
@@ -162,9 +162,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         (None, true) => writeln!(out, "{}", stats::json(&header, &summary))?,
         (None, false) if args.stats => {
             stats::write_text(&mut out, &header, &summary)?;
-            ledger::undecided_warnings(&header, &summary.ledger)
-                .iter()
-                .for_each(|warning| warn!("{warning}"));
+            messages::warn_of_each(ledger::undecided_warnings(&header, &summary.ledger));
         }
         (None, false) => {}
     }

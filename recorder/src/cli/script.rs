@@ -7,6 +7,7 @@ use log::warn;
 
 use super::input::{InlineArgs, InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
 use crate::format::record::Kind;
+use crate::messages;
 use crate::views::script::{FieldEdit, Options, Script};
 use crate::views::{ledger, report};
 
@@ -113,6 +114,6 @@ pub fn run(args: &Args) -> Result<()> {
     if summary.sample_records == 0 {
         warn!("{}", report::why_empty(&header, &summary.ledger));
     }
-    ledger::warnings(&header, &summary.ledger).iter().for_each(|warning| warn!("{warning}"));
+    messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
     Ok(())
 }

@@ -20,7 +20,7 @@ pub struct EventArgs {
     filter: Vec<String>,
     /// What to do with samples that a filter cannot judge. They are counted either way
     /// [default: keep, and in top drop]
-    #[arg(long, value_name = "ACTION")]
+    #[arg(long, value_name = "ACTION", ignore_case = true)]
     pub undecided: Option<Undecided>,
     /// Samples per second, or `max` [default: 4000]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = values::frequency, conflicts_with = "count")]

@@ -100,7 +100,7 @@ impl Source for Top {
         self.has_ended = self.live.targets_ended();
         let is_too_large = self.calls().size() > MAX_CELLS;
         if is_too_large {
-            warn!("started afresh, having seen over {MAX_CELLS} functions, calls and instructions");
+            warn!("started afresh, since the functions and calls so far take too much memory");
             *self.calls_mut() = Calls::default();
         }
         self.live.collect()?;

@@ -13,6 +13,9 @@ use crate::text::nearest;
 /// The kernel keeps this much of a thread's name.
 const COMM_BYTES: usize = 15;
 
+const NAMELESS_CGROUPS: &str = "samples name no cgroup until some controller is enabled; write \
+    +pids to cgroup.subtree_control at the root of the hierarchy";
+
 pub enum Bound {
     Number(&'static Term, Test),
     Fact { predicate: Predicate, negated: bool },
@@ -44,20 +47,27 @@ pub fn bind(comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> 
         && crate::quantity::integer(&value.text).is_some()
         && comparison.operator != Operator::Under;
     if term.field == Field::Cgroup && !is_id {
-        cgroup(comparison, scope)
+        cgroup(term, comparison, scope)
     } else {
         Ok(Bound::Number(term, numeric::test(term, comparison)?))
     }
 }
 
-fn cgroup(comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> {
+fn cgroup(term: &'static Term, comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> {
     let Comparison { term: typed, operator, value } = comparison;
     if !matches!(operator, Operator::Equal | Operator::NotEqual | Operator::Under) {
         return Err(Fault::new(&typed.span, "compare a cgroup's path with `==`, `!=` or `under`"));
     }
     let path = scope.cgroup(&value.text).map_err(|why| Fault::new(&value.span, why))?;
     let (subtree, negated) = (*operator == Operator::Under, *operator == Operator::NotEqual);
-    Ok(Bound::Fact { predicate: Predicate::Cgroup { path, subtree }, negated })
+    match scope.cgroup_id(&path) {
+        None => Ok(Bound::Fact { predicate: Predicate::Cgroup { path, subtree }, negated }),
+        Some(_) if subtree => Err(Fault::new(&value.span, NAMELESS_CGROUPS)),
+        Some(id) => {
+            log::warn!("`{path}` is not followed if it is made again: {NAMELESS_CGROUPS}");
+            Ok(Bound::Number(term, Test { negated, ..numeric::between(term, id, id) }))
+        }
+    }
 }
 
 /// The name of every term that any event has.

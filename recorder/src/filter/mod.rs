@@ -30,6 +30,11 @@ pub trait Scope {
     /// The path from the root of the cgroup that the user named, or why there is none.
     fn cgroup(&self, path: &str) -> Result<String, String>;
 
+    /// Where samples do not say which cgroup they are in: the id that the path has at present.
+    fn cgroup_id(&self, _path: &str) -> Option<u64> {
+        None
+    }
+
     /// The event's tracepoint, whose fields come before the terms of the same name.
     fn tracepoint(&self) -> Option<&Tracepoint>;
 }

@@ -8,7 +8,7 @@ use super::record::{HEADER_BYTES, Kind};
 
 /// Holds the largest record, and is small enough to stay in the CPU's cache.
 const BLOCK_BYTES: usize = 128 << 10;
-const MAX_FREE_BLOCKS: usize = 64;
+const SPARE_BLOCKS: usize = 8;
 /// simpleperf's own types start here, and keep the high half of their size in `misc`.
 const FIRST_SIMPLEPERF_KIND: u32 = 32768;
 
@@ -28,12 +28,15 @@ impl Pool {
         self.0.push(Rc::clone(block));
     }
 
-    /// Gives back what a burst has left unused.
+    /// Gives back a part of what a burst has left unused. Blocks that every round needs come back.
     pub fn shrink(&mut self) {
-        let mut free = 0;
+        let is_free = |block: &Rc<Vec<u8>>| Rc::strong_count(block) == 1;
+        let free = self.0.iter().filter(|block| is_free(block)).count();
+        let mut surplus = free.saturating_sub(SPARE_BLOCKS).div_ceil(8);
         self.0.retain(|block| {
-            free += usize::from(Rc::strong_count(block) == 1);
-            Rc::strong_count(block) > 1 || free <= MAX_FREE_BLOCKS
+            let goes = surplus > 0 && is_free(block);
+            surplus -= usize::from(goes);
+            !goes
         });
     }
 

@@ -21,9 +21,13 @@ pub struct OpenCgroup {
 }
 
 impl OpenCgroup {
+    pub fn id(&self) -> Option<u64> {
+        self.dir.metadata().ok().map(|dir| dir.ino())
+    }
+
     /// The one that has the path now, if this one was removed and another made.
     pub fn successor(&self) -> Option<Self> {
-        let is_same = self.path.metadata().ok()?.ino() == self.dir.metadata().ok()?.ino();
+        let is_same = self.path.metadata().ok()?.ino() == self.id()?;
         let dir = (!is_same).then(|| File::open(&self.path).ok())??;
         Some(Self { path: self.path.clone(), dir })
     }

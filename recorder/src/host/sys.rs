@@ -46,6 +46,15 @@ pub fn user_id(name: &str) -> Option<u32> {
     }
 }
 
+/// glibc otherwise keeps all that lies below the highest allocation.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no preconditions, and touches only what is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Registers a copy of `fd` with the runtime.
 pub fn watch_readable(fd: BorrowedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.

@@ -131,6 +131,11 @@ impl Draft {
         Ok((draft, file))
     }
 
+    /// For another name in the same folder.
+    pub fn renamed(self, path: PathBuf) -> Self {
+        Self { path, ..self }
+    }
+
     /// Gives the file its name. What had the name becomes `NAME.old`.
     pub fn publish(self) -> Result<()> {
         let Some(unnamed) = self.unnamed else { return Ok(()) };

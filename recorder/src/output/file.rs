@@ -50,7 +50,7 @@ impl Writer {
 }
 
 pub struct OutputFile {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     writer: Writer,
     compressor: Option<Compressor>,
     header: Header,
@@ -80,11 +80,13 @@ impl OutputFile {
         })
     }
 
-    pub(super) fn is_at(&self, path: &Path) -> bool {
+    /// Whether its path still leads to it.
+    pub(super) fn is_in_place(&self) -> bool {
         let Writer::File(writer) = &self.writer else { return false };
         let node =
             |file: io::Result<std::fs::Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
-        node(writer.file().metadata()).is_some_and(|own| Some(own) == node(path.symlink_metadata()))
+        node(writer.file().metadata())
+            .is_some_and(|own| Some(own) == node(self.path.symlink_metadata()))
     }
 
     pub(super) fn close(self) -> Result<Written> {

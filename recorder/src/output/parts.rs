@@ -11,7 +11,7 @@ use crate::machine::Machine;
 
 pub struct Parts {
     series: Series,
-    /// The part in progress, which has the series' own name.
+    /// The part in progress, which has the series' own name if that is free.
     current: OutputFile,
     /// Of all parts together.
     ledger: Ledger,
@@ -27,17 +27,17 @@ impl Parts {
 /// Finishes a part and gives it its lasting name. Returns whether it got that: one that someone
 /// has moved meanwhile is theirs.
 fn retire(part: OutputFile, series: &mut Series) -> Result<(Written, bool)> {
-    let is_in_place = part.is_at(&series.path);
+    let is_in_place = part.is_in_place();
     let mut written = finish_excerpt(part)?;
     if !is_in_place {
         warn!(
             "{} was moved or removed meanwhile, so that part is left as it is",
-            series.path.display()
+            written.path.display()
         );
         return Ok((written, false));
     }
-    written.path = series.next_name();
-    std::fs::rename(&series.path, &written.path)
+    let working_name = std::mem::replace(&mut written.path, series.next_name());
+    std::fs::rename(working_name, &written.path)
         .with_context(|| format!("cannot rename the part to {}", written.path.display()))?;
     series.retain(&written.path);
     Ok((written, true))
@@ -56,7 +56,11 @@ impl Output for Parts {
         next.write(&self.series.preamble(machine))?;
         let (written, is_named) =
             retire(std::mem::replace(&mut self.current, next), &mut self.series)?;
-        draft.publish()?;
+        // A file that someone has put there meanwhile stays.
+        if self.current.path.symlink_metadata().is_ok() {
+            self.current.path = self.series.next_name();
+        }
+        draft.renamed(self.current.path.clone()).publish()?;
         self.earlier_bytes += written.bytes;
         if is_named {
             written.announce();

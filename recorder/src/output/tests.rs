@@ -179,3 +179,14 @@ fn a_flight_whose_ledger_was_not_completed_is_not_called_finished() {
         assert_eq!(rig.output.finish().unwrap().ledger.finished, is_complete);
     }
 }
+
+#[test]
+fn a_file_that_has_taken_the_current_parts_name_stays() {
+    let mut rig = Rig::parts(Some(2));
+    let current = rig.folder.path().join("perf.data");
+    fs::remove_file(&current).and_then(|()| fs::write(&current, "mine")).unwrap();
+    (0..4).for_each(|_| rig.rotate());
+    rig.output.finish().unwrap();
+    let files = fs::read_dir(rig.folder.path()).unwrap().count();
+    assert_eq!((fs::read(current).unwrap(), files), (b"mine".into(), 3));
+}

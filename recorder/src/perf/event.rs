@@ -9,7 +9,7 @@ use perf_event_open_sys::{ioctls, perf_event_open};
 use rustix::io::Errno;
 
 use crate::format::Tid;
-use crate::format::attr::{Attr, Flags};
+use crate::format::attr::Attr;
 use crate::host::sys::check;
 
 /// Whose activity an event watches.
@@ -105,14 +105,4 @@ impl EventFd {
         rustix::io::read(&self.0, zerocopy::IntoBytes::as_mut_bytes(&mut words))?;
         Ok(Reading { count: words[0], filtered: 0, lost: words[1] })
     }
-}
-
-/// Whether this machine has the event, and can sample it. Lack of permission says nothing against it.
-pub fn can_sample(event: &Attr, cpu: u32) -> bool {
-    let flags = Flags::DISABLED | Flags::EXCLUDE_KERNEL | Flags::EXCLUDE_GUEST;
-    let probe = Attr { flags, period_or_freq: 1 << 20, ..Attr::new(event.kind, event.config) };
-    !matches!(
-        EventFd::open(&probe, Subject::ThisThread, cpu, None),
-        Err(Errno::NOENT | Errno::NODEV | Errno::NXIO | Errno::OPNOTSUPP | Errno::INVAL)
-    )
 }

@@ -1,8 +1,9 @@
 //! Spreads the loss of samples evenly when the output cannot keep up.
 //!
 //! While rings are left alone, that of a busy CPU fills and that of a quiet one does not, so the
-//! quiet CPU's work would look larger than it is. All of them are therefore made to lose the same
-//! stretch of time: from when the first was full until they were drained.
+//! quiet CPU's work would look larger than it is. Each ring therefore keeps the same share of what
+//! it was offered. Keeping the same stretch of time would not do: that is the moment after a drain,
+//! when the recorder itself has one of the CPUs.
 
 use std::ops::Range;
 
@@ -14,32 +15,51 @@ use crate::format::record::{Kind, Record};
 /// What one ring gave.
 pub struct Haul {
     pub bytes: Range<usize>,
-    /// The least room that a writer can have found in the ring.
-    pub room: usize,
+    /// The samples that found it full.
+    pub lost: u64,
 }
 
-/// `hauls` lie one after the other at the end of `out`. `lose` is told the event of each sample
-/// that is taken out.
-pub fn even_out(out: &mut BytesMut, hauls: &[Haul], events: &Events, mut lose: impl FnMut(usize)) {
-    let filled_at = |haul: &Haul| {
-        let last = Record::all(&out[haul.bytes.clone()]).last()?;
-        events.time_of(last).filter(|_| haul.room < 2 * last.bytes().len())
+/// `hauls` lie one after the other at the end of `out`. `credit` is the part of a sample that is
+/// owed to the next, and `lose` is told the event of each sample that is taken out.
+pub fn even_out(
+    out: &mut BytesMut,
+    hauls: &[Haul],
+    credit: &mut f64,
+    events: &Events,
+    mut lose: impl FnMut(usize),
+) {
+    let share_kept = |haul: &Haul| {
+        let records = Record::all(&out[haul.bytes.clone()]);
+        let kept = records.filter(|record| record.kind() == Kind::SAMPLE).count() as f64;
+        if kept == 0.0 { 1.0 } else { kept / (kept + haul.lost as f64) }
     };
-    let Some(horizon) = hauls.iter().filter_map(filled_at).min() else { return };
-    let (mut from, mut to) = (hauls[0].bytes.start, hauls[0].bytes.start);
-    while let Some(record) = Record::first(&out[from..]) {
-        let len = record.bytes().len();
-        let is_late = record.kind() == Kind::SAMPLE && events.time_of(record) > Some(horizon);
-        match events.of_sample(record).filter(|_| is_late) {
-            Some(event) => lose(event),
-            None => {
-                out.copy_within(from..from + len, to);
-                to += len;
+    let shares: Vec<_> = hauls.iter().map(share_kept).collect();
+    let least = shares.iter().copied().fold(1.0, f64::min);
+    let Some(mut to) = hauls.first().map(|first| first.bytes.start) else { return };
+    for (haul, share) in hauls.iter().zip(shares) {
+        let mut from = haul.bytes.start;
+        while let Some(record) = Record::first(&out[from..haul.bytes.end]) {
+            let len = record.bytes().len();
+            let thinned =
+                events.of_sample(record).filter(|_| record.kind() == Kind::SAMPLE && share > least);
+            match thinned {
+                Some(event) if !spend(credit, least / share) => lose(event),
+                _ => {
+                    out.copy_within(from..from + len, to);
+                    to += len;
+                }
             }
+            from += len;
         }
-        from += len;
     }
     out.truncate(to);
+}
+
+/// Adds to the credit, and returns whether that has paid for a sample.
+fn spend(credit: &mut f64, income: f64) -> bool {
+    let total = *credit + income;
+    *credit = total.fract();
+    total >= 1.0
 }
 
 #[cfg(test)]
@@ -47,31 +67,42 @@ mod tests {
     use super::*;
     use crate::synthetic::Script;
 
-    /// Each ring is given as its period and its room. Returns what each keeps, and the loss.
-    fn share_out(rings: [(usize, u64, usize); 2]) -> (Vec<usize>, usize) {
-        let (mut script, mut hauls) = (Script::default(), Vec::new());
-        for (pid, (period, until, room)) in (1..).zip(rings) {
-            let start = script.out.len();
-            for time in (period as u64..=until).step_by(period) {
-                script.at(time).sample(pid, &[0]);
+    /// Each ring is given as the samples in it and those that it lost. Returns what each keeps
+    /// over all rounds, and how many were taken out.
+    fn share_out<const N: usize>(rings: [(u64, u64); N], rounds: usize) -> ([usize; N], usize) {
+        let (mut script, mut credit, mut taken) = (Script::default(), 0.0, 0);
+        for _ in 0..rounds {
+            let mut hauls = Vec::new();
+            for (pid, (samples, lost)) in (0..).zip(rings) {
+                let start = script.out.len();
+                for _ in 0..samples {
+                    script.sample(pid, &[0]);
+                }
+                hauls.push(Haul { bytes: start..script.out.len(), lost });
             }
-            hauls.push(Haul { bytes: start..script.out.len(), room });
+            even_out(&mut script.out, &hauls, &mut credit, &script.header.events, |_| taken += 1);
         }
-        let mut lost = 0;
-        even_out(&mut script.out, &hauls, &script.header.events, |_| lost += 1);
-        let kept = |pid: u64| {
-            Record::all(&script.out).filter(|it| it.word(2) == Some(pid << 32 | pid)).count()
-        };
-        (vec![kept(1), kept(2)], lost)
+        let samples = || Record::all(&script.out).filter(|record| record.kind() == Kind::SAMPLE);
+        let kept = |pid| samples().filter(|it| it.word(2).unwrap() as u32 == pid as u32).count();
+        (std::array::from_fn(kept), taken)
     }
 
     #[test]
-    fn a_quiet_ring_loses_the_time_that_a_full_one_lost() {
-        assert_eq!(share_out([(10, 1000, 4096), (1, 100, 8)]), (vec![10, 100], 90));
+    fn each_ring_keeps_the_same_share() {
+        assert_eq!(
+            share_out([(80, 0), (100, 700), (100, 300), (0, 0)], 1),
+            ([10, 100, 50, 0], 120)
+        );
     }
 
     #[test]
-    fn nothing_is_lost_unless_a_ring_was_full() {
-        assert_eq!(share_out([(10, 1000, 4096), (1, 100, 4096)]), (vec![100, 100], 0));
+    fn a_ring_whose_share_is_less_than_a_sample_does_not_starve() {
+        assert_eq!(share_out([(1, 0), (10, 150)], 32), ([2, 320], 30));
+    }
+
+    #[test]
+    fn nothing_is_taken_out_unless_a_ring_has_lost_more() {
+        assert_eq!(share_out([(100, 0), (7, 0)], 1), ([100, 7], 0));
+        assert_eq!(share_out([(100, 50), (100, 50)], 1), ([100, 100], 0));
     }
 }

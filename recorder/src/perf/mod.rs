@@ -4,6 +4,7 @@ mod catalogue;
 pub mod counters;
 pub mod event;
 pub mod fairness;
+mod probes;
 pub mod refusal;
 pub mod relayed;
 mod ring;
@@ -11,3 +12,4 @@ pub mod rings;
 pub mod shared;
 
 pub use catalogue::{Listed, list_events};
+pub use probes::PROBES;

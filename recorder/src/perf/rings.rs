@@ -7,7 +7,6 @@ use rustix::io::Errno;
 use rustix::param::page_size;
 use rustix::process::Resource;
 
-use super::fairness::Haul;
 use super::refusal;
 use super::relayed::Repair;
 use super::ring::{Ring, RingError};
@@ -100,7 +99,7 @@ impl SampleRing {
     }
 
     /// Appends the ring's records to `out`.
-    pub fn drain(&mut self, out: &mut BytesMut) -> Haul {
+    pub fn drain(&mut self, out: &mut BytesMut) {
         let start = out.len();
         let room = self.ring.drain(out);
         if out.len() > start {
@@ -130,7 +129,6 @@ impl SampleRing {
         if let Some(repair) = self.repair {
             repair.apply(out, start);
         }
-        Haul { bytes: start..out.len(), room }
     }
 }
 

@@ -131,11 +131,16 @@ impl<C: Consumer> Pipeline<C> {
 
     #[inline]
     fn tidy(&mut self) {
-        if !C::KEEPS_IDS && self.machine.is_due_for_sweep(self.now) {
+        if C::KEEPS_IDS {
+            return;
+        }
+        if self.machine.is_due_for_sweep(self.now) {
             self.filters.note_names(&self.machine);
             self.machine.sweep(self.now);
             self.filters.tidy(&self.machine);
             self.stacks.tidy(&self.machine.symbols);
+        } else if self.machine.symbols.has_opened_many() {
+            self.machine.symbols.close_idle();
         }
     }
 

@@ -68,8 +68,8 @@ impl PlannedEvent {
         self.filter.as_ref()?.event_filter.as_deref()
     }
 
-    fn set_filter(&mut self, texts: &[String]) -> Result<()> {
-        let placement = Placement::new(texts, &self.spec)?;
+    fn set_filter(&mut self, texts: &[String], probes: Probes) -> Result<()> {
+        let placement = Placement::new(texts, &self.spec, probes)?;
         let attr = &mut self.spec.attr;
         // Where either of two bits will do, the lower one is the plainer.
         let lacking = placement
@@ -87,8 +87,14 @@ impl PlannedEvent {
     }
 }
 
-/// Asks the kernel whether an event can be sampled on a CPU. A plan opens no event itself.
-pub type CanSample = fn(&Attr, u32) -> bool;
+/// What only the kernel can tell a plan, which opens no event itself.
+#[derive(Clone, Copy)]
+pub struct Probes {
+    /// Whether an event can be sampled on a CPU.
+    pub can_sample: fn(&Attr, u32) -> bool,
+    /// Whether the samples of a cgroup's tasks carry its id.
+    pub samples_name_cgroup: fn(&OpenCgroup) -> bool,
+}
 
 pub struct Plan {
     /// The side-band event is the last.
@@ -98,7 +104,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(options: &Options, can_sample: CanSample) -> Result<Self> {
+    pub fn new(options: &Options, probes: Probes) -> Result<Self> {
         let online = CpuList::online()?;
         let sample_cpus = options.target.sample_cpus(&online)?;
         let mut plan = Self { events: Vec::new(), online, sample_cpus };
@@ -114,11 +120,11 @@ impl Plan {
                         if defers_stacks { "cycles" } else { "cycles:P" },
                         &pmus,
                         &plan.online,
-                        can_sample,
+                        probes,
                     )?
                 }
             };
-            plan.add_groups(groups, &choice.filters, options)?;
+            plan.add_groups(groups, &choice.filters, options, probes)?;
         }
         plan.confine_to_cgroups(&options.target.cgroups)?;
         if options.sampling.switch_events {
@@ -133,6 +139,7 @@ impl Plan {
         groups: Vec<Group>,
         filters: &[String],
         options: &Options,
+        probes: Probes,
     ) -> Result<()> {
         let (before, name) = (self.events.len(), groups[0][0].name.clone());
         for group in groups {
@@ -146,7 +153,7 @@ impl Plan {
                 let mut event =
                     PlannedEvent { leader, ..PlannedEvent::new(spec, Role::Samples, cpus.clone()) };
                 if !filters.is_empty() {
-                    event.set_filter(filters)?;
+                    event.set_filter(filters, probes)?;
                 }
                 if event.spec.attr.samples(SampleType::CALLCHAIN) {
                     // It is the default, but a reader must know it to tell a stack that was cut.
@@ -261,11 +268,11 @@ fn default_event(
     cycles: &str,
     pmus: &Pmus,
     online: &CpuList,
-    can_sample: CanSample,
+    probes: Probes,
 ) -> Result<Vec<Group>> {
     let cycles = events::parse(cycles, pmus)?;
     let Spec { attr, cpus, .. } = &cycles[0][0];
-    if !can_sample(attr, cpus.as_ref().unwrap_or(online).iter().next().unwrap_or(0)) {
+    if !(probes.can_sample)(attr, cpus.as_ref().unwrap_or(online).iter().next().unwrap_or(0)) {
         info!("this machine cannot sample cycles, so the event is cpu-clock");
         return events::parse("cpu-clock", pmus);
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use recorder_common::field::Field;
 
+use super::Probes;
 use super::events::Spec;
 use crate::filter::predicate::Predicate;
 use crate::filter::{Clause, Filter, Scope};
@@ -36,12 +37,17 @@ pub struct Placement {
     pub event_filter: Option<String>,
 }
 
-struct ThisMachine<'a>(&'a Spec);
+struct ThisMachine<'a>(&'a Spec, Probes);
 
 impl Scope for ThisMachine<'_> {
     fn cgroup(&self, path: &str) -> Result<String, String> {
         let found = Hierarchy::find().and_then(|hierarchy| hierarchy.canonical_path(path));
         found.map_err(|error| error.to_string())
+    }
+
+    fn cgroup_id(&self, path: &str) -> Option<u64> {
+        let cgroup = Hierarchy::find().ok()?.open(path).ok()?;
+        (!(self.1.samples_name_cgroup)(&cgroup)).then(|| cgroup.id())?
     }
 
     fn tracepoint(&self) -> Option<&Tracepoint> {
@@ -58,8 +64,8 @@ pub(super) fn kernel_soon_settles(clause: &Clause) -> bool {
 
 impl Placement {
     /// The event's rate must be set.
-    pub fn new(texts: &[String], event: &Spec) -> Result<Self> {
-        let filter = Filter::new(texts, &ThisMachine(event))?;
+    pub fn new(texts: &[String], event: &Spec, probes: Probes) -> Result<Self> {
+        let filter = Filter::new(texts, &ThisMachine(event, probes))?;
         // Filtered hits are known only from the difference of two counts, which must be of hits.
         let can_count_hits = !event.attr.has(Flags::FREQ) && !counts_time(&event.name);
         let (mut pushed, mut room) = (Vec::new(), MAX_EVENT_FILTER_BYTES);

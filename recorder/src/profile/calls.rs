@@ -81,10 +81,12 @@ impl Calls {
         &self.functions[id as usize]
     }
 
-    /// How many functions, calls and instructions it holds.
+    /// Its memory, in units of what a call or an instruction takes.
     pub fn size(&self) -> usize {
         let cells = |graph: &CallGraph| graph.last_call.len() + graph.instructions.len();
-        self.functions.len() + self.by_place.len() + self.graphs.iter().map(cells).sum::<usize>()
+        8 * self.functions.len()
+            + self.by_place.len()
+            + self.graphs.iter().map(cells).sum::<usize>()
     }
 
     /// Forgets the samples. The functions keep their ids.

@@ -6,7 +6,7 @@ use super::session::Session;
 use crate::format::Tid;
 use crate::format::attr::SampleType;
 use crate::host::running_kernel;
-use crate::perf::event::can_sample;
+use crate::perf::PROBES;
 use crate::plan::Plan;
 use crate::plan::options::{EventChoice, Options, Tasks};
 
@@ -30,7 +30,7 @@ fn try_recording(
     options.target.tasks =
         Tasks::Running { processes: Vec::new(), threads: vec![Tid(std::process::id() as i32)] };
     adjust(&mut options);
-    Ok(Session::open(&options, Plan::new(&options, can_sample)?, None)?.0)
+    Ok(Session::open(&options, Plan::new(&options, PROBES)?, None)?.0)
 }
 
 fn works(event: &str, filter: Option<&str>, adjust: impl FnOnce(&mut Options)) -> Result<()> {

@@ -111,43 +111,45 @@ impl<'a> Recording<'a> {
         while !self.writer.has_stopped() && self.heed_sizes()? {
             let mut follow_up = false;
             tokio::select! {
-                            biased;
-                            signal = signals.next() => match signal {
-                                Signal::USR2 => self.ask_for_rotation()?,
-                                _ => return Ok(Stop::Signalled(signal)),
-                            },
-                            () = command.any() => {
-                                // Ctrl-C can end the command before the runtime has passed our own signal on.
-                                tokio::task::yield_now().await;
-                                return Ok(signals.pending().map_or(Stop::CommandEnded, Stop::Signalled));
-                            }
-                            () = until(end) => break,
-                            () = control.any() => if !self.obey()? { break },
-                            () = until(toggles.peek().map(|toggle| toggle.0)) => {
-                                if let Some((_, enabled)) = toggles.next() {
-                                    self.session.set_sampling(enabled)?;
-                                }
-                            }
-                            () = flush.tick() => {
-                                if self.workload.is_none() && self.session.targets_ended() {
-                                    break;
-                                }
-            self.session.follow_cgroups();
-             self.session.settle()?;
-                                self.show_status();
-                            }
-                            () = switch.tick() => self.ask_for_rotation()?,
-                            // While the writer is far behind, the histograms keep what they have.
-                            () = harvest.tick() => if !self.session.queue.is_congested() { self.session.harvest()? },
-                            () = nudges.next() => {
-                                self.session.consume_nudges();
-                                // The pipeline acts on a round once it has seen the next.
-                                follow_up = true;
-                            }
-                            () = rings.any() => {}
-                            () = until(retry) => {}
-                            () = logs.any() => self.session.print_reasons(),
-                        }
+                biased;
+                signal = signals.next() => match signal {
+                    Signal::USR2 => self.ask_for_rotation()?,
+                    _ => return Ok(Stop::Signalled(signal)),
+                },
+                () = command.any() => {
+                    // Ctrl-C can end the command before the runtime has passed our own signal on.
+                    tokio::task::yield_now().await;
+                    return Ok(signals.pending().map_or(Stop::CommandEnded, Stop::Signalled));
+                }
+                () = until(end) => break,
+                () = control.any() => if !self.obey()? { break },
+                () = until(toggles.peek().map(|toggle| toggle.0)) => {
+                    if let Some((_, enabled)) = toggles.next() {
+                        self.session.set_sampling(enabled)?;
+                    }
+                }
+                () = flush.tick() => {
+                    if self.workload.is_none() && self.session.targets_ended() {
+                        break;
+                    }
+                    self.session.follow_cgroups();
+                    self.session.settle()?;
+                    self.show_status();
+                }
+                () = switch.tick() => self.ask_for_rotation()?,
+                // While the writer is far behind, the histograms keep what they have.
+                () = harvest.tick() => if !self.session.queue.is_congested() {
+                    self.session.harvest()?;
+                },
+                () = nudges.next() => {
+                    self.session.consume_nudges();
+                    // The pipeline acts on a round once it has seen the next.
+                    follow_up = true;
+                }
+                () = rings.any() => {}
+                () = until(retry) => {}
+                () = logs.any() => self.session.print_reasons(),
+            }
             self.rotate_if_due()?;
             if let Some(control) = &mut self.control {
                 self.acks.pay(control, Due::Rotations(self.writer.rotations()));

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::processor::Processor;
 use super::queue::{Job, Jobs};
 use super::session::Session;
-use crate::perf::event::can_sample;
+use crate::perf::PROBES;
 use crate::pipeline::Consumer;
 use crate::plan::Plan;
 use crate::plan::options::Options;
@@ -21,8 +21,7 @@ pub struct Live<C> {
 impl<C: Consumer> Live<C> {
     /// `options` must aggregate, and have a target that is running already.
     pub fn start(options: &Options, consumer: C) -> Result<Self> {
-        let (mut session, work, jobs) =
-            Session::open(options, Plan::new(options, can_sample)?, None)?;
+        let (mut session, work, jobs) = Session::open(options, Plan::new(options, PROBES)?, None)?;
         // A view must get merged samples in order, so no round can end before a harvest.
         session.waits_for_harvest = true;
         let has_tables = !work.tables.is_empty();

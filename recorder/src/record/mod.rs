@@ -32,7 +32,7 @@ use writer::Writer;
 
 use crate::host::sys;
 use crate::output::{Draft, Written, is_stdout};
-use crate::perf::event::can_sample;
+use crate::perf::PROBES;
 use crate::plan::Plan;
 use crate::plan::options::Options;
 
@@ -45,7 +45,7 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
         .then(|| Workload::hold(&options.command, is_stdout(&options.output)))
         .transpose()?;
     let command = workload.as_ref().map(Workload::pid);
-    let plan = Plan::new(options, can_sample)?;
+    let plan = Plan::new(options, PROBES)?;
     // A write past `ulimit -f` then fails like one to a full disk.
     sys::ignore(rustix::process::Signal::XFSZ);
     let (draft, destination) = Draft::prepare(&options.output)?;

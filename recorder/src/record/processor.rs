@@ -18,12 +18,14 @@ use crate::format::sample::Sample;
 use crate::format::side_band::Encoder;
 use crate::format::{Header, LiveStream, Pid, Visitor};
 use crate::host::clock::Clock;
+use crate::host::sys;
 use crate::machine::Machine;
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Consumer, Pipeline, Undecided};
 
 /// Far longer than the kernel takes from stamping a record to putting it in its ring.
 const STAMPING_MARGIN_NS: u64 = 20_000_000;
+const TRIM_INTERVAL_NS: u64 = 1_000_000_000;
 
 /// What a processor needs, in a form that can be sent to its thread.
 pub struct Work {
@@ -42,6 +44,8 @@ pub struct Processor<C> {
     stream: LiveStream,
     steps: Steps<C>,
     previous_drain: Moment,
+    /// By the monotonic clock.
+    last_trim: u64,
     questions: Sender<Pid>,
 }
 
@@ -66,6 +70,7 @@ impl<C: Consumer> Processor<C> {
             stream: LiveStream::new(header),
             steps,
             previous_drain: Moment::default(),
+            last_trim: Clock::MONOTONIC.now_ns(),
             questions,
         }
     }
@@ -127,6 +132,10 @@ impl<C: Consumer> Processor<C> {
         }
         for pid in pipeline.machine.take_questions() {
             let _ = self.questions.send(pid);
+        }
+        if began.monotonic > self.last_trim + TRIM_INTERVAL_NS {
+            self.last_trim = began.monotonic;
+            sys::return_free_memory();
         }
         Ok(())
     }

@@ -16,7 +16,8 @@ const BATCH_BYTES: usize = 128 << 10;
 /// What a batch costs besides its records.
 const JOB_BYTES: usize = 256;
 const MAX_SPARE_BUFFERS: usize = 4;
-const MAX_SPARE_BYTES: usize = 16 << 20;
+/// A larger buffer is kept only while it is well filled, so that a burst leaves nothing behind.
+const SMALL_BUFFER_BYTES: usize = 1 << 20;
 
 /// One moment by both clocks that matter.
 #[derive(Clone, Copy, Debug, Default)]
@@ -83,7 +84,8 @@ impl Queue {
 
     fn take_back(&mut self, mut buffer: BytesMut) {
         self.queued_bytes -= buffer.len() + JOB_BYTES;
-        if self.spare.len() < MAX_SPARE_BUFFERS && buffer.capacity() <= MAX_SPARE_BYTES {
+        let is_oversized = buffer.capacity() > SMALL_BUFFER_BYTES.max(4 * buffer.len());
+        if self.spare.len() < MAX_SPARE_BUFFERS && !is_oversized {
             buffer.clear();
             self.spare.push(buffer);
         }

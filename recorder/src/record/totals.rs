@@ -51,6 +51,17 @@ impl Totals {
         self.0[event].given_up += 1;
     }
 
+    /// About what a ring that was just drained has lost since it was last full.
+    pub fn unreported_losses(&self, meters: &Meters, ring: &SampleRing) -> Result<u64> {
+        let (cpu, mut lost) = (ring.ring.cpu, 0);
+        for &event in ring.writers.iter().filter(|_| ring.may_owe_a_report) {
+            let missed_ticks = self.0[event].shares[cpu as usize].missed_ticks;
+            lost += meters.counters.read(event, cpu)?.lost.saturating_sub(missed_ticks);
+            lost += meters.filters[event].as_ref().map_or(0, |filter| filter.unrelayed(cpu));
+        }
+        Ok(lost.saturating_sub(ring.reported_losses))
+    }
+
     /// Writes the drops and losses since the last call, and nothing if there were none. Reading a
     /// counter interrupts its CPU, so unless `thorough` that happens only where a ring was full
     /// or an event filter is at work.

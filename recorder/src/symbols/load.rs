@@ -101,6 +101,7 @@ impl Symbols {
                 self.dso(oldest).loaded.files.take();
             }
             open.push_back(id);
+            self.newly_opened.set(self.newly_opened.get() + 1);
         }
         Some(files)
     }

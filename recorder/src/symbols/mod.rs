@@ -63,6 +63,8 @@ pub struct Symbols {
     last_id: DsoId,
     /// Those whose files are open, oldest first.
     open: RefCell<VecDeque<DsoId>>,
+    /// Since the last look for what is idle.
+    newly_opened: Cell<usize>,
     /// Each with its process, and its length when it was read.
     jit_maps_read: RefCell<Vec<(DsoId, Pid, u64)>>,
     warnings: Cell<u32>,
@@ -82,6 +84,7 @@ impl Symbols {
             by_description: HashMap::default(),
             last_id: DsoId::UNKNOWN,
             open: RefCell::default(),
+            newly_opened: Cell::new(0),
             jit_maps_read: RefCell::default(),
             warnings: Cell::new(0),
         }
@@ -179,6 +182,7 @@ impl Symbols {
     /// Lets go of the files and tables that nothing has needed since the last call, unless a
     /// running process still has them. No record tells of an unmapping, so /proc is asked.
     pub fn close_idle(&mut self) {
+        self.newly_opened.set(0);
         for dso in self.dsos.values_mut().filter(|dso| dso.loaded.holds_anything()) {
             let is_needed = dso.loaded.was_used.take()
                 || match dso.description.origin {
@@ -193,8 +197,18 @@ impl Symbols {
         self.drop_closed_from_open();
     }
 
+    /// Whether so many binaries were opened that `close_idle` should not wait.
+    #[inline]
+    pub fn has_opened_many(&self) -> bool {
+        self.newly_opened.get() >= 32
+    }
+
     fn drop_closed_from_open(&self) {
-        self.open.borrow_mut().retain(|&id| self.dso(id).loaded.files.borrow().is_some());
+        self.open.borrow_mut().retain(|&id| self.is_open(id));
+    }
+
+    fn is_open(&self, id: DsoId) -> bool {
+        self.dso(id).loaded.files.borrow().is_some()
     }
 
     pub fn prefetch_kernel(&self) {

@@ -16,8 +16,12 @@ pub const CASES: &[Case] = &[
 ];
 
 const BINARIES: u64 = 100_000;
+/// The workload takes one for every 100 binaries.
+const READINGS_PER_STEP: usize = 100;
+const READINGS_PER_MEDIAN: usize = 25;
 
-/// The largest resident set after each 10,000 binaries, over that after the first 10,000.
+/// Samples on their way come and go, so the memory after each 10,000 binaries is the median of the
+/// last readings. Returns how much the largest of these exceeds the first.
 fn growth(bench: &Bench, flags: &str) -> Result<Row> {
     let folder = tempfile::tempdir_in(bench.scratch())?;
     fs::copy(bench.workload("two_sides"), folder.path().join("app"))?;
@@ -26,8 +30,13 @@ fn growth(bench: &Bench, flags: &str) -> Result<Row> {
     let printed = recorder(&format!(
         "record -q -e page-faults:u {flags} -- many_binaries run app {BINARIES} delete"
     ))?;
-    let resident_mib: Vec<f64> =
+    let mut readings: Vec<f64> =
         printed.lines().map(|kib| Ok(kib.parse::<f64>()? / 1024.0)).collect::<Result<_>>()?;
+    let median_of_last = |readings: &mut [f64]| {
+        let last = readings.rchunks_mut(READINGS_PER_MEDIAN).next().unwrap_or_default();
+        *last.select_nth_unstable_by(last.len() / 2, f64::total_cmp).1
+    };
+    let resident_mib: Vec<_> = readings.chunks_mut(READINGS_PER_STEP).map(median_of_last).collect();
 
     let stats: Value = serde_json::from_str(&recorder("report --stats --json")?)?;
     let event = &stats["events"][0];

@@ -38,6 +38,9 @@ const DEFAULT_SELECTION: &[&str] = &[
     "targets::a_cgroup_is_recorded",
     "targets::a_process_is_recorded",
     "targets::the_kernel_",
+    "undecided::causes::a_binary_that",
+    "undecided::causes::a_cgroups_path",
+    "undecided::causes::a_stack_that",
 ];
 
 /// Tells the tests that they may change the kernel's settings and take CPUs offline.

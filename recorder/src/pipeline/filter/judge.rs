@@ -169,7 +169,7 @@ impl Judge {
         let Some(details) = details else { return Ruling::Undecided(Doubt::LostRecords) };
         let doubts = [
             self.learn_fields(sample, &details, thread),
-            self.learn_comm(thread),
+            self.learn_comm(sample, thread),
             self.learn_code(sample, thread),
             self.learn_stack(sample, thread),
         ];
@@ -212,11 +212,13 @@ impl Judge {
         outcome
     }
 
-    fn learn_comm(&mut self, thread: &ThreadView) -> Result<(), Doubt> {
+    fn learn_comm(&mut self, sample: &Sample, thread: &ThreadView) -> Result<(), Doubt> {
         if self.comm_facts.is_empty() {
             return Ok(());
         }
-        if !thread.is_named || thread.is_in_doubt() {
+        // Tasks outside our pid namespace have the id of the idle task, which has no user space.
+        let is_foreign = sample.pid.0 == 0 && sample.mode() == Mode::User;
+        if !thread.is_named || is_foreign || thread.is_in_doubt() {
             return Err(Doubt::LostRecords);
         }
         let facts = self.by_comm.get(&thread.comm).copied().unwrap_or_else(|| {

@@ -92,9 +92,7 @@ impl Filters {
     }
 
     pub fn warn_of_unmatched_names(&mut self, machine: &Machine) {
-        for warning in self.unmatched_names(machine) {
-            log::warn!("{warning}");
-        }
+        crate::messages::warn_of_each(self.unmatched_names(machine));
     }
 
     pub(in crate::pipeline) fn unmatched_names(&mut self, machine: &Machine) -> BTreeSet<String> {

@@ -85,9 +85,9 @@ impl Unwinder {
         Err(Cut::BadStack)
     }
 
-    /// Drops the rules of the binaries that are forgotten.
+    /// Drops the rules of the binaries that are closed.
     pub fn tidy(&mut self, symbols: &Symbols) {
-        self.rules.retain(|place, _| symbols.has(place.dso));
+        self.rules.retain(|place, _| symbols.is_open(place.dso));
     }
 
     fn rule(

@@ -82,3 +82,19 @@ fn stop_finishes_the_file_and_unknown_commands_do_not() {
     assert_eq!(stats.only_event().kept, 10);
     run.recorder.process.wait().succeeds().says(&["page-faults\n", "`dance`", "no snapshot"]);
 }
+
+#[test]
+fn a_snapshot_that_cannot_be_written_is_not_acknowledged() {
+    for mode in ["--overwrite", "--switch-output"] {
+        let sandbox = sandbox!();
+        std::fs::create_dir(sandbox.path("out")).unwrap();
+        let mut run =
+            Controlled::start(&sandbox, &format!("{KEEP_WANTED} {mode} -o out/perf.data"), 10);
+        run.recorder.work();
+        run.send("snapshot");
+        std::fs::remove_dir_all(sandbox.path("out")).unwrap();
+        run.commands.write_all(b"snapshot\n").unwrap();
+        run.recorder.process.wait().exits_with(1).says(&["cannot write out/perf.data"]);
+        assert_eq!(rustix::io::ioctl_fionread(&run.acks).unwrap(), 0, "{mode}");
+    }
+}

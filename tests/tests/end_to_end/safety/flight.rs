@@ -69,3 +69,22 @@ fn a_process_is_named_long_after_its_mappings_left_the_queue() {
     let names = sandbox.run("recorder script -F comm").succeeds().stdout;
     assert!(names.lines().all(|name| name.trim() == "faults"), "{names}");
 }
+
+#[test]
+fn a_snapshot_straight_after_an_overflow_has_the_losses_and_the_drops() {
+    for filter in ["", "--filter mode==user", "--filter sym==touch_wanted", "--filter sym==main"] {
+        let sandbox = sandbox!();
+        let flags = format!("-e page-faults -c 1 -m 2 --overwrite {filter}");
+        let mut run = Controlled::start(&sandbox, &flags, BURST);
+        run.recorder.process.signal(Signal::STOP);
+        run.recorder.process.wait_for_state('T');
+        run.recorder.process.send_line();
+        assert_eq!(run.recorder.process.read_line(), "done");
+        run.recorder.process.signal(Signal::USR2);
+        run.recorder.process.signal(Signal::CONT);
+        wait_until("the snapshot is written", || !dated_files(&sandbox).is_empty());
+        let event = stats_of(&sandbox, &dated_files(&sandbox)[0]).only_event();
+        event.assert_balanced();
+        assert!(event.lost + event.filtered > BURST / 2, "{event:?}");
+    }
+}

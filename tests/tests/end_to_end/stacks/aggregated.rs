@@ -46,13 +46,15 @@ fn a_count_is_not_a_period() {
 fn each_stack_is_counted_apart() {
     let sandbox = sandbox!();
     let flags = format!("{EVERY_FAULT} -g --filter 'sym ~ \"step_*\", addr > 0x700000000000'");
-    let recording = sandbox.record(&format!("{flags} -- setarch -R stacks 3000 20"));
+    // The samples are many, since those that come before the kernel knows the names are not merged.
+    let flags = flags + " -m 4096";
+    let recording = sandbox.record(&format!("{flags} -- setarch -R stacks 30000 20"));
     let plain = flags.replace("--aggregate", "");
-    let expected = sandbox.record(&format!("{plain} -- setarch -R stacks 3000 20"));
+    let expected = sandbox.record(&format!("{plain} -- setarch -R stacks 30000 20"));
     // The workload's own frames, which lie at the same addresses in both runs.
     let stack = |sample: &Sample| sample.callchain[..sample.callchain.len().min(14)].to_vec();
     let expected = tally(expected.samples.iter().map(|sample| (stack(sample), 1)));
-    assert!(expected.len() >= 20 && recording.samples.len() < 1000);
+    assert!(expected.len() >= 20 && recording.samples.len() < 15_000);
     assert_eq!(tally(recording.samples.iter().map(|it| (stack(it), it.period))), expected);
 }
 

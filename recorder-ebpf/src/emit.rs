@@ -1,0 +1,90 @@
+//! Does with an occurrence what its verdict calls for: counts it as dropped, counts it in a
+//! histogram, or has it written as a sample.
+
+use aya_ebpf::bindings::{BPF_F_CURRENT_CPU, BPF_F_MMAPABLE};
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::helpers::generated::bpf_perf_event_output;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, PerfEventArray, RingBuf};
+use aya_log_ebpf::debug;
+use recorder_common::kernel::{CpuState, Delivery, Scratch, Settings};
+use recorder_common::program::Verdict;
+
+use crate::aggregate;
+use crate::source::Source;
+
+/// One entry for each possible CPU. Userspace maps it, because the kernel discards samples
+/// uncounted while a CPU is inside a map system call, and per-CPU arrays cannot be mapped.
+#[map]
+pub static STATES: Array<CpuState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+
+/// For each CPU, the event that writes relayed samples.
+#[map]
+static RELAYS: PerfEventArray<[u64; 2]> = PerfEventArray::new(0);
+
+/// Wakes userspace when a sample was left to it, so that it brings the tables up to date.
+#[map]
+static NUDGES: RingBuf = RingBuf::with_byte_size(1, 0);
+
+/// Returns whether the source has yet to write the sample itself.
+#[inline(always)]
+pub fn emit(
+    source: impl Source,
+    verdict: Verdict,
+    settings: &Settings,
+    scratch: &mut Scratch,
+    state: *mut CpuState,
+) -> bool {
+    match verdict {
+        Verdict::Drop { clause } => {
+            count_drop(source, state, clause);
+            return false;
+        }
+        Verdict::Undecided => drop(NUDGES.output::<u64>(0, 0)),
+        Verdict::Keep if settings.delivery != Delivery::Aggregated => {}
+        Verdict::Keep if aggregate::count(source, settings, scratch, state) => return false,
+        Verdict::Keep => {}
+    }
+    if settings.delivery == Delivery::Direct {
+        return true;
+    }
+    relay(source, state);
+    false
+}
+
+#[inline(always)]
+fn relay(source: impl Source, state: *mut CpuState) {
+    let mut raw = [source.period(), source.addr()];
+    let relays = (&raw const RELAYS).cast_mut().cast();
+    // SAFETY: the data is as large as is said, and the state belongs to this CPU.
+    unsafe {
+        if bpf_perf_event_output(
+            source.context(),
+            relays,
+            BPF_F_CURRENT_CPU as u32 as u64,
+            raw.as_mut_ptr().cast(),
+            16,
+        ) != 0
+        {
+            (*state).lost += 1;
+        }
+    }
+}
+
+#[inline(always)]
+fn count_drop(source: impl Source, state: *mut CpuState, clause: u32) {
+    // SAFETY: the state belongs to this CPU.
+    unsafe {
+        (*state).filtered += 1;
+        (*state).filtered_period += source.period();
+    }
+    // Userspace replaces the leading number with the clause's text.
+    debug!(
+        &source,
+        "{} tid {}, ip 0x{:x}, addr 0x{:x}",
+        clause,
+        bpf_get_current_pid_tgid() as u32,
+        source.ip(),
+        source.addr()
+    );
+}

@@ -1,0 +1,131 @@
+//! Moves records from the rings to the queue, a round at a time.
+
+use anyhow::Result;
+
+use super::Session;
+use crate::format::ledger::entry;
+use crate::format::note::{Counter, put_increment};
+use crate::format::record::{Kind, put_record};
+use crate::format::side_band::Encoder;
+use crate::perf::fairness::{self, Haul};
+use crate::record::queue::{Job, Moment};
+use crate::record::totals::Meters;
+
+impl Session {
+    /// Returns whether any records were lost. The LOST record that tells of it has the time at
+    /// which the loss began, so that no sample is judged by what it has made untrue.
+    pub(super) fn drain_side_band(&mut self) -> Result<bool> {
+        let (index, mut has_lost) = (self.side_band_index(), false);
+        let checked = std::mem::replace(&mut self.side_band_checked, self.clock.now_ns());
+        for ring in &mut self.rings.side_band {
+            let out = &mut self.queue.batch;
+            if let Some(gap) = ring.drain(out, &self.header.events) {
+                let total = self.counters.read(index, ring.ring.cpu)?.lost.max(ring.known_losses);
+                let lost = total - std::mem::replace(&mut ring.known_losses, total);
+                if lost > 0 {
+                    let event = &self.header.events[index];
+                    Encoder { out, attr: &event.attr, trailer: event.trailer(gap.max(checked)) }
+                        .lost_records(lost);
+                    put_increment(out, index, Counter::SIDE_BAND_LOST, lost);
+                    self.recovery.note_loss();
+                    has_lost = true;
+                }
+            }
+            self.round_is_open |= !self.queue.batch.is_empty();
+            self.queue.send_if_large();
+        }
+        Ok(has_lost)
+    }
+
+    fn drain_samples(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_behind) {
+            return self.drain_samples_evenly();
+        }
+        for ring in &mut self.rings.samples {
+            ring.drain(&mut self.queue.batch);
+            self.round_is_open |= !self.queue.batch.is_empty();
+            self.queue.send_if_large();
+        }
+        Ok(())
+    }
+
+    fn drain_samples_evenly(&mut self) -> Result<()> {
+        let (plan, events, out) = (&self.plan, &self.header.events, &mut self.queue.batch);
+        let meters = Meters { plan, events, counters: &self.counters, filters: &self.filters };
+        for lane in self.rings.samples.chunk_by_mut(|a, b| a.writers == b.writers) {
+            let (mut hauls, first_event) = (Vec::new(), lane[0].writers[0]);
+            for ring in lane {
+                let start = out.len();
+                ring.drain(out);
+                hauls.push(Haul {
+                    bytes: start..out.len(),
+                    lost: self.totals.unreported_losses(&meters, ring)?,
+                });
+            }
+            let give_up = |event| self.totals.give_up_sample(event);
+            let credit = entry(&mut self.thinning_credits, first_event);
+            fairness::even_out(out, &hauls, credit, events, give_up);
+        }
+        self.round_is_open = true;
+        Ok(())
+    }
+
+    /// Reads processes from /proc again, if any are due.
+    fn recover(&mut self) -> Result<()> {
+        let event = &self.header.events[self.side_band_index()];
+        let notes = self.recovery.describe_some(event, self.clock, &mut self.queue.batch);
+        if !notes.is_empty() && !self.drain_side_band()? {
+            notes.into_iter().for_each(|note| note.put(&mut self.queue.batch));
+        }
+        Ok(())
+    }
+
+    /// Empties every ring. A round is never left half done, since the rings that come last would
+    /// then starve. Returns whether it ended with a mark.
+    pub(super) fn drain_rings(&mut self, is_harvested: bool) -> Result<bool> {
+        self.drain_side_band()?;
+        self.drain_samples()?;
+        let may_mark = is_harvested || !self.waits_for_harvest;
+        if may_mark
+            && (std::mem::take(&mut self.round_is_open) || self.is_processed || is_harvested)
+        {
+            put_record(&mut self.queue.batch, Kind::FINISHED_ROUND, 0, |_| {});
+            self.queue.end_round();
+            return Ok(true);
+        }
+        self.queue.end_round();
+        Ok(false)
+    }
+
+    fn make_round(&mut self, harvests: bool) -> Result<()> {
+        self.recover()?;
+        let began = Moment::now(self.clock);
+        for (event, filter) in self.header.events.iter().zip(&self.filters) {
+            if let Some(filter) = filter.as_ref().filter(|_| harvests) {
+                filter.harvest(event, &mut self.queue.batch);
+            }
+        }
+        if self.drain_rings(harvests)? && (self.is_processed || harvests) {
+            self.queue.send(Job::Drained(began));
+        }
+        Ok(())
+    }
+
+    /// Moves on what the queue has room for. Returns whether there is more to do at once.
+    pub fn drain(&mut self) -> Result<bool> {
+        if !self.queue.is_congested() {
+            return self.make_round(false).map(|()| self.recovery.is_busy());
+        }
+        self.is_behind = true;
+        if !self.queue.is_jammed() {
+            self.drain_side_band()?;
+            self.queue.send_if_any();
+        }
+        Ok(true)
+    }
+
+    /// Empties the kernel's histograms and every ring, whatever the queue holds.
+    pub fn harvest(&mut self) -> Result<()> {
+        self.make_round(true)
+    }
+}

@@ -1,0 +1,66 @@
+//! Brings the ledger up to date, and ends a part or the whole recording with it.
+
+use anyhow::Result;
+
+use super::Session;
+use crate::format::note::{Counter, put_increment};
+use crate::host::cpus::CpuList;
+use crate::plan::{PlannedEvent, Role};
+use crate::record::queue::{Counts, Job};
+use crate::record::totals::Meters;
+
+impl Session {
+    /// Adds the latest drops and losses to the batch.
+    pub fn settle(&mut self) -> Result<()> {
+        self.read_totals(false)
+    }
+
+    fn read_totals(&mut self, thorough: bool) -> Result<()> {
+        let out = &mut self.queue.batch;
+        if let Some(online) = CpuList::online().ok().filter(|online| *online != self.online) {
+            self.online = online;
+            put_increment(out, 0, Counter::CPU_CHANGES, 1);
+        }
+        let (plan, events) = (&self.plan, &self.header.events);
+        let meters = Meters { plan, events, counters: &self.counters, filters: &self.filters };
+        self.totals.settle(&meters, &mut self.rings, self.clock.now_ns(), thorough, out)
+    }
+
+    /// Each sampled event's own count.
+    fn read_counts(&self) -> Result<Vec<(usize, u64)>> {
+        let events =
+            self.plan.events.iter().enumerate().filter(|(_, event)| event.role == Role::Samples);
+        let count = |(index, event): (usize, &PlannedEvent)| {
+            let counts = event.cpus.iter().map(|cpu| Ok(self.counters.read(index, cpu)?.count));
+            Ok((index, counts.sum::<Result<u64>>()?))
+        };
+        events.map(count).collect()
+    }
+
+    /// Ends a part, or takes a snapshot, with everything up to now in it.
+    pub fn rotate(&mut self) -> Result<()> {
+        let before = self.read_counts()?;
+        self.harvest()?;
+        self.read_totals(true)?;
+        let time = self.clock.now_ns();
+        let bounds = before.into_iter().zip(self.read_counts()?);
+        let counts = bounds.map(|((event, least), (_, most))| (event, least..=most)).collect();
+        self.drain_rings(false)?;
+        self.queue.send(Job::Rotate { time, counts });
+        Ok(())
+    }
+
+    fn stop(&mut self) -> Result<Counts> {
+        let stopped = self.counters.set_enabled(&self.plan, false, |_| true);
+        self.harvest().and(stopped).and(self.read_totals(true))?;
+        Ok(self.read_counts()?.into_iter().map(|(event, count)| (event, count..=count)).collect())
+    }
+
+    /// Stops sampling and has the file finished, even if its ledger cannot be completed.
+    pub fn close(mut self) -> Result<()> {
+        let counts = self.stop();
+        self.print_reasons();
+        self.queue.send(Job::Finish(counts.as_ref().ok().cloned()));
+        counts.map(drop)
+    }
+}
