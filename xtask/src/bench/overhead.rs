@@ -10,6 +10,7 @@ use super::table::{Row, Target};
 
 pub const CASES: &[Case] = &[
     Case { name: "overhead/dropped-stacks", measure: dropped_stacks },
+    Case { name: "overhead/dropped-ticks", measure: dropped_ticks },
     Case { name: "overhead/drain-cpu", measure: drain_cpu },
     Case { name: "overhead/drain-lost", measure: drain_lost },
     Case { name: "overhead/aggregate-cpu", measure: aggregate_cpu },
@@ -37,6 +38,22 @@ fn dropped_stacks(bench: &Bench) -> Result<Row> {
     bench.compare("ns", Target::AtMost(0.5), |tool| {
         let alone = bench.cpu_alone(recording.workload)?;
         Ok(per_sample(bench.record(tool, &recording)?.children_cpu_ms - alone))
+    })
+}
+
+/// The default event where there are no hardware counters. It ticks on the workload's CPU time.
+fn dropped_ticks(bench: &Bench) -> Result<Row> {
+    const PERIOD_NS: f64 = 50_000.0;
+    let recording = Recording {
+        flags: &format!("-e cpu-clock -c {PERIOD_NS} -g"),
+        filter: Some("tid == 1"),
+        workload: &format!("frequent_faults {SHORT}"),
+        samples: 0..1,
+    };
+    bench.compare("ns", Target::NoWorse, |tool| {
+        let alone = bench.cpu_alone(recording.workload)?;
+        let sampled = bench.record(tool, &recording)?.children_cpu_ms;
+        Ok(PERIOD_NS * (sampled - alone) / sampled)
     })
 }
 
