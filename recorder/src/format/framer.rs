@@ -8,40 +8,50 @@ use super::record::{HEADER_BYTES, Kind};
 
 /// Holds the largest record, and is small enough to stay in the CPU's cache.
 const BLOCK_BYTES: usize = 128 << 10;
-const SPARE_BLOCKS: usize = 8;
+const SPARE_BLOCKS: usize = 4;
+const ROUNDS_REMEMBERED: u32 = 16;
 /// simpleperf's own types start here, and keep the high half of their size in `misc`.
 const FIRST_SIMPLEPERF_KIND: u32 = 32768;
 
 /// Blocks for reuse. One is free when nothing else refers to it.
 #[derive(Default)]
-pub struct Pool(Vec<Rc<Vec<u8>>>);
+pub struct Pool {
+    blocks: Vec<Rc<Vec<u8>>>,
+    /// The rounds since it last shrank, and the most that one of them used.
+    rounds: u32,
+    most_bytes_used: usize,
+}
 
 impl Pool {
     /// A block of unspecified contents that nothing else refers to.
     fn take(&mut self) -> Rc<Vec<u8>> {
-        let free = self.0.iter().rposition(|block| Rc::strong_count(block) == 1);
-        free.map_or_else(|| Rc::new(vec![0; BLOCK_BYTES]), |index| self.0.remove(index))
+        let free = self.blocks.iter().rposition(|block| Rc::strong_count(block) == 1);
+        free.map_or_else(|| Rc::new(vec![0; BLOCK_BYTES]), |index| self.blocks.remove(index))
     }
 
     /// Keeps an eye on a block while others use it.
     pub fn track(&mut self, block: &Rc<Vec<u8>>) {
-        self.0.push(Rc::clone(block));
+        self.blocks.push(Rc::clone(block));
     }
 
-    /// Gives back a part of what a burst has left unused. Blocks that every round needs come back.
-    pub fn shrink(&mut self) {
-        let is_free = |block: &Rc<Vec<u8>>| Rc::strong_count(block) == 1;
-        let free = self.0.iter().filter(|block| is_free(block)).count();
-        let mut surplus = free.saturating_sub(SPARE_BLOCKS).div_ceil(8);
-        self.0.retain(|block| {
-            let goes = surplus > 0 && is_free(block);
+    /// Now and then gives back the blocks that no recent round has needed.
+    pub fn end_round(&mut self) {
+        self.most_bytes_used = self.most_bytes_used.max(self.bytes_in_use());
+        self.rounds = (self.rounds + 1) % ROUNDS_REMEMBERED;
+        if self.rounds != 0 {
+            return;
+        }
+        let needed = std::mem::take(&mut self.most_bytes_used) / BLOCK_BYTES + SPARE_BLOCKS;
+        let mut surplus = self.blocks.len().saturating_sub(needed);
+        self.blocks.retain(|block| {
+            let goes = surplus > 0 && Rc::strong_count(block) == 1;
             surplus -= usize::from(goes);
             !goes
         });
     }
 
     pub fn bytes_in_use(&self) -> usize {
-        self.0.iter().filter(|block| Rc::strong_count(block) > 1).count() * BLOCK_BYTES
+        self.blocks.iter().filter(|block| Rc::strong_count(block) > 1).count() * BLOCK_BYTES
     }
 }
 

@@ -230,8 +230,8 @@ impl Stream {
         match record.kind() {
             Kind::FINISHED_ROUND => {
                 let limit = self.sorter.end_round();
+                self.pool.end_round();
                 self.release(limit, to)?;
-                self.pool.shrink();
             }
             _ if !self.big_endian => self.header.absorb(record, false)?,
             _ => {}

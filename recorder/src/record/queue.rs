@@ -16,7 +16,7 @@ const BATCH_BYTES: usize = 128 << 10;
 /// What a batch costs besides its records.
 const JOB_BYTES: usize = 256;
 const MAX_SPARE_BUFFERS: usize = 4;
-/// A larger buffer is kept only while it is well filled, so that a burst leaves nothing behind.
+/// A larger buffer is kept only while recent batches fill it well, so that a burst leaves nothing behind.
 const SMALL_BUFFER_BYTES: usize = 1 << 20;
 
 /// One moment by both clocks that matter.
@@ -59,6 +59,8 @@ pub struct Queue {
     queued_bytes: usize,
     /// What the last whole round left in the queue.
     queued_after_round: usize,
+    /// The size of the largest batch, fading with each later one.
+    recent_batch_bytes: usize,
 }
 
 /// The far end of a [`Queue`].
@@ -77,14 +79,22 @@ impl Queue {
     pub fn new() -> (Self, Jobs) {
         let ((outgoing, incoming), (returning, returned)) = (channel(), channel());
         let (batch, spare) = (BytesMut::new(), Vec::new());
-        let queue =
-            Self { batch, outgoing, returned, spare, queued_bytes: 0, queued_after_round: 0 };
+        let queue = Self {
+            batch,
+            outgoing,
+            returned,
+            spare,
+            queued_bytes: 0,
+            queued_after_round: 0,
+            recent_batch_bytes: 0,
+        };
         (queue, Jobs { incoming, returning })
     }
 
     fn take_back(&mut self, mut buffer: BytesMut) {
         self.queued_bytes -= buffer.len() + JOB_BYTES;
-        let is_oversized = buffer.capacity() > SMALL_BUFFER_BYTES.max(4 * buffer.len());
+        self.recent_batch_bytes = buffer.len().max(self.recent_batch_bytes / 8 * 7);
+        let is_oversized = buffer.capacity() > SMALL_BUFFER_BYTES.max(4 * self.recent_batch_bytes);
         if self.spare.len() < MAX_SPARE_BUFFERS && !is_oversized {
             buffer.clear();
             self.spare.push(buffer);
