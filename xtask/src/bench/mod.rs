@@ -34,7 +34,7 @@ const GROUPS: [&[Case]; 8] = [
     reading::CASES,
     showing::CASES,
 ];
-const WORKLOADS: [&str; 9] = [
+const WORKLOADS: [&str; 10] = [
     "spin",
     "stopwatch",
     "frames",
@@ -44,6 +44,7 @@ const WORKLOADS: [&str; 9] = [
     "huge_function",
     "two_sides",
     "many_binaries",
+    "interruptions",
 ];
 
 struct Case {

@@ -41,19 +41,16 @@ fn dropped_stacks(bench: &Bench) -> Result<Row> {
     })
 }
 
-/// The default event where there are no hardware counters. It ticks on the workload's CPU time.
+/// The default event where there are no hardware counters: how long a sample holds the thread up.
 fn dropped_ticks(bench: &Bench) -> Result<Row> {
-    const PERIOD_NS: f64 = 50_000.0;
     let recording = Recording {
-        flags: &format!("-e cpu-clock -c {PERIOD_NS} -g"),
+        flags: "-e cpu-clock -c 50000 -g",
         filter: Some("tid == 1"),
-        workload: &format!("frequent_faults {SHORT}"),
+        workload: "interruptions",
         samples: 0..1,
     };
     bench.compare("ns", Target::NoWorse, |tool| {
-        let alone = bench.cpu_alone(recording.workload)?;
-        let sampled = bench.record(tool, &recording)?.children_cpu_ms;
-        Ok(PERIOD_NS * (sampled - alone) / sampled)
+        Ok(bench.record(tool, &recording)?.stdout.trim().parse()?)
     })
 }
 

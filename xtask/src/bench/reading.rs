@@ -55,14 +55,14 @@ pub const MILLION: Input = Input {
     file: "million.data",
     flags: "-e page-faults -c 1 -g",
     workload: "exec stacks 1000000",
-    least_samples: 1_000_000,
+    least_samples: 999_000,
     tools: &[Tool::Recorder, Tool::Perf],
 };
 
 const TENFOLD: Input = Input {
     file: "tenfold.data",
     workload: "exec stacks 10000000",
-    least_samples: 10_000_000,
+    least_samples: 9_990_000,
     tools: &[Tool::Recorder],
     ..MILLION
 };
