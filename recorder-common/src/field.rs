@@ -66,9 +66,19 @@ impl core::ops::BitAnd for Facts {
     }
 }
 
+impl core::ops::Not for Facts {
+    type Output = Self;
+
+    #[inline(always)]
+    fn not(self) -> Self {
+        Self(core::array::from_fn(|word| !self.0[word]))
+    }
+}
+
 impl core::ops::BitOr for Facts {
     type Output = Self;
 
+    #[inline(always)]
     fn bitor(self, other: Self) -> Self {
         Self(core::array::from_fn(|word| self.0[word] | other.0[word]))
     }

@@ -4,6 +4,8 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::aggregate::Cell;
 use crate::field::{FIELD_SLOTS, Facts, FieldSet, Values};
+use crate::names::Hulls;
+use crate::stack::{Extent, Piece, SLOTS, TaskLayout};
 
 /// One more than the kernel's default limit, so that a full buffer shows a higher limit.
 pub const MAX_FRAMES: usize = 128;
@@ -34,6 +36,10 @@ pub struct Settings {
     pub architecture: Architecture,
     pub delivery: Delivery,
     pub aggregates_stacks: u64,
+    /// Whether kept samples come with a copy of their user stack.
+    pub copies_stacks: u64,
+    /// Whether the user stack's frame pointers are what the recording goes by.
+    pub walks_user_stacks: u64,
     /// Fields taken from the context or from a helper.
     pub direct: FieldSet,
     /// Fields taken from the sample that the kernel prepared.
@@ -52,6 +58,7 @@ pub struct Settings {
     /// Where `start_time` is in `task_struct`, and `vm_flags` in `vm_area_struct`.
     pub task_start_offset: u64,
     pub mapping_flags_offset: u64,
+    pub task: TaskLayout,
 }
 
 impl Settings {
@@ -59,6 +66,8 @@ impl Settings {
         architecture: Architecture::X86_64,
         delivery: Delivery::Direct,
         aggregates_stacks: 0,
+        copies_stacks: 0,
+        walks_user_stacks: 0,
         direct: FieldSet::EMPTY,
         prepared: [PreparedField { slot: 0, byte_offset: 0, mask: 0 }; FIELD_SLOTS],
         prepared_len: 0,
@@ -70,7 +79,19 @@ impl Settings {
         max_stack: 0,
         task_start_offset: 0,
         mapping_flags_offset: 0,
+        task: TaskLayout::UNKNOWN,
     };
+
+    /// Whether the program only tests numbers.
+    pub fn is_plain(&self) -> bool {
+        !self.has_names() && self.delivery != Delivery::Aggregated && self.copies_stacks == 0
+    }
+
+    /// Whether the program looks through the words of user stacks for a `stack` term.
+    #[inline(always)]
+    pub fn scans_stacks(&self) -> bool {
+        !self.stack_facts.is_empty() && self.task.address_space != 0
+    }
 
     /// Whether the program looks anything up in the tables of names.
     #[inline(always)]
@@ -120,8 +141,15 @@ pub struct Scratch {
     pub key: Cell,
     pub slot: u64,
     pub depth: u64,
-    pub frames_left: u64,
     pub mappings: u64,
+    /// Whether a name was missing from the tables.
     pub saw_unknown: u64,
     pub generation: u64,
+    /// The facts about the stack that cannot be ruled out.
+    pub possible: Facts,
+    pub hulls: Hulls,
+    pub extent: Extent,
+    pub piece: Piece,
+    /// Of the stretch that is being sent.
+    pub unread: [u64; SLOTS / 64],
 }

@@ -15,3 +15,5 @@ pub mod kernel;
 pub mod names;
 #[doc(hidden)]
 pub mod program;
+#[doc(hidden)]
+pub mod stack;

@@ -41,6 +41,7 @@ pub const PROCESSES: Region = GLOBALS.then(2, 1 << 13);
 /// A hash table: a [`Key`], and its sealed class.
 pub const KEYS: Region = PROCESSES.then(3, 1 << 12);
 /// Sorted lists: a start address, what to subtract to get an offset, and an entry of [`DSOS`].
+/// The two entries before a process's list hold its [`Hulls`].
 pub const MAPPINGS: Region = KEYS.then(3, 1 << 14);
 /// The [`List`] of each binary's ranges.
 pub const DSOS: Region = MAPPINGS.then(1, 1 << 12);
@@ -91,6 +92,32 @@ pub fn process_word(pid: u32, word: u32) -> u32 {
     PROCESSES.word(pid % PROCESSES.entries, word)
 }
 
+/// Two stretches of a process's addresses, each a start and a length. No word outside them points
+/// into or just past code that a `stack` term may match.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Hulls(pub [[u64; 2]; 2]);
+
+impl Hulls {
+    pub const ENTRIES: u32 = 2;
+
+    /// One stretch that covers both, for a cheaper first test.
+    #[inline(always)]
+    pub fn outer(&self) -> [u64; 2] {
+        let [[first, first_len], [second, second_len]] = self.0;
+        [
+            first,
+            if second_len == 0 { first_len } else { (second - first).saturating_add(second_len) },
+        ]
+    }
+
+    #[inline(always)]
+    pub fn contain(&self, word: u64) -> bool {
+        let [[first, first_len], [second, second_len]] = self.0;
+        word.wrapping_sub(first) < first_len || word.wrapping_sub(second) < second_len
+    }
+}
+
 /// A thread's name, padded with zeros, or a cgroup's id.
 #[derive(Clone, Copy)]
 pub struct Key(pub [u64; 2]);
@@ -139,6 +166,13 @@ pub trait Tables {
             self.word(process_word(pid, 0))? < valid_through && thread_start < valid_through;
         Some(List(self.word(process_word(pid, 1))?))
             .filter(|list| is_current && list.owner() == pid)
+    }
+
+    #[inline(always)]
+    fn hulls_of(&self, mappings: List) -> Option<Hulls> {
+        let first = mappings.start().checked_sub(Hulls::ENTRIES)?;
+        let word = |hull, word| self.word(MAPPINGS.word(first + hull, word));
+        Some(Hulls([[word(0, 0)?, word(0, 1)?], [word(1, 0)?, word(1, 1)?]]))
     }
 
     #[inline(always)]

@@ -10,9 +10,11 @@ use recorder_common::aggregate::{CELLS, Cell, FRAME_WORDS, Histogram, INDEX_SLOT
 use recorder_common::kernel::{CpuState, MAX_FRAMES, Scratch, Settings};
 use recorder_common::names::process_word;
 
+use crate::decide::scratch;
 use crate::fetch;
-use crate::names::{NAMES, walk_stack};
+use crate::names::NAMES;
 use crate::source::Source;
+use crate::stack::walk_stack;
 
 #[map]
 static HISTOGRAMS: Array<Histogram> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -27,12 +29,8 @@ fn mix(hash: u64, word: u64) -> u64 {
 
 /// Returns whether the sample was counted.
 #[inline(always)]
-pub fn count(
-    source: impl Source,
-    settings: &Settings,
-    scratch: &mut Scratch,
-    state: *mut CpuState,
-) -> bool {
+pub fn count(source: impl Source, settings: &Settings, state: *mut CpuState) -> bool {
+    let Some(scratch) = scratch() else { return false };
     if make_key(source, settings, scratch).is_none() {
         return false;
     }

@@ -8,7 +8,7 @@ use recorder_common::kernel::{Scratch, Settings};
 use recorder_common::program::{Program, Verdict};
 
 use crate::source::Source;
-use crate::{fetch, names};
+use crate::{fetch, names, stack};
 
 // The loader replaces both. `black_box` keeps the compiler from assuming the values given here.
 #[unsafe(no_mangle)]
@@ -18,34 +18,61 @@ static PROGRAM: Program = Program::EMPTY;
 
 /// On the stack, this would have to be zeroed for each sample.
 #[map]
-pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(always)]
 pub fn settings() -> &'static Settings {
     black_box(&SETTINGS)
 }
 
+/// The lookup cannot fail.
 #[inline(always)]
-pub fn decide(source: impl Source, settings: &Settings, scratch: &mut Scratch) -> Verdict {
-    scratch.generation = names::generation(settings);
-    let verdict = evaluate(source, settings, scratch);
-    if settings.has_names() && black_box(scratch).generation != names::generation(settings) {
-        return Verdict::Undecided;
-    }
-    verdict
+pub fn scratch() -> Option<&'static mut Scratch> {
+    // SAFETY: the entry belongs to this CPU, where the kernel never nests the programs that use
+    // it. A caller of a global function takes the reference anew after the call.
+    SCRATCH.get_ptr_mut(0).map(|scratch| unsafe { &mut *scratch })
 }
 
 #[inline(always)]
-fn evaluate(source: impl Source, settings: &Settings, scratch: &mut Scratch) -> Verdict {
+pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Option<Verdict> {
+    if !FULL {
+        let scratch = scratch()?;
+        learn_numbers(source, settings, scratch);
+        return Some(evaluate(scratch));
+    }
+    let mut verdict = without_stack(source, settings, scratch()?);
+    if verdict == Verdict::Undecided && !settings.stack_facts.is_empty() {
+        stack::learn(source, settings)?;
+        verdict = evaluate(scratch()?);
+    }
+    if settings.has_names() {
+        let scratch = scratch()?;
+        if scratch.generation != names::generation(settings) {
+            scratch.saw_unknown = 1;
+            return Some(Verdict::Undecided);
+        }
+    }
+    Some(verdict)
+}
+
+#[inline(always)]
+fn without_stack(source: impl Source, settings: &Settings, scratch: &mut Scratch) -> Verdict {
+    (scratch.generation, scratch.saw_unknown) = (names::generation(settings), 0);
+    scratch.extent.is_known = 0;
+    learn_numbers(source, settings, scratch);
+    names::learn(source, settings, scratch);
+    evaluate(scratch)
+}
+
+#[inline(always)]
+fn learn_numbers(source: impl Source, settings: &Settings, scratch: &mut Scratch) {
     scratch.values.forget();
     source.fill_in(settings, &mut scratch.values);
     fetch::task_fields(settings, &mut scratch.values);
-    names::learn(source, settings, &mut scratch.values);
+}
+
+#[inline(always)]
+fn evaluate(scratch: &Scratch) -> Verdict {
     // Reading the values back from memory hides from the verifier which path set them.
-    let verdict = black_box(&PROGRAM).evaluate(black_box(&scratch.values));
-    if verdict != Verdict::Undecided || settings.stack_facts.is_empty() {
-        return verdict;
-    }
-    names::learn_stack(source, settings, scratch);
     black_box(&PROGRAM).evaluate(black_box(&scratch.values))
 }

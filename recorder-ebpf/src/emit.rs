@@ -7,11 +7,12 @@ use aya_ebpf::helpers::generated::bpf_perf_event_output;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, PerfEventArray, RingBuf};
 use aya_log_ebpf::debug;
-use recorder_common::kernel::{CpuState, Delivery, Scratch, Settings};
+use recorder_common::kernel::{CpuState, Delivery, Settings};
 use recorder_common::program::Verdict;
 
-use crate::aggregate;
+use crate::decide::scratch;
 use crate::source::Source;
+use crate::{aggregate, stack};
 
 /// One entry for each possible CPU. Userspace maps it, because the kernel discards samples
 /// uncounted while a CPU is inside a map system call, and per-CPU arrays cannot be mapped.
@@ -22,17 +23,16 @@ pub static STATES: Array<CpuState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 static RELAYS: PerfEventArray<[u64; 2]> = PerfEventArray::new(0);
 
-/// Wakes userspace when a sample was left to it, so that it brings the tables up to date.
+/// Wakes userspace when a sample was left to it for lack of a name, so that it fills the tables.
 #[map]
 static NUDGES: RingBuf = RingBuf::with_byte_size(1, 0);
 
 /// Returns whether the source has yet to write the sample itself.
 #[inline(always)]
-pub fn emit(
+pub fn emit<const FULL: bool>(
     source: impl Source,
     verdict: Verdict,
     settings: &Settings,
-    scratch: &mut Scratch,
     state: *mut CpuState,
 ) -> bool {
     match verdict {
@@ -40,10 +40,17 @@ pub fn emit(
             count_drop(source, state, clause);
             return false;
         }
+        _ if !FULL => {}
+        Verdict::Undecided if scratch().is_some_and(|scratch| scratch.saw_unknown == 0) => {}
         Verdict::Undecided => drop(NUDGES.output::<u64>(0, 0)),
         Verdict::Keep if settings.delivery != Delivery::Aggregated => {}
-        Verdict::Keep if aggregate::count(source, settings, scratch, state) => return false,
+        Verdict::Keep if aggregate::count(source, settings, state) => return false,
         Verdict::Keep => {}
+    }
+    if FULL && settings.copies_stacks != 0 && stack::send(source).is_none() {
+        // SAFETY: the state belongs to this CPU.
+        unsafe { (*state).lost += 1 };
+        return false;
     }
     if settings.delivery == Delivery::Direct {
         return true;

@@ -6,7 +6,7 @@ use aya_ebpf::helpers::generated::{
 };
 use aya_ebpf::helpers::{
     bpf_get_current_pid_tgid, bpf_get_current_uid_gid, bpf_get_smp_processor_id,
-    bpf_probe_read_kernel,
+    bpf_probe_read_kernel, bpf_probe_read_user,
 };
 use recorder_common::field::{Field, Values};
 use recorder_common::kernel::Settings;
@@ -69,4 +69,10 @@ pub fn task_fields(settings: &Settings, values: &mut Values) {
 pub fn read_kernel_word(address: u64) -> Option<u64> {
     // SAFETY: the helper returns an error for an address that cannot be read.
     unsafe { bpf_probe_read_kernel(address as *const u64) }.ok()
+}
+
+#[inline(always)]
+pub fn read_user_word(address: u64) -> Option<u64> {
+    // SAFETY: the helper returns an error for an address that cannot be read.
+    unsafe { bpf_probe_read_user(address as *const u64) }.ok()
 }

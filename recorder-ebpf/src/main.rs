@@ -2,6 +2,10 @@
 //! `recorder` binary embeds.
 //!
 //! A source fills in fields, `decide` gives a verdict, and `emit` acts on it.
+//!
+//! The verifier goes through a loop once for each of its rounds, but through a global function only
+//! once, whoever calls it. So the work on a stack is done in global functions: those that have
+//! `no_mangle` and no section. They take and return only numbers, and share the rest in `Scratch`.
 
 #![cfg_attr(target_arch = "bpf", no_std, no_main, feature(asm_experimental_arch))]
 #![cfg_attr(target_arch = "bpf", expect(unsafe_code, reason = "all of it is kernel boundary"))]
@@ -22,6 +26,8 @@ mod names;
 mod perf_event;
 #[cfg(target_arch = "bpf")]
 mod source;
+#[cfg(target_arch = "bpf")]
+mod stack;
 
 #[cfg(target_arch = "bpf")]
 #[unsafe(no_mangle)]

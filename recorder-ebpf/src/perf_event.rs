@@ -7,7 +7,7 @@ use core::ffi::c_void;
 use recorder_common::field::{Field, Values};
 use recorder_common::kernel::{Architecture, Settings};
 
-use crate::decide::{SCRATCH, decide, settings};
+use crate::decide::{decide, settings};
 use crate::emit::{STATES, emit};
 use crate::fetch::{self, read_kernel_word};
 use crate::source::Source;
@@ -16,17 +16,28 @@ use crate::source::Source;
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "perf_event")]
 fn filter_sample(pointer: *mut c_void) -> u32 {
+    run::<true>(pointer)
+}
+
+/// For [`Settings::is_plain`]. Most of the time to load a program goes into removing what it never
+/// uses, and this one lacks most of that from the start.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "perf_event")]
+fn filter_numbers(pointer: *mut c_void) -> u32 {
+    run::<false>(pointer)
+}
+
+#[inline(always)]
+fn run<const FULL: bool>(pointer: *mut c_void) -> u32 {
     let settings = settings();
     let context = Context { pointer, architecture: settings.architecture };
-    // Neither lookup can fail: userspace makes an entry for every possible CPU.
-    let (Some(scratch), Some(state)) = (SCRATCH.get_ptr_mut(0), STATES.get_ptr_mut(fetch::cpu()))
+    // Neither can fail: userspace makes the maps an entry for every possible CPU.
+    let (Some(state), Some(verdict)) =
+        (STATES.get_ptr_mut(fetch::cpu()), decide::<FULL>(context, settings))
     else {
         return 0;
     };
-    // SAFETY: the entry belongs to this CPU, where the kernel never nests perf_event programs.
-    let scratch = unsafe { &mut *scratch };
-    let verdict = decide(context, settings, scratch);
-    emit(context, verdict, settings, scratch, state).into()
+    emit::<FULL>(context, verdict, settings, state).into()
 }
 
 /// The interrupted registers, followed by the period and the data address.

@@ -21,6 +21,7 @@ mod layers;
 mod machine;
 mod mapped;
 mod messages;
+mod near_misses;
 mod output;
 mod perf;
 mod pipeline;

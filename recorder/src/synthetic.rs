@@ -13,7 +13,12 @@ use crate::format::note::{FORMAT_VERSION, Note};
 use crate::format::record::{Kind, Mode, put_record};
 use crate::format::sample::marker;
 use crate::format::side_band::{BuildId, Comm, Encoder, FileIdentity, Mmap, Task, map_bits};
-use crate::format::{Header, Pid, Tid};
+use crate::format::{Header, LiveStream, Pid, Tid};
+use crate::machine::Machine;
+use crate::pipeline::filter::Filters;
+use crate::pipeline::{Pipeline, Undecided};
+use crate::profile::collect::{Breakdown, Collector, Profile};
+use crate::symbols::Sources;
 
 /// Above any pid that the kernel gives out, so that /proc knows none of these processes.
 pub const FIRST_PID: i32 = 1 << 23;
@@ -134,6 +139,32 @@ impl Script {
     }
 }
 
+/// A sample for each stack, which lists indexes into `functions` from its root on.
+pub fn profile_of(functions: &[&str], stacks: &[Vec<usize>]) -> Profile {
+    let (folder, mut script) = (tempfile::tempdir().unwrap(), Script::default());
+    script.header.events = Default::default();
+    let attr = Attr { max_stack: u16::MAX, ..Script::default().header.events[0].attr };
+    script.header.events.push(Event::unnamed(attr, vec![1])).unwrap();
+    script.rename(FIRST_PID, "app", true);
+    let start_of = |function: usize| (1 + function as u64) * MAPPING_BYTES;
+    for (index, name) in functions.iter().enumerate() {
+        let (path, identity) = (folder.path().join(index.to_string()), build(index as u32));
+        binary(&path, [name, "unused"], identity);
+        script.map(FIRST_PID, start_of(index), path, identity);
+    }
+    for stack in stacks {
+        let addresses = stack.iter().rev().map(|&function| start_of(function) + FUNCTIONS[0]);
+        script.sample(FIRST_PID, &Vec::from_iter(addresses));
+    }
+    let collector = Collector::new(Breakdown { comm: true, stack: true, ..Breakdown::default() });
+    let machine = Machine::recorded(Sources::default());
+    let mut pipeline = Pipeline::new(machine, Filters::default(), Undecided::Keep, collector);
+    let mut stream = LiveStream::new(script.header.clone());
+    stream.feed(&script.out, &mut pipeline).unwrap();
+    stream.release(u64::MAX, &mut pipeline).unwrap();
+    pipeline.consumer.finish(pipeline.machine)
+}
+
 pub fn build(number: u32) -> FileIdentity {
     FileIdentity::Build(BuildId::new(&(number + 1).to_le_bytes()).unwrap())
 }
@@ -146,30 +177,65 @@ pub fn inode_of(path: &Path) -> FileIdentity {
 
 /// Writes an ELF file with these two functions, in place if there is one already.
 pub fn binary(path: &Path, functions: [&str; 2], identity: FileIdentity) {
+    binary_with(path, functions, identity, Tables::None);
+}
+
+/// Unwind tables by which the first function has no frame, and the second a frame pointer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tables {
+    None,
+    X86_64,
+    Aarch64,
+}
+
+fn debug_frame(tables: Tables) -> Vec<u8> {
+    // The return address's register and the rules at a function's entry; then those in a frame.
+    let (common, framed): (&[u8], &[u8]) = match tables {
+        Tables::None => return Vec::new(),
+        Tables::X86_64 => (&[16, 0x0c, 7, 8, 0x90, 1], &[0x0c, 6, 16, 0x86, 2]),
+        Tables::Aarch64 => (&[30, 0x0c, 31, 0], &[0x0c, 29, 16, 0x9d, 2, 0x9e, 1]),
+    };
+    let function = |start: u64, rules| {
+        [&[0; 4], &start.to_le_bytes()[..], &FUNCTION_BYTES.to_le_bytes(), rules].concat()
+    };
+    let entries = [
+        [b"\xff\xff\xff\xff\x01\0\x01\x78", common].concat(),
+        function(FUNCTIONS[0], &[]),
+        function(FUNCTIONS[1], framed),
+    ];
+    entries
+        .iter()
+        .flat_map(|entry| [&(entry.len() as u32).to_le_bytes(), &entry[..]].concat())
+        .collect()
+}
+
+pub fn binary_with(path: &Path, functions: [&str; 2], identity: FileIdentity, tables: Tables) {
+    const FRAMES: u64 = 0x200;
     const NOTE: u64 = 0x100;
     const SYMBOLS: u64 = 0x600;
     const STRINGS: u64 = 0x700;
     const SECTIONS: u64 = 0x800;
-    let strings = format!("\0.symtab\0{}\0{}\0", functions[0], functions[1]);
-    let mut file = vec![0; 0xa00];
+    let strings = format!("\0.symtab\0.debug_frame\0{}\0{}\0", functions[0], functions[1]);
+    let (mut file, frames) = (vec![0; 0xa00], debug_frame(tables));
     let mut put = |at: u64, words: &[u64]| {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
         file[at as usize..][..bytes.len()].copy_from_slice(&bytes);
     };
-    // A shared object for x86-64, with one segment and five sections.
+    // A shared object for x86-64, with one segment and six sections.
     put(0, &[0x0001_0102_464c_457f, 0, 1 << 32 | 62 << 16 | 3, 0, 64, SECTIONS]);
-    put(48, &[56 << 48 | 64 << 32, 3 << 48 | 5 << 32 | 64 << 16 | 1]);
+    put(48, &[56 << 48 | 64 << 32, 3 << 48 | 6 << 32 | 64 << 16 | 1]);
     put(64, &[5 << 32 | 1, 0, 0, 0, MAPPING_BYTES, MAPPING_BYTES, MAPPING_BYTES]);
     // Each section's name and type, flags, address, offset, size, link, alignment and entry size.
     put(SECTIONS + 64, &[1 << 32, 6, FUNCTIONS[0], FUNCTIONS[0], 2 * FUNCTION_BYTES, 0, 1, 0]);
     put(SECTIONS + 128, &[2 << 32 | 1, 0, 0, SYMBOLS, 72, 1 << 32 | 3, 8, 24]);
     put(SECTIONS + 192, &[3 << 32, 0, 0, STRINGS, strings.len() as u64, 0, 1, 0]);
+    put(SECTIONS + 320, &[1 << 32 | 9, 0, 0, FRAMES, frames.len() as u64, 0, 1, 0]);
     if let Some(id) = identity.build_id() {
         put(SECTIONS + 256, &[7 << 32, 2, NOTE, NOTE, 20, 0, 4, 0]);
         let id = u32::from_le_bytes(id.bytes().try_into().unwrap());
         put(NOTE, &[4 << 32 | 4, u64::from_le_bytes(*b"\x03\0\0\0GNU\0"), id.into()]);
     }
-    for (index, name) in [9, 10 + functions[0].len() as u64].into_iter().enumerate() {
+    for (index, name) in [22, 23 + functions[0].len() as u64].into_iter().enumerate() {
         let global_function = 1 << 48 | 0x12 << 32 | name;
         put(
             SYMBOLS + 24 * (1 + index as u64),
@@ -177,5 +243,6 @@ pub fn binary(path: &Path, functions: [&str; 2], identity: FileIdentity) {
         );
     }
     file[STRINGS as usize..][..strings.len()].copy_from_slice(strings.as_bytes());
+    file[FRAMES as usize..][..frames.len()].copy_from_slice(&frames);
     fs::write(path, file).unwrap();
 }

@@ -45,6 +45,14 @@ pub fn nearest<T: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = 
     scored.min_by_key(|(distance, _)| *distance).map(|(_, candidate)| candidate)
 }
 
+/// How a binary's name stands in for that of a function.
+pub fn bracketed(name: &[u8]) -> Cow<'_, [u8]> {
+    match name {
+        [b'[', .., b']'] => name.into(),
+        _ => [b"[", name, b"]"].concat().into(),
+    }
+}
+
 /// A size in the largest binary unit that leaves it at least 1.
 pub fn byte_size(bytes: u64) -> String {
     match bytes {

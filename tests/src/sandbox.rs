@@ -39,7 +39,9 @@ impl Sandbox {
         for workload in fs::read_dir(env!("OUT_DIR")).unwrap().flatten() {
             sandbox.link(workload.file_name().to_str().unwrap(), &workload.path());
         }
-        for (name, variable) in PERFS {
+        for (name, variable) in
+            PERFS.into_iter().chain([("tokio-callers", "RECORDER_TOKIO_CALLERS")])
+        {
             env::var_os(variable).inspect(|perf| sandbox.link(name, perf.as_ref()));
         }
         sandbox
@@ -108,6 +110,15 @@ impl Sandbox {
     /// The names of the installed versions of perf. Each that is missing counts as a skip.
     pub fn perfs(&self) -> Vec<&'static str> {
         PERFS.into_iter().map(|(name, _)| name).filter(|name| self.has_perf(name)).collect()
+    }
+
+    /// Whether a program is on `PATH`. If not, that counts as a skip.
+    pub fn has_program(&self, name: &str) -> bool {
+        let found = self.run(&format!("sh -c 'command -v {name}'")).status.success();
+        if !found {
+            host::skip(&format!("needs {name}: run `cargo xtask test`"));
+        }
+        found
     }
 
     pub fn has_perf(&self, name: &str) -> bool {

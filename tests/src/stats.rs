@@ -24,6 +24,8 @@ pub struct EventStats {
     pub undecided: u64,
     pub undecided_dropped: u64,
     pub undecided_by_cause: Value,
+    /// Those of the causes that occurred.
+    pub cut_stacks: Vec<(String, u64)>,
     pub lost: u64,
     pub overwritten: u64,
     pub throttled: u64,
@@ -52,6 +54,7 @@ impl Stats {
 impl EventStats {
     fn parse(event: &Value) -> Self {
         let number = |key: &str| event[key].as_u64().unwrap_or_else(|| panic!("no {key}: {event}"));
+        let causes = event["cut_stacks"].as_object().unwrap().iter();
         Self {
             name: event["name"].as_str().unwrap().to_owned(),
             filter: event["filter"].as_str().map(str::to_owned),
@@ -62,6 +65,10 @@ impl EventStats {
             undecided: number("undecided"),
             undecided_dropped: number("undecided_dropped"),
             undecided_by_cause: event["undecided_by_cause"].clone(),
+            cut_stacks: causes
+                .map(|(cause, count)| (cause.clone(), count.as_u64().unwrap()))
+                .filter(|cut| cut.1 > 0)
+                .collect(),
             lost: number("lost"),
             overwritten: number("overwritten"),
             throttled: number("throttled"),
@@ -69,6 +76,10 @@ impl EventStats {
             filtered_period: number("filtered_period"),
             count: event["count"].as_u64(),
         }
+    }
+
+    pub fn cut(&self, cause: &str) -> u64 {
+        self.cut_stacks.iter().filter(|cut| cut.0 == cause).map(|cut| cut.1).sum()
     }
 
     /// For an event with a period of 1, every occurrence is accounted for exactly once.

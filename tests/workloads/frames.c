@@ -36,12 +36,13 @@ FRAME void large(char *page) {
     leaf(page + room[0]);
 }
 
-// `bare` has neither unwind information nor a frame pointer. That of `misled` names a wrong slot.
+// `bare` has no unwind information, no frame pointer and no frame of a fixed size. The unwind information of
+// `misled` names a wrong slot.
 void bare(char *page), misled(char *page);
 #ifdef __x86_64__
 asm(".pushsection .text\n"
     ".type bare, @function\n"
-    "bare: push %rbp; xor %ebp, %ebp; call leaf; pop %rbp; ret\n"
+    "bare: push %rbp; xor %ebp, %ebp; sub %rbp, %rsp; call leaf; add %rbp, %rsp; pop %rbp; ret\n"
     ".size bare, . - bare\n"
     ".type misled, @function\n"
     "misled: .cfi_startproc; push $0x1234; call leaf; pop %rax; ret; .cfi_endproc\n"

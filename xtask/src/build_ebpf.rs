@@ -6,6 +6,8 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use object::build::elf::{Builder, SectionData};
+use object::elf::SHT_STRTAB;
 
 use crate::shell::{Run, cache_dir, find_program, target_dir, workspace};
 
@@ -27,7 +29,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let toolchain = Toolchain::provision()?;
     toolchain.cargo("build")?.run()?;
-    let built = fs::read(target_dir().join(TARGET).join("ebpf/recorder-ebpf"))?;
+    let built = stripped(&fs::read(target_dir().join(TARGET).join("ebpf/recorder-ebpf"))?)?;
     let committed = workspace().join(OBJECT);
     if args.check {
         toolchain.cargo("clippy")?.args(["--", "-D", "warnings"]).run()?;
@@ -41,6 +43,38 @@ pub fn run(args: &Args) -> Result<()> {
         println!("wrote {OBJECT} ({} bytes)", built.len());
     }
     Ok(())
+}
+
+/// Of the debug information, the kernel needs only the types of functions.
+fn stripped(object: &[u8]) -> Result<Vec<u8>> {
+    let mut builder = Builder::read(object)?;
+    for section in &mut builder.sections {
+        let name = section.name.strip_prefix(b".rel").unwrap_or(&section.name);
+        section.delete = name.starts_with(b".debug") || section.name.starts_with(b".rel.BTF");
+        if let (b".BTF.ext", SectionData::Data(bytes)) = (&section.name[..], &mut section.data) {
+            *bytes =
+                without_line_numbers(bytes).context("the object's .BTF.ext is malformed")?.into();
+        }
+    }
+    // LLVM keeps the sections' names with those of the symbols, and the builder keeps them apart.
+    let names = builder.sections.add();
+    (names.name, names.sh_type, names.data) =
+        (".shstrtab".into(), SHT_STRTAB, SectionData::SectionString);
+    builder.delete_orphans();
+    let mut bytes = Vec::new();
+    builder.write(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// The header has its own length, and then the offset and length of each part. Functions come first.
+fn without_line_numbers(extension: &[u8]) -> Option<Vec<u8>> {
+    let word = |index: usize| extension.as_chunks().0.get(index).copied().map(u32::from_le_bytes);
+    let (header_len, functions_end) = (word(1)? as usize, word(2)? + word(3)?);
+    let mut bytes = extension.get(..header_len + functions_end as usize)?.to_vec();
+    for part in bytes.get_mut(16..header_len)?.as_chunks_mut().0 {
+        *part = u64::from(functions_end).to_le_bytes();
+    }
+    Some(bytes)
 }
 
 struct Toolchain {
@@ -68,8 +102,29 @@ impl Toolchain {
             .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", &self.linker)
             // aya-ebpf asks for a host architecture; the programs use nothing that depends on it.
             .env("AYA_BPF_TARGET_ARCH", "x86_64")
-            .env("CARGO_ENCODED_RUSTFLAGS", "-Zlocation-detail=none");
+            .env("CARGO_ENCODED_RUSTFLAGS", self.flags().join("\x1f"));
         Ok(command)
+    }
+
+    /// Global functions need BTF, which is made from debug information and must hold no local path.
+    fn flags(&self) -> Vec<String> {
+        let home = env::home_dir().unwrap_or_default();
+        let cargo_home = env::var_os("CARGO_HOME").map_or(home.join(".cargo"), PathBuf::from);
+        let registries =
+            fs::read_dir(cargo_home.join("registry/src")).into_iter().flatten().flatten();
+        let roots = [workspace().into(), self.library_source.clone()]
+            .into_iter()
+            .chain(registries.map(|entry| entry.path()));
+        let remaps =
+            roots.map(|root: PathBuf| format!("--remap-path-prefix={}=/source", root.display()));
+        // Without the last, copying or clearing a few words calls a function that goes byte by byte.
+        let flags = [
+            "-Zlocation-detail=none",
+            "-Cdebuginfo=2",
+            "-Clink-arg=--btf",
+            "-Clink-arg=--disable-expand-memcpy-in-order",
+        ];
+        flags.into_iter().map(String::from).chain(remaps).collect()
     }
 }
 

@@ -1,4 +1,4 @@
-//! The versions of perf that recorder is tested and measured against.
+//! The versions of perf, and of itself, that recorder is tested and measured against.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -7,7 +7,7 @@ use std::{env, fs, thread};
 use anyhow::{Result, ensure};
 
 use crate::packages;
-use crate::shell::{Run, cache_dir};
+use crate::shell::{Run, cache_dir, cargo, workspace};
 
 pub const PERF_6_1_VARIABLE: &str = "RECORDER_PERF_6_1";
 pub const PERF_6_12_VARIABLE: &str = "RECORDER_PERF_6_12";
@@ -43,6 +43,29 @@ pub fn perf_6_12() -> Result<PathBuf> {
         fs::rename(build_perf_6_12(scratch.path())?, &perf)?;
     }
     Ok(perf)
+}
+
+/// recorder as it was first released, built from the history on first use.
+pub fn first_release() -> Result<PathBuf> {
+    const COMMIT: &str = "b074b12";
+    let cache = cache_dir("recorder-peers")?;
+    let program = cache.join(format!("recorder-{COMMIT}"));
+    if !program.exists() {
+        eprintln!("xtask: building recorder at {COMMIT}, once");
+        let scratch = tempfile::tempdir_in(&cache)?;
+        let archive = scratch.path().join("source.tar");
+        Command::new("git")
+            .args(["archive", COMMIT, "-o"])
+            .arg(&archive)
+            .current_dir(workspace())
+            .run()?;
+        Command::new("tar").arg("-xf").arg(archive).current_dir(&scratch).run()?;
+        let build =
+            ["build", "--release", "--locked", "--package", "recorder", "--target-dir", "target"];
+        cargo().args(build).current_dir(&scratch).run()?;
+        fs::rename(scratch.path().join("target/release/recorder"), &program)?;
+    }
+    Ok(program)
 }
 
 fn build_perf_6_12(scratch: &Path) -> Result<PathBuf> {

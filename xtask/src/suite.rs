@@ -10,6 +10,9 @@ use crate::peers;
 use crate::shell::{Run, cargo};
 
 const RECORDER_VARIABLE: &str = "RECORDER_BIN";
+/// Another choice would give the dependencies other features, and build them again.
+pub const PACKAGES: [&str; 3] =
+    ["--workspace", "--exclude=recorder-ebpf", "--exclude=tokio-callers"];
 
 pub struct Suite {
     pub executable: PathBuf,
@@ -20,13 +23,21 @@ pub struct Suite {
 impl Suite {
     /// Builds recorder and the tests, and provisions the programs that they compare it with.
     pub fn prepare() -> Result<Self> {
+        let everything = [&["build", "--bins", "--tests"][..], &PACKAGES].concat();
         let recorder = match env::var_os(RECORDER_VARIABLE) {
             Some(chosen) => std::path::absolute(chosen)?,
-            None => build("recorder", &["build", "--package", "recorder"])?,
+            None => build("recorder", &everything)?,
         };
-        let executable = build("end_to_end", &["test", "--no-run", "-p", "recorder-tests"])?;
+        let executable = build("end_to_end", &everything)?;
         let paths = [
             (RECORDER_VARIABLE, Some(recorder)),
+            (
+                "RECORDER_TOKIO_CALLERS",
+                Some(build(
+                    "tokio-callers",
+                    &["build", "-p", "tokio-callers", "--profile", "ordinary"],
+                )?),
+            ),
             (peers::PERF_6_1_VARIABLE, optional("the tests with perf 6.1", peers::perf_6_1())?),
             (peers::PERF_6_12_VARIABLE, optional("the tests with perf 6.12", peers::perf_6_12())?),
         ];
@@ -59,6 +70,7 @@ fn build(target: &str, arguments: &[&str]) -> Result<PathBuf> {
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .filter(|message| message["target"]["name"] == target)
+        .filter(|message| message["profile"]["test"] == (message["target"]["kind"][0] == "test"))
         .find_map(|message| message["executable"].as_str().map(PathBuf::from))
         .with_context(|| format!("cargo built no executable for {target}"))
 }

@@ -9,6 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 #[derive(Default)]
 pub struct Tally {
+    /// What each line that it passes on starts with.
+    label: String,
     passed: u64,
     failed: u64,
     /// How many tests each reason has kept from running, in whole or in part.
@@ -18,6 +20,16 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// For tests that run beside others.
+    pub fn labelled(name: &str) -> Self {
+        Self { label: format!("[{name}] "), ..Self::default() }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        (self.passed, self.failed) = (self.passed + other.passed, self.failed + other.failed);
+        other.skipped.iter().for_each(|(reason, &tests)| self.skip(reason, tests));
+    }
+
     /// Runs a command that runs tests, and passes on what it prints.
     pub fn run(&mut self, mut command: Command) -> Result<()> {
         let (output, input) = io::pipe()?;
@@ -28,7 +40,7 @@ impl Tally {
         drop(command);
         for line in BufReader::new(output).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).into_owned();
-            writeln!(io::stdout(), "{line}")?;
+            writeln!(io::stdout(), "{}{line}", self.label)?;
             self.read(line.trim_end());
         }
         let status = child.wait()?;

@@ -1,19 +1,22 @@
 //! `cargo xtask test`: the unit tests as the user, then the end-to-end tests as root and in VMs.
 
-use std::env;
 use std::process::Command;
+use std::{env, thread};
 
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, as_root, cargo};
-use crate::suite::{Suite, optional};
+use crate::suite::{PACKAGES, Suite, optional};
 use crate::tally::Tally;
 use crate::vm::{self, Machine, Series};
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 11] = [
+const TOOLS: [(&str, &str); 14] = [
     ("cc", "gcc"),
+    ("g++", "g++"),
+    ("musl-gcc", "musl-tools"),
+    ("pg_lsclusters", "postgresql"),
     ("setpriv", "util-linux"),
     ("readelf", "binutils"),
     ("ld.lld", "lld"),
@@ -41,8 +44,7 @@ pub fn run(args: &Args) -> Result<()> {
     let stages = [
         ("unit tests", unit_tests(args, &suite, &mut tally)),
         ("end-to-end tests", end_to_end_tests(args, &suite, &mut tally)),
-        ("tests on Linux 6.1", vm_tests(args, &suite, Series::V6_1, &mut tally)),
-        ("tests on Linux 6.12", vm_tests(args, &suite, Series::V6_12, &mut tally)),
+        ("tests on Linux 6.1 and 6.12", vm_tests(args, &suite, &mut tally)),
     ];
     for (stage, result) in &stages {
         if let Err(error) = result {
@@ -57,8 +59,8 @@ pub fn run(args: &Args) -> Result<()> {
 fn unit_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()> {
     let mut command = cargo();
     command
-        .args(["test", "--locked", "--no-fail-fast", "--workspace"])
-        .args(["--exclude", "recorder-ebpf", "--exclude", "recorder-tests"])
+        .args(["test", "--locked", "--no-fail-fast", "--lib", "--bins"])
+        .args(PACKAGES)
         .args(&args.filter)
         .envs(suite.environment.iter().filter_map(|setting| setting.split_once('=')));
     tally.run(command)
@@ -66,7 +68,9 @@ fn unit_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()> {
 
 fn end_to_end_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()> {
     let mut search_path = format!("PATH={}", env::var("PATH")?);
-    if let Some(viewers) = optional("the tests with pprof and samply", viewers::go_and_samply())? {
+    if let Some(viewers) =
+        optional("the tests with Go, pprof and samply", viewers::go_and_samply())?
+    {
         search_path.insert_str("PATH=".len(), &format!("{}:", viewers.display()));
     }
     let mut command = match optional("the tests that need root", as_root("true").run())? {
@@ -77,15 +81,24 @@ fn end_to_end_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()>
     tally.run(command)
 }
 
-fn vm_tests(args: &Args, suite: &Suite, series: Series, tally: &mut Tally) -> Result<()> {
+/// Each guest is emulated by one thread, so they run side by side.
+fn vm_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()> {
     let mut selection = vm::default_tests(suite)?;
     selection.retain(|test| test.contains(args.filter.as_deref().unwrap_or_default()));
-    if selection.is_empty() {
-        return Ok(());
+    let mut guests = Vec::new();
+    for series in [Series::V6_1, Series::V6_12].into_iter().filter(|_| !selection.is_empty()) {
+        match optional("the tests in a VM", Machine::provision(series))? {
+            Some(machine) => guests.push((machine, Tally::labelled(series.name()))),
+            None => tally.skip("needs a virtual machine", selection.len() as u64),
+        }
     }
-    match optional("the tests in a VM", Machine::provision(series))? {
-        Some(machine) => machine.test(suite, &selection, tally)?,
-        None => tally.skip("needs a virtual machine", selection.len() as u64),
-    }
-    Ok(())
+    let outcomes: Vec<_> = thread::scope(|scope| {
+        let (guests, selection) = (guests.iter_mut(), &selection);
+        let running: Vec<_> = guests
+            .map(|(machine, own)| scope.spawn(|| machine.test(suite, selection, own)))
+            .collect();
+        running.into_iter().map(|guest| guest.join().expect("no guest's thread panics")).collect()
+    });
+    guests.into_iter().for_each(|(_, own)| tally.add(own));
+    outcomes.into_iter().collect()
 }

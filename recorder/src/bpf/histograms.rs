@@ -4,16 +4,18 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bytes::{BufMut, BytesMut};
+use bytes::BytesMut;
 use recorder_common::aggregate::{Cell, Histogram};
 use recorder_common::kernel::CpuState;
 use zerocopy::FromBytes;
 
 use super::KernelFilter;
-use crate::format::attr::SampleType;
 use crate::format::events::Event;
-use crate::format::record::{Kind, Mode, put_record};
+use crate::format::merged::Merged;
+use crate::format::note::Marks;
+use crate::format::record::Mode;
 use crate::format::sample::marker;
+use crate::format::{Pid, Tid};
 
 /// Far longer than a CPU takes to make its stores visible.
 const SETTLE: Duration = Duration::from_micros(50);
@@ -53,34 +55,24 @@ impl KernelFilter {
     }
 }
 
-/// The layout is that of [`crate::format::attr::Attr::mark_aggregated`].
 fn put_sample(out: &mut BytesMut, event: &Event, cpu: u32, cell: &Cell, frames: &[u64]) {
-    let mode = if cell.in_user_space != 0 { Mode::User } else { Mode::Kernel };
-    put_record(out, Kind::SAMPLE, mode as u16, |out| {
-        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let fields = [
-            event.ids[0],
-            cell.ip,
-            pair(cell.pid, cell.tid),
-            cell.first_time,
-            pair(cpu, cell.count),
-            cell.period,
-        ];
-        fields.into_iter().for_each(|word| out.put_u64_le(word));
-        if event.attr.samples(SampleType::CALLCHAIN) {
-            let stack = &frames[cell.first_frame as usize..][..cell.depth.into()];
-            let (kernel, user) = stack.split_at(stack.len().min(cell.kernel_depth.into()));
-            let halves = [(marker::KERNEL, kernel), (marker::USER, user)]
-                .into_iter()
-                .filter(|(_, half)| !half.is_empty());
-            let chain =
-                halves.flat_map(|(marker, half)| [marker].into_iter().chain(half.iter().copied()));
-            out.put_u64_le(chain.clone().count() as u64);
-            chain.for_each(|word| out.put_u64_le(word));
-        }
-        // Only the samples that are left to userspace need one.
-        if event.attr.samples(SampleType::CGROUP) {
-            out.put_u64_le(0);
-        }
-    });
+    let merged = Merged {
+        id: event.ids[0],
+        mode: if cell.in_user_space != 0 { Mode::User } else { Mode::Kernel },
+        marks: Marks::default(),
+        ip: cell.ip,
+        pid: Pid(cell.pid as i32),
+        tid: Tid(cell.tid as i32),
+        cpu,
+        time: cell.first_time,
+        count: cell.count,
+        period: cell.period,
+    };
+    let stack = &frames[cell.first_frame as usize..][..cell.depth.into()];
+    let (kernel, user) = stack.split_at(stack.len().min(cell.kernel_depth.into()));
+    let halves = [(marker::KERNEL, kernel), (marker::USER, user)]
+        .into_iter()
+        .filter(|(_, half)| !half.is_empty());
+    let chain = halves.flat_map(|(marker, half)| [marker].into_iter().chain(half.iter().copied()));
+    merged.put(&event.attr, chain, out);
 }

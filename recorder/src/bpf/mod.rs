@@ -20,6 +20,7 @@ use log::{Level, Log, Metadata, Record, debug, info, log_enabled, trace};
 use recorder_common::aggregate::Histogram;
 use recorder_common::kernel::{CpuState, Delivery, Settings};
 use recorder_common::names;
+use recorder_common::stack::SLOTS;
 use zerocopy::IntoBytes;
 
 pub use tables::NameTables;
@@ -40,7 +41,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("recorder.bpf.o");
 pub struct Drops {
     pub samples: u64,
     pub period: u64,
-    /// Kept samples that could not be relayed.
+    /// Kept samples that could not be relayed, or whose stacks could not be sent.
     pub lost: u64,
 }
 
@@ -51,6 +52,7 @@ pub struct KernelFilter {
     states: SharedMemory,
     histograms: Option<SharedMemory>,
     relays: Array<MapData, i32>,
+    couriers: Array<MapData, i32>,
     cpus: usize,
     /// Whether the kernel tells the program of new mappings.
     pub sees_mappings: bool,
@@ -88,6 +90,8 @@ impl KernelFilter {
         let sizes = [
             ("STATES", cpus),
             ("RELAYS", cpus),
+            ("COURIERS", cpus),
+            ("SENT_PAGES", if settings.copies_stacks != 0 { SLOTS as u32 * cpus } else { 1 }),
             ("NAMES", name_words),
             ("HISTOGRAMS", if aggregates { 2 * cpus } else { 1 }),
         ];
@@ -112,15 +116,12 @@ impl KernelFilter {
             let clauses = filter.clauses.iter().map(|clause| clause.text.clone()).collect();
             EbpfLogger::init_with_logger(&mut ebpf, Reasons { event: name.clone(), clauses })
         });
-        // aya opens the events of such a map itself, but to the kernel it is an array of descriptors.
-        let Map::PerfEventArray(relays) = take_map(&mut ebpf, "RELAYS")? else {
-            bail!("the eBPF object lacks its relays")
-        };
         Ok(Self {
             program,
             states,
             histograms: histograms.transpose()?,
-            relays: Map::Array(relays).try_into()?,
+            relays: take_descriptors(&mut ebpf, "RELAYS")?,
+            couriers: take_descriptors(&mut ebpf, "COURIERS")?,
             cpus: cpus as usize,
             sees_mappings,
             tables: tables.transpose()?.map(|memory| {
@@ -138,6 +139,10 @@ impl KernelFilter {
 
     pub fn set_relay(&mut self, cpu: u32, relay: &EventFd) -> Result<()> {
         Ok(self.relays.set(cpu, relay.as_fd().as_raw_fd(), 0)?)
+    }
+
+    pub fn set_courier(&mut self, cpu: u32, courier: &EventFd) -> Result<()> {
+        Ok(self.couriers.set(cpu, courier.as_fd().as_raw_fd(), 0)?)
     }
 
     /// The word at `offset` in a CPU's [`CpuState`].
@@ -180,7 +185,8 @@ fn load_object(
         .override_global(aya_log::LEVEL, &level, true)
         .map_max_entries("AYA_LOGS", log_bytes)
         .load(OBJECT)?;
-    let program: &mut PerfEvent = program(&mut ebpf, "filter_sample")?.try_into()?;
+    let name = if settings.is_plain() { "filter_numbers" } else { "filter_sample" };
+    let program: &mut PerfEvent = program(&mut ebpf, name)?.try_into()?;
     program.load()?;
     let program = program.fd()?.try_clone()?;
     Ok((ebpf, program))
@@ -192,6 +198,14 @@ fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
 
 fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
     ebpf.take_map(name).with_context(|| format!("the eBPF object lacks {name}"))
+}
+
+/// aya opens the events of such a map itself, but to the kernel it is an array of descriptors.
+fn take_descriptors(ebpf: &mut Ebpf, name: &str) -> Result<Array<MapData, i32>> {
+    let Map::PerfEventArray(map) = take_map(ebpf, name)? else {
+        bail!("the eBPF object lacks {name}")
+    };
+    Ok(Map::Array(map).try_into()?)
 }
 
 fn map_array(ebpf: &Ebpf, name: &str, len: usize) -> Result<SharedMemory> {

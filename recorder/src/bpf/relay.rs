@@ -1,4 +1,4 @@
-//! The events that write samples on the eBPF program's behalf.
+//! The events that write samples and stacks on the eBPF program's behalf.
 //!
 //! The kernel walks a sample's stack before it asks the filter. So the sampling event asks for no
 //! stack, and the program passes the samples that it keeps to a `bpf-output` event that does.
@@ -8,8 +8,9 @@ use anyhow::{Context, Result};
 use super::KernelFilter;
 use crate::format::attr::{Attr, Flags, SampleType, pmu, software};
 use crate::perf::event::{EventFd, Subject};
+use crate::perf::pieces::Assembler;
 use crate::perf::relayed::Repair;
-use crate::perf::rings::Rings;
+use crate::perf::rings::{Rings, SampleRing};
 
 /// Opens a relay on each of an event's rings. `wanted` is the layout that samples are to have.
 pub fn open(
@@ -33,12 +34,40 @@ pub fn open(
     };
     let mut relays = Vec::new();
     for samples in rings.samples.iter_mut().filter(|samples| samples.writers == [event]) {
-        let opened = EventFd::open(&attr, Subject::Everyone, samples.ring.cpu, None);
-        let relay = opened.and_then(|relay| relay.write_to(&samples.ring.owner).map(|()| relay));
-        let relay = relay.context("cannot open a bpf-output event; run it with sudo")?;
+        let relay = open_on(samples, &attr)?;
         filter.set_relay(samples.ring.cpu, &relay)?;
         samples.repair = repair;
         relays.push(relay);
     }
     Ok(relays)
+}
+
+/// Opens an event on each of an event's rings that writes the pieces of its samples' stacks.
+pub fn open_couriers(
+    event: usize,
+    served: &Attr,
+    rings: &mut Rings,
+    filter: &mut KernelFilter,
+) -> Result<Vec<EventFd>> {
+    let attr = Attr {
+        period_or_freq: 1,
+        sample_type: SampleType::IDENTIFIER | SampleType::RAW,
+        flags: Flags::USE_CLOCKID,
+        clock_id: served.clock_id,
+        ..Attr::new(pmu::SOFTWARE, software::BPF_OUTPUT)
+    };
+    let mut couriers = Vec::new();
+    for samples in rings.samples.iter_mut().filter(|samples| samples.writers == [event]) {
+        let courier = open_on(samples, &attr)?;
+        filter.set_courier(samples.ring.cpu, &courier)?;
+        samples.assembler = Some(Assembler::new(event, courier.id()?));
+        couriers.push(courier);
+    }
+    Ok(couriers)
+}
+
+fn open_on(samples: &SampleRing, attr: &Attr) -> Result<EventFd> {
+    let opened = EventFd::open(attr, Subject::Everyone, samples.ring.cpu, None);
+    let writer = opened.and_then(|writer| writer.write_to(&samples.ring.owner).map(|()| writer));
+    writer.context("cannot open a bpf-output event; run it with sudo")
 }

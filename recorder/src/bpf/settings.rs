@@ -5,11 +5,13 @@ use std::cell::OnceCell;
 use anyhow::{Context, Result, ensure};
 use recorder_common::field::Field;
 use recorder_common::kernel::{Architecture, Delivery, PreparedField, Settings};
+use recorder_common::stack::TaskLayout;
 
 use super::hook;
 use crate::filter::Filter;
 use crate::filter::predicate::Subject;
-use crate::format::attr::{Attr, SampleType};
+use crate::format::attr::{Attr, SampleType, UserStack};
+use crate::host::btf::Btf;
 use crate::host::cgroups::Hierarchy;
 use crate::host::kernel_types::{KernelTypes, knows_all_task_ids, pid_namespace, prepares_samples};
 use crate::plan::PlannedEvent;
@@ -23,16 +25,13 @@ pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> 
         aggregates_stacks: (event.delivery == Delivery::Aggregated
             && attr.samples(SampleType::CALLCHAIN))
         .into(),
-        architecture: if cfg!(target_arch = "aarch64") {
-            Architecture::Aarch64
-        } else {
-            Architecture::X86_64
-        },
+        architecture: Architecture::NATIVE,
         pid_namespace: pid_namespace().unwrap_or_default(),
         comm_facts: filter.facts_about(&[Subject::Comm]),
         code_facts: filter.facts_about(&[Subject::Dso, Subject::Sym]),
-        // The kernel cannot unwind by DWARF.
-        stack_facts: filter.facts_about(if attr.has_dumps() { &[] } else { &[Subject::Stack] }),
+        stack_facts: filter.facts_about(&[Subject::Stack]),
+        copies_stacks: (event.user_stack == UserStack::Copied).into(),
+        walks_user_stacks: event.user_stack.is_walked().into(),
         cgroup_facts: filter.cgroup_facts(),
         max_stack: attr.frame_limit() as u64,
         ..Settings::NOTHING
@@ -41,6 +40,12 @@ pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> 
     terms.sort_by_key(|term| term.field as u8);
     terms.dedup_by_key(|term| term.field);
     let btf = OnceCell::new();
+    if settings.copies_stacks != 0 || !settings.stack_facts.is_empty() {
+        match btf.get_or_init(|| types.btf()).as_ref().and_then(task_layout) {
+            Some(layout) => settings.task = layout,
+            None => ensure!(settings.copies_stacks == 0, "whole stacks need the kernel's BTF"),
+        }
+    }
     let add_field = |settings: &mut Settings, field: Field, name: &str| {
         let Some((member, extra_offset, mask)) = prepared_member(field, &event.spec.attr) else {
             settings.direct.insert(field);
@@ -71,6 +76,19 @@ pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> 
         let _ = add_field(&mut settings, Field::Cgroup, "cgroup");
     }
     Ok(settings)
+}
+
+fn task_layout(btf: &Btf) -> Option<TaskLayout> {
+    let of_task = |member| btf.offset("task_struct", member);
+    let thread_pointer = if cfg!(target_arch = "aarch64") { "uw" } else { "fsbase" };
+    Some(TaskLayout {
+        address_space: of_task("mm")?,
+        thread_pointer: of_task("thread")? + btf.offset("thread_struct", thread_pointer)?,
+        signal_stack: of_task("sas_ss_sp")?,
+        signal_stack_size: of_task("sas_ss_size")?,
+        main_stack_top: btf.offset("mm_struct", "start_stack")?,
+        mapping_end: btf.offset("vm_area_struct", "vm_end")?,
+    })
 }
 
 /// Fills in what the mapping hook needs, and returns the id of the function to hook.

@@ -2,6 +2,7 @@
 //! shown a need for is written. Nothing is freed piecemeal: tables that are full are emptied, and
 //! what is still sampled comes back within milliseconds.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -9,8 +10,8 @@ use foldhash::{HashMap, HashSet};
 use log::warn;
 use recorder_common::field::Facts;
 use recorder_common::names::{
-    self, CLASS_BITS, CLASSES, DSOS, KEY_PROBES, KEYS, Key, List, MAPPINGS, PROCESSES, RANGES,
-    UNMAPPED_CLASS,
+    self, CLASS_BITS, CLASSES, DSOS, Hulls, KEY_PROBES, KEYS, Key, List, MAPPINGS, PROCESSES,
+    RANGES, UNMAPPED_CLASS,
 };
 
 use crate::format::Pid;
@@ -183,7 +184,8 @@ impl NameTables {
         }
         for pid in std::mem::take(&mut self.wanted) {
             if let Some(mappings) = machine.certain_code(pid) {
-                let list = self.write_mappings(pid.0 as u32, mappings, UNMAPPED_DSO);
+                let hulls = hulls(judge.stack_suspects(machine, pid));
+                let list = self.write_mappings(pid.0 as u32, mappings, UNMAPPED_DSO, hulls);
                 self.store(names::process_word(pid.0 as u32, 1), list.0);
             }
         }
@@ -268,7 +270,7 @@ impl NameTables {
                 judge.code_of(&machine.symbols, mapping.dso, || {});
             }
         }
-        let list = self.write_mappings(0, mappings.iter(), UNKNOWN_DSO);
+        let list = self.write_mappings(0, mappings.iter(), UNKNOWN_DSO, Hulls::default());
         self.store(names::KERNEL_MAPPINGS, list.0);
     }
 
@@ -295,6 +297,7 @@ impl NameTables {
         owner: u32,
         mappings: impl Iterator<Item = &'a Mapping>,
         gap: u32,
+        hulls: Hulls,
     ) -> List {
         let mut entries = vec![(0, None)];
         for mapping in mappings {
@@ -305,12 +308,16 @@ impl NameTables {
             self.warn_of_overflow("a process has more mappings of code");
             return List::UNKNOWN;
         }
-        let (start, len) = (self.generation.mappings_used, entries.len() as u32);
+        let (start, len) = (self.generation.mappings_used + Hulls::ENTRIES, entries.len() as u32);
         if start + len > MAPPINGS.entries {
             self.generation.is_full = true;
             return List::UNKNOWN;
         }
-        self.generation.mappings_used += len;
+        self.generation.mappings_used = start + len;
+        for (entry, [first, len]) in (start - Hulls::ENTRIES..).zip(hulls.0) {
+            self.store(MAPPINGS.word(entry, 0), first);
+            self.store(MAPPINGS.word(entry, 1), len);
+        }
         for (entry, (address, mapping)) in (start..).zip(entries) {
             let (bias, dso) = mapping.map_or((0, gap), |it| (it.bias, self.dso_entry(it.dso)));
             for (word, value) in (0..).zip([address, bias, dso.into()]) {
@@ -339,6 +346,17 @@ impl NameTables {
         }
         List::new(0, start, len)
     }
+}
+
+/// Covers sorted stretches of code, and the address after each. They are parted at the widest gap,
+/// which is where the heap lies between a program and its libraries.
+fn hulls(code: Vec<Range<u64>>) -> Hulls {
+    let split = (1..code.len()).max_by_key(|&at| code[at].start - code[at - 1].end);
+    let (low, high) = code.split_at(split.unwrap_or(code.len()));
+    Hulls([low, high].map(|part| match (part.first(), part.last()) {
+        (Some(first), Some(last)) => [first.start, (last.end - first.start).saturating_add(1)],
+        _ => [0, 0],
+    }))
 }
 
 #[cfg(test)]

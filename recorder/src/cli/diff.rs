@@ -52,8 +52,7 @@ pub fn run(args: &Args) -> Result<()> {
     let chosen = [&first, &second];
     messages::warn_of_each(diff::warnings(chosen));
     if let Some(path) = &args.output {
-        let folded = [&before, &after].map(|profile| flame::fold(profile, true));
-        write_file(path, false, |out| flame::write_differential(out, folded.each_ref(), chosen))?;
+        write_file(path, false, |out| flame::write_differential(out, [&before, &after], chosen))?;
     }
     let mut changes = diff::changes([&before, &after]);
     changes.retain(|change| change.delta().abs() >= args.percent_limit);

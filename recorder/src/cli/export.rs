@@ -114,12 +114,11 @@ pub fn run(args: &Args) -> Result<()> {
         Format::Folded | Format::Svg => {
             let (profile, _, chosen) =
                 view.profile(input, Detail { inlines, merges_unknown: true, ..Detail::default() })?;
-            let folded = flame::fold(&profile, format == Format::Svg);
             write_file(path, false, |out| {
                 if format == Format::Svg {
-                    flame::write_svg(out, &folded, &chosen)
+                    flame::write_svg(out, &profile, &chosen)
                 } else {
-                    flame::write_folded(out, &folded)
+                    export::write_folded(out, &profile)
                 }
             })
         }

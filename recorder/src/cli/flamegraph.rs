@@ -7,6 +7,7 @@ use super::input::InputArgs;
 use super::{export, record};
 use crate::format::attr::SampleType;
 use crate::output::{Draft, is_stdout};
+use crate::plan::options::CallGraph;
 use crate::record::Ending;
 use crate::views::export::Format;
 
@@ -18,20 +19,14 @@ Examples:
   recorder flamegraph -- ./server --once
   recorder flamegraph -g -p 1234 --duration 10 -o hot.svg";
 
-const DEFAULT_DUMP_BYTES: u32 = 32 << 10;
-
 pub fn run(args: record::Args, matches: &ArgMatches) -> Result<Ending> {
     let mut options = args.into_options(matches)?;
     ensure!(
         !options.retention.rotates() && !is_stdout(&options.output),
         "flamegraph draws one file; for parts, snapshots or a pipe, use `record` and `export`"
     );
-    let sampling = &mut options.sampling;
-    if !sampling.fields.contains(SampleType::CALLCHAIN) {
-        sampling.fields |= SampleType::CALLCHAIN;
-        sampling.stack_dump_bytes =
-            if sampling.aggregate.is_some() { 0 } else { DEFAULT_DUMP_BYTES };
-    }
+    options.sampling.fields |= SampleType::CALLCHAIN;
+    options.sampling.call_graph.get_or_insert(CallGraph::Whole);
     if options.is_dry_run {
         return record::explain(&options);
     }

@@ -17,7 +17,7 @@ use crate::host::clock::Clock;
 use crate::output::Written;
 use crate::perf::PROBES;
 use crate::plan::Plan;
-use crate::plan::options::{Options, RingPages, Sampling, Schedule};
+use crate::plan::options::{CallGraph, Options, RingPages, Sampling, Schedule};
 use crate::record::{self, Ending};
 use crate::text::printable;
 use crate::{messages, views};
@@ -51,10 +51,11 @@ struct FieldArgs {
     /// Call stacks, by frame pointers
     #[arg(short = 'g')]
     stacks: bool,
-    /// Call stacks, by `fp` or by `dwarf[,SIZE]`, which unwinds SIZE bytes of stack [default: 8192]
-    #[arg(long, value_name = "METHOD", value_parser = values::stack_dump_bytes)]
-    call_graph: Option<u32>,
-    /// With dwarf, store the stack dumps as perf does, and unwind them when reading
+    /// Call stacks, by `fp` or by `dwarf`, which needs no frame pointers. `dwarf,SIZE` unwinds only SIZE
+    /// bytes of each stack
+    #[arg(long, value_name = "METHOD", value_parser = values::stack_method)]
+    call_graph: Option<CallGraph>,
+    /// With dwarf, store stack dumps as perf does, of 8192 bytes by default, and unwind them when reading
     #[arg(long, requires = "call_graph")]
     keep_stacks: bool,
     /// The data address and where the data came from
@@ -105,6 +106,14 @@ struct FieldArgs {
 }
 
 impl FieldArgs {
+    fn call_graph(&self) -> Option<CallGraph> {
+        const PERFS_DUMP_BYTES: u32 = 8192;
+        match self.call_graph {
+            Some(CallGraph::Whole) if self.keep_stacks => Some(CallGraph::Dump(PERFS_DUMP_BYTES)),
+            given => given.or(self.stacks.then_some(CallGraph::FramePointers)),
+        }
+    }
+
     fn sample_type(&self) -> SampleType {
         // Only x86 splits the weight into parts.
         let weight = if cfg!(target_arch = "x86_64") {
@@ -149,7 +158,7 @@ struct RunArgs {
     /// The size of each CPU's ring for mmap, comm and fork records [default: 256K]
     #[arg(long, value_name = "PAGES", value_parser = values::ring_pages)]
     side_band_pages: Option<usize>,
-    /// Count samples in the kernel, and write one for each thread and address or stack this often
+    /// Count samples, and write one for each thread and address or stack this often
     #[arg(long, value_name = "INTERVAL", num_args = 0..=1, require_equals = true, default_missing_value = "1s", value_parser = values::duration)]
     aggregate: Option<Duration>,
     /// Compress with zstd, at a level from 1 to 22
@@ -186,8 +195,12 @@ impl Args {
             "-D -1 waits for `enable` from --control; add --control fifo:CTL"
         );
         ensure!(
-            !fields.keep_stacks || fields.call_graph != Some(0),
+            !fields.keep_stacks || fields.call_graph != Some(CallGraph::FramePointers),
             "--keep-stacks keeps the dumps of --call-graph dwarf, and fp makes none; drop one of them"
+        );
+        ensure!(
+            !fields.keep_stacks || run.aggregate.is_none(),
+            "--aggregate merges samples, so they cannot keep their stack dumps; drop --keep-stacks"
         );
         Ok(Options {
             events: events.choices(matches)?,
@@ -200,7 +213,7 @@ impl Args {
                 clock: fields.clockid,
                 switch_events: fields.switch_events,
                 build_ids: !run.no_buildid,
-                stack_dump_bytes: fields.call_graph.unwrap_or(0),
+                call_graph: fields.call_graph(),
                 keep_stacks: fields.keep_stacks,
                 aggregate: run.aggregate,
             },
@@ -246,7 +259,8 @@ pub fn print_ledger(written: &Written) {
     if log_enabled!(Level::Info) {
         messages::say(
             &views::ledger::table(&written.header, &written.ledger)
-                .iter()
+                .into_iter()
+                .chain(views::ledger::whole_stacks(&written.header, &written.ledger))
                 .map(|line| format!("  {line}\n"))
                 .collect::<String>(),
         );

@@ -13,7 +13,7 @@ use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::ledger::Ledger;
 use crate::pipeline::Undecided;
-use crate::plan::options::{Options, Sampling, Tasks};
+use crate::plan::options::{CallGraph, Options, Sampling, Tasks};
 use crate::profile::calls::{CallCollector, Calls};
 use crate::record::Live;
 use crate::symbols::Symbols;
@@ -34,9 +34,12 @@ pub struct Args {
     /// How often the screen is brought up to date
     #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = values::duration)]
     delay: Duration,
-    /// Call stacks, by frame pointers [default]
+    /// Call stacks, by frame pointers [default, unless the filter has a `stack` term]
     #[arg(short = 'g', overrides_with = "no_stacks")]
     stacks: bool,
+    /// Call stacks, by `fp` or by `dwarf[,SIZE]`, which needs no frame pointers
+    #[arg(long, value_name = "METHOD", value_parser = values::stack_method, overrides_with = "no_stacks")]
+    call_graph: Option<CallGraph>,
     /// No stacks, which costs less and shows no callers
     #[arg(long)]
     no_stacks: bool,
@@ -131,6 +134,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     let sampling = Sampling {
         rate: args.events.rate(),
         fields,
+        call_graph: args.call_graph.or(args.stacks.then_some(CallGraph::FramePointers)),
         build_ids: true,
         aggregate: Some(args.delay),
         ..Sampling::default()

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rustix::param::page_size;
 
 use crate::host::clock::Clock;
+use crate::plan::options::CallGraph;
 use crate::plan::options::Rate;
 use crate::quantity::{self, Unit};
 use crate::registers;
@@ -90,16 +91,21 @@ pub fn delay(text: &str) -> Result<Delay, String> {
         .ok_or("give milliseconds, or rising ranges of them such as 10-20,30-40".into())
 }
 
-/// `fp`, which dumps nothing, or `dwarf[,SIZE]`.
-pub fn stack_dump_bytes(text: &str) -> Result<u32, String> {
-    match text.split_once(',').map_or((text, Ok((8192, Unit::None))), |(method, size)| {
-        (method, quantity::parse(size.trim()))
-    }) {
-        _ if text == "fp" => Ok(0),
-        ("dwarf", Ok((bytes @ 1..=65528, Unit::None | Unit::Size))) => {
-            Ok(bytes.next_multiple_of(8) as u32)
+/// `fp` or `dwarf[,SIZE]`.
+pub fn stack_method(text: &str) -> Result<CallGraph, String> {
+    let (method, size) = text
+        .split_once(',')
+        .map_or((text, None), |(method, size)| (method, Some(quantity::parse(size.trim()))));
+    match (method, size) {
+        ("fp", None) => Ok(CallGraph::FramePointers),
+        ("dwarf", None) => Ok(CallGraph::Whole),
+        ("dwarf", Some(Ok((bytes @ 1..=65528, Unit::None | Unit::Size)))) => {
+            Ok(CallGraph::Dump(bytes.next_multiple_of(8) as u32))
         }
-        ("dwarf", _) => Err("the size of a stack dump is from 1 to 65528 bytes".into()),
+        ("dwarf", _) => {
+            Err("the size of a stack dump is from 1 to 65528 bytes; give none for whole stacks"
+                .into())
+        }
         _ => Err("the methods are `fp` and `dwarf[,SIZE]`".into()),
     }
 }

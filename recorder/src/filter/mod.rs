@@ -127,6 +127,21 @@ pub fn check_syntax(texts: &[String]) -> Result<(), Error> {
     parse_each(texts, |_, _| Ok(()))
 }
 
+/// Whether a `stack` term is among them, as far as that can be told without an event.
+pub fn mentions_stack(texts: &[String]) -> bool {
+    struct Anywhere;
+    impl Scope for Anywhere {
+        fn cgroup(&self, path: &str) -> Result<String, String> {
+            Ok(path.into())
+        }
+
+        fn tracepoint(&self) -> Option<&Tracepoint> {
+            None
+        }
+    }
+    Filter::new(texts, &Anywhere).is_ok_and(|filter| filter.tests_stacks())
+}
+
 impl Filter {
     /// The filter that keeps what all of `texts` keep.
     pub fn new(texts: &[String], scope: &dyn Scope) -> Result<Self, Error> {
@@ -170,6 +185,10 @@ impl Filter {
     pub fn facts_about(&self, subjects: &[Subject]) -> Facts {
         let about = self.facts().filter(|(_, predicate)| matches!(predicate, Predicate::Name(subject, _) if subjects.contains(subject)));
         about.fold(Facts::NONE, |all, (number, _)| all | Facts::only(number))
+    }
+
+    pub fn tests_stacks(&self) -> bool {
+        !self.facts_about(&[Subject::Stack]).is_empty()
     }
 
     pub fn cgroup_facts(&self) -> Facts {

@@ -62,7 +62,42 @@ pub mod software {
 
 /// In `signal_data`, which means nothing in a file.
 const AGGREGATED: u64 = u64::from_le_bytes(*b"aggregat");
+/// Only on the way from a ring to a file.
+const COPIED: u64 = u64::from_le_bytes(*b"stackcpy");
+const TO_BE_MENDED: u64 = u64::from_le_bytes(*b"stacktop");
+/// In `max_stack`, for call chains that recorder made, and that are marked if they are cut.
+const UNWOUND: u16 = u16::MAX;
+const MENDED: u16 = u16::MAX - 1;
 const PRECISE_SHIFT: u32 = 15;
+
+/// What a sample with a call chain has of the user's stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum UserStack {
+    /// The return addresses that frame pointers lead to.
+    #[default]
+    Walked,
+    /// Those, with the registers and the top of the stack, from which to recover a leaf's caller.
+    ToBeMended,
+    /// The registers, and the kernel's dump of a fixed size.
+    Dumped,
+    /// The registers. A copy of the used stack comes beside the sample.
+    Copied,
+    /// The addresses of calls, found by unwinding.
+    Unwound,
+}
+
+impl UserStack {
+    /// Whether the call chain has yet to be worked out.
+    #[inline]
+    pub fn is_raw(self) -> bool {
+        !matches!(self, Self::Walked | Self::Unwound)
+    }
+
+    #[inline]
+    pub fn is_walked(self) -> bool {
+        matches!(self, Self::Walked | Self::ToBeMended)
+    }
+}
 
 /// The first 136 bytes of `perf_event_attr`, in the kernel's layout.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -158,6 +193,35 @@ impl Attr {
     pub fn has_dumps(&self) -> bool {
         self.sample_type
             .contains(SampleType::CALLCHAIN | SampleType::REGS_USER | SampleType::STACK_USER)
+    }
+
+    #[inline]
+    pub fn user_stack(&self) -> UserStack {
+        match self.signal_data {
+            COPIED => UserStack::Copied,
+            TO_BE_MENDED => UserStack::ToBeMended,
+            _ if self.has_dumps() => UserStack::Dumped,
+            _ if self.max_stack == UNWOUND => UserStack::Unwound,
+            _ => UserStack::Walked,
+        }
+    }
+
+    /// Notes what the sample fields cannot tell.
+    pub fn mark_user_stack(&mut self, kind: UserStack) {
+        match kind {
+            UserStack::Copied => self.signal_data = COPIED,
+            UserStack::ToBeMended => self.signal_data = TO_BE_MENDED,
+            _ => {}
+        }
+    }
+
+    /// The layout once a raw user stack has become a call chain.
+    pub fn with_finished_stacks(mut self) -> Self {
+        self.max_stack = if self.user_stack() == UserStack::ToBeMended { MENDED } else { UNWOUND };
+        (self.user_stack_bytes, self.signal_data) = (0, 0);
+        self.flags -= Flags::EXCLUDE_CALLCHAIN_USER;
+        self.sample_type -= SampleType::STACK_USER;
+        self
     }
 
     /// The number of frames at which the kernel stopped following a stack.

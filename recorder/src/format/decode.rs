@@ -121,7 +121,7 @@ impl Decoder {
         {
             return self.sample_per_counter(header, sample, to);
         }
-        self.summary.ledger.keep(sample.event, sample.count(), sample.period, sample.doubt);
+        self.summary.ledger.keep(sample.event, sample.count(), sample.period, sample.marks);
         to.sample(header, sample)
     }
 
@@ -140,7 +140,7 @@ impl Decoder {
             if period != 0 {
                 let mut sample = *leader;
                 (sample.event, sample.id, sample.period) = (event, id, period);
-                self.summary.ledger.keep(event, 1, period, sample.doubt);
+                self.summary.ledger.keep(event, 1, period, sample.marks);
                 to.sample(header, &sample)?;
             }
         }

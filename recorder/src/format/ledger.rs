@@ -3,8 +3,9 @@
 
 use bytes::BytesMut;
 
+use super::attr::Attr;
 use super::events::{Event, Events};
-use super::note::{ByDoubt, Counter, Cut, Doubt, Note, put_increment};
+use super::note::{ByCut, ByDoubt, Counter, Cut, Doubt, Marks, Note, put_increment};
 use super::record::{Kind, Record, misc};
 use super::sample::Sample;
 use super::side_band::Encoder;
@@ -28,8 +29,8 @@ pub struct Tally {
     /// How often the kernel paused the event for sampling too fast.
     pub throttled: u64,
     pub missed_ticks: u64,
-    /// The kept samples whose stacks were cut short, for each [`Cut`].
-    pub cut_stacks: [u64; Cut::ALL.len()],
+    /// The kept samples whose stacks were cut short.
+    pub cut_stacks: ByCut,
     /// The event's own count, which only recorder writes.
     pub count: Option<u64>,
     /// The filters that the kept samples passed.
@@ -59,6 +60,11 @@ impl Tally {
         self.count.filter(|_| is_checkable).map(|all| all.saturating_sub(self.accounted()))
     }
 
+    fn exchange_marks(&mut self, removed: &MarkCounts, added: &MarkCounts) {
+        exchange(&mut self.undecided_kept, removed.doubts, added.doubts);
+        exchange(&mut self.cut_stacks, removed.cuts, added.cuts);
+    }
+
     /// The figures that notes hold, but for the count, which can be absent.
     fn counters(&mut self) -> impl Iterator<Item = (Counter, &mut u64)> {
         let plain = [
@@ -69,9 +75,8 @@ impl Tally {
             (Counter::OVERWRITTEN, &mut self.overwritten),
             (Counter::OVERWRITTEN_PERIOD, &mut self.overwritten_period),
         ];
-        let cuts = Cut::ALL.map(Cut::counter).into_iter().zip(&mut self.cut_stacks);
         let doubts = Doubt::ALL.map(Doubt::counter).into_iter().zip(&mut self.undecided_dropped);
-        plain.into_iter().chain(cuts).chain(doubts)
+        plain.into_iter().chain(doubts)
     }
 
     /// Writes the records from which a reader gets this tally, less its kept samples and filters.
@@ -95,9 +100,22 @@ pub struct Changes {
     filtered_period: u64,
     undecided_dropped: ByDoubt,
     /// The marks that samples came with and that went with them, and those that they were given.
-    marks_removed: ByDoubt,
-    marks_added: ByDoubt,
-    cut_stacks: [u64; Cut::ALL.len()],
+    marks_removed: MarkCounts,
+    marks_added: MarkCounts,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct MarkCounts {
+    doubts: ByDoubt,
+    cuts: ByCut,
+}
+
+impl MarkCounts {
+    #[inline]
+    fn add(&mut self, marks: Marks, samples: u64) {
+        add_doubt(&mut self.doubts, marks.doubt, samples);
+        add_cut(&mut self.cuts, marks.cut, samples);
+    }
 }
 
 impl Changes {
@@ -106,17 +124,15 @@ impl Changes {
     pub fn drop_sample(&mut self, sample: &Sample, doubt: Option<Doubt>) {
         add(&mut self.filtered, sample.count());
         add(&mut self.filtered_period, sample.period);
-        add_doubt(&mut self.marks_removed, sample.doubt, sample.count());
+        self.marks_removed.add(sample.marks, sample.count());
         add_doubt(&mut self.undecided_dropped, doubt, sample.count());
     }
 
-    pub fn mark_sample(&mut self, sample: &Sample, doubt: Doubt) {
-        add_doubt(&mut self.marks_removed, sample.doubt, sample.count());
-        add_doubt(&mut self.marks_added, Some(doubt), sample.count());
-    }
-
-    pub fn cut_stack(&mut self, cause: Cut) {
-        self.cut_stacks[cause as usize] += 1;
+    /// For a sample that stays.
+    #[inline]
+    pub fn mark_sample(&mut self, sample: &Sample, marks: Marks) {
+        self.marks_removed.add(sample.marks, sample.count());
+        self.marks_added.add(marks, sample.count());
     }
 
     /// Writes the records that, with the samples that were kept, give a reader these changes.
@@ -126,7 +142,6 @@ impl Changes {
             filtered_in_userspace: self.filtered,
             filtered_period: self.filtered_period,
             undecided_dropped: self.undecided_dropped,
-            cut_stacks: self.cut_stacks,
             ..Tally::default()
         };
         tally.put(index, event, time, out);
@@ -164,9 +179,28 @@ fn add_doubt(totals: &mut ByDoubt, doubt: Option<Doubt>, samples: u64) {
     }
 }
 
+#[inline]
+fn add_cut(totals: &mut ByCut, cut: Option<Cut>, samples: u64) {
+    if let Some(cut) = cut {
+        add(&mut totals[cut as usize], samples);
+    }
+}
+
+fn exchange<const N: usize>(totals: &mut [u64; N], removed: [u64; N], added: [u64; N]) {
+    for (index, total) in totals.iter_mut().enumerate() {
+        *total = total.saturating_add(added[index]).saturating_sub(removed[index]);
+    }
+}
+
 /// A file can claim any figures, so sums saturate.
 pub fn sum(figures: impl IntoIterator<Item = u64>) -> u64 {
     figures.into_iter().fold(0, u64::saturating_add)
+}
+
+/// Whether a sample's header may not tell how it counts: it may be merged, or at the depth limit.
+#[inline]
+pub fn needs_parsing(sample: Record, attr: &Attr) -> bool {
+    attr.is_aggregated() || sample.bytes().len() > 8 * attr.frame_limit()
 }
 
 /// The entry for an event, which a pipe may declare at any time.
@@ -180,11 +214,12 @@ pub fn entry<T: Default>(per_event: &mut Vec<T>, event: usize) -> &mut T {
 
 impl Ledger {
     #[inline]
-    pub fn keep(&mut self, event: usize, samples: u64, period: u64, doubt: Option<Doubt>) {
+    pub fn keep(&mut self, event: usize, samples: u64, period: u64, marks: Marks) {
         let tally = entry(&mut self.tallies, event);
         add(&mut tally.kept, samples);
         add(&mut tally.kept_period, period);
-        add_doubt(&mut tally.undecided_kept, doubt, samples);
+        add_doubt(&mut tally.undecided_kept, marks.doubt, samples);
+        add_cut(&mut tally.cut_stacks, marks.cut, samples);
     }
 
     /// Enters a record that is being written, without the periods, which only readers need.
@@ -194,9 +229,11 @@ impl Ledger {
             self.observe(record, events);
         } else if let Some(event) = events.of_sample(record) {
             let attr = &events[event].attr;
-            let merged = attr.is_aggregated().then(|| Sample::parse(record, attr, event)).flatten();
-            let samples = merged.map_or(1, |sample| sample.count());
-            self.keep(event, samples, 0, Doubt::from_misc(record.misc()));
+            let parsed = needs_parsing(record, attr).then(|| Sample::parse(record, attr, event));
+            match parsed.flatten() {
+                Some(sample) => self.keep(event, sample.count(), 0, sample.marks),
+                None => self.keep(event, 1, 0, Marks::from_misc(record.misc())),
+            }
         }
     }
 
@@ -208,23 +245,17 @@ impl Ledger {
         add(&mut tally.filtered, changes.filtered);
         add(&mut tally.filtered_in_userspace, changes.filtered);
         add(&mut tally.filtered_period, changes.filtered_period);
-        for (doubt, kept) in tally.undecided_kept.iter_mut().enumerate() {
-            *kept = kept.saturating_sub(changes.marks_removed[doubt]);
-            add(kept, changes.marks_added[doubt]);
-            add(&mut tally.undecided_dropped[doubt], changes.undecided_dropped[doubt]);
-        }
-        for (total, &more) in tally.cut_stacks.iter_mut().zip(&changes.cut_stacks) {
-            add(total, more);
-        }
+        exchange(&mut tally.undecided_dropped, ByDoubt::default(), changes.undecided_dropped);
+        tally.exchange_marks(&changes.marks_removed, &changes.marks_added);
     }
 
     /// For a sample that was entered.
     pub fn overwrite(&mut self, sample: &Sample) {
         let tally = entry(&mut self.tallies, sample.event);
         tally.kept -= sample.count();
-        if let Some(doubt) = sample.doubt {
-            tally.undecided_kept[doubt as usize] -= sample.count();
-        }
+        let mut removed = MarkCounts::default();
+        removed.add(sample.marks, sample.count());
+        tally.exchange_marks(&removed, &MarkCounts::default());
         add(&mut tally.overwritten, sample.count());
         add(&mut tally.overwritten_period, sample.period);
     }
@@ -309,6 +340,7 @@ impl Ledger {
                     Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
                     Counter::COUNT => add(tally.count.get_or_insert(0), amount),
                     _ => {
+                        add_cut(&mut tally.cut_stacks, Cut::of_counter(counter), amount);
                         if let Some((_, total)) = tally.counters().find(|found| found.0 == counter)
                         {
                             add(total, amount);
@@ -357,19 +389,19 @@ mod tests {
             let (mut viewed, mut changes) = (Ledger::default(), Changes::default());
             let mut written = BytesMut::new();
             for _ in 0..100 {
-                let [old, new] = [(); 2].map(|()| Doubt::ALL.get(rng.usize(..5)).copied());
+                let [old, new] = [(); 2].map(|()| Marks {
+                    doubt: Doubt::ALL.get(rng.usize(..5)).copied(),
+                    cut: Cut::ALL.get(rng.usize(..10)).copied(),
+                });
                 let mut sample = Sample::parse(record, &events[0].attr, 0).unwrap();
-                sample.doubt = old;
+                sample.marks = old;
                 viewed.keep(0, 1, 0, old);
                 if rng.bool() {
-                    changes.drop_sample(&sample, new);
+                    changes.drop_sample(&sample, new.doubt);
                     continue;
                 }
-                if let Some(doubt) = new {
-                    changes.mark_sample(&sample, doubt);
-                    changes.cut_stack(Cut::ALL[doubt as usize]);
-                }
-                sample.doubt = new.or(old);
+                changes.mark_sample(&sample, new);
+                sample.marks = new;
                 sample.put_record(&mut written);
             }
             viewed.apply(0, &changes);

@@ -40,26 +40,42 @@ impl Counter {
     pub const CGROUP_CHANGES: Self = Self(17);
 }
 
-/// Why unwinding stopped before it reached a stack's entry point.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Why a stack stops short of its entry point.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cut {
     DumpTooSmall,
     NoUnwindInfo,
     NoBinary,
     BadStack,
+    /// The kernel's, on the frames that it walks.
+    DepthLimit,
+    NoFramePointer,
+    /// For recorder's own limits.
+    TooDeep,
 }
 
-impl Cut {
-    pub const ALL: [Self; 4] =
-        [Self::DumpTooSmall, Self::NoUnwindInfo, Self::NoBinary, Self::BadStack];
+/// A number of samples for each [`Cut`].
+pub type ByCut = [u64; Cut::ALL.len()];
 
-    pub fn counter(self) -> Counter {
-        Counter(6 + self as u64)
+impl Cut {
+    pub const ALL: [Self; 7] = [
+        Self::DumpTooSmall,
+        Self::NoUnwindInfo,
+        Self::NoBinary,
+        Self::BadStack,
+        Self::DepthLimit,
+        Self::NoFramePointer,
+        Self::TooDeep,
+    ];
+
+    /// A file whose samples are not marked has the first four in counters.
+    pub fn of_counter(counter: Counter) -> Option<Self> {
+        Self::ALL[..4].get(counter.0.checked_sub(6)? as usize).copied()
     }
 }
 
 /// Why a filter could not judge a sample.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Doubt {
     UnreadableBinary,
     LostRecords,
@@ -71,21 +87,42 @@ pub type ByDoubt = [u64; Doubt::ALL.len()];
 
 impl Doubt {
     pub const ALL: [Self; 3] = [Self::UnreadableBinary, Self::LostRecords, Self::CutStack];
-    /// A sample that was kept undecided has its cause in these bits of `misc`, which perf ignores.
-    const MISC_BITS: u16 = 7 << 8;
 
     /// Of those that were dropped. The kept ones carry their own mark.
     pub fn counter(self) -> Counter {
         Counter(14 + self as u64)
     }
+}
+
+/// What is amiss with a sample. It is kept in bits of `misc` that perf ignores.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Marks {
+    /// Why a filter kept it without having judged it.
+    pub doubt: Option<Doubt>,
+    pub cut: Option<Cut>,
+}
+
+impl Marks {
+    const CUT_SHIFT: u16 = 3;
+    const DOUBT_SHIFT: u16 = 8;
+    const BITS: u16 = 7 << Self::CUT_SHIFT | 7 << Self::DOUBT_SHIFT;
 
     #[inline(always)]
-    pub fn from_misc(misc: u16) -> Option<Self> {
-        Self::ALL.get(usize::from((misc & Self::MISC_BITS) >> 8).checked_sub(1)?).copied()
+    pub fn from_misc(misc: u16) -> Self {
+        if misc & Self::BITS == 0 {
+            return Self::default();
+        }
+        let index = |shift: u16| usize::from(misc >> shift & 7).wrapping_sub(1);
+        Self {
+            doubt: Doubt::ALL.get(index(Self::DOUBT_SHIFT)).copied(),
+            cut: Cut::ALL.get(index(Self::CUT_SHIFT)).copied(),
+        }
     }
 
-    pub fn mark(self, misc: u16) -> u16 {
-        misc & !Self::MISC_BITS | (1 + self as u16) << 8
+    pub fn put_into(self, misc: u16) -> u16 {
+        misc & !Self::BITS
+            | self.doubt.map_or(0, |doubt| 1 + doubt as u16) << Self::DOUBT_SHIFT
+            | self.cut.map_or(0, |cut| 1 + cut as u16) << Self::CUT_SHIFT
     }
 }
 

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::attr::{Attr, BranchType, ReadFormat, SampleType};
 use super::cursor::Cursor;
-use super::note::Doubt;
+use super::note::{Cut, Marks};
 use super::record::{HEADER_BYTES, Kind, Mode, Record, put_record};
 use super::{Pid, Tid};
 
@@ -42,8 +42,7 @@ pub struct Sample<'a> {
     pub callchain: &'a [U64],
     /// How many samples the kernel merged into this one. 0 for an ordinary sample.
     pub merged: u32,
-    /// Why a filter kept the sample without having judged it.
-    pub doubt: Option<Doubt>,
+    pub marks: Marks,
     /// How much of the body comes before the call chain.
     head_len: u16,
     counters: &'a [u8],
@@ -72,6 +71,10 @@ impl<'a> Sample<'a> {
         let head_len = (record.body().len() - cursor.rest().len()) as u16;
         let depth = cursor.u64_if(attr.samples(SampleType::CALLCHAIN), 0)?;
         let callchain = as_words(cursor.words(depth)?);
+        let mut marks = Marks::from_misc(record.misc());
+        if callchain.len() >= attr.frame_limit() && is_at_limit(callchain, attr) {
+            marks.cut = Some(Cut::DepthLimit);
+        }
         Some(Self {
             record,
             attr,
@@ -84,7 +87,7 @@ impl<'a> Sample<'a> {
             id,
             cpu: Some(cpu as u32).filter(|&cpu| cpu != u32::MAX),
             merged: if attr.is_aggregated() { (cpu >> 32) as u32 } else { 0 },
-            doubt: Doubt::from_misc(record.misc()),
+            marks,
             head_len,
             period,
             callchain,
@@ -141,19 +144,22 @@ impl<'a> Sample<'a> {
         Self { callchain, ..*self }
     }
 
-    /// Whether the stack is known to stop short of its entry point: a second user marker ends it.
+    /// Whether the stack is known to stop short of its entry point. An unwound one then ends with a
+    /// second user marker, which in some files is its only mark.
     pub fn is_cut(&self) -> bool {
         let is_user = |entry: &U64| entry.get() == marker::USER;
-        self.callchain
-            .split_last()
-            .is_some_and(|(last, rest)| is_user(last) && rest.iter().any(is_user))
+        self.marks.cut.is_some()
+            || self
+                .callchain
+                .split_last()
+                .is_some_and(|(last, rest)| is_user(last) && rest.iter().any(is_user))
     }
 
     fn misc(&self) -> u16 {
-        self.doubt.map_or(self.record.misc(), |doubt| doubt.mark(self.record.misc()))
+        self.marks.put_into(self.record.misc())
     }
 
-    /// Writes the sample's record as it came, marked if it is undecided.
+    /// Writes the sample's record as it came, with its present marks.
     #[inline]
     pub fn put_record(&self, out: &mut BytesMut) {
         put_record(out, Kind::SAMPLE, self.misc(), |out| out.put_slice(self.record.body()));
@@ -271,9 +277,17 @@ impl<'a> Registers<'a> {
 
     /// Each register's number, in perf's numbering for the architecture, and its value.
     pub fn iter(self) -> impl Iterator<Item = (u32, u64)> {
-        let numbers = (0..64).filter(move |number| self.mask >> number & 1 != 0);
+        let without_lowest = |mask: &u64| Some(mask & mask.wrapping_sub(1));
+        let numbers =
+            std::iter::successors(Some(self.mask), without_lowest).map(u64::trailing_zeros);
         numbers.zip(self.values.iter().map(|value| value.get()))
     }
+}
+
+/// Whether the kernel stopped walking because it had as many frames as it may give.
+#[cold]
+fn is_at_limit(callchain: &[U64], attr: &Attr) -> bool {
+    callchain.iter().filter(|entry| entry.get() < marker::LOWEST).count() == attr.frame_limit()
 }
 
 #[inline]

@@ -76,11 +76,17 @@ impl ThreadView<'_> {
             .map_or(Place { dso: DsoId::UNKNOWN, offset: address }, |found| found.place(address))
     }
 
+    /// For a user's return address, the last byte of its call. The address itself may lie in another
+    /// function, above all where that is inlined.
+    pub fn call_site(&self, address: u64) -> u64 {
+        let follows_call = self.machine.symbols.follows_call(self.locate(Mode::User, address));
+        address.saturating_sub((follows_call == Some(true)).into())
+    }
+
     /// Notes that the binary of one of its mappings can be reached through this process, which
     /// may have outlived the one that mapped it.
     pub fn offer_way_to(&self, mapping: &Mapping) {
-        let user = User { pid: self.pid, addresses: mapping.start..mapping.end };
-        self.machine.symbols.dso(mapping.dso).add_user(user);
+        self.machine.offer_way_to(self.pid, mapping);
     }
 
     /// The version of the mappings that addresses of `mode` are looked up in.
@@ -140,6 +146,15 @@ impl Machine {
 
     pub fn has_comm(&self, id: CommId) -> bool {
         self.tasks.has_comm(id)
+    }
+
+    pub fn process(&self, pid: Pid) -> &Process {
+        self.tasks.process(pid)
+    }
+
+    /// See [`ThreadView::offer_way_to`].
+    pub fn offer_way_to(&self, pid: Pid, mapping: &Mapping) {
+        self.symbols.dso(mapping.dso).add_user(User { pid, addresses: mapping.start..mapping.end });
     }
 
     /// A process's code, if it is known for certain. `None` once the main thread has exited, after

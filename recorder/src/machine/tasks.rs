@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::space::Space;
+use super::space::{Mapping, Space};
 use crate::format::side_band::{Comm, Task};
 use crate::format::{Pid, Tid};
 
@@ -17,6 +17,12 @@ const IDLE: Pid = Pid(0);
 /// A thread's name. Equal ids mean equal names, but not the reverse.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct CommId(u32);
+
+impl CommId {
+    pub fn number(self) -> u32 {
+        self.0
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Thread {
@@ -54,6 +60,15 @@ impl Process {
     /// Whether anything was ever told of its mappings.
     pub fn was_described(&self) -> bool {
         self.exec_time.is_some() || !self.space.mappings().is_empty()
+    }
+
+    /// Its executable mappings, less those that are left from the program before.
+    pub fn present_code(&self) -> impl Iterator<Item = &Mapping> {
+        let since = self.exec_time.unwrap_or(0);
+        self.space
+            .mappings()
+            .iter()
+            .filter(move |mapping| mapping.is_executable() && mapping.time >= since)
     }
 }
 

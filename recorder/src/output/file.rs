@@ -14,8 +14,8 @@ use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::encoding::{Compressor, pipe_preamble};
 use crate::format::features::Binary;
-use crate::format::ledger::Ledger;
-use crate::format::note::Doubt;
+use crate::format::ledger::{Ledger, needs_parsing};
+use crate::format::note::Marks;
 use crate::format::record::{Kind, Mode, Record};
 use crate::format::side_band::SideBand;
 use crate::format::writer::FileWriter;
@@ -109,10 +109,10 @@ impl OutputFile {
                 && let Some(event) = self.header.events.of_sample(record)
                 && let attr = &self.header.events[event].attr
                 && attr.samples(SampleType::IDENTIFIER)
-                && !attr.is_aggregated()
+                && !needs_parsing(record, attr)
             {
                 let repeats = record.repeats_in(records);
-                self.ledger.keep(event, 1 + repeats as u64, 0, Doubt::from_misc(record.misc()));
+                self.ledger.keep(event, 1 + repeats as u64, 0, Marks::from_misc(record.misc()));
                 records = &records[repeats * record.bytes().len()..];
             } else {
                 self.observe(record);

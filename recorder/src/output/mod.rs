@@ -3,6 +3,7 @@
 mod draft;
 mod file;
 mod flight;
+mod merger;
 mod parts;
 mod rewrite;
 mod serializer;

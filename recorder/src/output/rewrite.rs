@@ -1,7 +1,6 @@
 //! Copies a recording to a new file, in time order and through a filter.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -37,7 +36,7 @@ impl Rewriter {
             destination: Some(destination),
             file: None,
             declared_events: 0,
-            serializer: Serializer::new(Vec::new(), Duration::ZERO),
+            serializer: Serializer::new(Vec::new(), None),
             filters: filters.to_vec(),
             complete_header: |_| Ok(()),
         })
@@ -91,7 +90,7 @@ impl Rewriter {
     ) -> Result<Written> {
         pipeline.filters.learn_events(header)?;
         let (changes, now) = (pipeline.take_changes(), pipeline.now());
-        let mut this = pipeline.consumer;
+        let (mut this, mut rest) = pipeline.without_consumer();
         for (index, changes) in changes {
             changes.put(index, &header.events[index], now, &mut this.serializer.out);
         }
@@ -101,7 +100,7 @@ impl Rewriter {
         this.flush(header)?;
         let written = this.file.expect("flushing makes the file").close()?;
         this.draft.publish()?;
-        pipeline.filters.warn_of_unmatched_names(&pipeline.machine);
+        rest.warn();
         Ok(written)
     }
 }
@@ -111,8 +110,8 @@ impl Consumer for Rewriter {
     const KEEPS_IDS: bool = false;
 
     #[inline]
-    fn sample(&mut self, header: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
-        self.serializer.sample(sample);
+    fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        self.serializer.sample(machine, sample);
         self.flush_if_full(header)
     }
 

@@ -6,6 +6,7 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::Output;
+use super::merger::Merger;
 use crate::format::Header;
 use crate::format::attr::Attr;
 use crate::format::note::Note;
@@ -18,21 +19,39 @@ const BATCH_BYTES: usize = 256 << 10;
 
 pub struct Serializer {
     pub out: BytesMut,
-    /// For each event whose stack dumps are replaced by call chains, the attr that it is written with.
+    /// For each event whose raw stacks are replaced by call chains, the attr that it is written with.
     unwound_attrs: Vec<Option<Attr>>,
     /// How much later than its time a record can come. Round marks are kept that far apart.
     lateness: Duration,
     last_mark: Instant,
+    merger: Merger,
 }
 
 impl Serializer {
-    pub fn new(unwound_attrs: Vec<Option<Attr>>, lateness: Duration) -> Self {
-        Self { out: BytesMut::new(), unwound_attrs, lateness, last_mark: Instant::now() }
+    /// `aggregate` is how long samples are merged for, here or in the kernel.
+    pub fn new(unwound_attrs: Vec<Option<Attr>>, aggregate: Option<Duration>) -> Self {
+        Self {
+            out: BytesMut::new(),
+            unwound_attrs,
+            lateness: aggregate
+                .map(|interval| interval + Duration::from_secs(1))
+                .unwrap_or_default(),
+            last_mark: Instant::now(),
+            merger: Merger::new(aggregate.unwrap_or_default()),
+        }
+    }
+
+    /// Writes the samples that are being merged, before their time is up.
+    pub fn put_merged(&mut self) {
+        self.merger.put(&self.unwound_attrs, &mut self.out);
     }
 
     #[inline]
-    pub(super) fn sample(&mut self, sample: &Sample) {
+    pub(super) fn sample(&mut self, machine: &mut Machine, sample: &Sample) {
         match self.unwound_attrs.get(sample.event) {
+            Some(Some(layout)) if layout.is_aggregated() => {
+                self.merger.add(sample, &machine.view(sample.pid, sample.tid));
+            }
             Some(Some(layout)) => sample.put(layout, &mut self.out),
             _ => sample.put_record(&mut self.out),
         }
@@ -53,11 +72,14 @@ impl Serializer {
 
     #[inline]
     pub(super) fn is_full(&self) -> bool {
-        self.out.len() >= BATCH_BYTES
+        self.out.len() >= BATCH_BYTES || self.merger.is_full()
     }
 
     /// Hands on what has gathered.
     pub fn flush(&mut self, output: &mut dyn Output) -> Result<()> {
+        if self.merger.is_due() {
+            self.put_merged();
+        }
         if self.out.is_empty() {
             return Ok(());
         }
@@ -91,13 +113,13 @@ impl Forwarder {
 impl Consumer for Forwarder {
     const KEEPS_IDS: bool = false;
 
-    fn wants_stacks(&self) -> bool {
-        self.serializer.unwound_attrs.iter().any(Option::is_some)
+    fn wants_stacks(&self, event: usize) -> bool {
+        self.serializer.unwound_attrs.get(event).is_some_and(Option::is_some)
     }
 
     #[inline]
-    fn sample(&mut self, _: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
-        self.serializer.sample(sample);
+    fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        self.serializer.sample(machine, sample);
         self.flush_if_full()
     }
 

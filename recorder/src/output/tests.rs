@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::format::Reader;
 use crate::format::ledger::Tally;
-use crate::format::note::{Doubt, Note};
+use crate::format::note::{Doubt, Marks, Note};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::pipeline::filter::Filters;
@@ -71,7 +71,11 @@ impl Rig {
             self.script.sample(pid, &[0x1000]);
             if rng.bool() {
                 let misc = &mut self.script.out[start + 4..start + 6];
-                misc.copy_from_slice(&Doubt::CutStack.mark(misc[0].into()).to_le_bytes());
+                misc.copy_from_slice(
+                    &Marks { doubt: Some(Doubt::CutStack), cut: None }
+                        .put_into(misc[0].into())
+                        .to_le_bytes(),
+                );
             }
         }
         self.script.encoder().lost(2);
@@ -91,7 +95,7 @@ impl Consumer for Names {
             (thread.machine.comm(thread.comm), thread.locate(sample.mode(), sample.ip).dso);
         assert_eq!(thread.machine.symbols.dso(dso).short_name, name);
         self.0.push(String::from_utf8_lossy(name).into());
-        self.1 += u64::from(sample.doubt.is_some());
+        self.1 += u64::from(sample.marks.doubt.is_some());
         Ok(())
     }
 }

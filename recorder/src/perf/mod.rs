@@ -4,6 +4,7 @@ mod catalogue;
 pub mod counters;
 pub mod event;
 pub mod fairness;
+pub mod pieces;
 mod probes;
 pub mod refusal;
 pub mod relayed;

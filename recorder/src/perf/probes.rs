@@ -5,11 +5,12 @@ use std::os::fd::AsFd;
 use rustix::io::Errno;
 
 use super::event::{EventFd, Subject};
+use super::refusal::can_load_ebpf;
 use crate::format::attr::{Attr, Flags, pmu, software};
 use crate::host::cgroups::OpenCgroup;
 use crate::plan::Probes;
 
-pub const PROBES: Probes = Probes { can_sample, samples_name_cgroup };
+pub const PROBES: Probes = Probes { can_sample, samples_name_cgroup, can_load_ebpf };
 
 /// Whether this machine has the event, and can sample it. Lack of permission says nothing against it.
 fn can_sample(event: &Attr, cpu: u32) -> bool {

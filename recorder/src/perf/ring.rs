@@ -52,24 +52,33 @@ impl Ring {
 
     /// Moves the ring's records to `out`. Returns the least room that a writer can have found
     /// since the last call.
-    #[expect(unsafe_code, reason = "memory shared with the kernel")]
     pub fn drain(&mut self, out: &mut BytesMut) -> usize {
+        let append = |parts: [&[u8]; 2]| {
+            out.reserve(parts[0].len() + parts[1].len());
+            parts.iter().for_each(|part| out.extend_from_slice(part));
+        };
+        self.drain_with(append).unwrap_or(self.capacity)
+    }
+
+    /// The same, but `take` gets the records where they lie: up to the ring's end, which can be in
+    /// the middle of one, and from its start. `None` if there are none.
+    #[expect(unsafe_code, reason = "memory shared with the kernel")]
+    pub fn drain_with(&mut self, take: impl FnOnce([&[u8]; 2])) -> Option<usize> {
         let tail = self.memory.word(TAIL).load(Ordering::Relaxed);
         let head = self.memory.word(HEAD).load(Ordering::Acquire);
         let len = (head.wrapping_sub(tail) as usize).min(self.capacity);
         if len == 0 {
-            return self.capacity;
+            return None;
         }
         let start = tail as usize % self.capacity;
         let before_wrap = len.min(self.capacity - start);
-        out.reserve(len);
-        for (offset, len) in [(start, before_wrap), (0, len - before_wrap)] {
+        take([(start, before_wrap), (0, len - before_wrap)].map(|(offset, len)| {
             let offset = self.data_start + offset;
             // SAFETY: the kernel leaves the bytes from tail to head alone until the tail moves.
-            out.extend_from_slice(unsafe { self.memory.bytes(offset..offset + len) });
-        }
+            unsafe { self.memory.bytes(offset..offset + len) }
+        }));
         self.memory.word(TAIL).store(head, Ordering::SeqCst);
         let fullest = self.memory.word(HEAD).load(Ordering::SeqCst).wrapping_sub(tail);
-        self.capacity.saturating_sub(fullest as usize)
+        Some(self.capacity.saturating_sub(fullest as usize))
     }
 }

@@ -7,11 +7,14 @@ use rustix::io::Errno;
 use rustix::param::page_size;
 use rustix::process::Resource;
 
+use super::pieces::Assembler;
 use super::refusal;
 use super::relayed::Repair;
 use super::ring::{Ring, RingError};
+use crate::format::attr::UserStack;
 use crate::format::events::{Event, Events};
 use crate::format::record::{HEADER_BYTES, Kind, Record};
+use crate::format::stack_copy::Parcel;
 use crate::host::clock::Clock;
 use crate::host::limits;
 use crate::plan::options::RingPages;
@@ -22,6 +25,8 @@ use crate::text::byte_size;
 const SAMPLE_RING_BYTES: usize = 512 << 10;
 /// Samples with stack dumps get a larger ring, with room for at least this many.
 const SAMPLES_PER_RING: usize = 128;
+/// Copies of stacks vary in size, and the first of a thread can be hundreds of KiB.
+const STACK_COPY_RING_BYTES: usize = 4 << 20;
 const LARGEST_DEFAULT_BYTES: usize = 8 << 20;
 const SIDE_BAND_RING_BYTES: usize = 256 << 10;
 const SMALLEST_DEFAULT_BYTES: usize = 16 << 10;
@@ -39,6 +44,8 @@ pub struct SampleRing {
     stand_ins: Vec<(u64, u64)>,
     /// What relayed samples need.
     pub repair: Option<Repair>,
+    /// For samples that come with a copy of their stack.
+    pub assembler: Option<Assembler>,
     largest_record: usize,
     /// The sum of its LOST records.
     pub reported_losses: u64,
@@ -67,6 +74,7 @@ impl SampleRing {
             sole_sampler: Vec::new(),
             stand_ins: Vec::new(),
             repair: None,
+            assembler: None,
             largest_record,
             reported_losses: 0,
             may_owe_a_report: false,
@@ -98,11 +106,14 @@ impl SampleRing {
         self.stand_ins.dedup_by_key(|&mut (_, listed)| listed);
     }
 
-    /// Appends the ring's records to `out`.
-    pub fn drain(&mut self, out: &mut BytesMut) {
+    /// Appends the ring's records to `out`, and their stacks to `stacks`.
+    pub fn drain(&mut self, out: &mut BytesMut, stacks: &mut Parcel) {
         let start = out.len();
-        let room = self.ring.drain(out);
-        if out.len() > start {
+        let room = match &mut self.assembler {
+            Some(assembler) => self.ring.drain_with(|parts| assembler.take(parts, out, stacks)),
+            None => Some(self.ring.drain(out)).filter(|_| out.len() > start),
+        };
+        if let Some(room) = room {
             self.may_owe_a_report = room < self.largest_record;
             self.disturbed |= self.may_owe_a_report;
         }
@@ -176,7 +187,9 @@ impl Rings {
     pub fn map(plan: &Plan, pages: RingPages, clock: Clock) -> Result<Self> {
         let default_pages = |bytes: usize, shrink: u32| (bytes >> shrink).div_ceil(page_size());
         let smallest = SMALLEST_DEFAULT_BYTES.max(2 * plan.largest_sample());
-        let sample_ring_bytes = SAMPLE_RING_BYTES.max(
+        let copies_stacks = plan.events.iter().any(|event| event.user_stack == UserStack::Copied);
+        let least = if copies_stacks { STACK_COPY_RING_BYTES } else { SAMPLE_RING_BYTES };
+        let sample_ring_bytes = least.max(
             (SAMPLES_PER_RING * plan.largest_sample())
                 .next_power_of_two()
                 .min(LARGEST_DEFAULT_BYTES),
@@ -242,7 +255,10 @@ impl Rings {
                         });
                     }
                     Some(_) => {
-                        let ring = Ring::new(cpu, sample_pages, 2, clock)?;
+                        // Copies of large stacks fill a ring in a millisecond.
+                        let is_urgent = plan.events[writers[0]].user_stack == UserStack::Copied;
+                        let ring =
+                            Ring::new(cpu, sample_pages, if is_urgent { 8 } else { 2 }, clock)?;
                         rings.samples.push(SampleRing::new(ring, writers, largest_sample));
                     }
                 }

@@ -17,18 +17,21 @@ use anyhow::Result;
 
 use filter::{Filters, Ruling};
 pub use time::TimeRanges;
-use unwind::Stacks;
-use zerocopy::little_endian::U64;
+use unwind::{Stack, Stacks};
 
+use crate::format::attr::UserStack;
 use crate::format::ledger::{Changes, Ledger, entry};
 use crate::format::note::{Cut, Doubt};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
+use crate::format::stack_copy::Parcel;
 use crate::format::{Header, Visitor};
 use crate::machine::Machine;
 
 /// How long a failure to read a binary stands, by the recording's clock.
 const RETRY_INTERVAL_NS: u64 = 50_000_000;
+/// The most frames that a sample keeps, which is about what a record holds.
+const MAX_KEPT_FRAMES: usize = 8000;
 
 /// Receives the samples that stay, and the machine as it was at their time.
 pub trait Consumer {
@@ -37,8 +40,8 @@ pub trait Consumer {
     /// Whether it holds on to the machine's ids, so that the machine must forget nothing.
     const KEEPS_IDS: bool = true;
 
-    /// Whether it looks at call chains, which some samples must first be unwound for.
-    fn wants_stacks(&self) -> bool {
+    /// Whether it looks at an event's call chains, which some samples must first be unwound for.
+    fn wants_stacks(&self, _event: usize) -> bool {
         false
     }
 
@@ -66,12 +69,35 @@ pub struct Pipeline<C> {
     /// The samples outside these are passed over, and stay in the ledger as they are.
     pub time_ranges: Option<TimeRanges>,
     stacks: Stacks,
-    chain: Vec<U64>,
+    /// Kept for its buffers.
+    stack: Stack,
     /// For each event, since they were last taken.
     changes: Vec<Changes>,
     /// The latest time of a sample, or that the source has vouched for.
     now: u64,
+    /// The time that the source has vouched for.
+    delivered: u64,
     last_retry: u64,
+}
+
+/// What a pipeline has to say once all samples have been through.
+pub struct Remarks {
+    machine: Machine,
+    filters: Filters,
+    stacks: Stacks,
+}
+
+impl Remarks {
+    pub fn warn(&mut self) {
+        warn(&mut self.filters, &self.machine, &self.stacks);
+    }
+}
+
+/// Of what the filters could not find or see.
+fn warn(filters: &mut Filters, machine: &Machine, stacks: &Stacks) {
+    crate::messages::warn_of_each(
+        filters.unmatched_names(machine).into_iter().chain(stacks.broken_walk_warning()),
+    );
 }
 
 impl<C: Consumer> Pipeline<C> {
@@ -83,9 +109,10 @@ impl<C: Consumer> Pipeline<C> {
             undecided,
             time_ranges: None,
             stacks: Stacks::default(),
-            chain: Vec::new(),
+            stack: Stack::default(),
             changes: Vec::new(),
             now: 0,
+            delivered: 0,
             last_retry: 0,
         }
     }
@@ -108,12 +135,26 @@ impl<C: Consumer> Pipeline<C> {
         for event in 0..header.events.len() {
             self.filters.texts().iter().for_each(|text| ledger.add_filter(event, text));
         }
-        self.filters.warn_of_unmatched_names(&self.machine);
+        warn(&mut self.filters, &self.machine, &self.stacks);
         Ok(())
+    }
+
+    /// For a consumer that is to be finished before anything is warned of.
+    pub fn without_consumer(self) -> (C, Remarks) {
+        (
+            self.consumer,
+            Remarks { machine: self.machine, filters: self.filters, stacks: self.stacks },
+        )
+    }
+
+    /// They must come before their samples.
+    pub fn add_stack_copies(&mut self, parcel: Parcel) {
+        self.stacks.copies.add(parcel);
     }
 
     /// For a live source, whose files change: all records before `time` have been delivered.
     pub fn advance_to(&mut self, time: u64) {
+        self.stacks.copies.forget_before(std::mem::replace(&mut self.delivered, time));
         self.now = self.now.max(time);
         if self.now - self.last_retry >= RETRY_INTERVAL_NS {
             self.last_retry = self.now;
@@ -147,37 +188,61 @@ impl<C: Consumer> Pipeline<C> {
     #[inline(never)]
     fn unwind_and_filter(&mut self, header: &Header, sample: &Sample) -> Result<()> {
         self.filters.learn_events(header)?;
-        let is_wanted = self.consumer.wants_stacks();
-        if !sample.attr.has_dumps() || !is_wanted && !self.filters.tests_stacks(sample.event) {
-            return self.filter(header, sample, None);
+        let (is_wanted, is_tested) =
+            (self.consumer.wants_stacks(sample.event), self.filters.tests_stacks(sample.event));
+        let kind = sample.attr.user_stack();
+        if !(is_tested && kind != UserStack::Unwound || is_wanted && kind.is_raw()) {
+            let ruling = self.rule(sample, None);
+            return self.pass_on(header, sample, *sample, ruling);
         }
-        let mut chain = std::mem::take(&mut self.chain);
+        let mut stack = std::mem::take(&mut self.stack);
         let thread = self.machine.view(sample.pid, sample.tid);
-        let cut = self.stacks.unwind(header, sample, &thread, &mut chain);
-        let outcome =
-            self.filter(header, &sample.with_callchain(&chain), cut.filter(|_| is_wanted));
-        self.chain = chain;
+        self.stacks.work_out(header, sample, &thread, is_tested, &mut stack);
+        let mut finished = sample.with_callchain(&stack.chain);
+        finished.marks.cut = stack.cut;
+        let ruling = self.rule(&finished, stack.knows_the_rest.then_some(&stack.unexplored));
+        if is_tested && ruling != Ruling::Drop {
+            self.stacks.note_broken_walk(&stack, &self.machine.view(sample.pid, sample.tid));
+        }
+        if kind.is_raw() && !is_wanted {
+            finished = *sample;
+        } else if stack.chain.len() > MAX_KEPT_FRAMES {
+            (finished.callchain, finished.marks.cut) =
+                (&stack.chain[..MAX_KEPT_FRAMES], Some(Cut::TooDeep));
+        }
+        let outcome = self.pass_on(header, sample, finished, ruling);
+        self.stack = stack;
         outcome
     }
 
-    /// `cut` is to be counted if the sample stays.
-    fn filter(&mut self, header: &Header, sample: &Sample, cut: Option<Cut>) -> Result<()> {
+    /// See [`filter::Judge::rule`].
+    fn rule(&mut self, sample: &Sample, unexplored: Option<&[u64]>) -> Ruling {
         // The kernel merges only the samples that it is certain of.
         let is_settled = sample.merged > 0 && self.machine.is_live();
         let ruling = match self.filters.judge_of(sample.event).filter(|_| !is_settled) {
-            Some(judge) => judge.rule(sample, &self.machine.view(sample.pid, sample.tid)),
+            Some(judge) => {
+                judge.rule(sample, &self.machine.view(sample.pid, sample.tid), unexplored)
+            }
             None => Ruling::Keep,
         };
         if ruling == Ruling::Undecided(Doubt::LostRecords) {
             self.machine.ask_about(sample.pid, sample.time);
         }
-        let (changes, mut kept) = (entry(&mut self.changes, sample.event), *sample);
+        ruling
+    }
+
+    /// `sample` is as it came, and `kept` as it is to go on if it stays.
+    fn pass_on(
+        &mut self,
+        header: &Header,
+        sample: &Sample,
+        mut kept: Sample,
+        ruling: Ruling,
+    ) -> Result<()> {
+        let changes = entry(&mut self.changes, sample.event);
         match (ruling, self.undecided) {
             (Ruling::Keep, _) => {}
-            (Ruling::Undecided(doubt), Undecided::Keep) => {
-                changes.mark_sample(sample, doubt);
-                kept.doubt = Some(doubt);
-            }
+            (Ruling::Undecided(doubt), Undecided::Keep) => kept.marks.doubt = Some(doubt),
             (Ruling::Undecided(doubt), Undecided::Drop) => {
                 changes.drop_sample(sample, Some(doubt));
                 return Ok(());
@@ -187,8 +252,8 @@ impl<C: Consumer> Pipeline<C> {
                 return Ok(());
             }
         }
-        if let Some(cut) = cut {
-            changes.cut_stack(cut);
+        if kept.marks != sample.marks {
+            changes.mark_sample(sample, kept.marks);
         }
         self.consumer.sample(header, &mut self.machine, &kept)
     }
@@ -204,7 +269,7 @@ impl<C: Consumer> Visitor for Pipeline<C> {
         }
         if self.time_ranges.as_ref().is_some_and(|ranges| !ranges.contains(sample.time)) {
             Ok(())
-        } else if self.filters.are_present() || sample.attr.has_dumps() {
+        } else if self.filters.are_present() || sample.attr.user_stack().is_raw() {
             self.unwind_and_filter(header, sample)
         } else {
             self.consumer.sample(header, &mut self.machine, sample)

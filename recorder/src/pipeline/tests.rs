@@ -1,4 +1,5 @@
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::Duration;
@@ -30,7 +31,7 @@ impl Consumer for Marks {
     const KEEPS_IDS: bool = false;
 
     fn sample(&mut self, _: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
-        self.0.push(sample.doubt);
+        self.0.push(sample.marks.doubt);
         Ok(())
     }
 }
@@ -187,15 +188,41 @@ fn a_binary_is_let_go_once_it_is_idle_and_no_process_maps_it() {
 
 #[test]
 fn a_stack_that_is_cut_is_undecided_unless_the_answer_came_first() {
-    use crate::format::sample::marker::USER;
     let mut rig = Rig::new("stack == f");
     binary(&rig.path("app"), ["f", "g"], build(1));
+    let app = fs::File::options().write(true).open(rig.path("app")).unwrap();
+    app.write_all_at(&[0xe8], FUNCTIONS[1] - 5).unwrap();
+    binary(&rig.path("lib"), ["main", "h"], build(2));
+    let (library, in_main) = (rig.path("lib"), 2 * BASE + FUNCTIONS[0] + 8);
     rig.start(A, "app", build(1));
+    rig.script.map(A, 2 * BASE, library, build(2));
     let limit = rig.script.header.events[0].attr.frame_limit();
-    assert_eq!(rig.rule(A, &vec![SECOND; limit - 1]), Ruling::Drop);
-    assert_eq!(rig.rule(A, &vec![SECOND; limit]), CUT);
-    assert_eq!(rig.rule(A, &[SECOND, SECOND, USER]), CUT);
-    assert_eq!(rig.rule(A, &[SECOND, FIRST, USER]), Ruling::Keep);
+    let (in_f, in_g) = (FIRST + 8, SECOND + 8);
+    assert_eq!(rig.rule(A, &[in_g, in_g, in_main]), Ruling::Drop);
+    assert_eq!(rig.rule(A, &[vec![in_g; limit - 1], vec![in_main]].concat()), Ruling::Drop);
+    assert_eq!(rig.rule(A, &vec![in_g; limit]), CUT);
+    assert_eq!(rig.rule(A, &[in_g, in_g]), CUT);
+    assert_eq!(rig.rule(A, &[in_g, in_f]), Ruling::Keep);
+    // The call at the very end of `f` returns to where `g` starts.
+    assert_eq!(rig.rule(A, &[in_g, SECOND, in_main]), Ruling::Keep);
+    let cuts = rig.tally().cut_stacks;
+    assert_eq!([Cut::DepthLimit, Cut::NoFramePointer].map(|cause| cuts[cause as usize]), [1, 2]);
+}
+
+#[test]
+fn a_stack_that_is_cut_is_a_no_until_its_process_maps_the_name() {
+    let mut rig = Rig::new("stack == f");
+    let paths = ["app", "lib", "gone"].map(|name| rig.path(name));
+    binary(&paths[0], ["g", "h"], build(1));
+    binary(&paths[1], ["f", "h"], build(2));
+    for (pid, library) in [(A, &paths[1]), (B, &paths[2])] {
+        rig.start(pid, "app", build(1));
+        assert_eq!(rig.rule(pid, &[FIRST]), Ruling::Drop);
+        rig.script.map(pid, 2 * BASE, library, build(2));
+        assert_eq!(rig.rule(pid, &[FIRST]), CUT);
+        rig.start(pid, "app", build(1));
+        assert_eq!(rig.rule(pid, &[FIRST]), Ruling::Drop);
+    }
 }
 
 #[test]

@@ -1,21 +1,94 @@
-//! Gives the samples that carry a stack dump an ordinary call chain.
+//! Works out a sample's call chain from what it has of the user's stack, and whether that is whole.
+
+use std::collections::BTreeMap;
 
 use zerocopy::little_endian::U64;
 
 use crate::format::Header;
+use crate::format::attr::UserStack;
 use crate::format::features::Feature;
 use crate::format::note::Cut;
 use crate::format::record::Mode;
-use crate::format::sample::{Sample, marker};
+use crate::format::sample::{Details, Sample, marker};
+use crate::format::stack_copy::{Owner, StackCopy, WaitingCopies};
 use crate::machine::ThreadView;
-use crate::symbols::Symbols;
-use crate::symbols::unwind::{Dump, Unwinder};
+use crate::symbols::unwind::{Architecture, Code, Frame, Gap, Memory, Unwinder};
+use crate::symbols::{Place, Symbols};
+use crate::text::printable;
 
 const ABI_64_BIT: u64 = 2;
+/// How many binaries without frame pointers are told apart, and how many are named.
+const MAX_BLAMED: usize = 256;
+const MAX_NAMED: usize = 3;
+
+/// A sample's stack, once it is worked out.
+#[derive(Default)]
+pub struct Stack {
+    pub chain: Vec<U64>,
+    pub cut: Option<Cut>,
+    /// Whether `unexplored` is all that the missing callers can have left their addresses in.
+    pub knows_the_rest: bool,
+    pub unexplored: Vec<u64>,
+    /// An address in the code at which a walk by frame pointers broke off.
+    broken_at: Option<u64>,
+}
 
 #[derive(Default)]
 pub struct Stacks {
     unwinder: Unwinder,
+    pub copies: WaitingCopies,
+    recovered: Vec<u64>,
+    /// How many walks broke off in each binary.
+    broken_walks: BTreeMap<Vec<u8>, u64>,
+}
+
+struct UserCode<'a> {
+    thread: &'a ThreadView<'a>,
+    time: u64,
+    /// `None` for one that cannot be unwound.
+    architecture: Option<&'static Architecture>,
+}
+
+impl Code for UserCode<'_> {
+    fn symbols(&self) -> &Symbols {
+        &self.thread.machine.symbols
+    }
+
+    fn time(&self) -> u64 {
+        self.time
+    }
+
+    #[inline]
+    fn locate(&self, address: u64) -> Place {
+        self.thread.locate(Mode::User, address)
+    }
+
+    fn before_opening(&self, address: u64) {
+        if let Some(mapping) = self.thread.mapping(Mode::User, address) {
+            self.thread.offer_way_to(mapping);
+        }
+    }
+}
+
+impl UserCode<'_> {
+    /// Kernel threads have no user registers.
+    fn frame(&self, details: &Details) -> Option<Frame> {
+        let architecture = self.architecture.filter(|_| details.user_regs.abi == ABI_64_BIT)?;
+        Frame::new(architecture, details.user_regs.iter())
+    }
+
+    /// Whether the thread's user registers are still those of the program that it is replacing.
+    /// That program's stack is gone, so there is no more of it to find.
+    fn is_within_exec(&self, sample: &Sample, address: u64) -> bool {
+        let Some(exec_time) = self.thread.process.exec_time else { return false };
+        let mapping = self.thread.mapping(Mode::User, address);
+        sample.mode() == Mode::Kernel && mapping.is_none_or(|mapping| mapping.time < exec_time)
+    }
+}
+
+/// The part of a chain after its user marker.
+fn user_part(chain: &[U64]) -> &[U64] {
+    chain.iter().position(|entry| entry.get() == marker::USER).map_or(&[], |at| &chain[at + 1..])
 }
 
 impl Stacks {
@@ -23,46 +96,182 @@ impl Stacks {
         self.unwinder.tidy(symbols);
     }
 
-    /// Fills `chain` with the sample's kernel frames and its unwound user frames. Returns why the
-    /// stack stops short of its entry point, in which case it ends with a second user marker.
-    pub fn unwind(
+    /// With `is_tested`, a filter is going to ask what the stack lacks.
+    pub fn work_out(
         &mut self,
         header: &Header,
         sample: &Sample,
         thread: &ThreadView,
-        chain: &mut Vec<U64>,
-    ) -> Option<Cut> {
-        chain.clear();
-        chain.extend(sample.callchain.iter().take_while(|entry| entry.get() != marker::USER));
-        // Kernel threads have no user registers.
-        let details = sample.details().filter(|details| details.user_regs.abi != 0)?;
-        chain.push(marker::USER.into());
-        let first = chain.len();
+        is_tested: bool,
+        stack: &mut Stack,
+    ) {
         let machine = header.features.text(Feature::ARCH).unwrap_or(std::env::consts::ARCH);
-        let machine = if details.user_regs.abi == ABI_64_BIT { machine } else { "" };
-        let is_full = details.user_stack.len() + 512 >= sample.attr.user_stack_bytes as usize;
-        let dump = Dump {
-            registers: details.user_regs.iter(),
-            bytes: details.user_stack,
-            is_full,
-            time: sample.time,
+        let code =
+            UserCode { thread, time: sample.time, architecture: Architecture::named(machine) };
+        stack.chain.clear();
+        (stack.cut, stack.knows_the_rest, stack.broken_at) = (None, false, None);
+        if !sample.attr.user_stack().is_walked() {
+            return self.unwind(sample, &code, is_tested, stack);
+        }
+        stack.chain.extend_from_slice(sample.callchain);
+        stack.cut = sample.marks.cut;
+        if sample.attr.user_stack() == UserStack::ToBeMended {
+            self.mend(sample, &code, stack);
+        }
+        if is_tested && matches!(sample.marks.cut, None | Some(Cut::DepthLimit)) {
+            self.check_walk(sample, &code, stack);
+        }
+    }
+
+    /// A stack that stops short of its entry point ends with a second user marker.
+    fn unwind(&mut self, sample: &Sample, code: &UserCode, is_tested: bool, stack: &mut Stack) {
+        let chain = &mut stack.chain;
+        chain.extend(sample.callchain.iter().take_while(|entry| entry.get() != marker::USER));
+        let is_copied = sample.attr.user_stack() == UserStack::Copied;
+        let owner = Owner { time: sample.time, tid: sample.tid, event: sample.event };
+        let copy = is_copied.then(|| self.copies.take(owner)).flatten();
+        // The program sends nothing for a thread that is without its address space.
+        let has_no_stack = is_copied && copy.is_none() && sample.mode() != Mode::User;
+        let Some(details) = sample.details().filter(|it| it.user_regs.abi != 0 && !has_no_stack)
+        else {
+            return;
         };
-        let locate = |address| thread.locate(Mode::User, address);
-        let offer_way = |address| {
-            if let Some(mapping) = thread.mapping(Mode::User, address) {
-                thread.offer_way_to(mapping);
+        chain.push(marker::USER.into());
+        let Some(mut frame) = code.frame(&details) else {
+            chain.extend((sample.mode() == Mode::User).then_some(U64::new(sample.ip)));
+            chain.push(marker::USER.into());
+            stack.cut = Some(Cut::NoUnwindInfo);
+            return;
+        };
+        if code.is_within_exec(sample, frame.address) {
+            return chain.push(frame.address.into());
+        }
+        let is_full = details.user_stack.len() + 512 >= sample.attr.user_stack_bytes as usize;
+        let memory = match &copy {
+            Some(copy) => Memory::of_copy(copy),
+            None => {
+                Memory::of_dump(frame.stack_pointer(), details.user_stack, is_full && !is_copied)
             }
         };
-        let cut = self
-            .unwinder
-            .unwind(machine, dump, &thread.machine.symbols, locate, offer_way, |address| {
-                chain.push(address.into());
-            })
-            .err()?;
-        chain.extend(
-            (chain.len() == first && sample.mode() == Mode::User).then_some(U64::new(sample.ip)),
-        );
-        chain.push(marker::USER.into());
-        Some(cut)
+        let innermost = frame.stack_pointer();
+        let outcome =
+            self.unwinder.unwind(&mut frame, &memory, code, |address| chain.push(address.into()));
+        stack.cut = outcome.err().filter(|_| !self.reaches_entry(user_part(chain), false, code));
+        if outcome.is_err() && stack.cut.is_none() {
+            // What lies above an entry point is no caller.
+            chain.pop_if(|last| code.thread.mapping(Mode::User, last.get()).is_none());
+        } else if stack.cut.is_some() {
+            chain.push(marker::USER.into());
+            if let Some(copy) = copy.filter(|copy| is_tested && copy.is_complete) {
+                stack.note_the_rest(&frame, innermost, &copy);
+            }
+        }
+    }
+
+    /// Puts in the callers that the kernel's walk has skipped.
+    fn mend(&mut self, sample: &Sample, code: &UserCode, stack: &mut Stack) {
+        let (Some(details), walked @ 1..) = (sample.details(), user_part(&stack.chain).len())
+        else {
+            return;
+        };
+        let Some(frame) =
+            code.frame(&details).filter(|it| !code.is_within_exec(sample, it.address))
+        else {
+            return;
+        };
+        let memory = Memory::of_dump(frame.stack_pointer(), details.user_stack, true);
+        let gap = self.unwinder.recover_callers(frame, &memory, code, &mut self.recovered);
+        let after_leaf = stack.chain.len() - walked + 1;
+        let known = after_leaf - 1..after_leaf + self.recovered.len();
+        stack.chain.splice(after_leaf..after_leaf, self.recovered.drain(..).map(U64::new));
+        if let Gap::Open(address) = gap
+            && !self.reaches_entry(&stack.chain[known], true, code)
+        {
+            (stack.cut, stack.broken_at) = (Some(Cut::NoFramePointer), Some(address));
+        }
+    }
+
+    /// A walk by frame pointers ends in silence wherever they do.
+    fn check_walk(&mut self, sample: &Sample, code: &UserCode, stack: &mut Stack) {
+        let frames = user_part(&stack.chain);
+        let Some(leaf) = frames.first().filter(|_| stack.broken_at.is_none()) else { return };
+        if code.is_within_exec(sample, leaf.get()) || self.reaches_entry(frames, true, code) {
+            stack.cut = None;
+        } else if stack.cut.is_none() {
+            let mut addresses = frames.iter().rev().map(|entry| entry.get());
+            let is_code = |&address: &u64| {
+                code.thread.mapping(Mode::User, address).is_some_and(|it| it.is_executable())
+            };
+            (stack.cut, stack.broken_at) = (Some(Cut::NoFramePointer), addresses.find(is_code));
+        }
+    }
+
+    /// With `is_walked`, the callers' addresses are return addresses.
+    fn reaches_entry(&mut self, frames: &[U64], is_walked: bool, code: &UserCode) -> bool {
+        let Some(architecture) = code.architecture else { return false };
+        frames.iter().enumerate().rev().any(|(depth, entry)| {
+            let address = if is_walked && depth > 0 {
+                code.thread.call_site(entry.get())
+            } else {
+                entry.get()
+            };
+            self.unwinder.is_entry(
+                architecture,
+                address,
+                depth == 0 || is_walked && address == entry.get(),
+                code,
+            )
+        })
+    }
+
+    /// For a sample that is kept, or dropped without an answer.
+    pub fn note_broken_walk(&mut self, stack: &Stack, thread: &ThreadView) {
+        let Some(address) = stack.broken_at else { return };
+        let name = &thread.machine.symbols.dso(thread.locate(Mode::User, address).dso).short_name;
+        if let Some(count) = self.broken_walks.get_mut(name) {
+            *count += 1;
+        } else if self.broken_walks.len() < MAX_BLAMED {
+            self.broken_walks.insert(name.clone(), 1);
+        }
+    }
+
+    pub fn broken_walk_warning(&self) -> Option<String> {
+        let mut blamed: Vec<_> = self.broken_walks.iter().collect();
+        blamed.sort_by_key(|&(_, &count)| std::cmp::Reverse(count));
+        let named = blamed
+            .iter()
+            .take(MAX_NAMED)
+            .map(|(name, count)| format!("{count} in {}", printable(name)));
+        let others = if blamed.len() > MAX_NAMED { ", and more elsewhere" } else { "" };
+        (!blamed.is_empty()).then(|| {
+            format!(
+                "stacks broke off in code without frame pointers ({}{others}), so the filter cannot \
+                 see all their callers; record with --call-graph dwarf in place of -g",
+                named.collect::<Vec<_>>().join(", ")
+            )
+        })
+    }
+}
+
+impl Stack {
+    /// Notes the words that unwinding, which began at the stack pointer `innermost`, has not passed.
+    fn note_the_rest(&mut self, stuck: &Frame, innermost: u64, copy: &StackCopy) {
+        // Frames lie in order only within one stretch of memory.
+        let is_one_stretch = copy
+            .pieces
+            .array_windows()
+            .all(|[low, high]| low.address + low.bytes.len() as u64 == high.address);
+        let passed = innermost..if is_one_stretch { stuck.stack_pointer() } else { innermost };
+        self.knows_the_rest = true;
+        self.unexplored.clear();
+        self.unexplored.extend(stuck.known_registers());
+        for piece in &copy.pieces {
+            let words = (piece.address..).step_by(8).zip(piece.bytes.as_chunks().0);
+            self.unexplored.extend(
+                words
+                    .filter(|(at, _)| !passed.contains(at))
+                    .map(|(_, word)| u64::from_le_bytes(*word)),
+            );
+        }
     }
 }

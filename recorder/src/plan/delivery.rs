@@ -9,7 +9,7 @@ pub use recorder_common::kernel::Delivery;
 use super::PlannedEvent;
 use super::options::Sampling;
 use super::placement::kernel_soon_settles;
-use crate::format::attr::{Attr, Flags, SampleType, pmu};
+use crate::format::attr::{Attr, SampleType, UserStack, pmu};
 use crate::host::clock::Clock;
 
 /// The fields that are dear, and that a relayed event therefore does not ask for itself.
@@ -25,17 +25,18 @@ const AGGREGATED: SampleType = SampleType::IDENTIFIER
     .union(SampleType::CALLCHAIN);
 
 impl PlannedEvent {
-    pub(super) fn choose_delivery(&mut self, sampling: &Sampling) -> Result<()> {
-        self.ring_fields = self.spec.attr.sample_type;
-        let is_filtered = self.filter.as_ref().is_some_and(|filter| filter.uses_ebpf());
+    pub(super) fn choose_delivery(&mut self, sampling: &Sampling) {
         if sampling.aggregate.is_some() {
-            self.check_aggregation(sampling)?;
             self.spec.attr.sample_type |= SampleType::CPU;
+        }
+        self.ring_fields = self.spec.attr.sample_type;
+        // Samples whose stacks have yet to be worked out are counted after that, in userspace.
+        if sampling.aggregate.is_some() && !self.user_stack.is_raw() {
             self.ring_fields = self.spec.attr.sample_type & AGGREGATED | SampleType::PERIOD;
             let tests_cgroups = self.filter.iter().any(|it| !it.filter.cgroup_facts().is_empty());
             self.ring_fields.set(SampleType::CGROUP, tests_cgroups);
             self.delivery = Delivery::Aggregated;
-        } else if is_filtered && self.spec.attr.samples(SampleType::CALLCHAIN) {
+        } else if self.is_filtered_by_ebpf() && self.spec.attr.samples(SampleType::CALLCHAIN) {
             match self.obstacle_to_relay() {
                 Some(obstacle) => debug!(
                     "{}: {obstacle}, so stacks take the plain path and are walked before the filter runs",
@@ -53,7 +54,6 @@ impl PlannedEvent {
         if self.delivery != Delivery::Direct {
             self.spec.attr.sample_type -= DEFERRED;
         }
-        Ok(())
     }
 
     fn obstacle_to_relay(&self) -> Option<&'static str> {
@@ -72,7 +72,7 @@ impl PlannedEvent {
         }
     }
 
-    fn check_aggregation(&self, sampling: &Sampling) -> Result<()> {
+    pub(super) fn check_aggregation(&self, sampling: &Sampling) -> Result<()> {
         let (name, attr) = (&self.spec.name, &self.spec.attr);
         ensure!(
             attr.kind != pmu::TRACEPOINT,
@@ -81,10 +81,6 @@ impl PlannedEvent {
         ensure!(
             sampling.clock == Clock::MONOTONIC,
             "--aggregate stamps samples with the monotonic clock; drop -k"
-        );
-        ensure!(
-            !attr.has_dumps(),
-            "--aggregate counts in the kernel, which cannot unwind by DWARF; use -g"
         );
         ensure!(
             attr.precision() == 0 || !attr.samples(SampleType::CALLCHAIN),
@@ -127,19 +123,24 @@ impl PlannedEvent {
         if self.delivery == Delivery::Aggregated {
             attr.mark_aggregated();
         }
+        attr.mark_user_stack(self.user_stack);
         attr
     }
 
-    /// Stack dumps are replaced by call chains on the way, unless they are to be kept.
+    /// Raw stacks are replaced by call chains on the way, unless dumps are to be kept.
     pub fn file_attr(&self, sampling: &Sampling) -> Attr {
-        let mut attr = self.ring_attr();
-        if attr.has_dumps() && !sampling.keep_stacks {
-            (attr.user_stack_bytes, attr.flags) = (0, attr.flags - Flags::EXCLUDE_CALLCHAIN_USER);
-            attr.sample_type -= SampleType::STACK_USER;
-            attr.max_stack = u16::MAX;
-            if sampling.user_regs == 0 {
-                (attr.user_regs, attr.sample_type) = (0, attr.sample_type - SampleType::REGS_USER);
-            }
+        let attr = self.ring_attr();
+        if !self.user_stack.is_raw() || self.user_stack == UserStack::Dumped && sampling.keep_stacks
+        {
+            return attr;
+        }
+        let mut attr = attr.with_finished_stacks();
+        if sampling.user_regs == 0 {
+            (attr.user_regs, attr.sample_type) = (0, attr.sample_type - SampleType::REGS_USER);
+        }
+        if sampling.aggregate.is_some() {
+            attr.sample_type = attr.sample_type & AGGREGATED | SampleType::PERIOD;
+            attr.mark_aggregated();
         }
         attr
     }

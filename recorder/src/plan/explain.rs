@@ -3,7 +3,7 @@
 use super::delivery::Delivery;
 use super::placement::Site;
 use super::{Plan, PlannedEvent, Role};
-use crate::format::attr::{Flags, SampleType};
+use crate::format::attr::{Flags, SampleType, UserStack};
 
 impl Plan {
     pub fn explain(&self) -> Vec<String> {
@@ -29,6 +29,15 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
         }
         Delivery::Aggregated => Some("  samples are counted in the kernel".into()),
     });
+    let user_stack = match event.user_stack {
+        UserStack::Copied => Some("all that is in use is copied, and unwound in userspace".into()),
+        UserStack::Dumped => {
+            Some(format!("{} bytes are dumped for unwinding", attr.user_stack_bytes))
+        }
+        UserStack::ToBeMended => Some("by frame pointers, with a leaf's caller recovered".into()),
+        _ => None,
+    };
+    lines.extend(user_stack.map(|how: String| format!("  user stacks: {how}")));
     let Some(placement) = &event.filter else {
         return [lines, vec!["  no filter".into()]].concat();
     };

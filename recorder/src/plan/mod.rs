@@ -5,17 +5,19 @@ pub mod events;
 mod explain;
 pub mod options;
 mod placement;
+mod stacks;
 pub mod target;
 
 use anyhow::{Result, ensure};
 use log::{info, warn};
+use recorder_common::stack::PAGE_BYTES;
 
 pub use delivery::Delivery;
 use events::{Group, Pmus, Spec};
-use options::{Options, Rate, Sampling, Tasks};
+use options::{CallGraph, Options, Rate, Sampling, Tasks};
 use placement::Placement;
 
-use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, pmu, software};
+use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, UserStack, pmu, software};
 use crate::host::cgroups::{Hierarchy, OpenCgroup};
 use crate::host::cpus::CpuList;
 use crate::host::limits::kernel_setting;
@@ -41,6 +43,7 @@ pub struct PlannedEvent {
     /// The sample fields that only the filter asked for.
     pub fields_for_filter: SampleType,
     pub delivery: Delivery,
+    pub user_stack: UserStack,
     /// The fields of its samples in the ring. The event itself may ask for fewer.
     pub ring_fields: SampleType,
 }
@@ -56,12 +59,23 @@ impl PlannedEvent {
             filter: None,
             fields_for_filter: SampleType::empty(),
             delivery: Delivery::Direct,
+            user_stack: UserStack::Walked,
             ring_fields: SampleType::empty(),
         }
     }
 
     pub fn waits_for_exec(&self) -> bool {
         self.spec.attr.has(Flags::ENABLE_ON_EXEC)
+    }
+
+    pub fn is_filtered_by_ebpf(&self) -> bool {
+        self.filter.as_ref().is_some_and(Placement::uses_ebpf)
+    }
+
+    pub fn has_program(&self) -> bool {
+        self.is_filtered_by_ebpf()
+            || self.delivery == Delivery::Aggregated
+            || self.user_stack == UserStack::Copied
     }
 
     pub fn event_filter(&self) -> Option<&str> {
@@ -94,6 +108,8 @@ pub struct Probes {
     pub can_sample: fn(&Attr, u32) -> bool,
     /// Whether the samples of a cgroup's tasks carry its id.
     pub samples_name_cgroup: fn(&OpenCgroup) -> bool,
+    /// Whether we have the capabilities for eBPF.
+    pub can_load_ebpf: fn() -> bool,
 }
 
 pub struct Plan {
@@ -114,8 +130,11 @@ impl Plan {
                 Some(text) => events::parse(text, &pmus)?,
                 None => {
                     // A precise event cannot leave its stacks for later.
-                    let defers_stacks = options.sampling.fields.contains(SampleType::CALLCHAIN)
-                        && (!choice.filters.is_empty() || options.sampling.aggregate.is_some());
+                    let Sampling { fields, aggregate, call_graph, .. } = &options.sampling;
+                    let defers_stacks = fields.contains(SampleType::CALLCHAIN)
+                        && (!choice.filters.is_empty() || aggregate.is_some())
+                        || *call_graph == Some(CallGraph::Whole)
+                        || crate::filter::mentions_stack(&choice.filters);
                     default_event(
                         if defers_stacks { "cycles" } else { "cycles:P" },
                         &pmus,
@@ -155,11 +174,11 @@ impl Plan {
                 if !filters.is_empty() {
                     event.set_filter(filters, probes)?;
                 }
-                if event.spec.attr.samples(SampleType::CALLCHAIN) {
-                    // It is the default, but a reader must know it to tell a stack that was cut.
-                    event.spec.attr.max_stack = kernel_setting("perf_event_max_stack").unwrap_or(0);
+                if options.sampling.aggregate.is_some() {
+                    event.check_aggregation(&options.sampling)?;
                 }
-                event.choose_delivery(&options.sampling)?;
+                event.choose_user_stack(&options.sampling, probes);
+                event.choose_delivery(&options.sampling);
                 self.events.push(event);
             }
         }
@@ -186,12 +205,17 @@ impl Plan {
         Ok(())
     }
 
-    /// For each event whose stack dumps are replaced by call chains, the attr that it is written with.
+    /// For each event whose raw stacks are replaced by call chains, the attr that it is written with.
     pub fn unwound_attrs(&self, sampling: &Sampling) -> Vec<Option<Attr>> {
         let changed = |event: &PlannedEvent| {
             Some(event.file_attr(sampling)).filter(|attr| *attr != event.ring_attr())
         };
         self.events.iter().map(changed).collect()
+    }
+
+    /// Whether some event's stacks are worked out while recording.
+    pub fn unwinds(&self, sampling: &Sampling) -> bool {
+        self.unwound_attrs(sampling).iter().any(Option::is_some)
     }
 
     /// Whether the samples of some event hold one of `fields`.
@@ -228,7 +252,8 @@ impl Plan {
     }
 
     /// The sets of events that share a ring on each CPU. The side-band has its own. So do relayed
-    /// events and software events of the same kind, since their samples' ids must be corrected.
+    /// events and software events of the same kind, since their samples' ids must be corrected, and
+    /// events whose stacks are copied.
     pub fn lanes(&self) -> Vec<Vec<usize>> {
         let kind = |event: &PlannedEvent| (event.spec.attr.kind, event.spec.attr.config);
         let stands_alone = |&index: &usize| {
@@ -238,6 +263,7 @@ impl Plan {
             let attr = &event.spec.attr;
             event.role == Role::SideBand
                 || event.delivery != Delivery::Direct
+                || event.user_stack == UserStack::Copied
                 || event.role == Role::Samples
                     && attr.kind == pmu::SOFTWARE
                     && !attr.is_clock()
@@ -257,7 +283,8 @@ impl Plan {
             let registers = (attr.user_regs.count_ones() + attr.intr_regs.count_ones()) as usize;
             let frames = if attr.samples(SampleType::CALLCHAIN) { frames() } else { 0 };
             let raw = if attr.samples(SampleType::RAW) { MAX_RAW_BYTES } else { 0 };
-            FIXED_FIELDS + 8 * (registers + frames) + raw + attr.user_stack_bytes as usize
+            let piece = if attr.user_stack() == UserStack::Copied { PAGE_BYTES } else { 0 };
+            FIXED_FIELDS + 8 * (registers + frames) + raw + piece + attr.user_stack_bytes as usize
         };
         self.events.iter().map(|event| size(&event.ring_attr())).max().unwrap_or(0)
     }
@@ -325,15 +352,6 @@ fn configure_sampling(spec: &mut Spec, options: &Options) -> Result<()> {
         attr.sample_type.set(SampleType::CALLCHAIN, wanted);
     }
     (attr.user_regs, attr.intr_regs) = (sampling.user_regs, sampling.intr_regs);
-    if sampling.stack_dump_bytes > 0
-        && attr.samples(SampleType::CALLCHAIN)
-        && spec.callchain.is_none()
-    {
-        attr.user_regs = crate::registers::samplable().map(|(number, _)| 1 << number).sum();
-        attr.user_stack_bytes = sampling.stack_dump_bytes;
-        attr.sample_type |= SampleType::STACK_USER;
-        attr.flags |= Flags::EXCLUDE_CALLCHAIN_USER;
-    }
     attr.sample_type.set(SampleType::REGS_USER, attr.user_regs != 0);
     attr.sample_type.set(SampleType::REGS_INTR, attr.intr_regs != 0);
 

@@ -45,6 +45,16 @@ pub enum Rate {
     Period(u64),
 }
 
+/// How user stacks are found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallGraph {
+    FramePointers,
+    /// By unwinding a copy of all that is in use.
+    Whole,
+    /// By unwinding the kernel's dump of this many bytes.
+    Dump(u32),
+}
+
 /// What each sample and the side-band hold.
 #[derive(Clone, Debug, Default)]
 pub struct Sampling {
@@ -55,19 +65,12 @@ pub struct Sampling {
     pub clock: Clock,
     pub switch_events: bool,
     pub build_ids: bool,
-    /// How much of the user stack to dump for unwinding. 0 to follow frame pointers.
-    pub stack_dump_bytes: u32,
+    /// `None` leaves it to each event's filter: whole stacks for a `stack` term, or else frame pointers.
+    pub call_graph: Option<CallGraph>,
     /// Whether the dumps are written as they are.
     pub keep_stacks: bool,
     /// How often the kernel's histograms are emptied, if samples are to be counted there.
     pub aggregate: Option<Duration>,
-}
-
-impl Sampling {
-    /// How much later than its time a sample can leave the kernel.
-    pub fn lateness(&self) -> Duration {
-        self.aggregate.map(|interval| interval + Duration::from_secs(1)).unwrap_or_default()
-    }
 }
 
 #[derive(Clone, Debug, Default)]

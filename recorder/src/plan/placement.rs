@@ -69,10 +69,14 @@ impl Placement {
         // Filtered hits are known only from the difference of two counts, which must be of hits.
         let can_count_hits = !event.attr.has(Flags::FREQ) && !counts_time(&event.name);
         let (mut pushed, mut room) = (Vec::new(), MAX_EVENT_FILTER_BYTES);
+        // Stacks are unwound in userspace anyway.
+        let does_without_ebpf = filter.tests_stacks() && !(probes.can_load_ebpf)();
         let site_of = |clause: &Clause| {
             let tests_task_ids =
                 || clause.terms().any(|term| matches!(term.field, Field::Pid | Field::Tid));
-            if event.tracepoint.is_none() {
+            if event.tracepoint.is_none() && does_without_ebpf {
+                return Site::Userspace;
+            } else if event.tracepoint.is_none() {
                 let is_certain =
                     clause.facts().next().is_none() && (!tests_task_ids() || knows_all_task_ids());
                 return if is_certain { Site::Ebpf } else { Site::EbpfThenUserspace };
@@ -92,10 +96,11 @@ impl Placement {
             .only(|_| matches!(each_site.next(), Some(Site::EbpfThenUserspace | Site::Userspace)));
         for clause in in_userspace.iter().flat_map(|filter| &filter.clauses) {
             if let Some(need) = clause.needs().find(|need| need.bits.is_none())
-                && (event.tracepoint.is_some() || !kernel_soon_settles(clause))
+                && (event.tracepoint.is_some() || does_without_ebpf || !kernel_soon_settles(clause))
             {
                 let remedy = match event.tracepoint {
                     Some(_) => "a tracepoint's terms are tested there; use -u, or `sample.pid`",
+                    None if does_without_ebpf => "the kernel needs CAP_BPF to; run it with sudo",
                     None => {
                         "its names may have to be; make it a clause of its own, joined by `&&` or `,`"
                     }

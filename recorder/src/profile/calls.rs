@@ -5,7 +5,6 @@ use anyhow::Result;
 use foldhash::HashMap;
 
 use super::cache::AddressCache;
-use super::frames::bracketed;
 use super::histogram::{Histogram, Weight};
 use crate::format::Header;
 use crate::format::ledger::entry;
@@ -14,6 +13,7 @@ use crate::format::sample::Sample;
 use crate::machine::{Machine, ThreadView};
 use crate::pipeline::Consumer;
 use crate::symbols::{DsoId, Place, SymbolId, Symbols};
+use crate::text::bracketed;
 
 pub type FunctionId = u32;
 
@@ -165,7 +165,7 @@ pub struct CallCollector<const LIVE: bool>(pub Calls);
 impl<const LIVE: bool> Consumer for CallCollector<LIVE> {
     const KEEPS_IDS: bool = !LIVE;
 
-    fn wants_stacks(&self) -> bool {
+    fn wants_stacks(&self, _event: usize) -> bool {
         true
     }
 

@@ -5,7 +5,8 @@ use anyhow::Result;
 use super::cache::AddressCache;
 use super::frames::{Detail, FrameId, Frames, Inlines};
 use super::histogram::{Histogram, Weight};
-use super::intern::{Interner, SliceInterner};
+use super::intern::Interner;
+use super::stacks::{Stack, StackTable};
 use crate::format::record::{Mode, Record};
 use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Tid};
@@ -46,7 +47,8 @@ struct Hit {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct StackHit {
     context: u32,
-    stack: u32,
+    leaf: FrameId,
+    chain: Stack,
     is_cut: bool,
 }
 
@@ -74,27 +76,19 @@ pub struct Bucket<'a> {
     pub context: &'a Context,
     /// The frame that the samples themselves fell in.
     pub leaf: FrameId,
-    /// Leaf first. Empty if the samples have no call chain.
-    pub chain: &'a [FrameId],
+    /// Empty if the samples have no call chain.
+    pub chain: Stack,
     /// Whether the chain stops short of its entry point.
     pub is_cut: bool,
     pub weight: Weight,
-}
-
-impl Bucket<'_> {
-    /// The chain, or without one the leaf.
-    pub fn frames(&self) -> &[FrameId] {
-        if self.chain.is_empty() { std::slice::from_ref(&self.leaf) } else { self.chain }
-    }
 }
 
 /// What a [`Collector`] has gathered, with the machine that gives it names.
 pub struct Profile {
     pub machine: Machine,
     pub frames: Frames,
+    pub stacks: StackTable,
     contexts: Interner<Context>,
-    /// Each is a leaf followed by a chain.
-    stacks: SliceInterner<FrameId>,
     stack_hits: Histogram<StackHit>,
     /// Of the first and the latest sample.
     pub times: Option<(u64, u64)>,
@@ -109,7 +103,7 @@ pub struct Collector {
     hits: Histogram<Hit>,
     /// The cell of `hits` for an address, by the version of the mappings and the context.
     cells: AddressCache<u32, (Version, u32)>,
-    stacks: SliceInterner<FrameId>,
+    stacks: StackTable,
     stack_hits: Histogram<StackHit>,
     scratch: Vec<FrameId>,
     saw_kernel: bool,
@@ -175,8 +169,8 @@ impl Collector {
         self.scratch.clear();
         self.scratch.extend(self.frames.at_address(&thread, mode, sample.ip).last());
         self.frames.push_stack(&thread, sample, &mut self.scratch);
-        let hit =
-            StackHit { context, stack: self.stacks.intern(&self.scratch), is_cut: sample.is_cut() };
+        let (leaf, chain) = (self.scratch[0], self.stacks.intern(&self.scratch[1..]));
+        let hit = StackHit { context, leaf, chain, is_cut: sample.is_cut() };
         self.stack_hits.add(hit, weight);
     }
 
@@ -199,10 +193,8 @@ impl Collector {
                 Place { dso, offset },
                 self.contexts.get(context).mode,
             );
-            self.stack_hits.add(
-                StackHit { context, stack: self.stacks.intern(&[leaf]), is_cut: false },
-                weight,
-            );
+            let hit = StackHit { context, leaf, chain: Stack::default(), is_cut: false };
+            self.stack_hits.add(hit, weight);
         }
         let Self { frames, contexts, stacks, stack_hits, times, .. } = self;
         Profile { machine, frames, contexts, stacks, stack_hits, times }
@@ -210,22 +202,25 @@ impl Collector {
 }
 
 impl Profile {
+    /// In the order of their numbers.
     pub fn buckets(&self) -> impl Iterator<Item = Bucket<'_>> {
-        self.stack_hits.iter().map(|(hit, weight)| {
-            let stack = self.stacks.get(hit.stack);
-            Bucket {
-                context: self.contexts.get(hit.context),
-                leaf: stack[0],
-                chain: &stack[1..],
-                is_cut: hit.is_cut,
-                weight,
-            }
-        })
+        (0..self.stack_hits.len() as u32).map(|number| self.bucket(number))
+    }
+
+    #[inline]
+    pub fn bucket(&self, number: u32) -> Bucket<'_> {
+        let (&StackHit { context, leaf, chain, is_cut }, weight) = self.stack_hits.get(number);
+        Bucket { context: self.contexts.get(context), leaf, chain, is_cut, weight }
+    }
+
+    /// The bucket's chain, or without one its leaf. Leaf first.
+    pub fn frames_of(&self, bucket: &Bucket) -> impl Iterator<Item = FrameId> {
+        self.stacks.frames(bucket.chain).chain(bucket.chain.is_empty().then_some(bucket.leaf))
     }
 }
 
 impl Consumer for Collector {
-    fn wants_stacks(&self) -> bool {
+    fn wants_stacks(&self, _event: usize) -> bool {
         self.breakdown.stack
     }
 

@@ -11,14 +11,7 @@ use crate::format::record::Mode;
 use crate::format::sample::Sample;
 use crate::machine::ThreadView;
 use crate::symbols::{DsoId, Place, SymbolId, Symbols};
-
-/// How a binary's name stands in for that of a function.
-pub fn bracketed(name: &[u8]) -> Cow<'_, [u8]> {
-    match name {
-        [b'[', .., b']'] => name.into(),
-        _ => [b"[", name, b"]"].concat().into(),
-    }
-}
+use crate::text::bracketed;
 
 pub type FrameId = u32;
 
@@ -105,6 +98,11 @@ impl Frames {
         self.tables.frames.get(id)
     }
 
+    /// In the order of their ids.
+    pub fn all(&self) -> &[Frame] {
+        self.tables.frames.values()
+    }
+
     pub fn text(&self, id: TextId) -> &[u8] {
         self.tables.texts.get(id)
     }
@@ -112,8 +110,22 @@ impl Frames {
     /// The frames at an address, innermost first. The last is the function that the symbol names.
     #[inline(always)]
     pub fn at_address(&mut self, thread: &ThreadView, mode: Mode, address: u64) -> &[FrameId] {
+        self.look_up(thread, mode, address, false)
+    }
+
+    /// With `is_call`, they are those of the call that returns to the address.
+    #[inline(always)]
+    fn look_up(
+        &mut self,
+        thread: &ThreadView,
+        mode: Mode,
+        address: u64,
+        is_call: bool,
+    ) -> &[FrameId] {
         let Self { detail, tables, by_address } = self;
-        let found = by_address.get_or_insert_with(thread.version(mode), address, || {
+        let key = address.wrapping_sub(is_call.into());
+        let found = by_address.get_or_insert_with(thread.version(mode), key, || {
+            let address = if is_call { thread.call_site(address) } else { address };
             tables.expand(&thread.machine.symbols, thread.locate(mode, address), mode, *detail)
         });
         &tables.expansions[found.start as usize..][..found.len as usize]
@@ -123,8 +135,14 @@ impl Frames {
     #[inline]
     pub fn push_stack(&mut self, thread: &ThreadView, sample: &Sample, stack: &mut Vec<FrameId>) {
         let before = stack.len();
+        let wants_call_sites =
+            self.detail.inlines == Inlines::Always && sample.attr.user_stack().is_walked();
+        let mut is_past_user_leaf = false;
         for (mode, address) in sample.frames() {
-            match self.at_address(thread, mode, address) {
+            let is_call = wants_call_sites
+                && mode == Mode::User
+                && std::mem::replace(&mut is_past_user_leaf, true);
+            match self.look_up(thread, mode, address, is_call) {
                 &[only] => stack.push(only),
                 several => stack.extend_from_slice(several),
             }

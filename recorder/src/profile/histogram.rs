@@ -62,6 +62,11 @@ impl<K: Hash + Eq> Histogram<K> {
         self.weights[cell as usize] += weight;
     }
 
+    #[inline]
+    pub fn get(&self, cell: u32) -> (&K, Weight) {
+        (self.keys.get(cell), self.weights[cell as usize])
+    }
+
     pub fn len(&self) -> usize {
         self.weights.len()
     }

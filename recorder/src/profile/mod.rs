@@ -6,3 +6,4 @@ pub mod collect;
 pub mod frames;
 pub mod histogram;
 pub mod intern;
+pub mod stacks;

@@ -1,20 +1,21 @@
 //! Opens the events of a plan on its target, with their filters and their rings.
 
 use anyhow::Result;
-use log::warn;
+use log::{debug, warn};
 
 use crate::bpf::KernelFilter;
+use crate::format::attr::UserStack;
 use crate::format::{Pid, Tid};
 use crate::host::kernel_types::KernelTypes;
 use crate::host::limits;
 use crate::perf::counters::{Counters, Wiring};
 use crate::perf::rings::Rings;
 use crate::plan::options::{Options, Tasks};
-use crate::plan::{Delivery, Plan, PlannedEvent};
+use crate::plan::{Plan, PlannedEvent};
 
 /// Descriptors besides the events': the runtime's, and files read on the way.
 const SPARE_DESCRIPTORS: usize = 24;
-const DESCRIPTORS_PER_FILTER: usize = 20;
+const DESCRIPTORS_PER_FILTER: usize = 24;
 /// How often to start over because the target made a thread while its events were being opened.
 const ATTACH_ATTEMPTS: usize = 3;
 
@@ -71,21 +72,25 @@ fn reserve_descriptors(plan: &Plan, threads: Option<&[Tid]>) -> Result<()> {
     let per_thread: usize = events()
         .map(|event| event.cpus.len() * (1 + usize::from(event.event_filter().is_some())))
         .sum();
-    let programs =
-        events().filter(|event| event.filter.is_some() || event.delivery != Delivery::Direct);
+    let programs = events().filter(|event| event.has_program());
     let fixed = SPARE_DESCRIPTORS
         + programs.count() * DESCRIPTORS_PER_FILTER
-        + plan.online.len() * plan.lanes().len() * 3;
+        + plan.online.len() * plan.lanes().len() * 4;
     limits::reserve_descriptors(fixed + per_thread * threads.map_or(1, <[_]>::len))
 }
 
-fn load_filters(plan: &Plan) -> Result<Vec<Option<KernelFilter>>> {
+fn load_filters(plan: &mut Plan) -> Result<Vec<Option<KernelFilter>>> {
     let types = KernelTypes::default();
     let load = |event: &PlannedEvent| {
-        let is_filtered = event.filter.as_ref().is_some_and(|placement| placement.uses_ebpf());
-        (is_filtered || event.delivery == Delivery::Aggregated)
-            .then(|| KernelFilter::load(event, &types))
-            .transpose()
+        event.has_program().then(|| KernelFilter::load(event, &types)).transpose()
     };
-    plan.events.iter().map(load).collect()
+    let load_with_less = |event: &mut PlannedEvent| match load(event) {
+        Err(error) if event.user_stack == UserStack::Copied => {
+            debug!("{error:#}");
+            event.settle_for_dumps("the kernel refused the eBPF program that copies stacks");
+            load(event)
+        }
+        loaded => loaded,
+    };
+    plan.events.iter_mut().map(load_with_less).collect()
 }

@@ -8,7 +8,7 @@ use crate::format::attr::SampleType;
 use crate::host::running_kernel;
 use crate::perf::PROBES;
 use crate::plan::Plan;
-use crate::plan::options::{EventChoice, Options, Tasks};
+use crate::plan::options::{CallGraph, EventChoice, Options, Tasks};
 
 pub struct Finding {
     pub ability: &'static str,
@@ -47,6 +47,18 @@ fn decides_code_in_kernel() -> Result<()> {
     Ok(())
 }
 
+fn copies_stacks() -> Result<()> {
+    let session = try_recording("cpu-clock:u", None, |options| {
+        options.sampling.fields = SampleType::CALLCHAIN;
+        options.sampling.call_graph = Some(CallGraph::Whole);
+    })?;
+    ensure!(
+        session.filters.iter().any(Option::is_some),
+        "--call-graph dwarf works, but cuts deep stacks; it needs CAP_BPF, CAP_PERFMON and the kernel's BTF"
+    );
+    Ok(())
+}
+
 fn sees_kernel_symbols() -> Result<()> {
     ensure!(
         running_kernel::text_anchor().is_some(),
@@ -71,6 +83,7 @@ pub fn examine() -> Vec<Finding> {
         ("filter in the kernel", plain("cpu-clock:u", Some("addr > 0"))),
         ("filter by time, id, weight, mem_* and page size", plain("cpu-clock:u", Some("time > 0"))),
         ("filter by dso, sym and stack in the kernel", decides_code_in_kernel()),
+        ("copy whole stacks", copies_stacks()),
         ("filter by cgroup", plain("cpu-clock:u", Some("cgroup under /"))),
         (
             "aggregate in the kernel",

@@ -97,7 +97,7 @@ impl<'a> Recording<'a> {
         let end = schedule
             .duration
             .map(|duration| toggles.peek().map_or(start, |first| first.0) + duration);
-        let mut flush = Ticker::new(Some(if sampling.stack_dump_bytes > 0 {
+        let mut flush = Ticker::new(Some(if self.session.unwinds {
             UNWINDING_INTERVAL
         } else {
             FLUSH_INTERVAL

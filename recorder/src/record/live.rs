@@ -14,8 +14,8 @@ pub struct Live<C> {
     session: Session,
     jobs: Jobs,
     pub processor: Processor<C>,
-    /// Whether the kernel waits to be told of names.
-    has_tables: bool,
+    /// Whether the kernel waits to be told of names, or stacks wait for binaries that may go.
+    is_urgent: bool,
 }
 
 impl<C: Consumer> Live<C> {
@@ -24,9 +24,8 @@ impl<C: Consumer> Live<C> {
         let (mut session, work, jobs) = Session::open(options, Plan::new(options, PROBES)?, None)?;
         // A view must get merged samples in order, so no round can end before a harvest.
         session.waits_for_harvest = true;
-        let has_tables = !work.tables.is_empty();
-        let mut live =
-            Self { session, jobs, processor: Processor::new(work, consumer), has_tables };
+        let is_urgent = !work.tables.is_empty() || session.unwinds;
+        let mut live = Self { session, jobs, processor: Processor::new(work, consumer), is_urgent };
         live.session.describe(options, None)?;
         live.work()?;
         live.session.start(options).map(|()| live)
@@ -35,9 +34,10 @@ impl<C: Consumer> Live<C> {
     fn work(&mut self) -> Result<()> {
         for job in self.jobs.incoming.try_iter() {
             match job {
-                Job::Records(records) => {
-                    self.processor.feed(&records)?;
-                    self.jobs.give_back(records);
+                Job::Records(records, stacks) => {
+                    let stack_bytes = stacks.bytes;
+                    self.processor.feed(&records, stacks)?;
+                    self.jobs.give_back(records, stack_bytes);
                 }
                 Job::Drained(began) => self.processor.drained(began)?,
                 Job::Rotate { .. } | Job::Finish(_) => {}
@@ -50,7 +50,7 @@ impl<C: Consumer> Live<C> {
     /// Keeps the rings from filling. It must be called several times a second.
     pub fn tend(&mut self) -> Result<()> {
         self.session.consume_nudges();
-        if self.has_tables {
+        if self.is_urgent {
             self.session.harvest()?;
         } else {
             self.session.drain()?;

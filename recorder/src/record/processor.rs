@@ -16,6 +16,7 @@ use crate::format::ledger::Ledger;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
 use crate::format::side_band::Encoder;
+use crate::format::stack_copy::Parcel;
 use crate::format::{Header, LiveStream, Pid, Visitor};
 use crate::host::clock::Clock;
 use crate::host::sys;
@@ -102,7 +103,8 @@ impl<C: Consumer> Processor<C> {
         }
     }
 
-    pub fn feed(&mut self, records: &[u8]) -> Result<()> {
+    pub fn feed(&mut self, records: &[u8], stacks: Parcel) -> Result<()> {
+        self.steps.pipeline.add_stack_copies(stacks);
         self.steps.pipeline.refresh_jit_symbols();
         self.stream.feed(records, &mut self.steps)
     }

@@ -6,6 +6,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use bytes::BytesMut;
 
+use crate::format::stack_copy::Parcel;
 use crate::host::clock::Clock;
 
 /// Past this, samples are left in their rings, where the kernel counts what overflows. As much
@@ -38,7 +39,7 @@ impl Moment {
 pub type Counts = Vec<(usize, RangeInclusive<u64>)>;
 
 pub enum Job {
-    Records(BytesMut),
+    Records(BytesMut, Parcel),
     /// Every ring has been drained since this moment, and all of that was sent.
     Drained(Moment),
     /// Ends a part, or takes a snapshot, with the records up to `time`.
@@ -53,8 +54,10 @@ pub enum Job {
 pub struct Queue {
     /// The records that are not yet handed over.
     pub batch: BytesMut,
+    /// The stacks of its samples.
+    pub stacks: Parcel,
     outgoing: Sender<Job>,
-    returned: Receiver<BytesMut>,
+    returned: Receiver<(BytesMut, usize)>,
     spare: Vec<BytesMut>,
     queued_bytes: usize,
     /// What the last whole round left in the queue.
@@ -66,12 +69,13 @@ pub struct Queue {
 /// The far end of a [`Queue`].
 pub struct Jobs {
     pub incoming: Receiver<Job>,
-    returning: Sender<BytesMut>,
+    returning: Sender<(BytesMut, usize)>,
 }
 
 impl Jobs {
-    pub fn give_back(&self, records: BytesMut) {
-        let _ = self.returning.send(records);
+    /// `stack_bytes` is the size of the parcel that came with the records.
+    pub fn give_back(&self, records: BytesMut, stack_bytes: usize) {
+        let _ = self.returning.send((records, stack_bytes));
     }
 }
 
@@ -81,6 +85,7 @@ impl Queue {
         let (batch, spare) = (BytesMut::new(), Vec::new());
         let queue = Self {
             batch,
+            stacks: Parcel::default(),
             outgoing,
             returned,
             spare,
@@ -91,8 +96,8 @@ impl Queue {
         (queue, Jobs { incoming, returning })
     }
 
-    fn take_back(&mut self, mut buffer: BytesMut) {
-        self.queued_bytes -= buffer.len() + JOB_BYTES;
+    fn take_back(&mut self, (mut buffer, stack_bytes): (BytesMut, usize)) {
+        self.queued_bytes -= buffer.len() + stack_bytes + JOB_BYTES;
         self.recent_batch_bytes = buffer.len().max(self.recent_batch_bytes / 8 * 7);
         let is_oversized = buffer.capacity() > SMALL_BUFFER_BYTES.max(4 * self.recent_batch_bytes);
         if self.spare.len() < MAX_SPARE_BUFFERS && !is_oversized {
@@ -128,7 +133,7 @@ impl Queue {
     }
 
     pub fn send_if_large(&mut self) {
-        if self.batch.len() >= BATCH_BYTES {
+        if self.batch.len() + self.stacks.bytes >= BATCH_BYTES {
             self.send_batch();
         }
     }
@@ -142,8 +147,9 @@ impl Queue {
     fn send_batch(&mut self) {
         self.collect_returned();
         let batch = std::mem::replace(&mut self.batch, self.spare.pop().unwrap_or_default());
-        self.queued_bytes += batch.len() + JOB_BYTES;
-        let _ = self.outgoing.send(Job::Records(batch));
+        let stacks = std::mem::take(&mut self.stacks);
+        self.queued_bytes += batch.len() + stacks.bytes + JOB_BYTES;
+        let _ = self.outgoing.send(Job::Records(batch, stacks));
     }
 
     /// Notes that every ring was emptied.

@@ -59,6 +59,7 @@ impl Route {
     fn write_up_to(&mut self, time: u64, counts: &Counts) -> Result<()> {
         if let Self::Processed(processor) = self {
             processor.release(time)?;
+            processor.parts().1.consumer.serializer.put_merged();
         }
         let (output, mut notes) = (self.flushed()?, BytesMut::new());
         for (event, bounds) in counts {
@@ -82,9 +83,9 @@ impl Route {
         match self {
             Self::Direct(output) => output.finish(),
             Self::Processed(processor) => {
-                let mut pipeline = processor.into_pipeline();
-                let written = pipeline.consumer.output.finish()?;
-                pipeline.filters.warn_of_unmatched_names(&pipeline.machine);
+                let (forwarder, mut rest) = processor.into_pipeline().without_consumer();
+                let written = forwarder.output.finish()?;
+                rest.warn();
                 Ok(written)
             }
         }
@@ -94,13 +95,14 @@ impl Route {
         for job in &jobs.incoming {
             let is_rotation = matches!(job, Job::Rotate { .. });
             match (job, &mut self) {
-                (Job::Records(records), route) => {
+                (Job::Records(records, stacks), route) => {
+                    let stack_bytes = stacks.bytes;
                     match route {
                         Self::Direct(_) if records.is_empty() => {}
                         Self::Direct(output) => output.write(&records)?,
-                        Self::Processed(processor) => processor.feed(&records)?,
+                        Self::Processed(processor) => processor.feed(&records, stacks)?,
                     }
-                    jobs.give_back(records);
+                    jobs.give_back(records, stack_bytes);
                 }
                 (Job::Drained(_), Self::Direct(_)) => {}
                 (Job::Drained(began), Self::Processed(processor)) => processor.drained(began)?,
@@ -162,7 +164,7 @@ impl Writer {
         let first = OutputFile::new(path, destination, header, compression)?;
         let (ring_bytes, is_processed) = (session.rings.sample_bytes(), session.is_processed);
         let serializer =
-            Serializer::new(session.unwound_attrs(options), options.sampling.lateness());
+            Serializer::new(session.unwound_attrs(options), options.sampling.aggregate);
         // Machines stay on the thread that made them.
         let make_route = move || {
             let output: Box<dyn Output> = match retention.overwrite {

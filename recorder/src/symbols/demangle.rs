@@ -28,18 +28,12 @@ pub fn demangle(name: &[u8]) -> Cow<'_, [u8]> {
     demangled.map_or(name.into(), |text| (text + suffix).into_bytes().into())
 }
 
-/// Each way to write a name: raw, demangled, and for C++ without parameters or return type.
-pub fn spellings(name: &[u8]) -> Vec<Cow<'_, [u8]>> {
-    let Cow::Owned(demangled) = demangle(name) else { return vec![name.into()] };
+/// A C++ name without its parameters and its return type.
+pub(super) fn without_signature(name: &[u8]) -> Option<String> {
     let options = DemangleOptions::new().no_params().no_return_type();
-    let bare = str::from_utf8(name)
-        .ok()
-        .filter(|text| rust(text).is_none())
-        .and_then(|text| cpp(text, &options));
-    [name.into(), demangled.into()]
-        .into_iter()
-        .chain(bare.map(|bare| bare.into_bytes().into()))
-        .collect()
+    let text =
+        str::from_utf8(name).ok().filter(|text| text.starts_with("_Z") && rust(text).is_none())?;
+    cpp(text, &options)
 }
 
 fn rust(name: &str) -> Option<String> {

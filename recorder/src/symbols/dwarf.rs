@@ -15,7 +15,7 @@ use super::image::Image;
 use super::locate::Sources;
 use crate::format::side_band::BuildId;
 
-const MAX_SECTION_BYTES: u64 = 4 << 30;
+pub(super) const MAX_SECTION_BYTES: u64 = 4 << 30;
 
 type Parsed<'a> = Context<EndianSlice<'a, RunTimeEndian>>;
 
@@ -44,14 +44,14 @@ enum Section {
     Inflated(Vec<u8>),
 }
 
-struct DebugFile {
+pub(super) struct DebugFile {
     image: Arc<Image>,
     sections: DwarfSections<Section>,
     endian: RunTimeEndian,
 }
 
 impl DebugFile {
-    fn new(image: Arc<Image>) -> Option<Self> {
+    pub fn new(image: Arc<Image>) -> Option<Self> {
         let elf = image.elf()?;
         let load = |id| Ok::<_, ()>(section(&elf, id).unwrap_or(Section::InFile(0..0)));
         let sections = DwarfSections::load(load).ok()?;
@@ -60,7 +60,7 @@ impl DebugFile {
         Some(Self { image, sections, endian })
     }
 
-    fn dwarf(&self) -> addr2line::gimli::Dwarf<EndianSlice<'_, RunTimeEndian>> {
+    pub fn dwarf(&self) -> addr2line::gimli::Dwarf<EndianSlice<'_, RunTimeEndian>> {
         self.sections.borrow(|section| {
             let bytes = match section {
                 Section::InFile(range) => self.image.bytes().get(range.clone()).unwrap_or_default(),
@@ -80,13 +80,15 @@ self_cell::self_cell!(
     }
 );
 
+/// dwz moves what several binaries share into a file of its own.
+pub(super) fn shared_file(image: &Image, sources: &Sources) -> Option<Arc<Image>> {
+    let (path, id) = image.elf()?.gnu_debugaltlink().ok()??;
+    sources.with_build_id(BuildId::new(id)?, [OsStr::from_bytes(path).into()]).map(Arc::new)
+}
+
 impl Dwarf {
     pub fn open(image: Arc<Image>, sources: &Sources) -> Option<Self> {
-        // dwz moves what several binaries share into a file of its own.
-        let shared = image.elf()?.gnu_debugaltlink().ok().flatten().and_then(|(path, id)| {
-            let found = sources.with_build_id(BuildId::new(id)?, [OsStr::from_bytes(path).into()]);
-            DebugFile::new(Arc::new(found?))
-        });
+        let shared = shared_file(&image, sources).and_then(DebugFile::new);
         let parsed = Self::try_new((DebugFile::new(image)?, shared), |(own, shared)| {
             let mut dwarf = own.dwarf();
             if let Some(shared) = shared {

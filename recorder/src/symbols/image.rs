@@ -5,7 +5,8 @@ use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use object::{Object, ObjectSection, ObjectSegment};
+use object::{Object, ObjectSection, ObjectSegment, elf};
+use recorder_common::kernel::Architecture;
 use rustix::fs::{Mode, OFlags};
 
 use crate::format::side_band::BuildId;
@@ -14,6 +15,7 @@ use crate::mapped::Mapped;
 /// A file that cannot be mapped is read, up to this size.
 const MAX_UNMAPPED_BYTES: u64 = 256 << 20;
 const FRONT_BYTES: usize = 4096;
+const MACHINE_OFFSET: usize = 18;
 
 /// Opens a file that someone else may control. Anything but a regular file is refused before it
 /// is opened, since opening a FIFO blocks and opening a device can act on it.
@@ -114,6 +116,19 @@ impl Image {
     pub fn has_section(&self, name: &str) -> bool {
         let section = self.elf().and_then(|elf| elf.section_by_name(name)?.file_range());
         section.is_some_and(|(_, len)| len > 0)
+    }
+
+    /// `None` for those that cannot be unwound.
+    pub fn architecture(&self) -> Option<Architecture> {
+        match u16::from_le_bytes(*self.bytes().get(MACHINE_OFFSET..)?.first_chunk()?) {
+            elf::EM_X86_64 => Some(Architecture::X86_64),
+            elf::EM_AARCH64 => Some(Architecture::Aarch64),
+            _ => None,
+        }
+    }
+
+    pub fn is_go(&self) -> bool {
+        self.has_section(".go.buildinfo")
     }
 
     pub fn address_of(&self, offset: u64) -> Option<u64> {

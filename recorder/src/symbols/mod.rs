@@ -11,10 +11,12 @@ mod dwarf;
 mod elf;
 mod identity;
 pub mod image;
+mod inlined;
 mod kernel;
 mod load;
 mod locate;
 mod plt;
+pub mod spelling;
 mod table;
 mod text_tables;
 pub mod unwind;
@@ -272,12 +274,6 @@ impl Symbols {
         demangle::demangle(self.raw_name(symbol))
     }
 
-    /// The names that a user may know a symbol by: as in the binary, demangled, and for C++
-    /// without its parameters.
-    pub fn spellings(&self, symbol: SymbolId) -> Vec<Cow<'_, [u8]>> {
-        demangle::spellings(self.raw_name(symbol))
-    }
-
     fn vmlinux(&self) -> Option<&Vmlinux> {
         self.vmlinux.get_or_init(|| self.kernel.vmlinux(&self.sources)).as_ref()
     }
@@ -292,6 +288,13 @@ impl Symbols {
         binary.address_of(place.offset).map(|address| (binary, address))
     }
 
+    /// Whether the code just before a place may be a call. `None` if it cannot be read.
+    pub fn follows_call(&self, place: Place) -> Option<bool> {
+        let binary = &self.files(place.dso)?.binary;
+        let code = binary.bytes().get(..place.offset as usize)?.last_chunk()?;
+        Some(binary.architecture()?.may_end_with_call(u64::from_le_bytes(*code)))
+    }
+
     pub fn line_at(&self, place: Place) -> Option<SourceLine> {
         let (dwarf, address) = self.dwarf_at(place)?;
         dwarf.line(address)
@@ -302,13 +305,43 @@ impl Symbols {
         self.dwarf_at(place).map(|(dwarf, address)| dwarf.scopes(address)).unwrap_or_default()
     }
 
+    /// The offsets at which the functions that `choose` picks by their raw names are inlined. Each
+    /// of those names must hold one of `clues`. Nothing stays loaded.
+    pub fn inlined<T: Copy>(
+        &self,
+        id: DsoId,
+        clues: &[&str],
+        choose: impl FnMut(&[u8]) -> Option<T>,
+    ) -> Vec<(Range<u64>, T)> {
+        let (binary, kernel_shift) = match (self.dso(id).description.origin, self.files(id)) {
+            (Origin::Kernel, _) if let Some(vmlinux) = self.vmlinux() => {
+                (Arc::clone(&vmlinux.image), Some(vmlinux.names.shift))
+            }
+            (_, Some(files)) => (Arc::clone(&files.binary), None),
+            _ => return Vec::new(),
+        };
+        let Some(debug) = self.with_debug_info(id, &binary) else { return Vec::new() };
+        let to_offsets = |(addresses, value): (Range<u64>, T)| {
+            let start = match kernel_shift {
+                Some(shift) => addresses.start.wrapping_add(shift),
+                None => binary.offset_of(addresses.start)?,
+            };
+            Some((start..start.checked_add(addresses.end - addresses.start)?, value))
+        };
+        let found = inlined::find(&debug, &self.sources, clues, choose);
+        debug.release_pages();
+        found.into_iter().filter_map(to_offsets).collect()
+    }
+
+    fn with_debug_info(&self, id: DsoId, binary: &Arc<Image>) -> Option<Arc<Image>> {
+        let debug = self.files(id).and_then(|files| files.debug.clone());
+        debug.into_iter().chain([Arc::clone(binary)]).find(|image| image.has_section(".debug_info"))
+    }
+
     fn dwarf_at(&self, place: Place) -> Option<(&Dwarf, u64)> {
         let (binary, address) = self.code_at(place)?;
-        let dwarf = self.dso(place.dso).loaded.dwarf.get_or_init(|| {
-            let debug = self.files(place.dso).and_then(|files| files.debug.clone());
-            let mut images = debug.into_iter().chain([binary]);
-            Dwarf::open(images.find(|image| image.has_section(".debug_info"))?, &self.sources)
-        });
+        let open = || Dwarf::open(self.with_debug_info(place.dso, &binary)?, &self.sources);
+        let dwarf = self.dso(place.dso).loaded.dwarf.get_or_init(open);
         Some((dwarf.as_ref()?, address))
     }
 }

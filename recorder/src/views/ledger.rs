@@ -3,14 +3,18 @@
 use serde_json::{Value, json};
 
 use crate::format::Header;
+use crate::format::attr::UserStack;
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
-use crate::format::note::Doubt;
+use crate::format::note::{Cut, Doubt};
 use crate::text::printable;
 
 /// For each `Cut`, its JSON key, and its cause and remedy.
-const CUTS: [(&str, &str); 4] = [
-    ("dump_too_small", "at the end of the stack dump; record with --call-graph dwarf,65528"),
+const CUTS: [(&str, &str); Cut::ALL.len()] = [
+    (
+        "dump_too_small",
+        "at the end of the kernel's stack dump; record with --call-graph dwarf,65528, or with sudo and no size",
+    ),
     (
         "no_unwind_info",
         "in code without unwind information; build it with unwind tables or frame pointers",
@@ -21,8 +25,14 @@ const CUTS: [(&str, &str); 4] = [
     ),
     (
         "bad_stack",
-        "where no caller could be found, as during an exec or on another stack; nothing helps",
+        "where no caller could be found, as on a page that was not in memory; nothing helps",
     ),
+    (
+        "depth_limit",
+        "at the kernel's limit on frames, kernel.perf_event_max_stack; record with --call-graph dwarf",
+    ),
+    ("no_frame_pointer", "in code without frame pointers; record with --call-graph dwarf"),
+    ("too_deep", "for being deeper than 512 KiB or 8,000 frames; nothing helps"),
 ];
 
 /// For each `Doubt`, its JSON key, and its cause and remedy.
@@ -39,7 +49,7 @@ const DOUBTS: [(&str, &str); 3] = [
     ),
     (
         "cut_stack",
-        "their stack was cut short before the answer; record with --call-graph dwarf,65528",
+        "their stack was cut short before the answer; record with --call-graph dwarf, without a size",
     ),
 ];
 
@@ -82,6 +92,20 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
         format!("{:<2$}{}", row[0], figures.collect::<String>(), width(0).min(256))
     };
     rows.iter().map(line).chain(notes).collect()
+}
+
+/// Silence about cut stacks could also mean that nothing looked for them, as with plain `-g`.
+pub fn whole_stacks(header: &Header, ledger: &Ledger) -> Vec<String> {
+    let whole = sampled_events(header, ledger).filter(|(_, event, tally)| {
+        event.attr.user_stack() == UserStack::Unwound
+            && tally.kept > 0
+            && sum(tally.cut_stacks) == 0
+    });
+    whole
+        .map(|(_, event, _)| {
+            format!("{}: no stack was cut short", printable(event.name.as_bytes()))
+        })
+        .collect()
 }
 
 pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {

@@ -10,12 +10,14 @@ mod overhead;
 mod reading;
 mod record;
 mod redis;
+mod servers;
 mod showing;
 mod soak;
+mod stack_filter;
 mod table;
 
-use std::env;
 use std::path::{self, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
@@ -24,17 +26,18 @@ use crate::{packages, peers};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 8] = [
+const GROUPS: [&[Case]; 9] = [
     record::CASES,
     overhead::CASES,
     dwarf::CASES,
+    stack_filter::CASES,
     redis::CASES,
     names::CASES,
     binaries::CASES,
     reading::CASES,
     showing::CASES,
 ];
-const WORKLOADS: [&str; 10] = [
+const WORKLOADS: [&str; 12] = [
     "spin",
     "stopwatch",
     "frames",
@@ -45,6 +48,8 @@ const WORKLOADS: [&str; 10] = [
     "two_sides",
     "many_binaries",
     "interruptions",
+    "rare_calls",
+    "distinct_stacks",
 ];
 
 struct Case {
@@ -79,9 +84,20 @@ pub fn run(args: &Args) -> Result<()> {
         None => peers::perf_6_12()?,
     };
     if args.built_in.is_none() {
-        packages::install(&["time", "g++", "python3", "redis-server", "redis-tools"])?;
+        packages::install(&[
+            "time",
+            "g++",
+            "python3",
+            "redis-server",
+            "redis-tools",
+            "postgresql",
+        ])?;
         build_recorder("release")?;
         WORKLOADS.into_iter().try_for_each(|name| build_workload(name).map(drop))?;
+        if cases.iter().any(|case| case.name.contains("/added-")) {
+            let copy = target_dir().join("xtask-workloads").join(stack_filter::FIRST_RELEASE);
+            fs::copy(peers::first_release()?, copy)?;
+        }
     }
     let target = args.built_in.clone().unwrap_or_else(target_dir);
     if !is_root() {

@@ -28,6 +28,15 @@ pub const CASES: &[Case] = &[
     Case { name: "read/tenfold-report-memory", measure: |bench| memory(bench, &TENFOLD, REPORT) },
     Case { name: "read/tenfold-script", measure: |bench| growth(bench, SCRIPT) },
     Case { name: "read/tenfold-script-memory", measure: |bench| memory(bench, &TENFOLD, SCRIPT) },
+    Case { name: "read/distinct-report", measure: |bench| distinct_memory(bench, REPORT) },
+    Case {
+        name: "read/distinct-folded",
+        measure: |bench| distinct_memory(bench, "export --format folded"),
+    },
+    Case {
+        name: "read/distinct-svg",
+        measure: |bench| distinct_memory(bench, "export --format svg"),
+    },
     Case { name: "read/annotate", measure: annotate_time },
     Case { name: "read/annotate-memory", measure: |bench| memory(bench, &HUGE, ANNOTATE) },
 ];
@@ -63,6 +72,14 @@ const TENFOLD: Input = Input {
     file: "tenfold.data",
     workload: "exec stacks 10000000",
     least_samples: 9_990_000,
+    tools: &[Tool::Recorder],
+    ..MILLION
+};
+
+const DISTINCT: Input = Input {
+    file: "distinct.data",
+    flags: "-e page-faults -c 1 -g -m 4096",
+    workload: "exec distinct_stacks 1000000",
     tools: &[Tool::Recorder],
     ..MILLION
 };
@@ -142,8 +159,15 @@ fn time(bench: &Bench, input: &Input, command: &str, speedup: f64) -> Result<Row
     Ok(Series::of(bench, input, command)?.row("ms", target, |run| run.wall_ms))
 }
 
+fn megabytes(run: &Measurement) -> f64 {
+    run.peak_mib * 1.048_576
+}
+
+fn distinct_memory(bench: &Bench, command: &str) -> Result<Row> {
+    Ok(Series::of(bench, &DISTINCT, command)?.row("MB", Target::Within(250.0), megabytes))
+}
+
 fn memory(bench: &Bench, input: &Input, command: &str) -> Result<Row> {
-    let megabytes = |run: &Measurement| run.peak_mib * 1.048_576;
     Ok(Series::of(bench, input, command)?.row("MB", Target::Within(MAX_MEGABYTES), megabytes))
 }
 

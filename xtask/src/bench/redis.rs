@@ -1,14 +1,12 @@
 //! A real server's throughput while it is sampled at 20 kHz, with stacks and a one-thread filter.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
-use std::net::TcpListener;
-use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
 
 use super::Case;
 use super::harness::{Bench, Recording};
+use super::servers::Server;
 use super::table::{Row, Target};
 
 pub const CASES: &[Case] = &[
@@ -16,33 +14,17 @@ pub const CASES: &[Case] = &[
     Case { name: "redis/other-thread", measure: |bench| throughput(bench, false) },
 ];
 
-struct Server(Child);
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 /// The filter keeps either the busy main thread, or one that idles.
 fn throughput(bench: &Bench, keeps_main: bool) -> Result<Row> {
-    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
-    let mut command = Command::new("redis-server");
-    command.args(["--bind", "127.0.0.1", "--port", &port, "--save", ""]);
-    let mut server = Server(command.current_dir(bench.scratch()).stdout(Stdio::piped()).spawn()?);
-    let mut log = BufReader::new(server.0.stdout.take().context("no log")?).lines();
-    log.find(|line| line.as_ref().is_ok_and(|line| line.contains("Ready to accept")))
-        .context("redis-server did not start")??;
-
-    let pid = server.0.id();
+    let server = Server::redis(bench)?;
+    let pid = server.pid();
     let threads = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
     let tids = threads.filter_map(|thread| thread.file_name().to_str()?.parse::<u32>().ok());
     let other = tids.filter(|&tid| tid != pid).max().context("redis has one thread")?;
     let recording = Recording {
         flags: &format!("-e cpu-clock -c 50000 -m 128 -g -p {pid}"),
         filter: Some(&format!("tid == {}", if keeps_main { pid } else { other })),
-        workload: &format!("redis-benchmark -h 127.0.0.1 -p {port} --csv -t set -n 500000 -P 32"),
+        workload: &format!("{} -t set -n 500000 -P 32", server.client),
         samples: if keeps_main { 1000..u64::MAX } else { 0..1000 },
     };
     bench.compare("k/s", Target::None, |tool| {

@@ -35,6 +35,8 @@ const DEFAULT_SELECTION: &[&str] = &[
     "safety::privilege::the_workload_gets_no",
     "stacks::aggregated::each_stack_",
     "stacks::relayed::they_equal_",
+    "stacks::whole::each_kind_",
+    "stacks::whole::the_kernel_drops_",
     "targets::a_cgroup_is_recorded",
     "targets::a_process_is_recorded",
     "targets::the_kernel_",
@@ -63,6 +65,15 @@ pub enum Series {
     V6_1,
     #[value(name = "6.12")]
     V6_12,
+}
+
+impl Series {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::V6_1 => "6.1",
+            Self::V6_12 => "6.12",
+        }
+    }
 }
 
 pub fn run(args: &Args) -> Result<()> {

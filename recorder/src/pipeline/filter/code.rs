@@ -1,14 +1,15 @@
 //! Which of a filter's `dso`, `sym` and `stack` tests hold where in a binary. The kernel is given
 //! these very ranges, so it cannot disagree.
 
-use std::borrow::Cow;
+use std::ops::Range;
 
 use recorder_common::field::Facts;
 
 use crate::filter::Filter;
 use crate::filter::predicate::{Pattern, Predicate, Subject};
-use crate::symbols::demangle::spellings;
+use crate::symbols::spelling::spellings;
 use crate::symbols::{Dso, DsoId, Symbols, Unreadable};
+use crate::text::bracketed;
 
 /// What demangling adds to a name. Any other word of the result is in the mangled name too.
 const DEMANGLER_WORDS: &str = "std allocator basic_string char_traits basic_istream basic_ostream \
@@ -27,6 +28,7 @@ pub fn facts_at(ranges: &Ranges, offset: u64) -> Facts {
 
 struct FunctionTest {
     fact: Facts,
+    is_about_stack: bool,
     pattern: Pattern,
     /// Text that a matching name has even when mangled. It saves demangling nearly all names.
     clue: String,
@@ -42,14 +44,6 @@ pub struct CodeTests {
 pub fn dso_name<'a>(dso: &'a Dso, pattern: &Pattern) -> &'a [u8] {
     let name = if pattern.text.contains('/') { &dso.description.path } else { &dso.short_name };
     name.strip_suffix(b" (deleted)").unwrap_or(name)
-}
-
-/// Every way to write a symbol's name. A version, as in `memcpy@@GLIBC_2.14`, is no part of it.
-pub fn function_names(raw: &[u8]) -> Vec<Cow<'_, [u8]>> {
-    let version = memchr::memchr(b'@', raw).filter(|_| !raw.ends_with(b"@plt"));
-    let mut names = spellings(&raw[..version.unwrap_or(raw.len())]);
-    names.extend(version.map(|_| raw.into()));
-    names
 }
 
 fn clue(pattern: &Pattern) -> String {
@@ -76,9 +70,10 @@ impl CodeTests {
             let fact = Facts::only(number);
             match predicate {
                 Predicate::Name(Subject::Dso, pattern) => tests.dsos.push((fact, pattern.clone())),
-                Predicate::Name(Subject::Sym | Subject::Stack, pattern) => {
+                Predicate::Name(subject @ (Subject::Sym | Subject::Stack), pattern) => {
                     tests.functions.push(FunctionTest {
                         fact,
+                        is_about_stack: *subject == Subject::Stack,
                         pattern: pattern.clone(),
                         clue: clue(pattern),
                         clue_pairs: letter_pairs(clue(pattern).as_bytes()),
@@ -101,7 +96,7 @@ impl CodeTests {
             test.clue_pairs & !pairs == 0
                 && text.contains(&test.clue)
                 && names
-                    .get_or_insert_with(|| function_names(raw))
+                    .get_or_insert_with(|| spellings(raw))
                     .iter()
                     .any(|name| test.pattern.matches(name))
         });
@@ -114,17 +109,52 @@ impl CodeTests {
         named.fold(Facts::NONE, |all, (fact, _)| all | *fact)
     }
 
+    /// Where the functions of the tests in `which` are inlined.
+    pub fn inlined(&self, symbols: &Symbols, dso: DsoId, which: Facts) -> Vec<(Range<u64>, Facts)> {
+        let tests = self.functions.iter().filter(|test| !(test.fact & which).is_empty());
+        let clues: Vec<_> = tests.map(|test| test.clue.as_str()).collect();
+        let choose = |raw: &[u8]| {
+            Some(self.facts_of_function(raw) & which).filter(|facts| !facts.is_empty())
+        };
+        if clues.is_empty() { Vec::new() } else { symbols.inlined(dso, &clues, choose) }
+    }
+
+    fn stack_tests(&self, is_chosen: impl Fn(&Pattern) -> bool) -> Facts {
+        let tests =
+            self.functions.iter().filter(|test| test.is_about_stack && is_chosen(&test.pattern));
+        tests.fold(Facts::NONE, |all, test| all | test.fact)
+    }
+
+    /// The offsets of the functions that match. Pictures name the code between symbols after its
+    /// binary, in brackets, so that is a function too.
+    fn matches(
+        &self,
+        symbols: &Symbols,
+        dso: DsoId,
+    ) -> Result<Vec<(Range<u64>, Facts)>, Unreadable> {
+        let label = bracketed(&symbols.dso(dso).short_name);
+        let unnamed = self.stack_tests(|pattern| {
+            dso != DsoId::UNKNOWN && !pattern.is_glob() && pattern.matches(&label)
+        });
+        let (mut matches, mut named_to) = (Vec::new(), 0);
+        let mut add = |range: Range<u64>, facts: Facts| {
+            matches.extend((!facts.is_empty() && !range.is_empty()).then_some((range, facts)));
+        };
+        symbols.for_each_symbol(dso, |range, raw| {
+            add(named_to..range.start, unnamed);
+            named_to = named_to.max(range.end);
+            add(range, self.facts_of_function(raw));
+        })?;
+        add(named_to..u64::MAX, unnamed);
+        matches.extend(self.inlined(symbols, dso, self.stack_tests(|_| true)));
+        Ok(matches)
+    }
+
     /// A test holds wherever some symbol that covers the offset matches, so aliases count.
     pub fn ranges(&self, symbols: &Symbols, dso: DsoId) -> Result<Ranges, Unreadable> {
-        let (everywhere, mut matches) = (self.facts_of_dso(symbols.dso(dso)), Vec::new());
-        if self.needs_symbols() {
-            symbols.for_each_symbol(dso, |range, raw| {
-                let facts = self.facts_of_function(raw);
-                if !facts.is_empty() {
-                    matches.push((range, facts));
-                }
-            })?;
-        }
+        let everywhere = self.facts_of_dso(symbols.dso(dso));
+        let mut matches =
+            if self.needs_symbols() { self.matches(symbols, dso)? } else { Vec::new() };
         matches.sort_by_key(|(range, _)| range.start);
         let mut bounds: Vec<_> =
             matches.iter().flat_map(|(range, _)| [range.start, range.end]).chain([0]).collect();

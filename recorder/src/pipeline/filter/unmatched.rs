@@ -5,55 +5,16 @@ use std::collections::BTreeSet;
 use recorder_common::field::Facts;
 
 use super::Filters;
-use super::code::{dso_name, function_names};
+use super::code::dso_name;
 use super::judge::{Judge, cgroup_matches};
 use crate::filter::predicate::{Predicate, Subject};
 use crate::machine::Machine;
-use crate::symbols::demangle::demangle;
+use crate::near_misses::NearMisses;
+use crate::symbols::spelling::plainest;
 use crate::text::printable;
 
-const MAX_NEAR_MISSES: usize = 3;
 /// How many names get near misses. Each search may read every symbol of the kernel.
 const MAX_SEARCHES: usize = 6;
-
-/// The names that are closest to what the user typed.
-struct NearMisses {
-    typed: String,
-    best: BTreeSet<(usize, String)>,
-}
-
-impl NearMisses {
-    fn new(typed: &str) -> Self {
-        Self { typed: typed.replace(['*', '?'], "").to_lowercase(), best: BTreeSet::new() }
-    }
-
-    fn offer(&mut self, name: &[u8]) {
-        let shown = printable(name);
-        let (typed, lower) = (&self.typed, shown.to_lowercase());
-        let allowed = typed.len().div_ceil(3);
-        let distance = match lower.len().abs_diff(typed.len()) {
-            longer if typed.len() >= 3 && lower.contains(typed) => longer,
-            difference if difference <= allowed => match strsim::osa_distance(typed, &lower) {
-                close if close <= allowed => close,
-                _ => return,
-            },
-            _ => return,
-        };
-        self.best.insert((distance, shown.into()));
-        if self.best.len() > MAX_NEAR_MISSES {
-            self.best.pop_last();
-        }
-    }
-
-    fn advice(&self) -> String {
-        let names: Vec<_> = self.best.iter().map(|(_, name)| format!("`{name}`")).collect();
-        if names.is_empty() {
-            "check its spelling".into()
-        } else {
-            format!("near misses: {}", names.join(", "))
-        }
-    }
-}
 
 /// For a pattern that was meant as another kind.
 fn pattern_advice(predicate: &Predicate) -> &'static str {
@@ -91,10 +52,6 @@ impl Filters {
         }
     }
 
-    pub fn warn_of_unmatched_names(&mut self, machine: &Machine) {
-        crate::messages::warn_of_each(self.unmatched_names(machine));
-    }
-
     pub(in crate::pipeline) fn unmatched_names(&mut self, machine: &Machine) -> BTreeSet<String> {
         self.note_names(machine);
         let tests = self.judges.iter().flat_map(|judge| {
@@ -104,15 +61,25 @@ impl Filters {
             tests.partition(|&(judge, number, _)| !(judge.borne & Facts::only(number)).is_empty());
         // Events have a judge each, and a name is fine if any of them saw it.
         let mut settled: BTreeSet<_> = matched.iter().filter_map(|test| named(test.2)).collect();
-        let unmatched = unmatched.into_iter().filter_map(|(judge, _, predicate)| {
-            Some((judge, predicate, named(predicate).filter(|&name| settled.insert(name))?))
+        let unmatched = unmatched.into_iter().filter_map(|(judge, number, predicate)| {
+            Some((judge, number, predicate, named(predicate).filter(|&name| settled.insert(name))?))
         });
-        let warnings = unmatched.enumerate().map(|(index, (judge, predicate, (kind, typed)))| {
+        let warnings = unmatched.enumerate().map(|(index, (judge, number, predicate, (kind, typed)))| {
+            if index < MAX_SEARCHES && is_only_inlined(machine, judge, number, predicate) {
+                return format!(
+                    "the function `{}` in the filter exists only inlined, which `sym` does not see; use `stack`",
+                    printable(typed.as_bytes())
+                );
+            }
             let mut misses = NearMisses::new(typed);
             if index < MAX_SEARCHES {
                 offer_names(machine, judge, predicate, &mut misses);
             }
-            let (typed, advice) = (printable(typed.as_bytes()), misses.advice());
+            let advice = match misses.quoted() {
+                names if names.is_empty() => "check its spelling".into(),
+                names => format!("near misses: {}", names.join(", ")),
+            };
+            let typed = printable(typed.as_bytes());
             format!(
                 "the {kind} `{typed}` in the filter matched nothing; {advice}{}",
                 pattern_advice(predicate)
@@ -139,6 +106,13 @@ fn bears(machine: &Machine, predicate: &Predicate) -> bool {
     }
 }
 
+/// For a test that no symbol matched.
+fn is_only_inlined(machine: &Machine, judge: &Judge, number: u8, predicate: &Predicate) -> bool {
+    let holds_copies =
+        |&dso| !judge.code.inlined(&machine.symbols, dso, Facts::only(number)).is_empty();
+    matches!(predicate, Predicate::Name(Subject::Sym, _)) && judge.by_dso.keys().any(holds_copies)
+}
+
 fn offer_names(machine: &Machine, judge: &Judge, predicate: &Predicate, misses: &mut NearMisses) {
     let symbols = &machine.symbols;
     match predicate {
@@ -150,7 +124,7 @@ fn offer_names(machine: &Machine, judge: &Judge, predicate: &Predicate, misses: 
             for &dso in judge.by_dso.keys() {
                 // A binary that has gone since has no names to offer.
                 let _ = symbols.for_each_symbol(dso, |_, raw| {
-                    misses.offer(function_names(raw).get(2).unwrap_or(&demangle(raw)));
+                    misses.offer(&plainest(raw));
                 });
             }
         }

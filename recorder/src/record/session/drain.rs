@@ -42,7 +42,7 @@ impl Session {
             return self.drain_samples_evenly();
         }
         for ring in &mut self.rings.samples {
-            ring.drain(&mut self.queue.batch);
+            ring.drain(&mut self.queue.batch, &mut self.queue.stacks);
             self.round_is_open |= !self.queue.batch.is_empty();
             self.queue.send_if_large();
         }
@@ -56,7 +56,7 @@ impl Session {
             let (mut hauls, first_event) = (Vec::new(), lane[0].writers[0]);
             for ring in lane {
                 let start = out.len();
-                ring.drain(out);
+                ring.drain(out, &mut self.queue.stacks);
                 hauls.push(Haul {
                     bytes: start..out.len(),
                     lost: self.totals.unreported_losses(&meters, ring)?,

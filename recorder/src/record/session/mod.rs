@@ -17,7 +17,7 @@ use super::queue::{Job, Jobs, Moment, Queue};
 use super::recovery::{Recovery, Scope};
 use super::totals::Totals;
 use crate::bpf::{KernelFilter, relay};
-use crate::format::attr::{Attr, Flags};
+use crate::format::attr::{Attr, Flags, UserStack};
 use crate::format::note::{FORMAT_VERSION, Note};
 use crate::format::record::{Kind, Trailer, put_record};
 use crate::format::side_band::{Comm, Encoder};
@@ -48,6 +48,8 @@ pub struct Session {
     online: CpuList,
     /// Whether the records go through the pipeline, which needs a mark even after an empty round.
     pub is_processed: bool,
+    /// Whether it works out stacks.
+    pub unwinds: bool,
     /// Whether no round may end while the kernel's histograms hold older samples.
     pub waits_for_harvest: bool,
     /// Whether records were passed on since the last round mark.
@@ -79,6 +81,9 @@ impl Session {
             if event.delivery != Delivery::Direct {
                 relays.extend(relay::open(index, &event.ring_attr(), &mut rings, filter)?);
             }
+            if event.user_stack == UserStack::Copied {
+                relays.extend(relay::open_couriers(index, &event.spec.attr, &mut rings, filter)?);
+            }
             tables.extend(filter.tables.take().map(|tables| (index, tables)));
         }
         let (recovery, questions) = Recovery::new(match threads {
@@ -98,10 +103,10 @@ impl Session {
             tables,
             questions,
         };
+        let unwinds = plan.unwinds(&options.sampling);
         // Files that start midway need the records in order, to know the state at that point.
-        let is_processed = options.retention.rotates()
-            || work.filters.iter().any(Option::is_some)
-            || plan.unwound_attrs(&options.sampling).iter().any(Option::is_some);
+        let is_processed =
+            options.retention.rotates() || work.filters.iter().any(Option::is_some) || unwinds;
         let (queue, jobs) = Queue::new();
         let session = Self {
             totals: Totals::new(&plan),
@@ -115,6 +120,7 @@ impl Session {
             recovery,
             clock: options.sampling.clock,
             is_processed,
+            unwinds,
             waits_for_harvest: options.sampling.aggregate.is_some() && !is_processed,
             round_is_open: false,
             is_behind: false,

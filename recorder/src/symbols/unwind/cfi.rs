@@ -1,4 +1,5 @@
-//! Finds the unwind rule for an address in a binary's `.eh_frame` or `.debug_frame`.
+//! Finds the unwind rule for an address in a binary: in its `.eh_frame` or `.debug_frame`, or
+//! failing that from its code.
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -11,7 +12,8 @@ use addr2line::gimli::{
 };
 use object::{Object, ObjectSection};
 
-use super::rule::{Architecture, Formula, REGISTERS, Recipe, Rule};
+use super::rule::{Architecture, Formula, Kind, REGISTERS, Recipe, Rule};
+use super::{go, patterns, simulate};
 use crate::symbols::image::Image;
 
 /// The dynamic linker's entry code has no unwind information, and is no longer than this.
@@ -36,6 +38,7 @@ pub struct Cfi {
     header: Section,
     stubs: Vec<Section>,
     entry: u64,
+    is_go: bool,
     vendor: Vendor,
     /// For binaries without a search table, as static ones often are.
     eh_index: Index,
@@ -61,6 +64,7 @@ impl Cfi {
         let stubs =
             [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter().filter_map(section).collect();
         let entry = elf.as_ref().map_or(0, Object::entry);
+        let is_go = binary.is_go();
         let is_arm = elf.is_some_and(|elf| elf.architecture() == object::Architecture::Aarch64);
         let vendor = if is_arm { Vendor::AArch64 } else { Vendor::Default };
         Self {
@@ -70,6 +74,7 @@ impl Cfi {
             header,
             stubs,
             entry,
+            is_go,
             vendor,
             eh_index: Index::new(),
             debug_frame: OnceCell::new(),
@@ -77,21 +82,69 @@ impl Cfi {
         }
     }
 
-    pub(super) fn rule(&self, offset: u64, architecture: &Architecture) -> Option<Rule> {
+    /// `offset` is that of an instruction if it `is_interrupted`, or else of a call's last byte.
+    /// `function` gives the name and the start of its symbol, which is dear.
+    pub(super) fn rule<'a>(
+        &self,
+        offset: u64,
+        architecture: &Architecture,
+        is_interrupted: bool,
+        function: impl FnOnce() -> Option<(&'a [u8], u64)>,
+    ) -> Option<Rule> {
         let address = self.binary.address_of(offset)?;
-        let is_stub = || self.stubs.iter().any(|stubs| stubs.in_file.contains(&(offset as usize)));
-        let is_entry = || self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_CODE_BYTES;
-        (self.in_eh_frame(address))
-            .or_else(|| is_stub().then(|| Rule::stub(architecture)))
-            .or_else(|| is_entry().then(|| Rule::outermost(architecture)))
-            .or_else(|| self.in_debug_frame(address))
+        let (code, next) = (self.binary.bytes(), offset as usize + usize::from(!is_interrupted));
+        if patterns::ends_coroutine(code, next) {
+            return Some(Rule::outermost(architecture));
+        }
+        if let Some(rule) = self.with_eh_entry(address, translate) {
+            return rule;
+        }
+        if self.stubs.iter().any(|stubs| stubs.in_file.contains(&(offset as usize))) {
+            Some(Rule::stub(architecture))
+        } else if let Some(rule) = patterns::signal_return(architecture, code, next) {
+            Some(rule)
+        } else if self.is_go {
+            let name = function().map_or(&[][..], |(name, _)| name);
+            Some(go::rule(architecture, self.in_debug_frame(address), is_interrupted, name))
+        } else if self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_CODE_BYTES {
+            Some(Rule::outermost(architecture))
+        } else {
+            let starts_thread = || patterns::is_in_musl_start(architecture, code, next);
+            (self.in_debug_frame(address))
+                .or_else(|| simulate::rule(architecture, code, next, is_interrupted))
+                .or_else(|| starts_thread().then(|| Rule::outermost(architecture)))
+                .or_else(|| {
+                    simulate::rule_from_start(architecture, code, function()?.1 as usize, next)
+                })
+        }
+    }
+
+    /// Whether the function at an offset ends its thread in place of returning, as those of the C
+    /// library do that call `main` and a thread's function. No symbol need tell of them.
+    pub(super) fn ends_thread(&self, offset: u64, architecture: &Architecture) -> bool {
+        let function = self.binary.address_of(offset).and_then(|address| {
+            self.with_eh_entry(address, |_, _, entry, _| {
+                let start = self.binary.offset_of(entry.initial_address())? as usize;
+                self.binary.bytes().get(start..)?.get(..entry.len() as usize)
+            })?
+        });
+        function.is_some_and(|code| patterns::has_thread_exit(architecture, code))
     }
 
     fn bytes(&self, section: &Section) -> &[u8] {
         self.binary.bytes().get(section.in_file.clone()).unwrap_or_default()
     }
 
-    fn in_eh_frame(&self, address: u64) -> Option<Rule> {
+    fn with_eh_entry<'a, T>(
+        &'a self,
+        address: u64,
+        read: impl FnOnce(
+            &EhFrame<Slice<'a>>,
+            &BaseAddresses,
+            &FrameDescriptionEntry<Slice<'a>>,
+            u64,
+        ) -> T,
+    ) -> Option<T> {
         let bases = BaseAddresses::default()
             .set_eh_frame(self.eh_frame.address)
             .set_eh_frame_hdr(self.header.address);
@@ -104,7 +157,7 @@ impl Cfi {
             }
             None => indexed_entry(&section, &bases, &self.eh_index, address)?,
         };
-        translate(&section, &bases, &entry, address)
+        Some(read(&section, &bases, &entry, address))
     }
 
     fn in_debug_frame(&self, address: u64) -> Option<Rule> {
@@ -194,5 +247,6 @@ fn translate<'a, S: UnwindSection<Slice<'a>>>(
         }
         saved.push((register.0 as u8, recipe));
     }
-    Some(Rule { frame, saved, return_address, is_signal_frame: entry.is_signal_trampoline() })
+    let kind = if entry.is_signal_trampoline() { Kind::Signal } else { Kind::Described };
+    Some(Rule { frame, saved, return_address, kind })
 }

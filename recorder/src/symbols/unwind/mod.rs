@@ -1,180 +1,247 @@
-//! Unwinds a user stack from its registers and a dump of its top, by DWARF call frame information.
+//! Unwinds a user stack from its registers and its memory, by DWARF call frame information.
 //!
 //! Every register is tracked and expressions are evaluated, because signal frames, the dynamic
 //! linker's resolver and realigned frames all need one or the other.
 
 mod cfi;
+mod go;
+mod memory;
+mod patterns;
 mod rule;
+mod simulate;
+#[cfg(test)]
+mod tests;
 
 use std::collections::hash_map::Entry;
-use std::rc::Rc;
 
 use foldhash::HashMap;
+use recorder_common::stack::MAX_STACK_BYTES;
 
 pub(super) use cfi::Cfi;
-use rule::{Architecture, Memory, Registers, Rule};
+pub use memory::Memory;
+pub use rule::Architecture;
+use rule::{Kind, Registers, Rule};
 
 use super::{DsoId, Origin, Place, Symbols};
 use crate::format::note::Cut;
 
 /// Rules are forgotten beyond this many, so that memory stays flat.
 const MAX_CACHED_RULES: usize = 1 << 16;
-pub const MAX_FRAMES: usize = 4096;
+/// More would have to go round in a circle.
+const MAX_FRAMES: usize = MAX_STACK_BYTES / 8;
 
-/// The top of a thread's stack.
-pub struct Dump<'a, R> {
-    /// Numbers and values, in perf's numbering.
-    pub registers: R,
-    pub bytes: &'a [u8],
-    /// Whether the stack went on beyond the dump.
-    pub is_full: bool,
-    pub time: u64,
+/// The code of a process at one moment.
+pub trait Code {
+    fn symbols(&self) -> &Symbols;
+    fn time(&self) -> u64;
+    fn locate(&self, address: u64) -> Place;
+    /// Is told each address whose binary is about to be needed.
+    fn before_opening(&self, _address: u64) {}
+}
+
+/// Where unwinding has got to.
+pub struct Frame {
+    architecture: &'static Architecture,
+    registers: Registers,
+    /// A caller's is that of its call's last byte, as in perf.
+    pub address: u64,
+    is_interrupted: bool,
+}
+
+impl Frame {
+    /// The innermost one. `registers` are numbers and values, in perf's numbering.
+    pub fn new(
+        architecture: &'static Architecture,
+        registers: impl Iterator<Item = (u32, u64)>,
+    ) -> Option<Self> {
+        let (address, registers) = Registers::from_perf(architecture, registers)?;
+        Some(Self { architecture, registers, address, is_interrupted: true })
+    }
+
+    pub fn stack_pointer(&self) -> u64 {
+        self.registers.get(self.architecture.stack_pointer).unwrap_or(0)
+    }
+
+    fn frame_pointer(&self) -> Option<u64> {
+        self.registers.get(self.architecture.frame_pointer)
+    }
+
+    /// The values that may be return addresses.
+    pub fn known_registers(&self) -> impl Iterator<Item = u64> {
+        (0..rule::REGISTERS as u8).filter_map(|number| self.registers.get(number))
+    }
+
+    /// Becomes its caller's. Returns whether it has one, and stays as it is after a failure.
+    fn step(&mut self, rule: &Rule, memory: &Memory, code: &impl Code) -> Result<bool, Cut> {
+        let found = rule.caller(&self.registers, memory, self.architecture, self.is_interrupted);
+        let (frame, caller) = match (rule.kind, found) {
+            (Kind::Guess, Ok(Some(found))) if code.locate(found.1).dso != DsoId::UNKNOWN => found,
+            (Kind::Guess, _) => return Err(Cut::NoUnwindInfo),
+            (_, Ok(Some(found))) => found,
+            (_, other) => return other.map(|_| false),
+        };
+        rule.restore(&mut self.registers, frame, memory, self.architecture);
+        self.is_interrupted = rule.kind == Kind::Signal;
+        self.address = caller - u64::from(!self.is_interrupted);
+        Ok(true)
+    }
+}
+
+/// How the innermost frames relate to a walk by frame pointers.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Gap {
+    /// The walk goes on from the last of the callers that were found, or there is no more stack.
+    Closed,
+    /// It does not, because the code at this address keeps no frame pointer.
+    Open(u64),
+}
+
+struct Known {
+    /// `None` where the binary has none.
+    rule: Option<Box<Rule>>,
+    /// The time from which it holds.
+    valid_from: u64,
+    is_entry: Option<bool>,
 }
 
 #[derive(Default)]
 pub struct Unwinder {
-    /// Each with the time from which it holds. `None` where a binary has no rule.
-    rules: HashMap<Place, (Option<Rc<Rule>>, u64)>,
+    known: HashMap<Place, Known>,
 }
 
 impl Unwinder {
-    /// Visits the user frames, leaf first. A caller's address is that of its call's last byte, as
-    /// in perf. `machine` is as `uname -m` gives it. `before_opening` is told each address whose
-    /// binary is about to be needed.
+    /// Visits the addresses of `frame` and its callers. After a failure, it is the last of them.
     pub fn unwind(
         &mut self,
-        machine: &str,
-        dump: Dump<impl Iterator<Item = (u32, u64)>>,
-        symbols: &Symbols,
-        locate: impl Fn(u64) -> Place,
-        before_opening: impl Fn(u64),
+        frame: &mut Frame,
+        memory: &Memory,
+        code: &impl Code,
         mut visit: impl FnMut(u64),
     ) -> Result<(), Cut> {
-        let architecture = Architecture::named(machine).ok_or(Cut::NoUnwindInfo)?;
-        let (mut address, mut registers) =
-            Registers::from_perf(architecture, dump.registers).ok_or(Cut::BadStack)?;
-        let memory = Memory {
-            start: registers.get(architecture.stack_pointer).ok_or(Cut::BadStack)?,
-            bytes: dump.bytes,
-        };
-        let mut is_interrupted = true;
         for _ in 0..MAX_FRAMES {
-            visit(address);
-            let (rule, doubt) =
-                match self.rule(symbols, locate(address), dump.time, architecture, || {
-                    before_opening(address);
-                }) {
-                    Ok(rule) => (rule, None),
-                    // Code without unwind information may still keep frame pointers, as JIT code does.
-                    Err(cause) => (Rc::new(Rule::frame_pointer(architecture)), Some(cause)),
-                };
-            let caller = rule
-                .apply(&mut registers, &memory, architecture, is_interrupted)
-                .map_err(|cause| match cause {
-                    Cut::DumpTooSmall if dump.is_full => doubt.unwrap_or(cause),
-                    _ => doubt.unwrap_or(Cut::BadStack),
-                })?;
-            is_interrupted = rule.is_signal_frame;
-            address = match (caller, doubt) {
-                (None, None) => return Ok(()),
-                (Some(caller), None) => caller - u64::from(!is_interrupted),
-                (Some(caller), Some(_)) if locate(caller).dso != DsoId::UNKNOWN => caller - 1,
-                (_, Some(cause)) => return Err(cause),
+            visit(frame.address);
+            let has_caller = match self.rule(frame, code) {
+                Ok(rule) => frame.step(rule, memory, code)?,
+                // Code without unwind information may still keep frame pointers, as JIT code does.
+                Err(cause) => {
+                    let guess = Rule::frame_pointer(frame.architecture, Kind::Guess);
+                    frame.step(&guess, memory, code).map_err(|_| cause)?
+                }
             };
+            if !has_caller {
+                return Ok(());
+            }
         }
         Err(Cut::BadStack)
     }
 
-    /// Drops the rules of the binaries that are closed.
-    pub fn tidy(&mut self, symbols: &Symbols) {
-        self.rules.retain(|place, _| symbols.is_open(place.dso));
+    /// Adds the return addresses that a walk by frame pointers skips, because the innermost
+    /// functions have no frames. While a gap stays open, that is only the leaf's.
+    pub fn recover_callers(
+        &mut self,
+        mut frame: Frame,
+        memory: &Memory,
+        code: &impl Code,
+        found: &mut Vec<u64>,
+    ) -> Gap {
+        const MAX_FRAMELESS: usize = 16;
+        let (start_of_walk, before) = (frame.frame_pointer(), found.len());
+        let mut blamed = frame.address;
+        while found.len() < before + MAX_FRAMELESS && frame.frame_pointer() == start_of_walk {
+            let Ok(rule) = self.rule(&frame, code) else { return Gap::Closed };
+            if rule.owns_frame_pointer(&frame.registers, memory, frame.architecture) {
+                return Gap::Closed;
+            }
+            blamed = if found.len() == before + 1 { frame.address } else { blamed };
+            match frame.step(rule, memory, code) {
+                Ok(true) => found.push(frame.address + 1),
+                Ok(false) => return Gap::Closed,
+                Err(_) => break,
+            }
+        }
+        found.truncate(before + 1);
+        Gap::Open(blamed)
     }
 
-    fn rule(
+    /// Whether a stack that has reached an address lacks no caller that matters: it is in `main`, or
+    /// in the code that starts a process or a thread.
+    pub fn is_entry(
         &mut self,
-        symbols: &Symbols,
-        place: Place,
-        time: u64,
         architecture: &Architecture,
-        before_opening: impl FnOnce(),
-    ) -> Result<Rc<Rule>, Cut> {
-        if self.rules.len() == MAX_CACHED_RULES {
-            self.rules.clear();
+        address: u64,
+        is_interrupted: bool,
+        code: &impl Code,
+    ) -> bool {
+        let (place, symbols) = (code.locate(address), code.symbols());
+        let Ok(known) = self.known(architecture, address, is_interrupted, code) else {
+            return name_at(symbols, place) == b"main";
+        };
+        *known.is_entry.get_or_insert_with(|| {
+            let name = name_at(symbols, place);
+            let ends_thread = || {
+                symbols
+                    .files(place.dso)
+                    .is_some_and(|files| files.cfi().ends_thread(place.offset, architecture))
+            };
+            known.rule.as_ref().is_some_and(|rule| rule.is_outermost())
+                || !is_interrupted && ends_thread()
+                || name == b"main"
+                || go::makes_threads(name)
+        })
+    }
+
+    /// Drops the rules of the binaries that are closed.
+    pub fn tidy(&mut self, symbols: &Symbols) {
+        self.known.retain(|place, _| symbols.is_open(place.dso));
+    }
+
+    fn rule(&mut self, frame: &Frame, code: &impl Code) -> Result<&Rule, Cut> {
+        let known = self.known(frame.architecture, frame.address, frame.is_interrupted, code)?;
+        known.rule.as_deref().ok_or(Cut::NoUnwindInfo)
+    }
+
+    /// No instruction starts at a call's last byte, so a place tells `is_interrupted`.
+    fn known(
+        &mut self,
+        architecture: &Architecture,
+        address: u64,
+        is_interrupted: bool,
+        code: &impl Code,
+    ) -> Result<&mut Known, Cut> {
+        if self.known.len() == MAX_CACHED_RULES {
+            self.known.clear();
         }
-        let (rule, valid_from) = match self.rules.entry(place) {
+        let (place, symbols) = (code.locate(address), code.symbols());
+        let known = match self.known.entry(place) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                before_opening();
+                code.before_opening(address);
                 let dso = symbols.dso(place.dso);
                 let files = symbols.files(place.dso).ok_or(match dso.description.origin {
                     Origin::File { .. } | Origin::Vdso { .. } => Cut::NoBinary,
                     Origin::Jit(_) => Cut::NoUnwindInfo,
                     _ => Cut::BadStack,
                 })?;
-                let rule = files.cfi().rule(place.offset, architecture);
+                let function = || {
+                    symbols
+                        .symbol_at(place)
+                        .map(|it| (symbols.raw_name(it), symbols.range(it).start))
+                };
+                let rule = files.cfi().rule(place.offset, architecture, is_interrupted, function);
                 if !files.binary.is_intact() {
                     return Err(Cut::NoBinary);
                 }
-                new.insert((rule.map(Rc::new), dso.valid_from()))
+                new.insert(Known {
+                    rule: rule.map(Box::new),
+                    valid_from: dso.valid_from(),
+                    is_entry: None,
+                })
             }
         };
-        if time < *valid_from { Err(Cut::NoBinary) } else { rule.clone().ok_or(Cut::NoUnwindInfo) }
+        if code.time() < known.valid_from { Err(Cut::NoBinary) } else { Ok(known) }
     }
 }
 
-#[cfg(test)]
-#[cfg(target_arch = "x86_64")]
-mod tests {
-    use super::*;
-    use crate::format::Pid;
-    use crate::host::procfs;
-    use crate::symbols::{Description, Sources};
-
-    const STACK_POINTER: u32 = 7;
-    const INSTRUCTION_POINTER: u32 = 8;
-
-    /// Unwinds a stack of this very program's functions, each at its first instruction, where the
-    /// return address is all that its frame holds. Returns how many were found.
-    fn unwind(
-        unwinder: &mut Unwinder,
-        symbols: &Symbols,
-        dso: DsoId,
-        is_full: bool,
-    ) -> (usize, Cut) {
-        let functions = [Symbols::new as *const (), Symbols::retry as _, procfs::processes as _];
-        let functions = functions.map(|function| function.addr() as u64);
-        let maps = std::fs::read("/proc/self/maps").unwrap();
-        let maps =
-            maps.split(|&byte| byte == b'\n').filter_map(|line| procfs::parse_map(line, Pid(1)));
-        let text =
-            maps.into_iter().find(|map| functions[0].wrapping_sub(map.start) < map.len).unwrap();
-        let locate = |address: u64| Place { dso, offset: address - text.start + text.file_offset };
-
-        let bytes: Vec<u8> = functions[1..].iter().flat_map(|at| (at + 1).to_le_bytes()).collect();
-        let registers = [(STACK_POINTER, 0x7000), (INSTRUCTION_POINTER, functions[0])].into_iter();
-        let (dump, mut found) = (Dump { registers, bytes: &bytes, is_full, time: 0 }, Vec::new());
-        let outcome = unwinder.unwind("x86_64", dump, symbols, locate, |_| {}, |at| found.push(at));
-        assert_eq!(found, functions[..found.len()]);
-        (found.len(), outcome.unwrap_err())
-    }
-
-    #[test]
-    fn callers_are_found_once_the_binary_is_and_the_cause_of_the_end_is_told() {
-        let folder = tempfile::tempdir().unwrap();
-        let (path, mut symbols) = (folder.path().join("app"), Symbols::new(Sources::default()));
-        let (origin, name) = (Origin::File { inode: None }, path.as_os_str().as_encoded_bytes());
-        let dso =
-            symbols.register(Description { path: name.into(), origin, build_id: None }, None, 0);
-        let mut unwinder = Unwinder::default();
-        assert_eq!(unwind(&mut unwinder, &symbols, dso, true), (1, Cut::NoBinary));
-
-        std::os::unix::fs::symlink(std::env::current_exe().unwrap(), &path).unwrap();
-        symbols.retry();
-        assert_eq!(unwind(&mut unwinder, &symbols, dso, true), (3, Cut::DumpTooSmall));
-        assert_eq!(unwind(&mut unwinder, &symbols, dso, false), (3, Cut::BadStack));
-
-        symbols.retain(|_| false);
-        unwinder.tidy(&symbols);
-        assert!(unwinder.rules.is_empty());
-    }
+fn name_at(symbols: &Symbols, place: Place) -> &[u8] {
+    symbols.symbol_at(place).map_or(&[], |symbol| symbols.raw_name(symbol))
 }

@@ -1,25 +1,27 @@
 //! How to get from one frame's registers to its caller's.
 
 use addr2line::gimli::{self, EndianSlice, EvaluationResult, LittleEndian, Location, Value};
+use recorder_common::kernel;
 
+use super::memory::Memory;
 use crate::format::note::Cut;
 
 /// DWARF numbers the registers that matter below this.
 pub const REGISTERS: usize = 32;
 
 pub struct Architecture {
+    pub kind: kernel::Architecture,
     pub stack_pointer: u8,
-    frame_pointer: u8,
+    pub frame_pointer: u8,
     /// The register that holds the return address at a function's entry, if one does.
     link_register: Option<u8>,
     /// The DWARF number of each register in perf's order. Others are beyond [`REGISTERS`].
     from_perf: fn(u32) -> usize,
     perf_instruction_pointer: u32,
-    /// The bits of a return address that are not a signature.
-    address_mask: u64,
 }
 
-const X86_64: Architecture = Architecture {
+pub const X86_64: Architecture = Architecture {
+    kind: kernel::Architecture::X86_64,
     stack_pointer: 7,
     frame_pointer: 6,
     link_register: None,
@@ -29,16 +31,15 @@ const X86_64: Architecture = Architecture {
         _ => REGISTERS,
     },
     perf_instruction_pointer: 8,
-    address_mask: u64::MAX,
 };
 
-const AARCH64: Architecture = Architecture {
+pub const AARCH64: Architecture = Architecture {
+    kind: kernel::Architecture::Aarch64,
     stack_pointer: 31,
     frame_pointer: 29,
     link_register: Some(30),
     from_perf: |number| number as usize,
     perf_instruction_pointer: 32,
-    address_mask: (1 << 48) - 1,
 };
 
 impl Architecture {
@@ -83,32 +84,31 @@ impl Registers {
     }
 }
 
-pub struct Memory<'a> {
-    pub start: u64,
-    pub bytes: &'a [u8],
-}
-
-impl Memory<'_> {
-    fn word(&self, address: u64) -> Result<u64, Cut> {
-        let offset = address.checked_sub(self.start).ok_or(Cut::BadStack)?;
-        let word = self.bytes.get(offset as usize..).and_then(|rest| rest.first_chunk());
-        word.map(|word| u64::from_le_bytes(*word)).ok_or(Cut::DumpTooSmall)
-    }
-}
-
 /// A value in terms of the callee's registers and of its frame address.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Formula {
     FromFrame(i64),
     FromRegister(u8, i64),
     Expression(Box<[u8]>),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Recipe {
     Undefined,
     Is(Formula),
     SavedAt(Formula),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The binary describes it.
+    Described,
+    /// Its caller was interrupted, perhaps on another stack.
+    Signal,
+    /// It holds only if it leads to code.
+    Guess,
+    /// Go's frame pointers lead from one stack to another, and end with zero.
+    GoFramePointer,
 }
 
 #[derive(Clone, Debug)]
@@ -118,21 +118,18 @@ pub struct Rule {
     /// Registers that are not listed keep their values.
     pub saved: Vec<(u8, Recipe)>,
     pub return_address: Recipe,
-    pub is_signal_frame: bool,
+    pub kind: Kind,
 }
 
 impl Rule {
     fn plain(frame: Formula, saved: Vec<(u8, Recipe)>, return_address: Recipe) -> Self {
-        Self { frame, saved, return_address, is_signal_frame: false }
+        Self { frame, saved, return_address, kind: Kind::Described }
     }
 
-    pub fn frame_pointer(architecture: &Architecture) -> Self {
+    pub fn frame_pointer(architecture: &Architecture, kind: Kind) -> Self {
         let saved = vec![(architecture.frame_pointer, Recipe::SavedAt(Formula::FromFrame(-16)))];
-        Self::plain(
-            Formula::FromRegister(architecture.frame_pointer, 16),
-            saved,
-            Recipe::SavedAt(Formula::FromFrame(-8)),
-        )
+        let frame = Formula::FromRegister(architecture.frame_pointer, 16);
+        Self { frame, saved, return_address: Recipe::SavedAt(Formula::FromFrame(-8)), kind }
     }
 
     /// For code that has not touched the stack since it was called.
@@ -152,46 +149,99 @@ impl Rule {
         Self { return_address: Recipe::Undefined, ..Self::stub(architecture) }
     }
 
-    /// Turns `registers` into the caller's, and returns its address. `None` if there is no caller.
-    /// Only a frame that was interrupted can have left the stack pointer where its caller had it.
-    pub fn apply(
+    pub fn is_outermost(&self) -> bool {
+        self.return_address == Recipe::Undefined
+    }
+
+    /// Whether the frame pointer points to this frame's record of its caller.
+    pub fn owns_frame_pointer(
         &self,
-        registers: &mut Registers,
+        registers: &Registers,
+        memory: &Memory,
+        architecture: &Architecture,
+    ) -> bool {
+        let frame = self.frame.value(registers, None, memory).ok();
+        self.saved.iter().any(|(number, recipe)| {
+            matches!(recipe, Recipe::SavedAt(slot) if *number == architecture.frame_pointer
+                && slot.value(registers, frame, memory).is_ok_and(|slot| Some(slot) == registers.get(*number)))
+        })
+    }
+
+    /// The frame's own address and that which it returns to. `None` if there is no caller. Only a
+    /// frame that was interrupted can have left the stack pointer where its caller had it.
+    #[inline]
+    pub fn caller(
+        &self,
+        registers: &Registers,
         memory: &Memory,
         architecture: &Architecture,
         is_interrupted: bool,
-    ) -> Result<Option<u64>, Cut> {
-        if matches!(self.return_address, Recipe::Undefined) {
+    ) -> Result<Option<(u64, u64)>, Cut> {
+        let ends_chain = self.kind == Kind::GoFramePointer
+            && registers.get(architecture.frame_pointer) == Some(0);
+        if self.is_outermost() || ends_chain {
             return Ok(None);
         }
-        let callee = registers.clone();
-        let (frame, top) = (
-            self.frame.value(&callee, None, memory)?,
-            callee.get(architecture.stack_pointer).unwrap_or(0),
-        );
-        if frame < top.saturating_add((!is_interrupted).into()) && !self.is_signal_frame {
+        let frame = self.frame.value(registers, None, memory)?;
+        let top = registers.get(architecture.stack_pointer).unwrap_or(0);
+        if frame < top.saturating_add((!is_interrupted).into()) && !self.may_change_stacks() {
             return Err(Cut::BadStack);
         }
-        let follow = |recipe: &Recipe| match recipe {
-            Recipe::Undefined => Err(Cut::BadStack),
-            Recipe::Is(formula) => formula.value(&callee, Some(frame), memory),
-            Recipe::SavedAt(formula) => memory.word(formula.value(&callee, Some(frame), memory)?),
-        };
-        let caller = follow(&self.return_address)? & architecture.address_mask;
+        let caller = self.return_address.follow(registers, frame, memory)?
+            & architecture.kind.address_mask();
+        Ok((caller != 0).then_some((frame, caller)))
+    }
+
+    fn may_change_stacks(&self) -> bool {
+        matches!(self.kind, Kind::GoFramePointer | Kind::Signal)
+    }
+
+    /// Turns `registers` into the caller's.
+    #[inline]
+    pub fn restore(
+        &self,
+        registers: &mut Registers,
+        frame: u64,
+        memory: &Memory,
+        architecture: &Architecture,
+    ) {
+        let top = registers.get(architecture.stack_pointer).filter(|_| !self.may_change_stacks());
+        // On aarch64, Go keeps the frame pointer just below the stack pointer.
+        let lowest_slot = top.unwrap_or(0).saturating_sub(architecture.kind.choose(0, 8));
+        let is_in_frame =
+            |recipe: &Recipe| matches!(recipe, Recipe::SavedAt(Formula::FromFrame(_)));
+        if self.saved.iter().any(|(_, recipe)| !is_in_frame(recipe)) {
+            let callee = registers.clone();
+            for (number, recipe) in self.saved.iter().filter(|(_, recipe)| !is_in_frame(recipe)) {
+                registers.set((*number).into(), recipe.follow(&callee, frame, memory).ok());
+            }
+        }
         for (number, recipe) in &self.saved {
             // An epilogue's rules still name the slots of the registers that it has popped.
-            let is_popped = matches!(recipe, Recipe::SavedAt(Formula::FromFrame(offset)) if frame.wrapping_add_signed(*offset) < top);
-            if !is_popped {
-                registers.set((*number).into(), follow(recipe).ok());
+            if let Recipe::SavedAt(Formula::FromFrame(offset)) = recipe
+                && let slot = frame.wrapping_add_signed(*offset)
+                && slot >= lowest_slot
+            {
+                registers.set((*number).into(), memory.word(slot).ok());
             }
         }
         registers.set(architecture.stack_pointer.into(), Some(frame));
-        Ok((caller != 0).then_some(caller))
+    }
+}
+
+impl Recipe {
+    #[inline(always)]
+    fn follow(&self, registers: &Registers, frame: u64, memory: &Memory) -> Result<u64, Cut> {
+        match self {
+            Self::Undefined => Err(Cut::BadStack),
+            Self::Is(formula) => formula.value(registers, Some(frame), memory),
+            Self::SavedAt(formula) => memory.word(formula.value(registers, Some(frame), memory)?),
+        }
     }
 }
 
 impl Formula {
-    #[inline]
+    #[inline(always)]
     fn value(
         &self,
         registers: &Registers,

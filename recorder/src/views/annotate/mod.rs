@@ -15,10 +15,12 @@ pub use source::SourceFiles;
 pub use write::{write_json, write_text};
 
 use crate::format::ledger::entry;
+use crate::near_misses::NearMisses;
 use crate::profile::histogram::Weight;
 use crate::symbols::disassemble::Disassembler;
+use crate::symbols::spelling::{plainest, spellings};
 use crate::symbols::{Place, SourceLine, SymbolId, Symbols};
-use crate::text::{nearest, printable};
+use crate::text::printable;
 
 /// The samples of one function.
 pub struct Hits {
@@ -155,17 +157,45 @@ fn label(symbols: &Symbols, place: Place) -> Option<String> {
     })
 }
 
+fn answers_to(raw: &[u8], name: &str) -> bool {
+    spellings(raw).iter().any(|spelling| printable(spelling) == name)
+}
+
+/// For a name that no sampled symbol has.
+fn advice(symbols: &Symbols, samples: &[(usize, Place, Weight)], name: &str) -> String {
+    let mut misses = NearMisses::new(name);
+    for hits in Hits::gather(symbols, samples.iter().copied(), |_| true) {
+        misses.offer(&plainest(symbols.raw_name(hits.symbol)));
+    }
+    let is_inlined_at = |place| {
+        symbols
+            .scopes_at(place)
+            .iter()
+            .rev()
+            .skip(1)
+            .flat_map(|scope| &scope.function)
+            .any(|raw| answers_to(raw, name))
+    };
+    let busiest_copy = samples
+        .iter()
+        .filter(|(_, place, _)| is_inlined_at(*place))
+        .max_by_key(|(.., weight)| weight.period);
+    match (busiest_copy.and_then(|(_, place, _)| symbols.symbol_at(*place)), misses.quoted()) {
+        (Some(host), _) => {
+            format!("it is inlined, so annotate `{}`", printable(&plainest(symbols.raw_name(host))))
+        }
+        (None, names) if names.is_empty() => "`recorder report` lists the sampled functions".into(),
+        (None, names) => format!("did you mean {}?", names.join(" or ")),
+    }
+}
+
 /// The sampled functions that are called `name`, or without one the most sampled function.
 pub fn choose(
     symbols: &Symbols,
     samples: &[(usize, Place, Weight)],
     name: Option<&str>,
 ) -> Result<Vec<Hits>> {
-    let has_name = |symbol| {
-        name.is_none_or(|name| {
-            symbols.spellings(symbol).iter().any(|spelling| printable(spelling) == name)
-        })
-    };
+    let has_name = |symbol| name.is_none_or(|name| answers_to(symbols.raw_name(symbol), name));
     let mut functions = Hits::gather(symbols, samples.iter().copied(), has_name);
     match name {
         None if functions.is_empty() => {
@@ -173,14 +203,10 @@ pub fn choose(
         }
         None => functions.truncate(1),
         Some(name) if functions.is_empty() => {
-            let sampled = Hits::gather(symbols, samples.iter().copied(), |_| true);
-            let names =
-                sampled.iter().map(|hits| printable(&symbols.name(hits.symbol)).into_owned());
-            let hint = nearest(name, names)
-                .map_or("`recorder report` lists the sampled functions".into(), |near| {
-                    format!("did you mean `{near}`?")
-                });
-            bail!("no sample fell in a function called `{name}`; {hint}");
+            bail!(
+                "no sample fell in a function called `{name}`; {}",
+                advice(symbols, samples, name)
+            );
         }
         Some(_) => {}
     }

@@ -1,73 +1,140 @@
-//! Folded stacks, and the flame graphs that are drawn from them.
+//! Flame graphs. Boxes that are too narrow to see are never built.
 
-use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use foldhash::HashMap;
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{self, TextTruncateDirection};
 
 use super::Chosen;
-use crate::format::record::Mode;
+use super::folded::{CUT, INLINED, KERNEL, Lines, NameId};
 use crate::profile::collect::Profile;
-use crate::profile::frames::{FrameId, Function};
-use crate::text::printable;
 
-/// The root of a stack that stops short of its entry point.
-const CUT: &str = "[stack cut short]";
-/// inferno hides these suffixes.
-const KERNEL: &str = "_[k]";
-const INLINED: &str = "_[i]";
+/// The narrowest box is this part of the whole, about a tenth of a pixel.
+const FINEST_PART: u64 = 10_000;
+const ROOT: usize = 0;
 
-/// Each distinct stack, as `comm;root;...;leaf`, with its summed period.
-pub type Folded = BTreeMap<String, u64>;
+#[derive(Default)]
+struct Node {
+    parent: usize,
+    name: NameId,
+    /// The period of the stacks that end in it.
+    own: u64,
+    /// That of its callees that are too narrow.
+    hidden: u64,
+}
 
-/// A name that is one frame to every reader of folded lines, which take `;` for a separator, a
-/// leading `#` for a comment and a trailing number for a weight.
-fn as_frame(name: &[u8]) -> String {
-    let mut frame = printable(name).trim().replace(';', ":");
-    if let Some((at, space)) = frame.char_indices().rfind(|(_, c)| c.is_whitespace())
-        && frame[at..].trim().chars().all(|c| c.is_ascii_digit() || c == '.')
-    {
-        frame.replace_range(at..at + space.len_utf8(), "_");
+/// The boxes of a flame graph.
+struct Tree<'a> {
+    lines: Lines<'a>,
+    nodes: Vec<Node>,
+    whole: u64,
+}
+
+/// inferno adds weights up in 64 bits, and wants some.
+fn whole_period(profile: &Profile) -> Result<u64> {
+    let total =
+        profile.buckets().try_fold(0u64, |sum, bucket| sum.checked_add(bucket.weight.period));
+    total.filter(|total| (1..1 << 62).contains(total)).context(
+        "the samples' periods are zero or absurd, so nothing can be drawn; see `recorder script`",
+    )
+}
+
+impl<'a> Tree<'a> {
+    /// Grows a row at a time, from the stacks that are still in a box.
+    fn new(profile: &'a Profile) -> Result<Self> {
+        let (lines, whole) = (Lines::new(profile, true), whole_period(profile)?);
+        let mut nodes = vec![Node::default()];
+        // Each bucket's number, its box, and the name that comes next.
+        let mut growing: Vec<(u32, u32, NameId)> =
+            (0..).zip(profile.buckets()).map(|(number, _)| (number, ROOT as u32, 0)).collect();
+        let mut position = 0;
+        while !growing.is_empty() {
+            let (mut periods, mut row) = (HashMap::<_, u64>::default(), HashMap::default());
+            growing.retain_mut(|(number, node, next)| {
+                let bucket = profile.bucket(*number);
+                let Some(name) = lines.name(&bucket, position) else {
+                    nodes[*node as usize].own += bucket.weight.period;
+                    return false;
+                };
+                *next = name;
+                *periods.entry((*node, name)).or_default() += bucket.weight.period;
+                true
+            });
+            for ((parent, name), period) in periods {
+                if period < whole.div_ceil(FINEST_PART) {
+                    nodes[parent as usize].hidden += period;
+                } else {
+                    row.insert((parent, name), nodes.len() as u32);
+                    nodes.push(Node { parent: parent as usize, name, ..Node::default() });
+                }
+            }
+            growing.retain_mut(|(_, node, next)| {
+                row.get(&(*node, *next)).map(|&child| *node = child).is_some()
+            });
+            position += 1;
+        }
+        Ok(Self { lines, nodes, whole })
     }
-    match frame.strip_prefix('#') {
-        Some(rest) => format!("\\x23{rest}"),
-        None if frame.is_empty() => "[unknown]".into(),
-        None => frame,
+
+    /// For each box, the period of another profile's stacks that end in it.
+    fn own_periods_in(&self, other: &Profile) -> Vec<u64> {
+        let (lines, mut periods) = (Lines::new(other, true), vec![0; self.nodes.len()]);
+        let boxes = self.nodes.iter().enumerate().skip(1);
+        let children: HashMap<_, _> = boxes
+            .map(|(index, node)| ((node.parent, self.lines.names.get(node.name)), index))
+            .collect();
+        for bucket in other.buckets() {
+            let mut names = (0..).map_while(|position| lines.name(&bucket, position));
+            let step = |node, name| children.get(&(node, lines.names.get(name))).copied();
+            if let Some(node) = names.try_fold(ROOT, step) {
+                periods[node] += bucket.weight.period;
+            }
+        }
+        periods
+    }
+
+    fn path(&self, mut node: usize) -> String {
+        let mut names = Vec::new();
+        while node != ROOT {
+            names.push(self.lines.names.get(self.nodes[node].name).as_str());
+            node = self.nodes[node].parent;
+        }
+        names.reverse();
+        if names.is_empty() { "[too narrow to draw]".into() } else { names.join(";") }
+    }
+
+    /// `weights` gives the figures of a box, unless all of it lies in the boxes above.
+    fn draw(
+        &self,
+        out: &mut impl Write,
+        mut options: flamegraph::Options,
+        weights: impl Fn(usize, &Node) -> Option<String>,
+    ) -> Result<()> {
+        let weighted =
+            |(index, node)| weights(index, node).map(|weights| (self.path(index), weights));
+        let mut stacks: Vec<_> = self.nodes.iter().enumerate().filter_map(weighted).collect();
+        // inferno would sort them as text, which puts `f2` between `f` and `f;g` and so cuts `f` in
+        // two. As a chart it keeps their order, and draws from the last.
+        stacks.sort_unstable_by(|(a, _), (b, _)| b.split(';').cmp(a.split(';')));
+        options.flame_chart = true;
+        let lines: Vec<_> =
+            stacks.into_iter().map(|(path, weights)| format!("{path} {weights}")).collect();
+        Ok(flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)?)
     }
 }
 
-/// With `marked`, kernel and inlined frames and cut stacks are told apart.
-pub fn fold(profile: &Profile, marked: bool) -> Folded {
-    let name_of = |id: FrameId| {
-        let frame = profile.frames.get(id);
-        let mark = match (frame.function, frame.mode) {
-            (Function::Inlined { .. }, _) if marked => INLINED,
-            (_, Mode::Kernel) if marked => KERNEL,
-            _ => "",
-        };
-        as_frame(&profile.frames.label(&profile.machine.symbols, frame)) + mark
-    };
-    let (mut names, mut folded) = (HashMap::default(), Folded::new());
-    for bucket in profile.buckets() {
-        let mut line = as_frame(profile.machine.comm(bucket.context.comm));
-        if bucket.is_cut && marked {
-            line.extend([";", CUT]);
-        }
-        for &id in bucket.frames().iter().rev() {
-            line.extend([";", names.entry(id).or_insert_with(|| name_of(id))]);
-        }
-        let weight = folded.entry(line).or_default();
-        *weight = weight.saturating_add(bucket.weight.period);
+impl Node {
+    /// What lies in no box above it.
+    fn bare(&self) -> u64 {
+        self.own + self.hidden
     }
-    folded
-}
 
-pub fn write_folded(out: &mut impl Write, folded: &Folded) -> Result<()> {
-    Ok(folded.iter().try_for_each(|(stack, weight)| writeln!(out, "{stack} {weight}"))?)
+    fn weight(&self) -> Option<String> {
+        (self.bare() > 0).then(|| self.bare().to_string())
+    }
 }
 
 /// A shade of the colour of the frame's kind. It is the same for a name in every graph.
@@ -90,36 +157,12 @@ fn options<'a>(title: &str, subtitle: String, unit: &str) -> flamegraph::Options
     options
 }
 
-/// Takes each stack with its weights. inferno would sort them as text, which puts `f2` between `f`
-/// and `f;g` and so cuts `f` in two. As a chart it keeps their order, and draws from the last.
-fn draw<'a>(
-    out: &mut impl Write,
-    mut options: flamegraph::Options,
-    stacks: impl Iterator<Item = (&'a String, String)>,
-) -> Result<()> {
-    let mut stacks: Vec<_> = stacks.collect();
-    stacks.sort_by(|(a, _), (b, _)| b.split(';').cmp(a.split(';')));
-    options.flame_chart = true;
-    let lines: Vec<_> =
-        stacks.iter().map(|(stack, weights)| format!("{stack} {weights}")).collect();
-    Ok(flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)?)
-}
-
-/// inferno adds weights up in 64 bits, and wants some.
-fn check_weights(folded: &Folded) -> Result<u64> {
-    let total = folded.values().try_fold(0u64, |sum, &weight| sum.checked_add(weight));
-    total.filter(|total| (1..1 << 62).contains(total)).ok_or_else(|| anyhow::anyhow!("the samples' periods are zero or absurd, so nothing can be drawn; see `recorder script`"))
-}
-
-pub fn write_svg(out: &mut impl Write, folded: &Folded, chosen: &Chosen) -> Result<()> {
-    check_weights(folded)?;
-    let mut palette = PaletteMap::default();
+pub fn write_svg(out: &mut impl Write, profile: &Profile, chosen: &Chosen) -> Result<()> {
+    let (tree, mut palette) = (Tree::new(profile)?, PaletteMap::default());
     // The root, which inferno calls "all", has no name.
     palette.insert("", Color::new(225, 225, 225));
-    for frame in folded.keys().flat_map(|stack| stack.split(';')) {
-        if palette.get(frame).is_none() {
-            palette.insert(frame, colour(frame));
-        }
+    for name in tree.lines.names.values() {
+        palette.insert(name, colour(name));
     }
     let mut options = options(
         "Orange: user. Blue: kernel. Green: inlined. Grey: cut short.",
@@ -127,53 +170,56 @@ pub fn write_svg(out: &mut impl Write, folded: &Folded, chosen: &Chosen) -> Resu
         chosen.unit(),
     );
     options.palette_map = Some(&mut palette);
-    draw(out, options, folded.iter().map(|(stack, weight)| (stack, weight.to_string())))
+    tree.draw(out, options, |_, node| node.weight())
 }
 
 /// Widths are those of `after`, and colours show the change from `before`, scaled to the same total.
 pub fn write_differential(
     out: &mut impl Write,
-    [before, after]: [&Folded; 2],
+    [before, after]: [&Profile; 2],
     chosen: [&Chosen; 2],
 ) -> Result<()> {
-    let scale = check_weights(after)? as f64 / check_weights(before)? as f64;
+    let tree = Tree::new(after)?;
+    let scale = tree.whole as f64 / whole_period(before)? as f64;
+    let earlier = tree.own_periods_in(before);
     let subtitle = format!("before: {} | after: {}", chosen[0].caption(), chosen[1].caption());
     let options =
         options("Red: grew. Blue: shrank. Widths are those after.", subtitle, chosen[1].unit());
-    let stacks = after.keys().chain(before.keys().filter(|stack| !after.contains_key(*stack)));
-    let weight = |folded: &Folded, stack| folded.get(stack).copied().unwrap_or(0);
-    draw(
-        out,
-        options,
-        stacks.map(|stack| {
-            (stack, format!("{:.0} {}", weight(before, stack) as f64 * scale, weight(after, stack)))
-        }),
-    )
+    tree.draw(out, options, |index, node| {
+        // A box is coloured by its own change, so what it hides counts as unchanged.
+        let before = earlier[index] as f64 * scale + node.hidden as f64;
+        (node.bare() > 0 || earlier[index] > 0).then(|| format!("{before:.0} {}", node.bare()))
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::synthetic::profile_of;
 
-    #[test]
-    fn a_function_is_one_box_beside_a_name_that_extends_its_own() {
-        let folded: Folded = ["app;f", "app;f2", "app;f;g"].map(|stack| (stack.into(), 1)).into();
-        let (mut svg, stacks) = (Vec::new(), folded.keys().map(|stack| (stack, "1".into())));
-        draw(&mut svg, options("", String::new(), "events"), stacks).unwrap();
-        assert!(String::from_utf8(svg).unwrap().contains("<title>f (2 events"));
+    fn drawn(tree: &Tree) -> String {
+        let mut svg = Vec::new();
+        tree.draw(&mut svg, options("", String::new(), "events"), |_, node| node.weight()).unwrap();
+        String::from_utf8(svg).unwrap()
     }
 
     #[test]
-    fn awkward_names_stay_one_frame() {
-        let cases: [(&[u8], &str); 5] = [
-            (b"a;b", "a:b"),
-            (b"pool 12", "pool_12"),
-            (b"# x", r"\x23 x"),
-            (b" ", "[unknown]"),
-            (b"a\nb\xff", r"a\x0ab\xff"),
-        ];
-        for (name, frame) in cases {
-            assert_eq!(as_frame(name), frame);
-        }
+    fn a_function_is_one_box_beside_a_name_that_extends_its_own() {
+        let profile = profile_of(&["f", "f2", "g"], &[vec![0], vec![1], vec![0, 2]]);
+        assert!(drawn(&Tree::new(&profile).unwrap()).contains("<title>f (2 events"));
+    }
+
+    #[test]
+    fn narrow_boxes_are_not_built_and_their_weight_stays_with_their_caller() {
+        let mut stacks = vec![vec![0, 1]; 19_997];
+        stacks.extend([vec![0, 2, 1], vec![0, 2, 2], vec![0, 3, 1, 1]]);
+        let profile = profile_of(&["root", "wide", "thin", "unseen"], &stacks);
+        let tree = Tree::new(&profile).unwrap();
+        let svg = drawn(&tree);
+        assert_eq!(tree.nodes.len(), 5);
+        assert!(
+            svg.contains("<title>root (20,000 events") && svg.contains("<title>thin (2 events")
+        );
+        assert!(!svg.contains("unseen"));
     }
 }

@@ -2,6 +2,7 @@
 
 mod firefox;
 pub mod flame;
+mod folded;
 mod pprof;
 
 use std::io::{BufWriter, Write};
@@ -12,6 +13,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 pub use firefox::Timeline;
+pub use folded::write_folded;
 pub use pprof::write_pprof;
 
 use super::ledger;
@@ -147,7 +149,7 @@ impl Choice {
 }
 
 impl<V: Consumer> Consumer for OneEvent<'_, V> {
-    fn wants_stacks(&self) -> bool {
+    fn wants_stacks(&self, _event: usize) -> bool {
         true
     }
 

@@ -191,7 +191,7 @@ pub fn write_pprof(
                 text: builder.text(text),
             })
             .into();
-        let locations = bucket.frames().iter().map(|&frame| builder.location(frame)).collect();
+        let locations = profile.frames_of(&bucket).map(|frame| builder.location(frame)).collect();
         builder.out.samples.push(proto::Sample {
             locations,
             values: vec![bucket.weight.samples, bucket.weight.period],

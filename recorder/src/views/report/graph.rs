@@ -4,12 +4,11 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use super::table::{Row, Table, function_name, inline_mark};
+use super::table::{Part, Row, Table, function_name, inline_mark};
 use super::{Options, SortKey, percent};
 use crate::profile::collect::Profile;
 use crate::profile::frames::{Frame, FrameId, Function};
-use crate::profile::histogram::{Histogram, Weight};
-use crate::symbols::DsoId;
+use crate::profile::histogram::Weight;
 
 const MARGIN: &str = "            ";
 
@@ -55,108 +54,138 @@ impl GraphOptions {
     }
 }
 
-type Stack<'a> = (&'a [FrameId], Weight);
-
-/// Stacks that agree in their first `depth` frames, in printing order.
-struct Branch<'a, 's> {
-    stacks: &'s mut [Stack<'a>],
+/// Parts that agree in their first `depth` frames, in printing order.
+struct Branch<'s> {
+    parts: &'s mut [Part],
     depth: usize,
     weight: Weight,
 }
 
 pub struct Graph<'a> {
     profile: &'a Profile,
+    table: &'a Table<'a>,
     options: GraphOptions,
     callers_first: bool,
-    whole_period: u64,
     /// Whether the row names the function, so that a graph need not start with it.
     row_names_function: bool,
+    /// For each frame, a number from 1 on that it shares with the other lines of its function.
+    functions: Vec<u32>,
+    /// The parts of the rows that come next.
+    upcoming: std::vec::IntoIter<Vec<Part>>,
 }
 
-fn total(stacks: &[Stack]) -> Weight {
-    stacks.iter().fold(Weight::default(), |mut sum, &(_, weight)| {
-        sum += weight;
-        sum
-    })
+fn number_functions(frames: &[Frame]) -> Vec<u32> {
+    let function = |&id: &usize| (frames[id].dso, frames[id].function);
+    let (mut order, mut numbers) = (Vec::from_iter(0..frames.len()), vec![0; frames.len()]);
+    order.sort_unstable_by_key(function);
+    for (number, lines) in (1..).zip(order.chunk_by(|a, b| function(a) == function(b))) {
+        lines.iter().for_each(|&id| numbers[id] = number);
+    }
+    numbers
 }
 
 impl<'p> Graph<'p> {
-    pub fn new(profile: &'p Profile, options: &Options, table: &Table) -> Self {
-        let callers_first = options.graph.callers_first(table.has_children);
-        let row_names_function = options.sort.first() == Some(&SortKey::Sym);
-        Self {
+    /// `None` if no graphs are wanted. It must be asked for each row of the table in turn.
+    pub fn new(profile: &'p Profile, options: &Options, table: &'p Table) -> Option<Self> {
+        (options.graph.layout != Layout::None).then(|| Self {
             profile,
+            table,
             options: options.graph,
-            callers_first,
-            whole_period: table.whole.period,
-            row_names_function,
+            callers_first: options.graph.callers_first(table.has_children),
+            row_names_function: options.sort.first() == Some(&SortKey::Sym),
+            functions: number_functions(profile.frames.all()),
+            upcoming: Vec::new().into_iter(),
+        })
+    }
+
+    fn take_parts(&mut self, row: usize) -> Vec<Part> {
+        if self.upcoming.len() == 0 {
+            let is_wanted = |row: &Row| self.is_heavy(row.total);
+            self.upcoming =
+                self.table.parts_from(self.profile, row, self.callers_first, is_wanted).into_iter();
         }
+        self.upcoming.next().unwrap_or_default()
     }
 
-    fn frame(&self, stack: &[FrameId], depth: usize) -> Option<&Frame> {
-        let index = if self.callers_first { stack.len().checked_sub(depth + 1)? } else { depth };
-        Some(self.profile.frames.get(*stack.get(index)?))
+    #[inline]
+    fn frame(&self, part: Part, depth: usize) -> Option<FrameId> {
+        let start = part.start as usize;
+        let from_root =
+            if self.callers_first { start + depth } else { start.checked_sub(depth)? };
+        self.profile.stacks.frame(self.profile.bucket(part.bucket).chain, from_root)
     }
 
-    fn function(&self, stack: &[FrameId], depth: usize) -> Option<(DsoId, Function)> {
-        self.frame(stack, depth).map(|frame| (frame.dso, frame.function))
+    /// 0 past the part's end.
+    fn function(&self, part: Part, depth: usize) -> u32 {
+        self.frame(part, depth).map_or(0, |id| self.functions[id as usize])
     }
 
-    fn name(&self, stack: &[FrameId], depth: usize) -> String {
-        match self.frame(stack, depth) {
+    fn name(&self, part: Part, depth: usize) -> String {
+        match self.frame(part, depth).map(|id| self.profile.frames.get(id)) {
             Some(Frame { function: Function::Unknown(0), .. }) | None => "0".into(),
             Some(Frame { function: Function::Unknown(offset), .. }) => format!("{offset:#x}"),
             Some(frame) => function_name(self.profile, frame) + inline_mark(frame),
         }
     }
 
+    fn total<'a>(&self, parts: impl IntoIterator<Item = &'a Part>) -> Weight {
+        let mut total = Weight::default();
+        parts.into_iter().for_each(|part| total += self.profile.bucket(part.bucket).weight);
+        total
+    }
+
     fn label(&self, weight: Weight) -> String {
         match self.options.value {
-            Value::Percent => format!("{:.2}%", percent(weight.period, self.whole_period)),
+            Value::Percent => format!("{:.2}%", percent(weight.period, self.table.whole.period)),
             Value::Period => weight.period.to_string(),
             Value::Count => weight.samples.to_string(),
         }
     }
 
     fn is_heavy(&self, weight: Weight) -> bool {
-        percent(weight.period, self.whole_period) >= self.options.threshold
+        percent(weight.period, self.table.whole.period) >= self.options.threshold
     }
 
-    /// Each distinct stack that is heavy enough, as names in printing order. Heaviest first.
-    pub fn folded(&self, stacks: &[Stack]) -> Vec<(Vec<String>, Weight)> {
-        let mut merged = Histogram::default();
-        for &(stack, weight) in stacks {
-            merged.add(Functions { graph: self, stack }, weight);
+    /// Each distinct stack of a row that is heavy enough, as names in printing order. Heaviest first.
+    pub fn folded(&mut self, row: usize) -> Vec<(Vec<String>, Weight)> {
+        let (mut parts, mut lines) = (self.take_parts(row), Vec::new());
+        let mut branches = self.branches(&mut parts, 0);
+        while let Some(branch) = branches.pop() {
+            let end = self.shared_depth(&branch);
+            let ending = || branch.parts.iter().filter(|&&part| self.frame(part, end).is_none());
+            let weight = self.total(ending());
+            if let Some(&first) =
+                ending().min_by_key(|part| part.bucket).filter(|_| self.is_heavy(weight))
+            {
+                lines.push((first, end, weight));
+            }
+            branches.extend(self.branches(branch.parts, end));
         }
-        let names =
-            |stack: &[FrameId]| (0..stack.len()).map(|depth| self.name(stack, depth)).collect();
-        let heavy = merged.iter().filter(|&(_, weight)| self.is_heavy(weight));
-        let mut lines: Vec<_> = heavy.map(|(key, weight)| (names(key.stack), weight)).collect();
-        lines.sort_by_key(|(_, weight)| Reverse(weight.period));
-        lines
+        lines.sort_by_key(|(part, _, weight)| (Reverse(weight.period), part.bucket));
+        let named =
+            |(part, end, weight)| ((0..end).map(|depth| self.name(part, depth)).collect(), weight);
+        lines.into_iter().map(named).collect()
     }
 
-    pub fn write(&self, out: &mut impl Write, row: &mut Row) -> io::Result<()> {
-        if row.stacks.is_empty() {
-            return Ok(());
-        }
-        let (stacks, row_period) = (&mut row.stacks[..], row.total.period);
+    pub fn write(&mut self, out: &mut impl Write, row: usize) -> io::Result<()> {
         if self.options.layout == Layout::Folded {
-            for (names, weight) in self.folded(stacks) {
+            for (names, weight) in self.folded(row) {
                 let names: Vec<_> = names.iter().map(|name| name.replace(';', ":")).collect();
                 writeln!(out, "{} {}", self.label(weight), names.join(";"))?;
             }
             return Ok(());
         }
+        let (mut parts, row) = (self.take_parts(row), &self.table.rows[row]);
         let mut margin = MARGIN.to_owned();
-        let mut branches = self.branches(stacks, 0);
+        let mut branches = self.branches(&mut parts, 0);
         let mut is_empty = branches.is_empty();
         // A trunk that carries the whole row needs no figure.
-        if branches.len() == 1 && branches[0].weight.period == row_period {
+        if branches.len() == 1 && branches[0].weight.period == row.total.period {
             let trunk = branches.remove(0);
             let end = self.shared_depth(&trunk);
-            let starts_with_row =
-                self.function(trunk.stacks[0].0, 0) == Some((row.frame.dso, row.frame.function));
+            let start = self.frame(trunk.parts[0], 0).map(|id| self.profile.frames.get(id));
+            let starts_with_row = start
+                .is_some_and(|it| (it.dso, it.function) == (row.frame.dso, row.frame.function));
             let first = usize::from(self.row_names_function && starts_with_row);
             for depth in first..end {
                 if depth == first {
@@ -165,9 +194,9 @@ impl<'p> Graph<'p> {
                 } else {
                     write!(out, "{margin}")?;
                 }
-                writeln!(out, "{}", self.name(trunk.stacks[0].0, depth))?;
+                writeln!(out, "{}", self.name(trunk.parts[0], depth))?;
             }
-            branches = self.branches(trunk.stacks, end);
+            branches = self.branches(trunk.parts, end);
             is_empty = first >= end && branches.is_empty();
         }
         self.write_branches(out, branches, &margin)?;
@@ -192,18 +221,18 @@ impl<'p> Graph<'p> {
             };
             writeln!(out, "{indent}|{:STEP$}", "")?;
             indent.push(if siblings.len() > 0 { '|' } else { ' ' });
-            let (stack, end) = (branch.stacks[0].0, self.shared_depth(&branch));
+            let (part, end) = (branch.parts[0], self.shared_depth(&branch));
             writeln!(
                 out,
                 "{indent}--{}--{}",
                 self.label(branch.weight),
-                self.name(stack, branch.depth)
+                self.name(part, branch.depth)
             )?;
             indent.extend([' '; STEP]);
             for depth in branch.depth + 1..end {
-                writeln!(out, "{indent}{}", self.name(stack, depth))?;
+                writeln!(out, "{indent}{}", self.name(part, depth))?;
             }
-            levels.push((self.branches(branch.stacks, end).into_iter(), indent.len()));
+            levels.push((self.branches(branch.parts, end).into_iter(), indent.len()));
         }
         Ok(())
     }
@@ -211,51 +240,23 @@ impl<'p> Graph<'p> {
     /// The depth at which the branch's stacks part or one of them ends.
     fn shared_depth(&self, branch: &Branch) -> usize {
         let agree_at = |depth| {
-            let first = self.function(branch.stacks[0].0, depth);
-            first.is_some()
-                && branch.stacks.iter().all(|(stack, _)| self.function(stack, depth) == first)
+            let first = self.function(branch.parts[0], depth);
+            first != 0 && branch.parts.iter().all(|&part| self.function(part, depth) == first)
         };
         (branch.depth + 1..).find(|&depth| !agree_at(depth)).unwrap_or(branch.depth + 1)
     }
 
     /// The heavy branches at `depth`, heaviest first.
-    fn branches<'a, 's>(&self, stacks: &'s mut [Stack<'a>], depth: usize) -> Vec<Branch<'a, 's>> {
-        stacks.sort_unstable_by_key(|(stack, _)| self.function(stack, depth));
-        let groups =
-            stacks.chunk_by_mut(|a, b| self.function(a.0, depth) == self.function(b.0, depth));
-        let branches = groups.filter(|group| depth < group[0].0.len()).map(|stacks| Branch {
-            weight: total(stacks),
-            stacks,
-            depth,
-        });
+    fn branches<'s>(&self, parts: &'s mut [Part], depth: usize) -> Vec<Branch<'s>> {
+        for part in &mut *parts {
+            part.key = self.function(*part, depth);
+        }
+        // By bucket too, so that each branch reads the profile's memory in order.
+        parts.sort_unstable_by_key(|part| (part.key, part.bucket));
+        let groups = parts.chunk_by_mut(|a, b| a.key == b.key).filter(|group| group[0].key != 0);
+        let branches = groups.map(|parts| Branch { weight: self.total(&*parts), parts, depth });
         let mut heavy: Vec<_> = branches.filter(|branch| self.is_heavy(branch.weight)).collect();
         heavy.sort_by_key(|branch| Reverse(branch.weight.period));
         heavy
-    }
-}
-
-/// A stack that compares by its functions alone, whatever the lines in them.
-struct Functions<'a> {
-    graph: &'a Graph<'a>,
-    stack: &'a [FrameId],
-}
-
-impl Functions<'_> {
-    fn iter(&self) -> impl Iterator<Item = Option<(DsoId, Function)>> {
-        (0..self.stack.len()).map(|depth| self.graph.function(self.stack, depth))
-    }
-}
-
-impl PartialEq for Functions<'_> {
-    fn eq(&self, other: &Self) -> bool {
-        self.iter().eq(other.iter())
-    }
-}
-
-impl Eq for Functions<'_> {}
-
-impl std::hash::Hash for Functions<'_> {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.iter().for_each(|function| function.hash(state));
     }
 }

@@ -5,12 +5,13 @@ use serde_json::{Value, json};
 use super::graph::Graph;
 use super::preamble::Coverage;
 use super::table::{Row, Table, function_name};
-use super::{Layout, Options, SortKey, percent};
+use super::{Options, SortKey, percent};
 use crate::format::attr::Flags;
 use crate::format::record::Mode;
 use crate::format::{Header, Summary};
 use crate::profile::collect::Profile;
 use crate::profile::frames::Function;
+use crate::profile::histogram::Weight;
 use crate::views::{ledger, stats};
 
 /// What `--stats --json` gives, with each event's table added.
@@ -25,8 +26,15 @@ pub fn json(header: &Header, summary: &Summary, profile: &Profile, options: &Opt
         entry["period"] = table.whole.period.into();
         entry["coverage_percent"] =
             Coverage::new(table.shown.period, &tally, !event.attr.has(Flags::FREQ)).percent.into();
-        entry["rows"] =
-            table.rows.iter().map(|row| row_json(row, &table, profile, options)).collect();
+        let (mut rows, mut graph) = (Vec::new(), Graph::new(profile, options, &table));
+        for (index, row) in table.rows.iter().enumerate() {
+            let mut value = row_json(row, &table, profile, options);
+            if let Some(graph) = &mut graph {
+                value["stacks"] = graph.folded(index).into_iter().map(stack_json).collect();
+            }
+            rows.push(value);
+        }
+        entry["rows"] = rows.into();
     }
     document
 }
@@ -56,9 +64,9 @@ fn row_json(row: &Row, table: &Table, profile: &Profile, options: &Options) -> V
             SortKey::Cpu => value["cpu"] = row.context.cpu.into(),
         }
     }
-    if options.graph.layout != Layout::None {
-        let stacks = Graph::new(profile, options, table).folded(&row.stacks).into_iter();
-        value["stacks"] = stacks.map(|(frames, weight)| json!({ "frames": frames, "samples": weight.samples, "period": weight.period })).collect();
-    }
     value
+}
+
+fn stack_json((frames, weight): (Vec<String>, Weight)) -> Value {
+    json!({ "frames": frames, "samples": weight.samples, "period": weight.period })
 }

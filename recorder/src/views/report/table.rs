@@ -4,11 +4,12 @@ use std::cmp::{Ordering, Reverse};
 
 use foldhash::HashMap;
 
-use super::{Layout, Options, SortKey, percent};
+use super::{Options, SortKey, percent};
 use crate::profile::collect::{Bucket, Context, Profile};
 use crate::profile::frames::{Frame, FrameId, Function, TextId};
 use crate::profile::histogram::Weight;
 use crate::profile::intern::Interner;
+use crate::profile::stacks::Stack;
 use crate::symbols::DsoId;
 use crate::text::printable;
 
@@ -31,12 +32,24 @@ pub struct Row<'a> {
     pub own: Weight,
     /// The row's own weight and that of its callees.
     pub total: Weight,
-    /// The parts of stacks that make up the row's call graph, leaf first.
-    pub stacks: Vec<(&'a [FrameId], Weight)>,
+    /// Its place among the rows in the order in which they were made.
+    number: u32,
+    /// How many buckets with a call chain count for it.
+    chains: usize,
     /// The most frames that any of its stacks has below it.
     height: usize,
     /// The last bucket that was added, so that recursion counts once.
-    last_bucket: usize,
+    last_bucket: Option<u32>,
+}
+
+/// The part of a bucket's chain that a row's call graph shows.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub bucket: u32,
+    /// The depth, from the root, of the frame that it starts with.
+    pub start: u32,
+    /// For the graph to sort by.
+    pub key: u32,
 }
 
 pub struct Table<'a> {
@@ -47,58 +60,43 @@ pub struct Table<'a> {
     /// The samples whose own row passed the name filters.
     pub shown: Weight,
     pub has_children: bool,
+    event: usize,
+    rows_by_frame: RowsByFrame,
 }
+
+/// The row of each frame in each interned context. `None` if the name filters exclude it.
+type RowsByFrame = HashMap<(*const Context, FrameId), Option<u32>>;
 
 struct Grouping<'a> {
     profile: &'a Profile,
     options: &'a Options,
     has_children: bool,
-    callers_first: bool,
     keys: Interner<Key<'a>>,
-    /// The row of each frame in each interned context. `None` if the name filters exclude it.
-    rows_by_frame: HashMap<(*const Context, FrameId), Option<u32>>,
+    rows_by_frame: RowsByFrame,
     rows: Vec<Row<'a>>,
 }
 
 impl<'a> Table<'a> {
     pub fn new(profile: &'a Profile, event: usize, options: &'a Options) -> Self {
-        let buckets = || profile.buckets().filter(|bucket| bucket.context.event as usize == event);
-        let has_children = options.children && buckets().any(|bucket| !bucket.chain.is_empty());
-        let callers_first = options.graph.callers_first(has_children);
+        let buckets = || buckets_of(profile, event);
+        let has_children =
+            options.children && buckets().any(|(_, bucket)| !bucket.chain.is_empty());
         let mut grouping = Grouping {
             profile,
             options,
             has_children,
-            callers_first,
             keys: Interner::default(),
             rows_by_frame: HashMap::default(),
             rows: Vec::new(),
         };
-        let (mut whole, mut shown) = (Weight::default(), Weight::default());
-        for (number, bucket) in buckets().enumerate() {
+        let mut whole = Weight::default();
+        for (number, bucket) in buckets() {
             whole += bucket.weight;
-            grouping.for_each_row(number, bucket, |row, _, is_own| {
-                row.total += bucket.weight;
-                if is_own {
-                    row.own += bucket.weight;
-                    shown += bucket.weight;
-                }
-            });
+            grouping.add(number, &bucket);
         }
-        if options.graph.layout != Layout::None {
-            grouping.rows.iter_mut().for_each(|row| row.last_bucket = usize::MAX);
-            let threshold = options.graph.threshold.max(options.percent_limit);
-            for (number, bucket) in
-                buckets().enumerate().filter(|(_, bucket)| !bucket.chain.is_empty())
-            {
-                grouping.for_each_row(number, bucket, |row, stack, _| {
-                    if percent(row.total.period, whole.period) >= threshold {
-                        row.stacks.push((stack, bucket.weight));
-                    }
-                });
-            }
-        }
-        let mut rows = grouping.rows;
+        let Grouping { mut rows, rows_by_frame, .. } = grouping;
+        let mut shown = Weight::default();
+        rows.iter().for_each(|row| shown += row.own);
         rows.retain(|row| percent(row.total.period, whole.period) >= options.percent_limit);
         // Among equals, callers come first.
         let rank = |row: &Row| (Reverse(row.total.period), row.own.period, Reverse(row.height));
@@ -109,32 +107,82 @@ impl<'a> Table<'a> {
                 by_keys.into_iter().find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
             })
         });
-        Self { rows, whole, shown, has_children }
+        Self { rows, whole, shown, has_children, event, rows_by_frame }
+    }
+
+    /// The parts of stacks for the graphs of some rows from `first` on: as many rows as take a
+    /// bounded room together, and at least one. A row that is not `is_wanted` gets none.
+    pub fn parts_from(
+        &self,
+        profile: &Profile,
+        first: usize,
+        callers_first: bool,
+        is_wanted: impl Fn(&Row) -> bool,
+    ) -> Vec<Vec<Part>> {
+        const PARTS_AT_ONCE: usize = 1 << 22;
+        let (mut lists, mut list_of_row, mut total) = (Vec::new(), HashMap::default(), 0);
+        for row in &self.rows[first..] {
+            let len = if is_wanted(row) { row.chains } else { 0 };
+            total += len;
+            if total > PARTS_AT_ONCE && !lists.is_empty() {
+                break;
+            }
+            list_of_row.extend((len > 0).then_some((row.number, lists.len())));
+            lists.push(Vec::<Part>::with_capacity(len));
+        }
+        let list_of_frame: HashMap<_, _> = (self.rows_by_frame.iter())
+            .filter_map(|(&key, row)| Some((key, *list_of_row.get(&(*row)?)?)))
+            .collect();
+        let buckets =
+            buckets_of(profile, self.event).filter(|(_, bucket)| !bucket.chain.is_empty());
+        for (number, bucket) in buckets.take_while(|_| !list_of_frame.is_empty()) {
+            let leaf_depth = bucket.chain.len() - 1;
+            for (height, frame) in charged_frames(profile, &bucket, self.has_children).enumerate() {
+                let Some(&list) = list_of_frame.get(&(std::ptr::from_ref(bucket.context), frame))
+                else {
+                    continue;
+                };
+                let start = match height.checked_sub(1) {
+                    Some(calls) => leaf_depth - calls,
+                    None if callers_first => 0,
+                    None => leaf_depth,
+                };
+                if lists[list].last().is_none_or(|last| last.bucket != number) {
+                    lists[list].push(Part { bucket: number, start: start as u32, key: 0 });
+                }
+            }
+        }
+        lists
     }
 }
 
+/// An event's buckets, with their numbers.
+fn buckets_of(profile: &Profile, event: usize) -> impl Iterator<Item = (u32, Bucket<'_>)> {
+    (0..).zip(profile.buckets()).filter(move |(_, bucket)| bucket.context.event as usize == event)
+}
+
+/// The frames whose rows a bucket counts for: its own, and then those of its chain.
+fn charged_frames(
+    profile: &Profile,
+    bucket: &Bucket,
+    has_children: bool,
+) -> impl Iterator<Item = FrameId> {
+    let callers = if has_children { bucket.chain } else { Stack::default() };
+    [bucket.leaf].into_iter().chain(profile.stacks.frames(callers))
+}
+
 impl<'a> Grouping<'a> {
-    /// Visits each row that a bucket counts for, once, with the part of the stack that the row's
-    /// graph shows and with whether the samples are the row's own.
-    fn for_each_row(
-        &mut self,
-        number: usize,
-        bucket: Bucket<'a>,
-        mut visit: impl FnMut(&mut Row<'a>, &'a [FrameId], bool),
-    ) {
-        let Bucket { context, leaf, chain, .. } = bucket;
-        let callers = if self.has_children { chain } else { &[] };
-        let callers_first = self.callers_first;
-        let part =
-            move |depth: usize| if callers_first { &chain[..=depth] } else { &chain[depth..] };
-        let callers = callers.iter().enumerate().map(|(depth, &frame)| (frame, part(depth), false));
-        let frames = [(leaf, chain, true)].into_iter().chain(callers);
-        for (height, (frame, stack, is_own)) in frames.enumerate() {
-            let Some(index) = self.row_of(context, frame) else { continue };
+    fn add(&mut self, number: u32, bucket: &Bucket<'a>) {
+        for (height, frame) in charged_frames(self.profile, bucket, self.has_children).enumerate() {
+            let Some(index) = self.row_of(bucket.context, frame) else { continue };
             let row = &mut self.rows[index as usize];
-            if std::mem::replace(&mut row.last_bucket, number) != number {
-                (row.context, row.height) = (context, row.height.max(height));
-                visit(row, stack, is_own);
+            if row.last_bucket.replace(number) != Some(number) {
+                (row.context, row.height) = (bucket.context, row.height.max(height));
+                row.chains += usize::from(!bucket.chain.is_empty());
+                row.total += bucket.weight;
+                if height == 0 {
+                    row.own += bucket.weight;
+                }
             }
         }
     }
@@ -149,9 +197,10 @@ impl<'a> Grouping<'a> {
             frame,
             own: Weight::default(),
             total: Weight::default(),
-            stacks: Vec::new(),
+            number: self.rows.len() as u32,
+            chains: 0,
             height: 0,
-            last_bucket: usize::MAX,
+            last_bucket: None,
         };
         let index = self.is_wanted(&row).then(|| self.keys.intern(self.key(context, &frame)));
         if index == Some(self.rows.len() as u32) {

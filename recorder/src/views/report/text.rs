@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::graph::Graph;
 use super::preamble::{Coverage, why_empty};
 use super::table::{Row, Table};
-use super::{Layout, Options, SortKey, percent};
+use super::{Options, SortKey, percent};
 use crate::format::Header;
 use crate::format::attr::Flags;
 use crate::format::events::Event;
@@ -137,7 +137,7 @@ pub fn write_text(
         if table.whole.samples > 0 {
             is_empty = false;
             write_summary(out, event, &tally, &table)?;
-            write_table(out, table, profile, options)?;
+            write_table(out, &table, profile, options)?;
         }
     }
     if is_empty {
@@ -171,7 +171,7 @@ fn write_summary(
 
 fn write_table(
     out: &mut impl Write,
-    mut table: Table,
+    table: &Table,
     profile: &Profile,
     options: &Options,
 ) -> io::Result<()> {
@@ -191,7 +191,7 @@ fn write_table(
     );
 
     let cells: Vec<_> =
-        columns.iter().map(|&column| Cells::new(column, &table, profile, separator)).collect();
+        columns.iter().map(|&column| Cells::new(column, table, profile, separator)).collect();
     let line = |texts: Vec<String>| {
         let padded =
             texts.iter().zip(&cells).map(|(text, cells)| format!("{text:<0$}", cells.width));
@@ -205,8 +205,8 @@ fn write_table(
             line(cells.iter().map(|cells| ".".repeat(cells.width)).collect())
         )?;
     }
-    let graph = Graph::new(profile, options, &table);
-    for (index, row) in table.rows.iter_mut().enumerate() {
+    let mut graph = Graph::new(profile, options, table);
+    for index in 0..table.rows.len() {
         let (mut padding, mut gap) = (0, if separator.is_some() { "" } else { "  " });
         for column in &cells {
             let text = column.get(index);
@@ -216,8 +216,8 @@ fn write_table(
             gap = separator.unwrap_or("  ");
         }
         out.write_all(b"\n")?;
-        if options.graph.layout != Layout::None {
-            graph.write(out, row)?;
+        if let Some(graph) = &mut graph {
+            graph.write(out, index)?;
         }
     }
     writeln!(out, "\n")

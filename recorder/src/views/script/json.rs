@@ -39,7 +39,7 @@ impl Printer<'_> {
         put(Fields::EVENT, "event", &|| shown.name.into());
         put(Fields::ADDR, "addr", &|| address(sample.addr));
         self.details_json(shown, &details, &mut put);
-        if let Some(doubt) = sample.doubt {
+        if let Some(doubt) = sample.marks.doubt {
             object.insert("undecided".into(), ledger::doubt_key(doubt).into());
         }
         if fields.contains(Fields::TRACE) {

@@ -206,7 +206,7 @@ impl<'a, W: Write> Script<'a, W> {
 }
 
 impl<W: Write> Consumer for Script<'_, W> {
-    fn wants_stacks(&self) -> bool {
+    fn wants_stacks(&self, _event: usize) -> bool {
         !self.printer.options.hide_stacks
     }
 

@@ -79,7 +79,10 @@ pub fn json_lines(sandbox: &Sandbox, flags: &str) -> Vec<Value> {
 /// The flags that record every fault once unfiltered, as event 0, and once for each filter.
 pub fn twins(cases: &[Case]) -> String {
     let filtered = cases.iter().map(|(filter, _)| format!(" -e page-faults --filter '{filter}'"));
-    format!("-c 1 -d -g -m 4M -e page-faults/name=all/{}", filtered.collect::<String>())
+    format!(
+        "-c 1 -d --call-graph dwarf -m 4M -e page-faults/name=all/{}",
+        filtered.collect::<String>()
+    )
 }
 
 /// Checks a recording of [`twins`]: each filter kept the scenes that it should, and exactly the
@@ -97,11 +100,8 @@ pub fn check(sandbox: &Sandbox, steps: &str, cases: &[Case]) {
         let mut later: Vec<_> = (lines.iter().filter(|line| line["event"] == "all"))
             .map(|line| [line["tid"].as_u64().unwrap(), hex(&line["ip"]), hex(&line["addr"])])
             .collect();
-        // Where libc uses the frame pointer for something else, a walk can loop until it is cut.
-        let (undecided, decided): (Vec<_>, Vec<_>) =
-            recording.samples_of(event).partition(|s| s.is_undecided);
-        assert!(undecided.iter().all(|s| s.callchain.len() > 127), "{filter}: {undecided:x?}");
-        let mut live: Vec<_> = decided.iter().map(|s| [s.tid, s.ip, s.addr]).collect();
+        assert_eq!(stats.events[event].undecided, 0, "{filter}");
+        let mut live: Vec<_> = recording.samples_of(event).map(|s| [s.tid, s.ip, s.addr]).collect();
         later.sort_unstable();
         live.sort_unstable();
         let odd = live.iter().chain(&later).find(|s| live.contains(s) != later.contains(s));
@@ -110,7 +110,7 @@ pub fn check(sandbox: &Sandbox, steps: &str, cases: &[Case]) {
         let ledger = &stats.events[event];
         assert_eq!(
             (ledger.kept, ledger.kept + ledger.filtered),
-            ((live.len() + undecided.len()) as u64, all),
+            (live.len() as u64, all),
             "{filter}"
         );
         assert_eq!(ledger.filtered_in_kernel + ledger.filtered_in_userspace, ledger.filtered);

@@ -119,7 +119,11 @@ fn filters_on_names_count_samples_and_not_records() {
 #[test]
 fn what_cannot_be_merged_is_refused() {
     let sandbox = sandbox!();
-    for (flags, phrase) in [("-d", "`addr`"), ("--call-graph dwarf", "-g"), ("-k realtime", "-k")] {
+    for (flags, phrase) in [
+        ("-d", "`addr`"),
+        ("--call-graph dwarf --keep-stacks", "--keep-stacks"),
+        ("-k realtime", "-k"),
+    ] {
         let line = format!("recorder record {EVERY_FAULT} {flags} -- true");
         sandbox.run(&line).exits_with(1).says(&["--aggregate", phrase]);
     }

@@ -1,9 +1,13 @@
 //! The ways in which samples and their stacks reach the file, other than the plain one.
 
 mod aggregated;
+mod cut;
+mod distributions;
 mod dwarf;
 mod encodings;
+mod matrix;
 mod relayed;
+mod whole;
 
 use std::collections::BTreeMap;
 
@@ -12,6 +16,15 @@ use recorder_tests::sandbox::Sandbox;
 use serde_json::Value;
 
 const WANTED: &str = "--filter 'addr >= 0x200000000000, addr < 0x300000000000'";
+
+/// With the data address, which tells which caller of `callers` a fault was under.
+const CALLERS_FAULTS: &str = "-e page-faults:u -c 1 -d -m 4096";
+
+/// The recorded faults of `callers` that were under `wanted`, and under `other`.
+fn faults_by_caller(sandbox: &Sandbox) -> [usize; 2] {
+    let samples = sandbox.recording().samples;
+    [0x2000, 0x3000].map(|range| samples.iter().filter(|sample| sample.addr >> 32 == range).count())
+}
 
 /// How often each item comes.
 fn tally<T: Ord>(weighted: impl IntoIterator<Item = (T, u64)>) -> BTreeMap<T, u64> {

@@ -178,7 +178,8 @@ fn a_stack_that_ends_before_the_answer_is_undecided() {
         ("--call-graph dwarf", 20, 0),
         ("--call-graph dwarf,1024", 200, 100),
     ] {
-        let filters = "--filter 'stack == never_called'";
+        // Only the whole stack shows that `main` is on it.
+        let filters = "--filter 'stack != main'";
         sandbox.record(&format!(
             "{EVERY_FAULT} {filters} {flags} -- two_sides 0 100 0 warm rest deep={depth}"
         ));

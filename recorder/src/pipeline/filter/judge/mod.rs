@@ -1,6 +1,8 @@
 //! Evaluates one filter on recorded samples. What cannot be found out stays unknown, so a sample
 //! is dropped only if nothing that is unknown could have saved it.
 
+mod stack;
+
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
@@ -27,6 +29,8 @@ pub enum Ruling {
 /// What a filter's tests come to in one binary.
 pub struct Code {
     pub ranges: Ranges,
+    /// The tests that hold somewhere in it.
+    anywhere: Facts,
     /// An earlier sample may have been in another version of the file.
     valid_from: u64,
 }
@@ -155,15 +159,22 @@ impl Judge {
             Entry::Vacant(new) => {
                 before_reading();
                 let ranges = self.code.ranges(symbols, dso).ok()?;
-                self.borne = ranges.iter().fold(self.borne, |all, &(_, facts)| all | facts);
+                let anywhere = ranges.iter().fold(Facts::NONE, |all, &(_, facts)| all | facts);
+                self.borne = self.borne | anywhere;
                 let valid_from =
                     if self.code.needs_symbols() { symbols.dso(dso).valid_from() } else { 0 };
-                Some(new.insert(Code { ranges, valid_from }))
+                Some(new.insert(Code { ranges, anywhere, valid_from }))
             }
         }
     }
 
-    pub fn rule(&mut self, sample: &Sample, thread: &ThreadView) -> Ruling {
+    /// For a stack that is cut, `unexplored` may give every word that can lead to a missing caller.
+    pub fn rule(
+        &mut self,
+        sample: &Sample,
+        thread: &ThreadView,
+        unexplored: Option<&[u64]>,
+    ) -> Ruling {
         self.values.forget();
         let details = if self.needs_details { sample.details() } else { Some(Details::default()) };
         let Some(details) = details else { return Ruling::Undecided(Doubt::LostRecords) };
@@ -171,7 +182,7 @@ impl Judge {
             self.learn_fields(sample, &details, thread),
             self.learn_comm(sample, thread),
             self.learn_code(sample, thread),
-            self.learn_stack(sample, thread),
+            self.learn_stack(sample, thread, unexplored),
         ];
         match (self.program.evaluate(&self.values), doubts.into_iter().find_map(Result::err)) {
             (Verdict::Keep, _) => Ruling::Keep,
@@ -254,38 +265,6 @@ impl Judge {
         found.map(drop)
     }
 
-    /// A test holds of a stack once it holds of one frame, and fails only if all frames are known.
-    fn learn_stack(&mut self, sample: &Sample, thread: &ThreadView) -> Result<(), Doubt> {
-        if self.stack_facts.is_empty() {
-            return Ok(());
-        }
-        let (mut holding, mut outcome, mut depth) = (Facts::NONE, Ok(()), 0);
-        let chain = sample.frames().inspect(|_| depth += 1);
-        for (index, (mode, address)) in
-            [(sample.mode(), sample.ip)].into_iter().chain(chain).enumerate()
-        {
-            // A frame that nothing maps is no frame, unless it is the sampled instruction or
-            // nothing at all is known to be mapped.
-            let must_be_mapped =
-                mode == Mode::User && (index == 0 || !thread.process.was_described());
-            let found = code_mapping(thread, mode, address).and_then(|mapping| match mapping {
-                None if must_be_mapped && address != 0 => Err(Doubt::LostRecords),
-                _ => self.facts_at(thread, mapping, mode, address, sample.time),
-            });
-            match found {
-                Ok(facts) => holding = holding | facts,
-                Err(doubt) => outcome = outcome.and(Err(doubt)),
-            }
-        }
-        let reached_limit = depth == sample.attr.frame_limit() && !sample.attr.has_dumps();
-        if reached_limit || sample.is_cut() && !is_within_exec(sample, thread) {
-            outcome = outcome.and(Err(Doubt::CutStack));
-        }
-        let settled = if outcome.is_ok() { self.stack_facts } else { self.stack_facts & holding };
-        self.values.learn(settled, holding);
-        outcome
-    }
-
     fn facts_at(
         &mut self,
         thread: &ThreadView,
@@ -324,16 +303,4 @@ fn code_mapping<'a>(
     Ok(thread
         .mapping(mode, address)
         .filter(|mapping| mode != Mode::User || mapping.is_executable()))
-}
-
-/// Whether the thread's user registers are still those of the program that it is replacing. That
-/// program's stack is gone, so there is no more of it to find.
-fn is_within_exec(sample: &Sample, thread: &ThreadView) -> bool {
-    let Some(exec_time) = thread.process.exec_time.filter(|_| sample.mode() == Mode::Kernel) else {
-        return false;
-    };
-    let caller = sample.frames().find(|&(mode, _)| mode == Mode::User);
-    caller.is_some_and(|(mode, address)| {
-        thread.mapping(mode, address).is_none_or(|mapping| mapping.time < exec_time)
-    })
 }

@@ -1,0 +1,152 @@
+//! How the used part of a user stack gets to userspace.
+//!
+//! A stack is one stretch of memory, or up to three where a signal handler or Go's runtime runs on
+//! a stack of its own. Before the sample itself, the program writes each stretch to the sample's
+//! ring in pieces of a page. Both sides remember the last [`SLOTS`] pages that went through each
+//! ring, so a page that is as it was is not sent again.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::kernel::Architecture;
+
+/// Stacks are read in aligned pieces of this size, which no kernel's pages are smaller than.
+pub const PAGE_BYTES: usize = 4096;
+pub const PAGE_WORDS: usize = PAGE_BYTES / 8;
+pub const SLOTS: usize = 128;
+/// How much of a stack is read at most.
+pub const MAX_STACK_BYTES: usize = SLOTS * PAGE_BYTES;
+pub const MAX_STRETCHES: usize = 3;
+/// Words are scanned and compared this many at a time, and followed by as many zeros.
+pub const BLOCK_WORDS: usize = 8;
+
+/// Where the page at an address is remembered.
+#[inline(always)]
+pub fn slot_of(address: u64) -> usize {
+    address as usize / PAGE_BYTES % SLOTS
+}
+
+/// Bits of [`PieceHeader::flags`].
+pub mod piece {
+    /// The piece is the lowest of its stretch, and is sent last. Any other is a page for a slot.
+    pub const ENDS_STRETCH: u32 = 1;
+    pub const FIRST_STRETCH: u32 = 2;
+    /// The stretches are certain to hold every frame.
+    pub const REACHES_TOP: u32 = 4;
+    /// The stack may go on beyond what may be read.
+    pub const REACHES_LIMIT: u32 = 8;
+}
+
+/// What comes before the bytes of a piece.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct PieceHeader {
+    pub address: u64,
+    pub len: u32,
+    pub flags: u32,
+    /// With [`piece::ENDS_STRETCH`]: where the stretch ends, and a bit for the slot of each of its
+    /// pages that could not be read, because it was never touched or is swapped out.
+    pub end: u64,
+    pub unread: [u64; SLOTS / 64],
+}
+
+#[repr(C)]
+pub struct Piece {
+    pub header: PieceHeader,
+    pub words: [u64; PAGE_WORDS + BLOCK_WORDS],
+}
+
+/// The program's copy of a page that userspace has.
+#[repr(C)]
+pub struct Slot {
+    pub len: u64,
+    pub words: [u64; PAGE_WORDS + BLOCK_WORDS],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Stretch {
+    pub start: u64,
+    pub end: u64,
+}
+
+/// Where the running thread's frames are.
+#[repr(C)]
+pub struct Extent {
+    /// The innermost first. One more than are used, so that a mask proves an index.
+    pub stretches: [Stretch; MAX_STRETCHES + 1],
+    pub len: u64,
+    /// Of [`piece`].
+    pub flags: u32,
+    /// How many more pages may be read.
+    pub room: u32,
+    pub is_known: u32,
+    pub is_go: u32,
+    /// The stretch that is being gone through, and the address of its next piece.
+    pub stretch: u64,
+    pub next: u64,
+}
+
+/// Where the kernel keeps what tells the extent of a stack, as byte offsets.
+#[derive(Clone, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct TaskLayout {
+    /// In `task_struct`.
+    pub address_space: u64,
+    pub thread_pointer: u64,
+    pub signal_stack: u64,
+    pub signal_stack_size: u64,
+    /// In `mm_struct`.
+    pub main_stack_top: u64,
+    /// In `vm_area_struct`.
+    pub mapping_end: u64,
+}
+
+impl TaskLayout {
+    pub const UNKNOWN: Self = Self {
+        address_space: 0,
+        thread_pointer: 0,
+        signal_stack: 0,
+        signal_stack_size: 0,
+        main_stack_top: 0,
+        mapping_end: 0,
+    };
+}
+
+impl Architecture {
+    /// That of the machine which userspace runs on.
+    pub const NATIVE: Self =
+        if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
+
+    #[inline(always)]
+    pub fn choose(self, x86_64: u64, aarch64: u64) -> u64 {
+        match self {
+            Self::X86_64 => x86_64,
+            Self::Aarch64 => aarch64,
+        }
+    }
+
+    /// The bits of a return address that are not a signature.
+    #[inline(always)]
+    pub fn address_mask(self) -> u64 {
+        self.choose(u64::MAX, (1 << 48) - 1)
+    }
+
+    /// Whether a call may end with these eight bytes of code. If not, the address after them is no
+    /// return address, but perhaps a pointer to the next function.
+    #[inline(always)]
+    pub fn may_end_with_call(self, code: u64) -> bool {
+        let byte = |from_end: u64| (code >> (64 - 8 * from_end)) as u8;
+        match self {
+            Self::X86_64 => {
+                byte(5) == 0xe8
+                    || byte(2) == 0xff
+                    || byte(3) == 0xff
+                    || byte(4) == 0xff
+                    || byte(6) == 0xff
+                    || byte(7) == 0xff
+            }
+            // `bl`, and the forms of `blr`.
+            Self::Aarch64 => byte(1) & 0xfc == 0x94 || byte(1) & 0xfe == 0xd6 && byte(2) == 0x3f,
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Sends the used part of the user stack ahead of its sample. See `recorder_common::stack`.
+
+use core::hint::black_box;
+
+use aya_ebpf::bindings::BPF_F_CURRENT_CPU;
+use aya_ebpf::helpers::generated::{bpf_perf_event_output, bpf_probe_read_kernel};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, PerfEventArray};
+use recorder_common::kernel::Scratch;
+use recorder_common::stack::{
+    BLOCK_WORDS, PAGE_BYTES, PAGE_WORDS, PieceHeader, SLOTS, Slot, piece, slot_of,
+};
+
+use super::extent::{find_extent, stretch};
+use super::{bounded_words, read_piece};
+use crate::decide::{scratch, settings};
+use crate::fetch;
+use crate::source::Source;
+
+/// For each CPU, the event that writes pieces to the ring of the samples.
+#[map]
+static COURIERS: PerfEventArray<PieceHeader> = PerfEventArray::new(0);
+
+/// [`SLOTS`] for each possible CPU.
+#[map]
+static SENT_PAGES: Array<Slot> = Array::with_max_entries(1, 0);
+
+const SEND: u64 = 0;
+const SKIP: u64 = 1;
+const DONE: u64 = 2;
+/// What one call compares.
+const RUN_WORDS: usize = 8 * BLOCK_WORDS;
+
+/// `None` if the ring had no room for a piece.
+#[inline(always)]
+pub fn send(source: impl Source) -> Option<()> {
+    find_extent();
+    start_stretch(scratch()?, 0);
+    for _ in 0..SLOTS {
+        match prepare_piece() {
+            SEND => write_piece(source)?,
+            SKIP => {}
+            _ => break,
+        }
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn write_piece(source: impl Source) -> Option<()> {
+    let piece = &mut scratch()?.piece;
+    let bytes = size_of::<PieceHeader>() + 8 * bounded_words((piece.header.len / 8).into());
+    let couriers = (&raw const COURIERS).cast_mut().cast();
+    // SAFETY: the piece is as large as is said.
+    let status = unsafe {
+        let cpu = BPF_F_CURRENT_CPU as u32 as u64;
+        bpf_perf_event_output(
+            source.context(),
+            couriers,
+            cpu,
+            (&raw mut *piece).cast(),
+            bytes as u64,
+        )
+    };
+    (status == 0).then(|| _ = remember_piece())
+}
+
+/// The pages above the first come first.
+#[inline(always)]
+fn start_stretch(scratch: &mut Scratch, index: u64) {
+    let extent = &mut scratch.extent;
+    extent.stretch = index;
+    extent.next = (stretch(extent, index).start | (PAGE_BYTES as u64 - 1)) + 1;
+    scratch.unread = [0; _];
+}
+
+#[inline(always)]
+fn mark_unread(scratch: &mut Scratch, address: u64) {
+    let slot = black_box(slot_of(address));
+    scratch.unread[slot / 64 % (SLOTS / 64)] |= 1 << (slot % 64);
+}
+
+/// Reads the next page.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn prepare_piece() -> u64 {
+    let Some(scratch) = scratch().filter(|_| settings().copies_stacks != 0) else { return DONE };
+    let (index, next) = (scratch.extent.stretch, scratch.extent.next);
+    if index >= scratch.extent.len {
+        return DONE;
+    }
+    let whole = *stretch(&mut scratch.extent, index);
+    if next < whole.end {
+        scratch.extent.next += PAGE_BYTES as u64;
+        scratch.piece.header.flags = 0;
+        if read_piece(&mut scratch.piece, next, whole.end) {
+            return compare_piece();
+        }
+        mark_unread(scratch, next);
+        return SKIP;
+    }
+    if !read_piece(&mut scratch.piece, whole.start, whole.end) {
+        mark_unread(scratch, whole.start);
+    }
+    let header = &mut scratch.piece.header;
+    let first = if index == 0 { piece::FIRST_STRETCH } else { 0 };
+    header.flags = scratch.extent.flags | piece::ENDS_STRETCH | first;
+    (header.end, header.unread) = (whole.end, scratch.unread);
+    start_stretch(scratch, index + 1);
+    SEND
+}
+
+#[inline(always)]
+fn slot_for(header: &PieceHeader) -> Option<&'static mut Slot> {
+    let index = fetch::cpu() * SLOTS as u32 + slot_of(header.address) as u32;
+    // SAFETY: the entry belongs to this CPU, like the scratch.
+    SENT_PAGES.get_ptr_mut(index).map(|slot| unsafe { &mut *slot })
+}
+
+/// `SKIP` if userspace has it already.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn compare_piece() -> u64 {
+    let Some(scratch) = scratch().filter(|_| settings().copies_stacks != 0) else { return SEND };
+    let len = u64::from(scratch.piece.header.len);
+    if slot_for(&scratch.piece.header).is_none_or(|slot| slot.len != len) {
+        return SEND;
+    }
+    for first in (0..PAGE_WORDS as u64).step_by(RUN_WORDS) {
+        if black_box(8 * first) >= black_box(len) {
+            break;
+        }
+        if compare_run(first) == SEND {
+            return SEND;
+        }
+    }
+    SKIP
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn compare_run(first: u64) -> u64 {
+    let Some(scratch) = scratch().filter(|_| settings().copies_stacks != 0) else { return SEND };
+    let Some(slot) = slot_for(&scratch.piece.header) else { return SEND };
+    let left = u64::from(scratch.piece.header.len / 8) - first;
+    let first = (first as usize % PAGE_WORDS) & !(RUN_WORDS - 1);
+    let (new, old) =
+        (&scratch.piece.words[first..][..RUN_WORDS], &slot.words[first..][..RUN_WORDS]);
+    for block in (0..RUN_WORDS).step_by(BLOCK_WORDS).take_while(|&block| (block as u64) < left) {
+        if (block..block + BLOCK_WORDS).fold(0, |bits, word| bits | new[word] ^ old[word]) != 0 {
+            return SEND;
+        }
+    }
+    SKIP
+}
+
+/// For a piece that was sent.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn remember_piece() -> u64 {
+    if let Some(scratch) = scratch().filter(|_| settings().copies_stacks != 0)
+        && scratch.piece.header.flags & piece::ENDS_STRETCH == 0
+        && let Some(slot) = slot_for(&scratch.piece.header)
+    {
+        let piece = &scratch.piece;
+        slot.len = piece.header.len.into();
+        let bytes = 8 * (bounded_words(slot.len / 8) + BLOCK_WORDS) as u32;
+        // SAFETY: both arrays are as large as is said.
+        unsafe {
+            bpf_probe_read_kernel(
+                slot.words.as_mut_ptr().cast(),
+                bytes,
+                piece.words.as_ptr().cast(),
+            )
+        };
+    }
+    black_box(0)
+}

@@ -1,0 +1,284 @@
+//! Finds the memory that holds the running thread's user frames.
+
+use core::ffi::c_void;
+use core::hint::black_box;
+
+use aya_ebpf::helpers::generated::{bpf_find_vma, bpf_get_current_task_btf, bpf_task_pt_regs};
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user};
+use recorder_common::kernel::{Architecture, Settings};
+use recorder_common::stack::{
+    Extent, MAX_STACK_BYTES, MAX_STRETCHES, PAGE_BYTES, SLOTS, Stretch, piece,
+};
+
+use crate::decide::{scratch, settings};
+use crate::fetch::{read_kernel_word, read_user_word};
+
+const PAGE: u64 = PAGE_BYTES as u64;
+const LIMIT: u64 = MAX_STACK_BYTES as u64;
+
+/// The thread's registers as they were in user space.
+#[derive(Clone, Copy)]
+pub struct Registers {
+    pub address: u64,
+    architecture: Architecture,
+}
+
+impl Registers {
+    #[inline(always)]
+    pub fn of_this_thread(settings: &Settings) -> Self {
+        // SAFETY: the helpers have no preconditions.
+        let address = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
+        Self { address, architecture: settings.architecture }
+    }
+
+    #[inline(always)]
+    fn word(self, x86_64: u64, aarch64: u64) -> u64 {
+        member(self.address, self.architecture.choose(x86_64, aarch64))
+    }
+
+    /// Those up to the instruction pointer.
+    #[inline(always)]
+    pub fn general_words(self) -> usize {
+        self.architecture.choose(17, 33) as usize
+    }
+
+    #[inline(always)]
+    fn are_32_bit(self) -> bool {
+        match self.architecture {
+            Architecture::X86_64 => self.word(136, 0) as u16 == 0x23,
+            Architecture::Aarch64 => self.word(0, 264) & 0x10 != 0,
+        }
+    }
+}
+
+/// A word of a kernel object whose type the verifier knows, which is far cheaper than a helper.
+#[inline(always)]
+fn member(object: u64, offset: u64) -> u64 {
+    // SAFETY: the verifier checks the offset against the type, and the kernel guards the load.
+    unsafe { ((object + offset) as *const u64).read_volatile() }
+}
+
+#[inline(always)]
+fn task_word(offset: u64) -> u64 {
+    // SAFETY: the helper has no preconditions.
+    member(unsafe { bpf_get_current_task_btf() } as u64, offset)
+}
+
+/// Sets the extent, unless that was done for this sample. It is empty without a user stack.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn find_extent() -> u64 {
+    let settings = settings();
+    if (settings.copies_stacks != 0 || settings.scans_stacks())
+        && let Some(extent) = scratch().map(|scratch| &mut scratch.extent)
+        && core::mem::replace(&mut extent.is_known, 1) == 0
+    {
+        (extent.len, extent.room, extent.flags) = (0, SLOTS as u32, piece::REACHES_TOP);
+        if add_stretches(settings).is_none()
+            && let Some(scratch) = scratch()
+        {
+            scratch.extent.flags &= !piece::REACHES_TOP;
+        }
+    }
+    black_box(0)
+}
+
+/// `None` if frames may lie elsewhere too.
+#[inline(always)]
+fn add_stretches(settings: &Settings) -> Option<()> {
+    let registers = Registers::of_this_thread(settings);
+    let mut pointer = registers.word(152, 248) & !7;
+    if task_word(settings.task.address_space) == 0 || pointer == 0 {
+        return Some(());
+    }
+    let (base, size) =
+        (task_word(settings.task.signal_stack), task_word(settings.task.signal_stack_size));
+    if pointer.wrapping_sub(base) < size {
+        add_stretch(pointer, base + size);
+        pointer = Some(interrupted_stack_pointer(base, size) & !7).filter(|&found| found != 0)?;
+    }
+    let in_register = registers.word(8, 224);
+    let is_go = add_go_stretches(pointer, in_register) != 0
+        || settings.architecture == Architecture::X86_64
+            && plausible(task_word(settings.task.thread_pointer))
+                .and_then(|storage| read_user_word(storage - 8))
+                .is_some_and(|in_storage| add_go_stretches(pointer, in_storage) != 0);
+    scratch()?.extent.is_go = is_go.into();
+    if !is_go {
+        add_thread_stack(settings, pointer)?;
+    }
+    (!registers.are_32_bit()).then_some(())
+}
+
+#[inline(always)]
+fn add_thread_stack(settings: &Settings, pointer: u64) -> Option<()> {
+    let ids = bpf_get_current_pid_tgid();
+    let is_main = (ids >> 32) as u32 == ids as u32;
+    let top = if is_main {
+        member(task_word(settings.task.address_space), settings.task.main_stack_top)
+    } else {
+        // glibc and musl put a thread's own storage just above its stack.
+        task_word(settings.task.thread_pointer)
+    };
+    if top == 0 && is_main {
+        // An exec has replaced the address space, and not yet the registers.
+        return Some(());
+    } else if top.wrapping_sub(pointer) <= LIMIT {
+        add_stretch(pointer, top + 8);
+        return Some(());
+    }
+    // A coroutine, or a very deep stack. `mlock` can split a mapping, so its end proves nothing.
+    let mut end = pointer + LIMIT + PAGE;
+    // SAFETY: the callback takes what the helper gives it, and `end` outlives the call.
+    unsafe {
+        let (task, callback) = (bpf_get_current_task_btf(), note_mapping_end as *mut c_void);
+        bpf_find_vma(task, pointer, callback, (&raw mut end).cast(), 0);
+    }
+    add_stretch(pointer, black_box(end));
+    None
+}
+
+extern "C" fn note_mapping_end(_task: u64, mapping: u64, end: *mut u64) -> u64 {
+    if let Some(found) = read_kernel_word(mapping + settings().task.mapping_end) {
+        // SAFETY: the pointer is to the caller's word.
+        unsafe { end.write(found) };
+    }
+    0
+}
+
+/// Takes as much of it as there is room for.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_stretch(start: u64, end: u64) -> u64 {
+    let Some(extent) = scratch().map(|scratch| &mut scratch.extent) else { return 0 };
+    let (first_page, wanted) = (start / PAGE, end.next_multiple_of(8));
+    let end = wanted.min((first_page + u64::from(extent.room)) * PAGE);
+    if end < wanted {
+        extent.flags = piece::REACHES_LIMIT;
+    }
+    if start < end && extent.len < MAX_STRETCHES as u64 {
+        extent.room -= (end.div_ceil(PAGE) - first_page) as u32;
+        *stretch(extent, extent.len) = Stretch { start, end };
+        extent.len += 1;
+    }
+    black_box(0)
+}
+
+#[inline(always)]
+pub fn stretch(extent: &mut Extent, index: u64) -> &mut Stretch {
+    &mut extent.stretches[black_box(index) as usize % (MAX_STRETCHES + 1)]
+}
+
+/// From the context that the kernel saved at the top of a signal stack, below the vector registers,
+/// whose size varies. The context is known by its note of that very stack. 0 if there is none.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn interrupted_stack_pointer(base: u64, size: u64) -> u64 {
+    let settings = settings();
+    if settings.task.address_space == 0 {
+        return 0;
+    }
+    let choose = |x86_64, aarch64| settings.architecture.choose(x86_64, aarch64);
+    let (alignment, least_below_top, stack_pointer) =
+        (choose(64, 16), choose(960, 4560), choose(160, 432));
+    let highest = (base + size - least_below_top) & !(alignment - 1);
+    for step in 0..256 {
+        let context = highest - step * alignment;
+        if read_user_word(context + 16) == Some(base) && read_user_word(context + 32) == Some(size)
+        {
+            return read_user_word(context + stack_pointer).unwrap_or(0);
+        }
+    }
+    0
+}
+
+/// Reading at a bad address costs a fault, so numbers that are no pointers are not tried.
+#[inline(always)]
+fn plausible(pointer: u64) -> Option<u64> {
+    (pointer.is_multiple_of(8) && (1 << 16..1 << 48).contains(&pointer)).then_some(pointer)
+}
+
+/// Go's `g`. These offsets are known to its assembly code and to cgo, and do not change.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Goroutine(u64);
+
+impl Goroutine {
+    #[inline(always)]
+    fn stack(self) -> Option<Stretch> {
+        Some(Stretch { start: read_user_word(self.0)?, end: read_user_word(self.0 + 8)? })
+    }
+
+    /// A first test that follows no pointer. The guard lies near the stack's bottom, or is a
+    /// request to yield.
+    #[inline(always)]
+    fn has_stack_guard(self) -> bool {
+        // SAFETY: the helper returns an error for an address that cannot be read.
+        let read = |address| unsafe { bpf_probe_read_user(address as *const [u64; 3]) }.ok();
+        plausible(self.0).and_then(read).is_some_and(|[bottom, top, guard]| {
+            (bottom + 1..top).contains(&guard) || bottom < top && guard.wrapping_neg() - 1 < PAGE
+        })
+    }
+
+    /// The `m` that runs it.
+    #[inline(always)]
+    fn thread(self) -> Option<u64> {
+        plausible(read_user_word(plausible(self.0)? + 48)?)
+    }
+}
+
+/// Go's stacks lie in its heap. Its runtime works on a second stack of each thread, on behalf of
+/// the goroutine. Returns 1 if `candidate` is a goroutine of this thread.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_go_stretches(pointer: u64, candidate: u64) -> u64 {
+    (settings().task.address_space != 0 && add_goroutine(pointer, Goroutine(candidate)).is_some())
+        .into()
+}
+
+#[inline(always)]
+fn add_goroutine(pointer: u64, candidate: Goroutine) -> Option<()> {
+    let holds_pointer = |stack: &Stretch| (stack.start..stack.end).contains(&pointer);
+    // Go may save the frame pointer just below the stack pointer.
+    let start = pointer - 8;
+    if !candidate.has_stack_guard() {
+        return None;
+    }
+    let thread = candidate.thread()?;
+    let system = Goroutine(read_user_word(thread)?);
+    if system.thread()? != thread {
+        return None;
+    }
+    if let Some(stack) = candidate.stack().filter(holds_pointer).filter(|_| candidate != system) {
+        add_stretch(start, stack.end);
+        return Some(());
+    }
+    let (own, served) = (system.stack().filter(holds_pointer), Goroutine(served_goroutine(thread)));
+    let served = plausible(served.0).and_then(|_| served.stack());
+    match (own, served) {
+        (None, served) => add_stretch(start, served.filter(holds_pointer)?.end),
+        (Some(own), None) => add_stretch(start, own.end),
+        // Where that one's stack pointer is kept depends on the way that it came.
+        (Some(own), Some(Stretch { start: bottom, end })) => {
+            add_stretch(start, own.end);
+            add_stretch(bottom.max(end.saturating_sub(LIMIT)), end)
+        }
+    };
+    Some(())
+}
+
+/// `m.curg`, or 0. Its place varies with Go's version, but no word near it points to a goroutine.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn served_goroutine(thread: u64) -> u64 {
+    if settings().task.address_space == 0 {
+        return 0;
+    }
+    for word in 20..30 {
+        if let Some(found) = read_user_word(thread + 8 * word)
+            && Goroutine(found).thread() == Some(thread)
+        {
+            return found;
+        }
+    }
+    0
+}

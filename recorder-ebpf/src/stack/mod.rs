@@ -1,0 +1,123 @@
+//! The sampled thread's stack: what it says of a `stack` term, and its way to userspace.
+//!
+//! The program unwinds nothing. A test holds if a frame that the kernel can walk to matches. It
+//! fails only if no register and no word of the user stack points into code that matches.
+
+mod copy;
+mod extent;
+mod scan;
+
+use aya_ebpf::bindings::BPF_F_USER_STACK;
+use aya_ebpf::helpers::generated::{bpf_get_stack, bpf_probe_read_user};
+use core::hint::black_box;
+use recorder_common::field::Facts;
+use recorder_common::kernel::{MAX_FRAMES, Scratch, Settings};
+use recorder_common::names::{List, Tables};
+use recorder_common::stack::{BLOCK_WORDS, PAGE_BYTES, Piece};
+
+pub use copy::send;
+
+use crate::decide::{scratch, settings};
+use crate::names::{Names, mappings};
+use crate::source::Source;
+
+/// Walks the kernel's or the user's half of the stack into the frames from `first` on, and returns
+/// its depth.
+#[inline(always)]
+pub fn walk_stack(
+    source: impl Source,
+    scratch: &mut Scratch,
+    first: usize,
+    user: bool,
+) -> Option<u64> {
+    let frames = &mut scratch.frames[first % MAX_FRAMES..][..MAX_FRAMES];
+    let flags = if user { BPF_F_USER_STACK.into() } else { 0 };
+    // SAFETY: the buffer is as large as is said.
+    let bytes = unsafe {
+        bpf_get_stack(
+            source.context(),
+            frames.as_mut_ptr().cast(),
+            size_of_val(frames) as u32,
+            flags,
+        )
+    };
+    match bytes {
+        0.. => Some(bytes as u64 / 8),
+        // A kernel thread has no user stack. Any other failure strikes the first walk too.
+        _ if user && !source.in_user_space() => Some(0),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+pub fn learn(source: impl Source, settings: &Settings) -> Option<()> {
+    scratch()?.possible = Facts::NONE;
+    if !source.in_user_space() {
+        learn_from_walk(source, settings, false)?;
+    }
+    scan::scan_user_stack();
+    if settings.walks_user_stacks != 0 && !scratch()?.possible.is_empty() {
+        learn_from_walk(source, settings, true)?;
+    }
+    let scratch = scratch()?;
+    scratch.values.learn(settings.stack_facts & !scratch.possible, Facts::NONE);
+    Some(())
+}
+
+#[inline(always)]
+fn learn_from_walk(source: impl Source, settings: &Settings, user: bool) -> Option<()> {
+    let scratch = scratch()?;
+    scratch.mappings = mappings(settings, user).0;
+    let depth = walk_stack(source, black_box(&mut *scratch), 0, user);
+    if depth.is_none_or(|depth| depth >= settings.max_stack.min(MAX_FRAMES as u64)) && !user {
+        scratch.possible = settings.stack_facts;
+    }
+    scratch.depth = depth.unwrap_or(0);
+    learn_from_frames(user.into());
+    Some(())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn learn_from_frames(user: u64) -> u64 {
+    let Some(scratch) = scratch().filter(|_| !settings().stack_facts.is_empty()) else { return 0 };
+    let depth = scratch.depth;
+    for index in (0..MAX_FRAMES as u64).take_while(|&index| black_box(index) < black_box(depth)) {
+        learn_from_frame(index, user);
+    }
+    black_box(0)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn learn_from_frame(index: u64, user: u64) -> u64 {
+    let wanted = &settings().stack_facts;
+    let Some(scratch) = scratch().filter(|_| !wanted.is_empty()) else { return 0 };
+    // A user caller is where its call is, just before the return address.
+    let address = scratch.frames[index as usize % MAX_FRAMES] - u64::from(user != 0 && index > 0);
+    match Names.facts_of_frame(List(scratch.mappings), address) {
+        Some(facts) => scratch.values.learn(facts & *wanted, facts),
+        None if user != 0 => {}
+        None => (scratch.possible, scratch.saw_unknown) = (*wanted, 1),
+    }
+    black_box(0)
+}
+
+/// Reads from `address` up to `end` or the end of its page. Returns whether that could be done.
+#[inline(always)]
+fn read_piece(piece: &mut Piece, address: u64, end: u64) -> bool {
+    let page_end = (address | (PAGE_BYTES as u64 - 1)) + 1;
+    let words = bounded_words((end.min(page_end) - address) / 8);
+    (piece.header.address, piece.header.len) = (address, 8 * words as u32);
+    piece.words[words..][..BLOCK_WORDS].copy_from_slice(&[0; BLOCK_WORDS]);
+    // SAFETY: the buffer is as large as is said, and the helper checks the address.
+    unsafe {
+        bpf_probe_read_user(piece.words.as_mut_ptr().cast(), 8 * words as u32, address as _) == 0
+    }
+}
+
+/// For a number from 1 to a page's words, which stays as it is. The verifier sees the bound.
+#[inline(always)]
+fn bounded_words(words: u64) -> usize {
+    (black_box(words.wrapping_sub(1)) as usize) % (PAGE_BYTES / 8) + 1
+}

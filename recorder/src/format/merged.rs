@@ -1,0 +1,43 @@
+//! Writes the samples of `--aggregate`.
+
+use bytes::{BufMut, BytesMut};
+
+use super::attr::{Attr, SampleType};
+use super::note::Marks;
+use super::record::{Kind, Mode, put_record};
+use super::{Pid, Tid};
+
+/// Several samples as one, in the layout of [`Attr::mark_aggregated`].
+pub struct Merged {
+    pub id: u64,
+    pub mode: Mode,
+    pub marks: Marks,
+    pub ip: u64,
+    pub pid: Pid,
+    pub tid: Tid,
+    pub cpu: u32,
+    /// Of the first.
+    pub time: u64,
+    pub count: u32,
+    pub period: u64,
+}
+
+impl Merged {
+    pub fn put(&self, attr: &Attr, chain: impl Iterator<Item = u64> + Clone, out: &mut BytesMut) {
+        put_record(out, Kind::SAMPLE, self.marks.put_into(self.mode as u16), |out| {
+            let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+            let task = pair(self.pid.0 as u32, self.tid.0 as u32);
+            let fields =
+                [self.id, self.ip, task, self.time, pair(self.cpu, self.count), self.period];
+            fields.into_iter().for_each(|word| out.put_u64_le(word));
+            if attr.samples(SampleType::CALLCHAIN) {
+                out.put_u64_le(chain.clone().count() as u64);
+                chain.for_each(|word| out.put_u64_le(word));
+            }
+            // Only the samples that are left to userspace need one.
+            if attr.samples(SampleType::CGROUP) {
+                out.put_u64_le(0);
+            }
+        });
+    }
+}

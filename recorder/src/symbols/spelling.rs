@@ -1,0 +1,154 @@
+//! The names that a user may know a function by.
+
+use std::borrow::Cow;
+
+use super::demangle::{demangle, without_signature};
+
+/// What compilers append, after a dot, to the name of a copy or a part of a function.
+const CLONE_SUFFIXES: [&str; 9] =
+    ["cold", "constprop", "isra", "part", "lto_priv", "localalias", "llvm", "__uniq", "abi0"];
+/// Those that could be taken for brackets. Longer ones come first.
+const OPERATORS: [&str; 12] =
+    ["<=>", "<<=", ">>=", "->*", "<<", ">>", "<=", ">=", "->", "[]", "<", ">"];
+
+/// From the name as the binary has it to the plainest: demangled; without a version, as in
+/// `memcpy@@GLIBC_2.14`; without a clone's suffix; without parameters and return type; and without
+/// template arguments, generics and ABI tags.
+pub fn spellings(raw: &[u8]) -> Vec<Cow<'_, [u8]>> {
+    let is_word = raw.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_');
+    if is_word && !raw.starts_with(b"_Z") && !raw.starts_with(b"_R") {
+        return vec![raw.into()];
+    }
+    let version = memchr::memchr(b'@', raw).filter(|_| !raw.ends_with(b"@plt"));
+    let unversioned = &raw[..version.unwrap_or(raw.len())];
+    let original = without_clone_suffix(unversioned);
+    let shown = demangle(original);
+    // Pictures have no semicolons.
+    let pictured =
+        |name: &[u8]| name.iter().map(|&byte| if byte == b';' { b':' } else { byte }).collect();
+    let mut names = vec![raw.into(), unversioned.into(), original.into(), demangle(unversioned)];
+    names.extend([Cow::Owned(pictured(&names[3])), shown.clone()]);
+    if let Ok(text) = str::from_utf8(&shown) {
+        let bare =
+            without_signature(original).unwrap_or_else(|| without_java_signature(text).into());
+        let plain = without_arguments(&bare);
+        let of_type = without_trait(&plain);
+        names.extend([bare, plain].into_iter().chain(of_type).map(|name| name.into_bytes().into()));
+    }
+    names.dedup();
+    names
+}
+
+pub fn plainest(raw: &[u8]) -> Cow<'_, [u8]> {
+    spellings(raw).pop().unwrap_or(raw.into())
+}
+
+fn without_clone_suffix(mut name: &[u8]) -> &[u8] {
+    loop {
+        let digits = name.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
+        let unnumbered = name[..name.len() - digits].strip_suffix(b".").filter(|_| digits > 0);
+        let before = |suffix: &str| {
+            unnumbered.unwrap_or(name).strip_suffix(suffix.as_bytes())?.strip_suffix(b".")
+        };
+        // Go has dots in its names, and a function can be called `part`.
+        let is_suffix = |suffix: &&str| {
+            unnumbered.is_some() || matches!(*suffix, "cold" | "localalias" | "abi0")
+        };
+        match CLONE_SUFFIXES.into_iter().filter(is_suffix).find_map(before) {
+            Some(rest) if !rest.is_empty() => name = rest,
+            _ => return name,
+        }
+    }
+}
+
+/// A JVM writes `int java.lang.String.indexOf(int, int)`.
+fn without_java_signature(name: &str) -> &str {
+    let Some((front, _)) = name.strip_suffix(')').and_then(|rest| rest.rsplit_once('(')) else {
+        return name;
+    };
+    Some(front.rsplit(' ').next().unwrap_or(front))
+        .filter(|method| !method.is_empty())
+        .unwrap_or(name)
+}
+
+/// Leaves out the angle and square brackets that follow a name, with what is in them.
+fn without_arguments(name: &str) -> String {
+    let (mut plain, mut rest, mut depth) = (String::with_capacity(name.len()), name, 0usize);
+    while let Some(next) = rest.chars().next() {
+        let before = &name[..name.len() - rest.len()];
+        let operator = OPERATORS.iter().find(|operator| {
+            rest.starts_with(**operator) && (before.ends_with("operator") || **operator == "->")
+        });
+        let token = operator.map_or(&rest[..next.len_utf8()], |operator| operator);
+        // `<Type as Trait>::method` starts with a bracket that follows no name.
+        match (operator, next) {
+            (None, '<' | '[') if depth > 0 => depth += 1,
+            (None, '<' | '[') if !plain.is_empty() && !plain.ends_with(['<', '&', '.']) => {
+                plain.truncate(plain.trim_end_matches([':', ' ']).len());
+                depth = 1;
+            }
+            (None, '>' | ']') if depth > 0 => depth -= 1,
+            _ if depth == 0 => plain += token,
+            _ => {}
+        }
+        rest = &rest[token.len()..];
+    }
+    if depth == 0 { plain } else { name.into() }
+}
+
+/// `Type::method`, for Rust's `<Type>::method` and `<Type as Trait>::method`.
+fn without_trait(plain: &str) -> Option<String> {
+    let (owner, method) = plain.strip_prefix('<')?.split_once(">::")?;
+    Some(format!("{}::{method}", owner.split(" as ").next()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_plainest_name_is_what_a_programmer_would_type() {
+        let cases = [
+            ("_ZN2ns4nameB5cxx11Ev", "ns::name"),
+            ("_ZN2ns4tmplIiEEvT_", "ns::tmpl"),
+            ("_ZNKSt6vectorIiSaIiEE4sizeEv", "std::vector::size"),
+            ("_ZN2ns5plainEi.isra.0.cold", "ns::plain"),
+            ("_ZN1AlsIiEEvT_", "A::operator<<"),
+            ("_ZN1AIiEltERKS0_", "A::operator<"),
+            ("_ZN1AIiEixEm", "A::operator[]"),
+            ("_ZN1AIiEptEv", "A::operator->"),
+            (
+                "_ZN5alloc3vec16Vec$LT$T$C$A$GT$4push17h0123456789abcdefE.llvm.123",
+                "alloc::vec::Vec::push",
+            ),
+            ("_RINvNtCs1_4core3mem4swapjE", "core::mem::swap"),
+            ("<a::Wrap<T, fn() -> [u8; 4]> as b::Read<U>>::read", "a::Wrap::read"),
+            ("main.Map[go.shape.int,go.shape.[]uint8]", "main.Map"),
+            ("main.(*Set[go.shape.int]).Add", "main.(*Set).Add"),
+            ("runtime.memmove.abi0", "runtime.memmove"),
+            ("mime.part", "mime.part"),
+            ("java.lang.String[] com.shop.Cart.items(int, java.util.List)", "com.shop.Cart.items"),
+            ("void com.shop.Cart.<init>()", "com.shop.Cart.<init>"),
+            ("memcpy@@GLIBC_2.14", "memcpy"),
+            ("memcpy@plt", "memcpy@plt"),
+            ("parse.constprop.12", "parse"),
+            ("a<b", "a<b"),
+            ("", ""),
+        ];
+        for (raw, plain) in cases {
+            assert_eq!(String::from_utf8_lossy(&plainest(raw.as_bytes())), plain);
+        }
+    }
+
+    #[test]
+    fn the_fuller_forms_count_too() {
+        let has =
+            |raw: &str, name: &str| spellings(raw.as_bytes()).contains(&name.as_bytes().into());
+        for name in ["_ZN2ns4tmplIiEEvT_", "void ns::tmpl<int>(int)", "ns::tmpl<int>"] {
+            assert!(has("_ZN2ns4tmplIiEEvT_", name), "{name}");
+        }
+        assert!(has("<a::Wrap<T> as b::Read<U>>::read", "<a::Wrap as b::Read>::read"));
+        assert!(has("Lcom/shop/Cart;::add", "Lcom/shop/Cart:::add"));
+        assert!(has("parse.cold", "parse.cold") && !has("parse.cold", "cold"));
+    }
+}

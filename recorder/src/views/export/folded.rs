@@ -1,0 +1,193 @@
+//! Stacks as the lines of names that flame graphs are made from. No line is kept as text.
+
+use std::io::Write;
+
+use anyhow::Result;
+use foldhash::HashMap;
+
+use crate::format::record::Mode;
+use crate::machine::CommId;
+use crate::profile::collect::{Bucket, Profile};
+use crate::profile::frames::{Frame, Function};
+use crate::profile::intern::Interner;
+use crate::text::printable;
+
+/// The root of a stack that stops short of its entry point.
+pub const CUT: &str = "[stack cut short]";
+/// inferno hides these suffixes.
+pub const KERNEL: &str = "_[k]";
+pub const INLINED: &str = "_[i]";
+
+pub type NameId = u32;
+
+/// Each of a profile's buckets as `comm;root;...;leaf`.
+pub struct Lines<'a> {
+    pub profile: &'a Profile,
+    pub names: Interner<String>,
+    of_frame: Vec<NameId>,
+    of_comm: HashMap<CommId, NameId>,
+    cut: Option<NameId>,
+}
+
+/// A name that is one frame to every reader of folded lines, which take `;` for a separator, a
+/// leading `#` for a comment and a trailing number for a weight.
+fn as_frame(name: &[u8]) -> String {
+    let mut frame = printable(name).trim().replace(';', ":");
+    if let Some((at, space)) = frame.char_indices().rfind(|(_, c)| c.is_whitespace())
+        && frame[at..].trim().chars().all(|c| c.is_ascii_digit() || c == '.')
+    {
+        frame.replace_range(at..at + space.len_utf8(), "_");
+    }
+    match frame.strip_prefix('#') {
+        Some(rest) => format!("\\x23{rest}"),
+        None if frame.is_empty() => "[unknown]".into(),
+        None => frame,
+    }
+}
+
+impl<'a> Lines<'a> {
+    /// With `marked`, kernel and inlined frames and cut stacks are told apart.
+    pub fn new(profile: &'a Profile, marked: bool) -> Self {
+        let (mut names, mut of_comm) = (Interner::default(), HashMap::default());
+        let name_of = |frame: &Frame| {
+            let mark = match (frame.function, frame.mode) {
+                (Function::Inlined { .. }, _) if marked => INLINED,
+                (_, Mode::Kernel) if marked => KERNEL,
+                _ => "",
+            };
+            names.intern(as_frame(&profile.frames.label(&profile.machine.symbols, frame)) + mark)
+        };
+        let of_frame = profile.frames.all().iter().map(name_of).collect();
+        for comm in profile.buckets().map(|bucket| bucket.context.comm) {
+            of_comm
+                .entry(comm)
+                .or_insert_with(|| names.intern(as_frame(profile.machine.comm(comm))));
+        }
+        let cut = marked.then(|| names.intern(CUT.into()));
+        Self { profile, names, of_frame, of_comm, cut }
+    }
+
+    /// The name at a position of a bucket's line.
+    #[inline]
+    pub fn name(&self, bucket: &Bucket, position: usize) -> Option<NameId> {
+        let cut = self.cut.filter(|_| bucket.is_cut);
+        let frame = match position.checked_sub(1 + usize::from(cut.is_some())) {
+            None if position == 0 => return Some(self.of_comm[&bucket.context.comm]),
+            None => return cut,
+            Some(0) if bucket.chain.is_empty() => bucket.leaf,
+            Some(depth) => self.profile.stacks.frame(bucket.chain, depth)?,
+        };
+        Some(self.of_frame[frame as usize])
+    }
+
+    /// For each name, its rank by its text: at the end of a line, and followed by `;`. From 1 on.
+    fn ranks(&self) -> Vec<[u32; 2]> {
+        let names = self.names.values();
+        let text = |&(name, goes_on): &(usize, usize)| {
+            names[name].bytes().chain((goes_on == 1).then_some(b';'))
+        };
+        let mut order: Vec<_> = (0..names.len()).flat_map(|name| [(name, 0), (name, 1)]).collect();
+        order.sort_unstable_by(|a, b| text(a).cmp(text(b)));
+        let mut ranks = vec![[0; 2]; names.len()];
+        for (rank, (name, goes_on)) in (1..).zip(order) {
+            ranks[name][goes_on] = rank;
+        }
+        ranks
+    }
+
+    /// Visits one bucket of each distinct line, in the order of the lines' text, with the line's
+    /// summed period. Buckets are sorted by as many names at a time as fit into a word.
+    fn for_each_sorted(&self, mut visit: impl FnMut(&Bucket, u64) -> Result<()>) -> Result<()> {
+        let ranks = self.ranks();
+        let bits = (2 * ranks.len()).max(1).ilog2() + 1;
+        let step = (u64::BITS / bits) as usize;
+        let key = |bucket: &Bucket, from: usize| {
+            let mut name = self.name(bucket, from);
+            (from + 1..=from + step).fold(0u64, |key, next| {
+                let this = std::mem::replace(&mut name, self.name(bucket, next));
+                let rank = this.map_or(0, |this| ranks[this as usize][usize::from(name.is_some())]);
+                key << bits | u64::from(rank)
+            })
+        };
+        let mut order: Vec<_> = (0..).zip(self.profile.buckets()).map(|(at, _)| (0, at)).collect();
+        // Each is a run of buckets whose lines agree before a position.
+        let mut runs = vec![(0..order.len(), 0)];
+        while let Some((range, from)) = runs.pop() {
+            let run = &mut order[range.clone()];
+            let Some(first) = run.first().map(|&(_, number)| self.profile.bucket(number)) else {
+                continue;
+            };
+            if run.len() == 1 || from > 0 && self.name(&first, from).is_none() {
+                let periods =
+                    run.iter().map(|&(_, number)| self.profile.bucket(number).weight.period);
+                visit(&first, periods.fold(0, u64::saturating_add))?;
+                continue;
+            }
+            for (sorted_by, number) in &mut *run {
+                *sorted_by = key(&self.profile.bucket(*number), from);
+            }
+            run.sort_unstable();
+            let mut end = range.end;
+            for part in run.chunk_by(|a, b| a.0 == b.0).rev() {
+                runs.push((end - part.len()..end, from + step));
+                end -= part.len();
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn write_folded(out: &mut impl Write, profile: &Profile) -> Result<()> {
+    let (lines, mut frames) = (Lines::new(profile, false), Vec::new());
+    lines.for_each_sorted(|bucket, period| {
+        out.write_all(lines.names.get(lines.of_comm[&bucket.context.comm]).as_bytes())?;
+        frames.extend(profile.frames_of(bucket));
+        for frame in frames.drain(..).rev() {
+            out.write_all(b";")?;
+            out.write_all(lines.names.get(lines.of_frame[frame as usize]).as_bytes())?;
+        }
+        Ok(writeln!(out, " {period}")?)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+    use crate::synthetic::profile_of;
+
+    #[test]
+    fn equal_lines_are_merged_and_all_are_in_the_order_of_their_text() {
+        let (mut rng, names) = (fastrand::Rng::with_seed(4), ["f", "f2", "f", "g"]);
+        let mut stack = || {
+            let shared = [0, 1, 40][rng.usize(..3)];
+            let rest = Vec::from_iter((0..rng.usize(1..4)).map(|_| rng.usize(..names.len())));
+            [vec![3; shared], rest].concat()
+        };
+        let stacks = Vec::from_iter((0..2000).map(|_| stack()));
+        let mut expected = BTreeMap::<String, u64>::new();
+        for stack in &stacks {
+            let line = Vec::from_iter(stack.iter().map(|&function| names[function])).join(";");
+            *expected.entry(line).or_default() += 1;
+        }
+        let mut out = Vec::new();
+        write_folded(&mut out, &profile_of(&names, &stacks)).unwrap();
+        let expected = expected.iter().map(|(line, weight)| format!("app;{line} {weight}\n"));
+        assert_eq!(String::from_utf8(out).unwrap(), expected.collect::<String>());
+    }
+
+    #[test]
+    fn awkward_names_stay_one_frame() {
+        let cases: [(&[u8], &str); 5] = [
+            (b"a;b", "a:b"),
+            (b"pool 12", "pool_12"),
+            (b"# x", r"\x23 x"),
+            (b" ", "[unknown]"),
+            (b"a\nb\xff", r"a\x0ab\xff"),
+        ];
+        for (name, frame) in cases {
+            assert_eq!(as_frame(name), frame);
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Programs as Debian builds them: optimised, stripped and without frame pointers.
+
+use std::fs;
+use std::net::TcpListener;
+
+use recorder_tests::process::wait_until;
+use recorder_tests::sandbox::Sandbox;
+use recorder_tests::{host, sandbox};
+
+use super::json_samples;
+
+/// The same time is sampled twice, with the default stacks of `flamegraph` and of a filter.
+fn flags(function: &str) -> String {
+    format!(
+        "--call-graph dwarf -e cpu-clock/name=all,freq=1999/ -e cpu-clock/name=some,freq=2503/ --filter 'stack == {function}'"
+    )
+}
+
+/// The event `all` has whole stacks, and `some` has kept the share that `all` shows under `function`.
+#[track_caller]
+pub fn assert_whole_and_in_proportion(sandbox: &Sandbox, function: &str) {
+    let [all, some] = &sandbox.stats().events[..] else { panic!("not two events") };
+    let cut: u64 = all.cut_stacks.iter().map(|cut| cut.1).sum();
+    assert!(all.kept > 1000 && cut * 200 <= all.kept, "{all:?}");
+    assert!(some.undecided * 200 <= some.kept + some.filtered, "{some:?}");
+
+    let folded = sandbox.run("recorder export --format folded --inline -e all").succeeds().stdout;
+    let (mut under, mut whole) = (0.0, 0.0);
+    for (stack, weight) in folded.lines().map(|line| line.rsplit_once(' ').unwrap()) {
+        let weight: f64 = weight.parse().unwrap();
+        whole += weight;
+        under += if stack.split(';').skip(1).any(|frame| frame == function) { weight } else { 0.0 };
+    }
+    let offered = (some.kept + some.filtered) as f64;
+    let (shown, kept) = (under / whole, some.kept as f64 / offered);
+    let error = (shown * (1.0 - shown) * (1.0 / all.kept as f64 + 1.0 / offered)).sqrt();
+    println!("{function}: {cut} of {} cut; shown {shown:.3}, kept {kept:.3}; {some:?}", all.kept);
+    assert!(
+        (0.02..0.98).contains(&shown) && (shown - kept).abs() < 5.0 * error,
+        "{shown} and {kept}"
+    );
+}
+
+/// Apart from the ledger: by the frames that a single-threaded program has at its root.
+#[track_caller]
+fn assert_rooted(sandbox: &Sandbox) {
+    let samples = json_samples(sandbox);
+    let in_user_space: Vec<_> = samples
+        .iter()
+        .filter(|it| it["stack"][0]["dso"].as_str().is_some_and(|dso| dso.starts_with('/')))
+        .collect();
+    let is_rooted = |frames: &[serde_json::Value]| {
+        let text = |back: usize, key| {
+            frames.iter().nth_back(back).and_then(|frame| frame[key].as_str()).unwrap_or_default()
+        };
+        text(1, "symbol").starts_with("__libc_start_main") || text(0, "dso").contains("/ld-linux")
+    };
+    let rooted = in_user_space
+        .iter()
+        .filter(|sample| is_rooted(sample["stack"].as_array().unwrap()))
+        .count();
+    assert!(
+        rooted > 300 && rooted * 1000 >= in_user_space.len() * 995,
+        "{rooted} of {}",
+        in_user_space.len()
+    );
+}
+
+#[test]
+fn python() {
+    let sandbox = sandbox!();
+    let program = "import json, re\n\
+        for n in range(150000): re.findall('[a-z]+', json.dumps(json.loads('{\"key\": [%d]}' % n)))\n\
+        for n in range(300): compile('x = [1, 2, 3]\\n' * 300, 'text', 'exec')";
+    fs::write(sandbox.path("busy.py"), program).unwrap();
+    let function = "Py_CompileStringObject";
+    sandbox
+        .run(&format!("recorder record {} -- /usr/bin/python3 busy.py", flags(function)))
+        .succeeds();
+    assert_whole_and_in_proportion(&sandbox, function);
+    assert_rooted(&sandbox);
+}
+
+#[test]
+fn the_cpp_compiler() {
+    let sandbox = sandbox!();
+    if !sandbox.has_program("g++") {
+        return;
+    }
+    fs::write(sandbox.path("busy.cc"), "#include <regex>\nstd::regex pattern(\"a+\");").unwrap();
+    sandbox
+        .run(&format!("recorder record {} -- g++ -O2 -c busy.cc", flags("instantiate_decl")))
+        .succeeds();
+    assert_whole_and_in_proportion(&sandbox, "instantiate_decl(tree_node*, bool, bool)");
+    assert_rooted(&sandbox);
+}
+
+#[test]
+fn redis() {
+    let sandbox = sandbox!();
+    if !sandbox.has_program("redis-server") {
+        return;
+    }
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let mut server =
+        sandbox.spawn(&format!("redis-server --bind 127.0.0.1 --port {port} --save ''"));
+    while !server.read_line().contains("Ready to accept connections") {}
+    let load =
+        format!("redis-benchmark -h 127.0.0.1 -p {port} -q -t set,get -n 600000 -r 100000 -P 16");
+    sandbox
+        .run(&format!("recorder record {} -p {} -- {load}", flags("setCommand"), server.pid()))
+        .succeeds();
+    assert_whole_and_in_proportion(&sandbox, "setCommand");
+    assert_rooted(&sandbox);
+}
+
+#[test]
+fn postgresql() {
+    let sandbox = sandbox!();
+    let Some(Ok(version)) = fs::read_dir("/usr/lib/postgresql").ok().and_then(Iterator::last)
+    else {
+        return host::skip("needs PostgreSQL: run `cargo xtask test`");
+    };
+    // It refuses root, and wants a user with a name.
+    sandbox.run("chown nobody .").succeeds();
+    let (programs, here) = (version.path().join("bin"), sandbox.path("").display().to_string());
+    let as_nobody = |line: &str| {
+        format!(
+            "setpriv --reuid=nobody --clear-groups --regid=65534 env PGHOST={here} {}/{line}",
+            programs.display()
+        )
+    };
+    sandbox.run(&as_nobody("initdb --no-sync data")).succeeds();
+    let server = sandbox
+        .spawn(&as_nobody(&format!("postgres -D data -h '' -k {here} -F -c logging_collector=on")));
+    wait_until("the server is up", || sandbox.run(&as_nobody("pg_isready")).status.success());
+    sandbox.run(&as_nobody("pgbench -i -q postgres")).succeeds();
+    let load = as_nobody("pgbench -T 2 postgres");
+    sandbox
+        .run(&format!(
+            "recorder record {} -p {} -- {load}",
+            flags("standard_planner"),
+            server.pid()
+        ))
+        .succeeds();
+    sandbox.run(&as_nobody("pg_ctl -D data -m immediate stop")).succeeds();
+    assert_whole_and_in_proportion(&sandbox, "standard_planner");
+    assert_rooted(&sandbox);
+}

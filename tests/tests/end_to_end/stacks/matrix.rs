@@ -1,0 +1,102 @@
+//! With no stack flag, a `stack` filter keeps exactly the wanted samples, however a program is built.
+
+use std::fs;
+
+use recorder_tests::sandbox;
+use recorder_tests::sandbox::Sandbox;
+
+use super::{CALLERS_FAULTS, faults_by_caller};
+
+const FAULTS: usize = 100;
+const EVERYWHERE: [&str; 4] = ["leaf", "inlined", "deep", "roomy"];
+const IN_C: [&str; 4] = ["sparse", "signal", "signal-stack", "callback"];
+
+/// `names` are those of `wanted` and `tucked_in`.
+#[track_caller]
+fn assert_exact(sandbox: &Sandbox, command: &str, scene: &str, names: [&str; 2]) {
+    let (name, command) = (
+        names[usize::from(scene == "inlined")],
+        command.replace("{}", &format!("{scene} {FAULTS}")),
+    );
+    sandbox
+        .run(&format!("recorder record {CALLERS_FAULTS} --filter 'stack == {name}' -- {command}"))
+        .succeeds();
+    let event = sandbox.stats().only_event();
+    assert_eq!(faults_by_caller(sandbox), [FAULTS, 0], "{command}: {event:?}");
+    assert_eq!((event.undecided, event.lost, &event.cut_stacks[..]), (0, 0, &[][..]), "{command}");
+    event.assert_balanced();
+}
+
+fn assert_exact_when_built_by(sandbox: &Sandbox, compiler: &str, wanted: &str) {
+    fs::write(sandbox.path("callers.c"), include_str!("../../../workloads/callers.c")).unwrap();
+    sandbox.run(&format!("{compiler} -O2 -g -pthread callers.c -o built")).succeeds();
+    for scene in EVERYWHERE.into_iter().chain(IN_C) {
+        for command in ["./built {}", "./built {} thread"] {
+            assert_exact(sandbox, command, scene, [wanted, "tucked_in"]);
+        }
+    }
+}
+
+#[test]
+fn c_with_and_without_frame_pointers() {
+    let sandbox = sandbox!();
+    for flag in ["-fno-omit-frame-pointer", "-fomit-frame-pointer"] {
+        assert_exact_when_built_by(&sandbox, &format!("cc {flag}"), "wanted");
+    }
+}
+
+#[test]
+fn cpp_with_and_without_frame_pointers() {
+    let sandbox = sandbox!();
+    for flag in ["-fno-omit-frame-pointer", "-fomit-frame-pointer"]
+        .into_iter()
+        .filter(|_| sandbox.has_program("g++"))
+    {
+        assert_exact_when_built_by(&sandbox, &format!("g++ {flag}"), "ns::wanted");
+    }
+}
+
+#[test]
+fn musl_static_and_shared() {
+    let sandbox = sandbox!();
+    for flag in ["-static", ""].into_iter().filter(|_| sandbox.has_program("musl-gcc")) {
+        assert_exact_when_built_by(&sandbox, &format!("musl-gcc {flag}"), "wanted");
+    }
+}
+
+#[test]
+fn go() {
+    let sandbox = sandbox!();
+    if !sandbox.has_program("go") {
+        return;
+    }
+    fs::write(sandbox.path("callers.go"), include_str!("../../../programs/callers.go")).unwrap();
+    sandbox.run("go build -o built callers.go").succeeds();
+    for scene in EVERYWHERE {
+        assert_exact(&sandbox, "./built {}", scene, ["main.wanted", "main.tuckedIn"]);
+    }
+
+    // The runtime does much of a goroutine's work on another stack.
+    let events = "-e cpu-clock/name=all/ -e cpu-clock/name=some/ --filter 'stack == main.wanted'";
+    sandbox
+        .run(&format!("recorder record --call-graph dwarf {events} -- ./built runtime 200"))
+        .succeeds();
+    super::distributions::assert_whole_and_in_proportion(&sandbox, "main.wanted[go.shape.uint8]");
+    let folded = sandbox.run("recorder export --format folded -e some").succeeds().stdout;
+    assert!(folded.contains(";runtime.systemstack"), "{folded}");
+}
+
+#[test]
+fn rust_with_tokio() {
+    let sandbox = sandbox!();
+    for scene in
+        EVERYWHERE.into_iter().chain(["signal"]).filter(|_| sandbox.has_program("tokio-callers"))
+    {
+        assert_exact(
+            &sandbox,
+            "tokio-callers {}",
+            scene,
+            ["tokio_callers::wanted", "tokio_callers::tucked_in"],
+        );
+    }
+}

@@ -1,0 +1,119 @@
+//! A `stack` filter on programs without frame pointers: where it drops, and what it costs.
+
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::Case;
+use super::harness::{Bench, Tool};
+use super::servers::Server;
+use super::table::{Row, Spread, Target};
+
+pub const CASES: &[Case] = &[
+    Case { name: "stack/left-to-userspace", measure: synthetic },
+    Case { name: "stack/left-of-redis", measure: redis },
+    Case { name: "stack/left-of-postgresql", measure: postgresql },
+    Case {
+        name: "stack/added-by-fault",
+        measure: |bench| added_cpu(bench, FAULTS, Target::AtMost(1.0 / 3.0)),
+    },
+    Case { name: "stack/added-by-tick", measure: |bench| added_cpu(bench, TICKS, Target::None) },
+];
+
+/// Its name among the workloads.
+pub const FIRST_RELEASE: &str = "recorder-first-release";
+
+/// Flags, and a workload. The pauses keep either release from losing many samples.
+type Load = (&'static str, &'static str);
+const FAULTS: Load = ("-e page-faults -c 1 -m 4096", "rare_calls 1000000 1500");
+const TICKS: Load = ("-e cpu-clock -c 50000 -m 4096", "rare_calls 4000000 0");
+
+fn arguments<'a>(flags: &'a str, filter: &'a str, workload: &'a str) -> Vec<&'a str> {
+    let flags = ["record"].into_iter().chain(flags.split(' '));
+    flags.chain(["--filter", filter, "--"]).chain(workload.split(' ')).collect()
+}
+
+/// Some figures of the latest recording's ledger.
+fn ledger<const N: usize>(bench: &Bench, keys: [&str; N]) -> Result<[f64; N]> {
+    let stats: Value =
+        serde_json::from_str(&bench.output(Tool::Recorder, "report --stats --json")?)?;
+    let figures = keys.into_iter().map(|key| stats["events"][0][key].as_f64());
+    figures
+        .collect::<Option<Vec<_>>>()
+        .and_then(|all| all.try_into().ok())
+        .context("the ledger lacks a figure")
+}
+
+/// The share of the drops that the kernel did not make.
+fn left_to_userspace(
+    bench: &Bench,
+    flags: &str,
+    function: &str,
+    workload: &str,
+    target: Target,
+) -> Result<Row> {
+    let filter = format!("stack == {function}");
+    let run = |_| {
+        bench.run(Tool::Recorder, &arguments(flags, &filter, workload), Stdio::null())?;
+        let [kept, filtered, in_userspace] =
+            ledger(bench, ["kept", "filtered", "filtered_in_userspace"])?;
+        ensure!(
+            kept > 0.0 && filtered > 1000.0,
+            "{kept} samples were kept and {filtered} filtered"
+        );
+        Ok(100.0 * in_userspace / filtered)
+    };
+    let shares = (0..bench.runs.min(5)).map(run).collect::<Result<_>>()?;
+    Ok(Row { unit: "%", target, recorder: Spread::of(shares), perf: None })
+}
+
+fn synthetic(bench: &Bench) -> Result<Row> {
+    left_to_userspace(bench, FAULTS.0, "wanted", FAULTS.1, Target::Within(10.0))
+}
+
+fn redis(bench: &Bench) -> Result<Row> {
+    let server = Server::redis(bench)?;
+    let load = format!("{} -t set,get,incr,lpush,sadd -n 400000 -r 100000 -P 16", server.client);
+    left_to_userspace(
+        bench,
+        &format!("-e cpu-clock -p {}", server.pid()),
+        "setCommand",
+        &load,
+        Target::None,
+    )
+}
+
+fn postgresql(bench: &Bench) -> Result<Row> {
+    let server = Server::postgresql()?;
+    let load = format!("{} -T 3", server.client);
+    left_to_userspace(
+        bench,
+        &format!("-e cpu-clock -p {}", server.pid()),
+        "standard_planner",
+        &load,
+        Target::None,
+    )
+}
+
+/// For each sample, in the workload and the profiler together. The second column is the first
+/// release, with `--call-graph dwarf`.
+fn added_cpu(bench: &Bench, (flags, workload): Load, target: Target) -> Result<Row> {
+    let (first_release, old_flags) =
+        (bench.workload(FIRST_RELEASE), format!("{flags} --call-graph dwarf"));
+    bench.compare("ns", target, |column| {
+        let (program, flags) = match column {
+            Tool::Recorder => (bench.program(Tool::Recorder), flags),
+            Tool::Perf => (first_release.as_path(), old_flags.as_str()),
+        };
+        let alone = bench.cpu_alone(workload)?;
+        let run = bench.measure(
+            program,
+            &arguments(flags, "stack == wanted", workload),
+            Stdio::null(),
+        )?;
+        let [kept, filtered, lost] = ledger(bench, ["kept", "filtered", "lost"])?;
+        ensure!(lost * 20.0 < kept + filtered, "{lost} samples were lost, which cost less");
+        Ok(1e6 * (run.cpu_ms - alone) / (kept + filtered))
+    })
+}
