@@ -151,10 +151,15 @@ extern "C" fn scan_run(first: u64) -> u64 {
 #[inline(never)]
 extern "C" fn look_up_block(first: u64) -> u64 {
     let settings = settings();
-    let Some(scratch) = scratch().filter(|_| settings.scans_stacks()) else { return DONE };
-    // The lookups change neither the hulls nor the words.
-    let is_suspect = |&index: &u64| scratch.hulls.contain(word_at(settings, scratch, index));
-    (first..).take(BLOCK_WORDS).filter(is_suspect).any(|index| look_up_word(index) == DONE).into()
+    // Linux 6.1 refuses a loop that the compiler has made to start in its middle, and a chain of
+    // calls has 512 bytes of stack in all. This form avoids both.
+    for index in (first..).take(BLOCK_WORDS) {
+        let Some(scratch) = scratch().filter(|_| settings.scans_stacks()) else { return DONE };
+        if scratch.hulls.contain(word_at(settings, scratch, index)) && look_up_word(index) == DONE {
+            return DONE;
+        }
+    }
+    GO_ON
 }
 
 #[inline(always)]
