@@ -12,7 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #ifdef __GLIBC__
 #include <ucontext.h>
 #endif
@@ -156,8 +155,6 @@ int main(int argc, char **argv) {
         if (!strcmp(argv[1], scenes[index].name)) chosen = scenes[index].play;
     if (!chosen) errx(2, "no such scene");
     faults = atol(argv[2]);
-    // A stack that is being moved to a huge page cannot be read.
-    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
     inlines = !strcmp(argv[1], "inlined");
     struct sigaction action;
     memset(&action, 0, sizeof action);

@@ -75,8 +75,6 @@ pub struct Pipeline<C> {
     changes: Vec<Changes>,
     /// The latest time of a sample, or that the source has vouched for.
     now: u64,
-    /// The time that the source has vouched for.
-    delivered: u64,
     last_retry: u64,
 }
 
@@ -112,7 +110,6 @@ impl<C: Consumer> Pipeline<C> {
             stack: Stack::default(),
             changes: Vec::new(),
             now: 0,
-            delivered: 0,
             last_retry: 0,
         }
     }
@@ -152,9 +149,13 @@ impl<C: Consumer> Pipeline<C> {
         self.stacks.copies.add(parcel);
     }
 
+    /// Every sample before `time` that has come so far has been through, or was given up.
+    pub fn forget_stack_copies(&mut self, time: u64) {
+        self.stacks.copies.forget_before(time);
+    }
+
     /// For a live source, whose files change: all records before `time` have been delivered.
     pub fn advance_to(&mut self, time: u64) {
-        self.stacks.copies.forget_before(std::mem::replace(&mut self.delivered, time));
         self.now = self.now.max(time);
         if self.now - self.last_retry >= RETRY_INTERVAL_NS {
             self.last_retry = self.now;

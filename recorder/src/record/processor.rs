@@ -111,7 +111,9 @@ impl<C: Consumer> Processor<C> {
 
     /// Lets through the records up to `time`, of which no more are to come.
     pub fn release(&mut self, time: u64) -> Result<()> {
-        self.stream.release(time, &mut self.steps)
+        self.stream.release(time, &mut self.steps)?;
+        self.steps.pipeline.forget_stack_copies(time);
+        Ok(())
     }
 
     /// Every ring has been drained since `began`, and the round's mark was fed.
