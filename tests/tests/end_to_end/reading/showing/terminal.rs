@@ -148,7 +148,8 @@ fn top_follows_a_busy_program_through_a_new_filter() {
 fn top_unwinds_a_program_without_frame_pointers() {
     let sandbox = sandbox_with_tmux!();
     let workload = sandbox.spawn("rare_calls 1000000000000 0");
-    let line = format!("recorder top -d 100ms --call-graph dwarf -p {}", workload.pid());
+    let line =
+        format!("recorder top -d 100ms -e cpu-clock:u --call-graph dwarf -p {}", workload.pid());
     let terminal = Terminal::run(&sandbox, &line);
     terminal.shows(&["[.] wanted", "[.] other", "[.] _start"], &[]);
     terminal.press("f 'stack == wanted' Enter").shows(&["[.] wanted"], &["[.] other"]);
