@@ -10,6 +10,7 @@ pub mod host;
 pub mod perf_data;
 pub mod process;
 pub mod sandbox;
+pub mod servers;
 pub mod stats;
 
 /// A fresh [`sandbox::Sandbox`]. Without root, skips the test.

@@ -1,7 +1,5 @@
 //! Decides where in the kernel each of a filter's fields comes from.
 
-use std::cell::OnceCell;
-
 use anyhow::{Context, Result, ensure};
 use recorder_common::field::Field;
 use recorder_common::kernel::{Architecture, Delivery, PreparedField, Settings};
@@ -39,9 +37,8 @@ pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> 
     let mut terms: Vec<_> = filter.terms().collect();
     terms.sort_by_key(|term| term.field as u8);
     terms.dedup_by_key(|term| term.field);
-    let btf = OnceCell::new();
     if settings.copies_stacks != 0 || !settings.stack_facts.is_empty() {
-        match btf.get_or_init(|| types.btf()).as_ref().and_then(task_layout) {
+        match types.btf().and_then(task_layout) {
             Some(layout) => settings.task = layout,
             None => ensure!(settings.copies_stacks == 0, "whole stacks need the kernel's BTF"),
         }
@@ -51,7 +48,7 @@ pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> 
             settings.direct.insert(field);
             return Ok(());
         };
-        let btf = btf.get_or_init(|| types.btf()).as_ref().with_context(|| {
+        let btf = types.btf().with_context(|| {
             format!("the filter term `{name}` needs the kernel's BTF; use a kernel built with CONFIG_DEBUG_INFO_BTF, or drop the term")
         })?;
         ensure!(
@@ -79,13 +76,14 @@ pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> 
 }
 
 fn task_layout(btf: &Btf) -> Option<TaskLayout> {
-    let of_task = |member| btf.offset("task_struct", member);
+    let [address_space, thread, signal_stack, signal_stack_size] =
+        btf.offsets("task_struct", ["mm", "thread", "sas_ss_sp", "sas_ss_size"])?;
     let thread_pointer = if cfg!(target_arch = "aarch64") { "uw" } else { "fsbase" };
     Some(TaskLayout {
-        address_space: of_task("mm")?,
-        thread_pointer: of_task("thread")? + btf.offset("thread_struct", thread_pointer)?,
-        signal_stack: of_task("sas_ss_sp")?,
-        signal_stack_size: of_task("sas_ss_size")?,
+        address_space,
+        thread_pointer: thread + btf.offset("thread_struct", thread_pointer)?,
+        signal_stack,
+        signal_stack_size,
         main_stack_top: btf.offset("mm_struct", "start_stack")?,
         mapping_end: btf.offset("vm_area_struct", "vm_end")?,
     })

@@ -127,19 +127,14 @@ pub fn check_syntax(texts: &[String]) -> Result<(), Error> {
     parse_each(texts, |_, _| Ok(()))
 }
 
-/// Whether a `stack` term is among them, as far as that can be told without an event.
+/// Whether a `stack` term is among them. It needs no event.
 pub fn mentions_stack(texts: &[String]) -> bool {
-    struct Anywhere;
-    impl Scope for Anywhere {
-        fn cgroup(&self, path: &str) -> Result<String, String> {
-            Ok(path.into())
-        }
-
-        fn tracepoint(&self) -> Option<&Tracepoint> {
-            None
-        }
-    }
-    Filter::new(texts, &Anywhere).is_ok_and(|filter| filter.tests_stacks())
+    let mut is_found = false;
+    let look = |_: &str, expression: &Expression| {
+        is_found |= expression.has_term("stack");
+        Ok(())
+    };
+    parse_each(texts, look).is_ok() && is_found
 }
 
 impl Filter {

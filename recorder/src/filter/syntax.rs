@@ -23,6 +23,16 @@ pub struct Expression {
     pub shape: Shape,
 }
 
+impl Expression {
+    pub fn has_term(&self, name: &str) -> bool {
+        match &self.shape {
+            Shape::Test(test) => test.term.text.eq_ignore_ascii_case(name),
+            Shape::Not(inner) => inner.has_term(name),
+            Shape::All(parts) | Shape::Any(parts) => parts.iter().any(|part| part.has_term(name)),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub enum Shape {
     Test(Comparison),

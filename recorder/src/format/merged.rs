@@ -25,7 +25,6 @@ pub struct Merged {
 impl Merged {
     pub fn put(&self, attr: &Attr, chain: impl Iterator<Item = u64> + Clone, out: &mut BytesMut) {
         put_record(out, Kind::SAMPLE, self.marks.put_into(self.mode as u16), |out| {
-            let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
             let task = pair(self.pid.0 as u32, self.tid.0 as u32);
             let fields =
                 [self.id, self.ip, task, self.time, pair(self.cpu, self.count), self.period];
@@ -40,4 +39,9 @@ impl Merged {
             }
         });
     }
+}
+
+/// Two halves as one word.
+pub fn pair(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
 }

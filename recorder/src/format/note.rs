@@ -41,7 +41,7 @@ impl Counter {
 }
 
 /// Why a stack stops short of its entry point.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cut {
     DumpTooSmall,
     NoUnwindInfo,
@@ -75,7 +75,7 @@ impl Cut {
 }
 
 /// Why a filter could not judge a sample.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Doubt {
     UnreadableBinary,
     LostRecords,
@@ -95,7 +95,7 @@ impl Doubt {
 }
 
 /// What is amiss with a sample. It is kept in bits of `misc` that perf ignores.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Marks {
     /// Why a filter kept it without having judged it.
     pub doubt: Option<Doubt>,

@@ -155,18 +155,15 @@ impl<'a> Sample<'a> {
                 .is_some_and(|(last, rest)| is_user(last) && rest.iter().any(is_user))
     }
 
-    fn misc(&self) -> u16 {
-        self.marks.put_into(self.record.misc())
-    }
-
     /// Writes the sample's record as it came, with its present marks.
     #[inline]
     pub fn put_record(&self, out: &mut BytesMut) {
-        put_record(out, Kind::SAMPLE, self.misc(), |out| out.put_slice(self.record.body()));
+        let misc = self.marks.put_into(self.record.misc());
+        put_record(out, Kind::SAMPLE, misc, |out| out.put_slice(self.record.body()));
     }
 
     /// Writes the sample with its present call chain, and of the user registers and the stack dump
-    /// only what `layout` has. The chain loses its outermost frames if the record would not fit.
+    /// only what `layout` has. A chain that leaves no room for the rest is cut, and marked so.
     pub fn put(&self, layout: &Attr, out: &mut BytesMut) {
         let [registers, stack, end] = self.details().map_or([0; 3], |details| details.dump_offsets);
         let part = |field, range| if layout.samples(field) { &self.tail[range] } else { &[][..] };
@@ -182,7 +179,9 @@ impl<'a> Sample<'a> {
             + tail.iter().map(|part| part.len()).sum::<usize>();
         let chain = &self.callchain
             [..self.callchain.len().min(usize::from(u16::MAX).saturating_sub(others) / 8)];
-        put_record(out, Kind::SAMPLE, self.misc(), |out| {
+        let cut = (chain.len() < self.callchain.len()).then_some(Cut::TooDeep).or(self.marks.cut);
+        let misc = Marks { cut, ..self.marks }.put_into(self.record.misc());
+        put_record(out, Kind::SAMPLE, misc, |out| {
             out.put_slice(&self.record.body()[..self.head_len.into()]);
             out.put_u64_le(chain.len() as u64);
             [chain.as_bytes()].into_iter().chain(tail).for_each(|part| out.put_slice(part));

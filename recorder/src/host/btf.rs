@@ -100,7 +100,16 @@ impl<'a> Btf<'a> {
 
     /// The byte offset of a member, which may lie in an anonymous struct or union.
     pub fn offset(&self, structure: &str, member: &str) -> Option<u64> {
-        self.member_offset(self.find(STRUCT, structure)?.1, member, MAX_NESTING, &mut 4096)
+        self.offsets(structure, [member]).map(|[offset]| offset)
+    }
+
+    /// As `offset`, with one search for the struct.
+    pub fn offsets<const N: usize>(&self, structure: &str, members: [&str; N]) -> Option<[u64; N]> {
+        let (outer, mut offsets) = (self.find(STRUCT, structure)?.1, [0; N]);
+        for (offset, member) in offsets.iter_mut().zip(members) {
+            *offset = self.member_offset(outer, member, MAX_NESTING, &mut 4096)?;
+        }
+        Some(offsets)
     }
 
     /// `visits` bounds the work on types that contain themselves.

@@ -9,13 +9,25 @@ use super::btf::{self, Btf};
 
 const INITIAL_PID_NAMESPACE_INODE: u64 = 0xefff_fffc;
 
+type Parsed<'a> = Option<Btf<'a>>;
+
+self_cell::self_cell!(
+    struct Read {
+        owner: Box<dyn AsRef<[u8]>>,
+        #[covariant]
+        dependent: Parsed,
+    }
+);
+
 /// The kernel's BTF, read when it is first asked for.
 #[derive(Default)]
-pub struct KernelTypes(OnceCell<Option<Box<dyn AsRef<[u8]>>>>);
+pub struct KernelTypes(OnceCell<Option<Read>>);
 
 impl KernelTypes {
-    pub fn btf(&self) -> Option<Btf<'_>> {
-        Btf::parse((**self.0.get_or_init(|| btf::of_this_kernel().ok()).as_ref()?).as_ref())
+    pub fn btf(&self) -> Option<&Btf<'_>> {
+        let read =
+            || Some(Read::new(btf::of_this_kernel().ok()?, |bytes| Btf::parse((**bytes).as_ref())));
+        self.0.get_or_init(read).as_ref()?.borrow_dependent().as_ref()
     }
 }
 
@@ -27,8 +39,7 @@ pub fn prepares_samples(btf: &Btf) -> bool {
 
 /// Whether the program can tell the pid and tid of every task, whatever its namespace.
 pub fn knows_all_task_ids() -> bool {
-    pid_namespace().is_none()
-        || KernelTypes::default().btf().is_some_and(|btf| prepares_samples(&btf))
+    pid_namespace().is_none() || KernelTypes::default().btf().is_some_and(prepares_samples)
 }
 
 /// The device and inode of our pid namespace, as the kernel writes them. `None` in the initial one.

@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use foldhash::HashMap;
 
 use crate::format::attr::Attr;
-use crate::format::merged::Merged;
+use crate::format::merged::{Merged, pair};
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
 use crate::machine::ThreadView;
@@ -35,7 +35,6 @@ impl Merger {
     /// time of the first sample are right for all.
     pub fn add(&mut self, sample: &Sample, thread: &ThreadView) {
         let (mode, cpu) = (sample.mode(), sample.cpu.unwrap_or(0));
-        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let head: [u64; KEY_HEAD] = [
             pair(sample.event as u32, sample.marks.put_into(mode as u16).into()),
             pair(sample.pid.0 as u32, sample.tid.0 as u32),

@@ -201,7 +201,7 @@ impl<C: Consumer> Pipeline<C> {
         self.stacks.work_out(header, sample, &thread, is_tested, &mut stack);
         let mut finished = sample.with_callchain(&stack.chain);
         finished.marks.cut = stack.cut;
-        let ruling = self.rule(&finished, stack.knows_the_rest.then_some(&stack.unexplored));
+        let ruling = self.rule(&finished, stack.unexplored());
         if is_tested && ruling != Ruling::Drop {
             self.stacks.note_broken_walk(&stack, &self.machine.view(sample.pid, sample.tid));
         }

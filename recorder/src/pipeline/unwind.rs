@@ -26,9 +26,8 @@ const MAX_NAMED: usize = 3;
 pub struct Stack {
     pub chain: Vec<U64>,
     pub cut: Option<Cut>,
-    /// Whether `unexplored` is all that the missing callers can have left their addresses in.
-    pub knows_the_rest: bool,
-    pub unexplored: Vec<u64>,
+    /// See [`Self::unexplored`]. It is empty if they are not known.
+    unexplored: Vec<u64>,
     /// An address in the code at which a walk by frame pointers broke off.
     broken_at: Option<u64>,
 }
@@ -109,7 +108,8 @@ impl Stacks {
         let code =
             UserCode { thread, time: sample.time, architecture: Architecture::named(machine) };
         stack.chain.clear();
-        (stack.cut, stack.knows_the_rest, stack.broken_at) = (None, false, None);
+        stack.unexplored.clear();
+        (stack.cut, stack.broken_at) = (None, None);
         if !sample.attr.user_stack().is_walked() {
             return self.unwind(sample, &code, is_tested, stack);
         }
@@ -254,6 +254,11 @@ impl Stacks {
 }
 
 impl Stack {
+    /// All the words in which the missing callers can have left their addresses, if that is known.
+    pub fn unexplored(&self) -> Option<&[u64]> {
+        Some(&self.unexplored[..]).filter(|words| !words.is_empty())
+    }
+
     /// Notes the words that unwinding, which began at the stack pointer `innermost`, has not passed.
     fn note_the_rest(&mut self, stuck: &Frame, innermost: u64, copy: &StackCopy) {
         // Frames lie in order only within one stretch of memory.
@@ -262,8 +267,6 @@ impl Stack {
             .array_windows()
             .all(|[low, high]| low.address + low.bytes.len() as u64 == high.address);
         let passed = innermost..if is_one_stretch { stuck.stack_pointer() } else { innermost };
-        self.knows_the_rest = true;
-        self.unexplored.clear();
         self.unexplored.extend(stuck.known_registers());
         for piece in &copy.pieces {
             let words = (piece.address..).step_by(8).zip(piece.bytes.as_chunks().0);

@@ -199,3 +199,70 @@ impl<C: Consumer> Visitor for Steps<C> {
         self.pipeline.record(header, record)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bytes::BufMut;
+
+    use super::*;
+    use crate::format::Tid;
+    use crate::format::attr::UserStack;
+    use crate::format::record::{Mode, put_record};
+    use crate::format::stack_copy::{Owner, Piece, StackCopy};
+    use crate::synthetic::{FIRST_PID, Script, build};
+
+    const MILLISECOND: u64 = 1_000_000;
+
+    struct Frames(Vec<u64>);
+
+    impl Consumer for Frames {
+        fn wants_stacks(&self, _event: usize) -> bool {
+            true
+        }
+
+        fn sample(&mut self, _: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
+            self.0.extend(sample.frames().map(|(_, address)| address));
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_sample_that_comes_rounds_after_its_time_keeps_its_stack() {
+        let (mut script, (leaf, caller, stack)) = (Script::default(), (0x1100, 0x1200, 0x7000));
+        let mut header = script.header.clone();
+        let mut attr = header.events[0].attr;
+        attr.sample_type = (attr.sample_type - SampleType::CGROUP) | SampleType::REGS_USER;
+        // The frame, stack and instruction pointers.
+        attr.user_regs = 0b111 << 6;
+        attr.mark_user_stack(UserStack::Copied);
+        header.events = header.events.with_attrs([attr]).unwrap();
+        header.features.texts.insert(crate::format::features::Feature::ARCH, "x86_64".into());
+        let work = Work {
+            header,
+            clock: Clock::REALTIME,
+            filters: Vec::new(),
+            undecided: Undecided::Keep,
+            tables: Vec::new(),
+            questions: std::sync::mpsc::channel().0,
+        };
+        let mut processor = Processor::new(work, Frames(Vec::new()));
+        let (time, at) = (100 * MILLISECOND, |recorded| Moment { recorded, monotonic: 0 });
+        let mapping = script.map(FIRST_PID, 0x1000, "/gone", build(1)).take();
+        processor.feed(&mapping, Parcel::default()).unwrap();
+        (1..4).for_each(|round| processor.drained(at(time + round * MILLISECOND)).unwrap());
+
+        put_record(&mut script.out, Kind::SAMPLE, Mode::User as u16, |out| {
+            let task = FIRST_PID as u64 | (FIRST_PID as u64) << 32;
+            let words = [1, leaf, task, time, 0, 2, stack, stack, leaf];
+            words.into_iter().for_each(|word| out.put_u64_le(word));
+        });
+        let bytes = [0, caller].map(u64::to_le_bytes).concat().into();
+        let copy =
+            StackCopy { pieces: vec![Piece { address: stack, bytes }], ..Default::default() };
+        let copies = vec![(Owner { time, tid: Tid(FIRST_PID), event: 0 }, copy)];
+        processor.feed(&script.out, Parcel { copies, bytes: 0 }).unwrap();
+        processor.drained(at(time + 4 * MILLISECOND)).unwrap();
+        processor.release(u64::MAX).unwrap();
+        assert_eq!(processor.pipeline().consumer.0, [leaf, caller - 1]);
+    }
+}

@@ -1,21 +1,18 @@
 //! Source lines and inlined functions. Opening DWARF is costly, so it waits until it is needed.
 
-use std::borrow::Cow;
 use std::ffi::OsStr;
-use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use addr2line::Context;
 use addr2line::gimli::{DwarfSections, EndianSlice, RunTimeEndian, SectionId};
-use object::{Object, ObjectSection};
+use object::Object;
 
 use super::demangle::demangle;
 use super::image::Image;
 use super::locate::Sources;
+use super::section::Section;
 use crate::format::side_band::BuildId;
-
-pub(super) const MAX_SECTION_BYTES: u64 = 4 << 30;
 
 type Parsed<'a> = Context<EndianSlice<'a, RunTimeEndian>>;
 
@@ -39,35 +36,26 @@ pub struct Scope {
     pub line: Option<SourceLine>,
 }
 
-enum Section {
-    InFile(Range<usize>),
-    Inflated(Vec<u8>),
-}
-
 pub(super) struct DebugFile {
-    image: Arc<Image>,
     sections: DwarfSections<Section>,
     endian: RunTimeEndian,
 }
 
 impl DebugFile {
     pub fn new(image: Arc<Image>) -> Option<Self> {
-        let elf = image.elf()?;
-        let load = |id| Ok::<_, ()>(section(&elf, id).unwrap_or(Section::InFile(0..0)));
-        let sections = DwarfSections::load(load).ok()?;
-        let endian =
-            if elf.is_little_endian() { RunTimeEndian::Little } else { RunTimeEndian::Big };
-        Some(Self { image, sections, endian })
+        let load = |id: SectionId| {
+            let section = is_needed(id).then(|| Section::read(&image, id.name())).flatten();
+            Ok::<_, ()>(section.unwrap_or_default())
+        };
+        let is_little = image.elf()?.is_little_endian();
+        Some(Self {
+            sections: DwarfSections::load(load).ok()?,
+            endian: if is_little { RunTimeEndian::Little } else { RunTimeEndian::Big },
+        })
     }
 
     pub fn dwarf(&self) -> addr2line::gimli::Dwarf<EndianSlice<'_, RunTimeEndian>> {
-        self.sections.borrow(|section| {
-            let bytes = match section {
-                Section::InFile(range) => self.image.bytes().get(range.clone()).unwrap_or_default(),
-                Section::Inflated(bytes) => bytes,
-            };
-            EndianSlice::new(bytes, self.endian)
-        })
+        self.sections.borrow(|section| EndianSlice::new(section, self.endian))
     }
 }
 
@@ -124,19 +112,7 @@ fn source_line(location: addr2line::Location) -> Option<SourceLine> {
     Some(SourceLine { file: location.file?.into(), line: location.line? })
 }
 
-fn section(elf: &object::File, id: SectionId) -> Option<Section> {
+fn is_needed(id: SectionId) -> bool {
     use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugNames, DebugTypes};
-    if matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes)
-    {
-        return None;
-    }
-    let section = elf.section_by_name(id.name())?;
-    let data = section.compressed_data().ok();
-    match data.filter(|data| data.uncompressed_size <= MAX_SECTION_BYTES)?.decompress().ok()? {
-        Cow::Owned(bytes) => Some(Section::Inflated(bytes)),
-        Cow::Borrowed(bytes) => {
-            let start = section.file_range()?.0 as usize;
-            Some(Section::InFile(start..start + bytes.len()))
-        }
-    }
+    !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes)
 }

@@ -1,6 +1,5 @@
 //! The symbols of an ELF file, addressed by file offset like the mappings that show it.
 
-use std::io::Read;
 use std::sync::Arc;
 
 use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
@@ -8,9 +7,8 @@ use object::{Object, ObjectSection, elf};
 
 use super::image::Image;
 use super::plt;
+use super::section::inflate;
 use super::table::{Binding, Entry, SymbolTable};
-
-const MAX_MINI_DEBUG_INFO_BYTES: u64 = 256 << 20;
 
 /// `binary` is the file that was mapped, and `debug` its separate debug file.
 pub fn symbols(binary: &Arc<Image>, debug: Option<&Arc<Image>>) -> SymbolTable {
@@ -38,12 +36,7 @@ pub fn kernel_symbols(vmlinux: &Arc<Image>) -> SymbolTable {
 /// The xz-compressed ELF file in which some distributions keep a stripped binary's local symbols.
 fn mini_debug_info(binary: &Image) -> Option<Image> {
     let compressed = binary.elf()?.section_by_name(".gnu_debugdata")?.data().ok()?;
-    let mut bytes = Vec::new();
-    lzma_rust2::XzReader::new(compressed, false)
-        .take(MAX_MINI_DEBUG_INFO_BYTES)
-        .read_to_end(&mut bytes)
-        .ok()?;
-    Image::from_bytes(bytes)
+    Image::from_bytes(inflate(lzma_rust2::XzReader::new(compressed, false), compressed)?)
 }
 
 fn add_table(

@@ -9,6 +9,7 @@ use object::{Object, ObjectSection, ObjectSegment, elf};
 use recorder_common::kernel::Architecture;
 use rustix::fs::{Mode, OFlags};
 
+use super::section;
 use crate::format::side_band::BuildId;
 use crate::mapped::Mapped;
 
@@ -114,7 +115,7 @@ impl Image {
     }
 
     pub fn has_section(&self, name: &str) -> bool {
-        let section = self.elf().and_then(|elf| elf.section_by_name(name)?.file_range());
+        let section = self.elf().and_then(|elf| section::find(&elf, name)?.file_range());
         section.is_some_and(|(_, len)| len > 0)
     }
 

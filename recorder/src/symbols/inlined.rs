@@ -10,11 +10,11 @@ use addr2line::gimli::{
 };
 use foldhash::HashMap;
 use memchr::memmem;
-use object::{Object, ObjectSection};
 
-use super::dwarf::{DebugFile, MAX_SECTION_BYTES, shared_file};
+use super::dwarf::{DebugFile, shared_file};
 use super::image::Image;
 use super::locate::Sources;
+use super::section::Section;
 
 /// From an inlined copy to its function, and on to that one's declaration.
 const MAX_REFERENCES: usize = 16;
@@ -54,11 +54,12 @@ pub fn find<T: Copy>(
     found
 }
 
-fn may_hold_name(image: &Image, clues: &[&str], mut is_chosen: impl FnMut(&[u8]) -> bool) -> bool {
-    let section = |name| {
-        let data = image.elf()?.section_by_name(name)?.compressed_data().ok();
-        data.filter(|data| data.uncompressed_size <= MAX_SECTION_BYTES)?.decompress().ok()
-    };
+fn may_hold_name(
+    image: &Arc<Image>,
+    clues: &[&str],
+    mut is_chosen: impl FnMut(&[u8]) -> bool,
+) -> bool {
+    let section = |name| Section::read(image, name);
     // Compilers put names of up to three letters into the entries themselves, and Go puts all there.
     if clues.iter().any(|clue| clue.len() < 4) {
         return true;

@@ -16,6 +16,7 @@ mod kernel;
 mod load;
 mod locate;
 mod plt;
+mod section;
 pub mod spelling;
 mod table;
 mod text_tables;

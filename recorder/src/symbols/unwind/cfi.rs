@@ -15,18 +15,19 @@ use object::{Object, ObjectSection};
 use super::rule::{Architecture, Formula, Kind, REGISTERS, Recipe, Rule};
 use super::{go, patterns, simulate};
 use crate::symbols::image::Image;
+use crate::symbols::section::Section;
 
 /// The dynamic linker's entry code has no unwind information, and is no longer than this.
 const ENTRY_CODE_BYTES: u64 = 0x60;
-const MAX_DEBUG_FRAME_BYTES: u64 = 256 << 20;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
 /// The start address of each function, and the offset of its entry.
 type Index = OnceCell<Vec<(u64, usize)>>;
 
+/// Where a loaded section lies.
 #[derive(Default)]
-struct Section {
+struct Extent {
     address: u64,
     in_file: Range<usize>,
 }
@@ -34,15 +35,15 @@ struct Section {
 pub struct Cfi {
     binary: Arc<Image>,
     debug: Option<Arc<Image>>,
-    eh_frame: Section,
-    header: Section,
-    stubs: Vec<Section>,
+    eh_frame: Extent,
+    header: Extent,
+    stubs: Vec<Extent>,
     entry: u64,
     is_go: bool,
     vendor: Vendor,
     /// For binaries without a search table, as static ones often are.
     eh_index: Index,
-    debug_frame: OnceCell<Vec<u8>>,
+    debug_frame: OnceCell<Section>,
     debug_index: Index,
 }
 
@@ -52,7 +53,7 @@ impl Cfi {
         let section = |name| {
             let section = elf.as_ref()?.section_by_name(name)?;
             let (offset, len) = section.file_range()?;
-            Some(Section {
+            Some(Extent {
                 address: section.address(),
                 in_file: offset as usize..offset.checked_add(len)? as usize,
             })
@@ -131,7 +132,7 @@ impl Cfi {
         function.is_some_and(|code| patterns::has_thread_exit(architecture, code))
     }
 
-    fn bytes(&self, section: &Section) -> &[u8] {
+    fn bytes(&self, section: &Extent) -> &[u8] {
         self.binary.bytes().get(section.in_file.clone()).unwrap_or_default()
     }
 
@@ -161,15 +162,7 @@ impl Cfi {
     }
 
     fn in_debug_frame(&self, address: u64) -> Option<Rule> {
-        let read = |image: &Arc<Image>| {
-            let data = image.elf()?.section_by_name(".debug_frame")?.compressed_data().ok();
-            Some(
-                data.filter(|data| data.uncompressed_size <= MAX_DEBUG_FRAME_BYTES)?
-                    .decompress()
-                    .ok()?
-                    .into_owned(),
-            )
-        };
+        let read = |image| Section::read(image, ".debug_frame");
         let bytes = self.debug_frame.get_or_init(|| {
             [&self.binary].into_iter().chain(&self.debug).find_map(read).unwrap_or_default()
         });

@@ -1,22 +1,15 @@
 //! The recipes of docs/filters.md, on a real server.
 
-use std::net::TcpListener;
-
 use recorder_tests::process::wait_until;
-use recorder_tests::{host, sandbox};
+use recorder_tests::sandbox;
+use recorder_tests::servers::Redis;
 
 use super::play::json_lines;
 
 #[test]
 fn a_thread_a_library_and_a_function_are_each_isolated() {
     let sandbox = sandbox!();
-    if !sandbox.run("sh -c 'command -v redis-server'").status.success() {
-        return host::skip("needs redis-server: run `cargo xtask test`");
-    }
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let mut server =
-        sandbox.spawn(&format!("redis-server --bind 127.0.0.1 --port {port} --save ''"));
-    while !server.read_line().contains("Ready to accept connections") {}
+    let Some(redis) = Redis::start(&sandbox) else { return };
 
     let recipes = [
         ("comm == bio_lazy_free", "comm", "bio_lazy_free"),
@@ -25,9 +18,10 @@ fn a_thread_a_library_and_a_function_are_each_isolated() {
     ];
     let events =
         recipes.map(|(filter, key, _)| format!("-e cpu-clock/name={key}/ --filter '{filter}'"));
-    let recorder = sandbox.attach(&format!("{} -F 4000 -p {}", events.join(" "), server.pid()));
+    let recorder =
+        sandbox.attach(&format!("{} -F 4000 -p {}", events.join(" "), redis.server.pid()));
     let client = |program: &str, arguments: &str| {
-        sandbox.run(&format!("{program} -h 127.0.0.1 -p {port} {arguments}")).succeeds().stdout
+        sandbox.run(&redis.client(program, arguments)).succeeds().stdout
     };
     client("redis-benchmark", "-q -t set,get -n 200000 -r 1000000 -P 32");
     client("redis-cli", "flushall async");

@@ -1,25 +1,17 @@
 //! Frame pointers, and stacks that stop short: each is counted, and none is taken for a "no".
 
-use std::fs;
-
 use recorder_tests::sandbox;
-use recorder_tests::sandbox::Sandbox;
 use recorder_tests::stats::Stats;
 
-use super::{CALLERS_FAULTS, faults_by_caller, json_samples};
+use super::{CALLERS_FAULTS, build_callers, faults_by_caller, json_samples};
 
 const IN_LEAF: &str = "--filter 'addr >= 0x200000000000, addr < 0x400000000000'";
-
-fn build(sandbox: &Sandbox, compiler: &str) {
-    fs::write(sandbox.path("callers.c"), include_str!("../../../workloads/callers.c")).unwrap();
-    sandbox.run(&format!("{compiler} -O2 -pthread callers.c -o built")).succeeds();
-}
 
 #[test]
 fn with_g_a_leafs_caller_is_recovered_and_the_walk_is_whole() {
     let sandbox = sandbox!();
     for compiler in ["cc", "musl-gcc"].into_iter().filter(|name| sandbox.has_program(name)) {
-        build(&sandbox, &format!("{compiler} -fno-omit-frame-pointer"));
+        build_callers(&sandbox, &format!("{compiler} -fno-omit-frame-pointer"));
         for thread in ["", "thread"] {
             sandbox.record(&format!("{CALLERS_FAULTS} -g {IN_LEAF} --filter 'stack == wanted' -- ./built leaf 50 {thread}"));
             let event = sandbox.stats().only_event();
@@ -41,7 +33,7 @@ fn with_g_a_leafs_caller_is_recovered_and_the_walk_is_whole() {
 #[test]
 fn a_threads_start_is_known_without_the_c_librarys_symbols() {
     let sandbox = sandbox!();
-    build(&sandbox, "cc -fno-omit-frame-pointer -static");
+    build_callers(&sandbox, "cc -fno-omit-frame-pointer -static");
     sandbox.run("strip -K wanted built").succeeds();
     for thread in ["", "thread"] {
         sandbox.record(&format!(
@@ -57,7 +49,7 @@ fn a_threads_start_is_known_without_the_c_librarys_symbols() {
 #[test]
 fn a_walk_that_breaks_off_is_undecided_and_its_binary_is_named() {
     let sandbox = sandbox!();
-    build(&sandbox, "cc -fomit-frame-pointer");
+    build_callers(&sandbox, "cc -fomit-frame-pointer");
     let advice = ["undecided", "in built", "--call-graph dwarf"];
     let line = format!(
         "recorder record {CALLERS_FAULTS} -g {IN_LEAF} --filter 'stack == work' -- ./built leaf 50"
@@ -75,7 +67,7 @@ fn a_walk_that_breaks_off_is_undecided_and_its_binary_is_named() {
 #[test]
 fn a_cut_stack_is_a_no_where_nothing_could_match() {
     let sandbox = sandbox!();
-    build(&sandbox, "cc -fomit-frame-pointer");
+    build_callers(&sandbox, "cc -fomit-frame-pointer");
     let script = "./built deep 50; faults 30 0";
     for flags in ["-g", "--call-graph dwarf,64"] {
         let filter = format!("{IN_LEAF} --filter 'stack == touch_wanted'");

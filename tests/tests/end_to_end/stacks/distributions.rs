@@ -1,11 +1,10 @@
 //! Programs as Debian builds them: optimised, stripped and without frame pointers.
 
 use std::fs;
-use std::net::TcpListener;
 
-use recorder_tests::process::wait_until;
+use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
-use recorder_tests::{host, sandbox};
+use recorder_tests::servers::{Postgres, Redis};
 
 use super::json_samples;
 
@@ -98,17 +97,14 @@ fn the_cpp_compiler() {
 #[test]
 fn redis() {
     let sandbox = sandbox!();
-    if !sandbox.has_program("redis-server") {
-        return;
-    }
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let mut server =
-        sandbox.spawn(&format!("redis-server --bind 127.0.0.1 --port {port} --save ''"));
-    while !server.read_line().contains("Ready to accept connections") {}
-    let load =
-        format!("redis-benchmark -h 127.0.0.1 -p {port} -q -t set,get -n 600000 -r 100000 -P 16");
+    let Some(redis) = Redis::start(&sandbox) else { return };
+    let load = redis.client("redis-benchmark", "-q -t set,get -n 600000 -r 100000 -P 16");
     sandbox
-        .run(&format!("recorder record {} -p {} -- {load}", flags("setCommand"), server.pid()))
+        .run(&format!(
+            "recorder record {} -p {} -- {load}",
+            flags("setCommand"),
+            redis.server.pid()
+        ))
         .succeeds();
     assert_whole_and_in_proportion(&sandbox, "setCommand");
     assert_rooted(&sandbox);
@@ -117,33 +113,9 @@ fn redis() {
 #[test]
 fn postgresql() {
     let sandbox = sandbox!();
-    let Some(Ok(version)) = fs::read_dir("/usr/lib/postgresql").ok().and_then(Iterator::last)
-    else {
-        return host::skip("needs PostgreSQL: run `cargo xtask test`");
-    };
-    // It refuses root, and wants a user with a name.
-    sandbox.run("chown nobody .").succeeds();
-    let (programs, here) = (version.path().join("bin"), sandbox.path("").display().to_string());
-    let as_nobody = |line: &str| {
-        format!(
-            "setpriv --reuid=nobody --clear-groups --regid=65534 env PGHOST={here} {}/{line}",
-            programs.display()
-        )
-    };
-    sandbox.run(&as_nobody("initdb --no-sync data")).succeeds();
-    let server = sandbox
-        .spawn(&as_nobody(&format!("postgres -D data -h '' -k {here} -F -c logging_collector=on")));
-    wait_until("the server is up", || sandbox.run(&as_nobody("pg_isready")).status.success());
-    sandbox.run(&as_nobody("pgbench -i -q postgres")).succeeds();
-    let load = as_nobody("pgbench -T 2 postgres");
-    sandbox
-        .run(&format!(
-            "recorder record {} -p {} -- {load}",
-            flags("standard_planner"),
-            server.pid()
-        ))
-        .succeeds();
-    sandbox.run(&as_nobody("pg_ctl -D data -m immediate stop")).succeeds();
+    let Some(postgres) = Postgres::start(&sandbox) else { return };
+    let (flags, server) = (flags("standard_planner"), postgres.server.pid());
+    sandbox.run(&format!("recorder record {flags} -p {server} -- {}", postgres.load(2))).succeeds();
     assert_whole_and_in_proportion(&sandbox, "standard_planner");
     assert_rooted(&sandbox);
 }

@@ -5,7 +5,7 @@ use std::fs;
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
-use super::{CALLERS_FAULTS, faults_by_caller};
+use super::{CALLERS_FAULTS, build_callers, faults_by_caller};
 
 const FAULTS: usize = 100;
 const EVERYWHERE: [&str; 4] = ["leaf", "inlined", "deep", "roomy"];
@@ -28,8 +28,7 @@ fn assert_exact(sandbox: &Sandbox, command: &str, scene: &str, names: [&str; 2])
 }
 
 fn assert_exact_when_built_by(sandbox: &Sandbox, compiler: &str, wanted: &str) {
-    fs::write(sandbox.path("callers.c"), include_str!("../../../workloads/callers.c")).unwrap();
-    sandbox.run(&format!("{compiler} -O2 -g -pthread callers.c -o built")).succeeds();
+    build_callers(sandbox, &format!("{compiler} -g"));
     for scene in EVERYWHERE.into_iter().chain(IN_C) {
         for command in ["./built {}", "./built {} thread"] {
             assert_exact(sandbox, command, scene, [wanted, "tucked_in"]);

@@ -10,6 +10,7 @@ mod relayed;
 mod whole;
 
 use std::collections::BTreeMap;
+use std::fs;
 
 use recorder_tests::process::{Running, Signal};
 use recorder_tests::sandbox::Sandbox;
@@ -19,6 +20,12 @@ const WANTED: &str = "--filter 'addr >= 0x200000000000, addr < 0x300000000000'";
 
 /// With the data address, which tells which caller of `callers` a fault was under.
 const CALLERS_FAULTS: &str = "-e page-faults:u -c 1 -d -m 4096";
+
+/// Compiles `callers` to `built`, optimised.
+fn build_callers(sandbox: &Sandbox, compiler: &str) {
+    fs::write(sandbox.path("callers.c"), include_str!("../../../workloads/callers.c")).unwrap();
+    sandbox.run(&format!("{compiler} -O2 -pthread callers.c -o built")).succeeds();
+}
 
 /// The recorded faults of `callers` that were under `wanted`, and under `other`.
 fn faults_by_caller(sandbox: &Sandbox) -> [usize; 2] {

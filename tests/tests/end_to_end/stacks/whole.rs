@@ -1,12 +1,10 @@
 //! Whole stacks: what the kernel copies, what it drops by itself, and what stands in without eBPF.
 
-use std::fs;
-
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 use recorder_tests::stats::EventStats;
 
-use super::{CALLERS_FAULTS, WANTED, faults_by_caller, read, record_stopped, tally};
+use super::{CALLERS_FAULTS, WANTED, build_callers, faults_by_caller, read, record_stopped, tally};
 
 fn record(sandbox: &Sandbox, flags: &str, arguments: &str) -> EventStats {
     sandbox
@@ -164,8 +162,7 @@ fn every_name_in_the_picture_selects_its_share() {
     if !sandbox.has_program("g++") {
         return;
     }
-    fs::write(sandbox.path("callers.c"), include_str!("../../../workloads/callers.c")).unwrap();
-    sandbox.run("g++ -O2 -g callers.c -o built").succeeds();
+    build_callers(&sandbox, "g++ -g");
     sandbox.run("strip -K _Z4leafPc built -o stripped").succeeds();
     let script = "./built inlined 5; ./built callback 7; ./stripped leaf 9";
     let flags = "-e page-faults:u -c 1 --call-graph dwarf --filter 'sym == leaf'";

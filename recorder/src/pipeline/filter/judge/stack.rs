@@ -100,7 +100,10 @@ impl Judge {
                 self.facts_at(thread, Some(mapping), Mode::User, address, time)
                     .unwrap_or(!Facts::NONE)
             });
-            possible = possible | at | if before != at && is_after_call() { before } else { at };
+            possible = possible | at;
+            if before != at && is_after_call() {
+                possible = possible | before;
+            }
         }
         possible
     }

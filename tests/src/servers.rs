@@ -1,0 +1,80 @@
+//! Servers as Debian ships them, each of which listens only to its own test.
+
+use std::fs;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+
+use crate::host;
+use crate::process::{Running, wait_until};
+use crate::sandbox::Sandbox;
+
+pub struct Redis {
+    pub server: Running,
+    port: u16,
+}
+
+impl Redis {
+    /// `None` counts as a skip.
+    pub fn start(sandbox: &Sandbox) -> Option<Self> {
+        sandbox.has_program("redis-server").then_some(())?;
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let mut server =
+            sandbox.spawn(&format!("redis-server --bind 127.0.0.1 --port {port} --save ''"));
+        while !server.read_line().contains("Ready to accept connections") {}
+        Some(Self { server, port })
+    }
+
+    /// The command line of one of its clients.
+    pub fn client(&self, program: &str, arguments: &str) -> String {
+        format!("{program} -h 127.0.0.1 -p {} {arguments}", self.port)
+    }
+}
+
+/// With pgbench's tables.
+pub struct Postgres<'a> {
+    pub server: Running,
+    sandbox: &'a Sandbox,
+    programs: PathBuf,
+}
+
+impl<'a> Postgres<'a> {
+    /// `None` counts as a skip.
+    pub fn start(sandbox: &'a Sandbox) -> Option<Self> {
+        let Some(Ok(version)) = fs::read_dir("/usr/lib/postgresql").ok().and_then(Iterator::last)
+        else {
+            host::skip("needs PostgreSQL: run `cargo xtask test`");
+            return None;
+        };
+        let programs = version.path().join("bin");
+        let command = |line: &str| as_nobody(sandbox, &programs, line);
+        sandbox.run("chown nobody .").succeeds();
+        sandbox.run(&command("initdb --no-sync data")).succeeds();
+        let flags = format!("-h '' -k {} -F -c logging_collector=on", sandbox.path("").display());
+        let server = sandbox.spawn(&command(&format!("postgres -D data {flags}")));
+        wait_until("the server is up", || sandbox.run(&command("pg_isready")).status.success());
+        sandbox.run(&command("pgbench -i -q postgres")).succeeds();
+        Some(Self { server, sandbox, programs })
+    }
+
+    /// A command line that keeps it busy.
+    pub fn load(&self, seconds: u32) -> String {
+        as_nobody(self.sandbox, &self.programs, &format!("pgbench -T {seconds} postgres"))
+    }
+}
+
+/// Its children leave its process group.
+impl Drop for Postgres<'_> {
+    fn drop(&mut self) {
+        let stop = "pg_ctl -D data -m immediate stop";
+        self.sandbox.run(&as_nobody(self.sandbox, &self.programs, stop));
+    }
+}
+
+/// PostgreSQL refuses root, and wants a user with a name.
+fn as_nobody(sandbox: &Sandbox, programs: &Path, line: &str) -> String {
+    format!(
+        "setpriv --reuid=nobody --clear-groups --regid=65534 env PGHOST={} {}/{line}",
+        sandbox.path("").display(),
+        programs.display()
+    )
+}
