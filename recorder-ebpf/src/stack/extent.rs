@@ -97,17 +97,23 @@ fn add_stretches(settings: &Settings) -> Option<()> {
         add_stretch(pointer, base + size);
         pointer = Some(interrupted_stack_pointer(base, size) & !7).filter(|&found| found != 0)?;
     }
-    let in_register = registers.word(8, 224);
-    let is_go = add_go_stretches(pointer, in_register) != 0
-        || settings.architecture == Architecture::X86_64
-            && plausible(task_word(settings.task.thread_pointer))
-                .and_then(|storage| read_user_word(storage - 8))
-                .is_some_and(|in_storage| add_go_stretches(pointer, in_storage) != 0);
+    // Go gives each thread a signal stack before it runs a goroutine. Elsewhere the register holds
+    // any number, and reading at that can cost a fault.
+    let is_go = size != 0 && add_any_goroutine(settings, registers, pointer);
     scratch()?.extent.is_go = is_go.into();
     if !is_go {
         add_thread_stack(settings, pointer)?;
     }
     (!registers.are_32_bit()).then_some(())
+}
+
+#[inline(always)]
+fn add_any_goroutine(settings: &Settings, registers: Registers, pointer: u64) -> bool {
+    add_go_stretches(pointer, registers.word(8, 224)) != 0
+        || settings.architecture == Architecture::X86_64
+            && plausible(task_word(settings.task.thread_pointer))
+                .and_then(|storage| read_user_word(storage - 8))
+                .is_some_and(|in_storage| add_go_stretches(pointer, in_storage) != 0)
 }
 
 #[inline(always)]
