@@ -6,7 +6,7 @@ mod tests;
 use std::borrow::Cow;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, symlink};
 use std::sync::LazyLock;
 
 use clap::{ArgMatches, CommandFactory};
@@ -17,9 +17,13 @@ use tempfile::TempDir;
 use crate::cli::{Command, dispatch};
 use crate::filter::predicate::Predicate;
 use crate::filter::{Filter, Scope};
+use crate::format::Pid;
 use crate::format::tracing::{self, Kernel, Preamble, TracePrinter, Tracepoint};
 use crate::host::btf::Btf;
 use crate::plan::events::{self, Pmus};
+use crate::symbols::image::Image;
+use crate::symbols::spelling::spellings;
+use crate::symbols::{Description, Origin, Place, Sources, Symbols, unwind};
 
 /// A small machine: its kallsyms, and the sysfs of two types of core. It has no binaries.
 static MACHINE: LazyLock<TempDir> = LazyLock::new(|| {
@@ -51,17 +55,19 @@ const FORMAT: &str = "name: demo\nID: 7\nformat:\n\
     REC->delta ? __print_flags((u8)REC->delta, \"|\", { 1, \"A\" }, { 2, \"B\" }) : \"none\"\n";
 const RAW: &[u8] = b"\xfe\xff\xff\xffab\0\0\x0c\0\x03\0/x\0\0\x10\0\0\x81\xff\xff\xff\xff";
 
-/// Reads a perf.data file with `report` and `script`, which print to standard output.
+/// Reads a perf.data file with the reading commands, which print to standard output.
 pub fn recording(bytes: &[u8]) {
-    const COMMANDS: [&str; 4] = [
+    const COMMANDS: [&str; 6] = [
         "report --header --sort comm,dso,sym",
         "report --json --filter comm!=a||period>9||stack==work",
         "script --show-task-events --show-mmap-events --show-switch-events --show-lost-events",
-        "script --json",
+        "script --json --inline",
+        "archive -o /dev/null",
+        "annotate",
     ];
     static INPUT: LazyLock<File> =
         LazyLock::new(|| memfd_create("recording", MemfdFlags::CLOEXEC).unwrap().into());
-    static PARSED: LazyLock<[ArgMatches; 4]> = LazyLock::new(|| {
+    static PARSED: LazyLock<[ArgMatches; 6]> = LazyLock::new(|| {
         let (root, input) = (MACHINE.path().display(), INPUT.as_raw_fd());
         let flags = format!("-i /proc/self/fd/{input} --symfs {root} --kallsyms {root}/kallsyms");
         let line = |command| format!("recorder {command} {flags}");
@@ -70,6 +76,63 @@ pub fn recording(bytes: &[u8]) {
     INPUT.set_len(0).and_then(|()| INPUT.write_all_at(bytes, 0)).unwrap();
     // What one command cannot read, the others fail on in the same way.
     let _ = PARSED.iter().try_for_each(|command| dispatch(command).map(drop));
+}
+
+/// Reads an ELF file in each way that a sample in it can call for. It is its own `.dwo` and `.dwp`.
+pub fn binary(bytes: &[u8]) {
+    const MAX_PLACES: usize = 48;
+    let root = MACHINE.path().join(format!("{:?}", std::thread::current().id()));
+    if fs::create_dir(&root).is_ok() {
+        ["app.dwo", "app.dwp"].iter().try_for_each(|name| symlink("app", root.join(name))).unwrap();
+    }
+    fs::write(root.join("app"), bytes).unwrap();
+    let mut symbols = Symbols::new(Sources { symfs: Some(root), ..Sources::default() });
+    let origin = Origin::File { inode: None };
+    let dso =
+        symbols.register(Description { path: b"/app".into(), origin, build_id: None }, None, 0);
+    let mut offsets = Vec::new();
+    let _ = symbols.for_each_symbol(dso, |range, name| {
+        if offsets.len() < MAX_PLACES && !spellings(name).is_empty() {
+            offsets.extend([range.start, range.start.midpoint(range.end)]);
+        }
+    });
+    offsets.extend((0..bytes.len() as u64).step_by(1 + bytes.len() / 16));
+    for place in offsets.into_iter().map(|offset| Place { dso, offset }) {
+        for symbol in symbols.symbols_at(place).unwrap_or_default().into_iter().take(2) {
+            let _ = (symbols.name(symbol), symbols.code_of(symbol));
+        }
+        let _ = (symbols.symbol_at(place), symbols.line_at(place), symbols.scopes_at(place));
+        let _ = (symbols.nameless_function_at(place), symbols.follows_call(place));
+        let _ =
+            [false, true].map(|is_interrupted| unwind::is_entry(&symbols, place, is_interrupted));
+    }
+    symbols.inlined(dso, &["poke"], |name| name.starts_with(b"poke").then_some(()));
+    if let Some(debug) = Image::from_bytes(bytes.into()).map(Image::into_stand_in) {
+        let _ = debug.address_of(0x1000).and_then(|address| debug.offset_of(address));
+    }
+}
+
+/// Reads a JIT map, and the same text as kallsyms.
+pub fn text_table(bytes: &[u8]) {
+    let root = MACHINE.path().join(format!("{:?}-text", std::thread::current().id()));
+    let path = root.join("tmp/perf-1.map");
+    fs::create_dir_all(root.join("tmp")).and_then(|()| fs::write(&path, bytes)).unwrap();
+    let mut symbols =
+        Symbols::new(Sources { symfs: Some(root), kallsyms: Some(path), debuginfod: None });
+    for origin in [Origin::Jit(Pid(1)), Origin::Kernel] {
+        let dso =
+            symbols.register(Description { path: Vec::new(), origin, build_id: None }, None, 0);
+        let mut starts = Vec::new();
+        let _ = symbols.for_each_symbol(dso, |range, _| {
+            starts.extend((!range.is_empty()).then_some(range.start))
+        });
+        for offset in starts {
+            let symbol = symbols.symbol_at(Place { dso, offset }).unwrap();
+            assert!(
+                symbol.range().contains(&offset) && !spellings(symbols.raw_name(symbol)).is_empty()
+            );
+        }
+    }
 }
 
 /// Compiles a filter, and uses it in each way that the recorder does.

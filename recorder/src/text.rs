@@ -53,6 +53,23 @@ pub fn bracketed(name: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
+/// The same for a function that starts at an offset of the binary.
+pub fn nameless_function(binary: &[u8], start: u64) -> Vec<u8> {
+    let label = bracketed(binary);
+    [&label[..label.len() - 1], format!("+{start:#x}]").as_bytes()].concat()
+}
+
+/// The first few names, and how many more there are.
+pub fn some_of<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+    let mut names = names.into_iter();
+    let first =
+        Vec::from_iter(names.by_ref().take(3).map(|name| name.as_ref().to_owned())).join(", ");
+    match names.count() {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    }
+}
+
 /// A size in the largest binary unit that leaves it at least 1.
 pub fn byte_size(bytes: u64) -> String {
     match bytes {

@@ -31,6 +31,8 @@ enum Verb {
     Dist,
     /// Rebuild the committed eBPF object
     BuildEbpf(build_ebpf::Args),
+    /// Build the first release from the history, and print its path
+    FirstRelease,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -41,5 +43,6 @@ fn main() -> anyhow::Result<()> {
         Verb::Bench(args) => bench::run(&args),
         Verb::Dist => dist::run(),
         Verb::BuildEbpf(args) => build_ebpf::run(&args),
+        Verb::FirstRelease => peers::first_release().map(|path| println!("{}", path.display())),
     }
 }

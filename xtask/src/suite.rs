@@ -44,9 +44,10 @@ impl Suite {
         let provisioned = paths
             .into_iter()
             .filter_map(|(name, path)| Some(format!("{name}={}", path?.display())));
-        let inherited = ["PATH", "CI", "RECORDER_CORPUS", "RECORDER_SEED"]
-            .into_iter()
-            .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)));
+        let inherited =
+            ["PATH", "CI", "RECORDER_CORPUS", "RECORDER_FIRST_RELEASE", "RECORDER_SEED"]
+                .into_iter()
+                .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)));
         Ok(Self { executable, environment: provisioned.chain(inherited).collect() })
     }
 }

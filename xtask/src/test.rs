@@ -12,7 +12,7 @@ use crate::vm::{self, Machine, Series};
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 14] = [
+const TOOLS: [(&str, &str); 15] = [
     ("cc", "gcc"),
     ("g++", "g++"),
     ("musl-gcc", "musl-tools"),
@@ -22,6 +22,7 @@ const TOOLS: [(&str, &str); 14] = [
     ("ld.lld", "lld"),
     ("python3", "python3"),
     ("time", "time"),
+    ("debuginfod", "debuginfod"),
     ("xz", "xz-utils"),
     ("tmux", "tmux"),
     ("chromium", "chromium"),

@@ -8,6 +8,7 @@ use crate::format::ledger::Ledger;
 use crate::profile::calls::{CallCollector, Calls};
 use crate::symbols::Symbols;
 use crate::views::browser::{Source, browse};
+use crate::views::shortfall::Shortfall;
 
 struct Recording<'a> {
     input: &'a InputArgs,
@@ -28,6 +29,8 @@ impl<'a> Recording<'a> {
         let texts = Some(filter.to_owned()).into_iter().filter(|text| !text.is_empty()).collect();
         let chosen = SelectArgs { filter: texts, time: select.time.clone() };
         let reading = chosen.read(input, sources, CallCollector::default(), may_draw)?;
+        let symbols = &reading.machine.symbols;
+        Shortfall::of_calls(&reading.consumer.0, symbols).note(symbols);
         Ok(Self { input, select, sources, filter: filter.into(), reading })
     }
 }

@@ -9,7 +9,7 @@ use super::export::{ViewArgs, write_file};
 use super::input::{InputArgs, stdout};
 use super::values;
 use crate::messages;
-use crate::profile::frames::Detail;
+use crate::profile::frames::{Detail, Nameless};
 use crate::views::diff;
 use crate::views::export::flame;
 
@@ -43,19 +43,24 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let detail =
-        Detail { inlines: args.view.inlines.choice(), merges_unknown: true, ..Detail::default() };
+    let detail = Detail {
+        inlines: args.view.inlines.choice(),
+        nameless: Nameless::Grouped,
+        ..Detail::default()
+    };
     let read = |path: &PathBuf| {
         args.view.profile(&InputArgs { input: Some(path.clone()), force: args.force }, detail)
     };
-    let ((before, _, first), (after, _, second)) = (read(&args.before)?, read(&args.after)?);
+    let ((mut before, _, first), (mut after, _, second)) =
+        (read(&args.before)?, read(&args.after)?);
+    diff::ungroup_rebuilt([&mut before, &mut after]);
     let chosen = [&first, &second];
     messages::warn_of_each(diff::warnings(chosen));
     if let Some(path) = &args.output {
         write_file(path, false, |out| flame::write_differential(out, [&before, &after], chosen))?;
     }
     let mut changes = diff::changes([&before, &after]);
-    changes.retain(|change| change.delta().abs() >= args.percent_limit);
+    changes.rows.retain(|row| row.change.delta().abs() >= args.percent_limit);
     let mut out = stdout()?;
     if args.json {
         writeln!(out, "{}", diff::json(&changes, chosen))?;

@@ -13,9 +13,10 @@ use crate::messages;
 use crate::output::{Draft, is_stdout};
 use crate::pipeline::Consumer;
 use crate::profile::collect::{Breakdown, Collector, Profile};
-use crate::profile::frames::{Detail, Inlines};
+use crate::profile::frames::{Detail, Inlines, Nameless};
 use crate::views::export::{self, Chosen, Format, OneEvent, Timeline, flame};
 use crate::views::ledger;
+use crate::views::shortfall::Shortfall;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -48,7 +49,7 @@ pub struct ViewArgs {
     #[command(flatten)]
     select: SelectArgs,
     #[command(flatten)]
-    sources: SymbolArgs,
+    pub sources: SymbolArgs,
 }
 
 impl ViewArgs {
@@ -74,6 +75,7 @@ impl ViewArgs {
             Breakdown { comm: true, thread: detail.addresses, cpu: false, stack: true, detail };
         self.read(input, Collector::new(breakdown), |collector, machine| {
             let profile = collector.finish(machine);
+            Shortfall::of_profile(&profile).note(&profile.machine.symbols);
             let has_samples = profile.buckets().next().is_some();
             (profile, has_samples)
         })
@@ -112,8 +114,9 @@ pub fn run(args: &Args) -> Result<()> {
     };
     match format {
         Format::Folded | Format::Svg => {
+            let nameless = if format == Format::Svg { Nameless::Grouped } else { Nameless::Merged };
             let (profile, _, chosen) =
-                view.profile(input, Detail { inlines, merges_unknown: true, ..Detail::default() })?;
+                view.profile(input, Detail { inlines, nameless, ..Detail::default() })?;
             write_file(path, false, |out| {
                 if format == Format::Svg {
                     flame::write_svg(out, &profile, &chosen)
@@ -134,7 +137,8 @@ pub fn run(args: &Args) -> Result<()> {
         }
         Format::Firefox => {
             let (timeline, header, chosen) =
-                view.read(input, Timeline::new(inlines), |timeline, _| {
+                view.read(input, Timeline::new(inlines), |timeline, machine| {
+                    timeline.shortfall().note(&machine.symbols);
                     let has_samples = !timeline.is_empty();
                     (timeline, has_samples)
                 })?;

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::input::{InputArgs, SymbolArgs};
 use super::record::announce;
-use crate::output::Rewriter;
+use crate::output::{Depth, Rewriter};
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Pipeline, Undecided};
 
@@ -35,8 +35,12 @@ pub fn run(args: &Args) -> Result<()> {
     let texts = std::slice::from_ref(&args.expression);
     let (machine, filters) = (args.sources.machine()?, Filters::for_every_event(texts)?);
     let input = args.input.open()?;
-    let mut pipeline =
-        Pipeline::new(machine, filters, args.undecided, Rewriter::new(&args.output, texts)?);
+    let mut pipeline = Pipeline::new(
+        machine,
+        filters,
+        args.undecided,
+        Rewriter::new(&args.output, texts, Some(Depth::Names))?,
+    );
     let (header, summary) = input.read(&mut pipeline, true)?;
     announce(&Rewriter::finish(pipeline, &header, &summary)?);
     Ok(())

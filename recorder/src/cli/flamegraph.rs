@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::ArgMatches;
 
-use super::input::InputArgs;
+use super::input::{DebuginfodArgs, InputArgs};
 use super::{export, record};
 use crate::format::attr::SampleType;
 use crate::output::{Draft, is_stdout};
@@ -19,8 +19,18 @@ Examples:
   recorder flamegraph -- ./server --once
   recorder flamegraph -g -p 1234 --duration 10 -o hot.svg";
 
-pub fn run(args: record::Args, matches: &ArgMatches) -> Result<Ending> {
-    let mut options = args.into_options(matches)?;
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    #[command(flatten)]
+    record: record::Args,
+    #[command(flatten, next_help_heading = "The picture")]
+    servers: DebuginfodArgs,
+}
+
+pub fn run(Args { record, servers }: Args, matches: &ArgMatches) -> Result<Ending> {
+    let mut options = record.into_options(matches)?;
+    servers.client()?;
     ensure!(
         !options.retention.rotates() && !is_stdout(&options.output),
         "flamegraph draws one file; for parts, snapshots or a pipe, use `record` and `export`"
@@ -39,6 +49,7 @@ pub fn run(args: record::Args, matches: &ArgMatches) -> Result<Ending> {
     // The export gives the warnings.
     let ending = crate::record::record(&options, record::print_ledger)?;
     let input = InputArgs { input: Some(options.output), force: true };
-    export::run(&export::Args { output: Some(picture), input, ..export::Args::default() })
-        .map(|()| ending)
+    let mut export = export::Args { output: Some(picture), input, ..export::Args::default() };
+    export.view.sources.servers = servers;
+    export::run(&export).map(|()| ending)
 }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::values;
 use crate::format::{Header, Reader, Summary, Visitor};
 use crate::machine::Machine;
 use crate::messages;
@@ -17,8 +18,8 @@ use crate::output::is_trusted;
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Consumer, Pipeline, TimeRanges, Undecided};
 use crate::profile::frames::Inlines;
-use crate::symbols::Sources;
 use crate::symbols::image::open_regular;
+use crate::symbols::{Debuginfod, Sources};
 
 /// Quick reads finish before a bar would be of use.
 const PROGRESS_DELAY: Duration = Duration::from_millis(500);
@@ -119,6 +120,25 @@ pub struct SymbolArgs {
     /// A copy of the recorded machine's /proc/kallsyms
     #[arg(long, value_name = "FILE")]
     kallsyms: Option<PathBuf>,
+    #[command(flatten)]
+    pub servers: DebuginfodArgs,
+}
+
+#[derive(clap::Args, Clone, Default)]
+pub struct DebuginfodArgs {
+    /// Fetch missing binaries, debug files and sources from these servers [default: $DEBUGINFOD_URLS]
+    #[arg(long, value_name = "URLS", num_args = 0..=1, require_equals = true)]
+    pub debuginfod: Option<Option<String>>,
+    /// Wait for them no longer than this, in all [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = values::duration, requires = "debuginfod")]
+    debuginfod_timeout: Option<Duration>,
+}
+
+impl DebuginfodArgs {
+    pub fn client(&self) -> Result<Option<Debuginfod>> {
+        let limit = self.debuginfod_timeout.unwrap_or(Duration::from_secs(30));
+        self.debuginfod.as_ref().map(|urls| Debuginfod::new(urls.as_deref(), limit)).transpose()
+    }
 }
 
 impl SymbolArgs {
@@ -139,6 +159,7 @@ impl SymbolArgs {
         Ok(Machine::recorded(Sources {
             symfs: self.symfs.clone(),
             kallsyms: self.kallsyms.clone(),
+            debuginfod: self.servers.client()?,
         }))
     }
 }

@@ -1,6 +1,7 @@
 //! The command line. Each command turns its flags into types, makes one call and prints.
 
 mod annotate;
+mod archive;
 mod browse;
 mod diff;
 mod doctor;
@@ -55,7 +56,7 @@ pub(crate) enum Command {
     Top(Box<top::Args>),
     /// Record, and draw a flame graph
     #[command(after_help = flamegraph::EXAMPLES)]
-    Flamegraph(Box<record::Args>),
+    Flamegraph(Box<flamegraph::Args>),
     /// Write a recording as a flame graph, or for pprof or the Firefox Profiler
     #[command(after_help = export::EXAMPLES)]
     Export(Box<export::Args>),
@@ -68,6 +69,9 @@ pub(crate) enum Command {
     /// Copy the samples of a recording that satisfy a filter
     #[command(after_help = filter::EXAMPLES)]
     Filter(Box<filter::Args>),
+    /// Copy a recording, and add the lines and code of what was sampled
+    #[command(after_help = archive::EXAMPLES)]
+    Archive(Box<archive::Args>),
     /// Copy what is readable of a damaged recording to a file that perf accepts
     #[command(after_help = repair::EXAMPLES)]
     Repair(Box<repair::Args>),
@@ -83,6 +87,7 @@ pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
         Command::Script(args) => script::run(&args)?,
         Command::Annotate(args) => annotate::run(&args)?,
         Command::Filter(args) => filter::run(&args)?,
+        Command::Archive(args) => archive::run(&args)?,
         Command::Repair(args) => repair::run(&args)?,
         Command::Flamegraph(args) => return flamegraph::run(*args, flags),
         Command::Top(args) => top::run(&args, flags)?,

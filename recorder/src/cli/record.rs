@@ -164,10 +164,10 @@ struct RunArgs {
     /// Compress with zstd, at a level from 1 to 22
     #[arg(short = 'z', long, value_name = "LEVEL", num_args = 0..=1, require_equals = true, default_missing_value = "1", value_parser = clap::value_parser!(i32).range(0..=22))]
     compression_level: Option<i32>,
-    /// Record no build ids
+    /// Record no build ids, and no names
     #[arg(short = 'B', long)]
     no_buildid: bool,
-    /// Copy no binaries to perf's cache, which recorder never does
+    /// Leave the names of functions out of the file, so that reading it needs the binaries
     #[arg(short = 'N', long)]
     no_buildid_cache: bool,
     /// Record no eBPF program details, which recorder never does
@@ -213,6 +213,7 @@ impl Args {
                 clock: fields.clockid,
                 switch_events: fields.switch_events,
                 build_ids: !run.no_buildid,
+                names: !run.no_buildid && !run.no_buildid_cache,
                 call_graph: fields.call_graph(),
                 keep_stacks: fields.keep_stacks,
                 aggregate: run.aggregate,

@@ -28,7 +28,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let input = args.input.open()?;
-    let mut rewriter = Rewriter::new(&args.output, &[])?;
+    let mut rewriter = Rewriter::new(&args.output, &[], None)?;
     rewriter.complete_header = restore_tracing_data;
     let machine = Machine::recorded(Sources::default());
     let mut pipeline = Pipeline::new(machine, Filters::default(), Undecided::Keep, rewriter);

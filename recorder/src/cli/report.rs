@@ -11,6 +11,7 @@ use super::values;
 use crate::messages;
 use crate::profile::collect::Collector;
 use crate::views::report::{self, GraphOptions, Layout, Options, SortKey};
+use crate::views::shortfall::Shortfall;
 use crate::views::{ledger, stats};
 
 pub const EXAMPLES: &str = "\
@@ -166,5 +167,9 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         }
         (None, false) => {}
     }
-    Ok(out.flush()?)
+    out.flush()?;
+    if let Some(profile) = profile.filter(|_| options.sort.contains(&SortKey::Sym)) {
+        Shortfall::of_profile(&profile).note(&profile.machine.symbols);
+    }
+    Ok(())
 }

@@ -108,9 +108,9 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let script = Script::new(stdout()?, &options);
     let may_draw = !std::io::stdout().is_terminal();
-    let Reading { consumer, header, summary, .. } =
+    let Reading { consumer, machine, header, summary } =
         args.select.read(&args.input, &args.sources, script, may_draw)?;
-    consumer.finish(&header)?;
+    consumer.finish(&header, &machine)?;
     if summary.sample_records == 0 {
         warn!("{}", report::why_empty(&header, &summary.ledger));
     }

@@ -18,6 +18,10 @@ use crate::profile::calls::{CallCollector, Calls};
 use crate::record::Live;
 use crate::symbols::Symbols;
 use crate::views::browser::{News, Source, browse};
+use crate::views::shortfall::Shortfall;
+
+/// To tell what share has no names.
+const ENOUGH_SAMPLES: u64 = 500;
 
 pub const EXAMPLES: &str = "\
 Without a target, top watches the whole machine. Press ? for its keys.
@@ -56,6 +60,7 @@ struct Top {
     delay: Duration,
     next_update: Instant,
     has_ended: bool,
+    has_checked_names: bool,
 }
 
 impl Source for Top {
@@ -107,6 +112,13 @@ impl Source for Top {
             *self.calls_mut() = Calls::default();
         }
         self.live.collect()?;
+        if !self.has_checked_names {
+            let shortfall = Shortfall::of_calls(self.calls(), self.symbols());
+            self.has_checked_names = shortfall.samples() >= ENOUGH_SAMPLES;
+            if self.has_checked_names {
+                shortfall.note(self.symbols());
+            }
+        }
         Ok(if is_too_large { News::StartedOver } else { News::Samples })
     }
 
@@ -136,6 +148,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         fields,
         call_graph: args.call_graph.or(args.stacks.then_some(CallGraph::FramePointers)),
         build_ids: true,
+        names: true,
         aggregate: Some(args.delay),
         ..Sampling::default()
     };
@@ -145,5 +158,13 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     let (live, filter) =
         (Live::start(&options, CallCollector::default())?, options.events[0].filters.join(", "));
     let next_update = Instant::now() + args.delay / 4;
-    browse(&mut Top { options, live, filter, delay: args.delay, next_update, has_ended: false })
+    browse(&mut Top {
+        options,
+        live,
+        filter,
+        delay: args.delay,
+        next_update,
+        has_ended: false,
+        has_checked_names: false,
+    })
 }

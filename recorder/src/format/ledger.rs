@@ -329,7 +329,7 @@ impl Ledger {
             Note::Begin { version } => self.version = Some(version),
             Note::End => self.finished = true,
             Note::Excerpt => self.is_excerpt = true,
-            Note::Described { .. } => {}
+            Note::Described { .. } | Note::Names { .. } | Note::NamesMayBeLate => {}
             Note::Filter { event, .. } | Note::Add { event, .. } if event >= events.len() => {}
             Note::Filter { event, text } => self.add_filter(event, &String::from_utf8_lossy(text)),
             Note::Add { event, counter, amount } => {

@@ -153,6 +153,13 @@ pub enum Note<'a> {
         since: u64,
         time: u64,
     },
+    /// See [`super::names`]. They come before the samples that need them, unless they are late.
+    Names {
+        is_late: bool,
+        body: &'a [u8],
+    },
+    /// Names for the samples from here on may be late.
+    NamesMayBeLate,
 }
 
 impl<'a> Note<'a> {
@@ -176,8 +183,14 @@ impl<'a> Note<'a> {
                 since: body.u64()?,
                 pid: Pid(body.i32()?),
             }),
+            7 | 8 => Some(Self::Names { is_late: kind == 8, body: body.rest() }),
+            9 => Some(Self::NamesMayBeLate),
             _ => None,
         }
+    }
+
+    pub fn is_about_names(record: Record) -> bool {
+        matches!(Note::parse(record), Some(Note::Names { .. } | Note::NamesMayBeLate))
     }
 
     /// The time by which a record is ordered, if it is a note that has one.
@@ -196,6 +209,8 @@ impl<'a> Note<'a> {
             Self::End => (4, 0),
             Self::Excerpt => (5, 0),
             Self::Described { .. } => (6, 0),
+            Self::Names { is_late, .. } => (7 + u16::from(is_late), 0),
+            Self::NamesMayBeLate => (9, 0),
         };
         put_record(out, Kind::EVENT_TYPE, 0, |out| {
             out.put_slice(&MAGIC);
@@ -203,7 +218,9 @@ impl<'a> Note<'a> {
             out.put_u16_le(kind);
             out.put_u32_le(event as u32);
             match self {
-                Self::Filter { text, .. } => put_padded(out, text, 8),
+                Self::Filter { text, .. } | Self::Names { body: text, .. } => {
+                    put_padded(out, text, 8);
+                }
                 Self::Add { counter, amount, .. } => {
                     out.put_u64_le(counter.0);
                     out.put_u64_le(amount);
@@ -213,7 +230,7 @@ impl<'a> Note<'a> {
                     out.put_u64_le(since);
                     out.put_i64_le(pid.0.into());
                 }
-                Self::Begin { .. } | Self::End | Self::Excerpt => {}
+                Self::Begin { .. } | Self::End | Self::Excerpt | Self::NamesMayBeLate => {}
             }
         });
     }

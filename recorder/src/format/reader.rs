@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 
 use super::OpenError;
 use super::decode::{Summary, Visitor};
+use super::foresight::{Data, Foresight};
 use super::framer::Framer;
 use super::header::{Header, PIPE_HEADER_BYTES, Signature};
 use super::stream::{Progress, Source, Stream};
@@ -89,6 +90,12 @@ impl Reader {
         mut progress: impl FnMut(u64),
     ) -> Result<(Header, Summary)> {
         let file = Rc::clone(&self.file);
+        let data = self.len.filter(|_| !self.big_endian).map(|len| Data {
+            file: Rc::clone(&file),
+            range: self.start..self.end.unwrap_or(len),
+            header: self.stream.header.clone(),
+        });
+        let to = &mut Foresight::new(to, data);
         let mut damage = self.read_part(&file, self.start, self.end, to, &mut progress)?;
         for path in std::mem::take(&mut self.parts) {
             let part =

@@ -65,6 +65,15 @@ pub enum FileIdentity {
 impl FileIdentity {
     pub const UNKNOWN: Self = Self::Inode { major: 0, minor: 0, inode: 0, generation: 0 };
 
+    /// Tells apart the contents that one inode has had. It lies in the half of the generation that
+    /// the kernel does not use, and is 0 if it is not known.
+    pub fn edition(self) -> u32 {
+        match self {
+            Self::Inode { generation, .. } => (generation >> 32) as u32,
+            Self::Build(_) => 0,
+        }
+    }
+
     pub fn build_id(self) -> Option<BuildId> {
         match self {
             Self::Build(id) => Some(id),
@@ -160,6 +169,12 @@ impl<'a> SideBand<'a> {
             _ => return None,
         })
     }
+}
+
+/// Gives an MMAP2 record without a build id its [`FileIdentity::edition`].
+pub fn set_edition(record: &mut [u8], edition: u32) {
+    const OFFSET: usize = 60;
+    record[OFFSET..][..4].copy_from_slice(&edition.to_le_bytes());
 }
 
 impl<'a> Mmap<'a> {

@@ -5,6 +5,7 @@ use std::{env, panic};
 use fastrand::Rng;
 
 use super::*;
+use crate::synthetic::{Tables, binary_with, build};
 
 /// Runs `target` on every prefix of each input, and on splices and changed bytes.
 fn survives_mutations(target: fn(&[u8]), inputs: &[&[u8]]) {
@@ -69,4 +70,20 @@ fn mutated_btf() {
     let bytes = [words.map(u32::to_le_bytes).as_flattened(), strings].concat();
     assert_eq!(Btf::parse(&bytes).unwrap().offset("outer", "b"), Some(16));
     survives_mutations(btf, &[&bytes]);
+}
+
+#[test]
+fn mutated_binaries() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    binary_with(file.path(), ["poke", "main"], build(1), Tables::X86_64);
+    survives_mutations(binary, &[&fs::read(file.path()).unwrap()]);
+}
+
+#[test]
+fn mutated_text_tables() {
+    let inputs: [&[u8]; 2] = [
+        b"10 8 f\n0x14 ffffffffffffffff void a.B.c(int)\n",
+        b"1000 T _text\n9000 t probe\t[ext4]\n",
+    ];
+    survives_mutations(text_table, &inputs);
 }

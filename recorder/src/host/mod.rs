@@ -6,6 +6,7 @@ pub mod clock;
 pub mod cpus;
 pub mod kernel_types;
 pub mod limits;
+pub mod packages;
 pub mod procfs;
 pub mod running_kernel;
 pub mod sys;

@@ -94,6 +94,13 @@ pub fn maps(threads: &[Tid]) -> Option<Vec<u8>> {
     found
 }
 
+/// The address at which a 64-bit process's main program was entered.
+pub fn entry_point(pid: Pid) -> Option<u64> {
+    let vector = fs::read(format!("/proc/{}/auxv", pid.0)).ok()?;
+    let pairs = vector.as_chunks().0.as_chunks::<2>().0.iter().map(|it| it.map(u64::from_ne_bytes));
+    pairs.into_iter().find_map(|[key, value]| (key == libc::AT_ENTRY).then_some(value))
+}
+
 /// `start-end perms offset major:minor inode   path`
 pub fn parse_map(line: &[u8], pid: Pid) -> Option<Mmap<'_>> {
     let mut columns = line.splitn(6, |&byte| byte == b' ');

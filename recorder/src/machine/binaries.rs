@@ -31,10 +31,14 @@ impl BuildIds {
     }
 }
 
+pub fn is_anonymous(map: &Mmap) -> bool {
+    NOT_FILES.iter().any(|prefix| map.path.starts_with(prefix))
+}
+
 /// Also returns the mapping's bias.
-pub fn describe(map: &Mmap, pid: Pid, listed: &BuildIds) -> (Description, u64) {
-    let build_id = map.identity.build_id().or_else(|| listed.of(map.path));
-    let is_anonymous = NOT_FILES.iter().any(|prefix| map.path.starts_with(prefix));
+pub fn describe(map: &Mmap, pid: Pid, listed: Option<&BuildIds>) -> (Description, u64) {
+    let build_id = map.identity.build_id().or_else(|| listed?.of(map.path));
+    let is_anonymous = is_anonymous(map);
     let file_bias = map.start.wrapping_sub(map.file_offset);
     let (path, origin, bias) = match map.identity {
         _ if is_anonymous && map.is_executable() => {
@@ -47,7 +51,9 @@ pub fn describe(map: &Mmap, pid: Pid, listed: &BuildIds) -> (Description, u64) {
         _ if map.path.starts_with(b"[") => (map.path.into(), Origin::Anonymous, file_bias),
         FileIdentity::Inode { major, minor, inode: number @ 1.., .. } if build_id.is_none() => (
             map.path.into(),
-            Origin::File { inode: Some(Inode { major, minor, number }) },
+            Origin::File {
+                inode: Some(Inode { major, minor, number, edition: map.identity.edition() }),
+            },
             file_bias,
         ),
         _ => (map.path.into(), Origin::File { inode: None }, file_bias),
@@ -59,8 +65,13 @@ pub fn describe(map: &Mmap, pid: Pid, listed: &BuildIds) -> (Description, u64) {
 pub fn record_of<'a>(mapping: &Mapping, description: &'a Description, pid: Pid) -> Mmap<'a> {
     let identity = match (description.build_id, description.origin) {
         (Some(id), _) => FileIdentity::Build(id),
-        (None, Origin::File { inode: Some(Inode { major, minor, number }) }) => {
-            FileIdentity::Inode { major, minor, inode: number, generation: 0 }
+        (None, Origin::File { inode: Some(Inode { major, minor, number, edition }) }) => {
+            FileIdentity::Inode {
+                major,
+                minor,
+                inode: number,
+                generation: u64::from(edition) << 32,
+            }
         }
         _ => FileIdentity::UNKNOWN,
     };

@@ -3,6 +3,7 @@
 //! sample the same names.
 
 mod binaries;
+mod cache;
 mod cgroups;
 mod kernel;
 mod preamble;
@@ -13,6 +14,8 @@ mod tests;
 mod upkeep;
 
 use binaries::BuildIds;
+pub use binaries::is_anonymous;
+pub use cache::AddressCache;
 pub use cgroups::Cgroups;
 use kernel::KernelSpace;
 pub use space::{Mapping, Version};
@@ -23,10 +26,10 @@ use upkeep::Upkeep;
 use crate::format::features::Feature;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Mode, Record};
-use crate::format::side_band::{Mmap, SideBand};
+use crate::format::side_band::{Mmap, SideBand, set_edition};
 use crate::format::{Header, Pid, Tid};
 use crate::host::clock::Clock;
-use crate::symbols::{DsoId, Place, Provenance, Sources, Symbols, User};
+use crate::symbols::{DsoId, Origin, Place, Provenance, Sources, Symbols, User};
 
 pub struct Machine {
     pub symbols: Symbols,
@@ -197,9 +200,35 @@ impl Machine {
         }
     }
 
+    /// Takes hold of the binaries that some records map, without waiting for their turn. The record
+    /// of one that has no build id gets its edition.
+    pub fn anticipate(&mut self, header: &Header, mut records: &mut [u8]) {
+        while let Some(record) = Record::first(records) {
+            let mut len = record.bytes().len();
+            match record.kind() {
+                Kind::SAMPLE => len *= 1 + record.repeats_in(&records[len..]),
+                Kind::MMAP2 if let Some(edition) = self.hold(header, record) => {
+                    set_edition(records, edition);
+                }
+                _ => {}
+            }
+            records = &mut records[len..];
+        }
+    }
+
+    fn hold(&mut self, header: &Header, record: Record) -> Option<u32> {
+        let Some(SideBand::Mmap(map)) = SideBand::parse(record) else { return None };
+        (map.mode == Mode::User && map.is_executable()).then_some(())?;
+        self.learn_header(header);
+        let user = User { pid: map.pid, addresses: map.start..map.start.saturating_add(map.len) };
+        let time = header.events.time_of(record).unwrap_or(0);
+        self.symbols.hold(binaries::describe(&map, map.pid, None).0, user, time)
+    }
+
     fn observe_note(&mut self, record: Record) {
         match Note::parse(record) {
             Some(Note::Begin { .. }) => self.has_own_side_band = true,
+            Some(Note::Names { body, .. }) => _ = self.symbols.learn_names(body),
             Some(Note::Described { pid, since, .. }) => self.tasks.trust(pid, since),
             None if record.kind() == Kind::LOST && self.has_own_side_band => self.tasks.doubt_all(),
             _ => {}
@@ -225,7 +254,10 @@ impl Machine {
 
     fn map(&mut self, map: &Mmap, time: u64) {
         let (pid, process) = self.tasks.process_of(map.pid, map.tid);
-        let (description, bias) = binaries::describe(map, pid, &self.build_ids);
+        // recorder gives each mapping its own, so one that has none is of another file.
+        let listed = (!self.has_own_side_band).then_some(&self.build_ids);
+        let (description, bias) = binaries::describe(map, pid, listed);
+        let origin = description.origin;
         let addresses = map.start..map.start.saturating_add(map.len);
         let user = (pid != Pid::NONE).then_some(User { pid, addresses });
         let dso = self.symbols.register(description, user, time);
@@ -234,6 +266,25 @@ impl Machine {
         if let Some(parent) = process.parent {
             self.symbols.dso(dso).add_user(User { pid: parent, addresses: 0..0 });
         }
-        process.space.insert(Mapping::new(map, dso, bias, time));
+        let mapping = Mapping::new(map, dso, bias, time);
+        process.space.insert(mapping);
+        match (origin, process.text) {
+            (Origin::File { .. }, None) if map.is_executable() => process.text = Some(mapping),
+            // To get huge pages, a program can copy its code to anonymous memory at the same place.
+            (Origin::Jit(_), Some(text)) => {
+                let (start, end) = (mapping.start.max(text.start), mapping.end.min(text.end));
+                let offsets = text.place(start).offset..text.place(end).offset;
+                if start < end && self.symbols.may_hold_code(text.dso, offsets) {
+                    process.space.insert(Mapping {
+                        start,
+                        end,
+                        dso: text.dso,
+                        bias: text.bias,
+                        ..mapping
+                    });
+                }
+            }
+            _ => {}
+        }
     }
 }

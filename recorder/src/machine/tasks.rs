@@ -44,6 +44,8 @@ impl Thread {
 #[derive(Clone, Default)]
 pub struct Process {
     pub space: Space,
+    /// The code of its main program, as it was first mapped.
+    pub(super) text: Option<Mapping>,
     pub(super) parent: Option<Pid>,
     threads: u32,
     /// When it, or the process that it was forked from, last began an exec.
@@ -215,10 +217,11 @@ impl Tasks {
         }
         // Until an exec is over, its samples still have the old program's addresses. So those
         // mappings stay until the next one.
-        if let Some(process) = self.processes.get_mut(&old.pid).filter(|_| comm.exec)
-            && let Some(previous_exec) = process.exec_time.replace(time)
-        {
-            process.space.remove_older_than(previous_exec);
+        if let Some(process) = self.processes.get_mut(&old.pid).filter(|_| comm.exec) {
+            process.text = None;
+            if let Some(previous_exec) = process.exec_time.replace(time) {
+                process.space.remove_older_than(previous_exec);
+            }
         }
     }
 

@@ -59,6 +59,7 @@ impl Machine {
         self.upkeep.last_sweep = now;
         if let Some(clock) = self.live_clock {
             self.audit(clock, now);
+            self.symbols.release_holds(now, clock.now_ns());
         }
         if std::mem::take(&mut self.upkeep.changes) > 0 {
             self.tasks.forget_unused_comms();
@@ -80,6 +81,7 @@ impl Machine {
             if spaces.insert(process.space.version()) {
                 mapped.extend(process.space.mappings().iter().map(|mapping| mapping.dso));
             }
+            mapped.extend(process.text.map(|text| text.dso));
         }
         mapped.extend(self.kernel.mappings().map(|mapping| mapping.dso));
         self.symbols.retain(|dso| mapped.contains(&dso));

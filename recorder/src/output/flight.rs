@@ -3,6 +3,7 @@
 //! snapshot starts.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytes::BytesMut;
@@ -18,6 +19,8 @@ use crate::machine::Machine;
 /// The queue is made of chunks, and loses a whole one at a time. There are at least this many.
 const MIN_CHUNKS: usize = 16;
 const MAX_CHUNK_BYTES: usize = 256 << 10;
+/// Names are asked for anew no more often than this.
+const NAMES_LIFETIME: Duration = Duration::from_secs(10);
 
 pub struct Flight {
     /// The file that is written at exit.
@@ -36,14 +39,39 @@ struct Window {
     machine: Machine,
     /// From the start of the recording.
     ledger: Ledger,
+    names: Names,
+}
+
+/// A name is given once, and needed for as long as it has samples in the queue. So names are asked
+/// for anew whenever the queue has turned over, and the last two sets cover all of it.
+struct Names {
+    older: Vec<u8>,
+    newer: Vec<u8>,
+    /// When the newer ones began, and how many of the chunks from before then are left.
+    since: Instant,
+    older_chunks: usize,
+    lifetime: Duration,
 }
 
 impl Flight {
     /// `machine` has seen nothing yet.
     pub fn new(last: OutputFile, series: Series, capacity: usize, machine: Machine) -> Self {
         let (chunks, ledger) = (VecDeque::new(), Ledger::default());
-        let window = Window { series, chunks, queued_bytes: 0, capacity, machine, ledger };
+        let names = Names {
+            older: Vec::new(),
+            newer: Vec::new(),
+            since: Instant::now(),
+            older_chunks: 0,
+            lifetime: NAMES_LIFETIME,
+        };
+        let window = Window { series, chunks, queued_bytes: 0, capacity, machine, ledger, names };
         Self { last, window, snapshot_bytes: 0 }
+    }
+
+    #[cfg(test)]
+    pub fn with_names_lifetime(mut self, lifetime: Duration) -> Self {
+        self.window.names.lifetime = lifetime;
+        self
     }
 }
 
@@ -68,6 +96,7 @@ impl Window {
     fn evict(&mut self) -> bool {
         let Some(chunk) = self.chunks.pop_front() else { return false };
         self.queued_bytes -= chunk.capacity();
+        self.names.older_chunks = self.names.older_chunks.saturating_sub(1);
         let (header, mut now) = (&self.series.header, 0);
         for record in Record::all(&chunk) {
             now = header.events.time_of(record).unwrap_or(now);
@@ -86,7 +115,8 @@ impl Window {
 
     fn write_to(&self, file: &mut OutputFile) -> Result<()> {
         file.write(&self.series.preamble(&self.machine))?;
-        for chunk in &self.chunks {
+        let names = [&self.names.older, &self.names.newer].into_iter().filter(|it| !it.is_empty());
+        for chunk in names.chain(&self.chunks) {
             file.write(chunk)?;
         }
         let mut totals = BytesMut::new();
@@ -101,6 +131,9 @@ impl Output for Flight {
         for record in Record::all(records) {
             window.ledger.enter(record, &window.series.header.events);
             match record.kind() {
+                Kind::EVENT_TYPE if matches!(Note::parse(record), Some(Note::Names { .. })) => {
+                    window.names.newer.extend_from_slice(record.bytes());
+                }
                 // The ledger's totals stand for these.
                 Kind::EVENT_TYPE if Note::time_of(record).is_none() => {}
                 Kind::LOST_SAMPLES | Kind::THROTTLE | Kind::UNTHROTTLE => {}
@@ -126,6 +159,17 @@ impl Output for Flight {
         self.window.series.retain(&written.path);
         written.announce();
         Ok(())
+    }
+
+    fn wants_names_anew(&self) -> bool {
+        let names = &self.window.names;
+        names.older_chunks == 0 && names.since.elapsed() >= names.lifetime
+    }
+
+    fn start_names_anew(&mut self) {
+        let Window { names, chunks, .. } = &mut self.window;
+        names.older = std::mem::take(&mut names.newer);
+        (names.since, names.older_chunks) = (Instant::now(), chunks.len());
     }
 
     fn ledger(&self) -> &Ledger {

@@ -4,6 +4,7 @@ mod draft;
 mod file;
 mod flight;
 mod merger;
+mod namer;
 mod parts;
 mod rewrite;
 mod serializer;
@@ -18,6 +19,7 @@ use anyhow::Result;
 pub use draft::{Destination, Draft, is_stdout, is_trusted};
 pub use file::OutputFile;
 pub use flight::Flight;
+pub use namer::{Depth, Namer};
 pub use parts::Parts;
 pub use rewrite::Rewriter;
 pub use serializer::{Forwarder, Serializer};
@@ -51,6 +53,14 @@ pub trait Output {
     fn rotate(&mut self, _machine: &Machine) -> Result<()> {
         Ok(())
     }
+
+    /// Whether the names that it was given are not going to be in the files to come.
+    fn wants_names_anew(&self) -> bool {
+        false
+    }
+
+    /// The samples from here on come with all their names.
+    fn start_names_anew(&mut self) {}
 
     /// How much it has written to files.
     fn bytes(&self) -> u64;

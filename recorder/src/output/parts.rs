@@ -16,11 +16,18 @@ pub struct Parts {
     /// Of all parts together.
     ledger: Ledger,
     earlier_bytes: u64,
+    lacks_names: bool,
 }
 
 impl Parts {
     pub fn new(first: OutputFile, series: Series) -> Self {
-        Self { series, current: first, ledger: Ledger::default(), earlier_bytes: 0 }
+        Self {
+            series,
+            current: first,
+            ledger: Ledger::default(),
+            earlier_bytes: 0,
+            lacks_names: false,
+        }
     }
 }
 
@@ -62,10 +69,19 @@ impl Output for Parts {
         }
         draft.renamed(self.current.path.clone()).publish()?;
         self.earlier_bytes += written.bytes;
+        self.lacks_names = true;
         if is_named {
             written.announce();
         }
         Ok(())
+    }
+
+    fn wants_names_anew(&self) -> bool {
+        self.lacks_names
+    }
+
+    fn start_names_anew(&mut self) {
+        self.lacks_names = false;
     }
 
     fn ledger(&self) -> &Ledger {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::{Destination, Draft, OutputFile, Serializer, Written};
+use super::{Depth, Destination, Draft, Namer, OutputFile, Serializer, Written};
 use crate::format::attr::{Attr, Flags, SampleType};
 use crate::format::note::Note;
 use crate::format::record::Record;
@@ -22,13 +22,15 @@ pub struct Rewriter {
     declared_events: usize,
     serializer: Serializer,
     filters: Vec<String>,
+    /// Whether stack dumps become call chains, which need no binary.
+    unwinds: bool,
     /// Adds what the input's header lacks.
     pub complete_header: fn(&mut Header) -> Result<()>,
 }
 
 impl Rewriter {
-    /// `filters` are the texts that the pipeline applies.
-    pub fn new(path: &Path, filters: &[String]) -> Result<Self> {
+    /// `filters` are the texts that the pipeline applies. Without `names`, those of the input stay.
+    pub fn new(path: &Path, filters: &[String], names: Option<Depth>) -> Result<Self> {
         let (draft, destination) = Draft::prepare(path)?;
         Ok(Self {
             path: path.into(),
@@ -36,18 +38,23 @@ impl Rewriter {
             destination: Some(destination),
             file: None,
             declared_events: 0,
-            serializer: Serializer::new(Vec::new(), None),
+            serializer: Serializer::new(Vec::new(), None, names.map(Namer::new)),
+            unwinds: names == Some(Depth::Archive),
             filters: filters.to_vec(),
             complete_header: |_| Ok(()),
         })
     }
 
+    fn unwound(&self, attr: &Attr) -> Option<Attr> {
+        (self.unwinds && attr.has_dumps()).then(|| attr.with_finished_stacks())
+    }
+
     fn begin(&mut self, header: &Header, destination: Destination) -> Result<OutputFile> {
         // Deferred call chains arrive joined.
-        let attrs = header
-            .events
-            .iter()
-            .map(|event| Attr { flags: event.attr.flags - Flags::DEFER_CALLCHAIN, ..event.attr });
+        let attrs = header.events.iter().map(|event| {
+            let attr = self.unwound(&event.attr).unwrap_or(event.attr);
+            Attr { flags: attr.flags - Flags::DEFER_CALLCHAIN, ..attr }
+        });
         let mut copy =
             Header { events: header.events.with_attrs(attrs)?, features: header.features.clone() };
         for (index, event) in header.events.iter().enumerate() {
@@ -101,6 +108,7 @@ impl Rewriter {
         let written = this.file.expect("flushing makes the file").close()?;
         this.draft.publish()?;
         rest.warn();
+        crate::messages::warn_of_each(this.serializer.namer.and_then(|namer| namer.warning()));
         Ok(written)
     }
 }
@@ -109,8 +117,16 @@ impl Consumer for Rewriter {
     const SPLITS_COUNTERS: bool = false;
     const KEEPS_IDS: bool = false;
 
+    fn wants_stacks(&self, _event: usize) -> bool {
+        self.unwinds
+    }
+
     #[inline]
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        if self.serializer.unwound_attrs.len() != header.events.len() {
+            self.serializer.unwound_attrs =
+                header.events.iter().map(|event| self.unwound(&event.attr)).collect();
+        }
         self.serializer.sample(machine, sample);
         self.flush_if_full(header)
     }

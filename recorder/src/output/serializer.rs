@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bytes::BytesMut;
 
-use super::Output;
 use super::merger::Merger;
+use super::{Namer, Output};
 use crate::format::Header;
 use crate::format::attr::Attr;
 use crate::format::note::Note;
@@ -14,13 +14,16 @@ use crate::format::record::{Kind, Record, put_record};
 use crate::format::sample::Sample;
 use crate::machine::Machine;
 use crate::pipeline::Consumer;
+use crate::symbols::DsoId;
 
 const BATCH_BYTES: usize = 256 << 10;
 
 pub struct Serializer {
     pub out: BytesMut,
     /// For each event whose raw stacks are replaced by call chains, the attr that it is written with.
-    unwound_attrs: Vec<Option<Attr>>,
+    pub(super) unwound_attrs: Vec<Option<Attr>>,
+    /// Without one, the names that come in go out as they are.
+    pub namer: Option<Namer>,
     /// How much later than its time a record can come. Round marks are kept that far apart.
     lateness: Duration,
     last_mark: Instant,
@@ -29,10 +32,15 @@ pub struct Serializer {
 
 impl Serializer {
     /// `aggregate` is how long samples are merged for, here or in the kernel.
-    pub fn new(unwound_attrs: Vec<Option<Attr>>, aggregate: Option<Duration>) -> Self {
+    pub fn new(
+        unwound_attrs: Vec<Option<Attr>>,
+        aggregate: Option<Duration>,
+        namer: Option<Namer>,
+    ) -> Self {
         Self {
             out: BytesMut::new(),
             unwound_attrs,
+            namer,
             lateness: aggregate
                 .map(|interval| interval + Duration::from_secs(1))
                 .unwrap_or_default(),
@@ -48,6 +56,9 @@ impl Serializer {
 
     #[inline]
     pub(super) fn sample(&mut self, machine: &mut Machine, sample: &Sample) {
+        if let Some(namer) = &mut self.namer {
+            namer.sample(&machine.view(sample.pid, sample.tid), sample);
+        }
         match self.unwound_attrs.get(sample.event) {
             Some(Some(layout)) if layout.is_aggregated() => {
                 self.merger.add(sample, &machine.view(sample.pid, sample.tid));
@@ -61,6 +72,7 @@ impl Serializer {
     /// which has no time and would come before the records that were waiting.
     pub(super) fn record(&mut self, record: Record) {
         let is_carried = match record.kind() {
+            Kind::EVENT_TYPE if Note::is_about_names(record) => self.namer.is_none(),
             Kind::EVENT_TYPE => Note::is_note(record) && Note::parse(record) != Some(Note::End),
             Kind::CALLCHAIN_DEFERRED => false,
             kind => kind == Kind::FINISHED_INIT || kind.is_kernel() && kind.name().is_some(),
@@ -77,9 +89,31 @@ impl Serializer {
 
     /// Hands on what has gathered.
     pub fn flush(&mut self, output: &mut dyn Output) -> Result<()> {
-        if self.merger.is_due() {
+        let starts_anew = self.namer.is_some() && output.wants_names_anew();
+        if self.merger.is_due() || starts_anew {
             self.put_merged();
         }
+        self.put_names_first();
+        self.write(output)?;
+        if let Some(namer) = self.namer.as_mut().filter(|_| starts_anew) {
+            namer.start_anew();
+            output.start_names_anew();
+        }
+        Ok(())
+    }
+
+    fn put_names_first(&mut self) {
+        let mut notes = BytesMut::new();
+        if let Some(namer) = &mut self.namer {
+            namer.put(&mut notes);
+        }
+        if !notes.is_empty() {
+            self.out.extend_from_slice(&notes);
+            self.out.rotate_right(notes.len());
+        }
+    }
+
+    fn write(&mut self, output: &mut dyn Output) -> Result<()> {
         if self.out.is_empty() {
             return Ok(());
         }
@@ -126,5 +160,11 @@ impl Consumer for Forwarder {
     fn record(&mut self, _: &Header, _: &mut Machine, record: Record) -> Result<()> {
         self.serializer.record(record);
         self.flush_if_full()
+    }
+
+    fn names_changed(&mut self, dso: DsoId) {
+        if let Some(namer) = &mut self.serializer.namer {
+            namer.names_changed(dso);
+        }
     }
 }

@@ -247,7 +247,8 @@ impl Rings {
                 match writers.first().map(|&event| plan.events[event].role) {
                     None => {}
                     Some(Role::SideBand) => {
-                        let ring = Ring::new(cpu, side_band_pages, 4, clock)?;
+                        let wakeups = if plan.hurries_to_mappings { usize::MAX } else { 4 };
+                        let ring = Ring::new(cpu, side_band_pages, wakeups, clock)?;
                         rings.side_band.push(SideBandRing {
                             ring,
                             reported_losses: 0,
@@ -294,10 +295,6 @@ impl Rings {
     /// The size of all sample rings together.
     pub fn sample_bytes(&self) -> usize {
         self.samples.iter().map(|samples| samples.ring.capacity).sum()
-    }
-
-    pub fn all(&self) -> impl Iterator<Item = &Ring> {
-        self.samples.iter().map(|it| &it.ring).chain(self.side_band.iter().map(|it| &it.ring))
     }
 
     /// Those that an event writes to.

@@ -27,6 +27,7 @@ use crate::format::sample::Sample;
 use crate::format::stack_copy::Parcel;
 use crate::format::{Header, Visitor};
 use crate::machine::Machine;
+use crate::symbols::DsoId;
 
 /// How long a failure to read a binary stands, by the recording's clock.
 const RETRY_INTERVAL_NS: u64 = 50_000_000;
@@ -51,6 +52,9 @@ pub trait Consumer {
     fn record(&mut self, _: &Header, _: &mut Machine, _: Record) -> Result<()> {
         Ok(())
     }
+
+    /// While recording: a JIT compiler has named more of its code, or some of it anew.
+    fn names_changed(&mut self, _: DsoId) {}
 }
 
 /// What becomes of a sample that its filter cannot judge. It is counted either way.
@@ -93,8 +97,9 @@ impl Remarks {
 
 /// Of what the filters could not find or see.
 fn warn(filters: &mut Filters, machine: &Machine, stacks: &Stacks) {
+    let others = [stacks.broken_walk_warning(), filters.unseen_inlines_warning(machine)];
     crate::messages::warn_of_each(
-        filters.unmatched_names(machine).into_iter().chain(stacks.broken_walk_warning()),
+        filters.unmatched_names(machine).into_iter().chain(others.into_iter().flatten()),
     );
 }
 
@@ -160,14 +165,17 @@ impl<C: Consumer> Pipeline<C> {
         if self.now - self.last_retry >= RETRY_INTERVAL_NS {
             self.last_retry = self.now;
             self.machine.symbols.retry();
+            self.follow_jit_maps(true);
         }
         self.tidy();
     }
 
-    /// Catches up with JIT compilers that are still running.
-    pub fn refresh_jit_symbols(&mut self) {
-        for dso in self.machine.symbols.forget_grown_jit_maps() {
+    /// Catches up with JIT compilers that are still running. Looking for the maps that are missing
+    /// is dear, so it is done only with `is_thorough` or for a filter.
+    pub fn follow_jit_maps(&mut self, is_thorough: bool) {
+        for dso in self.machine.symbols.follow_jit_maps(is_thorough || self.filters.are_present()) {
             self.filters.forget_code(dso);
+            self.consumer.names_changed(dso);
         }
     }
 

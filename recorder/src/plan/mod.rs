@@ -117,13 +117,20 @@ pub struct Plan {
     pub events: Vec<PlannedEvent>,
     pub online: CpuList,
     pub sample_cpus: CpuList,
+    /// Whether each side-band record wakes the recorder, which then takes hold of new binaries.
+    pub hurries_to_mappings: bool,
 }
 
 impl Plan {
     pub fn new(options: &Options, probes: Probes) -> Result<Self> {
         let online = CpuList::online()?;
         let sample_cpus = options.target.sample_cpus(&online)?;
-        let mut plan = Self { events: Vec::new(), online, sample_cpus };
+        let mut plan = Self {
+            events: Vec::new(),
+            online,
+            sample_cpus,
+            hurries_to_mappings: options.sampling.names,
+        };
         let pmus = Pmus::of_this_machine();
         for choice in &options.events {
             let groups = match &choice.text {

@@ -65,6 +65,8 @@ pub struct Sampling {
     pub clock: Clock,
     pub switch_events: bool,
     pub build_ids: bool,
+    /// Whether binaries are taken hold of as they are mapped, and a file gets the names in them.
+    pub names: bool,
     /// `None` leaves it to each event's filter: whole stacks for a `stack` term, or else frame pointers.
     pub call_graph: Option<CallGraph>,
     /// Whether the dumps are written as they are.

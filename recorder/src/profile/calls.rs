@@ -4,16 +4,15 @@
 use anyhow::Result;
 use foldhash::HashMap;
 
-use super::cache::AddressCache;
 use super::histogram::{Histogram, Weight};
 use crate::format::Header;
 use crate::format::ledger::entry;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
-use crate::machine::{Machine, ThreadView};
+use crate::machine::{AddressCache, Machine, ThreadView};
 use crate::pipeline::Consumer;
 use crate::symbols::{DsoId, Place, SymbolId, Symbols};
-use crate::text::bracketed;
+use crate::text::{bracketed, nameless_function};
 
 pub type FunctionId = u32;
 
@@ -56,7 +55,7 @@ impl CallGraph {
 
 pub struct Function {
     pub binary: Vec<u8>,
-    /// Or without one, that of its binary in brackets.
+    /// Or without one, that of its binary in brackets, as in a flame graph.
     pub name: Vec<u8>,
     pub mode: Mode,
     /// Where it starts, in the latest binary that had it. `None` if it has no symbol.
@@ -105,7 +104,7 @@ impl Calls {
         }
         let (symbols, place) = (&thread.machine.symbols, thread.locate(mode, address));
         let symbol = symbols.symbol_at(place);
-        let id = self.intern(symbols, place.dso, symbol, mode);
+        let id = self.intern(symbols, place, symbol, mode);
         if symbol.is_some() || !symbols.may_gain_names(place.dso) {
             self.by_address.insert(version, address, id);
         }
@@ -115,18 +114,25 @@ impl Calls {
     fn intern(
         &mut self,
         symbols: &Symbols,
-        dso: DsoId,
+        at: Place,
         symbol: Option<SymbolId>,
         mode: Mode,
     ) -> FunctionId {
-        let start = symbol.map(|symbol| Place { dso, offset: symbols.range(symbol).start });
-        let place = start.unwrap_or(Place { dso, offset: u64::MAX });
+        let dso = at.dso;
+        let start = symbol.map(|symbol| Place { dso, offset: symbol.range().start });
+        let nameless =
+            symbol.is_none().then(|| symbols.nameless_function_at(at)).flatten().map(|it| it.start);
+        let place = start.unwrap_or(Place { dso, offset: nameless.unwrap_or(u64::MAX) });
         *self.by_place.entry((place, mode)).or_insert_with(|| {
             let binary = &symbols.dso(dso).short_name;
             let raw_name = symbol.map_or(&[][..], |symbol| symbols.raw_name(symbol));
             let key = (binary.clone(), raw_name.into(), mode, place.offset);
             let id = *self.ids.entry(key).or_insert_with(|| {
-                let name = symbol.map_or_else(|| bracketed(binary), |symbol| symbols.name(symbol));
+                let name = match (symbol, nameless) {
+                    (Some(symbol), _) => symbols.name(symbol),
+                    (None, Some(start)) => nameless_function(binary, start).into(),
+                    (None, None) => bracketed(binary),
+                };
                 self.functions.push(Function {
                     binary: binary.clone(),
                     name: name.into(),
@@ -172,5 +178,10 @@ impl<const LIVE: bool> Consumer for CallCollector<LIVE> {
     fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         self.0.add(&machine.view(sample.pid, sample.tid), sample);
         Ok(())
+    }
+
+    fn names_changed(&mut self, dso: DsoId) {
+        self.0.by_address = AddressCache::default();
+        self.0.by_place.retain(|(place, _), _| place.dso != dso);
     }
 }

@@ -2,16 +2,15 @@
 
 use std::borrow::Cow;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
-use super::cache::AddressCache;
 use super::intern::{Interner, SliceInterner};
 use crate::format::attr::Attr;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
-use crate::machine::ThreadView;
+use crate::machine::{AddressCache, ThreadView};
 use crate::symbols::{DsoId, Place, SymbolId, Symbols};
-use crate::text::bracketed;
+use crate::text::{bracketed, nameless_function};
 
 pub type FrameId = u32;
 
@@ -27,6 +26,8 @@ pub enum Function {
     },
     /// No symbol covers this offset.
     Unknown(u64),
+    /// It has no symbol, and starts at this offset by the unwind tables.
+    Nameless(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,8 +63,18 @@ pub struct Detail {
     pub inlines: Inlines,
     pub lines: bool,
     pub addresses: bool,
-    /// Whether all that has no symbol in a DSO is one function.
-    pub merges_unknown: bool,
+    pub nameless: Nameless,
+}
+
+/// How code that has no symbol is told apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Nameless {
+    #[default]
+    Apart,
+    /// By function, as far as the unwind tables go.
+    Grouped,
+    /// All of a DSO is one function.
+    Merged,
 }
 
 /// Some of [`Frames::expansions`].
@@ -84,6 +95,8 @@ struct Tables {
 #[derive(Default)]
 pub struct Frames {
     pub detail: Detail,
+    /// The DSOs whose nameless functions all go by one label.
+    pub ungrouped: HashSet<DsoId>,
     tables: Tables,
     by_address: AddressCache<Expansion>,
 }
@@ -122,7 +135,7 @@ impl Frames {
         address: u64,
         is_call: bool,
     ) -> &[FrameId] {
-        let Self { detail, tables, by_address } = self;
+        let Self { detail, tables, by_address, .. } = self;
         let key = address.wrapping_sub(is_call.into());
         let found = by_address.get_or_insert_with(thread.version(mode), key, || {
             let address = if is_call { thread.call_site(address) } else { address };
@@ -154,8 +167,13 @@ impl Frames {
 
     /// The function's name, or as flame graphs have it, that of its DSO in brackets.
     pub fn label<'a>(&'a self, symbols: &'a Symbols, frame: &Frame) -> Cow<'a, [u8]> {
-        self.name(symbols, frame.function)
-            .unwrap_or_else(|| bracketed(&symbols.dso(frame.dso).short_name))
+        let binary = &symbols.dso(frame.dso).short_name;
+        match frame.function {
+            Function::Nameless(start) if !self.ungrouped.contains(&frame.dso) => {
+                nameless_function(binary, start).into()
+            }
+            function => self.name(symbols, function).unwrap_or_else(|| bracketed(binary)),
+        }
     }
 
     /// The frame that a sample at `place` counts for.
@@ -169,7 +187,7 @@ impl Frames {
         match function {
             Function::Symbol(symbol) => Some(symbols.name(symbol)),
             Function::Inlined { name, .. } => Some(self.text(name).into()),
-            Function::Unknown(_) => None,
+            Function::Unknown(_) | Function::Nameless(_) => None,
         }
     }
 }
@@ -177,12 +195,18 @@ impl Frames {
 impl Tables {
     fn outermost(&mut self, symbols: &Symbols, place: Place, mode: Mode, detail: Detail) -> Frame {
         let symbol = symbols.symbol_at(place);
-        let unknown = Function::Unknown(if detail.merges_unknown { 0 } else { place.offset });
+        let unknown = || match detail.nameless {
+            Nameless::Apart => Function::Unknown(place.offset),
+            Nameless::Grouped if let Some(range) = symbols.nameless_function_at(place) => {
+                Function::Nameless(range.start)
+            }
+            _ => Function::Unknown(0),
+        };
         let line = detail.lines.then(|| self.texts.intern(&source_line(symbols, place, symbol)));
         Frame {
             dso: place.dso,
             mode,
-            function: symbol.map_or(unknown, Function::Symbol),
+            function: symbol.map_or_else(unknown, Function::Symbol),
             offset: detail.addresses.then_some(place.offset),
             line,
         }
@@ -223,7 +247,7 @@ fn source_line(symbols: &Symbols, place: Place, symbol: Option<SymbolId>) -> Vec
         (Some(line), _) => line.short().into(),
         (None, Some(symbol)) => [
             &symbols.name(symbol),
-            format!("+{}", place.offset.wrapping_sub(symbols.range(symbol).start)).as_bytes(),
+            format!("+{}", place.offset.wrapping_sub(symbol.range().start)).as_bytes(),
         ]
         .concat(),
         (None, None) if place.dso == DsoId::UNKNOWN => b"??:0".into(),

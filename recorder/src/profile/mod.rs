@@ -1,6 +1,5 @@
 //! Adds samples up: interned stacks and sparse histograms.
 
-pub mod cache;
 pub mod calls;
 pub mod collect;
 pub mod frames;

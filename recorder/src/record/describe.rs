@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
 use log::warn;
+use object::Object;
 
 use crate::format::attr::{Attr, Flags};
 use crate::format::record::Mode;
@@ -15,6 +16,7 @@ use crate::format::{Pid, Tid};
 use crate::host::cgroups::Hierarchy;
 use crate::host::procfs;
 use crate::host::running_kernel;
+use crate::machine::is_anonymous;
 use crate::symbols::image::{Image, open_regular};
 
 pub struct Describer {
@@ -108,6 +110,7 @@ impl Describer {
     }
 
     fn mappings(&mut self, pid: Pid, maps: &[u8], encoder: &mut Encoder) {
+        let mut anonymous_code = Vec::new();
         for line in maps.split(|&byte| byte == b'\n') {
             let Some(mut map) = procfs::parse_map(line, pid) else { continue };
             if map.is_executable() {
@@ -116,7 +119,46 @@ impl Describer {
             if map.is_executable() || self.with_data_maps && map.protection & map_bits::READ != 0 {
                 encoder.mmap(&map);
             }
+            anonymous_code.extend((map.is_executable() && is_anonymous(&map)).then_some(map));
         }
+        if !anonymous_code.is_empty() {
+            self.moved_text(pid, &anonymous_code, encoder);
+        }
+    }
+
+    /// To get huge pages, a program can copy its code to anonymous memory at the same place. That
+    /// is described as the mapping of its file that it was.
+    fn moved_text(&self, pid: Pid, anonymous: &[Mmap], encoder: &mut Encoder) -> Option<()> {
+        let link = PathBuf::from(format!("/proc/{}/exe", pid.0));
+        let (file, path) = (open_regular(&link).ok()?, link.read_link().ok()?);
+        let (image, facts) = (Image::new(&file)?, file.metadata().ok()?);
+        let shift = procfs::entry_point(pid)?.wrapping_sub(image.elf()?.entry());
+        let (major, minor) = (rustix::fs::major(facts.dev()), rustix::fs::minor(facts.dev()));
+        let identity = match image.build_id().filter(|_| self.build_ids.is_some()) {
+            Some(id) => FileIdentity::Build(id),
+            None => FileIdentity::Inode { major, minor, inode: facts.ino(), generation: 0 },
+        };
+        for (address, offsets) in image.code_segments() {
+            let text = address.wrapping_add(shift);
+            for map in anonymous {
+                let start = map.start.max(text);
+                let end =
+                    (map.start + map.len).min(text.saturating_add(offsets.end - offsets.start));
+                if start < end {
+                    let (file_offset, path) =
+                        (offsets.start + (start - text), path.as_os_str().as_bytes());
+                    encoder.mmap(&Mmap {
+                        start,
+                        len: end - start,
+                        file_offset,
+                        identity,
+                        path,
+                        ..*map
+                    });
+                }
+            }
+        }
+        Some(())
     }
 
     /// The build id of the very file that is mapped, which its path may have stopped leading to.

@@ -1,6 +1,7 @@
 //! The loop of a recording. It sleeps until a ring, a signal, a timer or a command calls.
 
 use std::future::pending;
+use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use super::workload::{Ending, Workload};
 use super::writer::Writer;
 use crate::messages;
 use crate::output::Written;
+use crate::perf::rings::Rings;
 use crate::plan::options::Options;
 use crate::text::byte_size;
 
@@ -23,6 +25,11 @@ use crate::text::byte_size;
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
 /// Unwinding needs a process's binaries, which in a container are in reach only while it lives.
 const UNWINDING_INTERVAL: Duration = Duration::from_millis(25);
+/// Some samples, such as those of JIT code, can never be decided in the kernel.
+const NUDGE_PAUSES: RangeInclusive<Duration> = Duration::from_millis(2)..=Duration::from_millis(50);
+/// Each mapping is a call to take hold of its binary.
+const MAPPING_PAUSES: RangeInclusive<Duration> =
+    Duration::from_micros(200)..=Duration::from_millis(5);
 const RETRY_DELAY: Duration = Duration::from_micros(500);
 /// Ctrl-C reaches the command too. It gets this long to act before it is told again.
 const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
@@ -84,10 +91,15 @@ impl<'a> Recording<'a> {
     async fn wait_and_drain(&mut self, signals: &mut Signals) -> Result<Stop> {
         let (Options { schedule, sampling, retention, .. }, filters) =
             (self.options, self.session.filters.iter().flatten());
-        let rings = Readiness::new(self.session.rings.all().map(|ring| ring.owner.as_fd()))?;
+        let Rings { samples, side_band, .. } = &self.session.rings;
+        let rings = Readiness::new(samples.iter().map(|it| it.ring.owner.as_fd()))?;
+        let side_band = Readiness::new(side_band.iter().map(|it| it.ring.owner.as_fd()))?;
+        let pauses = if sampling.names { MAPPING_PAUSES } else { Duration::ZERO..=Duration::ZERO };
+        let mut side_band = Nudges::new(side_band, pauses);
         let logs =
             Readiness::new(filters.clone().flat_map(|filter| &filter.reasons).map(AsFd::as_fd))?;
-        let mut nudges = Nudges::new(Readiness::new(filters.map(|filter| filter.nudges.as_fd()))?);
+        let mut nudges =
+            Nudges::new(Readiness::new(filters.map(|filter| filter.nudges.as_fd()))?, NUDGE_PAUSES);
         let command = Readiness::new(self.workload.map(|workload| workload.exit.as_fd()))?;
         let control = Readiness::new(self.control.as_ref().map(|control| control.fd()))?;
         let start = Instant::now();
@@ -147,6 +159,7 @@ impl<'a> Recording<'a> {
                     follow_up = true;
                 }
                 () = rings.any() => {}
+                () = side_band.next() => {}
                 () = until(retry) => {}
                 () = logs.any() => self.session.print_reasons(),
             }

@@ -34,9 +34,9 @@ impl<C: Consumer> Live<C> {
     fn work(&mut self) -> Result<()> {
         for job in self.jobs.incoming.try_iter() {
             match job {
-                Job::Records(records, stacks) => {
+                Job::Records(mut records, stacks) => {
                     let stack_bytes = stacks.bytes;
-                    self.processor.feed(&records, stacks)?;
+                    self.processor.feed(&mut records, stacks)?;
                     self.jobs.give_back(records, stack_bytes);
                 }
                 Job::Drained(began) => self.processor.drained(began)?,

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 
 use anyhow::Result;
 use bytes::BytesMut;
@@ -39,6 +40,8 @@ pub struct Work {
     /// The events whose kernel programs look names up, each with its tables.
     pub tables: Vec<(usize, NameTables)>,
     pub questions: Sender<Pid>,
+    /// If binaries are taken hold of as they are mapped: for how much longer than they stay mapped.
+    pub holding: Option<Duration>,
 }
 
 pub struct Processor<C> {
@@ -48,6 +51,7 @@ pub struct Processor<C> {
     /// By the monotonic clock.
     last_trim: u64,
     questions: Sender<Pid>,
+    holds_binaries: bool,
 }
 
 /// What ordered records go through.
@@ -59,8 +63,9 @@ struct Steps<C> {
 
 impl<C: Consumer> Processor<C> {
     pub fn new(work: Work, consumer: C) -> Self {
-        let Work { header, clock, filters, undecided, tables, questions } = work;
-        let (machine, filters) = (Machine::live(clock), Filters::for_each_event(filters));
+        let Work { header, clock, filters, undecided, tables, questions, holding } = work;
+        let (mut machine, filters) = (Machine::live(clock), Filters::for_each_event(filters));
+        machine.symbols.hold_longer(holding.unwrap_or_default());
         let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
         let steps = Steps {
             pipeline: Pipeline::new(machine, filters, undecided, consumer),
@@ -73,6 +78,7 @@ impl<C: Consumer> Processor<C> {
             previous_drain: Moment::default(),
             last_trim: Clock::MONOTONIC.now_ns(),
             questions,
+            holds_binaries: holding.is_some(),
         }
     }
 
@@ -103,9 +109,12 @@ impl<C: Consumer> Processor<C> {
         }
     }
 
-    pub fn feed(&mut self, records: &[u8], stacks: Parcel) -> Result<()> {
+    pub fn feed(&mut self, records: &mut [u8], stacks: Parcel) -> Result<()> {
+        if self.holds_binaries {
+            self.steps.pipeline.machine.anticipate(self.stream.header(), records);
+        }
         self.steps.pipeline.add_stack_copies(stacks);
-        self.steps.pipeline.refresh_jit_symbols();
+        self.steps.pipeline.follow_jit_maps(false);
         self.stream.feed(records, &mut self.steps)
     }
 
@@ -244,11 +253,12 @@ mod tests {
             undecided: Undecided::Keep,
             tables: Vec::new(),
             questions: std::sync::mpsc::channel().0,
+            holding: None,
         };
         let mut processor = Processor::new(work, Frames(Vec::new()));
         let (time, at) = (100 * MILLISECOND, |recorded| Moment { recorded, monotonic: 0 });
-        let mapping = script.map(FIRST_PID, 0x1000, "/gone", build(1)).take();
-        processor.feed(&mapping, Parcel::default()).unwrap();
+        let mut mapping = script.map(FIRST_PID, 0x1000, "/gone", build(1)).take();
+        processor.feed(&mut mapping, Parcel::default()).unwrap();
         (1..4).for_each(|round| processor.drained(at(time + round * MILLISECOND)).unwrap());
 
         put_record(&mut script.out, Kind::SAMPLE, Mode::User as u16, |out| {
@@ -260,7 +270,7 @@ mod tests {
         let copy =
             StackCopy { pieces: vec![Piece { address: stack, bytes }], ..Default::default() };
         let copies = vec![(Owner { time, tid: Tid(FIRST_PID), event: 0 }, copy)];
-        processor.feed(&script.out, Parcel { copies, bytes: 0 }).unwrap();
+        processor.feed(&mut script.out, Parcel { copies, bytes: 0 }).unwrap();
         processor.drained(at(time + 4 * MILLISECOND)).unwrap();
         processor.release(u64::MAX).unwrap();
         assert_eq!(processor.pipeline().consumer.0, [leaf, caller - 1]);

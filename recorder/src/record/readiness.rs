@@ -1,6 +1,7 @@
 //! The things that a recording waits for, each as a future that can be dropped and made again.
 
 use std::future::{pending, poll_fn};
+use std::ops::RangeInclusive;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -13,8 +14,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::host::sys;
 
-const NUDGE_PAUSES: std::ops::RangeInclusive<Duration> =
-    Duration::from_millis(2)..=Duration::from_millis(50);
+const TIMER_RESOLUTION: Duration = Duration::from_millis(1);
 
 /// The signals that finish a recording, and SIGUSR2.
 pub struct Signals(Vec<(Signal, tokio::signal::unix::Signal)>);
@@ -72,17 +72,17 @@ impl Readiness {
     }
 }
 
-/// The kernel's calls to update its tables. While they keep coming, they are heeded less and less
-/// often: some samples, such as those of JIT code, can never be decided in the kernel.
+/// Calls from the kernel that are heeded less and less often while they keep coming.
 pub struct Nudges {
     readiness: Readiness,
+    pauses: RangeInclusive<Duration>,
     pause: Duration,
     resume: Instant,
 }
 
 impl Nudges {
-    pub fn new(readiness: Readiness) -> Self {
-        Self { readiness, pause: *NUDGE_PAUSES.start(), resume: Instant::now() }
+    pub fn new(readiness: Readiness, pauses: RangeInclusive<Duration>) -> Self {
+        Self { readiness, pause: *pauses.start(), pauses, resume: Instant::now() }
     }
 
     pub async fn next(&mut self) {
@@ -90,11 +90,11 @@ impl Nudges {
             sleep_until(self.resume).await;
         }
         self.readiness.any().await;
-        let was_waiting = self.resume.elapsed() < self.pause;
+        let was_waiting = self.resume.elapsed() < self.pause + TIMER_RESOLUTION;
         self.pause = if was_waiting {
-            self.pause.mul_f32(1.25).min(*NUDGE_PAUSES.end())
+            self.pause.mul_f32(1.25).min(*self.pauses.end())
         } else {
-            *NUDGE_PAUSES.start()
+            *self.pauses.start()
         };
         self.resume = Instant::now() + self.pause;
     }

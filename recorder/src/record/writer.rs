@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::BytesMut;
@@ -13,9 +14,12 @@ use super::session::Session;
 use crate::format::note::{Counter, Note};
 use crate::machine::Machine;
 use crate::output::{
-    Destination, Flight, Forwarder, Output, OutputFile, Parts, Serializer, Series, Written,
+    Depth, Destination, Flight, Forwarder, Namer, Output, OutputFile, Parts, Serializer, Series,
+    Written,
 };
-use crate::plan::options::{Options, Overwrite};
+use crate::plan::options::{Options, Overwrite, Sampling};
+
+const TENDING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// How far the writer has got.
 #[derive(Default)]
@@ -28,7 +32,7 @@ struct Progress {
 }
 
 enum Route {
-    /// With nothing to unwind, filter or keep track of, ring bytes go straight out.
+    /// With nothing to name, unwind, filter or keep track of, ring bytes go straight out.
     Direct(Box<dyn Output>),
     Processed(Box<Processor<Forwarder>>),
 }
@@ -58,7 +62,9 @@ impl Route {
     /// Writes out the records up to `time`, and the events' own counts at that point.
     fn write_up_to(&mut self, time: u64, counts: &Counts) -> Result<()> {
         if let Self::Processed(processor) = self {
+            processor.parts().1.follow_jit_maps(true);
             processor.release(time)?;
+            tend_names(processor, true);
             processor.parts().1.consumer.serializer.put_merged();
         }
         let (output, mut notes) = (self.flushed()?, BytesMut::new());
@@ -92,20 +98,27 @@ impl Route {
     }
 
     fn work(mut self, jobs: &Jobs, progress: &Progress) -> Result<Written> {
+        let mut last_tended = Instant::now();
         for job in &jobs.incoming {
             let is_rotation = matches!(job, Job::Rotate { .. });
             match (job, &mut self) {
-                (Job::Records(records, stacks), route) => {
+                (Job::Records(mut records, stacks), route) => {
                     let stack_bytes = stacks.bytes;
                     match route {
                         Self::Direct(_) if records.is_empty() => {}
                         Self::Direct(output) => output.write(&records)?,
-                        Self::Processed(processor) => processor.feed(&records, stacks)?,
+                        Self::Processed(processor) => processor.feed(&mut records, stacks)?,
                     }
                     jobs.give_back(records, stack_bytes);
                 }
                 (Job::Drained(_), Self::Direct(_)) => {}
-                (Job::Drained(began), Self::Processed(processor)) => processor.drained(began)?,
+                (Job::Drained(began), Self::Processed(processor)) => {
+                    processor.drained(began)?;
+                    if last_tended.elapsed() >= TENDING_INTERVAL {
+                        last_tended = Instant::now();
+                        tend_names(processor, false);
+                    }
+                }
                 (Job::Rotate { time, counts }, route) => {
                     route.write_up_to(time, &counts)?;
                     if let Self::Processed(processor) = route {
@@ -118,6 +131,14 @@ impl Route {
             progress.update(self.flushed()?, is_rotation);
         }
         Err(anyhow!("the recording was abandoned"))
+    }
+}
+
+/// See [`Namer::tend`].
+fn tend_names(processor: &mut Processor<Forwarder>, is_last: bool) {
+    let pipeline = processor.parts().1;
+    if let Some(namer) = &mut pipeline.consumer.serializer.namer {
+        namer.tend(&pipeline.machine.symbols, is_last);
     }
 }
 
@@ -163,8 +184,8 @@ impl Writer {
         );
         let first = OutputFile::new(path, destination, header, compression)?;
         let (ring_bytes, is_processed) = (session.rings.sample_bytes(), session.is_processed);
-        let serializer =
-            Serializer::new(session.unwound_attrs(options), options.sampling.aggregate);
+        let (unwound_attrs, Sampling { aggregate, names, .. }) =
+            (session.unwound_attrs(options), options.sampling.clone());
         // Machines stay on the thread that made them.
         let make_route = move || {
             let output: Box<dyn Output> = match retention.overwrite {
@@ -176,10 +197,14 @@ impl Writer {
                 None => Box::new(first),
             };
             match is_processed {
-                true => Route::Processed(Box::new(Processor::new(
-                    work,
-                    Forwarder { serializer, output },
-                ))),
+                true => {
+                    let namer = names.then(|| Namer::new(Depth::Names));
+                    let serializer = Serializer::new(unwound_attrs, aggregate, namer);
+                    Route::Processed(Box::new(Processor::new(
+                        work,
+                        Forwarder { serializer, output },
+                    )))
+                }
                 false => Route::Direct(output),
             }
         };

@@ -1,7 +1,7 @@
 //! Machine code as text: x86 in AT&T syntax, and aarch64.
 
 use iced_x86::{DecoderOptions, Formatter, GasFormatter};
-use object::Architecture;
+use object::elf;
 use yaxpeax_arch::{Decoder, U8Reader};
 use yaxpeax_arm::armv8::a64::{InstDecoder, Opcode, Operand};
 
@@ -19,7 +19,8 @@ pub enum Disassembler {
 }
 
 impl Disassembler {
-    pub fn new(architecture: Architecture) -> Option<Self> {
+    /// For a machine as ELF numbers it.
+    pub fn new(machine: u16) -> Option<Self> {
         let x86 = |bits| {
             let mut formatter = Box::new(GasFormatter::new());
             let options = formatter.options_mut();
@@ -30,10 +31,10 @@ impl Disassembler {
             options.set_rip_relative_addresses(true);
             Some(Self::X86 { bits, formatter })
         };
-        match architecture {
-            Architecture::X86_64 | Architecture::X86_64_X32 => x86(64),
-            Architecture::I386 => x86(32),
-            Architecture::Aarch64 => Some(Self::Aarch64(InstDecoder::default())),
+        match machine {
+            elf::EM_X86_64 => x86(64),
+            elf::EM_386 => x86(32),
+            elf::EM_AARCH64 => Some(Self::Aarch64(InstDecoder::default())),
             _ => None,
         }
     }
@@ -95,25 +96,25 @@ fn aarch64(decoder: &InstDecoder, word: &[u8; 4], address: u64) -> Instruction {
 mod tests {
     use super::*;
 
-    fn decode(architecture: Architecture, code: &[u8]) -> (usize, String, Option<u64>) {
+    fn decode(machine: u16, code: &[u8]) -> (usize, String, Option<u64>) {
         let Instruction { len, text, target } =
-            Disassembler::new(architecture).unwrap().decode(code, 0x1000);
+            Disassembler::new(machine).unwrap().decode(code, 0x1000);
         (len, text, target)
     }
 
     #[test]
     fn both_architectures_give_absolute_targets() {
         assert_eq!(
-            decode(Architecture::X86_64, &[0x48, 0x89, 0xe5, 0x90]),
+            decode(elf::EM_X86_64, &[0x48, 0x89, 0xe5, 0x90]),
             (3, "mov    %rsp,%rbp".into(), None)
         );
         assert_eq!(
-            decode(Architecture::X86_64, &[0xeb, 0x10]),
+            decode(elf::EM_X86_64, &[0xeb, 0x10]),
             (2, "jmp    0x1012".into(), Some(0x1012))
         );
-        assert_eq!(decode(Architecture::X86_64, &[0x48]).1, ".byte  0x48");
+        assert_eq!(decode(elf::EM_X86_64, &[0x48]).1, ".byte  0x48");
         assert_eq!(
-            decode(Architecture::Aarch64, &0x9400_0004u32.to_le_bytes()),
+            decode(elf::EM_AARCH64, &0x9400_0004u32.to_le_bytes()),
             (4, "bl 0x1010".into(), Some(0x1010))
         );
     }

@@ -4,10 +4,12 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::carried::Carried;
+use super::debug_info::DebugInfo;
 use super::description::Description;
-use super::dwarf::Dwarf;
 use super::identity::FileVersion;
 use super::image::Image;
+use super::jit::JitMap;
 use super::locate::User;
 use super::table::SymbolTable;
 use super::unwind::Cfi;
@@ -17,6 +19,7 @@ const MAX_USERS: usize = 4;
 
 /// A binary and its separate debug file, while they are open.
 pub(super) struct Files {
+    /// See [`Image::into_stand_in`].
     pub binary: Arc<Image>,
     pub debug: Option<Arc<Image>>,
     cfi: OnceCell<Cfi>,
@@ -32,15 +35,20 @@ impl Files {
     }
 }
 
-pub(super) struct Names {
-    pub table: Arc<SymbolTable>,
+pub(super) struct Table {
+    pub symbols: Arc<SymbolTable>,
     /// What to add to an address in the table to get a place's offset.
     pub shift: u64,
 }
 
+pub(super) enum Names {
+    Table(Table),
+    Jit(Box<JitMap>),
+}
+
 impl From<SymbolTable> for Names {
     fn from(table: SymbolTable) -> Self {
-        Self { table: Arc::new(table), shift: 0 }
+        Self::Table(Table { symbols: Arc::new(table), shift: 0 })
     }
 }
 
@@ -50,7 +58,7 @@ pub(super) struct Loaded {
     pub files: RefCell<Option<Rc<Files>>>,
     /// `None` if they could not be read.
     pub names: OnceCell<Option<Names>>,
-    pub dwarf: OnceCell<Option<Dwarf>>,
+    pub debug_info: OnceCell<Option<DebugInfo>>,
     /// Until all this is reset, there is no further attempt.
     pub has_failed: Cell<bool>,
     /// Since the last look for what is idle.
@@ -65,15 +73,29 @@ impl Loaded {
     /// False once a file is seen to have been overwritten in place.
     pub fn is_intact(&self) -> bool {
         self.files.borrow().iter().all(|files| files.binary.is_intact())
-            && self.names.get().into_iter().flatten().all(|names| names.table.is_intact())
+            && self.table().is_none_or(SymbolTable::is_intact)
+    }
+
+    /// Takes the files' pages out of the resident set.
+    pub fn release_pages(&self) {
+        self.files.borrow().iter().for_each(|files| files.binary.release_pages());
+        self.table().into_iter().for_each(SymbolTable::release_pages);
+    }
+
+    fn table(&self) -> Option<&SymbolTable> {
+        match self.names.get()?.as_ref()? {
+            Names::Table(table) => Some(&table.symbols),
+            Names::Jit(_) => None,
+        }
     }
 }
 
 pub struct Dso {
     pub description: Description,
     pub short_name: Vec<u8>,
-    /// By the recording's clock.
-    pub(super) first_mapped: u64,
+    /// By the recording's clock. A note can tell of it before it is mapped.
+    pub(super) first_mapped: Option<u64>,
+    pub(super) carried: Option<Box<Carried>>,
     pub(super) users: RefCell<Vec<User>>,
     /// Of a file without a build id, once it has been read.
     pub(super) version: Cell<Option<FileVersion>>,
@@ -82,11 +104,12 @@ pub struct Dso {
 }
 
 impl Dso {
-    pub(super) fn new(description: Description, first_mapped: u64) -> Self {
+    pub(super) fn new(description: Description) -> Self {
         Self {
             short_name: description.short_name(),
             description,
-            first_mapped,
+            first_mapped: None,
+            carried: None,
             users: RefCell::default(),
             version: Cell::new(None),
             was_warned_of: Cell::new(false),
@@ -107,6 +130,15 @@ impl Dso {
                 users.push(user);
             }
         }
+    }
+
+    /// Whether what was read of it is what all its mappings showed.
+    pub(super) fn is_right_for_all(&self) -> bool {
+        self.version.get().is_none_or(|version| self.was_mapped_as(&version))
+    }
+
+    pub(super) fn was_mapped_as(&self, version: &FileVersion) -> bool {
+        version.changed_at <= self.first_mapped.unwrap_or(0)
     }
 
     /// What was read of it is right for the samples from this time on.

@@ -4,19 +4,24 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use addr2line::Context;
-use addr2line::gimli::{DwarfSections, EndianSlice, RunTimeEndian, SectionId};
+use addr2line::gimli::{self, DwarfSections, EndianSlice, RunTimeEndian, SectionId};
+use addr2line::{Context, LookupContinuation, LookupResult};
 use object::Object;
+use typed_arena::Arena;
 
-use super::demangle::demangle;
 use super::image::Image;
 use super::locate::Sources;
 use super::section::Section;
+use super::split::{Reference, SplitFiles};
 use crate::format::side_band::BuildId;
 
-type Parsed<'a> = Context<EndianSlice<'a, RunTimeEndian>>;
+/// Of the functions that are inlined into each other at one place.
+const MAX_SCOPES: usize = 1024;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+pub type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
+type Parsed<'a> = Context<Slice<'a>>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SourceLine {
     pub file: String,
     pub line: u32,
@@ -36,16 +41,25 @@ pub struct Scope {
     pub line: Option<SourceLine>,
 }
 
-pub(super) struct DebugFile {
+pub struct DebugFile {
     sections: DwarfSections<Section>,
     endian: RunTimeEndian,
 }
 
 impl DebugFile {
-    pub fn new(image: Arc<Image>) -> Option<Self> {
+    pub fn new(image: &Arc<Image>) -> Option<Self> {
+        Self::with_names(image, |id| Some(id.name()))
+    }
+
+    /// For a `.dwo` file.
+    pub fn part(image: &Arc<Image>) -> Option<Self> {
+        Self::with_names(image, SectionId::dwo_name)
+    }
+
+    fn with_names(image: &Arc<Image>, name: fn(SectionId) -> Option<&'static str>) -> Option<Self> {
         let load = |id: SectionId| {
-            let section = is_needed(id).then(|| Section::read(&image, id.name())).flatten();
-            Ok::<_, ()>(section.unwrap_or_default())
+            let name = name(id).filter(|_| is_needed(id));
+            Ok::<_, ()>(name.and_then(|name| Section::read(image, name)).unwrap_or_default())
         };
         let is_little = image.elf()?.is_little_endian();
         Some(Self {
@@ -54,19 +68,37 @@ impl DebugFile {
         })
     }
 
-    pub fn dwarf(&self) -> addr2line::gimli::Dwarf<EndianSlice<'_, RunTimeEndian>> {
+    pub fn dwarf(&self) -> gimli::Dwarf<Slice<'_>> {
         self.sections.borrow(|section| EndianSlice::new(section, self.endian))
+    }
+
+    /// With what it shares with other binaries.
+    pub fn dwarf_with<'a>(&'a self, shared: Option<&'a Self>) -> gimli::Dwarf<Slice<'a>> {
+        let mut dwarf = self.dwarf();
+        if let Some(shared) = shared {
+            dwarf.set_sup(shared.dwarf());
+        }
+        dwarf
     }
 }
 
+/// A binary's own debug information, what it shares with others, and what was split off.
+struct Files {
+    own: DebugFile,
+    shared: Option<DebugFile>,
+    split: SplitFiles,
+    parts: Arena<DebugFile>,
+}
+
 self_cell::self_cell!(
-    /// A binary's own debug information, and what it shares with others.
-    pub struct Dwarf {
-        owner: (DebugFile, Option<DebugFile>),
+    struct Opened {
+        owner: Files,
         #[not_covariant]
         dependent: Parsed,
     }
 );
+
+pub struct Dwarf(Opened);
 
 /// dwz moves what several binaries share into a file of its own.
 pub(super) fn shared_file(image: &Image, sources: &Sources) -> Option<Arc<Image>> {
@@ -75,35 +107,39 @@ pub(super) fn shared_file(image: &Image, sources: &Sources) -> Option<Arc<Image>
 }
 
 impl Dwarf {
-    pub fn open(image: Arc<Image>, sources: &Sources) -> Option<Self> {
-        let shared = shared_file(&image, sources).and_then(DebugFile::new);
-        let parsed = Self::try_new((DebugFile::new(image)?, shared), |(own, shared)| {
-            let mut dwarf = own.dwarf();
-            if let Some(shared) = shared {
-                dwarf.set_sup(shared.dwarf());
-            }
-            Context::from_dwarf(dwarf)
+    pub fn open(image: &Arc<Image>, sources: &Sources, split: SplitFiles) -> Option<Self> {
+        let shared = shared_file(image, sources).as_ref().and_then(DebugFile::new);
+        let files = Files { own: DebugFile::new(image)?, shared, split, parts: Arena::new() };
+        let opened = Opened::try_new(files, |files| {
+            Context::from_dwarf(files.own.dwarf_with(files.shared.as_ref()))
         });
-        parsed.ok()
+        opened.ok().map(Self)
     }
 
     pub fn line(&self, address: u64) -> Option<SourceLine> {
-        self.with_dependent(|_, parsed| source_line(parsed.find_location(address).ok()??))
+        self.0.with_dependent(|_, parsed| source_line(parsed.find_location(address).ok()??))
     }
 
-    /// Innermost first.
+    /// Innermost first, with the names that the compiler gave them.
     pub fn scopes(&self, address: u64) -> Vec<Scope> {
-        self.with_dependent(|_, parsed| {
-            let Ok(mut frames) = parsed.find_frames(address).skip_all_loads() else {
-                return Vec::new();
+        self.0.with_dependent(|files, parsed| {
+            let mut lookup = parsed.find_frames(address);
+            let mut frames = loop {
+                let (load, continuation) = match lookup {
+                    LookupResult::Output(Ok(frames)) => break frames,
+                    LookupResult::Output(Err(_)) => return Vec::new(),
+                    LookupResult::Load { load, continuation } => (load, continuation),
+                };
+                let reference =
+                    Reference { id: load.dwo_id, folder: load.comp_dir, name: load.path };
+                let part = files.split.load(&reference, &load.parent, |it| files.parts.alloc(it));
+                lookup = continuation.resume(part.map(Arc::new));
             };
             let scopes = std::iter::from_fn(|| frames.next().ok()?).map(|frame| Scope {
-                function: frame
-                    .function
-                    .map(|function| demangle(function.name.slice()).into_owned()),
+                function: frame.function.map(|it| super::table::name_at(it.name.slice(), 0).into()),
                 line: frame.location.and_then(source_line),
             });
-            scopes.collect()
+            scopes.take(MAX_SCOPES).collect()
         })
     }
 }

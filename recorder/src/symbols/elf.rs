@@ -2,13 +2,18 @@
 
 use std::sync::Arc;
 
+use lzma_rust2::XzReader;
 use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
 use object::{Object, ObjectSection, elf};
 
+use super::go_table::GoTable;
 use super::image::Image;
 use super::plt;
 use super::section::inflate;
 use super::table::{Binding, Entry, SymbolTable};
+
+/// xz's highest level needs 65 MiB.
+const MAX_XZ_KIB: u32 = 80 << 10;
 
 /// `binary` is the file that was mapped, and `debug` its separate debug file.
 pub fn symbols(binary: &Arc<Image>, debug: Option<&Arc<Image>>) -> SymbolTable {
@@ -18,11 +23,23 @@ pub fn symbols(binary: &Arc<Image>, debug: Option<&Arc<Image>>) -> SymbolTable {
         debug.into_iter().chain([binary]).find(|image| image.has_section(".symtab")).cloned();
     if let Some(full) = full.or_else(|| mini_debug_info(binary).map(Arc::new)) {
         add_table(&mut table, &full, elf::SHT_SYMTAB, &to_offset);
+    } else if let Some(go) = GoTable::find(binary) {
+        add_go_functions(&mut table, binary, &go);
     }
     add_table(&mut table, binary, elf::SHT_DYNSYM, &to_offset);
     plt::add_stubs(&mut table, binary);
     table.release_pages();
     table
+}
+
+fn add_go_functions(table: &mut SymbolTable, binary: &Arc<Image>, go: &GoTable) {
+    let strings = table.add_strings(binary, go.names());
+    let entries = go.functions().filter(|it| !it.addresses.is_empty()).filter_map(|function| {
+        let (start, end) = (function.addresses.start, function.addresses.end);
+        let (len, name_offset, binding) = (end - start, function.name, Binding::Global);
+        Some(Entry { start: binary.offset_of(start)?, len, strings, name_offset, binding })
+    });
+    table.extend(entries.collect());
 }
 
 /// The symbols of a kernel image, by their addresses.
@@ -36,7 +53,7 @@ pub fn kernel_symbols(vmlinux: &Arc<Image>) -> SymbolTable {
 /// The xz-compressed ELF file in which some distributions keep a stripped binary's local symbols.
 fn mini_debug_info(binary: &Image) -> Option<Image> {
     let compressed = binary.elf()?.section_by_name(".gnu_debugdata")?.data().ok()?;
-    Image::from_bytes(inflate(lzma_rust2::XzReader::new(compressed, false), compressed)?)
+    Image::from_bytes(inflate(XzReader::new_mem_limit(compressed, false, MAX_XZ_KIB), compressed)?)
 }
 
 fn add_table(

@@ -76,12 +76,8 @@ impl FileVersion {
             // Devices are numbered anew at each boot.
             _ if !provenance.is_live() => found.ino() == inode.number,
             _ => {
-                inode
-                    == Inode {
-                        major: major(found.dev()),
-                        minor: minor(found.dev()),
-                        number: found.ino(),
-                    }
+                (major(found.dev()), minor(found.dev()), found.ino())
+                    == (inode.major, inode.minor, inode.number)
             }
         };
         if !is_same {
@@ -102,6 +98,12 @@ impl FileVersion {
             valid_from: provenance.time_of(settled.min(now)),
             is_settled: settled <= now,
         })
+    }
+
+    /// See [`crate::format::side_band::FileIdentity::edition`].
+    pub fn edition(&self) -> u32 {
+        let facts = [self.len, nanoseconds(self.modified), nanoseconds(self.changed)];
+        crc32fast::hash(facts.map(u64::to_le_bytes).as_flattened()).max(1)
     }
 
     /// Whether the file has certainly not changed from this version to `later`.

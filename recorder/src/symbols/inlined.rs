@@ -1,82 +1,149 @@
 //! Finds everywhere that some functions are inlined. That takes a pass over all of a binary's debug
 //! information, so its strings are searched for the names first.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use addr2line::gimli::{
-    self, AttributeValue, DebugInfoOffset, Dwarf, EndianSlice, RunTimeEndian, Unit, UnitHeader,
-    UnitOffset,
+    self, AttributeValue, DebugInfoOffset, Dwarf, Unit, UnitHeader, UnitOffset,
 };
 use foldhash::HashMap;
 use memchr::memmem;
 
-use super::dwarf::{DebugFile, shared_file};
+use super::dwarf::{DebugFile, Slice, shared_file};
 use super::image::Image;
 use super::locate::Sources;
 use super::section::Section;
+use super::split::{self, SplitFiles};
+use super::table::name_at;
 
 /// From an inlined copy to its function, and on to that one's declaration.
 const MAX_REFERENCES: usize = 16;
 const MAX_OPEN_UNITS: usize = 64;
+const MAX_COPIES: usize = 1 << 24;
+/// How far before a clue its name can start.
+const MAX_NAME_PREFIX: usize = crate::format::names::MAX_PAYLOAD_BYTES;
 
-type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
-
-/// The addresses of the copies, each with what `choose` made of its function's name.
+/// The addresses of the copies, each with what `choose` made of its function's name. Each name that
+/// it chooses must hold one of `clues`.
 pub fn find<T: Copy>(
     image: &Arc<Image>,
     sources: &Sources,
+    split: &SplitFiles,
     clues: &[&str],
-    mut choose: impl FnMut(&[u8]) -> Option<T>,
+    choose: impl FnMut(&[u8]) -> Option<T>,
 ) -> Vec<(Range<u64>, T)> {
-    let shared = shared_file(image, sources);
-    let mut found = Vec::new();
-    let may_hold = |image: &Arc<Image>| may_hold_name(image, clues, |name| choose(name).is_some());
-    if [image].into_iter().chain(&shared).any(may_hold)
-        && let Some(own) = DebugFile::new(Arc::clone(image))
+    let (shared, mut search) =
+        (shared_file(image, sources), Search { clues, choose, found: Vec::new() });
+    let holds_name = [image].into_iter().chain(&shared).any(|image| search.may_be_in(image));
+    // Only a binary with a table of addresses can have had its names split off.
+    if (holds_name || image.has_section(".debug_addr"))
+        && let Some(own) = DebugFile::new(image)
     {
-        let (shared, mut dwarf) = (shared.and_then(DebugFile::new), own.dwarf());
-        if let Some(shared) = &shared {
-            dwarf.set_sup(shared.dwarf());
-        }
-        let (mut origins, mut chosen) = (Origins::new(&dwarf), HashMap::default());
-        let mut headers = dwarf.units();
+        let shared = shared.as_ref().and_then(DebugFile::new);
+        let dwarf = own.dwarf_with(shared.as_ref());
+        let (mut origins, mut headers) = (Origins::new(&dwarf), dwarf.units());
+        // A damaged unit hides its inlined functions from the views too.
         while let Ok(Some(header)) = headers.next() {
-            // A damaged unit hides its inlined functions from the views too.
-            let _ = for_each_copy(
-                &dwarf,
-                header,
-                |origin| *chosen.entry(origin).or_insert_with(|| choose(origins.name(origin)?)),
-                &mut found,
-            );
+            match dwarf.unit(header) {
+                Ok(unit) if unit.dwo_id.is_some() => _ = search.in_part(&dwarf, &unit, split),
+                Ok(unit) if holds_name => _ = search.in_unit(&dwarf, &unit, &mut origins),
+                _ => {}
+            }
         }
     }
-    found
+    search.found
 }
 
-fn may_hold_name(
-    image: &Arc<Image>,
-    clues: &[&str],
-    mut is_chosen: impl FnMut(&[u8]) -> bool,
-) -> bool {
-    let section = |name| Section::read(image, name);
-    // Compilers put names of up to three letters into the entries themselves, and Go puts all there.
-    if clues.iter().any(|clue| clue.len() < 4) {
-        return true;
+struct Search<'c, T, F> {
+    clues: &'c [&'c str],
+    choose: F,
+    found: Vec<(Range<u64>, T)>,
+}
+
+impl<T: Copy, F: FnMut(&[u8]) -> Option<T>> Search<'_, T, F> {
+    fn may_be_in(&mut self, image: &Arc<Image>) -> bool {
+        // Compilers put names of up to three letters into the entries themselves, and Go puts all there.
+        if self.clues.iter().any(|clue| clue.len() < 4) {
+            return true;
+        }
+        let Some(strings) = Section::read(image, ".debug_str").filter(|_| !image.is_go()) else {
+            let entries = Section::read(image, ".debug_info").unwrap_or_default();
+            return self.clues.iter().any(|clue| memmem::find(&entries, clue.as_bytes()).is_some());
+        };
+        // A linker lets a string share the end of a longer one, so a name can start anywhere.
+        let is_name_at = |at: usize| {
+            let earliest = at.saturating_sub(MAX_NAME_PREFIX);
+            let start = memchr::memrchr(0, &strings[earliest..at])
+                .map_or(earliest, |nul| earliest + nul + 1);
+            let is_plain =
+                !strings[start..].starts_with(b"_Z") && !strings[start..].starts_with(b"_R");
+            let mut starts = (start..if is_plain { at } else { start + 1 }).chain([at]);
+            starts.any(|start| (self.choose)(name_at(&strings[start..], 0)).is_some())
+        };
+        self.clues
+            .iter()
+            .flat_map(|clue| memmem::find_iter(&strings, clue.as_bytes()))
+            .any(is_name_at)
     }
-    let Some(strings) = section(".debug_str").filter(|_| !image.is_go()) else {
-        let entries = section(".debug_info").unwrap_or_default();
-        return clues.iter().any(|clue| memmem::find(&entries, clue.as_bytes()).is_some());
-    };
-    // A linker lets a string share the end of a longer one, so a name can start anywhere.
-    let is_name_at = |at: usize| {
-        let start = memchr::memrchr(0, &strings[..at]).map_or(0, |nul| nul + 1);
-        let end = memchr::memchr(0, &strings[at..]).map_or(strings.len(), |len| at + len);
-        let is_plain = !strings[start..].starts_with(b"_Z") && !strings[start..].starts_with(b"_R");
-        (start..=if is_plain { at } else { start }).any(|start| is_chosen(&strings[start..end]))
-            || is_chosen(&strings[at..end])
-    };
-    clues.iter().flat_map(|clue| memmem::find_iter(&strings, clue.as_bytes())).any(is_name_at)
+
+    fn in_part<'a>(
+        &mut self,
+        parent: &Dwarf<Slice<'a>>,
+        skeleton: &Unit<Slice<'a>>,
+        split: &SplitFiles,
+    ) -> Option<()> {
+        let name =
+            skeleton.dwo_name().ok()?.and_then(|name| parent.attr_string(skeleton, name).ok());
+        let reference = split::Reference { id: skeleton.dwo_id?, folder: skeleton.comp_dir, name };
+        let file = OnceCell::new();
+        let dwarf = split.load(&reference, parent, |it| file.get_or_init(|| it))?;
+        let (mut origins, mut headers) = (Origins::new(&dwarf), dwarf.units());
+        let mut units = std::iter::from_fn(|| dwarf.unit(headers.next().ok()??).ok());
+        let mut unit = units.find(|unit| unit.dwo_id == skeleton.dwo_id)?;
+        (unit.low_pc, unit.addr_base) = (skeleton.low_pc, skeleton.addr_base);
+        if unit.header.version() < 5 {
+            unit.rnglists_base = skeleton.rnglists_base;
+        }
+        self.in_unit(&dwarf, &unit, &mut origins).ok()
+    }
+
+    fn in_unit<'a>(
+        &mut self,
+        dwarf: &Dwarf<Slice<'a>>,
+        unit: &Unit<Slice<'a>>,
+        origins: &mut Origins<'_, 'a>,
+    ) -> gimli::Result<()> {
+        let (mut entries, mut chosen) = (unit.entries_raw(None)?, HashMap::default());
+        while !entries.is_empty() && self.found.len() < MAX_COPIES {
+            let offset = entries.next_offset();
+            let Some(abbreviation) = entries.read_abbreviation()? else { continue };
+            if abbreviation.tag() != gimli::DW_TAG_inlined_subroutine {
+                entries.skip_attributes(abbreviation.attributes())?;
+                continue;
+            }
+            let mut origin = None;
+            for &specification in abbreviation.attributes() {
+                let attribute = entries.read_attribute(specification)?;
+                if attribute.name() == gimli::DW_AT_abstract_origin {
+                    origin = Reference::new(attribute.value(), unit, false);
+                }
+            }
+            let choose = |origin| {
+                *chosen.entry(origin).or_insert_with(|| (self.choose)(origins.name(origin)?))
+            };
+            if let Some(value) = origin.and_then(choose) {
+                let mut ranges = dwarf.die_ranges(unit, &unit.entry(offset)?)?;
+                while let Some(range) = ranges.next()? {
+                    // The linker leaves code that it has discarded at address 0.
+                    let is_kept = (1..range.end).contains(&range.begin);
+                    self.found.extend(is_kept.then_some((range.begin..range.end, value)));
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 /// An entry, in the binary's own debug information or in what it shares.
@@ -98,43 +165,6 @@ impl Reference {
         };
         Some(Self { is_shared, offset })
     }
-}
-
-fn for_each_copy<'a, T: Copy>(
-    dwarf: &Dwarf<Slice<'a>>,
-    header: UnitHeader<Slice<'a>>,
-    mut choose: impl FnMut(Reference) -> Option<T>,
-    found: &mut Vec<(Range<u64>, T)>,
-) -> gimli::Result<()> {
-    let unit = dwarf.unit(header)?;
-    let mut entries = unit.entries_raw(None)?;
-    while !entries.is_empty() {
-        let offset = entries.next_offset();
-        let Some(abbreviation) = entries.read_abbreviation()? else { continue };
-        if abbreviation.tag() != gimli::DW_TAG_inlined_subroutine {
-            entries.skip_attributes(abbreviation.attributes())?;
-            continue;
-        }
-        let mut origin = None;
-        for &specification in abbreviation.attributes() {
-            let attribute = entries.read_attribute(specification)?;
-            if attribute.name() == gimli::DW_AT_abstract_origin {
-                origin = Reference::new(attribute.value(), &unit, false);
-            }
-        }
-        if let Some(value) = origin.and_then(&mut choose) {
-            let mut ranges = dwarf.die_ranges(&unit, &unit.entry(offset)?)?;
-            while let Some(range) = ranges.next()? {
-                // The linker leaves code that it has discarded at address 0.
-                found.extend(
-                    (1..range.end)
-                        .contains(&range.begin)
-                        .then_some((range.begin..range.end, value)),
-                );
-            }
-        }
-    }
-    Ok(())
 }
 
 /// Reads the names of the functions that copies refer to.

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 
 use log::warn;
 
-use super::dso::Names;
+use super::dso::Table;
 use super::elf;
 use super::image::Image;
 use super::locate::Sources;
@@ -33,7 +33,7 @@ pub struct Kernel {
 /// The kernel's debug image, which has its code and its DWARF too.
 pub(super) struct Vmlinux {
     pub image: Arc<Image>,
-    pub names: Names,
+    pub table: Table,
 }
 
 impl Kernel {
@@ -76,6 +76,10 @@ impl Kernel {
         Some(self.kallsyms.get_or_init(|| read))
     }
 
+    pub(super) fn was_warned_of(&self) -> bool {
+        !self.warnings.borrow().is_empty()
+    }
+
     fn warn_once(&self, warning: String) {
         if !self.warnings.borrow().contains(&warning) {
             warn!("{warning}");
@@ -89,16 +93,18 @@ impl Kernel {
         anchor.and_then(|(name, recorded)| Some(recorded.wrapping_sub(find(name)?))).unwrap_or(0)
     }
 
-    pub(super) fn names(&self, sources: &Sources) -> Option<Names> {
+    /// With `is_quiet`, a failure is not warned of.
+    pub(super) fn names(&self, sources: &Sources, is_quiet: bool) -> Option<Table> {
         if let Some(kallsyms) = self.kallsyms(sources).filter(|it| !it.kernel.entries().is_empty())
         {
             let shift = self.shift(|name| kallsyms.anchors.get(name).copied());
-            return Some(Names { table: Arc::clone(&kallsyms.kernel), shift });
+            return Some(Table { symbols: Arc::clone(&kallsyms.kernel), shift });
         }
         if let Some(vmlinux) = self.vmlinux(sources) {
-            return Some(vmlinux.names);
+            return Some(vmlinux.table);
         }
         let cause = match self.is_running() {
+            _ if is_quiet => return None,
             _ if sources.kallsyms.is_some() => "the --kallsyms file has no symbols",
             true if sources.symfs.is_some() => "--symfs has no vmlinux for it",
             true => {
@@ -119,7 +125,7 @@ impl Kernel {
         let shift = self.shift(|name| {
             Some(table.entries().iter().find(|entry| table.raw_name(entry) == name)?.start)
         });
-        Some(Vmlinux { image, names: Names { table: Arc::new(table), shift } })
+        Some(Vmlinux { image, table: Table { symbols: Arc::new(table), shift } })
     }
 
     /// `name` is in brackets, and `start` is where the recording has the module.
@@ -129,20 +135,26 @@ impl Kernel {
         name: &[u8],
         start: u64,
         build_id: Option<BuildId>,
-    ) -> Option<Names> {
+        is_quiet: bool,
+    ) -> Option<Table> {
         let table = Arc::clone(self.kallsyms(sources)?.modules.get(name)?);
         if sources.kallsyms.is_some() || !self.is_running() {
-            return Some(Names { table, shift: 0 });
+            return Some(Table { symbols: table, shift: 0 });
         }
         let bare = String::from_utf8_lossy(name).replace(['[', ']'], "");
         if build_id.is_some_and(|id| running_kernel::module_build_id(&bare) != Some(id)) {
-            self.warn_once(format!(
-                "the loaded module {bare} is another build than the recorded one, so its \
-                 addresses stay unresolved; pass --kallsyms"
-            ));
+            if !is_quiet {
+                self.warn_once(format!(
+                    "the loaded module {bare} is another build than the recorded one, so its \
+                     addresses stay unresolved; pass --kallsyms"
+                ));
+            }
             return None;
         }
         let loaded = running_kernel::modules().into_iter().find(|module| module.name == bare);
-        Some(Names { table, shift: loaded.map_or(0, |module| start.wrapping_sub(module.start)) })
+        Some(Table {
+            symbols: table,
+            shift: loaded.map_or(0, |module| start.wrapping_sub(module.start)),
+        })
     }
 }

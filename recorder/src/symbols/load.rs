@@ -1,6 +1,5 @@
 //! Reads a DSO's files and symbols.
 
-use std::fs::File;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -10,9 +9,10 @@ use super::description::{Description, DsoId, Origin};
 use super::dso::{Dso, Files, Names};
 use super::identity::FileVersion;
 use super::image::Image;
+use super::jit::JitMap;
 use super::locate::{self, Found, Wanted};
 use super::table::SymbolTable;
-use super::{Symbols, elf, text_tables};
+use super::{Symbols, elf};
 use crate::format::side_band::BuildId;
 use crate::host::running_kernel;
 use crate::mapped::Mapped;
@@ -38,9 +38,10 @@ impl Symbols {
     fn load_names(&self, id: DsoId) -> Option<Names> {
         let dso = self.dso(id);
         let Description { path, origin, build_id } = &dso.description;
+        let is_carried = self.carried(id).is_some();
         match *origin {
             Origin::File { .. } | Origin::Vdso { .. } => {
-                let files = self.files(id)?;
+                let files = self.files_or_stand_in(id)?;
                 let mut table = elf::symbols(&files.binary, files.debug.as_ref());
                 if Mapped::are_many() {
                     table.copy_names();
@@ -49,20 +50,17 @@ impl Symbols {
             }
             // Without a map its code has no names, like that of a stripped binary.
             Origin::Jit(pid) => {
-                let file = self.sources.jit_map(pid);
+                let mut map = Box::<JitMap>::default();
+                map.catch_up(|| self.sources.jit_map(pid));
                 if self.provenance.is_live() {
-                    self.jit_maps_read.borrow_mut().push((
-                        id,
-                        pid,
-                        file.as_ref().map_or(0, file_len),
-                    ));
+                    self.jit_maps_read.borrow_mut().insert(id);
                 }
-                Some(file.map(text_tables::jit_map).unwrap_or_default().into())
+                Some(Names::Jit(map))
             }
-            Origin::Kernel => self.kernel.names(&self.sources),
-            Origin::Module { start } => {
-                self.kernel.module_names(&self.sources, &dso.short_name, start, *build_id)
-            }
+            Origin::Kernel => self.kernel.names(&self.sources, is_carried).map(Names::Table),
+            Origin::Module { start } => (self.kernel)
+                .module_names(&self.sources, &dso.short_name, start, *build_id, is_carried)
+                .map(Names::Table),
             Origin::Generated { start, len } => {
                 let mut table = SymbolTable::default();
                 let entry = table.entry_named(start, len, path);
@@ -75,6 +73,10 @@ impl Symbols {
 
     /// `None` if the DSO is no file, or cannot be opened at present.
     pub(super) fn files(&self, id: DsoId) -> Option<Rc<Files>> {
+        self.files_or_stand_in(id).filter(|files| !files.binary.is_stand_in())
+    }
+
+    pub(super) fn files_or_stand_in(&self, id: DsoId) -> Option<Rc<Files>> {
         let dso = self.dso(id);
         let (loaded, origin) = (&dso.loaded, dso.description.origin);
         loaded.was_used.set(true);
@@ -82,17 +84,14 @@ impl Symbols {
         {
             return Some(Rc::clone(files));
         }
-        let found = match origin {
+        let files = match origin {
             _ if loaded.has_failed.get() => return None,
-            Origin::File { .. } => self.find_file(dso),
-            Origin::Vdso { is_64_bit } => self.find_vdso(dso.description.build_id, is_64_bit),
+            Origin::File { .. } => self.open_files(dso),
+            Origin::Vdso { is_64_bit } => self.open_vdso(dso.description.build_id, is_64_bit),
             _ => return None,
         };
-        if found.saw_another {
-            self.warn_of_another_file(dso);
-        }
-        loaded.has_failed.set(found.binary.is_none());
-        let files = Rc::new(Files::new(Arc::new(found.binary?), found.debug.map(Arc::new)));
+        loaded.has_failed.set(files.is_none());
+        let files = Rc::new(files?);
         if loaded.files.replace(Some(Rc::clone(&files))).is_none() {
             let mut open = self.open.borrow_mut();
             if open.len() == MAX_OPEN_BINARIES
@@ -106,20 +105,43 @@ impl Symbols {
         Some(files)
     }
 
-    fn with_wanted<T>(&self, dso: &Dso, look: impl FnOnce(&Wanted) -> T) -> T {
-        let Description { ref path, origin, build_id } = dso.description;
-        let inode = if let Origin::File { inode } = origin { inode } else { None };
+    pub(super) fn with_wanted<T>(&self, dso: &Dso, look: impl FnOnce(&Wanted) -> T) -> T {
+        let (path, (build_id, inode)) = (&dso.description.path, dso.description.build());
         let (users, provenance) = (&dso.users.borrow(), self.provenance);
         look(&Wanted { path, build_id, inode, users, provenance })
     }
 
+    fn open_files(&self, dso: &Dso) -> Option<Files> {
+        let debug_file = |binary| self.with_wanted(dso, |it| self.sources.debug_file(it, binary));
+        let found = self.find_file(dso);
+        if let Some(binary) = &found.binary {
+            let debug = (!binary.has_section(".debug_info")).then(|| debug_file(Some(binary)));
+            return Some(Files::new(Arc::clone(binary), debug.flatten().map(Arc::new)));
+        }
+        // While recording, the binary itself may yet come into reach.
+        let Some(debug) = (!self.provenance.is_live()).then(|| debug_file(None)).flatten() else {
+            if found.saw_another {
+                self.warn_of_another_file(dso);
+            }
+            return None;
+        };
+        let binary = if debug.has_section(".text") { debug } else { debug.into_stand_in() };
+        Some(Files::new(Arc::new(binary), None))
+    }
+
     fn find_file(&self, dso: &Dso) -> Found {
-        let found = self.with_wanted(dso, |wanted| self.sources.find(wanted));
+        // Its own names are right, and another machine's file of that name could only spoil them.
+        let is_guess = dso.description.build_id.is_none() && !self.provenance.is_this_host();
+        if is_guess && dso.carried.is_some() && self.sources.symfs.is_none() {
+            return Found::default();
+        }
+        let look = || self.with_wanted(dso, |wanted| self.sources.find(wanted, Image::new));
+        let found = self.held.get(&dso.description).unwrap_or_else(look);
         let Some(version) = found.version.filter(|_| found.binary.is_some()) else { return found };
         let is_same = match dso.version.get() {
             Some(known) => known.may_be(&version),
             // Views name an address once for all its samples, so the file must be right for all.
-            None => self.provenance.is_live() || version.changed_at <= dso.first_mapped,
+            None => self.provenance.is_live() || dso.was_mapped_as(&version),
         };
         if !is_same {
             return Found { saw_another: true, ..Found::default() };
@@ -133,7 +155,7 @@ impl Symbols {
         self.with_wanted(dso, |wanted| Some(self.sources.with_inode(wanted)?.1))
     }
 
-    fn find_vdso(&self, build_id: Option<BuildId>, is_64_bit: bool) -> Found {
+    fn open_vdso(&self, build_id: Option<BuildId>, is_64_bit: bool) -> Option<Files> {
         let is_recorded = |image: &Image| match build_id {
             Some(id) => image.build_id() == Some(id),
             None => is_64_bit && self.kernel.is_running(),
@@ -142,15 +164,14 @@ impl Symbols {
         let image = running_kernel::vdso()
             .and_then(Image::from_bytes)
             .filter(is_recorded)
-            .or_else(|| cached().filter(is_recorded));
-        let debug =
-            image.as_ref().and_then(|image| self.sources.with_build_id(image.build_id()?, []));
-        Found { binary: image, debug, ..Found::default() }
+            .or_else(|| cached().filter(is_recorded))?;
+        let debug = image.build_id().and_then(|id| self.sources.with_build_id(id, []));
+        Some(Files::new(Arc::new(image), debug.map(Arc::new)))
     }
 
     /// While recording, the ledger tells what that has cost.
     fn warn_of_another_file(&self, dso: &Dso) {
-        if self.provenance.is_live() || dso.was_warned_of.replace(true) {
+        if self.provenance.is_live() || dso.carried.is_some() || dso.was_warned_of.replace(true) {
             return;
         }
         let path = printable(&dso.description.path);
@@ -170,8 +191,4 @@ impl Symbols {
             _ => {}
         }
     }
-}
-
-pub(super) fn file_len(file: &File) -> u64 {
-    file.metadata().map_or(0, |file| file.len())
 }

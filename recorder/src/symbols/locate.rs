@@ -5,21 +5,27 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use object::Object;
 
+use super::debuginfod::{Artifact, Debuginfod};
 use super::description::Inode;
 use super::identity::{FileVersion, Provenance};
 use super::image::{Image, open_regular};
+use super::split::SplitFiles;
 use crate::format::Pid;
 use crate::format::side_band::BuildId;
 
+const DELETED: &[u8] = b" (deleted)";
+
 /// The user's choice of where symbols come from.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Sources {
     /// The folder that stands for `/`.
     pub symfs: Option<PathBuf>,
     pub kallsyms: Option<PathBuf>,
+    pub debuginfod: Option<Debuginfod>,
 }
 
 /// A process through which a binary may be in reach: it may see files that we do not.
@@ -35,6 +41,17 @@ impl User {
     fn mapped_file(&self) -> PathBuf {
         let Range { start, end } = self.addresses;
         format!("/proc/{}/map_files/{start:x}-{end:x}", self.pid.0).into()
+    }
+
+    /// Its descriptors of a file that has lost its name. Unlike its mappings, they take no privilege.
+    fn descriptors_of(&self, path: &[u8]) -> impl Iterator<Item = PathBuf> {
+        const MAX_DESCRIPTORS: usize = 1024;
+        let is_deleted = path.ends_with(DELETED) && !self.addresses.is_empty();
+        let folder = is_deleted.then(|| std::fs::read_dir(format!("/proc/{}/fd", self.pid.0)).ok());
+        let links = folder.flatten().into_iter().flatten().take(MAX_DESCRIPTORS).flatten();
+        links.map(|link| link.path()).filter(move |link| {
+            link.read_link().is_ok_and(|target| target.as_os_str().as_bytes() == path)
+        })
     }
 
     pub fn still_maps_a_file(&self) -> bool {
@@ -53,14 +70,13 @@ pub struct Wanted<'a> {
 
 impl Wanted<'_> {
     fn path(&self) -> &Path {
-        Path::new(OsStr::from_bytes(self.path.strip_suffix(b" (deleted)").unwrap_or(self.path)))
+        Path::new(OsStr::from_bytes(self.path.strip_suffix(DELETED).unwrap_or(self.path)))
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Found {
-    pub binary: Option<Image>,
-    pub debug: Option<Image>,
+    pub binary: Option<Arc<Image>>,
     /// Where only its inode says that the binary is the right one.
     pub version: Option<FileVersion>,
     /// A file of the right name was passed over for being another.
@@ -71,7 +87,7 @@ pub fn open_image(path: &Path) -> Option<Image> {
     Image::new(&open_regular(path).ok()?)
 }
 
-fn under(root: &Path, path: &Path) -> PathBuf {
+pub fn under(root: &Path, path: &Path) -> PathBuf {
     root.join(path.strip_prefix("/").unwrap_or(path))
 }
 
@@ -100,6 +116,7 @@ impl Sources {
     /// Where a binary may be, by its name first. Each place may hold another file by now.
     fn places(&self, wanted: &Wanted) -> impl Iterator<Item = PathBuf> {
         let users = wanted.users.iter().rev().filter(|_| self.symfs.is_none());
+        let through_descriptors = users.clone().flat_map(|user| user.descriptors_of(wanted.path));
         let through_users = users.flat_map(|user| {
             let process = PathBuf::from(format!("/proc/{}", user.pid.0));
             let mapped =
@@ -108,7 +125,10 @@ impl Sources {
                 .into_iter()
                 .chain(mapped.into_iter().flatten())
         });
-        [under(self.root(), wanted.path())].into_iter().chain(through_users)
+        [under(self.root(), wanted.path())]
+            .into_iter()
+            .chain(through_users)
+            .chain(through_descriptors)
     }
 
     /// The file that has a binary's inode now.
@@ -130,6 +150,22 @@ impl Sources {
         Some(cache.join(by_build_id(id)))
     }
 
+    /// Nothing is asked of a server before this is iterated.
+    fn fetched(&self, id: BuildId, artifact: Artifact) -> impl Iterator<Item = PathBuf> {
+        self.debuginfod.iter().filter_map(move |server| server.fetch(id, artifact.clone()))
+    }
+
+    /// A source file of that build.
+    pub fn source(&self, path: &str, id: Option<BuildId>) -> Option<File> {
+        let fetched = id.into_iter().flat_map(|id| self.fetched(id, Artifact::Source(path.into())));
+        let local = self.symfs.iter().map(|root| under(root, path.as_ref())).chain([path.into()]);
+        local.chain(fetched).find_map(|path| open_regular(&path).ok())
+    }
+
+    pub fn split_files(&self, wanted: &Wanted) -> SplitFiles {
+        SplitFiles::new(self.roots(wanted.users), wanted.path().into())
+    }
+
     /// The file of that build among `candidates`, or in the folders that are indexed by build id.
     pub fn with_build_id(
         &self,
@@ -143,6 +179,7 @@ impl Sources {
             .into_iter()
             .chain(cached)
             .chain(candidates)
+            .chain(self.fetched(id, Artifact::DebugFile))
             .filter_map(|path| open_image(&path));
         images.find(|image| image.build_id() == Some(id))
     }
@@ -161,46 +198,44 @@ impl Sources {
         )
     }
 
-    pub fn find(&self, wanted: &Wanted) -> Found {
-        let mut found = Found::default();
+    /// The binary, as `read` makes it of its file.
+    pub fn find(&self, wanted: &Wanted, read: impl Fn(&File) -> Option<Image>) -> Found {
+        let open = |path: &Path| read(&open_regular(path).ok()?);
         let by_name = under(self.root(), wanted.path());
         let can_check_inode = self.symfs.is_none() && wanted.provenance.is_this_host();
-        match (wanted.build_id, wanted.inode) {
+        let mut version = None;
+        let binary = match (wanted.build_id, wanted.inode) {
             (Some(id), _) => {
                 let cached =
                     self.cache_entry(id).into_iter().flat_map(|entry| [entry.join("elf"), entry]);
-                let mut images =
-                    self.places(wanted).chain(cached).filter_map(|path| open_image(&path));
-                found.binary = images.find(|image| image.build_id() == Some(id));
+                let places =
+                    self.places(wanted).chain(cached).chain(self.fetched(id, Artifact::Binary));
+                places.filter_map(|path| open(&path)).find(|image| image.build_id() == Some(id))
             }
             (None, Some(_)) if can_check_inode => {
-                if let Some((file, version)) = self.with_inode(wanted) {
-                    (found.binary, found.version) = (Image::new(&file), Some(version));
-                }
+                self.with_inode(wanted).and_then(|(file, found)| {
+                    version = Some(found);
+                    read(&file)
+                })
             }
             // Elsewhere the name is all that there is to go by.
-            (None, _) => {
-                let is_gone = wanted.path.ends_with(b" (deleted)");
-                found.binary = match self.with_inode(wanted) {
-                    Some((file, _)) => Image::new(&file),
-                    None => (!is_gone).then(|| open_image(&by_name)).flatten(),
-                };
-            }
-        }
-        match &found.binary {
-            None => found.saw_another = open_image(&by_name).is_some(),
-            Some(binary) if binary.has_section(".debug_info") => {}
-            Some(binary) => found.debug = self.debug_file(wanted, binary),
-        }
-        found
+            (None, _) => match self.with_inode(wanted) {
+                Some((file, _)) => read(&file),
+                None => (!wanted.path.ends_with(DELETED)).then(|| open(&by_name)).flatten(),
+            },
+        };
+        let saw_another = binary.is_none() && open_image(&by_name).is_some();
+        Found { binary: binary.map(Arc::new), version, saw_another }
     }
 
-    fn debug_file(&self, wanted: &Wanted, binary: &Image) -> Option<Image> {
-        let (path, roots, id) = (wanted.path(), self.roots(wanted.users), binary.build_id());
-        let link = binary.elf()?.gnu_debuglink().ok().flatten();
+    /// Without the binary, only its build id can lead to it.
+    pub fn debug_file(&self, wanted: &Wanted, binary: Option<&Image>) -> Option<Image> {
+        let (path, roots) = (wanted.path(), self.roots(wanted.users));
+        let id = binary.map_or(wanted.build_id, Image::build_id);
+        let link = binary.and_then(|binary| binary.elf()?.gnu_debuglink().ok()?);
         let (folder, global) = (path.parent()?, Path::new("/usr/lib/debug"));
-        let mut paths =
-            vec![under(global, &path.with_added_extension("debug")), under(global, path)];
+        let beside = path.with_added_extension("debug");
+        let mut paths = vec![under(global, &beside), under(global, path), beside];
         paths.extend(id.map(|id| global.join(by_build_id(id) + ".debug")));
         if let Some(name) =
             link.and_then(|(name, _)| Path::new(OsStr::from_bytes(name)).file_name())

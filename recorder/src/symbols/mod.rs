@@ -3,56 +3,60 @@
 //! Everything loads on first use. A failure stands only until [`Symbols::retry`], and what no
 //! process uses any more can be let go.
 
+mod carried;
+mod code;
+mod debug_info;
+mod debuginfod;
 pub mod demangle;
 mod description;
 pub mod disassemble;
 mod dso;
 mod dwarf;
 mod elf;
+mod go_table;
+mod held;
 mod identity;
 pub mod image;
 mod inlined;
+mod jit;
 mod kernel;
+mod lack;
 mod load;
 mod locate;
+mod lookup;
+mod pieces;
 mod plt;
 mod section;
 pub mod spelling;
+mod split;
 mod table;
 mod text_tables;
 pub mod unwind;
 
-use std::borrow::Cow;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
-use std::ops::Range;
-use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use log::warn;
 
+pub use code::{FunctionCode, SourceFiles};
+pub use debuginfod::Debuginfod;
 pub use description::{Description, DsoId, Inode, Origin, Place};
 pub use dso::Dso;
 use dso::{Loaded, Names};
-use dwarf::Dwarf;
 pub use dwarf::{Scope, SourceLine};
+use held::Held;
 pub use identity::Provenance;
-use image::Image;
 use kernel::{Kernel, Vmlinux};
+pub use lack::Lack;
 pub use locate::{Sources, User};
+pub use lookup::{SymbolId, Unreadable};
 
-use crate::format::Pid;
+use crate::format::names;
 use crate::host::procfs;
 
-/// It holds until its DSO is let go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct SymbolId {
-    pub dso: DsoId,
-    index: u32,
-}
-
-/// A DSO's symbols could not be read. A later attempt may succeed.
-#[derive(Debug)]
-pub struct Unreadable;
+/// The memory that the names in a recording may take.
+const MAX_CARRIED_BYTES: usize = 512 << 20;
 
 pub struct Symbols {
     sources: Sources,
@@ -68,8 +72,10 @@ pub struct Symbols {
     open: RefCell<VecDeque<DsoId>>,
     /// Since the last look for what is idle.
     newly_opened: Cell<usize>,
-    /// Each with its process, and its length when it was read.
-    jit_maps_read: RefCell<Vec<(DsoId, Pid, u64)>>,
+    held: Held,
+    /// While recording.
+    jit_maps_read: RefCell<HashSet<DsoId>>,
+    carried_bytes: usize,
     warnings: Cell<u32>,
 }
 
@@ -83,33 +89,69 @@ impl Symbols {
             kernel: Kernel::default(),
             vmlinux: OnceCell::new(),
             dsos: HashMap::default(),
-            unknown: Dso::new(unknown, 0),
+            unknown: Dso::new(unknown),
             by_description: HashMap::default(),
             last_id: DsoId::UNKNOWN,
             open: RefCell::default(),
             newly_opened: Cell::new(0),
+            held: Held::default(),
             jit_maps_read: RefCell::default(),
+            carried_bytes: 0,
             warnings: Cell::new(0),
         }
     }
 
     /// The DSO of a mapping that `user` made at `time`.
     pub fn register(&mut self, description: Description, user: Option<User>, time: u64) -> DsoId {
-        if let Some(&id) = self.by_description.get(&description) {
-            if let Some(user) = &user {
-                self.dso(id).add_user(user.clone());
-            }
-            if self.is_unchanged(self.dso(id)) {
-                self.give_another_chance(id);
-                return id;
+        let known = self.by_description.get(&description).copied();
+        if let (Some(id), Some(user)) = (known, &user) {
+            self.dso(id).add_user(user.clone());
+        }
+        let id = known.filter(|&id| self.is_unchanged(self.dso(id)));
+        let id = id.unwrap_or_else(|| self.add(description, user));
+        if let Some(dso) = self.dsos.get_mut(&id) {
+            dso.first_mapped.get_or_insert(time);
+            // The new user may reach what the others did not.
+            if dso.loaded.has_failed.get() && dso.loaded.names.get().is_none_or(Option::is_none) {
+                dso.loaded = Loaded::default();
             }
         }
-        let dso = Dso::new(description.clone(), time);
+        id
+    }
+
+    fn add(&mut self, description: Description, user: Option<User>) -> DsoId {
+        let (id, dso) = (self.next_id(), Dso::new(description.clone()));
         dso.users.borrow_mut().extend(user);
-        let id = self.next_id();
         self.dsos.insert(id, Box::new(dso));
         self.by_description.insert(description, id);
         id
+    }
+
+    /// Takes in the body of a note with names.
+    pub fn learn_names(&mut self, body: &[u8]) -> Option<()> {
+        let (subject, items) =
+            names::parse(body).filter(|_| self.carried_bytes <= MAX_CARRIED_BYTES)?;
+        let description = Description::of_subject(&subject)?;
+        let known = self.by_description.get(&description).copied();
+        let id = known.unwrap_or_else(|| self.add(description, None));
+        let carried = self.dsos.get_mut(&id)?.carried.get_or_insert_with(|| {
+            self.carried_bytes += size_of::<(Dso, carried::Carried)>() + 3 * subject.path.len();
+            Box::default()
+        });
+        self.carried_bytes += items.map(|(range, fact)| carried.add(range, fact)).sum::<usize>();
+        if self.carried_bytes > MAX_CARRIED_BYTES {
+            warn!(
+                "the recording's own names take more than {} MiB, so the rest are left to its \
+                 binaries; record in parts with --switch-output",
+                MAX_CARRIED_BYTES >> 20
+            );
+        }
+        Some(())
+    }
+
+    #[inline]
+    pub fn carries_any_names(&self) -> bool {
+        self.carried_bytes > 0
     }
 
     fn next_id(&mut self) -> DsoId {
@@ -127,16 +169,6 @@ impl Symbols {
             return true;
         };
         self.present_version(dso).is_some_and(|present| read.is_certainly(&present))
-    }
-
-    /// The new user may reach what the others did not.
-    fn give_another_chance(&mut self, id: DsoId) {
-        if let Some(dso) = self.dsos.get_mut(&id)
-            && dso.loaded.has_failed.get()
-            && dso.loaded.names.get().is_none_or(Option::is_none)
-        {
-            dso.loaded = Loaded::default();
-        }
     }
 
     pub fn has(&self, id: DsoId) -> bool {
@@ -161,23 +193,28 @@ impl Symbols {
         self.drop_closed_from_open();
     }
 
-    /// Has the JIT maps that changed since they were read be read again. Returns their DSOs.
-    pub fn forget_grown_jit_maps(&mut self) -> Vec<DsoId> {
-        let mut grown = Vec::new();
-        self.jit_maps_read.get_mut().retain(|&(id, pid, len)| {
-            let Some(dso) = self.dsos.get_mut(&id) else { return false };
-            if self.sources.jit_map(pid).is_some_and(|file| load::file_len(&file) != len) {
-                dso.loaded = Loaded::default();
-                grown.push(id);
+    /// Reads what was added to the JIT maps of running processes. With `looks_for_new`, also those
+    /// that were missing or deleted so far. Returns the DSOs whose names have changed.
+    pub fn follow_jit_maps(&mut self, looks_for_new: bool) -> Vec<DsoId> {
+        let mut changed = Vec::new();
+        self.jit_maps_read.get_mut().retain(|id| {
+            let Some(dso) = self.dsos.get_mut(id) else { return false };
+            let (Origin::Jit(pid), Some(Some(Names::Jit(map)))) =
+                (dso.description.origin, dso.loaded.names.get_mut())
+            else {
+                return false;
+            };
+            if map.catch_up(|| looks_for_new.then(|| self.sources.jit_map(pid))?) {
+                changed.push(*id);
             }
-            dso.loaded.holds_anything() && procfs::exists(pid.main_thread())
+            true
         });
-        grown
+        changed
     }
 
-    /// Forgets all other DSOs.
+    /// Forgets all other DSOs, but for those whose names the recording will not give again.
     pub fn retain(&mut self, is_mapped: impl Fn(DsoId) -> bool) {
-        self.dsos.retain(|&id, _| is_mapped(id));
+        self.dsos.retain(|&id, dso| is_mapped(id) || dso.carried.is_some());
         self.by_description.retain(|_, id| self.dsos.contains_key(id));
         self.drop_closed_from_open();
     }
@@ -214,135 +251,21 @@ impl Symbols {
         self.dso(id).loaded.files.borrow().is_some()
     }
 
+    /// Takes the pages of a DSO's files out of the resident set.
+    pub fn release_pages(&self, id: DsoId) {
+        self.dso(id).loaded.release_pages();
+    }
+
+    /// The recording may make that needless.
     pub fn prefetch_kernel(&self) {
-        self.kernel.prefetch(&self.sources);
+        if !self.carries_any_names() || self.sources.kallsyms.is_some() {
+            self.kernel.prefetch(&self.sources);
+        }
     }
 
     /// Whether a place of the DSO that has no symbol now may get one.
     pub fn may_gain_names(&self, id: DsoId) -> bool {
         let dso = self.dso(id);
         dso.loaded.has_failed.get() || matches!(dso.description.origin, Origin::Jit(_))
-    }
-
-    /// Visits the offsets and the raw name of each symbol of a DSO. After a failure, those that
-    /// were visited are not to be trusted.
-    pub fn for_each_symbol(
-        &self,
-        id: DsoId,
-        mut visit: impl FnMut(Range<u64>, &[u8]),
-    ) -> Result<(), Unreadable> {
-        let dso = self.dso(id);
-        let Names { table, shift } =
-            self.names(id).filter(|_| !dso.loaded.has_failed.get()).ok_or(Unreadable)?;
-        for entry in table.entries() {
-            visit(
-                entry.start.wrapping_add(*shift)..entry.range().end.wrapping_add(*shift),
-                table.raw_name(entry),
-            );
-        }
-        let was_rewritten = dso.version.get().is_some_and(|read| {
-            self.present_version(dso).is_some_and(|present| !read.may_be(&present))
-        });
-        dso.loaded.has_failed.set(was_rewritten || !dso.loaded.is_intact());
-        table.release_pages();
-        if dso.loaded.has_failed.get() { Err(Unreadable) } else { Ok(()) }
-    }
-
-    pub fn symbol_at(&self, place: Place) -> Option<SymbolId> {
-        let Names { table, shift } = self.names(place.dso)?;
-        Some(SymbolId {
-            dso: place.dso,
-            index: table.find(place.offset.wrapping_sub(*shift))? as u32,
-        })
-    }
-
-    fn entry(&self, symbol: SymbolId) -> Option<(&Names, &table::Entry)> {
-        let names = self.names(symbol.dso)?;
-        Some((names, names.table.entries().get(symbol.index as usize)?))
-    }
-
-    /// The offsets that a symbol covers.
-    pub fn range(&self, symbol: SymbolId) -> Range<u64> {
-        let Some((Names { shift, .. }, entry)) = self.entry(symbol) else { return 0..0 };
-        entry.start.wrapping_add(*shift)..entry.range().end.wrapping_add(*shift)
-    }
-
-    pub fn raw_name(&self, symbol: SymbolId) -> &[u8] {
-        self.entry(symbol).map_or(&[], |(names, entry)| names.table.raw_name(entry))
-    }
-
-    pub fn name(&self, symbol: SymbolId) -> Cow<'_, [u8]> {
-        demangle::demangle(self.raw_name(symbol))
-    }
-
-    fn vmlinux(&self) -> Option<&Vmlinux> {
-        self.vmlinux.get_or_init(|| self.kernel.vmlinux(&self.sources)).as_ref()
-    }
-
-    /// The image that holds a place's code, and the address that it gives the place.
-    pub fn code_at(&self, place: Place) -> Option<(Arc<Image>, u64)> {
-        if self.dso(place.dso).description.origin == Origin::Kernel {
-            let Vmlinux { image, names } = self.vmlinux()?;
-            return Some((Arc::clone(image), place.offset.wrapping_sub(names.shift)));
-        }
-        let binary = Arc::clone(&self.files(place.dso)?.binary);
-        binary.address_of(place.offset).map(|address| (binary, address))
-    }
-
-    /// Whether the code just before a place may be a call. `None` if it cannot be read.
-    pub fn follows_call(&self, place: Place) -> Option<bool> {
-        let binary = &self.files(place.dso)?.binary;
-        let code = binary.bytes().get(..place.offset as usize)?.last_chunk()?;
-        Some(binary.architecture()?.may_end_with_call(u64::from_le_bytes(*code)))
-    }
-
-    pub fn line_at(&self, place: Place) -> Option<SourceLine> {
-        let (dwarf, address) = self.dwarf_at(place)?;
-        dwarf.line(address)
-    }
-
-    /// The functions that are active at a place, innermost first. Empty without DWARF.
-    pub fn scopes_at(&self, place: Place) -> Vec<Scope> {
-        self.dwarf_at(place).map(|(dwarf, address)| dwarf.scopes(address)).unwrap_or_default()
-    }
-
-    /// The offsets at which the functions that `choose` picks by their raw names are inlined. Each
-    /// of those names must hold one of `clues`. Nothing stays loaded.
-    pub fn inlined<T: Copy>(
-        &self,
-        id: DsoId,
-        clues: &[&str],
-        choose: impl FnMut(&[u8]) -> Option<T>,
-    ) -> Vec<(Range<u64>, T)> {
-        let (binary, kernel_shift) = match (self.dso(id).description.origin, self.files(id)) {
-            (Origin::Kernel, _) if let Some(vmlinux) = self.vmlinux() => {
-                (Arc::clone(&vmlinux.image), Some(vmlinux.names.shift))
-            }
-            (_, Some(files)) => (Arc::clone(&files.binary), None),
-            _ => return Vec::new(),
-        };
-        let Some(debug) = self.with_debug_info(id, &binary) else { return Vec::new() };
-        let to_offsets = |(addresses, value): (Range<u64>, T)| {
-            let start = match kernel_shift {
-                Some(shift) => addresses.start.wrapping_add(shift),
-                None => binary.offset_of(addresses.start)?,
-            };
-            Some((start..start.checked_add(addresses.end - addresses.start)?, value))
-        };
-        let found = inlined::find(&debug, &self.sources, clues, choose);
-        debug.release_pages();
-        found.into_iter().filter_map(to_offsets).collect()
-    }
-
-    fn with_debug_info(&self, id: DsoId, binary: &Arc<Image>) -> Option<Arc<Image>> {
-        let debug = self.files(id).and_then(|files| files.debug.clone());
-        debug.into_iter().chain([Arc::clone(binary)]).find(|image| image.has_section(".debug_info"))
-    }
-
-    fn dwarf_at(&self, place: Place) -> Option<(&Dwarf, u64)> {
-        let (binary, address) = self.code_at(place)?;
-        let open = || Dwarf::open(self.with_debug_info(place.dso, &binary)?, &self.sources);
-        let dwarf = self.dso(place.dso).loaded.dwarf.get_or_init(open);
-        Some((dwarf.as_ref()?, address))
     }
 }

@@ -16,12 +16,12 @@ const MAX_INFLATED_BYTES: u64 = 4 << 30;
 
 pub enum Section {
     InFile(Arc<Image>, Range<usize>),
-    Inflated(Vec<u8>),
+    Owned(Vec<u8>),
 }
 
 impl Default for Section {
     fn default() -> Self {
-        Self::Inflated(Vec::new())
+        Self::Owned(Vec::new())
     }
 }
 
@@ -38,7 +38,7 @@ impl Section {
             CompressionFormat::Zstandard => inflate(zstd::Decoder::with_buffer(bytes).ok()?, bytes),
             _ => None,
         };
-        inflated.filter(|it| it.len() as u64 == place.uncompressed_size).map(Self::Inflated)
+        inflated.filter(|it| it.len() as u64 == place.uncompressed_size).map(Self::Owned)
     }
 }
 
@@ -48,7 +48,7 @@ impl Deref for Section {
     fn deref(&self) -> &[u8] {
         match self {
             Self::InFile(image, range) => &image.bytes()[range.clone()],
-            Self::Inflated(bytes) => bytes,
+            Self::Owned(bytes) => bytes,
         }
     }
 }

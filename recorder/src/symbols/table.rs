@@ -6,9 +6,14 @@ use std::sync::Arc;
 
 use super::demangle::demangle;
 use super::image::Image;
+use crate::format::names::MAX_PAYLOAD_BYTES;
+use crate::format::until_nul;
 
 /// How far back a lookup goes for a symbol that encloses smaller ones.
-const MAX_NESTED_SYMBOLS: usize = 64;
+pub const MAX_NESTED_SYMBOLS: usize = 64;
+/// How many of the symbols that start together a recording carries. A linker can fold thousands.
+pub const MAX_ALIASES: usize = 256;
+const MAX_COPIED_BYTES: usize = 256 << 20;
 const PAGE: u64 = 4096;
 
 /// In the order in which aliases are preferred, least first.
@@ -25,6 +30,29 @@ pub struct Strings(u8);
 
 /// The table's own text.
 const OWN_TEXT: Strings = Strings(u8::MAX);
+
+/// Names one after another, each of which is known by where it starts.
+#[derive(Default)]
+pub struct Text(Vec<u8>);
+
+impl Text {
+    pub fn add(&mut self, name: &[u8]) -> u32 {
+        let offset = self.0.len() as u32;
+        self.0.extend_from_slice(name_at(name, 0));
+        self.0.push(0);
+        offset
+    }
+
+    pub fn get(&self, offset: u32) -> &[u8] {
+        name_at(&self.0, offset)
+    }
+}
+
+/// The name that starts at an offset. It is no longer than a recording could carry.
+pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
+    let rest = strings.get(offset as usize..).unwrap_or_default();
+    until_nul(&rest[..rest.len().min(MAX_PAYLOAD_BYTES)])
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
@@ -45,7 +73,7 @@ impl Entry {
 pub struct SymbolTable {
     entries: Vec<Entry>,
     string_tables: Vec<(Arc<Image>, Range<usize>)>,
-    text: Vec<u8>,
+    text: Text,
 }
 
 impl SymbolTable {
@@ -57,9 +85,7 @@ impl SymbolTable {
 
     /// An entry whose name the table keeps itself.
     pub fn entry_named(&mut self, start: u64, len: u64, name: &[u8]) -> Entry {
-        let name_offset = self.text.len() as u32;
-        self.text.extend_from_slice(name);
-        self.text.push(0);
+        let name_offset = self.text.add(name);
         Entry { start, len, strings: OWN_TEXT, name_offset, binding: Binding::Global }
     }
 
@@ -92,6 +118,9 @@ impl SymbolTable {
         for entry in &self.entries {
             let named = copy.entry_named(entry.start, entry.len, self.raw_name(entry));
             copy.entries.push(Entry { binding: entry.binding, ..named });
+            if copy.text.0.len() > MAX_COPIED_BYTES {
+                return;
+            }
         }
         *self = copy;
     }
@@ -117,36 +146,55 @@ impl SymbolTable {
     pub fn raw_name(&self, entry: &Entry) -> &[u8] {
         let strings = match self.string_tables.get(usize::from(entry.strings.0)) {
             Some((image, range)) => image.bytes().get(range.clone()).unwrap_or_default(),
-            None => &self.text,
+            None => &self.text.0,
         };
-        let rest = strings.get(entry.name_offset as usize..).unwrap_or_default();
-        &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]
+        name_at(strings, entry.name_offset)
     }
 
     /// The index of the symbol that covers `address`.
     pub fn find(&self, address: u64) -> Option<usize> {
-        let end = self.entries.partition_point(|entry| entry.start <= address);
-        let covers =
-            |index: &usize| address - self.entries[*index].start < self.entries[*index].len;
-        let last = (0..end).rev().take(MAX_NESTED_SYMBOLS).find(covers)?;
-        let is_alias = |index: &usize| self.entries[*index].start == self.entries[last].start;
-        let first = (0..last).rev().take_while(is_alias).last().unwrap_or(last);
-        self.preferred((first..=last).filter(covers))
+        let mut aliases = self.groups_at(address).next()?.filter(|&it| self.covers(it, address));
+        let (first, name) = (aliases.clone().next()?, |index| self.raw_name(&self.entries[index]));
+        if aliases.clone().skip(1).all(|index| name(index) == name(first)) {
+            return aliases.next();
+        }
+        aliases.min_by_key(|&index| self.rank(index))
     }
 
-    /// The alias that perf shows: the strongest, then that with the fewest leading underscores,
-    /// then the longest, then the first.
-    fn preferred(&self, aliases: impl Iterator<Item = usize> + Clone) -> Option<usize> {
-        let name = |index: usize| self.raw_name(&self.entries[index]);
-        let first = aliases.clone().next()?;
-        if aliases.clone().skip(1).all(|index| name(index) == name(first)) {
-            return Some(first);
-        }
-        aliases.max_by_key(|&index| {
-            let shown = demangle(name(index));
-            let underscores = shown.iter().take_while(|&&byte| byte == b'_').count();
-            (self.entries[index].binding, Reverse(underscores), shown.len(), Reverse(index))
-        })
+    /// The indexes of the symbols that cover `address` and of their aliases, from the innermost on.
+    /// Of those that start together, the one to be shown comes first.
+    pub fn find_all(&self, address: u64) -> Vec<usize> {
+        let ranked = |group: Range<usize>| {
+            let mut aliases = Vec::from_iter(group);
+            if aliases.len() > 1 {
+                aliases.sort_by_cached_key(|&index| self.rank(index));
+            }
+            aliases.into_iter().take(MAX_ALIASES)
+        };
+        self.groups_at(address).flat_map(ranked).collect()
+    }
+
+    fn covers(&self, index: usize, address: u64) -> bool {
+        self.entries[index].range().contains(&address)
+    }
+
+    /// Each group of symbols that start together and of which some cover `address`, innermost first.
+    fn groups_at(&self, address: u64) -> impl Iterator<Item = Range<usize>> {
+        let mut end = self.entries.partition_point(|entry| entry.start <= address);
+        let groups = self.entries[..end].chunk_by(|a, b| a.start == b.start).rev();
+        let indexes = groups.take(MAX_NESTED_SYMBOLS).map(move |group| {
+            end -= group.len();
+            end..end + group.len()
+        });
+        indexes.filter(move |group| group.clone().any(|index| self.covers(index, address)))
+    }
+
+    /// Least for the alias that perf shows: the strongest, then that with the fewest leading
+    /// underscores, then the longest, then the first.
+    fn rank(&self, index: usize) -> impl Ord + use<> {
+        let shown = demangle(self.raw_name(&self.entries[index]));
+        let underscores = shown.iter().take_while(|&&byte| byte == b'_').count();
+        (Reverse(self.entries[index].binding), underscores, Reverse(shown.len()), index)
     }
 
     pub fn release_pages(&self) {

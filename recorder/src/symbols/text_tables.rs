@@ -1,4 +1,4 @@
-//! Symbol tables that come as text: kallsyms, and the maps that JIT compilers write.
+//! Symbol tables that come as text: their lines and numbers, and kallsyms.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -7,11 +7,12 @@ use foldhash::HashMap;
 
 use super::table::{Entry, SymbolTable};
 
-const MAX_FILE_BYTES: u64 = 1 << 30;
+pub const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_LINE_BYTES: u64 = 64 << 10;
 
-/// Lines that are too long lose their start.
-fn for_each_line(file: impl Read, mut visit: impl FnMut(&[u8]) -> Option<()>) {
+/// Lines that are too long lose their start. Returns where the text after the last newline starts,
+/// which is visited as a line too.
+pub fn for_each_line(file: impl Read, mut visit: impl FnMut(&[u8]) -> Option<()>) -> u64 {
     let (mut file, mut buffer) = (file.take(MAX_FILE_BYTES), Vec::new());
     while (&mut file).take(MAX_LINE_BYTES).read_to_end(&mut buffer).is_ok_and(|len| len > 0) {
         let mut start = 0;
@@ -24,6 +25,7 @@ fn for_each_line(file: impl Read, mut visit: impl FnMut(&[u8]) -> Option<()>) {
         );
     }
     visit(buffer.trim_ascii());
+    MAX_FILE_BYTES - file.limit() - buffer.len() as u64
 }
 
 /// The value of each hexadecimal digit. A table, since branches on digits cannot be predicted.
@@ -39,8 +41,9 @@ const DIGITS: [u8; 256] = {
 };
 
 /// A hexadecimal number, and the text after the blanks that follow it.
-fn take_hex(text: &[u8]) -> Option<(u64, &[u8])> {
-    let (mut rest, mut value) = (text.strip_prefix(b"0x").unwrap_or(text), 0u64);
+pub fn take_hex(text: &[u8]) -> Option<(u64, &[u8])> {
+    let ([b'0', b'x' | b'X', digits @ ..] | digits) = text;
+    let (mut rest, mut value) = (digits, 0u64);
     while let digit @ 0..16 = DIGITS[usize::from(*rest.first()?)] {
         (rest, value) = (&rest[1..], value << 4 | u64::from(digit));
     }
@@ -95,22 +98,6 @@ impl Kallsyms {
     }
 }
 
-/// Lines are `START SIZE NAME`. Where code was replaced, the later line wins.
-pub fn jit_map(file: impl Read) -> SymbolTable {
-    let (mut table, mut entries) = (SymbolTable::default(), Vec::new());
-    for_each_line(file, |line| {
-        let (start, rest) = take_hex(line)?;
-        let (len, name) = take_hex(rest).filter(|&(len, _)| len > 0)?;
-        entries.push(table.entry_named(start, len, name));
-        Some(())
-    });
-    entries.reverse();
-    entries.sort_by_key(|entry| entry.start);
-    entries.dedup_by_key(|entry| entry.start);
-    table.extend(entries);
-    table
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -127,11 +114,5 @@ mod tests {
         assert_eq!(name_at(&parsed.kernel, 0x1080), Some(&b"helper"[..]));
         assert_eq!(name_at(&parsed.kernel, 0x9000), None);
         assert_eq!(name_at(&parsed.modules[&b"[ext4]"[..]], 0x9001), Some(&b"probe"[..]));
-    }
-
-    #[test]
-    fn jit_names_keep_their_spaces() {
-        let table = jit_map(&b"100 10 old\njunk\n0x100 0x20 Lazy: f a.js:1\n"[..]);
-        assert_eq!(name_at(&table, 0x105), Some(&b"Lazy: f a.js:1"[..]));
     }
 }

@@ -1,6 +1,6 @@
-//! `diff`: each function's share of two recordings, and how it changed.
+//! `diff`: each function's weight in two recordings, and how it changed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
@@ -8,49 +8,127 @@ use serde_json::{Value, json};
 use super::export::Chosen;
 use super::ledger::filter_text;
 use crate::profile::collect::Profile;
+use crate::profile::histogram::Weight;
 use crate::text::printable;
 
-/// Shares are in percent of each recording's own weight.
+/// A difference of fewer standard errors is noise. With two, one row in twenty would pass by chance.
+const STANDARD_ERRORS: f64 = 3.0;
+const NOISE_MARK: char = '~';
+
+/// Of one function, or of everything. Each pair is from before and after.
+#[derive(Clone, Copy)]
 pub struct Change {
-    dso: String,
-    function: String,
-    before: f64,
-    after: f64,
+    weights: [Weight; 2],
+    wholes: [Weight; 2],
 }
 
-/// The largest change first. Functions are matched by name, since their addresses move.
-pub fn changes(profiles: [&Profile; 2]) -> Vec<Change> {
-    let mut shares = BTreeMap::<(String, String), [f64; 2]>::new();
-    for (side, profile) in profiles.into_iter().enumerate() {
-        let (symbols, mut by_leaf) = (&profile.machine.symbols, BTreeMap::<_, f64>::new());
-        profile.buckets().for_each(|bucket| {
-            *by_leaf.entry(bucket.leaf).or_default() += bucket.weight.period as f64;
+pub struct Row {
+    dso: String,
+    function: String,
+    pub change: Change,
+}
+
+pub struct Changes {
+    /// The largest change of share first.
+    pub rows: Vec<Row>,
+    total: Change,
+}
+
+impl Change {
+    /// In percent of each recording's own weight.
+    fn shares(&self) -> [f64; 2] {
+        [0, 1].map(|side| {
+            100.0 * self.weights[side].period as f64 / self.wholes[side].period.max(1) as f64
+        })
+    }
+
+    /// In percentage points.
+    pub fn delta(&self) -> f64 {
+        let [before, after] = self.shares();
+        after - before
+    }
+
+    /// In what the event counts.
+    fn difference(&self) -> f64 {
+        self.weights[1].period as f64 - self.weights[0].period as f64
+    }
+
+    fn is_difference_noise(&self) -> bool {
+        is_noise(self.difference(), self.weights.map(variance))
+    }
+
+    /// A share varies with the function's own weight and with that of the rest.
+    fn is_delta_noise(&self) -> bool {
+        let variances = [0, 1].map(|side| {
+            let (own, whole, share) =
+                (self.weights[side], self.wholes[side], self.shares()[side] / 100.0);
+            let rest = Weight {
+                samples: whole.samples.saturating_sub(own.samples),
+                period: whole.period.saturating_sub(own.period),
+            };
+            let spread = (1.0 - share).powi(2) * variance(own) + share.powi(2) * variance(rest);
+            spread * (100.0 / whole.period.max(1) as f64).powi(2)
         });
-        let whole = by_leaf.values().sum::<f64>().max(1.0);
-        for (leaf, period) in by_leaf {
+        is_noise(self.delta(), variances)
+    }
+}
+
+/// Of a summed period, if samples come by chance. Where every occurrence is a sample, it is zero.
+fn variance(weight: Weight) -> f64 {
+    let period = weight.period as f64;
+    (period * (period / weight.samples.max(1) as f64 - 1.0)).max(0.0)
+}
+
+fn is_noise(difference: f64, [before, after]: [f64; 2]) -> bool {
+    difference.abs() <= STANDARD_ERRORS * (before + after).sqrt()
+}
+
+/// A nameless function is known by its offset, which in another build is another function's. So
+/// those of a binary that was rebuilt are compared as one.
+pub fn ungroup_rebuilt(profiles: [&mut Profile; 2]) {
+    let builds = profiles.each_ref().map(|profile| {
+        let mut builds = BTreeMap::<_, BTreeSet<_>>::new();
+        for dso in profile.frames.all().iter().map(|frame| profile.machine.symbols.dso(frame.dso)) {
+            builds.entry(dso.short_name.clone()).or_default().insert(dso.description.build());
+        }
+        builds
+    });
+    for (profile, others) in profiles.into_iter().zip(builds.iter().rev()) {
+        let is_rebuilt = |id: &_| {
+            let dso = profile.machine.symbols.dso(*id);
+            others
+                .get(&dso.short_name)
+                .is_some_and(|builds| !builds.contains(&dso.description.build()))
+        };
+        profile.frames.ungrouped =
+            profile.frames.all().iter().map(|frame| frame.dso).filter(is_rebuilt).collect();
+    }
+}
+
+/// Functions are matched by name, since their addresses move.
+pub fn changes(profiles: [&Profile; 2]) -> Changes {
+    let mut weights = BTreeMap::<(String, String), [Weight; 2]>::new();
+    let mut wholes = [Weight::default(); 2];
+    for (side, profile) in profiles.into_iter().enumerate() {
+        let (symbols, mut by_leaf) = (&profile.machine.symbols, BTreeMap::<_, Weight>::new());
+        for bucket in profile.buckets() {
+            *by_leaf.entry(bucket.leaf).or_default() += bucket.weight;
+            wholes[side] += bucket.weight;
+        }
+        for (leaf, weight) in by_leaf {
             let frame = profile.frames.get(leaf);
             let names = (
                 printable(&symbols.dso(frame.dso).short_name).into(),
                 printable(&profile.frames.label(symbols, frame)).into(),
             );
-            shares.entry(names).or_default()[side] += 100.0 * period / whole;
+            weights.entry(names).or_default()[side] += weight;
         }
     }
-    let changes = shares.into_iter().map(|((dso, function), [before, after])| Change {
-        dso,
-        function,
-        before,
-        after,
-    });
-    let mut changes: Vec<_> = changes.collect();
-    changes.sort_by(|a, b| b.delta().abs().total_cmp(&a.delta().abs()));
-    changes
-}
-
-impl Change {
-    pub fn delta(&self) -> f64 {
-        self.after - self.before
-    }
+    let row =
+        |((dso, function), weights)| Row { dso, function, change: Change { weights, wholes } };
+    let mut rows = Vec::from_iter(weights.into_iter().map(row));
+    rows.sort_by(|a, b| b.change.delta().abs().total_cmp(&a.change.delta().abs()));
+    Changes { rows, total: Change { weights: wholes, wholes } }
 }
 
 /// Why the two may not be comparable.
@@ -66,9 +144,35 @@ pub fn warnings([before, after]: [&Chosen; 2]) -> Vec<String> {
     differing.map(|(what, before, after)| format!("the recordings have different {what}, {before} and {after}, so their shares may not compare")).collect()
 }
 
+/// With its sign, and in a unit of time for a clock.
+fn amount(difference: f64, is_time: bool) -> String {
+    match difference.abs() {
+        _ if !is_time => format!("{difference:+.0}"),
+        1e9.. => format!("{:+.2}s", difference / 1e9),
+        1e6.. => format!("{:+.1}ms", difference / 1e6),
+        _ => format!("{:+.0}us", difference / 1e3),
+    }
+}
+
+/// The weights of different events cannot be subtracted.
+fn have_one_unit([before, after]: [&Chosen; 2]) -> bool {
+    let [before, after] = [before, after].map(|chosen| &chosen.event.attr);
+    before.is_clock() && after.is_clock()
+        || (before.kind, before.config) == (after.kind, after.config)
+}
+
+fn cell(text: String, change: f64, is_noise: bool, colour: bool) -> String {
+    match change {
+        _ if is_noise && change != 0.0 => format!("{text}{NOISE_MARK}"),
+        0.005.. if colour => format!("\x1b[31m{text}\x1b[0m "),
+        ..-0.005 if colour => format!("\x1b[34m{text}\x1b[0m "),
+        _ => format!("{text} "),
+    }
+}
+
 pub fn write_text(
     out: &mut impl Write,
-    changes: &[Change],
+    Changes { rows, total }: &Changes,
     chosen: [&Chosen; 2],
     colour: bool,
 ) -> io::Result<()> {
@@ -81,28 +185,107 @@ pub fn write_text(
             chosen.unit()
         )?;
     }
-    let width =
-        changes.iter().map(|change| change.dso.chars().count()).fold(13, usize::max).min(60);
-    writeln!(out, "#\n#  Before     After     Delta  {:width$}  Symbol", "Shared Object")?;
-    for change @ Change { dso, function, before, after } in changes {
-        let (on, off) = match change.delta() {
-            _ if !colour => ("", ""),
-            0.005.. => ("\x1b[31m", "\x1b[0m"),
-            ..-0.005 => ("\x1b[34m", "\x1b[0m"),
-            _ => ("", ""),
-        };
+    let (is_time, is_comparable) = (chosen[0].event.attr.is_clock(), have_one_unit(chosen));
+    if is_comparable {
+        let growth = 100.0 * total.difference() / total.weights[0].period.max(1) as f64;
+        let verdict =
+            if total.is_difference_noise() { ", which is within sampling noise" } else { "" };
         writeln!(
             out,
-            "{before:8.2}% {after:8.2}% {on}{:+8.2}%{off}  {dso:width$}  {function}",
-            change.delta()
+            "# change: {} in all ({growth:+.1}%){verdict}",
+            amount(total.difference(), is_time)
         )?;
+    }
+    let width = rows.iter().map(|row| row.dso.chars().count()).fold(13, usize::max).min(60);
+    writeln!(out, "# {NOISE_MARK} marks a difference that is within sampling noise")?;
+    writeln!(
+        out,
+        "#\n#  Before     After     Delta      Change   {:width$}  Symbol",
+        "Shared Object"
+    )?;
+    for Row { dso, function, change } in rows {
+        let ([before, after], delta, difference) =
+            (change.shares(), change.delta(), change.difference());
+        let delta = cell(format!("{delta:+8.2}%"), delta, change.is_delta_noise(), colour);
+        let difference = match is_comparable {
+            true => cell(
+                format!("{:>10}", amount(difference, is_time)),
+                difference,
+                change.is_difference_noise(),
+                colour,
+            ),
+            false => format!("{:>10} ", "-"),
+        };
+        writeln!(out, "{before:8.2}% {after:8.2}% {delta} {difference}  {dso:width$}  {function}")?;
     }
     Ok(())
 }
 
-pub fn json(changes: &[Change], chosen: [&Chosen; 2]) -> Value {
-    let row = |change: &Change| json!({ "dso": change.dso, "symbol": change.function, "before_percent": change.before, "after_percent": change.after, "delta_percent": change.delta() });
+pub fn json(Changes { rows, total }: &Changes, chosen: [&Chosen; 2]) -> Value {
+    let is_comparable = have_one_unit(chosen);
+    let with_weights = |mut value: Value, change: &Change| {
+        for (side, weight) in ["before", "after"].into_iter().zip(change.weights) {
+            value[format!("{side}_samples")] = weight.samples.into();
+            value[format!("{side}_period")] = weight.period.into();
+        }
+        value["delta_period"] = is_comparable.then_some(change.difference() as i64).into();
+        value["delta_period_is_noise"] = is_comparable.then(|| change.is_difference_noise()).into();
+        value
+    };
+    let row = |Row { dso, function, change }: &Row| {
+        let [before, after] = change.shares();
+        let shares = json!({
+            "dso": dso,
+            "symbol": function,
+            "before_percent": before,
+            "after_percent": after,
+            "delta_percent": change.delta(),
+            "delta_percent_is_noise": change.is_delta_noise(),
+        });
+        with_weights(shares, change)
+    };
     let [before, after] =
         chosen.map(|chosen| super::ledger::event_json(&chosen.event, &chosen.tally));
-    json!({ "before": before, "after": after, "rows": changes.iter().map(row).collect::<Vec<_>>(), "warnings": warnings(chosen) })
+    json!({
+        "before": before,
+        "after": after,
+        "total": with_weights(json!({ "unit": is_comparable.then(|| chosen[0].unit()) }), total),
+        "rows": Vec::from_iter(rows.iter().map(row)),
+        "warnings": warnings(chosen),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Of a function with `own` samples among `whole`, each of that period.
+    fn change(own: [u64; 2], whole: [u64; 2], period: u64) -> Change {
+        let weight = |samples| Weight { samples, period: samples * period };
+        Change { weights: own.map(weight), wholes: whole.map(weight) }
+    }
+
+    fn noise(change: Change) -> [bool; 2] {
+        [change.is_delta_noise(), change.is_difference_noise()]
+    }
+
+    #[test]
+    fn twice_as_slow_is_no_change_of_share_and_a_certain_one_of_time() {
+        assert_eq!(noise(change([500, 1030], [1000, 2000], 250_000)), [true, false]);
+        assert_eq!(noise(change([500, 500], [1000, 2000], 250_000)), [false, true]);
+    }
+
+    #[test]
+    fn counting_every_occurrence_has_no_noise() {
+        assert_eq!(noise(change([500, 501], [1000, 1000], 1)), [false, false]);
+        assert_eq!(noise(change([500, 501], [1000, 1000], 100)), [true, true]);
+    }
+
+    #[test]
+    fn chance_alone_is_seldom_taken_for_a_change() {
+        let mut rng = fastrand::Rng::with_seed(6);
+        let mut draw = || (0..4000).filter(|_| rng.u8(..20) == 0).count() as u64;
+        let runs = (0..1000).map(|_| noise(change([draw(), draw()], [4000; 2], 250_000)));
+        assert!(runs.filter(|noise| *noise != [true; 2]).count() <= 10);
+    }
 }

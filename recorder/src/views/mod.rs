@@ -7,4 +7,5 @@ pub mod export;
 pub mod ledger;
 pub mod report;
 pub mod script;
+pub mod shortfall;
 pub mod stats;

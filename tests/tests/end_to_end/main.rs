@@ -1,6 +1,7 @@
 //! End-to-end tests, in one binary so that they link once and travel to a VM as one file.
 
 mod accounting;
+mod carried;
 mod compatibility;
 mod drain;
 mod events;

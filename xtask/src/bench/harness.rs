@@ -70,20 +70,28 @@ impl Bench {
         Ok(Row { unit, target, recorder: Spread::of(ours), perf: Some(Spread::of(theirs)) })
     }
 
-    /// Measures `record`, and checks the file that it wrote.
+    /// Measures `record` at its cheapest: without names, a build-id pass or a BPF side-band thread.
     pub fn record(&self, tool: Tool, recording: &Recording) -> Result<Measurement> {
-        let _ = fs::remove_file(self.scratch.path().join("perf.data"));
-        let (program, frugal_flags) = match tool {
-            Tool::Recorder => (&self.recorder, ""),
-            // perf at its fastest: no build-id pass, no build-id cache and no BPF side-band thread.
-            Tool::Perf => (&self.perf, "-N -B --no-bpf-event"),
+        let frugal = match tool {
+            Tool::Recorder => "-N",
+            Tool::Perf => "-N -B --no-bpf-event",
         };
+        let flags = &format!("{frugal} {}", recording.flags);
+        self.record_by_default(
+            tool,
+            &Recording { flags, samples: recording.samples.clone(), ..*recording },
+        )
+    }
+
+    /// Measures `record`, and checks the file that it wrote.
+    pub fn record_by_default(&self, tool: Tool, recording: &Recording) -> Result<Measurement> {
+        let _ = fs::remove_file(self.scratch.path().join("perf.data"));
         let mut arguments = vec!["record", "-o", "perf.data"];
-        arguments.extend(frugal_flags.split_whitespace().chain(recording.flags.split_whitespace()));
+        arguments.extend(recording.flags.split_whitespace());
         arguments.extend(recording.filter.into_iter().flat_map(|filter| ["--filter", filter]));
         arguments.push("--");
         arguments.extend(recording.workload.split_whitespace());
-        let measurement = self.measure(program, &arguments, Stdio::piped())?;
+        let measurement = self.run(tool, &arguments, Stdio::piped())?;
         let samples = self.samples_recorded()?;
         ensure!(recording.samples.contains(&samples), "{samples} samples were recorded");
         Ok(measurement)
@@ -142,6 +150,8 @@ impl Bench {
             .arg(program)
             .args(arguments);
         command.current_dir(&self.scratch).env("PATH", &self.search_path).stdout(stdout);
+        // perf fills its cache in the first round, which does not count.
+        command.env("HOME", self.scratch.path());
         let start = Instant::now();
         let output = command.output().context("cannot start GNU time")?;
         let wall_ms = start.elapsed().as_secs_f64() * 1e3;

@@ -3,6 +3,7 @@
 //! Each group of cases is a file that exports `CASES`.
 
 mod binaries;
+mod defaults;
 mod dwarf;
 mod harness;
 mod names;
@@ -26,8 +27,9 @@ use crate::{packages, peers};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 9] = [
+const GROUPS: [&[Case]; 10] = [
     record::CASES,
+    defaults::CASES,
     overhead::CASES,
     dwarf::CASES,
     stack_filter::CASES,
@@ -37,7 +39,7 @@ const GROUPS: [&[Case]; 9] = [
     reading::CASES,
     showing::CASES,
 ];
-const WORKLOADS: [&str; 12] = [
+const WORKLOADS: [&str; 13] = [
     "spin",
     "stopwatch",
     "frames",
@@ -49,6 +51,7 @@ const WORKLOADS: [&str; 12] = [
     "many_binaries",
     "interruptions",
     "rare_calls",
+    "short_threads",
     "distinct_stacks",
 ];
 

@@ -8,8 +8,8 @@ use recorder_common::field::Facts;
 use crate::filter::Filter;
 use crate::filter::predicate::{Pattern, Predicate, Subject};
 use crate::symbols::spelling::spellings;
-use crate::symbols::{Dso, DsoId, Symbols, Unreadable};
-use crate::text::bracketed;
+use crate::symbols::{Dso, DsoId, Place, Symbols, Unreadable};
+use crate::text::{bracketed, nameless_function};
 
 /// What demangling adds to a name. Any other word of the result is in the mangled name too.
 const DEMANGLER_WORDS: &str = "std allocator basic_string char_traits basic_istream basic_ostream \
@@ -119,34 +119,80 @@ impl CodeTests {
         if clues.is_empty() { Vec::new() } else { symbols.inlined(dso, &clues, choose) }
     }
 
-    fn stack_tests(&self, is_chosen: impl Fn(&Pattern) -> bool) -> Facts {
-        let tests =
-            self.functions.iter().filter(|test| test.is_about_stack && is_chosen(&test.pattern));
+    fn stack_tests(&self) -> Facts {
+        let tests = self.functions.iter().filter(|test| test.is_about_stack);
         tests.fold(Facts::NONE, |all, test| all | test.fact)
     }
 
-    /// The offsets of the functions that match. Pictures name the code between symbols after its
-    /// binary, in brackets, so that is a function too.
+    /// Pictures name code that has no symbol after its binary, in brackets, and perhaps with the
+    /// start of its function. Gives the tests for such names, each with the offsets that it means.
+    fn label_tests(&self, symbols: &Symbols, dso: DsoId) -> Vec<(Range<u64>, Facts)> {
+        let name = &symbols.dso(dso).short_name;
+        let meant_by = |pattern: &Pattern| {
+            if pattern.matches(&bracketed(name)) {
+                return Some(0..u64::MAX);
+            }
+            let digits = pattern.text.strip_suffix(']')?.rsplit_once("+0x")?.1;
+            let offset = u64::from_str_radix(digits, 16).ok()?;
+            pattern.matches(&nameless_function(name, offset)).then_some(())?;
+            symbols.nameless_function_at(Place { dso, offset }).filter(|it| it.start == offset)
+        };
+        let tests = self.functions.iter().filter(|it| it.is_about_stack && !it.pattern.is_glob());
+        let tests = tests.filter(|_| dso != DsoId::UNKNOWN);
+        tests.filter_map(|test| Some((meant_by(&test.pattern)?, test.fact))).collect()
+    }
+
+    /// What holds at a place by the recording's own names, and by `in_binary`, which is what holds
+    /// there by the binary if that can be read. `None` if the recording says nothing of the place.
+    pub fn carried_facts(
+        &self,
+        symbols: &Symbols,
+        place: Place,
+        in_binary: Option<Facts>,
+    ) -> Option<Facts> {
+        let mut names = symbols.carried_symbols_at(place).peekable();
+        let is_named = names.peek().is_some();
+        (is_named || symbols.is_carried_as_nameless(place)).then_some(())?;
+        let labels = self.label_tests(symbols, place.dso).into_iter();
+        let labels = labels.filter(|(range, _)| range.contains(&place.offset));
+        let labels = labels.fold(Facts::NONE, |all, (_, fact)| all | fact);
+        let mut facts = match in_binary {
+            _ if is_named => in_binary.unwrap_or(Facts::NONE) & !labels,
+            _ => in_binary.unwrap_or(labels),
+        };
+        for symbol in names.filter(|symbol| symbol.range().contains(&place.offset)) {
+            facts = facts | self.facts_of_function(symbols.raw_name(symbol));
+        }
+        let scopes = symbols.carried_scopes_at(place).unwrap_or_default();
+        for name in scopes.iter().rev().skip(1).flat_map(|scope| &scope.function) {
+            facts = facts | self.facts_of_function(name) & self.stack_tests();
+        }
+        Some(facts | self.facts_of_dso(symbols.dso(place.dso)))
+    }
+
+    /// The offsets of the functions that match.
     fn matches(
         &self,
         symbols: &Symbols,
         dso: DsoId,
     ) -> Result<Vec<(Range<u64>, Facts)>, Unreadable> {
-        let label = bracketed(&symbols.dso(dso).short_name);
-        let unnamed = self.stack_tests(|pattern| {
-            dso != DsoId::UNKNOWN && !pattern.is_glob() && pattern.matches(&label)
-        });
+        let labels = self.label_tests(symbols, dso);
+        let labels_in = |gap: Range<u64>| {
+            labels.iter().map(move |(range, fact)| {
+                (range.start.max(gap.start)..range.end.min(gap.end), *fact)
+            })
+        };
         let (mut matches, mut named_to) = (Vec::new(), 0);
-        let mut add = |range: Range<u64>, facts: Facts| {
+        let mut add = |(range, facts): (Range<u64>, Facts)| {
             matches.extend((!facts.is_empty() && !range.is_empty()).then_some((range, facts)));
         };
         symbols.for_each_symbol(dso, |range, raw| {
-            add(named_to..range.start, unnamed);
+            labels_in(named_to..range.start).for_each(&mut add);
             named_to = named_to.max(range.end);
-            add(range, self.facts_of_function(raw));
+            add((range, self.facts_of_function(raw)));
         })?;
-        add(named_to..u64::MAX, unnamed);
-        matches.extend(self.inlined(symbols, dso, self.stack_tests(|_| true)));
+        labels_in(named_to..u64::MAX).for_each(add);
+        matches.extend(self.inlined(symbols, dso, self.stack_tests()));
         Ok(matches)
     }
 

@@ -11,7 +11,7 @@ use crate::filter::predicate::{Predicate, Subject};
 use crate::machine::Machine;
 use crate::near_misses::NearMisses;
 use crate::symbols::spelling::plainest;
-use crate::text::printable;
+use crate::text::{printable, some_of};
 
 /// How many names get near misses. Each search may read every symbol of the kernel.
 const MAX_SEARCHES: usize = 6;
@@ -50,6 +50,21 @@ impl Filters {
                 }
             }
         }
+    }
+
+    pub(in crate::pipeline) fn unseen_inlines_warning(&self, machine: &Machine) -> Option<String> {
+        let judges = self.judges.iter().filter(|judge| judge.tests_stacks());
+        let dsos = BTreeSet::from_iter(judges.flat_map(Judge::carried_dsos));
+        let lost = dsos.into_iter().filter(|&dso| machine.symbols.has_lost_debug_info(dso));
+        let names =
+            BTreeSet::from_iter(lost.map(|dso| printable(&machine.symbols.dso(dso).short_name)));
+        (!names.is_empty()).then(|| {
+            format!(
+                "`stack` does not see inlined functions in {}, whose debug information is not \
+                 here; run `recorder archive` where it is",
+                some_of(names)
+            )
+        })
     }
 
     pub(in crate::pipeline) fn unmatched_names(&mut self, machine: &Machine) -> BTreeSet<String> {
@@ -121,6 +136,7 @@ fn offer_names(machine: &Machine, judge: &Judge, predicate: &Predicate, misses: 
             symbols.dsos().for_each(|dso| misses.offer(dso_name(dso, pattern)));
         }
         Predicate::Name(..) => {
+            symbols.carried_names().for_each(|raw| misses.offer(&plainest(raw)));
             for &dso in judge.by_dso.keys() {
                 // A binary that has gone since has no names to offer.
                 let _ = symbols.for_each_symbol(dso, |_, raw| {

@@ -102,11 +102,14 @@ impl Session {
             undecided: options.undecided,
             tables,
             questions,
+            holding: options.sampling.names.then(|| options.sampling.aggregate.unwrap_or_default()),
         };
         let unwinds = plan.unwinds(&options.sampling);
         // Files that start midway need the records in order, to know the state at that point.
-        let is_processed =
-            options.retention.rotates() || work.filters.iter().any(Option::is_some) || unwinds;
+        let is_processed = options.retention.rotates()
+            || options.sampling.names
+            || work.filters.iter().any(Option::is_some)
+            || unwinds;
         let (queue, jobs) = Queue::new();
         let session = Self {
             totals: Totals::new(&plan),

@@ -14,6 +14,7 @@ use object::{Object, ObjectSection};
 
 use super::rule::{Architecture, Formula, Kind, REGISTERS, Recipe, Rule};
 use super::{go, patterns, simulate};
+use crate::symbols::go_table::GoTable;
 use crate::symbols::image::Image;
 use crate::symbols::section::Section;
 
@@ -40,6 +41,7 @@ pub struct Cfi {
     stubs: Vec<Extent>,
     entry: u64,
     is_go: bool,
+    go_table: OnceCell<Option<GoTable>>,
     vendor: Vendor,
     /// For binaries without a search table, as static ones often are.
     eh_index: Index,
@@ -76,6 +78,7 @@ impl Cfi {
             stubs,
             entry,
             is_go,
+            go_table: OnceCell::new(),
             vendor,
             eh_index: Index::new(),
             debug_frame: OnceCell::new(),
@@ -106,7 +109,9 @@ impl Cfi {
             Some(rule)
         } else if self.is_go {
             let name = function().map_or(&[][..], |(name, _)| name);
-            Some(go::rule(architecture, self.in_debug_frame(address), is_interrupted, name))
+            let by_table = || Some(go::with_frame(architecture, self.go_frame_bytes(address)?));
+            let described = self.in_debug_frame(address).or_else(by_table);
+            Some(go::rule(architecture, described, is_interrupted, name))
         } else if self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_CODE_BYTES {
             Some(Rule::outermost(architecture))
         } else {
@@ -123,13 +128,25 @@ impl Cfi {
     /// Whether the function at an offset ends its thread in place of returning, as those of the C
     /// library do that call `main` and a thread's function. No symbol need tell of them.
     pub(super) fn ends_thread(&self, offset: u64, architecture: &Architecture) -> bool {
-        let function = self.binary.address_of(offset).and_then(|address| {
-            self.with_eh_entry(address, |_, _, entry, _| {
-                let start = self.binary.offset_of(entry.initial_address())? as usize;
-                self.binary.bytes().get(start..)?.get(..entry.len() as usize)
-            })?
-        });
+        let code = |function: Range<u64>| {
+            self.binary.bytes().get(function.start as usize..function.end as usize)
+        };
+        let function = self.function_at(offset).and_then(code);
         function.is_some_and(|code| patterns::has_thread_exit(architecture, code))
+    }
+
+    /// The offsets that the unwind entry for an offset covers.
+    pub fn function_at(&self, offset: u64) -> Option<Range<u64>> {
+        let address = self.binary.address_of(offset)?;
+        let extent = |entry: &FrameDescriptionEntry<Slice>| {
+            let start = self.binary.offset_of(entry.initial_address())?;
+            Some(start..start.checked_add(entry.len())?).filter(|range| range.contains(&offset))
+        };
+        self.with_eh_entry(address, |_, _, entry, _| extent(entry))?
+    }
+
+    fn go_frame_bytes(&self, address: u64) -> Option<u32> {
+        self.go_table.get_or_init(|| GoTable::find(&self.binary)).as_ref()?.frame_bytes(address)
     }
 
     fn bytes(&self, section: &Extent) -> &[u8] {

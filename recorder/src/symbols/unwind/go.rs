@@ -17,6 +17,19 @@ pub fn makes_threads(name: &[u8]) -> bool {
     in_runtime(name) == Some("clone")
 }
 
+/// What the unwind tables would say of a function that has moved the stack pointer by so much.
+pub fn with_frame(architecture: &Architecture, frame_bytes: u32) -> Rule {
+    let (mut rule, bytes) = (Rule::stub(architecture), i64::from(frame_bytes));
+    if let Formula::FromRegister(_, offset) = &mut rule.frame {
+        *offset += bytes;
+    }
+    // The link register is saved at the bottom of a frame.
+    if architecture.link_register.is_some() && bytes > 0 {
+        rule.return_address = Recipe::SavedAt(Formula::FromFrame(-bytes));
+    }
+    rule
+}
+
 /// `described` is what the unwind tables say, and `name` is that of the function.
 pub fn rule(
     architecture: &Architecture,

@@ -22,6 +22,7 @@ pub use memory::Memory;
 pub use rule::Architecture;
 use rule::{Kind, Registers, Rule};
 
+use super::dso::Files;
 use super::{DsoId, Origin, Place, Symbols};
 use crate::format::note::Cut;
 
@@ -163,8 +164,7 @@ impl Unwinder {
         Gap::Open(blamed)
     }
 
-    /// Whether a stack that has reached an address lacks no caller that matters: it is in `main`, or
-    /// in the code that starts a process or a thread.
+    /// See [`is_entry`].
     pub fn is_entry(
         &mut self,
         architecture: &Architecture,
@@ -173,21 +173,12 @@ impl Unwinder {
         code: &impl Code,
     ) -> bool {
         let (place, symbols) = (code.locate(address), code.symbols());
-        let Ok(known) = self.known(architecture, address, is_interrupted, code) else {
-            return name_at(symbols, place) == b"main";
-        };
-        *known.is_entry.get_or_insert_with(|| {
-            let name = name_at(symbols, place);
-            let ends_thread = || {
-                symbols
-                    .files(place.dso)
-                    .is_some_and(|files| files.cfi().ends_thread(place.offset, architecture))
-            };
-            known.rule.as_ref().is_some_and(|rule| rule.is_outermost())
-                || !is_interrupted && ends_thread()
-                || name == b"main"
-                || go::makes_threads(name)
-        })
+        match self.known(architecture, address, is_interrupted, code) {
+            Ok(known) => {
+                *known.is_entry.get_or_insert_with(|| is_entry(symbols, place, is_interrupted))
+            }
+            Err(_) => is_known_as_entry(symbols, place),
+        }
     }
 
     /// Drops the rules of the binaries that are closed.
@@ -222,12 +213,7 @@ impl Unwinder {
                     Origin::Jit(_) => Cut::NoUnwindInfo,
                     _ => Cut::BadStack,
                 })?;
-                let function = || {
-                    symbols
-                        .symbol_at(place)
-                        .map(|it| (symbols.raw_name(it), symbols.range(it).start))
-                };
-                let rule = files.cfi().rule(place.offset, architecture, is_interrupted, function);
+                let rule = rule_at(symbols, &files, place, architecture, is_interrupted);
                 if !files.binary.is_intact() {
                     return Err(Cut::NoBinary);
                 }
@@ -242,6 +228,36 @@ impl Unwinder {
     }
 }
 
-fn name_at(symbols: &Symbols, place: Place) -> &[u8] {
-    symbols.symbol_at(place).map_or(&[], |symbol| symbols.raw_name(symbol))
+fn rule_at(
+    symbols: &Symbols,
+    files: &Files,
+    place: Place,
+    architecture: &Architecture,
+    is_interrupted: bool,
+) -> Option<Rule> {
+    let function = || symbols.symbol_at(place).map(|it| (symbols.raw_name(it), it.range().start));
+    files.cfi().rule(place.offset, architecture, is_interrupted, function)
+}
+
+/// Whether a stack that has reached a place lacks no caller that matters: it is in `main`, or in
+/// the code that starts a process or a thread.
+pub fn is_entry(symbols: &Symbols, place: Place, is_interrupted: bool) -> bool {
+    let by_code = || {
+        let files = symbols.files(place.dso)?;
+        let architecture = Architecture::of(files.binary.architecture()?);
+        let rule = rule_at(symbols, &files, place, architecture, is_interrupted);
+        Some(
+            rule.is_some_and(|rule| rule.is_outermost())
+                || !is_interrupted && files.cfi().ends_thread(place.offset, architecture),
+        )
+    };
+    is_known_as_entry(symbols, place) || by_code() == Some(true)
+}
+
+/// As far as that can be told without the binary.
+fn is_known_as_entry(symbols: &Symbols, place: Place) -> bool {
+    let name = symbols.symbol_at(place).map_or(&[][..], |symbol| symbols.raw_name(symbol));
+    name == b"main"
+        || go::makes_threads(name)
+        || symbols.carried(place.dso).is_some_and(|it| it.entry_points.contains(&place.offset))
 }

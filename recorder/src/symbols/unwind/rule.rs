@@ -14,7 +14,7 @@ pub struct Architecture {
     pub stack_pointer: u8,
     pub frame_pointer: u8,
     /// The register that holds the return address at a function's entry, if one does.
-    link_register: Option<u8>,
+    pub(super) link_register: Option<u8>,
     /// The DWARF number of each register in perf's order. Others are beyond [`REGISTERS`].
     from_perf: fn(u32) -> usize,
     perf_instruction_pointer: u32,
@@ -43,6 +43,13 @@ pub const AARCH64: Architecture = Architecture {
 };
 
 impl Architecture {
+    pub fn of(kind: kernel::Architecture) -> &'static Self {
+        match kind {
+            kernel::Architecture::X86_64 => &X86_64,
+            kernel::Architecture::Aarch64 => &AARCH64,
+        }
+    }
+
     pub fn named(machine: &str) -> Option<&'static Self> {
         match machine {
             "x86_64" => Some(&X86_64),

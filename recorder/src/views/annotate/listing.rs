@@ -2,10 +2,9 @@
 //! instructions, so decoding starts near them and the cost does not follow the function's size.
 
 use std::ops::Range;
-use std::sync::Arc;
 
+use crate::symbols::FunctionCode;
 use crate::symbols::disassemble::{Disassembler, Instruction};
-use crate::symbols::image::Image;
 
 /// How many instructions are shown on each side of one that was sampled.
 const CONTEXT: usize = 16;
@@ -24,10 +23,7 @@ pub enum Item {
 }
 
 pub struct Listing {
-    pub image: Arc<Image>,
-    /// Where in the image the function is.
-    pub code: Range<usize>,
-    pub address: u64,
+    pub code: FunctionCode,
     pub disassembler: Disassembler,
 }
 
@@ -39,7 +35,7 @@ impl Listing {
         full: bool,
         mut visit: impl FnMut(Item) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (mut start, len) = (0, self.code.len());
+        let (mut start, len) = (0, self.code.bytes().len());
         for end in sampled.filter(|&offset| offset < len).chain([len]) {
             let stretch = std::mem::replace(&mut start, end)..end;
             if full {
@@ -56,8 +52,8 @@ impl Listing {
         std::iter::from_fn(move || {
             let offset = Some(stretch.start).filter(|_| !stretch.is_empty())?;
             let instruction = self.disassembler.decode(
-                &self.image.bytes()[self.code.clone()][stretch.clone()],
-                self.address.wrapping_add(offset as u64),
+                &self.code.bytes()[stretch.clone()],
+                self.code.address.wrapping_add(offset as u64),
             );
             stretch.start += instruction.len;
             Some(Item::Instruction { offset, instruction })

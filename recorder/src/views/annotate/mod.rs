@@ -1,17 +1,14 @@
 //! `annotate`: a function's instructions, with the share of its samples that each took.
 
 mod listing;
-mod source;
 mod write;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use foldhash::HashMap;
-use object::Object;
 
 use listing::{Item, Listing};
-pub use source::SourceFiles;
 pub use write::{write_json, write_text};
 
 use crate::format::ledger::entry;
@@ -19,7 +16,7 @@ use crate::near_misses::NearMisses;
 use crate::profile::histogram::Weight;
 use crate::symbols::disassemble::Disassembler;
 use crate::symbols::spelling::{plainest, spellings};
-use crate::symbols::{Place, SourceLine, SymbolId, Symbols};
+use crate::symbols::{Dso, Origin, Place, SourceFiles, SourceLine, SymbolId, Symbols};
 use crate::text::printable;
 
 /// The samples of one function.
@@ -66,7 +63,7 @@ impl Hits {
             if let Some(hits) = functions.entry(symbol).or_insert_with(new) {
                 *hits
                     .cells
-                    .entry((place.offset.wrapping_sub(symbols.range(symbol).start), event))
+                    .entry((place.offset.wrapping_sub(symbol.range().start), event))
                     .or_default() += weight;
                 *entry(&mut hits.totals, event) += weight;
             }
@@ -87,11 +84,11 @@ impl Hits {
         full: bool,
         mut visit: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
-        let range = symbols.range(self.symbol);
+        let range = self.symbol.range();
         let place =
             |offset: u64| Place { dso: self.symbol.dso, offset: range.start.wrapping_add(offset) };
         let mut listing = self.listing(symbols)?;
-        let (start, mut weights) = (listing.address, Vec::new());
+        let (start, mut weights) = (listing.code.address, Vec::new());
         listing.walk(self.cells.keys().map(|&(offset, _)| offset as usize), full, |item| match item
         {
             Item::Folded(bytes) => {
@@ -120,38 +117,56 @@ impl Hits {
     }
 
     fn listing(&self, symbols: &Symbols) -> Result<Listing> {
-        let (range, dso) = (symbols.range(self.symbol), symbols.dso(self.symbol.dso));
-        let no_code = || {
-            let name = printable(&dso.short_name);
-            format!(
-                "the code of {name} is in no file here; for the kernel, install its debug vmlinux"
-            )
-        };
-        let (image, address) = symbols
-            .code_at(Place { dso: self.symbol.dso, offset: range.start })
-            .with_context(no_code)?;
-        let start = image.offset_of(address).with_context(no_code)? as usize;
-        let room = image.bytes().len().checked_sub(start).with_context(no_code)?;
-        let architecture = image.elf().with_context(no_code)?.architecture();
-        let disassembler = Disassembler::new(architecture).with_context(|| {
-            format!(
-                "only x86 and aarch64 can be disassembled, not {architecture:?}; use perf annotate"
-            )
-        })?;
-        Ok(Listing {
-            code: start..start + room.min(range.end.wrapping_sub(range.start) as usize),
-            image,
-            address,
-            disassembler,
-        })
+        let code = symbols
+            .code_of(self.symbol)
+            .with_context(|| why_no_code(symbols.dso(self.symbol.dso)))?;
+        let disassembler = Disassembler::new(code.machine)
+            .context("only x86 and aarch64 can be disassembled; use perf annotate")?;
+        Ok(Listing { code, disassembler })
     }
+}
+
+fn why_no_code(dso: &Dso) -> String {
+    let name = printable(&dso.short_name);
+    match dso.description.origin {
+        Origin::Jit(_) => "that function was compiled as its process ran, so its code is in no \
+                           file; have its runtime print the code"
+            .into(),
+        Origin::Kernel => format!(
+            "the code of {name} is in no file here; install the kernel's debug vmlinux, or pass --debuginfod"
+        ),
+        Origin::Module { .. } => {
+            format!("the code of the module {name} is not read; use perf annotate")
+        }
+        Origin::Generated { .. } | Origin::Anonymous => {
+            format!(
+                "the kernel generated {name}, so its code is in no file; see `bpftool prog dump jited`"
+            )
+        }
+        Origin::File { .. } | Origin::Vdso { .. } => format!(
+            "the code of {name} is in no file here; run `recorder archive` where the recorded \
+             build is, or pass --symfs or --debuginfod"
+        ),
+    }
+}
+
+/// `file.c:12  text`, without the text if it cannot be had.
+pub fn describe_line(
+    sources: &mut SourceFiles,
+    symbols: &Symbols,
+    function: SymbolId,
+    line: &SourceLine,
+) -> String {
+    let text = sources.text(symbols, function.dso, line);
+    let text = Vec::from_iter(text.iter().map(|&byte| if byte == b'\t' { b' ' } else { byte }));
+    format!("{}  {}", printable(line.short().as_bytes()), printable(&text)).trim_end().into()
 }
 
 /// ` <function+0x10>`
 fn label(symbols: &Symbols, place: Place) -> Option<String> {
     let symbol = symbols.symbol_at(place)?;
     let name = printable(&symbols.name(symbol)).into_owned();
-    Some(match place.offset.wrapping_sub(symbols.range(symbol).start) {
+    Some(match place.offset.wrapping_sub(symbol.range().start) {
         0 => format!(" <{name}>"),
         offset => format!(" <{name}+{offset:#x}>"),
     })

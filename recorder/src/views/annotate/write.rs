@@ -5,11 +5,10 @@ use std::io::Write;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::source::SourceFiles;
-use super::{Hits, Row};
+use super::{Hits, Row, describe_line};
 use crate::format::Header;
 use crate::profile::histogram::Weight;
-use crate::symbols::Symbols;
+use crate::symbols::{SourceFiles, Symbols};
 use crate::text::printable;
 
 const COLUMN_WIDTH: usize = 8;
@@ -60,7 +59,9 @@ pub fn write_text(
             )?,
             Row::Instruction { address, text, line, weights, .. } => {
                 if let Some(line) = line.filter(|line| last_line.as_ref() != Some(line)) {
-                    writeln!(out, "{:width$} : {}", "", sources.describe(last_line.insert(line)))?;
+                    let text =
+                        describe_line(&mut sources, symbols, hits.symbol, last_line.insert(line));
+                    writeln!(out, "{:width$} : {text}", "")?;
                 }
                 for &event in &columns {
                     write!(
@@ -97,7 +98,7 @@ pub fn write_json(
     hits: &Hits,
     full: bool,
 ) -> Result<()> {
-    let (columns, range) = (columns(hits), symbols.range(hits.symbol));
+    let (columns, range) = (columns(hits), hits.symbol.range());
     let function = json!({
         "symbol": printable(&symbols.name(hits.symbol)),
         "dso": printable(&symbols.dso(hits.symbol.dso).description.path),

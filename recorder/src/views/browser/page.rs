@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use crate::format::record::Mode;
 use crate::profile::calls::{CallGraph, Calls, FunctionId};
 use crate::profile::histogram::{Histogram, Weight};
-use crate::symbols::{SymbolId, Symbols};
+use crate::symbols::{SourceFiles, SymbolId, Symbols};
 use crate::text::printable;
-use crate::views::annotate::{Hits, Row, SourceFiles};
+use crate::views::annotate::{Hits, Row, describe_line};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Page {
@@ -92,15 +92,15 @@ impl Page {
         match self {
             Self::Functions { by_total } => functions(graph, by_total),
             Self::Calls(id) => neighbours(graph, id),
-            Self::Assembly(id) => match calls
-                .function(id)
-                .start
-                .map(|start| symbols.symbol_at(start))
-            {
-                Some(Some(symbol)) => assembly(symbols, graph, symbol),
-                Some(None) => vec![Line::heading("Its program has ended, and its binary is gone.")],
-                None => vec![Line::heading("This code has no symbol, so its extent is unknown.")],
-            },
+            Self::Assembly(id) => {
+                match calls.function(id).start.map(|start| symbols.symbol_at(start)) {
+                    Some(Some(symbol)) => assembly(symbols, graph, symbol),
+                    Some(None) => {
+                        vec![Line::heading("Its program has ended, and its binary is gone.")]
+                    }
+                    None => vec![Line::heading("This code has no symbol, so it cannot be listed.")],
+                }
+            }
         }
     }
 }
@@ -175,7 +175,12 @@ fn assembly(symbols: &Symbols, graph: &CallGraph, symbol: SymbolId) -> Vec<Line>
             }
             Row::Instruction { offset, text, line, weights, .. } => {
                 if let Some(line) = line.filter(|line| last_source.as_ref() != Some(line)) {
-                    lines.push(Line::heading(sources.describe(last_source.insert(line))));
+                    lines.push(Line::heading(describe_line(
+                        &mut sources,
+                        symbols,
+                        symbol,
+                        last_source.insert(line),
+                    )));
                 }
                 let shares =
                     [share(weights[0], hits.totals[0]).filter(|_| weights[0].samples > 0), None];

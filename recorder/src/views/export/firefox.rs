@@ -21,6 +21,7 @@ use crate::profile::frames::{Detail, FrameId, Frames, Function, Inlines};
 use crate::profile::intern::SliceInterner;
 use crate::symbols::Symbols;
 use crate::text::printable;
+use crate::views::shortfall::{Shortfall, ShortfallCounter};
 
 struct Thread {
     handle: ThreadHandle,
@@ -43,6 +44,7 @@ pub struct Timeline {
     first: Option<(u64, ThreadHandle)>,
     /// Each with its time.
     losses: Vec<(u64, Loss)>,
+    names: ShortfallCounter,
 }
 
 struct Loss {
@@ -107,7 +109,12 @@ impl Timeline {
             scratch: Vec::new(),
             first: None,
             losses: Vec::new(),
+            names: ShortfallCounter::default(),
         }
+    }
+
+    pub fn shortfall(&self) -> &Shortfall {
+        &self.names.shortfall
     }
 
     pub fn is_empty(&self) -> bool {
@@ -199,6 +206,7 @@ impl Consumer for Timeline {
     #[inline]
     fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         let view = machine.view(sample.pid, sample.tid);
+        self.names.count(&view, sample);
         self.scratch.clear();
         self.frames.push_stack(&view, sample, &mut self.scratch);
         let (comm, start) = (view.comm, self.first.map_or(sample.time, |first| first.0));

@@ -272,7 +272,7 @@ impl Row<'_> {
             (SortKey::Dso, _) => (&machine.symbols.dso(self.frame.dso).short_name, 0),
             (SortKey::Sym, Function::Symbol(symbol)) => (machine.symbols.raw_name(symbol), 0),
             (SortKey::Sym, Function::Inlined { name, .. }) => (profile.frames.text(name), 0),
-            (SortKey::Sym, Function::Unknown(offset)) => (&[], offset),
+            (SortKey::Sym, Function::Unknown(offset) | Function::Nameless(offset)) => (&[], offset),
             (SortKey::Srcline, _) => {
                 (self.frame.line.map_or(&[], |line| profile.frames.text(line)), 0)
             }

@@ -5,8 +5,7 @@ use foldhash::HashMap;
 use super::fields::Fields;
 use super::line::Line;
 use crate::format::record::Mode;
-use crate::machine::ThreadView;
-use crate::profile::cache::AddressCache;
+use crate::machine::{AddressCache, ThreadView};
 use crate::symbols::{DsoId, Place, SourceLine, SymbolId, Symbols};
 use crate::text::printable;
 
@@ -37,8 +36,7 @@ impl Names {
         mut visit: impl FnMut(Described),
     ) {
         let symbol = symbols.symbol_at(place);
-        let offset =
-            symbol.map_or(0, |symbol| place.offset.wrapping_sub(symbols.range(symbol).start));
+        let offset = symbol.map_or(0, |symbol| place.offset.wrapping_sub(symbol.range().start));
         let mut scopes =
             if inlines && symbol.is_some() { symbols.scopes_at(place) } else { Vec::new() };
         let outermost = scopes.pop();

@@ -22,6 +22,7 @@ use line::Line;
 use text::Lead;
 use trace::Traces;
 
+use super::shortfall::ShortfallCounter;
 use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::features::Feature;
@@ -82,6 +83,7 @@ pub struct Script<'a, W> {
     /// The fields and the name of each event.
     events: Vec<(Fields, String)>,
     name_width: usize,
+    names: ShortfallCounter,
 }
 
 impl<'a, W: Write> Script<'a, W> {
@@ -94,13 +96,15 @@ impl<'a, W: Write> Script<'a, W> {
             register_names: &[],
             data_source_width: 0,
         };
-        Self { out, printer, events: Vec::new(), name_width: 0 }
+        Self { out, printer, events: Vec::new(), name_width: 0, names: ShortfallCounter::default() }
     }
 
-    pub fn finish(mut self, header: &Header) -> Result<()> {
+    pub fn finish(mut self, header: &Header, machine: &Machine) -> Result<()> {
         self.learn_events(header)?;
         self.out.write_all(&self.printer.line.0)?;
-        Ok(self.out.flush()?)
+        self.out.flush()?;
+        self.names.shortfall.note(&machine.symbols);
+        Ok(())
     }
 
     /// A field that was asked for must be in the samples of some event.
@@ -217,6 +221,9 @@ impl<W: Write> Consumer for Script<'_, W> {
         let details =
             fields.intersects(Fields::DETAILS).then(|| sample.details().unwrap_or_default());
         let thread = machine.view(sample.pid, sample.tid);
+        if fields.contains(Fields::SYM) {
+            self.names.count(&thread, sample);
+        }
         let shown = Shown {
             sample,
             details: details.as_ref(),

@@ -31,7 +31,7 @@ impl Kernel for Addresses<'_> {
         let symbols = &self.thread.machine.symbols;
         let place = self.thread.locate(Mode::Kernel, address);
         let symbol = symbols.symbol_at(place)?;
-        Some((symbols.name(symbol), place.offset.wrapping_sub(symbols.range(symbol).start)))
+        Some((symbols.name(symbol), place.offset.wrapping_sub(symbol.range().start)))
     }
 
     fn constant_string(&self, address: u64) -> Option<&[u8]> {

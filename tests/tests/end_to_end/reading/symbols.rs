@@ -1,4 +1,4 @@
-//! Each place that a name can come from.
+//! Each place that a name can come from, if the recording does not have it.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -10,7 +10,7 @@ use super::elf::{X86_64, map_program};
 use super::{has_tools, lines, shell};
 
 const BINUTILS: &[&str] = &["objcopy", "strip", "readelf", "objdump"];
-const FAULTS: &str = "-e page-faults -c 1 -- ./app 300 400";
+const FAULTS: &str = "-N -e page-faults -c 1 -- ./app 300 400";
 
 /// Records `app`, a stripped copy of the workload whose symbols are in `symbols`. Returns its
 /// place in a folder that is indexed by build id.
@@ -80,7 +80,7 @@ fn perfs_cache_stands_in_for_a_deleted_binary() {
 fn another_build_is_never_used_and_is_named_once() {
     let sandbox = sandbox!();
     shell(&sandbox, "cp bin/faults app");
-    sandbox.record("-e page-faults -c 1 -g -- sh -c './app 300 400; ./app 1 1'");
+    sandbox.record("-N -e page-faults -c 1 -g -- sh -c './app 300 400; ./app 1 1'");
     shell(&sandbox, "cp bin/stacks app");
     for command in ["report", "script"] {
         let outcome = sandbox.run(&format!("recorder {command}")).succeeds();
@@ -99,7 +99,7 @@ fn a_live_process_leads_into_its_mount_namespace() {
     let inside = "mount -t tmpfs none box && cp bin/faults box/app && exec box/app -g 300 400";
     let workload = sandbox.spawn(&format!("unshare --mount sh -c '{inside}'"));
     let mut workload = recorder_tests::faults::Gated::new(workload);
-    let recorder = sandbox.attach(&format!("-e page-faults -c 1 -p {}", workload.process.pid()));
+    let recorder = sandbox.attach(&format!("-N -e page-faults -c 1 -p {}", workload.process.pid()));
     workload.work();
     recorder.finish().succeeds();
     assert!(resolves(&sandbox, ""));

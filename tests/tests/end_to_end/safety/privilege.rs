@@ -69,7 +69,7 @@ fn a_fifo_or_a_device_in_place_of_a_binary_hangs_nothing() {
     let sandbox = sandbox!();
     for trap in TRAPS {
         sandbox.run("cp --remove-destination bin/faults victim").succeeds();
-        sandbox.record(&format!("{KEEP_WANTED} -g -- ./victim 50 0"));
+        sandbox.record(&format!("-N {KEEP_WANTED} -g -- ./victim 50 0"));
         let mut running = sandbox.spawn("./victim -g 50 0");
         running.read_line();
         // The second name is the one that /proc gives a removed file.

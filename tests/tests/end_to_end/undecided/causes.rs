@@ -110,7 +110,7 @@ fn a_binary_that_was_out_of_reach_once_is_read_when_it_is_back() {
 fn a_recording_without_build_ids_does_not_take_names_from_a_rebuilt_binary() {
     let sandbox = sandbox!();
     write_build(&sandbox, "app", false, 0);
-    sandbox.record(&format!("{EVERY_FAULT} -- ./app 0 10 0 rest"));
+    sandbox.record(&format!("-N {EVERY_FAULT} -- ./app 0 10 0 rest"));
     assert_eq!(sandbox.functions(), [("side_a".to_owned(), 10)]);
     write_build(&sandbox, "app", true, 0);
     let names = sandbox

@@ -12,6 +12,8 @@ fn a_deleted_binary_is_let_go_when_its_process_has_gone() {
     let sandbox = sandbox!();
     for flags in ["--filter 'sym == side_a'", "--call-graph dwarf"] {
         write_build(&sandbox, "short-lived", false, 1);
+        // A new one would be copied, which /proc does not show.
+        sandbox.run("touch -d 2020-01-01 short-lived").succeeds();
         let mut shell = Shell::record(&sandbox, &format!("{EVERY_FAULT} {flags}"));
         let maps = format!("/proc/{}/maps", shell.0.pid());
         let is_held = || fs::read_to_string(&maps).unwrap().contains("short-lived");

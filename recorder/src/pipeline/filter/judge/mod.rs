@@ -17,7 +17,9 @@ use crate::format::note::Doubt;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Sample};
 use crate::machine::{CommId, Mapping, ThreadView};
-use crate::symbols::{DsoId, Symbols};
+use crate::symbols::{DsoId, Origin, Place, Symbols};
+
+const MAX_CARRIED_PLACES: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ruling {
@@ -50,6 +52,8 @@ pub struct Judge {
     pub(super) by_comm: HashMap<CommId, Facts>,
     /// For the binaries that samples fell in and that could be read.
     pub by_dso: HashMap<DsoId, Code>,
+    /// For the places that the recording itself names.
+    by_carried_place: HashMap<Place, Facts>,
     /// The tests whose name something in the recording has borne.
     pub(super) borne: Facts,
     /// Set for a sample that the kernel kept while it knew the path of its cgroup. The kernel has
@@ -117,6 +121,7 @@ impl Judge {
             code: CodeTests::new(&filter),
             by_comm: HashMap::default(),
             by_dso: HashMap::default(),
+            by_carried_place: HashMap::default(),
             borne: Facts::NONE,
             kernel_knew_cgroup: false,
             values: Values::default(),
@@ -282,12 +287,39 @@ impl Judge {
                 thread.offer_way_to(mapping);
             }
         };
-        match self.code_of(&thread.machine.symbols, dso, offer_way) {
-            Some(code) if time >= code.valid_from => {
-                Ok(facts_at(&code.ranges, mapping.map_or(address, |it| it.place(address).offset)))
-            }
+        let (symbols, offset) =
+            (&thread.machine.symbols, mapping.map_or(address, |it| it.place(address).offset));
+        if symbols.carries_any_names()
+            && let Some(facts) = self.carried_facts(symbols, Place { dso, offset })
+        {
+            return Ok(facts);
+        }
+        match self.code_of(symbols, dso, offer_way) {
+            Some(code) if time >= code.valid_from => Ok(facts_at(&code.ranges, offset)),
             _ => Err(Doubt::UnreadableBinary),
         }
+    }
+
+    /// The binary adds its inlined functions. A JIT map can add nothing, and may be another process's.
+    fn carried_facts(&mut self, symbols: &Symbols, place: Place) -> Option<Facts> {
+        if let Some(&known) = self.by_carried_place.get(&place) {
+            return Some(known);
+        }
+        let is_compiled = matches!(symbols.dso(place.dso).description.origin, Origin::Jit(_));
+        let code = self.code_of(symbols, place.dso, || {}).filter(|_| !is_compiled);
+        let in_binary = code.map(|code| facts_at(&code.ranges, place.offset));
+        let facts = self.code.carried_facts(symbols, place, in_binary)?;
+        if self.by_carried_place.len() == MAX_CARRIED_PLACES {
+            self.by_carried_place.clear();
+        }
+        self.by_carried_place.insert(place, facts);
+        self.borne = self.borne | facts;
+        Some(facts)
+    }
+
+    /// The binaries that the recording's own names were used for, as far as they are remembered.
+    pub(super) fn carried_dsos(&self) -> impl Iterator<Item = DsoId> {
+        self.by_carried_place.keys().map(|place| place.dso)
     }
 }
 

@@ -39,6 +39,28 @@ fn shares_are_normalised_by_weight() {
 }
 
 #[test]
+fn a_build_that_is_twice_as_slow_shows_in_time_and_small_changes_are_marked_as_noise() {
+    let sandbox = sandbox!();
+    for (file, counts) in [("before", [500, 500, 3]), ("after", [1020, 980, 6])] {
+        let mut recording = Recording::default().with_names(&sandbox);
+        for (function, count) in [WORK, LEAF, MAIN].into_iter().zip(counts) {
+            (0..count).for_each(|_| {
+                recording.sample(Sample { period: 1_000_000, ..Sample::at(1, &[function]) })
+            });
+        }
+        fs::write(sandbox.path(file), recording.as_file()).unwrap();
+    }
+    let text = sandbox.run(&format!("recorder diff before after {NAMES}")).succeeds().stdout;
+    assert!(text.contains("# change: +1.00s in all (+100.0%)\n"), "{text}");
+    let rows = squeezed(&text).join("\n");
+    assert!(rows.contains("+1.00%~ +520.0ms ") && rows.contains(" +3.0ms~ "), "{rows}");
+    let diff = json(&sandbox, &format!("diff before after {NAMES}"));
+    assert_eq!(diff["total"]["delta_period"], 1_003_000_000);
+    let keys = ["delta_percent_is_noise", "delta_period_is_noise"];
+    assert_eq!(keys.map(|key| diff["rows"][0][key].as_bool().unwrap()), [true, false]);
+}
+
+#[test]
 fn different_filters_and_events_get_a_warning() {
     let sandbox = sandbox!();
     record_faults(&sandbox);

@@ -79,6 +79,31 @@ fn report_searches_filters_and_switches_events() {
 }
 
 #[test]
+fn nameless_code_has_a_row_for_each_function() {
+    let sandbox = sandbox_with_tmux!();
+    sandbox.run("strip -o app bin/faults").succeeds();
+    sandbox.record("-e page-faults -c 1 -d --filter 'addr >= 0x200000000000, addr < 0x400000000000' -- ./app 100 300");
+    Terminal::run(&sandbox, "recorder report").shows(
+        &["75.00% 75.00% app [.] [app+0x", "25.00% 25.00% app [.] [app+0x", "have no name"],
+        &[],
+    );
+}
+
+#[test]
+fn top_follows_a_jit_map_as_it_grows() {
+    let sandbox = sandbox_with_tmux!();
+    let names = ["first", "second"].map(|name| format!("'name=200000000000 8 {name}' spin=0"));
+    let mut jit = sandbox.spawn(&format!("jit spin=0 {} forget", names.join(" ")));
+    let terminal =
+        Terminal::run(&sandbox, &format!("recorder top -e page-faults -c 1 -p {}", jit.pid()));
+    for name in ["[.] [[JIT]", "[.] first", "[.] second"] {
+        terminal.shows(&[name], &[]);
+        jit.send_line();
+    }
+    jit.finish().succeeds();
+}
+
+#[test]
 fn report_ends_when_its_terminal_hangs_up() {
     let sandbox = sandbox_with_tmux!();
     record_faults(&sandbox);

@@ -1,0 +1,39 @@
+//! `recorder archive`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::input::{InputArgs, SymbolArgs};
+use super::record::announce;
+use crate::output::{Depth, Rewriter};
+use crate::pipeline::filter::Filters;
+use crate::pipeline::{Pipeline, Undecided};
+
+pub const EXAMPLES: &str = "\
+The copy has the source lines, the inlined functions and the code of what was sampled, so that
+annotate, --inline and srcline need no other file. It also has the text of those lines.
+
+Examples:
+  recorder archive -o whole.data
+  recorder archive -i from-server.data -o whole.data --debuginfod";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The file to write. One that exists is kept as FILE.old
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    #[command(flatten)]
+    input: InputArgs,
+    #[command(flatten)]
+    sources: SymbolArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (machine, input) = (args.sources.machine()?, args.input.open()?);
+    let rewriter = Rewriter::new(&args.output, &[], Some(Depth::Archive))?;
+    let mut pipeline = Pipeline::new(machine, Filters::default(), Undecided::Keep, rewriter);
+    let (header, summary) = input.read(&mut pipeline, true)?;
+    announce(&Rewriter::finish(pipeline, &header, &summary)?);
+    Ok(())
+}

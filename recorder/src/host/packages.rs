@@ -1,0 +1,25 @@
+//! The distribution's packages, as far as dpkg knows them.
+
+use std::fs;
+
+use memchr::memmem;
+
+const FILE_LISTS: &str = "/var/lib/dpkg/info";
+
+/// The package that has the debug symbols of an installed file.
+pub fn with_symbols_of(path: &[u8]) -> Option<String> {
+    // /bin and /lib are links into /usr, and a list may have either name.
+    let in_system = [&b"/usr/"[..], b"/lib", b"/bin/", b"/sbin/", b"/opt/"];
+    in_system.iter().any(|folder| path.starts_with(folder)).then_some(())?;
+    let lines =
+        [path, path.strip_prefix(b"/usr").unwrap_or(path)].map(|it| [b"\n", it, b"\n"].concat());
+    fs::read_dir(FILE_LISTS).ok()?.flatten().find_map(|entry| {
+        let name = entry.file_name().into_string().ok()?;
+        let package = name.strip_suffix(".list")?.split(':').next()?;
+        let list = fs::read(entry.path()).ok()?;
+        lines.iter().any(|line| memmem::find(&list, line).is_some()).then(|| match package {
+            "libc6" | "libc-bin" => "libc6-dbg".into(),
+            _ => format!("{package}-dbgsym"),
+        })
+    })
+}

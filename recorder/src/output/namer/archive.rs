@@ -1,0 +1,140 @@
+//! What `recorder archive` adds to the names: lines, inlined functions, code and source text.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use foldhash::{HashMap, HashSet};
+
+use super::binary::one_byte;
+use crate::format::names::{Fact, Items, MAX_PAYLOAD_BYTES, TextNumber};
+use crate::symbols::disassemble::Disassembler;
+use crate::symbols::{DsoId, Origin, Place, SourceFiles, SourceLine, SymbolId, Symbols};
+use crate::text::{printable, some_of};
+
+/// Of one function.
+const MAX_CODE_BYTES: usize = 64 << 20;
+const MAX_MISSING: usize = 1024;
+
+/// What the archives of all binaries share.
+pub struct Archiver {
+    sources: SourceFiles,
+    /// The names of the binaries that are not here.
+    missing: BTreeSet<String>,
+}
+
+impl Default for Archiver {
+    fn default() -> Self {
+        Self { sources: SourceFiles::for_sharing(), missing: BTreeSet::new() }
+    }
+}
+
+impl Archiver {
+    /// The kernel's code is seldom at hand, so that is not worth a warning.
+    pub fn note_missing(&mut self, symbols: &Symbols, dso: DsoId) {
+        let dso = symbols.dso(dso);
+        if matches!(dso.description.origin, Origin::File { .. }) && self.missing.len() < MAX_MISSING
+        {
+            self.missing.insert(printable(&dso.short_name).into());
+        }
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        (!self.missing.is_empty()).then(|| {
+            format!(
+                "the archive has no lines or code of {}, since the recorded builds are not here; \
+                 run it where they are, or pass --symfs or --debuginfod",
+                some_of(&self.missing)
+            )
+        })
+    }
+}
+
+/// What the file has of one binary.
+#[derive(Default)]
+pub struct Archive {
+    texts: HashMap<Vec<u8>, TextNumber>,
+    places: HashSet<u64>,
+    functions: HashSet<SymbolId>,
+    sources: HashSet<(TextNumber, u32)>,
+}
+
+impl Archive {
+    fn number(&mut self, text: &[u8], items: &mut Items) -> TextNumber {
+        if let Some(&known) = self.texts.get(text) {
+            return known;
+        }
+        let number = self.texts.len() as TextNumber + 1;
+        self.texts.insert(text.into(), number);
+        items.add(0..0, &Fact::Text { number, text });
+        number
+    }
+
+    fn numbers(&mut self, line: Option<&SourceLine>, items: &mut Items) -> (TextNumber, u32) {
+        line.map_or((0, 0), |line| (self.number(line.file.as_bytes(), items), line.line))
+    }
+
+    pub fn add_place(&mut self, symbols: &Symbols, place: Place, items: &mut Items) {
+        if !self.places.insert(place.offset) {
+            return;
+        }
+        if let (file @ 1.., line) = self.numbers(symbols.line_at(place).as_ref(), items) {
+            items.add(one_byte(place.offset), &Fact::Line { file, line });
+        }
+        let scopes = Vec::from_iter(symbols.raw_scopes_at(place).iter().map(|scope| {
+            let name = scope.function.as_ref().map_or(0, |name| self.number(name, items));
+            let (file, line) = self.numbers(scope.line.as_ref(), items);
+            [name, file, line].map(u32::to_le_bytes)
+        }));
+        if !scopes.is_empty() {
+            items.add(one_byte(place.offset), &Fact::Scopes(&scopes));
+        }
+    }
+
+    /// All that `annotate` shows of a function. Returns the offsets outside it that it jumps to.
+    pub fn add_code(
+        &mut self,
+        symbols: &Symbols,
+        function: SymbolId,
+        archiver: &mut Archiver,
+        items: &mut Items,
+    ) -> BTreeSet<u64> {
+        let (range, mut targets) = (function.range(), BTreeSet::new());
+        let Some(code) =
+            self.functions.insert(function).then(|| symbols.code_of(function)).flatten()
+        else {
+            return targets;
+        };
+        let (address, machine) = (code.address, code.machine);
+        let bytes = &code.bytes()[..code.bytes().len().min(MAX_CODE_BYTES)];
+        for (index, bytes) in bytes.chunks(MAX_PAYLOAD_BYTES).enumerate() {
+            let skipped = (index * MAX_PAYLOAD_BYTES) as u32;
+            items.add(range.clone(), &Fact::Code { address, machine, skipped, bytes });
+        }
+        let Some(mut disassembler) = Disassembler::new(machine) else { return targets };
+        let (mut done, mut runs) = (0, Vec::<(Range<u64>, Option<SourceLine>)>::new());
+        while done < bytes.len() {
+            let instruction =
+                disassembler.decode(&bytes[done..], address.wrapping_add(done as u64));
+            let target =
+                instruction.target.map(|it| it.wrapping_sub(address).wrapping_add(range.start));
+            targets.extend(target.filter(|target| !range.contains(target)));
+            let offset = range.start.wrapping_add(done as u64);
+            let end = offset.wrapping_add(instruction.len as u64);
+            match (runs.last_mut(), symbols.line_at(Place { dso: function.dso, offset })) {
+                (Some((run, last)), line) if *last == line => run.end = end,
+                (_, line) => runs.push((offset..end, line)),
+            }
+            done += instruction.len;
+        }
+        for (run, source) in runs.into_iter().filter_map(|(run, line)| Some((run, line?))) {
+            let (file, line) = self.numbers(Some(&source), items);
+            items.add(run, &Fact::Line { file, line });
+            if self.sources.insert((file, line))
+                && let text @ [_, ..] = archiver.sources.text(symbols, function.dso, &source)
+            {
+                items.add(0..0, &Fact::Source { file, line, text });
+            }
+        }
+        targets
+    }
+}

@@ -1,0 +1,157 @@
+//! Writes the names of what was sampled into the recording, ahead of the samples that need them.
+
+mod archive;
+mod binary;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+
+use bytes::BytesMut;
+use foldhash::HashMap;
+
+use archive::Archiver;
+use binary::{Binary, Role};
+
+use crate::format::note::Note;
+use crate::format::record::Mode;
+use crate::format::sample::Sample;
+use crate::machine::{AddressCache, ThreadView, Version};
+use crate::symbols::{DsoId, Symbols};
+
+/// How much is said of each binary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// Its names, and anything more that the input says of it.
+    Names,
+    /// Also its lines, inlined functions and code.
+    Archive,
+}
+
+pub struct Namer {
+    depth: Depth,
+    /// The addresses that were dealt with lately, in each role.
+    seen: AddressCache<(), (Version, u32), 13>,
+    binaries: HashMap<DsoId, Binary>,
+    /// Those from before the last new start that still wait for some names.
+    earlier: HashMap<DsoId, Binary>,
+    archiver: Archiver,
+    /// Those that may have items to write.
+    touched: BTreeSet<DsoId>,
+    has_announced_lateness: bool,
+}
+
+impl Namer {
+    pub fn new(depth: Depth) -> Self {
+        Self {
+            depth,
+            seen: AddressCache::default(),
+            binaries: HashMap::default(),
+            earlier: HashMap::default(),
+            archiver: Archiver::default(),
+            touched: BTreeSet::new(),
+            has_announced_lateness: false,
+        }
+    }
+
+    /// For an output that no longer has what was written so far.
+    pub fn start_anew(&mut self) {
+        let mut earlier = std::mem::take(&mut self.binaries);
+        earlier.retain(|_, binary| binary.may_have_late_names());
+        *self = Self { earlier, ..Self::new(self.depth) };
+    }
+
+    #[inline]
+    pub fn sample(&mut self, thread: &ThreadView, sample: &Sample) {
+        self.visit(thread, sample.mode(), sample.ip, Role::Sampled);
+        let (mut in_user_space, callers) = match sample.attr.user_stack().is_walked() {
+            true => (Role::WalkedLeaf, Role::Return),
+            false => (Role::Frame, Role::Frame),
+        };
+        for (mode, address) in sample.frames() {
+            let role = match mode {
+                Mode::User => std::mem::replace(&mut in_user_space, callers),
+                _ => Role::Frame,
+            };
+            self.visit(thread, mode, address, role);
+        }
+    }
+
+    #[inline(always)]
+    fn visit(&mut self, thread: &ThreadView, mode: Mode, address: u64, role: Role) {
+        let scope = (thread.version(mode), role as u32);
+        if self.seen.get(scope, address).is_none() {
+            self.seen.insert(scope, address, ());
+            self.visit_place(thread, mode, address, role);
+        }
+    }
+
+    #[inline(never)]
+    fn visit_place(
+        &mut self,
+        thread: &ThreadView,
+        mode: Mode,
+        address: u64,
+        role: Role,
+    ) -> Option<()> {
+        let (mapping, symbols) = (thread.mapping(mode, address)?, &thread.machine.symbols);
+        let place = mapping.place(address);
+        let binary = match self.binaries.entry(place.dso) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Binary::new(symbols, place.dso, self.depth)?),
+        };
+        if binary.is_new(place.offset, role) {
+            if mode == Mode::User {
+                thread.offer_way_to(mapping);
+            }
+            let may_wait = thread.machine.is_live() && mapping.is_executable();
+            binary.name(symbols, place.offset, role, may_wait, &mut self.archiver);
+            self.touched.insert(place.dso);
+        }
+        Some(())
+    }
+
+    /// See [`crate::pipeline::Consumer::names_changed`].
+    pub fn names_changed(&mut self, dso: DsoId) {
+        for binary in
+            [self.binaries.get_mut(&dso), self.earlier.get_mut(&dso)].into_iter().flatten()
+        {
+            binary.has_changed = true;
+        }
+    }
+
+    /// Names what could not be named at first, and lets go of what is not needed. It is called a few
+    /// times a second while recording, and with `is_last` before a file is finished.
+    pub fn tend(&mut self, symbols: &Symbols, is_last: bool) {
+        for (&dso, binary) in self.earlier.iter_mut().chain(&mut self.binaries) {
+            if symbols.has(dso) && binary.catch_up(symbols, is_last, &mut self.archiver) {
+                self.touched.insert(dso);
+            }
+        }
+        for binaries in [&mut self.earlier, &mut self.binaries] {
+            binaries.retain(|dso, _| symbols.has(*dso) || self.touched.contains(dso));
+        }
+    }
+
+    /// Writes the notes that are due.
+    pub fn put(&mut self, out: &mut BytesMut) {
+        for dso in std::mem::take(&mut self.touched) {
+            for binary in
+                [self.earlier.get_mut(&dso), self.binaries.get_mut(&dso)].into_iter().flatten()
+            {
+                if binary.may_have_late_names()
+                    && !std::mem::replace(&mut self.has_announced_lateness, true)
+                {
+                    Note::NamesMayBeLate.put(out);
+                }
+                binary.put(out);
+            }
+        }
+    }
+
+    /// What an archive had to leave out.
+    pub fn warning(&self) -> Option<String> {
+        self.archiver.warning().filter(|_| self.depth == Depth::Archive)
+    }
+}

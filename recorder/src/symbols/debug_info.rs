@@ -1,0 +1,151 @@
+//! From a place to its source line and its inlined functions.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::demangle::demangle;
+use super::dwarf::{Dwarf, Scope, SourceLine};
+use super::go_table::GoTable;
+use super::image::Image;
+use super::split::SplitFiles;
+use super::{DsoId, Origin, Place, Symbols, inlined};
+
+pub(super) enum DebugInfo {
+    Dwarf(Dwarf),
+    Go(Box<GoTable>),
+}
+
+/// The image that gives a DSO's places their addresses.
+pub(super) struct Addresses {
+    pub image: Arc<Image>,
+    /// For the kernel, whose places are addresses already.
+    shift: Option<u64>,
+}
+
+impl Addresses {
+    pub fn of(&self, offset: u64) -> Option<u64> {
+        self.shift.map_or_else(|| self.image.address_of(offset), |it| Some(offset.wrapping_sub(it)))
+    }
+
+    fn offset_of(&self, address: u64) -> Option<u64> {
+        self.shift
+            .map_or_else(|| self.image.offset_of(address), |it| Some(address.wrapping_add(it)))
+    }
+}
+
+impl Symbols {
+    pub(super) fn addresses(&self, id: DsoId) -> Option<Addresses> {
+        if self.dso(id).description.origin == Origin::Kernel {
+            let vmlinux =
+                self.vmlinux.get_or_init(|| self.kernel.vmlinux(&self.sources)).as_ref()?;
+            return Some(Addresses {
+                image: Arc::clone(&vmlinux.image),
+                shift: Some(vmlinux.table.shift),
+            });
+        }
+        Some(Addresses { image: Arc::clone(&self.files_or_stand_in(id)?.binary), shift: None })
+    }
+
+    /// Whether there is a file with a DSO's code or its debug information.
+    pub fn is_here(&self, id: DsoId) -> bool {
+        self.addresses(id).is_some()
+    }
+
+    fn with_dwarf(&self, id: DsoId, binary: &Arc<Image>) -> Option<Arc<Image>> {
+        let debug = self.files_or_stand_in(id).and_then(|files| files.debug.clone());
+        debug.into_iter().chain([Arc::clone(binary)]).find(|image| image.has_section(".debug_info"))
+    }
+
+    fn split_files(&self, id: DsoId) -> SplitFiles {
+        self.with_wanted(self.dso(id), |wanted| self.sources.split_files(wanted))
+    }
+
+    fn debug_info_at(&self, place: Place) -> Option<(&DebugInfo, u64)> {
+        let addresses = self.addresses(place.dso)?;
+        let open = || match self.with_dwarf(place.dso, &addresses.image) {
+            Some(image) => Dwarf::open(&image, &self.sources, self.split_files(place.dso))
+                .map(DebugInfo::Dwarf),
+            None => Some(DebugInfo::Go(Box::new(GoTable::find(&addresses.image)?))),
+        };
+        let found = self.dso(place.dso).loaded.debug_info.get_or_init(open);
+        Some((found.as_ref()?, addresses.of(place.offset)?))
+    }
+
+    /// Whether a binary's debug information is here, or was where the recording was made.
+    pub fn has_had_debug_info(&self, id: DsoId) -> bool {
+        self.carried(id).is_some_and(|it| it.had_debug_info) || self.has_debug_info(id)
+    }
+
+    fn has_debug_info(&self, id: DsoId) -> bool {
+        self.files_or_stand_in(id)
+            .is_some_and(|it| it.binary.is_go() || self.with_dwarf(id, &it.binary).is_some())
+    }
+
+    /// Whether the binary had inlined functions to show where the recording was made, and not here.
+    pub fn has_lost_debug_info(&self, id: DsoId) -> bool {
+        self.carried(id).is_some_and(|it| it.had_debug_info && !it.is_archived)
+            && !self.has_debug_info(id)
+    }
+
+    /// Whether the recording has the binary's lines, inlined functions and code.
+    pub fn is_archived(&self, id: DsoId) -> bool {
+        self.carried(id).is_some_and(|it| it.is_archived)
+    }
+
+    pub fn line_at(&self, place: Place) -> Option<SourceLine> {
+        let carried = self.carried(place.dso).and_then(|it| it.line_at(place.offset));
+        carried.or_else(|| match self.debug_info_at(place)? {
+            (DebugInfo::Dwarf(dwarf), address) => dwarf.line(address),
+            (DebugInfo::Go(table), address) => table.line(address),
+        })
+    }
+
+    /// The functions that are active at a place, innermost first. Empty without debug information.
+    pub fn scopes_at(&self, place: Place) -> Vec<Scope> {
+        let mut scopes = self.raw_scopes_at(place);
+        for name in scopes.iter_mut().filter_map(|scope| scope.function.as_mut()) {
+            *name = demangle(name).into_owned();
+        }
+        scopes
+    }
+
+    /// The same, with their names as the compiler wrote them.
+    pub fn raw_scopes_at(&self, place: Place) -> Vec<Scope> {
+        self.carried_scopes_at(place).unwrap_or_else(|| match self.debug_info_at(place) {
+            Some((DebugInfo::Dwarf(dwarf), address)) => dwarf.scopes(address),
+            Some((DebugInfo::Go(table), address)) => table.scopes(address),
+            None => Vec::new(),
+        })
+    }
+
+    /// The same, from the recording alone.
+    pub fn carried_scopes_at(&self, place: Place) -> Option<Vec<Scope>> {
+        self.carried(place.dso)?.scopes_at(place.offset)
+    }
+
+    /// The offsets at which the functions that `choose` picks by their raw names are inlined. Each
+    /// of those names must hold one of `clues`. Nothing stays loaded.
+    pub fn inlined<T: Copy>(
+        &self,
+        id: DsoId,
+        clues: &[&str],
+        choose: impl FnMut(&[u8]) -> Option<T>,
+    ) -> Vec<(Range<u64>, T)> {
+        let Some(addresses) = self.addresses(id) else { return Vec::new() };
+        let image = self.with_dwarf(id, &addresses.image);
+        let found = match &image {
+            Some(image) => {
+                inlined::find(image, &self.sources, &self.split_files(id), clues, choose)
+            }
+            None => {
+                GoTable::find(&addresses.image).map_or(Vec::new(), |it| it.inlined(clues, choose))
+            }
+        };
+        image.as_ref().unwrap_or(&addresses.image).release_pages();
+        let to_offsets = |(range, value): (Range<u64>, T)| {
+            let start = addresses.offset_of(range.start)?;
+            Some((start..start.checked_add(range.end - range.start)?, value))
+        };
+        found.into_iter().filter_map(to_offsets).collect()
+    }
+}

@@ -1,0 +1,148 @@
+//! Binaries that were taken hold of when they were mapped. By the time that a sample needs one, it
+//! may be deleted or overwritten, and its process and container gone.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::image::Image;
+use super::locate::{Found, User, Wanted};
+use super::{Description, Origin, Symbols};
+
+const MAX_HELD: usize = 1024;
+/// Limits on those that are copied into memory: for each, and for all.
+const MAX_COPY_BYTES: u64 = 4 << 20;
+const MAX_COPIED_BYTES: u64 = 8 << 20;
+/// A file as young as this may be one that is being worked on.
+const FRESH: Duration = Duration::from_secs(24 * 3600);
+/// Whether one is still mapped is asked less often as it gets older.
+const CHECK_INTERVALS_NS: (u64, u64) = (500_000_000, 4_000_000_000);
+
+/// Times are by the recording's clock.
+struct Hold {
+    found: Found,
+    last_mapped: u64,
+    next_check: u64,
+    /// When no process was found to have it any more.
+    left_at: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Held {
+    holds: HashMap<Description, Hold>,
+    copied_bytes: u64,
+    /// How much later than its time a sample can come.
+    lateness_ns: u64,
+}
+
+impl Held {
+    pub fn get(&self, description: &Description) -> Option<Found> {
+        let found = &self.holds.get(description)?.found;
+        found.binary.as_ref()?.is_intact().then(|| found.clone())
+    }
+
+    /// Returns whether it is held.
+    fn renew(&mut self, description: &Description, time: u64) -> bool {
+        let is_held = self.get(description).is_some();
+        if let Some(hold) = self.holds.get_mut(description) {
+            hold.last_mapped = hold.last_mapped.max(time);
+            (hold.next_check, hold.left_at) = (hold.last_mapped, None);
+        }
+        is_held
+    }
+
+    fn add(&mut self, description: Description, found: Found, time: u64) {
+        let Some(binary) = &found.binary else { return };
+        binary.release_pages();
+        self.holds.insert(
+            description,
+            Hold { found, last_mapped: time, next_check: time, left_at: None },
+        );
+        self.count_copies();
+    }
+
+    fn count_copies(&mut self) {
+        let copies = self.holds.values().filter_map(|it| it.found.binary.as_ref()?.copied_bytes());
+        self.copied_bytes = copies.sum::<usize>() as u64;
+    }
+
+    /// A mapping shows what is written over its file, and keeps its file system from being
+    /// unmounted. So a small file that is new, or that lies on another one than `/`, is copied.
+    fn read(&self, file: &File, is_new_mapping: bool) -> Option<Image> {
+        let facts = file.metadata().ok()?;
+        let is_fresh =
+            || facts.modified().is_ok_and(|it| !it.elapsed().is_ok_and(|age| age > FRESH));
+        let is_mounted = || std::fs::metadata("/").is_ok_and(|root| root.dev() != facts.dev());
+        let room = MAX_COPY_BYTES.min(MAX_COPIED_BYTES.saturating_sub(self.copied_bytes));
+        match is_new_mapping && facts.len() <= room && (is_fresh() || is_mounted()) {
+            true => Image::copy_of(file),
+            false => Image::new(file),
+        }
+    }
+}
+
+impl Symbols {
+    /// Takes hold of the file that `user` mapped at `time`, which is 0 if that was before the
+    /// recording. Returns the edition of one that has no build id.
+    pub fn hold(&mut self, mut description: Description, user: User, time: u64) -> Option<u32> {
+        let Origin::File { inode } = description.origin else { return None };
+        let (path, users) = (&description.path.clone(), &[user]);
+        let wanted = Wanted {
+            path,
+            build_id: description.build_id,
+            inode,
+            users,
+            provenance: self.provenance,
+        };
+        let opened = match inode {
+            Some(inode) => {
+                let (file, version) =
+                    self.sources.with_inode(&wanted).filter(|it| it.1.changed_at <= time)?;
+                let inode = Some(super::Inode { edition: version.edition(), ..inode });
+                description.origin = Origin::File { inode };
+                Some((file, version))
+            }
+            None => None,
+        };
+        if !self.held.renew(&description, time) && self.held.holds.len() < MAX_HELD {
+            let read = |file: &File| self.held.read(file, time > 0);
+            let found = match &opened {
+                Some((file, version)) => Found {
+                    binary: read(file).map(Arc::new),
+                    version: Some(*version),
+                    saw_another: false,
+                },
+                None => self.sources.find(&wanted, read),
+            };
+            self.held.add(description, found, time);
+        }
+        opened.map(|(_, version)| version.edition())
+    }
+
+    /// Lets go of those that no process has had since before the samples that are still to come.
+    /// All records up to `delivered` have been through, and it is `now`.
+    pub fn release_holds(&mut self, delivered: u64, now: u64) {
+        let Self { held, by_description, dsos, .. } = self;
+        held.holds.retain(|description, hold| {
+            if hold.left_at.is_none() && hold.next_check < delivered {
+                let dso = by_description.get(description).and_then(|id| dsos.get(id));
+                let is_mapped =
+                    dso.is_some_and(|dso| dso.users.borrow().iter().any(User::still_maps_a_file));
+                let (least, most) = CHECK_INTERVALS_NS;
+                hold.next_check =
+                    delivered + (delivered.saturating_sub(hold.last_mapped) / 2).clamp(least, most);
+                hold.left_at = (!is_mapped).then_some(now);
+            }
+            hold.left_at.is_none_or(|left| delivered <= left.saturating_add(held.lateness_ns))
+        });
+        held.count_copies();
+    }
+
+    /// Samples that the kernel merges come up to an interval late.
+    pub fn hold_longer(&mut self, lateness: Duration) {
+        self.held.lateness_ns = lateness.as_nanos().try_into().unwrap_or(u64::MAX);
+    }
+}

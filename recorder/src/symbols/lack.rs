@@ -1,0 +1,37 @@
+//! Why some of a DSO's code has no names.
+
+use super::dso::Names;
+use super::{DsoId, Origin, Symbols};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lack {
+    /// No record says what is at the address.
+    Mapping,
+    /// The binary was read, and has no symbol there.
+    Symbols,
+    Binary,
+    JitMap,
+    JitMapEntry,
+    KernelSymbols,
+}
+
+impl Symbols {
+    /// `None` if a warning has said it already.
+    pub fn lack(&self, id: DsoId) -> Option<Lack> {
+        let (dso, is_carried) = (self.dso(id), self.carried(id).is_some());
+        Some(match dso.description.origin {
+            Origin::File { .. } | Origin::Vdso { .. } => match self.names(id) {
+                None if dso.was_warned_of.get() => return None,
+                None if !is_carried => Lack::Binary,
+                _ => Lack::Symbols,
+            },
+            Origin::Jit(_) => match self.names(id) {
+                Some(Names::Jit(map)) if map.was_found() || is_carried => Lack::JitMapEntry,
+                _ => Lack::JitMap,
+            },
+            Origin::Kernel | Origin::Module { .. } if self.kernel.was_warned_of() => return None,
+            Origin::Kernel | Origin::Module { .. } => Lack::KernelSymbols,
+            Origin::Generated { .. } | Origin::Anonymous => Lack::Mapping,
+        })
+    }
+}

@@ -1,0 +1,248 @@
+//! From a place to its function. What the recording carries comes first, so that it reads the same
+//! everywhere, and the binary is asked about the rest.
+
+use std::borrow::Cow;
+use std::cmp::Ordering;
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+
+use super::carried::{Alias, Carried};
+use super::dso::{Names, Table};
+use super::jit::Compiled;
+use super::{DsoId, Origin, Place, Symbols, demangle};
+
+/// Symbols of one extent are one function, wherever they were found. Its name holds until its DSO
+/// is let go.
+#[derive(Clone, Copy, Debug)]
+pub struct SymbolId {
+    pub dso: DsoId,
+    start: u64,
+    end: u64,
+    name: Name,
+}
+
+/// An index into the DSO's table, or an offset into one of its texts.
+#[derive(Clone, Copy, Debug)]
+enum Name {
+    InTable(u32),
+    InJitMap(u32),
+    Carried(u32),
+    CarriedJit(u32),
+}
+
+impl SymbolId {
+    /// The offsets that it covers.
+    pub fn range(self) -> Range<u64> {
+        self.start..self.end
+    }
+
+    fn key(&self) -> (DsoId, u64, u64) {
+        (self.dso, self.start, self.end)
+    }
+
+    fn in_table(dso: DsoId, table: &Table, index: usize) -> Self {
+        let Range { start, end } = table.symbols.entries()[index].range();
+        let [start, end] = [start, end].map(|address| address.wrapping_add(table.shift));
+        Self { dso, start, end, name: Name::InTable(index as u32) }
+    }
+
+    fn carried(dso: DsoId, (start, alias): (u64, Alias)) -> Self {
+        Self { dso, start, end: alias.end, name: Name::Carried(alias.name) }
+    }
+
+    fn compiled(dso: DsoId, function: &Compiled, name: fn(u32) -> Name) -> Self {
+        Self {
+            dso,
+            start: function.range.start,
+            end: function.range.end,
+            name: name(function.name),
+        }
+    }
+}
+
+impl PartialEq for SymbolId {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for SymbolId {}
+
+impl Hash for SymbolId {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key().hash(state);
+    }
+}
+
+impl Ord for SymbolId {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.key().cmp(&other.key())
+    }
+}
+
+impl PartialOrd for SymbolId {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+/// A DSO's symbols could not be read. A later attempt may succeed.
+#[derive(Debug)]
+pub struct Unreadable;
+
+impl Symbols {
+    /// `--kallsyms` overrules what is carried of the kernel.
+    pub(super) fn carried(&self, id: DsoId) -> Option<&Carried> {
+        let dso = self.dso(id);
+        let is_of_kernel = matches!(dso.description.origin, Origin::Kernel | Origin::Module { .. });
+        dso.carried.as_deref().filter(|_| !is_of_kernel || self.sources.kallsyms.is_none())
+    }
+
+    pub fn symbol_at(&self, place: Place) -> Option<SymbolId> {
+        let Place { dso, offset } = place;
+        if let Some(symbol) = self.carried_symbols_at(place).find(|it| offset < it.end) {
+            return Some(symbol);
+        }
+        match self.names(dso)? {
+            Names::Table(table) => {
+                let index = table.symbols.find(offset.wrapping_sub(table.shift))?;
+                Some(SymbolId::in_table(dso, table, index))
+            }
+            Names::Jit(_) => Some(self.compiled_at(place)?.1),
+        }
+    }
+
+    /// The function of a JIT compiler at a place, and the piece of it that no later one has covered.
+    pub fn compiled_at(&self, place: Place) -> Option<(Range<u64>, SymbolId)> {
+        let Place { dso, offset } = place;
+        if let Some((piece, it)) = self.carried(dso).and_then(|it| it.compiled.pieces.at(offset)) {
+            return Some((piece, SymbolId::compiled(dso, it, Name::CarriedJit)));
+        }
+        let Names::Jit(map) = self.names(dso)? else { return None };
+        let (piece, function) = map.table.pieces.at(offset)?;
+        Some((piece, SymbolId::compiled(dso, function, Name::InJitMap)))
+    }
+
+    /// As [`Self::symbols_at`], from the recording alone.
+    pub fn carried_symbols_at(&self, place: Place) -> impl Iterator<Item = SymbolId> {
+        let Place { dso, offset } = place;
+        self.carried(dso).into_iter().flat_map(move |carried| {
+            let compiled = carried.compiled.pieces.at(offset);
+            let compiled = compiled.map(|(_, it)| SymbolId::compiled(dso, it, Name::CarriedJit));
+            carried
+                .symbols_at(offset)
+                .map(move |found| SymbolId::carried(dso, found))
+                .chain(compiled)
+        })
+    }
+
+    /// The symbols that cover a place and their aliases, from the innermost on. Of those that start
+    /// together, the one to be shown comes first.
+    pub fn symbols_at(&self, place: Place) -> Result<Vec<SymbolId>, Unreadable> {
+        let carried = Vec::from_iter(self.carried_symbols_at(place));
+        if !carried.is_empty() {
+            return Ok(carried);
+        }
+        match self.names(place.dso) {
+            Some(Names::Table(table)) => {
+                let indexes = table.symbols.find_all(place.offset.wrapping_sub(table.shift));
+                Ok(indexes.into_iter().map(|it| SymbolId::in_table(place.dso, table, it)).collect())
+            }
+            Some(Names::Jit(_)) => Ok(self.symbol_at(place).into_iter().collect()),
+            None if self.is_carried_as_nameless(place) => Ok(Vec::new()),
+            None => Err(Unreadable),
+        }
+    }
+
+    /// Whether the recording says that the binary had no symbol for a place.
+    pub fn is_carried_as_nameless(&self, place: Place) -> bool {
+        self.carried(place.dso).is_some_and(|it| it.nameless.at(place.offset).is_some())
+    }
+
+    /// For a place without a symbol, the offsets of its function by the unwind tables.
+    pub fn nameless_function_at(&self, place: Place) -> Option<Range<u64>> {
+        match self.carried(place.dso).and_then(|it| it.nameless.at(place.offset)) {
+            Some((_, function)) => function.clone(),
+            None => self.files(place.dso)?.cfi().function_at(place.offset),
+        }
+    }
+
+    pub fn raw_name(&self, symbol: SymbolId) -> &[u8] {
+        let name = match symbol.name {
+            Name::Carried(at) => self.carried(symbol.dso).map(|it| it.text.get(at)),
+            Name::CarriedJit(at) => self.carried(symbol.dso).map(|it| it.compiled.text.get(at)),
+            Name::InTable(at) | Name::InJitMap(at) => match self.names(symbol.dso) {
+                Some(Names::Table(Table { symbols, .. })) => {
+                    symbols.entries().get(at as usize).map(|entry| symbols.raw_name(entry))
+                }
+                Some(Names::Jit(map)) => Some(map.table.text.get(at)),
+                None => None,
+            },
+        };
+        name.unwrap_or_default()
+    }
+
+    pub fn name(&self, symbol: SymbolId) -> Cow<'_, [u8]> {
+        demangle::demangle(self.raw_name(symbol))
+    }
+
+    /// The raw names that the recording carries.
+    pub fn carried_names(&self) -> impl Iterator<Item = &[u8]> {
+        self.dsos().filter_map(|dso| dso.carried.as_deref()).flat_map(Carried::names)
+    }
+
+    /// Visits the offsets and the raw name of each symbol of a DSO's own table. After a failure,
+    /// those that were visited are not to be trusted.
+    pub fn for_each_symbol(
+        &self,
+        id: DsoId,
+        mut visit: impl FnMut(Range<u64>, &[u8]),
+    ) -> Result<(), Unreadable> {
+        let loaded = &self.dso(id).loaded;
+        match self.names(id).filter(|_| !loaded.has_failed.get()).ok_or(Unreadable)? {
+            Names::Table(table) => {
+                for (index, entry) in table.symbols.entries().iter().enumerate() {
+                    visit(
+                        SymbolId::in_table(id, table, index).range(),
+                        table.symbols.raw_name(entry),
+                    );
+                }
+                table.symbols.release_pages();
+            }
+            Names::Jit(map) => {
+                for (piece, function) in map.table.pieces.iter() {
+                    visit(piece, map.table.text.get(function.name));
+                }
+            }
+        }
+        self.check_unchanged(id)
+    }
+
+    /// Fails unless what was found for a place is right for all of its DSO's samples.
+    pub fn vouch_for(&self, place: Place) -> Result<(), Unreadable> {
+        match self.dso(place.dso) {
+            _ if self.carried_symbols_at(place).next().is_some()
+                || self.is_carried_as_nameless(place) =>
+            {
+                Ok(())
+            }
+            dso if dso.is_right_for_all() => self.check_unchanged(place.dso),
+            _ => Err(Unreadable),
+        }
+    }
+
+    /// Fails if the DSO's file was written over since it was opened, so that what was read of it
+    /// may be of another.
+    fn check_unchanged(&self, id: DsoId) -> Result<(), Unreadable> {
+        let dso = self.dso(id);
+        let is_copy = dso.loaded.files.borrow().iter().any(|it| it.binary.copied_bytes().is_some());
+        let was_rewritten = dso.version.get().filter(|_| !is_copy).is_some_and(|read| {
+            self.present_version(dso).is_some_and(|present| !read.may_be(&present))
+        });
+        if was_rewritten || !dso.loaded.is_intact() {
+            dso.loaded.has_failed.set(true);
+            return Err(Unreadable);
+        }
+        Ok(())
+    }
+}

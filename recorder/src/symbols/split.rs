@@ -1,0 +1,91 @@
+//! Split DWARF: the parts of a binary's debug information that stay in a `.dwo` file for each
+//! compilation unit, or in one `.dwp` package beside the binary.
+
+use std::cell::OnceCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use addr2line::gimli::{self, DwarfPackageSections, DwoId, EndianSlice, Reader, SectionId};
+
+use super::dwarf::{DebugFile, Slice};
+use super::locate::{open_image, under};
+use super::section::Section;
+
+/// How a binary's own debug information refers to a part.
+pub struct Reference<'a> {
+    pub id: DwoId,
+    pub folder: Option<Slice<'a>>,
+    pub name: Option<Slice<'a>>,
+}
+
+#[derive(Default)]
+pub struct SplitFiles {
+    /// The places that stand for `/`, and the binary's path in them.
+    roots: Vec<PathBuf>,
+    binary: PathBuf,
+    package: OnceCell<Option<DwarfPackageSections<Section>>>,
+}
+
+impl SplitFiles {
+    pub fn new(roots: Vec<PathBuf>, binary: PathBuf) -> Self {
+        Self { roots, binary, package: OnceCell::new() }
+    }
+
+    fn places(&self, paths: [PathBuf; 2]) -> impl Iterator<Item = PathBuf> {
+        paths.into_iter().flat_map(|path| self.roots.iter().map(move |root| under(root, &path)))
+    }
+
+    fn open_package(&self) -> Option<DwarfPackageSections<Section>> {
+        let beside = self.binary.with_added_extension("dwp");
+        let mut places = self.places([beside.clone(), under(Path::new("/usr/lib/debug"), &beside)]);
+        let image = Arc::new(places.find_map(|path| open_image(&path))?);
+        let load = |id: SectionId| {
+            let section = id.dwo_name().and_then(|name| Section::read(&image, name));
+            Ok::<_, gimli::Error>(section.unwrap_or_default())
+        };
+        DwarfPackageSections::load(load).ok()
+    }
+
+    /// The part that `parent` refers to. `keep` is to hold on to a file for as long as it is used.
+    pub fn load<'a>(
+        &'a self,
+        reference: &Reference,
+        parent: &gimli::Dwarf<Slice<'a>>,
+        keep: impl FnOnce(DebugFile) -> &'a DebugFile,
+    ) -> Option<gimli::Dwarf<Slice<'a>>> {
+        let endian = gimli::Section::reader(&parent.debug_info).endian();
+        let packaged = self.package.get_or_init(|| self.open_package()).as_ref().and_then(|it| {
+            let slice = |section: &'a Section| EndianSlice::new(section, endian);
+            it.borrow(slice, EndianSlice::new(&[], endian))
+                .ok()?
+                .find_cu(reference.id, parent)
+                .ok()?
+        });
+        packaged.or_else(|| {
+            let mut dwarf = keep(self.open_part(reference)?).dwarf();
+            dwarf.make_dwo(parent);
+            Some(dwarf)
+        })
+    }
+
+    /// It is where it was compiled, or was moved along with the binary.
+    fn open_part(&self, reference: &Reference) -> Option<DebugFile> {
+        let path = |text: Option<Slice>| {
+            PathBuf::from(OsStr::from_bytes(text.map_or(&[], |it| it.slice())))
+        };
+        let name = path(reference.name);
+        let paths =
+            [path(reference.folder).join(&name), self.binary.with_file_name(name.file_name()?)];
+        let is_wanted = |file: &DebugFile| {
+            let dwarf = file.dwarf();
+            let mut headers = dwarf.units();
+            let units = std::iter::from_fn(|| dwarf.unit(headers.next().ok()??).ok());
+            units.into_iter().any(|unit| unit.dwo_id == Some(reference.id))
+        };
+        self.places(paths)
+            .filter_map(|path| DebugFile::part(&Arc::new(open_image(&path)?)))
+            .find(is_wanted)
+    }
+}

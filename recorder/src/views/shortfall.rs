@@ -1,0 +1,144 @@
+//! One note on the samples of a view that have no names: in which binaries, why, and what helps.
+
+use std::cmp::Reverse;
+
+use foldhash::HashMap;
+
+use crate::format::sample::Sample;
+use crate::host::packages;
+use crate::machine::{AddressCache, ThreadView, Version};
+use crate::profile::calls::Calls;
+use crate::profile::collect::Profile;
+use crate::profile::frames::Function;
+use crate::symbols::{Dso, DsoId, Lack, Origin, Symbols};
+use crate::text::printable;
+
+const NOTED_PERCENT: f64 = 1.0;
+const MAX_BINARIES: usize = 5;
+
+/// Samples count where they themselves fell.
+#[derive(Default)]
+pub struct Shortfall {
+    samples: u64,
+    nameless: HashMap<DsoId, u64>,
+}
+
+impl Shortfall {
+    fn add(&mut self, nameless_in: Option<DsoId>, samples: u64) {
+        self.samples = self.samples.saturating_add(samples);
+        if let Some(count) = nameless_in.map(|dso| self.nameless.entry(dso).or_default()) {
+            *count = count.saturating_add(samples);
+        }
+    }
+
+    pub fn of_profile(profile: &Profile) -> Self {
+        let mut all = Self::default();
+        for bucket in profile.buckets() {
+            let frame = profile.frames.get(bucket.leaf);
+            let is_nameless =
+                matches!(frame.function, Function::Unknown(_) | Function::Nameless(_));
+            all.add(is_nameless.then_some(frame.dso), bucket.weight.samples);
+        }
+        all
+    }
+
+    pub fn of_calls(calls: &Calls, symbols: &Symbols) -> Self {
+        let mut all = Self::default();
+        let places = calls.graphs.iter().flat_map(|graph| graph.instructions.iter());
+        for (&place, weight) in places.filter(|(place, _)| symbols.has(place.dso)) {
+            all.add(symbols.symbol_at(place).is_none().then_some(place.dso), weight.samples);
+        }
+        all
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.samples
+    }
+
+    pub fn note(&self, symbols: &Symbols) {
+        if let Some(text) = self.text(symbols) {
+            log::info!("note: {text}");
+        }
+    }
+
+    fn text(&self, symbols: &Symbols) -> Option<String> {
+        let percent = |count: u64| 100.0 * count as f64 / self.samples.max(1) as f64;
+        let total =
+            percent(self.nameless.values().fold(0, |sum, &count| sum.saturating_add(count)));
+        (total > NOTED_PERCENT).then_some(())?;
+        let mut binaries = Vec::from_iter(&self.nameless);
+        binaries.sort_unstable_by_key(|&(dso, count)| (Reverse(count), dso));
+        let mut lacking = binaries
+            .into_iter()
+            .filter_map(|(&dso, &count)| Some((dso, count, symbols.lack(dso)?)));
+        let lines =
+            Vec::from_iter(lacking.by_ref().take(MAX_BINARIES).map(|(dso, count, lack)| {
+                format!("\n  {:5.1}% {}", percent(count), explain(symbols.dso(dso), lack))
+            }));
+        let others = match lacking.count() {
+            0 => String::new(),
+            more => format!("\n  and the rest in {more} more"),
+        };
+        (!lines.is_empty())
+            .then(|| format!("{total:.1}% of the samples have no name:{}{others}", lines.concat()))
+    }
+}
+
+fn explain(dso: &Dso, lack: Lack) -> String {
+    let (name, path) = (printable(&dso.short_name), printable(&dso.description.path));
+    let or_fetch = if dso.description.build_id.is_some() { ", or pass --debuginfod" } else { "" };
+    match (lack, dso.description.origin) {
+        (Lack::Mapping, _) => "at addresses of which no record says what was there; \
+                               `recorder report --stats` shows whether records were lost"
+            .into(),
+        (Lack::Symbols, Origin::Vdso { .. }) => {
+            format!("in {name}, which has few symbols; install the kernel's debug package")
+        }
+        (Lack::Binary, Origin::Vdso { .. }) => {
+            format!("in {name} of another kernel; read the recording on the machine that made it")
+        }
+        (Lack::Symbols, _) => match packages::with_symbols_of(&dso.description.path) {
+            Some(package) => format!("in {name}, which is stripped; install {package}{or_fetch}"),
+            None => format!(
+                "in {name}, which is stripped; install its debug symbols, as from a -dbgsym or \
+                 -debuginfo package{or_fetch}"
+            ),
+        },
+        (Lack::Binary, _) => format!(
+            "in {path}, which is missing or unreadable here and has no names in the recording; put \
+             it under a folder and pass --symfs{or_fetch}"
+        ),
+        (Lack::JitMap, _) => format!(
+            "in JIT code without a map at {path}; have its runtime write one, as node does with \
+             --perf-basic-prof and java with `jcmd PID Compiler.perfmap`"
+        ),
+        (Lack::JitMapEntry, _) => {
+            format!("in JIT code that {path} does not list; have its runtime write the map again")
+        }
+        (Lack::KernelSymbols, _) => {
+            format!(
+                "in {name}, where kallsyms has no symbol; pass --kallsyms with the recorded machine's"
+            )
+        }
+    }
+}
+
+/// For a view that keeps no histogram.
+#[derive(Default)]
+pub struct ShortfallCounter {
+    pub shortfall: Shortfall,
+    nameless_in: AddressCache<Option<DsoId>, Version, 12>,
+}
+
+impl ShortfallCounter {
+    #[inline]
+    pub fn count(&mut self, thread: &ThreadView, sample: &Sample) {
+        let (mode, address) = (sample.mode(), sample.ip);
+        let nameless_in =
+            self.nameless_in.get_or_insert_with(thread.version(mode), address, || {
+                let place = thread.locate(mode, address);
+                thread.machine.symbols.symbol_at(place).is_none().then_some(place.dso)
+            });
+        self.shortfall.add(nameless_in, sample.count());
+    }
+}

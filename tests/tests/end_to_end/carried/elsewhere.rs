@@ -1,0 +1,178 @@
+//! A recording reads on another machine as it would have from the binaries on its own.
+
+use std::{env, fs};
+
+use recorder_tests::servers::Postgres;
+use recorder_tests::{host, sandbox};
+
+use super::{FAULTS, assert_reads_the_same, named_elsewhere, read_elsewhere, shell, without_names};
+
+const VIEWS: [&str; 5] = [
+    "report",
+    "script -F comm,ip,sym,symoff,dso",
+    "export --format folded",
+    "export --format svg --no-inline",
+    "export --format firefox --no-inline",
+];
+const ARCHIVED_VIEWS: [&str; 3] = [
+    "report --inline --no-children -s srcline -g none",
+    "script --inline -F ip,sym,srcline",
+    "export --format svg",
+];
+
+#[test]
+fn postgresql_and_a_program_in_a_container() {
+    let sandbox = sandbox!();
+    let Some(postgres) = Postgres::start(&sandbox) else { return };
+    let container = "mount -t tmpfs none box; cp bin/spin box/app; exec box/app 300";
+    let script =
+        format!("mkdir -p box; unshare --mount sh -ec '{container}'; {}", postgres.load(1));
+    fs::write(sandbox.path("load"), script).unwrap();
+    for stacks in ["-g", "--call-graph dwarf"] {
+        let targets = format!("-p {},$$", postgres.server.pid());
+        shell(&sandbox, &format!("mkfifo go; recorder record -e cpu-clock {stacks} {targets} -- sh -c 'echo > go; cat go' &
+            cat go; sh load; echo > go; wait; rm go"));
+        assert_reads_the_same(
+            &sandbox,
+            ["perf.data"; 2],
+            &[&VIEWS[..], &["report --json"]].concat(),
+        );
+        assert!(named_elsewhere(&sandbox, "perf.data", "burn") > 300);
+        assert!(named_elsewhere(&sandbox, "perf.data", "base_yyparse") > 0);
+
+        // The container's binary is gone, so only the rest can be compared with the binaries.
+        without_names(&sandbox, "perf.data", "bare.data");
+        let of_server = VIEWS.map(|view| format!("{view} --filter 'comm == postgres'"));
+        let filters = ["stack == standard_planner", "sym == malloc || sym ~ \"*_softirq*\""];
+        let filtered =
+            filters.map(|it| format!("export --format folded --filter 'comm == postgres, {it}'"));
+        let commands = Vec::from_iter(of_server.iter().chain(&filtered).map(String::as_str));
+        assert_reads_the_same(&sandbox, ["bare.data", "perf.data"], &commands);
+    }
+    sandbox.run("recorder archive -o whole.data").succeeds().says(&["no lines or code of app"]);
+    let commands =
+        ["annotate base_yyparse", "annotate -d libc.so.6", "annotate -d postgres --json --full"];
+    assert_reads_the_same(&sandbox, ["perf.data", "whole.data"], &[&VIEWS[..], &commands].concat());
+}
+
+#[test]
+fn an_archive_has_lines_inlined_functions_code_and_source() {
+    let sandbox = sandbox!();
+    fs::write(sandbox.path("inlined.c"), include_str!("../../../workloads/inlined.c")).unwrap();
+    shell(&sandbox, "chmod 644 inlined.c; cc -O2 -g -fno-omit-frame-pointer inlined.c -o app");
+    let others =
+        ["annotate main", "annotate main --json", "script --filter 'stack == poke' --no-inline"];
+    let commands = [&ARCHIVED_VIEWS[..], &others].concat();
+    for stacks in ["-g", "--call-graph dwarf", "--call-graph dwarf --keep-stacks"] {
+        sandbox.run(&format!("recorder record {FAULTS} {stacks} -- ./app")).succeeds();
+        sandbox.run("recorder archive -o whole.data").succeeds();
+        // The archive's report also counts the stacks that were cut as it unwound them.
+        let skipped = usize::from(stacks.contains("--keep-stacks"));
+        assert_reads_the_same(&sandbox, ["perf.data", "whole.data"], &commands[skipped..]);
+    }
+    assert!(
+        read_elsewhere(&sandbox, "annotate main -i whole.data")
+            .stdout
+            .contains("inlined.c:7  *page = 1;")
+    );
+    for copy in ["archive", "filter 'period > 0'", "repair"] {
+        read_elsewhere(&sandbox, &format!("{copy} -i whole.data -o again.data"));
+        fs::rename(sandbox.path("away/again.data"), sandbox.path("again.data")).unwrap();
+        assert_reads_the_same(&sandbox, ["whole.data", "again.data"], &commands);
+    }
+    for perf in sandbox.perfs() {
+        assert!(sandbox.perf(perf, "script -i whole.data -F ip,sym").contains(" main"));
+    }
+}
+
+#[test]
+fn root_archives_no_source_that_others_may_not_read() {
+    let sandbox = sandbox!();
+    fs::write(sandbox.path("inlined.c"), include_str!("../../../workloads/inlined.c")).unwrap();
+    shell(&sandbox, "cc -O2 -g inlined.c -o app; chmod 600 inlined.c");
+    sandbox.record(&format!("{FAULTS} -- ./app"));
+    sandbox.run("recorder archive -o whole.data").succeeds();
+    assert!(
+        read_elsewhere(&sandbox, "annotate main -i whole.data").stdout.contains("inlined.c:7\n")
+    );
+}
+
+#[test]
+fn perfs_recordings_can_be_archived() {
+    let sandbox = sandbox!();
+    for perf in sandbox.perfs() {
+        sandbox
+            .run(&format!("{perf} record -N -o perf.data {FAULTS} --call-graph dwarf inlined"))
+            .succeeds();
+        sandbox.run("recorder archive -o whole.data").succeeds();
+        assert_reads_the_same(
+            &sandbox,
+            ["perf.data", "whole.data"],
+            &["annotate main", ARCHIVED_VIEWS[1]],
+        );
+    }
+}
+
+#[test]
+fn without_an_archive_what_is_missing_is_said() {
+    let sandbox = sandbox!();
+    sandbox.record(&format!("{FAULTS} -g -- inlined"));
+    read_elsewhere(&sandbox, "report --filter 'stack == main'").says(&[
+        "inlined functions in",
+        "inlined",
+        "`recorder archive`",
+    ]);
+    sandbox
+        .run(&format!("{} annotate main", super::away(&sandbox)))
+        .exits_with(1)
+        .says(&["`recorder archive`"]);
+    read_elsewhere(&sandbox, "report --filter 'sym == mian'").says(&["near misses: `main`"]);
+}
+
+#[test]
+fn a_walk_that_was_whole_is_whole_elsewhere() {
+    let sandbox = sandbox!();
+    sandbox.record(&format!("{FAULTS} -g --filter 'sym ~ \"touch_*\"' -- faults -t 2 100 300"));
+    let stats = read_elsewhere(&sandbox, "report --stats --json --filter 'stack == touch_wanted'");
+    let event = recorder_tests::stats::Stats::parse(&stats.stdout).only_event();
+    assert_eq!((event.kept, event.undecided), (300, 0));
+}
+
+#[test]
+fn names_can_be_left_out() {
+    let sandbox = sandbox!();
+    for (flag, named) in [("", 100), ("-N", 0), ("-B", 0)] {
+        sandbox.record(&format!("{FAULTS} {flag} -- faults 100 300"));
+        assert_eq!(named_elsewhere(&sandbox, "perf.data", "touch_wanted"), named, "{flag}");
+        assert!(sandbox.functions().contains(&("touch_wanted".into(), 100)));
+    }
+}
+
+#[test]
+fn the_first_release_reads_the_new_files() {
+    let sandbox = sandbox!();
+    let Ok(first) = env::var("RECORDER_FIRST_RELEASE") else {
+        return host::not_applicable(
+            "needs the first release, which `.ci/run` builds from the history",
+        );
+    };
+    sandbox.record("-e page-faults -c 1 -g -- sh -c 'faults 100 300; jit \"name=200000000000 8 f\" run=0 forget'");
+    sandbox.run("recorder archive -o whole.data").succeeds();
+    let expected = sandbox.run("recorder script -F tid,time,ip").succeeds().stdout;
+    for file in ["perf.data", "whole.data"] {
+        let read = sandbox.run(&format!("{first} script -F tid,time,ip -i {file}")).succeeds();
+        assert!(read.stdout == expected && read.stderr.is_empty(), "{file}: {}", read.stderr);
+    }
+}
+
+#[test]
+fn the_fixture_keeps_its_names() {
+    let sandbox = sandbox!();
+    fs::write(sandbox.path("perf.data"), include_bytes!("../../../fixtures/format-1-names.data"))
+        .unwrap();
+    let named =
+        ["main", "compiled"].map(|function| named_elsewhere(&sandbox, "perf.data", function));
+    assert_eq!(named, [200, 100]);
+    assert!(read_elsewhere(&sandbox, "annotate main").stdout.contains("inlined.c:7  *page = 1;"));
+    assert_eq!(read_elsewhere(&sandbox, "script --inline").stdout.matches(" poke+").count(), 200);
+}

@@ -1,0 +1,73 @@
+//! JIT maps, which are written late, written over and cleaned up.
+
+use std::fs;
+
+use recorder_tests::sandbox;
+use recorder_tests::sandbox::Sandbox;
+
+use super::{FAULTS, read_elsewhere};
+
+/// Returns how many samples `script` and a filter each find in `function`, once the map is gone.
+fn found(sandbox: &Sandbox, function: &str) -> [usize; 2] {
+    let script = read_elsewhere(sandbox, "script -F ip,sym -G").stdout;
+    let kept =
+        read_elsewhere(sandbox, &format!("script -F ip -G --filter 'sym == {function}'")).stdout;
+    [script.matches(&format!(" {function}\n")).count(), kept.lines().count()]
+}
+
+#[test]
+fn the_later_entry_wins_even_if_it_comes_long_after_the_samples() {
+    let sandbox = sandbox!();
+    let steps = "'name=200000000000 100 old' run=10 run=80 run=200 wait \
+        'name=200000000008 10 new' 'name=0X200000000200 8 late'";
+    for flags in ["", "-z -g", "--overwrite"] {
+        let mut recorder =
+            sandbox.spawn(&format!("recorder record {FAULTS} {flags} -- jit {steps}"));
+        let map = recorder.read_line();
+        recorder.read_line();
+        std::thread::sleep(std::time::Duration::from_millis(700));
+        recorder.finish().succeeds();
+        fs::remove_file(map).unwrap();
+        assert_eq!(
+            ["old", "new", "late"].map(|name| found(&sandbox, name)),
+            [[100; 2]; 3],
+            "{flags}"
+        );
+    }
+}
+
+#[test]
+fn a_map_that_its_process_cleans_up_or_takes_with_its_container() {
+    let sandbox = sandbox!();
+    let jit = "jit \"name=200000000000 8 compiled\" run=0 wait run=0";
+    let container = format!(
+        "unshare --mount --pid --fork sh -c 'exec 3< bin/jit; mount -t tmpfs none /tmp; exec /dev/fd/3 {}'",
+        &jit[4..]
+    );
+    for command in [format!("{jit} forget"), container] {
+        let mut recorder = sandbox.spawn(&format!("recorder record {FAULTS} -- {command}"));
+        recorder.read_line();
+        recorder.read_line();
+        std::thread::sleep(std::time::Duration::from_millis(700));
+        recorder.finish().succeeds();
+        assert_eq!(found(&sandbox, "compiled"), [200; 2], "{command}");
+    }
+}
+
+#[test]
+fn advice_fits_jit_code() {
+    let sandbox = sandbox!();
+    sandbox.record(&format!("{FAULTS} -- jit run=0"));
+    sandbox
+        .run("recorder report")
+        .succeeds()
+        .says(&["JIT code without a map", "--perf-basic-prof"]);
+    let map = sandbox
+        .run(&format!("recorder record {FAULTS} -- jit 'name=200000000000 8 f' run=0"))
+        .succeeds()
+        .stdout;
+    fs::remove_file(map.trim()).unwrap();
+    let refusal =
+        sandbox.run("recorder annotate f").exits_with(1).says(&["compiled as its process ran"]);
+    assert!(!refusal.stderr.contains("vmlinux"));
+}

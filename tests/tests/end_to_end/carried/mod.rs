@@ -1,0 +1,81 @@
+//! Recordings that keep their names, and the ways in which more code gets some.
+
+mod elsewhere;
+mod jit;
+mod losing;
+mod nameless;
+mod outputs;
+mod sources;
+
+use std::fs;
+
+use recorder_tests::process::Outcome;
+use recorder_tests::sandbox::Sandbox;
+use recorder_tests::stats::{BY_FUNCTION, parse_functions};
+
+const FAULTS: &str = "-e page-faults:u -c 1";
+
+#[track_caller]
+fn shell(sandbox: &Sandbox, script: &str) -> String {
+    fs::write(sandbox.path("script"), script).unwrap();
+    sandbox.run("sh -e script").succeeds().stdout
+}
+
+/// The command line that runs recorder as on another machine: under another host name, without
+/// /proc, and with no files but itself and the recordings in the sandbox.
+fn away(sandbox: &Sandbox) -> String {
+    let script = r#"rm -rf away; mkdir -p away/own
+        cp -L bin/recorder $(ldd bin/recorder | grep -o '/[^ ]*') away/own
+        for file in *.data*; do [ ! -f "$file" ] || ln "$file" away; done
+        cd away/own; mv ld-* loader
+        echo 'hostname laptop; exec chroot away /own/loader --library-path /own /own/recorder "$@"' > ../../enter"#;
+    shell(sandbox, script);
+    "unshare --mount --uts sh enter".into()
+}
+
+#[track_caller]
+fn read_elsewhere(sandbox: &Sandbox, arguments: &str) -> Outcome {
+    sandbox.run(&format!("{} {arguments}", away(sandbox))).succeeds()
+}
+
+/// How many samples a file gives a function, when nothing else is at hand.
+#[track_caller]
+fn named_elsewhere(sandbox: &Sandbox, file: &str, function: &str) -> u64 {
+    let report = read_elsewhere(sandbox, &format!("report -f -i {file} -g none {BY_FUNCTION}"));
+    let rows = parse_functions(&report.stdout).into_iter();
+    rows.filter(|(name, _)| name == function).map(|(_, samples)| samples).sum()
+}
+
+/// Each command prints the same for `there` elsewhere as it does for `here` on the spot.
+#[track_caller]
+fn assert_reads_the_same(sandbox: &Sandbox, [here, there]: [&str; 2], commands: &[&str]) {
+    let away = away(sandbox);
+    for command in commands {
+        let read = |recorder: &str, file| {
+            sandbox.run(&format!("{recorder} {command} -i {file}")).succeeds().stdout
+        };
+        let (expected, found) = (read("recorder", here), read(&away, there));
+        let same = expected.chars().zip(found.chars()).take_while(|(a, b)| a == b).count();
+        let around =
+            |text: &str| String::from_iter(text.chars().skip(same.saturating_sub(200)).take(400));
+        assert!(
+            !expected.is_empty() && found == expected,
+            "{command}:\n{}\nbecame\n{}",
+            around(&expected),
+            around(&found)
+        );
+    }
+}
+
+/// A copy of a recording in which the notes with names are of a kind that no reader knows.
+fn without_names(sandbox: &Sandbox, from: &str, to: &str) {
+    let mut bytes = fs::read(sandbox.path(from)).unwrap();
+    for at in (0..bytes.len() - 12).step_by(8) {
+        if let [b'r', b'e', b'c', b'o', b'r', b'd', b'e', b'r', 1, 0, kind @ 7..=9, 0] =
+            &mut bytes[at..at + 12]
+        {
+            *kind = 99;
+        }
+    }
+    fs::write(sandbox.path(to), bytes).unwrap();
+}

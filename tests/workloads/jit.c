@@ -1,0 +1,62 @@
+// Acts as a JIT compiler does, by the steps that it is given. It prints the path of its map.
+//
+// usage: jit STEP...
+//   name=LINE    adds a line to its map
+//   run=OFFSET   takes 100 page faults in code at that hexadecimal offset from 0x200000000000
+//   spin=OFFSET  goes on doing so until a line can be read
+//   wait         prints a line, and reads one
+//   forget       deletes its map
+#define _GNU_SOURCE
+#include <err.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { PAGE = 4096, FAULTS = 100 };
+
+// *argument = ...; return;
+#ifdef __x86_64__
+static const unsigned char STORE[] = {0x88, 0x07, 0xc3};
+#else
+static const unsigned STORE[] = {0x39000000, 0xd65f03c0};
+#endif
+
+static void run(char *code) {
+    char *pages = mmap(0, FAULTS * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    memcpy(code, STORE, sizeof STORE);
+    __builtin___clear_cache(code, code + sizeof STORE);
+    for (int page = 0; page < FAULTS; page++) ((void (*)(char *))code)(pages + page * PAGE);
+    munmap(pages, FAULTS * PAGE);
+}
+
+int main(int argc, char **argv) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+    char *code = mmap((void *)0x200000000000, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC, flags, -1, 0);
+    if (code == MAP_FAILED) err(1, "mmap");
+    char path[64];
+    sprintf(path, "/tmp/perf-%d.map", getpid());
+    setlinebuf(stdout);
+    puts(path);
+    for (char **step = argv + 1; step < argv + argc; step++) {
+        char *value = strchr(*step, '=');
+        if (!strncmp(*step, "name=", 5)) {
+            FILE *map = fopen(path, "a");
+            if (!map || fprintf(map, "%s\n", value + 1) < 0 || fclose(map)) err(1, "%s", path);
+        } else if (!strncmp(*step, "run=", 4)) {
+            run(code + strtol(value + 1, 0, 16));
+        } else if (!strncmp(*step, "spin=", 5)) {
+            while (!poll(&(struct pollfd){0, POLLIN}, 1, 5)) run(code + strtol(value + 1, 0, 16));
+            getchar();
+        } else if (!strcmp(*step, "wait")) {
+            puts("");
+            getchar();
+        } else if (!strcmp(*step, "forget")) {
+            unlink(path);
+        } else {
+            errx(2, "no such step");
+        }
+    }
+}

@@ -1,0 +1,2 @@
+// For `losses`.
+void in_library(volatile char *page) { *page = 1; }
