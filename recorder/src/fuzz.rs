@@ -124,7 +124,7 @@ pub fn text_table(bytes: &[u8]) {
             symbols.register(Description { path: Vec::new(), origin, build_id: None }, None, 0);
         let mut starts = Vec::new();
         let _ = symbols.for_each_symbol(dso, |range, _| {
-            starts.extend((!range.is_empty()).then_some(range.start))
+            starts.extend((!range.is_empty()).then_some(range.start));
         });
         for offset in starts {
             let symbol = symbols.symbol_at(Place { dso, offset }).unwrap();

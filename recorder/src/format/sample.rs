@@ -12,6 +12,8 @@ use super::{Pid, Tid};
 
 /// Entries of a call chain that are no addresses. They give the mode of the entries that follow.
 pub mod marker {
+    use super::Mode;
+
     pub const HYPERVISOR: u64 = -32i64 as u64;
     pub const KERNEL: u64 = -128i64 as u64;
     pub const USER: u64 = -512i64 as u64;
@@ -21,6 +23,20 @@ pub mod marker {
     pub const GUEST_USER: u64 = -2560i64 as u64;
     /// No address is as large as this, and no marker is smaller.
     pub const LOWEST: u64 = -4095i64 as u64;
+
+    /// `None` for an address.
+    #[inline(always)]
+    pub fn mode_after(entry: u64) -> Option<Mode> {
+        Some(match entry {
+            ..LOWEST => return None,
+            KERNEL => Mode::Kernel,
+            USER => Mode::User,
+            HYPERVISOR => Mode::Hypervisor,
+            GUEST_KERNEL => Mode::GuestKernel,
+            GUEST_USER => Mode::GuestUser,
+            _ => Mode::Unknown,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -120,15 +136,10 @@ impl<'a> Sample<'a> {
     pub fn frames(&self) -> impl Iterator<Item = (Mode, u64)> + use<'a> {
         let mut mode = Mode::User;
         self.callchain.iter().filter_map(move |entry| {
-            mode = match entry.get() {
-                address @ ..marker::LOWEST => return Some((mode, address)),
-                marker::KERNEL => Mode::Kernel,
-                marker::USER => Mode::User,
-                marker::HYPERVISOR => Mode::Hypervisor,
-                marker::GUEST_KERNEL => Mode::GuestKernel,
-                marker::GUEST_USER => Mode::GuestUser,
-                _ => Mode::Unknown,
+            let Some(marked) = marker::mode_after(entry.get()) else {
+                return Some((mode, entry.get()));
             };
+            mode = marked;
             None
         })
     }
@@ -158,8 +169,10 @@ impl<'a> Sample<'a> {
     /// Writes the sample's record as it came, with its present marks.
     #[inline]
     pub fn put_record(&self, out: &mut BytesMut) {
-        let misc = self.marks.put_into(self.record.misc());
-        put_record(out, Kind::SAMPLE, misc, |out| out.put_slice(self.record.body()));
+        match self.marks.put_into(self.record.misc()) {
+            misc if misc == self.record.misc() => out.extend_from_slice(self.record.bytes()),
+            misc => put_record(out, Kind::SAMPLE, misc, |out| out.put_slice(self.record.body())),
+        }
     }
 
     /// Writes the sample with its present call chain, and of the user registers and the stack dump

@@ -10,6 +10,10 @@ use rustix::process::Signal;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::procfs;
+use crate::format::Pid;
+use crate::format::side_band::FileIdentity;
+
 /// Turns a negative result into the error that `errno` holds.
 pub fn check(result: i32) -> Result<i32, Errno> {
     match result {
@@ -52,6 +56,21 @@ pub fn return_free_memory() {
     // SAFETY: the call has no preconditions, and touches only what is free.
     unsafe {
         libc::malloc_trim(0);
+    }
+}
+
+/// Most of the resident set is code, since each page that runs brings fifteen neighbours along.
+/// This lets go of all of it. What is still needed comes back from the page cache.
+pub fn release_own_code() {
+    let (own, address) = (Pid(std::process::id() as i32), release_own_code as *const () as u64);
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let mut mappings =
+        maps.split(|&byte| byte == b'\n').filter_map(|line| procfs::parse_map(line, own));
+    if let Some(code) = mappings.find(|it| (it.start..it.start + it.len).contains(&address))
+        && matches!(code.identity, FileIdentity::Inode { inode: 1.., .. })
+    {
+        // SAFETY: the pages are those of a file and are never written, so no byte changes.
+        unsafe { libc::madvise(code.start as *mut _, code.len as usize, libc::MADV_DONTNEED) };
     }
 }
 

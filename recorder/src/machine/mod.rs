@@ -3,7 +3,6 @@
 //! sample the same names.
 
 mod binaries;
-mod cache;
 mod cgroups;
 mod kernel;
 mod preamble;
@@ -15,7 +14,6 @@ mod upkeep;
 
 use binaries::BuildIds;
 pub use binaries::is_anonymous;
-pub use cache::AddressCache;
 pub use cgroups::Cgroups;
 use kernel::KernelSpace;
 pub use space::{Mapping, Version};

@@ -19,7 +19,7 @@ use anyhow::Result;
 pub use draft::{Destination, Draft, is_stdout, is_trusted};
 pub use file::OutputFile;
 pub use flight::Flight;
-pub use namer::{Depth, Namer};
+pub use namer::{Depth, Namer, Sieve};
 pub use parts::Parts;
 pub use rewrite::Rewriter;
 pub use serializer::{Forwarder, Serializer};

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::merger::Merger;
-use super::{Namer, Output};
+use super::{Depth, Namer, Output};
 use crate::format::Header;
 use crate::format::attr::Attr;
 use crate::format::note::Note;
@@ -28,6 +28,8 @@ pub struct Serializer {
     lateness: Duration,
     last_mark: Instant,
     merger: Merger,
+    /// Whether the records themselves take another way to the output.
+    writes_only_names: bool,
 }
 
 impl Serializer {
@@ -46,6 +48,16 @@ impl Serializer {
                 .unwrap_or_default(),
             last_mark: Instant::now(),
             merger: Merger::new(aggregate.unwrap_or_default()),
+            writes_only_names: false,
+        }
+    }
+
+    pub fn for_names_only() -> Self {
+        let namer = Some(Namer::new(Depth::Names));
+        Self {
+            writes_only_names: true,
+            lateness: Duration::MAX,
+            ..Self::new(Vec::new(), None, namer)
         }
     }
 
@@ -57,9 +69,10 @@ impl Serializer {
     #[inline]
     pub(super) fn sample(&mut self, machine: &mut Machine, sample: &Sample) {
         if let Some(namer) = &mut self.namer {
-            namer.sample(&machine.view(sample.pid, sample.tid), sample);
+            namer.sample(machine, sample);
         }
         match self.unwound_attrs.get(sample.event) {
+            _ if self.writes_only_names => {}
             Some(Some(layout)) if layout.is_aggregated() => {
                 self.merger.add(sample, &machine.view(sample.pid, sample.tid));
             }
@@ -71,13 +84,16 @@ impl Serializer {
     /// Records that describe the source's layout are left behind, and so is the note of its end,
     /// which has no time and would come before the records that were waiting.
     pub(super) fn record(&mut self, record: Record) {
+        if let Some(namer) = &mut self.namer {
+            namer.record();
+        }
         let is_carried = match record.kind() {
             Kind::EVENT_TYPE if Note::is_about_names(record) => self.namer.is_none(),
             Kind::EVENT_TYPE => Note::is_note(record) && Note::parse(record) != Some(Note::End),
             Kind::CALLCHAIN_DEFERRED => false,
             kind => kind == Kind::FINISHED_INIT || kind.is_kernel() && kind.name().is_some(),
         };
-        if is_carried {
+        if is_carried && !self.writes_only_names {
             self.out.extend_from_slice(record.bytes());
         }
     }

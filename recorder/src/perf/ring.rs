@@ -37,7 +37,7 @@ impl Ring {
         let capacity = pages * page_size();
         let attr = Attr {
             flags: Flags::DISABLED | Flags::EXCLUDE_KERNEL | Flags::WATERMARK | Flags::USE_CLOCKID,
-            wakeup_bytes: (capacity / wakeups).max(1) as u32,
+            wakeup_bytes: (capacity / wakeups) as u32,
             clock_id: clock.0,
             ..Attr::new(pmu::SOFTWARE, software::DUMMY)
         };

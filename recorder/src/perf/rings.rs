@@ -28,6 +28,7 @@ const SAMPLES_PER_RING: usize = 128;
 /// Copies of stacks vary in size, and the first of a thread can be hundreds of KiB.
 const STACK_COPY_RING_BYTES: usize = 4 << 20;
 const LARGEST_DEFAULT_BYTES: usize = 8 << 20;
+const SMALLEST_MAPPING_BYTES: usize = 104;
 const SIDE_BAND_RING_BYTES: usize = 256 << 10;
 const SMALLEST_DEFAULT_BYTES: usize = 16 << 10;
 /// An MMAP2 record with the longest path.
@@ -247,7 +248,11 @@ impl Rings {
                 match writers.first().map(|&event| plan.events[event].role) {
                     None => {}
                     Some(Role::SideBand) => {
-                        let wakeups = if plan.hurries_to_mappings { usize::MAX } else { 4 };
+                        let wakeups = if plan.hurries_to_mappings {
+                            side_band_pages * page_size() / SMALLEST_MAPPING_BYTES
+                        } else {
+                            4
+                        };
                         let ring = Ring::new(cpu, side_band_pages, wakeups, clock)?;
                         rings.side_band.push(SideBandRing {
                             ring,

@@ -117,7 +117,7 @@ pub struct Plan {
     pub events: Vec<PlannedEvent>,
     pub online: CpuList,
     pub sample_cpus: CpuList,
-    /// Whether each side-band record wakes the recorder, which then takes hold of new binaries.
+    /// Whether each new mapping wakes the recorder, which then takes hold of its binary.
     pub hurries_to_mappings: bool,
 }
 

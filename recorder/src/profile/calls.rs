@@ -4,12 +4,13 @@
 use anyhow::Result;
 use foldhash::HashMap;
 
+use super::cache::AddressCache;
 use super::histogram::{Histogram, Weight};
 use crate::format::Header;
 use crate::format::ledger::entry;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
-use crate::machine::{AddressCache, Machine, ThreadView};
+use crate::machine::{Machine, ThreadView};
 use crate::pipeline::Consumer;
 use crate::symbols::{DsoId, Place, SymbolId, Symbols};
 use crate::text::{bracketed, nameless_function};

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::cache::AddressCache;
 use super::frames::{Detail, FrameId, Frames, Inlines};
 use super::histogram::{Histogram, Weight};
 use super::intern::Interner;
@@ -9,7 +10,7 @@ use super::stacks::{Stack, StackTable};
 use crate::format::record::{Mode, Record};
 use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Tid};
-use crate::machine::{AddressCache, CommId, Machine, Version};
+use crate::machine::{CommId, Machine, Version};
 use crate::pipeline::Consumer;
 use crate::symbols::{DsoId, Place};
 

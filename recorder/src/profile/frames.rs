@@ -4,11 +4,12 @@ use std::borrow::Cow;
 
 use foldhash::{HashMap, HashSet};
 
+use super::cache::AddressCache;
 use super::intern::{Interner, SliceInterner};
 use crate::format::attr::Attr;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
-use crate::machine::{AddressCache, ThreadView};
+use crate::machine::ThreadView;
 use crate::symbols::{DsoId, Place, SymbolId, Symbols};
 use crate::text::{bracketed, nameless_function};
 

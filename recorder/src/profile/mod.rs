@@ -1,5 +1,6 @@
 //! Adds samples up: interned stacks and sparse histograms.
 
+pub mod cache;
 pub mod calls;
 pub mod collect;
 pub mod frames;

@@ -1,7 +1,6 @@
 //! The loop of a recording. It sleeps until a ring, a signal, a timer or a command calls.
 
 use std::future::pending;
-use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 
 use super::control::{Acks, Control, Due};
-use super::readiness::{Nudges, Readiness, Signals, Ticker, until};
+use super::readiness::{Clamour, Nudges, Readiness, Signals, Ticker, until};
 use super::session::Session;
 use super::workload::{Ending, Workload};
 use super::writer::Writer;
@@ -25,11 +24,6 @@ use crate::text::byte_size;
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
 /// Unwinding needs a process's binaries, which in a container are in reach only while it lives.
 const UNWINDING_INTERVAL: Duration = Duration::from_millis(25);
-/// Some samples, such as those of JIT code, can never be decided in the kernel.
-const NUDGE_PAUSES: RangeInclusive<Duration> = Duration::from_millis(2)..=Duration::from_millis(50);
-/// Each mapping is a call to take hold of its binary.
-const MAPPING_PAUSES: RangeInclusive<Duration> =
-    Duration::from_micros(200)..=Duration::from_millis(5);
 const RETRY_DELAY: Duration = Duration::from_micros(500);
 /// Ctrl-C reaches the command too. It gets this long to act before it is told again.
 const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
@@ -93,13 +87,11 @@ impl<'a> Recording<'a> {
             (self.options, self.session.filters.iter().flatten());
         let Rings { samples, side_band, .. } = &self.session.rings;
         let rings = Readiness::new(samples.iter().map(|it| it.ring.owner.as_fd()))?;
-        let side_band = Readiness::new(side_band.iter().map(|it| it.ring.owner.as_fd()))?;
-        let pauses = if sampling.names { MAPPING_PAUSES } else { Duration::ZERO..=Duration::ZERO };
-        let mut side_band = Nudges::new(side_band, pauses);
+        let mut side_band =
+            Clamour::new(side_band.iter().map(|it| it.ring.owner.as_fd()), sampling.names)?;
         let logs =
             Readiness::new(filters.clone().flat_map(|filter| &filter.reasons).map(AsFd::as_fd))?;
-        let mut nudges =
-            Nudges::new(Readiness::new(filters.map(|filter| filter.nudges.as_fd()))?, NUDGE_PAUSES);
+        let mut nudges = Nudges::new(Readiness::new(filters.map(|filter| filter.nudges.as_fd()))?);
         let command = Readiness::new(self.workload.map(|workload| workload.exit.as_fd()))?;
         let control = Readiness::new(self.control.as_ref().map(|control| control.fd()))?;
         let start = Instant::now();
@@ -121,7 +113,7 @@ impl<'a> Recording<'a> {
         // A ring that reached its watermark before it was watched will not say so again.
         let mut retry = Some(start);
         while !self.writer.has_stopped() && self.heed_sizes()? {
-            let mut follow_up = false;
+            let (mut follow_up, mut is_for_samples) = (false, false);
             tokio::select! {
                 biased;
                 signal = signals.next() => match signal {
@@ -158,7 +150,7 @@ impl<'a> Recording<'a> {
                     // The pipeline acts on a round once it has seen the next.
                     follow_up = true;
                 }
-                () = rings.any() => {}
+                () = rings.any() => is_for_samples = true,
                 () = side_band.next() => {}
                 () = until(retry) => {}
                 () = logs.any() => self.session.print_reasons(),
@@ -167,7 +159,8 @@ impl<'a> Recording<'a> {
             if let Some(control) = &mut self.control {
                 self.acks.pay(control, Due::Rotations(self.writer.rotations()));
             }
-            let has_more = self.session.drain()?;
+            let has_more =
+                if is_for_samples { self.session.gather() } else { self.session.drain() }?;
             retry = (has_more || follow_up || self.wants_rotation || self.acks.are_owed())
                 .then(|| Instant::now() + RETRY_DELAY);
         }

@@ -35,8 +35,9 @@ impl<C: Consumer> Live<C> {
         for job in self.jobs.incoming.try_iter() {
             match job {
                 Job::Records(mut records, stacks) => {
+                    self.processor.anticipate(&mut records);
                     let stack_bytes = stacks.bytes;
-                    self.processor.feed(&mut records, stacks)?;
+                    self.processor.feed(&records, stacks)?;
                     self.jobs.give_back(records, stack_bytes);
                 }
                 Job::Drained(began) => self.processor.drained(began)?,

@@ -45,6 +45,8 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
         .then(|| Workload::hold(&options.command, is_stdout(&options.output)))
         .transpose()?;
     let command = workload.as_ref().map(Workload::pid);
+    // Neither parsing the command line nor setting up is needed again.
+    sys::release_own_code();
     let plan = Plan::new(options, PROBES)?;
     // A write past `ulimit -f` then fails like one to a full disk.
     sys::ignore(rustix::process::Signal::XFSZ);
@@ -58,6 +60,7 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
         let mut writer = Writer::start(options, &session, work, jobs, destination)?;
         session.describe(options, command)?;
         session.queue.catch_up();
+        sys::release_own_code();
         session.start(options)?;
         if let Some(workload) = &mut workload {
             workload.release()?;

@@ -109,10 +109,14 @@ impl<C: Consumer> Processor<C> {
         }
     }
 
-    pub fn feed(&mut self, records: &mut [u8], stacks: Parcel) -> Result<()> {
+    /// See [`Machine::anticipate`].
+    pub fn anticipate(&mut self, records: &mut [u8]) {
         if self.holds_binaries {
             self.steps.pipeline.machine.anticipate(self.stream.header(), records);
         }
+    }
+
+    pub fn feed(&mut self, records: &[u8], stacks: Parcel) -> Result<()> {
         self.steps.pipeline.add_stack_copies(stacks);
         self.steps.pipeline.follow_jit_maps(false);
         self.stream.feed(records, &mut self.steps)
@@ -167,14 +171,10 @@ impl<C: Consumer> Steps<C> {
         }
         Ok(())
     }
-}
 
-impl<C: Consumer> Visitor for Steps<C> {
-    fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
-        // A merged sample comes late, and the kernel was certain of it.
-        if sample.merged > 0 {
-            return self.pipeline.sample(header, sample);
-        }
+    /// Finds out what the sample's filter may need, and tells the kernel's tables of it.
+    #[inline(never)]
+    fn prepare_for(&mut self, header: &Header, sample: &Sample) -> Result<()> {
         let has_cgroup = sample.attr.samples(SampleType::CGROUP);
         let cgroup = has_cgroup.then(|| sample.details()).flatten().map(|details| details.cgroup);
         if let Some(id) = cgroup {
@@ -191,6 +191,20 @@ impl<C: Consumer> Visitor for Steps<C> {
         }
         if machine.has_had_losses() && machine.view(sample.pid, sample.tid).is_in_doubt() {
             machine.ask_about(sample.pid, sample.time);
+        }
+        Ok(())
+    }
+}
+
+impl<C: Consumer> Visitor for Steps<C> {
+    #[inline(always)]
+    fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
+        let needs_preparing = !self.tables.is_empty()
+            || sample.attr.samples(SampleType::CGROUP)
+            || self.pipeline.machine.has_had_losses();
+        // A merged sample comes late, and the kernel was certain of it.
+        if needs_preparing && sample.merged == 0 {
+            self.prepare_for(header, sample)?;
         }
         self.pipeline.sample(header, sample)
     }
@@ -257,8 +271,8 @@ mod tests {
         };
         let mut processor = Processor::new(work, Frames(Vec::new()));
         let (time, at) = (100 * MILLISECOND, |recorded| Moment { recorded, monotonic: 0 });
-        let mut mapping = script.map(FIRST_PID, 0x1000, "/gone", build(1)).take();
-        processor.feed(&mut mapping, Parcel::default()).unwrap();
+        let mapping = script.map(FIRST_PID, 0x1000, "/gone", build(1)).take();
+        processor.feed(&mapping, Parcel::default()).unwrap();
         (1..4).for_each(|round| processor.drained(at(time + round * MILLISECOND)).unwrap());
 
         put_record(&mut script.out, Kind::SAMPLE, Mode::User as u16, |out| {
@@ -270,7 +284,7 @@ mod tests {
         let copy =
             StackCopy { pieces: vec![Piece { address: stack, bytes }], ..Default::default() };
         let copies = vec![(Owner { time, tid: Tid(FIRST_PID), event: 0 }, copy)];
-        processor.feed(&mut script.out, Parcel { copies, bytes: 0 }).unwrap();
+        processor.feed(&script.out, Parcel { copies, bytes: 0 }).unwrap();
         processor.drained(at(time + 4 * MILLISECOND)).unwrap();
         processor.release(u64::MAX).unwrap();
         assert_eq!(processor.pipeline().consumer.0, [leaf, caller - 1]);

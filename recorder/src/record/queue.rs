@@ -14,6 +14,9 @@ use crate::host::clock::Clock;
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 /// A batch this large is handed over without waiting for the end of the round.
 const BATCH_BYTES: usize = 128 << 10;
+/// Waking the far end costs about as much as a ring's worth of samples, so where nothing is urgent
+/// this much is gathered first.
+const GATHERED_BYTES: usize = 1 << 20;
 /// What a batch costs besides its records.
 const JOB_BYTES: usize = 256;
 const MAX_SPARE_BUFFERS: usize = 4;
@@ -136,6 +139,10 @@ impl Queue {
         if self.batch.len() + self.stacks.bytes >= BATCH_BYTES {
             self.send_batch();
         }
+    }
+
+    pub fn has_gathered_enough(&self) -> bool {
+        self.batch.len() >= GATHERED_BYTES
     }
 
     pub fn send_if_any(&mut self) {

@@ -1,8 +1,7 @@
 //! The things that a recording waits for, each as a future that can be dropped and made again.
 
 use std::future::{pending, poll_fn};
-use std::ops::RangeInclusive;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -14,7 +13,8 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::host::sys;
 
-const TIMER_RESOLUTION: Duration = Duration::from_millis(1);
+const NUDGE_PAUSES: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(2)..=Duration::from_millis(50);
 
 /// The signals that finish a recording, and SIGUSR2.
 pub struct Signals(Vec<(Signal, tokio::signal::unix::Signal)>);
@@ -72,17 +72,17 @@ impl Readiness {
     }
 }
 
-/// Calls from the kernel that are heeded less and less often while they keep coming.
+/// The kernel's calls to update its tables. While they keep coming, they are heeded less and less
+/// often: some samples, such as those of JIT code, can never be decided in the kernel.
 pub struct Nudges {
     readiness: Readiness,
-    pauses: RangeInclusive<Duration>,
     pause: Duration,
     resume: Instant,
 }
 
 impl Nudges {
-    pub fn new(readiness: Readiness, pauses: RangeInclusive<Duration>) -> Self {
-        Self { readiness, pause: *pauses.start(), pauses, resume: Instant::now() }
+    pub fn new(readiness: Readiness) -> Self {
+        Self { readiness, pause: *NUDGE_PAUSES.start(), resume: Instant::now() }
     }
 
     pub async fn next(&mut self) {
@@ -90,13 +90,60 @@ impl Nudges {
             sleep_until(self.resume).await;
         }
         self.readiness.any().await;
-        let was_waiting = self.resume.elapsed() < self.pause + TIMER_RESOLUTION;
+        let was_waiting = self.resume.elapsed() < self.pause;
         self.pause = if was_waiting {
-            self.pause.mul_f32(1.25).min(*self.pauses.end())
+            self.pause.mul_f32(1.25).min(*NUDGE_PAUSES.end())
         } else {
-            *self.pauses.start()
+            *NUDGE_PAUSES.start()
         };
         self.resume = Instant::now() + self.pause;
+    }
+}
+
+/// Rings that may call at every record. Each call wakes this thread, heeded or not, so while they
+/// keep coming the rings are not watched, and looked at often instead.
+pub struct Clamour {
+    fds: Vec<OwnedFd>,
+    /// `None` while they are not watched.
+    readiness: Option<Readiness>,
+    may_look_away: bool,
+    /// When the present state began, and the calls since then.
+    since: Instant,
+    calls: u32,
+    looks: Ticker,
+}
+
+impl Clamour {
+    /// So many calls within so long are too many.
+    const LIMIT: (u32, Duration) = (48, Duration::from_millis(200));
+    const LOOK_INTERVAL: Duration = Duration::from_millis(4);
+    const LOOKING_AWAY: Duration = Duration::from_millis(500);
+
+    pub fn new<'a>(fds: impl Iterator<Item = BorrowedFd<'a>>, may_look_away: bool) -> Result<Self> {
+        let fds: Vec<_> = fds.map(|fd| fd.try_clone_to_owned()).collect::<Result<_, _>>()?;
+        let readiness = Some(Readiness::new(fds.iter().map(AsFd::as_fd))?);
+        let looks = Ticker::new(Some(Self::LOOK_INTERVAL));
+        Ok(Self { fds, readiness, may_look_away, since: Instant::now(), calls: 0, looks })
+    }
+
+    /// The rings must be drained after each return.
+    pub async fn next(&mut self) {
+        let Some(readiness) = &self.readiness else {
+            self.looks.tick().await;
+            if self.since.elapsed() >= Self::LOOKING_AWAY {
+                self.readiness = Readiness::new(self.fds.iter().map(AsFd::as_fd)).ok();
+                (self.since, self.calls) = (Instant::now(), 0);
+            }
+            return;
+        };
+        readiness.any().await;
+        if self.since.elapsed() > Self::LIMIT.1 {
+            (self.since, self.calls) = (Instant::now(), 0);
+        }
+        self.calls += 1;
+        if self.may_look_away && self.calls == Self::LIMIT.0 {
+            (self.readiness, self.since) = (None, Instant::now());
+        }
     }
 }
 

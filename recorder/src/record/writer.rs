@@ -10,15 +10,18 @@ use tokio::sync::oneshot;
 
 use super::processor::{Processor, Work};
 use super::queue::{Counts, Job, Jobs};
-use super::session::Session;
+use super::session::{Handling, Session};
 use crate::format::note::{Counter, Note};
+use crate::format::stack_copy::Parcel;
 use crate::machine::Machine;
 use crate::output::{
     Depth, Destination, Flight, Forwarder, Namer, Output, OutputFile, Parts, Serializer, Series,
-    Written,
+    Sieve, Written,
 };
 use crate::plan::options::{Options, Overwrite, Sampling};
 
+/// So much is sieved and written while it is in the CPU's cache.
+const PIECE_BYTES: usize = 256 << 10;
 const TENDING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// How far the writer has got.
@@ -34,15 +37,39 @@ struct Progress {
 enum Route {
     /// With nothing to name, unwind, filter or keep track of, ring bytes go straight out.
     Direct(Box<dyn Output>),
-    Processed(Box<Processor<Forwarder>>),
+    /// With only names to add they do too, and the pipeline gets what passes a sieve.
+    Processed(Box<Processor<Forwarder>>, Option<Box<Sieve>>),
 }
 
 impl Route {
+    fn take(&mut self, records: &mut [u8], stacks: Parcel) -> Result<()> {
+        let (processor, sieve) = match self {
+            Self::Direct(_) if records.is_empty() => return Ok(()),
+            Self::Direct(output) => return output.write(records),
+            Self::Processed(processor, sieve) => (processor, sieve),
+        };
+        processor.anticipate(records);
+        let Some(sieve) = sieve else { return processor.feed(records, stacks) };
+        let (mut rest, mut passed) = (&*records, BytesMut::new());
+        while let len @ 1.. = sieve.pass(&processor.header().events, rest, PIECE_BYTES, &mut passed)
+        {
+            processor.feed(&passed, Parcel::default())?;
+            // The names must be written before a reader would come to their samples.
+            processor.release(sieve.due)?;
+            let forwarder = &mut processor.parts().1.consumer;
+            forwarder.flush()?;
+            forwarder.output.write(&rest[..len])?;
+            rest = &rest[len..];
+            passed.clear();
+        }
+        Ok(())
+    }
+
     /// The output, with everything in it that has left the pipeline.
     fn flushed(&mut self) -> Result<&mut dyn Output> {
         match self {
             Self::Direct(output) => Ok(&mut **output),
-            Self::Processed(processor) => {
+            Self::Processed(processor, _) => {
                 let (header, pipeline) = processor.parts();
                 let now = pipeline.now();
                 for (index, changes) in pipeline.take_changes() {
@@ -61,7 +88,7 @@ impl Route {
 
     /// Writes out the records up to `time`, and the events' own counts at that point.
     fn write_up_to(&mut self, time: u64, counts: &Counts) -> Result<()> {
-        if let Self::Processed(processor) = self {
+        if let Self::Processed(processor, _) = self {
             processor.parts().1.follow_jit_maps(true);
             processor.release(time)?;
             tend_names(processor, true);
@@ -88,7 +115,7 @@ impl Route {
         }
         match self {
             Self::Direct(output) => output.finish(),
-            Self::Processed(processor) => {
+            Self::Processed(processor, _) => {
                 let (forwarder, mut rest) = processor.into_pipeline().without_consumer();
                 let written = forwarder.output.finish()?;
                 rest.warn();
@@ -104,15 +131,11 @@ impl Route {
             match (job, &mut self) {
                 (Job::Records(mut records, stacks), route) => {
                     let stack_bytes = stacks.bytes;
-                    match route {
-                        Self::Direct(_) if records.is_empty() => {}
-                        Self::Direct(output) => output.write(&records)?,
-                        Self::Processed(processor) => processor.feed(&mut records, stacks)?,
-                    }
+                    route.take(&mut records, stacks)?;
                     jobs.give_back(records, stack_bytes);
                 }
                 (Job::Drained(_), Self::Direct(_)) => {}
-                (Job::Drained(began), Self::Processed(processor)) => {
+                (Job::Drained(began), Self::Processed(processor, _)) => {
                     processor.drained(began)?;
                     if last_tended.elapsed() >= TENDING_INTERVAL {
                         last_tended = Instant::now();
@@ -121,7 +144,7 @@ impl Route {
                 }
                 (Job::Rotate { time, counts }, route) => {
                     route.write_up_to(time, &counts)?;
-                    if let Self::Processed(processor) = route {
+                    if let Self::Processed(processor, _) = route {
                         let (_, pipeline) = processor.parts();
                         pipeline.consumer.output.rotate(&pipeline.machine)?;
                     }
@@ -183,7 +206,7 @@ impl Writer {
             retention.max_files,
         );
         let first = OutputFile::new(path, destination, header, compression)?;
-        let (ring_bytes, is_processed) = (session.rings.sample_bytes(), session.is_processed);
+        let (ring_bytes, handling) = (session.rings.sample_bytes(), session.handling);
         let (unwound_attrs, Sampling { aggregate, names, .. }) =
             (session.unwound_attrs(options), options.sampling.clone());
         // Machines stay on the thread that made them.
@@ -196,17 +219,17 @@ impl Writer {
                 None if retention.switch.is_some() => Box::new(Parts::new(first, series)),
                 None => Box::new(first),
             };
-            match is_processed {
-                true => {
-                    let namer = names.then(|| Namer::new(Depth::Names));
-                    let serializer = Serializer::new(unwound_attrs, aggregate, namer);
-                    Route::Processed(Box::new(Processor::new(
-                        work,
-                        Forwarder { serializer, output },
-                    )))
-                }
-                false => Route::Direct(output),
-            }
+            let serializer = match handling {
+                Handling::None => return Route::Direct(output),
+                Handling::Names => Serializer::for_names_only(),
+                Handling::Whole => Serializer::new(
+                    unwound_attrs,
+                    aggregate,
+                    names.then(|| Namer::new(Depth::Names)),
+                ),
+            };
+            let processor = Processor::new(work, Forwarder { serializer, output });
+            Route::Processed(Box::new(processor), (handling == Handling::Names).then(Box::default))
         };
         let (progress, (report, outcome)) = (Arc::<Progress>::default(), oneshot::channel());
         let shared = Arc::clone(&progress);

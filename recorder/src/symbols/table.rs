@@ -89,6 +89,12 @@ impl SymbolTable {
         Entry { start, len, strings: OWN_TEXT, name_offset, binding: Binding::Global }
     }
 
+    /// An entry without a size that shares its name with the end of another's, if it can.
+    pub fn entry_named_as_end_of(&self, other: &Entry, start: u64, name: &[u8]) -> Option<Entry> {
+        let skipped = self.raw_name(other).strip_suffix(name)?.len() as u32;
+        Some(Entry { start, len: 0, name_offset: other.name_offset + skipped, ..*other })
+    }
+
     /// Adds one list of symbols. As in perf, the last of those without a size at an address
     /// reaches to the next address, and the very last to the end of the next page.
     pub fn extend(&mut self, mut entries: Vec<Entry>) {

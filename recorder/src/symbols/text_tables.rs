@@ -82,7 +82,11 @@ impl Kallsyms {
                 } else {
                     modules.entry(module.trim_ascii().into()).or_default()
                 };
-                entries.push(table.entry_named(address, 0, name));
+                // Many kernels have a symbol such as `__pfx_read` before each function.
+                let shared = entries
+                    .last()
+                    .and_then(|last| table.entry_named_as_end_of(last, address, name));
+                entries.push(shared.unwrap_or_else(|| table.entry_named(address, 0, name)));
             }
             Some(())
         });

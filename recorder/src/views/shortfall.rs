@@ -6,7 +6,8 @@ use foldhash::HashMap;
 
 use crate::format::sample::Sample;
 use crate::host::packages;
-use crate::machine::{AddressCache, ThreadView, Version};
+use crate::machine::ThreadView;
+use crate::profile::cache::AddressCache;
 use crate::profile::calls::Calls;
 use crate::profile::collect::Profile;
 use crate::profile::frames::Function;
@@ -127,7 +128,7 @@ fn explain(dso: &Dso, lack: Lack) -> String {
 #[derive(Default)]
 pub struct ShortfallCounter {
     pub shortfall: Shortfall,
-    nameless_in: AddressCache<Option<DsoId>, Version, 12>,
+    nameless_in: AddressCache<Option<DsoId>>,
 }
 
 impl ShortfallCounter {

@@ -30,6 +30,10 @@ pub enum Role {
     Return,
 }
 
+impl Role {
+    pub const ALL: [Self; 4] = [Self::Sampled, Self::Frame, Self::WalkedLeaf, Self::Return];
+}
+
 /// Tells one piece of a JIT compiler's function from any other.
 type Fingerprint = u64;
 

@@ -2,6 +2,8 @@
 
 mod archive;
 mod binary;
+mod seen;
+mod sieve;
 #[cfg(test)]
 mod tests;
 
@@ -13,11 +15,14 @@ use foldhash::HashMap;
 
 use archive::Archiver;
 use binary::{Binary, Role};
+use seen::{Salts, Seen};
+pub use sieve::Sieve;
 
 use crate::format::note::Note;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
-use crate::machine::{AddressCache, ThreadView, Version};
+use crate::format::{Pid, Tid};
+use crate::machine::{Machine, ThreadView};
 use crate::symbols::{DsoId, Symbols};
 
 /// How much is said of each binary.
@@ -31,8 +36,12 @@ pub enum Depth {
 
 pub struct Namer {
     depth: Depth,
-    /// The addresses that were dealt with lately, in each role.
-    seen: AddressCache<(), (Version, u32), 13>,
+    seen: Seen,
+    /// Of the latest sample, until another kind of record comes.
+    thread: Option<(Pid, Tid)>,
+    salts: Salts,
+    /// Kept for its buffer.
+    new: Vec<(Mode, u64, Role)>,
     binaries: HashMap<DsoId, Binary>,
     /// Those from before the last new start that still wait for some names.
     earlier: HashMap<DsoId, Binary>,
@@ -46,7 +55,10 @@ impl Namer {
     pub fn new(depth: Depth) -> Self {
         Self {
             depth,
-            seen: AddressCache::default(),
+            seen: Seen::default(),
+            thread: None,
+            salts: Salts::default(),
+            new: Vec::new(),
             binaries: HashMap::default(),
             earlier: HashMap::default(),
             archiver: Archiver::default(),
@@ -62,54 +74,49 @@ impl Namer {
         *self = Self { earlier, ..Self::new(self.depth) };
     }
 
+    /// Any record but a sample may change a thread's mappings.
+    pub fn record(&mut self) {
+        self.thread = None;
+    }
+
     #[inline]
-    pub fn sample(&mut self, thread: &ThreadView, sample: &Sample) {
-        self.visit(thread, sample.mode(), sample.ip, Role::Sampled);
-        let (mut in_user_space, callers) = match sample.attr.user_stack().is_walked() {
-            true => (Role::WalkedLeaf, Role::Return),
-            false => (Role::Frame, Role::Frame),
-        };
-        for (mode, address) in sample.frames() {
-            let role = match mode {
-                Mode::User => std::mem::replace(&mut in_user_space, callers),
-                _ => Role::Frame,
+    pub fn sample(&mut self, machine: &mut Machine, sample: &Sample) {
+        if self.thread.replace((sample.pid, sample.tid)) != Some((sample.pid, sample.tid)) {
+            let view = machine.view(sample.pid, sample.tid);
+            self.salts = Salts::new(view.version(Mode::Kernel), view.version(Mode::User));
+        }
+        // Only an archive says more of a sampled address than of a frame.
+        let may_archive = !machine.is_live();
+        self.seen.add(&self.salts, sample, may_archive, |mode, address, role| {
+            self.new.push((mode, address, role));
+        });
+        if !self.new.is_empty() {
+            self.name_new(&machine.view(sample.pid, sample.tid));
+        }
+    }
+
+    #[cold]
+    fn name_new(&mut self, thread: &ThreadView) {
+        let symbols = &thread.machine.symbols;
+        for (mode, address, role) in self.new.drain(..) {
+            let Some(mapping) = thread.mapping(mode, address) else { continue };
+            let place = mapping.place(address);
+            let binary = match self.binaries.entry(place.dso) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(free) => match Binary::new(symbols, place.dso, self.depth) {
+                    Some(binary) => free.insert(binary),
+                    None => continue,
+                },
             };
-            self.visit(thread, mode, address, role);
-        }
-    }
-
-    #[inline(always)]
-    fn visit(&mut self, thread: &ThreadView, mode: Mode, address: u64, role: Role) {
-        let scope = (thread.version(mode), role as u32);
-        if self.seen.get(scope, address).is_none() {
-            self.seen.insert(scope, address, ());
-            self.visit_place(thread, mode, address, role);
-        }
-    }
-
-    #[inline(never)]
-    fn visit_place(
-        &mut self,
-        thread: &ThreadView,
-        mode: Mode,
-        address: u64,
-        role: Role,
-    ) -> Option<()> {
-        let (mapping, symbols) = (thread.mapping(mode, address)?, &thread.machine.symbols);
-        let place = mapping.place(address);
-        let binary = match self.binaries.entry(place.dso) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(Binary::new(symbols, place.dso, self.depth)?),
-        };
-        if binary.is_new(place.offset, role) {
-            if mode == Mode::User {
-                thread.offer_way_to(mapping);
+            if binary.is_new(place.offset, role) {
+                if mode == Mode::User {
+                    thread.offer_way_to(mapping);
+                }
+                let may_wait = thread.machine.is_live() && mapping.is_executable();
+                binary.name(symbols, place.offset, role, may_wait, &mut self.archiver);
+                self.touched.insert(place.dso);
             }
-            let may_wait = thread.machine.is_live() && mapping.is_executable();
-            binary.name(symbols, place.offset, role, may_wait, &mut self.archiver);
-            self.touched.insert(place.dso);
         }
-        Some(())
     }
 
     /// See [`crate::pipeline::Consumer::names_changed`].

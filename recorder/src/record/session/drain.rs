@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Session;
+use super::{Handling, Session};
 use crate::format::ledger::entry;
 use crate::format::note::{Counter, put_increment};
 use crate::format::record::{Kind, put_record};
@@ -19,6 +19,7 @@ impl Session {
         let checked = std::mem::replace(&mut self.side_band_checked, self.clock.now_ns());
         for ring in &mut self.rings.side_band {
             let out = &mut self.queue.batch;
+            let before = out.len();
             if let Some(gap) = ring.drain(out, &self.header.events) {
                 let total = self.counters.read(index, ring.ring.cpu)?.lost.max(ring.known_losses);
                 let lost = total - std::mem::replace(&mut ring.known_losses, total);
@@ -31,8 +32,10 @@ impl Session {
                     has_lost = true;
                 }
             }
-            self.round_is_open |= !self.queue.batch.is_empty();
-            self.queue.send_if_large();
+            if self.queue.batch.len() > before {
+                self.round_is_open = true;
+                self.queue.send_if_large();
+            }
         }
         Ok(has_lost)
     }
@@ -87,7 +90,9 @@ impl Session {
         self.drain_samples()?;
         let may_mark = is_harvested || !self.waits_for_harvest;
         if may_mark
-            && (std::mem::take(&mut self.round_is_open) || self.is_processed || is_harvested)
+            && (std::mem::take(&mut self.round_is_open)
+                || self.handling != Handling::None
+                || is_harvested)
         {
             put_record(&mut self.queue.batch, Kind::FINISHED_ROUND, 0, |_| {});
             self.queue.end_round();
@@ -105,10 +110,27 @@ impl Session {
                 filter.harvest(event, &mut self.queue.batch);
             }
         }
-        if self.drain_rings(harvests)? && (self.is_processed || harvests) {
+        if self.drain_rings(harvests)? && (self.handling != Handling::None || harvests) {
             self.queue.send(Job::Drained(began));
         }
         Ok(())
+    }
+
+    /// As `drain`, when only sample rings have called. Their records may wait for those to come.
+    pub fn gather(&mut self) -> Result<bool> {
+        if !self.may_gather
+            || self.is_behind
+            || self.queue.has_gathered_enough()
+            || self.queue.is_congested()
+        {
+            return self.drain();
+        }
+        self.drain_side_band()?;
+        for ring in &mut self.rings.samples {
+            ring.drain(&mut self.queue.batch, &mut self.queue.stacks);
+        }
+        put_record(&mut self.queue.batch, Kind::FINISHED_ROUND, 0, |_| {});
+        Ok(false)
     }
 
     /// Moves on what the queue has room for. Returns whether there is more to do at once.

@@ -33,6 +33,15 @@ use crate::plan::{Delivery, Plan, PlannedEvent, Role, target};
 /// More than their ring holds, so that a flood cannot keep the drain from its work.
 const MAX_NUDGES: usize = 1 << 13;
 
+/// What the pipeline has to do with the records.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Handling {
+    None,
+    /// They go out as they are, after their names.
+    Names,
+    Whole,
+}
+
 pub struct Session {
     plan: Plan,
     /// As the file has it.
@@ -46,12 +55,14 @@ pub struct Session {
     clock: Clock,
     /// As last seen.
     online: CpuList,
-    /// Whether the records go through the pipeline, which needs a mark even after an empty round.
-    pub is_processed: bool,
+    /// A pipeline needs a mark even after an empty round.
+    pub handling: Handling,
     /// Whether it works out stacks.
     pub unwinds: bool,
     /// Whether no round may end while the kernel's histograms hold older samples.
     pub waits_for_harvest: bool,
+    /// Whether the pipeline is in no hurry to see samples.
+    may_gather: bool,
     /// Whether records were passed on since the last round mark.
     round_is_open: bool,
     /// Whether samples were left in their rings since the last round.
@@ -106,10 +117,13 @@ impl Session {
         };
         let unwinds = plan.unwinds(&options.sampling);
         // Files that start midway need the records in order, to know the state at that point.
-        let is_processed = options.retention.rotates()
-            || options.sampling.names
-            || work.filters.iter().any(Option::is_some)
-            || unwinds;
+        let is_processed =
+            options.retention.rotates() || work.filters.iter().any(Option::is_some) || unwinds;
+        let handling = match (is_processed, options.sampling.names, options.sampling.aggregate) {
+            (false, false, _) => Handling::None,
+            (false, true, None) => Handling::Names,
+            _ => Handling::Whole,
+        };
         let (queue, jobs) = Queue::new();
         let session = Self {
             totals: Totals::new(&plan),
@@ -122,9 +136,10 @@ impl Session {
             queue,
             recovery,
             clock: options.sampling.clock,
-            is_processed,
+            handling,
             unwinds,
-            waits_for_harvest: options.sampling.aggregate.is_some() && !is_processed,
+            waits_for_harvest: options.sampling.aggregate.is_some() && handling == Handling::None,
+            may_gather: handling != Handling::None && !unwinds && work.tables.is_empty(),
             round_is_open: false,
             is_behind: false,
             thinning_credits: Vec::new(),

@@ -5,7 +5,8 @@ use foldhash::HashMap;
 use super::fields::Fields;
 use super::line::Line;
 use crate::format::record::Mode;
-use crate::machine::{AddressCache, ThreadView};
+use crate::machine::ThreadView;
+use crate::profile::cache::AddressCache;
 use crate::symbols::{DsoId, Place, SourceLine, SymbolId, Symbols};
 use crate::text::printable;
 

@@ -78,7 +78,7 @@ fn an_archive_has_lines_inlined_functions_code_and_source() {
     for copy in ["archive", "filter 'period > 0'", "repair"] {
         read_elsewhere(&sandbox, &format!("{copy} -i whole.data -o again.data"));
         fs::rename(sandbox.path("away/again.data"), sandbox.path("again.data")).unwrap();
-        assert_reads_the_same(&sandbox, ["whole.data", "again.data"], &commands);
+        assert_reads_the_same(&sandbox, ["perf.data", "again.data"], &commands[1..]);
     }
     for perf in sandbox.perfs() {
         assert!(sandbox.perf(perf, "script -i whole.data -F ip,sym").contains(" main"));

@@ -45,7 +45,7 @@ fn a_build_that_is_twice_as_slow_shows_in_time_and_small_changes_are_marked_as_n
         let mut recording = Recording::default().with_names(&sandbox);
         for (function, count) in [WORK, LEAF, MAIN].into_iter().zip(counts) {
             (0..count).for_each(|_| {
-                recording.sample(Sample { period: 1_000_000, ..Sample::at(1, &[function]) })
+                recording.sample(Sample { period: 1_000_000, ..Sample::at(1, &[function]) });
             });
         }
         fs::write(sandbox.path(file), recording.as_file()).unwrap();

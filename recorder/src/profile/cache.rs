@@ -1,6 +1,8 @@
 //! Remembers what an address came to, so that each is resolved about once.
 
-use super::Version;
+use crate::machine::Version;
+
+const SLOT_BITS: u32 = 15;
 
 /// What an address is looked up in.
 pub trait Scope: Copy + Eq {
@@ -23,15 +25,15 @@ impl Scope for (Version, u32) {
 
 /// Direct-mapped and of fixed size. A change of mappings changes their version, which is part of
 /// the key, so nothing is ever invalidated.
-pub struct AddressCache<V, S = Version, const SLOT_BITS: u32 = 15>(Box<[Option<(S, u64, V)>]>);
+pub struct AddressCache<V, S = Version>(Box<[Option<(S, u64, V)>]>);
 
-impl<V: Copy, S: Scope, const SLOT_BITS: u32> Default for AddressCache<V, S, SLOT_BITS> {
+impl<V: Copy, S: Scope> Default for AddressCache<V, S> {
     fn default() -> Self {
         Self(vec![None; 1 << SLOT_BITS].into())
     }
 }
 
-impl<V: Copy, S: Scope, const SLOT_BITS: u32> AddressCache<V, S, SLOT_BITS> {
+impl<V: Copy, S: Scope> AddressCache<V, S> {
     #[inline(always)]
     fn slot(scope: S, address: u64) -> usize {
         let mixed = (address ^ scope.bits().rotate_left(40)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
