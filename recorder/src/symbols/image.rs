@@ -178,14 +178,18 @@ impl Image {
     }
 
     pub fn address_of(&self, offset: u64) -> Option<u64> {
-        let segment = self.segments.iter().find(|s| offset.wrapping_sub(s.offset) < s.file_len)?;
-        Some((offset - segment.offset).wrapping_add(segment.address))
+        self.segments.iter().find_map(|segment| {
+            let within = offset.checked_sub(segment.offset).filter(|&it| it < segment.file_len)?;
+            segment.address.checked_add(within)
+        })
     }
 
     pub fn offset_of(&self, address: u64) -> Option<u64> {
-        let segment =
-            self.segments.iter().find(|s| address.wrapping_sub(s.address) < s.memory_len)?;
-        Some((address - segment.address).wrapping_add(segment.offset))
+        self.segments.iter().find_map(|segment| {
+            let within =
+                address.checked_sub(segment.address).filter(|&it| it < segment.memory_len)?;
+            segment.offset.checked_add(within)
+        })
     }
 
     pub fn release_pages(&self) {

@@ -96,7 +96,8 @@ impl Cfi {
         function: impl FnOnce() -> Option<(&'a [u8], u64)>,
     ) -> Option<Rule> {
         let address = self.binary.address_of(offset)?;
-        let (code, next) = (self.binary.bytes(), offset as usize + usize::from(!is_interrupted));
+        let code = Some(self.binary.bytes()).filter(|code| offset < code.len() as u64)?;
+        let next = offset as usize + usize::from(!is_interrupted);
         if patterns::ends_coroutine(code, next) {
             return Some(Rule::outermost(architecture));
         }
