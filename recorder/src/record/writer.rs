@@ -12,6 +12,7 @@ use super::processor::{Processor, Work};
 use super::queue::{Counts, Job, Jobs};
 use super::session::{Handling, Session};
 use crate::format::note::{Counter, Note};
+use crate::format::record::{HEADER_BYTES, Kind};
 use crate::format::stack_copy::Parcel;
 use crate::machine::Machine;
 use crate::output::{
@@ -58,7 +59,10 @@ impl Route {
             processor.release(sieve.due)?;
             let forwarder = &mut processor.parts().1.consumer;
             forwarder.flush()?;
-            forwarder.output.write(&rest[..len])?;
+            // A round without records is for the pipeline alone.
+            if len > HEADER_BYTES || !rest.starts_with(&Kind::FINISHED_ROUND.0.to_le_bytes()) {
+                forwarder.output.write(&rest[..len])?;
+            }
             rest = &rest[len..];
             passed.clear();
         }

@@ -210,7 +210,7 @@ impl GoTable {
         (0..self.count).map_while(move |number| self.function(number).filter(is_sound))
     }
 
-    fn function_at(&self, address: u64) -> Option<Function> {
+    pub fn function_at(&self, address: u64) -> Option<Function> {
         let (mut low, mut high) = (0, self.count);
         while high - low > 1 {
             let middle = low.midpoint(high);

@@ -2,7 +2,7 @@
 //! may be deleted or overwritten, and its process and container gone.
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -84,6 +84,12 @@ impl Held {
     }
 }
 
+/// A JIT compiler may map its code from a file, which changes all the time.
+fn is_elf(file: &File) -> bool {
+    let mut magic = [0; 4];
+    file.read_exact_at(&mut magic, 0).is_ok() && magic == object::elf::ELFMAG
+}
+
 impl Symbols {
     /// Takes hold of the file that `user` mapped at `time`, which is 0 if that was before the
     /// recording. Returns the edition of one that has no build id.
@@ -99,8 +105,10 @@ impl Symbols {
         };
         let opened = match inode {
             Some(inode) => {
-                let (file, version) =
-                    self.sources.with_inode(&wanted).filter(|it| it.1.changed_at <= time)?;
+                let (file, version) = self
+                    .sources
+                    .with_inode(&wanted)
+                    .filter(|(file, version)| version.changed_at <= time && is_elf(file))?;
                 let inode = Some(super::Inode { edition: version.edition(), ..inode });
                 description.origin = Origin::File { inode };
                 Some((file, version))

@@ -8,12 +8,15 @@ use serde_json::{Value, json};
 use super::export::Chosen;
 use super::ledger::filter_text;
 use crate::profile::collect::Profile;
+use crate::profile::frames::Function;
 use crate::profile::histogram::Weight;
+use crate::symbols::Origin;
 use crate::text::printable;
 
 /// A difference of fewer standard errors is noise. With two, one row in twenty would pass by chance.
 const STANDARD_ERRORS: f64 = 3.0;
 const NOISE_MARK: char = '~';
+const JIT: &str = "[JIT]";
 
 /// Of one function, or of everything. Each pair is from before and after.
 #[derive(Clone, Copy)]
@@ -117,10 +120,13 @@ pub fn changes(profiles: [&Profile; 2]) -> Changes {
         }
         for (leaf, weight) in by_leaf {
             let frame = profile.frames.get(leaf);
-            let names = (
-                printable(&symbols.dso(frame.dso).short_name).into(),
-                printable(&profile.frames.label(symbols, frame)).into(),
-            );
+            let (dso, label) = (symbols.dso(frame.dso), profile.frames.label(symbols, frame));
+            // The name of JIT code's DSO has a pid in it, which differs from run to run.
+            let names = match (dso.description.origin, frame.function) {
+                (Origin::Jit(_), Function::Unknown(_)) => (JIT.into(), JIT.into()),
+                (Origin::Jit(_), _) => (JIT.into(), printable(&label).into()),
+                _ => (printable(&dso.short_name).into(), printable(&label).into()),
+            };
             weights.entry(names).or_default()[side] += weight;
         }
     }

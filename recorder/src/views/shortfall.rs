@@ -15,6 +15,8 @@ use crate::symbols::{Dso, DsoId, Lack, Origin, Symbols};
 use crate::text::printable;
 
 const NOTED_PERCENT: f64 = 1.0;
+/// Past the first, a binary with less is not worth a line.
+const LISTED_PERCENT: f64 = 0.1;
 const MAX_BINARIES: usize = 5;
 
 /// Samples count where they themselves fell.
@@ -69,16 +71,21 @@ impl Shortfall {
         (total > NOTED_PERCENT).then_some(())?;
         let mut binaries = Vec::from_iter(&self.nameless);
         binaries.sort_unstable_by_key(|&(dso, count)| (Reverse(count), dso));
-        let mut lacking = binaries
+        let lacking = binaries
             .into_iter()
-            .filter_map(|(&dso, &count)| Some((dso, count, symbols.lack(dso)?)));
-        let lines =
-            Vec::from_iter(lacking.by_ref().take(MAX_BINARIES).map(|(dso, count, lack)| {
-                format!("\n  {:5.1}% {}", percent(count), explain(symbols.dso(dso), lack))
-            }));
-        let others = match lacking.count() {
-            0 => String::new(),
-            more => format!("\n  and the rest in {more} more"),
+            .filter_map(|(&dso, &count)| Some((dso, percent(count), symbols.lack(dso)?)));
+        let (mut lines, mut unlisted) = (Vec::new(), 0);
+        for (dso, share, lack) in lacking {
+            if lines.is_empty() || lines.len() < MAX_BINARIES && share >= LISTED_PERCENT {
+                lines.push(format!("\n  {share:5.1}% {}", explain(symbols.dso(dso), lack)));
+            } else {
+                unlisted += 1;
+            }
+        }
+        let others = if unlisted > 0 {
+            format!("\n  and the rest in {unlisted} more")
+        } else {
+            String::new()
         };
         (!lines.is_empty())
             .then(|| format!("{total:.1}% of the samples have no name:{}{others}", lines.concat()))

@@ -139,7 +139,7 @@ impl Session {
             handling,
             unwinds,
             waits_for_harvest: options.sampling.aggregate.is_some() && handling == Handling::None,
-            may_gather: handling != Handling::None && !unwinds && work.tables.is_empty(),
+            may_gather: handling == Handling::Names && options.retention.max_bytes.is_none(),
             round_is_open: false,
             is_behind: false,
             thinning_credits: Vec::new(),

@@ -108,9 +108,10 @@ impl Cfi {
             Some(Rule::stub(architecture))
         } else if let Some(rule) = patterns::signal_return(architecture, code, next) {
             Some(rule)
-        } else if self.is_go {
+        } else if self.is_go_code(address) {
             let name = function().map_or(&[][..], |(name, _)| name);
-            let by_table = || Some(go::with_frame(architecture, self.go_frame_bytes(address)?));
+            let by_table =
+                || Some(go::with_frame(architecture, self.go_table()?.frame_bytes(address)?));
             let described = self.in_debug_frame(address).or_else(by_table);
             Some(go::rule(architecture, described, is_interrupted, name))
         } else if self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_CODE_BYTES {
@@ -146,8 +147,13 @@ impl Cfi {
         self.with_eh_entry(address, |_, _, entry, _| extent(entry))?
     }
 
-    fn go_frame_bytes(&self, address: u64) -> Option<u32> {
-        self.go_table.get_or_init(|| GoTable::find(&self.binary)).as_ref()?.frame_bytes(address)
+    fn go_table(&self) -> Option<&GoTable> {
+        self.go_table.get_or_init(|| GoTable::find(&self.binary)).as_ref()
+    }
+
+    /// With cgo, a binary also holds C, and perhaps a whole C library.
+    fn is_go_code(&self, address: u64) -> bool {
+        self.is_go && self.go_table().is_none_or(|table| table.function_at(address).is_some())
     }
 
     fn bytes(&self, section: &Extent) -> &[u8] {

@@ -12,9 +12,10 @@ fn is_entry_point(name: &[u8]) -> bool {
     matches!(in_runtime(name), Some("goexit" | "mstart" | "rt0_go" | "mcall" | "morestack"))
 }
 
-/// A new thread has no caller in it, though the thread that made it has.
-pub fn makes_threads(name: &[u8]) -> bool {
-    in_runtime(name) == Some("clone")
+/// A stack is whole in these, though it may go on: a new thread has no caller in `clone`, and the
+/// runtime reuses the frame of the caller of `mstart0`.
+pub fn starts_threads(name: &[u8]) -> bool {
+    matches!(in_runtime(name), Some("clone" | "mstart0"))
 }
 
 /// What the unwind tables would say of a function that has moved the stack pointer by so much.

@@ -71,3 +71,34 @@ fn advice_fits_jit_code() {
         sandbox.run("recorder annotate f").exits_with(1).says(&["compiled as its process ran"]);
     assert!(!refusal.stderr.contains("vmlinux"));
 }
+
+#[test]
+fn a_carried_name_stays_text_and_a_long_one_loses_its_end() {
+    let sandbox = sandbox!();
+    let names =
+        format!("'name=200000000000 8 a\x1b[2J;<b>' 'name=200000000010 8 {}'", "x".repeat(40_000));
+    let record = format!("recorder record {FAULTS} -- jit {names} run=0 run=10");
+    fs::remove_file(sandbox.run(&record).succeeds().stdout.trim()).unwrap();
+    for (view, shown) in [
+        ("script", r"a\x1b[2J;<b>"),
+        ("export --format folded", r"a\x1b[2J:<b>"),
+        ("export --format svg", r"a\x1b[2J:&lt;b&gt;"),
+    ] {
+        let text = read_elsewhere(&sandbox, view).stdout;
+        assert!(text.contains(shown) && !text.contains('\x1b'), "{view}");
+        assert_eq!(text.split(|c| c != 'x').map(str::len).max(), Some(32 << 10), "{view}");
+    }
+}
+
+#[test]
+fn diff_matches_the_functions_of_two_processes() {
+    let sandbox = sandbox!();
+    for runs in ["run=0", "run=0 run=0 run=0"] {
+        let record =
+            format!("recorder record {FAULTS} -- jit 'name=200000000000 8 compiled' {runs}");
+        fs::remove_file(sandbox.run(&record).succeeds().stdout.trim()).unwrap();
+    }
+    let diff = sandbox.run("recorder diff").succeeds().stdout;
+    let rows = Vec::from_iter(diff.lines().filter(|row| row.ends_with(" compiled")));
+    assert!(rows.len() == 1 && rows[0].contains(" +200 "), "{diff}");
+}

@@ -74,3 +74,17 @@ fn a_recording_that_is_killed() {
         ["touch_wanted", "compiled"].map(|name| named_elsewhere(&sandbox, "perf.data", name));
     assert_eq!(named, [100; 2]);
 }
+
+#[test]
+fn an_idle_recording_does_not_grow() {
+    let sandbox = sandbox!();
+    let mut recorder =
+        sandbox.spawn(&format!("recorder record {FAULTS} -- sh -c 'echo; read line; true'"));
+    recorder.read_line();
+    let size_after = |milliseconds| {
+        sleep(Duration::from_millis(milliseconds));
+        sandbox.path("perf.data").metadata().unwrap().len()
+    };
+    assert_eq!(size_after(1000), size_after(600));
+    recorder.finish().succeeds();
+}
