@@ -16,8 +16,8 @@ const VIEWS: [&str; 5] = [
 ];
 const ARCHIVED_VIEWS: [&str; 3] = [
     "report --inline --no-children -s srcline -g none",
-    "script --inline -F ip,sym,srcline",
     "export --format svg",
+    "script --inline -F ip,sym,srcline",
 ];
 
 #[test]
@@ -78,7 +78,8 @@ fn an_archive_has_lines_inlined_functions_code_and_source() {
     for copy in ["archive", "filter 'period > 0'", "repair"] {
         read_elsewhere(&sandbox, &format!("{copy} -i whole.data -o again.data"));
         fs::rename(sandbox.path("away/again.data"), sandbox.path("again.data")).unwrap();
-        assert_reads_the_same(&sandbox, ["perf.data", "again.data"], &commands[1..]);
+        // The first two views show the filter.
+        assert_reads_the_same(&sandbox, ["perf.data", "again.data"], &commands[2..]);
     }
     for perf in sandbox.perfs() {
         assert!(sandbox.perf(perf, "script -i whole.data -F ip,sym").contains(" main"));
@@ -108,7 +109,7 @@ fn perfs_recordings_can_be_archived() {
         assert_reads_the_same(
             &sandbox,
             ["perf.data", "whole.data"],
-            &["annotate main", ARCHIVED_VIEWS[1]],
+            &["annotate main", ARCHIVED_VIEWS[2]],
         );
     }
 }
