@@ -22,7 +22,7 @@ use crate::output::{
 use crate::plan::options::{Options, Overwrite, Sampling};
 
 /// So much is sieved and written while it is in the CPU's cache.
-const PIECE_BYTES: usize = 256 << 10;
+const PIECE_BYTES: usize = 320 << 10;
 const TENDING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// How far the writer has got.

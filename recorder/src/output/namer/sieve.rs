@@ -54,7 +54,8 @@ fn slot_of(pid: Pid) -> usize {
 
 impl Sieve {
     /// Copies to `out` the records that a namer must see, from about `len` bytes at the front of
-    /// `records`. Returns just how many bytes that was.
+    /// `records`, and no more than a round, which is all that a failed write should lose. Returns
+    /// just how many bytes that was.
     pub fn pass(
         &mut self,
         events: &Events,
@@ -74,6 +75,9 @@ impl Sieve {
                 continue;
             }
             out.extend_from_slice(record.bytes());
+            if record.kind() == Kind::FINISHED_ROUND {
+                break;
+            }
         }
         done
     }
