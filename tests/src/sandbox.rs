@@ -1,12 +1,14 @@
 //! A scratch folder in which command lines run, with recorder, perf and the workloads on `PATH`.
 
 use std::fs::{self, Permissions};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{env, path};
+use std::{env, path, thread};
 
+use rustix::thread::move_into_link_name_space;
 use tempfile::TempDir;
 
 use crate::host;
@@ -135,6 +137,19 @@ impl Sandbox {
         let outcome = self.run(&format!("{name} {arguments}")).succeeds();
         assert_eq!(outcome.stderr, "", "{name} {arguments}");
         outcome.stdout
+    }
+
+    /// Runs `work`, and all that it starts, in a network of its own.
+    pub fn with_only_loopback(&self, work: impl FnOnce() + Send) {
+        let mut holder = self.spawn("unshare --net sh -c 'ip link set lo up; echo; cat'");
+        holder.read_line();
+        let network = fs::File::open(format!("/proc/{}/ns/net", holder.pid())).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                move_into_link_name_space(network.as_fd(), None).unwrap();
+                work();
+            });
+        });
     }
 
     /// Opens the sandbox to [`USER`], and returns the prefix that runs a command as that user with

@@ -12,7 +12,7 @@ use crate::vm::{self, Machine, Series};
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 15] = [
+const TOOLS: [(&str, &str); 16] = [
     ("cc", "gcc"),
     ("g++", "g++"),
     ("musl-gcc", "musl-tools"),
@@ -23,6 +23,7 @@ const TOOLS: [(&str, &str); 15] = [
     ("python3", "python3"),
     ("time", "time"),
     ("debuginfod", "debuginfod"),
+    ("ip", "iproute2"),
     ("xz", "xz-utils"),
     ("tmux", "tmux"),
     ("chromium", "chromium"),

@@ -124,16 +124,20 @@ fn a_compressed_section_takes_only_what_it_really_holds() {
 #[test]
 fn debuginfod_is_asked_only_when_wanted_and_not_for_long() {
     let sandbox = sandbox!();
-    if !sandbox.has_program("debuginfod") {
-        return;
+    if sandbox.has_program("debuginfod") && sandbox.has_program("ip") {
+        // The server listens on every address that it finds.
+        sandbox.with_only_loopback(|| ask_debuginfod(&sandbox));
     }
-    build_inlined(&sandbox, "");
+}
+
+fn ask_debuginfod(sandbox: &Sandbox) {
+    build_inlined(sandbox, "");
     shell(
-        &sandbox,
+        sandbox,
         "mkdir served; objcopy --only-keep-debug app served/app.debug; strip app; cp app served",
     );
     sandbox.record(&format!("{FAULTS} -g -- ./app"));
-    shell(&sandbox, "rm app");
+    shell(sandbox, "rm app");
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let _server = sandbox.spawn(&format!("debuginfod -d :memory: -p {port} -F served"));
     wait_until("the server has read its files", || {
@@ -146,19 +150,19 @@ fn debuginfod_is_asked_only_when_wanted_and_not_for_long() {
     });
     let url = format!("http://127.0.0.1:{port}");
     let with_variable =
-        |flag| shell(&sandbox, &format!("DEBUGINFOD_URLS={url} recorder script --inline {flag}"));
+        |flag| shell(sandbox, &format!("DEBUGINFOD_URLS={url} recorder script --inline {flag}"));
     assert!(!with_variable("").contains("poke") && with_variable("--debuginfod").contains("poke"));
-    assert_sees_poke(&sandbox, &format!("--debuginfod={url}"), 200);
+    assert_sees_poke(sandbox, &format!("--debuginfod={url}"), 200);
     sandbox.run(&format!("recorder archive --debuginfod={url} -o whole.data")).succeeds();
     assert!(
-        super::read_elsewhere(&sandbox, "annotate main -i whole.data")
+        super::read_elsewhere(sandbox, "annotate main -i whole.data")
             .stdout
             .contains("inlined.c:7")
     );
 
     // This one takes a connection, and never answers.
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    shell(&sandbox, "rm -r .cache");
+    shell(sandbox, "rm -r .cache");
     let flags =
         format!("--debuginfod=http://{} --debuginfod-timeout 300ms", silent.local_addr().unwrap());
     sandbox.run(&format!("recorder report {flags}")).succeeds().says(&["used up its time"]);

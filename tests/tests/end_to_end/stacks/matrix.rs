@@ -86,6 +86,20 @@ fn go() {
 }
 
 #[test]
+fn c_that_go_calls() {
+    let sandbox = sandbox!();
+    if !sandbox.has_program("go") {
+        return;
+    }
+    fs::write(sandbox.path("calls_c.go"), include_str!("../../../programs/calls_c.go")).unwrap();
+    sandbox.run("env CGO_ENABLED=1 CC=cc go build -o built calls_c.go").succeeds();
+    let filter = "sym == leaf, stack == in_c, stack == main.inGo";
+    sandbox.record(&format!("-e page-faults:u -c 1 --filter '{filter}' -- ./built"));
+    let event = sandbox.stats().only_event();
+    assert_eq!((event.kept, event.undecided, &event.cut_stacks[..]), (100, 0, &[][..]));
+}
+
+#[test]
 fn rust_with_tokio() {
     let sandbox = sandbox!();
     for scene in
