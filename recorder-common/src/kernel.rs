@@ -4,6 +4,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::aggregate::Cell;
 use crate::field::{FIELD_SLOTS, Facts, FieldSet, Values};
+use crate::files::{FileLayout, Sighting};
 use crate::names::Hulls;
 use crate::stack::{Extent, Piece, SLOTS, TaskLayout};
 
@@ -35,9 +36,13 @@ pub struct PreparedField {
 pub struct Settings {
     pub architecture: Architecture,
     pub delivery: Delivery,
-    pub aggregates_stacks: u64,
+    /// Whether each half of the stack is a part of what samples are counted by.
+    pub counts_kernel_frames: u64,
+    pub counts_user_frames: u64,
     /// Whether kept samples come with a copy of their user stack.
     pub copies_stacks: u64,
+    /// Whether the kernel lets the program walk a stack, which for a precise event it may not.
+    pub may_walk_stacks: u64,
     /// Whether the user stack's frame pointers are what the recording goes by.
     pub walks_user_stacks: u64,
     /// Fields taken from the context or from a helper.
@@ -55,18 +60,38 @@ pub struct Settings {
     pub cgroup_facts: Facts,
     /// How many frames a recorded stack has at most.
     pub max_stack: u64,
-    /// Where `start_time` is in `task_struct`, and `vm_flags` in `vm_area_struct`.
-    pub task_start_offset: u64,
-    pub mapping_flags_offset: u64,
+    pub changes: ChangeLayout,
     pub task: TaskLayout,
+    pub files: FileLayout,
+}
+
+/// Where the kernel keeps what tells that a process's table is stale, as byte offsets.
+#[derive(Clone, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct ChangeLayout {
+    /// In `task_struct`.
+    pub start_time: u64,
+    pub address_space: u64,
+    pub exec_count: u64,
+    /// In `vm_area_struct`.
+    pub mapping_flags: u64,
+    /// In `mm_struct`: how often its lock was taken for writing. 0 before Linux 6.4.
+    pub lock_sequence: u64,
+}
+
+impl ChangeLayout {
+    pub const UNKNOWN: Self =
+        Self { start_time: 0, address_space: 0, exec_count: 0, mapping_flags: 0, lock_sequence: 0 };
 }
 
 impl Settings {
     pub const NOTHING: Self = Self {
         architecture: Architecture::X86_64,
         delivery: Delivery::Direct,
-        aggregates_stacks: 0,
+        counts_kernel_frames: 0,
+        counts_user_frames: 0,
         copies_stacks: 0,
+        may_walk_stacks: 0,
         walks_user_stacks: 0,
         direct: FieldSet::EMPTY,
         prepared: [PreparedField { slot: 0, byte_offset: 0, mask: 0 }; FIELD_SLOTS],
@@ -77,9 +102,9 @@ impl Settings {
         stack_facts: Facts::NONE,
         cgroup_facts: Facts::NONE,
         max_stack: 0,
-        task_start_offset: 0,
-        mapping_flags_offset: 0,
+        changes: ChangeLayout::UNKNOWN,
         task: TaskLayout::UNKNOWN,
+        files: FileLayout::UNKNOWN,
     };
 
     /// Whether the program only tests numbers.
@@ -91,6 +116,11 @@ impl Settings {
     #[inline(always)]
     pub fn scans_stacks(&self) -> bool {
         !self.stack_facts.is_empty() && self.task.address_space != 0
+    }
+
+    /// Whether the program needs to know what a process maps.
+    pub fn tests_code(&self) -> bool {
+        !(self.code_facts | self.stack_facts).is_empty()
     }
 
     /// Whether the program looks anything up in the tables of names.
@@ -116,7 +146,11 @@ pub struct CpuState {
     pub half: u64,
     /// Odd while the program is at work on a histogram.
     pub sequence: u64,
-    padding: [u64; 3],
+    /// The CPU's place among those that are sampled, counted from 1. Userspace sets it.
+    pub rank: u64,
+    /// Set once the CPU has woken userspace, which clears it. Waking takes a lock that all share.
+    pub has_nudged: u64,
+    padding: u64,
 }
 
 /// How a kept sample reaches userspace.
@@ -147,6 +181,11 @@ pub struct Scratch {
     pub generation: u64,
     /// The facts about the stack that cannot be ruled out.
     pub possible: Facts,
+    /// The file of the sampled instruction, and the offset in it.
+    pub sighting: Sighting,
+    pub file_offset: u64,
+    /// See [`CpuState::rank`].
+    pub rank: u64,
     pub hulls: Hulls,
     pub extent: Extent,
     pub piece: Piece,

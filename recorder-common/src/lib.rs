@@ -10,6 +10,8 @@ pub mod aggregate;
 #[doc(hidden)]
 pub mod field;
 #[doc(hidden)]
+pub mod files;
+#[doc(hidden)]
 pub mod kernel;
 #[doc(hidden)]
 pub mod names;

@@ -36,13 +36,18 @@ pub const VALID_THROUGH: u32 = GLOBALS.word(0, 0);
 pub const KERNEL_MAPPINGS: u32 = GLOBALS.word(0, 1);
 /// Changes before anything that was published is overwritten by something else.
 pub const GENERATION: u32 = GLOBALS.word(0, 2);
-/// By pid, modulo the size: when it last mapped code, and the [`List`] of its mappings.
-pub const PROCESSES: Region = GLOBALS.then(2, 1 << 13);
-/// A hash table: a [`Key`], and its sealed class.
+/// Not 0 if no hook tells of new mappings, so that the program must watch each address space's lock.
+pub const WATCHES_LOCKS: u32 = GLOBALS.word(0, 3);
+/// By pid, modulo the size: when it may last have mapped code, the [`List`] of its mappings, and
+/// the state in which its lock was last seen.
+pub const PROCESSES: Region = GLOBALS.then(3, 1 << 13);
+/// A hash table: a [`Key`], and its sealed class or, for a file, its entry of [`DSOS`].
 pub const KEYS: Region = PROCESSES.then(3, 1 << 12);
+/// See [`crate::files::Sighting`].
+pub const SIGHTINGS: Region = KEYS.then(7, 1 << 6);
 /// Sorted lists: a start address, what to subtract to get an offset, and an entry of [`DSOS`].
 /// The two entries before a process's list hold its [`Hulls`].
-pub const MAPPINGS: Region = KEYS.then(3, 1 << 14);
+pub const MAPPINGS: Region = SIGHTINGS.then(3, 1 << 14);
 /// The [`List`] of each binary's ranges.
 pub const DSOS: Region = MAPPINGS.then(1, 1 << 12);
 /// Sorted lists: a start offset above [`CLASS_BITS`] bits of class.
@@ -118,8 +123,16 @@ impl Hulls {
     }
 }
 
-/// A thread's name, padded with zeros, or a cgroup's id.
-#[derive(Clone, Copy)]
+/// One step of a hash.
+#[inline(always)]
+pub fn mix(hash: u64, word: u64) -> u64 {
+    let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ product >> 29
+}
+
+/// A thread's name, padded with zeros, a cgroup's id, or one version of a file under one name.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Key(pub [u64; 2]);
 
 impl Key {
@@ -133,6 +146,12 @@ impl Key {
     #[inline(always)]
     pub fn of_cgroup(id: u64) -> Self {
         Self([id, u64::MAX])
+    }
+
+    /// `inode` is the address of the kernel's object, which another file can have later.
+    #[inline(always)]
+    pub fn of_file(inode: u64, hash_of_the_rest: u64) -> Self {
+        Self([inode, 0xfe << 56 | hash_of_the_rest >> 8])
     }
 
     #[inline(always)]
@@ -176,19 +195,25 @@ pub trait Tables {
     }
 
     #[inline(always)]
-    fn facts_of_key(&self, key: Key) -> Option<Facts> {
+    fn value_of_key(&self, key: Key) -> Option<u32> {
         for probe in 0..KEY_PROBES {
             let entry = key.entry(probe);
             if self.word(KEYS.word(entry, 0))? == key.0[0]
                 && self.word(KEYS.word(entry, 1))? == key.0[1]
             {
-                let class = self.word(KEYS.word(entry, 2))? ^ key.seal(0);
-                if class <= CLASS_MASK {
-                    return self.facts(class as u32);
+                let value = self.word(KEYS.word(entry, 2))? ^ key.seal(0);
+                if value <= CLASS_MASK {
+                    return Some(value as u32);
                 }
             }
         }
         None
+    }
+
+    /// Of a thread's name, or a cgroup.
+    #[inline(always)]
+    fn facts_of_key(&self, key: Key) -> Option<Facts> {
+        self.facts(self.value_of_key(key)?)
     }
 
     /// Of the sampled instruction. It must be mapped, so if it is not, a record is missing.
@@ -208,7 +233,13 @@ pub trait Tables {
     fn class_of_address(&self, mappings: List, address: u64) -> Option<u32> {
         let mapping = self.search(MAPPINGS, mappings, address, MAPPING_LEVELS)?;
         let offset = address.wrapping_sub(self.word(MAPPINGS.word(mapping, 1))?);
-        let ranges = List(self.word(DSOS.word(self.word(MAPPINGS.word(mapping, 2))? as u32, 0))?);
+        self.class_of_offset(self.word(MAPPINGS.word(mapping, 2))? as u32, offset)
+    }
+
+    /// `dso` is an entry of [`DSOS`].
+    #[inline(always)]
+    fn class_of_offset(&self, dso: u32, offset: u64) -> Option<u32> {
+        let ranges = List(self.word(DSOS.word(dso, 0))?);
         let range = self.search(RANGES, ranges, offset << CLASS_BITS | CLASS_MASK, RANGE_LEVELS)?;
         Some((self.word(RANGES.word(range, 0))? & CLASS_MASK) as u32)
     }

@@ -95,6 +95,9 @@ pub struct TaskLayout {
     pub thread_pointer: u64,
     pub signal_stack: u64,
     pub signal_stack_size: u64,
+    pub kernel_stack: u64,
+    /// In that stack. Only for kernels whose programs have no helper to find them.
+    pub user_registers: u64,
     /// In `mm_struct`.
     pub main_stack_top: u64,
     /// In `vm_area_struct`.
@@ -107,6 +110,8 @@ impl TaskLayout {
         thread_pointer: 0,
         signal_stack: 0,
         signal_stack_size: 0,
+        kernel_stack: 0,
+        user_registers: 0,
         main_stack_top: 0,
         mapping_end: 0,
     };

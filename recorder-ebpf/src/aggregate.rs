@@ -8,24 +8,19 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use recorder_common::aggregate::{CELLS, Cell, FRAME_WORDS, Histogram, INDEX_SLOTS};
 use recorder_common::kernel::{CpuState, MAX_FRAMES, Scratch, Settings};
-use recorder_common::names::process_word;
+use recorder_common::names::mix;
 
 use crate::decide::scratch;
 use crate::fetch;
-use crate::names::NAMES;
+use crate::names::state_of_mappings;
 use crate::source::Source;
 use crate::stack::walk_stack;
 
+/// Two for each CPU that is sampled.
 #[map]
 static HISTOGRAMS: Array<Histogram> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
 const PROBES: usize = 8;
-
-#[inline(always)]
-fn mix(hash: u64, word: u64) -> u64 {
-    let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product ^ product >> 29
-}
 
 /// Returns whether the sample was counted.
 #[inline(always)]
@@ -40,7 +35,7 @@ pub fn count(source: impl Source, settings: &Settings, state: *mut CpuState) -> 
         let sequence = &raw mut (*state).sequence;
         sequence.write_volatile(sequence.read_volatile() + 1);
         let half = (&raw const (*state).half).read_volatile() as u32;
-        let histogram = HISTOGRAMS.get_ptr_mut(2 * fetch::cpu() + half % 2);
+        let histogram = HISTOGRAMS.get_ptr_mut(2 * ((*state).rank as u32 - 1) + half % 2);
         let counted = histogram
             .and_then(|histogram| add(&mut *histogram, black_box(scratch), source.period()));
         sequence.write_volatile(sequence.read_volatile() + 1);
@@ -55,21 +50,21 @@ fn make_key(source: impl Source, settings: &Settings, scratch: &mut Scratch) -> 
     (key.ip, key.in_user_space, key.kernel_depth, key.depth) =
         (source.ip(), source.in_user_space().into(), 0, 0);
     let [name_front, name_back] = fetch::comm();
-    let mappings_changed_at = *NAMES.get(process_word(key.pid, 0))?;
-    key.hash = mix(
-        mix(mix(mix(mix(1, name_front), name_back), mappings_changed_at), key.ip),
-        key.tid.into(),
-    );
-    if settings.aggregates_stacks == 0 {
+    let mappings = state_of_mappings(settings, key.pid)?;
+    key.hash = mix(mix(mix(mix(mix(1, name_front), name_back), mappings), key.ip), key.tid.into());
+    if settings.counts_kernel_frames | settings.counts_user_frames == 0 {
         return Some(());
     }
-    if !source.in_user_space() {
+    if settings.counts_kernel_frames != 0 && !source.in_user_space() {
         scratch.key.kernel_depth = walk_stack(source, scratch, 0, false)? as u16;
     }
     let scratch = black_box(scratch);
     let kernel_depth = u64::from(scratch.key.kernel_depth);
-    let depth = (kernel_depth + walk_stack(source, scratch, kernel_depth as usize, true)?)
-        .min(settings.max_stack);
+    let user_depth = match settings.counts_user_frames {
+        0 => 0,
+        _ => walk_stack(source, scratch, kernel_depth as usize, true)?,
+    };
+    let depth = (kernel_depth + user_depth).min(settings.max_stack);
     scratch.key.depth = (depth < MAX_FRAMES as u64).then_some(depth as u16)?;
     let scratch = black_box(scratch);
     for index in (0..MAX_FRAMES).take_while(|&index| black_box(index) < scratch.key.depth.into()) {

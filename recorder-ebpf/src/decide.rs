@@ -40,7 +40,7 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
         learn_numbers(source, settings, scratch);
         return Some(evaluate(scratch));
     }
-    let mut verdict = without_stack(source, settings, scratch()?);
+    let mut verdict = without_stack(source, settings)?;
     if verdict == Verdict::Undecided && !settings.stack_facts.is_empty() {
         stack::learn(source, settings)?;
         verdict = evaluate(scratch()?);
@@ -56,12 +56,16 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
 }
 
 #[inline(always)]
-fn without_stack(source: impl Source, settings: &Settings, scratch: &mut Scratch) -> Verdict {
-    (scratch.generation, scratch.saw_unknown) = (names::generation(settings), 0);
-    scratch.extent.is_known = 0;
-    learn_numbers(source, settings, scratch);
-    names::learn(source, settings, scratch);
-    evaluate(scratch)
+fn without_stack(source: impl Source, settings: &Settings) -> Option<Verdict> {
+    let first = scratch()?;
+    (first.generation, first.saw_unknown) = (names::generation(settings), 0);
+    first.extent.is_known = 0;
+    learn_numbers(source, settings, first);
+    names::learn_task(settings, first);
+    if !settings.code_facts.is_empty() {
+        names::learn_code(source, settings)?;
+    }
+    Some(evaluate(scratch()?))
 }
 
 #[inline(always)]

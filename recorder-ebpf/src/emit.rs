@@ -42,12 +42,12 @@ pub fn emit<const FULL: bool>(
         }
         _ if !FULL => {}
         Verdict::Undecided if scratch().is_some_and(|scratch| scratch.saw_unknown == 0) => {}
-        Verdict::Undecided => drop(NUDGES.output::<u64>(0, 0)),
+        Verdict::Undecided => nudge(state),
         Verdict::Keep if settings.delivery != Delivery::Aggregated => {}
         Verdict::Keep if aggregate::count(source, settings, state) => return false,
         Verdict::Keep => {}
     }
-    if FULL && settings.copies_stacks != 0 && stack::send(source).is_none() {
+    if FULL && settings.copies_stacks != 0 && stack::send(source, state).is_none() {
         // SAFETY: the state belongs to this CPU.
         unsafe { (*state).lost += 1 };
         return false;
@@ -57,6 +57,17 @@ pub fn emit<const FULL: bool>(
     }
     relay(source, state);
     false
+}
+
+#[inline(always)]
+fn nudge(state: *mut CpuState) {
+    // SAFETY: the state belongs to this CPU, and userspace only clears the word.
+    unsafe {
+        if (*state).has_nudged == 0 {
+            (&raw mut (*state).has_nudged).write_volatile(1);
+            let _ = NUDGES.output::<u64>(0, 0);
+        }
+    }
 }
 
 #[inline(always)]

@@ -1,5 +1,5 @@
-//! The eBPF programs of recorder. `cargo xtask build-ebpf` builds them into the object that the
-//! `recorder` binary embeds.
+//! The eBPF programs of recorder. `cargo xtask build-ebpf` builds them into the two objects that
+//! the `recorder` binary embeds: one with the feature `portable`, and one without.
 //!
 //! A source fills in fields, `decide` gives a verdict, and `emit` acts on it.
 //!
@@ -18,6 +18,8 @@ mod decide;
 mod emit;
 #[cfg(target_arch = "bpf")]
 mod fetch;
+#[cfg(all(target_arch = "bpf", not(feature = "portable")))]
+mod files;
 #[cfg(target_arch = "bpf")]
 mod hooks;
 #[cfg(target_arch = "bpf")]
@@ -28,6 +30,9 @@ mod perf_event;
 mod source;
 #[cfg(target_arch = "bpf")]
 mod stack;
+#[cfg(target_arch = "bpf")]
+#[cfg_attr(feature = "portable", path = "task_portable.rs")]
+mod task;
 
 #[cfg(target_arch = "bpf")]
 #[unsafe(no_mangle)]

@@ -118,7 +118,7 @@ pub fn text_table(bytes: &[u8]) {
     let path = root.join("tmp/perf-1.map");
     fs::create_dir_all(root.join("tmp")).and_then(|()| fs::write(&path, bytes)).unwrap();
     let mut symbols =
-        Symbols::new(Sources { symfs: Some(root), kallsyms: Some(path), debuginfod: None });
+        Symbols::new(Sources { symfs: Some(root), kallsyms: Some(path), ..Sources::default() });
     for origin in [Origin::Jit(Pid(1)), Origin::Kernel] {
         let dso =
             symbols.register(Description { path: Vec::new(), origin, build_id: None }, None, 0);

@@ -26,7 +26,7 @@ pub enum Error {
 }
 
 pub fn parse(text: &str) -> Result<(u64, Unit), Error> {
-    if !text.starts_with(|c: char| c.is_ascii_digit()) {
+    if !text.strip_prefix('.').unwrap_or(text).starts_with(|c: char| c.is_ascii_digit()) {
         return Err(Error::Malformed);
     }
     let text = text.to_ascii_lowercase().replace('_', "");
@@ -54,6 +54,7 @@ pub fn integer(text: &str) -> Option<u64> {
 /// A decimal number, with or without a fraction, times `scale`. The product must be whole.
 pub fn scaled(number: &str, scale: u64) -> Result<u64, Error> {
     let (integer, fraction) = number.split_once('.').unwrap_or((number, "0"));
+    let integer = if number.starts_with('.') { "0" } else { integer };
     let denominator = 10u128.checked_pow(fraction.len() as u32).ok_or(Error::Fractional)?;
     let fraction = u128::from(whole(fraction, 10)?) * u128::from(scale);
     if fraction % denominator != 0 {
@@ -81,10 +82,11 @@ mod tests {
         assert_eq!(parse("4KiB"), Ok((4096, Unit::Size)));
         assert_eq!(parse("1.5M"), Ok((3 << 19, Unit::Size)));
         assert_eq!(parse("1.5ms"), Ok((1_500_000, Unit::Time)));
+        assert_eq!(parse(".5s"), Ok((500_000_000, Unit::Time)));
         assert_eq!(parse("18446744073709551616"), Err(Error::TooLarge));
         assert_eq!(parse("16777216T"), Err(Error::TooLarge));
         assert_eq!(parse("1.5"), Err(Error::Fractional));
-        for bad in ["", "-1", "0x", "1e3", "1.", "1.2.3", "4b", "0x+1"] {
+        for bad in ["", "-1", "0x", "1e3", "1.", ".", "..5", "1.2.3", "4b", "0x+1"] {
             assert_eq!(parse(bad), Err(Error::Malformed), "{bad}");
         }
     }

@@ -6,7 +6,7 @@ use aya_ebpf::bindings::BPF_F_CURRENT_CPU;
 use aya_ebpf::helpers::generated::{bpf_perf_event_output, bpf_probe_read_kernel};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, PerfEventArray};
-use recorder_common::kernel::Scratch;
+use recorder_common::kernel::{CpuState, Scratch};
 use recorder_common::stack::{
     BLOCK_WORDS, PAGE_BYTES, PAGE_WORDS, PieceHeader, SLOTS, Slot, piece, slot_of,
 };
@@ -14,14 +14,13 @@ use recorder_common::stack::{
 use super::extent::{find_extent, stretch};
 use super::{bounded_words, read_piece};
 use crate::decide::{scratch, settings};
-use crate::fetch;
 use crate::source::Source;
 
 /// For each CPU, the event that writes pieces to the ring of the samples.
 #[map]
 static COURIERS: PerfEventArray<PieceHeader> = PerfEventArray::new(0);
 
-/// [`SLOTS`] for each possible CPU.
+/// [`SLOTS`] for each CPU that is sampled.
 #[map]
 static SENT_PAGES: Array<Slot> = Array::with_max_entries(1, 0);
 
@@ -33,7 +32,9 @@ const RUN_WORDS: usize = 8 * BLOCK_WORDS;
 
 /// `None` if the ring had no room for a piece.
 #[inline(always)]
-pub fn send(source: impl Source) -> Option<()> {
+pub fn send(source: impl Source, state: *mut CpuState) -> Option<()> {
+    // SAFETY: the state belongs to this CPU.
+    scratch()?.rank = unsafe { (*state).rank };
     find_extent();
     start_stretch(scratch()?, 0);
     for _ in 0..SLOTS {
@@ -111,8 +112,9 @@ extern "C" fn prepare_piece() -> u64 {
 }
 
 #[inline(always)]
-fn slot_for(header: &PieceHeader) -> Option<&'static mut Slot> {
-    let index = fetch::cpu() * SLOTS as u32 + slot_of(header.address) as u32;
+fn slot_for(scratch: &Scratch) -> Option<&'static mut Slot> {
+    let slot = slot_of(scratch.piece.header.address);
+    let index = (scratch.rank as u32 - 1) * SLOTS as u32 + slot as u32;
     // SAFETY: the entry belongs to this CPU, like the scratch.
     SENT_PAGES.get_ptr_mut(index).map(|slot| unsafe { &mut *slot })
 }
@@ -123,7 +125,7 @@ fn slot_for(header: &PieceHeader) -> Option<&'static mut Slot> {
 extern "C" fn compare_piece() -> u64 {
     let Some(scratch) = scratch().filter(|_| settings().copies_stacks != 0) else { return SEND };
     let len = u64::from(scratch.piece.header.len);
-    if slot_for(&scratch.piece.header).is_none_or(|slot| slot.len != len) {
+    if slot_for(scratch).is_none_or(|slot| slot.len != len) {
         return SEND;
     }
     for first in (0..PAGE_WORDS as u64).step_by(RUN_WORDS) {
@@ -141,7 +143,7 @@ extern "C" fn compare_piece() -> u64 {
 #[inline(never)]
 extern "C" fn compare_run(first: u64) -> u64 {
     let Some(scratch) = scratch().filter(|_| settings().copies_stacks != 0) else { return SEND };
-    let Some(slot) = slot_for(&scratch.piece.header) else { return SEND };
+    let Some(slot) = slot_for(scratch) else { return SEND };
     let left = u64::from(scratch.piece.header.len / 8) - first;
     let first = (first as usize % PAGE_WORDS) & !(RUN_WORDS - 1);
     let (new, old) =
@@ -160,7 +162,7 @@ extern "C" fn compare_run(first: u64) -> u64 {
 extern "C" fn remember_piece() -> u64 {
     if let Some(scratch) = scratch().filter(|_| settings().copies_stacks != 0)
         && scratch.piece.header.flags & piece::ENDS_STRETCH == 0
-        && let Some(slot) = slot_for(&scratch.piece.header)
+        && let Some(slot) = slot_for(scratch)
     {
         let piece = &scratch.piece;
         slot.len = piece.header.len.into();

@@ -1,9 +1,7 @@
 //! Finds the memory that holds the running thread's user frames.
 
-use core::ffi::c_void;
 use core::hint::black_box;
 
-use aya_ebpf::helpers::generated::{bpf_find_vma, bpf_get_current_task_btf, bpf_task_pt_regs};
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user};
 use recorder_common::kernel::{Architecture, Settings};
 use recorder_common::stack::{
@@ -11,7 +9,8 @@ use recorder_common::stack::{
 };
 
 use crate::decide::{scratch, settings};
-use crate::fetch::{read_kernel_word, read_user_word};
+use crate::fetch::read_user_word;
+use crate::task::{self, member};
 
 const PAGE: u64 = PAGE_BYTES as u64;
 const LIMIT: u64 = MAX_STACK_BYTES as u64;
@@ -26,14 +25,12 @@ pub struct Registers {
 impl Registers {
     #[inline(always)]
     pub fn of_this_thread(settings: &Settings) -> Self {
-        // SAFETY: the helpers have no preconditions.
-        let address = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
-        Self { address, architecture: settings.architecture }
+        Self { address: task::user_registers(settings), architecture: settings.architecture }
     }
 
     #[inline(always)]
     fn word(self, x86_64: u64, aarch64: u64) -> u64 {
-        member(self.address, self.architecture.choose(x86_64, aarch64))
+        member::<u64>(self.address, self.architecture.choose(x86_64, aarch64))
     }
 
     /// Those up to the instruction pointer.
@@ -51,17 +48,9 @@ impl Registers {
     }
 }
 
-/// A word of a kernel object whose type the verifier knows, which is far cheaper than a helper.
-#[inline(always)]
-fn member(object: u64, offset: u64) -> u64 {
-    // SAFETY: the verifier checks the offset against the type, and the kernel guards the load.
-    unsafe { ((object + offset) as *const u64).read_volatile() }
-}
-
 #[inline(always)]
 fn task_word(offset: u64) -> u64 {
-    // SAFETY: the helper has no preconditions.
-    member(unsafe { bpf_get_current_task_btf() } as u64, offset)
+    member::<u64>(task::current(), offset)
 }
 
 /// Sets the extent, unless that was done for this sample. It is empty without a user stack.
@@ -121,7 +110,7 @@ fn add_thread_stack(settings: &Settings, pointer: u64) -> Option<()> {
     let ids = bpf_get_current_pid_tgid();
     let is_main = (ids >> 32) as u32 == ids as u32;
     let top = if is_main {
-        member(task_word(settings.task.address_space), settings.task.main_stack_top)
+        member::<u64>(task_word(settings.task.address_space), settings.task.main_stack_top)
     } else {
         // glibc and musl put a thread's own storage just above its stack.
         task_word(settings.task.thread_pointer)
@@ -135,21 +124,9 @@ fn add_thread_stack(settings: &Settings, pointer: u64) -> Option<()> {
     }
     // A coroutine, or a very deep stack. `mlock` can split a mapping, so its end proves nothing.
     let mut end = pointer + LIMIT + PAGE;
-    // SAFETY: the callback takes what the helper gives it, and `end` outlives the call.
-    unsafe {
-        let (task, callback) = (bpf_get_current_task_btf(), note_mapping_end as *mut c_void);
-        bpf_find_vma(task, pointer, callback, (&raw mut end).cast(), 0);
-    }
+    task::find_mapping_end(pointer, &mut end);
     add_stretch(pointer, black_box(end));
     None
-}
-
-extern "C" fn note_mapping_end(_task: u64, mapping: u64, end: *mut u64) -> u64 {
-    if let Some(found) = read_kernel_word(mapping + settings().task.mapping_end) {
-        // SAFETY: the pointer is to the caller's word.
-        unsafe { end.write(found) };
-    }
-    0
 }
 
 /// Takes as much of it as there is room for.

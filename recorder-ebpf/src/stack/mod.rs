@@ -68,7 +68,10 @@ pub fn learn(source: impl Source, settings: &Settings) -> Option<()> {
 fn learn_from_walk(source: impl Source, settings: &Settings, user: bool) -> Option<()> {
     let scratch = scratch()?;
     scratch.mappings = mappings(settings, user).0;
-    let depth = walk_stack(source, black_box(&mut *scratch), 0, user);
+    let depth = match settings.may_walk_stacks {
+        0 => None,
+        _ => walk_stack(source, black_box(&mut *scratch), 0, user),
+    };
     if depth.is_none_or(|depth| depth >= settings.max_stack.min(MAX_FRAMES as u64)) && !user {
         scratch.possible = settings.stack_facts;
     }

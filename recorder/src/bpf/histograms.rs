@@ -9,7 +9,7 @@ use recorder_common::aggregate::{Cell, Histogram};
 use recorder_common::kernel::CpuState;
 use zerocopy::FromBytes;
 
-use super::KernelFilter;
+use super::{KernelFilter, state};
 use crate::format::events::Event;
 use crate::format::merged::Merged;
 use crate::format::note::Marks;
@@ -25,19 +25,22 @@ impl KernelFilter {
     #[expect(unsafe_code, reason = "memory shared with the kernel")]
     pub fn harvest(&self, event: &Event, out: &mut BytesMut) {
         let Some(memory) = &self.histograms else { return };
-        let flip = |cpu| {
-            self.state(cpu, offset_of!(CpuState, half)).fetch_xor(1, Ordering::SeqCst) as usize
-        };
-        let filled: Vec<_> = (0..self.cpus).map(flip).collect();
+        let word = |cpu, offset| state(&self.states, cpu, offset);
+        let flip = |cpu| word(cpu, offset_of!(CpuState, half)).fetch_xor(1, Ordering::SeqCst);
+        let filled: Vec<_> =
+            self.sampled_cpus.iter().map(|cpu| (cpu, flip(cpu) as usize)).collect();
         std::thread::sleep(SETTLE);
-        for (cpu, half) in filled.into_iter().enumerate() {
-            let sequence =
-                || self.state(cpu, offset_of!(CpuState, sequence)).load(Ordering::Acquire);
+        for cpu in self.sampled_cpus.iter() {
+            let sequence = || word(cpu, offset_of!(CpuState, sequence)).load(Ordering::Acquire);
             let seen = sequence();
             while seen % 2 == 1 && sequence() == seen {
                 std::thread::yield_now();
             }
-            let start = (2 * cpu + half) * size_of::<Histogram>();
+        }
+        // The program has no barrier, so on aarch64 the end of a run can show before its stores do.
+        std::thread::sleep(SETTLE);
+        for (index, (cpu, half)) in filled.into_iter().enumerate() {
+            let start = (2 * index + half) * size_of::<Histogram>();
             // SAFETY: no run of the program is left that saw this half as the one to fill.
             let bytes = unsafe { memory.bytes(start..start + size_of::<Histogram>()) };
             let Ok(histogram @ Histogram { cells_used: 1.., .. }) =
@@ -46,7 +49,7 @@ impl KernelFilter {
                 continue;
             };
             for cell in histogram.cells.iter().take(histogram.cells_used as usize) {
-                put_sample(out, event, cpu as u32, cell, &histogram.frames);
+                put_sample(out, event, cpu, cell, &histogram.frames);
             }
             (0..offset_of!(Histogram, cells))
                 .step_by(8)

@@ -1,44 +1,43 @@
-//! Attaches the programs that mark a process's table stale when it maps code.
+//! Attaches the program that marks a process's table stale when it maps code.
 
-use anyhow::Result;
-use aya::programs::{FExit, RawTracePoint};
+use anyhow::{Context, Result};
+use aya::programs::{FExit, KProbe};
 use aya::{Btf, Ebpf, Endianness};
 use log::debug;
 
 use super::program;
 
-/// The function that writes the record of each new mapping.
-pub const FUNCTION: &str = "perf_event_mmap";
+/// The function that writes the record of a new mapping for one event.
+pub const FUNCTION: &str = "perf_event_mmap_output";
 
-/// The hooks last as long as `ebpf`. `function_id` is that of [`FUNCTION`] in the kernel's BTF.
-pub fn attach(ebpf: &mut Ebpf, function_id: u32) -> Result<()> {
-    after_record(ebpf, function_id).or_else(|error| {
-        debug!(
-            "fexit is not available ({}), so new mappings are noticed by a tracepoint",
-            error.root_cause()
-        );
-        after_unlock(ebpf)
-    })
+/// How the program learns that a process has mapped code. No way costs a process anything unless it
+/// is watched by some perf event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Watch {
+    Hook,
+    /// By the count of its lock, at each sample. Any other change of its mappings looks the same.
+    Lock,
 }
 
-fn after_record(ebpf: &mut Ebpf, function_id: u32) -> Result<()> {
-    let btf = stand_in_btf(function_id)?;
-    for name in ["after_record_1", "after_record_2"] {
-        let program: &mut FExit = program(ebpf, name)?.try_into()?;
-        program.load(FUNCTION, &btf)?;
-        program.attach()?;
-    }
-    Ok(())
+/// A hook lasts as long as `ebpf`. `function_id` is that of [`FUNCTION`] in the kernel's BTF.
+pub fn watch(ebpf: &mut Ebpf, function_id: Option<u32>, has_lock_count: bool) -> Result<Watch> {
+    let Err(error) = after_record(ebpf, function_id) else { return Ok(Watch::Hook) };
+    debug!("fexit is not available: {}", error.root_cause());
+    // A kprobe comes last, since the kernel skips it wherever it discards samples.
+    if has_lock_count { Ok(Watch::Lock) } else { before_record(ebpf).map(|()| Watch::Hook) }
 }
 
-/// The second choice, since before Linux 6.4 every page fault takes this lock.
-fn after_unlock(ebpf: &mut Ebpf) -> Result<()> {
-    for name in ["after_unlock_1", "after_unlock_2"] {
-        let program: &mut RawTracePoint = program(ebpf, name)?.try_into()?;
-        program.load()?;
-        program.attach("mmap_lock_released")?;
-    }
-    Ok(())
+fn after_record(ebpf: &mut Ebpf, function_id: Option<u32>) -> Result<()> {
+    let btf = stand_in_btf(function_id.context("the kernel's BTF lacks the function")?)?;
+    let program: &mut FExit = program(ebpf, "after_record")?.try_into()?;
+    program.load(FUNCTION, &btf)?;
+    Ok(program.attach().map(drop)?)
+}
+
+fn before_record(ebpf: &mut Ebpf) -> Result<()> {
+    let program: &mut KProbe = program(ebpf, "before_record")?.try_into()?;
+    program.load()?;
+    Ok(program.attach(FUNCTION, 0).map(drop)?)
 }
 
 /// aya wants a parsed BTF only to look up the function's id. This one has the function at that id

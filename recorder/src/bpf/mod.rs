@@ -23,19 +23,24 @@ use recorder_common::names;
 use recorder_common::stack::SLOTS;
 use zerocopy::IntoBytes;
 
+use hook::Watch;
 pub use tables::NameTables;
 
 use crate::filter::Filter;
+use crate::format::attr::SampleType;
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
-use crate::host::kernel_types::KernelTypes;
+use crate::host::kernel_types::{KernelTypes, finds_mappings};
+use crate::host::limits;
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::shared::SharedMemory;
 use crate::plan::PlannedEvent;
+use crate::plan::capabilities::Capabilities;
 
 /// Built from recorder-ebpf by `cargo xtask build-ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("recorder.bpf.o");
+static PORTABLE_OBJECT: &[u8] = aya::include_bytes_aligned!("portable.bpf.o");
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Drops {
@@ -53,9 +58,12 @@ pub struct KernelFilter {
     histograms: Option<SharedMemory>,
     relays: Array<MapData, i32>,
     couriers: Array<MapData, i32>,
-    cpus: usize,
-    /// Whether the kernel tells the program of new mappings.
+    possible_cpus: u32,
+    sampled_cpus: CpuList,
+    /// Whether the program learns of new mappings.
     pub sees_mappings: bool,
+    /// Whether it can look code up by its file.
+    pub knows_files: bool,
     /// The tables of names, if the filter has any, until the pipeline takes them.
     pub tables: Option<NameTables>,
     /// Readable when a sample was left to userspace.
@@ -65,9 +73,9 @@ pub struct KernelFilter {
 }
 
 impl KernelFilter {
-    pub fn load(event: &PlannedEvent, types: &KernelTypes) -> Result<Self> {
+    pub fn load(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Self> {
         let (name, aggregates) = (&event.spec.name, event.delivery == Delivery::Aggregated);
-        if !refusal::can_load_ebpf() {
+        if !machine.may_use_ebpf() {
             return Err(refusal::ebpf_privilege(if aggregates {
                 "--aggregate"
             } else {
@@ -76,13 +84,9 @@ impl KernelFilter {
         }
         let keep_all = Filter { texts: Vec::new(), clauses: Vec::new() };
         let filter = event.filter.as_ref().map_or(&keep_all, |placement| &placement.filter);
-        let mut settings = settings::for_event(filter, event, types)?;
-        let needs_hooks = aggregates || !(settings.code_facts | settings.stack_facts).is_empty();
-        let hooked_function =
-            needs_hooks.then(|| settings::for_hook(&mut settings, types)).flatten();
-        let has_names = settings.has_names();
-        let cpus = CpuList::possible()?.index_bound();
-        let name_words = match (has_names, aggregates) {
+        let settings = settings::for_event(filter, event, machine)?;
+        let (cpus, sampled) = (CpuList::possible()?.index_bound(), event.cpus.len() as u32);
+        let name_words = match (settings.has_names(), aggregates) {
             (true, _) => names::WORDS,
             (_, true) => names::KEYS.word(0, 0),
             _ => 1,
@@ -91,27 +95,31 @@ impl KernelFilter {
             ("STATES", cpus),
             ("RELAYS", cpus),
             ("COURIERS", cpus),
-            ("SENT_PAGES", if settings.copies_stacks != 0 { SLOTS as u32 * cpus } else { 1 }),
+            ("SENT_PAGES", if settings.copies_stacks != 0 { SLOTS as u32 * sampled } else { 1 }),
             ("NAMES", name_words),
-            ("HISTOGRAMS", if aggregates { 2 * cpus } else { 1 }),
+            ("HISTOGRAMS", if aggregates { 2 * sampled } else { 1 }),
         ];
-        let (mut ebpf, program) = load_object(filter, &settings, &sizes).with_context(|| {
-            format!(
-                "the kernel refused the program for `{name}`; it needs CONFIG_BPF_EVENTS, and no \
-                 user namespace, seccomp or lockdown policy in the way"
-            )
-        })?;
+        // Before Linux 5.11, maps and programs count as locked memory, even root's.
+        if !machine.knows_fields(SampleType::CODE_PAGE_SIZE) {
+            limits::lift_memory_lock();
+        }
+        let (mut ebpf, program) = load_object(filter, &settings, &sizes, machine.types())
+            .with_context(|| refusal::program(name))?;
         debug!("loaded the filter of {name} into the kernel");
 
-        let sees_mappings = needs_hooks && attach_hooks(&mut ebpf, hooked_function, aggregates)?;
+        let watch = watch_mappings(&mut ebpf, &settings, machine.types())?;
         let map = |name, entries: u32, entry_bytes: usize| {
             map_array(&ebpf, name, entries as usize * entry_bytes)
         };
-        let (states, tables) = (
-            map("STATES", cpus, size_of::<CpuState>())?,
-            has_names.then(|| map("NAMES", name_words, 8)),
-        );
-        let histograms = aggregates.then(|| map("HISTOGRAMS", 2 * cpus, size_of::<Histogram>()));
+        let (states, tables) =
+            (map("STATES", cpus, size_of::<CpuState>())?, map("NAMES", name_words, 8)?);
+        for (rank, cpu) in (1..).zip(event.cpus.iter()) {
+            state(&states, cpu, offset_of!(CpuState, rank)).store(rank, Ordering::Relaxed);
+        }
+        if watch == Some(Watch::Lock) {
+            tables.word(8 * names::WATCHES_LOCKS as usize).store(1, Ordering::Relaxed);
+        }
+        let histograms = aggregates.then(|| map("HISTOGRAMS", 2 * sampled, size_of::<Histogram>()));
         let reasons = log_enabled!(Level::Trace).then(|| {
             let clauses = filter.clauses.iter().map(|clause| clause.text.clone()).collect();
             EbpfLogger::init_with_logger(&mut ebpf, Reasons { event: name.clone(), clauses })
@@ -122,10 +130,12 @@ impl KernelFilter {
             histograms: histograms.transpose()?,
             relays: take_descriptors(&mut ebpf, "RELAYS")?,
             couriers: take_descriptors(&mut ebpf, "COURIERS")?,
-            cpus: cpus as usize,
-            sees_mappings,
-            tables: tables.transpose()?.map(|memory| {
-                NameTables::new(memory, sees_mappings, cpus, Clock(event.spec.attr.clock_id))
+            possible_cpus: cpus,
+            sampled_cpus: event.cpus.clone(),
+            sees_mappings: watch.is_some(),
+            knows_files: settings.files.is_known(),
+            tables: settings.has_names().then(|| {
+                NameTables::new(tables, watch.is_some(), cpus, Clock(event.spec.attr.clock_id))
             }),
             nudges: take_map(&mut ebpf, "NUDGES")?.try_into()?,
             reasons: reasons.transpose()?,
@@ -145,19 +155,24 @@ impl KernelFilter {
         Ok(self.couriers.set(cpu, courier.as_fd().as_raw_fd(), 0)?)
     }
 
-    /// The word at `offset` in a CPU's [`CpuState`].
-    fn state(&self, cpu: usize, offset: usize) -> &AtomicU64 {
-        self.states.word(cpu * size_of::<CpuState>() + offset)
+    /// The kernel nudges again only after this.
+    pub fn consume_nudges(&mut self) {
+        while self.nudges.next().is_some() {}
+        for cpu in self.sampled_cpus.iter() {
+            state(&self.states, cpu, offset_of!(CpuState, has_nudged)).store(0, Ordering::Relaxed);
+        }
     }
 
     /// One CPU's part of [`Drops::lost`].
     pub fn unrelayed(&self, cpu: u32) -> u64 {
-        self.state(cpu as usize, offset_of!(CpuState, lost)).load(Ordering::Relaxed)
+        state(&self.states, cpu, offset_of!(CpuState, lost)).load(Ordering::Relaxed)
     }
 
     pub fn drops(&self) -> Drops {
         let sum = |offset| {
-            (0..self.cpus).map(|cpu| self.state(cpu, offset).load(Ordering::Relaxed)).sum()
+            (0..self.possible_cpus)
+                .map(|cpu| state(&self.states, cpu, offset).load(Ordering::Relaxed))
+                .sum()
         };
         Drops {
             samples: sum(offset_of!(CpuState, filtered)),
@@ -167,12 +182,20 @@ impl KernelFilter {
     }
 }
 
+/// The word at `offset` in a CPU's [`CpuState`].
+fn state(states: &SharedMemory, cpu: u32, offset: usize) -> &AtomicU64 {
+    states.word(cpu as usize * size_of::<CpuState>() + offset)
+}
+
 /// `sizes` gives the number of entries of some maps.
 fn load_object(
     filter: &Filter,
     settings: &Settings,
     sizes: &[(&str, u32)],
+    types: &KernelTypes,
 ) -> Result<(Ebpf, ProgramFd)> {
+    // The program for numbers is the same in both, and then the kernel's BTF need not be read.
+    let is_portable = settings.is_plain() || !types.btf().is_some_and(finds_mappings);
     let (level, log_bytes) = if log_enabled!(Level::Trace) { (u8::MAX, 1 << 20) } else { (0, 1) };
     let steps = filter.program();
     let mut loader = loader::without_kernel_btf();
@@ -184,7 +207,7 @@ fn load_object(
         .override_global("PROGRAM", steps.as_bytes(), true)
         .override_global(aya_log::LEVEL, &level, true)
         .map_max_entries("AYA_LOGS", log_bytes)
-        .load(OBJECT)?;
+        .load(if is_portable { PORTABLE_OBJECT } else { OBJECT })?;
     let name = if settings.is_plain() { "filter_numbers" } else { "filter_sample" };
     let program: &mut PerfEvent = program(&mut ebpf, name)?.try_into()?;
     program.load()?;
@@ -213,21 +236,36 @@ fn map_array(ebpf: &Ebpf, name: &str, len: usize) -> Result<SharedMemory> {
     Ok(SharedMemory::map(map.fd().as_fd(), len)?)
 }
 
-/// Returns whether the kernel will tell when a process's table goes stale.
-fn attach_hooks(ebpf: &mut Ebpf, function: Option<u32>, is_required: bool) -> Result<bool> {
+/// `None` if that is not needed, or the kernel has no way.
+fn watch_mappings(
+    ebpf: &mut Ebpf,
+    settings: &Settings,
+    types: &KernelTypes,
+) -> Result<Option<Watch>> {
     const CAUSE: &str = "this kernel cannot tell eBPF of new mappings";
-    let Err(error) = function.context("it has no BTF").and_then(|id| hook::attach(ebpf, id)) else {
-        return Ok(true);
-    };
-    if is_required {
-        bail!(
+    let is_required = settings.delivery == Delivery::Aggregated;
+    if !is_required && !settings.tests_code() {
+        return Ok(None);
+    }
+    let btf = types.btf().filter(|_| settings.changes.start_time != 0).context("it has no BTF");
+    let has_lock_count = settings.changes.lock_sequence != 0;
+    match btf.and_then(|btf| hook::watch(ebpf, btf.function_id(hook::FUNCTION), has_lock_count)) {
+        Ok(watch) => Ok(Some(watch)),
+        Err(error) if is_required => bail!(
             "{CAUSE} ({}), so --aggregate could mix up programs; record without it",
             error.root_cause()
-        );
+        ),
+        Err(error) => {
+            let terms = if settings.files.is_known() {
+                "`stack` is"
+            } else {
+                "`dso`, `sym` and `stack` are"
+            };
+            info!("{CAUSE}, so {terms} settled in userspace, which costs more");
+            debug!("{error:#}");
+            Ok(None)
+        }
     }
-    info!("{CAUSE}, so `dso`, `sym` and `stack` are settled in userspace, which costs more");
-    debug!("{error:#}");
-    Ok(false)
 }
 
 /// Prints the program's messages, each of which starts with the number of the clause that failed.

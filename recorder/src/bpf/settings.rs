@@ -2,27 +2,37 @@
 
 use anyhow::{Context, Result, ensure};
 use recorder_common::field::Field;
-use recorder_common::kernel::{Architecture, Delivery, PreparedField, Settings};
+use recorder_common::files::FileLayout;
+use recorder_common::kernel::{Architecture, ChangeLayout, Delivery, PreparedField, Settings};
 use recorder_common::stack::TaskLayout;
+use rustix::param::page_size;
 
-use super::hook;
 use crate::filter::Filter;
-use crate::filter::predicate::Subject;
-use crate::format::attr::{Attr, SampleType, UserStack};
+use crate::filter::predicate::{Predicate, Subject};
+use crate::format::attr::{Attr, Flags, SampleType, UserStack};
 use crate::host::btf::Btf;
 use crate::host::cgroups::Hierarchy;
-use crate::host::kernel_types::{KernelTypes, knows_all_task_ids, pid_namespace, prepares_samples};
+use crate::host::clock::Clock;
+use crate::host::kernel_types::{finds_mappings, pid_namespace, prepares_samples};
 use crate::plan::PlannedEvent;
+use crate::plan::capabilities::Capabilities;
 
 const LOW_HALF: u64 = u32::MAX as u64;
 
-pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> Result<Settings> {
-    let attr = &event.ring_attr();
+pub fn for_event(
+    filter: &Filter,
+    event: &PlannedEvent,
+    machine: &dyn Capabilities,
+) -> Result<Settings> {
+    let (attr, types) = (&event.ring_attr(), machine.types());
+    let counts_stacks =
+        event.delivery == Delivery::Aggregated && attr.samples(SampleType::CALLCHAIN);
+    let halves = Flags::EXCLUDE_CALLCHAIN_KERNEL | Flags::EXCLUDE_CALLCHAIN_USER;
     let mut settings = Settings {
         delivery: event.delivery,
-        aggregates_stacks: (event.delivery == Delivery::Aggregated
-            && attr.samples(SampleType::CALLCHAIN))
-        .into(),
+        counts_kernel_frames: (counts_stacks && !attr.has(Flags::EXCLUDE_CALLCHAIN_KERNEL)).into(),
+        counts_user_frames: (counts_stacks && !attr.has(Flags::EXCLUDE_CALLCHAIN_USER)).into(),
+        may_walk_stacks: (attr.precision() == 0 || !attr.flags.intersects(halves)).into(),
         architecture: Architecture::NATIVE,
         pid_namespace: pid_namespace().unwrap_or_default(),
         comm_facts: filter.facts_about(&[Subject::Comm]),
@@ -43,8 +53,15 @@ pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> 
             None => ensure!(settings.copies_stacks == 0, "whole stacks need the kernel's BTF"),
         }
     }
+    if event.delivery == Delivery::Aggregated || settings.tests_code() {
+        settings.changes = types.btf().and_then(change_layout).unwrap_or(ChangeLayout::UNKNOWN);
+    }
+    if !settings.code_facts.is_empty() && can_go_by_files(filter, attr) {
+        settings.files = types.btf().and_then(file_layout).unwrap_or(FileLayout::UNKNOWN);
+    }
     let add_field = |settings: &mut Settings, field: Field, name: &str| {
-        let Some((member, extra_offset, mask)) = prepared_member(field, &event.spec.attr) else {
+        let Some((member, extra_offset, mask)) = prepared_member(field, &event.spec.attr, machine)
+        else {
             settings.direct.insert(field);
             return Ok(());
         };
@@ -75,37 +92,81 @@ pub fn for_event(filter: &Filter, event: &PlannedEvent, types: &KernelTypes) -> 
     Ok(settings)
 }
 
+/// One file can have several paths. And a sighting's time must be comparable with a record's.
+fn can_go_by_files(filter: &Filter, attr: &Attr) -> bool {
+    let is_about_path = |(_, test): (u8, &Predicate)| matches!(test, Predicate::Name(Subject::Dso, pattern) if pattern.text.contains('/'));
+    Clock(attr.clock_id) == Clock::MONOTONIC && !filter.facts().any(is_about_path)
+}
+
 fn task_layout(btf: &Btf) -> Option<TaskLayout> {
-    let [address_space, thread, signal_stack, signal_stack_size] =
-        btf.offsets("task_struct", ["mm", "thread", "sas_ss_sp", "sas_ss_size"])?;
+    let members = ["mm", "thread", "sas_ss_sp", "sas_ss_size", "stack"];
+    let [address_space, thread, signal_stack, signal_stack_size, kernel_stack] =
+        btf.offsets("task_struct", members)?;
     let thread_pointer = if cfg!(target_arch = "aarch64") { "uw" } else { "fsbase" };
+    let is_sanitized = btf.offset("task_struct", "kasan_depth").is_some();
+    let kernel_stack_bytes = (16 << 10 << u32::from(is_sanitized)).max(page_size() as u64);
     Some(TaskLayout {
         address_space,
         thread_pointer: thread + btf.offset("thread_struct", thread_pointer)?,
         signal_stack,
         signal_stack_size,
+        kernel_stack,
+        user_registers: kernel_stack_bytes - btf.size("pt_regs")?,
         main_stack_top: btf.offset("mm_struct", "start_stack")?,
         mapping_end: btf.offset("vm_area_struct", "vm_end")?,
     })
 }
 
-/// Fills in what the mapping hook needs, and returns the id of the function to hook.
-pub fn for_hook(settings: &mut Settings, types: &KernelTypes) -> Option<u32> {
-    let btf = types.btf()?;
-    settings.task_start_offset = btf.offset("task_struct", "start_time")?;
-    settings.mapping_flags_offset = btf.offset("vm_area_struct", "vm_flags")?;
-    btf.function_id(hook::FUNCTION)
+fn change_layout(btf: &Btf) -> Option<ChangeLayout> {
+    let [start_time, address_space, exec_count] =
+        btf.offsets("task_struct", ["start_time", "mm", "self_exec_id"])?;
+    Some(ChangeLayout {
+        start_time,
+        address_space,
+        exec_count,
+        mapping_flags: btf.offset("vm_area_struct", "vm_flags")?,
+        lock_sequence: btf.offset("mm_struct", "mm_lock_seq").unwrap_or(0),
+    })
+}
+
+fn file_layout(btf: &Btf) -> Option<FileLayout> {
+    finds_mappings(btf).then_some(())?;
+    let [mapping_start, mapping_first_page, mapping_file] =
+        btf.offsets("vm_area_struct", ["vm_start", "vm_pgoff", "vm_file"])?;
+    let ([inode, path], [number, size]) =
+        (btf.offsets("file", ["f_inode", "f_path"])?, btf.offsets("inode", ["i_ino", "i_size"])?);
+    let as_one_member = |name| btf.offset("inode", name).map(|offset| [offset, offset + 8]);
+    let [change_seconds, change_nanoseconds] = (btf
+        .offsets("inode", ["i_ctime_sec", "i_ctime_nsec"]))
+    .or_else(|| ["__i_ctime", "i_ctime"].into_iter().find_map(as_one_member))?;
+    Some(FileLayout {
+        mapping_start,
+        mapping_first_page,
+        mapping_file,
+        inode,
+        directory_entry: path + btf.offset("path", "dentry")?,
+        name_hash: btf.offset("dentry", "d_name")? + btf.offset("qstr", "hash_len")?,
+        number,
+        size,
+        change_seconds,
+        change_nanoseconds,
+        page_bytes: page_size() as u64,
+    })
 }
 
 /// The member of `perf_sample_data` that holds a field, an offset into it and a mask. `None` if
 /// the program has a cheaper source that gives the same value.
-fn prepared_member(field: Field, attr: &Attr) -> Option<(&'static str, u64, u64)> {
+fn prepared_member(
+    field: Field,
+    attr: &Attr,
+    machine: &dyn Capabilities,
+) -> Option<(&'static str, u64, u64)> {
     let whole = |member| Some((member, 0, u64::MAX));
     match field {
-        Field::Pid if pid_namespace().is_some() && knows_all_task_ids() => {
+        Field::Pid if pid_namespace().is_some() && machine.knows_all_task_ids() => {
             Some(("tid_entry", 0, LOW_HALF))
         }
-        Field::Tid if pid_namespace().is_some() && knows_all_task_ids() => {
+        Field::Tid if pid_namespace().is_some() && machine.knows_all_task_ids() => {
             Some(("tid_entry", 4, LOW_HALF))
         }
         Field::Cgroup if Hierarchy::find().is_ok_and(|found| found.is_legacy) => whole("cgroup"),

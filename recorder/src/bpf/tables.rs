@@ -2,6 +2,8 @@
 //! shown a need for is written. Nothing is freed piecemeal: tables that are full are emptied, and
 //! what is still sampled comes back within milliseconds.
 
+mod files;
+
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -42,6 +44,8 @@ pub struct NameTables {
     /// The idle tasks are named after these.
     cpus: u32,
     clock: Clock,
+    /// By the monotonic clock. Every process is read from /proc after that.
+    made_at: u64,
     generation: Generation,
     wanted: HashSet<Pid>,
     /// Chooses which of a key's entries makes way for it.
@@ -75,6 +79,7 @@ impl NameTables {
             sees_mappings,
             cpus,
             clock,
+            made_at: Clock::MONOTONIC.now_ns(),
             generation: Generation::default(),
             wanted: HashSet::default(),
             evictions: 0,
@@ -95,7 +100,7 @@ impl NameTables {
     pub fn add_thread(&mut self, thread: &ThreadView, judge: &Judge) {
         if judge.tests_comms() && thread.is_named {
             let name = thread.machine.comm(thread.comm);
-            self.add_key(Key::of_comm(name), || judge.facts_of_comm(name));
+            self.add_key(Key::of_comm(name), |tables| tables.class(judge.facts_of_comm(name)));
         }
         let pid = thread.pid.0 as u32;
         if self.sees_mappings
@@ -109,7 +114,8 @@ impl NameTables {
     /// Returns whether the kernel knew the cgroup at `time` already.
     pub fn add_cgroup(&mut self, id: u64, time: u64, machine: &Machine, judge: &Judge) -> bool {
         let Some(path) = machine.cgroups.path(id) else { return false };
-        let (entry, is_new) = self.add_key(Key::of_cgroup(id), || judge.facts_of_cgroup(path));
+        let (entry, is_new) =
+            self.add_key(Key::of_cgroup(id), |tables| tables.class(judge.facts_of_cgroup(path)));
         if is_new {
             self.generation.written_at.insert(entry, self.clock.now_ns());
         }
@@ -117,7 +123,7 @@ impl NameTables {
     }
 
     /// Returns the key's entry, and whether it had to be written.
-    fn add_key(&mut self, key: Key, facts: impl FnOnce() -> Facts) -> (u32, bool) {
+    fn add_key(&mut self, key: Key, value: impl FnOnce(&mut Self) -> u32) -> (u32, bool) {
         let entries = || (0..KEY_PROBES).map(move |probe| key.entry(probe));
         let holds_key = |&entry: &u32| {
             [0, 1].map(|word| self.load(KEYS.word(entry, word))) == key.0
@@ -129,8 +135,7 @@ impl NameTables {
         let free = entries().find(|&entry| self.load(KEYS.word(entry, 2)) == 0);
         self.evictions = self.evictions.wrapping_add(u32::from(free.is_none()));
         let entry = free.unwrap_or(key.entry(self.evictions % KEY_PROBES));
-        let class = self.class(facts());
-        for (word, value) in (0..).zip([key.0[0], key.0[1], key.seal(class)]) {
+        for (word, value) in (0..).zip([key.0[0], key.0[1], key.seal(value(self))]) {
             self.store(KEYS.word(entry, word), value);
         }
         (entry, true)
@@ -189,6 +194,7 @@ impl NameTables {
                 self.store(names::process_word(pid.0 as u32, 1), list.0);
             }
         }
+        self.answer_sightings(machine, through);
         let needs_symbols = judge.code.needs_symbols();
         for dso in std::mem::take(&mut self.generation.without_ranges) {
             match machine.symbols.dso(dso).description.origin {
@@ -246,8 +252,8 @@ impl NameTables {
     fn add_lasting_names(&mut self, machine: &Machine, judge: &mut Judge) {
         // The idle tasks have a name each in the kernel, and one name in recordings.
         for cpu in (0..self.cpus).filter(|_| judge.tests_comms()) {
-            self.add_key(Key::of_comm(format!("swapper/{cpu}").as_bytes()), || {
-                judge.facts_of_comm(b"swapper")
+            self.add_key(Key::of_comm(format!("swapper/{cpu}").as_bytes()), |tables| {
+                tables.class(judge.facts_of_comm(b"swapper"))
             });
         }
         if !judge.filter.cgroup_facts().is_empty() {

@@ -71,8 +71,13 @@ impl ViewArgs {
     }
 
     pub fn profile(&self, input: &InputArgs, detail: Detail) -> Result<(Profile, Header, Chosen)> {
-        let breakdown =
-            Breakdown { comm: true, thread: detail.addresses, cpu: false, stack: true, detail };
+        let breakdown = Breakdown {
+            comm: true,
+            thread: detail.addresses,
+            stack: true,
+            detail,
+            ..Breakdown::default()
+        };
         self.read(input, Collector::new(breakdown), |collector, machine| {
             let profile = collector.finish(machine);
             Shortfall::of_profile(&profile).note(&profile.machine.symbols);

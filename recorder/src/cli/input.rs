@@ -11,15 +11,16 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::values;
-use crate::format::{Header, Reader, Summary, Visitor};
+use crate::format::{Header, Pid, Reader, Summary, Tid, Visitor};
 use crate::machine::Machine;
 use crate::messages;
 use crate::output::is_trusted;
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Consumer, Pipeline, TimeRanges, Undecided};
 use crate::profile::frames::Inlines;
-use crate::symbols::image::open_regular;
+use crate::symbols::image::{Image, open_regular};
 use crate::symbols::{Debuginfod, Sources};
+use crate::views::TaskChoice;
 
 /// Quick reads finish before a bar would be of use.
 const PROGRESS_DELAY: Duration = Duration::from_millis(500);
@@ -86,6 +87,25 @@ pub struct SelectArgs {
     pub filter: Vec<String>,
 }
 
+#[derive(clap::Args)]
+pub struct TaskArgs {
+    /// Show only these processes
+    #[arg(long, value_name = "PIDS", value_delimiter = ',')]
+    pid: Vec<i32>,
+    /// Show only these threads
+    #[arg(long, value_name = "TIDS", value_delimiter = ',')]
+    tid: Vec<i32>,
+}
+
+impl TaskArgs {
+    pub fn choice(&self) -> TaskChoice {
+        TaskChoice {
+            processes: self.pid.iter().copied().map(Pid).collect(),
+            threads: self.tid.iter().copied().map(Tid).collect(),
+        }
+    }
+}
+
 /// What is left after a recording has been read.
 pub struct Reading<C> {
     pub consumer: C,
@@ -120,6 +140,9 @@ pub struct SymbolArgs {
     /// A copy of the recorded machine's /proc/kallsyms
     #[arg(long, value_name = "FILE")]
     kallsyms: Option<PathBuf>,
+    /// The recorded kernel's image, with its symbols
+    #[arg(short = 'k', long, value_name = "FILE")]
+    vmlinux: Option<PathBuf>,
     #[command(flatten)]
     pub servers: DebuginfodArgs,
 }
@@ -156,7 +179,16 @@ impl SymbolArgs {
                 format!("--kallsyms: cannot open {}; give a copy of /proc/kallsyms", file.display())
             })?;
         }
+        if let Some(file) = &self.vmlinux {
+            let image = open_regular(file).ok().and_then(|file| Image::new(&file));
+            ensure!(
+                image.is_some_and(|image| image.elf().is_some()),
+                "--vmlinux: {} is no ELF file that can be read; give the uncompressed kernel, not vmlinuz",
+                file.display()
+            );
+        }
         Ok(Machine::recorded(Sources {
+            vmlinux: self.vmlinux.clone(),
             symfs: self.symfs.clone(),
             kallsyms: self.kallsyms.clone(),
             debuginfod: self.servers.client()?,

@@ -3,11 +3,14 @@
 mod annotate;
 mod archive;
 mod browse;
+mod buildid_list;
 mod diff;
 mod doctor;
+mod evlist;
 mod export;
 mod filter;
 mod flamegraph;
+mod habits;
 mod input;
 mod list;
 mod record;
@@ -24,6 +27,8 @@ use std::process::ExitCode;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use rustix::process::Signal;
+
+use habits::Misuse;
 
 use crate::host::sys;
 use crate::messages;
@@ -66,6 +71,10 @@ pub(crate) enum Command {
     /// List this machine's events, and the filter terms
     #[command(after_help = list::EXAMPLES)]
     List(list::Args),
+    /// List the events of a recording
+    Evlist(evlist::Args),
+    /// List the build ids of a recording's binaries, or print that of one binary
+    BuildidList(buildid_list::Args),
     /// Copy the samples of a recording that satisfy a filter
     #[command(after_help = filter::EXAMPLES)]
     Filter(Box<filter::Args>),
@@ -94,6 +103,8 @@ pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
         Command::Export(args) => export::run(&args)?,
         Command::Diff(args) => diff::run(&args)?,
         Command::List(args) => list::run(&args)?,
+        Command::Evlist(args) => evlist::run(&args)?,
+        Command::BuildidList(args) => buildid_list::run(&args)?,
         Command::Doctor => doctor::run()?,
     }
     Ok(Ending::Exited(0))
@@ -107,7 +118,15 @@ pub fn command() -> clap::Command {
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     messages::init();
-    match dispatch(&command().get_matches()) {
+    let matches = match habits::parse(std::env::args_os().collect()) {
+        Ok(matches) => matches,
+        Err(Misuse::Other(error)) => error.exit(),
+        Err(Misuse::OfPerf(advice)) => {
+            messages::say(&format!("recorder: {advice}\n"));
+            return ExitCode::from(2);
+        }
+    };
+    match dispatch(&matches) {
         Ok(Ending::Exited(code)) => code.into(),
         Ok(Ending::Killed(number)) => {
             // A shell stops its script only if the command itself dies of the interrupt.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{ArgAction, ArgMatches};
-use log::{Level, log_enabled};
+use log::{log_enabled, warn};
 
 use super::selection::{EventArgs, TargetArgs};
 use super::storage::StorageArgs;
@@ -15,9 +15,7 @@ use super::values::{self, Delay};
 use crate::format::attr::SampleType;
 use crate::host::clock::Clock;
 use crate::output::Written;
-use crate::perf::PROBES;
-use crate::plan::Plan;
-use crate::plan::options::{CallGraph, Options, RingPages, Sampling, Schedule};
+use crate::plan::options::{CallGraph, Level, Options, RingPages, Sampling, Schedule};
 use crate::record::{self, Ending};
 use crate::text::printable;
 use crate::{messages, views};
@@ -58,6 +56,12 @@ struct FieldArgs {
     /// With dwarf, store stack dumps as perf does, of 8192 bytes by default, and unwind them when reading
     #[arg(long, requires = "call_graph")]
     keep_stacks: bool,
+    /// Call stacks with only the frames in user space
+    #[arg(long, conflicts_with = "kernel_callchains")]
+    user_callchains: bool,
+    /// Call stacks with only the kernel's frames
+    #[arg(long, conflicts_with = "keep_stacks")]
+    kernel_callchains: bool,
     /// The data address and where the data came from
     #[arg(short, long)]
     data: bool,
@@ -114,6 +118,10 @@ impl FieldArgs {
         }
     }
 
+    fn stack_level(&self) -> Option<Level> {
+        Level::chosen(self.user_callchains, self.kernel_callchains)
+    }
+
     fn sample_type(&self) -> SampleType {
         // Only x86 splits the weight into parts.
         let weight = if cfg!(target_arch = "x86_64") {
@@ -122,7 +130,10 @@ impl FieldArgs {
             SampleType::WEIGHT
         };
         let flags = [
-            (self.stacks || self.call_graph.is_some(), SampleType::CALLCHAIN),
+            (
+                self.stacks || self.call_graph.is_some() || self.stack_level().is_some(),
+                SampleType::CALLCHAIN,
+            ),
             (self.data, SampleType::ADDR | SampleType::DATA_SRC),
             (self.weight, weight),
             (self.period, SampleType::PERIOD),
@@ -164,6 +175,9 @@ struct RunArgs {
     /// Compress with zstd, at a level from 1 to 22
     #[arg(short = 'z', long, value_name = "LEVEL", num_args = 0..=1, require_equals = true, default_missing_value = "1", value_parser = clap::value_parser!(i32).range(0..=22))]
     compression_level: Option<i32>,
+    /// Write asynchronously, as recorder always does
+    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true)]
+    aio: Option<Option<u32>>,
     /// Record no build ids, and no names
     #[arg(short = 'B', long)]
     no_buildid: bool,
@@ -207,6 +221,8 @@ impl Args {
             undecided: events.undecided.unwrap_or_default(),
             sampling: Sampling {
                 rate: events.rate(),
+                level: events.level(),
+                stack_level: fields.stack_level(),
                 fields: fields.sample_type(),
                 user_regs: fields.user_regs.unwrap_or(0),
                 intr_regs: fields.intr_regs.unwrap_or(0),
@@ -241,11 +257,11 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
 }
 
 pub fn explain(options: &Options) -> Result<Ending> {
-    let mut out = std::io::stdout();
-    Plan::new(options, PROBES)?
-        .explain()
-        .iter()
-        .try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
+    let ((plan, outcome), mut out) = (record::rehearse(options)?, std::io::stdout());
+    plan.explain().iter().try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
+    if let Err(error) = outcome {
+        warn!("here, this recording would be refused: {error:#}");
+    }
     Ok(Ending::Exited(0))
 }
 
@@ -257,7 +273,7 @@ pub fn announce(written: &Written) {
 
 pub fn print_ledger(written: &Written) {
     written.announce();
-    if log_enabled!(Level::Info) {
+    if log_enabled!(log::Level::Info) {
         messages::say(
             &views::ledger::table(&written.header, &written.ledger)
                 .into_iter()

@@ -2,15 +2,15 @@
 
 use std::io::{IsTerminal, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 
-use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, stdout};
+use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, TaskArgs, stdout};
 use super::values;
 use crate::messages;
 use crate::profile::collect::Collector;
-use crate::views::report::{self, GraphOptions, Layout, Options, SortKey};
+use crate::views::report::{self, GraphOptions, Layout, Options, Order, SortKey};
 use crate::views::shortfall::Shortfall;
 use crate::views::{ledger, stats};
 
@@ -20,8 +20,13 @@ Examples:
   recorder report --sort comm,dso -n
   recorder report --stats --json";
 
-/// The flags that shape the table, which `--stats` has none of.
-const TABLE_FLAGS: [&str; 12] = [
+/// The flags that shape the table, which `--stats` has none of. The browser takes only the last.
+const TABLE_FLAGS: [&str; 17] = [
+    "hierarchy",
+    "inverted",
+    "hide_unresolved",
+    "pid",
+    "tid",
     "sort",
     "children",
     "no_children",
@@ -41,6 +46,9 @@ pub struct Args {
     /// Print text, as any flag that shapes the table does [default: on a terminal, the browser]
     #[arg(long)]
     stdio: bool,
+    /// Open the browser, or fail
+    #[arg(long, conflicts_with_all = ["stdio", "json", "stats", "header", "header_only"], conflicts_with_all = &TABLE_FLAGS[..TABLE_FLAGS.len() - 1])]
+    tui: bool,
     /// Print JSON
     #[arg(long, conflicts_with_all = ["field_separator", "header", "header_only"])]
     json: bool,
@@ -62,8 +70,17 @@ pub struct Args {
     /// Count a sample only where it fell
     #[arg(long)]
     no_children: bool,
-    /// Call graphs: graph, folded or none; a threshold in percent; caller or callee; percent,
-    /// period or count [default: graph,0.5,caller, or callee with --no-children]
+    /// Nest the rows, with a level for each sort key
+    #[arg(short = 'H', long, conflicts_with_all = ["children", "json", "field_separator"])]
+    hierarchy: bool,
+    /// Start call graphs from the outermost caller
+    #[arg(short = 'G', long)]
+    inverted: bool,
+    /// Leave out the samples and frames that have no symbol
+    #[arg(short = 'U', long)]
+    hide_unresolved: bool,
+    /// Call graphs: graph, fractal, flat, folded or none; a threshold in percent; caller or callee;
+    /// percent, period or count [default: graph,0.5,caller, or callee with --no-children]
     #[arg(short = 'g', long, value_name = "OPTIONS", num_args = 0..=1, default_missing_value = "graph", value_parser = values::call_graph)]
     call_graph: Option<GraphOptions>,
     /// Add a column with the number of samples
@@ -85,6 +102,8 @@ pub struct Args {
     #[arg(short = 'S', long, value_name = "NAMES", value_parser = values::names)]
     symbols: Vec<values::Names>,
     #[command(flatten)]
+    tasks: TaskArgs,
+    #[command(flatten)]
     inlines: InlineArgs,
     #[command(flatten)]
     input: InputArgs,
@@ -102,10 +121,16 @@ impl Args {
         if graph.threshold == GraphOptions::default().threshold {
             graph.threshold = self.percent_limit.unwrap_or(graph.threshold);
         }
+        if self.json && graph.layout == Layout::Fractal {
+            graph.layout = Layout::Graph;
+        }
+        graph.order = self.inverted.then_some(Order::Caller).or(graph.order);
         let all = |lists: &[values::Names]| lists.iter().flat_map(|list| list.0.clone()).collect();
         Options {
             sort: self.sort.clone(),
-            children: !self.no_children,
+            children: !self.no_children && !self.hierarchy,
+            hierarchy: self.hierarchy,
+            hides_nameless: self.hide_unresolved,
             graph,
             inlines: self.inlines.choice(),
             show_samples: self.show_nr_samples,
@@ -114,11 +139,10 @@ impl Args {
             comms: all(&self.comms),
             dsos: all(&self.dsos),
             symbols: all(&self.symbols),
+            tasks: self.tasks.choice(),
         }
     }
-}
 
-impl Args {
     /// The browser has no use for the flags that shape a text report, so any of them asks for one.
     fn wants_browser(&self, matches: &ArgMatches) -> bool {
         let is_given = |flag: &&str| {
@@ -141,6 +165,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     if args.wants_browser(matches) {
         return super::browse::run(&args.input, &args.select, &args.sources);
     }
+    ensure!(!args.tui, "--tui needs a terminal, and a recording that is a file; use --stdio");
     let (options, mut out) = (args.options(), stdout()?);
     let (profile, header, summary) = if args.stats || args.header_only {
         let read = args.select.read(&args.input, &args.sources, stats::CountOnly, true)?;

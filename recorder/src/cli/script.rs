@@ -5,7 +5,8 @@ use std::io::IsTerminal;
 use anyhow::Result;
 use log::warn;
 
-use super::input::{InlineArgs, InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
+use super::input::{InlineArgs, InputArgs, Reading, SelectArgs, SymbolArgs, TaskArgs, stdout};
+use super::values;
 use crate::format::record::Kind;
 use crate::messages;
 use crate::views::script::{FieldEdit, Options, Script};
@@ -37,6 +38,11 @@ pub struct Args {
     /// Print at most this many entries of each stack
     #[arg(long, value_name = "N")]
     max_stack: Option<usize>,
+    /// Show only these thread names
+    #[arg(short, long, value_name = "NAMES", value_parser = values::names)]
+    comms: Vec<values::Names>,
+    #[command(flatten)]
+    tasks: TaskArgs,
     #[command(flatten)]
     inlines: InlineArgs,
     #[command(flatten)]
@@ -99,6 +105,8 @@ pub fn run(args: &Args) -> Result<()> {
         fields: args.fields.clone(),
         records: args.show.kinds(),
         time: args.select.time.clone(),
+        comms: args.comms.iter().flat_map(|list| list.0.clone()).collect(),
+        tasks: args.tasks.choice(),
         header: args.header,
         json: args.json,
         nanoseconds: args.ns,

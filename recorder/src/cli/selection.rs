@@ -7,7 +7,7 @@ use super::values;
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
 use crate::pipeline::Undecided;
-use crate::plan::options::{EventChoice, Rate, Target, Tasks};
+use crate::plan::options::{EventChoice, Level, Rate, Target, Tasks};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Events")]
@@ -28,11 +28,21 @@ pub struct EventArgs {
     /// Take a sample every N occurrences
     #[arg(short, long, value_name = "N", value_parser = values::period)]
     count: Option<Rate>,
+    /// Sample only user space, with every event
+    #[arg(long, conflicts_with = "all_kernel")]
+    all_user: bool,
+    /// Sample only the kernel, with every event
+    #[arg(long)]
+    all_kernel: bool,
 }
 
 impl EventArgs {
     pub fn rate(&self) -> Option<Rate> {
         self.freq.or(self.count)
+    }
+
+    pub fn level(&self) -> Option<Level> {
+        Level::chosen(self.all_user, self.all_kernel)
     }
 
     /// Each event with the filters that follow it on the command line.
@@ -63,6 +73,9 @@ pub struct TargetArgs {
     /// Running processes, with the threads and children that they start
     #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
     pid: Vec<i32>,
+    /// With -p, also the children that they have already, and theirs
+    #[arg(long, requires = "pid")]
+    descendants: bool,
     /// Running threads, and those alone
     #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
     tid: Vec<i32>,
@@ -111,6 +124,7 @@ impl TargetArgs {
             cpus: self.cpu.clone(),
             cgroups: self.cgroup.clone(),
             inherit,
+            with_descendants: self.descendants,
         })
     }
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use clap::ArgMatches;
 use log::warn;
 
+use super::input::stdout;
 use super::selection::{EventArgs, TargetArgs};
 use super::values;
 use crate::format::Header;
@@ -17,7 +18,7 @@ use crate::plan::options::{CallGraph, Options, Sampling, Tasks};
 use crate::profile::calls::{CallCollector, Calls};
 use crate::record::Live;
 use crate::symbols::Symbols;
-use crate::views::browser::{News, Source, browse};
+use crate::views::browser::{News, Source, browse, print_regularly};
 use crate::views::shortfall::Shortfall;
 
 /// To tell what share has no names.
@@ -47,6 +48,12 @@ pub struct Args {
     /// No stacks, which costs less and shows no callers
     #[arg(long)]
     no_stacks: bool,
+    /// Print a table each time, and take no keys
+    #[arg(long)]
+    stdio: bool,
+    /// How many functions such a table has
+    #[arg(short = 'E', long, value_name = "N", default_value_t = 20, requires = "stdio")]
+    entries: usize,
     #[command(flatten)]
     events: EventArgs,
     #[command(flatten)]
@@ -122,6 +129,10 @@ impl Source for Top {
         Ok(if is_too_large { News::StartedOver } else { News::Samples })
     }
 
+    fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
     fn start_afresh(&mut self) {
         self.calls_mut().clear_graphs();
     }
@@ -135,8 +146,8 @@ impl Top {
 
 pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     ensure!(
-        std::io::stdin().is_terminal() && std::io::stdout().is_terminal(),
-        "top needs a terminal; in a script, use `recorder record --aggregate` and `recorder report`"
+        args.stdio || std::io::stdin().is_terminal() && std::io::stdout().is_terminal(),
+        "top needs a terminal; in a script, use --stdio, or `recorder record --aggregate` and `recorder report`"
     );
     let mut target = args.target.target(true)?;
     if !args.target.is_given() {
@@ -145,6 +156,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     let fields = if args.no_stacks { SampleType::empty() } else { SampleType::CALLCHAIN };
     let sampling = Sampling {
         rate: args.events.rate(),
+        level: args.events.level(),
         fields,
         call_graph: args.call_graph.or(args.stacks.then_some(CallGraph::FramePointers)),
         build_ids: true,
@@ -158,7 +170,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     let (live, filter) =
         (Live::start(&options, CallCollector::default())?, options.events[0].filters.join(", "));
     let next_update = Instant::now() + args.delay / 4;
-    browse(&mut Top {
+    let mut top = Top {
         options,
         live,
         filter,
@@ -166,5 +178,10 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         next_update,
         has_ended: false,
         has_checked_names: false,
-    })
+    };
+    if args.stdio {
+        print_regularly(&mut stdout()?, &mut top, args.entries)
+    } else {
+        browse(&mut top)
+    }
 }

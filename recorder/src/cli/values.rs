@@ -142,8 +142,7 @@ pub fn registers(text: &str) -> Result<u64, String> {
 }
 
 pub fn user(text: &str) -> Result<u32, String> {
-    let id = crate::host::sys::user_id(text).or_else(|| text.parse().ok());
-    id.ok_or("there is no such user; give a name or a number".into())
+    crate::host::users::id_of(text).ok_or("there is no such user; give a name or a number".into())
 }
 
 pub fn percent(text: &str) -> Result<f64, String> {
@@ -185,6 +184,8 @@ pub fn call_graph(text: &str) -> Result<GraphOptions, String> {
     for word in text.split(',').map(str::trim) {
         match word {
             "graph" => options.layout = Layout::Graph,
+            "fractal" => options.layout = Layout::Fractal,
+            "flat" => options.layout = Layout::Flat,
             "folded" => options.layout = Layout::Folded,
             "none" => options.layout = Layout::None,
             "caller" => options.order = Some(Order::Caller),
@@ -198,7 +199,7 @@ pub fn call_graph(text: &str) -> Result<GraphOptions, String> {
             }
             _ => {
                 return Err(format!(
-                    "`{word}` is not supported; use graph, folded or none, one threshold, caller or \
+                    "`{word}` is not supported; use graph, fractal, flat, folded or none, one threshold, caller or \
                      callee, and percent, period or count"
                 ));
             }

@@ -111,7 +111,8 @@ pub struct Attr {
     pub sample_type: SampleType,
     pub read_format: ReadFormat,
     pub flags: Flags,
-    pub wakeup_bytes: u32,
+    /// In bytes with [`Flags::WATERMARK`], else in samples.
+    pub wakeup_after: u32,
     pub breakpoint_type: u32,
     pub config1: u64,
     pub config2: u64,
@@ -243,7 +244,12 @@ impl Attr {
 
     /// Whether kernel code counts each occurrence, as opposed to a timer or a hardware counter.
     pub fn counts_in_software(&self) -> bool {
-        matches!(self.kind, pmu::SOFTWARE | pmu::TRACEPOINT | pmu::BREAKPOINT) && !self.is_clock()
+        !self.is_of_hardware() && !self.is_clock()
+    }
+
+    /// Whether it needs a counter, of which a CPU has only a few.
+    pub fn is_of_hardware(&self) -> bool {
+        !matches!(self.kind, pmu::SOFTWARE | pmu::TRACEPOINT | pmu::BREAKPOINT)
     }
 
     /// Whether each occurrence is a sample, so that the samples add up to the event's count.

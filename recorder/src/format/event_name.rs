@@ -64,6 +64,16 @@ pub fn cache_name(config: u64) -> Option<String> {
     }
 }
 
+/// The PMU in a name such as `cpu_atom/cycles/P`, if it is that of one type of core, and the name
+/// that the event has on a machine whose cores are alike.
+pub fn split_core_pmu(name: &str) -> Option<(&str, String)> {
+    let (pmu, rest) = name.split_once('/')?;
+    let (event, modifiers) = rest.rsplit_once('/')?;
+    let is_of_cores = ["cpu_", "armv", "apple_"].iter().any(|start| pmu.starts_with(start));
+    let separator = if modifiers.is_empty() { "" } else { ":" };
+    is_of_cores.then(|| (pmu, [event, separator, modifiers].concat()))
+}
+
 pub fn describe(attr: &Attr) -> String {
     let listed = |table: &[&[&str]]| Some(table.get(attr.config as u32 as usize)?[0].to_owned());
     let known = match attr.kind {

@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use super::OpenError;
 use super::attr::{Attr, Flags, SampleType};
 use super::cursor::Cursor;
+use super::event_name::split_core_pmu;
 use super::note::Note;
 use super::record::{Kind, Record, Trailer};
 
@@ -93,6 +94,21 @@ impl Events {
         if let Some(event) = self.list.get_mut(leader) {
             event.group_size = size;
         }
+    }
+
+    /// A machine with several types of core has a copy of an event for each. Gives all those of one
+    /// event in order, itself among them.
+    pub fn siblings(&self, index: usize) -> impl Iterator<Item = usize> {
+        let (own, pmu_of) =
+            (&self.list[index], |event: &Event| (event.attr.kind, event.attr.config >> 32));
+        let own_parts = split_core_pmu(&own.name);
+        let is_copy = move |other: &Event| match (&own_parts, split_core_pmu(&other.name)) {
+            (Some((own_pmu, own_name)), Some((pmu, name))) => *own_pmu != pmu && *own_name == name,
+            _ => {
+                own.name == other.name && own.attr.is_of_hardware() && pmu_of(own) != pmu_of(other)
+            }
+        };
+        (0..self.list.len()).filter(move |&other| other == index || is_copy(&self.list[other]))
     }
 
     /// Id 0 marks records that a tool made up; they belong to the first event.

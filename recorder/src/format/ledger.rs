@@ -29,6 +29,12 @@ pub struct Tally {
     /// How often the kernel paused the event for sampling too fast.
     pub throttled: u64,
     pub missed_ticks: u64,
+    /// See [`Counter::ENABLED_NS`]. 0 if they are not known.
+    pub enabled_ns: u64,
+    pub running_ns: u64,
+    /// See [`Counter::BLIND_TO_THROTTLING`].
+    pub blind_to_throttling: u64,
+    pub blind_to_losses: u64,
     /// The kept samples whose stacks were cut short.
     pub cut_stacks: ByCut,
     /// The event's own count, which only recorder writes.
@@ -60,6 +66,20 @@ impl Tally {
         self.count.filter(|_| is_checkable).map(|all| all.saturating_sub(self.accounted()))
     }
 
+    /// Adds the figures of an event that has the same filters.
+    pub fn absorb(&mut self, mut other: Self) {
+        for ((_, total), (_, amount)) in self.counters().zip(other.counters()) {
+            add(total, *amount);
+        }
+        add(&mut self.kept, other.kept);
+        add(&mut self.kept_period, other.kept_period);
+        add(&mut self.filtered, other.filtered);
+        add(&mut self.lost, other.lost);
+        self.count = self.count.zip(other.count).map(|(own, other)| own.saturating_add(other));
+        let marks = MarkCounts { doubts: other.undecided_kept, cuts: other.cut_stacks };
+        self.exchange_marks(&MarkCounts::default(), &marks);
+    }
+
     fn exchange_marks(&mut self, removed: &MarkCounts, added: &MarkCounts) {
         exchange(&mut self.undecided_kept, removed.doubts, added.doubts);
         exchange(&mut self.cut_stacks, removed.cuts, added.cuts);
@@ -74,6 +94,10 @@ impl Tally {
             (Counter::THROTTLED, &mut self.throttled),
             (Counter::OVERWRITTEN, &mut self.overwritten),
             (Counter::OVERWRITTEN_PERIOD, &mut self.overwritten_period),
+            (Counter::ENABLED_NS, &mut self.enabled_ns),
+            (Counter::RUNNING_NS, &mut self.running_ns),
+            (Counter::BLIND_TO_THROTTLING, &mut self.blind_to_throttling),
+            (Counter::BLIND_TO_LOSSES, &mut self.blind_to_losses),
         ];
         let doubts = Doubt::ALL.map(Doubt::counter).into_iter().zip(&mut self.undecided_dropped);
         plain.into_iter().chain(doubts)
@@ -160,6 +184,7 @@ pub struct Ledger {
     pub is_excerpt: bool,
     pub cpu_changes: u64,
     pub cgroup_changes: u64,
+    pub children_left_out: u64,
     /// The times of the first and the last report of lost samples.
     pub loss_times: Option<(u64, u64)>,
     /// For each event, what LOST records report.
@@ -269,6 +294,7 @@ impl Ledger {
         put_increment(out, 0, Counter::SIDE_BAND_LOST, self.side_band_lost);
         put_increment(out, 0, Counter::CPU_CHANGES, self.cpu_changes);
         put_increment(out, 0, Counter::CGROUP_CHANGES, self.cgroup_changes);
+        put_increment(out, 0, Counter::CHILDREN_LEFT_OUT, self.children_left_out);
     }
 
     pub fn add_filter(&mut self, event: usize, text: &str) {
@@ -336,6 +362,7 @@ impl Ledger {
                 let tally = entry(&mut self.tallies, event);
                 match counter {
                     Counter::CGROUP_CHANGES => add(&mut self.cgroup_changes, amount),
+                    Counter::CHILDREN_LEFT_OUT => self.children_left_out = amount,
                     Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
                     Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
                     Counter::COUNT => add(tally.count.get_or_insert(0), amount),

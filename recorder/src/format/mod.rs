@@ -49,6 +49,10 @@ impl Pid {
     /// The owner of kernel mappings, and the pid of a sample that has none.
     pub const NONE: Self = Self(-1);
 
+    pub fn own() -> Self {
+        Self(std::process::id() as i32)
+    }
+
     pub fn main_thread(self) -> Tid {
         Tid(self.0)
     }

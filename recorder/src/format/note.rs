@@ -38,6 +38,14 @@ impl Counter {
     pub const THROTTLED: Self = Self(13);
     /// How often events were moved to a cgroup that was made again.
     pub const CGROUP_CHANGES: Self = Self(17);
+    /// For how long a hardware event wanted a counter, and for how long it had one.
+    pub const ENABLED_NS: Self = Self(18);
+    pub const RUNNING_NS: Self = Self(19);
+    /// Not 0 if the event's throttlings, or its last losses, could not be counted.
+    pub const BLIND_TO_THROTTLING: Self = Self(20);
+    pub const BLIND_TO_LOSSES: Self = Self(21);
+    /// The running children of a target that were not recorded. It is stated, and does not add up.
+    pub const CHILDREN_LEFT_OUT: Self = Self(22);
 }
 
 /// Why a stack stops short of its entry point.

@@ -77,6 +77,11 @@ impl Reader {
         Ok(Self { stream, big_endian, file: Rc::new(file), start, end, len, damage, parts: vec![] })
     }
 
+    /// That of a pipe is empty until it is read.
+    pub fn header(&self) -> &Header {
+        &self.stream.header
+    }
+
     /// The size of the input, if it is known.
     pub fn total_bytes(&self) -> Option<u64> {
         let parts = self.parts.iter().filter_map(|part| part.metadata().ok());

@@ -1,6 +1,7 @@
 //! Copies of user stacks. They can be larger than any record, so they travel beside their samples.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::Tid;
@@ -20,10 +21,19 @@ pub struct StackCopy {
     pub is_complete: bool,
     /// Whether the stack may go on beyond what may be copied.
     pub reaches_limit: bool,
+    pub unwound: Option<Unwound>,
+}
+
+/// A whole stack that was worked out before its sample's turn.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unwound {
+    /// The version of its process's mappings, which must still be that.
+    pub version: NonZeroU64,
+    pub addresses: Vec<u64>,
 }
 
 /// Tells which sample a copy belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Owner {
     pub time: u64,
     pub tid: Tid,

@@ -41,6 +41,8 @@ struct Type<'a> {
     kind: u32,
     /// Whether members' offsets share their word with a bit field's size.
     has_bit_fields: bool,
+    /// Of a struct, in bytes.
+    size: u32,
     details: &'a [U32],
 }
 
@@ -63,7 +65,7 @@ impl<'a> Btf<'a> {
     }
 
     fn type_at(&self, start: usize) -> Option<Type<'a>> {
-        let ([name, info, _], rest) = self.types.get(start..)?.split_first_chunk()?;
+        let ([name, info, size], rest) = self.types.get(start..)?.split_first_chunk()?;
         let (kind, count) = (info.get() >> 24 & 0x7f, (info.get() & 0xff_ffff) as usize);
         let detail_words = match kind {
             2 | 7..=12 | 16 | 18 => 0,
@@ -77,6 +79,7 @@ impl<'a> Btf<'a> {
             name: name.get(),
             kind,
             has_bit_fields: info.get() >> 31 != 0,
+            size: size.get(),
             details: rest.get(..detail_words)?,
         })
     }
@@ -96,6 +99,10 @@ impl<'a> Btf<'a> {
 
     pub fn function_id(&self, name: &str) -> Option<u32> {
         Some(self.find(FUNC, name)?.0)
+    }
+
+    pub fn size(&self, structure: &str) -> Option<u64> {
+        Some(self.find(STRUCT, structure)?.1.size.into())
     }
 
     /// The byte offset of a member, which may lie in an anonymous struct or union.

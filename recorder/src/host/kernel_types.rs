@@ -37,9 +37,9 @@ pub fn prepares_samples(btf: &Btf) -> bool {
     btf.function_id("perf_prepare_header").is_some()
 }
 
-/// Whether the program can tell the pid and tid of every task, whatever its namespace.
-pub fn knows_all_task_ids() -> bool {
-    pid_namespace().is_none() || KernelTypes::default().btf().is_some_and(prepares_samples)
+/// Whether a program can ask for the running task's registers and mappings, as from Linux 5.17 on.
+pub fn finds_mappings(btf: &Btf) -> bool {
+    btf.function_id("bpf_find_vma").is_some()
 }
 
 /// The device and inode of our pid namespace, as the kernel writes them. `None` in the initial one.

@@ -11,6 +11,11 @@ pub fn kernel_setting<T: FromStr>(name: &str) -> Option<T> {
     std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
 }
 
+/// In hertz. The kernel lowers it by itself if samples take long.
+pub fn highest_sample_rate() -> Option<u64> {
+    kernel_setting("perf_event_max_sample_rate")
+}
+
 /// Whether the process has a capability, or `CAP_SYS_ADMIN`, which stands in for those used here.
 pub fn is_capable(capability: CapabilitySet) -> bool {
     capabilities(None)
@@ -28,6 +33,13 @@ pub fn raise(resource: Resource, what: &str) -> bool {
     raised
 }
 
+/// Raises the limit on locked memory as far as this process may.
+pub fn lift_memory_lock() {
+    let hard = getrlimit(Resource::Memlock).maximum;
+    let set = |limit| setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
+    let _ = set(None).or_else(|_| set(hard));
+}
+
 /// Makes sure that `count` more descriptors can be opened.
 pub fn reserve_descriptors(count: usize) -> anyhow::Result<()> {
     let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
@@ -39,7 +51,7 @@ pub fn reserve_descriptors(count: usize) -> anyhow::Result<()> {
     anyhow::ensure!(
         limit() >= needed,
         "the limit on open files (RLIMIT_NOFILE) is {}, and this recording needs {needed}: one for \
-         each event, CPU and thread\n  raise it with `ulimit -n {needed}`, or record whole CPUs with -a",
+         each event and thread, and without eBPF for each CPU too\n  raise it with `ulimit -n {needed}`, or record whole CPUs with -a",
         limit()
     );
     Ok(())

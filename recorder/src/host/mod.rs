@@ -10,3 +10,4 @@ pub mod packages;
 pub mod procfs;
 pub mod running_kernel;
 pub mod sys;
+pub mod users;

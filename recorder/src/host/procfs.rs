@@ -2,6 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{PidfdFlags, pidfd_open};
 
 use crate::format::record::Mode;
 use crate::format::side_band::{FileIdentity, Mmap, map_bits};
@@ -19,19 +24,64 @@ pub fn processes() -> Vec<Pid> {
     numbered_entries("/proc").into_iter().map(Pid).collect()
 }
 
-/// The processes, their children and so on.
-pub fn with_descendants(roots: &[Pid]) -> Vec<Pid> {
-    let with_parent = |pid: Pid| Some((status(pid.main_thread())?.parent, pid));
-    let mut by_parent: Vec<_> = processes().into_iter().filter_map(with_parent).collect();
-    by_parent.sort_unstable();
-    let (mut found, mut pending) = (BTreeSet::new(), roots.to_vec());
-    while let Some(pid) = pending.pop() {
-        if found.insert(pid) {
-            let from_here = &by_parent[by_parent.partition_point(|&(parent, _)| parent < pid)..];
-            pending.extend(from_here.iter().take_while(|it| it.0 == pid).map(|&(_, child)| child));
+/// The parent that each process had when it was first seen.
+#[derive(Default)]
+pub struct Lineage(HashMap<Pid, Pid>);
+
+impl Lineage {
+    /// The children of `roots`, theirs and so on, in order. The families of `left_out`
+    /// and that of the recorder are not among them.
+    pub fn descendants(&mut self, roots: &[Pid], left_out: &[Pid]) -> Vec<Pid> {
+        let with_parent = |pid: Pid| {
+            let known = self.0.get(&pid).copied();
+            Some((pid, known.or_else(|| Some(stat(pid.main_thread())?.parent))?))
+        };
+        self.0 = processes().into_iter().filter_map(with_parent).collect();
+        let passed_over =
+            BTreeSet::from_iter(roots.iter().chain(left_out).copied().chain([Pid::own()]));
+        let others = self.0.iter().filter(|(pid, _)| !passed_over.contains(pid));
+        let by_parent = BTreeSet::from_iter(others.map(|(&pid, &parent)| (parent, pid)));
+        let (mut found, mut pending) = (BTreeSet::new(), roots.to_vec());
+        while let Some(pid) = pending.pop() {
+            let children = by_parent.range((pid, Pid(0))..=(pid, Pid(i32::MAX)));
+            pending.extend(children.map(|&(_, child)| child).filter(|&child| found.insert(child)));
         }
+        found.into_iter().collect()
     }
-    found.into_iter().collect()
+}
+
+pub struct Stat {
+    /// Whether it is on a CPU, waits for one, or is in a sleep that is not of its own choosing.
+    pub is_active: bool,
+    pub parent: Pid,
+}
+
+pub fn stat(tid: Tid) -> Option<Stat> {
+    // The file of a process would add up all its threads.
+    let text = fs::read(format!("/proc/{0}/task/{0}/stat", tid.0)).ok()?;
+    let mut after_name = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?.split(' ');
+    let is_active = matches!(after_name.nth(1)?, "R" | "D");
+    Some(Stat { is_active, parent: Pid(after_name.next()?.parse().ok()?) })
+}
+
+/// How long a thread has been on a CPU. `Some(None)` if it has yet to get one, and `None` if it is
+/// gone or the kernel does not say.
+pub fn cpu_time(tid: Tid) -> Option<Option<Duration>> {
+    let text = fs::read_to_string(format!("/proc/{}/schedstat", tid.0)).ok()?;
+    let mut figures = text.split_whitespace().flat_map(str::parse::<u64>);
+    let (time, turns) = (figures.next()?, figures.nth(1)?);
+    Some((turns > 0).then_some(Duration::from_nanos(time)))
+}
+
+/// Whether all of a process's threads have ended, though it may not have been waited for.
+pub fn has_ended(pid: Pid) -> bool {
+    let id = rustix::process::Pid::from_raw(pid.0.max(0));
+    match id.map(|id| pidfd_open(id, PidfdFlags::empty())) {
+        Some(Ok(exit)) => {
+            poll(&mut [PollFd::new(&exit, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        }
+        _ => !exists(pid.main_thread()),
+    }
 }
 
 /// Asks the kernel itself, since /proc can be mounted to hide other users' tasks.

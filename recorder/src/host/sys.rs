@@ -37,19 +37,6 @@ pub fn restore_default_action(signal: Signal) {
     unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
 }
 
-pub fn user_id(name: &str) -> Option<u32> {
-    const MAX_ENTRY_BYTES: usize = 64 << 10;
-    let name = std::ffi::CString::new(name).ok()?;
-    let mut entry = std::mem::MaybeUninit::<libc::passwd>::uninit();
-    let (mut texts, mut found) = (vec![0; MAX_ENTRY_BYTES], std::ptr::null_mut());
-    // SAFETY: the buffer is as large as is said, and `found` is null unless `entry` was filled in.
-    unsafe {
-        let (entry, buffer) = (entry.as_mut_ptr(), texts.as_mut_ptr());
-        libc::getpwnam_r(name.as_ptr(), entry, buffer, texts.len(), &mut found);
-        found.as_ref().map(|entry| entry.pw_uid)
-    }
-}
-
 /// glibc otherwise keeps all that lies below the highest allocation.
 pub fn return_free_memory() {
     #[cfg(target_env = "gnu")]
@@ -62,7 +49,7 @@ pub fn return_free_memory() {
 /// Most of the resident set is code, since each page that runs brings fifteen neighbours along.
 /// This lets go of all of it. What is still needed comes back from the page cache.
 pub fn release_own_code() {
-    let (own, address) = (Pid(std::process::id() as i32), release_own_code as *const () as u64);
+    let (own, address) = (Pid::own(), release_own_code as *const () as u64);
     let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
     let mut mappings =
         maps.split(|&byte| byte == b'\n').filter_map(|line| procfs::parse_map(line, own));

@@ -166,6 +166,13 @@ impl Machine {
             .then(|| process.space.mappings().iter().filter(|mapping| mapping.is_executable()))
     }
 
+    /// The latest code at an address of a process, which may have ended.
+    pub fn certain_mapping(&self, pid: Pid, address: u64) -> Option<&Mapping> {
+        let process = self.tasks.process(pid);
+        let found = process.space.find(address).filter(|mapping| mapping.is_executable());
+        found.filter(|_| !self.tasks.is_in_doubt(pid, process))
+    }
+
     /// The kernel's text and modules, in order.
     pub fn kernel_mappings(&self) -> Vec<Mapping> {
         self.kernel.lasting_mappings(&self.symbols)

@@ -40,6 +40,13 @@ impl Mapping {
         Self { start, end, dso, bias: 0, time: 0, protection: map_bits::EXECUTE, flags: 0 }
     }
 
+    /// The one that holds an address. They must be those of a [`Space`].
+    #[inline]
+    pub fn among(mappings: &[Self], address: u64) -> Option<&Self> {
+        let after = mappings.get(mappings.partition_point(|mapping| mapping.end <= address));
+        after.filter(|mapping| mapping.start <= address)
+    }
+
     #[inline]
     pub fn is_executable(&self) -> bool {
         self.protection & map_bits::EXECUTE != 0
@@ -116,9 +123,7 @@ impl Space {
 
     #[inline]
     pub fn find(&self, address: u64) -> Option<&Mapping> {
-        self.mappings
-            .get(self.mappings.partition_point(|mapping| mapping.end <= address))
-            .filter(|mapping| mapping.start <= address)
+        Mapping::among(&self.mappings, address)
     }
 }
 

@@ -1,10 +1,9 @@
 //! The events that this machine has, for `list`.
 
-use rustix::io::Errno;
-
 use super::event::{EventFd, Subject};
 use crate::format::attr::{Attr, Flags, pmu};
 use crate::host::cpus::CpuList;
+use crate::plan::capabilities::is_unsupported;
 use crate::plan::events::{self, Pmus, Tracefs};
 
 pub struct Listed {
@@ -17,10 +16,7 @@ fn exists(name: &str, pmus: &Pmus) -> Option<&'static str> {
     let spec = events::parse(name, pmus).ok()?.remove(0).remove(0);
     let cpu = spec.cpus.or(CpuList::online().ok())?.iter().next()?;
     let attr = Attr { flags: Flags::DISABLED | Flags::EXCLUDE_KERNEL, ..spec.attr };
-    let is_absent = matches!(
-        EventFd::open(&attr, Subject::ThisThread, cpu, None),
-        Err(Errno::NOENT | Errno::INVAL | Errno::OPNOTSUPP | Errno::NODEV)
-    );
+    let is_absent = EventFd::open(&attr, Subject::ThisThread, cpu, None).is_err_and(is_unsupported);
     let kind = match attr.kind {
         pmu::SOFTWARE => "software",
         pmu::CACHE => "cache",

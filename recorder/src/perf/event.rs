@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "system calls")]
 
+use std::ops::AddAssign;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, PERF_FLAG_PID_CGROUP, perf_event_attr};
@@ -27,8 +28,21 @@ pub struct Reading {
     pub count: u64,
     /// The part of the count that an event filter turned away.
     pub filtered: u64,
-    /// `PERF_FORMAT_LOST`.
+    /// 0 where the kernel does not count them.
     pub lost: u64,
+    /// For how long it wanted a counter, and for how long it had one.
+    pub enabled_ns: u64,
+    pub running_ns: u64,
+}
+
+impl AddAssign for Reading {
+    fn add_assign(&mut self, other: Self) {
+        self.count += other.count;
+        self.filtered += other.filtered;
+        self.lost += other.lost;
+        self.enabled_ns += other.enabled_ns;
+        self.running_ns += other.running_ns;
+    }
 }
 
 #[derive(Debug)]
@@ -41,10 +55,16 @@ impl AsFd for EventFd {
 }
 
 impl EventFd {
+    #[cfg(test)]
+    pub fn of_nothing() -> Self {
+        Self(std::fs::File::open("/dev/null").unwrap().into())
+    }
+
+    /// Without a CPU, it follows its thread everywhere.
     pub fn open(
         attr: &Attr,
         subject: Subject,
-        cpu: u32,
+        cpu: impl Into<Option<u32>>,
         leader: Option<&Self>,
     ) -> Result<Self, Errno> {
         const { assert!(size_of::<Attr>() <= size_of::<perf_event_attr>()) };
@@ -59,8 +79,9 @@ impl EventFd {
             Subject::Everyone => (-1, 0),
         };
         let (leader, flags) = (leader.map_or(-1, Self::raw), (flags | PERF_FLAG_FD_CLOEXEC).into());
+        let cpu = cpu.into().map_or(-1, |cpu| cpu as i32);
         // SAFETY: `raw` is as large as it says, and holds no pointers.
-        let fd = check(unsafe { perf_event_open(&mut raw, pid, cpu as i32, leader, flags) })?;
+        let fd = check(unsafe { perf_event_open(&mut raw, pid, cpu, leader, flags) })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
     }
@@ -99,10 +120,12 @@ impl EventFd {
         check(unsafe { ioctls::SET_BPF(self.raw(), program.as_raw_fd() as u32) }).map(drop)
     }
 
-    /// Expects `ReadFormat::LOST` alone. A pinned event that lost its counter reads as zero.
+    /// Expects a format of both times, and perhaps the losses. A pinned event that lost its counter
+    /// reads as zero.
     pub fn read(&self) -> Result<Reading, Errno> {
-        let mut words = [0u64; 2];
+        let mut words = [0u64; 4];
         rustix::io::read(&self.0, zerocopy::IntoBytes::as_mut_bytes(&mut words))?;
-        Ok(Reading { count: words[0], filtered: 0, lost: words[1] })
+        let [count, enabled_ns, running_ns, lost] = words;
+        Ok(Reading { count, filtered: 0, lost, enabled_ns, running_ns })
     }
 }

@@ -5,12 +5,12 @@ pub mod counters;
 pub mod event;
 pub mod fairness;
 pub mod pieces;
-mod probes;
+mod probe;
 pub mod refusal;
 pub mod relayed;
-mod ring;
+pub mod ring;
 pub mod rings;
 pub mod shared;
 
 pub use catalogue::{Listed, list_events};
-pub use probes::PROBES;
+pub use probe::Probe;

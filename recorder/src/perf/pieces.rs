@@ -71,7 +71,7 @@ impl Assembler {
         }
         if has(piece::FIRST_STRETCH) {
             let (is_complete, reaches_limit) = (has(piece::REACHES_TOP), has(piece::REACHES_LIMIT));
-            self.pending = Some(StackCopy { pieces: Vec::new(), is_complete, reaches_limit });
+            self.pending = Some(StackCopy { is_complete, reaches_limit, ..StackCopy::default() });
         }
         let copy = self.pending.as_mut()?;
         let above = (header.address + u64::from(header.len)..header.end).step_by(PAGE_BYTES);

@@ -109,10 +109,6 @@ pub fn locked_memory(ring_size: &str) -> Error {
     )
 }
 
-pub fn can_load_ebpf() -> bool {
-    is_capable(CapabilitySet::BPF) && is_capable(CapabilitySet::PERFMON)
-}
-
 pub fn ebpf_privilege(what: &str) -> Error {
     anyhow!(
         "{what} runs in the kernel, which needs CAP_BPF and CAP_PERFMON\n  {}",
@@ -120,8 +116,9 @@ pub fn ebpf_privilege(what: &str) -> Error {
     )
 }
 
-pub fn old_kernel() -> Error {
-    anyhow!(
-        "this kernel cannot count lost samples exactly (PERF_FORMAT_LOST); use Linux 6.0 or later"
+pub fn program(event: &str) -> String {
+    format!(
+        "the kernel refused the program for `{event}`; it needs Linux 5.10 with CONFIG_BPF_EVENTS, no \
+         user namespace, seccomp or lockdown policy in the way, and before 5.11 a high `ulimit -l`"
     )
 }

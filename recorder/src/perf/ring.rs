@@ -7,10 +7,12 @@ use bytes::BytesMut;
 use perf_event_open_sys::bindings::perf_event_mmap_page;
 use rustix::io::Errno;
 use rustix::param::page_size;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::event::{EventFd, Subject};
 use super::shared::SharedMemory;
 use crate::format::attr::{Attr, Flags, pmu, software};
+use crate::format::record::{Kind, Record};
 use crate::host::clock::Clock;
 
 const HEAD: usize = offset_of!(perf_event_mmap_page, data_head);
@@ -24,11 +26,17 @@ pub struct Ring {
     memory: SharedMemory,
     data_start: usize,
     pub capacity: usize,
+    pub clock: Clock,
 }
 
 pub enum RingError {
     Open(Errno),
     Map(Errno),
+}
+
+/// Only that record is too short to have a trailer.
+pub fn is_prod(record: Record) -> bool {
+    record.kind() == Kind::COMM && record.bytes().len() <= 32
 }
 
 impl Ring {
@@ -37,7 +45,7 @@ impl Ring {
         let capacity = pages * page_size();
         let attr = Attr {
             flags: Flags::DISABLED | Flags::EXCLUDE_KERNEL | Flags::WATERMARK | Flags::USE_CLOCKID,
-            wakeup_bytes: (capacity / wakeups) as u32,
+            wakeup_after: (capacity / wakeups) as u32,
             clock_id: clock.0,
             ..Attr::new(pmu::SOFTWARE, software::DUMMY)
         };
@@ -47,21 +55,48 @@ impl Ring {
             .map_err(|error| {
                 RingError::Map(Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))
             })?;
-        Ok(Self { cpu, owner, memory, data_start: page_size(), capacity })
+        Ok(Self { cpu, owner, memory, data_start: page_size(), capacity, clock })
+    }
+
+    /// The kernel reports a loss only in front of the next record. This has it write one, for
+    /// which [`is_prod`] holds. `drain` is called to make room for that, and to take it out.
+    /// Returns whether this thread could run on the ring's CPU, as it must.
+    pub fn prod(&mut self, mut drain: impl FnMut(&mut Self)) -> bool {
+        let (mut only_there, Ok(usual)) = (CpuSet::new(), sched_getaffinity(None)) else {
+            return false;
+        };
+        if self.cpu as usize >= CpuSet::MAX_CPU {
+            return false;
+        }
+        only_there.set(self.cpu as usize);
+        let attr = Attr {
+            flags: Flags::COMM | Flags::EXCLUDE_KERNEL | Flags::USE_CLOCKID,
+            clock_id: self.clock.0,
+            ..Attr::new(pmu::SOFTWARE, software::DUMMY)
+        };
+        let outcome = sched_setaffinity(None, &only_there).and_then(|()| {
+            let writer = EventFd::open(&attr, Subject::ThisThread, self.cpu, None)?;
+            writer.write_to(&self.owner)?;
+            drain(self);
+            rustix::thread::set_name(&rustix::thread::name()?)
+        });
+        let _ = sched_setaffinity(None, &usual);
+        drain(self);
+        outcome.is_ok()
     }
 
     /// Moves the ring's records to `out`. Returns the least room that a writer can have found
-    /// since the last call.
-    pub fn drain(&mut self, out: &mut BytesMut) -> usize {
+    /// since the last call, or `None` if there are no records.
+    pub fn drain(&mut self, out: &mut BytesMut) -> Option<usize> {
         let append = |parts: [&[u8]; 2]| {
             out.reserve(parts[0].len() + parts[1].len());
             parts.iter().for_each(|part| out.extend_from_slice(part));
         };
-        self.drain_with(append).unwrap_or(self.capacity)
+        self.drain_with(append)
     }
 
     /// The same, but `take` gets the records where they lie: up to the ring's end, which can be in
-    /// the middle of one, and from its start. `None` if there are none.
+    /// the middle of one, and from its start.
     #[expect(unsafe_code, reason = "memory shared with the kernel")]
     pub fn drain_with(&mut self, take: impl FnOnce([&[u8]; 2])) -> Option<usize> {
         let tail = self.memory.word(TAIL).load(Ordering::Relaxed);
@@ -80,5 +115,25 @@ impl Ring {
         self.memory.word(TAIL).store(head, Ordering::SeqCst);
         let fullest = self.memory.word(HEAD).load(Ordering::SeqCst).wrapping_sub(tail);
         Some(self.capacity.saturating_sub(fullest as usize))
+    }
+}
+
+#[cfg(test)]
+impl Ring {
+    /// One that no kernel writes to.
+    pub fn synthetic(cpu: u32, capacity: usize) -> Self {
+        let (owner, memory) =
+            (EventFd::of_nothing(), SharedMemory::private(page_size() + capacity));
+        Self { cpu, owner, memory, data_start: page_size(), capacity, clock: Clock::MONOTONIC }
+    }
+
+    /// As the kernel would. There must be room.
+    pub fn write(&mut self, records: &[u8]) {
+        let head = self.memory.word(HEAD).load(Ordering::Relaxed) as usize;
+        let (front, back) =
+            records.split_at(records.len().min(self.capacity - head % self.capacity));
+        self.memory.write(self.data_start + head % self.capacity, front);
+        self.memory.write(self.data_start, back);
+        self.memory.word(HEAD).store((head + records.len()) as u64, Ordering::Release);
     }
 }

@@ -10,7 +10,7 @@ use rustix::process::Resource;
 use super::pieces::Assembler;
 use super::refusal;
 use super::relayed::Repair;
-use super::ring::{Ring, RingError};
+use super::ring::{Ring, RingError, is_prod};
 use crate::format::attr::UserStack;
 use crate::format::events::{Event, Events};
 use crate::format::record::{HEADER_BYTES, Kind, Record};
@@ -30,6 +30,8 @@ const STACK_COPY_RING_BYTES: usize = 4 << 20;
 const LARGEST_DEFAULT_BYTES: usize = 8 << 20;
 const SMALLEST_MAPPING_BYTES: usize = 104;
 const SIDE_BAND_RING_BYTES: usize = 256 << 10;
+/// On a CPU that is not sampled.
+const SMALL_SIDE_BAND_RING_BYTES: usize = 64 << 10;
 const SMALLEST_DEFAULT_BYTES: usize = 16 << 10;
 /// An MMAP2 record with the longest path.
 const LARGEST_SIDE_BAND_RECORD: usize = 4096 + 128;
@@ -54,21 +56,24 @@ pub struct SampleRing {
     pub may_owe_a_report: bool,
     /// Something may have been lost since the events' counters were last read.
     pub disturbed: bool,
+    /// Whether only its LOST records tell of losses, so that it is prodded for them.
+    pub counts_alone: bool,
 }
 
-/// Takes out the LOST record at `at`, and returns its count. It names whichever event wrote next,
-/// comes only with the next record, and so misses the final losses. The file gets records that are
-/// made from the events' own counts instead.
+/// Takes out the LOST record or the prod at `at`, and returns its count. A LOST record names
+/// whichever event wrote next, comes only with the next record, and so misses the final losses. The
+/// file gets records that are made from the events' own counts instead.
 fn take_lost_record(out: &mut BytesMut, at: usize) -> u64 {
     let Some(record) = Record::first(&out[at..]) else { return 0 };
-    let (len, count) = (record.bytes().len(), record.word(1).unwrap_or(0));
+    let len = record.bytes().len();
+    let count = record.word(1).filter(|_| record.kind() == Kind::LOST).unwrap_or(0);
     out.copy_within(at + len.., at);
     out.truncate(out.len() - len);
     count
 }
 
 impl SampleRing {
-    fn new(ring: Ring, writers: Vec<usize>, largest_record: usize) -> Self {
+    pub fn new(ring: Ring, writers: Vec<usize>, largest_record: usize) -> Self {
         Self {
             ring,
             writers,
@@ -80,6 +85,7 @@ impl SampleRing {
             reported_losses: 0,
             may_owe_a_report: false,
             disturbed: false,
+            counts_alone: false,
         }
     }
 
@@ -110,13 +116,15 @@ impl SampleRing {
     /// Appends the ring's records to `out`, and their stacks to `stacks`.
     pub fn drain(&mut self, out: &mut BytesMut, stacks: &mut Parcel) {
         let start = out.len();
-        let room = match &mut self.assembler {
-            Some(assembler) => self.ring.drain_with(|parts| assembler.take(parts, out, stacks)),
-            None => Some(self.ring.drain(out)).filter(|_| out.len() > start),
+        let mut take = |ring: &mut Ring| match &mut self.assembler {
+            Some(assembler) => ring.drain_with(|parts| assembler.take(parts, out, stacks)),
+            None => ring.drain(out),
         };
-        if let Some(room) = room {
-            self.may_owe_a_report = room < self.largest_record;
-            self.disturbed |= self.may_owe_a_report;
+        if let Some(room) = take(&mut self.ring) {
+            let was_full = room < self.largest_record;
+            self.disturbed |= was_full;
+            self.may_owe_a_report =
+                was_full && !(self.counts_alone && self.ring.prod(|ring| _ = take(ring)));
         }
         self.replace_ids(&mut out[start..]);
         let mut at = start;
@@ -131,7 +139,7 @@ impl SampleRing {
                 } else {
                     at += len * record.repeats_in(&out[at + len..]);
                 }
-            } else if record.kind() == Kind::LOST {
+            } else if record.kind() == Kind::LOST || is_prod(record) {
                 self.reported_losses += take_lost_record(out, at);
                 self.disturbed = true;
                 continue;
@@ -147,9 +155,12 @@ impl SampleRing {
 pub struct SideBandRing {
     pub ring: Ring,
     /// The sum of its LOST records.
-    reported_losses: u64,
-    /// What the event's counter has shown to be lost.
+    pub reported_losses: u64,
+    /// What has been counted as lost.
     pub known_losses: u64,
+    /// As for a [`SampleRing`].
+    counts_alone: bool,
+    pub may_owe_a_report: bool,
 }
 
 impl SideBandRing {
@@ -157,13 +168,15 @@ impl SideBandRing {
     /// returns a time that they all came after, which is 0 if the ring does not tell.
     pub fn drain(&mut self, out: &mut BytesMut, events: &Events) -> Option<u64> {
         let mut at = out.len();
-        let room = self.ring.drain(out);
+        let was_full = self.ring.drain(out).is_some_and(|room| room < LARGEST_SIDE_BAND_RECORD);
+        self.may_owe_a_report =
+            was_full && !(self.counts_alone && self.ring.prod(|ring| _ = ring.drain(out)));
         let (mut latest, mut gap) = (None, None);
         let time_at = |out: &[u8], at: Option<usize>| {
             at.and_then(|at| events.time_of(Record::first(&out[at..])?)).unwrap_or(0)
         };
         while let Some(record) = Record::first(&out[at..]) {
-            if record.kind() != Kind::LOST {
+            if record.kind() != Kind::LOST && !is_prod(record) {
                 latest = Some(at);
                 at += record.bytes().len();
                 continue;
@@ -173,7 +186,7 @@ impl SideBandRing {
                 gap = gap.or(Some(time_at(out, latest)));
             }
         }
-        gap.or_else(|| (room < LARGEST_SIDE_BAND_RECORD).then(|| time_at(out, latest)))
+        gap.or_else(|| self.may_owe_a_report.then(|| time_at(out, latest)))
     }
 }
 
@@ -202,10 +215,13 @@ impl Rings {
                 SIDE_BAND_RING_BYTES.min(sample_ring_bytes >> (shrink + 1)),
                 0,
             ));
+            let elsewhere = pages
+                .side_band
+                .unwrap_or(side_band.min(default_pages(SMALL_SIDE_BAND_RING_BYTES, 0)));
             let sizes = [samples, side_band].map(|pages| byte_size((pages * page_size()) as u64));
             let can_shrink = (pages.samples.is_none() || pages.side_band.is_none())
                 && sample_ring_bytes >> (shrink + 1) >= smallest;
-            match Self::map_exactly(plan, clock, samples, side_band) {
+            match Self::map_exactly(plan, clock, samples, [side_band, elsewhere]) {
                 Ok(rings) if shrink == 0 => return Ok(rings),
                 Ok(rings) => {
                     info!(
@@ -230,14 +246,15 @@ impl Rings {
         }
     }
 
+    /// `side_band_pages` are for a CPU that is sampled, and for any other.
     fn map_exactly(
         plan: &Plan,
         clock: Clock,
         sample_pages: usize,
-        side_band_pages: usize,
+        side_band_pages: [usize; 2],
     ) -> Result<Self, RingError> {
         let mut rings = Self { samples: Vec::new(), side_band: Vec::new() };
-        let largest_sample = plan.largest_sample();
+        let (largest_sample, counts_alone) = (plan.largest_sample(), !plan.events_count_losses);
         for lane in plan.lanes() {
             for cpu in plan.online.iter() {
                 let writers: Vec<_> = lane
@@ -248,16 +265,19 @@ impl Rings {
                 match writers.first().map(|&event| plan.events[event].role) {
                     None => {}
                     Some(Role::SideBand) => {
+                        let pages = side_band_pages[usize::from(!plan.sample_cpus.contains(cpu))];
                         let wakeups = if plan.hurries_to_mappings {
-                            side_band_pages * page_size() / SMALLEST_MAPPING_BYTES
+                            pages * page_size() / SMALLEST_MAPPING_BYTES
                         } else {
                             4
                         };
-                        let ring = Ring::new(cpu, side_band_pages, wakeups, clock)?;
+                        let ring = Ring::new(cpu, pages, wakeups, clock)?;
                         rings.side_band.push(SideBandRing {
                             ring,
                             reported_losses: 0,
                             known_losses: 0,
+                            counts_alone,
+                            may_owe_a_report: false,
                         });
                     }
                     Some(_) => {
@@ -265,7 +285,8 @@ impl Rings {
                         let is_urgent = plan.events[writers[0]].user_stack == UserStack::Copied;
                         let ring =
                             Ring::new(cpu, sample_pages, if is_urgent { 8 } else { 2 }, clock)?;
-                        rings.samples.push(SampleRing::new(ring, writers, largest_sample));
+                        let ring = SampleRing::new(ring, writers, largest_sample);
+                        rings.samples.push(SampleRing { counts_alone, ..ring });
                     }
                 }
             }
@@ -303,13 +324,9 @@ impl Rings {
     }
 
     /// Those that an event writes to.
-    pub fn of_event(&self, event: usize, role: Role) -> Vec<&Ring> {
-        match role {
-            Role::SideBand => self.side_band.iter().map(|it| &it.ring).collect(),
-            _ => {
-                let shared = self.samples.iter().filter(|it| it.writers.contains(&event));
-                shared.map(|it| &it.ring).collect()
-            }
-        }
+    pub fn of_event(&self, event: usize, role: Role) -> impl Iterator<Item = &Ring> {
+        let side_band = self.side_band.iter().take_while(move |_| role == Role::SideBand);
+        let shared = self.samples.iter().filter(move |it| it.writers.contains(&event));
+        side_band.map(|it| &it.ring).chain(shared.map(|it| &it.ring))
     }
 }

@@ -21,6 +21,13 @@ impl SharedMemory {
         Self(MmapOptions::new().len(len).map_anon().unwrap().into())
     }
 
+    #[cfg(test)]
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        assert!(offset + bytes.len() <= self.0.len());
+        // SAFETY: the range lies in the mapping, which is private.
+        unsafe { self.0.as_mut_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
+    }
+
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(8) && offset + 8 <= self.0.len());
         // SAFETY: the word is aligned, lies in the mapping and is only ever accessed whole.

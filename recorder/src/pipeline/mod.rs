@@ -7,6 +7,7 @@
 //! `format` puts records in order, and a [`Pipeline`] does the rest. The consumer is a view, or the
 //! serializer in front of an output.
 
+mod ahead;
 pub mod filter;
 #[cfg(test)]
 mod tests;
@@ -147,6 +148,16 @@ impl<C: Consumer> Pipeline<C> {
             self.consumer,
             Remarks { machine: self.machine, filters: self.filters, stacks: self.stacks },
         )
+    }
+
+    /// For records that are yet to come, each batch with its stack copies.
+    pub fn unwind_ahead<'a>(
+        &'a self,
+        header: &Header,
+        batches: impl Iterator<Item = (&'a [u8], &'a mut Parcel)>,
+        threads: usize,
+    ) {
+        ahead::unwind(header, &self.machine, &self.stacks.unwinder, batches, threads);
     }
 
     /// They must come before their samples.

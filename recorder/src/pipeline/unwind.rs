@@ -10,13 +10,12 @@ use crate::format::features::Feature;
 use crate::format::note::Cut;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Sample, marker};
-use crate::format::stack_copy::{Owner, StackCopy, WaitingCopies};
+use crate::format::stack_copy::{Owner, StackCopy, Unwound, WaitingCopies};
 use crate::machine::ThreadView;
 use crate::symbols::unwind::{Architecture, Code, Frame, Gap, Memory, Unwinder};
 use crate::symbols::{Place, Symbols};
 use crate::text::printable;
 
-const ABI_64_BIT: u64 = 2;
 /// How many binaries without frame pointers are told apart, and how many are named.
 const MAX_BLAMED: usize = 256;
 const MAX_NAMED: usize = 3;
@@ -34,7 +33,7 @@ pub struct Stack {
 
 #[derive(Default)]
 pub struct Stacks {
-    unwinder: Unwinder,
+    pub unwinder: Unwinder,
     pub copies: WaitingCopies,
     recovered: Vec<u64>,
     /// How many walks broke off in each binary.
@@ -70,10 +69,8 @@ impl Code for UserCode<'_> {
 }
 
 impl UserCode<'_> {
-    /// Kernel threads have no user registers.
     fn frame(&self, details: &Details) -> Option<Frame> {
-        let architecture = self.architecture.filter(|_| details.user_regs.abi == ABI_64_BIT)?;
-        Frame::new(architecture, details.user_regs.iter())
+        innermost_frame(self.architecture?, details)
     }
 
     /// Whether the thread's user registers are still those of the program that it is replacing.
@@ -83,6 +80,18 @@ impl UserCode<'_> {
         let mapping = self.thread.mapping(Mode::User, address);
         sample.mode() == Mode::Kernel && mapping.is_none_or(|mapping| mapping.time < exec_time)
     }
+}
+
+/// `None` for one that cannot be unwound.
+pub fn architecture_of(header: &Header) -> Option<&'static Architecture> {
+    Architecture::named(header.features.text(Feature::ARCH).unwrap_or(std::env::consts::ARCH))
+}
+
+/// Kernel threads have no user registers.
+pub fn innermost_frame(architecture: &'static Architecture, details: &Details) -> Option<Frame> {
+    const ABI_64_BIT: u64 = 2;
+    Frame::new(architecture, details.user_regs.iter())
+        .filter(|_| details.user_regs.abi == ABI_64_BIT)
 }
 
 /// The part of a chain after its user marker.
@@ -104,9 +113,7 @@ impl Stacks {
         is_tested: bool,
         stack: &mut Stack,
     ) {
-        let machine = header.features.text(Feature::ARCH).unwrap_or(std::env::consts::ARCH);
-        let code =
-            UserCode { thread, time: sample.time, architecture: Architecture::named(machine) };
+        let code = UserCode { thread, time: sample.time, architecture: architecture_of(header) };
         stack.chain.clear();
         stack.unexplored.clear();
         (stack.cut, stack.broken_at) = (None, None);
@@ -129,7 +136,9 @@ impl Stacks {
         chain.extend(sample.callchain.iter().take_while(|entry| entry.get() != marker::USER));
         let is_copied = sample.attr.user_stack() == UserStack::Copied;
         let owner = Owner { time: sample.time, tid: sample.tid, event: sample.event };
-        let copy = is_copied.then(|| self.copies.take(owner)).flatten();
+        let mut copy = self.copies.take(owner);
+        let unwound = copy.as_mut().and_then(|copy| copy.unwound.take());
+        let copy = copy.filter(|_| is_copied);
         // The program sends nothing for a thread that is without its address space.
         let has_no_stack = is_copied && copy.is_none() && sample.mode() != Mode::User;
         let Some(details) = sample.details().filter(|it| it.user_regs.abi != 0 && !has_no_stack)
@@ -145,6 +154,11 @@ impl Stacks {
         };
         if code.is_within_exec(sample, frame.address) {
             return chain.push(frame.address.into());
+        }
+        if let Some(Unwound { version, addresses }) = unwound
+            && (version, addresses[0]) == (code.thread.version(Mode::User), frame.address)
+        {
+            return chain.extend(addresses.into_iter().map(U64::new));
         }
         let is_full = details.user_stack.len() + 512 >= sample.attr.user_stack_bytes as usize;
         let memory = match &copy {

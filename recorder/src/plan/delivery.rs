@@ -6,9 +6,9 @@ use log::debug;
 use recorder_common::field::Field;
 pub use recorder_common::kernel::Delivery;
 
-use super::PlannedEvent;
 use super::options::Sampling;
 use super::placement::kernel_soon_settles;
+use super::{PlannedEvent, Reach};
 use crate::format::attr::{Attr, SampleType, UserStack, pmu};
 use crate::host::clock::Clock;
 
@@ -36,6 +36,8 @@ impl PlannedEvent {
             let tests_cgroups = self.filter.iter().any(|it| !it.filter.cgroup_facts().is_empty());
             self.ring_fields.set(SampleType::CGROUP, tests_cgroups);
             self.delivery = Delivery::Aggregated;
+        } else if self.reach == Reach::Threads {
+            self.delivery = Delivery::Relayed;
         } else if self.is_filtered_by_ebpf() && self.spec.attr.samples(SampleType::CALLCHAIN) {
             match self.obstacle_to_relay() {
                 Some(obstacle) => debug!(
@@ -54,14 +56,24 @@ impl PlannedEvent {
         if self.delivery != Delivery::Direct {
             self.spec.attr.sample_type -= DEFERRED;
         }
+        // Otherwise Intel's PEBS may gather several samples, and show the program only the last.
+        if self.has_program() && self.spec.attr.precision() > 0 {
+            self.spec.attr.wakeup_after = i32::MAX as u32;
+        }
     }
 
-    fn obstacle_to_relay(&self) -> Option<&'static str> {
+    pub(super) fn obstacle_to_relay(&self) -> Option<&'static str> {
         let attr = &self.spec.attr;
         let mut terms = self.filter.iter().flat_map(|placement| placement.filter.terms());
-        if attr.precision() > 0 {
+        let of_hardware = SampleType::WEIGHT
+            | SampleType::WEIGHT_STRUCT
+            | SampleType::DATA_SRC
+            | SampleType::TRANSACTION;
+        if attr.kind == pmu::TRACEPOINT {
+            Some("a tracepoint takes no eBPF program")
+        } else if attr.precision() > 0 && attr.samples(DEFERRED) {
             Some("a precise event's stack comes from the hardware's own record")
-        } else if attr.kind > pmu::BREAKPOINT {
+        } else if self.spec.is_exotic || attr.is_of_hardware() && attr.samples(of_hardware) {
             Some("its PMU may add to its samples")
         } else if attr.samples(SampleType::PHYS_ADDR | SampleType::DATA_PAGE_SIZE) {
             Some("only the event itself can look up its data address")

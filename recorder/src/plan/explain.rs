@@ -2,7 +2,7 @@
 
 use super::delivery::Delivery;
 use super::placement::Site;
-use super::{Plan, PlannedEvent, Role};
+use super::{Plan, PlannedEvent, Reach, Role};
 use crate::format::attr::{Flags, SampleType, UserStack};
 
 impl Plan {
@@ -22,8 +22,15 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
         format!("{}: {} {rate}, on CPUs {}", event.spec.name, attr.period_or_freq, event.cpus),
         format!("  sample fields: {}", field_names(attr.sample_type)),
     ];
+    if attr.precision() > 0 {
+        lines.push(format!("  precision: {}", attr.precision()));
+    }
+    if event.reach == Reach::Threads {
+        lines.push("  one descriptor for each thread, whose samples eBPF relays".into());
+    }
     lines.extend(match event.delivery {
         Delivery::Direct => None,
+        Delivery::Relayed if !event.is_filtered_by_ebpf() => None,
         Delivery::Relayed => {
             Some("  the filter runs first, and only kept samples have their stacks walked".into())
         }

@@ -1,28 +1,36 @@
 //! Decides which events to open and with what attrs, before anything is started.
 
+mod adapt;
+pub mod capabilities;
 mod delivery;
 pub mod events;
 mod explain;
 pub mod options;
 mod placement;
+mod sampling;
 mod stacks;
 pub mod target;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Result, ensure};
-use log::{info, warn};
+use log::{debug, info};
 use recorder_common::stack::PAGE_BYTES;
 
+use capabilities::Capabilities;
 pub use delivery::Delivery;
-use events::{Group, Pmus, Spec};
-use options::{CallGraph, Options, Rate, Sampling, Tasks};
+use events::{Group, Spec};
+use options::{CallGraph, EventChoice, Options, Sampling, Tasks};
 use placement::Placement;
+use sampling::{always_sampled, configure_sampling};
 
 use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, UserStack, pmu, software};
 use crate::host::cgroups::{Hierarchy, OpenCgroup};
 use crate::host::cpus::CpuList;
 use crate::host::limits::kernel_setting;
 
-const DEFAULT_FREQUENCY: u64 = 4000;
+/// Beyond so many descriptors, events on threads do without a copy for each CPU if they can.
+const MAX_DESCRIPTORS_BY_CPU: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -32,9 +40,20 @@ pub enum Role {
     SideBand,
 }
 
+/// What an event's descriptors are opened on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    WholeCpus,
+    /// An event that writes to a ring must be bound to that ring's CPU.
+    ThreadsByCpu,
+    /// Its samples are relayed, so it needs no ring.
+    Threads,
+}
+
 pub struct PlannedEvent {
     pub spec: Spec,
     pub role: Role,
+    pub reach: Reach,
     pub cpus: CpuList,
     /// The index of the event that leads this one's group, unless that is this one.
     pub leader: Option<usize>,
@@ -49,10 +68,11 @@ pub struct PlannedEvent {
 }
 
 impl PlannedEvent {
-    fn new(spec: Spec, role: Role, cpus: CpuList) -> Self {
+    fn new(spec: Spec, role: Role, cpus: CpuList, tasks: &Tasks) -> Self {
         Self {
             spec,
             role,
+            reach: if matches!(tasks, Tasks::All) { Reach::WholeCpus } else { Reach::ThreadsByCpu },
             cpus,
             leader: None,
             cgroup: None,
@@ -74,7 +94,7 @@ impl PlannedEvent {
 
     pub fn has_program(&self) -> bool {
         self.is_filtered_by_ebpf()
-            || self.delivery == Delivery::Aggregated
+            || self.delivery != Delivery::Direct
             || self.user_stack == UserStack::Copied
     }
 
@@ -82,8 +102,8 @@ impl PlannedEvent {
         self.filter.as_ref()?.event_filter.as_deref()
     }
 
-    fn set_filter(&mut self, texts: &[String], probes: Probes) -> Result<()> {
-        let placement = Placement::new(texts, &self.spec, probes)?;
+    fn set_filter(&mut self, texts: &[String], machine: &dyn Capabilities) -> Result<()> {
+        let placement = Placement::new(texts, &self.spec, machine)?;
         let attr = &mut self.spec.attr;
         // Where either of two bits will do, the lower one is the plainer.
         let lacking = placement
@@ -101,17 +121,6 @@ impl PlannedEvent {
     }
 }
 
-/// What only the kernel can tell a plan, which opens no event itself.
-#[derive(Clone, Copy)]
-pub struct Probes {
-    /// Whether an event can be sampled on a CPU.
-    pub can_sample: fn(&Attr, u32) -> bool,
-    /// Whether the samples of a cgroup's tasks carry its id.
-    pub samples_name_cgroup: fn(&OpenCgroup) -> bool,
-    /// Whether we have the capabilities for eBPF.
-    pub can_load_ebpf: fn() -> bool,
-}
-
 pub struct Plan {
     /// The side-band event is the last.
     pub events: Vec<PlannedEvent>,
@@ -119,45 +128,94 @@ pub struct Plan {
     pub sample_cpus: CpuList,
     /// Whether each new mapping wakes the recorder, which then takes hold of its binary.
     pub hurries_to_mappings: bool,
+    /// If not, only a ring's LOST records tell what it has lost.
+    pub events_count_losses: bool,
 }
 
 impl Plan {
-    pub fn new(options: &Options, probes: Probes) -> Result<Self> {
-        let online = CpuList::online()?;
+    pub fn new(options: &Options, machine: &dyn Capabilities) -> Result<Self> {
+        let online = machine.online()?;
         let sample_cpus = options.target.sample_cpus(&online)?;
         let mut plan = Self {
             events: Vec::new(),
             online,
             sample_cpus,
             hurries_to_mappings: options.sampling.names,
+            events_count_losses: machine.counts_losses(),
         };
-        let pmus = Pmus::of_this_machine();
+        let is_crowded = plan.is_crowded(options) && machine.may_use_ebpf() && machine.runs_ebpf();
         for choice in &options.events {
             let groups = match &choice.text {
-                Some(text) => events::parse(text, &pmus)?,
-                None => {
-                    // A precise event cannot leave its stacks for later.
-                    let Sampling { fields, aggregate, call_graph, .. } = &options.sampling;
-                    let defers_stacks = fields.contains(SampleType::CALLCHAIN)
-                        && (!choice.filters.is_empty() || aggregate.is_some())
-                        || *call_graph == Some(CallGraph::Whole)
-                        || crate::filter::mentions_stack(&choice.filters);
-                    default_event(
-                        if defers_stacks { "cycles" } else { "cycles:P" },
-                        &pmus,
-                        &plan.online,
-                        probes,
-                    )?
-                }
+                Some(text) => events::parse(text, &machine.pmus())?,
+                None => plan.default_event(choice, &options.sampling, is_crowded, machine)?,
             };
-            plan.add_groups(groups, &choice.filters, options, probes)?;
+            plan.add_groups(groups, &choice.filters, options, machine)?;
+        }
+        let relays_all = is_crowded && plan.can_relay_all();
+        for event in &mut plan.events {
+            if relays_all {
+                event.reach = Reach::Threads;
+            }
+            event.choose_delivery(&options.sampling);
         }
         plan.confine_to_cgroups(&options.target.cgroups)?;
         if options.sampling.switch_events {
             plan.add_dummy(Role::Switches, Flags::CONTEXT_SWITCH, options);
         }
-        plan.add_dummy(Role::SideBand, plan.side_band_flags(options), options);
+        plan.add_dummy(Role::SideBand, plan.side_band_flags(options, machine), options);
         Ok(plan)
+    }
+
+    /// Whether the target has too many threads for this many CPUs, and nothing asks for a CPU.
+    fn is_crowded(&self, Options { target, sampling, events, .. }: &Options) -> bool {
+        let is_of_processes = match &target.tasks {
+            Tasks::Running { threads, .. } => threads.is_empty(),
+            other => matches!(other, Tasks::OfUser(_)),
+        };
+        let threads = || target.census(None).threads().len();
+        is_of_processes
+            && self.sample_cpus == self.online
+            && !sampling.switch_events
+            && threads() * self.online.len() * (events.len() + 1) > MAX_DESCRIPTORS_BY_CPU
+    }
+
+    fn can_relay_all(&self) -> bool {
+        let mut obstacles = self.events.iter().filter_map(|it| Some((it, it.obstacle_to_relay()?)));
+        let first = obstacles.next().inspect(|(event, obstacle)| {
+            debug!("{}: {obstacle}, so each thread needs it on each CPU", event.spec.name);
+        });
+        first.is_none()
+    }
+
+    /// Whether the side-band tells of every process, though only some are recorded.
+    pub fn overhears_others(&self) -> bool {
+        self.events[0].reach == Reach::Threads
+    }
+
+    /// `cycles` where the machine can sample it, else `cpu-clock`.
+    fn default_event(
+        &self,
+        choice: &EventChoice,
+        sampling: &Sampling,
+        is_crowded: bool,
+        machine: &dyn Capabilities,
+    ) -> Result<Vec<Group>> {
+        // A precise event cannot leave its stacks for later, and its registers may be a later moment's.
+        let defers_stacks =
+            !choice.filters.is_empty() || sampling.aggregate.is_some() || is_crowded;
+        let is_plain = sampling.fields.contains(SampleType::CALLCHAIN) && defers_stacks
+            || matches!(sampling.call_graph, Some(CallGraph::Whole | CallGraph::Dump(_)))
+            || crate::filter::mentions_stack(&choice.filters);
+        let cycles = events::parse(if is_plain { "cycles" } else { "cycles:P" }, &machine.pmus())?;
+        let Spec { attr, cpus, .. } = &cycles[0][0];
+        let cpu = cpus.as_ref().unwrap_or(&self.online).iter().next().unwrap_or(0);
+        if !machine.can_sample(attr, cpu) {
+            info!("this machine cannot sample cycles, so the event is cpu-clock");
+            return events::parse("cpu-clock", &machine.pmus());
+        }
+        let names: Vec<_> = cycles.iter().map(|group| group[0].name.as_str()).collect();
+        info!("sampling {}", names.join(" and "));
+        Ok(cycles)
     }
 
     fn add_groups(
@@ -165,9 +223,10 @@ impl Plan {
         groups: Vec<Group>,
         filters: &[String],
         options: &Options,
-        probes: Probes,
+        machine: &dyn Capabilities,
     ) -> Result<()> {
-        let (before, name) = (self.events.len(), groups[0][0].name.clone());
+        let (before, name, sampling) =
+            (self.events.len(), groups[0][0].name.clone(), &options.sampling);
         for group in groups {
             let cpus =
                 self.sample_cpus.intersection(group[0].cpus.as_ref().unwrap_or(&self.online));
@@ -175,17 +234,21 @@ impl Plan {
             for mut spec in group.into_iter().filter(|_| !cpus.is_empty()) {
                 let leader = (self.events.len() != leader).then_some(leader);
                 configure_sampling(&mut spec, options)?;
-                configure_start(&mut spec.attr, Role::Samples, leader.is_none(), options);
+                spec.choose_levels(sampling.level, machine)?;
                 let mut event =
-                    PlannedEvent { leader, ..PlannedEvent::new(spec, Role::Samples, cpus.clone()) };
+                    PlannedEvent::new(spec, Role::Samples, cpus.clone(), &options.target.tasks);
+                event.leader = leader;
+                self.configure_start(&mut event, options);
                 if !filters.is_empty() {
-                    event.set_filter(filters, probes)?;
+                    event.set_filter(filters, machine)?;
                 }
-                if options.sampling.aggregate.is_some() {
-                    event.check_aggregation(&options.sampling)?;
+                event.fit_fields(machine)?;
+                event.prepare_for_stacks(sampling)?;
+                event.fit_to_pmu(leader.map(|leader| &self.events[leader].spec.attr), machine);
+                if sampling.aggregate.is_some() {
+                    event.check_aggregation(sampling)?;
                 }
-                event.choose_user_stack(&options.sampling, probes);
-                event.choose_delivery(&options.sampling);
+                event.choose_user_stack(sampling, machine);
                 self.events.push(event);
             }
         }
@@ -195,6 +258,22 @@ impl Plan {
             self.sample_cpus
         );
         Ok(())
+    }
+
+    fn configure_start(&self, event: &mut PlannedEvent, options: &Options) {
+        let (Options { target, schedule, sampling, .. }, leads) = (options, event.leader.is_none());
+        let starts_at_once = event.role == Role::SideBand || schedule.starts_at_once();
+        let attr = &mut event.spec.attr;
+        attr.flags |= Flags::SAMPLE_ID_ALL | Flags::USE_CLOCKID;
+        attr.flags.set(Flags::DISABLED, leads);
+        attr.flags.set(
+            Flags::ENABLE_ON_EXEC,
+            leads && starts_at_once && matches!(target.tasks, Tasks::Command),
+        );
+        attr.flags.set(Flags::INHERIT, target.inherit && event.reach != Reach::WholeCpus);
+        attr.clock_id = sampling.clock.0;
+        attr.read_format = ReadFormat::TIME_ENABLED | ReadFormat::TIME_RUNNING;
+        attr.read_format.set(ReadFormat::LOST, self.events_count_losses);
     }
 
     fn confine_to_cgroups(&mut self, names: &[String]) -> Result<()> {
@@ -230,14 +309,14 @@ impl Plan {
         self.events.iter().any(|event| event.ring_attr().samples(fields))
     }
 
-    fn side_band_flags(&self, options: &Options) -> Flags {
+    fn side_band_flags(&self, options: &Options, machine: &dyn Capabilities) -> Flags {
         let mut flags = Flags::MMAP
             | Flags::MMAP2
             | Flags::COMM
             | Flags::COMM_EXEC
             | Flags::TASK
             | Flags::KSYMBOL;
-        flags.set(Flags::BUILD_ID, options.sampling.build_ids);
+        flags.set(Flags::BUILD_ID, options.sampling.build_ids && machine.mappings_have_build_ids());
         // perf's unwinder reads a binary's unwind tables through its data mappings.
         let has_addresses = options.sampling.fields.contains(SampleType::ADDR);
         flags.set(Flags::MMAP_DATA, has_addresses || options.sampling.keep_stacks);
@@ -246,21 +325,23 @@ impl Plan {
     }
 
     fn add_dummy(&mut self, role: Role, flags: Flags, options: &Options) {
-        let mut attr = Attr {
+        let attr = Attr {
             period_or_freq: 1,
             sample_type: always_sampled(options) | (options.sampling.fields & SampleType::CPU),
             flags: flags | Flags::EXCLUDE_KERNEL | Flags::EXCLUDE_HV,
             ..Attr::new(pmu::SOFTWARE, software::DUMMY)
         };
-        configure_start(&mut attr, role, true, options);
         // A task can map a library on one CPU and be sampled on another.
         let cpus = if role == Role::SideBand { &self.online } else { &self.sample_cpus }.clone();
-        self.events.push(PlannedEvent::new(Spec::new("dummy:u", attr), role, cpus));
+        let tasks = if self.overhears_others() { &Tasks::All } else { &options.target.tasks };
+        let mut event = PlannedEvent::new(Spec::new("dummy:u", attr), role, cpus, tasks);
+        self.configure_start(&mut event, options);
+        self.events.push(event);
     }
 
     /// The sets of events that share a ring on each CPU. The side-band has its own. So do relayed
     /// events and software events of the same kind, since their samples' ids must be corrected, and
-    /// events whose stacks are copied.
+    /// events whose stacks are copied, and any where only the ring counts losses.
     pub fn lanes(&self) -> Vec<Vec<usize>> {
         let kind = |event: &PlannedEvent| (event.spec.attr.kind, event.spec.attr.config);
         let stands_alone = |&index: &usize| {
@@ -269,6 +350,7 @@ impl Plan {
                 || self.events.iter().filter(|other| kind(other) == kind(event)).count() > 1;
             let attr = &event.spec.attr;
             event.role == Role::SideBand
+                || !self.events_count_losses
                 || event.delivery != Delivery::Direct
                 || event.user_stack == UserStack::Copied
                 || event.role == Role::Samples
@@ -294,105 +376,5 @@ impl Plan {
             FIXED_FIELDS + 8 * (registers + frames) + raw + piece + attr.user_stack_bytes as usize
         };
         self.events.iter().map(|event| size(&event.ring_attr())).max().unwrap_or(0)
-    }
-}
-
-/// `cycles` where the machine can sample it, else `cpu-clock`.
-fn default_event(
-    cycles: &str,
-    pmus: &Pmus,
-    online: &CpuList,
-    probes: Probes,
-) -> Result<Vec<Group>> {
-    let cycles = events::parse(cycles, pmus)?;
-    let Spec { attr, cpus, .. } = &cycles[0][0];
-    if !(probes.can_sample)(attr, cpus.as_ref().unwrap_or(online).iter().next().unwrap_or(0)) {
-        info!("this machine cannot sample cycles, so the event is cpu-clock");
-        return events::parse("cpu-clock", pmus);
-    }
-    let names: Vec<_> = cycles.iter().map(|group| group[0].name.as_str()).collect();
-    info!("sampling {}", names.join(" and "));
-    Ok(cycles)
-}
-
-fn always_sampled(options: &Options) -> SampleType {
-    let on_whole_cpus = matches!(options.target.tasks, Tasks::All) || options.target.cpus.is_some();
-    let cpu = if on_whole_cpus || options.sampling.switch_events {
-        SampleType::CPU
-    } else {
-        SampleType::empty()
-    };
-    SampleType::IDENTIFIER | SampleType::IP | SampleType::TID | SampleType::TIME | cpu
-}
-
-fn configure_start(attr: &mut Attr, role: Role, leads: bool, options: &Options) {
-    let Options { target, schedule, sampling, .. } = options;
-    let starts_at_once = role == Role::SideBand || schedule.starts_at_once();
-    attr.flags |= Flags::SAMPLE_ID_ALL | Flags::USE_CLOCKID;
-    attr.flags.set(Flags::DISABLED, leads);
-    attr.flags.set(
-        Flags::ENABLE_ON_EXEC,
-        leads && starts_at_once && matches!(target.tasks, Tasks::Command),
-    );
-    attr.flags.set(Flags::INHERIT, target.inherit && !matches!(target.tasks, Tasks::All));
-    attr.clock_id = sampling.clock.0;
-    attr.read_format = ReadFormat::LOST;
-}
-
-fn configure_sampling(spec: &mut Spec, options: &Options) -> Result<()> {
-    let sampling = &options.sampling;
-    let Spec { name, attr, .. } = spec;
-    ensure!(!attr.is_dummy(), "`{name}` takes no samples; name another event");
-    let each_hit =
-        matches!(attr.kind, pmu::BREAKPOINT | pmu::TRACEPOINT).then_some(Rate::Period(1));
-    set_rate(
-        attr,
-        spec.rate.or(sampling.rate).or(each_hit).unwrap_or(Rate::Frequency(DEFAULT_FREQUENCY)),
-    );
-    attr.sample_type |= always_sampled(options) | sampling.fields;
-    if attr.kind == pmu::TRACEPOINT {
-        attr.sample_type |= SampleType::RAW | SampleType::CPU;
-        attr.sample_type
-            .set(SampleType::PERIOD, attr.samples(SampleType::PERIOD) || attr.period_or_freq == 1);
-    }
-    if let Some(wanted) = spec.callchain {
-        attr.sample_type.set(SampleType::CALLCHAIN, wanted);
-    }
-    (attr.user_regs, attr.intr_regs) = (sampling.user_regs, sampling.intr_regs);
-    attr.sample_type.set(SampleType::REGS_USER, attr.user_regs != 0);
-    attr.sample_type.set(SampleType::REGS_INTR, attr.intr_regs != 0);
-
-    let is_fixed = !attr.has(Flags::FREQ);
-    if is_fixed
-        && attr.period_or_freq > 1
-        && attr.counts_in_software()
-        && attr.samples(SampleType::PERIOD)
-    {
-        warn!(
-            "with -P the kernel samples every occurrence of {name}; drop -P to keep the period of {}",
-            attr.period_or_freq
-        );
-        attr.period_or_freq = 1;
-    }
-    Ok(())
-}
-
-fn set_rate(attr: &mut Attr, rate: Rate) {
-    let highest = || kernel_setting("perf_event_max_sample_rate").unwrap_or(DEFAULT_FREQUENCY);
-    attr.period_or_freq = match rate {
-        Rate::Period(period) => period,
-        Rate::MaxFrequency => highest(),
-        Rate::Frequency(wanted) if wanted <= highest() => wanted,
-        Rate::Frequency(wanted) => {
-            warn!(
-                "sampling at {} Hz, not {wanted}: raise kernel.perf_event_max_sample_rate for more",
-                highest()
-            );
-            highest()
-        }
-    };
-    if !matches!(rate, Rate::Period(_)) {
-        attr.flags |= Flags::FREQ;
-        attr.sample_type |= SampleType::PERIOD;
     }
 }

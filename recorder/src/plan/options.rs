@@ -55,10 +55,26 @@ pub enum CallGraph {
     Dump(u32),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    User,
+    Kernel,
+}
+
+impl Level {
+    /// By two flags that exclude each other.
+    pub fn chosen(user: bool, kernel: bool) -> Option<Self> {
+        user.then_some(Self::User).or(kernel.then_some(Self::Kernel))
+    }
+}
+
 /// What each sample and the side-band hold.
 #[derive(Clone, Debug, Default)]
 pub struct Sampling {
     pub rate: Option<Rate>,
+    /// The only level that events sample, and the only one whose frames stacks have.
+    pub level: Option<Level>,
+    pub stack_level: Option<Level>,
     pub fields: SampleType,
     pub user_regs: u64,
     pub intr_regs: u64,
@@ -83,6 +99,8 @@ pub struct Target {
     pub cgroups: Vec<String>,
     /// Whether to follow the threads and children that the tasks start.
     pub inherit: bool,
+    /// Whether running processes come with the children that they already have.
+    pub with_descendants: bool,
 }
 
 #[derive(Clone, Debug, Default)]

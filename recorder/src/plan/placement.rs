@@ -5,14 +5,13 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use recorder_common::field::Field;
 
-use super::Probes;
+use super::capabilities::Capabilities;
 use super::events::Spec;
 use crate::filter::predicate::Predicate;
 use crate::filter::{Clause, Filter, Scope};
 use crate::format::attr::Flags;
 use crate::format::tracing::{Tracepoint, counts_time};
 use crate::host::cgroups::Hierarchy;
-use crate::host::kernel_types::knows_all_task_ids;
 
 /// The kernel takes a page of text.
 const MAX_EVENT_FILTER_BYTES: usize = 4000;
@@ -37,7 +36,7 @@ pub struct Placement {
     pub event_filter: Option<String>,
 }
 
-struct ThisMachine<'a>(&'a Spec, Probes);
+struct ThisMachine<'a>(&'a Spec, &'a dyn Capabilities);
 
 impl Scope for ThisMachine<'_> {
     fn cgroup(&self, path: &str) -> Result<String, String> {
@@ -47,7 +46,7 @@ impl Scope for ThisMachine<'_> {
 
     fn cgroup_id(&self, path: &str) -> Option<u64> {
         let cgroup = Hierarchy::find().ok()?.open(path).ok()?;
-        (!(self.1.samples_name_cgroup)(&cgroup)).then(|| cgroup.id())?
+        (!self.1.samples_name_cgroup(&cgroup)).then(|| cgroup.id())?
     }
 
     fn tracepoint(&self) -> Option<&Tracepoint> {
@@ -64,21 +63,21 @@ pub(super) fn kernel_soon_settles(clause: &Clause) -> bool {
 
 impl Placement {
     /// The event's rate must be set.
-    pub fn new(texts: &[String], event: &Spec, probes: Probes) -> Result<Self> {
-        let filter = Filter::new(texts, &ThisMachine(event, probes))?;
+    pub fn new(texts: &[String], event: &Spec, machine: &dyn Capabilities) -> Result<Self> {
+        let filter = Filter::new(texts, &ThisMachine(event, machine))?;
         // Filtered hits are known only from the difference of two counts, which must be of hits.
         let can_count_hits = !event.attr.has(Flags::FREQ) && !counts_time(&event.name);
         let (mut pushed, mut room) = (Vec::new(), MAX_EVENT_FILTER_BYTES);
         // Stacks are unwound in userspace anyway.
-        let does_without_ebpf = filter.tests_stacks() && !(probes.can_load_ebpf)();
+        let does_without_ebpf = filter.tests_stacks() && !machine.may_use_ebpf();
         let site_of = |clause: &Clause| {
             let tests_task_ids =
                 || clause.terms().any(|term| matches!(term.field, Field::Pid | Field::Tid));
             if event.tracepoint.is_none() && does_without_ebpf {
                 return Site::Userspace;
             } else if event.tracepoint.is_none() {
-                let is_certain =
-                    clause.facts().next().is_none() && (!tests_task_ids() || knows_all_task_ids());
+                let is_certain = clause.facts().next().is_none()
+                    && (!tests_task_ids() || machine.knows_all_task_ids());
                 return if is_certain { Site::Ebpf } else { Site::EbpfThenUserspace };
             }
             let Some(text) =

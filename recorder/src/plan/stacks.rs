@@ -1,9 +1,11 @@
 //! Decides how an event's user stacks are found.
 
-use log::info;
+use anyhow::{Result, ensure};
+use log::{info, warn};
 
-use super::options::{CallGraph, Sampling};
-use super::{PlannedEvent, Probes};
+use super::PlannedEvent;
+use super::capabilities::Capabilities;
+use super::options::{CallGraph, Level, Sampling};
 use crate::format::attr::{Flags, SampleType, UserStack};
 use crate::host::limits::kernel_setting;
 
@@ -13,15 +15,52 @@ const FALLBACK_DUMP_BYTES: u32 = 32 << 10;
 const TOP_BYTES: u32 = 512;
 
 impl PlannedEvent {
-    pub(super) fn choose_user_stack(&mut self, sampling: &Sampling, probes: Probes) {
-        if !self.spec.attr.samples(SampleType::CALLCHAIN) {
-            return;
+    fn tests_stacks(&self) -> bool {
+        self.filter.as_ref().is_some_and(|it| it.filter.tests_stacks())
+    }
+
+    /// `None` if its samples have no user stack.
+    fn call_graph(&self, sampling: &Sampling) -> Option<CallGraph> {
+        let own = self.spec.callchain.filter(|&wanted| wanted).map(|_| CallGraph::FramePointers);
+        let default = if self.tests_stacks() { CallGraph::Whole } else { CallGraph::FramePointers };
+        (self.spec.attr.samples(SampleType::CALLCHAIN)
+            && sampling.stack_level != Some(Level::Kernel))
+        .then(|| own.or(sampling.call_graph).unwrap_or(default))
+    }
+
+    /// Settles what must be known before the event is tried.
+    pub(super) fn prepare_for_stacks(&mut self, sampling: &Sampling) -> Result<()> {
+        ensure!(
+            sampling.stack_level.is_none() || !self.tests_stacks(),
+            "a `stack` term needs all frames; drop --user-callchains or --kernel-callchains"
+        );
+        let is_unwound =
+            matches!(self.call_graph(sampling), Some(CallGraph::Whole | CallGraph::Dump(_)));
+        let attr = &mut self.spec.attr;
+        if !attr.samples(SampleType::CALLCHAIN) {
+            return Ok(());
         }
         // It is the default, but a reader must know it to tell a stack that was cut.
-        self.spec.attr.max_stack = kernel_setting("perf_event_max_stack").unwrap_or(0);
-        let tests_stacks = self.filter.as_ref().is_some_and(|it| it.filter.tests_stacks());
-        let own = self.spec.callchain.filter(|&wanted| wanted).map(|_| CallGraph::FramePointers);
-        match own.or(sampling.call_graph).or(tests_stacks.then_some(CallGraph::Whole)) {
+        attr.max_stack = kernel_setting("perf_event_max_stack").unwrap_or(0);
+        attr.flags |= match sampling.stack_level {
+            Some(Level::User) => Flags::EXCLUDE_CALLCHAIN_KERNEL,
+            Some(Level::Kernel) => Flags::EXCLUDE_CALLCHAIN_USER,
+            None => Flags::empty(),
+        };
+        if self.spec.best_precision && (is_unwound || sampling.aggregate.is_some()) {
+            attr.set_precision(0);
+        } else if is_unwound && attr.is_of_hardware() && attr.precision() > 0 {
+            warn!(
+                "on AMD and older Intel CPUs the registers of a precise sample are those of a later \
+                 moment, so some callers of {} may be wrong; drop its `p`",
+                self.spec.name
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn choose_user_stack(&mut self, sampling: &Sampling, machine: &dyn Capabilities) {
+        match self.call_graph(sampling) {
             Some(CallGraph::Dump(bytes)) => self.ask_for(UserStack::Dumped, bytes),
             Some(CallGraph::Whole) if self.spec.tracepoint.is_some() => {
                 self.settle_for_dumps("a tracepoint takes no eBPF program");
@@ -29,12 +68,14 @@ impl PlannedEvent {
             Some(CallGraph::Whole) if self.spec.attr.precision() > 0 => {
                 self.settle_for_dumps("a precise event's stack starts from the hardware's record");
             }
-            Some(CallGraph::Whole) if !(probes.can_load_ebpf)() => {
+            Some(CallGraph::Whole) if !machine.may_use_ebpf() => {
                 self.settle_for_dumps("whole stacks need CAP_BPF and CAP_PERFMON");
             }
             Some(CallGraph::Whole) => self.ask_for(UserStack::Copied, 0),
             // On aarch64 a leaf's caller is in a register as a rule.
-            _ if tests_stacks || cfg!(target_arch = "aarch64") => {
+            Some(CallGraph::FramePointers)
+                if self.tests_stacks() || cfg!(target_arch = "aarch64") =>
+            {
                 self.ask_for(UserStack::ToBeMended, TOP_BYTES);
             }
             _ => {}

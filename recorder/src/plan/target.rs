@@ -1,11 +1,13 @@
 //! Which threads and CPUs a target comes to.
 
-use anyhow::{Context, Result, bail, ensure};
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail, ensure};
 
 use super::options::{Target, Tasks};
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
-use crate::host::procfs;
+use crate::host::procfs::{self, Lineage};
 
 impl Target {
     pub fn sample_cpus(&self, online: &CpuList) -> Result<CpuList> {
@@ -15,58 +17,92 @@ impl Target {
         }
         Ok(cpus.clone())
     }
-}
 
-impl Tasks {
-    /// The threads to open events on, in order. `None` if the events watch whole CPUs.
-    pub fn threads(&self, command: Option<Pid>) -> Result<Option<Vec<Tid>>> {
-        let mut found = Vec::new();
-        match self {
-            Self::All => return Ok(None),
-            Self::Command => found.extend(command.map(Pid::main_thread)),
-            Self::Running { processes, threads } => {
-                for &pid in processes {
-                    let threads = procfs::threads(pid);
-                    ensure!(
-                        !threads.is_empty(),
-                        "there is no process {}; check the id with ps",
-                        pid.0
-                    );
-                    found.extend(threads);
+    /// Fails unless there is something to record.
+    pub fn check(&self) -> Result<()> {
+        match &self.tasks {
+            Tasks::Running { processes, threads } => {
+                if let Some(pid) = processes.iter().find(|&&pid| procfs::threads(pid).is_empty()) {
+                    bail!("there is no process {}; check the id with ps", pid.0);
                 }
-                for &tid in threads {
-                    procfs::status(tid).with_context(|| {
-                        format!("there is no thread {}; check the id with ps -L", tid.0)
-                    })?;
-                    found.push(tid);
+                if let Some(tid) = threads.iter().find(|&&tid| procfs::status(tid).is_none()) {
+                    bail!("there is no thread {}; check the id with ps -L", tid.0);
                 }
             }
-            Self::OfUser(user) => {
-                let is_wanted = |pid: &Pid| {
-                    pid.0 as u32 != std::process::id()
-                        && procfs::status(pid.main_thread())
-                            .is_some_and(|status| status.effective_user == *user)
-                };
-                found.extend(
-                    procfs::processes().into_iter().filter(is_wanted).flat_map(procfs::threads),
-                );
-                ensure!(
-                    !found.is_empty(),
-                    "user {user} has no running process; start one, or use -a --filter 'uid == {user}'"
-                );
-            }
+            Tasks::OfUser(user) => ensure!(
+                !self.census(None).processes().is_empty(),
+                "user {user} has no running process; start one, or use -a --filter 'uid == {user}'"
+            ),
+            Tasks::Command | Tasks::All => {}
         }
-        found.sort_unstable();
-        found.dedup();
-        Ok(Some(found))
+        Ok(())
+    }
+
+    pub fn census(&self, command: Option<Pid>) -> Census<'_> {
+        Census { target: self, command, lineage: Lineage::default() }
     }
 }
 
-/// The processes that `threads` belong to.
-pub fn processes_of(threads: &[Tid]) -> Vec<Pid> {
-    let mut processes: Vec<_> =
-        threads.iter().filter_map(|&tid| Some(procfs::status(tid)?.process)).collect();
-    processes.sort_unstable();
-    processes.dedup();
-    processes
+/// Lists a target's tasks, as often as they need be looked at again.
+pub struct Census<'a> {
+    target: &'a Target,
+    command: Option<Pid>,
+    lineage: Lineage,
+}
+
+impl Census<'_> {
+    /// Those whose every thread is recorded.
+    fn whole_processes(&mut self) -> Vec<Pid> {
+        match &self.target.tasks {
+            Tasks::Running { processes, .. } if self.target.with_descendants => {
+                [processes.clone(), self.descendants()].concat()
+            }
+            Tasks::Running { processes, .. } => processes.clone(),
+            Tasks::OfUser(user) => {
+                let is_wanted = |pid: &Pid| {
+                    *pid != Pid::own()
+                        && procfs::status(pid.main_thread())
+                            .is_some_and(|status| status.effective_user == *user)
+                };
+                procfs::processes().into_iter().filter(is_wanted).collect()
+            }
+            Tasks::Command | Tasks::All => Vec::new(),
+        }
+    }
+
+    fn single_threads(&self) -> Vec<Tid> {
+        match &self.target.tasks {
+            Tasks::Command => Vec::from_iter(self.command.map(Pid::main_thread)),
+            Tasks::Running { threads, .. } => threads.clone(),
+            Tasks::OfUser(_) | Tasks::All => Vec::new(),
+        }
+    }
+
+    /// The threads to open events on, in order.
+    pub fn threads(&mut self) -> Vec<Tid> {
+        let of_processes = self.whole_processes().into_iter().flat_map(procfs::threads);
+        sorted(of_processes.chain(self.single_threads()))
+    }
+
+    /// The processes that those belong to.
+    pub fn processes(&mut self) -> Vec<Pid> {
+        let named = self.whole_processes().into_iter().map(Pid::main_thread);
+        sorted(
+            named.chain(self.single_threads()).filter_map(|tid| Some(procfs::status(tid)?.process)),
+        )
+    }
+
+    /// Of the processes that `-p` names, in order, and without those themselves.
+    pub fn descendants(&mut self) -> Vec<Pid> {
+        match &self.target.tasks {
+            Tasks::Running { processes, .. } if !processes.is_empty() => {
+                self.lineage.descendants(processes, &[])
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+fn sorted<T: Ord>(items: impl Iterator<Item = T>) -> Vec<T> {
+    BTreeSet::from_iter(items).into_iter().collect()
 }

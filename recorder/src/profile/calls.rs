@@ -66,7 +66,7 @@ pub struct Function {
 /// It has its own copies of names, so the machine is free to forget the binaries that have gone.
 #[derive(Default)]
 pub struct Calls {
-    /// For each event.
+    /// For each event. Its copies for other types of core count for the first.
     pub graphs: Vec<CallGraph>,
     functions: Vec<Function>,
     /// By binary, raw name, mode and offset, which tells apart static functions of one name.
@@ -74,6 +74,7 @@ pub struct Calls {
     by_place: HashMap<(Place, Mode), FunctionId>,
     by_address: AddressCache<FunctionId>,
     stack: Vec<FunctionId>,
+    graph_of_event: Vec<Option<usize>>,
 }
 
 impl Calls {
@@ -147,7 +148,9 @@ impl Calls {
         })
     }
 
-    fn add(&mut self, thread: &ThreadView, sample: &Sample) {
+    fn add(&mut self, header: &Header, thread: &ThreadView, sample: &Sample) {
+        let first_copy = || header.events.siblings(sample.event).next().unwrap_or(sample.event);
+        let event = *entry(&mut self.graph_of_event, sample.event).get_or_insert_with(first_copy);
         let mut stack = std::mem::take(&mut self.stack);
         stack.clear();
         for (mode, address) in [(sample.mode(), sample.ip)].into_iter().chain(sample.frames()) {
@@ -155,7 +158,7 @@ impl Calls {
         }
         // The chain usually starts with the sampled address again.
         let functions = &stack[usize::from(stack.get(1) == Some(&stack[0]))..];
-        let (graph, weight) = (entry(&mut self.graphs, sample.event), Weight::of(sample));
+        let (graph, weight) = (entry(&mut self.graphs, event), Weight::of(sample));
         graph.whole += weight;
         graph.own.add(functions[0], weight);
         graph.instructions.add(thread.locate(sample.mode(), sample.ip), weight);
@@ -176,8 +179,8 @@ impl<const LIVE: bool> Consumer for CallCollector<LIVE> {
         true
     }
 
-    fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
-        self.0.add(&machine.view(sample.pid, sample.tid), sample);
+    fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        self.0.add(header, &machine.view(sample.pid, sample.tid), sample);
         Ok(())
     }
 

@@ -21,6 +21,8 @@ pub struct Breakdown {
     pub thread: bool,
     pub cpu: bool,
     pub stack: bool,
+    /// Whether samples and frames without a symbol are left out.
+    pub hides_nameless: bool,
     pub detail: Detail,
 }
 
@@ -168,9 +170,19 @@ impl Collector {
         self.scratch.clear();
         self.scratch.extend(self.frames.at_address(&thread, mode, sample.ip).last());
         self.frames.push_stack(&thread, sample, &mut self.scratch);
+        if self.breakdown.hides_nameless {
+            if self.is_hidden(self.scratch[0]) {
+                return;
+            }
+            self.scratch.retain(|&id| !self.frames.get(id).is_nameless());
+        }
         let (leaf, chain) = (self.scratch[0], self.stacks.intern(&self.scratch[1..]));
         let hit = StackHit { context, leaf, chain, is_cut: sample.is_cut() };
         self.stack_hits.add(hit, weight);
+    }
+
+    fn is_hidden(&self, leaf: FrameId) -> bool {
+        self.breakdown.hides_nameless && self.frames.get(leaf).is_nameless()
     }
 
     /// Each instruction that samples without a stack fell on.
@@ -193,7 +205,9 @@ impl Collector {
                 self.contexts.get(context).mode,
             );
             let hit = StackHit { context, leaf, chain: Stack::default(), is_cut: false };
-            self.stack_hits.add(hit, weight);
+            if !self.is_hidden(leaf) {
+                self.stack_hits.add(hit, weight);
+            }
         }
         let Self { frames, contexts, stacks, stack_hits, times, .. } = self;
         Profile { machine, frames, contexts, stacks, stack_hits, times }

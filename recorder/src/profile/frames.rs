@@ -93,6 +93,12 @@ struct Tables {
     expansions: Vec<FrameId>,
 }
 
+impl Frame {
+    pub fn is_nameless(&self) -> bool {
+        matches!(self.function, Function::Unknown(_) | Function::Nameless(_))
+    }
+}
+
 #[derive(Default)]
 pub struct Frames {
     pub detail: Detail,

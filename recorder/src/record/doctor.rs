@@ -1,14 +1,25 @@
 //! Finds out what works for this user on this machine, by trying it.
 
-use anyhow::{Result, ensure};
+use std::time::{Duration, Instant};
 
-use super::session::Session;
-use crate::format::Tid;
-use crate::format::attr::SampleType;
+use anyhow::{Context, Result, ensure};
+
+use super::attach::attach;
+use super::live::Live;
+use crate::bpf::KernelFilter;
+use crate::format::attr::{SampleType, UserStack};
+use crate::format::sample::Sample;
+use crate::format::{Header, Pid, Tid};
 use crate::host::running_kernel;
-use crate::perf::PROBES;
+use crate::machine::Machine;
+use crate::perf::Probe;
+use crate::pipeline::Consumer;
 use crate::plan::Plan;
+use crate::plan::capabilities::Capabilities;
 use crate::plan::options::{CallGraph, EventChoice, Options, Tasks};
+
+/// For a sample to come, on the slowest of machines.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Finding {
     pub ability: &'static str,
@@ -16,45 +27,100 @@ pub struct Finding {
     pub outcome: Result<()>,
 }
 
-/// Sets a recording of the recorder itself up, and takes it down again without sampling.
-fn try_recording(
-    event: &str,
-    filter: Option<&str>,
-    adjust: impl FnOnce(&mut Options),
-) -> Result<Session> {
+/// Plans a recording and opens its events, but samples nothing. The recorder stands in for a command.
+pub fn rehearse(options: &Options) -> Result<(Plan, Result<Vec<Option<KernelFilter>>>)> {
+    let machine = &Probe::default();
+    let mut plan = Plan::new(options, machine)?;
+    let attached = attach(options, &mut plan, Some(Pid::own()), machine);
+    Ok((plan, attached.map(|attached| attached.filters)))
+}
+
+/// Of the calling thread.
+fn trial(event: &str, filter: Option<&str>) -> Options {
     let mut options = Options::default();
-    options.events.push(EventChoice {
-        text: Some(event.into()),
-        filters: filter.into_iter().map(Into::into).collect(),
-    });
-    options.target.tasks =
-        Tasks::Running { processes: Vec::new(), threads: vec![Tid(std::process::id() as i32)] };
-    adjust(&mut options);
-    Ok(Session::open(&options, Plan::new(&options, PROBES)?, None)?.0)
+    let filters = filter.into_iter().map(Into::into).collect();
+    options.events.push(EventChoice { text: Some(event.into()), filters });
+    let own = Tid(rustix::thread::gettid().as_raw_nonzero().get());
+    options.target.tasks = Tasks::Running { processes: Vec::new(), threads: vec![own] };
+    options
 }
 
-fn works(event: &str, filter: Option<&str>, adjust: impl FnOnce(&mut Options)) -> Result<()> {
-    try_recording(event, filter, adjust).map(drop)
+fn with_stacks(mut options: Options, call_graph: CallGraph) -> Options {
+    options.sampling.fields = SampleType::CALLCHAIN;
+    options.sampling.call_graph = Some(call_graph);
+    options
 }
 
-fn decides_code_in_kernel() -> Result<()> {
-    let session = try_recording("cpu-clock:u", Some("dso == none"), |_| {})?;
-    let sees_mappings = session.filters.iter().flatten().all(|filter| filter.sees_mappings);
-    ensure!(
-        sees_mappings,
-        "they work, but in userspace; the kernel needs BTF, and fexit or the mmap_lock tracepoints"
-    );
+/// Whether a sample has come with at least so many frames.
+struct Expectation {
+    frames: usize,
+    is_met: bool,
+}
+
+impl Consumer for Expectation {
+    fn wants_stacks(&self, _event: usize) -> bool {
+        true
+    }
+
+    fn sample(&mut self, _: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
+        self.is_met |= sample.frames().count() >= self.frames;
+        Ok(())
+    }
+}
+
+/// Records the calling thread, while it works and sleeps, until a sample has come all the way.
+fn takes_samples(options: &Options) -> Result<()> {
+    let frames = match options.sampling.call_graph {
+        None => 0,
+        // The recorder has no frame pointers.
+        Some(CallGraph::FramePointers) => 1,
+        Some(_) => 3,
+    };
+    let (mut live, began) =
+        (Live::start(options, Expectation { frames, is_met: false })?, Instant::now());
+    while !live.processor.pipeline().consumer.is_met {
+        ensure!(began.elapsed() < PATIENCE, "the kernel accepts it, but no such sample came");
+        let turn = Instant::now();
+        while turn.elapsed() < Duration::from_millis(2) {
+            std::hint::black_box(rustix::process::getpid());
+        }
+        std::thread::sleep(Duration::from_micros(100));
+        live.collect()?;
+    }
     Ok(())
 }
 
-fn copies_stacks() -> Result<()> {
-    let session = try_recording("cpu-clock:u", None, |options| {
-        options.sampling.fields = SampleType::CALLCHAIN;
-        options.sampling.call_graph = Some(CallGraph::Whole);
-    })?;
+fn decides_code_in_kernel() -> Result<()> {
+    let options = trial("cpu-clock:u", Some("dso != none"));
     ensure!(
-        session.filters.iter().any(Option::is_some),
+        rehearse(&options)?.1?.iter().flatten().all(|filter| filter.sees_mappings),
+        "they work, but in userspace; the kernel needs BTF, and fexit, kprobes or Linux 6.4"
+    );
+    takes_samples(&options)
+}
+
+fn decides_new_processes_in_kernel() -> Result<()> {
+    let filters = rehearse(&trial("cpu-clock:u", Some("dso != none")))?.1?;
+    let knows_files = filters.iter().flatten().all(|filter| filter.knows_files);
+    knows_files.then_some(()).context("it works, but in userspace; it needs Linux 5.17 with BTF")
+}
+
+fn copies_stacks() -> Result<()> {
+    let options = with_stacks(trial("cpu-clock:u", None), CallGraph::Whole);
+    let (plan, outcome) = rehearse(&options)?;
+    outcome?;
+    ensure!(
+        plan.events[0].user_stack == UserStack::Copied,
         "--call-graph dwarf works, but cuts deep stacks; it needs CAP_BPF, CAP_PERFMON and the kernel's BTF"
+    );
+    takes_samples(&options)
+}
+
+fn records_build_ids() -> Result<()> {
+    let machine: &dyn Capabilities = &Probe::default();
+    ensure!(
+        machine.mappings_have_build_ids(),
+        "names are recorded all the same, but debug files are found only beside their binaries; it needs Linux 5.12"
     );
     Ok(())
 }
@@ -69,29 +135,34 @@ fn sees_kernel_symbols() -> Result<()> {
 
 /// The first finding is whether anything can be recorded at all.
 pub fn examine() -> Vec<Finding> {
-    let plain = |event, filter| works(event, filter, |_| {});
+    let plain = |event, filter| takes_samples(&trial(event, filter));
+    let own = || trial("cpu-clock:u", None);
+    let (mut everything, mut aggregated) = (own(), with_stacks(own(), CallGraph::FramePointers));
+    everything.target.tasks = Tasks::All;
+    aggregated.sampling.aggregate = Some(Duration::from_secs(1));
     let findings = [
         ("record your own commands", plain("cpu-clock:u", None)),
+        ("record stacks (-g)", takes_samples(&with_stacks(own(), CallGraph::FramePointers))),
+        (
+            "unwind stacks (--call-graph dwarf)",
+            takes_samples(&with_stacks(own(), CallGraph::Dump(8192))),
+        ),
+        ("record build ids", records_build_ids()),
         ("sample the kernel", plain("cpu-clock:k", None)),
         ("name kernel functions", sees_kernel_symbols()),
-        (
-            "record whole CPUs (-a, -C, -G)",
-            works("cpu-clock:u", None, |options| options.target.tasks = Tasks::All),
-        ),
+        ("record whole CPUs (-a, -C, -G)", takes_samples(&everything)),
         ("sample hardware counters", plain("cycles:u", None)),
         ("record tracepoints", plain("sched:sched_switch", None)),
-        ("filter in the kernel", plain("cpu-clock:u", Some("addr > 0"))),
+        ("filter in the kernel", plain("cpu-clock:u", Some("ip > 0"))),
         ("filter by time, id, weight, mem_* and page size", plain("cpu-clock:u", Some("time > 0"))),
         ("filter by dso, sym and stack in the kernel", decides_code_in_kernel()),
+        (
+            "filter short-lived processes by dso and sym in the kernel",
+            decides_new_processes_in_kernel(),
+        ),
         ("copy whole stacks", copies_stacks()),
         ("filter by cgroup", plain("cpu-clock:u", Some("cgroup under /"))),
-        (
-            "aggregate in the kernel",
-            works("cpu-clock:u", None, |options| {
-                options.sampling.fields = SampleType::CALLCHAIN;
-                options.sampling.aggregate = Some(std::time::Duration::from_secs(1));
-            }),
-        ),
+        ("aggregate in the kernel", takes_samples(&aggregated)),
     ];
     findings.into_iter().map(|(ability, outcome)| Finding { ability, outcome }).collect()
 }

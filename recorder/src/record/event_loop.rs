@@ -136,7 +136,7 @@ impl<'a> Recording<'a> {
                     if self.workload.is_none() && self.session.targets_ended() {
                         break;
                     }
-                    self.session.follow_cgroups();
+                    self.session.follow_targets();
                     self.session.settle()?;
                     self.show_status();
                 }

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::processor::Processor;
 use super::queue::{Job, Jobs};
 use super::session::Session;
-use crate::perf::PROBES;
+use crate::perf::Probe;
 use crate::pipeline::Consumer;
 use crate::plan::Plan;
 use crate::plan::options::Options;
@@ -19,9 +19,11 @@ pub struct Live<C> {
 }
 
 impl<C: Consumer> Live<C> {
-    /// `options` must aggregate, and have a target that is running already.
+    /// `options` must have a target that is running already.
     pub fn start(options: &Options, consumer: C) -> Result<Self> {
-        let (mut session, work, jobs) = Session::open(options, Plan::new(options, PROBES)?, None)?;
+        let machine = &Probe::default();
+        let (mut session, work, jobs) =
+            Session::open(options, Plan::new(options, machine)?, None, machine)?;
         // A view must get merged samples in order, so no round can end before a harvest.
         session.waits_for_harvest = true;
         let is_urgent = !work.tables.is_empty() || session.unwinds;
@@ -61,7 +63,7 @@ impl<C: Consumer> Live<C> {
 
     /// Delivers everything up to a moment ago.
     pub fn collect(&mut self) -> Result<()> {
-        self.session.follow_cgroups();
+        self.session.follow_targets();
         self.session.settle()?;
         self.session.harvest()?;
         self.work()

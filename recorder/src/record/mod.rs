@@ -9,6 +9,7 @@ mod doctor;
 mod event_loop;
 mod header;
 mod live;
+mod members;
 mod processor;
 mod queue;
 mod readiness;
@@ -21,7 +22,7 @@ mod writer;
 use anyhow::{Context, Result};
 
 use control::{Control, Due};
-pub use doctor::{Finding, examine};
+pub use doctor::{Finding, examine, rehearse};
 use event_loop::{Recording, Stop};
 pub use live::Live;
 use readiness::Signals;
@@ -32,7 +33,7 @@ use writer::Writer;
 
 use crate::host::sys;
 use crate::output::{Draft, Written, is_stdout};
-use crate::perf::PROBES;
+use crate::perf::Probe;
 use crate::plan::Plan;
 use crate::plan::options::Options;
 
@@ -47,7 +48,8 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
     let command = workload.as_ref().map(Workload::pid);
     // Neither parsing the command line nor setting up is needed again.
     sys::release_own_code();
-    let plan = Plan::new(options, PROBES)?;
+    let machine = Probe::default();
+    let plan = Plan::new(options, &machine)?;
     // A write past `ulimit -f` then fails like one to a full disk.
     sys::ignore(rustix::process::Signal::XFSZ);
     let (draft, destination) = Draft::prepare(&options.output)?;
@@ -56,7 +58,8 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
         runtime.context("cannot set up waiting; raise the limit on open files with `ulimit -n`")?;
     runtime.block_on(async {
         let mut signals = Signals::catch()?;
-        let (mut session, work, jobs) = Session::open(options, plan, command)?;
+        let (mut session, work, jobs) = Session::open(options, plan, command, &machine)?;
+        drop(machine);
         let mut writer = Writer::start(options, &session, work, jobs, destination)?;
         session.describe(options, command)?;
         session.queue.catch_up();

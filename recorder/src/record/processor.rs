@@ -9,7 +9,7 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::cgroups::CgroupFinder;
-use super::queue::Moment;
+use super::queue::{Job, Moment};
 use crate::bpf::NameTables;
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
@@ -27,6 +27,8 @@ use crate::pipeline::{Consumer, Pipeline, Undecided};
 
 /// Far longer than the kernel takes from stamping a record to putting it in its ring.
 const STAMPING_MARGIN_NS: u64 = 20_000_000;
+/// A round that has waited this long shows that one thread cannot keep up.
+const LAG_NS: u64 = 30_000_000;
 const TRIM_INTERVAL_NS: u64 = 1_000_000_000;
 
 /// What a processor needs, in a form that can be sent to its thread.
@@ -42,6 +44,13 @@ pub struct Work {
     pub questions: Sender<Pid>,
     /// If binaries are taken hold of as they are mapped: for how much longer than they stay mapped.
     pub holding: Option<Duration>,
+    /// How many threads may unwind at once.
+    pub unwinders: usize,
+}
+
+/// The rest of a sample's way stays on one thread, so more than a few gain nothing.
+pub fn unwinders() -> usize {
+    std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(8))
 }
 
 pub struct Processor<C> {
@@ -52,6 +61,8 @@ pub struct Processor<C> {
     last_trim: u64,
     questions: Sender<Pid>,
     holds_binaries: bool,
+    unwinders: usize,
+    is_behind: bool,
 }
 
 /// What ordered records go through.
@@ -63,7 +74,8 @@ struct Steps<C> {
 
 impl<C: Consumer> Processor<C> {
     pub fn new(work: Work, consumer: C) -> Self {
-        let Work { header, clock, filters, undecided, tables, questions, holding } = work;
+        let Work { header, clock, filters, undecided, tables, questions, holding, unwinders } =
+            work;
         let (mut machine, filters) = (Machine::live(clock), Filters::for_each_event(filters));
         machine.symbols.hold_longer(holding.unwrap_or_default());
         let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
@@ -79,6 +91,8 @@ impl<C: Consumer> Processor<C> {
             last_trim: Clock::MONOTONIC.now_ns(),
             questions,
             holds_binaries: holding.is_some(),
+            unwinders,
+            is_behind: false,
         }
     }
 
@@ -116,6 +130,19 @@ impl<C: Consumer> Processor<C> {
         }
     }
 
+    /// Whether it should be shown the jobs that wait, through `unwind_ahead`.
+    pub fn wants_help(&self) -> bool {
+        self.is_behind && self.unwinders > 1
+    }
+
+    pub fn unwind_ahead(&self, jobs: &mut [Job]) {
+        let batches = jobs.iter_mut().filter_map(|job| match job {
+            Job::Records(records, stacks) => Some((&records[..], stacks)),
+            _ => None,
+        });
+        self.steps.pipeline.unwind_ahead(self.stream.header(), batches, self.unwinders);
+    }
+
     pub fn feed(&mut self, records: &[u8], stacks: Parcel) -> Result<()> {
         self.steps.pipeline.add_stack_copies(stacks);
         self.steps.pipeline.follow_jit_maps(false);
@@ -150,6 +177,8 @@ impl<C: Consumer> Processor<C> {
         for pid in pipeline.machine.take_questions() {
             let _ = self.questions.send(pid);
         }
+        self.is_behind =
+            began.monotonic > 0 && Clock::MONOTONIC.now_ns() > began.monotonic + LAG_NS;
         if began.monotonic > self.last_trim + TRIM_INTERVAL_NS {
             self.last_trim = began.monotonic;
             sys::return_free_memory();
@@ -268,6 +297,7 @@ mod tests {
             tables: Vec::new(),
             questions: std::sync::mpsc::channel().0,
             holding: None,
+            unwinders: 1,
         };
         let mut processor = Processor::new(work, Frames(Vec::new()));
         let (time, at) = (100 * MILLISECOND, |recorded| Moment { recorded, monotonic: 0 });

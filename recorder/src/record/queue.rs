@@ -76,6 +76,22 @@ pub struct Jobs {
 }
 
 impl Jobs {
+    /// Waits for a job, and takes more of those that wait until they have `bytes` together. None
+    /// means that the queue is gone.
+    pub fn take(&self, bytes: usize) -> Vec<Job> {
+        let (mut jobs, mut total) = (Vec::new(), 0);
+        for job in self.incoming.recv().into_iter().chain(self.incoming.try_iter()) {
+            if let Job::Records(records, stacks) = &job {
+                total += records.len() + stacks.bytes;
+            }
+            jobs.push(job);
+            if total >= bytes {
+                break;
+            }
+        }
+        jobs
+    }
+
     /// `stack_bytes` is the size of the parcel that came with the records.
     pub fn give_back(&self, records: BytesMut, stack_bytes: usize) {
         let _ = self.returning.send((records, stack_bytes));

@@ -13,7 +13,7 @@ use crate::format::events::Event;
 use crate::format::note::Note;
 use crate::format::side_band::Encoder;
 use crate::host::clock::Clock;
-use crate::host::procfs;
+use crate::host::procfs::{self, Lineage};
 
 /// How long the rings may be left alone.
 const SLICE: Duration = Duration::from_millis(2);
@@ -23,23 +23,23 @@ const RESTRAINT: u32 = 10;
 /// Whose records the side-band carries.
 pub enum Scope {
     Everyone,
-    Processes { pids: Vec<Pid>, with_descendants: bool },
+    Processes {
+        pids: Vec<Pid>,
+        /// Those of their descendants that were there first and are not recorded, in order. `None`
+        /// if no descendant is.
+        left_out: Option<Vec<Pid>>,
+    },
 }
 
 impl Scope {
-    /// Those that were recorded from the start.
-    pub fn named_processes(&self) -> Vec<Pid> {
+    /// It misses orphans, which the pipeline asks about when it meets them.
+    pub fn processes(&self) -> Vec<Pid> {
         match self {
             Self::Everyone => procfs::processes(),
-            Self::Processes { pids, .. } => pids.clone(),
-        }
-    }
-
-    /// It misses orphans, which the pipeline asks about when it meets them.
-    fn processes(&self) -> Vec<Pid> {
-        match self {
-            Self::Processes { pids, with_descendants: true } => procfs::with_descendants(pids),
-            _ => self.named_processes(),
+            Self::Processes { pids, left_out: None } => pids.clone(),
+            Self::Processes { pids, left_out: Some(left_out) } => {
+                [pids.clone(), Lineage::default().descendants(pids, left_out)].concat()
+            }
         }
     }
 }

@@ -9,8 +9,7 @@ use crate::format::note::{Counter, put_increment};
 use crate::format::side_band::Encoder;
 use crate::perf::counters::Counters;
 use crate::perf::rings::{Rings, SampleRing};
-use crate::plan::Delivery;
-use crate::plan::{Plan, Role};
+use crate::plan::{Delivery, Plan, Reach, Role};
 
 /// One event's figures on one CPU, as last read.
 #[derive(Clone, Copy, Default)]
@@ -19,6 +18,8 @@ struct Share {
     filtered: u64,
     lost: u64,
     missed_ticks: u64,
+    enabled_ns: u64,
+    running_ns: u64,
 }
 
 #[derive(Clone, Default)]
@@ -112,7 +113,40 @@ impl Totals {
                 );
             }
         }
+        for index in (0..self.0.len()).filter(|_| thorough) {
+            self.put_times(meters, index, out);
+        }
         Ok(())
+    }
+
+    /// Writes for how long a hardware event wanted a counter, and for how long it had one.
+    fn put_times(
+        &mut self,
+        Meters { plan, events, .. }: &Meters,
+        index: usize,
+        out: &mut BytesMut,
+    ) {
+        let event = &plan.events[index];
+        let is_on_threads = event.reach != Reach::WholeCpus;
+        // A thread's event counts as enabled on any CPU, even on one that -C leaves out.
+        if !event.spec.attr.is_of_hardware() || is_on_threads && plan.sample_cpus != plan.online {
+            return;
+        }
+        let sum = |event: usize, figure: fn(&Share) -> u64| {
+            self.0[event].shares.iter().map(figure).sum::<u64>()
+        };
+        let copies = if event.reach == Reach::ThreadsByCpu { event.cpus.len() as u64 } else { 1 };
+        let enabled_ns = sum(index, |share| share.enabled_ns) / copies;
+        let sharers = events.siblings(index).filter(|&other| other == index || is_on_threads);
+        let running_ns = sharers.map(|event| sum(event, |share| share.running_ns)).sum::<u64>();
+        let written = &mut self.0[index].written;
+        let times = [
+            (Counter::ENABLED_NS, enabled_ns, &mut written.enabled_ns),
+            (Counter::RUNNING_NS, running_ns, &mut written.running_ns),
+        ];
+        for (counter, now, written) in times {
+            put_increment(out, index, counter, now.saturating_sub(std::mem::replace(written, now)));
+        }
     }
 
     /// Some kernels add a timer's missed ticks to its lost count. Only what the ring's LOST records
@@ -126,7 +160,17 @@ impl Totals {
         for (index, event) in others.into_iter().chain(timers) {
             let reading = meters.counters.read(index, cpu)?;
             let share = &mut self.0[index].shares[cpu as usize];
+            (share.enabled_ns, share.running_ns) = (reading.enabled_ns, reading.running_ns);
             let lost = match event.spec.attr.is_clock() {
+                _ if ring.counts_alone => {
+                    let unrelayed = meters.filters[index].as_ref().map(|it| it.unrelayed(cpu));
+                    let is_direct = event.delivery == Delivery::Direct;
+                    if is_direct {
+                        ring.reported_losses.saturating_sub(unrelayed.unwrap_or(0))
+                    } else {
+                        0
+                    }
+                }
                 // The program counts what it could not relay.
                 true if event.delivery != Delivery::Direct => 0,
                 false => reading.lost,

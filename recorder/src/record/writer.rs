@@ -23,6 +23,8 @@ use crate::plan::options::{Options, Overwrite, Sampling};
 
 /// So much is sieved and written while it is in the CPU's cache.
 const PIECE_BYTES: usize = 320 << 10;
+/// So much is unwound ahead at a time.
+const AHEAD_BYTES: usize = 4 << 20;
 const TENDING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// How far the writer has got.
@@ -128,9 +130,23 @@ impl Route {
         }
     }
 
+    fn next_jobs(&self, jobs: &Jobs) -> Vec<Job> {
+        match self {
+            Self::Processed(processor, _) if processor.wants_help() => {
+                let mut waiting = jobs.take(AHEAD_BYTES);
+                processor.unwind_ahead(&mut waiting);
+                waiting
+            }
+            _ => jobs.take(0),
+        }
+    }
+
     fn work(mut self, jobs: &Jobs, progress: &Progress) -> Result<Written> {
-        let mut last_tended = Instant::now();
-        for job in &jobs.incoming {
+        let (mut last_tended, mut taken) = (Instant::now(), Vec::new().into_iter());
+        while let Some(job) = taken.next().or_else(|| {
+            taken = self.next_jobs(jobs).into_iter();
+            taken.next()
+        }) {
             let is_rotation = matches!(job, Job::Rotate { .. });
             match (job, &mut self) {
                 (Job::Records(mut records, stacks), route) => {
@@ -273,3 +289,6 @@ impl Writer {
         (&mut self.outcome).await.map_err(|_| anyhow!("the writing thread panicked"))?
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -95,6 +95,12 @@ impl Kernel {
 
     /// With `is_quiet`, a failure is not warned of.
     pub(super) fn names(&self, sources: &Sources, is_quiet: bool) -> Option<Table> {
+        if sources.vmlinux.is_some()
+            && let Some(vmlinux) =
+                self.vmlinux(sources).filter(|it| !it.table.symbols.entries().is_empty())
+        {
+            return Some(vmlinux.table);
+        }
         if let Some(kallsyms) = self.kallsyms(sources).filter(|it| !it.kernel.entries().is_empty())
         {
             let shift = self.shift(|name| kallsyms.anchors.get(name).copied());
@@ -119,8 +125,22 @@ impl Kernel {
         None
     }
 
+    /// That of `--vmlinux`, unless it is another build.
+    fn given_vmlinux(&self, sources: &Sources) -> Option<Image> {
+        let image = sources.given_vmlinux()?;
+        let is_right = self.build_id.is_none_or(|id| image.build_id() == Some(id));
+        if !is_right {
+            self.warn_once(
+                "the --vmlinux file is another build than the recorded kernel, so it is not used"
+                    .into(),
+            );
+        }
+        is_right.then_some(image)
+    }
+
     pub(super) fn vmlinux(&self, sources: &Sources) -> Option<Vmlinux> {
-        let image = Arc::new(sources.vmlinux(self.build_id?, &self.release)?);
+        let found = || sources.vmlinux(self.build_id?, &self.release);
+        let image = Arc::new(self.given_vmlinux(sources).or_else(found)?);
         let table = elf::kernel_symbols(&image);
         let shift = self.shift(|name| {
             Some(table.entries().iter().find(|entry| table.raw_name(entry) == name)?.start)

@@ -25,6 +25,7 @@ pub struct Sources {
     /// The folder that stands for `/`.
     pub symfs: Option<PathBuf>,
     pub kallsyms: Option<PathBuf>,
+    pub vmlinux: Option<PathBuf>,
     pub debuginfod: Option<Debuginfod>,
 }
 
@@ -182,6 +183,14 @@ impl Sources {
             .chain(self.fetched(id, Artifact::DebugFile))
             .filter_map(|path| open_image(&path));
         images.find(|image| image.build_id() == Some(id))
+    }
+
+    pub fn name_the_kernel(&self) -> bool {
+        self.kallsyms.is_some() || self.vmlinux.is_some()
+    }
+
+    pub fn given_vmlinux(&self) -> Option<Image> {
+        open_image(self.vmlinux.as_ref()?)
     }
 
     pub fn vmlinux(&self, id: BuildId, release: &str) -> Option<Image> {

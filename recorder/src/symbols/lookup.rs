@@ -91,11 +91,11 @@ impl PartialOrd for SymbolId {
 pub struct Unreadable;
 
 impl Symbols {
-    /// `--kallsyms` overrules what is carried of the kernel.
+    /// `--kallsyms` and `--vmlinux` overrule what is carried of the kernel.
     pub(super) fn carried(&self, id: DsoId) -> Option<&Carried> {
         let dso = self.dso(id);
         let is_of_kernel = matches!(dso.description.origin, Origin::Kernel | Origin::Module { .. });
-        dso.carried.as_deref().filter(|_| !is_of_kernel || self.sources.kallsyms.is_none())
+        dso.carried.as_deref().filter(|_| !is_of_kernel || !self.sources.name_the_kernel())
     }
 
     pub fn symbol_at(&self, place: Place) -> Option<SymbolId> {

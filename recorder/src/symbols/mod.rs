@@ -258,7 +258,7 @@ impl Symbols {
 
     /// The recording may make that needless.
     pub fn prefetch_kernel(&self) {
-        if !self.carries_any_names() || self.sources.kallsyms.is_some() {
+        if !self.carries_any_names() || self.sources.name_the_kernel() {
             self.kernel.prefetch(&self.sources);
         }
     }

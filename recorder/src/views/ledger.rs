@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::format::Header;
 use crate::format::attr::UserStack;
+use crate::format::event_name::split_core_pmu;
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::format::note::{Cut, Doubt};
@@ -65,6 +66,16 @@ pub fn sampled_events<'a>(
     let all =
         header.events.iter().enumerate().map(|(index, event)| (index, event, ledger.tally(index)));
     all.filter(|(_, event, tally)| !event.attr.is_dummy() || tally.kept > 0)
+}
+
+/// An event with its copies for the other types of core, as one.
+pub fn merged(header: &Header, ledger: &Ledger, indexes: &[usize]) -> (Event, Tally) {
+    let (mut event, mut tally) = (header.events[indexes[0]].clone(), ledger.tally(indexes[0]));
+    for &other in &indexes[1..] {
+        tally.absorb(ledger.tally(other));
+        event.name = split_core_pmu(&header.events[other].name).map_or(event.name, |parts| parts.1);
+    }
+    (event, tally)
 }
 
 /// A row for each event, then a line for whatever else bears on the figures.
@@ -132,12 +143,47 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
             tally.missed_ticks
         ));
     }
+    remarks.extend(blind_spots(tally).map(|(_, remark)| remark.into()));
     remarks.extend(tally.unaccounted(event).filter(|&count| count > 0 && !is_excerpt).map(
         |count| {
             format!("{count} occurrences were counted, but the kernel offered no sample for them")
         },
     ));
     remarks
+}
+
+/// What the ledger could not count: the JSON key of each, and what it means.
+fn blind_spots(tally: &Tally) -> impl Iterator<Item = (&'static str, &'static str)> + use<> {
+    let spots = [
+        (
+            tally.blind_to_throttling,
+            "throttling",
+            "throttling is not counted for a target with so many threads",
+        ),
+        (
+            tally.blind_to_losses,
+            "losses",
+            "a ring ended full, and before Linux 6.0 only its own CPU can tell what it lost last",
+        ),
+    ];
+    spots.into_iter().filter(|spot| spot.0 > 0).map(|(_, key, remark)| (key, remark))
+}
+
+/// The events that had to take turns at the hardware's counters.
+fn multiplexing_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
+    let warning = |(_, event, tally): (usize, &Event, Tally)| {
+        let (name, share) =
+            (printable(event.name.as_bytes()), tally.running_ns as f64 / tally.enabled_ns as f64);
+        (share < 0.99).then(|| match tally.running_ns {
+            0 => format!("{name} never got a hardware counter; record fewer events, or a smaller group"),
+            _ => format!(
+                "{name} had a hardware counter for only {:.1}% of the time, so its figures are too low \
+                 by as much; record fewer events at once",
+                100.0 * share
+            ),
+        })
+    };
+    sampled_events(header, ledger).filter_map(warning).collect()
 }
 
 /// All of an event's filters as one.
@@ -173,7 +219,8 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
         sum(sampled_events(header, ledger).map(|(.., tally)| figure(&tally)))
     };
     let (lost, throttled) = (total(|tally| tally.lost), total(|tally| tally.throttled));
-    let mut warnings = undecided_warnings(header, ledger);
+    let mut warnings =
+        [undecided_warnings(header, ledger), multiplexing_warnings(header, ledger)].concat();
     if lost > 0 {
         let seconds = |time: u64| format!("{:.2}", time as f64 / 1e9);
         let when = match ledger.loss_times.map(|(first, last)| (seconds(first), seconds(last))) {
@@ -226,6 +273,9 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "kept_period": tally.kept_period,
         "filtered_period": tally.filtered_period,
         "count": tally.count,
+        "time_enabled": (tally.enabled_ns > 0).then_some(tally.enabled_ns),
+        "time_running": (tally.enabled_ns > 0).then_some(tally.running_ns),
+        "uncounted": Vec::from_iter(blind_spots(tally).map(|(key, _)| key)),
         "filter": filter_text(tally),
     })
 }

@@ -2,10 +2,33 @@
 
 pub mod annotate;
 pub mod browser;
+pub mod build_ids;
 pub mod diff;
+pub mod evlist;
 pub mod export;
 pub mod ledger;
 pub mod report;
 pub mod script;
 pub mod shortfall;
 pub mod stats;
+
+use crate::format::{Pid, Tid};
+
+/// `--pid` and `--tid`. An empty list excludes none.
+#[derive(Clone, Debug, Default)]
+pub struct TaskChoice {
+    pub processes: Vec<Pid>,
+    pub threads: Vec<Tid>,
+}
+
+impl TaskChoice {
+    pub fn is_empty(&self) -> bool {
+        self.processes.is_empty() && self.threads.is_empty()
+    }
+
+    #[inline]
+    pub fn includes(&self, pid: Pid, tid: Tid) -> bool {
+        (self.processes.is_empty() || self.processes.contains(&pid))
+            && (self.threads.is_empty() || self.threads.contains(&tid))
+    }
+}

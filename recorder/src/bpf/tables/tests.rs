@@ -1,5 +1,6 @@
 use fastrand::Rng;
-use recorder_common::names::{Tables, WORDS};
+use recorder_common::files::Sighting;
+use recorder_common::names::{SIGHTINGS, Tables, WORDS};
 use tempfile::TempDir;
 
 use super::*;
@@ -185,5 +186,42 @@ fn the_tables_are_right_or_silent() {
             }
         }
         assert!(answers > 200, "seed {seed}: {answers}");
+    }
+}
+
+#[test]
+fn a_file_is_learnt_only_from_a_mapping_that_is_certain_to_be_of_it() {
+    const SECOND: u64 = 1_000_000_000;
+    let now = Clock::MONOTONIC.now_ns();
+    let sighting = Sighting {
+        time: now + 1,
+        key: Key::of_file(0x1000, 7),
+        changed_at: Clock::REALTIME.now_ns() - SECOND / 2 + 1,
+        pid: FIRST_PID as u64,
+        address: BASE + FUNCTIONS[0],
+    };
+    let is_learnt = |sighting: Sighting, offset, then: fn(&mut Script)| {
+        let mut rig = Rig::new();
+        rig.script.at(now - 1);
+        rig.start(FIRST_PID, 0, 0);
+        then(rig.script.exit(FIRST_PID));
+        for (word, value) in (0..).zip(sighting.words().into_iter().chain([sighting.seal(offset)]))
+        {
+            rig.tables.store(SIGHTINGS.word(sighting.entry(), word), value);
+        }
+        rig.learn(FIRST_PID);
+        assert_eq!(rig.tables.load(SIGHTINGS.word(sighting.entry(), Sighting::TIME)), 0);
+        let dso = rig.tables.value_of_key(sighting.key)?;
+        Some(FUNCTIONS.map(|at| {
+            holds(rig.tables.facts(rig.tables.class_of_offset(dso, at).unwrap()).unwrap(), SYM)
+        }))
+    };
+    assert_eq!(is_learnt(sighting, FUNCTIONS[0], |_| {}), Some([true, false]));
+    assert_eq!(is_learnt(sighting, FUNCTIONS[1], |_| {}), None);
+    assert_eq!(is_learnt(sighting, FUNCTIONS[0], |script| _ = script.lose_records()), None);
+    let before_the_mapping = Sighting { time: now - 1, ..sighting };
+    let changed_since = Sighting { changed_at: sighting.changed_at + 60 * SECOND, ..sighting };
+    for sighting in [before_the_mapping, changed_since] {
+        assert_eq!(is_learnt(sighting, FUNCTIONS[0], |_| {}), None);
     }
 }

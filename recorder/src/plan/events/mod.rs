@@ -33,6 +33,10 @@ pub struct Spec {
     pub levels_chosen: bool,
     /// Whether the precision is to be the highest that works (`:P`).
     pub best_precision: bool,
+    /// Whether it samples only user space, because no more is allowed.
+    pub was_denied_kernel: bool,
+    /// Whether its PMU is not a core's, such as AMD's IBS.
+    pub is_exotic: bool,
 }
 
 /// Events that are scheduled together, leader first. Most have one member.
@@ -50,6 +54,8 @@ impl Spec {
             callchain,
             levels_chosen: false,
             best_precision: false,
+            was_denied_kernel: false,
+            is_exotic: false,
         }
     }
 

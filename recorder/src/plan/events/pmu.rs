@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{Spec, Term, generic};
 use crate::format::attr::{Attr, pmu};
+use crate::format::event_name::HARDWARE;
 use crate::host::cpus::CpuList;
 
 pub struct Pmus {
@@ -84,6 +85,7 @@ impl Pmu {
 
     pub fn event(&self, name: &str, terms: &str) -> Result<Spec> {
         let mut spec = Spec::new(name, Attr::new(self.kind, 0));
+        spec.is_exotic = self.kind > pmu::BREAKPOINT && !self.is_of_cores();
         spec.cpus =
             ["cpus", "cpumask"].iter().find_map(|file| CpuList::read(&self.dir.join(file)).ok());
         // A name stands for terms, which those given beside it override.
@@ -97,14 +99,29 @@ impl Pmu {
         Ok(spec)
     }
 
+    fn is_of_cores(&self) -> bool {
+        self.kind == pmu::RAW || self.dir.join("cpus").exists()
+    }
+
+    /// What the PMU itself calls a generic event. A config that names its PMU is newer than hybrid
+    /// machines are, and AMD's kernel code takes none for a precise event.
+    fn alias_of_generic(&self, event: &Attr) -> Option<String> {
+        const ON_ARM: [&str; 2] = ["cpu_cycles", "inst_retired"];
+        let number = Some(event.config as usize).filter(|_| event.kind == pmu::HARDWARE)?;
+        HARDWARE[number].iter().chain(ON_ARM.get(number)).find_map(|name| self.alias(name))
+    }
+
     /// Returns whether `name` is one of the PMU's events.
     fn apply_name(&self, spec: &mut Spec, name: &str, given: &str) -> Result<bool> {
-        let is_core = self.kind == pmu::RAW || self.dir.join("cpus").exists();
-        match (generic::named(name), self.alias(name)) {
-            (Some(Attr { kind: kind @ (pmu::HARDWARE | pmu::CACHE), config, .. }), _)
-                if is_core =>
+        let generic = generic::named(name);
+        let of_generic = || self.alias_of_generic(&generic.filter(|_| self.is_of_cores())?);
+        match (generic, self.alias(name).or_else(of_generic)) {
+            (Some(Attr { kind: kind @ (pmu::HARDWARE | pmu::CACHE), config, .. }), None)
+                if self.is_of_cores() =>
             {
-                (spec.attr.kind, spec.attr.config) = (kind, config | u64::from(self.kind) << 32);
+                let is_alone = Pmus { root: self.dir.with_file_name("") }.hybrid_cores().is_empty();
+                let owner = if is_alone { 0 } else { u64::from(self.kind) << 32 };
+                (spec.attr.kind, spec.attr.config) = (kind, config | owner);
             }
             (_, Some(alias)) => {
                 for term in Term::list(&alias) {

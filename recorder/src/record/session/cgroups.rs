@@ -8,7 +8,7 @@ use crate::record::attach::wiring;
 
 impl Session {
     /// Moves each group of events whose cgroup was removed and made again.
-    pub fn follow_cgroups(&mut self) {
+    pub(super) fn follow_cgroups(&mut self) {
         for leader in 0..self.plan.events.len() {
             if self.plan.events[leader].leader.is_none()
                 && self.plan.events[leader].cgroup.is_some()
@@ -32,8 +32,8 @@ impl Session {
             }
         };
         exchange(self);
-        let wiring = wiring(&self.rings, &self.filters, false);
-        if self.counters.reopen(&mut self.plan, group.clone(), &wiring).is_err() {
+        let wiring = wiring(&self.rings, &self.filters);
+        if self.counters.reopen(&self.plan, group.clone(), &wiring).is_err() {
             // It may be gone again already. The next call looks anew.
             return exchange(self);
         }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{Handling, Session};
 use crate::format::ledger::entry;
-use crate::format::note::{Counter, put_increment};
+use crate::format::note::{Counter, Note, put_increment};
 use crate::format::record::{Kind, put_record};
 use crate::format::side_band::Encoder;
 use crate::perf::fairness::{self, Haul};
@@ -17,25 +17,33 @@ impl Session {
     pub(super) fn drain_side_band(&mut self) -> Result<bool> {
         let (index, mut has_lost) = (self.side_band_index(), false);
         let checked = std::mem::replace(&mut self.side_band_checked, self.clock.now_ns());
+        let (events, before) = (&self.header.events, self.queue.batch.len());
         for ring in &mut self.rings.side_band {
-            let out = &mut self.queue.batch;
-            let before = out.len();
-            if let Some(gap) = ring.drain(out, &self.header.events) {
-                let total = self.counters.read(index, ring.ring.cpu)?.lost.max(ring.known_losses);
-                let lost = total - std::mem::replace(&mut ring.known_losses, total);
-                if lost > 0 {
-                    let event = &self.header.events[index];
-                    Encoder { out, attr: &event.attr, trailer: event.trailer(gap.max(checked)) }
-                        .lost_records(lost);
-                    put_increment(out, index, Counter::SIDE_BAND_LOST, lost);
-                    self.recovery.note_loss();
-                    has_lost = true;
+            let out = self.members.as_mut().map_or(&mut self.queue.batch, |it| &mut it.heard);
+            let Some(gap) = ring.drain(out, events) else { continue };
+            // Where nothing tells whether a full ring has lost a record, it is taken to have.
+            let total = match self.plan.events_count_losses {
+                true => self.counters.read(index, ring.ring.cpu)?.lost,
+                false => {
+                    ring.reported_losses.max(ring.known_losses + u64::from(ring.may_owe_a_report))
                 }
+            };
+            let lost = total.saturating_sub(ring.known_losses);
+            if lost > 0 {
+                let event = &events[index];
+                Encoder { out, attr: &event.attr, trailer: event.trailer(gap.max(checked)) }
+                    .lost_records(lost);
+                put_increment(out, index, Counter::SIDE_BAND_LOST, lost);
+                self.recovery.note_loss();
+                (ring.known_losses, has_lost) = (total, true);
             }
-            if self.queue.batch.len() > before {
-                self.round_is_open = true;
-                self.queue.send_if_large();
-            }
+        }
+        if let Some(members) = &mut self.members {
+            members.sift(events, self.side_band_checked, &mut self.queue.batch);
+        }
+        if self.queue.batch.len() > before {
+            self.round_is_open = true;
+            self.queue.send_if_large();
         }
         Ok(has_lost)
     }
@@ -58,12 +66,13 @@ impl Session {
         for lane in self.rings.samples.chunk_by_mut(|a, b| a.writers == b.writers) {
             let (mut hauls, first_event) = (Vec::new(), lane[0].writers[0]);
             for ring in lane {
-                let start = out.len();
+                let (start, reported) = (out.len(), ring.reported_losses);
                 ring.drain(out, &mut self.queue.stacks);
-                hauls.push(Haul {
-                    bytes: start..out.len(),
-                    lost: self.totals.unreported_losses(&meters, ring)?,
-                });
+                let lost = match ring.counts_alone {
+                    true => ring.reported_losses - reported,
+                    false => self.totals.unreported_losses(&meters, ring)?,
+                };
+                hauls.push(Haul { bytes: start..out.len(), lost });
             }
             let give_up = |event| self.totals.give_up_sample(event);
             let credit = entry(&mut self.thinning_credits, first_event);
@@ -77,6 +86,10 @@ impl Session {
     fn recover(&mut self) -> Result<()> {
         let event = &self.header.events[self.side_band_index()];
         let notes = self.recovery.describe_some(event, self.clock, &mut self.queue.batch);
+        self.admit(notes.iter().filter_map(|note| match *note {
+            Note::Described { pid, .. } => Some(pid),
+            _ => None,
+        }));
         if !notes.is_empty() && !self.drain_side_band()? {
             notes.into_iter().for_each(|note| note.put(&mut self.queue.batch));
         }

@@ -1,10 +1,12 @@
 //! Brings the ledger up to date, and ends a part or the whole recording with it.
 
 use anyhow::Result;
+use log::warn;
 
 use super::Session;
 use crate::format::note::{Counter, put_increment};
 use crate::host::cpus::CpuList;
+use crate::host::limits;
 use crate::plan::{PlannedEvent, Role};
 use crate::record::queue::{Counts, Job};
 use crate::record::totals::Meters;
@@ -53,6 +55,9 @@ impl Session {
     fn stop(&mut self) -> Result<Counts> {
         let stopped = self.counters.set_enabled(&self.plan, false, |_| true);
         self.harvest().and(stopped).and(self.read_totals(true))?;
+        for ring in self.rings.samples.iter().filter(|it| it.counts_alone && it.may_owe_a_report) {
+            put_increment(&mut self.queue.batch, ring.writers[0], Counter::BLIND_TO_LOSSES, 1);
+        }
         Ok(self.read_counts()?.into_iter().map(|(event, count)| (event, count..=count)).collect())
     }
 
@@ -60,6 +65,16 @@ impl Session {
     pub fn close(mut self) -> Result<()> {
         let counts = self.stop();
         self.print_reasons();
+        let has_hardware = self.plan.events.iter().any(|event| event.spec.attr.is_of_hardware());
+        if let (Some(before), Some(now)) = (self.highest_sample_rate, limits::highest_sample_rate())
+            && has_hardware
+            && now < before
+        {
+            warn!(
+                "samples took so long that the kernel lowered its highest rate to {now} Hz, for all \
+                 tools; restore it with: sudo sysctl kernel.perf_event_max_sample_rate={before}"
+            );
+        }
         self.queue.send(Job::Finish(counts.as_ref().ok().cloned()));
         counts.map(drop)
     }

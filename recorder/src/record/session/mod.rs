@@ -7,31 +7,32 @@ mod ending;
 
 use anyhow::Result;
 use bytes::BytesMut;
-use log::warn;
+use log::{debug, info, warn};
 
 use super::attach::{Attached, attach};
 use super::describe::{self, Describer};
 use super::header;
-use super::processor::Work;
+use super::members::Members;
+use super::processor::{Work, unwinders};
 use super::queue::{Job, Jobs, Moment, Queue};
 use super::recovery::{Recovery, Scope};
 use super::totals::Totals;
 use crate::bpf::{KernelFilter, relay};
 use crate::format::attr::{Attr, Flags, UserStack};
-use crate::format::note::{FORMAT_VERSION, Note};
+use crate::format::note::{Counter, FORMAT_VERSION, Note, put_increment};
 use crate::format::record::{Kind, Trailer, put_record};
 use crate::format::side_band::{Comm, Encoder};
 use crate::format::{Header, Pid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
+use crate::host::{limits, procfs};
 use crate::perf::counters::Counters;
 use crate::perf::event::EventFd;
+use crate::perf::refusal;
 use crate::perf::rings::Rings;
-use crate::plan::options::{Options, Tasks};
-use crate::plan::{Delivery, Plan, PlannedEvent, Role, target};
-
-/// More than their ring holds, so that a flood cannot keep the drain from its work.
-const MAX_NUDGES: usize = 1 << 13;
+use crate::plan::capabilities::Capabilities;
+use crate::plan::options::{Options, Target, Tasks};
+use crate::plan::{Delivery, Plan, PlannedEvent, Reach, Role};
 
 /// What the pipeline has to do with the records.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,6 +53,11 @@ pub struct Session {
     totals: Totals,
     pub queue: Queue,
     recovery: Recovery,
+    /// If the side-band tells of other processes too.
+    members: Option<Members>,
+    children_left_out: usize,
+    /// As it was at the start.
+    highest_sample_rate: Option<u64>,
     clock: Clock,
     /// As last seen.
     online: CpuList,
@@ -74,6 +80,30 @@ pub struct Session {
     _relays: Vec<EventFd>,
 }
 
+/// Says where the recording differs from what the user may expect.
+fn announce(plan: &Plan, target: &Target, left_out: &[Pid]) {
+    for PlannedEvent { spec, .. } in &plan.events {
+        let Attr { kind, config, sample_type, flags, .. } = spec.attr;
+        debug!(
+            "opened {}: type {kind}, config {config:#x}, sample_type {sample_type:#x}, flags {flags:#x}",
+            spec.name
+        );
+        if spec.was_denied_kernel {
+            let level = refusal::paranoid_level();
+            info!(
+                "kernel.perf_event_paranoid is {level}, so {} samples user space only",
+                spec.name
+            );
+        }
+    }
+    if target.inherit && !left_out.is_empty() {
+        warn!(
+            "-p leaves out the {} child processes that were running already; --descendants includes them",
+            left_out.len()
+        );
+    }
+}
+
 impl Session {
     /// Does all that can be refused, and samples nothing yet. Also returns the other end of the
     /// queue, and the work to be done there.
@@ -81,9 +111,14 @@ impl Session {
         options: &Options,
         mut plan: Plan,
         command: Option<Pid>,
+        machine: &dyn Capabilities,
     ) -> Result<(Self, Work, Jobs)> {
-        let Attached { mut filters, mut rings, counters, threads } =
-            attach(options, &mut plan, command)?;
+        let target = &options.target;
+        let left_out =
+            if target.with_descendants { Vec::new() } else { target.census(None).descendants() };
+        let Attached { mut filters, mut rings, counters } =
+            attach(options, &mut plan, command, machine)?;
+        announce(&plan, target, &left_out);
         let header = header::header(&plan, &counters, &options.sampling)?;
         rings.learn_ids(&header.events);
         let (mut relays, mut tables) = (Vec::new(), Vec::new());
@@ -97,14 +132,16 @@ impl Session {
             }
             tables.extend(filter.tables.take().map(|tables| (index, tables)));
         }
-        let (recovery, questions) = Recovery::new(match threads {
-            None => Scope::Everyone,
-            Some(threads) => Scope::Processes {
-                pids: target::processes_of(&threads),
-                with_descendants: options.target.inherit,
+        let children_left_out = if target.inherit { left_out.len() } else { 0 };
+        let (recovery, questions) = Recovery::new(match target.tasks {
+            Tasks::All => Scope::Everyone,
+            _ => Scope::Processes {
+                pids: target.census(command).processes(),
+                left_out: target.inherit.then_some(left_out),
             },
         });
         let in_rings = header.events.with_attrs(plan.events.iter().map(PlannedEvent::ring_attr))?;
+        let unwinds = plan.unwinds(&options.sampling);
         let in_userspace = |event: &PlannedEvent| event.filter.as_ref()?.in_userspace.clone();
         let work = Work {
             header: Header { events: in_rings, features: header.features.clone() },
@@ -114,8 +151,8 @@ impl Session {
             tables,
             questions,
             holding: options.sampling.names.then(|| options.sampling.aggregate.unwrap_or_default()),
+            unwinders: if unwinds { unwinders() } else { 1 },
         };
-        let unwinds = plan.unwinds(&options.sampling);
         // Files that start midway need the records in order, to know the state at that point.
         let is_processed =
             options.retention.rotates() || work.filters.iter().any(Option::is_some) || unwinds;
@@ -128,6 +165,9 @@ impl Session {
         let session = Self {
             totals: Totals::new(&plan),
             online: plan.online.clone(),
+            members: plan.overhears_others().then(|| Members::new(target.inherit)),
+            children_left_out,
+            highest_sample_rate: limits::highest_sample_rate(),
             plan,
             header,
             counters,
@@ -161,7 +201,11 @@ impl Session {
             for text in planned.filter.iter().flat_map(|placement| &placement.filter.texts) {
                 Note::Filter { event, text: text.as_bytes() }.put(&mut notes);
             }
+            let is_blind =
+                planned.reach == Reach::Threads && !planned.spec.attr.samples_every_occurrence();
+            put_increment(&mut notes, event, Counter::BLIND_TO_THROTTLING, is_blind.into());
         }
+        put_increment(&mut notes, 0, Counter::CHILDREN_LEFT_OUT, self.children_left_out as u64);
         notes
     }
 
@@ -192,7 +236,9 @@ impl Session {
                 exec: false,
             });
         } else {
-            for pid in self.recovery.scope.named_processes() {
+            let processes = self.recovery.scope.processes();
+            self.admit(processes.iter().copied());
+            for pid in processes {
                 describer.process(pid, &mut self.encoder());
                 self.drain_side_band()?;
             }
@@ -240,14 +286,29 @@ impl Session {
     }
 
     pub fn targets_ended(&self) -> bool {
-        !matches!(self.recovery.scope, Scope::Everyone) && self.counters.all_ended()
+        match &self.members {
+            Some(members) => members.all().all(procfs::has_ended),
+            None => !matches!(self.recovery.scope, Scope::Everyone) && self.counters.all_ended(),
+        }
+    }
+
+    /// It must be called a few times a second, with drains in between.
+    pub fn follow_targets(&mut self) {
+        self.follow_cgroups();
+        if let Some(members) = &mut self.members {
+            members.prune(procfs::has_ended);
+        }
+    }
+
+    fn admit(&mut self, processes: impl Iterator<Item = Pid>) {
+        if let Some(members) = &mut self.members {
+            processes.for_each(|pid| members.add(pid));
+        }
     }
 
     /// The kernel nudges again only once the earlier nudges are consumed.
     pub fn consume_nudges(&mut self) {
-        for filter in self.filters.iter_mut().flatten() {
-            std::iter::from_fn(|| filter.nudges.next().map(drop)).take(MAX_NUDGES).for_each(drop);
-        }
+        self.filters.iter_mut().flatten().for_each(KernelFilter::consume_nudges);
     }
 
     pub fn print_reasons(&mut self) {

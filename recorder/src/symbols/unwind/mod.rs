@@ -73,10 +73,15 @@ impl Frame {
     }
 
     /// Becomes its caller's. Returns whether it has one, and stays as it is after a failure.
-    fn step(&mut self, rule: &Rule, memory: &Memory, code: &impl Code) -> Result<bool, Cut> {
+    fn step(
+        &mut self,
+        rule: &Rule,
+        memory: &Memory,
+        locate: impl Fn(u64) -> Place,
+    ) -> Result<bool, Cut> {
         let found = rule.caller(&self.registers, memory, self.architecture, self.is_interrupted);
         let (frame, caller) = match (rule.kind, found) {
-            (Kind::Guess, Ok(Some(found))) if code.locate(found.1).dso != DsoId::UNKNOWN => found,
+            (Kind::Guess, Ok(Some(found))) if locate(found.1).dso != DsoId::UNKNOWN => found,
             (Kind::Guess, _) => return Err(Cut::NoUnwindInfo),
             (_, Ok(Some(found))) => found,
             (_, other) => return other.map(|_| false),
@@ -122,11 +127,11 @@ impl Unwinder {
         for _ in 0..MAX_FRAMES {
             visit(frame.address);
             let has_caller = match self.rule(frame, code) {
-                Ok(rule) => frame.step(rule, memory, code)?,
+                Ok(rule) => frame.step(rule, memory, |address| code.locate(address))?,
                 // Code without unwind information may still keep frame pointers, as JIT code does.
                 Err(cause) => {
                     let guess = Rule::frame_pointer(frame.architecture, Kind::Guess);
-                    frame.step(&guess, memory, code).map_err(|_| cause)?
+                    frame.step(&guess, memory, |address| code.locate(address)).map_err(|_| cause)?
                 }
             };
             if !has_caller {
@@ -134,6 +139,27 @@ impl Unwinder {
             }
         }
         Err(Cut::BadStack)
+    }
+
+    /// What `unwind` would visit at `time`, if the rules so far lead all the way. It opens nothing,
+    /// so any thread can do it.
+    pub fn unwind_by_known_rules(
+        &self,
+        mut frame: Frame,
+        memory: &Memory,
+        time: u64,
+        locate: impl Fn(u64) -> Place,
+    ) -> Option<Vec<u64>> {
+        let mut addresses = Vec::with_capacity(32);
+        while addresses.len() < MAX_FRAMES {
+            addresses.push(frame.address);
+            let known =
+                self.known.get(&locate(frame.address)).filter(|it| time >= it.valid_from)?;
+            if !frame.step(known.rule.as_deref()?, memory, &locate).ok()? {
+                return Some(addresses);
+            }
+        }
+        None
     }
 
     /// Adds the return addresses that a walk by frame pointers skips, because the innermost
@@ -154,7 +180,7 @@ impl Unwinder {
                 return Gap::Closed;
             }
             blamed = if found.len() == before + 1 { frame.address } else { blamed };
-            match frame.step(rule, memory, code) {
+            match frame.step(rule, memory, |address| code.locate(address)) {
                 Ok(true) => found.push(frame.address + 1),
                 Ok(false) => return Gap::Closed,
                 Err(_) => break,

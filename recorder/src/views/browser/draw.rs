@@ -6,9 +6,9 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Clear, Padding, Paragraph};
 
-use super::Source;
 use super::page::{self, Content};
 use super::state::{Browser, Prompt};
+use super::{Source, events};
 use crate::text::printable;
 use crate::views::ledger;
 
@@ -28,13 +28,14 @@ const HINTS: &str = "Enter open  Esc back  / search  f filter  Tab event  ? keys
 
 /// The lines that always say what is shown and what is missing.
 fn ledger_lines(browser: &Browser, source: &dyn Source) -> Vec<String> {
-    let Some(event) = source.header().events.get(browser.event) else { return Vec::new() };
-    let tally = source.ledger().tally(browser.event);
+    let Some((_, event, tally)) = events(source).find(|it| it.0 == browser.event) else {
+        return Vec::new();
+    };
     let mut lines = vec![format!(
         "{}: {} kept, {} filtered, {} lost, {} throttled",
         event.name, tally.kept, tally.filtered, tally.lost, tally.throttled
     )];
-    lines.extend(ledger::remarks(event, &tally, source.ledger().is_excerpt));
+    lines.extend(ledger::remarks(&event, &tally, source.ledger().is_excerpt));
     lines.extend(ledger::warnings(source.header(), source.ledger()));
     lines
 }

@@ -2,6 +2,7 @@
 
 mod draw;
 mod page;
+mod plain;
 mod state;
 
 use std::sync::Arc;
@@ -10,14 +11,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ratatui::DefaultTerminal;
-use ratatui::crossterm::event::{self, Event};
+use ratatui::crossterm::event::{self, Event as Input};
 use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
+pub use plain::print_regularly;
 use state::Browser;
 
+use super::ledger;
 use crate::format::Header;
-use crate::format::ledger::Ledger;
+use crate::format::events::Event;
+use crate::format::ledger::{Ledger, Tally};
 use crate::messages;
 use crate::profile::calls::Calls;
 use crate::symbols::Symbols;
@@ -48,16 +52,29 @@ pub trait Source {
         Ok(News::None)
     }
 
+    /// Whether no more will come.
+    fn has_ended(&self) -> bool {
+        true
+    }
+
     /// Forgets the samples so far, if there will be more.
     fn start_afresh(&mut self) {}
 }
 
+/// Each event that has a graph, with its index.
+fn events(source: &dyn Source) -> impl Iterator<Item = (usize, Event, Tally)> {
+    let (header, ledger) = (source.header(), source.ledger());
+    ledger::sampled_events(header, ledger).filter_map(|(index, ..)| {
+        let copies = Vec::from_iter(header.events.siblings(index));
+        let (event, tally) =
+            (copies[0] == index).then(|| ledger::merged(header, ledger, &copies))?;
+        Some((index, event, tally))
+    })
+}
+
 /// Runs until the user quits or a signal comes. The terminal is restored then, and on a panic.
 pub fn browse(source: &mut dyn Source) -> Result<()> {
-    let is_over = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
-        signal_hook::flag::register(signal, Arc::clone(&is_over))?;
-    }
+    let is_over = set_by_signals()?;
     let mut terminal = ratatui::try_init()
         .context("cannot take over the terminal; use `recorder report --stdio`")?;
     messages::hold(true);
@@ -67,6 +84,14 @@ pub fn browse(source: &mut dyn Source) -> Result<()> {
     std::mem::forget(terminal);
     messages::hold(false);
     outcome
+}
+
+fn set_by_signals() -> Result<Arc<AtomicBool>> {
+    let flag = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
+        signal_hook::flag::register(signal, Arc::clone(&flag))?;
+    }
+    Ok(flag)
 }
 
 fn interact(
@@ -93,7 +118,7 @@ fn interact(
         had_event = event::poll(if has_input { POLL_INTERVAL } else { Duration::ZERO })?;
         if had_event {
             is_stale = true;
-            if let Event::Key(key) = event::read()?
+            if let Input::Key(key) = event::read()?
                 && !browser.press(key, source)
             {
                 break;

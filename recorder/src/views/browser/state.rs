@@ -2,9 +2,8 @@
 
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use super::Source;
 use super::page::{Content, Line, Page};
-use crate::views::ledger;
+use super::{Source, events};
 
 pub struct Position {
     pub page: Page,
@@ -43,8 +42,7 @@ pub struct Browser {
 
 impl Browser {
     pub fn new(source: &dyn Source) -> Self {
-        let first_sampled = ledger::sampled_events(source.header(), source.ledger())
-            .find(|(.., tally)| tally.kept > 0);
+        let first_sampled = events(source).find(|(.., tally)| tally.kept > 0);
         let here = Position::at(Page::Functions { by_total: false });
         let mut browser = Self {
             here,
@@ -108,8 +106,7 @@ impl Browser {
     }
 
     fn next_event(&mut self, source: &dyn Source) {
-        let events: Vec<_> =
-            ledger::sampled_events(source.header(), source.ledger()).map(|found| found.0).collect();
+        let events: Vec<_> = events(source).map(|found| found.0).collect();
         self.event = events
             .iter()
             .find(|&&event| event > self.event)

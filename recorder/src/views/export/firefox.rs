@@ -12,6 +12,7 @@ use fxprof_processed_profile::{
 };
 
 use super::Chosen;
+use crate::format::attr::{Attr, Flags};
 use crate::format::record::{Kind, Mode, Record, misc};
 use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Tid};
@@ -82,6 +83,13 @@ impl StaticSchemaMarker for Loss {
     fn number_field_value(&self, _: u32) -> f64 {
         self.count as f64
     }
+}
+
+/// The CPU time that a sample is taken to stand for, if the event is no clock. The viewer scales each
+/// thread's track by it.
+fn interval_ns(attr: &Attr) -> u64 {
+    let hertz = if attr.has(Flags::FREQ) { attr.period_or_freq } else { 1000 };
+    1_000_000_000 / hertz.clamp(1, 1_000_000)
 }
 
 impl Timeline {
@@ -191,11 +199,12 @@ impl Timeline {
                 start_ms,
             ));
         }
-        if chosen.event.attr.is_clock() {
-            self.profile.set_interval(SamplingInterval::from_nanos(
-                chosen.tally.kept_period / chosen.tally.kept.max(1),
-            ));
-        }
+        self.profile.set_interval(SamplingInterval::from_nanos(
+            match chosen.event.attr.is_clock() {
+                true => chosen.tally.kept_period / chosen.tally.kept.max(1),
+                false => interval_ns(&chosen.event.attr),
+            },
+        ));
         self.profile.set_product(&chosen.caption());
         self.profile.set_symbolicated(true);
         Ok(serde_json::to_writer(out, &self.profile).map_err(std::io::Error::from)?)
@@ -214,7 +223,10 @@ impl Consumer for Timeline {
         let thread = self.thread(machine, sample, comm, now);
         self.first.get_or_insert((start, thread));
         let stack = self.stack(&machine.symbols, thread);
-        let cpu = CpuDelta::from_nanos(if sample.attr.is_clock() { sample.period } else { 0 });
+        let cpu = CpuDelta::from_nanos(match sample.attr.is_clock() {
+            true => sample.period,
+            false => interval_ns(sample.attr).saturating_mul(sample.count()),
+        });
         self.profile.add_sample(
             thread,
             now,

@@ -18,6 +18,7 @@ pub use pprof::write_pprof;
 
 use super::ledger;
 use crate::format::Header;
+use crate::format::event_name::split_core_pmu;
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::format::record::Record;
@@ -75,7 +76,8 @@ pub fn write_to(
 /// Passes on the samples of the event of that name, or of the first.
 pub struct OneEvent<'a, V> {
     name: Option<&'a str>,
-    index: Option<usize>,
+    /// Several where each type of core has its copy, unless the name is that of one copy.
+    indexes: Vec<usize>,
     inner: V,
 }
 
@@ -85,53 +87,65 @@ pub struct Chosen {
     pub tally: Tally,
 }
 
+fn choose(header: &Header, name: Option<&str>) -> Result<Vec<usize>> {
+    let sampled = || header.events.iter().enumerate().filter(|(_, event)| !event.attr.is_dummy());
+    let fits = |known: &str, is_exact: bool| {
+        let plain =
+            if is_exact { Some(known) } else { known.rsplit_once(':').map(|parts| parts.0) };
+        name.is_none() || plain == name
+    };
+    for is_exact in [true, false] {
+        for (index, event) in sampled() {
+            let of_any_core = split_core_pmu(&event.name).map(|parts| parts.1);
+            if fits(of_any_core.as_deref().unwrap_or(&event.name), is_exact) {
+                return Ok(header.events.siblings(index).collect());
+            } else if fits(&event.name, is_exact) {
+                return Ok(vec![index]);
+            }
+        }
+    }
+    let names: Vec<_> = sampled().map(|(_, event)| event.name.as_str()).collect();
+    bail!(
+        "the recording has no event `{}`; give --event one of {}",
+        name.unwrap_or_default(),
+        names.join(", ")
+    )
+}
+
 impl<'a, V> OneEvent<'a, V> {
     pub fn new(name: Option<&'a str>, inner: V) -> Self {
-        Self { name, index: None, inner }
+        Self { name, indexes: Vec::new(), inner }
     }
 
     #[inline]
-    fn index(&mut self, header: &Header) -> Result<usize> {
-        if let Some(index) = self.index {
-            return Ok(index);
+    fn indexes(&mut self, header: &Header) -> Result<&[usize]> {
+        if self.indexes.is_empty() {
+            self.indexes = choose(header, self.name)?;
         }
-        let sampled =
-            || header.events.iter().enumerate().filter(|(_, event)| !event.attr.is_dummy());
-        let exact = sampled().find(|(_, event)| self.name.is_none_or(|name| event.name == name));
-        let without_modifiers = || {
-            sampled()
-                .find(|(_, event)| event.name.rsplit_once(':').map(|parts| parts.0) == self.name)
-        };
-        let Some((index, _)) = exact.or_else(without_modifiers) else {
-            let names: Vec<_> = sampled().map(|(_, event)| event.name.as_str()).collect();
-            bail!(
-                "the recording has no event `{}`; give --event one of {}",
-                self.name.unwrap_or_default(),
-                names.join(", ")
-            );
-        };
-        Ok(*self.index.insert(index))
+        Ok(&self.indexes)
     }
 
     /// Which event it was, and what has its samples.
     pub fn finish(mut self, header: &Header) -> Result<(Choice, V)> {
-        Ok((Choice { index: self.index(header)?, is_by_name: self.name.is_some() }, self.inner))
+        Ok((
+            Choice { indexes: self.indexes(header)?.into(), is_by_name: self.name.is_some() },
+            self.inner,
+        ))
     }
 }
 
 pub struct Choice {
-    index: usize,
+    indexes: Vec<usize>,
     is_by_name: bool,
 }
 
 impl Choice {
     /// Fails if there is nothing to show, and says which other events there are.
     pub fn check(self, header: &Header, ledger: &Ledger, has_samples: bool) -> Result<Chosen> {
-        let index = self.index;
         let others = ledger::sampled_events(header, ledger)
-            .filter(|(other, _, tally)| *other != index && tally.kept > 0);
+            .filter(|(other, _, tally)| !self.indexes.contains(other) && tally.kept > 0);
         let others: Vec<_> = others.map(|(_, event, _)| event.name.as_str()).collect();
-        let (event, tally) = (header.events[index].clone(), ledger.tally(index));
+        let (event, tally) = ledger::merged(header, ledger, &self.indexes);
         match (has_samples, others.is_empty()) {
             (false, true) => bail!("{}", super::report::why_empty(header, ledger)),
             (false, false) => bail!(
@@ -155,7 +169,7 @@ impl<V: Consumer> Consumer for OneEvent<'_, V> {
 
     #[inline]
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
-        if sample.event == self.index(header)? {
+        if self.indexes(header)?.contains(&sample.event) {
             self.inner.sample(header, machine, sample)
         } else {
             Ok(())

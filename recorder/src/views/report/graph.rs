@@ -16,6 +16,9 @@ const MARGIN: &str = "            ";
 pub enum Layout {
     None,
     Graph,
+    /// A graph in which each branch is a share of its parent.
+    Fractal,
+    Flat,
     Folded,
 }
 
@@ -54,11 +57,14 @@ impl GraphOptions {
     }
 }
 
-/// Parts that agree in their first `depth` frames, in printing order.
+/// Parts that agree in their first `depth` frames, in printing order. None for what a fractal
+/// graph leaves of a parent.
 struct Branch<'s> {
     parts: &'s mut [Part],
     depth: usize,
     weight: Weight,
+    /// The period that its percentage is of.
+    base: u64,
 }
 
 pub struct Graph<'a> {
@@ -100,7 +106,7 @@ impl<'p> Graph<'p> {
 
     fn take_parts(&mut self, row: usize) -> Vec<Part> {
         if self.upcoming.len() == 0 {
-            let is_wanted = |row: &Row| self.is_heavy(row.total);
+            let is_wanted = |row: &Row| self.is_heavy(row.total, self.base(row.total));
             self.upcoming =
                 self.table.parts_from(self.profile, row, self.callers_first, is_wanted).into_iter();
         }
@@ -134,16 +140,20 @@ impl<'p> Graph<'p> {
         total
     }
 
-    fn label(&self, weight: Weight) -> String {
+    fn base(&self, parent: Weight) -> u64 {
+        if self.options.layout == Layout::Fractal { parent } else { self.table.whole }.period
+    }
+
+    fn label(&self, weight: Weight, base: u64) -> String {
         match self.options.value {
-            Value::Percent => format!("{:.2}%", percent(weight.period, self.table.whole.period)),
+            Value::Percent => format!("{:.2}%", percent(weight.period, base)),
             Value::Period => weight.period.to_string(),
             Value::Count => weight.samples.to_string(),
         }
     }
 
-    fn is_heavy(&self, weight: Weight) -> bool {
-        percent(weight.period, self.table.whole.period) >= self.options.threshold
+    fn is_heavy(&self, weight: Weight, base: u64) -> bool {
+        percent(weight.period, base) >= self.options.threshold
     }
 
     /// Each distinct stack of a row that is heavy enough, as names in printing order. Heaviest first.
@@ -154,8 +164,9 @@ impl<'p> Graph<'p> {
             let end = self.shared_depth(&branch);
             let ending = || branch.parts.iter().filter(|&&part| self.frame(part, end).is_none());
             let weight = self.total(ending());
-            if let Some(&first) =
-                ending().min_by_key(|part| part.bucket).filter(|_| self.is_heavy(weight))
+            if let Some(&first) = ending()
+                .min_by_key(|part| part.bucket)
+                .filter(|_| self.is_heavy(weight, branch.base))
             {
                 lines.push((first, end, weight));
             }
@@ -168,13 +179,24 @@ impl<'p> Graph<'p> {
     }
 
     pub fn write(&mut self, out: &mut impl Write, row: usize) -> io::Result<()> {
-        if self.options.layout == Layout::Folded {
-            for (names, weight) in self.folded(row) {
-                let names: Vec<_> = names.iter().map(|name| name.replace(';', ":")).collect();
-                writeln!(out, "{} {}", self.label(weight), names.join(";"))?;
-            }
-            return Ok(());
+        if !matches!(self.options.layout, Layout::Folded | Layout::Flat) {
+            return self.write_tree(out, row);
         }
+        for (names, weight) in self.folded(row) {
+            let label = self.label(weight, self.table.whole.period);
+            if self.options.layout == Layout::Flat {
+                writeln!(out, "{}{label}", &MARGIN[1..])?;
+                names.iter().try_for_each(|name| writeln!(out, "{MARGIN}    {name}"))?;
+                writeln!(out)?;
+            } else {
+                let names: Vec<_> = names.iter().map(|name| name.replace(';', ":")).collect();
+                writeln!(out, "{label} {}", names.join(";"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_tree(&mut self, out: &mut impl Write, row: usize) -> io::Result<()> {
         let (mut parts, row) = (self.take_parts(row), &self.table.rows[row]);
         let mut margin = MARGIN.to_owned();
         let mut branches = self.branches(&mut parts, 0);
@@ -219,15 +241,15 @@ impl<'p> Graph<'p> {
                 levels.pop();
                 continue;
             };
+            let label = self.label(branch.weight, branch.base);
+            let Some(&part) = branch.parts.first() else {
+                writeln!(out, "{indent} --{label}--[...]")?;
+                continue;
+            };
             writeln!(out, "{indent}|{:STEP$}", "")?;
             indent.push(if siblings.len() > 0 { '|' } else { ' ' });
-            let (part, end) = (branch.parts[0], self.shared_depth(&branch));
-            writeln!(
-                out,
-                "{indent}--{}--{}",
-                self.label(branch.weight),
-                self.name(part, branch.depth)
-            )?;
+            let end = self.shared_depth(&branch);
+            writeln!(out, "{indent}--{label}--{}", self.name(part, branch.depth))?;
             indent.extend([' '; STEP]);
             for depth in branch.depth + 1..end {
                 writeln!(out, "{indent}{}", self.name(part, depth))?;
@@ -253,10 +275,22 @@ impl<'p> Graph<'p> {
         }
         // By bucket too, so that each branch reads the profile's memory in order.
         parts.sort_unstable_by_key(|part| (part.key, part.bucket));
+        let is_fractal = self.options.layout == Layout::Fractal;
+        let mut rest = if is_fractal { self.total(&*parts) } else { Weight::default() };
+        let base = self.base(rest);
         let groups = parts.chunk_by_mut(|a, b| a.key == b.key).filter(|group| group[0].key != 0);
-        let branches = groups.map(|parts| Branch { weight: self.total(&*parts), parts, depth });
-        let mut heavy: Vec<_> = branches.filter(|branch| self.is_heavy(branch.weight)).collect();
+        let branches =
+            groups.map(|parts| Branch { weight: self.total(&*parts), parts, depth, base });
+        let mut heavy: Vec<_> =
+            branches.filter(|branch| self.is_heavy(branch.weight, base)).collect();
         heavy.sort_by_key(|branch| Reverse(branch.weight.period));
+        for Branch { weight, .. } in &heavy {
+            rest.samples = rest.samples.saturating_sub(weight.samples);
+            rest.period = rest.period.saturating_sub(weight.period);
+        }
+        if rest.samples > 0 && !heavy.is_empty() {
+            heavy.push(Branch { parts: &mut [], depth, weight: rest, base });
+        }
         heavy
     }
 }

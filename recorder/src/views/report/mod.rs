@@ -1,6 +1,7 @@
 //! `report`: one table for each event, weighted by period.
 
 mod graph;
+mod hierarchy;
 mod json;
 mod preamble;
 mod table;
@@ -11,6 +12,7 @@ pub use json::json;
 pub use preamble::{why_empty, write_header};
 pub use text::write_text;
 
+use super::TaskChoice;
 use crate::profile::collect::Breakdown;
 use crate::profile::frames::{Detail, Inlines};
 
@@ -34,6 +36,10 @@ pub struct Options {
     pub sort: Vec<SortKey>,
     /// Whether callers are charged with their callees, where there are stacks.
     pub children: bool,
+    /// Whether rows are nested by the sort keys, which rules out `children`.
+    pub hierarchy: bool,
+    /// Whether samples and frames without a symbol are left out.
+    pub hides_nameless: bool,
     pub graph: GraphOptions,
     pub inlines: Inlines,
     pub show_samples: bool,
@@ -43,6 +49,7 @@ pub struct Options {
     pub comms: Vec<String>,
     pub dsos: Vec<String>,
     pub symbols: Vec<String>,
+    pub tasks: TaskChoice,
 }
 
 impl Options {
@@ -55,7 +62,8 @@ impl Options {
             [SortKey::Pid, SortKey::Tid, SortKey::Tgid].into_iter().any(|key| self.sorts_by(key));
         Breakdown {
             comm: thread || self.sorts_by(SortKey::Comm) || !self.comms.is_empty(),
-            thread,
+            thread: thread || !self.tasks.is_empty(),
+            hides_nameless: self.hides_nameless,
             cpu: self.sorts_by(SortKey::Cpu),
             stack: self.children || self.graph.layout != Layout::None,
             detail: Detail {

@@ -73,6 +73,12 @@ pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
         "The recording has no samples: its filter dropped them all. `record -vv` shows why."
     } else if any(|tally| tally.lost) {
         "The recording has no samples: all were lost. Record with a larger -m."
+    } else if ledger.children_left_out > 0 {
+        "The recording has no samples: the target had children, which may do its work and were left \
+         out. Record with --descendants."
+    } else if any(|tally| u64::from(tally.enabled_ns > 0 && tally.running_ns == 0)) {
+        "The recording has no samples: the event never got a hardware counter. Record fewer events, \
+         or a smaller group."
     } else {
         "The recording has no samples: the target may have been idle or ended at once, or the event \
          never reached its period. Record for longer, or with a higher -F or a lower -c."

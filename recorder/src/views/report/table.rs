@@ -97,7 +97,10 @@ impl<'a> Table<'a> {
         let Grouping { mut rows, rows_by_frame, .. } = grouping;
         let mut shown = Weight::default();
         rows.iter().for_each(|row| shown += row.own);
-        rows.retain(|row| percent(row.total.period, whole.period) >= options.percent_limit);
+        // Light rows still count towards the levels above them.
+        rows.retain(|row| {
+            options.hierarchy || percent(row.total.period, whole.period) >= options.percent_limit
+        });
         // Among equals, callers come first.
         let rank = |row: &Row| (Reverse(row.total.period), row.own.period, Reverse(row.height));
         rows.sort_unstable_by(|a, b| {
@@ -229,7 +232,8 @@ impl<'a> Grouping<'a> {
         let lists = |names: &[String], name: &dyn Fn() -> String| {
             names.is_empty() || names.contains(&name())
         };
-        lists(comms, &|| row.comm(self.profile))
+        self.options.tasks.includes(row.context.pid, row.context.tid)
+            && lists(comms, &|| row.comm(self.profile))
             && (lists(dsos, &|| row.dso(self.profile)) || lists(dsos, &|| printable(path).into()))
             && lists(symbols, &|| function_name(self.profile, &row.frame))
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::graph::Graph;
 use super::preamble::{Coverage, why_empty};
 use super::table::{Row, Table};
-use super::{Options, SortKey, percent};
+use super::{Options, SortKey, hierarchy, percent};
 use crate::format::Header;
 use crate::format::attr::Flags;
 use crate::format::events::Event;
@@ -26,20 +26,26 @@ enum Column {
     Key(SortKey),
 }
 
+pub(super) fn key_title(key: SortKey) -> &'static str {
+    match key {
+        SortKey::Comm => "Command",
+        SortKey::Pid => "    Pid:Command",
+        SortKey::Tid => "    Tid:Command",
+        SortKey::Tgid => "   Tgid:Command",
+        SortKey::Dso => "Shared Object",
+        SortKey::Sym => "Symbol",
+        SortKey::Srcline => "Source:Line",
+        SortKey::Cpu => "CPU",
+    }
+}
+
 impl Column {
     fn title(self) -> &'static str {
         match self {
             Self::Children => "Children",
             Self::Own { title } => title,
             Self::Samples => "     Samples",
-            Self::Key(SortKey::Comm) => "Command",
-            Self::Key(SortKey::Pid) => "    Pid:Command",
-            Self::Key(SortKey::Tid) => "    Tid:Command",
-            Self::Key(SortKey::Tgid) => "   Tgid:Command",
-            Self::Key(SortKey::Dso) => "Shared Object",
-            Self::Key(SortKey::Sym) => "Symbol",
-            Self::Key(SortKey::Srcline) => "Source:Line",
-            Self::Key(SortKey::Cpu) => "CPU",
+            Self::Key(key) => key_title(key),
         }
     }
 
@@ -137,7 +143,10 @@ pub fn write_text(
         if table.whole.samples > 0 {
             is_empty = false;
             write_summary(out, event, &tally, &table)?;
-            write_table(out, &table, profile, options)?;
+            match options.hierarchy {
+                true => hierarchy::write(out, table, profile, options)?,
+                false => write_table(out, &table, profile, options)?,
+            }
         }
     }
     if is_empty {

@@ -22,6 +22,7 @@ use line::Line;
 use text::Lead;
 use trace::Traces;
 
+use super::TaskChoice;
 use super::shortfall::ShortfallCounter;
 use crate::format::Header;
 use crate::format::attr::SampleType;
@@ -43,6 +44,9 @@ pub struct Options {
     /// The types of record to print besides samples.
     pub records: Vec<Kind>,
     pub time: Option<TimeRanges>,
+    /// Only the samples of these are printed. Empty for all.
+    pub comms: Vec<String>,
+    pub tasks: TaskChoice,
     pub header: bool,
     pub json: bool,
     pub nanoseconds: bool,
@@ -221,6 +225,13 @@ impl<W: Write> Consumer for Script<'_, W> {
         let details =
             fields.intersects(Fields::DETAILS).then(|| sample.details().unwrap_or_default());
         let thread = machine.view(sample.pid, sample.tid);
+        let Options { comms, tasks, .. } = self.printer.options;
+        let is_named = |name: &String| *name == printable(thread.machine.comm(thread.comm));
+        if !(tasks.includes(sample.pid, sample.tid)
+            && (comms.is_empty() || comms.iter().any(is_named)))
+        {
+            return Ok(());
+        }
         if fields.contains(Fields::SYM) {
             self.names.count(&thread, sample);
         }

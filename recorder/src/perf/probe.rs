@@ -1,0 +1,61 @@
+//! Finds out what works here, by trying it.
+
+use std::os::fd::AsFd;
+
+use anyhow::Result;
+use aya::programs::ProgramType;
+use rustix::io::Errno;
+use rustix::thread::CapabilitySet;
+
+use super::event::{EventFd, Subject};
+use crate::format::attr::{Attr, Flags, pmu, software};
+use crate::host::cgroups::OpenCgroup;
+use crate::host::cpus::CpuList;
+use crate::host::kernel_types::KernelTypes;
+use crate::host::limits::is_capable;
+use crate::plan::capabilities::{Capabilities, Trial};
+use crate::plan::events::Pmus;
+
+#[derive(Default)]
+pub struct Probe {
+    types: KernelTypes,
+}
+
+impl Capabilities for Probe {
+    fn online(&self) -> Result<CpuList> {
+        CpuList::online()
+    }
+
+    fn pmus(&self) -> Pmus {
+        Pmus::of_this_machine()
+    }
+
+    fn types(&self) -> &KernelTypes {
+        &self.types
+    }
+
+    fn try_event(&self, trial: Trial) -> Result<(), Errno> {
+        let subject = if trial.is_on_whole_cpu { Subject::Everyone } else { Subject::ThisThread };
+        let leader = trial.leader.map(|leader| EventFd::open(leader, subject, trial.cpu, None));
+        let leader = leader.transpose()?;
+        EventFd::open(trial.attr, subject, trial.cpu, leader.as_ref()).map(drop)
+    }
+
+    /// Where no controller was ever enabled, cgroups lack even the implicit one of perf events.
+    fn samples_name_cgroup(&self, cgroup: &OpenCgroup) -> bool {
+        let attr = Attr { flags: Flags::DISABLED, ..Attr::new(pmu::SOFTWARE, software::DUMMY) };
+        let cpu = rustix::thread::sched_getcpu() as u32;
+        !matches!(
+            EventFd::open(&attr, Subject::Cgroup(cgroup.dir.as_fd()), cpu, None),
+            Err(Errno::NOENT)
+        )
+    }
+
+    fn may_use_ebpf(&self) -> bool {
+        is_capable(CapabilitySet::BPF) && is_capable(CapabilitySet::PERFMON)
+    }
+
+    fn runs_ebpf(&self) -> bool {
+        aya::sys::is_program_supported(ProgramType::PerfEvent).unwrap_or(false)
+    }
+}

@@ -1,0 +1,114 @@
+//! Unwinds on several threads, ahead of the samples' turn. A machine belongs to one thread, so the
+//! others get only mappings and the rules that are known. What those do not settle waits its turn.
+
+use foldhash::HashMap;
+
+use super::unwind::{architecture_of, innermost_frame};
+use crate::format::Header;
+use crate::format::attr::UserStack;
+use crate::format::record::{Kind, Record};
+use crate::format::sample::Sample;
+use crate::format::stack_copy::{Owner, Parcel, StackCopy, Unwound};
+use crate::machine::{Machine, Mapping, Version};
+use crate::symbols::unwind::{Architecture, Memory, Unwinder};
+use crate::symbols::{DsoId, Place};
+
+/// Fewer are not worth starting a thread for.
+const SAMPLES_PER_THREAD: usize = 128;
+
+struct Task<'a> {
+    record: Record<'a>,
+    event: usize,
+    mappings: &'a [Mapping],
+    version: Version,
+    /// For a dump, one without pieces.
+    copy: &'a mut StackCopy,
+}
+
+impl Task<'_> {
+    fn run(
+        &mut self,
+        header: &Header,
+        architecture: &'static Architecture,
+        unwinder: &Unwinder,
+    ) -> Option<()> {
+        let sample = Sample::parse(self.record, &header.events[self.event].attr, self.event)?;
+        let details = sample.details()?;
+        let frame = innermost_frame(architecture, &details)?;
+        let memory = match sample.attr.user_stack() {
+            UserStack::Copied => Memory::of_copy(self.copy),
+            _ => Memory::of_dump(frame.stack_pointer(), details.user_stack, false),
+        };
+        let nowhere = Place { dso: DsoId::UNKNOWN, offset: 0 };
+        let locate = |address| {
+            Mapping::among(self.mappings, address).map_or(nowhere, |it| it.place(address))
+        };
+        let addresses = unwinder.unwind_by_known_rules(frame, &memory, sample.time, locate)?;
+        self.copy.unwound = Some(Unwound { version: self.version, addresses });
+        Some(())
+    }
+}
+
+fn add_tasks<'a>(
+    tasks: &mut Vec<Task<'a>>,
+    header: &Header,
+    machine: &'a Machine,
+    records: &'a [u8],
+    parcel: &'a mut Parcel,
+) {
+    let mut samples = Vec::new();
+    for record in Record::all(records).filter(|record| record.kind() == Kind::SAMPLE) {
+        let parse = |event: usize| Sample::parse(record, &header.events[event].attr, event);
+        let Some(Sample { time, pid, tid, event, attr, .. }) =
+            header.events.of_sample(record).and_then(parse)
+        else {
+            continue;
+        };
+        let owner = Owner { time, tid, event };
+        match attr.user_stack() {
+            UserStack::Dumped => parcel.copies.push((owner, StackCopy::default())),
+            UserStack::Copied => {}
+            _ => continue,
+        }
+        samples.push((owner, pid, record));
+    }
+    // Samples that a coarse clock cannot tell apart are left alone.
+    let mut copies = HashMap::default();
+    for (owner, copy) in &mut parcel.copies {
+        copies.entry(*owner).and_modify(|first| *first = None).or_insert(Some(copy));
+    }
+    for (owner, pid, record) in samples {
+        let space = &machine.process(pid).space;
+        let (mappings, version, event) = (space.mappings(), space.version(), owner.event);
+        let copy = copies.get_mut(&owner).and_then(Option::take);
+        tasks.extend(copy.map(|copy| Task { record, event, mappings, version, copy }));
+    }
+}
+
+/// Leaves each stack that it works out in the parcel that came with its sample.
+pub fn unwind<'a>(
+    header: &Header,
+    machine: &'a Machine,
+    unwinder: &Unwinder,
+    batches: impl Iterator<Item = (&'a [u8], &'a mut Parcel)>,
+    threads: usize,
+) {
+    let Some(architecture) = architecture_of(header) else { return };
+    let mut tasks = Vec::new();
+    batches.for_each(|(records, parcel)| add_tasks(&mut tasks, header, machine, records, parcel));
+    let share = tasks.len().div_ceil(threads).max(SAMPLES_PER_THREAD);
+    let run = |tasks: &mut [Task]| {
+        tasks.iter_mut().for_each(|task| _ = task.run(header, architecture, unwinder));
+    };
+    std::thread::scope(|scope| {
+        let mut shares = tasks.chunks_mut(share);
+        let own = shares.next().unwrap_or_default();
+        for share in shares {
+            // The share of a thread that cannot start waits its turn.
+            let _ = std::thread::Builder::new()
+                .name("recorder-unwind".into())
+                .spawn_scoped(scope, || run(share));
+        }
+        run(own);
+    });
+}

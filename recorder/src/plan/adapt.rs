@@ -1,0 +1,85 @@
+//! Fits an event to the machine, by giving up what the user did not insist on.
+
+use anyhow::{Result, ensure};
+
+use super::capabilities::{Capabilities, Trial};
+use super::events::Spec;
+use super::options::Level;
+use super::{PlannedEvent, Reach};
+use crate::format::attr::{Attr, Flags, SampleType};
+
+impl Spec {
+    /// `level` is that of `--all-user` or `--all-kernel`.
+    pub(super) fn choose_levels(
+        &mut self,
+        level: Option<Level>,
+        machine: &dyn Capabilities,
+    ) -> Result<()> {
+        let flags = &mut self.attr.flags;
+        if let Some(level) = level {
+            let (wanted, other, flag) = match level {
+                Level::User => (Flags::EXCLUDE_USER, Flags::EXCLUDE_KERNEL, "--all-user"),
+                Level::Kernel => (Flags::EXCLUDE_KERNEL, Flags::EXCLUDE_USER, "--all-kernel"),
+            };
+            ensure!(
+                !flags.contains(wanted),
+                "{flag} leaves nothing of `{}`; drop the flag or the modifier",
+                self.name
+            );
+            *flags |= other;
+        } else if !self.levels_chosen && machine.allows_only_user_space() {
+            *flags |= Flags::EXCLUDE_KERNEL | Flags::EXCLUDE_HV;
+            self.add_to_name("u");
+            self.was_denied_kernel = true;
+        }
+        Ok(())
+    }
+}
+
+impl PlannedEvent {
+    pub(super) fn fit_fields(&mut self, machine: &dyn Capabilities) -> Result<()> {
+        let attr = &mut self.spec.attr;
+        let lacks = |fields| attr.samples(fields) && !machine.knows_fields(fields);
+        ensure!(
+            !lacks(SampleType::DATA_PAGE_SIZE | SampleType::CODE_PAGE_SIZE),
+            "page sizes need Linux 5.11 or later; drop the flag or the filter term that asks for them"
+        );
+        if lacks(SampleType::WEIGHT_STRUCT) {
+            attr.sample_type = (attr.sample_type - SampleType::WEIGHT_STRUCT) | SampleType::WEIGHT;
+        }
+        // Some kernels refuse an ordinary user the kernel's frames, even where there can be none.
+        if attr.has(Flags::EXCLUDE_KERNEL) && attr.samples(SampleType::CALLCHAIN) {
+            attr.flags |= Flags::EXCLUDE_CALLCHAIN_KERNEL;
+        }
+        Ok(())
+    }
+
+    /// Finds the highest precision that works, and leaves guests out if the PMU can: a filter would
+    /// see the host's address where the sample has the guest's. If nothing works, the real open
+    /// gives the refusal.
+    pub(super) fn fit_to_pmu(&mut self, leader: Option<&Attr>, machine: &dyn Capabilities) {
+        let Spec { attr, best_precision, .. } = &mut self.spec;
+        if !attr.is_of_hardware() {
+            return;
+        }
+        let lowest = if *best_precision { 0 } else { attr.precision() };
+        let guests: &[Flags] =
+            match attr.flags.intersects(Flags::EXCLUDE_GUEST | Flags::EXCLUDE_HOST) {
+                true => &[Flags::empty()],
+                false => &[Flags::EXCLUDE_GUEST, Flags::empty()],
+            };
+        let asked = *attr;
+        let variant = |precision, guests: Flags| {
+            let mut variant = Attr { flags: asked.flags | guests, ..asked };
+            variant.set_precision(precision);
+            variant
+        };
+        let mut variants = (lowest..=asked.precision())
+            .rev()
+            .flat_map(|precision| guests.iter().map(move |&guests| variant(precision, guests)));
+        let (cpu, is_on_whole_cpu) = (self.cpus.iter().next(), self.reach == Reach::WholeCpus);
+        let works =
+            |attr: &Attr| machine.try_event(Trial { attr, cpu, is_on_whole_cpu, leader }).is_ok();
+        *attr = variants.find(works).unwrap_or(variant(lowest, Flags::empty()));
+    }
+}

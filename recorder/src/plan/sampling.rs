@@ -1,0 +1,79 @@
+//! An event's rate, and the fields of its samples.
+
+use anyhow::{Result, ensure};
+use log::warn;
+
+use super::events::Spec;
+use super::options::{Options, Rate, Tasks};
+use crate::format::attr::{Attr, Flags, SampleType, pmu};
+use crate::host::limits::highest_sample_rate;
+
+const DEFAULT_FREQUENCY: u64 = 4000;
+
+pub fn always_sampled(options: &Options) -> SampleType {
+    let on_whole_cpus = matches!(options.target.tasks, Tasks::All) || options.target.cpus.is_some();
+    let cpu = if on_whole_cpus || options.sampling.switch_events {
+        SampleType::CPU
+    } else {
+        SampleType::empty()
+    };
+    SampleType::IDENTIFIER | SampleType::IP | SampleType::TID | SampleType::TIME | cpu
+}
+
+pub fn configure_sampling(spec: &mut Spec, options: &Options) -> Result<()> {
+    let sampling = &options.sampling;
+    let Spec { name, attr, .. } = spec;
+    ensure!(!attr.is_dummy(), "`{name}` takes no samples; name another event");
+    let each_hit =
+        matches!(attr.kind, pmu::BREAKPOINT | pmu::TRACEPOINT).then_some(Rate::Period(1));
+    set_rate(
+        attr,
+        spec.rate.or(sampling.rate).or(each_hit).unwrap_or(Rate::Frequency(DEFAULT_FREQUENCY)),
+    );
+    attr.sample_type |= always_sampled(options) | sampling.fields;
+    if attr.kind == pmu::TRACEPOINT {
+        attr.sample_type |= SampleType::RAW | SampleType::CPU;
+        attr.sample_type
+            .set(SampleType::PERIOD, attr.samples(SampleType::PERIOD) || attr.period_or_freq == 1);
+    }
+    if let Some(wanted) = spec.callchain {
+        attr.sample_type.set(SampleType::CALLCHAIN, wanted);
+    }
+    (attr.user_regs, attr.intr_regs) = (sampling.user_regs, sampling.intr_regs);
+    attr.sample_type.set(SampleType::REGS_USER, attr.user_regs != 0);
+    attr.sample_type.set(SampleType::REGS_INTR, attr.intr_regs != 0);
+
+    let is_fixed = !attr.has(Flags::FREQ);
+    if is_fixed
+        && attr.period_or_freq > 1
+        && attr.counts_in_software()
+        && attr.samples(SampleType::PERIOD)
+    {
+        warn!(
+            "with -P the kernel samples every occurrence of {name}; drop -P to keep the period of {}",
+            attr.period_or_freq
+        );
+        attr.period_or_freq = 1;
+    }
+    Ok(())
+}
+
+fn set_rate(attr: &mut Attr, rate: Rate) {
+    let highest = || highest_sample_rate().unwrap_or(DEFAULT_FREQUENCY);
+    attr.period_or_freq = match rate {
+        Rate::Period(period) => period,
+        Rate::MaxFrequency => highest(),
+        Rate::Frequency(wanted) if wanted <= highest() => wanted,
+        Rate::Frequency(wanted) => {
+            warn!(
+                "sampling at {} Hz, not {wanted}: raise kernel.perf_event_max_sample_rate for more",
+                highest()
+            );
+            highest()
+        }
+    };
+    if !matches!(rate, Rate::Period(_)) {
+        attr.flags |= Flags::FREQ;
+        attr.sample_type |= SampleType::PERIOD;
+    }
+}

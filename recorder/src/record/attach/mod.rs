@@ -1,0 +1,81 @@
+//! Opens the events of a plan on its target, with their filters and their rings.
+
+mod threads;
+mod witness;
+
+use anyhow::Result;
+use log::debug;
+
+use crate::bpf::KernelFilter;
+use crate::format::Pid;
+use crate::format::attr::UserStack;
+use crate::host::limits;
+use crate::perf::counters::{Counters, Wiring};
+use crate::perf::rings::Rings;
+use crate::plan::capabilities::Capabilities;
+use crate::plan::options::{Options, Tasks};
+use crate::plan::{Plan, PlannedEvent, Reach};
+
+/// Descriptors besides the events': the runtime's, and files read on the way.
+const SPARE_DESCRIPTORS: usize = 24;
+const DESCRIPTORS_PER_FILTER: usize = 24;
+
+pub struct Attached {
+    /// For each event of the plan.
+    pub filters: Vec<Option<KernelFilter>>,
+    pub rings: Rings,
+    pub counters: Counters,
+}
+
+pub fn attach(
+    options: &Options,
+    plan: &mut Plan,
+    command: Option<Pid>,
+    machine: &dyn Capabilities,
+) -> Result<Attached> {
+    let target = &options.target;
+    target.check()?;
+    reserve_descriptors(plan, target.census(command).threads().len())?;
+    let filters = load_filters(plan, machine)?;
+    let rings = Rings::map(plan, options.rings, options.sampling.clock)?;
+    let counters = Counters::open_on_cpus(plan, &wiring(&rings, &filters))?;
+    let mut attached = Attached { filters, rings, counters };
+    if !matches!(target.tasks, Tasks::All) {
+        threads::open_on_each(target, command, plan, &mut attached)?;
+    }
+    Ok(attached)
+}
+
+pub fn wiring<'a>(rings: &'a Rings, filters: &'a [Option<KernelFilter>]) -> Wiring<'a> {
+    let programs = filters.iter().map(|filter| filter.as_ref().map(KernelFilter::program));
+    Wiring { rings, programs: programs.collect() }
+}
+
+fn reserve_descriptors(plan: &Plan, threads: usize) -> Result<()> {
+    let of_event = |event: &PlannedEvent| {
+        let copies = match event.reach {
+            Reach::WholeCpus => event.cpus.len(),
+            Reach::ThreadsByCpu => event.cpus.len() * threads,
+            Reach::Threads => threads,
+        };
+        copies * (1 + usize::from(event.event_filter().is_some()))
+            + usize::from(event.has_program()) * DESCRIPTORS_PER_FILTER
+    };
+    let fixed = SPARE_DESCRIPTORS + plan.online.len() * plan.lanes().len() * 4;
+    limits::reserve_descriptors(fixed + plan.events.iter().map(of_event).sum::<usize>())
+}
+
+fn load_filters(plan: &mut Plan, machine: &dyn Capabilities) -> Result<Vec<Option<KernelFilter>>> {
+    let load = |event: &PlannedEvent| {
+        event.has_program().then(|| KernelFilter::load(event, machine)).transpose()
+    };
+    let load_with_less = |event: &mut PlannedEvent| match load(event) {
+        Err(error) if event.user_stack == UserStack::Copied => {
+            debug!("{error:#}");
+            event.settle_for_dumps("the kernel refused the eBPF program that copies stacks");
+            load(event)
+        }
+        loaded => loaded,
+    };
+    plan.events.iter_mut().map(load_with_less).collect()
+}

@@ -1,0 +1,45 @@
+//! `top --stdio`: the hottest functions as plain text, again and again.
+
+use std::io::{self, Write};
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+
+use super::page::Page;
+use super::{News, POLL_INTERVAL, Source, events, set_by_signals};
+use crate::text::printable;
+use crate::views::ledger;
+
+/// Prints at most `entries` functions of each event, until the source ends or a signal comes.
+pub fn print_regularly(
+    out: &mut impl Write,
+    source: &mut dyn Source,
+    entries: usize,
+) -> Result<()> {
+    let is_over = set_by_signals()?;
+    while !is_over.load(Ordering::Relaxed) && !source.has_ended() {
+        std::thread::sleep(POLL_INTERVAL / 4);
+        if !matches!(source.update()?, News::None) {
+            print(out, source, entries)?;
+        }
+    }
+    Ok(())
+}
+
+fn print(out: &mut impl Write, source: &dyn Source, entries: usize) -> io::Result<()> {
+    let (page, header, ledger) =
+        (Page::Functions { by_total: false }, source.header(), source.ledger());
+    for line in ledger::table(header, ledger).into_iter().chain(ledger::warnings(header, ledger)) {
+        writeln!(out, "# {line}")?;
+    }
+    for (index, event, _) in events(source) {
+        let [own, total, rest] = page.columns();
+        writeln!(out, "#\n# {}\n# {own:>6} {total:>8}  {rest}", printable(event.name.as_bytes()))?;
+        for line in page.lines(source.calls(), source.symbols(), index).iter().take(entries) {
+            let [own, total] = line.shares.map(|share| share.unwrap_or(0.0));
+            writeln!(out, "{own:7.2}% {total:7.2}%  {}", line.text(source.calls()))?;
+        }
+    }
+    writeln!(out)?;
+    out.flush()
+}
