@@ -1,4 +1,4 @@
-//! `cargo xtask build-ebpf`: provisions the eBPF toolchain and rebuilds the committed object.
+//! `cargo xtask build-ebpf`: provisions the eBPF toolchain and rebuilds the committed objects.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -17,30 +17,35 @@ const LINKER_VERSION: &str = "0.13.0";
 const LINKER_FEATURE: &str = "llvm-22";
 
 const TARGET: &str = "bpfel-unknown-none";
-const OBJECT: &str = "recorder/src/bpf/recorder.bpf.o";
+/// Each with its features.
+const OBJECTS: [(&str, &str); 2] =
+    [("recorder/src/bpf/recorder.bpf.o", ""), ("recorder/src/bpf/portable.bpf.o", "portable")];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Change nothing: run clippy on the crate, and fail unless the object matches its source
+    /// Change nothing: run clippy on the crate, and fail unless the objects match their source
     #[arg(long)]
     check: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let toolchain = Toolchain::provision()?;
-    toolchain.cargo("build")?.run()?;
-    let built = stripped(&fs::read(target_dir().join(TARGET).join("ebpf/recorder-ebpf"))?)?;
-    let committed = workspace().join(OBJECT);
-    if args.check {
-        toolchain.cargo("clippy")?.args(["--", "-D", "warnings"]).run()?;
-        ensure!(
-            fs::read(committed)? == built,
-            "{OBJECT} does not match its source: run `cargo xtask build-ebpf` and commit it"
-        );
-        println!("{OBJECT} matches its source");
-    } else {
-        fs::write(committed, &built)?;
-        println!("wrote {OBJECT} ({} bytes)", built.len());
+    for (object, features) in OBJECTS {
+        toolchain.cargo("build")?.args(["--features", features]).run()?;
+        let built = stripped(&fs::read(target_dir().join(TARGET).join("ebpf/recorder-ebpf"))?)?;
+        let committed = workspace().join(object);
+        if args.check {
+            let lints = ["--features", features, "--", "-D", "warnings"];
+            toolchain.cargo("clippy")?.args(lints).run()?;
+            ensure!(
+                fs::read(committed)? == built,
+                "{object} does not match its source: run `cargo xtask build-ebpf` and commit it"
+            );
+            println!("{object} matches its source");
+        } else {
+            fs::write(committed, &built)?;
+            println!("wrote {object} ({} bytes)", built.len());
+        }
     }
     Ok(())
 }
@@ -78,27 +83,22 @@ fn without_line_numbers(extension: &[u8]) -> Option<Vec<u8>> {
 }
 
 struct Toolchain {
-    sysroot: PathBuf,
     library_source: PathBuf,
     linker: PathBuf,
 }
 
 impl Toolchain {
     fn provision() -> Result<Self> {
-        let cache = cache_dir(&format!("recorder-ebpf-{RUST_VERSION}"))?;
         let sysroot = pinned_sysroot()?;
-        let library_source = library_source(&sysroot, &cache)?;
-        let linker = linker(&sysroot, &cache)?;
-        Ok(Self { sysroot, library_source, linker })
+        let (library_source, linker) = (library_source(&sysroot)?, linker(&sysroot, &cache()?)?);
+        Ok(Self { library_source, linker })
     }
 
     fn cargo(&self, verb: &str) -> Result<Command> {
-        let mut command = pinned_cargo(&self.sysroot)?;
+        let mut command = cargo_with_library_source()?;
         command
             .args([verb, "--locked", "--package", "recorder-ebpf", "--profile", "ebpf"])
             .args(["--target", TARGET, "-Zbuild-std=core"])
-            .env("RUSTC_BOOTSTRAP", "1")
-            .env("__CARGO_TESTS_ONLY_SRC_ROOT", &self.library_source)
             .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", &self.linker)
             // aya-ebpf asks for a host architecture; the programs use nothing that depends on it.
             .env("AYA_BPF_TARGET_ARCH", "x86_64")
@@ -128,6 +128,20 @@ impl Toolchain {
     }
 }
 
+fn cache() -> Result<PathBuf> {
+    cache_dir(&format!("recorder-ebpf-{RUST_VERSION}"))
+}
+
+/// A cargo that can build the standard library, for a target that has none installed.
+pub fn cargo_with_library_source() -> Result<Command> {
+    let sysroot = pinned_sysroot()?;
+    let mut command = pinned_cargo(&sysroot)?;
+    command
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library_source(&sysroot)?);
+    Ok(command)
+}
+
 fn pinned_cargo(sysroot: &Path) -> Result<Command> {
     let inherited = env::var_os("PATH").unwrap_or_default();
     let path = [sysroot.join("bin")].into_iter().chain(env::split_paths(&inherited));
@@ -151,9 +165,9 @@ fn pinned_sysroot() -> Result<PathBuf> {
 }
 
 /// The source of `core`: rustup's, or conda-forge's where rustup cannot download.
-fn library_source(sysroot: &Path, cache: &Path) -> Result<PathBuf> {
+fn library_source(sysroot: &Path) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let prefix = cache.join("src");
+    let prefix = cache()?.join("src");
     let installed =
         || [sysroot, &prefix].map(|root| root.join(LIBRARY)).into_iter().find(|dir| dir.exists());
     if installed().is_none() {

@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: a tarball and a Debian package, made from the same tree.
+//! `cargo xtask dist`: for each architecture a static binary, a tarball and a Debian package.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -8,8 +8,8 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::packages;
-use crate::shell::{Run, build_recorder, cargo, target_dir, workspace};
+use crate::shell::{Run, cargo, target_dir, workspace};
+use crate::statics::{self, Architecture};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const DOCUMENTS: [&str; 4] = ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs"];
@@ -20,52 +20,61 @@ recorder is licensed under MIT or Apache-2.0, at your option: see LICENSE-MIT an
 The binary includes inferno, unmodified, which is licensed under CDDL-1.0. Its source is at
 https://github.com/jonhoo/inferno and in the crate of the version below.
 
+It is linked statically with the GNU C Library, which is under LGPL-2.1-or-later. Its source is at
+https://sourceware.org/glibc/, and `cargo xtask dist` links recorder's source with any other version.
+
 These crates are built in. The licence files that come with them are in licenses/.
 ";
 
 pub fn run() -> Result<()> {
-    packages::install(&["dpkg-dev", "binutils"])?;
     let dist = target_dir().join("dist");
     fs::create_dir_all(&dist)?;
     let scratch = tempfile::tempdir_in(&dist)?;
-    let (root, prefix) = (scratch.path().join("root"), scratch.path().join("root/usr"));
-    stage(&prefix)?;
-    let control = root.join("DEBIAN/control");
-    let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
+    let root = scratch.path().join("root");
+    stage(&root.join("usr"))?;
     fs::create_dir(root.join("DEBIAN"))?;
-    fs::write(control, control_file(scratch.path(), &prefix, &architecture)?)?;
-    // The builder's umask must not reach the users.
-    Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root).run()?;
+    for (architecture, binary) in
+        Architecture::ALL.into_iter().zip(statics::build(&Architecture::ALL)?)
+    {
+        pack(architecture, &binary, &root, &dist)?;
+    }
+    Ok(())
+}
 
-    let name = format!("recorder-{VERSION}-{}-linux", env::consts::ARCH);
-    let tarball = dist.join(format!("{name}.tar.gz"));
+fn pack(architecture: Architecture, binary: &Path, root: &Path, dist: &Path) -> Result<()> {
+    let name = format!("recorder-{VERSION}-{}-linux", architecture.name());
+    let (alone, tarball) = (dist.join(&name), dist.join(format!("{name}.tar.gz")));
+    fs::copy(binary, &alone)?;
+    fs::copy(binary, root.join("usr/bin/recorder"))?;
+    fs::write(
+        root.join("DEBIAN/control"),
+        control_file(&root.join("usr"), architecture.in_debian())?,
+    )?;
+    // The builder's umask must not reach the users.
+    Command::new("chmod").args(["-R", "u=rwX,go=rX"]).args([root, &alone]).run()?;
     Command::new("tar")
         .args(["--sort=name", "--owner=0", "--group=0", "--numeric-owner"])
         .arg(format!("--transform=s,^usr,{name},"))
         .arg("-czf")
         .arg(&tarball)
         .arg("usr")
-        .current_dir(&root)
+        .current_dir(root)
         .run()?;
-    let package = dist.join(format!("recorder_{VERSION}_{architecture}.deb"));
+    let package = dist.join(format!("recorder_{VERSION}_{}.deb", architecture.in_debian()));
     Command::new("dpkg-deb")
         .args(["--root-owner-group", "--build"])
-        .args([&root, &package])
+        .args([root, &package])
         .read()?;
-    println!("{}\n{}", tarball.display(), package.display());
+    println!("{}\n{}\n{}", alone.display(), tarball.display(), package.display());
     Ok(())
 }
 
-/// Fills a folder like `/usr`.
+/// Fills a folder like `/usr` with all but the binary.
 fn stage(prefix: &Path) -> Result<()> {
     let (share, documents) = (prefix.join("share"), prefix.join("share/doc/recorder"));
     fs::create_dir_all(prefix.join("bin"))?;
     fs::create_dir_all(&documents)?;
-    Command::new("strip")
-        .arg(build_recorder("release")?)
-        .arg("-o")
-        .arg(prefix.join("bin/recorder"))
-        .run()?;
+    fs::copy("/usr/share/common-licenses/LGPL-2.1", documents.join("LICENSE-GLIBC"))?;
     cargo()
         .args(["run", "--locked", "--package", "recorder", "--example", "manuals"])
         .arg(&share)
@@ -103,17 +112,7 @@ fn write_notices(documents: &Path) -> Result<()> {
     Ok(fs::write(documents.join("copyright"), copyright)?)
 }
 
-fn control_file(scratch: &Path, prefix: &Path, architecture: &str) -> Result<String> {
-    // dpkg-shlibdeps works only in what looks like a source package.
-    fs::create_dir(scratch.join("debian"))?;
-    fs::write(scratch.join("debian/control"), "")?;
-    let libraries = Command::new("dpkg-shlibdeps")
-        .arg("-O")
-        .arg(prefix.join("bin/recorder"))
-        .current_dir(scratch)
-        .read()?;
-    let libraries =
-        libraries.strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps found no libraries")?;
+fn control_file(prefix: &Path, architecture: &str) -> Result<String> {
     let usage = Command::new("du").args(["-sk", "--apparent-size"]).arg(prefix).read()?;
     let kibibytes = usage.split_whitespace().next().unwrap_or("0");
     let maintainer = env::var("DEBEMAIL").unwrap_or_else(|_| "root@localhost".into());
@@ -123,7 +122,6 @@ Version: {VERSION}
 Architecture: {architecture}
 Maintainer: The recorder developers <{maintainer}>
 Installed-Size: {kibibytes}
-Depends: {libraries}
 Section: devel
 Priority: optional
 Description: sampling profiler that filters in the kernel

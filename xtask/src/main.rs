@@ -2,11 +2,13 @@
 
 mod bench;
 mod build_ebpf;
+mod debian;
 mod dist;
 mod packages;
 mod peers;
 mod run;
 mod shell;
+mod statics;
 mod suite;
 mod tally;
 mod test;
@@ -23,13 +25,13 @@ enum Verb {
     Run(run::Args),
     /// Set up what the tests need, and run all of them
     Test(test::Args),
-    /// Run end-to-end tests on one of Debian's kernels, under QEMU
+    /// Run end-to-end tests on Debian's kernels, under QEMU
     Vm(vm::Args),
     /// Measure recorder beside perf, and fail if a target is missed
     Bench(bench::Args),
-    /// Build a tarball and a Debian package, with man pages and shell completions
+    /// Build static binaries for x86-64 and aarch64, as tarballs and Debian packages too, with man pages and shell completions
     Dist,
-    /// Rebuild the committed eBPF object
+    /// Rebuild the committed eBPF objects
     BuildEbpf(build_ebpf::Args),
     /// Build the first release from the history, and print its path
     FirstRelease,
@@ -43,6 +45,8 @@ fn main() -> anyhow::Result<()> {
         Verb::Bench(args) => bench::run(&args),
         Verb::Dist => dist::run(),
         Verb::BuildEbpf(args) => build_ebpf::run(&args),
-        Verb::FirstRelease => peers::first_release().map(|path| println!("{}", path.display())),
+        Verb::FirstRelease => {
+            peers::first_release(false).map(|path| println!("{}", path.display()))
+        }
     }
 }

@@ -1,6 +1,6 @@
-//! Debian packages, installed or downloaded on demand.
+//! Debian packages, installed on demand.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -33,33 +33,12 @@ pub fn install(packages: &[&str]) -> Result<()> {
         .map(drop)
 }
 
-/// Downloads a package into `dir` without installing it, and returns the archive's path.
-pub fn download(package: &str, dir: &Path) -> Result<PathBuf> {
-    update_lists()?;
-    eprintln!("xtask: downloading {package}");
-    // apt's own download user cannot write to a private folder.
-    let options = ["-qq", "-o", "APT::Sandbox::User=root"];
-    Command::new("apt-get").args(options).args(["download", package]).current_dir(dir).run()?;
-    let prefix = format!("{package}_");
-    let mut files = dir.read_dir()?.filter_map(Result::ok);
-    let archive = files.find(|file| file.file_name().to_string_lossy().starts_with(&prefix));
-    Ok(archive.with_context(|| format!("apt-get did not download {package}"))?.path())
-}
-
-/// The package that a metapackage currently stands for.
-pub fn resolve(metapackage: &str) -> Result<String> {
-    update_lists()?;
-    let relations = Command::new("apt-cache").args(["depends", metapackage]).read()?;
-    let target = relations.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
-    Ok(target.with_context(|| format!("apt does not know {metapackage}"))?.to_owned())
-}
-
 fn is_installed(package: &str) -> bool {
     let query = ["--show", "--showformat=${db:Status-Status}", package];
     Command::new("dpkg-query").args(query).output().is_ok_and(|found| found.stdout == b"installed")
 }
 
-fn update_lists() -> Result<()> {
+pub fn update_lists() -> Result<()> {
     static UPDATED: AtomicBool = AtomicBool::new(false);
     ensure!(find_program("apt-get").is_some(), "this system has no apt-get");
     if !UPDATED.swap(true, Ordering::Relaxed) {

@@ -46,10 +46,11 @@ pub fn perf_6_12() -> Result<PathBuf> {
 }
 
 /// recorder as it was first released, built from the history on first use.
-pub fn first_release() -> Result<PathBuf> {
+pub fn first_release(is_optimised: bool) -> Result<PathBuf> {
     const COMMIT: &str = "b074b12";
     let cache = cache_dir("recorder-peers")?;
-    let program = cache.join(format!("recorder-{COMMIT}"));
+    let (profile, folder) = if is_optimised { ("release", "release") } else { ("dev", "debug") };
+    let program = cache.join(format!("recorder-{COMMIT}-{folder}"));
     if !program.exists() {
         eprintln!("xtask: building recorder at {COMMIT}, once");
         let scratch = tempfile::tempdir_in(&cache)?;
@@ -60,10 +61,19 @@ pub fn first_release() -> Result<PathBuf> {
             .current_dir(workspace())
             .run()?;
         Command::new("tar").arg("-xf").arg(archive).current_dir(&scratch).run()?;
-        let build =
-            ["build", "--release", "--locked", "--package", "recorder", "--target-dir", "target"];
-        cargo().args(build).current_dir(&scratch).run()?;
-        fs::rename(scratch.path().join("target/release/recorder"), &program)?;
+        cargo()
+            .args([
+                "build",
+                "--locked",
+                "--package=recorder",
+                "--target-dir=target",
+                "--profile",
+                profile,
+            ])
+            .args(["--config=profile.dev.opt-level=0", "--config=profile.dev.debug=false"])
+            .current_dir(&scratch)
+            .run()?;
+        fs::rename(scratch.path().join("target").join(folder).join("recorder"), &program)?;
     }
     Ok(program)
 }

@@ -1,19 +1,21 @@
 //! The end-to-end test binary, which runs both on this system and in a virtual machine.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::peers;
 use crate::shell::{Run, cargo};
+use crate::statics::Architecture;
 
-const RECORDER_VARIABLE: &str = "RECORDER_BIN";
 /// Another choice would give the dependencies other features, and build them again.
 pub const PACKAGES: [&str; 3] =
     ["--workspace", "--exclude=recorder-ebpf", "--exclude=tokio-callers"];
 
+#[derive(Clone)]
 pub struct Suite {
     pub executable: PathBuf,
     /// `NAME=value` for each variable that the tests read.
@@ -21,16 +23,37 @@ pub struct Suite {
 }
 
 impl Suite {
+    pub const RECORDER: &str = "RECORDER_BIN";
+
+    /// Only the tests and their workloads, for a machine of another architecture.
+    pub fn for_guest(architecture: Architecture) -> Result<Self> {
+        let mut command = architecture.cargo("test", "std")?;
+        command.args([
+            "--no-run",
+            "--package=recorder-tests",
+            "--test=end_to_end",
+            "--profile=quick",
+        ]);
+        let environment =
+            inherited(&["CI", "RECORDER_SEED"]).chain(["PATH=/usr/bin".into()]).collect();
+        Ok(Self { executable: executable("end_to_end", true, command)?, environment })
+    }
+
+    /// It wins over an earlier value.
+    pub fn set(&mut self, variable: &str, path: &Path) {
+        self.environment.push(format!("{variable}={}", path.display()));
+    }
+
     /// Builds recorder and the tests, and provisions the programs that they compare it with.
     pub fn prepare() -> Result<Self> {
         let everything = [&["build", "--bins", "--tests"][..], &PACKAGES].concat();
-        let recorder = match env::var_os(RECORDER_VARIABLE) {
+        let recorder = match env::var_os(Self::RECORDER) {
             Some(chosen) => std::path::absolute(chosen)?,
             None => build("recorder", &everything)?,
         };
         let executable = build("end_to_end", &everything)?;
         let paths = [
-            (RECORDER_VARIABLE, Some(recorder)),
+            (Self::RECORDER, Some(recorder)),
             (
                 "RECORDER_TOKIO_CALLERS",
                 Some(build(
@@ -44,12 +67,19 @@ impl Suite {
         let provisioned = paths
             .into_iter()
             .filter_map(|(name, path)| Some(format!("{name}={}", path?.display())));
-        let inherited =
-            ["PATH", "CI", "RECORDER_CORPUS", "RECORDER_FIRST_RELEASE", "RECORDER_SEED"]
-                .into_iter()
-                .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)));
+        let inherited = inherited(&[
+            "PATH",
+            "CI",
+            "RECORDER_CORPUS",
+            "RECORDER_FIRST_RELEASE",
+            "RECORDER_SEED",
+        ]);
         Ok(Self { executable, environment: provisioned.chain(inherited).collect() })
     }
+}
+
+fn inherited(names: &[&str]) -> impl Iterator<Item = String> {
+    names.iter().filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)))
 }
 
 /// Turns a failure to provision into a loud skip, except in CI, where everything has to run.
@@ -63,15 +93,20 @@ pub fn optional<T>(skipped: &str, provisioned: Result<T>) -> Result<Option<T>> {
     }
 }
 
-/// Runs cargo, and returns the executable that it built for `target`.
 fn build(target: &str, arguments: &[&str]) -> Result<PathBuf> {
-    let format = "--message-format=json-render-diagnostics";
-    let messages = cargo().args(arguments).args(["--locked", format]).read()?;
+    let mut command = cargo();
+    command.args(arguments).arg("--locked");
+    executable(target, target == "end_to_end", command)
+}
+
+/// Runs cargo, and returns the executable that it built for `target`.
+pub fn executable(target: &str, is_test: bool, mut cargo: Command) -> Result<PathBuf> {
+    let messages = cargo.arg("--message-format=json-render-diagnostics").read()?;
     messages
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .filter(|message| message["target"]["name"] == target)
-        .filter(|message| message["profile"]["test"] == (message["target"]["kind"][0] == "test"))
+        .filter(|message| message["profile"]["test"] == is_test)
         .find_map(|message| message["executable"].as_str().map(PathBuf::from))
         .with_context(|| format!("cargo built no executable for {target}"))
 }

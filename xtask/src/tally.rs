@@ -67,7 +67,7 @@ impl Tally {
         }
     }
 
-    pub fn skip(&mut self, reason: &str, tests: u64) {
+    fn skip(&mut self, reason: &str, tests: u64) {
         *self.skipped.entry(reason.into()).or_default() += tests;
     }
 

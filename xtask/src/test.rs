@@ -1,14 +1,13 @@
-//! `cargo xtask test`: the unit tests as the user, then the end-to-end tests as root and in VMs.
+//! `cargo xtask test`: the unit tests as the user, then the end-to-end tests as root.
 
+use std::env;
 use std::process::Command;
-use std::{env, thread};
 
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, as_root, cargo};
 use crate::suite::{PACKAGES, Suite, optional};
 use crate::tally::Tally;
-use crate::vm::{self, Machine, Series};
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
@@ -46,7 +45,6 @@ pub fn run(args: &Args) -> Result<()> {
     let stages = [
         ("unit tests", unit_tests(args, &suite, &mut tally)),
         ("end-to-end tests", end_to_end_tests(args, &suite, &mut tally)),
-        ("tests on Linux 6.1 and 6.12", vm_tests(args, &suite, &mut tally)),
     ];
     for (stage, result) in &stages {
         if let Err(error) = result {
@@ -81,26 +79,4 @@ fn end_to_end_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()>
     };
     command.args(&suite.environment).arg(search_path).arg(&suite.executable).args(&args.filter);
     tally.run(command)
-}
-
-/// Each guest is emulated by one thread, so they run side by side.
-fn vm_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()> {
-    let mut selection = vm::default_tests(suite)?;
-    selection.retain(|test| test.contains(args.filter.as_deref().unwrap_or_default()));
-    let mut guests = Vec::new();
-    for series in [Series::V6_1, Series::V6_12].into_iter().filter(|_| !selection.is_empty()) {
-        match optional("the tests in a VM", Machine::provision(series))? {
-            Some(machine) => guests.push((machine, Tally::labelled(series.name()))),
-            None => tally.skip("needs a virtual machine", selection.len() as u64),
-        }
-    }
-    let outcomes: Vec<_> = thread::scope(|scope| {
-        let (guests, selection) = (guests.iter_mut(), &selection);
-        let running: Vec<_> = guests
-            .map(|(machine, own)| scope.spawn(|| machine.test(suite, selection, own)))
-            .collect();
-        running.into_iter().map(|guest| guest.join().expect("no guest's thread panics")).collect()
-    });
-    guests.into_iter().for_each(|(_, own)| tally.add(own));
-    outcomes.into_iter().collect()
 }

@@ -6,6 +6,7 @@ mod binaries;
 mod defaults;
 mod dwarf;
 mod harness;
+mod hosts;
 mod names;
 mod overhead;
 mod reading;
@@ -22,12 +23,12 @@ use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, as_root, build_recorder, build_workload, is_root, target_dir};
-use crate::{packages, peers};
+use crate::shell::{Run, as_root, build_recorder, build_workload, cargo, is_root, target_dir};
+use crate::{packages, peers, suite};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 10] = [
+const GROUPS: [&[Case]; 11] = [
     record::CASES,
     defaults::CASES,
     overhead::CASES,
@@ -35,11 +36,14 @@ const GROUPS: [&[Case]; 10] = [
     stack_filter::CASES,
     redis::CASES,
     names::CASES,
+    hosts::CASES,
     binaries::CASES,
     reading::CASES,
     showing::CASES,
 ];
-const WORKLOADS: [&str; 13] = [
+const WORKLOADS: [&str; 15] = [
+    "bystander",
+    "churn",
     "spin",
     "stopwatch",
     "frames",
@@ -97,9 +101,22 @@ pub fn run(args: &Args) -> Result<()> {
         ])?;
         build_recorder("release")?;
         WORKLOADS.into_iter().try_for_each(|name| build_workload(name).map(drop))?;
+        if cases.iter().any(|case| case.name.starts_with("rings/")) {
+            let mut build = cargo();
+            build.args([
+                "test",
+                "--no-run",
+                "--locked",
+                "--release",
+                "--package=recorder",
+                "--lib",
+            ]);
+            let copy = target_dir().join("xtask-workloads").join(hosts::UNIT_TESTS);
+            fs::copy(suite::executable("recorder", true, build)?, copy)?;
+        }
         if cases.iter().any(|case| case.name.contains("/added-")) {
             let copy = target_dir().join("xtask-workloads").join(stack_filter::FIRST_RELEASE);
-            fs::copy(peers::first_release()?, copy)?;
+            fs::copy(peers::first_release(true)?, copy)?;
         }
     }
     let target = args.built_in.clone().unwrap_or_else(target_dir);

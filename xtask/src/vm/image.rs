@@ -7,9 +7,13 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::Series;
-use crate::packages;
+use super::Guest;
+use crate::debian::Archive;
 use crate::shell::{Run, cache_dir};
+
+/// What the tests run, for a guest that cannot run the host's programs.
+const USERLAND: [&str; 8] =
+    ["dash", "coreutils", "util-linux", "mount", "grep", "sed", "libgcc-s1", "linux-perf"];
 
 /// The kernel, busybox and the modules for 9p over virtio, cached between runs.
 pub struct Image {
@@ -17,40 +21,60 @@ pub struct Image {
 }
 
 impl Image {
-    pub fn provision(series: Series) -> Result<Self> {
-        let (metapackage, extra_modules) = match series {
-            Series::V6_1 => ("linux-image-amd64", &["*/kernel/fs/fscache"][..]),
-            Series::V6_12 => ("linux-image-6.12-amd64", &[][..]),
+    pub fn provision(guest: Guest) -> Result<Self> {
+        let (suite, metapackage) = match guest {
+            Guest::V5_10 => ("bullseye", "linux-image-amd64"),
+            Guest::V6_1 => ("bookworm", "linux-image-amd64"),
+            Guest::V6_12 => ("trixie", "linux-image-amd64"),
+            Guest::Arm64 => ("bookworm", "linux-image-arm64"),
         };
         let cache = cache_dir("recorder-vm")?;
-        let dir = cache.join(metapackage);
+        let dir = cache.join(format!("{suite}-{metapackage}"));
         if !dir.exists() {
+            eprintln!("xtask: downloading the guest {}", guest.name());
             let scratch = tempfile::tempdir_in(&cache)?;
-            let kernel = packages::download(&packages::resolve(metapackage)?, scratch.path())?;
-            let busybox = packages::download("busybox-static", scratch.path())?;
+            let archive = Archive::open(suite, guest.architecture(), scratch.path())?;
+            let mut packages = vec![archive.resolve(metapackage)?, "busybox-static".into()];
+            if !guest.architecture().is_native() {
+                packages.extend(archive.with_dependencies(&USERLAND)?);
+            }
             shell(include_str!("unpack.sh"), scratch.path())
-                .args([kernel, busybox])
-                .args(extra_modules)
+                .args(archive.download(&packages)?)
                 .run()?;
             fs::rename(scratch.path().join("image"), &dir)?;
         }
         Ok(Self { dir })
     }
 
+    /// The guest's root folder, unless that is the host's.
+    pub fn userland(&self) -> Option<PathBuf> {
+        Some(self.dir.join("userland")).filter(|dir| dir.exists())
+    }
+
     pub fn kernel(&self) -> PathBuf {
         self.dir.join("vmlinuz")
     }
 
-    /// Packs, under `scratch`, an initramfs that runs `env` with these arguments.
-    pub fn initramfs(&self, arguments: &[String], scratch: &Path) -> Result<PathBuf> {
+    /// Packs, under `scratch`, an initramfs that runs `env` with these arguments. Whatever the guest's
+    /// root, it sees the folder `shared` where the host does.
+    pub fn initramfs(
+        &self,
+        arguments: &[String],
+        shared: &Path,
+        scratch: &Path,
+    ) -> Result<PathBuf> {
         let root = scratch.join("root");
         Command::new("cp").arg("-r").arg(self.dir.join("root")).arg(&root).run()?;
         fs::write(root.join("init"), include_str!("init.sh"))?;
         fs::set_permissions(root.join("init"), Permissions::from_mode(0o755))?;
-        let quoted = arguments.iter().map(|word| format!(" '{}'", word.replace('\'', r"'\''")));
+        let userland = self.userland().unwrap_or("/".into());
+        fs::create_dir_all(userland.join(shared.strip_prefix("/")?))?;
+        let words = [&userland, shared].map(|path| path.display().to_string());
+        let quoted =
+            words.iter().chain(arguments).map(|word| format!(" '{}'", word.replace('\'', r"'\''")));
         fs::write(root.join("arguments"), format!("set --{}\n", quoted.collect::<String>()))?;
         let archive = scratch.join("initramfs");
-        shell("find . | ./busybox cpio -o -H newc", &root).stdout(File::create(&archive)?).run()?;
+        shell("find . | cpio --quiet -o -H newc", &root).stdout(File::create(&archive)?).run()?;
         Ok(archive)
     }
 }

@@ -1,7 +1,7 @@
 #!/busybox sh
-# The guest's first process. It reports its command's exit status on the second serial port.
+# The guest's first process. It reports its command's exit status in a file of the host's.
 set -e
-/busybox mkdir -p /bin /host
+/busybox mkdir -p /bin /host /guest /out
 /busybox --install -s /bin
 export PATH=/bin
 
@@ -11,21 +11,26 @@ for module in virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev vir
   if [ -e /modules/$module.ko ]; then insmod /modules/$module.ko; fi
 done
 
-mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
-mount -t proc proc /host/proc
-mount -t sysfs sysfs /host/sys
-mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
-# The kernel gives new cgroups the implicit perf_event controller only once another is enabled.
-echo +pids > /host/sys/fs/cgroup/cgroup.subtree_control
-mount -t devtmpfs dev /host/dev
-# Scratch files go to /run, because the checkout may lie under /tmp.
-mount -t tmpfs scratch /host/run
-# The upstream default. Debian's forbids all unprivileged profiling.
-echo 2 > /host/proc/sys/kernel/perf_event_paranoid
-
-echo "Linux $(uname -r)"
 . /arguments
+userland=$1 shared=$2
+shift 2
+mount -t 9p -o trans=virtio,version=9p2000.L out /out
+mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
+mount --bind "/host$userland" /guest
+mount --bind "/host$shared" "/guest$shared"
+mount -t proc proc /guest/proc
+mount -t sysfs sysfs /guest/sys
+mount -t cgroup2 cgroup2 /guest/sys/fs/cgroup
+# The kernel gives new cgroups the implicit perf_event controller only once another is enabled.
+echo +pids > /guest/sys/fs/cgroup/cgroup.subtree_control
+mount -t devtmpfs dev /guest/dev
+# Scratch files go to /run, because the checkout may lie under /tmp.
+mount -t tmpfs scratch /guest/run
+# The upstream default. Debian's forbids all unprivileged profiling.
+echo 2 > /guest/proc/sys/kernel/perf_event_paranoid
+
+echo "Linux $(uname -r) on $(uname -m)"
 status=0
-chroot /host /usr/bin/env TMPDIR=/run "$@" || status=$?
-echo $status > /host/dev/ttyS1
+chroot /guest /usr/bin/env TMPDIR=/run "$@" || status=$?
+echo $status > /out/status
 poweroff -f

@@ -1,49 +1,23 @@
 //! `cargo xtask vm`: runs end-to-end tests on Debian's kernels under software emulation.
 //!
-//! The guest sees the host's files read-only over 9p, so it runs the very binaries built here.
+//! A guest sees the host's files read-only over 9p, so it runs the very binaries built here.
 
 mod image;
+mod selection;
 
-use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::{fs, thread};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::packages;
-use crate::shell::Run;
+use crate::shell::{Run, target_dir};
+use crate::statics::{self, Architecture};
 use crate::suite::Suite;
 use crate::tally::Tally;
+use crate::{packages, peers};
 use image::Image;
-
-/// Emulation is slow, so by default only the tests that depend most on the kernel run.
-const DEFAULT_SELECTION: &[&str] = &[
-    "accounting::exactly_the_wanted_faults_are_kept",
-    "accounting::overflow_",
-    "filters::a_filter_of_256_tests",
-    "filters::each_term_",
-    "names::exactness::a_filter_of_256_names",
-    "names::exactness::each_kind_of_name",
-    "names::tracepoints::text_fields_",
-    "privileges::a_filter_needs_both",
-    "safety::control::only_what_happens",
-    "safety::deaths::no_ebpf_program",
-    "safety::doctor::it_tells_root",
-    "safety::flight::samples_that_the_filter",
-    "safety::machine::",
-    "safety::parts::only_the_latest",
-    "safety::privilege::the_workload_gets_no",
-    "stacks::aggregated::each_stack_",
-    "stacks::relayed::they_equal_",
-    "stacks::whole::each_kind_",
-    "stacks::whole::the_kernel_drops_",
-    "targets::a_cgroup_is_recorded",
-    "targets::a_process_is_recorded",
-    "targets::the_kernel_",
-    "undecided::causes::a_binary_that",
-    "undecided::causes::a_cgroups_path",
-    "undecided::causes::a_stack_that",
-];
 
 /// Tells the tests that they may change the kernel's settings and take CPUs offline.
 const DISPOSABLE: &str = "RECORDER_DISPOSABLE_VM=1";
@@ -52,96 +26,124 @@ const TIME_LIMIT: &str = "30m";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Which of Debian's kernels to boot
-    #[arg(long, value_delimiter = ',', default_value = "6.1,6.12")]
-    kernel: Vec<Series>,
+    /// Which guests to boot. With 5.10 or arm64 among them, all run the static binaries
+    #[arg(long, value_delimiter = ',', default_value = "arm64,5.10,6.1,6.12")]
+    kernel: Vec<Guest>,
     /// Run the tests whose names contain this ('' for all), in place of the default selection
     filter: Option<String>,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Series {
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Guest {
+    #[value(name = "5.10")]
+    V5_10,
     #[value(name = "6.1")]
     V6_1,
     #[value(name = "6.12")]
     V6_12,
+    /// Linux 6.1 on a Cortex-A72, whose PMU is emulated too
+    Arm64,
 }
 
-impl Series {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::V6_1 => "6.1",
-            Self::V6_12 => "6.12",
-        }
+impl Guest {
+    fn name(self) -> &'static str {
+        ["5.10", "6.1", "6.12", "arm64"][self as usize]
+    }
+
+    fn architecture(self) -> Architecture {
+        if self == Self::Arm64 { Architecture::Aarch64 } else { Architecture::X86_64 }
     }
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let suite = Suite::prepare()?;
-    let tests = match &args.filter {
-        Some(filter) => matching_tests(&suite, &[filter])?,
-        None => default_tests(&suite)?,
+    ensure!(Architecture::X86_64.is_native(), "the guests run the host's programs, on x86-64");
+    let (native, guests) = (Suite::prepare()?, &args.kernel);
+    let listing = Command::new(&native.executable).arg("--list").read()?;
+    let tests = Vec::from_iter(
+        listing.lines().filter_map(|line| Some(line.strip_suffix(": test")?.to_owned())),
+    );
+    let mut machines = Vec::new();
+    for &guest in guests {
+        let tests = selection::select(&tests, guest, args.filter.as_deref())?;
+        machines.push(Machine::provision(guest, &native, tests)?);
+    }
+    if guests.iter().any(|guest| matches!(guest, Guest::V5_10 | Guest::Arm64)) {
+        let mut needed = Architecture::ALL.to_vec();
+        needed.retain(|&it| guests.iter().any(|guest| guest.architecture() == it));
+        for (architecture, binary) in needed.iter().zip(statics::build(&needed)?) {
+            let users = machines.iter_mut().filter(|it| it.guest.architecture() == *architecture);
+            users.for_each(|machine| machine.suite.set(Suite::RECORDER, &binary));
+        }
+    }
+
+    // Each guest is emulated by one thread, so they run side by side.
+    let (waiting, results) = (Mutex::new(machines.iter()), Mutex::new(Vec::new()));
+    let work = || {
+        while let Some(machine) = { waiting.lock().expect("no thread panics").next() } {
+            let mut tally = Tally::labelled(machine.guest.name());
+            let outcome =
+                machine.test(&mut tally).with_context(|| format!("on {}", machine.guest.name()));
+            results.lock().expect("no thread panics").push((tally, outcome));
+        }
     };
-    ensure!(!tests.is_empty(), "no test has such a name");
-    let mut tally = Tally::default();
-    let outcomes: Vec<_> = (args.kernel.iter())
-        .map(|&series| Machine::provision(series)?.test(&suite, &tests, &mut tally))
-        .collect();
-    println!("{}", tally.summary());
+    let threads = thread::available_parallelism()?.get().min(machines.len());
+    thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    let (tallies, outcomes): (Vec<_>, Vec<_>) = results.into_inner()?.into_iter().unzip();
+    let mut total = Tally::default();
+    tallies.into_iter().for_each(|tally| total.add(tally));
+    println!("{}", total.summary());
     outcomes.into_iter().collect()
 }
 
-pub fn default_tests(suite: &Suite) -> Result<Vec<String>> {
-    let tests = matching_tests(suite, DEFAULT_SELECTION)?;
-    for prefix in DEFAULT_SELECTION {
-        ensure!(tests.iter().any(|test| test.starts_with(prefix)), "no test is named {prefix}");
-    }
-    Ok(tests)
-}
-
-fn matching_tests(suite: &Suite, filters: &[&str]) -> Result<Vec<String>> {
-    let list = Command::new(&suite.executable).arg("--list").args(filters).read()?;
-    Ok(list.lines().filter_map(|line| line.strip_suffix(": test")).map(str::to_owned).collect())
-}
-
-pub struct Machine {
+struct Machine {
+    guest: Guest,
     qemu: PathBuf,
     image: Image,
+    suite: Suite,
+    tests: Vec<String>,
 }
 
 impl Machine {
-    pub fn provision(series: Series) -> Result<Self> {
-        ensure!(cfg!(target_arch = "x86_64"), "the guest runs the host's binaries, on x86-64");
-        let qemu = packages::program("qemu-system-x86_64", "qemu-system-x86")?;
-        Ok(Self { qemu, image: Image::provision(series)? })
+    fn provision(guest: Guest, native: &Suite, tests: Vec<String>) -> Result<Self> {
+        let architecture = guest.architecture();
+        let package = if guest == Guest::Arm64 { "qemu-system-arm" } else { "qemu-system-x86" };
+        let qemu = packages::program(&format!("qemu-system-{}", architecture.name()), package)?;
+        packages::install(&["cpio", "xz-utils"])?;
+        let image = Image::provision(guest)?;
+        let mut suite = native.clone();
+        if !architecture.is_native() {
+            suite = Suite::for_guest(architecture)?;
+            suite.set(peers::PERF_6_1_VARIABLE, "/usr/bin/perf".as_ref());
+        }
+        Ok(Self { guest, qemu, image, suite, tests })
     }
 
-    pub fn test(&self, suite: &Suite, tests: &[String], tally: &mut Tally) -> Result<()> {
-        let mut command = suite.environment.clone();
-        command.push(DISPOSABLE.into());
-        command.push(suite.executable.display().to_string());
-        command.extend(["--exact", "--test-threads=1", "--color=never"].map(str::to_owned));
-        command.extend_from_slice(tests);
-        self.run_with_env(&command, tally)
-    }
-
-    /// Boots, runs `env` with these arguments as root, and powers off.
-    fn run_with_env(&self, arguments: &[String], tally: &mut Tally) -> Result<()> {
+    /// Boots, runs the tests as root, and powers off.
+    fn test(&self, tally: &mut Tally) -> Result<()> {
+        let mut arguments = self.suite.environment.clone();
+        arguments.extend([DISPOSABLE.into(), self.suite.executable.display().to_string()]);
+        arguments.extend(["--exact", "--test-threads=1", "--color=never"].map(str::to_owned));
+        arguments.extend_from_slice(&self.tests);
         let scratch = tempfile::tempdir()?;
-        let initramfs = self.image.initramfs(arguments, scratch.path())?;
+        let initramfs = self.image.initramfs(&arguments, &target_dir(), scratch.path())?;
+        let (board, console): (&[&str], _) = match self.guest {
+            Guest::Arm64 => (&["-M", "virt", "-cpu", "cortex-a72"], "ttyAMA0"),
+            _ => (&[], "ttyS0"),
+        };
         let mut command = Command::new("timeout");
         command
             .args(["--foreground", TIME_LIMIT])
             .arg(&self.qemu)
+            .args(board)
             // With a thread for each CPU, one can run a breakpoint that the kernel has already taken
             // out again while patching its own code, and the guest dies.
             .args(["-accel", "tcg,thread=single", "-smp", "2", "-m", "2G"])
-            .args(["-nodefaults", "-no-reboot", "-display", "none"])
-            .args(["-serial", "stdio", "-serial", "file:status"])
-            .arg("-virtfs")
+            .args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"])
+            .args(["-virtfs", "local,path=.,mount_tag=out,security_model=none", "-virtfs"])
             .arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
             // On a busy host, the check of the timer at boot would fail and panic.
-            .args(["-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off no_timer_check"])
+            .arg("-append")
+            .arg(format!("console={console} loglevel=3 panic=-1 mitigations=off no_timer_check"))
             .arg("-kernel")
             .arg(self.image.kernel())
             .arg("-initrd")
@@ -149,7 +151,7 @@ impl Machine {
             .current_dir(scratch.path())
             .stdin(Stdio::null());
         tally.run(command)?;
-        match fs::read_to_string(scratch.path().join("status"))?.trim() {
+        match fs::read_to_string(scratch.path().join("status")).unwrap_or_default().trim() {
             "0" => Ok(()),
             "" => bail!("the guest stopped before its command ended"),
             status => bail!("the guest's command exited with status {status}"),
