@@ -111,7 +111,9 @@ impl Sandbox {
 
     /// The names of the installed versions of perf. Each that is missing counts as a skip.
     pub fn perfs(&self) -> Vec<&'static str> {
-        PERFS.into_iter().map(|(name, _)| name).filter(|name| self.has_perf(name)).collect()
+        // The arm64 guest has only Debian's own.
+        let expected = if cfg!(target_arch = "aarch64") { &PERFS[..1] } else { &PERFS };
+        expected.iter().map(|&(name, _)| name).filter(|name| self.has_perf(name)).collect()
     }
 
     /// Whether a program is on `PATH`. If not, that counts as a skip.

@@ -8,6 +8,7 @@ mod events;
 mod filter_model;
 mod filters;
 mod generated_filters;
+mod hosts;
 mod lifecycle;
 mod names;
 mod privileges;

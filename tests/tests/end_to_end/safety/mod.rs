@@ -3,7 +3,7 @@
 mod control;
 mod damage;
 mod deaths;
-mod doctor;
+pub mod doctor;
 mod flight;
 mod load;
 mod machine;

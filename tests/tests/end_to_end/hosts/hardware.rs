@@ -1,0 +1,86 @@
+//! Real `cycles`, which the arm64 guest's emulated PMU has.
+
+use recorder_tests::sandbox::Sandbox;
+use recorder_tests::stats::EventStats;
+use recorder_tests::{host, sandbox};
+
+/// It spends a quarter of its time in `turn` under `wanted`, and the rest in `turn` under `other`.
+const WORKLOAD: &str = "busy_callers 1500";
+
+macro_rules! sandbox_with_counters {
+    () => {{
+        if !host::has_hardware_counters() {
+            return host::not_applicable("needs hardware counters, as in `cargo xtask vm`");
+        }
+        sandbox!()
+    }};
+}
+
+/// Also returns the folded stacks, each with its share of the kept and the filtered period.
+#[track_caller]
+fn record(sandbox: &Sandbox, flags: &str) -> (EventStats, Vec<(String, f64)>) {
+    sandbox.run(&format!("recorder record -F 250 {flags} -- {WORKLOAD}")).succeeds();
+    let event = sandbox.stats().only_event();
+    assert!(
+        event.name.starts_with("cycles") && event.kept > 20 && event.lost == 0,
+        "{flags}: {event:?}"
+    );
+    let whole = (event.kept_period + event.filtered_period) as f64;
+    let folded = sandbox.run("recorder export --format folded").succeeds().stdout;
+    let share = |line: &str| {
+        let (stack, period) = line.rsplit_once(' ').unwrap();
+        (stack.to_owned(), period.parse::<f64>().unwrap() / whole)
+    };
+    (event, folded.lines().map(share).collect())
+}
+
+fn share_of(stacks: &[(String, f64)], part: &str) -> f64 {
+    stacks.iter().filter(|(stack, _)| stack.contains(part)).map(|(_, share)| share).sum()
+}
+
+#[test]
+fn every_kind_of_stack_has_the_caller_of_a_leaf() {
+    let sandbox = sandbox_with_counters!();
+    let kinds = ["--call-graph dwarf", "--call-graph dwarf,4096", "--aggregate --call-graph dwarf"];
+    for flags in kinds.into_iter().chain(cfg!(target_arch = "aarch64").then_some("-g")) {
+        let (_, stacks) = record(&sandbox, flags);
+        let shares = [";main;wanted;turn", ";main;other;turn"].map(|part| share_of(&stacks, part));
+        assert!(
+            (shares[0] - 0.25).abs() < 0.12 && shares[0] + shares[1] > 0.8,
+            "{flags}: {stacks:?}"
+        );
+    }
+}
+
+#[test]
+fn filters_keep_their_share_and_drop_in_the_kernel() {
+    let sandbox = sandbox_with_counters!();
+    for flags in ["", "-g", "--aggregate", "-e cycles:up"] {
+        let (event, stacks) = record(&sandbox, &format!("{flags} --filter 'stack == wanted'"));
+        assert!((share_of(&stacks, ";wanted") - 0.25).abs() < 0.12, "{flags}: {stacks:?}");
+        assert!(
+            share_of(&stacks, ";other") == 0.0 && event.filtered_in_kernel > 0,
+            "{flags}: {event:?}"
+        );
+    }
+    for flags in ["", "--aggregate"] {
+        let (event, _) = record(&sandbox, &format!("{flags} --filter 'sym == turn'"));
+        assert_eq!(sandbox.functions(), [("turn".to_owned(), event.kept)], "{flags}");
+        assert!(event.kept > 4 * event.filtered, "{flags}: {event:?}");
+    }
+    sandbox
+        .run(&format!("recorder record -F 250 --filter 'sym == other' -- {WORKLOAD}"))
+        .succeeds();
+    let event = sandbox.stats().only_event();
+    assert!(event.filtered_in_kernel > 10 * event.kept.max(5), "{event:?}");
+}
+
+#[test]
+fn events_that_take_turns_at_the_counters_say_so() {
+    let sandbox = sandbox_with_counters!();
+    let alone = sandbox.run("recorder record -F 50 -e cycles -- busy_callers 400").succeeds();
+    assert!(!alone.stderr.contains("hardware counter"), "{alone:?}");
+    let events = " -e cycles".repeat(24);
+    let line = format!("recorder record -F 10 {events} -- busy_callers 400");
+    sandbox.run(&line).succeeds().says(&["had a hardware counter for only"]);
+}

@@ -1,0 +1,8 @@
+//! The servers that people have, and the habits that they bring from perf.
+
+mod files;
+mod habits;
+mod hardware;
+mod hybrid;
+mod ordinary;
+mod threads;
