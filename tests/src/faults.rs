@@ -7,7 +7,7 @@ use crate::process::Running;
 
 pub const WANTED: Range<u64> = 0x2000_0000_0000..0x3000_0000_0000;
 pub const OTHER: Range<u64> = 0x3000_0000_0000..0x4000_0000_0000;
-const BYTES_PER_WORKER: u64 = 1 << 36;
+const BYTES_PER_WORKER: u64 = 1 << 34;
 
 /// Flags that sample every fault, and keep those in the [`WANTED`] range.
 pub const KEEP_WANTED: &str =

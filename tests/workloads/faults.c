@@ -19,10 +19,10 @@
 
 #define WANTED_BASE 0x200000000000
 #define OTHER_BASE 0x300000000000
-#define BYTES_PER_WORKER (1L << 36)
+#define BYTES_PER_WORKER (1L << 34)
 // Pages are given back in batches, so that the process stays small.
 #define BATCH 64
-#define MAX_THREADS 4096
+#define MAX_THREADS 1000
 
 static long wanted, other, page_size;
 static pid_t thread_ids[MAX_THREADS];

@@ -25,7 +25,10 @@ pub fn open(
         sample_type: wanted.sample_type
             | if repair.is_some() { SampleType::RAW } else { SampleType::empty() },
         flags: wanted.flags
-            & (Flags::SAMPLE_ID_ALL | Flags::USE_CLOCKID | Flags::EXCLUDE_CALLCHAIN_USER),
+            & (Flags::SAMPLE_ID_ALL
+                | Flags::USE_CLOCKID
+                | Flags::EXCLUDE_CALLCHAIN_USER
+                | Flags::EXCLUDE_CALLCHAIN_KERNEL),
         clock_id: wanted.clock_id,
         user_regs: wanted.user_regs,
         user_stack_bytes: wanted.user_stack_bytes,

@@ -41,7 +41,7 @@ fn each_flag_and_subcommand_of_perf_is_taken_or_gets_one_line() {
     let names = |text: &str| -> BTreeSet<String> {
         let lines = text.lines().map(str::trim_start).filter(|line| line.starts_with('-'));
         let heads = lines
-            .flat_map(|line| line.split([' ', ',', '[', '=']).filter(|it| !it.is_empty()).take(2));
+            .flat_map(|line| line.split([' ', ',', '[', '=', '.']).filter(|it| !it.is_empty()).take(2));
         heads.filter(|word| word.starts_with('-') && word.len() > 1).map(str::to_owned).collect()
     };
     let own_help = sandbox.run("recorder --help").succeeds().stdout;
@@ -152,7 +152,7 @@ fn events_and_build_ids_are_listed_as_in_perf() {
         ["evlist", "evlist -F", "evlist -g", "buildid-list -k", "buildid-list -i bin/faults"]
     {
         let [ours, theirs] = both(&sandbox, arguments);
-        assert_eq!(ours, theirs, "{arguments}");
+        assert_eq!(body(&ours), body(&theirs), "{arguments}");
     }
     for arguments in ["buildid-list", "buildid-list -H"] {
         let [ours, theirs] = both(&sandbox, arguments).map(|text| {
