@@ -41,7 +41,7 @@ static void *live(void *chain) {
         return NULL;
     }
     long page = sysconf(_SC_PAGESIZE), flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
-    char *place = (char *)0x200000000000 + ((long)chain << 36);
+    char *place = (char *)0x200000000000 + ((long)chain << 34);
     if (mmap(place, PAGES * page, PROT_WRITE, flags, -1, 0) != place) err(1, "mmap");
     for (int index = 0; index < PAGES; index++) touch_wanted(place + index * page);
     sem_post(&finished);
