@@ -77,11 +77,19 @@ pub struct ChangeLayout {
     pub mapping_flags: u64,
     /// In `mm_struct`: how often its lock was taken for writing. 0 before Linux 6.4.
     pub lock_sequence: u64,
+    /// In `perf_event`: the flags of its attr.
+    pub event_flags: u64,
 }
 
 impl ChangeLayout {
-    pub const UNKNOWN: Self =
-        Self { start_time: 0, address_space: 0, exec_count: 0, mapping_flags: 0, lock_sequence: 0 };
+    pub const UNKNOWN: Self = Self {
+        start_time: 0,
+        address_space: 0,
+        exec_count: 0,
+        mapping_flags: 0,
+        lock_sequence: 0,
+        event_flags: 0,
+    };
 }
 
 impl Settings {

@@ -24,7 +24,13 @@ pub fn watch(ebpf: &mut Ebpf, function_id: Option<u32>, has_lock_count: bool) ->
     let Err(error) = after_record(ebpf, function_id) else { return Ok(Watch::Hook) };
     debug!("fexit is not available: {}", error.root_cause());
     // A kprobe comes last, since the kernel skips it wherever it discards samples.
-    if has_lock_count { Ok(Watch::Lock) } else { before_record(ebpf).map(|()| Watch::Hook) }
+    if has_lock_count {
+        return Ok(Watch::Lock);
+    }
+    // Before Linux 5.16, nothing in that function's file can be probed.
+    probe(ebpf, "before_record", FUNCTION)
+        .or_else(|_| probe(ebpf, "before_any_record", "perf_output_begin"))
+        .map(|()| Watch::Hook)
 }
 
 fn after_record(ebpf: &mut Ebpf, function_id: Option<u32>) -> Result<()> {
@@ -34,10 +40,10 @@ fn after_record(ebpf: &mut Ebpf, function_id: Option<u32>) -> Result<()> {
     Ok(program.attach().map(drop)?)
 }
 
-fn before_record(ebpf: &mut Ebpf) -> Result<()> {
-    let program: &mut KProbe = program(ebpf, "before_record")?.try_into()?;
+fn probe(ebpf: &mut Ebpf, name: &str, function: &str) -> Result<()> {
+    let program: &mut KProbe = program(ebpf, name)?.try_into()?;
     program.load()?;
-    Ok(program.attach(FUNCTION, 0).map(drop)?)
+    Ok(program.attach(function, 0).map(drop)?)
 }
 
 /// aya wants a parsed BTF only to look up the function's id. This one has the function at that id

@@ -126,6 +126,9 @@ fn change_layout(btf: &Btf) -> Option<ChangeLayout> {
         exec_count,
         mapping_flags: btf.offset("vm_area_struct", "vm_flags")?,
         lock_sequence: btf.offset("mm_struct", "mm_lock_seq").unwrap_or(0),
+        // They are bit fields, which start with this one.
+        event_flags: btf.offset("perf_event", "attr")?
+            + btf.offset("perf_event_attr", "disabled")?,
     })
 }
 

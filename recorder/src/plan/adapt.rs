@@ -42,7 +42,7 @@ impl PlannedEvent {
         let lacks = |fields| attr.samples(fields) && !machine.knows_fields(fields);
         ensure!(
             !lacks(SampleType::DATA_PAGE_SIZE | SampleType::CODE_PAGE_SIZE),
-            "page sizes need Linux 5.11 or later; drop the flag or the filter term that asks for them"
+            "page sizes need Linux 5.11 or later, and in a filter 6.3; drop the flag or the term"
         );
         if lacks(SampleType::WEIGHT_STRUCT) {
             attr.sample_type = (attr.sample_type - SampleType::WEIGHT_STRUCT) | SampleType::WEIGHT;

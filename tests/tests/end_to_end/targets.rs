@@ -108,8 +108,9 @@ fn a_cgroup_is_recorded_without_the_others() {
 fn the_kernel_is_mapped_so_that_its_symbols_resolve() {
     let sandbox = sandbox!();
     let recording = sandbox.record("-e page-faults:k -c 1 -- faults 1 1");
-    assert!(recording.mapped_files().iter().any(|file| file == "[kernel.kallsyms]_text"));
     let kallsyms = fs::read_to_string("/proc/kallsyms").unwrap();
+    let anchor = if kallsyms.contains(" _text\n") { "_text" } else { "_stext" };
+    assert!(recording.mapped_files().contains(&format!("[kernel.kallsyms]{anchor}")));
     let functions = sandbox.functions();
     assert!(!functions.is_empty());
     for (name, _) in functions {

@@ -28,6 +28,8 @@ mount -t devtmpfs dev /guest/dev
 mount -t tmpfs scratch /guest/run
 # The upstream default. Debian's forbids all unprivileged profiling.
 echo 2 > /guest/proc/sys/kernel/perf_event_paranoid
+# The kernel's own default from 5.16 on. Before that, a login gets at least as much.
+ulimit -l 8192
 
 echo "Linux $(uname -r) on $(uname -m)"
 status=0

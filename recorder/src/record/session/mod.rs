@@ -25,7 +25,7 @@ use crate::format::side_band::{Comm, Encoder};
 use crate::format::{Header, Pid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
-use crate::host::{limits, procfs};
+use crate::host::{limits, procfs, running_kernel};
 use crate::perf::counters::Counters;
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
@@ -222,7 +222,11 @@ impl Session {
         self.queue.batch.extend_from_slice(&notes);
         let side_band = self.header.events[self.side_band_index()].attr;
         let mut describer = Describer::new(&side_band);
-        if self.header.events.iter().any(|event| !event.attr.has(Flags::EXCLUDE_KERNEL)) {
+        // A counter's interrupt can come late, when the thread is in the kernel.
+        let may_skid =
+            |attr: &Attr| attr.is_of_hardware() && running_kernel::text_anchor().is_some();
+        let mut attrs = self.header.events.iter().map(|event| &event.attr);
+        if attrs.any(|attr| !attr.has(Flags::EXCLUDE_KERNEL) || may_skid(attr)) {
             describer.kernel(&mut self.encoder());
         }
         if side_band.has(Flags::CGROUP) {

@@ -45,7 +45,12 @@ pub fn signal_return(architecture: &Architecture, code: &[u8], next: usize) -> O
 
 /// Whether `next` is where `makecontext` has a coroutine return to. No call comes before it.
 pub fn ends_coroutine(code: &[u8], next: usize) -> bool {
-    code.get(next..).is_some_and(|rest| rest.starts_with(b"\x48\x89\xdc\x48\x8b\x3c\x24"))
+    let rest = code.get(next..).unwrap_or_default();
+    // On aarch64: perhaps a landing pad or a `nop`, then `mov x0, x19`, `cbnz x0` and `b`.
+    let after_hint = if let [_, _, 0x03, 0xd5, after @ ..] = rest { after } else { rest };
+    matches!(after_hint, [0xe0, 0x03, 0x13, 0xaa, _, _, _, 0xb5, _, _, _, 0x14..=0x17, ..])
+        && !matches!(code[..next], [.., 0x94..=0x97] | [.., 0x3f, 0xd6])
+        || rest.starts_with(b"\x48\x89\xdc\x48\x8b\x3c\x24")
 }
 
 /// Whether the code makes the system call `exit`, which ends one thread, in an endless loop.
@@ -101,6 +106,14 @@ mod tests {
             assert_eq!([Some(resumed), stack_pointer, frame_pointer], expected.map(Some));
             assert!(signal_return(architecture, code, 1).is_none());
         }
+    }
+
+    #[test]
+    fn the_same_instructions_after_a_call_end_no_coroutine() {
+        let start = b"\xe0\x03\x13\xaa\xc0\xf9\xff\xb5\x52\xf5\xff\x17";
+        let (nop, call) = (b"\x1f\x20\x03\xd5", b"\x3e\x66\x01\x94");
+        assert!(ends_coroutine(&[&nop[..], nop, start].concat(), 4));
+        assert!(!ends_coroutine(&[&call[..], start].concat(), 4));
     }
 
     #[test]

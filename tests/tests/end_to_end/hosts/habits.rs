@@ -40,8 +40,9 @@ fn each_flag_and_subcommand_of_perf_is_taken_or_gets_one_line() {
     };
     let names = |text: &str| -> BTreeSet<String> {
         let lines = text.lines().map(str::trim_start).filter(|line| line.starts_with('-'));
-        let heads = lines
-            .flat_map(|line| line.split([' ', ',', '[', '=', '.']).filter(|it| !it.is_empty()).take(2));
+        let heads = lines.flat_map(|line| {
+            line.split([' ', ',', '[', '=', '.']).filter(|it| !it.is_empty()).take(2)
+        });
         heads.filter(|word| word.starts_with('-') && word.len() > 1).map(str::to_owned).collect()
     };
     let own_help = sandbox.run("recorder --help").succeeds().stdout;

@@ -45,10 +45,9 @@ fn every_kind_of_stack_has_the_caller_of_a_leaf() {
     for flags in kinds.into_iter().chain(cfg!(target_arch = "aarch64").then_some("-g")) {
         let (_, stacks) = record(&sandbox, flags);
         let shares = [";main;wanted;turn", ";main;other;turn"].map(|part| share_of(&stacks, part));
-        assert!(
-            (shares[0] - 0.25).abs() < 0.12 && shares[0] + shares[1] > 0.8,
-            "{flags}: {stacks:?}"
-        );
+        let in_leaf = share_of(&stacks, ";turn");
+        assert!(in_leaf > 0.3 && shares[0] + shares[1] > 0.98 * in_leaf, "{flags}: {stacks:?}");
+        assert!((shares[0] / in_leaf - 0.25).abs() < 0.15, "{flags}: {shares:?}");
     }
 }
 

@@ -100,16 +100,19 @@ pub fn check(sandbox: &Sandbox, steps: &str, cases: &[Case]) {
         let mut later: Vec<_> = (lines.iter().filter(|line| line["event"] == "all"))
             .map(|line| [line["tid"].as_u64().unwrap(), hex(&line["ip"]), hex(&line["addr"])])
             .collect();
-        assert_eq!(stats.events[event].undecided, 0, "{filter}");
-        let mut live: Vec<_> = recording.samples_of(event).map(|s| [s.tid, s.ip, s.addr]).collect();
+        // Where the CPU does not mark pages as accessed, a new child's stack cannot be read.
+        let ledger = &stats.events[event];
+        let excused = if cfg!(target_arch = "aarch64") { ledger.cut("bad_stack") } else { 0 };
+        assert!(ledger.undecided <= excused, "{filter}: {ledger:?}");
+        let decided = recording.samples_of(event).filter(|sample| !sample.is_undecided);
+        let mut live: Vec<_> = decided.map(|s| [s.tid, s.ip, s.addr]).collect();
         later.sort_unstable();
         live.sort_unstable();
         let odd = live.iter().chain(&later).find(|s| live.contains(s) != later.contains(s));
         assert!(live == later, "{filter}: {} live, {} later; {odd:x?}", live.len(), later.len());
 
-        let ledger = &stats.events[event];
         assert_eq!(
-            (ledger.kept, ledger.kept + ledger.filtered),
+            (ledger.kept - ledger.undecided, ledger.kept + ledger.filtered),
             (live.len() as u64, all),
             "{filter}"
         );

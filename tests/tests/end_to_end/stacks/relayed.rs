@@ -8,6 +8,7 @@ use rustix::time::ClockId;
 use super::{read, record_stopped};
 
 const FILTER_FIRST: &str = "the filter runs first";
+const REGISTERS: &str = if cfg!(target_arch = "aarch64") { "pc,sp" } else { "ip,sp" };
 const KERNEL_MARKER: u64 = -128_i64 as u64;
 
 /// Everything that two events can agree on, in an order that does not depend on the rings.
@@ -31,8 +32,10 @@ fn assert_twins(recording: &PerfData, is_kept: impl Fn(&Sample) -> bool) {
 #[test]
 fn they_equal_plain_samples_field_by_field() {
     let sandbox = sandbox!();
-    let extras = "-P --user-regs=ip,sp --intr-regs=ip,sp --code-page-size --all-cgroups -W";
-    for fields in ["", extras] {
+    let page_size = if host::kernel_is_at_least(5, 11) { "--code-page-size" } else { "" };
+    let extras =
+        format!("-P --user-regs={REGISTERS} --intr-regs={REGISTERS} {page_size} --all-cgroups -W");
+    for fields in ["", &extras] {
         let events = format!("{KEEP_WANTED} -e page-faults -g --sample-cpu {fields}");
         let line = format!("recorder record -v {events} -- faults -t 1 -c 1 100 100");
         sandbox.run(&line).succeeds().says(&[FILTER_FIRST]);
