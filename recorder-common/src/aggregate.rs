@@ -27,7 +27,8 @@ pub struct Cell {
     pub first_frame: u32,
     pub kernel_depth: u16,
     pub depth: u16,
-    padding: u64,
+    /// For waits, their `waits::State`.
+    pub state: u64,
 }
 
 #[derive(FromBytes, Immutable, KnownLayout)]

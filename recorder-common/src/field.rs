@@ -28,6 +28,9 @@ pub enum Field {
     Gid,
     /// 1 in the kernel and 2 in user space, as in a record's `misc`.
     Mode,
+    /// The length of a wait, and its `waits::State`. Both are 0 for any other sample.
+    Wait,
+    State,
     // The words of the sample's `Facts`.
     Facts0,
     Facts1,

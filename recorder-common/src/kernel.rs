@@ -158,7 +158,8 @@ pub struct CpuState {
     pub rank: u64,
     /// Set once the CPU has woken userspace, which clears it. Waking takes a lock that all share.
     pub has_nudged: u64,
-    padding: u64,
+    /// The summed period of the lost ones.
+    pub lost_period: u64,
 }
 
 /// How a kept sample reaches userspace.

@@ -14,8 +14,12 @@ pub mod files;
 #[doc(hidden)]
 pub mod kernel;
 #[doc(hidden)]
+pub mod lengths;
+#[doc(hidden)]
 pub mod names;
 #[doc(hidden)]
 pub mod program;
 #[doc(hidden)]
 pub mod stack;
+#[doc(hidden)]
+pub mod waits;

@@ -49,13 +49,15 @@ fn make_key(source: impl Source, settings: &Settings, scratch: &mut Scratch) -> 
     (key.pid, key.tid) = fetch::task_ids(settings)?;
     (key.ip, key.in_user_space, key.kernel_depth, key.depth) =
         (source.ip(), source.in_user_space().into(), 0, 0);
+    key.state = source.state();
     let [name_front, name_back] = fetch::comm();
     let mappings = state_of_mappings(settings, key.pid)?;
     key.hash = mix(mix(mix(mix(mix(1, name_front), name_back), mappings), key.ip), key.tid.into());
+    key.hash = key.hash.wrapping_add(key.state);
     if settings.counts_kernel_frames | settings.counts_user_frames == 0 {
         return Some(());
     }
-    if settings.counts_kernel_frames != 0 && !source.in_user_space() {
+    if settings.counts_kernel_frames != 0 && source.has_kernel_frames() {
         scratch.key.kernel_depth = walk_stack(source, scratch, 0, false)? as u16;
     }
     let scratch = black_box(scratch);

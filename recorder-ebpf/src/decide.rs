@@ -4,6 +4,7 @@ use core::hint::black_box;
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
+use recorder_common::field::Values;
 use recorder_common::kernel::{Scratch, Settings};
 use recorder_common::program::{Program, Verdict};
 
@@ -28,8 +29,8 @@ pub fn settings() -> &'static Settings {
 /// The lookup cannot fail.
 #[inline(always)]
 pub fn scratch() -> Option<&'static mut Scratch> {
-    // SAFETY: the entry belongs to this CPU, where the kernel never nests the programs that use
-    // it. A caller of a global function takes the reference anew after the call.
+    // SAFETY: the entry belongs to this CPU, where the programs that use it never nest.
+    // A caller of a global function takes the reference anew after the call.
     SCRATCH.get_ptr_mut(0).map(|scratch| unsafe { &mut *scratch })
 }
 
@@ -38,12 +39,12 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
     if !FULL {
         let scratch = scratch()?;
         learn_numbers(source, settings, scratch);
-        return Some(evaluate(scratch));
+        return Some(evaluate(&scratch.values));
     }
     let mut verdict = without_stack(source, settings)?;
     if verdict == Verdict::Undecided && !settings.stack_facts.is_empty() {
         stack::learn(source, settings)?;
-        verdict = evaluate(scratch()?);
+        verdict = evaluate(&scratch()?.values);
     }
     if settings.has_names() {
         let scratch = scratch()?;
@@ -65,7 +66,7 @@ fn without_stack(source: impl Source, settings: &Settings) -> Option<Verdict> {
     if !settings.code_facts.is_empty() {
         names::learn_code(source, settings)?;
     }
-    Some(evaluate(scratch()?))
+    Some(evaluate(&scratch()?.values))
 }
 
 #[inline(always)]
@@ -76,7 +77,7 @@ fn learn_numbers(source: impl Source, settings: &Settings, scratch: &mut Scratch
 }
 
 #[inline(always)]
-fn evaluate(scratch: &Scratch) -> Verdict {
+pub fn evaluate(values: &Values) -> Verdict {
     // Reading the values back from memory hides from the verifier which path set them.
-    black_box(&PROGRAM).evaluate(black_box(&scratch.values))
+    black_box(&PROGRAM).evaluate(black_box(values))
 }

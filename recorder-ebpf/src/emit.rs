@@ -14,14 +14,15 @@ use crate::decide::scratch;
 use crate::source::Source;
 use crate::{aggregate, stack};
 
-/// One entry for each possible CPU. Userspace maps it, because the kernel discards samples
-/// uncounted while a CPU is inside a map system call, and per-CPU arrays cannot be mapped.
+/// One entry for each possible CPU, and as many again for wakers. Userspace maps it, because the
+/// kernel discards samples uncounted while a CPU is inside a map system call, and per-CPU arrays
+/// cannot be mapped.
 #[map]
 pub static STATES: Array<CpuState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
 /// For each CPU, the event that writes relayed samples.
 #[map]
-static RELAYS: PerfEventArray<[u64; 2]> = PerfEventArray::new(0);
+static RELAYS: PerfEventArray<u64> = PerfEventArray::new(0);
 
 /// Wakes userspace when a sample was left to it for lack of a name, so that it fills the tables.
 #[map]
@@ -37,30 +38,35 @@ pub fn emit<const FULL: bool>(
 ) -> bool {
     match verdict {
         Verdict::Drop { clause } => {
-            count_drop(source, state, clause);
+            count_drop(state, source.period());
+            explain_drop(source, clause);
             return false;
         }
         _ if !FULL => {}
         Verdict::Undecided if scratch().is_some_and(|scratch| scratch.saw_unknown == 0) => {}
         Verdict::Undecided => nudge(state),
-        Verdict::Keep if settings.delivery != Delivery::Aggregated => {}
+        Verdict::Keep if settings.delivery != Delivery::Aggregated || !source.may_be_merged() => {}
         Verdict::Keep if aggregate::count(source, settings, state) => return false,
         Verdict::Keep => {}
     }
-    if FULL && settings.copies_stacks != 0 && stack::send(source, state).is_none() {
-        // SAFETY: the state belongs to this CPU.
-        unsafe { (*state).lost += 1 };
-        return false;
-    }
-    if settings.delivery == Delivery::Direct {
+    let has_stack = !FULL || send_stack(source, settings, state);
+    if has_stack && settings.delivery == Delivery::Direct {
         return true;
     }
-    relay(source, state);
+    if !(has_stack && relay(source)) {
+        count_loss(state, source.period());
+    }
     false
 }
 
+/// Sends the user stack ahead, if samples come with a copy of it. Returns whether there was room.
 #[inline(always)]
-fn nudge(state: *mut CpuState) {
+pub fn send_stack(source: impl Source, settings: &Settings, state: *mut CpuState) -> bool {
+    settings.copies_stacks == 0 || stack::send(source, state).is_some()
+}
+
+#[inline(always)]
+pub fn nudge(state: *mut CpuState) {
     // SAFETY: the state belongs to this CPU, and userspace only clears the word.
     unsafe {
         if (*state).has_nudged == 0 {
@@ -70,32 +76,37 @@ fn nudge(state: *mut CpuState) {
     }
 }
 
+/// Returns whether there was room.
 #[inline(always)]
-fn relay(source: impl Source, state: *mut CpuState) {
-    let mut raw = [source.period(), source.addr()];
-    let relays = (&raw const RELAYS).cast_mut().cast();
-    // SAFETY: the data is as large as is said, and the state belongs to this CPU.
+pub fn relay(source: impl Source) -> bool {
+    let (relays, cpu) = ((&raw const RELAYS).cast_mut().cast(), BPF_F_CURRENT_CPU as u32 as u64);
+    source.with_raw(|raw| {
+        let (data, len) = (raw.as_ptr().cast_mut().cast(), raw.len() as u64);
+        // SAFETY: the data is as large as is said, and is only read.
+        unsafe { bpf_perf_event_output(source.context(), relays, cpu, data, len) == 0 }
+    })
+}
+
+#[inline(always)]
+pub fn count_loss(state: *mut CpuState, period: u64) {
+    // SAFETY: the state belongs to this CPU.
     unsafe {
-        if bpf_perf_event_output(
-            source.context(),
-            relays,
-            BPF_F_CURRENT_CPU as u32 as u64,
-            raw.as_mut_ptr().cast(),
-            16,
-        ) != 0
-        {
-            (*state).lost += 1;
-        }
+        (*state).lost += 1;
+        (*state).lost_period += period;
     }
 }
 
 #[inline(always)]
-fn count_drop(source: impl Source, state: *mut CpuState, clause: u32) {
+pub fn count_drop(state: *mut CpuState, period: u64) {
     // SAFETY: the state belongs to this CPU.
     unsafe {
         (*state).filtered += 1;
-        (*state).filtered_period += source.period();
+        (*state).filtered_period += period;
     }
+}
+
+#[inline(always)]
+fn explain_drop(source: impl Source, clause: u32) {
     // Userspace replaces the leading number with the clause's text.
     debug!(
         &source,

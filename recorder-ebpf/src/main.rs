@@ -1,5 +1,6 @@
-//! The eBPF programs of recorder. `cargo xtask build-ebpf` builds them into the two objects that
-//! the `recorder` binary embeds: one with the feature `portable`, and one without.
+//! The eBPF programs of recorder. `cargo xtask build-ebpf` builds them into the objects that
+//! the `recorder` binary embeds. With the feature `waits` the programs run on the scheduler's hooks,
+//! and without it on perf events. With `portable` they do with the helpers of Linux 5.10.
 //!
 //! A source fills in fields, `decide` gives a verdict, and `emit` acts on it.
 //!
@@ -24,7 +25,7 @@ mod files;
 mod hooks;
 #[cfg(target_arch = "bpf")]
 mod names;
-#[cfg(target_arch = "bpf")]
+#[cfg(all(target_arch = "bpf", not(feature = "waits")))]
 mod perf_event;
 #[cfg(target_arch = "bpf")]
 mod source;
@@ -33,6 +34,8 @@ mod stack;
 #[cfg(target_arch = "bpf")]
 #[cfg_attr(feature = "portable", path = "task_portable.rs")]
 mod task;
+#[cfg(all(target_arch = "bpf", feature = "waits"))]
+mod waits;
 
 #[cfg(target_arch = "bpf")]
 #[unsafe(no_mangle)]

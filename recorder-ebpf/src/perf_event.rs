@@ -6,6 +6,7 @@ use core::ffi::c_void;
 
 use recorder_common::field::{Field, Values};
 use recorder_common::kernel::{Architecture, Settings};
+use zerocopy::IntoBytes;
 
 use crate::decide::{decide, settings};
 use crate::emit::{STATES, emit};
@@ -68,6 +69,26 @@ impl Source for Context {
         self.word::<176, 280>()
     }
 
+    #[inline(always)]
+    fn with_raw<T>(self, take: impl FnOnce(&[u8]) -> T) -> T {
+        take([self.period(), self.addr()].as_bytes())
+    }
+
+    #[inline(always)]
+    fn has_kernel_frames(self) -> bool {
+        !self.in_user_space()
+    }
+
+    #[inline(always)]
+    fn state(self) -> u64 {
+        0
+    }
+
+    #[inline(always)]
+    fn may_be_merged(self) -> bool {
+        true
+    }
+
     /// By the code segment's privilege level, or the exception level.
     #[inline(always)]
     fn in_user_space(self) -> bool {
@@ -91,6 +112,10 @@ impl Source for Context {
         }
         if wanted(Field::Mode) {
             values.set(Field::Mode, 1 + u64::from(self.in_user_space()));
+        }
+        if wanted(Field::Wait) || wanted(Field::State) {
+            values.set(Field::Wait, 0);
+            values.set(Field::State, 0);
         }
         if settings.prepared_len == 0 {
             return;

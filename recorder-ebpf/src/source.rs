@@ -14,6 +14,14 @@ pub trait Source: Copy {
     /// Its weight.
     fn period(self) -> u64;
     fn addr(self) -> u64;
+    /// Calls back with what a relayed sample has for raw data.
+    fn with_raw<T>(self, take: impl FnOnce(&[u8]) -> T) -> T;
+    /// A wait has them, though it counts for its place in user space.
+    fn has_kernel_frames(self) -> bool;
+    /// See `Field::State`.
+    fn state(self) -> u64;
+    /// Whether `--aggregate` may count it with others.
+    fn may_be_merged(self) -> bool;
     /// Sets those of the filter's fields that only this source knows.
     fn fill_in(self, settings: &Settings, values: &mut Values);
 }

@@ -23,9 +23,9 @@ pub fn member<T: Into<u64>>(object: u64, offset: u64) -> u64 {
 }
 
 #[inline(always)]
-pub fn user_registers(_: &Settings) -> u64 {
-    // SAFETY: the helper has no preconditions.
-    unsafe { bpf_task_pt_regs(current() as _) as u64 }
+pub fn user_registers(_: &Settings, task: u64) -> u64 {
+    // SAFETY: the verifier checks that it is a task.
+    unsafe { bpf_task_pt_regs(task as _) as u64 }
 }
 
 /// Calls back with the task, the mapping at `address` and `word`, unless there is no such mapping

@@ -17,8 +17,8 @@ pub fn member<T: Into<u64>>(object: u64, offset: u64) -> u64 {
 }
 
 #[inline(always)]
-pub fn user_registers(settings: &Settings) -> u64 {
-    member::<u64>(current(), settings.task.kernel_stack) + settings.task.user_registers
+pub fn user_registers(settings: &Settings, task: u64) -> u64 {
+    member::<u64>(task, settings.task.kernel_stack) + settings.task.user_registers
 }
 
 #[inline(always)]

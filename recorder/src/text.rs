@@ -79,6 +79,17 @@ pub fn byte_size(bytes: u64) -> String {
     }
 }
 
+/// To the millisecond, or with the digits that it takes not to be zero.
+pub fn seconds(ns: u64) -> String {
+    let digits = match ns {
+        0 => 0,
+        1..500 => 9,
+        500..500_000 => 6,
+        _ => 3,
+    };
+    format!("{:.digits$} s", ns as f64 / 1e9)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -49,11 +49,19 @@ impl<'a> Postgres<'a> {
         let command = |line: &str| as_nobody(sandbox, &programs, line);
         sandbox.run("chown nobody .").succeeds();
         sandbox.run(&command("initdb --no-sync data")).succeeds();
-        let flags = format!("-h '' -k {} -F -c logging_collector=on", sandbox.path("").display());
+        let flags = format!("-h '' -k {} -c logging_collector=on", sandbox.path("").display());
         let server = sandbox.spawn(&command(&format!("postgres -D data {flags}")));
         wait_until("the server is up", || sandbox.run(&command("pg_isready")).status.success());
         sandbox.run(&command("pgbench -i -q postgres")).succeeds();
         Some(Self { server, sandbox, programs })
+    }
+
+    /// One whose clients all update the same row, and wait for each commit to reach the disk.
+    pub fn load_one_row(&self, seconds: u32) -> String {
+        let update = "UPDATE pgbench_branches SET bbalance = bbalance + 1 WHERE bid = 1;";
+        fs::write(self.sandbox.path("hot.sql"), update).unwrap();
+        let flags = format!("-n -c 4 -f hot.sql -T {seconds} postgres");
+        as_nobody(self.sandbox, &self.programs, &format!("pgbench {flags}"))
     }
 
     /// A command line that keeps it busy.

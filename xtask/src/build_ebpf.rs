@@ -18,8 +18,12 @@ const LINKER_FEATURE: &str = "llvm-22";
 
 const TARGET: &str = "bpfel-unknown-none";
 /// Each with its features.
-const OBJECTS: [(&str, &str); 2] =
-    [("recorder/src/bpf/recorder.bpf.o", ""), ("recorder/src/bpf/portable.bpf.o", "portable")];
+const OBJECTS: [(&str, &str); 4] = [
+    ("recorder/src/bpf/recorder.bpf.o", ""),
+    ("recorder/src/bpf/portable.bpf.o", "portable"),
+    ("recorder/src/bpf/waits.bpf.o", "waits"),
+    ("recorder/src/bpf/portable-waits.bpf.o", "portable,waits"),
+];
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -25,7 +25,10 @@ pub struct Registers {
 impl Registers {
     #[inline(always)]
     pub fn of_this_thread(settings: &Settings) -> Self {
-        Self { address: task::user_registers(settings), architecture: settings.architecture }
+        Self {
+            address: task::user_registers(settings, task::current()),
+            architecture: settings.architecture,
+        }
     }
 
     #[inline(always)]

@@ -44,7 +44,7 @@ pub fn walk_stack(
     match bytes {
         0.. => Some(bytes as u64 / 8),
         // A kernel thread has no user stack. Any other failure strikes the first walk too.
-        _ if user && !source.in_user_space() => Some(0),
+        _ if user && source.has_kernel_frames() => Some(0),
         _ => None,
     }
 }
@@ -52,7 +52,7 @@ pub fn walk_stack(
 #[inline(always)]
 pub fn learn(source: impl Source, settings: &Settings) -> Option<()> {
     scratch()?.possible = Facts::NONE;
-    if !source.in_user_space() {
+    if source.has_kernel_frames() {
         learn_from_walk(source, settings, false)?;
     }
     scan::scan_user_stack();

@@ -34,7 +34,7 @@ pub fn watch(ebpf: &mut Ebpf, function_id: Option<u32>, has_lock_count: bool) ->
 }
 
 fn after_record(ebpf: &mut Ebpf, function_id: Option<u32>) -> Result<()> {
-    let btf = stand_in_btf(function_id.context("the kernel's BTF lacks the function")?)?;
+    let btf = stand_in_btf(FUNCTION, function_id.context("the kernel's BTF lacks the function")?)?;
     let program: &mut FExit = program(ebpf, "after_record")?.try_into()?;
     program.load(FUNCTION, &btf)?;
     Ok(program.attach().map(drop)?)
@@ -48,10 +48,10 @@ fn probe(ebpf: &mut Ebpf, name: &str, function: &str) -> Result<()> {
 
 /// aya wants a parsed BTF only to look up the function's id. This one has the function at that id
 /// and nothing else, and is far cheaper to parse than the kernel's.
-fn stand_in_btf(function_id: u32) -> Result<Btf> {
+pub fn stand_in_btf(function: &str, function_id: u32) -> Result<Btf> {
     const POINTER: [u32; 3] = [0, 2 << 24, 0];
     const NAMED_FUNCTION: [u32; 3] = [1, 12 << 24, 0];
-    let (types_len, strings) = (12 * function_id, format!("\0{FUNCTION}\0"));
+    let (types_len, strings) = (12 * function_id, format!("\0{function}\0"));
     let header = [0x1_eb9f, 24, 0, types_len, types_len, strings.len() as u32];
     let types = (1..function_id).flat_map(|_| POINTER).chain(NAMED_FUNCTION);
     let bytes: Vec<u8> =

@@ -5,7 +5,9 @@ mod hook;
 mod loader;
 pub mod relay;
 mod settings;
+mod stopwatch;
 mod tables;
+mod wait_settings;
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -24,6 +26,7 @@ use recorder_common::stack::SLOTS;
 use zerocopy::IntoBytes;
 
 use hook::Watch;
+pub use stopwatch::{Lengths, NoResumeHook, Stopwatch};
 pub use tables::NameTables;
 
 use crate::filter::Filter;
@@ -32,6 +35,7 @@ use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
 use crate::host::kernel_types::{KernelTypes, finds_mappings};
 use crate::host::limits;
+use crate::host::scheduler::Scheduler;
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::shared::SharedMemory;
@@ -41,6 +45,8 @@ use crate::plan::capabilities::Capabilities;
 /// Built from recorder-ebpf by `cargo xtask build-ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("recorder.bpf.o");
 static PORTABLE_OBJECT: &[u8] = aya::include_bytes_aligned!("portable.bpf.o");
+static WAITS_OBJECT: &[u8] = aya::include_bytes_aligned!("waits.bpf.o");
+static PORTABLE_WAITS_OBJECT: &[u8] = aya::include_bytes_aligned!("portable-waits.bpf.o");
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Drops {
@@ -48,12 +54,14 @@ pub struct Drops {
     pub period: u64,
     /// Kept samples that could not be relayed, or whose stacks could not be sent.
     pub lost: u64,
+    pub lost_period: u64,
 }
 
 pub struct KernelFilter {
-    /// Holds the hooks in place.
-    _ebpf: Ebpf,
-    program: ProgramFd,
+    /// For a perf event: its program, and what holds the hooks in place.
+    program: Option<(ProgramFd, Ebpf)>,
+    /// For waits, until the session takes it.
+    pub stopwatch: Option<Stopwatch>,
     states: SharedMemory,
     histograms: Option<SharedMemory>,
     relays: Array<MapData, i32>,
@@ -76,10 +84,10 @@ impl KernelFilter {
     pub fn load(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Self> {
         let (name, aggregates) = (&event.spec.name, event.delivery == Delivery::Aggregated);
         if !machine.may_use_ebpf() {
-            return Err(refusal::ebpf_privilege(if aggregates {
-                "--aggregate"
-            } else {
-                "--filter"
+            return Err(refusal::ebpf_privilege(match aggregates {
+                _ if event.timing.is_some() => name,
+                true => "--aggregate",
+                false => "--filter",
             }));
         }
         let keep_all = Filter { texts: Vec::new(), clauses: Vec::new() };
@@ -91,8 +99,8 @@ impl KernelFilter {
             (_, true) => names::KEYS.word(0, 0),
             _ => 1,
         };
-        let sizes = [
-            ("STATES", cpus),
+        let sizes = vec![
+            ("STATES", 2 * cpus),
             ("RELAYS", cpus),
             ("COURIERS", cpus),
             ("SENT_PAGES", if settings.copies_stacks != 0 { SLOTS as u32 * sampled } else { 1 }),
@@ -103,18 +111,20 @@ impl KernelFilter {
         if !machine.knows_fields(SampleType::CODE_PAGE_SIZE) {
             limits::lift_memory_lock();
         }
-        let (mut ebpf, program) = load_object(filter, &settings, &sizes, machine.types())
-            .with_context(|| refusal::program(name))?;
-        debug!("loaded the filter of {name} into the kernel");
-
-        let watch = watch_mappings(&mut ebpf, &settings, machine.types())?;
+        let (types, refused) = (machine.types(), || refusal::program(name));
+        let scheduler = event.timing.as_ref().map(|_| Scheduler::of_this_kernel());
+        let mut ebpf = load_object(event, filter, &settings, sizes, scheduler.as_ref(), types)
+            .with_context(refused)?;
+        let watch = watch_mappings(&mut ebpf, &settings, types)?;
         let map = |name, entries: u32, entry_bytes: usize| {
             map_array(&ebpf, name, entries as usize * entry_bytes)
         };
         let (states, tables) =
-            (map("STATES", cpus, size_of::<CpuState>())?, map("NAMES", name_words, 8)?);
+            (map("STATES", 2 * cpus, size_of::<CpuState>())?, map("NAMES", name_words, 8)?);
         for (rank, cpu) in (1..).zip(event.cpus.iter()) {
-            state(&states, cpu, offset_of!(CpuState, rank)).store(rank, Ordering::Relaxed);
+            for index in [cpu, cpus + cpu] {
+                state(&states, index, offset_of!(CpuState, rank)).store(rank, Ordering::Relaxed);
+            }
         }
         if watch == Some(Watch::Lock) {
             tables.word(8 * names::WATCHES_LOCKS as usize).store(1, Ordering::Relaxed);
@@ -124,8 +134,9 @@ impl KernelFilter {
             let clauses = filter.clauses.iter().map(|clause| clause.text.clone()).collect();
             EbpfLogger::init_with_logger(&mut ebpf, Reasons { event: name.clone(), clauses })
         });
-        Ok(Self {
-            program,
+        let mut loaded = Self {
+            program: None,
+            stopwatch: None,
             states,
             histograms: histograms.transpose()?,
             relays: take_descriptors(&mut ebpf, "RELAYS")?,
@@ -139,12 +150,22 @@ impl KernelFilter {
             }),
             nudges: take_map(&mut ebpf, "NUDGES")?.try_into()?,
             reasons: reasons.transpose()?,
-            _ebpf: ebpf,
-        })
+        };
+        if let Some((timing, scheduler)) = event.timing.as_ref().zip(scheduler) {
+            let btf = types.btf().with_context(refused)?;
+            let stopwatch = Stopwatch::attach(ebpf, timing, scheduler, cpus, btf);
+            loaded.stopwatch = Some(stopwatch.with_context(refused)?);
+        } else {
+            loaded.program =
+                Some((load_program(&mut ebpf, &settings).with_context(refused)?, ebpf));
+        }
+        debug!("loaded the filter of {name} into the kernel");
+        Ok(loaded)
     }
 
-    pub fn program(&self) -> BorrowedFd<'_> {
-        self.program.as_fd()
+    /// The one to attach to the event.
+    pub fn program(&self) -> Option<BorrowedFd<'_>> {
+        self.program.as_ref().map(|(program, _)| program.as_fd())
     }
 
     pub fn set_relay(&mut self, cpu: u32, relay: &EventFd) -> Result<()> {
@@ -178,7 +199,12 @@ impl KernelFilter {
             samples: sum(offset_of!(CpuState, filtered)),
             period: sum(offset_of!(CpuState, filtered_period)),
             lost: sum(offset_of!(CpuState, lost)),
+            lost_period: sum(offset_of!(CpuState, lost_period)),
         }
+    }
+
+    pub fn lost_wakers(&self) -> u64 {
+        (self.possible_cpus..2 * self.possible_cpus).map(|index| self.unrelayed(index)).sum()
     }
 }
 
@@ -187,32 +213,55 @@ fn state(states: &SharedMemory, cpu: u32, offset: usize) -> &AtomicU64 {
     states.word(cpu as usize * size_of::<CpuState>() + offset)
 }
 
-/// `sizes` gives the number of entries of some maps.
+/// `sizes` gives the number of entries of some maps. Waits come with a `scheduler`.
 fn load_object(
+    event: &PlannedEvent,
     filter: &Filter,
     settings: &Settings,
-    sizes: &[(&str, u32)],
+    mut sizes: Vec<(&str, u32)>,
+    scheduler: Option<&Scheduler>,
     types: &KernelTypes,
-) -> Result<(Ebpf, ProgramFd)> {
-    // The program for numbers is the same in both, and then the kernel's BTF need not be read.
-    let is_portable = settings.is_plain() || !types.btf().is_some_and(finds_mappings);
+) -> Result<Ebpf> {
+    let is_recent = || types.btf().is_some_and(finds_mappings);
     let (level, log_bytes) = if log_enabled!(Level::Trace) { (u8::MAX, 1 << 20) } else { (0, 1) };
     let steps = filter.program();
+    let of_waits;
     let mut loader = loader::without_kernel_btf();
-    for &(map, entries) in sizes {
+    let object = if let Some((timing, scheduler)) = event.timing.as_ref().zip(scheduler) {
+        let cpus = CpuList::possible()?.index_bound();
+        let found = types
+            .btf()
+            .and_then(|btf| wait_settings::for_event(event, timing, scheduler, cpus, btf));
+        of_waits = found.context("its BTF does not describe the scheduler as expected")?;
+        loader.override_global("WAIT_SETTINGS", of_waits.as_bytes(), true);
+        sizes.extend([
+            ("THREADS", timing.room as u32),
+            ("WANTED", timing.most_ids as u32),
+            ("WAIT_CPUS", cpus),
+        ]);
+        if is_recent() { WAITS_OBJECT } else { PORTABLE_WAITS_OBJECT }
+    } else if settings.is_plain() || !is_recent() {
+        // The program for numbers is the same in both, and then the kernel's BTF need not be read.
+        PORTABLE_OBJECT
+    } else {
+        OBJECT
+    };
+    for (map, entries) in sizes {
         loader.map_max_entries(map, entries);
     }
-    let mut ebpf = loader
+    Ok(loader
         .override_global("SETTINGS", settings.as_bytes(), true)
         .override_global("PROGRAM", steps.as_bytes(), true)
         .override_global(aya_log::LEVEL, &level, true)
         .map_max_entries("AYA_LOGS", log_bytes)
-        .load(if is_portable { PORTABLE_OBJECT } else { OBJECT })?;
+        .load(object)?)
+}
+
+fn load_program(ebpf: &mut Ebpf, settings: &Settings) -> Result<ProgramFd> {
     let name = if settings.is_plain() { "filter_numbers" } else { "filter_sample" };
-    let program: &mut PerfEvent = program(&mut ebpf, name)?.try_into()?;
+    let program: &mut PerfEvent = program(ebpf, name)?.try_into()?;
     program.load()?;
-    let program = program.fd()?.try_clone()?;
-    Ok((ebpf, program))
+    Ok(program.fd()?.try_clone()?)
 }
 
 fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {

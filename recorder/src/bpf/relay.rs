@@ -19,11 +19,12 @@ pub fn open(
     rings: &mut Rings,
     filter: &mut KernelFilter,
 ) -> Result<Vec<EventFd>> {
-    let repair = Repair::new(wanted);
+    let repair = Repair::new(wanted).filter(|_| !wanted.is_wait());
+    let has_raw_data = repair.is_some() || wanted.is_wait();
     let attr = Attr {
         period_or_freq: 1,
         sample_type: wanted.sample_type
-            | if repair.is_some() { SampleType::RAW } else { SampleType::empty() },
+            | if has_raw_data { SampleType::RAW } else { SampleType::empty() },
         flags: wanted.flags
             & (Flags::SAMPLE_ID_ALL
                 | Flags::USE_CLOCKID
@@ -36,7 +37,7 @@ pub fn open(
         ..Attr::new(pmu::SOFTWARE, software::BPF_OUTPUT)
     };
     let mut relays = Vec::new();
-    for samples in rings.samples.iter_mut().filter(|samples| samples.writers == [event]) {
+    for samples in rings.samples.iter_mut().filter(|samples| samples.writers[0] == event) {
         let relay = open_on(samples, &attr)?;
         filter.set_relay(samples.ring.cpu, &relay)?;
         samples.repair = repair;
@@ -60,7 +61,7 @@ pub fn open_couriers(
         ..Attr::new(pmu::SOFTWARE, software::BPF_OUTPUT)
     };
     let mut couriers = Vec::new();
-    for samples in rings.samples.iter_mut().filter(|samples| samples.writers == [event]) {
+    for samples in rings.samples.iter_mut().filter(|samples| samples.writers[0] == event) {
         let courier = open_on(samples, &attr)?;
         filter.set_courier(samples.ring.cpu, &courier)?;
         samples.assembler = Some(Assembler::new(event, courier.id()?));

@@ -47,10 +47,13 @@ pub fn for_event(
     let mut terms: Vec<_> = filter.terms().collect();
     terms.sort_by_key(|term| term.field as u8);
     terms.dedup_by_key(|term| term.field);
-    if settings.copies_stacks != 0 || !settings.stack_facts.is_empty() {
+    if settings.copies_stacks != 0 || !settings.stack_facts.is_empty() || attr.is_wait() {
         match types.btf().and_then(task_layout) {
             Some(layout) => settings.task = layout,
-            None => ensure!(settings.copies_stacks == 0, "whole stacks need the kernel's BTF"),
+            None => ensure!(
+                settings.copies_stacks == 0 && !attr.is_wait(),
+                "waits and whole stacks need the kernel's BTF; use a kernel built with CONFIG_DEBUG_INFO_BTF"
+            ),
         }
     }
     if event.delivery == Delivery::Aggregated || settings.tests_code() {
@@ -60,8 +63,14 @@ pub fn for_event(
         settings.files = types.btf().and_then(file_layout).unwrap_or(FileLayout::UNKNOWN);
     }
     let add_field = |settings: &mut Settings, field: Field, name: &str| {
-        let Some((member, extra_offset, mask)) = prepared_member(field, &event.spec.attr, machine)
-        else {
+        let prepared = prepared_member(field, &event.spec.attr, machine);
+        let Some((member, extra_offset, mask)) = prepared.filter(|_| !attr.is_wait()) else {
+            // A wait has the CPU that it ends on, and its own way to a legacy cgroup.
+            match field {
+                Field::Cpu if event.takes_stacks_early() => return Ok(()),
+                Field::Cgroup if prepared.is_some() => return Ok(()),
+                _ => {}
+            }
             settings.direct.insert(field);
             return Ok(());
         };

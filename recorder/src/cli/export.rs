@@ -41,9 +41,9 @@ pub struct Args {
 /// What to take from a recording.
 #[derive(clap::Args, Default)]
 pub struct ViewArgs {
-    /// The event [default: the first]
+    /// The event [default: both of --wall, or else the first]
     #[arg(short, long)]
-    event: Option<String>,
+    pub event: Option<String>,
     #[command(flatten)]
     pub inlines: InlineArgs,
     #[command(flatten)]

@@ -6,6 +6,7 @@ use clap::ArgMatches;
 use super::input::{DebuginfodArgs, InputArgs};
 use super::{export, record};
 use crate::format::attr::SampleType;
+use crate::format::event_name::WAITS;
 use crate::output::{Draft, is_stdout};
 use crate::plan::options::CallGraph;
 use crate::record::Ending;
@@ -17,7 +18,8 @@ flamegraph.svg. The recording is kept. Stacks are unwound by DWARF unless -g is 
 
 Examples:
   recorder flamegraph -- ./server --once
-  recorder flamegraph -g -p 1234 --duration 10 -o hot.svg";
+  recorder flamegraph -g -p 1234 --duration 10 -o hot.svg
+  recorder flamegraph --wall -p 1234 --duration 10";
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -29,6 +31,7 @@ pub struct Args {
 }
 
 pub fn run(Args { record, servers }: Args, matches: &ArgMatches) -> Result<Ending> {
+    let event = record.events.off_cpu.then(|| WAITS.into());
     let mut options = record.into_options(matches)?;
     servers.client()?;
     ensure!(
@@ -50,6 +53,6 @@ pub fn run(Args { record, servers }: Args, matches: &ArgMatches) -> Result<Endin
     let ending = crate::record::record(&options, record::print_ledger)?;
     let input = InputArgs { input: Some(options.output), force: true };
     let mut export = export::Args { output: Some(picture), input, ..export::Args::default() };
-    export.view.sources.servers = servers;
+    (export.view.event, export.view.sources.servers) = (event, servers);
     export::run(&export).map(|()| ending)
 }

@@ -15,7 +15,7 @@ use super::values::{self, Delay};
 use crate::format::attr::SampleType;
 use crate::host::clock::Clock;
 use crate::output::Written;
-use crate::plan::options::{CallGraph, Level, Options, RingPages, Sampling, Schedule};
+use crate::plan::options::{CallGraph, Level, Options, RingPages, Sampling, Schedule, Waiting};
 use crate::record::{self, Ending};
 use crate::text::printable;
 use crate::{messages, views};
@@ -24,6 +24,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   recorder record -g -- ./server
   recorder record -e page-faults -c 1 --filter 'addr >= 0x7f0000000000' -- python3 -c pass
+  recorder record -e offcpu-time --filter 'wait >= 1ms' --wakers -p 1234
   recorder record -a --filter 'uid == 1000' --duration 10";
 
 #[derive(clap::Args)]
@@ -32,7 +33,7 @@ pub struct Args {
     #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
-    events: EventArgs,
+    pub events: EventArgs,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -104,6 +105,12 @@ struct FieldArgs {
     /// Registers at the interrupt: all, or those listed
     #[arg(short = 'I', long, value_name = "LIST", num_args = 0..=1, require_equals = true, default_missing_value = "all", value_parser = values::registers)]
     intr_regs: Option<u64>,
+    /// For each wait, the thread and the stack that ended it
+    #[arg(long)]
+    wakers: bool,
+    /// With --aggregate, waits of so many milliseconds stay samples of their own, as all do without it
+    #[arg(long, value_name = "MS", value_parser = values::milliseconds)]
+    off_cpu_thresh: Option<Duration>,
     /// Also record each context switch
     #[arg(long)]
     switch_events: bool,
@@ -216,6 +223,7 @@ impl Args {
             !fields.keep_stacks || run.aggregate.is_none(),
             "--aggregate merges samples, so they cannot keep their stack dumps; drop --keep-stacks"
         );
+        let of_wall = if events.wall { SampleType::CALLCHAIN } else { SampleType::empty() };
         Ok(Options {
             events: events.choices(matches)?,
             undecided: events.undecided.unwrap_or_default(),
@@ -223,7 +231,7 @@ impl Args {
                 rate: events.rate(),
                 level: events.level(),
                 stack_level: fields.stack_level(),
-                fields: fields.sample_type(),
+                fields: fields.sample_type() | of_wall,
                 user_regs: fields.user_regs.unwrap_or(0),
                 intr_regs: fields.intr_regs.unwrap_or(0),
                 clock: fields.clockid,
@@ -233,6 +241,11 @@ impl Args {
                 call_graph: fields.call_graph(),
                 keep_stacks: fields.keep_stacks,
                 aggregate: run.aggregate,
+            },
+            waiting: Waiting {
+                has_wakers: fields.wakers,
+                lacks_stacks: false,
+                threshold: fields.off_cpu_thresh,
             },
             target: target.target(!command.is_empty() || run.dry_run)?,
             command,
@@ -278,6 +291,7 @@ pub fn print_ledger(written: &Written) {
             &views::ledger::table(&written.header, &written.ledger)
                 .into_iter()
                 .chain(views::ledger::whole_stacks(&written.header, &written.ledger))
+                .chain(views::ledger::lengths(&written.header, &written.ledger))
                 .map(|line| format!("  {line}\n"))
                 .collect::<String>(),
         );

@@ -4,6 +4,7 @@ use anyhow::{Result, bail, ensure};
 use clap::{ArgMatches, value_parser};
 
 use super::values;
+use crate::format::event_name::WAITS;
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
 use crate::pipeline::Undecided;
@@ -15,7 +16,14 @@ pub struct EventArgs {
     /// An event, a comma list or a {group}; may be repeated [default: cycles, else cpu-clock]
     #[arg(short, long, value_name = "EVENT")]
     event: Vec<String>,
-    /// Keep only the samples that satisfy EXPR; applies to the preceding -e
+    /// Also record where threads wait, as -e offcpu-time does
+    #[arg(long, conflicts_with = "wall")]
+    pub off_cpu: bool,
+    /// Record running and waiting with their stacks, to be shown as one profile in seconds
+    #[arg(long)]
+    pub wall: bool,
+    /// Keep only the samples that satisfy EXPR. With any -e, it applies to the -e, --off-cpu or --wall
+    /// before it
     #[arg(long, value_name = "EXPR")]
     filter: Vec<String>,
     /// What to do with samples that a filter cannot judge. They are counted either way
@@ -47,23 +55,37 @@ impl EventArgs {
 
     /// Each event with the filters that follow it on the command line.
     pub fn choices(&self, matches: &ArgMatches) -> Result<Vec<EventChoice>> {
+        let choice = |text: &str, is_wall| EventChoice {
+            text: Some(text.into()),
+            filters: Vec::new(),
+            is_wall,
+        };
+        let of_flag = match (self.wall, self.off_cpu) {
+            (true, _) => Some(("wall", choice(&format!("cpu-clock,{WAITS}"), true))),
+            (_, true) => Some(("off_cpu", choice(WAITS, false))),
+            _ => None,
+        };
         if self.event.is_empty() {
-            return Ok(vec![EventChoice { text: None, filters: self.filter.clone() }]);
+            let default = (!self.wall).then(EventChoice::default);
+            let choices = default.into_iter().chain(of_flag.map(|(_, choice)| choice));
+            return Ok(choices
+                .map(|it| EventChoice { filters: self.filter.clone(), ..it })
+                .collect());
         }
         let positions = |id| matches.indices_of(id).into_iter().flatten();
-        let choice = |text: &String| EventChoice { text: Some(text.clone()), filters: Vec::new() };
-        let mut choices: Vec<_> = self.event.iter().map(choice).collect();
+        let named = self.event.iter().map(|text| choice(text, false));
+        let mut choices = Vec::from_iter(positions("event").zip(named));
+        choices.extend(of_flag.and_then(|(id, choice)| Some((matches.index_of(id)?, choice))));
         for (filter, position) in self.filter.iter().zip(positions("filter")) {
-            let Some(preceding) =
-                positions("event").filter(|&event| event < position).count().checked_sub(1)
-            else {
+            let earlier = choices.iter_mut().filter(|(at, _)| *at < position);
+            let Some((_, preceding)) = earlier.max_by_key(|(at, _)| *at) else {
                 bail!(
                     "--filter applies to the -e before it, and `{filter}` has none; move it after its event"
                 );
             };
-            choices[preceding].filters.push(filter.clone());
+            preceding.filters.push(filter.clone());
         }
-        Ok(choices)
+        Ok(choices.into_iter().map(|(_, choice)| choice).collect())
     }
 }
 

@@ -14,7 +14,7 @@ use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::ledger::Ledger;
 use crate::pipeline::Undecided;
-use crate::plan::options::{CallGraph, Options, Sampling, Tasks};
+use crate::plan::options::{CallGraph, Options, Sampling, Tasks, Waiting};
 use crate::profile::calls::{CallCollector, Calls};
 use crate::record::Live;
 use crate::symbols::Symbols;
@@ -166,7 +166,8 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     };
     let (events, undecided) =
         (args.events.choices(matches)?, args.events.undecided.unwrap_or(Undecided::Drop));
-    let options = Options { events, undecided, sampling, target, ..Options::default() };
+    let waiting = Waiting { lacks_stacks: args.no_stacks, ..Waiting::default() };
+    let options = Options { events, undecided, sampling, waiting, target, ..Options::default() };
     let (live, filter) =
         (Live::start(&options, CallCollector::default())?, options.events[0].filters.join(", "));
     let next_update = Instant::now() + args.delay / 4;

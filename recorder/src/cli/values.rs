@@ -91,6 +91,11 @@ pub fn delay(text: &str) -> Result<Delay, String> {
         .ok_or("give milliseconds, or rising ranges of them such as 10-20,30-40".into())
 }
 
+/// A time that is in milliseconds unless it has a unit.
+pub fn milliseconds(text: &str) -> Result<Duration, String> {
+    quantity::scaled(text, 1_000_000).map(Duration::from_nanos).or_else(|_| duration(text))
+}
+
 /// `fp` or `dwarf[,SIZE]`.
 pub fn stack_method(text: &str) -> Result<CallGraph, String> {
     let (method, size) = text

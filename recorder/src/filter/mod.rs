@@ -11,8 +11,9 @@ pub mod terms;
 #[cfg(test)]
 mod tests;
 
-use recorder_common::field::Facts;
-use recorder_common::program::{Program, Step};
+use recorder_common::field::{Facts, Field, Values};
+use recorder_common::program::{Program, Step, Verdict};
+use recorder_common::waits::State;
 
 use condition::{Condition, Source};
 pub use error::Error;
@@ -117,7 +118,11 @@ pub fn describe_terms() -> impl Iterator<Item = (String, String)> {
         predicate::SUBJECTS.iter().map(|(name, _)| ((*name).into(), "a name or a glob".into()));
     names.chain(terms::TERMS.iter().map(|term| {
         let symbols: Vec<_> = term.symbols.iter().map(|symbol| symbol.0).collect();
-        let plain = if term.names[0] == "cgroup" { "a path" } else { "a number" };
+        let plain = match term.names[0] {
+            "cgroup" => "a path",
+            "wait" => "a time",
+            _ => "a number",
+        };
         (term.names.join(", "), if symbols.is_empty() { plain.into() } else { symbols.join(", ") })
     }))
 }
@@ -190,6 +195,22 @@ impl Filter {
         let about =
             self.facts().filter(|(_, predicate)| matches!(predicate, Predicate::Cgroup { .. }));
         about.fold(Facts::NONE, |all, (number, _)| all | Facts::only(number))
+    }
+
+    pub fn tests_cgroups(&self) -> bool {
+        !self.cgroup_facts().is_empty() || self.terms().any(|term| term.field == Field::Cgroup)
+    }
+
+    /// Whether it drops every sample that is no wait.
+    pub fn keeps_only_waits(&self) -> bool {
+        let mut values = Values::default();
+        values.set(Field::Wait, 0);
+        values.set(Field::State, State::Running as u64);
+        let is_about_waits = |clause: &&Clause| {
+            clause.terms().any(|term| matches!(term.field, Field::Wait | Field::State))
+        };
+        let verdict = self.only(is_about_waits).map(|filter| filter.program().evaluate(&values));
+        matches!(verdict, Some(Verdict::Drop { .. }))
     }
 
     pub fn program(&self) -> Box<Program> {

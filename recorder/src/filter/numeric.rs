@@ -24,7 +24,7 @@ pub fn test(term: &Term, comparison: &Comparison) -> Result<Test, Fault> {
             let is_symbol = term.symbol(&comparison.value.text).is_some();
             match term.names[0] {
                 // These number their values, so a name is no set of bits.
-                "mem_lvl" | "mem_hops" if is_symbol => between(value, value),
+                "mem_lvl" | "mem_hops" | "state" if is_symbol => between(value, value),
                 // `l1_hit` is two bits, and a miss in L1 shares one of them.
                 _ if is_symbol => {
                     Test { field: term.field, mask, low: mask, span: 0, negated: false }
@@ -77,10 +77,12 @@ fn number(term: &Term, word: &Word) -> Result<u64, Fault> {
     }
     let (name, text) = (term.names[0], &word.text);
     let message = match quantity::parse(text) {
-        Ok((_, Unit::Time)) if !matches!(term.field, Field::Time | Field::Period) => {
+        Ok((_, Unit::Time)) if !matches!(term.field, Field::Time | Field::Period | Field::Wait) => {
             format!("`{name}` is not a time; drop the unit")
         }
-        Ok((_, Unit::Size)) if term.field == Field::Time => "a time takes ns, us, ms or s".into(),
+        Ok((_, Unit::Size)) if matches!(term.field, Field::Time | Field::Wait) => {
+            "a time takes ns, us, ms or s".into()
+        }
         Ok((value, _)) => return Ok(value),
         Err(quantity::Error::Malformed) if !term.symbols.is_empty() => {
             let names: Vec<_> = term.symbols.iter().map(|symbol| symbol.0).collect();

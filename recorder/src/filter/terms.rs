@@ -1,6 +1,7 @@
 //! The numeric terms: which bits of which field each one names, and its symbolic values.
 
 use recorder_common::field::Field;
+use recorder_common::waits::State;
 
 #[derive(Debug)]
 pub struct Term {
@@ -32,6 +33,13 @@ const fn memory(
     Term { names, field: Field::DataSource, mask, symbols }
 }
 
+const STATES: [(&str, u64); 4] =
+    [state(State::Running), state(State::Sleeping), state(State::Io), state(State::Preempted)];
+
+const fn state(state: State) -> (&'static str, u64) {
+    (state.name(), state as u64)
+}
+
 #[rustfmt::skip]
 pub const TERMS: &[Term] = &[
     whole(&["ip"], Field::Ip),
@@ -42,6 +50,8 @@ pub const TERMS: &[Term] = &[
     whole(&["cpu"], Field::Cpu),
     whole(&["time"], Field::Time),
     whole(&["period"], Field::Period),
+    whole(&["wait"], Field::Wait),
+    Term { symbols: &STATES, ..whole(&["state"], Field::State) },
     whole(&["addr"], Field::Addr),
     whole(&["phys_addr"], Field::PhysAddr),
     whole(&["txn"], Field::Transaction),

@@ -3,6 +3,10 @@
 use super::attr::{Attr, Flags, pmu};
 
 pub const UNKNOWN_TRACEPOINT: &str = "unknown tracepoint";
+pub const WAITS: &str = "offcpu-time";
+pub const WAKERS: &str = "offcpu-waker";
+/// What views call running and waiting together.
+pub const WALL: &str = "wall-clock";
 
 /// The names of each hardware event, in the order of its config. The first is the usual one.
 pub const HARDWARE: &[&[&str]] = &[

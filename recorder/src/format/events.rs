@@ -111,6 +111,19 @@ impl Events {
         (0..self.list.len()).filter(move |&other| other == index || is_copy(&self.list[other]))
     }
 
+    /// The two events of `--wall`, in order.
+    pub fn wall(&self) -> Option<[usize; 2]> {
+        let clock = self.list.iter().position(|event| event.attr.is_part_of_wall())?;
+        let waits = self.list.iter().position(|event| event.attr.is_wait())?;
+        Some([clock.min(waits), clock.max(waits)])
+    }
+
+    /// The events that a picture adds up with this one, in order and itself among them.
+    pub fn shown_with(&self, index: usize) -> Vec<usize> {
+        let wall = self.wall().filter(|both| both.contains(&index));
+        wall.map_or_else(|| self.siblings(index).collect(), Vec::from)
+    }
+
     /// Id 0 marks records that a tool made up; they belong to the first event.
     #[inline]
     pub fn with_id(&self, id: u64) -> Option<usize> {

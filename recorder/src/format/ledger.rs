@@ -23,6 +23,12 @@ pub struct Tally {
     pub undecided_kept: ByDoubt,
     pub undecided_dropped: ByDoubt,
     pub lost: u64,
+    /// Known only for waits.
+    pub lost_period: u64,
+    /// See [`Counter::UNTRACKED`].
+    pub untracked: u64,
+    /// Of all waits, whatever became of them. See [`Counter::of_lengths`].
+    pub lengths: Vec<[u64; 2]>,
     /// By a flight recorder, for being older than its queue holds.
     pub overwritten: u64,
     pub overwritten_period: u64,
@@ -59,17 +65,31 @@ impl Tally {
         sum([self.kept, self.filtered, self.lost, self.overwritten])
     }
 
-    /// Occurrences that the event counted and that are neither kept, filtered nor lost. `None`
-    /// unless each occurrence should have been a sample.
+    /// The part of the event's count whose fate is known. For waits, that is in nanoseconds.
+    pub fn accounted_count(&self, attr: &Attr) -> u64 {
+        if attr.is_wait() { self.known_period() } else { self.accounted() }
+    }
+
+    pub fn known_period(&self) -> u64 {
+        sum([self.kept_period, self.filtered_period, self.lost_period, self.overwritten_period])
+    }
+
+    /// What the event counted and is neither kept, filtered nor lost. `None` unless each
+    /// occurrence should have been a sample.
     pub fn unaccounted(&self, event: &Event) -> Option<u64> {
         let is_checkable = event.attr.samples_every_occurrence() && !counts_time(&event.name);
-        self.count.filter(|_| is_checkable).map(|all| all.saturating_sub(self.accounted()))
+        self.count
+            .filter(|_| is_checkable)
+            .map(|all| all.saturating_sub(self.accounted_count(&event.attr)))
     }
 
     /// Adds the figures of an event that has the same filters.
     pub fn absorb(&mut self, mut other: Self) {
         for ((_, total), (_, amount)) in self.counters().zip(other.counters()) {
             add(total, *amount);
+        }
+        for (bucket, figures) in other.lengths.iter().enumerate() {
+            self.add_lengths(bucket, *figures);
         }
         add(&mut self.kept, other.kept);
         add(&mut self.kept_period, other.kept_period);
@@ -78,6 +98,10 @@ impl Tally {
         self.count = self.count.zip(other.count).map(|(own, other)| own.saturating_add(other));
         let marks = MarkCounts { doubts: other.undecided_kept, cuts: other.cut_stacks };
         self.exchange_marks(&MarkCounts::default(), &marks);
+    }
+
+    pub fn add_lengths(&mut self, bucket: usize, figures: [u64; 2]) {
+        exchange(entry(&mut self.lengths, bucket), [0; 2], figures);
     }
 
     fn exchange_marks(&mut self, removed: &MarkCounts, added: &MarkCounts) {
@@ -90,6 +114,8 @@ impl Tally {
         let plain = [
             (Counter::FILTERED_PERIOD, &mut self.filtered_period),
             (Counter::FILTERED_IN_USERSPACE, &mut self.filtered_in_userspace),
+            (Counter::LOST_PERIOD, &mut self.lost_period),
+            (Counter::UNTRACKED, &mut self.untracked),
             (Counter::MISSED_TICKS, &mut self.missed_ticks),
             (Counter::THROTTLED, &mut self.throttled),
             (Counter::OVERWRITTEN, &mut self.overwritten),
@@ -104,12 +130,17 @@ impl Tally {
     }
 
     /// Writes the records from which a reader gets this tally, less its kept samples and filters.
-    fn put(mut self, index: usize, event: &Event, time: u64, out: &mut BytesMut) {
+    pub fn put(mut self, index: usize, event: &Event, time: u64, out: &mut BytesMut) {
         let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(time) };
         encoder.lost(self.lost);
         encoder.filtered(self.filtered);
         for (counter, amount) in self.counters() {
             put_increment(out, index, counter, *amount);
+        }
+        for (bucket, figures) in self.lengths.iter().enumerate() {
+            for (counter, &amount) in Counter::of_lengths(bucket).into_iter().zip(figures) {
+                put_increment(out, index, counter, amount);
+            }
         }
         if let Some(amount) = self.count {
             Note::Add { event: index, counter: Counter::COUNT, amount }.put(out);
@@ -222,10 +253,11 @@ pub fn sum(figures: impl IntoIterator<Item = u64>) -> u64 {
     figures.into_iter().fold(0, u64::saturating_add)
 }
 
-/// Whether a sample's header may not tell how it counts: it may be merged, or at the depth limit.
+/// Whether a sample's header may not tell how it counts: it may be merged, a wait, or at the
+/// depth limit.
 #[inline]
 pub fn needs_parsing(sample: Record, attr: &Attr) -> bool {
-    attr.is_aggregated() || sample.bytes().len() > 8 * attr.frame_limit()
+    attr.is_aggregated() || attr.is_wait() || sample.bytes().len() > 8 * attr.frame_limit()
 }
 
 /// The entry for an event, which a pipe may declare at any time.
@@ -247,7 +279,7 @@ impl Ledger {
         add_cut(&mut tally.cut_stacks, marks.cut, samples);
     }
 
-    /// Enters a record that is being written, without the periods, which only readers need.
+    /// Enters a record that is being written. Only readers need the periods, but for those of waits.
     #[inline]
     pub fn enter(&mut self, record: Record, events: &Events) {
         if record.kind() != Kind::SAMPLE {
@@ -256,7 +288,10 @@ impl Ledger {
             let attr = &events[event].attr;
             let parsed = needs_parsing(record, attr).then(|| Sample::parse(record, attr, event));
             match parsed.flatten() {
-                Some(sample) => self.keep(event, sample.count(), 0, sample.marks),
+                Some(sample) => {
+                    let period = if attr.is_wait() { sample.period } else { 0 };
+                    self.keep(event, sample.count(), period, sample.marks);
+                }
                 None => self.keep(event, 1, 0, Marks::from_misc(record.misc())),
             }
         }
@@ -278,6 +313,7 @@ impl Ledger {
     pub fn overwrite(&mut self, sample: &Sample) {
         let tally = entry(&mut self.tallies, sample.event);
         tally.kept -= sample.count();
+        tally.kept_period = tally.kept_period.saturating_sub(sample.period);
         let mut removed = MarkCounts::default();
         removed.add(sample.marks, sample.count());
         tally.exchange_marks(&removed, &MarkCounts::default());
@@ -366,6 +402,9 @@ impl Ledger {
                     Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
                     Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
                     Counter::COUNT => add(tally.count.get_or_insert(0), amount),
+                    _ if let Some((bucket, figure)) = counter.place_in_lengths() => {
+                        add(&mut entry(&mut tally.lengths, bucket)[figure], amount);
+                    }
                     _ => {
                         add_cut(&mut tally.cut_stacks, Cut::of_counter(counter), amount);
                         if let Some((_, total)) = tally.counters().find(|found| found.0 == counter)

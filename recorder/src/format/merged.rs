@@ -1,10 +1,11 @@
 //! Writes the samples of `--aggregate`.
 
 use bytes::{BufMut, BytesMut};
+use recorder_common::waits::State;
 
 use super::attr::{Attr, SampleType};
 use super::note::Marks;
-use super::record::{Kind, Mode, put_record};
+use super::record::{Kind, Mode, misc, put_record};
 use super::{Pid, Tid};
 
 /// Several samples as one, in the layout of [`Attr::mark_aggregated`].
@@ -12,6 +13,7 @@ pub struct Merged {
     pub id: u64,
     pub mode: Mode,
     pub marks: Marks,
+    pub state: State,
     pub ip: u64,
     pub pid: Pid,
     pub tid: Tid,
@@ -24,7 +26,8 @@ pub struct Merged {
 
 impl Merged {
     pub fn put(&self, attr: &Attr, chain: impl Iterator<Item = u64> + Clone, out: &mut BytesMut) {
-        put_record(out, Kind::SAMPLE, self.marks.put_into(self.mode as u16), |out| {
+        let misc = self.mode as u16 | (self.state as u16) << misc::STATE_SHIFT;
+        put_record(out, Kind::SAMPLE, self.marks.put_into(misc), |out| {
             let task = pair(self.pid.0 as u32, self.tid.0 as u32);
             let fields =
                 [self.id, self.ip, task, self.time, pair(self.cpu, self.count), self.period];
@@ -33,10 +36,9 @@ impl Merged {
                 out.put_u64_le(chain.clone().count() as u64);
                 chain.for_each(|word| out.put_u64_le(word));
             }
-            // Only the samples that are left to userspace need one.
-            if attr.samples(SampleType::CGROUP) {
-                out.put_u64_le(0);
-            }
+            // Only the samples that are left to userspace need these.
+            let unknown = attr.sample_type & (SampleType::WEIGHT | SampleType::CGROUP);
+            unknown.iter().for_each(|_| out.put_u64_le(0));
         });
     }
 }

@@ -4,6 +4,7 @@
 //! payload. A reader skips kinds and counters that it does not know.
 
 use bytes::{BufMut, BytesMut};
+use recorder_common::lengths;
 
 use super::Pid;
 use super::cursor::{Cursor, put_padded, until_nul};
@@ -46,6 +47,22 @@ impl Counter {
     pub const BLIND_TO_LOSSES: Self = Self(21);
     /// The running children of a target that were not recorded. It is stated, and does not add up.
     pub const CHILDREN_LEFT_OUT: Self = Self(22);
+    /// The summed period of the lost samples. It is written only for waits.
+    pub const LOST_PERIOD: Self = Self(23);
+    /// How often a thread's waits could not be timed, for lack of room in the kernel's table.
+    pub const UNTRACKED: Self = Self(24);
+    const FIRST_OF_LENGTHS: u64 = 1000;
+
+    /// Of the waits in a bucket of lengths: their number, and their summed period.
+    pub fn of_lengths(bucket: usize) -> [Self; 2] {
+        [0, 1].map(|figure| Self(Self::FIRST_OF_LENGTHS + 2 * bucket as u64 + figure))
+    }
+
+    /// The bucket and the figure, if it is one of those.
+    pub fn place_in_lengths(self) -> Option<(usize, usize)> {
+        let index = self.0.checked_sub(Self::FIRST_OF_LENGTHS)? as usize;
+        (index / 2 < lengths::BUCKETS).then_some((index / 2, index % 2))
+    }
 }
 
 /// Why a stack stops short of its entry point.

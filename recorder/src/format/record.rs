@@ -58,6 +58,10 @@ pub mod misc {
     pub const MMAP_BUILD_ID: u16 = 0x4000;
     pub const BUILD_ID_SIZE: u16 = 0x8000;
     pub const LOST_SAMPLES_BPF: u16 = 0x8000;
+    /// recorder's own: where a wait has the two bits of its state.
+    pub const STATE_SHIFT: u16 = 6;
+    /// recorder's own: the waker is an interrupt, and no thread.
+    pub const BY_INTERRUPT: u16 = 0x40;
 }
 
 /// The privilege level that an address belongs to.

@@ -1,13 +1,14 @@
 //! A sample as a small view of its record. The bulky fields are parsed only when asked for.
 
 use bytes::{BufMut, BytesMut};
+use recorder_common::waits::State;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::attr::{Attr, BranchType, ReadFormat, SampleType};
 use super::cursor::Cursor;
 use super::note::{Cut, Marks};
-use super::record::{HEADER_BYTES, Kind, Mode, Record, put_record};
+use super::record::{HEADER_BYTES, Kind, Mode, Record, misc, put_record};
 use super::{Pid, Tid};
 
 /// Entries of a call chain that are no addresses. They give the mode of the entries that follow.
@@ -117,6 +118,22 @@ impl<'a> Sample<'a> {
         Mode::from_misc(self.record.misc())
     }
 
+    #[inline]
+    pub fn state(&self) -> State {
+        let bits = self.record.misc() >> misc::STATE_SHIFT;
+        if self.attr.is_wait() { State::numbered(bits.into()) } else { State::Running }
+    }
+
+    /// Of a waker: whether it is an interrupt, and no thread.
+    pub fn is_interrupt(&self) -> bool {
+        self.attr.is_waker() && self.record.misc() & misc::BY_INTERRUPT != 0
+    }
+
+    /// Whether its thread was in the kernel. A wait's was, though it counts for its place in user space.
+    pub fn was_in_kernel(&self) -> bool {
+        self.mode() == Mode::Kernel || self.attr.is_wait() || self.attr.is_waker()
+    }
+
     /// The id and running total of each counter that the sample read.
     pub fn counters(&self) -> impl Iterator<Item = (u64, u64)> + use<'a> {
         let format = self.attr.read_format;
@@ -199,6 +216,11 @@ impl<'a> Sample<'a> {
             out.put_u64_le(chain.len() as u64);
             [chain.as_bytes()].into_iter().chain(tail).for_each(|part| out.put_slice(part));
         });
+    }
+
+    /// The bytes of the user registers and the stack dump.
+    pub fn dump(&self, details: &Details) -> &'a [u8] {
+        &self.tail[details.dump_offsets[0]..details.dump_offsets[2]]
     }
 
     /// The fields after the call chain. `None` if the record is too short for them.

@@ -51,6 +51,13 @@ impl Hierarchy {
             .context("no cgroup hierarchy is mounted; mount cgroup2 on /sys/fs/cgroup")
     }
 
+    /// The place of the perf_event controller among the kernel's, which /proc lists in order.
+    pub fn controller_index() -> Option<u64> {
+        let controllers = fs::read_to_string("/proc/cgroups").ok()?;
+        let mut rows = controllers.lines().filter(|line| !line.starts_with('#'));
+        rows.position(|row| row.starts_with("perf_event\t")).map(|index| index as u64)
+    }
+
     /// The folder of a cgroup, named as /proc/PID/cgroup names it or by its full path.
     pub fn dir(&self, name: &str) -> Result<PathBuf> {
         let relative = Path::new(name)

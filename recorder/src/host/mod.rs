@@ -9,5 +9,6 @@ pub mod limits;
 pub mod packages;
 pub mod procfs;
 pub mod running_kernel;
+pub mod scheduler;
 pub mod sys;
 pub mod users;

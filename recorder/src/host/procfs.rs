@@ -90,6 +90,12 @@ pub fn exists(tid: Tid) -> bool {
     id.is_none_or(|id| rustix::process::test_kill_process(id) != Err(rustix::io::Errno::SRCH))
 }
 
+/// Of the whole machine.
+pub fn thread_count() -> Option<usize> {
+    let load = fs::read_to_string("/proc/loadavg").ok()?;
+    load.split_once('/')?.1.split(' ').next()?.parse().ok()
+}
+
 pub fn threads(pid: Pid) -> Vec<Tid> {
     numbered_entries(&format!("/proc/{}/task", pid.0)).into_iter().map(Tid).collect()
 }

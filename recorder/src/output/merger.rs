@@ -14,7 +14,7 @@ use crate::machine::ThreadView;
 /// Past this, what has gathered is written before its time.
 const MAX_BYTES: usize = 4 << 20;
 /// The words of a key that come before the call chain.
-const KEY_HEAD: usize = 6;
+const KEY_HEAD: usize = 8;
 
 pub struct Merger {
     interval: Duration,
@@ -42,6 +42,8 @@ impl Merger {
             thread.version(Mode::User).get(),
             thread.version(Mode::Kernel).get(),
             sample.ip,
+            sample.state() as u64,
+            if sample.period < sample.attr.own_sample_ns() { 0 } else { sample.time },
         ];
         self.key.clear();
         self.key.extend(head.into_iter().chain(sample.callchain.iter().map(|entry| entry.get())));
@@ -52,7 +54,8 @@ impl Merger {
             return;
         }
         let Sample { id, marks, ip, pid, tid, time, period, .. } = *sample;
-        let cell = Merged { id, mode, marks, ip, pid, tid, cpu, time, count: 1, period };
+        let state = sample.state();
+        let cell = Merged { id, mode, marks, state, ip, pid, tid, cpu, time, count: 1, period };
         self.bytes += size_of_val(&self.key[..]) + size_of_val(&cell);
         self.cells.insert(self.key[..].into(), (sample.event, cell));
         self.since.get_or_insert_with(Instant::now);

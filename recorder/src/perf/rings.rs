@@ -41,6 +41,8 @@ pub struct SampleRing {
     pub ring: Ring,
     /// The indexes of the events that write to it. Rings with the same ones form a lane.
     pub writers: Vec<usize>,
+    /// Whether its records have yet to be made into the samples of waits.
+    pub has_waits: bool,
     /// If one event alone takes samples here, its sorted ids.
     sole_sampler: Vec<u64>,
     /// For an event that was opened again: its new id, latest first, and one that the header lists.
@@ -77,6 +79,7 @@ impl SampleRing {
         Self {
             ring,
             writers,
+            has_waits: false,
             sole_sampler: Vec::new(),
             stand_ins: Vec::new(),
             repair: None,
@@ -285,8 +288,9 @@ impl Rings {
                         let is_urgent = plan.events[writers[0]].user_stack == UserStack::Copied;
                         let ring =
                             Ring::new(cpu, sample_pages, if is_urgent { 8 } else { 2 }, clock)?;
+                        let has_waits = plan.waits() == Some(writers[0]);
                         let ring = SampleRing::new(ring, writers, largest_sample);
-                        rings.samples.push(SampleRing { counts_alone, ..ring });
+                        rings.samples.push(SampleRing { counts_alone, has_waits, ..ring });
                     }
                 }
             }

@@ -13,12 +13,14 @@ pub mod filter;
 mod tests;
 mod time;
 mod unwind;
+mod wakers;
 
 use anyhow::Result;
 
 use filter::{Filters, Ruling};
 pub use time::TimeRanges;
 use unwind::{Stack, Stacks};
+use wakers::{Held, Wakers};
 
 use crate::format::attr::UserStack;
 use crate::format::ledger::{Changes, Ledger, entry};
@@ -49,6 +51,9 @@ pub trait Consumer {
 
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()>;
 
+    /// The next sample is the wait that this one ended. This one has just been given as a sample.
+    fn woken_by(&mut self, _: &mut Machine, _waker: &Sample) {}
+
     /// Any record but a sample. The machine has seen it.
     fn record(&mut self, _: &Header, _: &mut Machine, _: Record) -> Result<()> {
         Ok(())
@@ -76,6 +81,7 @@ pub struct Pipeline<C> {
     stacks: Stacks,
     /// Kept for its buffers.
     stack: Stack,
+    wakers: Wakers,
     /// For each event, since they were last taken.
     changes: Vec<Changes>,
     /// The latest time of a sample, or that the source has vouched for.
@@ -114,6 +120,7 @@ impl<C: Consumer> Pipeline<C> {
             time_ranges: None,
             stacks: Stacks::default(),
             stack: Stack::default(),
+            wakers: Wakers::default(),
             changes: Vec::new(),
             now: 0,
             last_retry: 0,
@@ -132,6 +139,7 @@ impl<C: Consumer> Pipeline<C> {
     /// Ends the reading of a file. `ledger` is the file's, and becomes that of what was consumed.
     pub fn conclude(&mut self, header: &Header, ledger: &mut Ledger) -> Result<()> {
         self.filters.learn_events(header)?;
+        self.give_up_wakers(header);
         for (event, changes) in self.take_changes() {
             ledger.apply(event, &changes);
         }
@@ -140,6 +148,20 @@ impl<C: Consumer> Pipeline<C> {
         }
         warn(&mut self.filters, &self.machine, &self.stacks);
         Ok(())
+    }
+
+    /// No more waits are to come.
+    pub fn give_up_wakers(&mut self, header: &Header) {
+        let unclaimed = self.wakers.take_all();
+        self.drop_wakers(header, unclaimed);
+    }
+
+    fn drop_wakers(&mut self, header: &Header, wakers: impl IntoIterator<Item = Held>) {
+        for held in wakers {
+            if let Some(waker) = held.sample(header) {
+                entry(&mut self.changes, waker.event).drop_sample(&waker, None);
+            }
+        }
     }
 
     /// For a consumer that is to be finished before anything is warned of.
@@ -260,22 +282,56 @@ impl<C: Consumer> Pipeline<C> {
         ruling: Ruling,
     ) -> Result<()> {
         let changes = entry(&mut self.changes, sample.event);
-        match (ruling, self.undecided) {
-            (Ruling::Keep, _) => {}
-            (Ruling::Undecided(doubt), Undecided::Keep) => kept.marks.doubt = Some(doubt),
-            (Ruling::Undecided(doubt), Undecided::Drop) => {
-                changes.drop_sample(sample, Some(doubt));
-                return Ok(());
-            }
-            (Ruling::Drop, _) => {
-                changes.drop_sample(sample, None);
-                return Ok(());
-            }
+        let waker = sample.attr.is_wait().then(|| self.wakers.take(sample.tid)).flatten();
+        let doubt = if let Ruling::Undecided(doubt) = ruling { Some(doubt) } else { None };
+        if ruling == Ruling::Drop || doubt.is_some() && self.undecided == Undecided::Drop {
+            changes.drop_sample(sample, doubt);
+            self.drop_wakers(header, waker);
+            return Ok(());
         }
+        kept.marks.doubt = doubt.or(kept.marks.doubt);
         if kept.marks != sample.marks {
             changes.mark_sample(sample, kept.marks);
         }
+        if sample.attr.is_waker() {
+            let displaced = self.wakers.hold(&kept);
+            self.drop_wakers(header, displaced);
+            return Ok(());
+        }
+        if let Some(waker) = waker {
+            self.pass_on_waker(header, waker, &kept)?;
+        }
         self.consumer.sample(header, &mut self.machine, &kept)
+    }
+
+    fn pass_on_waker(&mut self, header: &Header, mut held: Held, wait: &Sample) -> Result<()> {
+        if !held.has_ended(wait) {
+            self.drop_wakers(header, [held]);
+            return Ok(());
+        }
+        held.stamp(header, wait);
+        if let Some(waker) = held.sample(header) {
+            self.consumer.sample(header, &mut self.machine, &waker)?;
+            self.consumer.woken_by(&mut self.machine, &waker);
+        }
+        Ok(())
+    }
+
+    /// A wait counts for the time that it shares with the chosen ranges.
+    #[inline(never)]
+    fn take_wait(&mut self, header: &Header, wait: &Sample) -> Result<()> {
+        let part = match &self.time_ranges {
+            Some(ranges) if wait.merged <= 1 => ranges.clip(wait.time, wait.period),
+            Some(ranges) if !ranges.contains(wait.time) => None,
+            _ => Some((wait.time, wait.period)),
+        };
+        let Some((time, period)) = part else {
+            self.wakers.take(wait.tid);
+            return Ok(());
+        };
+        let mut clipped = *wait;
+        (clipped.time, clipped.period) = (time, period);
+        self.unwind_and_filter(header, &clipped)
     }
 }
 
@@ -287,7 +343,11 @@ impl<C: Consumer> Visitor for Pipeline<C> {
         if !C::KEEPS_IDS {
             self.now = self.now.max(sample.time);
         }
-        if self.time_ranges.as_ref().is_some_and(|ranges| !ranges.contains(sample.time)) {
+        if sample.attr.is_wait() {
+            self.take_wait(header, sample)
+        } else if sample.attr.is_waker() {
+            self.unwind_and_filter(header, sample)
+        } else if self.time_ranges.as_ref().is_some_and(|ranges| !ranges.contains(sample.time)) {
             Ok(())
         } else if self.filters.are_present() || sample.attr.user_stack().is_raw() {
             self.unwind_and_filter(header, sample)

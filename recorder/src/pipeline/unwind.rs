@@ -78,7 +78,7 @@ impl UserCode<'_> {
     fn is_within_exec(&self, sample: &Sample, address: u64) -> bool {
         let Some(exec_time) = self.thread.process.exec_time else { return false };
         let mapping = self.thread.mapping(Mode::User, address);
-        sample.mode() == Mode::Kernel && mapping.is_none_or(|mapping| mapping.time < exec_time)
+        sample.was_in_kernel() && mapping.is_none_or(|mapping| mapping.time < exec_time)
     }
 }
 
@@ -140,7 +140,8 @@ impl Stacks {
         let unwound = copy.as_mut().and_then(|copy| copy.unwound.take());
         let copy = copy.filter(|_| is_copied);
         // The program sends nothing for a thread that is without its address space.
-        let has_no_stack = is_copied && copy.is_none() && sample.mode() != Mode::User;
+        let has_no_stack =
+            is_copied && copy.is_none() && (sample.mode() != Mode::User || sample.was_in_kernel());
         let Some(details) = sample.details().filter(|it| it.user_regs.abi != 0 && !has_no_stack)
         else {
             return;

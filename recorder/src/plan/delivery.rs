@@ -33,10 +33,11 @@ impl PlannedEvent {
         // Samples whose stacks have yet to be worked out are counted after that, in userspace.
         if sampling.aggregate.is_some() && !self.user_stack.is_raw() {
             self.ring_fields = self.spec.attr.sample_type & AGGREGATED | SampleType::PERIOD;
+            self.ring_fields.set(SampleType::WEIGHT, self.timing.is_some());
             let tests_cgroups = self.filter.iter().any(|it| !it.filter.cgroup_facts().is_empty());
             self.ring_fields.set(SampleType::CGROUP, tests_cgroups);
             self.delivery = Delivery::Aggregated;
-        } else if self.reach == Reach::Threads {
+        } else if self.reach == Reach::Threads || self.timing.is_some() {
             self.delivery = Delivery::Relayed;
         } else if self.is_filtered_by_ebpf() && self.spec.attr.samples(SampleType::CALLCHAIN) {
             match self.obstacle_to_relay() {
@@ -69,7 +70,9 @@ impl PlannedEvent {
             | SampleType::WEIGHT_STRUCT
             | SampleType::DATA_SRC
             | SampleType::TRANSACTION;
-        if attr.kind == pmu::TRACEPOINT {
+        if self.timing.is_some() {
+            None
+        } else if attr.kind == pmu::TRACEPOINT {
             Some("a tracepoint takes no eBPF program")
         } else if attr.precision() > 0 && attr.samples(DEFERRED) {
             Some("a precise event's stack comes from the hardware's own record")
@@ -98,9 +101,11 @@ impl PlannedEvent {
             attr.precision() == 0 || !attr.samples(SampleType::CALLCHAIN),
             "--aggregate cannot walk the stacks of the precise event `{name}`; drop its `p`"
         );
-        if let Some((field, _)) =
-            (attr.sample_type - self.fields_for_filter - AGGREGATED).iter_names().next()
-        {
+        let mut unmergeable = attr.sample_type - self.fields_for_filter - AGGREGATED;
+        if attr.is_wait() {
+            unmergeable -= SampleType::WEIGHT;
+        }
+        if let Some((field, _)) = unmergeable.iter_names().next() {
             bail!(
                 "--aggregate merges samples, so they cannot keep their `{}`; drop the flag that records it",
                 field.to_lowercase()
@@ -141,16 +146,15 @@ impl PlannedEvent {
 
     /// Raw stacks are replaced by call chains on the way, unless dumps are to be kept.
     pub fn file_attr(&self, sampling: &Sampling) -> Attr {
-        let attr = self.ring_attr();
-        if !self.user_stack.is_raw() || self.user_stack == UserStack::Dumped && sampling.keep_stacks
-        {
-            return attr;
+        let mut attr = self.ring_attr();
+        let keeps_dumps = self.user_stack == UserStack::Dumped && sampling.keep_stacks;
+        if self.user_stack.is_raw() && !keeps_dumps {
+            attr = attr.with_finished_stacks();
+            if sampling.user_regs == 0 {
+                (attr.user_regs, attr.sample_type) = (0, attr.sample_type - SampleType::REGS_USER);
+            }
         }
-        let mut attr = attr.with_finished_stacks();
-        if sampling.user_regs == 0 {
-            (attr.user_regs, attr.sample_type) = (0, attr.sample_type - SampleType::REGS_USER);
-        }
-        if sampling.aggregate.is_some() {
+        if sampling.aggregate.is_some() && self.delivery != Delivery::Aggregated {
             attr.sample_type = attr.sample_type & AGGREGATED | SampleType::PERIOD;
             attr.mark_aggregated();
         }

@@ -17,9 +17,14 @@ fn field_names(fields: SampleType) -> String {
 
 fn describe(event: &PlannedEvent) -> Vec<String> {
     let attr = &event.ring_attr();
-    let rate = if attr.has(Flags::FREQ) { "samples a second" } else { "occurrences a sample" };
+    let rate = match attr.period_or_freq {
+        _ if attr.is_wait() => "a sample for each wait".into(),
+        _ if attr.is_waker() => "a sample for the waker of each wait that is kept".into(),
+        rate if attr.has(Flags::FREQ) => format!("{rate} samples a second"),
+        period => format!("{period} occurrences a sample"),
+    };
     let mut lines = vec![
-        format!("{}: {} {rate}, on CPUs {}", event.spec.name, attr.period_or_freq, event.cpus),
+        format!("{}: {rate}, on CPUs {}", event.spec.name, event.cpus),
         format!("  sample fields: {}", field_names(attr.sample_type)),
     ];
     if attr.precision() > 0 {
@@ -30,6 +35,9 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
     }
     lines.extend(match event.delivery {
         Delivery::Direct => None,
+        _ if event.takes_stacks_early() => {
+            Some("  stacks are taken as waits begin, and times are tested in userspace".into())
+        }
         Delivery::Relayed if !event.is_filtered_by_ebpf() => None,
         Delivery::Relayed => {
             Some("  the filter runs first, and only kept samples have their stacks walked".into())

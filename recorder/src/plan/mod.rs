@@ -12,6 +12,7 @@ mod stacks;
 pub mod target;
 #[cfg(test)]
 mod tests;
+mod waits;
 
 use anyhow::{Result, ensure};
 use log::{debug, info};
@@ -23,6 +24,7 @@ use events::{Group, Spec};
 use options::{CallGraph, EventChoice, Options, Sampling, Tasks};
 use placement::Placement;
 use sampling::{always_sampled, configure_sampling};
+pub use waits::Timing;
 
 use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, UserStack, pmu, software};
 use crate::host::cgroups::{Hierarchy, OpenCgroup};
@@ -65,6 +67,8 @@ pub struct PlannedEvent {
     pub user_stack: UserStack,
     /// The fields of its samples in the ring. The event itself may ask for fewer.
     pub ring_fields: SampleType,
+    /// For the event of waits.
+    pub timing: Option<Timing>,
 }
 
 impl PlannedEvent {
@@ -81,6 +85,7 @@ impl PlannedEvent {
             delivery: Delivery::Direct,
             user_stack: UserStack::Walked,
             ring_fields: SampleType::empty(),
+            timing: None,
         }
     }
 
@@ -93,9 +98,10 @@ impl PlannedEvent {
     }
 
     pub fn has_program(&self) -> bool {
-        self.is_filtered_by_ebpf()
+        let needs_one = self.is_filtered_by_ebpf()
             || self.delivery != Delivery::Direct
-            || self.user_stack == UserStack::Copied
+            || self.user_stack == UserStack::Copied;
+        needs_one && !self.spec.attr.is_waker()
     }
 
     pub fn event_filter(&self) -> Option<&str> {
@@ -130,6 +136,8 @@ pub struct Plan {
     pub hurries_to_mappings: bool,
     /// If not, only a ring's LOST records tell what it has lost.
     pub events_count_losses: bool,
+    /// Whether the side-band tells of every process, though only some are recorded.
+    pub overhears_others: bool,
 }
 
 impl Plan {
@@ -142,23 +150,32 @@ impl Plan {
             sample_cpus,
             hurries_to_mappings: options.sampling.names,
             events_count_losses: machine.counts_losses(),
+            overhears_others: false,
         };
         let is_crowded = plan.is_crowded(options) && machine.may_use_ebpf() && machine.runs_ebpf();
         for choice in &options.events {
-            let groups = match &choice.text {
+            let mut groups = match &choice.text {
                 Some(text) => events::parse(text, &machine.pmus())?,
                 None => plan.default_event(choice, &options.sampling, is_crowded, machine)?,
             };
+            groups.iter_mut().flatten().filter(|_| choice.is_wall).for_each(waits::join_wall);
             plan.add_groups(groups, &choice.filters, options, machine)?;
         }
+        plan.check_waits(options)?;
         let relays_all = is_crowded && plan.can_relay_all();
         for event in &mut plan.events {
-            if relays_all {
+            if relays_all && event.timing.is_none() {
                 event.reach = Reach::Threads;
             }
             event.choose_delivery(&options.sampling);
         }
         plan.confine_to_cgroups(&options.target.cgroups)?;
+        // A waker can be any thread.
+        plan.overhears_others =
+            relays_all || options.waiting.has_wakers && !matches!(options.target.tasks, Tasks::All);
+        if options.waiting.has_wakers {
+            plan.add_wakers();
+        }
         if options.sampling.switch_events {
             plan.add_dummy(Role::Switches, Flags::CONTEXT_SWITCH, options);
         }
@@ -185,11 +202,6 @@ impl Plan {
             debug!("{}: {obstacle}, so each thread needs it on each CPU", event.spec.name);
         });
         first.is_none()
-    }
-
-    /// Whether the side-band tells of every process, though only some are recorded.
-    pub fn overhears_others(&self) -> bool {
-        self.events[0].reach == Reach::Threads
     }
 
     /// `cycles` where the machine can sample it, else `cpu-clock`.
@@ -231,13 +243,21 @@ impl Plan {
             let cpus =
                 self.sample_cpus.intersection(group[0].cpus.as_ref().unwrap_or(&self.online));
             let leader = self.events.len();
-            for mut spec in group.into_iter().filter(|_| !cpus.is_empty()) {
+            ensure!(
+                group.len() == 1 || group.iter().all(|spec| !spec.attr.is_wait()),
+                "waits take no counter, so they are in no group; list them apart"
+            );
+            for spec in group.into_iter().filter(|_| !cpus.is_empty()) {
                 let leader = (self.events.len() != leader).then_some(leader);
-                configure_sampling(&mut spec, options)?;
-                spec.choose_levels(sampling.level, machine)?;
                 let mut event =
                     PlannedEvent::new(spec, Role::Samples, cpus.clone(), &options.target.tasks);
                 event.leader = leader;
+                if event.spec.attr.is_wait() {
+                    event.time_waits(options)?;
+                } else {
+                    configure_sampling(&mut event.spec, options)?;
+                    event.spec.choose_levels(sampling.level, machine)?;
+                }
                 self.configure_start(&mut event, options);
                 if !filters.is_empty() {
                     event.set_filter(filters, machine)?;
@@ -263,14 +283,15 @@ impl Plan {
     fn configure_start(&self, event: &mut PlannedEvent, options: &Options) {
         let (Options { target, schedule, sampling, .. }, leads) = (options, event.leader.is_none());
         let starts_at_once = event.role == Role::SideBand || schedule.starts_at_once();
+        let is_on_threads = event.reach != Reach::WholeCpus;
         let attr = &mut event.spec.attr;
         attr.flags |= Flags::SAMPLE_ID_ALL | Flags::USE_CLOCKID;
         attr.flags.set(Flags::DISABLED, leads);
         attr.flags.set(
             Flags::ENABLE_ON_EXEC,
-            leads && starts_at_once && matches!(target.tasks, Tasks::Command),
+            leads && starts_at_once && is_on_threads && matches!(target.tasks, Tasks::Command),
         );
-        attr.flags.set(Flags::INHERIT, target.inherit && event.reach != Reach::WholeCpus);
+        attr.flags.set(Flags::INHERIT, target.inherit && is_on_threads);
         attr.clock_id = sampling.clock.0;
         attr.read_format = ReadFormat::TIME_ENABLED | ReadFormat::TIME_RUNNING;
         attr.read_format.set(ReadFormat::LOST, self.events_count_losses);
@@ -333,7 +354,11 @@ impl Plan {
         };
         // A task can map a library on one CPU and be sampled on another.
         let cpus = if role == Role::SideBand { &self.online } else { &self.sample_cpus }.clone();
-        let tasks = if self.overhears_others() { &Tasks::All } else { &options.target.tasks };
+        let tasks = if role == Role::SideBand && self.overhears_others {
+            &Tasks::All
+        } else {
+            &options.target.tasks
+        };
         let mut event = PlannedEvent::new(Spec::new("dummy:u", attr), role, cpus, tasks);
         self.configure_start(&mut event, options);
         self.events.push(event);
@@ -341,7 +366,8 @@ impl Plan {
 
     /// The sets of events that share a ring on each CPU. The side-band has its own. So do relayed
     /// events and software events of the same kind, since their samples' ids must be corrected, and
-    /// events whose stacks are copied, and any where only the ring counts losses.
+    /// events whose stacks are copied, and any where only the ring counts losses. Wakers share
+    /// the ring of the waits.
     pub fn lanes(&self) -> Vec<Vec<usize>> {
         let kind = |event: &PlannedEvent| (event.spec.attr.kind, event.spec.attr.config);
         let stands_alone = |&index: &usize| {
@@ -358,8 +384,13 @@ impl Plan {
                     && !attr.is_clock()
                     && shares_its_kind()
         };
-        let (alone, shared): (Vec<_>, Vec<_>) = (0..self.events.len()).partition(stands_alone);
-        let lanes = alone.into_iter().map(|event| vec![event]).chain([shared]);
+        let writers = (0..self.events.len()).filter(|&index| Some(index) != self.wakers());
+        let (alone, shared): (Vec<_>, Vec<_>) = writers.partition(stands_alone);
+        let lane_of = |event| {
+            let wakers = self.wakers().filter(|_| Some(event) == self.waits());
+            [event].into_iter().chain(wakers).collect()
+        };
+        let lanes = alone.into_iter().map(lane_of).chain([shared]);
         lanes.filter(|lane| !lane.is_empty()).collect()
     }
 

@@ -15,6 +15,7 @@ pub struct Options {
     pub events: Vec<EventChoice>,
     pub undecided: Undecided,
     pub sampling: Sampling,
+    pub waiting: Waiting,
     pub target: Target,
     pub command: Vec<OsString>,
     pub rings: RingPages,
@@ -34,6 +35,18 @@ pub struct EventChoice {
     /// `None` for the default event.
     pub text: Option<String>,
     pub filters: Vec<String>,
+    /// Whether it is the clock and the waits of `--wall`.
+    pub is_wall: bool,
+}
+
+/// What bears on the event of waits.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Waiting {
+    pub has_wakers: bool,
+    /// Waits have stacks without being asked.
+    pub lacks_stacks: bool,
+    /// From this length on, each wait is to be a sample of its own.
+    pub threshold: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,6 +12,7 @@ use crate::filter::{Clause, Filter, Scope};
 use crate::format::attr::Flags;
 use crate::format::tracing::{Tracepoint, counts_time};
 use crate::host::cgroups::Hierarchy;
+use crate::host::kernel_types::pid_namespace;
 
 /// The kernel takes a page of text.
 const MAX_EVENT_FILTER_BYTES: usize = 4000;
@@ -65,6 +66,13 @@ impl Placement {
     /// The event's rate must be set.
     pub fn new(texts: &[String], event: &Spec, machine: &dyn Capabilities) -> Result<Self> {
         let filter = Filter::new(texts, &ThisMachine(event, machine))?;
+        let is_wait = event.attr.is_wait();
+        if is_wait {
+            super::waits::check_terms(&filter)?;
+        }
+        // Only a perf event's sample has the ids of a task in any namespace.
+        let knows_task_ids =
+            || if is_wait { pid_namespace().is_none() } else { machine.knows_all_task_ids() };
         // Filtered hits are known only from the difference of two counts, which must be of hits.
         let can_count_hits = !event.attr.has(Flags::FREQ) && !counts_time(&event.name);
         let (mut pushed, mut room) = (Vec::new(), MAX_EVENT_FILTER_BYTES);
@@ -76,8 +84,8 @@ impl Placement {
             if event.tracepoint.is_none() && does_without_ebpf {
                 return Site::Userspace;
             } else if event.tracepoint.is_none() {
-                let is_certain = clause.facts().next().is_none()
-                    && (!tests_task_ids() || machine.knows_all_task_ids());
+                let is_certain =
+                    clause.facts().next().is_none() && (!tests_task_ids() || knows_task_ids());
                 return if is_certain { Site::Ebpf } else { Site::EbpfThenUserspace };
             }
             let Some(text) =
@@ -95,7 +103,10 @@ impl Placement {
             .only(|_| matches!(each_site.next(), Some(Site::EbpfThenUserspace | Site::Userspace)));
         for clause in in_userspace.iter().flat_map(|filter| &filter.clauses) {
             if let Some(need) = clause.needs().find(|need| need.bits.is_none())
-                && (event.tracepoint.is_some() || does_without_ebpf || !kernel_soon_settles(clause))
+                && (event.tracepoint.is_some()
+                    || does_without_ebpf
+                    || is_wait
+                    || !kernel_soon_settles(clause))
             {
                 let remedy = match event.tracepoint {
                     Some(_) => "a tracepoint's terms are tested there; use -u, or `sample.pid`",

@@ -52,7 +52,7 @@ pub struct Census<'a> {
 
 impl Census<'_> {
     /// Those whose every thread is recorded.
-    fn whole_processes(&mut self) -> Vec<Pid> {
+    pub fn whole_processes(&mut self) -> Vec<Pid> {
         match &self.target.tasks {
             Tasks::Running { processes, .. } if self.target.with_descendants => {
                 [processes.clone(), self.descendants()].concat()
@@ -70,7 +70,7 @@ impl Census<'_> {
         }
     }
 
-    fn single_threads(&self) -> Vec<Tid> {
+    pub fn single_threads(&self) -> Vec<Tid> {
         match &self.target.tasks {
             Tasks::Command => Vec::from_iter(self.command.map(Pid::main_thread)),
             Tasks::Running { threads, .. } => threads.clone(),

@@ -67,7 +67,11 @@ impl Fixture {
         adjust: impl FnOnce(&mut Sampling),
     ) -> Result<Plan> {
         let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-        let choice = EventChoice { text: given(event), filters: Vec::from_iter(given(filter)) };
+        let choice = EventChoice {
+            text: given(event),
+            filters: Vec::from_iter(given(filter)),
+            is_wall: false,
+        };
         let mut options = Options { events: vec![choice], ..Options::default() };
         adjust(&mut options.sampling);
         Plan::new(&options, self)

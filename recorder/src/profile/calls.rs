@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 use foldhash::HashMap;
+use recorder_common::waits::State;
 
 use super::cache::AddressCache;
 use super::histogram::{Histogram, Weight};
@@ -61,18 +62,21 @@ pub struct Function {
     pub mode: Mode,
     /// Where it starts, in the latest binary that had it. `None` if it has no symbol.
     pub start: Option<Place>,
+    /// Whether it stands for a function's waits in one state, which its name ends with.
+    pub is_wait: bool,
 }
 
 /// It has its own copies of names, so the machine is free to forget the binaries that have gone.
 #[derive(Default)]
 pub struct Calls {
-    /// For each event. Its copies for other types of core count for the first.
+    /// For each event. Those that are shown together count for the first.
     pub graphs: Vec<CallGraph>,
     functions: Vec<Function>,
     /// By binary, raw name, mode and offset, which tells apart static functions of one name.
     ids: HashMap<(Vec<u8>, Vec<u8>, Mode, u64), FunctionId>,
     by_place: HashMap<(Place, Mode), FunctionId>,
     by_address: AddressCache<FunctionId>,
+    waits: HashMap<(FunctionId, State), FunctionId>,
     stack: Vec<FunctionId>,
     graph_of_event: Vec<Option<usize>>,
 }
@@ -140,6 +144,7 @@ impl Calls {
                     name: name.into(),
                     mode,
                     start,
+                    is_wait: false,
                 });
                 self.functions.len() as FunctionId - 1
             });
@@ -148,13 +153,26 @@ impl Calls {
         })
     }
 
+    fn waiting_in(&mut self, function: FunctionId, state: State) -> FunctionId {
+        *self.waits.entry((function, state)).or_insert_with(|| {
+            let Function { binary, name, mode, start, .. } = &self.functions[function as usize];
+            let name = [name, format!(" [{}]", state.name()).as_bytes()].concat();
+            let (binary, mode, start) = (binary.clone(), *mode, *start);
+            self.functions.push(Function { binary, name, mode, start, is_wait: true });
+            self.functions.len() as FunctionId - 1
+        })
+    }
+
     fn add(&mut self, header: &Header, thread: &ThreadView, sample: &Sample) {
-        let first_copy = || header.events.siblings(sample.event).next().unwrap_or(sample.event);
+        let first_copy = || header.events.shown_with(sample.event)[0];
         let event = *entry(&mut self.graph_of_event, sample.event).get_or_insert_with(first_copy);
         let mut stack = std::mem::take(&mut self.stack);
         stack.clear();
         for (mode, address) in [(sample.mode(), sample.ip)].into_iter().chain(sample.frames()) {
             stack.push(self.function_at(thread, mode, address));
+        }
+        if sample.attr.is_wait() {
+            stack[0] = self.waiting_in(stack[0], sample.state());
         }
         // The chain usually starts with the sampled address again.
         let functions = &stack[usize::from(stack.get(1) == Some(&stack[0]))..];

@@ -30,6 +30,7 @@ pub struct Breakdown {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Context {
     pub event: u32,
+    pub is_wait: bool,
     pub mode: Mode,
     pub comm: CommId,
     pub pid: Pid,
@@ -124,14 +125,14 @@ impl Collector {
             Some(streak) if streak.includes(sample) => (streak.context, streak.version),
             _ => self.start_streak(machine, sample),
         };
-        self.times.get_or_insert((sample.time, 0)).1 = sample.time;
+        let times = self.times.get_or_insert((sample.time, 0));
+        times.1 = sample.time;
+        if sample.attr.is_wait() && sample.merged <= 1 {
+            times.0 = times.0.min(sample.time.saturating_sub(sample.period));
+        }
         let weight = Weight::of(sample);
         if self.breakdown.stack && !sample.callchain.is_empty() {
-            let inlines = &mut self.frames.detail.inlines;
-            if *inlines == Inlines::InDumps {
-                *inlines =
-                    if inlines.applies_to(sample.attr) { Inlines::Always } else { Inlines::Never };
-            }
+            self.settle_inlines(sample);
             return self.add_stack(machine, sample, context, weight);
         }
         let Self { hits, cells, .. } = self;
@@ -141,6 +142,15 @@ impl Collector {
             hits.cell(Hit { context, dso, offset })
         });
         hits.add_to(cell, weight);
+    }
+
+    #[inline(always)]
+    fn settle_inlines(&mut self, sample: &Sample) {
+        let inlines = &mut self.frames.detail.inlines;
+        if *inlines == Inlines::InDumps {
+            *inlines =
+                if inlines.applies_to(sample.attr) { Inlines::Always } else { Inlines::Never };
+        }
     }
 
     #[inline(never)]
@@ -153,6 +163,7 @@ impl Collector {
         }
         let context = self.contexts.intern(Context {
             event: event as u32,
+            is_wait: sample.attr.is_wait(),
             mode,
             comm: if by.comm { thread.comm } else { CommId::default() },
             pid: if by.thread { pid } else { Pid::default() },
@@ -241,6 +252,13 @@ impl Consumer for Collector {
     fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         self.add(machine, sample);
         Ok(())
+    }
+
+    fn woken_by(&mut self, machine: &mut Machine, waker: &Sample) {
+        if self.breakdown.stack {
+            self.settle_inlines(waker);
+            self.frames.note_waker(&machine.view(waker.pid, waker.tid), waker);
+        }
     }
 
     fn record(&mut self, _: &Header, _: &mut Machine, _: Record) -> Result<()> {

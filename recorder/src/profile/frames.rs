@@ -29,6 +29,8 @@ pub enum Function {
     Unknown(u64),
     /// It has no symbol, and starts at this offset by the unwind tables.
     Nameless(u64),
+    /// No code at all, but how a thread waited or who woke it.
+    Label(TextId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,6 +42,8 @@ pub struct Frame {
     pub line: Option<TextId>,
     /// Only with [`Detail::addresses`].
     pub offset: Option<u64>,
+    /// Whether it stands above a wait, for the thread that ended it.
+    pub is_waker: bool,
 }
 
 /// When stacks show inlined functions.
@@ -97,7 +101,14 @@ impl Frame {
     pub fn is_nameless(&self) -> bool {
         matches!(self.function, Function::Unknown(_) | Function::Nameless(_))
     }
+
+    pub fn is_label(&self) -> bool {
+        matches!(self.function, Function::Label(_))
+    }
 }
+
+/// After the names of a waker's functions.
+pub const WAKER_MARK: &str = " (waker)";
 
 #[derive(Default)]
 pub struct Frames {
@@ -106,6 +117,8 @@ pub struct Frames {
     pub ungrouped: HashSet<DsoId>,
     tables: Tables,
     by_address: AddressCache<Expansion>,
+    /// For the next wait, leaf first.
+    waker: Vec<FrameId>,
 }
 
 impl Frames {
@@ -151,9 +164,38 @@ impl Frames {
         &tables.expansions[found.start as usize..][..found.len as usize]
     }
 
+    fn label_frame(&mut self, text: &[u8], is_waker: bool) -> FrameId {
+        let function = Function::Label(self.tables.texts.intern(text));
+        let (dso, mode) = (DsoId::UNKNOWN, Mode::User);
+        self.tables.frames.intern(Frame { dso, mode, function, line: None, offset: None, is_waker })
+    }
+
+    /// Puts the waker's stack above that of the next wait.
+    pub fn note_waker(&mut self, thread: &ThreadView, waker: &Sample) {
+        let mut stack = Vec::new();
+        self.push_stack(thread, waker, &mut stack);
+        for id in &mut stack {
+            *id = self.tables.frames.intern(Frame { is_waker: true, ..*self.get(*id) });
+        }
+        let who =
+            if waker.is_interrupt() { b"an interrupt" } else { thread.machine.comm(thread.comm) };
+        stack.push(self.label_frame(&[b"[woken by ", who, b"]"].concat(), true));
+        self.waker = stack;
+    }
+
+    #[cold]
+    fn push_above_wait(&mut self, wait: &Sample, stack: &mut Vec<FrameId>) {
+        stack.append(&mut self.waker);
+        stack.push(self.label_frame(format!("[{}]", wait.state().name()).as_bytes(), false));
+    }
+
     /// Appends the sample's frames, leaf first: its call chain, or without one its own address.
+    /// Above a wait's come its state and its waker.
     #[inline]
     pub fn push_stack(&mut self, thread: &ThreadView, sample: &Sample, stack: &mut Vec<FrameId>) {
+        if sample.attr.is_wait() {
+            self.push_above_wait(sample, stack);
+        }
         let before = stack.len();
         let wants_call_sites =
             self.detail.inlines == Inlines::Always && sample.attr.user_stack().is_walked();
@@ -175,11 +217,15 @@ impl Frames {
     /// The function's name, or as flame graphs have it, that of its DSO in brackets.
     pub fn label<'a>(&'a self, symbols: &'a Symbols, frame: &Frame) -> Cow<'a, [u8]> {
         let binary = &symbols.dso(frame.dso).short_name;
-        match frame.function {
+        let name = match frame.function {
             Function::Nameless(start) if !self.ungrouped.contains(&frame.dso) => {
                 nameless_function(binary, start).into()
             }
             function => self.name(symbols, function).unwrap_or_else(|| bracketed(binary)),
+        };
+        match frame.is_waker && !frame.is_label() {
+            true => [&name, WAKER_MARK.as_bytes()].concat().into(),
+            false => name,
         }
     }
 
@@ -193,7 +239,7 @@ impl Frames {
     pub fn name<'a>(&'a self, symbols: &'a Symbols, function: Function) -> Option<Cow<'a, [u8]>> {
         match function {
             Function::Symbol(symbol) => Some(symbols.name(symbol)),
-            Function::Inlined { name, .. } => Some(self.text(name).into()),
+            Function::Inlined { name, .. } | Function::Label(name) => Some(self.text(name).into()),
             Function::Unknown(_) | Function::Nameless(_) => None,
         }
     }
@@ -216,6 +262,7 @@ impl Tables {
             function: symbol.map_or_else(unknown, Function::Symbol),
             offset: detail.addresses.then_some(place.offset),
             line,
+            is_waker: false,
         }
     }
 

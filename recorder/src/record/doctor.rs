@@ -8,6 +8,7 @@ use super::attach::attach;
 use super::live::Live;
 use crate::bpf::KernelFilter;
 use crate::format::attr::{SampleType, UserStack};
+use crate::format::event_name::WAITS;
 use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Tid};
 use crate::host::running_kernel;
@@ -39,7 +40,7 @@ pub fn rehearse(options: &Options) -> Result<(Plan, Result<Vec<Option<KernelFilt
 fn trial(event: &str, filter: Option<&str>) -> Options {
     let mut options = Options::default();
     let filters = filter.into_iter().map(Into::into).collect();
-    options.events.push(EventChoice { text: Some(event.into()), filters });
+    options.events.push(EventChoice { text: Some(event.into()), filters, is_wall: false });
     let own = Tid(rustix::thread::gettid().as_raw_nonzero().get());
     options.target.tasks = Tasks::Running { processes: Vec::new(), threads: vec![own] };
     options
@@ -116,6 +117,17 @@ fn copies_stacks() -> Result<()> {
     takes_samples(&options)
 }
 
+fn decides_waits_first() -> Result<()> {
+    let options = trial(WAITS, Some("wait > 0"));
+    let (plan, outcome) = rehearse(&options)?;
+    outcome?;
+    ensure!(
+        !plan.events[0].takes_stacks_early(),
+        "the filter works, but in userspace; the kernel needs kprobes or Linux 6.16"
+    );
+    takes_samples(&options)
+}
+
 fn records_build_ids() -> Result<()> {
     let machine: &dyn Capabilities = &Probe::default();
     ensure!(
@@ -163,6 +175,8 @@ pub fn examine() -> Vec<Finding> {
         ("copy whole stacks", copies_stacks()),
         ("filter by cgroup", plain("cpu-clock:u", Some("cgroup under /"))),
         ("aggregate in the kernel", takes_samples(&aggregated)),
+        ("record waits (--off-cpu, --wall)", plain(WAITS, None)),
+        ("filter waits before their stacks are taken", decides_waits_first()),
     ];
     findings.into_iter().map(|(ability, outcome)| Finding { ability, outcome }).collect()
 }

@@ -64,6 +64,7 @@ impl<C: Consumer> Live<C> {
     /// Delivers everything up to a moment ago.
     pub fn collect(&mut self) -> Result<()> {
         self.session.follow_targets();
+        self.session.catch_up_with_waits()?;
         self.session.settle()?;
         self.session.harvest()?;
         self.work()

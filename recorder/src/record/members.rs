@@ -11,6 +11,8 @@ use crate::format::side_band::SideBand;
 pub struct Members {
     processes: HashSet<Pid>,
     takes_children: bool,
+    /// Any process can be a waker. Members then only tell when the target has ended.
+    pub passes_strangers: bool,
     /// The records that are yet to be judged.
     pub heard: BytesMut,
     /// Those that had ended at the last look. Their last records may still be on their way.
@@ -20,9 +22,9 @@ pub struct Members {
 }
 
 impl Members {
-    pub fn new(takes_children: bool) -> Self {
+    pub fn new(takes_children: bool, passes_strangers: bool) -> Self {
         let (processes, heard) = (HashSet::default(), BytesMut::new());
-        Self { processes, takes_children, heard, ended: Vec::new(), survivors: 0 }
+        Self { processes, takes_children, passes_strangers, heard, ended: Vec::new(), survivors: 0 }
     }
 
     pub fn add(&mut self, pid: Pid) {
@@ -41,6 +43,8 @@ impl Members {
                 out.extend_from_slice(record.bytes());
             } else if time >= complete {
                 self.heard.extend_from_slice(record.bytes());
+            } else if self.passes_strangers {
+                out.extend_from_slice(record.bytes());
             }
         }
     }
@@ -96,7 +100,7 @@ mod tests {
 
     #[test]
     fn a_child_is_a_member_whichever_ring_is_read_first_and_its_id_is_not_for_ever() {
-        let (members, script) = (&mut Members::new(true), &mut Script::default());
+        let (members, script) = (&mut Members::new(true, false), &mut Script::default());
         members.add(Pid(1));
         script
             .at(20)
@@ -115,7 +119,7 @@ mod tests {
 
     #[test]
     fn ended_members_are_forgotten_after_their_last_records() {
-        let (members, script) = (&mut Members::new(true), &mut Script::default());
+        let (members, script) = (&mut Members::new(true, false), &mut Script::default());
         (1..100).for_each(|pid| members.add(Pid(pid)));
         members.prune(|pid| pid != Pid(1));
         assert_eq!(sift(members, script.exit(5), 100), [5]);

@@ -16,6 +16,7 @@ mod readiness;
 mod recovery;
 mod session;
 mod totals;
+mod waits;
 mod workload;
 mod writer;
 

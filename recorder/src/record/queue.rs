@@ -6,6 +6,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use bytes::BytesMut;
 
+use crate::format::attr::Attr;
 use crate::format::stack_copy::Parcel;
 use crate::host::clock::Clock;
 
@@ -38,8 +39,15 @@ impl Moment {
     }
 }
 
-/// For each event that takes samples, its own count just before and just after the end of a file.
-pub type Counts = Vec<(usize, RangeInclusive<u64>)>;
+/// An event's own count, just before and just after the end of a file.
+#[derive(Clone)]
+pub struct Count {
+    pub event: usize,
+    pub attr: Attr,
+    pub bounds: RangeInclusive<u64>,
+}
+
+pub type Counts = Vec<Count>;
 
 pub enum Job {
     Records(BytesMut, Parcel),

@@ -95,13 +95,25 @@ impl Totals {
             let drops =
                 meters.filters[index].as_ref().map(KernelFilter::drops).unwrap_or_else(|| {
                     let hits = sum(|share| share.filtered);
-                    Drops { samples: hits / event.attr.period_or_freq, period: hits, lost: 0 }
+                    Drops {
+                        samples: hits / event.attr.period_or_freq,
+                        period: hits,
+                        ..Drops::default()
+                    }
                 });
             let written = std::mem::replace(&mut totals.written_drops, drops);
             let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(time) };
             encoder.lost(newly_lost + drops.lost - written.lost);
             encoder.filtered(drops.samples - written.samples);
             put_increment(out, index, Counter::FILTERED_PERIOD, drops.period - written.period);
+            if event.attr.is_wait() {
+                put_increment(
+                    out,
+                    index,
+                    Counter::LOST_PERIOD,
+                    drops.lost_period - written.lost_period,
+                );
+            }
             if thorough {
                 let missed = sum(|share| share.missed_ticks);
                 let missed_before = std::mem::replace(&mut totals.written.missed_ticks, missed);

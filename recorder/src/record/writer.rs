@@ -9,7 +9,7 @@ use bytes::BytesMut;
 use tokio::sync::oneshot;
 
 use super::processor::{Processor, Work};
-use super::queue::{Counts, Job, Jobs};
+use super::queue::{Count, Counts, Job, Jobs};
 use super::session::{Handling, Session};
 use crate::format::note::{Counter, Note};
 use crate::format::record::{HEADER_BYTES, Kind};
@@ -97,15 +97,19 @@ impl Route {
         if let Self::Processed(processor, _) = self {
             processor.parts().1.follow_jit_maps(true);
             processor.release(time)?;
+            if time == u64::MAX {
+                let (header, pipeline) = processor.parts();
+                pipeline.give_up_wakers(header);
+            }
             tend_names(processor, true);
             processor.parts().1.consumer.serializer.put_merged();
         }
         let (output, mut notes) = (self.flushed()?, BytesMut::new());
-        for (event, bounds) in counts {
+        for Count { event, attr, bounds } in counts {
             // The count took every value between its bounds. If the samples add up to one of them,
             // that is its value at the moment when they were all that there was.
             let tally = output.ledger().tally(*event);
-            let count = tally.accounted().min(*bounds.end()).max(*bounds.start());
+            let count = tally.accounted_count(attr).min(*bounds.end()).max(*bounds.start());
             let amount = count.saturating_sub(tally.count.unwrap_or(0));
             Note::Add { event: *event, counter: Counter::COUNT, amount }.put(&mut notes);
         }

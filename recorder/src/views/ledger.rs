@@ -2,13 +2,14 @@
 
 use serde_json::{Value, json};
 
+use super::waits;
 use crate::format::Header;
 use crate::format::attr::UserStack;
-use crate::format::event_name::split_core_pmu;
+use crate::format::event_name::{WALL, split_core_pmu};
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::format::note::{Cut, Doubt};
-use crate::text::printable;
+use crate::text::{printable, seconds};
 
 /// For each `Cut`, its JSON key, and its cause and remedy.
 const CUTS: [(&str, &str); Cut::ALL.len()] = [
@@ -68,12 +69,15 @@ pub fn sampled_events<'a>(
     all.filter(|(_, event, tally)| !event.attr.is_dummy() || tally.kept > 0)
 }
 
-/// An event with its copies for the other types of core, as one.
+/// An event with its copies for the other types of core, or the two of `--wall`, as one.
 pub fn merged(header: &Header, ledger: &Ledger, indexes: &[usize]) -> (Event, Tally) {
     let (mut event, mut tally) = (header.events[indexes[0]].clone(), ledger.tally(indexes[0]));
     for &other in &indexes[1..] {
         tally.absorb(ledger.tally(other));
         event.name = split_core_pmu(&header.events[other].name).map_or(event.name, |parts| parts.1);
+    }
+    if header.events.wall().is_some_and(|both| both == indexes) {
+        event.name = WALL.into();
     }
     (event, tally)
 }
@@ -85,7 +89,7 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
     let mut notes = Vec::new();
     for (_, event, tally) in sampled_events(header, ledger) {
         let name = printable(event.name.as_bytes());
-        let unit = if event.attr.is_clock() { " ns" } else { "" };
+        let unit = if event.attr.measures_time() { " ns" } else { "" };
         let count = tally.count.map_or("-".into(), |count| format!("{count}{unit}"));
         let [kept, filtered, lost, throttled] =
             [tally.kept, tally.filtered, tally.lost, tally.throttled].map(|n| n.to_string());
@@ -103,6 +107,12 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
         format!("{:<2$}{}", row[0], figures.collect::<String>(), width(0).min(256))
     };
     rows.iter().map(line).chain(notes).collect()
+}
+
+/// The histogram of the lengths of waits, by decades.
+pub fn lengths(header: &Header, ledger: &Ledger) -> Vec<String> {
+    let tallies = sampled_events(header, ledger);
+    tallies.flat_map(|(.., tally)| waits::histogram(&tally, waits::DECADES)).collect()
 }
 
 /// Silence about cut stacks could also mean that nothing looked for them, as with plain `-g`.
@@ -124,7 +134,15 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
         .map(|text| format!("filter {}", printable(text.as_bytes())))
         .into_iter()
         .collect();
-    if tally.filtered_in_userspace > 0 {
+    if event.attr.is_wait() {
+        remarks.push(waits::times(tally));
+    }
+    if event.attr.is_waker() {
+        remarks.extend(
+            (tally.filtered > 0)
+                .then(|| format!("{} ended waits that were not kept", tally.filtered)),
+        );
+    } else if tally.filtered_in_userspace > 0 {
         remarks.push(format!(
             "{} were filtered in the kernel and {} in userspace",
             tally.filtered_in_kernel(),
@@ -145,8 +163,13 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
     }
     remarks.extend(blind_spots(tally).map(|(_, remark)| remark.into()));
     remarks.extend(tally.unaccounted(event).filter(|&count| count > 0 && !is_excerpt).map(
-        |count| {
-            format!("{count} occurrences were counted, but the kernel offered no sample for them")
+        |count| match event.attr.is_wait() {
+            true => {
+                format!("{} were timed, but the kernel offered no sample for them", seconds(count))
+            }
+            false => format!(
+                "{count} occurrences were counted, but the kernel offered no sample for them"
+            ),
         },
     ));
     remarks
@@ -239,6 +262,13 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
             ledger.side_band_lost
         ));
     }
+    if total(|tally| tally.untracked) > 0 {
+        warnings.push(
+            "some threads' waits are missing and uncounted, since the target grew to more threads \
+             than there was room for; record again now that it has them"
+                .into(),
+        );
+    }
     if ledger.cpu_changes > 0 {
         warnings.push("a CPU went offline or came online meanwhile, and what ran on it afterwards may be missing; record again".into());
     }
@@ -256,7 +286,7 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
 }
 
 pub fn event_json(event: &Event, tally: &Tally) -> Value {
-    json!({
+    let mut value = json!({
         "name": event.name,
         "kept": tally.kept,
         "filtered": tally.filtered,
@@ -277,5 +307,12 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "time_running": (tally.enabled_ns > 0).then_some(tally.running_ns),
         "uncounted": Vec::from_iter(blind_spots(tally).map(|(key, _)| key)),
         "filter": filter_text(tally),
-    })
+    });
+    if event.attr.is_wait() {
+        value["lost_period"] = tally.lost_period.into();
+        value["overwritten_period"] = tally.overwritten_period.into();
+        value["untracked"] = tally.untracked.into();
+        value["lengths"] = waits::lengths_json(tally);
+    }
+    value
 }

@@ -11,6 +11,7 @@ pub mod report;
 pub mod script;
 pub mod shortfall;
 pub mod stats;
+mod waits;
 
 use crate::format::{Pid, Tid};
 

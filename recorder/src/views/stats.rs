@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
 
-use super::ledger;
+use super::{ledger, waits};
 use crate::format::ledger::sum;
 use crate::format::record::Kind;
 use crate::format::sample::Sample;
@@ -54,6 +54,9 @@ pub fn write_text(out: &mut impl Write, header: &Header, summary: &Summary) -> i
         }
         for (name, count) in lines.into_iter().filter(|&(_, count)| count > 0) {
             writeln!(out, "{name:>20} events: {count:10}")?;
+        }
+        for line in waits::histogram(&tally, waits::THIRDS) {
+            writeln!(out, "{line}")?;
         }
     }
     Ok(())

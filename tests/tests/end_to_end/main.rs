@@ -20,3 +20,4 @@ mod sample_fields;
 mod stacks;
 mod targets;
 mod undecided;
+mod waits;

@@ -26,10 +26,10 @@ pub const CASES: &[Case] = &[
 pub const UNIT_TESTS: &str = "unit-tests";
 
 /// A command that has printed its first line, and ends with its input.
-struct Waiting(Child);
+pub struct Waiting(Child);
 
 impl Waiting {
-    fn start(command: &mut Command) -> Result<Self> {
+    pub fn start(command: &mut Command) -> Result<Self> {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         BufReader::new(child.stdout.as_mut().context("no output")?).read_line(&mut String::new())?;
         Ok(Self(child))

@@ -17,6 +17,7 @@ mod showing;
 mod soak;
 mod stack_filter;
 mod table;
+mod waits;
 
 use std::path::{self, PathBuf};
 use std::{env, fs};
@@ -28,7 +29,7 @@ use crate::{packages, peers, suite};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 11] = [
+const GROUPS: [&[Case]; 12] = [
     record::CASES,
     defaults::CASES,
     overhead::CASES,
@@ -37,11 +38,13 @@ const GROUPS: [&[Case]; 11] = [
     redis::CASES,
     names::CASES,
     hosts::CASES,
+    waits::CASES,
     binaries::CASES,
     reading::CASES,
     showing::CASES,
 ];
-const WORKLOADS: [&str; 15] = [
+const WORKLOADS: [&str; 16] = [
+    "ping_pong",
     "bystander",
     "churn",
     "spin",

@@ -34,6 +34,13 @@ const EVERYWHERE: &[&str] = &[
     "undecided::causes::a_binary_that",
     "undecided::causes::a_cgroups_path",
     "undecided::causes::a_stack_that",
+    "waits::exactness::a_thread_that_never",
+    "waits::exactness::each_function",
+    "waits::exactness::running_and_waiting",
+    "waits::filters::short_waits",
+    "waits::outputs::merged_waits",
+    "waits::targets::each_target",
+    "waits::wakers::a_lock_names",
 ];
 
 /// This guest alone has hardware counters, and a link register.

@@ -63,7 +63,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
             ),
             ("-r --realtime", "run recorder under chrt"),
             (
-                "-b --branch-any -j --branch-filter -n --no-samples -S --snapshot -s --stat --aux-sample --namespaces --off-cpu --strict-freq",
+                "-b --branch-any -j --branch-filter -n --no-samples -S --snapshot -s --stat --aux-sample --namespaces --strict-freq",
                 "",
             ),
         ]],

@@ -3,12 +3,14 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use foldhash::HashMap;
+use recorder_common::field::Field;
 
 use crate::filter::{Filter, Scope};
 use crate::format::Header;
 use crate::format::attr::pmu;
+use crate::format::event_name::WAITS;
 use crate::format::events::Event;
 use crate::format::tracing::Tracepoint;
 
@@ -24,7 +26,7 @@ impl Scope for Recorded<'_> {
     }
 }
 
-/// The filter of each event. Events that take no samples have none.
+/// The filter of each event. Events that take no samples have none, and wakers go with their waits.
 pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filter>>>> {
     // Events with the same tracepoint, or with none, share a filter.
     let (tracepoints, mut compiled) = (header.tracepoints_by_id(), HashMap::default());
@@ -35,6 +37,7 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert(Arc::new(Filter::new(texts, &Recorded(tracepoint))?)),
         });
+        check_waits(&filter, event)?;
         for need in filter.needs() {
             match need.bits {
                 None => bail!(
@@ -57,6 +60,22 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
     header
         .events
         .iter()
-        .map(|event| (!event.attr.is_dummy()).then(|| for_event(event)).transpose())
+        .map(|event| {
+            (!event.attr.is_dummy() && !event.attr.is_waker()).then(|| for_event(event)).transpose()
+        })
         .collect()
+}
+
+/// A sample that is no wait counts as running, but one that may be must tell.
+fn check_waits(filter: &Filter, Event { attr, name, .. }: &Event) -> Result<()> {
+    let tests = |field| filter.terms().any(|term| term.field == field);
+    ensure!(
+        attr.is_wait() || name != WAITS || !tests(Field::Wait) && !tests(Field::State),
+        "perf's {WAITS} has neither `wait` nor `state`; record with `recorder record --off-cpu`"
+    );
+    ensure!(
+        !attr.is_wait() || !tests(Field::Wait) || !attr.is_aggregated(),
+        "--aggregate has merged these waits, so they have no `wait`; give the filter to `recorder record`"
+    );
+    Ok(())
 }

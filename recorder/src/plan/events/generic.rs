@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::format::attr::{Attr, pmu};
 use crate::format::event_name::{
-    CACHE_OPERATIONS, CACHE_RESULTS, CACHES, HARDWARE, SOFTWARE, cache_name,
+    CACHE_OPERATIONS, CACHE_RESULTS, CACHES, HARDWARE, SOFTWARE, WAITS, cache_name,
 };
 use crate::quantity::integer;
 
@@ -14,6 +14,7 @@ pub fn named(name: &str) -> Option<Attr> {
         _ => None,
     };
     listed(pmu::HARDWARE, HARDWARE)
+        .or_else(|| name.eq_ignore_ascii_case(WAITS).then(Attr::of_waits))
         .or_else(|| listed(pmu::SOFTWARE, SOFTWARE))
         .or_else(|| cache(name))
         .or_else(|| raw(name))
@@ -24,7 +25,7 @@ pub fn names() -> impl Iterator<Item = String> {
         HARDWARE.iter().chain(SOFTWARE).flat_map(|names| names.iter().map(|&name| name.into()));
     let caches = (0..CACHES.len() as u64)
         .flat_map(|cache| (0..6).map(move |n| cache | (n / 2) << 8 | (n % 2) << 16));
-    simple.chain(caches.filter_map(cache_name))
+    simple.chain([WAITS.into()]).chain(caches.filter_map(cache_name))
 }
 
 /// The row of `table` that `text` starts with, and what follows the next dash.

@@ -6,7 +6,7 @@ mod witness;
 use anyhow::Result;
 use log::debug;
 
-use crate::bpf::KernelFilter;
+use crate::bpf::{KernelFilter, NoResumeHook};
 use crate::format::Pid;
 use crate::format::attr::UserStack;
 use crate::host::limits;
@@ -19,6 +19,8 @@ use crate::plan::{Plan, PlannedEvent, Reach};
 /// Descriptors besides the events': the runtime's, and files read on the way.
 const SPARE_DESCRIPTORS: usize = 24;
 const DESCRIPTORS_PER_FILTER: usize = 24;
+/// Those of the scheduler's hooks.
+const DESCRIPTORS_FOR_WAITS: usize = 24;
 
 pub struct Attached {
     /// For each event of the plan.
@@ -47,7 +49,7 @@ pub fn attach(
 }
 
 pub fn wiring<'a>(rings: &'a Rings, filters: &'a [Option<KernelFilter>]) -> Wiring<'a> {
-    let programs = filters.iter().map(|filter| filter.as_ref().map(KernelFilter::program));
+    let programs = filters.iter().map(|filter| filter.as_ref()?.program());
     Wiring { rings, programs: programs.collect() }
 }
 
@@ -60,6 +62,7 @@ fn reserve_descriptors(plan: &Plan, threads: usize) -> Result<()> {
         };
         copies * (1 + usize::from(event.event_filter().is_some()))
             + usize::from(event.has_program()) * DESCRIPTORS_PER_FILTER
+            + usize::from(event.timing.is_some()) * DESCRIPTORS_FOR_WAITS
     };
     let fixed = SPARE_DESCRIPTORS + plan.online.len() * plan.lanes().len() * 4;
     limits::reserve_descriptors(fixed + plan.events.iter().map(of_event).sum::<usize>())
@@ -69,13 +72,20 @@ fn load_filters(plan: &mut Plan, machine: &dyn Capabilities) -> Result<Vec<Optio
     let load = |event: &PlannedEvent| {
         event.has_program().then(|| KernelFilter::load(event, machine)).transpose()
     };
-    let load_with_less = |event: &mut PlannedEvent| match load(event) {
-        Err(error) if event.user_stack == UserStack::Copied => {
-            debug!("{error:#}");
-            event.settle_for_dumps("the kernel refused the eBPF program that copies stacks");
-            load(event)
+    let load_with_less = |event: &mut PlannedEvent| loop {
+        match load(event) {
+            Err(error) if error.is::<NoResumeHook>() => {
+                debug!("{error:#}");
+                event.settle_without_resume_hook();
+            }
+            Err(error) if event.user_stack == UserStack::Copied => {
+                debug!("{error:#}");
+                event.settle_for_dumps("the kernel refused the eBPF program that copies stacks");
+            }
+            loaded => return loaded,
         }
-        loaded => loaded,
     };
-    plan.events.iter_mut().map(load_with_less).collect()
+    let filters = plan.events.iter_mut().map(load_with_less).collect();
+    plan.align_wakers();
+    filters
 }

@@ -91,7 +91,7 @@ impl Opener<'_> {
 
     /// Returns whether every thread is certain to have the events.
     fn follow(&mut self) -> Result<bool> {
-        if self.plan.overhears_others() {
+        if self.plan.overhears_others {
             self.witnesses.watch_forks(&self.attached.rings);
         }
         let children = self.census.descendants();

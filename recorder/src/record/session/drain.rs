@@ -52,7 +52,7 @@ impl Session {
         if std::mem::take(&mut self.is_behind) {
             return self.drain_samples_evenly();
         }
-        for ring in &mut self.rings.samples {
+        for ring in self.rings.samples.iter_mut().filter(|ring| !ring.has_waits) {
             ring.drain(&mut self.queue.batch, &mut self.queue.stacks);
             self.round_is_open |= !self.queue.batch.is_empty();
             self.queue.send_if_large();
@@ -60,10 +60,20 @@ impl Session {
         Ok(())
     }
 
+    fn drain_waits(&mut self) {
+        let Some(waits) = &mut self.waits else { return };
+        for ring in self.rings.samples.iter_mut().filter(|ring| ring.has_waits) {
+            waits.drain(ring, &mut self.queue);
+        }
+        waits.end_round(&mut self.queue);
+        self.round_is_open |= !self.queue.batch.is_empty();
+    }
+
     fn drain_samples_evenly(&mut self) -> Result<()> {
         let (plan, events, out) = (&self.plan, &self.header.events, &mut self.queue.batch);
         let meters = Meters { plan, events, counters: &self.counters, filters: &self.filters };
-        for lane in self.rings.samples.chunk_by_mut(|a, b| a.writers == b.writers) {
+        let lanes = self.rings.samples.chunk_by_mut(|a, b| a.writers == b.writers);
+        for lane in lanes.filter(|lane| !lane[0].has_waits) {
             let (mut hauls, first_event) = (Vec::new(), lane[0].writers[0]);
             for ring in lane {
                 let (start, reported) = (out.len(), ring.reported_losses);
@@ -101,6 +111,7 @@ impl Session {
     pub(super) fn drain_rings(&mut self, is_harvested: bool) -> Result<bool> {
         self.drain_side_band()?;
         self.drain_samples()?;
+        self.drain_waits();
         let may_mark = is_harvested || !self.waits_for_harvest;
         if may_mark
             && (std::mem::take(&mut self.round_is_open)
@@ -120,7 +131,12 @@ impl Session {
         let began = Moment::now(self.clock);
         for (event, filter) in self.header.events.iter().zip(&self.filters) {
             if let Some(filter) = filter.as_ref().filter(|_| harvests) {
-                filter.harvest(event, &mut self.queue.batch);
+                let waits = self.waits.as_ref().filter(|_| event.attr.is_wait());
+                filter.harvest(
+                    event,
+                    waits.map(|it| &it.stopwatch.scheduler),
+                    &mut self.queue.batch,
+                );
             }
         }
         if self.drain_rings(harvests)? && (self.handling != Handling::None || harvests) {
@@ -139,9 +155,10 @@ impl Session {
             return self.drain();
         }
         self.drain_side_band()?;
-        for ring in &mut self.rings.samples {
+        for ring in self.rings.samples.iter_mut().filter(|ring| !ring.has_waits) {
             ring.drain(&mut self.queue.batch, &mut self.queue.stacks);
         }
+        self.drain_waits();
         put_record(&mut self.queue.batch, Kind::FINISHED_ROUND, 0, |_| {});
         Ok(false)
     }

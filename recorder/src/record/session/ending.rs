@@ -8,7 +8,7 @@ use crate::format::note::{Counter, put_increment};
 use crate::host::cpus::CpuList;
 use crate::host::limits;
 use crate::plan::{PlannedEvent, Role};
-use crate::record::queue::{Counts, Job};
+use crate::record::queue::{Count, Counts, Job};
 use crate::record::totals::Meters;
 
 impl Session {
@@ -24,41 +24,64 @@ impl Session {
             put_increment(out, 0, Counter::CPU_CHANGES, 1);
         }
         let (plan, events) = (&self.plan, &self.header.events);
+        if let Some(waits) = &mut self.waits {
+            waits.settle(events, &self.filters, thorough, out);
+        }
         let meters = Meters { plan, events, counters: &self.counters, filters: &self.filters };
         self.totals.settle(&meters, &mut self.rings, self.clock.now_ns(), thorough, out)
     }
 
-    /// Each sampled event's own count.
-    fn read_counts(&self) -> Result<Vec<(usize, u64)>> {
-        let events =
-            self.plan.events.iter().enumerate().filter(|(_, event)| event.role == Role::Samples);
+    /// Each sampled event's own count, which for waits is in nanoseconds. Wakers have none.
+    fn read_counts(&self) -> Result<Counts> {
+        let is_counted =
+            |event: &PlannedEvent| event.role == Role::Samples && !event.spec.attr.is_waker();
+        let events = self.plan.events.iter().enumerate().filter(|(_, event)| is_counted(event));
         let count = |(index, event): (usize, &PlannedEvent)| {
             let counts = event.cpus.iter().map(|cpu| Ok(self.counters.read(index, cpu)?.count));
-            Ok((index, counts.sum::<Result<u64>>()?))
+            let count = match self.waits.as_ref().filter(|waits| waits.event() == index) {
+                Some(waits) => waits.total_ns(),
+                None => counts.sum::<Result<u64>>()?,
+            };
+            Ok(Count { event: index, attr: event.spec.attr, bounds: count..=count })
         };
         events.map(count).collect()
     }
 
     /// Ends a part, or takes a snapshot, with everything up to now in it.
     pub fn rotate(&mut self) -> Result<()> {
+        self.catch_up_with_waits()?;
         let before = self.read_counts()?;
         self.harvest()?;
         self.read_totals(true)?;
         let time = self.clock.now_ns();
         let bounds = before.into_iter().zip(self.read_counts()?);
-        let counts = bounds.map(|((event, least), (_, most))| (event, least..=most)).collect();
+        let counts = bounds
+            .map(|(least, most)| Count {
+                bounds: *least.bounds.start()..=*most.bounds.end(),
+                ..most
+            })
+            .collect();
         self.drain_rings(false)?;
         self.queue.send(Job::Rotate { time, counts });
         Ok(())
     }
 
     fn stop(&mut self) -> Result<Counts> {
-        let stopped = self.counters.set_enabled(&self.plan, false, |_| true);
-        self.harvest().and(stopped).and(self.read_totals(true))?;
-        for ring in self.rings.samples.iter().filter(|it| it.counts_alone && it.may_owe_a_report) {
+        let stopped = self.set_enabled(false, |_| true).and(self.harvest());
+        // No more beginnings are to come.
+        if let Some(waits) = &mut self.waits {
+            waits.end_round(&mut self.queue);
+        }
+        stopped.and(self.read_totals(true))?;
+        for ring in self
+            .rings
+            .samples
+            .iter()
+            .filter(|it| it.counts_alone && it.may_owe_a_report && !it.has_waits)
+        {
             put_increment(&mut self.queue.batch, ring.writers[0], Counter::BLIND_TO_LOSSES, 1);
         }
-        Ok(self.read_counts()?.into_iter().map(|(event, count)| (event, count..=count)).collect())
+        self.read_counts()
     }
 
     /// Stops sampling and has the file finished, even if its ledger cannot be completed.

@@ -17,6 +17,7 @@ use super::processor::{Work, unwinders};
 use super::queue::{Job, Jobs, Moment, Queue};
 use super::recovery::{Recovery, Scope};
 use super::totals::Totals;
+use super::waits::Waits;
 use crate::bpf::{KernelFilter, relay};
 use crate::format::attr::{Attr, Flags, UserStack};
 use crate::format::note::{Counter, FORMAT_VERSION, Note, put_increment};
@@ -51,6 +52,7 @@ pub struct Session {
     pub rings: Rings,
     pub filters: Vec<Option<KernelFilter>>,
     totals: Totals,
+    waits: Option<Waits>,
     pub queue: Queue,
     recovery: Recovery,
     /// If the side-band tells of other processes too.
@@ -132,9 +134,12 @@ impl Session {
             }
             tables.extend(filter.tables.take().map(|tables| (index, tables)));
         }
+        let waits = Waits::open(&plan, &header.events, &mut filters, target, command)?;
+        let has_wakers = plan.wakers().is_some();
         let children_left_out = if target.inherit { left_out.len() } else { 0 };
         let (recovery, questions) = Recovery::new(match target.tasks {
             Tasks::All => Scope::Everyone,
+            _ if has_wakers => Scope::Everyone,
             _ => Scope::Processes {
                 pids: target.census(command).processes(),
                 left_out: target.inherit.then_some(left_out),
@@ -154,8 +159,10 @@ impl Session {
             unwinders: if unwinds { unwinders() } else { 1 },
         };
         // Files that start midway need the records in order, to know the state at that point.
-        let is_processed =
-            options.retention.rotates() || work.filters.iter().any(Option::is_some) || unwinds;
+        let is_processed = options.retention.rotates()
+            || work.filters.iter().any(Option::is_some)
+            || unwinds
+            || has_wakers;
         let handling = match (is_processed, options.sampling.names, options.sampling.aggregate) {
             (false, false, _) => Handling::None,
             (false, true, None) => Handling::Names,
@@ -165,7 +172,12 @@ impl Session {
         let session = Self {
             totals: Totals::new(&plan),
             online: plan.online.clone(),
-            members: plan.overhears_others().then(|| Members::new(target.inherit)),
+            waits,
+            members: plan.overhears_others.then(|| {
+                let mut members = Members::new(target.inherit, has_wakers);
+                target.census(command).processes().into_iter().for_each(|pid| members.add(pid));
+                members
+            }),
             children_left_out,
             highest_sample_rate: limits::highest_sample_rate(),
             plan,
@@ -232,7 +244,9 @@ impl Session {
         if side_band.has(Flags::CGROUP) {
             describe::cgroups(&mut self.encoder());
         }
-        if let (Tasks::Command, Some(pid)) = (&options.target.tasks, command) {
+        if let (Tasks::Command, Some(pid), Scope::Processes { .. }) =
+            (&options.target.tasks, command, &self.recovery.scope)
+        {
             self.encoder().comm(&Comm {
                 pid,
                 tid: pid.main_thread(),
@@ -256,7 +270,22 @@ impl Session {
     /// Starts the events that are to sample from the beginning and that no exec starts.
     pub fn start(&mut self, options: &Options) -> Result<()> {
         let starts_now = options.schedule.starts_at_once();
-        self.counters.set_enabled(&self.plan, true, |event| starts_now && !event.waits_for_exec())
+        self.set_enabled(true, |event| starts_now && !event.waits_for_exec())
+    }
+
+    fn set_enabled(
+        &mut self,
+        enabled: bool,
+        is_chosen: impl Fn(&PlannedEvent) -> bool,
+    ) -> Result<()> {
+        let switched = self.counters.set_enabled(&self.plan, enabled, &is_chosen);
+        let waits = self.waits.as_mut().filter(|waits| is_chosen(&self.plan.events[waits.event()]));
+        waits.map_or(Ok(()), |waits| waits.set_running(enabled, &mut self.queue)).and(switched)
+    }
+
+    /// Takes what has passed of the long waits that are going on.
+    pub fn catch_up_with_waits(&mut self) -> Result<()> {
+        self.waits.as_mut().map_or(Ok(()), |waits| waits.catch_up(&mut self.queue))
     }
 
     /// Writes records without a time, which readers apply before any that have one.
@@ -269,7 +298,7 @@ impl Session {
     }
 
     pub fn set_sampling(&mut self, enabled: bool) -> Result<()> {
-        self.counters.set_enabled(&self.plan, enabled, |event| event.role != Role::SideBand)
+        self.set_enabled(enabled, |event| event.role != Role::SideBand)
     }
 
     /// Switches one event, and with it the group that it leads.
@@ -282,7 +311,7 @@ impl Session {
                 "`{name}` is no event of this recording, or follows its group's leader; `evlist` names them"
             );
         }
-        self.counters.set_enabled(&self.plan, enabled, is_named)
+        self.set_enabled(enabled, is_named)
     }
 
     pub fn event_names(&self) -> impl Iterator<Item = &str> {
@@ -305,7 +334,7 @@ impl Session {
     }
 
     fn admit(&mut self, processes: impl Iterator<Item = Pid>) {
-        if let Some(members) = &mut self.members {
+        if let Some(members) = self.members.as_mut().filter(|it| !it.passes_strangers) {
             processes.for_each(|pid| members.add(pid));
         }
     }

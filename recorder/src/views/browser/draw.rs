@@ -49,7 +49,11 @@ fn row(line: &page::Line, source: &dyn Source, colour: bool) -> Line<'static> {
         _ => Style::new(),
     };
     let text = Span::raw(line.text(source.calls()));
-    let text = if matches!(line.content, Content::Heading(_)) { text.bold() } else { text };
+    let text = match line.content {
+        Content::Heading(_) => text.bold(),
+        Content::Function(id) if colour && source.calls().function(id).is_wait => text.magenta(),
+        _ => text,
+    };
     Line::from(vec![
         Span::styled(format!("{first:>8}"), heat),
         Span::raw(format!("{second:>9}  ")),

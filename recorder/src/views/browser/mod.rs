@@ -65,7 +65,7 @@ pub trait Source {
 fn events(source: &dyn Source) -> impl Iterator<Item = (usize, Event, Tally)> {
     let (header, ledger) = (source.header(), source.ledger());
     ledger::sampled_events(header, ledger).filter_map(|(index, ..)| {
-        let copies = Vec::from_iter(header.events.siblings(index));
+        let copies = header.events.shown_with(index);
         let (event, tally) =
             (copies[0] == index).then(|| ledger::merged(header, ledger, &copies))?;
         Some((index, event, tally))

@@ -52,7 +52,11 @@ impl Line {
                 let dso = printable(&function.binary);
                 format!(
                     "{dso:<22.22} [{}] {}",
-                    if function.mode == Mode::Kernel { 'k' } else { '.' },
+                    match function.mode {
+                        _ if function.is_wait => 'w',
+                        Mode::Kernel => 'k',
+                        _ => '.',
+                    },
                     name(calls, *id)
                 )
             }

@@ -6,12 +6,12 @@ use anyhow::Result;
 use foldhash::HashMap;
 use fxprof_processed_profile::{
     CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameHandle, FrameInfo,
-    MarkerFieldFlags, MarkerFieldFormat, MarkerLocations, MarkerTiming, ProcessHandle, Profile,
-    ReferenceTimestamp, SamplingInterval, StackHandle, StaticSchemaMarker, StaticSchemaMarkerField,
-    StringHandle, ThreadHandle, Timestamp,
+    MarkerTiming, ProcessHandle, Profile, ReferenceTimestamp, SamplingInterval, StackHandle,
+    ThreadHandle, Timestamp,
 };
 
 use super::Chosen;
+use super::markers::{Loss, Wait};
 use crate::format::attr::{Attr, Flags};
 use crate::format::record::{Kind, Mode, Record, misc};
 use crate::format::sample::Sample;
@@ -33,56 +33,21 @@ struct Thread {
 pub struct Timeline {
     frames: Frames,
     profile: Profile,
-    /// For user, kernel and inlined frames.
-    categories: [CategoryHandle; 3],
+    /// For user, kernel and inlined frames, and for what stands above a wait.
+    categories: [CategoryHandle; 4],
     processes: HashMap<Pid, ProcessHandle>,
     threads: HashMap<(Pid, Tid), Thread>,
     frame_handles: HashMap<(ThreadHandle, FrameId), FrameHandle>,
     stacks: SliceInterner<FrameId>,
     stack_handles: HashMap<(ThreadHandle, u32), Option<StackHandle>>,
     scratch: Vec<FrameId>,
-    /// The first sample's time and thread.
+    /// The time that others are counted from, and the first sample's thread.
     first: Option<(u64, ThreadHandle)>,
+    /// For each thread, the nanoseconds of its waits that are too few for a sample.
+    remainders: HashMap<ThreadHandle, u64>,
     /// Each with its time.
     losses: Vec<(u64, Loss)>,
     names: ShortfallCounter,
-}
-
-struct Loss {
-    what: &'static str,
-    count: u64,
-}
-
-impl StaticSchemaMarker for Loss {
-    const UNIQUE_MARKER_TYPE_NAME: &'static str = "Loss";
-    const LOCATIONS: MarkerLocations = MarkerLocations::all().difference(
-        MarkerLocations::TIMELINE_MEMORY
-            .union(MarkerLocations::TIMELINE_IPC)
-            .union(MarkerLocations::TIMELINE_FILEIO),
-    );
-    const TABLE_LABEL: Option<&'static str> = Some("{marker.data.count}");
-    const FIELDS: &'static [StaticSchemaMarkerField] = &[StaticSchemaMarkerField {
-        key: "count",
-        label: "Count",
-        format: MarkerFieldFormat::Integer,
-        flags: MarkerFieldFlags::empty(),
-    }];
-
-    fn name(&self, profile: &mut Profile) -> StringHandle {
-        profile.intern_string(self.what)
-    }
-
-    fn category(&self, _: &mut Profile) -> CategoryHandle {
-        CategoryHandle::OTHER
-    }
-
-    fn string_field_value(&self, _: u32) -> StringHandle {
-        unreachable!("the marker has no text field")
-    }
-
-    fn number_field_value(&self, _: u32) -> f64 {
-        self.count as f64
-    }
 }
 
 /// The CPU time that a sample is taken to stand for, if the event is no clock. The viewer scales each
@@ -90,6 +55,15 @@ impl StaticSchemaMarker for Loss {
 fn interval_ns(attr: &Attr) -> u64 {
     let hertz = if attr.has(Flags::FREQ) { attr.period_or_freq } else { 1000 };
     1_000_000_000 / hertz.clamp(1, 1_000_000)
+}
+
+/// Waits count as the samples that the clock of `--wall` would have taken of them.
+fn wait_interval_ns(header: &Header) -> u64 {
+    match header.events.iter().map(|event| &event.attr).find(|attr| attr.is_part_of_wall()) {
+        Some(clock) if clock.has(Flags::FREQ) => interval_ns(clock),
+        Some(clock) => clock.period_or_freq.max(1),
+        None => 100_000,
+    }
 }
 
 impl Timeline {
@@ -103,6 +77,7 @@ impl Timeline {
             ("User", CategoryColor::Yellow),
             ("Kernel", CategoryColor::Blue),
             ("Inlined", CategoryColor::Green),
+            ("Waiting", CategoryColor::Purple),
         ];
         let categories = categories.map(|(name, colour)| profile.add_category(name, colour));
         Self {
@@ -116,6 +91,7 @@ impl Timeline {
             stack_handles: HashMap::default(),
             scratch: Vec::new(),
             first: None,
+            remainders: HashMap::default(),
             losses: Vec::new(),
             names: ShortfallCounter::default(),
         }
@@ -166,10 +142,10 @@ impl Timeline {
             scratch.iter().rev().fold(None, |parent, &id| {
                 let handle = *frame_handles.entry((thread, id)).or_insert_with(|| {
                     let frame = frames.get(id);
-                    let kind = if matches!(frame.function, Function::Inlined { .. }) {
-                        2
-                    } else {
-                        usize::from(frame.mode == Mode::Kernel)
+                    let kind = match frame.function {
+                        _ if frame.is_label() || frame.is_waker => 3,
+                        Function::Inlined { .. } => 2,
+                        _ => usize::from(frame.mode == Mode::Kernel),
                     };
                     let label = profile.intern_string(&printable(&frames.label(symbols, frame)));
                     profile.intern_frame(
@@ -184,6 +160,33 @@ impl Timeline {
                 Some(profile.intern_stack(thread, parent, handle))
             })
         })
+    }
+
+    /// An interval, and a sample at each of its ends.
+    fn add_wait(
+        &mut self,
+        header: &Header,
+        wait: &Sample,
+        thread: ThreadHandle,
+        stack: Option<StackHandle>,
+        [from, to]: [Timestamp; 2],
+    ) {
+        let (remainder, interval) =
+            (self.remainders.entry(thread).or_default(), wait_interval_ns(header));
+        let owed = remainder.saturating_add(wait.period);
+        *remainder = owed % interval;
+        let weight = (owed / interval).try_into().unwrap_or(i32::MAX);
+        for (time, weight) in [(from, weight / 2), (to, weight - weight / 2)] {
+            if weight > 0 {
+                self.profile.add_sample(thread, time, stack, CpuDelta::ZERO, weight);
+            }
+        }
+        if wait.merged <= 1 {
+            let marker = Wait { state: wait.state(), category: self.categories[3] };
+            let marker = self.profile.add_marker(thread, MarkerTiming::Interval(from, to), marker);
+            self.profile.set_marker_stack(thread, marker, stack);
+            self.profile.set_thread_show_markers_in_timeline(thread, true);
+        }
     }
 
     /// Losses belong to no thread, so they are marked on the first.
@@ -201,6 +204,7 @@ impl Timeline {
         }
         self.profile.set_interval(SamplingInterval::from_nanos(
             match chosen.event.attr.is_clock() {
+                _ if chosen.has_waits => wait_interval_ns(header),
                 true => chosen.tally.kept_period / chosen.tally.kept.max(1),
                 false => interval_ns(&chosen.event.attr),
             },
@@ -213,16 +217,31 @@ impl Timeline {
 
 impl Consumer for Timeline {
     #[inline]
-    fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+    fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         let view = machine.view(sample.pid, sample.tid);
         self.names.count(&view, sample);
         self.scratch.clear();
         self.frames.push_stack(&view, sample, &mut self.scratch);
-        let (comm, start) = (view.comm, self.first.map_or(sample.time, |first| first.0));
-        let now = Timestamp::from_nanos_since_reference(sample.time.saturating_sub(start));
-        let thread = self.thread(machine, sample, comm, now);
+        // The wait that comes last can have begun before any other sample.
+        let earliest = || {
+            let has_waits = header.events.iter().any(|event| event.attr.is_wait());
+            header
+                .features
+                .clock_reference()
+                .filter(|_| has_waits)
+                .map_or(sample.time, |start| start.0)
+        };
+        let (comm, start) = (view.comm, self.first.map_or_else(earliest, |first| first.0));
+        let length = if sample.attr.is_wait() && sample.merged <= 1 { sample.period } else { 0 };
+        let [began, now] = [sample.time.saturating_sub(length), sample.time]
+            .map(|time| Timestamp::from_nanos_since_reference(time.saturating_sub(start)));
+        let thread = self.thread(machine, sample, comm, began);
         self.first.get_or_insert((start, thread));
         let stack = self.stack(&machine.symbols, thread);
+        if sample.attr.is_wait() {
+            self.add_wait(header, sample, thread, stack, [began, now]);
+            return Ok(());
+        }
         let cpu = CpuDelta::from_nanos(match sample.attr.is_clock() {
             true => sample.period,
             false => interval_ns(sample.attr).saturating_mul(sample.count()),
@@ -235,6 +254,10 @@ impl Consumer for Timeline {
             sample.count().try_into().unwrap_or(i32::MAX),
         );
         Ok(())
+    }
+
+    fn woken_by(&mut self, machine: &mut Machine, waker: &Sample) {
+        self.frames.note_waker(&machine.view(waker.pid, waker.tid), waker);
     }
 
     fn record(&mut self, header: &Header, _: &mut Machine, record: Record) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Flame graphs. Boxes that are too narrow to see are never built.
 
+use std::borrow::Cow;
 use std::hash::BuildHasher;
 use std::io::Write;
 
@@ -9,8 +10,9 @@ use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{self, TextTruncateDirection};
 
 use super::Chosen;
-use super::folded::{CUT, INLINED, KERNEL, Lines, NameId};
+use super::folded::{CUT, INLINED, KERNEL, Lines, NameId, WAITING, WAKING};
 use crate::profile::collect::Profile;
+use crate::text::seconds;
 
 /// The narrowest box is this part of the whole, about a tenth of a pixel.
 const FINEST_PART: u64 = 10_000;
@@ -24,6 +26,8 @@ struct Node {
     own: u64,
     /// That of its callees that are too narrow.
     hidden: u64,
+    /// Whether most of its period is that of waits, in a graph that has others too.
+    is_waiting: bool,
 }
 
 /// The boxes of a flame graph.
@@ -46,13 +50,14 @@ impl<'a> Tree<'a> {
     /// Grows a row at a time, from the stacks that are still in a box.
     fn new(profile: &'a Profile) -> Result<Self> {
         let (lines, whole) = (Lines::new(profile, true), whole_period(profile)?);
-        let mut nodes = vec![Node::default()];
+        let (mut nodes, is_mixed) =
+            (vec![Node::default()], profile.buckets().any(|it| !it.context.is_wait));
         // Each bucket's number, its box, and the name that comes next.
         let mut growing: Vec<(u32, u32, NameId)> =
             (0..).zip(profile.buckets()).map(|(number, _)| (number, ROOT as u32, 0)).collect();
         let mut position = 0;
         while !growing.is_empty() {
-            let (mut periods, mut row) = (HashMap::<_, u64>::default(), HashMap::default());
+            let (mut periods, mut row) = (HashMap::<_, [u64; 2]>::default(), HashMap::default());
             growing.retain_mut(|(number, node, next)| {
                 let bucket = profile.bucket(*number);
                 let Some(name) = lines.name(&bucket, position) else {
@@ -60,15 +65,22 @@ impl<'a> Tree<'a> {
                     return false;
                 };
                 *next = name;
-                *periods.entry((*node, name)).or_default() += bucket.weight.period;
+                periods.entry((*node, name)).or_default()[usize::from(bucket.context.is_wait)] +=
+                    bucket.weight.period;
                 true
             });
-            for ((parent, name), period) in periods {
+            for ((parent, name), [running, waiting]) in periods {
+                let (period, is_waiting) = (running + waiting, is_mixed && waiting > running);
                 if period < whole.div_ceil(FINEST_PART) {
                     nodes[parent as usize].hidden += period;
                 } else {
                     row.insert((parent, name), nodes.len() as u32);
-                    nodes.push(Node { parent: parent as usize, name, ..Node::default() });
+                    nodes.push(Node {
+                        parent: parent as usize,
+                        name,
+                        is_waiting,
+                        ..Node::default()
+                    });
                 }
             }
             growing.retain_mut(|(_, node, next)| {
@@ -96,10 +108,20 @@ impl<'a> Tree<'a> {
         periods
     }
 
+    /// With the suffix that gives it its colour.
+    fn name(&self, node: &Node) -> Cow<'_, str> {
+        let name = self.lines.names.get(node.name);
+        if !node.is_waiting || name == CUT || name.ends_with(WAITING) || name.ends_with(WAKING) {
+            return name.into();
+        }
+        let plain = name.strip_suffix(KERNEL).or(name.strip_suffix(INLINED));
+        [plain.unwrap_or(name), WAITING].concat().into()
+    }
+
     fn path(&self, mut node: usize) -> String {
         let mut names = Vec::new();
         while node != ROOT {
-            names.push(self.lines.names.get(self.nodes[node].name).as_str());
+            names.push(self.name(&self.nodes[node]));
             node = self.nodes[node].parent;
         }
         names.reverse();
@@ -142,6 +164,12 @@ fn colour(frame: &str) -> Color {
     let shade = foldhash::quality::FixedState::with_seed(0).hash_one(frame) as u8 % 64;
     match frame {
         CUT => Color::new(190, 190, 190),
+        _ if frame.ends_with(WAITING) => {
+            Color::new(170 + shade / 2, 135 + shade / 2, 225 + shade / 4)
+        }
+        _ if frame.ends_with(WAKING) => {
+            Color::new(80 + shade / 2, 195 + shade / 3, 195 + shade / 3)
+        }
         _ if frame.ends_with(KERNEL) => Color::new(110 + shade, 160 + shade / 2, 240),
         _ if frame.ends_with(INLINED) => Color::new(120 + shade, 210 + shade / 4, 140 + shade / 2),
         _ => Color::new(245, 130 + shade + shade / 4, 70 + shade / 2),
@@ -161,16 +189,37 @@ pub fn write_svg(out: &mut impl Write, profile: &Profile, chosen: &Chosen) -> Re
     let (tree, mut palette) = (Tree::new(profile)?, PaletteMap::default());
     // The root, which inferno calls "all", has no name.
     palette.insert("", Color::new(225, 225, 225));
-    for name in tree.lines.names.values() {
-        palette.insert(name, colour(name));
+    for name in tree.nodes[1..].iter().map(|node| tree.name(node)) {
+        palette.insert(&name, colour(&name));
     }
-    let mut options = options(
-        "Orange: user. Blue: kernel. Green: inlined. Grey: cut short.",
-        chosen.caption(),
-        chosen.unit(),
-    );
+    let has_wakers = profile.frames.all().iter().any(|frame| frame.is_waker);
+    let keys = [
+        (true, "Orange: user. Blue: kernel. Green: inlined. Grey: cut short."),
+        (chosen.is_wall(), " Purple: mostly waiting."),
+        (has_wakers, " Teal: the waker."),
+    ];
+    let legend = String::from_iter(keys.iter().filter(|key| key.0).map(|key| key.1));
+    let mut options = options(&legend, chosen.caption(), chosen.unit());
     options.palette_map = Some(&mut palette);
-    tree.draw(out, options, |_, node| node.weight())
+    if !chosen.has_waits {
+        return tree.draw(out, options, |_, node| node.weight());
+    }
+    let mut svg = Vec::new();
+    tree.draw(&mut svg, options, |_, node| node.weight())?;
+    let svg = String::from_utf8(svg)?;
+    svg.split_inclusive("</title>")
+        .try_for_each(|part| out.write_all(in_seconds(part).as_bytes()))?;
+    Ok(())
+}
+
+/// inferno counts in whole numbers. This rewrites the `(1,500,000 ns, 2.00%)` that a text ends with.
+fn in_seconds(text: &str) -> Cow<'_, str> {
+    let rewritten = || {
+        let (front, figures) = text.strip_suffix("%)</title>")?.rsplit_once('(')?;
+        let (ns, share) = figures.split_once(" ns, ")?;
+        Some(format!("{front}({}, {share}%)</title>", seconds(ns.replace(',', "").parse().ok()?)))
+    };
+    rewritten().map_or(text.into(), Cow::Owned)
 }
 
 /// Widths are those of `after`, and colours show the change from `before`, scaled to the same total.

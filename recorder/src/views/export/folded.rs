@@ -17,6 +17,8 @@ pub const CUT: &str = "[stack cut short]";
 /// inferno hides these suffixes.
 pub const KERNEL: &str = "_[k]";
 pub const INLINED: &str = "_[i]";
+pub const WAITING: &str = "_[w]";
+pub const WAKING: &str = "_[j]";
 
 pub type NameId = u32;
 
@@ -46,11 +48,13 @@ fn as_frame(name: &[u8]) -> String {
 }
 
 impl<'a> Lines<'a> {
-    /// With `marked`, kernel and inlined frames and cut stacks are told apart.
+    /// With `marked`, the kinds of frames and cut stacks are told apart.
     pub fn new(profile: &'a Profile, marked: bool) -> Self {
         let (mut names, mut of_comm) = (Interner::default(), HashMap::default());
         let name_of = |frame: &Frame| {
             let mark = match (frame.function, frame.mode) {
+                _ if marked && frame.is_waker => WAKING,
+                (Function::Label(_), _) if marked => WAITING,
                 (Function::Inlined { .. }, _) if marked => INLINED,
                 (_, Mode::Kernel) if marked => KERNEL,
                 _ => "",

@@ -3,6 +3,7 @@
 mod firefox;
 pub mod flame;
 mod folded;
+mod markers;
 mod pprof;
 
 use std::io::{BufWriter, Write};
@@ -16,9 +17,9 @@ pub use firefox::Timeline;
 pub use folded::write_folded;
 pub use pprof::write_pprof;
 
-use super::ledger;
+use super::{ledger, waits};
 use crate::format::Header;
-use crate::format::event_name::split_core_pmu;
+use crate::format::event_name::{WALL, split_core_pmu};
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::format::record::Record;
@@ -73,7 +74,7 @@ pub fn write_to(
     }
 }
 
-/// Passes on the samples of the event of that name, or of the first.
+/// Passes on the samples of the event of that name, or else of `--wall` or of the first.
 pub struct OneEvent<'a, V> {
     name: Option<&'a str>,
     /// Several where each type of core has its copy, unless the name is that of one copy.
@@ -85,9 +86,13 @@ pub struct OneEvent<'a, V> {
 pub struct Chosen {
     pub event: Event,
     pub tally: Tally,
+    pub has_waits: bool,
 }
 
 fn choose(header: &Header, name: Option<&str>) -> Result<Vec<usize>> {
+    if let Some(both) = header.events.wall().filter(|_| name.is_none_or(|name| name == WALL)) {
+        return Ok(both.into());
+    }
     let sampled = || header.events.iter().enumerate().filter(|(_, event)| !event.attr.is_dummy());
     let fits = |known: &str, is_exact: bool| {
         let plain =
@@ -142,8 +147,9 @@ pub struct Choice {
 impl Choice {
     /// Fails if there is nothing to show, and says which other events there are.
     pub fn check(self, header: &Header, ledger: &Ledger, has_samples: bool) -> Result<Chosen> {
-        let others = ledger::sampled_events(header, ledger)
-            .filter(|(other, _, tally)| !self.indexes.contains(other) && tally.kept > 0);
+        let others = ledger::sampled_events(header, ledger).filter(|(other, event, tally)| {
+            !self.indexes.contains(other) && tally.kept > 0 && !event.attr.is_waker()
+        });
         let others: Vec<_> = others.map(|(_, event, _)| event.name.as_str()).collect();
         let (event, tally) = ledger::merged(header, ledger, &self.indexes);
         match (has_samples, others.is_empty()) {
@@ -158,7 +164,8 @@ impl Choice {
             }
             _ => {}
         }
-        Ok(Chosen { event, tally })
+        let has_waits = self.indexes.iter().any(|&index| header.events[index].attr.is_wait());
+        Ok(Chosen { event, tally, has_waits })
     }
 }
 
@@ -176,15 +183,23 @@ impl<V: Consumer> Consumer for OneEvent<'_, V> {
         }
     }
 
+    fn woken_by(&mut self, machine: &mut Machine, waker: &Sample) {
+        self.inner.woken_by(machine, waker);
+    }
+
     fn record(&mut self, header: &Header, machine: &mut Machine, record: Record) -> Result<()> {
         self.inner.record(header, machine, record)
     }
 }
 
 impl Chosen {
+    pub fn is_wall(&self) -> bool {
+        self.has_waits && self.event.name == WALL
+    }
+
     /// What the event counts.
     pub fn unit(&self) -> &'static str {
-        if self.event.attr.is_clock() { "ns" } else { "events" }
+        if self.event.attr.measures_time() { "ns" } else { "events" }
     }
 
     /// The event, its filter, and what the picture therefore leaves out.
@@ -199,8 +214,10 @@ impl Chosen {
         let others: String = others.map(|(count, what)| format!(", {count} {what}")).collect();
         let filter = ledger::filter_text(&self.tally)
             .map_or("no filter".into(), |text| format!("filter {text}"));
+        let times =
+            if self.has_waits { format!("; {}", waits::times(&self.tally)) } else { String::new() };
         let text = format!(
-            "{}: {kept} samples kept, {filtered} filtered, {lost} lost{others}; {filter}",
+            "{}: {kept} samples kept, {filtered} filtered, {lost} lost{others}{times}; {filter}",
             self.event.name
         );
         printable(text.as_bytes()).into()

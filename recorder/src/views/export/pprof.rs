@@ -161,10 +161,10 @@ pub fn write_pprof(
     };
     builder.text(b"");
     let attr = &chosen.event.attr;
-    let (kind, unit) = if attr.is_clock() {
-        ("cpu", "nanoseconds")
-    } else {
-        (chosen.event.name.as_str(), "count")
+    let (kind, unit) = match attr.measures_time() {
+        true if chosen.is_wall() => ("wall", "nanoseconds"),
+        true => (if attr.is_clock() { "cpu" } else { "off_cpu" }, "nanoseconds"),
+        false => (chosen.event.name.as_str(), "count"),
     };
     builder.out.sample_types =
         vec![builder.value_type("samples", "count"), builder.value_type(kind, unit)];

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use super::table::{Part, Row, Table, function_name, inline_mark};
+use super::table::{Part, Row, Table, function_name, mark};
 use super::{Options, SortKey, percent};
 use crate::profile::collect::Profile;
 use crate::profile::frames::{Frame, FrameId, Function};
@@ -81,7 +81,7 @@ pub struct Graph<'a> {
 }
 
 fn number_functions(frames: &[Frame]) -> Vec<u32> {
-    let function = |&id: &usize| (frames[id].dso, frames[id].function);
+    let function = |&id: &usize| (frames[id].dso, frames[id].function, frames[id].is_waker);
     let (mut order, mut numbers) = (Vec::from_iter(0..frames.len()), vec![0; frames.len()]);
     order.sort_unstable_by_key(function);
     for (number, lines) in (1..).zip(order.chunk_by(|a, b| function(a) == function(b))) {
@@ -130,7 +130,7 @@ impl<'p> Graph<'p> {
         match self.frame(part, depth).map(|id| self.profile.frames.get(id)) {
             Some(Frame { function: Function::Unknown(0), .. }) | None => "0".into(),
             Some(Frame { function: Function::Unknown(offset), .. }) => format!("{offset:#x}"),
-            Some(frame) => function_name(self.profile, frame) + inline_mark(frame),
+            Some(frame) => function_name(self.profile, frame) + mark(frame),
         }
     }
 

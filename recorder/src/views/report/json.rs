@@ -14,14 +14,12 @@ use crate::profile::frames::Function;
 use crate::profile::histogram::Weight;
 use crate::views::{ledger, stats};
 
-/// What `--stats --json` gives, with each event's table added.
+/// What `--stats --json` gives, with each event's table added, and that of `--wall`.
 pub fn json(header: &Header, summary: &Summary, profile: &Profile, options: &Options) -> Value {
     let mut document = stats::json(header, summary);
-    for (position, (index, event, tally)) in
-        ledger::sampled_events(header, &summary.ledger).enumerate()
-    {
-        let table = Table::new(profile, index, options);
-        let entry = &mut document["events"][position];
+    let add_table = |entry: &mut Value, indexes: &[usize]| {
+        let (event, tally) = ledger::merged(header, &summary.ledger, indexes);
+        let table = Table::new(profile, indexes, options);
         entry["samples"] = table.whole.samples.into();
         entry["period"] = table.whole.period.into();
         entry["coverage_percent"] =
@@ -35,6 +33,12 @@ pub fn json(header: &Header, summary: &Summary, profile: &Profile, options: &Opt
             rows.push(value);
         }
         entry["rows"] = rows.into();
+    };
+    for (position, (index, ..)) in ledger::sampled_events(header, &summary.ledger).enumerate() {
+        add_table(&mut document["events"][position], &[index]);
+    }
+    if let Some(both) = header.events.wall() {
+        add_table(&mut document["wall"], &both);
     }
     document
 }

@@ -6,7 +6,7 @@ use super::percent;
 use crate::format::Header;
 use crate::format::attr::Flags;
 use crate::format::features::Feature;
-use crate::format::ledger::{Ledger, Tally};
+use crate::format::ledger::{Ledger, Tally, sum};
 use crate::text::printable;
 use crate::views::ledger;
 
@@ -51,13 +51,10 @@ pub struct Coverage {
 
 impl Coverage {
     pub fn new(period: u64, tally: &Tally, has_fixed_period: bool) -> Self {
-        let unweighed =
-            tally.lost.saturating_add(if tally.filtered_period == 0 { tally.filtered } else { 0 });
+        let fates = [(tally.lost, tally.lost_period), (tally.filtered, tally.filtered_period)];
+        let unweighed = sum(fates.map(|(samples, period)| if period == 0 { samples } else { 0 }));
         let average = tally.kept_period as f64 / tally.kept.max(1) as f64;
-        let known = tally
-            .kept_period
-            .saturating_add(tally.filtered_period)
-            .saturating_add(tally.overwritten_period);
+        let known = tally.known_period();
         let whole = known.saturating_add((unweighed as f64 * average) as u64);
         Self { percent: percent(period, whole), is_estimate: unweighed > 0 && !has_fixed_period }
     }

@@ -1,4 +1,4 @@
-//! Groups one event's samples into rows by the sort keys.
+//! Groups the samples of one event, or of those that are shown as one, into rows by the sort keys.
 
 use std::cmp::{Ordering, Reverse};
 
@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::{Options, SortKey, percent};
 use crate::profile::collect::{Bucket, Context, Profile};
-use crate::profile::frames::{Frame, FrameId, Function, TextId};
+use crate::profile::frames::{Frame, FrameId, Function, TextId, WAKER_MARK};
 use crate::profile::histogram::Weight;
 use crate::profile::intern::Interner;
 use crate::profile::stacks::Stack;
@@ -60,7 +60,7 @@ pub struct Table<'a> {
     /// The samples whose own row passed the name filters.
     pub shown: Weight,
     pub has_children: bool,
-    event: usize,
+    events: Vec<usize>,
     rows_by_frame: RowsByFrame,
 }
 
@@ -77,8 +77,8 @@ struct Grouping<'a> {
 }
 
 impl<'a> Table<'a> {
-    pub fn new(profile: &'a Profile, event: usize, options: &'a Options) -> Self {
-        let buckets = || buckets_of(profile, event);
+    pub fn new(profile: &'a Profile, events: &[usize], options: &'a Options) -> Self {
+        let buckets = || buckets_of(profile, events);
         let has_children =
             options.children && buckets().any(|(_, bucket)| !bucket.chain.is_empty());
         let mut grouping = Grouping {
@@ -110,7 +110,7 @@ impl<'a> Table<'a> {
                 by_keys.into_iter().find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
             })
         });
-        Self { rows, whole, shown, has_children, event, rows_by_frame }
+        Self { rows, whole, shown, has_children, events: events.into(), rows_by_frame }
     }
 
     /// The parts of stacks for the graphs of some rows from `first` on: as many rows as take a
@@ -137,7 +137,7 @@ impl<'a> Table<'a> {
             .filter_map(|(&key, row)| Some((key, *list_of_row.get(&(*row)?)?)))
             .collect();
         let buckets =
-            buckets_of(profile, self.event).filter(|(_, bucket)| !bucket.chain.is_empty());
+            buckets_of(profile, &self.events).filter(|(_, bucket)| !bucket.chain.is_empty());
         for (number, bucket) in buckets.take_while(|_| !list_of_frame.is_empty()) {
             let leaf_depth = bucket.chain.len() - 1;
             for (height, frame) in charged_frames(profile, &bucket, self.has_children).enumerate() {
@@ -159,9 +159,14 @@ impl<'a> Table<'a> {
     }
 }
 
-/// An event's buckets, with their numbers.
-fn buckets_of(profile: &Profile, event: usize) -> impl Iterator<Item = (u32, Bucket<'_>)> {
-    (0..).zip(profile.buckets()).filter(move |(_, bucket)| bucket.context.event as usize == event)
+/// Some events' buckets, with their numbers.
+fn buckets_of<'a>(
+    profile: &'a Profile,
+    events: &[usize],
+) -> impl Iterator<Item = (u32, Bucket<'a>)> {
+    (0..)
+        .zip(profile.buckets())
+        .filter(|(_, bucket)| events.contains(&(bucket.context.event as usize)))
 }
 
 /// The frames whose rows a bucket counts for: its own, and then those of its chain.
@@ -232,7 +237,14 @@ impl<'a> Grouping<'a> {
         let lists = |names: &[String], name: &dyn Fn() -> String| {
             names.is_empty() || names.contains(&name())
         };
-        self.options.tasks.includes(row.context.pid, row.context.tid)
+        // A waker's functions have rows in the table of their own event.
+        let has_row = if row.frame.is_label() {
+            self.options.sorts_by(SortKey::Sym)
+        } else {
+            !row.frame.is_waker
+        };
+        has_row
+            && self.options.tasks.includes(row.context.pid, row.context.tid)
             && lists(comms, &|| row.comm(self.profile))
             && (lists(dsos, &|| row.dso(self.profile)) || lists(dsos, &|| printable(path).into()))
             && lists(symbols, &|| function_name(self.profile, &row.frame))
@@ -253,8 +265,14 @@ pub fn function_name(profile: &Profile, frame: &Frame) -> String {
     }
 }
 
-pub fn inline_mark(frame: &Frame) -> &'static str {
-    if matches!(frame.function, Function::Inlined { .. }) { " (inlined)" } else { "" }
+/// What follows a function's name.
+pub fn mark(frame: &Frame) -> &'static str {
+    match frame.function {
+        Function::Label(_) => "",
+        _ if frame.is_waker => WAKER_MARK,
+        Function::Inlined { .. } => " (inlined)",
+        _ => "",
+    }
 }
 
 impl Row<'_> {
@@ -263,6 +281,9 @@ impl Row<'_> {
     }
 
     pub fn dso(&self, profile: &Profile) -> String {
+        if self.frame.is_label() {
+            return "[wait]".into();
+        }
         printable(&profile.machine.symbols.dso(self.frame.dso).short_name).into()
     }
 
@@ -275,7 +296,9 @@ impl Row<'_> {
             (SortKey::Tgid, _) => (&[], context.pid.0 as u64),
             (SortKey::Dso, _) => (&machine.symbols.dso(self.frame.dso).short_name, 0),
             (SortKey::Sym, Function::Symbol(symbol)) => (machine.symbols.raw_name(symbol), 0),
-            (SortKey::Sym, Function::Inlined { name, .. }) => (profile.frames.text(name), 0),
+            (SortKey::Sym, Function::Inlined { name, .. } | Function::Label(name)) => {
+                (profile.frames.text(name), 0)
+            }
             (SortKey::Sym, Function::Unknown(offset) | Function::Nameless(offset)) => (&[], offset),
             (SortKey::Srcline, _) => {
                 (self.frame.line.map_or(&[], |line| profile.frames.text(line)), 0)
@@ -296,7 +319,7 @@ impl Row<'_> {
             SortKey::Sym => {
                 let level =
                     ["[H] ", "[k] ", "[.] ", "[H] ", "[g] ", "[u] "][self.frame.mode as usize];
-                [level, &function_name(profile, &self.frame), inline_mark(&self.frame)].concat()
+                [level, &function_name(profile, &self.frame), mark(&self.frame)].concat()
             }
             SortKey::Srcline => {
                 printable(self.frame.line.map_or(&[], |line| profile.frames.text(line))).into()

@@ -21,8 +21,12 @@ const MAX_COLUMN_WIDTH: usize = 200;
 #[derive(Clone, Copy)]
 enum Column {
     Children,
-    Own { title: &'static str },
+    Own {
+        title: &'static str,
+    },
     Samples,
+    /// With the callees, if they are charged.
+    Seconds,
     Key(SortKey),
 }
 
@@ -45,6 +49,7 @@ impl Column {
             Self::Children => "Children",
             Self::Own { title } => title,
             Self::Samples => "     Samples",
+            Self::Seconds => "   Seconds",
             Self::Key(key) => key_title(key),
         }
     }
@@ -52,7 +57,7 @@ impl Column {
     /// The number that the column shows a row's figure for.
     fn figure(self, row: &Row) -> Option<u64> {
         match self {
-            Self::Children => Some(row.total.period),
+            Self::Children | Self::Seconds => Some(row.total.period),
             Self::Own { .. } => Some(row.own.period),
             Self::Samples => Some(row.own.samples),
             Self::Key(_) => None,
@@ -64,6 +69,7 @@ impl Column {
             (Self::Children, _) => format!("{:.2}%", percent(row.total.period, whole)),
             (Self::Own { .. }, _) => format!("{:.2}%", percent(row.own.period, whole)),
             (Self::Samples, _) => row.own.samples.to_string(),
+            (Self::Seconds, _) => format!("{:.3}", row.total.period as f64 / 1e9),
             (Self::Key(key), None) => return row.cell(profile, key),
             (Self::Key(key), Some(separator)) => {
                 return row.cell(profile, key).replace(separator, ".");
@@ -132,20 +138,28 @@ pub fn write_text(
     for (_, label, name) in constant_columns(options) {
         writeln!(out, "# {label}: {}", printable(name.as_bytes()))?;
     }
-    for line in ledger::table(header, ledger).into_iter().chain(ledger::warnings(header, ledger)) {
+    let parts = [ledger::table, ledger::lengths, ledger::warnings];
+    for line in parts.iter().flat_map(|part| part(header, ledger)) {
         writeln!(out, "# {line}")?;
     }
     let lost = sum(ledger::sampled_events(header, ledger).map(|(.., tally)| tally.lost));
     writeln!(out, "#\n# Total Lost Samples: {lost}\n#")?;
     let mut is_empty = true;
-    for (index, event, tally) in ledger::sampled_events(header, ledger) {
-        let table = Table::new(profile, index, options);
+    for (index, ..) in ledger::sampled_events(header, ledger) {
+        let wall = header.events.wall().filter(|both| both.contains(&index));
+        let indexes = wall.map_or(vec![index], Vec::from);
+        if indexes[0] != index {
+            continue;
+        }
+        let table = Table::new(profile, &indexes, options);
         if table.whole.samples > 0 {
             is_empty = false;
-            write_summary(out, event, &tally, &table)?;
+            let (event, tally) = &ledger::merged(header, ledger, &indexes);
+            let is_of_waits = wall.is_some() || event.attr.is_wait() || event.attr.is_waker();
+            write_summary(out, event, tally, &table)?;
             match options.hierarchy {
                 true => hierarchy::write(out, table, profile, options)?,
-                false => write_table(out, &table, profile, options)?,
+                false => write_table(out, &table, profile, options, is_of_waits)?,
             }
         }
     }
@@ -169,6 +183,9 @@ fn write_summary(
     }
     writeln!(out, "# Samples: {samples}{unit} of event '{}'", printable(event.name.as_bytes()))?;
     writeln!(out, "# Event count (approx.): {}", table.whole.period)?;
+    if event.attr.is_waker() {
+        return writeln!(out, "# Each waker counts for the length of the wait that it ended\n#");
+    }
     let coverage = Coverage::new(table.shown.period, tally, !event.attr.has(Flags::FREQ));
     let about = if coverage.is_estimate { "about " } else { "" };
     writeln!(
@@ -183,12 +200,14 @@ fn write_table(
     table: &Table,
     profile: &Profile,
     options: &Options,
+    shows_seconds: bool,
 ) -> io::Result<()> {
     let separator = options.separator.as_deref();
     let mut columns = match table.has_children {
         true => vec![Column::Children, Column::Own { title: "    Self" }],
         false => vec![Column::Own { title: "Overhead" }],
     };
+    columns.extend(shows_seconds.then_some(Column::Seconds));
     columns.extend(options.show_samples.then_some(Column::Samples));
     let constant = constant_columns(options);
     columns.extend(

@@ -39,6 +39,14 @@ impl Printer<'_> {
         put(Fields::EVENT, "event", &|| shown.name.into());
         put(Fields::ADDR, "addr", &|| address(sample.addr));
         self.details_json(shown, &details, &mut put);
+        if sample.attr.is_wait() {
+            object.insert("state".into(), sample.state().name().into());
+            let length = sample.details().filter(|_| sample.merged == 0).map(|it| it.weight);
+            object.insert("wait".into(), length.into());
+        } else if sample.attr.is_waker() {
+            object.insert("woken".into(), sample.addr.into());
+            object.insert("interrupt".into(), sample.is_interrupt().into());
+        }
         if let Some(doubt) = sample.marks.doubt {
             object.insert("undecided".into(), ledger::doubt_key(doubt).into());
         }

@@ -67,7 +67,7 @@ fn record_stopped(sandbox: &Sandbox, flags: &str, command: &str) {
 }
 
 /// Stops the recorder between two lines that its command prints, and sends the command one.
-fn while_stopped(recorder: &mut Running) {
+pub fn while_stopped(recorder: &mut Running) {
     recorder.read_line();
     recorder.signal(Signal::STOP);
     recorder.wait_for_state('T');

@@ -86,6 +86,9 @@ fn value(field: Field, sample: &Sample, details: &Details) -> Option<u64> {
         Field::Period => sample.period,
         Field::Addr => sample.addr,
         Field::Mode => sample.mode() as u64,
+        Field::Wait if sample.attr.is_wait() => details.weight,
+        Field::Wait => 0,
+        Field::State => sample.state() as u64,
         Field::PhysAddr => details.phys_addr,
         Field::Transaction => details.transaction,
         Field::Weight => details.weight,
@@ -107,8 +110,10 @@ impl Judge {
             filter.facts().filter(|(_, predicate)| !matches!(predicate, Predicate::Name(..)));
         let detail_facts: Vec<_> =
             detail_facts.map(|(number, predicate)| (number, predicate.clone())).collect();
-        let is_detail =
-            |field: &Field| (Field::PhysAddr as u8..=Field::Cgroup as u8).contains(&(*field as u8));
+        let is_detail = |&field: &Field| {
+            field == Field::Wait
+                || (Field::PhysAddr as u8..=Field::Cgroup as u8).contains(&(field as u8))
+        };
         Self {
             program: filter.program(),
             needs_details: !detail_facts.is_empty() || fields.iter().any(is_detail),

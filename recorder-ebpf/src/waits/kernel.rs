@@ -1,0 +1,88 @@
+//! Reads any task, not only the running one. What cannot be read is 0.
+
+use core::hint::black_box;
+
+use aya_ebpf::helpers::bpf_probe_read_kernel;
+use aya_ebpf::helpers::generated::bpf_get_current_task;
+use recorder_common::waits::Thread;
+
+use super::{control, wait_settings};
+
+/// A cgroup that lies deeper below the target's is taken to lie outside it.
+const MAX_CGROUP_DEPTH: usize = 64;
+const MAX_NAMESPACE_LEVEL: u64 = 32;
+
+#[inline(always)]
+pub fn read<T: Into<u64>>(address: u64) -> u64 {
+    // SAFETY: the helper returns an error for an address that cannot be read.
+    unsafe { bpf_probe_read_kernel(address as *const T) }.map_or(0, T::into)
+}
+
+/// The running task, as a mere number.
+#[inline(always)]
+pub fn current() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_get_current_task() }
+}
+
+/// How deep the task's pid namespace lies.
+#[inline(always)]
+pub fn namespace_level(task: u64) -> u64 {
+    let layout = wait_settings();
+    read::<u32>(read::<u64>(task + layout.own_pid) + layout.pid_level).min(MAX_NAMESPACE_LEVEL)
+}
+
+/// In the recorder's pid namespace.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn tid_of(task: u64) -> u64 {
+    let layout = wait_settings();
+    let Some(level) = control().map(|it| it.namespace_level) else { return 0 };
+    if namespace_level(task) < level {
+        return 0;
+    }
+    let numbers = read::<u64>(task + layout.own_pid) + layout.pid_numbers;
+    read::<u32>(numbers + level * layout.pid_number_bytes)
+}
+
+#[inline(always)]
+fn id_of_node(node: u64) -> u64 {
+    let layout = wait_settings();
+    let folder = read::<u64>(read::<u64>(node + layout.node_cgroup) + layout.cgroup_folder);
+    read::<u64>(folder + layout.folder_id)
+}
+
+#[inline(always)]
+pub fn cgroup_of(task: u64) -> u64 {
+    let layout = wait_settings();
+    id_of_node(read::<u64>(read::<u64>(task + layout.cgroups) + layout.own_node))
+}
+
+/// Whether the target is a cgroup, and the task is neither in it nor below it.
+#[inline(always)]
+pub fn is_outside(thread: &mut Thread, task: u64) -> bool {
+    let layout = wait_settings();
+    let Some(control) = (layout.has_cgroup != 0).then(control).flatten() else { return false };
+    let cgroups = read::<u64>(task + layout.cgroups);
+    if thread.cgroups != cgroups ^ control.cgroup {
+        thread.cgroups = cgroups ^ control.cgroup;
+        let node = read::<u64>(cgroups + layout.own_node);
+        thread.is_outside = (lies_in(node, control.cgroup) == 0).into();
+    }
+    thread.is_outside != 0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn lies_in(mut node: u64, cgroup: u64) -> u64 {
+    for _ in 0..MAX_CGROUP_DEPTH {
+        if black_box(node) == 0 || wait_settings().has_cgroup == 0 {
+            break;
+        }
+        if id_of_node(node) == cgroup {
+            return 1;
+        }
+        node = read::<u64>(node + wait_settings().node_parent);
+    }
+    0
+}

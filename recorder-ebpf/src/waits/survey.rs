@@ -1,0 +1,148 @@
+//! The program that userspace has the kernel run for each task in turn.
+
+use core::ffi::c_void;
+use core::hint::black_box;
+
+use aya_ebpf::helpers::generated::{bpf_get_task_stack, bpf_probe_read_kernel, bpf_seq_write};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap};
+use recorder_common::waits::{Control, OpenWait, State, WHOLE_PROCESS, Wait, pass};
+
+use super::kernel::{cgroup_of, current, is_outside, namespace_level, read, tid_of};
+use super::{add_thread, argument, control, set_place, thread, wait_settings};
+use crate::decide::settings;
+use crate::task;
+
+/// The ids of the target. The value is 1 for a command that has yet to start.
+#[map]
+static WANTED: HashMap<u64, u64> = HashMap::with_max_entries(1, 0);
+
+/// One walk goes on at a time.
+#[map]
+static REPORT: Array<OpenWait> = Array::with_max_entries(1, 0);
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+fn survey(context: *mut c_void) -> u32 {
+    let typed = argument(context, 1);
+    if typed != 0
+        && let (Some(control), Some(report)) = (control(), REPORT.get_ptr_mut(0))
+    {
+        // SAFETY: nothing else uses the entry.
+        let report = unsafe { &mut *report };
+        // In a map, a pointer becomes a number, which the verifier lets go anywhere.
+        report.wait.task = typed;
+        let task = black_box(&mut *report).wait.task;
+        if read::<u32>(task + wait_settings().exit_state) != 0 {
+            return 0;
+        }
+        match control.pass {
+            pass::ENROL => enrol(task, control),
+            _ => report_wait(context, typed, control, report),
+        };
+    }
+    0
+}
+
+#[inline(always)]
+fn pid_of(task: u64) -> u64 {
+    tid_of(read::<u64>(task + wait_settings().leader))
+}
+
+#[inline(always)]
+fn is_on_cpu(task: u64) -> bool {
+    read::<u8>(task + wait_settings().on_cpu) != 0
+}
+
+#[inline(always)]
+fn enrol(task: u64, control: &mut Control) -> Option<()> {
+    let layout = wait_settings();
+    control.namespace_level = namespace_level(current());
+    let is_held = layout.follows_everyone == 0 && {
+        let wanted = WANTED
+            .get_ptr(tid_of(task))
+            .or_else(|| WANTED.get_ptr(WHOLE_PROCESS | pid_of(task)))?;
+        // SAFETY: the pointer is to an entry of the map.
+        unsafe { *wanted != 0 }
+    };
+    let thread = thread(task).or_else(|| add_thread(task))?;
+    if is_held {
+        thread.held_at = read::<u64>(task + layout.exec_count) + 1;
+    } else if thread.since == 0 && !is_outside(thread, task) && !is_on_cpu(task) {
+        thread.state = State::of_task(read::<u32>(task + layout.state)) as u32;
+        thread.since = 1;
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn report_wait(
+    context: *mut c_void,
+    typed: u64,
+    control: &Control,
+    report: &mut OpenWait,
+) -> Option<()> {
+    let task = report.wait.task;
+    let thread = thread(task).filter(|thread| thread.since != 0 && !is_on_cpu(task))?;
+    let has_piece = report.wait.measure(thread, control, control.time).is_some();
+    if control.pass == pass::CLAIM {
+        (has_piece && report.wait.length >= control.least_length).then_some(())?;
+        // A thread that wakes between these two steps has this piece counted twice. Linux 5.10 has
+        // no instruction that could prevent it.
+        write(context, report, size_of::<Wait>())?;
+        thread.reported = report.wait.time;
+    } else if control.least_length == 0 || has_piece && report.wait.length >= control.least_length {
+        (report.pid, report.tid) = (pid_of(task) as u32, tid_of(task) as u32);
+        describe(typed, report);
+        write(context, report, size_of::<OpenWait>());
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn describe(typed: u64, report: &mut OpenWait) {
+    let (layout, settings, task) = (wait_settings(), settings(), report.wait.task);
+    let credentials = read::<u64>(task + layout.credentials);
+    report.wait.uid = read::<u32>(credentials + layout.uid) as u32;
+    report.wait.gid = read::<u32>(credentials + layout.gid) as u32;
+    (report.wait.cgroup, report.cpu) = (cgroup_of(task), read::<u32>(task + layout.cpu) as u32);
+    let address_space = read::<u64>(task + settings.task.address_space);
+    report.stack_top = match report.pid == report.tid {
+        true => read::<u64>(address_space + settings.task.main_stack_top),
+        false => read::<u64>(task + settings.task.thread_pointer),
+    };
+    copy(
+        &mut report.registers,
+        task::user_registers(settings, typed),
+        settings.architecture.choose(21, 34),
+    );
+    let ip = report.registers[settings.architecture.choose(16, 32) as usize];
+    set_place(&mut report.wait, address_space, ip);
+    // A stack can be shorter than the room, and is followed by a page that cannot be read.
+    let innermost = read::<u64>(task + layout.saved_stack_pointer);
+    let base = read::<u64>(task + settings.task.kernel_stack);
+    let used = (base + settings.task.user_registers).wrapping_sub(innermost);
+    copy(&mut report.kernel_words, innermost, used / 8);
+    let (frames, room) = (report.frames.as_mut_ptr().cast(), size_of_val(&report.frames) as u32);
+    // SAFETY: the buffer is as large as is said.
+    let bytes = unsafe { bpf_get_task_stack(typed as _, frames, room, 0) };
+    report.depth = bytes.max(0) as u32 / 8;
+}
+
+#[inline(always)]
+fn copy<const N: usize>(room: &mut [u64; N], from: u64, words: u64) {
+    let bytes = black_box(8 * words).min(size_of_val(room) as u64);
+    // SAFETY: the buffer is large enough, and the helper checks the address.
+    unsafe { bpf_probe_read_kernel(room.as_mut_ptr().cast(), bytes as u32, from as _) };
+}
+
+/// `None` if there is no room, in which case the kernel comes back with the same task.
+#[inline(always)]
+fn write(context: *mut c_void, report: &OpenWait, bytes: usize) -> Option<()> {
+    // SAFETY: the context starts with a pointer to a struct that starts with the file.
+    let status = unsafe {
+        let file = (argument(context, 0) as *const u64).read();
+        bpf_seq_write(file as _, (&raw const *report).cast(), bytes as u32)
+    };
+    (status == 0).then_some(())
+}

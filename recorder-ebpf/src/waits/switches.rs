@@ -1,0 +1,119 @@
+//! Keeps the table of threads. These programs run for every task of the machine, and for one that
+//! is not in the table they do no more than look.
+
+use core::ffi::c_void;
+use core::hint::black_box;
+
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
+use recorder_common::lengths::{BUCKETS, bucket_of};
+use recorder_common::waits::{State, Thread, WaitCpu, fate};
+
+use super::kernel::is_outside;
+use super::{THREADS, add_thread, argument, control, this_cpu, thread, wait_settings};
+use crate::emit::{STATES, count_loss};
+use crate::{fetch, task};
+
+/// On `sched_switch`, from Linux 5.18 on.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+fn switch(context: *mut c_void) -> u32 {
+    on_switch(context, || argument(context, 3));
+    0
+}
+
+/// Before that, the tracepoint lacks the state.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+fn switch_without_state(context: *mut c_void) -> u32 {
+    on_switch(context, || task::member::<u32>(task::current(), wait_settings().state));
+    0
+}
+
+#[inline(always)]
+fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+fn on_switch(context: *mut c_void, state: impl FnOnce() -> u64) -> Option<()> {
+    let cpu = this_cpu()?;
+    // The kernel skips a kprobe while a CPU is inside a map system call.
+    if cpu.is_pending != 0 {
+        cpu.is_pending = 0;
+        count_loss(STATES.get_ptr_mut(fetch::cpu())?, cpu.ended.period);
+    }
+    let mut time = 0;
+    if let Some(thread) = leaving(argument(context, 1)) {
+        let is_preempted = argument(context, 0) as u8 != 0;
+        time = now();
+        thread.state = if is_preempted { State::Preempted } else { State::of_task(state()) } as u32;
+        (thread.since, thread.fate) = (time, fate::SENT);
+    }
+    let next = argument(context, 2);
+    let thread = thread(next).filter(|thread| thread.since != 0)?;
+    end_wait(cpu, next, thread, if time == 0 { now() } else { time });
+    thread.since = 0;
+    Some(())
+}
+
+/// The entry of the running task, if its wait is to be timed.
+#[inline(always)]
+fn leaving(task: u64) -> Option<&'static mut Thread> {
+    let (layout, known) = (wait_settings(), thread(task));
+    // An idle task has no id.
+    if known.is_none() && (layout.follows_everyone == 0 || bpf_get_current_pid_tgid() == 0) {
+        return None;
+    }
+    if task::member::<u32>(task::current(), layout.exit_state) != 0 {
+        let _ = THREADS.remove(task);
+        return None;
+    }
+    let thread = known.or_else(|| add_thread(task))?;
+    let is_held = thread.held_at != 0
+        && thread.held_at == task::member::<u64>(task::current(), layout.exec_count) + 1;
+    (!is_held && !is_outside(thread, task)).then_some(thread)
+}
+
+#[inline(always)]
+fn end_wait(cpu: &mut WaitCpu, task: u64, thread: &Thread, time: u64) -> Option<()> {
+    // SAFETY: the state belongs to this CPU.
+    let is_sampled = unsafe { (*STATES.get_ptr(fetch::cpu())?).rank != 0 };
+    cpu.ended.measure(thread, control()?, time).filter(|()| is_sampled)?;
+    (cpu.ended.task, cpu.fate, cpu.is_pending) = (task, thread.fate.into(), 1);
+    count_length();
+    Some(())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn count_length() -> u64 {
+    if let Some(cpu) = this_cpu()
+        && let bucket @ ..BUCKETS = black_box(bucket_of(cpu.ended.length))
+    {
+        cpu.lengths[bucket][0] += 1;
+        cpu.lengths[bucket][1] += cpu.ended.period;
+    }
+    black_box(0)
+}
+
+/// On `sched_process_fork`. A new thread starts by waiting for a CPU.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+fn fork(context: *mut c_void) -> u32 {
+    let (layout, child) = (wait_settings(), argument(context, 1));
+    let is_followed = layout.follows_everyone != 0
+        || layout.follows_children != 0 && thread(argument(context, 0)).is_some();
+    if !is_followed {
+        // The address may have been that of a thread which was enrolled as it ended.
+        let _ = THREADS.remove(child);
+    } else if let Some(thread) = add_thread(child)
+        && !is_outside(thread, child)
+        // Nothing could send the stack of this wait.
+        && control().is_some_and(|control| control.sends_beginnings == 0)
+    {
+        (thread.since, thread.state) = (now(), State::Preempted as u32);
+    }
+    0
+}

@@ -1,0 +1,192 @@
+//! Attaches the programs that time waits to the scheduler, and steers them. See
+//! `recorder_common::waits`.
+
+use std::fs::File;
+use std::io::{BufReader, ErrorKind, Read};
+use std::mem::offset_of;
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::maps::HashMap;
+use aya::programs::{Iter, KProbe, RawTracePoint};
+use log::debug;
+use recorder_common::lengths::BUCKETS;
+use recorder_common::waits::{Control, OpenWait, WHOLE_PROCESS, Wait, WaitCpu, pass};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::hook::stand_in_btf;
+use super::{map_array, program};
+use crate::format::{Pid, Tid};
+use crate::host::btf::Btf;
+use crate::host::scheduler::Scheduler;
+use crate::perf::shared::SharedMemory;
+use crate::plan::Timing;
+
+const TASK_ITERATOR: &str = "bpf_iter_task";
+
+/// The kernel can run no program in a thread that has just got a CPU.
+#[derive(Debug)]
+pub struct NoResumeHook;
+
+impl std::fmt::Display for NoResumeHook {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("the kernel has no hook where a thread resumes")
+    }
+}
+
+/// For each bucket of lengths, the number of pieces and their nanoseconds.
+pub type Lengths = [[u64; 2]; BUCKETS];
+
+pub struct Stopwatch {
+    /// Holds the hooks in place.
+    ebpf: Ebpf,
+    control: SharedMemory,
+    cpus: SharedMemory,
+    possible_cpus: u32,
+    pub scheduler: Scheduler,
+}
+
+fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
+    let program: &mut RawTracePoint = program(ebpf, name)?.try_into()?;
+    program.load()?;
+    program.attach(tracepoint).map(drop).with_context(|| format!("cannot hook {tracepoint}"))
+}
+
+fn attach_to_resume(ebpf: &mut Ebpf, scheduler: &Scheduler) -> Result<()> {
+    if scheduler.has_exit_tracepoint {
+        return attach(ebpf, "resume", "sched_exit_tp");
+    }
+    let function = scheduler.switch_function.as_ref().context(NoResumeHook)?;
+    let program: &mut KProbe = program(ebpf, "resume_probed")?.try_into()?;
+    program.load()?;
+    program.attach(function, 0).map(drop).context(NoResumeHook)
+}
+
+impl Stopwatch {
+    /// It counts nothing until it is started.
+    pub(super) fn attach(
+        mut ebpf: Ebpf,
+        timing: &Timing,
+        scheduler: Scheduler,
+        possible_cpus: u32,
+        btf: &Btf,
+    ) -> Result<Self> {
+        if timing.has_resume_hook {
+            attach_to_resume(&mut ebpf, &scheduler)?;
+        }
+        if let Err(error) = attach(&mut ebpf, "switch", "sched_switch") {
+            debug!("sched_switch lacks the state: {}", error.root_cause());
+            attach(&mut ebpf, "switch_without_state", "sched_switch")?;
+        }
+        // A tracepoint's programs run in the order in which they came.
+        if !timing.has_resume_hook {
+            attach(&mut ebpf, "without_resume", "sched_switch")?;
+        }
+        attach(&mut ebpf, "fork", "sched_process_fork")?;
+        if timing.has_wakers {
+            attach(&mut ebpf, "wake", "sched_waking")?;
+        }
+        let id = btf.function_id(TASK_ITERATOR).context("the kernel has no iterator over tasks")?;
+        let survey: &mut Iter = program(&mut ebpf, "survey")?.try_into()?;
+        survey.load("task", &stand_in_btf(TASK_ITERATOR, id)?)?;
+        let control = map_array(&ebpf, "CONTROL", size_of::<Control>())?;
+        let cpus = map_array(&ebpf, "WAIT_CPUS", possible_cpus as usize * size_of::<WaitCpu>())?;
+        Ok(Self { ebpf, control, cpus, possible_cpus, scheduler })
+    }
+
+    fn set(&self, offset: usize, value: u64) {
+        self.control.word(offset).store(value, Ordering::SeqCst);
+    }
+
+    pub fn confine_to_cgroup(&self, id: u64) {
+        self.set(offset_of!(Control, cgroup), id);
+    }
+
+    pub fn send_beginnings(&self, are_sent: bool) {
+        self.set(offset_of!(Control, sends_beginnings), are_sent.into());
+    }
+
+    pub fn count_from(&self, time: u64) {
+        self.set(offset_of!(Control, floor), time);
+        self.set(offset_of!(Control, ceiling), u64::MAX);
+    }
+
+    pub fn count_up_to(&self, time: u64) {
+        self.set(offset_of!(Control, ceiling), time);
+    }
+
+    /// Not even what is left of the time that was to be counted.
+    pub fn count_nothing(&self) {
+        self.set(offset_of!(Control, floor), u64::MAX);
+    }
+
+    /// Has the target's threads timed. With `are_held`, that waits for each one's next exec.
+    pub fn enrol(&mut self, processes: &[Pid], threads: &[Tid], are_held: bool) -> Result<()> {
+        let map = self.ebpf.map_mut("WANTED").context("the eBPF object lacks WANTED")?;
+        let mut wanted: HashMap<_, u64, u64> = map.try_into()?;
+        let of_processes = processes.iter().map(|pid| WHOLE_PROCESS | pid.0 as u64);
+        for key in of_processes.chain(threads.iter().map(|tid| tid.0 as u64)) {
+            wanted.insert(key, u64::from(are_held), 0)?;
+        }
+        // A thread that starts during the first walk can have an id which that has passed.
+        (0..2).try_for_each(|_| self.walk(pass::ENROL, |_: &u8| {}))
+    }
+
+    /// Shows each thread whose wait is at least `least_length` long at `time`.
+    pub fn look(
+        &mut self,
+        time: u64,
+        least_length: u64,
+        take: impl FnMut(&OpenWait),
+    ) -> Result<()> {
+        self.set(offset_of!(Control, time), time);
+        self.set(offset_of!(Control, least_length), least_length);
+        self.walk(pass::LOOK, take)
+    }
+
+    /// Gives the pieces of those that wait still, which the kernel will then not report.
+    pub fn claim(&mut self, take: impl FnMut(&Wait)) -> Result<()> {
+        self.walk(pass::CLAIM, take)
+    }
+
+    fn walk<T: FromBytes + IntoBytes>(
+        &mut self,
+        pass: u64,
+        mut take: impl FnMut(&T),
+    ) -> Result<()> {
+        self.set(offset_of!(Control, pass), pass);
+        let (mut reports, mut report) = (BufReader::new(self.open_survey()?), T::new_zeroed());
+        loop {
+            match reports.read_exact(report.as_mut_bytes()) {
+                Ok(()) => take(&report),
+                // The kernel says so after a million tasks that had nothing to report.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
+                Err(error) => return Err(error).context("cannot list the threads that wait"),
+            }
+        }
+    }
+
+    fn open_survey(&mut self) -> Result<File> {
+        let survey: &mut Iter = program(&mut self.ebpf, "survey")?.try_into()?;
+        let link = survey.attach()?;
+        Ok(survey.take_link(link)?.into_file()?)
+    }
+
+    pub fn untracked(&self) -> u64 {
+        self.control.word(offset_of!(Control, untracked)).load(Ordering::Relaxed)
+    }
+
+    /// Of the waits that have ended.
+    pub fn lengths(&self) -> Lengths {
+        let mut lengths = [[0; 2]; BUCKETS];
+        for cpu in 0..self.possible_cpus as usize {
+            let start = cpu * size_of::<WaitCpu>() + offset_of!(WaitCpu, lengths);
+            for (index, total) in lengths.as_flattened_mut().iter_mut().enumerate() {
+                *total += self.cpus.word(start + 8 * index).load(Ordering::Relaxed);
+            }
+        }
+        lengths
+    }
+}

@@ -1,0 +1,293 @@
+//! The waits of a recording: makes samples of what the scheduler's hooks send, and of the waits that
+//! are still going on when a file ends.
+
+mod outside;
+mod pairing;
+mod snapshot;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bytes::BytesMut;
+use foldhash::HashMap;
+use log::warn;
+use recorder_common::lengths::{BUCKETS, bucket_of};
+use recorder_common::program::{Program, Verdict};
+use recorder_common::waits::{OpenWait, kind};
+
+use pairing::{Key, Pairing, key_of};
+use snapshot::{Layout, Snapshot};
+
+use super::queue::Queue;
+use crate::bpf::{KernelFilter, Lengths, Stopwatch};
+use crate::format::Pid;
+use crate::format::attr::{Attr, SampleType};
+use crate::format::events::Events;
+use crate::format::ledger::Tally;
+use crate::format::record::{Kind, Record};
+use crate::format::sample::Sample;
+use crate::format::stack_copy::Parcel;
+use crate::host::clock::Clock;
+use crate::host::cpus::CpuList;
+use crate::perf::rings::SampleRing;
+use crate::plan::Plan;
+use crate::plan::options::{Target, Tasks};
+
+/// A shorter wait is left whole, for the next part or picture.
+const SHORTEST_SPLIT_NS: u64 = 100_000_000;
+/// How often the histogram of lengths is written.
+const LENGTHS_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Waits {
+    pub stopwatch: Stopwatch,
+    waits: Layout,
+    wakers: Option<Layout>,
+    cpus: CpuList,
+    most_threads: usize,
+    /// The filter, for the waits that the kernel could not ask it about.
+    program: Option<Box<Program>>,
+    /// If stacks are taken as waits begin.
+    pairing: Option<Pairing>,
+    is_running: bool,
+    /// A ring's records, on their way.
+    relayed: BytesMut,
+    /// What was filtered and lost here, and is not yet written.
+    news: Tally,
+    /// Of the pieces that were taken from outside.
+    own_lengths: Lengths,
+    written: Written,
+    has_warned: bool,
+}
+
+/// The totals that the file has.
+struct Written {
+    lengths: Lengths,
+    lengths_at: Instant,
+    untracked: u64,
+    lost_wakers: u64,
+}
+
+impl Waits {
+    /// `None` if the plan has no waits.
+    pub fn open(
+        plan: &Plan,
+        events: &Events,
+        filters: &mut [Option<KernelFilter>],
+        target: &Target,
+        command: Option<Pid>,
+    ) -> Result<Option<Self>> {
+        let stopwatch = filters.iter_mut().flatten().find_map(|filter| filter.stopwatch.take());
+        let Some((index, mut stopwatch)) = plan.waits().zip(stopwatch) else { return Ok(None) };
+        let (event, mut census) = (&plan.events[index], target.census(command));
+        stopwatch.confine_to_cgroup(event.cgroup.as_ref().and_then(|it| it.id()).unwrap_or(0));
+        let is_command = matches!(target.tasks, Tasks::Command);
+        stopwatch.enrol(&census.whole_processes(), &census.single_threads(), is_command)?;
+        let layout = |event: usize| Layout {
+            event,
+            id: events[event].ids[0],
+            attr: plan.events[event].ring_attr(),
+        };
+        let (lengths, lengths_at) = ([[0; 2]; BUCKETS], Instant::now());
+        Ok(Some(Self {
+            stopwatch,
+            waits: layout(index),
+            wakers: plan.wakers().map(layout),
+            cpus: event.cpus.clone(),
+            most_threads: event.timing.as_ref().map_or(0, |timing| timing.room),
+            program: event.filter.as_ref().map(|placement| placement.filter.program()),
+            pairing: event.takes_stacks_early().then(Pairing::default),
+            is_running: false,
+            relayed: BytesMut::new(),
+            news: Tally::default(),
+            own_lengths: lengths,
+            written: Written { lengths, lengths_at, untracked: 0, lost_wakers: 0 },
+            has_warned: false,
+        }))
+    }
+
+    /// The index of their event.
+    pub fn event(&self) -> usize {
+        self.waits.event
+    }
+
+    pub fn set_running(&mut self, is_running: bool, queue: &mut Queue) -> Result<()> {
+        match (std::mem::replace(&mut self.is_running, is_running), is_running) {
+            (false, true) => self.start(),
+            (true, false) => self.stop(queue),
+            _ => Ok(()),
+        }
+    }
+
+    fn start(&mut self) -> Result<()> {
+        if self.pairing.is_some() {
+            self.stopwatch.send_beginnings(true);
+            for (_, snapshot) in self.look(0, 0, |_, _| true)? {
+                self.pairing.get_or_insert_default().begin(snapshot);
+            }
+        }
+        self.stopwatch.count_from(Clock::MONOTONIC.now_ns());
+        Ok(())
+    }
+
+    fn stop(&mut self, queue: &mut Queue) -> Result<()> {
+        let now = Clock::MONOTONIC.now_ns();
+        self.stopwatch.count_up_to(now);
+        self.stopwatch.send_beginnings(false);
+        let outcome = self.take_pieces(now, 1, queue);
+        self.stopwatch.count_nothing();
+        outcome
+    }
+
+    /// Writes what has passed of the long waits that are going on.
+    pub fn catch_up(&mut self, queue: &mut Queue) -> Result<()> {
+        match self.is_running {
+            true => self.take_pieces(Clock::MONOTONIC.now_ns(), SHORTEST_SPLIT_NS, queue),
+            false => Ok(()),
+        }
+    }
+
+    /// A piece is claimed after its stack is read, which shows that the thread has not moved.
+    fn take_pieces(&mut self, time: u64, least_length: u64, queue: &mut Queue) -> Result<()> {
+        let mut seen = self.look(time, least_length, may_keep)?;
+        let mut pieces = Vec::new();
+        self.stopwatch.claim(|piece| pieces.push(*piece))?;
+        for piece in pieces {
+            let snapshot = seen.remove(&key_of(&piece));
+            if snapshot.as_ref().is_some_and(|it| !self.cpus.contains(it.cpu)) {
+                continue;
+            }
+            let [count, period] = &mut self.own_lengths[bucket_of(piece.length)];
+            (*count, *period) = (*count + 1, *period + piece.period);
+            let pieces = snapshot.iter().flat_map(|it| &it.copy).flat_map(|copy| &copy.pieces);
+            queue.stacks.bytes += pieces.map(|piece| piece.bytes.len()).sum::<usize>();
+            self.judge(snapshot.ok_or(piece.period), queue);
+            queue.send_if_large();
+        }
+        Ok(())
+    }
+
+    /// Only the waits that `needs_stack` picks have their stacks read.
+    fn look(
+        &mut self,
+        time: u64,
+        least_length: u64,
+        needs_stack: fn(Option<&Program>, &Snapshot) -> bool,
+    ) -> Result<HashMap<Key, Snapshot>> {
+        let (mut seen, mut is_denied) = (HashMap::default(), false);
+        let scheduler = self.stopwatch.scheduler.clone();
+        self.stopwatch.look(time, least_length, |report: &OpenWait| {
+            let mut snapshot = outside::glance(report);
+            if needs_stack(self.program.as_deref(), &snapshot) {
+                is_denied |=
+                    !outside::add_stack(&mut snapshot, report, &self.waits.attr, &scheduler);
+            }
+            seen.insert(key_of(&report.wait), snapshot);
+        })?;
+        if is_denied && !std::mem::replace(&mut self.has_warned, true) {
+            warn!(
+                "the stacks of some threads that were still waiting are cut short, since their \
+                 memory may not be read; run it with sudo, or with CAP_SYS_PTRACE"
+            );
+        }
+        Ok(seen)
+    }
+
+    /// Takes a wait, or the nanoseconds of one whose stack is missing.
+    fn judge(&mut self, wait: Result<Snapshot, u64>, queue: &mut Queue) {
+        let news = &mut self.news;
+        match wait {
+            Ok(wait) if may_keep(self.program.as_deref(), &wait) => wait.put(&self.waits, queue),
+            Ok(Snapshot { wait, .. }) => {
+                news.filtered += 1;
+                news.filtered_in_userspace += 1;
+                news.filtered_period += wait.period;
+            }
+            Err(period) => {
+                (news.lost, news.lost_period) = (news.lost + 1, news.lost_period + period);
+            }
+        }
+    }
+
+    pub fn drain(&mut self, ring: &mut SampleRing, queue: &mut Queue) {
+        let (mut records, mut parcel) = (std::mem::take(&mut self.relayed), Parcel::default());
+        ring.drain(&mut records, &mut parcel);
+        queue.stacks.bytes += parcel.bytes;
+        let mut copies = parcel.copies.into_iter().peekable();
+        let sample_type = self.waits.attr.sample_type | SampleType::RAW;
+        let attr = Attr { sample_type, ..self.waits.attr };
+        let samples = Record::all(&records).filter(|record| record.kind() == Kind::SAMPLE);
+        for sample in samples.filter_map(|record| Sample::parse(record, &attr, 0)) {
+            let copy =
+                copies.next_if(|(owner, _)| (owner.time, owner.tid) == (sample.time, sample.tid));
+            let copy = copy.map(|(_, copy)| copy);
+            if let Some(snapshot) = Snapshot::of_sample(&sample, copy, &self.stopwatch.scheduler) {
+                self.take(snapshot, queue);
+            }
+        }
+        records.clear();
+        self.relayed = records;
+    }
+
+    fn take(&mut self, snapshot: Snapshot, queue: &mut Queue) {
+        match (snapshot.wait.kind, &mut self.pairing, &self.wakers) {
+            (kind::WAKING, _, Some(wakers)) => snapshot.put(wakers, queue),
+            (kind::BEGINNING, Some(pairing), _) => pairing.begin(snapshot),
+            (kind::END, Some(pairing), _) => {
+                if let Some(whole) = pairing.end(snapshot) {
+                    self.judge(Ok(whole), queue);
+                }
+            }
+            _ => snapshot.put(&self.waits, queue),
+        }
+    }
+
+    /// Every ring has been drained.
+    pub fn end_round(&mut self, queue: &mut Queue) {
+        let outcomes = self.pairing.as_mut().map(|pairing| pairing.end_round(self.most_threads));
+        outcomes.into_iter().flatten().for_each(|wait| self.judge(wait, queue));
+    }
+
+    fn lengths(&self) -> Lengths {
+        let mut lengths = self.stopwatch.lengths();
+        let pairs = lengths.as_flattened_mut().iter_mut().zip(self.own_lengths.as_flattened());
+        pairs.for_each(|(total, own)| *total += own);
+        lengths
+    }
+
+    /// Of all waits so far, whatever became of them.
+    pub fn total_ns(&self) -> u64 {
+        self.lengths().iter().map(|[_, period]| period).sum()
+    }
+
+    /// Writes what is new of the figures that other events lack.
+    pub fn settle(
+        &mut self,
+        events: &Events,
+        filters: &[Option<KernelFilter>],
+        is_thorough: bool,
+        out: &mut BytesMut,
+    ) {
+        let news_of = |total: u64, written: &mut u64| total - std::mem::replace(written, total);
+        let (mut news, time) = (std::mem::take(&mut self.news), Clock::MONOTONIC.now_ns());
+        news.untracked = news_of(self.stopwatch.untracked(), &mut self.written.untracked);
+        if is_thorough || self.written.lengths_at.elapsed() >= LENGTHS_INTERVAL {
+            self.written.lengths_at = Instant::now();
+            for (totals, written) in self.lengths().into_iter().zip(&mut self.written.lengths) {
+                news.lengths
+                    .push([0, 1].map(|figure| news_of(totals[figure], &mut written[figure])));
+            }
+        }
+        news.put(self.event(), &events[self.event()], time, out);
+        if let Some((Layout { event, .. }, filter)) =
+            self.wakers.zip(filters[self.event()].as_ref())
+        {
+            let lost = news_of(filter.lost_wakers(), &mut self.written.lost_wakers);
+            Tally { lost, ..Tally::default() }.put(event, &events[event], time, out);
+        }
+    }
+}
+
+/// Tests on names are left to the pipeline.
+fn may_keep(filter: Option<&Program>, wait: &Snapshot) -> bool {
+    filter.is_none_or(|filter| !matches!(filter.evaluate(&wait.values()), Verdict::Drop { .. }))
+}

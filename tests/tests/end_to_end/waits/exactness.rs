@@ -1,0 +1,132 @@
+//! Times against those that the workload has measured.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use recorder_tests::process::Signal;
+use recorder_tests::{host, sandbox};
+use rustix::time::ClockId;
+
+use super::*;
+
+#[test]
+fn each_function_has_its_time_and_its_state() {
+    let sandbox = sandbox!();
+    for (recorder, is_dear) in with_and_without_hook(&sandbox).into_iter().zip([false, true]) {
+        let line = format!("{recorder} record {WAITS} --call-graph dwarf -- waits known");
+        let outcome = sandbox.run(&line).succeeds();
+        assert_eq!(outcome.stderr.contains("costs more"), is_dear, "{outcome:?}");
+        let (expected, stacks) = (expectations(&outcome), Folded::of(&sandbox, ""));
+        let states = [
+            ("nap", "[sleeping]"),
+            ("doze", "[sleeping]"),
+            ("hold", "[sleeping]"),
+            ("contend", "[sleeping]"),
+            ("write_to_disk", ""),
+            ("await_child", "[io]"),
+            ("compete", "[preempted]"),
+        ];
+        for (function, state) in states {
+            // The child of `await_child` runs on its parent's stack.
+            let callers = format!(";run;measure;{function};");
+            let of_child =
+                stacks.time(&[";await_child;", "nanosleep"]) * u64::from(function == "await_child");
+            let time = stacks.time(&[&callers]).saturating_sub(of_child);
+            assert_close(time, expected[function], &format!("{function} in {}", stacks.0));
+            assert!(stacks.time(&[&callers, state]) >= time / 4 * 3, "{function}: {}", stacks.0);
+        }
+        assert_eq!(stacks.time(&[";write_to_disk;", "[sleeping]"]), 0, "{}", stacks.0);
+        assert_eq!(balanced_ledger(&sandbox, "")["lost"], 0);
+    }
+}
+
+#[test]
+fn running_and_waiting_add_up_to_each_threads_life() {
+    let sandbox = sandbox!();
+    let outcome = sandbox.run("recorder record --wall -F 1000 -- waits known").succeeds();
+    let (samples, mut threads) = (samples(&sandbox), 0);
+    for (name, life) in expectations(&outcome) {
+        let Some(tid) = name.strip_prefix("life ").map(|tid| tid.parse::<u64>().unwrap()) else {
+            continue;
+        };
+        let own = samples.iter().filter(|sample| sample["tid"] == tid);
+        assert_close(own.map(|sample| number(sample, "period")).sum(), life, &name);
+        threads += 1;
+    }
+    assert_eq!(threads, 8);
+}
+
+#[test]
+fn a_thread_that_never_wakes_has_the_whole_recording_and_its_stack() {
+    let sandbox = sandbox!();
+    let ((process, tid), [hooked, unhooked]) = (stuck(&sandbox), with_and_without_hook(&sandbox));
+    let ways = [
+        (hooked, "-g"),
+        (hooked, "--call-graph dwarf"),
+        (hooked, "--call-graph dwarf,65528"),
+        (hooked, "--aggregate"),
+        (hooked, "--filter 'stack == never_wake, wait > 1ms'"),
+        (unhooked, "--call-graph dwarf"),
+    ];
+    for (recorder, flags) in ways {
+        let line =
+            format!("{recorder} record {WAITS} {flags} -p {} -- sh -c 'echo; cat'", process.pid());
+        let mut recorder = sandbox.spawn(&line);
+        recorder.read_line();
+        let start = host::now(ClockId::Monotonic);
+        sleep(Duration::from_millis(1500));
+        let span = host::now(ClockId::Monotonic) - start;
+        recorder.signal(Signal::TERM);
+        recorder.wait();
+        let (samples, stacks) = (samples(&sandbox), Folded::of(&sandbox, ""));
+        assert_eq!(samples.iter().filter(|sample| sample["tid"] == tid).count(), 1, "{flags}");
+        let time = stacks.time(&[
+            ";get_stuck;never_wake;",
+            ";syscall;",
+            "ppoll",
+            ";schedule;",
+            "[sleeping]",
+        ]);
+        assert!(time >= span, "{flags}: {}", stacks.0);
+        assert_close(time, span, flags);
+        balanced_ledger(&sandbox, "");
+    }
+}
+
+#[test]
+fn a_wait_that_began_before_counts_from_the_start_of_the_recording() {
+    let sandbox = sandbox!();
+    for recorder in with_and_without_hook(&sandbox) {
+        let (mut process, _) = stuck(&sandbox);
+        let before = host::now(ClockId::Monotonic);
+        let mut recorder = sandbox.spawn(&format!(
+            "{recorder} record {WAITS} --call-graph dwarf -t {} -- sh -c 'echo; cat'",
+            process.pid()
+        ));
+        recorder.read_line();
+        let started = host::now(ClockId::Monotonic);
+        process.send_line();
+        process.finish().succeeds();
+        recorder.finish().succeeds();
+        let first = &samples(&sandbox)[0];
+        let start = number(first, "time") - number(first, "period");
+        assert!((before..started).contains(&start) && number(first, "time") > started, "{first}");
+        assert!(
+            first["stack"].as_array().unwrap().iter().any(|frame| frame["symbol"] == "main"),
+            "{first}"
+        );
+    }
+}
+
+#[test]
+fn the_time_of_lost_waits_is_counted() {
+    let sandbox = sandbox!();
+    for recorder in with_and_without_hook(&sandbox) {
+        let command = "sh -c 'echo; read line; ping_pong 2'";
+        let mut recorder = sandbox.spawn(&format!("{recorder} record {WAITS} -m 8 -- {command}"));
+        crate::stacks::while_stopped(&mut recorder);
+        recorder.finish().succeeds().says(&["samples were lost"]);
+        let ledger = balanced_ledger(&sandbox, "");
+        assert!(number(&ledger, "lost") > 1000 && number(&ledger, "lost_period") > 0, "{ledger}");
+    }
+}

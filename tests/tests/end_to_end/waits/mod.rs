@@ -1,0 +1,101 @@
+//! Where threads wait.
+
+mod exactness;
+mod filters;
+mod outputs;
+mod postgresql;
+mod targets;
+mod views;
+mod wakers;
+
+use std::collections::BTreeMap;
+
+use recorder_tests::process::{Outcome, Running};
+use recorder_tests::sandbox::Sandbox;
+use serde_json::Value;
+
+const WAITS: &str = "-e offcpu-time";
+const MILLISECOND: u64 = 1_000_000;
+
+/// The share by which a time may be off.
+fn tolerance() -> f64 {
+    if std::env::var_os("RECORDER_DISPOSABLE_VM").is_some() { 0.15 } else { 0.02 }
+}
+
+#[track_caller]
+fn assert_close(actual: u64, expected: u64, what: &str) {
+    let allowed = tolerance() * expected.max(50 * MILLISECOND) as f64;
+    assert!(actual.abs_diff(expected) as f64 <= allowed, "{what}: {actual} ns for {expected}");
+}
+
+/// How to run recorder as it is, and as on a kernel that has no hook where a thread resumes.
+fn with_and_without_hook(sandbox: &Sandbox) -> [&'static str; 2] {
+    sandbox
+        .run("grep -v -e finish_task_switch -e sched_exit_tp /proc/kallsyms > kallsyms")
+        .succeeds();
+    ["recorder", r#"unshare -m sh -c 'mount --bind kallsyms /proc/kallsyms; exec recorder "$@"' -"#]
+}
+
+/// What `waits` has printed: the time of each function, and the life of each thread by its id.
+fn expectations(outcome: &Outcome) -> BTreeMap<String, u64> {
+    let mut times = BTreeMap::new();
+    for (name, ns) in outcome.stdout.lines().filter_map(|line| line.rsplit_once(' ')) {
+        *times.entry(name.to_owned()).or_default() += ns.parse::<u64>().unwrap();
+    }
+    times
+}
+
+/// `waits stuck`, and the id of its thread that never wakes.
+fn stuck(sandbox: &Sandbox) -> (Running, u64) {
+    let mut process = sandbox.spawn("waits stuck");
+    let tid = process.read_line().parse().unwrap();
+    process.wait_for_state('S');
+    (process, tid)
+}
+
+struct Folded(String);
+
+impl Folded {
+    #[track_caller]
+    fn of(sandbox: &Sandbox, flags: &str) -> Self {
+        Self(sandbox.run(&format!("recorder export --format folded {flags}")).succeeds().stdout)
+    }
+
+    /// Of the stacks that have all these parts.
+    fn time(&self, parts: &[&str]) -> u64 {
+        let lines = self.0.lines().filter_map(|line| line.rsplit_once(' '));
+        let chosen = lines.filter(|(stack, _)| parts.iter().all(|part| stack.contains(part)));
+        chosen.map(|(_, ns)| ns.parse::<u64>().unwrap()).sum()
+    }
+}
+
+fn samples(sandbox: &Sandbox) -> Vec<Value> {
+    let script = sandbox.run("recorder script --json").succeeds().stdout;
+    script.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn number(object: &Value, key: &str) -> u64 {
+    object[key].as_u64().unwrap_or_else(|| panic!("no {key}: {object}"))
+}
+
+/// The ledger of the waits, in which every one and every nanosecond has to be accounted for.
+#[track_caller]
+fn balanced_ledger(sandbox: &Sandbox, flags: &str) -> Value {
+    let stats = sandbox.run(&format!("recorder report --stats --json {flags}")).succeeds().stdout;
+    let stats: Value = serde_json::from_str(&stats).unwrap();
+    let mut events = stats["events"].as_array().unwrap().iter();
+    let waits = events.find(|event| event["name"] == "offcpu-time").unwrap();
+    let of_fates = |suffix| {
+        let fates = ["kept", "filtered", "lost", "overwritten"];
+        fates.iter().map(|fate| number(waits, &format!("{fate}{suffix}"))).sum::<u64>()
+    };
+    let of_lengths =
+        |key| waits["lengths"].as_array().unwrap().iter().map(|it| number(it, key)).sum::<u64>();
+    assert_eq!(
+        [of_fates(""), of_fates("_period")],
+        [of_lengths("waits"), of_lengths("period")],
+        "{waits}"
+    );
+    assert_eq!(number(waits, "count"), of_fates("_period"), "{waits}");
+    waits.clone()
+}

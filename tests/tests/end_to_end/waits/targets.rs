@@ -1,0 +1,83 @@
+//! Whose waits are recorded.
+
+use std::collections::BTreeSet;
+
+use recorder_tests::cgroup::Cgroup;
+use recorder_tests::sandbox::USER;
+use recorder_tests::{host, sandbox};
+
+use super::*;
+
+/// The threads that have waits.
+#[track_caller]
+fn recorded(sandbox: &Sandbox, flags: &str) -> BTreeSet<u64> {
+    sandbox.run(&format!("recorder record {WAITS} {flags} --duration 0.1")).succeeds();
+    balanced_ledger(sandbox, "");
+    samples(sandbox).iter().map(|sample| number(sample, "tid")).collect()
+}
+
+#[test]
+fn each_target_has_its_threads_and_no_others() {
+    let Some(cgroup) = Cgroup::create("waits") else { return };
+    let sandbox = sandbox!();
+    let ((process, tid), (_stranger, other)) = (stuck(&sandbox), stuck(&sandbox));
+    let pid = process.pid().into();
+    cgroup.add(pid);
+    let targets = [
+        format!("-p {pid}"),
+        format!("-G {}", cgroup.name),
+        format!("-a --filter 'pid == {pid}'"),
+        format!("-a --filter 'cgroup == /{}'", cgroup.name),
+    ];
+    for target in targets {
+        assert_eq!(recorded(&sandbox, &target), [pid, tid].into(), "{target}");
+    }
+    assert_eq!(recorded(&sandbox, &format!("-t {tid}")), [tid].into());
+    assert!(recorded(&sandbox, "-a --filter 'comm == waits'").is_superset(&[tid, other].into()));
+}
+
+#[test]
+fn a_wait_belongs_to_its_cpu_and_its_user() {
+    let sandbox = sandbox!();
+    let (user, cpus) = (sandbox.as_user(&[]), host::cpus());
+    let mut process =
+        sandbox.spawn(&format!("taskset -c {} {user} sh -c 'echo; read line'", cpus[0]));
+    process.read_line();
+    process.wait_for_state('S');
+    let pid = u64::from(process.pid());
+    assert_eq!(recorded(&sandbox, &format!("-u {USER}")), [pid].into());
+    assert_eq!(recorded(&sandbox, &format!("-a --filter 'uid == {USER}'")), [pid].into());
+    for &cpu in cpus.iter().take(2) {
+        assert_eq!(recorded(&sandbox, &format!("-C {cpu}")).contains(&pid), cpu == cpus[0]);
+    }
+}
+
+#[test]
+fn children_are_followed_unless_that_is_turned_off_even_in_a_pid_namespace() {
+    let sandbox = sandbox!();
+    let ways = [("", "", true), ("", "-i", false), ("unshare -pf --mount-proc", "", true)];
+    for (prefix, flag, has_child) in ways {
+        let line = format!("{prefix} recorder record {WAITS} {flag} -- sh -c 'sleep 0.1; true'");
+        sandbox.run(&line).succeeds();
+        let stacks = Folded::of(&sandbox, "");
+        assert!(stacks.time(&["sh;", "wait4"]) >= 100 * MILLISECOND, "{line}: {}", stacks.0);
+        assert_eq!(
+            stacks.time(&["sleep;", "nanosleep"]) >= 99 * MILLISECOND,
+            has_child,
+            "{line}: {}",
+            stacks.0
+        );
+        assert!(stacks.time(&["recorder"]) < 50 * MILLISECOND, "{line}: {}", stacks.0);
+    }
+}
+
+#[test]
+fn the_capabilities_of_filters_are_enough() {
+    let sandbox = sandbox!();
+    let user = sandbox.as_user(&["bpf", "perfmon"]);
+    sandbox.run(&format!("{user} recorder record --wall --wakers -- sleep 0.1")).succeeds();
+    assert!(Folded::of(&sandbox, "-f").time(&["[sleeping]"]) >= 99 * MILLISECOND);
+    let (process, _) = stuck(&sandbox);
+    let line = format!("{user} recorder record {WAITS} -p {} --duration 0.1", process.pid());
+    sandbox.run(&line).succeeds().says(&["CAP_SYS_PTRACE", "cut short"]);
+}

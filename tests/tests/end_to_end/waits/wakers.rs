@@ -1,0 +1,60 @@
+//! Who ended a wait.
+
+use recorder_tests::sandbox;
+
+use super::*;
+
+#[test]
+fn a_lock_names_its_holder_and_a_timer_names_no_thread() {
+    let sandbox = sandbox!();
+    for recorder in with_and_without_hook(&sandbox) {
+        let flags = "--wakers --call-graph dwarf --filter 'wait > 5ms'";
+        sandbox.run(&format!("{recorder} record {WAITS} {flags} -- waits locks")).succeeds();
+        let stacks = Folded::of(&sandbox, "");
+        let holder =
+            [";take_lock;", "[sleeping];[woken by hold];", ";hold (waker);release (waker);"];
+        assert!(stacks.time(&holder) > 200 * MILLISECOND, "{}", stacks.0);
+        assert_close(stacks.time(&holder), stacks.time(&[";take_lock;", "[sleeping]"]), &stacks.0);
+        let slept = [";hold;", "nanosleep;", "[woken by an interrupt]", "hrtimer_wakeup (waker)"];
+        assert_close(stacks.time(&slept), stacks.time(&slept[..2]), &stacks.0);
+        let report = sandbox.run("recorder report").succeeds().stdout;
+        assert!(
+            report.contains("release (waker)") && report.contains("'offcpu-waker'"),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn a_waker_shares_the_fate_of_its_wait() {
+    let sandbox = sandbox!();
+    sandbox
+        .run(&format!("recorder record {WAITS} --wakers --call-graph dwarf -- waits locks"))
+        .succeeds();
+    sandbox
+        .run("recorder filter -o perf.data.new 'stack == take_lock, state == sleeping'")
+        .succeeds();
+    sandbox.run("mv perf.data.new perf.data").succeeds();
+    let samples = samples(&sandbox);
+    assert_eq!(samples.len(), 20);
+    for [waker, wait] in samples.as_chunks().0 {
+        assert_eq!([&waker["woken"], &waker["period"]], [&wait["tid"], &wait["period"]]);
+        assert_eq!([&waker["comm"], &wait["comm"]], ["hold", "contend"]);
+    }
+}
+
+#[test]
+fn a_waker_outside_the_target_has_its_names() {
+    let sandbox = sandbox!();
+    let (mut process, _) = stuck(&sandbox);
+    let mut recorder =
+        sandbox.spawn(&format!("recorder record {WAITS} --wakers -p {}", process.pid()));
+    recorder_tests::process::wait_until("it records", || sandbox.path("perf.data").exists());
+    sandbox.run(&format!("sh -c 'echo > /proc/{}/fd/0'", process.pid())).succeeds();
+    process.send_line();
+    process.finish().succeeds();
+    recorder.send_line();
+    recorder.wait().succeeds();
+    let stacks = Folded::of(&sandbox, "");
+    assert!(stacks.time(&["pipe_read", "[woken by sh];", "write (waker)"]) > 0, "{}", stacks.0);
+}

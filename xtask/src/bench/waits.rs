@@ -1,0 +1,81 @@
+//! What timing waits adds to a context switch, and to a server's work.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::Case;
+use super::harness::{Bench, Recording, Tool};
+use super::hosts::Waiting;
+use super::servers::Server;
+use super::table::{Row, Spread, Target};
+use crate::shell::Run;
+
+pub const CASES: &[Case] = &[
+    Case {
+        name: "waits/dropped",
+        measure: |bench| added(bench, Some("wait >= 1ms"), Target::AtMost(1.0 / 3.0)),
+    },
+    Case { name: "waits/kept", measure: |bench| added(bench, None, Target::None) },
+    Case { name: "waits/bystander", measure: bystander },
+    Case { name: "waits/pgbench", measure: throughput },
+];
+
+const ROUNDS: &str = "200";
+
+fn switch_ns(bench: &Bench) -> Result<f64> {
+    Ok(Command::new(bench.workload("ping_pong")).arg(ROUNDS).read()?.parse()?)
+}
+
+/// perf has no filter for waits, and would otherwise sample the CPU too.
+fn flags(tool: Tool) -> &'static str {
+    match tool {
+        Tool::Recorder => "-e offcpu-time -g",
+        Tool::Perf => "--off-cpu -e dummy -g",
+    }
+}
+
+/// Beyond what a switch took just before.
+fn added(bench: &Bench, filter: Option<&str>, target: Target) -> Result<Row> {
+    bench.compare("ns", target, |tool| {
+        let recording = Recording {
+            flags: flags(tool),
+            filter: filter.filter(|_| matches!(tool, Tool::Recorder)),
+            workload: &format!("ping_pong {ROUNDS}"),
+            samples: 0..u64::MAX,
+        };
+        let alone = switch_ns(bench)?;
+        Ok(bench.record(tool, &recording)?.stdout.trim().parse::<f64>()? - alone)
+    })
+}
+
+/// While another process is recorded.
+fn bystander(bench: &Bench) -> Result<Row> {
+    let added = |_| {
+        let (alone, mut recorder) = (switch_ns(bench)?, bench.recorder());
+        recorder.args(["record", "-q", "-o", "/dev/null", "-e", "offcpu-time"]);
+        let _recorder = Waiting::start(recorder.args(["--", "sh", "-c", "echo; cat"]))?;
+        Ok(switch_ns(bench)? - alone)
+    };
+    let figures = (0..bench.runs).map(added).collect::<Result<_>>()?;
+    Ok(Row { unit: "ns", target: Target::Within(100.0), recorder: Spread::of(figures), perf: None })
+}
+
+/// Eight clients update one row, while the whole machine is recorded.
+fn throughput(bench: &Bench) -> Result<Row> {
+    let (server, script) = (Server::postgresql()?, tempfile::NamedTempFile::new()?);
+    fs::write(&script, "UPDATE pgbench_branches SET bbalance = bbalance + 1 WHERE bid = 1;")?;
+    Command::new("chmod").arg("a+r").arg(script.path()).run()?;
+    bench.compare("k/s", Target::None, |tool| {
+        let recording = Recording {
+            flags: &format!("{} -a", flags(tool)),
+            filter: matches!(tool, Tool::Recorder).then_some("wait >= 1ms"),
+            workload: &format!("{} -n -c 8 -T 2 -f {}", server.client, script.path().display()),
+            samples: 1..u64::MAX,
+        };
+        let output = bench.record(tool, &recording)?.stdout;
+        let rate = output.split("tps = ").nth(1).and_then(|rest| rest.split(' ').next());
+        Ok(rate.context("pgbench printed no rate")?.parse::<f64>()? / 1e3)
+    })
+}
