@@ -157,7 +157,9 @@ pub const WHOLE_PROCESS: u64 = 1 << 32;
 #[repr(C)]
 pub struct WaitCpu {
     /// Set from the switch to a thread until the hook in that thread has dealt with `ended`.
-    pub is_pending: u32,
+    pub is_pending: u16,
+    /// Set while that hook runs, which an interrupt can strike.
+    pub is_resuming: u16,
     pub fate: u32,
     pub ended: Wait,
     /// For a beginning or a waking.

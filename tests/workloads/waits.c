@@ -41,7 +41,7 @@ FRAMELESS static void nap(void) {
 }
 
 FRAMELESS static void doze(void) {
-    for (int turn = 0; turn < 100; turn++) usleep(1000);
+    for (int turn = 0; turn < 100; turn++) usleep(4000);
 }
 
 FRAMELESS static void release(void) {
@@ -74,7 +74,7 @@ FRAMELESS static void contend(void) {
 }
 
 FRAMELESS static void write_to_disk(void) {
-    static char block[1 << 16];
+    static char block[1 << 20];
     int file = open("waits.tmp", O_WRONLY | O_CREAT, 0600);
     unlink("waits.tmp");
     for (long long end = now() + 300000000; now() < end;)
@@ -130,7 +130,7 @@ static void *run(void *argument) {
 }
 
 FRAMED static void block(void) {
-    for (;;) syscall(SYS_ppoll, NULL, 0, NULL, NULL, 0);
+    while (syscall(SYS_ppoll, NULL, 0, NULL, NULL, 0)) {}
 }
 
 FRAMED static void never_wake(void) {

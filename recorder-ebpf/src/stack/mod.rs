@@ -21,6 +21,10 @@ use crate::decide::{scratch, settings};
 use crate::names::{Names, mappings};
 use crate::source::Source;
 
+/// A walk from a tracepoint starts in the program itself. It is among so many frames, and the others
+/// of them are the kernel's own.
+const OWN_FRAMES: u64 = if cfg!(feature = "waits") { 3 } else { 0 };
+
 /// Walks the kernel's or the user's half of the stack into the frames from `first` on, and returns
 /// its depth.
 #[inline(always)]
@@ -100,7 +104,7 @@ extern "C" fn learn_from_frame(index: u64, user: u64) -> u64 {
     let address = scratch.frames[index as usize % MAX_FRAMES] - u64::from(user != 0 && index > 0);
     match Names.facts_of_frame(List(scratch.mappings), address) {
         Some(facts) => scratch.values.learn(facts & *wanted, facts),
-        None if user != 0 => {}
+        None if user != 0 || (0..OWN_FRAMES).contains(&index) => {}
         None => (scratch.possible, scratch.saw_unknown) = (*wanted, 1),
     }
     black_box(0)

@@ -32,12 +32,14 @@ fn resume_probed(context: *mut c_void) -> u32 {
 #[inline(always)]
 fn on_resume(context: *mut c_void) -> Option<()> {
     let cpu = this_cpu().filter(|cpu| cpu.is_pending != 0)?;
+    cpu.is_resuming = 1;
     let settings = settings();
     locate(&mut cpu.ended, settings);
     let hook = Hook { context, wait: &cpu.ended };
     let verdict = decide::<true>(hook, settings)?;
     emit::<true>(hook, verdict, settings, STATES.get_ptr_mut(fetch::cpu())?);
-    this_cpu()?.is_pending = 0;
+    let cpu = this_cpu()?;
+    (cpu.is_pending, cpu.is_resuming) = (0, 0);
     Some(())
 }
 

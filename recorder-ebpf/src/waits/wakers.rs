@@ -43,7 +43,7 @@ fn on_wake(context: *mut c_void) -> Option<()> {
     let state = STATES.get_ptr_mut(wait_settings().possible_cpus as u32 + fetch::cpu())?;
     locate(&mut cpu.other, settings);
     let hook = Hook { context, wait: &cpu.other };
-    let is_nested = cpu.is_pending != 0 && settings.copies_stacks != 0;
+    let is_nested = cpu.is_resuming != 0 && settings.copies_stacks != 0;
     if !is_nested && settings.copies_stacks != 0 {
         scratch()?.extent.is_known = 0;
     }

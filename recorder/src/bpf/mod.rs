@@ -1,5 +1,6 @@
 //! Loads the eBPF program with one event's filter, and reads what it counts.
 
+mod code;
 mod histograms;
 mod hook;
 mod loader;

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::{BufReader, ErrorKind, Read};
 use std::mem::offset_of;
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
@@ -15,8 +16,10 @@ use recorder_common::lengths::BUCKETS;
 use recorder_common::waits::{Control, OpenWait, WHOLE_PROCESS, Wait, WaitCpu, pass};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::code::functions_of;
 use super::hook::stand_in_btf;
 use super::{map_array, program};
+use crate::format::side_band::{Encoder, KernelSymbol};
 use crate::format::{Pid, Tid};
 use crate::host::btf::Btf;
 use crate::host::scheduler::Scheduler;
@@ -93,6 +96,18 @@ impl Stopwatch {
         let control = map_array(&ebpf, "CONTROL", size_of::<Control>())?;
         let cpus = map_array(&ebpf, "WAIT_CPUS", possible_cpus as usize * size_of::<WaitCpu>())?;
         Ok(Self { ebpf, control, cpus, possible_cpus, scheduler })
+    }
+
+    /// Names the programs' code, in which other events can take samples.
+    pub fn describe(&self, encoder: &mut Encoder) {
+        for (name, program) in self.ebpf.programs() {
+            let name = format!("bpf_prog_recorder_{name}");
+            for code in program.fd().iter().flat_map(|fd| functions_of(fd.as_fd())) {
+                let (start, len) = (code.start, (code.end - code.start) as u32);
+                let name = name.as_bytes();
+                encoder.kernel_symbol(&KernelSymbol { start, len, removed: false, name });
+            }
+        }
     }
 
     fn set(&self, offset: usize, value: u64) {

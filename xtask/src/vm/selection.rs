@@ -37,6 +37,7 @@ const EVERYWHERE: &[&str] = &[
     "waits::exactness::a_thread_that_never",
     "waits::exactness::each_function",
     "waits::exactness::running_and_waiting",
+    "waits::filters::a_stack_term",
     "waits::filters::short_waits",
     "waits::outputs::merged_waits",
     "waits::targets::each_target",

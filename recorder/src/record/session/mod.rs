@@ -241,6 +241,10 @@ impl Session {
         if attrs.any(|attr| !attr.has(Flags::EXCLUDE_KERNEL) || may_skid(attr)) {
             describer.kernel(&mut self.encoder());
         }
+        if let Some(waits) = self.waits.take() {
+            waits.stopwatch.describe(&mut self.encoder());
+            self.waits = Some(waits);
+        }
         if side_band.has(Flags::CGROUP) {
             describe::cgroups(&mut self.encoder());
         }

@@ -196,6 +196,7 @@ pub fn write_svg(out: &mut impl Write, profile: &Profile, chosen: &Chosen) -> Re
     let keys = [
         (true, "Orange: user. Blue: kernel. Green: inlined. Grey: cut short."),
         (chosen.is_wall(), " Purple: mostly waiting."),
+        (chosen.has_waits && !chosen.is_wall(), " Purple: the state."),
         (has_wakers, " Teal: the waker."),
     ];
     let legend = String::from_iter(keys.iter().filter(|key| key.0).map(|key| key.1));

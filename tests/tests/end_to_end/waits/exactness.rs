@@ -40,17 +40,26 @@ fn each_function_has_its_time_and_its_state() {
     }
 }
 
+/// A clock does not tick while a hypervisor has taken its CPU away.
+fn stolen_ns() -> u64 {
+    let stat = std::fs::read_to_string("/proc/stat").unwrap();
+    stat.split_whitespace().nth(8).unwrap().parse::<u64>().unwrap() * 10 * MILLISECOND
+}
+
 #[test]
 fn running_and_waiting_add_up_to_each_threads_life() {
     let sandbox = sandbox!();
+    let stolen_before = stolen_ns();
     let outcome = sandbox.run("recorder record --wall -F 1000 -- waits known").succeeds();
+    let stolen = stolen_ns() - stolen_before;
     let (samples, mut threads) = (samples(&sandbox), 0);
     for (name, life) in expectations(&outcome) {
         let Some(tid) = name.strip_prefix("life ").map(|tid| tid.parse::<u64>().unwrap()) else {
             continue;
         };
         let own = samples.iter().filter(|sample| sample["tid"] == tid);
-        assert_close(own.map(|sample| number(sample, "period")).sum(), life, &name);
+        let sum: u64 = own.map(|sample| number(sample, "period")).sum();
+        assert_close(sum + life.saturating_sub(sum).min(stolen), life, &name);
         threads += 1;
     }
     assert_eq!(threads, 8);

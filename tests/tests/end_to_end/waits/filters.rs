@@ -52,6 +52,18 @@ fn a_filter_keeps_the_same_while_recording_and_on_a_file() {
 }
 
 #[test]
+fn a_stack_term_alone_drops_waits_in_the_kernel() {
+    let sandbox = sandbox!();
+    for recorder in with_and_without_hook(&sandbox) {
+        let line = format!("{recorder} record {WAITS} --filter 'stack == nap' -- waits naps");
+        let expected = expectations(&sandbox.run(&line).succeeds());
+        assert_close(Folded::of(&sandbox, "").time(&[]), expected["nap"], "nap");
+        let ledger = balanced_ledger(&sandbox, "");
+        assert!(number(&ledger, "filtered_in_kernel") > 80, "{ledger}");
+    }
+}
+
+#[test]
 fn a_range_of_time_has_its_part_of_a_wait() {
     let sandbox = sandbox!();
     let (_process, tid) = stuck(&sandbox);

@@ -66,3 +66,12 @@ fn top_shows_a_thread_that_is_stuck() {
         "{line:?}"
     );
 }
+
+#[test]
+fn the_time_spent_in_timing_waits_has_a_name() {
+    let sandbox = sandbox!();
+    let flags = "--wall -F 10000 --filter 'state == running'";
+    sandbox.run(&format!("recorder record {flags} -- ping_pong 100")).succeeds();
+    let stacks = Folded::of(&sandbox, "");
+    assert!(stacks.time(&["bpf_prog_recorder_resume"]) > 0, "{}", stacks.0);
+}

@@ -1,0 +1,52 @@
+//! Where the kernel has put a program's machine code.
+
+#![expect(unsafe_code, reason = "a system call")]
+
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+const BPF_OBJ_GET_INFO_BY_FD: libc::c_long = 15;
+/// The kernel's limit.
+const MAX_FUNCTIONS: usize = 256;
+
+/// The start of `bpf_prog_info`.
+#[repr(C)]
+struct Info {
+    unused: [u64; 13],
+    address_count: u32,
+    length_count: u32,
+    addresses: u64,
+    lengths: u64,
+}
+
+#[repr(C)]
+struct Request {
+    program: u32,
+    info_bytes: u32,
+    info: u64,
+}
+
+/// Empty if the program is interpreted, or the kernel hides its addresses.
+pub fn functions_of(program: BorrowedFd) -> Vec<Range<u64>> {
+    let (mut addresses, mut lengths) = ([0u64; MAX_FUNCTIONS], [0u32; MAX_FUNCTIONS]);
+    let mut info = Info {
+        unused: [0; _],
+        address_count: MAX_FUNCTIONS as u32,
+        length_count: MAX_FUNCTIONS as u32,
+        addresses: addresses.as_mut_ptr() as u64,
+        lengths: lengths.as_mut_ptr() as u64,
+    };
+    let mut request = Request {
+        program: program.as_raw_fd() as u32,
+        info_bytes: size_of::<Info>() as u32,
+        info: &raw mut info as u64,
+    };
+    // SAFETY: each pointer is to memory of the stated size, which outlives the call. If that fails,
+    // the arrays stay zero.
+    unsafe {
+        libc::syscall(libc::SYS_bpf, BPF_OBJ_GET_INFO_BY_FD, &raw mut request, size_of::<Request>())
+    };
+    let functions =
+        addresses.into_iter().zip(lengths).filter(|&(start, len)| start != 0 && len != 0);
+    functions.map(|(start, len)| start..start + u64::from(len)).collect()
+}
