@@ -1,6 +1,6 @@
 // Waits in known ways.
 //
-// usage: waits known|locks|naps|stuck
+// usage: waits known|locks|stuck|naps [ROUNDS]
 //
 // `known` has a thread for each kind of wait, `locks` only the two that share a lock, and `naps`
 // only the main thread. They print "FUNCTION NS" for the time that each function spent on no CPU,
@@ -149,14 +149,16 @@ static void *get_stuck(void *unused) {
 int main(int argc, char **argv) {
     struct job jobs[] = {JOB(hold), JOB(contend), JOB(nap), JOB(doze), JOB(write_to_disk),
                          JOB(await_child), JOB(compete), JOB(compete)};
-    if (argc != 2) return 2;
+    if (argc < 2) return 2;
     if (!strcmp(argv[1], "stuck")) {
         pthread_create(&jobs[0].thread, NULL, get_stuck, NULL);
         while (getchar() != EOF) {}
         return 0;
     } else if (!strcmp(argv[1], "naps")) {
-        measure(&jobs[2]);
-        measure(&jobs[3]);
+        for (int rounds = argc > 2 ? atoi(argv[2]) : 1; rounds > 0; rounds--) {
+            measure(&jobs[2]);
+            measure(&jobs[3]);
+        }
         return 0;
     }
     int count = strcmp(argv[1], "locks") ? sizeof jobs / sizeof *jobs : 2;

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::{BufReader, ErrorKind, Read};
 use std::mem::offset_of;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 
@@ -19,7 +20,6 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::code::functions_of;
 use super::hook::stand_in_btf;
 use super::{map_array, program};
-use crate::format::side_band::{Encoder, KernelSymbol};
 use crate::format::{Pid, Tid};
 use crate::host::btf::Btf;
 use crate::host::scheduler::Scheduler;
@@ -98,16 +98,14 @@ impl Stopwatch {
         Ok(Self { ebpf, control, cpus, possible_cpus, scheduler })
     }
 
-    /// Names the programs' code, in which other events can take samples.
-    pub fn describe(&self, encoder: &mut Encoder) {
+    /// The names and places of the programs' code, in which other events can take samples.
+    pub fn functions(&self) -> Vec<(String, Range<u64>)> {
+        let mut functions = Vec::new();
         for (name, program) in self.ebpf.programs() {
-            let name = format!("bpf_prog_recorder_{name}");
-            for code in program.fd().iter().flat_map(|fd| functions_of(fd.as_fd())) {
-                let (start, len) = (code.start, (code.end - code.start) as u32);
-                let name = name.as_bytes();
-                encoder.kernel_symbol(&KernelSymbol { start, len, removed: false, name });
-            }
+            let code = program.fd().into_iter().flat_map(|fd| functions_of(fd.as_fd()));
+            functions.extend(code.map(|code| (format!("bpf_prog_recorder_{name}"), code)));
         }
+        functions
     }
 
     fn set(&self, offset: usize, value: u64) {

@@ -251,9 +251,16 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
             Some((first, last)) => format!(" from just before {first} s to {last} s"),
             None => String::new(),
         };
-        warnings.push(format!(
-            "{lost} samples were lost{when}; record with a larger -m, a lower rate or a filter"
-        ));
+        let of_wakers = sampled_events(header, ledger).filter(|it| it.1.attr.is_waker());
+        warnings.push(match sum(of_wakers.map(|(.., tally)| tally.lost)) == lost {
+            true => format!(
+                "{lost} waits lost their wakers{when}: a ring was full, which a larger -m cures, or \
+                 an interrupt woke them while another stack was being copied, which -g avoids"
+            ),
+            false => format!(
+                "{lost} samples were lost{when}; record with a larger -m, a lower rate or a filter"
+            ),
+        });
     }
     if ledger.side_band_lost > 0 {
         warnings.push(format!(

@@ -22,13 +22,16 @@ use image::Image;
 /// Tells the tests that they may change the kernel's settings and take CPUs offline.
 const DISPOSABLE: &str = "RECORDER_DISPOSABLE_VM=1";
 
-const TIME_LIMIT: &str = "30m";
+const TIME_LIMIT: &str = "60m";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Which guests to boot. With 5.10 or arm64 among them, all run the static binaries
     #[arg(long, value_delimiter = ',', default_value = "arm64,5.10,6.1,6.12")]
     kernel: Vec<Guest>,
+    /// Run a few tests in each guest, chosen for what sets its kernel apart
+    #[arg(long, conflicts_with = "filter")]
+    quick: bool,
     /// Run the tests whose names contain this ('' for all), in place of the default selection
     filter: Option<String>,
 }
@@ -64,7 +67,7 @@ pub fn run(args: &Args) -> Result<()> {
     );
     let mut machines = Vec::new();
     for &guest in guests {
-        let tests = selection::select(&tests, guest, args.filter.as_deref())?;
+        let tests = selection::select(&tests, guest, args)?;
         machines.push(Machine::provision(guest, &native, tests)?);
     }
     if guests.iter().any(|guest| matches!(guest, Guest::V5_10 | Guest::Arm64)) {

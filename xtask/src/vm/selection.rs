@@ -2,55 +2,62 @@
 
 use anyhow::{Result, ensure};
 
-use super::Guest;
+use super::Args;
+use super::Guest::{self, Arm64, V5_10, V6_1, V6_12};
 
-/// Emulation is slow, so by default only the tests that depend most on the kernel run.
-const EVERYWHERE: &[&str] = &[
-    "accounting::exactly_the_wanted_faults_are_kept",
-    "accounting::overflow_",
-    "filters::a_filter_of_256_tests",
-    "filters::each_term_",
-    "hosts::files::",
-    "hosts::ordinary::stacks_",
-    "hosts::threads::a_crowd_",
-    "names::exactness::a_filter_of_256_names",
-    "names::exactness::each_kind_of_name",
-    "names::tracepoints::text_fields_",
-    "privileges::a_filter_needs_both",
-    "safety::control::only_what_happens",
-    "safety::deaths::no_ebpf_program",
-    "safety::doctor::it_tells_root",
-    "safety::flight::samples_that_the_filter",
-    "safety::machine::",
-    "safety::parts::only_the_latest",
-    "safety::privilege::the_workload_gets_no",
-    "stacks::aggregated::each_stack_",
-    "stacks::relayed::they_equal_",
-    "stacks::whole::each_kind_",
-    "stacks::whole::the_kernel_drops_",
-    "targets::a_cgroup_is_recorded",
-    "targets::a_process_is_recorded",
-    "targets::the_kernel_",
-    "undecided::causes::a_binary_that",
-    "undecided::causes::a_cgroups_path",
-    "undecided::causes::a_stack_that",
-    "waits::exactness::a_thread_that_never",
-    "waits::exactness::each_function",
-    "waits::exactness::running_and_waiting",
-    "waits::filters::a_stack_term",
-    "waits::filters::short_waits",
-    "waits::outputs::merged_waits",
-    "waits::targets::each_target",
-    "waits::wakers::a_lock_names",
+const ALL: &[Guest] = &[V5_10, V6_1, V6_12, Arm64];
+
+/// The tests that depend most on the kernel, each with the guests that run it even under `--quick`.
+const USUAL: &[(&str, &[Guest])] = &[
+    ("accounting::exactly_the_wanted_faults_are_kept", ALL),
+    ("accounting::overflow_", &[V5_10]),
+    ("filters::a_filter_of_256_tests", &[V5_10]),
+    ("filters::each_term_", &[V6_1, V6_12]),
+    ("hosts::files::", &[V6_1]),
+    ("hosts::ordinary::stacks_", &[]),
+    ("hosts::threads::a_crowd_", &[V5_10]),
+    ("names::exactness::a_filter_of_256_names", &[]),
+    ("names::exactness::each_kind_of_name", &[V5_10]),
+    ("names::tracepoints::text_fields_", &[V5_10]),
+    ("privileges::a_filter_needs_both", &[V5_10]),
+    ("safety::control::only_what_happens", &[]),
+    ("safety::deaths::no_ebpf_program", &[V6_1]),
+    ("safety::doctor::it_tells_root", &[V5_10]),
+    ("safety::flight::samples_that_the_filter", &[]),
+    ("safety::machine::", &[V6_12]),
+    ("safety::parts::only_the_latest", &[]),
+    ("safety::privilege::the_workload_gets_no", &[]),
+    ("stacks::aggregated::each_stack_", &[V5_10, V6_1]),
+    ("stacks::relayed::they_equal_", ALL),
+    ("stacks::whole::each_kind_", &[V5_10, V6_1]),
+    ("stacks::whole::the_kernel_drops_", &[]),
+    ("targets::a_cgroup_is_recorded", &[V6_1]),
+    ("targets::a_process_is_recorded", &[]),
+    ("targets::the_kernel_", &[V6_1]),
+    ("undecided::causes::a_binary_that", &[]),
+    ("undecided::causes::a_cgroups_path", &[]),
+    ("undecided::causes::a_stack_that", &[]),
+    ("waits::exactness::a_thread_that_never", &[]),
+    ("waits::exactness::each_function", ALL),
+    ("waits::exactness::running_and_waiting", &[V6_1]),
+    ("waits::filters::a_stack_term", &[]),
+    ("waits::filters::short_waits", &[V5_10]),
+    ("waits::outputs::merged_waits", &[]),
+    ("waits::targets::each_target", &[]),
+    ("waits::wakers::a_lock_names", &[V5_10, V6_12]),
 ];
 
 /// This guest alone has hardware counters, and a link register.
 const ON_ARM64: &[&str] = &["hosts::hardware::", "stacks::whole::a_negated_term"];
 
-/// Of all `tests`, those whose names contain `filter`, or else the guest's usual ones.
-pub fn select(tests: &[String], guest: Guest, filter: Option<&str>) -> Result<Vec<String>> {
-    let own = if guest == Guest::Arm64 { ON_ARM64 } else { &[] };
-    let wanted = filter.map_or([EVERYWHERE, own].concat(), |filter| vec![filter]);
+/// Of all `tests`, those whose names contain the filter, or else the guest's usual ones.
+pub fn select(tests: &[String], guest: Guest, args: &Args) -> Result<Vec<String>> {
+    let usual = USUAL.iter().filter(|(_, guests)| !args.quick || guests.contains(&guest));
+    let own = if guest == Arm64 { ON_ARM64 } else { &[] };
+    let wanted = match args.filter.as_deref() {
+        Some(filter) => vec![filter],
+        None => usual.map(|(part, _)| part).chain(own).copied().collect(),
+    };
     for part in &wanted {
         ensure!(tests.iter().any(|test| test.contains(part)), "no test is named {part}");
     }

@@ -22,7 +22,7 @@ use crate::bpf::{KernelFilter, relay};
 use crate::format::attr::{Attr, Flags, UserStack};
 use crate::format::note::{Counter, FORMAT_VERSION, Note, put_increment};
 use crate::format::record::{Kind, Trailer, put_record};
-use crate::format::side_band::{Comm, Encoder};
+use crate::format::side_band::{Comm, Encoder, KernelSymbol};
 use crate::format::{Header, Pid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
@@ -241,9 +241,10 @@ impl Session {
         if attrs.any(|attr| !attr.has(Flags::EXCLUDE_KERNEL) || may_skid(attr)) {
             describer.kernel(&mut self.encoder());
         }
-        if let Some(waits) = self.waits.take() {
-            waits.stopwatch.describe(&mut self.encoder());
-            self.waits = Some(waits);
+        let functions = self.waits.as_ref().map(|waits| waits.stopwatch.functions());
+        for (name, code) in functions.unwrap_or_default() {
+            let (start, len, name) = (code.start, (code.end - code.start) as u32, name.as_bytes());
+            self.encoder().kernel_symbol(&KernelSymbol { start, len, removed: false, name });
         }
         if side_band.has(Flags::CGROUP) {
             describe::cgroups(&mut self.encoder());

@@ -124,6 +124,24 @@ fn kallsyms_names_a_moved_kernel_and_its_modules() {
 }
 
 #[test]
+fn a_given_vmlinux_names_a_moved_kernel() {
+    let sandbox = sandbox!();
+    if !has_tools(&sandbox, &["cc"]) {
+        return;
+    }
+    let mut recording = Recording::default().with_names(&sandbox);
+    recording.sample(Sample::at(1, &[KERNEL_FRAMES, KERNEL_TEXT + 0x1ff]));
+    recording.save(&sandbox);
+    let function = |name| format!(".type {name}, %function; {name}: .zero 256; .size {name}, 256;");
+    let source = ["_text", "in_vmlinux"].map(function).concat();
+    shell(&sandbox, &format!("echo '{source}' | cc -x assembler - -nostdlib -static -o vmlinux"));
+    assert_eq!(
+        lines(&sandbox, "report --no-children -g none -s sym -k vmlinux"),
+        ["100.00% [k] in_vmlinux"]
+    );
+}
+
+#[test]
 fn plt_stubs_and_the_vdso_have_names() {
     let sandbox = sandbox!();
     if !has_tools(&sandbox, BINUTILS) {

@@ -40,18 +40,13 @@ fn each_function_has_its_time_and_its_state() {
     }
 }
 
-/// A clock does not tick while a hypervisor has taken its CPU away.
-fn stolen_ns() -> u64 {
-    let stat = std::fs::read_to_string("/proc/stat").unwrap();
-    stat.split_whitespace().nth(8).unwrap().parse::<u64>().unwrap() * 10 * MILLISECOND
-}
-
 #[test]
 fn running_and_waiting_add_up_to_each_threads_life() {
     let sandbox = sandbox!();
-    let stolen_before = stolen_ns();
     let outcome = sandbox.run("recorder record --wall -F 1000 -- waits known").succeeds();
-    let stolen = stolen_ns() - stolen_before;
+    // A clock counts on, but does not tick, while a hypervisor has taken its CPU away.
+    let clock = ledger_of(&sandbox, "cpu-clock", "");
+    let mut without_ticks = number(&clock, "count").saturating_sub(number(&clock, "kept_period"));
     let (samples, mut threads) = (samples(&sandbox), 0);
     for (name, life) in expectations(&outcome) {
         let Some(tid) = name.strip_prefix("life ").map(|tid| tid.parse::<u64>().unwrap()) else {
@@ -59,7 +54,9 @@ fn running_and_waiting_add_up_to_each_threads_life() {
         };
         let own = samples.iter().filter(|sample| sample["tid"] == tid);
         let sum: u64 = own.map(|sample| number(sample, "period")).sum();
-        assert_close(sum + life.saturating_sub(sum).min(stolen), life, &name);
+        let stolen = life.saturating_sub(sum).min(without_ticks);
+        without_ticks -= stolen;
+        assert_close(sum + stolen, life, &name);
         threads += 1;
     }
     assert_eq!(threads, 8);
@@ -83,7 +80,8 @@ fn a_thread_that_never_wakes_has_the_whole_recording_and_its_stack() {
         let mut recorder = sandbox.spawn(&line);
         recorder.read_line();
         let start = host::now(ClockId::Monotonic);
-        sleep(Duration::from_millis(1500));
+        // Long beside the time that recorder takes to start the command and to stop.
+        sleep(Duration::from_millis(if is_emulated() { 5000 } else { 1500 }));
         let span = host::now(ClockId::Monotonic) - start;
         recorder.signal(Signal::TERM);
         recorder.wait();

@@ -54,8 +54,11 @@ fn a_filter_keeps_the_same_while_recording_and_on_a_file() {
 #[test]
 fn a_stack_term_alone_drops_waits_in_the_kernel() {
     let sandbox = sandbox!();
+    // The kernel decides once recorder has read the binaries.
+    let rounds = if is_emulated() { 8 } else { 2 };
     for recorder in with_and_without_hook(&sandbox) {
-        let line = format!("{recorder} record {WAITS} --filter 'stack == nap' -- waits naps");
+        let line =
+            format!("{recorder} record {WAITS} --filter 'stack == nap' -- waits naps {rounds}");
         let expected = expectations(&sandbox.run(&line).succeeds());
         assert_close(Folded::of(&sandbox, "").time(&[]), expected["nap"], "nap");
         let ledger = balanced_ledger(&sandbox, "");

@@ -17,9 +17,13 @@ use serde_json::Value;
 const WAITS: &str = "-e offcpu-time";
 const MILLISECOND: u64 = 1_000_000;
 
+fn is_emulated() -> bool {
+    std::env::var_os("RECORDER_DISPOSABLE_VM").is_some()
+}
+
 /// The share by which a time may be off.
 fn tolerance() -> f64 {
-    if std::env::var_os("RECORDER_DISPOSABLE_VM").is_some() { 0.15 } else { 0.02 }
+    if is_emulated() { 0.15 } else { 0.02 }
 }
 
 #[track_caller]
@@ -78,16 +82,20 @@ fn number(object: &Value, key: &str) -> u64 {
     object[key].as_u64().unwrap_or_else(|| panic!("no {key}: {object}"))
 }
 
+#[track_caller]
+fn ledger_of(sandbox: &Sandbox, event: &str, flags: &str) -> Value {
+    let stats = sandbox.run(&format!("recorder report --stats --json {flags}")).succeeds().stdout;
+    let stats: Value = serde_json::from_str(&stats).unwrap();
+    stats["events"].as_array().unwrap().iter().find(|it| it["name"] == event).unwrap().clone()
+}
+
 /// The ledger of the waits, in which every one and every nanosecond has to be accounted for.
 #[track_caller]
 fn balanced_ledger(sandbox: &Sandbox, flags: &str) -> Value {
-    let stats = sandbox.run(&format!("recorder report --stats --json {flags}")).succeeds().stdout;
-    let stats: Value = serde_json::from_str(&stats).unwrap();
-    let mut events = stats["events"].as_array().unwrap().iter();
-    let waits = events.find(|event| event["name"] == "offcpu-time").unwrap();
+    let waits = ledger_of(sandbox, "offcpu-time", flags);
     let of_fates = |suffix| {
         let fates = ["kept", "filtered", "lost", "overwritten"];
-        fates.iter().map(|fate| number(waits, &format!("{fate}{suffix}"))).sum::<u64>()
+        fates.iter().map(|fate| number(&waits, &format!("{fate}{suffix}"))).sum::<u64>()
     };
     let of_lengths =
         |key| waits["lengths"].as_array().unwrap().iter().map(|it| number(it, key)).sum::<u64>();
@@ -96,6 +104,6 @@ fn balanced_ledger(sandbox: &Sandbox, flags: &str) -> Value {
         [of_lengths("waits"), of_lengths("period")],
         "{waits}"
     );
-    assert_eq!(number(waits, "count"), of_fates("_period"), "{waits}");
-    waits.clone()
+    assert_eq!(number(&waits, "count"), of_fates("_period"), "{waits}");
+    waits
 }
