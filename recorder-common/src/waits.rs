@@ -46,6 +46,9 @@ impl State {
     }
 }
 
+/// The [`Thread::since`] of a wait that was going on when its thread was entered into the table.
+pub const BEFOREHAND: u64 = 1;
+
 /// An entry of the table of threads, whose keys are the addresses of tasks.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -161,12 +164,14 @@ pub struct WaitCpu {
     /// Set while that hook runs, which an interrupt can strike.
     pub is_resuming: u16,
     pub fate: u32,
+    /// The task that the last switch to be seen went to.
+    pub arrival: u64,
     pub ended: Wait,
     /// For a beginning or a waking.
     pub other: Wait,
     /// For each bucket of lengths, the number of pieces and their nanoseconds.
     pub lengths: [[u64; 2]; BUCKETS],
-    padding: [u64; 7],
+    padding: [u64; 6],
 }
 
 const _: () = assert!(size_of::<WaitCpu>().is_multiple_of(64));

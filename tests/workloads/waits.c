@@ -1,11 +1,11 @@
 // Waits in known ways.
 //
-// usage: waits known|locks|stuck|naps [ROUNDS]
+// usage: waits known|locks|stuck|naps|count [ROUNDS]
 //
 // `known` has a thread for each kind of wait, `locks` only the two that share a lock, and `naps`
 // only the main thread. They print "FUNCTION NS" for the time that each function spent on no CPU,
 // and "life TID NS" for each thread. `stuck` prints the id of a thread that never wakes, and ends
-// with its input.
+// with its input. `count` waits briefly many times, and prints how often it has left its CPU.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <linux/perf_event.h>
@@ -15,6 +15,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -153,6 +154,14 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[1], "stuck")) {
         pthread_create(&jobs[0].thread, NULL, get_stuck, NULL);
         while (getchar() != EOF) {}
+        return 0;
+    } else if (!strcmp(argv[1], "count")) {
+        struct rusage before, after;
+        getrusage(RUSAGE_THREAD, &before);
+        long long start = now();
+        while (now() < start + 1000000000) usleep(1);
+        getrusage(RUSAGE_THREAD, &after);
+        printf("%ld\n", after.ru_nvcsw + after.ru_nivcsw - before.ru_nvcsw - before.ru_nivcsw);
         return 0;
     } else if (!strcmp(argv[1], "naps")) {
         for (int rounds = argc > 2 ? atoi(argv[2]) : 1; rounds > 0; rounds--) {

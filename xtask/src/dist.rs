@@ -34,7 +34,7 @@ pub fn run() -> Result<()> {
     stage(&root.join("usr"))?;
     fs::create_dir(root.join("DEBIAN"))?;
     for (architecture, binary) in
-        Architecture::ALL.into_iter().zip(statics::build(&Architecture::ALL)?)
+        Architecture::ALL.into_iter().zip(statics::build(&Architecture::ALL, "release")?)
     {
         pack(architecture, &binary, &root, &dist)?;
     }

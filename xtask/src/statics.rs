@@ -58,10 +58,11 @@ impl Architecture {
 }
 
 /// Returns the path of each. Most of a build is one thread's work, so they run side by side.
-pub fn build(architectures: &[Architecture]) -> Result<Vec<PathBuf>> {
+pub fn build(architectures: &[Architecture], profile: &str) -> Result<Vec<PathBuf>> {
     let prepare = |architecture: &Architecture| {
         let mut command = architecture.cargo("build", "std,panic_abort")?;
-        command.args(["--release", "--package=recorder", "--config=profile.release.strip=true"]);
+        command.args(["--package=recorder", "--config=profile.release.strip=true"]);
+        command.args(["--profile", profile]);
         Ok(command)
     };
     let mut commands = architectures.iter().map(prepare).collect::<Result<Vec<_>>>()?;
@@ -71,7 +72,7 @@ pub fn build(architectures: &[Architecture]) -> Result<Vec<PathBuf>> {
         builds.into_iter().try_for_each(|build| build.join().expect("no build's thread panics"))
     })?;
     let path = |it: &Architecture| {
-        it.target_dir().join(format!("{}-unknown-linux-gnu/release/recorder", it.name()))
+        it.target_dir().join(format!("{}-unknown-linux-gnu/{profile}/recorder", it.name()))
     };
     Ok(architectures.iter().map(path).collect())
 }

@@ -46,7 +46,7 @@ impl Suite {
 
     /// Builds recorder and the tests, and provisions the programs that they compare it with.
     pub fn prepare() -> Result<Self> {
-        let everything = [&["build", "--bins", "--tests"][..], &PACKAGES].concat();
+        let everything = [&["build", "--bins", "--test=end_to_end"][..], &PACKAGES].concat();
         let recorder = match env::var_os(Self::RECORDER) {
             Some(chosen) => std::path::absolute(chosen)?,
             None => build("recorder", &everything)?,

@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> Result<()> {
 fn unit_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()> {
     let mut command = cargo();
     command
-        .args(["test", "--locked", "--no-fail-fast", "--lib", "--bins"])
+        .args(["test", "--locked", "--no-fail-fast", "--lib", "--bin=xtask"])
         .args(PACKAGES)
         .args(&args.filter)
         .envs(suite.environment.iter().filter_map(|setting| setting.split_once('=')));

@@ -19,6 +19,8 @@ const GO_ON: u64 = 0;
 const DONE: u64 = 1;
 /// What one call scans.
 const RUN_WORDS: usize = 8 * BLOCK_WORDS;
+/// It heads the vector registers in the context of a signal on aarch64.
+const FPSIMD_MAGIC: u32 = 0x4650_8001;
 
 /// Adds to the facts that are possible.
 #[unsafe(no_mangle)]
@@ -182,15 +184,15 @@ extern "C" fn look_up_word(index: u64) -> u64 {
 }
 
 /// Whether a word may be the address of an instruction that is yet to run. In a signal's context,
-/// the code segment or the processor's state follows that. Go's preemption leaves no such sign.
+/// the code segment or the vector registers follow that. Go's preemption leaves no such sign.
 #[inline(always)]
 fn may_be_interrupted_at(settings: &Settings, scratch: &Scratch, index: usize) -> bool {
     let words = &scratch.piece.words;
     let is_in_context = match settings.architecture {
         Architecture::X86_64 => words[index + 2] as u16 == 0x33,
-        Architecture::Aarch64 => words[index + 1] & 0x3ff == 0,
+        Architecture::Aarch64 => words[index + 3] as u32 == FPSIMD_MAGIC,
     };
-    is_in_context || index + 2 >= scratch.piece.header.len as usize / 8 || scratch.extent.is_go != 0
+    is_in_context || index + 3 >= scratch.piece.header.len as usize / 8 || scratch.extent.is_go != 0
 }
 
 /// With `needs_call`, only if a call may end at the address.

@@ -7,7 +7,8 @@ use recorder_common::kernel::CpuState;
 use recorder_common::program::Verdict;
 use recorder_common::waits::{Thread, fate, kind};
 
-use super::kernel::cgroup_of;
+use super::kernel::{cgroup_of, current};
+use super::switches::{arrive, lose_pending};
 use super::{Hook, argument, control, locate, this_cpu, thread};
 use crate::decide::{decide, scratch, settings};
 use crate::emit::{STATES, count_drop, count_loss, emit, nudge, relay, send_stack};
@@ -31,6 +32,12 @@ fn resume_probed(context: *mut c_void) -> u32 {
 
 #[inline(always)]
 fn on_resume(context: *mut c_void) -> Option<()> {
+    let (cpu, task) = (this_cpu()?, current());
+    // Some kernels run no program at a switch away from certain tasks.
+    if cpu.arrival != task {
+        lose_pending(cpu);
+        arrive(cpu, task, 0);
+    }
     let cpu = this_cpu().filter(|cpu| cpu.is_pending != 0)?;
     cpu.is_resuming = 1;
     let settings = settings();

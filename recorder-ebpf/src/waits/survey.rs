@@ -6,7 +6,7 @@ use core::hint::black_box;
 use aya_ebpf::helpers::generated::{bpf_get_task_stack, bpf_probe_read_kernel, bpf_seq_write};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
-use recorder_common::waits::{Control, OpenWait, State, WHOLE_PROCESS, Wait, pass};
+use recorder_common::waits::{BEFOREHAND, Control, OpenWait, State, WHOLE_PROCESS, Wait, pass};
 
 use super::kernel::{cgroup_of, current, is_outside, namespace_level, read, tid_of};
 use super::{add_thread, argument, control, set_place, thread, wait_settings};
@@ -70,7 +70,7 @@ fn enrol(task: u64, control: &mut Control) -> Option<()> {
         thread.held_at = read::<u64>(task + layout.exec_count) + 1;
     } else if thread.since == 0 && !is_outside(thread, task) && !is_on_cpu(task) {
         thread.state = State::of_task(read::<u32>(task + layout.state)) as u32;
-        thread.since = 1;
+        thread.since = BEFOREHAND;
     }
     Some(())
 }

@@ -7,7 +7,7 @@ use core::hint::black_box;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 use recorder_common::lengths::{BUCKETS, bucket_of};
-use recorder_common::waits::{State, Thread, WaitCpu, fate};
+use recorder_common::waits::{BEFOREHAND, State, Thread, WaitCpu, fate};
 
 use super::kernel::is_outside;
 use super::{THREADS, add_thread, argument, control, this_cpu, thread, wait_settings};
@@ -40,22 +40,40 @@ fn now() -> u64 {
 fn on_switch(context: *mut c_void, state: impl FnOnce() -> u64) -> Option<()> {
     let cpu = this_cpu()?;
     // The kernel skips a kprobe while a CPU is inside a map system call.
-    if cpu.is_pending != 0 {
-        cpu.is_pending = 0;
-        count_loss(STATES.get_ptr_mut(fetch::cpu())?, cpu.ended.period);
-    }
-    let mut time = 0;
-    if let Some(thread) = leaving(argument(context, 1)) {
+    lose_pending(cpu);
+    let (mut time, task) = (0, argument(context, 1));
+    if let Some(thread) = leaving(task) {
         let is_preempted = argument(context, 0) as u8 != 0;
         time = now();
+        // No hook saw it resume, so all that is known is that its wait is over by now.
+        if thread.since > BEFOREHAND {
+            end_wait(cpu, task, thread, time);
+            lose_pending(cpu);
+        }
         thread.state = if is_preempted { State::Preempted } else { State::of_task(state()) } as u32;
         (thread.since, thread.fate) = (time, fate::SENT);
     }
-    let next = argument(context, 2);
-    let thread = thread(next).filter(|thread| thread.since != 0)?;
-    end_wait(cpu, next, thread, if time == 0 { now() } else { time });
+    arrive(cpu, argument(context, 2), time)
+}
+
+/// Ends the wait of a task that gets this CPU. `time` is 0 if the clock is yet to be read.
+#[inline(always)]
+pub fn arrive(cpu: &mut WaitCpu, task: u64, time: u64) -> Option<()> {
+    cpu.arrival = task;
+    let thread = thread(task).filter(|thread| thread.since != 0)?;
+    end_wait(cpu, task, thread, if time == 0 { now() } else { time });
     thread.since = 0;
     Some(())
+}
+
+#[inline(always)]
+pub fn lose_pending(cpu: &mut WaitCpu) {
+    if cpu.is_pending != 0
+        && let Some(state) = STATES.get_ptr_mut(fetch::cpu())
+    {
+        cpu.is_pending = 0;
+        count_loss(state, cpu.ended.period);
+    }
 }
 
 /// The entry of the running task, if its wait is to be timed.

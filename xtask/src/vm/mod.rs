@@ -29,7 +29,10 @@ pub struct Args {
     /// Which guests to boot. With 5.10 or arm64 among them, all run the static binaries
     #[arg(long, value_delimiter = ',', default_value = "arm64,5.10,6.1,6.12")]
     kernel: Vec<Guest>,
-    /// Run a few tests in each guest, chosen for what sets its kernel apart
+    /// Build the static binaries with less optimisation, in half the time
+    #[arg(long)]
+    rough: bool,
+    /// With --rough, run a few tests in each guest, chosen for what sets its kernel apart
     #[arg(long, conflicts_with = "filter")]
     quick: bool,
     /// Run the tests whose names contain this ('' for all), in place of the default selection
@@ -73,7 +76,8 @@ pub fn run(args: &Args) -> Result<()> {
     if guests.iter().any(|guest| matches!(guest, Guest::V5_10 | Guest::Arm64)) {
         let mut needed = Architecture::ALL.to_vec();
         needed.retain(|&it| guests.iter().any(|guest| guest.architecture() == it));
-        for (architecture, binary) in needed.iter().zip(statics::build(&needed)?) {
+        let profile = if args.quick || args.rough { "rough" } else { "release" };
+        for (architecture, binary) in needed.iter().zip(statics::build(&needed, profile)?) {
             let users = machines.iter_mut().filter(|it| it.guest.architecture() == *architecture);
             users.for_each(|machine| machine.suite.set(Suite::RECORDER, &binary));
         }

@@ -57,10 +57,9 @@ fn filters_keep_their_share_and_drop_in_the_kernel() {
     for flags in ["", "-g", "--aggregate", "-e cycles:up"] {
         let (event, stacks) = record(&sandbox, &format!("{flags} --filter 'stack == wanted'"));
         assert!((share_of(&stacks, ";wanted") - 0.25).abs() < 0.12, "{flags}: {stacks:?}");
-        assert!(
-            share_of(&stacks, ";other") == 0.0 && event.filtered_in_kernel > 0,
-            "{flags}: {event:?}"
-        );
+        assert_eq!(share_of(&stacks, ";other"), 0.0, "{flags}: {stacks:?}");
+        // The registers that the kernel has for a precise sample may be those of a later moment.
+        assert_eq!(event.filtered_in_kernel == 0, flags.ends_with(":up"), "{flags}: {event:?}");
     }
     for flags in ["", "--aggregate"] {
         let (event, _) = record(&sandbox, &format!("{flags} --filter 'sym == turn'"));

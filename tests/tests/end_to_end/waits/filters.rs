@@ -9,19 +9,19 @@ use crate::refusals::assert_refused;
 fn short_waits_are_dropped_in_the_kernel_and_the_ledger_has_their_time() {
     let sandbox = sandbox!();
     for (recorder, is_hooked) in with_and_without_hook(&sandbox).into_iter().zip([true, false]) {
-        let flags = "--call-graph dwarf --filter 'wait >= 40ms, state == sleeping'";
+        let flags = "--call-graph dwarf --filter 'wait >= 25ms, state == sleeping'";
         let outcome =
             sandbox.run(&format!("{recorder} record {WAITS} {flags} -- waits naps")).succeeds();
         let (expected, ledger) = (expectations(&outcome), balanced_ledger(&sandbox, ""));
         let naps = Folded::of(&sandbox, "").time(&[";nap;"]);
         assert_close(naps, expected["nap"], "nap");
-        assert!(samples(&sandbox).iter().all(|it| number(it, "wait") >= 40 * MILLISECOND));
+        assert!(samples(&sandbox).iter().all(|it| number(it, "wait") >= 25 * MILLISECOND));
         let others = number(&ledger, "count") - naps;
         assert!(others as f64 >= expected["doze"] as f64 * (1.0 - tolerance()), "{ledger}");
         assert!(number(&ledger, "filtered") >= 95, "{ledger}");
         assert_eq!(ledger["filtered_in_userspace"] == 0, is_hooked, "{ledger}");
         let lengths = ledger["lengths"].as_array().unwrap().iter();
-        let long = lengths.filter(|bucket| number(bucket, "from") >= 40 * MILLISECOND);
+        let long = lengths.filter(|bucket| number(bucket, "from") >= 25 * MILLISECOND);
         assert!(long.map(|bucket| number(bucket, "waits")).sum::<u64>() >= 10, "{ledger}");
         outcome.says(&["all waits", " 1ms ", " 10ms "]);
     }

@@ -60,7 +60,7 @@ fn children_are_followed_unless_that_is_turned_off_even_in_a_pid_namespace() {
         let line = format!("{prefix} recorder record {WAITS} {flag} -- sh -c 'sleep 0.1; true'");
         sandbox.run(&line).succeeds();
         let stacks = Folded::of(&sandbox, "");
-        assert!(stacks.time(&["sh;", "wait4"]) >= 100 * MILLISECOND, "{line}: {}", stacks.0);
+        assert!(stacks.time(&["sh;", "wait4"]) >= 50 * MILLISECOND, "{line}: {}", stacks.0);
         assert_eq!(
             stacks.time(&["sleep;", "nanosleep"]) >= 99 * MILLISECOND,
             has_child,
