@@ -48,7 +48,11 @@ const USUAL: &[(&str, &[Guest])] = &[
 ];
 
 /// This guest alone has hardware counters, and a link register.
-const ON_ARM64: &[&str] = &["hosts::hardware::", "stacks::whole::a_negated_term"];
+const ON_ARM64: &[&str] = &[
+    "hosts::hardware::",
+    "stacks::whole::a_negated_term",
+    "stacks::whole::a_pointer_to_the_function",
+];
 
 /// Of all `tests`, those whose names contain the filter, or else the guest's usual ones.
 pub fn select(tests: &[String], guest: Guest, args: &Args) -> Result<Vec<String>> {

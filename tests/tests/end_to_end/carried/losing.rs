@@ -3,10 +3,7 @@
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
-use super::{FAULTS, named_elsewhere, shell};
-
-/// It lasts long enough for a recorder on a busy machine to get a turn, and less than a round.
-const RUN: &str = "./app 100 20000";
+use super::{FAULTS, RUN, named_elsewhere, shell};
 
 /// Both with a build id and without, and through a filter.
 #[track_caller]

@@ -14,6 +14,8 @@ use recorder_tests::sandbox::Sandbox;
 use recorder_tests::stats::{BY_FUNCTION, parse_functions};
 
 const FAULTS: &str = "-e page-faults:u -c 1";
+/// It lasts long enough for a recorder on a busy machine to get a turn, and less than a round.
+const RUN: &str = "./app 100 20000";
 
 #[track_caller]
 fn shell(sandbox: &Sandbox, script: &str) -> String {

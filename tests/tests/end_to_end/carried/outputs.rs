@@ -6,7 +6,7 @@ use std::time::Duration;
 use recorder_tests::process::{Signal, wait_until};
 use recorder_tests::sandbox;
 
-use super::{FAULTS, away, named_elsewhere, shell};
+use super::{FAULTS, RUN, away, named_elsewhere, shell};
 use crate::safety::dated_files;
 
 #[test]
@@ -41,9 +41,9 @@ fn each_part_and_each_snapshot() {
     for (flag, expected) in [("--switch-output", [100, 100]), ("--overwrite=4M", [100, 200])] {
         let sandbox = sandbox!();
         let rounds =
-            "for round in 1 2; do cp bin/faults app; ./app 100 3000; rm app; echo; read line; done";
+            format!("for round in 1 2; do cp bin/faults app; {RUN}; rm app; echo; read line; done");
         let mut recorder =
-            sandbox.spawn(&format!("recorder record {FAULTS} {flag} -- sh -c '{rounds}'"));
+            sandbox.spawn(&format!("recorder record {FAULTS} -m 1024 {flag} -- sh -c '{rounds}'"));
         for files in 1..=2 {
             recorder.read_line();
             recorder.signal(Signal::USR2);

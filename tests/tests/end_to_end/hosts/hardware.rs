@@ -6,6 +6,8 @@ use recorder_tests::{host, sandbox};
 
 /// It spends a quarter of its time in `turn` under `wanted`, and the rest in `turn` under `other`.
 const WORKLOAD: &str = "busy_callers 1500";
+/// Under emulation it takes seconds to read the kernel's symbols, and the kernel drops little until then.
+const LONG_WORKLOAD: &str = "busy_callers 8000";
 
 macro_rules! sandbox_with_counters {
     () => {{
@@ -18,8 +20,8 @@ macro_rules! sandbox_with_counters {
 
 /// Also returns the folded stacks, each with its share of the kept and the filtered period.
 #[track_caller]
-fn record(sandbox: &Sandbox, flags: &str) -> (EventStats, Vec<(String, f64)>) {
-    sandbox.run(&format!("recorder record -F 250 {flags} -- {WORKLOAD}")).succeeds();
+fn record(sandbox: &Sandbox, flags: &str, workload: &str) -> (EventStats, Vec<(String, f64)>) {
+    sandbox.run(&format!("recorder record -F 250 {flags} -- {workload}")).succeeds();
     let event = sandbox.stats().only_event();
     assert!(
         event.name.starts_with("cycles") && event.kept > 20 && event.lost == 0,
@@ -43,7 +45,7 @@ fn every_kind_of_stack_has_the_caller_of_a_leaf() {
     let sandbox = sandbox_with_counters!();
     let kinds = ["--call-graph dwarf", "--call-graph dwarf,4096", "--aggregate --call-graph dwarf"];
     for flags in kinds.into_iter().chain(cfg!(target_arch = "aarch64").then_some("-g")) {
-        let (_, stacks) = record(&sandbox, flags);
+        let (_, stacks) = record(&sandbox, flags, WORKLOAD);
         let shares = [";main;wanted;turn", ";main;other;turn"].map(|part| share_of(&stacks, part));
         let in_leaf = share_of(&stacks, ";turn");
         assert!(in_leaf > 0.3 && shares[0] + shares[1] > 0.98 * in_leaf, "{flags}: {stacks:?}");
@@ -55,14 +57,17 @@ fn every_kind_of_stack_has_the_caller_of_a_leaf() {
 fn filters_keep_their_share_and_drop_in_the_kernel() {
     let sandbox = sandbox_with_counters!();
     for flags in ["", "-g", "--aggregate", "-e cycles:up"] {
-        let (event, stacks) = record(&sandbox, &format!("{flags} --filter 'stack == wanted'"));
+        // The registers that the kernel has for a precise sample may be those of a later moment.
+        let (workload, kernel_drops) =
+            if flags.ends_with(":up") { (WORKLOAD, 0..1) } else { (LONG_WORKLOAD, 100..u64::MAX) };
+        let (event, stacks) =
+            record(&sandbox, &format!("{flags} --filter 'stack == wanted'"), workload);
         assert!((share_of(&stacks, ";wanted") - 0.25).abs() < 0.12, "{flags}: {stacks:?}");
         assert_eq!(share_of(&stacks, ";other"), 0.0, "{flags}: {stacks:?}");
-        // The registers that the kernel has for a precise sample may be those of a later moment.
-        assert_eq!(event.filtered_in_kernel == 0, flags.ends_with(":up"), "{flags}: {event:?}");
+        assert!(kernel_drops.contains(&event.filtered_in_kernel), "{flags}: {event:?}");
     }
     for flags in ["", "--aggregate"] {
-        let (event, _) = record(&sandbox, &format!("{flags} --filter 'sym == turn'"));
+        let (event, _) = record(&sandbox, &format!("{flags} --filter 'sym == turn'"), WORKLOAD);
         assert_eq!(sandbox.functions(), [("turn".to_owned(), event.kept)], "{flags}");
         assert!(event.kept > 4 * event.filtered, "{flags}: {event:?}");
     }
