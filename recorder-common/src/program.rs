@@ -104,6 +104,24 @@ impl Program {
         Ok(())
     }
 
+    /// A sample with less than this in `field` is dropped, whatever else it has.
+    pub fn least_kept(&self, field: Field) -> u64 {
+        let steps = self.steps.iter().take(self.len as usize);
+        let tests =
+            steps.filter(|step| step.operation == Operation::Test && step.slot == field as u8);
+        if tests.clone().any(|test| test.mask != u64::MAX) {
+            return 0;
+        }
+        let may_be_kept = |value: &u64| {
+            let mut values = Values::default();
+            values.set(field, *value);
+            !matches!(self.evaluate(&values), Verdict::Drop { .. })
+        };
+        // Only at these values can the verdict change.
+        let edges = tests.flat_map(|it| [it.low, it.low.wrapping_add(it.span).wrapping_add(1)]);
+        edges.chain([0]).filter(may_be_kept).min().unwrap_or(u64::MAX)
+    }
+
     /// Evaluates the filter in three-valued logic.
     #[inline(always)]
     pub fn evaluate(&self, values: &Values) -> Verdict {

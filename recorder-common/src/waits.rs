@@ -67,6 +67,27 @@ pub struct Thread {
     pub state: u32,
 }
 
+/// A place in the table of threads that is found without a search. The first task to want it has it.
+#[repr(C)]
+pub struct Seat {
+    /// 0 if it is free.
+    pub task: u64,
+    /// Whether some task ever found it taken, and had its entry put in a hash map.
+    pub was_contested: u64,
+    pub thread: Thread,
+    padding: u64,
+}
+
+const _: () = assert!(size_of::<Seat>().is_multiple_of(64));
+
+pub const SEATS: u32 = 4096;
+
+#[inline(always)]
+pub fn seat_number(task: u64) -> u32 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    (task.wrapping_mul(GOLDEN_RATIO) >> (u64::BITS - SEATS.ilog2())) as u32
+}
+
 /// Without a hook at switch-in: what became of a wait's stack when it began.
 pub mod fate {
     pub const SENT: u16 = 0;
@@ -206,6 +227,8 @@ pub struct WaitSettings {
     pub has_cgroup: u64,
     /// Whether the filter tests cgroups of a version 1 hierarchy, which no helper knows.
     pub tests_legacy_cgroups: u64,
+    /// The filter drops every wait that is shorter, so it need not be asked.
+    pub least_kept_ns: u64,
     /// A wait of this length is never merged with others.
     pub own_sample_ns: u64,
     /// An address in the scheduler.

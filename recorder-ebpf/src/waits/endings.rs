@@ -9,7 +9,8 @@ use recorder_common::waits::{Thread, fate, kind};
 
 use super::kernel::{cgroup_of, current};
 use super::switches::{arrive, lose_pending};
-use super::{Hook, argument, control, locate, this_cpu, thread};
+use super::threads::thread;
+use super::{Hook, argument, control, locate, this_cpu};
 use crate::decide::{decide, scratch, settings};
 use crate::emit::{STATES, count_drop, count_loss, emit, nudge, relay, send_stack};
 use crate::fetch;

@@ -4,6 +4,7 @@ mod endings;
 mod kernel;
 mod survey;
 mod switches;
+mod threads;
 mod wakers;
 
 use core::ffi::c_void;
@@ -11,10 +12,10 @@ use core::hint::black_box;
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap};
+use aya_ebpf::maps::Array;
 use recorder_common::field::{Field, Values};
 use recorder_common::kernel::Settings;
-use recorder_common::waits::{Control, Thread, Wait, WaitCpu, WaitSettings, kind};
+use recorder_common::waits::{Control, Wait, WaitCpu, WaitSettings, kind};
 use zerocopy::IntoBytes;
 
 use crate::source::Source;
@@ -23,9 +24,6 @@ use crate::{fetch, task};
 // The loader replaces it.
 #[unsafe(no_mangle)]
 static WAIT_SETTINGS: WaitSettings = zerocopy::transmute!([0u8; size_of::<WaitSettings>()]);
-
-#[map]
-static THREADS: HashMap<u64, Thread> = HashMap::with_max_entries(1, 0);
 
 #[map]
 static CONTROL: Array<Control> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -50,20 +48,6 @@ fn control() -> Option<&'static mut Control> {
 fn this_cpu() -> Option<&'static mut WaitCpu> {
     // SAFETY: the entry belongs to this CPU, and userspace only reads it.
     WAIT_CPUS.get_ptr_mut(fetch::cpu()).map(|cpu| unsafe { &mut *cpu })
-}
-
-#[inline(always)]
-fn thread(task: u64) -> Option<&'static mut Thread> {
-    // SAFETY: the table is allocated in advance, so an entry stays memory of its kind.
-    THREADS.get_ptr_mut(task).map(|thread| unsafe { &mut *thread })
-}
-
-#[inline(always)]
-fn add_thread(task: u64) -> Option<&'static mut Thread> {
-    if THREADS.insert(task, Thread::default(), 0).is_err() {
-        control()?.untracked += 1;
-    }
-    thread(task)
 }
 
 /// A raw tracepoint's context is its arguments.

@@ -9,7 +9,8 @@ use aya_ebpf::maps::{Array, HashMap};
 use recorder_common::waits::{BEFOREHAND, Control, OpenWait, State, WHOLE_PROCESS, Wait, pass};
 
 use super::kernel::{cgroup_of, current, is_outside, namespace_level, read, tid_of};
-use super::{add_thread, argument, control, set_place, thread, wait_settings};
+use super::threads::{add_thread, thread};
+use super::{argument, control, set_place, wait_settings};
 use crate::decide::settings;
 use crate::task;
 

@@ -10,8 +10,9 @@ use recorder_common::lengths::{BUCKETS, bucket_of};
 use recorder_common::waits::{BEFOREHAND, State, Thread, WaitCpu, fate};
 
 use super::kernel::is_outside;
-use super::{THREADS, add_thread, argument, control, this_cpu, thread, wait_settings};
-use crate::emit::{STATES, count_loss};
+use super::threads::{add_thread, remove_thread, thread};
+use super::{argument, control, this_cpu, wait_settings};
+use crate::emit::{STATES, count_drop, count_loss};
 use crate::{fetch, task};
 
 /// On `sched_switch`, from Linux 5.18 on.
@@ -85,7 +86,7 @@ fn leaving(task: u64) -> Option<&'static mut Thread> {
         return None;
     }
     if task::member::<u32>(task::current(), layout.exit_state) != 0 {
-        let _ = THREADS.remove(task);
+        remove_thread(task);
         return None;
     }
     let thread = known.or_else(|| add_thread(task))?;
@@ -96,10 +97,15 @@ fn leaving(task: u64) -> Option<&'static mut Thread> {
 
 #[inline(always)]
 fn end_wait(cpu: &mut WaitCpu, task: u64, thread: &Thread, time: u64) -> Option<()> {
+    let state = STATES.get_ptr_mut(fetch::cpu())?;
     // SAFETY: the state belongs to this CPU.
-    let is_sampled = unsafe { (*STATES.get_ptr(fetch::cpu())?).rank != 0 };
+    let is_sampled = unsafe { (*state).rank != 0 };
     cpu.ended.measure(thread, control()?, time).filter(|()| is_sampled)?;
-    (cpu.ended.task, cpu.fate, cpu.is_pending) = (task, thread.fate.into(), 1);
+    if cpu.ended.length < wait_settings().least_kept_ns {
+        count_drop(state, cpu.ended.period);
+    } else {
+        (cpu.ended.task, cpu.fate, cpu.is_pending) = (task, thread.fate.into(), 1);
+    }
     count_length();
     Some(())
 }
@@ -125,7 +131,7 @@ fn fork(context: *mut c_void) -> u32 {
         || layout.follows_children != 0 && thread(argument(context, 0)).is_some();
     if !is_followed {
         // The address may have been that of a thread which was enrolled as it ended.
-        let _ = THREADS.remove(child);
+        remove_thread(child);
     } else if let Some(thread) = add_thread(child)
         && !is_outside(thread, child)
         // Nothing could send the stack of this wait.

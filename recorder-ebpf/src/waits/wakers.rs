@@ -10,7 +10,8 @@ use recorder_common::program::Verdict;
 use recorder_common::waits::{State, kind};
 
 use super::kernel::tid_of;
-use super::{Hook, argument, control, locate, this_cpu, thread, wait_settings};
+use super::threads::thread;
+use super::{Hook, argument, control, locate, this_cpu, wait_settings};
 use crate::decide::{evaluate, scratch, settings};
 use crate::emit::{STATES, count_loss, relay, send_stack};
 use crate::fetch;

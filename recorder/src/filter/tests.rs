@@ -41,6 +41,24 @@ fn the_comma_is_loosest_and_and_binds_tighter_than_or() {
 }
 
 #[test]
+fn the_shortest_wait_that_may_be_kept() {
+    let cases = [
+        ("wait >= 5us, stack == f", 5000),
+        ("wait > 5us, wait > 7us", 7001),
+        ("wait > 5us || wait == 2us", 2000),
+        ("wait not in 0..3000", 3000),
+        ("wait > 5us || state == io", 0),
+        ("wait < 5us", 0),
+        ("wait & 8", 0),
+        ("cpu == 1", 0),
+        ("wait > 5us, wait < 2us", u64::MAX),
+    ];
+    for (text, least) in cases {
+        assert_eq!(compile(text).unwrap().program().least_kept(Field::Wait), least, "{text}");
+    }
+}
+
+#[test]
 fn sets_and_ranges() {
     let cpu = |n| [(Field::Cpu, n)];
     let kept = |text| (0..8).filter(|&n| keeps(text, &cpu(n))).collect::<Vec<_>>();

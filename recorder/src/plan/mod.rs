@@ -162,7 +162,10 @@ impl Plan {
             plan.add_groups(groups, &choice.filters, options, machine)?;
         }
         plan.check_waits(options)?;
-        let relays_all = is_crowded && plan.can_relay_all();
+        // Any event on a thread makes each of its switches dearer, and waits need none there.
+        let has_only_waits = plan.events.iter().all(|event| event.timing.is_some());
+        let relays_all = is_crowded && plan.can_relay_all()
+            || has_only_waits && plan.can_watch_whole_cpus(options);
         for event in &mut plan.events {
             if relays_all && event.timing.is_none() {
                 event.reach = Reach::Threads;
@@ -183,16 +186,20 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Whether the target has too many threads for this many CPUs, and nothing asks for a CPU.
-    fn is_crowded(&self, Options { target, sampling, events, .. }: &Options) -> bool {
+    /// Whether the target is whole processes, and nothing asks for a CPU.
+    fn can_watch_whole_cpus(&self, Options { target, sampling, .. }: &Options) -> bool {
         let is_of_processes = match &target.tasks {
             Tasks::Running { threads, .. } => threads.is_empty(),
-            other => matches!(other, Tasks::OfUser(_)),
+            Tasks::OfUser(_) | Tasks::Command => true,
+            Tasks::All => false,
         };
+        is_of_processes && self.sample_cpus == self.online && !sampling.switch_events
+    }
+
+    /// Whether the target has too many threads for this many CPUs.
+    fn is_crowded(&self, options @ Options { target, events, .. }: &Options) -> bool {
         let threads = || target.census(None).threads().len();
-        is_of_processes
-            && self.sample_cpus == self.online
-            && !sampling.switch_events
+        self.can_watch_whole_cpus(options)
             && threads() * self.online.len() * (events.len() + 1) > MAX_DESCRIPTORS_BY_CPU
     }
 

@@ -22,7 +22,7 @@ pub const CASES: &[Case] = &[
     Case { name: "waits/pgbench", measure: throughput },
 ];
 
-const ROUNDS: &str = "200";
+const ROUNDS: &str = "1000";
 
 fn switch_ns(bench: &Bench) -> Result<f64> {
     Ok(Command::new(bench.workload("ping_pong")).arg(ROUNDS).read()?.parse()?)

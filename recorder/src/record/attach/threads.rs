@@ -16,9 +16,9 @@ use super::witness::{Side, Witnesses};
 use super::{Attached, wiring};
 use crate::format::{Pid, Tid};
 use crate::host::{limits, procfs};
-use crate::plan::Plan;
 use crate::plan::options::{Target, Tasks};
 use crate::plan::target::Census;
+use crate::plan::{Plan, Reach};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_micros(100);
@@ -67,7 +67,8 @@ pub fn open_on_each(
         is_careful: false,
         is_blind: false,
     };
-    if !target.inherit || matches!(target.tasks, Tasks::Command) {
+    let is_inherited = target.inherit && plan.events.iter().any(|it| it.reach != Reach::WholeCpus);
+    if !is_inherited || matches!(target.tasks, Tasks::Command) {
         opener.open_on_all()?;
     } else if !opener.follow()? {
         warn!(

@@ -71,6 +71,18 @@ fn children_are_followed_unless_that_is_turned_off_even_in_a_pid_namespace() {
     }
 }
 
+/// They are more than the kernel's table finds without a search.
+#[test]
+fn each_of_thousands_of_threads_is_timed() {
+    let sandbox = sandbox!();
+    let script = "for round in 1 2; do echo | churn 0 5000 sleep; done";
+    sandbox.run(&format!("recorder record {WAITS} -m 4096 -- sh -c '{script}'")).succeeds();
+    assert_eq!(number(&balanced_ledger(&sandbox, ""), "untracked"), 0);
+    let of_workload = samples(&sandbox).into_iter().filter(|it| it["comm"] == "churn");
+    let threads: BTreeSet<_> = of_workload.map(|it| number(&it, "tid")).collect();
+    assert!((10_000..=10_002).contains(&threads.len()), "{}", threads.len());
+}
+
 #[test]
 fn the_capabilities_of_filters_are_enough() {
     let sandbox = sandbox!();
