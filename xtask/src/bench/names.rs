@@ -11,45 +11,42 @@ use super::harness::{Bench, Recording, Tool};
 use super::table::{Row, Spread, Target};
 
 pub const CASES: &[Case] = &[
-    Case {
-        name: "names/sym-beside-addr",
-        measure: |bench| drop_cost(bench, "sym == touch_wanted"),
-    },
-    Case { name: "names/dso-beside-addr", measure: |bench| drop_cost(bench, "dso != faults") },
-    Case { name: "names/comm-beside-addr", measure: |bench| drop_cost(bench, "comm != faults") },
+    Case { name: "names/sym-beside-addr", measure: |bench| drop_cost(bench, "sym == malloc") },
+    Case { name: "names/dso-beside-addr", measure: |bench| drop_cost(bench, "dso != bystander") },
+    Case { name: "names/comm-beside-addr", measure: |bench| drop_cost(bench, "comm != bystander") },
 ];
 
-const FAULTS: u32 = 400_000;
+/// It prints the time of a fault in the best of its rounds, which a noisy host moves least.
+const WORKLOAD: &str = "bystander faults";
 
 /// Each round times the workload alone and under each filter, in an order that rotates.
 fn drop_cost(bench: &Bench, by_name: &str) -> Result<Row> {
-    let workload = format!("faults -e 10 {FAULTS}");
-    let milliseconds = |filter: Option<&str>| -> Result<f64> {
+    let fault_ns = |filter: Option<&str>| -> Result<f64> {
         let recording = Recording {
             flags: "-e page-faults -c 1 -d",
             filter,
-            workload: &workload,
+            workload: WORKLOAD,
             samples: 0..200,
         };
         let run = match filter {
             Some(_) => bench.record(Tool::Recorder, &recording)?,
             None => bench.measure(
                 "env".as_ref(),
-                &Vec::from_iter(workload.split(' ')),
+                &Vec::from_iter(WORKLOAD.split(' ')),
                 Stdio::piped(),
             )?,
         };
         run.stdout.trim().parse().context("the workload did not print its time")
     };
-    let filters = [None, Some(by_name), Some("addr < 0x300000000000")];
+    let filters = [None, Some(by_name), Some("addr < 0x1000")];
     let mut costs = [Vec::new(), Vec::new()];
     for round in 0..usize::from(bench.runs) {
         let mut times = [0.0; 3];
         for turn in (round..round + 3).map(|turn| turn % 3) {
-            times[turn] = milliseconds(filters[turn])?;
+            times[turn] = fault_ns(filters[turn])?;
         }
         for (costs, time) in costs.iter_mut().zip(&times[1..]) {
-            costs.push((time - times[0]) * 1e6 / f64::from(FAULTS));
+            costs.push(time - times[0]);
         }
     }
     let [by_name, by_address] = costs.map(Spread::of);
