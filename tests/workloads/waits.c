@@ -4,8 +4,9 @@
 //
 // `known` has a thread for each kind of wait, `locks` only the two that share a lock, and `naps`
 // only the main thread. They print "FUNCTION NS" for the time that each function spent on no CPU,
-// and "life TID NS" for each thread. `stuck` prints the id of a thread that never wakes, and ends
-// with its input. `count` waits briefly many times, and prints how often it has left its CPU.
+// and for each thread "life TID NS" and when that was measured, "end TID NS". `stuck` prints the id
+// of a thread that never wakes, and ends with its input. `count` waits briefly many times, and
+// prints how often it has left its CPU.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <linux/perf_event.h>
@@ -126,7 +127,8 @@ static void *run(void *argument) {
     struct job *job = argument;
     pthread_setname_np(pthread_self(), job->name);
     measure(job);
-    printf("life %d %lld\n", gettid(), now() - job->born);
+    long long end = now();
+    printf("life %d %lld\nend %d %lld\n", gettid(), end - job->born, gettid(), end);
     return NULL;
 }
 

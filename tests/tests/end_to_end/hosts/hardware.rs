@@ -56,7 +56,7 @@ fn every_kind_of_stack_has_the_caller_of_a_leaf() {
 #[test]
 fn filters_keep_their_share_and_drop_in_the_kernel() {
     let sandbox = sandbox_with_counters!();
-    for flags in ["", "-g", "--aggregate", "-e cycles:up"] {
+    for flags in ["", "-g", "--aggregate", "-m 4096 -e cycles:up"] {
         // The registers that the kernel has for a precise sample may be those of a later moment.
         let (workload, kernel_drops) =
             if flags.ends_with(":up") { (WORKLOAD, 0..1) } else { (LONG_WORKLOAD, 100..u64::MAX) };

@@ -62,15 +62,18 @@ fn running_and_waiting_add_up_to_each_threads_life() {
     let clock = ledger_of(&sandbox, "cpu-clock", "");
     let mut without_ticks = number(&clock, "count").saturating_sub(number(&clock, "kept_period"));
     let (samples, mut threads) = (samples(&sandbox), 0);
-    for (name, life) in expectations(&outcome) {
+    let expected = expectations(&outcome);
+    for (name, &life) in &expected {
         let Some(tid) = name.strip_prefix("life ").map(|tid| tid.parse::<u64>().unwrap()) else {
             continue;
         };
-        let own = samples.iter().filter(|sample| sample["tid"] == tid);
+        // A thread has yet to exit when it measures its life.
+        let end = expected[&format!("end {tid}")];
+        let own = samples.iter().filter(|it| it["tid"] == tid && number(it, "time") <= end);
         let sum: u64 = own.map(|sample| number(sample, "period")).sum();
         let stolen = life.saturating_sub(sum).min(without_ticks);
         without_ticks -= stolen;
-        assert_close(sum + stolen, life, &name);
+        assert_close(sum + stolen, life, name);
         threads += 1;
     }
     assert_eq!(threads, 8);
