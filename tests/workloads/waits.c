@@ -4,9 +4,9 @@
 //
 // `known` has a thread for each kind of wait, `locks` only the two that share a lock, and `naps`
 // only the main thread. They print "FUNCTION NS" for the time that each function spent on no CPU,
-// and for each thread "life TID NS" and when that was measured, "end TID NS". `stuck` prints the id
-// of a thread that never wakes, and ends with its input. `count` waits briefly many times, and
-// prints how often it has left its CPU.
+// and for each thread when it was asked for and its first and last look at the clock: "born TID NS",
+// "first TID NS" and "last TID NS". `stuck` prints the id of a thread that never wakes, and ends
+// with its input. `count` waits briefly many times, and prints how often it has left its CPU.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <linux/perf_event.h>
@@ -125,10 +125,12 @@ FRAMED static void measure(struct job *job) {
 
 static void *run(void *argument) {
     struct job *job = argument;
+    long long first = now();
     pthread_setname_np(pthread_self(), job->name);
     measure(job);
     long long end = now();
-    printf("life %d %lld\nend %d %lld\n", gettid(), end - job->born, gettid(), end);
+    int tid = gettid();
+    printf("born %d %lld\nfirst %d %lld\nlast %d %lld\n", tid, job->born, tid, first, tid, end);
     return NULL;
 }
 

@@ -63,14 +63,15 @@ fn running_and_waiting_add_up_to_each_threads_life() {
     let mut without_ticks = number(&clock, "count").saturating_sub(number(&clock, "kept_period"));
     let (samples, mut threads) = (samples(&sandbox), 0);
     let expected = expectations(&outcome);
-    for (name, &life) in &expected {
-        let Some(tid) = name.strip_prefix("life ").map(|tid| tid.parse::<u64>().unwrap()) else {
+    for (name, &end) in &expected {
+        let Some(tid) = name.strip_prefix("last ").map(|tid| tid.parse::<u64>().unwrap()) else {
             continue;
         };
-        // A thread has yet to exit when it measures its life.
-        let end = expected[&format!("end {tid}")];
-        let own = samples.iter().filter(|it| it["tid"] == tid && number(it, "time") <= end);
-        let sum: u64 = own.map(|sample| number(sample, "period")).sum();
+        // An emulated CPU can stand still for 100 ms before a thread that was asked for exists.
+        let start = expected[&format!("{} {tid}", if is_emulated() { "first" } else { "born" })];
+        let own = samples.iter().filter(|it| it["tid"] == tid);
+        let within = own.filter(|it| (start..=end).contains(&number(it, "time")));
+        let (sum, life) = (within.map(|it| number(it, "period")).sum::<u64>(), end - start);
         let stolen = life.saturating_sub(sum).min(without_ticks);
         without_ticks -= stolen;
         assert_close(sum + stolen, life, name);

@@ -40,7 +40,7 @@ fn with_and_without_hook(sandbox: &Sandbox) -> [&'static str; 2] {
     ["recorder", r#"unshare -m sh -c 'mount --bind kallsyms /proc/kallsyms; exec recorder "$@"' -"#]
 }
 
-/// What `waits` has printed: the time of each function, and the life of each thread by its id.
+/// What `waits` has printed: the time of each function, and the moments of each thread by its id.
 fn expectations(outcome: &Outcome) -> BTreeMap<String, u64> {
     let mut times = BTreeMap::new();
     for (name, ns) in outcome.stdout.lines().filter_map(|line| line.rsplit_once(' ')) {
