@@ -40,12 +40,12 @@ pub fn thread(task: u64) -> Option<&'static mut Thread> {
 pub fn add_thread(task: u64) -> Option<&'static mut Thread> {
     let (seat, fresh) = (seat(task)?, Thread::default());
     let claim = u64::from(seat_number(task));
-    if seat.task == task || THREADS.insert(claim, &fresh, BPF_NOEXIST.into()).is_ok() {
+    if seat.task == task || THREADS.insert(claim, fresh, BPF_NOEXIST.into()).is_ok() {
         (seat.thread, seat.task) = (fresh, task);
         return Some(&mut seat.thread);
     }
     seat.was_contested = 1;
-    if THREADS.insert(task, &fresh, 0).is_err() {
+    if THREADS.insert(task, fresh, 0).is_err() {
         control()?.untracked += 1;
     }
     thread(task)
