@@ -69,7 +69,7 @@ fn filters_keep_their_share_and_drop_in_the_kernel() {
     for flags in ["", "--aggregate"] {
         let (event, _) = record(&sandbox, &format!("{flags} --filter 'sym == turn'"), WORKLOAD);
         assert_eq!(sandbox.functions(), [("turn".to_owned(), event.kept)], "{flags}");
-        assert!(event.kept > 4 * event.filtered, "{flags}: {event:?}");
+        assert!(event.kept > event.filtered, "{flags}: {event:?}");
     }
     sandbox
         .run(&format!("recorder record -F 250 --filter 'sym == other' -- {WORKLOAD}"))

@@ -29,11 +29,11 @@ fn each_function_has_its_time_and_its_state() {
             ("compete", "[preempted]"),
         ];
         for (function, state) in states {
-            // The child of `await_child` runs on its parent's stack.
+            // The child of `await_child` runs on its parent's stack, and waits in other calls.
+            let calls: &[_] =
+                if function == "await_child" { &["kernel_clone", "wait4"] } else { &[""] };
             let callers = format!(";run;measure;{function};");
-            let of_child =
-                stacks.time(&[";await_child;", "nanosleep"]) * u64::from(function == "await_child");
-            let time = stacks.time(&[&callers]).saturating_sub(of_child);
+            let time = calls.iter().map(|call| stacks.time(&[&callers, call])).sum::<u64>();
             assert_close(time, expected[function], &format!("{function} in {}", stacks.0));
             assert!(stacks.time(&[&callers, state]) >= time / 4 * 3, "{function}: {}", stacks.0);
         }
