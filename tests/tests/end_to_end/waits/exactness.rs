@@ -11,6 +11,10 @@ use super::*;
 
 #[test]
 fn each_function_has_its_time_and_its_state() {
+    despite_stalls(check_each_function);
+}
+
+fn check_each_function() {
     let sandbox = sandbox!();
     for (recorder, is_dear) in with_and_without_hook(&sandbox).into_iter().zip([false, true]) {
         let line = format!("{recorder} record {WAITS} --call-graph dwarf -- waits known");
@@ -56,6 +60,10 @@ fn every_switch_that_the_scheduler_counts_is_a_wait_in_the_ledger() {
 
 #[test]
 fn running_and_waiting_add_up_to_each_threads_life() {
+    despite_stalls(check_each_life);
+}
+
+fn check_each_life() {
     let sandbox = sandbox!();
     let outcome = sandbox.run("recorder record --wall -F 1000 -- waits known").succeeds();
     // A clock counts on, but does not tick, while a hypervisor has taken its CPU away.

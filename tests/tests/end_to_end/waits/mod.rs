@@ -32,6 +32,15 @@ fn assert_close(actual: u64, expected: u64, what: &str) {
     assert!(actual.abs_diff(expected) as f64 <= allowed, "{what}: {actual} ns for {expected}");
 }
 
+/// An emulated CPU stands still for up to 100 ms at a time, which can spoil what a workload measures
+/// of itself. So in a guest a check gets three tries, all of which a steady error fails.
+fn despite_stalls(check: impl Fn()) {
+    let passes = |_| std::panic::catch_unwind(std::panic::AssertUnwindSafe(&check)).is_ok();
+    if !(is_emulated() && (0..2).any(passes)) {
+        check();
+    }
+}
+
 /// How to run recorder as it is, and as on a kernel that has no hook where a thread resumes.
 fn with_and_without_hook(sandbox: &Sandbox) -> [&'static str; 2] {
     sandbox
