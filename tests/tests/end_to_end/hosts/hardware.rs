@@ -72,7 +72,7 @@ fn filters_keep_their_share_and_drop_in_the_kernel() {
         assert!(event.kept > event.filtered, "{flags}: {event:?}");
     }
     sandbox
-        .run(&format!("recorder record -F 250 --filter 'sym == other' -- {WORKLOAD}"))
+        .run(&format!("recorder record -F 250 --filter 'sym == other' -- {LONG_WORKLOAD}"))
         .succeeds();
     let event = sandbox.stats().only_event();
     assert!(event.filtered_in_kernel > 10 * event.kept.max(5), "{event:?}");
