@@ -123,10 +123,13 @@ impl Hulls {
     }
 }
 
+/// 2^64 over the golden ratio: a product with it has well mixed high bits.
+pub const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// One step of a hash.
 #[inline(always)]
 pub fn mix(hash: u64, word: u64) -> u64 {
-    let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let product = (hash ^ word).wrapping_mul(SCATTER);
     product ^ product >> 29
 }
 
@@ -156,8 +159,7 @@ impl Key {
 
     #[inline(always)]
     fn hash(self) -> u64 {
-        const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
-        (self.0[0].wrapping_mul(MIX).rotate_left(29) ^ self.0[1]).wrapping_mul(MIX)
+        (self.0[0].wrapping_mul(SCATTER).rotate_left(29) ^ self.0[1]).wrapping_mul(SCATTER)
     }
 
     /// The entry of [`KEYS`] that it tries at its nth probe.

@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::kernel::MAX_FRAMES;
 use crate::lengths::BUCKETS;
+use crate::names::SCATTER;
 
 /// What a thread is doing, as the term `state` numbers it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -84,8 +85,7 @@ pub const SEATS: u32 = 4096;
 
 #[inline(always)]
 pub fn seat_number(task: u64) -> u32 {
-    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-    (task.wrapping_mul(GOLDEN_RATIO) >> (u64::BITS - SEATS.ilog2())) as u32
+    (task.wrapping_mul(SCATTER) >> (u64::BITS - SEATS.ilog2())) as u32
 }
 
 /// Without a hook at switch-in: what became of a wait's stack when it began.

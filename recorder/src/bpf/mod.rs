@@ -232,7 +232,7 @@ fn load_object(
         let cpus = CpuList::possible()?.index_bound();
         let found = types
             .btf()
-            .and_then(|btf| wait_settings::for_event(event, timing, scheduler, cpus, btf));
+            .and_then(|btf| wait_settings::for_event(event, timing, &steps, scheduler, cpus, btf));
         of_waits = found.context("its BTF does not describe the scheduler as expected")?;
         loader.override_global("WAIT_SETTINGS", of_waits.as_bytes(), true);
         sizes.extend([

@@ -2,6 +2,7 @@
 
 use log::{Level, log_enabled};
 use recorder_common::field::Field;
+use recorder_common::program::Program;
 use recorder_common::waits::WaitSettings;
 
 use crate::host::btf::Btf;
@@ -13,6 +14,7 @@ use crate::plan::{PlannedEvent, Timing};
 pub fn for_event(
     event: &PlannedEvent,
     timing: &Timing,
+    filter: &Program,
     scheduler: &Scheduler,
     possible_cpus: u32,
     btf: &Btf,
@@ -46,13 +48,12 @@ pub fn for_event(
     let tests_cgroups = event.filter.as_ref().is_some_and(|it| it.filter.tests_cgroups());
     // The filter has to be asked for the reason of a drop, and a stack that was sent needs its end.
     let may_drop_early = timing.has_resume_hook && !log_enabled!(Level::Trace);
-    let early_filter = event.filter.as_ref().filter(|_| may_drop_early);
     Some(WaitSettings {
         follows_everyone: timing.follows_everyone.into(),
         follows_children: timing.follows_children.into(),
         has_cgroup: event.cgroup.is_some().into(),
         tests_legacy_cgroups: (is_legacy && tests_cgroups).into(),
-        least_kept_ns: early_filter.map_or(0, |it| it.filter.program().least_kept(Field::Wait)),
+        least_kept_ns: if may_drop_early { filter.least_kept(Field::Wait) } else { 0 },
         own_sample_ns: event.spec.attr.own_sample_ns(),
         scheduler: scheduler.address,
         possible_cpus: possible_cpus.into(),

@@ -162,10 +162,7 @@ impl Plan {
             plan.add_groups(groups, &choice.filters, options, machine)?;
         }
         plan.check_waits(options)?;
-        // Any event on a thread makes each of its switches dearer, and waits need none there.
-        let has_only_waits = plan.events.iter().all(|event| event.timing.is_some());
-        let relays_all = is_crowded && plan.can_relay_all()
-            || has_only_waits && plan.can_watch_whole_cpus(options);
+        let relays_all = is_crowded && plan.can_relay_all();
         for event in &mut plan.events {
             if relays_all && event.timing.is_none() {
                 event.reach = Reach::Threads;
@@ -173,9 +170,13 @@ impl Plan {
             event.choose_delivery(&options.sampling);
         }
         plan.confine_to_cgroups(&options.target.cgroups)?;
+        // Any event on a thread makes each of its switches dearer, and waits need none there.
+        let spares_switches = plan.events.iter().all(|event| event.timing.is_some())
+            && plan.can_watch_whole_cpus(options);
         // A waker can be any thread.
-        plan.overhears_others =
-            relays_all || options.waiting.has_wakers && !matches!(options.target.tasks, Tasks::All);
+        let needs_strangers =
+            options.waiting.has_wakers && !matches!(options.target.tasks, Tasks::All);
+        plan.overhears_others = relays_all || spares_switches || needs_strangers;
         if options.waiting.has_wakers {
             plan.add_wakers();
         }

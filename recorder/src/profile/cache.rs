@@ -1,5 +1,7 @@
 //! Remembers what an address came to, so that each is resolved about once.
 
+use recorder_common::names::SCATTER;
+
 use crate::machine::Version;
 
 const SLOT_BITS: u32 = 15;
@@ -36,7 +38,7 @@ impl<V: Copy, S: Scope> Default for AddressCache<V, S> {
 impl<V: Copy, S: Scope> AddressCache<V, S> {
     #[inline(always)]
     fn slot(scope: S, address: u64) -> usize {
-        let mixed = (address ^ scope.bits().rotate_left(40)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let mixed = (address ^ scope.bits().rotate_left(40)).wrapping_mul(SCATTER);
         (mixed >> (64 - SLOT_BITS)) as usize
     }
 
