@@ -3,6 +3,7 @@
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::aggregate::Cell;
+use crate::calls::Following;
 use crate::field::{FIELD_SLOTS, Facts, FieldSet, Values};
 use crate::files::{FileLayout, Sighting};
 use crate::names::Hulls;
@@ -60,6 +61,8 @@ pub struct Settings {
     pub cgroup_facts: Facts,
     /// How many frames a recorded stack has at most.
     pub max_stack: u64,
+    /// Unless it is nothing, samples outside these are dropped.
+    pub following: Following,
     pub changes: ChangeLayout,
     pub task: TaskLayout,
     pub files: FileLayout,
@@ -110,6 +113,7 @@ impl Settings {
         stack_facts: Facts::NONE,
         cgroup_facts: Facts::NONE,
         max_stack: 0,
+        following: Following::Nothing,
         changes: ChangeLayout::UNKNOWN,
         task: TaskLayout::UNKNOWN,
         files: FileLayout::UNKNOWN,
@@ -117,7 +121,10 @@ impl Settings {
 
     /// Whether the program only tests numbers.
     pub fn is_plain(&self) -> bool {
-        !self.has_names() && self.delivery != Delivery::Aggregated && self.copies_stacks == 0
+        !self.has_names()
+            && self.delivery != Delivery::Aggregated
+            && self.copies_stacks == 0
+            && self.following == Following::Nothing
     }
 
     /// Whether the program looks through the words of user stacks for a `stack` term.

@@ -104,6 +104,8 @@ pub mod kind {
     pub const END: u32 = 2;
     /// The stack of a thread that wakes another.
     pub const WAKING: u32 = 3;
+    /// A piece that was claimed of a thread which is in none of the calls that are followed.
+    pub const OUTSIDE_CALLS: u32 = 4;
 }
 
 /// The raw data of a relayed sample.

@@ -4,12 +4,13 @@ use core::hint::black_box;
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
+use recorder_common::calls::OUTSIDE_CALLS;
 use recorder_common::field::Values;
 use recorder_common::kernel::{Scratch, Settings};
 use recorder_common::program::{Program, Verdict};
 
 use crate::source::Source;
-use crate::{fetch, names, stack};
+use crate::{calls, fetch, names, stack};
 
 // The loader replaces both. `black_box` keeps the compiler from assuming the values given here.
 #[unsafe(no_mangle)]
@@ -40,6 +41,9 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
         let scratch = scratch()?;
         learn_numbers(source, settings, scratch);
         return Some(evaluate(&scratch.values));
+    }
+    if calls::excludes_running() {
+        return Some(Verdict::Drop { clause: OUTSIDE_CALLS });
     }
     let mut verdict = without_stack(source, settings)?;
     if verdict == Verdict::Undecided && !settings.stack_facts.is_empty() {

@@ -2,7 +2,8 @@
 
 use aya_ebpf::bindings::bpf_pidns_info;
 use aya_ebpf::helpers::generated::{
-    bpf_get_current_cgroup_id, bpf_get_current_comm, bpf_get_ns_current_pid_tgid,
+    bpf_get_current_cgroup_id, bpf_get_current_comm, bpf_get_current_task,
+    bpf_get_ns_current_pid_tgid, bpf_ktime_get_ns,
 };
 use aya_ebpf::helpers::{
     bpf_get_current_pid_tgid, bpf_get_current_uid_gid, bpf_get_smp_processor_id,
@@ -17,6 +18,19 @@ const LOW_HALF: u64 = u32::MAX as u64;
 pub fn cpu() -> u32 {
     // SAFETY: the helper has no preconditions.
     unsafe { bpf_get_smp_processor_id() }
+}
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+/// The running task, as a mere number.
+#[inline(always)]
+pub fn current() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_get_current_task() }
 }
 
 #[inline(always)]

@@ -1,6 +1,7 @@
 //! The eBPF programs of recorder. `cargo xtask build-ebpf` builds them into the objects that
 //! the `recorder` binary embeds. With the feature `waits` the programs run on the scheduler's hooks,
-//! and without it on perf events. With `portable` they do with the helpers of Linux 5.10.
+//! with `probes` on probes, and otherwise on perf events. With `portable` they do with the helpers
+//! of Linux 5.10.
 //!
 //! A source fills in fields, `decide` gives a verdict, and `emit` acts on it.
 //!
@@ -14,6 +15,8 @@
 #[cfg(target_arch = "bpf")]
 mod aggregate;
 #[cfg(target_arch = "bpf")]
+mod calls;
+#[cfg(target_arch = "bpf")]
 mod decide;
 #[cfg(target_arch = "bpf")]
 mod emit;
@@ -25,8 +28,10 @@ mod files;
 mod hooks;
 #[cfg(target_arch = "bpf")]
 mod names;
-#[cfg(all(target_arch = "bpf", not(feature = "waits")))]
+#[cfg(all(target_arch = "bpf", not(feature = "waits"), not(feature = "probes")))]
 mod perf_event;
+#[cfg(all(target_arch = "bpf", feature = "probes"))]
+mod probes;
 #[cfg(target_arch = "bpf")]
 mod source;
 #[cfg(target_arch = "bpf")]

@@ -22,6 +22,7 @@ use crate::format::tracing::{self, Kernel, Preamble, TracePrinter, Tracepoint};
 use crate::host::btf::Btf;
 use crate::plan::events::{self, Pmus};
 use crate::symbols::image::Image;
+use crate::symbols::sites::Searched;
 use crate::symbols::spelling::spellings;
 use crate::symbols::{Description, Origin, Place, Sources, Symbols, unwind};
 
@@ -107,6 +108,11 @@ pub fn binary(bytes: &[u8]) {
             [false, true].map(|is_interrupted| unwind::is_entry(&symbols, place, is_interrupted));
     }
     symbols.inlined(dso, &["poke"], |name| name.starts_with(b"poke").then_some(()));
+    if let Some(binary) =
+        Image::from_bytes(bytes.into()).and_then(|it| Searched::of_images(it, None))
+    {
+        let _ = (binary.markers(), binary.bounds("main"), binary.catches());
+    }
     if let Some(debug) = Image::from_bytes(bytes.into()).map(Image::into_stand_in) {
         let _ = debug.address_of(0x1000).and_then(|address| debug.offset_of(address));
     }

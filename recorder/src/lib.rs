@@ -9,6 +9,7 @@
 compile_error!("recorder runs on Linux, on x86-64 and little-endian aarch64");
 
 mod bpf;
+mod calendar;
 mod cli;
 mod filter;
 mod format;

@@ -70,6 +70,16 @@ pub fn some_of<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     }
 }
 
+/// Both ends of a name tell more than its middle.
+pub fn shortened(text: &str, most_letters: usize) -> Cow<'_, str> {
+    let letters = text.chars().count();
+    if letters <= most_letters {
+        return text.into();
+    }
+    let (front, back) = (most_letters / 2, most_letters.saturating_sub(1) / 2);
+    text.chars().take(front).chain(['…']).chain(text.chars().skip(letters - back)).collect()
+}
+
 /// A size in the largest binary unit that leaves it at least 1.
 pub fn byte_size(bytes: u64) -> String {
     match bytes {
@@ -90,6 +100,18 @@ pub fn seconds(ns: u64) -> String {
     format!("{:.digits$} s", ns as f64 / 1e9)
 }
 
+/// To three digits, with its unit, as flags take it.
+pub fn short_time(ns: u64) -> String {
+    let units = [(999_500_000, 1e9, "s"), (999_500, 1e6, "ms"), (1_000, 1e3, "us")];
+    let (_, size, unit) = units.into_iter().find(|unit| ns >= unit.0).unwrap_or((0, 1.0, "ns"));
+    let amount = ns as f64 / size;
+    let digits = usize::from(amount < 100.0) + usize::from(amount < 10.0);
+    let number = format!("{amount:.digits$}");
+    let number =
+        if digits > 0 { number.trim_end_matches('0').trim_end_matches('.') } else { &number };
+    format!("{number}{unit}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -98,6 +120,20 @@ mod tests {
     fn escape_codes_line_breaks_and_bad_utf8_become_text() {
         assert_eq!(printable(b"a\x1b[2J\n\xff\xc2\x9b"), r"a\x1b[2J\x0a\xff\xc2\x9b");
         assert_eq!(printable("größe".as_bytes()), "größe");
+    }
+
+    #[test]
+    fn times_have_three_digits_at_most() {
+        let times = [0, 100, 1_250, 20_000_000, 999_999_999, 150_400_000_000].map(short_time);
+        assert_eq!(times, ["0ns", "100ns", "1.25us", "20ms", "1s", "150s"]);
+    }
+
+    #[test]
+    fn long_names_lose_their_middle() {
+        assert_eq!(
+            [9, 8, 5].map(|most| shortened("größe::mal", most + 1)),
+            ["größe::mal", "größ…:mal", "grö…al"]
+        );
     }
 
     #[test]

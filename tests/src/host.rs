@@ -64,3 +64,16 @@ pub fn has_hardware_counters() -> bool {
             .any(|name| pmu.path().join("events").join(name).exists())
     })
 }
+
+pub fn is_emulated() -> bool {
+    env::var_os("RECORDER_DISPOSABLE_VM").is_some()
+}
+
+/// An emulated CPU stands still for up to 100 ms at a time, which can spoil what a workload measures
+/// of itself. So in a guest a check gets three tries, all of which a steady error fails.
+pub fn despite_stalls(check: impl Fn()) {
+    let passes = |_| std::panic::catch_unwind(std::panic::AssertUnwindSafe(&check)).is_ok();
+    if !(is_emulated() && (0..2).any(passes)) {
+        check();
+    }
+}

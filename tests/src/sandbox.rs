@@ -141,6 +141,20 @@ impl Sandbox {
         outcome.stdout
     }
 
+    /// The same for a recording with filtered samples, which perf 6.1 complains of as lost.
+    #[track_caller]
+    pub fn perf_on_filtered(&self, name: &str, arguments: &str) -> String {
+        let outcome = self.run(&format!("{name} {arguments}")).succeeds();
+        let is_of_drops = |line: &str| {
+            name == "perf-6.1" && (line == "Warning:" || line.contains(" samples and lost "))
+        };
+        assert!(
+            outcome.stderr.lines().all(|line| line.is_empty() || is_of_drops(line)),
+            "{outcome:?}"
+        );
+        outcome.stdout
+    }
+
     /// Runs `work`, and all that it starts, in a network of its own.
     pub fn with_only_loopback(&self, work: impl FnOnce() + Send) {
         let mut holder = self.spawn("unshare --net sh -c 'ip link set lo up; echo; cat'");

@@ -59,8 +59,14 @@ impl<'a> Postgres<'a> {
     /// One whose clients all update the same row, and wait for each commit to reach the disk.
     pub fn load_one_row(&self, seconds: u32) -> String {
         let update = "UPDATE pgbench_branches SET bbalance = bbalance + 1 WHERE bid = 1;";
-        fs::write(self.sandbox.path("hot.sql"), update).unwrap();
-        let flags = format!("-n -c 4 -f hot.sql -T {seconds} postgres");
+        self.run_script(update, 4, seconds)
+    }
+
+    /// The command line of clients that go through a script again and again.
+    pub fn run_script(&self, script: &str, clients: u32, seconds: u32) -> String {
+        let name = format!("of-{clients}-clients.sql");
+        fs::write(self.sandbox.path(&name), script).unwrap();
+        let flags = format!("-n -c {clients} -f {name} -T {seconds} postgres");
         as_nobody(self.sandbox, &self.programs, &format!("pgbench {flags}"))
     }
 

@@ -18,11 +18,13 @@ const LINKER_FEATURE: &str = "llvm-22";
 
 const TARGET: &str = "bpfel-unknown-none";
 /// Each with its features.
-const OBJECTS: [(&str, &str); 4] = [
+const OBJECTS: [(&str, &str); 6] = [
     ("recorder/src/bpf/recorder.bpf.o", ""),
     ("recorder/src/bpf/portable.bpf.o", "portable"),
     ("recorder/src/bpf/waits.bpf.o", "waits"),
     ("recorder/src/bpf/portable-waits.bpf.o", "portable,waits"),
+    ("recorder/src/bpf/probes.bpf.o", "probes"),
+    ("recorder/src/bpf/portable-probes.bpf.o", "portable,probes"),
 ];
 
 #[derive(clap::Args)]

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::peers;
-use crate::shell::{Run, cargo};
+use crate::shell::{Run, cargo, target_dir, workspace};
 use crate::statics::Architecture;
 
 /// Another choice would give the dependencies other features, and build them again.
@@ -61,6 +61,7 @@ impl Suite {
                     &["build", "-p", "tokio-callers", "--profile", "ordinary"],
                 )?),
             ),
+            ("RECORDER_RUST_REQUESTS", Some(rust_requests()?)),
             (peers::PERF_6_1_VARIABLE, optional("the tests with perf 6.1", peers::perf_6_1())?),
             (peers::PERF_6_12_VARIABLE, optional("the tests with perf 6.12", peers::perf_6_12())?),
         ];
@@ -76,6 +77,14 @@ impl Suite {
         ]);
         Ok(Self { executable, environment: provisioned.chain(inherited).collect() })
     }
+}
+
+/// The tests run as root, who may have no compiler.
+fn rust_requests() -> Result<PathBuf> {
+    let (source, program) =
+        (workspace().join("tests/programs/requests.rs"), target_dir().join("rust-requests"));
+    Command::new("rustc").args(["-O", "--edition=2024", "-o"]).arg(&program).arg(source).run()?;
+    Ok(program)
 }
 
 fn inherited(names: &[&str]) -> impl Iterator<Item = String> {

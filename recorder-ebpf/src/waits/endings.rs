@@ -7,13 +7,13 @@ use recorder_common::kernel::CpuState;
 use recorder_common::program::Verdict;
 use recorder_common::waits::{Thread, fate, kind};
 
-use super::kernel::{cgroup_of, current};
+use super::kernel::cgroup_of;
 use super::switches::{arrive, lose_pending};
 use super::threads::thread;
 use super::{Hook, argument, control, locate, this_cpu};
 use crate::decide::{decide, scratch, settings};
 use crate::emit::{STATES, count_drop, count_loss, emit, nudge, relay, send_stack};
-use crate::fetch;
+use crate::fetch::{self, current};
 
 /// On `sched_exit_tp`.
 #[unsafe(no_mangle)]

@@ -3,7 +3,6 @@
 use core::hint::black_box;
 
 use aya_ebpf::helpers::bpf_probe_read_kernel;
-use aya_ebpf::helpers::generated::bpf_get_current_task;
 use recorder_common::waits::Thread;
 
 use super::{control, wait_settings};
@@ -16,13 +15,6 @@ const MAX_NAMESPACE_LEVEL: u64 = 32;
 pub fn read<T: Into<u64>>(address: u64) -> u64 {
     // SAFETY: the helper returns an error for an address that cannot be read.
     unsafe { bpf_probe_read_kernel(address as *const T) }.map_or(0, T::into)
-}
-
-/// The running task, as a mere number.
-#[inline(always)]
-pub fn current() -> u64 {
-    // SAFETY: the helper has no preconditions.
-    unsafe { bpf_get_current_task() }
 }
 
 /// How deep the task's pid namespace lies.

@@ -131,7 +131,7 @@ impl Source for Hook {
         values.set(Field::Mode, 1 + u64::from(self.wait.in_user_space));
         values.set(Field::State, self.state());
         if wait_settings().tests_legacy_cgroups != 0 {
-            values.set(Field::Cgroup, kernel::cgroup_of(kernel::current()));
+            values.set(Field::Cgroup, kernel::cgroup_of(fetch::current()));
         }
         if self.wait.kind == kind::WHOLE {
             values.set(Field::Time, self.wait.time);

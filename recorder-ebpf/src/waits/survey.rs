@@ -6,12 +6,16 @@ use core::hint::black_box;
 use aya_ebpf::helpers::generated::{bpf_get_task_stack, bpf_probe_read_kernel, bpf_seq_write};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
-use recorder_common::waits::{BEFOREHAND, Control, OpenWait, State, WHOLE_PROCESS, Wait, pass};
+use recorder_common::waits::{
+    BEFOREHAND, Control, OpenWait, State, WHOLE_PROCESS, Wait, kind, pass,
+};
 
-use super::kernel::{cgroup_of, current, is_outside, namespace_level, read, tid_of};
+use super::kernel::{cgroup_of, is_outside, namespace_level, read, tid_of};
 use super::threads::{add_thread, thread};
 use super::{argument, control, set_place, wait_settings};
+use crate::calls::excludes_waiting;
 use crate::decide::settings;
+use crate::fetch::current;
 use crate::task;
 
 /// The ids of the target. The value is 1 for a command that has yet to start.
@@ -88,12 +92,14 @@ fn report_wait(
     let has_piece = report.wait.measure(thread, control, control.time).is_some();
     if control.pass == pass::CLAIM {
         (has_piece && report.wait.length >= control.least_length).then_some(())?;
+        report.wait.kind = if excludes_waiting(task) { kind::OUTSIDE_CALLS } else { kind::WHOLE };
         // A thread that wakes between these two steps has this piece counted twice. Linux 5.10 has
         // no instruction that could prevent it.
         write(context, report, size_of::<Wait>())?;
         thread.reported = report.wait.time;
     } else if control.least_length == 0 || has_piece && report.wait.length >= control.least_length {
         (report.pid, report.tid) = (pid_of(task) as u32, tid_of(task) as u32);
+        report.wait.kind = kind::WHOLE;
         describe(typed, report);
         write(context, report, size_of::<OpenWait>());
     }

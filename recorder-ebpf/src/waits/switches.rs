@@ -5,7 +5,6 @@ use core::ffi::c_void;
 use core::hint::black_box;
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
-use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 use recorder_common::lengths::{BUCKETS, bucket_of};
 use recorder_common::waits::{BEFOREHAND, State, Thread, WaitCpu, fate};
 
@@ -13,7 +12,8 @@ use super::kernel::is_outside;
 use super::threads::{add_thread, remove_thread, thread};
 use super::{argument, control, this_cpu, wait_settings};
 use crate::emit::{STATES, count_drop, count_loss};
-use crate::{fetch, task};
+use crate::fetch::{self, now};
+use crate::task;
 
 /// On `sched_switch`, from Linux 5.18 on.
 #[unsafe(no_mangle)]
@@ -29,12 +29,6 @@ fn switch(context: *mut c_void) -> u32 {
 fn switch_without_state(context: *mut c_void) -> u32 {
     on_switch(context, || task::member::<u32>(task::current(), wait_settings().state));
     0
-}
-
-#[inline(always)]
-fn now() -> u64 {
-    // SAFETY: the helper has no preconditions.
-    unsafe { bpf_ktime_get_ns() }
 }
 
 #[inline(always)]

@@ -1,9 +1,11 @@
 //! Loads the eBPF program with one event's filter, and reads what it counts.
 
+mod calls;
 mod code;
 mod histograms;
 mod hook;
 mod loader;
+pub mod probes;
 pub mod relay;
 mod settings;
 mod stopwatch;
@@ -11,7 +13,7 @@ mod tables;
 mod wait_settings;
 
 use std::mem::offset_of;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail};
@@ -21,12 +23,15 @@ use aya::programs::{PerfEvent, Program, ProgramFd};
 use aya_log::EbpfLogger;
 use log::{Level, Log, Metadata, Record, debug, info, log_enabled, trace};
 use recorder_common::aggregate::Histogram;
+use recorder_common::calls::{Following, OUTSIDE_CALLS};
 use recorder_common::kernel::{CpuState, Delivery, Settings};
 use recorder_common::names;
 use recorder_common::stack::SLOTS;
 use zerocopy::IntoBytes;
 
+pub use calls::{CallReader, CallTable};
 use hook::Watch;
+use probes::{MAX_MEMBERS, Switch};
 pub use stopwatch::{Lengths, NoResumeHook, Stopwatch};
 pub use tables::NameTables;
 
@@ -42,12 +47,15 @@ use crate::perf::refusal;
 use crate::perf::shared::SharedMemory;
 use crate::plan::PlannedEvent;
 use crate::plan::capabilities::Capabilities;
+use crate::symbols::sites::Role;
 
 /// Built from recorder-ebpf by `cargo xtask build-ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("recorder.bpf.o");
 static PORTABLE_OBJECT: &[u8] = aya::include_bytes_aligned!("portable.bpf.o");
 static WAITS_OBJECT: &[u8] = aya::include_bytes_aligned!("waits.bpf.o");
 static PORTABLE_WAITS_OBJECT: &[u8] = aya::include_bytes_aligned!("portable-waits.bpf.o");
+static PROBES_OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
+static PORTABLE_PROBES_OBJECT: &[u8] = aya::include_bytes_aligned!("portable-probes.bpf.o");
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Drops {
@@ -58,11 +66,21 @@ pub struct Drops {
     pub lost_period: u64,
 }
 
+/// The program that makes samples of a probe's hits.
+pub struct Sampler {
+    pub program: OwnedFd,
+    pub switch: Switch,
+    /// Holds the hooks in place.
+    pub ebpf: Ebpf,
+}
+
 pub struct KernelFilter {
     /// For a perf event: its program, and what holds the hooks in place.
     program: Option<(ProgramFd, Ebpf)>,
     /// For waits, until the session takes it.
     pub stopwatch: Option<Stopwatch>,
+    /// For a probe.
+    pub sampler: Option<Sampler>,
     states: SharedMemory,
     histograms: Option<SharedMemory>,
     relays: Array<MapData, i32>,
@@ -82,11 +100,15 @@ pub struct KernelFilter {
 }
 
 impl KernelFilter {
-    pub fn load(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Self> {
+    pub fn load(
+        event: &PlannedEvent,
+        calls: Option<&CallTable>,
+        machine: &dyn Capabilities,
+    ) -> Result<Self> {
         let (name, aggregates) = (&event.spec.name, event.delivery == Delivery::Aggregated);
         if !machine.may_use_ebpf() {
             return Err(refusal::ebpf_privilege(match aggregates {
-                _ if event.timing.is_some() => name,
+                _ if event.spec.attr.is_hooked() => name,
                 true => "--aggregate",
                 false => "--filter",
             }));
@@ -116,6 +138,9 @@ impl KernelFilter {
         let scheduler = event.timing.as_ref().map(|_| Scheduler::of_this_kernel());
         let mut ebpf = load_object(event, filter, &settings, sizes, scheduler.as_ref(), types)
             .with_context(refused)?;
+        if let Some(calls) = calls.filter(|_| event.following != Following::Nothing) {
+            calls.lend_to(&ebpf)?;
+        }
         let watch = watch_mappings(&mut ebpf, &settings, types)?;
         let map = |name, entries: u32, entry_bytes: usize| {
             map_array(&ebpf, name, entries as usize * entry_bytes)
@@ -138,6 +163,7 @@ impl KernelFilter {
         let mut loaded = Self {
             program: None,
             stopwatch: None,
+            sampler: None,
             states,
             histograms: histograms.transpose()?,
             relays: take_descriptors(&mut ebpf, "RELAYS")?,
@@ -156,6 +182,9 @@ impl KernelFilter {
             let btf = types.btf().with_context(refused)?;
             let stopwatch = Stopwatch::attach(ebpf, timing, scheduler, cpus, btf);
             loaded.stopwatch = Some(stopwatch.with_context(refused)?);
+        } else if event.spec.attr.is_probe() {
+            let program = probes::load_for_sites(&mut ebpf, Role::Sample).with_context(refused)?;
+            loaded.sampler = Some(Sampler { program, switch: Switch::new(&ebpf)?, ebpf });
         } else {
             loaded.program =
                 Some((load_program(&mut ebpf, &settings).with_context(refused)?, ebpf));
@@ -241,6 +270,9 @@ fn load_object(
             ("WAIT_CPUS", cpus),
         ]);
         if is_recent() { WAITS_OBJECT } else { PORTABLE_WAITS_OBJECT }
+    } else if event.spec.attr.is_probe() {
+        sizes.push(("MEMBERS", MAX_MEMBERS));
+        if is_recent() { PROBES_OBJECT } else { PORTABLE_PROBES_OBJECT }
     } else if settings.is_plain() || !is_recent() {
         // The program for numbers is the same in both, and then the kernel's BTF need not be read.
         PORTABLE_OBJECT
@@ -331,12 +363,15 @@ impl Log for Reasons {
 
     fn log(&self, record: &Record) {
         let message = record.args().to_string();
-        if let Some((number, sample)) = message.split_once(' ')
-            && let Some(clause) =
-                number.parse().ok().and_then(|number: usize| self.clauses.get(number))
-        {
-            trace!("dropped a sample of {} ({sample}): `{clause}` is false", self.event);
-        }
+        let Some((number, sample)) = message.split_once(' ') else { return };
+        let reason = match number.parse() {
+            Ok(OUTSIDE_CALLS) => "it is in no call".into(),
+            Ok(number) if let Some(clause) = self.clauses.get(number as usize) => {
+                format!("`{clause}` is false")
+            }
+            _ => return,
+        };
+        trace!("dropped a sample of {} ({sample}): {reason}", self.event);
     }
 
     fn flush(&self) {}

@@ -1,6 +1,7 @@
 //! Decides where in the kernel each of a filter's fields comes from.
 
 use anyhow::{Context, Result, ensure};
+use recorder_common::calls::Following;
 use recorder_common::field::Field;
 use recorder_common::files::FileLayout;
 use recorder_common::kernel::{Architecture, ChangeLayout, Delivery, PreparedField, Settings};
@@ -42,17 +43,20 @@ pub fn for_event(
         walks_user_stacks: event.user_stack.is_walked().into(),
         cgroup_facts: filter.cgroup_facts(),
         max_stack: attr.frame_limit() as u64,
+        following: event.following,
         ..Settings::NOTHING
     };
     let mut terms: Vec<_> = filter.terms().collect();
     terms.sort_by_key(|term| term.field as u8);
     terms.dedup_by_key(|term| term.field);
-    if settings.copies_stacks != 0 || !settings.stack_facts.is_empty() || attr.is_wait() {
+    let reads_tasks =
+        settings.copies_stacks != 0 || attr.is_hooked() || event.following != Following::Nothing;
+    if reads_tasks || !settings.stack_facts.is_empty() {
         match types.btf().and_then(task_layout) {
             Some(layout) => settings.task = layout,
             None => ensure!(
-                settings.copies_stacks == 0 && !attr.is_wait(),
-                "waits and whole stacks need the kernel's BTF; use a kernel built with CONFIG_DEBUG_INFO_BTF"
+                !reads_tasks,
+                "waits, probes and whole stacks need the kernel's BTF; use a kernel built with CONFIG_DEBUG_INFO_BTF"
             ),
         }
     }
@@ -64,7 +68,7 @@ pub fn for_event(
     }
     let add_field = |settings: &mut Settings, field: Field, name: &str| {
         let prepared = prepared_member(field, &event.spec.attr, machine);
-        let Some((member, extra_offset, mask)) = prepared.filter(|_| !attr.is_wait()) else {
+        let Some((member, extra_offset, mask)) = prepared.filter(|_| !attr.is_hooked()) else {
             // A wait has the CPU that it ends on, and its own way to a legacy cgroup.
             match field {
                 Field::Cpu if event.takes_stacks_early() => return Ok(()),
@@ -107,7 +111,7 @@ fn can_go_by_files(filter: &Filter, attr: &Attr) -> bool {
     Clock(attr.clock_id) == Clock::MONOTONIC && !filter.facts().any(is_about_path)
 }
 
-fn task_layout(btf: &Btf) -> Option<TaskLayout> {
+pub fn task_layout(btf: &Btf) -> Option<TaskLayout> {
     let members = ["mm", "thread", "sas_ss_sp", "sas_ss_size", "stack"];
     let [address_space, thread, signal_stack, signal_stack_size, kernel_stack] =
         btf.offsets("task_struct", members)?;

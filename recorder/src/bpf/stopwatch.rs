@@ -50,7 +50,7 @@ pub struct Stopwatch {
     pub scheduler: Scheduler,
 }
 
-fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
+pub(super) fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
     let program: &mut RawTracePoint = program(ebpf, name)?.try_into()?;
     program.load()?;
     program.attach(tracepoint).map(drop).with_context(|| format!("cannot hook {tracepoint}"))

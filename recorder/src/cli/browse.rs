@@ -27,7 +27,7 @@ impl<'a> Recording<'a> {
         may_draw: bool,
     ) -> Result<Self> {
         let texts = Some(filter.to_owned()).into_iter().filter(|text| !text.is_empty()).collect();
-        let chosen = SelectArgs { filter: texts, time: select.time.clone() };
+        let chosen = SelectArgs { filter: texts, ..select.clone() };
         let reading = chosen.read(input, sources, CallCollector::default(), may_draw)?;
         let symbols = &reading.machine.symbols;
         Shortfall::of_calls(&reading.consumer.0, symbols).note(symbols);

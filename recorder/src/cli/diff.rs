@@ -10,6 +10,7 @@ use super::input::{InputArgs, stdout};
 use super::values;
 use crate::messages;
 use crate::profile::frames::{Detail, Nameless};
+use crate::text::printable;
 use crate::views::diff;
 use crate::views::export::flame;
 
@@ -57,7 +58,12 @@ pub fn run(args: &Args) -> Result<()> {
     let chosen = [&first, &second];
     messages::warn_of_each(diff::warnings(chosen));
     if let Some(path) = &args.output {
-        write_file(path, false, |out| flame::write_differential(out, [&before, &after], chosen))?;
+        let [from, to] =
+            [&args.before, &args.after].map(|path| printable(path.as_os_str().as_encoded_bytes()));
+        let title = format!("From {from} to {to}");
+        write_file(path, false, |out| {
+            flame::write_differential(out, [&before, &after], chosen, &title)
+        })?;
     }
     let mut changes = diff::changes([&before, &after]);
     changes.rows.retain(|row| row.change.delta().abs() >= args.percent_limit);

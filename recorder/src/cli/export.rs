@@ -14,13 +14,16 @@ use crate::output::{Draft, is_stdout};
 use crate::pipeline::Consumer;
 use crate::profile::collect::{Breakdown, Collector, Profile};
 use crate::profile::frames::{Detail, Inlines, Nameless};
-use crate::views::export::{self, Chosen, Format, OneEvent, Timeline, flame};
+use crate::text::printable;
+use crate::views::export::html::{self, Gatherer};
+use crate::views::export::{self, Chosen, Format, OneEvent, Picture, Timeline, flame};
 use crate::views::ledger;
 use crate::views::shortfall::Shortfall;
 
 pub const EXAMPLES: &str = "\
 Examples:
   recorder export -o flame.svg
+  recorder export -o profile.html
   recorder export -o cpu.pb.gz --filter 'comm ~ \"worker-*\"'
   recorder export --format folded | grep malloc";
 
@@ -33,9 +36,39 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     #[command(flatten)]
+    pub picture: PictureArgs,
+    #[command(flatten)]
     pub input: InputArgs,
     #[command(flatten)]
     pub view: ViewArgs,
+}
+
+#[derive(clap::Args, Default)]
+pub struct PictureArgs {
+    /// The title of a flame graph [default: the command, host, date and duration]
+    #[arg(long, value_name = "TEXT")]
+    title: Option<String>,
+    /// Merge its stacks from their leaves on, to see who calls the hottest functions
+    #[arg(long)]
+    reverse: bool,
+}
+
+impl PictureArgs {
+    pub fn check(&self, format: Format) -> Result<()> {
+        ensure!(
+            matches!(format, Format::Svg | Format::Html) || self.title.is_none() && !self.reverse,
+            "--title and --reverse are for flame graphs; write an .svg or an .html"
+        );
+        Ok(())
+    }
+
+    fn picture(&self, header: &Header, profile: &Profile) -> Picture {
+        let given = self.title.as_ref().map(|title| printable(title.as_bytes()).into());
+        Picture {
+            title: given.unwrap_or_else(|| export::title(header, profile)),
+            is_reversed: self.reverse,
+        }
+    }
 }
 
 /// What to take from a recording.
@@ -80,11 +113,16 @@ impl ViewArgs {
         };
         self.read(input, Collector::new(breakdown), |collector, machine| {
             let profile = collector.finish(machine);
-            Shortfall::of_profile(&profile).note(&profile.machine.symbols);
-            let has_samples = profile.buckets().next().is_some();
+            let has_samples = check_names(&profile);
             (profile, has_samples)
         })
     }
+}
+
+/// Says where names are lacking. Returns whether the profile has any samples.
+fn check_names(profile: &Profile) -> bool {
+    Shortfall::of_profile(profile).note(&profile.machine.symbols);
+    profile.buckets().next().is_some()
 }
 
 /// Writes a file that takes its name only once it is whole.
@@ -111,24 +149,34 @@ pub fn run(args: &Args) -> Result<()> {
     let Args { input, view, .. } = args;
     let path = args.output.as_deref().unwrap_or(Path::new("-"));
     let format = (args.format.or_else(|| Format::of_name(path)))
-        .context("the format cannot be told from the output's name; pass --format folded, svg, pprof or firefox")?;
+        .context("the format cannot be told from the output's name; pass --format folded, svg, html, pprof or firefox")?;
+    args.picture.check(format)?;
     // Folded stacks are to equal those made from `script`.
     let inlines = match view.inlines.choice() {
         Inlines::InDumps if format != Format::Folded => Inlines::Always,
         choice => choice,
     };
+    let in_pictures = Detail { inlines, nameless: Nameless::Grouped, ..Detail::default() };
     match format {
-        Format::Folded | Format::Svg => {
-            let nameless = if format == Format::Svg { Nameless::Grouped } else { Nameless::Merged };
-            let (profile, _, chosen) =
-                view.profile(input, Detail { inlines, nameless, ..Detail::default() })?;
-            write_file(path, false, |out| {
-                if format == Format::Svg {
-                    flame::write_svg(out, &profile, &chosen)
-                } else {
-                    export::write_folded(out, &profile)
-                }
-            })
+        Format::Folded => {
+            let (profile, ..) =
+                view.profile(input, Detail { nameless: Nameless::Merged, ..in_pictures })?;
+            write_file(path, false, |out| export::write_folded(out, &profile))
+        }
+        Format::Svg => {
+            let (profile, header, chosen) = view.profile(input, in_pictures)?;
+            let picture = args.picture.picture(&header, &profile);
+            write_file(path, false, |out| flame::write_svg(out, &profile, &chosen, &picture))
+        }
+        Format::Html => {
+            let (gathered, header, chosen) =
+                view.read(input, Gatherer::new(in_pictures), |gatherer, machine| {
+                    let gathered = gatherer.finish(machine);
+                    let has_samples = check_names(&gathered.0);
+                    (gathered, has_samples)
+                })?;
+            let picture = args.picture.picture(&header, &gathered.0);
+            write_file(path, false, |out| html::write(out, gathered, &header, &chosen, &picture))
         }
         Format::Pprof => {
             let (profile, header, chosen) =

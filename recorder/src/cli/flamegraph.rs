@@ -13,13 +13,13 @@ use crate::record::Ending;
 use crate::views::export::Format;
 
 pub const EXAMPLES: &str = "\
-An -o that names a picture, such as hot.svg, is where the picture goes. Otherwise that is
-flamegraph.svg. The recording is kept. Stacks are unwound by DWARF unless -g is given.
+An -o that names a picture, such as hot.svg or hot.html, is where the picture goes. Otherwise
+that is flamegraph.svg. The recording is kept. Stacks are unwound by DWARF unless -g is given.
 
 Examples:
   recorder flamegraph -- ./server --once
   recorder flamegraph -g -p 1234 --duration 10 -o hot.svg
-  recorder flamegraph --wall -p 1234 --duration 10";
+  recorder flamegraph --wall -p 1234 --calls handle_request --slower-than 20ms -o slow.html";
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -27,10 +27,12 @@ pub struct Args {
     #[command(flatten)]
     record: record::Args,
     #[command(flatten, next_help_heading = "The picture")]
+    look: export::PictureArgs,
+    #[command(flatten)]
     servers: DebuginfodArgs,
 }
 
-pub fn run(Args { record, servers }: Args, matches: &ArgMatches) -> Result<Ending> {
+pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result<Ending> {
     let event = record.events.off_cpu.then(|| WAITS.into());
     let mut options = record.into_options(matches)?;
     servers.client()?;
@@ -47,12 +49,14 @@ pub fn run(Args { record, servers }: Args, matches: &ArgMatches) -> Result<Endin
         Some(_) => std::mem::replace(&mut options.output, "perf.data".into()),
         None => "flamegraph.svg".into(),
     };
+    look.check(Format::of_name(&picture).unwrap_or(Format::Svg))?;
     // A place that cannot be written is refused before the command runs.
     Draft::prepare_plain(&picture)?;
     // The export gives the warnings.
     let ending = crate::record::record(&options, record::print_ledger)?;
     let input = InputArgs { input: Some(options.output), force: true };
-    let mut export = export::Args { output: Some(picture), input, ..export::Args::default() };
+    let mut export =
+        export::Args { output: Some(picture), picture: look, input, ..export::Args::default() };
     (export.view.event, export.view.sources.servers) = (event, servers);
     export::run(&export).map(|()| ending)
 }

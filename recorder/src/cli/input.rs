@@ -9,18 +9,23 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use log::warn;
 
+use super::moments::{Outline, TimeChoice};
 use super::values;
+use crate::format::features::Features;
+use crate::format::record::Record;
+use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Reader, Summary, Tid, Visitor};
 use crate::machine::Machine;
 use crate::messages;
 use crate::output::is_trusted;
 use crate::pipeline::filter::Filters;
-use crate::pipeline::{Consumer, Pipeline, TimeRanges, Undecided};
+use crate::pipeline::{Consumer, Pipeline, Selection, Undecided};
 use crate::profile::frames::Inlines;
 use crate::symbols::image::{Image, open_regular};
 use crate::symbols::{Debuginfod, Sources};
-use crate::views::TaskChoice;
+use crate::views::{TaskChoice, times};
 
 /// Quick reads finish before a bar would be of use.
 const PROGRESS_DELAY: Duration = Duration::from_millis(500);
@@ -41,6 +46,26 @@ impl InputArgs {
     pub fn is_file(&self) -> bool {
         let path = self.input.as_deref().unwrap_or(Path::new("perf.data"));
         path != Path::new("-") && (path.is_file() || path.is_dir())
+    }
+
+    /// Reads it for its summary alone, which `purpose` needs beforehand.
+    pub fn survey(&self, purpose: &str) -> Result<(Header, Summary)> {
+        struct Nobody;
+        impl Visitor for Nobody {
+            fn sample(&mut self, _: &Header, _: &Sample) -> Result<()> {
+                Ok(())
+            }
+
+            fn record(&mut self, _: &Header, _: Record) -> Result<()> {
+                Ok(())
+            }
+        }
+        let reader = self.open()?.reader;
+        ensure!(
+            self.is_file(),
+            "{purpose} takes two readings, and a pipe allows one; save it to a file"
+        );
+        reader.read(&mut Nobody, |_| {})
     }
 
     pub fn open(&self) -> Result<Input> {
@@ -77,11 +102,15 @@ impl InputArgs {
     }
 }
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Clone, Default)]
 pub struct SelectArgs {
-    /// Use only the samples from START to STOP, in seconds; either may be left out
+    /// Use only the samples from START to STOP, either of which may be left out: seconds, +OFFSET from
+    /// the first sample, times of day or dates; or percentages, such as 10%-20%
     #[arg(long, value_name = "START,STOP")]
-    pub time: Option<TimeRanges>,
+    pub time: Option<TimeChoice>,
+    /// Use only the samples of the Nth slowest call, as `report` lists them
+    #[arg(long, value_name = "N", conflicts_with = "time", value_parser = clap::value_parser!(u32).range(1..))]
+    pub call: Option<u32>,
     /// Use only the samples that satisfy EXPR
     #[arg(long, value_name = "EXPR")]
     pub filter: Vec<String>,
@@ -115,6 +144,34 @@ pub struct Reading<C> {
 }
 
 impl SelectArgs {
+    /// It may take a reading of its own.
+    pub fn selection(&self, input: &InputArgs) -> Result<Option<Selection>> {
+        match (&self.time, self.call) {
+            (Some(time), _) if time.is_absolute() => {
+                let outline = Outline { features: &Features::default(), span: (0, 0) };
+                Ok(Some(Selection::new(time.ranges(&outline)?, None)))
+            }
+            (Some(time), _) => {
+                let (header, summary) = input.survey("--time with other than seconds")?;
+                let outline =
+                    Outline { features: &header.features, span: summary.span.unwrap_or_default() };
+                Ok(Some(Selection::new(time.ranges(&outline)?, None)))
+            }
+            (None, Some(rank)) => {
+                let calls = input.survey("--call")?.1.ledger.calls.unwrap_or_default().ranked();
+                let Some(call) = calls.get(rank as usize - 1) else {
+                    ensure!(
+                        !calls.is_empty(),
+                        "the recording lists no slow call; record with --calls and --slower-than"
+                    );
+                    bail!("there is no call {rank}; give --call a number up to {}", calls.len());
+                };
+                Ok(Some(Selection::new(vec![call.start..=call.end()], Some(call.tid))))
+            }
+            (None, None) => Ok(None),
+        }
+    }
+
     /// Reads the chosen samples. The ledger counts those that `--filter` leaves out as filtered.
     pub fn read<C: Consumer>(
         &self,
@@ -123,11 +180,32 @@ impl SelectArgs {
         consumer: C,
         may_draw: bool,
     ) -> Result<Reading<C>> {
+        self.read_selected(self.selection(input)?, input, sources, consumer, may_draw)
+    }
+
+    /// For a caller that has asked for the selection itself.
+    pub fn read_selected<C: Consumer>(
+        &self,
+        selection: Option<Selection>,
+        input: &InputArgs,
+        sources: &SymbolArgs,
+        consumer: C,
+        may_draw: bool,
+    ) -> Result<Reading<C>> {
         let (machine, filters) = (sources.machine()?, Filters::for_every_event(&self.filter)?);
         let mut pipeline = Pipeline::new(machine, filters, Undecided::Drop, consumer);
-        pipeline.time_ranges.clone_from(&self.time);
+        pipeline.selection = selection;
         let (header, mut summary) = input.open()?.read(&mut pipeline, may_draw)?;
         pipeline.conclude(&header, &mut summary.ledger)?;
+        match summary.span.filter(|_| pipeline.selection.is_some() && !pipeline.has_selected) {
+            Some(_) if self.call.is_some() => {
+                warn!("that call has no sample; record with --wall, or a higher -F");
+            }
+            Some(span) => {
+                warn!("--time selects no sample; they are from {}", times::span(&header, span));
+            }
+            None => {}
+        }
         Ok(Reading { consumer: pipeline.consumer, machine: pipeline.machine, header, summary })
     }
 }

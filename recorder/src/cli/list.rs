@@ -1,33 +1,50 @@
 //! `recorder list`
 
+use std::collections::BTreeSet;
 use std::io::Write;
+use std::path::Path;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 
 use super::input::stdout;
 use crate::filter::describe_terms;
 use crate::glob::Glob;
 use crate::perf::{self, Listed};
+use crate::symbols::image::open_regular;
+use crate::symbols::sites::{Marker, Searched};
 
 pub const EXAMPLES: &str = "\
 Examples:
   recorder list software
   recorder list 'sched:*'
+  recorder list /usr/bin/python3
   recorder list term";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Only a kind (software, hardware, cache, pmu, breakpoint, tracepoint, term), or names that
-    /// contain this text or match this glob
+    /// contain this text or match this glob. The path of a binary shows its USDT probes
     pattern: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let pattern = match args.pattern.as_deref().unwrap_or_default() {
+/// A name, its kind, and the values that a term takes.
+type Row = (String, &'static str, String);
+
+fn probes_of(path: &str) -> Result<Vec<Row>> {
+    let file = open_regular(path.as_ref()).with_context(|| format!("cannot open {path}"))?;
+    let binary = Searched::new(&file, path.as_bytes(), None)
+        .with_context(|| format!("{path} is no program or library for this machine; name one"))?;
+    let names = BTreeSet::from_iter(binary.markers().iter().map(Marker::event_name));
+    ensure!(!names.is_empty(), "{path} has no USDT probes; -e uprobe:{path}:FUNCTION needs none");
+    Ok(names.into_iter().map(|name| (name, "sdt", String::new())).collect())
+}
+
+fn matching(pattern: &str) -> Result<Vec<Row>> {
+    let pattern = match pattern {
         "sw" => "software",
         "hw" => "hardware",
         "terms" => "term",
@@ -47,6 +64,15 @@ pub fn run(args: &Args) -> Result<()> {
         !rows.is_empty(),
         "this machine has nothing like `{pattern}`; `recorder list` shows what it has"
     );
+    Ok(rows)
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let pattern = args.pattern.as_deref().unwrap_or_default();
+    let is_path = ["/", "./", "../"].iter().any(|start| pattern.starts_with(start))
+        && pattern != "/"
+        || pattern.contains('/') && Path::new(pattern).is_file();
+    let rows = if is_path { probes_of(pattern) } else { matching(pattern) }?;
     let mut out = stdout()?;
     if args.json {
         let rows = rows

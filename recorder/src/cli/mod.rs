@@ -13,6 +13,7 @@ mod flamegraph;
 mod habits;
 mod input;
 mod list;
+mod moments;
 mod record;
 mod repair;
 mod report;

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use clap::{ArgAction, ArgMatches};
 use log::{log_enabled, warn};
 
-use super::selection::{EventArgs, TargetArgs};
+use super::selection::{CallArgs, EventArgs, TargetArgs};
 use super::storage::StorageArgs;
 use super::values::{self, Delay};
 use crate::format::attr::SampleType;
@@ -25,6 +25,7 @@ Examples:
   recorder record -g -- ./server
   recorder record -e page-faults -c 1 --filter 'addr >= 0x7f0000000000' -- python3 -c pass
   recorder record -e offcpu-time --filter 'wait >= 1ms' --wakers -p 1234
+  recorder record --wall -p 1234 --calls handle_request --slower-than 20ms
   recorder record -a --filter 'uid == 1000' --duration 10";
 
 #[derive(clap::Args)]
@@ -36,6 +37,8 @@ pub struct Args {
     pub events: EventArgs,
     #[command(flatten)]
     target: TargetArgs,
+    #[command(flatten)]
+    calls: CallArgs,
     #[command(flatten)]
     fields: FieldArgs,
     #[command(flatten)]
@@ -209,7 +212,7 @@ impl Args {
     /// Also sets the verbosity.
     pub fn into_options(self, matches: &ArgMatches) -> Result<Options> {
         messages::set_verbosity(self.run.quiet, self.run.verbose);
-        let Self { command, events, target, fields, run, storage } = self;
+        let Self { command, events, target, calls, fields, run, storage } = self;
         let delay = run.delay.unwrap_or_default();
         ensure!(
             !delay.waits_for_command || storage.control.is_some(),
@@ -247,6 +250,7 @@ impl Args {
                 lacks_stacks: false,
                 threshold: fields.off_cpu_thresh,
             },
+            calls: calls.choice(),
             target: target.target(!command.is_empty() || run.dry_run)?,
             command,
             rings: RingPages { samples: run.mmap_pages, side_band: run.side_band_pages },
@@ -292,6 +296,7 @@ pub fn print_ledger(written: &Written) {
                 .into_iter()
                 .chain(views::ledger::whole_stacks(&written.header, &written.ledger))
                 .chain(views::ledger::lengths(&written.header, &written.ledger))
+                .chain(views::calls::summary(&written.ledger))
                 .map(|line| format!("  {line}\n"))
                 .collect::<String>(),
         );

@@ -1,6 +1,7 @@
 //! `recorder report`
 
 use std::io::{IsTerminal, Write};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ArgMatches;
@@ -20,8 +21,9 @@ Examples:
   recorder report --sort comm,dso -n
   recorder report --stats --json";
 
-/// The flags that shape the table, which `--stats` has none of. The browser takes only the last.
-const TABLE_FLAGS: [&str; 17] = [
+/// The flags that shape the table, which `--stats` has none of. The browser takes only the last two.
+const TABLE_FLAGS: [&str; 19] = [
+    "time_quantum",
     "hierarchy",
     "inverted",
     "hide_unresolved",
@@ -39,6 +41,7 @@ const TABLE_FLAGS: [&str; 17] = [
     "symbols",
     "inline",
     "time",
+    "call",
 ];
 
 #[derive(clap::Args)]
@@ -47,7 +50,7 @@ pub struct Args {
     #[arg(long)]
     stdio: bool,
     /// Open the browser, or fail
-    #[arg(long, conflicts_with_all = ["stdio", "json", "stats", "header", "header_only"], conflicts_with_all = &TABLE_FLAGS[..TABLE_FLAGS.len() - 1])]
+    #[arg(long, conflicts_with_all = ["stdio", "json", "stats", "header", "header_only"], conflicts_with_all = &TABLE_FLAGS[..TABLE_FLAGS.len() - 2])]
     tui: bool,
     /// Print JSON
     #[arg(long, conflicts_with_all = ["field_separator", "header", "header_only"])]
@@ -64,6 +67,9 @@ pub struct Args {
     /// What tells rows apart
     #[arg(short, long, value_name = "KEYS", value_delimiter = ',', ignore_case = true, default_value = "comm,dso,sym", action = clap::ArgAction::Set)]
     sort: Vec<SortKey>,
+    /// The length of the steps of `--sort time` [default: 100ms]
+    #[arg(long, value_name = "TIME", value_parser = values::duration)]
+    time_quantum: Option<Duration>,
     /// Charge callers with their callees [default]
     #[arg(long, overrides_with = "no_children")]
     children: bool,
@@ -127,7 +133,9 @@ impl Args {
         graph.order = self.inverted.then_some(Order::Caller).or(graph.order);
         let all = |lists: &[values::Names]| lists.iter().flat_map(|list| list.0.clone()).collect();
         Options {
-            sort: self.sort.clone(),
+            sort: self.sort.iter().copied().filter(|&key| key != SortKey::Overhead).collect(),
+            leading_keys: self.sort.iter().position(|&key| key == SortKey::Overhead).unwrap_or(0),
+            time_quantum_ns: self.time_quantum.map_or(100_000_000, |time| time.as_nanos() as u64),
             children: !self.no_children && !self.hierarchy,
             hierarchy: self.hierarchy,
             hides_nameless: self.hide_unresolved,
@@ -146,7 +154,8 @@ impl Args {
     /// The browser has no use for the flags that shape a text report, so any of them asks for one.
     fn wants_browser(&self, matches: &ArgMatches) -> bool {
         let is_given = |flag: &&str| {
-            *flag != "time" && matches.value_source(flag) == Some(ValueSource::CommandLine)
+            !["time", "call"].contains(flag)
+                && matches.value_source(flag) == Some(ValueSource::CommandLine)
         };
         let wants_text = TABLE_FLAGS
             .iter()
@@ -167,6 +176,11 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     }
     ensure!(!args.tui, "--tui needs a terminal, and a recording that is a file; use --stdio");
     let (options, mut out) = (args.options(), stdout()?);
+    ensure!(!options.sort.is_empty(), "--sort needs a key besides `overhead`, such as `sym`");
+    ensure!(
+        args.time_quantum.is_none() || options.sort.contains(&SortKey::Time),
+        "--time-quantum sets the steps of a key that is not there; add --sort time"
+    );
     let (profile, header, summary) = if args.stats || args.header_only {
         let read = args.select.read(&args.input, &args.sources, stats::CountOnly, true)?;
         (None, read.header, read.summary)
@@ -176,7 +190,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         (Some(read.consumer.finish(read.machine)), read.header, read.summary)
     };
     if args.header || args.header_only {
-        report::write_header(&mut out, &header)?;
+        report::write_header(&mut out, &header, summary.span)?;
     }
     match (&profile, args.json) {
         (Some(profile), true) => {

@@ -104,10 +104,14 @@ pub fn run(args: &Args) -> Result<()> {
     let options = Options {
         fields: args.fields.clone(),
         records: args.show.kinds(),
-        time: args.select.time.clone(),
+        selection: args.select.selection(&args.input)?,
         comms: args.comms.iter().flat_map(|list| list.0.clone()).collect(),
         tasks: args.tasks.choice(),
         header: args.header,
+        span: match args.header && args.input.is_file() {
+            true => args.input.survey("--header")?.1.span,
+            false => None,
+        },
         json: args.json,
         nanoseconds: args.ns,
         hide_stacks: args.hide_call_graph,
@@ -116,8 +120,13 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let script = Script::new(stdout()?, &options);
     let may_draw = !std::io::stdout().is_terminal();
-    let Reading { consumer, machine, header, summary } =
-        args.select.read(&args.input, &args.sources, script, may_draw)?;
+    let Reading { consumer, machine, header, summary } = args.select.read_selected(
+        options.selection.clone(),
+        &args.input,
+        &args.sources,
+        script,
+        may_draw,
+    )?;
     consumer.finish(&header, &machine)?;
     if summary.sample_records == 0 {
         warn!("{}", report::why_empty(&header, &summary.ledger));

@@ -1,5 +1,7 @@
 //! The flags that choose what is sampled: events, filters, rates and targets.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail, ensure};
 use clap::{ArgMatches, value_parser};
 
@@ -8,7 +10,7 @@ use crate::format::event_name::WAITS;
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
 use crate::pipeline::Undecided;
-use crate::plan::options::{EventChoice, Level, Rate, Target, Tasks};
+use crate::plan::options::{CallChoice, EventChoice, Level, Rate, Target, Tasks};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Events")]
@@ -86,6 +88,27 @@ impl EventArgs {
             preceding.filters.push(filter.clone());
         }
         Ok(choices.into_iter().map(|(_, choice)| choice).collect())
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Calls")]
+pub struct CallArgs {
+    /// Keep only what threads do inside calls of a function, or between two USDT probes or tracepoints
+    #[arg(long, value_name = "FUNCTION|START..END")]
+    calls: Option<String>,
+    /// Only inside the calls that last this long, such as 20ms
+    #[arg(long, value_name = "TIME", requires = "calls", value_parser = values::time_with_unit)]
+    slower_than: Option<Duration>,
+    /// With --overwrite, keep everything, and write a snapshot after such a call, at most this often
+    #[arg(long, value_name = "GAP", num_args = 0..=1, require_equals = true, default_missing_value = "10s", requires_all = ["slower_than", "overwrite"], value_parser = values::duration)]
+    snapshot_on_slow: Option<Duration>,
+}
+
+impl CallArgs {
+    pub fn choice(self) -> Option<CallChoice> {
+        let (threshold, snapshot_gap) = (self.slower_than, self.snapshot_on_slow);
+        Some(CallChoice { subject: self.calls?, threshold, snapshot_gap })
     }
 }
 

@@ -63,6 +63,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.ok_or("give a time above 0, such as 10, 0.5, 250ms, 5m or 1h".into())
 }
 
+/// Where a bare number could be meant as seconds or as milliseconds.
+pub fn time_with_unit(text: &str) -> Result<Duration, String> {
+    let time = duration(text).ok().filter(|_| text.ends_with(char::is_alphabetic));
+    time.ok_or("give a time above 0 with its unit, such as 500us, 20ms or 2s".into())
+}
+
 /// See [`crate::plan::options::Schedule`].
 #[derive(Clone, Debug, Default)]
 pub struct Delay {

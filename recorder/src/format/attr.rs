@@ -68,6 +68,7 @@ const TO_BE_MENDED: u64 = u64::from_le_bytes(*b"stacktop");
 /// In `config1`, which means nothing to a software event.
 const WAITS: u64 = u64::from_le_bytes(*b"offcpu\0\0");
 const WAKERS: u64 = u64::from_le_bytes(*b"wakers\0\0");
+const PROBE: u64 = u64::from_le_bytes(*b"probe\0\0\0");
 const PART_OF_WALL: u64 = u64::from_le_bytes(*b"wall\0\0\0\0");
 /// In `max_stack`, for call chains that recorder made, and that are marked if they are cut.
 const UNWOUND: u16 = u16::MAX;
@@ -265,6 +266,20 @@ impl Attr {
         self.config1 == WAKERS
             && self.kind == pmu::SOFTWARE
             && self.sample_type & (needed | T::ID | T::STREAM_ID) == needed
+    }
+
+    /// That of a probe in a program. Each hit is a sample.
+    pub fn of_probe() -> Self {
+        Self { config1: PROBE, ..Self::new(pmu::SOFTWARE, software::BPF_OUTPUT) }
+    }
+
+    pub fn is_probe(&self) -> bool {
+        self.config1 == PROBE && self.kind == pmu::SOFTWARE
+    }
+
+    /// Whether its samples are taken by eBPF programs on hooks, and by no perf event.
+    pub fn is_hooked(&self) -> bool {
+        self.is_wait() || self.is_probe()
     }
 
     /// Says of a clock that views add the waits to it.

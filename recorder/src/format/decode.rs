@@ -31,6 +31,8 @@ pub trait Visitor {
 pub struct Summary {
     pub ledger: Ledger,
     pub sample_records: u64,
+    /// From the start of the first sample to the time of the last.
+    pub span: Option<(u64, u64)>,
     /// The number of records of each other type.
     pub other_records: BTreeMap<Kind, u64>,
     /// Samples too short for their fields, or of an event that the header does not list.
@@ -93,6 +95,8 @@ impl Decoder {
             self.summary.undecodable_samples += 1;
             return Ok(());
         };
+        let (start, span) = (sample.start(), self.summary.span.get_or_insert((u64::MAX, 0)));
+        *span = (span.0.min(start), span.1.max(sample.time));
         if sample.attr.has(Flags::DEFER_CALLCHAIN) && deferred::cookie(&sample).is_some() {
             return if self.deferred.hold(&sample) { self.flush(header, to) } else { Ok(()) };
         }

@@ -4,6 +4,7 @@
 use bytes::BytesMut;
 
 use super::attr::Attr;
+use super::calls::{CallFigures, Calls};
 use super::events::{Event, Events};
 use super::note::{ByCut, ByDoubt, Counter, Cut, Doubt, Marks, Note, put_increment};
 use super::record::{Kind, Record, misc};
@@ -216,6 +217,10 @@ pub struct Ledger {
     pub cpu_changes: u64,
     pub cgroup_changes: u64,
     pub children_left_out: u64,
+    /// See [`Counter::PROBED_LATE`].
+    pub probed_late: u64,
+    pub unprobed: u64,
+    pub calls: Option<Box<Calls>>,
     /// The times of the first and the last report of lost samples.
     pub loss_times: Option<(u64, u64)>,
     /// For each event, what LOST records report.
@@ -331,6 +336,11 @@ impl Ledger {
         put_increment(out, 0, Counter::CPU_CHANGES, self.cpu_changes);
         put_increment(out, 0, Counter::CGROUP_CHANGES, self.cgroup_changes);
         put_increment(out, 0, Counter::CHILDREN_LEFT_OUT, self.children_left_out);
+        put_increment(out, 0, Counter::PROBED_LATE, self.probed_late);
+        put_increment(out, 0, Counter::UNPROBED, self.unprobed);
+        if let Some(calls) = &self.calls {
+            calls.figures.clone().put_since(&mut CallFigures::default(), out);
+        }
     }
 
     pub fn add_filter(&mut self, event: usize, text: &str) {
@@ -392,6 +402,17 @@ impl Ledger {
             Note::End => self.finished = true,
             Note::Excerpt => self.is_excerpt = true,
             Note::Described { .. } | Note::Names { .. } | Note::NamesMayBeLate => {}
+            Note::Calls { threshold_ns, is_filter, subject } => {
+                let calls = self.calls.get_or_insert_default();
+                (calls.threshold_ns, calls.is_filter) = (threshold_ns, is_filter);
+                calls.subject = String::from_utf8_lossy(subject).into();
+            }
+            Note::SlowCall(call) => self.calls.get_or_insert_default().add(call),
+            Note::Add { counter, amount, .. } if counter.is_of_calls() => {
+                if let Some(calls) = &mut self.calls {
+                    calls.figures.add(counter, amount);
+                }
+            }
             Note::Filter { event, .. } | Note::Add { event, .. } if event >= events.len() => {}
             Note::Filter { event, text } => self.add_filter(event, &String::from_utf8_lossy(text)),
             Note::Add { event, counter, amount } => {
@@ -399,6 +420,8 @@ impl Ledger {
                 match counter {
                     Counter::CGROUP_CHANGES => add(&mut self.cgroup_changes, amount),
                     Counter::CHILDREN_LEFT_OUT => self.children_left_out = amount,
+                    Counter::PROBED_LATE => add(&mut self.probed_late, amount),
+                    Counter::UNPROBED => add(&mut self.unprobed, amount),
                     Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
                     Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
                     Counter::COUNT => add(tally.count.get_or_insert(0), amount),

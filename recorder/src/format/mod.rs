@@ -4,6 +4,7 @@
 //! every record is in the host's byte order.
 
 pub mod attr;
+pub mod calls;
 mod cursor;
 mod decode;
 mod deferred;

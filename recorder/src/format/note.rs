@@ -6,9 +6,10 @@
 use bytes::{BufMut, BytesMut};
 use recorder_common::lengths;
 
-use super::Pid;
+use super::calls::{Call, Ending};
 use super::cursor::{Cursor, put_padded, until_nul};
 use super::record::{Kind, Record, put_record};
+use super::{Pid, Tid};
 
 const MAGIC: [u8; 8] = *b"recorder";
 pub const FORMAT_VERSION: u16 = 1;
@@ -51,7 +52,20 @@ impl Counter {
     pub const LOST_PERIOD: Self = Self(23);
     /// How often a thread's waits could not be timed, for lack of room in the kernel's table.
     pub const UNTRACKED: Self = Self(24);
+    /// How often a process got probes only while it ran, and how often it could get none.
+    pub const PROBED_LATE: Self = Self(26);
+    pub const UNPROBED: Self = Self(27);
     const FIRST_OF_LENGTHS: u64 = 1000;
+    const FIRST_OF_CALLS: u64 = 2000;
+
+    /// See [`super::calls::CallFigures`].
+    pub fn of_calls(number: u64) -> Self {
+        Self(Self::FIRST_OF_CALLS + number)
+    }
+
+    pub fn is_of_calls(self) -> bool {
+        self.0 >= Self::FIRST_OF_CALLS
+    }
 
     /// Of the waits in a bucket of lengths: their number, and their summed period.
     pub fn of_lengths(bucket: usize) -> [Self; 2] {
@@ -105,17 +119,20 @@ pub enum Doubt {
     UnreadableBinary,
     LostRecords,
     CutStack,
+    /// It is in a call whose length is not known.
+    OpenCall,
 }
 
 /// A number of samples for each [`Doubt`].
 pub type ByDoubt = [u64; Doubt::ALL.len()];
 
 impl Doubt {
-    pub const ALL: [Self; 3] = [Self::UnreadableBinary, Self::LostRecords, Self::CutStack];
+    pub const ALL: [Self; 4] =
+        [Self::UnreadableBinary, Self::LostRecords, Self::CutStack, Self::OpenCall];
 
     /// Of those that were dropped. The kept ones carry their own mark.
     pub fn counter(self) -> Counter {
-        Counter(14 + self as u64)
+        Counter(if self == Self::OpenCall { 25 } else { 14 + self as u64 })
     }
 }
 
@@ -185,6 +202,14 @@ pub enum Note<'a> {
     },
     /// Names for the samples from here on may be late.
     NamesMayBeLate,
+    /// Calls are followed. See [`super::calls::Calls`].
+    Calls {
+        threshold_ns: u64,
+        is_filter: bool,
+        subject: &'a [u8],
+    },
+    /// It is put in order by its end.
+    SlowCall(Call),
 }
 
 impl<'a> Note<'a> {
@@ -210,6 +235,18 @@ impl<'a> Note<'a> {
             }),
             7 | 8 => Some(Self::Names { is_late: kind == 8, body: body.rest() }),
             9 => Some(Self::NamesMayBeLate),
+            10 => Some(Self::Calls {
+                threshold_ns: body.u64()?,
+                is_filter: body.u64()? != 0,
+                subject: until_nul(body.rest()),
+            }),
+            11 => Some(Self::SlowCall(Call {
+                start: body.u64()?,
+                length: body.u64()?,
+                pid: Pid(body.i32()?),
+                tid: Tid(body.i32()?),
+                ending: *Ending::ALL.get(body.u64()? as usize).unwrap_or(&Ending::Unseen),
+            })),
             _ => None,
         }
     }
@@ -222,6 +259,7 @@ impl<'a> Note<'a> {
     pub fn time_of(record: Record) -> Option<u64> {
         match Note::parse(record)? {
             Note::Described { time: time @ 1.., .. } => Some(time),
+            Note::SlowCall(call) => Some(call.end()),
             _ => None,
         }
     }
@@ -236,6 +274,8 @@ impl<'a> Note<'a> {
             Self::Described { .. } => (6, 0),
             Self::Names { is_late, .. } => (7 + u16::from(is_late), 0),
             Self::NamesMayBeLate => (9, 0),
+            Self::Calls { .. } => (10, 0),
+            Self::SlowCall(_) => (11, 0),
         };
         put_record(out, Kind::EVENT_TYPE, 0, |out| {
             out.put_slice(&MAGIC);
@@ -254,6 +294,18 @@ impl<'a> Note<'a> {
                     out.put_u64_le(time);
                     out.put_u64_le(since);
                     out.put_i64_le(pid.0.into());
+                }
+                Self::Calls { threshold_ns, is_filter, subject } => {
+                    out.put_u64_le(threshold_ns);
+                    out.put_u64_le(is_filter.into());
+                    put_padded(out, subject, 8);
+                }
+                Self::SlowCall(Call { pid, tid, start, length, ending }) => {
+                    out.put_u64_le(start);
+                    out.put_u64_le(length);
+                    out.put_i32_le(pid.0);
+                    out.put_i32_le(tid.0);
+                    out.put_u64_le(ending as u64);
                 }
                 Self::Begin { .. } | Self::End | Self::Excerpt | Self::NamesMayBeLate => {}
             }

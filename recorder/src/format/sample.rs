@@ -124,6 +124,17 @@ impl<'a> Sample<'a> {
         if self.attr.is_wait() { State::numbered(bits.into()) } else { State::Running }
     }
 
+    /// Whether its period is the time just before it, as that of a single wait is.
+    #[inline]
+    pub fn is_lasting(&self) -> bool {
+        self.attr.is_wait() && self.merged <= 1
+    }
+
+    #[inline]
+    pub fn start(&self) -> u64 {
+        if self.is_lasting() { self.time.saturating_sub(self.period) } else { self.time }
+    }
+
     /// Of a waker: whether it is an interrupt, and no thread.
     pub fn is_interrupt(&self) -> bool {
         self.attr.is_waker() && self.record.misc() & misc::BY_INTERRUPT != 0

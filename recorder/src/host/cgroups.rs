@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::format::Pid;
 use crate::text::nearest;
 
 pub struct Hierarchy {
@@ -96,6 +97,18 @@ impl Hierarchy {
         let dir = File::open(&path)
             .with_context(|| format!("cannot open the cgroup `{name}`; run it with sudo"))?;
         Ok(OpenCgroup { path, dir })
+    }
+
+    /// Those in a cgroup and below it.
+    pub fn processes(&self, name: &str) -> Vec<Pid> {
+        let Ok(mount) = self.dir(name) else { return Vec::new() };
+        let (subtree, mut found) = (Self { mount, ..*self }, Vec::new());
+        for (_, path) in subtree.walk() {
+            let dir = subtree.mount.join(path.strip_prefix("/").unwrap_or(&path));
+            let listed = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
+            found.extend(listed.lines().flat_map(str::parse).map(Pid));
+        }
+        found
     }
 
     /// The id and path of every cgroup. An id is the inode number of the folder.

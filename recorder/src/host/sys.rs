@@ -3,7 +3,7 @@
 #![expect(unsafe_code, reason = "system calls")]
 
 use std::io;
-use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -59,6 +59,13 @@ pub fn release_own_code() {
         // SAFETY: the pages are those of a file and are never written, so no byte changes.
         unsafe { libc::madvise(code.start as *mut _, code.len as usize, libc::MADV_DONTNEED) };
     }
+}
+
+/// Makes `descriptor` lead to what `target` does.
+pub fn redirect(descriptor: BorrowedFd, target: BorrowedFd) -> Result<(), Errno> {
+    // SAFETY: the descriptor stays open throughout, so its owner still has one to close.
+    check(unsafe { libc::dup3(target.as_raw_fd(), descriptor.as_raw_fd(), libc::O_CLOEXEC) })
+        .map(drop)
 }
 
 /// Registers a copy of `fd` with the runtime.

@@ -80,7 +80,7 @@ impl EventFd {
         };
         let (leader, flags) = (leader.map_or(-1, Self::raw), (flags | PERF_FLAG_FD_CLOEXEC).into());
         let cpu = cpu.into().map_or(-1, |cpu| cpu as i32);
-        // SAFETY: `raw` is as large as it says, and holds no pointers.
+        // SAFETY: `raw` is as large as it says. The kernel checks a probe's path, and only reads it.
         let fd = check(unsafe { perf_event_open(&mut raw, pid, cpu, leader, flags) })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))

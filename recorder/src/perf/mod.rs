@@ -11,6 +11,7 @@ pub mod relayed;
 pub mod ring;
 pub mod rings;
 pub mod shared;
+pub mod uprobe;
 
 pub use catalogue::{Listed, list_events};
 pub use probe::Probe;

@@ -116,6 +116,20 @@ pub fn ebpf_privilege(what: &str) -> Error {
     )
 }
 
+pub fn probe(errno: Errno) -> Error {
+    match errno {
+        Errno::ACCESS | Errno::PERM => {
+            anyhow!("this kernel wants CAP_SYS_ADMIN for that; run it with sudo")
+        }
+        Errno::MFILE | Errno::NFILE => {
+            anyhow!("too many open files; raise the limit with `ulimit -n`")
+        }
+        _ => anyhow!(
+            "the kernel refused ({errno}); try another function, such as one of its callers"
+        ),
+    }
+}
+
 pub fn program(event: &str) -> String {
     format!(
         "the kernel refused the program for `{event}`; it needs Linux 5.10 with CONFIG_BPF_EVENTS, no \

@@ -9,6 +9,7 @@
 
 mod ahead;
 pub mod filter;
+mod gate;
 #[cfg(test)]
 mod tests;
 mod time;
@@ -18,7 +19,8 @@ mod wakers;
 use anyhow::Result;
 
 use filter::{Filters, Ruling};
-pub use time::TimeRanges;
+pub use gate::{Ends, Gate, REPORTING_MARGIN_NS};
+pub use time::Selection;
 use unwind::{Stack, Stacks};
 use wakers::{Held, Wakers};
 
@@ -77,7 +79,10 @@ pub struct Pipeline<C> {
     pub consumer: C,
     undecided: Undecided,
     /// The samples outside these are passed over, and stay in the ledger as they are.
-    pub time_ranges: Option<TimeRanges>,
+    pub selection: Option<Selection>,
+    /// Whether any was inside them.
+    pub has_selected: bool,
+    pub gate: Option<Gate>,
     stacks: Stacks,
     /// Kept for its buffers.
     stack: Stack,
@@ -117,7 +122,9 @@ impl<C: Consumer> Pipeline<C> {
             filters,
             consumer,
             undecided,
-            time_ranges: None,
+            selection: None,
+            has_selected: false,
+            gate: None,
             stacks: Stacks::default(),
             stack: Stack::default(),
             wakers: Wakers::default(),
@@ -200,6 +207,9 @@ impl<C: Consumer> Pipeline<C> {
             self.machine.symbols.retry();
             self.follow_jit_maps(true);
         }
+        if let Some(gate) = &mut self.gate {
+            gate.advance_to(time);
+        }
         self.tidy();
     }
 
@@ -230,11 +240,17 @@ impl<C: Consumer> Pipeline<C> {
     #[inline(never)]
     fn unwind_and_filter(&mut self, header: &Header, sample: &Sample) -> Result<()> {
         self.filters.learn_events(header)?;
+        let gate = self.gate.as_ref().filter(|_| !sample.attr.is_waker());
+        let of_call = gate.map_or(Ruling::Keep, |gate| gate.rule(sample.tid, sample.time));
+        if of_call == Ruling::Drop {
+            return self.pass_on(header, sample, *sample, of_call);
+        }
+        let with_call = |ruling| if ruling == Ruling::Keep { of_call } else { ruling };
         let (is_wanted, is_tested) =
             (self.consumer.wants_stacks(sample.event), self.filters.tests_stacks(sample.event));
         let kind = sample.attr.user_stack();
         if !(is_tested && kind != UserStack::Unwound || is_wanted && kind.is_raw()) {
-            let ruling = self.rule(sample, None);
+            let ruling = with_call(self.rule(sample, None));
             return self.pass_on(header, sample, *sample, ruling);
         }
         let mut stack = std::mem::take(&mut self.stack);
@@ -242,7 +258,7 @@ impl<C: Consumer> Pipeline<C> {
         self.stacks.work_out(header, sample, &thread, is_tested, &mut stack);
         let mut finished = sample.with_callchain(&stack.chain);
         finished.marks.cut = stack.cut;
-        let ruling = self.rule(&finished, stack.unexplored());
+        let ruling = with_call(self.rule(&finished, stack.unexplored()));
         if is_tested && ruling != Ruling::Drop {
             self.stacks.note_broken_walk(&stack, &self.machine.view(sample.pid, sample.tid));
         }
@@ -317,10 +333,19 @@ impl<C: Consumer> Pipeline<C> {
         Ok(())
     }
 
+    #[inline]
+    fn selects(&mut self, sample: &Sample) -> bool {
+        let Some(selection) = &self.selection else { return true };
+        let is_selected = selection.has_thread(sample.tid) && selection.contains(sample.time);
+        self.has_selected |= is_selected;
+        is_selected
+    }
+
     /// A wait counts for the time that it shares with the chosen ranges.
     #[inline(never)]
     fn take_wait(&mut self, header: &Header, wait: &Sample) -> Result<()> {
-        let part = match &self.time_ranges {
+        let part = match &self.selection {
+            Some(ranges) if !ranges.has_thread(wait.tid) => None,
             Some(ranges) if wait.merged <= 1 => ranges.clip(wait.time, wait.period),
             Some(ranges) if !ranges.contains(wait.time) => None,
             _ => Some((wait.time, wait.period)),
@@ -329,6 +354,7 @@ impl<C: Consumer> Pipeline<C> {
             self.wakers.take(wait.tid);
             return Ok(());
         };
+        self.has_selected = true;
         let mut clipped = *wait;
         (clipped.time, clipped.period) = (time, period);
         self.unwind_and_filter(header, &clipped)
@@ -347,9 +373,12 @@ impl<C: Consumer> Visitor for Pipeline<C> {
             self.take_wait(header, sample)
         } else if sample.attr.is_waker() {
             self.unwind_and_filter(header, sample)
-        } else if self.time_ranges.as_ref().is_some_and(|ranges| !ranges.contains(sample.time)) {
+        } else if !self.selects(sample) {
             Ok(())
-        } else if self.filters.are_present() || sample.attr.user_stack().is_raw() {
+        } else if self.filters.are_present()
+            || self.gate.is_some()
+            || sample.attr.user_stack().is_raw()
+        {
             self.unwind_and_filter(header, sample)
         } else {
             self.consumer.sample(header, &mut self.machine, sample)

@@ -197,6 +197,14 @@ impl Stacks {
         let memory = Memory::of_dump(frame.stack_pointer(), details.user_stack, true);
         let gap = self.unwinder.recover_callers(frame, &memory, code, &mut self.recovered);
         let after_leaf = stack.chain.len() - walked + 1;
+        // From Linux 6.12 on, the kernel puts in the caller of a probed function itself.
+        let first_walked = stack.chain.get(after_leaf).map(|entry| entry.get());
+        if sample.attr.is_probe()
+            && first_walked.is_some()
+            && first_walked == self.recovered.first().copied()
+        {
+            stack.chain.remove(after_leaf);
+        }
         let known = after_leaf - 1..after_leaf + self.recovered.len();
         stack.chain.splice(after_leaf..after_leaf, self.recovered.drain(..).map(U64::new));
         if let Gap::Open(address) = gap

@@ -2,12 +2,14 @@
 
 use super::delivery::Delivery;
 use super::placement::Site;
+use super::probes::{Bounds, CallPlan};
 use super::{Plan, PlannedEvent, Reach, Role};
 use crate::format::attr::{Flags, SampleType, UserStack};
 
 impl Plan {
     pub fn explain(&self) -> Vec<String> {
-        self.events.iter().filter(|event| event.role == Role::Samples).flat_map(describe).collect()
+        let events = self.events.iter().filter(|event| event.role == Role::Samples);
+        events.flat_map(describe).chain(self.calls.iter().flat_map(describe_calls)).collect()
     }
 }
 
@@ -15,10 +17,29 @@ fn field_names(fields: SampleType) -> String {
     fields.iter_names().map(|(name, _)| name.to_lowercase()).collect::<Vec<_>>().join(", ")
 }
 
+fn describe_calls(CallPlan { choice, bounds }: &CallPlan) -> Vec<String> {
+    let mut lines = vec![match bounds {
+        Bounds::Function(point) => format!("calls: of the {point}"),
+        Bounds::Stretch([start, end]) => format!("calls: from the {start} to the {end}"),
+    }];
+    let threshold = choice.threshold.map(|it| crate::text::short_time(it.as_nanos() as u64));
+    if choice.is_filter() {
+        lines.push("  samples outside them are dropped in the kernel, by eBPF".into());
+        lines.extend(
+            threshold
+                .map(|it| format!("  those in calls shorter than {it} are dropped in userspace")),
+        );
+    } else {
+        lines.extend(threshold.map(|it| format!("  one that lasts {it} leads to a snapshot")));
+    }
+    lines
+}
+
 fn describe(event: &PlannedEvent) -> Vec<String> {
     let attr = &event.ring_attr();
     let rate = match attr.period_or_freq {
         _ if attr.is_wait() => "a sample for each wait".into(),
+        _ if attr.is_probe() => "a sample for each hit".into(),
         _ if attr.is_waker() => "a sample for the waker of each wait that is kept".into(),
         rate if attr.has(Flags::FREQ) => format!("{rate} samples a second"),
         period => format!("{period} occurrences a sample"),

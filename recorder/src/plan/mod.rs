@@ -7,6 +7,7 @@ pub mod events;
 mod explain;
 pub mod options;
 mod placement;
+pub mod probes;
 mod sampling;
 mod stacks;
 pub mod target;
@@ -16,6 +17,7 @@ mod waits;
 
 use anyhow::{Result, ensure};
 use log::{debug, info};
+use recorder_common::calls::Following;
 use recorder_common::stack::PAGE_BYTES;
 
 use capabilities::Capabilities;
@@ -23,6 +25,7 @@ pub use delivery::Delivery;
 use events::{Group, Spec};
 use options::{CallGraph, EventChoice, Options, Sampling, Tasks};
 use placement::Placement;
+use probes::CallPlan;
 use sampling::{always_sampled, configure_sampling};
 pub use waits::Timing;
 
@@ -69,6 +72,8 @@ pub struct PlannedEvent {
     pub ring_fields: SampleType,
     /// For the event of waits.
     pub timing: Option<Timing>,
+    /// Unless it is nothing, its samples outside these are dropped.
+    pub following: Following,
 }
 
 impl PlannedEvent {
@@ -86,6 +91,7 @@ impl PlannedEvent {
             user_stack: UserStack::Walked,
             ring_fields: SampleType::empty(),
             timing: None,
+            following: Following::Nothing,
         }
     }
 
@@ -94,7 +100,8 @@ impl PlannedEvent {
     }
 
     pub fn is_filtered_by_ebpf(&self) -> bool {
-        self.filter.as_ref().is_some_and(Placement::uses_ebpf)
+        self.following != Following::Nothing
+            || self.filter.as_ref().is_some_and(Placement::uses_ebpf)
     }
 
     pub fn has_program(&self) -> bool {
@@ -138,6 +145,7 @@ pub struct Plan {
     pub events_count_losses: bool,
     /// Whether the side-band tells of every process, though only some are recorded.
     pub overhears_others: bool,
+    pub calls: Option<CallPlan>,
 }
 
 impl Plan {
@@ -151,7 +159,9 @@ impl Plan {
             hurries_to_mappings: options.sampling.names,
             events_count_losses: machine.counts_losses(),
             overhears_others: false,
+            calls: None,
         };
+        plan.follow_calls(options)?;
         let is_crowded = plan.is_crowded(options) && machine.may_use_ebpf() && machine.runs_ebpf();
         for choice in &options.events {
             let mut groups = match &choice.text {
@@ -161,10 +171,12 @@ impl Plan {
             groups.iter_mut().flatten().filter(|_| choice.is_wall).for_each(waits::join_wall);
             plan.add_groups(groups, &choice.filters, options, machine)?;
         }
+        plan.check_probes(options)?;
         plan.check_waits(options)?;
+        plan.hurries_to_mappings |= plan.has_probes();
         let relays_all = is_crowded && plan.can_relay_all();
         for event in &mut plan.events {
-            if relays_all && event.timing.is_none() {
+            if relays_all && !event.spec.attr.is_hooked() {
                 event.reach = Reach::Threads;
             }
             event.choose_delivery(&options.sampling);
@@ -221,8 +233,10 @@ impl Plan {
         machine: &dyn Capabilities,
     ) -> Result<Vec<Group>> {
         // A precise event cannot leave its stacks for later, and its registers may be a later moment's.
-        let defers_stacks =
-            !choice.filters.is_empty() || sampling.aggregate.is_some() || is_crowded;
+        let defers_stacks = !choice.filters.is_empty()
+            || sampling.aggregate.is_some()
+            || is_crowded
+            || self.confinement() != Following::Nothing;
         let is_plain = sampling.fields.contains(SampleType::CALLCHAIN) && defers_stacks
             || matches!(sampling.call_graph, Some(CallGraph::Whole | CallGraph::Dump(_)))
             || crate::filter::mentions_stack(&choice.filters);
@@ -252,16 +266,18 @@ impl Plan {
                 self.sample_cpus.intersection(group[0].cpus.as_ref().unwrap_or(&self.online));
             let leader = self.events.len();
             ensure!(
-                group.len() == 1 || group.iter().all(|spec| !spec.attr.is_wait()),
-                "waits take no counter, so they are in no group; list them apart"
+                group.len() == 1 || group.iter().all(|spec| !spec.attr.is_hooked()),
+                "waits and probes take no counter, so they are in no group; list them apart"
             );
             for spec in group.into_iter().filter(|_| !cpus.is_empty()) {
                 let leader = (self.events.len() != leader).then_some(leader);
                 let mut event =
                     PlannedEvent::new(spec, Role::Samples, cpus.clone(), &options.target.tasks);
-                event.leader = leader;
+                (event.leader, event.following) = (leader, self.confinement());
                 if event.spec.attr.is_wait() {
                     event.time_waits(options)?;
+                } else if event.spec.attr.is_probe() {
+                    event.sample_hits(options)?;
                 } else {
                     configure_sampling(&mut event.spec, options)?;
                     event.spec.choose_levels(sampling.level, machine)?;

@@ -16,6 +16,7 @@ pub struct Options {
     pub undecided: Undecided,
     pub sampling: Sampling,
     pub waiting: Waiting,
+    pub calls: Option<CallChoice>,
     pub target: Target,
     pub command: Vec<OsString>,
     pub rings: RingPages,
@@ -47,6 +48,34 @@ pub struct Waiting {
     pub lacks_stacks: bool,
     /// From this length on, each wait is to be a sample of its own.
     pub threshold: Option<Duration>,
+}
+
+/// The calls to follow.
+#[derive(Clone, Debug)]
+pub struct CallChoice {
+    /// A function, or `START..END`.
+    pub subject: String,
+    /// From this length on a call is slow.
+    pub threshold: Option<Duration>,
+    /// If slow calls lead to snapshots: the least time between two.
+    pub snapshot_gap: Option<Duration>,
+}
+
+impl CallChoice {
+    /// Whether the samples outside them are dropped. A snapshot is to show what else went on.
+    pub fn is_filter(&self) -> bool {
+        self.snapshot_gap.is_none()
+    }
+
+    /// If the samples of shorter calls are to be dropped.
+    pub fn gate_threshold_ns(&self) -> Option<u64> {
+        (self.is_filter() && self.threshold.is_some()).then(|| self.threshold_ns())
+    }
+
+    /// 0 if there is none.
+    pub fn threshold_ns(&self) -> u64 {
+        self.threshold.map_or(0, |threshold| threshold.as_nanos() as u64)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -72,9 +72,12 @@ impl PlannedEvent {
                 self.settle_for_dumps("whole stacks need CAP_BPF and CAP_PERFMON");
             }
             Some(CallGraph::Whole) => self.ask_for(UserStack::Copied, 0),
-            // On aarch64 a leaf's caller is in a register as a rule.
+            // On aarch64 a leaf's caller is in a register as a rule, and a probe comes before
+            // its function has a frame.
             Some(CallGraph::FramePointers)
-                if self.tests_stacks() || cfg!(target_arch = "aarch64") =>
+                if self.tests_stacks()
+                    || self.spec.attr.is_probe()
+                    || cfg!(target_arch = "aarch64") =>
             {
                 self.ask_for(UserStack::ToBeMended, TOP_BYTES);
             }

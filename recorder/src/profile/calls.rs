@@ -1,5 +1,5 @@
-//! Functions and the calls between them, added up as samples come. No stack is kept, so memory
-//! follows the number of distinct calls, however long it runs.
+//! Functions and the calls between them, added up as samples come. Stacks are kept only as a tree
+//! of bounded size, so memory follows the number of distinct calls, however long it runs.
 
 use anyhow::Result;
 use foldhash::HashMap;
@@ -7,16 +7,21 @@ use recorder_common::waits::State;
 
 use super::cache::AddressCache;
 use super::histogram::{Histogram, Weight};
-use crate::format::Header;
 use crate::format::ledger::entry;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
+use crate::format::{Header, Tid};
 use crate::machine::{Machine, ThreadView};
 use crate::pipeline::Consumer;
 use crate::symbols::{DsoId, Place, SymbolId, Symbols};
 use crate::text::{bracketed, nameless_function};
 
 pub type FunctionId = u32;
+/// The number of a cell of [`CallGraph::tree`].
+pub type BranchId = u32;
+
+/// Once the tree has so many, a stack counts only as far as it has branches.
+pub const MAX_BRANCHES: usize = 1 << 18;
 
 /// Of one event. A function that recurs in a stack counts once.
 #[derive(Default)]
@@ -27,6 +32,10 @@ pub struct CallGraph {
     /// By caller and callee.
     pub calls: Histogram<(FunctionId, FunctionId)>,
     pub instructions: Histogram<Place>,
+    /// By the branch of its caller, if it has one, and its function.
+    pub tree: Histogram<(Option<BranchId>, FunctionId)>,
+    /// The functions' own samples in each thread.
+    pub by_thread: Histogram<(Tid, FunctionId)>,
     stacks_seen: u64,
     /// For each cell of `total` and of `calls`, the latest stack that counted for it.
     last_total: Vec<u64>,
@@ -45,6 +54,14 @@ impl CallGraph {
             if is_first(&mut self.last_total, cell) {
                 self.total.add_to(cell, weight);
             }
+        }
+        let mut caller = None;
+        for &function in stack.iter().rev() {
+            let has_room = self.tree.len() < MAX_BRANCHES;
+            let key = (caller, function);
+            caller = if has_room { Some(self.tree.cell(key)) } else { self.tree.find(&key) };
+            let Some(branch) = caller else { break };
+            self.tree.add_to(branch, weight);
         }
         for &[callee, caller] in stack.array_windows() {
             let cell = self.calls.cell((caller, callee));
@@ -72,6 +89,8 @@ pub struct Calls {
     /// For each event. Those that are shown together count for the first.
     pub graphs: Vec<CallGraph>,
     functions: Vec<Function>,
+    /// The latest of each.
+    pub thread_names: HashMap<Tid, Vec<u8>>,
     /// By binary, raw name, mode and offset, which tells apart static functions of one name.
     ids: HashMap<(Vec<u8>, Vec<u8>, Mode, u64), FunctionId>,
     by_place: HashMap<(Place, Mode), FunctionId>,
@@ -88,8 +107,11 @@ impl Calls {
 
     /// Its memory, in units of what a call or an instruction takes.
     pub fn size(&self) -> usize {
-        let cells = |graph: &CallGraph| graph.last_call.len() + graph.instructions.len();
+        let cells = |graph: &CallGraph| {
+            graph.last_call.len() + graph.instructions.len() + graph.by_thread.len()
+        };
         8 * self.functions.len()
+            + 2 * self.thread_names.len()
             + self.by_place.len()
             + self.graphs.iter().map(cells).sum::<usize>()
     }
@@ -179,6 +201,11 @@ impl Calls {
         let (graph, weight) = (entry(&mut self.graphs, event), Weight::of(sample));
         graph.whole += weight;
         graph.own.add(functions[0], weight);
+        graph.by_thread.add((sample.tid, functions[0]), weight);
+        thread
+            .machine
+            .comm(thread.comm)
+            .clone_into(self.thread_names.entry(sample.tid).or_default());
         graph.instructions.add(thread.locate(sample.mode(), sample.ip), weight);
         graph.add_stack(functions, weight);
         self.stack = stack;

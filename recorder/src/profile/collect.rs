@@ -1,5 +1,8 @@
 //! Adds samples up, by instruction or by call stack. Memory follows the number of distinct ones.
 
+use std::num::NonZero;
+use std::ops::RangeInclusive;
+
 use anyhow::Result;
 
 use super::cache::AddressCache;
@@ -20,6 +23,7 @@ pub struct Breakdown {
     pub comm: bool,
     pub thread: bool,
     pub cpu: bool,
+    pub time_step_ns: Option<NonZero<u64>>,
     pub stack: bool,
     /// Whether samples and frames without a symbol are left out.
     pub hides_nameless: bool,
@@ -36,6 +40,8 @@ pub struct Context {
     pub pid: Pid,
     pub tid: Tid,
     pub cpu: Option<u32>,
+    /// The start of its step.
+    pub time: u64,
 }
 
 /// An instruction that was hit. Its symbol is looked up once, after the reading.
@@ -60,6 +66,8 @@ struct Streak {
     mode: Mode,
     tid: Tid,
     cpu: Option<u32>,
+    /// The times that it may have.
+    step: RangeInclusive<u64>,
     context: u32,
     version: Version,
 }
@@ -69,6 +77,7 @@ impl Streak {
     fn includes(&self, sample: &Sample) -> bool {
         (self.tid, self.event, self.mode, self.cpu)
             == (sample.tid, sample.event, sample.mode(), sample.cpu)
+            && self.step.contains(&sample.time)
     }
 }
 
@@ -120,20 +129,30 @@ impl Collector {
     }
 
     #[inline(always)]
-    fn add(&mut self, machine: &mut Machine, sample: &Sample) {
-        let (context, version) = match &self.streak {
+    fn context_of(&mut self, machine: &mut Machine, sample: &Sample) -> (u32, Version) {
+        let times = self.times.get_or_insert((u64::MAX, 0));
+        *times = (times.0.min(sample.start()), sample.time);
+        match &self.streak {
             Some(streak) if streak.includes(sample) => (streak.context, streak.version),
             _ => self.start_streak(machine, sample),
-        };
-        let times = self.times.get_or_insert((sample.time, 0));
-        times.1 = sample.time;
-        if sample.attr.is_wait() && sample.merged <= 1 {
-            times.0 = times.0.min(sample.time.saturating_sub(sample.period));
         }
+    }
+
+    /// Adds a sample, and returns the number that its bucket will have in the profile.
+    pub fn add_to_bucket(&mut self, machine: &mut Machine, sample: &Sample) -> Option<u32> {
+        let (context, _) = self.context_of(machine, sample);
+        self.settle_inlines(sample);
+        self.add_stack(machine, sample, context, Weight::of(sample))
+    }
+
+    #[inline(always)]
+    fn add(&mut self, machine: &mut Machine, sample: &Sample) {
+        let (context, version) = self.context_of(machine, sample);
         let weight = Weight::of(sample);
         if self.breakdown.stack && !sample.callchain.is_empty() {
             self.settle_inlines(sample);
-            return self.add_stack(machine, sample, context, weight);
+            self.add_stack(machine, sample, context, weight);
+            return;
         }
         let Self { hits, cells, .. } = self;
         let cell = cells.get_or_insert_with((version, context), sample.ip, || {
@@ -142,6 +161,25 @@ impl Collector {
             hits.cell(Hit { context, dso, offset })
         });
         hits.add_to(cell, weight);
+    }
+
+    /// A wait counts in each step of time for the part that it has there.
+    #[cold]
+    fn add_by_steps(&mut self, machine: &mut Machine, wait: &Sample, step: NonZero<u64>) {
+        const MAX_PARTS: u64 = 1 << 16;
+        let (mut part, start) = (*wait, wait.start());
+        if wait.period / step < MAX_PARTS {
+            part.time = start;
+            while let Some(next) =
+                (part.time - part.time % step).checked_add(step.get()).filter(|&it| it < wait.time)
+            {
+                part.period = next - part.time;
+                self.add(machine, &part);
+                part.time = next;
+            }
+            part.period = wait.period - (part.time - start);
+        }
+        self.add(machine, &part);
     }
 
     #[inline(always)]
@@ -161,6 +199,10 @@ impl Collector {
         if mode == Mode::Kernel && !std::mem::replace(&mut self.saw_kernel, true) {
             thread.machine.symbols.prefetch_kernel();
         }
+        let step = by.time_step_ns.map_or(0..=u64::MAX, |length| {
+            let start = sample.time - sample.time % length;
+            start..=start.saturating_add(length.get() - 1)
+        });
         let context = self.contexts.intern(Context {
             event: event as u32,
             is_wait: sample.attr.is_wait(),
@@ -169,27 +211,36 @@ impl Collector {
             pid: if by.thread { pid } else { Pid::default() },
             tid: if by.thread { tid } else { Tid::default() },
             cpu: cpu.filter(|_| by.cpu),
+            time: *step.start(),
         });
         let version = thread.version(mode);
-        self.streak = Some(Streak { event, mode, tid, cpu, context, version });
+        self.streak = Some(Streak { event, mode, tid, cpu, step, context, version });
         (context, version)
     }
 
     #[inline(never)]
-    fn add_stack(&mut self, machine: &mut Machine, sample: &Sample, context: u32, weight: Weight) {
+    fn add_stack(
+        &mut self,
+        machine: &mut Machine,
+        sample: &Sample,
+        context: u32,
+        weight: Weight,
+    ) -> Option<u32> {
         let (thread, mode) = (machine.view(sample.pid, sample.tid), sample.mode());
         self.scratch.clear();
         self.scratch.extend(self.frames.at_address(&thread, mode, sample.ip).last());
         self.frames.push_stack(&thread, sample, &mut self.scratch);
         if self.breakdown.hides_nameless {
             if self.is_hidden(self.scratch[0]) {
-                return;
+                return None;
             }
             self.scratch.retain(|&id| !self.frames.get(id).is_nameless());
         }
         let (leaf, chain) = (self.scratch[0], self.stacks.intern(&self.scratch[1..]));
         let hit = StackHit { context, leaf, chain, is_cut: sample.is_cut() };
-        self.stack_hits.add(hit, weight);
+        let number = self.stack_hits.cell(hit);
+        self.stack_hits.add_to(number, weight);
+        Some(number)
     }
 
     fn is_hidden(&self, leaf: FrameId) -> bool {
@@ -250,7 +301,12 @@ impl Consumer for Collector {
 
     #[inline(always)]
     fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
-        self.add(machine, sample);
+        match self.breakdown.time_step_ns {
+            Some(step) if sample.is_lasting() => {
+                self.add_by_steps(machine, sample, step);
+            }
+            _ => self.add(machine, sample),
+        }
         Ok(())
     }
 

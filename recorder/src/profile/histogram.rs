@@ -57,6 +57,10 @@ impl<K: Hash + Eq> Histogram<K> {
         cell
     }
 
+    pub fn find(&self, key: &K) -> Option<u32> {
+        self.keys.find(key)
+    }
+
     #[inline]
     pub fn add_to(&mut self, cell: u32, weight: Weight) {
         self.weights[cell as usize] += weight;

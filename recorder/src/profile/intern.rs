@@ -41,6 +41,12 @@ impl<T: Hash + Eq> Interner<T> {
         }
     }
 
+    pub fn find(&self, value: &T) -> Option<u32> {
+        self.index
+            .find(self.hasher.hash_one(value), |&id| self.values[id as usize] == *value)
+            .copied()
+    }
+
     pub fn values(&self) -> &[T] {
         &self.values
     }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::attach::attach;
 use super::live::Live;
+use super::probes;
 use crate::bpf::KernelFilter;
 use crate::format::attr::{SampleType, UserStack};
 use crate::format::event_name::WAITS;
@@ -33,7 +34,8 @@ pub fn rehearse(options: &Options) -> Result<(Plan, Result<Vec<Option<KernelFilt
     let machine = &Probe::default();
     let mut plan = Plan::new(options, machine)?;
     let attached = attach(options, &mut plan, Some(Pid::own()), machine);
-    Ok((plan, attached.map(|attached| attached.filters)))
+    let probed = if plan.has_uprobes() { probes::try_out(machine) } else { Ok(()) };
+    Ok((plan, attached.and_then(|attached| probed.map(|()| attached.filters))))
 }
 
 /// Of the calling thread.
@@ -177,6 +179,7 @@ pub fn examine() -> Vec<Finding> {
         ("aggregate in the kernel", takes_samples(&aggregated)),
         ("record waits (--off-cpu, --wall)", plain(WAITS, None)),
         ("filter waits before their stacks are taken", decides_waits_first()),
+        ("probe programs (--calls, uprobe:, sdt_)", probes::try_out(&Probe::default())),
     ];
     findings.into_iter().map(|(ability, outcome)| Finding { ability, outcome }).collect()
 }

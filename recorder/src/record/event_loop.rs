@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 
 use super::control::{Acks, Control, Due};
-use super::readiness::{Clamour, Nudges, Readiness, Signals, Ticker, until};
+use super::readiness::{Clamour, Nudges, Readiness, Signals, SlowCallSnapshots, Ticker, until};
 use super::session::Session;
 use super::workload::{Ending, Workload};
 use super::writer::Writer;
@@ -23,6 +23,7 @@ use crate::text::byte_size;
 /// The longest that a record stays in its ring, or a drop goes unwritten.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
 /// Unwinding needs a process's binaries, which in a container are in reach only while it lives.
+/// The ends of calls have a small ring that wakes nobody.
 const UNWINDING_INTERVAL: Duration = Duration::from_millis(25);
 const RETRY_DELAY: Duration = Duration::from_micros(500);
 /// Ctrl-C reaches the command too. It gets this long to act before it is told again.
@@ -83,12 +84,14 @@ impl<'a> Recording<'a> {
 
     /// Drains whenever a ring reaches its watermark.
     async fn wait_and_drain(&mut self, signals: &mut Signals) -> Result<Stop> {
-        let (Options { schedule, sampling, retention, .. }, filters) =
+        let (Options { schedule, sampling, retention, calls, .. }, filters) =
             (self.options, self.session.filters.iter().flatten());
         let Rings { samples, side_band, .. } = &self.session.rings;
         let rings = Readiness::new(samples.iter().map(|it| it.ring.owner.as_fd()))?;
-        let mut side_band =
-            Clamour::new(side_band.iter().map(|it| it.ring.owner.as_fd()), sampling.names)?;
+        let mut side_band = Clamour::new(
+            side_band.iter().map(|it| it.ring.owner.as_fd()),
+            self.session.hurries_to_mappings(),
+        )?;
         let logs =
             Readiness::new(filters.clone().flat_map(|filter| &filter.reasons).map(AsFd::as_fd))?;
         let mut nudges = Nudges::new(Readiness::new(filters.map(|filter| filter.nudges.as_fd()))?);
@@ -101,17 +104,21 @@ impl<'a> Recording<'a> {
         let end = schedule
             .duration
             .map(|duration| toggles.peek().map_or(start, |first| first.0) + duration);
-        let mut flush = Ticker::new(Some(if self.session.unwinds {
-            UNWINDING_INTERVAL
-        } else {
-            FLUSH_INTERVAL
-        }));
+        let mut flush = Ticker::new(Some(
+            if self.session.unwinds || calls.as_ref().is_some_and(|it| it.threshold.is_some()) {
+                UNWINDING_INTERVAL
+            } else {
+                FLUSH_INTERVAL
+            },
+        ));
         let (mut harvest, mut switch) = (
             Ticker::new(sampling.aggregate),
             Ticker::new(retention.switch.and_then(|switch| switch.interval)),
         );
         // A ring that reached its watermark before it was watched will not say so again.
         let mut retry = Some(start);
+        let mut snapshots =
+            SlowCallSnapshots::new(calls.as_ref().and_then(|calls| calls.snapshot_gap));
         while !self.writer.has_stopped() && self.heed_sizes()? {
             let (mut follow_up, mut is_for_samples) = (false, false);
             tokio::select! {
@@ -141,6 +148,7 @@ impl<'a> Recording<'a> {
                     self.show_status();
                 }
                 () = switch.tick() => self.ask_for_rotation()?,
+                () = snapshots.next() => self.ask_for_rotation()?,
                 // While the writer is far behind, the histograms keep what they have.
                 () = harvest.tick() => if !self.session.queue.is_congested() {
                     self.session.harvest()?;
@@ -161,6 +169,9 @@ impl<'a> Recording<'a> {
             }
             let has_more =
                 if is_for_samples { self.session.gather() } else { self.session.drain() }?;
+            if self.session.saw_slow_call() {
+                snapshots.note_slow_call();
+            }
             retry = (has_more || follow_up || self.wants_rotation || self.acks.are_owed())
                 .then(|| Instant::now() + RETRY_DELAY);
         }

@@ -43,7 +43,7 @@ impl<C: Consumer> Live<C> {
                     self.jobs.give_back(records, stack_bytes);
                 }
                 Job::Drained(began) => self.processor.drained(began)?,
-                Job::Rotate { .. } | Job::Finish(_) => {}
+                Job::Ends(_) | Job::Rotate { .. } | Job::Finish(_) => {}
             }
         }
         self.processor.update_ledger();

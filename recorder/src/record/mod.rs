@@ -4,12 +4,14 @@
 mod attach;
 mod cgroups;
 mod control;
+mod delay;
 mod describe;
 mod doctor;
 mod event_loop;
 mod header;
 mod live;
 mod members;
+mod probes;
 mod processor;
 mod queue;
 mod readiness;
@@ -59,7 +61,7 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
         runtime.context("cannot set up waiting; raise the limit on open files with `ulimit -n`")?;
     runtime.block_on(async {
         let mut signals = Signals::catch()?;
-        let (mut session, work, jobs) = Session::open(options, plan, command, &machine)?;
+        let (mut session, work, jobs) = Session::open(options, plan, workload.as_ref(), &machine)?;
         drop(machine);
         let mut writer = Writer::start(options, &session, work, jobs, destination)?;
         session.describe(options, command)?;

@@ -23,7 +23,7 @@ use crate::host::clock::Clock;
 use crate::host::sys;
 use crate::machine::Machine;
 use crate::pipeline::filter::Filters;
-use crate::pipeline::{Consumer, Pipeline, Undecided};
+use crate::pipeline::{Consumer, Gate, Pipeline, Undecided};
 
 /// Far longer than the kernel takes from stamping a record to putting it in its ring.
 const STAMPING_MARGIN_NS: u64 = 20_000_000;
@@ -46,6 +46,8 @@ pub struct Work {
     pub holding: Option<Duration>,
     /// How many threads may unwind at once.
     pub unwinders: usize,
+    /// If the samples of shorter calls are to be dropped.
+    pub call_threshold_ns: Option<u64>,
 }
 
 /// The rest of a sample's way stays on one thread, so more than a few gain nothing.
@@ -74,13 +76,24 @@ struct Steps<C> {
 
 impl<C: Consumer> Processor<C> {
     pub fn new(work: Work, consumer: C) -> Self {
-        let Work { header, clock, filters, undecided, tables, questions, holding, unwinders } =
-            work;
+        let Work {
+            header,
+            clock,
+            filters,
+            undecided,
+            tables,
+            questions,
+            holding,
+            unwinders,
+            call_threshold_ns,
+        } = work;
         let (mut machine, filters) = (Machine::live(clock), Filters::for_each_event(filters));
         machine.symbols.hold_longer(holding.unwrap_or_default());
         let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
+        let mut pipeline = Pipeline::new(machine, filters, undecided, consumer);
+        pipeline.gate = call_threshold_ns.map(Gate::new);
         let steps = Steps {
-            pipeline: Pipeline::new(machine, filters, undecided, consumer),
+            pipeline,
             tables,
             cgroups: has_cgroups.then(|| CgroupFinder::new(clock)).flatten(),
         };
@@ -298,6 +311,7 @@ mod tests {
             questions: std::sync::mpsc::channel().0,
             holding: None,
             unwinders: 1,
+            call_threshold_ns: None,
         };
         let mut processor = Processor::new(work, Frames(Vec::new()));
         let (time, at) = (100 * MILLISECOND, |recorded| Moment { recorded, monotonic: 0 });

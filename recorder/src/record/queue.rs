@@ -9,6 +9,7 @@ use bytes::BytesMut;
 use crate::format::attr::Attr;
 use crate::format::stack_copy::Parcel;
 use crate::host::clock::Clock;
+use crate::pipeline::Ends;
 
 /// Past this, samples are left in their rings, where the kernel counts what overflows. As much
 /// again is taken of the side-band before that has to stay too.
@@ -53,6 +54,8 @@ pub enum Job {
     Records(BytesMut, Parcel),
     /// Every ring has been drained since this moment, and all of that was sent.
     Drained(Moment),
+    /// For the gate. They overtake the other jobs.
+    Ends(Ends),
     /// Ends a part, or takes a snapshot, with the records up to `time`.
     Rotate {
         time: u64,

@@ -170,3 +170,32 @@ impl Ticker {
         *self = Self::new(self.period);
     }
 }
+
+/// When to take the snapshots of `--snapshot-on-slow`.
+pub struct SlowCallSnapshots {
+    /// The least time between two. `None` if there are to be none.
+    gap: Option<Duration>,
+    not_before: Instant,
+    due: Option<Instant>,
+}
+
+impl SlowCallSnapshots {
+    /// How much of what follows a slow call its snapshot has.
+    const AFTERMATH: Duration = Duration::from_millis(50);
+
+    pub fn new(gap: Option<Duration>) -> Self {
+        Self { gap, not_before: Instant::now(), due: None }
+    }
+
+    pub fn note_slow_call(&mut self) {
+        let now = Instant::now();
+        if let Some(gap) = self.gap.filter(|_| now >= self.not_before && self.due.is_none()) {
+            (self.due, self.not_before) = (Some(now + Self::AFTERMATH), now + gap);
+        }
+    }
+
+    pub async fn next(&mut self) {
+        until(self.due).await;
+        self.due = None;
+    }
+}

@@ -29,7 +29,7 @@ pub struct Workload {
     pid: rustix::process::Pid,
     /// Readable once the process has ended.
     pub exit: OwnedFd,
-    program: PathBuf,
+    pub program: PathBuf,
     /// A byte lets the child exec. If the pipe closes first, however that happens, the child exits.
     gate: Option<PipeWriter>,
     exec_error: PipeReader,
@@ -131,7 +131,7 @@ impl Drop for Workload {
     }
 }
 
-fn find_program(name: &OsStr) -> Result<PathBuf> {
+pub fn find_program(name: &OsStr) -> Result<PathBuf> {
     let is_runnable = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
     if name.as_bytes().contains(&b'/') {
         let path = Path::new(name);

@@ -8,12 +8,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bytes::BytesMut;
 use tokio::sync::oneshot;
 
+use super::delay::Delay;
 use super::processor::{Processor, Work};
 use super::queue::{Count, Counts, Job, Jobs};
 use super::session::{Handling, Session};
 use crate::format::note::{Counter, Note};
 use crate::format::record::{HEADER_BYTES, Kind};
 use crate::format::stack_copy::Parcel;
+use crate::host::clock::Clock;
 use crate::machine::Machine;
 use crate::output::{
     Depth, Destination, Flight, Forwarder, Namer, Output, OutputFile, Parts, Serializer, Series,
@@ -134,9 +136,21 @@ impl Route {
         }
     }
 
-    fn next_jobs(&self, jobs: &Jobs) -> Vec<Job> {
-        match self {
-            Self::Processed(processor, _) if processor.wants_help() => {
+    fn next_jobs(&mut self, jobs: &Jobs, delay: Option<&mut Delay>) -> Vec<Job> {
+        match (self, delay) {
+            (Self::Processed(processor, _), Some(delay)) => loop {
+                let mut arrived = jobs.take(0);
+                let is_abandoned = arrived.is_empty();
+                // A binary may be gone by the time that its record's turn comes.
+                if let [Job::Records(records, _)] = &mut arrived[..] {
+                    processor.anticipate(records);
+                }
+                let ready = delay.exchange(arrived, Clock::MONOTONIC.now_ns());
+                if is_abandoned || !ready.is_empty() {
+                    return ready;
+                }
+            },
+            (Self::Processed(processor, _), _) if processor.wants_help() => {
                 let mut waiting = jobs.take(AHEAD_BYTES);
                 processor.unwind_ahead(&mut waiting);
                 waiting
@@ -147,8 +161,14 @@ impl Route {
 
     fn work(mut self, jobs: &Jobs, progress: &Progress) -> Result<Written> {
         let (mut last_tended, mut taken) = (Instant::now(), Vec::new().into_iter());
+        let mut delay = match &self {
+            Self::Processed(processor, _) => {
+                processor.pipeline().gate.as_ref().map(|gate| Delay::new(gate.threshold_ns))
+            }
+            Self::Direct(_) => None,
+        };
         while let Some(job) = taken.next().or_else(|| {
-            taken = self.next_jobs(jobs).into_iter();
+            taken = self.next_jobs(jobs, delay.as_mut()).into_iter();
             taken.next()
         }) {
             let is_rotation = matches!(job, Job::Rotate { .. });
@@ -158,7 +178,12 @@ impl Route {
                     route.take(&mut records, stacks)?;
                     jobs.give_back(records, stack_bytes);
                 }
-                (Job::Drained(_), Self::Direct(_)) => {}
+                (Job::Drained(_) | Job::Ends(_), Self::Direct(_)) => {}
+                (Job::Ends(ends), Self::Processed(processor, _)) => {
+                    if let Some(gate) = &mut processor.parts().1.gate {
+                        gate.learn(ends);
+                    }
+                }
                 (Job::Drained(began), Self::Processed(processor, _)) => {
                     processor.drained(began)?;
                     if last_tended.elapsed() >= TENDING_INTERVAL {

@@ -39,7 +39,7 @@ pub struct User {
 
 impl User {
     /// Leads to the very file, even a deleted one, for as long as it is mapped.
-    fn mapped_file(&self) -> PathBuf {
+    pub fn mapped_file(&self) -> PathBuf {
         let Range { start, end } = self.addresses;
         format!("/proc/{}/map_files/{start:x}-{end:x}", self.pid.0).into()
     }

@@ -27,6 +27,7 @@ mod lookup;
 mod pieces;
 mod plt;
 mod section;
+pub mod sites;
 pub mod spelling;
 mod split;
 mod table;

@@ -11,6 +11,27 @@ const CLONE_SUFFIXES: [&str; 9] =
 const OPERATORS: [&str; 12] =
     ["<=>", "<<=", ">>=", "->*", "<<", ">>", "<=", ">=", "->", "[]", "<", ">"];
 
+/// What demangling adds to a name. Any other word of the result is in the mangled name too.
+const DEMANGLER_WORDS: &str = "std allocator basic_string char_traits basic_istream basic_ostream \
+    basic_iostream operator new delete anonymous namespace lambda unnamed type const volatile \
+    restrict unsigned signed char8_t char16_t char32_t wchar_t short int long __int128 float \
+    __float128 double bool void auto decltype nullptr_t noexcept vtable typeinfo name construction \
+    virtual thunk covariant return guard variable reference temporary wrapper function clone \
+    closure shim usize isize u128 i128 unsafe extern sizeof false true";
+
+/// Text that a name has even when mangled, if `typed` is one of its spellings or a glob for one. It
+/// saves demangling nearly all names.
+pub fn clue(typed: &str) -> &str {
+    let plain = typed.split('[').next().unwrap_or_default();
+    let words = plain.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    let reliable = words.filter(|word| {
+        word.len() >= 4
+            && !word.starts_with(|c: char| c.is_ascii_digit())
+            && !DEMANGLER_WORDS.contains(word)
+    });
+    reliable.max_by_key(|word| word.len()).unwrap_or_default()
+}
+
 /// From the name as the binary has it to the plainest: demangled; without a version, as in
 /// `memcpy@@GLIBC_2.14`; without a clone's suffix; without parameters and return type; and without
 /// template arguments, generics and ABI tags.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::waits;
+use super::{calls, waits};
 use crate::format::Header;
 use crate::format::attr::UserStack;
 use crate::format::event_name::{WALL, split_core_pmu};
@@ -38,7 +38,7 @@ const CUTS: [(&str, &str); Cut::ALL.len()] = [
 ];
 
 /// For each `Doubt`, its JSON key, and its cause and remedy.
-const DOUBTS: [(&str, &str); 3] = [
+const DOUBTS: [(&str, &str); Doubt::ALL.len()] = [
     (
         "unreadable_binary",
         "a binary could not be read; leave binaries in place while they are recorded, run it with \
@@ -52,6 +52,11 @@ const DOUBTS: [(&str, &str); 3] = [
     (
         "cut_stack",
         "their stack was cut short before the answer; record with --call-graph dwarf, without a size",
+    ),
+    (
+        "open_call",
+        "their call's length was not known, as it outlasted the recording or too many samples were \
+         waiting; for the latter, record with a lower -F or --slower-than",
     ),
 ];
 
@@ -112,7 +117,9 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
 /// The histogram of the lengths of waits, by decades.
 pub fn lengths(header: &Header, ledger: &Ledger) -> Vec<String> {
     let tallies = sampled_events(header, ledger);
-    tallies.flat_map(|(.., tally)| waits::histogram(&tally, waits::DECADES)).collect()
+    tallies
+        .flat_map(|(.., tally)| waits::histogram(&tally.lengths, waits::DECADES, "waits"))
+        .collect()
 }
 
 /// Silence about cut stacks could also mean that nothing looked for them, as with plain `-g`.
@@ -276,6 +283,7 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
                 .into(),
         );
     }
+    warnings.extend(calls::warnings(ledger));
     if ledger.cpu_changes > 0 {
         warnings.push("a CPU went offline or came online meanwhile, and what ran on it afterwards may be missing; record again".into());
     }
@@ -319,7 +327,7 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         value["lost_period"] = tally.lost_period.into();
         value["overwritten_period"] = tally.overwritten_period.into();
         value["untracked"] = tally.untracked.into();
-        value["lengths"] = waits::lengths_json(tally);
+        value["lengths"] = waits::lengths_json(&tally.lengths, "waits");
     }
     value
 }

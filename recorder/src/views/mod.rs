@@ -3,6 +3,7 @@
 pub mod annotate;
 pub mod browser;
 pub mod build_ids;
+pub mod calls;
 pub mod diff;
 pub mod evlist;
 pub mod export;
@@ -11,6 +12,7 @@ pub mod report;
 pub mod script;
 pub mod shortfall;
 pub mod stats;
+pub mod times;
 mod waits;
 
 use crate::format::{Pid, Tid};

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
 
-use super::{ledger, waits};
+use super::{calls, ledger, waits};
 use crate::format::ledger::sum;
 use crate::format::record::Kind;
 use crate::format::sample::Sample;
@@ -55,11 +55,11 @@ pub fn write_text(out: &mut impl Write, header: &Header, summary: &Summary) -> i
         for (name, count) in lines.into_iter().filter(|&(_, count)| count > 0) {
             writeln!(out, "{name:>20} events: {count:10}")?;
         }
-        for line in waits::histogram(&tally, waits::THIRDS) {
+        for line in waits::histogram(&tally.lengths, waits::THIRDS, "waits") {
             writeln!(out, "{line}")?;
         }
     }
-    Ok(())
+    calls::account(header, &summary.ledger).iter().try_for_each(|line| writeln!(out, "{line}"))
 }
 
 pub fn json(header: &Header, summary: &Summary) -> Value {
@@ -68,12 +68,20 @@ pub fn json(header: &Header, summary: &Summary) -> Value {
         .into_iter()
         .map(|(name, count)| (name.into(), count.into()))
         .collect();
-    json!({
+    let mut document = json!({
         "events": events.map(|(_, event, tally)| ledger::event_json(event, &tally)).collect::<Vec<_>>(),
         "side_band_lost": summary.ledger.side_band_lost,
         "finished": summary.damage.is_none() && (summary.ledger.finished || summary.ledger.version.is_none()),
         "records": records,
         "skipped_features": header.features.skipped,
         "warnings": ([summary.warnings(), ledger::undecided_warnings(header, &summary.ledger)].concat()),
-    })
+    });
+    if let Some(found) = &summary.ledger.calls {
+        document["calls"] = calls::json(found);
+    }
+    if summary.ledger.calls.is_some() || header.events.iter().any(|event| event.attr.is_probe()) {
+        document["probed_late"] = summary.ledger.probed_late.into();
+        document["unprobed"] = summary.ledger.unprobed.into();
+    }
+    document
 }

@@ -4,7 +4,7 @@ use recorder_common::lengths::{BUCKETS, start_ns};
 use serde_json::{Value, json};
 
 use crate::format::ledger::{Tally, sum};
-use crate::text::seconds;
+use crate::text::{seconds, short_time};
 
 const BAR_WIDTH: f64 = 20.0;
 
@@ -20,19 +20,12 @@ pub fn times(tally: &Tally) -> String {
     format!("{kept} kept, {filtered} filtered, {lost} lost{}", overwritten.unwrap_or_default())
 }
 
-/// As a filter takes it.
-fn bound(ns: u64) -> String {
-    let units = [(1_000_000_000, "s"), (1_000_000, "ms"), (1_000, "us")];
-    let (size, unit) = units.into_iter().find(|&(size, _)| ns >= size).unwrap_or((1, "ns"));
-    format!("{}{unit}", ns / size)
-}
-
 /// A title and the rows, from the first with any waits to the last. Empty without any.
-pub fn histogram(tally: &Tally, digits: &[u64]) -> Vec<String> {
+pub fn histogram(lengths: &[[u64; 2]], digits: &[u64], counted: &str) -> Vec<String> {
     let is_bound =
         |ns: u64| ns == 0 || digits.iter().any(|digit| digit * 10u64.pow(ns.ilog10()) == ns);
     let mut rows = Vec::<(u64, [u64; 2])>::new();
-    for (bucket, figures) in tally.lengths.iter().enumerate() {
+    for (bucket, figures) in lengths.iter().enumerate() {
         rows.extend(is_bound(start_ns(bucket)).then_some((start_ns(bucket), [0; 2])));
         if let Some((_, totals)) = rows.last_mut() {
             *totals = [0, 1].map(|figure| totals[figure].saturating_add(figures[figure]));
@@ -47,19 +40,19 @@ pub fn histogram(tally: &Tally, digits: &[u64]) -> Vec<String> {
     let whole = sum(rows.iter().map(|row| row.1[1])).max(1) as f64;
     let line = |&(start, [count, ns]): &(u64, [u64; 2])| {
         let bar = "#".repeat((BAR_WIDTH * ns as f64 / whole).round() as usize);
-        format!("  {:>8} {count:>11} {:>12}  {bar}", bound(start), seconds(ns))
+        format!("  {:>8} {count:>11} {:>12}  {bar}", short_time(start), seconds(ns))
             .trim_end()
             .to_owned()
     };
-    let title = format!("  {:>8} {:>11} {:>12}", "from", "all waits", "their time");
+    let title = format!("  {:>8} {:>11} {:>12}", "from", format!("all {counted}"), "their time");
     [title].into_iter().chain(rows[first..=last].iter().map(line)).collect()
 }
 
-pub fn lengths_json(tally: &Tally) -> Value {
-    let filled = tally.lengths.iter().enumerate().filter(|(_, [count, _])| *count > 0);
+pub fn lengths_json(lengths: &[[u64; 2]], counted: &str) -> Value {
+    let filled = lengths.iter().enumerate().filter(|(_, [count, _])| *count > 0);
     let entry = |(bucket, [count, ns]): (usize, &[u64; 2])| {
         let end = (bucket + 1 < BUCKETS).then(|| start_ns(bucket + 1));
-        json!({ "from": start_ns(bucket), "below": end, "waits": count, "period": ns })
+        json!({ "from": start_ns(bucket), "below": end, counted: count, "period": ns })
     };
     filled.map(entry).collect()
 }
@@ -77,7 +70,7 @@ mod tests {
             tally.add_lengths(bucket_of(ns), [1, ns]);
         }
         let rows = |digits| {
-            let lines = histogram(&tally, digits);
+            let lines = histogram(&tally.lengths, digits, "waits");
             Vec::from_iter(
                 lines[1..]
                     .iter()

@@ -1,6 +1,7 @@
 //! End-to-end tests, in one binary so that they link once and travel to a VM as one file.
 
 mod accounting;
+mod calls;
 mod carried;
 mod compatibility;
 mod drain;
@@ -19,5 +20,6 @@ mod safety;
 mod sample_fields;
 mod stacks;
 mod targets;
+mod time;
 mod undecided;
 mod waits;

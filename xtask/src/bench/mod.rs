@@ -3,6 +3,7 @@
 //! Each group of cases is a file that exports `CASES`.
 
 mod binaries;
+mod calls;
 mod defaults;
 mod dwarf;
 mod harness;
@@ -29,7 +30,7 @@ use crate::{packages, peers, suite};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 12] = [
+const GROUPS: [&[Case]; 13] = [
     record::CASES,
     defaults::CASES,
     overhead::CASES,
@@ -39,6 +40,7 @@ const GROUPS: [&[Case]; 12] = [
     names::CASES,
     hosts::CASES,
     waits::CASES,
+    calls::CASES,
     binaries::CASES,
     reading::CASES,
     showing::CASES,

@@ -76,7 +76,7 @@ const TENFOLD: Input = Input {
     ..MILLION
 };
 
-const DISTINCT: Input = Input {
+pub const DISTINCT: Input = Input {
     file: "distinct.data",
     flags: "-e page-faults -c 1 -g -m 4096",
     workload: "exec distinct_stacks 1000000",

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::Case;
 use super::harness::{Bench, Tool};
-use super::reading::{MAX_RUNS, MILLION};
+use super::reading::{DISTINCT, Input, MAX_RUNS, MILLION};
 use super::table::{Row, Spread, Target};
 use crate::shell::Run;
 use crate::{packages, viewers};
@@ -19,6 +19,10 @@ pub const CASES: &[Case] = &[
     Case { name: "show/flamegraph", measure: flame_graph },
     Case { name: "show/firefox", measure: |bench| firefox(bench, "profile.json") },
     Case { name: "show/firefox-gzip", measure: |bench| firefox(bench, "profile.json.gz") },
+    Case { name: "show/html-size", measure: |bench| page_size(bench, &MILLION) },
+    Case { name: "show/html-redraw", measure: |bench| redrawing(bench, &MILLION) },
+    Case { name: "show/html-distinct-size", measure: |bench| page_size(bench, &DISTINCT) },
+    Case { name: "show/html-distinct-redraw", measure: |bench| redrawing(bench, &DISTINCT) },
     Case { name: "show/top", measure: |bench| top(bench, ["spin", "1000000"]) },
     Case { name: "show/top-varied", measure: |bench| top(bench, ["stacks", "1000000000"]) },
 ];
@@ -37,6 +41,52 @@ fn flame_graph(bench: &Bench) -> Result<Row> {
 fn firefox(bench: &Bench, output: &str) -> Result<Row> {
     let arguments = ["import", MILLION.file, "--save-only", "-o", output];
     race(bench, output, &viewers::go_and_samply()?.join("samply"), &arguments, 2.0)
+}
+
+fn page(bench: &Bench, input: &Input) -> Result<String> {
+    input.make(bench)?;
+    bench.output(Tool::Recorder, &format!("export -i {} --format html", input.file))
+}
+
+fn page_size(bench: &Bench, input: &Input) -> Result<Row> {
+    Ok(Row::single("MB", Target::Within(10.0), page(bench, input)?.len() as f64 / 1e6))
+}
+
+/// The slowest of a range, the whole, the whole inverted, and a search in that.
+fn redrawing(bench: &Bench, input: &Input) -> Result<Row> {
+    const SCRIPT: &str = "<script>
+        const steps = [
+            () => { view.range = [0, facts.cells >> 1]; redraw(); },
+            reset,
+            () => byId('invert').click(),
+            () => { byId('search').value = '1'; applyControls(); },
+        ];
+        const slowest = Math.max(...steps.map(step => (step(), view.redrawMs)));
+        document.documentElement.textContent = ['', slowest, ''].join('|');
+        </script>";
+    let (chromium, path) =
+        (packages::program("chromium", "chromium")?, bench.scratch().join("page.html"));
+    fs::write(&path, page(bench, input)? + SCRIPT)?;
+    let slowest = |_| {
+        let mut command = Command::new(&chromium);
+        // Benchmarks run as root, for whom Chromium has no sandbox.
+        command.args([
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--disable-background-networking",
+        ]);
+        command.args([
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+            "--window-size=1600,1000",
+            "--dump-dom",
+        ]);
+        command.arg(format!("--user-data-dir={}", bench.scratch().join("chromium").display()));
+        let dom = command.arg(&path).stderr(Stdio::null()).read()?;
+        Ok(dom.split('|').nth(1).context("the page gave no time")?.parse()?)
+    };
+    let times = (0..bench.runs.min(MAX_RUNS)).map(slowest).collect::<Result<_>>()?;
+    Ok(Row { unit: "ms", target: Target::Within(200.0), recorder: Spread::of(times), perf: None })
 }
 
 /// Times `recorder export` and a rival in turn. Each has to write `output`.

@@ -11,6 +11,13 @@ const ALL: &[Guest] = &[V5_10, V6_1, V6_12, Arm64];
 const USUAL: &[(&str, &[Guest])] = &[
     ("accounting::exactly_the_wanted_faults_are_kept", ALL),
     ("accounting::overflow_", &[V5_10]),
+    ("calls::endings::a_call_ends", &[]),
+    ("calls::endings::an_open_call", &[]),
+    ("calls::endings::recursion", &[]),
+    ("calls::events::the_kernel_filters", &[V5_10, V6_12]),
+    ("calls::exactness::between_two", &[]),
+    ("calls::exactness::in_c_as", ALL),
+    ("calls::harmlessness::only_the_target", &[]),
     ("filters::a_filter_of_256_tests", &[V5_10]),
     ("filters::each_term_", &[V6_1, V6_12]),
     ("hosts::files::", &[V6_1]),

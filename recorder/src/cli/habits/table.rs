@@ -15,7 +15,11 @@ const COMMANDS: Entries = &[
     ("mem", "use `recorder record -d -W -e mem-loads:P`, or perf"),
     ("daemon", "use `recorder record --switch-output` or `--overwrite`"),
     (
-        "stat trace probe c2c sched lock kmem kvm kwork timechart ftrace iostat kallsyms bench config test",
+        "probe",
+        "`recorder record -e uprobe:BINARY:FUNCTION` needs no such step; for the rest use perf",
+    ),
+    (
+        "stat trace c2c sched lock kmem kvm kwork timechart ftrace iostat kallsyms bench config test",
         "",
     ),
 ];
@@ -87,7 +91,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
                 ("-I --show-info", "use --header"),
                 ("--no-group --no-branch-stack", BY_DEFAULT),
                 (
-                    "-b --branch-stack -w --column-widths --branch-history --disable-order --max-stack --mem-mode --ns --pretty --samples --show-cpu-utilization --show-ref-call-graph --socket-filter --time-quantum --total-cycles --gtk",
+                    "-b --branch-stack -w --column-widths --branch-history --disable-order --max-stack --mem-mode --ns --pretty --samples --show-cpu-utilization --show-ref-call-graph --socket-filter --total-cycles --gtk",
                     "",
                 ),
             ],

@@ -7,17 +7,9 @@ use recorder_common::field::Facts;
 
 use crate::filter::Filter;
 use crate::filter::predicate::{Pattern, Predicate, Subject};
-use crate::symbols::spelling::spellings;
+use crate::symbols::spelling::{clue, spellings};
 use crate::symbols::{Dso, DsoId, Place, Symbols, Unreadable};
 use crate::text::{bracketed, nameless_function};
-
-/// What demangling adds to a name. Any other word of the result is in the mangled name too.
-const DEMANGLER_WORDS: &str = "std allocator basic_string char_traits basic_istream basic_ostream \
-    basic_iostream operator new delete anonymous namespace lambda unnamed type const volatile \
-    restrict unsigned signed char8_t char16_t char32_t wchar_t short int long __int128 float \
-    __float128 double bool void auto decltype nullptr_t noexcept vtable typeinfo name construction \
-    virtual thunk covariant return guard variable reference temporary wrapper function clone \
-    closure shim usize isize u128 i128 unsafe extern sizeof false true";
 
 /// Each range's start and facts, from offset 0 up.
 pub type Ranges = Vec<(u64, Facts)>;
@@ -30,7 +22,6 @@ struct FunctionTest {
     fact: Facts,
     is_about_stack: bool,
     pattern: Pattern,
-    /// Text that a matching name has even when mangled. It saves demangling nearly all names.
     clue: String,
     clue_pairs: u64,
 }
@@ -44,17 +35,6 @@ pub struct CodeTests {
 pub fn dso_name<'a>(dso: &'a Dso, pattern: &Pattern) -> &'a [u8] {
     let name = if pattern.text.contains('/') { &dso.description.path } else { &dso.short_name };
     name.strip_suffix(b" (deleted)").unwrap_or(name)
-}
-
-fn clue(pattern: &Pattern) -> String {
-    let plain = pattern.text.split('[').next().unwrap_or_default();
-    let words = plain.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    let reliable = words.filter(|word| {
-        word.len() >= 4
-            && !word.starts_with(|c: char| c.is_ascii_digit())
-            && !DEMANGLER_WORDS.contains(word)
-    });
-    reliable.max_by_key(|word| word.len()).unwrap_or_default().into()
 }
 
 /// A bit for each pair of adjacent bytes. A name that lacks one of a clue's bits lacks the clue.
@@ -75,8 +55,8 @@ impl CodeTests {
                         fact,
                         is_about_stack: *subject == Subject::Stack,
                         pattern: pattern.clone(),
-                        clue: clue(pattern),
-                        clue_pairs: letter_pairs(clue(pattern).as_bytes()),
+                        clue: clue(&pattern.text).into(),
+                        clue_pairs: letter_pairs(clue(&pattern.text).as_bytes()),
                     });
                 }
                 _ => {}

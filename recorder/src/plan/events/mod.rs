@@ -13,6 +13,7 @@ pub use pmu::Pmus;
 pub use tracefs::{Tracefs, restore_tracing_data};
 
 use super::options::Rate;
+use super::probes::Point;
 use crate::format::attr::{self, Attr, Flags};
 use crate::format::tracing::Tracepoint;
 use crate::host::cpus::CpuList;
@@ -27,6 +28,7 @@ pub struct Spec {
     /// The only CPUs that have the event's PMU.
     pub cpus: Option<CpuList>,
     pub tracepoint: Option<Tracepoint>,
+    pub probe: Option<Point>,
     pub rate: Option<Rate>,
     pub callchain: Option<bool>,
     /// Whether modifiers chose the privilege levels.
@@ -50,6 +52,7 @@ impl Spec {
             attr,
             cpus,
             tracepoint,
+            probe: None,
             rate,
             callchain,
             levels_chosen: false,
@@ -163,6 +166,10 @@ fn split_list(text: &str) -> Vec<&str> {
     for (at, c) in text.char_indices() {
         match c {
             '{' | '}' => in_group = c == '{',
+            // A probe has a path, and perhaps a function with several arguments.
+            '/' if Point::is_event(text[start..at].trim_start()) => {}
+            ',' if text[start..at].matches(['(', '<']).count()
+                > text[start..at].matches([')', '>']).count() => {}
             // The slash of a breakpoint's length opens no list, but terms never start with a digit.
             '/' => {
                 in_terms = !in_terms && !text[at + 1..].starts_with(|c: char| c.is_ascii_digit());
@@ -218,6 +225,9 @@ fn parse_group(text: &str, pmus: &Pmus) -> Result<Vec<Group>> {
 /// One event, or one for each PMU that has it.
 fn parse_event(text: &str, group_modifiers: &str, pmus: &Pmus) -> Result<Vec<Spec>> {
     ensure!(!text.is_empty(), "a name is missing; remove the stray comma");
+    if Point::is_event(text) {
+        return Ok(vec![Point::event(text)?]);
+    }
     let (mut specs, modifiers) = match (text.strip_prefix("mem:"), text.split_once('/')) {
         (Some(place), _) => {
             let (attr, modifiers) = generic::breakpoint(place)?;

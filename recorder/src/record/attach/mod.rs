@@ -6,7 +6,7 @@ mod witness;
 use anyhow::Result;
 use log::debug;
 
-use crate::bpf::{KernelFilter, NoResumeHook};
+use crate::bpf::{CallTable, KernelFilter, NoResumeHook};
 use crate::format::Pid;
 use crate::format::attr::UserStack;
 use crate::host::limits;
@@ -21,10 +21,13 @@ const SPARE_DESCRIPTORS: usize = 24;
 const DESCRIPTORS_PER_FILTER: usize = 24;
 /// Those of the scheduler's hooks.
 const DESCRIPTORS_FOR_WAITS: usize = 24;
+/// Their programs and maps. The probes themselves take what the hard limit allows.
+const DESCRIPTORS_FOR_PROBES: usize = 64;
 
 pub struct Attached {
     /// For each event of the plan.
     pub filters: Vec<Option<KernelFilter>>,
+    pub calls: Option<CallTable>,
     pub rings: Rings,
     pub counters: Counters,
 }
@@ -38,10 +41,12 @@ pub fn attach(
     let target = &options.target;
     target.check()?;
     reserve_descriptors(plan, target.census(command).threads().len())?;
-    let filters = load_filters(plan, machine)?;
+    let calls =
+        plan.calls.as_ref().map(|calls| CallTable::load(calls.following(), machine)).transpose()?;
+    let filters = load_filters(plan, calls.as_ref(), machine)?;
     let rings = Rings::map(plan, options.rings, options.sampling.clock)?;
     let counters = Counters::open_on_cpus(plan, &wiring(&rings, &filters))?;
-    let mut attached = Attached { filters, rings, counters };
+    let mut attached = Attached { filters, calls, rings, counters };
     if !matches!(target.tasks, Tasks::All) {
         threads::open_on_each(target, command, plan, &mut attached)?;
     }
@@ -65,12 +70,17 @@ fn reserve_descriptors(plan: &Plan, threads: usize) -> Result<()> {
             + usize::from(event.timing.is_some()) * DESCRIPTORS_FOR_WAITS
     };
     let fixed = SPARE_DESCRIPTORS + plan.online.len() * plan.lanes().len() * 4;
+    let fixed = fixed + usize::from(plan.has_probes()) * DESCRIPTORS_FOR_PROBES;
     limits::reserve_descriptors(fixed + plan.events.iter().map(of_event).sum::<usize>())
 }
 
-fn load_filters(plan: &mut Plan, machine: &dyn Capabilities) -> Result<Vec<Option<KernelFilter>>> {
+fn load_filters(
+    plan: &mut Plan,
+    calls: Option<&CallTable>,
+    machine: &dyn Capabilities,
+) -> Result<Vec<Option<KernelFilter>>> {
     let load = |event: &PlannedEvent| {
-        event.has_program().then(|| KernelFilter::load(event, machine)).transpose()
+        event.has_program().then(|| KernelFilter::load(event, calls, machine)).transpose()
     };
     let load_with_less = |event: &mut PlannedEvent| loop {
         match load(event) {

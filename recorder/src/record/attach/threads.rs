@@ -214,7 +214,7 @@ impl Opener<'_> {
         if self.is_careful {
             self.add_witnesses(tid, Side::Before);
         }
-        let Attached { filters, rings, counters } = &mut *self.attached;
+        let Attached { filters, rings, counters, .. } = &mut *self.attached;
         let Err(failure) = counters.open_on_thread(self.plan, tid, &wiring(rings, filters)) else {
             if self.is_careful {
                 self.add_witnesses(tid, Side::After);

@@ -42,6 +42,9 @@ impl Session {
             members.sift(events, self.side_band_checked, &mut self.queue.batch);
         }
         if self.queue.batch.len() > before {
+            if let Some(probes) = &self.probes {
+                probes.hear(events, &self.queue.batch[before..]);
+            }
             self.round_is_open = true;
             self.queue.send_if_large();
         }
@@ -129,6 +132,9 @@ impl Session {
     fn make_round(&mut self, harvests: bool) -> Result<()> {
         self.recover()?;
         let began = Moment::now(self.clock);
+        if let Some(calls) = self.probes.as_mut().and_then(|probes| probes.calls.as_mut()) {
+            calls.drain(began.monotonic, &mut self.queue);
+        }
         for (event, filter) in self.header.events.iter().zip(&self.filters) {
             if let Some(filter) = filter.as_ref().filter(|_| harvests) {
                 let waits = self.waits.as_ref().filter(|_| event.attr.is_wait());

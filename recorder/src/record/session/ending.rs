@@ -8,6 +8,7 @@ use crate::format::note::{Counter, put_increment};
 use crate::host::cpus::CpuList;
 use crate::host::limits;
 use crate::plan::{PlannedEvent, Role};
+use crate::record::probes::Probes;
 use crate::record::queue::{Count, Counts, Job};
 use crate::record::totals::Meters;
 
@@ -27,6 +28,9 @@ impl Session {
         if let Some(waits) = &mut self.waits {
             waits.settle(events, &self.filters, thorough, out);
         }
+        if let Some(probes) = &mut self.probes {
+            probes.settle(thorough, out);
+        }
         let meters = Meters { plan, events, counters: &self.counters, filters: &self.filters };
         self.totals.settle(&meters, &mut self.rings, self.clock.now_ns(), thorough, out)
     }
@@ -40,6 +44,11 @@ impl Session {
             let counts = event.cpus.iter().map(|cpu| Ok(self.counters.read(index, cpu)?.count));
             let count = match self.waits.as_ref().filter(|waits| waits.event() == index) {
                 Some(waits) => waits.total_ns(),
+                None if let Some(sampler) =
+                    self.filters[index].as_ref().and_then(|it| it.sampler.as_ref()) =>
+                {
+                    sampler.switch.hits()
+                }
                 None => counts.sum::<Result<u64>>()?,
             };
             Ok(Count { event: index, attr: event.spec.attr, bounds: count..=count })
@@ -67,7 +76,11 @@ impl Session {
     }
 
     fn stop(&mut self) -> Result<Counts> {
-        let stopped = self.set_enabled(false, |_| true).and(self.harvest());
+        let disabled = self.set_enabled(false, |_| true);
+        if let Some(calls) = self.probes.as_mut().and_then(|probes| probes.calls.as_mut()) {
+            calls.stop(&mut self.queue);
+        }
+        let stopped = disabled.and(self.harvest());
         // No more beginnings are to come.
         if let Some(waits) = &mut self.waits {
             waits.end_round(&mut self.queue);
@@ -99,6 +112,6 @@ impl Session {
             );
         }
         self.queue.send(Job::Finish(counts.as_ref().ok().cloned()));
-        counts.map(drop)
+        counts.and(self.probes.take().map_or(Ok(()), Probes::close))
     }
 }

@@ -13,11 +13,13 @@ use super::attach::{Attached, attach};
 use super::describe::{self, Describer};
 use super::header;
 use super::members::Members;
+use super::probes::{Calls, Probes};
 use super::processor::{Work, unwinders};
 use super::queue::{Job, Jobs, Moment, Queue};
 use super::recovery::{Recovery, Scope};
 use super::totals::Totals;
 use super::waits::Waits;
+use super::workload::Workload;
 use crate::bpf::{KernelFilter, relay};
 use crate::format::attr::{Attr, Flags, UserStack};
 use crate::format::note::{Counter, FORMAT_VERSION, Note, put_increment};
@@ -32,7 +34,7 @@ use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::rings::Rings;
 use crate::plan::capabilities::Capabilities;
-use crate::plan::options::{Options, Target, Tasks};
+use crate::plan::options::{CallChoice, Options, Target, Tasks};
 use crate::plan::{Delivery, Plan, PlannedEvent, Reach, Role};
 
 /// What the pipeline has to do with the records.
@@ -53,6 +55,7 @@ pub struct Session {
     pub filters: Vec<Option<KernelFilter>>,
     totals: Totals,
     waits: Option<Waits>,
+    probes: Option<Probes>,
     pub queue: Queue,
     recovery: Recovery,
     /// If the side-band tells of other processes too.
@@ -112,13 +115,13 @@ impl Session {
     pub fn open(
         options: &Options,
         mut plan: Plan,
-        command: Option<Pid>,
+        workload: Option<&Workload>,
         machine: &dyn Capabilities,
     ) -> Result<(Self, Work, Jobs)> {
-        let target = &options.target;
+        let (target, command) = (&options.target, workload.map(Workload::pid));
         let left_out =
             if target.with_descendants { Vec::new() } else { target.census(None).descendants() };
-        let Attached { mut filters, mut rings, counters } =
+        let Attached { mut filters, calls, mut rings, counters } =
             attach(options, &mut plan, command, machine)?;
         announce(&plan, target, &left_out);
         let header = header::header(&plan, &counters, &options.sampling)?;
@@ -135,6 +138,8 @@ impl Session {
             tables.extend(filter.tables.take().map(|tables| (index, tables)));
         }
         let waits = Waits::open(&plan, &header.events, &mut filters, target, command)?;
+        let program = workload.map(|workload| (workload.pid(), workload.program.as_path()));
+        let probes = Probes::open(&plan, calls, &mut filters, target, program)?;
         let has_wakers = plan.wakers().is_some();
         let children_left_out = if target.inherit { left_out.len() } else { 0 };
         let (recovery, questions) = Recovery::new(match target.tasks {
@@ -157,11 +162,13 @@ impl Session {
             questions,
             holding: options.sampling.names.then(|| options.sampling.aggregate.unwrap_or_default()),
             unwinders: if unwinds { unwinders() } else { 1 },
+            call_threshold_ns: options.calls.as_ref().and_then(CallChoice::gate_threshold_ns),
         };
         // Files that start midway need the records in order, to know the state at that point.
         let is_processed = options.retention.rotates()
             || work.filters.iter().any(Option::is_some)
             || unwinds
+            || work.call_threshold_ns.is_some()
             || has_wakers;
         let handling = match (is_processed, options.sampling.names, options.sampling.aggregate) {
             (false, false, _) => Handling::None,
@@ -173,6 +180,7 @@ impl Session {
             totals: Totals::new(&plan),
             online: plan.online.clone(),
             waits,
+            probes,
             members: plan.overhears_others.then(|| {
                 let mut members = Members::new(target.inherit, has_wakers);
                 target.census(command).processes().into_iter().for_each(|pid| members.add(pid));
@@ -201,6 +209,10 @@ impl Session {
         Ok((session, work, jobs))
     }
 
+    pub fn hurries_to_mappings(&self) -> bool {
+        self.plan.hurries_to_mappings
+    }
+
     pub fn unwound_attrs(&self, options: &Options) -> Vec<Option<Attr>> {
         self.plan.unwound_attrs(&options.sampling)
     }
@@ -216,6 +228,11 @@ impl Session {
             let is_blind =
                 planned.reach == Reach::Threads && !planned.spec.attr.samples_every_occurrence();
             put_increment(&mut notes, event, Counter::BLIND_TO_THROTTLING, is_blind.into());
+        }
+        if let Some(choice) = self.plan.calls.as_ref().map(|calls| &calls.choice) {
+            let (threshold_ns, is_filter) = (choice.threshold_ns(), choice.is_filter());
+            Note::Calls { threshold_ns, is_filter, subject: choice.subject.as_bytes() }
+                .put(&mut notes);
         }
         put_increment(&mut notes, 0, Counter::CHILDREN_LEFT_OUT, self.children_left_out as u64);
         notes
@@ -275,6 +292,7 @@ impl Session {
     /// Starts the events that are to sample from the beginning and that no exec starts.
     pub fn start(&mut self, options: &Options) -> Result<()> {
         let starts_now = options.schedule.starts_at_once();
+        self.follow_calls(starts_now);
         self.set_enabled(true, |event| starts_now && !event.waits_for_exec())
     }
 
@@ -284,8 +302,29 @@ impl Session {
         is_chosen: impl Fn(&PlannedEvent) -> bool,
     ) -> Result<()> {
         let switched = self.counters.set_enabled(&self.plan, enabled, &is_chosen);
+        for (_, filter) in self.plan.events.iter().zip(&self.filters).filter(|it| is_chosen(it.0)) {
+            filter
+                .iter()
+                .flat_map(|it| &it.sampler)
+                .for_each(|sampler| sampler.switch.set(enabled));
+        }
         let waits = self.waits.as_mut().filter(|waits| is_chosen(&self.plan.events[waits.event()]));
         waits.map_or(Ok(()), |waits| waits.set_running(enabled, &mut self.queue)).and(switched)
+    }
+
+    fn calls(&mut self) -> Option<&mut Calls> {
+        self.probes.as_mut()?.calls.as_mut()
+    }
+
+    fn follow_calls(&mut self, are_followed: bool) {
+        if let Some(calls) = self.calls() {
+            calls.set_running(are_followed);
+        }
+    }
+
+    /// Whether a slow call has ended since this was last asked.
+    pub fn saw_slow_call(&mut self) -> bool {
+        self.calls().is_some_and(|calls| std::mem::take(&mut calls.saw_slow))
     }
 
     /// Takes what has passed of the long waits that are going on.
@@ -303,6 +342,7 @@ impl Session {
     }
 
     pub fn set_sampling(&mut self, enabled: bool) -> Result<()> {
+        self.follow_calls(enabled);
         self.set_enabled(enabled, |event| event.role != Role::SideBand)
     }
 
@@ -316,7 +356,11 @@ impl Session {
                 "`{name}` is no event of this recording, or follows its group's leader; `evlist` names them"
             );
         }
-        self.set_enabled(enabled, is_named)
+        let switched = self.set_enabled(enabled, is_named);
+        if enabled {
+            self.follow_calls(true);
+        }
+        switched
     }
 
     pub fn event_names(&self) -> impl Iterator<Item = &str> {

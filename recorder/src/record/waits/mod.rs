@@ -160,7 +160,10 @@ impl Waits {
             (*count, *period) = (*count + 1, *period + piece.period);
             let pieces = snapshot.iter().flat_map(|it| &it.copy).flat_map(|copy| &copy.pieces);
             queue.stacks.bytes += pieces.map(|piece| piece.bytes.len()).sum::<usize>();
-            self.judge(snapshot.ok_or(piece.period), queue);
+            match piece.kind {
+                kind::OUTSIDE_CALLS => self.filter_out(piece.period),
+                _ => self.judge(snapshot.ok_or(piece.period), queue),
+            }
             queue.send_if_large();
         }
         Ok(())
@@ -192,16 +195,18 @@ impl Waits {
         Ok(seen)
     }
 
+    fn filter_out(&mut self, period: u64) {
+        self.news.filtered += 1;
+        self.news.filtered_in_userspace += 1;
+        self.news.filtered_period += period;
+    }
+
     /// Takes a wait, or the nanoseconds of one whose stack is missing.
     fn judge(&mut self, wait: Result<Snapshot, u64>, queue: &mut Queue) {
         let news = &mut self.news;
         match wait {
             Ok(wait) if may_keep(self.program.as_deref(), &wait) => wait.put(&self.waits, queue),
-            Ok(Snapshot { wait, .. }) => {
-                news.filtered += 1;
-                news.filtered_in_userspace += 1;
-                news.filtered_period += wait.period;
-            }
+            Ok(Snapshot { wait, .. }) => self.filter_out(wait.period),
             Err(period) => {
                 (news.lost, news.lost_period) = (news.lost + 1, news.lost_period + period);
             }

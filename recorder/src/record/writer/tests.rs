@@ -127,6 +127,7 @@ impl Rig {
         let in_file =
             Header { events: header.events.with_attrs([attr]).unwrap(), ..header.clone() };
         let work = Work {
+            call_threshold_ns: None,
             header,
             clock: Clock::REALTIME,
             filters: Vec::new(),

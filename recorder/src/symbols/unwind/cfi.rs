@@ -11,6 +11,7 @@ use addr2line::gimli::{
     UnwindSection, Vendor,
 };
 use object::{Object, ObjectSection};
+use recorder_common::kernel;
 
 use super::rule::{Architecture, Formula, Kind, REGISTERS, Recipe, Rule};
 use super::{go, patterns, simulate};
@@ -145,6 +146,15 @@ impl Cfi {
             Some(start..start.checked_add(entry.len())?).filter(|range| range.contains(&offset))
         };
         self.with_eh_entry(address, |_, _, entry, _| extent(entry))?
+    }
+
+    /// Whether more than the return address is certain to be on the stack at an instruction.
+    pub fn has_frame_at(&self, offset: u64, kind: kernel::Architecture) -> bool {
+        let bare =
+            Formula::FromRegister(Architecture::of(kind).stack_pointer, kind.choose(8, 0) as i64);
+        let rule =
+            self.binary.address_of(offset).and_then(|at| self.with_eh_entry(at, translate)?);
+        rule.is_some_and(|rule| rule.frame != bare)
     }
 
     fn go_table(&self) -> Option<&GoTable> {

@@ -10,12 +10,15 @@ use super::page::{self, Content};
 use super::state::{Browser, Prompt};
 use super::{Source, events};
 use crate::text::printable;
-use crate::views::ledger;
+use crate::views::{calls, ledger};
 
 const KEYS: &str = "\
 Up Down j k     Move; also PgUp, PgDn, Home and End
 Enter Right     Callers and callees; again for instructions
+c               Callers and callees
 a               Instructions
+t               The call tree, where Enter opens and closes
+T               Threads, where Enter shows one's functions
 Esc Left        Back
 /               Search
 s               Sort by own samples, or with callees
@@ -24,7 +27,10 @@ f               Edit the filter; Ctrl-U clears it
 z               Forget the samples so far (top)
 q               Quit";
 
-const HINTS: &str = "Enter open  Esc back  / search  f filter  Tab event  ? keys  q quit";
+/// Of the two columns of percentages, with the gap after them.
+const SHARES_WIDTH: usize = 19;
+
+const HINTS: &str = "Enter open  Esc back  t tree  T threads  / search  f filter  ? keys  q quit";
 
 /// The lines that always say what is shown and what is missing.
 fn ledger_lines(browser: &Browser, source: &dyn Source) -> Vec<String> {
@@ -36,11 +42,12 @@ fn ledger_lines(browser: &Browser, source: &dyn Source) -> Vec<String> {
         event.name, tally.kept, tally.filtered, tally.lost, tally.throttled
     )];
     lines.extend(ledger::remarks(&event, &tally, source.ledger().is_excerpt));
+    lines.extend(calls::summary(source.ledger()));
     lines.extend(ledger::warnings(source.header(), source.ledger()));
     lines
 }
 
-fn row(line: &page::Line, source: &dyn Source, colour: bool) -> Line<'static> {
+fn row(line: &page::Line, source: &dyn Source, colour: bool, width: u16) -> Line<'static> {
     let [first, second] =
         line.shares.map(|share| share.map(|share| format!("{share:.2}%")).unwrap_or_default());
     let heat = match line.shares[0] {
@@ -48,7 +55,8 @@ fn row(line: &page::Line, source: &dyn Source, colour: bool) -> Line<'static> {
         Some(0.5..) if colour => Style::new().fg(Color::Green),
         _ => Style::new(),
     };
-    let text = Span::raw(line.text(source.calls()));
+    let text =
+        Span::raw(line.text(source.calls(), usize::from(width).saturating_sub(SHARES_WIDTH)));
     let text = match line.content {
         Content::Heading(_) => text.bold(),
         Content::Function(id) if colour && source.calls().function(id).is_wait => text.magenta(),
@@ -101,7 +109,7 @@ pub fn draw(frame: &mut Frame, browser: &mut Browser, source: &dyn Source, colou
         columns_area,
     );
     for ((index, line), area) in browser.lines.iter().enumerate().skip(here.top).zip(body.rows()) {
-        let row = row(line, source, colour && index != here.selected);
+        let row = row(line, source, colour && index != here.selected, area.width);
         frame.render_widget(if index == here.selected { row.reversed() } else { row }, area);
     }
     if browser.lines.is_empty() {

@@ -4,6 +4,7 @@ mod draw;
 mod page;
 mod plain;
 mod state;
+mod tree;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

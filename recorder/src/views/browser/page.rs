@@ -4,24 +4,40 @@ use std::cmp::Reverse;
 
 use foldhash::HashMap;
 
+use super::tree::{self, Folds};
+use crate::format::Tid;
 use crate::format::record::Mode;
-use crate::profile::calls::{CallGraph, Calls, FunctionId};
+use crate::profile::calls::{BranchId, CallGraph, Calls, FunctionId};
 use crate::profile::histogram::{Histogram, Weight};
 use crate::symbols::{SourceFiles, SymbolId, Symbols};
-use crate::text::printable;
+use crate::text::{printable, shortened};
 use crate::views::annotate::{Hits, Row, describe_line};
+
+const LEAST_NAME_LETTERS: usize = 12;
+const MAX_INDENT: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Page {
     Functions { by_total: bool },
     Calls(FunctionId),
     Assembly(FunctionId),
+    Tree,
+    Threads,
+    Thread(Tid),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Content {
     /// Its name is made only when it is shown or searched.
     Function(FunctionId),
+    /// `is_open` is `None` without callees.
+    Branch {
+        id: BranchId,
+        function: FunctionId,
+        depth: usize,
+        is_open: Option<bool>,
+    },
+    Thread(Tid),
     Heading(String),
     Code(String),
 }
@@ -34,42 +50,58 @@ pub struct Line {
 }
 
 impl Line {
-    fn heading(text: impl Into<String>) -> Self {
+    pub fn heading(text: impl Into<String>) -> Self {
         Self { shares: [None; 2], content: Content::Heading(text.into()) }
     }
 
     pub fn function(&self) -> Option<FunctionId> {
         match self.content {
-            Content::Function(id) => Some(id),
+            Content::Function(id) | Content::Branch { function: id, .. } => Some(id),
             _ => None,
         }
     }
 
-    pub fn text(&self, calls: &Calls) -> String {
-        match &self.content {
+    /// A function's name is shortened, so that the text has at most `width` letters.
+    pub fn text(&self, calls: &Calls, width: usize) -> String {
+        let with_name = |front: String, id| {
+            let room = width.saturating_sub(front.chars().count()).max(LEAST_NAME_LETTERS);
+            front + &shortened(&name(calls, id), room)
+        };
+        match self.content {
             Content::Function(id) => {
-                let function = calls.function(*id);
-                let dso = printable(&function.binary);
-                format!(
-                    "{dso:<22.22} [{}] {}",
-                    match function.mode {
-                        _ if function.is_wait => 'w',
-                        Mode::Kernel => 'k',
-                        _ => '.',
-                    },
-                    name(calls, *id)
+                let function = calls.function(id);
+                let level = match function.mode {
+                    _ if function.is_wait => 'w',
+                    Mode::Kernel => 'k',
+                    _ => '.',
+                };
+                with_name(
+                    format!("{:<22} [{level}] ", shortened(&printable(&function.binary), 22)),
+                    id,
                 )
             }
-            Content::Heading(text) | Content::Code(text) => text.clone(),
+            Content::Branch { function, depth, is_open, .. } => {
+                let sign = is_open.map_or(' ', |is_open| if is_open { '-' } else { '+' });
+                // A deep one starts again from the left, with its depth.
+                let (indent, lap) = (depth % MAX_INDENT, depth / MAX_INDENT * MAX_INDENT);
+                let lap = if lap > 0 { format!("{lap}> ") } else { String::new() };
+                with_name(format!("{lap}{:indent$}{sign} ", ""), function)
+            }
+            Content::Thread(tid) => format!("{:>7}  {}", tid.0, thread_name(calls, tid)),
+            Content::Heading(ref text) | Content::Code(ref text) => text.clone(),
         }
     }
+}
+
+fn thread_name(calls: &Calls, tid: Tid) -> String {
+    printable(calls.thread_names.get(&tid).map_or(&[], Vec::as_slice)).into()
 }
 
 pub fn name(calls: &Calls, id: FunctionId) -> String {
     printable(&calls.function(id).name).into()
 }
 
-fn share(part: Weight, whole: Weight) -> Option<f64> {
+pub fn share(part: Weight, whole: Weight) -> Option<f64> {
     Some(100.0 * part.period as f64 / whole.period.max(1) as f64)
 }
 
@@ -80,22 +112,34 @@ impl Page {
             Self::Functions { by_total: true } => "Functions, with their callees".into(),
             Self::Calls(id) => format!("Callers and callees of {}", name(calls, id)),
             Self::Assembly(id) => format!("Instructions of {}", name(calls, id)),
+            Self::Tree => "The call tree".into(),
+            Self::Threads => "Threads".into(),
+            Self::Thread(tid) => {
+                format!("Functions of thread {} ({})", tid.0, thread_name(calls, tid))
+            }
         }
     }
 
     pub fn columns(self) -> [&'static str; 3] {
         match self {
             Self::Functions { .. } => ["Self", "Total", "Binary                     Function"],
-            Self::Calls(_) => ["Of all", "Of it", "Binary                     Function"],
+            Self::Tree => ["Total", "Self", "Function"],
+            Self::Threads => ["Of all", "", " Thread  Name"],
+            Self::Calls(_) | Self::Thread(_) => {
+                ["Of all", "Of it", "Binary                     Function"]
+            }
             Self::Assembly(_) => ["Of it", "", "  Offset  Instruction"],
         }
     }
 
-    pub fn lines(self, calls: &Calls, symbols: &Symbols, event: usize) -> Vec<Line> {
+    pub fn lines(self, calls: &Calls, symbols: &Symbols, event: usize, folds: &Folds) -> Vec<Line> {
         let Some(graph) = calls.graphs.get(event) else { return Vec::new() };
         match self {
             Self::Functions { by_total } => functions(graph, by_total),
             Self::Calls(id) => neighbours(graph, id),
+            Self::Tree => tree::lines(graph, folds),
+            Self::Threads => threads(graph),
+            Self::Thread(tid) => functions_of_thread(graph, tid),
             Self::Assembly(id) => {
                 match calls.function(id).start.map(|start| symbols.symbol_at(start)) {
                     Some(Some(symbol)) => assembly(symbols, graph, symbol),
@@ -121,6 +165,30 @@ fn functions(graph: &CallGraph, by_total: bool) -> Vec<Line> {
     });
     let line = |(id, own, total)| Line {
         shares: [share(own, graph.whole), share(total, graph.whole)],
+        content: Content::Function(id),
+    };
+    rows.into_iter().map(line).collect()
+}
+
+fn threads(graph: &CallGraph) -> Vec<Line> {
+    let mut totals = Histogram::default();
+    graph.by_thread.iter().for_each(|(&(tid, _), weight)| totals.add(tid, weight));
+    let mut rows = Vec::from_iter(totals.iter());
+    rows.sort_by_key(|(_, weight)| Reverse(weight.period));
+    let line = |(&tid, weight)| Line {
+        shares: [share(weight, graph.whole), None],
+        content: Content::Thread(tid),
+    };
+    rows.into_iter().map(line).collect()
+}
+
+fn functions_of_thread(graph: &CallGraph, tid: Tid) -> Vec<Line> {
+    let (mut rows, mut total) =
+        (Vec::from_iter(graph.by_thread.iter().filter(|it| it.0.0 == tid)), Weight::default());
+    rows.iter().for_each(|&(_, weight)| total += weight);
+    rows.sort_by_key(|(_, weight)| Reverse(weight.period));
+    let line = |(&(_, id), weight)| Line {
+        shares: [share(weight, graph.whole), share(weight, total)],
         content: Content::Function(id),
     };
     rows.into_iter().map(line).collect()

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 
 use super::page::Page;
+use super::tree::Folds;
 use super::{News, POLL_INTERVAL, Source, events, set_by_signals};
 use crate::text::printable;
 use crate::views::ledger;
@@ -35,9 +36,13 @@ fn print(out: &mut impl Write, source: &dyn Source, entries: usize) -> io::Resul
     for (index, event, _) in events(source) {
         let [own, total, rest] = page.columns();
         writeln!(out, "#\n# {}\n# {own:>6} {total:>8}  {rest}", printable(event.name.as_bytes()))?;
-        for line in page.lines(source.calls(), source.symbols(), index).iter().take(entries) {
+        for line in page
+            .lines(source.calls(), source.symbols(), index, &Folds::default())
+            .iter()
+            .take(entries)
+        {
             let [own, total] = line.shares.map(|share| share.unwrap_or(0.0));
-            writeln!(out, "{own:7.2}% {total:7.2}%  {}", line.text(source.calls()))?;
+            writeln!(out, "{own:7.2}% {total:7.2}%  {}", line.text(source.calls(), usize::MAX))?;
         }
     }
     writeln!(out)?;

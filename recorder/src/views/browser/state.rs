@@ -3,6 +3,7 @@
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use super::page::{Content, Line, Page};
+use super::tree::Folds;
 use super::{Source, events};
 
 pub struct Position {
@@ -32,6 +33,7 @@ pub struct Browser {
     /// The pages to go back to.
     trail: Vec<Position>,
     pub event: usize,
+    folds: Folds,
     pub lines: Vec<Line>,
     pub prompt: Prompt,
     /// An error or a warning, until the next key.
@@ -48,6 +50,7 @@ impl Browser {
             here,
             trail: Vec::new(),
             event: first_sampled.map_or(0, |found| found.0),
+            folds: Folds::default(),
             lines: Vec::new(),
             prompt: Prompt::None,
             notice: String::new(),
@@ -62,10 +65,13 @@ impl Browser {
         let is_ranking = matches!(self.here.page, Page::Functions { .. }) && self.here.selected > 0;
         let followed =
             self.lines.get(self.here.selected).and_then(Line::function).filter(|_| is_ranking);
-        self.lines = self.here.page.lines(source.calls(), source.symbols(), self.event);
+        self.lines =
+            self.here.page.lines(source.calls(), source.symbols(), self.event, &self.folds);
         let search = self.here.search.to_lowercase();
         if !search.is_empty() {
-            self.lines.retain(|line| line.text(source.calls()).to_lowercase().contains(&search));
+            self.lines.retain(|line| {
+                line.text(source.calls(), usize::MAX).to_lowercase().contains(&search)
+            });
         }
         let moved = followed
             .and_then(|frame| self.lines.iter().position(|line| line.function() == Some(frame)));
@@ -89,6 +95,7 @@ impl Browser {
             Page::Calls(frame) => self.lines.windows(2).position(|pair| {
                 matches!(pair[1].content, Content::Heading(_)) && pair[0].function() == Some(frame)
             }),
+            Page::Tree | Page::Threads | Page::Thread(_) => None,
             _ => (0..self.lines.len())
                 .max_by(|&a, &b| weight(&self.lines[a]).total_cmp(&weight(&self.lines[b]))),
         };
@@ -113,6 +120,7 @@ impl Browser {
             .or(events.first())
             .copied()
             .unwrap_or(0);
+        self.folds.clear();
         self.rebuild(source);
     }
 
@@ -150,6 +158,7 @@ impl Browser {
 
     fn navigate(&mut self, code: KeyCode, source: &mut dyn Source) -> bool {
         let (selected, page) = (self.here.selected, self.here.page);
+        let content = self.lines.get(selected).map(|line| line.content.clone());
         match (code, self.lines.get(selected).and_then(Line::function)) {
             (KeyCode::Char('q'), _) => return false,
             (KeyCode::Down | KeyCode::Char('j'), _) => self.select(selected + 1),
@@ -158,7 +167,20 @@ impl Browser {
             (KeyCode::PageUp, _) => self.select(selected.saturating_sub(self.height)),
             (KeyCode::Home | KeyCode::Char('g'), _) => self.select(0),
             (KeyCode::End | KeyCode::Char('G'), _) => self.select(usize::MAX),
-            (KeyCode::Enter | KeyCode::Right, Some(frame)) if page != Page::Calls(frame) => {
+            (KeyCode::Enter | KeyCode::Right, _)
+                if let Some(Content::Branch { id, is_open: Some(is_open), .. }) = content =>
+            {
+                self.folds.insert(id, !is_open);
+                self.rebuild(source);
+            }
+            (KeyCode::Enter | KeyCode::Right, _) if let Some(Content::Thread(tid)) = content => {
+                self.open(Page::Thread(tid), source);
+            }
+            (KeyCode::Char('t'), _) if page != Page::Tree => self.open(Page::Tree, source),
+            (KeyCode::Char('T'), _) if page != Page::Threads => self.open(Page::Threads, source),
+            (KeyCode::Enter | KeyCode::Right | KeyCode::Char('c'), Some(frame))
+                if page != Page::Calls(frame) =>
+            {
                 self.open(Page::Calls(frame), source);
             }
             (KeyCode::Enter | KeyCode::Right | KeyCode::Char('a'), Some(frame)) => {
@@ -174,6 +196,7 @@ impl Browser {
             }
             (KeyCode::Char('z'), _) => {
                 source.start_afresh();
+                self.folds.clear();
                 self.rebuild(source);
             }
             (KeyCode::Char('/'), _) => self.prompt = Prompt::Search,

@@ -11,9 +11,10 @@ use fxprof_processed_profile::{
 };
 
 use super::Chosen;
-use super::markers::{Loss, Wait};
+use super::markers::{Loss, SlowCall, Wait};
 use crate::format::attr::{Attr, Flags};
-use crate::format::record::{Kind, Mode, Record, misc};
+use crate::format::calls::Call;
+use crate::format::record::{Mode, Record};
 use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Tid};
 use crate::machine::{CommId, Machine};
@@ -22,12 +23,15 @@ use crate::profile::frames::{Detail, FrameId, Frames, Function, Inlines};
 use crate::profile::intern::SliceInterner;
 use crate::symbols::Symbols;
 use crate::text::printable;
+use crate::views::calls::ending_key;
 use crate::views::shortfall::{Shortfall, ShortfallCounter};
 
 struct Thread {
     handle: ThreadHandle,
     process: ProcessHandle,
     comm: Option<CommId>,
+    /// The times that its samples reach from and to.
+    span: (u64, u64),
 }
 
 pub struct Timeline {
@@ -124,8 +128,10 @@ impl Timeline {
                 handle: self.profile.add_thread(process, tid.0 as u32, now, is_main),
                 process,
                 comm: None,
+                span: (sample.start(), 0),
             }
         });
+        thread.span.1 = sample.time;
         if thread.comm.replace(comm) != Some(comm) {
             self.profile.set_thread_name(thread.handle, &name());
             if is_main {
@@ -189,9 +195,27 @@ impl Timeline {
         }
     }
 
+    /// Marks those that its thread's samples reach to.
+    fn add_slow_calls(&mut self, calls: &[Call], start: u64) {
+        for (rank, call) in (1..).zip(calls) {
+            let is_shown =
+                |thread: &&Thread| call.end() >= thread.span.0 && call.start <= thread.span.1;
+            let Some(thread) = self.threads.get(&(call.pid, call.tid)).filter(is_shown) else {
+                continue;
+            };
+            let [from, to] = [call.start, call.end()]
+                .map(|time| Timestamp::from_nanos_since_reference(time.saturating_sub(start)));
+            let ending = self.profile.intern_string(ending_key(call.ending));
+            let marker = SlowCall { rank, length_ns: call.length, ending };
+            self.profile.add_marker(thread.handle, MarkerTiming::Interval(from, to), marker);
+            self.profile.set_thread_show_markers_in_timeline(thread.handle, true);
+        }
+    }
+
     /// Losses belong to no thread, so they are marked on the first.
     pub fn write(mut self, out: &mut impl Write, header: &Header, chosen: &Chosen) -> Result<()> {
         if let Some((start, thread)) = self.first {
+            self.add_slow_calls(&chosen.slow_calls, start);
             for (time, loss) in self.losses {
                 let when = Timestamp::from_nanos_since_reference(time.saturating_sub(start));
                 self.profile.add_marker(thread, MarkerTiming::Instant(when), loss);
@@ -232,8 +256,7 @@ impl Consumer for Timeline {
                 .map_or(sample.time, |start| start.0)
         };
         let (comm, start) = (view.comm, self.first.map_or_else(earliest, |first| first.0));
-        let length = if sample.attr.is_wait() && sample.merged <= 1 { sample.period } else { 0 };
-        let [began, now] = [sample.time.saturating_sub(length), sample.time]
+        let [began, now] = [sample.start(), sample.time]
             .map(|time| Timestamp::from_nanos_since_reference(time.saturating_sub(start)));
         let thread = self.thread(machine, sample, comm, began);
         self.first.get_or_insert((start, thread));
@@ -261,19 +284,7 @@ impl Consumer for Timeline {
     }
 
     fn record(&mut self, header: &Header, _: &mut Machine, record: Record) -> Result<()> {
-        let loss = match record.kind() {
-            Kind::LOST_SAMPLES if record.misc() & misc::LOST_SAMPLES_BPF == 0 => {
-                record.word(0).map(|count| Loss { what: "Lost samples", count })
-            }
-            Kind::LOST => record
-                .word(1)
-                .filter(|&count| count > 0)
-                .map(|count| Loss { what: "Lost records", count }),
-            Kind::THROTTLE => Some(Loss { what: "Throttled", count: 1 }),
-            _ => None,
-        };
-        self.losses
-            .extend(loss.and_then(|loss| Some((header.events.trailer(record)?.1.time, loss))));
+        self.losses.extend(Loss::told_by(header, record));
         Ok(())
     }
 }

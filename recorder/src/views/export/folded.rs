@@ -26,6 +26,8 @@ pub type NameId = u32;
 pub struct Lines<'a> {
     pub profile: &'a Profile,
     pub names: Interner<String>,
+    /// Whether the lines run from the leaf to the thread.
+    pub is_reversed: bool,
     of_frame: Vec<NameId>,
     of_comm: HashMap<CommId, NameId>,
     cut: Option<NameId>,
@@ -68,13 +70,15 @@ impl<'a> Lines<'a> {
                 .or_insert_with(|| names.intern(as_frame(profile.machine.comm(comm))));
         }
         let cut = marked.then(|| names.intern(CUT.into()));
-        Self { profile, names, of_frame, of_comm, cut }
+        Self { profile, names, is_reversed: false, of_frame, of_comm, cut }
     }
 
     /// The name at a position of a bucket's line.
     #[inline]
     pub fn name(&self, bucket: &Bucket, position: usize) -> Option<NameId> {
         let cut = self.cut.filter(|_| bucket.is_cut);
+        let last = usize::from(cut.is_some()) + bucket.chain.len().max(1);
+        let position = if self.is_reversed { last.checked_sub(position)? } else { position };
         let frame = match position.checked_sub(1 + usize::from(cut.is_some())) {
             None if position == 0 => return Some(self.of_comm[&bucket.context.comm]),
             None => return cut,

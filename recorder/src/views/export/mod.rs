@@ -3,8 +3,11 @@
 mod firefox;
 pub mod flame;
 mod folded;
+pub mod html;
 mod markers;
 mod pprof;
+mod title;
+mod tree;
 
 use std::io::{BufWriter, Write};
 use std::path::Path;
@@ -16,9 +19,11 @@ use flate2::write::GzEncoder;
 pub use firefox::Timeline;
 pub use folded::write_folded;
 pub use pprof::write_pprof;
+pub use title::title;
 
-use super::{ledger, waits};
+use super::{calls, ledger, waits};
 use crate::format::Header;
+use crate::format::calls::Call;
 use crate::format::event_name::{WALL, split_core_pmu};
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
@@ -34,6 +39,8 @@ pub enum Format {
     Folded,
     /// An interactive flame graph: .svg
     Svg,
+    /// A heat map of time above a flame graph, in one page: .html
+    Html,
     /// For pprof, Pyroscope and Parca: .pb.gz, .pprof
     Pprof,
     /// For the Firefox Profiler: .json, .json.gz
@@ -46,6 +53,7 @@ impl Format {
         Some(match name.trim_end_matches(".gz").rsplit_once('.')?.1 {
             "folded" | "collapsed" | "txt" => Self::Folded,
             "svg" => Self::Svg,
+            "html" | "htm" => Self::Html,
             "pb" | "pprof" | "prof" => Self::Pprof,
             "json" => Self::Firefox,
             _ => return None,
@@ -87,6 +95,17 @@ pub struct Chosen {
     pub event: Event,
     pub tally: Tally,
     pub has_waits: bool,
+    /// See [`calls::confinement`].
+    pub confinement: Option<String>,
+    /// From the slowest on.
+    pub slow_calls: Vec<Call>,
+}
+
+/// How a flame graph is to look.
+pub struct Picture {
+    pub title: String,
+    /// Whether stacks are merged from their leaves on.
+    pub is_reversed: bool,
 }
 
 fn choose(header: &Header, name: Option<&str>) -> Result<Vec<usize>> {
@@ -165,7 +184,8 @@ impl Choice {
             _ => {}
         }
         let has_waits = self.indexes.iter().any(|&index| header.events[index].attr.is_wait());
-        Ok(Chosen { event, tally, has_waits })
+        let slow_calls = ledger.calls.as_ref().map_or(Vec::new(), |calls| calls.ranked());
+        Ok(Chosen { event, tally, has_waits, confinement: calls::confinement(ledger), slow_calls })
     }
 }
 
@@ -212,8 +232,9 @@ impl Chosen {
         ];
         let others = others.iter().filter(|(count, _)| *count > 0);
         let others: String = others.map(|(count, what)| format!(", {count} {what}")).collect();
-        let filter = ledger::filter_text(&self.tally)
-            .map_or("no filter".into(), |text| format!("filter {text}"));
+        let filter = ledger::filter_text(&self.tally).map(|text| format!("filter {text}"));
+        let choices = Vec::from_iter(self.confinement.clone().into_iter().chain(filter));
+        let filter = if choices.is_empty() { "no filter".into() } else { choices.join("; ") };
         let times =
             if self.has_waits { format!("; {}", waits::times(&self.tally)) } else { String::new() };
         let text = format!(

@@ -50,7 +50,10 @@ impl<'a> Nesting<'a> {
         groups.retain(|(line, _)| {
             percent(line.weight.period, self.whole) >= self.options.percent_limit
         });
-        groups.sort_by_key(|(line, _)| Reverse(line.weight.period));
+        // Those of a leading key are in order already.
+        if level >= self.options.leading_keys {
+            groups.sort_by_key(|(line, _)| Reverse(line.weight.period));
+        }
         for (line, rows) in groups {
             self.lines.push(line);
             if is_last { self.leaves.extend(rows) } else { self.add(rows, level + 1) }

@@ -66,6 +66,8 @@ fn row_json(row: &Row, table: &Table, profile: &Profile, options: &Options) -> V
             }
             SortKey::Srcline => value["srcline"] = row.cell(profile, key).into(),
             SortKey::Cpu => value["cpu"] = row.context.cpu.into(),
+            SortKey::Time => value["time"] = row.context.time.into(),
+            SortKey::Overhead => {}
         }
     }
     value

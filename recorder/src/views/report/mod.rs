@@ -7,6 +7,8 @@ mod preamble;
 mod table;
 mod text;
 
+use std::num::NonZero;
+
 pub use graph::{GraphOptions, Layout, Order, Value};
 pub use json::json;
 pub use preamble::{why_empty, write_header};
@@ -29,11 +31,19 @@ pub enum SortKey {
     Sym,
     Srcline,
     Cpu,
+    /// In steps of --time-quantum
+    Time,
+    /// The keys before it order the rows first
+    Overhead,
 }
 
 #[derive(Clone, Debug)]
 pub struct Options {
+    /// Without `overhead`.
     pub sort: Vec<SortKey>,
+    /// How many of those order the rows before their weights do.
+    pub leading_keys: usize,
+    pub time_quantum_ns: u64,
     /// Whether callers are charged with their callees, where there are stacks.
     pub children: bool,
     /// Whether rows are nested by the sort keys, which rules out `children`.
@@ -65,6 +75,8 @@ impl Options {
             thread: thread || !self.tasks.is_empty(),
             hides_nameless: self.hides_nameless,
             cpu: self.sorts_by(SortKey::Cpu),
+            time_step_ns: NonZero::new(self.time_quantum_ns)
+                .filter(|_| self.sorts_by(SortKey::Time)),
             stack: self.children || self.graph.layout != Layout::None,
             detail: Detail {
                 inlines: self.inlines,

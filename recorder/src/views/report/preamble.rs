@@ -3,17 +3,23 @@
 use std::io::{self, Write};
 
 use super::percent;
+use crate::calendar;
 use crate::format::Header;
 use crate::format::attr::Flags;
 use crate::format::features::Feature;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::text::printable;
-use crate::views::ledger;
+use crate::views::{ledger, times};
 
-/// `--header`
-pub fn write_header(out: &mut impl Write, header: &Header) -> io::Result<()> {
+/// `--header`. `span` has the times of the first and the last sample.
+pub fn write_header(
+    out: &mut impl Write,
+    header: &Header,
+    span: Option<(u64, u64)>,
+) -> io::Result<()> {
     let features = &header.features;
     let text = |feature| features.text(feature).map(str::to_owned);
+    let date = |time| features.wall_clock(time).map(|wall| calendar::in_full(wall, 6));
     let facts = [
         ("hostname", text(Feature::HOSTNAME)),
         ("os release", text(Feature::OS_RELEASE)),
@@ -26,6 +32,23 @@ pub fn write_header(out: &mut impl Write, header: &Header) -> io::Result<()> {
         ("total memory", features.memory_kib.map(|kib| format!("{kib} kB"))),
         ("cmdline", Some(features.command_line.join(" ") + " ").filter(|line| line != " ")),
     ];
+    let (first, last) = span.unzip();
+    let times = [
+        ("time of first sample", first.map(times::recorded)),
+        ("time of last sample", last.map(times::recorded)),
+        ("date of first sample", first.and_then(date)),
+        ("date of last sample", last.and_then(date)),
+        (
+            "sample duration",
+            span.map(|(first, last)| format!("{:10.3} ms", (last - first) as f64 / 1e6)),
+        ),
+        (
+            "reference time",
+            features.clock_reference().and_then(|(start, _)| {
+                Some(format!("{} = {}", date(start)?, times::recorded(start)))
+            }),
+        ),
+    ];
     let events = header.events.iter().map(|event| {
         let attr = &event.attr;
         let rate = if attr.has(Flags::FREQ) { "sample_freq" } else { "sample_period" };
@@ -34,7 +57,7 @@ pub fn write_header(out: &mut impl Write, header: &Header) -> io::Result<()> {
         ("event", Some(format!("name = {name}, type = {kind}, config = {config:#x}, {rate} = {value}, sample_type = {}", fields.join("|"))))
     });
     writeln!(out, "# ========")?;
-    for (label, value) in facts.into_iter().chain(events) {
+    for (label, value) in facts.into_iter().chain(events).chain(times) {
         if let Some(value) = value {
             writeln!(out, "# {label} : {}", printable(value.as_bytes()))?;
         }
@@ -66,6 +89,11 @@ pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
     };
     if any(|tally| tally.kept) {
         "No sample is in the selection: widen --time or --filter."
+    } else if ledger.calls.as_ref().is_some_and(|calls| calls.is_filter && calls.figures.calls() == 0) {
+        "The recording has no samples: no call was seen. One that began before the recording does not \
+         count, and nor does one that is inlined."
+    } else if ledger.calls.as_ref().is_some_and(|calls| calls.is_filter && calls.threshold_ns > 0 && calls.slow == 0) {
+        "The recording has no samples: no call was that slow. `recorder report` shows how long they took."
     } else if any(|tally| tally.filtered) {
         "The recording has no samples: its filter dropped them all. `record -vv` shows why."
     } else if any(|tally| tally.lost) {

@@ -23,6 +23,7 @@ struct Key<'a> {
     function: Option<(DsoId, Function)>,
     line: Option<TextId>,
     cpu: Option<u32>,
+    time: u64,
 }
 
 pub struct Row<'a> {
@@ -104,11 +105,13 @@ impl<'a> Table<'a> {
         // Among equals, callers come first.
         let rank = |row: &Row| (Reverse(row.total.period), row.own.period, Reverse(row.height));
         rows.sort_unstable_by(|a, b| {
-            let by_keys =
-                options.sort.iter().map(|&key| a.order(profile, key).cmp(&b.order(profile, key)));
-            rank(a).cmp(&rank(b)).then_with(|| {
-                by_keys.into_iter().find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
-            })
+            let by = |keys: &[SortKey]| {
+                let mut orders =
+                    keys.iter().map(|&key| a.order(profile, key).cmp(&b.order(profile, key)));
+                orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+            };
+            let (leading, others) = options.sort.split_at(options.leading_keys);
+            by(leading).then_with(|| rank(a).cmp(&rank(b))).then_with(|| by(others))
         });
         Self { rows, whole, shown, has_children, events: events.into(), rows_by_frame }
     }
@@ -228,6 +231,7 @@ impl<'a> Grouping<'a> {
             function: by(SortKey::Sym).then_some((frame.dso, frame.function)),
             line: frame.line,
             cpu: context.cpu,
+            time: context.time,
         }
     }
 
@@ -304,6 +308,8 @@ impl Row<'_> {
                 (self.frame.line.map_or(&[], |line| profile.frames.text(line)), 0)
             }
             (SortKey::Cpu, _) => (&[], context.cpu.unwrap_or(0).into()),
+            (SortKey::Time, _) => (&[], context.time),
+            (SortKey::Overhead, _) => (&[], 0),
         }
     }
 
@@ -325,6 +331,8 @@ impl Row<'_> {
                 printable(self.frame.line.map_or(&[], |line| profile.frames.text(line))).into()
             }
             SortKey::Cpu => self.context.cpu.map_or("-001".into(), |cpu| format!("{cpu:03}")),
+            SortKey::Time => crate::views::times::recorded(self.context.time),
+            SortKey::Overhead => String::new(),
         }
     }
 }

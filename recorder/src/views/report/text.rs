@@ -13,7 +13,7 @@ use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::profile::collect::Profile;
 use crate::text::printable;
-use crate::views::ledger;
+use crate::views::{calls, ledger};
 
 /// Longer names are printed whole, but do not widen their column.
 const MAX_COLUMN_WIDTH: usize = 200;
@@ -40,6 +40,8 @@ pub(super) fn key_title(key: SortKey) -> &'static str {
         SortKey::Sym => "Symbol",
         SortKey::Srcline => "Source:Line",
         SortKey::Cpu => "CPU",
+        SortKey::Time => "Time",
+        SortKey::Overhead => "Overhead",
     }
 }
 
@@ -138,7 +140,7 @@ pub fn write_text(
     for (_, label, name) in constant_columns(options) {
         writeln!(out, "# {label}: {}", printable(name.as_bytes()))?;
     }
-    let parts = [ledger::table, ledger::lengths, ledger::warnings];
+    let parts = [ledger::table, ledger::lengths, calls::account, ledger::warnings];
     for line in parts.iter().flat_map(|part| part(header, ledger)) {
         writeln!(out, "# {line}")?;
     }

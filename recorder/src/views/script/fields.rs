@@ -36,6 +36,7 @@ bitflags! {
         const PHYS_ADDR = 1 << 24;
         const DATA_PAGE_SIZE = 1 << 25;
         const CODE_PAGE_SIZE = 1 << 26;
+        const TOD = 1 << 27;
     }
 }
 
@@ -43,6 +44,7 @@ bitflags! {
 const NEEDS: &[(Fields, SampleType, &str)] = &[
     (Fields::CPU, SampleType::CPU, "--sample-cpu"),
     (Fields::TIME, SampleType::TIME, "-T"),
+    (Fields::TOD, SampleType::TIME, "-T"),
     (Fields::IP, SampleType::IP, "the default fields"),
     (Fields::ADDR, SampleType::ADDR, "-d"),
     (Fields::DATA_SRC, SampleType::DATA_SRC, "-d"),

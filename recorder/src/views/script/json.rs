@@ -30,6 +30,10 @@ impl Printer<'_> {
         put(Fields::CPU, "cpu", &|| sample.cpu.into());
         put(Fields::MISC, "kernel", &|| (sample.mode() == Mode::Kernel).into());
         put(Fields::TIME, "time", &|| sample.time.into());
+        let wall_time = sample.time.wrapping_add(self.wall_shift);
+        put(Fields::TOD, "tod", &|| {
+            crate::calendar::local(wall_time).strftime("%FT%T%.9f%:z").to_string().into()
+        });
         put(Fields::PERIOD, "period", &|| sample.period.into());
         put(
             if sample.attr.is_aggregated() { Fields::all() } else { Fields::empty() },

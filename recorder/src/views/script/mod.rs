@@ -12,7 +12,7 @@ mod trace;
 use std::borrow::Cow;
 use std::io::Write;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde_json::json;
 
 pub use fields::FieldEdit;
@@ -31,7 +31,7 @@ use crate::format::record::{Kind, Mode, Record};
 use crate::format::sample::{Details, Sample};
 use crate::format::side_band::SideBand;
 use crate::machine::{Machine, ThreadView};
-use crate::pipeline::{Consumer, TimeRanges};
+use crate::pipeline::{Consumer, Selection};
 use crate::profile::frames::Inlines;
 use crate::registers;
 use crate::text::printable;
@@ -43,11 +43,13 @@ pub struct Options {
     pub fields: Vec<FieldEdit>,
     /// The types of record to print besides samples.
     pub records: Vec<Kind>,
-    pub time: Option<TimeRanges>,
+    pub selection: Option<Selection>,
     /// Only the samples of these are printed. Empty for all.
     pub comms: Vec<String>,
     pub tasks: TaskChoice,
     pub header: bool,
+    /// For that, the times of the first and the last sample.
+    pub span: Option<(u64, u64)>,
     pub json: bool,
     pub nanoseconds: bool,
     pub hide_stacks: bool,
@@ -79,6 +81,8 @@ struct Printer<'a> {
     traces: Traces,
     register_names: &'static [&'static str],
     data_source_width: usize,
+    /// What to add to a time to get the nanoseconds since 1970.
+    wall_shift: u64,
 }
 
 pub struct Script<'a, W> {
@@ -99,6 +103,7 @@ impl<'a, W: Write> Script<'a, W> {
             traces: Traces::default(),
             register_names: &[],
             data_source_width: 0,
+            wall_shift: 0,
         };
         Self { out, printer, events: Vec::new(), name_width: 0, names: ShortfallCounter::default() }
     }
@@ -119,7 +124,7 @@ impl<'a, W: Write> Script<'a, W> {
         }
         let options = self.printer.options;
         if options.header && self.events.is_empty() {
-            super::report::write_header(&mut self.printer.line.0, header)?;
+            super::report::write_header(&mut self.printer.line.0, header, options.span)?;
         }
         let chosen: Vec<_> = header
             .events
@@ -149,6 +154,13 @@ impl<'a, W: Write> Script<'a, W> {
             .zip(chosen)
             .map(|(event, (fields, _))| (fields, printable(event.name.as_bytes()).into()))
             .collect();
+        if self.events.iter().any(|(fields, _)| fields.contains(Fields::TOD)) {
+            let (start, wall_start) = header.features.clock_reference().context(
+                "the recording does not tie its clock to the time of day, so it has no `tod`; have perf \
+                 record with -k monotonic",
+            )?;
+            self.printer.wall_shift = wall_start.wrapping_sub(start);
+        }
         self.printer.traces = Traces::new(header);
         self.name_width = self.events.iter().map(|(_, name)| name.len()).max().unwrap_or(0);
         self.printer.register_names =
@@ -174,7 +186,7 @@ impl<'a, W: Write> Script<'a, W> {
         let (text, options) = (side_band::describe(record)?, self.printer.options);
         let trailer = header.events.trailer(record).filter(|_| record.kind().is_kernel());
         if trailer
-            .zip(options.time.as_ref())
+            .zip(options.selection.as_ref())
             .is_some_and(|((_, who), ranges)| !ranges.contains(who.time))
         {
             return None;

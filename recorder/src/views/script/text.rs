@@ -6,6 +6,7 @@ use super::fields::Fields;
 use super::frames::Style;
 use super::line::Line;
 use super::{Printer, Shown, memory};
+use crate::calendar;
 use crate::format::attr::{SampleType, pmu};
 use crate::format::record::{Mode, Trailer};
 use crate::format::sample::{Details, Registers};
@@ -42,8 +43,12 @@ impl Printer<'_> {
         if has(Fields::MISC) {
             line.left(6, ["", "K", "U", "KUH", "G", "KGg"][lead.mode as usize]);
         }
+        let (digits, unit) = if self.options.nanoseconds { (9, 1) } else { (6, 1000) };
+        if has(Fields::TOD) {
+            line.text(&calendar::date_and_time(who.time.wrapping_add(self.wall_shift), digits))
+                .text(" ");
+        }
         if has(Fields::TIME) {
-            let (digits, unit) = if self.options.nanoseconds { (9, 1) } else { (6, 1000) };
             line.number(5, who.time / 1_000_000_000)
                 .text(".")
                 .zero_padded(digits, who.time % 1_000_000_000 / unit)

@@ -5,7 +5,7 @@ use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
 /// A part of an ability's name, and flags that need it.
-const TRIALS: [(&str, &str); 7] = [
+const TRIALS: [(&str, &str); 8] = [
     ("your own commands", "-e cpu-clock:u"),
     ("sample the kernel", "-e cpu-clock:k"),
     ("whole CPUs", "-e cpu-clock:u -a"),
@@ -13,6 +13,7 @@ const TRIALS: [(&str, &str); 7] = [
     ("tracepoints", "-e sched:sched_switch"),
     ("filter in the kernel", "-e cpu-clock:u --filter 'pid > 0'"),
     ("filter by time", "-e cpu-clock:u --filter 'time > 0'"),
+    ("probe programs", "-e cpu-clock:u --calls exit"),
 ];
 
 /// `None` if the ability is `ok`, or else the remedy.

@@ -10,16 +10,13 @@ mod wakers;
 
 use std::collections::BTreeMap;
 
+use recorder_tests::host::{despite_stalls, is_emulated};
 use recorder_tests::process::{Outcome, Running};
 use recorder_tests::sandbox::Sandbox;
 use serde_json::Value;
 
 const WAITS: &str = "-e offcpu-time";
 const MILLISECOND: u64 = 1_000_000;
-
-fn is_emulated() -> bool {
-    std::env::var_os("RECORDER_DISPOSABLE_VM").is_some()
-}
 
 /// The share by which a time may be off.
 fn tolerance() -> f64 {
@@ -30,15 +27,6 @@ fn tolerance() -> f64 {
 fn assert_close(actual: u64, expected: u64, what: &str) {
     let allowed = tolerance() * expected.max(50 * MILLISECOND) as f64;
     assert!(actual.abs_diff(expected) as f64 <= allowed, "{what}: {actual} ns for {expected}");
-}
-
-/// An emulated CPU stands still for up to 100 ms at a time, which can spoil what a workload measures
-/// of itself. So in a guest a check gets three tries, all of which a steady error fails.
-fn despite_stalls(check: impl Fn()) {
-    let passes = |_| std::panic::catch_unwind(std::panic::AssertUnwindSafe(&check)).is_ok();
-    if !(is_emulated() && (0..2).any(passes)) {
-        check();
-    }
 }
 
 /// How to run recorder as it is, and as on a kernel that has no hook where a thread resumes.

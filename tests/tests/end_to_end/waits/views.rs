@@ -23,7 +23,7 @@ fn every_view_adds_running_and_waiting_together() {
         let colour = rest.split_once("rgb(").unwrap().1.split_once(')').unwrap().0;
         Vec::from_iter(colour.split(',').map(|part| part.parse::<u8>().unwrap()))
     };
-    fill(&format!("all ({} s, 100%)", seconds(whole)));
+    fill(&format!("all ({} s, ", seconds(whole)));
     let waiting = fill(&format!("nap ({} s, ", seconds(nap)));
     assert!(waiting[2] > waiting[0] && waiting[0] > waiting[1], "{waiting:?} is not purple");
 

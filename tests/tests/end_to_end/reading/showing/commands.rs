@@ -15,7 +15,10 @@ fn flamegraph_records_through_a_filter_and_draws() {
         .says(&["flamegraph.svg"]);
     let picture = read(&sandbox, "flamegraph.svg");
     for name in ["main", "sweep", "touch_wanted"] {
-        assert!(picture.contains(&format!("<title>{name} (100 events, 100.00%)")), "{name}");
+        assert!(
+            picture.contains(&format!("<title>{name} (100 events, 100 samples, 100.00%)")),
+            "{name}"
+        );
     }
     assert!(!picture.contains("touch_other"));
     assert_eq!(sandbox.stats().only_event().kept, 100);

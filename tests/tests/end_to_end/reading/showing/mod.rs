@@ -1,9 +1,11 @@
 //! Exports, flame graphs, comparisons and the terminal UI.
 
+mod chromium;
 mod commands;
 mod diff;
 mod formats;
 mod hostile;
+mod html;
 mod svg;
 mod terminal;
 mod tmux;

@@ -1,7 +1,6 @@
 //! The flame graph, as a browser shows it.
 
 use std::collections::BTreeSet;
-use std::fs;
 
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
@@ -11,35 +10,17 @@ use super::super::builder::{
     KERNEL_FRAMES, KERNEL_TEXT, MAIN, NAMES, Recording, Sample, USER_FRAMES,
 };
 use super::super::has_tools;
-use super::{hostile, read, record_faults, record_wanted_faults};
-
-const CHROMIUM: &str = "chromium --headless --disable-gpu --disable-quic --no-first-run \
-    --disable-background-networking --disable-component-update --disable-sync \
-    --host-resolver-rules='MAP * ~NOTFOUND' --user-data-dir=chromium --allow-file-access-from-files";
+use super::{chromium, hostile, read, record_faults, record_wanted_faults};
 
 /// Loads `flame.svg`, and returns what the body of a JavaScript function makes of it.
 fn in_chromium(sandbox: &Sandbox, body: &str) -> Value {
-    let page = format!(
-        r#"<pre id=result></pre><iframe id=picture src=flame.svg width=1200 height=600></iframe><script>
-        onload = () => {{
-            const view = picture.contentWindow, svg = view.document;
-            const frames = [...svg.querySelectorAll('#frames > g')];
-            const name = frame => frame.querySelector('title').textContent.replace(/ \([^(]*$/, '');
-            const box = wanted => frames.find(frame => name(frame) == wanted).querySelector('rect');
-            const send = (type, target) => target.dispatchEvent(new view.MouseEvent(type, {{ bubbles: true }}));
-            let value;
-            try {{ value = (() => {{ {body} }})(); }} catch (error) {{ value = String(error); }}
-            result.textContent = [...new TextEncoder().encode(JSON.stringify(value))].join();
-        }};
-        </script>"#
-    );
-    fs::write(sandbox.path("page.html"), page).unwrap();
-    // The tests run as root, for whom Chromium has no sandbox.
-    let dom =
-        sandbox.run(&format!("{CHROMIUM} --no-sandbox --dump-dom page.html")).succeeds().stdout;
-    let result = dom.split_once("<pre id=\"result\">").unwrap().1.split_once('<').unwrap().0;
-    let bytes: Vec<u8> = result.split(',').map(|byte| byte.parse().expect(&dom)).collect();
-    serde_json::from_slice(&bytes).unwrap()
+    let helpers = r"const view = picture.contentWindow, svg = view.document;
+        const frames = [...svg.querySelectorAll('#frames > g')];
+        const name = frame => frame.querySelector('title').textContent.replace(/ \([^(]*$/, '');
+        const box = wanted => frames.find(frame => name(frame) == wanted).querySelector('rect');
+        const send = (type, target) => target.dispatchEvent(new view.MouseEvent(type, { bubbles: true }));";
+    let page = "<iframe id=picture src=flame.svg width=1200 height=600></iframe>";
+    chromium::evaluate(sandbox, page, &format!("{helpers}{body}"))
 }
 
 #[test]
@@ -122,4 +103,29 @@ fn kernel_frames_are_blue_and_user_frames_orange() {
     };
     let blue: BTreeSet<_> = ["main", "handle_fault"].into_iter().filter(is_blue).collect();
     assert_eq!(blue, ["handle_fault"].into());
+}
+
+#[test]
+fn the_title_says_what_was_recorded_and_stacks_can_be_reversed() {
+    let sandbox = sandbox!();
+    record_faults(&sandbox);
+    let [host, date] =
+        ["uname -n", "date +%F"].map(|line| sandbox.run(line).stdout.trim().to_owned());
+    let picture = sandbox.run("recorder export --format svg").succeeds().stdout;
+    assert!(
+        picture.contains(">faults -t 1 100 300 on ")
+            && picture.contains(&host[..host.len().min(12)])
+            && picture.contains(&format!(", {date} "))
+    );
+    let picture =
+        sandbox.run("recorder export --format svg --title '<b>' --reverse").succeeds().stdout;
+    let height = |name: &str| {
+        let frame = picture.split_once(&format!("<title>{name} (")).unwrap().1;
+        frame.split_once(" y=\"").unwrap().1.split_once('"').unwrap().0.parse::<u32>().unwrap()
+    };
+    assert!(picture.contains(">&lt;b&gt;</text>") && height("touch_other") > height("faults"));
+    sandbox
+        .run("recorder export --format folded --reverse")
+        .exits_with(1)
+        .says(&["for flame graphs"]);
 }

@@ -3,7 +3,7 @@
 use recorder_tests::faults::{Gated, KEEP_WANTED};
 use recorder_tests::sandbox;
 
-use super::super::builder::{LEAF, MAIN, NAMES, Recording, Sample, WORK};
+use super::super::builder::{LEAF, MAIN, NAMES, PID, Recording, Sample, WORK};
 use super::super::has_tools;
 use super::tmux::Terminal;
 use super::{hostile, record_faults};
@@ -59,6 +59,30 @@ fn a_recursive_function_counts_once_in_a_stack() {
     terminal
         .press("Enter")
         .shows(&["of leaf", "Called by 75.00% 100.00%", "Calls 75.00% 100.00%"], &[]);
+}
+
+#[test]
+fn report_has_a_call_tree_and_a_view_by_thread() {
+    let sandbox = sandbox_with_tmux!();
+    let mut recording = Recording::default().with_names(&sandbox);
+    let long = format!("start{}end", "-".repeat(300));
+    std::fs::write(
+        sandbox.path(&format!("tmp/perf-{PID}.map")),
+        format!("1000 100 main\n1100 100 work\n1200 100 {long}\n"),
+    )
+    .unwrap();
+    recording.fork(1, PID, PID + 1);
+    recording.sample(Sample { period: 3, tid: PID + 1, ..Sample::at(2, &[LEAF, WORK, MAIN]) });
+    recording.sample(Sample::at(3, &[MAIN]));
+    recording.save(&sandbox);
+    let terminal = Terminal::run(&sandbox, &format!("recorder report {NAMES}"));
+    terminal.shows(&["[.] start---", "-…-", "---end", "t tree"], &[]);
+    terminal.press("t").shows(&["100.00% 25.00% - main 75.00% - work 75.00% 75.00% start-"], &[]);
+    terminal.press("Down Enter").shows(&["75.00% + work"], &["start-"]);
+    terminal.press("T").shows(&["75.00% 101 app 25.00% 100 app"], &[]);
+    terminal
+        .press("Down Enter")
+        .shows(&["Functions of thread 100", "25.00% 100.00%", "main"], &["start-"]);
 }
 
 #[test]

@@ -1,0 +1,108 @@
+//! Makes a sample of each hit of a probe.
+
+use core::ffi::c_void;
+use core::hint::black_box;
+
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::PerCpuArray;
+use recorder_common::field::{Field, Values};
+use recorder_common::kernel::Settings;
+use zerocopy::IntoBytes;
+
+use super::count_hit;
+use crate::calls::add;
+use crate::decide::{decide, settings};
+use crate::emit::{STATES, count_loss, emit};
+use crate::source::Source;
+use crate::{fetch, task};
+
+/// How many runs are under way on this CPU. A probe's program can be preempted, and the working
+/// memory has room for one.
+#[map]
+static RUNS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "uprobe")]
+fn sample_hit(context: *mut c_void) -> u32 {
+    on_hit(Hit { context });
+    0
+}
+
+#[inline(always)]
+fn on_hit(hit: Hit) -> Option<()> {
+    let state = STATES.get_ptr_mut(fetch::cpu())?;
+    // SAFETY: both belong to this CPU, and the count is changed by `add` alone.
+    let (rank, runs) = unsafe { ((*state).rank, &mut *RUNS.get_ptr_mut(0)?) };
+    (rank != 0).then(count_hit)??;
+    add(runs, 1);
+    if *black_box(&*runs) != 1 {
+        count_loss(state, 1);
+    } else if let Some(verdict) = decide::<true>(hit, settings()) {
+        emit::<true>(hit, verdict, settings(), state);
+    }
+    add(runs, u64::MAX);
+    Some(())
+}
+
+#[derive(Clone, Copy)]
+struct Hit {
+    context: *mut c_void,
+}
+
+impl Source for Hit {
+    #[inline(always)]
+    fn context(self) -> *mut c_void {
+        self.context
+    }
+
+    #[inline(always)]
+    fn ip(self) -> u64 {
+        let settings = settings();
+        let registers = task::user_registers(settings, task::current());
+        task::member::<u64>(registers, settings.architecture.choose(128, 256))
+    }
+
+    #[inline(always)]
+    fn in_user_space(self) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn period(self) -> u64 {
+        1
+    }
+
+    #[inline(always)]
+    fn addr(self) -> u64 {
+        0
+    }
+
+    #[inline(always)]
+    fn with_raw<T>(self, take: impl FnOnce(&[u8]) -> T) -> T {
+        take([self.period(), self.addr()].as_bytes())
+    }
+
+    #[inline(always)]
+    fn has_kernel_frames(self) -> bool {
+        false
+    }
+
+    #[inline(always)]
+    fn state(self) -> u64 {
+        0
+    }
+
+    #[inline(always)]
+    fn may_be_merged(self) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn fill_in(self, _: &Settings, values: &mut Values) {
+        values.set(Field::Ip, self.ip());
+        values.set(Field::Mode, 2);
+        values.set(Field::Period, 1);
+        values.set(Field::Wait, 0);
+        values.set(Field::State, 0);
+    }
+}

@@ -1,0 +1,84 @@
+//! Loads the programs that run on probes, and steers them. Others attach them.
+
+use std::mem::offset_of;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::maps::{HashMap, MapData};
+use aya::programs::{TracePoint, UProbe};
+use recorder_common::calls::ProbeControl;
+use recorder_common::waits::WHOLE_PROCESS;
+
+use super::{map_array, program, take_map};
+use crate::format::{Pid, Tid};
+use crate::perf::shared::SharedMemory;
+use crate::symbols::sites::Role;
+
+/// How many processes and threads a target can have by name.
+pub const MAX_MEMBERS: u32 = 1 << 14;
+
+/// Loads the program for the sites that have a role.
+pub fn load_for_sites(ebpf: &mut Ebpf, role: Role) -> Result<OwnedFd> {
+    let name = match role {
+        Role::Return => "leave_by_return",
+        Role::Jump => "leave_by_jump",
+        Role::Catch => "catch",
+        Role::End => "end_at_marker",
+        Role::Start => "start_at_marker",
+        Role::Entry => "enter",
+        Role::EntryOrLoop => "enter_or_loop",
+        Role::Sample => "sample_hit",
+    };
+    let program: &mut UProbe = program(ebpf, name)?.try_into()?;
+    program.load()?;
+    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+}
+
+pub fn load_for_tracepoint(ebpf: &mut Ebpf, role: Role) -> Result<OwnedFd> {
+    let name = if role == Role::Start { "start_at_tracepoint" } else { "end_at_tracepoint" };
+    let program: &mut TracePoint = program(ebpf, name)?.try_into()?;
+    program.load()?;
+    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+}
+
+/// That of one object's programs, which are off at first.
+pub struct Switch(SharedMemory);
+
+impl Switch {
+    pub(super) fn new(ebpf: &Ebpf) -> Result<Self> {
+        map_array(ebpf, "PROBE_CONTROL", size_of::<ProbeControl>()).map(Self)
+    }
+
+    pub fn set(&self, is_on: bool) {
+        self.0.word(offset_of!(ProbeControl, is_on)).store(is_on.into(), Ordering::SeqCst);
+    }
+
+    pub fn hits(&self) -> u64 {
+        self.0.word(offset_of!(ProbeControl, hits)).load(Ordering::Relaxed)
+    }
+
+    /// Has the programs pass over all tasks but those that are added to the result.
+    pub fn confine(&self, ebpf: &mut Ebpf) -> Result<Members> {
+        self.0.word(offset_of!(ProbeControl, checks_members)).store(1, Ordering::SeqCst);
+        Ok(Members(take_map(ebpf, "MEMBERS")?.try_into()?))
+    }
+}
+
+pub struct Members(HashMap<MapData, u64, u8>);
+
+impl Members {
+    /// Returns whether there was room.
+    pub fn add_process(&mut self, pid: Pid) -> bool {
+        self.0.insert(WHOLE_PROCESS | pid.0 as u64, 0, 0).is_ok()
+    }
+
+    pub fn add_thread(&mut self, tid: Tid) -> Result<()> {
+        self.0.insert(tid.0 as u64, 0, 0).context("-t names too many threads for a probe; use -p")
+    }
+
+    pub fn remove_process(&mut self, pid: Pid) {
+        let _ = self.0.remove(&(WHOLE_PROCESS | pid.0 as u64));
+    }
+}

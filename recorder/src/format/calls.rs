@@ -1,0 +1,144 @@
+//! What a recording says of the calls that it followed.
+
+use std::cmp::Reverse;
+
+use bytes::BytesMut;
+pub use recorder_common::calls::Ending;
+use recorder_common::lengths::BUCKETS;
+
+use super::ledger::sum;
+use super::note::{Counter, put_increment};
+use super::{Pid, Tid};
+
+/// How many of the slowest calls a ledger remembers.
+pub const MAX_RANKED: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub pid: Pid,
+    pub tid: Tid,
+    pub start: u64,
+    pub length: u64,
+    pub ending: Ending,
+}
+
+impl Call {
+    pub fn end(&self) -> u64 {
+        self.start.saturating_add(self.length)
+    }
+}
+
+/// They add up, like all counters.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CallFigures {
+    /// For how long calls were followed.
+    pub watched_ns: u64,
+    pub hits: u64,
+    /// What those are estimated to have cost. 0 if that is not known.
+    pub cost_ns: u64,
+    /// See `CallCounts`.
+    pub untracked: u64,
+    pub lost_reports: u64,
+    pub endings: [u64; Ending::ALL.len()],
+    /// Of the calls that have ended. Empty, or with all buckets.
+    pub lengths: Vec<[u64; 2]>,
+}
+
+impl CallFigures {
+    fn counters(&mut self) -> impl Iterator<Item = (Counter, &mut u64)> {
+        self.lengths.resize(BUCKETS, [0; 2]);
+        let Self { watched_ns, hits, cost_ns, untracked, lost_reports, endings, lengths } = self;
+        let plain = (0..).zip([watched_ns, hits, cost_ns, untracked, lost_reports]);
+        let all = plain.chain((50..).zip(endings)).chain((100..).zip(lengths.as_flattened_mut()));
+        all.map(|(number, total)| (Counter::of_calls(number), total))
+    }
+
+    pub fn add(&mut self, counter: Counter, amount: u64) {
+        if let Some((_, total)) = self.counters().find(|found| found.0 == counter) {
+            *total = total.saturating_add(amount);
+        }
+    }
+
+    /// Writes the records that bring a reader from `earlier` to these.
+    pub fn put_since(&mut self, earlier: &mut Self, out: &mut BytesMut) {
+        for ((counter, total), (_, before)) in self.counters().zip(earlier.counters()) {
+            put_increment(out, 0, counter, total.saturating_sub(*before));
+        }
+    }
+
+    pub fn calls(&self) -> u64 {
+        sum(self.endings)
+    }
+
+    /// The share of one CPU that the probes took.
+    pub fn cost(&self) -> f64 {
+        self.cost_ns as f64 / self.watched_ns.max(1) as f64
+    }
+
+    pub fn cost_warning(&self) -> Option<String> {
+        (self.cost() > 0.05).then(|| {
+            format!(
+                "the probes of --calls cost the target about {:.0}% of a CPU; choose something that is \
+                 called less often",
+                100.0 * self.cost()
+            )
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Calls {
+    /// As `--calls` named them.
+    pub subject: String,
+    /// From this length on a call is slow. 0 if none is.
+    pub threshold_ns: u64,
+    /// Whether the samples outside them were dropped.
+    pub is_filter: bool,
+    pub figures: CallFigures,
+    pub slow: u64,
+    slowest: Vec<Call>,
+}
+
+fn rank(calls: &mut Vec<Call>) {
+    calls.sort_by_key(|call| (Reverse(call.length), call.start));
+    calls.truncate(MAX_RANKED);
+}
+
+impl Calls {
+    pub fn add(&mut self, call: Call) {
+        self.slow += 1;
+        self.slowest.push(call);
+        if self.slowest.len() == 2 * MAX_RANKED {
+            rank(&mut self.slowest);
+        }
+    }
+
+    /// From the slowest on.
+    pub fn ranked(&self) -> Vec<Call> {
+        let mut calls = self.slowest.clone();
+        rank(&mut calls);
+        calls
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_slowest_are_remembered_of_any_number() {
+        let (mut calls, count) = (Calls::default(), 5 * MAX_RANKED as u64);
+        for length in (0..count).map(|turn| turn * 7 % count) {
+            calls.add(Call {
+                pid: Pid(1),
+                tid: Tid(1),
+                start: 1,
+                length,
+                ending: Ending::Returned,
+            });
+        }
+        let lengths = Vec::from_iter(calls.ranked().iter().map(|call| call.length));
+        assert_eq!(lengths, Vec::from_iter((0..count).rev().take(MAX_RANKED)));
+        assert!(calls.slow == count && calls.slowest.len() < 2 * MAX_RANKED);
+    }
+}

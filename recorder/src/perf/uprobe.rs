@@ -1,0 +1,71 @@
+//! Probes in programs. Each is a descriptor, so none outlasts the recorder, and tracefs has no
+//! trace of it.
+//!
+//! Such an event must never be inherited: the kernel would look for its path in the memory of the
+//! task that forks, and fail the fork.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use anyhow::{Context, Result};
+use rustix::io::Errno;
+
+use super::event::{EventFd, Subject};
+use crate::format::Tid;
+use crate::format::attr::{Attr, pmu};
+use crate::host::cpus::CpuList;
+use crate::symbols::sites::Site;
+
+#[derive(Clone, Copy)]
+pub struct Uprobes {
+    kind: u32,
+    /// An event for all tasks needs one, though its program runs on any.
+    any_cpu: u32,
+}
+
+fn any_cpu() -> Result<u32> {
+    Ok(CpuList::online()?.iter().next().unwrap_or(0))
+}
+
+impl Uprobes {
+    pub fn find() -> Result<Self> {
+        let text = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type");
+        let kind = text.ok().and_then(|text| text.trim().parse().ok());
+        let kind =
+            kind.context("this kernel has no uprobes; use one built with CONFIG_UPROBE_EVENTS")?;
+        Ok(Self { kind, any_cpu: any_cpu()? })
+    }
+
+    /// Has `program` run at a site of `file`, in all threads of the machine, or with a `holder` in
+    /// those of its process for as long as it lives. No other process is then patched.
+    pub fn attach(
+        self,
+        file: &File,
+        site: Site,
+        holder: Option<Tid>,
+        program: BorrowedFd,
+    ) -> Result<EventFd, Errno> {
+        let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))
+            .map_err(|_| Errno::INVAL)?;
+        let semaphore = u32::try_from(site.semaphore).map_err(|_| Errno::INVAL)?;
+        let attr = Attr {
+            config1: path.as_ptr() as u64,
+            config2: site.offset,
+            ..Attr::new(self.kind, u64::from(semaphore) << 32)
+        };
+        let event = match holder {
+            Some(tid) => EventFd::open(&attr, Subject::Thread(tid), None, None),
+            None => EventFd::open(&attr, Subject::Everyone, self.any_cpu, None),
+        }?;
+        event.attach(program).map(|()| event)
+    }
+}
+
+/// Has `program` run at a tracepoint, for all tasks.
+pub fn attach_to_tracepoint(id: u64, program: BorrowedFd) -> Result<EventFd> {
+    let event =
+        EventFd::open(&Attr::new(pmu::TRACEPOINT, id), Subject::Everyone, any_cpu()?, None)?;
+    event.attach(program)?;
+    Ok(event)
+}

@@ -1,0 +1,67 @@
+//! USDT probes: no-ops that a note of the binary gives names to.
+
+use object::read::elf::NoteIterator;
+use object::{LittleEndian, Object, ObjectSection, elf};
+use recorder_common::kernel::Architecture;
+
+use crate::symbols::image::Image;
+use crate::text::printable;
+
+const NOTE_TYPE: u32 = 3;
+const MAX_MARKERS: usize = 1 << 16;
+/// Longer names are cut.
+const MAX_NAME_BYTES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Marker {
+    pub provider: String,
+    pub name: String,
+    pub offset: u64,
+    /// See [`super::Site::semaphore`].
+    pub semaphore: u64,
+}
+
+impl Marker {
+    /// As perf has it.
+    pub fn event_name(&self) -> String {
+        format!("sdt_{}:{}", self.provider, self.name)
+    }
+}
+
+fn is_no_op(architecture: Architecture, code: &[u8]) -> bool {
+    match architecture {
+        Architecture::X86_64 => code.starts_with(&[0x90]) || code.starts_with(&[0x0f, 0x1f]),
+        Architecture::Aarch64 => code.starts_with(&0xd503_201fu32.to_le_bytes()),
+    }
+}
+
+pub fn read(binary: &Image, architecture: Architecture) -> Vec<Marker> {
+    let Some(file) = binary.elf() else { return Vec::new() };
+    let bytes = file.section_by_name(".note.stapsdt").and_then(|notes| notes.data().ok());
+    let notes =
+        NoteIterator::<elf::FileHeader64<LittleEndian>>::new(LittleEndian, 4, bytes.unwrap_or(&[]));
+    // Prelinking moves the sections, and leaves the notes as they were.
+    let present_base = file.section_by_name(".stapsdt.base").map(|section| section.address());
+    let marker = |description: &[u8]| {
+        let (words, texts) = description.split_first_chunk::<24>()?;
+        let [address, base, semaphore] =
+            [0, 1, 2].map(|it| u64::from_le_bytes(words.as_chunks().0[it]));
+        let shift = present_base.map_or(0, |present| present.wrapping_sub(base));
+        let place = |address: u64| binary.offset_of(address.wrapping_add(shift));
+        let mut texts = texts.split(|&byte| byte == 0);
+        let mut text =
+            || texts.next().map(|it| printable(&it[..it.len().min(MAX_NAME_BYTES)]).into());
+        let (provider, name, offset) = (text()?, text()?, place(address)?);
+        let semaphore = if semaphore == 0 { 0 } else { place(semaphore)? };
+        is_no_op(architecture, binary.bytes().get(offset as usize..)?).then_some(Marker {
+            provider,
+            name,
+            offset,
+            semaphore,
+        })
+    };
+    let notes = notes.into_iter().flatten().map_while(Result::ok);
+    let ours =
+        notes.filter(|note| note.name() == b"stapsdt" && note.n_type(LittleEndian) == NOTE_TYPE);
+    ours.filter_map(|note| marker(note.desc())).take(MAX_MARKERS).collect()
+}

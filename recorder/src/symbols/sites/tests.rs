@@ -1,0 +1,77 @@
+use recorder_common::kernel::Architecture::{Aarch64, X86_64};
+
+use super::flow::{Body, Flow};
+
+const START: u64 = 0x100;
+
+fn x86_64(hex: &str) -> Option<Body> {
+    let bytes = hex.split_whitespace().map(|byte| u8::from_str_radix(byte, 16).unwrap());
+    Body::decode(X86_64, &Vec::from_iter(bytes), START)
+}
+
+fn aarch64(words: &[u32]) -> Option<Body> {
+    Body::decode(Aarch64, &Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())), START)
+}
+
+/// All but those that go onward.
+fn turns(body: Option<Body>) -> Vec<(u64, Flow)> {
+    let steps = body.unwrap().steps.into_iter().filter(|step| step.flow != Flow::Onward);
+    steps.map(|step| (step.offset - START, step.flow)).collect()
+}
+
+#[test]
+fn the_byte_of_a_return_inside_another_instruction_is_none() {
+    // mov $0xc3,%eax; je +1; ret; call .; jmp away
+    let found = turns(x86_64("b8 c3 00 00 00 74 01 c3 e8 00 00 00 00 e9 00 01 00 00"));
+    assert_eq!(found, [(5, Flow::Branch(0x108)), (7, Flow::Return), (13, Flow::Jump(0x212))]);
+}
+
+#[test]
+fn a_jump_through_a_table_is_told_from_a_tail_call() {
+    // add %rdx,%rax; jmp *%rax
+    assert_eq!(turns(x86_64("48 01 d0 ff e0")), []);
+    // jmp *0x1000(,%rdi,8)
+    assert_eq!(turns(x86_64("ff 24 fd 00 10 00 00")), []);
+    // mov (%rdi),%rax; jmp *%rax; jmp *0x10(%rip)
+    let calls = turns(x86_64("48 8b 07 ff e0 ff 25 10 00 00 00"));
+    assert_eq!(calls, [(3, Flow::Computed), (5, Flow::Computed)]);
+    // add x0, x1, w0, sxtb #2; br x0; br x16
+    assert_eq!(turns(aarch64(&[0x8b20_8820, 0xd61f_0000, 0xd61f_0200])), [(8, Flow::Computed)]);
+}
+
+#[test]
+fn code_with_data_in_it_takes_no_probe() {
+    // An instruction that is cut short, one that does not exist, and a jump into the middle of one.
+    for code in ["90 b8 c3", "06 c3", "eb 01 b8 c3 00 00 00 c3"] {
+        assert!(x86_64(code).is_none(), "{code}");
+    }
+    // je +1; lock incl (%rdi); ret
+    assert!(x86_64("74 01 f0 ff 07 c3").is_some());
+    // ldr w0, .+8; ret; a constant that reads as a return
+    assert!(aarch64(&[0x1800_0040, 0xd65f_03c0, 0xd65f_03c0]).is_none());
+}
+
+#[test]
+fn the_entry_is_the_first_instruction_that_the_kernel_runs_well() {
+    let entry = |code| x86_64(code).unwrap().entry().map(|offset| offset - START);
+    // endbr64; push %rbp; ret
+    assert_eq!(entry("f3 0f 1e fa 55 c3"), Some(4));
+    // endbr64; a loop
+    assert_eq!(entry("f3 0f 1e fa ff cf 75 fc c3"), Some(0));
+    // vpor %xmm0,%xmm0,%xmm0, and then a return or a loop
+    assert_eq!([entry("c5 f9 eb c0 c3"), entry("c5 f9 eb c0 ff cf 75 fc c3")], [Some(4), None]);
+}
+
+#[test]
+fn each_kind_of_branch_on_aarch64_has_its_target() {
+    // cbz x0, .+8; tbnz w0, #0, .-4; b.ne .+8; bl .; b .-0x20; ret
+    let words = [0xb400_0040, 0x3707_ffe0, 0x5400_0041, 0x9400_0000, 0x17ff_fff8, 0xd65f_03c0];
+    let expected = [
+        (0, Flow::Branch(0x108)),
+        (4, Flow::Branch(0x100)),
+        (8, Flow::Branch(0x110)),
+        (16, Flow::Jump(0xf0)),
+        (20, Flow::Return),
+    ];
+    assert_eq!(turns(aarch64(&words)), expected);
+}

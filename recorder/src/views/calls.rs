@@ -1,0 +1,185 @@
+//! The calls that a recording followed, as text and as JSON.
+
+use recorder_common::lengths::{BUCKETS, start_ns};
+use serde_json::{Value, json};
+
+use super::{times, waits};
+use crate::calendar;
+use crate::format::Header;
+use crate::format::calls::{Call, CallFigures, Calls, Ending};
+use crate::format::ledger::{Ledger, sum};
+use crate::text::{printable, short_time};
+
+const LISTED: usize = 10;
+/// In thousandths, each with its name.
+const PERCENTILES: [(u64, &str); 5] =
+    [(500, "p50"), (900, "p90"), (990, "p99"), (999, "p99.9"), (1000, "max")];
+
+/// For each `Ending`, its JSON key and its meaning.
+const ENDINGS: [(&str, &str); Ending::ALL.len()] = [
+    ("returned", "returned"),
+    ("thrown", "ended by an exception"),
+    ("unseen", "ended unseen"),
+    ("thread_exited", "ended with their thread"),
+    ("open", "were still open"),
+];
+
+pub fn ending_key(ending: Ending) -> &'static str {
+    ENDINGS[ending as usize].0
+}
+
+/// A length that so many thousandths of the calls are below.
+fn percentile(figures: &CallFigures, thousandths: u64) -> Option<u64> {
+    let all = sum(figures.lengths.iter().map(|[count, _]| *count));
+    let wanted = (u128::from(all) * u128::from(thousandths)).div_ceil(1000).max(1);
+    let mut passed = 0u128;
+    let bucket = figures.lengths.iter().position(|[count, _]| {
+        passed += u128::from(*count);
+        passed >= wanted
+    })?;
+    (bucket + 1 < BUCKETS).then(|| start_ns(bucket + 1))
+}
+
+fn per_second(figures: &CallFigures) -> f64 {
+    figures.calls() as f64 * 1e9 / figures.watched_ns.max(1) as f64
+}
+
+/// What the samples were confined to, if they were.
+pub fn confinement(ledger: &Ledger) -> Option<String> {
+    let calls = ledger.calls.as_ref().filter(|calls| calls.is_filter)?;
+    let (all, subject) = (calls.figures.calls(), &calls.subject);
+    Some(match calls.threshold_ns {
+        0 => format!("inside {all} calls of {subject}"),
+        least => format!(
+            "inside the {} of {all} calls of {subject} that took {} or more",
+            calls.slow,
+            short_time(least)
+        ),
+    })
+}
+
+/// How many there were, how long they took and what that cost.
+pub fn summary(ledger: &Ledger) -> Vec<String> {
+    let Some(calls) = &ledger.calls else { return Vec::new() };
+    let (subject, figures) = (printable(calls.subject.as_bytes()), &calls.figures);
+    let mut counts = format!("{} calls, {:.0} a second", figures.calls(), per_second(figures));
+    if calls.threshold_ns > 0 {
+        counts += &format!("; {} took {} or more", calls.slow, short_time(calls.threshold_ns));
+    }
+    let bounds = PERCENTILES.iter().filter_map(|&(thousandths, name)| {
+        Some(format!("{name} < {}", short_time(percentile(figures, thousandths)?)))
+    });
+    let unusual = ENDINGS.iter().zip(figures.endings).skip(1).filter(|(_, count)| *count > 0);
+    let unusual = unusual.map(|((_, meaning), count)| format!("{count} {meaning}"));
+    let cost = figures.cost_ns.checked_div(figures.hits).filter(|&each| each > 0).map(|each| {
+        let (hits, each, percent) = (figures.hits, short_time(each), 100.0 * figures.cost());
+        format!("{hits} probe hits of about {each} cost {percent:.1}% of a CPU")
+    });
+    let lines = [
+        counts,
+        Vec::from_iter(bounds).join(", "),
+        Vec::from_iter(unusual).join(", "),
+        cost.unwrap_or_default(),
+    ];
+    lines
+        .into_iter()
+        .filter(|line| !line.is_empty())
+        .map(|line| format!("{subject}: {line}"))
+        .collect()
+}
+
+fn slowest(header: &Header, calls: &[Call]) -> Vec<String> {
+    let row = |(rank, call): (usize, &Call)| {
+        let date =
+            header.features.wall_clock(call.start).map(|wall| calendar::date_and_time(wall, 3));
+        let ending = if call.ending == Ending::Returned { "" } else { ending_key(call.ending) };
+        let (length, start) = (short_time(call.length), times::recorded(call.start));
+        let row = format!(
+            "  {rank:>8} {length:>11} {:>12}  {start}  {}  {ending}",
+            call.tid.0,
+            date.unwrap_or_default()
+        );
+        row.trim_end().to_owned()
+    };
+    let title = format!("  {:>8} {:>11} {:>12}  start", "--call", "length", "thread");
+    let rows = (1..).zip(calls).take(LISTED).map(row);
+    (!calls.is_empty()).then_some(title).into_iter().chain(rows).collect()
+}
+
+/// The summary, the histogram and the slowest.
+pub fn account(header: &Header, ledger: &Ledger) -> Vec<String> {
+    let Some(calls) = &ledger.calls else { return Vec::new() };
+    let histogram = waits::histogram(&calls.figures.lengths, waits::THIRDS, "calls");
+    [summary(ledger), histogram, slowest(header, &calls.ranked())].concat()
+}
+
+pub fn warnings(ledger: &Ledger) -> Vec<String> {
+    let figures = ledger.calls.as_ref().map(|calls| &calls.figures);
+    let counted = [
+        (
+            ledger.probed_late,
+            "times a process or a library got its probes only after it had started, so the calls and \
+             hits of its first moments are missing; with -a, a binary is probed once for all processes",
+        ),
+        (
+            ledger.unprobed,
+            "times a process or a library could not be probed, so its calls and hits are missing",
+        ),
+        (
+            figures.map_or(0, |it| it.untracked),
+            "calls were not followed, since their threads were too many or in a pid namespace below \
+             the recorder's; record fewer, or from the host",
+        ),
+        (
+            figures.map_or(0, |it| it.lost_reports),
+            "calls ended too fast to be reported, so some slow ones may not be listed; raise --slower-than",
+        ),
+    ];
+    let counted = counted
+        .into_iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, what)| format!("{count} {what}"));
+    figures.and_then(CallFigures::cost_warning).into_iter().chain(counted).collect()
+}
+
+pub fn json(calls: &Calls) -> Value {
+    let figures = &calls.figures;
+    let call = |Call { pid, tid, start, length, ending }| json!({ "pid": pid.0, "tid": tid.0, "start": start, "length": length, "ending": ending_key(ending) });
+    let bounds =
+        PERCENTILES.iter().map(|&(thousandths, name)| (name, percentile(figures, thousandths)));
+    json!({
+        "subject": calls.subject,
+        "threshold": (calls.threshold_ns > 0).then_some(calls.threshold_ns),
+        "filters": calls.is_filter,
+        "count": figures.calls(),
+        "per_second": per_second(figures),
+        "endings": ENDINGS.iter().zip(figures.endings).map(|(ending, count)| (ending.0, count)).collect::<Value>(),
+        "lengths": waits::lengths_json(&figures.lengths, "calls"),
+        "below": bounds.collect::<Value>(),
+        "hits": figures.hits,
+        "cost": (figures.cost_ns > 0).then_some(figures.cost_ns),
+        "untracked": figures.untracked,
+        "unreported": figures.lost_reports,
+        "slow": calls.slow,
+        "slowest": calls.ranked().into_iter().map(call).collect::<Value>(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use recorder_common::lengths::bucket_of;
+
+    use super::*;
+
+    #[test]
+    fn a_percentile_is_the_end_of_the_bucket_that_has_it() {
+        let mut figures = CallFigures { lengths: vec![[0; 2]; BUCKETS], ..CallFigures::default() };
+        assert_eq!(percentile(&figures, 500), None);
+        for (ns, count) in [(1_100, 990), (21_000_000, 9), (900_000_000, 1)] {
+            figures.lengths[bucket_of(ns)][0] = count;
+        }
+        let bounds = PERCENTILES
+            .map(|(thousandths, _)| short_time(percentile(&figures, thousandths).unwrap()));
+        assert_eq!(bounds, ["1.25us", "1.25us", "1.25us", "25ms", "1s"]);
+    }
+}

@@ -1,0 +1,92 @@
+//! What a picture is called, unless the user says.
+
+use foldhash::HashMap;
+
+use crate::calendar;
+use crate::format::Header;
+use crate::format::features::Feature;
+use crate::profile::collect::Profile;
+use crate::text::{printable, short_time, shortened, some_of};
+
+const MAX_SUBJECT_LETTERS: usize = 56;
+/// With any of these, a command only sets how long to record.
+const TARGET_FLAGS: [&str; 12] = [
+    "-p",
+    "-t",
+    "-u",
+    "-a",
+    "-C",
+    "-G",
+    "--pid",
+    "--tid",
+    "--uid",
+    "--all-cpus",
+    "--cpu",
+    "--cgroup",
+];
+
+/// The command in the profiler's own command line. `threads` are the names that it has sampled.
+fn command<'a>(words: &'a [String], threads: &[&[u8]]) -> Option<&'a [String]> {
+    let is_sampled = |word: &String| {
+        let name = word.rsplit('/').next().unwrap_or_default().as_bytes();
+        threads.contains(&&name[..name.len().min(15)])
+    };
+    let (_, words) = words.split_first()?;
+    let start = words.iter().position(|word| word == "--").map(|dashes| dashes + 1);
+    let (flags, command) = words.split_at(start.or_else(|| words.iter().position(is_sampled))?);
+    let is_target = |word: &String| {
+        TARGET_FLAGS.iter().any(|flag| {
+            word.starts_with(flag) && (flag.len() == 2 || word.split('=').next() == Some(flag))
+        })
+    };
+    (!command.is_empty() && !flags.iter().any(is_target)).then_some(command)
+}
+
+/// The command or else the busiest threads, the host, the date and the duration.
+pub fn title(header: &Header, profile: &Profile) -> String {
+    let mut periods = HashMap::<_, u64>::default();
+    for bucket in profile.buckets() {
+        let period = periods.entry(profile.machine.comm(bucket.context.comm)).or_default();
+        *period = period.saturating_add(bucket.weight.period);
+    }
+    let mut threads = Vec::from_iter(periods.keys().copied());
+    threads.sort_by_key(|name| (std::cmp::Reverse(periods[name]), *name));
+    let features = &header.features;
+    let subject = match command(&features.command_line, &threads) {
+        Some(words) => {
+            let program = words[0].rsplit('/').next().unwrap_or_default();
+            printable((program.to_owned() + &words.join(" ")[words[0].len()..]).as_bytes()).into()
+        }
+        None => some_of(threads.iter().map(|name| printable(name))),
+    };
+    let host = features
+        .text(Feature::HOSTNAME)
+        .map(|host| format!(" on {}", shortened(&printable(host.as_bytes()), 32)));
+    let (first, last) = profile.times.unwrap_or_default();
+    let date = features.wall_clock(first).map(|wall| format!(", {}", calendar::in_full(wall, 0)));
+    let (subject, length) =
+        (shortened(&subject, MAX_SUBJECT_LETTERS), short_time(last.saturating_sub(first)));
+    format!("{subject}{}{}, {length}", host.unwrap_or_default(), date.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_is_the_subject_unless_it_only_keeps_time() {
+        let found = |line: &str| {
+            let words = Vec::from_iter(line.split(' ').map(String::from));
+            command(&words, &[b"server", b"sleep"]).map(|words| words.join(" "))
+        };
+        assert_eq!(found("recorder record -g -- make -p 2").unwrap(), "make -p 2");
+        assert_eq!(found("perf record --call-graph dwarf ./server -a").unwrap(), "./server -a");
+        for line in [
+            "recorder record -a -- sleep 1",
+            "perf record -p12 sleep 1",
+            "recorder flamegraph --pid=3",
+        ] {
+            assert_eq!(found(line), None, "{line}");
+        }
+    }
+}

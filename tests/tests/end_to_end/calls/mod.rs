@@ -1,0 +1,73 @@
+//! `--calls`, and probes as events.
+
+mod endings;
+mod events;
+mod exactness;
+mod harmlessness;
+mod servers;
+mod targets;
+mod views;
+
+use std::fs;
+
+use recorder_tests::host::despite_stalls;
+use recorder_tests::process::Running;
+use recorder_tests::sandbox;
+use recorder_tests::sandbox::Sandbox;
+use serde_json::Value;
+
+const FAULTS: &str = "-e page-faults -c 1 -d";
+const SLOW: &str = "--slower-than 250ms";
+/// Of `requests`.
+const CALLS: u64 = 320;
+const SLOW_CALLS: u64 = 16;
+
+#[track_caller]
+fn stats(sandbox: &Sandbox) -> Value {
+    serde_json::from_str(&sandbox.run("recorder report --stats --json").succeeds().stdout).unwrap()
+}
+
+/// The recorded faults of `requests` that were in slow calls, and its others.
+fn faults(sandbox: &Sandbox) -> [u64; 2] {
+    let samples = sandbox.recording().samples;
+    [0x2000, 0x3000].map(|range| samples.iter().filter(|it| it.addr >> 32 == range).count() as u64)
+}
+
+/// Of a recording of `requests` with [`FAULTS`] first and [`SLOW`]. Returns what it says of calls.
+#[track_caller]
+fn assert_only_slow_calls(sandbox: &Sandbox) -> Value {
+    let calls = stats(sandbox)["calls"].take();
+    assert_eq!([&calls["count"], &calls["slow"]], [CALLS, SLOW_CALLS], "{calls}");
+    assert_eq!(faults(sandbox), [2 * SLOW_CALLS, 0], "{calls}");
+    let event = sandbox.stats().events.remove(0);
+    assert_eq!((event.undecided, event.lost), (0, 0), "{event:?}");
+    // Those outside any call never leave the kernel.
+    assert!(event.filtered_in_kernel >= CALLS, "{event:?}");
+    event.assert_balanced();
+    calls
+}
+
+/// Builds `requests.c` as `built`.
+fn build(sandbox: &Sandbox, compiler: &str) {
+    fs::write(sandbox.path("requests.c"), include_str!("../../../workloads/requests.c")).unwrap();
+    sandbox.run(&format!("{compiler} -O2 -pthread requests.c -o built")).succeeds();
+}
+
+/// It starts on its requests at the next line of input.
+fn waiting(sandbox: &Sandbox, command: &str) -> Running {
+    let mut process = sandbox.spawn(&format!("{command} wait"));
+    process.read_line();
+    process
+}
+
+#[track_caller]
+fn folded(sandbox: &Sandbox, flags: &str) -> Vec<(String, u64)> {
+    let text = sandbox.run(&format!("recorder export --format folded {flags}")).succeeds().stdout;
+    let lines = text.lines().filter_map(|line| line.rsplit_once(' '));
+    lines.map(|(stack, weight)| (stack.into(), weight.parse().unwrap())).collect()
+}
+
+fn share_of(stacks: &[(String, u64)], part: &str) -> f64 {
+    let weight = |part| stacks.iter().filter(|it| it.0.contains(part)).map(|it| it.1).sum::<u64>();
+    weight(part) as f64 / weight("") as f64
+}

@@ -1,0 +1,44 @@
+//! The recipes of the docs, on Debian's servers.
+
+use recorder_tests::servers::{Postgres, Redis};
+
+use super::*;
+
+#[test]
+fn a_rare_keys_among_the_fast_commands_of_redis() {
+    let sandbox = sandbox!();
+    let Some(redis) = Redis::start(&sandbox) else { return };
+    sandbox
+        .run(&redis.client("redis-benchmark", "-q -t set -n 400000 -r 400000 -P 100"))
+        .succeeds();
+    let _fast = sandbox.spawn(&redis.client("redis-benchmark", "-t get -l -c 4 --csv"));
+    let _rare = sandbox
+        .spawn(&format!("{} > /dev/null", redis.client("redis-cli", "-r -1 -i 0.5 keys '*'")));
+    let flags = format!("-p {} --duration 2 --calls call --slower-than 20ms", redis.server.pid());
+    sandbox.run(&format!("recorder flamegraph {flags}")).succeeds();
+    let (stacks, calls) = (folded(&sandbox, ""), &stats(&sandbox)["calls"]);
+    assert!(
+        share_of(&stacks, ";keysCommand") > 0.9 && calls["count"].as_u64() > Some(1000),
+        "{stacks:?} {calls}"
+    );
+}
+
+#[test]
+fn a_rare_lock_wait_among_the_queries_of_postgresql() {
+    let sandbox = sandbox!();
+    let Some(postgres) = Postgres::start(&sandbox) else { return };
+    let _fast = sandbox.spawn(&postgres.run_script(
+        "SELECT abalance FROM pgbench_accounts WHERE aid = 1;",
+        2,
+        60,
+    ));
+    let holder = "BEGIN;\nLOCK pgbench_accounts;\n\\sleep 150 ms\nCOMMIT;\n\\sleep 400 ms";
+    let _rare = sandbox.spawn(&postgres.run_script(holder, 1, 60));
+    let target = format!("-p {} --descendants --duration 2", postgres.server.pid());
+    sandbox.run(&format!("recorder flamegraph --wall {target} --calls query__start..query__done --slower-than 100ms")).succeeds();
+    let (stacks, calls) = (folded(&sandbox, ""), &stats(&sandbox)["calls"]);
+    assert!(
+        share_of(&stacks, ";LockRelationOid;") > 0.9 && calls["count"].as_u64() > Some(1000),
+        "{stacks:?} {calls}"
+    );
+}

@@ -1,0 +1,52 @@
+//! What following calls costs a server, beside the same server with no recording.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::Case;
+use super::harness::{Bench, Tool};
+use super::hosts::Waiting;
+use super::servers::Server;
+use super::table::{Row, Target};
+use crate::shell::Run;
+
+pub const CASES: &[Case] = &[
+    Case { name: "calls/redis", measure: redis },
+    Case { name: "calls/postgresql", measure: postgresql },
+];
+
+/// `rate` finds the requests a second in what `load` prints.
+fn throughput(
+    bench: &Bench,
+    flags: &str,
+    load: &str,
+    rate: fn(&str) -> Option<&str>,
+) -> Result<Row> {
+    bench.compare("k/s", Target::None, |turn| {
+        let mut recorder = bench.recorder();
+        recorder.args(["record", "-q", "-o", "/dev/null", "--call-graph", "dwarf"]);
+        recorder.args(flags.split(' ')).args(["--", "sh", "-c", "echo; cat"]);
+        let _recorder =
+            matches!(turn, Tool::Recorder).then(|| Waiting::start(&mut recorder)).transpose()?;
+        let output = Command::new("env").args(load.split(' ')).read()?;
+        Ok(rate(&output).context("the load printed no rate")?.parse::<f64>()? / 1e3)
+    })
+}
+
+fn redis(bench: &Bench) -> Result<Row> {
+    let server = Server::redis(bench)?;
+    let flags = format!("-p {} --calls call --slower-than 20ms", server.pid());
+    let load = format!("{} -t get -n 150000", server.client);
+    throughput(bench, &flags, &load, |table| table.lines().last()?.split('"').nth(3))
+}
+
+fn postgresql(bench: &Bench) -> Result<Row> {
+    let server = Server::postgresql()?;
+    let flags = format!(
+        "--wall -p {} --descendants --calls query__start..query__done --slower-than 100ms",
+        server.pid()
+    );
+    let load = format!("{} -n -S -c 2 -T 2", server.client);
+    throughput(bench, &flags, &load, |output| output.split("tps = ").nth(1)?.split(' ').next())
+}
