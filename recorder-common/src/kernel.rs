@@ -186,6 +186,8 @@ pub enum Delivery {
 #[repr(C)]
 pub struct Scratch {
     pub values: Values,
+    /// The reason for the latest drop.
+    pub failed_clause: u32,
     /// Room for both halves of a stack.
     pub frames: [u64; 2 * MAX_FRAMES],
     pub key: Cell,

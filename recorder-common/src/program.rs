@@ -71,14 +71,13 @@ impl Step {
     }
 }
 
-/// What a filter says of a sample.
+/// What a filter says of a sample. No variant has data, as the compiler would copy it for the others
+/// too, from a register that the verifier knows to be unset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Keep,
-    /// The first clause that is false, whatever the unknown fields hold.
-    Drop {
-        clause: u32,
-    },
+    /// A clause is false, whatever the unknown fields hold.
+    Drop,
     /// The answer depends on an unknown field.
     Undecided,
 }
@@ -115,7 +114,7 @@ impl Program {
         let may_be_kept = |value: &u64| {
             let mut values = Values::default();
             values.set(field, *value);
-            !matches!(self.evaluate(&values), Verdict::Drop { .. })
+            !matches!(self.evaluate(&values), Verdict::Drop)
         };
         // Only at these values can the verdict change.
         let edges = tests.flat_map(|it| [it.low, it.low.wrapping_add(it.span).wrapping_add(1)]);
@@ -125,6 +124,12 @@ impl Program {
     /// Evaluates the filter in three-valued logic.
     #[inline(always)]
     pub fn evaluate(&self, values: &Values) -> Verdict {
+        self.explain(values, &mut 0)
+    }
+
+    /// For a drop, also gives the number of the first clause that is false.
+    #[inline(always)]
+    pub fn explain(&self, values: &Values, clause: &mut u32) -> Verdict {
         // Two stacks of bits, top in bit 0: results that may be true, and that must be.
         let (mut may, mut must) = (0u64, 0u64);
         let mut certain = 1;
@@ -147,7 +152,8 @@ impl Program {
                 }
                 Operation::Require => {
                     if may & 1 == 0 {
-                        return Verdict::Drop { clause: step.clause };
+                        *clause = step.clause;
+                        return Verdict::Drop;
                     }
                     certain &= must;
                     may >>= 1;
@@ -185,18 +191,20 @@ mod tests {
                 values.set(field, value);
             }
         }
-        program.evaluate(&values)
+        let mut clause = 0;
+        let verdict = program.explain(&values, &mut clause);
+        assert_eq!(clause, if verdict == Verdict::Drop { 7 } else { 0 });
+        verdict
     }
 
     #[test]
     fn an_unknown_field_matters_only_when_the_answer_depends_on_it() {
-        let dropped = Verdict::Drop { clause: 7 };
-        assert_eq!(verdict(Step::AND, Some(0), None), dropped);
+        assert_eq!(verdict(Step::AND, Some(0), None), Verdict::Drop);
         assert_eq!(verdict(Step::AND, Some(1), None), Verdict::Undecided);
         assert_eq!(verdict(Step::AND, Some(1), Some(1)), Verdict::Keep);
         assert_eq!(verdict(Step::OR, None, Some(1)), Verdict::Keep);
         assert_eq!(verdict(Step::OR, None, Some(0)), Verdict::Undecided);
-        assert_eq!(verdict(Step::OR, Some(0), Some(0)), dropped);
+        assert_eq!(verdict(Step::OR, Some(0), Some(0)), Verdict::Drop);
     }
 
     #[test]

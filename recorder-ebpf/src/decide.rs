@@ -40,15 +40,16 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
     if !FULL {
         let scratch = scratch()?;
         learn_numbers(source, settings, scratch);
-        return Some(evaluate(&scratch.values));
+        return Some(judge(scratch));
     }
     if calls::excludes_running() {
-        return Some(Verdict::Drop { clause: OUTSIDE_CALLS });
+        scratch()?.failed_clause = OUTSIDE_CALLS;
+        return Some(Verdict::Drop);
     }
     let mut verdict = without_stack(source, settings)?;
     if verdict == Verdict::Undecided && !settings.stack_facts.is_empty() {
         stack::learn(source, settings)?;
-        verdict = evaluate(&scratch()?.values);
+        verdict = judge(scratch()?);
     }
     if settings.has_names() {
         let scratch = scratch()?;
@@ -70,7 +71,7 @@ fn without_stack(source: impl Source, settings: &Settings) -> Option<Verdict> {
     if !settings.code_facts.is_empty() {
         names::learn_code(source, settings)?;
     }
-    Some(evaluate(&scratch()?.values))
+    Some(judge(scratch()?))
 }
 
 #[inline(always)]
@@ -81,7 +82,12 @@ fn learn_numbers(source: impl Source, settings: &Settings, scratch: &mut Scratch
 }
 
 #[inline(always)]
-pub fn evaluate(values: &Values) -> Verdict {
+fn judge(scratch: &mut Scratch) -> Verdict {
+    evaluate(&scratch.values, &mut scratch.failed_clause)
+}
+
+#[inline(always)]
+pub fn evaluate(values: &Values, failed_clause: &mut u32) -> Verdict {
     // Reading the values back from memory hides from the verifier which path set them.
-    black_box(&PROGRAM).evaluate(black_box(values))
+    black_box(&PROGRAM).explain(black_box(values), failed_clause)
 }

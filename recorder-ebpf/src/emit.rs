@@ -37,9 +37,9 @@ pub fn emit<const FULL: bool>(
     state: *mut CpuState,
 ) -> bool {
     match verdict {
-        Verdict::Drop { clause } => {
+        Verdict::Drop => {
             count_drop(state, source.period());
-            explain_drop(source, clause);
+            explain_drop(source);
             return false;
         }
         _ if !FULL => {}
@@ -106,12 +106,12 @@ pub fn count_drop(state: *mut CpuState, period: u64) {
 }
 
 #[inline(always)]
-fn explain_drop(source: impl Source, clause: u32) {
+fn explain_drop(source: impl Source) {
     // Userspace replaces the leading number with the clause's text.
     debug!(
         &source,
         "{} tid {}, ip 0x{:x}, addr 0x{:x}",
-        clause,
+        scratch().map_or(0, |scratch| scratch.failed_clause),
         bpf_get_current_pid_tgid() as u32,
         source.ip(),
         source.addr()

@@ -10,6 +10,7 @@ use object::build::elf::{Builder, SectionData};
 use object::elf::SHT_STRTAB;
 
 use crate::shell::{Run, cache_dir, find_program, target_dir, workspace};
+use crate::unset_registers;
 
 /// The object is reproducible only with these versions.
 const RUST_VERSION: &str = "1.95.0";
@@ -39,6 +40,8 @@ pub fn run(args: &Args) -> Result<()> {
     for (object, features) in OBJECTS {
         toolchain.cargo("build")?.args(["--features", features]).run()?;
         let built = stripped(&fs::read(target_dir().join(TARGET).join("ebpf/recorder-ebpf"))?)?;
+        unset_registers::check(&built)
+            .with_context(|| format!("a verifier could refuse {object}"))?;
         let committed = workspace().join(object);
         if args.check {
             let lints = ["--features", features, "--", "-D", "warnings"];

@@ -12,6 +12,7 @@ mod statics;
 mod suite;
 mod tally;
 mod test;
+mod unset_registers;
 mod viewers;
 mod vm;
 

@@ -90,7 +90,7 @@ fn send_beginning(context: *mut c_void) -> Option<u16> {
     (wait.uid, wait.gid, wait.cgroup) = (owner as u32, (owner >> 32) as u32, cgroup_of(task));
     locate(wait, settings);
     let hook = Hook { context, wait };
-    if let Verdict::Drop { .. } = decide::<true>(hook, settings)? {
+    if let Verdict::Drop = decide::<true>(hook, settings)? {
         return Some(fate::DROPPED);
     }
     let state = STATES.get_ptr_mut(fetch::cpu())?;

@@ -64,5 +64,5 @@ extern "C" fn may_be_kept(length: u64) -> u64 {
     values.set(Field::Wait, length);
     values.set(Field::State, cpu.other.state.into());
     values.set(Field::Tid, cpu.other.woken.into());
-    (!matches!(evaluate(values), Verdict::Drop { .. })).into()
+    (evaluate(values, &mut 0) != Verdict::Drop).into()
 }

@@ -210,7 +210,7 @@ impl Filter {
             clause.terms().any(|term| matches!(term.field, Field::Wait | Field::State))
         };
         let verdict = self.only(is_about_waits).map(|filter| filter.program().evaluate(&values));
-        matches!(verdict, Some(Verdict::Drop { .. }))
+        matches!(verdict, Some(Verdict::Drop))
     }
 
     pub fn program(&self) -> Box<Program> {

@@ -162,21 +162,22 @@ pub fn parse(text: &str, pmus: &Pmus) -> Result<Vec<Group>> {
 /// Splits at the commas that are outside braces and term lists.
 fn split_list(text: &str) -> Vec<&str> {
     let (mut items, mut start) = (Vec::new(), 0);
-    let (mut in_group, mut in_terms) = (false, false);
+    let (mut in_group, mut in_terms, mut is_probe, mut brackets) = (false, false, false, 0);
     for (at, c) in text.char_indices() {
         match c {
             '{' | '}' => in_group = c == '{',
             // A probe has a path, and perhaps a function with several arguments.
-            '/' if Point::is_event(text[start..at].trim_start()) => {}
-            ',' if text[start..at].matches(['(', '<']).count()
-                > text[start..at].matches([')', '>']).count() => {}
+            '/' if is_probe => {}
+            '(' | '<' if is_probe => brackets += 1,
+            ')' | '>' if brackets > 0 => brackets -= 1,
+            ':' if !is_probe => is_probe = Point::is_event(text[start..].trim_start()),
             // The slash of a breakpoint's length opens no list, but terms never start with a digit.
             '/' => {
                 in_terms = !in_terms && !text[at + 1..].starts_with(|c: char| c.is_ascii_digit());
             }
-            ',' if !in_group && !in_terms => {
+            ',' if !in_group && !in_terms && brackets == 0 => {
                 items.push(text[start..at].trim());
-                start = at + 1;
+                (start, is_probe) = (at + 1, false);
             }
             _ => {}
         }

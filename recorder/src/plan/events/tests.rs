@@ -123,3 +123,10 @@ fn mistakes_are_named() {
         assert!(plain(bad).is_err(), "{bad}");
     }
 }
+
+#[test]
+fn a_probe_keeps_its_slashes_and_commas() {
+    let names =
+        ["uprobe:/opt/a/b:ns::f<int, char>(int, long)", "sdt_a:b", "cpu-clock/period=5,name=x/"];
+    assert_eq!(split_list(&names.join(", ")), names);
+}

@@ -97,7 +97,7 @@ pub fn of_program(program: &Path) -> Vec<MappedFile> {
     [program.into()].iter().chain(&libraries).filter_map(|path| MappedFile::at(path)).collect()
 }
 
-/// Asks the dynamic linker, if the program has one of the system's. It runs none of their code.
+/// Asks the dynamic linker, if the program has one of the system's.
 fn libraries_of(program: &Path) -> Option<Vec<PathBuf>> {
     let image = Image::new(&open_regular(program).ok()?)?;
     let linker = until_nul(image.elf()?.section_by_name(".interp")?.data().ok()?);
@@ -105,7 +105,13 @@ fn libraries_of(program: &Path) -> Option<Vec<PathBuf>> {
     ["/lib", "/lib64", "/usr/lib", "/usr/lib64"].iter().find(|dir| linker.starts_with(dir))?;
     let mut command = Command::new(linker);
     command.arg("--list").arg(program.canonicalize().ok()?).stdin(Stdio::null());
-    let listing = String::from_utf8(command.output().ok()?.stdout).ok()?;
+    // Rights that were lent to the recorder are not the program's, and each thread has its own.
+    let run =
+        || rustix::thread::clear_ambient_capability_set().ok().and_then(|()| command.output().ok());
+    let output = std::thread::scope(|scope| {
+        std::thread::Builder::new().spawn_scoped(scope, run).ok()?.join().ok()?
+    });
+    let listing = String::from_utf8(output?.stdout).ok()?;
     let path = |line: &str| Some(line.rsplit_once(" (")?.0.rsplit(" => ").next()?.trim().into());
     Some(listing.lines().filter_map(path).collect())
 }

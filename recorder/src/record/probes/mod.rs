@@ -152,7 +152,7 @@ impl Probes {
         let uprobes = (!orders.is_empty()).then(Uprobes::find).transpose()?;
         let mut prober = Prober::new(uprobes, orders, scope, members, partial);
         prober.retired = spent;
-        prober.begin(command.map(|(pid, program)| (pid, files::of_program(program))))?;
+        prober.begin(command)?;
         let ((news, incoming), gaps) = (sync_channel(MAX_NEWS), Arc::clone(&prober.gaps));
         let follow = move || {
             prober.follow(&incoming);

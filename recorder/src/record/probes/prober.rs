@@ -1,6 +1,7 @@
 //! Keeps the probes in step with the target's processes and their binaries.
 
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -110,7 +111,7 @@ impl Prober {
     }
 
     /// Probes what is running, and what a command will start with.
-    pub fn begin(&mut self, command: Option<(Pid, Vec<MappedFile>)>) -> Result<()> {
+    pub fn begin(&mut self, command: Option<(Pid, &Path)>) -> Result<()> {
         for index in 0..self.orders.len() {
             let order = &self.orders[index];
             let Some(file) = order.named_file.as_deref().and_then(MappedFile::at) else { continue };
@@ -120,7 +121,8 @@ impl Prober {
                 return Err(order.absence(&self.examples));
             }
         }
-        let own_pid = command.as_ref().map(|command| command.0);
+        let command = command.filter(|it| !self.scope.processes(Some(vec![it.0])).is_empty());
+        let own_pid = command.map(|(pid, _)| pid);
         for pid in self.scope.processes(None) {
             self.admit(pid);
             if Some(pid) != own_pid
@@ -129,9 +131,8 @@ impl Prober {
                 self.equip(pid, holder, files);
             }
         }
-        if let Some((pid, mut files)) =
-            command.filter(|it| !self.scope.processes(Some(vec![it.0])).is_empty())
-        {
+        if let Some((pid, program)) = command {
+            let mut files = files::of_program(program);
             files.extend(
                 self.orders.iter().filter_map(|it| MappedFile::at(it.named_file.as_ref()?)),
             );

@@ -294,5 +294,5 @@ impl Waits {
 
 /// Tests on names are left to the pipeline.
 fn may_keep(filter: Option<&Program>, wait: &Snapshot) -> bool {
-    filter.is_none_or(|filter| !matches!(filter.evaluate(&wait.values()), Verdict::Drop { .. }))
+    filter.is_none_or(|filter| !matches!(filter.evaluate(&wait.values()), Verdict::Drop))
 }

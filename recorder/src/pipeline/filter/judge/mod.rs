@@ -196,7 +196,7 @@ impl Judge {
         ];
         match (self.program.evaluate(&self.values), doubts.into_iter().find_map(Result::err)) {
             (Verdict::Keep, _) => Ruling::Keep,
-            (Verdict::Drop { .. }, _) => Ruling::Drop,
+            (Verdict::Drop, _) => Ruling::Drop,
             (Verdict::Undecided, None) if self.kernel_knew_cgroup => Ruling::Keep,
             (Verdict::Undecided, doubt) => Ruling::Undecided(doubt.unwrap_or(Doubt::LostRecords)),
         }
