@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::procfs;
 use crate::format::Pid;
-use crate::format::side_band::FileIdentity;
+use crate::format::side_band::{FileIdentity, Mmap, map_bits};
 
 /// Turns a negative result into the error that `errno` holds.
 pub fn check(result: i32) -> Result<i32, Errno> {
@@ -46,18 +46,28 @@ pub fn return_free_memory() {
     }
 }
 
-/// Most of the resident set is code, since each page that runs brings fifteen neighbours along.
-/// This lets go of all of it. What is still needed comes back from the page cache.
+/// Most of the resident set is code and constants, since each page that is read brings fifteen
+/// neighbours along. This lets go of them all. What is still needed comes back from the page cache.
 pub fn release_own_code() {
     let (own, address) = (Pid::own(), release_own_code as *const () as u64);
     let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    let mut mappings =
-        maps.split(|&byte| byte == b'\n').filter_map(|line| procfs::parse_map(line, own));
-    if let Some(code) = mappings.find(|it| (it.start..it.start + it.len).contains(&address))
-        && matches!(code.identity, FileIdentity::Inode { inode: 1.., .. })
-    {
+    let lines = maps.split(|&byte| byte == b'\n');
+    let mappings = Vec::from_iter(lines.filter_map(|line| procfs::parse_map(line, own)));
+    let is_code = |it: &&Mmap| (it.start..it.start + it.len).contains(&address);
+    let Some(code) = mappings.iter().find(is_code) else { return };
+    if !matches!(code.identity, FileIdentity::Inode { inode: 1.., .. }) {
+        return;
+    }
+    // What the loader relocates lies after the code, also when it is read-only by now.
+    let is_as_on_disk = |it: &&Mmap| {
+        it.identity == code.identity
+            && it.start <= code.start
+            && it.protection & map_bits::WRITE == 0
+    };
+    for mapping in mappings.iter().filter(is_as_on_disk) {
+        let (start, len) = (mapping.start as *mut _, mapping.len as usize);
         // SAFETY: the pages are those of a file and are never written, so no byte changes.
-        unsafe { libc::madvise(code.start as *mut _, code.len as usize, libc::MADV_DONTNEED) };
+        unsafe { libc::madvise(start, len, libc::MADV_DONTNEED) };
     }
 }
 

@@ -23,6 +23,19 @@ pub type BranchId = u32;
 /// Once the tree has so many, a stack counts only as far as it has branches.
 pub const MAX_BRANCHES: usize = 1 << 18;
 
+/// Where a frame counts in [`CallGraph::total`] and [`CallGraph::calls`].
+#[derive(Clone, Copy)]
+struct Cells {
+    total: u32,
+    call: Option<u32>,
+}
+
+/// What spares most frames any lookup.
+struct Branch {
+    cells: Cells,
+    recent_callees: [Option<(FunctionId, BranchId)>; 2],
+}
+
 /// Of one event. A function that recurs in a stack counts once.
 #[derive(Default)]
 pub struct CallGraph {
@@ -36,6 +49,7 @@ pub struct CallGraph {
     pub tree: Histogram<(Option<BranchId>, FunctionId)>,
     /// The functions' own samples in each thread.
     pub by_thread: Histogram<(Tid, FunctionId)>,
+    branches: Vec<Branch>,
     stacks_seen: u64,
     /// For each cell of `total` and of `calls`, the latest stack that counted for it.
     last_total: Vec<u64>,
@@ -46,29 +60,57 @@ impl CallGraph {
     /// Takes the leaf first.
     fn add_stack(&mut self, stack: &[FunctionId], weight: Weight) {
         self.stacks_seen += 1;
+        let this_stack = self.stacks_seen;
         let is_first = |last: &mut Vec<u64>, cell: u32| {
-            std::mem::replace(entry(last, cell as usize), self.stacks_seen) != self.stacks_seen
+            std::mem::replace(entry(last, cell as usize), this_stack) != this_stack
         };
-        for &function in stack {
-            let cell = self.total.cell(function);
-            if is_first(&mut self.last_total, cell) {
-                self.total.add_to(cell, weight);
-            }
-        }
-        let mut caller = None;
+        let (mut caller, mut parent, mut is_in_tree) = (None, None, true);
         for &function in stack.iter().rev() {
-            let has_room = self.tree.len() < MAX_BRANCHES;
-            let key = (caller, function);
-            caller = if has_room { Some(self.tree.cell(key)) } else { self.tree.find(&key) };
-            let Some(branch) = caller else { break };
-            self.tree.add_to(branch, weight);
-        }
-        for &[callee, caller] in stack.array_windows() {
-            let cell = self.calls.cell((caller, callee));
-            if is_first(&mut self.last_call, cell) {
-                self.calls.add_to(cell, weight);
+            parent = is_in_tree.then(|| self.branch(parent, caller, function)).flatten();
+            is_in_tree = parent.is_some();
+            let Cells { total, call } = match parent {
+                Some(branch) => {
+                    self.tree.add_to(branch, weight);
+                    self.branches[branch as usize].cells
+                }
+                None => self.cells(caller, function),
+            };
+            if is_first(&mut self.last_total, total) {
+                self.total.add_to(total, weight);
             }
+            if let Some(call) = call.filter(|&call| is_first(&mut self.last_call, call)) {
+                self.calls.add_to(call, weight);
+            }
+            caller = Some(function);
         }
+    }
+
+    fn cells(&mut self, caller: Option<FunctionId>, function: FunctionId) -> Cells {
+        let call = caller.map(|caller| self.calls.cell((caller, function)));
+        Cells { total: self.total.cell(function), call }
+    }
+
+    /// `None` if there is no room for it.
+    fn branch(
+        &mut self,
+        parent: Option<BranchId>,
+        caller: Option<FunctionId>,
+        function: FunctionId,
+    ) -> Option<BranchId> {
+        let recent = parent.map_or([None; 2], |it| self.branches[it as usize].recent_callees);
+        if let Some((_, branch)) = recent.into_iter().flatten().find(|it| it.0 == function) {
+            return Some(branch);
+        }
+        let (key, has_room) = ((parent, function), self.tree.len() < MAX_BRANCHES);
+        let branch = if has_room { self.tree.cell(key) } else { self.tree.find(&key)? };
+        if branch as usize == self.branches.len() {
+            let cells = self.cells(caller, function);
+            self.branches.push(Branch { cells, recent_callees: [None; 2] });
+        }
+        if let Some(parent) = parent {
+            self.branches[parent as usize].recent_callees = [Some((function, branch)), recent[0]];
+        }
+        Some(branch)
     }
 }
 

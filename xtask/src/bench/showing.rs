@@ -45,7 +45,9 @@ fn firefox(bench: &Bench, output: &str) -> Result<Row> {
 
 fn page(bench: &Bench, input: &Input) -> Result<String> {
     input.make(bench)?;
-    bench.output(Tool::Recorder, &format!("export -i {} --format html", input.file))
+    Ok(bench
+        .run(Tool::Recorder, &["export", "-i", input.file, "--format", "html"], Stdio::piped())?
+        .stdout)
 }
 
 fn page_size(bench: &Bench, input: &Input) -> Result<Row> {
@@ -82,7 +84,7 @@ fn redrawing(bench: &Bench, input: &Input) -> Result<Row> {
             "--dump-dom",
         ]);
         command.arg(format!("--user-data-dir={}", bench.scratch().join("chromium").display()));
-        let dom = command.arg(&path).stderr(Stdio::null()).read()?;
+        let dom = String::from_utf8(command.arg(&path).output()?.stdout)?;
         Ok(dom.split('|').nth(1).context("the page gave no time")?.parse()?)
     };
     let times = (0..bench.runs.min(MAX_RUNS)).map(slowest).collect::<Result<_>>()?;

@@ -106,6 +106,8 @@ function clear(canvas, height) {
 // The heat map
 
 const HEAT = { left: 56, top: 12, cellHeight: 4, bottom: 20 };
+// Few enough for the canvas to remember.
+const SHADES = Array.from({ length: 49 }, (_, step) => `hsl(${48 - step} 90% ${90 - (52 * step) / 48}%)`);
 const columns = Math.ceil(facts.cells / rows);
 const cellWidth = () => (byId("heat").clientWidth - HEAT.left) / columns;
 const cellAt = ns => Math.max(0, Math.min(facts.cells - 1, Math.floor(ns / cellNs)));
@@ -147,8 +149,7 @@ function drawHeat() {
   const bottom = HEAT.top + rows * HEAT.cellHeight, pen = clear(byId("heat"), bottom + HEAT.bottom);
   const most = heat.reduce((a, b) => Math.max(a, b), 1), width = cellWidth();
   heat.forEach((period, cell) => {
-    const share = period / most;
-    pen.fillStyle = period ? `hsl(${48 - 48 * share} 90% ${90 - 52 * share}%)` : "#eee";
+    pen.fillStyle = period ? SHADES[Math.round((48 * period) / most)] : "#eee";
     forEachRun([cell, cell], (x, y, width, height) => pen.fillRect(x, y, Math.ceil(width), height));
   });
   pen.fillStyle = "#1b4fd8";
@@ -207,20 +208,21 @@ const newFigures = () => ({ period: new Float64Array(parents.length), waiting: n
 // For each node, of the stacks in the selection that end in it.
 let own;
 
+function addOwn(node, who, samples, period) {
+  if (period <= 0 || !isOfThread(who)) return;
+  own.period[node] += period;
+  own.samples[node] += samples;
+  if (who & 1) own.waiting[node] += period;
+}
+
 function sumSelection() {
   const [first, last] = view.range ?? [0, facts.cells - 1];
   own = newFigures();
-  const add = (node, who, samples, period) => {
-    if (period <= 0 || !isOfThread(who)) return;
-    own.period[node] += period;
-    own.samples[node] += samples;
-    if (who & 1) own.waiting[node] += period;
-  };
-  for (let index = sums.firstOfCell[first]; index < sums.firstOfCell[last + 1]; index++) {
-    add(sums.node[index], sums.who[index], sums.samples[index], sums.period[index]);
+  for (let index = sums.firstOfCell[first], end = sums.firstOfCell[last + 1]; index < end; index++) {
+    addOwn(sums.node[index], sums.who[index], sums.samples[index], sums.period[index]);
   }
   for (const { start, length, node, who } of longWaits) {
-    add(node, who, 1, Math.min(start + length, (last + 1) * cellNs) - Math.max(start, first * cellNs));
+    addOwn(node, who, 1, Math.min(start + length, (last + 1) * cellNs) - Math.max(start, first * cellNs));
   }
 }
 
@@ -286,11 +288,12 @@ function layOut(root) {
 }
 
 const labelOf = box => (box.name < 0 ? "all" : names[box.name][0]);
+const fills = names.map(([, ...colours]) => colours.map(rgb));
 
 function fillOf(box) {
   if (box.name < 0) return "#e1e1e1";
   if (view.matches?.names[box.name]) return "#f26be0";
-  return rgb(names[box.name][facts.isWall && 2 * box.waiting > box.period ? 2 : 1]);
+  return fills[box.name][facts.isWall && 2 * box.waiting > box.period ? 1 : 0];
 }
 
 function shortened(text, most) {
@@ -305,8 +308,10 @@ function drawFlame() {
   for (const { box, depth, x, width } of view.boxes) {
     pen.fillStyle = fillOf(box);
     pen.fillRect(x, depth * BOX_HEIGHT, Math.max(width - 0.5, 1), BOX_HEIGHT - 1);
-    pen.fillStyle = "#111";
-    if (width > 5 * letter) pen.fillText(shortened(labelOf(box), Math.floor((width - 6) / letter)), x + 3, (depth + 0.5) * BOX_HEIGHT);
+  }
+  pen.fillStyle = "#111";
+  for (const { box, depth, x, width } of view.boxes.filter(({ width }) => width > 5 * letter)) {
+    pen.fillText(shortened(labelOf(box), Math.floor((width - 6) / letter)), x + 3, (depth + 0.5) * BOX_HEIGHT);
   }
   const [from, to] = view.range ? [view.range[0] * cellNs, (view.range[1] + 1) * cellNs] : [];
   const matched = view.matches && own.period.reduce((sum, period, node) => sum + period * view.matches.nodes[node], 0);
