@@ -111,6 +111,8 @@ impl Toolchain {
             .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", &self.linker)
             // aya-ebpf asks for a host architecture; the programs use nothing that depends on it.
             .env("AYA_BPF_TARGET_ARCH", "x86_64")
+            // An incremental build gives other code.
+            .env("CARGO_INCREMENTAL", "0")
             .env("CARGO_ENCODED_RUSTFLAGS", self.flags().join("\x1f"));
         Ok(command)
     }
