@@ -22,6 +22,8 @@ pub mod names;
 #[doc(hidden)]
 pub mod program;
 #[doc(hidden)]
+pub mod python;
+#[doc(hidden)]
 pub mod stack;
 #[doc(hidden)]
 pub mod waits;

@@ -106,6 +106,12 @@ pub struct Hulls(pub [[u64; 2]; 2]);
 impl Hulls {
     pub const ENTRIES: u32 = 2;
 
+    /// Whether they cover every address, as for a process whose functions leave none on its stack.
+    #[inline(always)]
+    pub fn are_boundless(&self) -> bool {
+        self.0[0][1] == u64::MAX
+    }
+
     /// One stretch that covers both, for a cheaper first test.
     #[inline(always)]
     pub fn outer(&self) -> [u64; 2] {

@@ -211,8 +211,9 @@ pub struct OpenWait {
     pub tid: u32,
     pub cpu: u32,
     pub depth: u32,
-    /// Where its stack probably ends.
-    pub stack_top: u64,
+    /// Where its process's main stack ends, and where its own storage is.
+    pub main_stack_top: u64,
+    pub thread_pointer: u64,
     pub registers: [u64; REGISTER_WORDS],
     /// The kernel leaves the scheduler's own functions out of these.
     pub frames: [u64; MAX_FRAMES],

@@ -22,6 +22,7 @@ use crate::format::tracing::{self, Kernel, Preamble, TracePrinter, Tracepoint};
 use crate::host::btf::Btf;
 use crate::plan::events::{self, Pmus};
 use crate::symbols::image::Image;
+use crate::symbols::jit::Compiler;
 use crate::symbols::sites::Searched;
 use crate::symbols::spelling::spellings;
 use crate::symbols::{Description, Origin, Place, Sources, Symbols, unwind};
@@ -138,6 +139,23 @@ pub fn text_table(bytes: &[u8]) {
                 symbol.range().contains(&offset) && !spellings(symbols.raw_name(symbol)).is_empty()
             );
         }
+    }
+}
+
+/// Reads a jitdump file, and follows its functions through time.
+pub fn jitdump(bytes: &[u8]) {
+    let root = MACHINE.path().join(format!("{:?}-dump", std::thread::current().id()));
+    fs::create_dir_all(&root).and_then(|()| fs::write(root.join("jit-1.dump"), bytes)).unwrap();
+    let mut symbols = Symbols::new(Sources { symfs: Some(root), ..Sources::default() });
+    symbols.listening.monotonic_start = Some(0);
+    let description = Description { path: Vec::new(), origin: Origin::Jit(Pid(1)), build_id: None };
+    let dso = symbols.register(description, None, 0);
+    symbols.introduce(dso, &Compiler { runtime: None, dump: Some(b"/jit-1.dump"[..].into()) });
+    while let Some((reuse, _)) = symbols.take_reuse_by(u64::MAX) {
+        let (_, place) = symbols.history(dso, reuse.start, reuse.era).next().unwrap();
+        let symbol = symbols.symbol_at(place).unwrap();
+        assert!(symbol.range().contains(&place.offset));
+        spellings(symbols.raw_name(symbol));
     }
 }
 

@@ -246,3 +246,41 @@ pub fn binary_with(path: &Path, functions: [&str; 2], identity: FileIdentity, ta
     file[FRAMES as usize..][..frames.len()].copy_from_slice(&frames);
     fs::write(path, file).unwrap();
 }
+
+/// A jitdump file.
+pub struct Dump {
+    pub bytes: Vec<u8>,
+    is_big_endian: bool,
+}
+
+impl Dump {
+    pub fn new(is_big_endian: bool, flags: u64) -> Self {
+        let mut dump = Self { bytes: Vec::new(), is_big_endian };
+        dump.bytes =
+            [dump.numbers(4, &[0x4A69_5444, 1, 40, 62, 0, 1]), dump.numbers(8, &[0, flags])]
+                .concat();
+        dump
+    }
+
+    fn numbers(&self, width: usize, values: &[u64]) -> Vec<u8> {
+        let mut out = Vec::new();
+        let put = if self.is_big_endian { Vec::put_uint } else { Vec::put_uint_le };
+        values.iter().for_each(|&value| put(&mut out, value, width));
+        out
+    }
+
+    pub fn record(&mut self, kind: u64, time: u64, body: &[u8]) -> &mut Self {
+        let head = [self.numbers(4, &[kind, 16 + body.len() as u64]), self.numbers(8, &[time])];
+        self.bytes.extend([&head.concat(), body].concat());
+        self
+    }
+
+    pub fn load(&mut self, time: u64, address: u64, len: u64, name: &str) -> &mut Self {
+        let numbers = self.numbers(8, &[0, address, address, len, 0]);
+        self.record(0, time, &[&numbers, name.as_bytes(), &vec![0; 1 + len as usize]].concat())
+    }
+
+    pub fn shift(&mut self, time: u64, from: u64, to: u64, len: u64) -> &mut Self {
+        self.record(1, time, &self.numbers(8, &[0, to, from, to, len, 0]))
+    }
+}

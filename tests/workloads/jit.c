@@ -4,15 +4,20 @@
 //   name=LINE    adds a line to its map
 //   run=OFFSET   takes 100 page faults in code at that hexadecimal offset from 0x200000000000
 //   spin=OFFSET  goes on doing so until a line can be read
+//   load=OFFSET,NAME  adds a function of 8 bytes to its dump, which is in the current folder
+//   move=FROM,TO      adds that one has moved
 //   wait         prints a line, and reads one
 //   forget       deletes its map
 #define _GNU_SOURCE
 #include <err.h>
+#include <fcntl.h>
 #include <poll.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { PAGE = 4096, FAULTS = 100 };
@@ -30,6 +35,23 @@ static void run(char *code) {
     __builtin___clear_cache(code, code + sizeof STORE);
     for (int page = 0; page < FAULTS; page++) ((void (*)(char *))code)(pages + page * PAGE);
     munmap(pages, FAULTS * PAGE);
+}
+
+// `body` is what follows the process, the thread and the address in both kinds of record.
+static void add_to_dump(uint32_t kind, const void *body, uint32_t len) {
+    static int dump;
+    if (!dump) {
+        char name[64];
+        sprintf(name, "jit-%d.dump", getpid());
+        uint32_t header[10] = {0x4A695444, 1, sizeof header};
+        dump = open(name, O_RDWR | O_CREAT, 0600);
+        if (write(dump, header, sizeof header) < 0) err(1, "%s", name);
+        mmap(0, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, dump, 0);
+    }
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    uint64_t head[4] = {kind | (sizeof head + len) << 32, now.tv_sec * 1000000000 + now.tv_nsec};
+    if (write(dump, head, sizeof head) < 0 || write(dump, body, len) < 0) err(1, "write");
 }
 
 int main(int argc, char **argv) {
@@ -50,6 +72,14 @@ int main(int argc, char **argv) {
         } else if (!strncmp(*step, "spin=", 5)) {
             while (!poll(&(struct pollfd){0, POLLIN}, 1, 5)) run(code + strtol(value + 1, 0, 16));
             getchar();
+        } else if (!strncmp(*step, "load=", 5)) {
+            uint64_t body[12] = {(uint64_t)code + strtol(value + 1, &value, 16), 8};
+            strncpy((char *)(body + 3), value + 1, 63);
+            add_to_dump(0, body, sizeof body);
+        } else if (!strncmp(*step, "move=", 5)) {
+            uint64_t body[4] = {(uint64_t)code + strtol(value + 1, &value, 16), 0, 8};
+            body[1] = (uint64_t)code + strtol(value + 1, 0, 16);
+            add_to_dump(1, body, sizeof body);
         } else if (!strcmp(*step, "wait")) {
             puts("");
             getchar();

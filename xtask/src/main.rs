@@ -2,10 +2,12 @@
 
 mod bench;
 mod build_ebpf;
+mod conda;
 mod debian;
 mod dist;
 mod packages;
 mod peers;
+mod pythons;
 mod run;
 mod shell;
 mod statics;

@@ -7,9 +7,9 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::peers;
 use crate::shell::{Run, cargo, target_dir, workspace};
 use crate::statics::Architecture;
+use crate::{peers, pythons};
 
 /// Another choice would give the dependencies other features, and build them again.
 pub const PACKAGES: [&str; 3] =
@@ -62,6 +62,7 @@ impl Suite {
                 )?),
             ),
             ("RECORDER_RUST_REQUESTS", Some(rust_requests()?)),
+            ("RECORDER_PYTHONS", optional("the tests with other Pythons", pythons::provision())?),
             (peers::PERF_6_1_VARIABLE, optional("the tests with perf 6.1", peers::perf_6_1())?),
             (peers::PERF_6_12_VARIABLE, optional("the tests with perf 6.12", peers::perf_6_12())?),
         ];

@@ -11,7 +11,7 @@ use crate::tally::Tally;
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 16] = [
+const TOOLS: [(&str, &str); 18] = [
     ("cc", "gcc"),
     ("g++", "g++"),
     ("musl-gcc", "musl-tools"),
@@ -20,6 +20,8 @@ const TOOLS: [(&str, &str); 16] = [
     ("readelf", "binutils"),
     ("ld.lld", "lld"),
     ("python3", "python3"),
+    ("node", "nodejs"),
+    ("javac", "default-jdk-headless"),
     ("time", "time"),
     ("debuginfod", "debuginfod"),
     ("ip", "iproute2"),

@@ -1,10 +1,10 @@
 //! Other projects' viewers and converters, which exports are tested and measured against.
 
 use std::path::PathBuf;
-use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
+use crate::conda;
 use crate::shell::{Run, cache_dir, cargo, find_program};
 
 /// Later releases of Go compile pprof on its first use, which takes a minute.
@@ -15,21 +15,7 @@ pub fn go_and_samply() -> Result<PathBuf> {
     let prefix = cache_dir("recorder-peers")?.join("viewers");
     let programs = prefix.join("bin");
     if !["go", "samply"].iter().all(|name| programs.join(name).exists()) {
-        let micromamba = find_program("micromamba")
-            .context("micromamba, which installs them, is not on PATH")?;
-        eprintln!("xtask: installing Go and samply");
-        Command::new(micromamba)
-            .args([
-                "create",
-                "--yes",
-                "--quiet",
-                "--override-channels",
-                "--channel=conda-forge",
-                "--prefix",
-            ])
-            .arg(&prefix)
-            .args(CONDA_PACKAGES)
-            .run()?;
+        conda::create(&prefix, &CONDA_PACKAGES)?;
     }
     Ok(programs)
 }

@@ -12,7 +12,7 @@ use recorder_common::stack::{
 };
 
 use super::extent::{find_extent, stretch};
-use super::{bounded_words, read_piece};
+use super::{bounded_words, python, read_piece};
 use crate::decide::{scratch, settings};
 use crate::source::Source;
 
@@ -44,26 +44,31 @@ pub fn send(source: impl Source, state: *mut CpuState) -> Option<()> {
             _ => break,
         }
     }
-    Some(())
+    if settings().reads_python == 0 { Some(()) } else { python::send(source) }
+}
+
+/// Writes a header and the `len` bytes that follow it. `None` if the ring has no room.
+///
+/// # Safety
+///
+/// The header must be followed by so many bytes of the same entry of a map.
+#[inline(always)]
+pub unsafe fn write(source: impl Source, header: *mut PieceHeader, len: usize) -> Option<()> {
+    let (couriers, cpu) =
+        ((&raw const COURIERS).cast_mut().cast(), BPF_F_CURRENT_CPU as u32 as u64);
+    let bytes = (size_of::<PieceHeader>() + len) as u64;
+    // SAFETY: the caller vouches for the size.
+    let status =
+        unsafe { bpf_perf_event_output(source.context(), couriers, cpu, header.cast(), bytes) };
+    (status == 0).then_some(())
 }
 
 #[inline(always)]
 fn write_piece(source: impl Source) -> Option<()> {
     let piece = &mut scratch()?.piece;
-    let bytes = size_of::<PieceHeader>() + 8 * bounded_words((piece.header.len / 8).into());
-    let couriers = (&raw const COURIERS).cast_mut().cast();
+    let len = 8 * bounded_words((piece.header.len / 8).into());
     // SAFETY: the piece is as large as is said.
-    let status = unsafe {
-        let cpu = BPF_F_CURRENT_CPU as u32 as u64;
-        bpf_perf_event_output(
-            source.context(),
-            couriers,
-            cpu,
-            (&raw mut *piece).cast(),
-            bytes as u64,
-        )
-    };
-    (status == 0).then(|| _ = remember_piece())
+    unsafe { write(source, (&raw mut *piece).cast(), len) }.map(|()| _ = remember_piece())
 }
 
 /// The pages above the first come first.

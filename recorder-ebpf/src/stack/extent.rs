@@ -52,7 +52,7 @@ impl Registers {
 }
 
 #[inline(always)]
-fn task_word(offset: u64) -> u64 {
+pub fn task_word(offset: u64) -> u64 {
     member::<u64>(task::current(), offset)
 }
 

@@ -51,7 +51,7 @@ fn scan(settings: &Settings) -> Option<()> {
     }
     scratch.saw_unknown |= u64::from(hulls.is_none());
     (scratch.mappings, scratch.hulls) = (mappings.0, hulls?);
-    if scratch.extent.flags & piece::REACHES_TOP == 0 {
+    if scratch.extent.flags & piece::REACHES_TOP == 0 || scratch.hulls.are_boundless() {
         return None;
     }
     (scratch.extent.stretch, scratch.extent.next) = (0, scratch.extent.stretches[0].start);

@@ -114,10 +114,8 @@ fn describe(typed: u64, report: &mut OpenWait) {
     report.wait.gid = read::<u32>(credentials + layout.gid) as u32;
     (report.wait.cgroup, report.cpu) = (cgroup_of(task), read::<u32>(task + layout.cpu) as u32);
     let address_space = read::<u64>(task + settings.task.address_space);
-    report.stack_top = match report.pid == report.tid {
-        true => read::<u64>(address_space + settings.task.main_stack_top),
-        false => read::<u64>(task + settings.task.thread_pointer),
-    };
+    report.main_stack_top = read::<u64>(address_space + settings.task.main_stack_top);
+    report.thread_pointer = read::<u64>(task + settings.task.thread_pointer);
     copy(
         &mut report.registers,
         task::user_registers(settings, typed),

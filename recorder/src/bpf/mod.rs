@@ -4,6 +4,7 @@ mod calls;
 mod code;
 mod histograms;
 mod hook;
+mod interpreters;
 mod loader;
 pub mod probes;
 pub mod relay;
@@ -14,6 +15,7 @@ mod wait_settings;
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail};
@@ -26,11 +28,13 @@ use recorder_common::aggregate::Histogram;
 use recorder_common::calls::{Following, OUTSIDE_CALLS};
 use recorder_common::kernel::{CpuState, Delivery, Settings};
 use recorder_common::names;
+use recorder_common::python::Interpreter;
 use recorder_common::stack::SLOTS;
 use zerocopy::IntoBytes;
 
 pub use calls::{CallReader, CallTable};
 use hook::Watch;
+pub use interpreters::InterpreterTable;
 use probes::{MAX_MEMBERS, Switch};
 pub use stopwatch::{Lengths, NoResumeHook, Stopwatch};
 pub use tables::NameTables;
@@ -93,6 +97,8 @@ pub struct KernelFilter {
     pub knows_files: bool,
     /// The tables of names, if the filter has any, until the pipeline takes them.
     pub tables: Option<NameTables>,
+    /// If it reads Python's frames.
+    pub interpreters: Option<Arc<InterpreterTable>>,
     /// Readable when a sample was left to userspace.
     pub nudges: RingBuf<MapData>,
     /// The stream of reasons for drops, under `-vv`.
@@ -122,11 +128,15 @@ impl KernelFilter {
             (_, true) => names::KEYS.word(0, 0),
             _ => 1,
         };
+        let (workspaces, interpreters) =
+            if event.reads_python() { (sampled, InterpreterTable::PLACES) } else { (1, 1) };
         let sizes = vec![
             ("STATES", 2 * cpus),
             ("RELAYS", cpus),
             ("COURIERS", cpus),
             ("SENT_PAGES", if settings.copies_stacks != 0 { SLOTS as u32 * sampled } else { 1 }),
+            ("PYTHON", workspaces),
+            ("INTERPRETERS", interpreters),
             ("NAMES", name_words),
             ("HISTOGRAMS", if aggregates { 2 * sampled } else { 1 }),
         ];
@@ -156,6 +166,8 @@ impl KernelFilter {
             tables.word(8 * names::WATCHES_LOCKS as usize).store(1, Ordering::Relaxed);
         }
         let histograms = aggregates.then(|| map("HISTOGRAMS", 2 * sampled, size_of::<Histogram>()));
+        let interpreters = (event.reads_python())
+            .then(|| map("INTERPRETERS", interpreters, size_of::<Interpreter>()));
         let reasons = log_enabled!(Level::Trace).then(|| {
             let clauses = filter.clauses.iter().map(|clause| clause.text.clone()).collect();
             EbpfLogger::init_with_logger(&mut ebpf, Reasons { event: name.clone(), clauses })
@@ -175,6 +187,7 @@ impl KernelFilter {
             tables: settings.has_names().then(|| {
                 NameTables::new(tables, watch.is_some(), cpus, Clock(event.spec.attr.clock_id))
             }),
+            interpreters: interpreters.transpose()?.map(|it| Arc::new(InterpreterTable(it))),
             nudges: take_map(&mut ebpf, "NUDGES")?.try_into()?,
             reasons: reasons.transpose()?,
         };

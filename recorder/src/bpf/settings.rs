@@ -40,6 +40,7 @@ pub fn for_event(
         code_facts: filter.facts_about(&[Subject::Dso, Subject::Sym]),
         stack_facts: filter.facts_about(&[Subject::Stack]),
         copies_stacks: (event.user_stack == UserStack::Copied).into(),
+        reads_python: event.reads_python().into(),
         walks_user_stacks: event.user_stack.is_walked().into(),
         cgroup_facts: filter.cgroup_facts(),
         max_stack: attr.frame_limit() as u64,

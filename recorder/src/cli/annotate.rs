@@ -8,7 +8,7 @@ use log::warn;
 use super::input::{InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
 use super::values;
 use crate::messages;
-use crate::profile::collect::Collector;
+use crate::profile::collect::{Breakdown, Collector};
 use crate::symbols::Place;
 use crate::views::{annotate, ledger};
 
@@ -46,8 +46,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    let collector = Collector::new(Breakdown { machine_code: true, ..Breakdown::default() });
     let Reading { consumer, machine, header, summary } =
-        args.select.read(&args.input, &args.sources, Collector::default(), true)?;
+        args.select.read(&args.input, &args.sources, collector, true)?;
     messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
     let symbols = &machine.symbols;
     let is_searched = |place: &Place| {

@@ -14,7 +14,8 @@ use crate::views::export::Format;
 
 pub const EXAMPLES: &str = "\
 An -o that names a picture, such as hot.svg or hot.html, is where the picture goes. Otherwise
-that is flamegraph.svg. The recording is kept. Stacks are unwound by DWARF unless -g is given.
+that is flamegraph.svg. The recording is kept. Unless -g is given, stacks are unwound by DWARF
+and have the functions of Python.
 
 Examples:
   recorder flamegraph -- ./server --once
@@ -42,6 +43,7 @@ pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result
     );
     options.sampling.fields |= SampleType::CALLCHAIN;
     options.sampling.call_graph.get_or_insert(CallGraph::Whole);
+    options.sampling.python = options.sampling.names;
     if options.is_dry_run {
         return record::explain(&options);
     }

@@ -66,6 +66,10 @@ struct FieldArgs {
     /// Call stacks with only the kernel's frames
     #[arg(long, conflicts_with = "keep_stacks")]
     kernel_callchains: bool,
+    /// Call stacks with the functions of Python, Node and Java. A command gets the options that Node and
+    /// Java need, and a JVM that -p names is asked with jcmd
+    #[arg(long, conflicts_with_all = ["no_buildid", "no_buildid_cache", "kernel_callchains"])]
+    runtimes: bool,
     /// The data address and where the data came from
     #[arg(short, long)]
     data: bool,
@@ -124,7 +128,8 @@ impl FieldArgs {
         const PERFS_DUMP_BYTES: u32 = 8192;
         match self.call_graph {
             Some(CallGraph::Whole) if self.keep_stacks => Some(CallGraph::Dump(PERFS_DUMP_BYTES)),
-            given => given.or(self.stacks.then_some(CallGraph::FramePointers)),
+            given => (given.or(self.stacks.then_some(CallGraph::FramePointers)))
+                .or(self.runtimes.then_some(CallGraph::Whole)),
         }
     }
 
@@ -140,10 +145,7 @@ impl FieldArgs {
             SampleType::WEIGHT
         };
         let flags = [
-            (
-                self.stacks || self.call_graph.is_some() || self.stack_level().is_some(),
-                SampleType::CALLCHAIN,
-            ),
+            (self.call_graph().is_some() || self.stack_level().is_some(), SampleType::CALLCHAIN),
             (self.data, SampleType::ADDR | SampleType::DATA_SRC),
             (self.weight, weight),
             (self.period, SampleType::PERIOD),
@@ -242,6 +244,7 @@ impl Args {
                 build_ids: !run.no_buildid,
                 names: !run.no_buildid && !run.no_buildid_cache,
                 call_graph: fields.call_graph(),
+                python: fields.runtimes,
                 keep_stacks: fields.keep_stacks,
                 aggregate: run.aggregate,
             },
@@ -251,6 +254,7 @@ impl Args {
                 threshold: fields.off_cpu_thresh,
             },
             calls: calls.choice(),
+            runtimes: fields.runtimes,
             target: target.target(!command.is_empty() || run.dry_run)?,
             command,
             rings: RingPages { samples: run.mmap_pages, side_band: run.side_band_pages },

@@ -48,6 +48,9 @@ pub struct Args {
     /// No stacks, which costs less and shows no callers
     #[arg(long)]
     no_stacks: bool,
+    /// Show the functions of Python, and of a JVM that -p names, which is asked with jcmd
+    #[arg(long, conflicts_with = "no_stacks")]
+    runtimes: bool,
     /// Print a table each time, and take no keys
     #[arg(long)]
     stdio: bool,
@@ -158,16 +161,26 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         rate: args.events.rate(),
         level: args.events.level(),
         fields,
-        call_graph: args.call_graph.or(args.stacks.then_some(CallGraph::FramePointers)),
+        call_graph: (args.call_graph.or(args.stacks.then_some(CallGraph::FramePointers)))
+            .or(args.runtimes.then_some(CallGraph::Whole)),
         build_ids: true,
         names: true,
+        python: args.runtimes,
         aggregate: Some(args.delay),
         ..Sampling::default()
     };
     let (events, undecided) =
         (args.events.choices(matches)?, args.events.undecided.unwrap_or(Undecided::Drop));
     let waiting = Waiting { lacks_stacks: args.no_stacks, ..Waiting::default() };
-    let options = Options { events, undecided, sampling, waiting, target, ..Options::default() };
+    let options = Options {
+        events,
+        undecided,
+        sampling,
+        waiting,
+        target,
+        runtimes: args.runtimes,
+        ..Options::default()
+    };
     let (live, filter) =
         (Live::start(&options, CallCollector::default())?, options.events[0].filters.join(", "));
     let next_update = Instant::now() + args.delay / 4;

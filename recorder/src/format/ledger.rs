@@ -479,7 +479,7 @@ mod tests {
             let mut written = BytesMut::new();
             for _ in 0..100 {
                 let [old, new] = [(); 2].map(|()| Marks {
-                    doubt: Doubt::ALL.get(rng.usize(..5)).copied(),
+                    doubt: Doubt::ALL.get(rng.usize(..=Doubt::ALL.len())).copied(),
                     cut: Cut::ALL.get(rng.usize(..10)).copied(),
                 });
                 let mut sample = Sample::parse(record, &events[0].attr, 0).unwrap();

@@ -60,6 +60,8 @@ pub enum Fact<'a> {
     Compiled {
         function: Range<u64>,
         name: &'a [u8],
+        /// From when its addresses are in the era that the top 16 bits of its offsets give.
+        since: Option<u64>,
     },
     /// It is one function by the unwind tables, and has no symbol.
     NamelessFunction,
@@ -106,7 +108,7 @@ impl<'a> Fact<'a> {
         let mut it = Cursor::new(payload);
         Some(match kind {
             1 => Self::Symbol { name: payload },
-            2 => Self::Compiled { function: take_range(&mut it)?, name: it.rest() },
+            2 => Self::Compiled { function: take_range(&mut it)?, name: it.rest(), since: None },
             3 => Self::NamelessFunction,
             4 => Self::Nameless,
             5 => Self::EntryPoint,
@@ -123,6 +125,11 @@ impl<'a> Fact<'a> {
                 skipped: it.u32()?,
                 bytes: it.rest(),
             },
+            14 => Self::Compiled {
+                function: take_range(&mut it)?,
+                since: Some(it.u64()?),
+                name: it.rest(),
+            },
             _ => return None,
         })
     }
@@ -132,9 +139,10 @@ impl<'a> Fact<'a> {
         let mut put = |numbers: &[u32]| numbers.iter().for_each(|&number| out.put_u32_le(number));
         match *self {
             Self::Symbol { name } => (1, name),
-            Self::Compiled { ref function, name } => {
+            Self::Compiled { ref function, name, since } => {
                 put_range(out, function);
-                (2, name)
+                out.extend(since.into_iter().flat_map(u64::to_le_bytes));
+                (if since.is_some() { 14 } else { 2 }, name)
             }
             Self::NamelessFunction => (3, &[]),
             Self::Nameless => (4, &[]),
@@ -234,7 +242,8 @@ mod tests {
         let facts = |name| {
             [
                 Fact::Symbol { name },
-                Fact::Compiled { function: 1..9, name },
+                Fact::Compiled { function: 1..9, name, since: None },
+                Fact::Compiled { function: 1..9, name, since: Some(7) },
                 Fact::NamelessFunction,
                 Fact::Nameless,
                 Fact::EntryPoint,

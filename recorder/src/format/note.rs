@@ -121,18 +121,25 @@ pub enum Doubt {
     CutStack,
     /// It is in a call whose length is not known.
     OpenCall,
+    /// It is in JIT code that its compiler had not named.
+    UnnamedCode,
 }
 
 /// A number of samples for each [`Doubt`].
 pub type ByDoubt = [u64; Doubt::ALL.len()];
 
 impl Doubt {
-    pub const ALL: [Self; 4] =
-        [Self::UnreadableBinary, Self::LostRecords, Self::CutStack, Self::OpenCall];
+    pub const ALL: [Self; 5] = [
+        Self::UnreadableBinary,
+        Self::LostRecords,
+        Self::CutStack,
+        Self::OpenCall,
+        Self::UnnamedCode,
+    ];
 
     /// Of those that were dropped. The kept ones carry their own mark.
     pub fn counter(self) -> Counter {
-        Counter(if self == Self::OpenCall { 25 } else { 14 + self as u64 })
+        Counter([14, 15, 16, 25, 28][self as usize])
     }
 }
 

@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::attr::{Attr, BranchType, ReadFormat, SampleType};
 use super::cursor::Cursor;
+use super::interpreted::is_interpreted;
 use super::note::{Cut, Marks};
 use super::record::{HEADER_BYTES, Kind, Mode, Record, misc, put_record};
 use super::{Pid, Tid};
@@ -170,6 +171,15 @@ impl<'a> Sample<'a> {
             mode = marked;
             None
         })
+    }
+
+    /// What the sample counts for: its instruction, or the function that an interpreter ran there.
+    #[inline(always)]
+    pub fn own_address(&self) -> u64 {
+        match self.callchain {
+            [_, leaf, ..] if is_interpreted(leaf.get()) => leaf.get(),
+            _ => self.ip,
+        }
     }
 
     /// How many samples this one stands for.

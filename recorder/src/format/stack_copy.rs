@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::Tid;
+use super::python::PythonStack;
 
 /// Samples share the pieces that did not change between them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +23,8 @@ pub struct StackCopy {
     /// Whether the stack may go on beyond what may be copied.
     pub reaches_limit: bool,
     pub unwound: Option<Unwound>,
+    /// `None` unless its process was known to run Python.
+    pub python: Option<Box<PythonStack>>,
 }
 
 /// A whole stack that was worked out before its sample's turn.

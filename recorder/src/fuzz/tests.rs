@@ -5,7 +5,7 @@ use std::{env, panic};
 use fastrand::Rng;
 
 use super::*;
-use crate::synthetic::{Tables, binary_with, build};
+use crate::synthetic::{Dump, Tables, binary_with, build};
 
 /// Runs `target` on every prefix of each input, and on splices and changed bytes.
 fn survives_mutations(target: fn(&[u8]), inputs: &[&[u8]]) {
@@ -86,4 +86,11 @@ fn mutated_text_tables() {
         b"1000 T _text\n9000 t probe\t[ext4]\n",
     ];
     survives_mutations(text_table, &inputs);
+}
+
+#[test]
+fn mutated_jitdumps() {
+    let mut dump = Dump::new(false, 0);
+    dump.load(1, 0x10, 8, "f").load(2, 0x14, 8, "g a.js:1").shift(3, 0x14, 0x10, 8);
+    survives_mutations(jitdump, &[&dump.bytes]);
 }

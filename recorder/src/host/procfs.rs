@@ -64,6 +64,20 @@ pub fn stat(tid: Tid) -> Option<Stat> {
     Some(Stat { is_active, parent: Pid(after_name.next()?.parse().ok()?) })
 }
 
+/// Where a process's main stack starts. 0 if that may not be known.
+pub fn stack_start(pid: Pid) -> Option<u64> {
+    let of = |tid: Tid| {
+        let text = fs::read(format!("/proc/{0}/task/{0}/stat", tid.0)).ok()?;
+        let after_name = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?;
+        after_name.split(' ').nth(26)?.parse().ok()
+    };
+    // A main thread that has exited has no stack.
+    match of(pid.main_thread())? {
+        0 => Some(threads(pid).last().and_then(|&tid| of(tid)).unwrap_or(0)),
+        start => Some(start),
+    }
+}
+
 /// How long a thread has been on a CPU. `Some(None)` if it has yet to get one, and `None` if it is
 /// gone or the kernel does not say.
 pub fn cpu_time(tid: Tid) -> Option<Option<Duration>> {
@@ -114,24 +128,29 @@ pub fn thread_name(tid: Tid) -> Option<Vec<u8>> {
 pub struct Status {
     pub process: Pid,
     pub parent: Pid,
+    /// The process's id in its own pid namespace.
+    pub innermost_pid: Pid,
+    pub real_user: u32,
     pub effective_user: u32,
+    /// A bit for each signal that has a handler, from signal 1 on.
+    pub caught_signals: u64,
 }
 
 pub fn status(tid: Tid) -> Option<Status> {
     let text = fs::read(format!("/proc/{}/status", tid.0)).ok()?;
     let text = String::from_utf8_lossy(&text);
-    let field = |name: &str, column| {
-        text.lines()
-            .find_map(|line| line.strip_prefix(name))?
-            .split_whitespace()
-            .nth(column)?
-            .parse::<u32>()
-            .ok()
-    };
+    let columns =
+        |name| Some(text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace());
+    let field = |name, column| columns(name)?.nth(column)?.parse::<u32>().ok();
+    let process = Pid(field("Tgid:", 0)? as i32);
+    let innermost = columns("NStgid:").and_then(|ids| ids.last()?.parse().ok());
     Some(Status {
-        process: Pid(field("Tgid:", 0)? as i32),
+        process,
         parent: Pid(field("PPid:", 0)? as i32),
+        innermost_pid: innermost.map_or(process, Pid),
+        real_user: field("Uid:", 0)?,
         effective_user: field("Uid:", 1)?,
+        caught_signals: u64::from_str_radix(columns("SigCgt:")?.next()?, 16).ok()?,
     })
 }
 

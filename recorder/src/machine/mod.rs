@@ -4,36 +4,50 @@
 
 mod binaries;
 mod cgroups;
+mod compilers;
 mod kernel;
 mod preamble;
+mod pythons;
 mod space;
 mod tasks;
 #[cfg(test)]
 mod tests;
 mod upkeep;
 
+use std::sync::mpsc::Sender;
+
 use binaries::BuildIds;
 pub use binaries::is_anonymous;
 pub use cgroups::Cgroups;
 use kernel::KernelSpace;
+pub use pythons::Python;
+use space::Space;
 pub use space::{Mapping, Version};
 use tasks::Tasks;
 pub use tasks::{CommId, Process};
 use upkeep::Upkeep;
 
+use crate::format::attr::Flags;
 use crate::format::features::Feature;
+use crate::format::interpreted::is_interpreted;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Mode, Record};
 use crate::format::side_band::{Mmap, SideBand, set_edition};
 use crate::format::{Header, Pid, Tid};
 use crate::host::clock::Clock;
+use crate::symbols::jit::Runtime;
 use crate::symbols::{DsoId, Origin, Place, Provenance, Sources, Symbols, User};
 
 pub struct Machine {
     pub symbols: Symbols,
     pub cgroups: Cgroups,
+    /// Is told of each process that turns out to be a runtime.
+    pub sightings: Option<Sender<(Pid, Runtime)>>,
+    pub looks_for_python: bool,
     tasks: Tasks,
     kernel: KernelSpace,
+    /// See [`crate::format::interpreted`].
+    interpreted: Space,
     build_ids: BuildIds,
     /// The recording's clock, if the machine is the one that is running.
     live_clock: Option<Clock>,
@@ -65,6 +79,7 @@ impl ThreadView<'_> {
     #[inline]
     pub fn mapping(&self, mode: Mode, address: u64) -> Option<&Mapping> {
         match mode {
+            Mode::User if is_interpreted(address) => self.machine.interpreted.find(address),
             Mode::User => self.process.space.find(address),
             Mode::Kernel => self.machine.kernel.find(address),
             _ => None,
@@ -107,8 +122,11 @@ impl Machine {
         Self {
             symbols: Symbols::new(sources),
             cgroups: Cgroups::default(),
+            sightings: None,
+            looks_for_python: false,
             tasks: Tasks::new(),
             kernel: KernelSpace::default(),
+            interpreted: Space::default(),
             build_ids: BuildIds::default(),
             live_clock: None,
             has_own_side_band: false,
@@ -233,7 +251,9 @@ impl Machine {
     fn observe_note(&mut self, record: Record) {
         match Note::parse(record) {
             Some(Note::Begin { .. }) => self.has_own_side_band = true,
-            Some(Note::Names { body, .. }) => _ = self.symbols.learn_names(body),
+            Some(Note::Names { body, .. }) if let Some(dso) = self.symbols.learn_names(body) => {
+                self.map_volume(dso);
+            }
             Some(Note::Described { pid, since, .. }) => self.tasks.trust(pid, since),
             None if record.kind() == Kind::LOST && self.has_own_side_band => self.tasks.doubt_all(),
             _ => {}
@@ -241,8 +261,14 @@ impl Machine {
     }
 
     /// A pipe gives its header a piece at a time.
-    fn learn_header(&mut self, Header { features, .. }: &Header) {
+    fn learn_header(&mut self, Header { features, events }: &Header) {
         self.build_ids.learn(&features.binaries);
+        let is_monotonic = events.iter().next().is_some_and(|event| {
+            event.attr.flags.contains(Flags::USE_CLOCKID)
+                && Clock(event.attr.clock_id) == Clock::MONOTONIC
+        });
+        self.symbols.listening.monotonic_start =
+            is_monotonic.then(|| features.clock_reference().map_or(0, |(start, _)| start));
         let (is_live, kernel) = (self.is_live(), &mut self.symbols.kernel);
         if !kernel.release.is_empty() {
             return;
@@ -258,6 +284,7 @@ impl Machine {
     }
 
     fn map(&mut self, map: &Mmap, time: u64) {
+        let python = self.python_in(map);
         let (pid, process) = self.tasks.process_of(map.pid, map.tid);
         // recorder gives each mapping its own, so one that has none is of another file.
         let listed = (!self.has_own_side_band).then_some(&self.build_ids);
@@ -273,6 +300,8 @@ impl Machine {
         }
         let mapping = Mapping::new(map, dso, bias, time);
         process.space.insert(mapping);
+        // The program's own comes first, and so do its symbols.
+        process.python = process.python.take().or(python);
         match (origin, process.text) {
             (Origin::File { .. }, None) if map.is_executable() => process.text = Some(mapping),
             // To get huge pages, a program can copy its code to anonymous memory at the same place.
@@ -290,6 +319,9 @@ impl Machine {
                 }
             }
             _ => {}
+        }
+        if map.is_executable() {
+            self.learn_of_compiler(pid, &mapping, map.path);
         }
     }
 }

@@ -5,9 +5,12 @@ use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
+use super::Python;
 use super::space::{Mapping, Space};
 use crate::format::side_band::{Comm, Task};
 use crate::format::{Pid, Tid};
+use crate::symbols::jit::{Compiler, Era};
+use crate::symbols::pieces::Pieces;
 
 /// A thread is still sampled for a moment after its EXIT record, so this many are kept.
 pub const EXITED_THREADS_KEPT: usize = 1024;
@@ -47,6 +50,10 @@ pub struct Process {
     /// The code of its main program, as it was first mapped.
     pub(super) text: Option<Mapping>,
     pub(super) parent: Option<Pid>,
+    pub python: Option<Python>,
+    pub(super) compiler: Compiler,
+    /// Of the addresses that its compiler has used again.
+    pub(super) eras: Rc<Pieces<Era>>,
     threads: u32,
     /// When it, or the process that it was forked from, last began an exec.
     pub exec_time: Option<u64>,
@@ -191,6 +198,10 @@ impl Tasks {
         }
     }
 
+    pub fn process_mut(&mut self, pid: Pid) -> Option<&mut Process> {
+        self.processes.get_mut(&pid)
+    }
+
     pub fn rename(&mut self, comm: &Comm, time: u64) {
         // The id has gone to another process, by a fork whose record was lost.
         if self.losses > 0 && self.threads.get(&comm.tid).is_some_and(|old| old.pid != comm.pid) {
@@ -218,7 +229,8 @@ impl Tasks {
         // Until an exec is over, its samples still have the old program's addresses. So those
         // mappings stay until the next one.
         if let Some(process) = self.processes.get_mut(&old.pid).filter(|_| comm.exec) {
-            process.text = None;
+            (process.text, process.python) = (None, None);
+            (process.compiler, process.eras) = Default::default();
             if let Some(previous_exec) = process.exec_time.replace(time) {
                 process.space.remove_older_than(previous_exec);
             }
@@ -243,6 +255,7 @@ impl Tasks {
                 parent: Some(task.parent_pid),
                 threads: process.threads,
                 asked_at: None,
+                eras: Rc::default(),
                 ..inherited.unwrap_or_default()
             };
         }

@@ -136,6 +136,14 @@ impl Draft {
         Self { path, ..self }
     }
 
+    /// Gives the file its name. What had the name is gone, and only once this has it.
+    pub fn replace(self) -> Result<()> {
+        let Some(unnamed) = self.unnamed else { return Ok(()) };
+        let interim = self.path.with_added_extension(format!("{}.new", std::process::id()));
+        let named = unnamed.name(&interim).and_then(|()| fs::rename(&interim, &self.path));
+        named.with_context(|| format!("cannot replace {}", self.path.display()))
+    }
+
     /// Gives the file its name. What had the name becomes `NAME.old`.
     pub fn publish(self) -> Result<()> {
         let Some(unnamed) = self.unnamed else { return Ok(()) };

@@ -24,6 +24,9 @@ pub struct Rewriter {
     filters: Vec<String>,
     /// Whether stack dumps become call chains, which need no binary.
     unwinds: bool,
+    /// Whether it takes the place of its input, and that one's zstd level.
+    is_in_place: bool,
+    compression: Option<i32>,
     /// Adds what the input's header lacks.
     pub complete_header: fn(&mut Header) -> Result<()>,
 }
@@ -41,8 +44,15 @@ impl Rewriter {
             serializer: Serializer::new(Vec::new(), None, names.map(Namer::new)),
             unwinds: names == Some(Depth::Archive),
             filters: filters.to_vec(),
+            is_in_place: false,
+            compression: None,
             complete_header: |_| Ok(()),
         })
+    }
+
+    /// For a recording that was just made, and whose warnings have been given.
+    pub fn in_place(path: &Path, compression: Option<i32>) -> Result<Self> {
+        Ok(Self { is_in_place: true, compression, ..Self::new(path, &[], Some(Depth::Names))? })
     }
 
     fn unwound(&self, attr: &Attr) -> Option<Attr> {
@@ -70,7 +80,7 @@ impl Rewriter {
         }
         (self.complete_header)(&mut copy)?;
         self.declared_events = header.events.len();
-        OutputFile::new(self.path.clone(), destination, copy, None)
+        OutputFile::new(self.path.clone(), destination, copy, self.compression)
     }
 
     fn flush(&mut self, header: &Header) -> Result<()> {
@@ -106,6 +116,9 @@ impl Rewriter {
         }
         this.flush(header)?;
         let written = this.file.expect("flushing makes the file").close()?;
+        if this.is_in_place {
+            return this.draft.replace().map(|()| written);
+        }
         this.draft.publish()?;
         rest.warn();
         crate::messages::warn_of_each(this.serializer.namer.and_then(|namer| namer.warning()));
@@ -134,5 +147,9 @@ impl Consumer for Rewriter {
     fn record(&mut self, header: &Header, _: &mut Machine, record: Record) -> Result<()> {
         self.serializer.record(record);
         self.flush_if_full(header)
+    }
+
+    fn mappings_changed(&mut self) {
+        self.serializer.namer.iter_mut().for_each(Namer::record);
     }
 }

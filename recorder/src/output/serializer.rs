@@ -178,6 +178,10 @@ impl Consumer for Forwarder {
         self.flush_if_full()
     }
 
+    fn mappings_changed(&mut self) {
+        self.serializer.namer.iter_mut().for_each(Namer::record);
+    }
+
     fn names_changed(&mut self, dso: DsoId) {
         if let Some(namer) = &mut self.serializer.namer {
             namer.names_changed(dso);

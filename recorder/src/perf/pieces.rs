@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use bytes::BytesMut;
+use foldhash::HashMap;
+use recorder_common::python::{self, Entry};
 use recorder_common::stack::{PAGE_BYTES, PieceHeader, SLOTS, piece, slot_of};
 use zerocopy::FromBytes;
 
 use crate::format::Tid;
+use crate::format::python::{Code, PythonStack};
 use crate::format::record::{Kind, Record};
 use crate::format::stack_copy::{Owner, Parcel, Piece, StackCopy};
 
@@ -18,13 +21,17 @@ pub struct Assembler {
     event: usize,
     courier_id: u64,
     slots: Vec<Option<Arc<[u8]>>>,
-    /// For the sample that comes next.
+    /// Python's, by slot.
+    codes: HashMap<usize, Arc<Code>>,
+    /// For the sample that comes next, which may still need the codes that its own have displaced.
     pending: Option<StackCopy>,
+    displaced: Vec<Arc<Code>>,
 }
 
 impl Assembler {
     pub fn new(event: usize, courier_id: u64) -> Self {
-        Self { event, courier_id, slots: vec![None; SLOTS], pending: None }
+        let (slots, codes) = (vec![None; SLOTS], HashMap::default());
+        Self { event, courier_id, slots, codes, pending: None, displaced: Vec::new() }
     }
 
     /// Appends a ring's records to `out`, less the pieces, and each sample's stack to `parcel`.
@@ -63,8 +70,14 @@ impl Assembler {
     fn add_piece(&mut self, record: Record) -> Option<()> {
         let (header, rest) =
             PieceHeader::read_from_prefix(record.body().get(PIECE_OFFSET..)?).ok()?;
-        let bytes = Arc::from(rest.get(..header.len as usize)?);
-        let has = |flag| header.flags & flag != 0;
+        let (bytes, has) = (rest.get(..header.len as usize)?, |flag| header.flags & flag != 0);
+        if has(piece::PYTHON_CODE) {
+            return Code::parse(bytes).map(|code| self.add_code(code));
+        } else if has(piece::PYTHON_ENTRIES) {
+            self.pending.as_mut()?.python = Some(Box::new(self.python_stack(bytes, header.end)));
+            return Some(());
+        }
+        let bytes = Arc::from(bytes);
         if !has(piece::ENDS_STRETCH) {
             self.slots[slot_of(header.address)] = Some(bytes);
             return Some(());
@@ -72,6 +85,7 @@ impl Assembler {
         if has(piece::FIRST_STRETCH) {
             let (is_complete, reaches_limit) = (has(piece::REACHES_TOP), has(piece::REACHES_LIMIT));
             self.pending = Some(StackCopy { is_complete, reaches_limit, ..StackCopy::default() });
+            self.displaced.clear();
         }
         let copy = self.pending.as_mut()?;
         let above = (header.address + u64::from(header.len)..header.end).step_by(PAGE_BYTES);
@@ -85,6 +99,24 @@ impl Assembler {
             }
         }
         Some(())
+    }
+
+    fn add_code(&mut self, code: Code) {
+        let old = self.codes.insert(python::slot_of(code.fingerprint), Arc::new(code));
+        self.displaced.extend(old.filter(|_| self.pending.is_some()));
+    }
+
+    fn python_stack(&self, entries: &[u8], ending: u64) -> PythonStack {
+        let code_of = |fingerprint| {
+            let in_slot = self.codes.get(&python::slot_of(fingerprint));
+            in_slot
+                .into_iter()
+                .chain(&self.displaced)
+                .find(|it| it.fingerprint == fingerprint)
+                .cloned()
+        };
+        let entries = entries.chunks(size_of::<Entry>()).flat_map(Entry::read_from_bytes);
+        PythonStack::new(entries, ending, code_of)
     }
 
     /// A sample starts with its id, its address, its task and its time.

@@ -80,7 +80,7 @@ fn add_tasks<'a>(
     for (owner, pid, record) in samples {
         let space = &machine.process(pid).space;
         let (mappings, version, event) = (space.mappings(), space.version(), owner.event);
-        let copy = copies.get_mut(&owner).and_then(Option::take);
+        let copy = copies.get_mut(&owner).and_then(Option::take).filter(|it| it.python.is_none());
         tasks.extend(copy.map(|copy| Task { record, event, mappings, version, copy }));
     }
 }

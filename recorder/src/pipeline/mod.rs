@@ -10,6 +10,7 @@
 mod ahead;
 pub mod filter;
 mod gate;
+mod python;
 #[cfg(test)]
 mod tests;
 mod time;
@@ -20,6 +21,7 @@ use anyhow::Result;
 
 use filter::{Filters, Ruling};
 pub use gate::{Ends, Gate, REPORTING_MARGIN_NS};
+use python::Weaver;
 pub use time::Selection;
 use unwind::{Stack, Stacks};
 use wakers::{Held, Wakers};
@@ -30,7 +32,7 @@ use crate::format::note::{Cut, Doubt};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::format::stack_copy::Parcel;
-use crate::format::{Header, Visitor};
+use crate::format::{Header, Pid, Visitor};
 use crate::machine::Machine;
 use crate::symbols::DsoId;
 
@@ -61,6 +63,9 @@ pub trait Consumer {
         Ok(())
     }
 
+    /// With no record to say so: a JIT compiler has put other code at some addresses.
+    fn mappings_changed(&mut self) {}
+
     /// While recording: a JIT compiler has named more of its code, or some of it anew.
     fn names_changed(&mut self, _: DsoId) {}
 }
@@ -83,9 +88,14 @@ pub struct Pipeline<C> {
     /// Whether any was inside them.
     pub has_selected: bool,
     pub gate: Option<Gate>,
+    /// If only the samples with this doubt are to be judged. A verdict then lifts it.
+    pub retrial: Option<Doubt>,
+    /// The samples with this doubt are going to have one, so they stay for now.
+    pub adjourned: Option<Doubt>,
     stacks: Stacks,
     /// Kept for its buffers.
     stack: Stack,
+    weaver: Weaver,
     wakers: Wakers,
     /// For each event, since they were last taken.
     changes: Vec<Changes>,
@@ -125,8 +135,11 @@ impl<C: Consumer> Pipeline<C> {
             selection: None,
             has_selected: false,
             gate: None,
+            retrial: None,
+            adjourned: None,
             stacks: Stacks::default(),
             stack: Stack::default(),
+            weaver: Weaver::default(),
             wakers: Wakers::default(),
             changes: Vec::new(),
             now: 0,
@@ -141,6 +154,11 @@ impl<C: Consumer> Pipeline<C> {
     /// What was dropped, marked and cut short of each event since the last call.
     pub fn take_changes(&mut self) -> impl Iterator<Item = (usize, Changes)> + use<C> {
         std::mem::take(&mut self.changes).into_iter().enumerate()
+    }
+
+    /// The processes whose Python frames the kernel has not been sending.
+    pub fn take_unread_pythons(&mut self) -> impl Iterator<Item = Pid> + use<C> {
+        std::mem::take(&mut self.weaver.unread).into_iter()
     }
 
     /// Ends the reading of a file. `ledger` is the file's, and becomes that of what was consumed.
@@ -207,6 +225,7 @@ impl<C: Consumer> Pipeline<C> {
             self.machine.symbols.retry();
             self.follow_jit_maps(true);
         }
+        self.recompile_up_to(time);
         if let Some(gate) = &mut self.gate {
             gate.advance_to(time);
         }
@@ -219,6 +238,14 @@ impl<C: Consumer> Pipeline<C> {
         for dso in self.machine.symbols.follow_jit_maps(is_thorough || self.filters.are_present()) {
             self.filters.forget_code(dso);
             self.consumer.names_changed(dso);
+        }
+    }
+
+    #[inline]
+    fn recompile_up_to(&mut self, time: u64) {
+        if self.machine.symbols.has_reuse_by(time) {
+            self.machine.recompile_up_to(time);
+            self.consumer.mappings_changed();
         }
     }
 
@@ -256,6 +283,10 @@ impl<C: Consumer> Pipeline<C> {
         let mut stack = std::mem::take(&mut self.stack);
         let thread = self.machine.view(sample.pid, sample.tid);
         self.stacks.work_out(header, sample, &thread, is_tested, &mut stack);
+        if !stack.pointers.is_empty() {
+            let pid = thread.pid;
+            self.weaver.weave(&mut self.machine, pid, &mut stack);
+        }
         let mut finished = sample.with_callchain(&stack.chain);
         finished.marks.cut = stack.cut;
         let ruling = with_call(self.rule(&finished, stack.unexplored()));
@@ -276,7 +307,8 @@ impl<C: Consumer> Pipeline<C> {
     /// See [`filter::Judge::rule`].
     fn rule(&mut self, sample: &Sample, unexplored: Option<&[u64]>) -> Ruling {
         // The kernel merges only the samples that it is certain of.
-        let is_settled = sample.merged > 0 && self.machine.is_live();
+        let is_settled = sample.merged > 0 && self.machine.is_live()
+            || self.retrial.is_some_and(|doubt| sample.marks.doubt != Some(doubt));
         let ruling = match self.filters.judge_of(sample.event).filter(|_| !is_settled) {
             Some(judge) => {
                 judge.rule(sample, &self.machine.view(sample.pid, sample.tid), unexplored)
@@ -300,12 +332,13 @@ impl<C: Consumer> Pipeline<C> {
         let changes = entry(&mut self.changes, sample.event);
         let waker = sample.attr.is_wait().then(|| self.wakers.take(sample.tid)).flatten();
         let doubt = if let Ruling::Undecided(doubt) = ruling { Some(doubt) } else { None };
-        if ruling == Ruling::Drop || doubt.is_some() && self.undecided == Undecided::Drop {
+        let is_final = doubt.is_some() && doubt != self.adjourned;
+        if ruling == Ruling::Drop || is_final && self.undecided == Undecided::Drop {
             changes.drop_sample(sample, doubt);
             self.drop_wakers(header, waker);
             return Ok(());
         }
-        kept.marks.doubt = doubt.or(kept.marks.doubt);
+        kept.marks.doubt = doubt.or(kept.marks.doubt.filter(|&old| Some(old) != self.retrial));
         if kept.marks != sample.marks {
             changes.mark_sample(sample, kept.marks);
         }
@@ -369,6 +402,7 @@ impl<C: Consumer> Visitor for Pipeline<C> {
         if !C::KEEPS_IDS {
             self.now = self.now.max(sample.time);
         }
+        self.recompile_up_to(sample.time);
         if sample.attr.is_wait() {
             self.take_wait(header, sample)
         } else if sample.attr.is_waker() {

@@ -8,6 +8,7 @@ use crate::format::Header;
 use crate::format::attr::UserStack;
 use crate::format::features::Feature;
 use crate::format::note::Cut;
+use crate::format::python::PythonStack;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Sample, marker};
 use crate::format::stack_copy::{Owner, StackCopy, Unwound, WaitingCopies};
@@ -25,6 +26,11 @@ const MAX_NAMED: usize = 3;
 pub struct Stack {
     pub chain: Vec<U64>,
     pub cut: Option<Cut>,
+    /// For a process that runs Python: where the chain's unwound frames start, the stack pointer of
+    /// each, and the frames that are to go among them.
+    pub first_unwound: usize,
+    pub pointers: Vec<u64>,
+    pub python: Option<Box<PythonStack>>,
     /// See [`Self::unexplored`]. It is empty if they are not known.
     unexplored: Vec<u64>,
     /// An address in the code at which a walk by frame pointers broke off.
@@ -116,6 +122,7 @@ impl Stacks {
         let code = UserCode { thread, time: sample.time, architecture: architecture_of(header) };
         stack.chain.clear();
         stack.unexplored.clear();
+        stack.pointers.clear();
         (stack.cut, stack.broken_at) = (None, None);
         if !sample.attr.user_stack().is_walked() {
             return self.unwind(sample, &code, is_tested, stack);
@@ -137,7 +144,9 @@ impl Stacks {
         let is_copied = sample.attr.user_stack() == UserStack::Copied;
         let owner = Owner { time: sample.time, tid: sample.tid, event: sample.event };
         let mut copy = self.copies.take(owner);
-        let unwound = copy.as_mut().and_then(|copy| copy.unwound.take());
+        let runs_python = is_copied && code.thread.process.python.is_some();
+        let unwound = copy.as_mut().and_then(|copy| copy.unwound.take()).filter(|_| !runs_python);
+        stack.python = copy.as_mut().and_then(|copy| copy.python.take());
         let copy = copy.filter(|_| is_copied);
         // The program sends nothing for a thread that is without its address space.
         let has_no_stack =
@@ -169,12 +178,16 @@ impl Stacks {
             }
         };
         let innermost = frame.stack_pointer();
-        let outcome =
-            self.unwinder.unwind(&mut frame, &memory, code, |address| chain.push(address.into()));
+        stack.first_unwound = chain.len();
+        let outcome = self.unwinder.unwind(&mut frame, &memory, code, |frame| {
+            chain.push(frame.address.into());
+            stack.pointers.extend(runs_python.then(|| frame.stack_pointer()));
+        });
         stack.cut = outcome.err().filter(|_| !self.reaches_entry(user_part(chain), false, code));
         if outcome.is_err() && stack.cut.is_none() {
             // What lies above an entry point is no caller.
             chain.pop_if(|last| code.thread.mapping(Mode::User, last.get()).is_none());
+            stack.pointers.truncate(chain.len() - stack.first_unwound);
         } else if stack.cut.is_some() {
             chain.push(marker::USER.into());
             if let Some(copy) = copy.filter(|copy| is_tested && copy.is_complete) {

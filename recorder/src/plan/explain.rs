@@ -74,6 +74,7 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
         _ => None,
     };
     lines.extend(user_stack.map(|how: String| format!("  user stacks: {how}")));
+    lines.extend(event.reads_python().then(|| "  Python's frames are read by eBPF".into()));
     let Some(placement) = &event.filter else {
         return [lines, vec!["  no filter".into()]].concat();
     };

@@ -18,6 +18,7 @@ mod waits;
 use anyhow::{Result, ensure};
 use log::{debug, info};
 use recorder_common::calls::Following;
+use recorder_common::python::{Entry, MAX_ENTRIES};
 use recorder_common::stack::PAGE_BYTES;
 
 use capabilities::Capabilities;
@@ -68,6 +69,7 @@ pub struct PlannedEvent {
     pub fields_for_filter: SampleType,
     pub delivery: Delivery,
     pub user_stack: UserStack,
+    wants_python: bool,
     /// The fields of its samples in the ring. The event itself may ask for fewer.
     pub ring_fields: SampleType,
     /// For the event of waits.
@@ -89,6 +91,7 @@ impl PlannedEvent {
             fields_for_filter: SampleType::empty(),
             delivery: Delivery::Direct,
             user_stack: UserStack::Walked,
+            wants_python: false,
             ring_fields: SampleType::empty(),
             timing: None,
             following: Following::Nothing,
@@ -423,13 +426,18 @@ impl Plan {
         const FIXED_FIELDS: usize = 256;
         const MAX_RAW_BYTES: usize = 8192;
         let frames = || kernel_setting::<usize>("perf_event_max_stack").unwrap_or(127) + 16;
-        let size = |attr: &Attr| {
+        let size = |event: &PlannedEvent| {
+            let attr = event.ring_attr();
             let registers = (attr.user_regs.count_ones() + attr.intr_regs.count_ones()) as usize;
             let frames = if attr.samples(SampleType::CALLCHAIN) { frames() } else { 0 };
             let raw = if attr.samples(SampleType::RAW) { MAX_RAW_BYTES } else { 0 };
-            let piece = if attr.user_stack() == UserStack::Copied { PAGE_BYTES } else { 0 };
+            let piece = match attr.user_stack() {
+                _ if event.reads_python() => MAX_ENTRIES * size_of::<Entry>(),
+                UserStack::Copied => PAGE_BYTES,
+                _ => 0,
+            };
             FIXED_FIELDS + 8 * (registers + frames) + raw + piece + attr.user_stack_bytes as usize
         };
-        self.events.iter().map(|event| size(&event.ring_attr())).max().unwrap_or(0)
+        self.events.iter().map(size).max().unwrap_or(0)
     }
 }

@@ -17,6 +17,8 @@ pub struct Options {
     pub sampling: Sampling,
     pub waiting: Waiting,
     pub calls: Option<CallChoice>,
+    /// Whether runtimes are made to describe their code.
+    pub runtimes: bool,
     pub target: Target,
     pub command: Vec<OsString>,
     pub rings: RingPages,
@@ -127,6 +129,8 @@ pub struct Sampling {
     pub names: bool,
     /// `None` leaves it to each event's filter: whole stacks for a `stack` term, or else frame pointers.
     pub call_graph: Option<CallGraph>,
+    /// Whether whole stacks get the frames of Python.
+    pub python: bool,
     /// Whether the dumps are written as they are.
     pub keep_stacks: bool,
     /// How often the kernel's histograms are emptied, if samples are to be counted there.

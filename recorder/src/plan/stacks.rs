@@ -60,6 +60,7 @@ impl PlannedEvent {
     }
 
     pub(super) fn choose_user_stack(&mut self, sampling: &Sampling, machine: &dyn Capabilities) {
+        self.wants_python = sampling.python;
         match self.call_graph(sampling) {
             Some(CallGraph::Dump(bytes)) => self.ask_for(UserStack::Dumped, bytes),
             Some(CallGraph::Whole) if self.spec.tracepoint.is_some() => {
@@ -83,6 +84,10 @@ impl PlannedEvent {
             }
             _ => {}
         }
+    }
+
+    pub fn reads_python(&self) -> bool {
+        self.wants_python && self.user_stack == UserStack::Copied
     }
 
     /// Takes the kernel's dumps in place of whole stacks.

@@ -13,7 +13,7 @@ use crate::format::sample::Sample;
 use crate::format::{Header, Tid};
 use crate::machine::{Machine, ThreadView};
 use crate::pipeline::Consumer;
-use crate::symbols::{DsoId, Place, SymbolId, Symbols};
+use crate::symbols::{DsoId, Origin, Place, SymbolId, Symbols};
 use crate::text::{bracketed, nameless_function};
 
 pub type FunctionId = u32;
@@ -196,7 +196,9 @@ impl Calls {
         *self.by_place.entry((place, mode)).or_insert_with(|| {
             let binary = &symbols.dso(dso).short_name;
             let raw_name = symbol.map_or(&[][..], |symbol| symbols.raw_name(symbol));
-            let key = (binary.clone(), raw_name.into(), mode, place.offset);
+            let is_compiled = matches!(symbols.dso(dso).description.origin, Origin::Jit(_));
+            let offset = if is_compiled { 0 } else { place.offset };
+            let key = (binary.clone(), raw_name.into(), mode, offset);
             let id = *self.ids.entry(key).or_insert_with(|| {
                 let name = match (symbol, nameless) {
                     (Some(symbol), _) => symbols.name(symbol),
@@ -232,7 +234,9 @@ impl Calls {
         let event = *entry(&mut self.graph_of_event, sample.event).get_or_insert_with(first_copy);
         let mut stack = std::mem::take(&mut self.stack);
         stack.clear();
-        for (mode, address) in [(sample.mode(), sample.ip)].into_iter().chain(sample.frames()) {
+        for (mode, address) in
+            [(sample.mode(), sample.own_address())].into_iter().chain(sample.frames())
+        {
             stack.push(self.function_at(thread, mode, address));
         }
         if sample.attr.is_wait() {

@@ -27,6 +27,8 @@ pub struct Breakdown {
     pub stack: bool,
     /// Whether samples and frames without a symbol are left out.
     pub hides_nameless: bool,
+    /// Whether an interpreter's samples count for its own instructions, and not for what those run.
+    pub machine_code: bool,
     pub detail: Detail,
 }
 
@@ -155,9 +157,10 @@ impl Collector {
             return;
         }
         let Self { hits, cells, .. } = self;
-        let cell = cells.get_or_insert_with((version, context), sample.ip, || {
+        let address = if self.breakdown.machine_code { sample.ip } else { sample.own_address() };
+        let cell = cells.get_or_insert_with((version, context), address, || {
             let thread = machine.view(sample.pid, sample.tid);
-            let Place { dso, offset } = thread.locate(sample.mode(), sample.ip);
+            let Place { dso, offset } = thread.locate(sample.mode(), address);
             hits.cell(Hit { context, dso, offset })
         });
         hits.add_to(cell, weight);
@@ -228,7 +231,7 @@ impl Collector {
     ) -> Option<u32> {
         let (thread, mode) = (machine.view(sample.pid, sample.tid), sample.mode());
         self.scratch.clear();
-        self.scratch.extend(self.frames.at_address(&thread, mode, sample.ip).last());
+        self.scratch.extend(self.frames.at_address(&thread, mode, sample.own_address()).last());
         self.frames.push_stack(&thread, sample, &mut self.scratch);
         if self.breakdown.hides_nameless {
             if self.is_hidden(self.scratch[0]) {
@@ -320,6 +323,10 @@ impl Consumer for Collector {
     fn record(&mut self, _: &Header, _: &mut Machine, _: Record) -> Result<()> {
         self.streak = None;
         Ok(())
+    }
+
+    fn mappings_changed(&mut self) {
+        self.streak = None;
     }
 }
 

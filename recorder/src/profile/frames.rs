@@ -10,7 +10,7 @@ use crate::format::attr::Attr;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
 use crate::machine::ThreadView;
-use crate::symbols::{DsoId, Place, SymbolId, Symbols};
+use crate::symbols::{DsoId, Origin, Place, SymbolId, Symbols};
 use crate::text::{bracketed, nameless_function};
 
 pub type FrameId = u32;
@@ -95,11 +95,17 @@ struct Tables {
     texts: SliceInterner<u8>,
     by_place: HashMap<(Place, Mode), Expansion>,
     expansions: Vec<FrameId>,
+    /// A function that is compiled again goes on counting as its first code.
+    compiled: HashMap<(DsoId, TextId), SymbolId>,
 }
 
 impl Frame {
     pub fn is_nameless(&self) -> bool {
         matches!(self.function, Function::Unknown(_) | Function::Nameless(_))
+    }
+
+    pub fn is_of_runtime(&self, symbols: &Symbols) -> bool {
+        matches!(symbols.dso(self.dso).description.origin, Origin::Jit(_) | Origin::Interpreted(_))
     }
 
     pub fn is_label(&self) -> bool {
@@ -256,6 +262,13 @@ impl Tables {
             _ => Function::Unknown(0),
         };
         let line = detail.lines.then(|| self.texts.intern(&source_line(symbols, place, symbol)));
+        let symbol = symbol.map(|symbol| match symbols.dso(place.dso).description.origin {
+            Origin::Jit(_) => {
+                let name = self.texts.intern(symbols.raw_name(symbol));
+                *self.compiled.entry((place.dso, name)).or_insert(symbol)
+            }
+            _ => symbol,
+        });
         Frame {
             dso: place.dso,
             mode,

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::processor::Processor;
 use super::queue::{Job, Jobs};
+use super::runtimes::Runtimes;
 use super::session::Session;
 use crate::perf::Probe;
 use crate::pipeline::Consumer;
@@ -16,18 +17,22 @@ pub struct Live<C> {
     pub processor: Processor<C>,
     /// Whether the kernel waits to be told of names, or stacks wait for binaries that may go.
     is_urgent: bool,
+    _runtimes: Option<Runtimes>,
 }
 
 impl<C: Consumer> Live<C> {
     /// `options` must have a target that is running already.
     pub fn start(options: &Options, consumer: C) -> Result<Self> {
         let machine = &Probe::default();
-        let (mut session, work, jobs) =
+        let (mut session, mut work, jobs) =
             Session::open(options, Plan::new(options, machine)?, None, machine)?;
         // A view must get merged samples in order, so no round can end before a harvest.
         session.waits_for_harvest = true;
         let is_urgent = !work.tables.is_empty() || session.unwinds;
-        let mut live = Self { session, jobs, processor: Processor::new(work, consumer), is_urgent };
+        let runtimes = Runtimes::start(options)?;
+        work.runtimes = runtimes.as_ref().map(|it| it.hearing.clone());
+        let processor = Processor::new(work, consumer);
+        let mut live = Self { session, jobs, processor, is_urgent, _runtimes: runtimes };
         live.session.describe(options, None)?;
         live.work()?;
         live.session.start(options).map(|()| live)

@@ -13,9 +13,12 @@ mod live;
 mod members;
 mod probes;
 mod processor;
+mod pythons;
 mod queue;
 mod readiness;
 mod recovery;
+mod retrial;
+mod runtimes;
 mod session;
 mod totals;
 mod waits;
@@ -29,6 +32,8 @@ pub use doctor::{Finding, examine, rehearse};
 use event_loop::{Recording, Stop};
 pub use live::Live;
 use readiness::Signals;
+use retrial::Retrial;
+use runtimes::Runtimes;
 use session::Session;
 pub use workload::Ending;
 use workload::Workload;
@@ -46,7 +51,13 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
     let mut control = options.control.as_ref().map(Control::open).transpose()?;
     // Early, so that the command inherits none of the descriptors, limits or handlers set up below.
     let mut workload = (!options.command.is_empty())
-        .then(|| Workload::hold(&options.command, is_stdout(&options.output)))
+        .then(|| {
+            Workload::hold(
+                &options.command,
+                &runtimes::environment(options),
+                is_stdout(&options.output),
+            )
+        })
         .transpose()?;
     let command = workload.as_ref().map(Workload::pid);
     // Neither parsing the command line nor setting up is needed again.
@@ -61,8 +72,12 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
         runtime.context("cannot set up waiting; raise the limit on open files with `ulimit -n`")?;
     runtime.block_on(async {
         let mut signals = Signals::catch()?;
-        let (mut session, work, jobs) = Session::open(options, plan, workload.as_ref(), &machine)?;
+        let (mut session, mut work, jobs) =
+            Session::open(options, plan, workload.as_ref(), &machine)?;
         drop(machine);
+        let mut runtimes = Runtimes::start(options)?;
+        work.runtimes = runtimes.as_ref().map(|it| it.hearing.clone());
+        let retrial = Retrial::prepare(options, &mut work);
         let mut writer = Writer::start(options, &session, work, jobs, destination)?;
         session.describe(options, command)?;
         session.queue.catch_up();
@@ -78,8 +93,12 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
             Ok(()) => recording.run(&mut signals).await,
             Err(error) => Err(error),
         };
-        let (mut acks, closed) = (recording.acks, session.close());
-        let written = event_loop::finish_writing(&mut writer, &mut signals).await;
+        let mut acks = recording.acks;
+        let closed = session.close(|| runtimes.iter_mut().for_each(Runtimes::ask_a_last_time));
+        let mut written = event_loop::finish_writing(&mut writer, &mut signals).await;
+        if let Some(retrial) = retrial {
+            written = written.map(|written| retrial.hold(written));
+        }
         if let Some(control) = &mut control {
             let is_whole = stop.is_ok() && written.is_ok();
             acks.pay(

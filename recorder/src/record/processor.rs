@@ -9,11 +9,14 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::cgroups::CgroupFinder;
+use super::pythons::Pythons;
 use super::queue::{Job, Moment};
+use super::runtimes::Hearing;
 use crate::bpf::NameTables;
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
 use crate::format::ledger::Ledger;
+use crate::format::note::Doubt;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
 use crate::format::side_band::Encoder;
@@ -24,6 +27,7 @@ use crate::host::sys;
 use crate::machine::Machine;
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Consumer, Gate, Pipeline, Undecided};
+use crate::symbols::jit::Listening;
 
 /// Far longer than the kernel takes from stamping a record to putting it in its ring.
 const STAMPING_MARGIN_NS: u64 = 20_000_000;
@@ -48,6 +52,10 @@ pub struct Work {
     pub unwinders: usize,
     /// If the samples of shorter calls are to be dropped.
     pub call_threshold_ns: Option<u64>,
+    pub runtimes: Option<Hearing>,
+    pub pythons: Option<Pythons>,
+    /// See [`Pipeline::adjourned`].
+    pub adjourned: Option<Doubt>,
 }
 
 /// The rest of a sample's way stays on one thread, so more than a few gain nothing.
@@ -63,6 +71,7 @@ pub struct Processor<C> {
     last_trim: u64,
     questions: Sender<Pid>,
     holds_binaries: bool,
+    pythons: Option<Pythons>,
     unwinders: usize,
     is_behind: bool,
 }
@@ -86,12 +95,21 @@ impl<C: Consumer> Processor<C> {
             holding,
             unwinders,
             call_threshold_ns,
+            runtimes,
+            pythons,
+            adjourned,
         } = work;
         let (mut machine, filters) = (Machine::live(clock), Filters::for_each_event(filters));
         machine.symbols.hold_longer(holding.unwrap_or_default());
+        machine.looks_for_python = pythons.is_some();
+        if let Some(Hearing { sightings, awaits_jvms }) = runtimes {
+            machine.sightings = sightings;
+            machine.symbols.listening =
+                Listening { clock: Some(clock), awaits_jvms, monotonic_start: None };
+        }
         let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
         let mut pipeline = Pipeline::new(machine, filters, undecided, consumer);
-        pipeline.gate = call_threshold_ns.map(Gate::new);
+        (pipeline.gate, pipeline.adjourned) = (call_threshold_ns.map(Gate::new), adjourned);
         let steps = Steps {
             pipeline,
             tables,
@@ -104,6 +122,7 @@ impl<C: Consumer> Processor<C> {
             last_trim: Clock::MONOTONIC.now_ns(),
             questions,
             holds_binaries: holding.is_some(),
+            pythons,
             unwinders,
             is_behind: false,
         }
@@ -138,8 +157,12 @@ impl<C: Consumer> Processor<C> {
 
     /// See [`Machine::anticipate`].
     pub fn anticipate(&mut self, records: &mut [u8]) {
+        let machine = &mut self.steps.pipeline.machine;
         if self.holds_binaries {
-            self.steps.pipeline.machine.anticipate(self.stream.header(), records);
+            machine.anticipate(self.stream.header(), records);
+        }
+        if let Some(pythons) = &mut self.pythons {
+            machine.new_code(records).for_each(|(pid, it)| pythons.note_code(pid, it.as_ref()));
         }
     }
 
@@ -185,6 +208,13 @@ impl<C: Consumer> Processor<C> {
                     judge,
                     complete(began.monotonic, previous.monotonic),
                 );
+            }
+        }
+        for pid in pipeline.take_unread_pythons() {
+            if let (Some(pythons), Some(python)) =
+                (&mut self.pythons, &pipeline.machine.process(pid).python)
+            {
+                pythons.enter_again(pid, python);
             }
         }
         for pid in pipeline.machine.take_questions() {
@@ -312,6 +342,9 @@ mod tests {
             holding: None,
             unwinders: 1,
             call_threshold_ns: None,
+            runtimes: None,
+            pythons: None,
+            adjourned: None,
         };
         let mut processor = Processor::new(work, Frames(Vec::new()));
         let (time, at) = (100 * MILLISECOND, |recorded| Moment { recorded, monotonic: 0 });

@@ -2,7 +2,7 @@
 
 #![expect(unsafe_code, reason = "fork and exec")]
 
-use std::ffi::{CStr, CString, OsStr, OsString};
+use std::ffi::{CStr, CString, OsStr, OsString, c_char};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -13,6 +13,7 @@ use rustix::fs::{Access, access};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, Signal, WaitOptions, kill_process, pidfd_open, waitpid};
 
+use super::runtimes::Variable;
 use crate::format::Pid;
 use crate::host::sys::{check, restore_default_action};
 
@@ -36,16 +37,21 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// If `stdout_is_taken`, the command prints to standard error.
-    pub fn hold(command: &[OsString], stdout_is_taken: bool) -> Result<Self> {
+    /// Its environment is ours, with `variables`. If `stdout_is_taken`, it prints to standard error.
+    pub fn hold(
+        command: &[OsString],
+        variables: &[Variable],
+        stdout_is_taken: bool,
+    ) -> Result<Self> {
         let program = find_program(&command[0])?;
         let path = CString::new(program.as_os_str().as_bytes())?;
-        let words = command
-            .iter()
-            .map(|word| CString::new(word.as_bytes()))
-            .collect::<Result<Vec<_>, _>>()?;
-        let argv: Vec<_> =
-            words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+        let words = c_strings(command.iter().cloned())?;
+        let inherited =
+            std::env::vars_os().filter(|(name, _)| variables.iter().all(|it| name != it.0));
+        let set = variables.iter().map(|(name, value)| (name.into(), value.clone()));
+        let settings =
+            c_strings(inherited.chain(set).map(|(name, value)| [name, value].join("=".as_ref())))?;
+        let (argv, environment) = (pointers(&words), pointers(&settings));
         // As in a shell, a file of no known format is taken for a script.
         let as_script = [&[SHELL.as_ptr(), path.as_ptr()], &argv[1..]].concat();
         let ((gate_out, gate), (exec_error, error_in)) = (io::pipe()?, io::pipe()?);
@@ -64,12 +70,14 @@ impl Workload {
             // Rights that were lent to the recorder are not the workload's.
             let _ = rustix::thread::clear_ambient_capability_set();
             if rustix::io::retry_on_intr(|| rustix::io::read(&gate_out, &mut [0])) == Ok(1) {
-                // SAFETY: both lists are null-terminated, and their strings are still alive.
+                // SAFETY: the lists are null-terminated, and their strings are still alive.
                 let failed = unsafe {
-                    match check(libc::execv(path.as_ptr(), argv.as_ptr())) {
-                        Err(Errno::NOEXEC) => {
-                            check(libc::execv(SHELL.as_ptr(), as_script.as_ptr()))
-                        }
+                    match check(libc::execve(path.as_ptr(), argv.as_ptr(), environment.as_ptr())) {
+                        Err(Errno::NOEXEC) => check(libc::execve(
+                            SHELL.as_ptr(),
+                            as_script.as_ptr(),
+                            environment.as_ptr(),
+                        )),
                         failed => failed,
                     }
                 };
@@ -129,6 +137,15 @@ impl Drop for Workload {
             self.wait();
         }
     }
+}
+
+fn c_strings(texts: impl Iterator<Item = OsString>) -> Result<Vec<CString>> {
+    texts.map(|text| Ok(CString::new(text.as_bytes())?)).collect()
+}
+
+/// With a null pointer at the end.
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
 }
 
 pub fn find_program(name: &OsStr) -> Result<PathBuf> {

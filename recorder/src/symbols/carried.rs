@@ -73,8 +73,8 @@ impl Carried {
         let mut bytes = 0;
         match fact {
             Fact::Symbol { name } => return self.add_symbol(range, name),
-            Fact::Compiled { function, name } => {
-                self.compiled.add(range, function, name);
+            Fact::Compiled { function, name, since } => {
+                self.compiled.add(range, function, name, since);
                 bytes = name.len();
             }
             Fact::NamelessFunction => self.nameless.cover(range.clone(), Some(range)),

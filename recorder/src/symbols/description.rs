@@ -1,6 +1,7 @@
 //! What a recording says of the things that addresses fall in.
 
 use crate::format::Pid;
+use crate::format::interpreted::Volume;
 use crate::format::names::Subject;
 use crate::format::side_band::BuildId;
 
@@ -40,6 +41,8 @@ pub enum Origin {
         is_64_bit: bool,
     },
     Jit(Pid),
+    /// The functions of an interpreter, in whatever process.
+    Interpreted(Volume),
     Kernel,
     Module {
         start: u64,
@@ -73,6 +76,7 @@ impl Description {
             Origin::Jit(pid) => (4, [pid.0 as u64, 0, 0]),
             Origin::Kernel => (5, [0; 3]),
             Origin::Module { start } => (6, [start, 0, 0]),
+            Origin::Interpreted(volume) => (7, [volume.into(), 0, 0]),
             Origin::Generated { .. } | Origin::Anonymous => return None,
         };
         Some(Subject { kind, numbers, build_id: self.build_id, path: &self.path })
@@ -88,6 +92,7 @@ impl Description {
             4 => Origin::Jit(Pid(first as i32)),
             5 => Origin::Kernel,
             6 => Origin::Module { start: first },
+            7 => Origin::Interpreted(first as Volume),
             _ => return None,
         };
         Some(Self { path: subject.path.into(), origin, build_id: subject.build_id })

@@ -9,7 +9,7 @@ use super::debug_info::DebugInfo;
 use super::description::Description;
 use super::identity::FileVersion;
 use super::image::Image;
-use super::jit::JitMap;
+use super::jit::{Compiler, JitNames};
 use super::locate::User;
 use super::table::SymbolTable;
 use super::unwind::Cfi;
@@ -43,7 +43,7 @@ pub(super) struct Table {
 
 pub(super) enum Names {
     Table(Table),
-    Jit(Box<JitMap>),
+    Jit(Box<JitNames>),
 }
 
 impl From<SymbolTable> for Names {
@@ -93,6 +93,8 @@ impl Loaded {
 pub struct Dso {
     pub description: Description,
     pub short_name: Vec<u8>,
+    /// Of JIT code.
+    pub compiler: Compiler,
     /// By the recording's clock. A note can tell of it before it is mapped.
     pub(super) first_mapped: Option<u64>,
     pub(super) carried: Option<Box<Carried>>,
@@ -108,6 +110,7 @@ impl Dso {
         Self {
             short_name: description.short_name(),
             description,
+            compiler: Compiler::default(),
             first_mapped: None,
             carried: None,
             users: RefCell::default(),

@@ -1,6 +1,5 @@
 //! Why some of a DSO's code has no names.
 
-use super::dso::Names;
 use super::{DsoId, Origin, Symbols};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,13 +24,11 @@ impl Symbols {
                 None if !is_carried => Lack::Binary,
                 _ => Lack::Symbols,
             },
-            Origin::Jit(_) => match self.names(id) {
-                Some(Names::Jit(map)) if map.was_found() || is_carried => Lack::JitMapEntry,
-                _ => Lack::JitMap,
-            },
+            Origin::Jit(_) if self.has_jit_names(id) => Lack::JitMapEntry,
+            Origin::Jit(_) => Lack::JitMap,
             Origin::Kernel | Origin::Module { .. } if self.kernel.was_warned_of() => return None,
             Origin::Kernel | Origin::Module { .. } => Lack::KernelSymbols,
-            Origin::Generated { .. } | Origin::Anonymous => Lack::Mapping,
+            Origin::Interpreted(_) | Origin::Generated { .. } | Origin::Anonymous => Lack::Mapping,
         })
     }
 }

@@ -9,7 +9,6 @@ use super::description::{Description, DsoId, Origin};
 use super::dso::{Dso, Files, Names};
 use super::identity::FileVersion;
 use super::image::Image;
-use super::jit::JitMap;
 use super::locate::{self, Found, Wanted};
 use super::table::SymbolTable;
 use super::{Symbols, elf};
@@ -49,14 +48,7 @@ impl Symbols {
                 Some(table.into())
             }
             // Without a map its code has no names, like that of a stripped binary.
-            Origin::Jit(pid) => {
-                let mut map = Box::<JitMap>::default();
-                map.catch_up(|| self.sources.jit_map(pid));
-                if self.provenance.is_live() {
-                    self.jit_maps_read.borrow_mut().insert(id);
-                }
-                Some(Names::Jit(map))
-            }
+            Origin::Jit(pid) => Some(self.load_jit_names(id, pid)),
             Origin::Kernel => self.kernel.names(&self.sources, is_carried).map(Names::Table),
             Origin::Module { start } => (self.kernel)
                 .module_names(&self.sources, &dso.short_name, start, *build_id, is_carried)
@@ -67,7 +59,7 @@ impl Symbols {
                 table.extend(vec![entry]);
                 Some(table.into())
             }
-            Origin::Anonymous => Some(SymbolTable::default().into()),
+            Origin::Interpreted(_) | Origin::Anonymous => Some(SymbolTable::default().into()),
         }
     }
 

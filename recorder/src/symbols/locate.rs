@@ -16,6 +16,7 @@ use super::image::{Image, open_regular};
 use super::split::SplitFiles;
 use crate::format::Pid;
 use crate::format::side_band::BuildId;
+use crate::host::procfs;
 
 const DELETED: &[u8] = b" (deleted)";
 
@@ -268,19 +269,21 @@ impl Sources {
 
     /// The map that a JIT compiler wrote. In a pid namespace it goes by the process's own pid.
     pub fn jit_map(&self, pid: Pid) -> Option<File> {
-        let status = std::fs::read(format!("/proc/{}/status", pid.0)).unwrap_or_default();
-        let status = String::from_utf8_lossy(&status);
-        let own_pid =
-            status.lines().find_map(|line| line.strip_prefix("NStgid:")?.split_whitespace().last());
-        let inside = own_pid
+        let inside = procfs::status(pid.main_thread())
             .filter(|_| self.symfs.is_none())
-            .map(|own| format!("/proc/{}/root/tmp/perf-{own}.map", pid.0).into());
+            .map(|it| format!("/proc/{}/root/tmp/perf-{}.map", pid.0, it.innermost_pid.0).into());
         let outside = under(self.root(), Path::new(&format!("/tmp/perf-{}.map", pid.0)));
-        // A link could make root print the lines of a file that its owner may not read.
-        inside
-            .into_iter()
-            .chain([outside])
-            .filter(|path: &PathBuf| !path.is_symlink())
-            .find_map(|path| open_regular(&path).ok())
+        open_written_by_target(inside.into_iter().chain([outside]))
     }
+
+    pub fn jit_dump(&self, pid: Pid, path: &[u8]) -> Option<File> {
+        let roots = self.roots(&[User { pid, addresses: 0..0 }]);
+        let path = Path::new(OsStr::from_bytes(path));
+        open_written_by_target(roots.iter().rev().map(|root| under(root, path)))
+    }
+}
+
+/// A link could make root print the text of a file that its owner may not read.
+fn open_written_by_target(paths: impl Iterator<Item = PathBuf>) -> Option<File> {
+    paths.filter(|path| !path.is_symlink()).find_map(|path| open_regular(&path).ok())
 }

@@ -112,15 +112,16 @@ impl Symbols {
         }
     }
 
-    /// The function of a JIT compiler at a place, and the piece of it that no later one has covered.
-    pub fn compiled_at(&self, place: Place) -> Option<(Range<u64>, SymbolId)> {
+    /// The function of a JIT compiler at a place, the piece of it that no later one has covered, and
+    /// its [`Compiled::since`].
+    pub fn compiled_at(&self, place: Place) -> Option<(Range<u64>, SymbolId, Option<u64>)> {
         let Place { dso, offset } = place;
         if let Some((piece, it)) = self.carried(dso).and_then(|it| it.compiled.pieces.at(offset)) {
-            return Some((piece, SymbolId::compiled(dso, it, Name::CarriedJit)));
+            return Some((piece, SymbolId::compiled(dso, it, Name::CarriedJit), it.since));
         }
-        let Names::Jit(map) = self.names(dso)? else { return None };
-        let (piece, function) = map.table.pieces.at(offset)?;
-        Some((piece, SymbolId::compiled(dso, function, Name::InJitMap)))
+        let Names::Jit(names) = self.names(dso)? else { return None };
+        let (piece, it) = names.table.pieces.at(offset)?;
+        Some((piece, SymbolId::compiled(dso, it, Name::InJitMap), it.since))
     }
 
     /// As [`Self::symbols_at`], from the recording alone.

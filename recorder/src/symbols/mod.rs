@@ -5,6 +5,7 @@
 
 mod carried;
 mod code;
+mod compilers;
 mod debug_info;
 mod debuginfod;
 pub mod demangle;
@@ -18,14 +19,15 @@ mod held;
 mod identity;
 pub mod image;
 mod inlined;
-mod jit;
+pub mod jit;
 mod kernel;
 mod lack;
 mod load;
 mod locate;
 mod lookup;
-mod pieces;
+pub mod pieces;
 mod plt;
+pub mod python;
 mod section;
 pub mod sites;
 pub mod spelling;
@@ -35,7 +37,10 @@ mod text_tables;
 pub mod unwind;
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::ops::Range;
+use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 use log::warn;
@@ -44,16 +49,17 @@ pub use code::{FunctionCode, SourceFiles};
 pub use debuginfod::Debuginfod;
 pub use description::{Description, DsoId, Inode, Origin, Place};
 pub use dso::Dso;
-use dso::{Loaded, Names};
+use dso::Loaded;
 pub use dwarf::{Scope, SourceLine};
 use held::Held;
 pub use identity::Provenance;
+use jit::{Listening, Reuse};
 use kernel::{Kernel, Vmlinux};
 pub use lack::Lack;
 pub use locate::{Sources, User};
 pub use lookup::{SymbolId, Unreadable};
 
-use crate::format::names;
+use crate::format::names::{self, Fact};
 use crate::host::procfs;
 
 /// The memory that the names in a recording may take.
@@ -74,8 +80,16 @@ pub struct Symbols {
     /// Since the last look for what is idle.
     newly_opened: Cell<usize>,
     held: Held,
+    pub listening: Listening,
     /// While recording.
-    jit_maps_read: RefCell<HashSet<DsoId>>,
+    jit_names_read: RefCell<HashSet<DsoId>>,
+    /// Those of them that have changed since they were last asked for.
+    renamed: HashSet<DsoId>,
+    /// Those that are yet to take effect.
+    reuses: BinaryHeap<Reverse<(Reuse, DsoId)>>,
+    has_warned_of_clock: bool,
+    /// For the binaries that were looked at.
+    pythons: HashMap<Description, Option<Rc<python::Build>>>,
     carried_bytes: usize,
     warnings: Cell<u32>,
 }
@@ -96,7 +110,12 @@ impl Symbols {
             open: RefCell::default(),
             newly_opened: Cell::new(0),
             held: Held::default(),
-            jit_maps_read: RefCell::default(),
+            listening: Listening::default(),
+            jit_names_read: RefCell::default(),
+            renamed: HashSet::default(),
+            reuses: BinaryHeap::new(),
+            has_warned_of_clock: false,
+            pythons: HashMap::default(),
             carried_bytes: 0,
             warnings: Cell::new(0),
         }
@@ -128,8 +147,8 @@ impl Symbols {
         id
     }
 
-    /// Takes in the body of a note with names.
-    pub fn learn_names(&mut self, body: &[u8]) -> Option<()> {
+    /// Takes in the body of a note with names. Returns the DSO that they are of.
+    pub fn learn_names(&mut self, body: &[u8]) -> Option<DsoId> {
         let (subject, items) =
             names::parse(body).filter(|_| self.carried_bytes <= MAX_CARRIED_BYTES)?;
         let description = Description::of_subject(&subject)?;
@@ -140,6 +159,7 @@ impl Symbols {
             Box::default()
         });
         self.carried_bytes += items.map(|(range, fact)| carried.add(range, fact)).sum::<usize>();
+        self.reuses.extend(carried.compiled.reuses.drain(..).map(|reuse| Reverse((reuse, id))));
         if self.carried_bytes > MAX_CARRIED_BYTES {
             warn!(
                 "the recording's own names take more than {} MiB, so the rest are left to its \
@@ -147,7 +167,17 @@ impl Symbols {
                 MAX_CARRIED_BYTES >> 20
             );
         }
-        Some(())
+        Some(id)
+    }
+
+    /// As if the recording carried it. The caller keeps it bounded, with `forget`.
+    pub fn state_fact(&mut self, id: DsoId, range: Range<u64>, fact: Fact) -> usize {
+        self.dsos.get_mut(&id).map_or(0, |dso| dso.carried.get_or_insert_default().add(range, fact))
+    }
+
+    pub fn forget(&mut self, id: DsoId) {
+        self.dsos.remove(&id);
+        self.by_description.retain(|_, known| *known != id);
     }
 
     #[inline]
@@ -192,25 +222,6 @@ impl Symbols {
             dso.loaded = Loaded::default();
         }
         self.drop_closed_from_open();
-    }
-
-    /// Reads what was added to the JIT maps of running processes. With `looks_for_new`, also those
-    /// that were missing or deleted so far. Returns the DSOs whose names have changed.
-    pub fn follow_jit_maps(&mut self, looks_for_new: bool) -> Vec<DsoId> {
-        let mut changed = Vec::new();
-        self.jit_maps_read.get_mut().retain(|id| {
-            let Some(dso) = self.dsos.get_mut(id) else { return false };
-            let (Origin::Jit(pid), Some(Some(Names::Jit(map)))) =
-                (dso.description.origin, dso.loaded.names.get_mut())
-            else {
-                return false;
-            };
-            if map.catch_up(|| looks_for_new.then(|| self.sources.jit_map(pid))?) {
-                changed.push(*id);
-            }
-            true
-        });
-        changed
     }
 
     /// Forgets all other DSOs, but for those whose names the recording will not give again.

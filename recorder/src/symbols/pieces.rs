@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// Each piece's end and value, by its start.
+#[derive(Clone)]
 pub struct Pieces<T>(BTreeMap<u64, (u64, T)>);
 
 impl<T> Default for Pieces<T> {
@@ -30,6 +31,14 @@ impl<T: Clone> Pieces<T> {
     pub fn at(&self, address: u64) -> Option<(Range<u64>, &T)> {
         let (&start, (end, value)) = self.0.range(..=address).next_back()?;
         (address < *end).then_some((start..*end, value))
+    }
+
+    /// The parts of the pieces that lie in a range, in order.
+    pub fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &T)> {
+        let Range { start: low, end: high } = range;
+        let first = self.at(low).map_or(low, |(piece, _)| piece.start);
+        let pieces = self.0.range(first..).take_while(move |(start, _)| **start < high);
+        pieces.map(move |(&start, (end, value))| (start.max(low)..high.min(*end), value))
     }
 
     /// In order.

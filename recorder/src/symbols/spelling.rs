@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::demangle::{demangle, without_signature};
+use super::jit::without_v8_tier;
 
 /// What compilers append, after a dot, to the name of a copy or a part of a function.
 const CLONE_SUFFIXES: [&str; 9] =
@@ -40,6 +41,9 @@ pub fn spellings(raw: &[u8]) -> Vec<Cow<'_, [u8]>> {
     if is_word && !raw.starts_with(b"_Z") && !raw.starts_with(b"_R") {
         return vec![raw.into()];
     }
+    if let Some(names) = script_spellings(raw) {
+        return names;
+    }
     let version = memchr::memchr(b'@', raw).filter(|_| !raw.ends_with(b"@plt"));
     let unversioned = &raw[..version.unwrap_or(raw.len())];
     let original = without_clone_suffix(unversioned);
@@ -62,6 +66,32 @@ pub fn spellings(raw: &[u8]) -> Vec<Cow<'_, [u8]>> {
 
 pub fn plainest(raw: &[u8]) -> Cow<'_, [u8]> {
     spellings(raw).pop().unwrap_or(raw.into())
+}
+
+/// A function of a script is followed by its place, as in `Cart.total /srv/cart.js:12:3` or
+/// `Cart.total (shop/cart.py)`. It also goes without V8's tier, the place, and its class.
+fn script_spellings(raw: &[u8]) -> Option<Vec<Cow<'_, [u8]>>> {
+    let lasting = without_v8_tier(raw).unwrap_or(raw);
+    let function = before_line_number(lasting).or_else(|| before_file(lasting))?;
+    let method = function.rsplit(|&byte| byte == b'.').next()?;
+    let mut names = vec![raw, lasting, function, method];
+    names.retain(|name| !name.is_empty());
+    names.dedup();
+    Some(names.into_iter().map(Cow::Borrowed).collect())
+}
+
+fn before_line_number(name: &[u8]) -> Option<&[u8]> {
+    let (before, line) = name.split_at(memchr::memrchr(b':', name)?);
+    (line.len() > 1 && line[1..].iter().all(u8::is_ascii_digit)).then_some(())?;
+    // Both the name and the path may hold spaces.
+    let starts_of_place = [&b" /"[..], b" file:", b" node:"];
+    let place = starts_of_place.into_iter().filter_map(|it| memchr::memmem::find(before, it)).min();
+    Some(&before[..place.or_else(|| memchr::memrchr(b' ', before))?])
+}
+
+fn before_file(name: &[u8]) -> Option<&[u8]> {
+    let function = &name[..memchr::memmem::find(name.strip_suffix(b")")?, b" (")?];
+    (!function.contains(&b'(')).then_some(function)
 }
 
 fn without_clone_suffix(mut name: &[u8]) -> &[u8] {
@@ -150,6 +180,9 @@ mod tests {
             ("mime.part", "mime.part"),
             ("java.lang.String[] com.shop.Cart.items(int, java.util.List)", "com.shop.Cart.items"),
             ("void com.shop.Cart.<init>()", "com.shop.Cart.<init>"),
+            ("JS:*Cart.total /srv/my shop/cart.js:12:3", "total"),
+            ("Cart.total.<locals>.add (shop (old)/cart.py)", "add"),
+            ("<module> (<frozen os>)", "<module>"),
             ("memcpy@@GLIBC_2.14", "memcpy"),
             ("memcpy@plt", "memcpy@plt"),
             ("parse.constprop.12", "parse"),

@@ -58,6 +58,11 @@ const DOUBTS: [(&str, &str); Doubt::ALL.len()] = [
         "their call's length was not known, as it outlasted the recording or too many samples were \
          waiting; for the latter, record with a lower -F or --slower-than",
     ),
+    (
+        "unnamed_code",
+        "they are in JIT code that its runtime had not named; record one file with --runtimes, or \
+         filter the recording again",
+    ),
 ];
 
 pub fn doubt_key(doubt: Doubt) -> &'static str {

@@ -116,6 +116,19 @@ fn explain(dso: &Dso, lack: Lack) -> String {
             "in {path}, which is missing or unreadable here and has no names in the recording; put \
              it under a folder and pass --symfs{or_fetch}"
         ),
+        (Lack::JitMap, _) if let Some(dump) = &dso.compiler.dump => format!(
+            "in JIT code whose jitdump {} is missing; put it under a folder and pass --symfs",
+            printable(dump)
+        ),
+        (Lack::JitMap | Lack::JitMapEntry, Origin::Jit(pid))
+            if let Some(runtime) = dso.compiler.runtime =>
+        {
+            format!(
+                "in code that {} compiled and did not describe; {}",
+                runtime.name(),
+                runtime.remedy().replace("PID", &pid.0.to_string())
+            )
+        }
         (Lack::JitMap, _) => format!(
             "in JIT code without a map at {path}; have its runtime write one, as node does with \
              --perf-basic-prof and java with `jcmd PID Compiler.perfmap`"

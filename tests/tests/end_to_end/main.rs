@@ -16,6 +16,7 @@ mod privileges;
 mod reading;
 mod refusals;
 mod report;
+mod runtimes;
 mod safety;
 mod sample_fields;
 mod stacks;

@@ -10,6 +10,7 @@ mod harness;
 mod hosts;
 mod names;
 mod overhead;
+mod python;
 mod reading;
 mod record;
 mod redis;
@@ -30,7 +31,7 @@ use crate::{packages, peers, suite};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 13] = [
+const GROUPS: [&[Case]; 14] = [
     record::CASES,
     defaults::CASES,
     overhead::CASES,
@@ -41,6 +42,7 @@ const GROUPS: [&[Case]; 13] = [
     hosts::CASES,
     waits::CASES,
     calls::CASES,
+    python::CASES,
     binaries::CASES,
     reading::CASES,
     showing::CASES,

@@ -12,8 +12,17 @@ use crate::debian::Archive;
 use crate::shell::{Run, cache_dir};
 
 /// What the tests run, for a guest that cannot run the host's programs.
-const USERLAND: [&str; 8] =
-    ["dash", "coreutils", "util-linux", "mount", "grep", "sed", "libgcc-s1", "linux-perf"];
+const USERLAND: [&str; 9] = [
+    "dash",
+    "coreutils",
+    "util-linux",
+    "mount",
+    "grep",
+    "sed",
+    "libgcc-s1",
+    "linux-perf",
+    "python3.11-minimal",
+];
 
 /// The kernel, busybox and the modules for 9p over virtio, cached between runs.
 pub struct Image {

@@ -27,6 +27,7 @@ const USUAL: &[(&str, &[Guest])] = &[
     ("names::exactness::each_kind_of_name", &[V5_10]),
     ("names::tracepoints::text_fields_", &[V5_10]),
     ("privileges::a_filter_needs_both", &[V5_10]),
+    ("runtimes::python::threads_get", &[V5_10, V6_1, Arm64]),
     ("safety::control::only_what_happens", &[]),
     ("safety::deaths::no_ebpf_program", &[V6_1]),
     ("safety::doctor::it_tells_root", &[V5_10]),

@@ -9,6 +9,7 @@ use foldhash::{HashMap, HashSet};
 use super::Depth;
 use super::archive::{Archive, Archiver};
 use crate::format::names::{Fact, Items};
+use crate::symbols::jit::{Era, era_of};
 use crate::symbols::unwind::is_entry;
 use crate::symbols::{DsoId, Origin, Place, SymbolId, Symbols, Unreadable};
 
@@ -52,8 +53,8 @@ pub struct Binary {
     /// The places that it could not be read for.
     waiting: Vec<(u64, Role)>,
     chances_missed: u32,
-    /// What the file has for each place of JIT code.
-    compiled: HashMap<u64, Option<Fingerprint>>,
+    /// For each address of JIT code, the latest era that the file has, and what it has for that.
+    compiled: HashMap<u64, (Era, Option<Fingerprint>)>,
     /// The latest piece that was written at each start.
     pieces: HashMap<u64, Fingerprint>,
     pub has_changed: bool,
@@ -99,15 +100,22 @@ impl Binary {
     pub fn name(
         &mut self,
         symbols: &Symbols,
-        offset: u64,
+        (address, offset): (u64, u64),
         role: Role,
         may_wait: bool,
         archiver: &mut Archiver,
     ) {
-        if self.is_compiled {
-            let piece = self.add_compiled(symbols, offset, may_wait);
-            if may_wait && self.compiled.len() < MAX_WAITING {
-                self.compiled.insert(offset, piece);
+        if self.is_compiled && may_wait {
+            let written = self.add_history(symbols, address, (era_of(offset, address), None));
+            if self.compiled.len() < MAX_WAITING {
+                self.compiled.insert(address, written);
+            }
+        } else if self.is_compiled {
+            if let Some((piece, fact, fingerprint)) =
+                compiled_at(symbols, Place { dso: self.dso, offset })
+                && self.is_new_piece(&piece, fingerprint)
+            {
+                self.items.add(piece, &fact);
             }
         } else if self.describe(symbols, offset, role, archiver).is_err() {
             archiver.note_missing(symbols, self.dso);
@@ -117,35 +125,31 @@ impl Binary {
         }
     }
 
-    /// A piece can take the place of an earlier one, so while recording all are late: a reader then
-    /// gets them in their order.
-    fn add_compiled(
+    /// Adds what an address has held since `written`, and returns the last of that. A piece can take
+    /// the place of an earlier one, so all are late: a reader then gets them in their order.
+    fn add_history(
         &mut self,
         symbols: &Symbols,
-        offset: u64,
-        is_late: bool,
-    ) -> Option<Fingerprint> {
-        let (piece, function, fingerprint) = self.compiled_at(symbols, offset)?;
+        address: u64,
+        mut written: (Era, Option<Fingerprint>),
+    ) -> (Era, Option<Fingerprint>) {
+        for (era, place) in symbols.history(self.dso, address, written.0) {
+            let Some((piece, fact, fingerprint)) = compiled_at(symbols, place) else { continue };
+            let found = (era, Some(fingerprint));
+            if std::mem::replace(&mut written, found) != found
+                && self.is_new_piece(&piece, fingerprint)
+            {
+                self.late_items.add(piece, &fact);
+            }
+        }
+        written
+    }
+
+    fn is_new_piece(&mut self, piece: &Range<u64>, fingerprint: Fingerprint) -> bool {
         if self.pieces.len() == MAX_WAITING {
             self.pieces.clear();
         }
-        if self.pieces.insert(piece.start, fingerprint) != Some(fingerprint) {
-            let items = if is_late { &mut self.late_items } else { &mut self.items };
-            let name = symbols.raw_name(function);
-            items.add(piece, &Fact::Compiled { function: function.range(), name });
-        }
-        Some(fingerprint)
-    }
-
-    fn compiled_at(
-        &self,
-        symbols: &Symbols,
-        offset: u64,
-    ) -> Option<(Range<u64>, SymbolId, Fingerprint)> {
-        let (piece, function) = symbols.compiled_at(Place { dso: self.dso, offset })?;
-        let hasher = foldhash::quality::FixedState::default();
-        let fingerprint = hasher.hash_one((&piece, function, symbols.raw_name(function)));
-        Some((piece, function, fingerprint))
+        self.pieces.insert(piece.start, fingerprint) != Some(fingerprint)
     }
 
     fn describe(
@@ -266,10 +270,8 @@ impl Binary {
     fn rename_compiled(&mut self, symbols: &Symbols) {
         let mut places = std::mem::take(&mut self.compiled);
         self.pieces.clear();
-        for (&offset, written) in &mut places {
-            if self.compiled_at(symbols, offset).is_some_and(|(.., now)| Some(now) != *written) {
-                *written = self.add_compiled(symbols, offset, true);
-            }
+        for (&address, written) in &mut places {
+            *written = self.add_history(symbols, address, *written);
         }
         self.compiled = places;
     }
@@ -278,6 +280,13 @@ impl Binary {
         self.items.put(&self.subject, false, out);
         self.late_items.put(&self.subject, true, out);
     }
+}
+
+fn compiled_at(symbols: &Symbols, place: Place) -> Option<(Range<u64>, Fact<'_>, Fingerprint)> {
+    let (piece, function, since) = symbols.compiled_at(place)?;
+    let name = symbols.raw_name(function);
+    let fingerprint = foldhash::quality::FixedState::default().hash_one((&piece, function, name));
+    Some((piece, Fact::Compiled { function: function.range(), name, since }, fingerprint))
 }
 
 pub fn one_byte(offset: u64) -> Range<u64> {

@@ -113,7 +113,7 @@ impl Namer {
                     thread.offer_way_to(mapping);
                 }
                 let may_wait = thread.machine.is_live() && mapping.is_executable();
-                binary.name(symbols, place.offset, role, may_wait, &mut self.archiver);
+                binary.name(symbols, (address, place.offset), role, may_wait, &mut self.archiver);
                 self.touched.insert(place.dso);
             }
         }

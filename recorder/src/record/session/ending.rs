@@ -98,8 +98,10 @@ impl Session {
     }
 
     /// Stops sampling and has the file finished, even if its ledger cannot be completed.
-    pub fn close(mut self) -> Result<()> {
+    /// `meanwhile` runs between the two.
+    pub fn close(mut self, meanwhile: impl FnOnce()) -> Result<()> {
         let counts = self.stop();
+        meanwhile();
         self.print_reasons();
         let has_hardware = self.plan.events.iter().any(|event| event.spec.attr.is_of_hardware());
         if let (Some(before), Some(now)) = (self.highest_sample_rate, limits::highest_sample_rate())

@@ -15,6 +15,7 @@ use super::header;
 use super::members::Members;
 use super::probes::{Calls, Probes};
 use super::processor::{Work, unwinders};
+use super::pythons::Pythons;
 use super::queue::{Job, Jobs, Moment, Queue};
 use super::recovery::{Recovery, Scope};
 use super::totals::Totals;
@@ -163,6 +164,13 @@ impl Session {
             holding: options.sampling.names.then(|| options.sampling.aggregate.unwrap_or_default()),
             unwinders: if unwinds { unwinders() } else { 1 },
             call_threshold_ns: options.calls.as_ref().and_then(CallChoice::gate_threshold_ns),
+            runtimes: None,
+            pythons: options.sampling.python.then(|| {
+                let tables = filters.iter().flatten().filter_map(|it| it.interpreters.clone());
+                let mut sampled = plan.events.iter().filter(|event| event.role == Role::Samples);
+                Pythons::new(tables.collect(), sampled.all(PlannedEvent::reads_python))
+            }),
+            adjourned: None,
         };
         // Files that start midway need the records in order, to know the state at that point.
         let is_processed = options.retention.rotates()

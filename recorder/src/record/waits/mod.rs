@@ -3,8 +3,10 @@
 
 mod outside;
 mod pairing;
+mod python;
 mod snapshot;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -19,7 +21,7 @@ use pairing::{Key, Pairing, key_of};
 use snapshot::{Layout, Snapshot};
 
 use super::queue::Queue;
-use crate::bpf::{KernelFilter, Lengths, Stopwatch};
+use crate::bpf::{InterpreterTable, KernelFilter, Lengths, Stopwatch};
 use crate::format::Pid;
 use crate::format::attr::{Attr, SampleType};
 use crate::format::events::Events;
@@ -46,6 +48,7 @@ pub struct Waits {
     most_threads: usize,
     /// The filter, for the waits that the kernel could not ask it about.
     program: Option<Box<Program>>,
+    interpreters: Option<Arc<InterpreterTable>>,
     /// If stacks are taken as waits begin.
     pairing: Option<Pairing>,
     is_running: bool,
@@ -95,6 +98,7 @@ impl Waits {
             cpus: event.cpus.clone(),
             most_threads: event.timing.as_ref().map_or(0, |timing| timing.room),
             program: event.filter.as_ref().map(|placement| placement.filter.program()),
+            interpreters: filters[index].as_ref().and_then(|it| it.interpreters.clone()),
             pairing: event.takes_stacks_early().then(Pairing::default),
             is_running: false,
             relayed: BytesMut::new(),
@@ -181,8 +185,8 @@ impl Waits {
         self.stopwatch.look(time, least_length, |report: &OpenWait| {
             let mut snapshot = outside::glance(report);
             if needs_stack(self.program.as_deref(), &snapshot) {
-                is_denied |=
-                    !outside::add_stack(&mut snapshot, report, &self.waits.attr, &scheduler);
+                let (attr, pythons) = (&self.waits.attr, self.interpreters.as_deref());
+                is_denied |= !outside::add_stack(&mut snapshot, report, attr, &scheduler, pythons);
             }
             seen.insert(key_of(&report.wait), snapshot);
         })?;

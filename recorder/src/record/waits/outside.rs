@@ -9,7 +9,9 @@ use recorder_common::kernel::Architecture;
 use recorder_common::stack::MAX_STACK_BYTES;
 use recorder_common::waits::OpenWait;
 
+use super::python;
 use super::snapshot::Snapshot;
+use crate::bpf::InterpreterTable;
 use crate::format::attr::{Attr, Flags, SampleType, UserStack};
 use crate::format::note::Cut;
 use crate::format::stack_copy::{Piece, StackCopy};
@@ -72,7 +74,9 @@ impl Thread<'_> {
 
     fn copy(&self) -> StackCopy {
         let address = self.stack_pointer() & !7;
-        let used = (self.report.stack_top.wrapping_sub(address)).saturating_add(8) & !7;
+        let OpenWait { pid, tid, main_stack_top, thread_pointer, .. } = *self.report;
+        let top = if pid == tid { main_stack_top } else { thread_pointer };
+        let used = top.wrapping_sub(address).saturating_add(8) & !7;
         let is_known = used <= MAX_STACK_BYTES as u64;
         let wanted = if is_known { used } else { GUESSED_STACK_BYTES };
         let bytes = self.read(address, wanted);
@@ -83,7 +87,7 @@ impl Thread<'_> {
             pieces: Vec::from_iter(
                 (!bytes.is_empty()).then(|| Piece { address, bytes: bytes.into() }),
             ),
-            unwound: None,
+            ..StackCopy::default()
         }
     }
 
@@ -139,6 +143,7 @@ pub fn add_stack(
     report: &OpenWait,
     attr: &Attr,
     scheduler: &Scheduler,
+    interpreters: Option<&InterpreterTable>,
 ) -> bool {
     let has_stacks = attr.samples(SampleType::CALLCHAIN);
     if has_stacks && !attr.has(Flags::EXCLUDE_CALLCHAIN_KERNEL) {
@@ -157,5 +162,13 @@ pub fn add_stack(
     }
     snapshot.dump = thread.dump(attr);
     snapshot.copy = (attr.user_stack() == UserStack::Copied).then(|| thread.copy());
+    if let (Some(copy), Some(memory), Some((_, interpreter))) = (
+        &mut snapshot.copy,
+        &thread.memory,
+        interpreters.and_then(|table| table.find(report.main_stack_top)),
+    ) {
+        let memory = python::ProcessMemory(memory);
+        copy.python = Some(Box::new(python::read(&memory, interpreter, report.thread_pointer)));
+    }
     !(is_denied && has_stacks)
 }

@@ -128,6 +128,9 @@ impl Rig {
             Header { events: header.events.with_attrs([attr]).unwrap(), ..header.clone() };
         let work = Work {
             call_threshold_ns: None,
+            runtimes: None,
+            pythons: None,
+            adjourned: None,
             header,
             clock: Clock::REALTIME,
             filters: Vec::new(),

@@ -116,16 +116,16 @@ pub struct Unwinder {
 }
 
 impl Unwinder {
-    /// Visits the addresses of `frame` and its callers. After a failure, it is the last of them.
+    /// Visits `frame` and its callers. After a failure, it is the last of them.
     pub fn unwind(
         &mut self,
         frame: &mut Frame,
         memory: &Memory,
         code: &impl Code,
-        mut visit: impl FnMut(u64),
+        mut visit: impl FnMut(&Frame),
     ) -> Result<(), Cut> {
         for _ in 0..MAX_FRAMES {
-            visit(frame.address);
+            visit(frame);
             let has_caller = match self.rule(frame, code) {
                 Ok(rule) => frame.step(rule, memory, |address| code.locate(address))?,
                 // Code without unwind information may still keep frame pointers, as JIT code does.

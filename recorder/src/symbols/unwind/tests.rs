@@ -64,7 +64,7 @@ fn callers_are_found_once_the_binary_is_and_the_cause_of_the_end_is_told() {
     let mut unwind = |program: &Program, is_full| {
         let (memory, mut found) = (Memory::of_dump(STACK, &stack, is_full), Vec::new());
         let outcome = unwinder.unwind(&mut x86_frame(FUNCTIONS[0], 0), &memory, program, |at| {
-            found.push(at - FUNCTIONS[0]);
+            found.push(at.address - FUNCTIONS[0]);
         });
         (found, outcome.unwrap_err())
     };

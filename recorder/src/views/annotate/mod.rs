@@ -132,6 +132,11 @@ fn why_no_code(dso: &Dso) -> String {
         Origin::Jit(_) => "that function was compiled as its process ran, so its code is in no \
                            file; have its runtime print the code"
             .into(),
+        Origin::Interpreted(_) => {
+            "that function is interpreted, so it has no machine code; `recorder report --sort \
+             sym,srcline` shows its lines"
+                .into()
+        }
         Origin::Kernel => format!(
             "the code of {name} is in no file here; install the kernel's debug vmlinux, or pass --debuginfod"
         ),

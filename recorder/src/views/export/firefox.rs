@@ -37,8 +37,8 @@ struct Thread {
 pub struct Timeline {
     frames: Frames,
     profile: Profile,
-    /// For user, kernel and inlined frames, and for what stands above a wait.
-    categories: [CategoryHandle; 4],
+    /// For user, kernel and inlined frames, for what stands above a wait, and for a runtime's frames.
+    categories: [CategoryHandle; 5],
     processes: HashMap<Pid, ProcessHandle>,
     threads: HashMap<(Pid, Tid), Thread>,
     frame_handles: HashMap<(ThreadHandle, FrameId), FrameHandle>,
@@ -82,6 +82,7 @@ impl Timeline {
             ("Kernel", CategoryColor::Blue),
             ("Inlined", CategoryColor::Green),
             ("Waiting", CategoryColor::Purple),
+            ("Runtime", CategoryColor::Magenta),
         ];
         let categories = categories.map(|(name, colour)| profile.add_category(name, colour));
         Self {
@@ -151,6 +152,7 @@ impl Timeline {
                     let kind = match frame.function {
                         _ if frame.is_label() || frame.is_waker => 3,
                         Function::Inlined { .. } => 2,
+                        _ if frame.is_of_runtime(symbols) => 4,
                         _ => usize::from(frame.mode == Mode::Kernel),
                     };
                     let label = profile.intern_string(&printable(&frames.label(symbols, frame)));

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{self, TextTruncateDirection};
 
-use super::folded::Lines;
+use super::folded::{Lines, OF_RUNTIME};
 use super::tree::{Node, ROOT, Rgb, Tree, colour, legend, whole_period};
 use super::{Chosen, Picture};
 use crate::profile::collect::Profile;
@@ -71,7 +71,7 @@ fn draw(
         stacks.into_iter().map(|(path, weights)| format!("{path} {weights}")).collect();
     let mut svg = Vec::new();
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)?;
-    Ok(String::from_utf8(svg)?)
+    Ok(String::from_utf8(svg)?.replace(OF_RUNTIME, ""))
 }
 
 fn options<'a>(title: &str, subtitle: String, unit: &str) -> flamegraph::Options<'a> {

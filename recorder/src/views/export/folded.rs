@@ -19,6 +19,8 @@ pub const KERNEL: &str = "_[k]";
 pub const INLINED: &str = "_[i]";
 pub const WAITING: &str = "_[w]";
 pub const WAKING: &str = "_[j]";
+/// inferno has no fifth. This one takes no room, and is removed from the finished picture.
+pub const OF_RUNTIME: &str = "\u{200b}";
 
 pub type NameId = u32;
 
@@ -59,6 +61,7 @@ impl<'a> Lines<'a> {
                 (Function::Label(_), _) if marked => WAITING,
                 (Function::Inlined { .. }, _) if marked => INLINED,
                 (_, Mode::Kernel) if marked => KERNEL,
+                _ if marked && frame.is_of_runtime(&profile.machine.symbols) => OF_RUNTIME,
                 _ => "",
             };
             names.intern(as_frame(&profile.frames.label(&profile.machine.symbols, frame)) + mark)

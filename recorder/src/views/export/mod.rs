@@ -210,6 +210,10 @@ impl<V: Consumer> Consumer for OneEvent<'_, V> {
     fn record(&mut self, header: &Header, machine: &mut Machine, record: Record) -> Result<()> {
         self.inner.record(header, machine, record)
     }
+
+    fn mappings_changed(&mut self) {
+        self.inner.mappings_changed();
+    }
 }
 
 impl Chosen {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use foldhash::HashMap;
 
 use super::Chosen;
-use super::folded::{CUT, INLINED, KERNEL, Lines, NameId, WAITING, WAKING};
+use super::folded::{CUT, INLINED, KERNEL, Lines, NameId, OF_RUNTIME, WAITING, WAKING};
 use crate::profile::collect::Profile;
 use crate::profile::histogram::Weight;
 
@@ -116,8 +116,9 @@ impl<'a> Tree<'a> {
 }
 
 pub fn without_suffix(name: &str) -> &str {
-    let mut plain =
-        [KERNEL, INLINED, WAITING, WAKING].into_iter().filter_map(|it| name.strip_suffix(it));
+    let mut plain = [KERNEL, INLINED, WAITING, WAKING, OF_RUNTIME]
+        .into_iter()
+        .filter_map(|it| name.strip_suffix(it));
     plain.next().unwrap_or(name)
 }
 
@@ -138,6 +139,7 @@ pub fn colour(frame: &str) -> Rgb {
         _ if frame.ends_with(WAKING) => [80 + shade / 2, 195 + shade / 3, 195 + shade / 3],
         _ if frame.ends_with(KERNEL) => [110 + shade, 160 + shade / 2, 240],
         _ if frame.ends_with(INLINED) => [120 + shade, 210 + shade / 4, 140 + shade / 2],
+        _ if frame.ends_with(OF_RUNTIME) => [240, 135 + shade / 2, 165 + shade / 2],
         _ => [245, 130 + shade + shade / 4, 70 + shade / 2],
     }
 }
@@ -145,8 +147,11 @@ pub fn colour(frame: &str) -> Rgb {
 /// What each colour means.
 pub fn legend(profile: &Profile, chosen: &Chosen) -> Vec<(Rgb, &'static str)> {
     let has_wakers = profile.frames.all().iter().any(|frame| frame.is_waker);
+    let has_runtime =
+        profile.frames.all().iter().any(|it| it.is_of_runtime(&profile.machine.symbols));
     let keys = [
         (true, "", "user"),
+        (has_runtime, OF_RUNTIME, "runtime"),
         (true, KERNEL, "kernel"),
         (true, INLINED, "inlined"),
         (true, CUT, "cut short"),

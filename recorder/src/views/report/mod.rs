@@ -74,6 +74,7 @@ impl Options {
             comm: thread || self.sorts_by(SortKey::Comm) || !self.comms.is_empty(),
             thread: thread || !self.tasks.is_empty(),
             hides_nameless: self.hides_nameless,
+            machine_code: false,
             cpu: self.sorts_by(SortKey::Cpu),
             time_step_ns: NonZero::new(self.time_quantum_ns)
                 .filter(|_| self.sorts_by(SortKey::Time)),

@@ -56,7 +56,7 @@ impl Names {
         let line =
             outermost.map_or_else(|| lines.then(|| symbols.line_at(place))?, |scope| scope.line);
         visit(Described {
-            place,
+            place: symbols.without_era(place),
             function: name.map(|name| (name, offset)),
             line,
             is_inlined: false,

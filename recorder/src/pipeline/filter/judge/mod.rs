@@ -13,6 +13,7 @@ use recorder_common::program::{Program, Verdict};
 use super::code::{CodeTests, Ranges, facts_at};
 use crate::filter::predicate::{Predicate, Subject};
 use crate::filter::{Filter, is_recorded};
+use crate::format::interpreted::is_interpreted;
 use crate::format::note::Doubt;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Sample};
@@ -35,6 +36,7 @@ pub struct Code {
     anywhere: Facts,
     /// An earlier sample may have been in another version of the file.
     valid_from: u64,
+    is_compiled: bool,
 }
 
 pub struct Judge {
@@ -173,7 +175,8 @@ impl Judge {
                 self.borne = self.borne | anywhere;
                 let valid_from =
                     if self.code.needs_symbols() { symbols.dso(dso).valid_from() } else { 0 };
-                Some(new.insert(Code { ranges, anywhere, valid_from }))
+                let is_compiled = matches!(symbols.dso(dso).description.origin, Origin::Jit(_));
+                Some(new.insert(Code { ranges, anywhere, valid_from, is_compiled }))
             }
         }
     }
@@ -294,15 +297,20 @@ impl Judge {
         };
         let (symbols, offset) =
             (&thread.machine.symbols, mapping.map_or(address, |it| it.place(address).offset));
-        if symbols.carries_any_names()
+        if (symbols.carries_any_names() || is_interpreted(address))
             && let Some(facts) = self.carried_facts(symbols, Place { dso, offset })
         {
             return Ok(facts);
         }
-        match self.code_of(symbols, dso, offer_way) {
-            Some(code) if time >= code.valid_from => Ok(facts_at(&code.ranges, offset)),
-            _ => Err(Doubt::UnreadableBinary),
+        let code = self.code_of(symbols, dso, offer_way).filter(|code| time >= code.valid_from);
+        let code = code.ok_or(Doubt::UnreadableBinary)?;
+        let (facts, is_compiled) = (facts_at(&code.ranges, offset), code.is_compiled);
+        // A test for nameless code is settled.
+        let is_open = is_compiled && (facts & (self.sym_facts | self.stack_facts)).is_empty();
+        if is_open && self.code.needs_symbols() && symbols.awaits_name(Place { dso, offset }) {
+            return Err(Doubt::UnnamedCode);
         }
+        Ok(facts)
     }
 
     /// The binary adds its inlined functions. A JIT map can add nothing, and may be another process's.

@@ -8,6 +8,7 @@ use recorder_common::kernel::Architecture;
 
 use super::{Judge, code_mapping};
 use crate::format::Pid;
+use crate::format::interpreted::{is_interpreted, is_missing};
 use crate::format::note::Doubt;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
@@ -37,6 +38,7 @@ impl Judge {
                 && index > 0
                 && std::mem::replace(&mut is_past_user_leaf, true);
             let found = code_mapping(thread, mode, address).and_then(|mapping| match mapping {
+                _ if is_missing(address) => Err(Doubt::CutStack),
                 None if must_be_mapped && address != 0 => Err(Doubt::LostRecords),
                 Some(mapping) if is_return => {
                     self.facts_of_call(thread, mapping, address, sample.time)
@@ -93,7 +95,8 @@ impl Judge {
     fn facts_of_words(&mut self, words: &[u64], thread: &ThreadView, time: u64) -> Facts {
         let mut possible = Facts::NONE;
         for word in words.iter().map(|word| word & Architecture::NATIVE.address_mask()) {
-            let Ok(Some(mapping)) = code_mapping(thread, Mode::User, word) else { continue };
+            let found = code_mapping(thread, Mode::User, word).ok().flatten();
+            let Some(mapping) = found.filter(|_| !is_interpreted(word)) else { continue };
             let is_after_call =
                 || thread.machine.symbols.follows_call(mapping.place(word)) != Some(false);
             let [at, before] = [word, word.wrapping_sub(1)].map(|address| {
@@ -111,6 +114,10 @@ impl Judge {
     /// The stretches of a process's code, in order, outside which no `stack` test can hold.
     pub fn stack_suspects(&mut self, machine: &Machine, pid: Pid) -> Vec<Range<u64>> {
         let wanted = self.stack_facts;
+        let python = machine.process(pid).python.as_ref();
+        if python.is_some_and(|it| it.build.reading.is_ok()) && !wanted.is_empty() {
+            return std::iter::once(0..u64::MAX).collect();
+        }
         let suspect = |mapping: &Mapping| {
             let offer_way = || machine.offer_way_to(pid, mapping);
             let is_jit =

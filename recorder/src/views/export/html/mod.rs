@@ -94,6 +94,10 @@ impl Consumer for Gatherer {
         self.history.losses.extend(Loss::told_by(header, record));
         self.collector.record(header, machine, record)
     }
+
+    fn mappings_changed(&mut self) {
+        self.collector.mappings_changed();
+    }
 }
 
 struct Grid {

@@ -1,0 +1,262 @@
+//! Follows a thread's frames through its process's memory, a bounded step at a time. That memory can
+//! hold anything.
+
+use core::hint::black_box;
+use core::mem::{replace, take};
+
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::{Code, CodeWithTexts, Entry, FILE_ROOM, Interpreter, LINES_ROOM, NAME_ROOM, TextSize};
+use crate::names::mix;
+
+// The offsets that all versions share.
+const NEXT_THREAD: u16 = 8;
+const OUTER_ACTIVATION: u64 = 16;
+const INSTRUCTION: u16 = 56;
+const TYPE: u16 = 8;
+const SIZE: u16 = 16;
+const BASIC_SIZE: u64 = 32;
+const FILE: u16 = 112;
+const NAME: u16 = 128;
+const LINES: u16 = 136;
+const BYTES: u64 = 32;
+
+/// Owners from this on keep a frame on the C stack, where it stands for the call from C.
+const FIRST_SHIM_OWNER: u8 = 3;
+/// A thread's own storage starts no further than this after its `pthread_t`.
+const MAX_THREAD_BYTES: u64 = 4096;
+/// So many of a string's last words go into a fingerprint.
+const TAIL_WORDS: usize = 8;
+
+pub trait Memory {
+    /// Returns whether it could be filled.
+    fn read(&self, address: u64, into: &mut [u8]) -> bool;
+
+    #[inline(always)]
+    fn word(&self, address: u64) -> Option<u64> {
+        let mut word = 0u64;
+        self.read(address, word.as_mut_bytes()).then_some(word)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Search {
+    GoOn,
+    Found,
+    /// The thread runs no Python.
+    Exhausted,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Step {
+    /// To [`Reader::entry`].
+    Moved,
+    Ended,
+    Broken,
+}
+
+/// Where a string's characters are. `width` is 0 if they cannot be read.
+#[derive(Clone, Copy, FromZeros)]
+#[repr(C)]
+struct Text {
+    end: u64,
+    bytes: u64,
+    width: u64,
+}
+
+#[derive(FromZeros)]
+#[repr(C)]
+pub struct Reader {
+    pub interpreter: Interpreter,
+    pub thread_pointer: u64,
+    /// The interpreters and thread states that are being looked through.
+    pub next_interpreter: u64,
+    pub thread: u64,
+    activation: u64,
+    frame: u64,
+    /// The end that comes next, if one does.
+    due_end: u64,
+    pub entry: Entry,
+    /// Of the latest code object.
+    code: u64,
+    code_type: u64,
+    fingerprint: u64,
+    first_line: u64,
+    texts: [Text; 2],
+    lines: u64,
+    /// The front of the object that was read last.
+    words: [u64; 32],
+}
+
+/// No more than `room - 4`, in a way that the verifier sees. `room` is a power of two.
+#[inline(always)]
+fn fitting(bytes: u64, room: usize) -> usize {
+    black_box(bytes.min(room as u64 - 4)) as usize % room
+}
+
+impl Reader {
+    #[inline(always)]
+    fn load(&mut self, memory: &impl Memory, address: u64, words: usize) -> Option<()> {
+        memory.read(address, self.words[..words].as_mut_bytes()).then_some(())
+    }
+
+    /// Of the object that was loaded: the bytes from an offset to the end of its word.
+    #[inline(always)]
+    fn at(&self, offset: u16) -> u64 {
+        self.words[usize::from(offset / 8) % self.words.len()] >> (offset % 8 * 8)
+    }
+
+    /// `interpreter` and `thread_pointer` must be set.
+    #[inline(always)]
+    pub fn begin(&mut self, memory: &impl Memory) {
+        let Interpreter { runtime, ref layout, .. } = self.interpreter;
+        let first = memory.word(runtime.wrapping_add(layout.first_interpreter.into()));
+        (self.next_interpreter, self.thread) = (first.unwrap_or(0), 0);
+        (self.due_end, self.code, self.code_type) = (0, 0, 0);
+    }
+
+    /// Looks at one more thread state.
+    #[inline(always)]
+    pub fn search(&mut self, memory: &impl Memory) -> Search {
+        if self.thread != 0 {
+            return self.try_thread(memory).map_or(Search::GoOn, |()| Search::Found);
+        }
+        let (state, layout) = (self.next_interpreter, &self.interpreter.layout);
+        if state == 0 {
+            return Search::Exhausted;
+        }
+        let member = |offset: u32| memory.word(state.wrapping_add(offset.into())).unwrap_or(0);
+        self.thread = member(layout.first_thread);
+        self.next_interpreter = member(layout.next_interpreter);
+        Search::GoOn
+    }
+
+    /// Leaves `thread` as it is only if that is the state which is looked for. One without frames may
+    /// bear the id of a thread that has gone, or of the one that made it.
+    #[inline(always)]
+    pub fn try_thread(&mut self, memory: &impl Memory) -> Option<()> {
+        let state = take(&mut self.thread);
+        self.load(memory, state, 20)?;
+        self.thread = self.at(NEXT_THREAD);
+        let layout = &self.interpreter.layout;
+        if self.thread_pointer.wrapping_sub(self.at(layout.thread_id)) >= MAX_THREAD_BYTES {
+            return None;
+        }
+        self.activation = if layout.activation == 0 { state } else { self.at(layout.activation) };
+        self.frame = self.current_frame(memory)?;
+        (self.frame != 0).then(|| self.thread = state)
+    }
+
+    #[inline(always)]
+    fn current_frame(&self, memory: &impl Memory) -> Option<u64> {
+        memory.word(self.activation.wrapping_add(self.interpreter.layout.current_frame.into()))
+    }
+
+    #[inline(always)]
+    pub fn step(&mut self, memory: &impl Memory) -> Step {
+        if self.due_end != 0 {
+            self.entry = Entry { fingerprint: 0, place: take(&mut self.due_end) };
+            Step::Moved
+        } else if self.frame != 0 {
+            self.take_frame(memory).map_or(Step::Broken, |()| Step::Moved)
+        } else if self.entry.fingerprint == 0 {
+            Step::Ended
+        } else {
+            Step::Broken
+        }
+    }
+
+    #[inline(always)]
+    fn take_frame(&mut self, memory: &impl Memory) -> Option<()> {
+        self.load(memory, self.frame, 10)?;
+        let layout = &self.interpreter.layout;
+        let caller = self.at(layout.caller);
+        let frame = replace(&mut self.frame, caller);
+        if layout.owner != 0 && self.at(layout.owner) as u8 >= FIRST_SHIM_OWNER {
+            self.entry = Entry { fingerprint: 0, place: frame };
+            return Some(());
+        }
+        // From 3.14 on, the low bits of a reference are flags.
+        let code = self.at(layout.code) & !7;
+        let first_instruction = code.wrapping_add(layout.instructions.into());
+        self.entry.place = self.at(INSTRUCTION).wrapping_sub(first_instruction);
+        if layout.entry_flag != 0 && self.at(layout.entry_flag) as u8 != 0 {
+            let outer = memory.word(self.activation.wrapping_add(OUTER_ACTIVATION))?;
+            self.due_end = replace(&mut self.activation, outer);
+            // An activation is in place a moment before it has its frame.
+            (self.current_frame(memory)? == caller).then_some(())?;
+        }
+        if code == 0 || replace(&mut self.code, code) != code {
+            self.take_code(memory, code)?;
+        }
+        self.entry.fingerprint = self.fingerprint;
+        Some(())
+    }
+
+    /// A code object and its strings are often made where their like was just freed, so the fingerprint
+    /// takes in what they hold.
+    #[inline(always)]
+    fn take_code(&mut self, memory: &impl Memory, code: u64) -> Option<()> {
+        self.load(memory, code, 18)?;
+        let (layout, kind) = (&self.interpreter.layout, self.at(TYPE));
+        if kind == 0 || replace(&mut self.code_type, kind) != kind {
+            let basic_size = memory.word(kind.wrapping_add(BASIC_SIZE))?;
+            (basic_size == layout.instructions.into()).then_some(())?;
+        }
+        (self.first_line, self.lines) = (self.at(layout.first_line) & 0xffff_ffff, self.at(LINES));
+        let numbers = [code, self.at(SIZE), self.first_line, self.lines];
+        self.fingerprint = numbers.into_iter().fold(self.interpreter.key, mix);
+        let (name, file) = (self.at(NAME), self.at(FILE));
+        self.take_text(memory, 0, name);
+        self.take_text(memory, 1, file);
+        self.fingerprint |= 1;
+        Some(())
+    }
+
+    #[inline(always)]
+    fn take_text(&mut self, memory: &impl Memory, which: usize, string: u64) -> Option<()> {
+        const COMPACT: u64 = 1 << 5;
+        const ASCII: u64 = 1 << 6;
+        self.texts[which] = Text { end: 0, bytes: 0, width: 0 };
+        self.load(memory, string, 5)?;
+        let (layout, state) = (&self.interpreter.layout, self.words[4]);
+        let start = if state & ASCII != 0 { layout.ascii_text } else { layout.wide_text };
+        let width = (state & COMPACT != 0).then_some(state >> 2 & 7)?;
+        let bytes = self.at(SIZE).wrapping_mul(width);
+        let end = string.wrapping_add(start.into()).wrapping_add(bytes);
+        let tail = fitting(bytes, 8 * TAIL_WORDS);
+        self.words[..TAIL_WORDS].copy_from_slice(&[0; TAIL_WORDS]);
+        let room = &mut self.words.as_mut_bytes()[..tail];
+        memory.read(end.wrapping_sub(tail as u64), room).then_some(())?;
+        self.texts[which] = Text { end, bytes, width };
+        let seed = mix(mix(self.fingerprint, end), bytes);
+        self.fingerprint = self.words[..TAIL_WORDS].iter().copied().fold(seed, mix);
+        Some(())
+    }
+
+    /// Writes the code object of the latest frame. Returns how many bytes that takes.
+    #[inline(always)]
+    pub fn describe(&self, memory: &impl Memory, out: &mut CodeWithTexts) -> usize {
+        let CodeWithTexts { code, texts } = out;
+        (code.fingerprint, code.first_line) = (self.fingerprint, self.first_line as u32);
+        let mut copy = |text: &Text, at: usize, room: usize| {
+            let bytes = fitting(text.bytes, room);
+            let is_read =
+                memory.read(text.end.wrapping_sub(bytes as u64), &mut texts[at..][..bytes]);
+            TextSize { bytes: bytes as u16, width: if is_read { text.width as u16 } else { 0 } }
+        };
+        code.name = copy(&self.texts[0], 0, NAME_ROOM);
+        let after_name = fitting(code.name.bytes.into(), NAME_ROOM);
+        code.file = copy(&self.texts[1], after_name, FILE_ROOM);
+        let size = memory.word(self.lines.wrapping_add(SIZE.into())).unwrap_or(0);
+        let after_file =
+            fitting(code.name.bytes.into(), NAME_ROOM) + fitting(code.file.bytes.into(), FILE_ROOM);
+        let bytes = fitting(size, LINES_ROOM);
+        let is_read =
+            memory.read(self.lines.wrapping_add(BYTES), &mut texts[after_file..][..bytes]);
+        code.lines_bytes = if is_read { bytes as u32 } else { 0 };
+        size_of::<Code>() + after_file + code.lines_bytes as usize
+    }
+}

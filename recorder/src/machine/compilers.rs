@@ -1,0 +1,74 @@
+//! What a process's mappings tell of its JIT compiler, and the mappings that change as that uses
+//! addresses again. See [`crate::symbols::jit::Era`].
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::{Machine, Mapping, Process};
+use crate::format::Pid;
+use crate::symbols::jit::{Era, Reuse, Runtime, era_shift, is_dump};
+use crate::symbols::{DsoId, Origin};
+
+impl Process {
+    /// Gives an era to those of some addresses that are in the DSO.
+    fn enter_era(&mut self, dso: DsoId, addresses: Range<u64>, era: Era) {
+        let mappings = self.space.mappings();
+        let from = mappings.partition_point(|mapping| mapping.end <= addresses.start);
+        let overlapping = mappings[from..].iter().take_while(|it| it.start < addresses.end);
+        let changed = overlapping.filter(|mapping| mapping.dso == dso).map(|mapping| Mapping {
+            start: mapping.start.max(addresses.start),
+            end: mapping.end.min(addresses.end),
+            bias: era_shift(era).wrapping_neg(),
+            ..*mapping
+        });
+        Vec::from_iter(changed).into_iter().for_each(|mapping| self.space.insert(mapping));
+    }
+}
+
+impl Machine {
+    /// For an executable mapping that a process has just made.
+    pub(super) fn learn_of_compiler(&mut self, pid: Pid, mapping: &Mapping, path: &[u8]) {
+        let Some(process) = self.tasks.process_mut(pid) else { return };
+        let is_own_code = |dso| self.symbols.dso(dso).description.origin == Origin::Jit(pid);
+        if is_own_code(mapping.dso) {
+            // A compiler that switches its pages between writing and running maps them anew.
+            for (addresses, &era) in
+                Rc::clone(&process.eras).overlapping(mapping.start..mapping.end)
+            {
+                process.enter_era(mapping.dso, addresses, era);
+            }
+            return self.symbols.introduce(mapping.dso, &process.compiler);
+        }
+        if is_dump(path) {
+            process.compiler.dump = Some(path.into());
+        } else if let Some(runtime) = Runtime::of_binary(path) {
+            process.compiler.runtime = Some(runtime);
+            if let Some(sightings) = &self.sightings {
+                let _ = sightings.send((pid, runtime));
+            }
+        } else {
+            return;
+        }
+        if let Some(dso) =
+            process.space.mappings().iter().map(|it| it.dso).find(|&it| is_own_code(it))
+        {
+            self.symbols.introduce(dso, &process.compiler);
+        }
+    }
+
+    /// Has JIT code be what it was at `time`.
+    #[cold]
+    pub fn recompile_up_to(&mut self, time: u64) {
+        while let Some((Reuse { start, end, era, .. }, dso)) = self.symbols.take_reuse_by(time) {
+            let Origin::Jit(pid) = self.symbols.dso(dso).description.origin else { continue };
+            let Some(process) = self.tasks.process_mut(pid) else { continue };
+            // The word of one may come late, and a later one then stays.
+            let later = process.eras.overlapping(start..end).filter(|(_, other)| **other > era);
+            let later = Vec::from_iter(later.map(|(addresses, &other)| (addresses, other)));
+            for (addresses, era) in [(start..end, era)].into_iter().chain(later) {
+                Rc::make_mut(&mut process.eras).cover(addresses.clone(), era);
+                process.enter_era(dso, addresses, era);
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+use super::*;
+use crate::format::Tid;
+use crate::format::python::Code;
+use crate::format::record::Mode;
+use crate::format::sample::marker;
+use crate::host::clock::Clock;
+
+const EVALUATOR: Range<u64> = 0xe0..0xf0;
+
+fn frame(name: &str) -> Link {
+    Link::Frame(Code::named(Some(name), "/srv/shop/app.py", 7), 0)
+}
+
+fn name_of(machine: &mut Machine, address: u64) -> String {
+    let thread = machine.view(Pid(1), Tid(1));
+    let symbols = &thread.machine.symbols;
+    match symbols.symbol_at(thread.locate(Mode::User, address)) {
+        Some(symbol) => String::from_utf8_lossy(symbols.raw_name(symbol)).into(),
+        None => format!("{address:x}"),
+    }
+}
+
+/// The native frames have stack pointers of 100, 200 and so on. Returns the names from the leaf on.
+fn woven(native: &[u64], python: Option<PythonStack>) -> (String, Option<Cut>) {
+    let (mut machine, mut weaver) = (Machine::live(Clock::MONOTONIC), Weaver::default());
+    let mut stack = Stack::default();
+    stack.chain.extend([marker::USER].iter().chain(native).map(|&address| U64::new(address)));
+    stack.first_unwound = 1;
+    stack.pointers.extend((100..).step_by(100).take(native.len()));
+    weaver.functions.make_room(&mut machine);
+    weaver.merge(&mut machine, python.as_ref(), &EVALUATOR, &mut stack);
+    let names = stack.chain[1..].iter().map(|address| name_of(&mut machine, address.get()));
+    let text = Vec::from_iter(names).join(" ").replace(" (shop/app.py)", "");
+    (text.replace(functions::MISSING_NAME, "?"), stack.cut)
+}
+
+fn whole(links: impl Into<Vec<Link>>) -> Option<PythonStack> {
+    Some(PythonStack { links: links.into(), cut: None })
+}
+
+#[test]
+fn each_run_goes_inside_the_native_frame_that_holds_its_end() {
+    let links = [frame("key"), Link::End(250), frame("sort"), frame("main"), Link::End(499)];
+    assert_eq!(
+        woven(&[1, 0xe1, 2, 0xe2, 3], whole(links)),
+        ("1 key e1 2 sort main e2 3".into(), None)
+    );
+    // The compiler may have moved part of the evaluator elsewhere.
+    assert_eq!(woven(&[4, 3], whole([frame("f"), Link::End(100)])), ("f 4 3".into(), None));
+}
+
+#[test]
+fn frames_beyond_a_native_stack_that_is_cut_follow_it() {
+    let links = [frame("f"), Link::End(150), frame("g"), Link::End(900)];
+    assert_eq!(woven(&[0xe1, 2], whole(links)).0, "f e1 2 g");
+}
+
+#[test]
+fn whatever_is_missing_is_marked() {
+    let (native, bad) = (&[1, 0xe1, 2, 0xe2, 3], Some(Cut::BadStack));
+    assert_eq!(woven(native, None), ("1 ? e1 2 e2 3".into(), bad));
+    assert_eq!(woven(&[0xe1, 3], None), ("? e1 3".into(), bad));
+    assert_eq!(woven(native, whole([frame("f"), Link::End(250)])), ("1 f e1 2 ? e2 3".into(), bad));
+    let nameless = Link::Frame(Code::named(None, "", 1), 0);
+    assert_eq!(woven(&[0xe1, 3], whole([nameless, frame("f"), Link::End(100)])).0, "? f e1 3");
+    let deep = PythonStack { links: vec![frame("f"), frame("f")], cut: Some(Cut::TooDeep) };
+    assert_eq!(woven(native, Some(deep)), ("1 f f ? e1 2 e2 3".into(), Some(Cut::TooDeep)));
+}
+
+#[test]
+fn a_thread_that_runs_no_python_lacks_nothing() {
+    assert_eq!(woven(&[1, 2], None), ("1 2".into(), None));
+    assert_eq!(woven(&[0xe1, 2], whole([])), ("e1 2".into(), None));
+}
+
+#[test]
+fn ever_new_functions_take_bounded_memory_and_get_their_own_names() {
+    let (mut machine, mut functions) = (Machine::live(Clock::MONOTONIC), Functions::default());
+    for number in 0..2000 {
+        let name = format!("{number}{}", "x".repeat(20_000));
+        functions.make_room(&mut machine);
+        let address = functions.address(&mut machine, &Code::named(Some(&name), "a", 1), 0);
+        assert_eq!(name_of(&mut machine, address.unwrap()), name + " (a)");
+    }
+    assert!((400..1000).contains(&machine.symbols.carried_names().count()));
+}

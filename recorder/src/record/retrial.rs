@@ -1,0 +1,61 @@
+//! Judges again those samples of a finished recording that were in code without a name. A runtime
+//! may describe its code only at the end.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::processor::Work;
+use crate::filter::Filter;
+use crate::format::Reader;
+use crate::format::note::Doubt;
+use crate::machine::Machine;
+use crate::output::{Rewriter, Written, is_stdout};
+use crate::pipeline::Pipeline;
+use crate::pipeline::filter::Filters;
+use crate::plan::options::Options;
+use crate::symbols::Sources;
+
+const DOUBT: Doubt = Doubt::UnnamedCode;
+
+pub struct Retrial<'a> {
+    options: &'a Options,
+    /// Of each event.
+    filters: Vec<Option<Arc<Filter>>>,
+    awaits_jvms: bool,
+}
+
+impl<'a> Retrial<'a> {
+    /// `None` unless runtimes are asked for names, and the output is a file that can be written anew.
+    pub fn prepare(options: &'a Options, work: &mut Work) -> Option<Self> {
+        let (awaits_jvms, path) = (work.runtimes.as_ref()?.awaits_jvms, &options.output);
+        if options.retention.rotates() || is_stdout(path) || path.exists() && !path.is_file() {
+            return None;
+        }
+        work.adjourned = Some(DOUBT);
+        Some(Self { options, filters: work.filters.clone(), awaits_jvms })
+    }
+
+    /// Replaces the file, if any of its samples wait for this.
+    pub fn hold(self, written: Written) -> Written {
+        let is_waiting = |event| written.ledger.tally(event).undecided_kept[DOUBT as usize] > 0;
+        if !(0..self.filters.len()).any(is_waiting) {
+            return written;
+        }
+        self.rewrite(&written).unwrap_or_else(|error| {
+            log::warn!("the samples in code that was named late stay undecided: {error:#}");
+            written
+        })
+    }
+
+    fn rewrite(self, Written { path, .. }: &Written) -> Result<Written> {
+        let mut machine = Machine::recorded(Sources::default());
+        machine.symbols.listening.awaits_jvms = self.awaits_jvms;
+        let rewriter = Rewriter::in_place(path, self.options.compression)?;
+        let filters = Filters::for_each_event(self.filters);
+        let mut pipeline = Pipeline::new(machine, filters, self.options.undecided, rewriter);
+        pipeline.retrial = Some(DOUBT);
+        let (header, summary) = Reader::open(path)?.read(&mut pipeline, |_| {})?;
+        Rewriter::finish(pipeline, &header, &summary)
+    }
+}

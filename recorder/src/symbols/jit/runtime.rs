@@ -1,0 +1,107 @@
+//! The runtimes that compile code, and how each is made to describe it.
+
+use std::borrow::Cow;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runtime {
+    Node,
+    Java,
+    DotNet,
+    Wasmtime,
+    Erlang,
+    Ruby,
+}
+
+impl Runtime {
+    /// The one that a process runs if it maps this file.
+    pub fn of_binary(path: &[u8]) -> Option<Self> {
+        let name = path.rsplit(|&byte| byte == b'/').next()?;
+        let stem = name.split(|byte| b"-. ".contains(byte)).next()?;
+        Some(match stem {
+            b"node" | b"nodejs" | b"libnode" => Self::Node,
+            b"libjvm" => Self::Java,
+            b"libcoreclr" => Self::DotNet,
+            b"wasmtime" => Self::Wasmtime,
+            b"beam" => Self::Erlang,
+            b"ruby" | b"libruby" => Self::Ruby,
+            _ => return None,
+        })
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Node => "Node",
+            Self::Java => "Java",
+            Self::DotNet => ".NET",
+            Self::Wasmtime => "wasmtime",
+            Self::Erlang => "Erlang",
+            Self::Ruby => "Ruby",
+        }
+    }
+
+    /// What gets its code names.
+    pub fn remedy(self) -> &'static str {
+        match self {
+            Self::Node => {
+                "record the command with --runtimes, or start node with --perf-basic-prof \
+                 --interpreted-frames-native-stack"
+            }
+            Self::Java => {
+                "record the command or -p with --runtimes, or run `jcmd PID Compiler.perfmap`"
+            }
+            Self::DotNet => "start it with DOTNET_PerfMapEnabled=1",
+            Self::Wasmtime => "start it with --profile=jitdump",
+            Self::Erlang => "start it with +JPperf true",
+            Self::Ruby => "start it with --yjit-perf",
+        }
+    }
+
+    /// A name that stays the same when its function is compiled again. V8 starts each with its kind
+    /// and tier, as in `JS:*handle /srv/app.js:12:3`.
+    pub fn lasting_name(self, name: &[u8]) -> Cow<'_, [u8]> {
+        match without_v8_tier(name).filter(|_| self == Self::Node) {
+            Some(place @ [b' ', ..]) => [b"(anonymous)", place].concat().into(),
+            rest => rest.unwrap_or(name).into(),
+        }
+    }
+}
+
+/// `None` if it is not V8's name of a function.
+pub fn without_v8_tier(name: &[u8]) -> Option<&[u8]> {
+    const KINDS: [&str; 6] =
+        ["JS:", "Function:", "LazyCompile:", "InterpretedFunction:", "Script:", "Eval:"];
+    let rest = KINDS.into_iter().find_map(|kind| name.strip_prefix(kind.as_bytes()))?;
+    // A tick marks code that is specialised for one closure.
+    let ([b'~' | b'^' | b'+' | b'*', b'\'', rest @ ..]
+    | [b'~' | b'^' | b'+' | b'*', rest @ ..]
+    | rest) = rest;
+    Some(rest).filter(|rest| !rest.starts_with(b":"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_runtime_is_known_by_its_binary_also_once_that_is_deleted() {
+        let paths = [
+            "/usr/bin/node (deleted)",
+            "/lib/libnode.so.108",
+            "/j/libjvm.so",
+            "/bin/node_exporter",
+        ];
+        let found = paths.map(|path| Runtime::of_binary(path.as_bytes()));
+        assert_eq!(found, [Some(Runtime::Node), Some(Runtime::Node), Some(Runtime::Java), None]);
+    }
+
+    #[test]
+    fn every_tier_of_a_function_has_one_name() {
+        let lasting = |name: &str| Runtime::Node.lasting_name(name.as_bytes()).into_owned();
+        for tier in ["JS:~", "JS:^", "JS:+'", "JS:*", "LazyCompile:*", "Function:"] {
+            assert_eq!(lasting(&format!("{tier}hot /a.js:1:13")), b"hot /a.js:1:13");
+        }
+        assert_eq!(lasting("JS:~ /a.js:3:4"), b"(anonymous) /a.js:3:4");
+        assert_eq!(lasting("RegExp:a+b"), b"RegExp:a+b");
+        assert_eq!(lasting("Script::run"), b"Script::run");
+    }
+}

@@ -1,0 +1,143 @@
+//! The functions that a JIT compiler has made.
+//!
+//! An address may hold one function after another. Each of those has an era, which goes into the
+//! top bits of its offsets. So a place means one function for good, and only a process's mappings
+//! change with time.
+
+use std::ops::Range;
+
+use crate::symbols::pieces::Pieces;
+use crate::symbols::table::Text;
+
+/// 0 for the first function at an address. It only ever grows.
+pub type Era = u16;
+
+const ADDRESS_BITS: u32 = 48;
+
+/// What an era adds to an address.
+pub fn era_shift(era: Era) -> u64 {
+    u64::from(era) << ADDRESS_BITS
+}
+
+/// The era of `offset`, where a process has `address`.
+pub fn era_of(offset: u64, address: u64) -> Era {
+    (offset.wrapping_sub(address) >> ADDRESS_BITS) as Era
+}
+
+/// A function, of which later ones may have covered parts.
+#[derive(Clone)]
+pub struct Compiled {
+    pub range: Range<u64>,
+    /// In the table's text.
+    pub name: u32,
+    /// When it took the place of another, by the recording's clock.
+    pub since: Option<u64>,
+}
+
+/// From `time` on, some addresses are in an era.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Reuse {
+    pub time: u64,
+    pub start: u64,
+    pub end: u64,
+    pub era: Era,
+}
+
+impl Reuse {
+    fn of(offsets: &Range<u64>, time: u64) -> Self {
+        let era = (offsets.start >> ADDRESS_BITS) as Era;
+        let [start, end] = [offsets.start, offsets.end].map(|it| it.saturating_sub(era_shift(era)));
+        Self { time, start, end, era }
+    }
+}
+
+#[derive(Default)]
+pub struct JitTable {
+    pub pieces: Pieces<Compiled>,
+    pub text: Text,
+    /// Of the addresses that code was loaded at.
+    latest: Pieces<Era>,
+    /// Since they were last taken.
+    pub reuses: Vec<Reuse>,
+}
+
+impl JitTable {
+    /// Has `piece` belong to the function. Both are offsets.
+    pub fn add(
+        &mut self,
+        piece: Range<u64>,
+        function: Range<u64>,
+        name: &[u8],
+        since: Option<u64>,
+    ) {
+        self.reuses.extend(since.map(|time| Reuse::of(&function, time)));
+        self.pieces.cover(piece, Compiled { range: function, name: self.text.add(name), since });
+    }
+
+    /// Takes in code that was put at some addresses. Without a time, it names what came before too.
+    pub fn load(&mut self, addresses: Range<u64>, name: &[u8], time: Option<u64>) {
+        let is_repeated = self
+            .latest_at(addresses.start)
+            .is_some_and(|(range, old)| range == addresses && old == name);
+        if is_repeated || addresses.is_empty() || addresses.end >= era_shift(1) {
+            return;
+        }
+        let previous = self.latest.overlapping(addresses.clone()).map(|(_, &era)| era).max();
+        let era = previous.map_or(0, |era| era.saturating_add(time.is_some().into()));
+        let offsets = addresses.start + era_shift(era)..addresses.end + era_shift(era);
+        self.add(offsets.clone(), offsets, name, time.filter(|_| era > 0));
+        self.latest.cover(addresses, era);
+    }
+
+    /// `None` if nothing was loaded there.
+    pub fn latest_era(&self, address: u64) -> Option<Era> {
+        self.latest.at(address).map(|(_, &era)| era)
+    }
+
+    /// The addresses that still hold the last function loaded there, and its name.
+    pub fn latest_at(&self, address: u64) -> Option<(Range<u64>, &[u8])> {
+        let (addresses, &era) = self.latest.at(address)?;
+        let (_, function) = self.pieces.at(address + era_shift(era))?;
+        Some((addresses, self.text.get(function.name)))
+    }
+
+    #[cfg(test)]
+    pub fn name_at(&self, address: u64, era: Era) -> &str {
+        let found = self.pieces.at(address + era_shift(era));
+        found.map_or("-", |(_, it)| str::from_utf8(self.text.get(it.name)).unwrap())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reuses_up_to_any_moment_lead_to_the_function_of_that_moment() {
+        let mut rng = fastrand::Rng::with_seed(16);
+        let (mut table, mut states) = (JitTable::default(), vec![vec![None; 64]]);
+        for time in 1..300 {
+            let start = rng.u64(..60);
+            let (addresses, name) = (start..start + rng.u64(..5), format!("f{}", rng.u8(..9)));
+            table.load(addresses.clone(), name.as_bytes(), Some(time));
+            let mut state = states.last().unwrap().clone();
+            addresses.for_each(|address| state[address as usize] = Some(name.clone()));
+            states.push(state);
+        }
+        for (time, state) in (0..).zip(states) {
+            for (address, name) in (0..).zip(state).filter(|(_, name)| name.is_some()) {
+                let is_in_force =
+                    |it: &&Reuse| it.time <= time && (it.start..it.end).contains(&address);
+                let era = table.reuses.iter().filter(is_in_force).map(|it| it.era).max();
+                assert_eq!(Some(table.name_at(address, era.unwrap_or(0))), name.as_deref());
+            }
+        }
+    }
+
+    #[test]
+    fn code_that_is_described_again_starts_no_era() {
+        let mut table = JitTable::default();
+        (1..4).for_each(|time| table.load(0x10..0x20, b"f", Some(time)));
+        assert_eq!((table.latest_era(0x10), table.reuses.len()), (Some(0), 0));
+    }
+}

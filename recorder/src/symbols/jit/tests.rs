@@ -1,0 +1,156 @@
+use std::fs;
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+use super::*;
+use crate::synthetic::Dump;
+
+struct Process {
+    folder: TempDir,
+    compiler: Compiler,
+    listening: Listening,
+    names: JitNames,
+}
+
+struct Folder(PathBuf);
+
+impl Finder for Folder {
+    fn map(&self) -> Option<File> {
+        File::open(self.0.join("map")).ok()
+    }
+
+    fn dump(&self, _: &[u8]) -> Option<File> {
+        File::open(self.0.join("dump")).ok()
+    }
+}
+
+impl Process {
+    fn new(compiler: Compiler, listening: Listening) -> Self {
+        Self { folder: TempDir::new().unwrap(), compiler, listening, names: JitNames::default() }
+    }
+
+    fn with_dump(monotonic_start: Option<u64>) -> Self {
+        let compiler = Compiler { runtime: None, dump: Some(b"dump"[..].into()) };
+        Self::new(compiler, Listening { monotonic_start, ..Listening::default() })
+    }
+
+    fn timed(runtime: Runtime) -> Self {
+        let listening = Listening { clock: Some(Clock::MONOTONIC), ..Listening::default() };
+        Self::new(Compiler { runtime: Some(runtime), dump: None }, listening)
+    }
+
+    /// Returns whether that brought anything new.
+    fn write(&mut self, name: &str, bytes: impl AsRef<[u8]>) -> bool {
+        fs::write(self.folder.path().join(name), bytes).unwrap();
+        self.look()
+    }
+
+    fn look(&mut self) -> bool {
+        let folder = Folder(self.folder.path().into());
+        self.names.catch_up(&self.compiler, &self.listening, Some(&folder))
+    }
+
+    fn names_in(&self, era: Era) -> String {
+        [0x10, 0x20].map(|address| self.names.table.name_at(address, era)).join(", ")
+    }
+}
+
+#[test]
+fn a_later_line_wins_where_it_overlaps_and_only_there() {
+    let mut process = Process::new(Compiler::default(), Listening::default());
+    process
+        .write("map", "13c 8 old\njunk\n0X100  0x100 Lazy: f a.js:1\n180 10 inner\n1a0 0 empty\n");
+    let table = &process.names.table;
+    let names = [0xff, 0x140, 0x185, 0x1a0].map(|address| table.name_at(address, 0));
+    assert_eq!(names, ["-", "Lazy: f a.js:1", "inner", "Lazy: f a.js:1"]);
+    assert_eq!(table.pieces.at(0x1a0).unwrap().1.range, 0x100..0x200);
+}
+
+#[test]
+fn a_map_is_followed_as_it_is_made_added_to_rewritten_and_deleted() {
+    let mut process = Process::new(Compiler::default(), Listening::default());
+    let mut follow = |text: Option<&str>| {
+        let path = process.folder.path().join("map");
+        let _ = text.map_or_else(|| fs::remove_file(&path), |text| fs::write(&path, text));
+        (process.look(), process.names_in(0))
+    };
+    assert_eq!(follow(None), (false, "-, -".into()));
+    assert_eq!(follow(Some("10 8 f\n20 8 lo")), (true, "f, lo".into()));
+    assert_eq!(follow(Some("10 8 f\n20 8 long\n")), (true, "f, long".into()));
+    assert_eq!(follow(Some("10 8 f\n20 8 long\n")), (false, "f, long".into()));
+    assert_eq!(follow(Some("20 8 a longer one than before\n")).1, "-, a longer one than before");
+    assert_eq!(follow(None), (false, "-, a longer one than before".into()));
+    assert_eq!(follow(Some("10 8 again\n")), (true, "again, -".into()));
+}
+
+#[test]
+fn a_line_of_a_timed_map_holds_from_the_look_before_it() {
+    let mut node = Process::timed(Runtime::Node);
+    node.write("map", "10 8 JS:~f a:1\n20 8 JS:*g");
+    assert_eq!(node.names_in(0), "f a:1, -");
+    let before = Clock::MONOTONIC.now_ns();
+    node.look();
+    let after = Clock::MONOTONIC.now_ns();
+    node.write("map", "10 8 JS:~f a:1\n20 8 JS:*g a:2\n10 8 JS:*h a:3\n");
+    assert_eq!([node.names_in(0), node.names_in(1)], ["f a:1, g a:2", "h a:3, -"]);
+    let [reuse] = node.names.table.reuses[..] else { panic!() };
+    assert!((before..=after).contains(&reuse.time));
+}
+
+#[test]
+fn what_is_new_in_a_jvms_map_holds_from_the_map_before() {
+    let mut java = Process::timed(Runtime::Java);
+    java.write("map", "10 8 f\n20 8 g\n");
+    let after_first = Clock::MONOTONIC.now_ns();
+    java.look();
+    java.write("map", "10 8 other\n");
+    assert_eq!([java.names_in(0), java.names_in(1)], ["f, g", "other, -"]);
+    assert!(matches!(java.names.table.reuses[..], [reuse] if reuse.time <= after_first));
+}
+
+#[test]
+fn a_dump_is_read_a_whole_record_at_a_time_in_either_byte_order() {
+    for is_big_endian in [false, true] {
+        let mut dump = Dump::new(is_big_endian, 0);
+        dump.load(5, 0x10, 8, "old").load(6, 0x10, 8, "f").record(2, 101, b"lines");
+        dump.load(110, 0x20, 30_000, "g").shift(120, 0x10, 0x20, 8).load(130, 0x10, 8, "h");
+        let mut process = Process::with_dump(Some(100));
+        for len in (0..dump.bytes.len()).step_by(97).chain([dump.bytes.len()]) {
+            process.write("dump", &dump.bytes[..len]);
+        }
+        assert_eq!([process.names_in(0), process.names_in(1)], ["f, g", "h, f"]);
+        let reuse = |time, start| Reuse { time, start, end: start + 8, era: 1 };
+        assert_eq!(process.names.table.reuses, [reuse(120, 0x20), reuse(130, 0x10)]);
+        assert!(!process.look());
+    }
+}
+
+#[test]
+fn without_a_common_clock_the_later_function_wins() {
+    for (flags, start) in [(1, Some(0)), (0, None)] {
+        let mut process = Process::with_dump(start);
+        process.write(
+            "dump",
+            &Dump::new(false, flags).load(1, 0x10, 8, "f").load(2, 0x10, 8, "g").bytes,
+        );
+        assert_eq!(process.names_in(0), "g, -");
+        assert!(
+            process.names.lacks_times(&process.listening) && process.names.table.reuses.is_empty()
+        );
+    }
+}
+
+#[test]
+fn a_map_names_only_what_the_dump_lacks() {
+    let mut process = Process::with_dump(Some(0));
+    process.write("dump", &Dump::new(false, 0).load(1, 0x10, 8, "f").bytes);
+    process.write("map", "10 8 later\n20 8 g\n");
+    assert_eq!(process.names_in(0), "f, g");
+}
+
+#[test]
+fn only_a_file_named_for_a_pid_is_a_dump() {
+    let paths = ["/tmp/jit-12.dump", "/tmp/jit-.dump", "/tmp/jit-1x.dump", "/jit-1.dump/x"];
+    assert_eq!(paths.map(|path| is_dump(path.as_bytes())), [true, false, false, false]);
+}

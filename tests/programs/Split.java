@@ -1,0 +1,41 @@
+// Three methods that take 60, 30 and 10% of the time. Halfway, a second kind of step comes into use, so
+// that they are compiled again. It prints a line when it starts.
+//
+// usage: java -XX:-Inline Split SECONDS
+import java.util.function.LongUnaryOperator;
+
+class Split {
+    static long sink;
+
+    static void burn(LongUnaryOperator step, long microseconds) {
+        for (long end = System.nanoTime() + 1000 * microseconds; System.nanoTime() < end; ) {
+            for (int number = 0; number < 1000; number++) sink = step.applyAsLong(sink);
+        }
+    }
+
+    static void sixty(LongUnaryOperator step) {
+        burn(step, 120);
+    }
+
+    static void thirty(LongUnaryOperator step) {
+        burn(step, 60);
+    }
+
+    static void ten(LongUnaryOperator step) {
+        burn(step, 20);
+    }
+
+    static void serve(LongUnaryOperator step) {
+        sixty(step);
+        thirty(step);
+        ten(step);
+    }
+
+    public static void main(String[] arguments) {
+        System.out.println();
+        for (LongUnaryOperator step : new LongUnaryOperator[] {it -> it * 31 + 1, it -> it * 17 + 3}) {
+            long end = System.nanoTime() + Long.parseLong(arguments[0]) * 500_000_000L;
+            while (System.nanoTime() < end) serve(step);
+        }
+    }
+}

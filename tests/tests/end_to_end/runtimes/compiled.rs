@@ -1,0 +1,143 @@
+//! Node and Java, which describe their code when they are asked.
+
+use std::collections::BTreeSet;
+
+use recorder_tests::sandbox;
+
+use super::*;
+
+const NODE: &str = "node --no-turbo-inlining split.js";
+const JAVA: &str = "java -XX:-Inline Split";
+
+fn has_node(sandbox: &Sandbox) -> bool {
+    write(sandbox, "split.js", include_str!("../../../programs/split.js"));
+    sandbox.has_program("node")
+}
+
+fn has_java(sandbox: &Sandbox) -> bool {
+    write(sandbox, "Split.java", include_str!("../../../programs/Split.java"));
+    sandbox.has_program("javac") && sandbox.run("javac Split.java").succeeds().status.success()
+}
+
+/// What runtimes may leave behind.
+fn files(sandbox: &Sandbox) -> BTreeSet<String> {
+    let found = sandbox.run("sh -c 'ls -d /tmp/perf-*.map *.log *.dump'").stdout;
+    found.lines().map(String::from).collect()
+}
+
+/// Of the samples that end in compiled code, nearly all have its name and that of `root`.
+#[track_caller]
+fn assert_named(sandbox: &Sandbox, root: &str) {
+    let stacks = Stacks::of(sandbox, "");
+    assert_near(stacks.split(), SPLIT, 0.04, root);
+    let script = sandbox.run("recorder script -F ip,sym,dso").succeeds().stdout;
+    let leaves_in_jit =
+        |stack: &&str| stack.trim().lines().next().is_some_and(|it| it.contains("/tmp/perf-"));
+    let compiled = Vec::from_iter(script.split("\n\n").filter(leaves_in_jit));
+    let is_named = |stack: &&&str| {
+        stack.contains(root) && !stack.trim().lines().next().unwrap().contains("[unknown]")
+    };
+    let (named, all) = (compiled.iter().filter(is_named).count(), compiled.len());
+    assert!(all > 1000 && named * 100 >= all * 95, "{named} of {all}");
+}
+
+/// The program must have run `burn` as more than one piece of code.
+#[track_caller]
+fn assert_filter_holds(sandbox: &Sandbox, command: &str, function: &str) {
+    let filter = format!("-e cpu-clock --filter 'stack == {function}'");
+    sandbox.record(&format!("--runtimes -F 1000 -e cpu-clock {filter} -- {command} 4"));
+    let kept = sandbox.run("recorder script -F event,ip,sym,symoff").succeeds().stdout;
+    let start = |line: &str| {
+        let address = line.split_whitespace().next()?;
+        let offset = line.rsplit_once("+0x").filter(|it| it.0.contains("burn"))?.1;
+        Some(u64::from_str_radix(address, 16).ok()? - u64::from_str_radix(offset, 16).ok()?)
+    };
+    assert!(BTreeSet::from_iter(kept.lines().filter_map(start)).len() > 1, "{command}");
+    let [all, filtered] = &sandbox.stats().events[..] else { panic!("not two events") };
+    let under = kept.split("\n\n").filter(|stack| stack.contains("thirty")).count() as u64;
+    let decided = filtered.kept - filtered.undecided;
+    assert!(decided.abs_diff(under - decided) * 5 < decided, "{under}: {all:?} {filtered:?}");
+    assert!(decided > 1000 && filtered.undecided * 20 < all.kept, "{filtered:?}");
+}
+
+#[test]
+fn node_by_one_command() {
+    let sandbox = sandbox!();
+    if has_node(&sandbox) {
+        let before = files(&sandbox);
+        let outcome = sandbox.run(&format!("recorder flamegraph --runtimes -F 1000 -- {NODE} 3"));
+        outcome.succeeds().says(&["NODE_OPTIONS='--perf-basic-prof"]);
+        assert_eq!(files(&sandbox), before);
+        assert_named(&sandbox, "serve ");
+        assert_filter_holds(&sandbox, NODE, "thirty");
+    }
+}
+
+#[test]
+fn java_by_one_command() {
+    let sandbox = sandbox!();
+    if has_java(&sandbox) {
+        let before = files(&sandbox);
+        let outcome = sandbox.run(&format!("recorder flamegraph --runtimes -F 1000 -- {JAVA} 4"));
+        outcome.succeeds().says(&["JAVA_TOOL_OPTIONS=", "PreserveFramePointer"]);
+        assert_eq!(files(&sandbox), before);
+        assert_named(&sandbox, "Split.");
+        assert_filter_holds(&sandbox, JAVA, "Split.thirty");
+    }
+}
+
+#[test]
+fn a_running_jvm_is_asked_only_with_the_flag_and_lives_on() {
+    let sandbox = sandbox!();
+    if !has_java(&sandbox) {
+        return;
+    }
+    let mut jvm = sandbox.spawn("java -XX:-Inline -XX:+PreserveFramePointer Split 1000");
+    jvm.read_line();
+    let (before, pid) = (files(&sandbox), jvm.pid());
+    let was_asked = || jvm.thread_status("Name").contains(&"Attach Listener".into());
+    sandbox.record(&format!("-p {pid} --duration 1"));
+    sandbox
+        .run("recorder report")
+        .succeeds()
+        .says(&["Java", &format!("jcmd {pid} Compiler.perfmap")]);
+    sandbox.record("--runtimes -a --duration 0.1");
+    assert!(!was_asked());
+    sandbox.record(&format!("--runtimes -F 1000 -p {pid} --duration 3"));
+    assert!(was_asked() && !jvm.has_exited());
+    assert_eq!(files(&sandbox), before);
+    assert_named(&sandbox, "Split.");
+}
+
+#[test]
+fn without_the_flag_nothing_is_changed_and_a_note_names_the_remedy() {
+    let sandbox = sandbox!();
+    let environment = sandbox.run("recorder flamegraph -- env").stdout;
+    assert!(environment.contains("PATH=") && !environment.contains("_OPTIONS"), "{environment}");
+    if has_node(&sandbox) {
+        let outcome = sandbox.run(&format!("recorder flamegraph -- {NODE} 1")).succeeds();
+        assert_eq!(
+            outcome.says(&["Node", "--runtimes"]).stderr.matches("--perf-basic-prof").count(),
+            1
+        );
+    }
+}
+
+#[test]
+fn a_process_that_is_no_jvm_gets_no_signal() {
+    let sandbox = sandbox!();
+    let workload = sandbox.spawn("spin 1000000");
+    sandbox.record(&format!("--runtimes -p {} --duration 0.3", workload.pid()));
+    assert!(!workload.has_exited());
+}
+
+#[test]
+fn nodes_own_dump_names_its_code() {
+    let sandbox = sandbox!();
+    if has_node(&sandbox) {
+        let node = NODE.replace("node", "node --perf-prof --interpreted-frames-native-stack");
+        sandbox.record(&format!("--call-graph dwarf -F 1000 -- {node} 3"));
+        sandbox.run("sh -c 'rm jit-*.dump'").succeeds();
+        assert_named(&sandbox, "serve ");
+    }
+}

@@ -1,0 +1,39 @@
+//! The builds of Python that are tested, and py-spy.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::conda;
+use crate::shell::{Run, cache_dir};
+
+/// The first and the last are not understood.
+const BUILDS: [(&str, &str); 6] = [
+    ("3.10", "python=3.10"),
+    ("3.11", "python=3.11"),
+    ("3.12", "python=3.12"),
+    ("3.13", "python=3.13"),
+    ("3.14", "python=3.14"),
+    ("3.14t", "python-freethreading=3.14"),
+];
+
+/// In the folder that `provision` returns.
+pub const PY_SPY: &str = "3.13/bin/py-spy";
+
+/// Returns the folder that has one for each build.
+pub fn provision() -> Result<PathBuf> {
+    let folder = cache_dir("recorder-pythons")?;
+    for (name, package) in BUILDS {
+        if !folder.join(name).join("bin/python3").exists() {
+            conda::create(&folder.join(name), &[package, "pip"])?;
+        }
+    }
+    if !folder.join(PY_SPY).exists() {
+        let pip = folder.join(PY_SPY).with_file_name("pip");
+        Command::new(pip)
+            .args(["install", "--quiet", "--root-user-action=ignore", "py-spy"])
+            .run()?;
+    }
+    Ok(folder)
+}
