@@ -34,7 +34,7 @@ const CUTS: [(&str, &str); Cut::ALL.len()] = [
         "at the kernel's limit on frames, kernel.perf_event_max_stack; record with --call-graph dwarf",
     ),
     ("no_frame_pointer", "in code without frame pointers; record with --call-graph dwarf"),
-    ("too_deep", "for being deeper than 512 KiB or 8,000 frames; nothing helps"),
+    ("too_deep", "for being deeper than 512 KiB, 8,000 frames or 1,024 of Python; nothing helps"),
 ];
 
 /// For each `Doubt`, its JSON key, and its cause and remedy.

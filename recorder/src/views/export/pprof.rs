@@ -128,7 +128,8 @@ impl Builder<'_> {
             let (symbols, frame) = (&self.profile.machine.symbols, self.profile.frames.get(frame));
             let place = Place { dso: frame.dso, offset: frame.offset.unwrap_or(0) };
             let mut scopes = symbols.scopes_at(place);
-            let line = scopes.pop().and_then(|outermost| outermost.line);
+            let line =
+                scopes.pop().map_or_else(|| symbols.line_at(place), |outermost| outermost.line);
             scopes.retain(|_| self.inlines);
             scopes.push(Scope {
                 function: Some(self.profile.frames.label(symbols, frame).into()),

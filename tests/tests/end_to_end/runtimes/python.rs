@@ -50,10 +50,10 @@ fn threads_get_their_shares_and_whole_stacks() {
                 stacks.under(&["run (", "burn ("]) + stacks.under(&["<module>", "ten (", "burn ("]);
             assert_eq!(whole, stacks.under(&["burn ("]), "{python}");
             let missing = stacks.under(&[MISSING]);
-            assert!(
-                missing < 0.01 * whole && whole > 0.9 * stacks.under(&[]),
-                "{python}: {missing}"
-            );
+            assert!(missing < 0.01 * whole, "{python}: {missing} of {whole}");
+            // The rest is the start, which is slow in a guest.
+            let share = whole / stacks.under(&[]);
+            assert!(share > if host::is_emulated() { 0.5 } else { 0.9 }, "{python}: {share}");
         }
     });
 }
