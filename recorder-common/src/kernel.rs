@@ -55,12 +55,10 @@ pub struct Settings {
     pub prepared_len: u64,
     /// The device and inode of the recorder's pid namespace. Zeros for the initial one.
     pub pid_namespace: [u64; 2],
-    /// The facts that depend on the thread's name, on the sampled code, on the whole stack, and on
-    /// the path of the cgroup.
-    pub comm_facts: Facts,
-    pub code_facts: Facts,
-    pub stack_facts: Facts,
-    pub cgroup_facts: Facts,
+    /// Whether the filter is a [`crate::live::LiveFilter`].
+    pub is_changeable: u64,
+    /// If it is, all that it may come to test.
+    pub tested: Tested,
     /// How many frames a recorded stack has at most.
     pub max_stack: u64,
     /// Unless it is nothing, samples outside these are dropped.
@@ -68,6 +66,35 @@ pub struct Settings {
     pub changes: ChangeLayout,
     pub task: TaskLayout,
     pub files: FileLayout,
+}
+
+/// The facts that depend on the thread's name, on the sampled code, on the whole stack, and on the
+/// path of the cgroup.
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Tested {
+    pub comm: Facts,
+    pub code: Facts,
+    pub stack: Facts,
+    pub cgroup: Facts,
+}
+
+impl Tested {
+    pub const NOTHING: Self =
+        Self { comm: Facts::NONE, code: Facts::NONE, stack: Facts::NONE, cgroup: Facts::NONE };
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.comm.is_empty()
+            && self.code.is_empty()
+            && self.stack.is_empty()
+            && self.cgroup.is_empty()
+    }
+
+    /// Whether it takes knowing what a process maps.
+    pub fn needs_mappings(&self) -> bool {
+        !(self.code | self.stack).is_empty()
+    }
 }
 
 /// Where the kernel keeps what tells that a process's table is stale, as byte offsets.
@@ -111,10 +138,8 @@ impl Settings {
         prepared: [PreparedField { slot: 0, byte_offset: 0, mask: 0 }; FIELD_SLOTS],
         prepared_len: 0,
         pid_namespace: [0; 2],
-        comm_facts: Facts::NONE,
-        code_facts: Facts::NONE,
-        stack_facts: Facts::NONE,
-        cgroup_facts: Facts::NONE,
+        is_changeable: 0,
+        tested: Tested::NOTHING,
         max_stack: 0,
         following: Following::Nothing,
         changes: ChangeLayout::UNKNOWN,
@@ -133,21 +158,13 @@ impl Settings {
     /// Whether the program looks through the words of user stacks for a `stack` term.
     #[inline(always)]
     pub fn scans_stacks(&self) -> bool {
-        !self.stack_facts.is_empty() && self.task.address_space != 0
-    }
-
-    /// Whether the program needs to know what a process maps.
-    pub fn tests_code(&self) -> bool {
-        !(self.code_facts | self.stack_facts).is_empty()
+        !self.tested.stack.is_empty() && self.task.address_space != 0
     }
 
     /// Whether the program looks anything up in the tables of names.
     #[inline(always)]
     pub fn has_names(&self) -> bool {
-        !(self.comm_facts.is_empty()
-            && self.code_facts.is_empty()
-            && self.stack_facts.is_empty()
-            && self.cgroup_facts.is_empty())
+        !self.tested.is_empty()
     }
 }
 
@@ -200,6 +217,9 @@ pub struct Scratch {
     /// Whether a name was missing from the tables.
     pub saw_unknown: u64,
     pub generation: u64,
+    /// Of a filter that can be changed, as it was when the sample was taken up.
+    pub filter_version: u64,
+    pub tested: Tested,
     /// The facts about the stack that cannot be ruled out.
     pub possible: Facts,
     /// The file of the sampled instruction, and the offset in it.

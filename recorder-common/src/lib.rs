@@ -18,6 +18,8 @@ pub mod kernel;
 #[doc(hidden)]
 pub mod lengths;
 #[doc(hidden)]
+pub mod live;
+#[doc(hidden)]
 pub mod names;
 #[doc(hidden)]
 pub mod program;

@@ -38,6 +38,8 @@ pub const KERNEL_MAPPINGS: u32 = GLOBALS.word(0, 1);
 pub const GENERATION: u32 = GLOBALS.word(0, 2);
 /// Not 0 if no hook tells of new mappings, so that the program must watch each address space's lock.
 pub const WATCHES_LOCKS: u32 = GLOBALS.word(0, 3);
+/// The [`crate::live::LiveFilter::version`] whose facts the tables hold.
+pub const FILTER_VERSION: u32 = GLOBALS.word(0, 4);
 /// By pid, modulo the size: when it may last have mapped code, the [`List`] of its mappings, and
 /// the state in which its lock was last seen.
 pub const PROCESSES: Region = GLOBALS.then(3, 1 << 13);

@@ -12,7 +12,7 @@ use crate::field::{Field, Values};
 pub const MAX_TESTS: usize = 256;
 
 /// Each test is followed, sooner or later, by one step that consumes its result.
-const MAX_STEPS: usize = 2 * MAX_TESTS;
+pub const MAX_STEPS: usize = 2 * MAX_TESTS;
 
 /// `low <= value & mask <= low + span`, or its negation. Every comparison reduces to this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,38 +130,95 @@ impl Program {
     /// For a drop, also gives the number of the first clause that is false.
     #[inline(always)]
     pub fn explain(&self, values: &Values, clause: &mut u32) -> Verdict {
-        // Two stacks of bits, top in bit 0: results that may be true, and that must be.
-        let (mut may, mut must) = (0u64, 0u64);
-        let mut certain = 1;
+        let mut results = Results::START;
         for step in self.steps.iter().take(self.len as usize) {
-            match step.operation {
-                Operation::Test => {
-                    let (value, known) = values.get(step.slot, step.mask);
-                    let outside = exceeds(value.wrapping_sub(step.low), step.span);
-                    let holds = outside ^ 1 ^ u64::from(step.negated);
-                    may = may << 1 | holds | (known ^ 1);
-                    must = must << 1 | holds & known;
-                }
-                Operation::And => {
-                    may = may >> 1 & (may | !1);
-                    must = must >> 1 & (must | !1);
-                }
-                Operation::Or => {
-                    may = may >> 1 | may & 1;
-                    must = must >> 1 | must & 1;
-                }
-                Operation::Require => {
-                    if may & 1 == 0 {
-                        *clause = step.clause;
-                        return Verdict::Drop;
-                    }
-                    certain &= must;
-                    may >>= 1;
-                    must >>= 1;
-                }
+            if !results.take(step, values) {
+                *clause = step.clause;
+                return Verdict::Drop;
             }
         }
-        if certain == 1 { Verdict::Keep } else { Verdict::Undecided }
+        results.verdict()
+    }
+
+    #[inline(always)]
+    pub fn steps(&self) -> u64 {
+        self.len
+    }
+
+    /// One step of an evaluation, for a verifier that cannot follow all of them in one go.
+    #[inline(always)]
+    pub fn advance(&self, index: u64, values: &Values, progress: Progress) -> Progress {
+        let (step, mut results) = (&self.steps[index as usize % MAX_STEPS], progress.results());
+        if !results.take(step, values) {
+            return Progress(Progress::DROPPED | u64::from(step.clause));
+        }
+        Progress(results.may & 0xffff | (results.must & 0xffff) << 16 | results.certain << 32)
+    }
+}
+
+/// Two stacks of bits, top in bit 0: results that may be true, and that must be.
+struct Results {
+    may: u64,
+    must: u64,
+    /// 1 while every clause so far must hold.
+    certain: u64,
+}
+
+impl Results {
+    const START: Self = Self { may: 0, must: 0, certain: 1 };
+
+    /// Returns whether the sample can still be kept.
+    #[inline(always)]
+    fn take(&mut self, step: &Step, values: &Values) -> bool {
+        let Self { may, must, .. } = *self;
+        (self.may, self.must) = match step.operation {
+            Operation::Test => {
+                let (value, known) = values.get(step.slot, step.mask);
+                let outside = exceeds(value.wrapping_sub(step.low), step.span);
+                let holds = outside ^ 1 ^ u64::from(step.negated);
+                (may << 1 | holds | (known ^ 1), must << 1 | holds & known)
+            }
+            Operation::And => (may >> 1 & (may | !1), must >> 1 & (must | !1)),
+            Operation::Or => (may >> 1 | may & 1, must >> 1 | must & 1),
+            Operation::Require if may & 1 == 0 => return false,
+            Operation::Require => {
+                self.certain &= must;
+                (may >> 1, must >> 1)
+            }
+        };
+        true
+    }
+
+    #[inline(always)]
+    fn verdict(&self) -> Verdict {
+        if self.certain == 1 { Verdict::Keep } else { Verdict::Undecided }
+    }
+}
+
+/// An evaluation so far, in one word. No compiled filter stacks more than sixteen results.
+#[derive(Clone, Copy)]
+pub struct Progress(pub u64);
+
+impl Progress {
+    pub const START: Self = Self(1 << 32);
+    /// The low half is then the clause that is false.
+    const DROPPED: u64 = 1 << 33;
+
+    #[inline(always)]
+    fn results(self) -> Results {
+        Results { may: self.0 & 0xffff, must: self.0 >> 16 & 0xffff, certain: self.0 >> 32 & 1 }
+    }
+
+    #[inline(always)]
+    pub fn has_dropped(self) -> bool {
+        self.0 & Self::DROPPED != 0
+    }
+
+    /// As [`Program::explain`], after the last step or a drop.
+    #[inline(always)]
+    pub fn explain(self, clause: &mut u32) -> Verdict {
+        *clause = self.0 as u32;
+        if self.has_dropped() { Verdict::Drop } else { self.results().verdict() }
     }
 }
 
@@ -194,6 +251,9 @@ mod tests {
         let mut clause = 0;
         let verdict = program.explain(&values, &mut clause);
         assert_eq!(clause, if verdict == Verdict::Drop { 7 } else { 0 });
+        let stepwise =
+            (0..4).fold(Progress::START, |so_far, at| program.advance(at, &values, so_far));
+        assert_eq!(stepwise.explain(&mut clause), verdict);
         verdict
     }
 

@@ -7,10 +7,10 @@ use aya_ebpf::maps::PerCpuArray;
 use recorder_common::calls::OUTSIDE_CALLS;
 use recorder_common::field::Values;
 use recorder_common::kernel::{Scratch, Settings};
-use recorder_common::program::{Program, Verdict};
+use recorder_common::program::{Program, Progress, Verdict};
 
 use crate::source::Source;
-use crate::{calls, fetch, names, stack};
+use crate::{calls, fetch, live, names, stack};
 
 // The loader replaces both. `black_box` keeps the compiler from assuming the values given here.
 #[unsafe(no_mangle)]
@@ -40,20 +40,30 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
     if !FULL {
         let scratch = scratch()?;
         learn_numbers(source, settings, scratch);
-        return Some(judge(scratch));
+        return Some(evaluate_fixed(&scratch.values, &mut scratch.failed_clause));
     }
     if calls::excludes_running() {
         scratch()?.failed_clause = OUTSIDE_CALLS;
         return Some(Verdict::Drop);
     }
+    let first = scratch()?;
+    (first.generation, first.saw_unknown) = (names::generation(settings), 0);
+    first.extent.is_known = 0;
+    // Userspace tests all of a filter that can be changed, so any sample may be left to it.
+    if settings.is_changeable != 0 && live::take_up_filter() == 0 {
+        return Some(Verdict::Keep);
+    }
     let mut verdict = without_stack(source, settings)?;
-    if verdict == Verdict::Undecided && !settings.stack_facts.is_empty() {
+    if verdict == Verdict::Undecided
+        && !settings.tested.stack.is_empty()
+        && !live::tested(settings, scratch()?).stack.is_empty()
+    {
         stack::learn(source, settings)?;
-        verdict = judge(scratch()?);
+        verdict = judge(settings, scratch()?);
     }
     if settings.has_names() {
         let scratch = scratch()?;
-        if scratch.generation != names::generation(settings) {
+        if scratch.generation != names::generation(settings) || live::has_changed(scratch) {
             scratch.saw_unknown = 1;
             return Some(Verdict::Undecided);
         }
@@ -64,14 +74,12 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
 #[inline(always)]
 fn without_stack(source: impl Source, settings: &Settings) -> Option<Verdict> {
     let first = scratch()?;
-    (first.generation, first.saw_unknown) = (names::generation(settings), 0);
-    first.extent.is_known = 0;
     learn_numbers(source, settings, first);
     names::learn_task(settings, first);
-    if !settings.code_facts.is_empty() {
+    if !live::tested(settings, first).code.is_empty() {
         names::learn_code(source, settings)?;
     }
-    Some(judge(scratch()?))
+    Some(judge(settings, scratch()?))
 }
 
 #[inline(always)]
@@ -82,12 +90,34 @@ fn learn_numbers(source: impl Source, settings: &Settings, scratch: &mut Scratch
 }
 
 #[inline(always)]
-fn judge(scratch: &mut Scratch) -> Verdict {
-    evaluate(&scratch.values, &mut scratch.failed_clause)
+fn judge(settings: &Settings, scratch: &mut Scratch) -> Verdict {
+    evaluate(settings, Subject::Sample, &scratch.values, &mut scratch.failed_clause)
+}
+
+/// What the filter is asked about. Each has its values in a place of its own.
+#[repr(u64)]
+pub enum Subject {
+    Sample,
+    #[cfg(feature = "waits")]
+    Waking,
 }
 
 #[inline(always)]
-pub fn evaluate(values: &Values, failed_clause: &mut u32) -> Verdict {
+pub fn evaluate(
+    settings: &Settings,
+    subject: Subject,
+    values: &Values,
+    failed_clause: &mut u32,
+) -> Verdict {
+    if settings.is_changeable == 0 {
+        return evaluate_fixed(values, failed_clause);
+    }
+    black_box(values);
+    Progress(live::evaluate_live_filter(subject as u64)).explain(failed_clause)
+}
+
+#[inline(always)]
+fn evaluate_fixed(values: &Values, failed_clause: &mut u32) -> Verdict {
     // Reading the values back from memory hides from the verifier which path set them.
     black_box(&PROGRAM).explain(black_box(values), failed_clause)
 }

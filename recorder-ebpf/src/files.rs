@@ -34,7 +34,7 @@ fn learn(settings: &Settings, address: u64) -> Option<()> {
         return None;
     };
     let facts = Names.facts(Names.class_of_offset(dso, scratch.file_offset)?)?;
-    scratch.values.learn(settings.code_facts, facts);
+    scratch.values.learn(settings.tested.code, facts);
     Some(())
 }
 

@@ -27,6 +27,7 @@ mod files;
 #[cfg(target_arch = "bpf")]
 mod hooks;
 #[cfg(target_arch = "bpf")]
+mod live;
 mod names;
 #[cfg(all(target_arch = "bpf", not(feature = "waits"), not(feature = "probes")))]
 mod perf_event;

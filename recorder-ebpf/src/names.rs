@@ -5,12 +5,13 @@ use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use recorder_common::field::{Facts, Field};
-use recorder_common::kernel::{Scratch, Settings};
+use recorder_common::kernel::{Scratch, Settings, Tested};
 use recorder_common::names::{
     GENERATION, KERNEL_MAPPINGS, Key, List, Tables, WATCHES_LOCKS, process_word,
 };
 
 use crate::decide::scratch;
+use crate::live::tested;
 use crate::source::Source;
 use crate::{fetch, task};
 
@@ -89,13 +90,14 @@ pub fn generation(settings: &Settings) -> u64 {
 /// The tests on the thread and its cgroup.
 #[inline(always)]
 pub fn learn_task(settings: &Settings, scratch: &mut Scratch) {
-    if !settings.comm_facts.is_empty() {
-        note(scratch, settings.comm_facts, Names.facts_of_key(Key(fetch::comm())));
+    if !tested(settings, scratch).comm.is_empty() {
+        let found = Names.facts_of_key(Key(fetch::comm()));
+        note(settings, scratch, |tested| tested.comm, found);
     }
-    if !settings.cgroup_facts.is_empty()
+    if !tested(settings, scratch).cgroup.is_empty()
         && let Some(id) = scratch.values.field(Field::Cgroup)
     {
-        note(scratch, settings.cgroup_facts, Names.facts_of_key(Key::of_cgroup(id)));
+        note(settings, scratch, |tested| tested.cgroup, Names.facts_of_key(Key::of_cgroup(id)));
     }
 }
 
@@ -110,14 +112,24 @@ pub fn learn_code(source: impl Source, settings: &Settings) -> Option<()> {
     {
         return Some(());
     }
-    note(scratch()?, settings.code_facts, Names.facts_of_instruction(mappings, source.ip()));
+    note(
+        settings,
+        scratch()?,
+        |tested| tested.code,
+        Names.facts_of_instruction(mappings, source.ip()),
+    );
     Some(())
 }
 
 #[inline(always)]
-fn note(scratch: &mut Scratch, which: Facts, found: Option<Facts>) {
+fn note(
+    settings: &Settings,
+    scratch: &mut Scratch,
+    which: impl Fn(&Tested) -> Facts,
+    found: Option<Facts>,
+) {
     match found {
-        Some(facts) => scratch.values.learn(which, facts),
+        Some(facts) => scratch.values.learn(which(tested(settings, scratch)), facts),
         None => scratch.saw_unknown = 1,
     }
 }

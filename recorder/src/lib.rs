@@ -31,6 +31,7 @@ mod profile;
 mod quantity;
 mod record;
 mod registers;
+mod serve;
 mod symbols;
 #[cfg(test)]
 mod synthetic;

@@ -71,6 +71,20 @@ fn whole(digits: &str, radix: u32) -> Result<u64, Error> {
     u64::from_str_radix(digits, radix).map_err(|_| Error::TooLarge)
 }
 
+/// Seconds, or a number with a unit of time.
+pub fn duration(text: &str) -> Option<std::time::Duration> {
+    let in_unit = |(suffix, seconds): (&str, u64)| {
+        scaled(text.strip_suffix(suffix)?, seconds * 1_000_000_000).ok()
+    };
+    let nanoseconds = match parse(text) {
+        Ok((nanoseconds, Unit::Time)) => Some(nanoseconds),
+        _ => [("", 1), ("m", 60), ("min", 60), ("h", 3600), ("d", 86400)]
+            .into_iter()
+            .find_map(in_unit),
+    };
+    nanoseconds.map(std::time::Duration::from_nanos)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

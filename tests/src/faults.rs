@@ -1,6 +1,6 @@
 //! The `faults` workload, whose page faults are known in advance.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use crate::perf_data::Sample;
 use crate::process::Running;
@@ -49,4 +49,14 @@ impl Gated {
         assert_eq!(self.process.read_line(), "done");
         self.process.wait_for_state('S');
     }
+}
+
+/// Stops `paced_faults`, and returns when it touched each page.
+pub fn paced_times(process: &mut Running) -> Vec<RangeInclusive<u64>> {
+    process.send_line();
+    let times = |line: String| {
+        let (before, after) = line.split_once(' ')?;
+        Some(before.parse().unwrap()..=after.parse().unwrap())
+    };
+    std::iter::from_fn(|| times(process.read_line())).collect()
 }

@@ -4,6 +4,7 @@
 
 #![expect(missing_docs, reason = "test support, documented where a name does not say it all")]
 
+pub mod agent;
 pub mod cgroup;
 pub mod faults;
 pub mod host;

@@ -1,7 +1,8 @@
 //! Child processes that a test talks to, and that never outlive it.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -120,9 +121,10 @@ impl Running {
         self.child.wait().unwrap()
     }
 
-    fn read_stderr(&self) -> String {
-        let (mut file, mut bytes) = (&self.stderr, Vec::new());
-        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
+    pub fn read_stderr(&self) -> String {
+        // The process writes at the file's own offset.
+        let mut bytes = vec![0; self.stderr.metadata().unwrap().len() as usize];
+        self.stderr.read_exact_at(&mut bytes, 0).unwrap();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 }

@@ -81,6 +81,10 @@ fn stage(prefix: &Path) -> Result<()> {
         .run()?;
     Command::new("gzip").arg("-9nr").arg(share.join("man")).run()?;
     Command::new("cp").arg("-r").args(DOCUMENTS).arg(&documents).current_dir(workspace()).run()?;
+    // Nothing enables it.
+    let units = prefix.join("lib/systemd/system");
+    fs::create_dir_all(&units)?;
+    fs::write(units.join("recorder.service"), include_str!("../recorder.service"))?;
     write_notices(&documents)
 }
 

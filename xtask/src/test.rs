@@ -11,7 +11,7 @@ use crate::tally::Tally;
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 18] = [
+const TOOLS: [(&str, &str); 20] = [
     ("cc", "gcc"),
     ("g++", "g++"),
     ("musl-gcc", "musl-tools"),
@@ -28,6 +28,8 @@ const TOOLS: [(&str, &str); 18] = [
     ("xz", "xz-utils"),
     ("tmux", "tmux"),
     ("chromium", "chromium"),
+    ("promtool", "prometheus"),
+    ("systemd-analyze", "systemd"),
     ("redis-server", "redis-server"),
     ("redis-benchmark", "redis-tools"),
 ];

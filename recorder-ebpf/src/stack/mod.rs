@@ -19,6 +19,7 @@ use recorder_common::stack::{BLOCK_WORDS, PAGE_BYTES, Piece};
 pub use copy::send;
 
 use crate::decide::{scratch, settings};
+use crate::live::tested;
 use crate::names::{Names, mappings};
 use crate::source::Source;
 
@@ -65,7 +66,7 @@ pub fn learn(source: impl Source, settings: &Settings) -> Option<()> {
         learn_from_walk(source, settings, true)?;
     }
     let scratch = scratch()?;
-    scratch.values.learn(settings.stack_facts & !scratch.possible, Facts::NONE);
+    scratch.values.learn(tested(settings, scratch).stack & !scratch.possible, Facts::NONE);
     Some(())
 }
 
@@ -78,7 +79,7 @@ fn learn_from_walk(source: impl Source, settings: &Settings, user: bool) -> Opti
         _ => walk_stack(source, black_box(&mut *scratch), 0, user),
     };
     if depth.is_none_or(|depth| depth >= settings.max_stack.min(MAX_FRAMES as u64)) && !user {
-        scratch.possible = settings.stack_facts;
+        scratch.possible = !Facts::NONE;
     }
     scratch.depth = depth.unwrap_or(0);
     learn_from_frames(user.into());
@@ -88,7 +89,7 @@ fn learn_from_walk(source: impl Source, settings: &Settings, user: bool) -> Opti
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn learn_from_frames(user: u64) -> u64 {
-    let Some(scratch) = scratch().filter(|_| !settings().stack_facts.is_empty()) else { return 0 };
+    let Some(scratch) = scratch().filter(|_| !settings().tested.stack.is_empty()) else { return 0 };
     let depth = scratch.depth;
     for index in (0..MAX_FRAMES as u64).take_while(|&index| black_box(index) < black_box(depth)) {
         learn_from_frame(index, user);
@@ -99,14 +100,14 @@ extern "C" fn learn_from_frames(user: u64) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn learn_from_frame(index: u64, user: u64) -> u64 {
-    let wanted = &settings().stack_facts;
-    let Some(scratch) = scratch().filter(|_| !wanted.is_empty()) else { return 0 };
+    let settings = settings();
+    let Some(scratch) = scratch().filter(|_| !settings.tested.stack.is_empty()) else { return 0 };
     // A user caller is where its call is, just before the return address.
     let address = scratch.frames[index as usize % MAX_FRAMES] - u64::from(user != 0 && index > 0);
     match Names.facts_of_frame(List(scratch.mappings), address) {
-        Some(facts) => scratch.values.learn(facts & *wanted, facts),
+        Some(facts) => scratch.values.learn(facts & tested(settings, scratch).stack, facts),
         None if user != 0 || (0..OWN_FRAMES).contains(&index) => {}
-        None => (scratch.possible, scratch.saw_unknown) = (*wanted, 1),
+        None => (scratch.possible, scratch.saw_unknown) = (!Facts::NONE, 1),
     }
     black_box(0)
 }

@@ -13,6 +13,7 @@ use super::extent::{Registers, find_extent, stretch};
 use super::read_piece;
 use crate::decide::{scratch, settings};
 use crate::fetch::read_user_word;
+use crate::live::tested;
 use crate::names::{Names, mappings};
 
 const GO_ON: u64 = 0;
@@ -30,7 +31,7 @@ pub extern "C" fn scan_user_stack() -> u64 {
     if !(settings.scans_stacks() && scan(settings).is_some())
         && let Some(scratch) = scratch()
     {
-        scratch.possible = settings.stack_facts;
+        scratch.possible = !Facts::NONE;
     }
     black_box(0)
 }
@@ -95,7 +96,7 @@ extern "C" fn scan_next_page() -> u64 {
     }
     // A page that was never touched cannot be told from one that is swapped out.
     if !read_piece(&mut scratch.piece, extent.next, stretch(extent, extent.stretch).end) {
-        scratch.possible = settings.stack_facts;
+        scratch.possible = !Facts::NONE;
         return DONE;
     }
     extent.next += u64::from(scratch.piece.header.len);
@@ -180,7 +181,9 @@ extern "C" fn look_up_word(index: u64) -> u64 {
         add_facts_at(word, 0);
     }
     add_facts_at(word - 1, 1);
-    scratch().is_none_or(|after| (settings.stack_facts & !after.possible).is_empty()).into()
+    scratch()
+        .is_none_or(|after| (tested(settings, after).stack & !after.possible).is_empty())
+        .into()
 }
 
 /// Whether a word may be the address of an instruction that is yet to run. In a signal's context,
@@ -205,7 +208,7 @@ extern "C" fn add_facts_at(address: u64, needs_call: u64) -> u64 {
         scratch.saw_unknown = 1;
         !Facts::NONE
     });
-    let news = facts & settings.stack_facts & !scratch.possible;
+    let news = facts & tested(settings, scratch).stack & !scratch.possible;
     let is_call = || {
         read_user_word(address - 7).is_none_or(|code| settings.architecture.may_end_with_call(code))
     };

@@ -18,6 +18,8 @@ use recorder_common::kernel::Settings;
 use recorder_common::waits::{Control, Wait, WaitCpu, WaitSettings, kind};
 use zerocopy::IntoBytes;
 
+pub use wakers::WAKER_VALUES;
+
 use crate::source::Source;
 use crate::{fetch, task};
 

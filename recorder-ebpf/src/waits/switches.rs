@@ -95,13 +95,18 @@ fn end_wait(cpu: &mut WaitCpu, task: u64, thread: &Thread, time: u64) -> Option<
     // SAFETY: the state belongs to this CPU.
     let is_sampled = unsafe { (*state).rank != 0 };
     cpu.ended.measure(thread, control()?, time).filter(|()| is_sampled)?;
-    if cpu.ended.length < wait_settings().least_kept_ns {
+    if cpu.ended.length < wait_settings().least_kept_ns && is_too_short_now(cpu.ended.length) {
         count_drop(state, cpu.ended.period);
     } else {
         (cpu.ended.task, cpu.fate, cpu.is_pending) = (task, thread.fate.into(), 1);
     }
     count_length();
     Some(())
+}
+
+#[inline(always)]
+fn is_too_short_now(length: u64) -> bool {
+    crate::live::filter().is_none_or(|it| it.version % 2 == 0 && length < it.rules.least_kept_ns)
 }
 
 #[unsafe(no_mangle)]

@@ -12,13 +12,13 @@ use recorder_common::waits::{State, kind};
 use super::kernel::tid_of;
 use super::threads::thread;
 use super::{Hook, argument, control, locate, this_cpu, wait_settings};
-use crate::decide::{evaluate, scratch, settings};
+use crate::decide::{Subject, evaluate, scratch, settings};
 use crate::emit::{STATES, count_loss, relay, send_stack};
 use crate::fetch;
 
 /// The scratch may be in use by a program that this one has interrupted.
 #[map]
-static WAKER_VALUES: PerCpuArray<Values> = PerCpuArray::with_max_entries(1, 0);
+pub static WAKER_VALUES: PerCpuArray<Values> = PerCpuArray::with_max_entries(1, 0);
 
 /// On `sched_waking`, which runs in the waker.
 #[unsafe(no_mangle)]
@@ -64,5 +64,5 @@ extern "C" fn may_be_kept(length: u64) -> u64 {
     values.set(Field::Wait, length);
     values.set(Field::State, cpu.other.state.into());
     values.set(Field::Tid, cpu.other.woken.into());
-    (evaluate(values, &mut 0) != Verdict::Drop).into()
+    (evaluate(settings(), Subject::Waking, values, &mut 0) != Verdict::Drop).into()
 }

@@ -5,8 +5,10 @@ mod code;
 mod histograms;
 mod hook;
 mod interpreters;
+mod live;
 mod loader;
 pub mod probes;
+mod reasons;
 pub mod relay;
 mod settings;
 mod stopwatch;
@@ -15,17 +17,17 @@ mod wait_settings;
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail};
 use aya::Ebpf;
 use aya::maps::{Array, Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, Program, ProgramFd};
 use aya_log::EbpfLogger;
-use log::{Level, Log, Metadata, Record, debug, info, log_enabled, trace};
+use log::{Level, debug, info, log_enabled};
 use recorder_common::aggregate::Histogram;
-use recorder_common::calls::{Following, OUTSIDE_CALLS};
+use recorder_common::calls::Following;
 use recorder_common::kernel::{CpuState, Delivery, Settings};
 use recorder_common::names;
 use recorder_common::python::Interpreter;
@@ -35,7 +37,9 @@ use zerocopy::IntoBytes;
 pub use calls::{CallReader, CallTable};
 use hook::Watch;
 pub use interpreters::InterpreterTable;
+pub use live::LiveFilter;
 use probes::{MAX_MEMBERS, Switch};
+use reasons::{Reasons, clause_texts};
 pub use stopwatch::{Lengths, NoResumeHook, Stopwatch};
 pub use tables::NameTables;
 
@@ -97,12 +101,16 @@ pub struct KernelFilter {
     pub knows_files: bool,
     /// The tables of names, if the filter has any, until the pipeline takes them.
     pub tables: Option<NameTables>,
+    /// If its filter can be changed.
+    pub live: Option<LiveFilter>,
     /// If it reads Python's frames.
     pub interpreters: Option<Arc<InterpreterTable>>,
     /// Readable when a sample was left to userspace.
     pub nudges: RingBuf<MapData>,
     /// The stream of reasons for drops, under `-vv`.
     pub reasons: Option<EbpfLogger<Reasons>>,
+    /// What those refer to.
+    clauses: Arc<Mutex<Vec<String>>>,
 }
 
 impl KernelFilter {
@@ -119,7 +127,7 @@ impl KernelFilter {
                 false => "--filter",
             }));
         }
-        let keep_all = Filter { texts: Vec::new(), clauses: Vec::new() };
+        let keep_all = Filter::default();
         let filter = event.filter.as_ref().map_or(&keep_all, |placement| &placement.filter);
         let settings = settings::for_event(filter, event, machine)?;
         let (cpus, sampled) = (CpuList::possible()?.index_bound(), event.cpus.len() as u32);
@@ -151,7 +159,7 @@ impl KernelFilter {
         if let Some(calls) = calls.filter(|_| event.following != Following::Nothing) {
             calls.lend_to(&ebpf)?;
         }
-        let watch = watch_mappings(&mut ebpf, &settings, types)?;
+        let watch = watch_mappings(&mut ebpf, filter, &settings, types)?;
         let map = |name, entries: u32, entry_bytes: usize| {
             map_array(&ebpf, name, entries as usize * entry_bytes)
         };
@@ -168,9 +176,13 @@ impl KernelFilter {
         let histograms = aggregates.then(|| map("HISTOGRAMS", 2 * sampled, size_of::<Histogram>()));
         let interpreters = (event.reads_python())
             .then(|| map("INTERPRETERS", interpreters, size_of::<Interpreter>()));
+        let live_bytes = size_of::<recorder_common::live::LiveFilter>();
+        let live = event.is_changeable.then(|| map("LIVE_FILTER", 1, live_bytes).map(LiveFilter));
+        let live = live.transpose()?.inspect(|live| live.write(filter));
+        let clauses = Arc::new(Mutex::new(clause_texts(filter)));
         let reasons = log_enabled!(Level::Trace).then(|| {
-            let clauses = filter.clauses.iter().map(|clause| clause.text.clone()).collect();
-            EbpfLogger::init_with_logger(&mut ebpf, Reasons { event: name.clone(), clauses })
+            let reasons = Reasons { event: name.clone(), clauses: Arc::clone(&clauses) };
+            EbpfLogger::init_with_logger(&mut ebpf, reasons)
         });
         let mut loaded = Self {
             program: None,
@@ -187,6 +199,8 @@ impl KernelFilter {
             tables: settings.has_names().then(|| {
                 NameTables::new(tables, watch.is_some(), cpus, Clock(event.spec.attr.clock_id))
             }),
+            live,
+            clauses,
             interpreters: interpreters.transpose()?.map(|it| Arc::new(InterpreterTable(it))),
             nudges: take_map(&mut ebpf, "NUDGES")?.try_into()?,
             reasons: reasons.transpose()?,
@@ -204,6 +218,13 @@ impl KernelFilter {
         }
         debug!("loaded the filter of {name} into the kernel");
         Ok(loaded)
+    }
+
+    /// See [`LiveFilter::write`].
+    pub fn replace(&mut self, filter: &Filter) {
+        self.reasons.iter_mut().for_each(|log| log.flush());
+        *self.clauses.lock().unwrap_or_else(PoisonError::into_inner) = clause_texts(filter);
+        self.live.iter().for_each(|live| live.write(filter));
     }
 
     /// The one to attach to the event.
@@ -334,12 +355,13 @@ fn map_array(ebpf: &Ebpf, name: &str, len: usize) -> Result<SharedMemory> {
 /// `None` if that is not needed, or the kernel has no way.
 fn watch_mappings(
     ebpf: &mut Ebpf,
+    filter: &Filter,
     settings: &Settings,
     types: &KernelTypes,
 ) -> Result<Option<Watch>> {
     const CAUSE: &str = "this kernel cannot tell eBPF of new mappings";
     let is_required = settings.delivery == Delivery::Aggregated;
-    if !is_required && !settings.tests_code() {
+    if !is_required && !settings.tested.needs_mappings() {
         return Ok(None);
     }
     let btf = types.btf().filter(|_| settings.changes.start_time != 0).context("it has no BTF");
@@ -356,36 +378,11 @@ fn watch_mappings(
             } else {
                 "`dso`, `sym` and `stack` are"
             };
-            info!("{CAUSE}, so {terms} settled in userspace, which costs more");
+            if settings::tested_by(filter).needs_mappings() {
+                info!("{CAUSE}, so {terms} settled in userspace, which costs more");
+            }
             debug!("{error:#}");
             Ok(None)
         }
     }
-}
-
-/// Prints the program's messages, each of which starts with the number of the clause that failed.
-pub struct Reasons {
-    event: String,
-    clauses: Vec<String>,
-}
-
-impl Log for Reasons {
-    fn enabled(&self, _: &Metadata) -> bool {
-        true
-    }
-
-    fn log(&self, record: &Record) {
-        let message = record.args().to_string();
-        let Some((number, sample)) = message.split_once(' ') else { return };
-        let reason = match number.parse() {
-            Ok(OUTSIDE_CALLS) => "it is in no call".into(),
-            Ok(number) if let Some(clause) = self.clauses.get(number as usize) => {
-                format!("`{clause}` is false")
-            }
-            _ => return,
-        };
-        trace!("dropped a sample of {} ({sample}): {reason}", self.event);
-    }
-
-    fn flush(&self) {}
 }

@@ -2,14 +2,17 @@
 
 use anyhow::{Context, Result, ensure};
 use recorder_common::calls::Following;
-use recorder_common::field::Field;
+use recorder_common::field::{Facts, Field};
 use recorder_common::files::FileLayout;
-use recorder_common::kernel::{Architecture, ChangeLayout, Delivery, PreparedField, Settings};
+use recorder_common::kernel::{
+    Architecture, ChangeLayout, Delivery, PreparedField, Settings, Tested,
+};
 use recorder_common::stack::TaskLayout;
 use rustix::param::page_size;
 
-use crate::filter::Filter;
 use crate::filter::predicate::{Predicate, Subject};
+use crate::filter::terms::TERMS;
+use crate::filter::{Filter, is_recorded};
 use crate::format::attr::{Attr, Flags, SampleType, UserStack};
 use crate::host::btf::Btf;
 use crate::host::cgroups::Hierarchy;
@@ -36,13 +39,11 @@ pub fn for_event(
         may_walk_stacks: (attr.precision() == 0 || !attr.flags.intersects(halves)).into(),
         architecture: Architecture::NATIVE,
         pid_namespace: pid_namespace().unwrap_or_default(),
-        comm_facts: filter.facts_about(&[Subject::Comm]),
-        code_facts: filter.facts_about(&[Subject::Dso, Subject::Sym]),
-        stack_facts: filter.facts_about(&[Subject::Stack]),
+        is_changeable: event.is_changeable.into(),
+        tested: if event.is_changeable { testable(event) } else { tested_by(filter) },
         copies_stacks: (event.user_stack == UserStack::Copied).into(),
         reads_python: event.reads_python().into(),
         walks_user_stacks: event.user_stack.is_walked().into(),
-        cgroup_facts: filter.cgroup_facts(),
         max_stack: attr.frame_limit() as u64,
         following: event.following,
         ..Settings::NOTHING
@@ -52,7 +53,7 @@ pub fn for_event(
     terms.dedup_by_key(|term| term.field);
     let reads_tasks =
         settings.copies_stacks != 0 || attr.is_hooked() || event.following != Following::Nothing;
-    if reads_tasks || !settings.stack_facts.is_empty() {
+    if reads_tasks || !settings.tested.stack.is_empty() {
         match types.btf().and_then(task_layout) {
             Some(layout) => settings.task = layout,
             None => ensure!(
@@ -61,10 +62,10 @@ pub fn for_event(
             ),
         }
     }
-    if event.delivery == Delivery::Aggregated || settings.tests_code() {
+    if event.delivery == Delivery::Aggregated || settings.tested.needs_mappings() {
         settings.changes = types.btf().and_then(change_layout).unwrap_or(ChangeLayout::UNKNOWN);
     }
-    if !settings.code_facts.is_empty() && can_go_by_files(filter, attr) {
+    if !settings.tested.code.is_empty() && !event.is_changeable && can_go_by_files(filter, attr) {
         settings.files = types.btf().and_then(file_layout).unwrap_or(FileLayout::UNKNOWN);
     }
     let add_field = |settings: &mut Settings, field: Field, name: &str| {
@@ -98,12 +99,42 @@ pub fn for_event(
     for term in &terms {
         add_field(&mut settings, term.field, term.names[0])?;
     }
-    let tests_cgroup_id = terms.iter().any(|term| term.field == Field::Cgroup);
-    if !settings.cgroup_facts.is_empty() && !tests_cgroup_id {
-        // Where the id is out of the program's reach, paths are left to userspace.
-        let _ = add_field(&mut settings, Field::Cgroup, "cgroup");
+    let mut fields = Vec::from_iter(terms.iter().map(|term| term.field));
+    let is_wanted = |field| match field {
+        Field::Cgroup if !settings.tested.cgroup.is_empty() => true,
+        Field::Uid | Field::Gid => event.is_changeable,
+        // A relayed sample has its own.
+        Field::Time | Field::Id if !attr.is_hooked() => false,
+        _ => event.is_changeable && is_recorded(field, attr),
+    };
+    for term in Vec::from_iter(TERMS.iter().filter(|term| is_wanted(term.field))) {
+        if !fields.contains(&term.field) {
+            fields.push(term.field);
+            // What is out of the program's reach is left to userspace.
+            let _ = add_field(&mut settings, term.field, term.names[0]);
+        }
     }
     Ok(settings)
+}
+
+pub fn tested_by(filter: &Filter) -> Tested {
+    Tested {
+        comm: filter.facts_about(&[Subject::Comm]),
+        code: filter.facts_about(&[Subject::Dso, Subject::Sym]),
+        stack: filter.facts_about(&[Subject::Stack]),
+        cgroup: filter.cgroup_facts(),
+    }
+}
+
+/// By any filter that the event may be given.
+fn testable(event: &PlannedEvent) -> Tested {
+    let all_if = |is_possible| if is_possible { !Facts::NONE } else { Facts::NONE };
+    Tested {
+        comm: all_if(true),
+        code: all_if(true),
+        stack: all_if(event.user_stack.is_raw()),
+        cgroup: all_if(event.ring_attr().samples(SampleType::CGROUP)),
+    }
 }
 
 /// One file can have several paths. And a sighting's time must be comparable with a record's.

@@ -228,6 +228,16 @@ impl NameTables {
         if self.short_generations == PATIENCE {
             self.warn_of_overflow("more code is being sampled");
         }
+        self.empty();
+    }
+
+    /// The kernel looks nothing up for a new filter until this is done.
+    pub fn start_over_for(&mut self, filter_version: u64) {
+        self.empty();
+        self.store(names::FILTER_VERSION, filter_version);
+    }
+
+    fn empty(&mut self) {
         self.withdraw_processes();
         self.store(names::KERNEL_MAPPINGS, List::UNKNOWN.0);
         (0..KEYS.entries).for_each(|entry| self.store(KEYS.word(entry, 2), 0));

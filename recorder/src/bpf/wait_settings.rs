@@ -5,6 +5,7 @@ use recorder_common::field::Field;
 use recorder_common::program::Program;
 use recorder_common::waits::WaitSettings;
 
+use crate::format::attr::SampleType;
 use crate::host::btf::Btf;
 use crate::host::cgroups::Hierarchy;
 use crate::host::scheduler::Scheduler;
@@ -45,7 +46,8 @@ pub fn for_event(
         // A cgroup starts with its own node.
         false => btf.offset("css_set", "dfl_cgrp")?,
     };
-    let tests_cgroups = event.filter.as_ref().is_some_and(|it| it.filter.tests_cgroups());
+    let tests_cgroups = event.is_changeable && event.ring_attr().samples(SampleType::CGROUP)
+        || event.filter.as_ref().is_some_and(|it| it.filter.tests_cgroups());
     // The filter has to be asked for the reason of a drop, and a stack that was sent needs its end.
     let may_drop_early = timing.has_resume_hook && !log_enabled!(Level::Trace);
     Some(WaitSettings {
@@ -53,7 +55,11 @@ pub fn for_event(
         follows_children: timing.follows_children.into(),
         has_cgroup: event.cgroup.is_some().into(),
         tests_legacy_cgroups: (is_legacy && tests_cgroups).into(),
-        least_kept_ns: if may_drop_early { filter.least_kept(Field::Wait) } else { 0 },
+        least_kept_ns: match may_drop_early {
+            true if event.is_changeable => u64::MAX,
+            true => filter.least_kept(Field::Wait),
+            false => 0,
+        },
         own_sample_ns: event.spec.attr.own_sample_ns(),
         scheduler: scheduler.address,
         possible_cpus: possible_cpus.into(),

@@ -16,7 +16,7 @@ use crate::profile::collect::{Breakdown, Collector, Profile};
 use crate::profile::frames::{Detail, Inlines, Nameless};
 use crate::text::printable;
 use crate::views::export::html::{self, Gatherer};
-use crate::views::export::{self, Chosen, Format, OneEvent, Picture, Timeline, flame};
+use crate::views::export::{self, Chosen, Format, OneEvent, Picture, Pprof, Timeline, flame};
 use crate::views::ledger;
 use crate::views::shortfall::Shortfall;
 
@@ -184,9 +184,13 @@ pub fn run(args: &Args) -> Result<()> {
             let (first, last) = profile.times.unwrap_or_default();
             let start = header.features.wall_clock(first).unwrap_or(0);
             let span = start..start.saturating_add(last.saturating_sub(first));
-            write_file(path, true, |out| {
-                export::write_pprof(out, &profile, &chosen, inlines == Inlines::Always, span)
-            })
+            let form = Pprof {
+                inlines: inlines == Inlines::Always,
+                span,
+                comments: Vec::new(),
+                is_for_fleet: false,
+            };
+            write_file(path, true, |out| export::write_pprof(out, &profile, &chosen, &form))
         }
         Format::Firefox => {
             let (timeline, header, chosen) =

@@ -270,6 +270,7 @@ impl SymbolArgs {
             symfs: self.symfs.clone(),
             kallsyms: self.kallsyms.clone(),
             debuginfod: self.servers.client()?,
+            is_sealed: false,
         }))
     }
 }

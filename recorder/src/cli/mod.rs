@@ -19,6 +19,7 @@ mod repair;
 mod report;
 mod script;
 mod selection;
+mod serve;
 mod storage;
 mod top;
 mod values;
@@ -63,6 +64,9 @@ pub(crate) enum Command {
     /// Record, and draw a flame graph
     #[command(after_help = flamegraph::EXAMPLES)]
     Flamegraph(Box<flamegraph::Args>),
+    /// Sample all the time, and serve profiles to pprof, Pyroscope and Parca
+    #[command(after_help = serve::EXAMPLES)]
+    Serve(Box<serve::Args>),
     /// Write a recording as a flame graph, or for pprof or the Firefox Profiler
     #[command(after_help = export::EXAMPLES)]
     Export(Box<export::Args>),
@@ -100,6 +104,7 @@ pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
         Command::Archive(args) => archive::run(&args)?,
         Command::Repair(args) => repair::run(&args)?,
         Command::Flamegraph(args) => return flamegraph::run(*args, flags),
+        Command::Serve(args) => return serve::run(*args, flags),
         Command::Top(args) => top::run(&args, flags)?,
         Command::Export(args) => export::run(&args)?,
         Command::Diff(args) => diff::run(&args)?,

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use clap::{ArgAction, ArgMatches};
 use log::{log_enabled, warn};
 
-use super::selection::{CallArgs, EventArgs, TargetArgs};
+use super::selection::{CallArgs, EventArgs, FilterFileArgs, TargetArgs};
 use super::storage::StorageArgs;
 use super::values::{self, Delay};
 use crate::format::attr::SampleType;
@@ -35,6 +35,8 @@ pub struct Args {
     command: Vec<OsString>,
     #[command(flatten)]
     pub events: EventArgs,
+    #[command(flatten)]
+    filter_file: FilterFileArgs,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -214,7 +216,7 @@ impl Args {
     /// Also sets the verbosity.
     pub fn into_options(self, matches: &ArgMatches) -> Result<Options> {
         messages::set_verbosity(self.run.quiet, self.run.verbose);
-        let Self { command, events, target, calls, fields, run, storage } = self;
+        let Self { command, events, filter_file, target, calls, fields, run, storage } = self;
         let delay = run.delay.unwrap_or_default();
         ensure!(
             !delay.waits_for_command || storage.control.is_some(),
@@ -229,8 +231,9 @@ impl Args {
             "--aggregate merges samples, so they cannot keep their stack dumps; drop --keep-stacks"
         );
         let of_wall = if events.wall { SampleType::CALLCHAIN } else { SampleType::empty() };
-        Ok(Options {
+        let mut options = Options {
             events: events.choices(matches)?,
+            filter_file: None,
             undecided: events.undecided.unwrap_or_default(),
             sampling: Sampling {
                 rate: events.rate(),
@@ -268,7 +271,8 @@ impl Args {
             retention: storage.retention()?,
             control: storage.control,
             compression: run.compression_level.filter(|&level| level > 0),
-        })
+        };
+        filter_file.apply_to(&mut options).map(|()| options)
     }
 }
 

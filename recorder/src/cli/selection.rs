@@ -1,21 +1,24 @@
 //! The flags that choose what is sampled: events, filters, rates and targets.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{ArgMatches, value_parser};
 
 use super::values;
+use crate::format::attr::SampleType;
 use crate::format::event_name::WAITS;
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
 use crate::pipeline::Undecided;
-use crate::plan::options::{CallChoice, EventChoice, Level, Rate, Target, Tasks};
+use crate::plan::options::{CallChoice, EventChoice, Level, Options, Rate, Target, Tasks};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Events")]
 pub struct EventArgs {
-    /// An event, a comma list or a {group}; may be repeated [default: cycles, else cpu-clock]
+    /// An event, a comma list or a {group}; may be repeated [default: cycles, else cpu-clock,
+    /// and in serve cpu-clock:I]
     #[arg(short, long, value_name = "EVENT")]
     event: Vec<String>,
     /// Also record where threads wait, as -e offcpu-time does
@@ -32,7 +35,7 @@ pub struct EventArgs {
     /// [default: keep, and in top drop]
     #[arg(long, value_name = "ACTION", ignore_case = true)]
     pub undecided: Option<Undecided>,
-    /// Samples per second, or `max` [default: 4000]
+    /// Samples per second, or `max` [default: 4000, and in serve 19]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = values::frequency, conflicts_with = "count")]
     freq: Option<Rate>,
     /// Take a sample every N occurrences
@@ -92,6 +95,29 @@ impl EventArgs {
 }
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Events")]
+pub struct FilterFileArgs {
+    /// Give every event the filters in FILE, one on each line, and read it again on SIGHUP
+    #[arg(long, value_name = "FILE", conflicts_with = "filter")]
+    filter_file: Option<PathBuf>,
+}
+
+impl FilterFileArgs {
+    pub fn apply_to(self, options: &mut Options) -> Result<()> {
+        let Some(path) = self.filter_file else { return Ok(()) };
+        ensure!(
+            options.sampling.aggregate.is_none(),
+            "--aggregate merges samples of many moments, so their filter cannot change; use --filter"
+        );
+        options.set_filters(&crate::filter::read_file(&path)?);
+        // A later filter may test them.
+        options.sampling.fields |= SampleType::CPU | SampleType::CGROUP;
+        options.filter_file = Some(path);
+        Ok(())
+    }
+}
+
+#[derive(clap::Args)]
 #[command(next_help_heading = "Calls")]
 pub struct CallArgs {
     /// Keep only what threads do inside calls of a function, or between two USDT probes or tracepoints
@@ -142,7 +168,7 @@ pub struct TargetArgs {
 }
 
 impl TargetArgs {
-    pub fn is_given(&self) -> bool {
+    fn is_given(&self) -> bool {
         !matches!(self.tasks(), Tasks::Command)
     }
 
@@ -156,6 +182,11 @@ impl TargetArgs {
             None if self.all_cpus || self.cpu.is_some() || !self.cgroup.is_empty() => Tasks::All,
             None => Tasks::Command,
         }
+    }
+
+    pub fn target_or_machine(&self) -> Result<Target> {
+        let target = self.target(true)?;
+        Ok(if self.is_given() { target } else { Target { tasks: Tasks::All, ..target } })
     }
 
     pub fn target(&self, has_command: bool) -> Result<Target> {

@@ -23,7 +23,7 @@ pub struct StorageArgs {
     /// Keep only the latest samples, in memory, and write them on SIGUSR2 and at exit [default size: the rings']
     #[arg(long, value_name = "SIZE", num_args = 0..=1, require_equals = true, default_missing_value = "rings", value_parser = overwrite)]
     overwrite: Option<Overwrite>,
-    /// Take enable, disable, snapshot, stop, ping and evlist from fifo:CTL[,ACK] or fd:CTL[,ACK]
+    /// Take enable, disable, filter, snapshot, stop, ping and evlist from fifo:CTL[,ACK] or fd:CTL[,ACK]
     #[arg(long, value_name = "CHANNEL", value_parser = control)]
     pub control: Option<ControlChannel>,
 }
@@ -35,6 +35,7 @@ impl StorageArgs {
             max_files: self.switch_max_files.map(|files| files as usize),
             max_bytes: self.max_size,
             overwrite: self.overwrite,
+            window: None,
         };
         ensure!(
             retention.max_files.is_none() || retention.rotates(),
@@ -50,7 +51,7 @@ impl StorageArgs {
     }
 }
 
-fn size(text: &str) -> Result<u64, String> {
+pub fn size(text: &str) -> Result<u64, String> {
     let bytes = match quantity::parse(text) {
         Ok((bytes, Unit::Size | Unit::None)) => Some(bytes),
         _ => text.strip_suffix('B').and_then(quantity::integer),

@@ -14,7 +14,7 @@ use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::ledger::Ledger;
 use crate::pipeline::Undecided;
-use crate::plan::options::{CallGraph, Options, Sampling, Tasks, Waiting};
+use crate::plan::options::{CallGraph, Options, Sampling, Waiting};
 use crate::profile::calls::{CallCollector, Calls};
 use crate::record::Live;
 use crate::symbols::Symbols;
@@ -101,10 +101,7 @@ impl Source for Top {
     /// The filter then applies to every event.
     fn set_filter(&mut self, text: &str) -> Result<()> {
         let mut options = self.options.clone();
-        for choice in &mut options.events {
-            choice.filters =
-                Some(text.to_owned()).into_iter().filter(|text| !text.is_empty()).collect();
-        }
+        options.set_filters(&Vec::from_iter((!text.is_empty()).then(|| text.into())));
         self.live = Live::start(&options, CallCollector::default())?;
         (self.options, self.filter) = (options, text.into());
         Ok(())
@@ -152,10 +149,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         args.stdio || std::io::stdin().is_terminal() && std::io::stdout().is_terminal(),
         "top needs a terminal; in a script, use --stdio, or `recorder record --aggregate` and `recorder report`"
     );
-    let mut target = args.target.target(true)?;
-    if !args.target.is_given() {
-        target.tasks = Tasks::All;
-    }
+    let target = args.target.target_or_machine()?;
     let fields = if args.no_stacks { SampleType::empty() } else { SampleType::CALLCHAIN };
     let sampling = Sampling {
         rate: args.events.rate(),

@@ -48,18 +48,7 @@ pub fn ring_pages(text: &str) -> Result<usize, String> {
 
 /// Seconds, or a number with a unit.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let in_unit = |(suffix, seconds): (&str, u64)| {
-        quantity::scaled(text.strip_suffix(suffix)?, seconds * 1_000_000_000).ok()
-    };
-    let nanoseconds = match quantity::parse(text) {
-        Ok((nanoseconds, Unit::Time)) => Some(nanoseconds),
-        _ => [("", 1), ("m", 60), ("min", 60), ("h", 3600), ("d", 86400)]
-            .into_iter()
-            .find_map(in_unit),
-    };
-    let duration = nanoseconds
-        .map(Duration::from_nanos)
-        .filter(|time| !time.is_zero() && *time <= MAX_DURATION);
+    let duration = quantity::duration(text).filter(|time| !time.is_zero() && *time <= MAX_DURATION);
     duration.ok_or("give a time above 0, such as 10, 0.5, 250ms, 5m or 1h".into())
 }
 

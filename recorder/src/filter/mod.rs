@@ -3,6 +3,7 @@
 mod bind;
 mod condition;
 mod error;
+mod file;
 mod needs;
 mod numeric;
 pub mod predicate;
@@ -18,6 +19,7 @@ use recorder_common::waits::State;
 use condition::{Condition, Source};
 pub use error::Error;
 use error::Fault;
+pub use file::read_file;
 pub use needs::is_recorded;
 use predicate::{Predicate, Subject};
 use syntax::{Expression, Shape};
@@ -85,7 +87,7 @@ impl Clause {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Filter {
     /// As the user typed it.
     pub texts: Vec<String>,
@@ -132,11 +134,11 @@ pub fn check_syntax(texts: &[String]) -> Result<(), Error> {
     parse_each(texts, |_, _| Ok(()))
 }
 
-/// Whether a `stack` term is among them. It needs no event.
-pub fn mentions_stack(texts: &[String]) -> bool {
+/// Whether a term of that name is among them. It needs no event.
+pub fn mentions(texts: &[String], term: &str) -> bool {
     let mut is_found = false;
     let look = |_: &str, expression: &Expression| {
-        is_found |= expression.has_term("stack");
+        is_found |= expression.has_term(term);
         Ok(())
     };
     parse_each(texts, look).is_ok() && is_found

@@ -54,6 +54,11 @@ impl Clause {
         });
         of_terms.chain(of_facts).map(|(term, (bits, record_flag))| Need { term, bits, record_flag })
     }
+
+    /// Whether it has a term that no sample records.
+    pub fn needs_kernel(&self) -> bool {
+        self.needs().any(|need| need.bits.is_none())
+    }
 }
 
 impl Filter {

@@ -94,6 +94,13 @@ impl Features {
         Some((reference.u64()?, wall))
     }
 
+    /// One moment, by the wall clock and by the recording's.
+    pub fn set_clock_reference(&mut self, clock_id: i32, wall_ns: u64, own_ns: u64) {
+        const VERSION: u64 = 1;
+        let words = [VERSION | (clock_id as u64) << 32, wall_ns, own_ns];
+        self.opaque.insert(Feature::CLOCK_DATA, words.map(u64::to_le_bytes).concat());
+    }
+
     /// A sample's time in nanoseconds since 1970, if the recording ties its clock to that one.
     pub fn wall_clock(&self, time: u64) -> Option<u64> {
         let (start, wall_start) = self.clock_reference()?;

@@ -6,6 +6,7 @@ use bytes::BytesMut;
 use super::attr::Attr;
 use super::calls::{CallFigures, Calls};
 use super::events::{Event, Events};
+use super::filter_changes::{FilterChange, FilterChanges};
 use super::note::{ByCut, ByDoubt, Counter, Cut, Doubt, Marks, Note, put_increment};
 use super::record::{Kind, Record, misc};
 use super::sample::Sample;
@@ -48,6 +49,8 @@ pub struct Tally {
     pub count: Option<u64>,
     /// The filters that the kept samples passed.
     pub filters: Vec<String>,
+    /// How often those were replaced by another.
+    pub filter_changes: u64,
 }
 
 impl Tally {
@@ -221,6 +224,7 @@ pub struct Ledger {
     pub probed_late: u64,
     pub unprobed: u64,
     pub calls: Option<Box<Calls>>,
+    pub filter_changes: FilterChanges,
     /// The times of the first and the last report of lost samples.
     pub loss_times: Option<(u64, u64)>,
     /// For each event, what LOST records report.
@@ -338,6 +342,7 @@ impl Ledger {
         put_increment(out, 0, Counter::CHILDREN_LEFT_OUT, self.children_left_out);
         put_increment(out, 0, Counter::PROBED_LATE, self.probed_late);
         put_increment(out, 0, Counter::UNPROBED, self.unprobed);
+        self.filter_changes.latest.iter().for_each(|change| change.put(out));
         if let Some(calls) = &self.calls {
             calls.figures.clone().put_since(&mut CallFigures::default(), out);
         }
@@ -345,6 +350,21 @@ impl Ledger {
 
     pub fn add_filter(&mut self, event: usize, text: &str) {
         entry(&mut self.tallies, event).filters.push(text.into());
+    }
+
+    /// For an account that starts now: the latest filter counts as the first.
+    pub fn forget_filter_changes(&mut self, events: &Events) {
+        let Some(last) = std::mem::take(&mut self.filter_changes).latest.pop_back() else { return };
+        for event in 0..events.len() {
+            let filters = Some(last.text.clone()).filter(|text| !text.is_empty());
+            entry(&mut self.tallies, event).filters = Vec::from_iter(filters);
+        }
+    }
+
+    /// Whether a record of recorder's own changes the account of a recording that has begun.
+    pub fn is_told_by(record: Record) -> bool {
+        matches!(record.kind(), Kind::LOST_SAMPLES | Kind::THROTTLE)
+            || matches!(Note::parse(record), Some(Note::Add { .. } | Note::FilterChange { .. }))
     }
 
     /// Takes in any record but a sample.
@@ -407,6 +427,10 @@ impl Ledger {
                 (calls.threshold_ns, calls.is_filter) = (threshold_ns, is_filter);
                 calls.subject = String::from_utf8_lossy(subject).into();
             }
+            Note::FilterChange { time, text } => {
+                self.filter_changes
+                    .add(FilterChange { time, text: String::from_utf8_lossy(text).into() });
+            }
             Note::SlowCall(call) => self.calls.get_or_insert_default().add(call),
             Note::Add { counter, amount, .. } if counter.is_of_calls() => {
                 if let Some(calls) = &mut self.calls {
@@ -459,7 +483,8 @@ impl Ledger {
     }
 
     pub fn tally(&self, event: usize) -> Tally {
-        self.tallies.get(event).cloned().unwrap_or_default()
+        let tally = self.tallies.get(event).cloned().unwrap_or_default();
+        Tally { filter_changes: self.filter_changes.count, ..tally }
     }
 }
 

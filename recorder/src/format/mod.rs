@@ -12,6 +12,7 @@ pub mod encoding;
 pub mod event_name;
 pub mod events;
 pub mod features;
+pub mod filter_changes;
 mod foresight;
 mod framer;
 mod header;

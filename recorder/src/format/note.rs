@@ -123,23 +123,26 @@ pub enum Doubt {
     OpenCall,
     /// It is in JIT code that its compiler had not named.
     UnnamedCode,
+    /// It was taken while the kernel tested no filter, and only the kernel can.
+    FilterChange,
 }
 
 /// A number of samples for each [`Doubt`].
 pub type ByDoubt = [u64; Doubt::ALL.len()];
 
 impl Doubt {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::UnreadableBinary,
         Self::LostRecords,
         Self::CutStack,
         Self::OpenCall,
         Self::UnnamedCode,
+        Self::FilterChange,
     ];
 
     /// Of those that were dropped. The kept ones carry their own mark.
     pub fn counter(self) -> Counter {
-        Counter([14, 15, 16, 25, 28][self as usize])
+        Counter([14, 15, 16, 25, 28, 29][self as usize])
     }
 }
 
@@ -217,6 +220,11 @@ pub enum Note<'a> {
     },
     /// It is put in order by its end.
     SlowCall(Call),
+    /// From `time` on, this is the filter of every event. It is empty for none.
+    FilterChange {
+        time: u64,
+        text: &'a [u8],
+    },
 }
 
 impl<'a> Note<'a> {
@@ -254,6 +262,7 @@ impl<'a> Note<'a> {
                 tid: Tid(body.i32()?),
                 ending: *Ending::ALL.get(body.u64()? as usize).unwrap_or(&Ending::Unseen),
             })),
+            12 => Some(Self::FilterChange { time: body.u64()?, text: until_nul(body.rest()) }),
             _ => None,
         }
     }
@@ -283,6 +292,7 @@ impl<'a> Note<'a> {
             Self::NamesMayBeLate => (9, 0),
             Self::Calls { .. } => (10, 0),
             Self::SlowCall(_) => (11, 0),
+            Self::FilterChange { .. } => (12, 0),
         };
         put_record(out, Kind::EVENT_TYPE, 0, |out| {
             out.put_slice(&MAGIC);
@@ -313,6 +323,10 @@ impl<'a> Note<'a> {
                     out.put_i32_le(pid.0);
                     out.put_i32_le(tid.0);
                     out.put_u64_le(ending as u64);
+                }
+                Self::FilterChange { time, text } => {
+                    out.put_u64_le(time);
+                    put_padded(out, text, 8);
                 }
                 Self::Begin { .. } | Self::End | Self::Excerpt | Self::NamesMayBeLate => {}
             }

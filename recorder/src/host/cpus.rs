@@ -1,6 +1,7 @@
 //! Lists of CPUs, as sysfs and `-C` write them: `0-3,8,10-11`.
 
 use std::fmt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -55,6 +56,21 @@ impl CpuList {
     /// The size of an array that is indexed by CPU number.
     pub fn index_bound(&self) -> u32 {
         self.0.last().map_or(0, |last| last + 1)
+    }
+}
+
+/// Differs after a CPU has gone offline or come online, even if it is back: the kernel makes each
+/// one's `topology` folder anew.
+#[derive(PartialEq, Eq)]
+pub struct Lineup(Vec<(u32, Option<u64>)>);
+
+impl Lineup {
+    pub fn present() -> Result<Self> {
+        let inode = |cpu| {
+            let folder = std::fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology"));
+            folder.ok().map(|folder| folder.ino())
+        };
+        Ok(Self(CpuList::online()?.iter().map(|cpu| (cpu, inode(cpu))).collect()))
     }
 }
 

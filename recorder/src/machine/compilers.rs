@@ -61,6 +61,10 @@ impl Machine {
     pub fn recompile_up_to(&mut self, time: u64) {
         while let Some((Reuse { start, end, era, .. }, dso)) = self.symbols.take_reuse_by(time) {
             let Origin::Jit(pid) = self.symbols.dso(dso).description.origin else { continue };
+            // An excerpt tells of a process only once it has a sample.
+            if self.symbols.is_sealed() {
+                self.tasks.process_of(pid, pid.main_thread());
+            }
             let Some(process) = self.tasks.process_mut(pid) else { continue };
             // The word of one may come late, and a later one then stays.
             let later = process.eras.overlapping(start..end).filter(|(_, other)| **other > era);

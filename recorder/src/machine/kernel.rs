@@ -13,7 +13,7 @@ pub const NAME: &[u8] = b"[kernel.kallsyms]";
 pub struct KernelSpace {
     pub text: Option<Mapping>,
     /// Modules and generated code. They come before the text, whose recorded size can be anything.
-    extras: Space,
+    pub extras: Space,
 }
 
 impl KernelSpace {
@@ -76,26 +76,23 @@ impl KernelSpace {
 
     /// Writes the records that bring a reader to this state.
     pub fn put(&self, symbols: &Symbols, encoder: &mut Encoder) {
-        for mapping in self.mappings() {
-            let description = &symbols.dso(mapping.dso).description;
-            let map = binaries::record_of(mapping, description, Pid::NONE);
-            let map = Mmap { mode: Mode::Kernel, tid: Tid(0), file_offset: 0, ..map };
-            match (description.origin, &symbols.kernel.anchor) {
-                (Origin::Kernel, Some((anchor, address))) => {
-                    let path = &[NAME, anchor].concat();
-                    encoder.mmap(&Mmap { path, file_offset: *address, ..map });
-                }
-                (Origin::Generated { start, len }, _) => {
-                    let name = &description.path;
-                    encoder.kernel_symbol(&KernelSymbol {
-                        start,
-                        len: len as u32,
-                        removed: false,
-                        name,
-                    });
-                }
-                _ => encoder.mmap(&map),
-            }
+        self.mappings().for_each(|mapping| put_mapping(mapping, symbols, encoder));
+    }
+}
+
+pub fn put_mapping(mapping: &Mapping, symbols: &Symbols, encoder: &mut Encoder) {
+    let description = &symbols.dso(mapping.dso).description;
+    let map = binaries::record_of(mapping, description, Pid::NONE);
+    let map = Mmap { mode: Mode::Kernel, tid: Tid(0), file_offset: 0, ..map };
+    match (description.origin, &symbols.kernel.anchor) {
+        (Origin::Kernel, Some((anchor, address))) => {
+            let path = &[NAME, anchor].concat();
+            encoder.mmap(&Mmap { path, file_offset: *address, ..map });
         }
+        (Origin::Generated { start, len }, _) => {
+            let name = &description.path;
+            encoder.kernel_symbol(&KernelSymbol { start, len: len as u32, removed: false, name });
+        }
+        _ => encoder.mmap(&map),
     }
 }

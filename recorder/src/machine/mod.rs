@@ -5,6 +5,7 @@
 mod binaries;
 mod cgroups;
 mod compilers;
+mod excerpt;
 mod kernel;
 mod preamble;
 mod pythons;
@@ -19,6 +20,7 @@ use std::sync::mpsc::Sender;
 use binaries::BuildIds;
 pub use binaries::is_anonymous;
 pub use cgroups::Cgroups;
+pub use excerpt::Excerpt;
 use kernel::KernelSpace;
 pub use pythons::Python;
 use space::Space;
@@ -171,6 +173,11 @@ impl Machine {
         self.tasks.process(pid)
     }
 
+    /// That of its main thread.
+    pub fn process_name(&self, pid: Pid) -> Option<CommId> {
+        self.tasks.name_of(pid, pid.main_thread())
+    }
+
     /// See [`ThreadView::offer_way_to`].
     pub fn offer_way_to(&self, pid: Pid, mapping: &Mapping) {
         self.symbols.dso(mapping.dso).add_user(User { pid, addresses: mapping.start..mapping.end });
@@ -256,6 +263,9 @@ impl Machine {
             }
             Some(Note::Described { pid, since, .. }) => self.tasks.trust(pid, since),
             None if record.kind() == Kind::LOST && self.has_own_side_band => self.tasks.doubt_all(),
+            None if record.kind() == Kind::FINISHED_INIT && self.symbols.is_sealed() => {
+                self.start_excerpt();
+            }
             _ => {}
         }
     }

@@ -125,6 +125,10 @@ impl Tasks {
         self.processes.get(&pid).unwrap_or(&self.nobody)
     }
 
+    pub fn name_of(&self, pid: Pid, tid: Tid) -> Option<CommId> {
+        self.threads.get(&tid).filter(|thread| thread.pid == pid)?.name()
+    }
+
     /// The process, unless its main thread has exited.
     pub fn running(&self, pid: Pid) -> Option<&Process> {
         self.threads.get(&pid.main_thread()).filter(|main| !main.has_exited)?;

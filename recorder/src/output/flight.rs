@@ -149,7 +149,7 @@ impl Output for Flight {
         Ok(())
     }
 
-    fn rotate(&mut self, _: &Machine) -> Result<()> {
+    fn rotate(&mut self, _: &Machine, _: u64) -> Result<()> {
         let name = self.window.series.next_name();
         let (draft, mut snapshot) = self.window.series.start(name)?;
         self.window.write_to(&mut snapshot)?;
@@ -166,10 +166,11 @@ impl Output for Flight {
         names.older_chunks == 0 && names.since.elapsed() >= names.lifetime
     }
 
-    fn start_names_anew(&mut self) {
+    fn start_names_anew(&mut self) -> Result<()> {
         let Window { names, chunks, .. } = &mut self.window;
         names.older = std::mem::take(&mut names.newer);
         (names.since, names.older_chunks) = (Instant::now(), chunks.len());
+        Ok(())
     }
 
     fn ledger(&self) -> &Ledger {

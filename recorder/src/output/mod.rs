@@ -1,4 +1,4 @@
-//! Where records end up: a file or a pipe, a series of parts, or a flight recorder.
+//! Where records end up: a file or a pipe, a series of parts, a flight recorder or a window.
 
 mod draft;
 mod file;
@@ -11,6 +11,7 @@ mod serializer;
 mod series;
 #[cfg(test)]
 mod tests;
+pub mod window;
 
 use std::path::PathBuf;
 
@@ -48,9 +49,9 @@ impl Written {
 pub trait Output {
     fn write(&mut self, records: &[u8]) -> Result<()>;
 
-    /// Finishes a file of its own with what has come so far, if the output is of that kind.
+    /// Finishes a file of its own with what has come up to `time`, if the output is of that kind.
     /// `machine` has seen just those records.
-    fn rotate(&mut self, _machine: &Machine) -> Result<()> {
+    fn rotate(&mut self, _machine: &Machine, _time: u64) -> Result<()> {
         Ok(())
     }
 
@@ -60,7 +61,9 @@ pub trait Output {
     }
 
     /// The samples from here on come with all their names.
-    fn start_names_anew(&mut self) {}
+    fn start_names_anew(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// How much it has written to files.
     fn bytes(&self) -> u64;

@@ -58,9 +58,11 @@ impl Output for Parts {
         self.current.write(records)
     }
 
-    fn rotate(&mut self, machine: &Machine) -> Result<()> {
+    fn rotate(&mut self, machine: &Machine, _: u64) -> Result<()> {
         let (draft, mut next) = self.series.start(self.series.path.clone())?;
-        next.write(&self.series.preamble(machine))?;
+        let mut preamble = self.series.preamble(machine);
+        self.ledger.filter_changes.put_last(&mut preamble);
+        next.write(&preamble)?;
         let (written, is_named) =
             retire(std::mem::replace(&mut self.current, next), &mut self.series)?;
         // A file that someone has put there meanwhile stays.
@@ -80,8 +82,9 @@ impl Output for Parts {
         self.lacks_names
     }
 
-    fn start_names_anew(&mut self) {
+    fn start_names_anew(&mut self) -> Result<()> {
         self.lacks_names = false;
+        Ok(())
     }
 
     fn ledger(&self) -> &Ledger {

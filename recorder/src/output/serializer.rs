@@ -9,10 +9,11 @@ use super::merger::Merger;
 use super::{Depth, Namer, Output};
 use crate::format::Header;
 use crate::format::attr::Attr;
+use crate::format::ledger::Ledger;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Record, put_record};
 use crate::format::sample::Sample;
-use crate::machine::Machine;
+use crate::machine::{Excerpt, Machine};
 use crate::pipeline::Consumer;
 use crate::symbols::DsoId;
 
@@ -24,6 +25,8 @@ pub struct Serializer {
     pub(super) unwound_attrs: Vec<Option<Attr>>,
     /// Without one, the names that come in go out as they are.
     pub namer: Option<Namer>,
+    /// With one, the side-band stays behind, but for what the samples need of it.
+    pub excerpt: Option<Excerpt>,
     /// How much later than its time a record can come. Round marks are kept that far apart.
     lateness: Duration,
     last_mark: Instant,
@@ -43,6 +46,7 @@ impl Serializer {
             out: BytesMut::new(),
             unwound_attrs,
             namer,
+            excerpt: None,
             lateness: aggregate
                 .map(|interval| interval + Duration::from_secs(1))
                 .unwrap_or_default(),
@@ -71,6 +75,9 @@ impl Serializer {
         if let Some(namer) = &mut self.namer {
             namer.sample(machine, sample);
         }
+        if let Some(excerpt) = &mut self.excerpt {
+            excerpt.introduce(machine, sample, &mut self.out);
+        }
         match self.unwound_attrs.get(sample.event) {
             _ if self.writes_only_names => {}
             Some(Some(layout)) if layout.is_aggregated() => {
@@ -88,6 +95,7 @@ impl Serializer {
             namer.record();
         }
         let is_carried = match record.kind() {
+            _ if self.excerpt.is_some() => Ledger::is_told_by(record),
             Kind::EVENT_TYPE if Note::is_about_names(record) => self.namer.is_none(),
             Kind::EVENT_TYPE => Note::is_note(record) && Note::parse(record) != Some(Note::End),
             Kind::CALLCHAIN_DEFERRED => false,
@@ -113,7 +121,8 @@ impl Serializer {
         self.write(output)?;
         if let Some(namer) = self.namer.as_mut().filter(|_| starts_anew) {
             namer.start_anew();
-            output.start_names_anew();
+            self.excerpt.iter_mut().for_each(Excerpt::start_anew);
+            output.start_names_anew()?;
         }
         Ok(())
     }

@@ -50,7 +50,7 @@ impl Rig {
 
     fn rotate(&mut self) {
         self.write();
-        self.output.rotate(&self.machine).unwrap();
+        self.output.rotate(&self.machine, 0).unwrap();
     }
 
     fn dated_files(&self) -> Vec<PathBuf> {
@@ -105,7 +105,7 @@ fn read(path: &Path) -> (Vec<String>, Tally) {
         Pipeline::new(machine(), Filters::default(), Undecided::Keep, Names::default());
     let (_, summary) = Reader::open(path).unwrap().read(&mut pipeline, |_| {}).unwrap();
     let (Names(names, marked), tally) = (pipeline.consumer, summary.ledger.tally(0));
-    assert!(summary.warnings().is_empty() && tally.undecided_kept == [0, 0, marked, 0, 0]);
+    assert!(summary.warnings().is_empty() && tally.undecided_kept == [0, 0, marked, 0, 0, 0]);
     (names, tally)
 }
 

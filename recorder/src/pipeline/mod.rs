@@ -17,6 +17,8 @@ mod time;
 mod unwind;
 mod wakers;
 
+use std::ops::Range;
+
 use anyhow::Result;
 
 use filter::{Filters, Ruling};
@@ -27,6 +29,7 @@ use unwind::{Stack, Stacks};
 use wakers::{Held, Wakers};
 
 use crate::format::attr::UserStack;
+use crate::format::interpreted::Volume;
 use crate::format::ledger::{Changes, Ledger, entry};
 use crate::format::note::{Cut, Doubt};
 use crate::format::record::Record;
@@ -34,6 +37,7 @@ use crate::format::sample::Sample;
 use crate::format::stack_copy::Parcel;
 use crate::format::{Header, Pid, Visitor};
 use crate::machine::Machine;
+use crate::messages::warn_of_each;
 use crate::symbols::DsoId;
 
 /// How long a failure to read a binary stands, by the recording's clock.
@@ -92,6 +96,8 @@ pub struct Pipeline<C> {
     pub retrial: Option<Doubt>,
     /// The samples with this doubt are going to have one, so they stay for now.
     pub adjourned: Option<Doubt>,
+    /// The times at which the kernel let pass what only it can test.
+    pub untested: Range<u64>,
     stacks: Stacks,
     /// Kept for its buffers.
     stack: Stack,
@@ -113,16 +119,14 @@ pub struct Remarks {
 
 impl Remarks {
     pub fn warn(&mut self) {
-        warn(&mut self.filters, &self.machine, &self.stacks);
+        warn_of_each(warnings(&mut self.filters, &self.machine, &self.stacks));
     }
 }
 
 /// Of what the filters could not find or see.
-fn warn(filters: &mut Filters, machine: &Machine, stacks: &Stacks) {
+fn warnings(filters: &mut Filters, machine: &Machine, stacks: &Stacks) -> Vec<String> {
     let others = [stacks.broken_walk_warning(), filters.unseen_inlines_warning(machine)];
-    crate::messages::warn_of_each(
-        filters.unmatched_names(machine).into_iter().chain(others.into_iter().flatten()),
-    );
+    filters.unmatched_names(machine).into_iter().chain(others.into_iter().flatten()).collect()
 }
 
 impl<C: Consumer> Pipeline<C> {
@@ -137,6 +141,7 @@ impl<C: Consumer> Pipeline<C> {
             gate: None,
             retrial: None,
             adjourned: None,
+            untested: 0..0,
             stacks: Stacks::default(),
             stack: Stack::default(),
             weaver: Weaver::default(),
@@ -163,6 +168,15 @@ impl<C: Consumer> Pipeline<C> {
 
     /// Ends the reading of a file. `ledger` is the file's, and becomes that of what was consumed.
     pub fn conclude(&mut self, header: &Header, ledger: &mut Ledger) -> Result<()> {
+        self.conclude_quietly(header, ledger).map(warn_of_each)
+    }
+
+    /// Returns the warnings.
+    pub fn conclude_quietly(
+        &mut self,
+        header: &Header,
+        ledger: &mut Ledger,
+    ) -> Result<Vec<String>> {
         self.filters.learn_events(header)?;
         self.give_up_wakers(header);
         for (event, changes) in self.take_changes() {
@@ -171,8 +185,12 @@ impl<C: Consumer> Pipeline<C> {
         for event in 0..header.events.len() {
             self.filters.texts().iter().for_each(|text| ledger.add_filter(event, text));
         }
-        warn(&mut self.filters, &self.machine, &self.stacks);
-        Ok(())
+        Ok(warnings(&mut self.filters, &self.machine, &self.stacks))
+    }
+
+    /// For samples that are going to be read together with another pipeline's.
+    pub fn number_volumes_from(&mut self, first: Volume) {
+        self.weaver.functions.volume = first;
     }
 
     /// No more waits are to come.
@@ -318,7 +336,12 @@ impl<C: Consumer> Pipeline<C> {
         if ruling == Ruling::Undecided(Doubt::LostRecords) {
             self.machine.ask_about(sample.pid, sample.time);
         }
-        ruling
+        match ruling {
+            Ruling::Keep if self.untested.contains(&sample.time) => {
+                Ruling::Undecided(Doubt::FilterChange)
+            }
+            _ => ruling,
+        }
     }
 
     /// `sample` is as it came, and `kept` as it is to go on if it stays.
@@ -411,6 +434,7 @@ impl<C: Consumer> Visitor for Pipeline<C> {
             Ok(())
         } else if self.filters.are_present()
             || self.gate.is_some()
+            || !self.untested.is_empty()
             || sample.attr.user_stack().is_raw()
         {
             self.unwind_and_filter(header, sample)

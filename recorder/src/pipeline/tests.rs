@@ -108,7 +108,7 @@ fn a_binary_that_could_not_be_read_is_tried_again() {
         prompt(&mut rig);
         assert_eq!([FIRST, SECOND].map(|ip| rig.rule(A, &[ip])), [Ruling::Keep, Ruling::Drop]);
         let tally = rig.tally();
-        assert_eq!((tally.kept, tally.filtered, tally.undecided_kept), (3, 1, [2, 0, 0, 0, 0]));
+        assert_eq!((tally.kept, tally.filtered, tally.undecided_kept), (3, 1, [2, 0, 0, 0, 0, 0]));
     }
 }
 
@@ -255,7 +255,7 @@ fn undecided_samples_that_are_dropped_are_still_counted() {
     assert_eq!([A, B].map(|pid| rig.rule(pid, &[FIRST])), [Ruling::Drop; 2]);
     let tally = rig.tally();
     assert_eq!((tally.kept, tally.filtered), (0, 2));
-    assert_eq!((tally.undecided_kept, tally.undecided_dropped), ([0; 5], [1, 1, 0, 0, 0]));
+    assert_eq!((tally.undecided_kept, tally.undecided_dropped), ([0; 6], [1, 1, 0, 0, 0, 0]));
 }
 
 #[test]

@@ -75,6 +75,7 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
     };
     lines.extend(user_stack.map(|how: String| format!("  user stacks: {how}")));
     lines.extend(event.reads_python().then(|| "  Python's frames are read by eBPF".into()));
+    lines.extend(event.is_changeable.then(|| "  eBPF can be given another filter".into()));
     let Some(placement) = &event.filter else {
         return [lines, vec!["  no filter".into()]].concat();
     };

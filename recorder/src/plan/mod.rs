@@ -2,6 +2,7 @@
 
 mod adapt;
 pub mod capabilities;
+mod changes;
 mod delivery;
 pub mod events;
 mod explain;
@@ -25,7 +26,8 @@ use capabilities::Capabilities;
 pub use delivery::Delivery;
 use events::{Group, Spec};
 use options::{CallGraph, EventChoice, Options, Sampling, Tasks};
-use placement::Placement;
+use placement::Means;
+pub use placement::Placement;
 use probes::CallPlan;
 use sampling::{always_sampled, configure_sampling};
 pub use waits::Timing;
@@ -65,6 +67,8 @@ pub struct PlannedEvent {
     pub leader: Option<usize>,
     pub cgroup: Option<OpenCgroup>,
     pub filter: Option<Placement>,
+    /// Whether its program can be given another filter.
+    pub is_changeable: bool,
     /// The sample fields that only the filter asked for.
     pub fields_for_filter: SampleType,
     pub delivery: Delivery,
@@ -88,6 +92,7 @@ impl PlannedEvent {
             leader: None,
             cgroup: None,
             filter: None,
+            is_changeable: false,
             fields_for_filter: SampleType::empty(),
             delivery: Delivery::Direct,
             user_stack: UserStack::Walked,
@@ -109,6 +114,7 @@ impl PlannedEvent {
 
     pub fn has_program(&self) -> bool {
         let needs_one = self.is_filtered_by_ebpf()
+            || self.is_changeable
             || self.delivery != Delivery::Direct
             || self.user_stack == UserStack::Copied;
         needs_one && !self.spec.attr.is_waker()
@@ -118,8 +124,22 @@ impl PlannedEvent {
         self.filter.as_ref()?.event_filter.as_deref()
     }
 
-    fn set_filter(&mut self, texts: &[String], machine: &dyn Capabilities) -> Result<()> {
-        let placement = Placement::new(texts, &self.spec, machine)?;
+    fn set_filter(
+        &mut self,
+        texts: &[String],
+        options: &Options,
+        machine: &dyn Capabilities,
+    ) -> Result<()> {
+        let is_tracepoint = self.spec.tracepoint.is_some();
+        self.is_changeable =
+            options.filters_may_change() && !is_tracepoint && machine.may_use_ebpf();
+        let means = match self.is_changeable {
+            _ if texts.is_empty() => return Ok(()),
+            true => Means::Changeable,
+            false if is_tracepoint && options.filter_file.is_some() => Means::Nothing,
+            false => Means::Fixed,
+        };
+        let placement = Placement::new(texts, &self.spec, means, machine)?;
         let attr = &mut self.spec.attr;
         // Where either of two bits will do, the lower one is the plainer.
         let lacking = placement
@@ -159,7 +179,7 @@ impl Plan {
             events: Vec::new(),
             online,
             sample_cpus,
-            hurries_to_mappings: options.sampling.names,
+            hurries_to_mappings: options.sampling.names && options.retention.window.is_none(),
             events_count_losses: machine.counts_losses(),
             overhears_others: false,
             calls: None,
@@ -242,7 +262,7 @@ impl Plan {
             || self.confinement() != Following::Nothing;
         let is_plain = sampling.fields.contains(SampleType::CALLCHAIN) && defers_stacks
             || matches!(sampling.call_graph, Some(CallGraph::Whole | CallGraph::Dump(_)))
-            || crate::filter::mentions_stack(&choice.filters);
+            || crate::filter::mentions(&choice.filters, "stack");
         let cycles = events::parse(if is_plain { "cycles" } else { "cycles:P" }, &machine.pmus())?;
         let Spec { attr, cpus, .. } = &cycles[0][0];
         let cpu = cpus.as_ref().unwrap_or(&self.online).iter().next().unwrap_or(0);
@@ -286,9 +306,7 @@ impl Plan {
                     event.spec.choose_levels(sampling.level, machine)?;
                 }
                 self.configure_start(&mut event, options);
-                if !filters.is_empty() {
-                    event.set_filter(filters, machine)?;
-                }
+                event.set_filter(filters, options, machine)?;
                 event.fit_fields(machine)?;
                 event.prepare_for_stacks(sampling)?;
                 event.fit_to_pmu(leader.map(|leader| &self.events[leader].spec.attr), machine);

@@ -8,11 +8,14 @@ use crate::format::attr::SampleType;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
+use crate::output::window;
 use crate::pipeline::Undecided;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub events: Vec<EventChoice>,
+    /// Where the events' filters came from, to be read again on SIGHUP.
+    pub filter_file: Option<PathBuf>,
     pub undecided: Undecided,
     pub sampling: Sampling,
     pub waiting: Waiting,
@@ -30,6 +33,17 @@ pub struct Options {
     pub control: Option<ControlChannel>,
     /// A zstd level.
     pub compression: Option<i32>,
+}
+
+impl Options {
+    pub fn filters_may_change(&self) -> bool {
+        (self.filter_file.is_some() || self.control.is_some()) && self.sampling.aggregate.is_none()
+    }
+
+    /// Gives every event these filters in place of its own.
+    pub fn set_filters(&mut self, texts: &[String]) {
+        self.events.iter_mut().for_each(|choice| choice.filters = texts.to_vec());
+    }
 }
 
 /// One `-e` and the filters that follow it.
@@ -191,12 +205,14 @@ pub struct Retention {
     pub max_files: Option<usize>,
     pub max_bytes: Option<u64>,
     pub overwrite: Option<Overwrite>,
+    /// If there is to be no file at all.
+    pub window: Option<window::Size>,
 }
 
 impl Retention {
-    /// Whether files are finished while the recording goes on.
+    /// Whether files are finished, or marks set, while the recording goes on.
     pub fn rotates(&self) -> bool {
-        self.switch.is_some() || self.overwrite.is_some()
+        self.switch.is_some() || self.overwrite.is_some() || self.window.is_some()
     }
 }
 

@@ -28,6 +28,16 @@ pub enum Site {
     Userspace,
 }
 
+/// What may test an event's filter besides userspace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Means {
+    /// The kernel, which gets the filter once.
+    Fixed,
+    /// A program that lets all samples pass while it gets another.
+    Changeable,
+    Nothing,
+}
+
 pub struct Placement {
     pub filter: Filter,
     /// For each clause.
@@ -64,7 +74,12 @@ pub(super) fn kernel_soon_settles(clause: &Clause) -> bool {
 
 impl Placement {
     /// The event's rate must be set.
-    pub fn new(texts: &[String], event: &Spec, machine: &dyn Capabilities) -> Result<Self> {
+    pub fn new(
+        texts: &[String],
+        event: &Spec,
+        means: Means,
+        machine: &dyn Capabilities,
+    ) -> Result<Self> {
         let filter = Filter::new(texts, &ThisMachine(event, machine))?;
         let is_hooked = event.attr.is_hooked();
         if event.attr.is_wait() {
@@ -79,11 +94,12 @@ impl Placement {
         let can_count_hits = !event.attr.has(Flags::FREQ) && !counts_time(&event.name);
         let (mut pushed, mut room) = (Vec::new(), MAX_EVENT_FILTER_BYTES);
         // Stacks are unwound in userspace anyway.
-        let does_without_ebpf = filter.tests_stacks() && !machine.may_use_ebpf();
+        let does_without_ebpf =
+            means == Means::Nothing || filter.tests_stacks() && !machine.may_use_ebpf();
         let site_of = |clause: &Clause| {
             let tests_task_ids =
                 || clause.terms().any(|term| matches!(term.field, Field::Pid | Field::Tid));
-            if event.tracepoint.is_none() && does_without_ebpf {
+            if means == Means::Nothing || event.tracepoint.is_none() && does_without_ebpf {
                 return Site::Userspace;
             } else if event.tracepoint.is_none() {
                 let is_certain =
@@ -101,8 +117,10 @@ impl Placement {
         };
         let sites: Vec<_> = filter.clauses.iter().map(site_of).collect();
         let mut each_site = sites.iter();
-        let in_userspace = filter
-            .only(|_| matches!(each_site.next(), Some(Site::EbpfThenUserspace | Site::Userspace)));
+        let in_userspace = filter.only(|clause| match each_site.next() {
+            Some(Site::Ebpf) => means == Means::Changeable && !clause.needs_kernel(),
+            site => matches!(site, Some(Site::EbpfThenUserspace | Site::Userspace)),
+        });
         for clause in in_userspace.iter().flat_map(|filter| &filter.clauses) {
             if let Some(need) = clause.needs().find(|need| need.bits.is_none())
                 && (event.tracepoint.is_some()

@@ -9,6 +9,8 @@ use crate::format::attr::{Attr, Flags, SampleType, pmu};
 use crate::host::limits::highest_sample_rate;
 
 const DEFAULT_FREQUENCY: u64 = 4000;
+/// For a recording that never ends. It is in step with no timer of a round rate.
+const LASTING_FREQUENCY: u64 = 19;
 
 pub fn always_sampled(options: &Options) -> SampleType {
     let on_whole_cpus = matches!(options.target.tasks, Tasks::All) || options.target.cpus.is_some();
@@ -26,10 +28,9 @@ pub fn configure_sampling(spec: &mut Spec, options: &Options) -> Result<()> {
     ensure!(!attr.is_dummy(), "`{name}` takes no samples; name another event");
     let each_hit =
         matches!(attr.kind, pmu::BREAKPOINT | pmu::TRACEPOINT).then_some(Rate::Period(1));
-    set_rate(
-        attr,
-        spec.rate.or(sampling.rate).or(each_hit).unwrap_or(Rate::Frequency(DEFAULT_FREQUENCY)),
-    );
+    let frequency =
+        if options.retention.window.is_some() { LASTING_FREQUENCY } else { DEFAULT_FREQUENCY };
+    set_rate(attr, spec.rate.or(sampling.rate).or(each_hit).unwrap_or(Rate::Frequency(frequency)));
     attr.sample_type |= always_sampled(options) | sampling.fields;
     if attr.kind == pmu::TRACEPOINT {
         attr.sample_type |= SampleType::RAW | SampleType::CPU;

@@ -86,6 +86,12 @@ impl PlannedEvent {
         }
     }
 
+    /// Whether it samples the kernel and leaves its frames out.
+    pub(super) fn lacks_kernel_frames(&self) -> bool {
+        let attr = &self.spec.attr;
+        attr.has(Flags::EXCLUDE_CALLCHAIN_KERNEL) && !attr.has(Flags::EXCLUDE_KERNEL)
+    }
+
     pub fn reads_python(&self) -> bool {
         self.wants_python && self.user_stack == UserStack::Copied
     }

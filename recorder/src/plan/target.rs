@@ -38,6 +38,20 @@ impl Target {
         Ok(())
     }
 
+    /// Without the tasks that have ended and the CPUs that are offline. `None` if no task is left.
+    pub fn remainder(&self, online: &CpuList) -> Option<Self> {
+        let mut rest = self.clone();
+        // With none of its CPUs, it is refused by their names.
+        let cpus = self.cpus.as_ref().map(|cpus| cpus.intersection(online));
+        rest.cpus = cpus.filter(|cpus| !cpus.is_empty()).or(rest.cpus);
+        if let Tasks::Running { processes, threads } = &mut rest.tasks {
+            processes.retain(|&pid| !procfs::has_ended(pid));
+            threads.retain(|&tid| procfs::exists(tid));
+            (processes.len() + threads.len() > 0).then_some(())?;
+        }
+        Some(rest)
+    }
+
     pub fn census(&self, command: Option<Pid>) -> Census<'_> {
         Census { target: self, command, lineage: Lineage::default() }
     }

@@ -23,6 +23,8 @@ pub struct Breakdown {
     pub comm: bool,
     pub thread: bool,
     pub cpu: bool,
+    /// The process's name and the cgroup.
+    pub owner: bool,
     pub time_step_ns: Option<NonZero<u64>>,
     pub stack: bool,
     /// Whether samples and frames without a symbol are left out.
@@ -42,6 +44,8 @@ pub struct Context {
     pub pid: Pid,
     pub tid: Tid,
     pub cpu: Option<u32>,
+    pub process_name: Option<CommId>,
+    pub cgroup: u64,
     /// The start of its step.
     pub time: u64,
 }
@@ -214,10 +218,14 @@ impl Collector {
             pid: if by.thread { pid } else { Pid::default() },
             tid: if by.thread { tid } else { Tid::default() },
             cpu: cpu.filter(|_| by.cpu),
+            process_name: by.owner.then(|| thread.machine.process_name(pid)).flatten(),
+            cgroup: by.owner.then(|| sample.details()).flatten().map_or(0, |it| it.cgroup),
             time: *step.start(),
         });
         let version = thread.version(mode);
-        self.streak = Some(Streak { event, mode, tid, cpu, step, context, version });
+        // No record tells of a move to another cgroup.
+        self.streak =
+            (!by.owner).then_some(Streak { event, mode, tid, cpu, step, context, version });
         (context, version)
     }
 

@@ -68,6 +68,8 @@ pub struct Detail {
     pub inlines: Inlines,
     pub lines: bool,
     pub addresses: bool,
+    /// Whether an interpreter's frames have them all the same, since they stand for its lines.
+    pub interpreted_addresses: bool,
     pub nameless: Nameless,
 }
 
@@ -262,7 +264,10 @@ impl Tables {
             _ => Function::Unknown(0),
         };
         let line = detail.lines.then(|| self.texts.intern(&source_line(symbols, place, symbol)));
-        let symbol = symbol.map(|symbol| match symbols.dso(place.dso).description.origin {
+        let origin = symbols.dso(place.dso).description.origin;
+        let has_address = detail.addresses
+            || detail.interpreted_addresses && matches!(origin, Origin::Interpreted(_));
+        let symbol = symbol.map(|symbol| match origin {
             Origin::Jit(_) => {
                 let name = self.texts.intern(symbols.raw_name(symbol));
                 *self.compiled.entry((place.dso, name)).or_insert(symbol)
@@ -273,7 +278,7 @@ impl Tables {
             dso: place.dso,
             mode,
             function: symbol.map_or_else(unknown, Function::Symbol),
-            offset: detail.addresses.then_some(place.offset),
+            offset: has_address.then_some(place.offset),
             line,
             is_waker: false,
         }

@@ -14,7 +14,8 @@ use crate::plan::options::{ControlChannel, Endpoint};
 
 /// perf sends the string's NUL too, and clients count on the length.
 const ACK: &[u8] = b"ack\n\0";
-const MAX_LINE_BYTES: usize = 4096;
+/// More than any command may have, so one that is cut here is refused.
+const MAX_LINE_BYTES: usize = 64 << 10;
 
 pub struct Control {
     commands: File,
@@ -71,10 +72,9 @@ impl Control {
             .flatten();
         for &byte in &buffer[..len.unwrap_or(0)] {
             if matches!(byte, b'\n' | 0) {
-                lines.push(
-                    String::from_utf8_lossy(std::mem::take(&mut self.partial_line).trim_ascii())
-                        .into_owned(),
-                );
+                let line = std::mem::take(&mut self.partial_line);
+                let line = if line.len() < MAX_LINE_BYTES { line.trim_ascii() } else { &line };
+                lines.push(String::from_utf8_lossy(line).into_owned());
             } else if self.partial_line.len() < MAX_LINE_BYTES {
                 self.partial_line.push(byte);
             }

@@ -4,27 +4,31 @@ use std::future::pending;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use log::{info, warn};
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 
 use super::control::{Acks, Control, Due};
-use super::readiness::{Clamour, Nudges, Readiness, Signals, SlowCallSnapshots, Ticker, until};
+use super::readiness::{
+    Clamour, Demands, Nudges, Readiness, Signals, SlowCallSnapshots, Ticker, until,
+};
 use super::session::Session;
 use super::workload::{Ending, Workload};
 use super::writer::Writer;
-use crate::messages;
+use crate::host::cpus::Lineup;
 use crate::output::Written;
 use crate::perf::rings::Rings;
 use crate::plan::options::Options;
-use crate::text::byte_size;
+use crate::text::{byte_size, shortened};
+use crate::{filter, messages};
 
 /// The longest that a record stays in its ring, or a drop goes unwritten.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
 /// Unwinding needs a process's binaries, which in a container are in reach only while it lives.
 /// The ends of calls have a small ring that wakes nobody.
 const UNWINDING_INTERVAL: Duration = Duration::from_millis(25);
+const LINEUP_INTERVAL: Duration = Duration::from_secs(2);
 const RETRY_DELAY: Duration = Duration::from_micros(500);
 /// Ctrl-C reaches the command too. It gets this long to act before it is told again.
 const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
@@ -37,6 +41,7 @@ pub enum Stop {
     /// The time is up, the targets are gone, the file is full or a command said so.
     Done,
     Signalled(Signal),
+    CpusChanged,
 }
 
 pub struct Recording<'a> {
@@ -46,6 +51,10 @@ pub struct Recording<'a> {
     workload: Option<&'a Workload>,
     control: Option<&'a mut Control>,
     pub acks: Acks,
+    /// If it is to stop once the CPUs are others.
+    pub lineup: Option<Lineup>,
+    /// If it was changed.
+    pub latest_filter: Option<Vec<String>>,
     /// The parts or snapshots that the writer was asked for.
     rotations: u64,
     /// Whether one more is waiting for the writer to catch up.
@@ -68,6 +77,8 @@ impl<'a> Recording<'a> {
             workload,
             control,
             acks,
+            lineup: None,
+            latest_filter: None,
             rotations: 0,
             wants_rotation: false,
         }
@@ -104,13 +115,12 @@ impl<'a> Recording<'a> {
         let end = schedule
             .duration
             .map(|duration| toggles.peek().map_or(start, |first| first.0) + duration);
-        let mut flush = Ticker::new(Some(
-            if self.session.unwinds || calls.as_ref().is_some_and(|it| it.threshold.is_some()) {
-                UNWINDING_INTERVAL
-            } else {
-                FLUSH_INTERVAL
-            },
-        ));
+        let is_urgent = self.session.unwinds && retention.window.is_none()
+            || calls.as_ref().is_some_and(|it| it.threshold.is_some());
+        let mut flush =
+            Ticker::new(Some(if is_urgent { UNWINDING_INTERVAL } else { FLUSH_INTERVAL }));
+        let mut roll_call = Ticker::new(self.lineup.as_ref().map(|_| LINEUP_INTERVAL));
+        let mut demands = Demands::new(self.writer.window.clone());
         let (mut harvest, mut switch) = (
             Ticker::new(sampling.aggregate),
             Ticker::new(retention.switch.and_then(|switch| switch.interval)),
@@ -124,8 +134,9 @@ impl<'a> Recording<'a> {
             tokio::select! {
                 biased;
                 signal = signals.next() => match signal {
-                    Signal::USR2 => self.ask_for_rotation()?,
-                    _ => return Ok(Stop::Signalled(signal)),
+                    _ if signals.finishes(signal) => return Ok(Stop::Signalled(signal)),
+                    Signal::HUP => self.read_filter_file()?,
+                    _ => self.ask_for_rotation()?,
                 },
                 () = command.any() => {
                     // Ctrl-C can end the command before the runtime has passed our own signal on.
@@ -148,6 +159,10 @@ impl<'a> Recording<'a> {
                     self.show_status();
                 }
                 () = switch.tick() => self.ask_for_rotation()?,
+                () = demands.next() => demands.meet(|| self.ask_for_rotation())?,
+                () = roll_call.tick() => if Lineup::present().is_ok_and(|it| Some(it) != self.lineup) {
+                    return Ok(Stop::CpusChanged);
+                },
                 () = snapshots.next() => self.ask_for_rotation()?,
                 // While the writer is far behind, the histograms keep what they have.
                 () = harvest.tick() => if !self.session.queue.is_congested() {
@@ -224,23 +239,58 @@ impl<'a> Recording<'a> {
         Ok(())
     }
 
+    fn read_filter_file(&mut self) -> Result<()> {
+        let path = self.options.filter_file.as_deref();
+        let path = path.context("SIGHUP has no file to read; start with --filter-file");
+        self.change_filter(path.and_then(filter::read_file))
+    }
+
+    fn change_filter(&mut self, texts: Result<Vec<String>>) -> Result<()> {
+        let checked = texts.and_then(|texts| {
+            ensure!(
+                self.options.filters_may_change(),
+                "--aggregate merges samples of many moments, which must all have had one filter"
+            );
+            Ok((self.session.check_filter(&texts)?, texts))
+        });
+        self.writer
+            .window
+            .iter()
+            .for_each(|it| it.contents().has_refused_filter = checked.is_err());
+        match checked {
+            Ok((filter, texts)) => {
+                self.session.change_filter(filter)?;
+                match &texts[..] {
+                    [] => info!("there is no filter now"),
+                    _ => info!("the filter is now {}", shortened(&texts.join(", "), 200)),
+                }
+                self.latest_filter = Some(texts);
+            }
+            Err(error) => warn!("the filter stays as it is: {error:#}"),
+        }
+        Ok(())
+    }
+
     /// Carries out the commands that have come. Returns whether to go on recording.
     fn obey(&mut self) -> Result<bool> {
         for line in self.control.as_mut().map(|control| control.commands()).unwrap_or_default() {
             match line
-                .split_once(' ')
-                .map_or((&line[..], None), |(verb, rest)| (verb, Some(rest.trim())))
+                .split_once([' ', '\t'])
+                .map_or((&line[..], None), |(verb, rest)| (verb, Some(rest)))
             {
                 (verb @ ("enable" | "disable"), None) => {
                     self.session.set_sampling(verb == "enable")?;
                     info!("events {verb}d");
                 }
                 (verb @ ("enable" | "disable"), Some(name)) => {
-                    self.session.set_event(name, verb == "enable")?;
+                    self.session.set_event(name.trim(), verb == "enable")?;
                 }
                 ("snapshot", None) => self.ask_for_rotation()?,
                 ("evlist", _) => {
                     self.session.event_names().for_each(|name| messages::say(&format!("{name}\n")));
+                }
+                ("filter", text) => {
+                    self.change_filter(Ok(Vec::from_iter(text.map(String::from))))?;
                 }
                 ("ping", None) => {}
                 ("stop", None) => {
@@ -248,7 +298,8 @@ impl<'a> Recording<'a> {
                     return Ok(false);
                 }
                 _ => warn!(
-                    "unknown control command `{line}`; use enable, disable, snapshot, stop, ping or evlist"
+                    "unknown control command `{}`; use enable, disable, filter, snapshot, stop, ping or evlist",
+                    shortened(&line, 100)
                 ),
             }
             self.acks.owe(Due::Rotations(self.rotations + u64::from(self.wants_rotation)));
@@ -294,7 +345,7 @@ pub async fn end_workload(
         tokio::select! {
             () = exit.any() => {}
             () = nudge => {}
-            () = signals.next_to_finish() => workload.signal(Signal::KILL),
+            _ = signals.next_to_finish() => workload.signal(Signal::KILL),
         }
     }
     Ok(match (workload.wait(), stop) {

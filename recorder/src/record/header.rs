@@ -52,9 +52,7 @@ fn features(plan: &Plan, clock: Clock) -> Result<Features> {
     let texts = texts
         .chain([(Feature::VERSION, VERSION.into())])
         .chain(cpu_model().map(|model| (Feature::CPU_DESCRIPTION, model)));
-    // A version, the clock, and one moment by the wall clock and by that clock.
-    let clock_data = [1 | (clock.0 as u64) << 32, Clock::REALTIME.now_ns(), clock.now_ns()];
-    Ok(Features {
+    let mut features = Features {
         texts: texts.collect(),
         cpu_count: Some(CpuCount {
             available: CpuList::possible()?.index_bound(),
@@ -62,9 +60,10 @@ fn features(plan: &Plan, clock: Clock) -> Result<Features> {
         }),
         memory_kib: Some(system.totalram * u64::from(system.mem_unit) / 1024),
         command_line: std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
-        opaque: [(Feature::CLOCK_DATA, clock_data.map(u64::to_le_bytes).concat())].into(),
         ..Features::default()
-    })
+    };
+    features.set_clock_reference(clock.0, Clock::REALTIME.now_ns(), clock.now_ns());
+    Ok(features)
 }
 
 fn cpu_model() -> Option<String> {

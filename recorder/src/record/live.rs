@@ -48,7 +48,7 @@ impl<C: Consumer> Live<C> {
                     self.jobs.give_back(records, stack_bytes);
                 }
                 Job::Drained(began) => self.processor.drained(began)?,
-                Job::Ends(_) | Job::Rotate { .. } | Job::Finish(_) => {}
+                Job::Ends(_) | Job::Refilter(_) | Job::Rotate { .. } | Job::Finish(_) => {}
             }
         }
         self.processor.update_ledger();

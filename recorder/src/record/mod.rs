@@ -19,6 +19,7 @@ mod readiness;
 mod recovery;
 mod retrial;
 mod runtimes;
+mod service;
 mod session;
 mod totals;
 mod waits;
@@ -34,10 +35,11 @@ pub use live::Live;
 use readiness::Signals;
 use retrial::Retrial;
 use runtimes::Runtimes;
+pub use service::keep_filled;
 use session::Session;
 pub use workload::Ending;
 use workload::Workload;
-use writer::Writer;
+use writer::{Sink, Writer};
 
 use crate::host::sys;
 use crate::output::{Draft, Written, is_stdout};
@@ -45,20 +47,28 @@ use crate::perf::Probe;
 use crate::plan::Plan;
 use crate::plan::options::Options;
 
+/// It comes early, so that the command inherits none of the descriptors, limits or handlers.
+fn hold_command(options: &Options) -> Result<Option<Workload>> {
+    let hold = || {
+        Workload::hold(
+            &options.command,
+            &runtimes::environment(options),
+            is_stdout(&options.output),
+        )
+    };
+    (!options.command.is_empty()).then(hold).transpose()
+}
+
+pub fn runtime() -> Result<tokio::runtime::Runtime> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.context("cannot set up waiting; raise the limit on open files with `ulimit -n`")
+}
+
 /// Records until the command or the target ends, the time is up or a signal comes. `report` runs
 /// as soon as the file is finished. Returns how the recorder should end.
 pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending> {
     let mut control = options.control.as_ref().map(Control::open).transpose()?;
-    // Early, so that the command inherits none of the descriptors, limits or handlers set up below.
-    let mut workload = (!options.command.is_empty())
-        .then(|| {
-            Workload::hold(
-                &options.command,
-                &runtimes::environment(options),
-                is_stdout(&options.output),
-            )
-        })
-        .transpose()?;
+    let mut workload = hold_command(options)?;
     let command = workload.as_ref().map(Workload::pid);
     // Neither parsing the command line nor setting up is needed again.
     sys::release_own_code();
@@ -67,18 +77,15 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
     // A write past `ulimit -f` then fails like one to a full disk.
     sys::ignore(rustix::process::Signal::XFSZ);
     let (draft, destination) = Draft::prepare(&options.output)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime =
-        runtime.context("cannot set up waiting; raise the limit on open files with `ulimit -n`")?;
-    runtime.block_on(async {
-        let mut signals = Signals::catch()?;
+    runtime()?.block_on(async {
+        let mut signals = Signals::catch(options.filter_file.is_some())?;
         let (mut session, mut work, jobs) =
             Session::open(options, plan, workload.as_ref(), &machine)?;
         drop(machine);
         let mut runtimes = Runtimes::start(options)?;
         work.runtimes = runtimes.as_ref().map(|it| it.hearing.clone());
         let retrial = Retrial::prepare(options, &mut work);
-        let mut writer = Writer::start(options, &session, work, jobs, destination)?;
+        let mut writer = Writer::start(options, &session, work, jobs, Sink::File(destination))?;
         session.describe(options, command)?;
         session.queue.catch_up();
         sys::release_own_code();

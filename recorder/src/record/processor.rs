@@ -1,6 +1,7 @@
 //! Runs the pipeline on records that come from rings. It tells the kernel what the filters have
 //! learnt on the way, and the session which processes to describe again.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use bytes::BytesMut;
 
 use super::cgroups::CgroupFinder;
 use super::pythons::Pythons;
-use super::queue::{Job, Moment};
+use super::queue::{Job, Moment, Refiltering};
 use super::runtimes::Hearing;
 use crate::bpf::NameTables;
 use crate::filter::Filter;
@@ -81,6 +82,8 @@ struct Steps<C> {
     pipeline: Pipeline<C>,
     tables: Vec<(usize, NameTables)>,
     cgroups: Option<CgroupFinder>,
+    /// Those whose time has not come, in order.
+    changes: VecDeque<Refiltering>,
 }
 
 impl<C: Consumer> Processor<C> {
@@ -114,6 +117,7 @@ impl<C: Consumer> Processor<C> {
             pipeline,
             tables,
             cgroups: has_cgroups.then(|| CgroupFinder::new(clock)).flatten(),
+            changes: VecDeque::new(),
         };
         Self {
             stream: LiveStream::new(header),
@@ -153,6 +157,10 @@ impl<C: Consumer> Processor<C> {
         for (event, changes) in self.steps.pipeline.take_changes() {
             self.stream.ledger_mut().apply(event, &changes);
         }
+    }
+
+    pub fn expect(&mut self, change: Refiltering) {
+        self.steps.changes.push_back(change);
     }
 
     /// See [`Machine::anticipate`].
@@ -199,6 +207,7 @@ impl<C: Consumer> Processor<C> {
         let complete =
             |began: u64, previous: u64| began.saturating_sub(STAMPING_MARGIN_NS).max(previous);
         self.release(began.recorded.saturating_sub(STAMPING_MARGIN_NS))?;
+        self.steps.refilter_up_to(complete(began.recorded, previous.recorded));
         let Steps { pipeline, tables, .. } = &mut self.steps;
         pipeline.advance_to(complete(began.recorded, previous.recorded));
         for (event, tables) in tables {
@@ -231,6 +240,16 @@ impl<C: Consumer> Processor<C> {
 }
 
 impl<C: Consumer> Steps<C> {
+    #[cold]
+    fn refilter_up_to(&mut self, time: u64) {
+        while let Some(next) = self.changes.front().filter(|next| next.untested.start <= time) {
+            self.pipeline.untested = next.untested.clone();
+            let Some(due) = self.changes.pop_front_if(|next| next.time <= time) else { return };
+            self.pipeline.filters = Filters::for_each_event(due.filters);
+            self.tables.iter_mut().for_each(|(_, tables)| tables.start_over_for(due.version));
+        }
+    }
+
     /// The kernel announces a cgroup only if a recorded task makes it.
     fn name_cgroup(&mut self, header: &Header, id: u64, time: u64) -> Result<()> {
         if self.pipeline.machine.cgroups.path(id).is_none()
@@ -271,6 +290,9 @@ impl<C: Consumer> Steps<C> {
 impl<C: Consumer> Visitor for Steps<C> {
     #[inline(always)]
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
+        if !self.changes.is_empty() {
+            self.refilter_up_to(sample.time);
+        }
         let needs_preparing = !self.tables.is_empty()
             || sample.attr.samples(SampleType::CGROUP)
             || self.pipeline.machine.has_had_losses();

@@ -1,11 +1,13 @@
 //! Carries batches of records from the drain to whoever works on them, so that a slow disk cannot
 //! stall the drain. The buffers come back to be used again.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use bytes::BytesMut;
 
+use crate::filter::Filter;
 use crate::format::attr::Attr;
 use crate::format::stack_copy::Parcel;
 use crate::host::clock::Clock;
@@ -50,12 +52,24 @@ pub struct Count {
 
 pub type Counts = Vec<Count>;
 
+/// Another filter for each event, from some time on.
+pub struct Refiltering {
+    pub time: u64,
+    /// Around that time: see [`crate::pipeline::Pipeline::untested`].
+    pub untested: Range<u64>,
+    pub version: u64,
+    /// See [`super::processor::Work::filters`].
+    pub filters: Vec<Option<Arc<Filter>>>,
+}
+
 pub enum Job {
     Records(BytesMut, Parcel),
     /// Every ring has been drained since this moment, and all of that was sent.
     Drained(Moment),
     /// For the gate. They overtake the other jobs.
     Ends(Ends),
+    /// It comes before any sample that it bears on.
+    Refilter(Refiltering),
     /// Ends a part, or takes a snapshot, with the records up to `time`.
     Rotate {
         time: u64,

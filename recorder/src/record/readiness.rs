@@ -12,35 +12,49 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 
 use crate::host::sys;
+use crate::output::window::Window;
 
 const NUDGE_PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(2)..=Duration::from_millis(50);
 
-/// The signals that finish a recording, and SIGUSR2.
-pub struct Signals(Vec<(Signal, tokio::signal::unix::Signal)>);
+/// The signals that finish a recording, and those that ask something of it.
+pub struct Signals {
+    streams: Vec<(Signal, tokio::signal::unix::Signal)>,
+    /// Whether SIGHUP asks for the filter to be read again.
+    reloads: bool,
+}
 
 impl Signals {
-    pub fn catch() -> Result<Self> {
+    pub fn catch(reloads: bool) -> Result<Self> {
         let wanted = [Signal::INT, Signal::TERM, Signal::HUP, Signal::USR2].into_iter();
-        let wanted = wanted.filter(|&which| which != Signal::HUP || !sys::is_ignored(which));
+        let wanted =
+            wanted.filter(|&which| which != Signal::HUP || reloads || !sys::is_ignored(which));
         let streams =
             wanted.map(|which| Ok((which, signal(SignalKind::from_raw(which.as_raw()))?)));
-        streams.collect::<Result<_>>().map(Self)
+        Ok(Self { streams: streams.collect::<Result<_>>()?, reloads })
+    }
+
+    pub fn finishes(&self, signal: Signal) -> bool {
+        signal != Signal::USR2 && !(signal == Signal::HUP && self.reloads)
     }
 
     fn poll(&mut self, context: &mut Context) -> Option<Signal> {
-        self.0
-            .iter_mut()
+        (self.streams.iter_mut())
             .find_map(|(which, stream)| stream.poll_recv(context).is_ready().then_some(*which))
     }
 
     /// One that has come already and that finishes the recording.
     pub fn pending(&mut self) -> Option<Signal> {
-        self.poll(&mut Context::from_waker(Waker::noop())).filter(|&signal| signal != Signal::USR2)
+        self.poll(&mut Context::from_waker(Waker::noop())).filter(|&signal| self.finishes(signal))
     }
 
-    pub async fn next_to_finish(&mut self) {
-        while self.next().await == Signal::USR2 {}
+    pub async fn next_to_finish(&mut self) -> Signal {
+        loop {
+            let signal = self.next().await;
+            if self.finishes(signal) {
+                return signal;
+            }
+        }
     }
 
     pub async fn next(&mut self) -> Signal {
@@ -168,6 +182,39 @@ impl Ticker {
     pub async fn tick(&mut self) {
         until(self.next).await;
         *self = Self::new(self.period);
+    }
+}
+
+/// The calls of a window's readers for marks. However many there are, they take little of the time.
+pub struct Demands {
+    window: Option<Window>,
+    not_before: Instant,
+}
+
+impl Demands {
+    const LEAST_GAP: Duration = Duration::from_millis(50);
+    /// A mark is followed by a gap of so many times what it took.
+    const RESTRAINT: u32 = 10;
+    const LONGEST_GAP: Duration = Duration::from_secs(2);
+
+    pub fn new(window: Option<Window>) -> Self {
+        Self { window, not_before: Instant::now() }
+    }
+
+    pub async fn next(&self) {
+        let Some(window) = &self.window else { return pending().await };
+        if Instant::now() < self.not_before {
+            sleep_until(self.not_before).await;
+        }
+        window.demand().await;
+    }
+
+    pub fn meet(&mut self, set_mark: impl FnOnce() -> Result<()>) -> Result<()> {
+        let began = Instant::now();
+        set_mark()?;
+        let gap = (began.elapsed() * Self::RESTRAINT).clamp(Self::LEAST_GAP, Self::LONGEST_GAP);
+        self.not_before = Instant::now() + gap;
+        Ok(())
     }
 }
 

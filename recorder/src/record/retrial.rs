@@ -26,10 +26,15 @@ pub struct Retrial<'a> {
 }
 
 impl<'a> Retrial<'a> {
-    /// `None` unless runtimes are asked for names, and the output is a file that can be written anew.
+    /// `None` unless runtimes are asked for names, the filter stays the same, and the output is a file
+    /// that can be written anew.
     pub fn prepare(options: &'a Options, work: &mut Work) -> Option<Self> {
         let (awaits_jvms, path) = (work.runtimes.as_ref()?.awaits_jvms, &options.output);
-        if options.retention.rotates() || is_stdout(path) || path.exists() && !path.is_file() {
+        if options.retention.rotates()
+            || options.filters_may_change()
+            || is_stdout(path)
+            || path.exists() && !path.is_file()
+        {
             return None;
         }
         work.adjourned = Some(DOUBT);

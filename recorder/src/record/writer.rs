@@ -12,11 +12,13 @@ use super::delay::Delay;
 use super::processor::{Processor, Work};
 use super::queue::{Count, Counts, Job, Jobs};
 use super::session::{Handling, Session};
+use crate::format::interpreted::Volume;
 use crate::format::note::{Counter, Note};
 use crate::format::record::{HEADER_BYTES, Kind};
 use crate::format::stack_copy::Parcel;
 use crate::host::clock::Clock;
-use crate::machine::Machine;
+use crate::machine::{Excerpt, Machine};
+use crate::output::window::{Feed, Window};
 use crate::output::{
     Depth, Destination, Flight, Forwarder, Namer, Output, OutputFile, Parts, Serializer, Series,
     Sieve, Written,
@@ -28,6 +30,8 @@ const PIECE_BYTES: usize = 320 << 10;
 /// So much is unwound ahead at a time.
 const AHEAD_BYTES: usize = 4 << 20;
 const TENDING_INTERVAL: Duration = Duration::from_millis(200);
+/// Far more than a window holds the samples of.
+const VOLUMES_PER_FEED: u64 = 256;
 
 /// How far the writer has got.
 #[derive(Default)]
@@ -178,7 +182,8 @@ impl Route {
                     route.take(&mut records, stacks)?;
                     jobs.give_back(records, stack_bytes);
                 }
-                (Job::Drained(_) | Job::Ends(_), Self::Direct(_)) => {}
+                (Job::Drained(_) | Job::Ends(_) | Job::Refilter(_), Self::Direct(_)) => {}
+                (Job::Refilter(change), Self::Processed(processor, _)) => processor.expect(change),
                 (Job::Ends(ends), Self::Processed(processor, _)) => {
                     if let Some(gate) = &mut processor.parts().1.gate {
                         gate.learn(ends);
@@ -195,7 +200,7 @@ impl Route {
                     route.write_up_to(time, &counts)?;
                     if let Self::Processed(processor, _) = route {
                         let (_, pipeline) = processor.parts();
-                        pipeline.consumer.output.rotate(&pipeline.machine)?;
+                        pipeline.consumer.output.rotate(&pipeline.machine, time)?;
                     }
                 }
                 (Job::Finish(counts), _) => return self.finish(counts),
@@ -227,7 +232,45 @@ impl Progress {
     }
 }
 
+pub enum Sink {
+    File(Destination),
+    Window(Window),
+}
+
+/// Machines stay on the thread that made them, so an output is finished there.
+type MakeOutput = Box<dyn FnOnce() -> Box<dyn Output> + Send>;
+
+fn open_output(options: &Options, session: &Session, sink: Sink) -> Result<MakeOutput> {
+    let (header, opening) = (session.header.clone(), session.opening_notes());
+    let destination = match sink {
+        Sink::File(destination) => destination,
+        Sink::Window(window) => {
+            let feed = Feed::new(window, header, opening)?;
+            return Ok(Box::new(|| Box::new(feed)));
+        }
+    };
+    let Options { output: ref path, retention, compression, .. } = *options;
+    ensure!(
+        !retention.rotates() || matches!(destination, Destination::File(_)),
+        "--switch-output and --overwrite make several files; give -o a file name"
+    );
+    let series =
+        Series::new(path.clone(), header.clone(), opening, compression, retention.max_files);
+    let first = OutputFile::new(path.clone(), destination, header, compression)?;
+    let (ring_bytes, clock) = (session.rings.sample_bytes(), options.sampling.clock);
+    Ok(Box::new(move || match retention.overwrite {
+        Some(size) => {
+            let bytes = if let Overwrite::Bytes(bytes) = size { bytes } else { ring_bytes };
+            Box::new(Flight::new(first, series, bytes, Machine::live(clock)))
+        }
+        None if retention.switch.is_some() => Box::new(Parts::new(first, series)),
+        None => Box::new(first),
+    }))
+}
+
 pub struct Writer {
+    /// If that is where it writes.
+    pub window: Option<Window>,
     progress: Arc<Progress>,
     outcome: oneshot::Receiver<Result<Written>>,
 }
@@ -238,37 +281,17 @@ impl Writer {
         session: &Session,
         work: Work,
         jobs: Jobs,
-        destination: Destination,
+        sink: Sink,
     ) -> Result<Self> {
-        let (path, retention, clock) =
-            (options.output.clone(), options.retention, options.sampling.clock);
-        ensure!(
-            !retention.rotates() || matches!(destination, Destination::File(_)),
-            "--switch-output and --overwrite make several files; give -o a file name"
-        );
-        let (header, compression) = (session.header.clone(), options.compression);
-        let series = Series::new(
-            path.clone(),
-            header.clone(),
-            session.opening_notes(),
-            compression,
-            retention.max_files,
-        );
-        let first = OutputFile::new(path, destination, header, compression)?;
-        let (ring_bytes, handling) = (session.rings.sample_bytes(), session.handling);
+        let window = if let Sink::Window(window) = &sink { Some(window.clone()) } else { None };
+        let earlier_feeds = window.as_ref().map_or(0, |window| window.contents().feeds);
+        let first_attr = window.is_some().then_some(session.header.events[0].attr);
+        let (make_output, handling) = (open_output(options, session, sink)?, session.handling);
         let (unwound_attrs, Sampling { aggregate, names, .. }) =
             (session.unwound_attrs(options), options.sampling.clone());
-        // Machines stay on the thread that made them.
         let make_route = move || {
-            let output: Box<dyn Output> = match retention.overwrite {
-                Some(size) => {
-                    let bytes = if let Overwrite::Bytes(bytes) = size { bytes } else { ring_bytes };
-                    Box::new(Flight::new(first, series, bytes, Machine::live(clock)))
-                }
-                None if retention.switch.is_some() => Box::new(Parts::new(first, series)),
-                None => Box::new(first),
-            };
-            let serializer = match handling {
+            let output = make_output();
+            let mut serializer = match handling {
                 Handling::None => return Route::Direct(output),
                 Handling::Names => Serializer::for_names_only(),
                 Handling::Whole => Serializer::new(
@@ -277,7 +300,9 @@ impl Writer {
                     names.then(|| Namer::new(Depth::Names)),
                 ),
             };
-            let processor = Processor::new(work, Forwarder { serializer, output });
+            serializer.excerpt = first_attr.map(Excerpt::new);
+            let mut processor = Processor::new(work, Forwarder { serializer, output });
+            processor.parts().1.number_volumes_from((earlier_feeds * VOLUMES_PER_FEED) as Volume);
             Route::Processed(Box::new(processor), (handling == Handling::Names).then(Box::default))
         };
         let (progress, (report, outcome)) = (Arc::<Progress>::default(), oneshot::channel());
@@ -285,7 +310,7 @@ impl Writer {
         let run = move || drop(report.send(make_route().work(&jobs, &shared)));
         (std::thread::Builder::new().name("recorder-write".into()).spawn(run))
             .context("cannot start a thread; check `ulimit -u`")?;
-        Ok(Self { progress, outcome })
+        Ok(Self { window, progress, outcome })
     }
 
     /// Whether it has given up. `outcome` tells why.

@@ -39,7 +39,7 @@ impl Symbols {
             return;
         };
         dso.compiler = compiler.clone();
-        if compiler.dump.is_some() || self.listening.clock.is_some() {
+        if (compiler.dump.is_some() || self.listening.clock.is_some()) && !self.is_sealed() {
             self.names(id);
             self.catch_up_with(id, true);
         }

@@ -35,7 +35,7 @@ impl Addresses {
 
 impl Symbols {
     pub(super) fn addresses(&self, id: DsoId) -> Option<Addresses> {
-        if self.dso(id).description.origin == Origin::Kernel {
+        if self.dso(id).description.origin == Origin::Kernel && !self.is_sealed() {
             let vmlinux =
                 self.vmlinux.get_or_init(|| self.kernel.vmlinux(&self.sources)).as_ref()?;
             return Some(Addresses {

@@ -39,6 +39,8 @@ impl Symbols {
         let Description { path, origin, build_id } = &dso.description;
         let is_carried = self.carried(id).is_some();
         match *origin {
+            Origin::Jit(_) if self.is_sealed() => Some(Names::Jit(Box::default())),
+            Origin::Kernel | Origin::Module { .. } if self.is_sealed() => None,
             Origin::File { .. } | Origin::Vdso { .. } => {
                 let files = self.files_or_stand_in(id)?;
                 let mut table = elf::symbols(&files.binary, files.debug.as_ref());
@@ -77,7 +79,7 @@ impl Symbols {
             return Some(Rc::clone(files));
         }
         let files = match origin {
-            _ if loaded.has_failed.get() => return None,
+            _ if loaded.has_failed.get() || self.is_sealed() => return None,
             Origin::File { .. } => self.open_files(dso),
             Origin::Vdso { is_64_bit } => self.open_vdso(dso.description.build_id, is_64_bit),
             _ => return None,

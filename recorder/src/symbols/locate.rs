@@ -28,6 +28,8 @@ pub struct Sources {
     pub kallsyms: Option<PathBuf>,
     pub vmlinux: Option<PathBuf>,
     pub debuginfod: Option<Debuginfod>,
+    /// Whether there are none but the recording, so that no file is opened.
+    pub is_sealed: bool,
 }
 
 /// A process through which a binary may be in reach: it may see files that we do not.

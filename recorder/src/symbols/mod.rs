@@ -185,6 +185,11 @@ impl Symbols {
         self.carried_bytes > 0
     }
 
+    /// See [`Sources::is_sealed`].
+    pub fn is_sealed(&self) -> bool {
+        self.sources.is_sealed
+    }
+
     fn next_id(&mut self) -> DsoId {
         loop {
             self.last_id = DsoId(self.last_id.0.wrapping_add(1));
@@ -270,7 +275,7 @@ impl Symbols {
 
     /// The recording may make that needless.
     pub fn prefetch_kernel(&self) {
-        if !self.carries_any_names() || self.sources.name_the_kernel() {
+        if !self.carries_any_names() && !self.is_sealed() || self.sources.name_the_kernel() {
             self.kernel.prefetch(&self.sources);
         }
     }

@@ -7,6 +7,7 @@ use crate::format::Header;
 use crate::format::attr::UserStack;
 use crate::format::event_name::{WALL, split_core_pmu};
 use crate::format::events::Event;
+use crate::format::filter_changes::FilterChange;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::format::note::{Cut, Doubt};
 use crate::text::{printable, seconds};
@@ -63,6 +64,10 @@ const DOUBTS: [(&str, &str); Doubt::ALL.len()] = [
         "they are in JIT code that its runtime had not named; record one file with --runtimes, or \
          filter the recording again",
     ),
+    (
+        "filter_change",
+        "they were taken in the instant of a change of filter, when nothing tests `uid` and `gid`",
+    ),
 ];
 
 pub fn doubt_key(doubt: Doubt) -> &'static str {
@@ -116,7 +121,18 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
         let figures = (1..row.len()).map(|column| format!("  {:>1$}", row[column], width(column)));
         format!("{:<2$}{}", row[0], figures.collect::<String>(), width(0).min(256))
     };
-    rows.iter().map(line).chain(notes).collect()
+    rows.iter().map(line).chain(notes).chain(filter_changes(ledger)).collect()
+}
+
+/// The last few, by the recording's clock.
+pub fn filter_changes(ledger: &Ledger) -> impl Iterator<Item = String> {
+    const SHOWN: usize = 5;
+    let latest = &ledger.filter_changes.latest;
+    latest.iter().skip(latest.len().saturating_sub(SHOWN)).map(|FilterChange { time, text }| {
+        let filter = if text.is_empty() { "no filter".into() } else { format!("filter {text}") };
+        let (seconds, micros) = (time / 1_000_000_000, time % 1_000_000_000 / 1000);
+        format!("from {seconds}.{micros:06} s on: {}", printable(filter.as_bytes()))
+    })
 }
 
 /// The histogram of the lengths of waits, by decades.
@@ -221,9 +237,18 @@ fn multiplexing_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     sampled_events(header, ledger).filter_map(warning).collect()
 }
 
-/// All of an event's filters as one.
-pub fn filter_text(tally: &Tally) -> Option<String> {
+/// All of an event's filters as one, as they were at the start.
+fn first_filter(tally: &Tally) -> Option<String> {
     (!tally.filters.is_empty()).then(|| tally.filters.join(", "))
+}
+
+pub fn filter_text(tally: &Tally) -> Option<String> {
+    let later = match tally.filter_changes {
+        0 => return first_filter(tally),
+        1 => "once".into(),
+        count => format!("{count} times"),
+    };
+    Some(format!("{} (changed {later} since)", first_filter(tally).unwrap_or("none".into())))
 }
 
 /// The samples that a filter could not judge, by what became of them and why.
@@ -326,7 +351,7 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "time_enabled": (tally.enabled_ns > 0).then_some(tally.enabled_ns),
         "time_running": (tally.enabled_ns > 0).then_some(tally.running_ns),
         "uncounted": Vec::from_iter(blind_spots(tally).map(|(key, _)| key)),
-        "filter": filter_text(tally),
+        "filter": first_filter(tally),
     });
     if event.attr.is_wait() {
         value["lost_period"] = tally.lost_period.into();

@@ -64,7 +64,7 @@ impl Shortfall {
         }
     }
 
-    fn text(&self, symbols: &Symbols) -> Option<String> {
+    pub fn text(&self, symbols: &Symbols) -> Option<String> {
         let percent = |count: u64| 100.0 * count as f64 / self.samples.max(1) as f64;
         let total =
             percent(self.nameless.values().fold(0, |sum, &count| sum.saturating_add(count)));

@@ -76,6 +76,14 @@ pub fn json(header: &Header, summary: &Summary) -> Value {
         "skipped_features": header.features.skipped,
         "warnings": ([summary.warnings(), ledger::undecided_warnings(header, &summary.ledger)].concat()),
     });
+    let changes = &summary.ledger.filter_changes.latest;
+    if !changes.is_empty() {
+        let filter = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        document["filter_changes"] = changes
+            .iter()
+            .map(|it| json!({ "time": it.time, "filter": filter(&it.text) }))
+            .collect();
+    }
     if let Some(found) = &summary.ledger.calls {
         document["calls"] = calls::json(found);
     }

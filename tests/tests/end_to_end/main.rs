@@ -19,6 +19,7 @@ mod report;
 mod runtimes;
 mod safety;
 mod sample_fields;
+mod serve;
 mod stacks;
 mod targets;
 mod time;

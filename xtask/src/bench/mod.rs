@@ -14,6 +14,7 @@ mod python;
 mod reading;
 mod record;
 mod redis;
+mod serve;
 mod servers;
 mod showing;
 mod soak;
@@ -31,7 +32,7 @@ use crate::{packages, peers, suite};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 14] = [
+const GROUPS: [&[Case]; 15] = [
     record::CASES,
     defaults::CASES,
     overhead::CASES,
@@ -43,6 +44,7 @@ const GROUPS: [&[Case]; 14] = [
     waits::CASES,
     calls::CASES,
     python::CASES,
+    serve::CASES,
     binaries::CASES,
     reading::CASES,
     showing::CASES,
@@ -88,8 +90,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    // The soak takes ten minutes, so it runs only when named.
-    let soak = soak::CASES.iter().filter(|case| case.name == args.filter);
+    // The soaks are long, so they run only when named.
+    let soak = soak::CASES.iter().chain([&serve::SOAK]).filter(|case| case.name == args.filter);
     let matching = GROUPS.into_iter().flatten().filter(|case| case.name.contains(&args.filter));
     let cases: Vec<_> = matching.chain(soak).collect();
     ensure!(!cases.is_empty(), "no case has such a name");
@@ -100,6 +102,7 @@ pub fn run(args: &Args) -> Result<()> {
     if args.built_in.is_none() {
         packages::install(&[
             "time",
+            "curl",
             "g++",
             "python3",
             "redis-server",

@@ -28,6 +28,8 @@ const USUAL: &[(&str, &[Guest])] = &[
     ("names::tracepoints::text_fields_", &[V5_10]),
     ("privileges::a_filter_needs_both", &[V5_10]),
     ("runtimes::python::threads_get", &[V5_10, V6_1, Arm64]),
+    ("safety::changes::a_threshold", &[V5_10]),
+    ("safety::changes::through_a_hundred", &[V5_10, V6_1]),
     ("safety::control::only_what_happens", &[]),
     ("safety::deaths::no_ebpf_program", &[V6_1]),
     ("safety::doctor::it_tells_root", &[V5_10]),

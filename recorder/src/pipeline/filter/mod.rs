@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 pub use judge::{Judge, Ruling};
+pub use recorded::compile;
 
 use crate::filter::Filter;
 use crate::format::Header;

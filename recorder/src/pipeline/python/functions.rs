@@ -17,7 +17,7 @@ pub const MISSING_NAME: &str = "[missing Python frames]";
 
 #[derive(Default)]
 pub struct Functions {
-    volume: Volume,
+    pub volume: Volume,
     dso: Option<DsoId>,
     bytes: usize,
     /// By name and file.

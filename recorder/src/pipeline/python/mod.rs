@@ -25,7 +25,7 @@ const MAX_UNREAD: usize = 1024;
 
 #[derive(Default)]
 pub struct Weaver {
-    functions: Functions,
+    pub functions: Functions,
     /// The processes whose samples came without frames, since these were last taken.
     pub unread: HashSet<Pid>,
     noted: HashSet<String>,

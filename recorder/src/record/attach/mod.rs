@@ -4,7 +4,7 @@ mod threads;
 mod witness;
 
 use anyhow::Result;
-use log::debug;
+use log::{debug, info};
 
 use crate::bpf::{CallTable, KernelFilter, NoResumeHook};
 use crate::format::Pid;
@@ -87,6 +87,11 @@ fn load_filters(
             Err(error) if error.is::<NoResumeHook>() => {
                 debug!("{error:#}");
                 event.settle_without_resume_hook();
+            }
+            Err(error) if event.is_changeable => {
+                debug!("{error:#}");
+                info!("the kernel refused the eBPF program whose filter can be changed");
+                event.is_changeable = false;
             }
             Err(error) if event.user_stack == UserStack::Copied => {
                 debug!("{error:#}");

@@ -4,6 +4,7 @@
 mod cgroups;
 mod drain;
 mod ending;
+mod refilter;
 
 use anyhow::Result;
 use bytes::BytesMut;
@@ -54,6 +55,8 @@ pub struct Session {
     counters: Counters,
     pub rings: Rings,
     pub filters: Vec<Option<KernelFilter>>,
+    /// See `recorder_common::live::LiveFilter::version`.
+    filter_version: u64,
     totals: Totals,
     waits: Option<Waits>,
     probes: Option<Probes>,
@@ -174,6 +177,7 @@ impl Session {
         };
         // Files that start midway need the records in order, to know the state at that point.
         let is_processed = options.retention.rotates()
+            || options.filters_may_change()
             || work.filters.iter().any(Option::is_some)
             || unwinds
             || work.call_threshold_ns.is_some()
@@ -201,6 +205,7 @@ impl Session {
             counters,
             rings,
             filters,
+            filter_version: 0,
             queue,
             recovery,
             clock: options.sampling.clock,
@@ -380,6 +385,20 @@ impl Session {
             Some(members) => members.all().all(procfs::has_ended),
             None => !matches!(self.recovery.scope, Scope::Everyone) && self.counters.all_ended(),
         }
+    }
+
+    /// What `tasks` have come to, with the processes that they have started.
+    pub fn followed(&self, tasks: &Tasks) -> Tasks {
+        let (named, threads) = match tasks {
+            Tasks::Running { processes, threads } => (&processes[..], threads.clone()),
+            Tasks::Command => (&[][..], Vec::new()),
+            Tasks::OfUser(_) | Tasks::All => return tasks.clone(),
+        };
+        let in_part =
+            Vec::from_iter(threads.iter().filter_map(|&tid| Some(procfs::status(tid)?.process)));
+        let mut processes = self.recovery.scope.processes();
+        processes.retain(|pid| named.contains(pid) || !in_part.contains(pid));
+        Tasks::Running { processes, threads }
     }
 
     /// It must be called a few times a second, with drains in between.

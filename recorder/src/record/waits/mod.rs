@@ -114,6 +114,10 @@ impl Waits {
         self.waits.event
     }
 
+    pub fn take_filter_of(&mut self, plan: &Plan) {
+        self.program = plan.events[self.event()].filter.as_ref().map(|it| it.filter.program());
+    }
+
     pub fn set_running(&mut self, is_running: bool, queue: &mut Queue) -> Result<()> {
         match (std::mem::replace(&mut self.is_running, is_running), is_running) {
             (false, true) => self.start(),

@@ -5,6 +5,7 @@ pub mod flame;
 mod folded;
 pub mod html;
 mod markers;
+mod owner;
 mod pprof;
 mod title;
 mod tree;
@@ -18,7 +19,7 @@ use flate2::write::GzEncoder;
 
 pub use firefox::Timeline;
 pub use folded::write_folded;
-pub use pprof::write_pprof;
+pub use pprof::{Pprof, write_pprof};
 pub use title::title;
 
 use super::{calls, ledger, waits};
@@ -108,7 +109,8 @@ pub struct Picture {
     pub is_reversed: bool,
 }
 
-fn choose(header: &Header, name: Option<&str>) -> Result<Vec<usize>> {
+/// The events that [`OneEvent`] takes for a name.
+pub fn choose(header: &Header, name: Option<&str>) -> Result<Vec<usize>> {
     if let Some(both) = header.events.wall().filter(|_| name.is_none_or(|name| name == WALL)) {
         return Ok(both.into());
     }
@@ -170,7 +172,8 @@ impl Choice {
             !self.indexes.contains(other) && tally.kept > 0 && !event.attr.is_waker()
         });
         let others: Vec<_> = others.map(|(_, event, _)| event.name.as_str()).collect();
-        let (event, tally) = ledger::merged(header, ledger, &self.indexes);
+        let chosen = self.describe(header, ledger);
+        let event = &chosen.event;
         match (has_samples, others.is_empty()) {
             (false, true) => bail!("{}", super::report::why_empty(header, ledger)),
             (false, false) => bail!(
@@ -183,9 +186,14 @@ impl Choice {
             }
             _ => {}
         }
+        Ok(chosen)
+    }
+
+    pub fn describe(&self, header: &Header, ledger: &Ledger) -> Chosen {
+        let (event, tally) = ledger::merged(header, ledger, &self.indexes);
         let has_waits = self.indexes.iter().any(|&index| header.events[index].attr.is_wait());
         let slow_calls = ledger.calls.as_ref().map_or(Vec::new(), |calls| calls.ranked());
-        Ok(Chosen { event, tally, has_waits, confinement: calls::confinement(ledger), slow_calls })
+        Chosen { event, tally, has_waits, confinement: calls::confinement(ledger), slow_calls }
     }
 }
 

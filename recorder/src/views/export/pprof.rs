@@ -1,13 +1,14 @@
 //! pprof's `profile.proto`.
 
 use std::io::Write;
+use std::ops::Range;
 
 use anyhow::Result;
 use prost::Message;
 
-use super::Chosen;
+use super::{Chosen, owner};
 use crate::format::attr::Flags;
-use crate::profile::collect::Profile;
+use crate::profile::collect::{Context, Profile};
 use crate::profile::frames::FrameId;
 use crate::profile::intern::{Interner, SliceInterner};
 use crate::symbols::{DsoId, Place, Scope};
@@ -65,9 +66,21 @@ mod proto {
     }
 }
 
+/// What goes into a profile besides its samples.
+pub struct Pprof {
+    pub inlines: bool,
+    /// When it was taken, by the wall clock.
+    pub span: Range<u64>,
+    /// They follow the caption.
+    pub comments: Vec<String>,
+    /// Whether it is to be merged with those of other hosts. It then has no addresses, and its
+    /// samples are labelled with their owners, not their threads.
+    pub is_for_fleet: bool,
+}
+
 struct Builder<'a> {
     profile: &'a Profile,
-    inlines: bool,
+    form: &'a Pprof,
     out: proto::Profile,
     strings: SliceInterner<u8>,
     locations: Interner<FrameId>,
@@ -130,30 +143,48 @@ impl Builder<'_> {
             let mut scopes = symbols.scopes_at(place);
             let line =
                 scopes.pop().map_or_else(|| symbols.line_at(place), |outermost| outermost.line);
-            scopes.retain(|_| self.inlines);
+            scopes.retain(|_| self.form.inlines);
             scopes.push(Scope {
                 function: Some(self.profile.frames.label(symbols, frame).into()),
                 line,
             });
+            let place = if self.form.is_for_fleet { Place { offset: 0, ..place } } else { place };
             let mapping = self.mapping(place, scopes[0].line.is_some());
             let lines = scopes.iter().map(|scope| self.line(scope)).collect();
             self.out.locations.push(proto::Location { id, mapping, address: place.offset, lines });
         }
         id
     }
+
+    fn labels(&mut self, context: &Context) -> Vec<proto::Label> {
+        let machine = &self.profile.machine;
+        let name = |comm| printable(machine.comm(comm)).into_owned();
+        let pairs = if self.form.is_for_fleet {
+            let process = context.process_name.map(|comm| ("process_name", name(comm)));
+            let path = printable(machine.cgroups.path(context.cgroup).unwrap_or_default());
+            Vec::from_iter(process.into_iter().chain(owner::labels(&path)))
+        } else {
+            let [pid, tid] = [context.pid.0, context.tid.0].map(|id| id.to_string());
+            vec![("thread", name(context.comm)), ("pid", pid), ("tid", tid)]
+        };
+        let label = |(key, text): (&str, String)| proto::Label {
+            key: self.text(key.as_bytes()),
+            text: self.text(text.as_bytes()),
+        };
+        pairs.into_iter().map(label).collect()
+    }
 }
 
-/// `profile` must tell addresses and threads apart. `span` is when it was taken, by the wall clock.
+/// `profile` must tell apart what the form has labels and addresses for.
 pub fn write_pprof(
     out: &mut impl Write,
     profile: &Profile,
     chosen: &Chosen,
-    inlines: bool,
-    span: std::ops::Range<u64>,
+    form: &Pprof,
 ) -> Result<()> {
     let mut builder = Builder {
         profile,
-        inlines,
+        form,
         out: proto::Profile::default(),
         strings: SliceInterner::default(),
         locations: Interner::default(),
@@ -170,28 +201,17 @@ pub fn write_pprof(
     builder.out.sample_types =
         vec![builder.value_type("samples", "count"), builder.value_type(kind, unit)];
     builder.out.period_type = Some(builder.value_type(kind, unit));
-    builder.out.period = if attr.has(Flags::FREQ) {
-        chosen.tally.kept_period / chosen.tally.kept.max(1)
-    } else {
-        attr.period_or_freq
+    builder.out.period = match attr.has(Flags::FREQ) {
+        true if attr.is_clock() && !chosen.has_waits => 1_000_000_000 / attr.period_or_freq.max(1),
+        true => chosen.tally.kept_period / chosen.tally.kept.max(1),
+        false => attr.period_or_freq,
     };
-    builder.out.comments = vec![builder.text(chosen.caption().as_bytes())];
+    let comments = [chosen.caption()].into_iter().chain(form.comments.iter().cloned());
+    builder.out.comments = comments.map(|comment| builder.text(comment.as_bytes())).collect();
     (builder.out.start_ns, builder.out.duration_ns) =
-        (span.start, span.end.saturating_sub(span.start));
+        (form.span.start, form.span.end.saturating_sub(form.span.start));
     for bucket in profile.buckets() {
-        let context = bucket.context;
-        let [pid, tid] = [context.pid.0, context.tid.0].map(|id| id.to_string());
-        let labels = [
-            ("thread", profile.machine.comm(context.comm)),
-            ("pid", pid.as_bytes()),
-            ("tid", tid.as_bytes()),
-        ];
-        let labels = labels
-            .map(|(key, text)| proto::Label {
-                key: builder.text(key.as_bytes()),
-                text: builder.text(text),
-            })
-            .into();
+        let labels = builder.labels(bucket.context);
         let locations = profile.frames_of(&bucket).map(|frame| builder.location(frame)).collect();
         builder.out.samples.push(proto::Sample {
             locations,

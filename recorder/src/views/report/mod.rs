@@ -75,6 +75,7 @@ impl Options {
             thread: thread || !self.tasks.is_empty(),
             hides_nameless: self.hides_nameless,
             machine_code: false,
+            owner: false,
             cpu: self.sorts_by(SortKey::Cpu),
             time_step_ns: NonZero::new(self.time_quantum_ns)
                 .filter(|_| self.sorts_by(SortKey::Time)),

@@ -21,10 +21,15 @@ impl Controlled {
     }
 
     fn start_on(sandbox: &Sandbox, flags: &str, pages: u64) -> Self {
+        Self::of_workload(sandbox, flags, &format!("bursts {pages}"))
+    }
+
+    /// `flags` name the FIFOs `ctl` and `ack`.
+    pub fn of_workload(sandbox: &Sandbox, flags: &str, workload: &str) -> Self {
         sandbox.run("sh -c 'rm -f ctl ack; mkfifo ctl ack'").succeeds();
         let open = |name| File::options().read(true).write(true).open(sandbox.path(name)).unwrap();
         let (commands, acks) = (open("ctl"), open("ack"));
-        let line = format!("recorder record {flags} -- bursts {pages}");
+        let line = format!("recorder record {flags} -- {workload}");
         Self { recorder: Gated::new(sandbox.spawn(&line)), commands, acks }
     }
 

@@ -2,7 +2,9 @@
 
 use std::{env, fs};
 
+use recorder_tests::agent::Agent;
 use recorder_tests::faults::{Gated, KEEP_WANTED};
+use recorder_tests::process::wait_until;
 use recorder_tests::{host, sandbox};
 
 use super::doctor::remedy;
@@ -79,6 +81,44 @@ fn a_cpu_that_comes_online_is_reported() {
     let recorder = sandbox.attach(KEEP_WANTED);
     drop(offline);
     recorder.finish().succeeds().says(&["came online"]);
+}
+
+#[test]
+fn serve_samples_the_cpus_that_come_and_come_back() {
+    let sandbox = disposable_sandbox!();
+    let offline = Changed::new(SECOND_CPU, 0);
+    sandbox.run("ip link set lo up").succeeds();
+    let mut workload = Gated::new(sandbox.spawn("bursts 50"));
+    let filter = "--filter 'sym == touch_wanted'";
+    let agents = ["-a".into(), format!("-p {}", workload.tids[0])]
+        .map(|target| Agent::start(&sandbox, &format!("-e page-faults -c 1 {filter} {target}")));
+    workload.work();
+    let mut expected = [0.0; 2];
+    let mut work_on_second_cpu = |total: u64| {
+        for (agent, restarts) in agents.iter().zip(&mut expected) {
+            wait_until("it starts again", || {
+                agent.client.metric("recorder_restarts_total") > *restarts
+            });
+            // A mark is set only once it samples.
+            wait_until("it samples", || {
+                agent.client.get("/debug/pprof/profile?seconds=2.5").status == 200
+            });
+            *restarts = agent.client.metric("recorder_restarts_total");
+        }
+        sandbox.run(&format!("taskset -p -c 1 {}", workload.tids[0])).succeeds();
+        workload.work();
+        for agent in &agents {
+            let text = agent.client.get("/debug/pprof/profile?last=15m").inflated();
+            assert!(
+                text.contains(&format!(" {total} samples kept")) && text.contains("came online"),
+                "{text}"
+            );
+        }
+    };
+    drop(offline);
+    work_on_second_cpu(100);
+    drop(Changed::new(SECOND_CPU, 0));
+    work_on_second_cpu(150);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What `docs/guarantees.md` promises.
 
+mod changes;
 mod control;
 mod damage;
 mod deaths;

@@ -79,7 +79,8 @@ impl Judge {
 
     /// The tests that may hold somewhere in the process's code.
     fn facts_of_process(&mut self, thread: &ThreadView, time: u64) -> Facts {
-        if thread.is_in_doubt() {
+        // An excerpt has only the mappings that its frames are in.
+        if thread.is_in_doubt() || thread.machine.symbols.is_sealed() {
             return !Facts::NONE;
         }
         thread.process.present_code().fold(Facts::NONE, |all, mapping| {

@@ -1,0 +1,32 @@
+//! Writes a filter that can be changed. See `recorder_common::live`.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering;
+
+use recorder_common::field::Field;
+use recorder_common::live::{self, Rules};
+use zerocopy::IntoBytes;
+
+use super::settings::tested_by;
+use crate::filter::Filter;
+use crate::perf::shared::SharedMemory;
+
+pub struct LiveFilter(pub(super) SharedMemory);
+
+impl LiveFilter {
+    /// With an odd one, the program judges nothing.
+    pub fn set_version(&self, version: u64) {
+        self.0.word(offset_of!(live::LiveFilter, version)).store(version, Ordering::SeqCst);
+    }
+
+    /// The program must not be judging.
+    pub fn write(&self, filter: &Filter) {
+        let program = *filter.program();
+        let least_kept_ns = program.least_kept(Field::Wait);
+        let rules = Rules { least_kept_ns, tested: tested_by(filter), program };
+        let offsets = (offset_of!(live::LiveFilter, rules)..).step_by(8);
+        for (offset, word) in offsets.zip(rules.as_bytes().as_chunks().0) {
+            self.0.word(offset).store(u64::from_ne_bytes(*word), Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! A part of the window that can be read without those before it.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytes::{BufMut, Bytes, BytesMut};
+
+use crate::format::Header;
+use crate::format::note::Note;
+use crate::format::record::{Kind, Record, put_record};
+
+const ZSTD_LEVEL: i32 = 1;
+
+#[derive(Clone, Default)]
+pub struct Segment {
+    pub header: Arc<Header>,
+    /// The notes that say what its filters are at first.
+    pub opening: Bytes,
+    pub arrivals: Range<u64>,
+    /// They are read before any record, since some come late.
+    names: BytesMut,
+    records: BytesMut,
+    is_compressed: bool,
+}
+
+/// When the records after this one arrived, if it says that.
+pub fn arrival_in(record: Record) -> Option<u64> {
+    (record.kind() == Kind::FINISHED_ROUND).then(|| record.word(0))?
+}
+
+impl Segment {
+    pub fn new(header: Arc<Header>, opening: Bytes, start: u64) -> Self {
+        Self { header, opening, arrivals: start..start, ..Self::default() }
+    }
+
+    pub fn add(&mut self, records: &[u8], arrival: u64) {
+        put_record(&mut self.records, Kind::FINISHED_ROUND, 0, |out| out.put_u64_le(arrival));
+        for record in Record::all(records).filter(|record| record.kind() != Kind::FINISHED_ROUND) {
+            let out =
+                if Note::is_about_names(record) { &mut self.names } else { &mut self.records };
+            out.extend_from_slice(record.bytes());
+        }
+        self.arrivals.end = arrival;
+    }
+
+    pub fn compress(&mut self) -> Result<()> {
+        for bytes in [&mut self.names, &mut self.records] {
+            *bytes = zstd::bulk::compress(bytes, ZSTD_LEVEL)?[..].into();
+        }
+        self.is_compressed = true;
+        Ok(())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.names.len() + self.records.len()
+    }
+
+    pub fn names(&self) -> Result<Cow<'_, [u8]>> {
+        self.inflated(&self.names)
+    }
+
+    pub fn records(&self) -> Result<Cow<'_, [u8]>> {
+        self.inflated(&self.records)
+    }
+
+    fn inflated<'a>(&self, bytes: &'a [u8]) -> Result<Cow<'a, [u8]>> {
+        Ok(if self.is_compressed { zstd::decode_all(bytes)?.into() } else { bytes.into() })
+    }
+}

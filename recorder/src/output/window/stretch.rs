@@ -1,0 +1,129 @@
+//! What a window had between two moments, to be sent through a pipeline.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::Mark;
+use super::segment::{Segment, arrival_in};
+use crate::format::ledger::Ledger;
+use crate::format::note::Note;
+use crate::format::record::{Kind, Record};
+use crate::format::sample::Sample;
+use crate::format::{Header, Visitor};
+use crate::pipeline::{Consumer, Pipeline};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Start {
+    After(Mark),
+    /// Samples go by their own times, and drops and losses by when they were counted.
+    At(u64),
+}
+
+impl Start {
+    pub fn time(self) -> u64 {
+        match self {
+            Self::After(Mark { time, .. }) | Self::At(time) => time,
+        }
+    }
+
+    pub(super) fn arrival(self) -> u64 {
+        match self {
+            Self::After(Mark { arrival, .. }) | Self::At(arrival) => arrival,
+        }
+    }
+}
+
+pub struct Stretch {
+    /// At least one. The last may lie after the end, and have only names to add.
+    segments: Vec<Arc<Segment>>,
+    start: Start,
+    end: Mark,
+}
+
+impl Stretch {
+    pub(super) fn new(segments: Vec<Arc<Segment>>, start: Start, end: Mark) -> Self {
+        Self { segments, start, end }
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.segments[0].header
+    }
+
+    /// They start later than was asked for if the window does.
+    pub fn times(&self) -> Range<u64> {
+        self.start.time().min(self.end.time)..self.end.time
+    }
+
+    /// Its machine must be one for excerpts. `may_go_on` is asked before each batch. Returns the
+    /// ledger as it was before the pipeline.
+    pub fn replay<C: Consumer>(
+        &self,
+        pipeline: &mut Pipeline<C>,
+        may_go_on: impl Fn() -> Result<()>,
+    ) -> Result<Ledger> {
+        for segment in &self.segments {
+            may_go_on()?;
+            Record::all(&segment.names()?)
+                .for_each(|record| pipeline.machine.observe(&segment.header, record));
+        }
+        let (mut ledger, events) = (Ledger::default(), &self.header().events);
+        Record::all(&self.segments[0].opening).for_each(|record| ledger.observe(record, events));
+        let mut has_started = false;
+        'segments: for segment in &self.segments {
+            for record in Record::all(&segment.records()?) {
+                match arrival_in(record) {
+                    Some(arrival) if arrival > self.end.arrival => break 'segments,
+                    Some(arrival) => {
+                        may_go_on()?;
+                        if arrival > self.start.arrival()
+                            && !std::mem::replace(&mut has_started, true)
+                        {
+                            ledger.forget_filter_changes(events);
+                        }
+                    }
+                    None if has_started => {
+                        self.take(&segment.header, record, &mut ledger, pipeline)?;
+                    }
+                    None if matches!(Note::parse(record), Some(Note::FilterChange { .. })) => {
+                        ledger.observe(record, events);
+                    }
+                    None if record.kind() == Kind::SAMPLE || Ledger::is_told_by(record) => {}
+                    None => pipeline.record(&segment.header, record)?,
+                }
+            }
+        }
+        if !has_started {
+            ledger.forget_filter_changes(events);
+        }
+        ledger.is_excerpt = true;
+        Ok(ledger)
+    }
+
+    fn take<C: Consumer>(
+        &self,
+        header: &Header,
+        record: Record,
+        ledger: &mut Ledger,
+        pipeline: &mut Pipeline<C>,
+    ) -> Result<()> {
+        if record.kind() != Kind::SAMPLE {
+            ledger.observe(record, &header.events);
+            return pipeline.record(header, record);
+        }
+        let parse = |event: usize| Sample::parse(record, &header.events[event].attr, event);
+        let Some(mut sample) = header.events.of_sample(record).and_then(parse) else {
+            return Ok(());
+        };
+        match self.start {
+            Start::At(start) if sample.time <= start => return Ok(()),
+            Start::At(start) if sample.is_lasting() => {
+                sample.period = sample.period.min(sample.time - start);
+            }
+            _ => {}
+        }
+        ledger.keep(sample.event, sample.count(), sample.period, sample.marks);
+        pipeline.sample(header, &sample)
+    }
+}

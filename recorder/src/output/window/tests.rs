@@ -1,0 +1,150 @@
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::*;
+use crate::format::LiveStream;
+use crate::format::record::Mode;
+use crate::format::sample::Sample;
+use crate::host::clock::Clock;
+use crate::machine::{Excerpt, Machine};
+use crate::output::{Depth, Forwarder, Namer, Serializer};
+use crate::pipeline::filter::Filters;
+use crate::pipeline::{Consumer, Pipeline, Undecided};
+use crate::symbols::Sources;
+use crate::synthetic::{FIRST_PID, FUNCTIONS, MAPPING_BYTES, Script, binary, build};
+
+/// All that a view or a filter could ask about each sample.
+#[derive(Default)]
+struct Facts(Vec<String>);
+
+impl Consumer for Facts {
+    fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        let thread = machine.view(sample.pid, sample.tid);
+        let Machine { symbols, cgroups, .. } = thread.machine;
+        let name = |(_, address)| {
+            let symbol = symbols.symbol_at(thread.locate(Mode::User, address));
+            symbol.map(|it| symbols.raw_name(it).escape_ascii().to_string())
+        };
+        self.0.push(format!(
+            "{} {:?} {:?} {:?}",
+            thread.machine.comm(thread.comm).escape_ascii(),
+            Vec::from_iter(sample.frames().map(name)),
+            thread.is_in_doubt(),
+            cgroups.path(sample.details().unwrap().cgroup),
+        ));
+        Ok(())
+    }
+}
+
+struct Rig {
+    script: Script,
+    window: Window,
+    feeding: (LiveStream, Pipeline<Forwarder>),
+    /// It sees the whole side-band, and the binaries.
+    model: (LiveStream, Pipeline<Facts>),
+}
+
+fn pipeline<C: Consumer>(machine: Machine, consumer: C) -> Pipeline<C> {
+    Pipeline::new(machine, Filters::default(), Undecided::Keep, consumer)
+}
+
+impl Rig {
+    fn new(bytes: usize) -> Self {
+        let (script, window) =
+            (Script::default(), Window::new(Size { length: Duration::from_secs(600), bytes }));
+        let feed = Feed::new(window.clone(), script.header.clone(), script.out.clone()).unwrap();
+        let mut serializer = Serializer::new(Vec::new(), None, Some(Namer::new(Depth::Names)));
+        serializer.excerpt = Some(Excerpt::new(script.header.events[0].attr));
+        let forwarder = Forwarder { serializer, output: Box::new(feed) };
+        let stream = || LiveStream::new(script.header.clone());
+        let machine = || Machine::recorded(Sources::default());
+        let (feeding, model) = (
+            (stream(), pipeline(machine(), forwarder)),
+            (stream(), pipeline(machine(), Facts::default())),
+        );
+        Self { script, window, feeding, model }
+    }
+
+    /// Returns the mark, and the facts of the samples since the last.
+    fn mark(&mut self) -> (Mark, Vec<String>) {
+        let records = self.script.take();
+        let ((stream, feeding), (model_stream, model)) = (&mut self.feeding, &mut self.model);
+        stream.feed(&records, feeding).and_then(|()| stream.release(u64::MAX, feeding)).unwrap();
+        model_stream
+            .feed(&records, model)
+            .and_then(|()| model_stream.release(u64::MAX, model))
+            .unwrap();
+        feeding.consumer.flush().unwrap();
+        feeding.consumer.output.rotate(&feeding.machine, Clock::MONOTONIC.now_ns()).unwrap();
+        (*self.window.0.marks.borrow(), std::mem::take(&mut model.consumer.0))
+    }
+
+    fn act(&mut self, random: &mut fastrand::Rng, folder: &Path) {
+        let [pid, other] = [(); 2].map(|()| FIRST_PID + random.i32(..4));
+        let [slot, frame] = [(); 2].map(|()| random.u64(1..4) * MAPPING_BYTES);
+        let (script, number) = (&mut self.script, random.u32(..3));
+        match random.u32(..40) {
+            0..4 => _ = script.map(pid, slot, folder.join(number.to_string()), build(number)),
+            4..6 => _ = script.rename(pid, &format!("name{number}"), random.bool()),
+            6 if pid != other => _ = script.fork(other, pid),
+            7 => _ = script.lose_records(),
+            8..12 => _ = script.vouch_for(pid, 0),
+            12 => script.cgroup = number.into(),
+            _ => _ = script.sample(pid, &[slot + FUNCTIONS[0], frame + FUNCTIONS[1]]),
+        }
+    }
+
+    fn replay(&self, start: Mark, end: Mark) -> (Vec<String>, u64, std::ops::Range<u64>) {
+        let (stretch, mut reader) = (
+            self.window.stretch(Start::After(start), end),
+            pipeline(Machine::of_excerpts(), Facts::default()),
+        );
+        let ledger = stretch.replay(&mut reader, || Ok(())).unwrap();
+        (reader.consumer.0, ledger.tally(0).filtered, stretch.times())
+    }
+}
+
+/// The marks of a random recording, each with the facts before it. One sample is filtered before each.
+fn record(rig: &mut Rig, seed: u64, marks: usize) -> Vec<(Mark, Vec<String>)> {
+    let (mut random, folder) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
+    for number in 0..3 {
+        binary(
+            &folder.path().join(number.to_string()),
+            [&format!("f{number}"), &format!("g{number}")],
+            build(number),
+        );
+        rig.script.encoder().cgroup(number.into(), format!("/{number}").as_bytes());
+    }
+    (0..4).for_each(|number| _ = rig.script.rename(FIRST_PID + number, "first", true));
+    let round = |_| {
+        (0..random.usize(..60)).for_each(|_| rig.act(&mut random, folder.path()));
+        rig.script.encoder().filtered(1);
+        rig.mark()
+    };
+    (0..marks).map(round).collect()
+}
+
+#[test]
+fn any_stretch_reads_as_the_whole_recording_did_without_its_binaries() {
+    for seed in 0..10 {
+        let mut rig = Rig::new(48 << 10);
+        let marks = record(&mut rig, seed, 40);
+        assert!(rig.window.contents().sealed.len() > 1);
+        for (first, last) in [(0, 39), (3, 4), (7, 26), (12, 12), (38, 39)] {
+            let expected =
+                Vec::from_iter(marks[first + 1..=last].iter().flat_map(|it| it.1.clone()));
+            let (facts, filtered, _) = rig.replay(marks[first].0, marks[last].0);
+            assert_eq!((facts, filtered), (expected, (last - first) as u64), "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn the_oldest_samples_make_room_and_a_stretch_then_starts_later() {
+    let mut rig = Rig::new(32 << 10);
+    let marks = record(&mut rig, 1, 400);
+    assert!(rig.window.contents().bytes() <= 32 << 10);
+    let (_, filtered, times) = rig.replay(marks[0].0, marks[399].0);
+    assert!((10..300).contains(&filtered) && times.start > marks[100].0.time, "{filtered}");
+}

@@ -1,0 +1,135 @@
+//! A recording into a window, which outlasts the CPUs that it began with.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use log::{info, warn};
+
+use super::event_loop::{Recording, Stop, end_workload, finish_writing};
+use super::readiness::Signals;
+use super::runtimes::Runtimes;
+use super::session::Session;
+use super::workload::{Ending, Workload};
+use super::writer::{Sink, Writer};
+use super::{hold_command, runtime};
+use crate::host::cpus::{CpuList, Lineup};
+use crate::host::sys;
+use crate::output::window::Window;
+use crate::perf::Probe;
+use crate::plan::Plan;
+use crate::plan::options::{Options, Target};
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+struct Service<'a> {
+    options: Options,
+    /// With the CPUs that are offline.
+    target: Target,
+    window: &'a Window,
+    runtimes: Option<Runtimes>,
+}
+
+/// One set of events, and the CPUs that it is for.
+struct Shift {
+    session: Session,
+    writer: Writer,
+    lineup: Lineup,
+}
+
+/// Samples until the command or the target ends, or a signal comes. `announce` runs once it does.
+pub fn keep_filled(
+    window: &Window,
+    options: Options,
+    announce: impl FnOnce() -> Result<()>,
+) -> Result<Ending> {
+    let mut workload = hold_command(&options)?;
+    let mut service = Service { target: options.target.clone(), options, window, runtimes: None };
+    runtime()?.block_on(async {
+        let mut signals = Signals::catch(true)?;
+        let first = service.start(workload.as_ref())?;
+        announce()?;
+        workload.iter_mut().try_for_each(Workload::release)?;
+        let stop = service.run(first, workload.as_ref(), &mut signals).await;
+        let ending = match &workload {
+            Some(it) => {
+                end_workload(it, *stop.as_ref().unwrap_or(&Stop::Done), &mut signals).await?
+            }
+            None => Ending::Exited(0),
+        };
+        stop.map(|_| ending)
+    })
+}
+
+impl Service<'_> {
+    /// `held` is a command that has yet to start.
+    fn start(&mut self, held: Option<&Workload>) -> Result<Shift> {
+        let (options, lineup, machine) = (&self.options, Lineup::present()?, Probe::default());
+        let plan = Plan::new(options, &machine)?;
+        let (mut session, mut work, jobs) = Session::open(options, plan, held, &machine)?;
+        drop(machine);
+        if self.runtimes.is_none() {
+            self.runtimes = Runtimes::start(options)?;
+        }
+        work.runtimes = self.runtimes.as_ref().map(|it| it.hearing.clone());
+        let writer =
+            Writer::start(options, &session, work, jobs, Sink::Window(self.window.clone()))?;
+        session.describe(options, held.map(Workload::pid))?;
+        session.queue.catch_up();
+        sys::release_own_code();
+        session.start(options).map(|()| Shift { session, writer, lineup })
+    }
+
+    async fn run(
+        &mut self,
+        mut shift: Shift,
+        workload: Option<&Workload>,
+        signals: &mut Signals,
+    ) -> Result<Stop> {
+        loop {
+            match self.work(shift, workload, signals).await? {
+                Stop::CpusChanged => info!("the set of CPUs has changed, so sampling starts again"),
+                stop => return Ok(stop),
+            }
+            shift = tokio::select! {
+                next = self.start_again() => match next {
+                    Some(next) => next,
+                    None => return Ok(Stop::Done),
+                },
+                signal = signals.next_to_finish() => return Ok(Stop::Signalled(signal)),
+            };
+        }
+    }
+
+    async fn work(
+        &mut self,
+        shift: Shift,
+        workload: Option<&Workload>,
+        signals: &mut Signals,
+    ) -> Result<Stop> {
+        let Shift { mut session, mut writer, lineup } = shift;
+        let mut recording = Recording::new(&self.options, &mut session, &writer, workload, None);
+        recording.lineup = Some(lineup);
+        let stop = recording.run(signals).await;
+        if let Some(texts) = recording.latest_filter {
+            self.options.set_filters(&texts);
+        }
+        self.target.tasks = session.followed(&self.target.tasks);
+        let closed = session.close(|| {});
+        let written = finish_writing(&mut writer, signals).await;
+        stop.and_then(|stop| written.and(closed).map(|()| stop))
+    }
+
+    /// Tries until it works, since more CPUs may be on their way. `None` once the target has ended.
+    async fn start_again(&mut self) -> Option<Shift> {
+        let mut has_warned = false;
+        loop {
+            self.options.target = self.target.remainder(&CpuList::online().unwrap_or_default())?;
+            match self.start(None) {
+                Ok(shift) => return Some(shift),
+                Err(_) if std::mem::replace(&mut has_warned, true) => {}
+                Err(error) => warn!("nothing is sampled until this passes: {error:#}"),
+            }
+            tokio::time::sleep(RETRY_INTERVAL).await;
+        }
+    }
+}

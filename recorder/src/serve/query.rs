@@ -1,0 +1,199 @@
+//! What a request for a profile asks for. All that can be refused is refused here, before any wait.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use recorder_common::field::Field;
+
+use crate::filter::mentions;
+use crate::filter::predicate::Predicate;
+use crate::format::Header;
+use crate::format::event_name::{WAITS, split_core_pmu};
+use crate::pipeline::filter::compile;
+use crate::quantity;
+use crate::text::{short_time, shortened};
+use crate::views::export::choose;
+
+const MAX_FILTER_BYTES: usize = 2048;
+const MAX_FILTER_TESTS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Product {
+    Running,
+    Waiting,
+    Page,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Span {
+    Next(Duration),
+    Last(Duration),
+}
+
+#[derive(Debug)]
+pub struct Query {
+    pub product: Product,
+    pub span: Span,
+    /// `None` leaves it to [`crate::views::export::OneEvent`].
+    pub event: Option<String>,
+    pub filters: Vec<String>,
+}
+
+/// What the agent has to offer.
+pub struct Offer<'a> {
+    pub header: &'a Header,
+    pub longest: Duration,
+    /// A filter on an address would show any user of the machine where the kernel and others' code lie.
+    pub shows_addresses: bool,
+}
+
+impl Query {
+    pub fn parse(product: Product, text: &str, offer: &Offer) -> Result<Self> {
+        let (mut span, mut event, mut filters) = (None, None, Vec::new());
+        for (key, value) in form_urlencoded::parse(text.as_bytes()) {
+            let is_repeated = match &*key {
+                "seconds" => span.replace(Span::Next(offer.duration(&key, &value)?)).is_some(),
+                "last" => span.replace(Span::Last(offer.duration(&key, &value)?)).is_some(),
+                "event" => event.replace(value.into_owned()).is_some(),
+                "filter" => {
+                    filters.push(value.into_owned());
+                    false
+                }
+                _ => bail!(
+                    "unknown parameter `{}`; use seconds, last, filter or event, and write a filter's `&` as %26",
+                    shortened(&key, 40)
+                ),
+            };
+            ensure!(
+                !is_repeated,
+                "`{key}` repeats what was given; keep one `event`, and one of `seconds` and `last`"
+            );
+        }
+        let span = span.unwrap_or(match product {
+            Product::Page => Span::Last(Duration::from_secs(60).min(offer.longest)),
+            _ => Span::Next(Duration::from_secs(30).min(offer.longest)),
+        });
+        offer.check_filters(&filters)?;
+        Ok(Self { product, span, event: offer.event(product, event)?, filters })
+    }
+}
+
+impl Offer<'_> {
+    fn duration(&self, key: &str, text: &str) -> Result<Duration> {
+        let duration = quantity::duration(text).filter(|it| !it.is_zero());
+        let duration =
+            duration.with_context(|| format!("give `{key}` a time above 0, such as 30 or 5m"))?;
+        ensure!(
+            duration <= self.longest,
+            "`{key}` is longer than the window of {}; ask for less, or start with a longer --window",
+            short_time(self.longest.as_nanos() as u64)
+        );
+        Ok(duration)
+    }
+
+    fn event(&self, product: Product, named: Option<String>) -> Result<Option<String>> {
+        let mut sampled = self.header.events.iter().filter(|event| !event.attr.is_dummy());
+        let name = match (product, named) {
+            (Product::Waiting, Some(_)) => bail!("this path is for waits alone; drop `event`"),
+            (Product::Waiting, None) => {
+                ensure!(
+                    sampled.any(|it| it.attr.is_wait()),
+                    "waits are not recorded; start with --off-cpu"
+                );
+                Some(WAITS.into())
+            }
+            (Product::Running, None) => {
+                let first = sampled.find(|it| !it.attr.is_wait());
+                let first =
+                    first.context("only waits are recorded; ask for /debug/pprof/offcpu")?;
+                // The copies for each type of core are taken together only by their common name.
+                Some(split_core_pmu(&first.name).map_or(first.name.clone(), |parts| parts.1))
+            }
+            (_, named) => named,
+        };
+        choose(self.header, name.as_deref()).ok().with_context(|| {
+            let sampled = self.header.events.iter().filter(|event| !event.attr.is_dummy());
+            let names = Vec::from_iter(sampled.map(|event| event.name.as_str()));
+            format!("there is no such event; give `event` one of {}", names.join(", "))
+        })?;
+        Ok(name)
+    }
+
+    fn check_filters(&self, texts: &[String]) -> Result<()> {
+        ensure!(
+            texts.iter().map(String::len).sum::<usize>() <= MAX_FILTER_BYTES,
+            "a request's filter is at most {MAX_FILTER_BYTES} bytes long; shorten it"
+        );
+        ensure!(
+            !mentions(texts, "uid") && !mentions(texts, "gid"),
+            "no sample records `uid` or `gid`; give that term to --filter when starting"
+        );
+        for filter in compile(texts, self.header)?.into_iter().flatten() {
+            ensure!(
+                filter.terms().count() + filter.facts().count() <= MAX_FILTER_TESTS,
+                "a request's filter has at most {MAX_FILTER_TESTS} tests; use a glob"
+            );
+            let is_of_fields = |(_, test): (u8, &Predicate)| matches!(test, Predicate::Field(..));
+            let may_find_addresses =
+                filter.terms().any(|term| matches!(term.field, Field::Ip | Field::Addr))
+                    || filter.facts().any(is_of_fields);
+            ensure!(
+                self.shows_addresses || !may_find_addresses,
+                "a test of an address or of a tracepoint's field needs a token; start with --token-file"
+            );
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::synthetic::Script;
+
+    fn parse(product: Product, text: &str) -> Result<Query, String> {
+        let (header, longest) = (&Script::default().header, Duration::from_secs(900));
+        let offer = Offer { header, longest, shows_addresses: false };
+        Query::parse(product, text, &offer).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn times_and_filters_are_read_as_browsers_and_collectors_write_them() {
+        let span = |product, text| parse(product, text).unwrap().span;
+        assert_eq!(span(Product::Running, ""), Span::Next(Duration::from_secs(30)));
+        assert_eq!(span(Product::Running, "seconds=14&"), Span::Next(Duration::from_secs(14)));
+        assert_eq!(span(Product::Running, "last=15m"), Span::Last(Duration::from_secs(900)));
+        assert_eq!(span(Product::Page, ""), Span::Last(Duration::from_secs(60)));
+        let filters =
+            parse(Product::Page, "filter=comm==a&filter=pid+%3C+9%26%26tid>1").unwrap().filters;
+        assert_eq!(filters, ["comm==a", "pid < 9&&tid>1"]);
+    }
+
+    #[test]
+    fn each_refusal_names_its_cause() {
+        let many = format!(
+            "filter=pid+in+{{{}}}",
+            Vec::from_iter((0..33).map(|n| (2 * n).to_string())).join(",")
+        );
+        let cases = [
+            ("seconds=0", "above 0"),
+            ("seconds=-1", "above 0"),
+            ("last=99999999999999999999", "above 0"),
+            ("last=16m", "longer than the window"),
+            ("seconds=1&last=1", "repeats"),
+            ("second=1", "unknown parameter `second`"),
+            ("event=cycles", "no such event"),
+            ("filter=", "bad filter"),
+            ("filter=com==a", "did you mean `comm`"),
+            ("filter=uid==0", "when starting"),
+            ("filter=sample.IP>1", "needs a token"),
+            (&many, "32 tests"),
+            (&format!("filter=sym=={}", "a".repeat(2048)), "2048 bytes"),
+        ];
+        for (text, cause) in cases {
+            let refusal = parse(Product::Running, text).unwrap_err();
+            assert!(refusal.contains(cause), "{text}: {refusal}");
+        }
+        assert!(parse(Product::Waiting, "").unwrap_err().contains("--off-cpu"));
+    }
+}

@@ -1,0 +1,127 @@
+//! Makes profiles of the window, one at a time.
+
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use hyper::StatusCode;
+use tokio::sync::oneshot;
+
+use super::query::{Product, Query};
+use super::reply::Reply;
+use crate::format::Header;
+use crate::host::clock::Clock;
+use crate::host::sys;
+use crate::machine::Machine;
+use crate::output::window::{Mark, Start, Stretch, Window};
+use crate::pipeline::filter::Filters;
+use crate::pipeline::{Consumer, Pipeline, Undecided};
+use crate::profile::collect::{Breakdown, Collector};
+use crate::profile::frames::{Detail, Nameless};
+use crate::text::short_time;
+use crate::views::export::html::{self, Gatherer};
+use crate::views::export::{self, Chosen, OneEvent, Picture, Pprof};
+use crate::views::ledger;
+use crate::views::shortfall::Shortfall;
+
+const TIME_LIMIT: Duration = Duration::from_secs(10);
+
+pub struct Order {
+    pub query: Query,
+    pub start: Start,
+    pub end: Mark,
+    pub client: oneshot::Sender<Reply>,
+}
+
+/// The shortest comes first, so that a collector does not wait behind someone's searches.
+pub fn fill_orders(window: &Window, orders: &Receiver<Order>) {
+    let mut waiting = Vec::new();
+    loop {
+        waiting.extend(orders.try_iter());
+        waiting.retain(|order: &Order| !order.client.is_closed());
+        waiting.sort_by_key(|order| {
+            std::cmp::Reverse(order.end.time.saturating_sub(order.start.time()))
+        });
+        let Some(order) = waiting.pop().or_else(|| orders.recv().ok()) else { return };
+        let stretch = window.stretch(order.start, order.end);
+        let reply = match order.query.product {
+            Product::Page => page(&order, &stretch),
+            Product::Running | Product::Waiting => pprof(&order, &stretch),
+        };
+        let _ = order.client.send(reply.unwrap_or_else(Reply::unavailable));
+        drop(stretch);
+        sys::return_free_memory();
+    }
+}
+
+struct Reading<C> {
+    consumer: C,
+    machine: Machine,
+    header: Header,
+    chosen: Chosen,
+    /// What the caption does not say.
+    remarks: Vec<String>,
+}
+
+fn read<C: Consumer>(order: &Order, stretch: &Stretch, consumer: C) -> Result<Reading<C>> {
+    let (Query { event, filters, .. }, began) = (&order.query, Instant::now());
+    let (filters, consumer) =
+        (Filters::for_every_event(filters)?, OneEvent::new(event.as_deref(), consumer));
+    let mut pipeline = Pipeline::new(Machine::of_excerpts(), filters, Undecided::Drop, consumer);
+    let mut ledger = stretch.replay(&mut pipeline, || {
+        ensure!(
+            began.elapsed() < TIME_LIMIT && !order.client.is_closed(),
+            "the profile takes over {TIME_LIMIT:?} to make; ask for a shorter time, or a simpler filter"
+        );
+        Ok(())
+    })?;
+    // The wall clock may have been set since the start.
+    let (mut header, clock) = (stretch.header().clone(), Clock::MONOTONIC);
+    header.features.set_clock_reference(clock.0, Clock::REALTIME.now_ns(), clock.now_ns());
+    let of_filters = pipeline.conclude_quietly(&header, &mut ledger)?;
+    let (choice, consumer) = pipeline.consumer.finish(&header)?;
+    let (chosen, times) = (choice.describe(&header, &ledger), stretch.times());
+    let shortening = (times.start > order.start.time()).then(|| {
+        format!("the window has only the last {} of this time", short_time(times.end - times.start))
+    });
+    let (caption, of_event) =
+        (chosen.caption(), ledger::remarks(&chosen.event, &chosen.tally, true));
+    let remarks = (shortening.into_iter())
+        .chain(of_event.into_iter().filter(|remark| !caption.contains(remark)))
+        .chain(ledger::filter_changes(&ledger))
+        .chain(ledger::warnings(&header, &ledger))
+        .chain(of_filters);
+    Ok(Reading { consumer, machine: pipeline.machine, remarks: remarks.collect(), header, chosen })
+}
+
+fn pprof(order: &Order, stretch: &Stretch) -> Result<Reply> {
+    let detail =
+        Detail { interpreted_addresses: true, nameless: Nameless::Grouped, ..Detail::default() };
+    let collector =
+        Collector::new(Breakdown { owner: true, stack: true, detail, ..Breakdown::default() });
+    let Reading { consumer, machine, header, chosen, mut remarks } =
+        read(order, stretch, collector)?;
+    let (profile, times) = (consumer.finish(machine), stretch.times());
+    let shortfall = Shortfall::of_profile(&profile).text(&profile.machine.symbols);
+    remarks.extend(shortfall.iter().flat_map(|text| text.lines()).map(String::from));
+    let [start, end] =
+        [times.start, times.end].map(|it| header.features.wall_clock(it).unwrap_or(0));
+    let form = Pprof { inlines: false, span: start..end, comments: remarks, is_for_fleet: true };
+    let mut body = Vec::new();
+    export::write_to(&mut body, true, |out| export::write_pprof(out, &profile, &chosen, &form))?;
+    Ok(Reply::new("application/octet-stream", body))
+}
+
+fn page(order: &Order, stretch: &Stretch) -> Result<Reply> {
+    let gatherer = Gatherer::new(Detail { nameless: Nameless::Grouped, ..Detail::default() });
+    let Reading { consumer, machine, header, chosen, remarks } = read(order, stretch, gatherer)?;
+    if chosen.tally.kept == 0 {
+        let message =
+            format!("there is no sample to draw\n{}\n{}", chosen.caption(), remarks.join("\n"));
+        return Ok(Reply::refusal(StatusCode::NOT_FOUND, message));
+    }
+    let (gathered, mut body) = (consumer.finish(machine), Vec::new());
+    let picture = Picture { title: export::title(&header, &gathered.0), is_reversed: false };
+    html::write(&mut body, gathered, &header, &chosen, &picture)?;
+    Ok(Reply::new("text/html; charset=utf-8", body))
+}

@@ -1,0 +1,137 @@
+//! What `recorder serve` costs as it comes, on a machine that runs PostgreSQL and a stream of
+//! short-lived processes, while a collector takes one profile after another.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::Case;
+use super::harness::Bench;
+use super::servers::Server;
+use super::table::{Row, Spread, Target};
+use crate::shell::Run;
+
+pub const CASES: &[Case] = &[Case { name: "serve/cpu", measure: |bench| cost(bench, 2) }];
+pub const SOAK: Case = Case { name: "serve/soak", measure: |bench| cost(bench, 30) };
+
+const SCRAPES_A_MINUTE: usize = 4;
+const MAX_PERCENT_OF_CORE: f64 = 0.5;
+const MAX_MEGABYTES: f64 = 60.0;
+/// The window is full by then.
+const WARM_MINUTES: usize = 16;
+const MAX_GROWTH_MEGABYTES: f64 = 2.0;
+/// It ends when the file `go` is removed, and prints how many processes it started.
+const STREAM: &str = "n=0; while [ -e go ]; do ls /usr/bin | sort | cksum > /dev/null; \
+    sleep 0.05; n=$((n + 4)); done; echo $n";
+
+/// It is stopped when this is dropped.
+struct Started(Child);
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
+        let _ = self.0.wait();
+    }
+}
+
+fn figure_after(text: &str, key: &str) -> Result<f64> {
+    let line = text.lines().find_map(|line| line.strip_prefix(key));
+    Ok(line
+        .and_then(|it| it.split_whitespace().next())
+        .with_context(|| format!("no {key}"))?
+        .parse()?)
+}
+
+/// The row has the CPU time. Memory that is too much, or that grows, is an error.
+fn cost(bench: &Bench, minutes: usize) -> Result<Row> {
+    let (database, go) = (Server::postgresql()?, bench.scratch().join("go"));
+    File::create(&go)?;
+    let load = format!("{} -S -c 2 -T {}", database.client, 60 * minutes + 60);
+    let _load = Started(
+        Command::new("env")
+            .args(load.split(' '))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?,
+    );
+    let mut shell = Command::new("sh");
+    let mut stream = Started(
+        shell.args(["-c", STREAM]).current_dir(bench.scratch()).stdout(Stdio::piped()).spawn()?,
+    );
+    let mut agent = Started(
+        bench
+            .recorder()
+            .args(["serve", "--listen", "127.0.0.1:0"])
+            .stderr(Stdio::piped())
+            .spawn()?,
+    );
+    let mut log =
+        BufReader::new(agent.0.stderr.take().context("no log")?).lines().map_while(Result::ok);
+    let url = log
+        .find_map(|line| Some(line[line.find("http://")?..].to_owned()))
+        .context("it did not start")?;
+    let get = |path: &str, flags: &[&str]| {
+        Command::new("curl")
+            .args(["-sSf", "--noproxy", "*"])
+            .args(flags)
+            .arg(format!("{url}{path}"))
+            .read()
+    };
+    let profile_bytes = |query: &str| -> Result<f64> {
+        let flags = ["-o", "/dev/null", "-w", "%{size_download}"];
+        Ok(get(&format!("debug/pprof/profile?{query}"), &flags)?.trim().parse()?)
+    };
+    let megabytes = |key| -> Result<f64> {
+        Ok(figure_after(&fs::read_to_string(format!("/proc/{}/status", agent.0.id()))?, key)?
+            * 1024.0
+            / 1e6)
+    };
+    let cpu_seconds = || figure_after(&get("metrics", &[])?, "process_cpu_seconds_total");
+
+    let (mut sizes, mut resident, mut shares) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..minutes {
+        let (began, before) = (Instant::now(), cpu_seconds()?);
+        let mut spent = 0.0;
+        for _ in 0..SCRAPES_A_MINUTE {
+            sizes.push(profile_bytes(&format!("seconds={}", 60 / SCRAPES_A_MINUTE))?);
+            spent = cpu_seconds()? - before;
+        }
+        shares.push(100.0 * spent / began.elapsed().as_secs_f64());
+        resident.push(megabytes("VmRSS:")?);
+    }
+    let (metrics, peak, asked) = (get("metrics", &[])?, megabytes("VmHWM:")?, Instant::now());
+    let whole_window = (profile_bytes("last=15m")?, asked.elapsed());
+    let samples = |fate| {
+        figure_after(
+            &metrics,
+            &format!(r#"recorder_samples_total{{event="cpu-clock:I",fate="{fate}"}}"#),
+        )
+    };
+    fs::remove_file(go)?;
+    let processes = std::io::read_to_string(stream.0.stdout.take().context("no count")?)?;
+    let (kept, lost, window) =
+        (samples("kept")?, samples("lost")?, figure_after(&metrics, "recorder_window_bytes")?);
+    println!(
+        "{} processes; {kept} samples kept and {lost} lost; a profile has {:.0} bytes; the window has {window}, \
+         and gives {} in {:.0?}\nMB by minute: {resident:.1?}, at most {peak:.1}\n% by minute: {shares:.2?}",
+        processes.trim(),
+        sizes.iter().sum::<f64>() / sizes.len() as f64,
+        whole_window.0,
+        whole_window.1,
+    );
+    ensure!(kept > 0.0 && lost == 0.0, "samples are missing");
+    ensure!(peak <= MAX_MEGABYTES, "it took more than {MAX_MEGABYTES} MB");
+    if let Some(warm @ [first, ..]) = resident.get(WARM_MINUTES - 1..) {
+        ensure!(warm.iter().all(|it| it - first <= MAX_GROWTH_MEGABYTES), "its memory grows");
+    }
+    Ok(Row {
+        unit: "%",
+        target: Target::Within(MAX_PERCENT_OF_CORE),
+        recorder: Spread::of(shares),
+        perf: None,
+    })
+}
