@@ -24,7 +24,11 @@ APART void touch(long number) {
     (number % 2 ? touch_odd : touch_even)((char *)WANTED_BASE + number * PAGE);
 }
 
-APART void by_detour(long number) { touch(number); }
+// What it leaves on the stack lies too deep to be seen from a direct call.
+APART void by_detour(long number) {
+    volatile char room[1024] = {0};
+    touch(number + room[0]);
+}
 
 static long now(void) {
     struct timespec time;

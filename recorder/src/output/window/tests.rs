@@ -81,7 +81,7 @@ impl Rig {
     }
 
     fn act(&mut self, random: &mut fastrand::Rng, folder: &Path) {
-        let [pid, other] = [(); 2].map(|()| FIRST_PID + random.i32(..4));
+        let [pid, other] = [(); 2].map(|()| FIRST_PID + random.i32(0..4));
         let [slot, frame] = [(); 2].map(|()| random.u64(1..4) * MAPPING_BYTES);
         let (script, number) = (&mut self.script, random.u32(..3));
         match random.u32(..40) {
