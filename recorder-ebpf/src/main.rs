@@ -28,6 +28,7 @@ mod files;
 mod hooks;
 #[cfg(target_arch = "bpf")]
 mod live;
+#[cfg(target_arch = "bpf")]
 mod names;
 #[cfg(all(target_arch = "bpf", not(feature = "waits"), not(feature = "probes")))]
 mod perf_event;
