@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -13,6 +14,10 @@ use super::rings::Rings;
 use crate::format::Tid;
 use crate::format::attr::{Attr, Flags, SampleType};
 use crate::plan::{Plan, PlannedEvent, Reach};
+
+/// A thread that starts while its parent's event is switched can inherit the old state, and would
+/// pass that on for good. So a switch is repeated at once, and then after these milliseconds.
+const REPEAT_PAUSES: [u64; 6] = [1, 2, 8, 32, 128, 512];
 
 struct Descriptor {
     fd: EventFd,
@@ -29,7 +34,10 @@ struct Descriptor {
 /// Both lists have an entry for each event of the plan.
 pub struct Counters {
     descriptors: Vec<Vec<Descriptor>>,
-    enabled: Vec<bool>,
+    /// `None` until it is first switched. An exec may have enabled it all the same.
+    enabled: Vec<Option<bool>>,
+    /// When the last switch was last made, and the pauses that are left.
+    repeats: Option<(Instant, &'static [u64])>,
 }
 
 pub struct Wiring<'a> {
@@ -46,7 +54,7 @@ pub struct Failure {
 impl Counters {
     fn empty(plan: &Plan) -> Self {
         let descriptors = plan.events.iter().map(|_| Vec::new()).collect();
-        Self { descriptors, enabled: vec![false; plan.events.len()] }
+        Self { descriptors, enabled: vec![None; plan.events.len()], repeats: None }
     }
 
     /// Opens the events that watch whole CPUs. Like all, they are disabled at first.
@@ -159,7 +167,7 @@ impl Counters {
                 descriptor.earlier = self.read(index, descriptor.cpu)?;
             }
         }
-        if self.enabled[group.start] {
+        if self.enabled[group.start] == Some(true) {
             new.set_enabled(plan, true, |_| true)?;
         }
         self.descriptors[group.clone()].swap_with_slice(&mut new.descriptors[group]);
@@ -181,10 +189,39 @@ impl Counters {
             if event.leader.is_none() && is_chosen(event) {
                 (descriptors.iter().try_for_each(|descriptor| descriptor.fd.set_enabled(enabled)))
                     .with_context(|| format!("cannot switch the event `{}`", event.spec.name))?;
-                self.enabled[index] = enabled;
+                self.enabled[index] = Some(enabled);
             }
         }
+        self.repeat_switches_with(plan, &REPEAT_PAUSES);
         Ok(())
+    }
+
+    /// When [`Self::repeat_switches`] is due.
+    pub fn next_repeat(&self) -> Option<Instant> {
+        let (last, pauses) = self.repeats?;
+        Some(last + Duration::from_millis(*pauses.first()?))
+    }
+
+    pub fn repeat_switches(&mut self, plan: &Plan) {
+        if let Some((_, [_, pauses @ ..])) = self.repeats {
+            self.repeat_switches_with(plan, pauses);
+        }
+    }
+
+    fn repeat_switches_with(&mut self, plan: &Plan, pauses: &'static [u64]) {
+        self.repeats = None;
+        for (index, event) in plan.events.iter().enumerate() {
+            if let Some(enabled) = self.enabled[index]
+                && event.reach != Reach::WholeCpus
+                && event.spec.attr.has(Flags::INHERIT)
+            {
+                for descriptor in &self.descriptors[index] {
+                    // The same call has succeeded before.
+                    let _ = descriptor.fd.set_enabled(enabled);
+                }
+                self.repeats = Some((Instant::now(), pauses));
+            }
+        }
     }
 
     /// The sum over an event's threads on one CPU.

@@ -150,6 +150,9 @@ impl<'a> Recording<'a> {
                         self.session.set_sampling(enabled)?;
                     }
                 }
+                () = until(self.session.next_repeat().map(Instant::from_std)) => {
+                    self.session.repeat_switches();
+                }
                 () = flush.tick() => {
                     if self.workload.is_none() && self.session.targets_ended() {
                         break;

@@ -325,6 +325,16 @@ impl Session {
         waits.map_or(Ok(()), |waits| waits.set_running(enabled, &mut self.queue)).and(switched)
     }
 
+    /// When [`Self::repeat_switches`] is due.
+    pub fn next_repeat(&self) -> Option<std::time::Instant> {
+        self.counters.next_repeat()
+    }
+
+    /// Reaches the threads that were starting when events were enabled or disabled.
+    pub fn repeat_switches(&mut self) {
+        self.counters.repeat_switches(&self.plan);
+    }
+
     fn calls(&mut self) -> Option<&mut Calls> {
         self.probes.as_mut()?.calls.as_mut()
     }

@@ -51,6 +51,16 @@ fn threads_that_keep_replacing_themselves_are_all_followed() {
     }
 }
 
+/// About one run in thirty has such a thread.
+#[test]
+fn a_thread_that_starts_just_as_the_events_are_enabled_is_recorded() {
+    let sandbox = sandbox!();
+    sandbox.run("cp -L bin/churn .").succeeds();
+    for _ in 0..if host::is_emulated() { 1 } else { 80 } {
+        assert_follows(&sandbox, "", "-N", 50, "0 sleep");
+    }
+}
+
 #[test]
 fn a_crowd_takes_a_descriptor_for_each_thread_and_nothing_is_told_of_others() {
     let sandbox = sandbox!();
