@@ -146,15 +146,44 @@ impl Architecture {
         let byte = |from_end: u64| (code >> (64 - 8 * from_end)) as u8;
         match self {
             Self::X86_64 => {
+                // The byte after the opcode tells a near or far call from its other meanings.
+                let is_indirect = |len: u64| (code >> (64 - 8 * len)) & 0x30ff == 0x10ff;
                 byte(5) == 0xe8
-                    || byte(2) == 0xff
-                    || byte(3) == 0xff
-                    || byte(4) == 0xff
-                    || byte(6) == 0xff
-                    || byte(7) == 0xff
+                    || is_indirect(2)
+                    || is_indirect(3)
+                    || is_indirect(4)
+                    || is_indirect(6)
+                    || is_indirect(7)
             }
             // `bl`, and the forms of `blr`.
             Self::Aarch64 => byte(1) & 0xfc == 0x94 || byte(1) & 0xfe == 0xd6 && byte(2) == 0x3f,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn may_end_with_call(last: &[u8]) -> bool {
+        let mut code = [0x90; 8];
+        code[8 - last.len()..].copy_from_slice(last);
+        Architecture::X86_64.may_end_with_call(u64::from_le_bytes(code))
+    }
+
+    #[test]
+    fn every_form_of_call_is_known_and_the_end_of_a_function_is_none() {
+        let calls: [&[u8]; 7] = [
+            &[0xe8, 0x86, 0xff, 0xff, 0xff],
+            &[0x41, 0xff, 0xd7],
+            &[0xff, 0x50, 8],
+            &[0xff, 0x5d, 8],
+            &[0xff, 0x54, 0x24, 8],
+            &[0xff, 0x15, 1, 2, 3, 0],
+            &[0xff, 0x94, 0x24, 1, 2, 0, 0],
+        ];
+        assert_eq!(calls.map(may_end_with_call), [true; 7]);
+        assert!(!may_end_with_call(&[0xe8, 0x86, 0xff, 0xff, 0xff, 0xc9, 0xc3]));
+        assert!(!may_end_with_call(&[0xff, 0xe0]));
     }
 }
