@@ -73,7 +73,8 @@ impl Feed {
 
     /// It leaves room for the open segment to grow.
     fn let_go_of_oldest(&self, contents: &mut Contents) {
-        let (size, mut bytes) = (self.window.size(), contents.bytes() + self.segment_bytes());
+        let room = self.segment_bytes().saturating_sub(contents.open.bytes());
+        let (size, mut bytes) = (self.window.size(), contents.bytes() + room);
         let horizon = self.last_arrival.saturating_sub(size.length.as_nanos() as u64);
         while let Some(oldest) =
             contents.sealed.pop_front_if(|it| bytes > size.bytes || it.arrivals.end < horizon)
@@ -95,6 +96,9 @@ impl Output for Feed {
             contents.ledger.enter(record, &self.header.events);
         }
         contents.open.add(records, arrival);
+        if contents.open.bytes() > self.segment_bytes() {
+            self.let_go_of_oldest(&mut contents);
+        }
         Ok(())
     }
 
