@@ -134,7 +134,7 @@ mod tests {
         ];
         let line_table = entries.concat();
         let code = Code { fingerprint: 1, name: None, file: None, first_line: 5, line_table };
-        let lines = [-1, 0, 1, 2, 3, 4, 5, 6, 7].map(|unit: i64| code.line_at(2 * unit as u64));
+        let lines = [-1, 0, 1, 2, 3, 4, 5, 6, 7].map(|unit: i64| code.line_at((2 * unit) as u64));
         assert_eq!(lines.map(|line| line.unwrap_or(0)), [5, 5, 7, 7, 0, 107, 104, 104, 0]);
     }
 

@@ -98,7 +98,8 @@ impl Weaver {
         let unserved = further.find(|&frame| evaluator.contains(&native[frame].get()));
         let is_unread = was_unread && (stack.cut.is_some() || evaluator.contains(&native[0].get()));
         if python.cut.is_some() || unserved.is_some() || is_unread {
-            let frame = if python.links.is_empty() { unserved.unwrap_or(0) } else { done };
+            let ends_midway = python.cut.is_some() && !python.links.is_empty();
+            let frame = if ends_midway { done } else { unserved.unwrap_or(0) };
             woven.extend_from_slice(&native[done..frame]);
             woven.push(functions.missing().into());
             (done, cut) = (frame, cut.or(Some(Cut::BadStack)));
