@@ -1,5 +1,6 @@
 // Three methods that take 60, 30 and 10% of the time. Halfway, a second kind of step comes into use, so
-// that they are compiled again. It prints a line when it starts.
+// that they are compiled again. A round does not divide a millisecond, so ticks do not keep in step with
+// it. It prints a line when it starts.
 //
 // usage: java -XX:-Inline Split SECONDS
 import java.util.function.LongUnaryOperator;
@@ -9,20 +10,20 @@ class Split {
 
     static void burn(LongUnaryOperator step, long microseconds) {
         for (long end = System.nanoTime() + 1000 * microseconds; System.nanoTime() < end; ) {
-            for (int number = 0; number < 1000; number++) sink = step.applyAsLong(sink);
+            for (int number = 0; number < 500; number++) sink = step.applyAsLong(sink);
         }
     }
 
     static void sixty(LongUnaryOperator step) {
-        burn(step, 120);
+        burn(step, 162);
     }
 
     static void thirty(LongUnaryOperator step) {
-        burn(step, 60);
+        burn(step, 81);
     }
 
     static void ten(LongUnaryOperator step) {
-        burn(step, 20);
+        burn(step, 27);
     }
 
     static void serve(LongUnaryOperator step) {
