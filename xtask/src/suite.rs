@@ -46,29 +46,14 @@ impl Suite {
 
     /// Builds recorder and the tests, and provisions the programs that they compare it with.
     pub fn prepare() -> Result<Self> {
-        let everything = [&["build", "--bins", "--test=end_to_end"][..], &PACKAGES].concat();
-        let recorder = match env::var_os(Self::RECORDER) {
-            Some(chosen) => std::path::absolute(chosen)?,
-            None => build("recorder", &everything)?,
-        };
-        let executable = build("end_to_end", &everything)?;
-        let paths = [
-            (Self::RECORDER, Some(recorder)),
-            (
-                "RECORDER_TOKIO_CALLERS",
-                Some(build(
-                    "tokio-callers",
-                    &["build", "-p", "tokio-callers", "--profile", "ordinary"],
-                )?),
-            ),
-            ("RECORDER_RUST_REQUESTS", Some(rust_requests()?)),
-            ("RECORDER_PYTHONS", optional("the tests with other Pythons", pythons::provision())?),
-            (peers::PERF_6_1_VARIABLE, optional("the tests with perf 6.1", peers::perf_6_1())?),
-            (peers::PERF_6_12_VARIABLE, optional("the tests with perf 6.12", peers::perf_6_12())?),
-        ];
-        let provisioned = paths
-            .into_iter()
-            .filter_map(|(name, path)| Some(format!("{name}={}", path?.display())));
+        // Downloading and unpacking leave CPUs idle.
+        let (built, peers) = std::thread::scope(|scope| {
+            let peers = scope.spawn(provision_peers);
+            (build_programs(), peers.join().expect("provisioning does not panic"))
+        });
+        let ((executable, programs), peers) = (built?, peers?);
+        let provisioned = (programs.into_iter().chain(peers))
+            .map(|(name, path)| format!("{name}={}", path.display()));
         let inherited = inherited(&[
             "PATH",
             "CI",
@@ -78,6 +63,35 @@ impl Suite {
         ]);
         Ok(Self { executable, environment: provisioned.chain(inherited).collect() })
     }
+}
+
+/// Programs, each with the variable by which the tests find it.
+type Programs = Vec<(&'static str, PathBuf)>;
+
+/// Returns the executable of the tests too.
+fn build_programs() -> Result<(PathBuf, Programs)> {
+    let everything = [&["build", "--bins", "--test=end_to_end"][..], &PACKAGES].concat();
+    let recorder = match env::var_os(Suite::RECORDER) {
+        Some(chosen) => std::path::absolute(chosen)?,
+        None => build("recorder", &everything)?,
+    };
+    let executable = build("end_to_end", &everything)?;
+    let callers = build("tokio-callers", &["build", "-p", "tokio-callers", "--profile=ordinary"])?;
+    let programs = vec![
+        (Suite::RECORDER, recorder),
+        ("RECORDER_TOKIO_CALLERS", callers),
+        ("RECORDER_RUST_REQUESTS", rust_requests()?),
+    ];
+    Ok((executable, programs))
+}
+
+fn provision_peers() -> Result<Programs> {
+    let peers = [
+        (peers::PERF_6_1_VARIABLE, optional("the tests with perf 6.1", peers::perf_6_1())?),
+        (peers::PERF_6_12_VARIABLE, optional("the tests with perf 6.12", peers::perf_6_12())?),
+        ("RECORDER_PYTHONS", optional("the tests with other Pythons", pythons::provision())?),
+    ];
+    Ok(peers.into_iter().filter_map(|(name, path)| Some((name, path?))).collect())
 }
 
 /// The tests run as root, who may have no compiler.
