@@ -78,12 +78,13 @@ impl FromStr for CpuList {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut present = vec![false; MAX_CPUS as usize];
+        let mut present = Vec::new();
         for part in text.split(',') {
             let number = |text: &str| text.trim().parse::<u32>().ok().filter(|&cpu| cpu < MAX_CPUS);
             let (first, last) = part.split_once('-').unwrap_or((part, part));
             match number(first).zip(number(last)) {
                 Some((first, last)) if first <= last => {
+                    present.resize(present.len().max(last as usize + 1), false);
                     present[first as usize..=last as usize].fill(true);
                 }
                 _ => {
@@ -93,7 +94,7 @@ impl FromStr for CpuList {
                 }
             }
         }
-        Ok(Self((0..MAX_CPUS).filter(|&cpu| present[cpu as usize]).collect()))
+        Ok(Self((0..).zip(present).filter_map(|(cpu, is_in)| is_in.then_some(cpu)).collect()))
     }
 }
 

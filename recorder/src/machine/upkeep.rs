@@ -11,6 +11,9 @@ use crate::host::procfs;
 
 /// By the recording's clock.
 const SWEEP_INTERVAL_NS: u64 = 1_000_000_000;
+/// At a low rate, a binary that short-lived processes share is sampled only every few seconds, and
+/// would be read anew each time.
+const LEISURELY_FACTOR: u8 = 8;
 const ASKING_INTERVAL_NS: u64 = 250_000_000;
 /// So many records also call for a sweep, or on a large machine one for each process.
 const CHANGES_PER_SWEEP: usize = 1024;
@@ -20,6 +23,7 @@ const MAX_QUESTIONS: usize = 4096;
 
 #[derive(Default)]
 pub struct Upkeep {
+    is_leisurely: bool,
     changes: usize,
     last_sweep: u64,
     /// As of the last audit.
@@ -48,10 +52,17 @@ fn has_doubled(len: usize, before: usize) -> bool {
 }
 
 impl Machine {
+    /// Trades some memory for CPU time.
+    pub fn sweep_at_leisure(&mut self) {
+        self.upkeep.is_leisurely = true;
+    }
+
     #[inline]
     pub fn is_due_for_sweep(&self, now: u64) -> bool {
-        now.saturating_sub(self.upkeep.last_sweep) >= SWEEP_INTERVAL_NS
-            || self.upkeep.changes >= CHANGES_PER_SWEEP.max(self.tasks.processes.len())
+        let factor = if self.upkeep.is_leisurely { LEISURELY_FACTOR } else { 1 };
+        let changes = CHANGES_PER_SWEEP * usize::from(factor);
+        now.saturating_sub(self.upkeep.last_sweep) >= SWEEP_INTERVAL_NS * u64::from(factor)
+            || self.upkeep.changes >= changes.max(self.tasks.processes.len())
     }
 
     /// Forgets the names and binaries that no task has any more. Their ids then stand for nothing.

@@ -49,6 +49,8 @@ pub struct Work {
     pub questions: Sender<Pid>,
     /// If binaries are taken hold of as they are mapped: for how much longer than they stay mapped.
     pub holding: Option<Duration>,
+    /// Whether it samples slowly and for good, so that upkeep is much of its cost.
+    pub is_always_on: bool,
     /// How many threads may unwind at once.
     pub unwinders: usize,
     /// If the samples of shorter calls are to be dropped.
@@ -96,6 +98,7 @@ impl<C: Consumer> Processor<C> {
             tables,
             questions,
             holding,
+            is_always_on,
             unwinders,
             call_threshold_ns,
             runtimes,
@@ -104,6 +107,9 @@ impl<C: Consumer> Processor<C> {
         } = work;
         let (mut machine, filters) = (Machine::live(clock), Filters::for_each_event(filters));
         machine.symbols.hold_longer(holding.unwrap_or_default());
+        if is_always_on {
+            machine.sweep_at_leisure();
+        }
         machine.looks_for_python = pythons.is_some();
         if let Some(Hearing { sightings, awaits_jvms }) = runtimes {
             machine.sightings = sightings;
@@ -362,6 +368,7 @@ mod tests {
             tables: Vec::new(),
             questions: std::sync::mpsc::channel().0,
             holding: None,
+            is_always_on: false,
             unwinders: 1,
             call_threshold_ns: None,
             runtimes: None,

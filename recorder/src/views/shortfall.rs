@@ -11,7 +11,7 @@ use crate::profile::cache::AddressCache;
 use crate::profile::calls::Calls;
 use crate::profile::collect::Profile;
 use crate::profile::frames::Function;
-use crate::symbols::{Dso, DsoId, Lack, Origin, Symbols};
+use crate::symbols::{DsoId, Lack, Origin, Symbols};
 use crate::text::printable;
 
 const NOTED_PERCENT: f64 = 1.0;
@@ -77,7 +77,7 @@ impl Shortfall {
         let (mut lines, mut unlisted) = (Vec::new(), 0);
         for (dso, share, lack) in lacking {
             if lines.is_empty() || lines.len() < MAX_BINARIES && share >= LISTED_PERCENT {
-                lines.push(format!("\n  {share:5.1}% {}", explain(symbols.dso(dso), lack)));
+                lines.push(format!("\n  {share:5.1}% {}", explain(symbols, dso, lack)));
             } else {
                 unlisted += 1;
             }
@@ -92,9 +92,12 @@ impl Shortfall {
     }
 }
 
-fn explain(dso: &Dso, lack: Lack) -> String {
+fn explain(symbols: &Symbols, dso: DsoId, lack: Lack) -> String {
+    let (dso, may_search) = (symbols.dso(dso), !symbols.is_sealed());
     let (name, path) = (printable(&dso.short_name), printable(&dso.description.path));
-    let or_fetch = if dso.description.build_id.is_some() { ", or pass --debuginfod" } else { "" };
+    let can_fetch = may_search && dso.description.build_id.is_some();
+    let or_fetch = if can_fetch { ", or pass --debuginfod" } else { "" };
+    let package = || may_search.then(|| packages::with_symbols_of(&dso.description.path))?;
     match (lack, dso.description.origin) {
         (Lack::Mapping, _) => "at addresses of which no record says what was there; \
                                `recorder report --stats` shows whether records were lost"
@@ -105,7 +108,7 @@ fn explain(dso: &Dso, lack: Lack) -> String {
         (Lack::Binary, Origin::Vdso { .. }) => {
             format!("in {name} of another kernel; read the recording on the machine that made it")
         }
-        (Lack::Symbols, _) => match packages::with_symbols_of(&dso.description.path) {
+        (Lack::Symbols, _) => match package() {
             Some(package) => format!("in {name}, which is stripped; install {package}{or_fetch}"),
             None => format!(
                 "in {name}, which is stripped; install its debug symbols, as from a -dbgsym or \

@@ -165,6 +165,7 @@ impl Session {
             tables,
             questions,
             holding: options.sampling.names.then(|| options.sampling.aggregate.unwrap_or_default()),
+            is_always_on: options.retention.window.is_some(),
             unwinders: if unwinds { unwinders() } else { 1 },
             call_threshold_ns: options.calls.as_ref().and_then(CallChoice::gate_threshold_ns),
             runtimes: None,

@@ -138,6 +138,7 @@ impl Rig {
             tables: Vec::new(),
             questions: std::sync::mpsc::channel().0,
             holding: Some(Duration::ZERO),
+            is_always_on: false,
             unwinders,
         };
         std::thread::spawn(move || {
