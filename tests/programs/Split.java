@@ -1,29 +1,31 @@
 // Three methods that take 60, 30 and 10% of the time. Halfway, a second kind of step comes into use, so
-// that they are compiled again. A round does not divide a millisecond, so ticks do not keep in step with
-// it. It prints a line when it starts.
+// that they are compiled again. Rounds vary in length, so that ticks cannot keep in step with
+// them. It prints a line when it starts.
 //
 // usage: java -XX:-Inline Split SECONDS
+import java.util.Random;
 import java.util.function.LongUnaryOperator;
 
 class Split {
     static long sink;
+    static long unitMicroseconds;
 
     static void burn(LongUnaryOperator step, long microseconds) {
         for (long end = System.nanoTime() + 1000 * microseconds; System.nanoTime() < end; ) {
-            for (int number = 0; number < 500; number++) sink = step.applyAsLong(sink);
+            for (int number = 0; number < 100; number++) sink = step.applyAsLong(sink);
         }
     }
 
     static void sixty(LongUnaryOperator step) {
-        burn(step, 162);
+        burn(step, 6 * unitMicroseconds);
     }
 
     static void thirty(LongUnaryOperator step) {
-        burn(step, 81);
+        burn(step, 3 * unitMicroseconds);
     }
 
     static void ten(LongUnaryOperator step) {
-        burn(step, 27);
+        burn(step, unitMicroseconds);
     }
 
     static void serve(LongUnaryOperator step) {
@@ -34,9 +36,13 @@ class Split {
 
     public static void main(String[] arguments) {
         System.out.println();
+        Random random = new Random(1);
         for (LongUnaryOperator step : new LongUnaryOperator[] {it -> it * 31 + 1, it -> it * 17 + 3}) {
             long end = System.nanoTime() + Long.parseLong(arguments[0]) * 500_000_000L;
-            while (System.nanoTime() < end) serve(step);
+            while (System.nanoTime() < end) {
+                unitMicroseconds = 5 + random.nextInt(20);
+                serve(step);
+            }
         }
     }
 }
