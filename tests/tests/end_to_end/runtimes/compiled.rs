@@ -57,7 +57,7 @@ fn assert_filter_holds(sandbox: &Sandbox, command: &str, function: &str) {
     let under = kept.split("\n\n").filter(|stack| stack.contains("thirty")).count() as u64;
     let decided = filtered.kept - filtered.undecided;
     assert!(decided.abs_diff(under - decided) * 5 < decided, "{under}: {all:?} {filtered:?}");
-    assert!(decided > 900 && filtered.undecided * 20 < all.kept, "{filtered:?}");
+    assert!(decided > 1000 && filtered.undecided * 20 < all.kept, "{filtered:?}");
 }
 
 #[test]
