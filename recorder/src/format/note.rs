@@ -123,7 +123,7 @@ pub enum Doubt {
     OpenCall,
     /// It is in JIT code that its compiler had not named.
     UnnamedCode,
-    /// It was taken while the kernel tested no filter, and only the kernel can.
+    /// It was taken so near a change that the filter of its time may not have tested it.
     FilterChange,
 }
 

@@ -96,8 +96,10 @@ pub struct Pipeline<C> {
     pub retrial: Option<Doubt>,
     /// The samples with this doubt are going to have one, so they stay for now.
     pub adjourned: Option<Doubt>,
-    /// The times at which the kernel let pass what only it can test.
+    /// The times at which the kernel may have let pass what only it can test.
     pub untested: Range<u64>,
+    /// A sample from before then has come too late for the filter of its time.
+    pub filters_since: u64,
     stacks: Stacks,
     /// Kept for its buffers.
     stack: Stack,
@@ -142,6 +144,7 @@ impl<C: Consumer> Pipeline<C> {
             retrial: None,
             adjourned: None,
             untested: 0..0,
+            filters_since: 0,
             stacks: Stacks::default(),
             stack: Stack::default(),
             weaver: Weaver::default(),
@@ -324,6 +327,9 @@ impl<C: Consumer> Pipeline<C> {
 
     /// See [`filter::Judge::rule`].
     fn rule(&mut self, sample: &Sample, unexplored: Option<&[u64]>) -> Ruling {
+        if sample.time < self.filters_since {
+            return Ruling::Undecided(Doubt::FilterChange);
+        }
         // The kernel merges only the samples that it is certain of.
         let is_settled = sample.merged > 0 && self.machine.is_live()
             || self.retrial.is_some_and(|doubt| sample.marks.doubt != Some(doubt));
@@ -435,6 +441,7 @@ impl<C: Consumer> Visitor for Pipeline<C> {
         } else if self.filters.are_present()
             || self.gate.is_some()
             || !self.untested.is_empty()
+            || sample.time < self.filters_since
             || sample.attr.user_stack().is_raw()
         {
             self.unwind_and_filter(header, sample)

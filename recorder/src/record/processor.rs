@@ -31,7 +31,7 @@ use crate::pipeline::{Consumer, Gate, Pipeline, Undecided};
 use crate::symbols::jit::Listening;
 
 /// Far longer than the kernel takes from stamping a record to putting it in its ring.
-const STAMPING_MARGIN_NS: u64 = 20_000_000;
+pub const STAMPING_MARGIN_NS: u64 = 20_000_000;
 /// A round that has waited this long shows that one thread cannot keep up.
 const LAG_NS: u64 = 30_000_000;
 const TRIM_INTERVAL_NS: u64 = 1_000_000_000;
@@ -252,6 +252,7 @@ impl<C: Consumer> Steps<C> {
             self.pipeline.untested = next.untested.clone();
             let Some(due) = self.changes.pop_front_if(|next| next.time <= time) else { return };
             self.pipeline.filters = Filters::for_each_event(due.filters);
+            self.pipeline.filters_since = due.time;
             self.tables.iter_mut().for_each(|(_, tables)| tables.start_over_for(due.version));
         }
     }
@@ -349,18 +350,17 @@ mod tests {
         }
     }
 
-    #[test]
-    fn a_sample_that_comes_rounds_after_its_time_keeps_its_stack() {
-        let (mut script, (leaf, caller, stack)) = (Script::default(), (0x1100, 0x1200, 0x7000));
-        let mut header = script.header.clone();
-        let mut attr = header.events[0].attr;
-        attr.sample_type = (attr.sample_type - SampleType::CGROUP) | SampleType::REGS_USER;
-        // The frame, stack and instruction pointers.
-        attr.user_regs = 0b111 << 6;
-        attr.mark_user_stack(UserStack::Copied);
-        header.events = header.events.with_attrs([attr]).unwrap();
-        header.features.texts.insert(crate::format::features::Feature::ARCH, "x86_64".into());
-        let work = Work {
+    struct Doubts(Vec<Option<Doubt>>);
+
+    impl Consumer for Doubts {
+        fn sample(&mut self, _: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
+            self.0.push(sample.marks.doubt);
+            Ok(())
+        }
+    }
+
+    fn work(header: Header) -> Work {
+        Work {
             header,
             clock: Clock::REALTIME,
             filters: Vec::new(),
@@ -374,8 +374,37 @@ mod tests {
             runtimes: None,
             pythons: None,
             adjourned: None,
-        };
-        let mut processor = Processor::new(work, Frames(Vec::new()));
+        }
+    }
+
+    #[test]
+    fn a_sample_that_may_have_missed_the_filter_of_its_time_is_undecided() {
+        let mut script = Script::default();
+        let mut processor = Processor::new(work(script.header.clone()), Doubts(Vec::new()));
+        let (time, untested) = (100 * MILLISECOND, 100 * MILLISECOND..120 * MILLISECOND);
+        processor.expect(Refiltering { time, untested, version: 2, filters: Vec::new() });
+        // The last comes late.
+        for milliseconds in [90, 110, 130, 95] {
+            let sample = script.at(milliseconds * MILLISECOND).sample(FIRST_PID, &[1]).take();
+            processor.feed(&sample, Parcel::default()).unwrap();
+            processor.release(u64::MAX).unwrap();
+        }
+        let doubt = Some(Doubt::FilterChange);
+        assert_eq!(processor.pipeline().consumer.0, [None, doubt, None, doubt]);
+    }
+
+    #[test]
+    fn a_sample_that_comes_rounds_after_its_time_keeps_its_stack() {
+        let (mut script, (leaf, caller, stack)) = (Script::default(), (0x1100, 0x1200, 0x7000));
+        let mut header = script.header.clone();
+        let mut attr = header.events[0].attr;
+        attr.sample_type = (attr.sample_type - SampleType::CGROUP) | SampleType::REGS_USER;
+        // The frame, stack and instruction pointers.
+        attr.user_regs = 0b111 << 6;
+        attr.mark_user_stack(UserStack::Copied);
+        header.events = header.events.with_attrs([attr]).unwrap();
+        header.features.texts.insert(crate::format::features::Feature::ARCH, "x86_64".into());
+        let mut processor = Processor::new(work(header), Frames(Vec::new()));
         let (time, at) = (100 * MILLISECOND, |recorded| Moment { recorded, monotonic: 0 });
         let mapping = script.map(FIRST_PID, 0x1000, "/gone", build(1)).take();
         processor.feed(&mapping, Parcel::default()).unwrap();

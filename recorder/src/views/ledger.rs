@@ -66,7 +66,7 @@ const DOUBTS: [(&str, &str); Doubt::ALL.len()] = [
     ),
     (
         "filter_change",
-        "they were taken in the instant of a change of filter, when nothing tests `uid` and `gid`",
+        "they were taken so near a change of filter that the one of their time may not have tested them",
     ),
 ];
 

@@ -13,10 +13,11 @@ use crate::filter::{Clause, Filter};
 use crate::format::note::Note;
 use crate::perf::Probe;
 use crate::plan::Placement;
+use crate::record::processor::STAMPING_MARGIN_NS;
 use crate::record::queue::{Job, Refiltering};
 
-/// Far longer than lies between a sample's time and its verdict.
-const MARGIN: Duration = Duration::from_micros(200);
+/// Lets the verdicts that are under way end before the rules are written, and after.
+const PAUSE: Duration = Duration::from_micros(200);
 
 /// A filter that every event can take.
 pub struct NewFilter {
@@ -36,17 +37,18 @@ impl Session {
         // What has passed of a long wait is the old filter's.
         self.catch_up_with_waits()?;
         self.drain()?;
-        let (none, start) = (Filter::default(), self.clock.now_ns());
+        // A sample is stamped before or after its verdict, and its CPU may stall between the two.
+        let start = self.clock.now_ns().saturating_sub(STAMPING_MARGIN_NS);
         self.advance_filter_version();
-        sleep(MARGIN);
-        let time = self.clock.now_ns();
+        sleep(PAUSE);
+        let (none, time) = (Filter::default(), self.clock.now_ns());
         for (program, placement) in self.filters.iter_mut().zip(&placements) {
             let filter = placement.as_ref().map_or(&none, |placement| &placement.filter);
             program.iter_mut().for_each(|program| program.replace(filter));
         }
-        sleep(MARGIN);
+        sleep(PAUSE);
         self.advance_filter_version();
-        let end = self.clock.now_ns() + MARGIN.as_nanos() as u64;
+        let end = self.clock.now_ns() + STAMPING_MARGIN_NS;
 
         let needs_kernel = |placement: &Option<Placement>| {
             placement.iter().flat_map(|it| &it.filter.clauses).any(Clause::needs_kernel)

@@ -55,7 +55,9 @@ fn through_a_hundred_changes_each_sample_obeys_the_filter_of_its_time() {
         let chosen = Vec::from_iter((0..100).map(|_| random.choice(FILTERS).unwrap()));
         for (text, _) in &chosen {
             run.send(&format!("filter {text}"));
-            sleep(Duration::from_millis(random.u64(..15)));
+            // For 20 ms at each end, what a filter with `uid` keeps is undecided.
+            let ends = if text.starts_with("uid") { 50 } else { 0 };
+            sleep(Duration::from_millis(ends + random.u64(..15)));
         }
         let times = paced_times(&mut run.recorder.process);
         run.finish();
@@ -82,6 +84,13 @@ fn through_a_hundred_changes_each_sample_obeys_the_filter_of_its_time() {
             }
         }
         assert_eq!(ledger.undecided_by_cause["filter_change"], ledger.undecided);
+        let is_under_uid = |time: u64| {
+            let latest = changes.iter().rfind(|change| change.0 <= time);
+            latest.is_some_and(|change| change.1.starts_with("uid"))
+        };
+        assert!(kept.values().any(|it| is_under_uid(it.time) && !it.is_undecided));
+        let others = kept.values().filter(|it| it.is_undecided && !is_under_uid(it.time));
+        assert!(others.count() < 5, "only a CPU that stalls leaves one undecided");
     }
     for perf in sandbox.perfs() {
         assert!(sandbox.perf_on_filtered(perf, "script -F ip,sym").contains("touch_even"));
