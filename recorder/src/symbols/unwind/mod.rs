@@ -13,8 +13,9 @@ mod simulate;
 mod tests;
 
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use recorder_common::stack::MAX_STACK_BYTES;
 
 pub(super) use cfi::Cfi;
@@ -104,7 +105,7 @@ pub enum Gap {
 
 struct Known {
     /// `None` where the binary has none.
-    rule: Option<Box<Rule>>,
+    rule: Option<Arc<Rule>>,
     /// The time from which it holds.
     valid_from: u64,
     is_entry: Option<bool>,
@@ -113,6 +114,25 @@ struct Known {
 #[derive(Default)]
 pub struct Unwinder {
     known: HashMap<Place, Known>,
+    rules: SharedRules,
+}
+
+/// New instructions keep being sampled for as long as a program runs, but few have a new rule.
+#[derive(Default)]
+struct SharedRules(HashSet<Arc<Rule>>);
+
+impl SharedRules {
+    fn share(&mut self, rule: Rule) -> Arc<Rule> {
+        self.0.get(&rule).cloned().unwrap_or_else(|| {
+            let rule = Arc::new(rule);
+            self.0.insert(Arc::clone(&rule));
+            rule
+        })
+    }
+
+    fn forget_unused(&mut self) {
+        self.0.retain(|rule| Arc::strong_count(rule) > 1);
+    }
 }
 
 impl Unwinder {
@@ -210,6 +230,7 @@ impl Unwinder {
     /// Drops the rules of the binaries that are closed.
     pub fn tidy(&mut self, symbols: &Symbols) {
         self.known.retain(|place, _| symbols.is_open(place.dso));
+        self.rules.forget_unused();
     }
 
     fn rule(&mut self, frame: &Frame, code: &impl Code) -> Result<&Rule, Cut> {
@@ -227,6 +248,7 @@ impl Unwinder {
     ) -> Result<&mut Known, Cut> {
         if self.known.len() == MAX_CACHED_RULES {
             self.known.clear();
+            self.rules.forget_unused();
         }
         let (place, symbols) = (code.locate(address), code.symbols());
         let known = match self.known.entry(place) {
@@ -244,7 +266,7 @@ impl Unwinder {
                     return Err(Cut::NoBinary);
                 }
                 new.insert(Known {
-                    rule: rule.map(Box::new),
+                    rule: rule.map(|rule| self.rules.share(rule)),
                     valid_from: dso.valid_from(),
                     is_entry: None,
                 })

@@ -92,21 +92,21 @@ impl Registers {
 }
 
 /// A value in terms of the callee's registers and of its frame address.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Formula {
     FromFrame(i64),
     FromRegister(u8, i64),
     Expression(Box<[u8]>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Recipe {
     Undefined,
     Is(Formula),
     SavedAt(Formula),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// The binary describes it.
     Described,
@@ -118,7 +118,7 @@ pub enum Kind {
     GoFramePointer,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Rule {
     /// The stack pointer before the call.
     pub frame: Formula,

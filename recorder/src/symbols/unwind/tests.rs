@@ -73,9 +73,10 @@ fn callers_are_found_once_the_binary_is_and_the_cause_of_the_end_is_told() {
     assert_eq!(unwind(&program, true), (vec![0, 8, 8], Cut::DumpTooSmall));
     assert_eq!(unwind(&program, false), (vec![0, 8, 8], Cut::BadStack));
 
+    assert_eq!((unwinder.known.len(), unwinder.rules.0.len()), (2, 1));
     program.symbols.retain(|_| false);
     unwinder.tidy(&program.symbols);
-    assert!(unwinder.known.is_empty());
+    assert!(unwinder.known.is_empty() && unwinder.rules.0.is_empty());
 }
 
 #[test]
