@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::BytesMut;
 
-use super::note::Note;
+use super::note::{MAX_TEXT_BYTES, Note};
 
 /// Beyond this, the oldest are only counted.
 const MAX_BYTES: usize = 1 << 20;
@@ -17,6 +17,20 @@ pub struct FilterChange {
 }
 
 impl FilterChange {
+    pub fn new(time: u64, text: &[u8]) -> Self {
+        Self { time, text: String::from_utf8_lossy(text).into() }
+    }
+
+    /// With filters that were applied afterwards, and so hold at all times. What a note has no room
+    /// for is cut off.
+    pub fn narrowed(&self, filters: &[String]) -> Self {
+        let own = Some(&self.text).filter(|text| !text.is_empty());
+        let mut text =
+            Vec::from_iter(own.into_iter().chain(filters).map(String::as_str)).join(", ");
+        text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+        Self { time: self.time, text }
+    }
+
     pub fn put(&self, out: &mut BytesMut) {
         Note::FilterChange { time: self.time, text: self.text.as_bytes() }.put(out);
     }
@@ -43,6 +57,13 @@ impl FilterChanges {
         }
     }
 
+    /// See [`FilterChange::narrowed`].
+    pub fn narrow(&mut self, filters: &[String]) {
+        let Self { count, latest, .. } = std::mem::take(self);
+        latest.iter().for_each(|change| self.add(change.narrowed(filters)));
+        self.count = count;
+    }
+
     /// For a file that starts after all of them.
     pub fn put_last(&self, out: &mut BytesMut) {
         self.latest.back().into_iter().for_each(|change| change.put(out));
@@ -59,5 +80,17 @@ mod tests {
         (1..=100).for_each(|time| changes.add(FilterChange { time, text: "x".repeat(50_000) }));
         let times = Vec::from_iter(changes.latest.iter().map(|change| change.time));
         assert_eq!((changes.count, times), (100, Vec::from_iter(81..=100)));
+    }
+
+    #[test]
+    fn a_narrowed_change_still_fits_a_note() {
+        let mut changes = FilterChanges::default();
+        for text in ["", "a", &"é".repeat(30_000)] {
+            changes.add(FilterChange::new(1, text.as_bytes()));
+        }
+        changes.narrow(&["b".into(), "é".repeat(30_000)]);
+        let texts = Vec::from_iter(changes.latest.iter().map(|it| &it.text));
+        assert!(texts[0].starts_with("b, é") && texts[1].starts_with("a, b, é"));
+        assert_eq!((changes.count, texts[2].len()), (3, MAX_TEXT_BYTES - 1));
     }
 }

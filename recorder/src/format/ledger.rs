@@ -428,8 +428,7 @@ impl Ledger {
                 calls.subject = String::from_utf8_lossy(subject).into();
             }
             Note::FilterChange { time, text } => {
-                self.filter_changes
-                    .add(FilterChange { time, text: String::from_utf8_lossy(text).into() });
+                self.filter_changes.add(FilterChange::new(time, text));
             }
             Note::SlowCall(call) => self.calls.get_or_insert_default().add(call),
             Note::Add { counter, amount, .. } if counter.is_of_calls() => {

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{Depth, Destination, Draft, Namer, OutputFile, Serializer, Written};
 use crate::format::attr::{Attr, Flags, SampleType};
+use crate::format::filter_changes::FilterChange;
 use crate::format::note::Note;
 use crate::format::record::Record;
 use crate::format::sample::Sample;
@@ -145,7 +146,12 @@ impl Consumer for Rewriter {
     }
 
     fn record(&mut self, header: &Header, _: &mut Machine, record: Record) -> Result<()> {
-        self.serializer.record(record);
+        match Note::parse(record) {
+            Some(Note::FilterChange { time, text }) => {
+                FilterChange::new(time, text).narrowed(&self.filters).put(&mut self.serializer.out);
+            }
+            _ => self.serializer.record(record),
+        }
         self.flush_if_full(header)
     }
 

@@ -188,6 +188,7 @@ impl<C: Consumer> Pipeline<C> {
         for event in 0..header.events.len() {
             self.filters.texts().iter().for_each(|text| ledger.add_filter(event, text));
         }
+        ledger.filter_changes.narrow(self.filters.texts());
         Ok(warnings(&mut self.filters, &self.machine, &self.stacks))
     }
 

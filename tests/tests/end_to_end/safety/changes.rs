@@ -154,6 +154,11 @@ fn sighup_reads_the_file_again_and_later_parts_tell_of_it() {
     run.finish();
     assert_eq!(sorted_addresses(&sandbox.recording().samples), wanted_addresses(0..1, 20)[10..]);
     assert_eq!(changes(&sandbox, "perf.data")[0].1, IN_RANGE);
+    // A filter that is applied afterwards holds at all times.
+    let both = format!("{IN_RANGE}, pid > 1");
+    sandbox.run("recorder filter -o less.data 'pid > 1'").succeeds();
+    assert_eq!(changes(&sandbox, "less.data")[0].1, both);
+    assert_eq!(changes(&sandbox, "perf.data --filter 'pid > 1'")[0].1, both);
     sandbox.stats().only_event().assert_balanced();
 
     let mut run = Controlled::start(&sandbox, &format!("{FAULTS} --switch-output -o part"), 10);
