@@ -23,7 +23,7 @@ use crate::{messages, views};
 pub const EXAMPLES: &str = "\
 Examples:
   recorder record -g -- ./server
-  recorder record -e page-faults -c 1 --filter 'addr >= 0x7f0000000000' -- python3 -c pass
+  recorder record -e page-faults -c 1 --filter 'addr >= 0x700000000000' -- python3 -c pass
   recorder record -e offcpu-time --filter 'wait >= 1ms' --wakers -p 1234
   recorder record --wall -p 1234 --calls handle_request --slower-than 20ms
   recorder record -a --filter 'uid == 1000' --duration 10";

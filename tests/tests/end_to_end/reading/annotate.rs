@@ -20,7 +20,7 @@ fn a_loop_4_mib_into_a_function_costs_little() {
     if !has_tools(&sandbox, &["time"]) {
         return;
     }
-    sandbox.record("-e page-faults -c 1 -d --filter 'addr > 0x7f0000000000' -- huge_function 3000");
+    sandbox.record("-e page-faults -c 1 -d --filter 'addr > 0x700000000000' -- huge_function 3000");
     assert_eq!(hits(&json(&sandbox, "annotate huge")), [(4 << 20, 3000)]);
     let text = shell(&sandbox, "command time -f %M -o peak recorder annotate -s huge").stdout;
     assert!(text.contains("100.00") && text.lines().count() < 200, "{text}");

@@ -185,7 +185,9 @@ fn top_follows_a_busy_program_through_a_new_filter() {
         &format!("recorder top -d 100ms -e cpu-clock -p {}", workload.pid()),
     );
     terminal.shows(&["[.] burn", "[.] main", " 0 filtered"], &[]);
-    terminal.press("/ burn Enter Enter").shows(&["Callers and callees of burn", "[.] main"], &[]);
+    terminal
+        .press("/ burn Enter Enter")
+        .shows(&["Callers and callees of burn", "[.] burn_for"], &[]);
     terminal
         .press(r#"f 'comm == "absent"' Enter"#)
         .shows(&["No samples", ": 0 kept"], &[" 0 filtered"]);
