@@ -12,7 +12,7 @@ pub mod filter;
 mod gate;
 mod python;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod time;
 mod unwind;
 mod wakers;

@@ -25,7 +25,7 @@ const CUT: Ruling = Ruling::Undecided(Doubt::CutStack);
 
 /// The mark of each sample that came through.
 #[derive(Default)]
-struct Marks(Vec<Option<Doubt>>);
+pub struct Marks(pub Vec<Option<Doubt>>);
 
 impl Consumer for Marks {
     const KEEPS_IDS: bool = false;

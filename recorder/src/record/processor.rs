@@ -333,6 +333,7 @@ mod tests {
     use crate::format::attr::UserStack;
     use crate::format::record::{Mode, put_record};
     use crate::format::stack_copy::{Owner, Piece, StackCopy};
+    use crate::pipeline::tests::Marks;
     use crate::synthetic::{FIRST_PID, Script, build};
 
     const MILLISECOND: u64 = 1_000_000;
@@ -346,15 +347,6 @@ mod tests {
 
         fn sample(&mut self, _: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
             self.0.extend(sample.frames().map(|(_, address)| address));
-            Ok(())
-        }
-    }
-
-    struct Doubts(Vec<Option<Doubt>>);
-
-    impl Consumer for Doubts {
-        fn sample(&mut self, _: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
-            self.0.push(sample.marks.doubt);
             Ok(())
         }
     }
@@ -380,7 +372,7 @@ mod tests {
     #[test]
     fn a_sample_that_may_have_missed_the_filter_of_its_time_is_undecided() {
         let mut script = Script::default();
-        let mut processor = Processor::new(work(script.header.clone()), Doubts(Vec::new()));
+        let mut processor = Processor::new(work(script.header.clone()), Marks::default());
         let (time, untested) = (100 * MILLISECOND, 100 * MILLISECOND..120 * MILLISECOND);
         processor.expect(Refiltering { time, untested, version: 2, filters: Vec::new() });
         // The last comes late.

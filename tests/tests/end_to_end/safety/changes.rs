@@ -66,10 +66,11 @@ fn through_a_hundred_changes_each_sample_obeys_the_filter_of_its_time() {
         assert!(changes.iter().map(|it| &*it.1).eq(chosen.iter().map(|it| it.0)));
         ledger.assert_balanced();
         assert!(ledger.lost == 0 && ledger.filtered_in_kernel > 0 && times.len() > 200);
-        let keeps_at = |time: u64| match changes.partition_point(|change| change.0 <= time) {
-            0 => FILTERS[first].1,
-            made => chosen[made - 1].1,
+        let filter_at = |time: u64| match changes.partition_point(|change| change.0 <= time) {
+            0 => FILTERS[first],
+            made => chosen[made - 1],
         };
+        let keeps_at = |time| filter_at(time).1;
         let samples =
             sandbox.recording().samples.into_iter().filter(|it| WANTED.contains(&it.addr));
         let kept: HashMap<_, _> = samples.map(|it| ((it.addr - WANTED.start) / 4096, it)).collect();
@@ -84,10 +85,7 @@ fn through_a_hundred_changes_each_sample_obeys_the_filter_of_its_time() {
             }
         }
         assert_eq!(ledger.undecided_by_cause["filter_change"], ledger.undecided);
-        let is_under_uid = |time: u64| {
-            let latest = changes.iter().rfind(|change| change.0 <= time);
-            latest.is_some_and(|change| change.1.starts_with("uid"))
-        };
+        let is_under_uid = |time| filter_at(time).0.starts_with("uid");
         assert!(kept.values().any(|it| is_under_uid(it.time) && !it.is_undecided));
         let others = kept.values().filter(|it| it.is_undecided && !is_under_uid(it.time));
         assert!(others.count() < 5, "only a CPU that stalls leaves one undecided");
