@@ -396,7 +396,9 @@ byId("heat").onpointerdown = event => {
   drag(event);
 };
 byId("heat").onpointermove = event => showTip(event, describeCell(cellUnder(event)));
-onpointermove = event => dragStart !== null && drag(event);
+onpointermove = event => {
+  if (dragStart !== null) drag(event);
+};
 onpointerup = event => {
   if (dragStart === null) return;
   drag(event);
@@ -422,6 +424,9 @@ byId("call").onchange = () => {
   applyControls();
 };
 byId("reset").onclick = reset;
-onkeydown = event => event.key === "Escape" && reset();
+// A handler that returns false cancels its event, so none of these returns a condition.
+onkeydown = event => {
+  if (event.key === "Escape") reset();
+};
 onresize = () => redraw();
 applyControls();
