@@ -108,7 +108,7 @@ pub fn binary(bytes: &[u8]) {
         let _ =
             [false, true].map(|is_interrupted| unwind::is_entry(&symbols, place, is_interrupted));
     }
-    symbols.inlined(dso, &["poke"], |name| name.starts_with(b"poke").then_some(()));
+    _ = symbols.inlined(dso, &["poke"], |name| name.starts_with(b"poke").then_some(()));
     if let Some(binary) =
         Image::from_bytes(bytes.into()).and_then(|it| Searched::of_images(it, None))
     {
@@ -150,7 +150,8 @@ pub fn jitdump(bytes: &[u8]) {
     symbols.listening.monotonic_start = Some(0);
     let description = Description { path: Vec::new(), origin: Origin::Jit(Pid(1)), build_id: None };
     let dso = symbols.register(description, None, 0);
-    symbols.introduce(dso, &Compiler { runtime: None, dump: Some(b"/jit-1.dump"[..].into()) });
+    symbols
+        .introduce(dso, &Compiler { dump: Some(b"/jit-1.dump"[..].into()), ..Compiler::default() });
     while let Some((reuse, _)) = symbols.take_reuse_by(u64::MAX) {
         let (_, place) = symbols.history(dso, reuse.start, reuse.era).next().unwrap();
         let symbol = symbols.symbol_at(place).unwrap();

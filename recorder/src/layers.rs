@@ -6,8 +6,17 @@ use std::path::{Path, PathBuf};
 
 /// The modules that lie outside the table: above all of it, and below.
 const TOP: [&str; 4] = ["main", "lib", "layers", "fuzz"];
-const BOTTOM: [&str; 8] =
-    ["calendar", "mapped", "messages", "near_misses", "registers", "glob", "quantity", "text"];
+const BOTTOM: [&str; 9] = [
+    "calendar",
+    "mapped",
+    "messages",
+    "near_misses",
+    "registers",
+    "glob",
+    "quantity",
+    "text",
+    "text_file",
+];
 /// It makes records for the tests of every layer.
 const FOR_TESTS: &str = "synthetic";
 

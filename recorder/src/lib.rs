@@ -36,6 +36,7 @@ mod symbols;
 #[cfg(test)]
 mod synthetic;
 mod text;
+mod text_file;
 mod views;
 
 #[doc(hidden)]

@@ -189,6 +189,7 @@ pub fn run(args: &Args) -> Result<()> {
                 span,
                 comments: Vec::new(),
                 is_for_fleet: false,
+                limits: export::Limits::NONE,
             };
             write_file(path, true, |out| export::write_pprof(out, &profile, &chosen, &form))
         }

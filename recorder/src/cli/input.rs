@@ -17,14 +17,14 @@ use crate::format::features::Features;
 use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Reader, Summary, Tid, Visitor};
+use crate::host::users::is_trusted;
 use crate::machine::Machine;
 use crate::messages;
-use crate::output::is_trusted;
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Consumer, Pipeline, Selection, Undecided};
 use crate::profile::frames::Inlines;
 use crate::symbols::image::{Image, open_regular};
-use crate::symbols::{Debuginfod, Sources};
+use crate::symbols::{Budget, Debuginfod, Sources};
 use crate::views::{TaskChoice, times};
 
 /// Quick reads finish before a bar would be of use.
@@ -266,6 +266,7 @@ impl SymbolArgs {
             );
         }
         Ok(Machine::recorded(Sources {
+            budget: Budget::default(),
             vmlinux: self.vmlinux.clone(),
             symfs: self.symfs.clone(),
             kallsyms: self.kallsyms.clone(),

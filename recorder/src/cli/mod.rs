@@ -27,12 +27,13 @@ mod values;
 use std::io;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use rustix::process::Signal;
 
 use habits::Misuse;
 
-use crate::host::sys;
+use crate::host::{privileges, sys};
 use crate::messages;
 use crate::record::Ending;
 
@@ -93,9 +94,21 @@ pub(crate) enum Command {
     Doctor,
 }
 
+impl Command {
+    fn opens_events(&self) -> bool {
+        use Command::{Doctor, Flamegraph, List, Record, Serve, Top};
+        matches!(self, Record(_) | Flamegraph(_) | Serve(_) | Top(_) | List(_) | Doctor)
+    }
+}
+
 pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
     let flags = matches.subcommand().map_or(matches, |(_, flags)| flags);
-    match Command::from_arg_matches(matches)? {
+    let command = Command::from_arg_matches(matches)?;
+    if !command.opens_events() {
+        // Its input says which files to read, and must not get it any that the user may not.
+        privileges::give_up_all_lent().context("cannot give up capabilities")?;
+    }
+    match command {
         Command::Record(args) => return record::run(*args, flags),
         Command::Report(args) => report::run(&args, flags)?,
         Command::Script(args) => script::run(&args)?,
@@ -124,6 +137,7 @@ pub fn command() -> clap::Command {
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     messages::init();
+    privileges::withhold_from_children();
     let matches = match habits::parse(std::env::args_os().collect()) {
         Ok(matches) => matches,
         Err(Misuse::Other(error)) => error.exit(),

@@ -24,6 +24,7 @@ functions of Python.
 Examples:
   recorder serve
   go tool pprof 'http://localhost:6464/debug/pprof/profile?last=5m'
+  recorder serve --allow-user alloy
   recorder serve --listen 0.0.0.0:6464 --token-file token --filter-file filter";
 
 /// Collectors expect nanoseconds of CPU time, and an idle CPU's are no process's.
@@ -40,6 +41,13 @@ pub struct Args {
     /// Answer only requests that bear the token in FILE
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Without a token, give profiles to these users too, besides root, recorder's own user and
+    /// whoever ran sudo
+    #[arg(long, value_name = "USER,...", value_delimiter = ',', value_parser = values::user, conflicts_with = "token_file")]
+    allow_user: Vec<u32>,
+    /// The same for the members of these groups
+    #[arg(long, value_name = "GROUP,...", value_delimiter = ',', value_parser = values::group, conflicts_with = "token_file")]
+    allow_group: Vec<u32>,
     /// How far back samples are kept, which is also the most that a request can ask for
     #[arg(long, value_name = "TIME", default_value = "15m", value_parser = values::duration)]
     window: Duration,
@@ -47,7 +55,7 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = window_size)]
     window_size: usize,
     /// The functions of Node and Java too. A command gets the options that they need, and a JVM that -p
-    /// names is asked with jcmd
+    /// names is asked for their names
     #[arg(long)]
     runtimes: bool,
     /// The size of each CPU's sample ring, in pages or with a unit
@@ -87,7 +95,10 @@ fn window_size(text: &str) -> Result<usize, String> {
 
 pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
     messages::set_verbosity(args.quiet, args.verbose);
-    let access = Access::new(args.listen, args.token_file.as_deref())?;
+    let access = match &args.token_file {
+        Some(path) => Access::by_token(path)?,
+        None => Access::by_user(args.listen, args.allow_user, args.allow_group)?,
+    };
     let mut events = args.events.choices(matches)?;
     events.iter_mut().for_each(|choice| _ = choice.text.get_or_insert(DEFAULT_EVENT.into()));
     let mut options = Options {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rustix::param::page_size;
 
 use crate::host::clock::Clock;
+use crate::host::users;
 use crate::plan::options::CallGraph;
 use crate::plan::options::Rate;
 use crate::quantity::{self, Unit};
@@ -142,7 +143,11 @@ pub fn registers(text: &str) -> Result<u64, String> {
 }
 
 pub fn user(text: &str) -> Result<u32, String> {
-    crate::host::users::id_of(text).ok_or("there is no such user; give a name or a number".into())
+    users::user_id(text).ok_or("there is no such user; give a name or a number".into())
+}
+
+pub fn group(text: &str) -> Result<u32, String> {
+    users::group_id(text).ok_or("there is no such group; give a name or a number".into())
 }
 
 pub fn percent(text: &str) -> Result<f64, String> {

@@ -68,7 +68,10 @@ impl<V: Visitor> Visitor for Foresight<'_, V> {
         }
         self.to.record(header, record)?;
         match Note::parse(record) {
-            Some(Note::NamesMayBeLate) => self.look_ahead(header),
+            Some(Note::NamesMayBeLate) => {
+                self.to.record(header, record)?;
+                self.look_ahead(header)
+            }
             _ => Ok(()),
         }
     }

@@ -1,10 +1,9 @@
-//! What this process is allowed: resource limits, capabilities and the kernel's perf settings.
+//! What this process is allowed: resource limits and the kernel's perf settings.
 
 use std::str::FromStr;
 
 use log::info;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 
 /// A file in /proc/sys/kernel.
 pub fn kernel_setting<T: FromStr>(name: &str) -> Option<T> {
@@ -14,12 +13,6 @@ pub fn kernel_setting<T: FromStr>(name: &str) -> Option<T> {
 /// In hertz. The kernel lowers it by itself if samples take long.
 pub fn highest_sample_rate() -> Option<u64> {
     kernel_setting("perf_event_max_sample_rate")
-}
-
-/// Whether the process has a capability, or `CAP_SYS_ADMIN`, which stands in for those used here.
-pub fn is_capable(capability: CapabilitySet) -> bool {
-    capabilities(None)
-        .is_ok_and(|sets| sets.effective.intersects(capability | CapabilitySet::SYS_ADMIN))
 }
 
 /// Raises a soft limit to the hard one, and says so. Returns whether that changed it.

@@ -2,15 +2,24 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, pidfd_open};
+use rustix::time::{ClockId, clock_gettime};
 
+use super::clock::Clock;
+use super::users::Credentials;
 use crate::format::record::Mode;
 use crate::format::side_band::{FileIdentity, Mmap, map_bits};
 use crate::format::{Pid, Tid};
+
+/// That is room for 65,530 mappings, the kernel's default limit, each with a path of 400 bytes.
+const MAX_MAPS_BYTES: u64 = 32 << 20;
 
 fn numbered_entries(dir: &str) -> Vec<i32> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
@@ -53,24 +62,43 @@ impl Lineage {
 pub struct Stat {
     /// Whether it is on a CPU, waits for one, or is in a sleep that is not of its own choosing.
     pub is_active: bool,
+    /// By a signal or by a debugger.
+    pub is_stopped: bool,
     pub parent: Pid,
+    /// In clock ticks since the boot.
+    start_ticks: u64,
+    /// 0 if that may not be known.
+    stack_start: u64,
+}
+
+impl Stat {
+    /// When it was forked, by the wall clock. That is up to a clock tick early.
+    pub fn started_ns(&self) -> u64 {
+        let start = self.start_ticks * (1_000_000_000 / rustix::param::clock_ticks_per_second());
+        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+        let age = (uptime.as_nanos() as u64).saturating_sub(start);
+        Clock::REALTIME.now_ns().saturating_sub(age)
+    }
 }
 
 pub fn stat(tid: Tid) -> Option<Stat> {
     // The file of a process would add up all its threads.
     let text = fs::read(format!("/proc/{0}/task/{0}/stat", tid.0)).ok()?;
-    let mut after_name = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?.split(' ');
-    let is_active = matches!(after_name.nth(1)?, "R" | "D");
-    Some(Stat { is_active, parent: Pid(after_name.next()?.parse().ok()?) })
+    let after_name = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?;
+    // They are numbered as in proc(5), where the name is the second.
+    let field = |number: usize| after_name.split(' ').nth(number - 2);
+    Some(Stat {
+        is_active: matches!(field(3)?, "R" | "D"),
+        is_stopped: matches!(field(3)?, "T" | "t"),
+        parent: Pid(field(4)?.parse().ok()?),
+        start_ticks: field(22)?.parse().ok()?,
+        stack_start: field(28)?.parse().ok()?,
+    })
 }
 
 /// Where a process's main stack starts. 0 if that may not be known.
 pub fn stack_start(pid: Pid) -> Option<u64> {
-    let of = |tid: Tid| {
-        let text = fs::read(format!("/proc/{0}/task/{0}/stat", tid.0)).ok()?;
-        let after_name = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?;
-        after_name.split(' ').nth(26)?.parse().ok()
-    };
+    let of = |tid: Tid| Some(stat(tid)?.stack_start);
     // A main thread that has exited has no stack.
     match of(pid.main_thread())? {
         0 => Some(threads(pid).last().and_then(|&tid| of(tid)).unwrap_or(0)),
@@ -125,13 +153,21 @@ pub fn thread_name(tid: Tid) -> Option<Vec<u8>> {
     Some(name)
 }
 
+/// The first 64 KiB of them. `None` during an exec, and once the process has ended.
+pub fn arguments(pid: Pid) -> Option<Vec<String>> {
+    let (file, mut text) = (fs::File::open(format!("/proc/{}/cmdline", pid.0)).ok()?, Vec::new());
+    file.take(64 << 10).read_to_end(&mut text).ok().filter(|&len| len > 0)?;
+    Some(String::from_utf8_lossy(&text).split_terminator('\0').map(String::from).collect())
+}
+
 pub struct Status {
     pub process: Pid,
     pub parent: Pid,
     /// The process's id in its own pid namespace.
     pub innermost_pid: Pid,
     pub real_user: u32,
-    pub effective_user: u32,
+    pub real_group: u32,
+    pub effective: Credentials,
     /// A bit for each signal that has a handler, from signal 1 on.
     pub caught_signals: u64,
 }
@@ -149,9 +185,35 @@ pub fn status(tid: Tid) -> Option<Status> {
         parent: Pid(field("PPid:", 0)? as i32),
         innermost_pid: innermost.map_or(process, Pid),
         real_user: field("Uid:", 0)?,
-        effective_user: field("Uid:", 1)?,
+        real_group: field("Gid:", 0)?,
+        effective: Credentials {
+            user: field("Uid:", 1)?,
+            group: field("Gid:", 1)?,
+            supplementary_groups: columns("Groups:")?.flat_map(str::parse).collect(),
+        },
         caught_signals: u64::from_str_radix(columns("SigCgt:")?.next()?, 16).ok()?,
     })
+}
+
+/// A path that leads to what one of the recorder's own descriptors does.
+pub fn path_of(descriptor: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
+}
+
+/// Whether one of a process's descriptors is the socket with this inode.
+pub fn has_socket(pid: Pid, inode: u64) -> bool {
+    let wanted = format!("socket:[{inode}]");
+    let mut links = fs::read_dir(format!("/proc/{}/fd", pid.0)).into_iter().flatten().flatten();
+    links.any(|link| link.path().read_link().is_ok_and(|target| target.as_os_str() == &*wanted))
+}
+
+/// The recorder's own resident memory, and the part of it that no file backs.
+pub fn own_resident_bytes() -> Option<(usize, usize)> {
+    let sizes = fs::read_to_string("/proc/self/statm").ok()?;
+    let mut pages = sizes.split(' ').skip(1).flat_map(str::parse::<usize>);
+    let (resident, of_files) = (pages.next()?, pages.next()?);
+    let page = rustix::param::page_size();
+    Some((resident * page, resident.saturating_sub(of_files) * page))
 }
 
 /// The text of a process's maps. A main thread that has ended shows none, but the others do.
@@ -159,14 +221,22 @@ pub fn status(tid: Tid) -> Option<Status> {
 pub fn maps(threads: &[Tid]) -> Option<Vec<u8>> {
     let mut found = None;
     for tid in threads {
-        match fs::read(format!("/proc/{}/maps", tid.0)) {
+        match read_maps(*tid) {
             Ok(text) if text.is_empty() => found = Some(text),
             Ok(text) => return Some(text),
-            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => return None,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return None,
             Err(_) => {}
         }
     }
     found
+}
+
+/// The lines past the limit are left out, so their code is not known to be mapped.
+fn read_maps(tid: Tid) -> io::Result<Vec<u8>> {
+    let mut text = Vec::new();
+    fs::File::open(format!("/proc/{}/maps", tid.0))?.take(MAX_MAPS_BYTES).read_to_end(&mut text)?;
+    text.truncate(memchr::memrchr(b'\n', &text).map_or(0, |last| last + 1));
+    Ok(text)
 }
 
 /// The address at which a 64-bit process's main program was entered.

@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+use super::Process;
 use super::space::Mapping;
 use crate::format::Pid;
 use crate::format::features::Binary;
@@ -11,6 +12,20 @@ use crate::symbols::{Description, Inode, Origin};
 
 const NOT_FILES: [&[u8]; 7] =
     [b"//anon", b"/dev/zero", b"/anon_hugepage", b"[anon", b"[stack", b"[heap]", b"/SYSV"];
+
+/// While recording, the memory for the descriptions of all that is mapped. Past the first, only
+/// ordinary mappings get one, so that a process cannot crowd the others out.
+const AMPLE_BYTES: usize = 24 << 20;
+const MAX_BYTES: usize = 48 << 20;
+const ORDINARY_PATH_BYTES: usize = 256;
+const ORDINARY_MAPPINGS: usize = 1024;
+
+/// Whether a process's mapping may get a description that brings them all to so many bytes.
+pub fn has_room(bytes: usize, map: &Mmap, process: &Process) -> bool {
+    let is_ordinary =
+        map.path.len() <= ORDINARY_PATH_BYTES && process.space.mappings().len() < ORDINARY_MAPPINGS;
+    bytes <= if is_ordinary { MAX_BYTES } else { AMPLE_BYTES }
+}
 
 /// The build ids that the header lists, for recordings whose mappings have none.
 #[derive(Default)]

@@ -4,8 +4,10 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::{Machine, Mapping, Process};
+use super::{Machine, Mapping, Process, binaries};
 use crate::format::Pid;
+use crate::format::record::{Mode, Record};
+use crate::format::side_band::SideBand;
 use crate::symbols::jit::{Era, Reuse, Runtime, era_shift, is_dump};
 use crate::symbols::{DsoId, Origin};
 
@@ -41,11 +43,8 @@ impl Machine {
         }
         if is_dump(path) {
             process.compiler.dump = Some(path.into());
-        } else if let Some(runtime) = Runtime::of_binary(path) {
+        } else if let Some(runtime) = self.symbols.runtime_of_dso(mapping.dso) {
             process.compiler.runtime = Some(runtime);
-            if let Some(sightings) = &self.sightings {
-                let _ = sightings.send((pid, runtime));
-            }
         } else {
             return;
         }
@@ -54,6 +53,17 @@ impl Machine {
         {
             self.symbols.introduce(dso, &process.compiler);
         }
+    }
+
+    /// For records that `anticipate` has seen: each process that maps a runtime.
+    pub fn new_runtimes(&mut self, records: &[u8]) -> impl Iterator<Item = (Pid, Runtime)> {
+        Record::all(records).filter_map(|record| match SideBand::parse(record)? {
+            SideBand::Mmap(map) if map.mode == Mode::User && map.is_executable() => {
+                let (description, _) = binaries::describe(&map, map.pid, None);
+                Some((map.pid, self.symbols.runtime_in(&description)?))
+            }
+            _ => None,
+        })
     }
 
     /// Has JIT code be what it was at `time`.

@@ -7,6 +7,7 @@ mod cgroups;
 mod compilers;
 mod excerpt;
 mod kernel;
+pub mod owner;
 mod preamble;
 mod pythons;
 mod space;
@@ -14,8 +15,6 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 mod upkeep;
-
-use std::sync::mpsc::Sender;
 
 use binaries::BuildIds;
 pub use binaries::is_anonymous;
@@ -37,14 +36,11 @@ use crate::format::record::{Kind, Mode, Record};
 use crate::format::side_band::{Mmap, SideBand, set_edition};
 use crate::format::{Header, Pid, Tid};
 use crate::host::clock::Clock;
-use crate::symbols::jit::Runtime;
-use crate::symbols::{DsoId, Origin, Place, Provenance, Sources, Symbols, User};
+use crate::symbols::{Budget, DsoId, Origin, Place, Provenance, Sources, Symbols, User, jit};
 
 pub struct Machine {
     pub symbols: Symbols,
     pub cgroups: Cgroups,
-    /// Is told of each process that turns out to be a runtime.
-    pub sightings: Option<Sender<(Pid, Runtime)>>,
     pub looks_for_python: bool,
     tasks: Tasks,
     kernel: KernelSpace,
@@ -124,7 +120,6 @@ impl Machine {
         Self {
             symbols: Symbols::new(sources),
             cgroups: Cgroups::default(),
-            sightings: None,
             looks_for_python: false,
             tasks: Tasks::new(),
             kernel: KernelSpace::default(),
@@ -138,11 +133,14 @@ impl Machine {
 
     /// For the machine that is running, which can be asked what the records leave out.
     pub fn live(clock: Clock) -> Self {
-        Self {
-            live_clock: Some(clock),
-            has_own_side_band: true,
-            ..Self::recorded(Sources::default())
-        }
+        Self::live_within(clock, Budget::default())
+    }
+
+    /// `budget` is for what is made from the binaries of other users.
+    pub fn live_within(clock: Clock, budget: Budget) -> Self {
+        let mut machine = Self::recorded(Sources { budget, ..Sources::default() });
+        machine.symbols.jit_budgets = jit::Budgets::while_recording();
+        Self { live_clock: Some(clock), has_own_side_band: true, ..machine }
     }
 
     pub fn is_live(&self) -> bool {
@@ -223,7 +221,7 @@ impl Machine {
                 }
             }
             SideBand::Comm(comm) => self.tasks.rename(&comm, time()),
-            SideBand::Fork(task) => self.tasks.fork(&task),
+            SideBand::Fork(task) => self.tasks.fork(&task, time()),
             SideBand::Exit(task) => self.tasks.exit(task.tid),
             SideBand::KernelSymbol(symbol) => self.kernel.generate(&symbol, &mut self.symbols),
             SideBand::Cgroup { id, path } => self.cgroups.insert(id, path),
@@ -261,6 +259,7 @@ impl Machine {
             Some(Note::Names { body, .. }) if let Some(dso) = self.symbols.learn_names(body) => {
                 self.map_volume(dso);
             }
+            Some(Note::NamesMayBeLate) => self.symbols.expects_late_names = true,
             Some(Note::Described { pid, since, .. }) => self.tasks.trust(pid, since),
             None if record.kind() == Kind::LOST && self.has_own_side_band => self.tasks.doubt_all(),
             None if record.kind() == Kind::FINISHED_INIT && self.symbols.is_sealed() => {
@@ -295,12 +294,20 @@ impl Machine {
 
     fn map(&mut self, map: &Mmap, time: u64) {
         let python = self.python_in(map);
-        let (pid, process) = self.tasks.process_of(map.pid, map.tid);
+        let (pid, mut process) = self.tasks.process_of(map.pid, map.tid);
         // recorder gives each mapping its own, so one that has none is of another file.
         let listed = (!self.has_own_side_band).then_some(&self.build_ids);
         let (description, bias) = binaries::describe(map, pid, listed);
         let origin = description.origin;
         let addresses = map.start..map.start.saturating_add(map.len);
+        // Its code then counts as that of a mapping whose record was lost.
+        if self.live_clock.is_some()
+            && let Some(bytes) = self.symbols.bytes_if_new(&description)
+            && let Some(process) = process.as_deref_mut()
+            && !binaries::has_room(bytes, map, process)
+        {
+            return process.space.remove(addresses.start, addresses.end);
+        }
         let user = (pid != Pid::NONE).then_some(User { pid, addresses });
         let dso = self.symbols.register(description, user, time);
         let Some(process) = process else { return };

@@ -81,6 +81,11 @@ impl Space {
         &self.mappings
     }
 
+    /// How many mappings would be freed with it.
+    pub fn unshared_len(&self) -> usize {
+        if Rc::strong_count(&self.mappings) == 1 { self.mappings.len() } else { 0 }
+    }
+
     /// No record tells of an unmapping, so a new mapping trims or splits those that it overlaps.
     pub fn insert(&mut self, new: Mapping) {
         if new.start < new.end {

@@ -14,6 +14,8 @@ use crate::symbols::pieces::Pieces;
 
 /// A thread is still sampled for a moment after its EXIT record, so this many are kept.
 pub const EXITED_THREADS_KEPT: usize = 1024;
+/// Fewer are kept if their processes had more mappings than this between them.
+const EXITED_MAPPINGS_KEPT: usize = 1 << 18;
 /// The idle tasks, which no record describes.
 const IDLE: Pid = Pid(0);
 
@@ -87,7 +89,9 @@ pub struct Tasks {
     pub processes: HashMap<Pid, Process>,
     /// Stands in for the process of a sample that has none.
     pub nobody: Process,
-    exited: VecDeque<Tid>,
+    /// Each with the number of mappings that it keeps from being forgotten.
+    exited: VecDeque<(Tid, usize)>,
+    exited_mappings: usize,
     comms: HashMap<CommId, Rc<[u8]>>,
     comm_ids: HashMap<Rc<[u8]>, CommId>,
     next_comm: CommId,
@@ -234,14 +238,17 @@ impl Tasks {
         // mappings stay until the next one.
         if let Some(process) = self.processes.get_mut(&old.pid).filter(|_| comm.exec) {
             (process.text, process.python) = (None, None);
-            (process.compiler, process.eras) = Default::default();
+            // Nothing from before the recording describes a program that starts during it.
+            let started = process.compiler.started.or(Some(0));
+            process.compiler = Compiler { started, ..Compiler::default() };
+            process.eras = Rc::default();
             if let Some(previous_exec) = process.exec_time.replace(time) {
                 process.space.remove_older_than(previous_exec);
             }
         }
     }
 
-    pub fn fork(&mut self, task: &Task) {
+    pub fn fork(&mut self, task: &Task, time: u64) {
         let parent =
             self.threads.get(&task.parent_tid).filter(|parent| parent.pid == task.parent_pid);
         let name = parent.and_then(Thread::name);
@@ -262,19 +269,26 @@ impl Tasks {
                 eras: Rc::default(),
                 ..inherited.unwrap_or_default()
             };
+            process.compiler.started = (!task.synthesized && time > 0).then_some(time);
         }
     }
 
     pub fn exit(&mut self, tid: Tid) {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         thread.has_exited = true;
-        self.exited.push_back(tid);
-        if self.exited.len() > EXITED_THREADS_KEPT
-            && let Some(oldest) = self.exited.pop_front()
-            && self.threads.get(&oldest).is_some_and(|thread| thread.has_exited)
+        let process = self.processes.get(&thread.pid).filter(|_| thread.pid.main_thread() == tid);
+        let mappings = process.map_or(0, |process| process.space.unshared_len());
+        while (self.exited.len() >= EXITED_THREADS_KEPT
+            || self.exited_mappings > EXITED_MAPPINGS_KEPT)
+            && let Some((oldest, mappings)) = self.exited.pop_front()
         {
-            self.forget(oldest);
+            self.exited_mappings -= mappings;
+            if oldest != tid && self.threads.get(&oldest).is_some_and(|thread| thread.has_exited) {
+                self.forget(oldest);
+            }
         }
+        self.exited.push_back((tid, mappings));
+        self.exited_mappings += mappings;
     }
 
     /// Nothing says whose records were lost.

@@ -3,13 +3,16 @@
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, CWD, linkat};
 use tempfile::TempPath;
+
+use crate::host::procfs;
+use crate::host::users::{is_trusted, sudo_group, sudo_user};
 
 pub enum Destination {
     File(File),
@@ -34,7 +37,7 @@ impl Unnamed {
     fn create(folder: &Path) -> io::Result<(Self, File)> {
         let nameless =
             File::options().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(folder);
-        if let Some(file) = nameless.ok().filter(|file| descriptor_path(file).exists()) {
+        if let Some(file) = nameless.ok().filter(|file| procfs::path_of(file).exists()) {
             return Ok((Self::Nameless(file.try_clone()?), file));
         }
         let named = tempfile::Builder::new().prefix(".recorder-").tempfile_in(folder);
@@ -46,17 +49,13 @@ impl Unnamed {
     fn name(self, path: &Path) -> io::Result<()> {
         match self {
             Self::Nameless(file) => {
-                Ok(linkat(CWD, descriptor_path(&file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
+                Ok(linkat(CWD, procfs::path_of(&file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
             }
             Self::Named(unnamed) => {
                 unnamed.persist_noclobber(path).map_err(|failure| failure.error)
             }
         }
     }
-}
-
-fn descriptor_path(file: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 impl Draft {
@@ -164,21 +163,14 @@ pub fn is_stdout(path: &Path) -> bool {
     path == Path::new("-")
 }
 
-/// Whether a file's owner is root, this user, or the one who ran sudo.
-pub fn is_trusted(owner: u32) -> bool {
-    [0, rustix::process::geteuid().as_raw()].contains(&owner)
-        || std::env::var("SUDO_UID").is_ok_and(|user| user == owner.to_string())
-}
-
 fn previous(path: &Path) -> PathBuf {
     path.with_added_extension("old")
 }
 
 /// Under sudo, the user who asked for the file must be able to read it.
 pub fn give_to_invoking_user(file: &File) {
-    let id = |name| std::env::var(name).ok()?.parse().ok();
-    if let Some(user) = id("SUDO_UID").filter(|_| rustix::process::geteuid().is_root())
-        && let Err(error) = fchown(file, Some(user), id("SUDO_GID"))
+    if let Some(user) = sudo_user().filter(|_| rustix::process::geteuid().is_root())
+        && let Err(error) = fchown(file, Some(user), sudo_group())
     {
         log::warn!("the output stays root's ({error}); read it with sudo");
     }

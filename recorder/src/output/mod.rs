@@ -17,7 +17,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-pub use draft::{Destination, Draft, is_stdout, is_trusted};
+pub use draft::{Destination, Draft, is_stdout};
 pub use file::OutputFile;
 pub use flight::Flight;
 pub use namer::{Depth, Namer, Sieve};

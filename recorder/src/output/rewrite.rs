@@ -122,7 +122,7 @@ impl Rewriter {
         }
         this.draft.publish()?;
         rest.warn();
-        crate::messages::warn_of_each(this.serializer.namer.and_then(|namer| namer.warning()));
+        crate::messages::warn_of_each(this.serializer.namer.iter().flat_map(Namer::warnings));
         Ok(written)
     }
 }

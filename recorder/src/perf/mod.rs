@@ -14,4 +14,4 @@ pub mod shared;
 pub mod uprobe;
 
 pub use catalogue::{Listed, list_events};
-pub use probe::Probe;
+pub use probe::{Probe, may_open_events};

@@ -12,13 +12,21 @@ use crate::format::attr::{Attr, Flags, pmu, software};
 use crate::host::cgroups::OpenCgroup;
 use crate::host::cpus::CpuList;
 use crate::host::kernel_types::KernelTypes;
-use crate::host::limits::is_capable;
+use crate::host::privileges::is_capable;
 use crate::plan::capabilities::{Capabilities, Trial};
 use crate::plan::events::Pmus;
 
 #[derive(Default)]
 pub struct Probe {
     types: KernelTypes,
+}
+
+/// Whether this thread may open any event at all.
+pub fn may_open_events() -> bool {
+    let flags = Flags::DISABLED | Flags::EXCLUDE_KERNEL;
+    let attr = Attr { flags, ..Attr::new(pmu::SOFTWARE, software::DUMMY) };
+    let opened = EventFd::open(&attr, Subject::ThisThread, None, None);
+    !matches!(opened, Err(Errno::ACCESS | Errno::PERM))
 }
 
 impl Capabilities for Probe {

@@ -7,13 +7,17 @@ use rustix::thread::CapabilitySet;
 
 use super::event::Subject;
 use crate::format::attr::{Attr, Flags, SampleType, pmu};
-use crate::host::limits::{is_capable, kernel_setting};
+use crate::host::limits::kernel_setting;
+use crate::host::privileges::is_capable;
 use crate::text::byte_size;
 
-fn grant(capabilities: &str) -> String {
+/// A later setcap replaces an earlier one, so every remedy grants all that recording needs.
+fn grant() -> String {
     let program = std::env::current_exe().unwrap_or_else(|_| "recorder".into());
+    let extra = if paranoid_level() > 2 { ",cap_sys_admin" } else { "" };
     format!(
-        "run it with sudo, or grant the rights once: sudo setcap {capabilities}+ep {}",
+        "run it with sudo, or grant the rights once: sudo setcap \
+         cap_bpf,cap_perfmon,cap_syslog{extra}+ep {}",
         program.display()
     )
 }
@@ -27,15 +31,15 @@ fn paranoid(what: &str, highest_allowed: i32) -> Option<String> {
     let level = paranoid_level();
     // Levels above 2 are a Debian and Ubuntu addition, which CAP_PERFMON may not lift.
     let (capability, name) = match level {
-        3.. => (CapabilitySet::SYS_ADMIN, "cap_sys_admin"),
-        _ => (CapabilitySet::PERFMON, "cap_perfmon"),
+        3.. => (CapabilitySet::SYS_ADMIN, "CAP_SYS_ADMIN"),
+        _ => (CapabilitySet::PERFMON, "CAP_PERFMON"),
     };
     (level > highest_allowed && !is_capable(capability)).then(|| {
         format!(
             "kernel.perf_event_paranoid is {level}, and {what} needs {highest_allowed} or lower, or {}\n  \
              {}, or lower the setting: sudo sysctl kernel.perf_event_paranoid={highest_allowed}",
-            name.to_uppercase(),
-            grant(name)
+            name,
+            grant()
         )
     })
 }
@@ -93,7 +97,7 @@ fn permission(attr: &Attr, subject: Subject) -> String {
         Subject::Thread(tid) if !is_capable(CapabilitySet::PERFMON) => format!(
             "permission denied: thread {} is not yours to trace, so it needs CAP_PERFMON\n  {}",
             tid.0,
-            grant("cap_perfmon")
+            grant()
         ),
         _ => "permission denied: it needs CAP_SYS_ADMIN, or a security policy forbids it; run it with sudo".into(),
     })
@@ -110,10 +114,7 @@ pub fn locked_memory(ring_size: &str) -> Error {
 }
 
 pub fn ebpf_privilege(what: &str) -> Error {
-    anyhow!(
-        "{what} runs in the kernel, which needs CAP_BPF and CAP_PERFMON\n  {}",
-        grant("cap_bpf,cap_perfmon")
-    )
+    anyhow!("{what} runs in the kernel, which needs CAP_BPF and CAP_PERFMON\n  {}", grant())
 }
 
 pub fn probe(errno: Errno) -> Error {

@@ -38,7 +38,7 @@ use crate::format::stack_copy::Parcel;
 use crate::format::{Header, Pid, Visitor};
 use crate::machine::Machine;
 use crate::messages::warn_of_each;
-use crate::symbols::DsoId;
+use crate::symbols::{Diligence, DsoId};
 
 /// How long a failure to read a binary stands, by the recording's clock.
 const RETRY_INTERVAL_NS: u64 = 50_000_000;
@@ -245,7 +245,7 @@ impl<C: Consumer> Pipeline<C> {
         if self.now - self.last_retry >= RETRY_INTERVAL_NS {
             self.last_retry = self.now;
             self.machine.symbols.retry();
-            self.follow_jit_maps(true);
+            self.follow_jit_maps(Diligence::AllFiles);
         }
         self.recompile_up_to(time);
         if let Some(gate) = &mut self.gate {
@@ -254,10 +254,13 @@ impl<C: Consumer> Pipeline<C> {
         self.tidy();
     }
 
-    /// Catches up with JIT compilers that are still running. Looking for the maps that are missing
-    /// is dear, so it is done only with `is_thorough` or for a filter.
-    pub fn follow_jit_maps(&mut self, is_thorough: bool) {
-        for dso in self.machine.symbols.follow_jit_maps(is_thorough || self.filters.are_present()) {
+    /// Catches up with JIT compilers that are still running. A filter cannot wait for names, so with
+    /// one the files that are missing are always looked for.
+    pub fn follow_jit_maps(&mut self, mut diligence: Diligence) {
+        if self.filters.are_present() {
+            diligence = diligence.max(Diligence::AllFiles);
+        }
+        for dso in self.machine.symbols.follow_jit_maps(diligence) {
             self.filters.forget_code(dso);
             self.consumer.names_changed(dso);
         }

@@ -179,7 +179,8 @@ impl Plan {
             events: Vec::new(),
             online,
             sample_cpus,
-            hurries_to_mappings: options.sampling.names && options.retention.window.is_none(),
+            hurries_to_mappings: options.sampling.names && options.retention.window.is_none()
+                || options.launches_runtimes(),
             events_count_losses: machine.counts_losses(),
             overhears_others: false,
             calls: None,

@@ -40,6 +40,11 @@ impl Options {
         (self.filter_file.is_some() || self.control.is_some()) && self.sampling.aggregate.is_none()
     }
 
+    /// Whether the command gets the options that have Node and Java describe their code.
+    pub fn launches_runtimes(&self) -> bool {
+        self.runtimes && matches!(self.target.tasks, Tasks::Command)
+    }
+
     /// Gives every event these filters in place of its own.
     pub fn set_filters(&mut self, texts: &[String]) {
         self.events.iter_mut().for_each(|choice| choice.filters = texts.to_vec());

@@ -76,7 +76,7 @@ impl Census<'_> {
                 let is_wanted = |pid: &Pid| {
                     *pid != Pid::own()
                         && procfs::status(pid.main_thread())
-                            .is_some_and(|status| status.effective_user == *user)
+                            .is_some_and(|status| status.effective.user == *user)
                 };
                 procfs::processes().into_iter().filter(is_wanted).collect()
             }

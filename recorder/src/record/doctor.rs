@@ -80,7 +80,7 @@ fn takes_samples(options: &Options) -> Result<()> {
         Some(_) => 3,
     };
     let (mut live, began) =
-        (Live::start(options, Expectation { frames, is_met: false })?, Instant::now());
+        (Live::start_trial(options, Expectation { frames, is_met: false })?, Instant::now());
     while !live.processor.pipeline().consumer.is_met {
         ensure!(began.elapsed() < PATIENCE, "the kernel accepts it, but no such sample came");
         let turn = Instant::now();

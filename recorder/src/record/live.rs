@@ -23,13 +23,27 @@ pub struct Live<C> {
 impl<C: Consumer> Live<C> {
     /// `options` must have a target that is running already.
     pub fn start(options: &Options, consumer: C) -> Result<Self> {
+        Self::start_with(options, consumer, Session::give_up_privileges)
+    }
+
+    /// The same, but it keeps the privileges that further recordings need.
+    pub(super) fn start_trial(options: &Options, consumer: C) -> Result<Self> {
+        Self::start_with(options, consumer, |_| Ok(()))
+    }
+
+    fn start_with(
+        options: &Options,
+        consumer: C,
+        once_open: impl FnOnce(&Session) -> Result<()>,
+    ) -> Result<Self> {
         let machine = &Probe::default();
         let (mut session, mut work, jobs) =
             Session::open(options, Plan::new(options, machine)?, None, machine)?;
+        once_open(&session)?;
         // A view must get merged samples in order, so no round can end before a harvest.
         session.waits_for_harvest = true;
         let is_urgent = !work.tables.is_empty() || session.unwinds;
-        let runtimes = Runtimes::start(options)?;
+        let runtimes = Runtimes::start(options, None)?;
         work.runtimes = runtimes.as_ref().map(|it| it.hearing.clone());
         let processor = Processor::new(work, consumer);
         let mut live = Self { session, jobs, processor, is_urgent, _runtimes: runtimes };

@@ -82,7 +82,8 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
         let (mut session, mut work, jobs) =
             Session::open(options, plan, workload.as_ref(), &machine)?;
         drop(machine);
-        let mut runtimes = Runtimes::start(options)?;
+        session.give_up_privileges()?;
+        let mut runtimes = Runtimes::start(options, workload.as_ref())?;
         work.runtimes = runtimes.as_ref().map(|it| it.hearing.clone());
         let retrial = Retrial::prepare(options, &mut work);
         let mut writer = Writer::start(options, &session, work, jobs, Sink::File(destination))?;

@@ -12,7 +12,7 @@ use bytes::BytesMut;
 use super::cgroups::CgroupFinder;
 use super::pythons::Pythons;
 use super::queue::{Job, Moment, Refiltering};
-use super::runtimes::Hearing;
+use super::runtimes::{Hearing, Launched};
 use crate::bpf::NameTables;
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
@@ -29,6 +29,7 @@ use crate::machine::Machine;
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Consumer, Gate, Pipeline, Undecided};
 use crate::symbols::jit::Listening;
+use crate::symbols::{Budget, Diligence};
 
 /// Far longer than the kernel takes from stamping a record to putting it in its ring.
 pub const STAMPING_MARGIN_NS: u64 = 20_000_000;
@@ -51,6 +52,8 @@ pub struct Work {
     pub holding: Option<Duration>,
     /// Whether it samples slowly and for good, so that upkeep is much of its cost.
     pub is_always_on: bool,
+    /// For what is made from the binaries of other users.
+    pub budget: Budget,
     /// How many threads may unwind at once.
     pub unwinders: usize,
     /// If the samples of shorter calls are to be dropped.
@@ -75,6 +78,8 @@ pub struct Processor<C> {
     questions: Sender<Pid>,
     holds_binaries: bool,
     pythons: Option<Pythons>,
+    /// See [`Hearing::launched`].
+    launched: Option<Launched>,
     unwinders: usize,
     is_behind: bool,
 }
@@ -99,20 +104,21 @@ impl<C: Consumer> Processor<C> {
             questions,
             holding,
             is_always_on,
+            budget,
             unwinders,
             call_threshold_ns,
             runtimes,
             pythons,
             adjourned,
         } = work;
-        let (mut machine, filters) = (Machine::live(clock), Filters::for_each_event(filters));
+        let mut machine = Machine::live_within(clock, budget);
+        let filters = Filters::for_each_event(filters);
         machine.symbols.hold_longer(holding.unwrap_or_default());
         if is_always_on {
             machine.sweep_at_leisure();
         }
         machine.looks_for_python = pythons.is_some();
-        if let Some(Hearing { sightings, awaits_jvms }) = runtimes {
-            machine.sightings = sightings;
+        if let Some(Hearing { awaits_jvms, .. }) = runtimes {
             machine.symbols.listening =
                 Listening { clock: Some(clock), awaits_jvms, monotonic_start: None };
         }
@@ -133,6 +139,7 @@ impl<C: Consumer> Processor<C> {
             questions,
             holds_binaries: holding.is_some(),
             pythons,
+            launched: runtimes.and_then(|runtimes| runtimes.launched),
             unwinders,
             is_behind: false,
         }
@@ -178,6 +185,9 @@ impl<C: Consumer> Processor<C> {
         if let Some(pythons) = &mut self.pythons {
             machine.new_code(records).for_each(|(pid, it)| pythons.note_code(pid, it.as_ref()));
         }
+        if let Some(launched) = &self.launched {
+            machine.new_runtimes(records).for_each(|(pid, runtime)| launched.add(pid, runtime));
+        }
     }
 
     /// Whether it should be shown the jobs that wait, through `unwind_ahead`.
@@ -195,7 +205,7 @@ impl<C: Consumer> Processor<C> {
 
     pub fn feed(&mut self, records: &[u8], stacks: Parcel) -> Result<()> {
         self.steps.pipeline.add_stack_copies(stacks);
-        self.steps.pipeline.follow_jit_maps(false);
+        self.steps.pipeline.follow_jit_maps(Diligence::OpenFiles);
         self.stream.feed(records, &mut self.steps)
     }
 
@@ -361,6 +371,7 @@ mod tests {
             questions: std::sync::mpsc::channel().0,
             holding: None,
             is_always_on: false,
+            budget: Budget::default(),
             unwinders: 1,
             call_threshold_ns: None,
             runtimes: None,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use log::{info, warn};
 
 use super::event_loop::{Recording, Stop, end_workload, finish_writing};
@@ -15,7 +15,7 @@ use super::{hold_command, runtime};
 use crate::host::cpus::{CpuList, Lineup};
 use crate::host::sys;
 use crate::output::window::Window;
-use crate::perf::Probe;
+use crate::perf::{Probe, may_open_events};
 use crate::plan::Plan;
 use crate::plan::options::{Options, Target};
 
@@ -67,8 +67,9 @@ impl Service<'_> {
         let plan = Plan::new(options, &machine)?;
         let (mut session, mut work, jobs) = Session::open(options, plan, held, &machine)?;
         drop(machine);
+        session.give_up_privileges()?;
         if self.runtimes.is_none() {
-            self.runtimes = Runtimes::start(options)?;
+            self.runtimes = Runtimes::start(options, held)?;
         }
         work.runtimes = self.runtimes.as_ref().map(|it| it.hearing.clone());
         let writer =
@@ -87,6 +88,10 @@ impl Service<'_> {
     ) -> Result<Stop> {
         loop {
             match self.work(shift, workload, signals).await? {
+                Stop::CpusChanged if !may_open_events() => bail!(
+                    "the set of CPUs has changed, and sampling them needs CAP_SYS_ADMIN, which was \
+                     given up; start recorder again, as its systemd unit does by itself"
+                ),
                 Stop::CpusChanged => info!("the set of CPUs has changed, so sampling starts again"),
                 stop => return Ok(stop),
             }
@@ -108,7 +113,8 @@ impl Service<'_> {
     ) -> Result<Stop> {
         let Shift { mut session, mut writer, lineup } = shift;
         let mut recording = Recording::new(&self.options, &mut session, &writer, workload, None);
-        recording.lineup = Some(lineup);
+        // A command must not be ended for a change of CPUs, so it then keeps the events that it has.
+        recording.lineup = (workload.is_none() || may_open_events()).then_some(lineup);
         let stop = recording.run(signals).await;
         if let Some(texts) = recording.latest_filter {
             self.options.set_filters(&texts);

@@ -67,8 +67,6 @@ impl Workload {
             if stdout_is_taken {
                 let _ = rustix::stdio::dup2_stdout(rustix::stdio::stderr());
             }
-            // Rights that were lent to the recorder are not the workload's.
-            let _ = rustix::thread::clear_ambient_capability_set();
             if rustix::io::retry_on_intr(|| rustix::io::read(&gate_out, &mut [0])) == Ok(1) {
                 // SAFETY: the lists are null-terminated, and their strings are still alive.
                 let failed = unsafe {

@@ -24,6 +24,7 @@ use crate::output::{
     Sieve, Written,
 };
 use crate::plan::options::{Options, Overwrite, Sampling};
+use crate::symbols::Diligence;
 
 /// So much is sieved and written while it is in the CPU's cache.
 const PIECE_BYTES: usize = 320 << 10;
@@ -101,8 +102,13 @@ impl Route {
     /// Writes out the records up to `time`, and the events' own counts at that point.
     fn write_up_to(&mut self, time: u64, counts: &Counts) -> Result<()> {
         if let Self::Processed(processor, _) = self {
-            processor.parts().1.follow_jit_maps(true);
+            let diligence =
+                if time == u64::MAX { Diligence::LastChance } else { Diligence::AllFiles };
+            processor.parts().1.follow_jit_maps(diligence);
             processor.release(time)?;
+            // Of a large map, only the pages are read that samples and names have asked for by then.
+            tend_names(processor, false);
+            processor.parts().1.follow_jit_maps(diligence);
             if time == u64::MAX {
                 let (header, pipeline) = processor.parts();
                 pipeline.give_up_wakers(header);

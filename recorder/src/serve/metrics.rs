@@ -8,6 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::format::event_name::WAITS;
 use crate::format::ledger::{Tally, sum};
 use crate::host::clock::Clock;
+use crate::host::procfs;
 use crate::output::window::Contents;
 use crate::text::printable;
 use crate::views::ledger::sampled_events;
@@ -127,9 +128,7 @@ fn add_own_cost(page: &mut Page) {
         help,
         cpu.tv_sec as f64 + seconds(cpu.tv_nsec as u64),
     );
-    let sizes = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    let pages = sizes.split(' ').nth(1).and_then(|pages| pages.parse::<usize>().ok());
-    let bytes = pages.map(|pages| (String::new(), pages * rustix::param::page_size()));
+    let bytes = procfs::own_resident_bytes().map(|(all, _)| (String::new(), all));
     page.add("process_resident_memory_bytes", "recorder's resident memory, with its rings.", bytes);
 }
 

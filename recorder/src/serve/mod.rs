@@ -5,11 +5,14 @@
 
 mod access;
 mod connections;
+mod members;
 mod metrics;
 mod query;
 mod render;
 mod reply;
 mod site;
+mod targets;
+mod token;
 
 use std::net::{SocketAddr, TcpListener};
 use std::thread;
@@ -21,6 +24,7 @@ pub use access::Access;
 use site::Site;
 
 use crate::host::limits;
+use crate::host::sockets::SocketTable;
 use crate::output::window::{Size, Window};
 use crate::plan::options::Options;
 use crate::record::{self, Ending};
@@ -46,6 +50,8 @@ fn start(listener: TcpListener, window: Window, access: Access) -> Result<()> {
     limits::reserve_descriptors(connections::MAX_OPEN + SPARE_DESCRIPTORS)?;
     let (address, runtime) = (listener.local_addr()?, record::runtime()?);
     listener.set_nonblocking(true)?;
+    connections::probe_idle_clients(&listener)?;
+    let sockets = SocketTable::that_shows(address);
     let entered = runtime.enter();
     let listener = tokio::net::TcpListener::from_std(listener)?;
     drop(entered);
@@ -53,7 +59,8 @@ fn start(listener: TcpListener, window: Window, access: Access) -> Result<()> {
     let site = Site::new(window.clone(), access, orders);
     spawn("recorder-render", move || render::fill_orders(&window, &taken))?;
     spawn("recorder-http", move || {
-        tokio::task::LocalSet::new().block_on(&runtime, connections::accept_all(listener, site));
+        tokio::task::LocalSet::new()
+            .block_on(&runtime, connections::accept_all(listener, sockets, site));
     })?;
     info!("serving profiles at http://{address}/");
     Ok(())

@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use recorder_common::field::Field;
 
+use super::targets::OTHER;
 use crate::filter::mentions;
 use crate::filter::predicate::Predicate;
 use crate::format::Header;
 use crate::format::event_name::{WAITS, split_core_pmu};
+use crate::machine::owner::Service;
 use crate::pipeline::filter::compile;
 use crate::quantity;
 use crate::text::{short_time, shortened};
@@ -30,51 +32,91 @@ pub enum Span {
     Last(Duration),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Query {
     pub product: Product,
     pub span: Span,
     /// `None` leaves it to [`crate::views::export::OneEvent`].
     pub event: Option<String>,
     pub filters: Vec<String>,
+    /// A [`Service::key`], or [`OTHER`].
+    pub service: Option<String>,
+    /// Whether the profile must fit the collectors' limits.
+    pub merges_rare_stacks: bool,
 }
 
 /// What the agent has to offer.
 pub struct Offer<'a> {
     pub header: &'a Header,
     pub longest: Duration,
-    /// A filter on an address would show any user of the machine where the kernel and others' code lie.
+    /// A filter on an address would show a user of `--allow-user` where the kernel and others'
+    /// code lie.
     pub shows_addresses: bool,
+}
+
+/// A request's parameters, as text.
+#[derive(Default)]
+struct Parameters {
+    seconds: Option<String>,
+    last: Option<String>,
+    event: Option<String>,
+    service: Option<String>,
+    merge: Option<String>,
+    filters: Vec<String>,
+}
+
+impl Parameters {
+    fn parse(text: &str) -> Result<Self> {
+        let mut all = Self::default();
+        for (key, value) in form_urlencoded::parse(text.as_bytes()) {
+            let slot = match &*key {
+                "seconds" => &mut all.seconds,
+                "last" => &mut all.last,
+                "event" => &mut all.event,
+                "service" => &mut all.service,
+                "merge" => &mut all.merge,
+                "filter" => {
+                    all.filters.push(value.into_owned());
+                    continue;
+                }
+                _ => bail!(
+                    "unknown parameter `{}`; use seconds, last, filter, event, service or merge, \
+                     and write a filter's `&` as %26",
+                    shortened(&key, 40)
+                ),
+            };
+            let first = slot.get_or_insert_with(|| value.to_string());
+            // Collectors add their own `seconds` after the user's, and Go takes the first.
+            ensure!(*first == value || key == "seconds", "`{key}` has two values; give it one");
+        }
+        Ok(all)
+    }
 }
 
 impl Query {
     pub fn parse(product: Product, text: &str, offer: &Offer) -> Result<Self> {
-        let (mut span, mut event, mut filters) = (None, None, Vec::new());
-        for (key, value) in form_urlencoded::parse(text.as_bytes()) {
-            let is_repeated = match &*key {
-                "seconds" => span.replace(Span::Next(offer.duration(&key, &value)?)).is_some(),
-                "last" => span.replace(Span::Last(offer.duration(&key, &value)?)).is_some(),
-                "event" => event.replace(value.into_owned()).is_some(),
-                "filter" => {
-                    filters.push(value.into_owned());
-                    false
-                }
-                _ => bail!(
-                    "unknown parameter `{}`; use seconds, last, filter or event, and write a filter's `&` as %26",
-                    shortened(&key, 40)
-                ),
-            };
-            ensure!(
-                !is_repeated,
-                "`{key}` repeats what was given; keep one `event`, and one of `seconds` and `last`"
-            );
-        }
-        let span = span.unwrap_or(match product {
-            Product::Page => Span::Last(Duration::from_secs(60).min(offer.longest)),
-            _ => Span::Next(Duration::from_secs(30).min(offer.longest)),
-        });
+        let Parameters { seconds, last, event, service, merge, filters } = Parameters::parse(text)?;
+        let span = match (seconds, last, product) {
+            (Some(_), Some(_), _) => bail!("`seconds` and `last` exclude each other; give one"),
+            (Some(text), None, _) => Span::Next(offer.duration("seconds", &text)?),
+            (None, Some(text), _) => Span::Last(offer.duration("last", &text)?),
+            (None, None, Product::Page) => Span::Last(Duration::from_secs(60).min(offer.longest)),
+            (None, None, _) => Span::Next(Duration::from_secs(30).min(offer.longest)),
+        };
+        ensure!(
+            service.as_deref().is_none_or(|key| key == OTHER || Service::is_key(key)),
+            "give `service` a unit such as nginx.service, a container's whole id, or `{OTHER}`; \
+             /targets lists them"
+        );
+        let merges_rare_stacks = match (merge.as_deref(), product) {
+            (Some(_), Product::Page) => bail!("the page merges no stacks; drop `merge`"),
+            (None | Some("yes"), _) => true,
+            (Some("no"), _) => false,
+            (Some(_), _) => bail!("give `merge` either yes or no"),
+        };
         offer.check_filters(&filters)?;
-        Ok(Self { product, span, event: offer.event(product, event)?, filters })
+        let event = offer.event(product, event)?;
+        Ok(Self { product, span, event, filters, service, merges_rare_stacks })
     }
 }
 
@@ -162,6 +204,8 @@ mod tests {
         let span = |product, text| parse(product, text).unwrap().span;
         assert_eq!(span(Product::Running, ""), Span::Next(Duration::from_secs(30)));
         assert_eq!(span(Product::Running, "seconds=14&"), Span::Next(Duration::from_secs(14)));
+        let repeated = "seconds=5&seconds=14&seconds=14";
+        assert_eq!(span(Product::Running, repeated), Span::Next(Duration::from_secs(5)));
         assert_eq!(span(Product::Running, "last=15m"), Span::Last(Duration::from_secs(900)));
         assert_eq!(span(Product::Page, ""), Span::Last(Duration::from_secs(60)));
         let filters =
@@ -180,7 +224,10 @@ mod tests {
             ("seconds=-1", "above 0"),
             ("last=99999999999999999999", "above 0"),
             ("last=16m", "longer than the window"),
-            ("seconds=1&last=1", "repeats"),
+            ("seconds=1&last=1", "exclude each other"),
+            ("last=1&last=2", "`last` has two values"),
+            ("service=nginx", "such as nginx.service"),
+            ("merge=0", "yes or no"),
             ("second=1", "unknown parameter `second`"),
             ("event=cycles", "no such event"),
             ("filter=", "bad filter"),

@@ -8,7 +8,7 @@ use super::dwarf::{Dwarf, Scope, SourceLine};
 use super::go_table::GoTable;
 use super::image::Image;
 use super::split::SplitFiles;
-use super::{DsoId, Origin, Place, Symbols, inlined};
+use super::{DsoId, Origin, Place, Symbols, Unreadable, inlined};
 
 pub(super) enum DebugInfo {
     Dwarf(Dwarf),
@@ -130,22 +130,31 @@ impl Symbols {
         id: DsoId,
         clues: &[&str],
         choose: impl FnMut(&[u8]) -> Option<T>,
-    ) -> Vec<(Range<u64>, T)> {
-        let Some(addresses) = self.addresses(id) else { return Vec::new() };
-        let image = self.with_dwarf(id, &addresses.image);
-        let found = match &image {
-            Some(image) => {
-                inlined::find(image, &self.sources, &self.split_files(id), clues, choose)
-            }
-            None => {
-                GoTable::find(&addresses.image).map_or(Vec::new(), |it| it.inlined(clues, choose))
-            }
-        };
-        image.as_ref().unwrap_or(&addresses.image).release_pages();
+    ) -> Result<Vec<(Range<u64>, T)>, Unreadable> {
+        let Some(addresses) = self.addresses(id) else { return Ok(Vec::new()) };
+        let dwarf = self.with_dwarf(id, &addresses.image);
+        let image = dwarf.as_ref().unwrap_or(&addresses.image);
+        let found = self.within_budget(id, || {
+            let max_copies = image.account().room() / inlined::BYTES_PER_COPY + 1;
+            let found = if dwarf.is_some() {
+                inlined::find(
+                    image,
+                    &self.sources,
+                    &self.split_files(id),
+                    clues,
+                    max_copies,
+                    choose,
+                )
+            } else {
+                GoTable::find(image).map_or(Vec::new(), |it| it.inlined(clues, max_copies, choose))
+            };
+            image.account().check(found.len() * inlined::BYTES_PER_COPY).map(|()| found)
+        });
+        image.release_pages();
         let to_offsets = |(range, value): (Range<u64>, T)| {
             let start = addresses.offset_of(range.start)?;
             Some((start..start.checked_add(range.end - range.start)?, value))
         };
-        found.into_iter().filter_map(to_offsets).collect()
+        Ok(found?.into_iter().filter_map(to_offsets).collect())
     }
 }

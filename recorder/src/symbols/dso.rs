@@ -61,6 +61,8 @@ pub(super) struct Loaded {
     pub debug_info: OnceCell<Option<DebugInfo>>,
     /// Until all this is reset, there is no further attempt.
     pub has_failed: Cell<bool>,
+    /// See [`super::Symbols::within_budget`].
+    pub is_over_budget: Cell<bool>,
     /// Since the last look for what is idle.
     pub was_used: Cell<bool>,
 }

@@ -103,7 +103,9 @@ pub struct Dwarf(Opened);
 /// dwz moves what several binaries share into a file of its own.
 pub(super) fn shared_file(image: &Image, sources: &Sources) -> Option<Arc<Image>> {
     let (path, id) = image.elf()?.gnu_debugaltlink().ok()??;
-    sources.with_build_id(BuildId::new(id)?, [OsStr::from_bytes(path).into()]).map(Arc::new)
+    let shared = sources.with_build_id(BuildId::new(id)?, [OsStr::from_bytes(path).into()])?;
+    shared.charge_to(&sources.budget);
+    Some(Arc::new(shared))
 }
 
 impl Dwarf {

@@ -6,30 +6,52 @@ use lzma_rust2::XzReader;
 use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
 use object::{Object, ObjectSection, elf};
 
+use super::budget::OverBudget;
 use super::go_table::GoTable;
 use super::image::Image;
 use super::plt;
-use super::section::inflate;
+use super::section::{inflate, inflation_limit};
 use super::table::{Binding, Entry, SymbolTable};
 
 /// xz's highest level needs 65 MiB.
 const MAX_XZ_KIB: u32 = 80 << 10;
 
+/// What a symbol takes while a table is built: its entry, room to sort, and its page of the file.
+const BYTES_PER_SYMBOL: usize = 2 * size_of::<Entry>();
+
 /// `binary` is the file that was mapped, and `debug` its separate debug file.
-pub fn symbols(binary: &Arc<Image>, debug: Option<&Arc<Image>>) -> SymbolTable {
+pub fn symbols(binary: &Arc<Image>, debug: Option<&Arc<Image>>) -> Result<SymbolTable, OverBudget> {
     let mut table = SymbolTable::default();
     let to_offset = |address| binary.offset_of(address);
-    let full =
-        debug.into_iter().chain([binary]).find(|image| image.has_section(".symtab")).cloned();
-    if let Some(full) = full.or_else(|| mini_debug_info(binary).map(Arc::new)) {
+    let full = debug.into_iter().chain([binary]).find(|image| image.has_section(".symtab"));
+    let account = full.unwrap_or(binary).account();
+    let full = match full {
+        Some(full) => Some(Arc::clone(full)),
+        None => mini_debug_info(binary)?.map(Arc::new),
+    };
+    let _building = binary.account().lease(count(binary, elf::SHT_DYNSYM) * BYTES_PER_SYMBOL)?;
+    if let Some(full) = full {
+        let inflated = full.copied_bytes().unwrap_or(0);
+        account.check(inflated + count(&full, elf::SHT_SYMTAB) * BYTES_PER_SYMBOL)?;
         add_table(&mut table, &full, elf::SHT_SYMTAB, &to_offset);
     } else if let Some(go) = GoTable::find(binary) {
+        account.check(go.function_count().saturating_mul(BYTES_PER_SYMBOL))?;
         add_go_functions(&mut table, binary, &go);
     }
     add_table(&mut table, binary, elf::SHT_DYNSYM, &to_offset);
     plt::add_stubs(&mut table, binary);
     table.release_pages();
-    table
+    Ok(table)
+}
+
+fn count(image: &Image, kind: u32) -> usize {
+    match (image.elf(), kind) {
+        (Some(object::File::Elf32(file)), elf::SHT_SYMTAB) => file.elf_symbol_table().len(),
+        (Some(object::File::Elf64(file)), elf::SHT_SYMTAB) => file.elf_symbol_table().len(),
+        (Some(object::File::Elf32(file)), _) => file.elf_dynamic_symbol_table().len(),
+        (Some(object::File::Elf64(file)), _) => file.elf_dynamic_symbol_table().len(),
+        _ => 0,
+    }
 }
 
 fn add_go_functions(table: &mut SymbolTable, binary: &Arc<Image>, go: &GoTable) {
@@ -51,9 +73,15 @@ pub fn kernel_symbols(vmlinux: &Arc<Image>) -> SymbolTable {
 }
 
 /// The xz-compressed ELF file in which some distributions keep a stripped binary's local symbols.
-fn mini_debug_info(binary: &Image) -> Option<Image> {
-    let compressed = binary.elf()?.section_by_name(".gnu_debugdata")?.data().ok()?;
-    Image::from_bytes(inflate(XzReader::new_mem_limit(compressed, false, MAX_XZ_KIB), compressed)?)
+fn mini_debug_info(binary: &Image) -> Result<Option<Image>, OverBudget> {
+    let section = || binary.elf()?.section_by_name(".gnu_debugdata")?.data().ok();
+    let Some(compressed) = section() else { return Ok(None) };
+    // The decoder's dictionary can grow as large as what comes out of it.
+    let (limit, room) = (inflation_limit(compressed), binary.account().room() as u64 / 2);
+    let decoder = XzReader::new_mem_limit(compressed, false, MAX_XZ_KIB);
+    let Some(bytes) = inflate(decoder, limit.min(room)) else { return Ok(None) };
+    binary.account().check(2 * bytes.len())?;
+    Ok((bytes.len() as u64 <= limit).then(|| Image::from_bytes(bytes)).flatten())
 }
 
 fn add_table(

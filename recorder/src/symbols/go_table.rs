@@ -203,6 +203,11 @@ impl GoTable {
         Some(Function { addresses, name: self.number(record + field::NAME)?, record })
     }
 
+    /// As the table claims it.
+    pub fn function_count(&self) -> usize {
+        self.count
+    }
+
     /// In order, up to the first that is out of order or lies outside the file.
     pub fn functions(&self) -> impl Iterator<Item = Function> {
         let end = self.text_start.saturating_add(self.image.bytes().len() as u64);
@@ -316,6 +321,7 @@ impl GoTable {
     pub fn inlined<T: Copy>(
         &self,
         clues: &[&str],
+        max_copies: usize,
         mut choose: impl FnMut(&[u8]) -> Option<T>,
     ) -> Vec<(Range<u64>, T)> {
         let names = &self.image.bytes()[self.names()];
@@ -324,6 +330,9 @@ impl GoTable {
         for function in self.functions().take_while(|_| has_clue) {
             let runs = self.inlined_runs(&function);
             for (run, _) in &runs {
+                if found.len() >= max_copies {
+                    return found;
+                }
                 let mut seen = Vec::new();
                 for Call { name, .. } in self.calls_at(&function, &runs, run.start) {
                     let value = *chosen.entry(name).or_insert_with(|| choose(self.name(name)));

@@ -94,6 +94,9 @@ impl Symbols {
     /// Takes hold of the file that `user` mapped at `time`, which is 0 if that was before the
     /// recording. Returns the edition of one that has no build id.
     pub fn hold(&mut self, mut description: Description, user: User, time: u64) -> Option<u32> {
+        if let Origin::Jit(pid) = description.origin {
+            self.authors.remember(pid, time);
+        }
         let Origin::File { inode } = description.origin else { return None };
         let (path, users) = (&description.path.clone(), &[user]);
         let wanted = Wanted {

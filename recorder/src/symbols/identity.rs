@@ -4,7 +4,7 @@
 //! overwritten in place. But either changes its ctime, so what it holds now is what any process
 //! has seen in it since then.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
@@ -36,6 +36,12 @@ impl Provenance {
 
     pub fn is_live(self) -> bool {
         matches!(self, Self::ThisHost { is_live: true, .. })
+    }
+
+    /// A moment of the recording by the wall clock. Any before its start counts as that.
+    pub fn wall_time_of(self, time: u64) -> Option<u64> {
+        let Self::ThisHost { start, wall_start, .. } = self else { return None };
+        Some(wall_start.saturating_add(time.saturating_sub(start)))
     }
 
     /// A moment by the recording's clock. Any before its start is 0.
@@ -83,7 +89,6 @@ impl FileVersion {
         if !is_same {
             return None;
         }
-        let moment = |seconds: i64, ns: i64| Duration::new(seconds.max(0) as u64, ns as u32);
         let modified = moment(found.mtime(), found.mtime_nsec());
         // Deleting a file changes its ctime too.
         let changed =
@@ -115,6 +120,16 @@ impl FileVersion {
     pub fn may_be(&self, later: &Self) -> bool {
         (self.len, self.modified) == (later.len, later.modified)
     }
+}
+
+/// The latest time, by the wall clock, at which a file's last write can have happened.
+pub fn latest_write_ns(file: &Metadata) -> u64 {
+    let modified = moment(file.mtime(), file.mtime_nsec());
+    nanoseconds(modified.saturating_add(timestamp_lag(modified)))
+}
+
+fn moment(seconds: i64, ns: i64) -> Duration {
+    Duration::new(seconds.max(0) as u64, ns as u32)
 }
 
 fn nanoseconds(time: Duration) -> u64 {

@@ -3,39 +3,67 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::sync::OnceLock;
 
-use object::{Object, ObjectSection, ObjectSegment, SegmentFlags, elf};
+use object::read::elf::FileHeader;
+use object::{Endianness, Object, ObjectSection, ObjectSegment, SegmentFlags, elf};
 use recorder_common::kernel::Architecture;
 use rustix::fs::{Mode, OFlags};
 
+use super::budget::{Account, Budget};
 use super::section;
 use crate::format::side_band::BuildId;
+use crate::host::{procfs, users};
 use crate::mapped::Mapped;
 
 /// A file that cannot be mapped is read, up to this size.
 const MAX_UNMAPPED_BYTES: u64 = 256 << 20;
+/// Of the dynamic symbols that are searched for a name. Node has 75,000.
+pub const MAX_SEARCHED_SYMBOLS: usize = 1 << 19;
 const MAX_SEGMENTS: usize = 256;
 const FRONT_BYTES: usize = 4096;
 const MACHINE_OFFSET: usize = 18;
+/// So much of a file is resident at a time while all of it is read.
+const SCANNED_BYTES: usize = 4 << 20;
 
 /// Opens a file that someone else may control. Anything but a regular file is refused before it
 /// is opened, since opening a FIFO blocks and opening a device can act on it.
 pub fn open_regular(path: &Path) -> io::Result<File> {
     let handle = File::from(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
+    match reopen_regular(&handle) {
+        // There is no /proc.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => open_without_waiting(path),
+        reopened => reopened,
+    }
+}
+
+/// The same for an `O_PATH` descriptor.
+pub fn reopen_regular(handle: &File) -> io::Result<File> {
     if !handle.metadata()?.is_file() {
         return Err(io::Error::other("not a regular file"));
     }
-    let open = |path: &Path| {
-        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-        Ok(File::from(rustix::fs::open(path, flags, Mode::empty())?))
-    };
-    match open(format!("/proc/self/fd/{}", handle.as_raw_fd()).as_ref()) {
-        Err::<_, io::Error>(error) if error.kind() == io::ErrorKind::NotFound => open(path),
-        reopened => reopened,
+    open_without_waiting(&procfs::path_of(handle))
+}
+
+fn open_without_waiting(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+    Ok(File::from(rustix::fs::open(path, flags, Mode::empty())?))
+}
+
+/// Parsing takes time and memory for each section and segment. Only object files have so many that
+/// their number does not fit the header.
+fn has_countless_parts(bytes: &[u8]) -> bool {
+    fn by<Header: FileHeader>(bytes: &[u8]) -> Option<bool> {
+        let header = Header::parse(bytes).ok()?;
+        let endian = header.endian().ok()?;
+        let has_sections = header.e_shoff(endian).into() != 0;
+        Some(has_sections && header.e_shnum(endian) == 0 || header.e_phnum(endian) == elf::PN_XNUM)
     }
+    by::<elf::FileHeader64<Endianness>>(bytes)
+        .or_else(|| by::<elf::FileHeader32<Endianness>>(bytes))
+        .unwrap_or(false)
 }
 
 /// A loadable segment. It ties offsets in the file to the addresses that ELF and DWARF speak of.
@@ -58,34 +86,47 @@ pub struct Image {
     bytes: Bytes,
     segments: Vec<Segment>,
     /// Of the front of the file, which holds its layout and its build id.
-    checksum: u32,
+    front_checksum: u32,
     is_stand_in: bool,
+    /// The user whose file it is.
+    owner: Option<u32>,
+    account: OnceLock<Account>,
 }
 
 impl Image {
     /// `None` if the file is not ELF.
     pub fn new(file: &File) -> Option<Self> {
         match Mapped::new(file) {
-            Ok(mapped) => Self::with(Bytes::Mapped(mapped)),
+            Ok(mapped) => Self::with(Bytes::Mapped(mapped), Some(file.metadata().ok()?.uid())),
             Err(_) => Self::copy_of(file),
         }
     }
 
     /// It stays as it is whatever happens to the file, and does not keep its file system busy.
     pub fn copy_of(file: &File) -> Option<Self> {
-        let len = Some(file.metadata().ok()?.len()).filter(|&len| len <= MAX_UNMAPPED_BYTES)?;
-        let mut bytes = vec![0; len as usize];
+        let facts = file.metadata().ok().filter(|facts| facts.len() <= MAX_UNMAPPED_BYTES)?;
+        let mut bytes = vec![0; facts.len() as usize];
         file.read_exact_at(&mut bytes, 0).ok()?;
-        Self::from_bytes(bytes)
+        Self::with(Bytes::Owned(bytes), Some(facts.uid()))
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Option<Self> {
-        Self::with(Bytes::Owned(bytes))
+        Self::with(Bytes::Owned(bytes), None)
     }
 
-    fn with(bytes: Bytes) -> Option<Self> {
-        let mut image = Self { bytes, segments: Vec::new(), checksum: 0, is_stand_in: false };
-        image.checksum = image.front_checksum();
+    fn with(bytes: Bytes, owner: Option<u32>) -> Option<Self> {
+        let mut image = Self {
+            bytes,
+            segments: Vec::new(),
+            front_checksum: 0,
+            is_stand_in: false,
+            owner,
+            account: OnceLock::new(),
+        };
+        if has_countless_parts(image.bytes()) {
+            return None;
+        }
+        image.front_checksum = image.front_checksum();
         let describe = |segment: object::Segment| {
             let (offset, file_len) = segment.file_range();
             let (address, memory_len, alignment) =
@@ -119,6 +160,28 @@ impl Image {
         matches!(self.bytes, Bytes::Owned(_)).then(|| self.bytes().len())
     }
 
+    /// From now on, what is made from it counts against its owner's share, unless the owner could
+    /// end the recorder anyway.
+    pub fn charge_to(&self, budget: &Budget) {
+        if let Some(owner) = self.owner.filter(|&owner| !users::is_trusted(owner)) {
+            self.account.get_or_init(|| budget.account(owner));
+        }
+    }
+
+    pub fn account(&self) -> Account {
+        self.account.get().cloned().unwrap_or_default()
+    }
+
+    /// The CRC-32 of the whole file, as a debuglink has it.
+    pub fn checksum(&self) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        for part in self.bytes().chunks(SCANNED_BYTES) {
+            hasher.update(part);
+            self.release_pages();
+        }
+        hasher.finalize()
+    }
+
     fn front_checksum(&self) -> u32 {
         crc32fast::hash(&self.bytes()[..self.bytes().len().min(FRONT_BYTES)])
     }
@@ -127,7 +190,7 @@ impl Image {
     pub fn is_intact(&self) -> bool {
         match &self.bytes {
             Bytes::Mapped(mapped) => {
-                self.front_checksum() == self.checksum && !mapped.was_cut_short()
+                self.front_checksum() == self.front_checksum && !mapped.was_cut_short()
             }
             Bytes::Owned(_) => true,
         }

@@ -22,20 +22,24 @@ use super::table::name_at;
 const MAX_REFERENCES: usize = 16;
 const MAX_OPEN_UNITS: usize = 64;
 const MAX_COPIES: usize = 1 << 24;
+/// What a copy takes until the filter has made its ranges.
+pub const BYTES_PER_COPY: usize = 128;
 /// How far before a clue its name can start.
 const MAX_NAME_PREFIX: usize = crate::format::names::MAX_PAYLOAD_BYTES;
 
 /// The addresses of the copies, each with what `choose` made of its function's name. Each name that
-/// it chooses must hold one of `clues`.
+/// it chooses must hold one of `clues`. The search ends at `max_copies`.
 pub fn find<T: Copy>(
     image: &Arc<Image>,
     sources: &Sources,
     split: &SplitFiles,
     clues: &[&str],
+    max_copies: usize,
     choose: impl FnMut(&[u8]) -> Option<T>,
 ) -> Vec<(Range<u64>, T)> {
-    let (shared, mut search) =
-        (shared_file(image, sources), Search { clues, choose, found: Vec::new() });
+    let shared = shared_file(image, sources);
+    let max_copies = max_copies.min(MAX_COPIES);
+    let mut search = Search { clues, choose, max_copies, found: Vec::new() };
     let holds_name = [image].into_iter().chain(&shared).any(|image| search.may_be_in(image));
     // Only a binary with a table of addresses can have had its names split off.
     if (holds_name || image.has_section(".debug_addr"))
@@ -59,6 +63,7 @@ pub fn find<T: Copy>(
 struct Search<'c, T, F> {
     clues: &'c [&'c str],
     choose: F,
+    max_copies: usize,
     found: Vec<(Range<u64>, T)>,
 }
 
@@ -116,7 +121,7 @@ impl<T: Copy, F: FnMut(&[u8]) -> Option<T>> Search<'_, T, F> {
         origins: &mut Origins<'_, 'a>,
     ) -> gimli::Result<()> {
         let (mut entries, mut chosen) = (unit.entries_raw(None)?, HashMap::default());
-        while !entries.is_empty() && self.found.len() < MAX_COPIES {
+        while !entries.is_empty() && self.found.len() < self.max_copies {
             let offset = entries.next_offset();
             let Some(abbreviation) = entries.read_abbreviation()? else { continue };
             if abbreviation.tag() != gimli::DW_TAG_inlined_subroutine {
@@ -135,7 +140,9 @@ impl<T: Copy, F: FnMut(&[u8]) -> Option<T>> Search<'_, T, F> {
             };
             if let Some(value) = origin.and_then(choose) {
                 let mut ranges = dwarf.die_ranges(unit, &unit.entry(offset)?)?;
-                while let Some(range) = ranges.next()? {
+                while let Some(range) =
+                    ranges.next()?.filter(|_| self.found.len() < self.max_copies)
+                {
                     // The linker leaves code that it has discarded at address 0.
                     let is_kept = (1..range.end).contains(&range.begin);
                     self.found.extend(is_kept.then_some((range.begin..range.end, value)));

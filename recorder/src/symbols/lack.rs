@@ -1,5 +1,6 @@
 //! Why some of a DSO's code has no names.
 
+use super::jit::Distrust;
 use super::{DsoId, Origin, Symbols};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,6 +11,8 @@ pub enum Lack {
     Symbols,
     Binary,
     JitMap,
+    /// There is one, but it is not known to be the process's.
+    TrustedJitMap(Distrust),
     JitMapEntry,
     KernelSymbols,
 }
@@ -25,7 +28,7 @@ impl Symbols {
                 _ => Lack::Symbols,
             },
             Origin::Jit(_) if self.has_jit_names(id) => Lack::JitMapEntry,
-            Origin::Jit(_) => Lack::JitMap,
+            Origin::Jit(_) => self.jit_distrust(id).map_or(Lack::JitMap, Lack::TrustedJitMap),
             Origin::Kernel | Origin::Module { .. } if self.kernel.was_warned_of() => return None,
             Origin::Kernel | Origin::Module { .. } => Lack::KernelSymbols,
             Origin::Interpreted(_) | Origin::Generated { .. } | Origin::Anonymous => Lack::Mapping,

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use log::warn;
 
+use super::budget::{Account, OverBudget};
 use super::description::{Description, DsoId, Origin};
 use super::dso::{Dso, Files, Names};
 use super::identity::FileVersion;
 use super::image::Image;
 use super::locate::{self, Found, Wanted};
 use super::table::SymbolTable;
-use super::{Symbols, elf};
+use super::{Symbols, Unreadable, elf};
 use crate::format::side_band::BuildId;
 use crate::host::running_kernel;
 use crate::mapped::Mapped;
@@ -19,7 +20,17 @@ use crate::text::printable;
 
 /// Beyond this many, the files that were opened first are closed until they are needed again.
 const MAX_OPEN_BINARIES: usize = 1024;
-const MAX_WARNINGS: u32 = 20;
+pub(super) const MAX_WARNINGS: u32 = 20;
+
+fn symbol_table(Files { binary, debug, .. }: &Files) -> Result<SymbolTable, OverBudget> {
+    let mut table = elf::symbols(binary, debug.as_ref())?;
+    let accounts = debug.iter().chain([binary]).map(|image| image.account());
+    let account = accounts.min_by_key(Account::room).unwrap_or_default();
+    if Mapped::are_many() {
+        table.copy_names(account.room() / 2);
+    }
+    table.charge_to(&account).map(|()| table)
+}
 
 impl Symbols {
     /// `None` if they cannot be read at present.
@@ -28,7 +39,8 @@ impl Symbols {
         loaded.was_used.set(true);
         let load = || {
             let names = self.load_names(id);
-            loaded.has_failed.set(names.is_none());
+            // Trying again would cost as much, and end the same.
+            loaded.has_failed.set(names.is_none() && !loaded.is_over_budget.get());
             names
         };
         loaded.names.get_or_init(load).as_ref()
@@ -39,15 +51,11 @@ impl Symbols {
         let Description { path, origin, build_id } = &dso.description;
         let is_carried = self.carried(id).is_some();
         match *origin {
-            Origin::Jit(_) if self.is_sealed() => Some(Names::Jit(Box::default())),
+            Origin::Jit(_) if self.is_sealed() => Some(Names::Jit(self.no_jit_names())),
             Origin::Kernel | Origin::Module { .. } if self.is_sealed() => None,
             Origin::File { .. } | Origin::Vdso { .. } => {
                 let files = self.files_or_stand_in(id)?;
-                let mut table = elf::symbols(&files.binary, files.debug.as_ref());
-                if Mapped::are_many() {
-                    table.copy_names();
-                }
-                Some(table.into())
+                self.within_budget(id, || symbol_table(&files)).ok().map(Names::from)
             }
             // Without a map its code has no names, like that of a stripped binary.
             Origin::Jit(pid) => Some(self.load_jit_names(id, pid)),
@@ -63,6 +71,35 @@ impl Symbols {
             }
             Origin::Interpreted(_) | Origin::Anonymous => Some(SymbolTable::default().into()),
         }
+    }
+
+    /// Does work on a DSO's files. If their owner's share of the budget is too small for that, it is
+    /// not tried again while they are open.
+    pub(super) fn within_budget<T>(
+        &self,
+        id: DsoId,
+        work: impl FnOnce() -> Result<T, OverBudget>,
+    ) -> Result<T, Unreadable> {
+        let dso = self.dso(id);
+        if dso.loaded.is_over_budget.get() {
+            return Err(Unreadable);
+        }
+        self.sources.budget.watch(work).flatten().map_err(|OverBudget| {
+            dso.loaded.is_over_budget.set(true);
+            if !dso.was_warned_of.replace(true) && self.count_warning() < MAX_WARNINGS {
+                warn!(
+                    "{} is not read, since its owner's binaries would take too much memory; to \
+                     name its code, record its process alone with -p",
+                    printable(&dso.description.path)
+                );
+            }
+            Unreadable
+        })
+    }
+
+    /// Returns how many warnings of single DSOs there were before this one.
+    pub(super) fn count_warning(&self) -> u32 {
+        self.warnings.replace(self.warnings.get().saturating_add(1))
     }
 
     /// `None` if the DSO is no file, or cannot be opened at present.
@@ -86,6 +123,9 @@ impl Symbols {
         };
         loaded.has_failed.set(files.is_none());
         let files = Rc::new(files?);
+        for image in files.debug.iter().chain([&files.binary]) {
+            image.charge_to(&self.sources.budget);
+        }
         if loaded.files.replace(Some(Rc::clone(&files))).is_none() {
             let mut open = self.open.borrow_mut();
             if open.len() == MAX_OPEN_BINARIES
@@ -169,10 +209,7 @@ impl Symbols {
             return;
         }
         let path = printable(&dso.description.path);
-        match (
-            self.warnings.replace(self.warnings.get().saturating_add(1)),
-            dso.description.build_id,
-        ) {
+        match (self.count_warning(), dso.description.build_id) {
             (..MAX_WARNINGS, Some(id)) => warn!(
                 "{path} has another build id than the recorded {id}, so its addresses stay \
                  unresolved; put the recorded build under a folder and pass --symfs"

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use object::Object;
 
+use super::budget::Budget;
 use super::debuginfod::{Artifact, Debuginfod};
 use super::description::Inode;
 use super::identity::{FileVersion, Provenance};
@@ -16,7 +17,6 @@ use super::image::{Image, open_regular};
 use super::split::SplitFiles;
 use crate::format::Pid;
 use crate::format::side_band::BuildId;
-use crate::host::procfs;
 
 const DELETED: &[u8] = b" (deleted)";
 
@@ -30,6 +30,8 @@ pub struct Sources {
     pub debuginfod: Option<Debuginfod>,
     /// Whether there are none but the recording, so that no file is opened.
     pub is_sealed: bool,
+    /// For what is made from the binaries of other users.
+    pub budget: Budget,
 }
 
 /// A process through which a binary may be in reach: it may see files that we do not.
@@ -159,15 +161,22 @@ impl Sources {
         self.debuginfod.iter().filter_map(move |server| server.fetch(id, artifact.clone()))
     }
 
-    /// A source file of that build.
-    pub fn source(&self, path: &str, id: Option<BuildId>) -> Option<File> {
-        let fetched = id.into_iter().flat_map(|id| self.fetched(id, Artifact::Source(path.into())));
-        let local = self.symfs.iter().map(|root| under(root, path.as_ref())).chain([path.into()]);
-        local.chain(fetched).find_map(|path| open_regular(&path).ok())
+    /// A source file of that build. `open_local` opens those that do not come from a server.
+    pub fn source(
+        &self,
+        path: &str,
+        id: Option<BuildId>,
+        mut open_local: impl FnMut(&Path) -> Option<File>,
+    ) -> Option<File> {
+        let mut local =
+            self.symfs.iter().map(|root| under(root, path.as_ref())).chain([path.into()]);
+        local.find_map(|path| open_local(&path)).or_else(|| {
+            self.fetched(id?, Artifact::Source(path.into())).find_map(|it| open_regular(&it).ok())
+        })
     }
 
     pub fn split_files(&self, wanted: &Wanted) -> SplitFiles {
-        SplitFiles::new(self.roots(wanted.users), wanted.path().into())
+        SplitFiles::new(self.roots(wanted.users), wanted.path().into(), self.budget.clone())
     }
 
     /// The file of that build among `candidates`, or in the folders that are indexed by build id.
@@ -264,28 +273,8 @@ impl Sources {
                 let checksum = link?.1;
                 candidates
                     .filter_map(|path| open_image(&path))
-                    .find(|image| crc32fast::hash(image.bytes()) == checksum)
+                    .find(|image| image.checksum() == checksum)
             }
         }
     }
-
-    /// The map that a JIT compiler wrote. In a pid namespace it goes by the process's own pid.
-    pub fn jit_map(&self, pid: Pid) -> Option<File> {
-        let inside = procfs::status(pid.main_thread())
-            .filter(|_| self.symfs.is_none())
-            .map(|it| format!("/proc/{}/root/tmp/perf-{}.map", pid.0, it.innermost_pid.0).into());
-        let outside = under(self.root(), Path::new(&format!("/tmp/perf-{}.map", pid.0)));
-        open_written_by_target(inside.into_iter().chain([outside]))
-    }
-
-    pub fn jit_dump(&self, pid: Pid, path: &[u8]) -> Option<File> {
-        let roots = self.roots(&[User { pid, addresses: 0..0 }]);
-        let path = Path::new(OsStr::from_bytes(path));
-        open_written_by_target(roots.iter().rev().map(|root| under(root, path)))
-    }
-}
-
-/// A link could make root print the text of a file that its owner may not read.
-fn open_written_by_target(paths: impl Iterator<Item = PathBuf>) -> Option<File> {
-    paths.filter(|path| !path.is_symlink()).find_map(|path| open_regular(&path).ok())
 }

@@ -120,7 +120,10 @@ impl Symbols {
             return Some((piece, SymbolId::compiled(dso, it, Name::CarriedJit), it.since));
         }
         let Names::Jit(names) = self.names(dso)? else { return None };
-        let (piece, it) = names.table.pieces.at(offset)?;
+        let Some((piece, it)) = names.store.table.pieces.at(offset) else {
+            names.store.want(offset);
+            return None;
+        };
         Some((piece, SymbolId::compiled(dso, it, Name::InJitMap), it.since))
     }
 
@@ -176,7 +179,7 @@ impl Symbols {
                 Some(Names::Table(Table { symbols, .. })) => {
                     symbols.entries().get(at as usize).map(|entry| symbols.raw_name(entry))
                 }
-                Some(Names::Jit(map)) => Some(map.table.text.get(at)),
+                Some(Names::Jit(map)) => Some(map.store.table.text.get(at)),
                 None => None,
             },
         };
@@ -211,8 +214,8 @@ impl Symbols {
                 table.symbols.release_pages();
             }
             Names::Jit(map) => {
-                for (piece, function) in map.table.pieces.iter() {
-                    visit(piece, map.table.text.get(function.name));
+                for (piece, function) in map.store.table.pieces.iter() {
+                    visit(piece, map.store.table.text.get(function.name));
                 }
             }
         }

@@ -3,6 +3,7 @@
 //! Everything loads on first use. A failure stands only until [`Symbols::retry`], and what no
 //! process uses any more can be let go.
 
+mod budget;
 mod carried;
 mod code;
 mod compilers;
@@ -20,6 +21,7 @@ mod identity;
 pub mod image;
 mod inlined;
 pub mod jit;
+mod jit_files;
 mod kernel;
 mod lack;
 mod load;
@@ -30,6 +32,7 @@ mod plt;
 pub mod python;
 mod section;
 pub mod sites;
+mod source_files;
 pub mod spelling;
 mod split;
 mod table;
@@ -45,7 +48,9 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 use log::warn;
 
-pub use code::{FunctionCode, SourceFiles};
+pub use budget::Budget;
+pub use code::FunctionCode;
+pub use compilers::Diligence;
 pub use debuginfod::Debuginfod;
 pub use description::{Description, DsoId, Inode, Origin, Place};
 pub use dso::Dso;
@@ -54,10 +59,12 @@ pub use dwarf::{Scope, SourceLine};
 use held::Held;
 pub use identity::Provenance;
 use jit::{Listening, Reuse};
+use jit_files::Authors;
 use kernel::{Kernel, Vmlinux};
 pub use lack::Lack;
 pub use locate::{Sources, User};
 pub use lookup::{SymbolId, Unreadable};
+pub use source_files::SourceFiles;
 
 use crate::format::names::{self, Fact};
 use crate::host::procfs;
@@ -81,6 +88,10 @@ pub struct Symbols {
     newly_opened: Cell<usize>,
     held: Held,
     pub listening: Listening,
+    pub jit_budgets: jit::Budgets,
+    authors: Authors,
+    /// Whether the recording has a [`crate::format::note::Note::NamesMayBeLate`].
+    pub expects_late_names: bool,
     /// While recording.
     jit_names_read: RefCell<HashSet<DsoId>>,
     /// Those of them that have changed since they were last asked for.
@@ -90,8 +101,16 @@ pub struct Symbols {
     has_warned_of_clock: bool,
     /// For the binaries that were looked at.
     pythons: HashMap<Description, Option<Rc<python::Build>>>,
+    runtimes: HashMap<Description, Option<jit::Runtime>>,
     carried_bytes: usize,
+    /// What the DSOs take before anything is read of them.
+    description_bytes: usize,
     warnings: Cell<u32>,
+}
+
+/// A path is kept as the key too, and in part as the short name.
+fn bytes_of(description: &Description) -> usize {
+    size_of::<(Dso, Description)>() + 3 * description.path.len()
 }
 
 impl Symbols {
@@ -111,12 +130,17 @@ impl Symbols {
             newly_opened: Cell::new(0),
             held: Held::default(),
             listening: Listening::default(),
+            jit_budgets: jit::Budgets::while_reading(),
+            authors: Authors::default(),
+            expects_late_names: false,
             jit_names_read: RefCell::default(),
             renamed: HashSet::default(),
             reuses: BinaryHeap::new(),
             has_warned_of_clock: false,
             pythons: HashMap::default(),
+            runtimes: HashMap::default(),
             carried_bytes: 0,
+            description_bytes: 0,
             warnings: Cell::new(0),
         }
     }
@@ -142,9 +166,16 @@ impl Symbols {
     fn add(&mut self, description: Description, user: Option<User>) -> DsoId {
         let (id, dso) = (self.next_id(), Dso::new(description.clone()));
         dso.users.borrow_mut().extend(user);
+        self.description_bytes += bytes_of(&description);
         self.dsos.insert(id, Box::new(dso));
         self.by_description.insert(description, id);
         id
+    }
+
+    /// What all DSOs would take before anything is read of them, if this one is new.
+    pub fn bytes_if_new(&self, description: &Description) -> Option<usize> {
+        let is_new = !self.by_description.contains_key(description);
+        is_new.then(|| self.description_bytes + bytes_of(description))
     }
 
     /// Takes in the body of a note with names. Returns the DSO that they are of.
@@ -183,6 +214,11 @@ impl Symbols {
     #[inline]
     pub fn carries_any_names(&self) -> bool {
         self.carried_bytes > 0
+    }
+
+    /// Whether names were looked for while recording, even if none was found.
+    fn had_names_recorded(&self) -> bool {
+        self.carries_any_names() || self.expects_late_names
     }
 
     /// See [`Sources::is_sealed`].
@@ -233,6 +269,9 @@ impl Symbols {
     pub fn retain(&mut self, is_mapped: impl Fn(DsoId) -> bool) {
         self.dsos.retain(|&id, dso| is_mapped(id) || dso.carried.is_some());
         self.by_description.retain(|_, id| self.dsos.contains_key(id));
+        self.description_bytes = self.dsos.values().map(|dso| bytes_of(&dso.description)).sum();
+        // A dump can claim any time, so their turn may never come.
+        self.reuses.retain(|Reverse((_, id))| self.dsos.contains_key(id));
         self.drop_closed_from_open();
     }
 

@@ -8,6 +8,11 @@ use object::{
 use super::image::Image;
 use super::table::SymbolTable;
 
+/// Far above those of any real binary. Further stubs have no names, or that of their offset.
+const MAX_STUBS: usize = 1 << 17;
+const MAX_NAME_BYTES: usize = 16 << 20;
+const MAX_RELOCATIONS: usize = 1 << 21;
+
 /// From the code of a stub and its address to the address of its GOT entry.
 type FindSlot = fn(&[u8], u64) -> Option<u64>;
 
@@ -38,22 +43,26 @@ pub fn add_stubs(table: &mut SymbolTable, image: &Image) -> Option<()> {
             _ => return None,
         };
         table.cut_at(offset);
-        for (code, at) in code.chunks_exact(stub_len).zip((0..).step_by(stub_len)) {
+        let room = MAX_STUBS - stubs.len();
+        for (code, at) in code.chunks_exact(stub_len).zip((0..).step_by(stub_len)).take(room) {
             let slot = slot_of(code, section.address().wrapping_add(at));
             stubs.push(Stub { offset: offset + at, len: stub_len as u64, slot });
         }
     }
     let targets = targets(&elf, &stubs, table, image);
-    let mut entries = Vec::new();
+    let (mut entries, mut name_bytes) = (Vec::new(), 0);
     for run in
         stubs.chunk_by(|a, b| a.slot.is_none() && b.slot.is_none() && a.offset + a.len == b.offset)
     {
         let Stub { offset, len, slot } = run[0];
         let name = match slot.map(|slot| targets.get(&slot)) {
-            Some(Some(Some(target))) => [target, &b"@plt"[..]].concat(),
+            Some(Some(Some(target))) if name_bytes < MAX_NAME_BYTES => {
+                [target, &b"@plt"[..]].concat()
+            }
             Some(_) => format!("offset_{offset:#x}@plt").into_bytes(),
             None => b".plt".into(),
         };
+        name_bytes += name.len();
         entries.push(table.entry_named(offset, len * run.len() as u64, &name));
     }
     table.extend(entries);
@@ -74,10 +83,12 @@ fn targets(
     else {
         return targets;
     };
+    let mut room = MAX_NAME_BYTES;
     for (slot, relocation) in elf
         .dynamic_relocations()
         .into_iter()
         .flatten()
+        .take(MAX_RELOCATIONS)
         .filter(|(slot, _)| (low..=high).contains(slot))
     {
         let Some(target) = targets.get_mut(&slot) else { continue };
@@ -91,6 +102,8 @@ fn targets(
                 (resolver.start == offset).then(|| table.raw_name(resolver))
             }),
         };
+        let Some(left) = room.checked_sub(name.map_or(0, <[u8]>::len)) else { break };
+        room = left;
         *target = name.map(Vec::from);
     }
     targets

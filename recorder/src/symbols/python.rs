@@ -7,7 +7,7 @@ use object::{Object, ObjectSymbol};
 use recorder_common::kernel::Architecture;
 use recorder_common::python::Layout;
 
-use super::image::Image;
+use super::image::{Image, MAX_SEARCHED_SYMBOLS};
 use super::{Description, Symbols};
 
 /// Past this many binaries, all are looked at anew.
@@ -70,7 +70,9 @@ impl Build {
             "Py_Version",
         ];
         let (elf, mut found) = (image.elf()?, [None; WANTED.len()]);
-        for symbol in elf.dynamic_symbols().filter(|symbol| !symbol.is_undefined()) {
+        for symbol in
+            elf.dynamic_symbols().take(MAX_SEARCHED_SYMBOLS).filter(|it| !it.is_undefined())
+        {
             if let Some(index) = WANTED.iter().position(|&name| symbol.name() == Ok(name)) {
                 found[index] = Some((symbol.address(), symbol.size()));
             }

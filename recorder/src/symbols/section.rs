@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use object::{CompressionFormat, Object, ObjectSection};
 
+use super::budget::Lease;
 use super::image::Image;
 
 /// What a section may inflate to, whatever it claims: any to the first size, and a larger one by
@@ -16,29 +17,39 @@ const MAX_INFLATED_BYTES: u64 = 4 << 30;
 
 pub enum Section {
     InFile(Arc<Image>, Range<usize>),
-    Owned(Vec<u8>),
+    Owned { bytes: Vec<u8>, _lease: Lease },
 }
 
 impl Default for Section {
     fn default() -> Self {
-        Self::Owned(Vec::new())
+        Vec::new().into()
+    }
+}
+
+impl From<Vec<u8>> for Section {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::Owned { bytes, _lease: Lease::default() }
     }
 }
 
 impl Section {
-    /// `None` if it is missing, empty or damaged.
+    /// `None` if it is missing, empty or damaged, or if its owner has no room for it.
     pub fn read(image: &Arc<Image>, name: &str) -> Option<Self> {
         let place = find(&image.elf()?, name)?.compressed_file_range().ok()?;
         let start = usize::try_from(place.offset).ok()?;
         let range = start..start.checked_add(place.compressed_size.try_into().ok()?)?;
         let bytes = image.bytes().get(range.clone()).filter(|bytes| !bytes.is_empty())?;
-        let inflated = match place.format {
-            CompressionFormat::None => return Some(Self::InFile(Arc::clone(image), range)),
-            CompressionFormat::Zlib => inflate(flate2::bufread::ZlibDecoder::new(bytes), bytes),
-            CompressionFormat::Zstandard => inflate(zstd::Decoder::with_buffer(bytes).ok()?, bytes),
-            _ => None,
+        if place.format == CompressionFormat::None {
+            return Some(Self::InFile(Arc::clone(image), range));
+        }
+        let len = Some(place.uncompressed_size).filter(|&len| len <= inflation_limit(bytes))?;
+        let _lease = image.account().lease(len as usize).ok()?;
+        let bytes = match place.format {
+            CompressionFormat::Zlib => inflate(flate2::bufread::ZlibDecoder::new(bytes), len)?,
+            CompressionFormat::Zstandard => inflate(zstd::Decoder::with_buffer(bytes).ok()?, len)?,
+            _ => return None,
         };
-        inflated.filter(|it| it.len() as u64 == place.uncompressed_size).map(Self::Owned)
+        (bytes.len() as u64 == len).then_some(Self::Owned { bytes, _lease })
     }
 }
 
@@ -48,19 +59,22 @@ impl Deref for Section {
     fn deref(&self) -> &[u8] {
         match self {
             Self::InFile(image, range) => &image.bytes()[range.clone()],
-            Self::Owned(bytes) => bytes,
+            Self::Owned { bytes, .. } => bytes,
         }
     }
 }
 
-/// What `decoder` makes of `compressed`. Memory follows what really comes out.
-pub fn inflate(decoder: impl Read, compressed: &[u8]) -> Option<Vec<u8>> {
+pub fn inflation_limit(compressed: &[u8]) -> u64 {
     let by_ratio = (compressed.len() as u64).saturating_mul(MAX_RATIO);
-    let (limit, mut bytes) =
-        (by_ratio.clamp(ALWAYS_INFLATED_BYTES, MAX_INFLATED_BYTES), Vec::new());
-    let len = decoder.take(limit + 1).read_to_end(&mut bytes).ok()?;
+    by_ratio.clamp(ALWAYS_INFLATED_BYTES, MAX_INFLATED_BYTES)
+}
+
+/// What `decoder` gives, up to one byte past the limit. Memory follows what really comes out.
+pub fn inflate(decoder: impl Read, limit: u64) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    decoder.take(limit + 1).read_to_end(&mut bytes).ok()?;
     bytes.shrink_to_fit();
-    (len as u64 <= limit).then_some(bytes)
+    Some(bytes)
 }
 
 /// Old toolchains mark a compressed section by its name.

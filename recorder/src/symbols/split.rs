@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use addr2line::gimli::{self, DwarfPackageSections, DwoId, EndianSlice, Reader, SectionId};
 
+use super::budget::Budget;
 use super::dwarf::{DebugFile, Slice};
+use super::image::Image;
 use super::locate::{open_image, under};
 use super::section::Section;
 
@@ -25,12 +27,17 @@ pub struct SplitFiles {
     /// The places that stand for `/`, and the binary's path in them.
     roots: Vec<PathBuf>,
     binary: PathBuf,
+    budget: Budget,
     package: OnceCell<Option<DwarfPackageSections<Section>>>,
 }
 
 impl SplitFiles {
-    pub fn new(roots: Vec<PathBuf>, binary: PathBuf) -> Self {
-        Self { roots, binary, package: OnceCell::new() }
+    pub fn new(roots: Vec<PathBuf>, binary: PathBuf, budget: Budget) -> Self {
+        Self { roots, binary, budget, package: OnceCell::new() }
+    }
+
+    fn open(&self, path: &Path) -> Option<Arc<Image>> {
+        open_image(path).map(Arc::new).inspect(|image| image.charge_to(&self.budget))
     }
 
     fn places(&self, paths: [PathBuf; 2]) -> impl Iterator<Item = PathBuf> {
@@ -40,7 +47,7 @@ impl SplitFiles {
     fn open_package(&self) -> Option<DwarfPackageSections<Section>> {
         let beside = self.binary.with_added_extension("dwp");
         let mut places = self.places([beside.clone(), under(Path::new("/usr/lib/debug"), &beside)]);
-        let image = Arc::new(places.find_map(|path| open_image(&path))?);
+        let image = places.find_map(|path| self.open(&path))?;
         let load = |id: SectionId| {
             let section = id.dwo_name().and_then(|name| Section::read(&image, name));
             Ok::<_, gimli::Error>(section.unwrap_or_default())
@@ -84,8 +91,6 @@ impl SplitFiles {
             let units = std::iter::from_fn(|| dwarf.unit(headers.next().ok()??).ok());
             units.into_iter().any(|unit| unit.dwo_id == Some(reference.id))
         };
-        self.places(paths)
-            .filter_map(|path| DebugFile::part(&Arc::new(open_image(&path)?)))
-            .find(is_wanted)
+        self.places(paths).filter_map(|path| DebugFile::part(&self.open(&path)?)).find(is_wanted)
     }
 }

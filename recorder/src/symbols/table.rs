@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::budget::{Account, Lease, OverBudget};
 use super::demangle::demangle;
 use super::image::Image;
 use crate::format::names::MAX_PAYLOAD_BYTES;
@@ -74,9 +75,18 @@ pub struct SymbolTable {
     entries: Vec<Entry>,
     string_tables: Vec<(Arc<Image>, Range<usize>)>,
     text: Text,
+    lease: Lease,
 }
 
 impl SymbolTable {
+    /// Has the finished table count against an account for as long as it lives.
+    pub fn charge_to(&mut self, account: &Account) -> Result<(), OverBudget> {
+        let copies = self.string_tables.iter().filter_map(|(image, _)| image.copied_bytes());
+        let bytes = size_of_val(&self.entries[..]) + self.text.0.len() + copies.sum::<usize>();
+        self.lease = account.lease(bytes)?;
+        Ok(())
+    }
+
     /// Lets entries name themselves by an offset into a range of `image`.
     pub fn add_strings(&mut self, image: &Arc<Image>, range: Range<usize>) -> Strings {
         self.string_tables.push((Arc::clone(image), range));
@@ -118,13 +128,13 @@ impl SymbolTable {
         self.entries.shrink_to_fit();
     }
 
-    /// Copies the names, so that the table holds no file open.
-    pub fn copy_names(&mut self) {
+    /// Copies the names, so that the table holds no file open, unless they take over `max_bytes`.
+    pub fn copy_names(&mut self, max_bytes: usize) {
         let mut copy = Self::default();
         for entry in &self.entries {
             let named = copy.entry_named(entry.start, entry.len, self.raw_name(entry));
             copy.entries.push(Entry { binding: entry.binding, ..named });
-            if copy.text.0.len() > MAX_COPIED_BYTES {
+            if copy.text.0.len() > MAX_COPIED_BYTES.min(max_bytes) {
                 return;
             }
         }

@@ -119,6 +119,10 @@ fn explain(symbols: &Symbols, dso: DsoId, lack: Lack) -> String {
             "in {path}, which is missing or unreadable here and has no names in the recording; put \
              it under a folder and pass --symfs{or_fetch}"
         ),
+        (Lack::TrustedJitMap(distrust), _) => {
+            let path = dso.compiler.dump.as_deref().map_or(path, printable);
+            format!("in JIT code for which {path} is not used: it {}", distrust.explanation())
+        }
         (Lack::JitMap, _) if let Some(dump) = &dso.compiler.dump => format!(
             "in JIT code whose jitdump {} is missing; put it under a folder and pass --symfs",
             printable(dump)

@@ -38,14 +38,24 @@ impl Archiver {
         }
     }
 
-    pub fn warning(&self) -> Option<String> {
-        (!self.missing.is_empty()).then(|| {
-            format!(
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if !self.missing.is_empty() {
+            warnings.push(format!(
                 "the archive has no lines or code of {}, since the recorded builds are not here; \
                  run it where they are, or pass --symfs or --debuginfod",
                 some_of(&self.missing)
-            )
-        })
+            ));
+        }
+        if !self.sources.withheld.is_empty() {
+            warnings.push(format!(
+                "the archive has no source text of {}, since root takes only what everyone, or the \
+                 user who ran sudo, can read; run it as a user who can, or copy the sources to an \
+                 open folder and pass --symfs",
+                some_of(&self.sources.withheld)
+            ));
+        }
+        warnings
     }
 }
 

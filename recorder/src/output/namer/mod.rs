@@ -158,7 +158,7 @@ impl Namer {
     }
 
     /// What an archive had to leave out.
-    pub fn warning(&self) -> Option<String> {
-        self.archiver.warning().filter(|_| self.depth == Depth::Archive)
+    pub fn warnings(&self) -> Vec<String> {
+        if self.depth == Depth::Archive { self.archiver.warnings() } else { Vec::new() }
     }
 }

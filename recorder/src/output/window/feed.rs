@@ -11,7 +11,8 @@ use super::{Contents, Mark, Window};
 use crate::format::Header;
 use crate::format::ledger::Ledger;
 use crate::format::note::{Counter, put_increment};
-use crate::format::record::Record;
+use crate::format::record::{Kind, Record};
+use crate::format::side_band::SideBand;
 use crate::host::clock::Clock;
 use crate::machine::Machine;
 use crate::output::{Output, Written};
@@ -81,6 +82,7 @@ impl Feed {
         {
             bytes -= oldest.bytes();
         }
+        contents.services.forget_before(contents.start());
     }
 
     fn segment_bytes(&self) -> usize {
@@ -94,6 +96,12 @@ impl Output for Feed {
         for record in Record::all(records) {
             self.ledger.enter(record, &self.header.events);
             contents.ledger.enter(record, &self.header.events);
+            // Each segment tells of a cgroup just before its first sample of it.
+            if record.kind() == Kind::CGROUP
+                && let Some(SideBand::Cgroup { path, .. }) = SideBand::parse(record)
+            {
+                contents.services.note_sampled(path, arrival);
+            }
         }
         contents.open.add(records, arrival);
         if contents.open.bytes() > self.segment_bytes() {

@@ -6,6 +6,7 @@
 
 mod feed;
 mod segment;
+mod services;
 mod stretch;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,8 @@ use tokio::sync::{Notify, watch};
 
 pub use feed::Feed;
 use segment::Segment;
+pub use services::MAX_SERVICES;
+use services::Services;
 pub use stretch::{Start, Stretch};
 
 use crate::format::Header;
@@ -58,6 +61,7 @@ pub struct Contents {
     pub feeds: u64,
     /// Whether the last filter that was offered was refused.
     pub has_refused_filter: bool,
+    pub services: Services,
     sealed: VecDeque<Arc<Segment>>,
     open: Segment,
 }

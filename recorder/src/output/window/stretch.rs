@@ -4,9 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
+use foldhash::HashMap;
 
 use super::Mark;
 use super::segment::{Segment, arrival_in};
+use super::services::Selection;
 use crate::format::ledger::Ledger;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Record};
@@ -40,11 +42,13 @@ pub struct Stretch {
     segments: Vec<Arc<Segment>>,
     start: Start,
     end: Mark,
+    /// The samples outside it are passed over, and are not in the ledger.
+    pub selection: Option<Selection>,
 }
 
 impl Stretch {
     pub(super) fn new(segments: Vec<Arc<Segment>>, start: Start, end: Mark) -> Self {
-        Self { segments, start, end }
+        Self { segments, start, end, selection: None }
     }
 
     pub fn header(&self) -> &Header {
@@ -61,7 +65,7 @@ impl Stretch {
     pub fn replay<C: Consumer>(
         &self,
         pipeline: &mut Pipeline<C>,
-        may_go_on: impl Fn() -> Result<()>,
+        mut may_go_on: impl FnMut() -> Result<()>,
     ) -> Result<Ledger> {
         for segment in &self.segments {
             may_go_on()?;
@@ -71,6 +75,7 @@ impl Stretch {
         let (mut ledger, events) = (Ledger::default(), &self.header().events);
         Record::all(&self.segments[0].opening).for_each(|record| ledger.observe(record, events));
         let mut has_started = false;
+        let mut selected_cgroups = HashMap::default();
         'segments: for segment in &self.segments {
             for record in Record::all(&segment.records()?) {
                 match arrival_in(record) {
@@ -84,7 +89,13 @@ impl Stretch {
                         }
                     }
                     None if has_started => {
-                        self.take(&segment.header, record, &mut ledger, pipeline)?;
+                        self.take(
+                            &segment.header,
+                            record,
+                            &mut ledger,
+                            &mut selected_cgroups,
+                            pipeline,
+                        )?;
                     }
                     None if matches!(Note::parse(record), Some(Note::FilterChange { .. })) => {
                         ledger.observe(record, events);
@@ -106,6 +117,7 @@ impl Stretch {
         header: &Header,
         record: Record,
         ledger: &mut Ledger,
+        selected_cgroups: &mut HashMap<u64, bool>,
         pipeline: &mut Pipeline<C>,
     ) -> Result<()> {
         if record.kind() != Kind::SAMPLE {
@@ -122,6 +134,13 @@ impl Stretch {
                 sample.period = sample.period.min(sample.time - start);
             }
             _ => {}
+        }
+        if let Some(selection) = &self.selection {
+            let id = sample.details().map_or(0, |details| details.cgroup);
+            let look_up = || selection.includes(pipeline.machine.cgroups.path(id));
+            if !*selected_cgroups.entry(id).or_insert_with(look_up) {
+                return Ok(());
+            }
         }
         ledger.keep(sample.event, sample.count(), sample.period, sample.marks);
         pipeline.sample(header, &sample)

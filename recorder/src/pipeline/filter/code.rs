@@ -90,13 +90,18 @@ impl CodeTests {
     }
 
     /// Where the functions of the tests in `which` are inlined.
-    pub fn inlined(&self, symbols: &Symbols, dso: DsoId, which: Facts) -> Vec<(Range<u64>, Facts)> {
+    pub fn inlined(
+        &self,
+        symbols: &Symbols,
+        dso: DsoId,
+        which: Facts,
+    ) -> Result<Vec<(Range<u64>, Facts)>, Unreadable> {
         let tests = self.functions.iter().filter(|test| !(test.fact & which).is_empty());
         let clues: Vec<_> = tests.map(|test| test.clue.as_str()).collect();
         let choose = |raw: &[u8]| {
             Some(self.facts_of_function(raw) & which).filter(|facts| !facts.is_empty())
         };
-        if clues.is_empty() { Vec::new() } else { symbols.inlined(dso, &clues, choose) }
+        if clues.is_empty() { Ok(Vec::new()) } else { symbols.inlined(dso, &clues, choose) }
     }
 
     fn stack_tests(&self) -> Facts {
@@ -172,7 +177,7 @@ impl CodeTests {
             add((range, self.facts_of_function(raw)));
         })?;
         labels_in(named_to..u64::MAX).for_each(add);
-        matches.extend(self.inlined(symbols, dso, self.stack_tests()));
+        matches.extend(self.inlined(symbols, dso, self.stack_tests())?);
         Ok(matches)
     }
 

@@ -123,8 +123,12 @@ fn bears(machine: &Machine, predicate: &Predicate) -> bool {
 
 /// For a test that no symbol matched.
 fn is_only_inlined(machine: &Machine, judge: &Judge, number: u8, predicate: &Predicate) -> bool {
-    let holds_copies =
-        |&dso| !judge.code.inlined(&machine.symbols, dso, Facts::only(number)).is_empty();
+    let holds_copies = |&dso| {
+        judge
+            .code
+            .inlined(&machine.symbols, dso, Facts::only(number))
+            .is_ok_and(|it| !it.is_empty())
+    };
     matches!(predicate, Predicate::Name(Subject::Sym, _)) && judge.by_dso.keys().any(holds_copies)
 }
 

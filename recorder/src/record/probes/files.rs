@@ -105,13 +105,7 @@ fn libraries_of(program: &Path) -> Option<Vec<PathBuf>> {
     ["/lib", "/lib64", "/usr/lib", "/usr/lib64"].iter().find(|dir| linker.starts_with(dir))?;
     let mut command = Command::new(linker);
     command.arg("--list").arg(program.canonicalize().ok()?).stdin(Stdio::null());
-    // Rights that were lent to the recorder are not the program's, and each thread has its own.
-    let run =
-        || rustix::thread::clear_ambient_capability_set().ok().and_then(|()| command.output().ok());
-    let output = std::thread::scope(|scope| {
-        std::thread::Builder::new().spawn_scoped(scope, run).ok()?.join().ok()?
-    });
-    let listing = String::from_utf8(output?.stdout).ok()?;
+    let listing = String::from_utf8(command.output().ok()?.stdout).ok()?;
     let path = |line: &str| Some(line.rsplit_once(" (")?.0.rsplit(" => ").next()?.trim().into());
     Some(listing.lines().filter_map(path).collect())
 }

@@ -8,7 +8,7 @@ const OPTIONS: [(&str, &str); 2] = [
     // The second gives each interpreted function a frame of its own. Node's jitdump is of no use
     // here: it is written in blocks of megabytes, and a signal loses the last.
     ("NODE_OPTIONS", "--perf-basic-prof --interpreted-frames-native-stack"),
-    // A JVM that is too old for one must still start. With its listener, jcmd needs no signal.
+    // A JVM that is too old for one must still start. With its listener, it needs no signal.
     (
         "JAVA_TOOL_OPTIONS",
         "-XX:+IgnoreUnrecognizedVMOptions -XX:+UnlockDiagnosticVMOptions -XX:+PreserveFramePointer \

@@ -1,62 +1,78 @@
-//! The files that runtimes write because of our options.
+//! The files that a runtime writes because of our options: its map, and for Node also a log in its
+//! working folder, which holds the addresses of its heap.
 
-use std::fs;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::{Duration, Instant, SystemTime};
 
-use foldhash::{HashMap, HashSet};
-
+use super::tmp::{Tmp, is_same_file};
 use crate::format::Pid;
 use crate::host::procfs;
 use crate::symbols::jit::Runtime;
 
-#[derive(Default)]
+/// A process's map outlasts it by so long, so that the pipeline has opened it.
+const GRACE: Duration = Duration::from_secs(5);
+/// A process is looked at again after half its age, within these bounds.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// With one of these among its arguments, the process would have written the file anyway.
+const OWN_MAP_OPTIONS: [&str; 3] =
+    ["--perf-basic-prof", "--perf-basic-prof-only-functions", "-XX:+DumpPerfMapAtExit"];
+const OWN_LOG_OPTIONS: [&str; 7] = [
+    "--prof",
+    "--log-all",
+    "--log-code",
+    "--log-deopt",
+    "--log-function-events",
+    "--log-ic",
+    "--log-maps",
+];
+
+/// Removes the files when it is dropped.
 pub struct Leftovers {
-    /// For each process, the folder in which Node starts a log beside its map.
-    folders: HashMap<Pid, Option<PathBuf>>,
-    /// Those that had ended at the last look.
-    ended: HashSet<Pid>,
+    pub pid: Pid,
+    pub runtime: Runtime,
+    pub tmp: Tmp,
+    /// `None` until the process's arguments could be read, which they cannot during its exec.
+    wanted: Option<Wanted>,
+    /// Of Node. Each worker thread starts a log, wherever the process is by then.
+    working_folder: Option<Folder>,
+    seen: Instant,
+    ended: Option<Instant>,
+    pub next_look: Instant,
 }
 
-impl Leftovers {
-    /// Returns whether the process is new, and one that has our options.
-    pub fn expect(&mut self, pid: Pid, runtime: Runtime) -> bool {
-        let folder = || fs::read_link(format!("/proc/{}/cwd", pid.0)).unwrap_or(".".into());
-        let is_new =
-            matches!(runtime, Runtime::Node | Runtime::Java) && !self.folders.contains_key(&pid);
-        if is_new {
-            self.folders.insert(pid, (runtime == Runtime::Node).then(folder));
+/// The files that are the user's own wish, and stay.
+#[derive(Clone, Copy, Default)]
+struct Wanted {
+    map: bool,
+    log: bool,
+}
+
+struct Folder {
+    handle: File,
+    /// As of the last search, if any later change is certain to show in it.
+    modified: Option<SystemTime>,
+}
+
+impl Folder {
+    fn at(path: &str) -> Option<Self> {
+        let flags = libc::O_PATH | libc::O_DIRECTORY;
+        let handle = File::options().read(true).custom_flags(flags).open(path).ok()?;
+        Some(Self { handle, modified: None })
+    }
+
+    /// V8 goes on writing to a log that is removed.
+    fn remove_logs(&mut self, tmp: &Tmp) {
+        let modified = self.handle.metadata().and_then(|facts| facts.modified()).ok();
+        if modified.is_some() && modified == self.modified {
+            return;
         }
-        is_new
-    }
-
-    /// A process's files outlast it by one call, so that they have been read.
-    pub fn remove_those_of_ended(&mut self) {
-        let due = std::mem::take(&mut self.ended);
-        self.remove(&due);
-        self.ended.extend(self.folders.keys().filter(|pid| !procfs::exists(pid.main_thread())));
-    }
-
-    pub fn remove_all(&mut self) {
-        self.remove(&self.folders.keys().copied().collect());
-    }
-
-    fn remove(&mut self, pids: &HashSet<Pid>) {
-        let mut folders = HashSet::default();
-        for pid in pids {
-            let _ = fs::remove_file(format!("/tmp/perf-{}.map", pid.0));
-            // It may have left the folder that it started in.
-            folders.extend(
-                self.folders.remove(pid).flatten().into_iter().flat_map(|it| [it, ".".into()]),
-            );
-        }
-        for entry in folders.iter().flat_map(fs::read_dir).flatten().flatten() {
-            if entry
-                .file_name()
-                .to_str()
-                .and_then(writer_of_log)
-                .is_some_and(|pid| pids.contains(&pid))
-            {
-                let _ = fs::remove_file(entry.path());
+        self.modified = modified.filter(|it| it.elapsed().is_ok_and(|age| age.as_secs() > 1));
+        for entry in fs::read_dir(procfs::path_of(&self.handle)).into_iter().flatten().flatten() {
+            if entry.file_name().to_str().and_then(writer_of_log) == Some(tmp.inner_pid) {
+                tmp.remove(&entry.path());
             }
         }
     }
@@ -66,4 +82,95 @@ impl Leftovers {
 fn writer_of_log(name: &str) -> Option<Pid> {
     let (_, pid) = name.strip_prefix("isolate-0x")?.strip_suffix("-v8.log")?.split_once('-')?;
     pid.parse().ok().map(Pid)
+}
+
+impl Leftovers {
+    /// It must be called as early in the process's life as can be, to get ahead of its map.
+    pub fn expect(pid: Pid, runtime: Runtime) -> Option<Self> {
+        let tmp = match Tmp::of(pid) {
+            Some(tmp) => {
+                let _ = tmp.make_map_private();
+                tmp
+            }
+            None => Tmp::presumed(pid)?,
+        };
+        let folder = || Folder::at(&format!("/proc/{}/cwd", pid.0)).or_else(|| Folder::at("."));
+        let working_folder = (runtime == Runtime::Node).then(folder).flatten();
+        let now = Instant::now();
+        let mut leftovers = Self {
+            pid,
+            runtime,
+            tmp,
+            wanted: None,
+            working_folder,
+            seen: now,
+            ended: None,
+            next_look: now,
+        };
+        leftovers.read_arguments();
+        Some(leftovers)
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        (self.pid, self.runtime) == (other.pid, other.runtime)
+            && (self.ended.is_none() || procfs::has_ended(other.pid))
+    }
+
+    /// Leaves the files alone.
+    pub fn dismiss(mut self) {
+        self.wanted = Some(Wanted { map: true, log: true });
+    }
+
+    fn read_arguments(&mut self) {
+        let Some(arguments) = procfs::arguments(self.pid) else { return };
+        let has_any = |options: &[&str]| {
+            arguments.iter().any(|argument| options.contains(&&*argument.replace('_', "-")))
+        };
+        self.wanted =
+            Some(Wanted { map: has_any(&OWN_MAP_OPTIONS), log: has_any(&OWN_LOG_OPTIONS) });
+    }
+
+    fn remove_logs(&mut self) {
+        if let Some(folder) = &mut self.working_folder
+            && !self.wanted.unwrap_or_default().log
+        {
+            folder.remove_logs(&self.tmp);
+        }
+    }
+
+    /// Removes any new log. Returns whether the map is still needed.
+    pub fn look(&mut self) -> bool {
+        let now = Instant::now();
+        if let Some(ended) = self.ended {
+            return now < ended + GRACE;
+        }
+        if self.wanted.is_none() {
+            self.read_arguments();
+        }
+        let has_ended = procfs::has_ended(self.pid);
+        self.remove_logs();
+        if has_ended {
+            self.working_folder = None;
+            self.ended = Some(now);
+            self.next_look = now + GRACE;
+            return true;
+        }
+        if let Some(known) = &mut self.working_folder
+            && let Some(present) = Folder::at(&format!("/proc/{}/cwd", self.pid.0))
+            && !is_same_file(&known.handle, &present.handle)
+        {
+            *known = present;
+        }
+        self.next_look = now + ((now - self.seen) / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        true
+    }
+}
+
+impl Drop for Leftovers {
+    fn drop(&mut self) {
+        self.remove_logs();
+        if !self.wanted.unwrap_or_default().map {
+            self.tmp.remove(&self.tmp.map());
+        }
+    }
 }

@@ -3,7 +3,10 @@
 mod environment;
 mod jvm;
 mod leftovers;
+mod sigquit;
+mod tmp;
 
+use std::path::Path;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -15,30 +18,48 @@ pub use environment::Variable;
 use jvm::Jvm;
 use leftovers::Leftovers;
 
+use super::workload::Workload;
 use crate::format::Pid;
 use crate::plan::options::{Options, Tasks};
+use crate::symbols::image::{Image, open_regular};
 use crate::symbols::jit::Runtime;
 
-/// Each request starts a JVM of its own, so they come less and less often.
+/// Each request has a JVM go through all its code, so they come less and less often.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-const SIGHTING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// What the pipeline needs for `--runtimes`.
 #[derive(Clone)]
 pub struct Hearing {
     /// If the runtimes among the recorded processes were started with our options.
-    pub sightings: Option<Sender<(Pid, Runtime)>>,
+    pub launched: Option<Launched>,
     pub awaits_jvms: bool,
 }
 
-fn launches(options: &Options) -> bool {
-    options.runtimes && matches!(options.target.tasks, Tasks::Command)
+enum Message {
+    Launched(Leftovers),
+    /// The sender is dropped once the JVMs have answered.
+    AskALastTime(Sender<()>),
+    Stop,
+}
+
+/// Is told of each process that turns out to be a runtime.
+#[derive(Clone)]
+pub struct Launched(Sender<Message>);
+
+impl Launched {
+    pub fn add(&self, pid: Pid, runtime: Runtime) {
+        if matches!(runtime, Runtime::Node | Runtime::Java)
+            && let Some(leftovers) = Leftovers::expect(pid, runtime)
+        {
+            let _ = self.0.send(Message::Launched(leftovers));
+        }
+    }
 }
 
 /// What the command's environment gets.
 pub fn environment(options: &Options) -> Vec<Variable> {
-    let variables = launches(options).then(|| environment::variables(std::env::var_os));
+    let variables = options.launches_runtimes().then(|| environment::variables(std::env::var_os));
     let variables = variables.unwrap_or_default();
     for (name, value) in &variables {
         info!("the command gets {name}='{}'", value.display());
@@ -46,17 +67,21 @@ pub fn environment(options: &Options) -> Vec<Variable> {
     variables
 }
 
+fn is_node(program: &Path) -> bool {
+    let image = open_regular(program).ok().and_then(|file| Image::new(&file));
+    image.is_some_and(|image| Runtime::of_image(&image) == Some(Runtime::Node))
+}
+
 /// Removes the runtimes' files when it is dropped.
 pub struct Runtimes {
     pub hearing: Hearing,
-    /// The thread asks one last time when this closes.
-    running: Option<(Sender<()>, JoinHandle<Watcher>)>,
-    finished: Option<Watcher>,
+    messages: Sender<Message>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Runtimes {
-    /// `None` without the flag.
-    pub fn start(options: &Options) -> Result<Option<Self>> {
+    /// `None` without the flag. `held` is a command that has yet to start.
+    pub fn start(options: &Options, held: Option<&Workload>) -> Result<Option<Self>> {
         if !options.runtimes {
             return Ok(None);
         }
@@ -65,75 +90,76 @@ impl Runtimes {
             _ => &[],
         };
         let jvms = Vec::from_iter(named.iter().filter_map(|&pid| Jvm::named(pid)));
-        let ((sightings, sighted), (stop, stopped)) = (channel(), channel());
-        let hearing = Hearing {
-            sightings: launches(options).then_some(sightings),
-            awaits_jvms: launches(options) || !jvms.is_empty(),
-        };
-        let watcher = Watcher { sighted, jvms, leftovers: Leftovers::default() };
+        let (messages, inbox) = channel();
+        let launched = options.launches_runtimes().then(|| Launched(messages.clone()));
+        // This one process can be known before it runs, so there is no race for its map.
+        if let Some((launched, held)) = launched.as_ref().zip(held)
+            && is_node(&held.program)
+        {
+            launched.add(held.pid(), Runtime::Node);
+        }
+        let hearing = Hearing { awaits_jvms: launched.is_some() || !jvms.is_empty(), launched };
+        let watcher = Watcher { jvms, leftovers: Vec::new() };
         let thread =
-            thread::Builder::new().name("runtimes".into()).spawn(move || watcher.run(&stopped));
+            thread::Builder::new().name("runtimes".into()).spawn(move || watcher.run(&inbox));
         let thread = thread.context("cannot start a thread; check `ulimit -u`")?;
-        Ok(Some(Self { hearing, running: Some((stop, thread)), finished: None }))
+        Ok(Some(Self { hearing, messages, thread: Some(thread) }))
     }
 
     /// Returns once the JVMs that still run have written their maps again.
     pub fn ask_a_last_time(&mut self) {
-        if let Some((stop, thread)) = self.running.take() {
-            drop(stop);
-            self.finished = thread.join().ok();
-        }
+        let (asking, done) = channel();
+        let _ = self.messages.send(Message::AskALastTime(asking));
+        let _ = done.recv();
     }
 }
 
 impl Drop for Runtimes {
     fn drop(&mut self) {
-        if let Some((stop, _)) = &self.running {
-            let _ = stop.send(());
-        }
-        self.ask_a_last_time();
-        if let Some(mut watcher) = self.finished.take() {
-            watcher.take_sightings();
-            watcher.leftovers.remove_all();
-        }
+        let _ = self.messages.send(Message::Stop);
+        let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
 struct Watcher {
-    sighted: Receiver<(Pid, Runtime)>,
     jvms: Vec<Jvm>,
-    leftovers: Leftovers,
+    leftovers: Vec<Leftovers>,
 }
 
 impl Watcher {
-    /// A message on `stopped` means that no more maps are wanted.
-    fn run(mut self, stopped: &Receiver<()>) -> Self {
-        // Rights that were lent to the recorder are not jcmd's.
-        let _ = rustix::thread::clear_ambient_capability_set();
-        let (mut due, mut pause) = (Instant::now(), FIRST_PAUSE);
+    fn run(mut self, inbox: &Receiver<Message>) {
+        let (mut next_request, mut pause) = (Some(Instant::now()), FIRST_PAUSE);
         loop {
-            if Instant::now() >= due {
+            if next_request.is_some_and(|due| due <= Instant::now()) {
                 self.ask();
-                (due, pause) = (Instant::now() + pause, LONGEST_PAUSE.min(2 * pause));
-                self.leftovers.remove_those_of_ended();
+                next_request = Some(Instant::now() + pause);
+                pause = LONGEST_PAUSE.min(2 * pause);
             }
-            let outcome = stopped.recv_timeout(SIGHTING_INTERVAL);
-            self.take_sightings();
-            match outcome {
-                Err(RecvTimeoutError::Timeout) => continue,
-                Err(RecvTimeoutError::Disconnected) => self.ask(),
-                Ok(()) => {}
+            let now = Instant::now();
+            self.leftovers.retain_mut(|it| it.next_look > now || it.look());
+            let due = self.leftovers.iter().map(|it| it.next_look).chain(next_request).min();
+            let wait = due.map_or(LONGEST_PAUSE, |due| due.saturating_duration_since(now));
+            match inbox.recv_timeout(wait) {
+                Ok(Message::Launched(leftovers)) => self.add(leftovers),
+                Ok(Message::AskALastTime(_asking)) => {
+                    self.ask();
+                    next_request = None;
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
             }
-            return self;
         }
     }
 
-    fn take_sightings(&mut self) {
-        for (pid, runtime) in self.sighted.try_iter() {
-            if self.leftovers.expect(pid, runtime) && runtime == Runtime::Java {
-                self.jvms.push(Jvm::launched(pid));
-            }
+    /// A runtime can be told of twice, as for its program and for its library.
+    fn add(&mut self, new: Leftovers) {
+        if self.leftovers.iter().any(|known| known.covers(&new)) {
+            return new.dismiss();
         }
+        if new.runtime == Runtime::Java {
+            self.jvms.push(Jvm::launched(new.pid, new.tmp.clone()));
+        }
+        self.leftovers.push(new);
     }
 
     fn ask(&mut self) {

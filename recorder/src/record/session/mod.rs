@@ -6,7 +6,7 @@ mod drain;
 mod ending;
 mod refilter;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bytes::BytesMut;
 use log::{debug, info, warn};
 
@@ -30,7 +30,7 @@ use crate::format::side_band::{Comm, Encoder, KernelSymbol};
 use crate::format::{Header, Pid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
-use crate::host::{limits, procfs, running_kernel};
+use crate::host::{limits, privileges, procfs, running_kernel};
 use crate::perf::counters::Counters;
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
@@ -38,6 +38,7 @@ use crate::perf::rings::Rings;
 use crate::plan::capabilities::Capabilities;
 use crate::plan::options::{CallChoice, Options, Target, Tasks};
 use crate::plan::{Delivery, Plan, PlannedEvent, Reach, Role};
+use crate::symbols::Budget;
 
 /// What the pipeline has to do with the records.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -87,6 +88,14 @@ pub struct Session {
     /// When the side-band was last known to have lost nothing new.
     side_band_checked: u64,
     _relays: Vec<EventFd>,
+}
+
+/// Who names a program wants it read, even if it is large. A recording of whatever runs, or one
+/// that never ends, meets binaries that nobody chose.
+fn binary_budget(options: &Options) -> Budget {
+    let is_chosen = matches!(options.target.tasks, Tasks::Command | Tasks::Running { .. })
+        && options.retention.window.is_none();
+    Budget::new(if is_chosen { 2 << 30 } else { 192 << 20 })
 }
 
 /// Says where the recording differs from what the user may expect.
@@ -164,8 +173,10 @@ impl Session {
             undecided: options.undecided,
             tables,
             questions,
-            holding: options.sampling.names.then(|| options.sampling.aggregate.unwrap_or_default()),
+            holding: (options.sampling.names || options.launches_runtimes())
+                .then(|| options.sampling.aggregate.unwrap_or_default()),
             is_always_on: options.retention.window.is_some(),
+            budget: binary_budget(options),
             unwinders: if unwinds { unwinders() } else { 1 },
             call_threshold_ns: options.calls.as_ref().and_then(CallChoice::gate_threshold_ns),
             runtimes: None,
@@ -221,6 +232,20 @@ impl Session {
             _relays: relays,
         };
         Ok((session, work, jobs))
+    }
+
+    /// Gives up CAP_SYS_ADMIN if it was lent and is of no more use. No thread may have been started.
+    ///
+    /// Probes on new processes need it on some kernels. At Debian's `perf_event_paranoid` every event
+    /// does, and some are opened later: for a cgroup that is made again, and before Linux 6.0 to
+    /// learn of a ring's last losses.
+    pub fn give_up_privileges(&self) -> Result<()> {
+        let Plan { events, events_count_losses, .. } = &self.plan;
+        let opens_more = !events_count_losses || events.iter().any(|event| event.cgroup.is_some());
+        if self.plan.has_probes() || opens_more && refusal::paranoid_level() > 2 {
+            return Ok(());
+        }
+        privileges::give_up_lent_admin().context("cannot give up CAP_SYS_ADMIN")
     }
 
     pub fn hurries_to_mappings(&self) -> bool {

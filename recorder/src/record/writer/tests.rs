@@ -139,6 +139,7 @@ impl Rig {
             questions: std::sync::mpsc::channel().0,
             holding: Some(Duration::ZERO),
             is_always_on: false,
+            budget: Default::default(),
             unwinders,
         };
         std::thread::spawn(move || {

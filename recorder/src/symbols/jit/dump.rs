@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom};
 
-use super::table::JitTable;
+use super::store::Store;
 use crate::format::{Cursor, until_nul};
 
 const MAGIC: u32 = 0x4A69_5444;
@@ -11,9 +11,6 @@ const HEADER_BYTES: usize = 40;
 const RECORD_HEAD_BYTES: usize = 16;
 /// The rest of a record is code, or a name beyond any use.
 const MAX_READ_BYTES: usize = 16 << 10;
-/// Of the names, each with what its function takes in a table.
-const MAX_TABLE_BYTES: usize = 1 << 30;
-const FUNCTION_BYTES: usize = 128;
 
 const CODE_LOAD: u32 = 0;
 const CODE_MOVE: u32 = 1;
@@ -33,9 +30,9 @@ pub struct JitDump {
     is_big_endian: bool,
     /// Whether its times are those of the monotonic clock.
     pub is_monotonic: bool,
-    /// Of the next record.
+    /// Of the first record, and of the next.
+    start: u64,
     position: u64,
-    table_bytes: usize,
 }
 
 impl JitDump {
@@ -51,14 +48,19 @@ impl JitDump {
             file,
             is_big_endian,
             is_monotonic: flags & COUNTS_CYCLES == 0,
+            start: len.into(),
             position: len.into(),
-            table_bytes: 0,
         })
+    }
+
+    /// Has the next reading start at the first record.
+    pub fn rewind(&mut self) {
+        self.position = self.start;
     }
 
     /// Reads the whole records that are new, and returns whether there were any. `time_of` gives the
     /// time that a record's is to the recording.
-    pub fn catch_up(&mut self, table: &mut JitTable, time_of: impl Fn(u64) -> Option<u64>) -> bool {
+    pub fn catch_up(&mut self, store: &mut Store, time_of: impl Fn(u64) -> Option<u64>) -> bool {
         let (start, len) = (self.position, self.file.metadata().map_or(0, |file| file.len()));
         if start >= len || self.file.seek(SeekFrom::Start(start)).is_err() {
             return false;
@@ -71,12 +73,12 @@ impl JitDump {
             let (kind, record_len, time) = (head.u32()?, head.u32()?, head.u64()?);
             let body_len = (record_len as usize).checked_sub(RECORD_HEAD_BYTES)?;
             let end = self.position + u64::from(record_len);
-            (end <= len && self.table_bytes < MAX_TABLE_BYTES).then_some(())?;
+            (end <= len).then_some(())?;
             body.resize(body_len.min(MAX_READ_BYTES), 0);
             reader.read_exact(&mut body).ok()?;
             reader.seek_relative((body_len - body.len()) as i64).ok()?;
             let body = Cursor::with_order(&body, self.is_big_endian);
-            self.table_bytes += apply(kind, body, time_of(time), table).unwrap_or(0);
+            apply(kind, body, time_of(time), store);
             self.position = end;
             Some(())
         };
@@ -85,20 +87,19 @@ impl JitDump {
     }
 }
 
-/// Returns about what that adds to the table's memory.
-fn apply(kind: u32, mut body: Cursor, time: Option<u64>, table: &mut JitTable) -> Option<usize> {
+/// `None` if the record is cut short.
+fn apply(kind: u32, mut body: Cursor, time: Option<u64>, store: &mut Store) -> Option<()> {
     let _pid_tid_and_vma = body.bytes(16)?;
-    let (start, len, name) = match kind {
+    match kind {
         CODE_LOAD => {
             let (start, len, _index) = (body.u64()?, body.u64()?, body.u64()?);
-            (start, len, until_nul(body.rest()).to_vec())
+            store.load(start..start.checked_add(len)?, until_nul(body.rest()), time);
         }
         CODE_MOVE => {
             let (from, to, len) = (body.u64()?, body.u64()?, body.u64()?);
-            (to, len, table.latest_at(from)?.1.to_vec())
+            store.load_moved(from, to..to.checked_add(len)?, time);
         }
-        _ => return None,
-    };
-    table.load(start..start.checked_add(len)?, &name, time);
-    Some(FUNCTION_BYTES + name.len())
+        _ => {}
+    }
+    Some(())
 }

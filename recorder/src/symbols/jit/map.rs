@@ -53,6 +53,11 @@ impl JitMap {
         Some(if is_continued { Change::Grown } else { Change::Replaced })
     }
 
+    /// Has the next reading start at the first line.
+    pub fn rewind(&mut self) {
+        self.lines_end = 0;
+    }
+
     /// Visits the entries that the last look found. Without `whole_only`, those include a last line
     /// that lacks its end, which is visited again once it has grown.
     pub fn read(&mut self, whole_only: bool, mut visit: impl FnMut(Range<u64>, &[u8])) {

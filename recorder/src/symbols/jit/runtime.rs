@@ -2,6 +2,10 @@
 
 use std::borrow::Cow;
 
+use object::{Object, ObjectSymbol};
+
+use crate::symbols::image::{Image, MAX_SEARCHED_SYMBOLS};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runtime {
     Node,
@@ -26,6 +30,15 @@ impl Runtime {
             b"ruby" | b"libruby" => Self::Ruby,
             _ => return None,
         })
+    }
+
+    /// Node is shipped under many names, and always exports this function for its add-ons.
+    pub fn of_image(image: &Image) -> Option<Self> {
+        let elf = image.elf()?;
+        let mut symbols = elf.dynamic_symbols().take(MAX_SEARCHED_SYMBOLS);
+        symbols
+            .any(|it| !it.is_undefined() && it.name_bytes() == Ok(b"node_module_register"))
+            .then_some(Self::Node)
     }
 
     pub fn name(self) -> &'static str {

@@ -14,6 +14,12 @@ pub type Era = u16;
 
 const ADDRESS_BITS: u32 = 48;
 
+/// About what these take: a piece of a function, an entry of `latest`, and a reuse, which ends up
+/// in the process's eras and splits one of its mappings.
+const PIECE_BYTES: usize = 128;
+const LATEST_BYTES: usize = 64;
+const REUSE_BYTES: usize = 192;
+
 /// What an era adds to an address.
 pub fn era_shift(era: Era) -> u64 {
     u64::from(era) << ADDRESS_BITS
@@ -59,6 +65,10 @@ pub struct JitTable {
     latest: Pieces<Era>,
     /// Since they were last taken.
     pub reuses: Vec<Reuse>,
+    reuse_count: usize,
+    /// The highest era and the latest time of any reuse.
+    last_reuse: Option<(Era, u64)>,
+    bytes: usize,
 }
 
 impl JitTable {
@@ -70,7 +80,13 @@ impl JitTable {
         name: &[u8],
         since: Option<u64>,
     ) {
-        self.reuses.extend(since.map(|time| Reuse::of(&function, time)));
+        if let Some(reuse) = since.map(|time| Reuse::of(&function, time)) {
+            let (era, time) = self.last_reuse.unwrap_or_default();
+            self.last_reuse = Some((era.max(reuse.era), time.max(reuse.time)));
+            self.reuses.push(reuse);
+            self.reuse_count += 1;
+        }
+        self.bytes += PIECE_BYTES + name.len();
         self.pieces.cover(piece, Compiled { range: function, name: self.text.add(name), since });
     }
 
@@ -87,6 +103,22 @@ impl JitTable {
         let offsets = addresses.start + era_shift(era)..addresses.end + era_shift(era);
         self.add(offsets.clone(), offsets, name, time.filter(|_| era > 0));
         self.latest.cover(addresses, era);
+        self.bytes += LATEST_BYTES;
+    }
+
+    /// About how much memory it has taken, here and in its process's mappings.
+    pub fn bytes(&self) -> usize {
+        self.bytes + self.reuse_count * REUSE_BYTES
+    }
+
+    /// The part of that which outlasts the table.
+    pub fn bytes_of_taken_reuses(&self) -> usize {
+        (self.reuse_count - self.reuses.len()) * REUSE_BYTES
+    }
+
+    /// An era that overrides all that are in use, with the time of the last of those.
+    pub fn next_era(&self) -> (Era, Option<u64>) {
+        self.last_reuse.map_or((0, None), |(era, time)| (era.saturating_add(1), Some(time)))
     }
 
     /// `None` if nothing was loaded there.

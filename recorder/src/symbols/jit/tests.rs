@@ -16,28 +16,41 @@ struct Process {
 struct Folder(PathBuf);
 
 impl Finder for Folder {
-    fn map(&self) -> Option<File> {
-        File::open(self.0.join("map")).ok()
+    fn map(&self) -> Result<Option<File>, Distrust> {
+        Ok(File::open(self.0.join("map")).ok())
     }
 
-    fn dump(&self, _: &[u8]) -> Option<File> {
-        File::open(self.0.join("dump")).ok()
+    fn dump(&self, _: &[u8]) -> Result<Option<File>, Distrust> {
+        Ok(File::open(self.0.join("dump")).ok())
     }
 }
 
 impl Process {
     fn new(compiler: Compiler, listening: Listening) -> Self {
-        Self { folder: TempDir::new().unwrap(), compiler, listening, names: JitNames::default() }
+        let names = JitNames::new(Budgets::while_recording());
+        Self { folder: TempDir::new().unwrap(), compiler, listening, names }
+    }
+
+    fn within(self, budgets: &Budgets) -> Self {
+        Self { names: JitNames::new(budgets.clone()), ..self }
+    }
+
+    /// As a sample gets it, once the files have been read again for it.
+    fn sampled_name(&mut self, address: u64) -> &str {
+        self.names.store.want(address);
+        self.look();
+        let store = &self.names.store;
+        store.table.name_at(address, store.latest_era(address).unwrap_or(0))
     }
 
     fn with_dump(monotonic_start: Option<u64>) -> Self {
-        let compiler = Compiler { runtime: None, dump: Some(b"dump"[..].into()) };
+        let compiler = Compiler { dump: Some(b"dump"[..].into()), ..Compiler::default() };
         Self::new(compiler, Listening { monotonic_start, ..Listening::default() })
     }
 
     fn timed(runtime: Runtime) -> Self {
         let listening = Listening { clock: Some(Clock::MONOTONIC), ..Listening::default() };
-        Self::new(Compiler { runtime: Some(runtime), dump: None }, listening)
+        Self::new(Compiler { runtime: Some(runtime), ..Compiler::default() }, listening)
     }
 
     /// Returns whether that brought anything new.
@@ -52,7 +65,7 @@ impl Process {
     }
 
     fn names_in(&self, era: Era) -> String {
-        [0x10, 0x20].map(|address| self.names.table.name_at(address, era)).join(", ")
+        [0x10, 0x20].map(|address| self.names.store.table.name_at(address, era)).join(", ")
     }
 }
 
@@ -61,7 +74,7 @@ fn a_later_line_wins_where_it_overlaps_and_only_there() {
     let mut process = Process::new(Compiler::default(), Listening::default());
     process
         .write("map", "13c 8 old\njunk\n0X100  0x100 Lazy: f a.js:1\n180 10 inner\n1a0 0 empty\n");
-    let table = &process.names.table;
+    let table = &process.names.store.table;
     let names = [0xff, 0x140, 0x185, 0x1a0].map(|address| table.name_at(address, 0));
     assert_eq!(names, ["-", "Lazy: f a.js:1", "inner", "Lazy: f a.js:1"]);
     assert_eq!(table.pieces.at(0x1a0).unwrap().1.range, 0x100..0x200);
@@ -94,7 +107,7 @@ fn a_line_of_a_timed_map_holds_from_the_look_before_it() {
     let after = Clock::MONOTONIC.now_ns();
     node.write("map", "10 8 JS:~f a:1\n20 8 JS:*g a:2\n10 8 JS:*h a:3\n");
     assert_eq!([node.names_in(0), node.names_in(1)], ["f a:1, g a:2", "h a:3, -"]);
-    let [reuse] = node.names.table.reuses[..] else { panic!() };
+    let [reuse] = node.names.store.table.reuses[..] else { panic!() };
     assert!((before..=after).contains(&reuse.time));
 }
 
@@ -106,7 +119,7 @@ fn what_is_new_in_a_jvms_map_holds_from_the_map_before() {
     java.look();
     java.write("map", "10 8 other\n");
     assert_eq!([java.names_in(0), java.names_in(1)], ["f, g", "other, -"]);
-    assert!(matches!(java.names.table.reuses[..], [reuse] if reuse.time <= after_first));
+    assert!(matches!(java.names.store.table.reuses[..], [reuse] if reuse.time <= after_first));
 }
 
 #[test]
@@ -121,7 +134,7 @@ fn a_dump_is_read_a_whole_record_at_a_time_in_either_byte_order() {
         }
         assert_eq!([process.names_in(0), process.names_in(1)], ["f, g", "h, f"]);
         let reuse = |time, start| Reuse { time, start, end: start + 8, era: 1 };
-        assert_eq!(process.names.table.reuses, [reuse(120, 0x20), reuse(130, 0x10)]);
+        assert_eq!(process.names.store.table.reuses, [reuse(120, 0x20), reuse(130, 0x10)]);
         assert!(!process.look());
     }
 }
@@ -136,7 +149,8 @@ fn without_a_common_clock_the_later_function_wins() {
         );
         assert_eq!(process.names_in(0), "g, -");
         assert!(
-            process.names.lacks_times(&process.listening) && process.names.table.reuses.is_empty()
+            process.names.lacks_times(&process.listening)
+                && process.names.store.table.reuses.is_empty()
         );
     }
 }
@@ -153,4 +167,55 @@ fn a_map_names_only_what_the_dump_lacks() {
 fn only_a_file_named_for_a_pid_is_a_dump() {
     let paths = ["/tmp/jit-12.dump", "/tmp/jit-.dump", "/tmp/jit-1x.dump", "/jit-1.dump/x"];
     assert_eq!(paths.map(|path| is_dump(path.as_bytes())), [true, false, false, false]);
+}
+
+/// A function of 0x100 bytes for each number, at 0x100 times that.
+fn long_map(numbers: std::ops::Range<u64>) -> String {
+    numbers.map(|number| format!("{:x} 100 f{number}\n", number << 8)).collect()
+}
+
+#[test]
+fn maps_beyond_the_total_keep_only_their_sampled_pages() {
+    let budgets = Budgets::new(400_000, 100_000);
+    let new = || Process::new(Compiler::default(), Listening::default()).within(&budgets);
+    let mut processes = [(); 3].map(|()| new());
+    for process in &mut processes {
+        process.write("map", long_map(0..1000) + "ff00 200 across two pages\n");
+        assert_eq!(process.sampled_name(0x2_0080), "f512");
+        assert_eq!(process.sampled_name(0x1_0000), "across two pages");
+        assert_eq!(process.sampled_name(0xff00), "across two pages");
+        assert_eq!(process.sampled_name(0x10_0000), "-");
+    }
+    assert_eq!(processes.each_ref().map(|it| it.names.store.is_whole()), [true, false, false]);
+    let [first, mut second, _] = processes;
+    assert!(second.names.store.table.bytes() < 10_000);
+    second.write("map", long_map(0..1000) + "ff00 200 across two pages\n20000 100 later\n");
+    assert_eq!(second.sampled_name(0x2_0080), "later");
+
+    drop(first);
+    let mut next = new();
+    next.write("map", long_map(0..1000));
+    assert!(next.names.store.is_whole());
+}
+
+#[test]
+fn sampled_pages_that_are_too_large_themselves_have_no_names_rather_than_outdated_ones() {
+    let budgets = Budgets::new(10_000, 10_000);
+    let mut process = Process::new(Compiler::default(), Listening::default()).within(&budgets);
+    process.write("map", "10 8 old\n".repeat(1000) + "10 8 new\n");
+    assert_eq!(process.sampled_name(0x10), "-");
+}
+
+#[test]
+fn a_dump_that_outgrows_the_total_goes_on_in_an_era_of_its_own() {
+    let mut process = Process::with_dump(Some(0)).within(&Budgets::new(10_000, 100_000));
+    let mut dump = Dump::new(false, 0);
+    process.write("dump", &dump.load(1, 0x10, 8, "f").load(2, 0x10, 8, "g").bytes);
+    process.names.store.table.reuses.clear();
+    (1..100).for_each(|page| _ = dump.load(3, page << 12, 8, "filler"));
+    process.write("dump", &dump.load(4, 0x10, 8, "h").shift(5, 0x10, 0x20, 8).bytes);
+    assert_eq!(process.sampled_name(0x10), "h");
+    assert_eq!(process.names_in(2), "h, h");
+    let reuses = &process.names.store.table.reuses;
+    assert!(!reuses.is_empty() && reuses.iter().all(|it| (it.era, it.time) == (2, 2)));
 }

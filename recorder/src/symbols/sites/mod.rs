@@ -103,7 +103,9 @@ impl Searched {
     }
 
     fn symbols(&self) -> &SymbolTable {
-        self.symbols.get_or_init(|| super::elf::symbols(&self.binary, self.debug.as_ref()))
+        self.symbols.get_or_init(|| {
+            super::elf::symbols(&self.binary, self.debug.as_ref()).unwrap_or_default()
+        })
     }
 
     fn cfi(&self) -> &Cfi {

@@ -15,17 +15,20 @@ use recorder_common::kernel;
 
 use super::rule::{Architecture, Formula, Kind, REGISTERS, Recipe, Rule};
 use super::{go, patterns, simulate};
+use crate::symbols::budget::Lease;
 use crate::symbols::go_table::GoTable;
 use crate::symbols::image::Image;
 use crate::symbols::section::Section;
 
 /// The dynamic linker's entry code has no unwind information, and is no longer than this.
 const ENTRY_CODE_BYTES: u64 = 0x60;
+/// A rule keeps a copy of each. Real ones have a few dozen bytes at most.
+const MAX_EXPRESSION_BYTES: usize = 256;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
 /// The start address of each function, and the offset of its entry.
-type Index = OnceCell<Vec<(u64, usize)>>;
+type Index = OnceCell<(Vec<(u64, usize)>, Lease)>;
 
 /// Where a loaded section lies.
 #[derive(Default)]
@@ -190,7 +193,7 @@ impl Cfi {
             Some(table) => {
                 table.fde_for_address(&section, &bases, address, EhFrame::cie_from_offset).ok()?
             }
-            None => indexed_entry(&section, &bases, &self.eh_index, address)?,
+            None => indexed_entry(&section, &bases, &self.eh_index, &self.binary, address)?,
         };
         Some(read(&section, &bases, &entry, address))
     }
@@ -205,7 +208,7 @@ impl Cfi {
         translate(
             &section,
             &bases,
-            &indexed_entry(&section, &bases, &self.debug_index, address)?,
+            &indexed_entry(&section, &bases, &self.debug_index, &self.binary, address)?,
             address,
         )
     }
@@ -215,19 +218,23 @@ fn indexed_entry<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
     bases: &BaseAddresses,
     index: &Index,
+    binary: &Image,
     address: u64,
 ) -> Option<FrameDescriptionEntry<Slice<'a>>> {
-    let index = index.get_or_init(|| {
+    let (index, _) = index.get_or_init(|| {
         let mut entries = section.entries(bases);
         let functions =
             std::iter::from_fn(|| entries.next().ok()?).filter_map(|entry| match entry {
                 CieOrFde::Fde(partial) => partial.parse(S::cie_from_offset).ok(),
                 CieOrFde::Cie(_) => None,
             });
+        let account = binary.account();
+        let functions = functions.take(account.room() / size_of::<(u64, usize)>() + 1);
         let mut index: Vec<_> =
             functions.map(|function| (function.initial_address(), function.offset())).collect();
         index.sort_unstable();
-        index
+        let lease = account.lease(size_of_val(&index[..]));
+        lease.map(|lease| (index, lease)).unwrap_or_default()
     });
     let &(_, offset) = index[..index.partition_point(|&(start, _)| start <= address)].last()?;
     section
@@ -245,7 +252,8 @@ fn translate<'a, S: UnwindSection<Slice<'a>>>(
     let mut context = UnwindContext::new();
     let row = entry.unwind_info_for_address(section, bases, &mut context, address).ok()?;
     let code = |expression: &UnwindExpression<usize>| {
-        Some(Formula::Expression(expression.get(section).ok()?.0.slice().into()))
+        let code = expression.get(section).ok()?.0.slice();
+        (code.len() <= MAX_EXPRESSION_BYTES).then(|| Formula::Expression(code.into()))
     };
     let frame = match row.cfa() {
         CfaRule::RegisterAndOffset { register, offset } => {

@@ -5,7 +5,6 @@ pub mod flame;
 mod folded;
 pub mod html;
 mod markers;
-mod owner;
 mod pprof;
 mod title;
 mod tree;
@@ -19,7 +18,7 @@ use flate2::write::GzEncoder;
 
 pub use firefox::Timeline;
 pub use folded::write_folded;
-pub use pprof::{Pprof, write_pprof};
+pub use pprof::{Limits, Pprof, write_pprof};
 pub use title::title;
 
 use super::{calls, ledger, waits};

@@ -1,5 +1,62 @@
 //! What a cgroup's path says of whose it is, as systemd, container runtimes and Kubernetes write it.
 
+use crate::text::printable;
+
+/// So many digits of a container's id are what `docker ps` and `crictl ps` show.
+const SHORT_ID_DIGITS: usize = 12;
+
+/// What lasts long enough to be scraped on its own. A scope, such as a login session, does not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Service {
+    /// A systemd service, by the name of its unit.
+    Unit(String),
+    Container {
+        id: String,
+        pod: Option<String>,
+    },
+}
+
+impl Service {
+    /// The innermost container in the path, or else its innermost systemd service.
+    pub fn of_cgroup(path: &[u8]) -> Option<Self> {
+        let path = printable(path);
+        let mut names = path.rsplit('/');
+        match names.clone().find_map(container) {
+            Some(id) => Some(Self::Container { id, pod: names.find_map(pod) }),
+            None => names.find(|name| name.ends_with(".service")).map(|it| Self::Unit(it.into())),
+        }
+    }
+
+    /// Tells it from every other service of the machine.
+    pub fn key(&self) -> &str {
+        match self {
+            Self::Unit(key) | Self::Container { id: key, .. } => key,
+        }
+    }
+
+    /// Whether some service could have this key.
+    pub fn is_key(text: &str) -> bool {
+        text.ends_with(".service") || is_hex(text, 64)
+    }
+
+    pub fn short_name(&self) -> String {
+        match self {
+            Self::Unit(name) => name.strip_suffix(".service").unwrap_or(name).into(),
+            Self::Container { id, .. } => format!("container-{}", &id[..SHORT_ID_DIGITS]),
+        }
+    }
+
+    /// Those of [`labels`] that say which service it is.
+    pub fn labels(&self) -> Vec<(&'static str, String)> {
+        match self.clone() {
+            Self::Unit(name) => vec![("systemd_unit", name)],
+            Self::Container { id, pod } => {
+                [("container_id", id)].into_iter().chain(pod.map(|it| ("pod_id", it))).collect()
+            }
+        }
+    }
+}
+
 /// The labels that the path has values for.
 pub fn labels(path: &str) -> impl Iterator<Item = (&'static str, String)> {
     let innermost = |find: fn(&str) -> Option<String>| path.rsplit('/').find_map(find);
@@ -46,6 +103,18 @@ mod tests {
             path.replace("ID", &id).replace("P_O_D", &POD.replace('-', "_")).replace("POD", POD);
         let pairs = Vec::from_iter(labels(&path).map(|(key, value)| format!("{key}={value}")));
         pairs.join(" ").replace(&id, "ID").replace(POD, "POD")
+    }
+
+    #[test]
+    fn a_container_is_one_service_whatever_runs_in_it_and_a_scope_is_none() {
+        let id = "5a".repeat(32);
+        let name = |path: &str| {
+            Service::of_cgroup(path.replace("ID", &id).as_bytes()).map(|it| it.short_name())
+        };
+        assert_eq!(name("/system.slice/nginx.service/workers").unwrap(), "nginx");
+        assert_eq!(name("/user@1000.service/app.slice/vte.scope").unwrap(), "user@1000");
+        assert_eq!(name("/docker-ID.scope/cron.service").unwrap(), "container-5a5a5a5a5a5a");
+        assert_eq!([name("/user.slice/session-3.scope"), name("/")], [None, None]);
     }
 
     #[test]

@@ -1,0 +1,48 @@
+//! The recorder's capabilities. Those of a user other than root are lent, by setcap or by a
+//! service manager, and are given up once they are not needed.
+//!
+//! Each thread has its own, and starts with those of the thread that made it. So a capability must
+//! be given up before any thread is started that outlasts the need for it.
+
+use std::io;
+
+use rustix::process::geteuid;
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+fn effective() -> CapabilitySet {
+    capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)
+}
+
+/// Whether the thread has a capability, or `CAP_SYS_ADMIN`, which stands in for those used here.
+pub fn is_capable(capability: CapabilitySet) -> bool {
+    effective().intersects(capability | CapabilitySet::SYS_ADMIN)
+}
+
+/// Keeps the programs that the recorder runs from inheriting what was lent to it.
+pub fn withhold_from_children() {
+    // It fails only on kernels that have no ambient capabilities.
+    let _ = rustix::thread::clear_ambient_capability_set();
+}
+
+pub fn give_up_all_lent() -> io::Result<()> {
+    give_up_lent(CapabilitySet::all())
+}
+
+/// Gives up a lent `CAP_SYS_ADMIN`, unless it stands in for `CAP_BPF` or `CAP_PERFMON`.
+pub fn give_up_lent_admin() -> io::Result<()> {
+    if !effective().contains(CapabilitySet::BPF | CapabilitySet::PERFMON) {
+        return Ok(());
+    }
+    give_up_lent(CapabilitySet::SYS_ADMIN)
+}
+
+fn give_up_lent(unneeded: CapabilitySet) -> io::Result<()> {
+    let mut sets = capabilities(None)?;
+    if geteuid().is_root() || !sets.permitted.intersects(unneeded) {
+        return Ok(());
+    }
+    sets.effective -= unneeded;
+    sets.permitted -= unneeded;
+    sets.inheritable -= unneeded;
+    Ok(set_capabilities(None, sets)?)
+}

@@ -1,0 +1,106 @@
+//! Whether a process is certain to take SIGQUIT as a request to start its attach listener. Anything
+//! else prints all its threads, or ends.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use object::{Object, ObjectSymbol};
+
+use crate::format::{Pid, until_nul};
+use crate::host::procfs;
+use crate::host::root::Root;
+use crate::symbols::image::{Image, MAX_SEARCHED_SYMBOLS, reopen_regular};
+use crate::symbols::jit::Runtime;
+
+const MAX_COUNTERS_BYTES: u64 = 2 << 20;
+/// The first that can write a map.
+const LOWEST_VERSION: u32 = 17;
+const HANDLER_SETTERS: [&str; 5] = ["sigaction", "signal", "__sysv_signal", "bsd_signal", "sigset"];
+
+/// The paths of the files that a process maps, each with whether that is as code.
+fn mapped_files(pid: Pid) -> BTreeSet<(PathBuf, bool)> {
+    let maps = procfs::maps(&procfs::threads(pid)).unwrap_or_default();
+    let mappings = maps.split(|&byte| byte == b'\n').filter_map(|it| procfs::parse_map(it, pid));
+    let files = mappings.filter(|it| it.path.starts_with(b"/") && !it.path.starts_with(b"//"));
+    files.map(|it| (OsStr::from_bytes(it.path).into(), it.is_executable())).collect()
+}
+
+fn is_libjvm((path, is_code): &&(PathBuf, bool)) -> bool {
+    *is_code && Runtime::of_binary(path.as_os_str().as_bytes()) == Some(Runtime::Java)
+}
+
+pub fn has_jvm(pid: Pid) -> bool {
+    mapped_files(pid).iter().any(|file| is_libjvm(&file))
+}
+
+/// The error says what is in doubt. `trigger` is the name of the file that goes with the signal.
+pub fn starts_listener(pid: Pid, trigger: &str) -> Result<()> {
+    let files = mapped_files(pid);
+    let root = Root::of(pid).context("its files are out of reach")?;
+    let open = |path: &Path| reopen_regular(&root.locate(path).ok()?).ok();
+    // The library is HOME/lib/server/libjvm.so.
+    let home = files.iter().find(is_libjvm).and_then(|(path, _)| path.ancestors().nth(3));
+    let program = std::fs::read_link(format!("/proc/{}/exe", pid.0)).unwrap_or_default();
+    let home = home
+        .filter(|home| program.parent() == Some(&home.join("bin")))
+        .context("it is a program that embeds a JVM, and may have its own use for SIGQUIT")?;
+
+    let is_counters = |path: &&PathBuf| path.to_string_lossy().contains("/hsperfdata_");
+    let counters = files.iter().map(|(path, _)| path).filter(is_counters).find_map(|it| open(it));
+    check_counters(counters.context("it does not publish whether it allows attaching")?)?;
+
+    for (path, _) in files.iter().filter(|(path, is_code)| *is_code && !path.starts_with(home)) {
+        let may_set_handlers = open(path).is_none_or(|file| imports_handler_setter(&file));
+        ensure!(!may_set_handlers, "{} may have taken SIGQUIT over", path.display());
+    }
+
+    let status = procfs::status(pid.main_thread()).context("it has ended")?;
+    let is_dispatcher = |tid| procfs::thread_name(tid).is_some_and(|it| it == b"Signal Dispatch");
+    ensure!(
+        status.caught_signals & 1 << (libc::SIGQUIT - 1) != 0
+            && procfs::threads(pid).into_iter().any(is_dispatcher),
+        "it does not handle SIGQUIT"
+    );
+    ensure!(procfs::stat(pid.main_thread()).is_some_and(|it| !it.is_stopped), "it is stopped");
+    // The JVM looks there first, and gives up if the file has the wrong owner.
+    let in_working_folder = PathBuf::from(format!("/proc/{}/cwd/{trigger}", pid.0));
+    let is_foreign = |it: std::fs::Metadata| ![0, status.effective.user].contains(&it.uid());
+    ensure!(
+        !in_working_folder.metadata().is_ok_and(is_foreign),
+        "its working folder has another user's {trigger}"
+    );
+    Ok(())
+}
+
+/// HotSpot publishes counters in a file that it maps. One that is text follows its name directly.
+fn check_counters(file: File) -> Result<()> {
+    let mut bytes = Vec::new();
+    file.take(MAX_COUNTERS_BYTES).read_to_end(&mut bytes)?;
+    let text = |name: &str| {
+        let start = memchr::memmem::find(&bytes, format!("{name}\0").as_bytes())? + name.len() + 1;
+        str::from_utf8(until_nul(&bytes[start..])).ok()
+    };
+    let version = text("java.property.java.vm.specification.version").context("it is starting")?;
+    ensure!(
+        version.parse().is_ok_and(|version: u32| version >= LOWEST_VERSION),
+        "only Java {LOWEST_VERSION} and later can write a map"
+    );
+    let allows_attaching = text("sun.rt.jvmCapabilities").is_some_and(|it| it.starts_with('1'));
+    ensure!(allows_attaching, "it forbids attaching");
+    Ok(())
+}
+
+fn imports_handler_setter(library: &File) -> bool {
+    let Some(image) = Image::new(library) else { return true };
+    image.elf().is_none_or(|elf| {
+        let mut imports =
+            elf.dynamic_symbols().take(MAX_SEARCHED_SYMBOLS).filter(|it| it.is_undefined());
+        imports.any(|it| it.name().is_ok_and(|name| HANDLER_SETTERS.contains(&name)))
+    })
+}

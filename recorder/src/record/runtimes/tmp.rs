@@ -1,0 +1,86 @@
+//! A process's /tmp, where runtimes write their maps. All that is done there is done as the
+//! process's user, who chooses the names and the links.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::format::Pid;
+use crate::host::procfs;
+use crate::host::root::Root;
+use crate::host::users::Credentials;
+
+const PRIVATE: Mode = Mode::RUSR.union(Mode::WUSR);
+
+/// Most processes share it, and need no descriptor of their own.
+static OWN_TMP: LazyLock<Option<Arc<File>>> = LazyLock::new(|| {
+    Root::at("/".as_ref()).and_then(|it| it.folder("/tmp".as_ref())).ok().map(Arc::new)
+});
+
+#[derive(Clone)]
+pub struct Tmp {
+    /// It stays in reach after the process and its container have gone.
+    folder: Arc<File>,
+    pub user: Credentials,
+    /// The process's id as it sees it.
+    pub inner_pid: Pid,
+}
+
+pub fn is_same_file(a: &File, b: &File) -> bool {
+    let identity = |file: &File| file.metadata().map(|it| (it.dev(), it.ino())).ok();
+    identity(a) == identity(b)
+}
+
+impl Tmp {
+    /// `None` if the process has gone.
+    pub fn of(pid: Pid) -> Option<Self> {
+        let status = procfs::status(pid.main_thread())?;
+        let folder = Root::of(pid).ok()?.folder("/tmp".as_ref()).ok()?;
+        let shared = OWN_TMP.clone().filter(|own| is_same_file(own, &folder));
+        let folder = shared.unwrap_or_else(|| Arc::new(folder));
+        Some(Self { folder, user: status.effective, inner_pid: status.innermost_pid })
+    }
+
+    /// For a process that went before it could be looked at: it was most likely like the recorder.
+    pub fn presumed(pid: Pid) -> Option<Self> {
+        Some(Self { inner_pid: pid, ..Self::of(Pid::own())? })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        procfs::path_of(&*self.folder).join(name)
+    }
+
+    pub fn map(&self) -> PathBuf {
+        self.path(&format!("perf-{}.map", self.inner_pid.0))
+    }
+
+    /// A map holds addresses, names and paths, and runtimes make it readable by everyone. But they
+    /// keep the mode of one that is there already.
+    pub fn make_map_private(&self) -> io::Result<()> {
+        self.user.act(|| Ok(rustix::fs::fchmod(open_or_create(&self.map())?, PRIVATE)?))
+    }
+
+    pub fn create(&self, name: &str) -> io::Result<()> {
+        self.user.act(|| open_or_create(&self.path(name)).map(drop))
+    }
+
+    pub fn remove(&self, path: &Path) {
+        let _ = self.user.act(|| std::fs::remove_file(path));
+    }
+}
+
+/// Fails unless the file is a regular one of the calling thread's user.
+fn open_or_create(path: &Path) -> io::Result<File> {
+    let flags =
+        OFlags::RDONLY | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, PRIVATE)?);
+    let facts = file.metadata()?;
+    if !facts.is_file() || facts.uid() != rustix::process::geteuid().as_raw() {
+        return Err(io::Error::other("another user's file is in the way"));
+    }
+    Ok(file)
+}

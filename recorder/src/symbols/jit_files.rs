@@ -1,0 +1,114 @@
+//! Finds a process's JIT map and dump, and passes over those that it did not write.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use foldhash::HashMap;
+
+use super::image::reopen_regular;
+use super::jit::{Author, Distrust, Finder};
+use super::{Dso, Symbols};
+use crate::format::Pid;
+use crate::host::procfs;
+use crate::host::root::Root;
+
+const MAX_AUTHORS: usize = 4096;
+/// A compiler can map code thousands of times a second. By the recording's clock.
+const REFRESH_NS: u64 = 1_000_000_000;
+/// A process that was running already is described a moment after the recording's start.
+const DESCRIBING_NS: u64 = 2_000_000_000;
+
+/// The processes that have lately mapped JIT code, each with when it was looked at. One may have
+/// gone by the time that its files are needed.
+#[derive(Default)]
+pub struct Authors {
+    newer: HashMap<Pid, (Author, u64)>,
+    older: HashMap<Pid, (Author, u64)>,
+}
+
+impl Authors {
+    pub fn remember(&mut self, pid: Pid, time: u64) {
+        if self.newer.get(&pid).is_some_and(|(_, since)| time.abs_diff(*since) < REFRESH_NS) {
+            return;
+        }
+        if self.newer.len() == MAX_AUTHORS {
+            self.older = std::mem::take(&mut self.newer);
+        }
+        self.newer.extend(Author::running(pid).map(|author| (pid, (author, time))));
+    }
+
+    fn get(&self, pid: Pid) -> Option<Author> {
+        Some(self.newer.get(&pid).or(self.older.get(&pid))?.0)
+    }
+}
+
+pub struct JitFiles<'a> {
+    pub symbols: &'a Symbols,
+    pub dso: &'a Dso,
+    pub pid: Pid,
+}
+
+impl JitFiles<'_> {
+    /// The first of the files that is the process's. With `--symfs` they are copies, whose owners
+    /// and times say nothing.
+    fn first_trusted(
+        &self,
+        inside: Option<&Path>,
+        outside: &Path,
+    ) -> Result<Option<File>, Distrust> {
+        if let Some(symfs) = &self.symbols.sources.symfs {
+            return Ok(open_in(Root::at(symfs).ok(), outside));
+        }
+        let inside = inside.and_then(|path| open_in(Root::of(self.pid).ok(), path));
+        let outside = || open_in(Root::at(Path::new("/")).ok(), outside);
+        let mut outcome = Ok(None);
+        for file in inside.into_iter().chain(std::iter::once_with(outside).flatten()) {
+            let Ok(facts) = file.metadata() else { continue };
+            let Some(author) = self.author() else { break };
+            match author.check(&facts) {
+                Ok(()) => return Ok(Some(file)),
+                Err(reason) => outcome = outcome.and(Err(reason)),
+            }
+        }
+        outcome
+    }
+
+    /// `None` if the pid has gone to another process since the recording, and its files with it.
+    fn author(&self) -> Option<Author> {
+        let Symbols { provenance, authors, .. } = self.symbols;
+        let running = Author::running(self.pid);
+        let mapped_ns = provenance.wall_time_of(self.dso.first_mapped.unwrap_or(0));
+        if !provenance.is_live()
+            && let Some((started, mapped)) = running.and_then(|it| it.started_ns).zip(mapped_ns)
+            && started > mapped.saturating_add(DESCRIBING_NS)
+        {
+            return None;
+        }
+        // What was written before the recording has been checked then, with the process at hand.
+        let was_checked = !provenance.is_live() && self.symbols.had_names_recorded();
+        let started = self.dso.compiler.started.or(was_checked.then_some(0));
+        let started_ns = started.and_then(|time| provenance.wall_time_of(time));
+        Some(running.or(authors.get(self.pid)).unwrap_or(Author { user: None, started_ns }))
+    }
+}
+
+/// A link could make root print the text of a file that the link's owner may not read.
+fn open_in(root: Option<Root>, path: &Path) -> Option<File> {
+    reopen_regular(&root?.locate(path).ok()?).ok()
+}
+
+impl Finder for JitFiles<'_> {
+    /// In a pid namespace it goes by the process's own pid.
+    fn map(&self) -> Result<Option<File>, Distrust> {
+        let path = |pid: Pid| format!("/tmp/perf-{}.map", pid.0);
+        let inside = procfs::status(self.pid.main_thread()).map(|it| path(it.innermost_pid));
+        self.first_trusted(inside.as_deref().map(Path::new), path(self.pid).as_ref())
+    }
+
+    fn dump(&self, path: &[u8]) -> Result<Option<File>, Distrust> {
+        let path = Path::new(OsStr::from_bytes(path));
+        self.first_trusted(Some(path), path)
+    }
+}

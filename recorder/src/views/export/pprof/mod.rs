@@ -1,0 +1,295 @@
+//! Writes a profile in pprof's format.
+
+mod fit;
+mod proto;
+#[cfg(test)]
+mod tests;
+
+use std::io::Write;
+use std::ops::Range;
+
+use anyhow::Result;
+use foldhash::HashMap;
+use prost::Message;
+
+use super::Chosen;
+use crate::format::attr::Flags;
+use crate::machine::owner;
+use crate::profile::collect::{Context, Profile};
+use crate::profile::frames::FrameId;
+use crate::profile::histogram::Weight;
+use crate::profile::intern::{Interner, SliceInterner};
+use crate::symbols::{DsoId, Place, Scope};
+use crate::text::{printable, shortened};
+
+/// The most that a field's tag and length add to its contents.
+const FRAMING_BYTES: usize = 4;
+/// An upper bound on a mapping, and on the fields that a profile has only once.
+const MAPPING_BYTES: usize = 48;
+const FIXED_BYTES: usize = 256;
+/// In a profile with limits, so that no one frame can take much of its room.
+const MAX_TEXT_LETTERS: usize = 4096;
+
+/// The most that a profile may hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// In pprof's sense: stacks, each with its labels.
+    pub samples: usize,
+    /// Before compression.
+    pub bytes: usize,
+}
+
+impl Limits {
+    pub const NONE: Self = Self { samples: usize::MAX, bytes: usize::MAX };
+}
+
+/// What goes into a profile besides its samples.
+pub struct Pprof {
+    pub inlines: bool,
+    /// When it was taken, by the wall clock.
+    pub span: Range<u64>,
+    /// They follow the caption.
+    pub comments: Vec<String>,
+    /// Whether it is to be merged with those of other hosts. It then has no addresses, and its
+    /// samples are labelled with their owners, not their threads.
+    pub is_for_fleet: bool,
+    pub limits: Limits,
+}
+
+/// Stands for a list of labels.
+type LabelsId = u32;
+
+struct Builder<'a> {
+    profile: &'a Profile,
+    form: &'a Pprof,
+    out: proto::Profile,
+    strings: SliceInterner<u8>,
+    locations: HashMap<FrameId, u64>,
+    mappings: Interner<DsoId>,
+    /// By name and file.
+    functions: Interner<(u64, u64)>,
+    /// Each is a list of keys and values. They enter `strings` only with a sample.
+    labels: Interner<Vec<(&'static str, String)>>,
+    labels_by_context: HashMap<Context, LabelsId>,
+    /// An upper bound on the size of `out`.
+    bytes: usize,
+}
+
+impl<'a> Builder<'a> {
+    /// Starts with all but the samples.
+    fn new(profile: &'a Profile, chosen: &Chosen, form: &'a Pprof) -> Self {
+        let mut builder = Self {
+            profile,
+            form,
+            out: proto::Profile::default(),
+            strings: SliceInterner::default(),
+            locations: HashMap::default(),
+            mappings: Interner::default(),
+            functions: Interner::default(),
+            labels: Interner::default(),
+            labels_by_context: HashMap::default(),
+            bytes: FIXED_BYTES,
+        };
+        builder.text(b"");
+        let attr = &chosen.event.attr;
+        let (kind, unit) = match attr.measures_time() {
+            true if chosen.is_wall() => ("wall".into(), "nanoseconds"),
+            true => (if attr.is_clock() { "cpu" } else { "off_cpu" }.into(), "nanoseconds"),
+            false => (sample_type(&chosen.event.name), "count"),
+        };
+        builder.out.sample_types =
+            vec![builder.value_type("samples", "count"), builder.value_type(&kind, unit)];
+        builder.out.period_type = Some(builder.value_type(&kind, unit));
+        builder.out.period = match attr.has(Flags::FREQ) {
+            true if attr.is_clock() && !chosen.has_waits => {
+                1_000_000_000 / attr.period_or_freq.max(1)
+            }
+            true => chosen.tally.kept_period / chosen.tally.kept.max(1),
+            false => attr.period_or_freq,
+        };
+        builder.add_comment(&chosen.caption());
+        form.comments.iter().for_each(|comment| builder.add_comment(comment));
+        builder.out.start_ns = form.span.start;
+        builder.out.duration_ns = form.span.end.saturating_sub(form.span.start);
+        builder
+    }
+
+    fn text(&mut self, text: &[u8]) -> u64 {
+        let index = self.strings.intern(text);
+        if index as usize == self.out.strings.len() {
+            let most = if self.form.limits == Limits::NONE { usize::MAX } else { MAX_TEXT_LETTERS };
+            let text = shortened(&printable(text), most).into_owned();
+            self.bytes += FRAMING_BYTES + text.len();
+            self.out.strings.push(text);
+        }
+        index.into()
+    }
+
+    fn add_comment(&mut self, comment: &str) {
+        let index = self.text(comment.as_bytes());
+        self.out.comments.push(index);
+        self.bytes += FRAMING_BYTES;
+    }
+
+    fn value_type(&mut self, kind: &str, unit: &str) -> proto::ValueType {
+        proto::ValueType { kind: self.text(kind.as_bytes()), unit: self.text(unit.as_bytes()) }
+    }
+
+    /// Each binary is mapped once, at zero, so that addresses are offsets into it.
+    fn mapping(&mut self, place: Place, has_line: bool) -> u64 {
+        let index = self.mappings.intern(place.dso) as usize;
+        if index == self.out.mappings.len() {
+            let description = &self.profile.machine.symbols.dso(place.dso).description;
+            let (path, build_id) =
+                (self.text(&description.path), description.build_id.map(|id| id.to_string()));
+            let build_id = self.text(build_id.unwrap_or_default().as_bytes());
+            self.bytes += MAPPING_BYTES;
+            self.out.mappings.push(proto::Mapping {
+                id: index as u64 + 1,
+                path,
+                build_id,
+                has_functions: true,
+                ..Default::default()
+            });
+        }
+        let mapping = &mut self.out.mappings[index];
+        mapping.limit = mapping.limit.max(place.offset.saturating_add(1));
+        mapping.has_lines |= has_line;
+        mapping.has_files |= has_line;
+        mapping.id
+    }
+
+    fn line(&mut self, scope: &Scope) -> proto::Line {
+        let name = self.text(scope.function.as_deref().unwrap_or(b"[unknown]"));
+        let file = self.text(scope.line.as_ref().map_or(&[], |line| line.file.as_bytes()));
+        let id = u64::from(self.functions.intern((name, file))) + 1;
+        if id > self.out.functions.len() as u64 {
+            let function = proto::Function { id, name, file };
+            self.bytes += FRAMING_BYTES + function.encoded_len();
+            self.out.functions.push(function);
+        }
+        proto::Line { function: id, line: scope.line.as_ref().map_or(0, |line| line.line.into()) }
+    }
+
+    fn add_location(&mut self, mapping: u64, address: u64, scopes: &[Scope]) -> u64 {
+        let id = self.out.locations.len() as u64 + 1;
+        let lines = scopes.iter().map(|scope| self.line(scope)).collect();
+        let location = proto::Location { id, mapping, address, lines };
+        self.bytes += FRAMING_BYTES + location.encoded_len();
+        self.out.locations.push(location);
+        id
+    }
+
+    /// One that is in no binary.
+    fn location_named(&mut self, name: &str) -> u64 {
+        self.add_location(0, 0, &[Scope { function: Some(name.into()), line: None }])
+    }
+
+    fn location(&mut self, id: FrameId) -> u64 {
+        if let Some(&known) = self.locations.get(&id) {
+            return known;
+        }
+        let (symbols, frame) = (&self.profile.machine.symbols, self.profile.frames.get(id));
+        let place = Place { dso: frame.dso, offset: frame.offset.unwrap_or(0) };
+        let mut scopes = symbols.scopes_at(place);
+        let line = scopes.pop().map_or_else(|| symbols.line_at(place), |outermost| outermost.line);
+        scopes.retain(|_| self.form.inlines);
+        let function = Some(self.profile.frames.label(symbols, frame).into());
+        scopes.push(Scope { function, line });
+        let place = if self.form.is_for_fleet { Place { offset: 0, ..place } } else { place };
+        let mapping = self.mapping(place, scopes[0].line.is_some());
+        let location = self.add_location(mapping, place.offset, &scopes);
+        self.locations.insert(id, location);
+        location
+    }
+
+    fn labels_id(&mut self, context: &Context) -> LabelsId {
+        if let Some(&known) = self.labels_by_context.get(context) {
+            return known;
+        }
+        let machine = &self.profile.machine;
+        let name = |comm| printable(machine.comm(comm)).into_owned();
+        let pairs = if self.form.is_for_fleet {
+            let process = context.process_name.map(|comm| ("process_name", name(comm)));
+            let path = printable(machine.cgroups.path(context.cgroup).unwrap_or_default());
+            Vec::from_iter(process.into_iter().chain(owner::labels(&path)))
+        } else {
+            let [pid, tid] = [context.pid.0, context.tid.0].map(|id| id.to_string());
+            vec![("thread", name(context.comm)), ("pid", pid), ("tid", tid)]
+        };
+        let id = self.labels.intern(pairs);
+        self.labels_by_context.insert(*context, id);
+        id
+    }
+
+    /// Adds a sample, leaf first, unless the profile would then be past the limits. A sample that
+    /// is refused can leave it past them by one frame, or by its labels.
+    fn try_add(
+        &mut self,
+        frames: impl IntoIterator<Item = FrameId>,
+        root: Option<u64>,
+        labels: Option<LabelsId>,
+        weight: Weight,
+        limits: Limits,
+    ) -> bool {
+        if self.out.samples.len() >= limits.samples || self.bytes > limits.bytes {
+            return false;
+        }
+        let values = vec![weight.samples, weight.period];
+        let mut sample = proto::Sample { values, ..Default::default() };
+        for (key, text) in labels.map_or(Vec::new(), |id| self.labels.get(id).clone()) {
+            let (key, text) = (self.text(key.as_bytes()), self.text(text.as_bytes()));
+            sample.labels.push(proto::Label { key, text });
+        }
+        for frame in frames {
+            if self.bytes > limits.bytes {
+                return false;
+            }
+            sample.locations.push(self.location(frame));
+        }
+        sample.locations.extend(root);
+        let bytes = self.bytes + FRAMING_BYTES + sample.encoded_len();
+        if bytes > limits.bytes {
+            return false;
+        }
+        self.bytes = bytes;
+        self.out.samples.push(sample);
+        true
+    }
+
+    /// Returns whether they all fit.
+    fn try_add_all(&mut self, limits: Limits) -> bool {
+        let profile = self.profile;
+        profile.buckets().all(|bucket| {
+            let labels = Some(self.labels_id(bucket.context));
+            self.try_add(profile.frames_of(&bucket), None, labels, bucket.weight, limits)
+        })
+    }
+}
+
+/// An event's name as Pyroscope and Parca take it: letters, digits and `_`, and no digit first.
+fn sample_type(event: &str) -> String {
+    let words = event.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let name = Vec::from_iter(words).join("_");
+    // The first sample type is `samples`, and the two must differ.
+    if name.starts_with(|c: char| c.is_ascii_alphabetic()) && name != "samples" {
+        name
+    } else {
+        format!("event_{name}")
+    }
+}
+
+/// `profile` must tell apart what the form has labels and addresses for.
+pub fn write_pprof(
+    out: &mut impl Write,
+    profile: &Profile,
+    chosen: &Chosen,
+    form: &Pprof,
+) -> Result<()> {
+    let mut builder = Builder::new(profile, chosen, form);
+    if !builder.try_add_all(form.limits) {
+        builder = Builder::new(profile, chosen, form);
+        builder.add_merging_rare_stacks(form.limits);
+    }
+    Ok(out.write_all(&builder.out.encode_to_vec())?)
+}
