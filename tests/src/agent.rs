@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use crate::pprof::Profile;
 use crate::process::{Outcome, Running, Signal, wait_until};
 use crate::sandbox::Sandbox;
 
@@ -119,6 +120,11 @@ impl Response {
             .read_to_end(&mut bytes)
             .unwrap();
         String::from_utf8_lossy(&bytes).into()
+    }
+
+    #[track_caller]
+    pub fn profile(self) -> Profile {
+        Profile::parse(&self.has_status(200).body)
     }
 
     /// The samples kept, filtered and lost, by a profile's first comment.

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::{env, fs, thread};
 
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CapabilitySet, CpuSet, sched_getaffinity};
 use rustix::time::{ClockId, clock_gettime};
 
 /// Announces that a test lacks something that can be set up. In CI, that is a failure.
@@ -38,6 +38,40 @@ pub fn kernel_is_at_least(major: u32, minor: u32) -> bool {
 
 pub fn paranoid_level() -> i32 {
     kernel_setting("perf_event_paranoid").parse().unwrap()
+}
+
+/// Whether ordinary users may record, as with upstream's `perf_event_paranoid` of 2, or can be let.
+pub fn can_have_default_paranoia() -> bool {
+    paranoid_level() == 2 || is_emulated()
+}
+
+/// A changed setting of the kernel, which is put back when this is dropped.
+pub struct Changed {
+    path: &'static str,
+    before: String,
+}
+
+impl Changed {
+    pub const PARANOID: &str = "/proc/sys/kernel/perf_event_paranoid";
+
+    pub fn new(path: &'static str, value: i32) -> Self {
+        assert!(is_emulated(), "only a guest's settings may be changed");
+        let before = fs::read_to_string(path).unwrap();
+        fs::write(path, value.to_string()).unwrap();
+        Self { path, before }
+    }
+}
+
+impl Drop for Changed {
+    fn drop(&mut self) {
+        fs::write(self.path, &self.before).unwrap();
+    }
+}
+
+/// Takes a set of capabilities as /proc prints it.
+pub fn has_sys_admin(set: &str) -> bool {
+    let set = CapabilitySet::from_bits_retain(u64::from_str_radix(set, 16).unwrap());
+    set.contains(CapabilitySet::SYS_ADMIN)
 }
 
 pub fn kernel_setting(name: &str) -> String {

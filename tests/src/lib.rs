@@ -5,10 +5,13 @@
 #![expect(missing_docs, reason = "test support, documented where a name does not say it all")]
 
 pub mod agent;
+pub mod browser;
 pub mod cgroup;
+pub mod docs;
 pub mod faults;
 pub mod host;
 pub mod perf_data;
+pub mod pprof;
 pub mod process;
 pub mod sandbox;
 pub mod servers;

@@ -80,6 +80,11 @@ impl Running {
         files.filter_map(|status| status.lines().find_map(value)).collect()
     }
 
+    /// The most resident memory that it has had, in MiB.
+    pub fn peak_memory(&self) -> u64 {
+        self.thread_status("VmHWM")[0].trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+    }
+
     /// Waits until all threads are in a state: `S` for asleep, `T` for stopped.
     #[track_caller]
     pub fn wait_for_state(&self, state: char) {

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{env, path, thread};
 
 use rustix::thread::move_into_link_name_space;
@@ -20,6 +20,9 @@ use crate::stats::{self, Stats};
 pub const USER: u32 = 54321;
 pub const GROUP: u32 = 54322;
 
+/// The prefix that runs a command as [`USER`], where it is not recorder.
+pub const AS_USER: &str = "setpriv --reuid=54321 --regid=54322 --clear-groups";
+
 const PERFS: [(&str, &str); 2] =
     [("perf-6.1", "RECORDER_PERF_6_1"), ("perf-6.12", "RECORDER_PERF_6_12")];
 
@@ -29,13 +32,15 @@ static TURN: Mutex<()> = Mutex::new(());
 
 pub struct Sandbox {
     dir: TempDir,
+    paranoia: OnceLock<host::Changed>,
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Sandbox {
     pub fn create() -> Self {
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        let sandbox = Self { dir: tempfile::tempdir().unwrap(), _turn: turn };
+        let sandbox =
+            Self { dir: tempfile::tempdir().unwrap(), paranoia: OnceLock::new(), _turn: turn };
         fs::create_dir(sandbox.path("bin")).unwrap();
         sandbox.link("recorder", &recorder());
         for workload in fs::read_dir(env!("OUT_DIR")).unwrap().flatten() {
@@ -55,6 +60,14 @@ impl Sandbox {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
+    }
+
+    /// Lets every user read and enter it, and gives it its own copies of some workloads.
+    pub fn open_to_all(&self, workloads: &[&str]) {
+        fs::set_permissions(&self.dir, Permissions::from_mode(0o755)).unwrap();
+        for name in workloads {
+            fs::copy(self.path("bin").join(name), self.path(name)).unwrap();
+        }
     }
 
     /// Starts a shell command line. The shell replaces itself with the command.
@@ -169,8 +182,12 @@ impl Sandbox {
     }
 
     /// Opens the sandbox to [`USER`], and returns the prefix that runs a command as that user with
-    /// the given capabilities, such as `["bpf"]`.
+    /// the given capabilities, such as `["bpf"]`. Debian's `perf_event_paranoid` lets no such user
+    /// record, so a guest has upstream's until the sandbox is dropped.
     pub fn as_user(&self, capabilities: &[&str]) -> String {
+        if host::is_emulated() {
+            self.paranoia.get_or_init(|| host::Changed::new(host::Changed::PARANOID, 2));
+        }
         fs::set_permissions(&self.dir, Permissions::from_mode(0o777)).unwrap();
         // The originals may lie in a folder that is closed to other users.
         if self.path("bin/recorder").is_symlink() {

@@ -19,7 +19,8 @@ pub struct Archive {
 }
 
 /// Where this system gets the packages that have a label.
-fn mirror(label: &str) -> Result<String> {
+pub fn mirror(label: &str) -> Result<String> {
+    packages::update_lists()?;
     let query = ["indextargets", "--format", "$(REPO_URI)", &format!("Label: {label}")];
     let addresses = Command::new("apt-get").args(query).read()?;
     Ok(addresses.lines().next().with_context(|| format!("apt has no source of {label}"))?.into())
@@ -28,7 +29,6 @@ fn mirror(label: &str) -> Result<String> {
 impl Archive {
     /// `suite` is a release, such as `bookworm`, or its security updates.
     pub fn open(suite: &str, architecture: Architecture, dir: &Path) -> Result<Self> {
-        packages::update_lists()?;
         let mirror =
             mirror(if suite.ends_with("-security") { "Debian-Security" } else { "Debian" })?;
         fs::create_dir_all(dir.join("lists/partial"))?;

@@ -1,7 +1,7 @@
 //! `cargo xtask dist`: for each architecture a static binary, a tarball and a Debian package.
 
 use std::fmt::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
@@ -10,9 +10,10 @@ use serde_json::Value;
 
 use crate::shell::{Run, cargo, target_dir, workspace};
 use crate::statics::{self, Architecture};
+use crate::suite;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const DOCUMENTS: [&str; 4] = ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs"];
+const DOCUMENTS: [&str; 5] = ["README.md", "CHANGELOG.md", "LICENSE-APACHE", "LICENSE-MIT", "docs"];
 
 const COPYRIGHT: &str = "\
 recorder is licensed under MIT or Apache-2.0, at your option: see LICENSE-MIT and LICENSE-APACHE.
@@ -27,18 +28,31 @@ These crates are built in. The licence files that come with them are in licenses
 ";
 
 pub fn run() -> Result<()> {
-    let dist = target_dir().join("dist");
-    fs::create_dir_all(&dist)?;
-    let scratch = tempfile::tempdir_in(&dist)?;
+    let binaries = statics::build(&Architecture::ALL, "release")?;
+    pack_all(Architecture::ALL.into_iter().zip(binaries), &target_dir().join("dist"))
+}
+
+/// Returns the path of a .deb like the released one, with this binary.
+pub fn package_for_tests(architecture: Architecture, binary: &Path) -> Result<PathBuf> {
+    let folder = target_dir().join("dist-for-tests");
+    pack_all([(architecture, binary.into())], &folder)?;
+    Ok(folder.join(package_name(architecture)))
+}
+
+fn package_name(architecture: Architecture) -> String {
+    format!("recorder_{VERSION}_{}.deb", architecture.in_debian())
+}
+
+fn pack_all(
+    binaries: impl IntoIterator<Item = (Architecture, PathBuf)>,
+    dist: &Path,
+) -> Result<()> {
+    fs::create_dir_all(dist)?;
+    let scratch = tempfile::tempdir_in(dist)?;
     let root = scratch.path().join("root");
     stage(&root.join("usr"))?;
     fs::create_dir(root.join("DEBIAN"))?;
-    for (architecture, binary) in
-        Architecture::ALL.into_iter().zip(statics::build(&Architecture::ALL, "release")?)
-    {
-        pack(architecture, &binary, &root, &dist)?;
-    }
-    Ok(())
+    binaries.into_iter().try_for_each(|(architecture, it)| pack(architecture, &it, &root, dist))
 }
 
 fn pack(architecture: Architecture, binary: &Path, root: &Path, dist: &Path) -> Result<()> {
@@ -60,7 +74,7 @@ fn pack(architecture: Architecture, binary: &Path, root: &Path, dist: &Path) -> 
         .arg("usr")
         .current_dir(root)
         .run()?;
-    let package = dist.join(format!("recorder_{VERSION}_{}.deb", architecture.in_debian()));
+    let package = dist.join(package_name(architecture));
     Command::new("dpkg-deb")
         .args(["--root-owner-group", "--build"])
         .args([root, &package])
@@ -75,10 +89,9 @@ fn stage(prefix: &Path) -> Result<()> {
     fs::create_dir_all(prefix.join("bin"))?;
     fs::create_dir_all(&documents)?;
     fs::copy("/usr/share/common-licenses/LGPL-2.1", documents.join("LICENSE-GLIBC"))?;
-    cargo()
-        .args(["run", "--locked", "--package", "recorder", "--example", "manuals"])
-        .arg(&share)
-        .run()?;
+    let mut build = cargo();
+    build.args(["build", "--locked", "--example=manuals"]).args(suite::PACKAGES);
+    Command::new(suite::executable("manuals", false, build)?).arg(&share).run()?;
     Command::new("gzip").arg("-9nr").arg(share.join("man")).run()?;
     Command::new("cp").arg("-r").args(DOCUMENTS).arg(&documents).current_dir(workspace()).run()?;
     // Nothing enables it.

@@ -11,7 +11,7 @@ use crate::tally::Tally;
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 20] = [
+const TOOLS: [(&str, &str); 22] = [
     ("cc", "gcc"),
     ("g++", "g++"),
     ("musl-gcc", "musl-tools"),
@@ -25,9 +25,11 @@ const TOOLS: [(&str, &str); 20] = [
     ("time", "time"),
     ("debuginfod", "debuginfod"),
     ("ip", "iproute2"),
+    ("curl", "curl"),
     ("xz", "xz-utils"),
     ("tmux", "tmux"),
     ("chromium", "chromium"),
+    ("chromedriver", "chromium-driver"),
     ("promtool", "prometheus"),
     ("systemd-analyze", "systemd"),
     ("redis-server", "redis-server"),

@@ -18,8 +18,8 @@ use crate::format::record::Mode;
 use crate::format::side_band::{FileIdentity, Mmap, map_bits};
 use crate::format::{Pid, Tid};
 
-/// That is room for 65,530 mappings, the kernel's default limit, each with a path of 400 bytes.
-const MAX_MAPS_BYTES: u64 = 32 << 20;
+/// That is room for 65,530 mappings, the kernel's default limit, each with a path of 120 bytes.
+const MAX_MAPS_BYTES: u64 = 12 << 20;
 
 fn numbered_entries(dir: &str) -> Vec<i32> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();

@@ -2,9 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::FileExt;
 
-use crate::format::side_band::BuildId;
+use super::procfs;
+use crate::format::Pid;
+use crate::format::side_band::{BuildId, map_bits};
 
 pub const KALLSYMS: &str = "/proc/kallsyms";
 
@@ -79,13 +80,14 @@ fn build_id_in_notes(mut notes: &[u8]) -> Option<BuildId> {
 }
 
 /// The vdso that this kernel gives to 64-bit processes.
+#[expect(unsafe_code, reason = "memory that the kernel maps")]
 pub fn vdso() -> Option<Vec<u8>> {
     let maps = fs::read("/proc/self/maps").ok()?;
-    let maps = String::from_utf8_lossy(&maps);
-    let range =
-        maps.lines().find(|line| line.ends_with(" [vdso]"))?.split(' ').next()?.split_once('-')?;
-    let [start, end] = [range.0, range.1].map(|address| u64::from_str_radix(address, 16).ok());
-    let mut bytes = vec![0; end?.checked_sub(start?)? as usize];
-    File::open("/proc/self/mem").ok()?.read_exact_at(&mut bytes, start?).ok()?;
-    Some(bytes)
+    let lines = maps.split(|&byte| byte == b'\n');
+    let mut mappings = lines.filter_map(|line| procfs::parse_map(line, Pid::own()));
+    let vdso = mappings.find(|it| it.path == b"[vdso]" && it.protection & map_bits::READ != 0)?;
+    // /proc/self/mem would need no `unsafe`, but is closed to a binary with file capabilities.
+    // SAFETY: the mapping is readable, never changes, and lasts as long as the process.
+    let bytes = unsafe { std::slice::from_raw_parts(vdso.start as *const u8, vdso.len as usize) };
+    Some(bytes.into())
 }

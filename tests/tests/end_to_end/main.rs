@@ -10,6 +10,7 @@ mod filter_model;
 mod filters;
 mod generated_filters;
 mod hosts;
+mod installed;
 mod lifecycle;
 mod names;
 mod privileges;

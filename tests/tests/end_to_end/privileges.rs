@@ -11,7 +11,7 @@ use crate::refusals::assert_refused;
 /// The tests change no kernel setting, so those of unprivileged users depend on this one.
 macro_rules! require_default_paranoia {
     () => {
-        if host::paranoid_level() != 2 {
+        if !host::can_have_default_paranoia() {
             return host::not_applicable("needs perf_event_paranoid = 2, as in `cargo xtask vm`");
         }
     };

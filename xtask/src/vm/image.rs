@@ -7,9 +7,9 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::Guest;
+use super::{Guest, quoted};
 use crate::debian::Archive;
-use crate::shell::{Run, cache_dir};
+use crate::shell::{Run, cache_dir, target_dir};
 
 /// What the tests run, for a guest that cannot run the host's programs.
 const USERLAND: [&str; 9] = [
@@ -33,7 +33,7 @@ impl Image {
     pub fn provision(guest: Guest) -> Result<Self> {
         let (suite, metapackage) = match guest {
             Guest::V5_10 => ("bullseye", "linux-image-amd64"),
-            Guest::V6_1 => ("bookworm", "linux-image-amd64"),
+            Guest::V6_1 | Guest::Debian => ("bookworm", "linux-image-amd64"),
             Guest::V6_12 => ("trixie", "linux-image-amd64"),
             Guest::Arm64 => ("bookworm", "linux-image-arm64"),
         };
@@ -56,22 +56,29 @@ impl Image {
     }
 
     /// The guest's root folder, unless that is the host's.
-    pub fn userland(&self) -> Option<PathBuf> {
+    fn userland(&self) -> Option<PathBuf> {
         Some(self.dir.join("userland")).filter(|dir| dir.exists())
     }
 
-    pub fn kernel(&self) -> PathBuf {
-        self.dir.join("vmlinuz")
+    /// Has QEMU boot the guest, with the host's files, and run `env` with these arguments.
+    pub fn configure(
+        &self,
+        qemu: &mut Command,
+        arguments: &[String],
+        scratch: &Path,
+    ) -> Result<()> {
+        qemu.args(["-virtfs", "local,path=.,mount_tag=out,security_model=none", "-virtfs"])
+            .arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
+            .arg("-kernel")
+            .arg(self.dir.join("vmlinuz"))
+            .arg("-initrd")
+            .arg(self.initramfs(arguments, &target_dir(), scratch)?);
+        Ok(())
     }
 
     /// Packs, under `scratch`, an initramfs that runs `env` with these arguments. Whatever the guest's
     /// root, it sees the folder `shared` where the host does.
-    pub fn initramfs(
-        &self,
-        arguments: &[String],
-        shared: &Path,
-        scratch: &Path,
-    ) -> Result<PathBuf> {
+    fn initramfs(&self, arguments: &[String], shared: &Path, scratch: &Path) -> Result<PathBuf> {
         let root = scratch.join("root");
         Command::new("cp").arg("-r").arg(self.dir.join("root")).arg(&root).run()?;
         fs::write(root.join("init"), include_str!("init.sh"))?;
@@ -79,9 +86,10 @@ impl Image {
         let userland = self.userland().unwrap_or("/".into());
         fs::create_dir_all(userland.join(shared.strip_prefix("/")?))?;
         let words = [&userland, shared].map(|path| path.display().to_string());
-        let quoted =
-            words.iter().chain(arguments).map(|word| format!(" '{}'", word.replace('\'', r"'\''")));
-        fs::write(root.join("arguments"), format!("set --{}\n", quoted.collect::<String>()))?;
+        fs::write(
+            root.join("arguments"),
+            format!("set --{}{}\n", quoted(&words), quoted(arguments)),
+        )?;
         let archive = scratch.join("initramfs");
         shell("find . | cpio --quiet -o -H newc", &root).stdout(File::create(&archive)?).run()?;
         Ok(archive)

@@ -26,8 +26,6 @@ echo +pids > /guest/sys/fs/cgroup/cgroup.subtree_control
 mount -t devtmpfs dev /guest/dev
 # Scratch files go to /run, because the checkout may lie under /tmp.
 mount -t tmpfs scratch /guest/run
-# The upstream default. Debian's forbids all unprivileged profiling.
-echo 2 > /guest/proc/sys/kernel/perf_event_paranoid
 # The kernel's own default from 5.16 on. Before that, a login gets at least as much.
 ulimit -l 8192
 

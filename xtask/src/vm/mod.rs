@@ -1,33 +1,39 @@
 //! `cargo xtask vm`: runs end-to-end tests on Debian's kernels under software emulation.
 //!
 //! A guest sees the host's files read-only over 9p, so it runs the very binaries built here.
+//! The exception is the one that is a whole system: see [`system`].
 
 mod image;
 mod selection;
+mod system;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::shell::{Run, target_dir};
+use crate::shell::Run;
 use crate::statics::{self, Architecture};
 use crate::suite::Suite;
 use crate::tally::Tally;
-use crate::{packages, peers};
+use crate::{dist, packages, peers};
 use image::Image;
+use system::System;
 
 /// Tells the tests that they may change the kernel's settings and take CPUs offline.
 const DISPOSABLE: &str = "RECORDER_DISPOSABLE_VM=1";
+
+/// Tells them that recorder is installed, and that systemd runs.
+const INSTALLED: &str = "RECORDER_INSTALLED=1";
 
 const TIME_LIMIT: &str = "60m";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Which guests to boot. With 5.10 or arm64 among them, all run the static binaries
-    #[arg(long, value_delimiter = ',', default_value = "arm64,5.10,6.1,6.12")]
+    /// Which guests to boot. With 5.10, arm64 or debian among them, all run the static binaries
+    #[arg(long, value_delimiter = ',', default_value = "arm64,5.10,6.1,6.12,debian")]
     kernel: Vec<Guest>,
     /// Build the static binaries with less optimisation, in half the time
     #[arg(long)]
@@ -49,11 +55,13 @@ pub enum Guest {
     V6_12,
     /// Linux 6.1 on a Cortex-A72, whose PMU is emulated too
     Arm64,
+    /// Debian 12 as it is installed, with systemd and the .deb
+    Debian,
 }
 
 impl Guest {
     fn name(self) -> &'static str {
-        ["5.10", "6.1", "6.12", "arm64"][self as usize]
+        ["5.10", "6.1", "6.12", "arm64", "debian"][self as usize]
     }
 
     fn architecture(self) -> Architecture {
@@ -71,15 +79,20 @@ pub fn run(args: &Args) -> Result<()> {
     let mut machines = Vec::new();
     for &guest in guests {
         let tests = selection::select(&tests, guest, args)?;
-        machines.push(Machine::provision(guest, &native, tests)?);
+        // Given no names, the harness would run every test.
+        if !tests.is_empty() {
+            machines.push(Machine::provision(guest, &native, tests)?);
+        }
     }
-    if guests.iter().any(|guest| matches!(guest, Guest::V5_10 | Guest::Arm64)) {
+    if guests.iter().any(|guest| matches!(guest, Guest::V5_10 | Guest::Arm64 | Guest::Debian)) {
         let mut needed = Architecture::ALL.to_vec();
         needed.retain(|&it| guests.iter().any(|guest| guest.architecture() == it));
         let profile = if args.quick || args.rough { "rough" } else { "release" };
         for (architecture, binary) in needed.iter().zip(statics::build(&needed, profile)?) {
             let users = machines.iter_mut().filter(|it| it.guest.architecture() == *architecture);
-            users.for_each(|machine| machine.suite.set(Suite::RECORDER, &binary));
+            for machine in users {
+                machine.give(&binary)?;
+            }
         }
     }
 
@@ -102,10 +115,21 @@ pub fn run(args: &Args) -> Result<()> {
     outcomes.into_iter().collect()
 }
 
+/// Each word for a shell, after a space.
+fn quoted(words: &[String]) -> String {
+    words.iter().map(|word| format!(" '{}'", word.replace('\'', r"'\''"))).collect()
+}
+
+enum Boot {
+    Kernel(Image),
+    /// With the package to install.
+    System(System, PathBuf),
+}
+
 struct Machine {
     guest: Guest,
     qemu: PathBuf,
-    image: Image,
+    boot: Boot,
     suite: Suite,
     tests: Vec<String>,
 }
@@ -116,13 +140,29 @@ impl Machine {
         let package = if guest == Guest::Arm64 { "qemu-system-arm" } else { "qemu-system-x86" };
         let qemu = packages::program(&format!("qemu-system-{}", architecture.name()), package)?;
         packages::install(&["cpio", "xz-utils"])?;
-        let image = Image::provision(guest)?;
+        let boot = match guest {
+            Guest::Debian => Boot::System(System::provision()?, PathBuf::new()),
+            _ => Boot::Kernel(Image::provision(guest)?),
+        };
         let mut suite = native.clone();
         if !architecture.is_native() {
             suite = Suite::for_guest(architecture)?;
             suite.set(peers::PERF_6_1_VARIABLE, "/usr/bin/perf".as_ref());
         }
-        Ok(Self { guest, qemu, image, suite, tests })
+        Ok(Self { guest, qemu, boot, suite, tests })
+    }
+
+    /// Has the guest test this static binary.
+    fn give(&mut self, binary: &Path) -> Result<()> {
+        match &mut self.boot {
+            Boot::Kernel(_) => self.suite.set(Suite::RECORDER, binary),
+            Boot::System(_, package) => {
+                *package = dist::package_for_tests(self.guest.architecture(), binary)?;
+                self.suite.set(Suite::RECORDER, "/usr/bin/recorder".as_ref());
+                self.suite.environment.extend([INSTALLED.into(), "PATH=/usr/sbin:/usr/bin".into()]);
+            }
+        }
+        Ok(())
     }
 
     /// Boots, runs the tests as root, and powers off.
@@ -132,7 +172,6 @@ impl Machine {
         arguments.extend(["--exact", "--test-threads=1", "--color=never"].map(str::to_owned));
         arguments.extend_from_slice(&self.tests);
         let scratch = tempfile::tempdir()?;
-        let initramfs = self.image.initramfs(&arguments, &target_dir(), scratch.path())?;
         let (board, console): (&[&str], _) = match self.guest {
             Guest::Arm64 => (&["-M", "virt", "-cpu", "cortex-a72"], "ttyAMA0"),
             _ => (&[], "ttyS0"),
@@ -146,17 +185,20 @@ impl Machine {
             // out again while patching its own code, and the guest dies.
             .args(["-accel", "tcg,thread=single", "-smp", "2", "-m", "2G"])
             .args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"])
-            .args(["-virtfs", "local,path=.,mount_tag=out,security_model=none", "-virtfs"])
-            .arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
-            // On a busy host, the check of the timer at boot would fail and panic.
-            .arg("-append")
-            .arg(format!("console={console} loglevel=3 panic=-1 mitigations=off no_timer_check"))
-            .arg("-kernel")
-            .arg(self.image.kernel())
-            .arg("-initrd")
-            .arg(initramfs)
             .current_dir(scratch.path())
             .stdin(Stdio::null());
+        // On a busy host, the check of the timer at boot would fail and panic.
+        let mut settings =
+            format!("console={console} loglevel=3 panic=-1 mitigations=off no_timer_check");
+        match &self.boot {
+            Boot::Kernel(image) => image.configure(&mut command, &arguments, scratch.path())?,
+            Boot::System(system, package) => {
+                let executable = &self.suite.executable;
+                system.configure(&mut command, package, executable, &arguments, scratch.path())?;
+                settings += " root=/dev/vda rw quiet systemd.show_status=no";
+            }
+        }
+        command.arg("-append").arg(settings);
         tally.run(command)?;
         match fs::read_to_string(scratch.path().join("status")).unwrap_or_default().trim() {
             "0" => Ok(()),

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::Args;
-use super::Guest::{self, Arm64, V5_10, V6_1, V6_12};
+use super::Guest::{self, Arm64, Debian, V5_10, V6_1, V6_12};
 
 const ALL: &[Guest] = &[V5_10, V6_1, V6_12, Arm64];
 
@@ -37,6 +37,7 @@ const USUAL: &[(&str, &[Guest])] = &[
     ("safety::machine::", &[V6_12]),
     ("safety::parts::only_the_latest", &[]),
     ("safety::privilege::the_workload_gets_no", &[]),
+    ("serve::users::without_a_token", &[V5_10]),
     ("stacks::aggregated::each_stack_", &[V5_10, V6_1]),
     ("stacks::relayed::they_equal_", ALL),
     ("stacks::whole::each_kind_", &[V5_10, V6_1]),
@@ -64,16 +65,22 @@ const ON_ARM64: &[&str] = &[
     "stacks::whole::a_pointer_to_the_function",
 ];
 
+/// That guest has none of the host's programs, and runs only these.
+const ON_DEBIAN: &str = "installed::";
+
 /// Of all `tests`, those whose names contain the filter, or else the guest's usual ones.
 pub fn select(tests: &[String], guest: Guest, args: &Args) -> Result<Vec<String>> {
     let usual = USUAL.iter().filter(|(_, guests)| !args.quick || guests.contains(&guest));
     let own = if guest == Arm64 { ON_ARM64 } else { &[] };
     let wanted = match args.filter.as_deref() {
         Some(filter) => vec![filter],
+        None if guest == Debian => vec![ON_DEBIAN],
         None => usual.map(|(part, _)| part).chain(own).copied().collect(),
     };
     for part in &wanted {
         ensure!(tests.iter().any(|test| test.contains(part)), "no test is named {part}");
     }
-    Ok(tests.iter().filter(|test| wanted.iter().any(|part| test.contains(part))).cloned().collect())
+    let can_run = |test: &&String| guest != Debian || test.starts_with(ON_DEBIAN);
+    let is_wanted = |test: &&String| wanted.iter().any(|part| test.contains(part));
+    Ok(tests.iter().filter(can_run).filter(is_wanted).cloned().collect())
 }

@@ -17,6 +17,7 @@ use log::info;
 pub use environment::Variable;
 use jvm::Jvm;
 use leftovers::Leftovers;
+use tmp::Tmp;
 
 use super::workload::Workload;
 use crate::format::Pid;
@@ -96,6 +97,13 @@ impl Runtimes {
         if let Some((launched, held)) = launched.as_ref().zip(held)
             && is_node(&held.program)
         {
+            Tmp::of(held.pid()).map_or(Ok(()), |tmp| tmp.make_map_private()).with_context(|| {
+                format!(
+                    "--runtimes: Node would abort, since it cannot write /tmp/perf-{}.map; make /tmp \
+                     writable, or try again",
+                    held.pid().0
+                )
+            })?;
             launched.add(held.pid(), Runtime::Node);
         }
         let hearing = Hearing { awaits_jvms: launched.is_some() || !jvms.is_empty(), launched };

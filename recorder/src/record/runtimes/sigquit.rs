@@ -6,21 +6,22 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use memchr::memmem;
 use object::{Object, ObjectSymbol};
 
-use crate::format::{Pid, until_nul};
+use crate::format::Pid;
+use crate::format::side_band::map_bits;
 use crate::host::procfs;
 use crate::host::root::Root;
 use crate::symbols::image::{Image, MAX_SEARCHED_SYMBOLS, reopen_regular};
 use crate::symbols::jit::Runtime;
 
 const MAX_COUNTERS_BYTES: u64 = 2 << 20;
-/// The first that can write a map.
-const LOWEST_VERSION: u32 = 17;
+const MAX_DATA_BYTES: u64 = 1 << 20;
 const HANDLER_SETTERS: [&str; 5] = ["sigaction", "signal", "__sysv_signal", "bsd_signal", "sigset"];
 
 /// The paths of the files that a process maps, each with whether that is as code.
@@ -45,15 +46,28 @@ pub fn starts_listener(pid: Pid, trigger: &str) -> Result<()> {
     let root = Root::of(pid).context("its files are out of reach")?;
     let open = |path: &Path| reopen_regular(&root.locate(path).ok()?).ok();
     // The library is HOME/lib/server/libjvm.so.
-    let home = files.iter().find(is_libjvm).and_then(|(path, _)| path.ancestors().nth(3));
+    let library = &files.iter().find(is_libjvm).context("it has ended")?.0;
+    let home = library.ancestors().nth(3);
     let program = std::fs::read_link(format!("/proc/{}/exe", pid.0)).unwrap_or_default();
     let home = home
         .filter(|home| program.parent() == Some(&home.join("bin")))
         .context("it is a program that embeds a JVM, and may have its own use for SIGQUIT")?;
+    let image = open(library).and_then(|file| Image::new(&file));
+    ensure!(
+        image.is_some_and(|it| memmem::find(it.bytes(), b"Compiler.perfmap\0").is_some()),
+        "its library is gone, or is not of HotSpot 17 or later"
+    );
 
     let is_counters = |path: &&PathBuf| path.to_string_lossy().contains("/hsperfdata_");
     let counters = files.iter().map(|(path, _)| path).filter(is_counters).find_map(|it| open(it));
-    check_counters(counters.context("it does not publish whether it allows attaching")?)?;
+    let allows_attaching = match counters {
+        Some(counters) => allows_attaching_by_counters(counters),
+        None => allows_attaching_by_flag(pid),
+    };
+    ensure!(
+        allows_attaching.context("it cannot be told whether it allows attaching")?,
+        "it forbids attaching"
+    );
 
     for (path, _) in files.iter().filter(|(path, is_code)| *is_code && !path.starts_with(home)) {
         let may_set_handlers = open(path).is_none_or(|file| imports_handler_setter(&file));
@@ -79,21 +93,40 @@ pub fn starts_listener(pid: Pid, trigger: &str) -> Result<()> {
 }
 
 /// HotSpot publishes counters in a file that it maps. One that is text follows its name directly.
-fn check_counters(file: File) -> Result<()> {
+fn allows_attaching_by_counters(file: File) -> Option<bool> {
+    const NAME: &[u8] = b"sun.rt.jvmCapabilities\0";
     let mut bytes = Vec::new();
-    file.take(MAX_COUNTERS_BYTES).read_to_end(&mut bytes)?;
-    let text = |name: &str| {
-        let start = memchr::memmem::find(&bytes, format!("{name}\0").as_bytes())? + name.len() + 1;
-        str::from_utf8(until_nul(&bytes[start..])).ok()
+    file.take(MAX_COUNTERS_BYTES).read_to_end(&mut bytes).ok()?;
+    match bytes.get(memmem::find(&bytes, NAME)? + NAME.len())? {
+        b'0' => Some(false),
+        b'1' => Some(true),
+        _ => None,
+    }
+}
+
+/// For a JVM without that file, as when its user has no name. Each entry in HotSpot's table of
+/// flags starts with the address of the value, and then that of the name.
+fn allows_attaching_by_flag(pid: Pid) -> Option<bool> {
+    let memory = File::open(format!("/proc/{}/mem", pid.0)).ok()?;
+    let read = |address: u64, len: usize| {
+        let mut bytes = vec![0; len];
+        memory.read_exact_at(&mut bytes, address).ok().map(|()| bytes)
     };
-    let version = text("java.property.java.vm.specification.version").context("it is starting")?;
-    ensure!(
-        version.parse().is_ok_and(|version: u32| version >= LOWEST_VERSION),
-        "only Java {LOWEST_VERSION} and later can write a map"
-    );
-    let allows_attaching = text("sun.rt.jvmCapabilities").is_some_and(|it| it.starts_with('1'));
-    ensure!(allows_attaching, "it forbids attaching");
-    Ok(())
+    let maps = procfs::maps(&procfs::threads(pid))?;
+    let mappings = maps.split(|&byte| byte == b'\n').filter_map(|it| procfs::parse_map(it, pid));
+    let data = mappings
+        .filter(|it| Runtime::of_binary(it.path) == Some(Runtime::Java))
+        .find(|it| it.protection & map_bits::WRITE != 0)?;
+    let bytes = read(data.start, data.len.min(MAX_DATA_BYTES) as usize)?;
+    let words = Vec::from_iter(bytes.as_chunks().0.iter().map(|&it| u64::from_ne_bytes(it)));
+    const NAME: &[u8] = b"DisableAttachMechanism\0";
+    let is_name = |address| read(address, NAME.len()).is_some_and(|it| it == NAME);
+    let &[value, _] = words.array_windows().find(|&&[_, name]| name != 0 && is_name(name))?;
+    match read(value, 1)?[..] {
+        [0] => Some(true),
+        [1] => Some(false),
+        _ => None,
+    }
 }
 
 fn imports_handler_setter(library: &File) -> bool {

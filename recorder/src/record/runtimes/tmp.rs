@@ -59,9 +59,15 @@ impl Tmp {
     }
 
     /// A map holds addresses, names and paths, and runtimes make it readable by everyone. But they
-    /// keep the mode of one that is there already.
+    /// keep the mode of one that is there already. What another user has put there is removed, if the
+    /// process's user may do that.
     pub fn make_map_private(&self) -> io::Result<()> {
-        self.user.act(|| Ok(rustix::fs::fchmod(open_or_create(&self.map())?, PRIVATE)?))
+        let path = self.map();
+        self.user.act(|| {
+            let replace =
+                |error| std::fs::remove_file(&path).map_or(Err(error), |()| open_or_create(&path));
+            Ok(rustix::fs::fchmod(open_or_create(&path).or_else(replace)?, PRIVATE)?)
+        })
     }
 
     pub fn create(&self, name: &str) -> io::Result<()> {

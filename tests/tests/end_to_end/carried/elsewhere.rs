@@ -59,7 +59,10 @@ fn postgresql_and_a_program_in_a_container() {
 fn an_archive_has_lines_inlined_functions_code_and_source() {
     let sandbox = sandbox!();
     fs::write(sandbox.path("inlined.c"), include_str!("../../../workloads/inlined.c")).unwrap();
-    shell(&sandbox, "chmod 644 inlined.c; cc -O2 -g -fno-omit-frame-pointer inlined.c -o app");
+    shell(
+        &sandbox,
+        "chmod 755 .; chmod 644 inlined.c; cc -O2 -g -fno-omit-frame-pointer inlined.c -o app",
+    );
     let others =
         ["annotate main", "annotate main --json", "script --filter 'stack == poke' --no-inline"];
     let commands = [&ARCHIVED_VIEWS[..], &others].concat();
@@ -87,14 +90,35 @@ fn an_archive_has_lines_inlined_functions_code_and_source() {
 }
 
 #[test]
-fn root_archives_no_source_that_others_may_not_read() {
+fn root_archives_only_the_source_that_everyone_or_the_user_of_sudo_can_read() {
     let sandbox = sandbox!();
-    fs::write(sandbox.path("inlined.c"), include_str!("../../../workloads/inlined.c")).unwrap();
-    shell(&sandbox, "cc -O2 -g inlined.c -o app; chmod 600 inlined.c");
+    // Each file holds its own name in capitals, and the debug information names them all.
+    let script = r#"chmod 755 .; mkdir -m 700 closed users; mkdir -m 711 unlisted
+        mkdir -m 755 closed/inner; chown 54321 users
+        for file in public unreadable of_nobody closed/behind closed/inner/relative closed/linked \
+            closed/inner/by_cwd unlisted/reachable users/own; do
+            echo "TEXT_OF_$(basename $file | tr a-z A-Z)" > $file; chmod 644 $file
+        done
+        chmod 600 unreadable of_nobody; chown nobody of_nobody; ln -s closed/linked link
+        { echo 'volatile char pages[1 << 20]; int main() { pages[1 << 19] = 1;'
+          for file in /$PWD/public /$PWD/unreadable /$PWD/of_nobody /$PWD/closed/behind relative /$PWD/link \
+              /proc/self/cwd/by_cwd /proc/self/maps /$PWD/unlisted/reachable /$PWD/users/own; do
+              printf '#line 1 "%s"\npages[0]++;\n' $file
+          done; echo '}'; } > app.c
+        cc -g -fdebug-prefix-map=$PWD=. app.c -o app"#;
+    shell(&sandbox, script);
     sandbox.record(&format!("{FAULTS} -- ./app"));
-    sandbox.run("recorder archive -o whole.data").succeeds();
-    assert!(
-        read_elsewhere(&sandbox, "annotate main -i whole.data").stdout.contains("inlined.c:7\n")
+    let archived = |environment: &str| {
+        let line = format!(
+            "env -C closed/inner {environment} recorder archive -i ../../perf.data -o ../../whole.data"
+        );
+        sandbox.run(&line).succeeds().says(&["no source text of", "only what everyone"]);
+        shell(&sandbox, "grep -aoE 'TEXT_OF_[A-Z_]+|r--p 0000' whole.data | sort -u | xargs")
+    };
+    assert_eq!(archived(""), "TEXT_OF_PUBLIC TEXT_OF_REACHABLE\n");
+    assert_eq!(
+        archived("SUDO_UID=54321 SUDO_GID=54322"),
+        "TEXT_OF_OWN TEXT_OF_PUBLIC TEXT_OF_REACHABLE\n"
     );
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use recorder_tests::sandbox;
-use recorder_tests::sandbox::Sandbox;
+use recorder_tests::sandbox::{AS_USER, Sandbox};
 
 use super::{FAULTS, read_elsewhere};
 
@@ -101,4 +101,78 @@ fn diff_matches_the_functions_of_two_processes() {
     let diff = sandbox.run("recorder diff").succeeds().stdout;
     let rows = Vec::from_iter(diff.lines().filter(|row| row.ends_with(" compiled")));
     assert!(rows.len() == 1 && rows[0].contains(" +200 "), "{diff}");
+}
+
+#[test]
+fn a_map_counts_only_if_it_is_of_the_processs_user_or_root_and_no_older_than_the_process() {
+    let sandbox = sandbox!();
+    sandbox.open_to_all(&["jit"]);
+    let cases = [
+        (AS_USER, "chown 54321", None),
+        (AS_USER, "chown 0", None),
+        (AS_USER, "chown 54329", Some("belongs to user 54329")),
+        ("", "chown 54321", Some("belongs to user 54321")),
+        ("", "touch -d '1 minute ago'", Some("is older than the process")),
+    ];
+    for (user, change, complaint) in cases {
+        let mut workload = sandbox.spawn(&format!("{user} ./jit wait run=0 wait"));
+        let map = workload.read_line();
+        workload.read_line();
+        fs::write(&map, "200000000000 8 compiled\n").unwrap();
+        sandbox.run(&format!("{change} {map}")).succeeds();
+        let recorder = sandbox.attach(&format!("{FAULTS} -p {}", workload.pid()));
+        workload.send_line();
+        workload.read_line();
+        recorder.finish().succeeds().says(complaint.as_slice());
+        let named = || sandbox.functions().contains(&("compiled".into(), 100));
+        assert_eq!(named(), complaint.is_none(), "{user} {change}");
+        sandbox.run("recorder report").succeeds().says(complaint.as_slice());
+        // A reader must not fall back on the map once the process has gone.
+        drop(workload);
+        assert_eq!(named(), complaint.is_none(), "{user} {change}");
+        fs::remove_file(map).unwrap();
+    }
+}
+
+#[test]
+fn another_users_dump_is_not_the_processs() {
+    let sandbox = sandbox!();
+    let mut workload = sandbox.spawn("jit load=0,compiled wait run=0 wait");
+    workload.read_line();
+    workload.read_line();
+    sandbox.run(&format!("chown 54321 jit-{}.dump", workload.pid())).succeeds();
+    let recorder = sandbox.attach(&format!("{FAULTS} -p {}", workload.pid()));
+    workload.send_line();
+    workload.read_line();
+    recorder.finish().succeeds().says(&[".dump is not used", "belongs to user 54321"]);
+    assert!(sandbox.functions().iter().all(|(name, _)| name != "compiled"));
+}
+
+#[test]
+fn the_map_of_another_users_short_process_names_its_code() {
+    let sandbox = sandbox!();
+    sandbox.open_to_all(&["jit"]);
+    let jit = format!("{AS_USER} ./jit 'name=200000000000 8 compiled' run=0 wait");
+    let mut recorder = sandbox.spawn(&format!("recorder record {FAULTS} -- {jit}"));
+    let map = recorder.read_line();
+    recorder.read_line();
+    std::thread::sleep(std::time::Duration::from_millis(150));
+    recorder.finish().succeeds();
+    fs::remove_file(map).unwrap();
+    assert_eq!(found(&sandbox, "compiled"), [100; 2]);
+}
+
+#[test]
+fn a_map_that_is_too_large_to_keep_still_names_what_was_sampled() {
+    let sandbox = sandbox!();
+    let mut recorder =
+        sandbox.spawn(&format!("recorder record {FAULTS} -- jit wait run=0 run=800"));
+    let map = recorder.read_line();
+    recorder.read_line();
+    let filler = (0..500_000).map(|number| format!("{:x} 10 f{number}\n", (1 << 30) + 16 * number));
+    let entries = "200000000000 1000 old\n200000000000 8 compiled\n";
+    fs::write(&map, entries.to_owned() + &filler.collect::<String>()).unwrap();
+    recorder.finish().succeeds().says(&["too large to keep"]);
+    fs::remove_file(map).unwrap();
+    assert_eq!(["compiled", "old"].map(|name| found(&sandbox, name)), [[100; 2]; 2]);
 }

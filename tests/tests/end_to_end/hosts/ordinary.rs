@@ -6,7 +6,7 @@ use crate::safety::doctor::remedy;
 
 macro_rules! user_sandbox {
     () => {{
-        if host::paranoid_level() != 2 {
+        if !host::can_have_default_paranoia() {
             return host::not_applicable("needs perf_event_paranoid = 2, as in `cargo xtask vm`");
         }
         let sandbox = sandbox!();

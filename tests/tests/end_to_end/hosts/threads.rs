@@ -46,7 +46,7 @@ fn threads_that_keep_replacing_themselves_are_all_followed() {
         assert_follows(&sandbox, "", flags, 2, "0 spin");
         assert_follows(&sandbox, "", flags, 50, &format!("{CROWD} sleep"));
     }
-    if host::paranoid_level() == 2 {
+    if host::can_have_default_paranoia() {
         assert_follows(&sandbox, &sandbox.as_user(&[]), "", 20, "0 sleep");
     }
 }

@@ -9,18 +9,18 @@ use super::*;
 const NODE: &str = "node --no-turbo-inlining split.js";
 const JAVA: &str = "java -XX:-Inline Split";
 
-fn has_node(sandbox: &Sandbox) -> bool {
+pub fn has_node(sandbox: &Sandbox) -> bool {
     write(sandbox, "split.js", include_str!("../../../programs/split.js"));
     sandbox.has_program("node")
 }
 
-fn has_java(sandbox: &Sandbox) -> bool {
+pub fn has_java(sandbox: &Sandbox) -> bool {
     write(sandbox, "Split.java", include_str!("../../../programs/Split.java"));
     sandbox.has_program("javac") && sandbox.run("javac Split.java").succeeds().status.success()
 }
 
 /// What runtimes may leave behind.
-fn files(sandbox: &Sandbox) -> BTreeSet<String> {
+pub fn files(sandbox: &Sandbox) -> BTreeSet<String> {
     let found = sandbox.run("sh -c 'ls -d /tmp/perf-*.map *.log *.dump'").stdout;
     found.lines().map(String::from).collect()
 }
@@ -121,14 +121,6 @@ fn without_the_flag_nothing_is_changed_and_a_note_names_the_remedy() {
             1
         );
     }
-}
-
-#[test]
-fn a_process_that_is_no_jvm_gets_no_signal() {
-    let sandbox = sandbox!();
-    let workload = sandbox.spawn("spin 1000000");
-    sandbox.record(&format!("--runtimes -p {} --duration 0.3", workload.pid()));
-    assert!(!workload.has_exited());
 }
 
 #[test]

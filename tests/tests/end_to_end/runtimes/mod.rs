@@ -2,6 +2,7 @@
 
 mod compiled;
 mod dumps;
+mod harmlessness;
 mod python;
 
 use std::fs;

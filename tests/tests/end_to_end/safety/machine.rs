@@ -1,9 +1,10 @@
 //! Unusual machines. These tests change the kernel's state, so they run only in `cargo xtask vm`.
 
-use std::{env, fs};
+use std::env;
 
 use recorder_tests::agent::Agent;
 use recorder_tests::faults::{Gated, KEEP_WANTED};
+use recorder_tests::host::Changed;
 use recorder_tests::process::wait_until;
 use recorder_tests::{host, sandbox};
 
@@ -12,7 +13,6 @@ use super::stats_of;
 use crate::refusals::assert_refused;
 
 const SECOND_CPU: &str = "/sys/devices/system/cpu/cpu1/online";
-const PARANOID: &str = "/proc/sys/kernel/perf_event_paranoid";
 
 macro_rules! disposable_sandbox {
     () => {{
@@ -21,26 +21,6 @@ macro_rules! disposable_sandbox {
         }
         sandbox!()
     }};
-}
-
-/// A changed setting, which is put back when this is dropped.
-struct Changed {
-    path: &'static str,
-    before: String,
-}
-
-impl Changed {
-    fn new(path: &'static str, value: i32) -> Self {
-        let before = fs::read_to_string(path).unwrap();
-        fs::write(path, value.to_string()).unwrap();
-        Self { path, before }
-    }
-}
-
-impl Drop for Changed {
-    fn drop(&mut self) {
-        fs::write(self.path, &self.before).unwrap();
-    }
 }
 
 #[test]
@@ -126,7 +106,7 @@ fn each_paranoia_level_allows_what_the_manual_says() {
     let sandbox = disposable_sandbox!();
     let user = sandbox.as_user(&[]);
     for level in -1..=3 {
-        let _level = Changed::new(PARANOID, level);
+        let _level = Changed::new(Changed::PARANOID, level);
         let doctor = sandbox.run(&format!("{user} recorder doctor")).exits_with((level > 2).into());
         for (highest, ability, flags) in [
             (2, "your own commands", "-e page-faults:u"),

@@ -5,13 +5,25 @@ use std::net::TcpListener;
 
 use recorder_tests::agent::Agent;
 use recorder_tests::cgroup::Cgroup;
-use recorder_tests::process::wait_until;
-use recorder_tests::sandbox;
+use recorder_tests::process::{Running, wait_until};
+use recorder_tests::sandbox::Sandbox;
+use recorder_tests::{host, sandbox};
+use serde_json::Value;
 
 use super::*;
 
 const UNIT: &str = include_str!("../../../../xtask/recorder.service");
 const TOKEN: &str = "0123456789abcdef0123";
+
+/// Returns it with its address.
+fn start_prometheus(sandbox: &Sandbox, job: &str) -> (Running, String) {
+    fs::write(sandbox.path("prometheus.yml"), format!("scrape_configs: [{{{job}}}]")).unwrap();
+    let host = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let flags = format!(
+        "--config.file=prometheus.yml --storage.tsdb.path=data --web.listen-address={host}"
+    );
+    (sandbox.spawn(&format!("prometheus {flags}")), host)
+}
 
 #[test]
 fn pprof_fetches_the_known_shares_with_their_labels() {
@@ -71,12 +83,7 @@ fn prometheus_scrapes_the_ledger() {
         "job_name: recorder, scrape_interval: 200ms, static_configs: [targets: ['{}']]",
         agent.client.host
     );
-    fs::write(sandbox.path("prometheus.yml"), format!("scrape_configs: [{{{job}}}]")).unwrap();
-    let host = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
-    let flags = format!(
-        "--config.file=prometheus.yml --storage.tsdb.path=data --web.listen-address={host}"
-    );
-    let _server = sandbox.spawn(&format!("prometheus {flags}"));
+    let (_server, host) = start_prometheus(&sandbox, &job);
     let query = r#"recorder_samples_total{event="page-faults",fate="kept"} and on() process_cpu_seconds_total > 0"#;
     wait_until("Prometheus has the samples", || {
         std::thread::sleep(std::time::Duration::from_millis(200));
@@ -85,6 +92,41 @@ fn prometheus_scrapes_the_ledger() {
             .stdout
             .contains("=> 123 @")
     });
+}
+
+#[test]
+fn prometheus_discovers_each_service() {
+    let sandbox = sandbox!();
+    let cgroup = Cgroup::create("shop.service").filter(|_| sandbox.has_program("prometheus"));
+    let Some(cgroup) = cgroup else { return };
+    fs::write(sandbox.path("token"), TOKEN).unwrap();
+    let agent = Agent::start(&sandbox, "--token-file token");
+    let workload = sandbox.spawn("shares");
+    cgroup.add(workload.pid().into());
+    // Its discovery has no default for the type.
+    let token = "authorization: {type: Bearer, credentials_file: token}";
+    let discovery =
+        format!("url: '{}', refresh_interval: 1s, {token}", agent.client.url("/targets"));
+    let job =
+        format!("job_name: recorder, metrics_path: {PROFILE}, http_sd_configs: [{{{discovery}}}]");
+    let (_server, host) = start_prometheus(&sandbox, &job);
+    let mut found = None;
+    wait_until("Prometheus has the target", || {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        let answer =
+            ureq::get(format!("http://{host}/api/v1/targets")).config().proxy(None).build();
+        let Ok(answer) = answer.call() else { return false };
+        let answer: Value = serde_json::from_reader(answer.into_body().into_reader()).unwrap();
+        let mut targets = answer["data"]["activeTargets"].as_array().unwrap().iter();
+        found = targets.find(|it| it["labels"]["systemd_unit"] == *cgroup.name).cloned();
+        found.is_some()
+    });
+    let target = found.unwrap();
+    let url = agent.client.url(&format!("{PROFILE}?service={}", cgroup.name));
+    assert_eq!(target["scrapeUrl"], url);
+    assert_eq!(target["labels"]["service_name"], cgroup.name.trim_end_matches(".service"));
+    drop(workload);
+    wait_until("the cgroup is empty", || fs::remove_dir(&cgroup.dir).is_ok());
 }
 
 #[test]
@@ -106,6 +148,8 @@ fn the_unit_is_valid_and_its_capabilities_name_the_code_of_other_users() {
         ["sixty", "__libc_start_main", "ksys_read"].iter().all(|it| text.contains(it)),
         "{text}"
     );
+    let held = agent.process.thread_status("CapPrm");
+    assert!(held.len() >= 4 && !held.iter().any(|set| host::has_sys_admin(set)), "{held:?}");
     assert!(!agent.stop().stderr.contains("warning"));
 
     if sandbox.has_program("systemd-analyze") {

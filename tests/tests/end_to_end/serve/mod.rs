@@ -2,7 +2,10 @@
 
 mod clients;
 mod collectors;
+mod memory;
 mod profiles;
+mod scraping;
+mod users;
 
 const PROFILE: &str = "/debug/pprof/profile";
 /// Every fault in the wanted range, and no other.

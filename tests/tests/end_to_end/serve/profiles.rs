@@ -5,6 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use recorder_tests::agent::{Agent, Response};
+use recorder_tests::browser::Browser;
 use recorder_tests::faults::{Gated, paced_times};
 use recorder_tests::process::{Signal, wait_until};
 use recorder_tests::sandbox;
@@ -70,9 +71,8 @@ fn a_requests_filter_narrows_and_never_widens() {
     agent.client.get("/flamegraph?filter=pid==1").refuses(404, "no sample to draw");
     let page = agent.client.get("/flamegraph").has_status(200);
     fs::write(sandbox.path("page.html"), page.body).unwrap();
-    if sandbox.has_program("chromium") {
-        let drawn = sandbox.run("chromium --headless --no-sandbox --disable-gpu --dump-dom --virtual-time-budget=2000 page.html");
-        assert!(drawn.succeeds().stdout.contains("page-faults: 50 samples kept"));
+    if let Some(page) = Browser::open(&sandbox, "page.html") {
+        assert!(page.text("byId('caption').textContent").contains("page-faults: 50 samples kept"));
     }
 }
 

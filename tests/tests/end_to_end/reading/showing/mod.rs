@@ -1,6 +1,5 @@
 //! Exports, flame graphs, comparisons and the terminal UI.
 
-mod chromium;
 mod commands;
 mod diff;
 mod formats;

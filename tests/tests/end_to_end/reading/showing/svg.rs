@@ -2,72 +2,60 @@
 
 use std::collections::BTreeSet;
 
+use recorder_tests::browser::Browser;
 use recorder_tests::sandbox;
-use recorder_tests::sandbox::Sandbox;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::super::builder::{
     KERNEL_FRAMES, KERNEL_TEXT, MAIN, NAMES, Recording, Sample, USER_FRAMES,
 };
-use super::super::has_tools;
-use super::{chromium, hostile, read, record_faults, record_wanted_faults};
+use super::{hostile, read, record_faults, record_wanted_faults};
 
-/// Loads `flame.svg`, and returns what the body of a JavaScript function makes of it.
-fn in_chromium(sandbox: &Sandbox, body: &str) -> Value {
-    let helpers = r"const view = picture.contentWindow, svg = view.document;
-        const frames = [...svg.querySelectorAll('#frames > g')];
-        const name = frame => frame.querySelector('title').textContent.replace(/ \([^(]*$/, '');
-        const box = wanted => frames.find(frame => name(frame) == wanted).querySelector('rect');
-        const send = (type, target) => target.dispatchEvent(new view.MouseEvent(type, { bubbles: true }));";
-    let page = "<iframe id=picture src=flame.svg width=1200 height=600></iframe>";
-    chromium::evaluate(sandbox, page, &format!("{helpers}{body}"))
-}
+const FRAMES: &str = "[...document.querySelectorAll('#frames > g')]";
+const NAME: &str = r"(frame => frame.querySelector('title').textContent.replace(/ \([^(]*$/, ''))";
 
 #[test]
 fn a_search_and_a_zoom_work() {
     let sandbox = sandbox!();
-    if !has_tools(&sandbox, &["chromium"]) {
-        return;
-    }
     record_faults(&sandbox);
     sandbox.run("recorder export -o flame.svg").succeeds();
-    let seen = in_chromium(
-        &sandbox,
-        "view.prompt = () => 'touch_wanted';
-        send('click', svg.getElementById('search'));
-        const matched = svg.getElementById('matched').textContent.trim();
-        const width = () => parseFloat(box('touch_wanted').getAttribute('width'));
-        const widths = [width()];
-        for (const target of [box('touch_wanted'), svg.getElementById('unzoom')]) {
-            send('click', target);
-            widths.push(width());
-        }
-        return { matched, widths };",
-    );
-    assert_eq!(seen, json!({ "matched": "Matched: 25.0%", "widths": [12.5, 100, 12.5] }));
+    let Some(picture) = Browser::open(&sandbox, "flame.svg") else { return };
+    let by_id = |id| format!("document.getElementById('{id}')");
+    picture.click(picture.middle_of(&by_id("search")));
+    picture.answer_prompt("touch_wanted");
+    assert_eq!(picture.text(&format!("{}.textContent", by_id("matched"))).trim(), "Matched: 25.0%");
+
+    let wanted = format!("{FRAMES}.find(it => {NAME}(it) == 'touch_wanted').querySelector('rect')");
+    let width = || picture.read(&format!("parseFloat({wanted}.getAttribute('width'))"));
+    assert_eq!(width(), 12.5);
+    picture.click(picture.middle_of(&wanted));
+    assert_eq!(width(), 100);
+    picture.click(picture.middle_of(&by_id("unzoom")));
+    assert_eq!(width(), 12.5);
 }
 
 #[test]
 fn hostile_names_run_no_script() {
     let sandbox = sandbox!();
-    if !has_tools(&sandbox, &["chromium"]) {
-        return;
-    }
     hostile::save_recording(&sandbox);
     sandbox
         .run(r#"recorder export -o flame.svg --filter 'sym != "<script>top.ran=2</script>"'"#)
         .succeeds();
-    let seen = in_chromium(
-        &sandbox,
-        "frames.forEach(frame => ['mouseover', 'click'].forEach(type => send(type, frame.querySelector('rect'))));
-        return { ran: 'ran' in window, scripts: svg.querySelectorAll('script').length, names: frames.map(name) };",
-    );
-    assert_eq!((&seen["ran"], &seen["scripts"]), (&json!(false), &json!(1)), "{seen}");
-    let names = seen["names"].as_array().unwrap();
+    let Some(picture) = Browser::open(&sandbox, "flame.svg") else { return };
+    let names = picture.read(&format!("{FRAMES}.map({NAME})"));
+    let names = names.as_array().unwrap();
+    let middle = |index| picture.middle_of(&format!("{FRAMES}[{index}].querySelector('rect')"));
+    let unzoom = "document.getElementById('unzoom')";
+    for index in 0..names.len() {
+        picture.click(middle(index));
+        picture.click(picture.middle_of(unzoom));
+    }
+    let seen = picture.read("['ran' in window, document.querySelectorAll('script').length]");
+    assert_eq!(seen, json!([false, 1]));
     // Besides them there are `all`, the command and `main`.
-    assert_eq!(names.len(), hostile::NAMES.len() + 3, "{seen}");
+    assert_eq!(names.len(), hostile::NAMES.len() + 3, "{names:?}");
     for (_, shown) in hostile::NAMES {
-        assert!(names.contains(&shown.replace(';', ":").into()), "no {shown} in {seen}");
+        assert!(names.contains(&shown.replace(';', ":").into()), "no {shown} in {names:?}");
     }
 }
 

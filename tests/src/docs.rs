@@ -1,0 +1,11 @@
+//! The manual's own commands and configurations, so that tests run what users are told to.
+
+pub const SERVE: &str = include_str!("../../docs/serve.md");
+pub const RECORDING: &str = include_str!("../../docs/recording.md");
+
+/// The first block of code in a language after a heading.
+#[track_caller]
+pub fn block(page: &'static str, heading: &str, language: &str) -> &'static str {
+    let section = page.split_once(&format!("# {heading}\n")).unwrap().1;
+    section.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0
+}

@@ -1,0 +1,96 @@
+//! Which local users get profiles when there is no token.
+
+use std::fs;
+use std::net::TcpStream;
+
+use recorder_tests::agent::{Agent, Client, Response};
+use recorder_tests::host;
+use recorder_tests::sandbox;
+use recorder_tests::sandbox::{AS_USER, Sandbox, USER};
+use rustix::process::Uid;
+
+use super::*;
+
+const PRIVATE_PATHS: [&str; 4] =
+    ["/debug/pprof/profile?last=1", "/debug/pprof/offcpu", "/flamegraph", "/targets"];
+
+/// A socket belongs to the user of the thread that makes it.
+fn ask_as(user: u32, client: &Client, path: &str) -> TcpStream {
+    let ask = || {
+        rustix::thread::set_thread_res_uid(None, Uid::from_raw(user), None).unwrap();
+        client.ask(path)
+    };
+    std::thread::scope(|scope| scope.spawn(ask).join().unwrap())
+}
+
+fn status_for(user: u32, agent: &Agent) -> u16 {
+    Response::read(ask_as(user, &agent.client, PRIVATE_PATHS[0])).status
+}
+
+fn start(sandbox: &Sandbox, prefix: &str, flags: &str) -> Agent {
+    if host::is_emulated() {
+        sandbox.run("ip link set lo up");
+    }
+    Agent::of(sandbox.spawn(&format!("{prefix} recorder serve {flags} -- cat")))
+}
+
+#[test]
+fn without_a_token_a_stranger_gets_only_the_metrics() {
+    let sandbox = sandbox!();
+    let flags = "--listen 127.0.0.1:0 -e cpu-clock --filter 'comm != secret_name'";
+    let agent = start(&sandbox, "", flags);
+    let get = |path| Response::read(ask_as(USER, &agent.client, path));
+    for path in PRIVATE_PATHS {
+        get(path).refuses(403, "--allow-user 54321");
+    }
+    get("/").has_status(200);
+    let metrics = get("/metrics").has_status(200).text();
+    assert!(metrics.contains("fate=\"filtered\"") && !metrics.contains("secret"), "{metrics}");
+    assert_eq!(status_for(0, &agent), 200);
+}
+
+#[test]
+fn the_agents_user_the_user_of_sudo_and_those_named_get_profiles() {
+    let sandbox = sandbox!();
+    let listen = "--listen 127.0.0.1:0";
+    let flags = format!("{listen} --allow-user 7,daemon --allow-user 8");
+    let agent = start(&sandbox, "env SUDO_UID=54321", &flags);
+    let statuses = [USER, 1, 7, 8, 9].map(|user| status_for(user, &agent));
+    assert_eq!(statuses, [200, 200, 200, 200, 403]);
+
+    let agent = start(&sandbox, &sandbox.as_user(&["bpf", "perfmon", "sys_admin"]), listen);
+    assert_eq!([USER, 0, 9].map(|user| status_for(user, &agent)), [200, 200, 403]);
+}
+
+#[test]
+fn a_member_of_a_group_is_one_by_account_or_by_process() {
+    let sandbox = sandbox!();
+    let agent = start(&sandbox, "", "--listen 127.0.0.1:0 --allow-group daemon,54330");
+    // On Debian, the user daemon has the id 1, and its group is its own.
+    assert_eq!([1, 2].map(|user| status_for(user, &agent)), [200, 403]);
+    if !sandbox.has_program("curl") {
+        return;
+    }
+    let status = |user: &str| {
+        let url = agent.client.url(&format!("{PROFILE}?last=1"));
+        sandbox.run(&format!("{user} curl -qs -o /dev/null -w '%{{http_code}}' '{url}'")).stdout
+    };
+    let member = "setpriv --reuid=54321 --regid=54322 --groups=54330";
+    let _other_process = sandbox.spawn(&format!("{member} cat"));
+    let only_effective = "setpriv --reuid=54321 --rgid=54322 --egid=54330 --clear-groups";
+    let by_real_group = "setpriv --reuid=54321 --regid=54330 --clear-groups";
+    let statuses = [member, by_real_group, AS_USER, only_effective].map(status);
+    assert_eq!(statuses, ["200\n", "200\n", "403\n", "403\n"]);
+}
+
+#[test]
+fn the_owner_is_found_over_ipv6_too() {
+    let sandbox = sandbox!();
+    if !fs::read_to_string("/proc/net/if_inet6").is_ok_and(|it| it.contains(" lo")) {
+        return host::not_applicable("needs IPv6 on loopback");
+    }
+    for address in ["[::1]:0", "[::ffff:127.0.0.1]:0"] {
+        let agent = start(&sandbox, "", &format!("--listen '{address}'"));
+        assert_eq!([0, USER].map(|user| status_for(user, &agent)), [200, 403], "{address}");
+    }
+}
