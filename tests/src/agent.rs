@@ -102,7 +102,7 @@ impl Response {
 
     #[track_caller]
     pub fn has_status(self, status: u16) -> Self {
-        assert_eq!(self.status, status, "{}", self.text());
+        assert_eq!(self.status, status, "{:.2000}", self.text());
         self
     }
 

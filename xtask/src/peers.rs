@@ -1,4 +1,4 @@
-//! The versions of perf, and of itself, that recorder is tested and measured against.
+//! The versions of perf, of Node and of itself, that recorder is tested and measured against.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -6,8 +6,8 @@ use std::{env, fs, thread};
 
 use anyhow::{Result, ensure};
 
-use crate::packages;
 use crate::shell::{Run, cache_dir, cargo, workspace};
+use crate::{conda, packages};
 
 pub const PERF_6_1_VARIABLE: &str = "RECORDER_PERF_6_1";
 pub const PERF_6_12_VARIABLE: &str = "RECORDER_PERF_6_12";
@@ -43,6 +43,16 @@ pub fn perf_6_12() -> Result<PathBuf> {
         fs::rename(build_perf_6_12(scratch.path())?, &perf)?;
     }
     Ok(perf)
+}
+
+/// Node 24, from conda-forge. Its V8 logs more than that of Debian's.
+pub fn recent_node() -> Result<PathBuf> {
+    let prefix = cache_dir("recorder-peers")?.join("node-24");
+    let node = prefix.join("bin/node");
+    if !node.exists() {
+        conda::create(&prefix, &["nodejs=24"])?;
+    }
+    Ok(node)
 }
 
 /// recorder as it was first released, built from the history on first use.

@@ -90,6 +90,7 @@ fn provision_peers() -> Result<Programs> {
         (peers::PERF_6_1_VARIABLE, optional("the tests with perf 6.1", peers::perf_6_1())?),
         (peers::PERF_6_12_VARIABLE, optional("the tests with perf 6.12", peers::perf_6_12())?),
         ("RECORDER_PYTHONS", optional("the tests with other Pythons", pythons::provision())?),
+        ("RECORDER_RECENT_NODE", optional("the tests with Node 24", peers::recent_node())?),
     ];
     Ok(peers.into_iter().filter_map(|(name, path)| Some((name, path?))).collect())
 }

@@ -12,7 +12,8 @@ use crate::pipeline::{Pipeline, Undecided};
 
 pub const EXAMPLES: &str = "\
 The copy has the source lines, the inlined functions and the code of what was sampled, so that
-annotate, --inline and srcline need no other file. It also has the text of those lines.
+annotate, --inline and srcline need no other file. It also has the text of those lines: as root,
+only from the files that everyone, or the user who ran sudo, can reach and read.
 
 Examples:
   recorder archive -o whole.data

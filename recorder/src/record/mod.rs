@@ -51,7 +51,7 @@ use crate::plan::options::Options;
 fn hold_command(options: &Options) -> Result<Option<Workload>> {
     let hold = || {
         Workload::hold(
-            &options.command,
+            &runtimes::command(options),
             &runtimes::environment(options),
             is_stdout(&options.output),
         )

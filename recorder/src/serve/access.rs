@@ -5,8 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use foldhash::HashSet;
 use hyper::http::uri::Authority;
 use hyper::{Request, StatusCode, header};
+use log::warn;
 use tokio::sync::Mutex;
 
 use super::members::Members;
@@ -14,6 +16,8 @@ use super::reply::Reply;
 use super::token::Token;
 use crate::host::sockets::SocketTable;
 use crate::host::users;
+
+const MAX_LOGGED_USERS: usize = 32;
 
 pub enum Access {
     Local(LocalUsers),
@@ -24,6 +28,8 @@ pub enum Access {
 pub struct LocalUsers {
     users: Vec<u32>,
     members: Option<Arc<Mutex<Members>>>,
+    /// Those whose refusal was logged.
+    refused: Mutex<HashSet<u32>>,
 }
 
 /// The two ends of a client's connection, and where to look up who owns its end.
@@ -62,7 +68,7 @@ impl Access {
             "other machines can reach {address}; add --token-file, or listen on 127.0.0.1"
         );
         let members = (!groups.is_empty()).then(|| Arc::new(Mutex::new(Members::new(groups))));
-        Ok(Self::Local(LocalUsers { users, members }))
+        Ok(Self::Local(LocalUsers { users, members, refused: Mutex::default() }))
     }
 
     /// What every path requires.
@@ -77,7 +83,7 @@ impl Access {
             return Ok(());
         }
         Err(forbidden(
-            "the Host header names another machine; ask for localhost, or start with --token-file",
+            "the Host header does not name loopback; ask for localhost, or start with --token-file",
         ))
     }
 
@@ -108,11 +114,17 @@ impl LocalUsers {
                 return Ok(());
             }
         }
-        Err(forbidden(format!(
+        let message = format!(
             "user {0} may not see profiles; ask as root, or start with --allow-user {0}, \
              --allow-group or --token-file",
             owner.user
-        )))
+        );
+        // Collectors log only the status.
+        let mut refused = self.refused.lock().await;
+        if refused.len() < MAX_LOGGED_USERS && refused.insert(owner.user) {
+            warn!("{message}");
+        }
+        Err(forbidden(message))
     }
 }
 

@@ -14,12 +14,12 @@ use crate::format::Header;
 use crate::host::clock::Clock;
 use crate::host::{procfs, sys};
 use crate::machine::Machine;
-use crate::output::window::{Mark, Start, Stretch, Window};
+use crate::output::window::{Mark, Selection, Start, Stretch, Window};
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Consumer, Pipeline, Undecided};
 use crate::profile::collect::{Breakdown, Collector};
 use crate::profile::frames::{Detail, Nameless};
-use crate::text::{byte_size, short_time};
+use crate::text::{byte_size, printable, short_time};
 use crate::views::export::html::{self, Gatherer};
 use crate::views::export::{self, Chosen, Limits, OneEvent, Picture, Pprof};
 use crate::views::ledger;
@@ -121,7 +121,7 @@ fn read<C: Consumer>(
     mut effort: Effort,
     consumer: C,
 ) -> Result<Reading<C>> {
-    let Query { event, filters, service, .. } = &order.query;
+    let Query { event, filters, .. } = &order.query;
     let (filters, consumer) =
         (Filters::for_every_event(filters)?, OneEvent::new(event.as_deref(), consumer));
     let mut pipeline = Pipeline::new(Machine::of_excerpts(), filters, Undecided::Drop, consumer);
@@ -140,19 +140,27 @@ fn read<C: Consumer>(
     });
     let (caption, of_event) =
         (chosen.caption(), ledger::remarks(&chosen.event, &chosen.tally, true));
-    let confinement = service.as_ref().map(|key| {
-        format!(
-            "only the samples of the service `{key}` are here and count as kept; those that were \
-             lost or that the agent filtered are counted for the whole host"
-        )
-    });
-    let remarks = (confinement.into_iter())
+    let remarks = (stretch.selection.iter().map(explain_selection))
         .chain(shortening)
         .chain(of_event.into_iter().filter(|remark| !caption.contains(remark)))
         .chain(ledger::filter_changes(&ledger))
         .chain(ledger::warnings(&header, &ledger))
         .chain(of_filters);
     Ok(Reading { consumer, machine: pipeline.machine, remarks: remarks.collect(), header, chosen })
+}
+
+fn explain_selection(selection: &Selection) -> String {
+    let subject = match selection {
+        Selection::Service { key, is_listed: true } => format!("the service {key}"),
+        Selection::Service { key, .. } => {
+            format!("the service {key}, which /targets does not list,")
+        }
+        Selection::Others(_) => "what belongs to no service of /targets".into(),
+    };
+    format!(
+        "only the samples of {subject} are here and count as kept; those that were lost, or that \
+         the agent filtered, are counted for the whole host"
+    )
 }
 
 fn pprof(order: &Order, stretch: &Stretch, effort: Effort) -> Result<Reply> {
@@ -185,7 +193,11 @@ fn page(order: &Order, stretch: &Stretch, effort: Effort) -> Result<Reply> {
         return Ok(Reply::refusal(StatusCode::NOT_FOUND, message));
     }
     let (gathered, mut body) = (consumer.finish(machine), Vec::new());
-    let picture = Picture { title: export::title(&header, &gathered.0), is_reversed: false };
+    let mut title = export::title(&header, &gathered.0);
+    if let Some(service) = &order.query.service {
+        title = format!("service {}: {title}", printable(service.as_bytes()));
+    }
+    let picture = Picture { title, is_reversed: false };
     html::write(&mut body, gathered, &header, &chosen, &picture)?;
     Ok(Reply::new("text/html; charset=utf-8", body))
 }

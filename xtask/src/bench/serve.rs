@@ -4,7 +4,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
@@ -15,11 +15,16 @@ use super::servers::Server;
 use super::table::{Row, Spread, Target};
 use crate::shell::Run;
 
-pub const CASES: &[Case] = &[Case { name: "serve/cpu", measure: |bench| cost(bench, 2) }];
-pub const SOAK: Case = Case { name: "serve/soak", measure: |bench| cost(bench, 30) };
+pub const CASES: &[Case] = &[
+    Case { name: "serve/cpu", measure: |bench| cost(bench, 2, 0) },
+    Case { name: "serve/targets", measure: |bench| cost(bench, 2, 50) },
+];
+pub const SOAK: Case = Case { name: "serve/soak", measure: |bench| cost(bench, 30, 0) };
 
 const SCRAPES_A_MINUTE: usize = 4;
 const MAX_PERCENT_OF_CORE: f64 = 0.5;
+/// With a target for each service. It is the limit that OpenTelemetry's profiler states.
+const MAX_PERCENT_WITH_TARGETS: f64 = 1.0;
 const MAX_MEGABYTES: f64 = 60.0;
 /// The window is full by then.
 const WARM_MINUTES: usize = 16;
@@ -46,8 +51,23 @@ fn figure_after(text: &str, key: &str) -> Result<f64> {
         .parse()?)
 }
 
-/// The row has the CPU time. Memory that is too much, or that grows, is an error.
-fn cost(bench: &Bench, minutes: usize) -> Result<Row> {
+/// Takes one profile after another of each service, spread over the interval as a collector does.
+fn scrape_services(url: &str, services: u32, minutes: usize) -> Result<Vec<Started>> {
+    let interval = Duration::from_secs(60 / SCRAPES_A_MINUTE as u64);
+    let scrape = |service| {
+        let query = format!("seconds={}&service={service}.service", interval.as_secs());
+        let urls =
+            vec![format!("{url}debug/pprof/profile?{query}"); (minutes + 1) * SCRAPES_A_MINUTE];
+        std::thread::sleep(interval / services);
+        let mut curl = Command::new("curl");
+        Ok(Started(curl.args(["-sSf", "--noproxy", "*"]).args(urls).stdout(Stdio::null()).spawn()?))
+    };
+    (0..services).map(scrape).collect()
+}
+
+/// The row has the CPU time. Memory that is too much, or that grows, is an error. Beside
+/// the whole host, so many idle `services` are scraped too.
+fn cost(bench: &Bench, minutes: usize, services: u32) -> Result<Row> {
     let (database, go) = (Server::postgresql()?, bench.scratch().join("go"));
     File::create(&go)?;
     let load = format!("{} -S -c 2 -T {}", database.client, 60 * minutes + 60);
@@ -74,6 +94,7 @@ fn cost(bench: &Bench, minutes: usize) -> Result<Row> {
     let url = log
         .find_map(|line| Some(line[line.find("http://")?..].to_owned()))
         .context("it did not start")?;
+    let _scrapers = scrape_services(&url, services, minutes)?;
     let get = |path: &str, flags: &[&str]| {
         Command::new("curl")
             .args(["-sSf", "--noproxy", "*"])
@@ -130,7 +151,11 @@ fn cost(bench: &Bench, minutes: usize) -> Result<Row> {
     }
     Ok(Row {
         unit: "%",
-        target: Target::Within(MAX_PERCENT_OF_CORE),
+        target: Target::Within(if services == 0 {
+            MAX_PERCENT_OF_CORE
+        } else {
+            MAX_PERCENT_WITH_TARGETS
+        }),
         recorder: Spread::of(shares),
         perf: None,
     })

@@ -50,8 +50,8 @@ impl Archiver {
         if !self.sources.withheld.is_empty() {
             warnings.push(format!(
                 "the archive has no source text of {}, since root takes only what everyone, or the \
-                 user who ran sudo, can read; run it as a user who can read them, or with sudo \
-                 from one",
+                 user who ran sudo, can read; run it as or with sudo from their owner, or open \
+                 them and their folders to others with chmod o+rX",
                 some_of(&self.sources.withheld)
             ));
         }

@@ -19,8 +19,8 @@ use tokio::sync::{Notify, watch};
 
 pub use feed::Feed;
 use segment::Segment;
-pub use services::MAX_SERVICES;
 use services::Services;
+pub use services::{MAX_SERVICES, Selection};
 pub use stretch::{Start, Stretch};
 
 use crate::format::Header;

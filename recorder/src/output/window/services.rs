@@ -25,8 +25,8 @@ struct Entry {
 
 /// Which of a window's samples a profile is to have.
 pub enum Selection {
-    /// Those of the service with this key.
-    Service(String),
+    /// Those of the service with this key. It `is_listed` if the window is known to have any.
+    Service { key: String, is_listed: bool },
     /// Those of no service with one of these keys.
     Others(HashSet<String>),
 }
@@ -35,7 +35,7 @@ impl Selection {
     /// `cgroup` is the path of a sample's cgroup, if that is known.
     pub fn includes(&self, cgroup: Option<&[u8]>) -> bool {
         match (self, cgroup.and_then(Service::of_cgroup)) {
-            (Self::Service(key), service) => service.is_some_and(|it| it.key() == key),
+            (Self::Service { key, .. }, service) => service.is_some_and(|it| it.key() == key),
             (Self::Others(keys), service) => service.is_none_or(|it| !keys.contains(it.key())),
         }
     }
@@ -63,10 +63,8 @@ impl Services {
 
     /// A client that asks for a service knows of it, perhaps from before the agent's last start.
     pub fn select(&mut self, key: &str) -> Selection {
-        if let Some(entry) = self.0.get_mut(key) {
-            entry.is_announced = true;
-        }
-        Selection::Service(key.into())
+        let listed = self.0.get_mut(key).map(|entry| entry.is_announced = true);
+        Selection::Service { key: key.into(), is_listed: listed.is_some() }
     }
 
     pub fn select_others(&self) -> Selection {

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::node_log;
 use super::tmp::{Tmp, is_same_file};
 use crate::format::Pid;
 use crate::host::procfs;
@@ -19,7 +20,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// With one of these among its arguments, the process would have written the file anyway.
 const OWN_MAP_OPTIONS: [&str; 3] =
     ["--perf-basic-prof", "--perf-basic-prof-only-functions", "-XX:+DumpPerfMapAtExit"];
-const OWN_LOG_OPTIONS: [&str; 7] = [
+const OWN_LOG_OPTIONS: [&str; 8] = [
+    "--no-logfile-per-isolate",
     "--prof",
     "--log-all",
     "--log-code",
@@ -114,6 +116,14 @@ impl Leftovers {
     pub fn covers(&self, other: &Self) -> bool {
         (self.pid, self.runtime) == (other.pid, other.runtime)
             && (self.ended.is_none() || procfs::has_ended(other.pid))
+    }
+
+    pub fn warn_if_log_is_printed(&self) {
+        if let Some(folder) = &self.working_folder
+            && !self.wanted.unwrap_or_default().log
+        {
+            node_log::warn_if_printed(self.pid, &self.tmp, &procfs::path_of(&folder.handle));
+        }
     }
 
     /// Leaves the files alone.

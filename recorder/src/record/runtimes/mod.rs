@@ -3,9 +3,11 @@
 mod environment;
 mod jvm;
 mod leftovers;
+mod node_log;
 mod sigquit;
 mod tmp;
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::{self, JoinHandle};
@@ -68,6 +70,14 @@ pub fn environment(options: &Options) -> Vec<Variable> {
     variables
 }
 
+/// The command's words.
+pub fn command(options: &Options) -> Vec<OsString> {
+    match options.launches_runtimes() {
+        true => node_log::diverted(&options.command),
+        false => options.command.clone(),
+    }
+}
+
 fn is_node(program: &Path) -> bool {
     let image = open_regular(program).ok().and_then(|file| Image::new(&file));
     image.is_some_and(|image| Runtime::of_image(&image) == Some(Runtime::Node))
@@ -94,9 +104,8 @@ impl Runtimes {
         let (messages, inbox) = channel();
         let launched = options.launches_runtimes().then(|| Launched(messages.clone()));
         // This one process can be known before it runs, so there is no race for its map.
-        if let Some((launched, held)) = launched.as_ref().zip(held)
-            && is_node(&held.program)
-        {
+        let node_command = held.filter(|held| launched.is_some() && is_node(&held.program));
+        if let Some((launched, held)) = launched.as_ref().zip(node_command) {
             Tmp::of(held.pid()).map_or(Ok(()), |tmp| tmp.make_map_private()).with_context(|| {
                 format!(
                     "--runtimes: Node would abort, since it cannot write /tmp/perf-{}.map; make /tmp \
@@ -107,7 +116,8 @@ impl Runtimes {
             launched.add(held.pid(), Runtime::Node);
         }
         let hearing = Hearing { awaits_jvms: launched.is_some() || !jvms.is_empty(), launched };
-        let watcher = Watcher { jvms, leftovers: Vec::new() };
+        let watcher =
+            Watcher { jvms, leftovers: Vec::new(), node_command: node_command.map(Workload::pid) };
         let thread =
             thread::Builder::new().name("runtimes".into()).spawn(move || watcher.run(&inbox));
         let thread = thread.context("cannot start a thread; check `ulimit -u`")?;
@@ -132,6 +142,8 @@ impl Drop for Runtimes {
 struct Watcher {
     jvms: Vec<Jvm>,
     leftovers: Vec<Leftovers>,
+    /// The command, if it is Node itself.
+    node_command: Option<Pid>,
 }
 
 impl Watcher {
@@ -166,6 +178,9 @@ impl Watcher {
         }
         if new.runtime == Runtime::Java {
             self.jvms.push(Jvm::launched(new.pid, new.tmp.clone()));
+        }
+        if Some(new.pid) != self.node_command {
+            new.warn_if_log_is_printed();
         }
         self.leftovers.push(new);
     }

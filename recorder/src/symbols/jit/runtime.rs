@@ -56,8 +56,8 @@ impl Runtime {
     pub fn remedy(self) -> &'static str {
         match self {
             Self::Node => {
-                "record the command with --runtimes, or start node with --perf-basic-prof \
-                 --interpreted-frames-native-stack"
+                "record the command with --runtimes, or start node with \
+                 --perf-basic-prof-only-functions --interpreted-frames-native-stack"
             }
             Self::Java => {
                 "record the command or -p with --runtimes, or run `jcmd PID Compiler.perfmap`"

@@ -3,8 +3,8 @@
 use std::os::unix::fs::MetadataExt;
 
 use recorder_tests::process::{Running, Signal, wait_until};
-use recorder_tests::sandbox;
 use recorder_tests::sandbox::AS_USER;
+use recorder_tests::{host, sandbox};
 
 use super::compiled::{files, has_java, has_node};
 use super::*;
@@ -52,6 +52,30 @@ fn node_is_not_started_where_its_map_would_abort_it() {
         let outcome = sandbox.run(&format!("unshare --mount sh -c '{script}'")).exits_with(1);
         assert_eq!(outcome.says(&["Node would abort"]).stdout, "");
     }
+}
+
+#[test]
+fn a_recent_node_keeps_its_log_off_standard_output_where_it_cannot_write() {
+    let sandbox = sandbox!();
+    let Some(node) = std::env::var_os("RECORDER_RECENT_NODE") else {
+        return host::skip("needs Node 24: run `cargo xtask test`");
+    };
+    let record = |command: &str| {
+        let script = "mkdir -p fixed; mount -o ro -t tmpfs none fixed; cd fixed; exec \"$@\"";
+        let recorder = "recorder record --runtimes -o ../perf.data";
+        let command = command.replace("NODE", node.to_str().unwrap());
+        sandbox
+            .run(&format!("unshare --mount sh -c '{script}' sh {recorder} -- {command}"))
+            .succeeds()
+    };
+    assert_eq!(record("NODE -p 6*7").stdout, "42\n");
+    // Behind another program it cannot be given arguments, so the user is told which.
+    let said = record("env NODE -e 'setTimeout(() => {}, 300)'")
+        .says(&["cannot write to its working"])
+        .stderr;
+    let arguments = said.split_once("give it ").unwrap().1.lines().next().unwrap();
+    let outcome = record(&format!("env NODE {arguments} -p 6*7"));
+    assert!(outcome.stdout == "42\n" && !outcome.stderr.contains("warning"), "{outcome:?}");
 }
 
 #[test]

@@ -112,3 +112,27 @@ fn mappings_of_countless_long_paths_stay_within_one_bound() {
     wait_for_functions(&agent, &["sixty"]);
     assert_small(&agent);
 }
+
+#[test]
+fn a_profile_whose_names_would_take_too_much_memory_is_refused() {
+    let sandbox = sandbox!();
+    let agent = Agent::start(&sandbox, "-e page-faults:u -c 50 --filter 'comm == jit' -a");
+    let offsets = || (8..4096).step_by(8);
+    let steps = String::from_iter(offsets().map(|offset| format!(" run={offset:x}")));
+    let entry = |offset| format!("2000000{offset:05x} 8 {offset}{}\n", "x".repeat(32_000));
+    // Each leaves 16 MB of names in the window, which compresses them to next to nothing.
+    for _ in 0..8 {
+        let mut workload = sandbox.spawn(&format!("jit wait {steps} wait run=0 wait"));
+        let map = workload.read_line();
+        workload.read_line();
+        // The second map gives the first one's share of the budget back.
+        for text in [String::from_iter(offsets().map(entry)), entry(0)] {
+            fs::write(&map, text).unwrap();
+            workload.send_line();
+            workload.read_line();
+            agent.client.get(&format!("{PROFILE}?last=0.01")).has_status(200);
+        }
+        fs::remove_file(map).unwrap();
+    }
+    agent.client.get(&format!("{PROFILE}?last=10m")).refuses(503, "over 96.0 MiB to make");
+}

@@ -10,6 +10,7 @@ use std::fs;
 use std::time::Duration;
 
 use recorder_tests::agent::{Agent, Client};
+use recorder_tests::browser::Browser;
 use recorder_tests::cgroup::Cgroup;
 use recorder_tests::pprof::{Profile, Stack};
 use recorder_tests::process::wait_until;
@@ -253,6 +254,13 @@ fn the_profiles_of_all_targets_add_up_to_the_hosts() {
     assert_eq!(Collector::alloy().discover(&agent.client).len(), 4);
     let late = format!("service={}", cgroups[3].name);
     assert_eq!([&late, "service=other"].map(|query| get(query).total()), [4000, 300]);
+
+    assert!(get("service=typo.service").comments()[1].contains("/targets does not list"));
+    let page = agent.client.get(&format!("/flamegraph?service={container}")).has_status(200);
+    fs::write(sandbox.path("page.html"), page.body).unwrap();
+    if let Some(page) = Browser::open(&sandbox, "page.html") {
+        assert!(page.text("document.title").contains(&format!("service {container}: ")));
+    }
 }
 
 #[test]

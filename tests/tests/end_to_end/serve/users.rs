@@ -47,6 +47,7 @@ fn without_a_token_a_stranger_gets_only_the_metrics() {
     let metrics = get("/metrics").has_status(200).text();
     assert!(metrics.contains("fate=\"filtered\"") && !metrics.contains("secret"), "{metrics}");
     assert_eq!(status_for(0, &agent), 200);
+    assert_eq!(agent.process.read_stderr().matches("user 54321 may not").count(), 1);
 }
 
 #[test]

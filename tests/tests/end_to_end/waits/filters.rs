@@ -39,7 +39,8 @@ fn a_filter_keeps_the_same_while_recording_and_on_a_file() {
     for (filter, part) in cases {
         for (live, later) in [(filter, "period > 0"), ("period > 0", filter)] {
             let line = format!(
-                "recorder record {WAITS} --call-graph dwarf --filter '{live}' -- waits known"
+                "recorder record {WAITS} --call-graph dwarf --undecided drop --filter '{live}' \
+                 -- waits known"
             );
             sandbox.run(&line).succeeds();
             let stacks = Folded::of(&sandbox, &format!("--filter '{later}'"));
