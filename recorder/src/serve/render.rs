@@ -31,6 +31,10 @@ const TIME_LIMIT: Duration = Duration::from_secs(10);
 const MEMORY_FACTOR: usize = 6;
 const MIN_MEMORY: usize = 96 << 20;
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(2);
+/// So much freed memory is kept for the next profile, until none has been asked for during a
+/// `PAUSE`. Faulting it in again would be half the work of a small one.
+const SPARE_MEMORY: usize = 6 << 20;
+const PAUSE: Duration = Duration::from_secs(2);
 
 /// By default Pyroscope rejects a profile of over 16,000 samples or 4 MiB, and its rate limiter
 /// never lets more than 2 MiB through at once.
@@ -47,14 +51,22 @@ pub struct Order {
 
 /// The shortest comes first, so that a collector does not wait behind someone's searches.
 pub fn fill_orders(window: &Window, orders: &Receiver<Order>) {
-    let mut waiting = Vec::new();
+    let (mut waiting, mut memory_at_rest) = (Vec::new(), anonymous_memory());
+    let return_memory = || {
+        sys::return_free_memory();
+        anonymous_memory()
+    };
     loop {
         waiting.extend(orders.try_iter());
         waiting.retain(|order: &Order| !order.client.is_closed());
         waiting.sort_by_key(|order| {
             std::cmp::Reverse(order.end.time.saturating_sub(order.start.time()))
         });
-        let Some(order) = waiting.pop().or_else(|| orders.recv().ok()) else { return };
+        let next = waiting.pop().or_else(|| orders.recv_timeout(PAUSE).ok()).or_else(|| {
+            memory_at_rest = return_memory();
+            orders.recv().ok()
+        });
+        let Some(order) = next else { return };
         let mut stretch = window.stretch(order.start, order.end);
         stretch.selection = order.query.service.as_deref().map(|key| match key {
             OTHER => window.contents().services.select_others(),
@@ -67,7 +79,9 @@ pub fn fill_orders(window: &Window, orders: &Receiver<Order>) {
         };
         let _ = order.client.send(reply.unwrap_or_else(Reply::unavailable));
         drop(stretch);
-        sys::return_free_memory();
+        if anonymous_memory() > memory_at_rest + SPARE_MEMORY {
+            memory_at_rest = return_memory();
+        }
     }
 }
 

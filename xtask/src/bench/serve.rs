@@ -25,6 +25,7 @@ const SCRAPES_A_MINUTE: usize = 4;
 const MAX_PERCENT_OF_CORE: f64 = 0.5;
 /// With a target for each service. It is the limit that OpenTelemetry's profiler states.
 const MAX_PERCENT_WITH_TARGETS: f64 = 1.0;
+const BUSY_ONE_IN: u32 = 10;
 const MAX_MEGABYTES: f64 = 60.0;
 /// The window is full by then.
 const WARM_MINUTES: usize = 16;
@@ -55,7 +56,12 @@ fn figure_after(text: &str, key: &str) -> Result<f64> {
 fn scrape_services(url: &str, services: u32, minutes: usize) -> Result<Vec<Started>> {
     let interval = Duration::from_secs(60 / SCRAPES_A_MINUTE as u64);
     let scrape = |service| {
-        let query = format!("seconds={}&service={service}.service", interval.as_secs());
+        // The busy ones all have the host's load. Their filters keep their series apart.
+        let target = match service % BUSY_ONE_IN {
+            0 => format!("other&filter=pid!={}", service + 1),
+            _ => format!("{service}.service"),
+        };
+        let query = format!("seconds={}&service={target}", interval.as_secs());
         let urls =
             vec![format!("{url}debug/pprof/profile?{query}"); (minutes + 1) * SCRAPES_A_MINUTE];
         std::thread::sleep(interval / services);
@@ -66,7 +72,7 @@ fn scrape_services(url: &str, services: u32, minutes: usize) -> Result<Vec<Start
 }
 
 /// The row has the CPU time. Memory that is too much, or that grows, is an error. Beside
-/// the whole host, so many idle `services` are scraped too.
+/// the whole host, so many `services` are scraped too.
 fn cost(bench: &Bench, minutes: usize, services: u32) -> Result<Row> {
     let (database, go) = (Server::postgresql()?, bench.scratch().join("go"));
     File::create(&go)?;

@@ -66,6 +66,10 @@ impl Segment {
     }
 
     fn inflated<'a>(&self, bytes: &'a [u8]) -> Result<Cow<'a, [u8]>> {
-        Ok(if self.is_compressed { zstd::decode_all(bytes)?.into() } else { bytes.into() })
+        if !self.is_compressed {
+            return Ok(bytes.into());
+        }
+        let len = zstd::zstd_safe::get_frame_content_size(bytes).ok().flatten().unwrap_or(0);
+        Ok(zstd::bulk::decompress(bytes, len as usize)?.into())
     }
 }

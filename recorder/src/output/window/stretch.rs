@@ -13,6 +13,7 @@ use crate::format::ledger::Ledger;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
+use crate::format::side_band::SideBand;
 use crate::format::{Header, Visitor};
 use crate::pipeline::{Consumer, Pipeline};
 
@@ -67,7 +68,9 @@ impl Stretch {
         pipeline: &mut Pipeline<C>,
         mut may_go_on: impl FnMut() -> Result<()>,
     ) -> Result<Ledger> {
-        for segment in &self.segments {
+        // Most services are idle, and need only the ledger.
+        let is_idle = self.selects_nothing(&mut may_go_on)?;
+        for segment in self.segments.iter().filter(|_| !is_idle) {
             may_go_on()?;
             Record::all(&segment.names()?)
                 .for_each(|record| pipeline.machine.observe(&segment.header, record));
@@ -88,6 +91,11 @@ impl Stretch {
                             ledger.forget_filter_changes(events);
                         }
                     }
+                    None if has_started && is_idle => {
+                        if record.kind() != Kind::SAMPLE {
+                            ledger.observe(record, events);
+                        }
+                    }
                     None if has_started => {
                         self.take(
                             &segment.header,
@@ -100,7 +108,8 @@ impl Stretch {
                     None if matches!(Note::parse(record), Some(Note::FilterChange { .. })) => {
                         ledger.observe(record, events);
                     }
-                    None if record.kind() == Kind::SAMPLE || Ledger::is_told_by(record) => {}
+                    None if is_idle || record.kind() == Kind::SAMPLE => {}
+                    None if Ledger::is_told_by(record) => {}
                     None => pipeline.record(&segment.header, record)?,
                 }
             }
@@ -110,6 +119,23 @@ impl Stretch {
         }
         ledger.is_excerpt = true;
         Ok(ledger)
+    }
+
+    /// A segment tells of each cgroup that it has samples of.
+    fn selects_nothing(&self, mut may_go_on: impl FnMut() -> Result<()>) -> Result<bool> {
+        let Some(selection @ Selection::Service { .. }) = &self.selection else { return Ok(false) };
+        let is_selected = |record: Record| {
+            record.kind() == Kind::CGROUP
+                && matches!(SideBand::parse(record), Some(SideBand::Cgroup { path, .. })
+                    if selection.includes(Some(path)))
+        };
+        for segment in &self.segments {
+            may_go_on()?;
+            if Record::all(&segment.records()?).any(is_selected) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn take<C: Consumer>(
