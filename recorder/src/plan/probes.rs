@@ -214,7 +214,8 @@ impl Plan {
         if let Some(spec) = specs().find(|spec| spec.tracepoint.is_some()) {
             ensure!(
                 self.confinement() == Following::Nothing,
-                "--calls cannot choose among the hits of `{}`, as a tracepoint takes no eBPF program;                  record it apart",
+                "--calls cannot choose among the hits of `{}`, as a tracepoint takes no eBPF program; \
+                 record it apart",
                 spec.name
             );
         }

@@ -161,7 +161,8 @@ impl Searched {
             let types = self.types_of(raw);
             ensure!(
                 !types.contains(&elf::STT_GNU_IFUNC),
-                "it only chooses one of several versions as the program starts; name the version that                  a profile shows"
+                "it only chooses one of several versions as the program starts; name the version that \
+                 a profile shows"
             );
             let is_new = found.last().is_none_or(|last| last.extent.start != entry.start);
             if is_new && (types.is_empty() || types.contains(&elf::STT_FUNC)) {
