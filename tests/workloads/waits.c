@@ -75,8 +75,10 @@ FRAMELESS static void contend(void) {
     }
 }
 
+// The task clock and a wait draw the edges of a switch some microseconds apart. Large blocks keep
+// the waits long beside that, also on a fast disk.
 FRAMELESS static void write_to_disk(void) {
-    static char block[1 << 20];
+    static char block[8 << 20];
     int file = open("waits.tmp", O_WRONLY | O_CREAT, 0600);
     unlink("waits.tmp");
     for (long long end = now() + 300000000; now() < end;)
