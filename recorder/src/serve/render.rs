@@ -67,11 +67,11 @@ pub fn fill_orders(window: &Window, orders: &Receiver<Order>) {
             orders.recv().ok()
         });
         let Some(order) = next else { return };
-        let mut stretch = window.stretch(order.start, order.end);
-        stretch.selection = order.query.service.as_deref().map(|key| match key {
+        let selection = order.query.service.as_deref().map(|key| match key {
             OTHER => window.contents().services.select_others(),
             key => window.contents().services.select(key),
         });
+        let stretch = window.stretch(order.start, order.end, selection);
         let effort = Effort::new(MIN_MEMORY.max(MEMORY_FACTOR * window.size().bytes));
         let reply = match order.query.product {
             Product::Page => page(&order, &stretch, effort),
@@ -154,7 +154,7 @@ fn read<C: Consumer>(
     });
     let (caption, of_event) =
         (chosen.caption(), ledger::remarks(&chosen.event, &chosen.tally, true));
-    let remarks = (stretch.selection.iter().map(explain_selection))
+    let remarks = (stretch.selection().into_iter().map(explain_selection))
         .chain(shortening)
         .chain(of_event.into_iter().filter(|remark| !caption.contains(remark)))
         .chain(ledger::filter_changes(&ledger))

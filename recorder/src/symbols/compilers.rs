@@ -47,11 +47,10 @@ impl Symbols {
             _ if dso.was_warned_of.get() => return,
             (Some(distrust), true) => format!("is not used, since it {}", distrust.explanation()),
             _ if names.store.is_whole() => return,
-            (_, true) => {
-                "is too large to keep, so only its entries for sampled code are read; those \
-                          may come late, and an address that was used again has its last name"
-                    .into()
-            }
+            (_, true) => String::from(
+                "is too large to keep, so only its entries for sampled code are read; those may \
+                 come late, and an address that was used again has its last name",
+            ),
             (_, false) => "is too large to read; record again without -N".into(),
         };
         dso.was_warned_of.set(true);

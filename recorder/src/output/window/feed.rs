@@ -15,6 +15,7 @@ use crate::format::record::{Kind, Record};
 use crate::format::side_band::SideBand;
 use crate::host::clock::Clock;
 use crate::machine::Machine;
+use crate::machine::owner::Service;
 use crate::output::{Output, Written};
 
 /// Each segment has its names written anew, so they must not be short.
@@ -99,8 +100,10 @@ impl Output for Feed {
             // Each segment tells of a cgroup just before its first sample of it.
             if record.kind() == Kind::CGROUP
                 && let Some(SideBand::Cgroup { path, .. }) = SideBand::parse(record)
+                && let Some(service) = Service::of_cgroup(path)
             {
-                contents.services.note_sampled(path, arrival);
+                contents.open.note_sampled(&service);
+                contents.services.note_sampled(service, arrival);
             }
         }
         contents.open.add(records, arrival);

@@ -114,11 +114,12 @@ impl Window {
         self.0.demand.notified().await;
     }
 
-    pub fn stretch(&self, start: Start, end: Mark) -> Stretch {
+    pub fn stretch(&self, start: Start, end: Mark, selection: Option<Selection>) -> Stretch {
         let contents = self.contents();
         let start =
             if start.arrival() < contents.start() { Start::At(contents.start()) } else { start };
         let sealed = contents.sealed.iter().filter(|it| it.arrivals.end > start.arrival()).cloned();
-        Stretch::new(sealed.chain([Arc::new(contents.open.clone())]).collect(), start, end)
+        let segments = sealed.chain([Arc::new(contents.open.clone())]).collect();
+        Stretch::new(segments, start, end, selection)
     }
 }

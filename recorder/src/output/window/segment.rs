@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bytes::{BufMut, Bytes, BytesMut};
+use foldhash::HashSet;
 
 use crate::format::Header;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Record, put_record};
+use crate::machine::owner::Service;
 
 const ZSTD_LEVEL: i32 = 1;
 
@@ -23,6 +25,9 @@ pub struct Segment {
     names: BytesMut,
     records: BytesMut,
     is_compressed: bool,
+    /// The keys of the services that it has samples of, and their total length.
+    services: HashSet<String>,
+    service_bytes: usize,
 }
 
 /// When the records after this one arrived, if it says that.
@@ -45,6 +50,16 @@ impl Segment {
         self.arrivals.end = arrival;
     }
 
+    pub fn note_sampled(&mut self, service: &Service) {
+        if self.services.insert(service.key().into()) {
+            self.service_bytes += service.key().len();
+        }
+    }
+
+    pub fn has_samples_of(&self, service_key: &str) -> bool {
+        self.services.contains(service_key)
+    }
+
     pub fn compress(&mut self) -> Result<()> {
         for bytes in [&mut self.names, &mut self.records] {
             *bytes = zstd::bulk::compress(bytes, ZSTD_LEVEL)?[..].into();
@@ -54,7 +69,7 @@ impl Segment {
     }
 
     pub fn bytes(&self) -> usize {
-        self.names.len() + self.records.len()
+        self.names.len() + self.records.len() + self.service_bytes
     }
 
     pub fn names(&self) -> Result<Cow<'_, [u8]>> {

@@ -42,8 +42,7 @@ impl Selection {
 }
 
 impl Services {
-    pub(super) fn note_sampled(&mut self, cgroup: &[u8], arrival: u64) {
-        let Some(service) = Service::of_cgroup(cgroup) else { return };
+    pub(super) fn note_sampled(&mut self, service: Service, arrival: u64) {
         if let Some(known) = self.0.get_mut(service.key()) {
             known.arrival = arrival;
         } else if self.0.len() < MAX_SERVICES {
@@ -81,13 +80,17 @@ mod tests {
         format!("/system.slice/{number}.service/workers").into()
     }
 
+    fn service(number: usize) -> Service {
+        Service::of_cgroup(&cgroup(number)).unwrap()
+    }
+
     #[test]
     fn each_cgroup_is_in_one_announced_service_or_among_the_others() {
         let mut services = Services::default();
-        (0..MAX_SERVICES - 1).for_each(|number| services.note_sampled(&cgroup(number), 1));
+        (0..MAX_SERVICES - 1).for_each(|number| services.note_sampled(service(number), 1));
         let announced = services.announce_all();
         // The first is noted and not announced, and there is no room for the second.
-        (MAX_SERVICES - 1..=MAX_SERVICES).for_each(|it| services.note_sampled(&cgroup(it), 2));
+        (MAX_SERVICES - 1..=MAX_SERVICES).for_each(|it| services.note_sampled(service(it), 2));
         let mut selections = Vec::from_iter(announced.iter().map(|it| services.select(it.key())));
         selections.push(services.select_others());
         let paths = (0..=MAX_SERVICES).map(|it| Some(cgroup(it)));

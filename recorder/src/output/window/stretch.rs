@@ -13,7 +13,6 @@ use crate::format::ledger::Ledger;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
-use crate::format::side_band::SideBand;
 use crate::format::{Header, Visitor};
 use crate::pipeline::{Consumer, Pipeline};
 
@@ -44,12 +43,21 @@ pub struct Stretch {
     start: Start,
     end: Mark,
     /// The samples outside it are passed over, and are not in the ledger.
-    pub selection: Option<Selection>,
+    selection: Option<Selection>,
 }
 
 impl Stretch {
-    pub(super) fn new(segments: Vec<Arc<Segment>>, start: Start, end: Mark) -> Self {
-        Self { segments, start, end, selection: None }
+    pub(super) fn new(
+        segments: Vec<Arc<Segment>>,
+        start: Start,
+        end: Mark,
+        selection: Option<Selection>,
+    ) -> Self {
+        Self { segments, start, end, selection }
+    }
+
+    pub fn selection(&self) -> Option<&Selection> {
+        self.selection.as_ref()
     }
 
     pub fn header(&self) -> &Header {
@@ -68,49 +76,50 @@ impl Stretch {
         pipeline: &mut Pipeline<C>,
         mut may_go_on: impl FnMut() -> Result<()>,
     ) -> Result<Ledger> {
-        // Most services are idle, and need only the ledger.
-        let is_idle = self.selects_nothing(&mut may_go_on)?;
-        for segment in self.segments.iter().filter(|_| !is_idle) {
-            may_go_on()?;
-            Record::all(&segment.names()?)
-                .for_each(|record| pipeline.machine.observe(&segment.header, record));
+        // Most services are idle, and their profiles need only the ledger.
+        let has_samples = self.may_have_samples();
+        if has_samples {
+            for segment in &self.segments {
+                may_go_on()?;
+                Record::all(&segment.names()?)
+                    .for_each(|record| pipeline.machine.observe(&segment.header, record));
+            }
         }
         let (mut ledger, events) = (Ledger::default(), &self.header().events);
         Record::all(&self.segments[0].opening).for_each(|record| ledger.observe(record, events));
         let mut has_started = false;
         let mut selected_cgroups = HashMap::default();
         'segments: for segment in &self.segments {
+            let header = &segment.header;
             for record in Record::all(&segment.records()?) {
-                match arrival_in(record) {
-                    Some(arrival) if arrival > self.end.arrival => break 'segments,
-                    Some(arrival) => {
-                        may_go_on()?;
-                        if arrival > self.start.arrival()
-                            && !std::mem::replace(&mut has_started, true)
-                        {
-                            ledger.forget_filter_changes(events);
-                        }
+                if let Some(arrival) = arrival_in(record) {
+                    if arrival > self.end.arrival {
+                        break 'segments;
                     }
-                    None if has_started && is_idle => {
-                        if record.kind() != Kind::SAMPLE {
-                            ledger.observe(record, events);
-                        }
+                    may_go_on()?;
+                    if !has_started && arrival > self.start.arrival() {
+                        has_started = true;
+                        ledger.forget_filter_changes(events);
                     }
-                    None if has_started => {
-                        self.take(
-                            &segment.header,
+                } else if record.kind() == Kind::SAMPLE {
+                    if has_started && has_samples {
+                        self.take_sample(
+                            header,
                             record,
                             &mut ledger,
                             &mut selected_cgroups,
                             pipeline,
                         )?;
                     }
-                    None if matches!(Note::parse(record), Some(Note::FilterChange { .. })) => {
+                } else {
+                    // From before the start, only the filter and the machine's state matter.
+                    if has_started || matches!(Note::parse(record), Some(Note::FilterChange { .. }))
+                    {
                         ledger.observe(record, events);
                     }
-                    None if is_idle || record.kind() == Kind::SAMPLE => {}
-                    None if Ledger::is_told_by(record) => {}
-                    None => pipeline.record(&segment.header, record)?,
+                    if has_samples && (has_started || !Ledger::is_told_by(record)) {
+                        pipeline.record(header, record)?;
+                    }
                 }
             }
         }
@@ -121,24 +130,12 @@ impl Stretch {
         Ok(ledger)
     }
 
-    /// A segment tells of each cgroup that it has samples of.
-    fn selects_nothing(&self, mut may_go_on: impl FnMut() -> Result<()>) -> Result<bool> {
-        let Some(selection @ Selection::Service { .. }) = &self.selection else { return Ok(false) };
-        let is_selected = |record: Record| {
-            record.kind() == Kind::CGROUP
-                && matches!(SideBand::parse(record), Some(SideBand::Cgroup { path, .. })
-                    if selection.includes(Some(path)))
-        };
-        for segment in &self.segments {
-            may_go_on()?;
-            if Record::all(&segment.records()?).any(is_selected) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+    fn may_have_samples(&self) -> bool {
+        let Some(Selection::Service { key, .. }) = &self.selection else { return true };
+        self.segments.iter().any(|segment| segment.has_samples_of(key))
     }
 
-    fn take<C: Consumer>(
+    fn take_sample<C: Consumer>(
         &self,
         header: &Header,
         record: Record,
@@ -146,10 +143,6 @@ impl Stretch {
         selected_cgroups: &mut HashMap<u64, bool>,
         pipeline: &mut Pipeline<C>,
     ) -> Result<()> {
-        if record.kind() != Kind::SAMPLE {
-            ledger.observe(record, &header.events);
-            return pipeline.record(header, record);
-        }
         let parse = |event: usize| Sample::parse(record, &header.events[event].attr, event);
         let Some(mut sample) = header.events.of_sample(record).and_then(parse) else {
             return Ok(());

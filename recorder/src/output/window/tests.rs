@@ -95,11 +95,15 @@ impl Rig {
         }
     }
 
-    fn replay(&self, start: Mark, end: Mark) -> (Vec<String>, u64, std::ops::Range<u64>) {
-        let (stretch, mut reader) = (
-            self.window.stretch(Start::After(start), end),
-            pipeline(Machine::of_excerpts(), Facts::default()),
-        );
+    fn replay(
+        &self,
+        start: Mark,
+        end: Mark,
+        service: Option<&str>,
+    ) -> (Vec<String>, u64, std::ops::Range<u64>) {
+        let selection = service.map(|key| self.window.contents().services.select(key));
+        let stretch = self.window.stretch(Start::After(start), end, selection);
+        let mut reader = pipeline(Machine::of_excerpts(), Facts::default());
         let ledger = stretch.replay(&mut reader, || Ok(())).unwrap();
         (reader.consumer.0, ledger.tally(0).filtered, stretch.times())
     }
@@ -114,7 +118,7 @@ fn record(rig: &mut Rig, seed: u64, marks: usize) -> Vec<(Mark, Vec<String>)> {
             [&format!("f{number}"), &format!("g{number}")],
             build(number),
         );
-        rig.script.encoder().cgroup(number.into(), format!("/{number}").as_bytes());
+        rig.script.encoder().cgroup(number.into(), format!("/{number}.service").as_bytes());
     }
     (0..4).for_each(|number| _ = rig.script.rename(FIRST_PID + number, "first", true));
     let round = |_| {
@@ -134,10 +138,26 @@ fn any_stretch_reads_as_the_whole_recording_did_without_its_binaries() {
         for (first, last) in [(0, 39), (3, 4), (7, 26), (12, 12), (38, 39)] {
             let expected =
                 Vec::from_iter(marks[first + 1..=last].iter().flat_map(|it| it.1.clone()));
-            let (facts, filtered, _) = rig.replay(marks[first].0, marks[last].0);
+            let (facts, filtered, _) = rig.replay(marks[first].0, marks[last].0, None);
             assert_eq!((facts, filtered), (expected, (last - first) as u64), "seed {seed}");
         }
     }
+}
+
+#[test]
+fn services_share_the_samples_and_each_has_the_hosts_filtered_count_even_if_idle() {
+    let mut rig = Rig::new(48 << 10);
+    let marks = record(&mut rig, 2, 40);
+    let (start, end) = (marks[7].0, marks[26].0);
+    let replay = |service| {
+        let (facts, filtered, _) = rig.replay(start, end, service);
+        assert_eq!(filtered, 26 - 7, "{service:?}");
+        facts.len()
+    };
+    let counts = ["0.service", "1.service", "2.service"].map(|key| replay(Some(key)));
+    assert!(counts.iter().all(|&count| count > 0), "{counts:?}");
+    assert_eq!(counts.iter().sum::<usize>(), replay(None));
+    assert_eq!(replay(Some("idle.service")), 0);
 }
 
 #[test]
@@ -145,6 +165,6 @@ fn the_oldest_samples_make_room_and_a_stretch_then_starts_later() {
     let mut rig = Rig::new(32 << 10);
     let marks = record(&mut rig, 1, 400);
     assert!(rig.window.contents().bytes() <= 32 << 10);
-    let (_, filtered, times) = rig.replay(marks[0].0, marks[399].0);
+    let (_, filtered, times) = rig.replay(marks[0].0, marks[399].0, None);
     assert!((10..300).contains(&filtered) && times.start > marks[100].0.time, "{filtered}");
 }
