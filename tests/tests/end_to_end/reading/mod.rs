@@ -7,6 +7,7 @@ mod elf;
 mod formats;
 mod live;
 mod ordering;
+mod releases;
 mod report_flags;
 mod script;
 mod showing;
