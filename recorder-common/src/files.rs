@@ -1,11 +1,11 @@
 //! How the kernel comes to know a binary by its file, and so needs no table of the process.
 //!
 //! Only the program can tell which file an address is in, and only userspace which binary. So the
-//! program leaves a [`Sighting`] of each file that it does not know, and userspace answers it.
+//! program leaves a [`UnknownFile`] of each file that it does not know, and userspace answers it.
 
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::names::{Key, SIGHTINGS, mix};
+use crate::names::{Key, UNKNOWN_FILES, mix};
 
 /// Where the kernel keeps what identifies a mapped file, as byte offsets.
 #[derive(Clone, Debug, IntoBytes, Immutable)]
@@ -53,7 +53,7 @@ impl FileLayout {
 /// A file that a process ran at some moment.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Sighting {
+pub struct UnknownFile {
     /// By the monotonic clock.
     pub time: u64,
     pub key: Key,
@@ -63,14 +63,14 @@ pub struct Sighting {
     pub address: u64,
 }
 
-impl Sighting {
-    /// Of an entry of [`SIGHTINGS`]: the time, which is 0 while the entry is free, and the seal.
+impl UnknownFile {
+    /// Of an entry of [`UNKNOWN_FILES`]: the time, which is 0 while the entry is free, and the seal.
     pub const TIME: u32 = 0;
     pub const SEAL: u32 = 6;
 
     #[inline(always)]
     pub fn entry(&self) -> u32 {
-        self.key.entry(0) % SIGHTINGS.entries
+        self.key.entry(0) % UNKNOWN_FILES.entries
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use zerocopy::{Immutable, IntoBytes};
 use crate::aggregate::Cell;
 use crate::calls::Following;
 use crate::field::{FIELD_SLOTS, Facts, FieldSet, Values};
-use crate::files::{FileLayout, Sighting};
+use crate::files::{FileLayout, UnknownFile};
 use crate::names::Hulls;
 use crate::stack::{Extent, Piece, SLOTS, TaskLayout};
 
@@ -184,7 +184,7 @@ pub struct CpuState {
     /// The CPU's place among those that are sampled, counted from 1. Userspace sets it.
     pub rank: u64,
     /// Set once the CPU has woken userspace, which clears it. Waking takes a lock that all share.
-    pub has_nudged: u64,
+    pub has_signalled_miss: u64,
     /// The summed period of the lost ones.
     pub lost_period: u64,
 }
@@ -223,7 +223,7 @@ pub struct Scratch {
     /// The facts about the stack that cannot be ruled out.
     pub possible: Facts,
     /// The file of the sampled instruction, and the offset in it.
-    pub sighting: Sighting,
+    pub unknown_file: UnknownFile,
     pub file_offset: u64,
     /// See [`CpuState::rank`].
     pub rank: u64,

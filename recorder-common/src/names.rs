@@ -45,11 +45,11 @@ pub const FILTER_VERSION: u32 = GLOBALS.word(0, 4);
 pub const PROCESSES: Region = GLOBALS.then(3, 1 << 13);
 /// A hash table: a [`Key`], and its sealed class or, for a file, its entry of [`DSOS`].
 pub const KEYS: Region = PROCESSES.then(3, 1 << 12);
-/// See [`crate::files::Sighting`].
-pub const SIGHTINGS: Region = KEYS.then(7, 1 << 6);
+/// See [`crate::files::UnknownFile`].
+pub const UNKNOWN_FILES: Region = KEYS.then(7, 1 << 6);
 /// Sorted lists: a start address, what to subtract to get an offset, and an entry of [`DSOS`].
 /// The two entries before a process's list hold its [`Hulls`].
-pub const MAPPINGS: Region = SIGHTINGS.then(3, 1 << 14);
+pub const MAPPINGS: Region = UNKNOWN_FILES.then(3, 1 << 14);
 /// The [`List`] of each binary's ranges.
 pub const DSOS: Region = MAPPINGS.then(1, 1 << 12);
 /// Sorted lists: a start offset above [`CLASS_BITS`] bits of class.

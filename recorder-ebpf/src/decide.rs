@@ -59,7 +59,7 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
         && !live::tested(settings, scratch()?).stack.is_empty()
     {
         stack::learn(source, settings)?;
-        verdict = judge(settings, scratch()?);
+        verdict = evaluator(settings, scratch()?);
     }
     if settings.has_names() {
         let scratch = scratch()?;
@@ -79,7 +79,7 @@ fn without_stack(source: impl Source, settings: &Settings) -> Option<Verdict> {
     if !live::tested(settings, first).code.is_empty() {
         names::learn_code(source, settings)?;
     }
-    Some(judge(settings, scratch()?))
+    Some(evaluator(settings, scratch()?))
 }
 
 #[inline(always)]
@@ -90,7 +90,7 @@ fn learn_numbers(source: impl Source, settings: &Settings, scratch: &mut Scratch
 }
 
 #[inline(always)]
-fn judge(settings: &Settings, scratch: &mut Scratch) -> Verdict {
+fn evaluator(settings: &Settings, scratch: &mut Scratch) -> Verdict {
     evaluate(settings, Subject::Sample, &scratch.values, &mut scratch.failed_clause)
 }
 

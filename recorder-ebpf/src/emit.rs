@@ -26,7 +26,7 @@ static RELAYS: PerfEventArray<u64> = PerfEventArray::new(0);
 
 /// Wakes userspace when a sample was left to it for lack of a name, so that it fills the tables.
 #[map]
-static NUDGES: RingBuf = RingBuf::with_byte_size(1, 0);
+static MISS_WAKEUPS: RingBuf = RingBuf::with_byte_size(1, 0);
 
 /// Returns whether the source has yet to write the sample itself.
 #[inline(always)]
@@ -44,7 +44,7 @@ pub fn emit<const FULL: bool>(
         }
         _ if !FULL => {}
         Verdict::Undecided if scratch().is_some_and(|scratch| scratch.saw_unknown == 0) => {}
-        Verdict::Undecided => nudge(state),
+        Verdict::Undecided => signal_miss(state),
         Verdict::Keep if settings.delivery != Delivery::Aggregated || !source.may_be_merged() => {}
         Verdict::Keep if aggregate::count(source, settings, state) => return false,
         Verdict::Keep => {}
@@ -66,12 +66,12 @@ pub fn send_stack(source: impl Source, settings: &Settings, state: *mut CpuState
 }
 
 #[inline(always)]
-pub fn nudge(state: *mut CpuState) {
+pub fn signal_miss(state: *mut CpuState) {
     // SAFETY: the state belongs to this CPU, and userspace only clears the word.
     unsafe {
-        if (*state).has_nudged == 0 {
-            (&raw mut (*state).has_nudged).write_volatile(1);
-            let _ = NUDGES.output::<u64>(0, 0);
+        if (*state).has_signalled_miss == 0 {
+            (&raw mut (*state).has_signalled_miss).write_volatile(1);
+            let _ = MISS_WAKEUPS.output::<u64>(0, 0);
         }
     }
 }

@@ -147,7 +147,7 @@ pub fn jitdump(bytes: &[u8]) {
     let root = MACHINE.path().join(format!("{:?}-dump", std::thread::current().id()));
     fs::create_dir_all(&root).and_then(|()| fs::write(root.join("jit-1.dump"), bytes)).unwrap();
     let mut symbols = Symbols::new(Sources { symfs: Some(root), ..Sources::default() });
-    symbols.listening.monotonic_start = Some(0);
+    symbols.jit_options.monotonic_start = Some(0);
     let description = Description { path: Vec::new(), origin: Origin::Jit(Pid(1)), build_id: None };
     let dso = symbols.register(description, None, 0);
     symbols

@@ -121,7 +121,7 @@ impl Script {
         self
     }
 
-    pub fn vouch_for(&mut self, pid: i32, since: u64) -> &mut Self {
+    pub fn mark_described(&mut self, pid: i32, since: u64) -> &mut Self {
         self.time += 1;
         Note::Described { pid: Pid(pid), since, time: self.time }.put(&mut self.out);
         self

@@ -18,7 +18,7 @@ use crate::source::Source;
 
 /// For each CPU, the event that writes pieces to the ring of the samples.
 #[map]
-static COURIERS: PerfEventArray<PieceHeader> = PerfEventArray::new(0);
+static STACK_OUTPUTS: PerfEventArray<PieceHeader> = PerfEventArray::new(0);
 
 /// [`SLOTS`] for each CPU that is sampled.
 #[map]
@@ -54,12 +54,13 @@ pub fn send(source: impl Source, state: *mut CpuState) -> Option<()> {
 /// The header must be followed by so many bytes of the same entry of a map.
 #[inline(always)]
 pub unsafe fn write(source: impl Source, header: *mut PieceHeader, len: usize) -> Option<()> {
-    let (couriers, cpu) =
-        ((&raw const COURIERS).cast_mut().cast(), BPF_F_CURRENT_CPU as u32 as u64);
+    let (stack_outputs, cpu) =
+        ((&raw const STACK_OUTPUTS).cast_mut().cast(), BPF_F_CURRENT_CPU as u32 as u64);
     let bytes = (size_of::<PieceHeader>() + len) as u64;
     // SAFETY: the caller vouches for the size.
-    let status =
-        unsafe { bpf_perf_event_output(source.context(), couriers, cpu, header.cast(), bytes) };
+    let status = unsafe {
+        bpf_perf_event_output(source.context(), stack_outputs, cpu, header.cast(), bytes)
+    };
     (status == 0).then_some(())
 }
 

@@ -12,7 +12,7 @@ use super::switches::{arrive, lose_pending};
 use super::threads::thread;
 use super::{Hook, argument, control, locate, this_cpu};
 use crate::decide::{decide, scratch, settings};
-use crate::emit::{STATES, count_drop, count_loss, emit, nudge, relay, send_stack};
+use crate::emit::{STATES, count_drop, count_loss, emit, relay, send_stack, signal_miss};
 use crate::fetch::{self, current};
 
 /// On `sched_exit_tp`.
@@ -95,7 +95,7 @@ fn send_beginning(context: *mut c_void) -> Option<u16> {
     }
     let state = STATES.get_ptr_mut(fetch::cpu())?;
     if scratch()?.saw_unknown != 0 {
-        nudge(state);
+        signal_miss(state);
     }
     Some(if send_stack(hook, settings, state) && relay(hook) { fate::SENT } else { fate::LOST })
 }

@@ -92,7 +92,7 @@ pub struct KernelFilter {
     states: SharedMemory,
     histograms: Option<SharedMemory>,
     relays: Array<MapData, i32>,
-    couriers: Array<MapData, i32>,
+    stack_outputs: Array<MapData, i32>,
     possible_cpus: u32,
     sampled_cpus: CpuList,
     /// Whether the program learns of new mappings.
@@ -106,7 +106,7 @@ pub struct KernelFilter {
     /// If it reads Python's frames.
     pub interpreters: Option<Arc<InterpreterTable>>,
     /// Readable when a sample was left to userspace.
-    pub nudges: RingBuf<MapData>,
+    pub miss_wakeups: RingBuf<MapData>,
     /// The stream of reasons for drops, under `-vv`.
     pub reasons: Option<EbpfLogger<Reasons>>,
     /// What those refer to.
@@ -122,7 +122,7 @@ impl KernelFilter {
         let (name, aggregates) = (&event.spec.name, event.delivery == Delivery::Aggregated);
         if !machine.may_use_ebpf() {
             return Err(refusal::ebpf_privilege(match aggregates {
-                _ if event.spec.attr.is_hooked() => name,
+                _ if event.spec.attr.is_from_ebpf() => name,
                 true => "--aggregate",
                 false => "--filter",
             }));
@@ -141,7 +141,7 @@ impl KernelFilter {
         let sizes = vec![
             ("STATES", 2 * cpus),
             ("RELAYS", cpus),
-            ("COURIERS", cpus),
+            ("STACK_OUTPUTS", cpus),
             ("SENT_PAGES", if settings.copies_stacks != 0 { SLOTS as u32 * sampled } else { 1 }),
             ("PYTHON", workspaces),
             ("INTERPRETERS", interpreters),
@@ -191,7 +191,7 @@ impl KernelFilter {
             states,
             histograms: histograms.transpose()?,
             relays: take_descriptors(&mut ebpf, "RELAYS")?,
-            couriers: take_descriptors(&mut ebpf, "COURIERS")?,
+            stack_outputs: take_descriptors(&mut ebpf, "STACK_OUTPUTS")?,
             possible_cpus: cpus,
             sampled_cpus: event.cpus.clone(),
             sees_mappings: watch.is_some(),
@@ -202,7 +202,7 @@ impl KernelFilter {
             live,
             clauses,
             interpreters: interpreters.transpose()?.map(|it| Arc::new(InterpreterTable(it))),
-            nudges: take_map(&mut ebpf, "NUDGES")?.try_into()?,
+            miss_wakeups: take_map(&mut ebpf, "MISS_WAKEUPS")?.try_into()?,
             reasons: reasons.transpose()?,
         };
         if let Some((timing, scheduler)) = event.timing.as_ref().zip(scheduler) {
@@ -236,15 +236,16 @@ impl KernelFilter {
         Ok(self.relays.set(cpu, relay.as_fd().as_raw_fd(), 0)?)
     }
 
-    pub fn set_courier(&mut self, cpu: u32, courier: &EventFd) -> Result<()> {
-        Ok(self.couriers.set(cpu, courier.as_fd().as_raw_fd(), 0)?)
+    pub fn set_stack_output(&mut self, cpu: u32, stack_output: &EventFd) -> Result<()> {
+        Ok(self.stack_outputs.set(cpu, stack_output.as_fd().as_raw_fd(), 0)?)
     }
 
     /// The kernel nudges again only after this.
-    pub fn consume_nudges(&mut self) {
-        while self.nudges.next().is_some() {}
+    pub fn consume_miss_wakeups(&mut self) {
+        while self.miss_wakeups.next().is_some() {}
         for cpu in self.sampled_cpus.iter() {
-            state(&self.states, cpu, offset_of!(CpuState, has_nudged)).store(0, Ordering::Relaxed);
+            state(&self.states, cpu, offset_of!(CpuState, has_signalled_miss))
+                .store(0, Ordering::Relaxed);
         }
     }
 

@@ -47,7 +47,7 @@ pub fn open(
 }
 
 /// Opens an event on each of an event's rings that writes the pieces of its samples' stacks.
-pub fn open_couriers(
+pub fn open_stack_outputs(
     event: usize,
     served: &Attr,
     rings: &mut Rings,
@@ -60,14 +60,14 @@ pub fn open_couriers(
         clock_id: served.clock_id,
         ..Attr::new(pmu::SOFTWARE, software::BPF_OUTPUT)
     };
-    let mut couriers = Vec::new();
+    let mut stack_outputs = Vec::new();
     for samples in rings.samples.iter_mut().filter(|samples| samples.writers[0] == event) {
-        let courier = open_on(samples, &attr)?;
-        filter.set_courier(samples.ring.cpu, &courier)?;
-        samples.assembler = Some(Assembler::new(event, courier.id()?));
-        couriers.push(courier);
+        let stack_output = open_on(samples, &attr)?;
+        filter.set_stack_output(samples.ring.cpu, &stack_output)?;
+        samples.assembler = Some(Assembler::new(event, stack_output.id()?));
+        stack_outputs.push(stack_output);
     }
-    Ok(couriers)
+    Ok(stack_outputs)
 }
 
 fn open_on(samples: &SampleRing, attr: &Attr) -> Result<EventFd> {

@@ -23,7 +23,7 @@ use crate::format::side_band::SideBand;
 use crate::host::clock::Clock;
 use crate::machine::{Machine, Mapping, ThreadView};
 use crate::perf::shared::SharedMemory;
-use crate::pipeline::filter::Judge;
+use crate::pipeline::filter::Evaluator;
 use crate::pipeline::filter::code::Ranges;
 use crate::symbols::{DsoId, Origin};
 
@@ -97,10 +97,10 @@ impl NameTables {
     }
 
     /// Notes that a sample of the thread came through.
-    pub fn add_thread(&mut self, thread: &ThreadView, judge: &Judge) {
-        if judge.tests_comms() && thread.is_named {
+    pub fn add_thread(&mut self, thread: &ThreadView, evaluator: &Evaluator) {
+        if evaluator.tests_comms() && thread.is_named {
             let name = thread.machine.comm(thread.comm);
-            self.add_key(Key::of_comm(name), |tables| tables.class(judge.facts_of_comm(name)));
+            self.add_key(Key::of_comm(name), |tables| tables.class(evaluator.facts_of_comm(name)));
         }
         let pid = thread.pid.0 as u32;
         if self.sees_mappings
@@ -112,10 +112,16 @@ impl NameTables {
     }
 
     /// Returns whether the kernel knew the cgroup at `time` already.
-    pub fn add_cgroup(&mut self, id: u64, time: u64, machine: &Machine, judge: &Judge) -> bool {
+    pub fn add_cgroup(
+        &mut self,
+        id: u64,
+        time: u64,
+        machine: &Machine,
+        evaluator: &Evaluator,
+    ) -> bool {
         let Some(path) = machine.cgroups.path(id) else { return false };
-        let (entry, is_new) =
-            self.add_key(Key::of_cgroup(id), |tables| tables.class(judge.facts_of_cgroup(path)));
+        let (entry, is_new) = self
+            .add_key(Key::of_cgroup(id), |tables| tables.class(evaluator.facts_of_cgroup(path)));
         if is_new {
             self.generation.written_at.insert(entry, self.clock.now_ns());
         }
@@ -181,31 +187,31 @@ impl NameTables {
     }
 
     /// Brings the tables up to date with `machine`, which has seen every record before `through`.
-    pub fn publish(&mut self, machine: &Machine, judge: &mut Judge, through: u64) {
+    pub fn publish(&mut self, machine: &Machine, evaluator: &mut Evaluator, through: u64) {
         self.make_room(through);
         if self.generation.began.is_none() {
             self.generation.began = Some(through);
-            self.add_lasting_names(machine, judge);
+            self.add_lasting_names(machine, evaluator);
         }
         for pid in std::mem::take(&mut self.wanted) {
             if let Some(mappings) = machine.certain_code(pid) {
-                let hulls = hulls(judge.stack_suspects(machine, pid));
+                let hulls = hulls(evaluator.stack_suspects(machine, pid));
                 let list = self.write_mappings(pid.0 as u32, mappings, UNMAPPED_DSO, hulls);
                 self.store(names::process_word(pid.0 as u32, 1), list.0);
             }
         }
-        self.answer_sightings(machine, through);
-        let needs_symbols = judge.code.needs_symbols();
+        self.resolve_unknown_files(machine, through);
+        let needs_symbols = evaluator.code.needs_symbols();
         for dso in std::mem::take(&mut self.generation.without_ranges) {
             match machine.symbols.dso(dso).description.origin {
                 _ if !machine.symbols.has(dso) => {}
                 // Its symbols change with no record to say so.
                 Origin::Jit(_) if needs_symbols => {}
-                _ if needs_symbols && !judge.by_dso.contains_key(&dso) => {
+                _ if needs_symbols && !evaluator.by_dso.contains_key(&dso) => {
                     self.generation.without_ranges.push(dso);
                 }
                 _ => {
-                    let code = judge.code_of(&machine.symbols, dso, || {});
+                    let code = evaluator.code_of(&machine.symbols, dso, || {});
                     let list = code.map_or(List::UNKNOWN, |code| self.write_ranges(&code.ranges));
                     self.store(DSOS.word(self.generation.dso_entries[&dso], 0), list.0);
                 }
@@ -259,19 +265,19 @@ impl NameTables {
     }
 
     /// What is known before any sample has asked for it.
-    fn add_lasting_names(&mut self, machine: &Machine, judge: &mut Judge) {
+    fn add_lasting_names(&mut self, machine: &Machine, evaluator: &mut Evaluator) {
         // The idle tasks have a name each in the kernel, and one name in recordings.
-        for cpu in (0..self.cpus).filter(|_| judge.tests_comms()) {
+        for cpu in (0..self.cpus).filter(|_| evaluator.tests_comms()) {
             self.add_key(Key::of_comm(format!("swapper/{cpu}").as_bytes()), |tables| {
-                tables.class(judge.facts_of_comm(b"swapper"))
+                tables.class(evaluator.facts_of_comm(b"swapper"))
             });
         }
-        if !judge.filter.cgroup_facts().is_empty() {
+        if !evaluator.filter.cgroup_facts().is_empty() {
             for (id, _) in machine.cgroups.iter().take(KEYS.entries as usize / 2) {
-                self.add_cgroup(id, 0, machine, judge);
+                self.add_cgroup(id, 0, machine, evaluator);
             }
         }
-        let unmapped = judge.code.facts_of_dso(machine.symbols.dso(DsoId::UNKNOWN));
+        let unmapped = evaluator.code.facts_of_dso(machine.symbols.dso(DsoId::UNKNOWN));
         for (word, value) in (0..).zip(unmapped.0) {
             self.store(CLASSES.word(UNMAPPED_CLASS, word), value);
         }
@@ -283,7 +289,7 @@ impl NameTables {
         let mappings = machine.kernel_mappings();
         for mapping in &mappings {
             if machine.symbols.dso(mapping.dso).description.origin == Origin::Kernel {
-                judge.code_of(&machine.symbols, mapping.dso, || {});
+                evaluator.code_of(&machine.symbols, mapping.dso, || {});
             }
         }
         let list = self.write_mappings(0, mappings.iter(), UNKNOWN_DSO, Hulls::default());

@@ -282,7 +282,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
 }
 
 pub fn explain(options: &Options) -> Result<Ending> {
-    let ((plan, outcome), mut out) = (record::rehearse(options)?, std::io::stdout());
+    let ((plan, outcome), mut out) = (record::dry_run(options)?, std::io::stdout());
     plan.explain().iter().try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
     if let Err(error) = outcome {
         warn!("here, this recording would be refused: {error:#}");

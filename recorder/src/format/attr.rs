@@ -278,7 +278,7 @@ impl Attr {
     }
 
     /// Whether its samples are taken by eBPF programs on hooks, and by no perf event.
-    pub fn is_hooked(&self) -> bool {
+    pub fn is_from_ebpf(&self) -> bool {
         self.is_wait() || self.is_probe()
     }
 

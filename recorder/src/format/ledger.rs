@@ -7,7 +7,9 @@ use super::attr::Attr;
 use super::calls::{CallFigures, Calls};
 use super::events::{Event, Events};
 use super::filter_changes::{FilterChange, FilterChanges};
-use super::note::{ByCut, ByDoubt, Counter, Cut, Doubt, Marks, Note, put_increment};
+use super::note::{
+    ByCut, ByUndecidedCause, Counter, Cut, Marks, Note, UndecidedCause, put_increment,
+};
 use super::record::{Kind, Record, misc};
 use super::sample::Sample;
 use super::side_band::Encoder;
@@ -22,8 +24,8 @@ pub struct Tally {
     pub filtered_in_userspace: u64,
     pub filtered_period: u64,
     /// The samples that a filter could not judge: a part of `kept`, and a part of `filtered`.
-    pub undecided_kept: ByDoubt,
-    pub undecided_dropped: ByDoubt,
+    pub undecided_kept: ByUndecidedCause,
+    pub undecided_dropped: ByUndecidedCause,
     pub lost: u64,
     /// Known only for waits.
     pub lost_period: u64,
@@ -58,9 +60,9 @@ impl Tally {
         self.filtered.saturating_sub(self.filtered_in_userspace)
     }
 
-    pub fn undecided(&self) -> ByDoubt {
-        std::array::from_fn(|doubt| {
-            self.undecided_kept[doubt].saturating_add(self.undecided_dropped[doubt])
+    pub fn undecided(&self) -> ByUndecidedCause {
+        std::array::from_fn(|cause| {
+            self.undecided_kept[cause].saturating_add(self.undecided_dropped[cause])
         })
     }
 
@@ -100,7 +102,7 @@ impl Tally {
         add(&mut self.filtered, other.filtered);
         add(&mut self.lost, other.lost);
         self.count = self.count.zip(other.count).map(|(own, other)| own.saturating_add(other));
-        let marks = MarkCounts { doubts: other.undecided_kept, cuts: other.cut_stacks };
+        let marks = MarkCounts { undecided: other.undecided_kept, cuts: other.cut_stacks };
         self.exchange_marks(&MarkCounts::default(), &marks);
     }
 
@@ -109,7 +111,7 @@ impl Tally {
     }
 
     fn exchange_marks(&mut self, removed: &MarkCounts, added: &MarkCounts) {
-        exchange(&mut self.undecided_kept, removed.doubts, added.doubts);
+        exchange(&mut self.undecided_kept, removed.undecided, added.undecided);
         exchange(&mut self.cut_stacks, removed.cuts, added.cuts);
     }
 
@@ -129,8 +131,11 @@ impl Tally {
             (Counter::BLIND_TO_THROTTLING, &mut self.blind_to_throttling),
             (Counter::BLIND_TO_LOSSES, &mut self.blind_to_losses),
         ];
-        let doubts = Doubt::ALL.map(Doubt::counter).into_iter().zip(&mut self.undecided_dropped);
-        plain.into_iter().chain(doubts)
+        let undecided = UndecidedCause::ALL
+            .map(UndecidedCause::counter)
+            .into_iter()
+            .zip(&mut self.undecided_dropped);
+        plain.into_iter().chain(undecided)
     }
 
     /// Writes the records from which a reader gets this tally, less its kept samples and filters.
@@ -157,7 +162,7 @@ impl Tally {
 pub struct Changes {
     filtered: u64,
     filtered_period: u64,
-    undecided_dropped: ByDoubt,
+    undecided_dropped: ByUndecidedCause,
     /// The marks that samples came with and that went with them, and those that they were given.
     marks_removed: MarkCounts,
     marks_added: MarkCounts,
@@ -165,26 +170,26 @@ pub struct Changes {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct MarkCounts {
-    doubts: ByDoubt,
+    undecided: ByUndecidedCause,
     cuts: ByCut,
 }
 
 impl MarkCounts {
     #[inline]
     fn add(&mut self, marks: Marks, samples: u64) {
-        add_doubt(&mut self.doubts, marks.doubt, samples);
+        add_undecided(&mut self.undecided, marks.undecided, samples);
         add_cut(&mut self.cuts, marks.cut, samples);
     }
 }
 
 impl Changes {
-    /// `doubt` is why the sample is dropped without having been judged.
+    /// `cause` is why the sample is dropped without having been judged.
     #[inline]
-    pub fn drop_sample(&mut self, sample: &Sample, doubt: Option<Doubt>) {
+    pub fn drop_sample(&mut self, sample: &Sample, cause: Option<UndecidedCause>) {
         add(&mut self.filtered, sample.count());
         add(&mut self.filtered_period, sample.period);
         self.marks_removed.add(sample.marks, sample.count());
-        add_doubt(&mut self.undecided_dropped, doubt, sample.count());
+        add_undecided(&mut self.undecided_dropped, cause, sample.count());
     }
 
     /// For a sample that stays.
@@ -238,9 +243,9 @@ fn add(total: &mut u64, amount: u64) {
 }
 
 #[inline]
-fn add_doubt(totals: &mut ByDoubt, doubt: Option<Doubt>, samples: u64) {
-    if let Some(doubt) = doubt {
-        add(&mut totals[doubt as usize], samples);
+fn add_undecided(totals: &mut ByUndecidedCause, cause: Option<UndecidedCause>, samples: u64) {
+    if let Some(cause) = cause {
+        add(&mut totals[cause as usize], samples);
     }
 }
 
@@ -284,7 +289,7 @@ impl Ledger {
         let tally = entry(&mut self.tallies, event);
         add(&mut tally.kept, samples);
         add(&mut tally.kept_period, period);
-        add_doubt(&mut tally.undecided_kept, marks.doubt, samples);
+        add_undecided(&mut tally.undecided_kept, marks.undecided, samples);
         add_cut(&mut tally.cut_stacks, marks.cut, samples);
     }
 
@@ -314,7 +319,11 @@ impl Ledger {
         add(&mut tally.filtered, changes.filtered);
         add(&mut tally.filtered_in_userspace, changes.filtered);
         add(&mut tally.filtered_period, changes.filtered_period);
-        exchange(&mut tally.undecided_dropped, ByDoubt::default(), changes.undecided_dropped);
+        exchange(
+            &mut tally.undecided_dropped,
+            ByUndecidedCause::default(),
+            changes.undecided_dropped,
+        );
         tally.exchange_marks(&changes.marks_removed, &changes.marks_added);
     }
 
@@ -503,14 +512,16 @@ mod tests {
             let mut written = BytesMut::new();
             for _ in 0..100 {
                 let [old, new] = [(); 2].map(|()| Marks {
-                    doubt: Doubt::ALL.get(rng.usize(..=Doubt::ALL.len())).copied(),
+                    undecided: UndecidedCause::ALL
+                        .get(rng.usize(..=UndecidedCause::ALL.len()))
+                        .copied(),
                     cut: Cut::ALL.get(rng.usize(..10)).copied(),
                 });
                 let mut sample = Sample::parse(record, &events[0].attr, 0).unwrap();
                 sample.marks = old;
                 viewed.keep(0, 1, 0, old);
                 if rng.bool() {
-                    changes.drop_sample(&sample, new.doubt);
+                    changes.drop_sample(&sample, new.undecided);
                     continue;
                 }
                 changes.mark_sample(&sample, new);

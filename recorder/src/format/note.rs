@@ -115,7 +115,7 @@ impl Cut {
 
 /// Why a filter could not judge a sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doubt {
+pub enum UndecidedCause {
     UnreadableBinary,
     LostRecords,
     CutStack,
@@ -127,10 +127,10 @@ pub enum Doubt {
     FilterChange,
 }
 
-/// A number of samples for each [`Doubt`].
-pub type ByDoubt = [u64; Doubt::ALL.len()];
+/// A number of samples for each [`UndecidedCause`].
+pub type ByUndecidedCause = [u64; UndecidedCause::ALL.len()];
 
-impl Doubt {
+impl UndecidedCause {
     pub const ALL: [Self; 6] = [
         Self::UnreadableBinary,
         Self::LostRecords,
@@ -150,14 +150,14 @@ impl Doubt {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Marks {
     /// Why a filter kept it without having judged it.
-    pub doubt: Option<Doubt>,
+    pub undecided: Option<UndecidedCause>,
     pub cut: Option<Cut>,
 }
 
 impl Marks {
     const CUT_SHIFT: u16 = 3;
-    const DOUBT_SHIFT: u16 = 8;
-    const BITS: u16 = 7 << Self::CUT_SHIFT | 7 << Self::DOUBT_SHIFT;
+    const UNDECIDED_SHIFT: u16 = 8;
+    const BITS: u16 = 7 << Self::CUT_SHIFT | 7 << Self::UNDECIDED_SHIFT;
 
     #[inline(always)]
     pub fn from_misc(misc: u16) -> Self {
@@ -166,14 +166,14 @@ impl Marks {
         }
         let index = |shift: u16| usize::from(misc >> shift & 7).wrapping_sub(1);
         Self {
-            doubt: Doubt::ALL.get(index(Self::DOUBT_SHIFT)).copied(),
+            undecided: UndecidedCause::ALL.get(index(Self::UNDECIDED_SHIFT)).copied(),
             cut: Cut::ALL.get(index(Self::CUT_SHIFT)).copied(),
         }
     }
 
     pub fn put_into(self, misc: u16) -> u16 {
         misc & !Self::BITS
-            | self.doubt.map_or(0, |doubt| 1 + doubt as u16) << Self::DOUBT_SHIFT
+            | self.undecided.map_or(0, |cause| 1 + cause as u16) << Self::UNDECIDED_SHIFT
             | self.cut.map_or(0, |cut| 1 + cut as u16) << Self::CUT_SHIFT
     }
 }

@@ -45,7 +45,7 @@ pub struct Owner {
 
 /// Copies on their way from the rings.
 #[derive(Default)]
-pub struct Parcel {
+pub struct StackCopies {
     pub copies: Vec<(Owner, StackCopy)>,
     /// The memory that they take besides what earlier ones took.
     pub bytes: usize,
@@ -60,8 +60,8 @@ pub struct WaitingCopies {
 }
 
 impl WaitingCopies {
-    pub fn add(&mut self, parcel: Parcel) {
-        for (owner, copy) in parcel.copies {
+    pub fn add(&mut self, stack_copies: StackCopies) {
+        for (owner, copy) in stack_copies.copies {
             self.copies.insert((owner, self.added), copy);
             self.added += 1;
         }

@@ -62,9 +62,9 @@ impl CpuList {
 /// Differs after a CPU has gone offline or come online, even if it is back: the kernel makes each
 /// one's `topology` folder anew.
 #[derive(PartialEq, Eq)]
-pub struct Lineup(Vec<(u32, Option<u64>)>);
+pub struct CpuSnapshot(Vec<(u32, Option<u64>)>);
 
-impl Lineup {
+impl CpuSnapshot {
     pub fn present() -> Result<Self> {
         let inode = |cpu| {
             let folder = std::fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology"));

@@ -35,9 +35,9 @@ pub fn processes() -> Vec<Pid> {
 
 /// The parent that each process had when it was first seen.
 #[derive(Default)]
-pub struct Lineage(HashMap<Pid, Pid>);
+pub struct ProcessTree(HashMap<Pid, Pid>);
 
-impl Lineage {
+impl ProcessTree {
     /// The children of `roots`, theirs and so on, in order. The families of `left_out`
     /// and that of the recorder are not among them.
     pub fn descendants(&mut self, roots: &[Pid], left_out: &[Pid]) -> Vec<Pid> {

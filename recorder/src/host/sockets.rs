@@ -184,9 +184,10 @@ mod tests {
 
     #[test]
     fn a_client_has_an_owner_until_it_is_closed() {
-        for (listening, dialled) in [("127.0.0.1", "127.0.0.1"), ("127.0.0.9", "::ffff:127.0.0.9")]
+        for (jit_options, dialled) in
+            [("127.0.0.1", "127.0.0.1"), ("127.0.0.9", "::ffff:127.0.0.9")]
         {
-            let listener = TcpListener::bind((listening, 0)).unwrap();
+            let listener = TcpListener::bind((jit_options, 0)).unwrap();
             let server = listener.local_addr().unwrap();
             for table in [SocketTable::that_shows(server), SocketTable::Procfs] {
                 let client = TcpStream::connect((dialled, server.port())).unwrap();

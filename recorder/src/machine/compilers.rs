@@ -55,7 +55,7 @@ impl Machine {
         }
     }
 
-    /// For records that `anticipate` has seen: each process that maps a runtime.
+    /// For records that `prescan` has seen: each process that maps a runtime.
     pub fn new_runtimes(&mut self, records: &[u8]) -> impl Iterator<Item = (Pid, Runtime)> {
         Record::all(records).filter_map(|record| match SideBand::parse(record)? {
             SideBand::Mmap(map) if map.mode == Mode::User && map.is_executable() => {

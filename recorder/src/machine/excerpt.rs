@@ -97,9 +97,9 @@ impl Told {
         }
         let is_known = main.or(own).is_some()
             || self.spaces.get(&pid).is_some_and(|it| !it.mappings().is_empty());
-        if thread.is_in_doubt() && self.certain.contains(&pid) {
+        if thread.is_stale() && self.certain.contains(&pid) {
             return Err(Outdated);
-        } else if !thread.is_in_doubt() && is_known && self.certain.insert(pid) {
+        } else if !thread.is_stale() && is_known && self.certain.insert(pid) {
             Note::Described { pid, since: 0, time: 0 }.put(encoder.out);
         }
         if sample.attr.samples(SampleType::CGROUP)
@@ -149,7 +149,7 @@ impl Machine {
     }
 
     pub(super) fn start_excerpt(&mut self) {
-        self.tasks.doubt_all();
+        self.tasks.mark_all_stale();
         self.kernel.extras = Space::default();
         for process in self.tasks.processes.values_mut() {
             (process.space, process.text) = (Space::default(), None);

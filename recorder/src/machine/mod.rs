@@ -70,8 +70,8 @@ impl ThreadView<'_> {
     /// Whether records were lost since the process was last described, so that its names and
     /// mappings may be others by now.
     #[inline]
-    pub fn is_in_doubt(&self) -> bool {
-        self.machine.tasks.is_in_doubt(self.pid, self.process)
+    pub fn is_stale(&self) -> bool {
+        self.machine.tasks.is_stale(self.pid, self.process)
     }
 
     #[inline]
@@ -185,7 +185,7 @@ impl Machine {
     /// which the pid may go to another process.
     pub fn certain_code(&self, pid: Pid) -> Option<impl Iterator<Item = &Mapping>> {
         let process = self.tasks.running(pid)?;
-        (process.was_described() && !self.tasks.is_in_doubt(pid, process))
+        (process.was_described() && !self.tasks.is_stale(pid, process))
             .then(|| process.space.mappings().iter().filter(|mapping| mapping.is_executable()))
     }
 
@@ -193,7 +193,7 @@ impl Machine {
     pub fn certain_mapping(&self, pid: Pid, address: u64) -> Option<&Mapping> {
         let process = self.tasks.process(pid);
         let found = process.space.find(address).filter(|mapping| mapping.is_executable());
-        found.filter(|_| !self.tasks.is_in_doubt(pid, process))
+        found.filter(|_| !self.tasks.is_stale(pid, process))
     }
 
     /// The kernel's text and modules, in order.
@@ -230,7 +230,7 @@ impl Machine {
 
     /// Takes hold of the binaries that some records map, without waiting for their turn. The record
     /// of one that has no build id gets its edition.
-    pub fn anticipate(&mut self, header: &Header, mut records: &mut [u8]) {
+    pub fn prescan(&mut self, header: &Header, mut records: &mut [u8]) {
         while let Some(record) = Record::first(records) {
             let mut len = record.bytes().len();
             match record.kind() {
@@ -261,7 +261,9 @@ impl Machine {
             }
             Some(Note::NamesMayBeLate) => self.symbols.expects_late_names = true,
             Some(Note::Described { pid, since, .. }) => self.tasks.trust(pid, since),
-            None if record.kind() == Kind::LOST && self.has_own_side_band => self.tasks.doubt_all(),
+            None if record.kind() == Kind::LOST && self.has_own_side_band => {
+                self.tasks.mark_all_stale();
+            }
             None if record.kind() == Kind::FINISHED_INIT && self.symbols.is_sealed() => {
                 self.start_excerpt();
             }
@@ -276,7 +278,7 @@ impl Machine {
             event.attr.flags.contains(Flags::USE_CLOCKID)
                 && Clock(event.attr.clock_id) == Clock::MONOTONIC
         });
-        self.symbols.listening.monotonic_start =
+        self.symbols.jit_options.monotonic_start =
             is_monotonic.then(|| features.clock_reference().map_or(0, |(start, _)| start));
         let (is_live, kernel) = (self.is_live(), &mut self.symbols.kernel);
         if !kernel.release.is_empty() {

@@ -19,7 +19,7 @@ impl Machine {
         }
         let mut threads: Vec<_> = self.tasks.threads().filter(|(tid, _)| tid.0 > 0).collect();
         threads.sort_by_key(|&(tid, thread)| (thread.pid, tid != thread.pid.main_thread(), tid));
-        let (mut certain, mut has_doubts) = (Vec::new(), false);
+        let (mut certain, mut has_stale) = (Vec::new(), false);
         for threads in threads.chunk_by(|a, b| a.1.pid == b.1.pid) {
             let pid = threads[0].1.pid;
             for &(tid, thread) in threads {
@@ -28,13 +28,13 @@ impl Machine {
                 }
             }
             self.put_mappings(pid, &mut encoder);
-            if self.tasks.is_in_doubt(pid, self.tasks.process(pid)) {
-                has_doubts |= self.tasks.running(pid).is_some();
+            if self.tasks.is_stale(pid, self.tasks.process(pid)) {
+                has_stale |= self.tasks.running(pid).is_some();
             } else {
                 certain.push(pid);
             }
         }
-        if has_doubts {
+        if has_stale {
             encoder.lost_records(0);
             for pid in certain {
                 Note::Described { pid, since: 0, time: 0 }.put(out);

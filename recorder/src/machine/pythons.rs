@@ -15,8 +15,8 @@ use crate::symbols::{Description, DsoId, Origin};
 #[derive(Clone, Debug)]
 pub struct Python {
     pub build: Rc<Build>,
-    /// The addresses of [`Build::evaluator`].
-    pub evaluator: Range<u64>,
+    /// The addresses of [`Build::eval_loop`].
+    pub eval_loop: Range<u64>,
 }
 
 impl Machine {
@@ -25,12 +25,12 @@ impl Machine {
         (self.looks_for_python && map.is_executable()).then_some(())?;
         let (description, bias) = binaries::describe(map, map.pid, None);
         let build = self.symbols.python_in(&description)?;
-        let evaluator =
-            build.evaluator.start.wrapping_add(bias)..build.evaluator.end.wrapping_add(bias);
-        (evaluator.start.wrapping_sub(map.start) < map.len).then_some(Python { build, evaluator })
+        let eval_loop =
+            build.eval_loop.start.wrapping_add(bias)..build.eval_loop.end.wrapping_add(bias);
+        (eval_loop.start.wrapping_sub(map.start) < map.len).then_some(Python { build, eval_loop })
     }
 
-    /// For records that `anticipate` has seen: each process that maps code, and any interpreter in that.
+    /// For records that `prescan` has seen: each process that maps code, and any interpreter in that.
     pub fn new_code(&mut self, records: &[u8]) -> impl Iterator<Item = (Pid, Option<Python>)> {
         Record::all(records).filter_map(|record| match SideBand::parse(record)? {
             SideBand::Mmap(map) if map.mode == Mode::User && map.is_executable() => {

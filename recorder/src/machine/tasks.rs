@@ -140,7 +140,7 @@ impl Tasks {
     }
 
     #[inline]
-    pub fn is_in_doubt(&self, pid: Pid, process: &Process) -> bool {
+    pub fn is_stale(&self, pid: Pid, process: &Process) -> bool {
         process.losses != self.losses && pid != IDLE
     }
 
@@ -292,7 +292,7 @@ impl Tasks {
     }
 
     /// Nothing says whose records were lost.
-    pub fn doubt_all(&mut self) {
+    pub fn mark_all_stale(&mut self) {
         self.losses += 1;
     }
 

@@ -62,14 +62,14 @@ fn a_loss_puts_everyone_in_doubt_until_they_are_described() {
         .rename(B, "b", true)
         .lose_records();
     let since = script.time;
-    script.map(A, 0x2000, "/new", build(2)).vouch_for(A, since);
+    script.map(A, 0x2000, "/new", build(2)).mark_described(A, since);
     // Neither an exec nor a fork makes up for what its parent lacks.
     script.rename(B, "b", true).fork(B, C).fork(A, C + 1);
     play(&mut script, &mut machine);
     let mut next = successor(&machine, &script.header);
     for machine in [&mut machine, &mut next] {
-        let doubts = [A, B, C, C + 1, 0].map(|pid| thread(machine, pid).is_in_doubt());
-        assert_eq!(doubts, [false, true, true, false, false]);
+        let stale = [A, B, C, C + 1, 0].map(|pid| thread(machine, pid).is_stale());
+        assert_eq!(stale, [false, true, true, false, false]);
         assert_eq!([0x1000, 0x2000].map(|at| path_at(machine, A, at)), ["[unknown]", "/new"]);
         assert!(machine.certain_code(Pid(A)).is_some() && machine.certain_code(Pid(B)).is_none());
     }
@@ -80,7 +80,7 @@ fn lost_records_in_a_file_of_perfs_say_nothing_of_the_side_band() {
     let (mut script, mut machine) = (Script::default(), recorded());
     script.take();
     play(script.rename(A, "a", true).lose_records(), &mut machine);
-    assert!(!thread(&mut machine, A).is_in_doubt());
+    assert!(!thread(&mut machine, A).is_stale());
 }
 
 #[test]

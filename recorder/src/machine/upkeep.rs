@@ -27,7 +27,7 @@ pub struct Upkeep {
     changes: usize,
     last_sweep: u64,
     /// As of the last audit.
-    audited: Census,
+    audited: TableSizes,
     /// When an audit was made whose findings wait for the records to get that far.
     pending_audit: Option<u64>,
     missing_cgroups: Vec<u64>,
@@ -35,7 +35,7 @@ pub struct Upkeep {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Census {
+struct TableSizes {
     threads: usize,
     cgroups: usize,
     losses: u64,
@@ -98,21 +98,21 @@ impl Machine {
         self.symbols.retain(|dso| mapped.contains(&dso));
     }
 
-    fn census(&self) -> Census {
+    fn table_sizes(&self) -> TableSizes {
         let (threads, cgroups) = (self.tasks.threads().len(), self.cgroups.iter().len());
-        Census { threads, cgroups, losses: self.tasks.losses }
+        TableSizes { threads, cgroups, losses: self.tasks.losses }
     }
 
     /// No record tells of a cgroup's end, nor of a thread's if it is lost or the thread is not
     /// followed. What is gone now may still have samples on their way, so it is removed later.
     fn audit(&mut self, clock: Clock, now: u64) {
-        let (present, before) = (self.census(), self.upkeep.audited);
+        let (present, before) = (self.table_sizes(), self.upkeep.audited);
         if self.upkeep.pending_audit.take_if(|made| now > *made).is_some() {
             self.tasks.exit_missing();
             for id in std::mem::take(&mut self.upkeep.missing_cgroups) {
                 self.cgroups.remove(id);
             }
-            self.upkeep.audited = Census { losses: before.losses, ..self.census() };
+            self.upkeep.audited = TableSizes { losses: before.losses, ..self.table_sizes() };
             self.upkeep.count_change();
         } else if self.upkeep.pending_audit.is_none()
             && (present.losses != before.losses

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::format::Reader;
 use crate::format::ledger::Tally;
-use crate::format::note::{Doubt, Marks, Note};
+use crate::format::note::{Marks, Note, UndecidedCause};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::pipeline::filter::Filters;
@@ -72,7 +72,7 @@ impl Rig {
             if rng.bool() {
                 let misc = &mut self.script.out[start + 4..start + 6];
                 misc.copy_from_slice(
-                    &Marks { doubt: Some(Doubt::CutStack), cut: None }
+                    &Marks { undecided: Some(UndecidedCause::CutStack), cut: None }
                         .put_into(misc[0].into())
                         .to_le_bytes(),
                 );
@@ -95,7 +95,7 @@ impl Consumer for Names {
             (thread.machine.comm(thread.comm), thread.locate(sample.mode(), sample.ip).dso);
         assert_eq!(thread.machine.symbols.dso(dso).short_name, name);
         self.0.push(String::from_utf8_lossy(name).into());
-        self.1 += u64::from(sample.marks.doubt.is_some());
+        self.1 += u64::from(sample.marks.undecided.is_some());
         Ok(())
     }
 }

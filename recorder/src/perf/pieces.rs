@@ -11,7 +11,7 @@ use zerocopy::FromBytes;
 use crate::format::Tid;
 use crate::format::python::{Code, PythonStack};
 use crate::format::record::{Kind, Record};
-use crate::format::stack_copy::{Owner, Parcel, Piece, StackCopy};
+use crate::format::stack_copy::{Owner, Piece, StackCopies, StackCopy};
 
 /// The courier's id, and the size of its raw data.
 const PIECE_OFFSET: usize = 12;
@@ -19,7 +19,7 @@ const PIECE_OFFSET: usize = 12;
 /// For one ring, which one event's samples have to themselves.
 pub struct Assembler {
     event: usize,
-    courier_id: u64,
+    stack_output_id: u64,
     slots: Vec<Option<Arc<[u8]>>>,
     /// Python's, by slot.
     codes: HashMap<usize, Arc<Code>>,
@@ -29,15 +29,22 @@ pub struct Assembler {
 }
 
 impl Assembler {
-    pub fn new(event: usize, courier_id: u64) -> Self {
+    pub fn new(event: usize, stack_output_id: u64) -> Self {
         let (slots, codes) = (vec![None; SLOTS], HashMap::default());
-        Self { event, courier_id, slots, codes, pending: None, displaced: Vec::new() }
+        Self { event, stack_output_id, slots, codes, pending: None, displaced: Vec::new() }
     }
 
-    /// Appends a ring's records to `out`, less the pieces, and each sample's stack to `parcel`.
-    pub fn take(&mut self, [front, back]: [&[u8]; 2], out: &mut BytesMut, parcel: &mut Parcel) {
+    /// Appends a ring's records to `out`, less the pieces, and each sample's stack to `stack_copies`.
+    pub fn take(
+        &mut self,
+        [front, back]: [&[u8]; 2],
+        out: &mut BytesMut,
+        stack_copies: &mut StackCopies,
+    ) {
         let mut take_whole = |records: &[u8]| {
-            Record::all(records).map(|record| self.take_one(record, out, parcel)).sum::<usize>()
+            Record::all(records)
+                .map(|record| self.take_one(record, out, stack_copies))
+                .sum::<usize>()
         };
         let rest = &front[take_whole(front)..];
         // Headers are aligned, so the ring's end does not part one.
@@ -49,14 +56,20 @@ impl Assembler {
     }
 
     /// Returns the record's length.
-    fn take_one(&mut self, record: Record, out: &mut BytesMut, parcel: &mut Parcel) -> usize {
-        let is_piece = record.kind() == Kind::SAMPLE && record.word(0) == Some(self.courier_id);
+    fn take_one(
+        &mut self,
+        record: Record,
+        out: &mut BytesMut,
+        stack_copies: &mut StackCopies,
+    ) -> usize {
+        let is_piece =
+            record.kind() == Kind::SAMPLE && record.word(0) == Some(self.stack_output_id);
         match record.kind() {
             _ if is_piece => {
-                parcel.bytes += record.bytes().len();
+                stack_copies.bytes += record.bytes().len();
                 self.add_piece(record);
             }
-            Kind::SAMPLE => self.hand_over(record, parcel),
+            Kind::SAMPLE => self.hand_over(record, stack_copies),
             // The sample that the pieces so far were for may be among the lost.
             Kind::LOST => self.pending = None,
             _ => {}
@@ -120,13 +133,13 @@ impl Assembler {
     }
 
     /// A sample starts with its id, its address, its task and its time.
-    fn hand_over(&mut self, sample: Record, parcel: &mut Parcel) {
+    fn hand_over(&mut self, sample: Record, stack_copies: &mut StackCopies) {
         if let (Some(mut copy), Some(task), Some(time)) =
             (self.pending.take(), sample.word(2), sample.word(3))
         {
             copy.pieces.sort_by_key(|piece| piece.address);
-            parcel.bytes += size_of::<(Owner, StackCopy)>() + size_of_val(&copy.pieces[..]);
-            parcel
+            stack_copies.bytes += size_of::<(Owner, StackCopy)>() + size_of_val(&copy.pieces[..]);
+            stack_copies
                 .copies
                 .push((Owner { time, tid: Tid((task >> 32) as i32), event: self.event }, copy));
         }
@@ -142,13 +155,13 @@ mod tests {
     use crate::format::record::put_record;
     use crate::synthetic::Script;
 
-    const COURIER: u64 = 99;
+    const STACK_OUTPUT: u64 = 99;
     const PAGE: u64 = PAGE_BYTES as u64;
     const TOP: u64 = 0x7000_0000;
 
     fn send(script: &mut Script, header: PieceHeader, fill: u8) {
         put_record(&mut script.out, Kind::SAMPLE, 0, |out| {
-            out.put_u64_le(COURIER);
+            out.put_u64_le(STACK_OUTPUT);
             out.put_u32_le(0);
             out.put_slice(header.as_bytes());
             out.put_bytes(fill, header.len as usize + 4);
@@ -175,15 +188,16 @@ mod tests {
 
     /// The first byte of each piece of each copy, and whether the copy is complete.
     fn assemble(script: &mut Script) -> Vec<(Vec<u8>, bool)> {
-        let (mut assembler, mut parcel) = (Assembler::new(0, COURIER), Parcel::default());
+        let (mut assembler, mut stack_copies) =
+            (Assembler::new(0, STACK_OUTPUT), StackCopies::default());
         // A drain can come between any two records, and the ring's end within any.
         for record in Record::all(&script.take()) {
             let (mut drained, (front, back)) = (BytesMut::new(), record.bytes().split_at(16));
-            assembler.take([front, back], &mut drained, &mut parcel);
-            assert_eq!(drained.is_empty(), record.word(0) == Some(COURIER));
+            assembler.take([front, back], &mut drained, &mut stack_copies);
+            assert_eq!(drained.is_empty(), record.word(0) == Some(STACK_OUTPUT));
         }
         let firsts = |copy: &StackCopy| copy.pieces.iter().map(|piece| piece.bytes[0]).collect();
-        parcel.copies.iter().map(|(_, copy)| (firsts(copy), copy.is_complete)).collect()
+        stack_copies.copies.iter().map(|(_, copy)| (firsts(copy), copy.is_complete)).collect()
     }
 
     #[test]

@@ -14,7 +14,7 @@ use super::ring::{Ring, RingError, is_prod};
 use crate::format::attr::UserStack;
 use crate::format::events::{Event, Events};
 use crate::format::record::{HEADER_BYTES, Kind, Record};
-use crate::format::stack_copy::Parcel;
+use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
 use crate::host::limits;
 use crate::plan::options::RingPages;
@@ -117,7 +117,7 @@ impl SampleRing {
     }
 
     /// Appends the ring's records to `out`, and their stacks to `stacks`.
-    pub fn drain(&mut self, out: &mut BytesMut, stacks: &mut Parcel) {
+    pub fn drain(&mut self, out: &mut BytesMut, stacks: &mut StackCopies) {
         let start = out.len();
         let mut take = |ring: &mut Ring| match &mut self.assembler {
             Some(assembler) => ring.drain_with(|parts| assembler.take(parts, out, stacks)),
@@ -269,7 +269,7 @@ impl Rings {
                     None => {}
                     Some(Role::SideBand) => {
                         let pages = side_band_pages[usize::from(!plan.sample_cpus.contains(cpu))];
-                        let wakeups = if plan.hurries_to_mappings {
+                        let wakeups = if plan.wakes_on_mmap {
                             pages * page_size() / SMALLEST_MAPPING_BYTES
                         } else {
                             4

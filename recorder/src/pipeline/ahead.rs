@@ -8,7 +8,7 @@ use crate::format::Header;
 use crate::format::attr::UserStack;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
-use crate::format::stack_copy::{Owner, Parcel, StackCopy, Unwound};
+use crate::format::stack_copy::{Owner, StackCopies, StackCopy, Unwound};
 use crate::machine::{Machine, Mapping, Version};
 use crate::symbols::unwind::{Architecture, Memory, Unwinder};
 use crate::symbols::{DsoId, Place};
@@ -54,7 +54,7 @@ fn add_tasks<'a>(
     header: &Header,
     machine: &'a Machine,
     records: &'a [u8],
-    parcel: &'a mut Parcel,
+    stack_copies: &'a mut StackCopies,
 ) {
     let mut samples = Vec::new();
     for record in Record::all(records).filter(|record| record.kind() == Kind::SAMPLE) {
@@ -66,7 +66,7 @@ fn add_tasks<'a>(
         };
         let owner = Owner { time, tid, event };
         match attr.user_stack() {
-            UserStack::Dumped => parcel.copies.push((owner, StackCopy::default())),
+            UserStack::Dumped => stack_copies.copies.push((owner, StackCopy::default())),
             UserStack::Copied => {}
             _ => continue,
         }
@@ -74,7 +74,7 @@ fn add_tasks<'a>(
     }
     // Samples that a coarse clock cannot tell apart are left alone.
     let mut copies = HashMap::default();
-    for (owner, copy) in &mut parcel.copies {
+    for (owner, copy) in &mut stack_copies.copies {
         copies.entry(*owner).and_modify(|first| *first = None).or_insert(Some(copy));
     }
     for (owner, pid, record) in samples {
@@ -90,12 +90,14 @@ pub fn unwind<'a>(
     header: &Header,
     machine: &'a Machine,
     unwinder: &Unwinder,
-    batches: impl Iterator<Item = (&'a [u8], &'a mut Parcel)>,
+    batches: impl Iterator<Item = (&'a [u8], &'a mut StackCopies)>,
     threads: usize,
 ) {
     let Some(architecture) = architecture_of(header) else { return };
     let mut tasks = Vec::new();
-    batches.for_each(|(records, parcel)| add_tasks(&mut tasks, header, machine, records, parcel));
+    batches.for_each(|(records, stack_copies)| {
+        add_tasks(&mut tasks, header, machine, records, stack_copies)
+    });
     let share = tasks.len().div_ceil(threads).max(SAMPLES_PER_THREAD);
     let run = |tasks: &mut [Task]| {
         tasks.iter_mut().for_each(|task| _ = task.run(header, architecture, unwinder));

@@ -6,9 +6,9 @@
 use foldhash::HashMap;
 use recorder_common::calls::{Ending, Report};
 
-use super::filter::Ruling;
+use super::filter::Verdict;
 use crate::format::Tid;
-use crate::format::note::Doubt;
+use crate::format::note::UndecidedCause;
 
 /// Far longer than the kernel takes from ending a call to reporting it.
 pub const REPORTING_MARGIN_NS: u64 = 100_000_000;
@@ -16,7 +16,7 @@ pub const REPORTING_MARGIN_NS: u64 = 100_000_000;
 const LATENESS_NS: u64 = 1_000_000_000;
 
 /// The reports that have come since the last ones.
-pub struct Ends {
+pub struct CallReports {
     pub reports: Vec<Report>,
     /// None had come by this time that is not among them or earlier ones.
     pub time: u64,
@@ -39,7 +39,7 @@ impl Gate {
         Self { threshold_ns, reports, known_until: 0, lost_until: 0, forgotten_until: 0 }
     }
 
-    pub fn learn(&mut self, Ends { reports, time, lost_until }: Ends) {
+    pub fn learn(&mut self, CallReports { reports, time, lost_until }: CallReports) {
         for report in reports {
             self.reports.entry(Tid(report.tid as i32)).or_default().push(report);
         }
@@ -58,16 +58,16 @@ impl Gate {
         }
     }
 
-    pub fn rule(&self, tid: Tid, time: u64) -> Ruling {
+    pub fn evaluate(&self, tid: Tid, time: u64) -> Verdict {
         let reports = self.reports.get(&tid).map_or(&[][..], Vec::as_slice);
         let latest = reports[..reports.partition_point(|report| report.start <= time)].last();
         let is_certain = time > self.lost_until.max(self.forgotten_until)
             && time.saturating_add(self.threshold_ns) <= self.known_until;
         match latest.filter(|report| time <= report.closed_at) {
-            Some(report) if report.length >= self.threshold_ns => Ruling::Keep,
-            Some(report) if report.ending != Ending::Open as u64 => Ruling::Drop,
-            None if is_certain => Ruling::Keep,
-            _ => Ruling::Undecided(Doubt::OpenCall),
+            Some(report) if report.length >= self.threshold_ns => Verdict::Keep,
+            Some(report) if report.ending != Ending::Open as u64 => Verdict::Drop,
+            None if is_certain => Verdict::Keep,
+            _ => Verdict::Undecided(UndecidedCause::OpenCall),
         }
     }
 }
@@ -77,7 +77,7 @@ mod tests {
     use super::*;
 
     const SECOND: u64 = 1_000_000_000;
-    const UNDECIDED: Ruling = Ruling::Undecided(Doubt::OpenCall);
+    const UNDECIDED: Verdict = Verdict::Undecided(UndecidedCause::OpenCall);
 
     /// In seconds. Calls are slow from 10 on.
     fn gate_after(calls: &[(u64, u64, Ending)], time: u64, lost_until: Option<u64>) -> Gate {
@@ -93,7 +93,7 @@ mod tests {
             }
         };
         let (mut gate, reports) = (Gate::new(10 * SECOND), calls.iter().map(report).collect());
-        gate.learn(Ends {
+        gate.learn(CallReports {
             reports,
             time: time * SECOND,
             lost_until: lost_until.map(|it| it * SECOND),
@@ -101,19 +101,19 @@ mod tests {
         gate
     }
 
-    fn rulings<const N: usize>(gate: &Gate, times: [u64; N]) -> [Ruling; N] {
-        times.map(|time| gate.rule(Tid(1), time * SECOND))
+    fn verdicts<const N: usize>(gate: &Gate, times: [u64; N]) -> [Verdict; N] {
+        times.map(|time| gate.evaluate(Tid(1), time * SECOND))
     }
 
     #[test]
     fn a_sample_shares_the_fate_of_its_call_from_the_first_moment() {
         let gate = gate_after(&[(1, 10, Ending::Returned), (11, 21, Ending::Thrown)], 40, None);
         assert_eq!(
-            rulings(&gate, [1, 10, 11, 21]),
-            [Ruling::Drop, Ruling::Drop, Ruling::Keep, Ruling::Keep]
+            verdicts(&gate, [1, 10, 11, 21]),
+            [Verdict::Drop, Verdict::Drop, Verdict::Keep, Verdict::Keep]
         );
         // No end has come of the next one.
-        assert_eq!(rulings(&gate, [29, 31]), [Ruling::Keep, UNDECIDED]);
+        assert_eq!(verdicts(&gate, [29, 31]), [Verdict::Keep, UNDECIDED]);
     }
 
     #[test]
@@ -121,11 +121,11 @@ mod tests {
         let mut gate =
             gate_after(&[(1, 2, Ending::Returned), (50, 55, Ending::Open)], 99, Some(20));
         assert_eq!(
-            rulings(&gate, [2, 19, 21, 51]),
-            [Ruling::Drop, UNDECIDED, Ruling::Keep, UNDECIDED]
+            verdicts(&gate, [2, 19, 21, 51]),
+            [Verdict::Drop, UNDECIDED, Verdict::Keep, UNDECIDED]
         );
         gate.advance_to(60 * SECOND);
         assert!(gate.reports.is_empty());
-        assert_eq!(rulings(&gate, [21, 60]), [UNDECIDED, Ruling::Keep]);
+        assert_eq!(verdicts(&gate, [21, 60]), [UNDECIDED, Verdict::Keep]);
     }
 }

@@ -21,8 +21,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use filter::{Filters, Ruling};
-pub use gate::{Ends, Gate, REPORTING_MARGIN_NS};
+use filter::{Filters, Verdict};
+pub use gate::{CallReports, Gate, REPORTING_MARGIN_NS};
 use python::Weaver;
 pub use time::Selection;
 use unwind::{Stack, Stacks};
@@ -31,10 +31,10 @@ use wakers::{Held, Wakers};
 use crate::format::attr::UserStack;
 use crate::format::interpreted::Volume;
 use crate::format::ledger::{Changes, Ledger, entry};
-use crate::format::note::{Cut, Doubt};
+use crate::format::note::{Cut, UndecidedCause};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
-use crate::format::stack_copy::Parcel;
+use crate::format::stack_copy::StackCopies;
 use crate::format::{Header, Pid, Visitor};
 use crate::machine::Machine;
 use crate::messages::warn_of_each;
@@ -93,9 +93,9 @@ pub struct Pipeline<C> {
     pub has_selected: bool,
     pub gate: Option<Gate>,
     /// If only the samples with this doubt are to be judged. A verdict then lifts it.
-    pub retrial: Option<Doubt>,
+    pub second_pass: Option<UndecidedCause>,
     /// The samples with this doubt are going to have one, so they stay for now.
-    pub adjourned: Option<Doubt>,
+    pub deferred: Option<UndecidedCause>,
     /// The times at which the kernel may have let pass what only it can test.
     pub untested: Range<u64>,
     /// A sample from before then has come too late for the filter of its time.
@@ -141,8 +141,8 @@ impl<C: Consumer> Pipeline<C> {
             selection: None,
             has_selected: false,
             gate: None,
-            retrial: None,
-            adjourned: None,
+            second_pass: None,
+            deferred: None,
             untested: 0..0,
             filters_since: 0,
             stacks: Stacks::default(),
@@ -223,15 +223,15 @@ impl<C: Consumer> Pipeline<C> {
     pub fn unwind_ahead<'a>(
         &'a self,
         header: &Header,
-        batches: impl Iterator<Item = (&'a [u8], &'a mut Parcel)>,
+        batches: impl Iterator<Item = (&'a [u8], &'a mut StackCopies)>,
         threads: usize,
     ) {
         ahead::unwind(header, &self.machine, &self.stacks.unwinder, batches, threads);
     }
 
     /// They must come before their samples.
-    pub fn add_stack_copies(&mut self, parcel: Parcel) {
-        self.stacks.copies.add(parcel);
+    pub fn add_stack_copies(&mut self, stack_copies: StackCopies) {
+        self.stacks.copies.add(stack_copies);
     }
 
     /// Every sample before `time` that has come so far has been through, or was given up.
@@ -293,17 +293,17 @@ impl<C: Consumer> Pipeline<C> {
     fn unwind_and_filter(&mut self, header: &Header, sample: &Sample) -> Result<()> {
         self.filters.learn_events(header)?;
         let gate = self.gate.as_ref().filter(|_| !sample.attr.is_waker());
-        let of_call = gate.map_or(Ruling::Keep, |gate| gate.rule(sample.tid, sample.time));
-        if of_call == Ruling::Drop {
+        let of_call = gate.map_or(Verdict::Keep, |gate| gate.evaluate(sample.tid, sample.time));
+        if of_call == Verdict::Drop {
             return self.pass_on(header, sample, *sample, of_call);
         }
-        let with_call = |ruling| if ruling == Ruling::Keep { of_call } else { ruling };
+        let with_call = |verdict| if verdict == Verdict::Keep { of_call } else { verdict };
         let (is_wanted, is_tested) =
             (self.consumer.wants_stacks(sample.event), self.filters.tests_stacks(sample.event));
         let kind = sample.attr.user_stack();
         if !(is_tested && kind != UserStack::Unwound || is_wanted && kind.is_raw()) {
-            let ruling = with_call(self.rule(sample, None));
-            return self.pass_on(header, sample, *sample, ruling);
+            let verdict = with_call(self.evaluate(sample, None));
+            return self.pass_on(header, sample, *sample, verdict);
         }
         let mut stack = std::mem::take(&mut self.stack);
         let thread = self.machine.view(sample.pid, sample.tid);
@@ -314,8 +314,8 @@ impl<C: Consumer> Pipeline<C> {
         }
         let mut finished = sample.with_callchain(&stack.chain);
         finished.marks.cut = stack.cut;
-        let ruling = with_call(self.rule(&finished, stack.unexplored()));
-        if is_tested && ruling != Ruling::Drop {
+        let verdict = with_call(self.evaluate(&finished, stack.unexplored()));
+        if is_tested && verdict != Verdict::Drop {
             self.stacks.note_broken_walk(&stack, &self.machine.view(sample.pid, sample.tid));
         }
         if kind.is_raw() && !is_wanted {
@@ -324,33 +324,33 @@ impl<C: Consumer> Pipeline<C> {
             (finished.callchain, finished.marks.cut) =
                 (&stack.chain[..MAX_KEPT_FRAMES], Some(Cut::TooDeep));
         }
-        let outcome = self.pass_on(header, sample, finished, ruling);
+        let outcome = self.pass_on(header, sample, finished, verdict);
         self.stack = stack;
         outcome
     }
 
-    /// See [`filter::Judge::rule`].
-    fn rule(&mut self, sample: &Sample, unexplored: Option<&[u64]>) -> Ruling {
+    /// See [`filter::Evaluator::evaluate`].
+    fn evaluate(&mut self, sample: &Sample, unexplored: Option<&[u64]>) -> Verdict {
         if sample.time < self.filters_since {
-            return Ruling::Undecided(Doubt::FilterChange);
+            return Verdict::Undecided(UndecidedCause::FilterChange);
         }
         // The kernel merges only the samples that it is certain of.
         let is_settled = sample.merged > 0 && self.machine.is_live()
-            || self.retrial.is_some_and(|doubt| sample.marks.doubt != Some(doubt));
-        let ruling = match self.filters.judge_of(sample.event).filter(|_| !is_settled) {
-            Some(judge) => {
-                judge.rule(sample, &self.machine.view(sample.pid, sample.tid), unexplored)
+            || self.second_pass.is_some_and(|cause| sample.marks.undecided != Some(cause));
+        let verdict = match self.filters.evaluator_of(sample.event).filter(|_| !is_settled) {
+            Some(evaluator) => {
+                evaluator.evaluate(sample, &self.machine.view(sample.pid, sample.tid), unexplored)
             }
-            None => Ruling::Keep,
+            None => Verdict::Keep,
         };
-        if ruling == Ruling::Undecided(Doubt::LostRecords) {
+        if verdict == Verdict::Undecided(UndecidedCause::LostRecords) {
             self.machine.ask_about(sample.pid, sample.time);
         }
-        match ruling {
-            Ruling::Keep if self.untested.contains(&sample.time) => {
-                Ruling::Undecided(Doubt::FilterChange)
+        match verdict {
+            Verdict::Keep if self.untested.contains(&sample.time) => {
+                Verdict::Undecided(UndecidedCause::FilterChange)
             }
-            _ => ruling,
+            _ => verdict,
         }
     }
 
@@ -360,18 +360,19 @@ impl<C: Consumer> Pipeline<C> {
         header: &Header,
         sample: &Sample,
         mut kept: Sample,
-        ruling: Ruling,
+        verdict: Verdict,
     ) -> Result<()> {
         let changes = entry(&mut self.changes, sample.event);
         let waker = sample.attr.is_wait().then(|| self.wakers.take(sample.tid)).flatten();
-        let doubt = if let Ruling::Undecided(doubt) = ruling { Some(doubt) } else { None };
-        let is_final = doubt.is_some() && doubt != self.adjourned;
-        if ruling == Ruling::Drop || is_final && self.undecided == Undecided::Drop {
-            changes.drop_sample(sample, doubt);
+        let cause = if let Verdict::Undecided(cause) = verdict { Some(cause) } else { None };
+        let is_final = cause.is_some() && cause != self.deferred;
+        if verdict == Verdict::Drop || is_final && self.undecided == Undecided::Drop {
+            changes.drop_sample(sample, cause);
             self.drop_wakers(header, waker);
             return Ok(());
         }
-        kept.marks.doubt = doubt.or(kept.marks.doubt.filter(|&old| Some(old) != self.retrial));
+        kept.marks.undecided =
+            cause.or(kept.marks.undecided.filter(|&old| Some(old) != self.second_pass));
         if kept.marks != sample.marks {
             changes.mark_sample(sample, kept.marks);
         }

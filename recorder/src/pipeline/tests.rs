@@ -19,19 +19,19 @@ const B: i32 = FIRST_PID + 1;
 const BASE: u64 = 0x10_0000;
 const FIRST: u64 = BASE + FUNCTIONS[0];
 const SECOND: u64 = BASE + FUNCTIONS[1];
-const UNREADABLE: Ruling = Ruling::Undecided(Doubt::UnreadableBinary);
-const UNDESCRIBED: Ruling = Ruling::Undecided(Doubt::LostRecords);
-const CUT: Ruling = Ruling::Undecided(Doubt::CutStack);
+const UNREADABLE: Verdict = Verdict::Undecided(UndecidedCause::UnreadableBinary);
+const UNDESCRIBED: Verdict = Verdict::Undecided(UndecidedCause::LostRecords);
+const CUT: Verdict = Verdict::Undecided(UndecidedCause::CutStack);
 
 /// The mark of each sample that came through.
 #[derive(Default)]
-pub struct Marks(pub Vec<Option<Doubt>>);
+pub struct Marks(pub Vec<Option<UndecidedCause>>);
 
 impl Consumer for Marks {
     const KEEPS_IDS: bool = false;
 
     fn sample(&mut self, _: &Header, _: &mut Machine, sample: &Sample) -> Result<()> {
-        self.0.push(sample.marks.doubt);
+        self.0.push(sample.marks.undecided);
         Ok(())
     }
 }
@@ -70,7 +70,7 @@ impl Rig {
         self.script.rename(pid, name, true).map(pid, BASE, path, identity);
     }
 
-    fn rule(&mut self, pid: i32, stack: &[u64]) -> Ruling {
+    fn evaluate(&mut self, pid: i32, stack: &[u64]) -> Verdict {
         let records = self.script.sample(pid, stack).take();
         self.stream.feed(&records, &mut self.pipeline).unwrap();
         self.stream.release(u64::MAX, &mut self.pipeline).unwrap();
@@ -78,7 +78,7 @@ impl Rig {
             .consumer
             .0
             .pop()
-            .map_or(Ruling::Drop, |mark| mark.map_or(Ruling::Keep, Ruling::Undecided))
+            .map_or(Verdict::Drop, |mark| mark.map_or(Verdict::Keep, Verdict::Undecided))
     }
 
     fn pass_time(&mut self) {
@@ -103,10 +103,13 @@ fn a_binary_that_could_not_be_read_is_tried_again() {
     for prompt in [Rig::pass_time, |rig: &mut Rig| rig.start(B, "app", build(1))] {
         let mut rig = Rig::new("sym == f");
         rig.start(A, "app", build(1));
-        assert_eq!([FIRST, SECOND].map(|ip| rig.rule(A, &[ip])), [UNREADABLE; 2]);
+        assert_eq!([FIRST, SECOND].map(|ip| rig.evaluate(A, &[ip])), [UNREADABLE; 2]);
         binary(&rig.path("app"), ["f", "g"], build(1));
         prompt(&mut rig);
-        assert_eq!([FIRST, SECOND].map(|ip| rig.rule(A, &[ip])), [Ruling::Keep, Ruling::Drop]);
+        assert_eq!(
+            [FIRST, SECOND].map(|ip| rig.evaluate(A, &[ip])),
+            [Verdict::Keep, Verdict::Drop]
+        );
         let tally = rig.tally();
         assert_eq!((tally.kept, tally.filtered, tally.undecided_kept), (3, 1, [2, 0, 0, 0, 0, 0]));
     }
@@ -115,17 +118,17 @@ fn a_binary_that_could_not_be_read_is_tried_again() {
 #[test]
 fn only_what_the_answer_depends_on_is_in_doubt() {
     let cases = [
-        ("dso == app", Ruling::Keep),
-        ("sym == f || comm == app", Ruling::Keep),
-        ("sym == f, dso == other", Ruling::Drop),
+        ("dso == app", Verdict::Keep),
+        ("sym == f || comm == app", Verdict::Keep),
+        ("sym == f, dso == other", Verdict::Drop),
         ("sym == f, dso == app", UNREADABLE),
         ("sym != f", UNREADABLE),
         ("stack != f", UNREADABLE),
     ];
-    for (filter, ruling) in cases {
+    for (filter, verdict) in cases {
         let mut rig = Rig::new(filter);
         rig.start(A, "app", build(1));
-        assert_eq!(rig.rule(A, &[FIRST]), ruling, "{filter}");
+        assert_eq!(rig.evaluate(A, &[FIRST]), verdict, "{filter}");
     }
 }
 
@@ -134,14 +137,16 @@ fn another_build_under_the_same_name_is_not_taken_for_the_recorded_one() {
     let mut rig = Rig::new("sym == f");
     binary(&rig.path("app"), ["g", "f"], build(2));
     rig.start(A, "app", build(1));
-    assert_eq!(rig.rule(A, &[FIRST]), UNREADABLE);
+    assert_eq!(rig.evaluate(A, &[FIRST]), UNREADABLE);
 }
 
 #[test]
 fn a_file_without_a_build_id_is_told_from_what_was_written_over_it() {
     let mut rig = Rig::new("sym == f");
     let (path, mut modified) = (rig.path("app"), None);
-    for (pid, functions, ruling) in [(A, ["f", "g"], Ruling::Keep), (B, ["g", "f"], Ruling::Drop)] {
+    for (pid, functions, verdict) in
+        [(A, ["f", "g"], Verdict::Keep), (B, ["g", "f"], Verdict::Drop)]
+    {
         // As by `cp -p`: the inode, the size and the mtime stay.
         binary(&path, functions, FileIdentity::UNKNOWN);
         let file = fs::File::open(&path).unwrap();
@@ -149,9 +154,9 @@ fn a_file_without_a_build_id_is_told_from_what_was_written_over_it() {
             .unwrap();
         rig.settle();
         rig.start(pid, "app", inode_of(&path));
-        assert_eq!(rig.rule(pid, &[FIRST]), ruling);
+        assert_eq!(rig.evaluate(pid, &[FIRST]), verdict);
     }
-    assert_eq!(rig.rule(A, &[FIRST]), Ruling::Keep);
+    assert_eq!(rig.evaluate(A, &[FIRST]), Verdict::Keep);
 }
 
 #[test]
@@ -163,13 +168,13 @@ fn a_file_without_a_build_id_says_nothing_of_samples_from_before_it_changed() {
     rig.start(A, "app", inode_of(&path));
     sleep(Duration::from_millis(25));
     binary(&path, ["g", "f"], FileIdentity::UNKNOWN);
-    assert_eq!(rig.rule(A, &[FIRST]), UNREADABLE);
+    assert_eq!(rig.evaluate(A, &[FIRST]), UNREADABLE);
 
     // Nor does a file with another inode.
     binary(&rig.path("other"), ["g", "f"], FileIdentity::UNKNOWN);
     rig.settle();
     rig.start(B, "other", inode_of(&path));
-    assert_eq!(rig.rule(B, &[FIRST]), UNREADABLE);
+    assert_eq!(rig.evaluate(B, &[FIRST]), UNREADABLE);
 }
 
 #[test]
@@ -180,10 +185,10 @@ fn a_binary_is_let_go_once_it_is_idle_and_no_process_maps_it() {
         || fs::read_to_string("/proc/self/maps").unwrap().contains(path.to_str().unwrap());
     binary(&path, ["f", "g"], build(1));
     rig.start(A, "app", build(1));
-    assert_eq!((rig.rule(A, &[FIRST]), is_mapped()), (Ruling::Keep, true));
+    assert_eq!((rig.evaluate(A, &[FIRST]), is_mapped()), (Verdict::Keep, true));
     fs::remove_file(&path).unwrap();
     (0..2).for_each(|_| rig.pass_time());
-    assert_eq!((is_mapped(), rig.rule(A, &[FIRST])), (false, Ruling::Keep));
+    assert_eq!((is_mapped(), rig.evaluate(A, &[FIRST])), (false, Verdict::Keep));
 }
 
 #[test]
@@ -198,13 +203,13 @@ fn a_stack_that_is_cut_is_undecided_unless_the_answer_came_first() {
     rig.script.map(A, 2 * BASE, library, build(2));
     let limit = rig.script.header.events[0].attr.frame_limit();
     let (in_f, in_g) = (FIRST + 8, SECOND + 8);
-    assert_eq!(rig.rule(A, &[in_g, in_g, in_main]), Ruling::Drop);
-    assert_eq!(rig.rule(A, &[vec![in_g; limit - 1], vec![in_main]].concat()), Ruling::Drop);
-    assert_eq!(rig.rule(A, &vec![in_g; limit]), CUT);
-    assert_eq!(rig.rule(A, &[in_g, in_g]), CUT);
-    assert_eq!(rig.rule(A, &[in_g, in_f]), Ruling::Keep);
+    assert_eq!(rig.evaluate(A, &[in_g, in_g, in_main]), Verdict::Drop);
+    assert_eq!(rig.evaluate(A, &[vec![in_g; limit - 1], vec![in_main]].concat()), Verdict::Drop);
+    assert_eq!(rig.evaluate(A, &vec![in_g; limit]), CUT);
+    assert_eq!(rig.evaluate(A, &[in_g, in_g]), CUT);
+    assert_eq!(rig.evaluate(A, &[in_g, in_f]), Verdict::Keep);
     // The call at the very end of `f` returns to where `g` starts.
-    assert_eq!(rig.rule(A, &[in_g, SECOND, in_main]), Ruling::Keep);
+    assert_eq!(rig.evaluate(A, &[in_g, SECOND, in_main]), Verdict::Keep);
     let cuts = rig.tally().cut_stacks;
     assert_eq!([Cut::DepthLimit, Cut::NoFramePointer].map(|cause| cuts[cause as usize]), [1, 2]);
 }
@@ -217,11 +222,11 @@ fn a_stack_that_is_cut_is_a_no_until_its_process_maps_the_name() {
     binary(&paths[1], ["f", "h"], build(2));
     for (pid, library) in [(A, &paths[1]), (B, &paths[2])] {
         rig.start(pid, "app", build(1));
-        assert_eq!(rig.rule(pid, &[FIRST]), Ruling::Drop);
+        assert_eq!(rig.evaluate(pid, &[FIRST]), Verdict::Drop);
         rig.script.map(pid, 2 * BASE, library, build(2));
-        assert_eq!(rig.rule(pid, &[FIRST]), CUT);
+        assert_eq!(rig.evaluate(pid, &[FIRST]), CUT);
         rig.start(pid, "app", build(1));
-        assert_eq!(rig.rule(pid, &[FIRST]), Ruling::Drop);
+        assert_eq!(rig.evaluate(pid, &[FIRST]), Verdict::Drop);
     }
 }
 
@@ -229,21 +234,21 @@ fn a_stack_that_is_cut_is_a_no_until_its_process_maps_the_name() {
 fn what_no_record_describes_is_undecided_and_asked_about() {
     for filter in ["comm == x", "dso == x", "sym == x", "stack == x", "cgroup == /x"] {
         let mut rig = Rig::new(filter);
-        assert_eq!(rig.rule(A, &[FIRST]), UNDESCRIBED, "{filter}");
+        assert_eq!(rig.evaluate(A, &[FIRST]), UNDESCRIBED, "{filter}");
         assert_eq!(rig.pipeline.machine.take_questions(), [Pid(A)]);
     }
-    assert_eq!(Rig::new("dso == \"[unknown]\"").rule(A, &[FIRST]), Ruling::Keep);
+    assert_eq!(Rig::new("dso == \"[unknown]\"").evaluate(A, &[FIRST]), Verdict::Keep);
 }
 
 #[test]
 fn a_cgroups_path_means_each_cgroup_that_has_it() {
     let mut rig = Rig::new("cgroup == /web");
-    for (id, path, ruling) in
-        [(5, "/web", Ruling::Keep), (6, "/db", Ruling::Drop), (7, "/web", Ruling::Keep)]
+    for (id, path, verdict) in
+        [(5, "/web", Verdict::Keep), (6, "/db", Verdict::Drop), (7, "/web", Verdict::Keep)]
     {
         rig.script.encoder().cgroup(id, path.as_bytes());
         rig.script.cgroup = id;
-        assert_eq!(rig.rule(A, &[FIRST]), ruling);
+        assert_eq!(rig.evaluate(A, &[FIRST]), verdict);
     }
 }
 
@@ -252,7 +257,7 @@ fn undecided_samples_that_are_dropped_are_still_counted() {
     let mut rig = Rig::new("sym == f");
     rig.pipeline.undecided = Undecided::Drop;
     rig.start(A, "app", build(1));
-    assert_eq!([A, B].map(|pid| rig.rule(pid, &[FIRST])), [Ruling::Drop; 2]);
+    assert_eq!([A, B].map(|pid| rig.evaluate(pid, &[FIRST])), [Verdict::Drop; 2]);
     let tally = rig.tally();
     assert_eq!((tally.kept, tally.filtered), (0, 2));
     assert_eq!((tally.undecided_kept, tally.undecided_dropped), ([0; 6], [1, 1, 0, 0, 0, 0]));
@@ -263,7 +268,7 @@ fn a_name_that_was_borne_long_ago_is_not_called_unmatched() {
     let mut rig = Rig::new("comm == early || dso == early || comm == never");
     rig.start(A, "early", build(1));
     rig.script.rename(A, "late", true).rename(A, "late", true);
-    rig.rule(A, &[FIRST]);
+    rig.evaluate(A, &[FIRST]);
     rig.pass_time();
     assert!(rig.pipeline.machine.comms().all(|name| name != b"early"));
     // The name was replaced before any sweep, but not forgotten until then.
@@ -302,14 +307,14 @@ fn run_amid_faults(rig: &mut Rig, rng: &mut Rng, is_wanted: fn(bool, bool) -> bo
                     path,
                     build(program as u32),
                 );
-                rig.script.vouch_for(pid, since);
+                rig.script.mark_described(pid, since);
             }
             _ => {
                 let function = rng.usize(..2);
                 let wanted =
                     is_wanted(functions[running[process]][function] == "f", running[process] == 0);
-                let ruling = rig.rule(pid, &[BASE + FUNCTIONS[function]]);
-                assert_ne!(ruling, if wanted { Ruling::Drop } else { Ruling::Keep });
+                let verdict = rig.evaluate(pid, &[BASE + FUNCTIONS[function]]);
+                assert_ne!(verdict, if wanted { Verdict::Drop } else { Verdict::Keep });
                 samples += 1;
             }
         }

@@ -37,7 +37,7 @@ impl PlannedEvent {
             let tests_cgroups = self.filter.iter().any(|it| !it.filter.cgroup_facts().is_empty());
             self.ring_fields.set(SampleType::CGROUP, tests_cgroups);
             self.delivery = Delivery::Aggregated;
-        } else if self.reach == Reach::Threads || self.spec.attr.is_hooked() {
+        } else if self.reach == Reach::Threads || self.spec.attr.is_from_ebpf() {
             self.delivery = Delivery::Relayed;
         } else if self.is_filtered_by_ebpf() && self.spec.attr.samples(SampleType::CALLCHAIN) {
             match self.obstacle_to_relay() {
@@ -70,7 +70,7 @@ impl PlannedEvent {
             | SampleType::WEIGHT_STRUCT
             | SampleType::DATA_SRC
             | SampleType::TRANSACTION;
-        if attr.is_hooked() {
+        if attr.is_from_ebpf() {
             None
         } else if attr.kind == pmu::TRACEPOINT {
             Some("a tracepoint takes no eBPF program")

@@ -163,11 +163,11 @@ pub struct Plan {
     pub online: CpuList,
     pub sample_cpus: CpuList,
     /// Whether each new mapping wakes the recorder, which then takes hold of its binary.
-    pub hurries_to_mappings: bool,
+    pub wakes_on_mmap: bool,
     /// If not, only a ring's LOST records tell what it has lost.
     pub events_count_losses: bool,
     /// Whether the side-band tells of every process, though only some are recorded.
-    pub overhears_others: bool,
+    pub side_band_is_system_wide: bool,
     pub calls: Option<CallPlan>,
 }
 
@@ -179,10 +179,10 @@ impl Plan {
             events: Vec::new(),
             online,
             sample_cpus,
-            hurries_to_mappings: options.sampling.names && options.retention.window.is_none()
+            wakes_on_mmap: options.sampling.names && options.retention.window.is_none()
                 || options.launches_runtimes(),
             events_count_losses: machine.counts_losses(),
-            overhears_others: false,
+            side_band_is_system_wide: false,
             calls: None,
         };
         plan.follow_calls(options)?;
@@ -197,10 +197,10 @@ impl Plan {
         }
         plan.check_probes(options)?;
         plan.check_waits(options)?;
-        plan.hurries_to_mappings |= plan.has_probes();
+        plan.wakes_on_mmap |= plan.has_probes();
         let relays_all = is_crowded && plan.can_relay_all();
         for event in &mut plan.events {
-            if relays_all && !event.spec.attr.is_hooked() {
+            if relays_all && !event.spec.attr.is_from_ebpf() {
                 event.reach = Reach::Threads;
             }
             event.choose_delivery(&options.sampling);
@@ -212,7 +212,7 @@ impl Plan {
         // A waker can be any thread.
         let needs_strangers =
             options.waiting.has_wakers && !matches!(options.target.tasks, Tasks::All);
-        plan.overhears_others = relays_all || spares_switches || needs_strangers;
+        plan.side_band_is_system_wide = relays_all || spares_switches || needs_strangers;
         if options.waiting.has_wakers {
             plan.add_wakers();
         }
@@ -235,7 +235,7 @@ impl Plan {
 
     /// Whether the target has too many threads for this many CPUs.
     fn is_crowded(&self, options @ Options { target, events, .. }: &Options) -> bool {
-        let threads = || target.census(None).threads().len();
+        let threads = || target.lister(None).threads().len();
         self.can_watch_whole_cpus(options)
             && threads() * self.online.len() * (events.len() + 1) > MAX_DESCRIPTORS_BY_CPU
     }
@@ -290,7 +290,7 @@ impl Plan {
                 self.sample_cpus.intersection(group[0].cpus.as_ref().unwrap_or(&self.online));
             let leader = self.events.len();
             ensure!(
-                group.len() == 1 || group.iter().all(|spec| !spec.attr.is_hooked()),
+                group.len() == 1 || group.iter().all(|spec| !spec.attr.is_from_ebpf()),
                 "waits and probes take no counter, so they are in no group; list them apart"
             );
             for spec in group.into_iter().filter(|_| !cpus.is_empty()) {
@@ -400,7 +400,7 @@ impl Plan {
         };
         // A task can map a library on one CPU and be sampled on another.
         let cpus = if role == Role::SideBand { &self.online } else { &self.sample_cpus }.clone();
-        let tasks = if role == Role::SideBand && self.overhears_others {
+        let tasks = if role == Role::SideBand && self.side_band_is_system_wide {
             &Tasks::All
         } else {
             &options.target.tasks

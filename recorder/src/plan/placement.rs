@@ -81,7 +81,7 @@ impl Placement {
         machine: &dyn Capabilities,
     ) -> Result<Self> {
         let filter = Filter::new(texts, &ThisMachine(event, machine))?;
-        let is_hooked = event.attr.is_hooked();
+        let is_from_ebpf = event.attr.is_from_ebpf();
         if event.attr.is_wait() {
             super::waits::check_terms(&filter)?;
         } else if event.attr.is_probe() {
@@ -89,7 +89,7 @@ impl Placement {
         }
         // Only a perf event's sample has the ids of a task in any namespace.
         let knows_task_ids =
-            || if is_hooked { pid_namespace().is_none() } else { machine.knows_all_task_ids() };
+            || if is_from_ebpf { pid_namespace().is_none() } else { machine.knows_all_task_ids() };
         // Filtered hits are known only from the difference of two counts, which must be of hits.
         let can_count_hits = !event.attr.has(Flags::FREQ) && !counts_time(&event.name);
         let (mut pushed, mut room) = (Vec::new(), MAX_EVENT_FILTER_BYTES);
@@ -125,7 +125,7 @@ impl Placement {
             if let Some(need) = clause.needs().find(|need| need.bits.is_none())
                 && (event.tracepoint.is_some()
                     || does_without_ebpf
-                    || is_hooked
+                    || is_from_ebpf
                     || !kernel_soon_settles(clause))
             {
                 let remedy = match event.tracepoint {

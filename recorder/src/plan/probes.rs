@@ -219,7 +219,8 @@ impl Plan {
                 spec.name
             );
         }
-        if specs().any(|spec| spec.attr.is_probe()) && specs().all(|spec| spec.attr.is_hooked()) {
+        if specs().any(|spec| spec.attr.is_probe()) && specs().all(|spec| spec.attr.is_from_ebpf())
+        {
             ensure!(
                 sampling.rate.is_none_or(|rate| rate == Rate::Period(1)),
                 "a probe takes every hit, so -F and -c have nothing to set; use a filter, or --aggregate"

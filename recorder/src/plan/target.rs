@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use super::options::{Target, Tasks};
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
-use crate::host::procfs::{self, Lineage};
+use crate::host::procfs::{self, ProcessTree};
 
 impl Target {
     pub fn sample_cpus(&self, online: &CpuList) -> Result<CpuList> {
@@ -30,7 +30,7 @@ impl Target {
                 }
             }
             Tasks::OfUser(user) => ensure!(
-                !self.census(None).processes().is_empty(),
+                !self.lister(None).processes().is_empty(),
                 "user {user} has no running process; start one, or use -a --filter 'uid == {user}'"
             ),
             Tasks::Command | Tasks::All => {}
@@ -52,19 +52,19 @@ impl Target {
         Some(rest)
     }
 
-    pub fn census(&self, command: Option<Pid>) -> Census<'_> {
-        Census { target: self, command, lineage: Lineage::default() }
+    pub fn lister(&self, command: Option<Pid>) -> TaskLister<'_> {
+        TaskLister { target: self, command, tree: ProcessTree::default() }
     }
 }
 
 /// Lists a target's tasks, as often as they need be looked at again.
-pub struct Census<'a> {
+pub struct TaskLister<'a> {
     target: &'a Target,
     command: Option<Pid>,
-    lineage: Lineage,
+    tree: ProcessTree,
 }
 
-impl Census<'_> {
+impl TaskLister<'_> {
     /// Those whose every thread is recorded.
     pub fn whole_processes(&mut self) -> Vec<Pid> {
         match &self.target.tasks {
@@ -110,7 +110,7 @@ impl Census<'_> {
     pub fn descendants(&mut self) -> Vec<Pid> {
         match &self.target.tasks {
             Tasks::Running { processes, .. } if !processes.is_empty() => {
-                self.lineage.descendants(processes, &[])
+                self.tree.descendants(processes, &[])
             }
             _ => Vec::new(),
         }

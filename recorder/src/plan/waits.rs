@@ -42,17 +42,17 @@ pub struct Timing {
 impl Timing {
     fn new(Options { target, waiting, .. }: &Options) -> Self {
         let follows_everyone = matches!(target.tasks, Tasks::All);
-        let mut census = target.census(None);
+        let mut lister = target.lister(None);
         let threads = match follows_everyone {
             true => procfs::thread_count().unwrap_or(0),
-            false => census.threads().len(),
+            false => lister.threads().len(),
         };
         Self {
             follows_everyone,
             follows_children: target.inherit,
             has_wakers: waiting.has_wakers,
             room: LEAST_ROOM.max(4 * threads),
-            most_ids: 2 * (census.whole_processes().len() + census.single_threads().len()) + 256,
+            most_ids: 2 * (lister.whole_processes().len() + lister.single_threads().len()) + 256,
             has_resume_hook: true,
         }
     }

@@ -41,10 +41,10 @@ impl Delay {
         for job in jobs {
             is_over |= matches!(job, Job::Finish(_));
             let (job, bytes) = match job {
-                Job::Ends(ends) => {
+                Job::CallReports(ends) => {
                     self.known_until = Some(ends.time);
                     let bytes = ends.reports.len() * size_of::<Report>();
-                    ready.push(Job::Ends(ends));
+                    ready.push(Job::CallReports(ends));
                     (None, bytes)
                 }
                 Job::Records(ref records, ref stacks) => {
@@ -77,14 +77,15 @@ mod tests {
     use bytes::BytesMut;
 
     use super::*;
-    use crate::pipeline::Ends;
+    use crate::pipeline::CallReports;
 
     const SECOND: u64 = 1_000_000_000;
 
     /// Gives it the ends up to a second and records of some size. Returns the sizes that come out.
     fn round(delay: &mut Delay, second: u64, bytes: usize) -> Vec<usize> {
-        let ends = Ends { reports: Vec::new(), time: second * SECOND, lost_until: None };
-        let jobs = vec![Job::Ends(ends), Job::Records(BytesMut::zeroed(bytes), Default::default())];
+        let ends = CallReports { reports: Vec::new(), time: second * SECOND, lost_until: None };
+        let jobs =
+            vec![Job::CallReports(ends), Job::Records(BytesMut::zeroed(bytes), Default::default())];
         let size =
             |job| if let Job::Records(records, _) = job { Some(records.len()) } else { None };
         delay.exchange(jobs, second * SECOND).into_iter().filter_map(size).collect()

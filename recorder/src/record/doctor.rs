@@ -14,7 +14,7 @@ use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Tid};
 use crate::host::running_kernel;
 use crate::machine::Machine;
-use crate::perf::Probe;
+use crate::perf::HostCapabilities;
 use crate::pipeline::Consumer;
 use crate::plan::Plan;
 use crate::plan::capabilities::Capabilities;
@@ -30,8 +30,8 @@ pub struct Finding {
 }
 
 /// Plans a recording and opens its events, but samples nothing. The recorder stands in for a command.
-pub fn rehearse(options: &Options) -> Result<(Plan, Result<Vec<Option<KernelFilter>>>)> {
-    let machine = &Probe::default();
+pub fn dry_run(options: &Options) -> Result<(Plan, Result<Vec<Option<KernelFilter>>>)> {
+    let machine = &HostCapabilities::default();
     let mut plan = Plan::new(options, machine)?;
     let attached = attach(options, &mut plan, Some(Pid::own()), machine);
     let probed = if plan.has_uprobes() { probes::try_out(machine) } else { Ok(()) };
@@ -96,21 +96,21 @@ fn takes_samples(options: &Options) -> Result<()> {
 fn decides_code_in_kernel() -> Result<()> {
     let options = trial("cpu-clock:u", Some("dso != none"));
     ensure!(
-        rehearse(&options)?.1?.iter().flatten().all(|filter| filter.sees_mappings),
+        dry_run(&options)?.1?.iter().flatten().all(|filter| filter.sees_mappings),
         "they work, but in userspace; the kernel needs BTF, and fexit, kprobes or Linux 6.4"
     );
     takes_samples(&options)
 }
 
 fn decides_new_processes_in_kernel() -> Result<()> {
-    let filters = rehearse(&trial("cpu-clock:u", Some("dso != none")))?.1?;
+    let filters = dry_run(&trial("cpu-clock:u", Some("dso != none")))?.1?;
     let knows_files = filters.iter().flatten().all(|filter| filter.knows_files);
     knows_files.then_some(()).context("it works, but in userspace; it needs Linux 5.17 with BTF")
 }
 
 fn copies_stacks() -> Result<()> {
     let options = with_stacks(trial("cpu-clock:u", None), CallGraph::Whole);
-    let (plan, outcome) = rehearse(&options)?;
+    let (plan, outcome) = dry_run(&options)?;
     outcome?;
     ensure!(
         plan.events[0].user_stack == UserStack::Copied,
@@ -121,7 +121,7 @@ fn copies_stacks() -> Result<()> {
 
 fn decides_waits_first() -> Result<()> {
     let options = trial(WAITS, Some("wait > 0"));
-    let (plan, outcome) = rehearse(&options)?;
+    let (plan, outcome) = dry_run(&options)?;
     outcome?;
     ensure!(
         !plan.events[0].takes_stacks_early(),
@@ -131,7 +131,7 @@ fn decides_waits_first() -> Result<()> {
 }
 
 fn records_build_ids() -> Result<()> {
-    let machine: &dyn Capabilities = &Probe::default();
+    let machine: &dyn Capabilities = &HostCapabilities::default();
     ensure!(
         machine.mappings_have_build_ids(),
         "names are recorded all the same, but debug files are found only beside their binaries; it needs Linux 5.12"
@@ -179,7 +179,7 @@ pub fn examine() -> Vec<Finding> {
         ("aggregate in the kernel", takes_samples(&aggregated)),
         ("record waits (--off-cpu, --wall)", plain(WAITS, None)),
         ("filter waits before their stacks are taken", decides_waits_first()),
-        ("probe programs (--calls, uprobe:, sdt_)", probes::try_out(&Probe::default())),
+        ("probe programs (--calls, uprobe:, sdt_)", probes::try_out(&HostCapabilities::default())),
     ];
     findings.into_iter().map(|(ability, outcome)| Finding { ability, outcome }).collect()
 }

@@ -11,12 +11,12 @@ use tokio::time::{Instant, sleep};
 
 use super::control::{Acks, Control, Due};
 use super::readiness::{
-    Clamour, Demands, Nudges, Readiness, Signals, SlowCallSnapshots, Ticker, until,
+    Demands, MissWakeups, PolledRings, Readiness, Signals, SlowCallSnapshots, Ticker, until,
 };
 use super::session::Session;
 use super::workload::{Ending, Workload};
 use super::writer::Writer;
-use crate::host::cpus::Lineup;
+use crate::host::cpus::CpuSnapshot;
 use crate::output::Written;
 use crate::perf::rings::Rings;
 use crate::plan::options::Options;
@@ -52,7 +52,7 @@ pub struct Recording<'a> {
     control: Option<&'a mut Control>,
     pub acks: Acks,
     /// If it is to stop once the CPUs are others.
-    pub lineup: Option<Lineup>,
+    pub cpu_snapshot: Option<CpuSnapshot>,
     /// If it was changed.
     pub latest_filter: Option<Vec<String>>,
     /// The parts or snapshots that the writer was asked for.
@@ -77,7 +77,7 @@ impl<'a> Recording<'a> {
             workload,
             control,
             acks,
-            lineup: None,
+            cpu_snapshot: None,
             latest_filter: None,
             rotations: 0,
             wants_rotation: false,
@@ -99,13 +99,14 @@ impl<'a> Recording<'a> {
             (self.options, self.session.filters.iter().flatten());
         let Rings { samples, side_band, .. } = &self.session.rings;
         let rings = Readiness::new(samples.iter().map(|it| it.ring.owner.as_fd()))?;
-        let mut side_band = Clamour::new(
+        let mut side_band = PolledRings::new(
             side_band.iter().map(|it| it.ring.owner.as_fd()),
-            self.session.hurries_to_mappings(),
+            self.session.wakes_on_mmap(),
         )?;
         let logs =
             Readiness::new(filters.clone().flat_map(|filter| &filter.reasons).map(AsFd::as_fd))?;
-        let mut nudges = Nudges::new(Readiness::new(filters.map(|filter| filter.nudges.as_fd()))?);
+        let mut miss_wakeups =
+            MissWakeups::new(Readiness::new(filters.map(|filter| filter.miss_wakeups.as_fd()))?);
         let command = Readiness::new(self.workload.map(|workload| workload.exit.as_fd()))?;
         let control = Readiness::new(self.control.as_ref().map(|control| control.fd()))?;
         let start = Instant::now();
@@ -119,7 +120,7 @@ impl<'a> Recording<'a> {
             || calls.as_ref().is_some_and(|it| it.threshold.is_some());
         let mut flush =
             Ticker::new(Some(if is_urgent { UNWINDING_INTERVAL } else { FLUSH_INTERVAL }));
-        let mut roll_call = Ticker::new(self.lineup.as_ref().map(|_| LINEUP_INTERVAL));
+        let mut roll_call = Ticker::new(self.cpu_snapshot.as_ref().map(|_| LINEUP_INTERVAL));
         let mut demands = Demands::new(self.writer.window.clone());
         let (mut harvest, mut switch) = (
             Ticker::new(sampling.aggregate),
@@ -163,7 +164,7 @@ impl<'a> Recording<'a> {
                 }
                 () = switch.tick() => self.ask_for_rotation()?,
                 () = demands.next() => demands.meet(|| self.ask_for_rotation())?,
-                () = roll_call.tick() => if Lineup::present().is_ok_and(|it| Some(it) != self.lineup) {
+                () = roll_call.tick() => if CpuSnapshot::present().is_ok_and(|it| Some(it) != self.cpu_snapshot) {
                     return Ok(Stop::CpusChanged);
                 },
                 () = snapshots.next() => self.ask_for_rotation()?,
@@ -171,8 +172,8 @@ impl<'a> Recording<'a> {
                 () = harvest.tick() => if !self.session.queue.is_congested() {
                     self.session.harvest()?;
                 },
-                () = nudges.next() => {
-                    self.session.consume_nudges();
+                () = miss_wakeups.next() => {
+                    self.session.consume_miss_wakeups();
                     // The pipeline acts on a round once it has seen the next.
                     follow_up = true;
                 }

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
+use super::jit::JitRuntimes;
 use super::processor::Processor;
 use super::queue::{Job, Jobs};
-use super::runtimes::Runtimes;
 use super::session::Session;
-use crate::perf::Probe;
+use crate::perf::HostCapabilities;
 use crate::pipeline::Consumer;
 use crate::plan::Plan;
 use crate::plan::options::Options;
@@ -17,7 +17,7 @@ pub struct Live<C> {
     pub processor: Processor<C>,
     /// Whether the kernel waits to be told of names, or stacks wait for binaries that may go.
     is_urgent: bool,
-    _runtimes: Option<Runtimes>,
+    _runtimes: Option<JitRuntimes>,
 }
 
 impl<C: Consumer> Live<C> {
@@ -36,15 +36,15 @@ impl<C: Consumer> Live<C> {
         consumer: C,
         once_open: impl FnOnce(&Session) -> Result<()>,
     ) -> Result<Self> {
-        let machine = &Probe::default();
+        let machine = &HostCapabilities::default();
         let (mut session, mut work, jobs) =
             Session::open(options, Plan::new(options, machine)?, None, machine)?;
         once_open(&session)?;
         // A view must get merged samples in order, so no round can end before a harvest.
         session.waits_for_harvest = true;
         let is_urgent = !work.tables.is_empty() || session.unwinds;
-        let runtimes = Runtimes::start(options, None)?;
-        work.runtimes = runtimes.as_ref().map(|it| it.hearing.clone());
+        let runtimes = JitRuntimes::start(options, None)?;
+        work.runtimes = runtimes.as_ref().map(|it| it.setup.clone());
         let processor = Processor::new(work, consumer);
         let mut live = Self { session, jobs, processor, is_urgent, _runtimes: runtimes };
         live.session.describe(options, None)?;
@@ -56,13 +56,13 @@ impl<C: Consumer> Live<C> {
         for job in self.jobs.incoming.try_iter() {
             match job {
                 Job::Records(mut records, stacks) => {
-                    self.processor.anticipate(&mut records);
+                    self.processor.prescan(&mut records);
                     let stack_bytes = stacks.bytes;
                     self.processor.feed(&records, stacks)?;
                     self.jobs.give_back(records, stack_bytes);
                 }
                 Job::Drained(began) => self.processor.drained(began)?,
-                Job::Ends(_) | Job::Refilter(_) | Job::Rotate { .. } | Job::Finish(_) => {}
+                Job::CallReports(_) | Job::Refilter(_) | Job::Rotate { .. } | Job::Finish(_) => {}
             }
         }
         self.processor.update_ledger();
@@ -71,7 +71,7 @@ impl<C: Consumer> Live<C> {
 
     /// Keeps the rings from filling. It must be called several times a second.
     pub fn tend(&mut self) -> Result<()> {
-        self.session.consume_nudges();
+        self.session.consume_miss_wakeups();
         if self.is_urgent {
             self.session.harvest()?;
         } else {

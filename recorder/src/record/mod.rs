@@ -9,6 +9,7 @@ mod describe;
 mod doctor;
 mod event_loop;
 mod header;
+mod jit;
 mod live;
 mod members;
 mod probes;
@@ -17,8 +18,7 @@ mod pythons;
 mod queue;
 mod readiness;
 mod recovery;
-mod retrial;
-mod runtimes;
+mod second_pass;
 mod service;
 mod session;
 mod totals;
@@ -29,12 +29,12 @@ mod writer;
 use anyhow::{Context, Result};
 
 use control::{Control, Due};
-pub use doctor::{Finding, examine, rehearse};
+pub use doctor::{Finding, dry_run, examine};
 use event_loop::{Recording, Stop};
+use jit::JitRuntimes;
 pub use live::Live;
 use readiness::Signals;
-use retrial::Retrial;
-use runtimes::Runtimes;
+use second_pass::SecondPass;
 pub use service::keep_filled;
 use session::Session;
 pub use workload::Ending;
@@ -43,7 +43,7 @@ use writer::{Sink, Writer};
 
 use crate::host::sys;
 use crate::output::{Draft, Written, is_stdout};
-use crate::perf::Probe;
+use crate::perf::HostCapabilities;
 use crate::plan::Plan;
 use crate::plan::options::Options;
 
@@ -51,8 +51,8 @@ use crate::plan::options::Options;
 fn hold_command(options: &Options) -> Result<Option<Workload>> {
     let hold = || {
         Workload::hold(
-            &runtimes::command(options),
-            &runtimes::environment(options),
+            &jit::command(options),
+            &jit::environment(options),
             is_stdout(&options.output),
         )
     };
@@ -72,7 +72,7 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
     let command = workload.as_ref().map(Workload::pid);
     // Neither parsing the command line nor setting up is needed again.
     sys::release_own_code();
-    let machine = Probe::default();
+    let machine = HostCapabilities::default();
     let plan = Plan::new(options, &machine)?;
     // A write past `ulimit -f` then fails like one to a full disk.
     sys::ignore(rustix::process::Signal::XFSZ);
@@ -83,9 +83,9 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
             Session::open(options, plan, workload.as_ref(), &machine)?;
         drop(machine);
         session.give_up_privileges()?;
-        let mut runtimes = Runtimes::start(options, workload.as_ref())?;
-        work.runtimes = runtimes.as_ref().map(|it| it.hearing.clone());
-        let retrial = Retrial::prepare(options, &mut work);
+        let mut runtimes = JitRuntimes::start(options, workload.as_ref())?;
+        work.runtimes = runtimes.as_ref().map(|it| it.setup.clone());
+        let second_pass = SecondPass::prepare(options, &mut work);
         let mut writer = Writer::start(options, &session, work, jobs, Sink::File(destination))?;
         session.describe(options, command)?;
         session.queue.catch_up();
@@ -102,10 +102,10 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
             Err(error) => Err(error),
         };
         let mut acks = recording.acks;
-        let closed = session.close(|| runtimes.iter_mut().for_each(Runtimes::ask_a_last_time));
+        let closed = session.close(|| runtimes.iter_mut().for_each(JitRuntimes::ask_a_last_time));
         let mut written = event_loop::finish_writing(&mut writer, &mut signals).await;
-        if let Some(retrial) = retrial {
-            written = written.map(|written| retrial.hold(written));
+        if let Some(second_pass) = second_pass {
+            written = written.map(|written| second_pass.hold(written));
         }
         if let Some(control) = &mut control {
             let is_whole = stop.is_ok() && written.is_ok();

@@ -10,25 +10,25 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::cgroups::CgroupFinder;
+use super::jit::{JitSetup, Launched};
 use super::pythons::Pythons;
-use super::queue::{Job, Moment, Refiltering};
-use super::runtimes::{Hearing, Launched};
+use super::queue::{FilterUpdate, Job, Moment};
 use crate::bpf::NameTables;
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
 use crate::format::ledger::Ledger;
-use crate::format::note::Doubt;
+use crate::format::note::UndecidedCause;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
 use crate::format::side_band::Encoder;
-use crate::format::stack_copy::Parcel;
+use crate::format::stack_copy::StackCopies;
 use crate::format::{Header, LiveStream, Pid, Visitor};
 use crate::host::clock::Clock;
 use crate::host::sys;
 use crate::machine::Machine;
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Consumer, Gate, Pipeline, Undecided};
-use crate::symbols::jit::Listening;
+use crate::symbols::jit::JitOptions;
 use crate::symbols::{Budget, Diligence};
 
 /// Far longer than the kernel takes from stamping a record to putting it in its ring.
@@ -38,7 +38,7 @@ const LAG_NS: u64 = 30_000_000;
 const TRIM_INTERVAL_NS: u64 = 1_000_000_000;
 
 /// What a processor needs, in a form that can be sent to its thread.
-pub struct Work {
+pub struct ProcessorConfig {
     /// With the layouts that samples have in the rings.
     pub header: Header,
     pub clock: Clock,
@@ -58,10 +58,10 @@ pub struct Work {
     pub unwinders: usize,
     /// If the samples of shorter calls are to be dropped.
     pub call_threshold_ns: Option<u64>,
-    pub runtimes: Option<Hearing>,
+    pub runtimes: Option<JitSetup>,
     pub pythons: Option<Pythons>,
-    /// See [`Pipeline::adjourned`].
-    pub adjourned: Option<Doubt>,
+    /// See [`Pipeline::deferred`].
+    pub deferred: Option<UndecidedCause>,
 }
 
 /// The rest of a sample's way stays on one thread, so more than a few gain nothing.
@@ -78,7 +78,7 @@ pub struct Processor<C> {
     questions: Sender<Pid>,
     holds_binaries: bool,
     pythons: Option<Pythons>,
-    /// See [`Hearing::launched`].
+    /// See [`JitSetup::launched`].
     launched: Option<Launched>,
     unwinders: usize,
     is_behind: bool,
@@ -90,12 +90,12 @@ struct Steps<C> {
     tables: Vec<(usize, NameTables)>,
     cgroups: Option<CgroupFinder>,
     /// Those whose time has not come, in order.
-    changes: VecDeque<Refiltering>,
+    changes: VecDeque<FilterUpdate>,
 }
 
 impl<C: Consumer> Processor<C> {
-    pub fn new(work: Work, consumer: C) -> Self {
-        let Work {
+    pub fn new(work: ProcessorConfig, consumer: C) -> Self {
+        let ProcessorConfig {
             header,
             clock,
             filters,
@@ -109,7 +109,7 @@ impl<C: Consumer> Processor<C> {
             call_threshold_ns,
             runtimes,
             pythons,
-            adjourned,
+            deferred,
         } = work;
         let mut machine = Machine::live_within(clock, budget);
         let filters = Filters::for_each_event(filters);
@@ -118,13 +118,13 @@ impl<C: Consumer> Processor<C> {
             machine.sweep_at_leisure();
         }
         machine.looks_for_python = pythons.is_some();
-        if let Some(Hearing { awaits_jvms, .. }) = runtimes {
-            machine.symbols.listening =
-                Listening { clock: Some(clock), awaits_jvms, monotonic_start: None };
+        if let Some(JitSetup { awaits_jvms, .. }) = runtimes {
+            machine.symbols.jit_options =
+                JitOptions { clock: Some(clock), awaits_jvms, monotonic_start: None };
         }
         let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
         let mut pipeline = Pipeline::new(machine, filters, undecided, consumer);
-        (pipeline.gate, pipeline.adjourned) = (call_threshold_ns.map(Gate::new), adjourned);
+        (pipeline.gate, pipeline.deferred) = (call_threshold_ns.map(Gate::new), deferred);
         let steps = Steps {
             pipeline,
             tables,
@@ -172,15 +172,15 @@ impl<C: Consumer> Processor<C> {
         }
     }
 
-    pub fn expect(&mut self, change: Refiltering) {
+    pub fn expect(&mut self, change: FilterUpdate) {
         self.steps.changes.push_back(change);
     }
 
-    /// See [`Machine::anticipate`].
-    pub fn anticipate(&mut self, records: &mut [u8]) {
+    /// See [`Machine::prescan`].
+    pub fn prescan(&mut self, records: &mut [u8]) {
         let machine = &mut self.steps.pipeline.machine;
         if self.holds_binaries {
-            machine.anticipate(self.stream.header(), records);
+            machine.prescan(self.stream.header(), records);
         }
         if let Some(pythons) = &mut self.pythons {
             machine.new_code(records).for_each(|(pid, it)| pythons.note_code(pid, it.as_ref()));
@@ -203,7 +203,7 @@ impl<C: Consumer> Processor<C> {
         self.steps.pipeline.unwind_ahead(self.stream.header(), batches, self.unwinders);
     }
 
-    pub fn feed(&mut self, records: &[u8], stacks: Parcel) -> Result<()> {
+    pub fn feed(&mut self, records: &[u8], stacks: StackCopies) -> Result<()> {
         self.steps.pipeline.add_stack_copies(stacks);
         self.steps.pipeline.follow_jit_maps(Diligence::OpenFiles);
         self.stream.feed(records, &mut self.steps)
@@ -227,10 +227,10 @@ impl<C: Consumer> Processor<C> {
         let Steps { pipeline, tables, .. } = &mut self.steps;
         pipeline.advance_to(complete(began.recorded, previous.recorded));
         for (event, tables) in tables {
-            if let Some(judge) = pipeline.filters.judge_of(*event) {
+            if let Some(evaluator) = pipeline.filters.evaluator_of(*event) {
                 tables.publish(
                     &pipeline.machine,
-                    judge,
+                    evaluator,
                     complete(began.monotonic, previous.monotonic),
                 );
             }
@@ -290,14 +290,14 @@ impl<C: Consumer> Steps<C> {
         }
         let Pipeline { machine, filters, .. } = &mut self.pipeline;
         if let Some((_, tables)) = self.tables.iter_mut().find(|(event, _)| *event == sample.event)
-            && let Some(judge) = filters.judge_of(sample.event)
+            && let Some(evaluator) = filters.evaluator_of(sample.event)
         {
             let thread = machine.view(sample.pid, sample.tid);
-            tables.add_thread(&thread, judge);
-            judge.kernel_knew_cgroup =
-                cgroup.is_some_and(|id| tables.add_cgroup(id, sample.time, machine, judge));
+            tables.add_thread(&thread, evaluator);
+            evaluator.kernel_knew_cgroup =
+                cgroup.is_some_and(|id| tables.add_cgroup(id, sample.time, machine, evaluator));
         }
-        if machine.has_had_losses() && machine.view(sample.pid, sample.tid).is_in_doubt() {
+        if machine.has_had_losses() && machine.view(sample.pid, sample.tid).is_stale() {
             machine.ask_about(sample.pid, sample.time);
         }
         Ok(())
@@ -361,8 +361,8 @@ mod tests {
         }
     }
 
-    fn work(header: Header) -> Work {
-        Work {
+    fn work(header: Header) -> ProcessorConfig {
+        ProcessorConfig {
             header,
             clock: Clock::REALTIME,
             filters: Vec::new(),
@@ -376,7 +376,7 @@ mod tests {
             call_threshold_ns: None,
             runtimes: None,
             pythons: None,
-            adjourned: None,
+            deferred: None,
         }
     }
 
@@ -385,15 +385,15 @@ mod tests {
         let mut script = Script::default();
         let mut processor = Processor::new(work(script.header.clone()), Marks::default());
         let (time, untested) = (100 * MILLISECOND, 100 * MILLISECOND..120 * MILLISECOND);
-        processor.expect(Refiltering { time, untested, version: 2, filters: Vec::new() });
+        processor.expect(FilterUpdate { time, untested, version: 2, filters: Vec::new() });
         // The last comes late.
         for milliseconds in [90, 110, 130, 95] {
             let sample = script.at(milliseconds * MILLISECOND).sample(FIRST_PID, &[1]).take();
-            processor.feed(&sample, Parcel::default()).unwrap();
+            processor.feed(&sample, StackCopies::default()).unwrap();
             processor.release(u64::MAX).unwrap();
         }
-        let doubt = Some(Doubt::FilterChange);
-        assert_eq!(processor.pipeline().consumer.0, [None, doubt, None, doubt]);
+        let cause = Some(UndecidedCause::FilterChange);
+        assert_eq!(processor.pipeline().consumer.0, [None, cause, None, cause]);
     }
 
     #[test]
@@ -410,7 +410,7 @@ mod tests {
         let mut processor = Processor::new(work(header), Frames(Vec::new()));
         let (time, at) = (100 * MILLISECOND, |recorded| Moment { recorded, monotonic: 0 });
         let mapping = script.map(FIRST_PID, 0x1000, "/gone", build(1)).take();
-        processor.feed(&mapping, Parcel::default()).unwrap();
+        processor.feed(&mapping, StackCopies::default()).unwrap();
         (1..4).for_each(|round| processor.drained(at(time + round * MILLISECOND)).unwrap());
 
         put_record(&mut script.out, Kind::SAMPLE, Mode::User as u16, |out| {
@@ -422,7 +422,7 @@ mod tests {
         let copy =
             StackCopy { pieces: vec![Piece { address: stack, bytes }], ..Default::default() };
         let copies = vec![(Owner { time, tid: Tid(FIRST_PID), event: 0 }, copy)];
-        processor.feed(&script.out, Parcel { copies, bytes: 0 }).unwrap();
+        processor.feed(&script.out, StackCopies { copies, bytes: 0 }).unwrap();
         processor.drained(at(time + 4 * MILLISECOND)).unwrap();
         processor.release(u64::MAX).unwrap();
         assert_eq!(processor.pipeline().consumer.0, [leaf, caller - 1]);

@@ -98,7 +98,7 @@ impl Pythons {
     }
 }
 
-fn interpreter_of(Python { build, evaluator }: &Python) -> Option<Interpreter> {
+fn interpreter_of(Python { build, eval_loop }: &Python) -> Option<Interpreter> {
     let &(distance, layout) = build.reading.as_ref().ok()?;
-    Some(Interpreter { key: 0, runtime: evaluator.start.wrapping_add(distance), layout })
+    Some(Interpreter { key: 0, runtime: eval_loop.start.wrapping_add(distance), layout })
 }

@@ -9,9 +9,9 @@ use bytes::BytesMut;
 
 use crate::filter::Filter;
 use crate::format::attr::Attr;
-use crate::format::stack_copy::Parcel;
+use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
-use crate::pipeline::Ends;
+use crate::pipeline::CallReports;
 
 /// Past this, samples are left in their rings, where the kernel counts what overflows. As much
 /// again is taken of the side-band before that has to stay too.
@@ -53,23 +53,23 @@ pub struct Count {
 pub type Counts = Vec<Count>;
 
 /// Another filter for each event, from some time on.
-pub struct Refiltering {
+pub struct FilterUpdate {
     pub time: u64,
     /// Around that time: see [`crate::pipeline::Pipeline::untested`].
     pub untested: Range<u64>,
     pub version: u64,
-    /// See [`super::processor::Work::filters`].
+    /// See [`super::processor::ProcessorConfig::filters`].
     pub filters: Vec<Option<Arc<Filter>>>,
 }
 
 pub enum Job {
-    Records(BytesMut, Parcel),
+    Records(BytesMut, StackCopies),
     /// Every ring has been drained since this moment, and all of that was sent.
     Drained(Moment),
     /// For the gate. They overtake the other jobs.
-    Ends(Ends),
+    CallReports(CallReports),
     /// It comes before any sample that it bears on.
-    Refilter(Refiltering),
+    Refilter(FilterUpdate),
     /// Ends a part, or takes a snapshot, with the records up to `time`.
     Rotate {
         time: u64,
@@ -83,7 +83,7 @@ pub struct Queue {
     /// The records that are not yet handed over.
     pub batch: BytesMut,
     /// The stacks of its samples.
-    pub stacks: Parcel,
+    pub stacks: StackCopies,
     outgoing: Sender<Job>,
     returned: Receiver<(BytesMut, usize)>,
     spare: Vec<BytesMut>,
@@ -129,7 +129,7 @@ impl Queue {
         let (batch, spare) = (BytesMut::new(), Vec::new());
         let queue = Self {
             batch,
-            stacks: Parcel::default(),
+            stacks: StackCopies::default(),
             outgoing,
             returned,
             spare,

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::host::sys;
 use crate::output::window::Window;
 
-const NUDGE_PAUSES: std::ops::RangeInclusive<Duration> =
+const MISS_WAKEUP_PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(2)..=Duration::from_millis(50);
 
 /// The signals that finish a recording, and those that ask something of it.
@@ -88,15 +88,15 @@ impl Readiness {
 
 /// The kernel's calls to update its tables. While they keep coming, they are heeded less and less
 /// often: some samples, such as those of JIT code, can never be decided in the kernel.
-pub struct Nudges {
+pub struct MissWakeups {
     readiness: Readiness,
     pause: Duration,
     resume: Instant,
 }
 
-impl Nudges {
+impl MissWakeups {
     pub fn new(readiness: Readiness) -> Self {
-        Self { readiness, pause: *NUDGE_PAUSES.start(), resume: Instant::now() }
+        Self { readiness, pause: *MISS_WAKEUP_PAUSES.start(), resume: Instant::now() }
     }
 
     pub async fn next(&mut self) {
@@ -106,9 +106,9 @@ impl Nudges {
         self.readiness.any().await;
         let was_waiting = self.resume.elapsed() < self.pause;
         self.pause = if was_waiting {
-            self.pause.mul_f32(1.25).min(*NUDGE_PAUSES.end())
+            self.pause.mul_f32(1.25).min(*MISS_WAKEUP_PAUSES.end())
         } else {
-            *NUDGE_PAUSES.start()
+            *MISS_WAKEUP_PAUSES.start()
         };
         self.resume = Instant::now() + self.pause;
     }
@@ -116,7 +116,7 @@ impl Nudges {
 
 /// Rings that may call at every record. Each call wakes this thread, heeded or not, so while they
 /// keep coming the rings are not watched, and looked at often instead.
-pub struct Clamour {
+pub struct PolledRings {
     fds: Vec<OwnedFd>,
     /// `None` while they are not watched.
     readiness: Option<Readiness>,
@@ -127,7 +127,7 @@ pub struct Clamour {
     looks: Ticker,
 }
 
-impl Clamour {
+impl PolledRings {
     /// So many calls within so long are too many.
     const LIMIT: (u32, Duration) = (48, Duration::from_millis(200));
     const LOOK_INTERVAL: Duration = Duration::from_millis(4);

@@ -13,7 +13,7 @@ use crate::format::events::Event;
 use crate::format::note::Note;
 use crate::format::side_band::Encoder;
 use crate::host::clock::Clock;
-use crate::host::procfs::{self, Lineage};
+use crate::host::procfs::{self, ProcessTree};
 
 /// How long the rings may be left alone.
 const SLICE: Duration = Duration::from_millis(2);
@@ -38,7 +38,7 @@ impl Scope {
             Self::Everyone => procfs::processes(),
             Self::Processes { pids, left_out: None } => pids.clone(),
             Self::Processes { pids, left_out: Some(left_out) } => {
-                [pids.clone(), Lineage::default().descendants(pids, left_out)].concat()
+                [pids.clone(), ProcessTree::default().descendants(pids, left_out)].concat()
             }
         }
     }

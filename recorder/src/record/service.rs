@@ -6,16 +6,16 @@ use anyhow::{Result, bail};
 use log::{info, warn};
 
 use super::event_loop::{Recording, Stop, end_workload, finish_writing};
+use super::jit::JitRuntimes;
 use super::readiness::Signals;
-use super::runtimes::Runtimes;
 use super::session::Session;
 use super::workload::{Ending, Workload};
 use super::writer::{Sink, Writer};
 use super::{hold_command, runtime};
-use crate::host::cpus::{CpuList, Lineup};
+use crate::host::cpus::{CpuList, CpuSnapshot};
 use crate::host::sys;
 use crate::output::window::Window;
-use crate::perf::{Probe, may_open_events};
+use crate::perf::{HostCapabilities, may_open_events};
 use crate::plan::Plan;
 use crate::plan::options::{Options, Target};
 
@@ -26,14 +26,14 @@ struct Service<'a> {
     /// With the CPUs that are offline.
     target: Target,
     window: &'a Window,
-    runtimes: Option<Runtimes>,
+    runtimes: Option<JitRuntimes>,
 }
 
 /// One set of events, and the CPUs that it is for.
 struct Shift {
     session: Session,
     writer: Writer,
-    lineup: Lineup,
+    cpu_snapshot: CpuSnapshot,
 }
 
 /// Samples until the command or the target ends, or a signal comes. `announce` runs once it does.
@@ -63,21 +63,22 @@ pub fn keep_filled(
 impl Service<'_> {
     /// `held` is a command that has yet to start.
     fn start(&mut self, held: Option<&Workload>) -> Result<Shift> {
-        let (options, lineup, machine) = (&self.options, Lineup::present()?, Probe::default());
+        let (options, cpu_snapshot, machine) =
+            (&self.options, CpuSnapshot::present()?, HostCapabilities::default());
         let plan = Plan::new(options, &machine)?;
         let (mut session, mut work, jobs) = Session::open(options, plan, held, &machine)?;
         drop(machine);
         session.give_up_privileges()?;
         if self.runtimes.is_none() {
-            self.runtimes = Runtimes::start(options, held)?;
+            self.runtimes = JitRuntimes::start(options, held)?;
         }
-        work.runtimes = self.runtimes.as_ref().map(|it| it.hearing.clone());
+        work.runtimes = self.runtimes.as_ref().map(|it| it.setup.clone());
         let writer =
             Writer::start(options, &session, work, jobs, Sink::Window(self.window.clone()))?;
         session.describe(options, held.map(Workload::pid))?;
         session.queue.catch_up();
         sys::release_own_code();
-        session.start(options).map(|()| Shift { session, writer, lineup })
+        session.start(options).map(|()| Shift { session, writer, cpu_snapshot })
     }
 
     async fn run(
@@ -111,10 +112,10 @@ impl Service<'_> {
         workload: Option<&Workload>,
         signals: &mut Signals,
     ) -> Result<Stop> {
-        let Shift { mut session, mut writer, lineup } = shift;
+        let Shift { mut session, mut writer, cpu_snapshot } = shift;
         let mut recording = Recording::new(&self.options, &mut session, &writer, workload, None);
         // A command must not be ended for a change of CPUs, so it then keeps the events that it has.
-        recording.lineup = (workload.is_none() || may_open_events()).then_some(lineup);
+        recording.cpu_snapshot = (workload.is_none() || may_open_events()).then_some(cpu_snapshot);
         let stop = recording.run(signals).await;
         if let Some(texts) = recording.latest_filter {
             self.options.set_filters(&texts);

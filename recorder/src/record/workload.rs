@@ -13,7 +13,7 @@ use rustix::fs::{Access, access};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, Signal, WaitOptions, kill_process, pidfd_open, waitpid};
 
-use super::runtimes::Variable;
+use super::jit::Variable;
 use crate::format::Pid;
 use crate::host::sys::{check, restore_default_action};
 

@@ -9,13 +9,13 @@ use bytes::BytesMut;
 use tokio::sync::oneshot;
 
 use super::delay::Delay;
-use super::processor::{Processor, Work};
+use super::processor::{Processor, ProcessorConfig};
 use super::queue::{Count, Counts, Job, Jobs};
 use super::session::{Handling, Session};
 use crate::format::interpreted::Volume;
 use crate::format::note::{Counter, Note};
 use crate::format::record::{HEADER_BYTES, Kind};
-use crate::format::stack_copy::Parcel;
+use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
 use crate::machine::{Excerpt, Machine};
 use crate::output::window::{Feed, Window};
@@ -52,18 +52,18 @@ enum Route {
 }
 
 impl Route {
-    fn take(&mut self, records: &mut [u8], stacks: Parcel) -> Result<()> {
+    fn take(&mut self, records: &mut [u8], stacks: StackCopies) -> Result<()> {
         let (processor, sieve) = match self {
             Self::Direct(_) if records.is_empty() => return Ok(()),
             Self::Direct(output) => return output.write(records),
             Self::Processed(processor, sieve) => (processor, sieve),
         };
-        processor.anticipate(records);
+        processor.prescan(records);
         let Some(sieve) = sieve else { return processor.feed(records, stacks) };
         let (mut rest, mut passed) = (&*records, BytesMut::new());
         while let len @ 1.. = sieve.pass(&processor.header().events, rest, PIECE_BYTES, &mut passed)
         {
-            processor.feed(&passed, Parcel::default())?;
+            processor.feed(&passed, StackCopies::default())?;
             // The names must be written before a reader would come to their samples.
             processor.release(sieve.due)?;
             let forwarder = &mut processor.parts().1.consumer;
@@ -153,7 +153,7 @@ impl Route {
                 let is_abandoned = arrived.is_empty();
                 // A binary may be gone by the time that its record's turn comes.
                 if let [Job::Records(records, _)] = &mut arrived[..] {
-                    processor.anticipate(records);
+                    processor.prescan(records);
                 }
                 let ready = delay.exchange(arrived, Clock::MONOTONIC.now_ns());
                 if is_abandoned || !ready.is_empty() {
@@ -188,9 +188,9 @@ impl Route {
                     route.take(&mut records, stacks)?;
                     jobs.give_back(records, stack_bytes);
                 }
-                (Job::Drained(_) | Job::Ends(_) | Job::Refilter(_), Self::Direct(_)) => {}
+                (Job::Drained(_) | Job::CallReports(_) | Job::Refilter(_), Self::Direct(_)) => {}
                 (Job::Refilter(change), Self::Processed(processor, _)) => processor.expect(change),
-                (Job::Ends(ends), Self::Processed(processor, _)) => {
+                (Job::CallReports(ends), Self::Processed(processor, _)) => {
                     if let Some(gate) = &mut processor.parts().1.gate {
                         gate.learn(ends);
                     }
@@ -285,7 +285,7 @@ impl Writer {
     pub fn start(
         options: &Options,
         session: &Session,
-        work: Work,
+        work: ProcessorConfig,
         jobs: Jobs,
         sink: Sink,
     ) -> Result<Self> {

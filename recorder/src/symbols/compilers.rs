@@ -33,7 +33,11 @@ impl Symbols {
 
     pub(super) fn load_jit_names(&self, id: DsoId, pid: Pid) -> Names {
         let (mut names, dso) = (self.no_jit_names(), self.dso(id));
-        names.catch_up(&dso.compiler, &self.listening, Some(&JitFiles { symbols: self, dso, pid }));
+        names.catch_up(
+            &dso.compiler,
+            &self.jit_options,
+            Some(&JitFiles { symbols: self, dso, pid }),
+        );
         self.warn_of_jit_files(dso, &names);
         if self.provenance.is_live() {
             self.jit_names_read.borrow_mut().insert(id);
@@ -63,7 +67,7 @@ impl Symbols {
     /// The runtime that a binary is. One that is held is known for Node whatever its name.
     pub fn runtime_in(&mut self, description: &Description) -> Option<Runtime> {
         let by_name = Runtime::of_binary(&description.path);
-        if by_name.is_some() || self.listening.clock.is_none() {
+        if by_name.is_some() || self.jit_options.clock.is_none() {
             return by_name;
         }
         if let Some(&known) = self.runtimes.get(description) {
@@ -92,7 +96,7 @@ impl Symbols {
             return;
         };
         dso.compiler = compiler.clone();
-        if (compiler.dump.is_some() || self.listening.clock.is_some()) && !self.is_sealed() {
+        if (compiler.dump.is_some() || self.jit_options.clock.is_some()) && !self.is_sealed() {
             self.names(id);
             self.catch_up_with(id, Diligence::AllFiles);
         }
@@ -115,13 +119,13 @@ impl Symbols {
         let finder = JitFiles { symbols: self, dso, pid };
         let finder = (diligence >= Diligence::AllFiles).then_some(&finder);
         let has_changed = (diligence == Diligence::LastChance || !names.needs_rest())
-            && names.catch_up(&dso.compiler, &self.listening, finder);
+            && names.catch_up(&dso.compiler, &self.jit_options, finder);
         self.warn_of_jit_files(dso, &names);
         if has_changed {
             self.renamed.insert(id);
         }
         self.reuses.extend(names.store.table.reuses.drain(..).map(|reuse| Reverse((reuse, id))));
-        if names.lacks_times(&self.listening)
+        if names.lacks_times(&self.jit_options)
             && !std::mem::replace(&mut self.has_warned_of_clock, true)
         {
             warn!(
@@ -180,7 +184,7 @@ impl Symbols {
     /// Whether a place has no name, and is in code that its compiler describes, is about to, or may.
     pub fn awaits_name(&self, place: Place) -> bool {
         let dso = self.dso(place.dso);
-        let is_asked = self.listening.awaits_jvms && dso.compiler.runtime == Some(Runtime::Java);
+        let is_asked = self.jit_options.awaits_jvms && dso.compiler.runtime == Some(Runtime::Java);
         matches!(dso.description.origin, Origin::Jit(_))
             && (is_asked
                 || self.has_jit_names(place.dso)

@@ -223,7 +223,7 @@ impl Symbols {
     }
 
     /// Fails unless what was found for a place is right for all of its DSO's samples.
-    pub fn vouch_for(&self, place: Place) -> Result<(), Unreadable> {
+    pub fn mark_described(&self, place: Place) -> Result<(), Unreadable> {
         match self.dso(place.dso) {
             _ if self.carried_symbols_at(place).next().is_some()
                 || self.is_carried_as_nameless(place) =>

@@ -58,7 +58,7 @@ use dso::Loaded;
 pub use dwarf::{Scope, SourceLine};
 use held::Held;
 pub use identity::Provenance;
-use jit::{Listening, Reuse};
+use jit::{JitOptions, Reuse};
 use jit_files::Authors;
 use kernel::{Kernel, Vmlinux};
 pub use lack::Lack;
@@ -87,7 +87,7 @@ pub struct Symbols {
     /// Since the last look for what is idle.
     newly_opened: Cell<usize>,
     held: Held,
-    pub listening: Listening,
+    pub jit_options: JitOptions,
     pub jit_budgets: jit::Budgets,
     authors: Authors,
     /// Whether the recording has a [`crate::format::note::Note::NamesMayBeLate`].
@@ -129,7 +129,7 @@ impl Symbols {
             open: RefCell::default(),
             newly_opened: Cell::new(0),
             held: Held::default(),
-            listening: Listening::default(),
+            jit_options: JitOptions::default(),
             jit_budgets: jit::Budgets::while_reading(),
             authors: Authors::default(),
             expects_late_names: false,

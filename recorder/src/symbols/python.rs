@@ -55,7 +55,7 @@ const PYTHON_3_14: Layout = Layout { owner: 74, instructions: 208, ..PYTHON_3_13
 #[derive(Debug)]
 pub struct Build {
     /// The offsets of the function that runs Python's frames.
-    pub evaluator: Range<u64>,
+    pub eval_loop: Range<u64>,
     /// How far `_PyRuntime` lies after that function in memory, or else why that is of no use.
     pub reading: Result<(u64, Layout), String>,
 }
@@ -95,7 +95,7 @@ impl Build {
                     format!("this build of Python {major}.{minor}.{patch}")
                 }),
         };
-        Some(Self { evaluator: start..start.saturating_add(len), reading })
+        Some(Self { eval_loop: start..start.saturating_add(len), reading })
     }
 }
 

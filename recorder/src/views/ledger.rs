@@ -9,7 +9,7 @@ use crate::format::event_name::{WALL, split_core_pmu};
 use crate::format::events::Event;
 use crate::format::filter_changes::FilterChange;
 use crate::format::ledger::{Ledger, Tally, sum};
-use crate::format::note::{Cut, Doubt};
+use crate::format::note::{Cut, UndecidedCause};
 use crate::text::{printable, seconds};
 
 /// For each `Cut`, its JSON key, and its cause and remedy.
@@ -38,8 +38,8 @@ const CUTS: [(&str, &str); Cut::ALL.len()] = [
     ("too_deep", "for being deeper than 512 KiB, 8,000 frames or 1,024 of Python; nothing helps"),
 ];
 
-/// For each `Doubt`, its JSON key, and its cause and remedy.
-const DOUBTS: [(&str, &str); Doubt::ALL.len()] = [
+/// For each `UndecidedCause`, its JSON key, and its cause and remedy.
+const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
     (
         "unreadable_binary",
         "a binary could not be read; leave binaries in place while they are recorded, run it with \
@@ -70,8 +70,8 @@ const DOUBTS: [(&str, &str); Doubt::ALL.len()] = [
     ),
 ];
 
-pub fn doubt_key(doubt: Doubt) -> &'static str {
-    DOUBTS[doubt as usize].0
+pub fn undecided_key(cause: UndecidedCause) -> &'static str {
+    UNDECIDED_CAUSES[cause as usize].0
 }
 
 /// Each event that takes samples, with its index and its tally.
@@ -254,15 +254,15 @@ pub fn filter_text(tally: &Tally) -> Option<String> {
 /// The samples that a filter could not judge, by what became of them and why.
 pub fn undecided_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     let mut warnings = Vec::new();
-    for (doubt, (_, why)) in DOUBTS.iter().enumerate() {
+    for (cause, (_, why)) in UNDECIDED_CAUSES.iter().enumerate() {
         let tallies = || sampled_events(header, ledger).map(|(.., tally)| tally);
         let fates = [
             (
-                sum(tallies().map(|tally| tally.undecided_kept[doubt])),
+                sum(tallies().map(|tally| tally.undecided_kept[cause])),
                 "kept, though they may not match the filter",
             ),
             (
-                sum(tallies().map(|tally| tally.undecided_dropped[doubt])),
+                sum(tallies().map(|tally| tally.undecided_dropped[cause])),
                 "left out, though they may match the filter",
             ),
         ];
@@ -339,7 +339,7 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "filtered_in_userspace": tally.filtered_in_userspace,
         "undecided": sum(tally.undecided()),
         "undecided_dropped": sum(tally.undecided_dropped),
-        "undecided_by_cause": DOUBTS.iter().zip(tally.undecided()).map(|(doubt, count)| (doubt.0, count)).collect::<Value>(),
+        "undecided_by_cause": UNDECIDED_CAUSES.iter().zip(tally.undecided()).map(|(cause, count)| (cause.0, count)).collect::<Value>(),
         "lost": tally.lost,
         "overwritten": tally.overwritten,
         "throttled": tally.throttled,

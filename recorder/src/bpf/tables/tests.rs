@@ -1,6 +1,6 @@
 use fastrand::Rng;
-use recorder_common::files::Sighting;
-use recorder_common::names::{SIGHTINGS, Tables, WORDS};
+use recorder_common::files::UnknownFile;
+use recorder_common::names::{Tables, UNKNOWN_FILES, WORDS};
 use tempfile::TempDir;
 
 use super::*;
@@ -56,16 +56,16 @@ impl Rig {
     fn publish(&mut self) {
         self.observe();
         self.script.time += SHORTEST_GENERATION_NS;
-        self.tables.publish(&self.machine, self.filters.judge_of(0).unwrap(), self.script.time);
+        self.tables.publish(&self.machine, self.filters.evaluator_of(0).unwrap(), self.script.time);
     }
 
     /// What a sample that the kernel left to userspace does.
     fn learn(&mut self, pid: i32) {
         self.observe();
-        let (judge, thread) =
-            (self.filters.judge_of(0).unwrap(), self.machine.view(Pid(pid), Tid(pid)));
-        self.tables.add_thread(&thread, judge);
-        judge.code_of(
+        let (evaluator, thread) =
+            (self.filters.evaluator_of(0).unwrap(), self.machine.view(Pid(pid), Tid(pid)));
+        self.tables.add_thread(&thread, evaluator);
+        evaluator.code_of(
             &thread.machine.symbols,
             thread.locate(crate::format::record::Mode::User, BASE).dso,
             || {},
@@ -114,9 +114,9 @@ fn a_cgroup_is_known_from_the_moment_when_it_was_written() {
     let mut rig = Rig::new();
     rig.script.encoder().cgroup(5, b"/web");
     rig.observe();
-    let (judge, before) = (rig.filters.judge_of(0).unwrap(), Clock::MONOTONIC.now_ns());
+    let (evaluator, before) = (rig.filters.evaluator_of(0).unwrap(), Clock::MONOTONIC.now_ns());
     let knew = [(5, before), (5, before), (5, u64::MAX), (6, u64::MAX)]
-        .map(|(id, time)| rig.tables.add_cgroup(id, time, &rig.machine, judge));
+        .map(|(id, time)| rig.tables.add_cgroup(id, time, &rig.machine, evaluator));
     assert_eq!(knew, [false, false, true, false]);
     let answers = [5, 6]
         .map(|id| rig.tables.facts_of_key(Key::of_cgroup(id)).map(|facts| holds(facts, CGROUP)));
@@ -172,7 +172,7 @@ fn the_tables_are_right_or_silent() {
                 3..=6 => {
                     let since = rig.script.time;
                     rig.start(pid, running[process], 0);
-                    rig.script.vouch_for(pid, since);
+                    rig.script.mark_described(pid, since);
                 }
                 7 => rig.tables.generation.is_full = true,
                 _ => rig.learn(pid),
@@ -193,35 +193,37 @@ fn the_tables_are_right_or_silent() {
 fn a_file_is_learnt_only_from_a_mapping_that_is_certain_to_be_of_it() {
     const SECOND: u64 = 1_000_000_000;
     let now = Clock::MONOTONIC.now_ns();
-    let sighting = Sighting {
+    let unknown_file = UnknownFile {
         time: now + 1,
         key: Key::of_file(0x1000, 7),
         changed_at: Clock::REALTIME.now_ns() - SECOND / 2 + 1,
         pid: FIRST_PID as u64,
         address: BASE + FUNCTIONS[0],
     };
-    let is_learnt = |sighting: Sighting, offset, then: fn(&mut Script)| {
+    let is_learnt = |unknown_file: UnknownFile, offset, then: fn(&mut Script)| {
         let mut rig = Rig::new();
         rig.script.at(now - 1);
         rig.start(FIRST_PID, 0, 0);
         then(rig.script.exit(FIRST_PID));
-        for (word, value) in (0..).zip(sighting.words().into_iter().chain([sighting.seal(offset)]))
+        for (word, value) in
+            (0..).zip(unknown_file.words().into_iter().chain([unknown_file.seal(offset)]))
         {
-            rig.tables.store(SIGHTINGS.word(sighting.entry(), word), value);
+            rig.tables.store(UNKNOWN_FILES.word(unknown_file.entry(), word), value);
         }
         rig.learn(FIRST_PID);
-        assert_eq!(rig.tables.load(SIGHTINGS.word(sighting.entry(), Sighting::TIME)), 0);
-        let dso = rig.tables.value_of_key(sighting.key)?;
+        assert_eq!(rig.tables.load(UNKNOWN_FILES.word(unknown_file.entry(), UnknownFile::TIME)), 0);
+        let dso = rig.tables.value_of_key(unknown_file.key)?;
         Some(FUNCTIONS.map(|at| {
             holds(rig.tables.facts(rig.tables.class_of_offset(dso, at).unwrap()).unwrap(), SYM)
         }))
     };
-    assert_eq!(is_learnt(sighting, FUNCTIONS[0], |_| {}), Some([true, false]));
-    assert_eq!(is_learnt(sighting, FUNCTIONS[1], |_| {}), None);
-    assert_eq!(is_learnt(sighting, FUNCTIONS[0], |script| _ = script.lose_records()), None);
-    let before_the_mapping = Sighting { time: now - 1, ..sighting };
-    let changed_since = Sighting { changed_at: sighting.changed_at + 60 * SECOND, ..sighting };
-    for sighting in [before_the_mapping, changed_since] {
-        assert_eq!(is_learnt(sighting, FUNCTIONS[0], |_| {}), None);
+    assert_eq!(is_learnt(unknown_file, FUNCTIONS[0], |_| {}), Some([true, false]));
+    assert_eq!(is_learnt(unknown_file, FUNCTIONS[1], |_| {}), None);
+    assert_eq!(is_learnt(unknown_file, FUNCTIONS[0], |script| _ = script.lose_records()), None);
+    let before_the_mapping = UnknownFile { time: now - 1, ..unknown_file };
+    let changed_since =
+        UnknownFile { changed_at: unknown_file.changed_at + 60 * SECOND, ..unknown_file };
+    for unknown_file in [before_the_mapping, changed_since] {
+        assert_eq!(is_learnt(unknown_file, FUNCTIONS[0], |_| {}), None);
     }
 }

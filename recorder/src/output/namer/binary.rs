@@ -204,7 +204,7 @@ impl Binary {
         let is_new = |symbol: &SymbolId| !self.functions.contains(&(symbol.range().start, true));
         let new = Vec::from_iter(found.iter().copied().filter(is_new));
         if !new.is_empty() || found.is_empty() {
-            symbols.vouch_for(place)?;
+            symbols.mark_described(place)?;
         }
         for symbol in new {
             self.functions.insert((symbol.range().start, true));

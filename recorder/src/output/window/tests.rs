@@ -30,7 +30,7 @@ impl Consumer for Facts {
             "{} {:?} {:?} {:?}",
             thread.machine.comm(thread.comm).escape_ascii(),
             Vec::from_iter(sample.frames().map(name)),
-            thread.is_in_doubt(),
+            thread.is_stale(),
             cgroups.path(sample.details().unwrap().cgroup),
         ));
         Ok(())
@@ -89,7 +89,7 @@ impl Rig {
             4..6 => _ = script.rename(pid, &format!("name{number}"), random.bool()),
             6 if pid != other => _ = script.fork(other, pid),
             7 => _ = script.lose_records(),
-            8..12 => _ = script.vouch_for(pid, 0),
+            8..12 => _ = script.mark_described(pid, 0),
             12 => script.cgroup = number.into(),
             _ => _ = script.sample(pid, &[slot + FUNCTIONS[0], frame + FUNCTIONS[1]]),
         }

@@ -1,7 +1,7 @@
 //! Applies filters to samples in userspace, from a file or on their way into one.
 
 pub mod code;
-mod judge;
+mod evaluator;
 mod recorded;
 mod unmatched;
 
@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-pub use judge::{Judge, Ruling};
+pub use evaluator::{Evaluator, Verdict};
 pub use recorded::compile;
 
 use crate::filter::Filter;
@@ -20,9 +20,9 @@ use crate::symbols::DsoId;
 /// The filter of each event.
 #[derive(Default)]
 pub struct Filters {
-    judges: Vec<Judge>,
-    /// An index into `judges`, which events with the same filter share.
-    judge_of_event: Vec<Option<usize>>,
+    evaluators: Vec<Evaluator>,
+    /// An index into `evaluators`, which events with the same filter share.
+    evaluator_of_event: Vec<Option<usize>>,
     /// The filter to compile for events that are yet to be declared.
     texts: Vec<String>,
 }
@@ -42,16 +42,18 @@ impl Filters {
     }
 
     fn add_events(&mut self, filters: Vec<Option<Arc<Filter>>>) {
-        for filter in filters.into_iter().skip(self.judge_of_event.len()) {
-            let judge = filter.map(|filter| {
-                let shared =
-                    self.judges.iter().position(|judge| Arc::ptr_eq(&judge.filter, &filter));
+        for filter in filters.into_iter().skip(self.evaluator_of_event.len()) {
+            let evaluator = filter.map(|filter| {
+                let shared = self
+                    .evaluators
+                    .iter()
+                    .position(|evaluator| Arc::ptr_eq(&evaluator.filter, &filter));
                 shared.unwrap_or_else(|| {
-                    self.judges.push(Judge::new(filter));
-                    self.judges.len() - 1
+                    self.evaluators.push(Evaluator::new(filter));
+                    self.evaluators.len() - 1
                 })
             });
-            self.judge_of_event.push(judge);
+            self.evaluator_of_event.push(evaluator);
         }
     }
 
@@ -62,22 +64,22 @@ impl Filters {
 
     #[inline]
     pub fn are_present(&self) -> bool {
-        !self.judges.is_empty() || !self.texts.is_empty()
+        !self.evaluators.is_empty() || !self.texts.is_empty()
     }
 
     #[inline]
-    pub fn judge_of(&mut self, event: usize) -> Option<&mut Judge> {
-        self.judges.get_mut((*self.judge_of_event.get(event)?)?)
+    pub fn evaluator_of(&mut self, event: usize) -> Option<&mut Evaluator> {
+        self.evaluators.get_mut((*self.evaluator_of_event.get(event)?)?)
     }
 
     pub(super) fn tests_stacks(&mut self, event: usize) -> bool {
-        self.judge_of(event).is_some_and(|judge| judge.tests_stacks())
+        self.evaluator_of(event).is_some_and(|evaluator| evaluator.tests_stacks())
     }
 
     /// Checks the filter against the events that `header` has declared since the last call.
     #[inline]
     pub fn learn_events(&mut self, header: &Header) -> Result<()> {
-        if !self.texts.is_empty() && self.judge_of_event.len() < header.events.len() {
+        if !self.texts.is_empty() && self.evaluator_of_event.len() < header.events.len() {
             self.add_events(recorded::compile(&self.texts, header)?);
         }
         Ok(())
@@ -85,16 +87,16 @@ impl Filters {
 
     /// For a DSO whose symbols have changed.
     pub(super) fn forget_code(&mut self, dso: DsoId) {
-        for judge in &mut self.judges {
-            judge.by_dso.remove(&dso);
+        for evaluator in &mut self.evaluators {
+            evaluator.by_dso.remove(&dso);
         }
     }
 
     /// Drops what was worked out for the names that the machine has forgotten.
     pub(super) fn tidy(&mut self, machine: &Machine) {
-        for judge in &mut self.judges {
-            judge.by_dso.retain(|&dso, _| machine.symbols.has(dso));
-            judge.by_comm.retain(|&comm, _| machine.has_comm(comm));
+        for evaluator in &mut self.evaluators {
+            evaluator.by_dso.retain(|&dso, _| machine.symbols.has(dso));
+            evaluator.by_comm.retain(|&comm, _| machine.has_comm(comm));
         }
     }
 }

@@ -6,7 +6,7 @@ use recorder_common::field::Facts;
 
 use super::Filters;
 use super::code::dso_name;
-use super::judge::{Judge, cgroup_matches};
+use super::evaluator::{Evaluator, cgroup_matches};
 use crate::filter::predicate::{Predicate, Subject};
 use crate::machine::Machine;
 use crate::near_misses::NearMisses;
@@ -42,19 +42,19 @@ fn named(predicate: &Predicate) -> Option<(&'static str, &str)> {
 impl Filters {
     /// Notes which tests name something that the machine has, before it forgets any of that.
     pub(in crate::pipeline) fn note_names(&mut self, machine: &Machine) {
-        for judge in &mut self.judges {
-            for (number, predicate) in judge.filter.facts() {
+        for evaluator in &mut self.evaluators {
+            for (number, predicate) in evaluator.filter.facts() {
                 let fact = Facts::only(number);
-                if (judge.borne & fact).is_empty() && bears(machine, predicate) {
-                    judge.borne = judge.borne | fact;
+                if (evaluator.borne & fact).is_empty() && bears(machine, predicate) {
+                    evaluator.borne = evaluator.borne | fact;
                 }
             }
         }
     }
 
     pub(in crate::pipeline) fn unseen_inlines_warning(&self, machine: &Machine) -> Option<String> {
-        let judges = self.judges.iter().filter(|judge| judge.tests_stacks());
-        let dsos = BTreeSet::from_iter(judges.flat_map(Judge::carried_dsos));
+        let evaluators = self.evaluators.iter().filter(|evaluator| evaluator.tests_stacks());
+        let dsos = BTreeSet::from_iter(evaluators.flat_map(Evaluator::carried_dsos));
         let lost = dsos.into_iter().filter(|&dso| machine.symbols.has_lost_debug_info(dso));
         let names =
             BTreeSet::from_iter(lost.map(|dso| printable(&machine.symbols.dso(dso).short_name)));
@@ -69,18 +69,24 @@ impl Filters {
 
     pub(in crate::pipeline) fn unmatched_names(&mut self, machine: &Machine) -> BTreeSet<String> {
         self.note_names(machine);
-        let tests = self.judges.iter().flat_map(|judge| {
-            judge.filter.facts().map(move |(number, predicate)| (judge, number, predicate))
+        let tests = self.evaluators.iter().flat_map(|evaluator| {
+            evaluator.filter.facts().map(move |(number, predicate)| (evaluator, number, predicate))
         });
-        let (matched, unmatched): (Vec<_>, Vec<_>) =
-            tests.partition(|&(judge, number, _)| !(judge.borne & Facts::only(number)).is_empty());
+        let (matched, unmatched): (Vec<_>, Vec<_>) = tests.partition(|&(evaluator, number, _)| {
+            !(evaluator.borne & Facts::only(number)).is_empty()
+        });
         // Events have a judge each, and a name is fine if any of them saw it.
         let mut settled: BTreeSet<_> = matched.iter().filter_map(|test| named(test.2)).collect();
-        let unmatched = unmatched.into_iter().filter_map(|(judge, number, predicate)| {
-            Some((judge, number, predicate, named(predicate).filter(|&name| settled.insert(name))?))
+        let unmatched = unmatched.into_iter().filter_map(|(evaluator, number, predicate)| {
+            Some((
+                evaluator,
+                number,
+                predicate,
+                named(predicate).filter(|&name| settled.insert(name))?,
+            ))
         });
-        let warnings = unmatched.enumerate().map(|(index, (judge, number, predicate, (kind, typed)))| {
-            if index < MAX_SEARCHES && is_only_inlined(machine, judge, number, predicate) {
+        let warnings = unmatched.enumerate().map(|(index, (evaluator, number, predicate, (kind, typed)))| {
+            if index < MAX_SEARCHES && is_only_inlined(machine, evaluator, number, predicate) {
                 return format!(
                     "the function `{}` in the filter exists only inlined, which `sym` does not see; use `stack`",
                     printable(typed.as_bytes())
@@ -88,7 +94,7 @@ impl Filters {
             }
             let mut misses = NearMisses::new(typed);
             if index < MAX_SEARCHES {
-                offer_names(machine, judge, predicate, &mut misses);
+                offer_names(machine, evaluator, predicate, &mut misses);
             }
             let advice = match misses.quoted() {
                 names if names.is_empty() => "check its spelling".into(),
@@ -122,17 +128,28 @@ fn bears(machine: &Machine, predicate: &Predicate) -> bool {
 }
 
 /// For a test that no symbol matched.
-fn is_only_inlined(machine: &Machine, judge: &Judge, number: u8, predicate: &Predicate) -> bool {
+fn is_only_inlined(
+    machine: &Machine,
+    evaluator: &Evaluator,
+    number: u8,
+    predicate: &Predicate,
+) -> bool {
     let holds_copies = |&dso| {
-        judge
+        evaluator
             .code
             .inlined(&machine.symbols, dso, Facts::only(number))
             .is_ok_and(|it| !it.is_empty())
     };
-    matches!(predicate, Predicate::Name(Subject::Sym, _)) && judge.by_dso.keys().any(holds_copies)
+    matches!(predicate, Predicate::Name(Subject::Sym, _))
+        && evaluator.by_dso.keys().any(holds_copies)
 }
 
-fn offer_names(machine: &Machine, judge: &Judge, predicate: &Predicate, misses: &mut NearMisses) {
+fn offer_names(
+    machine: &Machine,
+    evaluator: &Evaluator,
+    predicate: &Predicate,
+    misses: &mut NearMisses,
+) {
     let symbols = &machine.symbols;
     match predicate {
         Predicate::Name(Subject::Comm, _) => machine.comms().for_each(|name| misses.offer(name)),
@@ -141,7 +158,7 @@ fn offer_names(machine: &Machine, judge: &Judge, predicate: &Predicate, misses: 
         }
         Predicate::Name(..) => {
             symbols.carried_names().for_each(|raw| misses.offer(&plainest(raw)));
-            for &dso in judge.by_dso.keys() {
+            for &dso in evaluator.by_dso.keys() {
                 // A binary that has gone since has no names to offer.
                 let _ = symbols.for_each_symbol(dso, |_, raw| {
                     misses.offer(&plainest(raw));

@@ -36,16 +36,16 @@ pub struct Weaver {
 impl Weaver {
     /// For a stack that was unwound from a copy.
     pub fn weave(&mut self, machine: &mut Machine, pid: Pid, stack: &mut Stack) {
-        let Some(Python { build, evaluator }) = &machine.process(pid).python else { return };
+        let Some(Python { build, eval_loop }) = &machine.process(pid).python else { return };
         if let Err(kind) = &build.reading {
             return self.note(kind);
         }
-        let (evaluator, python) = (evaluator.clone(), stack.python.take());
+        let (eval_loop, python) = (eval_loop.clone(), stack.python.take());
         if python.is_none() && self.unread.len() < MAX_UNREAD {
             self.unread.insert(pid);
         }
         self.functions.make_room(machine);
-        self.merge(machine, python.as_deref(), &evaluator, stack);
+        self.merge(machine, python.as_deref(), &eval_loop, stack);
     }
 
     fn note(&mut self, kind: &str) {
@@ -62,7 +62,7 @@ impl Weaver {
         &mut self,
         machine: &mut Machine,
         python: Option<&PythonStack>,
-        evaluator: &Range<u64>,
+        eval_loop: &Range<u64>,
         stack: &mut Stack,
     ) {
         let (Self { functions, woven, .. }, none) = (self, PythonStack::default());
@@ -73,14 +73,14 @@ impl Weaver {
         woven.extend_from_slice(before);
         let (mut done, mut cut, mut outermost) = (0, python.cut, None);
         for run in python.links.split_inclusive(|link| matches!(link, Link::End(_))) {
-            let next_evaluator = || {
+            let next_eval_loop = || {
                 let from = outermost.map_or(0, |frame| frame + 1).min(native.len());
-                let found = native[from..].iter().position(|it| evaluator.contains(&it.get()));
+                let found = native[from..].iter().position(|it| eval_loop.contains(&it.get()));
                 found.map_or(native.len(), |found| from + found)
             };
             let frame = match run.last() {
                 Some(&Link::End(address)) => holder_of(address, &stack.pointers, done),
-                _ => next_evaluator(),
+                _ => next_eval_loop(),
             };
             woven.extend_from_slice(&native[done..frame]);
             (done, outermost) = (frame, Some(frame));
@@ -95,8 +95,8 @@ impl Weaver {
         }
         // The innermost frame may be an evaluator that has yet to take its frames.
         let mut further = outermost.unwrap_or(0) + 1..native.len();
-        let unserved = further.find(|&frame| evaluator.contains(&native[frame].get()));
-        let is_unread = was_unread && (stack.cut.is_some() || evaluator.contains(&native[0].get()));
+        let unserved = further.find(|&frame| eval_loop.contains(&native[frame].get()));
+        let is_unread = was_unread && (stack.cut.is_some() || eval_loop.contains(&native[0].get()));
         if python.cut.is_some() || unserved.is_some() || is_unread {
             let ends_midway = python.cut.is_some() && !python.links.is_empty();
             let frame = if ends_midway { done } else { unserved.unwrap_or(0) };

@@ -5,7 +5,7 @@ use crate::format::record::Mode;
 use crate::format::sample::marker;
 use crate::host::clock::Clock;
 
-const EVALUATOR: Range<u64> = 0xe0..0xf0;
+const EVAL_LOOP: Range<u64> = 0xe0..0xf0;
 
 fn frame(name: &str) -> Link {
     Link::Frame(Code::named(Some(name), "/srv/shop/app.py", 7), 0)
@@ -28,7 +28,7 @@ fn woven(native: &[u64], python: Option<PythonStack>) -> (String, Option<Cut>) {
     stack.first_unwound = 1;
     stack.pointers.extend((100..).step_by(100).take(native.len()));
     weaver.functions.make_room(&mut machine);
-    weaver.merge(&mut machine, python.as_ref(), &EVALUATOR, &mut stack);
+    weaver.merge(&mut machine, python.as_ref(), &EVAL_LOOP, &mut stack);
     let names = stack.chain[1..].iter().map(|address| name_of(&mut machine, address.get()));
     let text = Vec::from_iter(names).join(" ").replace(" (shop/app.py)", "");
     (text.replace(functions::MISSING_NAME, "?"), stack.cut)

@@ -40,7 +40,7 @@ pub fn attach(
 ) -> Result<Attached> {
     let target = &options.target;
     target.check()?;
-    reserve_descriptors(plan, target.census(command).threads().len())?;
+    reserve_descriptors(plan, target.lister(command).threads().len())?;
     let calls =
         plan.calls.as_ref().map(|calls| CallTable::load(calls.following(), machine)).transpose()?;
     let filters = load_filters(plan, calls.as_ref(), machine)?;

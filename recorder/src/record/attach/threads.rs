@@ -17,7 +17,7 @@ use super::{Attached, wiring};
 use crate::format::{Pid, Tid};
 use crate::host::{limits, procfs};
 use crate::plan::options::{Target, Tasks};
-use crate::plan::target::Census;
+use crate::plan::target::TaskLister;
 use crate::plan::{Plan, Reach};
 
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -30,7 +30,7 @@ const CLONING: (Duration, Duration) = (Duration::from_millis(2), Duration::from_
 struct Opener<'a> {
     plan: &'a Plan,
     attached: &'a mut Attached,
-    census: Census<'a>,
+    lister: TaskLister<'a>,
     /// Whether to leave out the threads that may not be traced, as `-u` must.
     skips_forbidden: bool,
     witnesses: Witnesses,
@@ -56,7 +56,7 @@ pub fn open_on_each(
     let mut opener = Opener {
         plan,
         attached,
-        census: target.census(command),
+        lister: target.lister(command),
         skips_forbidden: matches!(target.tasks, Tasks::OfUser(_)),
         witnesses: Witnesses::default(),
         roots: HashSet::default(),
@@ -81,7 +81,7 @@ pub fn open_on_each(
 
 impl Opener<'_> {
     fn open_on_all(&mut self) -> Result<()> {
-        for tid in self.census.threads() {
+        for tid in self.lister.threads() {
             self.open(tid)?;
             if self.witnesses.watches_forks() {
                 self.listen();
@@ -92,10 +92,10 @@ impl Opener<'_> {
 
     /// Returns whether every thread is certain to have the events.
     fn follow(&mut self) -> Result<bool> {
-        if self.plan.overhears_others {
+        if self.plan.side_band_is_system_wide {
             self.witnesses.watch_forks(&self.attached.rings);
         }
-        let children = self.census.descendants();
+        let children = self.lister.descendants();
         self.open_on_all()?;
         let (deadline, mut clean_lists, mut is_hurried) = (Instant::now() + PATIENCE, 0, false);
         self.is_careful = true;
@@ -111,7 +111,7 @@ impl Opener<'_> {
                 && !self.witnesses.watches_forks()
             {
                 let is_new = |child: &Pid| children.binary_search(child).is_err();
-                if !lacking.is_empty() || self.census.descendants().iter().any(is_new) {
+                if !lacking.is_empty() || self.lister.descendants().iter().any(is_new) {
                     self.close(self.roots.clone());
                     is_hurried = true;
                     continue;
@@ -133,14 +133,14 @@ impl Opener<'_> {
 
     fn lacks_events(&self, tid: Tid) -> bool {
         !(self.roots.contains(&tid)
-            || self.witnesses.vouch_for(tid)
+            || self.witnesses.mark_described(tid)
             || self.ended.contains(&tid)
             || self.forbidden.contains_key(&tid))
     }
 
     /// The newest first, since they are the likeliest to start another soon.
     fn list_lacking(&mut self) -> Vec<Tid> {
-        let threads = self.census.threads();
+        let threads = self.lister.threads();
         self.listen();
         threads.into_iter().rev().filter(|&tid| self.lacks_events(tid)).collect()
     }

@@ -93,7 +93,7 @@ impl Witnesses {
     }
 
     /// Whether a thread has shown that it inherited all events.
-    pub fn vouch_for(&self, tid: Tid) -> bool {
+    pub fn mark_described(&self, tid: Tid) -> bool {
         self.heirs.contains_key(&tid)
     }
 

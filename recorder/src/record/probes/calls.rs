@@ -11,7 +11,7 @@ use crate::format::calls::{Call, CallFigures, Ending};
 use crate::format::note::Note;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
-use crate::pipeline::Ends;
+use crate::pipeline::CallReports;
 use crate::plan::options::CallChoice;
 use crate::record::queue::{Job, Queue};
 
@@ -100,7 +100,7 @@ impl Calls {
         let known_losses = std::mem::replace(&mut self.lost_reports, self.reader.lost_reports());
         let lost_until = (self.lost_reports > known_losses).then(|| Clock::MONOTONIC.now_ns());
         if self.has_gate {
-            queue.send(Job::Ends(Ends { reports, time, lost_until }));
+            queue.send(Job::CallReports(CallReports { reports, time, lost_until }));
         }
     }
 

@@ -127,8 +127,8 @@ impl Probes {
         if !plan.has_probes() {
             return Ok(None);
         }
-        let (scope, mut census) = (Scope::of(target, command.map(|it| it.0)), target.census(None));
-        let (threads, mut made) = (census.single_threads(), Preparation::default());
+        let (scope, mut lister) = (Scope::of(target, command.map(|it| it.0)), target.lister(None));
+        let (threads, mut made) = (lister.single_threads(), Preparation::default());
         let reach = [!threads.is_empty(), matches!(scope, Scope::Machine)];
         let calls =
             plan.calls.as_ref().zip(table).map(|(plan, table)| made.add_calls(plan, table, reach));
@@ -146,9 +146,9 @@ impl Probes {
         for members in &mut members {
             threads.iter().try_for_each(|&tid| members.add_thread(tid))?;
         }
-        let whole = census.whole_processes();
+        let whole = lister.whole_processes();
         let partial =
-            HashSet::from_iter(census.processes().into_iter().filter(|it| !whole.contains(it)));
+            HashSet::from_iter(lister.processes().into_iter().filter(|it| !whole.contains(it)));
         let uprobes = (!orders.is_empty()).then(Uprobes::find).transpose()?;
         let mut prober = Prober::new(uprobes, orders, scope, members, partial);
         prober.retired = spent;

@@ -23,7 +23,7 @@ impl Scope {
             (Tasks::All, Some(name)) => Self::Cgroup(name.clone()),
             (Tasks::All, None) => Self::Machine,
             _ => Self::Family {
-                members: target.census(command).processes().into_iter().collect(),
+                members: target.lister(command).processes().into_iter().collect(),
                 takes_children: target.inherit,
             },
         }

@@ -15,7 +15,7 @@ use super::describe::{self, Describer};
 use super::header;
 use super::members::Members;
 use super::probes::{Calls, Probes};
-use super::processor::{Work, unwinders};
+use super::processor::{ProcessorConfig, unwinders};
 use super::pythons::Pythons;
 use super::queue::{Job, Jobs, Moment, Queue};
 use super::recovery::{Recovery, Scope};
@@ -130,10 +130,10 @@ impl Session {
         mut plan: Plan,
         workload: Option<&Workload>,
         machine: &dyn Capabilities,
-    ) -> Result<(Self, Work, Jobs)> {
+    ) -> Result<(Self, ProcessorConfig, Jobs)> {
         let (target, command) = (&options.target, workload.map(Workload::pid));
         let left_out =
-            if target.with_descendants { Vec::new() } else { target.census(None).descendants() };
+            if target.with_descendants { Vec::new() } else { target.lister(None).descendants() };
         let Attached { mut filters, calls, mut rings, counters } =
             attach(options, &mut plan, command, machine)?;
         announce(&plan, target, &left_out);
@@ -146,7 +146,12 @@ impl Session {
                 relays.extend(relay::open(index, &event.ring_attr(), &mut rings, filter)?);
             }
             if event.user_stack == UserStack::Copied {
-                relays.extend(relay::open_couriers(index, &event.spec.attr, &mut rings, filter)?);
+                relays.extend(relay::open_stack_outputs(
+                    index,
+                    &event.spec.attr,
+                    &mut rings,
+                    filter,
+                )?);
             }
             tables.extend(filter.tables.take().map(|tables| (index, tables)));
         }
@@ -159,14 +164,14 @@ impl Session {
             Tasks::All => Scope::Everyone,
             _ if has_wakers => Scope::Everyone,
             _ => Scope::Processes {
-                pids: target.census(command).processes(),
+                pids: target.lister(command).processes(),
                 left_out: target.inherit.then_some(left_out),
             },
         });
         let in_rings = header.events.with_attrs(plan.events.iter().map(PlannedEvent::ring_attr))?;
         let unwinds = plan.unwinds(&options.sampling);
         let in_userspace = |event: &PlannedEvent| event.filter.as_ref()?.in_userspace.clone();
-        let work = Work {
+        let work = ProcessorConfig {
             header: Header { events: in_rings, features: header.features.clone() },
             clock: options.sampling.clock,
             filters: plan.events.iter().map(in_userspace).collect(),
@@ -185,7 +190,7 @@ impl Session {
                 let mut sampled = plan.events.iter().filter(|event| event.role == Role::Samples);
                 Pythons::new(tables.collect(), sampled.all(PlannedEvent::reads_python))
             }),
-            adjourned: None,
+            deferred: None,
         };
         // Files that start midway need the records in order, to know the state at that point.
         let is_processed = options.retention.rotates()
@@ -205,9 +210,9 @@ impl Session {
             online: plan.online.clone(),
             waits,
             probes,
-            members: plan.overhears_others.then(|| {
+            members: plan.side_band_is_system_wide.then(|| {
                 let mut members = Members::new(target.inherit, has_wakers);
-                target.census(command).processes().into_iter().for_each(|pid| members.add(pid));
+                target.lister(command).processes().into_iter().for_each(|pid| members.add(pid));
                 members
             }),
             children_left_out,
@@ -248,8 +253,8 @@ impl Session {
         privileges::give_up_lent_admin().context("cannot give up CAP_SYS_ADMIN")
     }
 
-    pub fn hurries_to_mappings(&self) -> bool {
-        self.plan.hurries_to_mappings
+    pub fn wakes_on_mmap(&self) -> bool {
+        self.plan.wakes_on_mmap
     }
 
     pub fn unwound_attrs(&self, options: &Options) -> Vec<Option<Attr>> {
@@ -452,8 +457,8 @@ impl Session {
     }
 
     /// The kernel nudges again only once the earlier nudges are consumed.
-    pub fn consume_nudges(&mut self) {
-        self.filters.iter_mut().flatten().for_each(KernelFilter::consume_nudges);
+    pub fn consume_miss_wakeups(&mut self) {
+        self.filters.iter_mut().flatten().for_each(KernelFilter::consume_miss_wakeups);
     }
 
     pub fn print_reasons(&mut self) {

@@ -11,10 +11,10 @@ use anyhow::{Result, ensure};
 use super::Session;
 use crate::filter::{Clause, Filter};
 use crate::format::note::Note;
-use crate::perf::Probe;
+use crate::perf::HostCapabilities;
 use crate::plan::Placement;
 use crate::record::processor::STAMPING_MARGIN_NS;
-use crate::record::queue::{Job, Refiltering};
+use crate::record::queue::{FilterUpdate, Job};
 
 /// Lets the verdicts that are under way end before the rules are written, and after.
 const PAUSE: Duration = Duration::from_micros(200);
@@ -29,7 +29,7 @@ impl Session {
     /// An error changes nothing.
     pub fn check_filter(&mut self, texts: &[String]) -> Result<NewFilter> {
         ensure!(!self.queue.is_jammed(), "the output is too far behind; try again later");
-        let placements = self.plan.place_anew(texts, &Probe::default())?;
+        let placements = self.plan.place_anew(texts, &HostCapabilities::default())?;
         Ok(NewFilter { text: texts.join(", "), placements })
     }
 
@@ -61,7 +61,7 @@ impl Session {
         self.waits.iter_mut().for_each(|waits| waits.take_filter_of(&self.plan));
         Note::FilterChange { time, text: text.as_bytes() }.put(&mut self.queue.batch);
         let version = self.filter_version;
-        self.queue.send(Job::Refilter(Refiltering { time, untested, version, filters }));
+        self.queue.send(Job::Refilter(FilterUpdate { time, untested, version, filters }));
         Ok(())
     }
 

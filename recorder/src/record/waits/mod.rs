@@ -28,7 +28,7 @@ use crate::format::events::Events;
 use crate::format::ledger::Tally;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
-use crate::format::stack_copy::Parcel;
+use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
 use crate::perf::rings::SampleRing;
@@ -81,10 +81,10 @@ impl Waits {
     ) -> Result<Option<Self>> {
         let stopwatch = filters.iter_mut().flatten().find_map(|filter| filter.stopwatch.take());
         let Some((index, mut stopwatch)) = plan.waits().zip(stopwatch) else { return Ok(None) };
-        let (event, mut census) = (&plan.events[index], target.census(command));
+        let (event, mut lister) = (&plan.events[index], target.lister(command));
         stopwatch.confine_to_cgroup(event.cgroup.as_ref().and_then(|it| it.id()).unwrap_or(0));
         let is_command = matches!(target.tasks, Tasks::Command);
-        stopwatch.enrol(&census.whole_processes(), &census.single_threads(), is_command)?;
+        stopwatch.enrol(&lister.whole_processes(), &lister.single_threads(), is_command)?;
         let layout = |event: usize| Layout {
             event,
             id: events[event].ids[0],
@@ -170,7 +170,7 @@ impl Waits {
             queue.stacks.bytes += pieces.map(|piece| piece.bytes.len()).sum::<usize>();
             match piece.kind {
                 kind::OUTSIDE_CALLS => self.filter_out(piece.period),
-                _ => self.judge(snapshot.ok_or(piece.period), queue),
+                _ => self.filter_and_write(snapshot.ok_or(piece.period), queue),
             }
             queue.send_if_large();
         }
@@ -210,7 +210,7 @@ impl Waits {
     }
 
     /// Takes a wait, or the nanoseconds of one whose stack is missing.
-    fn judge(&mut self, wait: Result<Snapshot, u64>, queue: &mut Queue) {
+    fn filter_and_write(&mut self, wait: Result<Snapshot, u64>, queue: &mut Queue) {
         let news = &mut self.news;
         match wait {
             Ok(wait) if may_keep(self.program.as_deref(), &wait) => wait.put(&self.waits, queue),
@@ -222,10 +222,11 @@ impl Waits {
     }
 
     pub fn drain(&mut self, ring: &mut SampleRing, queue: &mut Queue) {
-        let (mut records, mut parcel) = (std::mem::take(&mut self.relayed), Parcel::default());
-        ring.drain(&mut records, &mut parcel);
-        queue.stacks.bytes += parcel.bytes;
-        let mut copies = parcel.copies.into_iter().peekable();
+        let (mut records, mut stack_copies) =
+            (std::mem::take(&mut self.relayed), StackCopies::default());
+        ring.drain(&mut records, &mut stack_copies);
+        queue.stacks.bytes += stack_copies.bytes;
+        let mut copies = stack_copies.copies.into_iter().peekable();
         let sample_type = self.waits.attr.sample_type | SampleType::RAW;
         let attr = Attr { sample_type, ..self.waits.attr };
         let samples = Record::all(&records).filter(|record| record.kind() == Kind::SAMPLE);
@@ -247,7 +248,7 @@ impl Waits {
             (kind::BEGINNING, Some(pairing), _) => pairing.begin(snapshot),
             (kind::END, Some(pairing), _) => {
                 if let Some(whole) = pairing.end(snapshot) {
-                    self.judge(Ok(whole), queue);
+                    self.filter_and_write(Ok(whole), queue);
                 }
             }
             _ => snapshot.put(&self.waits, queue),
@@ -257,7 +258,7 @@ impl Waits {
     /// Every ring has been drained.
     pub fn end_round(&mut self, queue: &mut Queue) {
         let outcomes = self.pairing.as_mut().map(|pairing| pairing.end_round(self.most_threads));
-        outcomes.into_iter().flatten().for_each(|wait| self.judge(wait, queue));
+        outcomes.into_iter().flatten().for_each(|wait| self.filter_and_write(wait, queue));
     }
 
     fn lengths(&self) -> Lengths {

@@ -30,7 +30,7 @@ const DEPTH: u64 = 32;
 const FRAME_BYTES: u64 = 64;
 const CODE: u64 = 0x10_0000;
 const STACK: u64 = 0x7000_0000;
-const COURIER: u64 = 99;
+const STACK_OUTPUT: u64 = 99;
 
 /// Each CPU runs a process of its own.
 struct Rig {
@@ -63,7 +63,7 @@ fn filling(cpu: u32, is_copied: bool) -> (BytesMut, Vec<usize>) {
                     end: STACK + len,
                     unread: [0; 2],
                 };
-                out.put_u64_le(COURIER);
+                out.put_u64_le(STACK_OUTPUT);
                 out.put_u32_le(0);
                 out.put_slice(header.as_bytes());
                 for depth in 1..=DEPTH {
@@ -106,7 +106,7 @@ impl Rig {
         }
         let ring = |cpu| {
             let mut ring = SampleRing::new(Ring::synthetic(cpu, RING_BYTES), vec![0], 4096);
-            ring.assembler = is_copied.then(|| Assembler::new(0, COURIER));
+            ring.assembler = is_copied.then(|| Assembler::new(0, STACK_OUTPUT));
             ring
         };
         let (rings, fillings) = (0..CPUS).map(|cpu| (ring(cpu), filling(cpu, is_copied))).unzip();
@@ -126,11 +126,11 @@ impl Rig {
         }
         let in_file =
             Header { events: header.events.with_attrs([attr]).unwrap(), ..header.clone() };
-        let work = Work {
+        let work = ProcessorConfig {
             call_threshold_ns: None,
             runtimes: None,
             pythons: None,
-            adjourned: None,
+            deferred: None,
             header,
             clock: Clock::REALTIME,
             filters: Vec::new(),

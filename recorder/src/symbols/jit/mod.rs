@@ -42,7 +42,7 @@ pub struct Compiler {
 
 /// How a recording takes what compilers say.
 #[derive(Clone, Copy, Default)]
-pub struct Listening {
+pub struct JitOptions {
     /// When the recording began, if it goes by the monotonic clock, as dumps do.
     pub monotonic_start: Option<u64>,
     /// With `--runtimes`, the recording's clock. An entry of a map then holds from about when it
@@ -100,8 +100,10 @@ impl JitNames {
     }
 
     /// Whether it has a dump whose times the recording cannot use.
-    pub fn lacks_times(&self, listening: &Listening) -> bool {
-        self.dump.as_ref().is_some_and(|it| !it.is_monotonic || listening.monotonic_start.is_none())
+    pub fn lacks_times(&self, jit_options: &JitOptions) -> bool {
+        self.dump
+            .as_ref()
+            .is_some_and(|it| !it.is_monotonic || jit_options.monotonic_start.is_none())
     }
 
     /// Whether its files have taken so long to read that they should be left alone for now. A
@@ -114,19 +116,19 @@ impl JitNames {
     pub fn catch_up(
         &mut self,
         compiler: &Compiler,
-        listening: &Listening,
+        jit_options: &JitOptions,
         finder: Option<&impl Finder>,
     ) -> bool {
         if let (None, Some(path), Some(finder)) = (&self.dump, &compiler.dump, finder) {
             self.dump = accept(finder.dump(path), &mut self.owner, &mut self.distrust)
                 .and_then(JitDump::new);
         }
-        let now = listening.clock.map(Clock::now_ns);
+        let now = jit_options.clock.map(Clock::now_ns);
         let change = self.map.look(|| accept(finder?.map(), &mut self.owner, &mut self.distrust));
         let Some(owner) = self.owner else { return false };
         let began = Instant::now();
         self.store.begin_reading(&self.budgets, owner);
-        let has_changed = self.read(change, compiler, listening, now);
+        let has_changed = self.read(change, compiler, jit_options, now);
         self.store.end_reading();
         if has_changed {
             self.rested_at = self.rested_at.max(began) + began.elapsed() * PAUSE_FACTOR;
@@ -142,7 +144,7 @@ impl JitNames {
         &mut self,
         mut change: Option<Change>,
         compiler: &Compiler,
-        listening: &Listening,
+        jit_options: &JitOptions,
         now: Option<u64>,
     ) -> bool {
         let is_replaced = change == Some(Change::Replaced);
@@ -152,7 +154,7 @@ impl JitNames {
             self.map.rewind();
             change = Some(Change::Grown);
         }
-        let start = listening.monotonic_start.filter(|_| !self.lacks_times(listening));
+        let start = jit_options.monotonic_start.filter(|_| !self.lacks_times(jit_options));
         let has_loads = self.dump.as_mut().is_some_and(|dump| {
             dump.catch_up(&mut self.store, |time| start.filter(|&start| time > start).map(|_| time))
         });

@@ -9,7 +9,7 @@ use crate::synthetic::Dump;
 struct Process {
     folder: TempDir,
     compiler: Compiler,
-    listening: Listening,
+    jit_options: JitOptions,
     names: JitNames,
 }
 
@@ -26,9 +26,9 @@ impl Finder for Folder {
 }
 
 impl Process {
-    fn new(compiler: Compiler, listening: Listening) -> Self {
+    fn new(compiler: Compiler, jit_options: JitOptions) -> Self {
         let names = JitNames::new(Budgets::while_recording());
-        Self { folder: TempDir::new().unwrap(), compiler, listening, names }
+        Self { folder: TempDir::new().unwrap(), compiler, jit_options, names }
     }
 
     fn within(self, budgets: &Budgets) -> Self {
@@ -45,12 +45,12 @@ impl Process {
 
     fn with_dump(monotonic_start: Option<u64>) -> Self {
         let compiler = Compiler { dump: Some(b"dump"[..].into()), ..Compiler::default() };
-        Self::new(compiler, Listening { monotonic_start, ..Listening::default() })
+        Self::new(compiler, JitOptions { monotonic_start, ..JitOptions::default() })
     }
 
     fn timed(runtime: Runtime) -> Self {
-        let listening = Listening { clock: Some(Clock::MONOTONIC), ..Listening::default() };
-        Self::new(Compiler { runtime: Some(runtime), ..Compiler::default() }, listening)
+        let jit_options = JitOptions { clock: Some(Clock::MONOTONIC), ..JitOptions::default() };
+        Self::new(Compiler { runtime: Some(runtime), ..Compiler::default() }, jit_options)
     }
 
     /// Returns whether that brought anything new.
@@ -61,7 +61,7 @@ impl Process {
 
     fn look(&mut self) -> bool {
         let folder = Folder(self.folder.path().into());
-        self.names.catch_up(&self.compiler, &self.listening, Some(&folder))
+        self.names.catch_up(&self.compiler, &self.jit_options, Some(&folder))
     }
 
     fn names_in(&self, era: Era) -> String {
@@ -71,7 +71,7 @@ impl Process {
 
 #[test]
 fn a_later_line_wins_where_it_overlaps_and_only_there() {
-    let mut process = Process::new(Compiler::default(), Listening::default());
+    let mut process = Process::new(Compiler::default(), JitOptions::default());
     process
         .write("map", "13c 8 old\njunk\n0X100  0x100 Lazy: f a.js:1\n180 10 inner\n1a0 0 empty\n");
     let table = &process.names.store.table;
@@ -82,7 +82,7 @@ fn a_later_line_wins_where_it_overlaps_and_only_there() {
 
 #[test]
 fn a_map_is_followed_as_it_is_made_added_to_rewritten_and_deleted() {
-    let mut process = Process::new(Compiler::default(), Listening::default());
+    let mut process = Process::new(Compiler::default(), JitOptions::default());
     let mut follow = |text: Option<&str>| {
         let path = process.folder.path().join("map");
         let _ = text.map_or_else(|| fs::remove_file(&path), |text| fs::write(&path, text));
@@ -149,7 +149,7 @@ fn without_a_common_clock_the_later_function_wins() {
         );
         assert_eq!(process.names_in(0), "g, -");
         assert!(
-            process.names.lacks_times(&process.listening)
+            process.names.lacks_times(&process.jit_options)
                 && process.names.store.table.reuses.is_empty()
         );
     }
@@ -177,7 +177,7 @@ fn long_map(numbers: std::ops::Range<u64>) -> String {
 #[test]
 fn maps_beyond_the_total_keep_only_their_sampled_pages() {
     let budgets = Budgets::new(400_000, 100_000);
-    let new = || Process::new(Compiler::default(), Listening::default()).within(&budgets);
+    let new = || Process::new(Compiler::default(), JitOptions::default()).within(&budgets);
     let mut processes = [(); 3].map(|()| new());
     for process in &mut processes {
         process.write("map", long_map(0..1000) + "ff00 200 across two pages\n");
@@ -201,7 +201,7 @@ fn maps_beyond_the_total_keep_only_their_sampled_pages() {
 #[test]
 fn sampled_pages_that_are_too_large_themselves_have_no_names_rather_than_outdated_ones() {
     let budgets = Budgets::new(10_000, 10_000);
-    let mut process = Process::new(Compiler::default(), Listening::default()).within(&budgets);
+    let mut process = Process::new(Compiler::default(), JitOptions::default()).within(&budgets);
     process.write("map", "10 8 old\n".repeat(1000) + "10 8 new\n");
     assert_eq!(process.sampled_name(0x10), "-");
 }

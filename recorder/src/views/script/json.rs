@@ -51,8 +51,8 @@ impl Printer<'_> {
             object.insert("woken".into(), sample.addr.into());
             object.insert("interrupt".into(), sample.is_interrupt().into());
         }
-        if let Some(doubt) = sample.marks.doubt {
-            object.insert("undecided".into(), ledger::doubt_key(doubt).into());
+        if let Some(cause) = sample.marks.undecided {
+            object.insert("undecided".into(), ledger::undecided_key(cause).into());
         }
         if fields.contains(Fields::TRACE) {
             object.extend(

@@ -33,7 +33,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// What the pipeline needs for `--runtimes`.
 #[derive(Clone)]
-pub struct Hearing {
+pub struct JitSetup {
     /// If the runtimes among the recorded processes were started with our options.
     pub launched: Option<Launched>,
     pub awaits_jvms: bool,
@@ -84,13 +84,13 @@ fn is_node(program: &Path) -> bool {
 }
 
 /// Removes the runtimes' files when it is dropped.
-pub struct Runtimes {
-    pub hearing: Hearing,
+pub struct JitRuntimes {
+    pub setup: JitSetup,
     messages: Sender<Message>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Runtimes {
+impl JitRuntimes {
     /// `None` without the flag. `held` is a command that has yet to start.
     pub fn start(options: &Options, held: Option<&Workload>) -> Result<Option<Self>> {
         if !options.runtimes {
@@ -115,13 +115,13 @@ impl Runtimes {
             })?;
             launched.add(held.pid(), Runtime::Node);
         }
-        let hearing = Hearing { awaits_jvms: launched.is_some() || !jvms.is_empty(), launched };
+        let setup = JitSetup { awaits_jvms: launched.is_some() || !jvms.is_empty(), launched };
         let watcher =
             Watcher { jvms, leftovers: Vec::new(), node_command: node_command.map(Workload::pid) };
         let thread =
             thread::Builder::new().name("runtimes".into()).spawn(move || watcher.run(&inbox));
         let thread = thread.context("cannot start a thread; check `ulimit -u`")?;
-        Ok(Some(Self { hearing, messages, thread: Some(thread) }))
+        Ok(Some(Self { setup, messages, thread: Some(thread) }))
     }
 
     /// Returns once the JVMs that still run have written their maps again.
@@ -132,7 +132,7 @@ impl Runtimes {
     }
 }
 
-impl Drop for Runtimes {
+impl Drop for JitRuntimes {
     fn drop(&mut self) {
         let _ = self.messages.send(Message::Stop);
         let _ = self.thread.take().map(JoinHandle::join);

@@ -17,7 +17,7 @@ use crate::plan::capabilities::{Capabilities, Trial};
 use crate::plan::events::Pmus;
 
 #[derive(Default)]
-pub struct Probe {
+pub struct HostCapabilities {
     types: KernelTypes,
 }
 
@@ -29,7 +29,7 @@ pub fn may_open_events() -> bool {
     !matches!(opened, Err(Errno::ACCESS | Errno::PERM))
 }
 
-impl Capabilities for Probe {
+impl Capabilities for HostCapabilities {
     fn online(&self) -> Result<CpuList> {
         CpuList::online()
     }

@@ -6,22 +6,22 @@ use std::ops::Range;
 use recorder_common::field::Facts;
 use recorder_common::kernel::Architecture;
 
-use super::{Judge, code_mapping};
+use super::{Evaluator, code_mapping};
 use crate::format::Pid;
 use crate::format::interpreted::{is_interpreted, is_missing};
-use crate::format::note::Doubt;
+use crate::format::note::UndecidedCause;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
 use crate::machine::{Machine, Mapping, ThreadView};
 use crate::symbols::Origin;
 
-impl Judge {
+impl Evaluator {
     pub(super) fn learn_stack(
         &mut self,
         sample: &Sample,
         thread: &ThreadView,
         unexplored: Option<&[u64]>,
-    ) -> Result<(), Doubt> {
+    ) -> Result<(), UndecidedCause> {
         if self.stack_facts.is_empty() {
             return Ok(());
         }
@@ -38,8 +38,8 @@ impl Judge {
                 && index > 0
                 && std::mem::replace(&mut is_past_user_leaf, true);
             let found = code_mapping(thread, mode, address).and_then(|mapping| match mapping {
-                _ if is_missing(address) => Err(Doubt::CutStack),
-                None if must_be_mapped && address != 0 => Err(Doubt::LostRecords),
+                _ if is_missing(address) => Err(UndecidedCause::CutStack),
+                None if must_be_mapped && address != 0 => Err(UndecidedCause::LostRecords),
                 Some(mapping) if is_return => {
                     self.facts_of_call(thread, mapping, address, sample.time)
                 }
@@ -47,7 +47,7 @@ impl Judge {
             });
             match found {
                 Ok(facts) => holding = holding | facts,
-                Err(doubt) => outcome = outcome.and(Err(doubt)),
+                Err(cause) => outcome = outcome.and(Err(cause)),
             }
             reaches_user |= mode == Mode::User;
         }
@@ -60,7 +60,7 @@ impl Judge {
             None => open,
         };
         self.values.learn(self.stack_facts & !possible, holding);
-        outcome.and(if possible.is_empty() { Ok(()) } else { Err(Doubt::CutStack) })
+        outcome.and(if possible.is_empty() { Ok(()) } else { Err(UndecidedCause::CutStack) })
     }
 
     /// Of the call that returns to an address. Its code is read only where that makes a difference.
@@ -70,7 +70,7 @@ impl Judge {
         mapping: &Mapping,
         address: u64,
         time: u64,
-    ) -> Result<Facts, Doubt> {
+    ) -> Result<Facts, UndecidedCause> {
         let mut facts_at =
             |address| self.facts_at(thread, Some(mapping), Mode::User, address, time);
         let (at, before) = (facts_at(address)?, facts_at(address.saturating_sub(1))?);
@@ -80,7 +80,7 @@ impl Judge {
     /// The tests that may hold somewhere in the process's code.
     fn facts_of_process(&mut self, thread: &ThreadView, time: u64) -> Facts {
         // An excerpt has only the mappings that its frames are in.
-        if thread.is_in_doubt() || thread.machine.symbols.is_sealed() {
+        if thread.is_stale() || thread.machine.symbols.is_sealed() {
             return !Facts::NONE;
         }
         thread.process.present_code().fold(Facts::NONE, |all, mapping| {

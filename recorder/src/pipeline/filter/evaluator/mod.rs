@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use recorder_common::field::{Facts, Field, Values};
-use recorder_common::program::{Program, Verdict};
+use recorder_common::program::{self, Program};
 
 use super::code::{CodeTests, Ranges, facts_at};
 use crate::filter::predicate::{Predicate, Subject};
 use crate::filter::{Filter, is_recorded};
 use crate::format::interpreted::is_interpreted;
-use crate::format::note::Doubt;
+use crate::format::note::UndecidedCause;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Sample};
 use crate::machine::{CommId, Mapping, ThreadView};
@@ -23,10 +23,10 @@ use crate::symbols::{DsoId, Origin, Place, Symbols};
 const MAX_CARRIED_PLACES: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ruling {
+pub enum Verdict {
     Keep,
     Drop,
-    Undecided(Doubt),
+    Undecided(UndecidedCause),
 }
 
 /// What a filter's tests come to in one binary.
@@ -39,7 +39,7 @@ pub struct Code {
     is_compiled: bool,
 }
 
-pub struct Judge {
+pub struct Evaluator {
     pub filter: Arc<Filter>,
     program: Box<Program>,
     fields: Vec<Field>,
@@ -103,7 +103,7 @@ fn value(field: Field, sample: &Sample, details: &Details) -> Option<u64> {
     })
 }
 
-impl Judge {
+impl Evaluator {
     pub fn new(filter: Arc<Filter>) -> Self {
         let mut fields: Vec<_> = filter.terms().map(|term| term.field).collect();
         fields.sort_by_key(|&field| field as u8);
@@ -182,26 +182,28 @@ impl Judge {
     }
 
     /// For a stack that is cut, `unexplored` may give every word that can lead to a missing caller.
-    pub fn rule(
+    pub fn evaluate(
         &mut self,
         sample: &Sample,
         thread: &ThreadView,
         unexplored: Option<&[u64]>,
-    ) -> Ruling {
+    ) -> Verdict {
         self.values.forget();
         let details = if self.needs_details { sample.details() } else { Some(Details::default()) };
-        let Some(details) = details else { return Ruling::Undecided(Doubt::LostRecords) };
-        let doubts = [
+        let Some(details) = details else { return Verdict::Undecided(UndecidedCause::LostRecords) };
+        let causes = [
             self.learn_fields(sample, &details, thread),
             self.learn_comm(sample, thread),
             self.learn_code(sample, thread),
             self.learn_stack(sample, thread, unexplored),
         ];
-        match (self.program.evaluate(&self.values), doubts.into_iter().find_map(Result::err)) {
-            (Verdict::Keep, _) => Ruling::Keep,
-            (Verdict::Drop, _) => Ruling::Drop,
-            (Verdict::Undecided, None) if self.kernel_knew_cgroup => Ruling::Keep,
-            (Verdict::Undecided, doubt) => Ruling::Undecided(doubt.unwrap_or(Doubt::LostRecords)),
+        match (self.program.evaluate(&self.values), causes.into_iter().find_map(Result::err)) {
+            (program::Verdict::Keep, _) => Verdict::Keep,
+            (program::Verdict::Drop, _) => Verdict::Drop,
+            (program::Verdict::Undecided, None) if self.kernel_knew_cgroup => Verdict::Keep,
+            (program::Verdict::Undecided, cause) => {
+                Verdict::Undecided(cause.unwrap_or(UndecidedCause::LostRecords))
+            }
         }
     }
 
@@ -210,7 +212,7 @@ impl Judge {
         sample: &Sample,
         details: &Details,
         thread: &ThreadView,
-    ) -> Result<(), Doubt> {
+    ) -> Result<(), UndecidedCause> {
         for &field in &self.fields {
             if let Some(value) = value(field, sample, details) {
                 self.values.set(field, value);
@@ -230,20 +232,20 @@ impl Judge {
             };
             match holds {
                 Some(holds) => self.values.learn_one(*number, holds),
-                None => outcome = Err(Doubt::LostRecords),
+                None => outcome = Err(UndecidedCause::LostRecords),
             }
         }
         outcome
     }
 
-    fn learn_comm(&mut self, sample: &Sample, thread: &ThreadView) -> Result<(), Doubt> {
+    fn learn_comm(&mut self, sample: &Sample, thread: &ThreadView) -> Result<(), UndecidedCause> {
         if self.comm_facts.is_empty() {
             return Ok(());
         }
         // Tasks outside our pid namespace have the id of the idle task, which has no user space.
         let is_foreign = sample.pid.0 == 0 && sample.mode() == Mode::User;
-        if !thread.is_named || is_foreign || thread.is_in_doubt() {
-            return Err(Doubt::LostRecords);
+        if !thread.is_named || is_foreign || thread.is_stale() {
+            return Err(UndecidedCause::LostRecords);
         }
         let facts = self.by_comm.get(&thread.comm).copied().unwrap_or_else(|| {
             let facts = self.facts_of_comm(thread.machine.comm(thread.comm));
@@ -255,7 +257,7 @@ impl Judge {
     }
 
     /// The `dso` and `sym` tests.
-    fn learn_code(&mut self, sample: &Sample, thread: &ThreadView) -> Result<(), Doubt> {
+    fn learn_code(&mut self, sample: &Sample, thread: &ThreadView) -> Result<(), UndecidedCause> {
         let (both, symbols) = (self.dso_facts | self.sym_facts, &thread.machine.symbols);
         if both.is_empty() {
             return Ok(());
@@ -269,7 +271,7 @@ impl Judge {
             (Ok(_), None) if sample.mode() == Mode::User => {
                 let facts = of_dso();
                 self.values.learn(facts, facts);
-                return Err(Doubt::LostRecords);
+                return Err(UndecidedCause::LostRecords);
             }
             (Ok(facts), _) => self.values.learn(both, facts),
             (Err(_), Some(_)) => self.values.learn(self.dso_facts, of_dso()),
@@ -285,9 +287,9 @@ impl Judge {
         mode: Mode,
         address: u64,
         time: u64,
-    ) -> Result<Facts, Doubt> {
+    ) -> Result<Facts, UndecidedCause> {
         if mode == Mode::Kernel && mapping.is_none() && !thread.machine.knows_kernel() {
-            return Err(Doubt::UnreadableBinary);
+            return Err(UndecidedCause::UnreadableBinary);
         }
         let dso = mapping.map_or(DsoId::UNKNOWN, |mapping| mapping.dso);
         let offer_way = || {
@@ -303,12 +305,12 @@ impl Judge {
             return Ok(facts);
         }
         let code = self.code_of(symbols, dso, offer_way).filter(|code| time >= code.valid_from);
-        let code = code.ok_or(Doubt::UnreadableBinary)?;
+        let code = code.ok_or(UndecidedCause::UnreadableBinary)?;
         let (facts, is_compiled) = (facts_at(&code.ranges, offset), code.is_compiled);
         // A test for nameless code is settled.
         let is_open = is_compiled && (facts & (self.sym_facts | self.stack_facts)).is_empty();
         if is_open && self.code.needs_symbols() && symbols.awaits_name(Place { dso, offset }) {
-            return Err(Doubt::UnnamedCode);
+            return Err(UndecidedCause::UnnamedCode);
         }
         Ok(facts)
     }
@@ -341,9 +343,9 @@ fn code_mapping<'a>(
     thread: &'a ThreadView,
     mode: Mode,
     address: u64,
-) -> Result<Option<&'a Mapping>, Doubt> {
-    if mode == Mode::User && thread.is_in_doubt() {
-        return Err(Doubt::LostRecords);
+) -> Result<Option<&'a Mapping>, UndecidedCause> {
+    if mode == Mode::User && thread.is_stale() {
+        return Err(UndecidedCause::LostRecords);
     }
     Ok(thread
         .mapping(mode, address)

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::processor::Work;
+use super::processor::ProcessorConfig;
 use crate::filter::Filter;
 use crate::format::Reader;
-use crate::format::note::Doubt;
+use crate::format::note::UndecidedCause;
 use crate::machine::Machine;
 use crate::output::{Rewriter, Written, is_stdout};
 use crate::pipeline::Pipeline;
@@ -16,19 +16,19 @@ use crate::pipeline::filter::Filters;
 use crate::plan::options::Options;
 use crate::symbols::Sources;
 
-const DOUBT: Doubt = Doubt::UnnamedCode;
+const CAUSE: UndecidedCause = UndecidedCause::UnnamedCode;
 
-pub struct Retrial<'a> {
+pub struct SecondPass<'a> {
     options: &'a Options,
     /// Of each event.
     filters: Vec<Option<Arc<Filter>>>,
     awaits_jvms: bool,
 }
 
-impl<'a> Retrial<'a> {
+impl<'a> SecondPass<'a> {
     /// `None` unless runtimes are asked for names, the filter stays the same, and the output is a file
     /// that can be written anew.
-    pub fn prepare(options: &'a Options, work: &mut Work) -> Option<Self> {
+    pub fn prepare(options: &'a Options, work: &mut ProcessorConfig) -> Option<Self> {
         let (awaits_jvms, path) = (work.runtimes.as_ref()?.awaits_jvms, &options.output);
         if options.retention.rotates()
             || options.filters_may_change()
@@ -37,13 +37,13 @@ impl<'a> Retrial<'a> {
         {
             return None;
         }
-        work.adjourned = Some(DOUBT);
+        work.deferred = Some(CAUSE);
         Some(Self { options, filters: work.filters.clone(), awaits_jvms })
     }
 
     /// Replaces the file, if any of its samples wait for this.
     pub fn hold(self, written: Written) -> Written {
-        let is_waiting = |event| written.ledger.tally(event).undecided_kept[DOUBT as usize] > 0;
+        let is_waiting = |event| written.ledger.tally(event).undecided_kept[CAUSE as usize] > 0;
         if !(0..self.filters.len()).any(is_waiting) {
             return written;
         }
@@ -55,11 +55,11 @@ impl<'a> Retrial<'a> {
 
     fn rewrite(self, Written { path, .. }: &Written) -> Result<Written> {
         let mut machine = Machine::recorded(Sources::default());
-        machine.symbols.listening.awaits_jvms = self.awaits_jvms;
+        machine.symbols.jit_options.awaits_jvms = self.awaits_jvms;
         let rewriter = Rewriter::in_place(path, self.options.compression)?;
         let filters = Filters::for_each_event(self.filters);
         let mut pipeline = Pipeline::new(machine, filters, self.options.undecided, rewriter);
-        pipeline.retrial = Some(DOUBT);
+        pipeline.second_pass = Some(CAUSE);
         let (header, summary) = Reader::open(path)?.read(&mut pipeline, |_| {})?;
         Rewriter::finish(pipeline, &header, &summary)
     }

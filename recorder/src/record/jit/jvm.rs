@@ -83,9 +83,9 @@ impl Jvm {
         let pid = rustix::process::Pid::from_raw(self.pid.0).context("it has no pid")?;
         let process = pidfd_open(pid, PidfdFlags::empty())?;
         let trigger = format!(".attach_pid{}", self.tmp.inner_pid.0);
-        if let Err(doubt) = sigquit::starts_listener(self.pid, &trigger) {
+        if let Err(reason) = sigquit::starts_listener(self.pid, &trigger) {
             bail!(
-                "it is not signalled, since {doubt}; start it with -XX:+StartAttachListener, or if \
+                "it is not signalled, since {reason}; start it with -XX:+StartAttachListener, or if \
                  you know that SIGQUIT does it no harm, run `jcmd {} VM.version` once",
                 self.pid.0
             );
