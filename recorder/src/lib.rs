@@ -35,6 +35,7 @@ mod serve;
 mod symbols;
 #[cfg(test)]
 mod synthetic;
+mod target;
 mod text;
 mod text_file;
 mod views;

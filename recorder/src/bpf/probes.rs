@@ -60,15 +60,15 @@ impl Switch {
     }
 
     /// Has the programs pass over all tasks but those that are added to the result.
-    pub fn confine(&self, ebpf: &mut Ebpf) -> Result<Members> {
+    pub fn confine(&self, ebpf: &mut Ebpf) -> Result<TaskAllowlist> {
         self.0.word(offset_of!(ProbeControl, checks_members)).store(1, Ordering::SeqCst);
-        Ok(Members(take_map(ebpf, "MEMBERS")?.try_into()?))
+        Ok(TaskAllowlist(take_map(ebpf, "MEMBERS")?.try_into()?))
     }
 }
 
-pub struct Members(HashMap<MapData, u64, u8>);
+pub struct TaskAllowlist(HashMap<MapData, u64, u8>);
 
-impl Members {
+impl TaskAllowlist {
     /// Returns whether there was room.
     pub fn add_process(&mut self, pid: Pid) -> bool {
         self.0.insert(WHOLE_PROCESS | pid.0 as u64, 0, 0).is_ok()

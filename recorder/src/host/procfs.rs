@@ -142,6 +142,12 @@ pub fn threads(pid: Pid) -> Vec<Tid> {
     numbered_entries(&format!("/proc/{}/task", pid.0)).into_iter().map(Tid).collect()
 }
 
+/// The processes that one thread has forked. Empty on a kernel without CONFIG_PROC_CHILDREN.
+pub fn children(tid: Tid) -> Vec<Pid> {
+    let text = fs::read_to_string(format!("/proc/{0}/task/{0}/children", tid.0));
+    text.unwrap_or_default().split_whitespace().flat_map(str::parse).map(Pid).collect()
+}
+
 pub fn thread_name(tid: Tid) -> Option<Vec<u8>> {
     let mut name = fs::read(format!("/proc/{}/comm", tid.0)).ok()?;
     name.pop();

@@ -58,6 +58,17 @@ pub enum Reach {
     Threads,
 }
 
+/// Whose records the side-band event writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SideBandScope {
+    /// Only the target's, since it is opened like the events that sample.
+    Target,
+    /// Every process's, since it is opened on whole CPUs. Those outside the target are dropped.
+    Everyone,
+    /// The same, and all are kept, since some samples can be of any process.
+    EveryoneKept,
+}
+
 pub struct PlannedEvent {
     pub spec: Spec,
     pub role: Role,
@@ -166,8 +177,7 @@ pub struct Plan {
     pub wakes_on_mmap: bool,
     /// If not, only a ring's LOST records tell what it has lost.
     pub events_count_losses: bool,
-    /// Whether the side-band tells of every process, though only some are recorded.
-    pub side_band_is_system_wide: bool,
+    pub side_band: SideBandScope,
     pub calls: Option<CallPlan>,
 }
 
@@ -182,7 +192,7 @@ impl Plan {
             wakes_on_mmap: options.sampling.names && options.retention.window.is_none()
                 || options.launches_runtimes(),
             events_count_losses: machine.counts_losses(),
-            side_band_is_system_wide: false,
+            side_band: SideBandScope::Target,
             calls: None,
         };
         plan.follow_calls(options)?;
@@ -212,7 +222,11 @@ impl Plan {
         // A waker can be any thread.
         let needs_strangers =
             options.waiting.has_wakers && !matches!(options.target.tasks, Tasks::All);
-        plan.side_band_is_system_wide = relays_all || spares_switches || needs_strangers;
+        if needs_strangers {
+            plan.side_band = SideBandScope::EveryoneKept;
+        } else if relays_all || spares_switches {
+            plan.side_band = SideBandScope::Everyone;
+        }
         if options.waiting.has_wakers {
             plan.add_wakers();
         }
@@ -400,7 +414,7 @@ impl Plan {
         };
         // A task can map a library on one CPU and be sampled on another.
         let cpus = if role == Role::SideBand { &self.online } else { &self.sample_cpus }.clone();
-        let tasks = if role == Role::SideBand && self.side_band_is_system_wide {
+        let tasks = if role == Role::SideBand && self.side_band != SideBandScope::Target {
             &Tasks::All
         } else {
             &options.target.tasks

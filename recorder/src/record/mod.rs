@@ -11,7 +11,6 @@ mod event_loop;
 mod header;
 mod jit;
 mod live;
-mod members;
 mod probes;
 mod processor;
 mod pythons;

@@ -13,39 +13,14 @@ use crate::format::events::Event;
 use crate::format::note::Note;
 use crate::format::side_band::Encoder;
 use crate::host::clock::Clock;
-use crate::host::procfs::{self, ProcessTree};
+use crate::target::Processes;
 
 /// How long the rings may be left alone.
 const SLICE: Duration = Duration::from_millis(2);
 /// While losses go on, reading /proc takes about one part in this many of the time.
 const RESTRAINT: u32 = 10;
 
-/// Whose records the side-band carries.
-pub enum Scope {
-    Everyone,
-    Processes {
-        pids: Vec<Pid>,
-        /// Those of their descendants that were there first and are not recorded, in order. `None`
-        /// if no descendant is.
-        left_out: Option<Vec<Pid>>,
-    },
-}
-
-impl Scope {
-    /// It misses orphans, which the pipeline asks about when it meets them.
-    pub fn processes(&self) -> Vec<Pid> {
-        match self {
-            Self::Everyone => procfs::processes(),
-            Self::Processes { pids, left_out: None } => pids.clone(),
-            Self::Processes { pids, left_out: Some(left_out) } => {
-                [pids.clone(), ProcessTree::default().descendants(pids, left_out)].concat()
-            }
-        }
-    }
-}
-
 pub struct Recovery {
-    pub scope: Scope,
     questions: Receiver<Pid>,
     pending: BTreeSet<Pid>,
     /// Whether records were lost since the whole scope was last taken up.
@@ -56,10 +31,10 @@ pub struct Recovery {
 }
 
 impl Recovery {
-    pub fn new(scope: Scope) -> (Self, Sender<Pid>) {
+    pub fn new() -> (Self, Sender<Pid>) {
         let (asker, questions) = channel();
         let (pending, spent, last_pass) = (BTreeSet::new(), Duration::ZERO, Instant::now());
-        (Self { scope, questions, pending, has_new_loss: false, spent, last_pass }, asker)
+        (Self { questions, pending, has_new_loss: false, spent, last_pass }, asker)
     }
 
     pub fn note_loss(&mut self) {
@@ -75,6 +50,7 @@ impl Recovery {
     /// hold only if no record was lost meanwhile.
     pub fn describe_some(
         &mut self,
+        processes: &mut Processes,
         event: &Event,
         clock: Clock,
         out: &mut BytesMut,
@@ -86,7 +62,7 @@ impl Recovery {
         let began = Instant::now();
         if self.has_new_loss && self.last_pass.elapsed() >= self.spent * RESTRAINT {
             (self.has_new_loss, self.spent, self.last_pass) = (false, Duration::ZERO, began);
-            self.pending.extend(self.scope.processes());
+            self.pending.extend(processes.rescan(clock.now_ns()));
         }
         let (mut describer, mut notes) = (Describer::new(&event.attr), Vec::new());
         while let Some(pid) = self.pending.pop_first() {
@@ -95,7 +71,9 @@ impl Recovery {
             let since = clock.now_ns();
             let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(since) };
             if describer.process_again(pid, &mut encoder) {
-                notes.push(Note::Described { pid, since, time: clock.now_ns() });
+                let time = clock.now_ns();
+                notes.push(Note::Described { pid, since, time });
+                processes.note_described(pid, time);
             }
             if began.elapsed() >= SLICE {
                 break;

@@ -18,7 +18,7 @@ use crate::format::{Pid, Tid};
 use crate::host::{limits, procfs};
 use crate::plan::options::{Target, Tasks};
 use crate::plan::target::TaskLister;
-use crate::plan::{Plan, Reach};
+use crate::plan::{Plan, Reach, SideBandScope};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_micros(100);
@@ -92,7 +92,7 @@ impl Opener<'_> {
 
     /// Returns whether every thread is certain to have the events.
     fn follow(&mut self) -> Result<bool> {
-        if self.plan.side_band_is_system_wide {
+        if self.plan.side_band != SideBandScope::Target {
             self.witnesses.watch_forks(&self.attached.rings);
         }
         let children = self.lister.descendants();

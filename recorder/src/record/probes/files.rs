@@ -80,9 +80,14 @@ impl MappedFile {
     }
 }
 
+/// `None` once the thread has exited, even if it is still a zombie.
+pub fn maps_of(tid: Tid) -> Option<Vec<u8>> {
+    procfs::maps(&[tid]).filter(|text| !text.is_empty())
+}
+
 /// The first of a process's threads that still lives, and the files that it has code from.
 pub fn of_process(pid: Pid) -> Option<(Tid, Vec<MappedFile>)> {
-    let with_maps = |tid| Some((tid, procfs::maps(&[tid]).filter(|text| !text.is_empty())?));
+    let with_maps = |tid| Some((tid, maps_of(tid)?));
     let (tid, text) = with_maps(pid.main_thread())
         .or_else(|| procfs::threads(pid).into_iter().find_map(with_maps))?;
     let maps =

@@ -4,34 +4,29 @@
 mod calls;
 mod cost;
 mod files;
-mod order;
+mod inbox;
 mod prober;
-mod scope;
+mod request;
 
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::BytesMut;
-use foldhash::HashSet;
 use recorder_common::calls::Following;
 
 pub use calls::Calls;
-use order::Order;
-use prober::{Gaps, News, Prober};
-use scope::Scope;
+use inbox::Inbox;
+use prober::{Attachment, Gaps, Prober};
+use request::Request;
 
-use crate::bpf::probes::{Members, load_for_sites, load_for_tracepoint};
+use crate::bpf::probes::{TaskAllowlist, load_for_sites, load_for_tracepoint};
 use crate::bpf::{CallTable, KernelFilter};
 use crate::format::Pid;
-use crate::format::events::Events;
 use crate::format::note::{Counter, put_increment};
-use crate::format::record::{Mode, Record};
-use crate::format::side_band::SideBand;
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::uprobe::{Uprobes, attach_to_tracepoint};
@@ -40,12 +35,10 @@ use crate::plan::capabilities::Capabilities;
 use crate::plan::options::Target;
 use crate::plan::probes::{Bounds, CallPlan, Point};
 use crate::symbols::sites::Role;
-
-/// How much news may wait for the prober.
-const MAX_NEWS: usize = 1 << 13;
+use crate::target::{Change, Processes};
 
 pub struct Probes {
-    news: SyncSender<News>,
+    inbox: Arc<Inbox>,
     prober: JoinHandle<Prober>,
     gaps: Arc<Gaps>,
     pub calls: Option<Calls>,
@@ -55,8 +48,8 @@ pub struct Probes {
 /// What is gathered before the prober starts.
 #[derive(Default)]
 struct Preparation {
-    orders: Vec<Order>,
-    members: Vec<Members>,
+    requests: Vec<Request>,
+    members: Vec<TaskAllowlist>,
     tracepoints: Vec<EventFd>,
     spent: Vec<EventFd>,
 }
@@ -85,11 +78,11 @@ impl Preparation {
             } else {
                 let programs = roles.iter().map(|&role| Ok((role, load_for_sites(ebpf, role)?)));
                 let programs = programs.collect::<Result<_>>().with_context(refused)?;
-                self.orders.push(Order::new(point, roles[0], programs));
+                self.requests.push(Request::new(point, roles[0], programs));
             }
         }
         // A program that ends calls does nothing to a thread that is in none.
-        let mut programs = self.orders.iter().flat_map(|order| &order.programs);
+        let mut programs = self.requests.iter().flat_map(|request| &request.programs);
         let measured = match programs.find(|(role, _)| matches!(role, Return | End)) {
             Some((role, program)) if self.tracepoints.is_empty() => {
                 cost::measure(program.as_fd(), *role == Return).ok()
@@ -122,14 +115,19 @@ impl Probes {
         table: Option<CallTable>,
         filters: &mut [Option<KernelFilter>],
         target: &Target,
+        processes: &Processes,
         command: Option<(Pid, &Path)>,
     ) -> Result<Option<Self>> {
         if !plan.has_probes() {
             return Ok(None);
         }
-        let (scope, mut lister) = (Scope::of(target, command.map(|it| it.0)), target.lister(None));
-        let (threads, mut made) = (lister.single_threads(), Preparation::default());
-        let reach = [!threads.is_empty(), matches!(scope, Scope::Machine)];
+        let attachment = match target.cgroups.first().filter(|name| !name.is_empty()) {
+            _ if !processes.is_whole_machine() => Attachment::PerProcess,
+            Some(name) => Attachment::InCgroup(name.clone()),
+            None => Attachment::SystemWide,
+        };
+        let (threads, mut made) = (target.lister(None).single_threads(), Preparation::default());
+        let reach = [!threads.is_empty(), matches!(attachment, Attachment::SystemWide)];
         let calls =
             plan.calls.as_ref().zip(table).map(|(plan, table)| made.add_calls(plan, table, reach));
         let calls = calls.transpose()?;
@@ -137,53 +135,33 @@ impl Probes {
             let sampler = filter.as_mut().and_then(|filter| filter.sampler.as_mut());
             let Some((point, sampler)) = event.spec.probe.as_ref().zip(sampler) else { continue };
             let programs = vec![(Role::Sample, sampler.program.try_clone()?)];
-            made.orders.push(Order::new(point, Role::Sample, programs));
+            made.requests.push(Request::new(point, Role::Sample, programs));
             if !threads.is_empty() {
                 made.members.push(sampler.switch.confine(&mut sampler.ebpf)?);
             }
         }
-        let Preparation { orders, mut members, tracepoints, spent } = made;
+        let Preparation { requests, mut members, tracepoints, spent } = made;
         for members in &mut members {
             threads.iter().try_for_each(|&tid| members.add_thread(tid))?;
         }
-        let whole = lister.whole_processes();
-        let partial =
-            HashSet::from_iter(lister.processes().into_iter().filter(|it| !whole.contains(it)));
-        let uprobes = (!orders.is_empty()).then(Uprobes::find).transpose()?;
-        let mut prober = Prober::new(uprobes, orders, scope, members, partial);
-        prober.retired = spent;
-        prober.begin(command)?;
-        let ((news, incoming), gaps) = (sync_channel(MAX_NEWS), Arc::clone(&prober.gaps));
+        let uprobes = (!requests.is_empty()).then(Uprobes::find).transpose()?;
+        let mut prober =
+            Prober::new(uprobes, requests, attachment, members, processes.partly_recorded());
+        prober.unused_probes = spent;
+        prober.begin(processes.list(), command)?;
+        let (inbox, gaps) = (Arc::<Inbox>::default(), Arc::clone(&prober.gaps));
+        let incoming = Arc::clone(&inbox);
         let follow = move || {
             prober.follow(&incoming);
             prober
         };
         let prober = (std::thread::Builder::new().name("recorder-probe".into()).spawn(follow))
             .context("cannot start a thread; check `ulimit -u`")?;
-        Ok(Some(Self { news, prober, gaps, calls, _tracepoints: tracepoints }))
+        Ok(Some(Self { inbox, prober, gaps, calls, _tracepoints: tracepoints }))
     }
 
-    /// Takes in records of the side-band.
-    pub fn hear(&self, events: &Events, records: &[u8]) {
-        let news = |record| {
-            let news = match SideBand::parse(record)? {
-                SideBand::Mmap(map) if map.mode == Mode::User && map.is_executable() => {
-                    (!crate::machine::is_anonymous(&map)).then_some(News::Mapped(map.pid))?
-                }
-                SideBand::Fork(task) if task.pid != task.parent_pid => News::Forked(task),
-                SideBand::Exit(task) => News::Exited(task),
-                _ => return None,
-            };
-            Some((events.time_of(record), news))
-        };
-        let mut all = Vec::from_iter(Record::all(records).filter_map(news));
-        all.sort_by_key(|&(time, _)| time);
-        for (_, news) in all {
-            let matters = !matches!(news, News::Exited(_));
-            if self.news.try_send(news).is_err() && matters {
-                self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
-            }
-        }
+    pub fn target_changed(&self, changes: &[Change]) {
+        self.inbox.add(changes);
     }
 
     /// Writes what is new of the figures.
@@ -198,7 +176,7 @@ impl Probes {
 
     /// Takes the probes out, and fails if something was never found.
     pub fn close(self) -> Result<()> {
-        drop(self.news);
-        self.prober.join().map_err(|_| anyhow!("the probing thread panicked"))?.conclude()
+        self.inbox.close();
+        self.prober.join().map_err(|_| anyhow!("the probing thread panicked"))?.check_all_found()
     }
 }

@@ -4,7 +4,6 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -14,179 +13,214 @@ use rustix::io::Errno;
 use rustix::process::Resource;
 
 use super::files::{self, MappedFile, Version};
-use super::order::Order;
-use super::scope::Scope;
-use crate::bpf::probes::Members;
-use crate::format::side_band::Task;
+use super::inbox::{Changes, Inbox};
+use super::request::Request;
+use crate::bpf::probes::TaskAllowlist;
 use crate::format::{Pid, Tid};
-use crate::host::{limits, procfs};
+use crate::host::cgroups::Hierarchy;
+use crate::host::limits;
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::uprobe::Uprobes;
 use crate::symbols::sites::{Role, Site};
 use crate::text::printable;
 
-const TENDING_INTERVAL: Duration = Duration::from_millis(100);
+const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
 /// Beyond so many, the binaries that have nothing to probe are forgotten.
-const MAX_BARREN: usize = 1 << 14;
-/// And beyond so many, those that no process has probes in.
+const MAX_WITHOUT_SITES: usize = 1 << 14;
+/// Beyond so many, the binaries that no process has probes in are forgotten.
 const MAX_IDLE_BINARIES: usize = 64;
-/// Taking a probe out takes the kernel many milliseconds, so it waits for a quiet moment unless so
-/// many do.
-const MAX_RETIRED: usize = 256;
-/// How many binaries are kept for the names that they can suggest.
+/// Removing a probe takes the kernel many milliseconds. So unused probes are removed one at a time,
+/// after a quiet spell, unless more than this many are waiting.
+const MAX_UNUSED_PROBES: usize = 256;
+const QUIET_SPELL: Duration = Duration::from_millis(5);
+/// How many binaries are kept to suggest names from, if a function is never found.
 const MAX_EXAMPLES: usize = 16;
 
-pub enum News {
-    Mapped(Pid),
-    Forked(Task),
-    Exited(Task),
-}
-
-/// See `Counter::PROBED_LATE`.
+/// How often a process was probed late, or not at all. See `Counter::PROBED_LATE`.
 #[derive(Default)]
 pub struct Gaps {
     pub late: AtomicU64,
     pub unprobed: AtomicU64,
 }
 
-/// Its sites, each with the index of its order.
+/// Where the probes are attached.
+pub enum Attachment {
+    /// To each process of the target.
+    PerProcess,
+    /// To each process that is in this cgroup.
+    InCgroup(String),
+    /// Once to each binary, for every process of the machine.
+    SystemWide,
+}
+
+impl Attachment {
+    /// Narrows processes of the target to those that get probes.
+    fn select(&self, mut processes: Vec<Pid>) -> Vec<Pid> {
+        if let Self::InCgroup(name) = self
+            && !processes.is_empty()
+        {
+            let members = Hierarchy::find().into_iter().flat_map(|found| found.processes(name));
+            let members = HashSet::from_iter(members);
+            processes.retain(|pid| members.contains(pid));
+        }
+        processes
+    }
+
+    fn is_system_wide(&self) -> bool {
+        matches!(self, Self::SystemWide)
+    }
+}
+
+/// A binary that has sites, each with the index of its request.
 struct Binary {
     file: MappedFile,
     sites: Vec<(Site, usize)>,
 }
 
 impl Binary {
-    /// The probe on `catch` only serves others.
-    fn is_wanted(&self) -> bool {
+    /// False if it has only the probe on `catch`, which is of use only beside other probes.
+    fn has_requested_sites(&self) -> bool {
         self.sites.iter().any(|(site, _)| site.role != Role::Catch)
     }
 }
 
-/// The probes of a process, which hold for as long as one of its threads lives.
+/// The probes of one process.
 struct Probed {
-    holder: Option<Tid>,
+    /// The thread that they were opened on. They stop working when it exits.
+    owner: Option<Tid>,
     probes: HashMap<Version, Vec<EventFd>>,
 }
 
 pub struct Prober {
-    /// `None` if all that is ordered is tracepoints.
+    /// `None` if only tracepoints are requested.
     uprobes: Option<Uprobes>,
-    orders: Vec<Order>,
-    scope: Scope,
-    /// For the programs that also run for others than the target, which get its processes.
-    members: Vec<Members>,
-    /// The processes of which only some threads are recorded.
-    partial: HashSet<Pid>,
+    requests: Vec<Request>,
+    attachment: Attachment,
+    /// One for each program that also runs for tasks outside the target.
+    allowlists: Vec<TaskAllowlist>,
+    /// These processes are not in the allowlists, since only some of their threads are.
+    partly_recorded: HashSet<Pid>,
     binaries: HashMap<Version, Binary>,
-    barren: HashSet<Version>,
+    without_sites: HashSet<Version>,
     examples: Vec<MappedFile>,
-    /// Those for the whole machine are under `Pid::NONE`.
+    /// System-wide probes are under `Pid::NONE`.
     probed: HashMap<Pid, Probed>,
-    pub retired: Vec<EventFd>,
+    pub unused_probes: Vec<EventFd>,
     pub gaps: Arc<Gaps>,
 }
 
 impl Prober {
     pub fn new(
         uprobes: Option<Uprobes>,
-        orders: Vec<Order>,
-        scope: Scope,
-        members: Vec<Members>,
-        partial: HashSet<Pid>,
+        requests: Vec<Request>,
+        attachment: Attachment,
+        allowlists: Vec<TaskAllowlist>,
+        partly_recorded: HashSet<Pid>,
     ) -> Self {
         Self {
             uprobes,
-            orders,
-            scope,
-            members,
-            partial,
+            requests,
+            attachment,
+            allowlists,
+            partly_recorded,
             binaries: HashMap::default(),
-            barren: HashSet::default(),
+            without_sites: HashSet::default(),
             examples: Vec::new(),
             probed: HashMap::default(),
-            retired: Vec::new(),
+            unused_probes: Vec::new(),
             gaps: Arc::default(),
         }
     }
 
-    /// Probes what is running, and what a command will start with.
-    pub fn begin(&mut self, command: Option<(Pid, &Path)>) -> Result<()> {
-        for index in 0..self.orders.len() {
-            let order = &self.orders[index];
-            let Some(file) = order.named_file.as_deref().and_then(MappedFile::at) else { continue };
-            self.examine(file);
-            let order = &self.orders[index];
-            if !order.is_found && order.refusal.is_none() {
-                return Err(order.absence(&self.examples));
-            }
-        }
-        let command = command.filter(|it| !self.scope.processes(Some(vec![it.0])).is_empty());
-        let own_pid = command.map(|(pid, _)| pid);
-        for pid in self.scope.processes(None) {
-            self.admit(pid);
-            if Some(pid) != own_pid
-                && let Some((holder, files)) = files::of_process(pid)
-            {
-                self.equip(pid, holder, files);
+    /// Probes the target's running `processes`, and the binaries that a command will start with.
+    pub fn begin(&mut self, processes: Vec<Pid>, command: Option<(Pid, &Path)>) -> Result<()> {
+        self.search_named_files()?;
+        let processes = self.attachment.select(processes);
+        let command = command.filter(|(pid, _)| processes.contains(pid));
+        for pid in processes {
+            self.allow(pid);
+            // Until its exec, the command has the recorder's own binaries.
+            if command.is_none_or(|(command, _)| command != pid) {
+                self.attach_to_mapped_files(pid);
             }
         }
         if let Some((pid, program)) = command {
             let mut files = files::of_program(program);
-            files.extend(
-                self.orders.iter().filter_map(|it| MappedFile::at(it.named_file.as_ref()?)),
-            );
-            self.equip(pid, pid.main_thread(), files);
+            let named = self.requests.iter().filter_map(|request| request.named_file.as_ref());
+            files.extend(named.filter_map(|path| MappedFile::at(path)));
+            self.attach(pid, pid.main_thread(), files);
         }
-        let is_machine = matches!(self.scope, Scope::Machine);
-        let has_any =
+        let has_any_probe =
             self.probed.values().flat_map(|it| it.probes.values()).any(|it| !it.is_empty());
-        for order in &self.orders {
-            match &order.refusal {
-                Some(refusal) if !is_machine || !has_any => bail!("{refusal}"),
-                Some(_) => {}
-                None if order.is_found || own_pid.is_some() => {}
-                None => warn!("so far, {}", order.absence(&self.examples)),
+        for request in &self.requests {
+            match &request.refusal {
+                // Of all the machine's binaries, some may well refuse a probe.
+                Some(_) if self.attachment.is_system_wide() && has_any_probe => {}
+                Some(refusal) => bail!("{refusal}"),
+                None if request.is_found || command.is_some() => {}
+                None => warn!("so far, {}", request.not_found(&self.examples)),
             }
         }
         Ok(())
     }
 
-    fn admit(&mut self, pid: Pid) {
-        for members in self.members.iter_mut().filter(|_| !self.partial.contains(&pid)) {
-            if !members.add_process(pid) {
+    /// Fails if a request names a file that lacks its function.
+    fn search_named_files(&mut self) -> Result<()> {
+        for index in 0..self.requests.len() {
+            let path = self.requests[index].named_file.as_deref();
+            let Some(file) = path.and_then(MappedFile::at) else { continue };
+            self.search(file);
+            let request = &self.requests[index];
+            if !request.is_found && request.refusal.is_none() {
+                return Err(request.not_found(&self.examples));
+            }
+        }
+        Ok(())
+    }
+
+    fn allow(&mut self, pid: Pid) {
+        if self.partly_recorded.contains(&pid) {
+            return;
+        }
+        for allowlist in &mut self.allowlists {
+            if !allowlist.add_process(pid) {
                 self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
             }
         }
     }
 
-    fn examine(&mut self, file: MappedFile) {
-        if self.binaries.contains_key(&file.version) || self.barren.contains(&file.version) {
+    /// Finds a binary's sites, unless it has been searched already.
+    fn search(&mut self, file: MappedFile) {
+        if self.binaries.contains_key(&file.version) || self.without_sites.contains(&file.version) {
             return;
         }
-        let (mut sites, searched) = (Vec::new(), std::cell::LazyCell::new(|| file.search()));
-        for (index, order) in self.orders.iter_mut().enumerate().filter(|it| it.1.may_be_in(&file))
-        {
-            match searched.as_ref().map_or(Ok(Vec::new()), |binary| order.sites_in(binary)) {
+        let mut sites = Vec::new();
+        let binary = std::cell::LazyCell::new(|| file.search());
+        for (index, request) in self.requests.iter_mut().enumerate() {
+            if !request.may_be_in(&file) {
+                continue;
+            }
+            match binary.as_ref().map_or(Ok(Vec::new()), |binary| request.sites_in(binary)) {
                 Ok(found) => {
-                    order.is_found |= found.iter().any(|site| site.role != Role::Catch);
+                    request.is_found |= found.iter().any(|site| site.role != Role::Catch);
                     sites.extend(found.into_iter().map(|site| (site, index)));
                 }
                 Err(why) => {
-                    order.refuse(&file, &why);
+                    request.refuse(&file, &why);
                     self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
                 }
             }
         }
-        drop(searched);
+        drop(binary);
         if self.examples.len() < MAX_EXAMPLES {
             self.examples.extend(file.try_clone());
         }
         if sites.is_empty() {
-            if self.barren.len() == MAX_BARREN {
-                self.barren.clear();
+            if self.without_sites.len() == MAX_WITHOUT_SITES {
+                self.without_sites.clear();
             }
-            self.barren.insert(file.version);
+            self.without_sites.insert(file.version);
         } else {
             sites.sort_unstable();
             sites.dedup();
@@ -195,96 +229,115 @@ impl Prober {
         }
     }
 
-    /// All of a binary's probes or none. Fails with the index of an order.
-    fn attach(&self, binary: &Binary, holder: Option<Tid>) -> Result<Vec<EventFd>, (usize, Errno)> {
-        // Every C++ program of the machine would pay for that one.
-        let sites = binary.sites.iter().filter(|it| it.0.role != Role::Catch || holder.is_some());
-        let attach = |&(site, order): &(Site, usize)| {
-            let program = self.orders[order].programs.iter().find(|it| it.0 == site.role);
-            let ((_, program), uprobes) = program.zip(self.uprobes).ok_or((order, Errno::INVAL))?;
-            let attach = || uprobes.attach(&binary.file.file, site, holder, program.as_fd());
+    /// Opens all of a binary's probes or none. An error has the index of the request that failed.
+    fn open_probes(
+        &self,
+        binary: &Binary,
+        owner: Option<Tid>,
+    ) -> Result<Vec<EventFd>, (usize, Errno)> {
+        // A system-wide probe on `catch` would slow down every C++ program of the machine.
+        let sites = binary.sites.iter().filter(|it| it.0.role != Role::Catch || owner.is_some());
+        let open = |&(site, request): &(Site, usize)| {
+            let program = self.requests[request].programs.iter().find(|it| it.0 == site.role);
+            let ((_, program), uprobes) =
+                program.zip(self.uprobes).ok_or((request, Errno::INVAL))?;
+            let attach = || uprobes.attach(&binary.file.file, site, owner, program.as_fd());
             let attached = attach().or_else(|errno| match errno {
                 Errno::MFILE if limits::raise(Resource::Nofile, "open files") => attach(),
                 _ => Err(errno),
             });
-            attached.map_err(|errno| (order, errno))
+            attached.map_err(|errno| (request, errno))
         };
-        sites.map(attach).collect()
+        sites.map(open).collect()
     }
 
-    /// Gives a process the probes that it lacks. Returns whether there were any.
-    fn equip(&mut self, pid: Pid, thread: Tid, files: Vec<MappedFile>) -> bool {
+    /// Gives a process the probes that it lacks in `files`. Returns whether it lacked any.
+    fn attach(&mut self, pid: Pid, thread: Tid, files: Vec<MappedFile>) -> bool {
         let mut versions = Vec::from_iter(files.iter().map(|file| file.version));
-        files.into_iter().for_each(|file| self.examine(file));
+        files.into_iter().for_each(|file| self.search(file));
         versions.retain(|version| self.binaries.contains_key(version));
-        versions.sort_by_key(|version| self.binaries[version].is_wanted());
-        if versions.last().is_none_or(|version| !self.binaries[version].is_wanted()) {
+        // The probe on `catch` goes in first, so that no call is followed without it.
+        versions.sort_by_key(|version| self.binaries[version].has_requested_sites());
+        if versions.last().is_none_or(|version| !self.binaries[version].has_requested_sites()) {
             return false;
         }
-        let is_machine = matches!(self.scope, Scope::Machine);
-        let (pid, holder) = if is_machine { (Pid::NONE, None) } else { (pid, Some(thread)) };
+        let (pid, owner) =
+            if self.attachment.is_system_wide() { (Pid::NONE, None) } else { (pid, Some(thread)) };
         let mut probed =
-            self.probed.remove(&pid).unwrap_or(Probed { holder, probes: HashMap::default() });
+            self.probed.remove(&pid).unwrap_or(Probed { owner, probes: HashMap::default() });
         let mut has_added = false;
         for version in versions {
             if probed.probes.contains_key(&version) {
                 continue;
             }
             let binary = &self.binaries[&version];
-            let probes = self.attach(binary, probed.holder).unwrap_or_else(|(order, errno)| {
-                if errno != Errno::SRCH {
-                    self.orders[order].refuse(&binary.file, &refusal::probe(errno));
-                    self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
-                }
-                Vec::new()
-            });
-            has_added |= binary.is_wanted();
+            let probes =
+                self.open_probes(binary, probed.owner).unwrap_or_else(|(request, errno)| {
+                    if errno != Errno::SRCH {
+                        self.requests[request].refuse(&binary.file, &refusal::probe(errno));
+                        self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
+                    }
+                    Vec::new()
+                });
+            has_added |= binary.has_requested_sites();
             probed.probes.insert(version, probes);
         }
         self.probed.insert(pid, probed);
         has_added
     }
 
-    fn retire(&mut self, pid: Pid) {
-        let probes = self.probed.remove(&pid).into_iter().flat_map(|it| it.probes.into_values());
-        self.retired.extend(probes.flatten());
+    /// Returns whether the process lacked any probe.
+    fn attach_to_mapped_files(&mut self, pid: Pid) -> bool {
+        let Some((thread, files)) = files::of_process(pid) else { return false };
+        // The owner's EXIT record may have been lost.
+        let owner = self.probed.get(&pid).and_then(|probed| probed.owner);
+        if owner.is_some_and(|owner| owner != thread && files::maps_of(owner).is_none()) {
+            self.detach(pid);
+        }
+        self.attach(pid, thread, files)
     }
 
-    /// Returns the processes that have lost their main thread or their probes, and may live on.
-    fn take_in(&mut self, news: Vec<News>) -> Vec<Pid> {
-        let (mut changed, mut heirs, mut bereft) = (Vec::new(), HashSet::default(), Vec::new());
-        for news in news {
-            match news {
-                News::Mapped(pid) => changed.push(pid),
-                News::Forked(Task { pid, parent_pid, .. }) => {
-                    self.scope.note_fork(parent_pid, pid);
-                    self.retire(pid);
-                    changed.push(pid);
-                    heirs.extend(
-                        (self.probed.contains_key(&parent_pid) || self.uprobes.is_none())
-                            .then_some(pid),
-                    );
-                }
-                News::Exited(Task { pid, tid, .. }) => {
-                    let holder = self.probed.get(&pid).and_then(|probed| probed.holder);
-                    if holder.unwrap_or(pid.main_thread()) == tid {
-                        self.retire(pid);
-                        bereft.push(pid);
-                    }
-                }
+    fn detach(&mut self, pid: Pid) {
+        let probes = self.probed.remove(&pid).into_iter().flat_map(|it| it.probes.into_values());
+        self.unused_probes.extend(probes.flatten());
+    }
+
+    /// Adds to `lost_probes` the processes whose probes were on a thread that has exited.
+    fn apply(&mut self, changes: Changes, lost_probes: &mut HashSet<Pid>) {
+        // A child starts without its parent's probes, so it has run unprobed even if it has ended.
+        let ran_unprobed =
+            HashSet::from_iter(changes.joined.iter().filter_map(|(&pid, parent)| {
+                let is_parent_probed =
+                    parent.is_some_and(|parent| self.probed.contains_key(&parent));
+                (is_parent_probed || self.uprobes.is_none()).then_some(pid)
+            }));
+        for pid in changes.joined.keys() {
+            // These are closed at once, so that no process ever has two probes on one site.
+            self.probed.remove(pid);
+            self.partly_recorded.remove(pid);
+        }
+        for (tid, pid) in changes.exited_threads {
+            if self.probed.get(&pid).is_some_and(|probed| probed.owner == Some(tid)) {
+                self.detach(pid);
+                lost_probes.insert(pid);
             }
         }
+        let mut changed = Vec::from_iter(changes.joined.into_keys().chain(changes.mapped_code));
         changed.sort_unstable();
         changed.dedup();
-        let is_machine = matches!(self.scope, Scope::Machine);
-        for pid in self.scope.processes(Some(changed)) {
-            self.admit(pid);
-            let found = files::of_process(pid);
-            let is_late = found.is_some_and(|(thread, files)| self.equip(pid, thread, files));
-            let is_late = is_late || heirs.contains(&pid) && !is_machine;
+        for pid in self.attachment.select(changed) {
+            let mut is_late = ran_unprobed.contains(&pid) && !self.attachment.is_system_wide();
+            if !changes.left.contains(&pid) {
+                self.allow(pid);
+                is_late |= self.attach_to_mapped_files(pid);
+            }
             self.gaps.late.fetch_add(is_late.into(), Ordering::Relaxed);
         }
-        bereft
+        for pid in changes.left {
+            self.detach(pid);
+            lost_probes.remove(&pid);
+            self.allowlists.iter_mut().for_each(|allowlist| allowlist.remove_process(pid));
+        }
     }
 
     /// A probe belongs to an offset of a file, and would corrupt whatever else is written there.
@@ -295,17 +348,12 @@ impl Prober {
         }
     }
 
-    fn tend(&mut self, bereft: Vec<Pid>) {
+    /// `lost_probes` are probed again, through another of their threads if they still have one.
+    fn do_upkeep(&mut self, lost_probes: HashSet<Pid>) {
         self.drop_overwritten();
-        for pid in self.scope.processes(Some(bereft.clone())) {
-            if let Some((thread, files)) = files::of_process(pid) {
-                let is_late = self.equip(pid, thread, files);
-                self.gaps.late.fetch_add(is_late.into(), Ordering::Relaxed);
-            }
-        }
-        for pid in bereft.into_iter().filter(|&pid| procfs::has_ended(pid)) {
-            self.scope.forget(pid);
-            self.members.iter_mut().for_each(|members| members.remove_process(pid));
+        for pid in self.attachment.select(lost_probes.into_iter().collect()) {
+            let is_late = self.attach_to_mapped_files(pid);
+            self.gaps.late.fetch_add(is_late.into(), Ordering::Relaxed);
         }
         if self.binaries.len() > MAX_IDLE_BINARIES {
             let in_use = HashSet::from_iter(self.probed.values().flat_map(|it| it.probes.keys()));
@@ -313,36 +361,40 @@ impl Prober {
         }
     }
 
-    /// Works until the sender is gone.
-    pub fn follow(&mut self, news: &Receiver<News>) {
-        let (mut tended, mut bereft, mut due) = (Instant::now(), Vec::new(), Vec::new());
+    /// Follows the target until the inbox is closed.
+    pub fn follow(&mut self, inbox: &Inbox) {
+        let mut last_upkeep = Instant::now();
+        // A process whose thread has exited is probed again only after a full interval. By then,
+        // one that was ending as a whole has done so.
+        let (mut lost_probes, mut due) = (HashSet::default(), HashSet::default());
         loop {
-            let patience =
-                if self.retired.is_empty() { TENDING_INTERVAL } else { Duration::from_millis(5) };
-            match news.recv_timeout(patience) {
-                Ok(first) => {
-                    let all = Vec::from_iter([first].into_iter().chain(news.try_iter()));
-                    bereft.extend(self.take_in(all));
-                    self.retired.truncate(MAX_RETIRED);
-                }
-                Err(RecvTimeoutError::Timeout) => drop(self.retired.pop()),
-                Err(RecvTimeoutError::Disconnected) => return,
+            let timeout = if self.unused_probes.is_empty() { UPKEEP_INTERVAL } else { QUIET_SPELL };
+            let changes = inbox.take(timeout);
+            let is_closed = changes.is_closed;
+            if !changes.is_empty() {
+                due.retain(|pid| !changes.left.contains(pid));
+                self.apply(changes, &mut lost_probes);
+                self.unused_probes.truncate(MAX_UNUSED_PROBES);
+            } else if !is_closed {
+                self.unused_probes.pop();
             }
-            // A process that is ending as a whole has done so after a full interval.
-            if tended.elapsed() >= TENDING_INTERVAL {
-                self.tend(std::mem::replace(&mut due, std::mem::take(&mut bereft)));
-                tended = Instant::now();
+            if is_closed {
+                return;
+            }
+            if last_upkeep.elapsed() >= UPKEEP_INTERVAL {
+                self.do_upkeep(std::mem::replace(&mut due, std::mem::take(&mut lost_probes)));
+                last_upkeep = Instant::now();
             }
         }
     }
 
-    /// Fails if something was never probed.
-    pub fn conclude(&self) -> Result<()> {
-        for order in &self.orders {
-            match &order.refusal {
-                Some(refusal) if !order.is_found => bail!("{refusal}"),
+    /// Fails if some request was never probed.
+    pub fn check_all_found(&self) -> Result<()> {
+        for request in &self.requests {
+            match &request.refusal {
+                Some(refusal) if !request.is_found => bail!("{refusal}"),
                 Some(refusal) => warn!("{refusal}"),
-                None if !order.is_found => return Err(order.absence(&self.examples)),
+                None if !request.is_found => return Err(request.not_found(&self.examples)),
                 None => {}
             }
         }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{Handling, Session};
 use crate::format::ledger::entry;
-use crate::format::note::{Counter, Note, put_increment};
+use crate::format::note::{Counter, put_increment};
 use crate::format::record::{Kind, put_record};
 use crate::format::side_band::Encoder;
 use crate::perf::fairness::{self, Haul};
@@ -19,7 +19,7 @@ impl Session {
         let checked = std::mem::replace(&mut self.side_band_checked, self.clock.now_ns());
         let (events, before) = (&self.header.events, self.queue.batch.len());
         for ring in &mut self.rings.side_band {
-            let out = self.members.as_mut().map_or(&mut self.queue.batch, |it| &mut it.heard);
+            let out = &mut self.processes.incoming;
             let Some(gap) = ring.drain(out, events) else { continue };
             // Where nothing tells whether a full ring has lost a record, it is taken to have.
             let total = match self.plan.events_count_losses {
@@ -38,13 +38,12 @@ impl Session {
                 (ring.known_losses, has_lost) = (total, true);
             }
         }
-        if let Some(members) = &mut self.members {
-            members.sift(events, self.side_band_checked, &mut self.queue.batch);
+        self.processes.filter_side_band(events, self.side_band_checked, &mut self.queue.batch);
+        let changes = self.processes.take_changes();
+        if let Some(probes) = self.probes.as_ref().filter(|_| !changes.is_empty()) {
+            probes.target_changed(&changes);
         }
         if self.queue.batch.len() > before {
-            if let Some(probes) = &self.probes {
-                probes.hear(events, &self.queue.batch[before..]);
-            }
             self.round_is_open = true;
             self.queue.send_if_large();
         }
@@ -98,11 +97,12 @@ impl Session {
     /// Reads processes from /proc again, if any are due.
     fn recover(&mut self) -> Result<()> {
         let event = &self.header.events[self.side_band_index()];
-        let notes = self.recovery.describe_some(event, self.clock, &mut self.queue.batch);
-        self.admit(notes.iter().filter_map(|note| match *note {
-            Note::Described { pid, .. } => Some(pid),
-            _ => None,
-        }));
+        let notes = self.recovery.describe_some(
+            &mut self.processes,
+            event,
+            self.clock,
+            &mut self.queue.batch,
+        );
         if !notes.is_empty() && !self.drain_side_band()? {
             notes.into_iter().for_each(|note| note.put(&mut self.queue.batch));
         }

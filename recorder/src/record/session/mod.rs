@@ -13,12 +13,11 @@ use log::{debug, info, warn};
 use super::attach::{Attached, attach};
 use super::describe::{self, Describer};
 use super::header;
-use super::members::Members;
 use super::probes::{Calls, Probes};
 use super::processor::{ProcessorConfig, unwinders};
 use super::pythons::Pythons;
 use super::queue::{Job, Jobs, Moment, Queue};
-use super::recovery::{Recovery, Scope};
+use super::recovery::Recovery;
 use super::totals::Totals;
 use super::waits::Waits;
 use super::workload::Workload;
@@ -37,8 +36,9 @@ use crate::perf::refusal;
 use crate::perf::rings::Rings;
 use crate::plan::capabilities::Capabilities;
 use crate::plan::options::{CallChoice, Options, Target, Tasks};
-use crate::plan::{Delivery, Plan, PlannedEvent, Reach, Role};
+use crate::plan::{Delivery, Plan, PlannedEvent, Reach, Role, SideBandScope};
 use crate::symbols::Budget;
+use crate::target::Processes;
 
 /// What the pipeline has to do with the records.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,8 +63,7 @@ pub struct Session {
     probes: Option<Probes>,
     pub queue: Queue,
     recovery: Recovery,
-    /// If the side-band tells of other processes too.
-    members: Option<Members>,
+    processes: Processes,
     children_left_out: usize,
     /// As it was at the start.
     highest_sample_rate: Option<u64>,
@@ -157,17 +156,11 @@ impl Session {
         }
         let waits = Waits::open(&plan, &header.events, &mut filters, target, command)?;
         let program = workload.map(|workload| (workload.pid(), workload.program.as_path()));
-        let probes = Probes::open(&plan, calls, &mut filters, target, program)?;
-        let has_wakers = plan.wakers().is_some();
         let children_left_out = if target.inherit { left_out.len() } else { 0 };
-        let (recovery, questions) = Recovery::new(match target.tasks {
-            Tasks::All => Scope::Everyone,
-            _ if has_wakers => Scope::Everyone,
-            _ => Scope::Processes {
-                pids: target.lister(command).processes(),
-                left_out: target.inherit.then_some(left_out),
-            },
-        });
+        let processes = Processes::new(target, command, left_out, plan.side_band);
+        let probes = Probes::open(&plan, calls, &mut filters, target, &processes, program)?;
+        let has_wakers = plan.wakers().is_some();
+        let (recovery, questions) = Recovery::new();
         let in_rings = header.events.with_attrs(plan.events.iter().map(PlannedEvent::ring_attr))?;
         let unwinds = plan.unwinds(&options.sampling);
         let in_userspace = |event: &PlannedEvent| event.filter.as_ref()?.in_userspace.clone();
@@ -210,11 +203,7 @@ impl Session {
             online: plan.online.clone(),
             waits,
             probes,
-            members: plan.side_band_is_system_wide.then(|| {
-                let mut members = Members::new(target.inherit, has_wakers);
-                target.lister(command).processes().into_iter().for_each(|pid| members.add(pid));
-                members
-            }),
+            processes,
             children_left_out,
             highest_sample_rate: limits::highest_sample_rate(),
             plan,
@@ -310,9 +299,8 @@ impl Session {
         if side_band.has(Flags::CGROUP) {
             describe::cgroups(&mut self.encoder());
         }
-        if let (Tasks::Command, Some(pid), Scope::Processes { .. }) =
-            (&options.target.tasks, command, &self.recovery.scope)
-        {
+        let needs_all = self.plan.side_band == SideBandScope::EveryoneKept;
+        if let (Tasks::Command, Some(pid), false) = (&options.target.tasks, command, needs_all) {
             self.encoder().comm(&Comm {
                 pid,
                 tid: pid.main_thread(),
@@ -320,10 +308,12 @@ impl Session {
                 exec: false,
             });
         } else {
-            let processes = self.recovery.scope.processes();
-            self.admit(processes.iter().copied());
-            for pid in processes {
+            for pid in self.processes.rescan(self.clock.now_ns()) {
                 describer.process(pid, &mut self.encoder());
+                // Until its exec, the command has the recorder's own binaries.
+                if Some(pid) != command {
+                    self.processes.note_described(pid, self.clock.now_ns());
+                }
                 self.drain_side_band()?;
             }
         }
@@ -422,38 +412,31 @@ impl Session {
     }
 
     pub fn targets_ended(&self) -> bool {
-        match &self.members {
-            Some(members) => members.all().all(procfs::has_ended),
-            None => !matches!(self.recovery.scope, Scope::Everyone) && self.counters.all_ended(),
+        if self.plan.side_band == SideBandScope::Target {
+            // The events know of orphans too, and of single threads.
+            !self.processes.is_whole_machine() && self.counters.all_ended()
+        } else {
+            self.processes.have_all_ended()
         }
     }
 
     /// What `tasks` have come to, with the processes that they have started.
-    pub fn followed(&self, tasks: &Tasks) -> Tasks {
-        let (named, threads) = match tasks {
-            Tasks::Running { processes, threads } => (&processes[..], threads.clone()),
-            Tasks::Command => (&[][..], Vec::new()),
+    pub fn followed(&mut self, tasks: &Tasks) -> Tasks {
+        let threads = match tasks {
+            Tasks::Running { threads, .. } => threads.clone(),
+            Tasks::Command => Vec::new(),
             Tasks::OfUser(_) | Tasks::All => return tasks.clone(),
         };
-        let in_part =
-            Vec::from_iter(threads.iter().filter_map(|&tid| Some(procfs::status(tid)?.process)));
-        let mut processes = self.recovery.scope.processes();
-        processes.retain(|pid| named.contains(pid) || !in_part.contains(pid));
+        self.processes.rescan(self.clock.now_ns());
+        let (mut processes, in_part) = (self.processes.list(), self.processes.partly_recorded());
+        processes.retain(|pid| !in_part.contains(pid));
         Tasks::Running { processes, threads }
     }
 
     /// It must be called a few times a second, with drains in between.
     pub fn follow_targets(&mut self) {
         self.follow_cgroups();
-        if let Some(members) = &mut self.members {
-            members.prune(procfs::has_ended);
-        }
-    }
-
-    fn admit(&mut self, processes: impl Iterator<Item = Pid>) {
-        if let Some(members) = self.members.as_mut().filter(|it| !it.passes_strangers) {
-            processes.for_each(|pid| members.add(pid));
-        }
+        self.processes.remove_ended(procfs::has_ended);
     }
 
     /// The kernel nudges again only once the earlier nudges are consumed.

@@ -47,6 +47,18 @@ fn in_a_child_and_in_a_library_that_is_loaded_later() {
 }
 
 #[test]
+fn in_a_child_whose_fork_record_was_lost() {
+    let sandbox = sandbox!();
+    for flags in ["", "-e offcpu-time --wakers"] {
+        let recorded = format!("-e uprobe:libc:getpgrp {flags} -- lost_fork");
+        sandbox.run(&format!("recorder record --side-band-pages 1 {recorded}")).succeeds();
+        let stats = stats(&sandbox);
+        assert!(stats["side_band_lost"].as_u64().unwrap() > 0, "{stats}");
+        assert_eq!([&stats["events"][0]["kept"], &stats["probed_late"]], [1000, 1], "{stats}");
+    }
+}
+
+#[test]
 fn in_a_cgroup_and_on_the_whole_machine() {
     let sandbox = sandbox!();
     let Some(cgroup) = Cgroup::create("calls") else { return };

@@ -14,7 +14,7 @@ use crate::record::workload::find_program;
 use crate::symbols::sites::{Marker, Role, Searched, Site};
 use crate::text::printable;
 
-pub struct Order {
+pub struct Request {
     pub point: Point,
     /// [`Role::Entry`] stands for all that a function's calls take.
     role: Role,
@@ -36,7 +36,7 @@ fn async_body(binary: &Searched, name: &str) -> Option<String> {
     bodies.find(|body| binary.entries(body, Role::Entry).is_ok_and(|sites| !sites.is_empty()))
 }
 
-impl Order {
+impl Request {
     pub fn new(point: &Point, role: Role, programs: Vec<(Role, OwnedFd)>) -> Self {
         let named_file = match point {
             Point::Function { binary: Some(name), .. } if name.contains('/') => Some(name.into()),
@@ -94,7 +94,7 @@ impl Order {
     }
 
     /// For one that none of the target's binaries has. `files` are some of those.
-    pub fn absence(&self, files: &[MappedFile]) -> anyhow::Error {
+    pub fn not_found(&self, files: &[MappedFile]) -> anyhow::Error {
         let (Point::Function { name, .. }
         | Point::Marker { name, .. }
         | Point::Tracepoint { name, .. }) = &self.point;

@@ -1,0 +1,235 @@
+//! The one set of the processes that are being recorded.
+//!
+//! The side-band keeps the set current, and /proc repairs it after side-band records were lost.
+//! Whoever depends on the target's processes follows the set's [`Change`]s, and keeps no list of
+//! its own, so a repair reaches them all.
+
+mod family;
+#[cfg(test)]
+mod tests;
+
+use bytes::BytesMut;
+use foldhash::HashSet;
+
+use family::Family;
+
+use crate::format::events::Events;
+use crate::format::record::{Mode, Record};
+use crate::format::side_band::SideBand;
+use crate::format::{Pid, Tid};
+use crate::host::procfs;
+use crate::machine::is_anonymous;
+use crate::plan::SideBandScope;
+use crate::plan::options::{Target, Tasks};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// A process is new to the target. Whatever was known under its pid was of another process.
+    /// `parent` is `None` if no FORK record was seen.
+    Joined {
+        pid: Pid,
+        parent: Option<Pid>,
+    },
+    /// It has mapped code from a file, or may have done so unseen.
+    MappedCode(Pid),
+    ThreadExited {
+        pid: Pid,
+        tid: Tid,
+    },
+    /// All of its threads have ended.
+    Left(Pid),
+}
+
+pub struct Processes {
+    /// `None` if the target is the whole machine.
+    family: Option<Family>,
+    side_band: SideBandScope,
+    /// Side-band records that have been drained, and have yet to pass [`Self::filter_side_band`].
+    pub incoming: BytesMut,
+    /// Processes whose main thread has exited. Their other threads may live on.
+    lost_main_thread: HashSet<Pid>,
+    changes: Vec<Change>,
+}
+
+impl Processes {
+    /// Lists the target as it is now. `left_out` are the children of `-p` that are not recorded.
+    pub fn new(
+        target: &Target,
+        command: Option<Pid>,
+        left_out: Vec<Pid>,
+        side_band: SideBandScope,
+    ) -> Self {
+        let is_machine = matches!(target.tasks, Tasks::All);
+        Self::of((!is_machine).then(|| Family::list(target, command, left_out)), side_band)
+    }
+
+    fn of(family: Option<Family>, side_band: SideBandScope) -> Self {
+        Self {
+            family,
+            side_band,
+            incoming: BytesMut::new(),
+            lost_main_thread: HashSet::default(),
+            changes: Vec::new(),
+        }
+    }
+
+    pub fn is_whole_machine(&self) -> bool {
+        self.family.is_none()
+    }
+
+    pub fn contains(&self, pid: Pid) -> bool {
+        self.family.as_ref().is_none_or(|family| family.contains(pid))
+    }
+
+    /// In the order of their pids.
+    pub fn list(&self) -> Vec<Pid> {
+        self.family.as_ref().map_or_else(procfs::processes, Family::members)
+    }
+
+    /// The processes of which only the threads of `-t` are recorded.
+    pub fn partly_recorded(&self) -> HashSet<Pid> {
+        self.family.as_ref().map(|family| family.partly_recorded.clone()).unwrap_or_default()
+    }
+
+    /// Returns the changes since the last call, in order.
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.changes)
+    }
+
+    /// Applies the [`Self::incoming`] records to the set, and moves those that the recording needs
+    /// to `out`.
+    ///
+    /// The rings have given every record from before `complete`. A later record of an unknown
+    /// process is held back, since the FORK that makes it a member may still be in another ring.
+    pub fn filter_side_band(&mut self, events: &Events, complete: u64, out: &mut BytesMut) {
+        let incoming = self.incoming.split();
+        let with_time = |record| (events.time_of(record).unwrap_or(0), record);
+        let mut records = Vec::from_iter(Record::all(&incoming).map(with_time));
+        records.sort_by_key(|&(time, _)| time);
+        for (time, record) in records {
+            let is_ours = SideBand::parse(record).is_none_or(|parsed| self.apply(&parsed, time));
+            if is_ours || self.side_band == SideBandScope::Target {
+                out.extend_from_slice(record.bytes());
+            } else if time >= complete {
+                self.incoming.extend_from_slice(record.bytes());
+            } else if self.side_band == SideBandScope::EveryoneKept {
+                out.extend_from_slice(record.bytes());
+            }
+        }
+    }
+
+    /// Returns false for a record of a process outside the target.
+    fn apply(&mut self, record: &SideBand, time: u64) -> bool {
+        let pid = match record {
+            SideBand::Fork(task) if task.pid != task.parent_pid => {
+                return self.apply_fork(task.pid, task.parent_pid, time);
+            }
+            SideBand::Exit(task) if self.contains(task.pid) => {
+                self.apply_exit(task.pid, task.tid);
+                return true;
+            }
+            SideBand::Exit(_) => return false,
+            SideBand::Fork(task) => task.pid,
+            SideBand::Mmap(map) => map.pid,
+            SideBand::Comm(comm) => comm.pid,
+            SideBand::KernelSymbol(_) | SideBand::Cgroup { .. } => return true,
+        };
+        if self.side_band == SideBandScope::Target {
+            // Only the target's tasks have the event, so this one's FORK was lost or is yet to come.
+            self.add_without_fork(pid, time);
+        }
+        if !self.contains(pid) {
+            return false;
+        }
+        match record {
+            SideBand::Mmap(map)
+                if map.mode == Mode::User && map.is_executable() && !is_anonymous(map) =>
+            {
+                self.changes.push(Change::MappedCode(pid));
+            }
+            // The thread that execs becomes the main thread.
+            SideBand::Comm(comm) if comm.exec => _ = self.lost_main_thread.remove(&pid),
+            _ => {}
+        }
+        true
+    }
+
+    fn apply_fork(&mut self, pid: Pid, parent: Pid, time: u64) -> bool {
+        if self.side_band == SideBandScope::Target {
+            self.add_without_fork(parent, time);
+        }
+        if let Some(family) = &mut self.family {
+            if family.was_known_at(pid, time) {
+                return true;
+            }
+            if !family.inherits || !family.contains(parent) {
+                // The pid has gone to a process outside the target.
+                if family.remove(pid) {
+                    self.lost_main_thread.remove(&pid);
+                    self.changes.push(Change::Left(pid));
+                }
+                return false;
+            }
+            family.add_forked(pid, time);
+        }
+        self.lost_main_thread.remove(&pid);
+        self.changes.push(Change::Joined { pid, parent: Some(parent) });
+        true
+    }
+
+    fn apply_exit(&mut self, pid: Pid, tid: Tid) {
+        self.changes.push(Change::ThreadExited { pid, tid });
+        if tid == pid.main_thread() {
+            self.lost_main_thread.insert(pid);
+        }
+    }
+
+    /// For a process that is known to descend from the target, and that existed at `time`.
+    fn add_without_fork(&mut self, pid: Pid, time: u64) {
+        if let Some(family) = &mut self.family
+            && family.inherits
+            && !family.contains(pid)
+        {
+            family.add_found(pid, time);
+            self.changes.push(Change::Joined { pid, parent: None });
+        }
+    }
+
+    /// Looks in /proc for children whose FORK records were lost, or came before the side-band was
+    /// on. Returns all the processes whose side-band the recording needs.
+    ///
+    /// It cannot find orphans. Those join once a record or a sample of theirs is seen.
+    pub fn rescan(&mut self, now: u64) -> Vec<Pid> {
+        for pid in self.family.as_mut().map(Family::find_unknown_children).unwrap_or_default() {
+            self.add_without_fork(pid, now);
+        }
+        if self.side_band == SideBandScope::EveryoneKept {
+            procfs::processes()
+        } else {
+            self.list()
+        }
+    }
+
+    /// Notes that a process was read from /proc, because [`Self::rescan`] or a sample named it.
+    pub fn note_described(&mut self, pid: Pid, now: u64) {
+        if self.contains(pid) {
+            self.changes.push(Change::MappedCode(pid));
+        } else if self.side_band != SideBandScope::EveryoneKept {
+            self.add_without_fork(pid, now);
+        }
+    }
+
+    /// Removes the processes that have ended. The side-band must be drained between two calls.
+    pub fn remove_ended(&mut self, has_ended: impl Fn(Pid) -> bool) {
+        let mut ended = Vec::from_iter(self.lost_main_thread.extract_if(|&pid| has_ended(pid)));
+        if let Some(family) = &mut self.family {
+            family.remove_ended(&mut ended, has_ended);
+        }
+        self.changes.extend(ended.into_iter().map(Change::Left));
+    }
+
+    /// False if the target is the whole machine.
+    pub fn have_all_ended(&self) -> bool {
+        self.family.as_ref().is_some_and(|family| family.iter().all(procfs::has_ended))
+    }
+}
