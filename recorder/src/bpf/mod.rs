@@ -45,6 +45,7 @@ pub use tables::NameTables;
 
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
+use crate::format::event_kind::EventKind;
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
 use crate::host::kernel_types::{KernelTypes, finds_mappings};
@@ -122,7 +123,7 @@ impl KernelFilter {
         let (name, aggregates) = (&event.spec.name, event.delivery == Delivery::Aggregated);
         if !machine.may_use_ebpf() {
             return Err(refusal::ebpf_privilege(match aggregates {
-                _ if event.spec.attr.is_from_ebpf() => name,
+                _ if event.spec.attr.event_kind().is_from_ebpf() => name,
                 true => "--aggregate",
                 false => "--filter",
             }));
@@ -209,7 +210,7 @@ impl KernelFilter {
             let btf = types.btf().with_context(refused)?;
             let stopwatch = Stopwatch::attach(ebpf, timing, scheduler, cpus, btf);
             loaded.stopwatch = Some(stopwatch.with_context(refused)?);
-        } else if event.spec.attr.is_probe() {
+        } else if event.spec.attr.event_kind() == EventKind::Probe {
             let program = probes::load_for_sites(&mut ebpf, Role::Sample).with_context(refused)?;
             loaded.sampler = Some(Sampler { program, switch: Switch::new(&ebpf)?, ebpf });
         } else {
@@ -305,7 +306,7 @@ fn load_object(
             ("WAIT_CPUS", cpus),
         ]);
         if is_recent() { WAITS_OBJECT } else { PORTABLE_WAITS_OBJECT }
-    } else if event.spec.attr.is_probe() {
+    } else if event.spec.attr.event_kind() == EventKind::Probe {
         sizes.push(("MEMBERS", MAX_MEMBERS));
         if is_recent() { PROBES_OBJECT } else { PORTABLE_PROBES_OBJECT }
     } else if settings.is_plain() || !is_recent() {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use super::KernelFilter;
 use crate::format::attr::{Attr, Flags, SampleType, pmu, software};
+use crate::format::event_kind::EventKind;
 use crate::perf::event::{EventFd, Subject};
 use crate::perf::pieces::Assembler;
 use crate::perf::relayed::Repair;
@@ -19,8 +20,8 @@ pub fn open(
     rings: &mut Rings,
     filter: &mut KernelFilter,
 ) -> Result<Vec<EventFd>> {
-    let repair = Repair::new(wanted).filter(|_| !wanted.is_wait());
-    let has_raw_data = repair.is_some() || wanted.is_wait();
+    let repair = Repair::new(wanted).filter(|_| wanted.event_kind() != EventKind::Wait);
+    let has_raw_data = repair.is_some() || wanted.event_kind() == EventKind::Wait;
     let attr = Attr {
         period_or_freq: 1,
         sample_type: wanted.sample_type

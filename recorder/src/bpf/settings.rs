@@ -51,8 +51,9 @@ pub fn for_event(
     let mut terms: Vec<_> = filter.terms().collect();
     terms.sort_by_key(|term| term.field as u8);
     terms.dedup_by_key(|term| term.field);
-    let reads_tasks =
-        settings.copies_stacks != 0 || attr.is_from_ebpf() || event.following != Following::Nothing;
+    let reads_tasks = settings.copies_stacks != 0
+        || attr.event_kind().is_from_ebpf()
+        || event.following != Following::Nothing;
     if reads_tasks || !settings.tested.stack.is_empty() {
         match types.btf().and_then(task_layout) {
             Some(layout) => settings.task = layout,
@@ -70,7 +71,9 @@ pub fn for_event(
     }
     let add_field = |settings: &mut Settings, field: Field, name: &str| {
         let prepared = prepared_member(field, &event.spec.attr, machine);
-        let Some((member, extra_offset, mask)) = prepared.filter(|_| !attr.is_from_ebpf()) else {
+        let Some((member, extra_offset, mask)) =
+            prepared.filter(|_| !attr.event_kind().is_from_ebpf())
+        else {
             // A wait has the CPU that it ends on, and its own way to a legacy cgroup.
             match field {
                 Field::Cpu if event.takes_stacks_early() => return Ok(()),
@@ -104,7 +107,7 @@ pub fn for_event(
         Field::Cgroup if !settings.tested.cgroup.is_empty() => true,
         Field::Uid | Field::Gid => event.is_changeable,
         // A relayed sample has its own.
-        Field::Time | Field::Id if !attr.is_from_ebpf() => false,
+        Field::Time | Field::Id if !attr.event_kind().is_from_ebpf() => false,
         _ => event.is_changeable && is_recorded(field, attr),
     };
     for term in Vec::from_iter(TERMS.iter().filter(|term| is_wanted(term.field))) {

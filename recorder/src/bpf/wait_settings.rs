@@ -60,7 +60,7 @@ pub fn for_event(
             true => filter.least_kept(Field::Wait),
             false => 0,
         },
-        own_sample_ns: event.spec.attr.own_sample_ns(),
+        own_sample_ns: event.spec.attr.least_unmerged_period(),
         scheduler: scheduler.address,
         possible_cpus: possible_cpus.into(),
         state: in_task("__state").or_else(|| in_task("state"))?,

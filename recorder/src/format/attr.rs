@@ -65,11 +65,6 @@ const AGGREGATED: u64 = u64::from_le_bytes(*b"aggregat");
 /// Only on the way from a ring to a file.
 const COPIED: u64 = u64::from_le_bytes(*b"stackcpy");
 const TO_BE_MENDED: u64 = u64::from_le_bytes(*b"stacktop");
-/// In `config1`, which means nothing to a software event.
-const WAITS: u64 = u64::from_le_bytes(*b"offcpu\0\0");
-const WAKERS: u64 = u64::from_le_bytes(*b"wakers\0\0");
-const PROBE: u64 = u64::from_le_bytes(*b"probe\0\0\0");
-const PART_OF_WALL: u64 = u64::from_le_bytes(*b"wall\0\0\0\0");
 /// In `max_stack`, for call chains that recorder made, and that are marked if they are cut.
 const UNWOUND: u16 = u16::MAX;
 const MENDED: u16 = u16::MAX - 1;
@@ -234,66 +229,6 @@ impl Attr {
     pub fn frame_limit(&self) -> usize {
         const KERNEL_DEFAULT: u16 = 127;
         if self.max_stack == 0 { KERNEL_DEFAULT } else { self.max_stack }.into()
-    }
-
-    /// That of `offcpu-time`. A sample's time is the end of a wait, or of a piece of it. Its period
-    /// is the length of the piece, and its weight the length of the wait up to then.
-    pub fn of_waits() -> Self {
-        Self { config1: WAITS, ..Self::new(pmu::SOFTWARE, software::BPF_OUTPUT) }
-    }
-
-    #[inline]
-    pub fn is_wait(&self) -> bool {
-        self.config1 == WAITS && self.kind == pmu::SOFTWARE
-    }
-
-    /// For waits: from which length on `--aggregate` merges none.
-    pub fn own_sample_ns(&self) -> u64 {
-        if self.is_wait() && self.config2 != 0 { self.config2 } else { u64::MAX }
-    }
-
-    /// That of `offcpu-waker`, for these waits. A sample comes just before the wait that it ended,
-    /// with the same time and period, and has the tid of the woken thread for its address.
-    pub fn of_wakers(waits: &Self) -> Self {
-        let sample_type = (waits.sample_type - SampleType::WEIGHT) | SampleType::ADDR;
-        Self { config1: WAKERS, config2: 0, sample_type, ..*waits }
-    }
-
-    #[inline]
-    pub fn is_waker(&self) -> bool {
-        use SampleType as T;
-        let needed = T::IDENTIFIER | T::IP | T::TID | T::TIME | T::ADDR | T::PERIOD;
-        self.config1 == WAKERS
-            && self.kind == pmu::SOFTWARE
-            && self.sample_type & (needed | T::ID | T::STREAM_ID) == needed
-    }
-
-    /// That of a probe in a program. Each hit is a sample.
-    pub fn of_probe() -> Self {
-        Self { config1: PROBE, ..Self::new(pmu::SOFTWARE, software::BPF_OUTPUT) }
-    }
-
-    pub fn is_probe(&self) -> bool {
-        self.config1 == PROBE && self.kind == pmu::SOFTWARE
-    }
-
-    /// Whether its samples are taken by eBPF programs on hooks, and by no perf event.
-    pub fn is_from_ebpf(&self) -> bool {
-        self.is_wait() || self.is_probe()
-    }
-
-    /// Says of a clock that views add the waits to it.
-    pub fn mark_part_of_wall(&mut self) {
-        self.config1 = PART_OF_WALL;
-    }
-
-    pub fn is_part_of_wall(&self) -> bool {
-        self.is_clock() && self.config1 == PART_OF_WALL
-    }
-
-    /// Whether its periods are nanoseconds.
-    pub fn measures_time(&self) -> bool {
-        self.is_clock() || self.is_wait() || self.is_waker()
     }
 
     /// Whether the event only carries side-band records.

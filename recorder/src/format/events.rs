@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use super::OpenError;
 use super::attr::{Attr, Flags, SampleType};
 use super::cursor::Cursor;
+use super::event_kind::SampleRole;
 use super::event_name::split_core_pmu;
 use super::note::Note;
 use super::record::{Kind, Record, Trailer};
@@ -114,7 +115,7 @@ impl Events {
     /// The two events of `--wall`, in order.
     pub fn wall(&self) -> Option<[usize; 2]> {
         let clock = self.list.iter().position(|event| event.attr.is_part_of_wall())?;
-        let waits = self.list.iter().position(|event| event.attr.is_wait())?;
+        let waits = self.list.iter().position(|event| event.attr.role() == SampleRole::OffCpu)?;
         Some([clock.min(waits), clock.max(waits)])
     }
 

@@ -73,7 +73,11 @@ impl Tally {
 
     /// The part of the event's count whose fate is known. For waits, that is in nanoseconds.
     pub fn accounted_count(&self, attr: &Attr) -> u64 {
-        if attr.is_wait() { self.known_period() } else { self.accounted() }
+        if attr.event_kind().accounts_for_periods() {
+            self.known_period()
+        } else {
+            self.accounted()
+        }
     }
 
     pub fn known_period(&self) -> u64 {
@@ -271,7 +275,9 @@ pub fn sum(figures: impl IntoIterator<Item = u64>) -> u64 {
 /// depth limit.
 #[inline]
 pub fn needs_parsing(sample: Record, attr: &Attr) -> bool {
-    attr.is_aggregated() || attr.is_wait() || sample.bytes().len() > 8 * attr.frame_limit()
+    attr.is_aggregated()
+        || attr.event_kind().accounts_for_periods()
+        || sample.bytes().len() > 8 * attr.frame_limit()
 }
 
 /// The entry for an event, which a pipe may declare at any time.
@@ -303,7 +309,8 @@ impl Ledger {
             let parsed = needs_parsing(record, attr).then(|| Sample::parse(record, attr, event));
             match parsed.flatten() {
                 Some(sample) => {
-                    let period = if attr.is_wait() { sample.period } else { 0 };
+                    let period =
+                        if attr.event_kind().accounts_for_periods() { sample.period } else { 0 };
                     self.keep(event, sample.count(), period, sample.marks);
                 }
                 None => self.keep(event, 1, 0, Marks::from_misc(record.misc())),

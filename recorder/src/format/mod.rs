@@ -9,6 +9,7 @@ mod cursor;
 mod decode;
 mod deferred;
 pub mod encoding;
+pub mod event_kind;
 pub mod event_name;
 pub mod events;
 pub mod features;

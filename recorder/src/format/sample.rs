@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::attr::{Attr, BranchType, ReadFormat, SampleType};
 use super::cursor::Cursor;
+use super::event_kind::SampleRole;
 use super::interpreted::is_interpreted;
 use super::note::{Cut, Marks};
 use super::record::{HEADER_BYTES, Kind, Mode, Record, misc, put_record};
@@ -119,31 +120,38 @@ impl<'a> Sample<'a> {
         Mode::from_misc(self.record.misc())
     }
 
+    /// Why its thread was off the CPU, if it was.
     #[inline]
-    pub fn state(&self) -> State {
+    pub fn off_cpu_state(&self) -> Option<State> {
         let bits = self.record.misc() >> misc::STATE_SHIFT;
-        if self.attr.is_wait() { State::numbered(bits.into()) } else { State::Running }
+        (self.attr.role() == SampleRole::OffCpu).then(|| State::numbered(bits.into()))
     }
 
-    /// Whether its period is the time just before it, as that of a single wait is.
     #[inline]
-    pub fn is_lasting(&self) -> bool {
-        self.attr.is_wait() && self.merged <= 1
+    pub fn state(&self) -> State {
+        self.off_cpu_state().unwrap_or(State::Running)
+    }
+
+    /// Whether it covers the period just before its time, as a single wait does.
+    #[inline]
+    pub fn is_interval(&self) -> bool {
+        self.attr.role() == SampleRole::OffCpu && self.merged <= 1
     }
 
     #[inline]
     pub fn start(&self) -> u64 {
-        if self.is_lasting() { self.time.saturating_sub(self.period) } else { self.time }
+        if self.is_interval() { self.time.saturating_sub(self.period) } else { self.time }
     }
 
-    /// Of a waker: whether it is an interrupt, and no thread.
+    /// For a waker: whether it is an interrupt rather than a thread.
     pub fn is_interrupt(&self) -> bool {
-        self.attr.is_waker() && self.record.misc() & misc::BY_INTERRUPT != 0
+        self.attr.role() == SampleRole::Cause && self.record.misc() & misc::BY_INTERRUPT != 0
     }
 
-    /// Whether its thread was in the kernel. A wait's was, though it counts for its place in user space.
+    /// Whether its thread was in the kernel. That is so for every wait and waker, though their
+    /// mode is that of the user code which made the system call.
     pub fn was_in_kernel(&self) -> bool {
-        self.mode() == Mode::Kernel || self.attr.is_wait() || self.attr.is_waker()
+        self.mode() == Mode::Kernel || self.attr.role() != SampleRole::OnCpu
     }
 
     /// The id and running total of each counter that the sample read.

@@ -43,7 +43,7 @@ impl Merger {
             thread.version(Mode::Kernel).get(),
             sample.ip,
             sample.state() as u64,
-            if sample.period < sample.attr.own_sample_ns() { 0 } else { sample.time },
+            if sample.period < sample.attr.least_unmerged_period() { 0 } else { sample.time },
         ];
         self.key.clear();
         self.key.extend(head.into_iter().chain(sample.callchain.iter().map(|entry| entry.get())));

@@ -29,6 +29,7 @@ use unwind::{Stack, Stacks};
 use wakers::{Held, Wakers};
 
 use crate::format::attr::UserStack;
+use crate::format::event_kind::SampleRole;
 use crate::format::interpreted::Volume;
 use crate::format::ledger::{Changes, Ledger, entry};
 use crate::format::note::{Cut, UndecidedCause};
@@ -292,7 +293,7 @@ impl<C: Consumer> Pipeline<C> {
     #[inline(never)]
     fn unwind_and_filter(&mut self, header: &Header, sample: &Sample) -> Result<()> {
         self.filters.learn_events(header)?;
-        let gate = self.gate.as_ref().filter(|_| !sample.attr.is_waker());
+        let gate = self.gate.as_ref().filter(|_| sample.attr.role() != SampleRole::Cause);
         let of_call = gate.map_or(Verdict::Keep, |gate| gate.evaluate(sample.tid, sample.time));
         if of_call == Verdict::Drop {
             return self.pass_on(header, sample, *sample, of_call);
@@ -363,7 +364,9 @@ impl<C: Consumer> Pipeline<C> {
         verdict: Verdict,
     ) -> Result<()> {
         let changes = entry(&mut self.changes, sample.event);
-        let waker = sample.attr.is_wait().then(|| self.wakers.take(sample.tid)).flatten();
+        let waker = (sample.attr.role() == SampleRole::OffCpu)
+            .then(|| self.wakers.take(sample.tid))
+            .flatten();
         let cause = if let Verdict::Undecided(cause) = verdict { Some(cause) } else { None };
         let is_final = cause.is_some() && cause != self.deferred;
         if verdict == Verdict::Drop || is_final && self.undecided == Undecided::Drop {
@@ -376,7 +379,7 @@ impl<C: Consumer> Pipeline<C> {
         if kept.marks != sample.marks {
             changes.mark_sample(sample, kept.marks);
         }
-        if sample.attr.is_waker() {
+        if sample.attr.role() == SampleRole::Cause {
             let displaced = self.wakers.hold(&kept);
             self.drop_wakers(header, displaced);
             return Ok(());
@@ -437,9 +440,9 @@ impl<C: Consumer> Visitor for Pipeline<C> {
             self.now = self.now.max(sample.time);
         }
         self.recompile_up_to(sample.time);
-        if sample.attr.is_wait() {
+        if sample.attr.role() == SampleRole::OffCpu {
             self.take_wait(header, sample)
-        } else if sample.attr.is_waker() {
+        } else if sample.attr.role() == SampleRole::Cause {
             self.unwind_and_filter(header, sample)
         } else if !self.selects(sample) {
             Ok(())

@@ -6,6 +6,7 @@ use zerocopy::little_endian::U64;
 
 use crate::format::Header;
 use crate::format::attr::UserStack;
+use crate::format::event_kind::EventKind;
 use crate::format::features::Feature;
 use crate::format::note::Cut;
 use crate::format::python::PythonStack;
@@ -212,7 +213,7 @@ impl Stacks {
         let after_leaf = stack.chain.len() - walked + 1;
         // From Linux 6.12 on, the kernel puts in the caller of a probed function itself.
         let first_walked = stack.chain.get(after_leaf).map(|entry| entry.get());
-        if sample.attr.is_probe()
+        if sample.attr.event_kind() == EventKind::Probe
             && first_walked.is_some()
             && first_walked == self.recovered.first().copied()
         {

@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use super::capabilities::Capabilities;
 use super::placement::{Means, Placement};
 use super::{Plan, PlannedEvent, Role};
+use crate::format::event_kind::EventKind;
 use crate::format::note::MAX_TEXT_BYTES;
 
 impl PlannedEvent {
@@ -51,7 +52,8 @@ impl Plan {
             MAX_TEXT_BYTES >> 10
         );
         let place = |event: &PlannedEvent| {
-            let takes_filters = event.role == Role::Samples && !event.spec.attr.is_waker();
+            let takes_filters =
+                event.role == Role::Samples && event.spec.attr.event_kind() != EventKind::Waker;
             let placement = takes_filters.then(|| event.place_anew(texts, machine)).transpose()?;
             Ok(placement.filter(|_| !texts.is_empty()))
         };

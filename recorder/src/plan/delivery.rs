@@ -10,6 +10,7 @@ use super::options::Sampling;
 use super::placement::kernel_soon_settles;
 use super::{PlannedEvent, Reach};
 use crate::format::attr::{Attr, SampleType, UserStack, pmu};
+use crate::format::event_kind::EventKind;
 use crate::host::clock::Clock;
 
 /// The fields that are dear, and that a relayed event therefore does not ask for itself.
@@ -37,7 +38,7 @@ impl PlannedEvent {
             let tests_cgroups = self.filter.iter().any(|it| !it.filter.cgroup_facts().is_empty());
             self.ring_fields.set(SampleType::CGROUP, tests_cgroups);
             self.delivery = Delivery::Aggregated;
-        } else if self.reach == Reach::Threads || self.spec.attr.is_from_ebpf() {
+        } else if self.reach == Reach::Threads || self.spec.attr.event_kind().is_from_ebpf() {
             self.delivery = Delivery::Relayed;
         } else if self.is_filtered_by_ebpf() && self.spec.attr.samples(SampleType::CALLCHAIN) {
             match self.obstacle_to_relay() {
@@ -70,7 +71,7 @@ impl PlannedEvent {
             | SampleType::WEIGHT_STRUCT
             | SampleType::DATA_SRC
             | SampleType::TRANSACTION;
-        if attr.is_from_ebpf() {
+        if attr.event_kind().is_from_ebpf() {
             None
         } else if attr.kind == pmu::TRACEPOINT {
             Some("a tracepoint takes no eBPF program")
@@ -102,7 +103,7 @@ impl PlannedEvent {
             "--aggregate cannot walk the stacks of the precise event `{name}`; drop its `p`"
         );
         let mut unmergeable = attr.sample_type - self.fields_for_filter - AGGREGATED;
-        if attr.is_wait() {
+        if attr.event_kind() == EventKind::Wait {
             unmergeable -= SampleType::WEIGHT;
         }
         if let Some((field, _)) = unmergeable.iter_names().next() {

@@ -5,6 +5,7 @@ use super::placement::Site;
 use super::probes::{Bounds, CallPlan};
 use super::{Plan, PlannedEvent, Reach, Role};
 use crate::format::attr::{Flags, SampleType, UserStack};
+use crate::format::event_kind::EventKind;
 
 impl Plan {
     pub fn explain(&self) -> Vec<String> {
@@ -38,9 +39,11 @@ fn describe_calls(CallPlan { choice, bounds }: &CallPlan) -> Vec<String> {
 fn describe(event: &PlannedEvent) -> Vec<String> {
     let attr = &event.ring_attr();
     let rate = match attr.period_or_freq {
-        _ if attr.is_wait() => "a sample for each wait".into(),
-        _ if attr.is_probe() => "a sample for each hit".into(),
-        _ if attr.is_waker() => "a sample for the waker of each wait that is kept".into(),
+        _ if attr.event_kind() == EventKind::Wait => "a sample for each wait".into(),
+        _ if attr.event_kind() == EventKind::Probe => "a sample for each hit".into(),
+        _ if attr.event_kind() == EventKind::Waker => {
+            "a sample for the waker of each wait that is kept".into()
+        }
         rate if attr.has(Flags::FREQ) => format!("{rate} samples a second"),
         period => format!("{period} occurrences a sample"),
     };

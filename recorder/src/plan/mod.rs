@@ -33,6 +33,7 @@ use sampling::{always_sampled, configure_sampling};
 pub use waits::Timing;
 
 use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, UserStack, pmu, software};
+use crate::format::event_kind::EventKind;
 use crate::host::cgroups::{Hierarchy, OpenCgroup};
 use crate::host::cpus::CpuList;
 use crate::host::limits::kernel_setting;
@@ -128,7 +129,7 @@ impl PlannedEvent {
             || self.is_changeable
             || self.delivery != Delivery::Direct
             || self.user_stack == UserStack::Copied;
-        needs_one && !self.spec.attr.is_waker()
+        needs_one && self.spec.attr.event_kind() != EventKind::Waker
     }
 
     pub fn event_filter(&self) -> Option<&str> {
@@ -210,7 +211,7 @@ impl Plan {
         plan.wakes_on_mmap |= plan.has_probes();
         let relays_all = is_crowded && plan.can_relay_all();
         for event in &mut plan.events {
-            if relays_all && !event.spec.attr.is_from_ebpf() {
+            if relays_all && !event.spec.attr.event_kind().is_from_ebpf() {
                 event.reach = Reach::Threads;
             }
             event.choose_delivery(&options.sampling);
@@ -304,7 +305,7 @@ impl Plan {
                 self.sample_cpus.intersection(group[0].cpus.as_ref().unwrap_or(&self.online));
             let leader = self.events.len();
             ensure!(
-                group.len() == 1 || group.iter().all(|spec| !spec.attr.is_from_ebpf()),
+                group.len() == 1 || group.iter().all(|spec| !spec.attr.event_kind().is_from_ebpf()),
                 "waits and probes take no counter, so they are in no group; list them apart"
             );
             for spec in group.into_iter().filter(|_| !cpus.is_empty()) {
@@ -312,9 +313,9 @@ impl Plan {
                 let mut event =
                     PlannedEvent::new(spec, Role::Samples, cpus.clone(), &options.target.tasks);
                 (event.leader, event.following) = (leader, self.confinement());
-                if event.spec.attr.is_wait() {
+                if event.spec.attr.event_kind() == EventKind::Wait {
                     event.time_waits(options)?;
-                } else if event.spec.attr.is_probe() {
+                } else if event.spec.attr.event_kind() == EventKind::Probe {
                     event.sample_hits(options)?;
                 } else {
                     configure_sampling(&mut event.spec, options)?;

@@ -10,6 +10,7 @@ use super::events::Spec;
 use crate::filter::predicate::Predicate;
 use crate::filter::{Clause, Filter, Scope};
 use crate::format::attr::Flags;
+use crate::format::event_kind::EventKind;
 use crate::format::tracing::{Tracepoint, counts_time};
 use crate::host::cgroups::Hierarchy;
 use crate::host::kernel_types::pid_namespace;
@@ -81,10 +82,10 @@ impl Placement {
         machine: &dyn Capabilities,
     ) -> Result<Self> {
         let filter = Filter::new(texts, &ThisMachine(event, machine))?;
-        let is_from_ebpf = event.attr.is_from_ebpf();
-        if event.attr.is_wait() {
+        let is_from_ebpf = event.attr.event_kind().is_from_ebpf();
+        if event.attr.event_kind() == EventKind::Wait {
             super::waits::check_terms(&filter)?;
-        } else if event.attr.is_probe() {
+        } else if event.attr.event_kind() == EventKind::Probe {
             super::probes::check_terms(&filter)?;
         }
         // Only a perf event's sample has the ids of a task in any namespace.

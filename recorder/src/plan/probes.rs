@@ -9,6 +9,7 @@ use super::options::{CallChoice, Level, Options, Rate};
 use super::{Plan, PlannedEvent, Reach};
 use crate::filter::Filter;
 use crate::format::attr::{Attr, Flags, SampleType};
+use crate::format::event_kind::EventKind;
 use crate::host::clock::Clock;
 
 /// Far longer than any name that is typed.
@@ -219,7 +220,8 @@ impl Plan {
                 spec.name
             );
         }
-        if specs().any(|spec| spec.attr.is_probe()) && specs().all(|spec| spec.attr.is_from_ebpf())
+        if specs().any(|spec| spec.attr.event_kind() == EventKind::Probe)
+            && specs().all(|spec| spec.attr.event_kind().is_from_ebpf())
         {
             ensure!(
                 sampling.rate.is_none_or(|rate| rate == Rate::Period(1)),

@@ -7,6 +7,7 @@ use super::PlannedEvent;
 use super::capabilities::Capabilities;
 use super::options::{CallGraph, Level, Sampling};
 use crate::format::attr::{Flags, SampleType, UserStack};
+use crate::format::event_kind::EventKind;
 use crate::host::limits::kernel_setting;
 
 /// Where whole stacks cannot be had. A dump takes its full size in the ring, however little is used.
@@ -77,7 +78,7 @@ impl PlannedEvent {
             // its function has a frame.
             Some(CallGraph::FramePointers)
                 if self.tests_stacks()
-                    || self.spec.attr.is_probe()
+                    || self.spec.attr.event_kind() == EventKind::Probe
                     || cfg!(target_arch = "aarch64") =>
             {
                 self.ask_for(UserStack::ToBeMended, TOP_BYTES);

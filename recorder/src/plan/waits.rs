@@ -11,6 +11,7 @@ use super::sampling::always_sampled;
 use super::{Delivery, Plan, PlannedEvent, Reach, Role};
 use crate::filter::Filter;
 use crate::format::attr::{Attr, Flags, SampleType};
+use crate::format::event_kind::EventKind;
 use crate::format::event_name::{WAITS, WAKERS};
 use crate::host::clock::Clock;
 use crate::host::procfs;
@@ -125,7 +126,7 @@ impl Plan {
     }
 
     pub fn wakers(&self) -> Option<usize> {
-        self.events.iter().position(|event| event.spec.attr.is_waker())
+        self.events.iter().position(|event| event.spec.attr.event_kind() == EventKind::Waker)
     }
 
     /// Refuses the flags that no event has a use for, and warns of filters that leave one nothing.

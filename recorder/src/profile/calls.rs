@@ -121,8 +121,8 @@ pub struct Function {
     pub mode: Mode,
     /// Where it starts, in the latest binary that had it. `None` if it has no symbol.
     pub start: Option<Place>,
-    /// Whether it stands for a function's waits in one state, which its name ends with.
-    pub is_wait: bool,
+    /// Set if it stands for a function's time off the CPU in this state, which its name ends with.
+    pub state: Option<State>,
 }
 
 /// It has its own copies of names, so the machine is free to forget the binaries that have gone.
@@ -210,7 +210,7 @@ impl Calls {
                     name: name.into(),
                     mode,
                     start,
-                    is_wait: false,
+                    state: None,
                 });
                 self.functions.len() as FunctionId - 1
             });
@@ -224,7 +224,7 @@ impl Calls {
             let Function { binary, name, mode, start, .. } = &self.functions[function as usize];
             let name = [name, format!(" [{}]", state.name()).as_bytes()].concat();
             let (binary, mode, start) = (binary.clone(), *mode, *start);
-            self.functions.push(Function { binary, name, mode, start, is_wait: true });
+            self.functions.push(Function { binary, name, mode, start, state: Some(state) });
             self.functions.len() as FunctionId - 1
         })
     }
@@ -239,8 +239,8 @@ impl Calls {
         {
             stack.push(self.function_at(thread, mode, address));
         }
-        if sample.attr.is_wait() {
-            stack[0] = self.waiting_in(stack[0], sample.state());
+        if let Some(state) = sample.off_cpu_state() {
+            stack[0] = self.waiting_in(stack[0], state);
         }
         // The chain usually starts with the sampled address again.
         let functions = &stack[usize::from(stack.get(1) == Some(&stack[0]))..];

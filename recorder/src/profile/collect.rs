@@ -10,6 +10,7 @@ use super::frames::{Detail, FrameId, Frames, Inlines};
 use super::histogram::{Histogram, Weight};
 use super::intern::Interner;
 use super::stacks::{Stack, StackTable};
+use crate::format::event_kind::SampleRole;
 use crate::format::record::{Mode, Record};
 use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Tid};
@@ -38,7 +39,7 @@ pub struct Breakdown {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Context {
     pub event: u32,
-    pub is_wait: bool,
+    pub role: SampleRole,
     pub mode: Mode,
     pub comm: CommId,
     pub pid: Pid,
@@ -212,7 +213,7 @@ impl Collector {
         });
         let context = self.contexts.intern(Context {
             event: event as u32,
-            is_wait: sample.attr.is_wait(),
+            role: sample.attr.role(),
             mode,
             comm: if by.comm { thread.comm } else { CommId::default() },
             pid: if by.thread { pid } else { Pid::default() },
@@ -313,7 +314,7 @@ impl Consumer for Collector {
     #[inline(always)]
     fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         match self.breakdown.time_step_ns {
-            Some(step) if sample.is_lasting() => {
+            Some(step) if sample.is_interval() => {
                 self.add_by_steps(machine, sample, step);
             }
             _ => self.add(machine, sample),

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use foldhash::{HashMap, HashSet};
+use recorder_common::waits::State;
 
 use super::cache::AddressCache;
 use super::intern::{Interner, SliceInterner};
@@ -192,17 +193,17 @@ impl Frames {
     }
 
     #[cold]
-    fn push_above_wait(&mut self, wait: &Sample, stack: &mut Vec<FrameId>) {
+    fn push_state_and_waker(&mut self, state: State, stack: &mut Vec<FrameId>) {
         stack.append(&mut self.waker);
-        stack.push(self.label_frame(format!("[{}]", wait.state().name()).as_bytes(), false));
+        stack.push(self.label_frame(format!("[{}]", state.name()).as_bytes(), false));
     }
 
     /// Appends the sample's frames, leaf first: its call chain, or without one its own address.
     /// Above a wait's come its state and its waker.
     #[inline]
     pub fn push_stack(&mut self, thread: &ThreadView, sample: &Sample, stack: &mut Vec<FrameId>) {
-        if sample.attr.is_wait() {
-            self.push_above_wait(sample, stack);
+        if let Some(state) = sample.off_cpu_state() {
+            self.push_state_and_waker(state, stack);
         }
         let before = stack.len();
         let wants_call_sites =

@@ -106,7 +106,7 @@ impl Totals {
             encoder.lost(newly_lost + drops.lost - written.lost);
             encoder.filtered(drops.samples - written.samples);
             put_increment(out, index, Counter::FILTERED_PERIOD, drops.period - written.period);
-            if event.attr.is_wait() {
+            if event.attr.event_kind().accounts_for_periods() {
                 put_increment(
                     out,
                     index,

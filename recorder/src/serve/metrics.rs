@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::format::event_kind::EventKind;
 use crate::format::event_name::WAITS;
 use crate::format::ledger::{Tally, sum};
 use crate::host::clock::Clock;
@@ -80,7 +81,7 @@ pub fn text(window: &Contents, replies: &BTreeMap<u16, u64>) -> String {
 fn add_ledger(page: &mut Page, window: &Contents) {
     let (mut tallies, mut waits) = (BTreeMap::<&str, Tally>::new(), None);
     for (_, event, tally) in sampled_events(window.header(), &window.ledger) {
-        waits = waits.or(event.attr.is_wait().then(|| tally.clone()));
+        waits = waits.or((event.attr.event_kind() == EventKind::Wait).then(|| tally.clone()));
         tallies.entry(&event.name).or_default().absorb(tally);
     }
     let fates = |event, figures: [u64; 3]| {

@@ -9,6 +9,7 @@ use super::targets::OTHER;
 use crate::filter::mentions;
 use crate::filter::predicate::Predicate;
 use crate::format::Header;
+use crate::format::event_kind::SampleRole;
 use crate::format::event_name::{WAITS, split_core_pmu};
 use crate::machine::owner::Service;
 use crate::pipeline::filter::compile;
@@ -139,13 +140,13 @@ impl Offer<'_> {
             (Product::Waiting, Some(_)) => bail!("this path is for waits alone; drop `event`"),
             (Product::Waiting, None) => {
                 ensure!(
-                    sampled.any(|it| it.attr.is_wait()),
+                    sampled.any(|it| it.attr.role() == SampleRole::OffCpu),
                     "waits are not recorded; start with --off-cpu"
                 );
                 Some(WAITS.into())
             }
             (Product::Running, None) => {
-                let first = sampled.find(|it| !it.attr.is_wait());
+                let first = sampled.find(|it| it.attr.role() != SampleRole::OffCpu);
                 let first =
                     first.context("only waits are recorded; ask for /debug/pprof/offcpu")?;
                 // The copies for each type of core are taken together only by their common name.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::export::Chosen;
 use super::ledger::filter_text;
+use crate::format::event_kind::Unit;
 use crate::profile::collect::Profile;
 use crate::profile::frames::Function;
 use crate::profile::histogram::Weight;
@@ -163,7 +164,7 @@ fn amount(difference: f64, is_time: bool) -> String {
 /// The weights of different events cannot be subtracted.
 fn have_one_unit([before, after]: [&Chosen; 2]) -> bool {
     let [before, after] = [before, after].map(|chosen| &chosen.event.attr);
-    before.measures_time() && after.measures_time()
+    before.unit() == Unit::Nanoseconds && after.unit() == Unit::Nanoseconds
         || (before.kind, before.config) == (after.kind, after.config)
 }
 
@@ -191,7 +192,8 @@ pub fn write_text(
             chosen.unit()
         )?;
     }
-    let (is_time, is_comparable) = (chosen[0].event.attr.measures_time(), have_one_unit(chosen));
+    let (is_time, is_comparable) =
+        (chosen[0].event.attr.unit() == Unit::Nanoseconds, have_one_unit(chosen));
     if is_comparable {
         let growth = 100.0 * total.difference() / total.weights[0].period.max(1) as f64;
         let verdict =

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{calls, waits};
 use crate::format::Header;
 use crate::format::attr::UserStack;
+use crate::format::event_kind::{SampleRole, Unit};
 use crate::format::event_name::{WALL, split_core_pmu};
 use crate::format::events::Event;
 use crate::format::filter_changes::FilterChange;
@@ -104,7 +105,7 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
     let mut notes = Vec::new();
     for (_, event, tally) in sampled_events(header, ledger) {
         let name = printable(event.name.as_bytes());
-        let unit = if event.attr.measures_time() { " ns" } else { "" };
+        let unit = if event.attr.unit() == Unit::Nanoseconds { " ns" } else { "" };
         let count = tally.count.map_or("-".into(), |count| format!("{count}{unit}"));
         let [kept, filtered, lost, throttled] =
             [tally.kept, tally.filtered, tally.lost, tally.throttled].map(|n| n.to_string());
@@ -162,10 +163,10 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
         .map(|text| format!("filter {}", printable(text.as_bytes())))
         .into_iter()
         .collect();
-    if event.attr.is_wait() {
+    if event.attr.role() == SampleRole::OffCpu {
         remarks.push(waits::times(tally));
     }
-    if event.attr.is_waker() {
+    if event.attr.role() == SampleRole::Cause {
         remarks.extend(
             (tally.filtered > 0)
                 .then(|| format!("{} ended waits that were not kept", tally.filtered)),
@@ -191,7 +192,7 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
     }
     remarks.extend(blind_spots(tally).map(|(_, remark)| remark.into()));
     remarks.extend(tally.unaccounted(event).filter(|&count| count > 0 && !is_excerpt).map(
-        |count| match event.attr.is_wait() {
+        |count| match event.attr.role() == SampleRole::OffCpu {
             true => {
                 format!("{} were timed, but the kernel offered no sample for them", seconds(count))
             }
@@ -288,7 +289,8 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
             Some((first, last)) => format!(" from just before {first} s to {last} s"),
             None => String::new(),
         };
-        let of_wakers = sampled_events(header, ledger).filter(|it| it.1.attr.is_waker());
+        let of_wakers =
+            sampled_events(header, ledger).filter(|it| it.1.attr.role() == SampleRole::Cause);
         warnings.push(match sum(of_wakers.map(|(.., tally)| tally.lost)) == lost {
             true => format!(
                 "{lost} waits lost their wakers{when}: a ring was full, which a larger -m cures, or \
@@ -353,7 +355,7 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "uncounted": Vec::from_iter(blind_spots(tally).map(|(key, _)| key)),
         "filter": first_filter(tally),
     });
-    if event.attr.is_wait() {
+    if event.attr.role() == SampleRole::OffCpu {
         value["lost_period"] = tally.lost_period.into();
         value["overwritten_period"] = tally.overwritten_period.into();
         value["untracked"] = tally.untracked.into();

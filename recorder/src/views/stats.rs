@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use serde_json::{Map, Value, json};
 
 use super::{calls, ledger, waits};
+use crate::format::event_kind::EventKind;
 use crate::format::ledger::sum;
 use crate::format::record::Kind;
 use crate::format::sample::Sample;
@@ -87,7 +88,9 @@ pub fn json(header: &Header, summary: &Summary) -> Value {
     if let Some(found) = &summary.ledger.calls {
         document["calls"] = calls::json(found);
     }
-    if summary.ledger.calls.is_some() || header.events.iter().any(|event| event.attr.is_probe()) {
+    if summary.ledger.calls.is_some()
+        || header.events.iter().any(|event| event.attr.event_kind() == EventKind::Probe)
+    {
         document["probed_late"] = summary.ledger.probed_late.into();
         document["unprobed"] = summary.ledger.unprobed.into();
     }

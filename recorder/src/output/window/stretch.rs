@@ -149,7 +149,7 @@ impl Stretch {
         };
         match self.start {
             Start::At(start) if sample.time <= start => return Ok(()),
-            Start::At(start) if sample.is_lasting() => {
+            Start::At(start) if sample.is_interval() => {
                 sample.period = sample.period.min(sample.time - start);
             }
             _ => {}

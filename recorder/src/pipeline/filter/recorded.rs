@@ -10,6 +10,7 @@ use recorder_common::field::Field;
 use crate::filter::{Filter, Scope};
 use crate::format::Header;
 use crate::format::attr::pmu;
+use crate::format::event_kind::{EventKind, SampleRole};
 use crate::format::event_name::WAITS;
 use crate::format::events::Event;
 use crate::format::tracing::Tracepoint;
@@ -61,7 +62,9 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
         .events
         .iter()
         .map(|event| {
-            (!event.attr.is_dummy() && !event.attr.is_waker()).then(|| for_event(event)).transpose()
+            (!event.attr.is_dummy() && event.attr.role() != SampleRole::Cause)
+                .then(|| for_event(event))
+                .transpose()
         })
         .collect()
 }
@@ -69,12 +72,13 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
 /// A sample that is no wait counts as running, but one that may be must tell.
 fn check_waits(filter: &Filter, Event { attr, name, .. }: &Event) -> Result<()> {
     let tests = |field| filter.terms().any(|term| term.field == field);
+    let is_wait = attr.event_kind() == EventKind::Wait;
     ensure!(
-        attr.is_wait() || name != WAITS || !tests(Field::Wait) && !tests(Field::State),
+        is_wait || name != WAITS || !tests(Field::Wait) && !tests(Field::State),
         "perf's {WAITS} has neither `wait` nor `state`; record with `recorder record --off-cpu`"
     );
     ensure!(
-        !attr.is_wait() || !tests(Field::Wait) || !attr.is_aggregated(),
+        !is_wait || !tests(Field::Wait) || !attr.is_aggregated(),
         "--aggregate has merged these waits, so they have no `wait`; give the filter to `recorder record`"
     );
     Ok(())

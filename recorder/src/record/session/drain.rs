@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::{Handling, Session};
+use crate::format::event_kind::EventKind;
 use crate::format::ledger::entry;
 use crate::format::note::{Counter, put_increment};
 use crate::format::record::{Kind, put_record};
@@ -137,7 +138,8 @@ impl Session {
         }
         for (event, filter) in self.header.events.iter().zip(&self.filters) {
             if let Some(filter) = filter.as_ref().filter(|_| harvests) {
-                let waits = self.waits.as_ref().filter(|_| event.attr.is_wait());
+                let waits =
+                    self.waits.as_ref().filter(|_| event.attr.event_kind() == EventKind::Wait);
                 filter.harvest(
                     event,
                     waits.map(|it| &it.stopwatch.scheduler),

@@ -4,6 +4,7 @@ use anyhow::Result;
 use log::warn;
 
 use super::Session;
+use crate::format::event_kind::EventKind;
 use crate::format::note::{Counter, put_increment};
 use crate::host::cpus::CpuList;
 use crate::host::limits;
@@ -37,8 +38,9 @@ impl Session {
 
     /// Each sampled event's own count, which for waits is in nanoseconds. Wakers have none.
     fn read_counts(&self) -> Result<Counts> {
-        let is_counted =
-            |event: &PlannedEvent| event.role == Role::Samples && !event.spec.attr.is_waker();
+        let is_counted = |event: &PlannedEvent| {
+            event.role == Role::Samples && event.spec.attr.event_kind() != EventKind::Waker
+        };
         let events = self.plan.events.iter().enumerate().filter(|(_, event)| is_counted(event));
         let count = |(index, event): (usize, &PlannedEvent)| {
             let counts = event.cpus.iter().map(|cpu| Ok(self.counters.read(index, cpu)?.count));

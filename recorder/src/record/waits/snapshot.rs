@@ -6,6 +6,7 @@ use recorder_common::waits::{Wait, kind};
 use zerocopy::FromBytes;
 
 use crate::format::attr::{Attr, SampleType};
+use crate::format::event_kind::EventKind;
 use crate::format::note::Marks;
 use crate::format::record::{Kind, Mode, misc, put_record};
 use crate::format::sample::{Sample, marker};
@@ -110,7 +111,7 @@ impl Snapshot {
     pub fn put(self, Layout { event, id, attr }: &Layout, queue: &mut Queue) {
         use SampleType as T;
         let wait = &self.wait;
-        let own_bits = match attr.is_waker() {
+        let own_bits = match attr.event_kind() == EventKind::Waker {
             true => u16::from(self.is_interrupt) * misc::BY_INTERRUPT,
             false => (wait.state as u16) << misc::STATE_SHIFT,
         };

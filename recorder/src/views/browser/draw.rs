@@ -59,7 +59,9 @@ fn row(line: &page::Line, source: &dyn Source, colour: bool, width: u16) -> Line
         Span::raw(line.text(source.calls(), usize::from(width).saturating_sub(SHARES_WIDTH)));
     let text = match line.content {
         Content::Heading(_) => text.bold(),
-        Content::Function(id) if colour && source.calls().function(id).is_wait => text.magenta(),
+        Content::Function(id) if colour && source.calls().function(id).state.is_some() => {
+            text.magenta()
+        }
         _ => text,
     };
     Line::from(vec![

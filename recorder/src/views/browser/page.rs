@@ -71,7 +71,7 @@ impl Line {
             Content::Function(id) => {
                 let function = calls.function(id);
                 let level = match function.mode {
-                    _ if function.is_wait => 'w',
+                    _ if function.state.is_some() => 'w',
                     Mode::Kernel => 'k',
                     _ => '.',
                 };

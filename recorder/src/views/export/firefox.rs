@@ -14,6 +14,7 @@ use super::Chosen;
 use super::markers::{Loss, SlowCall, Wait};
 use crate::format::attr::{Attr, Flags};
 use crate::format::calls::Call;
+use crate::format::event_kind::SampleRole;
 use crate::format::record::{Mode, Record};
 use crate::format::sample::Sample;
 use crate::format::{Header, Pid, Tid};
@@ -250,7 +251,8 @@ impl Consumer for Timeline {
         self.frames.push_stack(&view, sample, &mut self.scratch);
         // The wait that comes last can have begun before any other sample.
         let earliest = || {
-            let has_waits = header.events.iter().any(|event| event.attr.is_wait());
+            let has_waits =
+                header.events.iter().any(|event| event.attr.role() == SampleRole::OffCpu);
             header
                 .features
                 .clock_reference()
@@ -263,7 +265,7 @@ impl Consumer for Timeline {
         let thread = self.thread(machine, sample, comm, began);
         self.first.get_or_insert((start, thread));
         let stack = self.stack(&machine.symbols, thread);
-        if sample.attr.is_wait() {
+        if sample.attr.role() == SampleRole::OffCpu {
             self.add_wait(header, sample, thread, stack, [began, now]);
             return Ok(());
         }

@@ -24,6 +24,7 @@ pub use title::title;
 use super::{calls, ledger, waits};
 use crate::format::Header;
 use crate::format::calls::Call;
+use crate::format::event_kind::{SampleRole, Unit};
 use crate::format::event_name::{WALL, split_core_pmu};
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
@@ -168,7 +169,9 @@ impl Choice {
     /// Fails if there is nothing to show, and says which other events there are.
     pub fn check(self, header: &Header, ledger: &Ledger, has_samples: bool) -> Result<Chosen> {
         let others = ledger::sampled_events(header, ledger).filter(|(other, event, tally)| {
-            !self.indexes.contains(other) && tally.kept > 0 && !event.attr.is_waker()
+            !self.indexes.contains(other)
+                && tally.kept > 0
+                && event.attr.role() != SampleRole::Cause
         });
         let others: Vec<_> = others.map(|(_, event, _)| event.name.as_str()).collect();
         let chosen = self.describe(header, ledger);
@@ -190,7 +193,10 @@ impl Choice {
 
     pub fn describe(&self, header: &Header, ledger: &Ledger) -> Chosen {
         let (event, tally) = ledger::merged(header, ledger, &self.indexes);
-        let has_waits = self.indexes.iter().any(|&index| header.events[index].attr.is_wait());
+        let has_waits = self
+            .indexes
+            .iter()
+            .any(|&index| header.events[index].attr.role() == SampleRole::OffCpu);
         let slow_calls = ledger.calls.as_ref().map_or(Vec::new(), |calls| calls.ranked());
         Chosen { event, tally, has_waits, confinement: calls::confinement(ledger), slow_calls }
     }
@@ -230,7 +236,7 @@ impl Chosen {
 
     /// What the event counts.
     pub fn unit(&self) -> &'static str {
-        if self.event.attr.measures_time() { "ns" } else { "events" }
+        if self.event.attr.unit() == Unit::Nanoseconds { "ns" } else { "events" }
     }
 
     /// The event, its filter, and what the picture therefore leaves out.

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 
 use super::Chosen;
 use super::folded::{CUT, INLINED, KERNEL, Lines, NameId, OF_RUNTIME, WAITING, WAKING};
+use crate::format::event_kind::SampleRole;
 use crate::profile::collect::Profile;
 use crate::profile::histogram::Weight;
 
@@ -62,8 +63,10 @@ impl<'a> Tree<'a> {
         most: usize,
     ) -> Option<Self> {
         let profile = lines.profile;
-        let (mut nodes, is_mixed) =
-            (vec![Node::default()], profile.buckets().any(|it| !it.context.is_wait));
+        let (mut nodes, is_mixed) = (
+            vec![Node::default()],
+            profile.buckets().any(|it| it.context.role != SampleRole::OffCpu),
+        );
         // Each bucket's number, and the name that comes next.
         let mut growing: Vec<(u32, NameId)> =
             (0..).zip(profile.buckets()).map(|(number, _)| (number, 0)).collect();
@@ -80,7 +83,11 @@ impl<'a> Tree<'a> {
                 *next = name;
                 let (weight, waiting) = weights.entry((node, name)).or_default();
                 *weight += bucket.weight;
-                *waiting += if bucket.context.is_wait { bucket.weight.period } else { 0 };
+                *waiting += if bucket.context.role == SampleRole::OffCpu {
+                    bucket.weight.period
+                } else {
+                    0
+                };
                 true
             });
             for ((parent, name), (weight, waiting)) in weights {

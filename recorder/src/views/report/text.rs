@@ -9,6 +9,7 @@ use super::table::{Row, Table};
 use super::{Options, SortKey, hierarchy, percent};
 use crate::format::Header;
 use crate::format::attr::Flags;
+use crate::format::event_kind::SampleRole;
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::profile::collect::Profile;
@@ -157,7 +158,7 @@ pub fn write_text(
         if table.whole.samples > 0 {
             is_empty = false;
             let (event, tally) = &ledger::merged(header, ledger, &indexes);
-            let is_of_waits = wall.is_some() || event.attr.is_wait() || event.attr.is_waker();
+            let is_of_waits = wall.is_some() || event.attr.role() != SampleRole::OnCpu;
             write_summary(out, event, tally, &table)?;
             match options.hierarchy {
                 true => hierarchy::write(out, table, profile, options)?,
@@ -185,7 +186,7 @@ fn write_summary(
     }
     writeln!(out, "# Samples: {samples}{unit} of event '{}'", printable(event.name.as_bytes()))?;
     writeln!(out, "# Event count (approx.): {}", table.whole.period)?;
-    if event.attr.is_waker() {
+    if event.attr.role() == SampleRole::Cause {
         return writeln!(out, "# Each waker counts for the length of the wait that it ended\n#");
     }
     let coverage = Coverage::new(table.shown.period, tally, !event.attr.has(Flags::FREQ));

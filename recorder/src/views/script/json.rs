@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::fields::Fields;
 use super::{Printer, Shown};
 use crate::format::attr::SampleType;
+use crate::format::event_kind::SampleRole;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Registers};
 use crate::text::printable;
@@ -43,11 +44,11 @@ impl Printer<'_> {
         put(Fields::EVENT, "event", &|| shown.name.into());
         put(Fields::ADDR, "addr", &|| address(sample.addr));
         self.details_json(shown, &details, &mut put);
-        if sample.attr.is_wait() {
-            object.insert("state".into(), sample.state().name().into());
+        if let Some(state) = sample.off_cpu_state() {
+            object.insert("state".into(), state.name().into());
             let length = sample.details().filter(|_| sample.merged == 0).map(|it| it.weight);
             object.insert("wait".into(), length.into());
-        } else if sample.attr.is_waker() {
+        } else if sample.attr.role() == SampleRole::Cause {
             object.insert("woken".into(), sample.addr.into());
             object.insert("interrupt".into(), sample.is_interrupt().into());
         }

@@ -15,6 +15,7 @@ use super::folded::Lines;
 use super::markers::Loss;
 use super::tree::{Tree, as_waiting, colour, legend, whole_period, without_suffix};
 use super::{Chosen, Picture};
+use crate::format::event_kind::{SampleRole, Unit};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::format::{Header, Tid};
@@ -45,7 +46,7 @@ struct Moment {
     weight: Weight,
     bucket: u32,
     /// Whether its period is the time before that.
-    is_lasting: bool,
+    is_interval: bool,
 }
 
 /// Every sample is kept in memory, since the size of a cell is known only at the end.
@@ -75,13 +76,13 @@ impl Gatherer {
 impl Consumer for Gatherer {
     fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         let (time, weight) = (sample.time, Weight::of(sample));
-        let is_lasting = sample.is_lasting();
+        let is_interval = sample.is_interval();
         let bucket = self.collector.add_to_bucket(machine, sample);
         self.history.moments.extend(bucket.map(|bucket| Moment {
             time,
             weight,
             bucket,
-            is_lasting,
+            is_interval,
         }));
         Ok(())
     }
@@ -127,7 +128,7 @@ impl Grid {
 
 impl Moment {
     fn start(&self) -> u64 {
-        self.time.saturating_sub(if self.is_lasting { self.weight.period } else { 0 })
+        self.time.saturating_sub(if self.is_interval { self.weight.period } else { 0 })
     }
 }
 
@@ -197,7 +198,10 @@ impl Cells<'_> {
         let context = self.profile.bucket(moment.bucket).context;
         self.thread_names.insert(context.tid, self.profile.machine.comm(context.comm));
         let thread = u64::from(self.threads.intern(context.tid));
-        [self.ends[moment.bucket as usize].0.into(), 2 * thread + u64::from(context.is_wait)]
+        [
+            self.ends[moment.bucket as usize].0.into(),
+            2 * thread + u64::from(context.role == SampleRole::OffCpu),
+        ]
     }
 
     /// Writes the waits that reach over several cells, and then the sums in each cell.
@@ -271,7 +275,7 @@ pub fn write(
     let mut tree = tree(&lines, mean_period);
     let names = put_boxes(&mut tree, &mut numbers);
     // Waits differ too much in length to be rounded alike.
-    let instants = || moments.iter().filter(|it| !it.is_lasting).map(|it| it.weight.period);
+    let instants = || moments.iter().filter(|it| !it.is_interval).map(|it| it.weight.period);
     let mean = instants().sum::<u64>() / instants().count().max(1) as u64;
     let common = moments.iter().map(|it| it.weight.period).fold(0, greatest_divisor);
     let period_unit = common.max(mean / PERIOD_STEPS);
@@ -285,7 +289,7 @@ pub fn write(
         "title": picture.title,
         "caption": chosen.caption(),
         "isInverted": picture.is_reversed,
-        "isTime": chosen.event.attr.measures_time(),
+        "isTime": chosen.event.attr.unit() == Unit::Nanoseconds,
         "isWall": chosen.is_wall(),
         "isOfCalls": chosen.confinement.is_some(),
         "legend": legend(&profile, chosen),

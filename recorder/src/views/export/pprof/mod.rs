@@ -14,6 +14,7 @@ use prost::Message;
 
 use super::Chosen;
 use crate::format::attr::Flags;
+use crate::format::event_kind::Unit;
 use crate::machine::owner;
 use crate::profile::collect::{Context, Profile};
 use crate::profile::frames::FrameId;
@@ -92,7 +93,7 @@ impl<'a> Builder<'a> {
         };
         builder.text(b"");
         let attr = &chosen.event.attr;
-        let (kind, unit) = match attr.measures_time() {
+        let (kind, unit) = match attr.unit() == Unit::Nanoseconds {
             true if chosen.is_wall() => ("wall".into(), "nanoseconds"),
             true => (if attr.is_clock() { "cpu" } else { "off_cpu" }.into(), "nanoseconds"),
             false => (sample_type(&chosen.event.name), "count"),

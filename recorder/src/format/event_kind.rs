@@ -1,0 +1,135 @@
+//! What kind of samples an event takes. Readers ask for a sample's role and an event's unit, so
+//! that they need not know the kinds.
+//!
+//! The events that recorder adds to perf's are `bpf-output` events, each with a tag in `config1`,
+//! which means nothing to a software event. This is the only code that reads or writes the tags.
+
+use super::attr::{Attr, SampleType, pmu, software};
+
+const WAIT_TAG: u64 = u64::from_le_bytes(*b"offcpu\0\0");
+const WAKER_TAG: u64 = u64::from_le_bytes(*b"wakers\0\0");
+const PROBE_TAG: u64 = u64::from_le_bytes(*b"probe\0\0\0");
+const PART_OF_WALL_TAG: u64 = u64::from_le_bytes(*b"wall\0\0\0\0");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    /// Any event of perf's: a counter, a clock, a software event, a tracepoint or a breakpoint.
+    Perf,
+    /// `offcpu-time`. A sample's time is the end of a wait, or of a piece of it. Its period is the
+    /// length of the piece, and its weight is the length of the wait up to then.
+    Wait,
+    /// `offcpu-waker`. A sample comes just before the wait that it ended, with the same time and
+    /// period. Its address is the tid of the woken thread.
+    Waker,
+    /// A probe in a program. Each hit is a sample.
+    Probe,
+}
+
+/// How a sample counts in a profile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum SampleRole {
+    /// It shows where its thread was running at one moment.
+    OnCpu,
+    /// It shows where its thread stood for the whole period before the sample's time.
+    OffCpu,
+    /// It shows what brought the next sample about, and is kept only if that one is.
+    Cause,
+}
+
+/// What an event's periods count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Occurrences,
+    Nanoseconds,
+}
+
+impl EventKind {
+    #[inline]
+    pub fn role(self) -> SampleRole {
+        match self {
+            Self::Perf | Self::Probe => SampleRole::OnCpu,
+            Self::Wait => SampleRole::OffCpu,
+            Self::Waker => SampleRole::Cause,
+        }
+    }
+
+    /// Whether an eBPF program on some hook decides when there is a sample. The event's own
+    /// descriptors then only give it ids.
+    pub fn is_from_ebpf(self) -> bool {
+        matches!(self, Self::Wait | Self::Probe)
+    }
+
+    /// Whether the ledger has the periods of all its samples, lost ones too, and they add up to the
+    /// event's count. For any other kind, it is the number of samples that is accounted for.
+    #[inline]
+    pub fn accounts_for_periods(self) -> bool {
+        self == Self::Wait
+    }
+}
+
+impl Attr {
+    pub fn of_waits() -> Self {
+        Self::tagged(WAIT_TAG)
+    }
+
+    /// Wakers are sampled like the waits that they end.
+    pub fn of_wakers(waits: &Self) -> Self {
+        let sample_type = (waits.sample_type - SampleType::WEIGHT) | SampleType::ADDR;
+        Self { config1: WAKER_TAG, config2: 0, sample_type, ..*waits }
+    }
+
+    pub fn of_probe() -> Self {
+        Self::tagged(PROBE_TAG)
+    }
+
+    fn tagged(tag: u64) -> Self {
+        Self { config1: tag, ..Self::new(pmu::SOFTWARE, software::BPF_OUTPUT) }
+    }
+
+    #[inline]
+    pub fn event_kind(&self) -> EventKind {
+        match self.config1 {
+            0 => EventKind::Perf,
+            _ if self.kind != pmu::SOFTWARE => EventKind::Perf,
+            WAIT_TAG => EventKind::Wait,
+            WAKER_TAG if self.has_layout_of_wakers() => EventKind::Waker,
+            PROBE_TAG => EventKind::Probe,
+            _ => EventKind::Perf,
+        }
+    }
+
+    /// The pipeline rewrites a waker's time and period in place, so they must be where it expects.
+    fn has_layout_of_wakers(&self) -> bool {
+        use SampleType as T;
+        let needed = T::IDENTIFIER | T::IP | T::TID | T::TIME | T::ADDR | T::PERIOD;
+        self.sample_type & (needed | T::ID | T::STREAM_ID) == needed
+    }
+
+    #[inline]
+    pub fn role(&self) -> SampleRole {
+        self.event_kind().role()
+    }
+
+    pub fn unit(&self) -> Unit {
+        match self.event_kind() {
+            EventKind::Perf if self.is_clock() => Unit::Nanoseconds,
+            EventKind::Wait | EventKind::Waker => Unit::Nanoseconds,
+            EventKind::Perf | EventKind::Probe => Unit::Occurrences,
+        }
+    }
+
+    /// The period from which `--aggregate` leaves a sample unmerged: `--off-cpu-thresh`.
+    pub fn least_unmerged_period(&self) -> u64 {
+        let has_threshold = self.event_kind() == EventKind::Wait && self.config2 != 0;
+        if has_threshold { self.config2 } else { u64::MAX }
+    }
+
+    /// Marks a clock as the on-CPU half of `--wall`, so that views add the waits to it.
+    pub fn mark_part_of_wall(&mut self) {
+        self.config1 = PART_OF_WALL_TAG;
+    }
+
+    pub fn is_part_of_wall(&self) -> bool {
+        self.is_clock() && self.config1 == PART_OF_WALL_TAG
+    }
+}
