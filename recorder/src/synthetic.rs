@@ -15,8 +15,7 @@ use crate::format::sample::marker;
 use crate::format::side_band::{BuildId, Comm, Encoder, FileIdentity, Mmap, Task, map_bits};
 use crate::format::{Header, LiveStream, Pid, Tid};
 use crate::machine::Machine;
-use crate::pipeline::filter::Filters;
-use crate::pipeline::{Pipeline, Undecided};
+use crate::pipeline::{Config, Pipeline};
 use crate::profile::collect::{Breakdown, Collector, Profile};
 use crate::symbols::Sources;
 
@@ -158,7 +157,7 @@ pub fn profile_of(functions: &[&str], stacks: &[Vec<usize>]) -> Profile {
     }
     let collector = Collector::new(Breakdown { comm: true, stack: true, ..Breakdown::default() });
     let machine = Machine::recorded(Sources::default());
-    let mut pipeline = Pipeline::new(machine, Filters::default(), Undecided::Keep, collector);
+    let mut pipeline = Pipeline::new(machine, Config::default(), collector);
     let mut stream = LiveStream::new(script.header.clone());
     stream.feed(&script.out, &mut pipeline).unwrap();
     stream.release(u64::MAX, &mut pipeline).unwrap();

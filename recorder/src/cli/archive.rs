@@ -7,8 +7,7 @@ use anyhow::Result;
 use super::input::{InputArgs, SymbolArgs};
 use super::record::announce;
 use crate::output::{Depth, Rewriter};
-use crate::pipeline::filter::Filters;
-use crate::pipeline::{Pipeline, Undecided};
+use crate::pipeline::{Config, Pipeline};
 
 pub const EXAMPLES: &str = "\
 The copy has the source lines, the inlined functions and the code of what was sampled, so that
@@ -33,7 +32,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let (machine, input) = (args.sources.machine()?, args.input.open()?);
     let rewriter = Rewriter::new(&args.output, &[], Some(Depth::Archive))?;
-    let mut pipeline = Pipeline::new(machine, Filters::default(), Undecided::Keep, rewriter);
+    let mut pipeline = Pipeline::new(machine, Config::default(), rewriter);
     let (header, summary) = input.read(&mut pipeline, true)?;
     announce(&Rewriter::finish(pipeline, &header, &summary)?);
     Ok(())

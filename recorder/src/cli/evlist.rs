@@ -6,8 +6,7 @@ use anyhow::Result;
 
 use super::input::{InputArgs, stdout};
 use crate::machine::Machine;
-use crate::pipeline::filter::Filters;
-use crate::pipeline::{Pipeline, Undecided};
+use crate::pipeline::{Config, Pipeline};
 use crate::symbols::Sources;
 use crate::views::evlist::{self, Detail};
 use crate::views::stats::CountOnly;
@@ -33,7 +32,7 @@ pub fn run(args: &Args) -> Result<()> {
     // A pipe declares its events among its records.
     if header.events.is_empty() {
         let machine = Machine::recorded(Sources::default());
-        let mut pipeline = Pipeline::new(machine, Filters::default(), Undecided::Keep, CountOnly);
+        let mut pipeline = Pipeline::new(machine, Config::default(), CountOnly);
         header = input.read(&mut pipeline, true)?.0;
     }
     let details =

@@ -8,7 +8,7 @@ use super::input::{InputArgs, SymbolArgs};
 use super::record::announce;
 use crate::output::{Depth, Rewriter};
 use crate::pipeline::filter::Filters;
-use crate::pipeline::{Pipeline, Undecided};
+use crate::pipeline::{Config, Pipeline, Undecided};
 
 pub const EXAMPLES: &str = "\
 Example:
@@ -37,8 +37,7 @@ pub fn run(args: &Args) -> Result<()> {
     let input = args.input.open()?;
     let mut pipeline = Pipeline::new(
         machine,
-        filters,
-        args.undecided,
+        Config { filters, undecided: args.undecided, ..Config::default() },
         Rewriter::new(&args.output, texts, Some(Depth::Names))?,
     );
     let (header, summary) = input.read(&mut pipeline, true)?;

@@ -21,7 +21,7 @@ use crate::host::users::is_trusted;
 use crate::machine::Machine;
 use crate::messages;
 use crate::pipeline::filter::Filters;
-use crate::pipeline::{Consumer, Pipeline, Selection, Undecided};
+use crate::pipeline::{Config, Consumer, Pipeline, Selection, Undecided};
 use crate::profile::frames::Inlines;
 use crate::symbols::image::{Image, open_regular};
 use crate::symbols::{Budget, Debuginfod, Sources};
@@ -193,11 +193,11 @@ impl SelectArgs {
         may_draw: bool,
     ) -> Result<Reading<C>> {
         let (machine, filters) = (sources.machine()?, Filters::for_every_event(&self.filter)?);
-        let mut pipeline = Pipeline::new(machine, filters, Undecided::Drop, consumer);
-        pipeline.selection = selection;
+        let config = Config { selection, filters, undecided: Undecided::Drop, ..Config::default() };
+        let mut pipeline = Pipeline::new(machine, config, consumer);
         let (header, mut summary) = input.open()?.read(&mut pipeline, may_draw)?;
         pipeline.conclude(&header, &mut summary.ledger)?;
-        match summary.span.filter(|_| pipeline.selection.is_some() && !pipeline.has_selected) {
+        match summary.span.filter(|_| pipeline.select.has_missed_all()) {
             Some(_) if self.call.is_some() => {
                 warn!("that call has no sample; record with --wall, or a higher -F");
             }

@@ -8,8 +8,7 @@ use super::input::InputArgs;
 use super::record::announce;
 use crate::machine::Machine;
 use crate::output::Rewriter;
-use crate::pipeline::filter::Filters;
-use crate::pipeline::{Pipeline, Undecided};
+use crate::pipeline::{Config, Pipeline};
 use crate::plan::events::restore_tracing_data;
 use crate::symbols::Sources;
 
@@ -31,7 +30,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut rewriter = Rewriter::new(&args.output, &[], None)?;
     rewriter.complete_header = restore_tracing_data;
     let machine = Machine::recorded(Sources::default());
-    let mut pipeline = Pipeline::new(machine, Filters::default(), Undecided::Keep, rewriter);
+    let mut pipeline = Pipeline::new(machine, Config::default(), rewriter);
     let (header, summary) = input.read(&mut pipeline, true)?;
     announce(&Rewriter::finish(pipeline, &header, &summary)?);
     Ok(())

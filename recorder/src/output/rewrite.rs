@@ -106,7 +106,7 @@ impl Rewriter {
         header: &Header,
         input: &Summary,
     ) -> Result<Written> {
-        pipeline.filters.learn_events(header)?;
+        pipeline.filter.filters.learn_events(header)?;
         let (changes, now) = (pipeline.take_changes(), pipeline.now());
         let (mut this, mut rest) = pipeline.without_consumer();
         for (index, changes) in changes {

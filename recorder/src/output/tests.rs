@@ -11,8 +11,7 @@ use crate::format::ledger::Tally;
 use crate::format::note::{Marks, Note, UndecidedCause};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
-use crate::pipeline::filter::Filters;
-use crate::pipeline::{Consumer, Pipeline, Undecided};
+use crate::pipeline::{Config, Consumer, Pipeline};
 use crate::symbols::Sources;
 use crate::synthetic::{FIRST_PID, Script, build};
 
@@ -101,8 +100,7 @@ impl Consumer for Names {
 }
 
 fn read(path: &Path) -> (Vec<String>, Tally) {
-    let mut pipeline =
-        Pipeline::new(machine(), Filters::default(), Undecided::Keep, Names::default());
+    let mut pipeline = Pipeline::new(machine(), Config::default(), Names::default());
     let (_, summary) = Reader::open(path).unwrap().read(&mut pipeline, |_| {}).unwrap();
     let (Names(names, marked), tally) = (pipeline.consumer, summary.ledger.tally(0));
     assert!(summary.warnings().is_empty() && tally.undecided_kept == [0, 0, marked, 0, 0, 0]);

@@ -1,42 +1,36 @@
 //! The way of every sample, from a ring or from a file:
 //!
 //! ```text
-//! source -> order -> machine -> unwind -> filter -> consumer
+//! source -> order -> machine -> select -> unwind -> filter -> wakers -> consumer
 //! ```
 //!
-//! `format` puts records in order, and a [`Pipeline`] does the rest. The consumer is a view, or the
-//! serializer in front of an output.
+//! `format` puts records in order, and a [`Pipeline`] runs the other stages. The consumer is a view,
+//! or the serializer in front of an output.
 
-mod ahead;
 pub mod filter;
-mod gate;
-mod python;
+mod select;
 #[cfg(test)]
 pub mod tests;
-mod time;
 mod unwind;
 mod wakers;
 
-use std::ops::Range;
-
 use anyhow::Result;
 
-use filter::{Filters, Verdict};
-pub use gate::{CallReports, Gate, REPORTING_MARGIN_NS};
-use python::Weaver;
-pub use time::Selection;
-use unwind::{Stack, Stacks};
-use wakers::{Held, Wakers};
+use filter::{FilterStage, Filters, Outcome, Verdict};
+pub use filter::{Pass, Undecided};
+use select::SelectStage;
+pub use select::Selection;
+use unwind::UnwindStage;
+use wakers::WakerStage;
 
 use crate::format::attr::UserStack;
 use crate::format::event_kind::SampleRole;
 use crate::format::interpreted::Volume;
 use crate::format::ledger::{Changes, Ledger, entry};
-use crate::format::note::{Cut, UndecidedCause};
+use crate::format::note::Cut;
 use crate::format::record::Record;
 use crate::format::sample::Sample;
-use crate::format::stack_copy::StackCopies;
-use crate::format::{Header, Pid, Visitor};
+use crate::format::{Header, Visitor};
 use crate::machine::Machine;
 use crate::messages::warn_of_each;
 use crate::symbols::{Diligence, DsoId};
@@ -75,81 +69,60 @@ pub trait Consumer {
     fn names_changed(&mut self, _: DsoId) {}
 }
 
-/// What becomes of a sample that its filter cannot judge. It is counted either way.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Undecided {
-    #[default]
-    Keep,
-    Drop,
+/// The default passes every sample on.
+#[derive(Default)]
+pub struct Config {
+    pub selection: Option<Selection>,
+    pub filters: Filters,
+    pub undecided: Undecided,
+    pub pass: Pass,
+    /// Lets the samples be read together with those of another pipeline, which has other volumes.
+    pub first_volume: Volume,
 }
 
 pub struct Pipeline<C> {
     pub machine: Machine,
-    pub filters: Filters,
+    pub select: SelectStage,
+    pub unwind: UnwindStage,
+    pub filter: FilterStage,
+    wakers: WakerStage,
     pub consumer: C,
-    undecided: Undecided,
-    /// The samples outside these are passed over, and stay in the ledger as they are.
-    pub selection: Option<Selection>,
-    /// Whether any was inside them.
-    pub has_selected: bool,
-    pub gate: Option<Gate>,
-    /// If only the samples with this doubt are to be judged. A verdict then lifts it.
-    pub second_pass: Option<UndecidedCause>,
-    /// The samples with this doubt are going to have one, so they stay for now.
-    pub deferred: Option<UndecidedCause>,
-    /// The times at which the kernel may have let pass what only it can test.
-    pub untested: Range<u64>,
-    /// A sample from before then has come too late for the filter of its time.
-    pub filters_since: u64,
-    stacks: Stacks,
-    /// Kept for its buffers.
-    stack: Stack,
-    weaver: Weaver,
-    wakers: Wakers,
-    /// For each event, since they were last taken.
+    /// For each event, what the stages have done to its ledger since this was last taken.
     changes: Vec<Changes>,
-    /// The latest time of a sample, or that the source has vouched for.
+    /// The latest time of a sample, or up to which a live source has delivered everything.
     now: u64,
     last_retry: u64,
 }
 
-/// What a pipeline has to say once all samples have been through.
+/// What a pipeline has to warn of once all samples have been through.
 pub struct Remarks {
     machine: Machine,
-    filters: Filters,
-    stacks: Stacks,
+    unwind: UnwindStage,
+    filter: FilterStage,
 }
 
 impl Remarks {
     pub fn warn(&mut self) {
-        warn_of_each(warnings(&mut self.filters, &self.machine, &self.stacks));
+        warn_of_each(warnings(&self.machine, &self.unwind, &mut self.filter));
     }
 }
 
-/// Of what the filters could not find or see.
-fn warnings(filters: &mut Filters, machine: &Machine, stacks: &Stacks) -> Vec<String> {
-    let others = [stacks.broken_walk_warning(), filters.unseen_inlines_warning(machine)];
-    filters.unmatched_names(machine).into_iter().chain(others.into_iter().flatten()).collect()
+/// What the filters could not find or see.
+fn warnings(machine: &Machine, unwind: &UnwindStage, filter: &mut FilterStage) -> Vec<String> {
+    let others = [unwind.warning(), filter.filters.unseen_inlines_warning(machine)];
+    let unmatched = filter.filters.unmatched_names(machine);
+    unmatched.into_iter().chain(others.into_iter().flatten()).collect()
 }
 
 impl<C: Consumer> Pipeline<C> {
-    pub fn new(machine: Machine, filters: Filters, undecided: Undecided, consumer: C) -> Self {
+    pub fn new(machine: Machine, config: Config, consumer: C) -> Self {
         Self {
             machine,
-            filters,
+            select: SelectStage::new(config.selection),
+            unwind: UnwindStage::new(config.first_volume),
+            filter: FilterStage::new(config.filters, config.undecided, config.pass),
+            wakers: WakerStage::default(),
             consumer,
-            undecided,
-            selection: None,
-            has_selected: false,
-            gate: None,
-            second_pass: None,
-            deferred: None,
-            untested: 0..0,
-            filters_since: 0,
-            stacks: Stacks::default(),
-            stack: Stack::default(),
-            weaver: Weaver::default(),
-            wakers: Wakers::default(),
             changes: Vec::new(),
             now: 0,
             last_retry: 0,
@@ -165,79 +138,39 @@ impl<C: Consumer> Pipeline<C> {
         std::mem::take(&mut self.changes).into_iter().enumerate()
     }
 
-    /// The processes whose Python frames the kernel has not been sending.
-    pub fn take_unread_pythons(&mut self) -> impl Iterator<Item = Pid> + use<C> {
-        std::mem::take(&mut self.weaver.unread).into_iter()
-    }
-
     /// Ends the reading of a file. `ledger` is the file's, and becomes that of what was consumed.
     pub fn conclude(&mut self, header: &Header, ledger: &mut Ledger) -> Result<()> {
         self.conclude_quietly(header, ledger).map(warn_of_each)
     }
 
-    /// Returns the warnings.
+    /// The same, but it returns the warnings instead of printing them.
     pub fn conclude_quietly(
         &mut self,
         header: &Header,
         ledger: &mut Ledger,
     ) -> Result<Vec<String>> {
-        self.filters.learn_events(header)?;
-        self.give_up_wakers(header);
+        self.filter.filters.learn_events(header)?;
+        self.end_samples(header);
         for (event, changes) in self.take_changes() {
             ledger.apply(event, &changes);
         }
+        let texts = self.filter.filters.texts();
         for event in 0..header.events.len() {
-            self.filters.texts().iter().for_each(|text| ledger.add_filter(event, text));
+            texts.iter().for_each(|text| ledger.add_filter(event, text));
         }
-        ledger.filter_changes.narrow(self.filters.texts());
-        Ok(warnings(&mut self.filters, &self.machine, &self.stacks))
+        ledger.filter_changes.narrow(texts);
+        Ok(warnings(&self.machine, &self.unwind, &mut self.filter))
     }
 
-    /// For samples that are going to be read together with another pipeline's.
-    pub fn number_volumes_from(&mut self, first: Volume) {
-        self.weaver.functions.volume = first;
-    }
-
-    /// No more waits are to come.
-    pub fn give_up_wakers(&mut self, header: &Header) {
-        let unclaimed = self.wakers.take_all();
-        self.drop_wakers(header, unclaimed);
-    }
-
-    fn drop_wakers(&mut self, header: &Header, wakers: impl IntoIterator<Item = Held>) {
-        for held in wakers {
-            if let Some(waker) = held.sample(header) {
-                entry(&mut self.changes, waker.event).drop_sample(&waker, None);
-            }
-        }
+    /// No more samples will come, so those that wait for another are dropped.
+    pub fn end_samples(&mut self, header: &Header) {
+        self.wakers.drop_all(header, &mut self.changes);
     }
 
     /// For a consumer that is to be finished before anything is warned of.
     pub fn without_consumer(self) -> (C, Remarks) {
-        (
-            self.consumer,
-            Remarks { machine: self.machine, filters: self.filters, stacks: self.stacks },
-        )
-    }
-
-    /// For records that are yet to come, each batch with its stack copies.
-    pub fn unwind_ahead<'a>(
-        &'a self,
-        header: &Header,
-        batches: impl Iterator<Item = (&'a [u8], &'a mut StackCopies)>,
-        threads: usize,
-    ) {
-        ahead::unwind(header, &self.machine, &self.stacks.unwinder, batches, threads);
-    }
-
-    /// They must come before their samples.
-    pub fn add_stack_copies(&mut self, stack_copies: StackCopies) {
-        self.stacks.copies.add(stack_copies);
-    }
-
-    /// Every sample before `time` that has come so far has been through, or was given up.
-    pub fn forget_stack_copies(&mut self, time: u64) {
-        self.stacks.copies.forget_before(time);
+        let Self { machine, unwind, filter, consumer, .. } = self;
+        (consumer, Remarks { machine, unwind, filter })
     }
 
     /// For a live source, whose files change: all records before `time` have been delivered.
@@ -249,20 +182,17 @@ impl<C: Consumer> Pipeline<C> {
             self.follow_jit_maps(Diligence::AllFiles);
         }
         self.recompile_up_to(time);
-        if let Some(gate) = &mut self.gate {
-            gate.advance_to(time);
-        }
-        self.tidy();
+        self.evict_if_due();
     }
 
     /// Catches up with JIT compilers that are still running. A filter cannot wait for names, so with
     /// one the files that are missing are always looked for.
     pub fn follow_jit_maps(&mut self, mut diligence: Diligence) {
-        if self.filters.are_present() {
+        if self.filter.filters.are_present() {
             diligence = diligence.max(Diligence::AllFiles);
         }
         for dso in self.machine.symbols.follow_jit_maps(diligence) {
-            self.filters.forget_code(dso);
+            self.filter.filters.forget_code(dso);
             self.consumer.names_changed(dso);
         }
     }
@@ -275,159 +205,110 @@ impl<C: Consumer> Pipeline<C> {
         }
     }
 
+    /// Has the machine and the stages forget what no process uses any more.
     #[inline]
-    fn tidy(&mut self) {
+    fn evict_if_due(&mut self) {
         if C::KEEPS_IDS {
             return;
         }
         if self.machine.is_due_for_sweep(self.now) {
-            self.filters.note_names(&self.machine);
+            self.filter.filters.note_names(&self.machine);
             self.machine.sweep(self.now);
-            self.filters.tidy(&self.machine);
-            self.stacks.tidy(&self.machine.symbols);
+            self.filter.filters.tidy(&self.machine);
+            self.unwind.evict(&self.machine.symbols);
         } else if self.machine.symbols.has_opened_many() {
             self.machine.symbols.close_idle();
         }
     }
 
+    /// Takes a sample that an earlier test has a verdict on. It stays only if the filter keeps it too.
+    #[inline(always)]
+    pub fn process(&mut self, header: &Header, sample: &Sample, earlier: Verdict) -> Result<()> {
+        if !C::KEEPS_IDS {
+            self.now = self.now.max(sample.time);
+        }
+        self.recompile_up_to(sample.time);
+        let is_finished = earlier == Verdict::Keep
+            && self.filter.ignores(sample)
+            && sample.attr.role() == SampleRole::OnCpu
+            && !sample.attr.user_stack().is_raw();
+        if !is_finished {
+            self.run_stages(header, sample, earlier)
+        } else if self.select.includes(sample) {
+            self.consumer.sample(header, &mut self.machine, sample)
+        } else {
+            Ok(())
+        }
+    }
+
     #[inline(never)]
-    fn unwind_and_filter(&mut self, header: &Header, sample: &Sample) -> Result<()> {
-        self.filters.learn_events(header)?;
-        let gate = self.gate.as_ref().filter(|_| sample.attr.role() != SampleRole::Cause);
-        let of_call = gate.map_or(Verdict::Keep, |gate| gate.evaluate(sample.tid, sample.time));
-        if of_call == Verdict::Drop {
-            return self.pass_on(header, sample, *sample, of_call);
+    fn run_stages(&mut self, header: &Header, sample: &Sample, earlier: Verdict) -> Result<()> {
+        let Some(sample) = &self.select.clip(sample) else {
+            self.wakers.pass_over(sample);
+            return Ok(());
+        };
+        self.filter.filters.learn_events(header)?;
+        if earlier == Verdict::Drop {
+            return self.deliver(header, sample, *sample, Verdict::Drop);
         }
-        let with_call = |verdict| if verdict == Verdict::Keep { of_call } else { verdict };
-        let (is_wanted, is_tested) =
-            (self.consumer.wants_stacks(sample.event), self.filters.tests_stacks(sample.event));
+        let is_wanted = self.consumer.wants_stacks(sample.event);
+        let is_tested = self.filter.filters.tests_stacks(sample.event);
         let kind = sample.attr.user_stack();
-        if !(is_tested && kind != UserStack::Unwound || is_wanted && kind.is_raw()) {
-            let verdict = with_call(self.evaluate(sample, None));
-            return self.pass_on(header, sample, *sample, verdict);
+        let needs_unwinding = is_tested && kind != UserStack::Unwound || is_wanted && kind.is_raw();
+        if !needs_unwinding {
+            let verdict = self.filter.evaluate(&mut self.machine, sample, None).and(earlier);
+            return self.deliver(header, sample, *sample, verdict);
         }
-        let mut stack = std::mem::take(&mut self.stack);
-        let thread = self.machine.view(sample.pid, sample.tid);
-        self.stacks.work_out(header, sample, &thread, is_tested, &mut stack);
-        if !stack.pointers.is_empty() {
-            let pid = thread.pid;
-            self.weaver.weave(&mut self.machine, pid, &mut stack);
-        }
-        let mut finished = sample.with_callchain(&stack.chain);
-        finished.marks.cut = stack.cut;
-        let verdict = with_call(self.evaluate(&finished, stack.unexplored()));
+        let stack = self.unwind.unwind(header, &mut self.machine, sample, is_tested);
+        let mut unwound = sample.with_callchain(&stack.chain);
+        unwound.marks.cut = stack.cut;
+        let verdict = self.filter.evaluate(&mut self.machine, &unwound, stack.unexplored());
+        let verdict = verdict.and(earlier);
         if is_tested && verdict != Verdict::Drop {
-            self.stacks.note_broken_walk(&stack, &self.machine.view(sample.pid, sample.tid));
+            self.unwind.note_broken_walk(&stack, &self.machine.view(sample.pid, sample.tid));
         }
         if kind.is_raw() && !is_wanted {
-            finished = *sample;
+            unwound = *sample;
         } else if stack.chain.len() > MAX_KEPT_FRAMES {
-            (finished.callchain, finished.marks.cut) =
-                (&stack.chain[..MAX_KEPT_FRAMES], Some(Cut::TooDeep));
+            unwound.callchain = &stack.chain[..MAX_KEPT_FRAMES];
+            unwound.marks.cut = Some(Cut::TooDeep);
         }
-        let outcome = self.pass_on(header, sample, finished, verdict);
-        self.stack = stack;
-        outcome
+        let delivered = self.deliver(header, sample, unwound, verdict);
+        self.unwind.recycle(stack);
+        delivered
     }
 
-    /// See [`filter::Evaluator::evaluate`].
-    fn evaluate(&mut self, sample: &Sample, unexplored: Option<&[u64]>) -> Verdict {
-        if sample.time < self.filters_since {
-            return Verdict::Undecided(UndecidedCause::FilterChange);
-        }
-        // The kernel merges only the samples that it is certain of.
-        let is_settled = sample.merged > 0 && self.machine.is_live()
-            || self.second_pass.is_some_and(|cause| sample.marks.undecided != Some(cause));
-        let verdict = match self.filters.evaluator_of(sample.event).filter(|_| !is_settled) {
-            Some(evaluator) => {
-                evaluator.evaluate(sample, &self.machine.view(sample.pid, sample.tid), unexplored)
-            }
-            None => Verdict::Keep,
-        };
-        if verdict == Verdict::Undecided(UndecidedCause::LostRecords) {
-            self.machine.ask_about(sample.pid, sample.time);
-        }
-        match verdict {
-            Verdict::Keep if self.untested.contains(&sample.time) => {
-                Verdict::Undecided(UndecidedCause::FilterChange)
-            }
-            _ => verdict,
-        }
-    }
-
-    /// `sample` is as it came, and `kept` as it is to go on if it stays.
-    fn pass_on(
+    /// Enters the verdict in the ledger, and gives the sample to the consumer if it stays.
+    /// `original` is the sample as it came, and `sample` is what the stages have made of it.
+    fn deliver(
         &mut self,
         header: &Header,
-        sample: &Sample,
-        mut kept: Sample,
+        original: &Sample,
+        mut sample: Sample,
         verdict: Verdict,
     ) -> Result<()> {
-        let changes = entry(&mut self.changes, sample.event);
-        let waker = (sample.attr.role() == SampleRole::OffCpu)
-            .then(|| self.wakers.take(sample.tid))
-            .flatten();
-        let cause = if let Verdict::Undecided(cause) = verdict { Some(cause) } else { None };
-        let is_final = cause.is_some() && cause != self.deferred;
-        if verdict == Verdict::Drop || is_final && self.undecided == Undecided::Drop {
-            changes.drop_sample(sample, cause);
-            self.drop_wakers(header, waker);
-            return Ok(());
+        let changes = entry(&mut self.changes, original.event);
+        match self.filter.outcome(original, verdict) {
+            Outcome::Keep(cause) => sample.marks.undecided = cause,
+            Outcome::Drop(cause) => {
+                changes.drop_sample(original, cause);
+                self.wakers.drop_waker_of(header, original, &mut self.changes);
+                return Ok(());
+            }
         }
-        kept.marks.undecided =
-            cause.or(kept.marks.undecided.filter(|&old| Some(old) != self.second_pass));
-        if kept.marks != sample.marks {
-            changes.mark_sample(sample, kept.marks);
+        if sample.marks != original.marks {
+            changes.mark_sample(original, sample.marks);
         }
         if sample.attr.role() == SampleRole::Cause {
-            let displaced = self.wakers.hold(&kept);
-            self.drop_wakers(header, displaced);
+            self.wakers.hold(header, &sample, &mut self.changes);
             return Ok(());
         }
-        if let Some(waker) = waker {
-            self.pass_on_waker(header, waker, &kept)?;
-        }
-        self.consumer.sample(header, &mut self.machine, &kept)
-    }
-
-    fn pass_on_waker(&mut self, header: &Header, mut held: Held, wait: &Sample) -> Result<()> {
-        if !held.has_ended(wait) {
-            self.drop_wakers(header, [held]);
-            return Ok(());
-        }
-        held.stamp(header, wait);
-        if let Some(waker) = held.sample(header) {
+        let held = self.wakers.take_waker_of(header, &sample, &mut self.changes);
+        if let Some(waker) = held.as_ref().and_then(|held| held.sample(header)) {
             self.consumer.sample(header, &mut self.machine, &waker)?;
             self.consumer.woken_by(&mut self.machine, &waker);
         }
-        Ok(())
-    }
-
-    #[inline]
-    fn selects(&mut self, sample: &Sample) -> bool {
-        let Some(selection) = &self.selection else { return true };
-        let is_selected = selection.has_thread(sample.tid) && selection.contains(sample.time);
-        self.has_selected |= is_selected;
-        is_selected
-    }
-
-    /// A wait counts for the time that it shares with the chosen ranges.
-    #[inline(never)]
-    fn take_wait(&mut self, header: &Header, wait: &Sample) -> Result<()> {
-        let part = match &self.selection {
-            Some(ranges) if !ranges.has_thread(wait.tid) => None,
-            Some(ranges) if wait.merged <= 1 => ranges.clip(wait.time, wait.period),
-            Some(ranges) if !ranges.contains(wait.time) => None,
-            _ => Some((wait.time, wait.period)),
-        };
-        let Some((time, period)) = part else {
-            self.wakers.take(wait.tid);
-            return Ok(());
-        };
-        self.has_selected = true;
-        let mut clipped = *wait;
-        (clipped.time, clipped.period) = (time, period);
-        self.unwind_and_filter(header, &clipped)
+        self.consumer.sample(header, &mut self.machine, &sample)
     }
 }
 
@@ -436,31 +317,12 @@ impl<C: Consumer> Visitor for Pipeline<C> {
 
     #[inline(always)]
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
-        if !C::KEEPS_IDS {
-            self.now = self.now.max(sample.time);
-        }
-        self.recompile_up_to(sample.time);
-        if sample.attr.role() == SampleRole::OffCpu {
-            self.take_wait(header, sample)
-        } else if sample.attr.role() == SampleRole::Cause {
-            self.unwind_and_filter(header, sample)
-        } else if !self.selects(sample) {
-            Ok(())
-        } else if self.filters.are_present()
-            || self.gate.is_some()
-            || !self.untested.is_empty()
-            || sample.time < self.filters_since
-            || sample.attr.user_stack().is_raw()
-        {
-            self.unwind_and_filter(header, sample)
-        } else {
-            self.consumer.sample(header, &mut self.machine, sample)
-        }
+        self.process(header, sample, Verdict::Keep)
     }
 
     fn record(&mut self, header: &Header, record: Record) -> Result<()> {
         self.machine.observe(header, record);
-        self.tidy();
+        self.evict_if_due();
         self.consumer.record(header, &mut self.machine, record)
     }
 }

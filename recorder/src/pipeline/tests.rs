@@ -9,6 +9,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::format::ledger::{Tally, sum};
+use crate::format::note::UndecidedCause;
 use crate::format::side_band::FileIdentity;
 use crate::format::{LiveStream, Pid};
 use crate::host::clock::Clock;
@@ -45,14 +46,14 @@ struct Rig {
 
 impl Rig {
     fn new(filter: &str) -> Self {
-        let (script, filters) =
-            (Script::default(), Filters::for_every_event(&[filter.into()]).unwrap());
-        let pipeline = Pipeline::new(
-            Machine::live(Clock::REALTIME),
-            filters,
-            Undecided::Keep,
-            Marks::default(),
-        );
+        Self::with(filter, Undecided::Keep)
+    }
+
+    fn with(filter: &str, undecided: Undecided) -> Self {
+        let script = Script::default();
+        let filters = Filters::for_every_event(&[filter.into()]).unwrap();
+        let config = Config { filters, undecided, ..Config::default() };
+        let pipeline = Pipeline::new(Machine::live(Clock::REALTIME), config, Marks::default());
         Self {
             stream: LiveStream::new(script.header.clone()),
             script,
@@ -254,8 +255,7 @@ fn a_cgroups_path_means_each_cgroup_that_has_it() {
 
 #[test]
 fn undecided_samples_that_are_dropped_are_still_counted() {
-    let mut rig = Rig::new("sym == f");
-    rig.pipeline.undecided = Undecided::Drop;
+    let mut rig = Rig::with("sym == f", Undecided::Drop);
     rig.start(A, "app", build(1));
     assert_eq!([A, B].map(|pid| rig.evaluate(pid, &[FIRST])), [Verdict::Drop; 2]);
     let tally = rig.tally();
@@ -272,7 +272,7 @@ fn a_name_that_was_borne_long_ago_is_not_called_unmatched() {
     rig.pass_time();
     assert!(rig.pipeline.machine.comms().all(|name| name != b"early"));
     // The name was replaced before any sweep, but not forgotten until then.
-    let warnings = rig.pipeline.filters.unmatched_names(&rig.pipeline.machine);
+    let warnings = rig.pipeline.filter.filters.unmatched_names(&rig.pipeline.machine);
     assert!(warnings.len() == 1 && warnings.first().unwrap().contains("`never`"), "{warnings:?}");
 }
 

@@ -4,7 +4,6 @@
 mod attach;
 mod cgroups;
 mod control;
-mod delay;
 mod describe;
 mod doctor;
 mod event_loop;
@@ -20,6 +19,7 @@ mod recovery;
 mod second_pass;
 mod service;
 mod session;
+mod slow_calls;
 mod totals;
 mod waits;
 mod workload;

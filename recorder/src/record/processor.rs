@@ -12,12 +12,13 @@ use bytes::BytesMut;
 use super::cgroups::CgroupFinder;
 use super::jit::{JitSetup, Launched};
 use super::pythons::Pythons;
-use super::queue::{FilterUpdate, Job, Moment};
+use super::queue::{FilterUpdate, Job, Jobs, Moment};
+use super::slow_calls::SlowCallFilter;
 use crate::bpf::NameTables;
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
+use crate::format::interpreted::Volume;
 use crate::format::ledger::Ledger;
-use crate::format::note::UndecidedCause;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
 use crate::format::side_band::Encoder;
@@ -26,8 +27,8 @@ use crate::format::{Header, LiveStream, Pid, Visitor};
 use crate::host::clock::Clock;
 use crate::host::sys;
 use crate::machine::Machine;
-use crate::pipeline::filter::Filters;
-use crate::pipeline::{Consumer, Gate, Pipeline, Undecided};
+use crate::pipeline::filter::{Filters, Verdict};
+use crate::pipeline::{self, Consumer, Pass, Pipeline, Undecided};
 use crate::symbols::jit::JitOptions;
 use crate::symbols::{Budget, Diligence};
 
@@ -35,6 +36,8 @@ use crate::symbols::{Budget, Diligence};
 pub const STAMPING_MARGIN_NS: u64 = 20_000_000;
 /// A round that has waited this long shows that one thread cannot keep up.
 const LAG_NS: u64 = 30_000_000;
+/// So much is unwound ahead at a time.
+const AHEAD_BYTES: usize = 4 << 20;
 const TRIM_INTERVAL_NS: u64 = 1_000_000_000;
 
 /// What a processor needs, in a form that can be sent to its thread.
@@ -60,8 +63,9 @@ pub struct ProcessorConfig {
     pub call_threshold_ns: Option<u64>,
     pub runtimes: Option<JitSetup>,
     pub pythons: Option<Pythons>,
-    /// See [`Pipeline::deferred`].
-    pub deferred: Option<UndecidedCause>,
+    pub pass: Pass,
+    /// See [`pipeline::Config::first_volume`].
+    pub first_volume: Volume,
 }
 
 /// The rest of a sample's way stays on one thread, so more than a few gain nothing.
@@ -86,6 +90,7 @@ pub struct Processor<C> {
 
 /// What ordered records go through.
 struct Steps<C> {
+    slow_calls: Option<SlowCallFilter>,
     pipeline: Pipeline<C>,
     tables: Vec<(usize, NameTables)>,
     cgroups: Option<CgroupFinder>,
@@ -109,7 +114,8 @@ impl<C: Consumer> Processor<C> {
             call_threshold_ns,
             runtimes,
             pythons,
-            deferred,
+            pass,
+            first_volume,
         } = work;
         let mut machine = Machine::live_within(clock, budget);
         let filters = Filters::for_each_event(filters);
@@ -123,10 +129,10 @@ impl<C: Consumer> Processor<C> {
                 JitOptions { clock: Some(clock), awaits_jvms, monotonic_start: None };
         }
         let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
-        let mut pipeline = Pipeline::new(machine, filters, undecided, consumer);
-        (pipeline.gate, pipeline.deferred) = (call_threshold_ns.map(Gate::new), deferred);
+        let config = pipeline::Config { selection: None, filters, undecided, pass, first_volume };
         let steps = Steps {
-            pipeline,
+            slow_calls: call_threshold_ns.map(SlowCallFilter::new),
+            pipeline: Pipeline::new(machine, config, consumer),
             tables,
             cgroups: has_cgroups.then(|| CgroupFinder::new(clock)).flatten(),
             changes: VecDeque::new(),
@@ -190,21 +196,48 @@ impl<C: Consumer> Processor<C> {
         }
     }
 
-    /// Whether it should be shown the jobs that wait, through `unwind_ahead`.
-    pub fn wants_help(&self) -> bool {
-        self.is_behind && self.unwinders > 1
+    /// Waits for the next jobs whose turn has come. None means that the queue is gone.
+    pub fn take_jobs(&mut self, jobs: &Jobs) -> Vec<Job> {
+        let wants_help = self.is_behind && self.unwinders > 1;
+        let mut ready = if self.steps.slow_calls.is_some() {
+            self.take_delayed_jobs(jobs)
+        } else {
+            jobs.take(if wants_help { AHEAD_BYTES } else { 0 })
+        };
+        if wants_help {
+            self.unwind_ahead(&mut ready);
+        }
+        ready
     }
 
-    pub fn unwind_ahead(&self, jobs: &mut [Job]) {
+    fn take_delayed_jobs(&mut self, jobs: &Jobs) -> Vec<Job> {
+        loop {
+            let mut job = jobs.take(0).pop();
+            let is_abandoned = job.is_none();
+            // A binary may be gone by the time that its record's turn comes.
+            if let Some(Job::Records(records, _)) = &mut job {
+                self.prescan(records);
+            }
+            let Some(slow_calls) = &mut self.steps.slow_calls else { return Vec::from_iter(job) };
+            let ready = slow_calls.exchange(job, Clock::MONOTONIC.now_ns());
+            if is_abandoned || !ready.is_empty() {
+                return ready;
+            }
+        }
+    }
+
+    fn unwind_ahead(&self, jobs: &mut [Job]) {
         let batches = jobs.iter_mut().filter_map(|job| match job {
             Job::Records(records, stacks) => Some((&records[..], stacks)),
             _ => None,
         });
-        self.steps.pipeline.unwind_ahead(self.stream.header(), batches, self.unwinders);
+        let is_wanted = |sample: &Sample| self.steps.verdict_of_call(sample) != Verdict::Drop;
+        let Pipeline { machine, unwind, .. } = &self.steps.pipeline;
+        unwind.unwind_ahead(self.stream.header(), machine, batches, is_wanted, self.unwinders);
     }
 
     pub fn feed(&mut self, records: &[u8], stacks: StackCopies) -> Result<()> {
-        self.steps.pipeline.add_stack_copies(stacks);
+        self.steps.pipeline.unwind.add_stack_copies(stacks);
         self.steps.pipeline.follow_jit_maps(Diligence::OpenFiles);
         self.stream.feed(records, &mut self.steps)
     }
@@ -212,7 +245,7 @@ impl<C: Consumer> Processor<C> {
     /// Lets through the records up to `time`, of which no more are to come.
     pub fn release(&mut self, time: u64) -> Result<()> {
         self.stream.release(time, &mut self.steps)?;
-        self.steps.pipeline.forget_stack_copies(time);
+        self.steps.pipeline.unwind.forget_stack_copies(time);
         Ok(())
     }
 
@@ -224,10 +257,13 @@ impl<C: Consumer> Processor<C> {
             |began: u64, previous: u64| began.saturating_sub(STAMPING_MARGIN_NS).max(previous);
         self.release(began.recorded.saturating_sub(STAMPING_MARGIN_NS))?;
         self.steps.refilter_up_to(complete(began.recorded, previous.recorded));
-        let Steps { pipeline, tables, .. } = &mut self.steps;
+        let Steps { slow_calls, pipeline, tables, .. } = &mut self.steps;
         pipeline.advance_to(complete(began.recorded, previous.recorded));
+        if let Some(slow_calls) = slow_calls {
+            slow_calls.advance_to(complete(began.recorded, previous.recorded));
+        }
         for (event, tables) in tables {
-            if let Some(evaluator) = pipeline.filters.evaluator_of(*event) {
+            if let Some(evaluator) = pipeline.filter.filters.evaluator_of(*event) {
                 tables.publish(
                     &pipeline.machine,
                     evaluator,
@@ -235,7 +271,7 @@ impl<C: Consumer> Processor<C> {
                 );
             }
         }
-        for pid in pipeline.take_unread_pythons() {
+        for pid in pipeline.unwind.take_unread_pythons() {
             if let (Some(pythons), Some(python)) =
                 (&mut self.pythons, &pipeline.machine.process(pid).python)
             {
@@ -245,8 +281,10 @@ impl<C: Consumer> Processor<C> {
         for pid in pipeline.machine.take_questions() {
             let _ = self.questions.send(pid);
         }
-        self.is_behind =
-            began.monotonic > 0 && Clock::MONOTONIC.now_ns() > began.monotonic + LAG_NS;
+        // A delayed round is released by the reports of a later one, which adds to its wait.
+        let delay = slow_calls.as_ref().map_or(0, |it| it.delay_ns().saturating_add(LAG_NS));
+        let due = (began.monotonic + LAG_NS).saturating_add(delay);
+        self.is_behind = began.monotonic > 0 && Clock::MONOTONIC.now_ns() > due;
         if began.monotonic > self.last_trim + TRIM_INTERVAL_NS {
             self.last_trim = began.monotonic;
             sys::return_free_memory();
@@ -256,13 +294,17 @@ impl<C: Consumer> Processor<C> {
 }
 
 impl<C: Consumer> Steps<C> {
+    #[inline(always)]
+    fn verdict_of_call(&self, sample: &Sample) -> Verdict {
+        self.slow_calls.as_ref().map_or(Verdict::Keep, |slow_calls| slow_calls.verdict(sample))
+    }
+
     #[cold]
     fn refilter_up_to(&mut self, time: u64) {
         while let Some(next) = self.changes.front().filter(|next| next.untested.start <= time) {
-            self.pipeline.untested = next.untested.clone();
+            self.pipeline.filter.set_untested(next.untested.clone());
             let Some(due) = self.changes.pop_front_if(|next| next.time <= time) else { return };
-            self.pipeline.filters = Filters::for_each_event(due.filters);
-            self.pipeline.filters_since = due.time;
+            self.pipeline.filter.replace_filters(Filters::for_each_event(due.filters), due.time);
             self.tables.iter_mut().for_each(|(_, tables)| tables.start_over_for(due.version));
         }
     }
@@ -288,9 +330,9 @@ impl<C: Consumer> Steps<C> {
         if let Some(id) = cgroup {
             self.name_cgroup(header, id, sample.time)?;
         }
-        let Pipeline { machine, filters, .. } = &mut self.pipeline;
+        let Pipeline { machine, filter, .. } = &mut self.pipeline;
         if let Some((_, tables)) = self.tables.iter_mut().find(|(event, _)| *event == sample.event)
-            && let Some(evaluator) = filters.evaluator_of(sample.event)
+            && let Some(evaluator) = filter.filters.evaluator_of(sample.event)
         {
             let thread = machine.view(sample.pid, sample.tid);
             tables.add_thread(&thread, evaluator);
@@ -317,7 +359,7 @@ impl<C: Consumer> Visitor for Steps<C> {
         if needs_preparing && sample.merged == 0 {
             self.prepare_for(header, sample)?;
         }
-        self.pipeline.sample(header, sample)
+        self.pipeline.process(header, sample, self.verdict_of_call(sample))
     }
 
     fn record(&mut self, header: &Header, record: Record) -> Result<()> {
@@ -341,6 +383,7 @@ mod tests {
     use super::*;
     use crate::format::Tid;
     use crate::format::attr::UserStack;
+    use crate::format::note::UndecidedCause;
     use crate::format::record::{Mode, put_record};
     use crate::format::stack_copy::{Owner, Piece, StackCopy};
     use crate::pipeline::tests::Marks;
@@ -376,7 +419,8 @@ mod tests {
             call_threshold_ns: None,
             runtimes: None,
             pythons: None,
-            deferred: None,
+            pass: Default::default(),
+            first_volume: 0,
         }
     }
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use bytes::BytesMut;
+use recorder_common::calls::Report;
 
 use crate::filter::Filter;
 use crate::format::attr::Attr;
 use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
-use crate::pipeline::CallReports;
 
 /// Past this, samples are left in their rings, where the kernel counts what overflows. As much
 /// again is taken of the side-band before that has to stay too.
@@ -55,18 +55,27 @@ pub type Counts = Vec<Count>;
 /// Another filter for each event, from some time on.
 pub struct FilterUpdate {
     pub time: u64,
-    /// Around that time: see [`crate::pipeline::Pipeline::untested`].
+    /// The times around it at which the kernel may not have tested the clauses that only it can.
     pub untested: Range<u64>,
     pub version: u64,
     /// See [`super::processor::ProcessorConfig::filters`].
     pub filters: Vec<Option<Arc<Filter>>>,
 }
 
+/// The kernel's reports of ended calls, since the last such job.
+pub struct CallReports {
+    pub reports: Vec<Report>,
+    /// Every report from before this time is among these or earlier ones, unless it was lost.
+    pub time: u64,
+    /// Set if some reports were lost before this time.
+    pub lost_until: Option<u64>,
+}
+
 pub enum Job {
     Records(BytesMut, StackCopies),
     /// Every ring has been drained since this moment, and all of that was sent.
     Drained(Moment),
-    /// For the gate. They overtake the other jobs.
+    /// For `--slower-than`. They overtake the jobs that it holds back.
     CallReports(CallReports),
     /// It comes before any sample that it bears on.
     Refilter(FilterUpdate),

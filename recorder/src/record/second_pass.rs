@@ -11,8 +11,8 @@ use crate::format::Reader;
 use crate::format::note::UndecidedCause;
 use crate::machine::Machine;
 use crate::output::{Rewriter, Written, is_stdout};
-use crate::pipeline::Pipeline;
 use crate::pipeline::filter::Filters;
+use crate::pipeline::{Config, Pass, Pipeline};
 use crate::plan::options::Options;
 use crate::symbols::Sources;
 
@@ -37,7 +37,7 @@ impl<'a> SecondPass<'a> {
         {
             return None;
         }
-        work.deferred = Some(CAUSE);
+        work.pass = Pass::First(CAUSE);
         Some(Self { options, filters: work.filters.clone(), awaits_jvms })
     }
 
@@ -57,9 +57,13 @@ impl<'a> SecondPass<'a> {
         let mut machine = Machine::recorded(Sources::default());
         machine.symbols.jit_options.awaits_jvms = self.awaits_jvms;
         let rewriter = Rewriter::in_place(path, self.options.compression)?;
-        let filters = Filters::for_each_event(self.filters);
-        let mut pipeline = Pipeline::new(machine, filters, self.options.undecided, rewriter);
-        pipeline.second_pass = Some(CAUSE);
+        let config = Config {
+            filters: Filters::for_each_event(self.filters),
+            undecided: self.options.undecided,
+            pass: Pass::Second(CAUSE),
+            ..Config::default()
+        };
+        let mut pipeline = Pipeline::new(machine, config, rewriter);
         let (header, summary) = Reader::open(path)?.read(&mut pipeline, |_| {})?;
         Rewriter::finish(pipeline, &header, &summary)
     }

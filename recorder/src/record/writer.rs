@@ -8,7 +8,6 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bytes::BytesMut;
 use tokio::sync::oneshot;
 
-use super::delay::Delay;
 use super::processor::{Processor, ProcessorConfig};
 use super::queue::{Count, Counts, Job, Jobs};
 use super::session::{Handling, Session};
@@ -16,7 +15,6 @@ use crate::format::interpreted::Volume;
 use crate::format::note::{Counter, Note};
 use crate::format::record::{HEADER_BYTES, Kind};
 use crate::format::stack_copy::StackCopies;
-use crate::host::clock::Clock;
 use crate::machine::{Excerpt, Machine};
 use crate::output::window::{Feed, Window};
 use crate::output::{
@@ -28,8 +26,6 @@ use crate::symbols::Diligence;
 
 /// So much is sieved and written while it is in the CPU's cache.
 const PIECE_BYTES: usize = 320 << 10;
-/// So much is unwound ahead at a time.
-const AHEAD_BYTES: usize = 4 << 20;
 const TENDING_INTERVAL: Duration = Duration::from_millis(200);
 /// Far more than a window holds the samples of.
 const VOLUMES_PER_FEED: u64 = 256;
@@ -111,7 +107,7 @@ impl Route {
             processor.parts().1.follow_jit_maps(diligence);
             if time == u64::MAX {
                 let (header, pipeline) = processor.parts();
-                pipeline.give_up_wakers(header);
+                pipeline.end_samples(header);
             }
             tend_names(processor, true);
             processor.parts().1.consumer.serializer.put_merged();
@@ -146,39 +142,17 @@ impl Route {
         }
     }
 
-    fn next_jobs(&mut self, jobs: &Jobs, delay: Option<&mut Delay>) -> Vec<Job> {
-        match (self, delay) {
-            (Self::Processed(processor, _), Some(delay)) => loop {
-                let mut arrived = jobs.take(0);
-                let is_abandoned = arrived.is_empty();
-                // A binary may be gone by the time that its record's turn comes.
-                if let [Job::Records(records, _)] = &mut arrived[..] {
-                    processor.prescan(records);
-                }
-                let ready = delay.exchange(arrived, Clock::MONOTONIC.now_ns());
-                if is_abandoned || !ready.is_empty() {
-                    return ready;
-                }
-            },
-            (Self::Processed(processor, _), _) if processor.wants_help() => {
-                let mut waiting = jobs.take(AHEAD_BYTES);
-                processor.unwind_ahead(&mut waiting);
-                waiting
-            }
-            _ => jobs.take(0),
+    fn next_jobs(&mut self, jobs: &Jobs) -> Vec<Job> {
+        match self {
+            Self::Processed(processor, _) => processor.take_jobs(jobs),
+            Self::Direct(_) => jobs.take(0),
         }
     }
 
     fn work(mut self, jobs: &Jobs, progress: &Progress) -> Result<Written> {
         let (mut last_tended, mut taken) = (Instant::now(), Vec::new().into_iter());
-        let mut delay = match &self {
-            Self::Processed(processor, _) => {
-                processor.pipeline().gate.as_ref().map(|gate| Delay::new(gate.threshold_ns))
-            }
-            Self::Direct(_) => None,
-        };
         while let Some(job) = taken.next().or_else(|| {
-            taken = self.next_jobs(jobs, delay.as_mut()).into_iter();
+            taken = self.next_jobs(jobs).into_iter();
             taken.next()
         }) {
             let is_rotation = matches!(job, Job::Rotate { .. });
@@ -188,13 +162,9 @@ impl Route {
                     route.take(&mut records, stacks)?;
                     jobs.give_back(records, stack_bytes);
                 }
-                (Job::Drained(_) | Job::CallReports(_) | Job::Refilter(_), Self::Direct(_)) => {}
+                (Job::Drained(_) | Job::Refilter(_), Self::Direct(_))
+                | (Job::CallReports(_), _) => {}
                 (Job::Refilter(change), Self::Processed(processor, _)) => processor.expect(change),
-                (Job::CallReports(ends), Self::Processed(processor, _)) => {
-                    if let Some(gate) = &mut processor.parts().1.gate {
-                        gate.learn(ends);
-                    }
-                }
                 (Job::Drained(began), Self::Processed(processor, _)) => {
                     processor.drained(began)?;
                     if last_tended.elapsed() >= TENDING_INTERVAL {
@@ -307,8 +277,9 @@ impl Writer {
                 ),
             };
             serializer.excerpt = first_attr.map(Excerpt::new);
-            let mut processor = Processor::new(work, Forwarder { serializer, output });
-            processor.parts().1.number_volumes_from((earlier_feeds * VOLUMES_PER_FEED) as Volume);
+            let first_volume = (earlier_feeds * VOLUMES_PER_FEED) as Volume;
+            let config = ProcessorConfig { first_volume, ..work };
+            let processor = Processor::new(config, Forwarder { serializer, output });
             Route::Processed(Box::new(processor), (handling == Handling::Names).then(Box::default))
         };
         let (progress, (report, outcome)) = (Arc::<Progress>::default(), oneshot::channel());

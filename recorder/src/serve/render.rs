@@ -16,7 +16,7 @@ use crate::host::{procfs, sys};
 use crate::machine::Machine;
 use crate::output::window::{Mark, Selection, Start, Stretch, Window};
 use crate::pipeline::filter::Filters;
-use crate::pipeline::{Consumer, Pipeline, Undecided};
+use crate::pipeline::{Config, Consumer, Pipeline, Undecided};
 use crate::profile::collect::{Breakdown, Collector};
 use crate::profile::frames::{Detail, Nameless};
 use crate::text::{byte_size, printable, short_time};
@@ -138,7 +138,8 @@ fn read<C: Consumer>(
     let Query { event, filters, .. } = &order.query;
     let (filters, consumer) =
         (Filters::for_every_event(filters)?, OneEvent::new(event.as_deref(), consumer));
-    let mut pipeline = Pipeline::new(Machine::of_excerpts(), filters, Undecided::Drop, consumer);
+    let config = Config { filters, undecided: Undecided::Drop, ..Config::default() };
+    let mut pipeline = Pipeline::new(Machine::of_excerpts(), config, consumer);
     let mut ledger = stretch.replay(&mut pipeline, || {
         ensure!(!order.client.is_closed(), "the client has left");
         effort.check()

@@ -8,8 +8,7 @@ use crate::format::{LiveStream, Reader};
 use crate::host::clock::Clock;
 use crate::machine::Machine;
 use crate::output::{Forwarder, Output, Serializer, Series};
-use crate::pipeline::filter::Filters;
-use crate::pipeline::{Consumer, Pipeline, Undecided};
+use crate::pipeline::{Config, Consumer, Pipeline};
 use crate::symbols::Sources;
 use crate::synthetic::{FIRST_PID, FUNCTIONS, Script, binary, build};
 
@@ -55,7 +54,7 @@ impl Rig {
         let serializer = Serializer::new(Vec::new(), None, Some(Namer::new(Depth::Names)));
         let forwarder = Forwarder { serializer, output: make(first, series) };
         let machine = Machine::live(Clock::REALTIME);
-        let pipeline = Pipeline::new(machine, Filters::default(), Undecided::Keep, forwarder);
+        let pipeline = Pipeline::new(machine, Config::default(), forwarder);
         Self { stream: LiveStream::new(script.header.clone()), script, pipeline, folder }
     }
 
@@ -84,8 +83,7 @@ impl Rig {
         fs::remove_file(self.app()).unwrap();
         let written = self.pipeline.consumer.output.finish().unwrap();
         let machine = Machine::recorded(Sources::default());
-        let mut pipeline =
-            Pipeline::new(machine, Filters::default(), Undecided::Keep, Names::default());
+        let mut pipeline = Pipeline::new(machine, Config::default(), Names::default());
         Reader::open(&written.path).unwrap().read(&mut pipeline, |_| {}).unwrap();
         pipeline.consumer.0
     }

@@ -9,8 +9,7 @@ use crate::format::sample::Sample;
 use crate::host::clock::Clock;
 use crate::machine::{Excerpt, Machine};
 use crate::output::{Depth, Forwarder, Namer, Serializer};
-use crate::pipeline::filter::Filters;
-use crate::pipeline::{Consumer, Pipeline, Undecided};
+use crate::pipeline::{Config, Consumer, Pipeline};
 use crate::symbols::Sources;
 use crate::synthetic::{FIRST_PID, FUNCTIONS, MAPPING_BYTES, Script, binary, build};
 
@@ -46,7 +45,7 @@ struct Rig {
 }
 
 fn pipeline<C: Consumer>(machine: Machine, consumer: C) -> Pipeline<C> {
-    Pipeline::new(machine, Filters::default(), Undecided::Keep, consumer)
+    Pipeline::new(machine, Config::default(), consumer)
 }
 
 impl Rig {

@@ -3,6 +3,7 @@
 pub mod code;
 mod evaluator;
 mod recorded;
+mod stage;
 mod unmatched;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use anyhow::Result;
 
 pub use evaluator::{Evaluator, Verdict};
 pub use recorded::compile;
+pub use stage::{FilterStage, Outcome, Pass, Undecided};
 
 use crate::filter::Filter;
 use crate::format::Header;

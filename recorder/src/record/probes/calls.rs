@@ -11,9 +11,8 @@ use crate::format::calls::{Call, CallFigures, Ending};
 use crate::format::note::Note;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
-use crate::pipeline::CallReports;
 use crate::plan::options::CallChoice;
-use crate::record::queue::{Job, Queue};
+use crate::record::queue::{CallReports, Job, Queue};
 
 /// How often the figures are written.
 const FIGURES_INTERVAL: Duration = Duration::from_secs(1);

@@ -183,7 +183,8 @@ impl Session {
                 let mut sampled = plan.events.iter().filter(|event| event.role == Role::Samples);
                 Pythons::new(tables.collect(), sampled.all(PlannedEvent::reads_python))
             }),
-            deferred: None,
+            pass: Default::default(),
+            first_volume: 0,
         };
         // Files that start midway need the records in order, to know the state at that point.
         let is_processed = options.retention.rotates()

@@ -29,6 +29,13 @@ pub enum Verdict {
     Undecided(UndecidedCause),
 }
 
+impl Verdict {
+    /// The verdict of two tests that must both hold.
+    pub fn and(self, other: Self) -> Self {
+        if self == Self::Keep || other == Self::Drop { other } else { self }
+    }
+}
+
 /// What a filter's tests come to in one binary.
 pub struct Code {
     pub ranges: Ranges,

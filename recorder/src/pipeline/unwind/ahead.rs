@@ -3,7 +3,7 @@
 
 use foldhash::HashMap;
 
-use super::unwind::{architecture_of, innermost_frame};
+use super::native::{architecture_of, innermost_frame};
 use crate::format::Header;
 use crate::format::attr::UserStack;
 use crate::format::record::{Kind, Record};
@@ -55,12 +55,13 @@ fn add_tasks<'a>(
     machine: &'a Machine,
     records: &'a [u8],
     stack_copies: &'a mut StackCopies,
+    is_wanted: impl Fn(&Sample) -> bool,
 ) {
     let mut samples = Vec::new();
     for record in Record::all(records).filter(|record| record.kind() == Kind::SAMPLE) {
         let parse = |event: usize| Sample::parse(record, &header.events[event].attr, event);
         let Some(Sample { time, pid, tid, event, attr, .. }) =
-            header.events.of_sample(record).and_then(parse)
+            header.events.of_sample(record).and_then(parse).filter(&is_wanted)
         else {
             continue;
         };
@@ -91,12 +92,13 @@ pub fn unwind<'a>(
     machine: &'a Machine,
     unwinder: &Unwinder,
     batches: impl Iterator<Item = (&'a [u8], &'a mut StackCopies)>,
+    is_wanted: impl Fn(&Sample) -> bool,
     threads: usize,
 ) {
     let Some(architecture) = architecture_of(header) else { return };
     let mut tasks = Vec::new();
     batches.for_each(|(records, stack_copies)| {
-        add_tasks(&mut tasks, header, machine, records, stack_copies)
+        add_tasks(&mut tasks, header, machine, records, stack_copies, &is_wanted);
     });
     let share = tasks.len().div_ceil(threads).max(SAMPLES_PER_THREAD);
     let run = |tasks: &mut [Task]| {

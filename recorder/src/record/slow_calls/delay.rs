@@ -3,10 +3,8 @@
 
 use std::collections::VecDeque;
 
-use recorder_common::calls::Report;
-
-use super::queue::Job;
-use crate::pipeline::REPORTING_MARGIN_NS;
+use super::REPORTING_MARGIN_NS;
+use crate::record::queue::Job;
 
 /// Beyond this the oldest go on, and their samples may be undecided. It is half of what the queue
 /// holds, so that the drain goes on.
@@ -21,10 +19,10 @@ struct Held {
 }
 
 pub struct Delay {
-    length_ns: u64,
+    pub length_ns: u64,
     held: VecDeque<Held>,
     bytes: usize,
-    /// That of the latest ends. No sample comes before the first of those.
+    /// The time of the latest reports. No sample comes before the first reports.
     known_until: Option<u64>,
 }
 
@@ -34,32 +32,29 @@ impl Delay {
         Self { length_ns, held: VecDeque::new(), bytes: 0, known_until: None }
     }
 
-    /// Takes the jobs that have come by `now`, and returns those that are to be done. Without any,
-    /// no more are to come.
-    pub fn exchange(&mut self, jobs: Vec<Job>, now: u64) -> Vec<Job> {
-        let (mut ready, mut is_over) = (Vec::new(), jobs.is_empty());
-        for job in jobs {
-            is_over |= matches!(job, Job::Finish(_));
-            let (job, bytes) = match job {
-                Job::CallReports(ends) => {
-                    self.known_until = Some(ends.time);
-                    let bytes = ends.reports.len() * size_of::<Report>();
-                    ready.push(Job::CallReports(ends));
-                    (None, bytes)
-                }
-                Job::Records(ref records, ref stacks) => {
-                    let bytes = records.len() + stacks.bytes;
-                    (Some(job), bytes)
-                }
-                other => (Some(other), 0),
-            };
-            self.bytes += bytes + JOB_BYTES;
-            self.held.push_back(Held {
-                job,
-                bytes: bytes + JOB_BYTES,
-                due: now.saturating_add(self.length_ns),
-            });
-        }
+    pub fn hold(&mut self, job: Job, now: u64) {
+        let bytes = match &job {
+            Job::Records(records, stacks) => records.len() + stacks.bytes,
+            _ => 0,
+        };
+        self.push(Some(job), bytes, now);
+    }
+
+    /// The calls that ended before `time` are now known, by reports that take `bytes`.
+    pub fn note_reports(&mut self, time: u64, bytes: usize, now: u64) {
+        self.known_until = Some(time);
+        self.push(None, bytes, now);
+    }
+
+    fn push(&mut self, job: Option<Job>, bytes: usize, now: u64) {
+        let bytes = bytes + JOB_BYTES;
+        self.bytes += bytes;
+        self.held.push_back(Held { job, bytes, due: now.saturating_add(self.length_ns) });
+    }
+
+    /// Returns the jobs whose turn has come, or with `is_over` all of them.
+    pub fn release(&mut self, is_over: bool) -> Vec<Job> {
+        let mut ready = Vec::new();
         while let Some(oldest) = self.held.pop_front_if(|oldest| {
             is_over
                 || self.bytes > MAX_HELD_BYTES
@@ -77,18 +72,17 @@ mod tests {
     use bytes::BytesMut;
 
     use super::*;
-    use crate::pipeline::CallReports;
 
     const SECOND: u64 = 1_000_000_000;
 
-    /// Gives it the ends up to a second and records of some size. Returns the sizes that come out.
+    /// Gives it the reports up to a second, and records of some size. Returns the sizes that come out.
     fn round(delay: &mut Delay, second: u64, bytes: usize) -> Vec<usize> {
-        let ends = CallReports { reports: Vec::new(), time: second * SECOND, lost_until: None };
-        let jobs =
-            vec![Job::CallReports(ends), Job::Records(BytesMut::zeroed(bytes), Default::default())];
+        let now = second * SECOND;
+        delay.note_reports(now, 0, now);
+        delay.hold(Job::Records(BytesMut::zeroed(bytes), Default::default()), now);
         let size =
             |job| if let Job::Records(records, _) = job { Some(records.len()) } else { None };
-        delay.exchange(jobs, second * SECOND).into_iter().filter_map(size).collect()
+        delay.release(false).into_iter().filter_map(size).collect()
     }
 
     #[test]
@@ -98,6 +92,6 @@ mod tests {
         assert_eq!(early, [vec![], vec![], vec![], vec![1], vec![2]]);
         assert_eq!(round(&mut delay, 5, MAX_HELD_BYTES), [3, 4, 5, MAX_HELD_BYTES]);
         assert!(round(&mut delay, 5, 6).is_empty());
-        assert_eq!((delay.exchange(vec![Job::Finish(None)], 0).len(), delay.bytes), (2, 0));
+        assert_eq!((delay.release(true).len(), delay.bytes), (1, 0));
     }
 }

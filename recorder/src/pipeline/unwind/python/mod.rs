@@ -13,7 +13,7 @@ use zerocopy::little_endian::U64;
 
 use functions::Functions;
 
-use super::unwind::Stack;
+use super::native::Stack;
 use crate::format::Pid;
 use crate::format::note::Cut;
 use crate::format::python::{Link, PythonStack};

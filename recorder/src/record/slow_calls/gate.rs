@@ -6,26 +6,17 @@
 use foldhash::HashMap;
 use recorder_common::calls::{Ending, Report};
 
-use super::filter::Verdict;
+use super::REPORTING_MARGIN_NS;
 use crate::format::Tid;
 use crate::format::note::UndecidedCause;
+use crate::pipeline::filter::Verdict;
+use crate::record::queue::CallReports;
 
-/// Far longer than the kernel takes from ending a call to reporting it.
-pub const REPORTING_MARGIN_NS: u64 = 100_000_000;
 /// A report is kept this long after the samples of its time have been through.
 const LATENESS_NS: u64 = 1_000_000_000;
 
-/// The reports that have come since the last ones.
-pub struct CallReports {
-    pub reports: Vec<Report>,
-    /// None had come by this time that is not among them or earlier ones.
-    pub time: u64,
-    /// Some were lost before this time.
-    pub lost_until: Option<u64>,
-}
-
 pub struct Gate {
-    pub threshold_ns: u64,
+    threshold_ns: u64,
     /// In the order of their starts.
     reports: HashMap<Tid, Vec<Report>>,
     known_until: u64,
