@@ -29,9 +29,11 @@ mod pipeline;
 mod plan;
 mod profile;
 mod quantity;
+mod queue;
 mod record;
 mod registers;
 mod serve;
+mod source;
 mod symbols;
 #[cfg(test)]
 mod synthetic;

@@ -14,8 +14,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::probes::{MAX_MEMBERS, Switch};
 use super::settings::task_layout;
-use super::stopwatch::attach;
-use super::{PORTABLE_PROBES_OBJECT, loader, map_array, take_map};
+use super::{attach_raw_tracepoint, loader, map_array, objects, take_map};
 use crate::format::calls::CallFigures;
 use crate::host::kernel_types::pid_namespace;
 use crate::host::{limits, sys};
@@ -66,10 +65,10 @@ impl CallTable {
             .map_max_entries("CALL_REPORTS", REPORT_RING_BYTES)
             .map_max_entries("MEMBERS", MAX_MEMBERS)
             .map_max_entries("AYA_LOGS", 1)
-            .load(PORTABLE_PROBES_OBJECT)?;
-        attach(&mut ebpf, "exit_thread", "sched_process_exit")?;
+            .load(objects::PROBES.portable)?;
+        attach_raw_tracepoint(&mut ebpf, "exit_thread", "sched_process_exit")?;
         if settings.following == Following::Function {
-            attach(&mut ebpf, "switch_thread", "sched_switch")?;
+            attach_raw_tracepoint(&mut ebpf, "switch_thread", "sched_switch")?;
         }
         Ok(Self { switch: Switch::new(&ebpf)?, ebpf })
     }

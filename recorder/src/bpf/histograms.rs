@@ -10,6 +10,7 @@ use recorder_common::kernel::CpuState;
 use recorder_common::waits::State;
 use zerocopy::FromBytes;
 
+use super::objects::TrimFrames;
 use super::{KernelFilter, state};
 use crate::format::events::Event;
 use crate::format::merged::Merged;
@@ -17,16 +18,14 @@ use crate::format::note::{Cut, Marks};
 use crate::format::record::Mode;
 use crate::format::sample::marker;
 use crate::format::{Pid, Tid};
-use crate::host::scheduler::Scheduler;
 
 /// Far longer than a CPU takes to make its stores visible.
 const SETTLE: Duration = Duration::from_micros(50);
 
 impl KernelFilter {
-    /// Writes a sample for each cell, and has the kernel go on in the other histograms. Waits
-    /// come with the `scheduler` whose hook took their stacks.
+    /// Writes a sample for each cell, and has the kernel go on in the other histograms.
     #[expect(unsafe_code, reason = "memory shared with the kernel")]
-    pub fn harvest(&self, event: &Event, scheduler: Option<&Scheduler>, out: &mut BytesMut) {
+    pub fn harvest(&self, event: &Event, out: &mut BytesMut) {
         let Some(memory) = &self.histograms else { return };
         let word = |cpu, offset| state(&self.states, cpu, offset);
         let flip = |cpu| word(cpu, offset_of!(CpuState, half)).fetch_xor(1, Ordering::SeqCst);
@@ -52,7 +51,14 @@ impl KernelFilter {
                 continue;
             };
             for cell in histogram.cells.iter().take(histogram.cells_used as usize) {
-                put_sample(out, event, cpu, cell, &histogram.frames, scheduler);
+                put_sample(
+                    out,
+                    event,
+                    cpu,
+                    cell,
+                    &histogram.frames,
+                    self.trim_kernel_frames.as_ref(),
+                );
             }
             (0..offset_of!(Histogram, cells))
                 .step_by(8)
@@ -67,9 +73,10 @@ fn put_sample(
     cpu: u32,
     cell: &Cell,
     frames: &[u64],
-    scheduler: Option<&Scheduler>,
+    trim: Option<&TrimFrames>,
 ) {
-    let is_cut = scheduler.is_some() && usize::from(cell.depth) == event.attr.frame_limit();
+    // A trimmed stack no longer shows by its length that it reached the limit.
+    let is_cut = trim.is_some() && usize::from(cell.depth) == event.attr.frame_limit();
     let merged = Merged {
         id: event.ids[0],
         mode: if cell.in_user_space != 0 { Mode::User } else { Mode::Kernel },
@@ -85,7 +92,7 @@ fn put_sample(
     };
     let stack = &frames[cell.first_frame as usize..][..cell.depth.into()];
     let (kernel, user) = stack.split_at(stack.len().min(cell.kernel_depth.into()));
-    let kernel = scheduler.map_or(kernel, |scheduler| scheduler.without_hook(kernel));
+    let kernel = trim.map_or(kernel, |trim| trim(kernel));
     let halves = [(marker::KERNEL, kernel), (marker::USER, user)]
         .into_iter()
         .filter(|(_, half)| !half.is_empty());

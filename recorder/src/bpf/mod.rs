@@ -7,23 +7,22 @@ mod hook;
 mod interpreters;
 mod live;
 mod loader;
+pub mod objects;
 pub mod probes;
 mod reasons;
 pub mod relay;
-mod settings;
-mod stopwatch;
+pub mod settings;
 mod tables;
-mod wait_settings;
 
 use std::mem::offset_of;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail};
 use aya::Ebpf;
 use aya::maps::{Array, Map, MapData, RingBuf};
-use aya::programs::{PerfEvent, Program, ProgramFd};
+use aya::programs::{Program, ProgramFd, RawTracePoint};
 use aya_log::EbpfLogger;
 use log::{Level, debug, info, log_enabled};
 use recorder_common::aggregate::Histogram;
@@ -35,36 +34,27 @@ use recorder_common::stack::SLOTS;
 use zerocopy::IntoBytes;
 
 pub use calls::{CallReader, CallTable};
+pub use code::functions_of;
 use hook::Watch;
+pub use hook::stand_in_btf;
 pub use interpreters::InterpreterTable;
 pub use live::LiveFilter;
-use probes::{MAX_MEMBERS, Switch};
+pub use objects::Object;
+use objects::TrimFrames;
 use reasons::{Reasons, clause_texts};
-pub use stopwatch::{Lengths, NoResumeHook, Stopwatch};
 pub use tables::NameTables;
 
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
-use crate::format::event_kind::EventKind;
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
-use crate::host::kernel_types::{KernelTypes, finds_mappings};
+use crate::host::kernel_types::KernelTypes;
 use crate::host::limits;
-use crate::host::scheduler::Scheduler;
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::shared::SharedMemory;
 use crate::plan::PlannedEvent;
 use crate::plan::capabilities::Capabilities;
-use crate::symbols::sites::Role;
-
-/// Built from recorder-ebpf by `cargo xtask build-ebpf`.
-static OBJECT: &[u8] = aya::include_bytes_aligned!("recorder.bpf.o");
-static PORTABLE_OBJECT: &[u8] = aya::include_bytes_aligned!("portable.bpf.o");
-static WAITS_OBJECT: &[u8] = aya::include_bytes_aligned!("waits.bpf.o");
-static PORTABLE_WAITS_OBJECT: &[u8] = aya::include_bytes_aligned!("portable-waits.bpf.o");
-static PROBES_OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
-static PORTABLE_PROBES_OBJECT: &[u8] = aya::include_bytes_aligned!("portable-probes.bpf.o");
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Drops {
@@ -75,21 +65,11 @@ pub struct Drops {
     pub lost_period: u64,
 }
 
-/// The program that makes samples of a probe's hits.
-pub struct Sampler {
-    pub program: OwnedFd,
-    pub switch: Switch,
-    /// Holds the hooks in place.
-    pub ebpf: Ebpf,
-}
-
+/// The part of an event's eBPF object that all sources share: its filter, counters and tables.
 pub struct KernelFilter {
-    /// For a perf event: its program, and what holds the hooks in place.
-    program: Option<(ProgramFd, Ebpf)>,
-    /// For waits, until the session takes it.
-    pub stopwatch: Option<Stopwatch>,
-    /// For a probe.
-    pub sampler: Option<Sampler>,
+    /// The program to attach to the event's descriptors, if that is where it runs.
+    pub event_program: Option<ProgramFd>,
+    trim_kernel_frames: Option<TrimFrames>,
     states: SharedMemory,
     histograms: Option<SharedMemory>,
     relays: Array<MapData, i32>,
@@ -115,52 +95,49 @@ pub struct KernelFilter {
 }
 
 impl KernelFilter {
+    /// Makes an object's maps, with the event's filter in place. The object's programs are left
+    /// for its source to load.
     pub fn load(
         event: &PlannedEvent,
+        mut object: Object,
         calls: Option<&CallTable>,
         machine: &dyn Capabilities,
-    ) -> Result<Self> {
-        let (name, aggregates) = (&event.spec.name, event.delivery == Delivery::Aggregated);
-        if !machine.may_use_ebpf() {
-            return Err(refusal::ebpf_privilege(match aggregates {
-                _ if event.spec.attr.event_kind().is_from_ebpf() => name,
-                true => "--aggregate",
-                false => "--filter",
-            }));
-        }
+    ) -> Result<(Self, Ebpf)> {
+        let name = &event.spec.name;
+        let aggregates = event.delivery == Delivery::Aggregated;
         let keep_all = Filter::default();
         let filter = event.filter.as_ref().map_or(&keep_all, |placement| &placement.filter);
-        let settings = settings::for_event(filter, event, machine)?;
         let (cpus, sampled) = (CpuList::possible()?.index_bound(), event.cpus.len() as u32);
-        let name_words = match (settings.has_names(), aggregates) {
+        let name_words = match (object.settings.has_names(), aggregates) {
             (true, _) => names::WORDS,
             (_, true) => names::KEYS.word(0, 0),
             _ => 1,
         };
         let (workspaces, interpreters) =
             if event.reads_python() { (sampled, InterpreterTable::PLACES) } else { (1, 1) };
-        let sizes = vec![
+        object.map_sizes.extend([
             ("STATES", 2 * cpus),
             ("RELAYS", cpus),
             ("STACK_OUTPUTS", cpus),
-            ("SENT_PAGES", if settings.copies_stacks != 0 { SLOTS as u32 * sampled } else { 1 }),
+            (
+                "SENT_PAGES",
+                if object.settings.copies_stacks != 0 { SLOTS as u32 * sampled } else { 1 },
+            ),
             ("PYTHON", workspaces),
             ("INTERPRETERS", interpreters),
             ("NAMES", name_words),
             ("HISTOGRAMS", if aggregates { 2 * sampled } else { 1 }),
-        ];
+        ]);
         // Before Linux 5.11, maps and programs count as locked memory, even root's.
         if !machine.knows_fields(SampleType::CODE_PAGE_SIZE) {
             limits::lift_memory_lock();
         }
-        let (types, refused) = (machine.types(), || refusal::program(name));
-        let scheduler = event.timing.as_ref().map(|_| Scheduler::of_this_kernel());
-        let mut ebpf = load_object(event, filter, &settings, sizes, scheduler.as_ref(), types)
-            .with_context(refused)?;
+        let mut ebpf = load_object(&object, filter).with_context(|| refusal::program(name))?;
         if let Some(calls) = calls.filter(|_| event.following != Following::Nothing) {
             calls.lend_to(&ebpf)?;
         }
-        let watch = watch_mappings(&mut ebpf, filter, &settings, types)?;
+        let settings = &object.settings;
+        let watch = watch_mappings(&mut ebpf, filter, settings, machine.types())?;
         let map = |name, entries: u32, entry_bytes: usize| {
             map_array(&ebpf, name, entries as usize * entry_bytes)
         };
@@ -185,10 +162,9 @@ impl KernelFilter {
             let reasons = Reasons { event: name.clone(), clauses: Arc::clone(&clauses) };
             EbpfLogger::init_with_logger(&mut ebpf, reasons)
         });
-        let mut loaded = Self {
-            program: None,
-            stopwatch: None,
-            sampler: None,
+        let loaded = Self {
+            event_program: None,
+            trim_kernel_frames: object.trim_kernel_frames,
             states,
             histograms: histograms.transpose()?,
             relays: take_descriptors(&mut ebpf, "RELAYS")?,
@@ -206,19 +182,7 @@ impl KernelFilter {
             miss_wakeups: take_map(&mut ebpf, "MISS_WAKEUPS")?.try_into()?,
             reasons: reasons.transpose()?,
         };
-        if let Some((timing, scheduler)) = event.timing.as_ref().zip(scheduler) {
-            let btf = types.btf().with_context(refused)?;
-            let stopwatch = Stopwatch::attach(ebpf, timing, scheduler, cpus, btf);
-            loaded.stopwatch = Some(stopwatch.with_context(refused)?);
-        } else if event.spec.attr.event_kind() == EventKind::Probe {
-            let program = probes::load_for_sites(&mut ebpf, Role::Sample).with_context(refused)?;
-            loaded.sampler = Some(Sampler { program, switch: Switch::new(&ebpf)?, ebpf });
-        } else {
-            loaded.program =
-                Some((load_program(&mut ebpf, &settings).with_context(refused)?, ebpf));
-        }
-        debug!("loaded the filter of {name} into the kernel");
-        Ok(loaded)
+        Ok((loaded, ebpf))
     }
 
     /// See [`LiveFilter::write`].
@@ -226,11 +190,6 @@ impl KernelFilter {
         self.reasons.iter_mut().for_each(|log| log.flush());
         *self.clauses.lock().unwrap_or_else(PoisonError::into_inner) = clause_texts(filter);
         self.live.iter().for_each(|live| live.write(filter));
-    }
-
-    /// The one to attach to the event.
-    pub fn program(&self) -> Option<BorrowedFd<'_>> {
-        self.program.as_ref().map(|(program, _)| program.as_fd())
     }
 
     pub fn set_relay(&mut self, cpu: u32, relay: &EventFd) -> Result<()> {
@@ -279,61 +238,31 @@ fn state(states: &SharedMemory, cpu: u32, offset: usize) -> &AtomicU64 {
     states.word(cpu as usize * size_of::<CpuState>() + offset)
 }
 
-/// `sizes` gives the number of entries of some maps. Waits come with a `scheduler`.
-fn load_object(
-    event: &PlannedEvent,
-    filter: &Filter,
-    settings: &Settings,
-    mut sizes: Vec<(&str, u32)>,
-    scheduler: Option<&Scheduler>,
-    types: &KernelTypes,
-) -> Result<Ebpf> {
-    let is_recent = || types.btf().is_some_and(finds_mappings);
+fn load_object(object: &Object, filter: &Filter) -> Result<Ebpf> {
     let (level, log_bytes) = if log_enabled!(Level::Trace) { (u8::MAX, 1 << 20) } else { (0, 1) };
     let steps = filter.program();
-    let of_waits;
     let mut loader = loader::without_kernel_btf();
-    let object = if let Some((timing, scheduler)) = event.timing.as_ref().zip(scheduler) {
-        let cpus = CpuList::possible()?.index_bound();
-        let found = types
-            .btf()
-            .and_then(|btf| wait_settings::for_event(event, timing, &steps, scheduler, cpus, btf));
-        of_waits = found.context("its BTF does not describe the scheduler as expected")?;
-        loader.override_global("WAIT_SETTINGS", of_waits.as_bytes(), true);
-        sizes.extend([
-            ("THREADS", timing.room as u32),
-            ("WANTED", timing.most_ids as u32),
-            ("WAIT_CPUS", cpus),
-        ]);
-        if is_recent() { WAITS_OBJECT } else { PORTABLE_WAITS_OBJECT }
-    } else if event.spec.attr.event_kind() == EventKind::Probe {
-        sizes.push(("MEMBERS", MAX_MEMBERS));
-        if is_recent() { PROBES_OBJECT } else { PORTABLE_PROBES_OBJECT }
-    } else if settings.is_plain() || !is_recent() {
-        // The program for numbers is the same in both, and then the kernel's BTF need not be read.
-        PORTABLE_OBJECT
-    } else {
-        OBJECT
-    };
-    for (map, entries) in sizes {
+    for &(map, entries) in &object.map_sizes {
         loader.map_max_entries(map, entries);
     }
+    for &(name, value) in &object.globals {
+        loader.override_global(name, value, true);
+    }
     Ok(loader
-        .override_global("SETTINGS", settings.as_bytes(), true)
+        .override_global("SETTINGS", object.settings.as_bytes(), true)
         .override_global("PROGRAM", steps.as_bytes(), true)
         .override_global(aya_log::LEVEL, &level, true)
         .map_max_entries("AYA_LOGS", log_bytes)
-        .load(object)?)
+        .load(object.code)?)
 }
 
-fn load_program(ebpf: &mut Ebpf, settings: &Settings) -> Result<ProgramFd> {
-    let name = if settings.is_plain() { "filter_numbers" } else { "filter_sample" };
-    let program: &mut PerfEvent = program(ebpf, name)?.try_into()?;
+pub fn attach_raw_tracepoint(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
+    let program: &mut RawTracePoint = program(ebpf, name)?.try_into()?;
     program.load()?;
-    Ok(program.fd()?.try_clone()?)
+    program.attach(tracepoint).map(drop).with_context(|| format!("cannot hook {tracepoint}"))
 }
 
-fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
+pub fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
     ebpf.program_mut(name).with_context(|| format!("the eBPF object lacks {name}"))
 }
 
@@ -349,7 +278,7 @@ fn take_descriptors(ebpf: &mut Ebpf, name: &str) -> Result<Array<MapData, i32>> 
     Ok(Map::Array(map).try_into()?)
 }
 
-fn map_array(ebpf: &Ebpf, name: &str, len: usize) -> Result<SharedMemory> {
+pub fn map_array(ebpf: &Ebpf, name: &str, len: usize) -> Result<SharedMemory> {
     let Some(Map::Array(map)) = ebpf.map(name) else { bail!("the eBPF object lacks {name}") };
     Ok(SharedMemory::map(map.fd().as_fd(), len)?)
 }

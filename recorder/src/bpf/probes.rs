@@ -47,7 +47,7 @@ pub fn load_for_tracepoint(ebpf: &mut Ebpf, role: Role) -> Result<OwnedFd> {
 pub struct Switch(SharedMemory);
 
 impl Switch {
-    pub(super) fn new(ebpf: &Ebpf) -> Result<Self> {
+    pub fn new(ebpf: &Ebpf) -> Result<Self> {
         map_array(ebpf, "PROBE_CONTROL", size_of::<ProbeControl>()).map(Self)
     }
 

@@ -7,21 +7,22 @@ use anyhow::{Context, Result};
 
 use super::KernelFilter;
 use crate::format::attr::{Attr, Flags, SampleType, pmu, software};
-use crate::format::event_kind::EventKind;
 use crate::perf::event::{EventFd, Subject};
 use crate::perf::pieces::Assembler;
 use crate::perf::relayed::Repair;
 use crate::perf::rings::{Rings, SampleRing};
+use crate::plan::PlannedEvent;
 
-/// Opens a relay on each of an event's rings. `wanted` is the layout that samples are to have.
+/// Opens a relay on each of an event's rings.
 pub fn open(
     event: usize,
-    wanted: &Attr,
+    planned: &PlannedEvent,
     rings: &mut Rings,
     filter: &mut KernelFilter,
 ) -> Result<Vec<EventFd>> {
-    let repair = Repair::new(wanted).filter(|_| wanted.event_kind() != EventKind::Wait);
-    let has_raw_data = repair.is_some() || wanted.event_kind() == EventKind::Wait;
+    let wanted = &planned.ring_attr();
+    let repair = if planned.has_raw_rings { None } else { Repair::new(wanted) };
+    let has_raw_data = repair.is_some() || planned.has_raw_rings;
     let attr = Attr {
         period_or_freq: 1,
         sample_type: wanted.sample_type

@@ -23,11 +23,9 @@ use crate::plan::capabilities::Capabilities;
 
 const LOW_HALF: u64 = u32::MAX as u64;
 
-pub fn for_event(
-    filter: &Filter,
-    event: &PlannedEvent,
-    machine: &dyn Capabilities,
-) -> Result<Settings> {
+pub fn for_event(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Settings> {
+    let keep_all = Filter::default();
+    let filter = event.filter.as_ref().map_or(&keep_all, |placement| &placement.filter);
     let (attr, types) = (&event.ring_attr(), machine.types());
     let counts_stacks =
         event.delivery == Delivery::Aggregated && attr.samples(SampleType::CALLCHAIN);
@@ -74,13 +72,10 @@ pub fn for_event(
         let Some((member, extra_offset, mask)) =
             prepared.filter(|_| !attr.event_kind().is_from_ebpf())
         else {
-            // A wait has the CPU that it ends on, and its own way to a legacy cgroup.
-            match field {
-                Field::Cpu if event.takes_stacks_early() => return Ok(()),
-                Field::Cgroup if prepared.is_some() => return Ok(()),
-                _ => {}
+            // Only a perf event's sample has a legacy cgroup. Waits have their own way to it.
+            if field != Field::Cgroup || prepared.is_none() {
+                settings.direct.insert(field);
             }
-            settings.direct.insert(field);
             return Ok(());
         };
         let btf = types.btf().with_context(|| {

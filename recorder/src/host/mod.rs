@@ -9,6 +9,7 @@ pub mod limits;
 pub mod packages;
 pub mod privileges;
 pub mod procfs;
+pub mod programs;
 pub mod root;
 pub mod running_kernel;
 pub mod scheduler;

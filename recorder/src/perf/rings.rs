@@ -41,8 +41,8 @@ pub struct SampleRing {
     pub ring: Ring,
     /// The indexes of the events that write to it. Rings with the same ones form a lane.
     pub writers: Vec<usize>,
-    /// Whether its records have yet to be made into the samples of waits.
-    pub has_waits: bool,
+    /// Whether its records have yet to be made into samples by their source.
+    pub is_raw: bool,
     /// If one event alone takes samples here, its sorted ids.
     sole_sampler: Vec<u64>,
     /// For an event that was opened again: its new id, latest first, and one that the header lists.
@@ -79,7 +79,7 @@ impl SampleRing {
         Self {
             ring,
             writers,
-            has_waits: false,
+            is_raw: false,
             sole_sampler: Vec::new(),
             stand_ins: Vec::new(),
             repair: None,
@@ -269,7 +269,7 @@ impl Rings {
                     None => {}
                     Some(Role::SideBand) => {
                         let pages = side_band_pages[usize::from(!plan.sample_cpus.contains(cpu))];
-                        let wakeups = if plan.wakes_on_mmap {
+                        let wakeups = if plan.needs.mmap_wakeups {
                             pages * page_size() / SMALLEST_MAPPING_BYTES
                         } else {
                             4
@@ -288,9 +288,9 @@ impl Rings {
                         let is_urgent = plan.events[writers[0]].user_stack == UserStack::Copied;
                         let ring =
                             Ring::new(cpu, sample_pages, if is_urgent { 8 } else { 2 }, clock)?;
-                        let has_waits = plan.waits() == Some(writers[0]);
+                        let is_raw = plan.events[writers[0]].has_raw_rings;
                         let ring = SampleRing::new(ring, writers, largest_sample);
-                        rings.samples.push(SampleRing { counts_alone, has_waits, ..ring });
+                        rings.samples.push(SampleRing { counts_alone, is_raw, ..ring });
                     }
                 }
             }

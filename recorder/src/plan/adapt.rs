@@ -10,7 +10,7 @@ use crate::format::attr::{Attr, Flags, SampleType};
 
 impl Spec {
     /// `level` is that of `--all-user` or `--all-kernel`.
-    pub(super) fn choose_levels(
+    pub fn choose_levels(
         &mut self,
         level: Option<Level>,
         machine: &dyn Capabilities,

@@ -6,7 +6,6 @@ use anyhow::{Result, bail, ensure};
 use super::capabilities::Capabilities;
 use super::placement::{Means, Placement};
 use super::{Plan, PlannedEvent, Role};
-use crate::format::event_kind::EventKind;
 use crate::format::note::MAX_TEXT_BYTES;
 
 impl PlannedEvent {
@@ -21,8 +20,7 @@ impl PlannedEvent {
             "this kernel refused the program whose filter can be changed; start a new recording"
         );
         let means = if self.is_changeable { Means::Changeable } else { Means::Nothing };
-        let (placement, attr) =
-            (Placement::new(texts, &self.spec, means, machine)?, self.ring_attr());
+        let (placement, attr) = (Placement::new(texts, self, means, machine)?, self.ring_attr());
         ensure!(
             !placement.filter.tests_stacks()
                 || self.user_stack.is_raw() && !self.lacks_kernel_frames(),
@@ -52,8 +50,7 @@ impl Plan {
             MAX_TEXT_BYTES >> 10
         );
         let place = |event: &PlannedEvent| {
-            let takes_filters =
-                event.role == Role::Samples && event.spec.attr.event_kind() != EventKind::Waker;
+            let takes_filters = event.role == Role::Samples && event.companion_of.is_none();
             let placement = takes_filters.then(|| event.place_anew(texts, machine)).transpose()?;
             Ok(placement.filter(|_| !texts.is_empty()))
         };

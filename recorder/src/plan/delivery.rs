@@ -10,7 +10,6 @@ use super::options::Sampling;
 use super::placement::kernel_soon_settles;
 use super::{PlannedEvent, Reach};
 use crate::format::attr::{Attr, SampleType, UserStack, pmu};
-use crate::format::event_kind::EventKind;
 use crate::host::clock::Clock;
 
 /// The fields that are dear, and that a relayed event therefore does not ask for itself.
@@ -34,7 +33,7 @@ impl PlannedEvent {
         // Samples whose stacks have yet to be worked out are counted after that, in userspace.
         if sampling.aggregate.is_some() && !self.user_stack.is_raw() {
             self.ring_fields = self.spec.attr.sample_type & AGGREGATED | SampleType::PERIOD;
-            self.ring_fields.set(SampleType::WEIGHT, self.timing.is_some());
+            self.ring_fields |= self.mergeable_fields;
             let tests_cgroups = self.filter.iter().any(|it| !it.filter.cgroup_facts().is_empty());
             self.ring_fields.set(SampleType::CGROUP, tests_cgroups);
             self.delivery = Delivery::Aggregated;
@@ -102,10 +101,8 @@ impl PlannedEvent {
             attr.precision() == 0 || !attr.samples(SampleType::CALLCHAIN),
             "--aggregate cannot walk the stacks of the precise event `{name}`; drop its `p`"
         );
-        let mut unmergeable = attr.sample_type - self.fields_for_filter - AGGREGATED;
-        if attr.event_kind() == EventKind::Wait {
-            unmergeable -= SampleType::WEIGHT;
-        }
+        let unmergeable =
+            attr.sample_type - self.fields_for_filter - AGGREGATED - self.mergeable_fields;
         if let Some((field, _)) = unmergeable.iter_names().next() {
             bail!(
                 "--aggregate merges samples, so they cannot keep their `{}`; drop the flag that records it",

@@ -1,11 +1,10 @@
 //! `record --dry-run`: what would be recorded, and where each part of a filter would run.
 
+use super::calls::{Bounds, CallPlan};
 use super::delivery::Delivery;
 use super::placement::Site;
-use super::probes::{Bounds, CallPlan};
 use super::{Plan, PlannedEvent, Reach, Role};
-use crate::format::attr::{Flags, SampleType, UserStack};
-use crate::format::event_kind::EventKind;
+use crate::format::attr::{SampleType, UserStack};
 
 impl Plan {
     pub fn explain(&self) -> Vec<String> {
@@ -38,15 +37,7 @@ fn describe_calls(CallPlan { choice, bounds }: &CallPlan) -> Vec<String> {
 
 fn describe(event: &PlannedEvent) -> Vec<String> {
     let attr = &event.ring_attr();
-    let rate = match attr.period_or_freq {
-        _ if attr.event_kind() == EventKind::Wait => "a sample for each wait".into(),
-        _ if attr.event_kind() == EventKind::Probe => "a sample for each hit".into(),
-        _ if attr.event_kind() == EventKind::Waker => {
-            "a sample for the waker of each wait that is kept".into()
-        }
-        rate if attr.has(Flags::FREQ) => format!("{rate} samples a second"),
-        period => format!("{period} occurrences a sample"),
-    };
+    let rate = event.source.explain_rate(event);
     let mut lines = vec![
         format!("{}: {rate}, on CPUs {}", event.spec.name, event.cpus),
         format!("  sample fields: {}", field_names(attr.sample_type)),
@@ -59,9 +50,7 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
     }
     lines.extend(match event.delivery {
         Delivery::Direct => None,
-        _ if event.takes_stacks_early() => {
-            Some("  stacks are taken as waits begin, and times are tested in userspace".into())
-        }
+        _ if let Some(fallback) = event.fallback => Some(format!("  {fallback}")),
         Delivery::Relayed if !event.is_filtered_by_ebpf() => None,
         Delivery::Relayed => {
             Some("  the filter runs first, and only kept samples have their stacks walked".into())

@@ -1,6 +1,7 @@
 //! Decides which events to open and with what attrs, before anything is started.
 
 mod adapt;
+pub mod calls;
 pub mod capabilities;
 mod changes;
 mod delivery;
@@ -8,13 +9,10 @@ pub mod events;
 mod explain;
 pub mod options;
 mod placement;
-pub mod probes;
-mod sampling;
+mod planner;
+pub mod sampling;
 mod stacks;
 pub mod target;
-#[cfg(test)]
-mod tests;
-mod waits;
 
 use anyhow::{Result, ensure};
 use log::{debug, info};
@@ -22,18 +20,17 @@ use recorder_common::calls::Following;
 use recorder_common::python::{Entry, MAX_ENTRIES};
 use recorder_common::stack::PAGE_BYTES;
 
+use calls::CallPlan;
 use capabilities::Capabilities;
 pub use delivery::Delivery;
 use events::{Group, Spec};
 use options::{CallGraph, EventChoice, Options, Sampling, Tasks};
 use placement::Means;
 pub use placement::Placement;
-use probes::CallPlan;
-use sampling::{always_sampled, configure_sampling};
-pub use waits::Timing;
+pub use planner::{Needs, Planner};
+use sampling::always_sampled;
 
 use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, UserStack, pmu, software};
-use crate::format::event_kind::EventKind;
 use crate::host::cgroups::{Hierarchy, OpenCgroup};
 use crate::host::cpus::CpuList;
 use crate::host::limits::kernel_setting;
@@ -60,9 +57,10 @@ pub enum Reach {
 }
 
 /// Whose records the side-band event writes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SideBandScope {
     /// Only the target's, since it is opened like the events that sample.
+    #[default]
     Target,
     /// Every process's, since it is opened on whole CPUs. Those outside the target are dropped.
     Everyone,
@@ -72,6 +70,7 @@ pub enum SideBandScope {
 
 pub struct PlannedEvent {
     pub spec: Spec,
+    pub source: &'static dyn Planner,
     pub role: Role,
     pub reach: Reach,
     pub cpus: CpuList,
@@ -88,16 +87,29 @@ pub struct PlannedEvent {
     wants_python: bool,
     /// The fields of its samples in the ring. The event itself may ask for fewer.
     pub ring_fields: SampleType,
-    /// For the event of waits.
-    pub timing: Option<Timing>,
+    /// The fields that its source can keep under `--aggregate`, besides the usual ones.
+    pub mergeable_fields: SampleType,
+    /// Whether its rings hold raw records, of which its source has yet to make samples.
+    pub has_raw_rings: bool,
+    /// The index of another event, if that one's program takes this one's samples into its rings.
+    pub companion_of: Option<usize>,
+    /// How its samples are taken, if the kernel lacks the cheapest way.
+    pub fallback: Option<&'static str>,
     /// Unless it is nothing, its samples outside these are dropped.
     pub following: Following,
 }
 
 impl PlannedEvent {
-    fn new(spec: Spec, role: Role, cpus: CpuList, tasks: &Tasks) -> Self {
+    pub fn new(
+        spec: Spec,
+        source: &'static dyn Planner,
+        role: Role,
+        cpus: CpuList,
+        tasks: &Tasks,
+    ) -> Self {
         Self {
             spec,
+            source,
             role,
             reach: if matches!(tasks, Tasks::All) { Reach::WholeCpus } else { Reach::ThreadsByCpu },
             cpus,
@@ -110,7 +122,10 @@ impl PlannedEvent {
             user_stack: UserStack::Walked,
             wants_python: false,
             ring_fields: SampleType::empty(),
-            timing: None,
+            mergeable_fields: SampleType::empty(),
+            has_raw_rings: false,
+            companion_of: None,
+            fallback: None,
             following: Following::Nothing,
         }
     }
@@ -129,7 +144,7 @@ impl PlannedEvent {
             || self.is_changeable
             || self.delivery != Delivery::Direct
             || self.user_stack == UserStack::Copied;
-        needs_one && self.spec.attr.event_kind() != EventKind::Waker
+        needs_one && self.companion_of.is_none()
     }
 
     pub fn event_filter(&self) -> Option<&str> {
@@ -151,7 +166,7 @@ impl PlannedEvent {
             false if is_tracepoint && options.filter_file.is_some() => Means::Nothing,
             false => Means::Fixed,
         };
-        let placement = Placement::new(texts, &self.spec, means, machine)?;
+        let placement = Placement::new(texts, self, means, machine)?;
         let attr = &mut self.spec.attr;
         // Where either of two bits will do, the lower one is the plainer.
         let lacking = placement
@@ -174,28 +189,33 @@ pub struct Plan {
     pub events: Vec<PlannedEvent>,
     pub online: CpuList,
     pub sample_cpus: CpuList,
-    /// Whether each new mapping wakes the recorder, which then takes hold of its binary.
-    pub wakes_on_mmap: bool,
+    /// Of all sources together.
+    pub needs: Needs,
     /// If not, only a ring's LOST records tell what it has lost.
     pub events_count_losses: bool,
-    pub side_band: SideBandScope,
     pub calls: Option<CallPlan>,
+    sources: Vec<&'static dyn Planner>,
 }
 
 impl Plan {
-    pub fn new(options: &Options, machine: &dyn Capabilities) -> Result<Self> {
+    pub fn new(
+        options: &Options,
+        machine: &dyn Capabilities,
+        sources: &[&'static dyn Planner],
+    ) -> Result<Self> {
         let online = machine.online()?;
         let sample_cpus = options.target.sample_cpus(&online)?;
         let mut plan = Self {
             events: Vec::new(),
             online,
             sample_cpus,
-            wakes_on_mmap: options.sampling.names && options.retention.window.is_none()
-                || options.launches_runtimes(),
+            needs: Needs::default(),
             events_count_losses: machine.counts_losses(),
-            side_band: SideBandScope::Target,
             calls: None,
+            sources: sources.into(),
         };
+        plan.needs.mmap_wakeups = options.sampling.names && options.retention.window.is_none()
+            || options.launches_runtimes();
         plan.follow_calls(options)?;
         let is_crowded = plan.is_crowded(options) && machine.may_use_ebpf() && machine.runs_ebpf();
         for choice in &options.events {
@@ -203,12 +223,11 @@ impl Plan {
                 Some(text) => events::parse(text, &machine.pmus())?,
                 None => plan.default_event(choice, &options.sampling, is_crowded, machine)?,
             };
-            groups.iter_mut().flatten().filter(|_| choice.is_wall).for_each(waits::join_wall);
+            groups.iter_mut().flatten().filter(|_| choice.is_wall).for_each(Spec::join_wall);
             plan.add_groups(groups, &choice.filters, options, machine)?;
         }
-        plan.check_probes(options)?;
-        plan.check_waits(options)?;
-        plan.wakes_on_mmap |= plan.has_probes();
+        plan.check_calls()?;
+        sources.iter().try_for_each(|source| source.check_plan(&plan, options))?;
         let relays_all = is_crowded && plan.can_relay_all();
         for event in &mut plan.events {
             if relays_all && !event.spec.attr.event_kind().is_from_ebpf() {
@@ -217,19 +236,14 @@ impl Plan {
             event.choose_delivery(&options.sampling);
         }
         plan.confine_to_cgroups(&options.target.cgroups)?;
-        // Any event on a thread makes each of its switches dearer, and waits need none there.
-        let spares_switches = plan.events.iter().all(|event| event.timing.is_some())
-            && plan.can_watch_whole_cpus(options);
-        // A waker can be any thread.
-        let needs_strangers =
-            options.waiting.has_wakers && !matches!(options.target.tasks, Tasks::All);
-        if needs_strangers {
-            plan.side_band = SideBandScope::EveryoneKept;
-        } else if relays_all || spares_switches {
-            plan.side_band = SideBandScope::Everyone;
+        if relays_all {
+            plan.needs.side_band = SideBandScope::Everyone;
         }
-        if options.waiting.has_wakers {
-            plan.add_wakers();
+        for source in sources {
+            plan.needs = plan.needs.union(source.needs(&plan, options));
+        }
+        for source in sources {
+            source.add_companions(&mut plan, options);
         }
         if options.sampling.switch_events {
             plan.add_dummy(Role::Switches, Flags::CONTEXT_SWITCH, options);
@@ -238,8 +252,13 @@ impl Plan {
         Ok(plan)
     }
 
+    fn source_of(&self, attr: &Attr) -> &'static dyn Planner {
+        let found = self.sources.iter().find(|source| source.has_kind(attr.event_kind()));
+        *found.expect("each kind of event has a source")
+    }
+
     /// Whether the target is whole processes, and nothing asks for a CPU.
-    fn can_watch_whole_cpus(&self, Options { target, sampling, .. }: &Options) -> bool {
+    pub fn can_watch_whole_cpus(&self, Options { target, sampling, .. }: &Options) -> bool {
         let is_of_processes = match &target.tasks {
             Tasks::Running { threads, .. } => threads.is_empty(),
             Tasks::OfUser(_) | Tasks::Command => true,
@@ -310,17 +329,16 @@ impl Plan {
             );
             for spec in group.into_iter().filter(|_| !cpus.is_empty()) {
                 let leader = (self.events.len() != leader).then_some(leader);
-                let mut event =
-                    PlannedEvent::new(spec, Role::Samples, cpus.clone(), &options.target.tasks);
+                let source = self.source_of(&spec.attr);
+                let mut event = PlannedEvent::new(
+                    spec,
+                    source,
+                    Role::Samples,
+                    cpus.clone(),
+                    &options.target.tasks,
+                );
                 (event.leader, event.following) = (leader, self.confinement());
-                if event.spec.attr.event_kind() == EventKind::Wait {
-                    event.time_waits(options)?;
-                } else if event.spec.attr.event_kind() == EventKind::Probe {
-                    event.sample_hits(options)?;
-                } else {
-                    configure_sampling(&mut event.spec, options)?;
-                    event.spec.choose_levels(sampling.level, machine)?;
-                }
+                source.configure(&mut event, options, machine)?;
                 self.configure_start(&mut event, options);
                 event.set_filter(filters, options, machine)?;
                 event.fit_fields(machine)?;
@@ -415,20 +433,21 @@ impl Plan {
         };
         // A task can map a library on one CPU and be sampled on another.
         let cpus = if role == Role::SideBand { &self.online } else { &self.sample_cpus }.clone();
-        let tasks = if role == Role::SideBand && self.side_band != SideBandScope::Target {
+        let tasks = if role == Role::SideBand && self.needs.side_band != SideBandScope::Target {
             &Tasks::All
         } else {
             &options.target.tasks
         };
-        let mut event = PlannedEvent::new(Spec::new("dummy:u", attr), role, cpus, tasks);
+        let mut event =
+            PlannedEvent::new(Spec::new("dummy:u", attr), self.source_of(&attr), role, cpus, tasks);
         self.configure_start(&mut event, options);
         self.events.push(event);
     }
 
     /// The sets of events that share a ring on each CPU. The side-band has its own. So do relayed
     /// events and software events of the same kind, since their samples' ids must be corrected, and
-    /// events whose stacks are copied, and any where only the ring counts losses. Wakers share
-    /// the ring of the waits.
+    /// events whose stacks are copied, and any where only the ring counts losses. A companion
+    /// shares the ring of its event.
     pub fn lanes(&self) -> Vec<Vec<usize>> {
         let kind = |event: &PlannedEvent| (event.spec.attr.kind, event.spec.attr.config);
         let stands_alone = |&index: &usize| {
@@ -445,11 +464,12 @@ impl Plan {
                     && !attr.is_clock()
                     && shares_its_kind()
         };
-        let writers = (0..self.events.len()).filter(|&index| Some(index) != self.wakers());
+        let all = || 0..self.events.len();
+        let writers = all().filter(|&index| self.events[index].companion_of.is_none());
         let (alone, shared): (Vec<_>, Vec<_>) = writers.partition(stands_alone);
         let lane_of = |event| {
-            let wakers = self.wakers().filter(|_| Some(event) == self.waits());
-            [event].into_iter().chain(wakers).collect()
+            let companions = all().filter(|&other| self.events[other].companion_of == Some(event));
+            [event].into_iter().chain(companions).collect()
         };
         let lanes = alone.into_iter().map(lane_of).chain([shared]);
         lanes.filter(|lane| !lane.is_empty()).collect()

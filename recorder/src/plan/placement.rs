@@ -5,12 +5,12 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use recorder_common::field::Field;
 
+use super::PlannedEvent;
 use super::capabilities::Capabilities;
 use super::events::Spec;
 use crate::filter::predicate::Predicate;
 use crate::filter::{Clause, Filter, Scope};
 use crate::format::attr::Flags;
-use crate::format::event_kind::EventKind;
 use crate::format::tracing::{Tracepoint, counts_time};
 use crate::host::cgroups::Hierarchy;
 use crate::host::kernel_types::pid_namespace;
@@ -77,17 +77,13 @@ impl Placement {
     /// The event's rate must be set.
     pub fn new(
         texts: &[String],
-        event: &Spec,
+        PlannedEvent { spec: event, source, .. }: &PlannedEvent,
         means: Means,
         machine: &dyn Capabilities,
     ) -> Result<Self> {
         let filter = Filter::new(texts, &ThisMachine(event, machine))?;
         let is_from_ebpf = event.attr.event_kind().is_from_ebpf();
-        if event.attr.event_kind() == EventKind::Wait {
-            super::waits::check_terms(&filter)?;
-        } else if event.attr.event_kind() == EventKind::Probe {
-            super::probes::check_terms(&filter)?;
-        }
+        source.check_filter(&filter)?;
         // Only a perf event's sample has the ids of a task in any namespace.
         let knows_task_ids =
             || if is_from_ebpf { pid_namespace().is_none() } else { machine.knows_all_task_ids() };

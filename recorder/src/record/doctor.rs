@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::attach::attach;
 use super::live::Live;
-use super::probes;
 use crate::bpf::KernelFilter;
 use crate::format::attr::{SampleType, UserStack};
 use crate::format::event_name::WAITS;
@@ -19,6 +18,7 @@ use crate::pipeline::Consumer;
 use crate::plan::Plan;
 use crate::plan::capabilities::Capabilities;
 use crate::plan::options::{CallGraph, EventChoice, Options, Tasks};
+use crate::source;
 
 /// For a sample to come, on the slowest of machines.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -32,9 +32,9 @@ pub struct Finding {
 /// Plans a recording and opens its events, but samples nothing. The recorder stands in for a command.
 pub fn dry_run(options: &Options) -> Result<(Plan, Result<Vec<Option<KernelFilter>>>)> {
     let machine = &HostCapabilities::default();
-    let mut plan = Plan::new(options, machine)?;
+    let mut plan = crate::source::plan(options, machine)?;
     let attached = attach(options, &mut plan, Some(Pid::own()), machine);
-    let probed = if plan.has_uprobes() { probes::try_out(machine) } else { Ok(()) };
+    let probed = source::ALL.iter().try_for_each(|source| source.try_out(&plan, machine));
     Ok((plan, attached.and_then(|attached| probed.map(|()| attached.filters))))
 }
 
@@ -124,7 +124,7 @@ fn decides_waits_first() -> Result<()> {
     let (plan, outcome) = dry_run(&options)?;
     outcome?;
     ensure!(
-        !plan.events[0].takes_stacks_early(),
+        plan.events[0].fallback.is_none(),
         "the filter works, but in userspace; the kernel needs kprobes or Linux 6.16"
     );
     takes_samples(&options)
@@ -179,7 +179,10 @@ pub fn examine() -> Vec<Finding> {
         ("aggregate in the kernel", takes_samples(&aggregated)),
         ("record waits (--off-cpu, --wall)", plain(WAITS, None)),
         ("filter waits before their stacks are taken", decides_waits_first()),
-        ("probe programs (--calls, uprobe:, sdt_)", probes::try_out(&HostCapabilities::default())),
+        (
+            "probe programs (--calls, uprobe:, sdt_)",
+            source::try_probe(&HostCapabilities::default()),
+        ),
     ];
     findings.into_iter().map(|(ability, outcome)| Finding { ability, outcome }).collect()
 }

@@ -188,7 +188,7 @@ impl<'a> Recording<'a> {
             }
             let has_more =
                 if is_for_samples { self.session.gather() } else { self.session.drain() }?;
-            if self.session.saw_slow_call() {
+            if self.session.take_trigger() {
                 snapshots.note_slow_call();
             }
             retry = (has_more || follow_up || self.wants_rotation || self.acks.are_owed())

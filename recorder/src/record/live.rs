@@ -4,12 +4,11 @@ use anyhow::Result;
 
 use super::jit::JitRuntimes;
 use super::processor::Processor;
-use super::queue::{Job, Jobs};
 use super::session::Session;
 use crate::perf::HostCapabilities;
 use crate::pipeline::Consumer;
-use crate::plan::Plan;
 use crate::plan::options::Options;
+use crate::queue::{Job, Jobs};
 
 pub struct Live<C> {
     session: Session,
@@ -38,7 +37,7 @@ impl<C: Consumer> Live<C> {
     ) -> Result<Self> {
         let machine = &HostCapabilities::default();
         let (mut session, mut work, jobs) =
-            Session::open(options, Plan::new(options, machine)?, None, machine)?;
+            Session::open(options, crate::source::plan(options, machine)?, None, machine)?;
         once_open(&session)?;
         // A view must get merged samples in order, so no round can end before a harvest.
         session.waits_for_harvest = true;
@@ -83,7 +82,7 @@ impl<C: Consumer> Live<C> {
     /// Delivers everything up to a moment ago.
     pub fn collect(&mut self) -> Result<()> {
         self.session.follow_targets();
-        self.session.catch_up_with_waits()?;
+        self.session.flush_unfinished()?;
         self.session.settle()?;
         self.session.harvest()?;
         self.work()

@@ -10,10 +10,8 @@ mod event_loop;
 mod header;
 mod jit;
 mod live;
-mod probes;
 mod processor;
 mod pythons;
-mod queue;
 mod readiness;
 mod recovery;
 mod second_pass;
@@ -21,7 +19,6 @@ mod service;
 mod session;
 mod slow_calls;
 mod totals;
-mod waits;
 mod workload;
 mod writer;
 
@@ -43,7 +40,6 @@ use writer::{Sink, Writer};
 use crate::host::sys;
 use crate::output::{Draft, Written, is_stdout};
 use crate::perf::HostCapabilities;
-use crate::plan::Plan;
 use crate::plan::options::Options;
 
 /// It comes early, so that the command inherits none of the descriptors, limits or handlers.
@@ -72,7 +68,7 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
     // Neither parsing the command line nor setting up is needed again.
     sys::release_own_code();
     let machine = HostCapabilities::default();
-    let plan = Plan::new(options, &machine)?;
+    let plan = crate::source::plan(options, &machine)?;
     // A write past `ulimit -f` then fails like one to a full disk.
     sys::ignore(rustix::process::Signal::XFSZ);
     let (draft, destination) = Draft::prepare(&options.output)?;

@@ -12,7 +12,6 @@ use bytes::BytesMut;
 use super::cgroups::CgroupFinder;
 use super::jit::{JitSetup, Launched};
 use super::pythons::Pythons;
-use super::queue::{FilterUpdate, Job, Jobs, Moment};
 use super::slow_calls::SlowCallFilter;
 use crate::bpf::NameTables;
 use crate::filter::Filter;
@@ -29,6 +28,7 @@ use crate::host::sys;
 use crate::machine::Machine;
 use crate::pipeline::filter::{Filters, Verdict};
 use crate::pipeline::{self, Consumer, Pass, Pipeline, Undecided};
+use crate::queue::{FilterUpdate, Job, Jobs, Moment};
 use crate::symbols::jit::JitOptions;
 use crate::symbols::{Budget, Diligence};
 

@@ -16,7 +16,6 @@ use crate::host::cpus::{CpuList, CpuSnapshot};
 use crate::host::sys;
 use crate::output::window::Window;
 use crate::perf::{HostCapabilities, may_open_events};
-use crate::plan::Plan;
 use crate::plan::options::{Options, Target};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -65,7 +64,7 @@ impl Service<'_> {
     fn start(&mut self, held: Option<&Workload>) -> Result<Shift> {
         let (options, cpu_snapshot, machine) =
             (&self.options, CpuSnapshot::present()?, HostCapabilities::default());
-        let plan = Plan::new(options, &machine)?;
+        let plan = crate::source::plan(options, &machine)?;
         let (mut session, mut work, jobs) = Session::open(options, plan, held, &machine)?;
         drop(machine);
         session.give_up_privileges()?;

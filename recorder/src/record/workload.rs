@@ -2,19 +2,19 @@
 
 #![expect(unsafe_code, reason = "fork and exec")]
 
-use std::ffi::{CStr, CString, OsStr, OsString, c_char};
+use std::ffi::{CStr, CString, OsString, c_char};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail};
-use rustix::fs::{Access, access};
+use anyhow::{Context, Result, bail};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, Signal, WaitOptions, kill_process, pidfd_open, waitpid};
 
 use super::jit::Variable;
 use crate::format::Pid;
+use crate::host::programs::find_program;
 use crate::host::sys::{check, restore_default_action};
 
 const SHELL: &CStr = c"/bin/sh";
@@ -144,27 +144,4 @@ fn c_strings(texts: impl Iterator<Item = OsString>) -> Result<Vec<CString>> {
 /// With a null pointer at the end.
 fn pointers(strings: &[CString]) -> Vec<*const c_char> {
     strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
-}
-
-pub fn find_program(name: &OsStr) -> Result<PathBuf> {
-    let is_runnable = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
-    if name.as_bytes().contains(&b'/') {
-        let path = Path::new(name);
-        return match path.metadata() {
-            _ if is_runnable(path) => Ok(path.into()),
-            Ok(_) => {
-                Err(anyhow!("cannot run {}: it is not executable; see chmod +x", path.display()))
-            }
-            Err(error) => {
-                Err(anyhow!("command not found: {}: {error}; check the path", path.display()))
-            }
-        };
-    }
-    let search = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
-    // An empty entry means the current folder.
-    let mut candidates =
-        std::env::split_paths(&search).map(|dir| Path::new(".").join(dir).join(name));
-    candidates.find(|path| is_runnable(path)).with_context(|| {
-        format!("command not found: {}; check the name and PATH, or give its path", name.display())
-    })
 }

@@ -9,7 +9,6 @@ use bytes::BytesMut;
 use tokio::sync::oneshot;
 
 use super::processor::{Processor, ProcessorConfig};
-use super::queue::{Count, Counts, Job, Jobs};
 use super::session::{Handling, Session};
 use crate::format::interpreted::Volume;
 use crate::format::note::{Counter, Note};
@@ -22,6 +21,7 @@ use crate::output::{
     Sieve, Written,
 };
 use crate::plan::options::{Options, Overwrite, Sampling};
+use crate::queue::{Count, Counts, Job, Jobs};
 use crate::symbols::Diligence;
 
 /// So much is sieved and written while it is in the CPU's cache.

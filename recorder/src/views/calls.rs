@@ -113,35 +113,6 @@ pub fn account(header: &Header, ledger: &Ledger) -> Vec<String> {
     [summary(ledger), histogram, slowest(header, &calls.ranked())].concat()
 }
 
-pub fn warnings(ledger: &Ledger) -> Vec<String> {
-    let figures = ledger.calls.as_ref().map(|calls| &calls.figures);
-    let counted = [
-        (
-            ledger.probed_late,
-            "times a process or a library got its probes only after it had started, so the calls and \
-             hits of its first moments are missing; with -a, a binary is probed once for all processes",
-        ),
-        (
-            ledger.unprobed,
-            "times a process or a library could not be probed, so its calls and hits are missing",
-        ),
-        (
-            figures.map_or(0, |it| it.untracked),
-            "calls were not followed, since their threads were too many or in a pid namespace below \
-             the recorder's; record fewer, or from the host",
-        ),
-        (
-            figures.map_or(0, |it| it.lost_reports),
-            "calls ended too fast to be reported, so some slow ones may not be listed; raise --slower-than",
-        ),
-    ];
-    let counted = counted
-        .into_iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, what)| format!("{count} {what}"));
-    figures.and_then(CallFigures::cost_warning).into_iter().chain(counted).collect()
-}
-
 pub fn json(calls: &Calls) -> Value {
     let figures = &calls.figures;
     let call = |Call { pid, tid, start, length, ending }| json!({ "pid": pid.0, "tid": tid.0, "start": start, "length": length, "ending": ending_key(ending) });

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{calls, waits};
+use super::waits;
 use crate::format::Header;
 use crate::format::attr::UserStack;
 use crate::format::event_kind::{SampleRole, Unit};
@@ -11,6 +11,7 @@ use crate::format::events::Event;
 use crate::format::filter_changes::FilterChange;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::format::note::{Cut, UndecidedCause};
+use crate::source;
 use crate::text::{printable, seconds};
 
 /// For each `Cut`, its JSON key, and its cause and remedy.
@@ -163,7 +164,7 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
         .map(|text| format!("filter {}", printable(text.as_bytes())))
         .into_iter()
         .collect();
-    if event.attr.role() == SampleRole::OffCpu {
+    if event.attr.event_kind().accounts_for_periods() {
         remarks.push(waits::times(tally));
     }
     if event.attr.role() == SampleRole::Cause {
@@ -192,7 +193,7 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
     }
     remarks.extend(blind_spots(tally).map(|(_, remark)| remark.into()));
     remarks.extend(tally.unaccounted(event).filter(|&count| count > 0 && !is_excerpt).map(
-        |count| match event.attr.role() == SampleRole::OffCpu {
+        |count| match event.attr.unit() == Unit::Nanoseconds {
             true => {
                 format!("{} were timed, but the kernel offered no sample for them", seconds(count))
             }
@@ -308,14 +309,7 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
             ledger.side_band_lost
         ));
     }
-    if total(|tally| tally.untracked) > 0 {
-        warnings.push(
-            "some threads' waits are missing and uncounted, since the target grew to more threads \
-             than there was room for; record again now that it has them"
-                .into(),
-        );
-    }
-    warnings.extend(calls::warnings(ledger));
+    warnings.extend(source::ALL.iter().flat_map(|source| source.warnings(header, ledger)));
     if ledger.cpu_changes > 0 {
         warnings.push("a CPU went offline or came online meanwhile, and what ran on it afterwards may be missing; record again".into());
     }
@@ -355,7 +349,7 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "uncounted": Vec::from_iter(blind_spots(tally).map(|(key, _)| key)),
         "filter": first_filter(tally),
     });
-    if event.attr.role() == SampleRole::OffCpu {
+    if event.attr.event_kind().accounts_for_periods() {
         value["lost_period"] = tally.lost_period.into();
         value["overwritten_period"] = tally.overwritten_period.into();
         value["untracked"] = tally.untracked.into();

@@ -2,6 +2,7 @@
 
 mod generic;
 mod pmu;
+mod probe;
 #[cfg(test)]
 mod tests;
 mod tracefs;
@@ -10,10 +11,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use generic::names as generic_names;
 pub use pmu::Pmus;
+pub use probe::Point;
 pub use tracefs::{Tracefs, restore_tracing_data};
 
 use super::options::Rate;
-use super::probes::Point;
 use crate::format::attr::{self, Attr, Flags};
 use crate::format::tracing::Tracepoint;
 use crate::host::cpus::CpuList;
@@ -59,6 +60,14 @@ impl Spec {
             best_precision: false,
             was_denied_kernel: false,
             is_exotic: false,
+        }
+    }
+
+    /// Makes a clock the on-CPU half of `--wall`. An idle CPU's time is no thread's.
+    pub(super) fn join_wall(&mut self) {
+        if self.attr.is_clock() {
+            self.attr.mark_part_of_wall();
+            self.attr.flags |= Flags::EXCLUDE_IDLE;
         }
     }
 

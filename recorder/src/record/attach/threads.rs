@@ -92,7 +92,7 @@ impl Opener<'_> {
 
     /// Returns whether every thread is certain to have the events.
     fn follow(&mut self) -> Result<bool> {
-        if self.plan.side_band != SideBandScope::Target {
+        if self.plan.needs.side_band != SideBandScope::Target {
             self.witnesses.watch_forks(&self.attached.rings);
         }
         let children = self.lister.descendants();

@@ -12,7 +12,7 @@ use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use super::tmp::Tmp;
 use crate::format::Pid;
-use crate::record::workload::find_program;
+use crate::host::programs::find_program;
 
 const FIRST_VERSION: u32 = 24;
 /// `+` stands for a temporary file without a name.

@@ -37,10 +37,7 @@ impl Session {
             // It may be gone again already. The next call looks anew.
             return exchange(self);
         }
-        if let Some(waits) = self.waits.as_ref().filter(|waits| waits.event() == group.start) {
-            let id = self.plan.events[group.start].cgroup.as_ref().and_then(|cgroup| cgroup.id());
-            waits.stopwatch.confine_to_cgroup(id.unwrap_or(0));
-        }
+        self.tell_sources_of_plan();
         for index in group {
             self.rings.carry_over_ids(index, &self.header.events[index], &self.counters.ids(index));
         }

@@ -3,13 +3,12 @@
 use anyhow::Result;
 
 use super::{Handling, Session};
-use crate::format::event_kind::EventKind;
 use crate::format::ledger::entry;
 use crate::format::note::{Counter, put_increment};
 use crate::format::record::{Kind, put_record};
 use crate::format::side_band::Encoder;
 use crate::perf::fairness::{self, Haul};
-use crate::record::queue::{Job, Moment};
+use crate::queue::{Job, Moment};
 use crate::record::totals::Meters;
 
 impl Session {
@@ -41,8 +40,8 @@ impl Session {
         }
         self.processes.filter_side_band(events, self.side_band_checked, &mut self.queue.batch);
         let changes = self.processes.take_changes();
-        if let Some(probes) = self.probes.as_ref().filter(|_| !changes.is_empty()) {
-            probes.target_changed(&changes);
+        if !changes.is_empty() {
+            self.sources.iter_mut().for_each(|source| source.target_changed(&changes));
         }
         if self.queue.batch.len() > before {
             self.round_is_open = true;
@@ -55,7 +54,7 @@ impl Session {
         if std::mem::take(&mut self.is_behind) {
             return self.drain_samples_evenly();
         }
-        for ring in self.rings.samples.iter_mut().filter(|ring| !ring.has_waits) {
+        for ring in self.rings.samples.iter_mut().filter(|ring| !ring.is_raw) {
             ring.drain(&mut self.queue.batch, &mut self.queue.stacks);
             self.round_is_open |= !self.queue.batch.is_empty();
             self.queue.send_if_large();
@@ -63,12 +62,10 @@ impl Session {
         Ok(())
     }
 
-    fn drain_waits(&mut self) {
-        let Some(waits) = &mut self.waits else { return };
-        for ring in self.rings.samples.iter_mut().filter(|ring| ring.has_waits) {
-            waits.drain(ring, &mut self.queue);
+    pub(super) fn drain_raw_rings(&mut self) {
+        for source in &mut self.sources {
+            source.drain(&mut self.rings.samples, &mut self.queue);
         }
-        waits.end_round(&mut self.queue);
         self.round_is_open |= !self.queue.batch.is_empty();
     }
 
@@ -76,7 +73,7 @@ impl Session {
         let (plan, events, out) = (&self.plan, &self.header.events, &mut self.queue.batch);
         let meters = Meters { plan, events, counters: &self.counters, filters: &self.filters };
         let lanes = self.rings.samples.chunk_by_mut(|a, b| a.writers == b.writers);
-        for lane in lanes.filter(|lane| !lane[0].has_waits) {
+        for lane in lanes.filter(|lane| !lane[0].is_raw) {
             let (mut hauls, first_event) = (Vec::new(), lane[0].writers[0]);
             for ring in lane {
                 let (start, reported) = (out.len(), ring.reported_losses);
@@ -115,7 +112,7 @@ impl Session {
     pub(super) fn drain_rings(&mut self, is_harvested: bool) -> Result<bool> {
         self.drain_side_band()?;
         self.drain_samples()?;
-        self.drain_waits();
+        self.drain_raw_rings();
         let may_mark = is_harvested || !self.waits_for_harvest;
         if may_mark
             && (std::mem::take(&mut self.round_is_open)
@@ -133,18 +130,12 @@ impl Session {
     fn make_round(&mut self, harvests: bool) -> Result<()> {
         self.recover()?;
         let began = Moment::now(self.clock);
-        if let Some(calls) = self.probes.as_mut().and_then(|probes| probes.calls.as_mut()) {
-            calls.drain(began.monotonic, &mut self.queue);
+        for source in &mut self.sources {
+            source.begin_round(began.monotonic, &mut self.queue);
         }
         for (event, filter) in self.header.events.iter().zip(&self.filters) {
-            if let Some(filter) = filter.as_ref().filter(|_| harvests) {
-                let waits =
-                    self.waits.as_ref().filter(|_| event.attr.event_kind() == EventKind::Wait);
-                filter.harvest(
-                    event,
-                    waits.map(|it| &it.stopwatch.scheduler),
-                    &mut self.queue.batch,
-                );
+            if harvests && let Some(filter) = filter {
+                filter.harvest(event, &mut self.queue.batch);
             }
         }
         if self.drain_rings(harvests)? && (self.handling != Handling::None || harvests) {
@@ -163,10 +154,10 @@ impl Session {
             return self.drain();
         }
         self.drain_side_band()?;
-        for ring in self.rings.samples.iter_mut().filter(|ring| !ring.has_waits) {
+        for ring in self.rings.samples.iter_mut().filter(|ring| !ring.is_raw) {
             ring.drain(&mut self.queue.batch, &mut self.queue.stacks);
         }
-        self.drain_waits();
+        self.drain_raw_rings();
         put_record(&mut self.queue.batch, Kind::FINISHED_ROUND, 0, |_| {});
         Ok(false)
     }

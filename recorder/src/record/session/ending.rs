@@ -4,13 +4,11 @@ use anyhow::Result;
 use log::warn;
 
 use super::Session;
-use crate::format::event_kind::EventKind;
 use crate::format::note::{Counter, put_increment};
 use crate::host::cpus::CpuList;
 use crate::host::limits;
 use crate::plan::{PlannedEvent, Role};
-use crate::record::probes::Probes;
-use crate::record::queue::{Count, Counts, Job};
+use crate::queue::{Count, Counts, Job};
 use crate::record::totals::Meters;
 
 impl Session {
@@ -26,31 +24,22 @@ impl Session {
             put_increment(out, 0, Counter::CPU_CHANGES, 1);
         }
         let (plan, events) = (&self.plan, &self.header.events);
-        if let Some(waits) = &mut self.waits {
-            waits.settle(events, &self.filters, thorough, out);
-        }
-        if let Some(probes) = &mut self.probes {
-            probes.settle(thorough, out);
+        for source in &mut self.sources {
+            source.update_ledger(events, &self.filters, thorough, out);
         }
         let meters = Meters { plan, events, counters: &self.counters, filters: &self.filters };
         self.totals.settle(&meters, &mut self.rings, self.clock.now_ns(), thorough, out)
     }
 
-    /// Each sampled event's own count, which for waits is in nanoseconds. Wakers have none.
+    /// Each sampled event's own count. A companion has none.
     fn read_counts(&self) -> Result<Counts> {
-        let is_counted = |event: &PlannedEvent| {
-            event.role == Role::Samples && event.spec.attr.event_kind() != EventKind::Waker
-        };
+        let is_counted =
+            |event: &PlannedEvent| event.role == Role::Samples && event.companion_of.is_none();
         let events = self.plan.events.iter().enumerate().filter(|(_, event)| is_counted(event));
         let count = |(index, event): (usize, &PlannedEvent)| {
             let counts = event.cpus.iter().map(|cpu| Ok(self.counters.read(index, cpu)?.count));
-            let count = match self.waits.as_ref().filter(|waits| waits.event() == index) {
-                Some(waits) => waits.total_ns(),
-                None if let Some(sampler) =
-                    self.filters[index].as_ref().and_then(|it| it.sampler.as_ref()) =>
-                {
-                    sampler.switch.hits()
-                }
+            let count = match self.sources.iter().find_map(|source| source.count(index)) {
+                Some(count) => count,
                 None => counts.sum::<Result<u64>>()?,
             };
             Ok(Count { event: index, attr: event.spec.attr, bounds: count..=count })
@@ -60,7 +49,7 @@ impl Session {
 
     /// Ends a part, or takes a snapshot, with everything up to now in it.
     pub fn rotate(&mut self) -> Result<()> {
-        self.catch_up_with_waits()?;
+        self.flush_unfinished()?;
         let before = self.read_counts()?;
         self.harvest()?;
         self.read_totals(true)?;
@@ -79,20 +68,16 @@ impl Session {
 
     fn stop(&mut self) -> Result<Counts> {
         let disabled = self.set_enabled(false, |_| true);
-        if let Some(calls) = self.probes.as_mut().and_then(|probes| probes.calls.as_mut()) {
-            calls.stop(&mut self.queue);
-        }
+        self.sources.iter_mut().for_each(|source| source.stop(&mut self.queue));
         let stopped = disabled.and(self.harvest());
-        // No more beginnings are to come.
-        if let Some(waits) = &mut self.waits {
-            waits.end_round(&mut self.queue);
-        }
+        // A source may hold a record for one round, in case another ring has the rest of it.
+        self.drain_raw_rings();
         stopped.and(self.read_totals(true))?;
         for ring in self
             .rings
             .samples
             .iter()
-            .filter(|it| it.counts_alone && it.may_owe_a_report && !it.has_waits)
+            .filter(|it| it.counts_alone && it.may_owe_a_report && !it.is_raw)
         {
             put_increment(&mut self.queue.batch, ring.writers[0], Counter::BLIND_TO_LOSSES, 1);
         }
@@ -116,6 +101,6 @@ impl Session {
             );
         }
         self.queue.send(Job::Finish(counts.as_ref().ok().cloned()));
-        counts.and(self.probes.take().map_or(Ok(()), Probes::close))
+        counts.and(self.sources.drain(..).try_for_each(|source| source.close()))
     }
 }

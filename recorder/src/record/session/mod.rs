@@ -13,19 +13,16 @@ use log::{debug, info, warn};
 use super::attach::{Attached, attach};
 use super::describe::{self, Describer};
 use super::header;
-use super::probes::{Calls, Probes};
 use super::processor::{ProcessorConfig, unwinders};
 use super::pythons::Pythons;
-use super::queue::{Job, Jobs, Moment, Queue};
 use super::recovery::Recovery;
 use super::totals::Totals;
-use super::waits::Waits;
 use super::workload::Workload;
 use crate::bpf::{KernelFilter, relay};
 use crate::format::attr::{Attr, Flags, UserStack};
 use crate::format::note::{Counter, FORMAT_VERSION, Note, put_increment};
 use crate::format::record::{Kind, Trailer, put_record};
-use crate::format::side_band::{Comm, Encoder, KernelSymbol};
+use crate::format::side_band::{Comm, Encoder};
 use crate::format::{Header, Pid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
@@ -37,6 +34,8 @@ use crate::perf::rings::Rings;
 use crate::plan::capabilities::Capabilities;
 use crate::plan::options::{CallChoice, Options, Target, Tasks};
 use crate::plan::{Delivery, Plan, PlannedEvent, Reach, Role, SideBandScope};
+use crate::queue::{Job, Jobs, Moment, Queue};
+use crate::source::{AttachContext, OpenSource};
 use crate::symbols::Budget;
 use crate::target::Processes;
 
@@ -59,8 +58,7 @@ pub struct Session {
     /// See `recorder_common::live::LiveFilter::version`.
     filter_version: u64,
     totals: Totals,
-    waits: Option<Waits>,
-    probes: Option<Probes>,
+    sources: Vec<Box<dyn OpenSource>>,
     pub queue: Queue,
     recovery: Recovery,
     processes: Processes,
@@ -133,7 +131,7 @@ impl Session {
         let (target, command) = (&options.target, workload.map(Workload::pid));
         let left_out =
             if target.with_descendants { Vec::new() } else { target.lister(None).descendants() };
-        let Attached { mut filters, calls, mut rings, counters } =
+        let Attached { mut filters, sources, calls, mut rings, counters } =
             attach(options, &mut plan, command, machine)?;
         announce(&plan, target, &left_out);
         let header = header::header(&plan, &counters, &options.sampling)?;
@@ -142,7 +140,7 @@ impl Session {
         for (index, (event, filter)) in plan.events.iter().zip(&mut filters).enumerate() {
             let Some(filter) = filter else { continue };
             if event.delivery != Delivery::Direct {
-                relays.extend(relay::open(index, &event.ring_attr(), &mut rings, filter)?);
+                relays.extend(relay::open(index, event, &mut rings, filter)?);
             }
             if event.user_stack == UserStack::Copied {
                 relays.extend(relay::open_stack_outputs(
@@ -154,12 +152,20 @@ impl Session {
             }
             tables.extend(filter.tables.take().map(|tables| (index, tables)));
         }
-        let waits = Waits::open(&plan, &header.events, &mut filters, target, command)?;
-        let program = workload.map(|workload| (workload.pid(), workload.program.as_path()));
         let children_left_out = if target.inherit { left_out.len() } else { 0 };
-        let processes = Processes::new(target, command, left_out, plan.side_band);
-        let probes = Probes::open(&plan, calls, &mut filters, target, &processes, program)?;
-        let has_wakers = plan.wakers().is_some();
+        let processes = Processes::new(target, command, left_out, plan.needs.side_band);
+        let mut context = AttachContext {
+            plan: &plan,
+            events: &header.events,
+            filters: &filters,
+            target,
+            processes: &processes,
+            command: workload.map(|workload| (workload.pid(), workload.program.as_path())),
+            calls,
+        };
+        let sources =
+            sources.into_iter().map(|attach| attach(&mut context)).collect::<Result<_>>()?;
+        let has_wakers = plan.events.iter().any(|event| event.companion_of.is_some());
         let (recovery, questions) = Recovery::new();
         let in_rings = header.events.with_attrs(plan.events.iter().map(PlannedEvent::ring_attr))?;
         let unwinds = plan.unwinds(&options.sampling);
@@ -202,8 +208,7 @@ impl Session {
         let session = Self {
             totals: Totals::new(&plan),
             online: plan.online.clone(),
-            waits,
-            probes,
+            sources,
             processes,
             children_left_out,
             highest_sample_rate: limits::highest_sample_rate(),
@@ -237,14 +242,14 @@ impl Session {
     pub fn give_up_privileges(&self) -> Result<()> {
         let Plan { events, events_count_losses, .. } = &self.plan;
         let opens_more = !events_count_losses || events.iter().any(|event| event.cgroup.is_some());
-        if self.plan.has_probes() || opens_more && refusal::paranoid_level() > 2 {
+        if self.plan.needs.sys_admin || opens_more && refusal::paranoid_level() > 2 {
             return Ok(());
         }
         privileges::give_up_lent_admin().context("cannot give up CAP_SYS_ADMIN")
     }
 
     pub fn wakes_on_mmap(&self) -> bool {
-        self.plan.wakes_on_mmap
+        self.plan.needs.mmap_wakeups
     }
 
     pub fn unwound_attrs(&self, options: &Options) -> Vec<Option<Attr>> {
@@ -292,15 +297,13 @@ impl Session {
         if attrs.any(|attr| !attr.has(Flags::EXCLUDE_KERNEL) || may_skid(attr)) {
             describer.kernel(&mut self.encoder());
         }
-        let functions = self.waits.as_ref().map(|waits| waits.stopwatch.functions());
-        for (name, code) in functions.unwrap_or_default() {
-            let (start, len, name) = (code.start, (code.end - code.start) as u32, name.as_bytes());
-            self.encoder().kernel_symbol(&KernelSymbol { start, len, removed: false, name });
-        }
+        let attr = &self.header.events[0].attr;
+        let mut encoder = Encoder { out: &mut self.queue.batch, attr, trailer: Trailer::default() };
+        self.sources.iter().for_each(|source| source.describe(&mut encoder));
         if side_band.has(Flags::CGROUP) {
             describe::cgroups(&mut self.encoder());
         }
-        let needs_all = self.plan.side_band == SideBandScope::EveryoneKept;
+        let needs_all = self.plan.needs.side_band == SideBandScope::EveryoneKept;
         if let (Tasks::Command, Some(pid), false) = (&options.target.tasks, command, needs_all) {
             self.encoder().comm(&Comm {
                 pid,
@@ -327,7 +330,7 @@ impl Session {
     /// Starts the events that are to sample from the beginning and that no exec starts.
     pub fn start(&mut self, options: &Options) -> Result<()> {
         let starts_now = options.schedule.starts_at_once();
-        self.follow_calls(starts_now);
+        self.tell_sources_of_sampling(starts_now);
         self.set_enabled(true, |event| starts_now && !event.waits_for_exec())
     }
 
@@ -336,15 +339,14 @@ impl Session {
         enabled: bool,
         is_chosen: impl Fn(&PlannedEvent) -> bool,
     ) -> Result<()> {
-        let switched = self.counters.set_enabled(&self.plan, enabled, &is_chosen);
-        for (_, filter) in self.plan.events.iter().zip(&self.filters).filter(|it| is_chosen(it.0)) {
-            filter
-                .iter()
-                .flat_map(|it| &it.sampler)
-                .for_each(|sampler| sampler.switch.set(enabled));
+        let mut outcome = self.counters.set_enabled(&self.plan, enabled, &is_chosen);
+        for (index, _) in self.plan.events.iter().enumerate().filter(|(_, event)| is_chosen(event))
+        {
+            for source in &mut self.sources {
+                outcome = source.set_enabled(index, enabled, &mut self.queue).and(outcome);
+            }
         }
-        let waits = self.waits.as_mut().filter(|waits| is_chosen(&self.plan.events[waits.event()]));
-        waits.map_or(Ok(()), |waits| waits.set_running(enabled, &mut self.queue)).and(switched)
+        outcome
     }
 
     /// When [`Self::repeat_switches`] is due.
@@ -357,24 +359,22 @@ impl Session {
         self.counters.repeat_switches(&self.plan);
     }
 
-    fn calls(&mut self) -> Option<&mut Calls> {
-        self.probes.as_mut()?.calls.as_mut()
+    fn tell_sources_of_sampling(&mut self, is_on: bool) {
+        self.sources.iter_mut().for_each(|source| source.set_sampling(is_on));
     }
 
-    fn follow_calls(&mut self, are_followed: bool) {
-        if let Some(calls) = self.calls() {
-            calls.set_running(are_followed);
-        }
+    /// Whether a source has seen something worth a snapshot since this was last asked.
+    pub fn take_trigger(&mut self) -> bool {
+        self.sources.iter_mut().fold(false, |any, source| any | source.take_trigger())
     }
 
-    /// Whether a slow call has ended since this was last asked.
-    pub fn saw_slow_call(&mut self) -> bool {
-        self.calls().is_some_and(|calls| std::mem::take(&mut calls.saw_slow))
+    /// See [`OpenSource::flush_unfinished`].
+    pub fn flush_unfinished(&mut self) -> Result<()> {
+        self.sources.iter_mut().try_for_each(|source| source.flush_unfinished(&mut self.queue))
     }
 
-    /// Takes what has passed of the long waits that are going on.
-    pub fn catch_up_with_waits(&mut self) -> Result<()> {
-        self.waits.as_mut().map_or(Ok(()), |waits| waits.catch_up(&mut self.queue))
+    fn tell_sources_of_plan(&mut self) {
+        self.sources.iter_mut().for_each(|source| source.plan_changed(&self.plan));
     }
 
     /// Writes records without a time, which readers apply before any that have one.
@@ -387,7 +387,7 @@ impl Session {
     }
 
     pub fn set_sampling(&mut self, enabled: bool) -> Result<()> {
-        self.follow_calls(enabled);
+        self.tell_sources_of_sampling(enabled);
         self.set_enabled(enabled, |event| event.role != Role::SideBand)
     }
 
@@ -403,7 +403,7 @@ impl Session {
         }
         let switched = self.set_enabled(enabled, is_named);
         if enabled {
-            self.follow_calls(true);
+            self.tell_sources_of_sampling(true);
         }
         switched
     }
@@ -413,7 +413,7 @@ impl Session {
     }
 
     pub fn targets_ended(&self) -> bool {
-        if self.plan.side_band == SideBandScope::Target {
+        if self.plan.needs.side_band == SideBandScope::Target {
             // The events know of orphans too, and of single threads.
             !self.processes.is_whole_machine() && self.counters.all_ended()
         } else {

@@ -13,8 +13,8 @@ use crate::filter::{Clause, Filter};
 use crate::format::note::Note;
 use crate::perf::HostCapabilities;
 use crate::plan::Placement;
+use crate::queue::{FilterUpdate, Job};
 use crate::record::processor::STAMPING_MARGIN_NS;
-use crate::record::queue::{FilterUpdate, Job};
 
 /// Lets the verdicts that are under way end before the rules are written, and after.
 const PAUSE: Duration = Duration::from_micros(200);
@@ -35,7 +35,7 @@ impl Session {
 
     pub fn change_filter(&mut self, NewFilter { text, placements }: NewFilter) -> Result<()> {
         // What has passed of a long wait is the old filter's.
-        self.catch_up_with_waits()?;
+        self.flush_unfinished()?;
         self.drain()?;
         // A sample is stamped before or after its verdict, and its CPU may stall between the two.
         let start = self.clock.now_ns().saturating_sub(STAMPING_MARGIN_NS);
@@ -58,7 +58,7 @@ impl Session {
         let untested = if old_does { start } else { time }..if new_does { end } else { time };
         let filters = placements.iter().map(|it| it.as_ref()?.in_userspace.clone()).collect();
         self.plan.events.iter_mut().zip(placements).for_each(|(event, it)| event.filter = it);
-        self.waits.iter_mut().for_each(|waits| waits.take_filter_of(&self.plan));
+        self.tell_sources_of_plan();
         Note::FilterChange { time, text: text.as_bytes() }.put(&mut self.queue.batch);
         let version = self.filter_version;
         self.queue.send(Job::Refilter(FilterUpdate { time, untested, version, filters }));

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use super::REPORTING_MARGIN_NS;
-use crate::record::queue::Job;
+use crate::queue::Job;
 
 /// Beyond this the oldest go on, and their samples may be undecided. It is half of what the queue
 /// holds, so that the drain goes on.

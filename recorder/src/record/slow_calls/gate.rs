@@ -10,7 +10,7 @@ use super::REPORTING_MARGIN_NS;
 use crate::format::Tid;
 use crate::format::note::UndecidedCause;
 use crate::pipeline::filter::Verdict;
-use crate::record::queue::CallReports;
+use crate::queue::CallReports;
 
 /// A report is kept this long after the samples of its time have been through.
 const LATENESS_NS: u64 = 1_000_000_000;

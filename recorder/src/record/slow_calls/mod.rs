@@ -9,10 +9,10 @@ mod gate;
 use delay::Delay;
 use gate::Gate;
 
-use super::queue::Job;
 use crate::format::event_kind::SampleRole;
 use crate::format::sample::Sample;
 use crate::pipeline::filter::Verdict;
+use crate::queue::Job;
 use recorder_common::calls::Report;
 
 /// Far longer than the kernel takes from ending a call to reporting it.

@@ -19,8 +19,8 @@ use crate::perf::pieces::Assembler;
 use crate::perf::ring::Ring;
 use crate::perf::rings::SampleRing;
 use crate::pipeline::Undecided;
+use crate::queue::{Moment, Queue};
 use crate::record::processor::unwinders;
-use crate::record::queue::{Moment, Queue};
 use crate::synthetic::{FIRST_PID, FUNCTIONS, Script, Tables, binary_with, build};
 
 const CPUS: u32 = 256;

@@ -13,7 +13,7 @@ use crate::format::sample::{Sample, marker};
 use crate::format::stack_copy::{Owner, StackCopy};
 use crate::format::{Pid, Tid};
 use crate::host::scheduler::Scheduler;
-use crate::record::queue::Queue;
+use crate::queue::Queue;
 
 /// An event that snapshots are written as.
 #[derive(Clone, Copy)]

@@ -1,11 +1,6 @@
 //! The waits of a recording: makes samples of what the scheduler's hooks send, and of the waits that
 //! are still going on when a file ends.
 
-mod outside;
-mod pairing;
-mod python;
-mod snapshot;
-
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,31 +12,35 @@ use recorder_common::lengths::{BUCKETS, bucket_of};
 use recorder_common::program::{Program, Verdict};
 use recorder_common::waits::{OpenWait, kind};
 
-use pairing::{Key, Pairing, key_of};
-use snapshot::{Layout, Snapshot};
-
-use super::queue::Queue;
-use crate::bpf::{InterpreterTable, KernelFilter, Lengths, Stopwatch};
-use crate::format::Pid;
+use super::outside;
+use super::pairing::{Key, Pairing, key_of};
+use super::plan::wakers_in;
+use super::programs::{Lengths, WaitPrograms};
+use super::settings::Tracking;
+use super::snapshot::{Layout, Snapshot};
+use crate::bpf::{InterpreterTable, KernelFilter};
 use crate::format::attr::{Attr, SampleType};
 use crate::format::events::Events;
 use crate::format::ledger::Tally;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
+use crate::format::side_band::{Encoder, KernelSymbol};
 use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
 use crate::perf::rings::SampleRing;
 use crate::plan::Plan;
-use crate::plan::options::{Target, Tasks};
+use crate::plan::options::Tasks;
+use crate::queue::Queue;
+use crate::source::{AttachContext, OpenSource};
 
 /// A shorter wait is left whole, for the next part or picture.
 const SHORTEST_SPLIT_NS: u64 = 100_000_000;
 /// How often the histogram of lengths is written.
 const LENGTHS_INTERVAL: Duration = Duration::from_secs(5);
 
-pub struct Waits {
-    pub stopwatch: Stopwatch,
+pub struct OpenWaits {
+    programs: WaitPrograms,
     waits: Layout,
     wakers: Option<Layout>,
     cpus: CpuList,
@@ -70,95 +69,70 @@ struct Written {
     lost_wakers: u64,
 }
 
-impl Waits {
-    /// `None` if the plan has no waits.
-    pub fn open(
-        plan: &Plan,
-        events: &Events,
-        filters: &mut [Option<KernelFilter>],
-        target: &Target,
-        command: Option<Pid>,
-    ) -> Result<Option<Self>> {
-        let stopwatch = filters.iter_mut().flatten().find_map(|filter| filter.stopwatch.take());
-        let Some((index, mut stopwatch)) = plan.waits().zip(stopwatch) else { return Ok(None) };
-        let (event, mut lister) = (&plan.events[index], target.lister(command));
-        stopwatch.confine_to_cgroup(event.cgroup.as_ref().and_then(|it| it.id()).unwrap_or(0));
+impl OpenWaits {
+    /// `index` is that of their event.
+    pub fn attach(
+        index: usize,
+        mut programs: WaitPrograms,
+        tracking: &Tracking,
+        context: &AttachContext,
+    ) -> Result<Self> {
+        let AttachContext { plan, events, filters, target, command, .. } = *context;
+        let event = &plan.events[index];
+        let mut lister = target.lister(command.map(|(pid, _)| pid));
         let is_command = matches!(target.tasks, Tasks::Command);
-        stopwatch.enrol(&lister.whole_processes(), &lister.single_threads(), is_command)?;
+        programs.enrol(&lister.whole_processes(), &lister.single_threads(), is_command)?;
         let layout = |event: usize| Layout {
             event,
             id: events[event].ids[0],
             attr: plan.events[event].ring_attr(),
         };
         let (lengths, lengths_at) = ([[0; 2]; BUCKETS], Instant::now());
-        Ok(Some(Self {
-            stopwatch,
+        let mut waits = Self {
+            programs,
             waits: layout(index),
-            wakers: plan.wakers().map(layout),
+            wakers: wakers_in(plan).map(layout),
             cpus: event.cpus.clone(),
-            most_threads: event.timing.as_ref().map_or(0, |timing| timing.room),
-            program: event.filter.as_ref().map(|placement| placement.filter.program()),
+            most_threads: tracking.max_threads,
+            program: None,
             interpreters: filters[index].as_ref().and_then(|it| it.interpreters.clone()),
-            pairing: event.takes_stacks_early().then(Pairing::default),
+            pairing: (!tracking.has_resume_hook).then(Pairing::default),
             is_running: false,
             relayed: BytesMut::new(),
             news: Tally::default(),
             own_lengths: lengths,
             written: Written { lengths, lengths_at, untracked: 0, lost_wakers: 0 },
             has_warned: false,
-        }))
-    }
-
-    /// The index of their event.
-    pub fn event(&self) -> usize {
-        self.waits.event
-    }
-
-    pub fn take_filter_of(&mut self, plan: &Plan) {
-        self.program = plan.events[self.event()].filter.as_ref().map(|it| it.filter.program());
-    }
-
-    pub fn set_running(&mut self, is_running: bool, queue: &mut Queue) -> Result<()> {
-        match (std::mem::replace(&mut self.is_running, is_running), is_running) {
-            (false, true) => self.start(),
-            (true, false) => self.stop(queue),
-            _ => Ok(()),
-        }
+        };
+        waits.plan_changed(plan);
+        Ok(waits)
     }
 
     fn start(&mut self) -> Result<()> {
         if self.pairing.is_some() {
-            self.stopwatch.send_beginnings(true);
+            self.programs.send_beginnings(true);
             for (_, snapshot) in self.look(0, 0, |_, _| true)? {
                 self.pairing.get_or_insert_default().begin(snapshot);
             }
         }
-        self.stopwatch.count_from(Clock::MONOTONIC.now_ns());
+        self.programs.count_from(Clock::MONOTONIC.now_ns());
         Ok(())
     }
 
-    fn stop(&mut self, queue: &mut Queue) -> Result<()> {
+    fn pause(&mut self, queue: &mut Queue) -> Result<()> {
         let now = Clock::MONOTONIC.now_ns();
-        self.stopwatch.count_up_to(now);
-        self.stopwatch.send_beginnings(false);
+        self.programs.count_up_to(now);
+        self.programs.send_beginnings(false);
         let outcome = self.take_pieces(now, 1, queue);
-        self.stopwatch.count_nothing();
+        self.programs.count_nothing();
         outcome
-    }
-
-    /// Writes what has passed of the long waits that are going on.
-    pub fn catch_up(&mut self, queue: &mut Queue) -> Result<()> {
-        match self.is_running {
-            true => self.take_pieces(Clock::MONOTONIC.now_ns(), SHORTEST_SPLIT_NS, queue),
-            false => Ok(()),
-        }
     }
 
     /// A piece is claimed after its stack is read, which shows that the thread has not moved.
     fn take_pieces(&mut self, time: u64, least_length: u64, queue: &mut Queue) -> Result<()> {
         let mut seen = self.look(time, least_length, may_keep)?;
         let mut pieces = Vec::new();
-        self.stopwatch.claim(|piece| pieces.push(*piece))?;
+        self.programs.claim(|piece| pieces.push(*piece))?;
         for piece in pieces {
             let snapshot = seen.remove(&key_of(&piece));
             if snapshot.as_ref().is_some_and(|it| !self.cpus.contains(it.cpu)) {
@@ -185,8 +159,8 @@ impl Waits {
         needs_stack: fn(Option<&Program>, &Snapshot) -> bool,
     ) -> Result<HashMap<Key, Snapshot>> {
         let (mut seen, mut is_denied) = (HashMap::default(), false);
-        let scheduler = self.stopwatch.scheduler.clone();
-        self.stopwatch.look(time, least_length, |report: &OpenWait| {
+        let scheduler = self.programs.scheduler.clone();
+        self.programs.look(time, least_length, |report: &OpenWait| {
             let mut snapshot = outside::glance(report);
             if needs_stack(self.program.as_deref(), &snapshot) {
                 let (attr, pythons) = (&self.waits.attr, self.interpreters.as_deref());
@@ -221,7 +195,7 @@ impl Waits {
         }
     }
 
-    pub fn drain(&mut self, ring: &mut SampleRing, queue: &mut Queue) {
+    fn drain_ring(&mut self, ring: &mut SampleRing, queue: &mut Queue) {
         let (mut records, mut stack_copies) =
             (std::mem::take(&mut self.relayed), StackCopies::default());
         ring.drain(&mut records, &mut stack_copies);
@@ -234,7 +208,7 @@ impl Waits {
             let copy =
                 copies.next_if(|(owner, _)| (owner.time, owner.tid) == (sample.time, sample.tid));
             let copy = copy.map(|(_, copy)| copy);
-            if let Some(snapshot) = Snapshot::of_sample(&sample, copy, &self.stopwatch.scheduler) {
+            if let Some(snapshot) = Snapshot::of_sample(&sample, copy, &self.programs.scheduler) {
                 self.take(snapshot, queue);
             }
         }
@@ -256,25 +230,69 @@ impl Waits {
     }
 
     /// Every ring has been drained.
-    pub fn end_round(&mut self, queue: &mut Queue) {
+    fn end_round(&mut self, queue: &mut Queue) {
         let outcomes = self.pairing.as_mut().map(|pairing| pairing.end_round(self.most_threads));
         outcomes.into_iter().flatten().for_each(|wait| self.filter_and_write(wait, queue));
     }
 
     fn lengths(&self) -> Lengths {
-        let mut lengths = self.stopwatch.lengths();
+        let mut lengths = self.programs.lengths();
         let pairs = lengths.as_flattened_mut().iter_mut().zip(self.own_lengths.as_flattened());
         pairs.for_each(|(total, own)| *total += own);
         lengths
     }
+}
 
-    /// Of all waits so far, whatever became of them.
-    pub fn total_ns(&self) -> u64 {
-        self.lengths().iter().map(|[_, period]| period).sum()
+impl OpenSource for OpenWaits {
+    /// Other events can take samples in the programs' own code.
+    fn describe(&self, encoder: &mut Encoder) {
+        for (name, code) in self.programs.functions() {
+            let (start, len) = (code.start, (code.end - code.start) as u32);
+            encoder.kernel_symbol(&KernelSymbol {
+                start,
+                len,
+                removed: false,
+                name: name.as_bytes(),
+            });
+        }
     }
 
-    /// Writes what is new of the figures that other events lack.
-    pub fn settle(
+    fn set_enabled(&mut self, event: usize, is_enabled: bool, queue: &mut Queue) -> Result<()> {
+        if event != self.waits.event || is_enabled == self.is_running {
+            return Ok(());
+        }
+        self.is_running = is_enabled;
+        if is_enabled { self.start() } else { self.pause(queue) }
+    }
+
+    fn plan_changed(&mut self, plan: &Plan) {
+        let event = &plan.events[self.waits.event];
+        self.program = event.filter.as_ref().map(|placement| placement.filter.program());
+        self.programs.confine_to_cgroup(event.cgroup.as_ref().and_then(|it| it.id()).unwrap_or(0));
+    }
+
+    fn drain(&mut self, rings: &mut [SampleRing], queue: &mut Queue) {
+        let event = self.waits.event;
+        for ring in rings.iter_mut().filter(|ring| ring.writers[0] == event) {
+            self.drain_ring(ring, queue);
+        }
+        self.end_round(queue);
+    }
+
+    /// Writes what has passed of the long waits that are going on.
+    fn flush_unfinished(&mut self, queue: &mut Queue) -> Result<()> {
+        if !self.is_running {
+            return Ok(());
+        }
+        self.take_pieces(Clock::MONOTONIC.now_ns(), SHORTEST_SPLIT_NS, queue)
+    }
+
+    /// The nanoseconds of all waits so far, whatever became of them.
+    fn count(&self, event: usize) -> Option<u64> {
+        (event == self.waits.event).then(|| self.lengths().iter().map(|[_, period]| period).sum())
+    }
+
+    fn update_ledger(
         &mut self,
         events: &Events,
         filters: &[Option<KernelFilter>],
@@ -283,7 +301,7 @@ impl Waits {
     ) {
         let news_of = |total: u64, written: &mut u64| total - std::mem::replace(written, total);
         let (mut news, time) = (std::mem::take(&mut self.news), Clock::MONOTONIC.now_ns());
-        news.untracked = news_of(self.stopwatch.untracked(), &mut self.written.untracked);
+        news.untracked = news_of(self.programs.untracked(), &mut self.written.untracked);
         if is_thorough || self.written.lengths_at.elapsed() >= LENGTHS_INTERVAL {
             self.written.lengths_at = Instant::now();
             for (totals, written) in self.lengths().into_iter().zip(&mut self.written.lengths) {
@@ -291,9 +309,9 @@ impl Waits {
                     .push([0, 1].map(|figure| news_of(totals[figure], &mut written[figure])));
             }
         }
-        news.put(self.event(), &events[self.event()], time, out);
+        news.put(self.waits.event, &events[self.waits.event], time, out);
         if let Some((Layout { event, .. }, filter)) =
-            self.wakers.zip(filters[self.event()].as_ref())
+            self.wakers.zip(filters[self.waits.event].as_ref())
         {
             let lost = news_of(filter.lost_wakers(), &mut self.written.lost_wakers);
             Tally { lost, ..Tally::default() }.put(event, &events[event], time, out);

@@ -11,20 +11,18 @@ use std::sync::atomic::Ordering;
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::HashMap;
-use aya::programs::{Iter, KProbe, RawTracePoint};
+use aya::programs::{Iter, KProbe};
 use log::debug;
 use recorder_common::lengths::BUCKETS;
 use recorder_common::waits::{Control, OpenWait, WHOLE_PROCESS, Wait, WaitCpu, pass};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::code::functions_of;
-use super::hook::stand_in_btf;
-use super::{map_array, program};
+use super::settings::Tracking;
+use crate::bpf::{attach_raw_tracepoint as attach, functions_of, map_array, program, stand_in_btf};
 use crate::format::{Pid, Tid};
 use crate::host::btf::Btf;
 use crate::host::scheduler::Scheduler;
 use crate::perf::shared::SharedMemory;
-use crate::plan::Timing;
 
 const TASK_ITERATOR: &str = "bpf_iter_task";
 
@@ -41,19 +39,13 @@ impl std::fmt::Display for NoResumeHook {
 /// For each bucket of lengths, the number of pieces and their nanoseconds.
 pub type Lengths = [[u64; 2]; BUCKETS];
 
-pub struct Stopwatch {
+pub struct WaitPrograms {
     /// Holds the hooks in place.
     ebpf: Ebpf,
     control: SharedMemory,
     cpus: SharedMemory,
     possible_cpus: u32,
     pub scheduler: Scheduler,
-}
-
-pub(super) fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
-    let program: &mut RawTracePoint = program(ebpf, name)?.try_into()?;
-    program.load()?;
-    program.attach(tracepoint).map(drop).with_context(|| format!("cannot hook {tracepoint}"))
 }
 
 fn attach_to_resume(ebpf: &mut Ebpf, scheduler: &Scheduler) -> Result<()> {
@@ -66,16 +58,16 @@ fn attach_to_resume(ebpf: &mut Ebpf, scheduler: &Scheduler) -> Result<()> {
     program.attach(function, 0).map(drop).context(NoResumeHook)
 }
 
-impl Stopwatch {
+impl WaitPrograms {
     /// It counts nothing until it is started.
     pub(super) fn attach(
         mut ebpf: Ebpf,
-        timing: &Timing,
+        tracking: &Tracking,
         scheduler: Scheduler,
         possible_cpus: u32,
         btf: &Btf,
     ) -> Result<Self> {
-        if timing.has_resume_hook {
+        if tracking.has_resume_hook {
             attach_to_resume(&mut ebpf, &scheduler)?;
         }
         if let Err(error) = attach(&mut ebpf, "switch", "sched_switch") {
@@ -83,11 +75,11 @@ impl Stopwatch {
             attach(&mut ebpf, "switch_without_state", "sched_switch")?;
         }
         // A tracepoint's programs run in the order in which they came.
-        if !timing.has_resume_hook {
+        if !tracking.has_resume_hook {
             attach(&mut ebpf, "without_resume", "sched_switch")?;
         }
         attach(&mut ebpf, "fork", "sched_process_fork")?;
-        if timing.has_wakers {
+        if tracking.has_wakers {
             attach(&mut ebpf, "wake", "sched_waking")?;
         }
         let id = btf.function_id(TASK_ITERATOR).context("the kernel has no iterator over tasks")?;

@@ -5,11 +5,16 @@ use std::fs;
 use rustix::io::Errno;
 use tempfile::TempDir;
 
-use super::capabilities::Trial;
-use super::events::Pmus;
-use super::options::Level;
-use super::*;
+use anyhow::Result;
+
+use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, UserStack, pmu};
+use crate::host::cgroups::OpenCgroup;
+use crate::host::cpus::CpuList;
 use crate::host::kernel_types::KernelTypes;
+use crate::plan::capabilities::{Capabilities, Trial};
+use crate::plan::events::Pmus;
+use crate::plan::options::{CallGraph, EventChoice, Level, Options, Sampling};
+use crate::plan::{Delivery, Plan, PlannedEvent};
 
 struct Fixture {
     sysfs: TempDir,
@@ -74,7 +79,7 @@ impl Fixture {
         };
         let mut options = Options { events: vec![choice], ..Options::default() };
         adjust(&mut options.sampling);
-        Plan::new(&options, self)
+        crate::source::plan(&options, self)
     }
 
     fn event(&self, event: &str, filter: &str, adjust: impl FnOnce(&mut Sampling)) -> PlannedEvent {

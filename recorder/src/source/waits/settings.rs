@@ -2,20 +2,56 @@
 
 use log::{Level, log_enabled};
 use recorder_common::field::Field;
-use recorder_common::program::Program;
 use recorder_common::waits::WaitSettings;
 
 use crate::format::attr::SampleType;
 use crate::host::btf::Btf;
 use crate::host::cgroups::Hierarchy;
+use crate::host::procfs;
 use crate::host::scheduler::Scheduler;
-use crate::plan::{PlannedEvent, Timing};
+use crate::plan::PlannedEvent;
+use crate::plan::options::{Options, Tasks};
+
+/// The table of threads has room for so many, or for four times those that there are.
+const LEAST_THREADS: usize = 1 << 14;
+
+/// Whose waits are timed, and how.
+#[derive(Clone, Debug)]
+pub struct Tracking {
+    pub follows_everyone: bool,
+    pub follows_children: bool,
+    pub has_wakers: bool,
+    /// For how many threads the kernel's table has room, and how many ids may name the target.
+    pub max_threads: usize,
+    pub max_target_ids: usize,
+    /// If not, each wait's stack is taken as it begins.
+    pub has_resume_hook: bool,
+}
+
+impl Tracking {
+    pub fn new(Options { target, waiting, .. }: &Options) -> Self {
+        let follows_everyone = matches!(target.tasks, Tasks::All);
+        let mut lister = target.lister(None);
+        let threads = match follows_everyone {
+            true => procfs::thread_count().unwrap_or(0),
+            false => lister.threads().len(),
+        };
+        Self {
+            follows_everyone,
+            follows_children: target.inherit,
+            has_wakers: waiting.has_wakers,
+            max_threads: LEAST_THREADS.max(4 * threads),
+            max_target_ids: 2 * (lister.whole_processes().len() + lister.single_threads().len())
+                + 256,
+            has_resume_hook: true,
+        }
+    }
+}
 
 /// `None` if the kernel's types lack something.
 pub fn for_event(
     event: &PlannedEvent,
-    timing: &Timing,
-    filter: &Program,
+    tracking: &Tracking,
     scheduler: &Scheduler,
     possible_cpus: u32,
     btf: &Btf,
@@ -49,15 +85,17 @@ pub fn for_event(
     let tests_cgroups = event.is_changeable && event.ring_attr().samples(SampleType::CGROUP)
         || event.filter.as_ref().is_some_and(|it| it.filter.tests_cgroups());
     // The filter has to be asked for the reason of a drop, and a stack that was sent needs its end.
-    let may_drop_early = timing.has_resume_hook && !log_enabled!(Level::Trace);
+    let may_drop_early = tracking.has_resume_hook && !log_enabled!(Level::Trace);
     Some(WaitSettings {
-        follows_everyone: timing.follows_everyone.into(),
-        follows_children: timing.follows_children.into(),
+        follows_everyone: tracking.follows_everyone.into(),
+        follows_children: tracking.follows_children.into(),
         has_cgroup: event.cgroup.is_some().into(),
         tests_legacy_cgroups: (is_legacy && tests_cgroups).into(),
         least_kept_ns: match may_drop_early {
             true if event.is_changeable => u64::MAX,
-            true => filter.least_kept(Field::Wait),
+            true => {
+                event.filter.as_ref().map_or(0, |it| it.filter.program().least_kept(Field::Wait))
+            }
             false => 0,
         },
         own_sample_ns: event.spec.attr.least_unmerged_period(),

@@ -8,9 +8,9 @@ use anyhow::{Result, anyhow};
 use log::info;
 
 use super::files::MappedFile;
+use crate::host::programs::find_program;
 use crate::near_misses::NearMisses;
-use crate::plan::probes::Point;
-use crate::record::workload::find_program;
+use crate::plan::events::Point;
 use crate::symbols::sites::{Marker, Role, Searched, Site};
 use crate::text::printable;
 

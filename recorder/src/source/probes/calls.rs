@@ -12,7 +12,7 @@ use crate::format::note::Note;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::plan::options::CallChoice;
-use crate::record::queue::{CallReports, Job, Queue};
+use crate::queue::{CallReports, Job, Queue};
 
 /// How often the figures are written.
 const FIGURES_INTERVAL: Duration = Duration::from_secs(1);
@@ -104,7 +104,7 @@ impl Calls {
     }
 
     /// Writes what is new of the figures.
-    pub fn settle(&mut self, is_thorough: bool, out: &mut BytesMut) {
+    pub fn update_ledger(&mut self, is_thorough: bool, out: &mut BytesMut) {
         if !is_thorough && self.written_at.elapsed() < FIGURES_INTERVAL {
             return;
         }

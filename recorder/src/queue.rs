@@ -58,7 +58,7 @@ pub struct FilterUpdate {
     /// The times around it at which the kernel may not have tested the clauses that only it can.
     pub untested: Range<u64>,
     pub version: u64,
-    /// See [`super::processor::ProcessorConfig::filters`].
+    /// For each event, the clauses that userspace tests.
     pub filters: Vec<Option<Arc<Filter>>>,
 }
 

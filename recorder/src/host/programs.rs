@@ -1,0 +1,31 @@
+//! Finds a program as a shell would.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use rustix::fs::{Access, access};
+
+pub fn find_program(name: &OsStr) -> Result<PathBuf> {
+    let is_runnable = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
+    if name.as_bytes().contains(&b'/') {
+        let path = Path::new(name);
+        return match path.metadata() {
+            _ if is_runnable(path) => Ok(path.into()),
+            Ok(_) => {
+                Err(anyhow!("cannot run {}: it is not executable; see chmod +x", path.display()))
+            }
+            Err(error) => {
+                Err(anyhow!("command not found: {}: {error}; check the path", path.display()))
+            }
+        };
+    }
+    let search = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
+    // An empty entry means the current folder.
+    let mut candidates =
+        std::env::split_paths(&search).map(|dir| Path::new(".").join(dir).join(name));
+    candidates.find(|path| is_runnable(path)).with_context(|| {
+        format!("command not found: {}; check the name and PATH, or give its path", name.display())
+    })
+}

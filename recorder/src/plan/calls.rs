@@ -1,0 +1,116 @@
+//! `--calls`: the calls to follow. Every event's samples are confined to them.
+
+use anyhow::{Result, ensure};
+use recorder_common::calls::Following;
+
+use super::Plan;
+use super::events::Point;
+use super::options::{CallChoice, Options};
+use crate::host::clock::Clock;
+
+/// Far longer than any name that is typed.
+const MAX_NAME_BYTES: usize = 4096;
+
+#[derive(Clone, Debug)]
+pub enum Bounds {
+    Function(Point),
+    Stretch([Point; 2]),
+}
+
+#[derive(Clone, Debug)]
+pub struct CallPlan {
+    pub choice: CallChoice,
+    pub bounds: Bounds,
+}
+
+impl CallPlan {
+    fn new(choice: &CallChoice) -> Result<Self> {
+        let text = choice.subject.trim();
+        ensure!(
+            (1..=MAX_NAME_BYTES).contains(&text.len()),
+            "--calls takes a function, or START..END, of at most {MAX_NAME_BYTES} bytes"
+        );
+        // Mangled and variadic names have dots of their own.
+        let is_name = text.starts_with("_Z") || text.contains('(');
+        let bounds = match text.split_once("..").filter(|_| !is_name) {
+            Some((start, end)) => {
+                let points = [Point::of_stretch(start.trim())?, Point::of_stretch(end.trim())?];
+                ensure!(points[0] != points[1], "--calls START..END needs two different probes");
+                Bounds::Stretch(points)
+            }
+            None => Bounds::Function(Point::Function { binary: None, name: text.into() }),
+        };
+        Ok(Self { choice: choice.clone(), bounds })
+    }
+
+    pub fn has_only_tracepoints(&self) -> bool {
+        matches!(self.bounds, Bounds::Stretch([Point::Tracepoint { .. }, Point::Tracepoint { .. }]))
+    }
+
+    pub fn following(&self) -> Following {
+        match self.bounds {
+            Bounds::Function(_) => Following::Function,
+            Bounds::Stretch(_) => Following::Stretches,
+        }
+    }
+}
+
+impl Plan {
+    pub(super) fn follow_calls(&mut self, options: &Options) -> Result<()> {
+        let Some(choice) = &options.calls else { return Ok(()) };
+        let sampling = &options.sampling;
+        ensure!(
+            sampling.clock == Clock::MONOTONIC,
+            "calls are timed by the monotonic clock; drop -k"
+        );
+        ensure!(
+            sampling.aggregate.is_none() || choice.threshold.is_none(),
+            "--aggregate merges the samples of fast and slow calls; drop it or --slower-than"
+        );
+        self.calls = Some(CallPlan::new(choice)?);
+        Ok(())
+    }
+
+    /// What the events' samples must be in to be kept.
+    pub(super) fn confinement(&self) -> Following {
+        let filter = self.calls.as_ref().filter(|calls| calls.choice.is_filter());
+        filter.map_or(Following::Nothing, CallPlan::following)
+    }
+
+    pub(super) fn check_calls(&self) -> Result<()> {
+        if let Some(event) = self.events.iter().find(|event| event.spec.tracepoint.is_some()) {
+            ensure!(
+                self.confinement() == Following::Nothing,
+                "--calls cannot choose among the hits of `{}`, as a tracepoint takes no eBPF program; \
+                 record it apart",
+                event.spec.name
+            );
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn described(subject: &str) -> Result<String> {
+        let choice = CallChoice { subject: subject.into(), threshold: None, snapshot_gap: None };
+        Ok(match CallPlan::new(&choice)?.bounds {
+            Bounds::Function(point) => point.to_string(),
+            Bounds::Stretch([start, end]) => format!("{start} to {end}"),
+        })
+    }
+
+    #[test]
+    fn dots_make_a_stretch_unless_they_are_part_of_a_name() {
+        let stretch = "USDT probe `query__start` to USDT probe `pg:query__done`";
+        assert_eq!(described("query-start .. sdt_pg:query__done").unwrap(), stretch);
+        for name in ["ns::log(char const*, ...)", "_ZN3a..b1cE", "f.part.0"] {
+            assert_eq!(described(name).unwrap(), format!("function `{name}`"));
+        }
+        for bad in ["", " ", "a..", "..b", "a..a"] {
+            assert!(described(bad).is_err(), "{bad}");
+        }
+    }
+}

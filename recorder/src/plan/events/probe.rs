@@ -1,0 +1,85 @@
+//! The names of probes: in `-e`, and in `--calls START..END`.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Spec, Tracefs};
+use crate::format::attr::Attr;
+
+/// What a probe is put on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Point {
+    /// Without a binary, in any that has it.
+    Function {
+        binary: Option<String>,
+        name: String,
+    },
+    /// A USDT probe.
+    Marker {
+        provider: Option<String>,
+        name: String,
+    },
+    Tracepoint {
+        id: u64,
+        name: String,
+    },
+}
+
+impl std::fmt::Display for Point {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Function { name, .. } => write!(formatter, "function `{name}`"),
+            Self::Marker { provider: None, name } => write!(formatter, "USDT probe `{name}`"),
+            Self::Marker { provider: Some(provider), name } => {
+                write!(formatter, "USDT probe `{provider}:{name}`")
+            }
+            Self::Tracepoint { name, .. } => write!(formatter, "tracepoint `{name}`"),
+        }
+    }
+}
+
+impl Point {
+    /// `[[sdt_]PROVIDER:]NAME`. Manuals write a dash for two underscores.
+    fn marker(text: &str) -> Self {
+        let (provider, name) = text.split_once(':').map_or((None, text), |it| (Some(it.0), it.1));
+        let provider = provider.map(|name| name.strip_prefix("sdt_").unwrap_or(name).into());
+        Self::Marker { provider, name: name.replace('-', "__") }
+    }
+
+    /// One end of `START..END`.
+    pub fn of_stretch(text: &str) -> Result<Self> {
+        ensure!(!text.is_empty(), "--calls START..END lacks one of its probes; name both");
+        let system = text.split_once(':').filter(|_| !text.starts_with("sdt_"));
+        let tracefs = system.and_then(|_| Tracefs::open().ok());
+        match system.zip(tracefs) {
+            Some(((system, name), tracefs)) if !tracefs.names(|it| it == system).is_empty() => {
+                match &tracefs.matching(system, name)?[..] {
+                    [only] => Ok(Self::Tracepoint { id: only.id, name: text.into() }),
+                    _ => bail!("`{text}` is several tracepoints; name one"),
+                }
+            }
+            _ => Ok(Self::marker(text)),
+        }
+    }
+
+    pub(super) fn is_event(text: &str) -> bool {
+        ["uprobe:", "uretprobe:", "sdt_", "%sdt_"].iter().any(|start| text.starts_with(start))
+    }
+
+    /// `uprobe:BINARY:FUNCTION` or `sdt_PROVIDER:NAME`.
+    pub(super) fn event(text: &str) -> Result<Spec> {
+        let (kind, rest) = text.split_once(':').context("write it as sdt_PROVIDER:NAME")?;
+        let point = match kind {
+            "uretprobe" => bail!("a return probe can crash its program; --calls times a function"),
+            "uprobe" => {
+                let parts = rest.split_once(':').filter(|it| !it.0.is_empty() && !it.1.is_empty());
+                let (binary, name) = parts.context("write it as uprobe:BINARY:FUNCTION")?;
+                Self::Function { binary: Some(binary.into()), name: name.into() }
+            }
+            _ if rest.contains([':', '/']) => {
+                bail!("a probe takes no terms or modifiers; drop them")
+            }
+            _ => Self::marker(text.trim_start_matches('%')),
+        };
+        Ok(Spec { probe: Some(point), ..Spec::new(text, Attr::of_probe()) })
+    }
+}

@@ -1,0 +1,65 @@
+//! What the plan asks of a source of samples. The sources themselves are in `crate::source`.
+
+use anyhow::Result;
+
+use super::capabilities::Capabilities;
+use super::options::Options;
+use super::{Plan, PlannedEvent, SideBandScope};
+use crate::filter::Filter;
+use crate::format::event_kind::EventKind;
+
+/// What a source costs a recording, beyond its events and their rings.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Needs {
+    pub descriptors: usize,
+    /// Whether it must learn of each new mapping at once.
+    pub mmap_wakeups: bool,
+    /// Whether it uses CAP_SYS_ADMIN after the recording has started.
+    pub sys_admin: bool,
+    pub side_band: SideBandScope,
+}
+
+impl Needs {
+    pub fn union(self, other: Self) -> Self {
+        Self {
+            descriptors: self.descriptors + other.descriptors,
+            mmap_wakeups: self.mmap_wakeups || other.mmap_wakeups,
+            sys_admin: self.sys_admin || other.sys_admin,
+            side_band: self.side_band.max(other.side_band),
+        }
+    }
+}
+
+/// The methods are listed in the order in which a plan calls them.
+pub trait Planner: Sync {
+    /// Whether events of this kind are its own.
+    fn has_kind(&self, kind: EventKind) -> bool;
+
+    /// Sets the rate and the sample fields of one of its events.
+    fn configure(
+        &self,
+        event: &mut PlannedEvent,
+        options: &Options,
+        machine: &dyn Capabilities,
+    ) -> Result<()>;
+
+    /// Refuses a filter with a term that its samples lack.
+    fn check_filter(&self, _: &Filter) -> Result<()> {
+        Ok(())
+    }
+
+    /// Refuses flags that do not go with the plan's events. It is asked even if none is its own.
+    fn check_plan(&self, _: &Plan, _: &Options) -> Result<()> {
+        Ok(())
+    }
+
+    fn needs(&self, _: &Plan, _: &Options) -> Needs {
+        Needs::default()
+    }
+
+    /// Adds the events that come with those that the user named.
+    fn add_companions(&self, _: &mut Plan, _: &Options) {}
+
+    /// When one of its events takes a sample, for `--dry-run`.
+    fn explain_rate(&self, event: &PlannedEvent) -> String;
+}

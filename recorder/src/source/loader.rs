@@ -1,0 +1,103 @@
+//! Loads each event's program, and asks for less where the kernel refuses one.
+
+use anyhow::Result;
+use aya::Ebpf;
+use log::{debug, info};
+
+use crate::bpf::{CallTable, KernelFilter, Object};
+use crate::format::attr::UserStack;
+use crate::perf::refusal;
+use crate::plan::capabilities::Capabilities;
+use crate::plan::options::Options;
+use crate::plan::{Delivery, Plan, PlannedEvent, Planner};
+
+pub struct Loader<'a> {
+    pub options: &'a Options,
+    pub plan: &'a mut Plan,
+    pub kernel: Kernel<'a>,
+    /// For each event of the plan.
+    pub filters: Vec<Option<KernelFilter>>,
+}
+
+/// What programs are loaded into.
+pub struct Kernel<'a> {
+    pub machine: &'a dyn Capabilities,
+    /// Every event's program asks it whether a sample is in a call.
+    pub calls: Option<CallTable>,
+}
+
+impl Kernel<'_> {
+    /// Makes an object's maps. Its programs are left for the source to load.
+    pub fn load(&self, event: &PlannedEvent, object: Object) -> Result<(KernelFilter, Ebpf)> {
+        KernelFilter::load(event, object, self.calls.as_ref(), self.machine)
+    }
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(
+        options: &'a Options,
+        plan: &'a mut Plan,
+        machine: &'a dyn Capabilities,
+    ) -> Result<Self> {
+        let calls = plan.calls.as_ref().map(|calls| CallTable::load(calls.following(), machine));
+        let kernel = Kernel { machine, calls: calls.transpose()? };
+        let filters = plan.events.iter().map(|_| None).collect();
+        Ok(Self { options, plan, kernel, filters })
+    }
+
+    /// Calls `load` for each of a source's events that needs a program. If that fails, the event
+    /// gives up what it can do without, and `load` is called again.
+    ///
+    /// Returns the indexes of the events that have programs, each with what `load` made.
+    pub fn load_events<T>(
+        &mut self,
+        source: &dyn Planner,
+        mut load: impl FnMut(&mut PlannedEvent, &Kernel) -> Result<(KernelFilter, T)>,
+    ) -> Result<Vec<(usize, T)>> {
+        let mut loaded = Vec::new();
+        for (index, event) in self.plan.events.iter_mut().enumerate() {
+            while source.has_kind(event.spec.attr.event_kind()) && event.has_program() {
+                match check_privileges(event, &self.kernel).and_then(|()| load(event, &self.kernel))
+                {
+                    Ok((filter, made)) => {
+                        debug!("loaded the filter of {} into the kernel", event.spec.name);
+                        self.filters[index] = Some(filter);
+                        loaded.push((index, made));
+                        break;
+                    }
+                    Err(error) => ask_for_less(event, error)?,
+                }
+            }
+        }
+        Ok(loaded)
+    }
+}
+
+fn check_privileges(event: &PlannedEvent, kernel: &Kernel) -> Result<()> {
+    if kernel.machine.may_use_ebpf() {
+        return Ok(());
+    }
+    let feature = if event.spec.attr.event_kind().is_from_ebpf() {
+        &event.spec.name
+    } else if event.delivery == Delivery::Aggregated {
+        "--aggregate"
+    } else {
+        "--filter"
+    };
+    Err(refusal::ebpf_privilege(feature))
+}
+
+/// Returns the error if there is nothing left to give up.
+fn ask_for_less(event: &mut PlannedEvent, error: anyhow::Error) -> Result<()> {
+    if event.is_changeable {
+        debug!("{error:#}");
+        info!("the kernel refused the eBPF program whose filter can be changed");
+        event.is_changeable = false;
+    } else if event.user_stack == UserStack::Copied {
+        debug!("{error:#}");
+        event.settle_for_dumps("the kernel refused the eBPF program that copies stacks");
+    } else {
+        return Err(error);
+    }
+    Ok(())
+}

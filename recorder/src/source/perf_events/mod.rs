@@ -1,0 +1,83 @@
+//! The source of perf's own events: counters, clocks, software events, tracepoints and breakpoints.
+//!
+//! The kernel takes their samples. If an event has a program, that runs on each sample and says
+//! whether to keep it.
+
+#[cfg(test)]
+mod tests;
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::programs::{PerfEvent, ProgramFd};
+
+use super::loader::Kernel;
+use super::{Attach, Loader, OpenSource, Source};
+use crate::bpf::{self, KernelFilter, Object, objects};
+use crate::format::attr::Flags;
+use crate::format::event_kind::EventKind;
+use crate::perf::refusal;
+use crate::plan::capabilities::Capabilities;
+use crate::plan::options::Options;
+use crate::plan::sampling::configure_sampling;
+use crate::plan::{PlannedEvent, Planner};
+
+pub struct PerfEvents;
+
+impl Planner for PerfEvents {
+    fn has_kind(&self, kind: EventKind) -> bool {
+        kind == EventKind::Perf
+    }
+
+    fn configure(
+        &self,
+        event: &mut PlannedEvent,
+        options: &Options,
+        machine: &dyn Capabilities,
+    ) -> Result<()> {
+        configure_sampling(&mut event.spec, options)?;
+        event.spec.choose_levels(options.sampling.level, machine)
+    }
+
+    fn explain_rate(&self, event: &PlannedEvent) -> String {
+        let attr = &event.spec.attr;
+        if attr.has(Flags::FREQ) {
+            format!("{} samples a second", attr.period_or_freq)
+        } else {
+            format!("{} occurrences a sample", attr.period_or_freq)
+        }
+    }
+}
+
+impl Source for PerfEvents {
+    fn load(&self, loader: &mut Loader) -> Result<Option<Attach>> {
+        let _objects = loader.load_events(self, |event, kernel| load(event, kernel))?;
+        Ok(Some(Box::new(|_| Ok(Box::new(Loaded { _objects })))))
+    }
+}
+
+/// The session attaches the programs as it opens the events. This only keeps their hooks alive.
+struct Loaded {
+    _objects: Vec<(usize, Ebpf)>,
+}
+
+impl OpenSource for Loaded {}
+
+fn load(event: &PlannedEvent, kernel: &Kernel) -> Result<(KernelFilter, Ebpf)> {
+    let settings = bpf::settings::for_event(event, kernel.machine)?;
+    // The program for numbers is the same in both builds. Choosing none spares reading the BTF.
+    let (code, name) = if settings.is_plain() {
+        (objects::PERF_EVENTS.portable, "filter_numbers")
+    } else {
+        (objects::PERF_EVENTS.best_for(kernel.machine.types()), "filter_sample")
+    };
+    let (mut filter, mut ebpf) = kernel.load(event, Object::new(code, settings))?;
+    let program = load_program(&mut ebpf, name);
+    filter.event_program = Some(program.with_context(|| refusal::program(&event.spec.name))?);
+    Ok((filter, ebpf))
+}
+
+fn load_program(ebpf: &mut Ebpf, name: &str) -> Result<ProgramFd> {
+    let program: &mut PerfEvent = bpf::program(ebpf, name)?.try_into()?;
+    program.load()?;
+    Ok(program.fd()?.try_clone()?)
+}

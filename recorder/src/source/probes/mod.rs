@@ -1,0 +1,111 @@
+//! The source of probes in programs: those that are events (`uprobe:`, `sdt_`), and those that tell
+//! `--calls` where calls begin and end.
+//!
+//! A uprobe is an event of the kernel's `uprobe` PMU with a program on it, one for each site and
+//! process. It cannot be inherited: the kernel would read its path from the forking task's memory,
+//! and fail the fork. So the [`prober`] follows the target's processes, and attaches to each. It has
+//! a thread of its own, since it reads symbols and waits for the kernel.
+
+mod calls;
+mod cost;
+mod files;
+mod inbox;
+mod plan;
+mod prober;
+mod recording;
+mod request;
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result, ensure};
+use aya::Ebpf;
+use recorder_common::calls::Following;
+
+use recording::OpenProbes;
+
+use super::loader::Kernel;
+use super::{Attach, Loader, Source};
+use crate::bpf::probes::{MAX_MEMBERS, Switch, load_for_sites};
+use crate::bpf::{self, CallTable, KernelFilter, Object, objects};
+use crate::format::Header;
+use crate::format::calls::CallFigures;
+use crate::format::ledger::Ledger;
+use crate::perf::refusal;
+use crate::plan::capabilities::Capabilities;
+use crate::plan::{Plan, PlannedEvent};
+use crate::symbols::sites::Role;
+
+pub struct Probes;
+
+/// The program that makes samples of the hits of a probe that is an event.
+struct HitSampler {
+    program: OwnedFd,
+    switch: Switch,
+    /// Keeps the object's hooks alive.
+    ebpf: Ebpf,
+}
+
+impl Source for Probes {
+    fn load(&self, loader: &mut Loader) -> Result<Option<Attach>> {
+        if !plan::has_probes(loader.plan) {
+            return Ok(None);
+        }
+        let samplers = loader.load_events(self, |event, kernel| load(event, kernel))?;
+        Ok(Some(Box::new(|context| Ok(Box::new(OpenProbes::attach(samplers, context)?)))))
+    }
+
+    fn try_out(&self, plan: &Plan, machine: &dyn Capabilities) -> Result<()> {
+        if plan::has_uprobes(plan) { try_probe(machine) } else { Ok(()) }
+    }
+
+    fn warnings(&self, _: &Header, ledger: &Ledger) -> Vec<String> {
+        let figures = ledger.calls.as_ref().map(|calls| &calls.figures);
+        let counted = [
+            (
+                ledger.probed_late,
+                "times a process or a library got its probes only after it had started, so the calls and \
+                 hits of its first moments are missing; with -a, a binary is probed once for all processes",
+            ),
+            (
+                ledger.unprobed,
+                "times a process or a library could not be probed, so its calls and hits are missing",
+            ),
+            (
+                figures.map_or(0, |it| it.untracked),
+                "calls were not followed, since their threads were too many or in a pid namespace below \
+                 the recorder's; record fewer, or from the host",
+            ),
+            (
+                figures.map_or(0, |it| it.lost_reports),
+                "calls ended too fast to be reported, so some slow ones may not be listed; raise --slower-than",
+            ),
+        ];
+        let counted = counted
+            .into_iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, what)| format!("{count} {what}"));
+        figures.and_then(CallFigures::cost_warning).into_iter().chain(counted).collect()
+    }
+}
+
+fn load(event: &PlannedEvent, kernel: &Kernel) -> Result<(KernelFilter, HitSampler)> {
+    let settings = bpf::settings::for_event(event, kernel.machine)?;
+    let object = Object {
+        map_sizes: vec![("MEMBERS", MAX_MEMBERS)],
+        ..Object::new(objects::PROBES.best_for(kernel.machine.types()), settings)
+    };
+    let (filter, mut ebpf) = kernel.load(event, object)?;
+    let program = load_for_sites(&mut ebpf, Role::Sample);
+    let program = program.with_context(|| refusal::program(&event.spec.name))?;
+    Ok((filter, HitSampler { program, switch: Switch::new(&ebpf)?, ebpf }))
+}
+
+/// Probes a function of the recorder's own, and fails unless the probe is hit.
+pub fn try_probe(machine: &dyn Capabilities) -> Result<()> {
+    let mut table = CallTable::load(Following::Function, machine)?;
+    let program = load_for_sites(&mut table.ebpf, Role::Return)?;
+    table.switch.set(true);
+    cost::measure(program.as_fd(), true)?;
+    ensure!(table.switch.hits() > 0, "the kernel accepts a probe, but it is never hit");
+    Ok(())
+}
