@@ -38,7 +38,7 @@ pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result
     let mut options = record.into_options(matches)?;
     servers.client()?;
     ensure!(
-        !options.retention.rotates() && !is_stdout(&options.output),
+        !options.rotates() && !is_stdout(&options.output),
         "flamegraph draws one file; for parts, snapshots or a pipe, use `record` and `export`"
     );
     options.sampling.fields |= SampleType::CALLCHAIN;

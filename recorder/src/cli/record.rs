@@ -15,6 +15,7 @@ use super::values::{self, Delay};
 use crate::format::attr::SampleType;
 use crate::host::clock::Clock;
 use crate::output::Written;
+use crate::plan::Purpose;
 use crate::plan::options::{CallGraph, Level, Options, RingPages, Sampling, Schedule, Waiting};
 use crate::record::{self, Ending};
 use crate::text::printable;
@@ -232,6 +233,7 @@ impl Args {
         );
         let of_wall = if events.wall { SampleType::CALLCHAIN } else { SampleType::empty() };
         let mut options = Options {
+            purpose: Purpose::File,
             events: events.choices(matches)?,
             filter_file: None,
             undecided: events.undecided.unwrap_or_default(),
@@ -282,7 +284,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
 }
 
 pub fn explain(options: &Options) -> Result<Ending> {
-    let ((plan, outcome), mut out) = (record::dry_run(options)?, std::io::stdout());
+    let ((plan, outcome), mut out) = (record::Planned::new(options)?.dry_run(), std::io::stdout());
     plan.explain().iter().try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
     if let Err(error) = outcome {
         warn!("here, this recording would be refused: {error:#}");

@@ -35,10 +35,9 @@ impl StorageArgs {
             max_files: self.switch_max_files.map(|files| files as usize),
             max_bytes: self.max_size,
             overwrite: self.overwrite,
-            window: None,
         };
         ensure!(
-            retention.max_files.is_none() || retention.rotates(),
+            retention.max_files.is_none() || retention.has_several_files(),
             "--switch-max-files needs --switch-output or --overwrite"
         );
         let grows = self.max_size.is_some()

@@ -14,6 +14,7 @@ use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::ledger::Ledger;
 use crate::pipeline::Undecided;
+use crate::plan::Purpose;
 use crate::plan::options::{CallGraph, Options, Sampling, Waiting};
 use crate::profile::calls::{CallCollector, Calls};
 use crate::record::Live;
@@ -79,19 +80,19 @@ impl Source for Top {
     }
 
     fn header(&self) -> &Header {
-        self.live.processor.header()
+        self.live.view.processor.header()
     }
 
     fn ledger(&self) -> &Ledger {
-        self.live.processor.ledger()
+        self.live.view.processor.ledger()
     }
 
     fn calls(&self) -> &Calls {
-        &self.live.processor.pipeline().consumer.0
+        &self.live.view.processor.pipeline().consumer.0
     }
 
     fn symbols(&self) -> &Symbols {
-        &self.live.processor.pipeline().machine.symbols
+        &self.live.view.processor.pipeline().machine.symbols
     }
 
     fn filter(&self) -> &str {
@@ -140,7 +141,7 @@ impl Source for Top {
 
 impl Top {
     fn calls_mut(&mut self) -> &mut Calls {
-        &mut self.live.processor.parts().1.consumer.0
+        &mut self.live.view.processor.parts().1.consumer.0
     }
 }
 
@@ -168,6 +169,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     let waiting = Waiting { lacks_stacks: args.no_stacks, ..Waiting::default() };
     let options = Options {
         events,
+        purpose: Purpose::View,
         undecided,
         sampling,
         waiting,

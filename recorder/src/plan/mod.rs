@@ -10,9 +10,12 @@ mod explain;
 pub mod options;
 mod placement;
 mod planner;
+mod policy;
 pub mod sampling;
 mod stacks;
 pub mod target;
+
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use log::{debug, info};
@@ -28,8 +31,10 @@ use options::{CallGraph, EventChoice, Options, Sampling, Tasks};
 use placement::Means;
 pub use placement::Placement;
 pub use planner::{Needs, Planner};
+pub use policy::{Policy, Processing, Purpose};
 use sampling::always_sampled;
 
+use crate::filter::Filter;
 use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, UserStack, pmu, software};
 use crate::host::cgroups::{Hierarchy, OpenCgroup};
 use crate::host::cpus::CpuList;
@@ -214,7 +219,7 @@ impl Plan {
             calls: None,
             sources: sources.into(),
         };
-        plan.needs.mmap_wakeups = options.sampling.names && options.retention.window.is_none()
+        plan.needs.mmap_wakeups = options.sampling.names && options.purpose.pins_binaries_at_once()
             || options.launches_runtimes();
         plan.follow_calls(options)?;
         let is_crowded = plan.is_crowded(options) && machine.may_use_ebpf() && machine.runs_ebpf();
@@ -402,6 +407,11 @@ impl Plan {
     /// Whether some event's stacks are worked out while recording.
     pub fn unwinds(&self, sampling: &Sampling) -> bool {
         self.unwound_attrs(sampling).iter().any(Option::is_some)
+    }
+
+    /// For each event, the clauses that userspace tests.
+    pub fn userspace_filters(&self) -> Vec<Option<Arc<Filter>>> {
+        self.events.iter().map(|event| event.filter.as_ref()?.in_userspace.clone()).collect()
     }
 
     /// Whether the samples of some event hold one of `fields`.

@@ -4,15 +4,16 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::Purpose;
 use crate::format::attr::SampleType;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
-use crate::output::window;
 use crate::pipeline::Undecided;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
+    pub purpose: Purpose,
     pub events: Vec<EventChoice>,
     /// Where the events' filters came from, to be read again on SIGHUP.
     pub filter_file: Option<PathBuf>,
@@ -36,6 +37,11 @@ pub struct Options {
 }
 
 impl Options {
+    /// Whether files are finished, or a window's marks set, while the recording goes on.
+    pub fn rotates(&self) -> bool {
+        self.retention.has_several_files() || self.purpose == Purpose::Window
+    }
+
     pub fn filters_may_change(&self) -> bool {
         (self.filter_file.is_some() || self.control.is_some()) && self.sampling.aggregate.is_none()
     }
@@ -210,14 +216,11 @@ pub struct Retention {
     pub max_files: Option<usize>,
     pub max_bytes: Option<u64>,
     pub overwrite: Option<Overwrite>,
-    /// If there is to be no file at all.
-    pub window: Option<window::Size>,
 }
 
 impl Retention {
-    /// Whether files are finished, or marks set, while the recording goes on.
-    pub fn rotates(&self) -> bool {
-        self.switch.is_some() || self.overwrite.is_some() || self.window.is_some()
+    pub fn has_several_files(&self) -> bool {
+        self.switch.is_some() || self.overwrite.is_some()
     }
 }
 

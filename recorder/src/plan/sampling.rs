@@ -8,9 +8,8 @@ use super::options::{Options, Rate, Tasks};
 use crate::format::attr::{Attr, Flags, SampleType, pmu};
 use crate::host::limits::highest_sample_rate;
 
-const DEFAULT_FREQUENCY: u64 = 4000;
-/// For a recording that never ends. It is in step with no timer of a round rate.
-const LASTING_FREQUENCY: u64 = 19;
+/// Where the kernel does not show its highest rate.
+const ASSUMED_HIGHEST_RATE: u64 = 4000;
 
 pub fn always_sampled(options: &Options) -> SampleType {
     let on_whole_cpus = matches!(options.target.tasks, Tasks::All) || options.target.cpus.is_some();
@@ -28,8 +27,7 @@ pub fn configure_sampling(spec: &mut Spec, options: &Options) -> Result<()> {
     ensure!(!attr.is_dummy(), "`{name}` takes no samples; name another event");
     let each_hit =
         matches!(attr.kind, pmu::BREAKPOINT | pmu::TRACEPOINT).then_some(Rate::Period(1));
-    let frequency =
-        if options.retention.window.is_some() { LASTING_FREQUENCY } else { DEFAULT_FREQUENCY };
+    let frequency = options.purpose.default_frequency();
     set_rate(attr, spec.rate.or(sampling.rate).or(each_hit).unwrap_or(Rate::Frequency(frequency)));
     attr.sample_type |= always_sampled(options) | sampling.fields;
     if attr.kind == pmu::TRACEPOINT {
@@ -60,7 +58,7 @@ pub fn configure_sampling(spec: &mut Spec, options: &Options) -> Result<()> {
 }
 
 fn set_rate(attr: &mut Attr, rate: Rate) {
-    let highest = || highest_sample_rate().unwrap_or(DEFAULT_FREQUENCY);
+    let highest = || highest_sample_rate().unwrap_or(ASSUMED_HIGHEST_RATE);
     attr.period_or_freq = match rate {
         Rate::Period(period) => period,
         Rate::MaxFrequency => highest(),

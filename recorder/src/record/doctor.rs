@@ -4,18 +4,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::attach::attach;
 use super::live::Live;
-use crate::bpf::KernelFilter;
+use super::start::Planned;
 use crate::format::attr::{SampleType, UserStack};
 use crate::format::event_name::WAITS;
 use crate::format::sample::Sample;
-use crate::format::{Header, Pid, Tid};
+use crate::format::{Header, Tid};
 use crate::host::running_kernel;
 use crate::machine::Machine;
 use crate::perf::HostCapabilities;
 use crate::pipeline::Consumer;
-use crate::plan::Plan;
+use crate::plan::Purpose;
 use crate::plan::capabilities::Capabilities;
 use crate::plan::options::{CallGraph, EventChoice, Options, Tasks};
 use crate::source;
@@ -29,18 +28,9 @@ pub struct Finding {
     pub outcome: Result<()>,
 }
 
-/// Plans a recording and opens its events, but samples nothing. The recorder stands in for a command.
-pub fn dry_run(options: &Options) -> Result<(Plan, Result<Vec<Option<KernelFilter>>>)> {
-    let machine = &HostCapabilities::default();
-    let mut plan = crate::source::plan(options, machine)?;
-    let attached = attach(options, &mut plan, Some(Pid::own()), machine);
-    let probed = source::ALL.iter().try_for_each(|source| source.try_out(&plan, machine));
-    Ok((plan, attached.and_then(|attached| probed.map(|()| attached.filters))))
-}
-
 /// Of the calling thread.
 fn trial(event: &str, filter: Option<&str>) -> Options {
-    let mut options = Options::default();
+    let mut options = Options { purpose: Purpose::Trial, ..Options::default() };
     let filters = filter.into_iter().map(Into::into).collect();
     options.events.push(EventChoice { text: Some(event.into()), filters, is_wall: false });
     let own = Tid(rustix::thread::gettid().as_raw_nonzero().get());
@@ -80,8 +70,8 @@ fn takes_samples(options: &Options) -> Result<()> {
         Some(_) => 3,
     };
     let (mut live, began) =
-        (Live::start_trial(options, Expectation { frames, is_met: false })?, Instant::now());
-    while !live.processor.pipeline().consumer.is_met {
+        (Live::start(options, Expectation { frames, is_met: false })?, Instant::now());
+    while !live.view.processor.pipeline().consumer.is_met {
         ensure!(began.elapsed() < PATIENCE, "the kernel accepts it, but no such sample came");
         let turn = Instant::now();
         while turn.elapsed() < Duration::from_millis(2) {
@@ -96,21 +86,21 @@ fn takes_samples(options: &Options) -> Result<()> {
 fn decides_code_in_kernel() -> Result<()> {
     let options = trial("cpu-clock:u", Some("dso != none"));
     ensure!(
-        dry_run(&options)?.1?.iter().flatten().all(|filter| filter.sees_mappings),
+        Planned::new(&options)?.dry_run().1?.iter().flatten().all(|filter| filter.sees_mappings),
         "they work, but in userspace; the kernel needs BTF, and fexit, kprobes or Linux 6.4"
     );
     takes_samples(&options)
 }
 
 fn decides_new_processes_in_kernel() -> Result<()> {
-    let filters = dry_run(&trial("cpu-clock:u", Some("dso != none")))?.1?;
+    let filters = Planned::new(&trial("cpu-clock:u", Some("dso != none")))?.dry_run().1?;
     let knows_files = filters.iter().flatten().all(|filter| filter.knows_files);
     knows_files.then_some(()).context("it works, but in userspace; it needs Linux 5.17 with BTF")
 }
 
 fn copies_stacks() -> Result<()> {
     let options = with_stacks(trial("cpu-clock:u", None), CallGraph::Whole);
-    let (plan, outcome) = dry_run(&options)?;
+    let (plan, outcome) = Planned::new(&options)?.dry_run();
     outcome?;
     ensure!(
         plan.events[0].user_stack == UserStack::Copied,
@@ -121,7 +111,7 @@ fn copies_stacks() -> Result<()> {
 
 fn decides_waits_first() -> Result<()> {
     let options = trial(WAITS, Some("wait > 0"));
-    let (plan, outcome) = dry_run(&options)?;
+    let (plan, outcome) = Planned::new(&options)?.dry_run();
     outcome?;
     ensure!(
         plan.events[0].fallback.is_none(),

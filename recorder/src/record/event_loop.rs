@@ -10,25 +10,17 @@ use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 
 use super::control::{Acks, Control, Due};
-use super::readiness::{
-    Demands, MissWakeups, PolledRings, Readiness, Signals, SlowCallSnapshots, Ticker, until,
-};
+use super::readiness::{Demands, KernelWakeups, Readiness, Signals, Wakeup};
 use super::session::Session;
+use super::timers::{Timer, Timers};
 use super::workload::{Ending, Workload};
 use super::writer::Writer;
 use crate::host::cpus::CpuSnapshot;
 use crate::output::Written;
-use crate::perf::rings::Rings;
 use crate::plan::options::Options;
 use crate::text::{byte_size, shortened};
 use crate::{filter, messages};
 
-/// The longest that a record stays in its ring, or a drop goes unwritten.
-const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
-/// Unwinding needs a process's binaries, which in a container are in reach only while it lives.
-/// The ends of calls have a small ring that wakes nobody.
-const UNWINDING_INTERVAL: Duration = Duration::from_millis(25);
-const LINEUP_INTERVAL: Duration = Duration::from_secs(2);
 const RETRY_DELAY: Duration = Duration::from_micros(500);
 /// Ctrl-C reaches the command too. It gets this long to act before it is told again.
 const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
@@ -42,6 +34,18 @@ pub enum Stop {
     Done,
     Signalled(Signal),
     CpusChanged,
+}
+
+/// What wakes the loop, besides the end of the command.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Event {
+    Signal(Signal),
+    Timer(Timer),
+    /// Commands have come through `--control`.
+    Control,
+    /// A reader of the window wants a mark.
+    Demand,
+    Kernel(Wakeup),
 }
 
 pub struct Recording<'a> {
@@ -93,108 +97,111 @@ impl<'a> Recording<'a> {
         Ok(stop)
     }
 
-    /// Drains whenever a ring reaches its watermark.
+    /// Drains the rings after whatever wakes it.
     async fn wait_and_drain(&mut self, signals: &mut Signals) -> Result<Stop> {
-        let (Options { schedule, sampling, retention, calls, .. }, filters) =
-            (self.options, self.session.filters.iter().flatten());
-        let Rings { samples, side_band, .. } = &self.session.rings;
-        let rings = Readiness::new(samples.iter().map(|it| it.ring.owner.as_fd()))?;
-        let mut side_band = PolledRings::new(
-            side_band.iter().map(|it| it.ring.owner.as_fd()),
-            self.session.wakes_on_mmap(),
-        )?;
-        let logs =
-            Readiness::new(filters.clone().flat_map(|filter| &filter.reasons).map(AsFd::as_fd))?;
-        let mut miss_wakeups =
-            MissWakeups::new(Readiness::new(filters.map(|filter| filter.miss_wakeups.as_fd()))?);
+        let mut kernel = KernelWakeups::new(self.session)?;
         let command = Readiness::new(self.workload.map(|workload| workload.exit.as_fd()))?;
         let control = Readiness::new(self.control.as_ref().map(|control| control.fd()))?;
-        let start = Instant::now();
-        let mut toggles = (schedule.toggles.iter().map(|&at| start + at))
-            .zip([true, false].into_iter().cycle())
-            .peekable();
-        let end = schedule
-            .duration
-            .map(|duration| toggles.peek().map_or(start, |first| first.0) + duration);
-        let is_urgent = self.session.unwinds && retention.window.is_none()
-            || calls.as_ref().is_some_and(|it| it.threshold.is_some());
-        let mut flush =
-            Ticker::new(Some(if is_urgent { UNWINDING_INTERVAL } else { FLUSH_INTERVAL }));
-        let mut roll_call = Ticker::new(self.cpu_snapshot.as_ref().map(|_| LINEUP_INTERVAL));
         let mut demands = Demands::new(self.writer.window.clone());
-        let (mut harvest, mut switch) = (
-            Ticker::new(sampling.aggregate),
-            Ticker::new(retention.switch.and_then(|switch| switch.interval)),
-        );
-        // A ring that reached its watermark before it was watched will not say so again.
-        let mut retry = Some(start);
-        let mut snapshots =
-            SlowCallSnapshots::new(calls.as_ref().and_then(|calls| calls.snapshot_gap));
+        let (interval, checks_cpus) =
+            (self.session.policy.drain_interval, self.cpu_snapshot.is_some());
+        let mut timers = Timers::new(self.options, interval, checks_cpus, Instant::now());
         while !self.writer.has_stopped() && self.heed_sizes()? {
-            let (mut follow_up, mut is_for_samples) = (false, false);
-            tokio::select! {
+            timers.set(Timer::RepeatSwitches, self.session.next_repeat().map(Instant::from_std));
+            // Any of these can be ready all the time, so none of them has priority.
+            let others = async {
+                tokio::select! {
+                    timer = timers.next() => Event::Timer(timer),
+                    () = control.any() => Event::Control,
+                    () = demands.next() => Event::Demand,
+                    wakeup = kernel.next() => Event::Kernel(wakeup),
+                }
+            };
+            let event = tokio::select! {
                 biased;
-                signal = signals.next() => match signal {
-                    _ if signals.finishes(signal) => return Ok(Stop::Signalled(signal)),
-                    Signal::HUP => self.read_filter_file()?,
-                    _ => self.ask_for_rotation()?,
-                },
+                signal = signals.next() => Event::Signal(signal),
                 () = command.any() => {
                     // Ctrl-C can end the command before the runtime has passed our own signal on.
                     tokio::task::yield_now().await;
                     return Ok(signals.pending().map_or(Stop::CommandEnded, Stop::Signalled));
                 }
-                () = until(end) => break,
-                () = control.any() => if !self.obey()? { break },
-                () = until(toggles.peek().map(|toggle| toggle.0)) => {
-                    if let Some((_, enabled)) = toggles.next() {
-                        self.session.set_sampling(enabled)?;
-                    }
-                }
-                () = until(self.session.next_repeat().map(Instant::from_std)) => {
-                    self.session.repeat_switches();
-                }
-                () = flush.tick() => {
-                    if self.workload.is_none() && self.session.targets_ended() {
-                        break;
-                    }
-                    self.session.follow_targets();
-                    self.session.settle()?;
-                    self.show_status();
-                }
-                () = switch.tick() => self.ask_for_rotation()?,
-                () = demands.next() => demands.meet(|| self.ask_for_rotation())?,
-                () = roll_call.tick() => if CpuSnapshot::present().is_ok_and(|it| Some(it) != self.cpu_snapshot) {
-                    return Ok(Stop::CpusChanged);
-                },
-                () = snapshots.next() => self.ask_for_rotation()?,
-                // While the writer is far behind, the histograms keep what they have.
-                () = harvest.tick() => if !self.session.queue.is_congested() {
-                    self.session.harvest()?;
-                },
-                () = miss_wakeups.next() => {
-                    self.session.consume_miss_wakeups();
-                    // The pipeline acts on a round once it has seen the next.
-                    follow_up = true;
-                }
-                () = rings.any() => is_for_samples = true,
-                () = side_band.next() => {}
-                () = until(retry) => {}
-                () = logs.any() => self.session.print_reasons(),
+                event = others => event,
+            };
+            let stop = match event {
+                Event::Signal(signal) => self.on_signal(signal, signals)?,
+                Event::Timer(timer) => self.on_timer(timer)?,
+                Event::Control => self.run_commands()?,
+                Event::Demand => demands.meet(|| self.ask_for_rotation()).map(|()| None)?,
+                Event::Kernel(_) => None,
+            };
+            if let Some(stop) = stop {
+                return Ok(stop);
             }
-            self.rotate_if_due()?;
-            if let Some(control) = &mut self.control {
-                self.acks.pay(control, Due::Rotations(self.writer.rotations()));
-            }
-            let has_more =
-                if is_for_samples { self.session.gather() } else { self.session.drain() }?;
+            let has_more = self.drain(event)?;
+            timers.set(Timer::DrainAgain, has_more.then(|| Instant::now() + RETRY_DELAY));
             if self.session.take_trigger() {
-                snapshots.note_slow_call();
+                timers.trigger_snapshot(Instant::now());
             }
-            retry = (has_more || follow_up || self.wants_rotation || self.acks.are_owed())
-                .then(|| Instant::now() + RETRY_DELAY);
         }
         Ok(Stop::Done)
+    }
+
+    fn on_signal(&mut self, signal: Signal, signals: &Signals) -> Result<Option<Stop>> {
+        match signal {
+            _ if signals.finishes(signal) => return Ok(Some(Stop::Signalled(signal))),
+            Signal::HUP => self.read_filter_file()?,
+            _ => self.ask_for_rotation()?,
+        }
+        Ok(None)
+    }
+
+    fn on_timer(&mut self, timer: Timer) -> Result<Option<Stop>> {
+        match timer {
+            Timer::End => return Ok(Some(Stop::Done)),
+            Timer::Toggle(is_on) => self.session.set_sampling(is_on)?,
+            Timer::RepeatSwitches => self.session.repeat_switches(),
+            Timer::Upkeep => {
+                if self.workload.is_none() && self.session.targets_ended() {
+                    return Ok(Some(Stop::Done));
+                }
+                self.session.follow_targets();
+                self.session.settle()?;
+                self.show_status();
+            }
+            Timer::Rotate => self.ask_for_rotation()?,
+            Timer::CheckCpus => {
+                if CpuSnapshot::present().is_ok_and(|now| Some(now) != self.cpu_snapshot) {
+                    return Ok(Some(Stop::CpusChanged));
+                }
+            }
+            // While the writer is far behind, the histograms keep what they have.
+            Timer::FlushHistograms if self.session.queue.is_congested() => {}
+            Timer::FlushHistograms => self.session.harvest()?,
+            Timer::DrainAgain => {}
+        }
+        Ok(None)
+    }
+
+    /// Returns whether there is more to do in a moment.
+    fn drain(&mut self, event: Event) -> Result<bool> {
+        match event {
+            Event::Kernel(Wakeup::Miss) => self.session.consume_miss_wakeups(),
+            Event::Kernel(Wakeup::Log) => self.session.print_reasons(),
+            _ => {}
+        }
+        self.rotate_if_due()?;
+        if let Some(control) = &mut self.control {
+            self.acks.pay(control, Due::Rotations(self.writer.rotations()));
+        }
+        let has_more = match event {
+            Event::Kernel(Wakeup::Samples) => self.session.gather()?,
+            _ => self.session.drain()?,
+        };
+        // The pipeline updates the kernel's tables for a round only once it has seen the next.
+        Ok(has_more
+            || event == Event::Kernel(Wakeup::Miss)
+            || self.wants_rotation
+            || self.acks.are_owed())
     }
 
     /// A command shares the terminal, and the line would garble its output.
@@ -227,7 +234,7 @@ impl<'a> Recording<'a> {
     }
 
     fn ask_for_rotation(&mut self) -> Result<()> {
-        self.wants_rotation = self.options.retention.rotates();
+        self.wants_rotation = self.options.rotates();
         if !self.wants_rotation {
             warn!("there is no snapshot to take without --overwrite or --switch-output");
         }
@@ -275,8 +282,8 @@ impl<'a> Recording<'a> {
         Ok(())
     }
 
-    /// Carries out the commands that have come. Returns whether to go on recording.
-    fn obey(&mut self) -> Result<bool> {
+    /// Carries out the commands that have come.
+    fn run_commands(&mut self) -> Result<Option<Stop>> {
         for line in self.control.as_mut().map(|control| control.commands()).unwrap_or_default() {
             match line
                 .split_once([' ', '\t'])
@@ -299,7 +306,7 @@ impl<'a> Recording<'a> {
                 ("ping", None) => {}
                 ("stop", None) => {
                     self.acks.owe(Due::Finished);
-                    return Ok(false);
+                    return Ok(Some(Stop::Done));
                 }
                 _ => warn!(
                     "unknown control command `{}`; use enable, disable, filter, snapshot, stop, ping or evlist",
@@ -308,7 +315,7 @@ impl<'a> Recording<'a> {
             }
             self.acks.owe(Due::Rotations(self.rotations + u64::from(self.wants_rotation)));
         }
-        Ok(true)
+        Ok(None)
     }
 }
 

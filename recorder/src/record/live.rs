@@ -3,54 +3,49 @@
 use anyhow::Result;
 
 use super::jit::JitRuntimes;
-use super::processor::Processor;
+use super::processor::{Processor, ProcessorConfig};
 use super::session::Session;
-use crate::perf::HostCapabilities;
+use super::start::{Planned, Sink};
 use crate::pipeline::Consumer;
 use crate::plan::options::Options;
 use crate::queue::{Job, Jobs};
 
 pub struct Live<C> {
     session: Session,
+    pub view: View<C>,
+    _jit: Option<JitRuntimes>,
+}
+
+/// The pipeline and its consumer.
+pub struct View<C> {
     jobs: Jobs,
     pub processor: Processor<C>,
     /// Whether the kernel waits to be told of names, or stacks wait for binaries that may go.
     is_urgent: bool,
-    _runtimes: Option<JitRuntimes>,
 }
 
-impl<C: Consumer> Live<C> {
-    /// `options` must have a target that is running already.
-    pub fn start(options: &Options, consumer: C) -> Result<Self> {
-        Self::start_with(options, consumer, Session::give_up_privileges)
+struct ToConsumer<C>(C);
+
+impl<C: Consumer> Sink for ToConsumer<C> {
+    type Open = View<C>;
+
+    fn open(
+        self,
+        _: &Options,
+        session: &Session,
+        config: ProcessorConfig,
+        jobs: Jobs,
+    ) -> Result<View<C>> {
+        let is_urgent = !config.tables.is_empty() || session.policy.unwinds;
+        Ok(View { jobs, processor: Processor::new(config, self.0), is_urgent })
     }
 
-    /// The same, but it keeps the privileges that further recordings need.
-    pub(super) fn start_trial(options: &Options, consumer: C) -> Result<Self> {
-        Self::start_with(options, consumer, |_| Ok(()))
+    fn catch_up(view: &mut View<C>, _: &mut Session) -> Result<()> {
+        view.work()
     }
+}
 
-    fn start_with(
-        options: &Options,
-        consumer: C,
-        once_open: impl FnOnce(&Session) -> Result<()>,
-    ) -> Result<Self> {
-        let machine = &HostCapabilities::default();
-        let (mut session, mut work, jobs) =
-            Session::open(options, crate::source::plan(options, machine)?, None, machine)?;
-        once_open(&session)?;
-        // A view must get merged samples in order, so no round can end before a harvest.
-        session.waits_for_harvest = true;
-        let is_urgent = !work.tables.is_empty() || session.unwinds;
-        let runtimes = JitRuntimes::start(options, None)?;
-        work.runtimes = runtimes.as_ref().map(|it| it.setup.clone());
-        let processor = Processor::new(work, consumer);
-        let mut live = Self { session, jobs, processor, is_urgent, _runtimes: runtimes };
-        live.session.describe(options, None)?;
-        live.work()?;
-        live.session.start(options).map(|()| live)
-    }
-
+impl<C: Consumer> View<C> {
     fn work(&mut self) -> Result<()> {
         for job in self.jobs.incoming.try_iter() {
             match job {
@@ -67,16 +62,25 @@ impl<C: Consumer> Live<C> {
         self.processor.update_ledger();
         Ok(())
     }
+}
+
+impl<C: Consumer> Live<C> {
+    /// `options` must be for a view, and have a target that is running already.
+    pub fn start(options: &Options, consumer: C) -> Result<Self> {
+        let mut jit = None;
+        let (session, view) = Planned::new(options)?.start(None, &mut jit, ToConsumer(consumer))?;
+        Ok(Self { session, view, _jit: jit })
+    }
 
     /// Keeps the rings from filling. It must be called several times a second.
     pub fn tend(&mut self) -> Result<()> {
         self.session.consume_miss_wakeups();
-        if self.is_urgent {
+        if self.view.is_urgent {
             self.session.harvest()?;
         } else {
             self.session.drain()?;
         }
-        self.work()
+        self.view.work()
     }
 
     /// Delivers everything up to a moment ago.
@@ -85,7 +89,7 @@ impl<C: Consumer> Live<C> {
         self.session.flush_unfinished()?;
         self.session.settle()?;
         self.session.harvest()?;
-        self.work()
+        self.view.work()
     }
 
     pub fn targets_ended(&self) -> bool {

@@ -18,6 +18,8 @@ mod second_pass;
 mod service;
 mod session;
 mod slow_calls;
+mod start;
+mod timers;
 mod totals;
 mod workload;
 mod writer;
@@ -25,21 +27,20 @@ mod writer;
 use anyhow::{Context, Result};
 
 use control::{Control, Due};
-pub use doctor::{Finding, dry_run, examine};
+pub use doctor::{Finding, examine};
 use event_loop::{Recording, Stop};
 use jit::JitRuntimes;
 pub use live::Live;
 use readiness::Signals;
 use second_pass::SecondPass;
 pub use service::keep_filled;
-use session::Session;
+pub use start::Planned;
 pub use workload::Ending;
 use workload::Workload;
-use writer::{Sink, Writer};
+use writer::Store;
 
 use crate::host::sys;
 use crate::output::{Draft, Written, is_stdout};
-use crate::perf::HostCapabilities;
 use crate::plan::options::Options;
 
 /// It comes early, so that the command inherits none of the descriptors, limits or handlers.
@@ -64,28 +65,18 @@ pub fn runtime() -> Result<tokio::runtime::Runtime> {
 pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending> {
     let mut control = options.control.as_ref().map(Control::open).transpose()?;
     let mut workload = hold_command(options)?;
-    let command = workload.as_ref().map(Workload::pid);
     // Neither parsing the command line nor setting up is needed again.
     sys::release_own_code();
-    let machine = HostCapabilities::default();
-    let plan = crate::source::plan(options, &machine)?;
+    let planned = Planned::new(options)?;
     // A write past `ulimit -f` then fails like one to a full disk.
     sys::ignore(rustix::process::Signal::XFSZ);
     let (draft, destination) = Draft::prepare(&options.output)?;
     runtime()?.block_on(async {
         let mut signals = Signals::catch(options.filter_file.is_some())?;
-        let (mut session, mut work, jobs) =
-            Session::open(options, plan, workload.as_ref(), &machine)?;
-        drop(machine);
-        session.give_up_privileges()?;
-        let mut runtimes = JitRuntimes::start(options, workload.as_ref())?;
-        work.runtimes = runtimes.as_ref().map(|it| it.setup.clone());
-        let second_pass = SecondPass::prepare(options, &mut work);
-        let mut writer = Writer::start(options, &session, work, jobs, Sink::File(destination))?;
-        session.describe(options, command)?;
-        session.queue.catch_up();
-        sys::release_own_code();
-        session.start(options)?;
+        let mut jit = None;
+        let (mut session, mut writer) =
+            planned.start(workload.as_ref(), &mut jit, Store::File(destination))?;
+        let second_pass = SecondPass::new(options, &session, jit.as_ref());
         if let Some(workload) = &mut workload {
             workload.release()?;
         }
@@ -97,10 +88,10 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
             Err(error) => Err(error),
         };
         let mut acks = recording.acks;
-        let closed = session.close(|| runtimes.iter_mut().for_each(JitRuntimes::ask_a_last_time));
+        let closed = session.close(|| jit.iter_mut().for_each(JitRuntimes::ask_a_last_time));
         let mut written = event_loop::finish_writing(&mut writer, &mut signals).await;
         if let Some(second_pass) = second_pass {
-            written = written.map(|written| second_pass.hold(written));
+            written = written.map(|written| second_pass.run(written));
         }
         if let Some(control) = &mut control {
             let is_whole = stop.is_ok() && written.is_ok();

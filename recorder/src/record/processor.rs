@@ -51,26 +51,19 @@ pub struct ProcessorConfig {
     /// The events whose kernel programs look names up, each with its tables.
     pub tables: Vec<(usize, NameTables)>,
     pub questions: Sender<Pid>,
-    /// If binaries are taken hold of as they are mapped: for how much longer than they stay mapped.
-    pub holding: Option<Duration>,
-    /// Whether it samples slowly and for good, so that upkeep is much of its cost.
-    pub is_always_on: bool,
-    /// For what is made from the binaries of other users.
-    pub budget: Budget,
+    /// See [`crate::plan::Policy`] for these three.
+    pub pinning: Option<Duration>,
+    pub sweeps_rarely: bool,
+    pub binary_budget: usize,
     /// How many threads may unwind at once.
     pub unwinders: usize,
     /// If the samples of shorter calls are to be dropped.
     pub call_threshold_ns: Option<u64>,
-    pub runtimes: Option<JitSetup>,
+    pub jit: Option<JitSetup>,
     pub pythons: Option<Pythons>,
     pub pass: Pass,
     /// See [`pipeline::Config::first_volume`].
     pub first_volume: Volume,
-}
-
-/// The rest of a sample's way stays on one thread, so more than a few gain nothing.
-pub fn unwinders() -> usize {
-    std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(8))
 }
 
 pub struct Processor<C> {
@@ -80,7 +73,7 @@ pub struct Processor<C> {
     /// By the monotonic clock.
     last_trim: u64,
     questions: Sender<Pid>,
-    holds_binaries: bool,
+    pins_binaries: bool,
     pythons: Option<Pythons>,
     /// See [`JitSetup::launched`].
     launched: Option<Launched>,
@@ -99,7 +92,7 @@ struct Steps<C> {
 }
 
 impl<C: Consumer> Processor<C> {
-    pub fn new(work: ProcessorConfig, consumer: C) -> Self {
+    pub fn new(config: ProcessorConfig, consumer: C) -> Self {
         let ProcessorConfig {
             header,
             clock,
@@ -107,24 +100,24 @@ impl<C: Consumer> Processor<C> {
             undecided,
             tables,
             questions,
-            holding,
-            is_always_on,
-            budget,
+            pinning,
+            sweeps_rarely,
+            binary_budget,
             unwinders,
             call_threshold_ns,
-            runtimes,
+            jit,
             pythons,
             pass,
             first_volume,
-        } = work;
-        let mut machine = Machine::live_within(clock, budget);
+        } = config;
+        let mut machine = Machine::live_within(clock, Budget::new(binary_budget));
         let filters = Filters::for_each_event(filters);
-        machine.symbols.hold_longer(holding.unwrap_or_default());
-        if is_always_on {
+        machine.symbols.hold_longer(pinning.unwrap_or_default());
+        if sweeps_rarely {
             machine.sweep_at_leisure();
         }
         machine.looks_for_python = pythons.is_some();
-        if let Some(JitSetup { awaits_jvms, .. }) = runtimes {
+        if let Some(JitSetup { awaits_jvms, .. }) = jit {
             machine.symbols.jit_options =
                 JitOptions { clock: Some(clock), awaits_jvms, monotonic_start: None };
         }
@@ -143,9 +136,9 @@ impl<C: Consumer> Processor<C> {
             previous_drain: Moment::default(),
             last_trim: Clock::MONOTONIC.now_ns(),
             questions,
-            holds_binaries: holding.is_some(),
+            pins_binaries: pinning.is_some(),
             pythons,
-            launched: runtimes.and_then(|runtimes| runtimes.launched),
+            launched: jit.and_then(|jit| jit.launched),
             unwinders,
             is_behind: false,
         }
@@ -185,7 +178,7 @@ impl<C: Consumer> Processor<C> {
     /// See [`Machine::prescan`].
     pub fn prescan(&mut self, records: &mut [u8]) {
         let machine = &mut self.steps.pipeline.machine;
-        if self.holds_binaries {
+        if self.pins_binaries {
             machine.prescan(self.stream.header(), records);
         }
         if let Some(pythons) = &mut self.pythons {
@@ -404,7 +397,7 @@ mod tests {
         }
     }
 
-    fn work(header: Header) -> ProcessorConfig {
+    fn config(header: Header) -> ProcessorConfig {
         ProcessorConfig {
             header,
             clock: Clock::REALTIME,
@@ -412,12 +405,12 @@ mod tests {
             undecided: Undecided::Keep,
             tables: Vec::new(),
             questions: std::sync::mpsc::channel().0,
-            holding: None,
-            is_always_on: false,
-            budget: Budget::default(),
+            pinning: None,
+            sweeps_rarely: false,
+            binary_budget: usize::MAX,
             unwinders: 1,
             call_threshold_ns: None,
-            runtimes: None,
+            jit: None,
             pythons: None,
             pass: Default::default(),
             first_volume: 0,
@@ -427,7 +420,7 @@ mod tests {
     #[test]
     fn a_sample_that_may_have_missed_the_filter_of_its_time_is_undecided() {
         let mut script = Script::default();
-        let mut processor = Processor::new(work(script.header.clone()), Marks::default());
+        let mut processor = Processor::new(config(script.header.clone()), Marks::default());
         let (time, untested) = (100 * MILLISECOND, 100 * MILLISECOND..120 * MILLISECOND);
         processor.expect(FilterUpdate { time, untested, version: 2, filters: Vec::new() });
         // The last comes late.
@@ -451,7 +444,7 @@ mod tests {
         attr.mark_user_stack(UserStack::Copied);
         header.events = header.events.with_attrs([attr]).unwrap();
         header.features.texts.insert(crate::format::features::Feature::ARCH, "x86_64".into());
-        let mut processor = Processor::new(work(header), Frames(Vec::new()));
+        let mut processor = Processor::new(config(header), Frames(Vec::new()));
         let (time, at) = (100 * MILLISECOND, |recorded| Moment { recorded, monotonic: 0 });
         let mapping = script.map(FIRST_PID, 0x1000, "/gone", build(1)).take();
         processor.feed(&mapping, StackCopies::default()).unwrap();

@@ -11,8 +11,10 @@ use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 
+use super::session::Session;
 use crate::host::sys;
 use crate::output::window::Window;
+use crate::perf::rings::Rings;
 
 const MISS_WAKEUP_PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(2)..=Duration::from_millis(50);
@@ -161,6 +163,51 @@ impl PolledRings {
     }
 }
 
+/// Which of the kernel's channels has something to read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wakeup {
+    /// A program has met a name that its tables lack.
+    Miss,
+    Samples,
+    SideBand,
+    /// The reasons for drops, under `-vv`.
+    Log,
+}
+
+/// All the channels on which the kernel wakes the recorder.
+pub struct KernelWakeups {
+    misses: MissWakeups,
+    samples: Readiness,
+    side_band: PolledRings,
+    logs: Readiness,
+}
+
+impl KernelWakeups {
+    pub fn new(session: &Session) -> Result<Self> {
+        let Rings { samples, side_band } = &session.rings;
+        let filters = session.filters.iter().flatten();
+        let side_band = side_band.iter().map(|it| it.ring.owner.as_fd());
+        Ok(Self {
+            misses: MissWakeups::new(Readiness::new(
+                filters.clone().map(|it| it.miss_wakeups.as_fd()),
+            )?),
+            samples: Readiness::new(samples.iter().map(|it| it.ring.owner.as_fd()))?,
+            side_band: PolledRings::new(side_band, session.plan.needs.mmap_wakeups)?,
+            logs: Readiness::new(filters.flat_map(|filter| &filter.reasons).map(AsFd::as_fd))?,
+        })
+    }
+
+    pub async fn next(&mut self) -> Wakeup {
+        tokio::select! {
+            biased;
+            () = self.misses.next() => Wakeup::Miss,
+            () = self.samples.any() => Wakeup::Samples,
+            () = self.side_band.next() => Wakeup::SideBand,
+            () = self.logs.any() => Wakeup::Log,
+        }
+    }
+}
+
 pub async fn until(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => sleep_until(deadline).await,
@@ -169,7 +216,7 @@ pub async fn until(deadline: Option<Instant>) {
 }
 
 /// A moment that comes round again and again, or never.
-pub struct Ticker {
+struct Ticker {
     period: Option<Duration>,
     next: Option<Instant>,
 }
@@ -215,34 +262,5 @@ impl Demands {
         let gap = (began.elapsed() * Self::RESTRAINT).clamp(Self::LEAST_GAP, Self::LONGEST_GAP);
         self.not_before = Instant::now() + gap;
         Ok(())
-    }
-}
-
-/// When to take the snapshots of `--snapshot-on-slow`.
-pub struct SlowCallSnapshots {
-    /// The least time between two. `None` if there are to be none.
-    gap: Option<Duration>,
-    not_before: Instant,
-    due: Option<Instant>,
-}
-
-impl SlowCallSnapshots {
-    /// How much of what follows a slow call its snapshot has.
-    const AFTERMATH: Duration = Duration::from_millis(50);
-
-    pub fn new(gap: Option<Duration>) -> Self {
-        Self { gap, not_before: Instant::now(), due: None }
-    }
-
-    pub fn note_slow_call(&mut self) {
-        let now = Instant::now();
-        if let Some(gap) = self.gap.filter(|_| now >= self.not_before && self.due.is_none()) {
-            (self.due, self.not_before) = (Some(now + Self::AFTERMATH), now + gap);
-        }
-    }
-
-    pub async fn next(&mut self) {
-        until(self.due).await;
-        self.due = None;
     }
 }

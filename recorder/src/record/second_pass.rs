@@ -1,22 +1,23 @@
-//! Judges again those samples of a finished recording that were in code without a name. A runtime
-//! may describe its code only at the end.
+//! Filters a finished recording again, for the samples that were undecided because their JIT code had
+//! no name. A runtime may describe its code only at the end.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::processor::ProcessorConfig;
+use super::jit::JitRuntimes;
+use super::session::Session;
 use crate::filter::Filter;
 use crate::format::Reader;
 use crate::format::note::UndecidedCause;
 use crate::machine::Machine;
-use crate::output::{Rewriter, Written, is_stdout};
+use crate::output::{Rewriter, Written};
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Config, Pass, Pipeline};
 use crate::plan::options::Options;
 use crate::symbols::Sources;
 
-const CAUSE: UndecidedCause = UndecidedCause::UnnamedCode;
+pub const CAUSE: UndecidedCause = UndecidedCause::UnnamedCode;
 
 pub struct SecondPass<'a> {
     options: &'a Options,
@@ -26,23 +27,15 @@ pub struct SecondPass<'a> {
 }
 
 impl<'a> SecondPass<'a> {
-    /// `None` unless runtimes are asked for names, the filter stays the same, and the output is a file
-    /// that can be written anew.
-    pub fn prepare(options: &'a Options, work: &mut ProcessorConfig) -> Option<Self> {
-        let (awaits_jvms, path) = (work.runtimes.as_ref()?.awaits_jvms, &options.output);
-        if options.retention.rotates()
-            || options.filters_may_change()
-            || is_stdout(path)
-            || path.exists() && !path.is_file()
-        {
-            return None;
-        }
-        work.pass = Pass::First(CAUSE);
-        Some(Self { options, filters: work.filters.clone(), awaits_jvms })
+    /// `None` unless the recording's policy has one.
+    pub fn new(options: &'a Options, session: &Session, jit: Option<&JitRuntimes>) -> Option<Self> {
+        let awaits_jvms = jit?.setup.awaits_jvms;
+        let filters = session.plan.userspace_filters();
+        session.policy.has_second_pass.then_some(Self { options, filters, awaits_jvms })
     }
 
-    /// Replaces the file, if any of its samples wait for this.
-    pub fn hold(self, written: Written) -> Written {
+    /// Replaces the file, if any of its samples were kept for this.
+    pub fn run(self, written: Written) -> Written {
         let is_waiting = |event| written.ledger.tally(event).undecided_kept[CAUSE as usize] > 0;
         if !(0..self.filters.len()).any(is_waiting) {
             return written;

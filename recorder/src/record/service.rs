@@ -9,13 +9,13 @@ use super::event_loop::{Recording, Stop, end_workload, finish_writing};
 use super::jit::JitRuntimes;
 use super::readiness::Signals;
 use super::session::Session;
+use super::start::Planned;
 use super::workload::{Ending, Workload};
-use super::writer::{Sink, Writer};
+use super::writer::{Store, Writer};
 use super::{hold_command, runtime};
 use crate::host::cpus::{CpuList, CpuSnapshot};
-use crate::host::sys;
 use crate::output::window::Window;
-use crate::perf::{HostCapabilities, may_open_events};
+use crate::perf::may_open_events;
 use crate::plan::options::{Options, Target};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -25,11 +25,11 @@ struct Service<'a> {
     /// With the CPUs that are offline.
     target: Target,
     window: &'a Window,
-    runtimes: Option<JitRuntimes>,
+    jit: Option<JitRuntimes>,
 }
 
 /// One set of events, and the CPUs that it is for.
-struct Shift {
+struct Run {
     session: Session,
     writer: Writer,
     cpu_snapshot: CpuSnapshot,
@@ -42,7 +42,7 @@ pub fn keep_filled(
     announce: impl FnOnce() -> Result<()>,
 ) -> Result<Ending> {
     let mut workload = hold_command(&options)?;
-    let mut service = Service { target: options.target.clone(), options, window, runtimes: None };
+    let mut service = Service { target: options.target.clone(), options, window, jit: None };
     runtime()?.block_on(async {
         let mut signals = Signals::catch(true)?;
         let first = service.start(workload.as_ref())?;
@@ -61,33 +61,21 @@ pub fn keep_filled(
 
 impl Service<'_> {
     /// `held` is a command that has yet to start.
-    fn start(&mut self, held: Option<&Workload>) -> Result<Shift> {
-        let (options, cpu_snapshot, machine) =
-            (&self.options, CpuSnapshot::present()?, HostCapabilities::default());
-        let plan = crate::source::plan(options, &machine)?;
-        let (mut session, mut work, jobs) = Session::open(options, plan, held, &machine)?;
-        drop(machine);
-        session.give_up_privileges()?;
-        if self.runtimes.is_none() {
-            self.runtimes = JitRuntimes::start(options, held)?;
-        }
-        work.runtimes = self.runtimes.as_ref().map(|it| it.setup.clone());
-        let writer =
-            Writer::start(options, &session, work, jobs, Sink::Window(self.window.clone()))?;
-        session.describe(options, held.map(Workload::pid))?;
-        session.queue.catch_up();
-        sys::release_own_code();
-        session.start(options).map(|()| Shift { session, writer, cpu_snapshot })
+    fn start(&mut self, held: Option<&Workload>) -> Result<Run> {
+        let cpu_snapshot = CpuSnapshot::present()?;
+        let store = Store::Window(self.window.clone());
+        let (session, writer) = Planned::new(&self.options)?.start(held, &mut self.jit, store)?;
+        Ok(Run { session, writer, cpu_snapshot })
     }
 
     async fn run(
         &mut self,
-        mut shift: Shift,
+        mut run: Run,
         workload: Option<&Workload>,
         signals: &mut Signals,
     ) -> Result<Stop> {
         loop {
-            match self.work(shift, workload, signals).await? {
+            match self.record_until_stop(run, workload, signals).await? {
                 Stop::CpusChanged if !may_open_events() => bail!(
                     "the set of CPUs has changed, and sampling them needs CAP_SYS_ADMIN, which was \
                      given up; start recorder again, as its systemd unit does by itself"
@@ -95,7 +83,7 @@ impl Service<'_> {
                 Stop::CpusChanged => info!("the set of CPUs has changed, so sampling starts again"),
                 stop => return Ok(stop),
             }
-            shift = tokio::select! {
+            run = tokio::select! {
                 next = self.start_again() => match next {
                     Some(next) => next,
                     None => return Ok(Stop::Done),
@@ -105,13 +93,13 @@ impl Service<'_> {
         }
     }
 
-    async fn work(
+    async fn record_until_stop(
         &mut self,
-        shift: Shift,
+        run: Run,
         workload: Option<&Workload>,
         signals: &mut Signals,
     ) -> Result<Stop> {
-        let Shift { mut session, mut writer, cpu_snapshot } = shift;
+        let Run { mut session, mut writer, cpu_snapshot } = run;
         let mut recording = Recording::new(&self.options, &mut session, &writer, workload, None);
         // A command must not be ended for a change of CPUs, so it then keeps the events that it has.
         recording.cpu_snapshot = (workload.is_none() || may_open_events()).then_some(cpu_snapshot);
@@ -126,12 +114,12 @@ impl Service<'_> {
     }
 
     /// Tries until it works, since more CPUs may be on their way. `None` once the target has ended.
-    async fn start_again(&mut self) -> Option<Shift> {
+    async fn start_again(&mut self) -> Option<Run> {
         let mut has_warned = false;
         loop {
             self.options.target = self.target.remainder(&CpuList::online().unwrap_or_default())?;
             match self.start(None) {
-                Ok(shift) => return Some(shift),
+                Ok(run) => return Some(run),
                 Err(_) if std::mem::replace(&mut has_warned, true) => {}
                 Err(error) => warn!("nothing is sampled until this passes: {error:#}"),
             }

@@ -9,17 +9,20 @@ use bytes::BytesMut;
 use tokio::sync::oneshot;
 
 use super::processor::{Processor, ProcessorConfig};
-use super::session::{Handling, Session};
+use super::session::Session;
+use super::start::Sink;
 use crate::format::interpreted::Volume;
 use crate::format::note::{Counter, Note};
 use crate::format::record::{HEADER_BYTES, Kind};
 use crate::format::stack_copy::StackCopies;
+use crate::host::sys;
 use crate::machine::{Excerpt, Machine};
 use crate::output::window::{Feed, Window};
 use crate::output::{
     Depth, Destination, Flight, Forwarder, Namer, Output, OutputFile, Parts, Serializer, Series,
     Sieve, Written,
 };
+use crate::plan::Processing;
 use crate::plan::options::{Options, Overwrite, Sampling};
 use crate::queue::{Count, Counts, Job, Jobs};
 use crate::symbols::Diligence;
@@ -208,26 +211,48 @@ impl Progress {
     }
 }
 
-pub enum Sink {
+/// Where the writer's thread puts the records.
+pub enum Store {
     File(Destination),
     Window(Window),
+}
+
+impl Sink for Store {
+    type Open = Writer;
+
+    fn open(
+        self,
+        options: &Options,
+        session: &Session,
+        config: ProcessorConfig,
+        jobs: Jobs,
+    ) -> Result<Writer> {
+        Writer::start(options, session, config, jobs, self)
+    }
+
+    fn catch_up(_: &mut Writer, session: &mut Session) -> Result<()> {
+        session.queue.catch_up();
+        // The code that has set the recording up is not needed again.
+        sys::release_own_code();
+        Ok(())
+    }
 }
 
 /// Machines stay on the thread that made them, so an output is finished there.
 type MakeOutput = Box<dyn FnOnce() -> Box<dyn Output> + Send>;
 
-fn open_output(options: &Options, session: &Session, sink: Sink) -> Result<MakeOutput> {
+fn open_output(options: &Options, session: &Session, store: Store) -> Result<MakeOutput> {
     let (header, opening) = (session.header.clone(), session.opening_notes());
-    let destination = match sink {
-        Sink::File(destination) => destination,
-        Sink::Window(window) => {
+    let destination = match store {
+        Store::File(destination) => destination,
+        Store::Window(window) => {
             let feed = Feed::new(window, header, opening)?;
             return Ok(Box::new(|| Box::new(feed)));
         }
     };
     let Options { output: ref path, retention, compression, .. } = *options;
     ensure!(
-        !retention.rotates() || matches!(destination, Destination::File(_)),
+        !retention.has_several_files() || matches!(destination, Destination::File(_)),
         "--switch-output and --overwrite make several files; give -o a file name"
     );
     let series =
@@ -252,25 +277,26 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn start(
+    fn start(
         options: &Options,
         session: &Session,
-        work: ProcessorConfig,
+        config: ProcessorConfig,
         jobs: Jobs,
-        sink: Sink,
+        store: Store,
     ) -> Result<Self> {
-        let window = if let Sink::Window(window) = &sink { Some(window.clone()) } else { None };
+        let window = if let Store::Window(window) = &store { Some(window.clone()) } else { None };
         let earlier_feeds = window.as_ref().map_or(0, |window| window.contents().feeds);
         let first_attr = window.is_some().then_some(session.header.events[0].attr);
-        let (make_output, handling) = (open_output(options, session, sink)?, session.handling);
+        let (make_output, processing) =
+            (open_output(options, session, store)?, session.policy.processing);
         let (unwound_attrs, Sampling { aggregate, names, .. }) =
-            (session.unwound_attrs(options), options.sampling.clone());
+            (session.plan.unwound_attrs(&options.sampling), options.sampling.clone());
         let make_route = move || {
             let output = make_output();
-            let mut serializer = match handling {
-                Handling::None => return Route::Direct(output),
-                Handling::Names => Serializer::for_names_only(),
-                Handling::Whole => Serializer::new(
+            let mut serializer = match processing {
+                Processing::None => return Route::Direct(output),
+                Processing::NamesOnly => Serializer::for_names_only(),
+                Processing::Full => Serializer::new(
                     unwound_attrs,
                     aggregate,
                     names.then(|| Namer::new(Depth::Names)),
@@ -278,9 +304,12 @@ impl Writer {
             };
             serializer.excerpt = first_attr.map(Excerpt::new);
             let first_volume = (earlier_feeds * VOLUMES_PER_FEED) as Volume;
-            let config = ProcessorConfig { first_volume, ..work };
+            let config = ProcessorConfig { first_volume, ..config };
             let processor = Processor::new(config, Forwarder { serializer, output });
-            Route::Processed(Box::new(processor), (handling == Handling::Names).then(Box::default))
+            Route::Processed(
+                Box::new(processor),
+                (processing == Processing::NamesOnly).then(Box::default),
+            )
         };
         let (progress, (report, outcome)) = (Arc::<Progress>::default(), oneshot::channel());
         let shared = Arc::clone(&progress);

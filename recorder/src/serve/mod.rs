@@ -26,6 +26,7 @@ use site::Site;
 use crate::host::limits;
 use crate::host::sockets::SocketTable;
 use crate::output::window::{Size, Window};
+use crate::plan::Purpose;
 use crate::plan::options::Options;
 use crate::record::{self, Ending};
 
@@ -41,7 +42,7 @@ pub fn serve(
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; choose another with --listen"))?;
     let window = Window::new(size);
-    options.retention.window = Some(size);
+    options.purpose = Purpose::Window;
     record::keep_filled(&window, options, || start(listener, window.clone(), access))
 }
 

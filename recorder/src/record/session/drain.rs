@@ -2,21 +2,35 @@
 
 use anyhow::Result;
 
-use super::{Handling, Session};
+use super::Session;
 use crate::format::ledger::entry;
 use crate::format::note::{Counter, put_increment};
 use crate::format::record::{Kind, put_record};
 use crate::format::side_band::Encoder;
 use crate::perf::fairness::{self, Haul};
+use crate::plan::Processing;
 use crate::queue::{Job, Moment};
 use crate::record::totals::Meters;
+
+/// What the drain remembers from one round to the next.
+#[derive(Default)]
+pub struct Rounds {
+    /// Whether records were passed on since the last FINISHED_ROUND.
+    is_open: bool,
+    /// Whether samples were left in their rings since the last round.
+    is_behind: bool,
+    /// For each lane, by its first event. See `fairness::even_out`.
+    thinning_credits: Vec<f64>,
+    /// When the side-band was last known to have lost nothing new.
+    side_band_checked: u64,
+}
 
 impl Session {
     /// Returns whether any records were lost. The LOST record that tells of it has the time at
     /// which the loss began, so that no sample is judged by what it has made untrue.
     pub(super) fn drain_side_band(&mut self) -> Result<bool> {
         let (index, mut has_lost) = (self.side_band_index(), false);
-        let checked = std::mem::replace(&mut self.side_band_checked, self.clock.now_ns());
+        let checked = std::mem::replace(&mut self.rounds.side_band_checked, self.clock.now_ns());
         let (events, before) = (&self.header.events, self.queue.batch.len());
         for ring in &mut self.rings.side_band {
             let out = &mut self.processes.incoming;
@@ -38,25 +52,29 @@ impl Session {
                 (ring.known_losses, has_lost) = (total, true);
             }
         }
-        self.processes.filter_side_band(events, self.side_band_checked, &mut self.queue.batch);
+        self.processes.filter_side_band(
+            events,
+            self.rounds.side_band_checked,
+            &mut self.queue.batch,
+        );
         let changes = self.processes.take_changes();
         if !changes.is_empty() {
             self.sources.iter_mut().for_each(|source| source.target_changed(&changes));
         }
         if self.queue.batch.len() > before {
-            self.round_is_open = true;
+            self.rounds.is_open = true;
             self.queue.send_if_large();
         }
         Ok(has_lost)
     }
 
     fn drain_samples(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.is_behind) {
+        if std::mem::take(&mut self.rounds.is_behind) {
             return self.drain_samples_evenly();
         }
         for ring in self.rings.samples.iter_mut().filter(|ring| !ring.is_raw) {
             ring.drain(&mut self.queue.batch, &mut self.queue.stacks);
-            self.round_is_open |= !self.queue.batch.is_empty();
+            self.rounds.is_open |= !self.queue.batch.is_empty();
             self.queue.send_if_large();
         }
         Ok(())
@@ -66,7 +84,7 @@ impl Session {
         for source in &mut self.sources {
             source.drain(&mut self.rings.samples, &mut self.queue);
         }
-        self.round_is_open |= !self.queue.batch.is_empty();
+        self.rounds.is_open |= !self.queue.batch.is_empty();
     }
 
     fn drain_samples_evenly(&mut self) -> Result<()> {
@@ -85,10 +103,10 @@ impl Session {
                 hauls.push(Haul { bytes: start..out.len(), lost });
             }
             let give_up = |event| self.totals.give_up_sample(event);
-            let credit = entry(&mut self.thinning_credits, first_event);
+            let credit = entry(&mut self.rounds.thinning_credits, first_event);
             fairness::even_out(out, &hauls, credit, events, give_up);
         }
-        self.round_is_open = true;
+        self.rounds.is_open = true;
         Ok(())
     }
 
@@ -113,10 +131,10 @@ impl Session {
         self.drain_side_band()?;
         self.drain_samples()?;
         self.drain_raw_rings();
-        let may_mark = is_harvested || !self.waits_for_harvest;
+        let may_mark = is_harvested || !self.policy.rounds_wait_for_histograms;
         if may_mark
-            && (std::mem::take(&mut self.round_is_open)
-                || self.handling != Handling::None
+            && (std::mem::take(&mut self.rounds.is_open)
+                || self.policy.processing != Processing::None
                 || is_harvested)
         {
             put_record(&mut self.queue.batch, Kind::FINISHED_ROUND, 0, |_| {});
@@ -138,7 +156,7 @@ impl Session {
                 filter.harvest(event, &mut self.queue.batch);
             }
         }
-        if self.drain_rings(harvests)? && (self.handling != Handling::None || harvests) {
+        if self.drain_rings(harvests)? && (self.policy.processing != Processing::None || harvests) {
             self.queue.send(Job::Drained(began));
         }
         Ok(())
@@ -146,8 +164,8 @@ impl Session {
 
     /// As `drain`, when only sample rings have called. Their records may wait for those to come.
     pub fn gather(&mut self) -> Result<bool> {
-        if !self.may_gather
-            || self.is_behind
+        if !self.policy.may_gather
+            || self.rounds.is_behind
             || self.queue.has_gathered_enough()
             || self.queue.is_congested()
         {
@@ -167,7 +185,7 @@ impl Session {
         if !self.queue.is_congested() {
             return self.make_round(false).map(|()| self.recovery.is_busy());
         }
-        self.is_behind = true;
+        self.rounds.is_behind = true;
         if !self.queue.is_jammed() {
             self.drain_side_band()?;
             self.queue.send_if_any();

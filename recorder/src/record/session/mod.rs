@@ -2,6 +2,7 @@
 //! Nothing here waits.
 
 mod cgroups;
+mod config;
 mod drain;
 mod ending;
 mod refilter;
@@ -10,11 +11,12 @@ use anyhow::{Context, Result};
 use bytes::BytesMut;
 use log::{debug, info, warn};
 
+pub use config::Links;
+use drain::Rounds;
+
 use super::attach::{Attached, attach};
 use super::describe::{self, Describer};
 use super::header;
-use super::processor::{ProcessorConfig, unwinders};
-use super::pythons::Pythons;
 use super::recovery::Recovery;
 use super::totals::Totals;
 use super::workload::Workload;
@@ -32,24 +34,15 @@ use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::rings::Rings;
 use crate::plan::capabilities::Capabilities;
-use crate::plan::options::{CallChoice, Options, Target, Tasks};
-use crate::plan::{Delivery, Plan, PlannedEvent, Reach, Role, SideBandScope};
-use crate::queue::{Job, Jobs, Moment, Queue};
+use crate::plan::options::{Options, Target, Tasks};
+use crate::plan::{Delivery, Plan, PlannedEvent, Policy, Reach, Role, SideBandScope};
+use crate::queue::{Job, Moment, Queue};
 use crate::source::{AttachContext, OpenSource};
-use crate::symbols::Budget;
 use crate::target::Processes;
 
-/// What the pipeline has to do with the records.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Handling {
-    None,
-    /// They go out as they are, after their names.
-    Names,
-    Whole,
-}
-
 pub struct Session {
-    plan: Plan,
+    pub plan: Plan,
+    pub policy: Policy,
     /// As the file has it.
     pub header: Header,
     counters: Counters,
@@ -68,31 +61,8 @@ pub struct Session {
     clock: Clock,
     /// As last seen.
     online: CpuList,
-    /// A pipeline needs a mark even after an empty round.
-    pub handling: Handling,
-    /// Whether it works out stacks.
-    pub unwinds: bool,
-    /// Whether no round may end while the kernel's histograms hold older samples.
-    pub waits_for_harvest: bool,
-    /// Whether the pipeline is in no hurry to see samples.
-    may_gather: bool,
-    /// Whether records were passed on since the last round mark.
-    round_is_open: bool,
-    /// Whether samples were left in their rings since the last round.
-    is_behind: bool,
-    /// For each lane, by its first event. See `fairness::even_out`.
-    thinning_credits: Vec<f64>,
-    /// When the side-band was last known to have lost nothing new.
-    side_band_checked: u64,
+    rounds: Rounds,
     _relays: Vec<EventFd>,
-}
-
-/// Who names a program wants it read, even if it is large. A recording of whatever runs, or one
-/// that never ends, meets binaries that nobody chose.
-fn binary_budget(options: &Options) -> Budget {
-    let is_chosen = matches!(options.target.tasks, Tasks::Command | Tasks::Running { .. })
-        && options.retention.window.is_none();
-    Budget::new(if is_chosen { 2 << 30 } else { 192 << 20 })
 }
 
 /// Says where the recording differs from what the user may expect.
@@ -120,14 +90,13 @@ fn announce(plan: &Plan, target: &Target, left_out: &[Pid]) {
 }
 
 impl Session {
-    /// Does all that can be refused, and samples nothing yet. Also returns the other end of the
-    /// queue, and the work to be done there.
+    /// Does all that can be refused, and samples nothing yet.
     pub fn open(
         options: &Options,
         mut plan: Plan,
         workload: Option<&Workload>,
         machine: &dyn Capabilities,
-    ) -> Result<(Self, ProcessorConfig, Jobs)> {
+    ) -> Result<(Self, Links)> {
         let (target, command) = (&options.target, workload.map(Workload::pid));
         let left_out =
             if target.with_descendants { Vec::new() } else { target.lister(None).descendants() };
@@ -165,47 +134,10 @@ impl Session {
         };
         let sources =
             sources.into_iter().map(|attach| attach(&mut context)).collect::<Result<_>>()?;
-        let has_wakers = plan.events.iter().any(|event| event.companion_of.is_some());
         let (recovery, questions) = Recovery::new();
-        let in_rings = header.events.with_attrs(plan.events.iter().map(PlannedEvent::ring_attr))?;
-        let unwinds = plan.unwinds(&options.sampling);
-        let in_userspace = |event: &PlannedEvent| event.filter.as_ref()?.in_userspace.clone();
-        let work = ProcessorConfig {
-            header: Header { events: in_rings, features: header.features.clone() },
-            clock: options.sampling.clock,
-            filters: plan.events.iter().map(in_userspace).collect(),
-            undecided: options.undecided,
-            tables,
-            questions,
-            holding: (options.sampling.names || options.launches_runtimes())
-                .then(|| options.sampling.aggregate.unwrap_or_default()),
-            is_always_on: options.retention.window.is_some(),
-            budget: binary_budget(options),
-            unwinders: if unwinds { unwinders() } else { 1 },
-            call_threshold_ns: options.calls.as_ref().and_then(CallChoice::gate_threshold_ns),
-            runtimes: None,
-            pythons: options.sampling.python.then(|| {
-                let tables = filters.iter().flatten().filter_map(|it| it.interpreters.clone());
-                let mut sampled = plan.events.iter().filter(|event| event.role == Role::Samples);
-                Pythons::new(tables.collect(), sampled.all(PlannedEvent::reads_python))
-            }),
-            pass: Default::default(),
-            first_volume: 0,
-        };
-        // Files that start midway need the records in order, to know the state at that point.
-        let is_processed = options.retention.rotates()
-            || options.filters_may_change()
-            || work.filters.iter().any(Option::is_some)
-            || unwinds
-            || work.call_threshold_ns.is_some()
-            || has_wakers;
-        let handling = match (is_processed, options.sampling.names, options.sampling.aggregate) {
-            (false, false, _) => Handling::None,
-            (false, true, None) => Handling::Names,
-            _ => Handling::Whole,
-        };
         let (queue, jobs) = Queue::new();
         let session = Self {
+            policy: Policy::new(options, &plan),
             totals: Totals::new(&plan),
             online: plan.online.clone(),
             sources,
@@ -221,39 +153,24 @@ impl Session {
             queue,
             recovery,
             clock: options.sampling.clock,
-            handling,
-            unwinds,
-            waits_for_harvest: options.sampling.aggregate.is_some() && handling == Handling::None,
-            may_gather: handling == Handling::Names && options.retention.max_bytes.is_none(),
-            round_is_open: false,
-            is_behind: false,
-            thinning_credits: Vec::new(),
-            side_band_checked: 0,
+            rounds: Rounds::default(),
             _relays: relays,
         };
-        Ok((session, work, jobs))
+        Ok((session, Links { jobs, tables, questions }))
     }
 
     /// Gives up CAP_SYS_ADMIN if it was lent and is of no more use. No thread may have been started.
     ///
-    /// Probes on new processes need it on some kernels. At Debian's `perf_event_paranoid` every event
-    /// does, and some are opened later: for a cgroup that is made again, and before Linux 6.0 to
+    /// At Debian's `perf_event_paranoid` every event
+    /// needs it, and some are opened later: for a cgroup that is made again, and before Linux 6.0 to
     /// learn of a ring's last losses.
     pub fn give_up_privileges(&self) -> Result<()> {
         let Plan { events, events_count_losses, .. } = &self.plan;
         let opens_more = !events_count_losses || events.iter().any(|event| event.cgroup.is_some());
-        if self.plan.needs.sys_admin || opens_more && refusal::paranoid_level() > 2 {
+        if !self.policy.may_give_up_privileges || opens_more && refusal::paranoid_level() > 2 {
             return Ok(());
         }
         privileges::give_up_lent_admin().context("cannot give up CAP_SYS_ADMIN")
-    }
-
-    pub fn wakes_on_mmap(&self) -> bool {
-        self.plan.needs.mmap_wakeups
-    }
-
-    pub fn unwound_attrs(&self, options: &Options) -> Vec<Option<Attr>> {
-        self.plan.unwound_attrs(&options.sampling)
     }
 
     /// The notes that every file of the recording starts with.

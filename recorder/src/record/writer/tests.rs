@@ -20,7 +20,6 @@ use crate::perf::ring::Ring;
 use crate::perf::rings::SampleRing;
 use crate::pipeline::Undecided;
 use crate::queue::{Moment, Queue};
-use crate::record::processor::unwinders;
 use crate::synthetic::{FIRST_PID, FUNCTIONS, Script, Tables, binary_with, build};
 
 const CPUS: u32 = 256;
@@ -126,9 +125,9 @@ impl Rig {
         }
         let in_file =
             Header { events: header.events.with_attrs([attr]).unwrap(), ..header.clone() };
-        let work = ProcessorConfig {
+        let config = ProcessorConfig {
             call_threshold_ns: None,
-            runtimes: None,
+            jit: None,
             pythons: None,
             pass: Default::default(),
             first_volume: 0,
@@ -138,9 +137,9 @@ impl Rig {
             undecided: Undecided::Keep,
             tables: Vec::new(),
             questions: std::sync::mpsc::channel().0,
-            holding: Some(Duration::ZERO),
-            is_always_on: false,
-            budget: Default::default(),
+            pinning: Some(Duration::ZERO),
+            sweeps_rarely: false,
+            binary_budget: usize::MAX,
             unwinders,
         };
         std::thread::spawn(move || {
@@ -150,7 +149,7 @@ impl Rig {
                 true => Serializer::new(vec![Some(attr)], None, Some(Namer::new(Depth::Names))),
                 false => Serializer::for_names_only(),
             };
-            let processor = Box::new(Processor::new(work, Forwarder { serializer, output }));
+            let processor = Box::new(Processor::new(config, Forwarder { serializer, output }));
             let route = Route::Processed(processor, (!is_copied).then(Box::default));
             route.work(&jobs, &Progress::default()).unwrap();
             draft.publish().unwrap();
@@ -255,7 +254,7 @@ fn measure_the_rate() {
     let (is_copied, unwinders) = match std::env::var("RECORDER_RINGS").unwrap().as_str() {
         "walked" => (false, 1),
         "unwound-by-one" => (true, 1),
-        _ => (true, unwinders()),
+        _ => (true, std::thread::available_parallelism().unwrap().get()),
     };
     let (mut rig, began) = (Rig::new(is_copied), Instant::now());
     rig.record(ROUNDS, unwinders, Duration::ZERO, |_, _| {});

@@ -1,0 +1,130 @@
+//! How a recording is run: what is done with its records, and how soon. It all follows from what
+//! the recording is for and from its events, and is decided here alone.
+
+use std::time::Duration;
+
+use super::Plan;
+use super::options::{CallChoice, Options, Tasks};
+use crate::output::is_stdout;
+
+/// The longest that a record stays in its ring, or a drop goes unwritten.
+const DRAIN_INTERVAL: Duration = Duration::from_millis(250);
+/// Unwinding needs a process's binaries, which in a container are in reach only while it lives. And
+/// the reports of ended calls have a small ring that wakes nobody.
+const URGENT_DRAIN_INTERVAL: Duration = Duration::from_millis(25);
+
+/// Whoever names a program wants it read, even if it is large. A recording of whatever runs, or one
+/// that never ends, meets binaries that nobody chose.
+const BYTES_FOR_CHOSEN_BINARIES: usize = 2 << 30;
+const BYTES_FOR_ANY_BINARIES: usize = 192 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Purpose {
+    /// `record`: a file, several files or a pipe.
+    #[default]
+    File,
+    /// `serve`: a window in memory. It runs for good, at a rate so low that upkeep is much of its cost.
+    Window,
+    /// `top`: a view on the caller's thread.
+    View,
+    /// `doctor`: a view too, and further recordings follow in the same process.
+    Trial,
+}
+
+impl Purpose {
+    /// In Hz. That of a window is in step with no timer of a round rate.
+    pub fn default_frequency(self) -> u64 {
+        if self == Self::Window { 19 } else { 4000 }
+    }
+
+    /// Whether each new mapping wakes the recorder, so that it pins the binary before that can go.
+    pub(super) fn pins_binaries_at_once(self) -> bool {
+        self != Self::Window
+    }
+}
+
+/// What the pipeline has to do with the records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Processing {
+    /// Nothing: the rings' bytes go straight to the output.
+    None,
+    /// They go straight out too, each batch after the names of its new addresses.
+    NamesOnly,
+    /// Every record goes through all of the pipeline, in order.
+    Full,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub processing: Processing,
+    /// Whether stacks are unwound while recording.
+    pub unwinds: bool,
+    pub drain_interval: Duration,
+    /// Whether samples may gather in the drain for a while, since nothing waits for them.
+    pub may_gather: bool,
+    /// Whether a round may end only once the kernel's histograms have been flushed.
+    pub rounds_wait_for_histograms: bool,
+    /// Set if binaries are pinned as they are mapped: for how much longer than they stay mapped.
+    pub pinning: Option<Duration>,
+    /// The memory for what is made from the binaries of other users.
+    pub binary_budget: usize,
+    /// Whether the machine looks less often for what it can forget.
+    pub sweeps_rarely: bool,
+    /// Whether samples in JIT code without a name are filtered again once the file is finished.
+    pub has_second_pass: bool,
+    pub may_give_up_privileges: bool,
+}
+
+impl Policy {
+    /// The plan must be final, with its programs loaded.
+    pub fn new(options: &Options, plan: &Plan) -> Self {
+        let Options { purpose, sampling, calls, retention, output, .. } = options;
+        let is_always_on = *purpose == Purpose::Window;
+        let is_view = matches!(purpose, Purpose::View | Purpose::Trial);
+        let unwinds = plan.unwinds(sampling);
+        let processing = processing(options, plan);
+        let has_threshold = calls.as_ref().is_some_and(|calls| calls.threshold.is_some());
+        let is_urgent = unwinds && !is_always_on || has_threshold;
+        let has_chosen_binaries =
+            matches!(options.target.tasks, Tasks::Command | Tasks::Running { .. }) && !is_always_on;
+        let can_be_rewritten = *purpose == Purpose::File
+            && !options.rotates()
+            && !is_stdout(output)
+            && (output.is_file() || !output.exists());
+        Self {
+            processing,
+            unwinds,
+            drain_interval: if is_urgent { URGENT_DRAIN_INTERVAL } else { DRAIN_INTERVAL },
+            may_gather: processing == Processing::NamesOnly && retention.max_bytes.is_none(),
+            // A view, or a file that no pipeline writes, must get merged samples in order.
+            rounds_wait_for_histograms: is_view
+                || sampling.aggregate.is_some() && processing == Processing::None,
+            pinning: (sampling.names || options.launches_runtimes())
+                .then(|| sampling.aggregate.unwrap_or_default()),
+            binary_budget: if has_chosen_binaries {
+                BYTES_FOR_CHOSEN_BINARIES
+            } else {
+                BYTES_FOR_ANY_BINARIES
+            },
+            sweeps_rarely: is_always_on,
+            has_second_pass: options.runtimes && can_be_rewritten && !options.filters_may_change(),
+            may_give_up_privileges: *purpose != Purpose::Trial && !plan.needs.sys_admin,
+        }
+    }
+}
+
+fn processing(options: &Options, plan: &Plan) -> Processing {
+    let sampling = &options.sampling;
+    // A file that starts midway needs the records in order, to know the state at that point.
+    let needs_order = options.rotates()
+        || options.filters_may_change()
+        || plan.userspace_filters().iter().any(Option::is_some)
+        || plan.unwinds(sampling)
+        || options.calls.as_ref().and_then(CallChoice::gate_threshold_ns).is_some()
+        || plan.events.iter().any(|event| event.companion_of.is_some());
+    match (needs_order, sampling.names, sampling.aggregate) {
+        (false, false, _) => Processing::None,
+        (false, true, None) => Processing::NamesOnly,
+        _ => Processing::Full,
+    }
+}
