@@ -42,8 +42,8 @@ pub struct Settings {
     pub counts_user_frames: u64,
     /// Whether kept samples come with a copy of their user stack.
     pub copies_stacks: u64,
-    /// Whether the frames of Python come with that.
-    pub reads_python: u64,
+    /// Whether interpreted frames come with that.
+    pub reads_interpreters: u64,
     /// Whether the kernel lets the program walk a stack, which for a precise event it may not.
     pub may_walk_stacks: u64,
     /// Whether the user stack's frame pointers are what the recording goes by.
@@ -131,7 +131,7 @@ impl Settings {
         counts_kernel_frames: 0,
         counts_user_frames: 0,
         copies_stacks: 0,
-        reads_python: 0,
+        reads_interpreters: 0,
         may_walk_stacks: 0,
         walks_user_stacks: 0,
         direct: FieldSet::EMPTY,

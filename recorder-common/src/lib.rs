@@ -14,6 +14,8 @@ pub mod field;
 #[doc(hidden)]
 pub mod files;
 #[doc(hidden)]
+pub mod interpreter;
+#[doc(hidden)]
 pub mod kernel;
 #[doc(hidden)]
 pub mod lengths;
@@ -23,8 +25,6 @@ pub mod live;
 pub mod names;
 #[doc(hidden)]
 pub mod program;
-#[doc(hidden)]
-pub mod python;
 #[doc(hidden)]
 pub mod stack;
 #[doc(hidden)]

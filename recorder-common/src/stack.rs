@@ -34,9 +34,9 @@ pub mod piece {
     pub const REACHES_TOP: u32 = 4;
     /// The stack may go on beyond what may be read.
     pub const REACHES_LIMIT: u32 = 8;
-    /// The piece is no memory, but one of the two kinds in [`crate::python`].
-    pub const PYTHON_CODE: u32 = 16;
-    pub const PYTHON_ENTRIES: u32 = 32;
+    /// The piece is no memory, but one of the two kinds in [`crate::interpreter`].
+    pub const INTERPRETED_CODE: u32 = 16;
+    pub const INTERPRETED_FRAMES: u32 = 32;
 }
 
 /// What comes before the bytes of a piece.

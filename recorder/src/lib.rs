@@ -17,6 +17,7 @@ mod format;
 pub mod fuzz;
 mod glob;
 mod host;
+mod interpreter;
 #[cfg(test)]
 mod layers;
 mod machine;

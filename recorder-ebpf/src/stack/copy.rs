@@ -12,7 +12,7 @@ use recorder_common::stack::{
 };
 
 use super::extent::{find_extent, stretch};
-use super::{bounded_words, python, read_piece};
+use super::{bounded_words, interpreter, read_piece};
 use crate::decide::{scratch, settings};
 use crate::source::Source;
 
@@ -44,7 +44,7 @@ pub fn send(source: impl Source, state: *mut CpuState) -> Option<()> {
             _ => break,
         }
     }
-    if settings().reads_python == 0 { Some(()) } else { python::send(source) }
+    if settings().reads_interpreters == 0 { Some(()) } else { interpreter::send(source) }
 }
 
 /// Writes a header and the `len` bytes that follow it. `None` if the ring has no room.

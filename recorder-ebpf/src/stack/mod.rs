@@ -5,7 +5,7 @@
 
 mod copy;
 mod extent;
-mod python;
+mod interpreter;
 mod scan;
 
 use aya_ebpf::bindings::BPF_F_USER_STACK;

@@ -1,8 +1,8 @@
-//! The table in which the program looks up a process's Python. See `recorder_common::python`.
+//! The table in which the program looks up a process's interpreter. See `recorder_common::interpreter`.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use recorder_common::python::{Interpreter, SETS, WAYS, first_place};
+use recorder_common::interpreter::{Interpreter, SETS, WAYS, first_place};
 use zerocopy::transmute;
 
 use crate::perf::shared::SharedMemory;

@@ -27,9 +27,9 @@ use aya_log::EbpfLogger;
 use log::{Level, debug, info, log_enabled};
 use recorder_common::aggregate::Histogram;
 use recorder_common::calls::Following;
+use recorder_common::interpreter::Interpreter;
 use recorder_common::kernel::{CpuState, Delivery, Settings};
 use recorder_common::names;
-use recorder_common::python::Interpreter;
 use recorder_common::stack::SLOTS;
 use zerocopy::IntoBytes;
 
@@ -84,7 +84,7 @@ pub struct KernelFilter {
     pub tables: Option<NameTables>,
     /// If its filter can be changed.
     pub live: Option<LiveFilter>,
-    /// If it reads Python's frames.
+    /// If it reads interpreted frames.
     pub interpreters: Option<Arc<InterpreterTable>>,
     /// Readable when a sample was left to userspace.
     pub miss_wakeups: RingBuf<MapData>,
@@ -114,7 +114,7 @@ impl KernelFilter {
             _ => 1,
         };
         let (workspaces, interpreters) =
-            if event.reads_python() { (sampled, InterpreterTable::PLACES) } else { (1, 1) };
+            if event.reads_interpreters() { (sampled, InterpreterTable::PLACES) } else { (1, 1) };
         object.map_sizes.extend([
             ("STATES", 2 * cpus),
             ("RELAYS", cpus),
@@ -123,7 +123,7 @@ impl KernelFilter {
                 "SENT_PAGES",
                 if object.settings.copies_stacks != 0 { SLOTS as u32 * sampled } else { 1 },
             ),
-            ("PYTHON", workspaces),
+            ("WALKS", workspaces),
             ("INTERPRETERS", interpreters),
             ("NAMES", name_words),
             ("HISTOGRAMS", if aggregates { 2 * sampled } else { 1 }),
@@ -152,7 +152,7 @@ impl KernelFilter {
             tables.word(8 * names::WATCHES_LOCKS as usize).store(1, Ordering::Relaxed);
         }
         let histograms = aggregates.then(|| map("HISTOGRAMS", 2 * sampled, size_of::<Histogram>()));
-        let interpreters = (event.reads_python())
+        let interpreters = (event.reads_interpreters())
             .then(|| map("INTERPRETERS", interpreters, size_of::<Interpreter>()));
         let live_bytes = size_of::<recorder_common::live::LiveFilter>();
         let live = event.is_changeable.then(|| map("LIVE_FILTER", 1, live_bytes).map(LiveFilter));

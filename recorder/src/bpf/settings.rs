@@ -40,7 +40,7 @@ pub fn for_event(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Set
         is_changeable: event.is_changeable.into(),
         tested: if event.is_changeable { testable(event) } else { tested_by(filter) },
         copies_stacks: (event.user_stack == UserStack::Copied).into(),
-        reads_python: event.reads_python().into(),
+        reads_interpreters: event.reads_interpreters().into(),
         walks_user_stacks: event.user_stack.is_walked().into(),
         max_stack: attr.frame_limit() as u64,
         following: event.following,

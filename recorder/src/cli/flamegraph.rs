@@ -43,7 +43,7 @@ pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result
     );
     options.sampling.fields |= SampleType::CALLCHAIN;
     options.sampling.call_graph.get_or_insert(CallGraph::Whole);
-    options.sampling.python = options.sampling.names;
+    options.sampling.interpreters = options.sampling.names;
     if options.is_dry_run {
         return record::explain(&options);
     }

@@ -249,7 +249,7 @@ impl Args {
                 build_ids: !run.no_buildid,
                 names: !run.no_buildid && !run.no_buildid_cache,
                 call_graph: fields.call_graph(),
-                python: fields.runtimes,
+                interpreters: fields.runtimes,
                 keep_stacks: fields.keep_stacks,
                 aggregate: run.aggregate,
             },

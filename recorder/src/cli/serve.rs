@@ -111,7 +111,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
             call_graph: Some(CallGraph::Whole),
             build_ids: true,
             names: true,
-            python: true,
+            interpreters: true,
             ..Sampling::default()
         },
         runtimes: args.runtimes,

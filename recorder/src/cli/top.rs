@@ -160,7 +160,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
             .or(args.runtimes.then_some(CallGraph::Whole)),
         build_ids: true,
         names: true,
-        python: args.runtimes,
+        interpreters: args.runtimes,
         aggregate: Some(args.delay),
         ..Sampling::default()
     };

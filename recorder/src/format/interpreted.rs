@@ -1,8 +1,14 @@
-//! The addresses that stand for an interpreter's frames in a call chain.
+//! An interpreter's frames: as they travel beside a sample, and as addresses in its call chain.
 //!
-//! No process can map them. Each holds a volume of names, a function of that volume and a line.
+//! No process can map those addresses. Each holds a volume of names, a function of that volume and
+//! a line.
 
 use std::ops::Range;
+use std::sync::Arc;
+
+use recorder_common::interpreter::{Entry, ending};
+
+use super::note::Cut;
 
 const TAG: u64 = 0x70 << 56;
 const LINE_BITS: u32 = 20;
@@ -32,4 +38,57 @@ pub fn addresses_of(volume: Volume) -> Range<u64> {
 /// One for each line. The first stands for a line that is not known.
 pub fn offsets_of(function: u32) -> Range<u64> {
     u64::from(function) << LINE_BITS..u64::from(function + 1) << LINE_BITS
+}
+
+/// An interpreted function.
+pub trait Code: std::fmt::Debug + Send + Sync {
+    /// Tells it from any other, also from one that had its address.
+    fn fingerprint(&self) -> u64;
+
+    /// `None` if it could not be read.
+    fn name(&self) -> Option<&str>;
+
+    fn file(&self) -> Option<&str>;
+
+    fn line_at(&self, instruction: u64) -> Option<u32>;
+
+    /// Whether its frames are the interpreter's own, which the program's author would not know.
+    fn is_hidden(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Link {
+    /// With the offset of its instruction.
+    Frame(Arc<dyn Code>, u64),
+    /// The frames since the last of these run in the native frame that holds this address.
+    End(u64),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct InterpretedStack {
+    /// From the innermost on.
+    pub links: Vec<Link>,
+    /// Why more are missing, if any are.
+    pub cut: Option<Cut>,
+}
+
+impl InterpretedStack {
+    /// Nothing of a broken chain is to be trusted.
+    pub fn new(
+        entries: impl Iterator<Item = Entry>,
+        why_it_ends: u64,
+        code_of: impl Fn(u64) -> Option<Arc<dyn Code>>,
+    ) -> Self {
+        let link = |Entry { fingerprint, place }| match fingerprint {
+            0 => Some(Link::End(place)),
+            _ => Some(Link::Frame(code_of(fingerprint)?, place)),
+        };
+        match (why_it_ends, entries.map(link).collect()) {
+            (ending::WHOLE, Some(links)) => Self { links, cut: None },
+            (ending::TOO_DEEP, Some(links)) => Self { links, cut: Some(Cut::TooDeep) },
+            _ => Self { links: Vec::new(), cut: Some(Cut::BadStack) },
+        }
+    }
 }

@@ -24,7 +24,6 @@ pub mod merged;
 pub mod names;
 pub mod note;
 mod order;
-pub mod python;
 mod reader;
 pub mod record;
 mod reservation;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use super::Tid;
-use super::python::PythonStack;
+use super::interpreted::InterpretedStack;
+use super::{Pid, Tid};
 
 /// Samples share the pieces that did not change between them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub struct Piece {
     pub bytes: Arc<[u8]>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct StackCopy {
     /// By address.
     pub pieces: Vec<Piece>,
@@ -23,8 +23,8 @@ pub struct StackCopy {
     /// Whether the stack may go on beyond what may be copied.
     pub reaches_limit: bool,
     pub unwound: Option<Unwound>,
-    /// `None` unless its process was known to run Python.
-    pub python: Option<Box<PythonStack>>,
+    /// `None` unless its process was known to run an interpreter.
+    pub interpreted: Option<Box<InterpretedStack>>,
 }
 
 /// A whole stack that was worked out before its sample's turn.
@@ -39,6 +39,7 @@ pub struct Unwound {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Owner {
     pub time: u64,
+    pub pid: Pid,
     pub tid: Tid,
     pub event: usize,
 }

@@ -6,10 +6,10 @@ mod binaries;
 mod cgroups;
 mod compilers;
 mod excerpt;
+mod interpreters;
 mod kernel;
 pub mod owner;
 mod preamble;
-mod pythons;
 mod space;
 mod tasks;
 #[cfg(test)]
@@ -20,8 +20,8 @@ use binaries::BuildIds;
 pub use binaries::is_anonymous;
 pub use cgroups::Cgroups;
 pub use excerpt::Excerpt;
+pub use interpreters::MappedInterpreter;
 use kernel::KernelSpace;
-pub use pythons::Python;
 use space::Space;
 pub use space::{Mapping, Version};
 use tasks::Tasks;
@@ -41,7 +41,8 @@ use crate::symbols::{Budget, DsoId, Origin, Place, Provenance, Sources, Symbols,
 pub struct Machine {
     pub symbols: Symbols,
     pub cgroups: Cgroups,
-    pub looks_for_python: bool,
+    /// `None` unless interpreters are looked for.
+    interpreter_builds: Option<interpreters::Builds>,
     tasks: Tasks,
     kernel: KernelSpace,
     /// See [`crate::format::interpreted`].
@@ -120,7 +121,7 @@ impl Machine {
         Self {
             symbols: Symbols::new(sources),
             cgroups: Cgroups::default(),
-            looks_for_python: false,
+            interpreter_builds: None,
             tasks: Tasks::new(),
             kernel: KernelSpace::default(),
             interpreted: Space::default(),
@@ -295,7 +296,7 @@ impl Machine {
     }
 
     fn map(&mut self, map: &Mmap, time: u64) {
-        let python = self.python_in(map);
+        let interpreter = self.interpreter_in(map);
         let (pid, mut process) = self.tasks.process_of(map.pid, map.tid);
         // recorder gives each mapping its own, so one that has none is of another file.
         let listed = (!self.has_own_side_band).then_some(&self.build_ids);
@@ -320,7 +321,7 @@ impl Machine {
         let mapping = Mapping::new(map, dso, bias, time);
         process.space.insert(mapping);
         // The program's own comes first, and so do its symbols.
-        process.python = process.python.take().or(python);
+        process.interpreter = process.interpreter.take().or(interpreter);
         match (origin, process.text) {
             (Origin::File { .. }, None) if map.is_executable() => process.text = Some(mapping),
             // To get huge pages, a program can copy its code to anonymous memory at the same place.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::Python;
+use super::MappedInterpreter;
 use super::space::{Mapping, Space};
 use crate::format::side_band::{Comm, Task};
 use crate::format::{Pid, Tid};
@@ -52,7 +52,7 @@ pub struct Process {
     /// The code of its main program, as it was first mapped.
     pub(super) text: Option<Mapping>,
     pub(super) parent: Option<Pid>,
-    pub python: Option<Python>,
+    pub interpreter: Option<MappedInterpreter>,
     pub(super) compiler: Compiler,
     /// Of the addresses that its compiler has used again.
     pub(super) eras: Rc<Pieces<Era>>,
@@ -237,7 +237,7 @@ impl Tasks {
         // Until an exec is over, its samples still have the old program's addresses. So those
         // mappings stay until the next one.
         if let Some(process) = self.processes.get_mut(&old.pid).filter(|_| comm.exec) {
-            (process.text, process.python) = (None, None);
+            (process.text, process.interpreter) = (None, None);
             // Nothing from before the recording describes a program that starts during it.
             let started = process.compiler.started.or(Some(0));
             process.compiler = Compiler { started, ..Compiler::default() };

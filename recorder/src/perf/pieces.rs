@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use bytes::BytesMut;
 use foldhash::HashMap;
-use recorder_common::python::{self, Entry};
+use recorder_common::interpreter::{self, Entry};
 use recorder_common::stack::{PAGE_BYTES, PieceHeader, SLOTS, piece, slot_of};
 use zerocopy::FromBytes;
 
-use crate::format::Tid;
-use crate::format::python::{Code, PythonStack};
+use crate::format::interpreted::{Code, InterpretedStack};
 use crate::format::record::{Kind, Record};
 use crate::format::stack_copy::{Owner, Piece, StackCopies, StackCopy};
+use crate::format::{Pid, Tid};
+use crate::interpreter::runtime_with_id;
 
 /// The courier's id, and the size of its raw data.
 const PIECE_OFFSET: usize = 12;
@@ -21,11 +22,11 @@ pub struct Assembler {
     event: usize,
     stack_output_id: u64,
     slots: Vec<Option<Arc<[u8]>>>,
-    /// Python's, by slot.
-    codes: HashMap<usize, Arc<Code>>,
+    /// The interpreted functions that the ring has carried, by slot.
+    codes: HashMap<usize, Arc<dyn Code>>,
     /// For the sample that comes next, which may still need the codes that its own have displaced.
     pending: Option<StackCopy>,
-    displaced: Vec<Arc<Code>>,
+    displaced: Vec<Arc<dyn Code>>,
 }
 
 impl Assembler {
@@ -84,10 +85,13 @@ impl Assembler {
         let (header, rest) =
             PieceHeader::read_from_prefix(record.body().get(PIECE_OFFSET..)?).ok()?;
         let (bytes, has) = (rest.get(..header.len as usize)?, |flag| header.flags & flag != 0);
-        if has(piece::PYTHON_CODE) {
-            return Code::parse(bytes).map(|code| self.add_code(code));
-        } else if has(piece::PYTHON_ENTRIES) {
-            self.pending.as_mut()?.python = Some(Box::new(self.python_stack(bytes, header.end)));
+        if has(piece::INTERPRETED_CODE) {
+            return runtime_with_id(header.address)?
+                .decode_code(bytes)
+                .map(|code| self.add_code(code));
+        } else if has(piece::INTERPRETED_FRAMES) {
+            self.pending.as_mut()?.interpreted =
+                Some(Box::new(self.interpreted_stack(bytes, header.end)));
             return Some(());
         }
         let bytes = Arc::from(bytes);
@@ -114,22 +118,22 @@ impl Assembler {
         Some(())
     }
 
-    fn add_code(&mut self, code: Code) {
-        let old = self.codes.insert(python::slot_of(code.fingerprint), Arc::new(code));
+    fn add_code(&mut self, code: Arc<dyn Code>) {
+        let old = self.codes.insert(interpreter::slot_of(code.fingerprint()), code);
         self.displaced.extend(old.filter(|_| self.pending.is_some()));
     }
 
-    fn python_stack(&self, entries: &[u8], ending: u64) -> PythonStack {
+    fn interpreted_stack(&self, entries: &[u8], ending: u64) -> InterpretedStack {
         let code_of = |fingerprint| {
-            let in_slot = self.codes.get(&python::slot_of(fingerprint));
+            let in_slot = self.codes.get(&interpreter::slot_of(fingerprint));
             in_slot
                 .into_iter()
                 .chain(&self.displaced)
-                .find(|it| it.fingerprint == fingerprint)
+                .find(|it| it.fingerprint() == fingerprint)
                 .cloned()
         };
         let entries = entries.chunks(size_of::<Entry>()).flat_map(Entry::read_from_bytes);
-        PythonStack::new(entries, ending, code_of)
+        InterpretedStack::new(entries, ending, code_of)
     }
 
     /// A sample starts with its id, its address, its task and its time.
@@ -139,9 +143,15 @@ impl Assembler {
         {
             copy.pieces.sort_by_key(|piece| piece.address);
             stack_copies.bytes += size_of::<(Owner, StackCopy)>() + size_of_val(&copy.pieces[..]);
-            stack_copies
-                .copies
-                .push((Owner { time, tid: Tid((task >> 32) as i32), event: self.event }, copy));
+            stack_copies.copies.push((
+                Owner {
+                    time,
+                    pid: Pid(task as i32),
+                    tid: Tid((task >> 32) as i32),
+                    event: self.event,
+                },
+                copy,
+            ));
         }
     }
 }

@@ -5,6 +5,7 @@ use super::delivery::Delivery;
 use super::placement::Site;
 use super::{Plan, PlannedEvent, Reach, Role};
 use crate::format::attr::{SampleType, UserStack};
+use crate::interpreter::RUNTIMES;
 
 impl Plan {
     pub fn explain(&self) -> Vec<String> {
@@ -66,7 +67,9 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
         _ => None,
     };
     lines.extend(user_stack.map(|how: String| format!("  user stacks: {how}")));
-    lines.extend(event.reads_python().then(|| "  Python's frames are read by eBPF".into()));
+    if event.reads_interpreters() {
+        lines.extend(RUNTIMES.map(|it| format!("  {}'s frames are read by eBPF", it.name())));
+    }
     lines.extend(event.is_changeable.then(|| "  eBPF can be given another filter".into()));
     let Some(placement) = &event.filter else {
         return [lines, vec!["  no filter".into()]].concat();

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use log::{debug, info};
 use recorder_common::calls::Following;
-use recorder_common::python::{Entry, MAX_ENTRIES};
+use recorder_common::interpreter::{Entry, MAX_ENTRIES};
 use recorder_common::stack::PAGE_BYTES;
 
 use calls::CallPlan;
@@ -89,7 +89,7 @@ pub struct PlannedEvent {
     pub fields_for_filter: SampleType,
     pub delivery: Delivery,
     pub user_stack: UserStack,
-    wants_python: bool,
+    wants_interpreters: bool,
     /// The fields of its samples in the ring. The event itself may ask for fewer.
     pub ring_fields: SampleType,
     /// The fields that its source can keep under `--aggregate`, besides the usual ones.
@@ -125,7 +125,7 @@ impl PlannedEvent {
             fields_for_filter: SampleType::empty(),
             delivery: Delivery::Direct,
             user_stack: UserStack::Walked,
-            wants_python: false,
+            wants_interpreters: false,
             ring_fields: SampleType::empty(),
             mergeable_fields: SampleType::empty(),
             has_raw_rings: false,
@@ -496,7 +496,7 @@ impl Plan {
             let frames = if attr.samples(SampleType::CALLCHAIN) { frames() } else { 0 };
             let raw = if attr.samples(SampleType::RAW) { MAX_RAW_BYTES } else { 0 };
             let piece = match attr.user_stack() {
-                _ if event.reads_python() => MAX_ENTRIES * size_of::<Entry>(),
+                _ if event.reads_interpreters() => MAX_ENTRIES * size_of::<Entry>(),
                 UserStack::Copied => PAGE_BYTES,
                 _ => 0,
             };

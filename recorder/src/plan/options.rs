@@ -154,8 +154,8 @@ pub struct Sampling {
     pub names: bool,
     /// `None` leaves it to each event's filter: whole stacks for a `stack` term, or else frame pointers.
     pub call_graph: Option<CallGraph>,
-    /// Whether whole stacks get the frames of Python.
-    pub python: bool,
+    /// Whether whole stacks get interpreted frames.
+    pub interpreters: bool,
     /// Whether the dumps are written as they are.
     pub keep_stacks: bool,
     /// How often the kernel's histograms are emptied, if samples are to be counted there.

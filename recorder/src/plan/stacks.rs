@@ -61,7 +61,7 @@ impl PlannedEvent {
     }
 
     pub(super) fn choose_user_stack(&mut self, sampling: &Sampling, machine: &dyn Capabilities) {
-        self.wants_python = sampling.python;
+        self.wants_interpreters = sampling.interpreters;
         match self.call_graph(sampling) {
             Some(CallGraph::Dump(bytes)) => self.ask_for(UserStack::Dumped, bytes),
             Some(CallGraph::Whole) if self.spec.tracepoint.is_some() => {
@@ -93,8 +93,8 @@ impl PlannedEvent {
         attr.has(Flags::EXCLUDE_CALLCHAIN_KERNEL) && !attr.has(Flags::EXCLUDE_KERNEL)
     }
 
-    pub fn reads_python(&self) -> bool {
-        self.wants_python && self.user_stack == UserStack::Copied
+    pub fn reads_interpreters(&self) -> bool {
+        self.wants_interpreters && self.user_stack == UserStack::Copied
     }
 
     /// Takes the kernel's dumps in place of whole stacks.

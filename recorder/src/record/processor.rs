@@ -10,8 +10,8 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::cgroups::CgroupFinder;
+use super::interpreters::InterpreterRegistry;
 use super::jit::{JitSetup, Launched};
-use super::pythons::Pythons;
 use super::slow_calls::SlowCallFilter;
 use crate::bpf::NameTables;
 use crate::filter::Filter;
@@ -60,7 +60,7 @@ pub struct ProcessorConfig {
     /// If the samples of shorter calls are to be dropped.
     pub call_threshold_ns: Option<u64>,
     pub jit: Option<JitSetup>,
-    pub pythons: Option<Pythons>,
+    pub interpreters: Option<InterpreterRegistry>,
     pub pass: Pass,
     /// See [`pipeline::Config::first_volume`].
     pub first_volume: Volume,
@@ -74,7 +74,7 @@ pub struct Processor<C> {
     last_trim: u64,
     questions: Sender<Pid>,
     pins_binaries: bool,
-    pythons: Option<Pythons>,
+    interpreters: Option<InterpreterRegistry>,
     /// See [`JitSetup::launched`].
     launched: Option<Launched>,
     unwinders: usize,
@@ -106,7 +106,7 @@ impl<C: Consumer> Processor<C> {
             unwinders,
             call_threshold_ns,
             jit,
-            pythons,
+            interpreters,
             pass,
             first_volume,
         } = config;
@@ -116,7 +116,9 @@ impl<C: Consumer> Processor<C> {
         if sweeps_rarely {
             machine.sweep_at_leisure();
         }
-        machine.looks_for_python = pythons.is_some();
+        if interpreters.is_some() {
+            machine.look_for_interpreters();
+        }
         if let Some(JitSetup { awaits_jvms, .. }) = jit {
             machine.symbols.jit_options =
                 JitOptions { clock: Some(clock), awaits_jvms, monotonic_start: None };
@@ -137,7 +139,7 @@ impl<C: Consumer> Processor<C> {
             last_trim: Clock::MONOTONIC.now_ns(),
             questions,
             pins_binaries: pinning.is_some(),
-            pythons,
+            interpreters,
             launched: jit.and_then(|jit| jit.launched),
             unwinders,
             is_behind: false,
@@ -181,8 +183,10 @@ impl<C: Consumer> Processor<C> {
         if self.pins_binaries {
             machine.prescan(self.stream.header(), records);
         }
-        if let Some(pythons) = &mut self.pythons {
-            machine.new_code(records).for_each(|(pid, it)| pythons.note_code(pid, it.as_ref()));
+        if let Some(interpreters) = &mut self.interpreters {
+            machine
+                .new_code(records)
+                .for_each(|(pid, it)| interpreters.note_code(pid, it.as_ref()));
         }
         if let Some(launched) = &self.launched {
             machine.new_runtimes(records).for_each(|(pid, runtime)| launched.add(pid, runtime));
@@ -230,6 +234,9 @@ impl<C: Consumer> Processor<C> {
     }
 
     pub fn feed(&mut self, records: &[u8], stacks: StackCopies) -> Result<()> {
+        if let Some(interpreters) = &mut self.interpreters {
+            interpreters.note_stacks(&stacks);
+        }
         self.steps.pipeline.unwind.add_stack_copies(stacks);
         self.steps.pipeline.follow_jit_maps(Diligence::OpenFiles);
         self.stream.feed(records, &mut self.steps)
@@ -264,12 +271,8 @@ impl<C: Consumer> Processor<C> {
                 );
             }
         }
-        for pid in pipeline.unwind.take_unread_pythons() {
-            if let (Some(pythons), Some(python)) =
-                (&mut self.pythons, &pipeline.machine.process(pid).python)
-            {
-                pythons.enter_again(pid, python);
-            }
+        if let Some(interpreters) = &mut self.interpreters {
+            interpreters.end_round(&pipeline.machine);
         }
         for pid in pipeline.machine.take_questions() {
             let _ = self.questions.send(pid);
@@ -411,7 +414,7 @@ mod tests {
             unwinders: 1,
             call_threshold_ns: None,
             jit: None,
-            pythons: None,
+            interpreters: None,
             pass: Default::default(),
             first_volume: 0,
         }
@@ -458,7 +461,8 @@ mod tests {
         let bytes = [0, caller].map(u64::to_le_bytes).concat().into();
         let copy =
             StackCopy { pieces: vec![Piece { address: stack, bytes }], ..Default::default() };
-        let copies = vec![(Owner { time, tid: Tid(FIRST_PID), event: 0 }, copy)];
+        let copies =
+            vec![(Owner { time, pid: Pid(FIRST_PID), tid: Tid(FIRST_PID), event: 0 }, copy)];
         processor.feed(&script.out, StackCopies { copies, bytes: 0 }).unwrap();
         processor.drained(at(time + 4 * MILLISECOND)).unwrap();
         processor.release(u64::MAX).unwrap();

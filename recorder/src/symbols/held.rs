@@ -91,6 +91,10 @@ fn is_elf(file: &File) -> bool {
 }
 
 impl Symbols {
+    pub fn pinned_binary(&self, description: &Description) -> Option<Arc<Image>> {
+        self.held.get(description)?.binary
+    }
+
     /// Takes hold of the file that `user` mapped at `time`, which is 0 if that was before the
     /// recording. Returns the edition of one that has no build id.
     pub fn hold(&mut self, mut description: Description, user: User, time: u64) -> Option<u32> {

@@ -29,7 +29,6 @@ mod locate;
 mod lookup;
 pub mod pieces;
 mod plt;
-pub mod python;
 mod section;
 pub mod sites;
 mod source_files;
@@ -43,7 +42,6 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::ops::Range;
-use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 use log::warn;
@@ -100,7 +98,6 @@ pub struct Symbols {
     reuses: BinaryHeap<Reverse<(Reuse, DsoId)>>,
     has_warned_of_clock: bool,
     /// For the binaries that were looked at.
-    pythons: HashMap<Description, Option<Rc<python::Build>>>,
     runtimes: HashMap<Description, Option<jit::Runtime>>,
     carried_bytes: usize,
     /// What the DSOs take before anything is read of them.
@@ -137,7 +134,6 @@ impl Symbols {
             renamed: HashSet::default(),
             reuses: BinaryHeap::new(),
             has_warned_of_clock: false,
-            pythons: HashMap::default(),
             runtimes: HashMap::default(),
             carried_bytes: 0,
             description_bytes: 0,

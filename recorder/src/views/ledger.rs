@@ -37,7 +37,10 @@ const CUTS: [(&str, &str); Cut::ALL.len()] = [
         "at the kernel's limit on frames, kernel.perf_event_max_stack; record with --call-graph dwarf",
     ),
     ("no_frame_pointer", "in code without frame pointers; record with --call-graph dwarf"),
-    ("too_deep", "for being deeper than 512 KiB, 8,000 frames or 1,024 of Python; nothing helps"),
+    (
+        "too_deep",
+        "for being deeper than 512 KiB, 8,000 frames or 1,024 interpreted ones; nothing helps",
+    ),
 ];
 
 /// For each `UndecidedCause`, its JSON key, and its cause and remedy.

@@ -65,7 +65,7 @@ fn add_tasks<'a>(
         else {
             continue;
         };
-        let owner = Owner { time, tid, event };
+        let owner = Owner { time, pid, tid, event };
         match attr.user_stack() {
             UserStack::Dumped => stack_copies.copies.push((owner, StackCopy::default())),
             UserStack::Copied => {}
@@ -81,7 +81,8 @@ fn add_tasks<'a>(
     for (owner, pid, record) in samples {
         let space = &machine.process(pid).space;
         let (mappings, version, event) = (space.mappings(), space.version(), owner.event);
-        let copy = copies.get_mut(&owner).and_then(Option::take).filter(|it| it.python.is_none());
+        let copy =
+            copies.get_mut(&owner).and_then(Option::take).filter(|it| it.interpreted.is_none());
         tasks.extend(copy.map(|copy| Task { record, event, mappings, version, copy }));
     }
 }

@@ -1,33 +1,31 @@
 //! The unwind stage: turns what a sample has of its stack into a call chain.
 
 mod ahead;
+mod interpreted;
 mod native;
-mod python;
 
+use interpreted::FrameMerger;
 pub use native::Stack;
 use native::Stacks;
-use python::Weaver;
 
+use crate::format::Header;
 use crate::format::interpreted::Volume;
 use crate::format::sample::Sample;
 use crate::format::stack_copy::StackCopies;
-use crate::format::{Header, Pid};
 use crate::machine::{Machine, ThreadView};
 use crate::symbols::Symbols;
 
 #[derive(Default)]
 pub struct UnwindStage {
     native: Stacks,
-    interpreted: Weaver,
+    interpreted: FrameMerger,
     /// Kept for its buffers.
     spare: Stack,
 }
 
 impl UnwindStage {
     pub fn new(first_volume: Volume) -> Self {
-        let mut stage = Self::default();
-        stage.interpreted.functions.volume = first_volume;
-        stage
+        Self { interpreted: FrameMerger::new(first_volume), ..Self::default() }
     }
 
     /// With `is_tested`, a filter is going to ask what the stack lacks. The result should be given
@@ -44,7 +42,7 @@ impl UnwindStage {
         self.native.work_out(header, sample, &thread, is_tested, &mut stack);
         if !stack.pointers.is_empty() {
             let pid = thread.pid;
-            self.interpreted.weave(machine, pid, &mut stack);
+            self.interpreted.merge(machine, pid, &mut stack);
         }
         stack
     }
@@ -73,11 +71,6 @@ impl UnwindStage {
     /// Drops the copies of the samples before `time`, which have all been through or were given up.
     pub fn forget_stack_copies(&mut self, time: u64) {
         self.native.copies.forget_before(time);
-    }
-
-    /// The processes whose Python frames the kernel has not been sending.
-    pub fn take_unread_pythons(&mut self) -> impl Iterator<Item = Pid> + use<> {
-        std::mem::take(&mut self.interpreted.unread).into_iter()
     }
 
     /// Counts a stack whose walk by frame pointers broke off, if the filter had to go by it.

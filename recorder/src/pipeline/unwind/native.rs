@@ -8,8 +8,8 @@ use crate::format::Header;
 use crate::format::attr::UserStack;
 use crate::format::event_kind::EventKind;
 use crate::format::features::Feature;
+use crate::format::interpreted::InterpretedStack;
 use crate::format::note::Cut;
-use crate::format::python::PythonStack;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Sample, marker};
 use crate::format::stack_copy::{Owner, StackCopy, Unwound, WaitingCopies};
@@ -27,11 +27,11 @@ const MAX_NAMED: usize = 3;
 pub struct Stack {
     pub chain: Vec<U64>,
     pub cut: Option<Cut>,
-    /// For a process that runs Python: where the chain's unwound frames start, the stack pointer of
+    /// For a process that runs an interpreter: where the chain's unwound frames start, the stack pointer of
     /// each, and the frames that are to go among them.
     pub first_unwound: usize,
     pub pointers: Vec<u64>,
-    pub python: Option<Box<PythonStack>>,
+    pub interpreted: Option<Box<InterpretedStack>>,
     /// See [`Self::unexplored`]. It is empty if they are not known.
     unexplored: Vec<u64>,
     /// An address in the code at which a walk by frame pointers broke off.
@@ -143,11 +143,13 @@ impl Stacks {
         let chain = &mut stack.chain;
         chain.extend(sample.callchain.iter().take_while(|entry| entry.get() != marker::USER));
         let is_copied = sample.attr.user_stack() == UserStack::Copied;
-        let owner = Owner { time: sample.time, tid: sample.tid, event: sample.event };
+        let owner =
+            Owner { time: sample.time, pid: sample.pid, tid: sample.tid, event: sample.event };
         let mut copy = self.copies.take(owner);
-        let runs_python = is_copied && code.thread.process.python.is_some();
-        let unwound = copy.as_mut().and_then(|copy| copy.unwound.take()).filter(|_| !runs_python);
-        stack.python = copy.as_mut().and_then(|copy| copy.python.take());
+        let runs_interpreter = is_copied && code.thread.process.interpreter.is_some();
+        let unwound =
+            copy.as_mut().and_then(|copy| copy.unwound.take()).filter(|_| !runs_interpreter);
+        stack.interpreted = copy.as_mut().and_then(|copy| copy.interpreted.take());
         let copy = copy.filter(|_| is_copied);
         // The program sends nothing for a thread that is without its address space.
         let has_no_stack =
@@ -182,7 +184,7 @@ impl Stacks {
         stack.first_unwound = chain.len();
         let outcome = self.unwinder.unwind(&mut frame, &memory, code, |frame| {
             chain.push(frame.address.into());
-            stack.pointers.extend(runs_python.then(|| frame.stack_pointer()));
+            stack.pointers.extend(runs_interpreter.then(|| frame.stack_pointer()));
         });
         stack.cut = outcome.err().filter(|_| !self.reaches_entry(user_part(chain), false, code));
         if outcome.is_err() && stack.cut.is_none() {

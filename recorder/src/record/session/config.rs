@@ -11,9 +11,9 @@ use crate::pipeline::Pass;
 use crate::plan::options::{CallChoice, Options};
 use crate::plan::{PlannedEvent, Role};
 use crate::queue::Jobs;
+use crate::record::interpreters::InterpreterRegistry;
 use crate::record::jit::JitSetup;
 use crate::record::processor::ProcessorConfig;
-use crate::record::pythons::Pythons;
 use crate::record::second_pass;
 
 /// The rest of a sample's way stays on one thread, so more than a few unwinders gain nothing.
@@ -40,10 +40,13 @@ impl Session {
         let events =
             self.header.events.with_attrs(plan.events.iter().map(PlannedEvent::ring_attr))?;
         let cpus = || std::thread::available_parallelism().map_or(1, usize::from);
-        let pythons = options.sampling.python.then(|| {
+        let interpreters = options.sampling.interpreters.then(|| {
             let tables = self.filters.iter().flatten().filter_map(|it| it.interpreters.clone());
             let mut sampled = plan.events.iter().filter(|event| event.role == Role::Samples);
-            Pythons::new(tables.collect(), sampled.all(PlannedEvent::reads_python))
+            InterpreterRegistry::new(
+                tables.collect(),
+                sampled.all(PlannedEvent::reads_interpreters),
+            )
         });
         Ok(ProcessorConfig {
             header: Header { events, features: self.header.features.clone() },
@@ -59,7 +62,7 @@ impl Session {
             unwinders: if policy.unwinds { cpus().min(MAX_UNWINDERS) } else { 1 },
             call_threshold_ns: options.calls.as_ref().and_then(CallChoice::gate_threshold_ns),
             jit,
-            pythons,
+            interpreters,
             first_volume: 0,
         })
     }

@@ -128,7 +128,7 @@ impl Rig {
         let config = ProcessorConfig {
             call_threshold_ns: None,
             jit: None,
-            pythons: None,
+            interpreters: None,
             pass: Default::default(),
             first_volume: 0,
             header,

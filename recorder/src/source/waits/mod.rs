@@ -13,7 +13,6 @@ mod outside;
 mod pairing;
 mod plan;
 mod programs;
-mod python;
 mod recording;
 mod settings;
 mod snapshot;

@@ -9,7 +9,6 @@ use recorder_common::kernel::Architecture;
 use recorder_common::stack::MAX_STACK_BYTES;
 use recorder_common::waits::OpenWait;
 
-use super::python;
 use super::snapshot::Snapshot;
 use crate::bpf::InterpreterTable;
 use crate::format::attr::{Attr, Flags, SampleType, UserStack};
@@ -17,6 +16,7 @@ use crate::format::note::Cut;
 use crate::format::stack_copy::{Piece, StackCopy};
 use crate::format::{Pid, Tid};
 use crate::host::scheduler::Scheduler;
+use crate::interpreter::{ProcessMemory, runtime_with_id};
 
 /// Of a stack whose end is not known, such as a goroutine's.
 const GUESSED_STACK_BYTES: u64 = 64 << 10;
@@ -162,13 +162,14 @@ pub fn add_stack(
     }
     snapshot.dump = thread.dump(attr);
     snapshot.copy = (attr.user_stack() == UserStack::Copied).then(|| thread.copy());
-    if let (Some(copy), Some(memory), Some((_, interpreter))) = (
-        &mut snapshot.copy,
-        &thread.memory,
-        interpreters.and_then(|table| table.find(report.main_stack_top)),
-    ) {
-        let memory = python::ProcessMemory(memory);
-        copy.python = Some(Box::new(python::read(&memory, interpreter, report.thread_pointer)));
+    if let Some(copy) = &mut snapshot.copy
+        && let Some(memory) = &thread.memory
+        && let Some((_, interpreter)) = interpreters.and_then(|it| it.find(report.main_stack_top))
+        && let Some(runtime) = runtime_with_id(interpreter.runtime)
+    {
+        let frames =
+            runtime.read_frames(&ProcessMemory(memory), interpreter, report.thread_pointer);
+        copy.interpreted = Some(Box::new(frames));
     }
     !(is_denied && has_stacks)
 }

@@ -163,8 +163,9 @@ impl OpenWaits {
         self.programs.look(time, least_length, |report: &OpenWait| {
             let mut snapshot = outside::glance(report);
             if needs_stack(self.program.as_deref(), &snapshot) {
-                let (attr, pythons) = (&self.waits.attr, self.interpreters.as_deref());
-                is_denied |= !outside::add_stack(&mut snapshot, report, attr, &scheduler, pythons);
+                let (attr, interpreters) = (&self.waits.attr, self.interpreters.as_deref());
+                is_denied |=
+                    !outside::add_stack(&mut snapshot, report, attr, &scheduler, interpreters);
             }
             seen.insert(key_of(&report.wait), snapshot);
         })?;

@@ -143,7 +143,7 @@ impl Snapshot {
             }
             put(out, &[(T::WEIGHT, wait.length), (T::CGROUP, wait.cgroup)]);
         });
-        let owner = Owner { time: wait.time, tid: self.tid, event: *event };
+        let owner = Owner { time: wait.time, pid: self.pid, tid: self.tid, event: *event };
         queue.stacks.copies.extend(self.copy.map(|copy| (owner, copy)));
     }
 }

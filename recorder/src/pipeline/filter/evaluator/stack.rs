@@ -115,8 +115,8 @@ impl Evaluator {
     /// The stretches of a process's code, in order, outside which no `stack` test can hold.
     pub fn stack_suspects(&mut self, machine: &Machine, pid: Pid) -> Vec<Range<u64>> {
         let wanted = self.stack_facts;
-        let python = machine.process(pid).python.as_ref();
-        if python.is_some_and(|it| it.build.reading.is_ok()) && !wanted.is_empty() {
+        let interpreter = machine.process(pid).interpreter.as_ref();
+        if interpreter.is_some_and(|it| it.build.reading.is_ok()) && !wanted.is_empty() {
             return std::iter::once(0..u64::MAX).collect();
         }
         let suspect = |mapping: &Mapping| {

@@ -1,16 +1,18 @@
-//! Sends the running thread's Python frames. See `recorder_common::python`.
+//! Sends the running thread's interpreted frames. See `recorder_common::interpreter`.
+//!
+//! The loops are split into global functions, which the verifier checks once each.
+
+mod python;
 
 use core::hint::black_box;
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
-use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
-use recorder_common::names::mix;
-use recorder_common::python::{
-    CodeWithTexts, Entry, Interpreter, MAX_ENTRIES, MAX_NEW_CODES, MAX_THREADS, Memory, Search,
-    Step, WAYS, Workspace, ending, first_place, slot_of,
+use recorder_common::interpreter::{
+    CodeWithTexts, Entry, Interpreter, MAX_ENTRIES, MAX_NEW_CODES, Memory, Step, WAYS, Workspace,
+    ending, first_place, runtime, slot_of,
 };
 use recorder_common::stack::piece;
 
@@ -25,7 +27,7 @@ static INTERPRETERS: Array<Interpreter> = Array::with_max_entries(1, BPF_F_MMAPA
 
 /// One for each CPU that is sampled.
 #[map]
-static PYTHON: Array<Workspace> = Array::with_max_entries(1, 0);
+static WALKS: Array<Workspace> = Array::with_max_entries(1, 0);
 
 const GO_ON: u64 = 0;
 /// A code object is ready to be sent.
@@ -48,9 +50,9 @@ impl Memory for User {
 
 #[inline(always)]
 fn workspace() -> Option<&'static mut Workspace> {
-    let rank = scratch().filter(|_| settings().reads_python != 0)?.rank as u32;
+    let rank = scratch().filter(|_| settings().reads_interpreters != 0)?.rank as u32;
     // SAFETY: the entry belongs to this CPU, like the scratch.
-    PYTHON.get_ptr_mut(rank - 1).map(|work| unsafe { &mut *work })
+    WALKS.get_ptr_mut(rank - 1).map(|work| unsafe { &mut *work })
 }
 
 /// `None` if the ring had no room. Nothing is sent for a process that the table lacks.
@@ -59,9 +61,9 @@ pub fn send(source: impl Source) -> Option<()> {
     if find_interpreter() == DONE {
         return Some(());
     }
-    if find_python_thread() == GO_ON {
+    if find_thread() == GO_ON {
         for _ in 0..MAX_NEW_CODES {
-            if walk_python() != SEND {
+            if walk_frames() != SEND {
                 break;
             }
             let work = workspace()?;
@@ -85,8 +87,7 @@ extern "C" fn find_interpreter() -> u64 {
     let key = member::<u64>(task_word(layout.address_space), layout.main_stack_top);
     for place in (first_place(key)..).take(WAYS as usize) {
         if let Some(entry) = INTERPRETERS.get(place).filter(|entry| entry.key == key && key != 0) {
-            work.reader.interpreter = *entry;
-            work.reader.thread_pointer = task_word(layout.thread_pointer);
+            work.interpreter = *entry;
             // Userspace takes the key away while it writes the rest.
             return if black_box(entry).key == key { GO_ON } else { DONE };
         }
@@ -94,63 +95,42 @@ extern "C" fn find_interpreter() -> u64 {
     DONE
 }
 
-/// Only a state of the newest interpreter is remembered, since one of a newer one would go first.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn find_python_thread() -> u64 {
+/// Puts the walk before the thread's innermost frame. `DONE` if it has none, or was not found.
+#[inline(always)]
+fn find_thread() -> u64 {
     let Some(work) = workspace() else { return DONE };
     let header = &mut work.entries_header;
-    (header.flags, header.len, header.end) = (piece::PYTHON_ENTRIES, 0, ending::TOO_DEEP);
-    let reader = &mut work.reader;
-    reader.begin(&User);
-    let tag = mix(mix(bpf_get_current_pid_tgid(), reader.interpreter.key), reader.next_interpreter);
-    let known = &mut work.threads[(tag >> 32) as usize % work.threads.len()];
-    reader.thread = known[1];
-    if known[0] == tag && reader.try_thread(&User).is_some() {
-        return GO_ON;
+    (header.flags, header.len, header.end) = (piece::INTERPRETED_FRAMES, 0, ending::TOO_DEEP);
+    match work.interpreter.runtime {
+        runtime::PYTHON => python::find_python_thread(),
+        _ => DONE,
     }
-    reader.thread = 0;
-    search_python_thread();
-    let after_newest = black_box(&*reader).next_interpreter;
-    for _ in 0..MAX_THREADS / RUN {
-        let outcome = search_python_threads();
-        if outcome == Search::Found as u64 {
-            if black_box(&*reader).next_interpreter == after_newest {
-                *known = [tag, reader.thread];
-            }
-            return GO_ON;
-        } else if outcome == Search::Exhausted as u64 {
-            header.end = ending::WHOLE;
-            break;
-        }
-    }
-    DONE
 }
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn search_python_threads() -> u64 {
-    for _ in (0..RUN).take_while(|_| settings().reads_python != 0) {
-        let outcome = search_python_thread();
-        if outcome != Search::GoOn as u64 {
-            return outcome;
-        }
+/// Moves [`Workspace::entry`] on. Returns a [`Step`].
+#[inline(always)]
+fn step() -> u64 {
+    match workspace().map(|work| work.interpreter.runtime) {
+        Some(runtime::PYTHON) => python::step_python(),
+        _ => Step::Broken as u64,
     }
-    Search::GoOn as u64
 }
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn search_python_thread() -> u64 {
-    workspace().map_or(Search::Exhausted, |work| work.reader.search(&User)) as u64
+/// Writes the code object of the latest frame to [`Workspace::code`], and returns its size.
+#[inline(always)]
+fn describe_code(work: &mut Workspace) -> usize {
+    match work.interpreter.runtime {
+        runtime::PYTHON => work.python.reader.describe(&User, &mut work.code),
+        _ => 0,
+    }
 }
 
 /// Adds entries, up to one whose code object is new.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn walk_python() -> u64 {
-    for _ in (0..=MAX_ENTRIES / RUN).take_while(|_| settings().reads_python != 0) {
-        let outcome = add_python_entries();
+extern "C" fn walk_frames() -> u64 {
+    for _ in (0..=MAX_ENTRIES / RUN).take_while(|_| settings().reads_interpreters != 0) {
+        let outcome = add_entries();
         if outcome != GO_ON {
             return outcome;
         }
@@ -160,9 +140,9 @@ extern "C" fn walk_python() -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn add_python_entries() -> u64 {
-    for _ in (0..RUN).take_while(|_| settings().reads_python != 0) {
-        let outcome = add_python_entry();
+extern "C" fn add_entries() -> u64 {
+    for _ in (0..RUN).take_while(|_| settings().reads_interpreters != 0) {
+        let outcome = add_entry();
         if outcome != GO_ON {
             return outcome;
         }
@@ -172,10 +152,10 @@ extern "C" fn add_python_entries() -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn add_python_entry() -> u64 {
-    let step = step_python();
+extern "C" fn add_entry() -> u64 {
+    let step = step();
     let Some(work) = workspace() else { return DONE };
-    let (header, entry) = (&mut work.entries_header, work.reader.entry);
+    let (header, entry) = (&mut work.entries_header, work.entry);
     if step != Step::Moved as u64 {
         header.end = if step == Step::Ended as u64 { ending::WHOLE } else { ending::BROKEN };
         return DONE;
@@ -188,13 +168,8 @@ extern "C" fn add_python_entry() -> u64 {
     if entry.fingerprint == 0 || work.sent[slot_of(entry.fingerprint)] == entry.fingerprint {
         return GO_ON;
     }
-    work.code_header.len = work.reader.describe(&User, &mut work.code) as u32;
-    work.code_header.flags = piece::PYTHON_CODE;
+    work.code_header.len = describe_code(work) as u32;
+    work.code_header.address = work.interpreter.runtime;
+    work.code_header.flags = piece::INTERPRETED_CODE;
     SEND
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn step_python() -> u64 {
-    workspace().map_or(Step::Broken, |work| work.reader.step(&User)) as u64
 }

@@ -1,55 +1,19 @@
-//! The frames of a Python thread, as they travel beside a sample. See `recorder_common::python`.
+//! Decodes a code object that the reader has copied: its names, and its table of lines.
 
 use std::sync::Arc;
 
-use recorder_common::python::{self, Entry, TextSize, ending};
+use recorder_common::interpreter::{CodeHeader, TextSize};
 use zerocopy::FromBytes;
 
-use super::note::Cut;
+use crate::format::interpreted::Code;
 
-#[derive(Debug, PartialEq, Eq)]
-pub struct Code {
-    pub fingerprint: u64,
-    /// Each is `None` if it could not be read.
-    pub name: Option<String>,
-    pub file: Option<String>,
+#[derive(Debug)]
+struct CodeObject {
+    fingerprint: u64,
+    name: Option<String>,
+    file: Option<String>,
     first_line: u32,
     line_table: Vec<u8>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Link {
-    /// With the offset of its instruction.
-    Frame(Arc<Code>, u64),
-    /// The frames since the last of these run in the native frame that holds this address.
-    End(u64),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct PythonStack {
-    /// From the innermost on.
-    pub links: Vec<Link>,
-    /// Why more are missing, if any are.
-    pub cut: Option<Cut>,
-}
-
-impl PythonStack {
-    /// Nothing of a broken chain is to be trusted.
-    pub fn new(
-        entries: impl Iterator<Item = Entry>,
-        why_it_ends: u64,
-        code_of: impl Fn(u64) -> Option<Arc<Code>>,
-    ) -> Self {
-        let link = |Entry { fingerprint, place }| match fingerprint {
-            0 => Some(Link::End(place)),
-            _ => Some(Link::Frame(code_of(fingerprint)?, place)),
-        };
-        match (why_it_ends, entries.map(link).collect()) {
-            (ending::WHOLE, Some(links)) => Self { links, cut: None },
-            (ending::TOO_DEEP, Some(links)) => Self { links, cut: Some(Cut::TooDeep) },
-            _ => Self { links: Vec::new(), cut: Some(Cut::BadStack) },
-        }
-    }
 }
 
 /// Python stores a string's code points in the least width that fits them all.
@@ -62,26 +26,38 @@ fn take_text(bytes: &mut &[u8], size: TextSize) -> Option<String> {
     matches!(size.width, 1 | 2 | 4).then(|| text.chunks(size.width.into()).map(character).collect())
 }
 
-impl Code {
-    pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let (head, mut rest) = python::Code::read_from_prefix(bytes).ok()?;
-        Some(Self {
-            fingerprint: head.fingerprint,
-            name: take_text(&mut rest, head.name),
-            file: take_text(&mut rest, head.file),
-            first_line: head.first_line,
-            line_table: rest.get(..head.lines_bytes as usize)?.into(),
-        })
+pub fn decode(bytes: &[u8]) -> Option<Arc<dyn Code>> {
+    let (head, mut rest) = CodeHeader::read_from_prefix(bytes).ok()?;
+    Some(Arc::new(CodeObject {
+        fingerprint: head.fingerprint,
+        name: take_text(&mut rest, head.name),
+        file: take_text(&mut rest, head.file),
+        first_line: head.first_line,
+        line_table: rest.get(..head.lines_bytes as usize)?.into(),
+    }))
+}
+
+impl Code for CodeObject {
+    fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    fn name(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+
+    fn file(&self) -> Option<&str> {
+        self.file.as_deref()
     }
 
     /// From 3.13 on, a frame of the interpreter's own waits for each `__init__` to return.
-    pub fn is_trampoline(&self) -> bool {
+    fn is_hidden(&self) -> bool {
         self.name == self.file && self.name.as_deref() == Some("__init__")
     }
 
     /// Only the first byte of an entry of the table has its top bit set. It gives the entry's form,
     /// and how many units of two bytes that covers.
-    pub fn line_at(&self, offset: u64) -> Option<u32> {
+    fn line_at(&self, offset: u64) -> Option<u32> {
         // A frame that has yet to start points just before its instructions.
         let Ok(mut units) = u32::try_from(offset / 2) else { return Some(self.first_line) };
         let mut line = self.first_line;
@@ -109,16 +85,6 @@ fn signed_number(bytes: &[u8]) -> i32 {
 }
 
 #[cfg(test)]
-impl Code {
-    pub fn named(name: Option<&str>, file: &str, first_line: u32) -> Arc<Self> {
-        use std::hash::BuildHasher;
-        let fingerprint = foldhash::quality::FixedState::default().hash_one((name, file));
-        let (name, file) = (name.map(String::from), Some(file.into()));
-        Arc::new(Self { fingerprint, name, file, first_line, line_table: vec![0x87, 0] })
-    }
-}
-
-#[cfg(test)]
 mod tests {
     use super::*;
 
@@ -133,7 +99,7 @@ mod tests {
             &[0x80 | 10 << 3, 0, 0],
         ];
         let line_table = entries.concat();
-        let code = Code { fingerprint: 1, name: None, file: None, first_line: 5, line_table };
+        let code = CodeObject { fingerprint: 1, name: None, file: None, first_line: 5, line_table };
         let lines = [-1, 0, 1, 2, 3, 4, 5, 6, 7].map(|unit: i64| code.line_at((2 * unit) as u64));
         assert_eq!(lines.map(|line| line.unwrap_or(0)), [5, 5, 7, 7, 0, 107, 104, 104, 0]);
     }

@@ -1,26 +1,26 @@
-//! How the frames of a CPython thread get to userspace.
+//! How the frames of an interpreter get to userspace.
 //!
 //! Userspace enters each interpreter into a table. After a sample's native stack, the program sends
-//! a [`Code`] for each code object that the ring has not carried lately, and then the [`Entry`]s
+//! a [`CodeHeader`] for each code object that the ring has not carried lately, and then the [`Entry`]s
 //! that refer to them. Both sides remember the same [`CODE_SLOTS`] code objects.
 
-mod reader;
+pub mod python;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
-
-pub use reader::{Memory, Reader, Search, Step};
 
 use crate::names::mix;
 use crate::stack::PieceHeader;
 
-/// Of one stack. Python's own limit on recursion is 1000.
+/// The values of [`Interpreter::runtime`].
+pub mod runtime {
+    pub const PYTHON: u64 = 1;
+}
+
+/// The most entries of one stack. Python's own limit on recursion is 1000.
 pub const MAX_ENTRIES: usize = 1024;
-/// How many thread states are looked through for a thread's.
-pub const MAX_THREADS: usize = 4096;
-/// That one sample may bring.
+/// The most code objects that one sample may bring.
 pub const MAX_NEW_CODES: usize = 256;
 pub const CODE_SLOTS: usize = 4096;
-const THREAD_SLOTS: usize = 256;
 
 /// An interpreter has one of so many places in the table, which is so many times as large.
 pub const WAYS: u32 = 4;
@@ -31,41 +31,19 @@ const NAME_ROOM: usize = 512;
 const FILE_ROOM: usize = 1024;
 const LINES_ROOM: usize = 8192;
 
-/// Where one version of CPython keeps things, as byte offsets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Layout {
-    /// In `_PyRuntime`.
-    pub first_interpreter: u32,
-    /// In an interpreter's state.
-    pub next_interpreter: u32,
-    pub first_thread: u32,
-    /// In a thread's state. `activation` leads to a struct on the C stack, and is 0 from 3.13 on.
-    pub thread_id: u16,
-    pub activation: u16,
-    /// In the activation, or without one in the thread's state.
-    pub current_frame: u16,
-    /// In a frame.
-    pub code: u16,
-    pub caller: u16,
-    /// Of the byte that tells where a call from C began: the owner, or else a flag.
-    pub owner: u16,
-    pub entry_flag: u16,
-    /// In a code object.
-    pub first_line: u16,
-    pub instructions: u16,
-    /// In a string of ASCII. Any other starts 16 bytes later, or in 3.11 24.
-    pub ascii_text: u8,
-    pub wide_text: u8,
-}
+/// Where one version of an interpreter keeps things. Each runtime has its own struct for these bytes.
+pub type Layout = [u64; 4];
 
+/// An entry of the kernel's table: the interpreter of one process and its forks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Interpreter {
     /// Where the main stack of its process starts. A fork keeps that, and an exec does not.
     pub key: u64,
-    /// The address of `_PyRuntime`.
+    /// One of [`runtime`].
     pub runtime: u64,
+    /// The address of the interpreter's global state.
+    pub state: u64,
     pub layout: Layout,
 }
 
@@ -73,6 +51,27 @@ pub struct Interpreter {
 #[inline(always)]
 pub fn first_place(key: u64) -> u32 {
     (mix(0, key) >> 40) as u32 % SETS * WAYS
+}
+
+/// A process's memory.
+pub trait Memory {
+    /// Returns whether it could be filled.
+    fn read(&self, address: u64, into: &mut [u8]) -> bool;
+
+    #[inline(always)]
+    fn word(&self, address: u64) -> Option<u64> {
+        let mut word = 0u64;
+        self.read(address, word.as_mut_bytes()).then_some(word)
+    }
+}
+
+/// The outcome of moving to the next frame.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Step {
+    Moved,
+    Ended,
+    Broken,
 }
 
 /// A frame, or the end of those that one call from C has led to.
@@ -109,7 +108,7 @@ pub struct TextSize {
 /// A code object. Its qualified name, its file and its line table follow.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Code {
+pub struct CodeHeader {
     pub fingerprint: u64,
     pub first_line: u32,
     pub name: TextSize,
@@ -120,20 +119,23 @@ pub struct Code {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct CodeWithTexts {
-    pub code: Code,
+    pub code: CodeHeader,
     pub texts: [u8; NAME_ROOM + FILE_ROOM + LINES_ROOM],
 }
 
 /// The program's working memory on one CPU.
 #[repr(C)]
 pub struct Workspace {
-    pub reader: Reader,
+    /// That of the sampled process.
+    pub interpreter: Interpreter,
+    /// Where the walk is.
+    pub entry: Entry,
+    pub python: python::Workspace,
+    /// Its `address` holds the runtime's id.
     pub code_header: PieceHeader,
     pub code: CodeWithTexts,
     pub entries_header: PieceHeader,
     pub entries: [Entry; MAX_ENTRIES],
     /// The fingerprints that userspace has.
     pub sent: [u64; CODE_SLOTS],
-    /// For threads that were sampled lately: a tag, and the address of their state.
-    pub threads: [[u64; 2]; THREAD_SLOTS],
 }

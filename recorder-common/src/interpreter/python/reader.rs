@@ -6,7 +6,11 @@ use core::mem::{replace, take};
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{Code, CodeWithTexts, Entry, FILE_ROOM, Interpreter, LINES_ROOM, NAME_ROOM, TextSize};
+use super::Layout;
+use crate::interpreter::{
+    CodeHeader, CodeWithTexts, Entry, FILE_ROOM, Interpreter, LINES_ROOM, Memory, NAME_ROOM, Step,
+    TextSize,
+};
 use crate::names::mix;
 
 // The offsets that all versions share.
@@ -28,17 +32,6 @@ const MAX_THREAD_BYTES: u64 = 4096;
 /// So many of a string's last words go into a fingerprint.
 const TAIL_WORDS: usize = 8;
 
-pub trait Memory {
-    /// Returns whether it could be filled.
-    fn read(&self, address: u64, into: &mut [u8]) -> bool;
-
-    #[inline(always)]
-    fn word(&self, address: u64) -> Option<u64> {
-        let mut word = 0u64;
-        self.read(address, word.as_mut_bytes()).then_some(word)
-    }
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
 pub enum Search {
@@ -46,15 +39,6 @@ pub enum Search {
     Found,
     /// The thread runs no Python.
     Exhausted,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u64)]
-pub enum Step {
-    /// To [`Reader::entry`].
-    Moved,
-    Ended,
-    Broken,
 }
 
 /// Where a string's characters are. `width` is 0 if they cannot be read.
@@ -96,6 +80,11 @@ fn fitting(bytes: u64, room: usize) -> usize {
     black_box(bytes.min(room as u64 - 4)) as usize % room
 }
 
+#[inline(always)]
+fn layout_of(interpreter: &Interpreter) -> &Layout {
+    zerocopy::transmute_ref!(&interpreter.layout)
+}
+
 impl Reader {
     #[inline(always)]
     fn load(&mut self, memory: &impl Memory, address: u64, words: usize) -> Option<()> {
@@ -111,8 +100,8 @@ impl Reader {
     /// `interpreter` and `thread_pointer` must be set.
     #[inline(always)]
     pub fn begin(&mut self, memory: &impl Memory) {
-        let Interpreter { runtime, ref layout, .. } = self.interpreter;
-        let first = memory.word(runtime.wrapping_add(layout.first_interpreter.into()));
+        let offset = layout_of(&self.interpreter).first_interpreter;
+        let first = memory.word(self.interpreter.state.wrapping_add(offset.into()));
         (self.next_interpreter, self.thread) = (first.unwrap_or(0), 0);
         (self.due_end, self.code, self.code_type) = (0, 0, 0);
     }
@@ -123,7 +112,7 @@ impl Reader {
         if self.thread != 0 {
             return self.try_thread(memory).map_or(Search::GoOn, |()| Search::Found);
         }
-        let (state, layout) = (self.next_interpreter, &self.interpreter.layout);
+        let (state, layout) = (self.next_interpreter, layout_of(&self.interpreter));
         if state == 0 {
             return Search::Exhausted;
         }
@@ -140,7 +129,7 @@ impl Reader {
         let state = take(&mut self.thread);
         self.load(memory, state, 20)?;
         self.thread = self.at(NEXT_THREAD);
-        let layout = &self.interpreter.layout;
+        let layout = layout_of(&self.interpreter);
         if self.thread_pointer.wrapping_sub(self.at(layout.thread_id)) >= MAX_THREAD_BYTES {
             return None;
         }
@@ -151,7 +140,7 @@ impl Reader {
 
     #[inline(always)]
     fn current_frame(&self, memory: &impl Memory) -> Option<u64> {
-        memory.word(self.activation.wrapping_add(self.interpreter.layout.current_frame.into()))
+        memory.word(self.activation.wrapping_add(layout_of(&self.interpreter).current_frame.into()))
     }
 
     #[inline(always)]
@@ -171,7 +160,7 @@ impl Reader {
     #[inline(always)]
     fn take_frame(&mut self, memory: &impl Memory) -> Option<()> {
         self.load(memory, self.frame, 10)?;
-        let layout = &self.interpreter.layout;
+        let layout = layout_of(&self.interpreter);
         let caller = self.at(layout.caller);
         let frame = replace(&mut self.frame, caller);
         if layout.owner != 0 && self.at(layout.owner) as u8 >= FIRST_SHIM_OWNER {
@@ -200,7 +189,7 @@ impl Reader {
     #[inline(always)]
     fn take_code(&mut self, memory: &impl Memory, code: u64) -> Option<()> {
         self.load(memory, code, 18)?;
-        let (layout, kind) = (&self.interpreter.layout, self.at(TYPE));
+        let (layout, kind) = (layout_of(&self.interpreter), self.at(TYPE));
         if kind == 0 || replace(&mut self.code_type, kind) != kind {
             let basic_size = memory.word(kind.wrapping_add(BASIC_SIZE))?;
             (basic_size == layout.instructions.into()).then_some(())?;
@@ -221,7 +210,7 @@ impl Reader {
         const ASCII: u64 = 1 << 6;
         self.texts[which] = Text { end: 0, bytes: 0, width: 0 };
         self.load(memory, string, 5)?;
-        let (layout, state) = (&self.interpreter.layout, self.words[4]);
+        let (layout, state) = (layout_of(&self.interpreter), self.words[4]);
         let start = if state & ASCII != 0 { layout.ascii_text } else { layout.wide_text };
         let width = (state & COMPACT != 0).then_some(state >> 2 & 7)?;
         let bytes = self.at(SIZE).wrapping_mul(width);
@@ -257,6 +246,6 @@ impl Reader {
         let is_read =
             memory.read(self.lines.wrapping_add(BYTES), &mut texts[after_file..][..bytes]);
         code.lines_bytes = if is_read { bytes as u32 } else { 0 };
-        size_of::<Code>() + after_file + code.lines_bytes as usize
+        size_of::<CodeHeader>() + after_file + code.lines_bytes as usize
     }
 }

@@ -1,26 +1,19 @@
 //! Reads the Python frames of a thread that is waiting still, as the program would.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use recorder_common::python::{
-    CodeWithTexts, Interpreter, MAX_ENTRIES, MAX_THREADS, Memory, Reader, Search, Step, ending,
-};
+use recorder_common::interpreter::python::{MAX_THREADS, Reader, Search};
+use recorder_common::interpreter::{CodeWithTexts, Interpreter, MAX_ENTRIES, Memory, Step, ending};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::format::python::{Code, PythonStack};
+use crate::format::interpreted::{Code, InterpretedStack};
 
-pub struct ProcessMemory<'a>(pub &'a File);
-
-impl Memory for ProcessMemory<'_> {
-    fn read(&self, address: u64, into: &mut [u8]) -> bool {
-        self.0.read_exact_at(into, address).is_ok()
-    }
-}
-
-pub fn read(memory: &impl Memory, interpreter: Interpreter, thread_pointer: u64) -> PythonStack {
+pub fn read(
+    memory: &impl Memory,
+    interpreter: Interpreter,
+    thread_pointer: u64,
+) -> InterpretedStack {
     let mut reader = Reader::new_zeroed();
     (reader.interpreter, reader.thread_pointer) = (interpreter, thread_pointer);
     reader.begin(memory);
@@ -41,13 +34,15 @@ pub fn read(memory: &impl Memory, interpreter: Interpreter, thread_pointer: u64)
         },
         Some(_) => ending::WHOLE,
     };
-    PythonStack::new(entries.into_iter(), why_it_ends, |fingerprint| codes[&fingerprint].clone())
+    InterpretedStack::new(entries.into_iter(), why_it_ends, |fingerprint| {
+        codes[&fingerprint].clone()
+    })
 }
 
-fn describe(reader: &Reader, memory: &impl Memory) -> Option<Arc<Code>> {
+fn describe(reader: &Reader, memory: &impl Memory) -> Option<Arc<dyn Code>> {
     let mut code = CodeWithTexts::new_zeroed();
     reader.describe(memory, &mut code);
-    Code::parse(code.as_bytes()).map(Arc::new)
+    super::code::decode(code.as_bytes())
 }
 
 #[cfg(test)]
@@ -55,8 +50,8 @@ mod tests {
     use zerocopy::FromBytes;
 
     use super::*;
-    use crate::format::python::Link;
-    use crate::symbols::python::PYTHON_3_12;
+    use crate::format::interpreted::Link;
+    use crate::interpreter::python::builds::PYTHON_3_12;
 
     const THREAD_POINTER: u64 = 0x7000;
 
@@ -95,8 +90,12 @@ mod tests {
         Words(words)
     }
 
-    fn stack_of(memory: &Words) -> PythonStack {
-        read(memory, Interpreter { key: 1, runtime: 8, layout: PYTHON_3_12 }, THREAD_POINTER)
+    fn stack_of(memory: &Words) -> InterpretedStack {
+        read(
+            memory,
+            Interpreter { key: 1, runtime: 1, state: 8, layout: zerocopy::transmute!(PYTHON_3_12) },
+            THREAD_POINTER,
+        )
     }
 
     #[test]
@@ -105,8 +104,8 @@ mod tests {
             [Link::Frame(code, _), Link::End(1200)] => Arc::clone(code),
             other => panic!("{other:?}"),
         });
-        assert_eq!([f.name.as_deref(), g.name.as_deref()], [Some("f"), Some("g")]);
-        assert_ne!(f.fingerprint, g.fingerprint);
+        assert_eq!([f.name(), g.name()], [Some("f"), Some("g")]);
+        assert_ne!(f.fingerprint(), g.fingerprint());
     }
 
     #[test]
@@ -120,7 +119,7 @@ mod tests {
                 let value = if random.bool() { wild } else { *random.choice(&pointers).unwrap() };
                 memory.0[random.usize(..300)] = value;
             }
-            let PythonStack { links, cut } = stack_of(&memory);
+            let InterpretedStack { links, cut } = stack_of(&memory);
             assert!(links.len() <= MAX_ENTRIES);
             cuts.extend(Some(cut).filter(|cut| !cuts.contains(cut)));
         }

@@ -1,10 +1,10 @@
-//! Gives each line of a Python function an address, and the machine its names.
+//! Gives each line of an interpreted function an address, and the machine its names.
 
 use foldhash::{HashMap, HashSet};
 
-use crate::format::interpreted::{MISSING, Volume, addresses_of, offsets_of};
+use crate::format::interpreted::{Code, MISSING, Volume, addresses_of, offsets_of};
 use crate::format::names::{Fact, TextNumber};
-use crate::format::python::Code;
+use crate::interpreter::Runtime;
 use crate::machine::Machine;
 use crate::symbols::DsoId;
 
@@ -13,11 +13,11 @@ const MAX_VOLUME_BYTES: usize = 16 << 20;
 /// Past this many, instructions are looked up anew.
 const MAX_INSTRUCTIONS: usize = 1 << 16;
 
-pub const MISSING_NAME: &str = "[missing Python frames]";
-
+/// The functions of one runtime.
 #[derive(Default)]
 pub struct Functions {
-    pub volume: Volume,
+    volume: Volume,
+    previous_volume: Option<Volume>,
     dso: Option<DsoId>,
     bytes: usize,
     /// By name and file.
@@ -37,19 +37,26 @@ fn shown(name: &str, file: Option<&str>) -> String {
 
 impl Functions {
     /// It must be called before each stack, so that no stack spans volumes.
-    pub fn make_room(&mut self, machine: &mut Machine) {
-        if self.bytes > MAX_VOLUME_BYTES {
-            *self = Self { volume: self.volume.wrapping_add(1), ..Self::default() };
+    pub fn make_room(
+        &mut self,
+        machine: &mut Machine,
+        runtime: &dyn Runtime,
+        next_volume: &mut Volume,
+    ) {
+        if self.dso.is_some() && self.bytes <= MAX_VOLUME_BYTES {
+            return;
         }
-        if self.dso.is_none() {
-            self.dso = Some(machine.open_volume(self.volume));
-            self.state(machine, 0..0, Fact::Archived);
-            self.state(
-                machine,
-                offsets_of(MISSING),
-                Fact::Symbol { name: MISSING_NAME.as_bytes() },
-            );
+        // The full volume stays, for the samples that are still on their way to an output.
+        if let Some(older) = self.previous_volume {
+            machine.forget_volume(older);
         }
+        let previous_volume = self.dso.map(|_| self.volume);
+        let volume = std::mem::replace(next_volume, next_volume.wrapping_add(1));
+        let dso = Some(machine.open_volume(volume, runtime));
+        *self = Self { volume, previous_volume, dso, ..Self::default() };
+        self.state(machine, 0..0, Fact::Archived);
+        let name = format!("[missing {} frames]", runtime.name());
+        self.state(machine, offsets_of(MISSING), Fact::Symbol { name: name.as_bytes() });
     }
 
     fn state(&mut self, machine: &mut Machine, range: std::ops::Range<u64>, fact: Fact) {
@@ -61,10 +68,15 @@ impl Functions {
     }
 
     /// `None` if the function's name could not be read.
-    pub fn address(&mut self, machine: &mut Machine, code: &Code, instruction: u64) -> Option<u64> {
-        let key = (code.fingerprint, instruction);
+    pub fn address(
+        &mut self,
+        machine: &mut Machine,
+        code: &dyn Code,
+        instruction: u64,
+    ) -> Option<u64> {
+        let key = (code.fingerprint(), instruction);
         let offset = match self.instructions.get(&key) {
-            Some(&known) if code.name.is_some() => known,
+            Some(&known) if code.name().is_some() => known,
             _ => {
                 let offset = self.add_line(machine, code, instruction)?;
                 if self.instructions.len() == MAX_INSTRUCTIONS {
@@ -76,11 +88,16 @@ impl Functions {
         Some(addresses_of(self.volume).start + offset)
     }
 
-    fn add_line(&mut self, machine: &mut Machine, code: &Code, instruction: u64) -> Option<u64> {
-        let (name, path) = (code.name.as_ref()?, code.file.as_deref());
+    fn add_line(
+        &mut self,
+        machine: &mut Machine,
+        code: &dyn Code,
+        instruction: u64,
+    ) -> Option<u64> {
+        let (name, path) = (code.name()?, code.file());
         let file = path.map_or(0, |path| self.file_number(machine, path));
         let next = MISSING + 1 + self.numbers.len() as u32;
-        let number = *self.numbers.entry((name.clone(), file)).or_insert(next);
+        let number = *self.numbers.entry((name.into(), file)).or_insert(next);
         let offsets = offsets_of(number);
         if number == next {
             let name = shown(name, path);

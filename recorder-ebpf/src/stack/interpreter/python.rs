@@ -1,0 +1,73 @@
+//! Finds the running thread in CPython's state, and steps through its frames.
+
+use core::hint::black_box;
+
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use recorder_common::interpreter::python::{MAX_THREADS, Search};
+use recorder_common::interpreter::{Step, ending};
+use recorder_common::names::mix;
+
+use super::{DONE, GO_ON, RUN, User, workspace};
+use crate::decide::settings;
+use crate::stack::extent::task_word;
+
+/// Only a state of the newest interpreter is remembered, since one of a newer one would go first.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn find_python_thread() -> u64 {
+    let Some(work) = workspace() else { return DONE };
+    let header = &mut work.entries_header;
+    let reader = &mut work.python.reader;
+    reader.interpreter = work.interpreter;
+    reader.thread_pointer = task_word(settings().task.thread_pointer);
+    reader.begin(&User);
+    let tag = mix(mix(bpf_get_current_pid_tgid(), reader.interpreter.key), reader.next_interpreter);
+    let known = &mut work.python.threads[(tag >> 32) as usize % work.python.threads.len()];
+    reader.thread = known[1];
+    if known[0] == tag && reader.try_thread(&User).is_some() {
+        return GO_ON;
+    }
+    reader.thread = 0;
+    search_python_thread();
+    let after_newest = black_box(&*reader).next_interpreter;
+    for _ in 0..MAX_THREADS / RUN {
+        let outcome = search_python_threads();
+        if outcome == Search::Found as u64 {
+            if black_box(&*reader).next_interpreter == after_newest {
+                *known = [tag, reader.thread];
+            }
+            return GO_ON;
+        } else if outcome == Search::Exhausted as u64 {
+            header.end = ending::WHOLE;
+            break;
+        }
+    }
+    DONE
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_python_threads() -> u64 {
+    for _ in (0..RUN).take_while(|_| settings().reads_interpreters != 0) {
+        let outcome = search_python_thread();
+        if outcome != Search::GoOn as u64 {
+            return outcome;
+        }
+    }
+    Search::GoOn as u64
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_python_thread() -> u64 {
+    workspace().map_or(Search::Exhausted, |work| work.python.reader.search(&User)) as u64
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn step_python() -> u64 {
+    let Some(work) = workspace() else { return Step::Broken as u64 };
+    let step = work.python.reader.step(&User);
+    work.entry = work.python.reader.entry;
+    step as u64
+}

@@ -1,0 +1,109 @@
+//! The processes that run an interpreter, and the DSOs that hold the names of interpreted functions.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use foldhash::HashMap;
+
+use super::{Machine, Mapping, binaries};
+use crate::format::Pid;
+use crate::format::interpreted::{Volume, addresses_of};
+use crate::format::record::{Mode, Record};
+use crate::format::side_band::{Mmap, SideBand};
+use crate::interpreter::{Build, RUNTIMES, Runtime};
+use crate::symbols::{Description, DsoId, Origin, Symbols};
+
+/// Past this many binaries, all are searched anew.
+const MAX_SEARCHED: usize = 4096;
+
+/// A process's interpreter.
+#[derive(Clone)]
+pub struct MappedInterpreter {
+    pub build: Rc<Build>,
+    /// The addresses of [`Build::eval_loop`].
+    pub eval_loop: Range<u64>,
+}
+
+/// For each binary that was searched, the interpreter that it is.
+#[derive(Default)]
+pub(super) struct Builds(HashMap<Description, Option<Rc<Build>>>);
+
+impl Builds {
+    /// Only a binary that is pinned can be searched.
+    fn of(&mut self, description: &Description, symbols: &Symbols) -> Option<Rc<Build>> {
+        let name = description.path.rsplit(|&byte| byte == b'/').next()?;
+        let mut candidates = RUNTIMES.into_iter().filter(|it| it.may_be_in(name)).peekable();
+        candidates.peek()?;
+        if let Some(known) = self.0.get(description) {
+            return known.clone();
+        }
+        let image = symbols.pinned_binary(description)?;
+        let build = candidates.find_map(|runtime| runtime.recognize(&image)).map(Rc::new);
+        image.release_pages();
+        if self.0.len() == MAX_SEARCHED {
+            self.0.clear();
+        }
+        self.0.insert(description.clone(), build.clone());
+        build
+    }
+}
+
+impl Machine {
+    /// From now on, each binary that a process maps is searched for an interpreter.
+    pub fn look_for_interpreters(&mut self) {
+        self.interpreter_builds = Some(Builds::default());
+    }
+
+    /// The interpreter whose eval loop a mapping holds.
+    pub(super) fn interpreter_in(&mut self, map: &Mmap) -> Option<MappedInterpreter> {
+        let builds = self.interpreter_builds.as_mut()?;
+        if !map.is_executable() {
+            return None;
+        }
+        let (description, bias) = binaries::describe(map, map.pid, None);
+        let build = builds.of(&description, &self.symbols)?;
+        let eval_loop =
+            build.eval_loop.start.wrapping_add(bias)..build.eval_loop.end.wrapping_add(bias);
+        let is_in_mapping = eval_loop.start.wrapping_sub(map.start) < map.len;
+        is_in_mapping.then_some(MappedInterpreter { build, eval_loop })
+    }
+
+    /// For records that `prescan` has seen: each process that maps code, and any interpreter in that.
+    pub fn new_code(
+        &mut self,
+        records: &[u8],
+    ) -> impl Iterator<Item = (Pid, Option<MappedInterpreter>)> {
+        Record::all(records).filter_map(|record| match SideBand::parse(record)? {
+            SideBand::Mmap(map) if map.mode == Mode::User && map.is_executable() => {
+                Some((map.pid, self.interpreter_in(&map)))
+            }
+            _ => None,
+        })
+    }
+
+    /// Makes the DSO of a new volume, which is named for its runtime.
+    pub fn open_volume(&mut self, volume: Volume, runtime: &dyn Runtime) -> DsoId {
+        let path = format!("[{}]", runtime.name().to_lowercase()).as_bytes().into();
+        let description = Description { path, origin: Origin::Interpreted(volume), build_id: None };
+        let dso = self.symbols.register(description, None, 0);
+        self.map_volume(dso);
+        dso
+    }
+
+    pub fn forget_volume(&mut self, volume: Volume) {
+        let Range { start, end } = addresses_of(volume);
+        if let Some(old) = self.interpreted.find(start) {
+            self.symbols.forget(old.dso);
+            self.interpreted.remove(start, end);
+        }
+    }
+
+    /// If the DSO is a volume, every process then has it.
+    pub(super) fn map_volume(&mut self, dso: DsoId) {
+        if let Origin::Interpreted(volume) = self.symbols.dso(dso).description.origin {
+            let addresses = addresses_of(volume);
+            self.interpreted
+                .insert(Mapping { bias: addresses.start, ..Mapping::of_code(addresses, dso) });
+        }
+    }
+}
