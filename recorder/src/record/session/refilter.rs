@@ -7,6 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::Session;
 use crate::filter::{Clause, Filter};
@@ -25,6 +26,14 @@ pub struct NewFilter {
     placements: Vec<Option<Placement>>,
 }
 
+/// A sample gets its time before or after its verdict, and its CPU can stall between the two for
+/// any time. Both happen in one RCU read-side section, so this waits for a grace period.
+///
+/// Returns the margin to allow in place of that, on a `nohz_full` kernel, which refuses the call.
+fn wait_for_samples_in_flight() -> u64 {
+    membarrier(MembarrierCommand::Global).map_or(STAMPING_MARGIN_NS, |()| 0)
+}
+
 impl Session {
     /// An error changes nothing.
     pub fn check_filter(&mut self, texts: &[String]) -> Result<NewFilter> {
@@ -37,25 +46,20 @@ impl Session {
         // What has passed of a long wait is the old filter's.
         self.flush_unfinished()?;
         self.drain()?;
-        // A sample is stamped before or after its verdict, and its CPU may stall between the two.
-        let start = self.clock.now_ns().saturating_sub(STAMPING_MARGIN_NS);
-        self.advance_filter_version();
-        sleep(PAUSE);
-        let (none, time) = (Filter::default(), self.clock.now_ns());
-        for (program, placement) in self.filters.iter_mut().zip(&placements) {
-            let filter = placement.as_ref().map_or(&none, |placement| &placement.filter);
-            program.iter_mut().for_each(|program| program.replace(filter));
-        }
-        sleep(PAUSE);
-        self.advance_filter_version();
-        let end = self.clock.now_ns() + STAMPING_MARGIN_NS;
-
         let needs_kernel = |placement: &Option<Placement>| {
             placement.iter().flat_map(|it| &it.filter.clauses).any(Clause::needs_kernel)
         };
-        let old_does = self.plan.events.iter().any(|event| needs_kernel(&event.filter));
-        let new_does = placements.iter().any(needs_kernel);
-        let untested = if old_does { start } else { time }..if new_does { end } else { time };
+        let old_needs_kernel = self.plan.events.iter().any(|event| needs_kernel(&event.filter));
+        let untested_from = old_needs_kernel.then(|| {
+            let now = self.clock.now_ns();
+            now.saturating_sub(wait_for_samples_in_flight())
+        });
+        let time = self.replace_kernel_filters(&placements);
+        let untested_until = placements.iter().any(needs_kernel).then(|| {
+            let margin = wait_for_samples_in_flight();
+            self.clock.now_ns() + margin
+        });
+        let untested = untested_from.unwrap_or(time)..untested_until.unwrap_or(time);
         let filters = placements.iter().map(|it| it.as_ref()?.in_userspace.clone()).collect();
         self.plan.events.iter_mut().zip(placements).for_each(|(event, it)| event.filter = it);
         self.tell_sources_of_plan();
@@ -63,6 +67,20 @@ impl Session {
         let version = self.filter_version;
         self.queue.send(Job::Refilter(FilterUpdate { time, untested, version, filters }));
         Ok(())
+    }
+
+    /// Returns the time from which the new filters hold.
+    fn replace_kernel_filters(&mut self, placements: &[Option<Placement>]) -> u64 {
+        self.advance_filter_version();
+        sleep(PAUSE);
+        let (none, time) = (Filter::default(), self.clock.now_ns());
+        for (program, placement) in self.filters.iter_mut().zip(placements) {
+            let filter = placement.as_ref().map_or(&none, |placement| &placement.filter);
+            program.iter_mut().for_each(|program| program.replace(filter));
+        }
+        sleep(PAUSE);
+        self.advance_filter_version();
+        time
     }
 
     fn advance_filter_version(&mut self) {

@@ -55,7 +55,7 @@ fn through_a_hundred_changes_each_sample_obeys_the_filter_of_its_time() {
         let chosen = Vec::from_iter((0..100).map(|_| random.choice(FILTERS).unwrap()));
         for (text, _) in &chosen {
             run.send(&format!("filter {text}"));
-            // For 20 ms at each end, what a filter with `uid` keeps is undecided.
+            // Near each of its ends, what a filter with `uid` keeps is undecided.
             let ends = if text.starts_with("uid") { 50 } else { 0 };
             sleep(Duration::from_millis(ends + random.u64(..15)));
         }
