@@ -46,6 +46,11 @@ pub fn for_event(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Set
         following: event.following,
         ..Settings::NOTHING
     };
+    if attr.precision() > 0 {
+        // The program would scan the stack of a later moment than the hardware's record, by which
+        // time the wanted function may have returned. Userspace decides instead.
+        settings.tested.stack = Facts::NONE;
+    }
     let mut terms: Vec<_> = filter.terms().collect();
     terms.sort_by_key(|term| term.field as u8);
     terms.dedup_by_key(|term| term.field);

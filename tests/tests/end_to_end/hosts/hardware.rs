@@ -58,10 +58,9 @@ fn filters_keep_their_share_and_drop_in_the_kernel() {
     let sandbox = sandbox_with_counters!();
     for flags in ["", "-g", "--aggregate", "-m 4096 -e cycles:up"] {
         // The registers that the kernel has for a precise sample may be those of a later moment.
-        let (workload, kernel_drops) =
-            if flags.ends_with(":up") { (WORKLOAD, 0..1) } else { (LONG_WORKLOAD, 100..u64::MAX) };
+        let kernel_drops = if flags.ends_with(":up") { 0..1 } else { 100..u64::MAX };
         let (event, stacks) =
-            record(&sandbox, &format!("{flags} --filter 'stack == wanted'"), workload);
+            record(&sandbox, &format!("{flags} --filter 'stack == wanted'"), LONG_WORKLOAD);
         assert!((share_of(&stacks, ";wanted") - 0.25).abs() < 0.12, "{flags}: {stacks:?}");
         assert_eq!(share_of(&stacks, ";other"), 0.0, "{flags}: {stacks:?}");
         assert!(kernel_drops.contains(&event.filtered_in_kernel), "{flags}: {event:?}");
