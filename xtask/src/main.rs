@@ -36,8 +36,6 @@ enum Verb {
     Dist,
     /// Rebuild the committed eBPF objects
     BuildEbpf(build_ebpf::Args),
-    /// Build the first release from the history, and print its path
-    FirstRelease,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -48,8 +46,5 @@ fn main() -> anyhow::Result<()> {
         Verb::Bench(args) => bench::run(&args),
         Verb::Dist => dist::run(),
         Verb::BuildEbpf(args) => build_ebpf::run(&args),
-        Verb::FirstRelease => {
-            peers::first_release(false).map(|path| println!("{}", path.display()))
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! The versions of perf, of Node and of itself, that recorder is tested and measured against.
+//! The versions of perf and of Node that recorder is tested and measured against.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -6,7 +6,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, cache_dir, cargo, workspace};
+use crate::shell::{Run, cache_dir};
 use crate::{conda, packages};
 
 pub const PERF_6_1_VARIABLE: &str = "RECORDER_PERF_6_1";
@@ -53,39 +53,6 @@ pub fn recent_node() -> Result<PathBuf> {
         conda::create(&prefix, &["nodejs=24"])?;
     }
     Ok(node)
-}
-
-/// recorder as it was first released, built from the history on first use.
-pub fn first_release(is_optimised: bool) -> Result<PathBuf> {
-    const COMMIT: &str = "b074b12";
-    let cache = cache_dir("recorder-peers")?;
-    let (profile, folder) = if is_optimised { ("release", "release") } else { ("dev", "debug") };
-    let program = cache.join(format!("recorder-{COMMIT}-{folder}"));
-    if !program.exists() {
-        eprintln!("xtask: building recorder at {COMMIT}, once");
-        let scratch = tempfile::tempdir_in(&cache)?;
-        let archive = scratch.path().join("source.tar");
-        Command::new("git")
-            .args(["archive", COMMIT, "-o"])
-            .arg(&archive)
-            .current_dir(workspace())
-            .run()?;
-        Command::new("tar").arg("-xf").arg(archive).current_dir(&scratch).run()?;
-        cargo()
-            .args([
-                "build",
-                "--locked",
-                "--package=recorder",
-                "--target-dir=target",
-                "--profile",
-                profile,
-            ])
-            .args(["--config=profile.dev.opt-level=0", "--config=profile.dev.debug=false"])
-            .current_dir(&scratch)
-            .run()?;
-        fs::rename(scratch.path().join("target").join(folder).join("recorder"), &program)?;
-    }
-    Ok(program)
 }
 
 fn build_perf_6_12(scratch: &Path) -> Result<PathBuf> {

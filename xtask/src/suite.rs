@@ -54,13 +54,7 @@ impl Suite {
         let ((executable, programs), peers) = (built?, peers?);
         let provisioned = (programs.into_iter().chain(peers))
             .map(|(name, path)| format!("{name}={}", path.display()));
-        let inherited = inherited(&[
-            "PATH",
-            "CI",
-            "RECORDER_CORPUS",
-            "RECORDER_FIRST_RELEASE",
-            "RECORDER_SEED",
-        ]);
+        let inherited = inherited(&["PATH", "CI", "RECORDER_CORPUS", "RECORDER_SEED"]);
         Ok(Self { executable, environment: provisioned.chain(inherited).collect() })
     }
 }

@@ -124,10 +124,6 @@ pub fn run(args: &Args) -> Result<()> {
             let copy = target_dir().join("xtask-workloads").join(hosts::UNIT_TESTS);
             fs::copy(suite::executable("recorder", true, build)?, copy)?;
         }
-        if cases.iter().any(|case| case.name.contains("/added-")) {
-            let copy = target_dir().join("xtask-workloads").join(stack_filter::FIRST_RELEASE);
-            fs::copy(peers::first_release(true)?, copy)?;
-        }
     }
     let target = args.built_in.clone().unwrap_or_else(target_dir);
     if !is_root() {

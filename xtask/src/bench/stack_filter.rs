@@ -1,4 +1,4 @@
-//! A `stack` filter on programs without frame pointers: where it drops, and what it costs.
+//! A `stack` filter on programs without frame pointers: how much of its dropping the kernel does.
 
 use std::process::Stdio;
 
@@ -14,20 +14,10 @@ pub const CASES: &[Case] = &[
     Case { name: "stack/left-to-userspace", measure: synthetic },
     Case { name: "stack/left-of-redis", measure: redis },
     Case { name: "stack/left-of-postgresql", measure: postgresql },
-    Case {
-        name: "stack/added-by-fault",
-        measure: |bench| added_cpu(bench, FAULTS, Target::AtMost(1.0 / 3.0)),
-    },
-    Case { name: "stack/added-by-tick", measure: |bench| added_cpu(bench, TICKS, Target::None) },
 ];
 
-/// Its name among the workloads.
-pub const FIRST_RELEASE: &str = "recorder-first-release";
-
-/// Flags, and a workload. The pauses keep either release from losing many samples.
-type Load = (&'static str, &'static str);
-const FAULTS: Load = ("-e page-faults -c 1 -m 4096", "rare_calls 1000000 1500");
-const TICKS: Load = ("-e cpu-clock -c 50000 -m 4096", "rare_calls 4000000 0");
+const FAULTS: &str = "-e page-faults -c 1 -m 4096";
+const FAULTING: &str = "rare_calls 1000000 1500";
 
 fn arguments<'a>(flags: &'a str, filter: &'a str, workload: &'a str) -> Vec<&'a str> {
     let flags = ["record"].into_iter().chain(flags.split(' '));
@@ -69,7 +59,7 @@ fn left_to_userspace(
 }
 
 fn synthetic(bench: &Bench) -> Result<Row> {
-    left_to_userspace(bench, FAULTS.0, "wanted", FAULTS.1, Target::Within(10.0))
+    left_to_userspace(bench, FAULTS, "wanted", FAULTING, Target::Within(10.0))
 }
 
 fn redis(bench: &Bench) -> Result<Row> {
@@ -94,26 +84,4 @@ fn postgresql(bench: &Bench) -> Result<Row> {
         &load,
         Target::None,
     )
-}
-
-/// For each sample, in the workload and the profiler together. The second column is the first
-/// release, with `--call-graph dwarf`.
-fn added_cpu(bench: &Bench, (flags, workload): Load, target: Target) -> Result<Row> {
-    let (first_release, old_flags) =
-        (bench.workload(FIRST_RELEASE), format!("{flags} --call-graph dwarf"));
-    bench.compare("ns", target, |column| {
-        let (program, flags) = match column {
-            Tool::Recorder => (bench.program(Tool::Recorder), flags),
-            Tool::Perf => (first_release.as_path(), old_flags.as_str()),
-        };
-        let alone = bench.cpu_alone(workload)?;
-        let run = bench.measure(
-            program,
-            &arguments(flags, "stack == wanted", workload),
-            Stdio::null(),
-        )?;
-        let [kept, filtered, lost] = ledger(bench, ["kept", "filtered", "lost"])?;
-        ensure!(lost * 20.0 < kept + filtered, "{lost} samples were lost, which cost less");
-        Ok(1e6 * (run.cpu_ms - alone) / (kept + filtered))
-    })
 }

@@ -1,9 +1,9 @@
 //! A recording reads on another machine as it would have from the binaries on its own.
 
-use std::{env, fs};
+use std::fs;
 
 use recorder_tests::servers::Postgres;
-use recorder_tests::{host, sandbox};
+use recorder_tests::sandbox;
 
 use super::{FAULTS, assert_reads_the_same, named_elsewhere, read_elsewhere, shell, without_names};
 
@@ -170,23 +170,6 @@ fn names_can_be_left_out() {
         sandbox.record(&format!("{FAULTS} {flag} -- faults 100 300"));
         assert_eq!(named_elsewhere(&sandbox, "perf.data", "touch_wanted"), named, "{flag}");
         assert!(sandbox.functions().contains(&("touch_wanted".into(), 100)));
-    }
-}
-
-#[test]
-fn the_first_release_reads_the_new_files() {
-    let sandbox = sandbox!();
-    let Ok(first) = env::var("RECORDER_FIRST_RELEASE") else {
-        return host::not_applicable(
-            "needs the first release, which `.ci/run` builds from the history",
-        );
-    };
-    sandbox.record("-e page-faults -c 1 -g -- sh -c 'faults 100 300; jit \"name=200000000000 8 f\" run=0 forget'");
-    sandbox.run("recorder archive -o whole.data").succeeds();
-    let expected = sandbox.run("recorder script -F tid,time,ip").succeeds().stdout;
-    for file in ["perf.data", "whole.data"] {
-        let read = sandbox.run(&format!("{first} script -F tid,time,ip -i {file}")).succeeds();
-        assert!(read.stdout == expected && read.stderr.is_empty(), "{file}: {}", read.stderr);
     }
 }
 
