@@ -1,4 +1,4 @@
-//! Text for people: names from untrusted sources, and suggestions for mistyped ones.
+//! Text for people: names from untrusted sources, counts, sizes and times.
 
 use std::borrow::Cow;
 
@@ -28,21 +28,14 @@ pub fn printable(name: &[u8]) -> Cow<'_, str> {
     text.into()
 }
 
-/// The candidate that `typed` is most likely a slip for, if any is close.
-pub fn nearest<T: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = T>) -> Option<T> {
-    let typed = typed.to_lowercase();
-    let scored = candidates.into_iter().filter_map(|candidate| {
-        let name = candidate.as_ref().to_lowercase();
-        let allowed = typed.len().div_ceil(3);
-        let extends = typed.len().min(name.len()) >= 3
-            && (typed.starts_with(&name) || name.starts_with(&typed));
-        if !extends && typed.len().abs_diff(name.len()) > allowed {
-            return None;
-        }
-        let distance = strsim::osa_distance(&typed, &name);
-        (extends || distance <= allowed).then_some((distance, candidate))
-    });
-    scored.min_by_key(|(distance, _)| *distance).map(|(_, candidate)| candidate)
+/// A count, followed by the words for one or those for any other number.
+pub fn counted(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
+
+/// "once", or "N times".
+pub fn how_often(count: u64) -> String {
+    if count == 1 { "once".into() } else { format!("{count} times") }
 }
 
 /// How a binary's name stands in for that of a function.
@@ -134,13 +127,5 @@ mod tests {
             [9, 8, 5].map(|most| shortened("größe::mal", most + 1)),
             ["größe::mal", "größ…:mal", "grö…al"]
         );
-    }
-
-    #[test]
-    fn only_close_names_are_suggested() {
-        let names = ["addr", "period", "phys_addr"];
-        assert_eq!(nearest("peroid", names), Some("period"));
-        assert_eq!(nearest("ADDRESS", names), Some("addr"));
-        assert_eq!(nearest("banana", names), None);
     }
 }

@@ -8,7 +8,7 @@ use super::predicate::{FieldTest, Pattern, Predicate, SUBJECTS, Subject};
 use super::syntax::{Comparison, Operator};
 use super::terms::{TERMS, Term};
 use super::{Scope, numeric};
-use crate::text::nearest;
+use crate::near_misses::nearest;
 
 /// The kernel keeps this much of a thread's name.
 const COMM_BYTES: usize = 15;

@@ -6,8 +6,8 @@ use recorder_common::program::Test;
 use super::error::Fault;
 use super::syntax::{Comparison, Operator, Word};
 use super::terms::Term;
+use crate::near_misses::nearest;
 use crate::quantity::{self, Unit};
-use crate::text::nearest;
 
 pub fn test(term: &Term, comparison: &Comparison) -> Result<Test, Fault> {
     let value = number(term, &comparison.value)?;

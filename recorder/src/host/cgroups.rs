@@ -1,13 +1,15 @@
 //! The cgroup hierarchy that perf events belong to.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::format::Pid;
-use crate::text::nearest;
+use crate::near_misses::nearest;
 
 pub struct Hierarchy {
     mount: PathBuf,
@@ -34,22 +36,34 @@ impl OpenCgroup {
     }
 }
 
+/// The kernel writes spaces, tabs, line ends and backslashes in a mount point as `\ooo`, in octal.
+fn unescape(path: &[u8]) -> PathBuf {
+    let mut parts = path.split(|&byte| byte == b'\\');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for part in parts {
+        let (digits, rest) = part.split_at(part.len().min(3));
+        bytes.extend(str::from_utf8(digits).ok().and_then(|it| u8::from_str_radix(it, 8).ok()));
+        bytes.extend(rest);
+    }
+    OsString::from_vec(bytes).into()
+}
+
 impl Hierarchy {
     pub fn find() -> Result<Self> {
         let mounts = fs::read("/proc/self/mounts").context("cannot read /proc/self/mounts")?;
-        let mounts = String::from_utf8_lossy(&mounts);
-        let candidates = mounts.lines().filter_map(|line| {
-            let [_, mount, kind, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            let is_legacy =
-                kind == "cgroup" && options.split(',').any(|option| option == "perf_event");
-            (is_legacy || kind == "cgroup2")
-                .then(|| Self { mount: mount.replace("\\040", " ").into(), is_legacy })
-        });
+        let candidates = mounts.split(|&byte| byte == b'\n').filter_map(Self::of_mount);
         candidates
             .min_by_key(|found| !found.is_legacy)
             .context("no cgroup hierarchy is mounted; mount cgroup2 on /sys/fs/cgroup")
+    }
+
+    /// Takes a line of /proc/self/mounts.
+    fn of_mount(line: &[u8]) -> Option<Self> {
+        let mut columns = line.split(|&byte| byte == b' ').skip(1);
+        let (mount, kind, options) = (columns.next()?, columns.next()?, columns.next()?);
+        let has_perf_event = options.split(|&byte| byte == b',').any(|it| it == b"perf_event");
+        let is_legacy = kind == b"cgroup" && has_perf_event;
+        (is_legacy || kind == b"cgroup2").then(|| Self { mount: unescape(mount), is_legacy })
     }
 
     /// The place of the perf_event controller among the kernel's, which /proc lists in order.
@@ -123,5 +137,17 @@ impl Hierarchy {
             pending.extend(children.map(|child| relative.join(child.file_name())));
         }
         found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_escape_in_a_mount_point_is_undone() {
+        let found = Hierarchy::of_mount(br"none /a\040b\011c\012d\134040 cgroup2 rw 0 0").unwrap();
+        assert_eq!(found.mount, Path::new("/a b\tc\nd\\040"));
+        assert!(Hierarchy::of_mount(b"none /cpu cgroup rw,cpu 0 0").is_none());
     }
 }

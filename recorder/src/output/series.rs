@@ -65,10 +65,9 @@ impl Series {
     pub fn next_name(&mut self) -> PathBuf {
         loop {
             self.last_moment = SystemTime::now().max(self.last_moment + NAME_RESOLUTION);
-            let text = humantime::format_rfc3339_millis(self.last_moment).to_string();
-            let name = self.path.with_added_extension(
-                text.chars().filter(char::is_ascii_digit).take(16).collect::<String>(),
-            );
+            let moment = jiff::Timestamp::try_from(self.last_moment).unwrap_or_default();
+            let name =
+                self.path.with_added_extension(moment.strftime("%Y%m%d%H%M%S%2f").to_string());
             if name.symlink_metadata().is_err() {
                 return name;
             }

@@ -113,16 +113,21 @@ pub async fn accept_all(listener: TcpListener, sockets: SocketTable, site: Site)
     }
 }
 
+/// A filter may be typed into a URL with `<`, `>` and quotes as they are, and curl sends it so.
+/// hyper would refuse the request line without saying why.
+fn escape_comparisons(request_line: &[u8]) -> Vec<u8> {
+    let escape = |&byte: &u8| match byte {
+        b'"' | b'<' | b'>' => format!("%{byte:02X}").into_bytes(),
+        _ => vec![byte],
+    };
+    request_line.iter().flat_map(escape).collect()
+}
+
 /// Reads a request up to the empty line after its headers, or as much of it as is allowed.
 async fn read_head(reader: impl AsyncBufRead + Unpin) -> std::io::Result<Vec<u8>> {
     let (mut head, mut reader) = (Vec::new(), reader.take(MAX_REQUEST_BYTES as u64));
     while head.trim_ascii_start().is_empty() && reader.read_until(b'\n', &mut head).await? > 0 {}
-    // hyper refuses these in a URL without saying why, and a filter that is typed by hand has them.
-    let escaped = |byte| match byte {
-        b'"' | b'<' | b'>' => format!("%{byte:02X}").into_bytes(),
-        _ => vec![byte],
-    };
-    let mut head = Vec::from_iter(head.into_iter().flat_map(escaped));
+    let mut head = escape_comparisons(&head);
     while !head.ends_with(b"\n\r\n")
         && !head.ends_with(b"\n\n")
         && reader.read_until(b'\n', &mut head).await? > 0

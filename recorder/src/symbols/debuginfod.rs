@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::OsStr;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -10,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
-use log::warn;
+use log::{debug, warn};
 
 use crate::format::side_band::BuildId;
+use crate::text::printable;
 
 const CLIENT: &str = "debuginfod-find";
 const URLS_VARIABLE: &str = "DEBUGINFOD_URLS";
@@ -32,7 +32,9 @@ pub struct Debuginfod {
     /// For all requests together.
     time_left: Cell<Duration>,
     answers: RefCell<HashMap<(BuildId, Artifact), Option<PathBuf>>>,
-    has_warned: Cell<bool>,
+    has_fetched: Cell<bool>,
+    /// What the client said of the last request that failed.
+    last_error: RefCell<String>,
 }
 
 impl Debuginfod {
@@ -49,8 +51,13 @@ impl Debuginfod {
                 "--debuginfod needs {CLIENT}; install debuginfod, or elfutils-debuginfod-client"
             )
         })?;
-        let (answers, has_warned) = (RefCell::default(), Cell::new(false));
-        Ok(Self { urls, time_left: time_limit.into(), answers, has_warned })
+        Ok(Self {
+            urls,
+            time_left: time_limit.into(),
+            answers: RefCell::default(),
+            has_fetched: Cell::new(false),
+            last_error: RefCell::default(),
+        })
     }
 
     /// Where the file is now.
@@ -74,11 +81,7 @@ impl Debuginfod {
         command.arg(kind).arg(id.to_string()).args(path).env(URLS_VARIABLE, &self.urls);
         // Either would fill a pipe that is read only at the end.
         command.env_remove("DEBUGINFOD_PROGRESS").env_remove("DEBUGINFOD_VERBOSE");
-        command
-            .env("LC_ALL", "C")
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let (start, mut client) = (Instant::now(), command.spawn().ok()?);
         while matches!(client.try_wait(), Ok(None)) && start.elapsed() < self.time_left.get() {
             std::thread::sleep(POLL_INTERVAL);
@@ -92,13 +95,25 @@ impl Debuginfod {
             );
             return None;
         }
-        let (mut found, mut complaint) = (Vec::new(), String::new());
-        client.stdout.take()?.read_to_end(&mut found).ok()?;
-        client.stderr.take()?.read_to_string(&mut complaint).ok()?;
-        let is_answer = complaint.is_empty() || complaint.contains("No such file");
-        if found.is_empty() && !is_answer && !self.has_warned.replace(true) {
-            warn!("debuginfod at {}: {}; check the address", self.urls, complaint.trim());
+        let output = client.wait_with_output().ok()?;
+        if !output.status.success() {
+            let error = printable(output.stderr.trim_ascii());
+            debug!("debuginfod has no {kind} for {id}: {error}");
+            self.last_error.replace(error.into());
+            return None;
         }
-        (!found.is_empty()).then(|| OsStr::from_bytes(found.trim_ascii_end()).into())
+        self.has_fetched.set(true);
+        Some(OsStr::from_bytes(output.stdout.trim_ascii_end()).into())
+    }
+}
+
+/// The client's exit status does not tell a file that the servers lack from a server that is out of
+/// reach. So its own words are shown if no request at all has succeeded.
+impl Drop for Debuginfod {
+    fn drop(&mut self) {
+        let error = self.last_error.get_mut();
+        if !self.has_fetched.get() && !error.is_empty() {
+            warn!("debuginfod at {} gave no file ({error}); check the address", self.urls);
+        }
     }
 }

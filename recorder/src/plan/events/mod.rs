@@ -18,8 +18,8 @@ use super::options::Rate;
 use crate::format::attr::{self, Attr, Flags};
 use crate::format::tracing::Tracepoint;
 use crate::host::cpus::CpuList;
+use crate::near_misses::nearest;
 use crate::quantity::integer;
-use crate::text::nearest;
 
 /// An event as the user described it, before the recording's options are applied.
 #[derive(Clone, Debug)]

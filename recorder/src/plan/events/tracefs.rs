@@ -15,7 +15,7 @@ use crate::format::events::Event;
 use crate::format::features::Feature;
 use crate::format::tracing::{Preamble, Tracepoint, encode_section};
 use crate::glob::Glob;
-use crate::text::nearest;
+use crate::near_misses::nearest;
 
 pub struct Tracefs {
     root: PathBuf,

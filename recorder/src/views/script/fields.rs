@@ -3,7 +3,7 @@
 use bitflags::bitflags;
 
 use crate::format::attr::{Attr, SampleType, pmu};
-use crate::text::nearest;
+use crate::near_misses::nearest;
 
 bitflags! {
     /// Named as `-F` names them.

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use recorder_tests::servers::Postgres;
 use recorder_tests::sandbox;
+use recorder_tests::servers::Postgres;
 
 use super::{FAULTS, assert_reads_the_same, named_elsewhere, read_elsewhere, shell, without_names};
 

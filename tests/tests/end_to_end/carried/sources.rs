@@ -166,5 +166,9 @@ fn ask_debuginfod(sandbox: &Sandbox) {
     let flags =
         format!("--debuginfod=http://{} --debuginfod-timeout 300ms", silent.local_addr().unwrap());
     sandbox.run(&format!("recorder report {flags}")).succeeds().says(&["used up its time"]);
+    let address = silent.local_addr().unwrap();
+    drop(silent);
+    let refused = sandbox.run(&format!("recorder report --debuginfod=http://{address}"));
+    refused.succeeds().says(&["gave no file", "Connection refused"]);
     sandbox.run("recorder report --debuginfod").exits_with(1).says(&["DEBUGINFOD_URLS"]);
 }
