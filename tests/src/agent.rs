@@ -131,7 +131,7 @@ impl Response {
     #[track_caller]
     pub fn ledger(self) -> [u64; 3] {
         let text = self.inflated();
-        [" samples kept, ", " filtered, ", " lost"].map(|words| {
+        [" sample", " filtered, ", " lost"].map(|words| {
             text.split_once(words).unwrap().0.rsplit(' ').next().unwrap().parse().unwrap()
         })
     }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use super::KernelFilter;
 use crate::format::attr::{Attr, Flags, SampleType, pmu, software};
+use crate::host::privileges::remedy;
 use crate::perf::event::{EventFd, Subject};
 use crate::perf::pieces::Assembler;
 use crate::perf::relayed::Repair;
@@ -75,5 +76,5 @@ pub fn open_stack_outputs(
 fn open_on(samples: &SampleRing, attr: &Attr) -> Result<EventFd> {
     let opened = EventFd::open(attr, Subject::Everyone, samples.ring.cpu, None);
     let writer = opened.and_then(|writer| writer.write_to(&samples.ring.owner).map(|()| writer));
-    writer.context("cannot open a bpf-output event; run it with sudo")
+    writer.with_context(|| format!("cannot open a bpf-output event; {}", remedy("CAP_PERFMON")))
 }

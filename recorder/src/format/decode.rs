@@ -14,6 +14,7 @@ use super::ledger::Ledger;
 use super::note::FORMAT_VERSION;
 use super::record::{Kind, Record};
 use super::sample::Sample;
+use crate::text::counted;
 
 /// Receives a recording in time order.
 pub trait Visitor {
@@ -51,7 +52,7 @@ impl Summary {
     /// Everything that a user should know before trusting what was read.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        let read = format!("{} samples were read", self.sample_records);
+        let read = counted(self.sample_records, "sample was read", "samples were read");
         match (&self.damage, self.ledger.version) {
             (Some(damage), _) => warnings.push(format!("{damage}; {read}")),
             (None, Some(_)) if !self.ledger.finished => warnings.push(format!(
@@ -66,12 +67,16 @@ impl Summary {
             ));
         }
         let skipped = [
-            (self.undecodable_samples, "samples that are cut short or belong to no listed event"),
-            (self.unknown_records(), "records of unknown types"),
-            (self.aux_bytes, "bytes of AUX trace data, which only perf decodes"),
+            (self.undecodable_samples, "sample", "cut short or of no listed event"),
+            (self.unknown_records(), "record", "of unknown type"),
+            (self.aux_bytes, "byte", "of AUX trace data, which only perf decodes"),
         ];
-        let skipped = skipped.into_iter().filter(|(count, _)| *count > 0);
-        warnings.extend(skipped.map(|(count, what)| format!("skipped {count} {what}")));
+        for (count, noun, what) in skipped {
+            if count > 0 {
+                warnings
+                    .push(format!("skipped {} {what}", counted(count, noun, &format!("{noun}s"))));
+            }
+        }
         warnings
     }
 }

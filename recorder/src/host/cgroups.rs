@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::privileges::remedy;
 use crate::format::Pid;
 use crate::near_misses::nearest;
 
@@ -108,8 +109,9 @@ impl Hierarchy {
 
     pub fn open(&self, name: &str) -> Result<OpenCgroup> {
         let path = self.dir(name)?;
-        let dir = File::open(&path)
-            .with_context(|| format!("cannot open the cgroup `{name}`; run it with sudo"))?;
+        let dir = File::open(&path).with_context(|| {
+            format!("cannot open the cgroup `{name}`; {}", remedy("CAP_DAC_READ_SEARCH"))
+        })?;
         Ok(OpenCgroup { path, dir })
     }
 

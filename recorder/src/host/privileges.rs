@@ -18,6 +18,22 @@ pub fn is_capable(capability: CapabilitySet) -> bool {
     effective().intersects(capability | CapabilitySet::SYS_ADMIN)
 }
 
+/// The remedy for a lack of these capabilities. Root can lack them too, and sudo would not help it.
+pub fn remedy(capabilities: &str) -> String {
+    if geteuid().is_root() {
+        format!(
+            "grant {capabilities}, which root can lack in a container or under a security policy"
+        )
+    } else {
+        format!("run it with sudo, or with {capabilities}")
+    }
+}
+
+/// What goes before a command that needs root, in advice to this user.
+pub fn sudo() -> &'static str {
+    if geteuid().is_root() { "" } else { "sudo " }
+}
+
 /// Keeps the programs that the recorder runs from inheriting what was lent to it.
 pub fn withhold_from_children() {
     // It fails only on kernels that have no ambient capabilities.

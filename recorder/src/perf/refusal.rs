@@ -2,17 +2,24 @@
 
 use anyhow::{Error, anyhow};
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, geteuid, getrlimit};
 use rustix::thread::CapabilitySet;
 
 use super::event::Subject;
 use crate::format::attr::{Attr, Flags, SampleType, pmu};
 use crate::host::limits::kernel_setting;
-use crate::host::privileges::is_capable;
+use crate::host::privileges::{is_capable, remedy, sudo};
 use crate::text::byte_size;
 
 /// A later setcap replaces an earlier one, so every remedy grants all that recording needs.
 fn grant() -> String {
+    if geteuid().is_root() {
+        return remedy(if paranoid_level() > 2 {
+            "CAP_SYS_ADMIN"
+        } else {
+            "CAP_BPF and CAP_PERFMON"
+        });
+    }
     let program = std::env::current_exe().unwrap_or_else(|_| "recorder".into());
     let extra = if paranoid_level() > 2 { ",cap_sys_admin" } else { "" };
     format!(
@@ -37,9 +44,7 @@ fn paranoid(what: &str, highest_allowed: i32) -> Option<String> {
     (level > highest_allowed && !is_capable(capability)).then(|| {
         format!(
             "kernel.perf_event_paranoid is {level}, and {what} needs {highest_allowed} or lower, or {}\n  \
-             {}, or lower the setting: sudo sysctl kernel.perf_event_paranoid={highest_allowed}",
-            name,
-            grant()
+             {}, or lower the setting: {}sysctl kernel.perf_event_paranoid={highest_allowed}", name, grant(), sudo()
         )
     })
 }
@@ -99,7 +104,7 @@ fn permission(attr: &Attr, subject: Subject) -> String {
             tid.0,
             grant()
         ),
-        _ => "permission denied: it needs CAP_SYS_ADMIN, or a security policy forbids it; run it with sudo".into(),
+        _ => format!("permission denied; {}", remedy("CAP_SYS_ADMIN")),
     })
 }
 
@@ -109,7 +114,8 @@ pub fn locked_memory(ring_size: &str) -> Error {
     anyhow!(
         "rings of {ring_size} for each CPU exceed the locked memory allowed: {allowance} KiB for each \
          CPU (kernel.perf_event_mlock_kb) and {limit} more (RLIMIT_MEMLOCK)\n  \
-         pass a smaller -m, raise `ulimit -l`, or run it with sudo"
+         pass a smaller -m, raise `ulimit -l`, or {}",
+        remedy("CAP_IPC_LOCK")
     )
 }
 
@@ -120,7 +126,7 @@ pub fn ebpf_privilege(what: &str) -> Error {
 pub fn probe(errno: Errno) -> Error {
     match errno {
         Errno::ACCESS | Errno::PERM => {
-            anyhow!("this kernel wants CAP_SYS_ADMIN for that; run it with sudo")
+            anyhow!("this kernel wants CAP_SYS_ADMIN for that; {}", remedy("that capability"))
         }
         Errno::MFILE | Errno::NFILE => {
             anyhow!("too many open files; raise the limit with `ulimit -n`")

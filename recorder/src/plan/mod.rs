@@ -39,6 +39,7 @@ use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, UserStack, pmu, s
 use crate::host::cgroups::{Hierarchy, OpenCgroup};
 use crate::host::cpus::CpuList;
 use crate::host::limits::kernel_setting;
+use crate::text::counted;
 
 /// Beyond so many descriptors, events on threads do without a copy for each CPU if they can.
 const MAX_DESCRIPTORS_BY_CPU: usize = 1024;
@@ -385,8 +386,9 @@ impl Plan {
         let events = self.events.len();
         ensure!(
             names.len() <= 1 || names.len() == events,
-            "-G lists {} cgroups for {events} events; give one for all, or one for each, empty for none",
-            names.len()
+            "-G lists {} cgroups for {}; give one for all, or one for each, empty for none",
+            names.len(),
+            counted(events as u64, "event", "events")
         );
         for (event, name) in self.events.iter_mut().zip(names.iter().cycle()) {
             if !name.is_empty() {

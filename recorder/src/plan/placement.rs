@@ -14,6 +14,7 @@ use crate::format::attr::Flags;
 use crate::format::tracing::{Tracepoint, counts_time};
 use crate::host::cgroups::Hierarchy;
 use crate::host::kernel_types::pid_namespace;
+use crate::host::privileges;
 
 /// The kernel takes a page of text.
 const MAX_EVENT_FILTER_BYTES: usize = 4000;
@@ -127,7 +128,10 @@ impl Placement {
             {
                 let remedy = match event.tracepoint {
                     Some(_) => "a tracepoint's terms are tested there; use -u, or `sample.pid`",
-                    None if does_without_ebpf => "the kernel needs CAP_BPF to; run it with sudo",
+                    None if does_without_ebpf => &format!(
+                        "the kernel needs CAP_BPF to; {}",
+                        privileges::remedy("CAP_BPF and CAP_PERFMON")
+                    ),
                     None => {
                         "its names may have to be; make it a clause of its own, joined by `&&` or `,`"
                     }

@@ -14,6 +14,7 @@ use crate::format::record::Mode;
 use crate::format::side_band::{BuildId, Comm, Encoder, FileIdentity, Mmap, Task, map_bits};
 use crate::format::{Pid, Tid};
 use crate::host::cgroups::Hierarchy;
+use crate::host::privileges::remedy;
 use crate::host::procfs;
 use crate::host::running_kernel;
 use crate::machine::is_anonymous;
@@ -35,8 +36,9 @@ impl Describer {
     pub fn kernel(&self, encoder: &mut Encoder) {
         let Some((anchor, start)) = running_kernel::text_anchor() else {
             warn!(
-                "the kernel hides its addresses, so its samples will have no symbols; run it with \
-                 sudo, or lower kernel.kptr_restrict and kernel.perf_event_paranoid"
+                "the kernel hides its addresses, so its samples will have no symbols; lower \
+                 kernel.kptr_restrict and kernel.perf_event_paranoid, or {}",
+                remedy("CAP_SYSLOG")
             );
             return;
         };

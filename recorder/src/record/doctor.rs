@@ -10,6 +10,7 @@ use crate::format::attr::{SampleType, UserStack};
 use crate::format::event_name::WAITS;
 use crate::format::sample::Sample;
 use crate::format::{Header, Tid};
+use crate::host::privileges::{remedy, sudo};
 use crate::host::running_kernel;
 use crate::machine::Machine;
 use crate::perf::HostCapabilities;
@@ -132,7 +133,9 @@ fn records_build_ids() -> Result<()> {
 fn sees_kernel_symbols() -> Result<()> {
     ensure!(
         running_kernel::text_anchor().is_some(),
-        "/proc/kallsyms hides its addresses\n  run it with sudo, or: sudo sysctl kernel.kptr_restrict=0 kernel.perf_event_paranoid=1"
+        "/proc/kallsyms hides its addresses\n  {}; or: {}sysctl kernel.kptr_restrict=0 kernel.perf_event_paranoid=1",
+        remedy("CAP_SYSLOG"),
+        sudo()
     );
     Ok(())
 }

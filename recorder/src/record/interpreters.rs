@@ -13,6 +13,7 @@ use recorder_common::interpreter::{Interpreter, WAYS, first_place};
 use crate::bpf::InterpreterTable;
 use crate::format::Pid;
 use crate::format::stack_copy::StackCopies;
+use crate::host::privileges::remedy;
 use crate::host::procfs;
 use crate::interpreter::runtime_with_id;
 use crate::machine::{Machine, MappedInterpreter};
@@ -56,8 +57,8 @@ impl InterpreterRegistry {
             && std::mem::take(&mut self.owes_warning)
         {
             warn!(
-                "{}'s frames come only with the whole stacks that eBPF copies; run it with \
-                 sudo, and without -g, a dump's size, a precise event or a tracepoint",
+                "{}'s frames come only with the whole stacks that eBPF copies; that needs \
+                 CAP_BPF and CAP_PERFMON, and no -g, dump size, precise event or tracepoint",
                 mapped.build.runtime.name()
             );
         }
@@ -120,10 +121,10 @@ impl InterpreterRegistry {
             && !std::mem::replace(&mut self.has_warned_of_access, true)
         {
             warn!(
-                "the {} frames of process {} are out of reach; run it with sudo, or with \
-                 CAP_SYS_PTRACE",
+                "the {} frames of process {} are out of reach; {}",
                 runtime.name(),
-                pid.0
+                pid.0,
+                remedy("CAP_SYS_PTRACE")
             );
         }
     }

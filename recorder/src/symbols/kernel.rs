@@ -14,6 +14,7 @@ use super::image::Image;
 use super::locate::Sources;
 use super::text_tables::Kallsyms;
 use crate::format::side_band::BuildId;
+use crate::host::privileges::remedy;
 use crate::host::running_kernel;
 
 /// The kernel that a recording was made on.
@@ -113,9 +114,10 @@ impl Kernel {
             _ if is_quiet => return None,
             _ if sources.kallsyms.is_some() => "the --kallsyms file has no symbols",
             true if sources.symfs.is_some() => "--symfs has no vmlinux for it",
-            true => {
-                "/proc/kallsyms hides them from this user (kernel.kptr_restrict); run it with sudo"
-            }
+            true => &format!(
+                "/proc/kallsyms hides them (kernel.kptr_restrict); {}",
+                remedy("CAP_SYSLOG")
+            ),
             false => "the running kernel is another build than the recorded one",
         };
         self.warn_once(format!(

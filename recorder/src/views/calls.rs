@@ -8,7 +8,7 @@ use crate::calendar;
 use crate::format::Header;
 use crate::format::calls::{Call, CallFigures, Calls, Ending};
 use crate::format::ledger::{Ledger, sum};
-use crate::text::{printable, short_time};
+use crate::text::{counted, printable, short_time};
 
 const LISTED: usize = 10;
 /// In thousandths, each with its name.
@@ -21,7 +21,7 @@ const ENDINGS: [(&str, &str); Ending::ALL.len()] = [
     ("thrown", "ended by an exception"),
     ("unseen", "ended unseen"),
     ("thread_exited", "ended with their thread"),
-    ("open", "were still open"),
+    ("open", "still open at the end"),
 ];
 
 pub fn ending_key(ending: Ending) -> &'static str {
@@ -47,11 +47,12 @@ fn per_second(figures: &CallFigures) -> f64 {
 /// What the samples were confined to, if they were.
 pub fn confinement(ledger: &Ledger) -> Option<String> {
     let calls = ledger.calls.as_ref().filter(|calls| calls.is_filter)?;
-    let (all, subject) = (calls.figures.calls(), &calls.subject);
+    let all = counted(calls.figures.calls(), "call", "calls");
+    let subject = &calls.subject;
     Some(match calls.threshold_ns {
-        0 => format!("inside {all} calls of {subject}"),
+        0 => format!("inside {all} of {subject}"),
         least => format!(
-            "inside the {} of {all} calls of {subject} that took {} or more",
+            "inside the {} of {all} of {subject} that took {} or more",
             calls.slow,
             short_time(least)
         ),
@@ -62,7 +63,11 @@ pub fn confinement(ledger: &Ledger) -> Option<String> {
 pub fn summary(ledger: &Ledger) -> Vec<String> {
     let Some(calls) = &ledger.calls else { return Vec::new() };
     let (subject, figures) = (printable(calls.subject.as_bytes()), &calls.figures);
-    let mut counts = format!("{} calls, {:.0} a second", figures.calls(), per_second(figures));
+    let mut counts = format!(
+        "{}, {:.0} a second",
+        counted(figures.calls(), "call", "calls"),
+        per_second(figures)
+    );
     if calls.threshold_ns > 0 {
         counts += &format!("; {} took {} or more", calls.slow, short_time(calls.threshold_ns));
     }
@@ -72,8 +77,12 @@ pub fn summary(ledger: &Ledger) -> Vec<String> {
     let unusual = ENDINGS.iter().zip(figures.endings).skip(1).filter(|(_, count)| *count > 0);
     let unusual = unusual.map(|((_, meaning), count)| format!("{count} {meaning}"));
     let cost = figures.cost_ns.checked_div(figures.hits).filter(|&each| each > 0).map(|each| {
-        let (hits, each, percent) = (figures.hits, short_time(each), 100.0 * figures.cost());
-        format!("{hits} probe hits of about {each} cost {percent:.1}% of a CPU")
+        let (hits, each, percent) = (
+            counted(figures.hits, "probe hit", "probe hits"),
+            short_time(each),
+            100.0 * figures.cost(),
+        );
+        format!("{hits} of about {each} cost {percent:.1}% of a CPU")
     });
     let lines = [
         counts,

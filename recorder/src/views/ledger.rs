@@ -12,13 +12,13 @@ use crate::format::filter_changes::FilterChange;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::format::note::{Cut, UndecidedCause};
 use crate::source;
-use crate::text::{printable, seconds};
+use crate::text::{counted, how_often, printable, seconds};
 
 /// For each `Cut`, its JSON key, and its cause and remedy.
 const CUTS: [(&str, &str); Cut::ALL.len()] = [
     (
         "dump_too_small",
-        "at the end of the kernel's stack dump; record with --call-graph dwarf,65528, or with sudo and no size",
+        "at the end of the kernel's stack dump; record with --call-graph dwarf,65528, or with CAP_BPF, CAP_PERFMON and no size",
     ),
     (
         "no_unwind_info",
@@ -47,13 +47,13 @@ const CUTS: [(&str, &str); Cut::ALL.len()] = [
 const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
     (
         "unreadable_binary",
-        "a binary could not be read; leave binaries in place while they are recorded, run it with \
-         sudo, or give a reading command --symfs",
+        "a binary could not be read; leave binaries in place while they are recorded, record with \
+         CAP_SYS_PTRACE, or give a reading command --symfs",
     ),
     (
         "lost_records",
         "the records that describe their process or cgroup were lost or never came; record with a \
-         larger --side-band-pages, and with sudo",
+         larger --side-band-pages, and with CAP_SYS_PTRACE",
     ),
     (
         "cut_stack",
@@ -171,40 +171,49 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
         remarks.push(waits::times(tally));
     }
     if event.attr.role() == SampleRole::Cause {
-        remarks.extend(
-            (tally.filtered > 0)
-                .then(|| format!("{} ended waits that were not kept", tally.filtered)),
-        );
+        remarks.extend((tally.filtered > 0).then(|| {
+            counted(
+                tally.filtered,
+                "ended a wait that was not kept",
+                "ended waits that were not kept",
+            )
+        }));
     } else if tally.filtered_in_userspace > 0 {
         remarks.push(format!(
-            "{} were filtered in the kernel and {} in userspace",
-            tally.filtered_in_kernel(),
+            "{} filtered in the kernel and {} in userspace",
+            counted(tally.filtered_in_kernel(), "was", "were"),
             tally.filtered_in_userspace
         ));
     }
     for (count, (_, why)) in tally.cut_stacks.iter().zip(CUTS).filter(|(count, _)| **count > 0) {
-        remarks.push(format!("{count} stacks were cut short {why}"));
+        remarks.push(format!("{} cut short {why}", counted(*count, "stack was", "stacks were")));
     }
     if tally.overwritten > 0 {
-        remarks.push(format!("{} older samples were overwritten", tally.overwritten));
+        remarks.push(counted(
+            tally.overwritten,
+            "older sample was overwritten",
+            "older samples were overwritten",
+        ));
     }
     if tally.missed_ticks > 0 {
-        remarks.push(format!(
-            "{} timer ticks came too late to be samples of their own",
-            tally.missed_ticks
+        remarks.push(counted(
+            tally.missed_ticks,
+            "timer tick came too late to be a sample of its own",
+            "timer ticks came too late to be samples of their own",
         ));
     }
     remarks.extend(blind_spots(tally).map(|(_, remark)| remark.into()));
-    remarks.extend(tally.unaccounted(event).filter(|&count| count > 0 && !is_excerpt).map(
-        |count| match event.attr.unit() == Unit::Nanoseconds {
-            true => {
-                format!("{} were timed, but the kernel offered no sample for them", seconds(count))
+    if let Some(count @ 1..) = tally.unaccounted(event)
+        && !is_excerpt
+    {
+        let what = match event.attr.unit() {
+            Unit::Nanoseconds => format!("{} were timed", seconds(count)),
+            Unit::Occurrences => {
+                counted(count, "occurrence was counted", "occurrences were counted")
             }
-            false => format!(
-                "{count} occurrences were counted, but the kernel offered no sample for them"
-            ),
-        },
-    ));
+        };
+        remarks.push(format!("{what}, but the kernel offered no sample"));
+    }
     remarks
 }
 
@@ -248,11 +257,10 @@ fn first_filter(tally: &Tally) -> Option<String> {
 }
 
 pub fn filter_text(tally: &Tally) -> Option<String> {
-    let later = match tally.filter_changes {
-        0 => return first_filter(tally),
-        1 => "once".into(),
-        count => format!("{count} times"),
-    };
+    if tally.filter_changes == 0 {
+        return first_filter(tally);
+    }
+    let later = how_often(tally.filter_changes);
     Some(format!("{} (changed {later} since)", first_filter(tally).unwrap_or("none".into())))
 }
 
@@ -264,15 +272,18 @@ pub fn undecided_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
         let fates = [
             (
                 sum(tallies().map(|tally| tally.undecided_kept[cause])),
-                "kept, though they may not match the filter",
+                "kept, without being known to match the filter",
             ),
             (
                 sum(tallies().map(|tally| tally.undecided_dropped[cause])),
-                "left out, though they may match the filter",
+                "left out, without being known to fail the filter",
             ),
         ];
         for (count, fate) in fates.into_iter().filter(|&(count, _)| count > 0) {
-            warnings.push(format!("{count} undecided samples were {fate}: {why}"));
+            warnings.push(format!(
+                "{} {fate}: {why}",
+                counted(count, "undecided sample was", "undecided samples were")
+            ));
         }
     }
     warnings
@@ -297,19 +308,25 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
             sampled_events(header, ledger).filter(|it| it.1.attr.role() == SampleRole::Cause);
         warnings.push(match sum(of_wakers.map(|(.., tally)| tally.lost)) == lost {
             true => format!(
-                "{lost} waits lost their wakers{when}: a ring was full, which a larger -m cures, or \
-                 an interrupt woke them while another stack was being copied, which -g avoids"
+                "{}{when}: a ring was full, which a larger -m cures, or \
+                 an interrupt woke them while another stack was being copied, which -g avoids",
+                counted(lost, "wait lost its waker", "waits lost their wakers")
             ),
             false => format!(
-                "{lost} samples were lost{when}; record with a larger -m, a lower rate or a filter"
+                "{} lost{when}; record with a larger -m, a lower rate or a filter",
+                counted(lost, "sample was", "samples were")
             ),
         });
     }
     if ledger.side_band_lost > 0 {
         warnings.push(format!(
-            "{} mmap, comm, fork or switch records were lost, so some samples may lack names; \
+            "{} lost, so some samples may lack names; \
              record with a larger --side-band-pages, or -m for switches",
-            ledger.side_band_lost
+            counted(
+                ledger.side_band_lost,
+                "mmap, comm, fork or switch record was",
+                "mmap, comm, fork or switch records were"
+            )
         ));
     }
     warnings.extend(source::ALL.iter().flat_map(|source| source.warnings(header, ledger)));
@@ -324,7 +341,10 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
         );
     }
     if throttled > 0 {
-        warnings.push(format!("the kernel paused sampling {throttled} times for going too fast; record at a lower rate"));
+        warnings.push(format!(
+            "the kernel paused sampling {} for going too fast; record at a lower rate",
+            how_often(throttled)
+        ));
     }
     warnings
 }

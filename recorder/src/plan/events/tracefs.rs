@@ -15,6 +15,7 @@ use crate::format::events::Event;
 use crate::format::features::Feature;
 use crate::format::tracing::{Preamble, Tracepoint, encode_section};
 use crate::glob::Glob;
+use crate::host::privileges::remedy;
 use crate::near_misses::nearest;
 
 pub struct Tracefs {
@@ -42,10 +43,8 @@ impl Tracefs {
         if fs::File::open(root.join("events/header_page")).is_ok() {
             return Ok(Self { root: root.into(), _private: None });
         }
-        let mount = mount_privately().context(
-            "tracepoints need tracefs, which is not readable here; run it with sudo, or mount \
-             /sys/kernel/tracing so that you may read it",
-        )?;
+        let mount = mount_privately().with_context(|| format!("tracepoints need tracefs, which is not readable here; mount /sys/kernel/tracing so \
+                 that you may read it, or {}", remedy("CAP_SYS_ADMIN")))?;
         Ok(Self {
             root: format!("/proc/self/fd/{}", mount.as_raw_fd()).into(),
             _private: Some(mount),
@@ -94,8 +93,9 @@ impl Tracefs {
 
     pub fn tracing_data(&self, tracepoints: &[&Tracepoint]) -> Result<Vec<u8>> {
         let read = |name| {
-            read_whole(&self.root.join(name))
-                .with_context(|| format!("cannot read {name} in tracefs; run it with sudo"))
+            read_whole(&self.root.join(name)).with_context(|| {
+                format!("cannot read {name} in tracefs; {}", remedy("CAP_DAC_READ_SEARCH"))
+            })
         };
         let preamble = Preamble {
             page_bytes: rustix::param::page_size() as u32,

@@ -15,10 +15,12 @@ use rustix::process::Resource;
 use super::witness::{Side, Witnesses};
 use super::{Attached, wiring};
 use crate::format::{Pid, Tid};
+use crate::host::privileges::remedy;
 use crate::host::{limits, procfs};
 use crate::plan::options::{Target, Tasks};
 use crate::plan::target::TaskLister;
 use crate::plan::{Plan, Reach, SideBandScope};
+use crate::text::counted;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_micros(100);
@@ -249,7 +251,9 @@ impl Opener<'_> {
         );
         if forbidden > 0 {
             warn!(
-                "left out {forbidden} threads that may not be traced; run it with sudo to include them"
+                "left out {} that may not be traced; {}",
+                counted(forbidden as u64, "thread", "threads"),
+                remedy("CAP_PERFMON")
             );
         }
         Ok(())

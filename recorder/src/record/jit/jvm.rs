@@ -15,6 +15,7 @@ use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use super::sigquit;
 use super::tmp::Tmp;
 use crate::format::Pid;
+use crate::host::privileges::remedy;
 use crate::host::procfs;
 use crate::text::printable;
 
@@ -90,7 +91,9 @@ impl Jvm {
                 self.pid.0
             );
         }
-        self.tmp.create(&trigger).context("cannot write to its /tmp; run recorder with sudo")?;
+        self.tmp.create(&trigger).with_context(|| {
+            format!("cannot write to its /tmp; {}", remedy("CAP_SETUID and CAP_SETGID"))
+        })?;
         self.may_signal = false;
         let signalled = pidfd_send_signal(&process, Signal::QUIT);
         let deadline = Instant::now() + PATIENCE;
@@ -102,7 +105,7 @@ impl Jvm {
             connected = self.connect();
         }
         self.tmp.remove(&self.tmp.path(&trigger));
-        signalled.context("cannot signal it; run recorder with sudo")?;
+        signalled.with_context(|| format!("cannot signal it; {}", remedy("CAP_KILL")))?;
         Ok(connected?)
     }
 

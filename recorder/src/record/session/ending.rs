@@ -6,7 +6,7 @@ use log::warn;
 use super::Session;
 use crate::format::note::{Counter, put_increment};
 use crate::host::cpus::CpuList;
-use crate::host::limits;
+use crate::host::{limits, privileges};
 use crate::plan::{PlannedEvent, Role};
 use crate::queue::{Count, Counts, Job};
 use crate::record::totals::Meters;
@@ -97,7 +97,8 @@ impl Session {
         {
             warn!(
                 "samples took so long that the kernel lowered its highest rate to {now} Hz, for all \
-                 tools; restore it with: sudo sysctl kernel.perf_event_max_sample_rate={before}"
+                 tools; restore it with: {}sysctl kernel.perf_event_max_sample_rate={before}",
+                privileges::sudo()
             );
         }
         self.queue.send(Job::Finish(counts.as_ref().ok().cloned()));

@@ -39,6 +39,7 @@ use crate::plan::{Delivery, Plan, PlannedEvent, Policy, Reach, Role, SideBandSco
 use crate::queue::{Job, Moment, Queue};
 use crate::source::{AttachContext, OpenSource};
 use crate::target::Processes;
+use crate::text::counted;
 
 pub struct Session {
     pub plan: Plan,
@@ -83,8 +84,8 @@ fn announce(plan: &Plan, target: &Target, left_out: &[Pid]) {
     }
     if target.inherit && !left_out.is_empty() {
         warn!(
-            "-p leaves out the {} child processes that were running already; --descendants includes them",
-            left_out.len()
+            "-p leaves out the {} running already; --descendants includes them",
+            counted(left_out.len() as u64, "child process that was", "child processes that were")
         );
     }
 }

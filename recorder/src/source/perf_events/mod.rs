@@ -20,6 +20,7 @@ use crate::plan::capabilities::Capabilities;
 use crate::plan::options::Options;
 use crate::plan::sampling::configure_sampling;
 use crate::plan::{PlannedEvent, Planner};
+use crate::text::counted;
 
 pub struct PerfEvents;
 
@@ -41,9 +42,9 @@ impl Planner for PerfEvents {
     fn explain_rate(&self, event: &PlannedEvent) -> String {
         let attr = &event.spec.attr;
         if attr.has(Flags::FREQ) {
-            format!("{} samples a second", attr.period_or_freq)
+            counted(attr.period_or_freq, "sample a second", "samples a second")
         } else {
-            format!("{} occurrences a sample", attr.period_or_freq)
+            counted(attr.period_or_freq, "occurrence a sample", "occurrences a sample")
         }
     }
 }

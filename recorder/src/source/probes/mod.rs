@@ -34,6 +34,7 @@ use crate::perf::refusal;
 use crate::plan::capabilities::Capabilities;
 use crate::plan::{Plan, PlannedEvent};
 use crate::symbols::sites::Role;
+use crate::text::{counted, how_often};
 
 pub struct Probes;
 
@@ -60,31 +61,35 @@ impl Source for Probes {
 
     fn warnings(&self, _: &Header, ledger: &Ledger) -> Vec<String> {
         let figures = ledger.calls.as_ref().map(|calls| &calls.figures);
-        let counted = [
-            (
-                ledger.probed_late,
-                "times a process or a library got its probes only after it had started, so the calls and \
-                 hits of its first moments are missing; with -a, a binary is probed once for all processes",
-            ),
-            (
-                ledger.unprobed,
-                "times a process or a library could not be probed, so its calls and hits are missing",
-            ),
-            (
-                figures.map_or(0, |it| it.untracked),
-                "calls were not followed, since their threads were too many or in a pid namespace below \
-                 the recorder's; record fewer, or from the host",
-            ),
-            (
-                figures.map_or(0, |it| it.lost_reports),
-                "calls ended too fast to be reported, so some slow ones may not be listed; raise --slower-than",
-            ),
-        ];
-        let counted = counted
-            .into_iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, what)| format!("{count} {what}"));
-        figures.and_then(CallFigures::cost_warning).into_iter().chain(counted).collect()
+        let mut warnings = Vec::from_iter(figures.and_then(CallFigures::cost_warning));
+        if ledger.probed_late > 0 {
+            warnings.push(format!(
+                "{}, a process or a library got its probes only after it had started, so the calls \
+                 and hits of its first moments are missing; with -a, a binary is probed once for all \
+                 processes",
+                how_often(ledger.probed_late)
+            ));
+        }
+        if ledger.unprobed > 0 {
+            warnings.push(format!(
+                "{}, a process or a library could not be probed, so its calls and hits are missing",
+                how_often(ledger.unprobed)
+            ));
+        }
+        if let Some(untracked @ 1..) = figures.map(|figures| figures.untracked) {
+            warnings.push(format!(
+                "{} not followed, since there were too many threads, or some in a pid namespace \
+                 below the recorder's; record fewer, or from the host",
+                counted(untracked, "call was", "calls were")
+            ));
+        }
+        if let Some(lost @ 1..) = figures.map(|figures| figures.lost_reports) {
+            warnings.push(format!(
+                "{} too fast to be reported, so some slow ones may not be listed; raise --slower-than",
+                counted(lost, "call ended", "calls ended")
+            ));
+        }
+        warnings
     }
 }
 

@@ -28,6 +28,7 @@ use crate::format::side_band::{Encoder, KernelSymbol};
 use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
+use crate::host::privileges::remedy;
 use crate::perf::rings::SampleRing;
 use crate::plan::Plan;
 use crate::plan::options::Tasks;
@@ -172,7 +173,8 @@ impl OpenWaits {
         if is_denied && !std::mem::replace(&mut self.has_warned, true) {
             warn!(
                 "the stacks of some threads that were still waiting are cut short, since their \
-                 memory may not be read; run it with sudo, or with CAP_SYS_PTRACE"
+                 memory may not be read; {}",
+                remedy("CAP_SYS_PTRACE")
             );
         }
         Ok(seen)

@@ -180,7 +180,8 @@ impl Searched {
     fn decode(&self, extent: &Range<u64>) -> Result<Body> {
         let code = self.binary.bytes().get(extent.start as usize..extent.end as usize);
         code.and_then(|code| Body::decode(self.architecture, code, extent.start)).context(
-            "its code has data or unknown instructions in it, so a probe could do harm; name one of              its callers",
+            "its code has data or unknown instructions in it, so a probe could do harm; name one of \
+             its callers",
         )
     }
 
@@ -256,7 +257,8 @@ impl Searched {
             return Ok(Vec::new());
         } else if self.binary.is_go() {
             bail!(
-                "Go moves its stacks and its goroutines between threads, so its calls cannot be                  followed; use --filter 'stack == {name}'"
+                "Go moves its stacks and its goroutines between threads, so its calls cannot be \
+                 followed; use --filter 'stack == {name}'"
             );
         }
         let mut bodies: Vec<_> = functions

@@ -9,6 +9,7 @@ use super::{Hits, Row, describe_line};
 use crate::format::Header;
 use crate::profile::histogram::Weight;
 use crate::symbols::{SourceFiles, Symbols};
+use crate::text::counted;
 use crate::text::printable;
 
 const COLUMN_WIDTH: usize = 8;
@@ -28,9 +29,9 @@ pub fn write_text(
     let (columns, dso) = (columns(hits), printable(&symbols.dso(hits.symbol.dso).short_name));
     let describe = |&event: &usize| {
         format!(
-            "{} ({} samples)",
+            "{} ({})",
             printable(header.events[event].name.as_bytes()),
-            hits.totals[event].samples
+            counted(hits.totals[event].samples, "sample", "samples")
         )
     };
     let events: Vec<_> = columns.iter().map(describe).collect();

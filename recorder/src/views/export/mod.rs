@@ -32,7 +32,7 @@ use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::machine::Machine;
 use crate::pipeline::Consumer;
-use crate::text::printable;
+use crate::text::{counted, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -255,8 +255,9 @@ impl Chosen {
         let times =
             if self.has_waits { format!("; {}", waits::times(&self.tally)) } else { String::new() };
         let text = format!(
-            "{}: {kept} samples kept, {filtered} filtered, {lost} lost{others}{times}; {filter}",
-            self.event.name
+            "{}: {} kept, {filtered} filtered, {lost} lost{others}{times}; {filter}",
+            self.event.name,
+            counted(kept, "sample", "samples")
         );
         printable(text.as_bytes()).into()
     }

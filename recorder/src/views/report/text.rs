@@ -13,6 +13,7 @@ use crate::format::event_kind::SampleRole;
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::profile::collect::Profile;
+use crate::text::counted;
 use crate::text::printable;
 use crate::views::{calls, ledger};
 
@@ -193,8 +194,10 @@ fn write_summary(
     let about = if coverage.is_estimate { "about " } else { "" };
     writeln!(
         out,
-        "# The table covers {about}{:.2}% of the event's weight: {} samples were filtered and {} lost\n#",
-        coverage.percent, tally.filtered, tally.lost
+        "# The table covers {about}{:.2}% of the event's weight: {} filtered and {} lost\n#",
+        coverage.percent,
+        counted(tally.filtered, "sample was", "samples were"),
+        tally.lost
     )
 }
 

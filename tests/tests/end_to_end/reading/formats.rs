@@ -127,7 +127,7 @@ fn what_is_unknown_is_skipped_and_counted() {
             [&records["SAMPLE"], &records["UNKNOWN"], &stats["skipped_features"]],
             [2, 2, 1]
         );
-        let notices = ["2 records of unknown types", "200000 bytes of AUX trace"];
+        let notices = ["2 records of unknown type", "200000 bytes of AUX trace"];
         sandbox.run(&format!("recorder report -i {file}")).succeeds().says(&notices);
     }
 }
