@@ -76,14 +76,14 @@ pub fn status(line: &str) {
     }
 }
 
-/// While messages are held they are kept for [`take_held`]. Any that are left are then printed.
+/// While messages are held they are kept for [`take_pinned`]. Any that are left are then printed.
 pub fn hold(held: bool) {
-    let left = take_held().unwrap_or_default();
+    let left = take_pinned().unwrap_or_default();
     *screen() = if held { Screen::Taken(String::new()) } else { Screen::Plain };
     say(&left);
 }
 
-pub fn take_held() -> Option<String> {
+pub fn take_pinned() -> Option<String> {
     let Screen::Taken(held) = &mut *screen() else { return None };
     Some(std::mem::take(held)).filter(|held| !held.is_empty())
 }

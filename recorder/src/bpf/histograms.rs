@@ -25,7 +25,7 @@ const SETTLE: Duration = Duration::from_micros(50);
 impl KernelFilter {
     /// Writes a sample for each cell, and has the kernel go on in the other histograms.
     #[expect(unsafe_code, reason = "memory shared with the kernel")]
-    pub fn harvest(&self, event: &Event, out: &mut BytesMut) {
+    pub fn flush_histograms(&self, event: &Event, out: &mut BytesMut) {
         let Some(memory) = &self.histograms else { return };
         let word = |cpu, offset| state(&self.states, cpu, offset);
         let flip = |cpu| word(cpu, offset_of!(CpuState, half)).fetch_xor(1, Ordering::SeqCst);

@@ -75,14 +75,14 @@ pub enum Frame {
 
 pub struct Framer {
     /// Bytes that were read and are in no block yet.
-    carried: Vec<u8>,
+    embedded: Vec<u8>,
     position: u64,
     big_endian: bool,
 }
 
 impl Framer {
     pub fn new(position: u64, big_endian: bool) -> Self {
-        Self { carried: Vec::new(), position, big_endian }
+        Self { embedded: Vec::new(), position, big_endian }
     }
 
     /// Where in the stream the next record starts.
@@ -91,15 +91,15 @@ impl Framer {
     }
 
     pub fn holds_partial_record(&self) -> bool {
-        !self.carried.is_empty()
+        !self.embedded.is_empty()
     }
 
     /// The next block. Its records' headers are in the host's byte order, their bodies as they came.
     pub fn next(&mut self, input: &mut impl Read, pool: &mut Pool) -> io::Result<Frame> {
         let mut buffer = pool.take();
         let bytes = Rc::make_mut(&mut buffer);
-        let mut filled = self.carried.len();
-        bytes[..filled].copy_from_slice(&self.carried);
+        let mut filled = self.embedded.len();
+        bytes[..filled].copy_from_slice(&self.embedded);
         let extent = loop {
             let extent = self.extent(&mut bytes[..filled]);
             if extent.len > 0 || extent.corrupt {
@@ -112,8 +112,8 @@ impl Framer {
                 Err(error) => return Err(error),
             }
         };
-        self.carried.clear();
-        self.carried.extend_from_slice(&bytes[extent.len..filled]);
+        self.embedded.clear();
+        self.embedded.extend_from_slice(&bytes[extent.len..filled]);
         if extent.len == 0 {
             pool.track(&buffer);
             return Ok(if extent.corrupt { Frame::Corrupt } else { Frame::Dry });
@@ -130,8 +130,8 @@ impl Framer {
         input: &mut impl Read,
         out: &mut impl io::Write,
     ) -> io::Result<bool> {
-        let copied = io::copy(&mut self.carried.as_slice().chain(input).take(len), out)?;
-        self.carried.drain(..self.carried.len().min(copied as usize));
+        let copied = io::copy(&mut self.embedded.as_slice().chain(input).take(len), out)?;
+        self.embedded.drain(..self.embedded.len().min(copied as usize));
         self.position += copied;
         Ok(copied == len)
     }

@@ -236,7 +236,7 @@ impl Machine {
             let mut len = record.bytes().len();
             match record.kind() {
                 Kind::SAMPLE => len *= 1 + record.repeats_in(&records[len..]),
-                Kind::MMAP2 if let Some(edition) = self.hold(header, record) => {
+                Kind::MMAP2 if let Some(edition) = self.pin(header, record) => {
                     set_edition(records, edition);
                 }
                 _ => {}
@@ -245,13 +245,13 @@ impl Machine {
         }
     }
 
-    fn hold(&mut self, header: &Header, record: Record) -> Option<u32> {
+    fn pin(&mut self, header: &Header, record: Record) -> Option<u32> {
         let Some(SideBand::Mmap(map)) = SideBand::parse(record) else { return None };
         (map.mode == Mode::User && map.is_executable()).then_some(())?;
         self.learn_header(header);
         let user = User { pid: map.pid, addresses: map.start..map.start.saturating_add(map.len) };
         let time = header.events.time_of(record).unwrap_or(0);
-        self.symbols.hold(binaries::describe(&map, map.pid, None).0, user, time)
+        self.symbols.pin(binaries::describe(&map, map.pid, None).0, user, time)
     }
 
     fn observe_note(&mut self, record: Record) {

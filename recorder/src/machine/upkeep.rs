@@ -70,7 +70,7 @@ impl Machine {
         self.upkeep.last_sweep = now;
         if let Some(clock) = self.live_clock {
             self.audit(clock, now);
-            self.symbols.release_holds(now, clock.now_ns());
+            self.symbols.release_pins(now, clock.now_ns());
         }
         if std::mem::take(&mut self.upkeep.changes) > 0 {
             self.tasks.forget_unused_comms();

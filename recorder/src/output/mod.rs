@@ -4,11 +4,11 @@ mod draft;
 mod file;
 mod flight;
 mod merger;
-mod namer;
 mod parts;
 mod rewrite;
 mod serializer;
 mod series;
+mod symbolizer;
 #[cfg(test)]
 mod tests;
 pub mod window;
@@ -20,11 +20,11 @@ use anyhow::Result;
 pub use draft::{Destination, Draft, is_stdout};
 pub use file::OutputFile;
 pub use flight::Flight;
-pub use namer::{Depth, Namer, Sieve};
 pub use parts::Parts;
 pub use rewrite::Rewriter;
 pub use serializer::{Forwarder, Serializer};
 pub use series::Series;
+pub use symbolizer::{Depth, Prefilter, Symbolizer};
 
 use crate::format::Header;
 use crate::format::ledger::Ledger;

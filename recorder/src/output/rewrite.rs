@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::{Depth, Destination, Draft, Namer, OutputFile, Serializer, Written};
+use super::{Depth, Destination, Draft, OutputFile, Serializer, Symbolizer, Written};
 use crate::format::attr::{Attr, Flags, SampleType};
 use crate::format::filter_changes::FilterChange;
 use crate::format::note::Note;
@@ -42,7 +42,7 @@ impl Rewriter {
             destination: Some(destination),
             file: None,
             declared_events: 0,
-            serializer: Serializer::new(Vec::new(), None, names.map(Namer::new)),
+            serializer: Serializer::new(Vec::new(), None, names.map(Symbolizer::new)),
             unwinds: names == Some(Depth::Archive),
             filters: filters.to_vec(),
             is_in_place: false,
@@ -122,7 +122,9 @@ impl Rewriter {
         }
         this.draft.publish()?;
         rest.warn();
-        crate::messages::warn_of_each(this.serializer.namer.iter().flat_map(Namer::warnings));
+        crate::messages::warn_of_each(
+            this.serializer.symbolizer.iter().flat_map(Symbolizer::warnings),
+        );
         Ok(written)
     }
 }
@@ -156,6 +158,6 @@ impl Consumer for Rewriter {
     }
 
     fn mappings_changed(&mut self) {
-        self.serializer.namer.iter_mut().for_each(Namer::record);
+        self.serializer.symbolizer.iter_mut().for_each(Symbolizer::record);
     }
 }

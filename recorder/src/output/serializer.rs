@@ -6,7 +6,7 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::merger::Merger;
-use super::{Depth, Namer, Output};
+use super::{Depth, Output, Symbolizer};
 use crate::format::Header;
 use crate::format::attr::Attr;
 use crate::format::ledger::Ledger;
@@ -24,7 +24,7 @@ pub struct Serializer {
     /// For each event whose raw stacks are replaced by call chains, the attr that it is written with.
     pub(super) unwound_attrs: Vec<Option<Attr>>,
     /// Without one, the names that come in go out as they are.
-    pub namer: Option<Namer>,
+    pub symbolizer: Option<Symbolizer>,
     /// With one, the side-band stays behind, but for what the samples need of it.
     pub excerpt: Option<Excerpt>,
     /// How much later than its time a record can come. Round marks are kept that far apart.
@@ -40,12 +40,12 @@ impl Serializer {
     pub fn new(
         unwound_attrs: Vec<Option<Attr>>,
         aggregate: Option<Duration>,
-        namer: Option<Namer>,
+        symbolizer: Option<Symbolizer>,
     ) -> Self {
         Self {
             out: BytesMut::new(),
             unwound_attrs,
-            namer,
+            symbolizer,
             excerpt: None,
             lateness: aggregate
                 .map(|interval| interval + Duration::from_secs(1))
@@ -57,11 +57,11 @@ impl Serializer {
     }
 
     pub fn for_names_only() -> Self {
-        let namer = Some(Namer::new(Depth::Names));
+        let symbolizer = Some(Symbolizer::new(Depth::Names));
         Self {
             writes_only_names: true,
             lateness: Duration::MAX,
-            ..Self::new(Vec::new(), None, namer)
+            ..Self::new(Vec::new(), None, symbolizer)
         }
     }
 
@@ -72,8 +72,8 @@ impl Serializer {
 
     #[inline]
     pub(super) fn sample(&mut self, machine: &mut Machine, sample: &Sample) {
-        if let Some(namer) = &mut self.namer {
-            namer.sample(machine, sample);
+        if let Some(symbolizer) = &mut self.symbolizer {
+            symbolizer.sample(machine, sample);
         }
         if let Some(excerpt) = &mut self.excerpt {
             excerpt.introduce(machine, sample, &mut self.out);
@@ -91,17 +91,17 @@ impl Serializer {
     /// Records that describe the source's layout are left behind, and so is the note of its end,
     /// which has no time and would come before the records that were waiting.
     pub(super) fn record(&mut self, record: Record) {
-        if let Some(namer) = &mut self.namer {
-            namer.record();
+        if let Some(symbolizer) = &mut self.symbolizer {
+            symbolizer.record();
         }
-        let is_carried = match record.kind() {
+        let is_embedded = match record.kind() {
             _ if self.excerpt.is_some() => Ledger::is_told_by(record),
-            Kind::EVENT_TYPE if Note::is_about_names(record) => self.namer.is_none(),
+            Kind::EVENT_TYPE if Note::is_about_names(record) => self.symbolizer.is_none(),
             Kind::EVENT_TYPE => Note::is_note(record) && Note::parse(record) != Some(Note::End),
             Kind::CALLCHAIN_DEFERRED => false,
             kind => kind == Kind::FINISHED_INIT || kind.is_kernel() && kind.name().is_some(),
         };
-        if is_carried && !self.writes_only_names {
+        if is_embedded && !self.writes_only_names {
             self.out.extend_from_slice(record.bytes());
         }
     }
@@ -113,14 +113,14 @@ impl Serializer {
 
     /// Hands on what has gathered.
     pub fn flush(&mut self, output: &mut dyn Output) -> Result<()> {
-        let starts_anew = self.namer.is_some() && output.wants_names_anew();
+        let starts_anew = self.symbolizer.is_some() && output.wants_names_anew();
         if self.merger.is_due() || starts_anew {
             self.put_merged();
         }
         self.put_names_first();
         self.write(output)?;
-        if let Some(namer) = self.namer.as_mut().filter(|_| starts_anew) {
-            namer.start_anew();
+        if let Some(symbolizer) = self.symbolizer.as_mut().filter(|_| starts_anew) {
+            symbolizer.start_anew();
             self.excerpt.iter_mut().for_each(Excerpt::start_anew);
             output.start_names_anew()?;
         }
@@ -129,8 +129,8 @@ impl Serializer {
 
     fn put_names_first(&mut self) {
         let mut notes = BytesMut::new();
-        if let Some(namer) = &mut self.namer {
-            namer.put(&mut notes);
+        if let Some(symbolizer) = &mut self.symbolizer {
+            symbolizer.put(&mut notes);
         }
         if !notes.is_empty() {
             self.out.extend_from_slice(&notes);
@@ -188,12 +188,12 @@ impl Consumer for Forwarder {
     }
 
     fn mappings_changed(&mut self) {
-        self.serializer.namer.iter_mut().for_each(Namer::record);
+        self.serializer.symbolizer.iter_mut().for_each(Symbolizer::record);
     }
 
     fn names_changed(&mut self, dso: DsoId) {
-        if let Some(namer) = &mut self.serializer.namer {
-            namer.names_changed(dso);
+        if let Some(symbolizer) = &mut self.serializer.symbolizer {
+            symbolizer.names_changed(dso);
         }
     }
 }

@@ -33,7 +33,7 @@ use crate::format::sample::Sample;
 use crate::format::{Header, Visitor};
 use crate::machine::Machine;
 use crate::messages::warn_of_each;
-use crate::symbols::{Diligence, DsoId};
+use crate::symbols::{DsoId, JitSearch};
 
 /// How long a failure to read a binary stands, by the recording's clock.
 const RETRY_INTERVAL_NS: u64 = 50_000_000;
@@ -179,7 +179,7 @@ impl<C: Consumer> Pipeline<C> {
         if self.now - self.last_retry >= RETRY_INTERVAL_NS {
             self.last_retry = self.now;
             self.machine.symbols.retry();
-            self.follow_jit_maps(Diligence::AllFiles);
+            self.follow_jit_maps(JitSearch::AllFiles);
         }
         self.recompile_up_to(time);
         self.evict_if_due();
@@ -187,11 +187,11 @@ impl<C: Consumer> Pipeline<C> {
 
     /// Catches up with JIT compilers that are still running. A filter cannot wait for names, so with
     /// one the files that are missing are always looked for.
-    pub fn follow_jit_maps(&mut self, mut diligence: Diligence) {
+    pub fn follow_jit_maps(&mut self, mut search: JitSearch) {
         if self.filter.filters.are_present() {
-            diligence = diligence.max(Diligence::AllFiles);
+            search = search.max(JitSearch::AllFiles);
         }
-        for dso in self.machine.symbols.follow_jit_maps(diligence) {
+        for dso in self.machine.symbols.follow_jit_maps(search) {
             self.filter.filters.forget_code(dso);
             self.consumer.names_changed(dso);
         }

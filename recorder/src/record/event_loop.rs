@@ -176,7 +176,7 @@ impl<'a> Recording<'a> {
             }
             // While the writer is far behind, the histograms keep what they have.
             Timer::FlushHistograms if self.session.queue.is_congested() => {}
-            Timer::FlushHistograms => self.session.harvest()?,
+            Timer::FlushHistograms => self.session.flush_histograms()?,
             Timer::DrainAgain => {}
         }
         Ok(None)

@@ -76,7 +76,7 @@ impl<C: Consumer> Live<C> {
     pub fn tend(&mut self) -> Result<()> {
         self.session.consume_miss_wakeups();
         if self.view.is_urgent {
-            self.session.harvest()?;
+            self.session.flush_histograms()?;
         } else {
             self.session.drain()?;
         }
@@ -88,7 +88,7 @@ impl<C: Consumer> Live<C> {
         self.session.follow_targets();
         self.session.flush_unfinished()?;
         self.session.settle()?;
-        self.session.harvest()?;
+        self.session.flush_histograms()?;
         self.view.work()
     }
 

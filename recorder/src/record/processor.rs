@@ -30,7 +30,7 @@ use crate::pipeline::filter::{Filters, Verdict};
 use crate::pipeline::{self, Consumer, Pass, Pipeline, Undecided};
 use crate::queue::{FilterUpdate, Job, Jobs, Moment};
 use crate::symbols::jit::JitOptions;
-use crate::symbols::{Budget, Diligence};
+use crate::symbols::{Budget, JitSearch};
 
 /// Far longer than the kernel takes from stamping a record to putting it in its ring.
 pub const STAMPING_MARGIN_NS: u64 = 20_000_000;
@@ -112,7 +112,7 @@ impl<C: Consumer> Processor<C> {
         } = config;
         let mut machine = Machine::live_within(clock, Budget::new(binary_budget));
         let filters = Filters::for_each_event(filters);
-        machine.symbols.hold_longer(pinning.unwrap_or_default());
+        machine.symbols.pin_longer(pinning.unwrap_or_default());
         if sweeps_rarely {
             machine.sweep_at_leisure();
         }
@@ -238,7 +238,7 @@ impl<C: Consumer> Processor<C> {
             interpreters.note_stacks(&stacks);
         }
         self.steps.pipeline.unwind.add_stack_copies(stacks);
-        self.steps.pipeline.follow_jit_maps(Diligence::OpenFiles);
+        self.steps.pipeline.follow_jit_maps(JitSearch::OpenFiles);
         self.stream.feed(records, &mut self.steps)
     }
 

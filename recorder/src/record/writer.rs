@@ -19,13 +19,13 @@ use crate::host::sys;
 use crate::machine::{Excerpt, Machine};
 use crate::output::window::{Feed, Window};
 use crate::output::{
-    Depth, Destination, Flight, Forwarder, Namer, Output, OutputFile, Parts, Serializer, Series,
-    Sieve, Written,
+    Depth, Destination, Flight, Forwarder, Output, OutputFile, Parts, Prefilter, Serializer,
+    Series, Symbolizer, Written,
 };
 use crate::plan::Processing;
 use crate::plan::options::{Options, Overwrite, Sampling};
 use crate::queue::{Count, Counts, Job, Jobs};
-use crate::symbols::Diligence;
+use crate::symbols::JitSearch;
 
 /// So much is sieved and written while it is in the CPU's cache.
 const PIECE_BYTES: usize = 320 << 10;
@@ -47,24 +47,25 @@ enum Route {
     /// With nothing to name, unwind, filter or keep track of, ring bytes go straight out.
     Direct(Box<dyn Output>),
     /// With only names to add they do too, and the pipeline gets what passes a sieve.
-    Processed(Box<Processor<Forwarder>>, Option<Box<Sieve>>),
+    Processed(Box<Processor<Forwarder>>, Option<Box<Prefilter>>),
 }
 
 impl Route {
     fn take(&mut self, records: &mut [u8], stacks: StackCopies) -> Result<()> {
-        let (processor, sieve) = match self {
+        let (processor, prefilter) = match self {
             Self::Direct(_) if records.is_empty() => return Ok(()),
             Self::Direct(output) => return output.write(records),
-            Self::Processed(processor, sieve) => (processor, sieve),
+            Self::Processed(processor, prefilter) => (processor, prefilter),
         };
         processor.prescan(records);
-        let Some(sieve) = sieve else { return processor.feed(records, stacks) };
+        let Some(prefilter) = prefilter else { return processor.feed(records, stacks) };
         let (mut rest, mut passed) = (&*records, BytesMut::new());
-        while let len @ 1.. = sieve.pass(&processor.header().events, rest, PIECE_BYTES, &mut passed)
+        while let len @ 1.. =
+            prefilter.pass(&processor.header().events, rest, PIECE_BYTES, &mut passed)
         {
             processor.feed(&passed, StackCopies::default())?;
             // The names must be written before a reader would come to their samples.
-            processor.release(sieve.due)?;
+            processor.release(prefilter.due)?;
             let forwarder = &mut processor.parts().1.consumer;
             forwarder.flush()?;
             // A round without records is for the pipeline alone.
@@ -101,13 +102,12 @@ impl Route {
     /// Writes out the records up to `time`, and the events' own counts at that point.
     fn write_up_to(&mut self, time: u64, counts: &Counts) -> Result<()> {
         if let Self::Processed(processor, _) = self {
-            let diligence =
-                if time == u64::MAX { Diligence::LastChance } else { Diligence::AllFiles };
-            processor.parts().1.follow_jit_maps(diligence);
+            let search = if time == u64::MAX { JitSearch::LastChance } else { JitSearch::AllFiles };
+            processor.parts().1.follow_jit_maps(search);
             processor.release(time)?;
             // Of a large map, only the pages are read that samples and names have asked for by then.
             tend_names(processor, false);
-            processor.parts().1.follow_jit_maps(diligence);
+            processor.parts().1.follow_jit_maps(search);
             if time == u64::MAX {
                 let (header, pipeline) = processor.parts();
                 pipeline.end_samples(header);
@@ -190,11 +190,11 @@ impl Route {
     }
 }
 
-/// See [`Namer::tend`].
+/// See [`Symbolizer::tend`].
 fn tend_names(processor: &mut Processor<Forwarder>, is_last: bool) {
     let pipeline = processor.parts().1;
-    if let Some(namer) = &mut pipeline.consumer.serializer.namer {
-        namer.tend(&pipeline.machine.symbols, is_last);
+    if let Some(symbolizer) = &mut pipeline.consumer.serializer.symbolizer {
+        symbolizer.tend(&pipeline.machine.symbols, is_last);
     }
 }
 
@@ -299,7 +299,7 @@ impl Writer {
                 Processing::Full => Serializer::new(
                     unwound_attrs,
                     aggregate,
-                    names.then(|| Namer::new(Depth::Names)),
+                    names.then(|| Symbolizer::new(Depth::Names)),
                 ),
             };
             serializer.excerpt = first_attr.map(Excerpt::new);

@@ -22,7 +22,7 @@ impl FunctionCode {
 impl Symbols {
     pub fn code_of(&self, symbol: SymbolId) -> Option<FunctionCode> {
         let range = symbol.range();
-        if let Some(code) = self.carried(symbol.dso).and_then(|it| it.code.get(&range)) {
+        if let Some(code) = self.embedded(symbol.dso).and_then(|it| it.code.get(&range)) {
             let bytes = Section::from(code.bytes.clone());
             return Some(FunctionCode { bytes, address: code.address, machine: code.machine });
         }
@@ -46,8 +46,8 @@ impl Symbols {
     pub fn follows_call(&self, place: Place) -> Option<bool> {
         let Some(files) = self.files(place.dso) else {
             let is_compiled = matches!(self.dso(place.dso).description.origin, Origin::Jit(_));
-            let carried = self.carried(place.dso).filter(|_| !is_compiled)?;
-            return Some(!carried.after_no_call.contains(&place.offset));
+            let embedded = self.embedded(place.dso).filter(|_| !is_compiled)?;
+            return Some(!embedded.after_no_call.contains(&place.offset));
         };
         let code = files.binary.bytes().get(..place.offset as usize)?.last_chunk()?;
         Some(files.binary.architecture()?.may_end_with_call(u64::from_le_bytes(*code)))

@@ -17,7 +17,7 @@ const MAX_EXAMINED: usize = 4096;
 
 /// How hard to look for what compilers have written.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Diligence {
+pub enum JitSearch {
     /// Only in the files that are open.
     OpenFiles,
     /// Also for those that were missing or deleted so far, which is dear.
@@ -73,7 +73,7 @@ impl Symbols {
         if let Some(&known) = self.runtimes.get(description) {
             return known;
         }
-        let image = self.held.get(description)?.binary?;
+        let image = self.pinned.get(description)?.binary?;
         let runtime = Runtime::of_image(&image);
         image.release_pages();
         if self.runtimes.len() == MAX_EXAMINED {
@@ -98,27 +98,27 @@ impl Symbols {
         dso.compiler = compiler.clone();
         if (compiler.dump.is_some() || self.jit_options.clock.is_some()) && !self.is_sealed() {
             self.names(id);
-            self.catch_up_with(id, Diligence::AllFiles);
+            self.catch_up_with(id, JitSearch::AllFiles);
         }
     }
 
     /// Reads what running compilers have added. Returns the DSOs whose names have changed.
-    pub fn follow_jit_maps(&mut self, diligence: Diligence) -> Vec<DsoId> {
+    pub fn follow_jit_maps(&mut self, search: JitSearch) -> Vec<DsoId> {
         let mut followed = self.jit_names_read.take();
-        followed.retain(|&id| self.catch_up_with(id, diligence).is_some());
+        followed.retain(|&id| self.catch_up_with(id, search).is_some());
         self.jit_names_read.replace(followed);
         self.renamed.drain().collect()
     }
 
     /// `None` if the names are not loaded.
-    fn catch_up_with(&mut self, id: DsoId, diligence: Diligence) -> Option<()> {
+    fn catch_up_with(&mut self, id: DsoId, search: JitSearch) -> Option<()> {
         let dso = self.dsos.get_mut(&id)?;
         let Origin::Jit(pid) = dso.description.origin else { return None };
         let Names::Jit(mut names) = dso.loaded.names.take()?? else { return None };
         let dso = self.dso(id);
         let finder = JitFiles { symbols: self, dso, pid };
-        let finder = (diligence >= Diligence::AllFiles).then_some(&finder);
-        let has_changed = (diligence == Diligence::LastChance || !names.needs_rest())
+        let finder = (search >= JitSearch::AllFiles).then_some(&finder);
+        let has_changed = (search == JitSearch::LastChance || !names.needs_rest())
             && names.catch_up(&dso.compiler, &self.jit_options, finder);
         self.warn_of_jit_files(dso, &names);
         if has_changed {
@@ -171,7 +171,7 @@ impl Symbols {
     }
 
     pub(super) fn has_jit_names(&self, id: DsoId) -> bool {
-        self.carried(id).is_some()
+        self.embedded(id).is_some()
             || matches!(self.names(id), Some(Names::Jit(names)) if names.were_found())
     }
 

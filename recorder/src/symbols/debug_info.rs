@@ -73,7 +73,7 @@ impl Symbols {
 
     /// Whether a binary's debug information is here, or was where the recording was made.
     pub fn has_had_debug_info(&self, id: DsoId) -> bool {
-        self.carried(id).is_some_and(|it| it.had_debug_info) || self.has_debug_info(id)
+        self.embedded(id).is_some_and(|it| it.had_debug_info) || self.has_debug_info(id)
     }
 
     fn has_debug_info(&self, id: DsoId) -> bool {
@@ -83,18 +83,18 @@ impl Symbols {
 
     /// Whether the binary had inlined functions to show where the recording was made, and not here.
     pub fn has_lost_debug_info(&self, id: DsoId) -> bool {
-        self.carried(id).is_some_and(|it| it.had_debug_info && !it.is_archived)
+        self.embedded(id).is_some_and(|it| it.had_debug_info && !it.is_archived)
             && !self.has_debug_info(id)
     }
 
     /// Whether the recording has the binary's lines, inlined functions and code.
     pub fn is_archived(&self, id: DsoId) -> bool {
-        self.carried(id).is_some_and(|it| it.is_archived)
+        self.embedded(id).is_some_and(|it| it.is_archived)
     }
 
     pub fn line_at(&self, place: Place) -> Option<SourceLine> {
-        let carried = self.carried(place.dso).and_then(|it| it.line_at(place.offset));
-        carried.or_else(|| match self.debug_info_at(place)? {
+        let embedded = self.embedded(place.dso).and_then(|it| it.line_at(place.offset));
+        embedded.or_else(|| match self.debug_info_at(place)? {
             (DebugInfo::Dwarf(dwarf), address) => dwarf.line(address),
             (DebugInfo::Go(table), address) => table.line(address),
         })
@@ -111,7 +111,7 @@ impl Symbols {
 
     /// The same, with their names as the compiler wrote them.
     pub fn raw_scopes_at(&self, place: Place) -> Vec<Scope> {
-        self.carried_scopes_at(place).unwrap_or_else(|| match self.debug_info_at(place) {
+        self.embedded_scopes_at(place).unwrap_or_else(|| match self.debug_info_at(place) {
             Some((DebugInfo::Dwarf(dwarf), address)) => dwarf.scopes(address),
             Some((DebugInfo::Go(table), address)) => table.scopes(address),
             None => Vec::new(),
@@ -119,8 +119,8 @@ impl Symbols {
     }
 
     /// The same, from the recording alone.
-    pub fn carried_scopes_at(&self, place: Place) -> Option<Vec<Scope>> {
-        self.carried(place.dso)?.scopes_at(place.offset)
+    pub fn embedded_scopes_at(&self, place: Place) -> Option<Vec<Scope>> {
+        self.embedded(place.dso)?.scopes_at(place.offset)
     }
 
     /// The offsets at which the functions that `choose` picks by their raw names are inlined. Each

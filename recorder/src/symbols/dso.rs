@@ -4,9 +4,9 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::carried::Carried;
 use super::debug_info::DebugInfo;
 use super::description::Description;
+use super::embedded::Embedded;
 use super::identity::FileVersion;
 use super::image::Image;
 use super::jit::{Compiler, JitNames};
@@ -99,7 +99,7 @@ pub struct Dso {
     pub compiler: Compiler,
     /// By the recording's clock. A note can tell of it before it is mapped.
     pub(super) first_mapped: Option<u64>,
-    pub(super) carried: Option<Box<Carried>>,
+    pub(super) embedded: Option<Box<Embedded>>,
     pub(super) users: RefCell<Vec<User>>,
     /// Of a file without a build id, once it has been read.
     pub(super) version: Cell<Option<FileVersion>>,
@@ -114,7 +114,7 @@ impl Dso {
             description,
             compiler: Compiler::default(),
             first_mapped: None,
-            carried: None,
+            embedded: None,
             users: RefCell::default(),
             version: Cell::new(None),
             was_warned_of: Cell::new(false),

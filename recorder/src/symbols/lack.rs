@@ -20,11 +20,11 @@ pub enum Lack {
 impl Symbols {
     /// `None` if a warning has said it already.
     pub fn lack(&self, id: DsoId) -> Option<Lack> {
-        let (dso, is_carried) = (self.dso(id), self.carried(id).is_some());
+        let (dso, is_embedded) = (self.dso(id), self.embedded(id).is_some());
         Some(match dso.description.origin {
             Origin::File { .. } | Origin::Vdso { .. } => match self.names(id) {
                 None if dso.was_warned_of.get() => return None,
-                None if !is_carried => Lack::Binary,
+                None if !is_embedded => Lack::Binary,
                 _ => Lack::Symbols,
             },
             Origin::Jit(_) if self.has_jit_names(id) => Lack::JitMapEntry,

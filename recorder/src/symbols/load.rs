@@ -49,7 +49,7 @@ impl Symbols {
     fn load_names(&self, id: DsoId) -> Option<Names> {
         let dso = self.dso(id);
         let Description { path, origin, build_id } = &dso.description;
-        let is_carried = self.carried(id).is_some();
+        let is_embedded = self.embedded(id).is_some();
         match *origin {
             Origin::Jit(_) if self.is_sealed() => Some(Names::Jit(self.no_jit_names())),
             Origin::Kernel | Origin::Module { .. } if self.is_sealed() => None,
@@ -59,9 +59,9 @@ impl Symbols {
             }
             // Without a map its code has no names, like that of a stripped binary.
             Origin::Jit(pid) => Some(self.load_jit_names(id, pid)),
-            Origin::Kernel => self.kernel.names(&self.sources, is_carried).map(Names::Table),
+            Origin::Kernel => self.kernel.names(&self.sources, is_embedded).map(Names::Table),
             Origin::Module { start } => (self.kernel)
-                .module_names(&self.sources, &dso.short_name, start, *build_id, is_carried)
+                .module_names(&self.sources, &dso.short_name, start, *build_id, is_embedded)
                 .map(Names::Table),
             Origin::Generated { start, len } => {
                 let mut table = SymbolTable::default();
@@ -166,11 +166,11 @@ impl Symbols {
     fn find_file(&self, dso: &Dso) -> Found {
         // Its own names are right, and another machine's file of that name could only spoil them.
         let is_guess = dso.description.build_id.is_none() && !self.provenance.is_this_host();
-        if is_guess && dso.carried.is_some() && self.sources.symfs.is_none() {
+        if is_guess && dso.embedded.is_some() && self.sources.symfs.is_none() {
             return Found::default();
         }
         let look = || self.with_wanted(dso, |wanted| self.sources.find(wanted, Image::new));
-        let found = self.held.get(&dso.description).unwrap_or_else(look);
+        let found = self.pinned.get(&dso.description).unwrap_or_else(look);
         let Some(version) = found.version.filter(|_| found.binary.is_some()) else { return found };
         let is_same = match dso.version.get() {
             Some(known) => known.may_be(&version),
@@ -205,7 +205,7 @@ impl Symbols {
 
     /// While recording, the ledger tells what that has cost.
     fn warn_of_another_file(&self, dso: &Dso) {
-        if self.provenance.is_live() || dso.carried.is_some() || dso.was_warned_of.replace(true) {
+        if self.provenance.is_live() || dso.embedded.is_some() || dso.was_warned_of.replace(true) {
             return;
         }
         let path = printable(&dso.description.path);

@@ -6,8 +6,8 @@ use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
-use super::carried::{Alias, Carried};
 use super::dso::{Names, Table};
+use super::embedded::{Alias, Embedded};
 use super::jit::Compiled;
 use super::{DsoId, Origin, Place, Symbols, demangle};
 
@@ -26,8 +26,8 @@ pub struct SymbolId {
 enum Name {
     InTable(u32),
     InJitMap(u32),
-    Carried(u32),
-    CarriedJit(u32),
+    Embedded(u32),
+    EmbeddedJit(u32),
 }
 
 impl SymbolId {
@@ -46,8 +46,8 @@ impl SymbolId {
         Self { dso, start, end, name: Name::InTable(index as u32) }
     }
 
-    fn carried(dso: DsoId, (start, alias): (u64, Alias)) -> Self {
-        Self { dso, start, end: alias.end, name: Name::Carried(alias.name) }
+    fn embedded(dso: DsoId, (start, alias): (u64, Alias)) -> Self {
+        Self { dso, start, end: alias.end, name: Name::Embedded(alias.name) }
     }
 
     fn compiled(dso: DsoId, function: &Compiled, name: fn(u32) -> Name) -> Self {
@@ -92,15 +92,15 @@ pub struct Unreadable;
 
 impl Symbols {
     /// `--kallsyms` and `--vmlinux` overrule what is carried of the kernel.
-    pub(super) fn carried(&self, id: DsoId) -> Option<&Carried> {
+    pub(super) fn embedded(&self, id: DsoId) -> Option<&Embedded> {
         let dso = self.dso(id);
         let is_of_kernel = matches!(dso.description.origin, Origin::Kernel | Origin::Module { .. });
-        dso.carried.as_deref().filter(|_| !is_of_kernel || !self.sources.name_the_kernel())
+        dso.embedded.as_deref().filter(|_| !is_of_kernel || !self.sources.name_the_kernel())
     }
 
     pub fn symbol_at(&self, place: Place) -> Option<SymbolId> {
         let Place { dso, offset } = place;
-        if let Some(symbol) = self.carried_symbols_at(place).find(|it| offset < it.end) {
+        if let Some(symbol) = self.embedded_symbols_at(place).find(|it| offset < it.end) {
             return Some(symbol);
         }
         match self.names(dso)? {
@@ -116,8 +116,8 @@ impl Symbols {
     /// its [`Compiled::since`].
     pub fn compiled_at(&self, place: Place) -> Option<(Range<u64>, SymbolId, Option<u64>)> {
         let Place { dso, offset } = place;
-        if let Some((piece, it)) = self.carried(dso).and_then(|it| it.compiled.pieces.at(offset)) {
-            return Some((piece, SymbolId::compiled(dso, it, Name::CarriedJit), it.since));
+        if let Some((piece, it)) = self.embedded(dso).and_then(|it| it.compiled.pieces.at(offset)) {
+            return Some((piece, SymbolId::compiled(dso, it, Name::EmbeddedJit), it.since));
         }
         let Names::Jit(names) = self.names(dso)? else { return None };
         let Some((piece, it)) = names.store.table.pieces.at(offset) else {
@@ -128,14 +128,14 @@ impl Symbols {
     }
 
     /// As [`Self::symbols_at`], from the recording alone.
-    pub fn carried_symbols_at(&self, place: Place) -> impl Iterator<Item = SymbolId> {
+    pub fn embedded_symbols_at(&self, place: Place) -> impl Iterator<Item = SymbolId> {
         let Place { dso, offset } = place;
-        self.carried(dso).into_iter().flat_map(move |carried| {
-            let compiled = carried.compiled.pieces.at(offset);
-            let compiled = compiled.map(|(_, it)| SymbolId::compiled(dso, it, Name::CarriedJit));
-            carried
+        self.embedded(dso).into_iter().flat_map(move |embedded| {
+            let compiled = embedded.compiled.pieces.at(offset);
+            let compiled = compiled.map(|(_, it)| SymbolId::compiled(dso, it, Name::EmbeddedJit));
+            embedded
                 .symbols_at(offset)
-                .map(move |found| SymbolId::carried(dso, found))
+                .map(move |found| SymbolId::embedded(dso, found))
                 .chain(compiled)
         })
     }
@@ -143,9 +143,9 @@ impl Symbols {
     /// The symbols that cover a place and their aliases, from the innermost on. Of those that start
     /// together, the one to be shown comes first.
     pub fn symbols_at(&self, place: Place) -> Result<Vec<SymbolId>, Unreadable> {
-        let carried = Vec::from_iter(self.carried_symbols_at(place));
-        if !carried.is_empty() {
-            return Ok(carried);
+        let embedded = Vec::from_iter(self.embedded_symbols_at(place));
+        if !embedded.is_empty() {
+            return Ok(embedded);
         }
         match self.names(place.dso) {
             Some(Names::Table(table)) => {
@@ -153,19 +153,19 @@ impl Symbols {
                 Ok(indexes.into_iter().map(|it| SymbolId::in_table(place.dso, table, it)).collect())
             }
             Some(Names::Jit(_)) => Ok(self.symbol_at(place).into_iter().collect()),
-            None if self.is_carried_as_nameless(place) => Ok(Vec::new()),
+            None if self.is_embedded_as_nameless(place) => Ok(Vec::new()),
             None => Err(Unreadable),
         }
     }
 
     /// Whether the recording says that the binary had no symbol for a place.
-    pub fn is_carried_as_nameless(&self, place: Place) -> bool {
-        self.carried(place.dso).is_some_and(|it| it.nameless.at(place.offset).is_some())
+    pub fn is_embedded_as_nameless(&self, place: Place) -> bool {
+        self.embedded(place.dso).is_some_and(|it| it.nameless.at(place.offset).is_some())
     }
 
     /// For a place without a symbol, the offsets of its function by the unwind tables.
     pub fn nameless_function_at(&self, place: Place) -> Option<Range<u64>> {
-        match self.carried(place.dso).and_then(|it| it.nameless.at(place.offset)) {
+        match self.embedded(place.dso).and_then(|it| it.nameless.at(place.offset)) {
             Some((_, function)) => function.clone(),
             None => self.files(place.dso)?.cfi().function_at(place.offset),
         }
@@ -173,8 +173,8 @@ impl Symbols {
 
     pub fn raw_name(&self, symbol: SymbolId) -> &[u8] {
         let name = match symbol.name {
-            Name::Carried(at) => self.carried(symbol.dso).map(|it| it.text.get(at)),
-            Name::CarriedJit(at) => self.carried(symbol.dso).map(|it| it.compiled.text.get(at)),
+            Name::Embedded(at) => self.embedded(symbol.dso).map(|it| it.text.get(at)),
+            Name::EmbeddedJit(at) => self.embedded(symbol.dso).map(|it| it.compiled.text.get(at)),
             Name::InTable(at) | Name::InJitMap(at) => match self.names(symbol.dso) {
                 Some(Names::Table(Table { symbols, .. })) => {
                     symbols.entries().get(at as usize).map(|entry| symbols.raw_name(entry))
@@ -191,8 +191,8 @@ impl Symbols {
     }
 
     /// The raw names that the recording carries.
-    pub fn carried_names(&self) -> impl Iterator<Item = &[u8]> {
-        self.dsos().filter_map(|dso| dso.carried.as_deref()).flat_map(Carried::names)
+    pub fn embedded_names(&self) -> impl Iterator<Item = &[u8]> {
+        self.dsos().filter_map(|dso| dso.embedded.as_deref()).flat_map(Embedded::names)
     }
 
     /// Visits the offsets and the raw name of each symbol of a DSO's own table. After a failure,
@@ -225,8 +225,8 @@ impl Symbols {
     /// Fails unless what was found for a place is right for all of its DSO's samples.
     pub fn mark_described(&self, place: Place) -> Result<(), Unreadable> {
         match self.dso(place.dso) {
-            _ if self.carried_symbols_at(place).next().is_some()
-                || self.is_carried_as_nameless(place) =>
+            _ if self.embedded_symbols_at(place).next().is_some()
+                || self.is_embedded_as_nameless(place) =>
             {
                 Ok(())
             }

@@ -4,7 +4,6 @@
 //! process uses any more can be let go.
 
 mod budget;
-mod carried;
 mod code;
 mod compilers;
 mod debug_info;
@@ -15,8 +14,8 @@ pub mod disassemble;
 mod dso;
 mod dwarf;
 mod elf;
+mod embedded;
 mod go_table;
-mod held;
 mod identity;
 pub mod image;
 mod inlined;
@@ -28,6 +27,7 @@ mod load;
 mod locate;
 mod lookup;
 pub mod pieces;
+mod pinned;
 mod plt;
 mod section;
 pub mod sites;
@@ -48,13 +48,12 @@ use log::warn;
 
 pub use budget::Budget;
 pub use code::FunctionCode;
-pub use compilers::Diligence;
+pub use compilers::JitSearch;
 pub use debuginfod::Debuginfod;
 pub use description::{Description, DsoId, Inode, Origin, Place};
 pub use dso::Dso;
 use dso::Loaded;
 pub use dwarf::{Scope, SourceLine};
-use held::Held;
 pub use identity::Provenance;
 use jit::{JitOptions, Reuse};
 use jit_files::Authors;
@@ -62,13 +61,14 @@ use kernel::{Kernel, Vmlinux};
 pub use lack::Lack;
 pub use locate::{Sources, User};
 pub use lookup::{SymbolId, Unreadable};
+use pinned::PinnedBinaries;
 pub use source_files::SourceFiles;
 
 use crate::format::names::{self, Fact};
 use crate::host::procfs;
 
 /// The memory that the names in a recording may take.
-const MAX_CARRIED_BYTES: usize = 512 << 20;
+const MAX_EMBEDDED_BYTES: usize = 512 << 20;
 
 pub struct Symbols {
     sources: Sources,
@@ -84,7 +84,7 @@ pub struct Symbols {
     open: RefCell<VecDeque<DsoId>>,
     /// Since the last look for what is idle.
     newly_opened: Cell<usize>,
-    held: Held,
+    pinned: PinnedBinaries,
     pub jit_options: JitOptions,
     pub jit_budgets: jit::Budgets,
     authors: Authors,
@@ -99,7 +99,7 @@ pub struct Symbols {
     has_warned_of_clock: bool,
     /// For the binaries that were looked at.
     runtimes: HashMap<Description, Option<jit::Runtime>>,
-    carried_bytes: usize,
+    embedded_bytes: usize,
     /// What the DSOs take before anything is read of them.
     description_bytes: usize,
     warnings: Cell<u32>,
@@ -125,7 +125,7 @@ impl Symbols {
             last_id: DsoId::UNKNOWN,
             open: RefCell::default(),
             newly_opened: Cell::new(0),
-            held: Held::default(),
+            pinned: PinnedBinaries::default(),
             jit_options: JitOptions::default(),
             jit_budgets: jit::Budgets::while_reading(),
             authors: Authors::default(),
@@ -135,7 +135,7 @@ impl Symbols {
             reuses: BinaryHeap::new(),
             has_warned_of_clock: false,
             runtimes: HashMap::default(),
-            carried_bytes: 0,
+            embedded_bytes: 0,
             description_bytes: 0,
             warnings: Cell::new(0),
         }
@@ -177,21 +177,21 @@ impl Symbols {
     /// Takes in the body of a note with names. Returns the DSO that they are of.
     pub fn learn_names(&mut self, body: &[u8]) -> Option<DsoId> {
         let (subject, items) =
-            names::parse(body).filter(|_| self.carried_bytes <= MAX_CARRIED_BYTES)?;
+            names::parse(body).filter(|_| self.embedded_bytes <= MAX_EMBEDDED_BYTES)?;
         let description = Description::of_subject(&subject)?;
         let known = self.by_description.get(&description).copied();
         let id = known.unwrap_or_else(|| self.add(description, None));
-        let carried = self.dsos.get_mut(&id)?.carried.get_or_insert_with(|| {
-            self.carried_bytes += size_of::<(Dso, carried::Carried)>() + 3 * subject.path.len();
+        let embedded = self.dsos.get_mut(&id)?.embedded.get_or_insert_with(|| {
+            self.embedded_bytes += size_of::<(Dso, embedded::Embedded)>() + 3 * subject.path.len();
             Box::default()
         });
-        self.carried_bytes += items.map(|(range, fact)| carried.add(range, fact)).sum::<usize>();
-        self.reuses.extend(carried.compiled.reuses.drain(..).map(|reuse| Reverse((reuse, id))));
-        if self.carried_bytes > MAX_CARRIED_BYTES {
+        self.embedded_bytes += items.map(|(range, fact)| embedded.add(range, fact)).sum::<usize>();
+        self.reuses.extend(embedded.compiled.reuses.drain(..).map(|reuse| Reverse((reuse, id))));
+        if self.embedded_bytes > MAX_EMBEDDED_BYTES {
             warn!(
                 "the recording's own names take more than {} MiB, so the rest are left to its \
                  binaries; record in parts with --switch-output",
-                MAX_CARRIED_BYTES >> 20
+                MAX_EMBEDDED_BYTES >> 20
             );
         }
         Some(id)
@@ -199,7 +199,9 @@ impl Symbols {
 
     /// As if the recording carried it. The caller keeps it bounded, with `forget`.
     pub fn state_fact(&mut self, id: DsoId, range: Range<u64>, fact: Fact) -> usize {
-        self.dsos.get_mut(&id).map_or(0, |dso| dso.carried.get_or_insert_default().add(range, fact))
+        self.dsos
+            .get_mut(&id)
+            .map_or(0, |dso| dso.embedded.get_or_insert_default().add(range, fact))
     }
 
     pub fn forget(&mut self, id: DsoId) {
@@ -208,13 +210,13 @@ impl Symbols {
     }
 
     #[inline]
-    pub fn carries_any_names(&self) -> bool {
-        self.carried_bytes > 0
+    pub fn embeds_any_names(&self) -> bool {
+        self.embedded_bytes > 0
     }
 
     /// Whether names were looked for while recording, even if none was found.
     fn had_names_recorded(&self) -> bool {
-        self.carries_any_names() || self.expects_late_names
+        self.embeds_any_names() || self.expects_late_names
     }
 
     /// See [`Sources::is_sealed`].
@@ -263,7 +265,7 @@ impl Symbols {
 
     /// Forgets all other DSOs, but for those whose names the recording will not give again.
     pub fn retain(&mut self, is_mapped: impl Fn(DsoId) -> bool) {
-        self.dsos.retain(|&id, dso| is_mapped(id) || dso.carried.is_some());
+        self.dsos.retain(|&id, dso| is_mapped(id) || dso.embedded.is_some());
         self.by_description.retain(|_, id| self.dsos.contains_key(id));
         self.description_bytes = self.dsos.values().map(|dso| bytes_of(&dso.description)).sum();
         // A dump can claim any time, so their turn may never come.
@@ -310,7 +312,7 @@ impl Symbols {
 
     /// The recording may make that needless.
     pub fn prefetch_kernel(&self) {
-        if !self.carries_any_names() && !self.is_sealed() || self.sources.name_the_kernel() {
+        if !self.embeds_any_names() && !self.is_sealed() || self.sources.name_the_kernel() {
             self.kernel.prefetch(&self.sources);
         }
     }

@@ -53,7 +53,7 @@ impl SourceFiles {
 
     /// Without the space around it. Empty if it cannot be had.
     pub fn text<'a>(&'a mut self, symbols: &'a Symbols, dso: DsoId, line: &SourceLine) -> &'a [u8] {
-        if let Some(text) = symbols.carried(dso).and_then(|it| it.source(line)) {
+        if let Some(text) = symbols.embedded(dso).and_then(|it| it.source(line)) {
             return text;
         }
         if self.bytes > MAX_OPEN_SOURCE_BYTES {

@@ -8,7 +8,7 @@ use crate::format::record::Mode;
 use crate::format::sample::Sample;
 use crate::host::clock::Clock;
 use crate::machine::{Excerpt, Machine};
-use crate::output::{Depth, Forwarder, Namer, Serializer};
+use crate::output::{Depth, Forwarder, Serializer, Symbolizer};
 use crate::pipeline::{Config, Consumer, Pipeline};
 use crate::symbols::Sources;
 use crate::synthetic::{FIRST_PID, FUNCTIONS, MAPPING_BYTES, Script, binary, build};
@@ -53,7 +53,7 @@ impl Rig {
         let (script, window) =
             (Script::default(), Window::new(Size { length: Duration::from_secs(600), bytes }));
         let feed = Feed::new(window.clone(), script.header.clone(), script.out.clone()).unwrap();
-        let mut serializer = Serializer::new(Vec::new(), None, Some(Namer::new(Depth::Names)));
+        let mut serializer = Serializer::new(Vec::new(), None, Some(Symbolizer::new(Depth::Names)));
         serializer.excerpt = Some(Excerpt::new(script.header.events[0].attr));
         let forwarder = Forwarder { serializer, output: Box::new(feed) };
         let stream = || LiveStream::new(script.header.clone());

@@ -129,15 +129,15 @@ impl CodeTests {
 
     /// What holds at a place by the recording's own names, and by `in_binary`, which is what holds
     /// there by the binary if that can be read. `None` if the recording says nothing of the place.
-    pub fn carried_facts(
+    pub fn embedded_facts(
         &self,
         symbols: &Symbols,
         place: Place,
         in_binary: Option<Facts>,
     ) -> Option<Facts> {
-        let mut names = symbols.carried_symbols_at(place).peekable();
+        let mut names = symbols.embedded_symbols_at(place).peekable();
         let is_named = names.peek().is_some();
-        (is_named || symbols.is_carried_as_nameless(place)).then_some(())?;
+        (is_named || symbols.is_embedded_as_nameless(place)).then_some(())?;
         let labels = self.label_tests(symbols, place.dso).into_iter();
         let labels = labels.filter(|(range, _)| range.contains(&place.offset));
         let labels = labels.fold(Facts::NONE, |all, (_, fact)| all | fact);
@@ -148,7 +148,7 @@ impl CodeTests {
         for symbol in names.filter(|symbol| symbol.range().contains(&place.offset)) {
             facts = facts | self.facts_of_function(symbols.raw_name(symbol));
         }
-        let scopes = symbols.carried_scopes_at(place).unwrap_or_default();
+        let scopes = symbols.embedded_scopes_at(place).unwrap_or_default();
         for name in scopes.iter().rev().skip(1).flat_map(|scope| &scope.function) {
             facts = facts | self.facts_of_function(name) & self.stack_tests();
         }

@@ -54,7 +54,7 @@ impl Filters {
 
     pub(in crate::pipeline) fn unseen_inlines_warning(&self, machine: &Machine) -> Option<String> {
         let evaluators = self.evaluators.iter().filter(|evaluator| evaluator.tests_stacks());
-        let dsos = BTreeSet::from_iter(evaluators.flat_map(Evaluator::carried_dsos));
+        let dsos = BTreeSet::from_iter(evaluators.flat_map(Evaluator::embedded_dsos));
         let lost = dsos.into_iter().filter(|&dso| machine.symbols.has_lost_debug_info(dso));
         let names =
             BTreeSet::from_iter(lost.map(|dso| printable(&machine.symbols.dso(dso).short_name)));
@@ -157,7 +157,7 @@ fn offer_names(
             symbols.dsos().for_each(|dso| misses.offer(dso_name(dso, pattern)));
         }
         Predicate::Name(..) => {
-            symbols.carried_names().for_each(|raw| misses.offer(&plainest(raw)));
+            symbols.embedded_names().for_each(|raw| misses.offer(&plainest(raw)));
             for &dso in evaluator.by_dso.keys() {
                 // A binary that has gone since has no names to offer.
                 let _ = symbols.for_each_symbol(dso, |_, raw| {

@@ -127,15 +127,15 @@ impl Session {
 
     /// Empties every ring. A round is never left half done, since the rings that come last would
     /// then starve. Returns whether it ended with a mark.
-    pub(super) fn drain_rings(&mut self, is_harvested: bool) -> Result<bool> {
+    pub(super) fn drain_rings(&mut self, has_flushed_histograms: bool) -> Result<bool> {
         self.drain_side_band()?;
         self.drain_samples()?;
         self.drain_raw_rings();
-        let may_mark = is_harvested || !self.policy.rounds_wait_for_histograms;
+        let may_mark = has_flushed_histograms || !self.policy.rounds_wait_for_histograms;
         if may_mark
             && (std::mem::take(&mut self.rounds.is_open)
                 || self.policy.processing != Processing::None
-                || is_harvested)
+                || has_flushed_histograms)
         {
             put_record(&mut self.queue.batch, Kind::FINISHED_ROUND, 0, |_| {});
             self.queue.end_round();
@@ -145,18 +145,20 @@ impl Session {
         Ok(false)
     }
 
-    fn make_round(&mut self, harvests: bool) -> Result<()> {
+    fn make_round(&mut self, flushes_histograms: bool) -> Result<()> {
         self.recover()?;
         let began = Moment::now(self.clock);
         for source in &mut self.sources {
             source.begin_round(began.monotonic, &mut self.queue);
         }
         for (event, filter) in self.header.events.iter().zip(&self.filters) {
-            if harvests && let Some(filter) = filter {
-                filter.harvest(event, &mut self.queue.batch);
+            if flushes_histograms && let Some(filter) = filter {
+                filter.flush_histograms(event, &mut self.queue.batch);
             }
         }
-        if self.drain_rings(harvests)? && (self.policy.processing != Processing::None || harvests) {
+        if self.drain_rings(flushes_histograms)?
+            && (self.policy.processing != Processing::None || flushes_histograms)
+        {
             self.queue.send(Job::Drained(began));
         }
         Ok(())
@@ -194,7 +196,7 @@ impl Session {
     }
 
     /// Empties the kernel's histograms and every ring, whatever the queue holds.
-    pub fn harvest(&mut self) -> Result<()> {
+    pub fn flush_histograms(&mut self) -> Result<()> {
         self.make_round(true)
     }
 }

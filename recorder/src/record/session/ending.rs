@@ -51,7 +51,7 @@ impl Session {
     pub fn rotate(&mut self) -> Result<()> {
         self.flush_unfinished()?;
         let before = self.read_counts()?;
-        self.harvest()?;
+        self.flush_histograms()?;
         self.read_totals(true)?;
         let time = self.clock.now_ns();
         let bounds = before.into_iter().zip(self.read_counts()?);
@@ -69,7 +69,7 @@ impl Session {
     fn stop(&mut self) -> Result<Counts> {
         let disabled = self.set_enabled(false, |_| true);
         self.sources.iter_mut().for_each(|source| source.stop(&mut self.queue));
-        let stopped = disabled.and(self.harvest());
+        let stopped = disabled.and(self.flush_histograms());
         // A source may hold a record for one round, in case another ring has the rest of it.
         self.drain_raw_rings();
         stopped.and(self.read_totals(true))?;

@@ -146,7 +146,9 @@ impl Rig {
             let (draft, destination) = Draft::prepare(&path).unwrap();
             let output = Box::new(OutputFile::new(path, destination, in_file, None).unwrap());
             let serializer = match is_copied {
-                true => Serializer::new(vec![Some(attr)], None, Some(Namer::new(Depth::Names))),
+                true => {
+                    Serializer::new(vec![Some(attr)], None, Some(Symbolizer::new(Depth::Names)))
+                }
                 false => Serializer::for_names_only(),
             };
             let processor = Box::new(Processor::new(config, Forwarder { serializer, output }));

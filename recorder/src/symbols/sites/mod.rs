@@ -123,13 +123,13 @@ impl Searched {
 
     /// Whether an offset is in code, other than the stubs that lead to other binaries.
     fn is_own_code(&self, offset: u64) -> bool {
-        let holds = |section: object::Section| {
+        let pins = |section: object::Section| {
             let range = section.file_range().map(|(start, len)| start..start.saturating_add(len));
             section.kind() == SectionKind::Text
                 && !section.name().is_ok_and(|name| name.contains("plt"))
                 && range.is_some_and(|range| range.contains(&offset))
         };
-        self.binary.elf().is_some_and(|elf| elf.sections().any(holds))
+        self.binary.elf().is_some_and(|elf| elf.sections().any(pins))
     }
 
     /// The ELF types of the symbols of that very name.

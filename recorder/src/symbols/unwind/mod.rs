@@ -307,5 +307,5 @@ fn is_known_as_entry(symbols: &Symbols, place: Place) -> bool {
     let name = symbols.symbol_at(place).map_or(&[][..], |symbol| symbols.raw_name(symbol));
     name == b"main"
         || go::starts_threads(name)
-        || symbols.carried(place.dso).is_some_and(|it| it.entry_points.contains(&place.offset))
+        || symbols.embedded(place.dso).is_some_and(|it| it.entry_points.contains(&place.offset))
 }

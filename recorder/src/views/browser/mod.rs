@@ -104,7 +104,7 @@ fn interact(
         (Browser::new(source), messages::allows_colour(), true);
     let mut had_event = false;
     while !is_over.load(Ordering::Relaxed) {
-        if let Some(message) = messages::take_held() {
+        if let Some(message) = messages::take_pinned() {
             (browser.notice, is_stale) = (message, true);
         }
         if std::mem::take(&mut is_stale) {

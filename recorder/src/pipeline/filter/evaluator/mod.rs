@@ -20,7 +20,7 @@ use crate::format::sample::{Details, Sample};
 use crate::machine::{CommId, Mapping, ThreadView};
 use crate::symbols::{DsoId, Origin, Place, Symbols};
 
-const MAX_CARRIED_PLACES: usize = 1 << 18;
+const MAX_EMBEDDED_PLACES: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -62,7 +62,7 @@ pub struct Evaluator {
     /// For the binaries that samples fell in and that could be read.
     pub by_dso: HashMap<DsoId, Code>,
     /// For the places that the recording itself names.
-    by_carried_place: HashMap<Place, Facts>,
+    by_embedded_place: HashMap<Place, Facts>,
     /// The tests whose name something in the recording has borne.
     pub(super) borne: Facts,
     /// Set for a sample that the kernel kept while it knew the path of its cgroup. The kernel has
@@ -134,7 +134,7 @@ impl Evaluator {
             code: CodeTests::new(&filter),
             by_comm: HashMap::default(),
             by_dso: HashMap::default(),
-            by_carried_place: HashMap::default(),
+            by_embedded_place: HashMap::default(),
             borne: Facts::NONE,
             kernel_knew_cgroup: false,
             values: Values::default(),
@@ -305,8 +305,8 @@ impl Evaluator {
         };
         let (symbols, offset) =
             (&thread.machine.symbols, mapping.map_or(address, |it| it.place(address).offset));
-        if (symbols.carries_any_names() || is_interpreted(address))
-            && let Some(facts) = self.carried_facts(symbols, Place { dso, offset })
+        if (symbols.embeds_any_names() || is_interpreted(address))
+            && let Some(facts) = self.embedded_facts(symbols, Place { dso, offset })
         {
             return Ok(facts);
         }
@@ -322,25 +322,25 @@ impl Evaluator {
     }
 
     /// The binary adds its inlined functions. A JIT map can add nothing, and may be another process's.
-    fn carried_facts(&mut self, symbols: &Symbols, place: Place) -> Option<Facts> {
-        if let Some(&known) = self.by_carried_place.get(&place) {
+    fn embedded_facts(&mut self, symbols: &Symbols, place: Place) -> Option<Facts> {
+        if let Some(&known) = self.by_embedded_place.get(&place) {
             return Some(known);
         }
         let is_compiled = matches!(symbols.dso(place.dso).description.origin, Origin::Jit(_));
         let code = self.code_of(symbols, place.dso, || {}).filter(|_| !is_compiled);
         let in_binary = code.map(|code| facts_at(&code.ranges, place.offset));
-        let facts = self.code.carried_facts(symbols, place, in_binary)?;
-        if self.by_carried_place.len() == MAX_CARRIED_PLACES {
-            self.by_carried_place.clear();
+        let facts = self.code.embedded_facts(symbols, place, in_binary)?;
+        if self.by_embedded_place.len() == MAX_EMBEDDED_PLACES {
+            self.by_embedded_place.clear();
         }
-        self.by_carried_place.insert(place, facts);
+        self.by_embedded_place.insert(place, facts);
         self.borne = self.borne | facts;
         Some(facts)
     }
 
     /// The binaries that the recording's own names were used for, as far as they are remembered.
-    pub(super) fn carried_dsos(&self) -> impl Iterator<Item = DsoId> {
-        self.by_carried_place.keys().map(|place| place.dso)
+    pub(super) fn embedded_dsos(&self) -> impl Iterator<Item = DsoId> {
+        self.by_embedded_place.keys().map(|place| place.dso)
     }
 }
 

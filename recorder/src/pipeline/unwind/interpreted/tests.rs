@@ -113,5 +113,5 @@ fn ever_new_functions_take_bounded_memory_and_get_their_own_names() {
         let address = functions.address(&mut machine, &Function(Some(name.clone()), "a"), 0);
         assert_eq!(name_of(&mut machine, address.unwrap()), name + " (a)");
     }
-    assert!((400..1000).contains(&machine.symbols.carried_names().count()));
+    assert!((400..1000).contains(&machine.symbols.embedded_names().count()));
 }

@@ -2,8 +2,8 @@
 
 mod archive;
 mod binary;
+mod prefilter;
 mod seen;
-mod sieve;
 #[cfg(test)]
 mod tests;
 
@@ -15,8 +15,8 @@ use foldhash::HashMap;
 
 use archive::Archiver;
 use binary::{Binary, Role};
+pub use prefilter::Prefilter;
 use seen::{Salts, Seen};
-pub use sieve::Sieve;
 
 use crate::format::note::Note;
 use crate::format::record::Mode;
@@ -34,7 +34,7 @@ pub enum Depth {
     Archive,
 }
 
-pub struct Namer {
+pub struct Symbolizer {
     depth: Depth,
     seen: Seen,
     /// Of the latest sample, until another kind of record comes.
@@ -51,7 +51,7 @@ pub struct Namer {
     has_announced_lateness: bool,
 }
 
-impl Namer {
+impl Symbolizer {
     pub fn new(depth: Depth) -> Self {
         Self {
             depth,

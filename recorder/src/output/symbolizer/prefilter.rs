@@ -21,7 +21,7 @@ struct Changes {
     latest: u64,
 }
 
-pub struct Sieve {
+pub struct Prefilter {
     seen: Seen,
     changes: Vec<Changes>,
     /// The process of the latest sample, and when its code or the kernel's last changed.
@@ -34,7 +34,7 @@ pub struct Sieve {
     pub due: u64,
 }
 
-impl Default for Sieve {
+impl Default for Prefilter {
     fn default() -> Self {
         Self {
             seen: Seen::default(),
@@ -52,7 +52,7 @@ fn slot_of(pid: Pid) -> usize {
     pid.0 as usize % PROCESS_SLOTS
 }
 
-impl Sieve {
+impl Prefilter {
     /// Copies to `out` the records that a namer must see, from about `len` bytes at the front of
     /// `records`, and no more than a round, which is all that a failed write should lose. Returns
     /// just how many bytes that was.
@@ -137,11 +137,11 @@ mod tests {
 
     #[test]
     fn an_address_passes_once_for_each_process_role_and_state_of_its_code() {
-        let (mut script, mut sieve) = (Script::default(), Sieve::default());
+        let (mut script, mut prefilter) = (Script::default(), Prefilter::default());
         let mut passes = |script: &mut Script| {
             let (records, mut out) = (script.take(), BytesMut::new());
             assert_eq!(
-                sieve.pass(&script.header.events, &records, usize::MAX, &mut out),
+                prefilter.pass(&script.header.events, &records, usize::MAX, &mut out),
                 records.len()
             );
             Record::all(&out).filter(|record| record.kind() == Kind::SAMPLE).count()

@@ -19,7 +19,7 @@ const FACT_BYTES: usize = 96;
 #[derive(Clone, Copy)]
 pub struct Alias {
     pub end: u64,
-    /// In [`Carried::text`].
+    /// In [`Embedded::text`].
     pub name: u32,
 }
 
@@ -47,7 +47,7 @@ pub struct Code {
 }
 
 #[derive(Default)]
-pub struct Carried {
+pub struct Embedded {
     symbols: BTreeMap<u64, Vec<Alias>>,
     pub text: Text,
     pub compiled: JitTable,
@@ -67,7 +67,7 @@ pub struct Carried {
     pub code: HashMap<Range<u64>, Code>,
 }
 
-impl Carried {
+impl Embedded {
     /// Returns about how much memory that takes.
     pub fn add(&mut self, range: Range<u64>, fact: Fact) -> usize {
         let mut bytes = 0;

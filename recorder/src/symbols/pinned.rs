@@ -22,7 +22,7 @@ const FRESH: Duration = Duration::from_secs(24 * 3600);
 const CHECK_INTERVALS_NS: (u64, u64) = (500_000_000, 4_000_000_000);
 
 /// Times are by the recording's clock.
-struct Hold {
+struct Pin {
     found: Found,
     last_mapped: u64,
     next_check: u64,
@@ -31,41 +31,39 @@ struct Hold {
 }
 
 #[derive(Default)]
-pub struct Held {
-    holds: HashMap<Description, Hold>,
+pub struct PinnedBinaries {
+    pins: HashMap<Description, Pin>,
     copied_bytes: u64,
     /// How much later than its time a sample can come.
     lateness_ns: u64,
 }
 
-impl Held {
+impl PinnedBinaries {
     pub fn get(&self, description: &Description) -> Option<Found> {
-        let found = &self.holds.get(description)?.found;
+        let found = &self.pins.get(description)?.found;
         found.binary.as_ref()?.is_intact().then(|| found.clone())
     }
 
     /// Returns whether it is held.
     fn renew(&mut self, description: &Description, time: u64) -> bool {
-        let is_held = self.get(description).is_some();
-        if let Some(hold) = self.holds.get_mut(description) {
-            hold.last_mapped = hold.last_mapped.max(time);
-            (hold.next_check, hold.left_at) = (hold.last_mapped, None);
+        let is_pinned = self.get(description).is_some();
+        if let Some(pin) = self.pins.get_mut(description) {
+            pin.last_mapped = pin.last_mapped.max(time);
+            (pin.next_check, pin.left_at) = (pin.last_mapped, None);
         }
-        is_held
+        is_pinned
     }
 
     fn add(&mut self, description: Description, found: Found, time: u64) {
         let Some(binary) = &found.binary else { return };
         binary.release_pages();
-        self.holds.insert(
-            description,
-            Hold { found, last_mapped: time, next_check: time, left_at: None },
-        );
+        self.pins
+            .insert(description, Pin { found, last_mapped: time, next_check: time, left_at: None });
         self.count_copies();
     }
 
     fn count_copies(&mut self) {
-        let copies = self.holds.values().filter_map(|it| it.found.binary.as_ref()?.copied_bytes());
+        let copies = self.pins.values().filter_map(|it| it.found.binary.as_ref()?.copied_bytes());
         self.copied_bytes = copies.sum::<usize>() as u64;
     }
 
@@ -92,12 +90,12 @@ fn is_elf(file: &File) -> bool {
 
 impl Symbols {
     pub fn pinned_binary(&self, description: &Description) -> Option<Arc<Image>> {
-        self.held.get(description)?.binary
+        self.pinned.get(description)?.binary
     }
 
     /// Takes hold of the file that `user` mapped at `time`, which is 0 if that was before the
     /// recording. Returns the edition of one that has no build id.
-    pub fn hold(&mut self, mut description: Description, user: User, time: u64) -> Option<u32> {
+    pub fn pin(&mut self, mut description: Description, user: User, time: u64) -> Option<u32> {
         if let Origin::Jit(pid) = description.origin {
             self.authors.remember(pid, time);
         }
@@ -122,8 +120,8 @@ impl Symbols {
             }
             None => None,
         };
-        if !self.held.renew(&description, time) && self.held.holds.len() < MAX_HELD {
-            let read = |file: &File| self.held.read(file, time > 0);
+        if !self.pinned.renew(&description, time) && self.pinned.pins.len() < MAX_HELD {
+            let read = |file: &File| self.pinned.read(file, time > 0);
             let found = match &opened {
                 Some((file, version)) => Found {
                     binary: read(file).map(Arc::new),
@@ -132,32 +130,32 @@ impl Symbols {
                 },
                 None => self.sources.find(&wanted, read),
             };
-            self.held.add(description, found, time);
+            self.pinned.add(description, found, time);
         }
         opened.map(|(_, version)| version.edition())
     }
 
     /// Lets go of those that no process has had since before the samples that are still to come.
     /// All records up to `delivered` have been through, and it is `now`.
-    pub fn release_holds(&mut self, delivered: u64, now: u64) {
-        let Self { held, by_description, dsos, .. } = self;
-        held.holds.retain(|description, hold| {
-            if hold.left_at.is_none() && hold.next_check < delivered {
+    pub fn release_pins(&mut self, delivered: u64, now: u64) {
+        let Self { pinned, by_description, dsos, .. } = self;
+        pinned.pins.retain(|description, pin| {
+            if pin.left_at.is_none() && pin.next_check < delivered {
                 let dso = by_description.get(description).and_then(|id| dsos.get(id));
                 let is_mapped =
                     dso.is_some_and(|dso| dso.users.borrow().iter().any(User::still_maps_a_file));
                 let (least, most) = CHECK_INTERVALS_NS;
-                hold.next_check =
-                    delivered + (delivered.saturating_sub(hold.last_mapped) / 2).clamp(least, most);
-                hold.left_at = (!is_mapped).then_some(now);
+                pin.next_check =
+                    delivered + (delivered.saturating_sub(pin.last_mapped) / 2).clamp(least, most);
+                pin.left_at = (!is_mapped).then_some(now);
             }
-            hold.left_at.is_none_or(|left| delivered <= left.saturating_add(held.lateness_ns))
+            pin.left_at.is_none_or(|left| delivered <= left.saturating_add(pinned.lateness_ns))
         });
-        held.count_copies();
+        pinned.count_copies();
     }
 
     /// Samples that the kernel merges come up to an interval late.
-    pub fn hold_longer(&mut self, lateness: Duration) {
-        self.held.lateness_ns = lateness.as_nanos().try_into().unwrap_or(u64::MAX);
+    pub fn pin_longer(&mut self, lateness: Duration) {
+        self.pinned.lateness_ns = lateness.as_nanos().try_into().unwrap_or(u64::MAX);
     }
 }

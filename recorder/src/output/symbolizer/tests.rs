@@ -51,7 +51,7 @@ impl Rig {
             Series::new(path.clone(), script.header.clone(), script.out.clone(), None, None);
         let (draft, first) = series.start(path).unwrap();
         draft.publish().unwrap();
-        let serializer = Serializer::new(Vec::new(), None, Some(Namer::new(Depth::Names)));
+        let serializer = Serializer::new(Vec::new(), None, Some(Symbolizer::new(Depth::Names)));
         let forwarder = Forwarder { serializer, output: make(first, series) };
         let machine = Machine::live(Clock::REALTIME);
         let pipeline = Pipeline::new(machine, Config::default(), forwarder);
@@ -77,8 +77,8 @@ impl Rig {
     /// Reads the file once the binary is gone.
     fn finish(mut self) -> Vec<String> {
         self.pipeline.machine.symbols.retry();
-        let namer = self.pipeline.consumer.serializer.namer.as_mut().unwrap();
-        namer.tend(&self.pipeline.machine.symbols, true);
+        let symbolizer = self.pipeline.consumer.serializer.symbolizer.as_mut().unwrap();
+        symbolizer.tend(&self.pipeline.machine.symbols, true);
         self.pipeline.consumer.flush().unwrap();
         fs::remove_file(self.app()).unwrap();
         let written = self.pipeline.consumer.output.finish().unwrap();
