@@ -74,7 +74,7 @@ impl OpenWaits {
     /// `index` is that of their event.
     pub fn attach(
         index: usize,
-        mut programs: WaitPrograms,
+        programs: WaitPrograms,
         tracking: &Tracking,
         context: &AttachContext,
     ) -> Result<Self> {
@@ -82,7 +82,6 @@ impl OpenWaits {
         let event = &plan.events[index];
         let mut lister = target.lister(command.map(|(pid, _)| pid));
         let is_command = matches!(target.tasks, Tasks::Command);
-        programs.enrol(&lister.whole_processes(), &lister.single_threads(), is_command)?;
         let layout = |event: usize| Layout {
             event,
             id: events[event].ids[0],
@@ -105,7 +104,9 @@ impl OpenWaits {
             written: Written { lengths, lengths_at, untracked: 0, lost_wakers: 0 },
             has_warned: false,
         };
+        // Enrolling goes by the cgroup, so that is set first.
         waits.plan_changed(plan);
+        waits.programs.enrol(&lister.whole_processes(), &lister.single_threads(), is_command)?;
         Ok(waits)
     }
 
