@@ -1,11 +1,13 @@
-//! Bounds the memory that is made from other users' files, whose sizes are theirs to choose.
+//! Bounds the memory that is allocated for other users' files, whose sizes those users control.
 //!
-//! One user may take half of what the others have left, so nobody can crowd everyone else out.
+//! One user may take half of what the others have left, so nobody can crowd everyone else out. A
+//! binary whose symbols do not fit counts as unreadable, and not as having no symbols.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use foldhash::HashMap;
 
+/// A memory limit that users share. Clones refer to the same pool.
 #[derive(Clone, Debug)]
 pub struct Budget(Arc<Mutex<Pool>>);
 
@@ -13,6 +15,7 @@ pub struct Budget(Arc<Mutex<Pool>>);
 struct Pool {
     limit: usize,
     used: usize,
+    /// Bytes in use, by uid.
     used_by: HashMap<u32, usize>,
     refusals: u64,
 }
@@ -45,7 +48,8 @@ impl Budget {
         Account(Some((self.clone(), user)))
     }
 
-    /// Fails if anything was refused meanwhile. For work that goes on without what it cannot read.
+    /// Runs `work`, and fails if any memory was refused meanwhile. This is for work that would
+    /// otherwise skip what it cannot read, and return an incomplete result.
     pub fn watch<T>(&self, work: impl FnOnce() -> T) -> Result<T, OverBudget> {
         let before = self.pool().refusals;
         let outcome = work();
@@ -60,7 +64,7 @@ impl Default for Budget {
 }
 
 impl Account {
-    /// How much more the user may take.
+    /// How many more bytes the user may lease.
     pub fn room(&self) -> usize {
         let Some((budget, user)) = &self.0 else { return usize::MAX };
         let pool = budget.pool();
@@ -68,7 +72,7 @@ impl Account {
         (pool.limit.saturating_sub(pool.used - own) / 2).saturating_sub(own)
     }
 
-    /// Fails unless there is room for so much, but takes none of it.
+    /// Fails unless there is room for `bytes`. Does not lease them.
     pub fn check(&self, bytes: usize) -> Result<(), OverBudget> {
         if bytes <= self.room() {
             return Ok(());
@@ -92,12 +96,12 @@ impl Account {
 }
 
 impl Lease {
-    /// The most that it could be resized to.
+    /// The largest size that the lease could have within its user's share.
     pub fn ceiling(&self) -> usize {
         self.bytes.saturating_add(self.account.room())
     }
 
-    /// For memory that is taken already, so it does not check.
+    /// Does not check the limit, since it accounts for memory that is already allocated.
     pub fn resize(&mut self, bytes: usize) {
         let before = std::mem::replace(&mut self.bytes, bytes);
         let Some((budget, user)) = &self.account.0 else { return };

@@ -1,4 +1,4 @@
-//! The machine code at a place.
+//! Reads a binary's machine code, from the recording or from the file.
 
 use std::ops::Range;
 
@@ -7,9 +7,9 @@ use super::{DsoId, Origin, Place, SymbolId, Symbols};
 
 pub struct FunctionCode {
     bytes: Section,
-    /// Of its first byte, in its binary.
+    /// The ELF address of the function's first byte.
     pub address: u64,
-    /// As ELF numbers it.
+    /// The ELF `e_machine` value.
     pub machine: u16,
 }
 
@@ -27,7 +27,8 @@ impl Symbols {
             return Some(FunctionCode { bytes, address: code.address, machine: code.machine });
         }
         let addresses = self.addresses(symbol.dso).filter(|it| !it.image.is_stand_in())?;
-        let (address, image) = (addresses.of(range.start)?, addresses.image);
+        let address = addresses.of(range.start)?;
+        let image = addresses.image;
         let start = usize::try_from(image.offset_of(address)?).ok()?;
         let room = image.bytes().len().checked_sub(start)?;
         let len = room.min(range.end.wrapping_sub(range.start) as usize);
@@ -35,18 +36,21 @@ impl Symbols {
         Some(FunctionCode { bytes: Section::InFile(image, start..start + len), address, machine })
     }
 
-    /// False only if the binary is here, and has data at all those offsets.
+    /// False only if the binary can be opened, and none of its executable segments overlaps
+    /// `offsets`.
     pub fn may_hold_code(&self, id: DsoId, offsets: Range<u64>) -> bool {
         let overlaps =
             |(_, code): (u64, Range<u64>)| code.start < offsets.end && offsets.start < code.end;
         self.files(id).is_none_or(|files| files.binary.code_segments().any(overlaps))
     }
 
-    /// Whether the code just before a place may be a call. `None` if that cannot be told.
+    /// Whether the instruction just before a place may be a call. `None` if that is unknown.
     pub fn follows_call(&self, place: Place) -> Option<bool> {
         let Some(files) = self.files(place.dso) else {
-            let is_compiled = matches!(self.dso(place.dso).description.origin, Origin::Jit(_));
-            let embedded = self.embedded(place.dso).filter(|_| !is_compiled)?;
+            if matches!(self.dso(place.dso).description.origin, Origin::Jit(_)) {
+                return None;
+            }
+            let embedded = self.embedded(place.dso)?;
             return Some(!embedded.after_no_call.contains(&place.offset));
         };
         let code = files.binary.bytes().get(..place.offset as usize)?.last_chunk()?;

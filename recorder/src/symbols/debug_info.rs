@@ -1,4 +1,5 @@
-//! From a place to its source line and its inlined functions.
+//! Finds the source line and the inlined functions at a place: in the recording if they are
+//! embedded, or else in DWARF or Go's function table.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,14 +16,16 @@ pub(super) enum DebugInfo {
     Go(Box<GoTable>),
 }
 
-/// The image that gives a DSO's places their addresses.
+/// Converts between the offsets of a DSO's places and the ELF addresses in its image.
 pub(super) struct Addresses {
     pub image: Arc<Image>,
-    /// For the kernel, whose places are addresses already.
+    /// Only for the kernel, whose places are runtime addresses and not file offsets: the runtime
+    /// address minus the address in vmlinux.
     shift: Option<u64>,
 }
 
 impl Addresses {
+    /// The ELF address of a place's offset.
     pub fn of(&self, offset: u64) -> Option<u64> {
         self.shift.map_or_else(|| self.image.address_of(offset), |it| Some(offset.wrapping_sub(it)))
     }
@@ -46,12 +49,13 @@ impl Symbols {
         Some(Addresses { image: Arc::clone(&self.files_or_stand_in(id)?.binary), shift: None })
     }
 
-    /// Whether there is a file with a DSO's code or its debug information.
+    /// Whether a file with the DSO's code or its debug information can be opened.
     pub fn is_here(&self, id: DsoId) -> bool {
         self.addresses(id).is_some()
     }
 
-    fn with_dwarf(&self, id: DsoId, binary: &Arc<Image>) -> Option<Arc<Image>> {
+    /// The image that has the DSO's DWARF: its debug file, or else `binary`.
+    fn image_with_dwarf(&self, id: DsoId, binary: &Arc<Image>) -> Option<Arc<Image>> {
         let debug = self.files_or_stand_in(id).and_then(|files| files.debug.clone());
         debug.into_iter().chain([Arc::clone(binary)]).find(|image| image.has_section(".debug_info"))
     }
@@ -60,9 +64,10 @@ impl Symbols {
         self.with_wanted(self.dso(id), |wanted| self.sources.split_files(wanted))
     }
 
+    /// The debug information of a place's DSO, and the place's ELF address.
     fn debug_info_at(&self, place: Place) -> Option<(&DebugInfo, u64)> {
         let addresses = self.addresses(place.dso)?;
-        let open = || match self.with_dwarf(place.dso, &addresses.image) {
+        let open = || match self.image_with_dwarf(place.dso, &addresses.image) {
             Some(image) => Dwarf::open(&image, &self.sources, self.split_files(place.dso))
                 .map(DebugInfo::Dwarf),
             None => Some(DebugInfo::Go(Box::new(GoTable::find(&addresses.image)?))),
@@ -71,17 +76,18 @@ impl Symbols {
         Some((found.as_ref()?, addresses.of(place.offset)?))
     }
 
-    /// Whether a binary's debug information is here, or was where the recording was made.
+    /// Whether a binary's debug information is available now, or was available while recording.
     pub fn has_had_debug_info(&self, id: DsoId) -> bool {
         self.embedded(id).is_some_and(|it| it.had_debug_info) || self.has_debug_info(id)
     }
 
     fn has_debug_info(&self, id: DsoId) -> bool {
         self.files_or_stand_in(id)
-            .is_some_and(|it| it.binary.is_go() || self.with_dwarf(id, &it.binary).is_some())
+            .is_some_and(|it| it.binary.is_go() || self.image_with_dwarf(id, &it.binary).is_some())
     }
 
-    /// Whether the binary had inlined functions to show where the recording was made, and not here.
+    /// Whether a binary had debug information while recording that is now neither archived in the
+    /// recording nor available on this machine.
     pub fn has_lost_debug_info(&self, id: DsoId) -> bool {
         self.embedded(id).is_some_and(|it| it.had_debug_info && !it.is_archived)
             && !self.has_debug_info(id)
@@ -109,7 +115,7 @@ impl Symbols {
         scopes
     }
 
-    /// The same, with their names as the compiler wrote them.
+    /// Like [`Self::scopes_at`], but the names are not demangled.
     pub fn raw_scopes_at(&self, place: Place) -> Vec<Scope> {
         self.embedded_scopes_at(place).unwrap_or_else(|| match self.debug_info_at(place) {
             Some((DebugInfo::Dwarf(dwarf), address)) => dwarf.scopes(address),
@@ -118,13 +124,13 @@ impl Symbols {
         })
     }
 
-    /// The same, from the recording alone.
+    /// Like [`Self::raw_scopes_at`], but only from what is embedded in the recording.
     pub fn embedded_scopes_at(&self, place: Place) -> Option<Vec<Scope>> {
         self.embedded(place.dso)?.scopes_at(place.offset)
     }
 
-    /// The offsets at which the functions that `choose` picks by their raw names are inlined. Each
-    /// of those names must hold one of `clues`. Nothing stays loaded.
+    /// Finds the ranges of offsets at which certain functions are inlined, as [`inlined::find`]
+    /// does. The debug information that it parses does not stay loaded.
     pub fn inlined<T: Copy>(
         &self,
         id: DsoId,
@@ -132,7 +138,7 @@ impl Symbols {
         choose: impl FnMut(&[u8]) -> Option<T>,
     ) -> Result<Vec<(Range<u64>, T)>, Unreadable> {
         let Some(addresses) = self.addresses(id) else { return Ok(Vec::new()) };
-        let dwarf = self.with_dwarf(id, &addresses.image);
+        let dwarf = self.image_with_dwarf(id, &addresses.image);
         let image = dwarf.as_ref().unwrap_or(&addresses.image);
         let found = self.within_budget(id, || {
             let max_copies = image.account().room() / inlined::BYTES_PER_COPY + 1;

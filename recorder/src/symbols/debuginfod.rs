@@ -1,4 +1,4 @@
-//! Fetches files from debuginfod servers, through elfutils' client, which also keeps them in a cache.
+//! Fetches files from debuginfod servers by running elfutils' client, which also caches them.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::OsStr;
@@ -29,16 +29,17 @@ pub enum Artifact {
 #[derive(Debug)]
 pub struct Debuginfod {
     urls: String,
-    /// For all requests together.
+    /// What remains of the time limit, which all requests share.
     time_left: Cell<Duration>,
+    /// The outcome of each earlier request, so that it is not repeated.
     answers: RefCell<HashMap<(BuildId, Artifact), Option<PathBuf>>>,
     has_fetched: Cell<bool>,
-    /// What the client said of the last request that failed.
+    /// The client's error message for the last request that failed.
     last_error: RefCell<String>,
 }
 
 impl Debuginfod {
-    /// Without `urls`, they are those of the environment.
+    /// If `urls` is `None`, the servers are taken from `DEBUGINFOD_URLS`.
     pub fn new(urls: Option<&str>, time_limit: Duration) -> Result<Self> {
         let urls =
             urls.map_or_else(|| std::env::var(URLS_VARIABLE).unwrap_or_default(), Into::into);
@@ -60,29 +61,34 @@ impl Debuginfod {
         })
     }
 
-    /// Where the file is now.
+    /// Returns the path of the file in the client's cache.
     pub fn fetch(&self, id: BuildId, artifact: Artifact) -> Option<PathBuf> {
         let mut answers = self.answers.borrow_mut();
         if answers.len() == MAX_REMEMBERED {
             answers.clear();
         }
-        let answer = answers.entry((id, artifact)).or_insert_with_key(|(_, it)| self.ask(id, it));
+        let answer =
+            answers.entry((id, artifact)).or_insert_with_key(|(_, it)| self.run_client(id, it));
         answer.clone()
     }
 
-    fn ask(&self, id: BuildId, artifact: &Artifact) -> Option<PathBuf> {
+    fn run_client(&self, id: BuildId, artifact: &Artifact) -> Option<PathBuf> {
+        if self.time_left.get().is_zero() {
+            return None;
+        }
         let (kind, path) = match artifact {
-            _ if self.time_left.get().is_zero() => return None,
             Artifact::Binary => ("executable", None),
             Artifact::DebugFile => ("debuginfo", None),
-            Artifact::Source(path) => ("source", Some(path.starts_with('/').then_some(path)?)),
+            Artifact::Source(path) if path.starts_with('/') => ("source", Some(path)),
+            Artifact::Source(_) => return None,
         };
         let mut command = Command::new(CLIENT);
         command.arg(kind).arg(id.to_string()).args(path).env(URLS_VARIABLE, &self.urls);
-        // Either would fill a pipe that is read only at the end.
+        // Either variable would make the client fill a pipe that is only read after it exits.
         command.env_remove("DEBUGINFOD_PROGRESS").env_remove("DEBUGINFOD_VERBOSE");
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let (start, mut client) = (Instant::now(), command.spawn().ok()?);
+        let start = Instant::now();
+        let mut client = command.spawn().ok()?;
         while matches!(client.try_wait(), Ok(None)) && start.elapsed() < self.time_left.get() {
             std::thread::sleep(POLL_INTERVAL);
         }
@@ -107,8 +113,8 @@ impl Debuginfod {
     }
 }
 
-/// The client's exit status does not tell a file that the servers lack from a server that is out of
-/// reach. So its own words are shown if no request at all has succeeded.
+/// The client's exit status is the same for a missing file and for an unreachable server. So if no
+/// request has succeeded, its error message is shown.
 impl Drop for Debuginfod {
     fn drop(&mut self) {
         let error = self.last_error.get_mut();

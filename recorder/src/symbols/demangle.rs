@@ -1,4 +1,4 @@
-//! Rust and C++ names, as their programmers wrote them.
+//! Demangles Rust and C++ symbol names.
 
 use std::borrow::Cow;
 
@@ -7,6 +7,7 @@ use cpp_demangle::{DemangleOptions, Symbol};
 /// Substitutions can make a short mangled name expand without bound.
 const MAX_DEMANGLED_BYTES: usize = 64 << 10;
 
+/// A string that fails writes once it is longer than [`MAX_DEMANGLED_BYTES`].
 struct Bounded(String);
 
 impl std::fmt::Write for Bounded {
@@ -16,7 +17,7 @@ impl std::fmt::Write for Bounded {
     }
 }
 
-/// The name itself if it is not mangled.
+/// Returns the name unchanged if it is not mangled, or cannot be demangled.
 pub fn demangle(name: &[u8]) -> Cow<'_, [u8]> {
     if !name.starts_with(b"_Z") && !name.starts_with(b"_R") {
         return name.into();
@@ -28,7 +29,7 @@ pub fn demangle(name: &[u8]) -> Cow<'_, [u8]> {
     demangled.map_or(name.into(), |text| (text + suffix).into_bytes().into())
 }
 
-/// A C++ name without its parameters and its return type.
+/// Demangles a C++ name without its parameters and return type. `None` for any other name.
 pub(super) fn without_signature(name: &[u8]) -> Option<String> {
     let options = DemangleOptions::new().no_params().no_return_type();
     let text =
@@ -37,9 +38,10 @@ pub(super) fn without_signature(name: &[u8]) -> Option<String> {
 }
 
 fn rust(name: &str) -> Option<String> {
-    // Legacy names are valid C++ too. The hash tells them apart.
+    // Legacy Rust names are valid C++ names too. Only Rust's have a hash, which starts with `17h`.
     let parsed = rustc_demangle::try_demangle(name).ok()?;
-    let (mut out, has_hash) = (Bounded(String::new()), name.contains("17h"));
+    let has_hash = name.contains("17h");
+    let mut out = Bounded(String::new());
     std::fmt::Write::write_fmt(&mut out, format_args!("{parsed:#}")).ok()?;
     (has_hash || name.starts_with("_R")).then_some(out.0)
 }
@@ -59,7 +61,8 @@ fn with_literal_suffixes(name: &str) -> String {
         ("(long long)", "ll"),
         ("(unsigned long long)", "ull"),
     ];
-    let (mut out, mut rest) = (String::with_capacity(name.len()), name);
+    let mut out = String::with_capacity(name.len());
+    let mut rest = name;
     while let Some(open) = rest.find('(') {
         out += &rest[..open];
         let literal = CASTS.iter().find_map(|&(cast, suffix)| {
@@ -80,7 +83,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_rust_schemes_and_cpp() {
+    fn both_rust_schemes_and_cpp_are_demangled() {
         let cases = [
             ("_ZN4core3fmt5write17h0123456789abcdefE", "core::fmt::write"),
             ("_RNvCs15kBYyAo9fc_7mycrate7example", "mycrate::example"),

@@ -1,21 +1,21 @@
-//! What a recording says of the things that addresses fall in.
+//! How a recording identifies a DSO, and a place in it.
 
 use crate::format::Pid;
 use crate::format::interpreted::Volume;
 use crate::format::names::Subject;
 use crate::format::side_band::BuildId;
 
-/// A binary, or something else that addresses fall in. The id of one that is forgotten is not
-/// given to another.
+/// Identifies a DSO: a binary, or anything else that contains sampled addresses. The id of a
+/// forgotten DSO is not reused, so an outdated id finds nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct DsoId(pub(super) u32);
 
 impl DsoId {
-    /// Where addresses fall that nothing maps.
+    /// The DSO of addresses that no mapping covers.
     pub const UNKNOWN: Self = Self(0);
 }
 
-/// A position in a DSO: an offset into a file, or for anything else an address.
+/// A position in a DSO. `offset` is a file offset, or an address if the DSO is not a file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Place {
     pub dso: DsoId,
@@ -27,10 +27,12 @@ pub struct Inode {
     pub major: u32,
     pub minor: u32,
     pub number: u64,
-    /// See [`crate::format::side_band::FileIdentity::edition`].
+    /// Distinguishes the contents that one inode has had. See
+    /// [`crate::format::side_band::FileIdentity::edition`].
     pub edition: u32,
 }
 
+/// What kind of thing a DSO is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Origin {
     File {
@@ -40,14 +42,15 @@ pub enum Origin {
     Vdso {
         is_64_bit: bool,
     },
+    /// The code that a JIT compiler generated in this process.
     Jit(Pid),
-    /// The functions of an interpreter, in whatever process.
+    /// Interpreted functions. They are shared by all processes.
     Interpreted(Volume),
     Kernel,
     Module {
         start: u64,
     },
-    /// One function that the kernel generated, named as the DSO is.
+    /// One function that the kernel generated. The DSO's path is the function's name.
     Generated {
         start: u64,
         len: u64,
@@ -56,7 +59,7 @@ pub enum Origin {
     Anonymous,
 }
 
-/// What a recording says of a DSO. Mappings with equal descriptions share their symbols.
+/// How a recording identifies a DSO. Mappings with equal descriptions share their symbols.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Description {
     pub path: Vec<u8>,
@@ -65,7 +68,8 @@ pub struct Description {
 }
 
 impl Description {
-    /// As notes refer to it. `None` for what has no names, or has them in the kernel's own records.
+    /// The form in which notes refer to this DSO. `None` if the DSO has no symbols, or if
+    /// the kernel's own records give its symbol.
     pub fn subject(&self) -> Option<Subject<'_>> {
         let (kind, numbers) = match self.origin {
             Origin::File { inode: None } => (1, [0; 3]),
@@ -98,12 +102,12 @@ impl Description {
         Some(Self { path: subject.path.into(), origin, build_id: subject.build_id })
     }
 
-    /// Equal for equal builds of a file, as far as that can be told.
+    /// A key that is equal for the same build of a file, as far as that is known.
     pub fn build(&self) -> (Option<BuildId>, Option<Inode>) {
         (self.build_id, if let Origin::File { inode } = self.origin { inode } else { None })
     }
 
-    /// As reports show it: `libc.so.6`, `[ext4]`.
+    /// The name that reports show, such as `libc.so.6` or `[ext4]`.
     pub(super) fn short_name(&self) -> Vec<u8> {
         let file_name = self
             .path

@@ -1,4 +1,4 @@
-//! Machine code as text: x86 in AT&T syntax, and aarch64.
+//! Disassembles x86 (in AT&T syntax) and aarch64 machine code.
 
 use iced_x86::{DecoderOptions, Formatter, GasFormatter};
 use object::elf;
@@ -19,7 +19,7 @@ pub enum Disassembler {
 }
 
 impl Disassembler {
-    /// For a machine as ELF numbers it.
+    /// `machine` is an ELF `e_machine` value. `None` if that architecture is not supported.
     pub fn new(machine: u16) -> Option<Self> {
         let x86 = |bits| {
             let mut formatter = Box::new(GasFormatter::new());
@@ -39,8 +39,8 @@ impl Disassembler {
         }
     }
 
-    /// The instruction at the front of `code`, which is not empty. What cannot be decoded is shown
-    /// as data.
+    /// Decodes the first instruction of `code`, which must not be empty. Bytes that cannot be
+    /// decoded are shown as data.
     pub fn decode(&mut self, code: &[u8], address: u64) -> Instruction {
         let byte =
             || Instruction { len: 1, text: format!(".byte  {:#04x}", code[0]), target: None };
@@ -89,7 +89,8 @@ fn aarch64(decoder: &InstDecoder, word: &[u8; 4], address: u64) -> Instruction {
         (Some(target), Some((front, _))) => format!("{front}{target:#x}"),
         _ => text,
     };
-    Instruction { len: 4, text, target: target.filter(|_| decoded.opcode != Opcode::ADRP) }
+    let target = if decoded.opcode == Opcode::ADRP { None } else { target };
+    Instruction { len: 4, text, target }
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! One DSO, and what has been read of it. Everything is read on first use and can be let go again.
+//! One DSO, and what has been read of it. Everything is read on first use, and can be freed again.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
@@ -14,12 +14,12 @@ use super::locate::User;
 use super::table::SymbolTable;
 use super::unwind::Cfi;
 
-/// How many of the processes that mapped a binary are remembered as ways to reach it.
-const MAX_USERS: usize = 4;
+/// How many of the processes that mapped a binary are remembered, to open it through /proc.
+const MAX_MAPPERS: usize = 4;
 
 /// A binary and its separate debug file, while they are open.
 pub(super) struct Files {
-    /// See [`Image::into_stand_in`].
+    /// If only the debug file was found, this is that file. See [`Image::into_stand_in`].
     pub binary: Arc<Image>,
     pub debug: Option<Arc<Image>>,
     cfi: OnceCell<Cfi>,
@@ -41,6 +41,7 @@ pub(super) struct Table {
     pub shift: u64,
 }
 
+/// The symbols that were read from a DSO's files, as opposed to those embedded in the recording.
 pub(super) enum Names {
     Table(Table),
     Jit(Box<JitNames>),
@@ -52,23 +53,23 @@ impl From<SymbolTable> for Names {
     }
 }
 
-/// What is held of a DSO.
+/// What has been read from a DSO's files. Replacing it with the default frees all of that.
 #[derive(Default)]
 pub(super) struct Loaded {
     pub files: RefCell<Option<Rc<Files>>>,
-    /// `None` if they could not be read.
+    /// Contains `None` if the symbols could not be read.
     pub names: OnceCell<Option<Names>>,
     pub debug_info: OnceCell<Option<DebugInfo>>,
-    /// Until all this is reset, there is no further attempt.
+    /// Reading failed, and is not tried again until this struct is reset.
     pub has_failed: Cell<bool>,
-    /// See [`super::Symbols::within_budget`].
+    /// The owner of the files had too little memory left. See [`super::Symbols::within_budget`].
     pub is_over_budget: Cell<bool>,
-    /// Since the last look for what is idle.
+    /// Whether the DSO was used since the last [`super::Symbols::close_idle`].
     pub was_used: Cell<bool>,
 }
 
 impl Loaded {
-    pub fn holds_anything(&self) -> bool {
+    pub fn has_anything_loaded(&self) -> bool {
         self.files.borrow().is_some() || self.names.get().is_some()
     }
 
@@ -80,8 +81,12 @@ impl Loaded {
 
     /// Takes the files' pages out of the resident set.
     pub fn release_pages(&self) {
-        self.files.borrow().iter().for_each(|files| files.binary.release_pages());
-        self.table().into_iter().for_each(SymbolTable::release_pages);
+        if let Some(files) = self.files.borrow().as_ref() {
+            files.binary.release_pages();
+        }
+        if let Some(table) = self.table() {
+            table.release_pages();
+        }
     }
 
     fn table(&self) -> Option<&SymbolTable> {
@@ -95,13 +100,15 @@ impl Loaded {
 pub struct Dso {
     pub description: Description,
     pub short_name: Vec<u8>,
-    /// Of JIT code.
+    /// For JIT code, what is known of the compiler that generated it.
     pub compiler: Compiler,
-    /// By the recording's clock. A note can tell of it before it is mapped.
+    /// When the DSO was first mapped, by the recording's clock. `None` if so far only a note has
+    /// mentioned it.
     pub(super) first_mapped: Option<u64>,
     pub(super) embedded: Option<Box<Embedded>>,
-    pub(super) users: RefCell<Vec<User>>,
-    /// Of a file without a build id, once it has been read.
+    /// Processes through which the file may be reachable.
+    pub(super) mappers: RefCell<Vec<User>>,
+    /// For a file without a build id, the version that was read.
     pub(super) version: Cell<Option<FileVersion>>,
     pub(super) was_warned_of: Cell<bool>,
     pub(super) loaded: Loaded,
@@ -115,38 +122,40 @@ impl Dso {
             compiler: Compiler::default(),
             first_mapped: None,
             embedded: None,
-            users: RefCell::default(),
+            mappers: RefCell::default(),
             version: Cell::new(None),
             was_warned_of: Cell::new(false),
             loaded: Loaded::default(),
         }
     }
 
-    pub fn add_user(&self, user: User) {
-        let mut users = self.users.borrow_mut();
-        // The first user may be a long-lived server, and the latest ones are the likeliest to live.
-        match users.iter().position(|known| known.pid == user.pid) {
-            Some(_) if user.addresses.is_empty() => {}
-            Some(known) => users[known] = user,
+    pub fn add_user(&self, mapper: User) {
+        let mut mappers = self.mappers.borrow_mut();
+        // When the list is full, the second entry goes: the first process may be a long-lived
+        // server, and the latest ones are the likeliest to be alive.
+        match mappers.iter().position(|known| known.pid == mapper.pid) {
+            Some(_) if mapper.addresses.is_empty() => {}
+            Some(known) => mappers[known] = mapper,
             None => {
-                if users.len() == MAX_USERS {
-                    users.remove(1);
+                if mappers.len() == MAX_MAPPERS {
+                    mappers.remove(1);
                 }
-                users.push(user);
+                mappers.push(mapper);
             }
         }
     }
 
-    /// Whether what was read of it is what all its mappings showed.
-    pub(super) fn is_right_for_all(&self) -> bool {
+    /// Whether every mapping of the DSO had the version of the file that was read.
+    pub(super) fn is_valid_for_all_mappings(&self) -> bool {
         self.version.get().is_none_or(|version| self.was_mapped_as(&version))
     }
 
+    /// Whether the file already had this version when the DSO was first mapped.
     pub(super) fn was_mapped_as(&self, version: &FileVersion) -> bool {
         version.changed_at <= self.first_mapped.unwrap_or(0)
     }
 
-    /// What was read of it is right for the samples from this time on.
+    /// The time from which samples saw the version of the file that was read.
     pub fn valid_from(&self) -> u64 {
         self.version.get().map_or(0, |version| version.valid_from)
     }

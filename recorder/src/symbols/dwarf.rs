@@ -1,4 +1,5 @@
-//! Source lines and inlined functions. Opening DWARF is costly, so it waits until it is needed.
+//! Reads source lines and inlined functions from DWARF. Opening DWARF is expensive, so it is only
+//! done when first needed.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -12,10 +13,10 @@ use typed_arena::Arena;
 use super::image::Image;
 use super::locate::Sources;
 use super::section::Section;
-use super::split::{Reference, SplitFiles};
+use super::split::{DwoReference, SplitFiles};
 use crate::format::side_band::BuildId;
 
-/// Of the functions that are inlined into each other at one place.
+/// The limit on the depth of inlining at one address.
 const MAX_SCOPES: usize = 1024;
 
 pub type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
@@ -41,6 +42,7 @@ pub struct Scope {
     pub line: Option<SourceLine>,
 }
 
+/// The DWARF sections of one file.
 pub struct DebugFile {
     sections: DwarfSections<Section>,
     endian: RunTimeEndian,
@@ -52,13 +54,13 @@ impl DebugFile {
     }
 
     /// For a `.dwo` file.
-    pub fn part(image: &Arc<Image>) -> Option<Self> {
+    pub fn dwo(image: &Arc<Image>) -> Option<Self> {
         Self::with_names(image, SectionId::dwo_name)
     }
 
     fn with_names(image: &Arc<Image>, name: fn(SectionId) -> Option<&'static str>) -> Option<Self> {
         let load = |id: SectionId| {
-            let name = name(id).filter(|_| is_needed(id));
+            let name = if is_needed(id) { name(id) } else { None };
             Ok::<_, ()>(name.and_then(|name| Section::read(image, name)).unwrap_or_default())
         };
         let is_little = image.elf()?.is_little_endian();
@@ -72,7 +74,7 @@ impl DebugFile {
         self.sections.borrow(|section| EndianSlice::new(section, self.endian))
     }
 
-    /// With what it shares with other binaries.
+    /// Like [`Self::dwarf`], with `shared` as the supplementary file. See [`shared_file`].
     pub fn dwarf_with<'a>(&'a self, shared: Option<&'a Self>) -> gimli::Dwarf<Slice<'a>> {
         let mut dwarf = self.dwarf();
         if let Some(shared) = shared {
@@ -82,17 +84,18 @@ impl DebugFile {
     }
 }
 
-/// A binary's own debug information, what it shares with others, and what was split off.
-struct Files {
+/// The files that hold a binary's DWARF: its own, dwz's supplementary file, and split DWARF.
+struct DwarfFiles {
     own: DebugFile,
     shared: Option<DebugFile>,
     split: SplitFiles,
-    parts: Arena<DebugFile>,
+    /// The `.dwo` files that have been opened.
+    dwo_files: Arena<DebugFile>,
 }
 
 self_cell::self_cell!(
     struct Opened {
-        owner: Files,
+        owner: DwarfFiles,
         #[not_covariant]
         dependent: Parsed,
     }
@@ -100,7 +103,7 @@ self_cell::self_cell!(
 
 pub struct Dwarf(Opened);
 
-/// dwz moves what several binaries share into a file of its own.
+/// Opens the supplementary file, into which dwz moves the DWARF that several binaries share.
 pub(super) fn shared_file(image: &Image, sources: &Sources) -> Option<Arc<Image>> {
     let (path, id) = image.elf()?.gnu_debugaltlink().ok()??;
     let shared = sources.with_build_id(BuildId::new(id)?, [OsStr::from_bytes(path).into()])?;
@@ -111,7 +114,8 @@ pub(super) fn shared_file(image: &Image, sources: &Sources) -> Option<Arc<Image>
 impl Dwarf {
     pub fn open(image: &Arc<Image>, sources: &Sources, split: SplitFiles) -> Option<Self> {
         let shared = shared_file(image, sources).as_ref().and_then(DebugFile::new);
-        let files = Files { own: DebugFile::new(image)?, shared, split, parts: Arena::new() };
+        let files =
+            DwarfFiles { own: DebugFile::new(image)?, shared, split, dwo_files: Arena::new() };
         let opened = Opened::try_new(files, |files| {
             Context::from_dwarf(files.own.dwarf_with(files.shared.as_ref()))
         });
@@ -122,7 +126,7 @@ impl Dwarf {
         self.0.with_dependent(|_, parsed| source_line(parsed.find_location(address).ok()??))
     }
 
-    /// Innermost first, with the names that the compiler gave them.
+    /// The functions that are active at an address, innermost first. Names are not demangled.
     pub fn scopes(&self, address: u64) -> Vec<Scope> {
         self.0.with_dependent(|files, parsed| {
             let mut lookup = parsed.find_frames(address);
@@ -133,9 +137,10 @@ impl Dwarf {
                     LookupResult::Load { load, continuation } => (load, continuation),
                 };
                 let reference =
-                    Reference { id: load.dwo_id, folder: load.comp_dir, name: load.path };
-                let part = files.split.load(&reference, &load.parent, |it| files.parts.alloc(it));
-                lookup = continuation.resume(part.map(Arc::new));
+                    DwoReference { id: load.dwo_id, directory: load.comp_dir, name: load.path };
+                let dwo =
+                    files.split.load(&reference, &load.parent, |it| files.dwo_files.alloc(it));
+                lookup = continuation.resume(dwo.map(Arc::new));
             };
             let scopes = std::iter::from_fn(|| frames.next().ok()?).map(|frame| Scope {
                 function: frame.function.map(|it| super::table::name_at(it.name.slice(), 0).into()),

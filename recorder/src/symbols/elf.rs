@@ -1,5 +1,6 @@
-//! The symbols of an ELF file, addressed by file offset like the mappings that show it.
+//! Builds the symbol table of an ELF file. Symbols are keyed by file offset, as mappings are.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use lzma_rust2::XzReader;
@@ -13,10 +14,11 @@ use super::plt;
 use super::section::{inflate, inflation_limit};
 use super::table::{Binding, Entry, SymbolTable};
 
-/// xz's highest level needs 65 MiB.
+/// The memory limit for the xz decoder. xz's highest level needs 65 MiB.
 const MAX_XZ_KIB: u32 = 80 << 10;
 
-/// What a symbol takes while a table is built: its entry, room to sort, and its page of the file.
+/// The memory that a symbol takes while a table is built: its entry, space for sorting, and its
+/// share of the file's pages.
 const BYTES_PER_SYMBOL: usize = 2 * size_of::<Entry>();
 
 /// `binary` is the file that was mapped, and `debug` its separate debug file.
@@ -44,6 +46,7 @@ pub fn symbols(binary: &Arc<Image>, debug: Option<&Arc<Image>>) -> Result<Symbol
     Ok(table)
 }
 
+/// The number of symbols in `.symtab` or `.dynsym`, depending on the section type `kind`.
 fn count(image: &Image, kind: u32) -> usize {
     match (image.elf(), kind) {
         (Some(object::File::Elf32(file)), elf::SHT_SYMTAB) => file.elf_symbol_table().len(),
@@ -57,14 +60,19 @@ fn count(image: &Image, kind: u32) -> usize {
 fn add_go_functions(table: &mut SymbolTable, binary: &Arc<Image>, go: &GoTable) {
     let strings = table.add_strings(binary, go.names());
     let entries = go.functions().filter(|it| !it.addresses.is_empty()).filter_map(|function| {
-        let (start, end) = (function.addresses.start, function.addresses.end);
-        let (len, name_offset, binding) = (end - start, function.name, Binding::Global);
-        Some(Entry { start: binary.offset_of(start)?, len, strings, name_offset, binding })
+        let Range { start, end } = function.addresses;
+        Some(Entry {
+            start: binary.offset_of(start)?,
+            len: end - start,
+            strings,
+            name_offset: function.name,
+            binding: Binding::Global,
+        })
     });
     table.extend(entries.collect());
 }
 
-/// The symbols of a kernel image, by their addresses.
+/// The symbols of a kernel image, keyed by address.
 pub fn kernel_symbols(vmlinux: &Arc<Image>) -> SymbolTable {
     let mut table = SymbolTable::default();
     add_table(&mut table, vmlinux, elf::SHT_SYMTAB, &Some);
@@ -76,23 +84,25 @@ pub fn kernel_symbols(vmlinux: &Arc<Image>) -> SymbolTable {
 fn mini_debug_info(binary: &Image) -> Result<Option<Image>, OverBudget> {
     let section = || binary.elf()?.section_by_name(".gnu_debugdata")?.data().ok();
     let Some(compressed) = section() else { return Ok(None) };
-    // The decoder's dictionary can grow as large as what comes out of it.
-    let (limit, room) = (inflation_limit(compressed), binary.account().room() as u64 / 2);
+    let limit = inflation_limit(compressed);
+    // The decoder's dictionary can grow as large as its output, so the output gets half the room.
+    let room = binary.account().room() as u64 / 2;
     let decoder = XzReader::new_mem_limit(compressed, false, MAX_XZ_KIB);
     let Some(bytes) = inflate(decoder, limit.min(room)) else { return Ok(None) };
     binary.account().check(2 * bytes.len())?;
-    Ok((bytes.len() as u64 <= limit).then(|| Image::from_bytes(bytes)).flatten())
+    Ok(if bytes.len() as u64 <= limit { Image::from_bytes(bytes) } else { None })
 }
 
+/// Adds the symbols of `.symtab` or `.dynsym`. `to_key` converts an ELF address to a table key.
 fn add_table(
     table: &mut SymbolTable,
     image: &Arc<Image>,
     kind: u32,
-    place: &dyn Fn(u64) -> Option<u64>,
+    to_key: &dyn Fn(u64) -> Option<u64>,
 ) {
     let entries = match image.elf() {
-        Some(object::File::Elf32(file)) => read_table(table, image, &file, kind, place),
-        Some(object::File::Elf64(file)) => read_table(table, image, &file, kind, place),
+        Some(object::File::Elf32(file)) => read_table(table, image, &file, kind, to_key),
+        Some(object::File::Elf64(file)) => read_table(table, image, &file, kind, to_key),
         _ => None,
     };
     table.extend(entries.unwrap_or_default());
@@ -103,9 +113,10 @@ fn read_table<Elf: FileHeader>(
     image: &Arc<Image>,
     file: &ElfFile<Elf>,
     kind: u32,
-    place: &dyn Fn(u64) -> Option<u64>,
+    to_key: &dyn Fn(u64) -> Option<u64>,
 ) -> Option<Vec<Entry>> {
-    let (endian, sections) = (file.endian(), file.elf_section_table());
+    let endian = file.endian();
+    let sections = file.elf_section_table();
     let symbols = if kind == elf::SHT_SYMTAB {
         file.elf_symbol_table()
     } else {
@@ -120,7 +131,7 @@ fn read_table<Elf: FileHeader>(
             sections.section(symbols.symbol_section(endian, symbol, index).ok()??).ok()?;
         let is_wanted = match symbol.st_type() {
             elf::STT_FUNC | elf::STT_GNU_IFUNC | elf::STT_OBJECT => true,
-            // Labels of hand-written code count. Arm's `$x` and `$d` only mark code and data.
+            // Labels in assembly code are wanted. Arm's `$x` and `$d` only mark code and data.
             elf::STT_NOTYPE => {
                 let name = sections.section_name(endian, section).ok()?;
                 name.windows(4).any(|part| part == b"text" || part == b"data")
@@ -132,7 +143,7 @@ fn read_table<Elf: FileHeader>(
         let is_loaded = section.sh_flags(endian).into() & u64::from(elf::SHF_ALLOC) != 0;
         let thumb_bit = u64::from(machine == elf::EM_ARM && symbol.st_type() == elf::STT_FUNC);
         (is_wanted && is_loaded && symbol.st_name(endian) != 0).then_some(Entry {
-            start: place(symbol.st_value(endian).into() & !thumb_bit)?,
+            start: to_key(symbol.st_value(endian).into() & !thumb_bit)?,
             len: symbol.st_size(endian).into(),
             strings,
             name_offset: symbol.st_name(endian),

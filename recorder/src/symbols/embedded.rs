@@ -1,4 +1,5 @@
-//! What the recording itself says of a binary. It is trusted as far as a binary is: to give names.
+//! The symbols, lines and code of one binary that are embedded in the recording. Like a binary,
+//! this is untrusted input: it is only relied on to give names.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,14 +13,14 @@ use super::pieces::Pieces;
 use super::table::{MAX_ALIASES, MAX_NESTED_SYMBOLS, Text};
 use crate::format::names::{Fact, TextNumber};
 
-/// About what a fact takes besides its texts.
+/// Roughly the memory that a fact takes, not counting its strings.
 const FACT_BYTES: usize = 96;
 
-/// A symbol, which starts where its group does.
+/// One of a group of symbols that start at the same offset.
 #[derive(Clone, Copy)]
 pub struct Alias {
     pub end: u64,
-    /// In [`Embedded::text`].
+    /// An offset into [`Embedded::text`].
     pub name: u32,
 }
 
@@ -35,40 +36,46 @@ impl From<&Line> for SourceLine {
     }
 }
 
-struct Activation {
+/// A [`Scope`] whose strings are shared.
+struct StoredScope {
     function: Option<Rc<[u8]>>,
     line: Option<Line>,
 }
 
-pub struct Code {
+/// The machine code of one function. See [`Fact::Code`].
+pub struct EmbeddedCode {
     pub address: u64,
     pub machine: u16,
     pub bytes: Vec<u8>,
 }
 
+/// The [`Fact`]s of one binary, indexed for lookup.
 #[derive(Default)]
 pub struct Embedded {
+    /// Groups of symbols, by the offset at which they start.
     symbols: BTreeMap<u64, Vec<Alias>>,
     pub text: Text,
     pub compiled: JitTable,
-    /// For each, where its function starts, if that is known.
+    /// The ranges that have no symbol, each with the range of its function if that is known.
     pub nameless: Pieces<Option<Range<u64>>>,
+    /// See [`Fact::EntryPoint`].
     pub entry_points: HashSet<u64>,
+    /// Return addresses that do not follow a call instruction.
     pub after_no_call: HashSet<u64>,
     pub had_debug_info: bool,
     pub is_archived: bool,
-    /// Each as it is, and as a file's name.
+    /// The strings that other facts refer to by number: as bytes, and as UTF-8 for use as a path.
     texts: HashMap<TextNumber, (Rc<[u8]>, Rc<str>)>,
     lines: Pieces<Line>,
-    scopes: HashMap<u64, Vec<Activation>>,
-    /// By file and line.
+    scopes: HashMap<u64, Vec<StoredScope>>,
+    /// The text of source lines, by file and line number.
     sources: HashMap<Rc<str>, HashMap<u32, Vec<u8>>>,
-    /// By function.
-    pub code: HashMap<Range<u64>, Code>,
+    /// Machine code, by the function's range of offsets.
+    pub code: HashMap<Range<u64>, EmbeddedCode>,
 }
 
 impl Embedded {
-    /// Returns about how much memory that takes.
+    /// Stores a fact, and returns about how much memory it takes.
     pub fn add(&mut self, range: Range<u64>, fact: Fact) -> usize {
         let mut bytes = 0;
         match fact {
@@ -97,7 +104,7 @@ impl Embedded {
                 let scopes = Vec::from_iter(scopes.iter().map(|numbers| {
                     let [name, file, line] = numbers.map(u32::from_le_bytes);
                     let function = self.texts.get(&name).map(|text| Rc::clone(&text.0));
-                    Activation { function, line: self.line(file, line) }
+                    StoredScope { function, line: self.line(file, line) }
                 }));
                 bytes = size_of_val(&scopes[..]);
                 self.scopes.insert(range.start, scopes);
@@ -109,8 +116,11 @@ impl Embedded {
                 }
             }
             Fact::Code { address, machine, skipped, bytes: more } => {
-                let code =
-                    self.code.entry(range).or_insert(Code { address, machine, bytes: Vec::new() });
+                let code = self.code.entry(range).or_insert(EmbeddedCode {
+                    address,
+                    machine,
+                    bytes: Vec::new(),
+                });
                 if code.bytes.len() == skipped as usize {
                     code.bytes.extend_from_slice(more);
                     bytes = more.len();
@@ -120,7 +130,8 @@ impl Embedded {
         FACT_BYTES + bytes
     }
 
-    /// A long recording repeats the names of a binary that comes back.
+    /// Ignores duplicates, since a long recording repeats the names of a binary that is mapped
+    /// again.
     fn add_symbol(&mut self, range: Range<u64>, name: &[u8]) -> usize {
         let group = self.symbols.entry(range.start).or_default();
         let is_same = |alias: &Alias| alias.end == range.end && self.text.get(alias.name) == name;
@@ -135,7 +146,7 @@ impl Embedded {
         Some(Line { file: Rc::clone(&self.texts.get(&file)?.1), number })
     }
 
-    /// As [`super::table::SymbolTable::find_all`], each with its start.
+    /// Like [`super::table::SymbolTable::find_all`]. Returns each symbol with its start.
     pub fn symbols_at(&self, offset: u64) -> impl Iterator<Item = (u64, Alias)> {
         let groups = self.symbols.range(..=offset).rev().take(MAX_NESTED_SYMBOLS);
         groups
@@ -153,7 +164,7 @@ impl Embedded {
     }
 
     pub fn scopes_at(&self, offset: u64) -> Option<Vec<Scope>> {
-        let scope = |Activation { function, line }: &Activation| Scope {
+        let scope = |StoredScope { function, line }: &StoredScope| Scope {
             function: function.as_deref().map(Vec::from),
             line: line.as_ref().map(SourceLine::from),
         };

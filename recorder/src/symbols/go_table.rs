@@ -1,5 +1,6 @@
-//! The table that Go's runtime makes its own stack traces from, and that stripping leaves in. It has
-//! every function's name, lines, inlined calls and frame sizes. Go 1.18 and later are understood.
+//! Reads Go's function table (`pclntab`), which the runtime uses for its own stack traces, and
+//! which stripping leaves in. It has every function's name, lines, inlined calls and frame sizes.
+//! Go 1.18 and later are supported.
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -15,11 +16,11 @@ use super::table::name_at;
 
 /// In a position-independent binary, the table is among the relocated data.
 const SECTIONS: [&str; 3] = [".gopclntab", ".data.rel.ro.gopclntab", ".data.rel.ro"];
-/// After a first byte that gives the version.
+/// The bytes of the header that follow its first byte, which gives the version.
 const MAGIC: &[u8] = b"\xff\xff\xff\0\0";
 const MAX_INLINE_DEPTH: usize = 256;
 
-/// Offsets into a function's record.
+/// Offsets into a function's record (`runtime._func`).
 mod field {
     pub const NAME: usize = 4;
     pub const FRAME_SIZES: usize = 16;
@@ -29,24 +30,28 @@ mod field {
     pub const UNIT: usize = 32;
 }
 
-/// Which of a function's further tables gives its inlined calls, and which of its data describes them.
+/// The index of the pcdata table that gives the inlined call at each address of a function.
 const INLINE_TABLE: usize = 2;
+/// The index of the funcdata entry that lists a function's inlined calls.
 const INLINE_DATA: usize = 3;
-/// Words of the runtime's description of the binary: where its code starts, and where the address
-/// of the functions' data may be, which varies with the version.
+/// The word of `runtime.moduledata` that holds the address at which the code starts.
 const TEXT_WORD: usize = 22;
+/// The words of `runtime.moduledata` that may hold the base address of the funcdata (`gofunc`).
+/// Which one does depends on the Go version.
 const DATA_WORDS: Range<usize> = 38..48;
 
 /// The sizes and offsets that differ between versions.
 #[derive(Clone, Copy)]
 struct Layout {
+    /// The size of a function's record, without the pcdata and funcdata offsets that follow it.
     record_bytes: usize,
+    /// The size of an inlined call's record.
     call_bytes: usize,
-    /// Of an inlined call's name. The place in its caller follows.
+    /// The offset of the name in an inlined call's record. The call site is the next field.
     call_name: usize,
 }
 
-/// The parts are given by their offsets in the image.
+/// `header`, and the fields from `names` on, are offsets in the image.
 pub struct GoTable {
     image: Arc<Image>,
     layout: Layout,
@@ -55,10 +60,15 @@ pub struct GoTable {
     header: usize,
     count: usize,
     text_start: u64,
+    /// `funcnametab`: the functions' names.
     names: usize,
+    /// `cutab`: for each file of each compilation unit, an offset into `files`.
     units: usize,
+    /// `filetab`: the paths of the source files.
     files: usize,
+    /// `pctab`: the tables that map addresses to values, such as line numbers.
     values: usize,
+    /// `functab`: each function's start and the offset of its record, in address order.
     index: usize,
     function_data: OnceCell<Option<usize>>,
 }
@@ -66,12 +76,13 @@ pub struct GoTable {
 #[derive(Clone)]
 pub struct Function {
     pub addresses: Range<u64>,
-    /// Among [`GoTable::names`].
+    /// An offset into [`GoTable::names`].
     pub name: u32,
+    /// The offset of the function's record in the image.
     record: usize,
 }
 
-/// A function that is inlined.
+/// An inlined call.
 struct Call {
     name: u32,
     /// An address that lies in the caller, at the call's line.
@@ -85,12 +96,13 @@ impl GoTable {
         let start = section.file_range()?.0 as usize;
         let magics = memmem::find_iter(section.data().ok()?, MAGIC).filter(|at| at % 4 == 1);
         let mut table = magics.into_iter().find_map(|at| Self::at(image, start + at - 1))?;
-        let in_module = || table.pointer(table.module()? + TEXT_WORD * table.word_bytes);
+        let in_module = || table.pointer(table.module_data()? + TEXT_WORD * table.word_bytes);
         table.text_start =
             table.pointer(table.header + 8 + 2 * table.word_bytes).or_else(in_module)?;
         Some(table)
     }
 
+    /// Parses the table whose header is at this offset. The caller must set `text_start`.
     fn at(image: &Arc<Image>, header: usize) -> Option<Self> {
         let bytes = image.bytes();
         let &[version, .., instruction_bytes @ (1 | 2 | 4), word_bytes @ (4 | 8)] =
@@ -109,7 +121,8 @@ impl GoTable {
             usize::try_from(value).ok().filter(|value| (1..bytes.len()).contains(value))
         };
         let part = |number| Some(header + word(number)?).filter(|&start| start < bytes.len());
-        let (count, index) = (word(0)?, part(7)?);
+        let count = word(0)?;
+        let index = part(7)?;
         (count < (bytes.len() - index) / 8).then_some(Self {
             image: Arc::clone(image),
             layout,
@@ -131,25 +144,29 @@ impl GoTable {
         read_word(self.image.bytes(), offset, 4).map(|number| number as u32)
     }
 
-    /// Some linkers leave an address to its relocation alone.
+    /// Reads a pointer. Some linkers store zero, and put the address only in a dynamic relocation.
     fn pointer(&self, offset: usize) -> Option<u64> {
         let stored = read_word(self.image.bytes(), offset, self.word_bytes).filter(|&it| it != 0);
         stored.or_else(|| {
-            let (address, elf) = (self.image.address_of(offset as u64)?, self.image.elf()?);
+            let address = self.image.address_of(offset as u64)?;
+            let elf = self.image.elf()?;
             Some(elf.dynamic_relocations()?.find(|(at, _)| *at == address)?.1.addend() as u64)
         })
     }
 
-    /// The runtime's description of the binary. It starts with the addresses of the table and its names.
-    fn module(&self) -> Option<usize> {
+    /// Finds the offset of `runtime.moduledata`, which starts with pointers to the table's header
+    /// and to its names.
+    fn module_data(&self) -> Option<usize> {
         const MAX_TRIES: usize = 16;
         let address_of = |offset: usize| self.image.address_of(offset as u64);
-        let (header, names, elf) =
-            (address_of(self.header)?, address_of(self.names)?, self.image.elf()?);
+        let header = address_of(self.header)?;
+        let names = address_of(self.names)?;
+        let elf = self.image.elf()?;
         let needle = &header.to_le_bytes()[..self.word_bytes];
         let stored = [".go.module", ".noptrdata"].into_iter().filter_map(|name| {
             let section = elf.section_by_name(name)?;
-            let (start, data) = (section.file_range()?.0 as usize, section.data().ok()?);
+            let start = section.file_range()?.0 as usize;
+            let data = section.data().ok()?;
             Some(memmem::find_iter(data, needle).map(move |at| start + at))
         });
         let relocated = (elf.dynamic_relocations().into_iter().flatten())
@@ -165,22 +182,25 @@ impl GoTable {
             .filter(|&at| at < self.image.bytes().len())
     }
 
-    /// It is the one at which the first functions' inlined calls make sense.
+    /// Finds the offset of the funcdata. Of the pointers in [`DATA_WORDS`], it picks the one with
+    /// which the inlined calls of the first functions have valid names.
     fn function_data(&self) -> Option<usize> {
         const CHECKED: usize = 32;
         *self.function_data.get_or_init(|| {
-            let module = self.module()?;
+            let module_data = self.module_data()?;
             let with_calls = self.functions().filter(|it| self.calls_offset(it).is_some());
             let checked = Vec::from_iter(with_calls.take(CHECKED));
-            let makes_sense = |data: usize, function: &Function| {
+            let has_valid_name = |data: usize, function: &Function| {
                 self.call_in(data, function, 0).is_some_and(|call| {
                     let before = (self.names + call.name as usize).wrapping_sub(1);
                     call.name > 0 && before < self.units && self.image.bytes()[before] == 0
                 })
             };
             DATA_WORDS
-                .filter_map(|word| self.offset_of(self.pointer(module + word * self.word_bytes)?))
-                .find(|&data| checked.iter().all(|function| makes_sense(data, function)))
+                .filter_map(|word| {
+                    self.offset_of(self.pointer(module_data + word * self.word_bytes)?)
+                })
+                .find(|&data| checked.iter().all(|function| has_valid_name(data, function)))
         })
     }
 
@@ -203,34 +223,40 @@ impl GoTable {
         Some(Function { addresses, name: self.number(record + field::NAME)?, record })
     }
 
-    /// As the table claims it.
+    /// The count that the header claims. [`Self::functions`] may yield fewer.
     pub fn function_count(&self) -> usize {
         self.count
     }
 
-    /// In order, up to the first that is out of order or lies outside the file.
+    /// The functions in address order. Stops at the first that is out of order or outside the file.
     pub fn functions(&self) -> impl Iterator<Item = Function> {
         let end = self.text_start.saturating_add(self.image.bytes().len() as u64);
-        let is_sound = move |it: &Function| (it.addresses.start..=end).contains(&it.addresses.end);
-        (0..self.count).map_while(move |number| self.function(number).filter(is_sound))
+        let is_valid = move |it: &Function| (it.addresses.start..=end).contains(&it.addresses.end);
+        (0..self.count).map_while(move |number| self.function(number).filter(is_valid))
     }
 
     pub fn function_at(&self, address: u64) -> Option<Function> {
-        let (mut low, mut high) = (0, self.count);
+        let mut low = 0;
+        let mut high = self.count;
         while high - low > 1 {
             let middle = low.midpoint(high);
-            (low, high) =
-                if self.start_of(middle)? <= address { (middle, high) } else { (low, middle) };
+            if self.start_of(middle)? <= address {
+                low = middle;
+            } else {
+                high = middle;
+            }
         }
         self.function(low).filter(|function| function.addresses.contains(&address))
     }
 
-    /// The stretches of a function and their values, by the table that a word of its record names.
+    /// Decodes one of a function's pc-value tables into ranges of addresses and their values.
+    /// `field` is the position, in the function's record, of that table's offset.
     fn runs(&self, function: &Function, field: usize) -> impl Iterator<Item = (Range<u64>, i32)> {
         let offset = self.number(function.record + field).filter(|&offset| offset != 0);
         let rest =
             offset.and_then(|offset| self.image.bytes().get(self.values + offset as usize..));
-        let (mut rest, mut value) = (rest.unwrap_or_default(), -1i32);
+        let mut rest = rest.unwrap_or_default();
+        let mut value = -1i32;
         let Range { start: first, end: last } = function.addresses;
         let mut end = first;
         std::iter::from_fn(move || {
@@ -262,11 +288,14 @@ impl GoTable {
         let unit = self.number(function.record + field::UNIT)? as usize;
         let file = unit + self.value_at(function, field::FILES, address)? as usize;
         let name = name_at(&self.image.bytes()[self.files..], self.number(self.units + 4 * file)?);
-        let line = self.value_at(function, field::LINES, address).filter(|_| !name.is_empty())?;
+        if name.is_empty() {
+            return None;
+        }
+        let line = self.value_at(function, field::LINES, address)?;
         Some(SourceLine { file: String::from_utf8_lossy(name).into(), line })
     }
 
-    /// Among the functions' data.
+    /// The offset, within the funcdata, of the function's list of inlined calls.
     fn calls_offset(&self, function: &Function) -> Option<usize> {
         let end = function.record + self.layout.record_bytes;
         let tables = self.number(function.record + field::TABLE_COUNT)? as usize;
@@ -276,6 +305,7 @@ impl GoTable {
             .then_some(offset as usize)
     }
 
+    /// Reads entry `number` of a function's inlined calls, given that the funcdata is at `data`.
     fn call_in(&self, data: usize, function: &Function, number: usize) -> Option<Call> {
         let Layout { call_bytes, call_name, .. } = self.layout;
         let name = data + self.calls_offset(function)? + number * call_bytes + call_name;
@@ -283,14 +313,16 @@ impl GoTable {
         function.addresses.contains(&site).then_some(Call { name: self.number(name)?, site })
     }
 
-    /// The stretches of a function that are inlined, each with the number of its innermost call.
+    /// The ranges of a function that are inlined code, each with the number of its innermost call.
     fn inlined_runs(&self, function: &Function) -> Vec<(Range<u64>, usize)> {
+        if self.calls_offset(function).is_none() {
+            return Vec::new();
+        }
         let runs = self.runs(function, self.layout.record_bytes + 4 * INLINE_TABLE);
-        let runs = runs.take_while(|_| self.calls_offset(function).is_some());
         runs.filter_map(|(run, number)| Some((run, number.try_into().ok()?))).collect()
     }
 
-    /// Innermost first.
+    /// The inlined calls at an address, innermost first. `runs` is from [`Self::inlined_runs`].
     fn calls_at(
         &self,
         function: &Function,
@@ -299,25 +331,31 @@ impl GoTable {
     ) -> impl Iterator<Item = Call> {
         let call_at = move |address: u64| {
             let (run, number) = runs.get(runs.partition_point(|(run, _)| run.end <= address))?;
-            self.call_in(run.contains(&address).then(|| self.function_data())??, function, *number)
+            if !run.contains(&address) {
+                return None;
+            }
+            self.call_in(self.function_data()?, function, *number)
         };
         std::iter::successors(call_at(address), move |call| call_at(call.site))
             .take(MAX_INLINE_DEPTH)
     }
 
-    /// Innermost first.
+    /// The functions that are active at an address, innermost first.
     pub fn scopes(&self, mut address: u64) -> Vec<Scope> {
         let Some(function) = self.function_at(address) else { return Vec::new() };
-        let (runs, own) = (self.inlined_runs(&function), Call { name: function.name, site: 0 });
-        let calls = self.calls_at(&function, &runs, address).chain([own]);
-        let scope = |call: Call| Scope {
-            function: Some(self.name(call.name).into()),
-            line: self.line_in(&function, std::mem::replace(&mut address, call.site)),
+        let runs = self.inlined_runs(&function);
+        let outermost = Call { name: function.name, site: 0 };
+        let calls = self.calls_at(&function, &runs, address).chain([outermost]);
+        let scope = |call: Call| {
+            let line = self.line_in(&function, address);
+            // The next scope is the caller, whose line is that of this call's site.
+            address = call.site;
+            Scope { function: Some(self.name(call.name).into()), line }
         };
         calls.map(scope).collect()
     }
 
-    /// As [`super::inlined::find`].
+    /// Like [`super::inlined::find`], for a binary without DWARF.
     pub fn inlined<T: Copy>(
         &self,
         clues: &[&str],
@@ -326,8 +364,12 @@ impl GoTable {
     ) -> Vec<(Range<u64>, T)> {
         let names = &self.image.bytes()[self.names()];
         let has_clue = clues.iter().any(|clue| memmem::find(names, clue.as_bytes()).is_some());
-        let (mut found, mut chosen) = (Vec::new(), HashMap::default());
-        for function in self.functions().take_while(|_| has_clue) {
+        if !has_clue {
+            return Vec::new();
+        }
+        let mut found = Vec::new();
+        let mut chosen = HashMap::default();
+        for function in self.functions() {
             let runs = self.inlined_runs(&function);
             for (run, _) in &runs {
                 if found.len() >= max_copies {
@@ -336,7 +378,9 @@ impl GoTable {
                 let mut seen = Vec::new();
                 for Call { name, .. } in self.calls_at(&function, &runs, run.start) {
                     let value = *chosen.entry(name).or_insert_with(|| choose(self.name(name)));
-                    if let Some(value) = value.filter(|_| !seen.contains(&name)) {
+                    if let Some(value) = value
+                        && !seen.contains(&name)
+                    {
                         seen.push(name);
                         found.push((run.clone(), value));
                     }

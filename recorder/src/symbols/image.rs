@@ -1,4 +1,4 @@
-//! The bytes of one ELF file, and the few facts that need no symbol table.
+//! The bytes of one ELF file, and what can be read from them without a symbol table.
 
 use std::fs::File;
 use std::io;
@@ -18,14 +18,16 @@ use crate::format::side_band::BuildId;
 use crate::host::{procfs, users};
 use crate::mapped::Mapped;
 
-/// A file that cannot be mapped is read, up to this size.
+/// A file that cannot be mapped is read into memory, up to this size.
 const MAX_UNMAPPED_BYTES: u64 = 256 << 20;
-/// Of the dynamic symbols that are searched for a name. Node has 75,000.
+/// The limit on the dynamic symbols that are searched for a name. Node has 75,000.
 pub const MAX_SEARCHED_SYMBOLS: usize = 1 << 19;
 const MAX_SEGMENTS: usize = 256;
+/// How much of the start of a file is checksummed, to notice when it is overwritten.
 const FRONT_BYTES: usize = 4096;
+/// The offset of `e_machine` in the ELF header.
 const MACHINE_OFFSET: usize = 18;
-/// So much of a file is resident at a time while all of it is read.
+/// How much of a file is resident at a time while the whole file is checksummed.
 const SCANNED_BYTES: usize = 4 << 20;
 
 /// Opens a file that someone else may control. Anything but a regular file is refused before it
@@ -39,7 +41,7 @@ pub fn open_regular(path: &Path) -> io::Result<File> {
     }
 }
 
-/// The same for an `O_PATH` descriptor.
+/// Like [`open_regular`], for an `O_PATH` descriptor.
 pub fn reopen_regular(handle: &File) -> io::Result<File> {
     if !handle.metadata()?.is_file() {
         return Err(io::Error::other("not a regular file"));
@@ -52,9 +54,9 @@ fn open_without_waiting(path: &Path) -> io::Result<File> {
     Ok(File::from(rustix::fs::open(path, flags, Mode::empty())?))
 }
 
-/// Parsing takes time and memory for each section and segment. Only object files have so many that
-/// their number does not fit the header.
-fn has_countless_parts(bytes: &[u8]) -> bool {
+/// Whether the file has more sections or segments than its ELF header can count. Such a file is
+/// refused: parsing takes time and memory for each of them, and only object files have that many.
+fn has_too_many_sections_or_segments(bytes: &[u8]) -> bool {
     fn by<Header: FileHeader>(bytes: &[u8]) -> Option<bool> {
         let header = Header::parse(bytes).ok()?;
         let endian = header.endian().ok()?;
@@ -66,7 +68,7 @@ fn has_countless_parts(bytes: &[u8]) -> bool {
         .unwrap_or(false)
 }
 
-/// A loadable segment. It ties offsets in the file to the addresses that ELF and DWARF speak of.
+/// A loadable segment, which maps file offsets to the addresses that ELF and DWARF use.
 #[derive(Clone, Copy, Debug)]
 struct Segment {
     address: u64,
@@ -85,10 +87,10 @@ enum Bytes {
 pub struct Image {
     bytes: Bytes,
     segments: Vec<Segment>,
-    /// Of the front of the file, which holds its layout and its build id.
+    /// The checksum of the start of the file, which contains its layout and its build id.
     front_checksum: u32,
     is_stand_in: bool,
-    /// The user whose file it is.
+    /// The uid of the file's owner.
     owner: Option<u32>,
     account: OnceLock<Account>,
 }
@@ -102,12 +104,14 @@ impl Image {
         }
     }
 
-    /// It stays as it is whatever happens to the file, and does not keep its file system busy.
+    /// Reads the file into memory. Unlike a mapping, the copy does not change with the file, and
+    /// does not keep its file system busy.
     pub fn copy_of(file: &File) -> Option<Self> {
-        let facts = file.metadata().ok().filter(|facts| facts.len() <= MAX_UNMAPPED_BYTES)?;
-        let mut bytes = vec![0; facts.len() as usize];
+        let metadata =
+            file.metadata().ok().filter(|metadata| metadata.len() <= MAX_UNMAPPED_BYTES)?;
+        let mut bytes = vec![0; metadata.len() as usize];
         file.read_exact_at(&mut bytes, 0).ok()?;
-        Self::with(Bytes::Owned(bytes), Some(facts.uid()))
+        Self::with(Bytes::Owned(bytes), Some(metadata.uid()))
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Option<Self> {
@@ -123,23 +127,32 @@ impl Image {
             owner,
             account: OnceLock::new(),
         };
-        if has_countless_parts(image.bytes()) {
+        if has_too_many_sections_or_segments(image.bytes()) {
             return None;
         }
         image.front_checksum = image.front_checksum();
         let describe = |segment: object::Segment| {
             let (offset, file_len) = segment.file_range();
-            let (address, memory_len, alignment) =
-                (segment.address(), segment.size(), segment.align());
-            let is_executable = matches!(segment.flags(), SegmentFlags::Elf { p_flags } if p_flags & elf::PF_X != 0);
-            Segment { address, memory_len, offset, file_len, alignment, is_executable }
+            let is_executable = matches!(
+                segment.flags(),
+                SegmentFlags::Elf { p_flags } if p_flags & elf::PF_X != 0
+            );
+            Segment {
+                address: segment.address(),
+                memory_len: segment.size(),
+                offset,
+                file_len,
+                alignment: segment.align(),
+                is_executable,
+            }
         };
         image.segments = image.elf()?.segments().take(MAX_SEGMENTS).map(describe).collect();
         Some(image)
     }
 
-    /// Has a debug file stand in for its binary. It has no code, and its segments have lost their
-    /// offsets: linkers put each at the first one that is aligned as its address is.
+    /// Makes a debug file usable in place of its missing binary. A debug file has no code, and its
+    /// segments have lost their file offsets. They are recomputed as linkers assign them: each
+    /// segment gets the first free offset that equals its address modulo its alignment.
     pub fn into_stand_in(mut self) -> Self {
         let mut end = 0u64;
         for segment in &mut self.segments {
@@ -155,13 +168,13 @@ impl Image {
         self.is_stand_in
     }
 
-    /// The memory that it takes if it is a copy.
+    /// The size of the image if it was copied into memory. `None` if it is mapped.
     pub fn copied_bytes(&self) -> Option<usize> {
         matches!(self.bytes, Bytes::Owned(_)).then(|| self.bytes().len())
     }
 
-    /// From now on, what is made from it counts against its owner's share, unless the owner could
-    /// end the recorder anyway.
+    /// From now on, memory that is allocated for this image counts against its owner's share of
+    /// `budget`. An owner who could kill the recorder anyway has no limit.
     pub fn charge_to(&self, budget: &Budget) {
         if let Some(owner) = self.owner.filter(|&owner| !users::is_trusted(owner)) {
             self.account.get_or_init(|| budget.account(owner));
@@ -172,7 +185,7 @@ impl Image {
         self.account.get().cloned().unwrap_or_default()
     }
 
-    /// The CRC-32 of the whole file, as a debuglink has it.
+    /// The CRC-32 of the whole file, for comparison with a `.gnu_debuglink` section.
     pub fn checksum(&self) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
         for part in self.bytes().chunks(SCANNED_BYTES) {
@@ -216,12 +229,12 @@ impl Image {
         section.is_some_and(|(_, len)| len > 0)
     }
 
-    /// As ELF numbers it, if it is little-endian.
+    /// The ELF `e_machine` value, assuming that the file is little-endian.
     pub fn machine(&self) -> Option<u16> {
         Some(u16::from_le_bytes(*self.bytes().get(MACHINE_OFFSET..)?.first_chunk()?))
     }
 
-    /// `None` for those that cannot be unwound.
+    /// `None` for an architecture whose stacks cannot be unwound.
     pub fn architecture(&self) -> Option<Architecture> {
         match self.machine()? {
             elf::EM_X86_64 => Some(Architecture::X86_64),
@@ -234,7 +247,7 @@ impl Image {
         [".go.buildinfo", ".gopclntab"].into_iter().any(|name| self.has_section(name))
     }
 
-    /// The first address and the offsets of each segment that holds code.
+    /// The start address and the range of file offsets of each executable segment.
     pub fn code_segments(&self) -> impl Iterator<Item = (u64, Range<u64>)> {
         let segments = self.segments.iter().filter(|segment| segment.is_executable);
         segments.map(|it| (it.address, it.offset..it.offset.saturating_add(it.file_len)))

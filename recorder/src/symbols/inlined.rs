@@ -1,5 +1,5 @@
-//! Finds everywhere that some functions are inlined. That takes a pass over all of a binary's debug
-//! information, so its strings are searched for the names first.
+//! Finds every inlined copy of certain functions. That takes a pass over all of a binary's DWARF,
+//! so its strings are first searched for the names, and the pass is skipped if they are absent.
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -18,17 +18,20 @@ use super::section::Section;
 use super::split::{self, SplitFiles};
 use super::table::name_at;
 
-/// From an inlined copy to its function, and on to that one's declaration.
+/// The limit on the references that are followed from an inlined copy to its function's name.
 const MAX_REFERENCES: usize = 16;
 const MAX_OPEN_UNITS: usize = 64;
 const MAX_COPIES: usize = 1 << 24;
-/// What a copy takes until the filter has made its ranges.
+/// The memory that an inlined copy takes until the filter has built its ranges.
 pub const BYTES_PER_COPY: usize = 128;
-/// How far before a clue its name can start.
+/// How far before a clue the name that contains it can start.
 const MAX_NAME_PREFIX: usize = crate::format::names::MAX_PAYLOAD_BYTES;
 
-/// The addresses of the copies, each with what `choose` made of its function's name. Each name that
-/// it chooses must hold one of `clues`. The search ends at `max_copies`.
+/// Returns the address ranges of inlined copies, each with what `choose` returned for the raw name
+/// of its function. Functions for which `choose` returns `None` are skipped.
+///
+/// Every name that `choose` accepts must contain one of `clues` (see [`super::spelling::clue`]).
+/// The search stops after `max_copies`.
 pub fn find<T: Copy>(
     image: &Arc<Image>,
     sources: &Sources,
@@ -40,19 +43,20 @@ pub fn find<T: Copy>(
     let shared = shared_file(image, sources);
     let max_copies = max_copies.min(MAX_COPIES);
     let mut search = Search { clues, choose, max_copies, found: Vec::new() };
-    let holds_name = [image].into_iter().chain(&shared).any(|image| search.may_be_in(image));
-    // Only a binary with a table of addresses can have had its names split off.
-    if (holds_name || image.has_section(".debug_addr"))
+    let may_have_name = [image].into_iter().chain(&shared).any(|image| search.may_be_in(image));
+    // With split DWARF the names are in other files. Only a binary with `.debug_addr` can use it.
+    if (may_have_name || image.has_section(".debug_addr"))
         && let Some(own) = DebugFile::new(image)
     {
         let shared = shared.as_ref().and_then(DebugFile::new);
         let dwarf = own.dwarf_with(shared.as_ref());
-        let (mut origins, mut headers) = (Origins::new(&dwarf), dwarf.units());
-        // A damaged unit hides its inlined functions from the views too.
+        let mut origins = Origins::new(&dwarf);
+        let mut headers = dwarf.units();
+        // Errors are ignored: the views cannot show a damaged unit's inlined functions either.
         while let Ok(Some(header)) = headers.next() {
             match dwarf.unit(header) {
-                Ok(unit) if unit.dwo_id.is_some() => _ = search.in_part(&dwarf, &unit, split),
-                Ok(unit) if holds_name => _ = search.in_unit(&dwarf, &unit, &mut origins),
+                Ok(unit) if unit.dwo_id.is_some() => _ = search.in_split_unit(&dwarf, &unit, split),
+                Ok(unit) if may_have_name => _ = search.in_unit(&dwarf, &unit, &mut origins),
                 _ => {}
             }
         }
@@ -68,8 +72,10 @@ struct Search<'c, T, F> {
 }
 
 impl<T: Copy, F: FnMut(&[u8]) -> Option<T>> Search<'_, T, F> {
+    /// False if the image's DWARF certainly has no name that `choose` accepts.
     fn may_be_in(&mut self, image: &Arc<Image>) -> bool {
-        // Compilers put names of up to three letters into the entries themselves, and Go puts all there.
+        // Compilers store names of up to three letters in the DIE itself, and not in `.debug_str`.
+        // Go stores all names there.
         if self.clues.iter().any(|clue| clue.len() < 4) {
             return true;
         }
@@ -93,7 +99,8 @@ impl<T: Copy, F: FnMut(&[u8]) -> Option<T>> Search<'_, T, F> {
             .any(is_name_at)
     }
 
-    fn in_part<'a>(
+    /// Searches the split unit that `skeleton` refers to.
+    fn in_split_unit<'a>(
         &mut self,
         parent: &Dwarf<Slice<'a>>,
         skeleton: &Unit<Slice<'a>>,
@@ -101,13 +108,16 @@ impl<T: Copy, F: FnMut(&[u8]) -> Option<T>> Search<'_, T, F> {
     ) -> Option<()> {
         let name =
             skeleton.dwo_name().ok()?.and_then(|name| parent.attr_string(skeleton, name).ok());
-        let reference = split::Reference { id: skeleton.dwo_id?, folder: skeleton.comp_dir, name };
+        let reference =
+            split::DwoReference { id: skeleton.dwo_id?, directory: skeleton.comp_dir, name };
         let file = OnceCell::new();
         let dwarf = split.load(&reference, parent, |it| file.get_or_init(|| it))?;
-        let (mut origins, mut headers) = (Origins::new(&dwarf), dwarf.units());
+        let mut origins = Origins::new(&dwarf);
+        let mut headers = dwarf.units();
         let mut units = std::iter::from_fn(|| dwarf.unit(headers.next().ok()??).ok());
         let mut unit = units.find(|unit| unit.dwo_id == skeleton.dwo_id)?;
-        (unit.low_pc, unit.addr_base) = (skeleton.low_pc, skeleton.addr_base);
+        unit.low_pc = skeleton.low_pc;
+        unit.addr_base = skeleton.addr_base;
         if unit.header.version() < 5 {
             unit.rnglists_base = skeleton.rnglists_base;
         }
@@ -120,7 +130,8 @@ impl<T: Copy, F: FnMut(&[u8]) -> Option<T>> Search<'_, T, F> {
         unit: &Unit<Slice<'a>>,
         origins: &mut Origins<'_, 'a>,
     ) -> gimli::Result<()> {
-        let (mut entries, mut chosen) = (unit.entries_raw(None)?, HashMap::default());
+        let mut entries = unit.entries_raw(None)?;
+        let mut chosen = HashMap::default();
         while !entries.is_empty() && self.found.len() < self.max_copies {
             let offset = entries.next_offset();
             let Some(abbreviation) = entries.read_abbreviation()? else { continue };
@@ -132,7 +143,7 @@ impl<T: Copy, F: FnMut(&[u8]) -> Option<T>> Search<'_, T, F> {
             for &specification in abbreviation.attributes() {
                 let attribute = entries.read_attribute(specification)?;
                 if attribute.name() == gimli::DW_AT_abstract_origin {
-                    origin = Reference::new(attribute.value(), unit, false);
+                    origin = DieReference::new(attribute.value(), unit, false);
                 }
             }
             let choose = |origin| {
@@ -140,12 +151,13 @@ impl<T: Copy, F: FnMut(&[u8]) -> Option<T>> Search<'_, T, F> {
             };
             if let Some(value) = origin.and_then(choose) {
                 let mut ranges = dwarf.die_ranges(unit, &unit.entry(offset)?)?;
-                while let Some(range) =
-                    ranges.next()?.filter(|_| self.found.len() < self.max_copies)
+                while let Some(range) = ranges.next()?
+                    && self.found.len() < self.max_copies
                 {
                     // The linker leaves code that it has discarded at address 0.
-                    let is_kept = (1..range.end).contains(&range.begin);
-                    self.found.extend(is_kept.then_some((range.begin..range.end, value)));
+                    if (1..range.end).contains(&range.begin) {
+                        self.found.push((range.begin..range.end, value));
+                    }
                 }
             }
         }
@@ -153,14 +165,14 @@ impl<T: Copy, F: FnMut(&[u8]) -> Option<T>> Search<'_, T, F> {
     }
 }
 
-/// An entry, in the binary's own debug information or in what it shares.
+/// The position of a DIE, in the binary's own DWARF or in dwz's supplementary file.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Reference {
+struct DieReference {
     is_shared: bool,
     offset: usize,
 }
 
-impl Reference {
+impl DieReference {
     fn new(value: AttributeValue<Slice>, unit: &Unit<Slice>, is_shared: bool) -> Option<Self> {
         let (is_shared, DebugInfoOffset(offset)) = match value {
             AttributeValue::UnitRef(offset) => {
@@ -174,10 +186,11 @@ impl Reference {
     }
 }
 
-/// Reads the names of the functions that copies refer to.
+/// Reads the names of the functions that inlined copies refer to with `DW_AT_abstract_origin`.
 struct Origins<'d, 'a> {
-    /// The binary's own and the shared, each with its units in order.
+    /// The binary's own DWARF, then the supplementary file's, each with its unit headers in order.
     files: Vec<(&'d Dwarf<Slice<'a>>, Vec<UnitHeader<Slice<'a>>>)>,
+    /// A cache of parsed units, by whether they are in the supplementary file and by index.
     open: HashMap<(bool, usize), Option<Unit<Slice<'a>>>>,
 }
 
@@ -193,8 +206,8 @@ impl<'d, 'a> Origins<'d, 'a> {
         }
     }
 
-    /// The one that the views show: the linkage name, or else the plain one.
-    fn name(&mut self, mut reference: Reference) -> Option<&'a [u8]> {
+    /// The name that the views show: the linkage name, or else `DW_AT_name`.
+    fn name(&mut self, mut reference: DieReference) -> Option<&'a [u8]> {
         for _ in 0..MAX_REFERENCES {
             let (dwarf, headers) = self.files.get(usize::from(reference.is_shared))?;
             let index = headers
@@ -216,7 +229,7 @@ impl<'d, 'a> Origins<'d, 'a> {
             }
             let links = [gimli::DW_AT_abstract_origin, gimli::DW_AT_specification];
             let next = links.into_iter().find_map(|link| entry.attr_value(link))?;
-            reference = Reference::new(next, unit, reference.is_shared)?;
+            reference = DieReference::new(next, unit, reference.is_shared)?;
         }
         None
     }

@@ -22,26 +22,29 @@ use crate::host::running_kernel;
 pub struct Kernel {
     pub build_id: Option<BuildId>,
     pub release: String,
-    /// A symbol and its recorded address, which show where the kernel was loaded.
+    /// The name and the recorded address of a symbol, which give the kernel's KASLR offset.
     pub anchor: Option<(Vec<u8>, u64)>,
     pub text_len: u64,
+    /// The thread that [`Self::prefetch`] started.
     loading: Cell<Option<JoinHandle<Kallsyms>>>,
     kallsyms: OnceCell<Kallsyms>,
     /// The warnings that were given, which a retry does not repeat.
     warnings: RefCell<Vec<String>>,
 }
 
-/// The kernel's debug image, which has its code and its DWARF too.
+/// The kernel's debug image, which has its symbols, its code and its DWARF.
 pub(super) struct Vmlinux {
     pub image: Arc<Image>,
     pub table: Table,
 }
 
 impl Kernel {
+    /// Whether this is the kernel that is running now.
     pub fn is_running(&self) -> bool {
         match self.build_id {
             Some(id) => running_kernel::build_id() == Some(id),
-            // A file that was never finished has neither, so its text must match in place and size.
+            // An unfinished recording has neither a build id nor a release, so the address and the
+            // size of the kernel's text are compared.
             None if self.release.is_empty() => {
                 self.text_len == running_kernel::text_len()
                     && self.anchor.as_ref().is_some_and(|(name, address)| {
@@ -60,7 +63,8 @@ impl Kernel {
         File::open(sources.kallsyms.clone().or(running).or_else(cached)?).ok()
     }
 
-    /// Starts reading kallsyms on another thread. The kernel takes tens of milliseconds to print it.
+    /// Starts reading kallsyms on another thread, since the kernel takes tens of milliseconds to
+    /// generate the file.
     pub fn prefetch(&self, sources: &Sources) {
         let thread = |file| std::thread::Builder::new().spawn(move || Kallsyms::parse(file)).ok();
         if self.kallsyms.get().is_none() {
@@ -88,13 +92,15 @@ impl Kernel {
         }
     }
 
-    /// What to add to an address in a table that puts the anchor at `find(name)`.
+    /// What to add to an address in a symbol table to get the recorded address. `find` looks up the
+    /// anchor's name in that table.
     fn shift(&self, find: impl FnOnce(&[u8]) -> Option<u64>) -> u64 {
         let anchor = self.anchor.as_ref().filter(|(_, recorded)| *recorded != 0);
         anchor.and_then(|(name, recorded)| Some(recorded.wrapping_sub(find(name)?))).unwrap_or(0)
     }
 
-    /// With `is_quiet`, a failure is not warned of.
+    /// Loads the kernel's symbols from `--vmlinux`, or else from kallsyms, or else from a vmlinux
+    /// that is found by build id. Warns of a failure unless `is_quiet`.
     pub(super) fn names(&self, sources: &Sources, is_quiet: bool) -> Option<Table> {
         if sources.vmlinux.is_some()
             && let Some(vmlinux) =
@@ -110,15 +116,17 @@ impl Kernel {
         if let Some(vmlinux) = self.vmlinux(sources) {
             return Some(vmlinux.table);
         }
-        let cause = match self.is_running() {
-            _ if is_quiet => return None,
-            _ if sources.kallsyms.is_some() => "the --kallsyms file has no symbols",
-            true if sources.symfs.is_some() => "--symfs has no vmlinux for it",
-            true => &format!(
-                "/proc/kallsyms hides them (kernel.kptr_restrict); {}",
-                remedy("CAP_SYSLOG")
-            ),
-            false => "the running kernel is another build than the recorded one",
+        if is_quiet {
+            return None;
+        }
+        let cause = if sources.kallsyms.is_some() {
+            "the --kallsyms file has no symbols"
+        } else if !self.is_running() {
+            "the running kernel is another build than the recorded one"
+        } else if sources.symfs.is_some() {
+            "--symfs has no vmlinux for it"
+        } else {
+            &format!("/proc/kallsyms hides them (kernel.kptr_restrict); {}", remedy("CAP_SYSLOG"))
         };
         self.warn_once(format!(
             "kernel addresses stay unresolved: {cause}; --kallsyms takes a copy of the recorded \
@@ -127,17 +135,17 @@ impl Kernel {
         None
     }
 
-    /// That of `--vmlinux`, unless it is another build.
+    /// Opens the `--vmlinux` file, unless its build id differs from the recorded kernel's.
     fn given_vmlinux(&self, sources: &Sources) -> Option<Image> {
         let image = sources.given_vmlinux()?;
-        let is_right = self.build_id.is_none_or(|id| image.build_id() == Some(id));
-        if !is_right {
+        if self.build_id.is_some_and(|id| image.build_id() != Some(id)) {
             self.warn_once(
                 "the --vmlinux file is another build than the recorded kernel, so it is not used"
                     .into(),
             );
+            return None;
         }
-        is_right.then_some(image)
+        Some(image)
     }
 
     pub(super) fn vmlinux(&self, sources: &Sources) -> Option<Vmlinux> {
@@ -150,7 +158,8 @@ impl Kernel {
         Some(Vmlinux { image, table: Table { symbols: Arc::new(table), shift } })
     }
 
-    /// `name` is in brackets, and `start` is where the recording has the module.
+    /// Loads a module's symbols from kallsyms. `name` includes the brackets, as in `[ext4]`, and
+    /// `start` is the module's address in the recording.
     pub(super) fn module_names(
         &self,
         sources: &Sources,

@@ -1,26 +1,30 @@
-//! Why some of a DSO's code has no names.
+//! Explains why some of a DSO's code has no symbols.
 
 use super::jit::Distrust;
 use super::{DsoId, Origin, Symbols};
 
+/// What is missing to symbolize an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lack {
     /// No record says what is at the address.
     Mapping,
     /// The binary was read, and has no symbol there.
     Symbols,
+    /// The binary cannot be read, and the recording embeds nothing for it.
     Binary,
     JitMap,
-    /// There is one, but it is not known to be the process's.
+    /// There is a JIT map or dump, but it is not known to belong to the process.
     TrustedJitMap(Distrust),
     JitMapEntry,
     KernelSymbols,
 }
 
 impl Symbols {
-    /// `None` if a warning has said it already.
+    /// What is missing for the DSO's addresses without a symbol. `None` if a warning has already
+    /// explained that.
     pub fn lack(&self, id: DsoId) -> Option<Lack> {
-        let (dso, is_embedded) = (self.dso(id), self.embedded(id).is_some());
+        let dso = self.dso(id);
+        let is_embedded = self.embedded(id).is_some();
         Some(match dso.description.origin {
             Origin::File { .. } | Origin::Vdso { .. } => match self.names(id) {
                 None if dso.was_warned_of.get() => return None,

@@ -1,4 +1,4 @@
-//! Reads a DSO's files and symbols.
+//! Opens a DSO's files and loads its symbols, when they are first needed.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,8 +18,9 @@ use crate::host::running_kernel;
 use crate::mapped::Mapped;
 use crate::text::printable;
 
-/// Beyond this many, the files that were opened first are closed until they are needed again.
+/// Beyond this many open binaries, the oldest is closed until it is needed again.
 const MAX_OPEN_BINARIES: usize = 1024;
+/// The limit on warnings about individual DSOs.
 pub(super) const MAX_WARNINGS: u32 = 20;
 
 fn symbol_table(Files { binary, debug, .. }: &Files) -> Result<SymbolTable, OverBudget> {
@@ -27,19 +28,21 @@ fn symbol_table(Files { binary, debug, .. }: &Files) -> Result<SymbolTable, Over
     let accounts = debug.iter().chain([binary]).map(|image| image.account());
     let account = accounts.min_by_key(Account::room).unwrap_or_default();
     if Mapped::are_many() {
+        // The table then does not keep its files mapped.
         table.copy_names(account.room() / 2);
     }
     table.charge_to(&account).map(|()| table)
 }
 
 impl Symbols {
-    /// `None` if they cannot be read at present.
+    /// A DSO's symbols, which are loaded on first use. `None` if they cannot be read at present.
     pub(super) fn names(&self, id: DsoId) -> Option<&Names> {
         let loaded = &self.dso(id).loaded;
         loaded.was_used.set(true);
         let load = || {
             let names = self.load_names(id);
-            // Trying again would cost as much, and end the same.
+            // A DSO that is over budget is not marked for a retry, which would cost as much and
+            // fail again.
             loaded.has_failed.set(names.is_none() && !loaded.is_over_budget.get());
             names
         };
@@ -57,7 +60,7 @@ impl Symbols {
                 let files = self.files_or_stand_in(id)?;
                 self.within_budget(id, || symbol_table(&files)).ok().map(Names::from)
             }
-            // Without a map its code has no names, like that of a stripped binary.
+            // A missing JIT map is no failure: the code has no symbols, as in a stripped binary.
             Origin::Jit(pid) => Some(self.load_jit_names(id, pid)),
             Origin::Kernel => self.kernel.names(&self.sources, is_embedded).map(Names::Table),
             Origin::Module { start } => (self.kernel)
@@ -73,8 +76,8 @@ impl Symbols {
         }
     }
 
-    /// Does work on a DSO's files. If their owner's share of the budget is too small for that, it is
-    /// not tried again while they are open.
+    /// Runs `work`, which reads a DSO's files. If their owner's share of the budget is too small,
+    /// this fails, and so does every later call until the DSO is unloaded.
     pub(super) fn within_budget<T>(
         &self,
         id: DsoId,
@@ -89,7 +92,7 @@ impl Symbols {
             if !dso.was_warned_of.replace(true) && self.count_warning() < MAX_WARNINGS {
                 warn!(
                     "{} is not read, since its owner's binaries would take too much memory; to \
-                     name its code, record its process alone with -p",
+                     symbolize it, record its process alone with -p",
                     printable(&dso.description.path)
                 );
             }
@@ -97,26 +100,29 @@ impl Symbols {
         })
     }
 
-    /// Returns how many warnings of single DSOs there were before this one.
+    /// Counts a warning about an individual DSO. Returns how many there were before it.
     pub(super) fn count_warning(&self) -> u32 {
         self.warnings.replace(self.warnings.get().saturating_add(1))
     }
 
-    /// `None` if the DSO is no file, or cannot be opened at present.
+    /// The DSO's open files. `None` if it is not a file, or its binary cannot be opened at present.
     pub(super) fn files(&self, id: DsoId) -> Option<Rc<Files>> {
         self.files_or_stand_in(id).filter(|files| !files.binary.is_stand_in())
     }
 
+    /// Like [`Self::files`], but a debug file may stand in for a missing binary.
     pub(super) fn files_or_stand_in(&self, id: DsoId) -> Option<Rc<Files>> {
         let dso = self.dso(id);
-        let (loaded, origin) = (&dso.loaded, dso.description.origin);
+        let loaded = &dso.loaded;
         loaded.was_used.set(true);
         if let Some(files) = loaded.files.borrow().as_ref().filter(|files| files.binary.is_intact())
         {
             return Some(Rc::clone(files));
         }
-        let files = match origin {
-            _ if loaded.has_failed.get() || self.is_sealed() => return None,
+        if loaded.has_failed.get() || self.is_sealed() {
+            return None;
+        }
+        let files = match dso.description.origin {
             Origin::File { .. } => self.open_files(dso),
             Origin::Vdso { is_64_bit } => self.open_vdso(dso.description.build_id, is_64_bit),
             _ => return None,
@@ -139,23 +145,27 @@ impl Symbols {
         Some(files)
     }
 
+    /// Calls `look` with what [`super::Sources`] needs to find the DSO's files.
     pub(super) fn with_wanted<T>(&self, dso: &Dso, look: impl FnOnce(&Wanted) -> T) -> T {
-        let (path, (build_id, inode)) = (&dso.description.path, dso.description.build());
-        let (users, provenance) = (&dso.users.borrow(), self.provenance);
-        look(&Wanted { path, build_id, inode, users, provenance })
+        let path = &dso.description.path;
+        let (build_id, inode) = dso.description.build();
+        let mappers = dso.mappers.borrow();
+        look(&Wanted { path, build_id, inode, users: &mappers, provenance: self.provenance })
     }
 
     fn open_files(&self, dso: &Dso) -> Option<Files> {
         let debug_file = |binary| self.with_wanted(dso, |it| self.sources.debug_file(it, binary));
         let found = self.find_file(dso);
         if let Some(binary) = &found.binary {
-            let debug = (!binary.has_section(".debug_info")).then(|| debug_file(Some(binary)));
-            return Some(Files::new(Arc::clone(binary), debug.flatten().map(Arc::new)));
+            let has_dwarf = binary.has_section(".debug_info");
+            let debug = if has_dwarf { None } else { debug_file(Some(binary)) };
+            return Some(Files::new(Arc::clone(binary), debug.map(Arc::new)));
         }
-        // While recording, the binary itself may yet come into reach.
-        let Some(debug) = (!self.provenance.is_live()).then(|| debug_file(None)).flatten() else {
-            if found.saw_another {
-                self.warn_of_another_file(dso);
+        // No debug file stands in while recording, since the binary may become reachable later.
+        let debug = if self.provenance.is_live() { None } else { debug_file(None) };
+        let Some(debug) = debug else {
+            if found.saw_different_file {
+                self.warn_of_different_file(dso);
             }
             return None;
         };
@@ -164,28 +174,30 @@ impl Symbols {
     }
 
     fn find_file(&self, dso: &Dso) -> Found {
-        // Its own names are right, and another machine's file of that name could only spoil them.
+        // Without a build id, a file at the same path on another machine may be a different build.
+        // It could only add wrong symbols to the embedded ones, which are right.
         let is_guess = dso.description.build_id.is_none() && !self.provenance.is_this_host();
         if is_guess && dso.embedded.is_some() && self.sources.symfs.is_none() {
             return Found::default();
         }
         let look = || self.with_wanted(dso, |wanted| self.sources.find(wanted, Image::new));
         let found = self.pinned.get(&dso.description).unwrap_or_else(look);
-        let Some(version) = found.version.filter(|_| found.binary.is_some()) else { return found };
+        let (Some(_), Some(version)) = (&found.binary, found.version) else { return found };
         let is_same = match dso.version.get() {
-            Some(known) => known.may_be(&version),
-            // Views name an address once for all its samples, so the file must be right for all.
+            Some(known) => known.may_be_same_as(&version),
+            // Views symbolize an address once for all its samples, so all must have seen this
+            // version.
             None => self.provenance.is_live() || dso.was_mapped_as(&version),
         };
         if !is_same {
-            return Found { saw_another: true, ..Found::default() };
+            return Found { saw_different_file: true, ..Found::default() };
         }
         dso.version.set(dso.version.get().or(Some(version)));
         found
     }
 
-    /// What a file without a build id holds now, if it is in reach.
-    pub(super) fn present_version(&self, dso: &Dso) -> Option<FileVersion> {
+    /// The current version of a file without a build id, if the file is reachable.
+    pub(super) fn current_version(&self, dso: &Dso) -> Option<FileVersion> {
         self.with_wanted(dso, |wanted| Some(self.sources.with_inode(wanted)?.1))
     }
 
@@ -203,8 +215,9 @@ impl Symbols {
         Some(Files::new(Arc::new(image), debug.map(Arc::new)))
     }
 
-    /// While recording, the ledger tells what that has cost.
-    fn warn_of_another_file(&self, dso: &Dso) {
+    /// Warns that the file at the DSO's path is not the recorded one. There is no warning while
+    /// recording, since the ledger reports the samples that this affects.
+    fn warn_of_different_file(&self, dso: &Dso) {
         if self.provenance.is_live() || dso.embedded.is_some() || dso.was_warned_of.replace(true) {
             return;
         }

@@ -1,4 +1,4 @@
-//! Where on this machine a recorded binary and its debug file may be.
+//! Finds a recorded binary, its debug file and its source files on this machine.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -23,38 +23,45 @@ const DELETED: &[u8] = b" (deleted)";
 /// The user's choice of where symbols come from.
 #[derive(Debug, Default)]
 pub struct Sources {
-    /// The folder that stands for `/`.
+    /// The directory that is used in place of `/`.
     pub symfs: Option<PathBuf>,
     pub kallsyms: Option<PathBuf>,
     pub vmlinux: Option<PathBuf>,
     pub debuginfod: Option<Debuginfod>,
-    /// Whether there are none but the recording, so that no file is opened.
+    /// Whether the recording is the only source of symbols, so that no file is opened.
     pub is_sealed: bool,
-    /// For what is made from the binaries of other users.
+    /// Limits the memory that is allocated for other users' binaries.
     pub budget: Budget,
 }
 
-/// A process through which a binary may be in reach: it may see files that we do not.
+/// A process that mapped a binary. Its /proc entries may lead to a file that we cannot open by
+/// path, such as one in a container.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct User {
     pub pid: Pid,
-    /// Where it has the binary. Empty if it only shares its mounts with one that has.
+    /// Where the process maps the binary. Empty if it does not, and only shares its mounts with a
+    /// process that does.
     pub addresses: Range<u64>,
 }
 
 impl User {
-    /// Leads to the very file, even a deleted one, for as long as it is mapped.
+    /// A link to the mapped file, even a deleted one. It exists for as long as the mapping does.
     pub fn mapped_file(&self) -> PathBuf {
         let Range { start, end } = self.addresses;
         format!("/proc/{}/map_files/{start:x}-{end:x}", self.pid.0).into()
     }
 
-    /// Its descriptors of a file that has lost its name. Unlike its mappings, they take no privilege.
+    /// The process's `/proc/PID/fd` links to a deleted file. Unlike the links in `map_files`, they
+    /// can be opened without privilege.
     fn descriptors_of(&self, path: &[u8]) -> impl Iterator<Item = PathBuf> {
         const MAX_DESCRIPTORS: usize = 1024;
         let is_deleted = path.ends_with(DELETED) && !self.addresses.is_empty();
-        let folder = is_deleted.then(|| std::fs::read_dir(format!("/proc/{}/fd", self.pid.0)).ok());
-        let links = folder.flatten().into_iter().flatten().take(MAX_DESCRIPTORS).flatten();
+        let directory = if is_deleted {
+            std::fs::read_dir(format!("/proc/{}/fd", self.pid.0)).ok()
+        } else {
+            None
+        };
+        let links = directory.into_iter().flatten().take(MAX_DESCRIPTORS).flatten();
         links.map(|link| link.path()).filter(move |link| {
             link.read_link().is_ok_and(|target| target.as_os_str().as_bytes() == path)
         })
@@ -65,7 +72,7 @@ impl User {
     }
 }
 
-/// A binary as a recording describes it.
+/// The binary to look for, as a recording describes it.
 pub struct Wanted<'a> {
     pub path: &'a [u8],
     pub build_id: Option<BuildId>,
@@ -80,13 +87,14 @@ impl Wanted<'_> {
     }
 }
 
+/// The result of looking for a binary.
 #[derive(Clone, Default)]
 pub struct Found {
     pub binary: Option<Arc<Image>>,
-    /// Where only its inode says that the binary is the right one.
+    /// The file's version, if the binary was identified only by its inode.
     pub version: Option<FileVersion>,
-    /// A file of the right name was passed over for being another.
-    pub saw_another: bool,
+    /// The binary was not found, and a different ELF file is at its path.
+    pub saw_different_file: bool,
 }
 
 pub fn open_image(path: &Path) -> Option<Image> {
@@ -107,46 +115,52 @@ impl Sources {
         self.symfs.as_deref().unwrap_or(Path::new("/"))
     }
 
-    /// The places that stand for `/`: that of this machine, then those of live processes.
-    fn roots(&self, users: &[User]) -> Vec<PathBuf> {
-        let live = users
-            .iter()
-            .filter(|_| self.symfs.is_none())
-            .map(|user| format!("/proc/{}/root", user.pid.0).into());
+    /// The processes whose /proc entries are searched. With `--symfs` there are none.
+    fn searched_mappers<'a>(&self, mappers: &'a [User]) -> &'a [User] {
+        if self.symfs.is_none() { mappers } else { &[] }
+    }
+
+    /// The root directories to search: our own or `--symfs`, then those of live processes.
+    fn roots(&self, mappers: &[User]) -> Vec<PathBuf> {
+        let mappers = self.searched_mappers(mappers).iter();
+        let live = mappers.map(|mapper| format!("/proc/{}/root", mapper.pid.0).into());
         [self.root().to_owned()]
             .into_iter()
             .chain(live.filter(|root: &PathBuf| root.exists()))
             .collect()
     }
 
-    /// Where a binary may be, by its name first. Each place may hold another file by now.
-    fn places(&self, wanted: &Wanted) -> impl Iterator<Item = PathBuf> {
-        let users = wanted.users.iter().rev().filter(|_| self.symfs.is_none());
-        let through_descriptors = users.clone().flat_map(|user| user.descriptors_of(wanted.path));
-        let through_users = users.flat_map(|user| {
-            let process = PathBuf::from(format!("/proc/{}", user.pid.0));
+    /// The paths at which a binary may be, starting with its recorded path. Each may lead to a
+    /// different file by now.
+    fn candidate_paths(&self, wanted: &Wanted) -> impl Iterator<Item = PathBuf> {
+        let mappers = self.searched_mappers(wanted.users).iter().rev();
+        let through_descriptors =
+            mappers.clone().flat_map(|mapper| mapper.descriptors_of(wanted.path));
+        let through_mappers = mappers.flat_map(|mapper| {
+            let process = PathBuf::from(format!("/proc/{}", mapper.pid.0));
             let mapped =
-                (!user.addresses.is_empty()).then(|| [user.mapped_file(), process.join("exe")]);
+                (!mapper.addresses.is_empty()).then(|| [mapper.mapped_file(), process.join("exe")]);
             [under(&process.join("root"), wanted.path())]
                 .into_iter()
                 .chain(mapped.into_iter().flatten())
         });
         [under(self.root(), wanted.path())]
             .into_iter()
-            .chain(through_users)
+            .chain(through_mappers)
             .chain(through_descriptors)
     }
 
-    /// The file that has a binary's inode now.
+    /// Opens the file that now has the wanted binary's inode.
     pub fn with_inode(&self, wanted: &Wanted) -> Option<(File, FileVersion)> {
-        self.places(wanted).find_map(|place| {
-            let file = open_regular(&place).ok()?;
+        self.candidate_paths(wanted).find_map(|path| {
+            let file = open_regular(&path).ok()?;
             let version = FileVersion::of(&file, wanted.inode?, wanted.provenance)?;
             Some((file, version))
         })
     }
 
-    /// A build's entry in perf's cache: a folder, or in old caches the file itself.
+    /// The path of a build's entry in perf's build-id cache: a directory, or in old caches the file
+    /// itself.
     pub fn cache_entry(&self, id: BuildId) -> Option<PathBuf> {
         let cache = match (&self.symfs, std::env::var_os("PERF_BUILDID_DIR")) {
             (Some(symfs), _) => symfs.join(".debug"),
@@ -156,12 +170,12 @@ impl Sources {
         Some(cache.join(by_build_id(id)))
     }
 
-    /// Nothing is asked of a server before this is iterated.
+    /// The file from debuginfod, if it has one. No request is made until the iterator is advanced.
     fn fetched(&self, id: BuildId, artifact: Artifact) -> impl Iterator<Item = PathBuf> {
         self.debuginfod.iter().filter_map(move |server| server.fetch(id, artifact.clone()))
     }
 
-    /// A source file of that build. `open_local` opens those that do not come from a server.
+    /// Opens a source file of the build `id`: locally with `open_local`, or else from debuginfod.
     pub fn source(
         &self,
         path: &str,
@@ -179,7 +193,8 @@ impl Sources {
         SplitFiles::new(self.roots(wanted.users), wanted.path().into(), self.budget.clone())
     }
 
-    /// The file of that build among `candidates`, or in the folders that are indexed by build id.
+    /// Finds a debug file with this build id: in the directories that are indexed by build id, then
+    /// among `candidates`, then through debuginfod.
     pub fn with_build_id(
         &self,
         id: BuildId,
@@ -197,7 +212,8 @@ impl Sources {
         images.find(|image| image.build_id() == Some(id))
     }
 
-    pub fn name_the_kernel(&self) -> bool {
+    /// Whether `--kallsyms` or `--vmlinux` was given.
+    pub fn override_kernel_symbols(&self) -> bool {
         self.kallsyms.is_some() || self.vmlinux.is_some()
     }
 
@@ -219,7 +235,7 @@ impl Sources {
         )
     }
 
-    /// The binary, as `read` makes it of its file.
+    /// Finds the binary. `read` turns each candidate file into an image.
     pub fn find(&self, wanted: &Wanted, read: impl Fn(&File) -> Option<Image>) -> Found {
         let open = |path: &Path| read(&open_regular(path).ok()?);
         let by_name = under(self.root(), wanted.path());
@@ -229,9 +245,13 @@ impl Sources {
             (Some(id), _) => {
                 let cached =
                     self.cache_entry(id).into_iter().flat_map(|entry| [entry.join("elf"), entry]);
-                let places =
-                    self.places(wanted).chain(cached).chain(self.fetched(id, Artifact::Binary));
-                places.filter_map(|path| open(&path)).find(|image| image.build_id() == Some(id))
+                let candidate_paths = self
+                    .candidate_paths(wanted)
+                    .chain(cached)
+                    .chain(self.fetched(id, Artifact::Binary));
+                candidate_paths
+                    .filter_map(|path| open(&path))
+                    .find(|image| image.build_id() == Some(id))
             }
             (None, Some(_)) if can_check_inode => {
                 self.with_inode(wanted).and_then(|(file, found)| {
@@ -239,31 +259,41 @@ impl Sources {
                     read(&file)
                 })
             }
-            // Elsewhere the name is all that there is to go by.
+            // On another machine or under `--symfs`, the inode need not match, and the path is all
+            // that is left to go by.
             (None, _) => match self.with_inode(wanted) {
                 Some((file, _)) => read(&file),
-                None => (!wanted.path.ends_with(DELETED)).then(|| open(&by_name)).flatten(),
+                None if wanted.path.ends_with(DELETED) => None,
+                None => open(&by_name),
             },
         };
-        let saw_another = binary.is_none() && open_image(&by_name).is_some();
-        Found { binary: binary.map(Arc::new), version, saw_another }
+        let saw_different_file = binary.is_none() && open_image(&by_name).is_some();
+        Found { binary: binary.map(Arc::new), version, saw_different_file }
     }
 
-    /// Without the binary, only its build id can lead to it.
+    /// Finds the separate debug file. If `binary` is `None`, that takes a recorded build id.
     pub fn debug_file(&self, wanted: &Wanted, binary: Option<&Image>) -> Option<Image> {
-        let (path, roots) = (wanted.path(), self.roots(wanted.users));
+        let path = wanted.path();
+        let roots = self.roots(wanted.users);
         let id = binary.map_or(wanted.build_id, Image::build_id);
         let link = binary.and_then(|binary| binary.elf()?.gnu_debuglink().ok()?);
-        let (folder, global) = (path.parent()?, Path::new("/usr/lib/debug"));
+        let directory = path.parent()?;
+        let global = Path::new("/usr/lib/debug");
         let beside = path.with_added_extension("debug");
         let mut paths = vec![under(global, &beside), under(global, path), beside];
-        paths.extend(id.map(|id| global.join(by_build_id(id) + ".debug")));
+        if let Some(id) = id {
+            paths.push(global.join(by_build_id(id) + ".debug"));
+        }
         if let Some(name) =
             link.and_then(|(name, _)| Path::new(OsStr::from_bytes(name)).file_name())
         {
-            let folders = [folder.to_owned(), folder.join(".debug"), under(global, folder)];
+            let directories =
+                [directory.to_owned(), directory.join(".debug"), under(global, directory)];
             paths.extend(
-                folders.map(|folder| folder.join(name)).into_iter().filter(|linked| linked != path),
+                directories
+                    .map(|directory| directory.join(name))
+                    .into_iter()
+                    .filter(|linked| linked != path),
             );
         }
         let candidates = roots.iter().flat_map(|root| paths.iter().map(|path| under(root, path)));

@@ -1,5 +1,5 @@
-//! From a place to its function. What the recording carries comes first, so that it reads the same
-//! everywhere, and the binary is asked about the rest.
+//! Finds the function at a place. Embedded symbols come first, so that a recording reads the same
+//! on every machine. The binary is only consulted for the places that they do not cover.
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
@@ -11,8 +11,8 @@ use super::embedded::{Alias, Embedded};
 use super::jit::Compiled;
 use super::{DsoId, Origin, Place, Symbols, demangle};
 
-/// Symbols of one extent are one function, wherever they were found. Its name holds until its DSO
-/// is let go.
+/// Identifies a function. Symbols with the same range in a DSO are equal, whether they came from
+/// the recording or from the binary. The name can be looked up until the DSO is unloaded.
 #[derive(Clone, Copy, Debug)]
 pub struct SymbolId {
     pub dso: DsoId,
@@ -21,7 +21,8 @@ pub struct SymbolId {
     name: Name,
 }
 
-/// An index into the DSO's table, or an offset into one of its texts.
+/// Where a symbol's name is: an index into the DSO's symbol table, or for the other variants an
+/// offset into a [`super::table::Text`].
 #[derive(Clone, Copy, Debug)]
 enum Name {
     InTable(u32),
@@ -31,7 +32,7 @@ enum Name {
 }
 
 impl SymbolId {
-    /// The offsets that it covers.
+    /// The offsets that the symbol covers.
     pub fn range(self) -> Range<u64> {
         self.start..self.end
     }
@@ -91,11 +92,15 @@ impl PartialOrd for SymbolId {
 pub struct Unreadable;
 
 impl Symbols {
-    /// `--kallsyms` and `--vmlinux` overrule what is carried of the kernel.
+    /// What the recording embeds for a DSO. `--kallsyms` and `--vmlinux` override what it embeds
+    /// for the kernel and its modules.
     pub(super) fn embedded(&self, id: DsoId) -> Option<&Embedded> {
         let dso = self.dso(id);
         let is_of_kernel = matches!(dso.description.origin, Origin::Kernel | Origin::Module { .. });
-        dso.embedded.as_deref().filter(|_| !is_of_kernel || !self.sources.name_the_kernel())
+        if is_of_kernel && self.sources.override_kernel_symbols() {
+            return None;
+        }
+        dso.embedded.as_deref()
     }
 
     pub fn symbol_at(&self, place: Place) -> Option<SymbolId> {
@@ -112,8 +117,8 @@ impl Symbols {
         }
     }
 
-    /// The function of a JIT compiler at a place, the piece of it that no later one has covered, and
-    /// its [`Compiled::since`].
+    /// Finds the JIT-compiled function at a place. Returns the range around the place that no later
+    /// function has overwritten, the symbol, and the function's [`Compiled::since`].
     pub fn compiled_at(&self, place: Place) -> Option<(Range<u64>, SymbolId, Option<u64>)> {
         let Place { dso, offset } = place;
         if let Some((piece, it)) = self.embedded(dso).and_then(|it| it.compiled.pieces.at(offset)) {
@@ -127,7 +132,7 @@ impl Symbols {
         Some((piece, SymbolId::compiled(dso, it, Name::InJitMap), it.since))
     }
 
-    /// As [`Self::symbols_at`], from the recording alone.
+    /// Like [`Self::symbols_at`], but only from what is embedded in the recording.
     pub fn embedded_symbols_at(&self, place: Place) -> impl Iterator<Item = SymbolId> {
         let Place { dso, offset } = place;
         self.embedded(dso).into_iter().flat_map(move |embedded| {
@@ -140,8 +145,8 @@ impl Symbols {
         })
     }
 
-    /// The symbols that cover a place and their aliases, from the innermost on. Of those that start
-    /// together, the one to be shown comes first.
+    /// The symbols that cover a place, and their aliases, innermost first. Among symbols with the
+    /// same start, the one to show comes first.
     pub fn symbols_at(&self, place: Place) -> Result<Vec<SymbolId>, Unreadable> {
         let embedded = Vec::from_iter(self.embedded_symbols_at(place));
         if !embedded.is_empty() {
@@ -163,7 +168,7 @@ impl Symbols {
         self.embedded(place.dso).is_some_and(|it| it.nameless.at(place.offset).is_some())
     }
 
-    /// For a place without a symbol, the offsets of its function by the unwind tables.
+    /// For a place without a symbol, the offsets of its function according to the unwind tables.
     pub fn nameless_function_at(&self, place: Place) -> Option<Range<u64>> {
         match self.embedded(place.dso).and_then(|it| it.nameless.at(place.offset)) {
             Some((_, function)) => function.clone(),
@@ -190,20 +195,24 @@ impl Symbols {
         demangle::demangle(self.raw_name(symbol))
     }
 
-    /// The raw names that the recording carries.
+    /// The raw names of all symbols that are embedded in the recording.
     pub fn embedded_names(&self) -> impl Iterator<Item = &[u8]> {
         self.dsos().filter_map(|dso| dso.embedded.as_deref()).flat_map(Embedded::names)
     }
 
-    /// Visits the offsets and the raw name of each symbol of a DSO's own table. After a failure,
-    /// those that were visited are not to be trusted.
+    /// Visits the offsets and the raw name of each symbol in a DSO's files. If this fails, the
+    /// caller must discard the symbols that were already visited.
     pub fn for_each_symbol(
         &self,
         id: DsoId,
         mut visit: impl FnMut(Range<u64>, &[u8]),
     ) -> Result<(), Unreadable> {
         let loaded = &self.dso(id).loaded;
-        match self.names(id).filter(|_| !loaded.has_failed.get()).ok_or(Unreadable)? {
+        let names = self.names(id).ok_or(Unreadable)?;
+        if loaded.has_failed.get() {
+            return Err(Unreadable);
+        }
+        match names {
             Names::Table(table) => {
                 for (index, entry) in table.symbols.entries().iter().enumerate() {
                     visit(
@@ -222,27 +231,27 @@ impl Symbols {
         self.check_unchanged(id)
     }
 
-    /// Fails unless what was found for a place is right for all of its DSO's samples.
+    /// Fails unless the symbols that were found for a place are valid for all samples in its DSO.
+    /// They are not if the file has changed since it was first mapped.
     pub fn mark_described(&self, place: Place) -> Result<(), Unreadable> {
-        match self.dso(place.dso) {
-            _ if self.embedded_symbols_at(place).next().is_some()
-                || self.is_embedded_as_nameless(place) =>
-            {
-                Ok(())
-            }
-            dso if dso.is_right_for_all() => self.check_unchanged(place.dso),
-            _ => Err(Unreadable),
+        if self.embedded_symbols_at(place).next().is_some() || self.is_embedded_as_nameless(place) {
+            return Ok(());
         }
+        if !self.dso(place.dso).is_valid_for_all_mappings() {
+            return Err(Unreadable);
+        }
+        self.check_unchanged(place.dso)
     }
 
-    /// Fails if the DSO's file was written over since it was opened, so that what was read of it
-    /// may be of another.
+    /// Fails if the DSO's file was overwritten since it was opened, since what was read from it may
+    /// then belong to a different binary.
     fn check_unchanged(&self, id: DsoId) -> Result<(), Unreadable> {
         let dso = self.dso(id);
         let is_copy = dso.loaded.files.borrow().iter().any(|it| it.binary.copied_bytes().is_some());
-        let was_rewritten = dso.version.get().filter(|_| !is_copy).is_some_and(|read| {
-            self.present_version(dso).is_some_and(|present| !read.may_be(&present))
-        });
+        let was_rewritten = !is_copy
+            && dso.version.get().is_some_and(|read| {
+                self.current_version(dso).is_some_and(|current| !read.may_be_same_as(&current))
+            });
         if was_rewritten || !dso.loaded.is_intact() {
             dso.loaded.has_failed.set(true);
             return Err(Unreadable);

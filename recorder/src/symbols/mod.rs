@@ -1,7 +1,11 @@
-//! From a place in a binary to a function, a source line and code.
+//! Resolves a [`Place`] in a binary to its function, its source line and its machine code.
 //!
-//! Everything loads on first use. A failure stands only until [`Symbols::retry`], and what no
-//! process uses any more can be let go.
+//! [`Symbols`] owns a [`Dso`] for each binary. A binary is identified by its build id, or else by
+//! its device and inode (see [`identity`]). Its files and tables are loaded on first use, and freed
+//! by [`Symbols::close_idle`] once they are idle.
+//!
+//! A failure to read a binary is never taken to mean that it has no symbols. The binary is tried
+//! again when a process maps it, and after [`Symbols::retry`].
 
 mod budget;
 mod code;
@@ -67,9 +71,10 @@ pub use source_files::SourceFiles;
 use crate::format::names::{self, Fact};
 use crate::host::procfs;
 
-/// The memory that the names in a recording may take.
+/// The limit on the memory for the names that are embedded in a recording.
 const MAX_EMBEDDED_BYTES: usize = 512 << 20;
 
+/// All the DSOs of one recording, and what has been read of them.
 pub struct Symbols {
     sources: Sources,
     pub provenance: Provenance,
@@ -77,12 +82,12 @@ pub struct Symbols {
     vmlinux: OnceCell<Option<Vmlinux>>,
     dsos: HashMap<DsoId, Box<Dso>>,
     unknown: Dso,
-    /// The latest DSO of each description.
+    /// The latest DSO with each description.
     by_description: HashMap<Description, DsoId>,
     last_id: DsoId,
-    /// Those whose files are open, oldest first.
+    /// The DSOs whose files are open, oldest first.
     open: RefCell<VecDeque<DsoId>>,
-    /// Since the last look for what is idle.
+    /// How many binaries were opened since the last [`Self::close_idle`].
     newly_opened: Cell<usize>,
     pinned: PinnedBinaries,
     pub jit_options: JitOptions,
@@ -90,23 +95,27 @@ pub struct Symbols {
     authors: Authors,
     /// Whether the recording has a [`crate::format::note::Note::NamesMayBeLate`].
     pub expects_late_names: bool,
-    /// While recording.
+    /// The JIT DSOs whose map or dump has been loaded, and is followed as it grows. Only used while
+    /// recording.
     jit_names_read: RefCell<HashSet<DsoId>>,
-    /// Those of them that have changed since they were last asked for.
+    /// The JIT DSOs whose names have changed since the last [`Self::follow_jit_maps`].
     renamed: HashSet<DsoId>,
-    /// Those that are yet to take effect.
+    /// The reuses of addresses by JIT code that have yet to take effect, earliest first.
     reuses: BinaryHeap<Reverse<(Reuse, DsoId)>>,
     has_warned_of_clock: bool,
-    /// For the binaries that were looked at.
+    /// The JIT runtime, if any, that was found in each binary that has been examined.
     runtimes: HashMap<Description, Option<jit::Runtime>>,
+    /// Roughly the memory that the embedded names take.
     embedded_bytes: usize,
-    /// What the DSOs take before anything is read of them.
+    /// The sum of [`base_bytes_of`] over all DSOs.
     description_bytes: usize,
+    /// How many warnings about individual DSOs there have been.
     warnings: Cell<u32>,
 }
 
-/// A path is kept as the key too, and in part as the short name.
-fn bytes_of(description: &Description) -> usize {
+/// The memory that a DSO takes before anything is read of it. Its path is stored up to three times:
+/// in the DSO, in the key of `by_description`, and in part as the short name.
+fn base_bytes_of(description: &Description) -> usize {
     size_of::<(Dso, Description)>() + 3 * description.path.len()
 }
 
@@ -141,17 +150,18 @@ impl Symbols {
         }
     }
 
-    /// The DSO of a mapping that `user` made at `time`.
-    pub fn register(&mut self, description: Description, user: Option<User>, time: u64) -> DsoId {
+    /// Returns the DSO for a mapping that `mapper` made at `time`. A new DSO is added if the
+    /// description is new, or if its file may have changed since it was read.
+    pub fn register(&mut self, description: Description, mapper: Option<User>, time: u64) -> DsoId {
         let known = self.by_description.get(&description).copied();
-        if let (Some(id), Some(user)) = (known, &user) {
-            self.dso(id).add_user(user.clone());
+        if let (Some(id), Some(mapper)) = (known, &mapper) {
+            self.dso(id).add_user(mapper.clone());
         }
         let id = known.filter(|&id| self.is_unchanged(self.dso(id)));
-        let id = id.unwrap_or_else(|| self.add(description, user));
+        let id = id.unwrap_or_else(|| self.add(description, mapper));
         if let Some(dso) = self.dsos.get_mut(&id) {
             dso.first_mapped.get_or_insert(time);
-            // The new user may reach what the others did not.
+            // The binary may be reachable through this process, so loading is tried again.
             if dso.loaded.has_failed.get() && dso.loaded.names.get().is_none_or(Option::is_none) {
                 dso.loaded = Loaded::default();
             }
@@ -159,25 +169,29 @@ impl Symbols {
         id
     }
 
-    fn add(&mut self, description: Description, user: Option<User>) -> DsoId {
-        let (id, dso) = (self.next_id(), Dso::new(description.clone()));
-        dso.users.borrow_mut().extend(user);
-        self.description_bytes += bytes_of(&description);
+    fn add(&mut self, description: Description, mapper: Option<User>) -> DsoId {
+        let id = self.next_id();
+        let dso = Dso::new(description.clone());
+        dso.mappers.borrow_mut().extend(mapper);
+        self.description_bytes += base_bytes_of(&description);
         self.dsos.insert(id, Box::new(dso));
         self.by_description.insert(description, id);
         id
     }
 
-    /// What all DSOs would take before anything is read of them, if this one is new.
+    /// The memory that all DSOs would take with this one added, before anything is read of them.
+    /// `None` if the description is already known.
     pub fn bytes_if_new(&self, description: &Description) -> Option<usize> {
         let is_new = !self.by_description.contains_key(description);
-        is_new.then(|| self.description_bytes + bytes_of(description))
+        is_new.then(|| self.description_bytes + base_bytes_of(description))
     }
 
-    /// Takes in the body of a note with names. Returns the DSO that they are of.
+    /// Stores the embedded names from the body of a note. Returns the DSO that they belong to.
     pub fn learn_names(&mut self, body: &[u8]) -> Option<DsoId> {
-        let (subject, items) =
-            names::parse(body).filter(|_| self.embedded_bytes <= MAX_EMBEDDED_BYTES)?;
+        if self.embedded_bytes > MAX_EMBEDDED_BYTES {
+            return None;
+        }
+        let (subject, items) = names::parse(body)?;
         let description = Description::of_subject(&subject)?;
         let known = self.by_description.get(&description).copied();
         let id = known.unwrap_or_else(|| self.add(description, None));
@@ -197,7 +211,9 @@ impl Symbols {
         Some(id)
     }
 
-    /// As if the recording carried it. The caller keeps it bounded, with `forget`.
+    /// Adds a fact to a DSO as if the recording had embedded it, and returns about how much memory
+    /// that takes. It does not count against [`MAX_EMBEDDED_BYTES`], so the caller must bound the
+    /// memory with [`Self::forget`].
     pub fn state_fact(&mut self, id: DsoId, range: Range<u64>, fact: Fact) -> usize {
         self.dsos
             .get_mut(&id)
@@ -219,7 +235,7 @@ impl Symbols {
         self.embeds_any_names() || self.expects_late_names
     }
 
-    /// See [`Sources::is_sealed`].
+    /// Whether the recording is the only source of symbols, so that no file is opened.
     pub fn is_sealed(&self) -> bool {
         self.sources.is_sealed
     }
@@ -233,19 +249,21 @@ impl Symbols {
         }
     }
 
-    /// Whether a new mapping of a file shows what was read of it.
+    /// Whether a new mapping of the DSO's file has the contents that were read earlier. This is
+    /// only checked while recording, and for a file without a build id.
     fn is_unchanged(&self, dso: &Dso) -> bool {
-        let Some(read) = dso.version.get().filter(|_| self.provenance.is_live()) else {
+        if !self.provenance.is_live() {
             return true;
-        };
-        self.present_version(dso).is_some_and(|present| read.is_certainly(&present))
+        }
+        let Some(read) = dso.version.get() else { return true };
+        self.current_version(dso).is_some_and(|current| read.is_certainly_same_as(&current))
     }
 
     pub fn has(&self, id: DsoId) -> bool {
         id == DsoId::UNKNOWN || self.dsos.contains_key(&id)
     }
 
-    /// One that is forgotten is the unknown one.
+    /// Returns the `[unknown]` DSO for the id of a DSO that has been forgotten.
     #[inline]
     pub fn dso(&self, id: DsoId) -> &Dso {
         self.dsos.get(&id).map_or(&self.unknown, |dso| dso)
@@ -255,7 +273,7 @@ impl Symbols {
         self.dsos.values().map(|dso| &**dso).chain([&self.unknown])
     }
 
-    /// Has what could not be read be tried again when it is next needed.
+    /// Resets the DSOs that could not be read, so that they are tried again when next needed.
     pub fn retry(&mut self) {
         for dso in self.dsos.values_mut().filter(|dso| dso.loaded.has_failed.get()) {
             dso.loaded = Loaded::default();
@@ -263,24 +281,30 @@ impl Symbols {
         self.drop_closed_from_open();
     }
 
-    /// Forgets all other DSOs, but for those whose names the recording will not give again.
+    /// Forgets the DSOs that are not mapped. Those with embedded names stay, since the recording
+    /// will not repeat the names.
     pub fn retain(&mut self, is_mapped: impl Fn(DsoId) -> bool) {
         self.dsos.retain(|&id, dso| is_mapped(id) || dso.embedded.is_some());
         self.by_description.retain(|_, id| self.dsos.contains_key(id));
-        self.description_bytes = self.dsos.values().map(|dso| bytes_of(&dso.description)).sum();
-        // A dump can claim any time, so their turn may never come.
+        self.description_bytes =
+            self.dsos.values().map(|dso| base_bytes_of(&dso.description)).sum();
+        // A jitdump can claim any time, so a reuse might otherwise stay queued forever.
         self.reuses.retain(|Reverse((_, id))| self.dsos.contains_key(id));
         self.drop_closed_from_open();
     }
 
-    /// Lets go of the files and tables that nothing has needed since the last call, unless a
-    /// running process still has them. No record tells of an unmapping, so /proc is asked.
+    /// Frees the files and tables of each DSO that has not been used since the last call, unless a
+    /// running process still maps it. perf has no record for `munmap`, so /proc is consulted.
+    ///
+    /// A DSO whose file was overwritten in place is freed in any case.
     pub fn close_idle(&mut self) {
         self.newly_opened.set(0);
-        for dso in self.dsos.values_mut().filter(|dso| dso.loaded.holds_anything()) {
+        for dso in self.dsos.values_mut().filter(|dso| dso.loaded.has_anything_loaded()) {
             let is_needed = dso.loaded.was_used.take()
                 || match dso.description.origin {
-                    Origin::File { .. } => dso.users.get_mut().iter().any(User::still_maps_a_file),
+                    Origin::File { .. } => {
+                        dso.mappers.get_mut().iter().any(User::still_maps_a_file)
+                    }
                     Origin::Jit(pid) => procfs::exists(pid.main_thread()),
                     _ => true,
                 };
@@ -291,7 +315,7 @@ impl Symbols {
         self.drop_closed_from_open();
     }
 
-    /// Whether so many binaries were opened that `close_idle` should not wait.
+    /// Whether enough binaries have been opened that [`Self::close_idle`] should be called early.
     #[inline]
     pub fn has_opened_many(&self) -> bool {
         self.newly_opened.get() >= 32
@@ -310,14 +334,15 @@ impl Symbols {
         self.dso(id).loaded.release_pages();
     }
 
-    /// The recording may make that needless.
+    /// Starts reading kallsyms in the background, unless the kernel's symbols are expected to come
+    /// from the recording.
     pub fn prefetch_kernel(&self) {
-        if !self.embeds_any_names() && !self.is_sealed() || self.sources.name_the_kernel() {
+        if !self.embeds_any_names() && !self.is_sealed() || self.sources.override_kernel_symbols() {
             self.kernel.prefetch(&self.sources);
         }
     }
 
-    /// Whether a place of the DSO that has no symbol now may get one.
+    /// Whether a place in the DSO that has no symbol now may get one later.
     pub fn may_gain_names(&self, id: DsoId) -> bool {
         let dso = self.dso(id);
         dso.loaded.has_failed.get() || matches!(dso.description.origin, Origin::Jit(_))

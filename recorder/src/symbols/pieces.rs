@@ -1,9 +1,9 @@
-//! Ranges that do not overlap, because each new one covers what was there.
+//! A map from disjoint ranges to values, in which a new range overwrites what it overlaps.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// Each piece's end and value, by its start.
+/// Each range's end and value, keyed by its start.
 #[derive(Clone)]
 pub struct Pieces<T>(BTreeMap<u64, (u64, T)>);
 
@@ -14,6 +14,7 @@ impl<T> Default for Pieces<T> {
 }
 
 impl<T: Clone> Pieces<T> {
+    /// Sets the value of `range`. Older ranges that overlap it are trimmed, split or removed.
     pub fn cover(&mut self, range: Range<u64>, value: T) {
         if range.is_empty() {
             return;
@@ -33,7 +34,7 @@ impl<T: Clone> Pieces<T> {
         (address < *end).then_some((start..*end, value))
     }
 
-    /// The parts of the pieces that lie in a range, in order.
+    /// The ranges that overlap `range`, clipped to it, in ascending order.
     pub fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &T)> {
         let Range { start: low, end: high } = range;
         let first = self.at(low).map_or(low, |(piece, _)| piece.start);
@@ -41,7 +42,7 @@ impl<T: Clone> Pieces<T> {
         pieces.map(move |(&start, (end, value))| (start.max(low)..high.min(*end), value))
     }
 
-    /// In order.
+    /// All ranges, in ascending order.
     pub fn iter(&self) -> impl Iterator<Item = (Range<u64>, &T)> {
         self.0.iter().map(|(&start, (end, value))| (start..*end, value))
     }
@@ -54,7 +55,8 @@ mod tests {
     #[test]
     fn the_latest_value_of_each_address_wins() {
         let mut rng = fastrand::Rng::with_seed(5);
-        let (mut pieces, mut model) = (Pieces::default(), [None; 64]);
+        let mut pieces = Pieces::default();
+        let mut model = [None; 64];
         for value in 0..500 {
             let start = rng.u64(..64);
             let range = start..(start + rng.u64(..12)).min(64);

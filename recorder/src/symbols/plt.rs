@@ -1,4 +1,4 @@
-//! Names for the stubs through which a binary calls other libraries, such as `memcpy@plt`.
+//! Creates symbols, such as `memcpy@plt`, for the PLT stubs through which a binary calls libraries.
 
 use foldhash::HashMap;
 use object::{
@@ -8,22 +8,23 @@ use object::{
 use super::image::Image;
 use super::table::SymbolTable;
 
-/// Far above those of any real binary. Further stubs have no names, or that of their offset.
+/// This limit and the next two are far above what any real binary needs. Beyond them, a stub has no
+/// symbol, or is named after its offset.
 const MAX_STUBS: usize = 1 << 17;
 const MAX_NAME_BYTES: usize = 16 << 20;
 const MAX_RELOCATIONS: usize = 1 << 21;
 
-/// From the code of a stub and its address to the address of its GOT entry.
+/// Takes a stub's code and address, and returns the address of its GOT entry.
 type FindSlot = fn(&[u8], u64) -> Option<u64>;
 
 struct Stub {
     offset: u64,
     len: u64,
-    /// The address of the GOT entry that it jumps through.
+    /// The address of the GOT entry that the stub jumps through.
     slot: Option<u64>,
 }
 
-/// Each stub is named after the relocation of its GOT entry, which holds for every linker's layout.
+/// Names each stub after the relocation of its GOT entry, which works for every linker's layout.
 pub fn add_stubs(table: &mut SymbolTable, image: &Image) -> Option<()> {
     let elf = image.elf()?;
     let mut stubs = Vec::new();
@@ -50,7 +51,8 @@ pub fn add_stubs(table: &mut SymbolTable, image: &Image) -> Option<()> {
         }
     }
     let targets = targets(&elf, &stubs, table, image);
-    let (mut entries, mut name_bytes) = (Vec::new(), 0);
+    let mut entries = Vec::new();
+    let mut name_bytes = 0;
     for run in
         stubs.chunk_by(|a, b| a.slot.is_none() && b.slot.is_none() && a.offset + a.len == b.offset)
     {
@@ -69,7 +71,7 @@ pub fn add_stubs(table: &mut SymbolTable, image: &Image) -> Option<()> {
     Some(())
 }
 
-/// The name of what each stub's GOT entry will point to.
+/// For each stub's GOT entry, the name of the function that it will point to.
 fn targets(
     elf: &object::File,
     stubs: &[Stub],
@@ -96,7 +98,7 @@ fn targets(
             RelocationTarget::Symbol(index) => symbols
                 .as_ref()
                 .and_then(|symbols| symbols.symbol_by_index(index).ok()?.name_bytes().ok()),
-            // An indirect function: the addend is its resolver, which bears its name.
+            // An IFUNC: the addend is the address of its resolver, which has the function's name.
             _ => image.offset_of(relocation.addend() as u64).and_then(|offset| {
                 let resolver = &table.entries()[table.find(offset)?];
                 (resolver.start == offset).then(|| table.raw_name(resolver))
@@ -109,7 +111,7 @@ fn targets(
     targets
 }
 
-/// `[endbr64] [bnd] jmp *disp(%rip)`
+/// Decodes `[endbr64] [bnd] jmp *disp(%rip)`.
 fn x86_slot(code: &[u8], address: u64) -> Option<u64> {
     let rest = code.strip_prefix(&[0xf3, 0x0f, 0x1e, 0xfa]).unwrap_or(code);
     let rest = rest.strip_prefix(&[0xf2]).unwrap_or(rest).strip_prefix(&[0xff, 0x25])?;
@@ -118,7 +120,7 @@ fn x86_slot(code: &[u8], address: u64) -> Option<u64> {
     Some(next.wrapping_add_signed(i32::from_le_bytes(*displacement).into()))
 }
 
-/// `adrp x16, page; ldr x17, [x16, #offset]`
+/// Decodes `adrp x16, page; ldr x17, [x16, #offset]`.
 fn aarch64_slot(code: &[u8], address: u64) -> Option<u64> {
     let [adrp, ldr] = [0, 1].map(|index| u32::from_le_bytes(code.as_chunks().0[index]));
     let pages = ((adrp >> 5 << 2 | adrp >> 29 & 3) << 11) as i32 >> 11;
@@ -132,7 +134,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_aarch64_stub_names_its_got_entry() {
+    fn the_got_entry_of_an_aarch64_stub_is_decoded() {
         // adrp x16, 0x20000; ldr x17, [x16, #8], at 0x5f0
         let code = [0x9000_0110u32, 0xf940_0611].map(u32::to_le_bytes).concat();
         assert_eq!(aarch64_slot(&code, 0x5f0), Some(0x2_0008));

@@ -9,8 +9,8 @@ use object::{CompressionFormat, Object, ObjectSection};
 use super::budget::Lease;
 use super::image::Image;
 
-/// What a section may inflate to, whatever it claims: any to the first size, and a larger one by
-/// the ratio. Debug information shrinks to about a quarter.
+/// Any section may inflate to this size. A larger result is only allowed up to [`MAX_RATIO`] times
+/// the compressed size. Real debug information compresses to about a quarter.
 const ALWAYS_INFLATED_BYTES: u64 = 64 << 20;
 const MAX_RATIO: u64 = 64;
 const MAX_INFLATED_BYTES: u64 = 4 << 30;
@@ -33,18 +33,19 @@ impl From<Vec<u8>> for Section {
 }
 
 impl Section {
-    /// `None` if it is missing, empty or damaged, or if its owner has no room for it.
+    /// `None` if the section is missing, empty or damaged, or if inflating it would exceed the
+    /// budget of the file's owner.
     pub fn read(image: &Arc<Image>, name: &str) -> Option<Self> {
-        let place = find(&image.elf()?, name)?.compressed_file_range().ok()?;
-        let start = usize::try_from(place.offset).ok()?;
-        let range = start..start.checked_add(place.compressed_size.try_into().ok()?)?;
+        let location = find(&image.elf()?, name)?.compressed_file_range().ok()?;
+        let start = usize::try_from(location.offset).ok()?;
+        let range = start..start.checked_add(location.compressed_size.try_into().ok()?)?;
         let bytes = image.bytes().get(range.clone()).filter(|bytes| !bytes.is_empty())?;
-        if place.format == CompressionFormat::None {
+        if location.format == CompressionFormat::None {
             return Some(Self::InFile(Arc::clone(image), range));
         }
-        let len = Some(place.uncompressed_size).filter(|&len| len <= inflation_limit(bytes))?;
+        let len = Some(location.uncompressed_size).filter(|&len| len <= inflation_limit(bytes))?;
         let _lease = image.account().lease(len as usize).ok()?;
-        let bytes = match place.format {
+        let bytes = match location.format {
             CompressionFormat::Zlib => inflate(flate2::bufread::ZlibDecoder::new(bytes), len)?,
             CompressionFormat::Zstandard => inflate(zstd::Decoder::with_buffer(bytes).ok()?, len)?,
             _ => return None,
@@ -69,7 +70,8 @@ pub fn inflation_limit(compressed: &[u8]) -> u64 {
     by_ratio.clamp(ALWAYS_INFLATED_BYTES, MAX_INFLATED_BYTES)
 }
 
-/// What `decoder` gives, up to one byte past the limit. Memory follows what really comes out.
+/// Reads at most `limit + 1` bytes from `decoder`, so that the caller can detect an excess. Memory
+/// is allocated for the actual output, and not for a claimed size.
 pub fn inflate(decoder: impl Read, limit: u64) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     decoder.take(limit + 1).read_to_end(&mut bytes).ok()?;
@@ -77,7 +79,7 @@ pub fn inflate(decoder: impl Read, limit: u64) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// Old toolchains mark a compressed section by its name.
+/// Finds a section by name. Old toolchains rename a compressed `.debug_x` to `.zdebug_x`.
 pub(super) fn find<'a, 'f>(
     elf: &'f object::File<'a>,
     name: &str,

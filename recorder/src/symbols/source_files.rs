@@ -1,4 +1,4 @@
-//! The text of source lines, from the recording or from files.
+//! Reads the text of source lines, from the recording or from files.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -15,8 +15,8 @@ use crate::host::users::{self, Credentials};
 const MAX_SOURCE_BYTES: u64 = 32 << 20;
 const MAX_OPEN_SOURCE_BYTES: usize = 64 << 20;
 const MAX_WITHHELD: usize = 1024;
-/// A user and group that are reserved and own nothing, where `nobody` often does.
-const STRANGER: u32 = 65533;
+/// A reserved uid and gid that owns no files. `nobody` is not used, since it often does own some.
+const UNPRIVILEGED_ID: u32 = 65533;
 
 #[derive(Default)]
 struct SourceFile {
@@ -24,40 +24,45 @@ struct SourceFile {
     newlines: Vec<u32>,
 }
 
+/// A cache of source files.
 #[derive(Default)]
 pub struct SourceFiles {
-    /// If a file is taken only when one of these could read it.
+    /// If set, a file is only read if one of these users is allowed to read it.
     readers: Option<Vec<Credentials>>,
-    /// The paths of the files that none of them could.
+    /// The paths of the files that none of `readers` may read.
     pub withheld: BTreeSet<String>,
     files: HashMap<(DsoId, String), SourceFile>,
     bytes: usize,
 }
 
 impl SourceFiles {
-    /// For text that is passed on. A binary's debug information can name any file, so root takes
-    /// only those that anyone could read, or else the user who ran sudo.
+    /// For source text that will be given to others. A binary's debug information can refer to any
+    /// file, so root only reads files that the user who ran sudo, or any user, could read.
     pub fn for_sharing() -> Self {
         let readers = || {
-            let stranger =
-                Credentials { user: STRANGER, group: STRANGER, supplementary_groups: Vec::new() };
+            let anyone = Credentials {
+                user: UNPRIVILEGED_ID,
+                group: UNPRIVILEGED_ID,
+                supplementary_groups: Vec::new(),
+            };
             let invoker = users::sudo_user().filter(|&user| user != 0).map(|user| Credentials {
                 user,
-                group: users::sudo_group().unwrap_or(STRANGER),
+                group: users::sudo_group().unwrap_or(UNPRIVILEGED_ID),
                 supplementary_groups: users::groups_of(user),
             });
-            invoker.into_iter().chain([stranger]).collect()
+            invoker.into_iter().chain([anyone]).collect()
         };
         Self { readers: rustix::process::geteuid().is_root().then(readers), ..Self::default() }
     }
 
-    /// Without the space around it. Empty if it cannot be had.
+    /// The text of a line, without surrounding whitespace. Empty if it is not available.
     pub fn text<'a>(&'a mut self, symbols: &'a Symbols, dso: DsoId, line: &SourceLine) -> &'a [u8] {
         if let Some(text) = symbols.embedded(dso).and_then(|it| it.source(line)) {
             return text;
         }
         if self.bytes > MAX_OPEN_SOURCE_BYTES {
-            (self.files, self.bytes) = (HashMap::default(), 0);
+            self.files = HashMap::default();
+            self.bytes = 0;
         }
         let SourceFile { text, newlines } =
             self.files.entry((dso, line.file.clone())).or_insert_with(|| {
@@ -90,12 +95,14 @@ impl SourceFiles {
     }
 }
 
-/// The kernel decides, so access control lists count too.
+/// Opens a file with the credentials of `reader`. The kernel checks the permissions, so access
+/// control lists apply too.
 fn open_as(reader: &Credentials, path: &Path) -> io::Result<File> {
-    // A relative path, or one through /proc/self, would start behind folders that are closed.
+    // A relative path, or one through /proc/self, could bypass directories that `reader` may not
+    // enter.
     let path = path.canonicalize()?;
     let file = reader.act(|| open_regular(&path))?;
-    // What such a file holds depends on who reads it.
+    // The contents of files in /proc and /sys depend on who reads them.
     if matches!(fstatfs(&file)?.f_type, libc::PROC_SUPER_MAGIC | libc::SYSFS_MAGIC) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }

@@ -1,4 +1,4 @@
-//! The names that a user may know a function by.
+//! The spellings of a function's name that a user may type, from the mangled name to the plainest.
 
 use std::borrow::Cow;
 
@@ -8,11 +8,12 @@ use super::jit::without_v8_tier;
 /// What compilers append, after a dot, to the name of a copy or a part of a function.
 const CLONE_SUFFIXES: [&str; 9] =
     ["cold", "constprop", "isra", "part", "lto_priv", "localalias", "llvm", "__uniq", "abi0"];
-/// Those that could be taken for brackets. Longer ones come first.
+/// The C++ operators that could be mistaken for brackets. Longer ones come first.
 const OPERATORS: [&str; 12] =
     ["<=>", "<<=", ">>=", "->*", "<<", ">>", "<=", ">=", "->", "[]", "<", ">"];
 
-/// What demangling adds to a name. Any other word of the result is in the mangled name too.
+/// The words that demangling can add to a name. Any other word of a demangled name is also in the
+/// mangled name.
 const DEMANGLER_WORDS: &str = "std allocator basic_string char_traits basic_istream basic_ostream \
     basic_iostream operator new delete anonymous namespace lambda unnamed type const volatile \
     restrict unsigned signed char8_t char16_t char32_t wchar_t short int long __int128 float \
@@ -20,8 +21,9 @@ const DEMANGLER_WORDS: &str = "std allocator basic_string char_traits basic_istr
     virtual thunk covariant return guard variable reference temporary wrapper function clone \
     closure shim usize isize u128 i128 unsafe extern sizeof false true";
 
-/// Text that a name has even when mangled, if `typed` is one of its spellings or a glob for one. It
-/// saves demangling nearly all names.
+/// Returns a substring that a raw name must contain if `typed`, a name or a glob, matches one of
+/// its spellings. It may be empty. Searching for this clue first avoids demangling nearly all
+/// names.
 pub fn clue(typed: &str) -> &str {
     let plain = typed.split('[').next().unwrap_or_default();
     let words = plain.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
@@ -33,9 +35,13 @@ pub fn clue(typed: &str) -> &str {
     reliable.max_by_key(|word| word.len()).unwrap_or_default()
 }
 
-/// From the name as the binary has it to the plainest: demangled; without a version, as in
-/// `memcpy@@GLIBC_2.14`; without a clone's suffix; without parameters and return type; and without
-/// template arguments, generics and ABI tags.
+/// All spellings of a raw name, from the raw name itself to the plainest. They include the name:
+///
+/// - demangled;
+/// - without a version, as in `memcpy@@GLIBC_2.14`;
+/// - without a clone's suffix;
+/// - without parameters and return type;
+/// - without template arguments, generics and ABI tags.
 pub fn spellings(raw: &[u8]) -> Vec<Cow<'_, [u8]>> {
     let is_word = raw.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_');
     if is_word && !raw.starts_with(b"_Z") && !raw.starts_with(b"_R") {
@@ -44,15 +50,15 @@ pub fn spellings(raw: &[u8]) -> Vec<Cow<'_, [u8]>> {
     if let Some(names) = script_spellings(raw) {
         return names;
     }
-    let version = memchr::memchr(b'@', raw).filter(|_| !raw.ends_with(b"@plt"));
+    let version = if raw.ends_with(b"@plt") { None } else { memchr::memchr(b'@', raw) };
     let unversioned = &raw[..version.unwrap_or(raw.len())];
     let original = without_clone_suffix(unversioned);
     let shown = demangle(original);
-    // Pictures have no semicolons.
-    let pictured =
+    // Flame graphs show a colon in place of a semicolon, which separates frames in folded stacks.
+    let as_in_flame_graph =
         |name: &[u8]| name.iter().map(|&byte| if byte == b';' { b':' } else { byte }).collect();
     let mut names = vec![raw.into(), unversioned.into(), original.into(), demangle(unversioned)];
-    names.extend([Cow::Owned(pictured(&names[3])), shown.clone()]);
+    names.extend([Cow::Owned(as_in_flame_graph(&names[3])), shown.clone()]);
     if let Ok(text) = str::from_utf8(&shown) {
         let bare =
             without_signature(original).unwrap_or_else(|| without_java_signature(text).into());
@@ -68,13 +74,14 @@ pub fn plainest(raw: &[u8]) -> Cow<'_, [u8]> {
     spellings(raw).pop().unwrap_or(raw.into())
 }
 
-/// A function of a script is followed by its place, as in `Cart.total /srv/cart.js:12:3` or
-/// `Cart.total (shop/cart.py)`. It also goes without V8's tier, the place, and its class.
+/// The spellings of a function of a script, whose name is followed by its location, as in
+/// `Cart.total /srv/cart.js:12:3` or `Cart.total (shop/cart.py)`. They drop V8's tier, then the
+/// location, then the class. `None` for a name without a location.
 fn script_spellings(raw: &[u8]) -> Option<Vec<Cow<'_, [u8]>>> {
-    let lasting = without_v8_tier(raw).unwrap_or(raw);
-    let function = before_line_number(lasting).or_else(|| before_file(lasting))?;
+    let without_tier = without_v8_tier(raw).unwrap_or(raw);
+    let function = before_line_number(without_tier).or_else(|| before_file(without_tier))?;
     let method = function.rsplit(|&byte| byte == b'.').next()?;
-    let mut names = vec![raw, lasting, function, method];
+    let mut names = vec![raw, without_tier, function, method];
     names.retain(|name| !name.is_empty());
     names.dedup();
     Some(names.into_iter().map(Cow::Borrowed).collect())
@@ -82,11 +89,15 @@ fn script_spellings(raw: &[u8]) -> Option<Vec<Cow<'_, [u8]>>> {
 
 fn before_line_number(name: &[u8]) -> Option<&[u8]> {
     let (before, line) = name.split_at(memchr::memrchr(b':', name)?);
-    (line.len() > 1 && line[1..].iter().all(u8::is_ascii_digit)).then_some(())?;
-    // Both the name and the path may hold spaces.
-    let starts_of_place = [&b" /"[..], b" file:", b" node:"];
-    let place = starts_of_place.into_iter().filter_map(|it| memchr::memmem::find(before, it)).min();
-    Some(&before[..place.or_else(|| memchr::memrchr(b' ', before))?])
+    let is_number = line.len() > 1 && line[1..].iter().all(u8::is_ascii_digit);
+    if !is_number {
+        return None;
+    }
+    // Both the name and the path may contain spaces.
+    let location_starts = [&b" /"[..], b" file:", b" node:"];
+    let location =
+        location_starts.into_iter().filter_map(|it| memchr::memmem::find(before, it)).min();
+    Some(&before[..location.or_else(|| memchr::memrchr(b' ', before))?])
 }
 
 fn before_file(name: &[u8]) -> Option<&[u8]> {
@@ -97,11 +108,13 @@ fn before_file(name: &[u8]) -> Option<&[u8]> {
 fn without_clone_suffix(mut name: &[u8]) -> &[u8] {
     loop {
         let digits = name.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
-        let unnumbered = name[..name.len() - digits].strip_suffix(b".").filter(|_| digits > 0);
+        let unnumbered =
+            if digits > 0 { name[..name.len() - digits].strip_suffix(b".") } else { None };
         let before = |suffix: &str| {
             unnumbered.unwrap_or(name).strip_suffix(suffix.as_bytes())?.strip_suffix(b".")
         };
-        // Go has dots in its names, and a function can be called `part`.
+        // Most suffixes only count with a number, since Go has dots in its names, and a function
+        // can be called `part`.
         let is_suffix = |suffix: &&str| {
             unnumbered.is_some() || matches!(*suffix, "cold" | "localalias" | "abi0")
         };
@@ -112,7 +125,7 @@ fn without_clone_suffix(mut name: &[u8]) -> &[u8] {
     }
 }
 
-/// A JVM writes `int java.lang.String.indexOf(int, int)`.
+/// Removes the types from a JVM's name, such as `int java.lang.String.indexOf(int, int)`.
 fn without_java_signature(name: &str) -> &str {
     let Some((front, _)) = name.strip_suffix(')').and_then(|rest| rest.rsplit_once('(')) else {
         return name;
@@ -122,9 +135,11 @@ fn without_java_signature(name: &str) -> &str {
         .unwrap_or(name)
 }
 
-/// Leaves out the angle and square brackets that follow a name, with what is in them.
+/// Removes the angle and square brackets that follow a name, with their contents.
 fn without_arguments(name: &str) -> String {
-    let (mut plain, mut rest, mut depth) = (String::with_capacity(name.len()), name, 0usize);
+    let mut plain = String::with_capacity(name.len());
+    let mut rest = name;
+    let mut depth = 0usize;
     while let Some(next) = rest.chars().next() {
         let before = &name[..name.len() - rest.len()];
         let operator = OPERATORS.iter().find(|operator| {
@@ -147,7 +162,7 @@ fn without_arguments(name: &str) -> String {
     if depth == 0 { plain } else { name.into() }
 }
 
-/// `Type::method`, for Rust's `<Type>::method` and `<Type as Trait>::method`.
+/// Turns Rust's `<Type>::method` and `<Type as Trait>::method` into `Type::method`.
 fn without_trait(plain: &str) -> Option<String> {
     let (owner, method) = plain.strip_prefix('<')?.split_once(">::")?;
     Some(format!("{}::{method}", owner.split(" as ").next()?))
@@ -195,7 +210,7 @@ mod tests {
     }
 
     #[test]
-    fn the_fuller_forms_count_too() {
+    fn the_longer_forms_of_a_name_are_spellings_too() {
         let has =
             |raw: &str, name: &str| spellings(raw.as_bytes()).contains(&name.as_bytes().into());
         for name in ["_ZN2ns4tmplIiEEvT_", "void ns::tmpl<int>(int)", "ns::tmpl<int>"] {

@@ -15,17 +15,19 @@ use super::image::Image;
 use super::locate::{open_image, under};
 use super::section::Section;
 
-/// How a binary's own debug information refers to a part.
-pub struct Reference<'a> {
+/// How a skeleton unit in the binary refers to its split unit.
+pub struct DwoReference<'a> {
     pub id: DwoId,
-    pub folder: Option<Slice<'a>>,
+    pub directory: Option<Slice<'a>>,
     pub name: Option<Slice<'a>>,
 }
 
+/// Finds the `.dwo` files and the `.dwp` package of one binary.
 #[derive(Default)]
 pub struct SplitFiles {
-    /// The places that stand for `/`, and the binary's path in them.
+    /// The root directories to search.
     roots: Vec<PathBuf>,
+    /// The binary's path within each of `roots`.
     binary: PathBuf,
     budget: Budget,
     package: OnceCell<Option<DwarfPackageSections<Section>>>,
@@ -40,14 +42,15 @@ impl SplitFiles {
         open_image(path).map(Arc::new).inspect(|image| image.charge_to(&self.budget))
     }
 
-    fn places(&self, paths: [PathBuf; 2]) -> impl Iterator<Item = PathBuf> {
+    fn candidate_paths(&self, paths: [PathBuf; 2]) -> impl Iterator<Item = PathBuf> {
         paths.into_iter().flat_map(|path| self.roots.iter().map(move |root| under(root, &path)))
     }
 
     fn open_package(&self) -> Option<DwarfPackageSections<Section>> {
         let beside = self.binary.with_added_extension("dwp");
-        let mut places = self.places([beside.clone(), under(Path::new("/usr/lib/debug"), &beside)]);
-        let image = places.find_map(|path| self.open(&path))?;
+        let mut candidate_paths =
+            self.candidate_paths([beside.clone(), under(Path::new("/usr/lib/debug"), &beside)]);
+        let image = candidate_paths.find_map(|path| self.open(&path))?;
         let load = |id: SectionId| {
             let section = id.dwo_name().and_then(|name| Section::read(&image, name));
             Ok::<_, gimli::Error>(section.unwrap_or_default())
@@ -55,10 +58,11 @@ impl SplitFiles {
         DwarfPackageSections::load(load).ok()
     }
 
-    /// The part that `parent` refers to. `keep` is to hold on to a file for as long as it is used.
+    /// Loads the split unit that `parent` refers to, from the package or else from a `.dwo` file.
+    /// `keep` must store that file for as long as the result is used.
     pub fn load<'a>(
         &'a self,
-        reference: &Reference,
+        reference: &DwoReference,
         parent: &gimli::Dwarf<Slice<'a>>,
         keep: impl FnOnce(DebugFile) -> &'a DebugFile,
     ) -> Option<gimli::Dwarf<Slice<'a>>> {
@@ -71,26 +75,28 @@ impl SplitFiles {
                 .ok()?
         });
         packaged.or_else(|| {
-            let mut dwarf = keep(self.open_part(reference)?).dwarf();
+            let mut dwarf = keep(self.open_dwo(reference)?).dwarf();
             dwarf.make_dwo(parent);
             Some(dwarf)
         })
     }
 
-    /// It is where it was compiled, or was moved along with the binary.
-    fn open_part(&self, reference: &Reference) -> Option<DebugFile> {
+    /// Looks for a `.dwo` file where it was compiled, and then beside the binary.
+    fn open_dwo(&self, reference: &DwoReference) -> Option<DebugFile> {
         let path = |text: Option<Slice>| {
             PathBuf::from(OsStr::from_bytes(text.map_or(&[], |it| it.slice())))
         };
         let name = path(reference.name);
         let paths =
-            [path(reference.folder).join(&name), self.binary.with_file_name(name.file_name()?)];
+            [path(reference.directory).join(&name), self.binary.with_file_name(name.file_name()?)];
         let is_wanted = |file: &DebugFile| {
             let dwarf = file.dwarf();
             let mut headers = dwarf.units();
             let units = std::iter::from_fn(|| dwarf.unit(headers.next().ok()??).ok());
             units.into_iter().any(|unit| unit.dwo_id == Some(reference.id))
         };
-        self.places(paths).filter_map(|path| DebugFile::part(&self.open(&path)?)).find(is_wanted)
+        self.candidate_paths(paths)
+            .filter_map(|path| DebugFile::dwo(&self.open(&path)?))
+            .find(is_wanted)
     }
 }

@@ -1,4 +1,4 @@
-//! Symbols sorted by address. Names stay where they were found until one is asked for.
+//! A table of symbols, sorted by address. Names are read from the files' string tables on demand.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -10,14 +10,15 @@ use super::image::Image;
 use crate::format::names::MAX_PAYLOAD_BYTES;
 use crate::format::until_nul;
 
-/// How far back a lookup goes for a symbol that encloses smaller ones.
+/// How many start addresses a lookup goes back, to find a symbol that encloses smaller ones.
 pub const MAX_NESTED_SYMBOLS: usize = 64;
-/// How many of the symbols that start together a recording carries. A linker can fold thousands.
+/// The limit on the symbols with the same start that are returned or embedded. A linker can fold
+/// thousands of identical functions into one.
 pub const MAX_ALIASES: usize = 256;
 const MAX_COPIED_BYTES: usize = 256 << 20;
 const PAGE: u64 = 4096;
 
-/// In the order in which aliases are preferred, least first.
+/// A symbol's binding. Among aliases, a later variant is preferred.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Binding {
     Weak,
@@ -25,14 +26,14 @@ pub enum Binding {
     Global,
 }
 
-/// One of a table's sources of names.
+/// Which of a [`SymbolTable`]'s string tables has an entry's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Strings(u8);
+pub struct StringTableId(u8);
 
-/// The table's own text.
-const OWN_TEXT: Strings = Strings(u8::MAX);
+/// The name is in the symbol table's own `text`, and not in a file.
+const OWN_TEXT: StringTableId = StringTableId(u8::MAX);
 
-/// Names one after another, each of which is known by where it starts.
+/// A buffer of NUL-terminated names, each identified by its offset.
 #[derive(Default)]
 pub struct Text(Vec<u8>);
 
@@ -49,7 +50,7 @@ impl Text {
     }
 }
 
-/// The name that starts at an offset. It is no longer than a recording could carry.
+/// The NUL-terminated name at an offset, cut to the length that a recording can embed.
 pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
     let rest = strings.get(offset as usize..).unwrap_or_default();
     until_nul(&rest[..rest.len().min(MAX_PAYLOAD_BYTES)])
@@ -59,7 +60,7 @@ pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
 pub struct Entry {
     pub start: u64,
     pub len: u64,
-    pub strings: Strings,
+    pub strings: StringTableId,
     pub name_offset: u32,
     pub binding: Binding,
 }
@@ -79,7 +80,7 @@ pub struct SymbolTable {
 }
 
 impl SymbolTable {
-    /// Has the finished table count against an account for as long as it lives.
+    /// Counts the finished table's memory against an account, until the table is dropped.
     pub fn charge_to(&mut self, account: &Account) -> Result<(), OverBudget> {
         let copies = self.string_tables.iter().filter_map(|(image, _)| image.copied_bytes());
         let bytes = size_of_val(&self.entries[..]) + self.text.0.len() + copies.sum::<usize>();
@@ -87,26 +88,28 @@ impl SymbolTable {
         Ok(())
     }
 
-    /// Lets entries name themselves by an offset into a range of `image`.
-    pub fn add_strings(&mut self, image: &Arc<Image>, range: Range<usize>) -> Strings {
+    /// Registers a range of `image` as a string table, which entries can refer to for their names.
+    pub fn add_strings(&mut self, image: &Arc<Image>, range: Range<usize>) -> StringTableId {
         self.string_tables.push((Arc::clone(image), range));
-        Strings(self.string_tables.len() as u8 - 1)
+        StringTableId(self.string_tables.len() as u8 - 1)
     }
 
-    /// An entry whose name the table keeps itself.
+    /// Makes an entry whose name is copied into the table. [`Self::extend`] adds the entry.
     pub fn entry_named(&mut self, start: u64, len: u64, name: &[u8]) -> Entry {
         let name_offset = self.text.add(name);
         Entry { start, len, strings: OWN_TEXT, name_offset, binding: Binding::Global }
     }
 
-    /// An entry without a size that shares its name with the end of another's, if it can.
+    /// Makes an entry without a size that reuses the end of `other`'s name. `None` unless that name
+    /// ends with `name`.
     pub fn entry_named_as_end_of(&self, other: &Entry, start: u64, name: &[u8]) -> Option<Entry> {
         let skipped = self.raw_name(other).strip_suffix(name)?.len() as u32;
         Some(Entry { start, len: 0, name_offset: other.name_offset + skipped, ..*other })
     }
 
-    /// Adds one list of symbols. As in perf, the last of those without a size at an address
-    /// reaches to the next address, and the very last to the end of the next page.
+    /// Adds a list of symbols. As in perf, a symbol without a size reaches to the next symbol in
+    /// the list, so it is dropped if that has the same start. The very last one reaches to the end
+    /// of the next page.
     pub fn extend(&mut self, mut entries: Vec<Entry>) {
         entries.sort_by_key(|entry| entry.start);
         for index in 0..entries.len() {
@@ -128,7 +131,8 @@ impl SymbolTable {
         self.entries.shrink_to_fit();
     }
 
-    /// Copies the names, so that the table holds no file open, unless they take over `max_bytes`.
+    /// Copies the names into the table, so that it keeps no file mapped. Does nothing if they would
+    /// take more than `max_bytes`.
     pub fn copy_names(&mut self, max_bytes: usize) {
         let mut copy = Self::default();
         for entry in &self.entries {
@@ -141,12 +145,12 @@ impl SymbolTable {
         *self = copy;
     }
 
-    /// Whether the files that hold the names are as they were.
+    /// False once a file that contains names is seen to have been overwritten in place.
     pub fn is_intact(&self) -> bool {
         self.string_tables.iter().all(|(image, _)| image.is_intact())
     }
 
-    /// Ends at `address` the symbols just before it that reach past it.
+    /// Shortens the symbols that start last before `address`, so that they do not reach past it.
     pub fn cut_at(&mut self, address: u64) {
         let before = self.entries.partition_point(|entry| entry.start < address);
         let nearest = self.entries[..before].chunk_by_mut(|a, b| a.start == b.start).next_back();
@@ -170,15 +174,16 @@ impl SymbolTable {
     /// The index of the symbol that covers `address`.
     pub fn find(&self, address: u64) -> Option<usize> {
         let mut aliases = self.groups_at(address).next()?.filter(|&it| self.covers(it, address));
-        let (first, name) = (aliases.clone().next()?, |index| self.raw_name(&self.entries[index]));
+        let first = aliases.clone().next()?;
+        let name = |index| self.raw_name(&self.entries[index]);
         if aliases.clone().skip(1).all(|index| name(index) == name(first)) {
             return aliases.next();
         }
         aliases.min_by_key(|&index| self.rank(index))
     }
 
-    /// The indexes of the symbols that cover `address` and of their aliases, from the innermost on.
-    /// Of those that start together, the one to be shown comes first.
+    /// The indexes of the symbols that cover `address`, and of their aliases, innermost first.
+    /// Among symbols with the same start, the one to show comes first.
     pub fn find_all(&self, address: u64) -> Vec<usize> {
         let ranked = |group: Range<usize>| {
             let mut aliases = Vec::from_iter(group);
@@ -194,7 +199,8 @@ impl SymbolTable {
         self.entries[index].range().contains(&address)
     }
 
-    /// Each group of symbols that start together and of which some cover `address`, innermost first.
+    /// The groups of symbols with the same start in which some symbol covers `address`, innermost
+    /// first. Each group is a range of indexes.
     fn groups_at(&self, address: u64) -> impl Iterator<Item = Range<usize>> {
         let mut end = self.entries.partition_point(|entry| entry.start <= address);
         let groups = self.entries[..end].chunk_by(|a, b| a.start == b.start).rev();
@@ -205,8 +211,8 @@ impl SymbolTable {
         indexes.filter(move |group| group.clone().any(|index| self.covers(index, address)))
     }
 
-    /// Least for the alias that perf shows: the strongest, then that with the fewest leading
-    /// underscores, then the longest, then the first.
+    /// A sort key that is smallest for the alias that perf shows. It prefers the strongest binding,
+    /// then the fewest leading underscores, then the longest name, then the first in the table.
     fn rank(&self, index: usize) -> impl Ord + use<> {
         let shown = demangle(self.raw_name(&self.entries[index]));
         let underscores = shown.iter().take_while(|&&byte| byte == b'_').count();
@@ -214,7 +220,9 @@ impl SymbolTable {
     }
 
     pub fn release_pages(&self) {
-        self.string_tables.iter().for_each(|(image, _)| image.release_pages());
+        for (image, _) in &self.string_tables {
+            image.release_pages();
+        }
     }
 }
 
@@ -223,7 +231,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn aliases_gaps_and_nested_symbols() {
+    fn lookups_handle_aliases_gaps_and_nested_symbols() {
         let mut table = SymbolTable::default();
         let symbols = [
             (0x10, 8, "__read"),

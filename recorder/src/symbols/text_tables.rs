@@ -1,4 +1,5 @@
-//! Symbol tables that come as text: their lines and numbers, and kallsyms.
+//! Parses symbol tables that are text: kallsyms, and the lines and hexadecimal numbers that JIT
+//! maps consist of too.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -10,19 +11,20 @@ use super::table::{Entry, SymbolTable};
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_LINE_BYTES: u64 = 64 << 10;
 
-/// Lines that are too long lose their start. Returns where the text after the last newline starts,
-/// which is visited as a line too.
+/// Visits each line of a file, including any text after the last newline. A line that is too long
+/// loses its start. Returns the offset at which that final, unterminated text starts.
 pub fn for_each_line(file: impl Read, mut visit: impl FnMut(&[u8]) -> Option<()>) -> u64 {
-    let (mut file, mut buffer) = (file.take(MAX_FILE_BYTES), Vec::new());
+    let mut file = file.take(MAX_FILE_BYTES);
+    let mut buffer = Vec::new();
     while (&mut file).take(MAX_LINE_BYTES).read_to_end(&mut buffer).is_ok_and(|len| len > 0) {
         let mut start = 0;
         for end in memchr::memchr_iter(b'\n', &buffer) {
             visit(buffer[start..end].trim_ascii());
             start = end + 1;
         }
-        buffer.drain(
-            ..if buffer.len() - start > MAX_LINE_BYTES as usize { buffer.len() } else { start },
-        );
+        let is_too_long = buffer.len() - start > MAX_LINE_BYTES as usize;
+        let consumed = if is_too_long { buffer.len() } else { start };
+        buffer.drain(..consumed);
     }
     visit(buffer.trim_ascii());
     MAX_FILE_BYTES - file.limit() - buffer.len() as u64
@@ -30,7 +32,8 @@ pub fn for_each_line(file: impl Read, mut visit: impl FnMut(&[u8]) -> Option<()>
 
 /// The value of each hexadecimal digit. A table, since branches on digits cannot be predicted.
 const DIGITS: [u8; 256] = {
-    let (mut table, mut value) = ([u8::MAX; 256], 0);
+    let mut table = [u8::MAX; 256];
+    let mut value = 0;
     while value < 16 {
         let digit = b"0123456789abcdef"[value as usize];
         table[digit as usize] = value;
@@ -40,12 +43,14 @@ const DIGITS: [u8; 256] = {
     table
 };
 
-/// A hexadecimal number, and the text after the blanks that follow it.
+/// Parses a hexadecimal number that is followed by whitespace. Also returns the text after that.
 pub fn take_hex(text: &[u8]) -> Option<(u64, &[u8])> {
     let ([b'0', b'x' | b'X', digits @ ..] | digits) = text;
-    let (mut rest, mut value) = (digits, 0u64);
+    let mut rest = digits;
+    let mut value = 0u64;
     while let digit @ 0..16 = DIGITS[usize::from(*rest.first()?)] {
-        (rest, value) = (&rest[1..], value << 4 | u64::from(digit));
+        rest = &rest[1..];
+        value = value << 4 | u64::from(digit);
     }
     rest[0].is_ascii_whitespace().then(|| (value, rest.trim_ascii_start()))
 }
@@ -53,9 +58,10 @@ pub fn take_hex(text: &[u8]) -> Option<(u64, &[u8])> {
 #[derive(Default)]
 pub struct Kallsyms {
     pub kernel: Arc<SymbolTable>,
-    /// By name in brackets.
+    /// Each module's symbols, by its name in brackets.
     pub modules: HashMap<Vec<u8>, Arc<SymbolTable>>,
-    /// The addresses of the symbols that recordings use to say where the kernel was.
+    /// The addresses of `_text` and `_stext`, which recordings use to say where the kernel was
+    /// loaded.
     pub anchors: HashMap<Vec<u8>, u64>,
 }
 
@@ -63,8 +69,8 @@ impl Kallsyms {
     /// Lines are `ADDRESS TYPE NAME [MODULE]`.
     pub fn parse(file: impl Read) -> Self {
         type Pending = (SymbolTable, Vec<Entry>);
-        let (mut kernel, mut modules) =
-            (Pending::default(), HashMap::<Vec<u8>, Pending>::default());
+        let mut kernel = Pending::default();
+        let mut modules = HashMap::<Vec<u8>, Pending>::default();
         let mut anchors = HashMap::default();
         for_each_line(file, |line| {
             let (address, [kind, b' ', rest @ ..]) = take_hex(line).filter(|found| found.0 != 0)?
@@ -82,7 +88,8 @@ impl Kallsyms {
                 } else {
                     modules.entry(module.trim_ascii().into()).or_default()
                 };
-                // Many kernels have a symbol such as `__pfx_read` before each function.
+                // Many kernels have a symbol such as `__pfx_read` before each function, so the
+                // function can share the end of that name.
                 let shared = entries
                     .last()
                     .and_then(|last| table.entry_named_as_end_of(last, address, name));
