@@ -16,8 +16,9 @@ use crate::text::printable;
 
 #[derive(Default)]
 pub struct BuildIds {
+    /// The path and build id of each binary in an MMAP record.
     mapped: BTreeSet<(Vec<u8>, BuildId)>,
-    /// Those that a sample or a frame fell in.
+    /// The DSOs that contain a sampled instruction or a stack frame.
     hit: BTreeSet<DsoId>,
 }
 
@@ -37,7 +38,7 @@ impl Consumer for BuildIds {
         if let Some(SideBand::Mmap(map)) = SideBand::parse(record)
             && let Some(id) = map.identity.build_id()
         {
-            // The kernel's name is followed by that of a symbol.
+            // The kernel's path ends with a symbol name, as in `[kernel.kallsyms]_text`.
             let name = map.path.split_inclusive(|&byte| byte == b']' && map.mode == Mode::Kernel);
             self.mapped.extend(name.take(1).map(|name| (name.into(), id)));
         }

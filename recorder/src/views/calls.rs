@@ -1,4 +1,4 @@
-//! The calls that a recording followed, as text and as JSON.
+//! Statistics on the calls that `--calls` followed, as text and as JSON.
 
 use recorder_common::lengths::{BUCKETS, start_ns};
 use serde_json::{Value, json};
@@ -10,8 +10,9 @@ use crate::format::calls::{Call, CallFigures, Calls, Ending};
 use crate::format::ledger::{Ledger, sum};
 use crate::text::{counted, printable, short_time};
 
-const LISTED: usize = 10;
-/// In thousandths, each with its name.
+/// How many of the slowest calls the text lists.
+const MAX_LISTED_CALLS: usize = 10;
+/// The percentiles that are shown, in thousandths, with their labels.
 const PERCENTILES: [(u64, &str); 5] =
     [(500, "p50"), (900, "p90"), (990, "p99"), (999, "p99.9"), (1000, "max")];
 
@@ -28,7 +29,8 @@ pub fn ending_key(ending: Ending) -> &'static str {
     ENDINGS[ending as usize].0
 }
 
-/// A length that so many thousandths of the calls are below.
+/// An upper bound on a percentile of the call lengths: the end of the bucket that contains it.
+/// `None` if there are no calls, or if it lies in the last bucket, which has no end.
 fn percentile(figures: &CallFigures, thousandths: u64) -> Option<u64> {
     let all = sum(figures.lengths.iter().map(|[count, _]| *count));
     let wanted = (u128::from(all) * u128::from(thousandths)).div_ceil(1000).max(1);
@@ -44,25 +46,27 @@ fn per_second(figures: &CallFigures) -> f64 {
     figures.calls() as f64 * 1e9 / figures.watched_ns.max(1) as f64
 }
 
-/// What the samples were confined to, if they were.
-pub fn confinement(ledger: &Ledger) -> Option<String> {
+/// Describes the calls that the samples were restricted to. `None` if the samples outside of calls
+/// were kept too.
+pub fn call_restriction(ledger: &Ledger) -> Option<String> {
     let calls = ledger.calls.as_ref().filter(|calls| calls.is_filter)?;
     let all = counted(calls.figures.calls(), "call", "calls");
     let subject = &calls.subject;
     Some(match calls.threshold_ns {
         0 => format!("inside {all} of {subject}"),
-        least => format!(
+        threshold => format!(
             "inside the {} of {all} of {subject} that took {} or more",
             calls.slow,
-            short_time(least)
+            short_time(threshold)
         ),
     })
 }
 
-/// How many there were, how long they took and what that cost.
+/// Lines that say how many calls there were, how long they took and what the probes cost.
 pub fn summary(ledger: &Ledger) -> Vec<String> {
     let Some(calls) = &ledger.calls else { return Vec::new() };
-    let (subject, figures) = (printable(calls.subject.as_bytes()), &calls.figures);
+    let subject = printable(calls.subject.as_bytes());
+    let figures = &calls.figures;
     let mut counts = format!(
         "{}, {:.0} a second",
         counted(figures.calls(), "call", "calls"),
@@ -77,11 +81,9 @@ pub fn summary(ledger: &Ledger) -> Vec<String> {
     let unusual = ENDINGS.iter().zip(figures.endings).skip(1).filter(|(_, count)| *count > 0);
     let unusual = unusual.map(|((_, meaning), count)| format!("{count} {meaning}"));
     let cost = figures.cost_ns.checked_div(figures.hits).filter(|&each| each > 0).map(|each| {
-        let (hits, each, percent) = (
-            counted(figures.hits, "probe hit", "probe hits"),
-            short_time(each),
-            100.0 * figures.cost(),
-        );
+        let hits = counted(figures.hits, "probe hit", "probe hits");
+        let each = short_time(each);
+        let percent = 100.0 * figures.cost();
         format!("{hits} of about {each} cost {percent:.1}% of a CPU")
     });
     let lines = [
@@ -97,12 +99,17 @@ pub fn summary(ledger: &Ledger) -> Vec<String> {
         .collect()
 }
 
+/// A table of the first [`MAX_LISTED_CALLS`] of `calls`, which are sorted slowest first.
 fn slowest(header: &Header, calls: &[Call]) -> Vec<String> {
+    if calls.is_empty() {
+        return Vec::new();
+    }
     let row = |(rank, call): (usize, &Call)| {
         let date =
             header.features.wall_clock(call.start).map(|wall| calendar::date_and_time(wall, 3));
         let ending = if call.ending == Ending::Returned { "" } else { ending_key(call.ending) };
-        let (length, start) = (short_time(call.length), times::recorded(call.start));
+        let length = short_time(call.length);
+        let start = times::timestamp(call.start);
         let row = format!(
             "  {rank:>8} {length:>11} {:>12}  {start}  {}  {ending}",
             call.tid.0,
@@ -111,14 +118,14 @@ fn slowest(header: &Header, calls: &[Call]) -> Vec<String> {
         row.trim_end().to_owned()
     };
     let title = format!("  {:>8} {:>11} {:>12}  start", "--call", "length", "thread");
-    let rows = (1..).zip(calls).take(LISTED).map(row);
-    (!calls.is_empty()).then_some(title).into_iter().chain(rows).collect()
+    let rows = (1..).zip(calls).take(MAX_LISTED_CALLS).map(row);
+    [title].into_iter().chain(rows).collect()
 }
 
-/// The summary, the histogram and the slowest.
-pub fn account(header: &Header, ledger: &Ledger) -> Vec<String> {
+/// The summary, the histogram of call lengths and the table of the slowest calls.
+pub fn full_report(header: &Header, ledger: &Ledger) -> Vec<String> {
     let Some(calls) = &ledger.calls else { return Vec::new() };
-    let histogram = waits::histogram(&calls.figures.lengths, waits::THIRDS, "calls");
+    let histogram = waits::histogram(&calls.figures.lengths, waits::THREE_PER_DECADE, "calls");
     [summary(ledger), histogram, slowest(header, &calls.ranked())].concat()
 }
 
@@ -152,7 +159,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_percentile_is_the_end_of_the_bucket_that_has_it() {
+    fn a_percentile_is_the_end_of_the_bucket_that_contains_it() {
         let mut figures = CallFigures { lengths: vec![[0; 2]; BUCKETS], ..CallFigures::default() };
         assert_eq!(percentile(&figures, 500), None);
         for (ns, count) in [(1_100, 990), (21_000_000, 9), (900_000_000, 1)] {

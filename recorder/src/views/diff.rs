@@ -14,16 +14,18 @@ use crate::profile::histogram::Weight;
 use crate::symbols::Origin;
 use crate::text::printable;
 
-/// A difference of fewer standard errors is noise. With two, one row in twenty would pass by chance.
+/// A difference of up to this many standard errors counts as noise. With a limit of two, one row in
+/// twenty would exceed it by chance.
 const STANDARD_ERRORS: f64 = 3.0;
 const NOISE_MARK: char = '~';
 const JIT: &str = "[JIT]";
 
-/// Of one function, or of everything. Each pair is from before and after.
+/// The weight of one function, or of all samples, in both recordings. Arrays are `[before, after]`.
 #[derive(Clone, Copy)]
 pub struct Change {
     weights: [Weight; 2],
-    wholes: [Weight; 2],
+    /// The total weight of each recording.
+    totals: [Weight; 2],
 }
 
 pub struct Row {
@@ -33,26 +35,26 @@ pub struct Row {
 }
 
 pub struct Changes {
-    /// The largest change of share first.
+    /// Sorted by the change in share, largest first.
     pub rows: Vec<Row>,
     total: Change,
 }
 
 impl Change {
-    /// In percent of each recording's own weight.
+    /// The weight as a percentage of each recording's total.
     fn shares(&self) -> [f64; 2] {
         [0, 1].map(|side| {
-            100.0 * self.weights[side].period as f64 / self.wholes[side].period.max(1) as f64
+            100.0 * self.weights[side].period as f64 / self.totals[side].period.max(1) as f64
         })
     }
 
-    /// In percentage points.
+    /// The change in share, in percentage points.
     pub fn delta(&self) -> f64 {
         let [before, after] = self.shares();
         after - before
     }
 
-    /// In what the event counts.
+    /// The change in period, in the event's unit.
     fn difference(&self) -> f64 {
         self.weights[1].period as f64 - self.weights[0].period as f64
     }
@@ -61,11 +63,13 @@ impl Change {
         is_noise(self.difference(), self.weights.map(variance))
     }
 
-    /// A share varies with the function's own weight and with that of the rest.
+    /// Whether the change in share is within sampling noise. The variance of a share depends on
+    /// both the function's weight and the weight of all other samples.
     fn is_delta_noise(&self) -> bool {
         let variances = [0, 1].map(|side| {
-            let (own, whole, share) =
-                (self.weights[side], self.wholes[side], self.shares()[side] / 100.0);
+            let own = self.weights[side];
+            let whole = self.totals[side];
+            let share = self.shares()[side] / 100.0;
             let rest = Weight {
                 samples: whole.samples.saturating_sub(own.samples),
                 period: whole.period.saturating_sub(own.period),
@@ -77,7 +81,8 @@ impl Change {
     }
 }
 
-/// Of a summed period, if samples come by chance. Where every occurrence is a sample, it is zero.
+/// The variance of a summed period, if occurrences are sampled at random. It is zero if every
+/// occurrence is sampled.
 fn variance(weight: Weight) -> f64 {
     let period = weight.period as f64;
     (period * (period / weight.samples.max(1) as f64 - 1.0)).max(0.0)
@@ -87,8 +92,8 @@ fn is_noise(difference: f64, [before, after]: [f64; 2]) -> bool {
     difference.abs() <= STANDARD_ERRORS * (before + after).sqrt()
 }
 
-/// A nameless function is known by its offset, which in another build is another function's. So
-/// those of a binary that was rebuilt are compared as one.
+/// Treats all functions without a symbol as one, in each binary whose build differs between the
+/// profiles. Such a function is identified by its offset, which does not survive a rebuild.
 pub fn ungroup_rebuilt(profiles: [&mut Profile; 2]) {
     let builds = profiles.each_ref().map(|profile| {
         let mut builds = BTreeMap::<_, BTreeSet<_>>::new();
@@ -109,19 +114,21 @@ pub fn ungroup_rebuilt(profiles: [&mut Profile; 2]) {
     }
 }
 
-/// Functions are matched by name, since their addresses move.
+/// Compares two profiles. Functions are matched by name, since their addresses can differ.
 pub fn changes(profiles: [&Profile; 2]) -> Changes {
     let mut weights = BTreeMap::<(String, String), [Weight; 2]>::new();
-    let mut wholes = [Weight::default(); 2];
+    let mut totals = [Weight::default(); 2];
     for (side, profile) in profiles.into_iter().enumerate() {
-        let (symbols, mut by_leaf) = (&profile.machine.symbols, BTreeMap::<_, Weight>::new());
+        let symbols = &profile.machine.symbols;
+        let mut by_leaf = BTreeMap::<_, Weight>::new();
         for bucket in profile.buckets() {
             *by_leaf.entry(bucket.leaf).or_default() += bucket.weight;
-            wholes[side] += bucket.weight;
+            totals[side] += bucket.weight;
         }
         for (leaf, weight) in by_leaf {
             let frame = profile.frames.get(leaf);
-            let (dso, label) = (symbols.dso(frame.dso), profile.frames.label(symbols, frame));
+            let dso = symbols.dso(frame.dso);
+            let label = profile.frames.label(symbols, frame);
             // The name of JIT code's DSO has a pid in it, which differs from run to run.
             let names = match (dso.description.origin, frame.function) {
                 (Origin::Jit(_), Function::Unknown(_)) => (JIT.into(), JIT.into()),
@@ -132,45 +139,50 @@ pub fn changes(profiles: [&Profile; 2]) -> Changes {
         }
     }
     let row =
-        |((dso, function), weights)| Row { dso, function, change: Change { weights, wholes } };
+        |((dso, function), weights)| Row { dso, function, change: Change { weights, totals } };
     let mut rows = Vec::from_iter(weights.into_iter().map(row));
     rows.sort_by(|a, b| b.change.delta().abs().total_cmp(&a.change.delta().abs()));
-    Changes { rows, total: Change { weights: wholes, wholes } }
+    Changes { rows, total: Change { weights: totals, totals } }
 }
 
-/// Why the two may not be comparable.
+/// Warnings for recordings whose events or filters differ, and so may not be comparable.
 pub fn warnings([before, after]: [&Chosen; 2]) -> Vec<String> {
     let filter = |chosen: &Chosen| {
         filter_text(&chosen.tally).map_or("none".into(), |text| format!("`{text}`"))
     };
-    let facts = [
+    let settings = [
         ("events", before.event.name.clone(), after.event.name.clone()),
         ("filters", filter(before), filter(after)),
     ];
-    let differing = facts.into_iter().filter(|(_, before, after)| before != after);
+    let differing = settings.into_iter().filter(|(_, before, after)| before != after);
     differing.map(|(what, before, after)| format!("the recordings have different {what}, {before} and {after}, so their shares may not compare")).collect()
 }
 
-/// With its sign, and in a unit of time for a clock.
+/// Formats a difference with its sign, and with a unit if it is a time.
 fn amount(difference: f64, is_time: bool) -> String {
+    if !is_time {
+        return format!("{difference:+.0}");
+    }
     match difference.abs() {
-        _ if !is_time => format!("{difference:+.0}"),
         1e9.. => format!("{:+.2}s", difference / 1e9),
         1e6.. => format!("{:+.1}ms", difference / 1e6),
         _ => format!("{:+.0}us", difference / 1e3),
     }
 }
 
-/// The weights of different events cannot be subtracted.
-fn have_one_unit([before, after]: [&Chosen; 2]) -> bool {
+/// Whether the two events count the same thing, so that their weights can be subtracted.
+fn have_same_unit([before, after]: [&Chosen; 2]) -> bool {
     let [before, after] = [before, after].map(|chosen| &chosen.event.attr);
     before.unit() == Unit::Nanoseconds && after.unit() == Unit::Nanoseconds
         || (before.kind, before.config) == (after.kind, after.config)
 }
 
+/// Marks `text` if the change is noise. Otherwise colours an increase red and a decrease blue.
 fn cell(text: String, change: f64, is_noise: bool, colour: bool) -> String {
+    if is_noise && change != 0.0 {
+        return format!("{text}{NOISE_MARK}");
+    }
     match change {
-        _ if is_noise && change != 0.0 => format!("{text}{NOISE_MARK}"),
         0.005.. if colour => format!("\x1b[31m{text}\x1b[0m "),
         ..-0.005 if colour => format!("\x1b[34m{text}\x1b[0m "),
         _ => format!("{text} "),
@@ -192,15 +204,15 @@ pub fn write_text(
             chosen.unit()
         )?;
     }
-    let (is_time, is_comparable) =
-        (chosen[0].event.attr.unit() == Unit::Nanoseconds, have_one_unit(chosen));
+    let is_time = chosen[0].event.attr.unit() == Unit::Nanoseconds;
+    let is_comparable = have_same_unit(chosen);
     if is_comparable {
         let growth = 100.0 * total.difference() / total.weights[0].period.max(1) as f64;
-        let verdict =
+        let remark =
             if total.is_difference_noise() { ", which is within sampling noise" } else { "" };
         writeln!(
             out,
-            "# change: {} in all ({growth:+.1}%){verdict}",
+            "# change: {} in all ({growth:+.1}%){remark}",
             amount(total.difference(), is_time)
         )?;
     }
@@ -212,17 +224,15 @@ pub fn write_text(
         "Shared Object"
     )?;
     for Row { dso, function, change } in rows {
-        let ([before, after], delta, difference) =
-            (change.shares(), change.delta(), change.difference());
+        let [before, after] = change.shares();
+        let delta = change.delta();
+        let difference = change.difference();
         let delta = cell(format!("{delta:+8.2}%"), delta, change.is_delta_noise(), colour);
-        let difference = match is_comparable {
-            true => cell(
-                format!("{:>10}", amount(difference, is_time)),
-                difference,
-                change.is_difference_noise(),
-                colour,
-            ),
-            false => format!("{:>10} ", "-"),
+        let difference = if is_comparable {
+            let text = format!("{:>10}", amount(difference, is_time));
+            cell(text, difference, change.is_difference_noise(), colour)
+        } else {
+            format!("{:>10} ", "-")
         };
         writeln!(out, "{before:8.2}% {after:8.2}% {delta} {difference}  {dso:width$}  {function}")?;
     }
@@ -230,7 +240,7 @@ pub fn write_text(
 }
 
 pub fn json(Changes { rows, total }: &Changes, chosen: [&Chosen; 2]) -> Value {
-    let is_comparable = have_one_unit(chosen);
+    let is_comparable = have_same_unit(chosen);
     let with_weights = |mut value: Value, change: &Change| {
         for (side, weight) in ["before", "after"].into_iter().zip(change.weights) {
             value[format!("{side}_samples")] = weight.samples.into();
@@ -267,10 +277,10 @@ pub fn json(Changes { rows, total }: &Changes, chosen: [&Chosen; 2]) -> Value {
 mod tests {
     use super::*;
 
-    /// Of a function with `own` samples among `whole`, each of that period.
+    /// The change of a function that has `own` of `whole` samples, each with this `period`.
     fn change(own: [u64; 2], whole: [u64; 2], period: u64) -> Change {
         let weight = |samples| Weight { samples, period: samples * period };
-        Change { weights: own.map(weight), wholes: whole.map(weight) }
+        Change { weights: own.map(weight), totals: whole.map(weight) }
     }
 
     fn noise(change: Change) -> [bool; 2] {
@@ -278,7 +288,7 @@ mod tests {
     }
 
     #[test]
-    fn twice_as_slow_is_no_change_of_share_and_a_certain_one_of_time() {
+    fn share_and_period_are_tested_for_noise_separately() {
         assert_eq!(noise(change([500, 1030], [1000, 2000], 250_000)), [true, false]);
         assert_eq!(noise(change([500, 500], [1000, 2000], 250_000)), [false, true]);
     }
@@ -290,7 +300,7 @@ mod tests {
     }
 
     #[test]
-    fn chance_alone_is_seldom_taken_for_a_change() {
+    fn random_variation_is_rarely_reported_as_a_change() {
         let mut rng = fastrand::Rng::with_seed(6);
         let mut draw = || (0..4000).filter(|_| rng.u8(..20) == 0).count() as u64;
         let runs = (0..1000).map(|_| noise(change([draw(), draw()], [4000; 2], 250_000)));

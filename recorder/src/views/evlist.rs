@@ -25,22 +25,24 @@ pub fn write(out: &mut impl Write, header: &Header, detail: Detail) -> io::Resul
             1
         };
         let rate = if attr.has(Flags::FREQ) { "sample_freq" } else { "sample_period" };
-        match detail {
-            _ if len > 1 => {
-                writeln!(out, "{{{}}}", Vec::from_iter(rest[..len].iter().map(name)).join(","))
-            }
-            Detail::Names | Detail::Groups => writeln!(out, "{}", name(event)),
-            Detail::Rates => writeln!(out, "{}: {rate}={}", name(event), attr.period_or_freq),
-            Detail::Attrs => writeln!(out, "{}: {}", name(event), describe(attr)),
-        }?;
+        if len > 1 {
+            writeln!(out, "{{{}}}", Vec::from_iter(rest[..len].iter().map(name)).join(","))?;
+        } else {
+            match detail {
+                Detail::Names | Detail::Groups => writeln!(out, "{}", name(event)),
+                Detail::Rates => writeln!(out, "{}: {rate}={}", name(event), attr.period_or_freq),
+                Detail::Attrs => writeln!(out, "{}: {}", name(event), describe(attr)),
+            }?;
+        }
         rest = &rest[len..];
     }
     Ok(())
 }
 
-/// The members that are not zero.
+/// The main fields of a `perf_event_attr`, followed by its other fields that are not zero.
 fn describe(attr: &Attr) -> String {
-    let (fields, counters) = (attr.sample_type.iter_names(), attr.read_format.iter_names());
+    let fields = attr.sample_type.iter_names();
+    let counters = attr.read_format.iter_names();
     let mut parts = vec![
         format!("type: {}", attr.kind),
         format!("config: {:#x}", attr.config),

@@ -1,4 +1,4 @@
-//! The ledger as text and as JSON.
+//! Formats the ledger, which accounts for every sample, as a table, as warnings and as JSON.
 
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ use crate::format::note::{Cut, UndecidedCause};
 use crate::source;
 use crate::text::{counted, how_often, printable, seconds};
 
-/// For each `Cut`, its JSON key, and its cause and remedy.
+/// For each [`Cut`], its JSON key and a text with the cause and the remedy.
 const CUTS: [(&str, &str); Cut::ALL.len()] = [
     (
         "dump_too_small",
@@ -43,7 +43,7 @@ const CUTS: [(&str, &str); Cut::ALL.len()] = [
     ),
 ];
 
-/// For each `UndecidedCause`, its JSON key, and its cause and remedy.
+/// For each [`UndecidedCause`], its JSON key and a text with the cause and the remedy.
 const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
     (
         "unreadable_binary",
@@ -71,7 +71,8 @@ const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
     ),
     (
         "filter_change",
-        "they were taken so near a change of filter that the one of their time may not have tested them",
+        "they were taken so near a change of filter that the filter then in effect may not have \
+         tested them",
     ),
 ];
 
@@ -89,9 +90,11 @@ pub fn sampled_events<'a>(
     all.filter(|(_, event, tally)| !event.attr.is_dummy() || tally.kept > 0)
 }
 
-/// An event with its copies for the other types of core, or the two of `--wall`, as one.
+/// Combines events that are shown as one: an event's copies for each type of core, or the two
+/// events of `--wall`.
 pub fn merged(header: &Header, ledger: &Ledger, indexes: &[usize]) -> (Event, Tally) {
-    let (mut event, mut tally) = (header.events[indexes[0]].clone(), ledger.tally(indexes[0]));
+    let mut event = header.events[indexes[0]].clone();
+    let mut tally = ledger.tally(indexes[0]);
     for &other in &indexes[1..] {
         tally.absorb(ledger.tally(other));
         event.name = split_core_pmu(&header.events[other].name).map_or(event.name, |parts| parts.1);
@@ -102,7 +105,7 @@ pub fn merged(header: &Header, ledger: &Ledger, indexes: &[usize]) -> (Event, Ta
     (event, tally)
 }
 
-/// A row for each event, then a line for whatever else bears on the figures.
+/// A row for each event, followed by the events' remarks and the changes of filter.
 pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
     let mut rows =
         vec![["event", "kept", "filtered", "lost", "throttled", "count"].map(String::from)];
@@ -129,7 +132,7 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
     rows.iter().map(line).chain(notes).chain(filter_changes(ledger)).collect()
 }
 
-/// The last few, by the recording's clock.
+/// A line for each of the last few changes of filter, with its time on the recording's clock.
 pub fn filter_changes(ledger: &Ledger) -> impl Iterator<Item = String> {
     const SHOWN: usize = 5;
     let latest = &ledger.filter_changes.latest;
@@ -140,15 +143,16 @@ pub fn filter_changes(ledger: &Ledger) -> impl Iterator<Item = String> {
     })
 }
 
-/// The histogram of the lengths of waits, by decades.
+/// The histogram of wait lengths, with a row for each power of ten.
 pub fn lengths(header: &Header, ledger: &Ledger) -> Vec<String> {
     let tallies = sampled_events(header, ledger);
     tallies
-        .flat_map(|(.., tally)| waits::histogram(&tally.lengths, waits::DECADES, "waits"))
+        .flat_map(|(.., tally)| waits::histogram(&tally.lengths, waits::ONE_PER_DECADE, "waits"))
         .collect()
 }
 
-/// Silence about cut stacks could also mean that nothing looked for them, as with plain `-g`.
+/// A line for each event whose stacks were unwound and never cut. It is said explicitly, since no
+/// remark could also mean that cuts were not looked for, as with plain `-g`.
 pub fn whole_stacks(header: &Header, ledger: &Ledger) -> Vec<String> {
     let whole = sampled_events(header, ledger).filter(|(_, event, tally)| {
         event.attr.user_stack() == UserStack::Unwound
@@ -162,22 +166,23 @@ pub fn whole_stacks(header: &Header, ledger: &Ledger) -> Vec<String> {
         .collect()
 }
 
+/// What an event's row in the table does not show, such as its filter and its cut stacks.
 pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
-    let mut remarks: Vec<_> = filter_text(tally)
-        .map(|text| format!("filter {}", printable(text.as_bytes())))
-        .into_iter()
-        .collect();
+    let mut remarks = Vec::new();
+    if let Some(text) = filter_text(tally) {
+        remarks.push(format!("filter {}", printable(text.as_bytes())));
+    }
     if event.attr.event_kind().accounts_for_periods() {
         remarks.push(waits::times(tally));
     }
     if event.attr.role() == SampleRole::Cause {
-        remarks.extend((tally.filtered > 0).then(|| {
-            counted(
+        if tally.filtered > 0 {
+            remarks.push(counted(
                 tally.filtered,
                 "ended a wait that was not kept",
                 "ended waits that were not kept",
-            )
-        }));
+            ));
+        }
     } else if tally.filtered_in_userspace > 0 {
         remarks.push(format!(
             "{} filtered in the kernel and {} in userspace",
@@ -202,7 +207,7 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
             "timer ticks came too late to be samples of their own",
         ));
     }
-    remarks.extend(blind_spots(tally).map(|(_, remark)| remark.into()));
+    remarks.extend(uncounted_figures(tally).map(|(_, remark)| remark.into()));
     if let Some(count @ 1..) = tally.unaccounted(event)
         && !is_excerpt
     {
@@ -217,9 +222,9 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
     remarks
 }
 
-/// What the ledger could not count: the JSON key of each, and what it means.
-fn blind_spots(tally: &Tally) -> impl Iterator<Item = (&'static str, &'static str)> + use<> {
-    let spots = [
+/// The JSON key and an explanation of each figure that the ledger could not count.
+fn uncounted_figures(tally: &Tally) -> impl Iterator<Item = (&'static str, &'static str)> + use<> {
+    let figures = [
         (
             tally.blind_to_throttling,
             "throttling",
@@ -231,14 +236,14 @@ fn blind_spots(tally: &Tally) -> impl Iterator<Item = (&'static str, &'static st
             "a ring ended full, and before Linux 6.0 only its own CPU can tell what it lost last",
         ),
     ];
-    spots.into_iter().filter(|spot| spot.0 > 0).map(|(_, key, remark)| (key, remark))
+    figures.into_iter().filter(|figure| figure.0 > 0).map(|(_, key, remark)| (key, remark))
 }
 
-/// The events that had to take turns at the hardware's counters.
+/// A warning for each event that was multiplexed, and so lacked a hardware counter at times.
 fn multiplexing_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     let warning = |(_, event, tally): (usize, &Event, Tally)| {
-        let (name, share) =
-            (printable(event.name.as_bytes()), tally.running_ns as f64 / tally.enabled_ns as f64);
+        let name = printable(event.name.as_bytes());
+        let share = tally.running_ns as f64 / tally.enabled_ns as f64;
         (share < 0.99).then(|| match tally.running_ns {
             0 => format!("{name} never got a hardware counter; record fewer events, or a smaller group"),
             _ => format!(
@@ -251,11 +256,12 @@ fn multiplexing_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     sampled_events(header, ledger).filter_map(warning).collect()
 }
 
-/// All of an event's filters as one, as they were at the start.
+/// An event's filters at the start of the recording, joined into one text.
 fn first_filter(tally: &Tally) -> Option<String> {
     (!tally.filters.is_empty()).then(|| tally.filters.join(", "))
 }
 
+/// An event's initial filters, and how often they were changed. `None` if it never had a filter.
 pub fn filter_text(tally: &Tally) -> Option<String> {
     if tally.filter_changes == 0 {
         return first_filter(tally);
@@ -264,12 +270,12 @@ pub fn filter_text(tally: &Tally) -> Option<String> {
     Some(format!("{} (changed {later} since)", first_filter(tally).unwrap_or("none".into())))
 }
 
-/// The samples that a filter could not judge, by what became of them and why.
+/// Warnings about undecided samples: for each cause, one for the kept and one for the dropped.
 pub fn undecided_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     let mut warnings = Vec::new();
     for (cause, (_, why)) in UNDECIDED_CAUSES.iter().enumerate() {
         let tallies = || sampled_events(header, ledger).map(|(.., tally)| tally);
-        let fates = [
+        let outcomes = [
             (
                 sum(tallies().map(|tally| tally.undecided_kept[cause])),
                 "kept, without being known to match the filter",
@@ -279,9 +285,9 @@ pub fn undecided_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
                 "left out, without being known to fail the filter",
             ),
         ];
-        for (count, fate) in fates.into_iter().filter(|&(count, _)| count > 0) {
+        for (count, outcome) in outcomes.into_iter().filter(|&(count, _)| count > 0) {
             warnings.push(format!(
-                "{} {fate}: {why}",
+                "{} {outcome}: {why}",
                 counted(count, "undecided sample was", "undecided samples were")
             ));
         }
@@ -289,12 +295,13 @@ pub fn undecided_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     warnings
 }
 
-/// What went missing, and what to do about it.
+/// Warnings about everything that is missing from the recording, with what to do about it.
 pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     let total = |figure: fn(&Tally) -> u64| {
         sum(sampled_events(header, ledger).map(|(.., tally)| figure(&tally)))
     };
-    let (lost, throttled) = (total(|tally| tally.lost), total(|tally| tally.throttled));
+    let lost = total(|tally| tally.lost);
+    let throttled = total(|tally| tally.throttled);
     let mut warnings =
         [undecided_warnings(header, ledger), multiplexing_warnings(header, ledger)].concat();
     if lost > 0 {
@@ -306,16 +313,18 @@ pub fn warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
         };
         let of_wakers =
             sampled_events(header, ledger).filter(|it| it.1.attr.role() == SampleRole::Cause);
-        warnings.push(match sum(of_wakers.map(|(.., tally)| tally.lost)) == lost {
-            true => format!(
+        let only_wakers_lost = sum(of_wakers.map(|(.., tally)| tally.lost)) == lost;
+        warnings.push(if only_wakers_lost {
+            format!(
                 "{}{when}: a ring was full, which a larger -m cures, or \
                  an interrupt woke them while another stack was being copied, which -g avoids",
                 counted(lost, "wait lost its waker", "waits lost their wakers")
-            ),
-            false => format!(
+            )
+        } else {
+            format!(
                 "{} lost{when}; record with a larger -m, a lower rate or a filter",
                 counted(lost, "sample was", "samples were")
-            ),
+            )
         });
     }
     if ledger.side_band_lost > 0 {
@@ -369,7 +378,7 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
         "count": tally.count,
         "time_enabled": (tally.enabled_ns > 0).then_some(tally.enabled_ns),
         "time_running": (tally.enabled_ns > 0).then_some(tally.running_ns),
-        "uncounted": Vec::from_iter(blind_spots(tally).map(|(key, _)| key)),
+        "uncounted": Vec::from_iter(uncounted_figures(tally).map(|(key, _)| key)),
         "filter": first_filter(tally),
     });
     if event.attr.event_kind().accounts_for_periods() {

@@ -1,4 +1,4 @@
-//! What the commands show: tables, lines and pictures made from a profile.
+//! The output of the commands: tables, text and flame graphs made from a profile.
 
 pub mod annotate;
 pub mod browser;
@@ -17,7 +17,7 @@ mod waits;
 
 use crate::format::{Pid, Tid};
 
-/// `--pid` and `--tid`. An empty list excludes none.
+/// The tasks that `--pid` and `--tid` select. An empty list matches every task.
 #[derive(Clone, Debug, Default)]
 pub struct TaskChoice {
     pub processes: Vec<Pid>,

@@ -1,4 +1,5 @@
-//! One note on the samples of a view that have no names: in which binaries, why, and what helps.
+//! Counts the samples of a view that could not be symbolized, and tells the user which binaries
+//! they are in, why the symbols are missing and how to get them.
 
 use std::cmp::Reverse;
 
@@ -14,19 +15,23 @@ use crate::profile::frames::Function;
 use crate::symbols::{DsoId, Lack, Origin, Symbols};
 use crate::text::printable;
 
-const NOTED_PERCENT: f64 = 1.0;
-/// Past the first, a binary with less is not worth a line.
-const LISTED_PERCENT: f64 = 0.1;
+/// The user is told only if more than this share of the samples has no symbol.
+const MIN_REPORTED_PERCENT: f64 = 1.0;
+/// A binary with a smaller share of the samples is not listed, unless it is the first.
+const MIN_LISTED_PERCENT: f64 = 0.1;
 const MAX_BINARIES: usize = 5;
 
-/// Samples count where they themselves fell.
+/// The number of samples without a symbol in each DSO. Only the sampled instruction counts, not the
+/// rest of the stack.
 #[derive(Default)]
 pub struct Shortfall {
+    /// All samples, with a symbol or not.
     samples: u64,
     nameless: HashMap<DsoId, u64>,
 }
 
 impl Shortfall {
+    /// `nameless_in` is the DSO of samples without a symbol, and `None` for samples with one.
     fn add(&mut self, nameless_in: Option<DsoId>, samples: u64) {
         self.samples = self.samples.saturating_add(samples);
         if let Some(count) = nameless_in.map(|dso| self.nameless.entry(dso).or_default()) {
@@ -64,19 +69,24 @@ impl Shortfall {
         }
     }
 
+    /// The message for the user. `None` if few samples lack a symbol, or if warnings have already
+    /// explained all of them.
     pub fn text(&self, symbols: &Symbols) -> Option<String> {
         let percent = |count: u64| 100.0 * count as f64 / self.samples.max(1) as f64;
         let total =
             percent(self.nameless.values().fold(0, |sum, &count| sum.saturating_add(count)));
-        (total > NOTED_PERCENT).then_some(())?;
+        if total <= MIN_REPORTED_PERCENT {
+            return None;
+        }
         let mut binaries = Vec::from_iter(&self.nameless);
         binaries.sort_unstable_by_key(|&(dso, count)| (Reverse(count), dso));
         let lacking = binaries
             .into_iter()
             .filter_map(|(&dso, &count)| Some((dso, percent(count), symbols.lack(dso)?)));
-        let (mut lines, mut unlisted) = (Vec::new(), 0);
+        let mut lines = Vec::new();
+        let mut unlisted = 0;
         for (dso, share, lack) in lacking {
-            if lines.is_empty() || lines.len() < MAX_BINARIES && share >= LISTED_PERCENT {
+            if lines.is_empty() || lines.len() < MAX_BINARIES && share >= MIN_LISTED_PERCENT {
                 lines.push(format!("\n  {share:5.1}% {}", explain(symbols, dso, lack)));
             } else {
                 unlisted += 1;
@@ -92,12 +102,16 @@ impl Shortfall {
     }
 }
 
+/// Says where the samples are, why they have no symbol and what to do about it.
 fn explain(symbols: &Symbols, dso: DsoId, lack: Lack) -> String {
-    let (dso, may_search) = (symbols.dso(dso), !symbols.is_sealed());
-    let (name, path) = (printable(&dso.short_name), printable(&dso.description.path));
+    let dso = symbols.dso(dso);
+    let may_search = !symbols.is_sealed();
+    let name = printable(&dso.short_name);
+    let path = printable(&dso.description.path);
     let can_fetch = may_search && dso.description.build_id.is_some();
     let or_fetch = if can_fetch { ", or pass --debuginfod" } else { "" };
-    let package = || may_search.then(|| packages::with_symbols_of(&dso.description.path))?;
+    let package =
+        || if may_search { packages::with_symbols_of(&dso.description.path) } else { None };
     match (lack, dso.description.origin) {
         (Lack::Mapping, _) => "at addresses of which no record says what was there; \
                                `recorder report --stats` shows whether records were lost"
@@ -151,22 +165,23 @@ fn explain(symbols: &Symbols, dso: DsoId, lack: Lack) -> String {
     }
 }
 
-/// For a view that keeps no histogram.
+/// Builds a [`Shortfall`] sample by sample, for views that do not collect a profile.
 #[derive(Default)]
-pub struct ShortfallCounter {
-    pub shortfall: Shortfall,
+pub struct UnsymbolizedCounter {
+    pub counts: Shortfall,
     nameless_in: AddressCache<Option<DsoId>>,
 }
 
-impl ShortfallCounter {
+impl UnsymbolizedCounter {
     #[inline]
     pub fn count(&mut self, thread: &ThreadView, sample: &Sample) {
-        let (mode, address) = (sample.mode(), sample.ip);
+        let mode = sample.mode();
+        let address = sample.ip;
         let nameless_in =
             self.nameless_in.get_or_insert_with(thread.version(mode), address, || {
                 let place = thread.locate(mode, address);
                 thread.machine.symbols.symbol_at(place).is_none().then_some(place.dso)
             });
-        self.shortfall.add(nameless_in, sample.count());
+        self.counts.add(nameless_in, sample.count());
     }
 }

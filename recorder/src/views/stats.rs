@@ -14,7 +14,7 @@ use crate::machine::Machine;
 use crate::pipeline::Consumer;
 use crate::text::printable;
 
-/// The summary has all the counts, so there is nothing to do for each record.
+/// A consumer that does nothing, since the reader's [`Summary`] already has all the counts.
 pub struct CountOnly;
 
 impl Consumer for CountOnly {
@@ -23,7 +23,7 @@ impl Consumer for CountOnly {
     }
 }
 
-/// The name and count of each type that occurs, in the order of the types' numbers.
+/// The name and count of each record type that occurs, ordered by type number.
 fn record_counts(summary: &Summary) -> Vec<(&'static str, u64)> {
     let mut counts = summary.other_records.clone();
     counts.insert(Kind::SAMPLE, summary.sample_records);
@@ -31,7 +31,7 @@ fn record_counts(summary: &Summary) -> Vec<(&'static str, u64)> {
     known.chain([("UNKNOWN", summary.unknown_records())]).filter(|&(_, count)| count > 0).collect()
 }
 
-/// perf 6.12's layout.
+/// Writes the counts in the layout of perf 6.12.
 pub fn write_text(out: &mut impl Write, header: &Header, summary: &Summary) -> io::Result<()> {
     let counts = record_counts(summary);
     let total: u64 = counts.iter().map(|(_, count)| count).sum();
@@ -56,11 +56,11 @@ pub fn write_text(out: &mut impl Write, header: &Header, summary: &Summary) -> i
         for (name, count) in lines.into_iter().filter(|&(_, count)| count > 0) {
             writeln!(out, "{name:>20} events: {count:10}")?;
         }
-        for line in waits::histogram(&tally.lengths, waits::THIRDS, "waits") {
+        for line in waits::histogram(&tally.lengths, waits::THREE_PER_DECADE, "waits") {
             writeln!(out, "{line}")?;
         }
     }
-    calls::account(header, &summary.ledger).iter().try_for_each(|line| writeln!(out, "{line}"))
+    calls::full_report(header, &summary.ledger).iter().try_for_each(|line| writeln!(out, "{line}"))
 }
 
 pub fn json(header: &Header, summary: &Summary) -> Value {
@@ -79,7 +79,7 @@ pub fn json(header: &Header, summary: &Summary) -> Value {
     });
     let changes = &summary.ledger.filter_changes.latest;
     if !changes.is_empty() {
-        let filter = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        let filter = |text: &String| (!text.is_empty()).then(|| text.clone());
         document["filter_changes"] = changes
             .iter()
             .map(|it| json!({ "time": it.time, "filter": filter(&it.text) }))

@@ -1,4 +1,5 @@
-//! The part of the ledger that only waits have: their times, and the histogram of their lengths.
+//! Formats the ledger figures that only waits have: their total times, and the histogram of their
+//! lengths. Call lengths use the same histogram.
 
 use recorder_common::lengths::{BUCKETS, start_ns};
 use serde_json::{Value, json};
@@ -8,10 +9,12 @@ use crate::text::{seconds, short_time};
 
 const BAR_WIDTH: f64 = 20.0;
 
-/// The leading digits of the bounds of a histogram's rows.
-pub const DECADES: &[u64] = &[1];
-pub const THIRDS: &[u64] = &[1, 2, 5];
+/// Histogram rows that start at 1, 10, 100 and so on.
+pub const ONE_PER_DECADE: &[u64] = &[1];
+/// Histogram rows that start at 1, 2, 5, 10 and so on: three for each power of ten.
+pub const THREE_PER_DECADE: &[u64] = &[1, 2, 5];
 
+/// The total time of the kept, filtered, lost and overwritten waits.
 pub fn times(tally: &Tally) -> String {
     let [kept, filtered, lost, overwritten] =
         [tally.kept_period, tally.filtered_period, tally.lost_period, tally.overwritten_period]
@@ -20,13 +23,18 @@ pub fn times(tally: &Tally) -> String {
     format!("{kept} kept, {filtered} filtered, {lost} lost{}", overwritten.unwrap_or_default())
 }
 
-/// A title and the rows, from the first with any waits to the last. Empty without any.
-pub fn histogram(lengths: &[[u64; 2]], digits: &[u64], counted: &str) -> Vec<String> {
+/// A title and the rows from the first non-empty one to the last. Empty if all rows are.
+///
+/// `lengths` has a count and a total time for each bucket. `digits` are the leading digits of the
+/// lengths at which a row starts. `noun` is the noun for the title, "waits" or "calls".
+pub fn histogram(lengths: &[[u64; 2]], digits: &[u64], noun: &str) -> Vec<String> {
     let is_bound =
         |ns: u64| ns == 0 || digits.iter().any(|digit| digit * 10u64.pow(ns.ilog10()) == ns);
     let mut rows = Vec::<(u64, [u64; 2])>::new();
     for (bucket, figures) in lengths.iter().enumerate() {
-        rows.extend(is_bound(start_ns(bucket)).then_some((start_ns(bucket), [0; 2])));
+        if is_bound(start_ns(bucket)) {
+            rows.push((start_ns(bucket), [0; 2]));
+        }
         if let Some((_, totals)) = rows.last_mut() {
             *totals = [0, 1].map(|figure| totals[figure].saturating_add(figures[figure]));
         }
@@ -44,15 +52,15 @@ pub fn histogram(lengths: &[[u64; 2]], digits: &[u64], counted: &str) -> Vec<Str
             .trim_end()
             .to_owned()
     };
-    let title = format!("  {:>8} {:>11} {:>12}", "from", format!("all {counted}"), "their time");
+    let title = format!("  {:>8} {:>11} {:>12}", "from", format!("all {noun}"), "their time");
     [title].into_iter().chain(rows[first..=last].iter().map(line)).collect()
 }
 
-pub fn lengths_json(lengths: &[[u64; 2]], counted: &str) -> Value {
+pub fn lengths_json(lengths: &[[u64; 2]], noun: &str) -> Value {
     let filled = lengths.iter().enumerate().filter(|(_, [count, _])| *count > 0);
     let entry = |(bucket, [count, ns]): (usize, &[u64; 2])| {
         let end = (bucket + 1 < BUCKETS).then(|| start_ns(bucket + 1));
-        json!({ "from": start_ns(bucket), "below": end, counted: count, "period": ns })
+        json!({ "from": start_ns(bucket), "below": end, noun: count, "period": ns })
     };
     filled.map(entry).collect()
 }
@@ -77,7 +85,10 @@ mod tests {
                     .map(|line| Vec::from_iter(line.split_whitespace().take(3)).join(" ")),
             )
         };
-        assert_eq!(rows(DECADES), ["100us 1 0.001", "1ms 4 0.019"]);
-        assert_eq!(rows(THIRDS), ["500us 1 0.001", "1ms 1 0.001", "2ms 1 0.004", "5ms 2 0.014"]);
+        assert_eq!(rows(ONE_PER_DECADE), ["100us 1 0.001", "1ms 4 0.019"]);
+        assert_eq!(
+            rows(THREE_PER_DECADE),
+            ["500us 1 0.001", "1ms 1 0.001", "2ms 1 0.004", "5ms 2 0.014"]
+        );
     }
 }

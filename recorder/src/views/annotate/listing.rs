@@ -1,5 +1,7 @@
-//! The instructions of a function that are worth showing. Sampled addresses are known to start
-//! instructions, so decoding starts near them and the cost does not follow the function's size.
+//! Disassembles the parts of a function that are near its samples.
+//!
+//! A sampled address is known to be the start of an instruction. So decoding can start at or near
+//! one, and its cost does not depend on the size of the function.
 
 use std::ops::Range;
 
@@ -8,10 +10,11 @@ use crate::symbols::disassemble::{Disassembler, Instruction};
 
 /// How many instructions are shown on each side of one that was sampled.
 const CONTEXT: usize = 16;
-/// A stretch of up to this many bytes is decoded whole.
-const SHORT_STRETCH: usize = 2048;
-/// x86 decoding that starts at a wrong byte falls into step well within this many.
-const RUN_UP: usize = 512;
+/// A range between sampled instructions is decoded in full if it has at most this many bytes.
+const MAX_FULLY_DECODED_BYTES: usize = 2048;
+/// How many bytes are decoded at the end of a longer range. x86 decoding that starts in the middle
+/// of an instruction resynchronizes well within this distance.
+const RESYNC_BYTES: usize = 512;
 
 pub enum Item {
     Instruction {
@@ -28,45 +31,52 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// Visits the function from its start. `sampled` is in rising order.
+    /// Visits the function's items in address order. `sampled` yields the sampled offsets in
+    /// ascending order. With `full`, nothing is folded.
     pub fn walk<E>(
         &mut self,
         sampled: impl Iterator<Item = usize>,
         full: bool,
         mut visit: impl FnMut(Item) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (mut start, len) = (0, self.code.bytes().len());
+        let len = self.code.bytes().len();
+        let mut start = 0;
         for end in sampled.filter(|&offset| offset < len).chain([len]) {
-            let stretch = std::mem::replace(&mut start, end)..end;
+            let range = start..end;
+            start = end;
             if full {
-                self.decode(stretch).try_for_each(&mut visit)?;
+                self.decode(range).try_for_each(&mut visit)?;
             } else {
-                self.fold(stretch).into_iter().try_for_each(&mut visit)?;
+                self.fold(range).into_iter().try_for_each(&mut visit)?;
             }
         }
         Ok(())
     }
 
-    /// No instruction reaches past the stretch, so none hides a sampled one.
-    fn decode(&mut self, mut stretch: Range<usize>) -> impl Iterator<Item = Item> {
+    /// Decodes a range of the function. No instruction extends past the range, so a wrongly decoded
+    /// one cannot hide the sampled instruction that follows.
+    fn decode(&mut self, mut range: Range<usize>) -> impl Iterator<Item = Item> {
         std::iter::from_fn(move || {
-            let offset = Some(stretch.start).filter(|_| !stretch.is_empty())?;
+            if range.is_empty() {
+                return None;
+            }
+            let offset = range.start;
             let instruction = self.disassembler.decode(
-                &self.code.bytes()[stretch.clone()],
+                &self.code.bytes()[range.clone()],
                 self.code.address.wrapping_add(offset as u64),
             );
-            stretch.start += instruction.len;
+            range.start += instruction.len;
             Some(Item::Instruction { offset, instruction })
         })
     }
 
-    /// The stretch's first and last instructions, with a fold between them if it is long.
-    fn fold(&mut self, stretch: Range<usize>) -> Vec<Item> {
-        let mut items: Vec<_> = if stretch.len() <= SHORT_STRETCH {
-            self.decode(stretch).collect()
+    /// The range's instructions. If there are many, the middle ones are replaced with a fold.
+    fn fold(&mut self, range: Range<usize>) -> Vec<Item> {
+        let mut items: Vec<_> = if range.len() <= MAX_FULLY_DECODED_BYTES {
+            self.decode(range).collect()
         } else {
-            let mut items: Vec<_> = self.decode(stretch.clone()).take(2 * CONTEXT + 1).collect();
-            items.extend(self.decode(stretch.end - RUN_UP..stretch.end));
+            let mut items: Vec<_> = self.decode(range.clone()).take(2 * CONTEXT + 1).collect();
+            items.extend(self.decode(range.end - RESYNC_BYTES..range.end));
             items
         };
         if items.len() > 3 * CONTEXT {

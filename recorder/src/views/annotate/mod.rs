@@ -1,4 +1,4 @@
-//! `annotate`: a function's instructions, with the share of its samples that each took.
+//! `annotate`: a function's instructions, each with its share of the function's samples.
 
 mod listing;
 mod write;
@@ -22,9 +22,9 @@ use crate::text::printable;
 /// The samples of one function.
 pub struct Hits {
     pub symbol: SymbolId,
-    /// By offset from the function's start, then by event.
+    /// The weight for each offset from the function's start and each event.
     cells: BTreeMap<(u64, usize), Weight>,
-    /// For each event.
+    /// The function's total weight for each event.
     pub totals: Vec<Weight>,
 }
 
@@ -77,7 +77,8 @@ impl Hits {
         self.totals.iter().map(|total| total.samples).sum()
     }
 
-    /// Visits the function's listing. Unless it is to be `full`, long cold stretches are folded.
+    /// Visits the rows of the function's listing. Long ranges without samples are folded, unless
+    /// `full` is set.
     pub fn walk(
         &self,
         symbols: &Symbols,
@@ -88,7 +89,8 @@ impl Hits {
         let place =
             |offset: u64| Place { dso: self.symbol.dso, offset: range.start.wrapping_add(offset) };
         let mut listing = self.listing(symbols)?;
-        let (start, mut weights) = (listing.code.address, Vec::new());
+        let start = listing.code.address;
+        let mut weights = Vec::new();
         listing.walk(self.cells.keys().map(|&(offset, _)| offset as usize), full, |item| match item
         {
             Item::Folded(bytes) => {
@@ -155,7 +157,7 @@ fn why_no_code(dso: &Dso) -> String {
     }
 }
 
-/// `file.c:12  text`, without the text if it cannot be had.
+/// Formats a source line as `file.c:12  text`, or without the text if that is unavailable.
 pub fn describe_line(
     sources: &mut SourceFiles,
     symbols: &Symbols,
@@ -167,7 +169,7 @@ pub fn describe_line(
     format!("{}  {}", printable(line.short().as_bytes()), printable(&text)).trim_end().into()
 }
 
-/// ` <function+0x10>`
+/// The label that follows a jump or call target, such as ` <function+0x10>`.
 fn label(symbols: &Symbols, place: Place) -> Option<String> {
     let symbol = symbols.symbol_at(place)?;
     let name = printable(&symbols.name(symbol)).into_owned();
@@ -177,11 +179,12 @@ fn label(symbols: &Symbols, place: Place) -> Option<String> {
     })
 }
 
-fn answers_to(raw: &[u8], name: &str) -> bool {
+/// Whether `name` is one of the spellings of the raw symbol name.
+fn is_spelled_as(raw: &[u8], name: &str) -> bool {
     spellings(raw).iter().any(|spelling| printable(spelling) == name)
 }
 
-/// For a name that no sampled symbol has.
+/// Suggests what to annotate instead, when no sampled symbol is called `name`.
 fn advice(symbols: &Symbols, samples: &[(usize, Place, Weight)], name: &str) -> String {
     let mut misses = NearMisses::new(name);
     for hits in Hits::gather(symbols, samples.iter().copied(), |_| true) {
@@ -194,7 +197,7 @@ fn advice(symbols: &Symbols, samples: &[(usize, Place, Weight)], name: &str) -> 
             .rev()
             .skip(1)
             .flat_map(|scope| &scope.function)
-            .any(|raw| answers_to(raw, name))
+            .any(|raw| is_spelled_as(raw, name))
     };
     let busiest_copy = samples
         .iter()
@@ -209,13 +212,13 @@ fn advice(symbols: &Symbols, samples: &[(usize, Place, Weight)], name: &str) -> 
     }
 }
 
-/// The sampled functions that are called `name`, or without one the most sampled function.
+/// The sampled functions that are called `name`. Without a name, the most sampled function.
 pub fn choose(
     symbols: &Symbols,
     samples: &[(usize, Place, Weight)],
     name: Option<&str>,
 ) -> Result<Vec<Hits>> {
-    let has_name = |symbol| name.is_none_or(|name| answers_to(symbols.raw_name(symbol), name));
+    let has_name = |symbol| name.is_none_or(|name| is_spelled_as(symbols.raw_name(symbol), name));
     let mut functions = Hits::gather(symbols, samples.iter().copied(), has_name);
     match name {
         None if functions.is_empty() => {

@@ -1,4 +1,4 @@
-//! A listing as text and as JSON.
+//! Writes an annotated function as text or as JSON.
 
 use std::io::Write;
 
@@ -26,7 +26,8 @@ pub fn write_text(
     hits: &Hits,
     full: bool,
 ) -> Result<()> {
-    let (columns, dso) = (columns(hits), printable(&symbols.dso(hits.symbol.dso).short_name));
+    let columns = columns(hits);
+    let dso = printable(&symbols.dso(hits.symbol.dso).short_name);
     let describe = |&event: &usize| {
         format!(
             "{} ({})",
@@ -47,7 +48,8 @@ pub fn write_text(
         "",
         printable(&symbols.name(hits.symbol))
     ));
-    let (mut sources, mut last_line) = (SourceFiles::default(), None);
+    let mut sources = SourceFiles::default();
+    let mut last_line = None;
     hits.walk(symbols, full, |row| {
         if let Some(heading) = heading.take() {
             writeln!(out, "{heading}")?;
@@ -80,18 +82,22 @@ pub fn write_text(
     Ok(writeln!(out)?)
 }
 
-/// `samples` and `period` summed over the events, and `events` with those of each.
+/// Adds `samples` and `period`, summed over all events, to `value`, and each event's own figures
+/// under `events`.
 fn weights_json(mut value: Value, header: &Header, columns: &[usize], weights: &[Weight]) -> Value {
     let mut sum = Weight::default();
-    weights.iter().for_each(|&weight| sum += weight);
+    for &weight in weights {
+        sum += weight;
+    }
     let of_event = |&event: &usize| json!({ "name": header.events[event].name, "samples": weights[event].samples, "period": weights[event].period });
-    (value["samples"], value["period"]) = (sum.samples.into(), sum.period.into());
+    value["samples"] = sum.samples.into();
+    value["period"] = sum.period.into();
     value["events"] =
         columns.iter().filter(|&&event| weights[event].samples > 0).map(of_event).collect();
     value
 }
 
-/// Instructions are written as they come, since a full listing can be millions long.
+/// Streams the instructions out, since a full listing can have millions.
 pub fn write_json(
     out: &mut impl Write,
     header: &Header,
@@ -99,13 +105,15 @@ pub fn write_json(
     hits: &Hits,
     full: bool,
 ) -> Result<()> {
-    let (columns, range) = (columns(hits), hits.symbol.range());
+    let columns = columns(hits);
+    let range = hits.symbol.range();
     let function = json!({
         "symbol": printable(&symbols.name(hits.symbol)),
         "dso": printable(&symbols.dso(hits.symbol.dso).description.path),
         "size": range.end.wrapping_sub(range.start),
     });
     let function = weights_json(function, header, &columns, &hits.totals).to_string();
+    // What to write before the next instruction: first the start of the object, then a comma.
     let mut before = format!("{},\"instructions\":[", &function[..function.len() - 1]);
     let mut folded = Vec::new();
     hits.walk(symbols, full, |row| {
@@ -113,7 +121,8 @@ pub fn write_json(
             Row::Folded { offset, bytes } => folded.push(json!({ "offset": offset, "bytes": bytes })),
             Row::Instruction { offset, text, line, weights, .. } => {
                 let instruction = json!({ "offset": offset, "text": text, "srcline": line.map(|line| line.short()) });
-                write!(out, "{}{}", std::mem::replace(&mut before, ",".into()), weights_json(instruction, header, &columns, weights))?;
+                write!(out, "{before}{}", weights_json(instruction, header, &columns, weights))?;
+                before = ",".into();
             }
         }
         Ok(())

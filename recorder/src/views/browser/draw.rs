@@ -27,12 +27,12 @@ f               Edit the filter; Ctrl-U clears it
 z               Forget the samples so far (top)
 q               Quit";
 
-/// Of the two columns of percentages, with the gap after them.
+/// The width of the two percentage columns and the gap after them.
 const SHARES_WIDTH: usize = 19;
 
 const HINTS: &str = "Enter open  Esc back  t tree  T threads  / search  f filter  ? keys  q quit";
 
-/// The lines that always say what is shown and what is missing.
+/// The footer: the current event's sample counts, and any remarks and warnings.
 fn ledger_lines(browser: &Browser, source: &dyn Source) -> Vec<String> {
     let Some((_, event, tally)) = events(source).find(|it| it.0 == browser.event) else {
         return Vec::new();
@@ -81,10 +81,13 @@ pub fn draw(frame: &mut Frame, browser: &mut Browser, source: &dyn Source, colou
     let prompt = match &browser.prompt {
         Prompt::Filter(text) => format!("filter: {text}"),
         Prompt::Search => format!("search: {}", browser.here.search),
-        _ if !browser.here.search.is_empty() => {
-            format!("search: {}  (Esc clears it)", browser.here.search)
+        Prompt::None | Prompt::Help => {
+            if browser.here.search.is_empty() {
+                HINTS.into()
+            } else {
+                format!("search: {}  (Esc clears it)", browser.here.search)
+            }
         }
-        _ => HINTS.into(),
     };
     let footer_height = (footer.len() as u16).min(frame.area().height / 2);
     let heights = [
@@ -127,8 +130,8 @@ pub fn draw(frame: &mut Frame, browser: &mut Browser, source: &dyn Source, colou
     frame.render_widget(Paragraph::new(footer), footer_area);
     // A long prompt shows its end, where the cursor is.
     let prompt = plain(&prompt);
-    let (width, is_typing) =
-        (prompt.width() as u16, matches!(browser.prompt, Prompt::Filter(_) | Prompt::Search));
+    let width = prompt.width() as u16;
+    let is_typing = matches!(browser.prompt, Prompt::Filter(_) | Prompt::Search);
     let hidden = if is_typing { (width + 1).saturating_sub(prompt_area.width) } else { 0 };
     frame.render_widget(Paragraph::new(prompt).scroll((0, hidden)), prompt_area);
     if is_typing {

@@ -27,17 +27,18 @@ use crate::messages;
 use crate::profile::calls::Calls;
 use crate::symbols::Symbols;
 
-/// How long a signal or a live source waits for its turn.
+/// How long to wait for a key before checking for signals and new samples.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
+/// What changed in a call to [`Source::update`].
 pub enum News {
     None,
     Samples,
-    /// The functions so far are forgotten, and their ids mean others.
+    /// The source discarded all of its functions, so earlier function ids are invalid.
     StartedOver,
 }
 
-/// What the browser shows: a file, or the running machine.
+/// The profile that the browser shows: a file for `report`, or live samples for `top`.
 pub trait Source {
     fn name(&self) -> String;
     fn header(&self) -> &Header;
@@ -45,49 +46,56 @@ pub trait Source {
     fn calls(&self) -> &Calls;
     fn symbols(&self) -> &Symbols;
     fn filter(&self) -> &str;
-    /// Starts over with another filter, or with none. A failure changes nothing.
+    /// Starts over with a new filter, or with none if `text` is empty. A failure changes nothing.
     fn set_filter(&mut self, text: &str) -> Result<()>;
 
-    /// Takes in new samples.
+    /// Reads any new samples.
     fn update(&mut self) -> Result<News> {
         Ok(News::None)
     }
 
-    /// Whether no more will come.
+    /// Whether no more samples will come.
     fn has_ended(&self) -> bool {
         true
     }
 
-    /// Forgets the samples so far, if there will be more.
+    /// Discards the samples so far. Only a live source does so.
     fn start_afresh(&mut self) {}
 }
 
-/// Each event that has a graph, with its index.
+/// Each event that has a call graph, with its index and tally. Events that are shown as one are
+/// merged.
 fn events(source: &dyn Source) -> impl Iterator<Item = (usize, Event, Tally)> {
-    let (header, ledger) = (source.header(), source.ledger());
+    let header = source.header();
+    let ledger = source.ledger();
     ledger::sampled_events(header, ledger).filter_map(|(index, ..)| {
         let copies = header.events.shown_with(index);
-        let (event, tally) =
-            (copies[0] == index).then(|| ledger::merged(header, ledger, &copies))?;
+        if copies[0] != index {
+            return None;
+        }
+        let (event, tally) = ledger::merged(header, ledger, &copies);
         Some((index, event, tally))
     })
 }
 
 /// Runs until the user quits or a signal comes. The terminal is restored then, and on a panic.
 pub fn browse(source: &mut dyn Source) -> Result<()> {
-    let is_over = set_by_signals()?;
+    let should_quit = termination_flag()?;
     let mut terminal = ratatui::try_init()
         .context("cannot take over the terminal; use `recorder report --stdio`")?;
     messages::hold(true);
-    let outcome = interact(&mut terminal, source, &is_over);
-    // A terminal that has hung up cannot be restored, and ratatui would panic over saying so.
-    let _ = (terminal.show_cursor(), ratatui::try_restore());
+    let outcome = interact(&mut terminal, source, &should_quit);
+    // A terminal that has hung up cannot be restored. ratatui's `Drop` would panic as it prints
+    // that error, so ignore the errors here and do not drop the terminal.
+    let _ = terminal.show_cursor();
+    let _ = ratatui::try_restore();
     std::mem::forget(terminal);
     messages::hold(false);
     outcome
 }
 
-fn set_by_signals() -> Result<Arc<AtomicBool>> {
+/// Returns a flag that is set when a termination signal arrives.
+fn termination_flag() -> Result<Arc<AtomicBool>> {
     let flag = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
         signal_hook::flag::register(signal, Arc::clone(&flag))?;
@@ -98,19 +106,22 @@ fn set_by_signals() -> Result<Arc<AtomicBool>> {
 fn interact(
     terminal: &mut DefaultTerminal,
     source: &mut dyn Source,
-    is_over: &AtomicBool,
+    should_quit: &AtomicBool,
 ) -> Result<()> {
-    let (mut browser, colour, mut is_stale) =
-        (Browser::new(source), messages::allows_colour(), true);
+    let mut browser = Browser::new(source);
+    let colour = messages::allows_colour();
+    let mut needs_redraw = true;
     let mut had_event = false;
-    while !is_over.load(Ordering::Relaxed) {
+    while !should_quit.load(Ordering::Relaxed) {
         if let Some(message) = messages::take_pinned() {
-            (browser.notice, is_stale) = (message, true);
+            browser.notice = message;
+            needs_redraw = true;
         }
-        if std::mem::take(&mut is_stale) {
+        if needs_redraw {
+            needs_redraw = false;
             terminal.draw(|frame| draw::draw(frame, &mut browser, source, colour))?;
         }
-        // One read can bring several events, so after an event there is no waiting.
+        // One read can buffer several events, so do not wait right after an event.
         let Some(has_input) =
             wait_for_input(if had_event { Duration::ZERO } else { POLL_INTERVAL })?
         else {
@@ -118,7 +129,7 @@ fn interact(
         };
         had_event = event::poll(if has_input { POLL_INTERVAL } else { Duration::ZERO })?;
         if had_event {
-            is_stale = true;
+            needs_redraw = true;
             if let Input::Key(key) = event::read()?
                 && !browser.press(key, source)
             {
@@ -130,12 +141,13 @@ fn interact(
             News::Samples => browser.rebuild(source),
             News::StartedOver => browser.reset(source),
         }
-        is_stale = true;
+        needs_redraw = true;
     }
     Ok(())
 }
 
-/// Whether there is input, or `None` if the terminal has hung up: crossterm would read it forever.
+/// Returns whether there is input, or `None` if the terminal has hung up. crossterm would keep
+/// reading such a terminal forever.
 fn wait_for_input(limit: Duration) -> Result<Option<bool>> {
     let mut terminal = [PollFd::from_borrowed_fd(rustix::stdio::stdin(), PollFlags::IN)];
     let limit = limit.try_into()?;

@@ -1,4 +1,4 @@
-//! The lines of each page of the browser, apart from how they are drawn.
+//! Builds the lines of each page of the browser. `draw` puts them on the screen.
 
 use std::cmp::Reverse;
 
@@ -13,7 +13,7 @@ use crate::symbols::{SourceFiles, SymbolId, Symbols};
 use crate::text::{printable, shortened};
 use crate::views::annotate::{Hits, Row, describe_line};
 
-const LEAST_NAME_LETTERS: usize = 12;
+const MIN_NAME_CHARS: usize = 12;
 const MAX_INDENT: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,9 +28,9 @@ pub enum Page {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Content {
-    /// Its name is made only when it is shown or searched.
+    /// A function, whose name is formatted only when the line is shown or searched.
     Function(FunctionId),
-    /// `is_open` is `None` without callees.
+    /// A node of the call tree. `is_open` is `None` if it has no callees.
     Branch {
         id: BranchId,
         function: FunctionId,
@@ -44,7 +44,7 @@ pub enum Content {
 
 #[derive(Clone, Debug)]
 pub struct Line {
-    /// In percent. The first gives the line its colour.
+    /// The two percentage columns. The first determines the line's colour.
     pub shares: [Option<f64>; 2],
     pub content: Content,
 }
@@ -61,19 +61,21 @@ impl Line {
         }
     }
 
-    /// A function's name is shortened, so that the text has at most `width` letters.
+    /// The line's text. A function's name is shortened to make it fit in `width` characters.
     pub fn text(&self, calls: &Calls, width: usize) -> String {
         let with_name = |front: String, id| {
-            let room = width.saturating_sub(front.chars().count()).max(LEAST_NAME_LETTERS);
+            let room = width.saturating_sub(front.chars().count()).max(MIN_NAME_CHARS);
             front + &shortened(&name(calls, id), room)
         };
         match self.content {
             Content::Function(id) => {
                 let function = calls.function(id);
-                let level = match function.mode {
-                    _ if function.state.is_some() => 'w',
-                    Mode::Kernel => 'k',
-                    _ => '.',
+                let level = if function.state.is_some() {
+                    'w'
+                } else if function.mode == Mode::Kernel {
+                    'k'
+                } else {
+                    '.'
                 };
                 with_name(
                     format!("{:<22} [{level}] ", shortened(&printable(&function.binary), 22)),
@@ -82,10 +84,11 @@ impl Line {
             }
             Content::Branch { function, depth, is_open, .. } => {
                 let sign = is_open.map_or(' ', |is_open| if is_open { '-' } else { '+' });
-                // A deep one starts again from the left, with its depth.
-                let (indent, lap) = (depth % MAX_INDENT, depth / MAX_INDENT * MAX_INDENT);
-                let lap = if lap > 0 { format!("{lap}> ") } else { String::new() };
-                with_name(format!("{lap}{:indent$}{sign} ", ""), function)
+                // Indentation wraps at `MAX_INDENT`, and a prefix shows the depth that it skips.
+                let indent = depth % MAX_INDENT;
+                let skipped = depth - indent;
+                let prefix = if skipped > 0 { format!("{skipped}> ") } else { String::new() };
+                with_name(format!("{prefix}{:indent$}{sign} ", ""), function)
             }
             Content::Thread(tid) => format!("{:>7}  {}", tid.0, thread_name(calls, tid)),
             Content::Heading(ref text) | Content::Code(ref text) => text.clone(),
@@ -136,7 +139,7 @@ impl Page {
         let Some(graph) = calls.graphs.get(event) else { return Vec::new() };
         match self {
             Self::Functions { by_total } => functions(graph, by_total),
-            Self::Calls(id) => neighbours(graph, id),
+            Self::Calls(id) => callers_and_callees(graph, id),
             Self::Tree => tree::lines(graph, folds),
             Self::Threads => threads(graph),
             Self::Thread(tid) => functions_of_thread(graph, tid),
@@ -172,7 +175,9 @@ fn functions(graph: &CallGraph, by_total: bool) -> Vec<Line> {
 
 fn threads(graph: &CallGraph) -> Vec<Line> {
     let mut totals = Histogram::default();
-    graph.by_thread.iter().for_each(|(&(tid, _), weight)| totals.add(tid, weight));
+    for (&(tid, _), weight) in graph.by_thread.iter() {
+        totals.add(tid, weight);
+    }
     let mut rows = Vec::from_iter(totals.iter());
     rows.sort_by_key(|(_, weight)| Reverse(weight.period));
     let line = |(&tid, weight)| Line {
@@ -183,9 +188,11 @@ fn threads(graph: &CallGraph) -> Vec<Line> {
 }
 
 fn functions_of_thread(graph: &CallGraph, tid: Tid) -> Vec<Line> {
-    let (mut rows, mut total) =
-        (Vec::from_iter(graph.by_thread.iter().filter(|it| it.0.0 == tid)), Weight::default());
-    rows.iter().for_each(|&(_, weight)| total += weight);
+    let mut rows = Vec::from_iter(graph.by_thread.iter().filter(|it| it.0.0 == tid));
+    let mut total = Weight::default();
+    for &(_, weight) in &rows {
+        total += weight;
+    }
     rows.sort_by_key(|(_, weight)| Reverse(weight.period));
     let line = |(&(_, id), weight)| Line {
         shares: [share(weight, graph.whole), share(weight, total)],
@@ -194,7 +201,8 @@ fn functions_of_thread(graph: &CallGraph, tid: Tid) -> Vec<Line> {
     rows.into_iter().map(line).collect()
 }
 
-fn neighbours(graph: &CallGraph, function: FunctionId) -> Vec<Line> {
+/// The lines of [`Page::Calls`]: a function's callers, its own samples and its callees.
+fn callers_and_callees(graph: &CallGraph, function: FunctionId) -> Vec<Line> {
     let find = |histogram: &Histogram<FunctionId>| {
         histogram.iter().find(|found| *found.0 == function).map(|found| found.1)
     };
@@ -239,7 +247,9 @@ fn assembly(symbols: &Symbols, graph: &CallGraph, symbol: SymbolId) -> Vec<Line>
     let Some(hits) = Hits::gather(symbols, samples, |other| other == symbol).pop() else {
         return vec![Line::heading("No sample fell in the function itself.")];
     };
-    let (mut lines, mut sources, mut last_source) = (Vec::new(), SourceFiles::default(), None);
+    let mut lines = Vec::new();
+    let mut sources = SourceFiles::default();
+    let mut last_source = None;
     let walked = hits.walk(symbols, false, |row| {
         match row {
             Row::Folded { bytes, .. } => {
@@ -254,13 +264,16 @@ fn assembly(symbols: &Symbols, graph: &CallGraph, symbol: SymbolId) -> Vec<Line>
                         last_source.insert(line),
                     )));
                 }
+                let is_sampled = weights[0].samples > 0;
                 let shares =
-                    [share(weights[0], hits.totals[0]).filter(|_| weights[0].samples > 0), None];
+                    [if is_sampled { share(weights[0], hits.totals[0]) } else { None }, None];
                 lines.push(Line { shares, content: Content::Code(format!("{offset:8x}  {text}")) });
             }
         }
         Ok(())
     });
-    lines.extend(walked.err().map(|error| Line::heading(error.to_string())));
+    if let Err(error) = walked {
+        lines.push(Line::heading(error.to_string()));
+    }
     lines
 }

@@ -1,4 +1,4 @@
-//! `top --stdio`: the hottest functions as plain text, again and again.
+//! `top --stdio`: prints the hottest functions as plain text after each update.
 
 use std::io::{self, Write};
 use std::sync::atomic::Ordering;
@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::page::Page;
 use super::tree::Folds;
-use super::{News, POLL_INTERVAL, Source, events, set_by_signals};
+use super::{News, POLL_INTERVAL, Source, events, termination_flag};
 use crate::text::printable;
 use crate::views::ledger;
 
@@ -17,8 +17,8 @@ pub fn print_regularly(
     source: &mut dyn Source,
     entries: usize,
 ) -> Result<()> {
-    let is_over = set_by_signals()?;
-    while !is_over.load(Ordering::Relaxed) && !source.has_ended() {
+    let should_quit = termination_flag()?;
+    while !should_quit.load(Ordering::Relaxed) && !source.has_ended() {
         std::thread::sleep(POLL_INTERVAL / 4);
         if !matches!(source.update()?, News::None) {
             print(out, source, entries)?;
@@ -28,8 +28,9 @@ pub fn print_regularly(
 }
 
 fn print(out: &mut impl Write, source: &dyn Source, entries: usize) -> io::Result<()> {
-    let (page, header, ledger) =
-        (Page::Functions { by_total: false }, source.header(), source.ledger());
+    let page = Page::Functions { by_total: false };
+    let header = source.header();
+    let ledger = source.ledger();
     for line in ledger::table(header, ledger).into_iter().chain(ledger::warnings(header, ledger)) {
         writeln!(out, "# {line}")?;
     }

@@ -31,12 +31,12 @@ pub enum Prompt {
 pub struct Browser {
     pub here: Position,
     /// The pages to go back to.
-    trail: Vec<Position>,
+    history: Vec<Position>,
     pub event: usize,
     folds: Folds,
     pub lines: Vec<Line>,
     pub prompt: Prompt,
-    /// An error or a warning, until the next key.
+    /// An error or a warning, which is shown until the next key press.
     pub notice: String,
     /// How many lines fit on the screen.
     pub height: usize,
@@ -48,7 +48,7 @@ impl Browser {
         let here = Position::at(Page::Functions { by_total: false });
         let mut browser = Self {
             here,
-            trail: Vec::new(),
+            history: Vec::new(),
             event: first_sampled.map_or(0, |found| found.0),
             folds: Folds::default(),
             lines: Vec::new(),
@@ -60,11 +60,15 @@ impl Browser {
         browser
     }
 
-    /// Makes the lines again. The cursor stays on its function, unless it is at the top.
+    /// Rebuilds the lines. In the list of functions the cursor follows its function, unless it is
+    /// on the first line.
     pub fn rebuild(&mut self, source: &dyn Source) {
         let is_ranking = matches!(self.here.page, Page::Functions { .. }) && self.here.selected > 0;
-        let followed =
-            self.lines.get(self.here.selected).and_then(Line::function).filter(|_| is_ranking);
+        let followed = if is_ranking {
+            self.lines.get(self.here.selected).and_then(Line::function)
+        } else {
+            None
+        };
         self.lines =
             self.here.page.lines(source.calls(), source.symbols(), self.event, &self.folds);
         let search = self.here.search.to_lowercase();
@@ -73,12 +77,13 @@ impl Browser {
                 line.text(source.calls(), usize::MAX).to_lowercase().contains(&search)
             });
         }
-        let moved = followed
-            .and_then(|frame| self.lines.iter().position(|line| line.function() == Some(frame)));
+        let moved = followed.and_then(|function| {
+            self.lines.iter().position(|line| line.function() == Some(function))
+        });
         self.select(moved.unwrap_or(self.here.selected));
     }
 
-    /// For a source whose functions are all new.
+    /// Returns to the first page, after the source has invalidated its function ids.
     pub fn reset(&mut self, source: &dyn Source) {
         *self = Self { event: self.event, ..Self::new(source) };
     }
@@ -88,12 +93,13 @@ impl Browser {
     }
 
     fn open(&mut self, page: Page, source: &dyn Source) {
-        self.trail.push(std::mem::replace(&mut self.here, Position::at(page)));
+        self.history.push(std::mem::replace(&mut self.here, Position::at(page)));
         self.rebuild(source);
         let weight = |line: &Line| line.shares[0].unwrap_or(0.0);
         let start = match page {
-            Page::Calls(frame) => self.lines.windows(2).position(|pair| {
-                matches!(pair[1].content, Content::Heading(_)) && pair[0].function() == Some(frame)
+            Page::Calls(function) => self.lines.windows(2).position(|pair| {
+                matches!(pair[1].content, Content::Heading(_))
+                    && pair[0].function() == Some(function)
             }),
             Page::Tree | Page::Threads | Page::Thread(_) => None,
             _ => (0..self.lines.len())
@@ -106,8 +112,9 @@ impl Browser {
     fn go_back(&mut self, source: &dyn Source) {
         if !self.here.search.is_empty() {
             self.here.search.clear();
-        } else if let Some(previous) = self.trail.pop() {
-            (self.here, self.lines) = (previous, Vec::new());
+        } else if let Some(previous) = self.history.pop() {
+            self.here = previous;
+            self.lines = Vec::new();
         }
         self.rebuild(source);
     }
@@ -124,7 +131,7 @@ impl Browser {
         self.rebuild(source);
     }
 
-    /// Returns whether to go on.
+    /// Handles a key press. Returns false to quit.
     pub fn press(&mut self, key: KeyEvent, source: &mut dyn Source) -> bool {
         let with_control = key.modifiers.contains(KeyModifiers::CONTROL);
         if with_control && key.code == KeyCode::Char('c') {
@@ -147,7 +154,8 @@ impl Browser {
                 self.here.search =
                     edited(std::mem::take(&mut self.here.search), code, with_control);
                 if code == KeyCode::Esc {
-                    (self.prompt, self.here.search) = (Prompt::None, String::new());
+                    self.prompt = Prompt::None;
+                    self.here.search = String::new();
                 }
                 self.here.selected = 0;
                 self.rebuild(source);
@@ -157,7 +165,7 @@ impl Browser {
     }
 
     fn navigate(&mut self, code: KeyCode, source: &mut dyn Source) -> bool {
-        let (selected, page) = (self.here.selected, self.here.page);
+        let Position { selected, page, .. } = self.here;
         let content = self.lines.get(selected).map(|line| line.content.clone());
         match (code, self.lines.get(selected).and_then(Line::function)) {
             (KeyCode::Char('q'), _) => return false,
@@ -178,13 +186,13 @@ impl Browser {
             }
             (KeyCode::Char('t'), _) if page != Page::Tree => self.open(Page::Tree, source),
             (KeyCode::Char('T'), _) if page != Page::Threads => self.open(Page::Threads, source),
-            (KeyCode::Enter | KeyCode::Right | KeyCode::Char('c'), Some(frame))
-                if page != Page::Calls(frame) =>
+            (KeyCode::Enter | KeyCode::Right | KeyCode::Char('c'), Some(function))
+                if page != Page::Calls(function) =>
             {
-                self.open(Page::Calls(frame), source);
+                self.open(Page::Calls(function), source);
             }
-            (KeyCode::Enter | KeyCode::Right | KeyCode::Char('a'), Some(frame)) => {
-                self.open(Page::Assembly(frame), source);
+            (KeyCode::Enter | KeyCode::Right | KeyCode::Char('a'), Some(function)) => {
+                self.open(Page::Assembly(function), source);
             }
             (KeyCode::Esc | KeyCode::Left | KeyCode::Backspace, _) => self.go_back(source),
             (KeyCode::Tab | KeyCode::Char('e'), _) => self.next_event(source),

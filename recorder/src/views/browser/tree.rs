@@ -1,4 +1,4 @@
-//! The lines of the call tree.
+//! Builds the lines of the browser's call tree.
 
 use foldhash::HashMap;
 
@@ -6,10 +6,10 @@ use super::page::{Content, Line, share};
 use crate::profile::calls::{BranchId, CallGraph, MAX_BRANCHES};
 use crate::profile::histogram::Weight;
 
-/// A branch is open at first if it has this part of the whole.
-const OPEN_FROM_PART: u64 = 20;
+/// A branch starts out open if it has at least the total period divided by this.
+const AUTO_OPEN_DIVISOR: u64 = 20;
 
-/// Whether each branch that the user has opened or closed is open.
+/// The branches that the user has opened (true) or closed (false).
 pub type Folds = HashMap<BranchId, bool>;
 
 pub fn lines(graph: &CallGraph, folds: &Folds) -> Vec<Line> {
@@ -18,26 +18,32 @@ pub fn lines(graph: &CallGraph, folds: &Folds) -> Vec<Line> {
         callees.entry(caller).or_default().push(id);
     }
     let period = |id: &BranchId| graph.tree.get(*id).1.period;
-    // The heaviest is taken first, from the end.
+    // Callees are sorted lightest first, since `pending` is popped from its end.
     let mut take_callees = |caller| {
         let mut ids = callees.remove(&caller).unwrap_or_default();
         ids.sort_by_key(period);
         ids
     };
     let mut pending = Vec::from_iter(take_callees(None).into_iter().map(|id| (id, 0)));
-    let is_full = graph.tree.len() == MAX_BRANCHES;
-    let notice = "The tree is full, so later stacks count only as far as it has them";
-    let mut lines = Vec::from_iter(is_full.then(|| Line::heading(notice)));
+    let mut lines = Vec::new();
+    if graph.tree.len() == MAX_BRANCHES {
+        let notice = "The tree is full, so later stacks count only along its existing branches";
+        lines.push(Line::heading(notice));
+    }
     while let Some((id, depth)) = pending.pop() {
-        let ((&(_, function), total), callees) = (graph.tree.get(id), take_callees(Some(id)));
+        let (&(_, function), total) = graph.tree.get(id);
+        let callees = take_callees(Some(id));
         let own = Weight {
             period: callees.iter().map(period).fold(total.period, u64::saturating_sub),
             ..total
         };
-        let is_open =
-            folds.get(&id).copied().unwrap_or(total.period >= graph.whole.period / OPEN_FROM_PART);
+        let is_open = folds
+            .get(&id)
+            .copied()
+            .unwrap_or(total.period >= graph.whole.period / AUTO_OPEN_DIVISOR);
+        let own_share = if own.period > 0 { share(own, graph.whole) } else { None };
         lines.push(Line {
-            shares: [share(total, graph.whole), share(own, graph.whole).filter(|_| own.period > 0)],
+            shares: [share(total, graph.whole), own_share],
             content: Content::Branch {
                 id,
                 function,
@@ -45,7 +51,9 @@ pub fn lines(graph: &CallGraph, folds: &Folds) -> Vec<Line> {
                 is_open: (!callees.is_empty()).then_some(is_open),
             },
         });
-        pending.extend(callees.into_iter().filter(|_| is_open).map(|callee| (callee, depth + 1)));
+        if is_open {
+            pending.extend(callees.into_iter().map(|callee| (callee, depth + 1)));
+        }
     }
     lines
 }

@@ -25,20 +25,21 @@ use crate::profile::intern::SliceInterner;
 use crate::symbols::Symbols;
 use crate::text::printable;
 use crate::views::calls::ending_key;
-use crate::views::shortfall::{Shortfall, ShortfallCounter};
+use crate::views::shortfall::{Shortfall, UnsymbolizedCounter};
 
 struct Thread {
     handle: ThreadHandle,
     process: ProcessHandle,
     comm: Option<CommId>,
-    /// The times that its samples reach from and to.
+    /// The start of the thread's first sample and the time of its last.
     span: (u64, u64),
 }
 
 pub struct Timeline {
     frames: Frames,
     profile: Profile,
-    /// For user, kernel and inlined frames, for what stands above a wait, and for a runtime's frames.
+    /// The categories of user, kernel, inlined, wait (state and waker) and runtime frames, in that
+    /// order.
     categories: [CategoryHandle; 5],
     processes: HashMap<Pid, ProcessHandle>,
     threads: HashMap<(Pid, Tid), Thread>,
@@ -46,23 +47,24 @@ pub struct Timeline {
     stacks: SliceInterner<FrameId>,
     stack_handles: HashMap<(ThreadHandle, u32), Option<StackHandle>>,
     scratch: Vec<FrameId>,
-    /// The time that others are counted from, and the first sample's thread.
+    /// The time origin of the timeline, and the thread of the first sample.
     first: Option<(u64, ThreadHandle)>,
-    /// For each thread, the nanoseconds of its waits that are too few for a sample.
+    /// For each thread, the wait time in nanoseconds that has not yet added up to a whole sample.
     remainders: HashMap<ThreadHandle, u64>,
-    /// Each with its time.
+    /// The losses, each with its time.
     losses: Vec<(u64, Loss)>,
-    names: ShortfallCounter,
+    unsymbolized: UnsymbolizedCounter,
 }
 
-/// The CPU time that a sample is taken to stand for, if the event is no clock. The viewer scales each
-/// thread's track by it.
+/// The CPU time that one sample is assumed to represent, for an event that is not a clock. The
+/// viewer scales each thread's track by it.
 fn interval_ns(attr: &Attr) -> u64 {
     let hertz = if attr.has(Flags::FREQ) { attr.period_or_freq } else { 1000 };
     1_000_000_000 / hertz.clamp(1, 1_000_000)
 }
 
-/// Waits count as the samples that the clock of `--wall` would have taken of them.
+/// The wait time that counts as one sample: the sampling interval of the `--wall` clock, or 100 µs
+/// without one.
 fn wait_interval_ns(header: &Header) -> u64 {
     match header.events.iter().map(|event| &event.attr).find(|attr| attr.is_part_of_wall()) {
         Some(clock) if clock.has(Flags::FREQ) => interval_ns(clock),
@@ -99,19 +101,20 @@ impl Timeline {
             first: None,
             remainders: HashMap::default(),
             losses: Vec::new(),
-            names: ShortfallCounter::default(),
+            unsymbolized: UnsymbolizedCounter::default(),
         }
     }
 
     pub fn shortfall(&self) -> &Shortfall {
-        &self.names.shortfall
+        &self.unsymbolized.counts
     }
 
     pub fn is_empty(&self) -> bool {
         self.first.is_none()
     }
 
-    /// A thread goes by its latest name, and a process by that of its main thread.
+    /// Finds or adds the sample's thread. A thread is shown under its latest name, and a process
+    /// under the name of its main thread.
     fn thread(
         &mut self,
         machine: &Machine,
@@ -119,7 +122,8 @@ impl Timeline {
         comm: CommId,
         now: Timestamp,
     ) -> ThreadHandle {
-        let (pid, tid, is_main) = (sample.pid, sample.tid, sample.tid == sample.pid.main_thread());
+        let Sample { pid, tid, .. } = *sample;
+        let is_main = tid == pid.main_thread();
         let name = || printable(machine.comm(comm));
         let thread = self.threads.entry((pid, tid)).or_insert_with(|| {
             let process = *self
@@ -134,7 +138,8 @@ impl Timeline {
             }
         });
         thread.span.1 = sample.time;
-        if thread.comm.replace(comm) != Some(comm) {
+        if thread.comm != Some(comm) {
+            thread.comm = Some(comm);
             self.profile.set_thread_name(thread.handle, &name());
             if is_main {
                 self.profile.set_process_name(thread.process, &name());
@@ -150,11 +155,14 @@ impl Timeline {
             scratch.iter().rev().fold(None, |parent, &id| {
                 let handle = *frame_handles.entry((thread, id)).or_insert_with(|| {
                     let frame = frames.get(id);
-                    let kind = match frame.function {
-                        _ if frame.is_label() || frame.is_waker => 3,
-                        Function::Inlined { .. } => 2,
-                        _ if frame.is_of_runtime(symbols) => 4,
-                        _ => usize::from(frame.mode == Mode::Kernel),
+                    let kind = if frame.is_label() || frame.is_waker {
+                        3
+                    } else if matches!(frame.function, Function::Inlined { .. }) {
+                        2
+                    } else if frame.is_of_runtime(symbols) {
+                        4
+                    } else {
+                        usize::from(frame.mode == Mode::Kernel)
                     };
                     let label = profile.intern_string(&printable(&frames.label(symbols, frame)));
                     profile.intern_frame(
@@ -171,7 +179,7 @@ impl Timeline {
         })
     }
 
-    /// An interval, and a sample at each of its ends.
+    /// Adds a wait as an interval marker, and splits its weight between a sample at each end.
     fn add_wait(
         &mut self,
         header: &Header,
@@ -180,11 +188,11 @@ impl Timeline {
         stack: Option<StackHandle>,
         [from, to]: [Timestamp; 2],
     ) {
-        let (remainder, interval) =
-            (self.remainders.entry(thread).or_default(), wait_interval_ns(header));
-        let owed = remainder.saturating_add(wait.period);
-        *remainder = owed % interval;
-        let weight = (owed / interval).try_into().unwrap_or(i32::MAX);
+        let remainder = self.remainders.entry(thread).or_default();
+        let interval = wait_interval_ns(header);
+        let total_ns = remainder.saturating_add(wait.period);
+        *remainder = total_ns % interval;
+        let weight = (total_ns / interval).try_into().unwrap_or(i32::MAX);
         for (time, weight) in [(from, weight / 2), (to, weight - weight / 2)] {
             if weight > 0 {
                 self.profile.add_sample(thread, time, stack, CpuDelta::ZERO, weight);
@@ -198,7 +206,7 @@ impl Timeline {
         }
     }
 
-    /// Marks those that its thread's samples reach to.
+    /// Adds a marker for each call that overlaps the time range of its thread's samples.
     fn add_slow_calls(&mut self, calls: &[Call], start: u64) {
         for (rank, call) in (1..).zip(calls) {
             let is_shown =
@@ -215,7 +223,7 @@ impl Timeline {
         }
     }
 
-    /// Losses belong to no thread, so they are marked on the first.
+    /// Writes the profile. Losses belong to no thread, so their markers go on the first thread.
     pub fn write(mut self, out: &mut impl Write, header: &Header, chosen: &Chosen) -> Result<()> {
         if let Some((start, thread)) = self.first {
             self.add_slow_calls(&chosen.slow_calls, start);
@@ -229,13 +237,14 @@ impl Timeline {
                 start_ms,
             ));
         }
-        self.profile.set_interval(SamplingInterval::from_nanos(
-            match chosen.event.attr.is_clock() {
-                _ if chosen.has_waits => wait_interval_ns(header),
-                true => chosen.tally.kept_period / chosen.tally.kept.max(1),
-                false => interval_ns(&chosen.event.attr),
-            },
-        ));
+        let interval = if chosen.has_waits {
+            wait_interval_ns(header)
+        } else if chosen.event.attr.is_clock() {
+            chosen.tally.kept_period / chosen.tally.kept.max(1)
+        } else {
+            interval_ns(&chosen.event.attr)
+        };
+        self.profile.set_interval(SamplingInterval::from_nanos(interval));
         self.profile.set_product(&chosen.caption());
         self.profile.set_symbolicated(true);
         Ok(serde_json::to_writer(out, &self.profile).map_err(std::io::Error::from)?)
@@ -246,20 +255,21 @@ impl Consumer for Timeline {
     #[inline]
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         let view = machine.view(sample.pid, sample.tid);
-        self.names.count(&view, sample);
+        self.unsymbolized.count(&view, sample);
         self.scratch.clear();
         self.frames.push_stack(&view, sample, &mut self.scratch);
-        // The wait that comes last can have begun before any other sample.
+        // Waits are ordered by their end, so even the last may have begun before every other
+        // sample. With waits, the timeline therefore starts when the recording did.
         let earliest = || {
             let has_waits =
                 header.events.iter().any(|event| event.attr.role() == SampleRole::OffCpu);
-            header
-                .features
-                .clock_reference()
-                .filter(|_| has_waits)
-                .map_or(sample.time, |start| start.0)
+            match header.features.clock_reference() {
+                Some((start, _)) if has_waits => start,
+                _ => sample.time,
+            }
         };
-        let (comm, start) = (view.comm, self.first.map_or_else(earliest, |first| first.0));
+        let comm = view.comm;
+        let start = self.first.map_or_else(earliest, |first| first.0);
         let [began, now] = [sample.start(), sample.time]
             .map(|time| Timestamp::from_nanos_since_reference(time.saturating_sub(start)));
         let thread = self.thread(machine, sample, comm, began);
@@ -269,9 +279,10 @@ impl Consumer for Timeline {
             self.add_wait(header, sample, thread, stack, [began, now]);
             return Ok(());
         }
-        let cpu = CpuDelta::from_nanos(match sample.attr.is_clock() {
-            true => sample.period,
-            false => interval_ns(sample.attr).saturating_mul(sample.count()),
+        let cpu = CpuDelta::from_nanos(if sample.attr.is_clock() {
+            sample.period
+        } else {
+            interval_ns(sample.attr).saturating_mul(sample.count())
         });
         self.profile.add_sample(
             thread,
@@ -288,7 +299,7 @@ impl Consumer for Timeline {
     }
 
     fn record(&mut self, header: &Header, _: &mut Machine, record: Record) -> Result<()> {
-        self.losses.extend(Loss::told_by(header, record));
+        self.losses.extend(Loss::from_record(header, record));
         Ok(())
     }
 }

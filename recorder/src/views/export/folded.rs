@@ -1,4 +1,7 @@
-//! Stacks as the lines of names that flame graphs are made from. No line is kept as text.
+//! Folded stacks: the `comm;root;...;leaf` lines that flame graphs are made from.
+//!
+//! Lines are never stored as text. Each name is looked up in the profile's interned stacks when it
+//! is needed.
 
 use std::io::Write;
 
@@ -12,31 +15,33 @@ use crate::profile::frames::{Frame, Function};
 use crate::profile::intern::Interner;
 use crate::text::printable;
 
-/// The root of a stack that stops short of its entry point.
+/// The root frame of a stack that was cut before it reached its entry point.
 pub const CUT: &str = "[stack cut short]";
-/// inferno hides these suffixes.
+/// Name suffixes that give the kind of a frame. inferno hides these four when it draws a name.
 pub const KERNEL: &str = "_[k]";
 pub const INLINED: &str = "_[i]";
 pub const WAITING: &str = "_[w]";
-pub const WAKING: &str = "_[j]";
-/// inferno has no fifth. This one takes no room, and is removed from the finished picture.
-pub const OF_RUNTIME: &str = "\u{200b}";
+pub const WAKER: &str = "_[j]";
+/// The suffix of JIT and interpreted frames. inferno hides no fifth suffix, so this is a zero-width
+/// space, which is removed from the finished SVG.
+pub const RUNTIME: &str = "\u{200b}";
 
 pub type NameId = u32;
 
 /// Each of a profile's buckets as `comm;root;...;leaf`.
-pub struct Lines<'a> {
+pub struct FoldedLines<'a> {
     pub profile: &'a Profile,
     pub names: Interner<String>,
     /// Whether the lines run from the leaf to the thread.
     pub is_reversed: bool,
     of_frame: Vec<NameId>,
     of_comm: HashMap<CommId, NameId>,
+    /// The id of [`CUT`], if cut stacks are marked.
     cut: Option<NameId>,
 }
 
-/// A name that is one frame to every reader of folded lines, which take `;` for a separator, a
-/// leading `#` for a comment and a trailing number for a weight.
+/// Escapes a name so that every reader of folded stacks sees one frame. Readers treat `;` as a
+/// separator, a leading `#` as a comment and a trailing number as a weight.
 fn as_frame(name: &[u8]) -> String {
     let mut frame = printable(name).trim().replace(';', ":");
     if let Some((at, space)) = frame.char_indices().rfind(|(_, c)| c.is_whitespace())
@@ -51,20 +56,28 @@ fn as_frame(name: &[u8]) -> String {
     }
 }
 
-impl<'a> Lines<'a> {
-    /// With `marked`, the kinds of frames and cut stacks are told apart.
-    pub fn new(profile: &'a Profile, marked: bool) -> Self {
-        let (mut names, mut of_comm) = (Interner::default(), HashMap::default());
+impl<'a> FoldedLines<'a> {
+    /// `with_suffixes` gives each name the suffix of its kind, and cut stacks a [`CUT`] frame.
+    pub fn new(profile: &'a Profile, with_suffixes: bool) -> Self {
+        let mut names = Interner::default();
+        let mut of_comm = HashMap::default();
         let name_of = |frame: &Frame| {
-            let mark = match (frame.function, frame.mode) {
-                _ if marked && frame.is_waker => WAKING,
-                (Function::Label(_), _) if marked => WAITING,
-                (Function::Inlined { .. }, _) if marked => INLINED,
-                (_, Mode::Kernel) if marked => KERNEL,
-                _ if marked && frame.is_of_runtime(&profile.machine.symbols) => OF_RUNTIME,
-                _ => "",
+            let suffix = if !with_suffixes {
+                ""
+            } else if frame.is_waker {
+                WAKER
+            } else if frame.is_label() {
+                WAITING
+            } else if matches!(frame.function, Function::Inlined { .. }) {
+                INLINED
+            } else if frame.mode == Mode::Kernel {
+                KERNEL
+            } else if frame.is_of_runtime(&profile.machine.symbols) {
+                RUNTIME
+            } else {
+                ""
             };
-            names.intern(as_frame(&profile.frames.label(&profile.machine.symbols, frame)) + mark)
+            names.intern(as_frame(&profile.frames.label(&profile.machine.symbols, frame)) + suffix)
         };
         let of_frame = profile.frames.all().iter().map(name_of).collect();
         for comm in profile.buckets().map(|bucket| bucket.context.comm) {
@@ -72,14 +85,14 @@ impl<'a> Lines<'a> {
                 .entry(comm)
                 .or_insert_with(|| names.intern(as_frame(profile.machine.comm(comm))));
         }
-        let cut = marked.then(|| names.intern(CUT.into()));
+        let cut = with_suffixes.then(|| names.intern(CUT.into()));
         Self { profile, names, is_reversed: false, of_frame, of_comm, cut }
     }
 
-    /// The name at a position of a bucket's line.
+    /// The name at `position` in a bucket's line, or `None` past its end.
     #[inline]
     pub fn name(&self, bucket: &Bucket, position: usize) -> Option<NameId> {
-        let cut = self.cut.filter(|_| bucket.is_cut);
+        let cut = if bucket.is_cut { self.cut } else { None };
         let last = usize::from(cut.is_some()) + bucket.chain.len().max(1);
         let position = if self.is_reversed { last.checked_sub(position)? } else { position };
         let frame = match position.checked_sub(1 + usize::from(cut.is_some())) {
@@ -91,23 +104,25 @@ impl<'a> Lines<'a> {
         Some(self.of_frame[frame as usize])
     }
 
-    /// For each name, its rank by its text: at the end of a line, and followed by `;`. From 1 on.
+    /// Each name's rank in text order, starting at 1. A name has two ranks: one for the end of a
+    /// line, and one for when `;` follows it.
     fn ranks(&self) -> Vec<[u32; 2]> {
         let names = self.names.values();
-        let text = |&(name, goes_on): &(usize, usize)| {
-            names[name].bytes().chain((goes_on == 1).then_some(b';'))
+        let text = |&(name, is_followed): &(usize, usize)| {
+            names[name].bytes().chain((is_followed == 1).then_some(b';'))
         };
         let mut order: Vec<_> = (0..names.len()).flat_map(|name| [(name, 0), (name, 1)]).collect();
         order.sort_unstable_by(|a, b| text(a).cmp(text(b)));
         let mut ranks = vec![[0; 2]; names.len()];
-        for (rank, (name, goes_on)) in (1..).zip(order) {
-            ranks[name][goes_on] = rank;
+        for (rank, (name, is_followed)) in (1..).zip(order) {
+            ranks[name][is_followed] = rank;
         }
         ranks
     }
 
-    /// Visits one bucket of each distinct line, in the order of the lines' text, with the line's
-    /// summed period. Buckets are sorted by as many names at a time as fit into a word.
+    /// Visits one bucket for each distinct line, in text order, with the line's total period.
+    ///
+    /// This is a radix sort. Each pass sorts by the ranks of as many names as fit in a `u64`.
     fn for_each_sorted(&self, mut visit: impl FnMut(&Bucket, u64) -> Result<()>) -> Result<()> {
         let ranks = self.ranks();
         let bits = (2 * ranks.len()).max(1).ilog2() + 1;
@@ -115,13 +130,15 @@ impl<'a> Lines<'a> {
         let key = |bucket: &Bucket, from: usize| {
             let mut name = self.name(bucket, from);
             (from + 1..=from + step).fold(0u64, |key, next| {
-                let this = std::mem::replace(&mut name, self.name(bucket, next));
+                let this = name;
+                name = self.name(bucket, next);
                 let rank = this.map_or(0, |this| ranks[this as usize][usize::from(name.is_some())]);
                 key << bits | u64::from(rank)
             })
         };
         let mut order: Vec<_> = (0..).zip(self.profile.buckets()).map(|(at, _)| (0, at)).collect();
-        // Each is a run of buckets whose lines agree before a position.
+        // Ranges of `order` that remain to be sorted, each with the number of leading names that
+        // its lines share.
         let mut runs = vec![(0..order.len(), 0)];
         while let Some((range, from)) = runs.pop() {
             let run = &mut order[range.clone()];
@@ -149,7 +166,8 @@ impl<'a> Lines<'a> {
 }
 
 pub fn write_folded(out: &mut impl Write, profile: &Profile) -> Result<()> {
-    let (lines, mut frames) = (Lines::new(profile, false), Vec::new());
+    let lines = FoldedLines::new(profile, false);
+    let mut frames = Vec::new();
     lines.for_each_sorted(|bucket, period| {
         out.write_all(lines.names.get(lines.of_comm[&bucket.context.comm]).as_bytes())?;
         frames.extend(profile.frames_of(bucket));
@@ -170,7 +188,8 @@ mod tests {
 
     #[test]
     fn equal_lines_are_merged_and_all_are_in_the_order_of_their_text() {
-        let (mut rng, names) = (fastrand::Rng::with_seed(4), ["f", "f2", "f", "g"]);
+        let mut rng = fastrand::Rng::with_seed(4);
+        let names = ["f", "f2", "f", "g"];
         let mut stack = || {
             let shared = [0, 1, 40][rng.usize(..3)];
             let rest = Vec::from_iter((0..rng.usize(1..4)).map(|_| rng.usize(..names.len())));

@@ -21,14 +21,15 @@ const fn field(
     StaticSchemaMarkerField { key, label, format, flags: MarkerFieldFlags::empty() }
 }
 
+/// Lost samples, lost records or throttling. The HTML page shows these too.
 pub struct Loss {
     pub what: &'static str,
     pub count: u64,
 }
 
 impl Loss {
-    /// With its time.
-    pub fn told_by(header: &Header, record: Record) -> Option<(u64, Self)> {
+    /// The time and the loss that a record reports, if it reports one.
+    pub fn from_record(header: &Header, record: Record) -> Option<(u64, Self)> {
         let (what, count) = match record.kind() {
             Kind::LOST_SAMPLES if record.misc() & misc::LOST_SAMPLES_BPF == 0 => {
                 ("Lost samples", record.word(0)?)

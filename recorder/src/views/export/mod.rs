@@ -62,7 +62,7 @@ impl Format {
     }
 }
 
-/// Has `write` write to `out`, through gzip if `compressed`.
+/// Calls `write` with a buffered writer for `out`, which gzips the data if `compressed` is set.
 pub fn write_to(
     out: impl Write,
     compressed: bool,
@@ -83,35 +83,39 @@ pub fn write_to(
     }
 }
 
-/// Passes on the samples of the event of that name, or else of `--wall` or of the first.
+/// A consumer that forwards only one event's samples to `inner`: the event called `name`, or by
+/// default both events of `--wall`, or else the first event.
 pub struct OneEvent<'a, V> {
     name: Option<&'a str>,
-    /// Several where each type of core has its copy, unless the name is that of one copy.
+    /// The selected events. There are several for `--wall`, or if each type of core has its own
+    /// copy of the event and `name` does not pick one copy.
     indexes: Vec<usize>,
     inner: V,
 }
 
-/// The event that was exported.
+/// The exported event, with what the ledger says about it.
 pub struct Chosen {
     pub event: Event,
     pub tally: Tally,
     pub has_waits: bool,
-    /// See [`calls::confinement`].
-    pub confinement: Option<String>,
-    /// From the slowest on.
+    /// See [`calls::call_restriction`].
+    pub call_restriction: Option<String>,
+    /// Sorted slowest first.
     pub slow_calls: Vec<Call>,
 }
 
-/// How a flame graph is to look.
+/// The user's options for a flame graph.
 pub struct Picture {
     pub title: String,
-    /// Whether stacks are merged from their leaves on.
+    /// Whether stacks are merged starting from the leaf instead of the root.
     pub is_reversed: bool,
 }
 
-/// The events that [`OneEvent`] takes for a name.
+/// The indexes of the events that `name` selects. See [`OneEvent`].
 pub fn choose(header: &Header, name: Option<&str>) -> Result<Vec<usize>> {
-    if let Some(both) = header.events.wall().filter(|_| name.is_none_or(|name| name == WALL)) {
+    if let Some(both) = header.events.wall()
+        && name.is_none_or(|name| name == WALL)
+    {
         return Ok(both.into());
     }
     let sampled = || header.events.iter().enumerate().filter(|(_, event)| !event.attr.is_dummy());
@@ -151,22 +155,25 @@ impl<'a, V> OneEvent<'a, V> {
         Ok(&self.indexes)
     }
 
-    /// Which event it was, and what has its samples.
-    pub fn finish(mut self, header: &Header) -> Result<(Choice, V)> {
+    /// Returns the events that were selected, and the inner consumer.
+    pub fn finish(mut self, header: &Header) -> Result<(EventChoice, V)> {
         Ok((
-            Choice { indexes: self.indexes(header)?.into(), is_by_name: self.name.is_some() },
+            EventChoice { indexes: self.indexes(header)?.into(), is_by_name: self.name.is_some() },
             self.inner,
         ))
     }
 }
 
-pub struct Choice {
+/// The events that a [`OneEvent`] selected.
+pub struct EventChoice {
     indexes: Vec<usize>,
+    /// Whether the user named the event.
     is_by_name: bool,
 }
 
-impl Choice {
-    /// Fails if there is nothing to show, and says which other events there are.
+impl EventChoice {
+    /// Like [`Self::describe`], but fails if there are no samples to show. Also tells the user
+    /// which other events have samples.
     pub fn check(self, header: &Header, ledger: &Ledger, has_samples: bool) -> Result<Chosen> {
         let others = ledger::sampled_events(header, ledger).filter(|(other, event, tally)| {
             !self.indexes.contains(other)
@@ -198,7 +205,13 @@ impl Choice {
             .iter()
             .any(|&index| header.events[index].attr.role() == SampleRole::OffCpu);
         let slow_calls = ledger.calls.as_ref().map_or(Vec::new(), |calls| calls.ranked());
-        Chosen { event, tally, has_waits, confinement: calls::confinement(ledger), slow_calls }
+        Chosen {
+            event,
+            tally,
+            has_waits,
+            call_restriction: calls::call_restriction(ledger),
+            slow_calls,
+        }
     }
 }
 
@@ -234,12 +247,12 @@ impl Chosen {
         self.has_waits && self.event.name == WALL
     }
 
-    /// What the event counts.
+    /// The unit of the event's period.
     pub fn unit(&self) -> &'static str {
         if self.event.attr.unit() == Unit::Nanoseconds { "ns" } else { "events" }
     }
 
-    /// The event, its filter, and what the picture therefore leaves out.
+    /// One line with the event's name, its filter and the counts of kept and missing samples.
     pub fn caption(&self) -> String {
         let Tally { kept, filtered, lost, overwritten, .. } = self.tally;
         let others = [
@@ -250,7 +263,7 @@ impl Chosen {
         let others = others.iter().filter(|(count, _)| *count > 0);
         let others: String = others.map(|(count, what)| format!(", {count} {what}")).collect();
         let filter = ledger::filter_text(&self.tally).map(|text| format!("filter {text}"));
-        let choices = Vec::from_iter(self.confinement.clone().into_iter().chain(filter));
+        let choices = Vec::from_iter(self.call_restriction.clone().into_iter().chain(filter));
         let filter = if choices.is_empty() { "no filter".into() } else { choices.join("; ") };
         let times =
             if self.has_waits { format!("; {}", waits::times(&self.tally)) } else { String::new() };

@@ -1,4 +1,4 @@
-//! What a picture is called, unless the user says.
+//! The default title of a flame graph.
 
 use foldhash::HashMap;
 
@@ -8,8 +8,8 @@ use crate::format::features::Feature;
 use crate::profile::collect::Profile;
 use crate::text::{printable, short_time, shortened, some_of};
 
-const MAX_SUBJECT_LETTERS: usize = 56;
-/// With any of these, a command only sets how long to record.
+const MAX_SUBJECT_CHARS: usize = 56;
+/// With any of these flags, the command is not the target and only sets how long to record.
 const TARGET_FLAGS: [&str; 12] = [
     "-p",
     "-t",
@@ -25,7 +25,8 @@ const TARGET_FLAGS: [&str; 12] = [
     "--cgroup",
 ];
 
-/// The command in the profiler's own command line. `threads` are the names that it has sampled.
+/// Finds the profiled command in the profiler's own command line. Without a `--`, it starts at the
+/// first word that matches one of `threads`, the names of the sampled threads.
 fn command<'a>(words: &'a [String], threads: &[&[u8]]) -> Option<&'a [String]> {
     let is_sampled = |word: &String| {
         let name = word.rsplit('/').next().unwrap_or_default().as_bytes();
@@ -42,7 +43,7 @@ fn command<'a>(words: &'a [String], threads: &[&[u8]]) -> Option<&'a [String]> {
     (!command.is_empty() && !flags.iter().any(is_target)).then_some(command)
 }
 
-/// The command or else the busiest threads, the host, the date and the duration.
+/// A title with the command (or else the busiest threads), the host, the date and the duration.
 pub fn title(header: &Header, profile: &Profile) -> String {
     let mut periods = HashMap::<_, u64>::default();
     for bucket in profile.buckets() {
@@ -64,8 +65,8 @@ pub fn title(header: &Header, profile: &Profile) -> String {
         .map(|host| format!(" on {}", shortened(&printable(host.as_bytes()), 32)));
     let (first, last) = profile.times.unwrap_or_default();
     let date = features.wall_clock(first).map(|wall| format!(", {}", calendar::in_full(wall, 0)));
-    let (subject, length) =
-        (shortened(&subject, MAX_SUBJECT_LETTERS), short_time(last.saturating_sub(first)));
+    let subject = shortened(&subject, MAX_SUBJECT_CHARS);
+    let length = short_time(last.saturating_sub(first));
     format!("{subject}{}{}, {length}", host.unwrap_or_default(), date.unwrap_or_default())
 }
 
@@ -74,7 +75,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_command_is_the_subject_unless_it_only_keeps_time() {
+    fn the_command_is_in_the_title_unless_it_only_sets_the_duration() {
         let found = |line: &str| {
             let words = Vec::from_iter(line.split(' ').map(String::from));
             command(&words, &[b"server", b"sleep"]).map(|words| words.join(" "))

@@ -1,4 +1,4 @@
-//! The boxes of a flame graph. Those that are too narrow to see are never built.
+//! Builds the tree of a flame graph's boxes. Boxes that would be too narrow to see are never built.
 
 use std::borrow::Cow;
 use std::hash::BuildHasher;
@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use foldhash::HashMap;
 
 use super::Chosen;
-use super::folded::{CUT, INLINED, KERNEL, Lines, NameId, OF_RUNTIME, WAITING, WAKING};
+use super::folded::{CUT, FoldedLines, INLINED, KERNEL, NameId, RUNTIME, WAITING, WAKER};
 use crate::format::event_kind::SampleRole;
 use crate::profile::collect::Profile;
 use crate::profile::histogram::Weight;
@@ -16,21 +16,22 @@ pub const ROOT: usize = 0;
 
 pub type Rgb = [u8; 3];
 
+/// One box of a flame graph.
 #[derive(Default)]
 pub struct Node {
     pub parent: usize,
     pub name: NameId,
-    /// Of the stacks that end in it.
+    /// The weight of the stacks that end in this box.
     pub own: Weight,
-    /// Of its callees that are too narrow.
+    /// The weight of the callees that are too narrow to get a box.
     pub hidden: Weight,
-    /// Whether most of its period is that of waits, in a graph that has others too.
+    /// Whether waits make up most of the box's period. Always false in a graph of only waits.
     is_waiting: bool,
 }
 
 impl Node {
-    /// What lies in no box above it.
-    pub fn bare(&self) -> Weight {
+    /// The weight that no child box covers.
+    pub fn uncovered_weight(&self) -> Weight {
         let mut weight = self.own;
         weight += self.hidden;
         weight
@@ -38,14 +39,15 @@ impl Node {
 }
 
 pub struct Tree<'a> {
-    pub lines: &'a Lines<'a>,
-    /// Each comes after its parent.
+    pub lines: &'a FoldedLines<'a>,
+    /// The boxes. Each comes after its parent.
     pub nodes: Vec<Node>,
-    /// For each bucket, the last box of its stack, and whether that goes on unseen.
+    /// For each bucket, the last box of its stack, and whether the stack continues with frames that
+    /// are too narrow to get a box.
     pub ends: Vec<(u32, bool)>,
 }
 
-/// Drawing adds periods up in 64 bits, and wants some.
+/// The profile's total period. Fails if it is zero, or too large for the 64-bit sums of drawing.
 pub fn whole_period(profile: &Profile) -> Result<u64> {
     let total =
         profile.buckets().try_fold(0u64, |sum, bucket| sum.checked_add(bucket.weight.period));
@@ -55,27 +57,27 @@ pub fn whole_period(profile: &Profile) -> Result<u64> {
 }
 
 impl<'a> Tree<'a> {
-    /// Grows a row at a time, from the stacks that are still in a box. `None` if that takes more
-    /// than `most` boxes.
+    /// Builds the tree one level at a time, following only the stacks whose last box `is_wide`.
+    /// Returns `None` if the tree would have more than `max_boxes` boxes.
     pub fn grow(
-        lines: &'a Lines<'a>,
+        lines: &'a FoldedLines<'a>,
         is_wide: impl Fn(Weight) -> bool,
-        most: usize,
+        max_boxes: usize,
     ) -> Option<Self> {
         let profile = lines.profile;
-        let (mut nodes, is_mixed) = (
-            vec![Node::default()],
-            profile.buckets().any(|it| it.context.role != SampleRole::OffCpu),
-        );
-        // Each bucket's number, and the name that comes next.
+        let mut nodes = vec![Node::default()];
+        let is_mixed = profile.buckets().any(|it| it.context.role != SampleRole::OffCpu);
+        // The stacks still being followed: each bucket's number and its next name.
         let mut growing: Vec<(u32, NameId)> =
             (0..).zip(profile.buckets()).map(|(number, _)| (number, 0)).collect();
-        let (mut ends, mut position) = (vec![(ROOT as u32, false); growing.len()], 0);
+        let mut ends = vec![(ROOT as u32, false); growing.len()];
+        let mut position = 0;
         while !growing.is_empty() {
-            let (mut weights, mut row) =
-                (HashMap::<_, (Weight, u64)>::default(), HashMap::default());
+            let mut weights = HashMap::<_, (Weight, u64)>::default();
+            let mut row = HashMap::default();
             growing.retain_mut(|(number, next)| {
-                let (bucket, node) = (profile.bucket(*number), ends[*number as usize].0);
+                let bucket = profile.bucket(*number);
+                let node = ends[*number as usize].0;
                 let Some(name) = lines.name(&bucket, position) else {
                     nodes[node as usize].own += bucket.weight;
                     return false;
@@ -83,11 +85,9 @@ impl<'a> Tree<'a> {
                 *next = name;
                 let (weight, waiting) = weights.entry((node, name)).or_default();
                 *weight += bucket.weight;
-                *waiting += if bucket.context.role == SampleRole::OffCpu {
-                    bucket.weight.period
-                } else {
-                    0
-                };
+                if bucket.context.role == SampleRole::OffCpu {
+                    *waiting += bucket.weight.period;
+                }
                 true
             });
             for ((parent, name), (weight, waiting)) in weights {
@@ -104,7 +104,9 @@ impl<'a> Tree<'a> {
                     nodes[parent as usize].hidden += weight;
                 }
             }
-            (nodes.len() <= most).then_some(())?;
+            if nodes.len() > max_boxes {
+                return None;
+            }
             growing.retain(|&(number, next)| {
                 let end = &mut ends[number as usize];
                 *end = row.get(&(end.0, next)).map_or((end.0, true), |&child| (child, false));
@@ -115,7 +117,7 @@ impl<'a> Tree<'a> {
         Some(Self { lines, nodes, ends })
     }
 
-    /// With the suffix that gives it its colour.
+    /// The box's name, with the suffix that selects its colour.
     pub fn name(&self, node: &Node) -> Cow<'_, str> {
         let name = self.lines.names.get(node.name);
         if node.is_waiting { as_waiting(name) } else { name.into() }
@@ -123,31 +125,39 @@ impl<'a> Tree<'a> {
 }
 
 pub fn without_suffix(name: &str) -> &str {
-    let mut plain = [KERNEL, INLINED, WAITING, WAKING, OF_RUNTIME]
+    let mut plain = [KERNEL, INLINED, WAITING, WAKER, RUNTIME]
         .into_iter()
         .filter_map(|it| name.strip_suffix(it));
     plain.next().unwrap_or(name)
 }
 
-/// The name of a box that is mostly waits.
+/// Gives `name` the suffix of a box that is mostly waits, unless it is a waker or [`CUT`].
 pub fn as_waiting(name: &str) -> Cow<'_, str> {
-    match name == CUT || name.ends_with(WAKING) {
-        true => name.into(),
-        false => [without_suffix(name), WAITING].concat().into(),
+    if name == CUT || name.ends_with(WAKER) {
+        name.into()
+    } else {
+        [without_suffix(name), WAITING].concat().into()
     }
 }
 
-/// A shade of the colour of the frame's kind. It is the same for a name in every graph.
+/// The colour for the frame's kind, in a shade that depends only on its name. So a function looks
+/// the same in every graph.
 pub fn colour(frame: &str) -> Rgb {
     let shade = foldhash::quality::FixedState::with_seed(0).hash_one(frame) as u8 % 64;
-    match frame {
-        CUT => [190, 190, 190],
-        _ if frame.ends_with(WAITING) => [170 + shade / 2, 135 + shade / 2, 225 + shade / 4],
-        _ if frame.ends_with(WAKING) => [80 + shade / 2, 195 + shade / 3, 195 + shade / 3],
-        _ if frame.ends_with(KERNEL) => [110 + shade, 160 + shade / 2, 240],
-        _ if frame.ends_with(INLINED) => [120 + shade, 210 + shade / 4, 140 + shade / 2],
-        _ if frame.ends_with(OF_RUNTIME) => [240, 135 + shade / 2, 165 + shade / 2],
-        _ => [245, 130 + shade + shade / 4, 70 + shade / 2],
+    if frame == CUT {
+        [190, 190, 190]
+    } else if frame.ends_with(WAITING) {
+        [170 + shade / 2, 135 + shade / 2, 225 + shade / 4]
+    } else if frame.ends_with(WAKER) {
+        [80 + shade / 2, 195 + shade / 3, 195 + shade / 3]
+    } else if frame.ends_with(KERNEL) {
+        [110 + shade, 160 + shade / 2, 240]
+    } else if frame.ends_with(INLINED) {
+        [120 + shade, 210 + shade / 4, 140 + shade / 2]
+    } else if frame.ends_with(RUNTIME) {
+        [240, 135 + shade / 2, 165 + shade / 2]
+    } else {
+        [245, 130 + shade + shade / 4, 70 + shade / 2]
     }
 }
 
@@ -158,12 +168,12 @@ pub fn legend(profile: &Profile, chosen: &Chosen) -> Vec<(Rgb, &'static str)> {
         profile.frames.all().iter().any(|it| it.is_of_runtime(&profile.machine.symbols));
     let keys = [
         (true, "", "user"),
-        (has_runtime, OF_RUNTIME, "runtime"),
+        (has_runtime, RUNTIME, "runtime"),
         (true, KERNEL, "kernel"),
         (true, INLINED, "inlined"),
         (true, CUT, "cut short"),
         (chosen.has_waits, WAITING, if chosen.is_wall() { "mostly waiting" } else { "the state" }),
-        (has_wakers, WAKING, "the waker"),
+        (has_wakers, WAKER, "the waker"),
     ];
     keys.into_iter().filter(|key| key.0).map(|(_, kind, meaning)| (colour(kind), meaning)).collect()
 }

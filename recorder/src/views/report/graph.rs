@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use super::table::{Part, Row, Table, function_name, mark};
+use super::table::{Row, StackSlice, Table, function_name, name_suffix};
 use super::{Options, SortKey, percent};
 use crate::profile::collect::Profile;
 use crate::profile::frames::{Frame, FrameId, Function};
@@ -28,7 +28,7 @@ pub enum Order {
     Callee,
 }
 
-/// What labels a branch.
+/// The figure that is printed on each branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Value {
     Percent,
@@ -57,13 +57,13 @@ impl GraphOptions {
     }
 }
 
-/// Parts that agree in their first `depth` frames, in printing order. None for what a fractal
-/// graph leaves of a parent.
+/// Stack slices that have the same functions up to and including `depth`, in printing order.
+/// `slices` is empty for the `[...]` line, which is the rest of a parent in a fractal graph.
 struct Branch<'s> {
-    parts: &'s mut [Part],
+    slices: &'s mut [StackSlice],
     depth: usize,
     weight: Weight,
-    /// The period that its percentage is of.
+    /// The period that the branch's percentage is relative to.
     base: u64,
 }
 
@@ -72,26 +72,31 @@ pub struct Graph<'a> {
     table: &'a Table<'a>,
     options: GraphOptions,
     callers_first: bool,
-    /// Whether the row names the function, so that a graph need not start with it.
+    /// Whether the first sort key is the symbol, so that a graph need not repeat the function.
     row_names_function: bool,
-    /// For each frame, a number from 1 on that it shares with the other lines of its function.
+    /// For each frame, the number of its function, starting at 1. Frames for different source lines
+    /// of one function share a number.
     functions: Vec<u32>,
-    /// The parts of the rows that come next.
-    upcoming: std::vec::IntoIter<Vec<Part>>,
+    /// The stack slices of the next rows, which are computed in batches.
+    upcoming: std::vec::IntoIter<Vec<StackSlice>>,
 }
 
 fn number_functions(frames: &[Frame]) -> Vec<u32> {
     let function = |&id: &usize| (frames[id].dso, frames[id].function, frames[id].is_waker);
-    let (mut order, mut numbers) = (Vec::from_iter(0..frames.len()), vec![0; frames.len()]);
+    let mut order = Vec::from_iter(0..frames.len());
+    let mut numbers = vec![0; frames.len()];
     order.sort_unstable_by_key(function);
     for (number, lines) in (1..).zip(order.chunk_by(|a, b| function(a) == function(b))) {
-        lines.iter().for_each(|&id| numbers[id] = number);
+        for &id in lines {
+            numbers[id] = number;
+        }
     }
     numbers
 }
 
 impl<'p> Graph<'p> {
-    /// `None` if no graphs are wanted. It must be asked for each row of the table in turn.
+    /// `None` if no call graphs are wanted. The caller must request the graph of every row of the
+    /// table, in order.
     pub fn new(profile: &'p Profile, options: &Options, table: &'p Table) -> Option<Self> {
         (options.graph.layout != Layout::None).then(|| Self {
             profile,
@@ -104,39 +109,43 @@ impl<'p> Graph<'p> {
         })
     }
 
-    fn take_parts(&mut self, row: usize) -> Vec<Part> {
+    fn take_slices(&mut self, row: usize) -> Vec<StackSlice> {
         if self.upcoming.len() == 0 {
-            let is_wanted = |row: &Row| self.is_heavy(row.total, self.base(row.total));
-            self.upcoming =
-                self.table.parts_from(self.profile, row, self.callers_first, is_wanted).into_iter();
+            let is_wanted = |row: &Row| self.reaches_threshold(row.total, self.base(row.total));
+            self.upcoming = self
+                .table
+                .slices_from(self.profile, row, self.callers_first, is_wanted)
+                .into_iter();
         }
         self.upcoming.next().unwrap_or_default()
     }
 
     #[inline]
-    fn frame(&self, part: Part, depth: usize) -> Option<FrameId> {
-        let start = part.start as usize;
+    fn frame(&self, slice: StackSlice, depth: usize) -> Option<FrameId> {
+        let start = slice.start as usize;
         let from_root =
             if self.callers_first { start + depth } else { start.checked_sub(depth)? };
-        self.profile.stacks.frame(self.profile.bucket(part.bucket).chain, from_root)
+        self.profile.stacks.frame(self.profile.bucket(slice.bucket).chain, from_root)
     }
 
-    /// 0 past the part's end.
-    fn function(&self, part: Part, depth: usize) -> u32 {
-        self.frame(part, depth).map_or(0, |id| self.functions[id as usize])
+    /// The number of the function at `depth`, or 0 past the end of the slice.
+    fn function(&self, slice: StackSlice, depth: usize) -> u32 {
+        self.frame(slice, depth).map_or(0, |id| self.functions[id as usize])
     }
 
-    fn name(&self, part: Part, depth: usize) -> String {
-        match self.frame(part, depth).map(|id| self.profile.frames.get(id)) {
+    fn name(&self, slice: StackSlice, depth: usize) -> String {
+        match self.frame(slice, depth).map(|id| self.profile.frames.get(id)) {
             Some(Frame { function: Function::Unknown(0), .. }) | None => "0".into(),
             Some(Frame { function: Function::Unknown(offset), .. }) => format!("{offset:#x}"),
-            Some(frame) => function_name(self.profile, frame) + mark(frame),
+            Some(frame) => function_name(self.profile, frame) + name_suffix(frame),
         }
     }
 
-    fn total<'a>(&self, parts: impl IntoIterator<Item = &'a Part>) -> Weight {
+    fn total<'a>(&self, slices: impl IntoIterator<Item = &'a StackSlice>) -> Weight {
         let mut total = Weight::default();
-        parts.into_iter().for_each(|part| total += self.profile.bucket(part.bucket).weight);
+        for slice in slices {
+            total += self.profile.bucket(slice.bucket).weight;
+        }
         total
     }
 
@@ -152,29 +161,32 @@ impl<'p> Graph<'p> {
         }
     }
 
-    fn is_heavy(&self, weight: Weight, base: u64) -> bool {
+    /// Whether a branch reaches the threshold for being shown.
+    fn reaches_threshold(&self, weight: Weight, base: u64) -> bool {
         percent(weight.period, base) >= self.options.threshold
     }
 
-    /// Each distinct stack of a row that is heavy enough, as names in printing order. Heaviest first.
+    /// A row's distinct stacks that reach the threshold, heaviest first. Each is a list of function
+    /// names in printing order.
     pub fn folded(&mut self, row: usize) -> Vec<(Vec<String>, Weight)> {
-        let (mut parts, mut lines) = (self.take_parts(row), Vec::new());
-        let mut branches = self.branches(&mut parts, 0);
+        let mut slices = self.take_slices(row);
+        let mut lines = Vec::new();
+        let mut branches = self.branches(&mut slices, 0);
         while let Some(branch) = branches.pop() {
             let end = self.shared_depth(&branch);
-            let ending = || branch.parts.iter().filter(|&&part| self.frame(part, end).is_none());
+            let ending = || branch.slices.iter().filter(|&&slice| self.frame(slice, end).is_none());
             let weight = self.total(ending());
-            if let Some(&first) = ending()
-                .min_by_key(|part| part.bucket)
-                .filter(|_| self.is_heavy(weight, branch.base))
+            if let Some(&first) = ending().min_by_key(|slice| slice.bucket)
+                && self.reaches_threshold(weight, branch.base)
             {
                 lines.push((first, end, weight));
             }
-            branches.extend(self.branches(branch.parts, end));
+            branches.extend(self.branches(branch.slices, end));
         }
-        lines.sort_by_key(|(part, _, weight)| (Reverse(weight.period), part.bucket));
-        let named =
-            |(part, end, weight)| ((0..end).map(|depth| self.name(part, depth)).collect(), weight);
+        lines.sort_by_key(|(slice, _, weight)| (Reverse(weight.period), slice.bucket));
+        let named = |(slice, end, weight)| {
+            ((0..end).map(|depth| self.name(slice, depth)).collect(), weight)
+        };
         lines.into_iter().map(named).collect()
     }
 
@@ -197,15 +209,16 @@ impl<'p> Graph<'p> {
     }
 
     fn write_tree(&mut self, out: &mut impl Write, row: usize) -> io::Result<()> {
-        let (mut parts, row) = (self.take_parts(row), &self.table.rows[row]);
+        let mut slices = self.take_slices(row);
+        let row = &self.table.rows[row];
         let mut margin = MARGIN.to_owned();
-        let mut branches = self.branches(&mut parts, 0);
+        let mut branches = self.branches(&mut slices, 0);
         let mut is_empty = branches.is_empty();
-        // A trunk that carries the whole row needs no figure.
+        // A single branch that has all of the row's weight is printed without a figure.
         if branches.len() == 1 && branches[0].weight.period == row.total.period {
             let trunk = branches.remove(0);
             let end = self.shared_depth(&trunk);
-            let start = self.frame(trunk.parts[0], 0).map(|id| self.profile.frames.get(id));
+            let start = self.frame(trunk.slices[0], 0).map(|id| self.profile.frames.get(id));
             let starts_with_row = start
                 .is_some_and(|it| (it.dso, it.function) == (row.frame.dso, row.frame.function));
             let first = usize::from(self.row_names_function && starts_with_row);
@@ -216,16 +229,16 @@ impl<'p> Graph<'p> {
                 } else {
                     write!(out, "{margin}")?;
                 }
-                writeln!(out, "{}", self.name(trunk.parts[0], depth))?;
+                writeln!(out, "{}", self.name(trunk.slices[0], depth))?;
             }
-            branches = self.branches(trunk.parts, end);
+            branches = self.branches(trunk.slices, end);
             is_empty = first >= end && branches.is_empty();
         }
         self.write_branches(out, branches, &margin)?;
         if is_empty { Ok(()) } else { writeln!(out) }
     }
 
-    /// Walks with a list of its own, since stacks can be thousands of frames deep.
+    /// Uses an explicit stack instead of recursion, since call chains can be thousands deep.
     fn write_branches(
         &self,
         out: &mut impl Write,
@@ -242,54 +255,55 @@ impl<'p> Graph<'p> {
                 continue;
             };
             let label = self.label(branch.weight, branch.base);
-            let Some(&part) = branch.parts.first() else {
+            let Some(&slice) = branch.slices.first() else {
                 writeln!(out, "{indent} --{label}--[...]")?;
                 continue;
             };
             writeln!(out, "{indent}|{:STEP$}", "")?;
             indent.push(if siblings.len() > 0 { '|' } else { ' ' });
             let end = self.shared_depth(&branch);
-            writeln!(out, "{indent}--{label}--{}", self.name(part, branch.depth))?;
+            writeln!(out, "{indent}--{label}--{}", self.name(slice, branch.depth))?;
             indent.extend([' '; STEP]);
             for depth in branch.depth + 1..end {
-                writeln!(out, "{indent}{}", self.name(part, depth))?;
+                writeln!(out, "{indent}{}", self.name(slice, depth))?;
             }
-            levels.push((self.branches(branch.parts, end).into_iter(), indent.len()));
+            levels.push((self.branches(branch.slices, end).into_iter(), indent.len()));
         }
         Ok(())
     }
 
-    /// The depth at which the branch's stacks part or one of them ends.
+    /// The depth at which the branch's stacks diverge or one of them ends.
     fn shared_depth(&self, branch: &Branch) -> usize {
         let agree_at = |depth| {
-            let first = self.function(branch.parts[0], depth);
-            first != 0 && branch.parts.iter().all(|&part| self.function(part, depth) == first)
+            let first = self.function(branch.slices[0], depth);
+            first != 0 && branch.slices.iter().all(|&slice| self.function(slice, depth) == first)
         };
         (branch.depth + 1..).find(|&depth| !agree_at(depth)).unwrap_or(branch.depth + 1)
     }
 
-    /// The heavy branches at `depth`, heaviest first.
-    fn branches<'s>(&self, parts: &'s mut [Part], depth: usize) -> Vec<Branch<'s>> {
-        for part in &mut *parts {
-            part.key = self.function(*part, depth);
+    /// Groups the slices by their function at `depth`. Returns the groups that reach the threshold,
+    /// heaviest first.
+    fn branches<'s>(&self, slices: &'s mut [StackSlice], depth: usize) -> Vec<Branch<'s>> {
+        for slice in &mut *slices {
+            slice.key = self.function(*slice, depth);
         }
-        // By bucket too, so that each branch reads the profile's memory in order.
-        parts.sort_unstable_by_key(|part| (part.key, part.bucket));
+        // Sort by bucket too, so that each branch reads the profile's memory sequentially.
+        slices.sort_unstable_by_key(|slice| (slice.key, slice.bucket));
         let is_fractal = self.options.layout == Layout::Fractal;
-        let mut rest = if is_fractal { self.total(&*parts) } else { Weight::default() };
+        let mut rest = if is_fractal { self.total(&*slices) } else { Weight::default() };
         let base = self.base(rest);
-        let groups = parts.chunk_by_mut(|a, b| a.key == b.key).filter(|group| group[0].key != 0);
+        let groups = slices.chunk_by_mut(|a, b| a.key == b.key).filter(|group| group[0].key != 0);
         let branches =
-            groups.map(|parts| Branch { weight: self.total(&*parts), parts, depth, base });
+            groups.map(|slices| Branch { weight: self.total(&*slices), slices, depth, base });
         let mut heavy: Vec<_> =
-            branches.filter(|branch| self.is_heavy(branch.weight, base)).collect();
+            branches.filter(|branch| self.reaches_threshold(branch.weight, base)).collect();
         heavy.sort_by_key(|branch| Reverse(branch.weight.period));
         for Branch { weight, .. } in &heavy {
             rest.samples = rest.samples.saturating_sub(weight.samples);
             rest.period = rest.period.saturating_sub(weight.period);
         }
         if rest.samples > 0 && !heavy.is_empty() {
-            heavy.push(Branch { parts: &mut [], depth, weight: rest, base });
+            heavy.push(Branch { slices: &mut [], depth, weight: rest, base });
         }
         heavy
     }

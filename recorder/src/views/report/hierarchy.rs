@@ -1,4 +1,4 @@
-//! `--hierarchy`: a level for each sort key, in perf's layout.
+//! `report --hierarchy`: nests the rows, with a level for each sort key, in perf's layout.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
@@ -20,6 +20,7 @@ struct Line {
     text: String,
 }
 
+/// Builds the lines of a hierarchy, in printing order.
 struct Nesting<'a> {
     profile: &'a Profile,
     options: &'a Options,
@@ -31,26 +32,28 @@ struct Nesting<'a> {
 
 impl<'a> Nesting<'a> {
     fn add(&mut self, rows: Vec<Row<'a>>, level: usize) {
-        let (key, is_last) = (self.options.sort[level], level + 1 == self.options.sort.len());
-        let (mut groups, mut places) = (Vec::<(Line, Vec<Row>)>::new(), HashMap::default());
+        let key = self.options.sort[level];
+        let is_last = level + 1 == self.options.sort.len();
+        let mut groups = Vec::<(Line, Vec<Row>)>::new();
+        let mut index_by_text = HashMap::default();
         for row in rows {
             let text = row.cell(self.profile, key);
-            // Two functions can have one name.
-            let place = if is_last {
+            // Rows of the last level are never merged, since two functions can share a name.
+            let index = if is_last {
                 groups.len()
             } else {
-                *places.entry(text.clone()).or_insert(groups.len())
+                *index_by_text.entry(text.clone()).or_insert(groups.len())
             };
-            if place == groups.len() {
+            if index == groups.len() {
                 groups.push((Line { level, weight: Weight::default(), text }, Vec::new()));
             }
-            groups[place].0.weight += row.own;
-            groups[place].1.push(row);
+            groups[index].0.weight += row.own;
+            groups[index].1.push(row);
         }
         groups.retain(|(line, _)| {
             percent(line.weight.period, self.whole) >= self.options.percent_limit
         });
-        // Those of a leading key are in order already.
+        // The groups of a leading sort key are already in order.
         if level >= self.options.leading_keys {
             groups.sort_by_key(|(line, _)| Reverse(line.weight.period));
         }
@@ -67,7 +70,8 @@ pub fn write<'a>(
     profile: &'a Profile,
     options: &'a Options,
 ) -> io::Result<()> {
-    let (whole, deepest) = (table.whole.period, options.sort.len() - 1);
+    let whole = table.whole.period;
+    let deepest = options.sort.len() - 1;
     let mut nesting = Nesting { profile, options, whole, lines: Vec::new(), leaves: Vec::new() };
     nesting.add(std::mem::take(&mut table.rows), 0);
     table.rows = nesting.leaves;
@@ -77,15 +81,19 @@ pub fn write<'a>(
     let keys = Vec::from_iter(options.sort.iter().map(|&key| key_title(key).trim())).join(" / ");
     writeln!(out, "# {margin}{figures}  {keys}")?;
     writeln!(out, "# {}  {}\n#", ".".repeat(margin.len() + figures.len()), ".".repeat(keys.len()))?;
-    let (mut graph, mut rows) = (Graph::new(profile, options, &table), 0..);
+    let mut graph = Graph::new(profile, options, &table);
+    let mut rows = 0..;
     for Line { level, weight, text } in nesting.lines {
-        let (indent, share) = (&margin[..INDENT * level], percent(weight.period, whole));
+        let indent = &margin[..INDENT * level];
+        let share = percent(weight.period, whole);
         write!(out, "{indent}{share:9.2}%")?;
         if options.show_samples {
             write!(out, "{:14}", weight.samples)?;
         }
         writeln!(out, "{margin}  {text}")?;
-        if let (true, Some(graph)) = (level == deepest, &mut graph) {
+        if level == deepest
+            && let Some(graph) = &mut graph
+        {
             graph.write(out, rows.next().unwrap_or_default())?;
         }
     }

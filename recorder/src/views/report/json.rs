@@ -14,7 +14,7 @@ use crate::profile::frames::Function;
 use crate::profile::histogram::Weight;
 use crate::views::{ledger, stats};
 
-/// What `--stats --json` gives, with each event's table added, and that of `--wall`.
+/// The document of `--stats --json`, plus a table for each event and a combined one for `--wall`.
 pub fn json(header: &Header, summary: &Summary, profile: &Profile, options: &Options) -> Value {
     let mut document = stats::json(header, summary);
     let add_table = |entry: &mut Value, indexes: &[usize]| {
@@ -24,7 +24,8 @@ pub fn json(header: &Header, summary: &Summary, profile: &Profile, options: &Opt
         entry["period"] = table.whole.period.into();
         entry["coverage_percent"] =
             Coverage::new(table.shown.period, &tally, !event.attr.has(Flags::FREQ)).percent.into();
-        let (mut rows, mut graph) = (Vec::new(), Graph::new(profile, options, &table));
+        let mut rows = Vec::new();
+        let mut graph = Graph::new(profile, options, &table);
         for (index, row) in table.rows.iter().enumerate() {
             let mut value = row_json(row, &table, profile, options);
             if let Some(graph) = &mut graph {
@@ -55,7 +56,8 @@ fn row_json(row: &Row, table: &Table, profile: &Profile, options: &Options) -> V
         match key {
             SortKey::Comm => value["comm"] = row.comm(profile).into(),
             SortKey::Pid | SortKey::Tid => {
-                (value["pid"], value["tid"]) = (row.context.pid.0.into(), row.context.tid.0.into());
+                value["pid"] = row.context.pid.0.into();
+                value["tid"] = row.context.tid.0.into();
             }
             SortKey::Tgid => value["pid"] = row.context.pid.0.into(),
             SortKey::Dso => value["dso"] = row.dso(profile).into(),

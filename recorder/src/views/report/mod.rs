@@ -39,12 +39,12 @@ pub enum SortKey {
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Without `overhead`.
+    /// The sort keys, except for `overhead`.
     pub sort: Vec<SortKey>,
-    /// How many of those order the rows before their weights do.
+    /// How many of the sort keys came before `overhead`, and so take precedence over the weight.
     pub leading_keys: usize,
     pub time_quantum_ns: u64,
-    /// Whether callers are charged with their callees, where there are stacks.
+    /// Whether a function's weight includes that of its callees, if the samples have stacks.
     pub children: bool,
     /// Whether rows are nested by the sort keys, which rules out `children`.
     pub hierarchy: bool,
@@ -55,7 +55,7 @@ pub struct Options {
     pub show_samples: bool,
     pub separator: Option<String>,
     pub percent_limit: f64,
-    /// Only rows with one of these names are shown. Empty for all.
+    /// A row is shown only if it matches `comms`, `dsos` and `symbols`. An empty list matches all.
     pub comms: Vec<String>,
     pub dsos: Vec<String>,
     pub symbols: Vec<String>,
@@ -77,8 +77,11 @@ impl Options {
             machine_code: false,
             owner: false,
             cpu: self.sorts_by(SortKey::Cpu),
-            time_step_ns: NonZero::new(self.time_quantum_ns)
-                .filter(|_| self.sorts_by(SortKey::Time)),
+            time_step_ns: if self.sorts_by(SortKey::Time) {
+                NonZero::new(self.time_quantum_ns)
+            } else {
+                None
+            },
             stack: self.children || self.graph.layout != Layout::None,
             detail: Detail {
                 inlines: self.inlines,

@@ -5,13 +5,13 @@ use std::io::{self, Write};
 use super::percent;
 use crate::calendar;
 use crate::format::Header;
-use crate::format::attr::Flags;
+use crate::format::attr::{Attr, Flags};
 use crate::format::features::Feature;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::text::printable;
 use crate::views::{ledger, times};
 
-/// `--header`. `span` has the times of the first and the last sample.
+/// Writes the output of `--header`. `span` has the times of the first and the last sample.
 pub fn write_header(
     out: &mut impl Write,
     header: &Header,
@@ -20,7 +20,7 @@ pub fn write_header(
     let features = &header.features;
     let text = |feature| features.text(feature).map(str::to_owned);
     let date = |time| features.wall_clock(time).map(|wall| calendar::in_full(wall, 6));
-    let facts = [
+    let properties = [
         ("hostname", text(Feature::HOSTNAME)),
         ("os release", text(Feature::OS_RELEASE)),
         ("perf version", text(Feature::VERSION)),
@@ -34,8 +34,8 @@ pub fn write_header(
     ];
     let (first, last) = span.unzip();
     let times = [
-        ("time of first sample", first.map(times::recorded)),
-        ("time of last sample", last.map(times::recorded)),
+        ("time of first sample", first.map(times::timestamp)),
+        ("time of last sample", last.map(times::timestamp)),
         ("date of first sample", first.and_then(date)),
         ("date of last sample", last.and_then(date)),
         (
@@ -45,7 +45,7 @@ pub fn write_header(
         (
             "reference time",
             features.clock_reference().and_then(|(start, _)| {
-                Some(format!("{} = {}", date(start)?, times::recorded(start)))
+                Some(format!("{} = {}", date(start)?, times::timestamp(start)))
             }),
         ),
     ];
@@ -53,11 +53,12 @@ pub fn write_header(
         let attr = &event.attr;
         let rate = if attr.has(Flags::FREQ) { "sample_freq" } else { "sample_period" };
         let fields: Vec<_> = attr.sample_type.iter_names().map(|(name, _)| name).collect();
-        let (name, kind, config, value) = (&event.name, attr.kind, attr.config, attr.period_or_freq);
+        let name = &event.name;
+        let Attr { kind, config, period_or_freq: value, .. } = *attr;
         ("event", Some(format!("name = {name}, type = {kind}, config = {config:#x}, {rate} = {value}, sample_type = {}", fields.join("|"))))
     });
     writeln!(out, "# ========")?;
-    for (label, value) in facts.into_iter().chain(events).chain(times) {
+    for (label, value) in properties.into_iter().chain(events).chain(times) {
         if let Some(value) = value {
             writeln!(out, "# {label} : {}", printable(value.as_bytes()))?;
         }
@@ -65,24 +66,29 @@ pub fn write_header(
     writeln!(out, "# ========\n#")
 }
 
-/// How much of an event's whole weight a period is.
+/// A period as a share of the event's total, which includes filtered and lost samples.
 pub struct Coverage {
     pub percent: f64,
-    /// Samples whose period is unknown were taken to be of average weight.
+    /// Whether some filtered or lost samples have an unknown period, and were given the average.
     pub is_estimate: bool,
 }
 
 impl Coverage {
     pub fn new(period: u64, tally: &Tally, has_fixed_period: bool) -> Self {
-        let fates = [(tally.lost, tally.lost_period), (tally.filtered, tally.filtered_period)];
-        let unweighed = sum(fates.map(|(samples, period)| if period == 0 { samples } else { 0 }));
+        let missing = [(tally.lost, tally.lost_period), (tally.filtered, tally.filtered_period)];
+        let without_period =
+            sum(missing.map(|(samples, period)| if period == 0 { samples } else { 0 }));
         let average = tally.kept_period as f64 / tally.kept.max(1) as f64;
         let known = tally.known_period();
-        let whole = known.saturating_add((unweighed as f64 * average) as u64);
-        Self { percent: percent(period, whole), is_estimate: unweighed > 0 && !has_fixed_period }
+        let whole = known.saturating_add((without_period as f64 * average) as u64);
+        Self {
+            percent: percent(period, whole),
+            is_estimate: without_period > 0 && !has_fixed_period,
+        }
     }
 }
 
+/// Explains why there are no samples to show, and what to do about it.
 pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
     let any = |figure: fn(&Tally) -> u64| {
         ledger::sampled_events(header, ledger).any(|(.., tally)| figure(&tally) > 0)

@@ -1,4 +1,5 @@
-//! Groups the samples of one event, or of those that are shown as one, into rows by the sort keys.
+//! Groups samples into rows by the sort keys. A table covers one event, or several events that are
+//! shown as one.
 
 use std::cmp::{Ordering, Reverse};
 
@@ -13,7 +14,7 @@ use crate::profile::stacks::Stack;
 use crate::symbols::DsoId;
 use crate::text::printable;
 
-/// What the samples of a row have in common. What is not sorted by is `None`.
+/// What the samples of a row have in common. Fields that are not sort keys are `None` or 0.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key<'a> {
     comm: Option<&'a [u8]>,
@@ -27,39 +28,40 @@ struct Key<'a> {
 }
 
 pub struct Row<'a> {
-    /// Those of the row's latest samples, which stand for all of them.
+    /// The context of the last bucket added, which represents all of the row's samples.
     pub context: &'a Context,
     pub frame: Frame,
     pub own: Weight,
     /// The row's own weight and that of its callees.
     pub total: Weight,
-    /// Its place among the rows in the order in which they were made.
+    /// The row's index in order of creation, before sorting.
     number: u32,
-    /// How many buckets with a call chain count for it.
+    /// How many of the row's buckets have a call chain.
     chains: usize,
-    /// The most frames that any of its stacks has below it.
+    /// The greatest distance, in frames, from the row's frame to the leaf of one of its stacks.
     height: usize,
     /// The last bucket that was added, so that recursion counts once.
     last_bucket: Option<u32>,
 }
 
-/// The part of a bucket's chain that a row's call graph shows.
+/// The slice of a bucket's call chain that a row's call graph shows.
 #[derive(Clone, Copy)]
-pub struct Part {
+pub struct StackSlice {
     pub bucket: u32,
-    /// The depth, from the root, of the frame that it starts with.
+    /// The index of the slice's first frame, counted from the root.
     pub start: u32,
-    /// For the graph to sort by.
+    /// Scratch space for the call graph, which sorts slices by it.
     pub key: u32,
 }
 
 pub struct Table<'a> {
-    /// Heaviest first.
+    /// Sorted by the leading keys, and then heaviest first.
     pub rows: Vec<Row<'a>>,
-    /// All samples that were read, which percentages are of.
+    /// The weight of all samples that were read. Percentages are relative to it.
     pub whole: Weight,
-    /// The samples whose own row passed the name filters.
+    /// The weight of the samples whose own row passed the name filters.
     pub shown: Weight,
+    /// Whether the rows' totals include their callees.
     pub has_children: bool,
     events: Vec<usize>,
     rows_by_frame: RowsByFrame,
@@ -68,6 +70,7 @@ pub struct Table<'a> {
 /// The row of each frame in each interned context. `None` if the name filters exclude it.
 type RowsByFrame = HashMap<(*const Context, FrameId), Option<u32>>;
 
+/// A [`Table`] under construction.
 struct Grouping<'a> {
     profile: &'a Profile,
     options: &'a Options,
@@ -97,12 +100,14 @@ impl<'a> Table<'a> {
         }
         let Grouping { mut rows, rows_by_frame, .. } = grouping;
         let mut shown = Weight::default();
-        rows.iter().for_each(|row| shown += row.own);
-        // Light rows still count towards the levels above them.
+        for row in &rows {
+            shown += row.own;
+        }
+        // A hierarchy keeps the rows below the limit, since they count towards the levels above.
         rows.retain(|row| {
             options.hierarchy || percent(row.total.period, whole.period) >= options.percent_limit
         });
-        // Among equals, callers come first.
+        // Among rows of equal weight, callers come first.
         let rank = |row: &Row| (Reverse(row.total.period), row.own.period, Reverse(row.height));
         rows.sort_unstable_by(|a, b| {
             let by = |keys: &[SortKey]| {
@@ -116,32 +121,41 @@ impl<'a> Table<'a> {
         Self { rows, whole, shown, has_children, events: events.into(), rows_by_frame }
     }
 
-    /// The parts of stacks for the graphs of some rows from `first` on: as many rows as take a
-    /// bounded room together, and at least one. A row that is not `is_wanted` gets none.
-    pub fn parts_from(
+    /// For each row of a batch that starts at `first`, the stack slices for its call graph.
+    ///
+    /// The batch has as many rows as fit in a fixed amount of memory, and at least one. A row that
+    /// `is_wanted` rejects gets an empty list.
+    pub fn slices_from(
         &self,
         profile: &Profile,
         first: usize,
         callers_first: bool,
         is_wanted: impl Fn(&Row) -> bool,
-    ) -> Vec<Vec<Part>> {
-        const PARTS_AT_ONCE: usize = 1 << 22;
-        let (mut lists, mut list_of_row, mut total) = (Vec::new(), HashMap::default(), 0);
+    ) -> Vec<Vec<StackSlice>> {
+        const MAX_BATCH_SLICES: usize = 1 << 22;
+        let mut lists = Vec::new();
+        let mut list_of_row = HashMap::default();
+        let mut total = 0;
         for row in &self.rows[first..] {
             let len = if is_wanted(row) { row.chains } else { 0 };
             total += len;
-            if total > PARTS_AT_ONCE && !lists.is_empty() {
+            if total > MAX_BATCH_SLICES && !lists.is_empty() {
                 break;
             }
-            list_of_row.extend((len > 0).then_some((row.number, lists.len())));
-            lists.push(Vec::<Part>::with_capacity(len));
+            if len > 0 {
+                list_of_row.insert(row.number, lists.len());
+            }
+            lists.push(Vec::<StackSlice>::with_capacity(len));
         }
         let list_of_frame: HashMap<_, _> = (self.rows_by_frame.iter())
             .filter_map(|(&key, row)| Some((key, *list_of_row.get(&(*row)?)?)))
             .collect();
+        if list_of_frame.is_empty() {
+            return lists;
+        }
         let buckets =
             buckets_of(profile, &self.events).filter(|(_, bucket)| !bucket.chain.is_empty());
-        for (number, bucket) in buckets.take_while(|_| !list_of_frame.is_empty()) {
+        for (number, bucket) in buckets {
             let leaf_depth = bucket.chain.len() - 1;
             for (height, frame) in charged_frames(profile, &bucket, self.has_children).enumerate() {
                 let Some(&list) = list_of_frame.get(&(std::ptr::from_ref(bucket.context), frame))
@@ -154,7 +168,7 @@ impl<'a> Table<'a> {
                     None => leaf_depth,
                 };
                 if lists[list].last().is_none_or(|last| last.bucket != number) {
-                    lists[list].push(Part { bucket: number, start: start as u32, key: 0 });
+                    lists[list].push(StackSlice { bucket: number, start: start as u32, key: 0 });
                 }
             }
         }
@@ -162,7 +176,7 @@ impl<'a> Table<'a> {
     }
 }
 
-/// Some events' buckets, with their numbers.
+/// The buckets of these events, with their numbers.
 fn buckets_of<'a>(
     profile: &'a Profile,
     events: &[usize],
@@ -172,7 +186,7 @@ fn buckets_of<'a>(
         .filter(|(_, bucket)| events.contains(&(bucket.context.event as usize)))
 }
 
-/// The frames whose rows a bucket counts for: its own, and then those of its chain.
+/// The frames whose rows a bucket counts for: its leaf, and with `has_children` its call chain.
 fn charged_frames(
     profile: &Profile,
     bucket: &Bucket,
@@ -187,8 +201,10 @@ impl<'a> Grouping<'a> {
         for (height, frame) in charged_frames(self.profile, bucket, self.has_children).enumerate() {
             let Some(index) = self.row_of(bucket.context, frame) else { continue };
             let row = &mut self.rows[index as usize];
-            if row.last_bucket.replace(number) != Some(number) {
-                (row.context, row.height) = (bucket.context, row.height.max(height));
+            if row.last_bucket != Some(number) {
+                row.last_bucket = Some(number);
+                row.context = bucket.context;
+                row.height = row.height.max(height);
                 row.chains += usize::from(!bucket.chain.is_empty());
                 row.total += bucket.weight;
                 if height == 0 {
@@ -222,7 +238,8 @@ impl<'a> Grouping<'a> {
     }
 
     fn key(&self, context: &Context, frame: &Frame) -> Key<'a> {
-        let (machine, by) = (&self.profile.machine, |key| self.options.sorts_by(key));
+        let machine = &self.profile.machine;
+        let by = |key| self.options.sorts_by(key);
         Key {
             comm: by(SortKey::Comm).then(|| machine.comm(context.comm)),
             thread: (by(SortKey::Pid) || by(SortKey::Tid)).then_some(context.tid.0),
@@ -269,13 +286,16 @@ pub fn function_name(profile: &Profile, frame: &Frame) -> String {
     }
 }
 
-/// What follows a function's name.
-pub fn mark(frame: &Frame) -> &'static str {
-    match frame.function {
-        Function::Label(_) => "",
-        _ if frame.is_waker => WAKER_MARK,
-        Function::Inlined { .. } => " (inlined)",
-        _ => "",
+/// The suffix after a function's name, such as " (inlined)".
+pub fn name_suffix(frame: &Frame) -> &'static str {
+    if frame.is_label() {
+        ""
+    } else if frame.is_waker {
+        WAKER_MARK
+    } else if matches!(frame.function, Function::Inlined { .. }) {
+        " (inlined)"
+    } else {
+        ""
     }
 }
 
@@ -291,9 +311,10 @@ impl Row<'_> {
         printable(&profile.machine.symbols.dso(self.frame.dso).short_name).into()
     }
 
-    /// What orders rows of equal weight by a key. It is much cheaper than the cell's text.
+    /// The value that rows are compared by for a sort key. It is much cheaper than [`Self::cell`].
     fn order<'p>(&self, profile: &'p Profile, key: SortKey) -> (&'p [u8], u64) {
-        let (machine, context) = (&profile.machine, self.context);
+        let machine = &profile.machine;
+        let context = self.context;
         match (key, self.frame.function) {
             (SortKey::Comm, _) => (machine.comm(context.comm), 0),
             (SortKey::Pid | SortKey::Tid, _) => (&[], context.tid.0 as u64),
@@ -325,13 +346,13 @@ impl Row<'_> {
             SortKey::Sym => {
                 let level =
                     ["[H] ", "[k] ", "[.] ", "[H] ", "[g] ", "[u] "][self.frame.mode as usize];
-                [level, &function_name(profile, &self.frame), mark(&self.frame)].concat()
+                [level, &function_name(profile, &self.frame), name_suffix(&self.frame)].concat()
             }
             SortKey::Srcline => {
                 printable(self.frame.line.map_or(&[], |line| profile.frames.text(line))).into()
             }
             SortKey::Cpu => self.context.cpu.map_or("-001".into(), |cpu| format!("{cpu:03}")),
-            SortKey::Time => crate::views::times::recorded(self.context.time),
+            SortKey::Time => crate::views::times::timestamp(self.context.time),
             SortKey::Overhead => String::new(),
         }
     }

@@ -27,7 +27,7 @@ enum Column {
         title: &'static str,
     },
     Samples,
-    /// With the callees, if they are charged.
+    /// The row's time, which includes its callees if the table has a Children column.
     Seconds,
     Key(SortKey),
 }
@@ -58,7 +58,7 @@ impl Column {
         }
     }
 
-    /// The number that the column shows a row's figure for.
+    /// The number that a row's cell is computed from. `None` for the column of a sort key.
     fn figure(self, row: &Row) -> Option<u64> {
         match self {
             Self::Children | Self::Seconds => Some(row.total.period),
@@ -87,7 +87,7 @@ impl Column {
     }
 }
 
-/// The texts of one column, end to end.
+/// The cells of one column, concatenated into one string.
 struct Cells {
     text: String,
     ranges: Vec<Range<usize>>,
@@ -98,11 +98,13 @@ impl Cells {
     fn new(column: Column, table: &Table, profile: &Profile, separator: Option<&str>) -> Self {
         let mut cells =
             Self { text: String::new(), ranges: Vec::new(), width: column.title().len() };
-        let (mut last_figure, mut range) = (None, 0..0);
+        let mut last_figure = None;
+        let mut range = 0..0;
         for row in &table.rows {
-            // Most rows of a long table have the figures of the row above.
+            // Most rows of a long table repeat the figure of the row above, and reuse its text.
             let figure = column.figure(row);
-            if figure.is_none() || std::mem::replace(&mut last_figure, figure) != figure {
+            if figure.is_none() || figure != last_figure {
+                last_figure = figure;
                 let cell = column.cell(row, table.whole.period, profile, separator);
                 cells.width = cell.chars().count().clamp(cells.width, MAX_COLUMN_WIDTH);
                 range = range.end..range.end + cell.len();
@@ -118,7 +120,8 @@ impl Cells {
     }
 }
 
-/// Columns that a name filter leaves with one value. It is stated once instead.
+/// The columns that a name filter restricts to a single value. That value is printed once, above
+/// the tables, instead of in a column.
 fn constant_columns(options: &Options) -> Vec<(SortKey, &'static str, &str)> {
     let lists = [
         (SortKey::Comm, "comm", &options.comms),
@@ -142,7 +145,7 @@ pub fn write_text(
     for (_, label, name) in constant_columns(options) {
         writeln!(out, "# {label}: {}", printable(name.as_bytes()))?;
     }
-    let parts = [ledger::table, ledger::lengths, calls::account, ledger::warnings];
+    let parts = [ledger::table, ledger::lengths, calls::full_report, ledger::warnings];
     for line in parts.iter().flat_map(|part| part(header, ledger)) {
         writeln!(out, "# {line}")?;
     }
@@ -161,9 +164,10 @@ pub fn write_text(
             let (event, tally) = &ledger::merged(header, ledger, &indexes);
             let is_of_waits = wall.is_some() || event.attr.role() != SampleRole::OnCpu;
             write_summary(out, event, tally, &table)?;
-            match options.hierarchy {
-                true => hierarchy::write(out, table, profile, options)?,
-                false => write_table(out, &table, profile, options, is_of_waits)?,
+            if options.hierarchy {
+                hierarchy::write(out, table, profile, options)?;
+            } else {
+                write_table(out, &table, profile, options, is_of_waits)?;
             }
         }
     }
@@ -179,10 +183,12 @@ fn write_summary(
     tally: &Tally,
     table: &Table,
 ) -> io::Result<()> {
-    let (mut samples, mut unit) = (table.whole.samples, ' ');
+    let mut samples = table.whole.samples;
+    let mut unit = ' ';
     for larger in ['K', 'M', 'G'] {
         if samples > 1000 {
-            (samples, unit) = (samples / 1000, larger);
+            samples /= 1000;
+            unit = larger;
         }
     }
     writeln!(out, "# Samples: {samples}{unit} of event '{}'", printable(event.name.as_bytes()))?;
@@ -209,12 +215,17 @@ fn write_table(
     shows_seconds: bool,
 ) -> io::Result<()> {
     let separator = options.separator.as_deref();
-    let mut columns = match table.has_children {
-        true => vec![Column::Children, Column::Own { title: "    Self" }],
-        false => vec![Column::Own { title: "Overhead" }],
+    let mut columns = if table.has_children {
+        vec![Column::Children, Column::Own { title: "    Self" }]
+    } else {
+        vec![Column::Own { title: "Overhead" }]
     };
-    columns.extend(shows_seconds.then_some(Column::Seconds));
-    columns.extend(options.show_samples.then_some(Column::Samples));
+    if shows_seconds {
+        columns.push(Column::Seconds);
+    }
+    if options.show_samples {
+        columns.push(Column::Samples);
+    }
     let constant = constant_columns(options);
     columns.extend(
         options
@@ -241,7 +252,8 @@ fn write_table(
     }
     let mut graph = Graph::new(profile, options, table);
     for index in 0..table.rows.len() {
-        let (mut padding, mut gap) = (0, if separator.is_some() { "" } else { "  " });
+        let mut padding = 0;
+        let mut gap = if separator.is_some() { "" } else { "  " };
         for column in &cells {
             let text = column.get(index);
             let parts = [&[b' '; MAX_COLUMN_WIDTH][..padding], gap.as_bytes(), text.as_bytes()];

@@ -6,7 +6,7 @@ use crate::format::attr::{Attr, SampleType, pmu};
 use crate::near_misses::nearest;
 
 bitflags! {
-    /// Named as `-F` names them.
+    /// The fields. Each flag is its name in `-F`, in upper case.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Fields: u32 {
         const COMM = 1;
@@ -40,7 +40,7 @@ bitflags! {
     }
 }
 
-/// What samples must hold for a field, and the flag that records it.
+/// For each field, the sample type that it needs and the `record` flag that enables it.
 const NEEDS: &[(Fields, SampleType, &str)] = &[
     (Fields::CPU, SampleType::CPU, "--sample-cpu"),
     (Fields::TIME, SampleType::TIME, "-T"),
@@ -61,7 +61,7 @@ const NEEDS: &[(Fields, SampleType, &str)] = &[
 ];
 
 impl Fields {
-    /// Those that lie after the call chain.
+    /// The fields that come after the call chain in a sample record, and are parsed only on demand.
     pub const DETAILS: Self = Self::from_bits_retain(
         Self::TRACE.bits()
             | Self::DATA_SRC.bits()
@@ -97,10 +97,10 @@ impl Fields {
     }
 }
 
-/// One `-F`.
+/// One `-F` argument, which replaces the list of fields or adds to it and removes from it.
 #[derive(Clone, Debug, Default)]
 pub struct FieldEdit {
-    /// The type of event that it is for. `None` for all.
+    /// The event type that the edit applies to, or `None` for all types.
     kind: Option<u32>,
     replaces: bool,
     added: Fields,
@@ -120,7 +120,7 @@ impl std::str::FromStr for FieldEdit {
             Some(("break", list)) => (Some(pmu::BREAKPOINT), list),
             Some((other, _)) => {
                 return Err(format!(
-                    "`{other}` is no type of event; use hw, sw, trace, raw or break"
+                    "`{other}` is not a type of event; use hw, sw, trace, raw or break"
                 ));
             }
         };
@@ -139,7 +139,11 @@ impl std::str::FromStr for FieldEdit {
                 ));
             };
             edit.replaces |= position == 0 && name == word;
-            *if word.starts_with('-') { &mut edit.removed } else { &mut edit.added } |= field;
+            if word.starts_with('-') {
+                edit.removed |= field;
+            } else {
+                edit.added |= field;
+            }
         }
         Ok(edit)
     }
@@ -151,16 +155,17 @@ pub struct Missing {
     pub record_flag: &'static str,
 }
 
-/// The fields to print for an event. Those that its samples lack are left out, and listed if
-/// the user asked for them.
+/// The fields to print for an event. Fields that its samples lack are left out, and are returned as
+/// [`Missing`] if the user asked for them.
 pub fn for_event(attr: &Attr, edits: &[FieldEdit]) -> (Fields, Vec<Missing>) {
-    let (mut fields, mut asked) = (Fields::default_for(attr), Fields::empty());
+    let mut fields = Fields::default_for(attr);
+    let mut asked = Fields::empty();
     for edit in edits.iter().filter(|edit| edit.kind.is_none_or(|kind| kind == attr.kind)) {
         fields = (if edit.replaces { edit.added } else { fields | edit.added }) - edit.removed;
         asked = (asked | edit.added) & fields;
     }
     fields.set(Fields::DSO, fields.intersects(Fields::DSO | Fields::DSOFF));
-    // These describe an address, so on their own they imply the instruction's.
+    // These fields describe an address, so they imply `ip` unless another address is printed.
     if asked.intersects(Fields::SYM | Fields::DSO | Fields::SRCLINE)
         && !fields.intersects(Fields::ADDR | Fields::BRSTACK)
     {

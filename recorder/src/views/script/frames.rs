@@ -1,4 +1,4 @@
-//! The text for an address. It is made once, and copied for each later sample there.
+//! Formats code addresses. The text for each address is cached, and copied for later samples.
 
 use foldhash::HashMap;
 
@@ -10,31 +10,31 @@ use crate::profile::cache::AddressCache;
 use crate::symbols::{DsoId, Place, SourceLine, SymbolId, Symbols};
 use crate::text::printable;
 
-/// Past this, the texts are forgotten and made again as they are needed.
+/// A cache that reaches this size is emptied, and its texts are rebuilt as they are needed.
 const MAX_CACHED_BYTES: usize = 8 << 20;
 
 /// One function at an address.
-pub struct Described<'a> {
+pub struct ResolvedFrame<'a> {
     pub place: Place,
-    /// With the offset into the symbol.
+    /// The function's name, and the address's offset into the symbol.
     pub function: Option<(&'a str, u64)>,
     pub line: Option<SourceLine>,
     pub is_inlined: bool,
 }
 
-/// Names as they are printed. Demangling is slow, so each is kept.
+/// A cache of printable symbol names, since demangling is slow.
 #[derive(Default)]
-pub struct Names(HashMap<SymbolId, Box<str>>);
+pub struct SymbolNameCache(HashMap<SymbolId, Box<str>>);
 
-impl Names {
-    /// Visits the functions at a place, innermost first: one, or more with `inlines`.
+impl SymbolNameCache {
+    /// Visits the functions at a place, innermost first. There is only one unless `inlines` is set.
     pub fn describe(
         &mut self,
         symbols: &Symbols,
         place: Place,
         inlines: bool,
         lines: bool,
-        mut visit: impl FnMut(Described),
+        mut visit: impl FnMut(ResolvedFrame),
     ) {
         let symbol = symbols.symbol_at(place);
         let offset = symbol.map_or(0, |symbol| place.offset.wrapping_sub(symbol.range().start));
@@ -43,7 +43,7 @@ impl Names {
         let outermost = scopes.pop();
         for scope in scopes {
             let name = printable(scope.function.as_deref().unwrap_or(b"??"));
-            visit(Described {
+            visit(ResolvedFrame {
                 place,
                 function: Some((&name, offset)),
                 line: scope.line,
@@ -53,9 +53,12 @@ impl Names {
         let name = symbol.map(|symbol| {
             &**self.0.entry(symbol).or_insert_with(|| printable(&symbols.name(symbol)).into())
         });
-        let line =
-            outermost.map_or_else(|| lines.then(|| symbols.line_at(place))?, |scope| scope.line);
-        visit(Described {
+        let line = match outermost {
+            Some(scope) => scope.line,
+            None if lines => symbols.line_at(place),
+            None => None,
+        };
+        visit(ResolvedFrame {
             place: symbols.without_era(place),
             function: name.map(|name| (name, offset)),
             line,
@@ -68,20 +71,22 @@ impl Names {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Style {
     pub fields: Fields,
-    /// A line of its own for each function, as in a stack.
+    /// Whether each function gets a line of its own, as in a stack.
     pub in_stack: bool,
     pub inlines: bool,
 }
 
+/// The texts of the addresses seen so far, in one style.
 struct Cache {
     style: Style,
     texts: Line,
+    /// The start and end of each address's text in `texts`.
     ranges: AddressCache<(u32, u32)>,
 }
 
 #[derive(Default)]
 pub struct FrameTexts {
-    pub names: Names,
+    pub names: SymbolNameCache,
     caches: Vec<Cache>,
 }
 
@@ -101,7 +106,8 @@ impl FrameTexts {
         };
         let Cache { texts, ranges, .. } = &mut self.caches[index];
         let (start, end) = ranges.get_or_insert_with(thread.version(mode), address, || {
-            let (symbols, start) = (&thread.machine.symbols, texts.0.len() as u32);
+            let symbols = &thread.machine.symbols;
+            let start = texts.0.len() as u32;
             let place = thread.locate(mode, address);
             if style.fields.intersects(Fields::SYM | Fields::SRCLINE) {
                 let lines = style.fields.contains(Fields::SRCLINE);
@@ -113,7 +119,7 @@ impl FrameTexts {
                     texts,
                     symbols,
                     address,
-                    &Described { place, function: None, line: None, is_inlined: false },
+                    &ResolvedFrame { place, function: None, line: None, is_inlined: false },
                     style,
                 );
             }
@@ -124,23 +130,28 @@ impl FrameTexts {
 
     #[cold]
     fn start_cache(&mut self, replaced: Option<usize>, style: Style) -> usize {
-        replaced.map(|index| self.caches.remove(index));
+        if let Some(index) = replaced {
+            self.caches.remove(index);
+        }
         self.caches.push(Cache { style, texts: Line::default(), ranges: AddressCache::default() });
         self.caches.len() - 1
     }
 }
 
-fn format(out: &mut Line, symbols: &Symbols, address: u64, frame: &Described, style: Style) {
-    let (has, dso) = (|field| style.fields.contains(field), symbols.dso(frame.place.dso));
+fn format(out: &mut Line, symbols: &Symbols, address: u64, frame: &ResolvedFrame, style: Style) {
+    let has = |field| style.fields.contains(field);
+    let dso = symbols.dso(frame.place.dso);
     let is_mapped = frame.place.dso != DsoId::UNKNOWN;
     out.text(if style.in_stack { "\t" } else { "" }).hex(16, address);
-    match frame.function.filter(|_| has(Fields::SYM)) {
-        Some((name, offset)) if has(Fields::SYMOFF) => {
-            out.text(" ").text(name).text("+0x").hex(0, offset)
-        }
-        Some((name, _)) => out.text(" ").text(name),
-        None => out.text(if has(Fields::SYM) { " [unknown]" } else { "" }),
-    };
+    if has(Fields::SYM) {
+        match frame.function {
+            Some((name, offset)) if has(Fields::SYMOFF) => {
+                out.text(" ").text(name).text("+0x").hex(0, offset)
+            }
+            Some((name, _)) => out.text(" ").text(name),
+            None => out.text(" [unknown]"),
+        };
+    }
     if has(Fields::DSO) && !frame.is_inlined {
         out.text(" (").text(&printable(&dso.description.path));
         if has(Fields::DSOFF) && is_mapped {
@@ -159,9 +170,10 @@ fn format(out: &mut Line, symbols: &Symbols, address: u64, frame: &Described, st
                 .text("]"),
         };
     }
-    out.text(if frame.is_inlined { " (inlined)" } else { "" }).text(if style.in_stack {
-        "\n"
-    } else {
-        ""
-    });
+    if frame.is_inlined {
+        out.text(" (inlined)");
+    }
+    if style.in_stack {
+        out.text("\n");
+    }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
-use super::{Printer, Shown};
+use super::{PrintableSample, Printer};
 use crate::format::attr::SampleType;
 use crate::format::event_kind::SampleRole;
 use crate::format::record::Mode;
@@ -16,9 +16,9 @@ fn address(value: u64) -> Value {
 }
 
 impl Printer<'_> {
-    pub(super) fn sample_json(&mut self, shown: &Shown) -> Value {
-        let Shown { sample, thread, fields, .. } = *shown;
-        let details = shown.details.copied().unwrap_or_default();
+    pub(super) fn sample_json(&mut self, printed: &PrintableSample) -> Value {
+        let PrintableSample { sample, thread, fields, .. } = *printed;
+        let details = printed.details.copied().unwrap_or_default();
         let mut object = Map::new();
         let mut put = |field: Fields, key: &str, value: &dyn Fn() -> Value| {
             if fields.intersects(field) {
@@ -36,17 +36,16 @@ impl Printer<'_> {
             crate::calendar::local(wall_time).strftime("%FT%T%.9f%:z").to_string().into()
         });
         put(Fields::PERIOD, "period", &|| sample.period.into());
-        put(
-            if sample.attr.is_aggregated() { Fields::all() } else { Fields::empty() },
-            "count",
-            &|| sample.count().into(),
-        );
-        put(Fields::EVENT, "event", &|| shown.name.into());
+        if sample.attr.is_aggregated() {
+            put(Fields::all(), "count", &|| sample.count().into());
+        }
+        put(Fields::EVENT, "event", &|| printed.name.into());
         put(Fields::ADDR, "addr", &|| address(sample.addr));
-        self.details_json(shown, &details, &mut put);
+        self.details_json(printed, &details, &mut put);
         if let Some(state) = sample.off_cpu_state() {
             object.insert("state".into(), state.name().into());
-            let length = sample.details().filter(|_| sample.merged == 0).map(|it| it.weight);
+            let length =
+                if sample.merged == 0 { sample.details().map(|it| it.weight) } else { None };
             object.insert("wait".into(), length.into());
         } else if sample.attr.role() == SampleRole::Cause {
             object.insert("woken".into(), sample.addr.into());
@@ -55,26 +54,24 @@ impl Printer<'_> {
         if let Some(cause) = sample.marks.undecided {
             object.insert("undecided".into(), ledger::undecided_key(cause).into());
         }
-        if fields.contains(Fields::TRACE) {
-            object.extend(
-                self.traces.json(sample.attr, details.raw).map(|all| ("fields".into(), all)),
-            );
+        if fields.contains(Fields::TRACE)
+            && let Some(trace) = self.traces.json(sample.attr, details.raw)
+        {
+            object.insert("fields".into(), trace);
         }
         if fields.contains(Fields::IP) {
             object.extend(
-                self.frames_json(shown, sample.mode(), sample.ip, false).into_iter().flatten(),
+                self.frames_json(printed, sample.mode(), sample.ip, false).into_iter().flatten(),
             );
         }
         if fields.contains(Fields::IP)
             && sample.attr.samples(SampleType::CALLCHAIN)
             && !self.options.hide_stacks
         {
-            let (inlines, entries) = (
-                self.options.inlines.applies_to(sample.attr),
-                sample.frames().take(self.options.max_stack),
-            );
-            let frames =
-                entries.flat_map(|(mode, address)| self.frames_json(shown, mode, address, inlines));
+            let inlines = self.options.inlines.applies_to(sample.attr);
+            let entries = sample.frames().take(self.options.max_stack);
+            let frames = entries
+                .flat_map(|(mode, address)| self.frames_json(printed, mode, address, inlines));
             object.insert("stack".into(), frames.map(Value::Object).collect());
         }
         object.into()
@@ -82,7 +79,7 @@ impl Printer<'_> {
 
     fn details_json(
         &self,
-        shown: &Shown,
+        printed: &PrintableSample,
         details: &Details,
         put: &mut impl FnMut(Fields, &str, &dyn Fn() -> Value),
     ) {
@@ -98,7 +95,7 @@ impl Printer<'_> {
         put(Fields::WEIGHT, "weight", &|| details.weight.into());
         put(Fields::INS_LAT, "ins_lat", &|| (details.weight_parts >> 32 & 0xffff).into());
         put(Fields::RETIRE_LAT, "retire_lat", &|| (details.weight_parts >> 48).into());
-        put(Fields::CGROUP, "cgroup", &|| shown.cgroup().into());
+        put(Fields::CGROUP, "cgroup", &|| printed.cgroup().into());
         put(Fields::IREGS, "iregs", &|| registers(details.intr_regs));
         put(Fields::UREGS, "uregs", &|| registers(details.user_regs));
         put(Fields::BRSTACK, "brstack", &|| {
@@ -117,16 +114,17 @@ impl Printer<'_> {
 
     fn frames_json(
         &mut self,
-        shown: &Shown,
+        printed: &PrintableSample,
         mode: Mode,
         ip: u64,
         inlines: bool,
     ) -> Vec<Map<String, Value>> {
-        let (symbols, has) = (&shown.thread.machine.symbols, |field| shown.fields.contains(field));
+        let symbols = &printed.thread.machine.symbols;
+        let has = |field| printed.fields.contains(field);
         let mut frames = Vec::new();
         self.frames.names.describe(
             symbols,
-            shown.thread.locate(mode, ip),
+            printed.thread.locate(mode, ip),
             inlines,
             has(Fields::SRCLINE),
             |frame| {

@@ -1,6 +1,6 @@
-//! Numbers and padding for the hot path of `script`, without the formatting machinery.
+//! Formats numbers and padding for the hot path of `script`, without the cost of `std::fmt`.
 
-/// The text of one sample.
+/// A buffer that output text is appended to.
 #[derive(Default)]
 pub struct Line(pub Vec<u8>);
 

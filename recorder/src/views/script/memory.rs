@@ -1,4 +1,4 @@
-//! Words for the fields of memory samples, as perf prints them.
+//! Formats data sources, page sizes and branch stack entries as perf prints them.
 
 /// The names of the set bits.
 fn names(bits: u64, names: &[&'static str]) -> Vec<&'static str> {
@@ -14,7 +14,7 @@ fn either(names: &[&str]) -> String {
     if names.is_empty() { "N/A".into() } else { names.join(" or ") }
 }
 
-/// `PERF_SAMPLE_DATA_SRC`
+/// Decodes `PERF_SAMPLE_DATA_SRC`, which is a `union perf_mem_data_src`.
 pub fn data_source(source: u64) -> String {
     let field = |shift: u32, width: u32| source >> shift & ((1 << width) - 1);
     let operation = names(field(0, 5), &["N/A", "LOAD", "STORE", "PFETCH", "EXEC"])
@@ -39,7 +39,8 @@ pub fn data_source(source: u64) -> String {
     )
 }
 
-/// Newer kernels number the level. Older ones set a bit for it.
+/// The memory level. Newer kernels give it as a number (`mem_lvl_num`), and older ones as a bit in
+/// `mem_lvl`.
 fn level(field: &dyn Fn(u32, u32) -> u64) -> String {
     const NUMBERED: [&str; 15] = [
         "",
@@ -119,12 +120,11 @@ pub fn branch([from, to, flags]: [u64; 3]) -> String {
         ["-", "SPEC_WRONG_PATH", "NON_SPEC_CORRECT_PATH", "SPEC_CORRECT_PATH"];
     let mark =
         |bits, letters: &[&'static str]| names(bits, letters).first().copied().unwrap_or("-");
-    let (prediction, in_transaction, aborted) =
-        (mark(flags, &["M", "P"]), mark(flags >> 2, &["X"]), mark(flags >> 3, &["A"]));
-    let (kind, speculation) = (
-        KINDS.get((flags >> 20 & 15) as usize).unwrap_or(&""),
-        SPECULATION[(flags >> 24 & 3) as usize],
-    );
+    let prediction = mark(flags, &["M", "P"]);
+    let in_transaction = mark(flags >> 2, &["X"]);
+    let aborted = mark(flags >> 3, &["A"]);
+    let kind = KINDS.get((flags >> 20 & 15) as usize).unwrap_or(&"");
+    let speculation = SPECULATION[(flags >> 24 & 3) as usize];
     format!(
         " {from:#x}/{to:#x}/{prediction}/{in_transaction}/{aborted}/{}/{kind}/{speculation} ",
         flags >> 4 & 0xffff

@@ -1,4 +1,4 @@
-//! `script`: a line, or a stack of lines, for each sample.
+//! `script`: prints each sample as one line, followed by a line for each frame of its stack.
 
 mod fields;
 mod frames;
@@ -19,11 +19,11 @@ pub use fields::FieldEdit;
 use fields::Fields;
 use frames::FrameTexts;
 use line::Line;
-use text::Lead;
+use text::LinePrefix;
 use trace::Traces;
 
 use super::TaskChoice;
-use super::shortfall::ShortfallCounter;
+use super::shortfall::UnsymbolizedCounter;
 use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::features::Feature;
@@ -36,7 +36,7 @@ use crate::profile::frames::Inlines;
 use crate::registers;
 use crate::text::printable;
 
-/// Text is written out once this much has gathered.
+/// The output buffer is flushed once it has this many bytes.
 const FLUSH_BYTES: usize = 1 << 16;
 
 pub struct Options {
@@ -44,11 +44,11 @@ pub struct Options {
     /// The types of record to print besides samples.
     pub records: Vec<Kind>,
     pub selection: Option<Selection>,
-    /// Only the samples of these are printed. Empty for all.
+    /// Only the samples of threads with these names are printed. An empty list matches all.
     pub comms: Vec<String>,
     pub tasks: TaskChoice,
     pub header: bool,
-    /// For that, the times of the first and the last sample.
+    /// The times of the first and the last sample, for the header.
     pub span: Option<(u64, u64)>,
     pub json: bool,
     pub nanoseconds: bool,
@@ -57,18 +57,19 @@ pub struct Options {
     pub inlines: Inlines,
 }
 
-/// A sample with all that printing it takes.
+/// A sample with everything that is needed to print it.
 #[derive(Clone, Copy)]
-struct Shown<'a> {
+struct PrintableSample<'a> {
     sample: &'a Sample<'a>,
     details: Option<&'a Details<'a>>,
     thread: &'a ThreadView<'a>,
     fields: Fields,
+    /// The event's name, which is padded to `name_width`.
     name: &'a str,
     name_width: usize,
 }
 
-impl Shown<'_> {
+impl PrintableSample<'_> {
     fn cgroup(&self) -> Option<Cow<'_, str>> {
         self.thread.machine.cgroups.path(self.details?.cgroup).map(printable)
     }
@@ -91,7 +92,7 @@ pub struct Script<'a, W> {
     /// The fields and the name of each event.
     events: Vec<(Fields, String)>,
     name_width: usize,
-    names: ShortfallCounter,
+    unsymbolized: UnsymbolizedCounter,
 }
 
 impl<'a, W: Write> Script<'a, W> {
@@ -105,20 +106,27 @@ impl<'a, W: Write> Script<'a, W> {
             data_source_width: 0,
             wall_shift: 0,
         };
-        Self { out, printer, events: Vec::new(), name_width: 0, names: ShortfallCounter::default() }
+        Self {
+            out,
+            printer,
+            events: Vec::new(),
+            name_width: 0,
+            unsymbolized: UnsymbolizedCounter::default(),
+        }
     }
 
     pub fn finish(mut self, header: &Header, machine: &Machine) -> Result<()> {
-        self.learn_events(header)?;
+        self.prepare_events(header)?;
         self.out.write_all(&self.printer.line.0)?;
         self.out.flush()?;
-        self.names.shortfall.note(&machine.symbols);
+        self.unsymbolized.counts.note(&machine.symbols);
         Ok(())
     }
 
-    /// A field that was asked for must be in the samples of some event.
+    /// Prepares to print the header's events, unless their number is unchanged. Fails if the user
+    /// asked for a field that no event's samples have.
     #[inline]
-    fn learn_events(&mut self, header: &Header) -> Result<()> {
+    fn prepare_events(&mut self, header: &Header) -> Result<()> {
         if self.events.len() == header.events.len() {
             return Ok(());
         }
@@ -183,11 +191,12 @@ impl<'a, W: Write> Script<'a, W> {
         machine: &mut Machine,
         record: Record,
     ) -> Option<()> {
-        let (text, options) = (side_band::describe(record)?, self.printer.options);
-        let trailer = header.events.trailer(record).filter(|_| record.kind().is_kernel());
-        if trailer
-            .zip(options.selection.as_ref())
-            .is_some_and(|((_, who), ranges)| !ranges.contains(who.time))
+        let text = side_band::describe(record)?;
+        let options = self.printer.options;
+        let trailer = if record.kind().is_kernel() { header.events.trailer(record) } else { None };
+        if let Some((_, trailer)) = trailer
+            && let Some(ranges) = &options.selection
+            && !ranges.contains(trailer.time)
         {
             return None;
         }
@@ -195,14 +204,13 @@ impl<'a, W: Write> Script<'a, W> {
             self.printer
                 .line
                 .text(
-                    &json!({ "time": trailer.map(|(_, who)| who.time), "record": text })
-                        .to_string(),
+                    &json!({ "time": trailer.map(|(_, it)| it.time), "record": text }).to_string(),
                 )
                 .text("\n");
             return Some(());
         }
-        if let Some((event, who)) = trailer {
-            // The dummy that carries these records is printed like the event that it serves.
+        if let Some((event, trailer)) = trailer {
+            // Side-band records belong to a dummy event. Print them with the first event's fields.
             let event = if header.events[event].attr.is_dummy() { 0 } else { event };
             let has_stack =
                 header.events[event].attr.samples(SampleType::CALLCHAIN) && !options.hide_stacks;
@@ -210,15 +218,15 @@ impl<'a, W: Write> Script<'a, W> {
                 Some(SideBand::Comm(comm)) => (comm.pid, comm.tid),
                 Some(SideBand::Fork(task) | SideBand::Exit(task)) => (task.pid, task.tid),
                 Some(SideBand::Mmap(map)) => (map.pid, map.tid),
-                _ => (who.pid, who.tid),
+                _ => (trailer.pid, trailer.tid),
             };
             let thread = machine.view(pid, tid);
-            let lead = Lead {
+            let prefix = LinePrefix {
                 comm: thread.machine.comm(thread.comm),
-                who,
+                trailer,
                 mode: Mode::from_misc(record.misc()),
             };
-            self.printer.lead(&lead, self.events[event].0, has_stack);
+            self.printer.write_prefix(&prefix, self.events[event].0, has_stack);
         }
         self.printer.line.text(&text).text("\n");
         Some(())
@@ -232,7 +240,7 @@ impl<W: Write> Consumer for Script<'_, W> {
 
     #[inline]
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
-        self.learn_events(header)?;
+        self.prepare_events(header)?;
         let (fields, name) = &self.events[sample.event];
         let details =
             fields.intersects(Fields::DETAILS).then(|| sample.details().unwrap_or_default());
@@ -245,9 +253,9 @@ impl<W: Write> Consumer for Script<'_, W> {
             return Ok(());
         }
         if fields.contains(Fields::SYM) {
-            self.names.count(&thread, sample);
+            self.unsymbolized.count(&thread, sample);
         }
-        let shown = Shown {
+        let printed = PrintableSample {
             sample,
             details: details.as_ref(),
             thread: &thread,
@@ -256,17 +264,17 @@ impl<W: Write> Consumer for Script<'_, W> {
             name_width: self.name_width,
         };
         if self.printer.options.json {
-            let value = self.printer.sample_json(&shown);
+            let value = self.printer.sample_json(&printed);
             self.printer.line.text(&value.to_string()).text("\n");
         } else {
-            self.printer.sample_text(&shown);
+            self.printer.sample_text(&printed);
         }
         self.flush_if_full()
     }
 
     fn record(&mut self, header: &Header, machine: &mut Machine, record: Record) -> Result<()> {
         if self.printer.options.records.contains(&record.kind()) {
-            self.learn_events(header)?;
+            self.prepare_events(header)?;
             self.print_record(header, machine, record);
         }
         self.flush_if_full()

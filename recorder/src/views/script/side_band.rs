@@ -4,7 +4,7 @@ use crate::format::record::{Kind, Record, misc};
 use crate::format::side_band::{FileIdentity, Mmap, SideBand, map_bits};
 use crate::text::printable;
 
-/// `None` for a record that is cut short.
+/// Formats a record as perf does. `None` if it is truncated or of an unsupported type.
 pub fn describe(record: Record) -> Option<String> {
     let halves = |word: u64| (word as i32, (word >> 32) as i32);
     let details = match (record.kind(), SideBand::parse(record)) {
@@ -24,7 +24,9 @@ pub fn describe(record: Record) -> Option<String> {
         (_, Some(SideBand::Cgroup { id, path })) => format!(" cgroup: {id} {}", printable(path)),
         (_, Some(SideBand::KernelSymbol(symbol))) => {
             let kind = record.word(1)? >> 32 & 0xffff;
-            let (start, len, flags) = (symbol.start, symbol.len, u8::from(symbol.removed));
+            let start = symbol.start;
+            let len = symbol.len;
+            let flags = u8::from(symbol.removed);
             format!(
                 " addr {start:x} len {len} type {kind} flags {flags:#x} name {}",
                 printable(symbol.name)
@@ -70,33 +72,30 @@ fn direction(record: Record) -> &'static str {
     }
 }
 
-/// As C's `%#x` prints it.
+/// Formats a number like C's `%#x`, which prints zero without `0x`.
 fn hex(value: u64) -> String {
     if value == 0 { "0".into() } else { format!("{value:#x}") }
 }
 
 fn mapping(map: &Mmap, kind: Kind) -> String {
     let letter = |bit, letter| if map.protection & bit != 0 { letter } else { '-' };
-    let (identity, access) = match map.identity {
-        _ if kind == Kind::MMAP => {
-            (String::new(), if map.is_executable() { "x" } else { "r" }.into())
-        }
-        identity => {
-            let sharing = if map.flags & map_bits::SHARED != 0 { 's' } else { 'p' };
-            let access = [
-                letter(map_bits::READ, 'r'),
-                letter(map_bits::WRITE, 'w'),
-                letter(map_bits::EXECUTE, 'x'),
-                sharing,
-            ];
-            let identity = match identity {
-                FileIdentity::Build(id) => format!(" <{id}>"),
-                FileIdentity::Inode { major, minor, inode, generation } => {
-                    format!(" {major:02x}:{minor:02x} {inode} {generation}")
-                }
-            };
-            (identity, String::from_iter(access))
-        }
+    let (identity, access) = if kind == Kind::MMAP {
+        (String::new(), if map.is_executable() { "x" } else { "r" }.into())
+    } else {
+        let sharing = if map.flags & map_bits::SHARED != 0 { 's' } else { 'p' };
+        let access = [
+            letter(map_bits::READ, 'r'),
+            letter(map_bits::WRITE, 'w'),
+            letter(map_bits::EXECUTE, 'x'),
+            sharing,
+        ];
+        let identity = match map.identity {
+            FileIdentity::Build(id) => format!(" <{id}>"),
+            FileIdentity::Inode { major, minor, inode, generation } => {
+                format!(" {major:02x}:{minor:02x} {inode} {generation}")
+            }
+        };
+        (identity, String::from_iter(access))
     };
     let [start, len, offset] = [map.start, map.len, map.file_offset].map(hex);
     format!(
@@ -110,7 +109,8 @@ fn mapping(map: &Mmap, kind: Kind) -> String {
 fn namespaces(record: Record) -> Option<String> {
     const NAMES: [&str; 7] = ["net", "uts", "ipc", "pid", "user", "mnt", "cgroup"];
     let describe = |index: usize| {
-        let (device, inode) = (record.word(2 + 2 * index)?, hex(record.word(3 + 2 * index)?));
+        let device = record.word(2 + 2 * index)?;
+        let inode = hex(record.word(3 + 2 * index)?);
         let line_break = if index > 0 && index.is_multiple_of(4) { "\n\t\t " } else { "" };
         Some(format!(
             "{line_break}{index}/{}: {device}/{inode}",

@@ -5,71 +5,73 @@ use zerocopy::little_endian::U64;
 use super::fields::Fields;
 use super::frames::Style;
 use super::line::Line;
-use super::{Printer, Shown, memory};
+use super::{PrintableSample, Printer, memory};
 use crate::calendar;
 use crate::format::attr::{SampleType, pmu};
 use crate::format::record::{Mode, Trailer};
 use crate::format::sample::{Details, Registers};
 use crate::text::printable;
 
-/// What a line starts with, for samples and other records alike.
-pub struct Lead<'a> {
+/// The data for the start of a line, which is the same for samples and other records.
+pub struct LinePrefix<'a> {
     pub comm: &'a [u8],
-    pub who: Trailer,
+    pub trailer: Trailer,
     pub mode: Mode,
 }
 
 impl Printer<'_> {
     #[inline]
-    pub(super) fn lead(&mut self, lead: &Lead, fields: Fields, has_stack: bool) {
-        let (line, has, who) = (&mut self.line, |field| fields.contains(field), lead.who);
+    pub(super) fn write_prefix(&mut self, prefix: &LinePrefix, fields: Fields, has_stack: bool) {
+        let line = &mut self.line;
+        let has = |field| fields.contains(field);
+        let trailer = prefix.trailer;
         if has(Fields::COMM) {
-            line.right(if has_stack && has(Fields::IP) { 0 } else { 16 }, &printable(lead.comm))
+            line.right(if has_stack && has(Fields::IP) { 0 } else { 16 }, &printable(prefix.comm))
                 .text(" ");
         }
         match (has(Fields::PID), has(Fields::TID)) {
             (true, true) => line
-                .number(7, who.pid.0)
+                .number(7, trailer.pid.0)
                 .text("/")
-                .left(7, itoa::Buffer::new().format(who.tid.0))
+                .left(7, itoa::Buffer::new().format(trailer.tid.0))
                 .text(" "),
-            (true, false) => line.number(7, who.pid.0).text(" "),
-            (false, true) => line.number(7, who.tid.0).text(" "),
+            (true, false) => line.number(7, trailer.pid.0).text(" "),
+            (false, true) => line.number(7, trailer.tid.0).text(" "),
             (false, false) => line,
         };
         if has(Fields::CPU) {
-            line.text("[").zero_padded(3, who.cpu.into()).text("] ");
+            line.text("[").zero_padded(3, trailer.cpu.into()).text("] ");
         }
         if has(Fields::MISC) {
-            line.left(6, ["", "K", "U", "KUH", "G", "KGg"][lead.mode as usize]);
+            line.left(6, ["", "K", "U", "KUH", "G", "KGg"][prefix.mode as usize]);
         }
         let (digits, unit) = if self.options.nanoseconds { (9, 1) } else { (6, 1000) };
         if has(Fields::TOD) {
-            line.text(&calendar::date_and_time(who.time.wrapping_add(self.wall_shift), digits))
+            line.text(&calendar::date_and_time(trailer.time.wrapping_add(self.wall_shift), digits))
                 .text(" ");
         }
         if has(Fields::TIME) {
-            line.number(5, who.time / 1_000_000_000)
+            line.number(5, trailer.time / 1_000_000_000)
                 .text(".")
-                .zero_padded(digits, who.time % 1_000_000_000 / unit)
+                .zero_padded(digits, trailer.time % 1_000_000_000 / unit)
                 .text(": ");
         }
     }
 
     #[inline]
-    pub(super) fn sample_text(&mut self, shown: &Shown) {
-        let Shown { sample, thread, fields, details, .. } = *shown;
+    pub(super) fn sample_text(&mut self, printed: &PrintableSample) {
+        let PrintableSample { sample, thread, fields, details, .. } = *printed;
         let has = |field| fields.contains(field);
         let has_stack = sample.attr.samples(SampleType::CALLCHAIN) && !self.options.hide_stacks;
-        let who = Trailer {
+        let trailer = Trailer {
             pid: sample.pid,
             tid: sample.tid,
             time: sample.time,
             cpu: sample.cpu.unwrap_or(0),
             id: sample.id,
         };
-        self.lead(
-            &Lead { comm: thread.machine.comm(thread.comm), who, mode: sample.mode() },
+        self.write_prefix(
+            &LinePrefix { comm: thread.machine.comm(thread.comm), trailer, mode: sample.mode() },
             fields,
             has_stack,
         );
@@ -77,16 +79,18 @@ impl Printer<'_> {
             self.line.number(10, sample.period).text(" ");
         }
         if has(Fields::EVENT) {
-            self.line.right(shown.name_width, shown.name).text(": ");
+            self.line.right(printed.name_width, printed.name).text(": ");
         }
-        if let Some(details) = details.filter(|_| has(Fields::TRACE)) {
+        if let Some(details) = details
+            && has(Fields::TRACE)
+        {
             self.traces.write(&mut self.line, sample.attr, details.raw, thread);
         }
         if has(Fields::ADDR) {
-            self.data_address(shown);
+            self.data_address(printed);
         }
         if let Some(details) = details {
-            self.memory_fields(details, shown);
+            self.memory_fields(details, printed);
         }
         if has(Fields::IP) && has_stack {
             self.line.text("\n");
@@ -103,13 +107,14 @@ impl Printer<'_> {
             self.frames.write(self.line.text(" "), thread, sample.mode(), sample.ip, style);
         }
         if let Some(details) = details {
-            self.late_fields(details, fields);
+            self.trailing_fields(details, fields);
         }
         self.line.text("\n");
     }
 
-    /// The address of a page fault is looked up like code; that of other events is only a number.
-    fn data_address(&mut self, &Shown { sample, thread, fields, .. }: &Shown) {
+    /// Prints the data address. For a page fault it is symbolized like a code address. For other
+    /// events it is only a number.
+    fn data_address(&mut self, &PrintableSample { sample, thread, fields, .. }: &PrintableSample) {
         let is_fault = sample.attr.kind == pmu::SOFTWARE && matches!(sample.attr.config, 2 | 5 | 6);
         if !is_fault {
             self.line.hex(16, sample.addr);
@@ -124,8 +129,8 @@ impl Printer<'_> {
         self.frames.write(&mut self.line, thread, mode, sample.addr, style);
     }
 
-    fn memory_fields(&mut self, details: &Details, shown: &Shown) {
-        let fields = shown.fields;
+    fn memory_fields(&mut self, details: &Details, printed: &PrintableSample) {
+        let fields = printed.fields;
         if fields.contains(Fields::DATA_SRC) {
             let text =
                 format!("{:16x} {}", details.data_source, memory::data_source(details.data_source));
@@ -143,11 +148,12 @@ impl Printer<'_> {
             }
         }
         if fields.contains(Fields::CGROUP) {
-            self.line.text(" ").text(shown.cgroup().as_deref().unwrap_or("unknown"));
+            self.line.text(" ").text(printed.cgroup().as_deref().unwrap_or("unknown"));
         }
     }
 
-    fn late_fields(&mut self, details: &Details, fields: Fields) {
+    /// Prints the fields that follow the instruction or the stack.
+    fn trailing_fields(&mut self, details: &Details, fields: Fields) {
         let line = &mut self.line;
         for (field, registers) in
             [(Fields::IREGS, details.intr_regs), (Fields::UREGS, details.user_regs)]
@@ -156,8 +162,10 @@ impl Printer<'_> {
                 write_registers(line, registers, self.register_names);
             }
         }
-        for branch in details.branches.iter().filter(|_| fields.contains(Fields::BRSTACK)) {
-            line.text(&memory::branch(branch.map(U64::get)));
+        if fields.contains(Fields::BRSTACK) {
+            for branch in details.branches {
+                line.text(&memory::branch(branch.map(U64::get)));
+            }
         }
         if fields.contains(Fields::PHYS_ADDR) {
             line.hex(16, details.phys_addr);

@@ -1,4 +1,4 @@
-//! The fields of a tracepoint's sample.
+//! Formats the fields of a tracepoint's sample, as text or as JSON.
 
 use std::borrow::Cow;
 
@@ -16,11 +16,13 @@ use crate::text::printable;
 
 #[derive(Default)]
 pub struct Traces {
-    /// By the id of the tracepoint.
+    /// The printer for each tracepoint id.
     printers: HashMap<u64, TracePrinter>,
+    /// The kernel's constant strings, by address.
     strings: HashMap<u64, Vec<u8>>,
 }
 
+/// Resolves the kernel addresses that a tracepoint's format prints as functions or strings.
 struct Addresses<'a> {
     thread: &'a ThreadView<'a>,
     strings: &'a HashMap<u64, Vec<u8>>,
@@ -50,16 +52,18 @@ impl Traces {
     }
 
     fn printer(&self, event: &Attr) -> Option<&TracePrinter> {
-        self.printers.get(&event.config).filter(|_| event.kind == pmu::TRACEPOINT)
+        if event.kind == pmu::TRACEPOINT { self.printers.get(&event.config) } else { None }
     }
 
     pub fn write(&self, out: &mut Line, event: &Attr, raw: &[u8], thread: &ThreadView) {
-        if let Some(printer) = self.printer(event).filter(|_| !raw.is_empty()) {
+        if let Some(printer) = self.printer(event)
+            && !raw.is_empty()
+        {
             out.text(&printable(&printer.text(raw, &Addresses { thread, strings: &self.strings })));
         }
     }
 
-    /// Pointers are strings, like other addresses.
+    /// The fields as a JSON object. Pointers are written as strings, like other addresses.
     pub fn json(&self, event: &Attr, raw: &[u8]) -> Option<Value> {
         let entries = self.printer(event)?.values(raw).map(|(field, value)| {
             let value = match value {

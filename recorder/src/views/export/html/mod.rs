@@ -1,7 +1,8 @@
-//! One page with a heat map of time above a flame graph, which it draws for any range.
+//! A self-contained HTML page with a heat map of time above a flame graph. The page's script draws
+//! the flame graph for any time range that the user selects.
 //!
-//! The page has the boxes as a tree, and the samples added up by box, thread and cell of the map.
-//! All of that is in Base64, so no text of the recording is ever markup.
+//! The page contains the tree of boxes, and the samples summed by box, thread and heat map cell.
+//! All of this data is in Base64, so no text from the recording can be taken for markup.
 
 use std::io::Write;
 
@@ -11,7 +12,7 @@ use base64::prelude::BASE64_STANDARD;
 use foldhash::HashMap;
 use serde_json::{Value, json};
 
-use super::folded::Lines;
+use super::folded::FoldedLines;
 use super::markers::Loss;
 use super::tree::{Tree, as_waiting, colour, legend, whole_period, without_suffix};
 use super::{Chosen, Picture};
@@ -31,33 +32,36 @@ use crate::views::calls::ending_key;
 const PAGE: &str = include_str!("page.html");
 const SCRIPT: &str = include_str!("page.js");
 
-/// Of the heat map, whose time runs down each column.
+/// The size of the heat map. Time runs down each column.
 const ROWS: u64 = 50;
 const MAX_COLUMNS: u64 = 150;
-/// These bound the page's size and the time that it takes to redraw.
+/// Limits on boxes and slow calls, which bound the page's size and the time to redraw it.
 const MAX_BOXES: usize = 100_000;
 const MAX_CALLS: usize = 1000;
-/// Periods are rounded to this part of their mean, unless they are all multiples of something larger.
+/// Periods are rounded to their mean divided by this, unless they have a larger common divisor.
 const PERIOD_STEPS: u64 = 2000;
 
-struct Moment {
-    /// A wait's end.
+/// A sample's time, weight and bucket.
+struct TimedSample {
+    /// For a wait, this is when it ended.
     time: u64,
     weight: Weight,
     bucket: u32,
-    /// Whether its period is the time before that.
+    /// Whether the sample covers the `weight.period` nanoseconds before `time`, as a wait does.
     is_interval: bool,
 }
 
-/// Every sample is kept in memory, since the size of a cell is known only at the end.
+/// Collects the data for the page. Every sample is kept in memory, since the length of a heat map
+/// cell is known only at the end.
 pub struct Gatherer {
     collector: Collector,
     history: History,
 }
 
+/// The samples and losses with their times, which a [`Profile`] does not keep.
 #[derive(Default)]
 pub struct History {
-    moments: Vec<Moment>,
+    timed_samples: Vec<TimedSample>,
     losses: Vec<(u64, Loss)>,
 }
 
@@ -75,15 +79,12 @@ impl Gatherer {
 
 impl Consumer for Gatherer {
     fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
-        let (time, weight) = (sample.time, Weight::of(sample));
+        let time = sample.time;
+        let weight = Weight::of(sample);
         let is_interval = sample.is_interval();
-        let bucket = self.collector.add_to_bucket(machine, sample);
-        self.history.moments.extend(bucket.map(|bucket| Moment {
-            time,
-            weight,
-            bucket,
-            is_interval,
-        }));
+        if let Some(bucket) = self.collector.add_to_bucket(machine, sample) {
+            self.history.timed_samples.push(TimedSample { time, weight, bucket, is_interval });
+        }
         Ok(())
     }
 
@@ -92,7 +93,7 @@ impl Consumer for Gatherer {
     }
 
     fn record(&mut self, header: &Header, machine: &mut Machine, record: Record) -> Result<()> {
-        self.history.losses.extend(Loss::told_by(header, record));
+        self.history.losses.extend(Loss::from_record(header, record));
         self.collector.record(header, machine, record)
     }
 
@@ -101,6 +102,7 @@ impl Consumer for Gatherer {
     }
 }
 
+/// How time is divided into the cells of the heat map.
 struct Grid {
     start: u64,
     cell_ns: u64,
@@ -108,10 +110,10 @@ struct Grid {
 }
 
 impl Grid {
-    /// A column is a round time.
-    fn over(moments: &[Moment]) -> Self {
-        let start = moments.iter().map(Moment::start).min().unwrap_or(0);
-        let length = moments.iter().map(|moment| moment.time - start).max().unwrap_or(0);
+    /// A grid that covers all the samples, in which each column is a round length of time.
+    fn over(timed_samples: &[TimedSample]) -> Self {
+        let start = timed_samples.iter().map(TimedSample::start).min().unwrap_or(0);
+        let length = timed_samples.iter().map(|sample| sample.time - start).max().unwrap_or(0);
         let mut steps = (6..19).flat_map(|power| [1, 2, 5].map(|digit| digit * 10u64.pow(power)));
         let cell_ns = steps.find(|step| length / step < MAX_COLUMNS).unwrap_or(u64::MAX) / ROWS;
         Self { start, cell_ns, cells: length / cell_ns + 1 }
@@ -126,38 +128,44 @@ impl Grid {
     }
 }
 
-impl Moment {
+impl TimedSample {
     fn start(&self) -> u64 {
         self.time.saturating_sub(if self.is_interval { self.weight.period } else { 0 })
     }
 }
 
-/// In LEB128.
+/// A buffer of LEB128 integers, which `page.js` decodes.
 #[derive(Default)]
-struct Numbers(Vec<u8>);
+struct Varints(Vec<u8>);
 
-impl Numbers {
+impl Varints {
     fn put<const N: usize>(&mut self, numbers: [u64; N]) {
-        numbers.into_iter().for_each(|number| prost::encoding::encode_varint(number, &mut self.0));
-    }
-}
-
-/// The finest that has no more than `MAX_BOXES`. A box stays for its samples or for its period.
-fn tree<'a>(lines: &'a Lines<'a>, mean_period: u64) -> Tree<'a> {
-    let mut least = (lines.profile.buckets().count() / MAX_BOXES).max(1) as u64;
-    loop {
-        let is_wide = |it: Weight| it.samples >= least || it.period / mean_period >= least;
-        match Tree::grow(lines, is_wide, MAX_BOXES) {
-            Some(tree) => return tree,
-            None => least = least.saturating_mul(4),
+        for number in numbers {
+            prost::encoding::encode_varint(number, &mut self.0);
         }
     }
 }
 
-/// Writes each box's parent and name, and returns the names with their colours. The boxes for
-/// stacks that go on unseen are added, and `tree.ends` then leads to them.
-fn put_boxes(tree: &mut Tree, out: &mut Numbers) -> Value {
-    let (mut names, mut rare) = (Interner::default(), HashMap::default());
+/// Builds the tree, raising the threshold for a box until there are at most `MAX_BOXES`. A box can
+/// reach the threshold by its number of samples or by its period.
+fn tree<'a>(lines: &'a FoldedLines<'a>, mean_period: u64) -> Tree<'a> {
+    let mut threshold = (lines.profile.buckets().count() / MAX_BOXES).max(1) as u64;
+    loop {
+        let is_wide = |it: Weight| it.samples >= threshold || it.period / mean_period >= threshold;
+        match Tree::grow(lines, is_wide, MAX_BOXES) {
+            Some(tree) => return tree,
+            None => threshold = threshold.saturating_mul(4),
+        }
+    }
+}
+
+/// Writes each box's parent and name, and returns the names with their colours.
+///
+/// Stacks that continue past their last box get a `[rare stacks]` box, and `tree.ends` is updated
+/// to point to it.
+fn put_boxes(tree: &mut Tree, out: &mut Varints) -> Value {
+    let mut names = Interner::default();
+    let mut rare = HashMap::default();
     let named = tree.nodes[1..]
         .iter()
         .map(|node| (node.parent as u32, tree.lines.names.get(node.name).as_str()));
@@ -169,62 +177,65 @@ fn put_boxes(tree: &mut Tree, out: &mut Numbers) -> Value {
         });
     }
     out.put([boxes.len() as u64]);
-    boxes
-        .into_iter()
-        .for_each(|(parent, name)| out.put([parent, names.intern(name)].map(u64::from)));
+    for (parent, name) in boxes {
+        out.put([parent, names.intern(name)].map(u64::from));
+    }
     let describe =
         |name: &&str| json!([without_suffix(name), colour(name), colour(&as_waiting(name))]);
     names.values().iter().map(describe).collect()
 }
 
-fn greatest_divisor(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { greatest_divisor(b, a % b) }
+fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
 }
 
+/// Sums the samples in each cell of the heat map, and encodes the sums.
 struct Cells<'a> {
     profile: &'a Profile,
     grid: Grid,
     /// See [`Tree::ends`].
     ends: Vec<(u32, bool)>,
     threads: Interner<Tid>,
-    /// The latest of each.
+    /// The latest name of each thread.
     thread_names: HashMap<Tid, &'a [u8]>,
+    /// The periods of the sums are written as multiples of this.
     period_unit: u64,
 }
 
 impl Cells<'_> {
-    /// Its box, and twice its thread's number, plus 1 for a wait.
-    fn place(&mut self, moment: &Moment) -> [u64; 2] {
-        let context = self.profile.bucket(moment.bucket).context;
+    /// The key that a sample is summed under: its box, and `2 * thread index + is_wait`.
+    fn key(&mut self, sample: &TimedSample) -> [u64; 2] {
+        let context = self.profile.bucket(sample.bucket).context;
         self.thread_names.insert(context.tid, self.profile.machine.comm(context.comm));
         let thread = u64::from(self.threads.intern(context.tid));
         [
-            self.ends[moment.bucket as usize].0.into(),
+            self.ends[sample.bucket as usize].0.into(),
             2 * thread + u64::from(context.role == SampleRole::OffCpu),
         ]
     }
 
-    /// Writes the waits that reach over several cells, and then the sums in each cell.
-    fn put(&mut self, mut moments: Vec<Moment>, out: &mut Numbers) {
-        let is_long = |it: &mut Moment| self.grid.cell(it.start()) != self.grid.cell(it.time);
-        let long = Vec::from_iter(moments.extract_if(.., is_long));
+    /// Writes the waits that span several cells, and then the sums for each cell.
+    fn put(&mut self, mut timed_samples: Vec<TimedSample>, out: &mut Varints) {
+        let is_long = |it: &mut TimedSample| self.grid.cell(it.start()) != self.grid.cell(it.time);
+        let long = Vec::from_iter(timed_samples.extract_if(.., is_long));
         out.put([long.len() as u64]);
         for wait in long {
             out.put([wait.start() - self.grid.start, wait.time - wait.start()]);
-            out.put(self.place(&wait));
+            out.put(self.key(&wait));
         }
-        moments.sort_by_key(|moment| moment.time);
-        let mut rest = &moments[..];
+        timed_samples.sort_by_key(|sample| sample.time);
+        let mut rest = &timed_samples[..];
         for cell in 0..self.grid.cells {
-            let within = rest.partition_point(|moment| self.grid.cell(moment.time) == cell);
+            let within = rest.partition_point(|sample| self.grid.cell(sample.time) == cell);
             let mut sums = std::collections::BTreeMap::<_, Weight>::new();
-            for moment in rest.split_off(..within).unwrap_or_default() {
-                *sums.entry(self.place(moment)).or_default() += moment.weight;
+            for sample in rest.split_off(..within).unwrap_or_default() {
+                *sums.entry(self.key(sample)).or_default() += sample.weight;
             }
             out.put([sums.len() as u64]);
             let mut last_node = 0;
             for ([node, thread], Weight { samples, period }) in sums {
-                let step = node - std::mem::replace(&mut last_node, node);
+                let step = node - last_node;
+                last_node = node;
                 out.put([
                     step,
                     thread,
@@ -236,10 +247,10 @@ impl Cells<'_> {
     }
 }
 
-/// Those of each cell, as text.
+/// The losses in each cell, as `[cell, text]` pairs.
 fn losses(losses: &[(u64, Loss)], grid: &Grid) -> Value {
     let mut sums = std::collections::BTreeMap::<_, u64>::new();
-    // A loss is written down a moment after it happens.
+    // A loss is recorded shortly after it happens, so allow for a second past the end of the grid.
     for (time, Loss { what, count }) in losses.iter().filter(|loss| loss.0 >= grid.start) {
         if time.saturating_sub(grid.end()) < 1_000_000_000 {
             let sum = sums.entry((grid.cell(*time), what)).or_default();
@@ -264,34 +275,40 @@ fn slow_calls(chosen: &Chosen, grid: &Grid) -> Value {
 
 pub fn write(
     out: &mut impl Write,
-    (profile, History { moments, losses: lost }): (Profile, History),
+    (profile, History { timed_samples, losses: lost }): (Profile, History),
     header: &Header,
     chosen: &Chosen,
     picture: &Picture,
 ) -> Result<()> {
-    let mean_period = (whole_period(&profile)? / moments.len().max(1) as u64).max(1);
-    let (lines, grid, mut numbers) =
-        (Lines::new(&profile, true), Grid::over(&moments), Numbers::default());
+    let mean_period = (whole_period(&profile)? / timed_samples.len().max(1) as u64).max(1);
+    let lines = FoldedLines::new(&profile, true);
+    let grid = Grid::over(&timed_samples);
+    let mut numbers = Varints::default();
     let mut tree = tree(&lines, mean_period);
     let names = put_boxes(&mut tree, &mut numbers);
-    // Waits differ too much in length to be rounded alike.
-    let instants = || moments.iter().filter(|it| !it.is_interval).map(|it| it.weight.period);
+    // Waits vary too much in length to be rounded to a common unit, so the mean leaves them out.
+    let instants = || timed_samples.iter().filter(|it| !it.is_interval).map(|it| it.weight.period);
     let mean = instants().sum::<u64>() / instants().count().max(1) as u64;
-    let common = moments.iter().map(|it| it.weight.period).fold(0, greatest_divisor);
+    let common = timed_samples.iter().map(|it| it.weight.period).fold(0, gcd);
     let period_unit = common.max(mean / PERIOD_STEPS);
-    let (threads, thread_names) = (Interner::default(), HashMap::default());
-    let mut cells =
-        Cells { profile: &profile, grid, ends: tree.ends, threads, thread_names, period_unit };
-    cells.put(moments, &mut numbers);
-    let (grid, thread) =
-        (&cells.grid, |tid: &Tid| json!([tid.0, printable(cells.thread_names[tid])]));
+    let mut cells = Cells {
+        profile: &profile,
+        grid,
+        ends: tree.ends,
+        threads: Interner::default(),
+        thread_names: HashMap::default(),
+        period_unit,
+    };
+    cells.put(timed_samples, &mut numbers);
+    let grid = &cells.grid;
+    let thread = |tid: &Tid| json!([tid.0, printable(cells.thread_names[tid])]);
     let facts = json!({
         "title": picture.title,
         "caption": chosen.caption(),
         "isInverted": picture.is_reversed,
         "isTime": chosen.event.attr.unit() == Unit::Nanoseconds,
         "isWall": chosen.is_wall(),
-        "isOfCalls": chosen.confinement.is_some(),
+        "isOfCalls": chosen.call_restriction.is_some(),
         "legend": legend(&profile, chosen),
         "names": names,
         "threads": cells.threads.values().iter().map(thread).collect::<Value>(),

@@ -1,5 +1,6 @@
 "use strict";
-// Text of the recording reaches the page only through textContent and the canvas.
+// Draws the heat map and the flame graph from the data that mod.rs embeds in the page. Text from
+// the recording is shown only through textContent and the canvas, never as markup.
 const byId = id => document.getElementById(id);
 
 function bytesOf(id) {
@@ -11,7 +12,7 @@ function bytesOf(id) {
 const facts = JSON.parse(new TextDecoder().decode(bytesOf("facts")));
 const { cellNs, rows, names } = facts;
 
-// A `who` is twice a thread's number, plus 1 for a wait.
+// Decodes the LEB128 data. A `who` is twice a thread's index, plus 1 for a wait.
 const { parents, nameOf, longWaits, sums } = (() => {
   const bytes = bytesOf("numbers");
   let at = 0;
@@ -50,14 +51,15 @@ const nameRank = new Int32Array(names.length);
 [...names.keys()].sort((a, b) => (names[a][0] < names[b][0] ? -1 : 1)).forEach((name, rank) => (nameRank[name] = rank));
 
 const view = {
-  // The first and the last cell, or null for all.
+  // The first and the last selected cell, or null for the whole recording.
   range: null,
   thread: -1,
   // The names of the boxes from the root to the one that fills the width.
   zoom: [],
-  // Whether each name matches the search, and whether each node's stack does. Null without one.
+  // Whether each name matches the search, and whether each node's stack does. Null if there is no
+  // search.
   matches: null,
-  // The boxes that are drawn, and for how long the latest redrawing took.
+  // The boxes that are drawn, and how long the last redraw took.
   boxes: [],
   redrawMs: 0,
 };
@@ -91,7 +93,7 @@ function showTip(event, lines) {
   tip.style.top = Math.min(event.clientY + 16, innerHeight - tip.offsetHeight - 4) + "px";
 }
 
-// Returns its pen, in pixels of the page.
+// Resizes and clears a canvas. Returns its 2D context, scaled to CSS pixels.
 function clear(canvas, height) {
   const scale = Math.min(devicePixelRatio, 16000 / height);
   canvas.style.height = height + "px";
@@ -106,7 +108,7 @@ function clear(canvas, height) {
 // The heat map
 
 const HEAT = { left: 56, top: 12, cellHeight: 4, bottom: 20 };
-// Few enough for the canvas to remember.
+// There are few shades, so that the canvas can cache the parsed colours.
 const SHADES = Array.from({ length: 49 }, (_, step) => `hsl(${48 - step} 90% ${90 - (52 * step) / 48}%)`);
 const columns = Math.ceil(facts.cells / rows);
 const cellWidth = () => (byId("heat").clientWidth - HEAT.left) / columns;
@@ -124,7 +126,8 @@ function sumHeat() {
       if (isShown(sums.node[index], sums.who[index])) heat[cell] += sums.period[index];
     }
   }
-  // The cells that a wait covers whole are noted as a rise and a fall.
+  // The cells that a wait covers fully are stored as +1 at the first and -1 after the last. A
+  // running sum then gives the number of such waits in each cell.
   const changes = new Int32Array(facts.cells + 1);
   for (const { start, length, node, who } of longWaits) {
     if (!isShown(node, who)) continue;
@@ -137,7 +140,7 @@ function sumHeat() {
   for (let cell = 0, waiting = 0; cell < facts.cells; cell++) heat[cell] += (waiting += changes[cell]) * cellNs;
 }
 
-// Calls back with a rectangle for each column that some cells lie in.
+// Calls `draw` with one rectangle for each column that the range of cells touches.
 function forEachRun([first, last], draw) {
   for (let cell = first, width = cellWidth(); cell <= last; cell += rows - (cell % rows)) {
     const length = Math.min(last + 1 - cell, rows - (cell % rows));
@@ -205,7 +208,7 @@ function describeCell(cell) {
 const BOX_HEIGHT = 17;
 const MAX_DEPTH = 900;
 const newFigures = () => ({ period: new Float64Array(parents.length), waiting: new Float64Array(parents.length), samples: new Float64Array(parents.length) });
-// For each node, of the stacks in the selection that end in it.
+// For each node, the figures of the selected stacks that end in it.
 let own;
 
 function addOwn(node, who, samples, period) {
@@ -243,7 +246,8 @@ function callersFirst() {
   return box(0);
 }
 
-// A box has the stacks that end in `leaves`, each of which goes on with the node in `callers`.
+// Builds the inverted graph. For each stack in a box, `leaves` has the node that it ends in, and
+// `callers` has the next node towards the root.
 function calleesFirst() {
   const newBox = name => ({ name, period: 0, waiting: 0, samples: 0, leaves: [], callers: [], children });
   const add = (box, leaf, caller) => {
@@ -350,7 +354,7 @@ function search(text) {
   try {
     pattern = new RegExp(text, "i");
   } catch {
-    // It is plain text, then.
+    // Not a valid regular expression, so it is matched only as plain text.
   }
   const found = names.map(([name]) => name.includes(text) || !!pattern?.test(name)), nodes = new Uint8Array(parents.length);
   for (let node = 1; node < parents.length; node++) nodes[node] = nodes[parents[node]] || found[nameOf[node]];

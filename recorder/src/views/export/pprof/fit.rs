@@ -1,8 +1,8 @@
-//! Makes a profile fit a collector's limits by merging its rarest stacks. Its total stays the same.
+//! Makes a profile fit a collector's limits by merging its rarest stacks. The total stays the same.
 //!
-//! The most frequent stacks stay whole. The others keep only their leaf and their labels, so the
-//! time of each function itself is still right. If those are too many as well, the rarest keep only
-//! their labels, and in the end nothing.
+//! The heaviest stacks stay whole. The others keep only their leaf and their labels, so each
+//! function's self time is still right. If that is still too many, the rarest keep only their
+//! labels, and as a last resort they are merged into one sample without labels.
 
 use std::cmp::Reverse;
 
@@ -13,8 +13,8 @@ use crate::profile::histogram::{Histogram, Weight};
 /// The root of every merged stack.
 pub const MERGED_ROOT: &str = "[rare stacks]";
 
-/// How full the profile may be, in percent, after each of the three steps. What is left over is
-/// room for the frame that passes a limit, and for the last sample.
+/// The percentage of the limits that may be used after each of the three steps. The rest is room
+/// for the frame that exceeds a limit, and for the last sample.
 const FULL_AFTER_WHOLE: usize = 80;
 const FULL_AFTER_LEAVES: usize = 90;
 const FULL_AFTER_LABELS: usize = 94;
@@ -37,9 +37,11 @@ impl Builder<'_> {
         let profile = self.profile;
         let root = self.location_named(MERGED_ROOT);
         let mut by_leaf = Histogram::<(LabelsId, FrameId)>::default();
-        let (mut stacks, mut samples) = (0, 0);
+        let mut stacks = 0;
+        let mut samples = 0;
         for (bucket, weight) in heaviest_first(profile.buckets().map(|it| (it, it.weight))) {
-            let (labels, frames) = (self.labels_id(bucket.context), profile.frames_of(&bucket));
+            let labels = self.labels_id(bucket.context);
+            let frames = profile.frames_of(&bucket);
             if !self.try_add(frames, None, Some(labels), weight, limits.percent(FULL_AFTER_WHOLE)) {
                 let leaf = profile.frames_of(&bucket).next().unwrap_or(bucket.leaf);
                 by_leaf.add((labels, leaf), weight);

@@ -23,20 +23,21 @@ use crate::profile::intern::{Interner, SliceInterner};
 use crate::symbols::{DsoId, Place, Scope};
 use crate::text::{printable, shortened};
 
-/// The most that a field's tag and length add to its contents.
+/// The most bytes that a protobuf field's tag and length add to its contents.
 const FRAMING_BYTES: usize = 4;
-/// An upper bound on a mapping, and on the fields that a profile has only once.
+/// An upper bound on the encoded size of a mapping.
 const MAPPING_BYTES: usize = 48;
+/// An upper bound on the encoded size of the fields that occur once in a profile.
 const FIXED_BYTES: usize = 256;
-/// In a profile with limits, so that no one frame can take much of its room.
-const MAX_TEXT_LETTERS: usize = 4096;
+/// In a profile with limits, longer strings are shortened so that no single frame fills it.
+const MAX_TEXT_CHARS: usize = 4096;
 
 /// The most that a profile may hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// In pprof's sense: stacks, each with its labels.
+    /// The number of pprof samples, each of which is a stack with its labels.
     pub samples: usize,
-    /// Before compression.
+    /// The encoded size before compression.
     pub bytes: usize,
 }
 
@@ -44,32 +45,33 @@ impl Limits {
     pub const NONE: Self = Self { samples: usize::MAX, bytes: usize::MAX };
 }
 
-/// What goes into a profile besides its samples.
+/// How to write a profile, and the metadata that goes into it.
 pub struct Pprof {
     pub inlines: bool,
-    /// When it was taken, by the wall clock.
+    /// The profile's time range, in nanoseconds of wall-clock time.
     pub span: Range<u64>,
-    /// They follow the caption.
+    /// Comments to add after the caption.
     pub comments: Vec<String>,
-    /// Whether it is to be merged with those of other hosts. It then has no addresses, and its
-    /// samples are labelled with their owners, not their threads.
+    /// Whether the profile will be merged with profiles of other hosts. It then has no addresses,
+    /// and its samples are labelled by process name and cgroup instead of by thread.
     pub is_for_fleet: bool,
     pub limits: Limits,
 }
 
-/// Stands for a list of labels.
+/// The index of a list of labels in [`Builder::labels`].
 type LabelsId = u32;
 
 struct Builder<'a> {
     profile: &'a Profile,
-    form: &'a Pprof,
+    options: &'a Pprof,
     out: proto::Profile,
     strings: SliceInterner<u8>,
     locations: HashMap<FrameId, u64>,
     mappings: Interner<DsoId>,
-    /// By name and file.
+    /// The functions, as the string indexes of their name and file.
     functions: Interner<(u64, u64)>,
-    /// Each is a list of keys and values. They enter `strings` only with a sample.
+    /// Lists of label keys and values. Their texts are added to `strings` only when a sample uses
+    /// them.
     labels: Interner<Vec<(&'static str, String)>>,
     labels_by_context: HashMap<Context, LabelsId>,
     /// An upper bound on the size of `out`.
@@ -77,11 +79,11 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    /// Starts with all but the samples.
-    fn new(profile: &'a Profile, chosen: &Chosen, form: &'a Pprof) -> Self {
+    /// Starts a profile that has everything except the samples.
+    fn new(profile: &'a Profile, chosen: &Chosen, options: &'a Pprof) -> Self {
         let mut builder = Self {
             profile,
-            form,
+            options,
             out: proto::Profile::default(),
             strings: SliceInterner::default(),
             locations: HashMap::default(),
@@ -93,32 +95,40 @@ impl<'a> Builder<'a> {
         };
         builder.text(b"");
         let attr = &chosen.event.attr;
-        let (kind, unit) = match attr.unit() == Unit::Nanoseconds {
-            true if chosen.is_wall() => ("wall".into(), "nanoseconds"),
-            true => (if attr.is_clock() { "cpu" } else { "off_cpu" }.into(), "nanoseconds"),
-            false => (sample_type(&chosen.event.name), "count"),
+        let (kind, unit) = if attr.unit() != Unit::Nanoseconds {
+            (sample_type(&chosen.event.name), "count")
+        } else if chosen.is_wall() {
+            ("wall".into(), "nanoseconds")
+        } else if attr.is_clock() {
+            ("cpu".into(), "nanoseconds")
+        } else {
+            ("off_cpu".into(), "nanoseconds")
         };
         builder.out.sample_types =
             vec![builder.value_type("samples", "count"), builder.value_type(&kind, unit)];
         builder.out.period_type = Some(builder.value_type(&kind, unit));
-        builder.out.period = match attr.has(Flags::FREQ) {
-            true if attr.is_clock() && !chosen.has_waits => {
-                1_000_000_000 / attr.period_or_freq.max(1)
-            }
-            true => chosen.tally.kept_period / chosen.tally.kept.max(1),
-            false => attr.period_or_freq,
+        builder.out.period = if !attr.has(Flags::FREQ) {
+            attr.period_or_freq
+        } else if attr.is_clock() && !chosen.has_waits {
+            1_000_000_000 / attr.period_or_freq.max(1)
+        } else {
+            chosen.tally.kept_period / chosen.tally.kept.max(1)
         };
         builder.add_comment(&chosen.caption());
-        form.comments.iter().for_each(|comment| builder.add_comment(comment));
-        builder.out.start_ns = form.span.start;
-        builder.out.duration_ns = form.span.end.saturating_sub(form.span.start);
+        for comment in &options.comments {
+            builder.add_comment(comment);
+        }
+        builder.out.start_ns = options.span.start;
+        builder.out.duration_ns = options.span.end.saturating_sub(options.span.start);
         builder
     }
 
+    /// Interns a string, and returns its index in the string table.
     fn text(&mut self, text: &[u8]) -> u64 {
         let index = self.strings.intern(text);
         if index as usize == self.out.strings.len() {
-            let most = if self.form.limits == Limits::NONE { usize::MAX } else { MAX_TEXT_LETTERS };
+            let most =
+                if self.options.limits == Limits::NONE { usize::MAX } else { MAX_TEXT_CHARS };
             let text = shortened(&printable(text), most).into_owned();
             self.bytes += FRAMING_BYTES + text.len();
             self.out.strings.push(text);
@@ -136,13 +146,14 @@ impl<'a> Builder<'a> {
         proto::ValueType { kind: self.text(kind.as_bytes()), unit: self.text(unit.as_bytes()) }
     }
 
-    /// Each binary is mapped once, at zero, so that addresses are offsets into it.
+    /// Returns the id of the DSO's mapping. Each binary is mapped once, at address zero, so that
+    /// addresses are offsets into it.
     fn mapping(&mut self, place: Place, has_line: bool) -> u64 {
         let index = self.mappings.intern(place.dso) as usize;
         if index == self.out.mappings.len() {
             let description = &self.profile.machine.symbols.dso(place.dso).description;
-            let (path, build_id) =
-                (self.text(&description.path), description.build_id.map(|id| id.to_string()));
+            let path = self.text(&description.path);
+            let build_id = description.build_id.map(|id| id.to_string());
             let build_id = self.text(build_id.unwrap_or_default().as_bytes());
             self.bytes += MAPPING_BYTES;
             self.out.mappings.push(proto::Mapping {
@@ -181,7 +192,7 @@ impl<'a> Builder<'a> {
         id
     }
 
-    /// One that is in no binary.
+    /// Adds a synthetic location, which is in no binary.
     fn location_named(&mut self, name: &str) -> u64 {
         self.add_location(0, 0, &[Scope { function: Some(name.into()), line: None }])
     }
@@ -190,14 +201,17 @@ impl<'a> Builder<'a> {
         if let Some(&known) = self.locations.get(&id) {
             return known;
         }
-        let (symbols, frame) = (&self.profile.machine.symbols, self.profile.frames.get(id));
+        let symbols = &self.profile.machine.symbols;
+        let frame = self.profile.frames.get(id);
         let place = Place { dso: frame.dso, offset: frame.offset.unwrap_or(0) };
         let mut scopes = symbols.scopes_at(place);
         let line = scopes.pop().map_or_else(|| symbols.line_at(place), |outermost| outermost.line);
-        scopes.retain(|_| self.form.inlines);
+        if !self.options.inlines {
+            scopes.clear();
+        }
         let function = Some(self.profile.frames.label(symbols, frame).into());
         scopes.push(Scope { function, line });
-        let place = if self.form.is_for_fleet { Place { offset: 0, ..place } } else { place };
+        let place = if self.options.is_for_fleet { Place { offset: 0, ..place } } else { place };
         let mapping = self.mapping(place, scopes[0].line.is_some());
         let location = self.add_location(mapping, place.offset, &scopes);
         self.locations.insert(id, location);
@@ -210,7 +224,7 @@ impl<'a> Builder<'a> {
         }
         let machine = &self.profile.machine;
         let name = |comm| printable(machine.comm(comm)).into_owned();
-        let pairs = if self.form.is_for_fleet {
+        let pairs = if self.options.is_for_fleet {
             let process = context.process_name.map(|comm| ("process_name", name(comm)));
             let path = printable(machine.cgroups.path(context.cgroup).unwrap_or_default());
             Vec::from_iter(process.into_iter().chain(owner::labels(&path)))
@@ -223,8 +237,8 @@ impl<'a> Builder<'a> {
         id
     }
 
-    /// Adds a sample, leaf first, unless the profile would then be past the limits. A sample that
-    /// is refused can leave it past them by one frame, or by its labels.
+    /// Adds a sample whose `frames` run leaf first, unless that would exceed the limits. A rejected
+    /// sample can still leave the profile over the limits by one frame, or by its labels.
     fn try_add(
         &mut self,
         frames: impl IntoIterator<Item = FrameId>,
@@ -258,7 +272,7 @@ impl<'a> Builder<'a> {
         true
     }
 
-    /// Returns whether they all fit.
+    /// Adds the samples until one does not fit. Returns whether they all fit.
     fn try_add_all(&mut self, limits: Limits) -> bool {
         let profile = self.profile;
         profile.buckets().all(|bucket| {
@@ -268,7 +282,8 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// An event's name as Pyroscope and Parca take it: letters, digits and `_`, and no digit first.
+/// Converts an event's name to one that Pyroscope and Parca accept: letters, digits and `_`,
+/// starting with a letter.
 fn sample_type(event: &str) -> String {
     let words = event.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     let name = Vec::from_iter(words).join("_");
@@ -280,17 +295,17 @@ fn sample_type(event: &str) -> String {
     }
 }
 
-/// `profile` must tell apart what the form has labels and addresses for.
+/// `profile` must have been collected with the labels and addresses that `options` asks for.
 pub fn write_pprof(
     out: &mut impl Write,
     profile: &Profile,
     chosen: &Chosen,
-    form: &Pprof,
+    options: &Pprof,
 ) -> Result<()> {
-    let mut builder = Builder::new(profile, chosen, form);
-    if !builder.try_add_all(form.limits) {
-        builder = Builder::new(profile, chosen, form);
-        builder.add_merging_rare_stacks(form.limits);
+    let mut builder = Builder::new(profile, chosen, options);
+    if !builder.try_add_all(options.limits) {
+        builder = Builder::new(profile, chosen, options);
+        builder.add_merging_rare_stacks(options.limits);
     }
     Ok(out.write_all(&builder.out.encode_to_vec())?)
 }

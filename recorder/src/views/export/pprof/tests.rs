@@ -1,10 +1,12 @@
+//! Tests of the pprof writer, mainly of how it fits a profile to its limits.
+
 use std::collections::BTreeMap;
 
 use super::fit::MERGED_ROOT;
 use super::*;
 use crate::synthetic::{Script, profile_of};
 
-/// Each stack from its root on, with its samples.
+/// Decodes a profile into its stacks, root first, each with its number of samples.
 fn stacks_of(bytes: &[u8]) -> BTreeMap<Vec<String>, u64> {
     let profile = proto::Profile::decode(bytes).unwrap();
     let name = |&location: &u64| {
@@ -22,13 +24,13 @@ fn written(profile: &Profile, limits: Limits) -> Vec<u8> {
         event: Script::default().header.events[0].clone(),
         tally: Default::default(),
         has_waits: false,
-        confinement: None,
+        call_restriction: None,
         slow_calls: Vec::new(),
     };
-    let form =
+    let options =
         Pprof { inlines: false, span: 0..1, comments: Vec::new(), is_for_fleet: true, limits };
     let mut bytes = Vec::new();
-    write_pprof(&mut bytes, profile, &chosen, &form).unwrap();
+    write_pprof(&mut bytes, profile, &chosen, &options).unwrap();
     bytes
 }
 
@@ -40,7 +42,7 @@ fn by_leaf(stacks: &BTreeMap<Vec<String>, u64>) -> BTreeMap<&str, u64> {
     totals
 }
 
-/// 3,000 stacks that come once, and then one that comes 50 times.
+/// A profile with 3,000 random stacks of one sample each, and one stack of 50 samples.
 fn varied_profile(functions: usize) -> Profile {
     let names = Vec::from_iter((0..functions).map(|number| format!("function_{number}")));
     let mut random = fastrand::Rng::with_seed(7);
@@ -79,7 +81,7 @@ fn the_total_is_kept_when_even_the_leaves_are_too_many() {
 }
 
 #[test]
-fn sample_types_are_names_that_collectors_take() {
+fn sample_types_are_names_that_collectors_accept() {
     let events = ["page-faults:u", "sched:sched_switch", "cpu/event=0x3c/", "9p:read", "samples"];
     assert_eq!(
         events.map(sample_type),
