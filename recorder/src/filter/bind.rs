@@ -1,4 +1,4 @@
-//! Gives a comparison its meaning: finds its term, and checks the operator and the value.
+//! Binds a comparison: looks up its term, and checks the operator and the value.
 
 use recorder_common::field::Field;
 use recorder_common::program::Test;
@@ -10,21 +10,22 @@ use super::terms::{TERMS, Term};
 use super::{Scope, numeric};
 use crate::near_misses::nearest;
 
-/// The kernel keeps this much of a thread's name.
+/// The kernel truncates a thread's name to this many bytes.
 const COMM_BYTES: usize = 15;
 
-const NAMELESS_CGROUPS: &str = "samples name no cgroup until some controller is enabled; write \
+const NO_CGROUP_IDS_ADVICE: &str = "samples name no cgroup until some controller is enabled; write \
     +pids to cgroup.subtree_control at the root of the hierarchy";
 
+/// A bound comparison: a numeric test, or a predicate whose result becomes a fact.
 pub enum Bound {
     Number(&'static Term, Test),
     Fact { predicate: Predicate, negated: bool },
 }
 
-pub fn bind(comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> {
+pub fn bind(comparison: &Comparison, context: &dyn Scope) -> Result<Bound, Fault> {
     let Comparison { term: typed, value, .. } = comparison;
     let fact = |predicate, negated| Ok(Bound::Fact { predicate, negated });
-    if let Some(field) = scope.tracepoint().and_then(|tracepoint| tracepoint.field(&typed.text)) {
+    if let Some(field) = context.tracepoint().and_then(|tracepoint| tracepoint.field(&typed.text)) {
         let (test, negated) = FieldTest::new(field, comparison)?;
         return fact(Predicate::Field(field.clone(), test), negated);
     }
@@ -41,36 +42,41 @@ pub fn bind(comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> 
         }
         return fact(Predicate::Name(subject, pattern), negated);
     }
-    let term =
-        Term::named(name).ok_or_else(|| Fault::new(&typed.span, unknown(&typed.text, scope)))?;
+    let term = Term::named(name)
+        .ok_or_else(|| Fault::new(&typed.span, unknown_term_message(&typed.text, context)))?;
     let is_id = !value.quoted
         && crate::quantity::integer(&value.text).is_some()
         && comparison.operator != Operator::Under;
     if term.field == Field::Cgroup && !is_id {
-        cgroup(term, comparison, scope)
+        cgroup(term, comparison, context)
     } else {
         Ok(Bound::Number(term, numeric::test(term, comparison)?))
     }
 }
 
-fn cgroup(term: &'static Term, comparison: &Comparison, scope: &dyn Scope) -> Result<Bound, Fault> {
+fn cgroup(
+    term: &'static Term,
+    comparison: &Comparison,
+    context: &dyn Scope,
+) -> Result<Bound, Fault> {
     let Comparison { term: typed, operator, value } = comparison;
     if !matches!(operator, Operator::Equal | Operator::NotEqual | Operator::Under) {
         return Err(Fault::new(&typed.span, "compare a cgroup's path with `==`, `!=` or `under`"));
     }
-    let path = scope.cgroup(&value.text).map_err(|why| Fault::new(&value.span, why))?;
-    let (subtree, negated) = (*operator == Operator::Under, *operator == Operator::NotEqual);
-    match scope.cgroup_id(&path) {
+    let path = context.cgroup(&value.text).map_err(|why| Fault::new(&value.span, why))?;
+    let subtree = *operator == Operator::Under;
+    let negated = *operator == Operator::NotEqual;
+    match context.cgroup_id(&path) {
         None => Ok(Bound::Fact { predicate: Predicate::Cgroup { path, subtree }, negated }),
-        Some(_) if subtree => Err(Fault::new(&value.span, NAMELESS_CGROUPS)),
+        Some(_) if subtree => Err(Fault::new(&value.span, NO_CGROUP_IDS_ADVICE)),
         Some(id) => {
-            log::warn!("`{path}` is not followed if it is made again: {NAMELESS_CGROUPS}");
+            log::warn!("`{path}` is not followed if it is made again: {NO_CGROUP_IDS_ADVICE}");
             Ok(Bound::Number(term, Test { negated, ..numeric::between(term, id, id) }))
         }
     }
 }
 
-/// The name of every term that any event has.
+/// The names of the terms that all events have, so without tracepoint fields.
 pub fn term_names() -> impl Iterator<Item = &'static str> + Clone {
     SUBJECTS
         .iter()
@@ -78,14 +84,15 @@ pub fn term_names() -> impl Iterator<Item = &'static str> + Clone {
         .chain(TERMS.iter().flat_map(|term| term.names.iter().copied()))
 }
 
-fn unknown(typed: &str, scope: &dyn Scope) -> String {
-    let fields = scope
+/// The message for an unknown term.
+fn unknown_term_message(typed: &str, context: &dyn Scope) -> String {
+    let fields = context
         .tracepoint()
         .into_iter()
         .flat_map(|tracepoint| &tracepoint.fields)
         .map(|field| field.name.as_str());
     let names: Vec<&str> = fields.chain(term_names().map(|name| -> &str { name })).collect();
-    let event = scope
+    let event = context
         .tracepoint()
         .map(|found| format!(" for {}:{}", found.system, found.name))
         .unwrap_or_default();

@@ -1,4 +1,5 @@
-//! An expression whose tests have their meanings, with negation pushed down into them.
+//! A condition: an expression whose comparisons are bound to terms, and whose negations are pushed
+//! down to the leaves.
 
 use recorder_common::field::Field;
 use recorder_common::program::{Step, Test};
@@ -10,10 +11,11 @@ use super::predicate::Predicate;
 use super::syntax::{Expression, Shape};
 use super::terms::Term;
 
+/// Where the value that a leaf tests comes from.
 #[derive(Clone, Debug)]
 pub enum Source {
     Term(&'static Term),
-    /// The predicate's truth is the sample's fact of that number.
+    /// A predicate, whose result is the sample's fact with this number.
     Fact(u8, Box<Predicate>),
 }
 
@@ -32,17 +34,17 @@ pub enum Condition {
 }
 
 impl Condition {
-    /// `facts` counts the facts that are numbered so far.
+    /// `facts` is the next free fact number.
     pub fn new(
         node: &Expression,
         negated: bool,
-        scope: &dyn Scope,
+        context: &dyn Scope,
         facts: &mut usize,
     ) -> Result<Self, Fault> {
         let mut each = |parts: &[Expression]| {
             parts
                 .iter()
-                .map(|part| Self::new(part, negated, scope, facts))
+                .map(|part| Self::new(part, negated, context, facts))
                 .collect::<Result<_, _>>()
         };
         let comparison = match (&node.shape, negated) {
@@ -52,14 +54,16 @@ impl Condition {
             (Shape::Any(parts), false) | (Shape::All(parts), true) => {
                 return each(parts).map(Self::Any);
             }
-            (Shape::Not(inner), _) => return Self::new(inner, !negated, scope, facts),
+            (Shape::Not(inner), _) => return Self::new(inner, !negated, context, facts),
             (Shape::Test(comparison), _) => comparison,
         };
-        let (source, test) = match bind(comparison, scope)? {
+        let (source, test) = match bind(comparison, context)? {
             Bound::Number(term, test) => (Source::Term(term), test),
             Bound::Fact { predicate, negated } => {
-                let number = std::mem::replace(facts, *facts + 1);
-                let (field, mask) = (Field::FACTS[number / 64], 1 << (number % 64));
+                let number = *facts;
+                *facts += 1;
+                let field = Field::FACTS[number / 64];
+                let mask = 1 << (number % 64);
                 (
                     Source::Fact(number as u8, predicate.into()),
                     Test { field, mask, low: mask, span: 0, negated },
@@ -81,7 +85,7 @@ impl Condition {
         }
     }
 
-    /// The condition in C's syntax. `None` if a leaf has no text.
+    /// The condition in C's syntax. `None` if `text_of` returns `None` for any leaf.
     pub fn render(&self, text_of: &dyn Fn(&Leaf) -> Option<String>) -> Option<String> {
         let (parts, join) = match self {
             Self::Leaf(leaf) => return text_of(leaf),
@@ -94,8 +98,9 @@ impl Condition {
         ))
     }
 
-    /// The longest operand goes first. Every later one is then at most half of the whole, so the
-    /// evaluator's stack grows with the logarithm of the number of tests, however deep they nest.
+    /// Compiles the condition to postfix steps. The longest operand goes first. Every later operand
+    /// is then at most half of the whole, so the evaluator's stack grows with the logarithm of the
+    /// number of tests, however deeply they nest.
     pub fn steps(&self) -> Vec<Step> {
         let (parts, join) = match self {
             Self::Leaf(leaf) => return vec![Step::test(leaf.test)],
@@ -104,7 +109,9 @@ impl Condition {
         };
         let mut operands: Vec<_> = parts.iter().map(Self::steps).collect();
         operands.sort_by_key(|steps| std::cmp::Reverse(steps.len()));
-        operands.iter_mut().skip(1).for_each(|steps| steps.push(join));
+        for steps in operands.iter_mut().skip(1) {
+            steps.push(join);
+        }
         operands.concat()
     }
 }

@@ -1,4 +1,4 @@
-//! A fault in a filter, shown under the text with a caret.
+//! Errors in a filter, which are shown with carets under the offending text.
 
 use std::fmt;
 use std::ops::Range;
@@ -6,9 +6,10 @@ use std::ops::Range;
 /// A range of bytes in a filter's text.
 pub type Span = Range<usize>;
 
-/// How much of a long filter is shown on each side of the fault, in characters.
+/// How much of a long filter is shown on each side of the error, in characters.
 const CONTEXT: usize = 50;
 
+/// A message about a span of a filter's text. [`Error`] adds the text itself.
 #[derive(Debug)]
 pub struct Fault {
     pub span: Span,

@@ -1,4 +1,4 @@
-//! `--filter-file`: a filter on each line, all of which must hold.
+//! Reads a `--filter-file`. It has one filter per line, and a sample must satisfy them all.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use crate::format::note::MAX_TEXT_BYTES;
 use crate::text_file;
 
-/// All that Unicode counts as the end of a line. If one were missed, a comment would take in the
-/// filters after it.
+/// Every character that Unicode counts as a line break. If one were missing here, a comment that
+/// ends with it would swallow the filters after it.
 const LINE_ENDS: [char; 7] = ['\n', '\r', '\x0b', '\x0c', '\u{85}', '\u{2028}', '\u{2029}'];
 
 pub fn read_file(path: &Path) -> Result<Vec<String>> {
@@ -20,7 +20,7 @@ pub fn read_file(path: &Path) -> Result<Vec<String>> {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    // A FIFO must not hold up the recording that reads it.
+    // Opening a FIFO must not block the recording.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     ensure!(file.metadata()?.is_file(), "it is no regular file; write the filter to one");
     text_file::read(file, MAX_TEXT_BYTES)
@@ -36,7 +36,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn comments_and_blank_lines_are_no_filters_however_lines_end() {
+    fn comments_and_blank_lines_are_skipped_with_any_line_ending() {
         let text = "# servers\n\n  comm == \"#1\" \n\t# uid == 0\ncpu < 4";
         for end in ["\n", "\r\n", "\r", "\u{85}", "\u{2028}"] {
             assert_eq!(filters_in(&text.replace('\n', end)), ["comm == \"#1\"", "cpu < 4"]);

@@ -1,4 +1,11 @@
-//! The filter language: text to a typed condition to the program that `recorder-common` evaluates.
+//! The filter language. A filter's text is parsed (`syntax`), its comparisons are bound to terms
+//! (`bind`), and the resulting `condition` is compiled to a [`Program`] for `recorder-common`'s
+//! evaluator, which runs both in eBPF and in userspace.
+//!
+//! A program is a list of clauses, each a postfix expression over a stack of bits. Every comparison
+//! compiles to `low <= value & mask <= high`, or its negation. A test on a name, a cgroup's path or
+//! a tracepoint's field is a [`Predicate`]. It is evaluated outside the program, which tests only
+//! the resulting bit: a fact of the sample.
 
 mod bind;
 mod condition;
@@ -28,21 +35,24 @@ use terms::Term;
 use crate::format::note::MAX_TEXT_BYTES;
 use crate::format::tracing::Tracepoint;
 
-/// What a filter's words refer to.
+/// Resolves the cgroups and tracepoint fields that a filter mentions.
 pub trait Scope {
-    /// The path from the root of the cgroup that the user named, or why there is none.
+    /// Turns a cgroup path that the user typed into the path from the hierarchy's root. The error
+    /// is a message for the user.
     fn cgroup(&self, path: &str) -> Result<String, String>;
 
-    /// Where samples do not say which cgroup they are in: the id that the path has at present.
+    /// The id that the cgroup at this path has now, if the kernel's samples do not identify their
+    /// cgroup. The filter then compares ids instead of paths.
     fn cgroup_id(&self, _path: &str) -> Option<u64> {
         None
     }
 
-    /// The event's tracepoint, whose fields come before the terms of the same name.
+    /// The event's tracepoint. Its fields take precedence over terms of the same name.
     fn tracepoint(&self) -> Option<&Tracepoint>;
 }
 
-/// A part of a filter that every kept sample satisfies.
+/// One operand of a filter's top-level `&&` or `,`. A sample is kept only if it satisfies every
+/// clause.
 #[derive(Clone, Debug)]
 pub struct Clause {
     pub text: String,
@@ -50,7 +60,7 @@ pub struct Clause {
 }
 
 impl Clause {
-    /// The numeric term of each test that has one.
+    /// The term of each numeric test.
     pub fn terms(&self) -> impl Iterator<Item = &'static Term> {
         self.condition.leaves().into_iter().filter_map(|leaf| match leaf.source {
             Source::Term(term) => Some(term),
@@ -58,7 +68,7 @@ impl Clause {
         })
     }
 
-    /// The number and the predicate of each other test.
+    /// The fact number and the predicate of each test that is not numeric.
     pub fn facts(&self) -> impl Iterator<Item = (u8, &Predicate)> {
         self.condition.leaves().into_iter().filter_map(|leaf| match &leaf.source {
             Source::Fact(number, predicate) => Some((*number, &**predicate)),
@@ -71,7 +81,8 @@ impl Clause {
         self.condition.render(&|leaf| Some(leaf.text.clone())).unwrap_or_default()
     }
 
-    /// The clause for the kernel's event filter, if it tests only what that can.
+    /// The clause in the syntax of the kernel's tracepoint filter. `None` if that filter cannot
+    /// express it.
     pub fn for_event_filter(&self) -> Option<String> {
         self.condition.render(&|leaf| match &leaf.source {
             Source::Fact(_, predicate) => match &**predicate {
@@ -89,7 +100,7 @@ impl Clause {
 
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
-    /// As the user typed it.
+    /// The filter's texts, as the user typed them.
     pub texts: Vec<String>,
     pub clauses: Vec<Clause>,
 }
@@ -129,12 +140,13 @@ pub fn describe_terms() -> impl Iterator<Item = (String, String)> {
     }))
 }
 
-/// Finds the faults that do not depend on the event.
+/// Finds the errors that do not depend on the event.
 pub fn check_syntax(texts: &[String]) -> Result<(), Error> {
     parse_each(texts, |_, _| Ok(()))
 }
 
-/// Whether a term of that name is among them. It needs no event.
+/// Whether any of the texts tests the term with this name. It only parses them, so it needs no
+/// event.
 pub fn mentions(texts: &[String], term: &str) -> bool {
     let mut is_found = false;
     let look = |_: &str, expression: &Expression| {
@@ -146,10 +158,11 @@ pub fn mentions(texts: &[String], term: &str) -> bool {
 
 impl Filter {
     /// The filter that keeps what all of `texts` keep.
-    pub fn new(texts: &[String], scope: &dyn Scope) -> Result<Self, Error> {
-        let (mut filter, mut facts) = (Self { texts: texts.to_vec(), clauses: Vec::new() }, 0);
+    pub fn new(texts: &[String], context: &dyn Scope) -> Result<Self, Error> {
+        let mut filter = Self { texts: texts.to_vec(), clauses: Vec::new() };
+        let mut facts = 0;
         parse_each(texts, |text, expression| {
-            filter.add_clauses(text, expression, scope, &mut facts)
+            filter.add_clauses(text, expression, context, &mut facts)
         })?;
         Ok(filter)
     }
@@ -158,18 +171,19 @@ impl Filter {
         &mut self,
         text: &str,
         node: &Expression,
-        scope: &dyn Scope,
+        context: &dyn Scope,
         facts: &mut usize,
     ) -> Result<(), Fault> {
         if let Shape::All(parts) = &node.shape {
-            return parts.iter().try_for_each(|part| self.add_clauses(text, part, scope, facts));
+            return parts.iter().try_for_each(|part| self.add_clauses(text, part, context, facts));
         }
-        let condition = Condition::new(node, false, scope, facts)?;
+        let condition = Condition::new(node, false, context, facts)?;
         self.clauses.push(Clause { text: text[node.span.clone()].to_owned(), condition });
         Ok(())
     }
 
-    /// Some of the clauses, or `None` for none. Facts keep their numbers.
+    /// A filter with only the chosen clauses, or `None` if none is chosen. Facts keep their
+    /// numbers.
     pub fn only(&self, is_chosen: impl FnMut(&&Clause) -> bool) -> Option<Self> {
         let clauses: Vec<_> = self.clauses.iter().filter(is_chosen).cloned().collect();
         (!clauses.is_empty()).then(|| Self { texts: self.texts.clone(), clauses })
@@ -185,7 +199,9 @@ impl Filter {
 
     /// The facts about any of `subjects`.
     pub fn facts_about(&self, subjects: &[Subject]) -> Facts {
-        let about = self.facts().filter(|(_, predicate)| matches!(predicate, Predicate::Name(subject, _) if subjects.contains(subject)));
+        let about = self.facts().filter(|(_, predicate)| {
+            matches!(predicate, Predicate::Name(subject, _) if subjects.contains(subject))
+        });
         about.fold(Facts::NONE, |all, (number, _)| all | Facts::only(number))
     }
 
@@ -203,7 +219,7 @@ impl Filter {
         !self.cgroup_facts().is_empty() || self.terms().any(|term| term.field == Field::Cgroup)
     }
 
-    /// Whether it drops every sample that is no wait.
+    /// Whether the filter drops every sample that is not a wait.
     pub fn keeps_only_waits(&self) -> bool {
         let mut values = Values::default();
         values.set(Field::Wait, 0);

@@ -1,4 +1,4 @@
-//! What samples must record for a filter to be tested on them.
+//! Which fields samples must contain so that a filter can be evaluated on them.
 
 use recorder_common::field::Field;
 
@@ -6,11 +6,14 @@ use super::predicate::{Predicate, Subject};
 use super::{Clause, Filter};
 use crate::format::attr::{Attr, SampleType};
 
+/// What one test needs of a sample.
 #[derive(Clone, Copy, Debug)]
 pub struct Need {
     pub term: &'static str,
-    /// Any of these will do. Empty if every sample has the value, and `None` if none can.
+    /// The `sample_type` bits, of which any one is enough. Empty if every sample has the value, and
+    /// `None` if no sample can have it.
     pub bits: Option<SampleType>,
+    /// The `record` flag that adds the field, for messages.
     pub record_flag: &'static str,
 }
 
@@ -37,7 +40,7 @@ fn of_field(field: Field) -> (Option<SampleType>, &'static str) {
     (Some(bits), flag)
 }
 
-/// Whether the samples of an event hold a field.
+/// Whether the samples of an event contain a field.
 pub fn is_recorded(field: Field, attr: &Attr) -> bool {
     of_field(field).0.is_some_and(|bits| bits.is_empty() || attr.samples(bits))
 }
@@ -55,7 +58,8 @@ impl Clause {
         of_terms.chain(of_facts).map(|(term, (bits, record_flag))| Need { term, bits, record_flag })
     }
 
-    /// Whether it has a term that no sample records.
+    /// Whether the clause has a term that samples never contain, so that only the kernel can test
+    /// it.
     pub fn needs_kernel(&self) -> bool {
         self.needs().any(|need| need.bits.is_none())
     }

@@ -23,9 +23,10 @@ pub fn test(term: &Term, comparison: &Comparison) -> Result<Test, Fault> {
             let mask = deposit(value, term.mask);
             let is_symbol = term.symbol(&comparison.value.text).is_some();
             match term.names[0] {
-                // These number their values, so a name is no set of bits.
+                // The values of these terms are an enumeration, not a set of bits.
                 "mem_lvl" | "mem_hops" | "state" if is_symbol => between(value, value),
-                // `l1_hit` is two bits, and a miss in L1 shares one of them.
+                // All of a symbolic value's bits must be set: `l1_hit` is two bits, and `l1_miss`
+                // shares one of them.
                 _ if is_symbol => {
                     Test { field: term.field, mask, low: mask, span: 0, negated: false }
                 }
@@ -55,6 +56,7 @@ pub fn negate(test: Test) -> Test {
     Test { negated: !test.negated, ..test }
 }
 
+/// The test that the term's value is in `low..=high`.
 pub fn between(term: &Term, low: u64, high: u64) -> Test {
     let Term { field, mask, .. } = *term;
     let largest = u64::MAX >> mask.count_zeros();
@@ -65,7 +67,8 @@ pub fn between(term: &Term, low: u64, high: u64) -> Test {
     Test { field, mask, low, span: high - low, negated: false }
 }
 
-/// Spreads the low bits of `value` over the set bits of `mask`. That keeps the order of values.
+/// Spreads the low bits of `value` over the set bits of `mask`, like x86's `pdep`. This preserves
+/// the order of values.
 fn deposit(value: u64, mask: u64) -> u64 {
     let positions = (0..64).filter(|bit| mask >> bit & 1 != 0);
     positions.enumerate().map(|(from, to)| (value >> from & 1) << to).sum()
@@ -75,7 +78,8 @@ fn number(term: &Term, word: &Word) -> Result<u64, Fault> {
     if let Some(value) = term.symbol(&word.text) {
         return Ok(value);
     }
-    let (name, text) = (term.names[0], &word.text);
+    let name = term.names[0];
+    let text = &word.text;
     let message = match quantity::parse(text) {
         Ok((_, Unit::Time)) if !matches!(term.field, Field::Time | Field::Period | Field::Wait) => {
             format!("`{name}` is not a time; drop the unit")
@@ -87,7 +91,8 @@ fn number(term: &Term, word: &Word) -> Result<u64, Fault> {
         Err(quantity::Error::Malformed) if !term.symbols.is_empty() => {
             let names: Vec<_> = term.symbols.iter().map(|symbol| symbol.0).collect();
             let hint = nearest(text, &names).map(|name| format!(" (did you mean `{name}`?)"));
-            let (hint, names) = (hint.unwrap_or_default(), names.join(", "));
+            let hint = hint.unwrap_or_default();
+            let names = names.join(", ");
             format!("`{name}` has no value `{text}`{hint}; use a number or one of {names}")
         }
         Err(error) => format!("`{text}` {error}"),

@@ -1,4 +1,5 @@
-//! The tests that are not about a number of the sample: names, cgroups and tracepoint fields.
+//! Predicates: the tests on names, cgroup paths and tracepoint fields, which the compiled program
+//! cannot evaluate itself.
 
 use super::error::Fault;
 use super::syntax::{Comparison, Operator};
@@ -6,6 +7,7 @@ use crate::format::tracing::{FieldValue, TraceField};
 use crate::glob::Glob;
 use crate::quantity;
 
+/// The kind of name that a predicate tests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
     Comm,
@@ -29,7 +31,7 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// Also returns whether the operator is a negative one.
+    /// Also returns whether the test is negated, by `!=` or `!~`.
     pub(super) fn new(comparison: &Comparison) -> Result<(Self, bool), Fault> {
         let Comparison { term, operator, value } = comparison;
         let glob = match operator {
@@ -60,6 +62,7 @@ impl Pattern {
     }
 }
 
+/// A test on a tracepoint's field.
 #[derive(Clone, Debug)]
 pub enum FieldTest {
     Between(i128, i128),
@@ -70,7 +73,8 @@ pub enum FieldTest {
 #[derive(Clone, Debug)]
 pub enum Predicate {
     Name(Subject, Pattern),
-    /// The task is in whatever cgroup has `path` at the time, or with `subtree` anywhere under it.
+    /// The task is in the cgroup that has `path` at the time of the sample. With `subtree`, its
+    /// descendants count too.
     Cgroup {
         path: String,
         subtree: bool,
@@ -98,7 +102,7 @@ impl FieldTest {
                 word.text.strip_prefix('-').map_or((1, &word.text[..]), |digits| (-1, digits));
             let (magnitude, _) = quantity::parse(digits)
                 .map_err(|error| Fault::new(&word.span, format!("`{}` {error}", word.text)))?;
-            // An unsigned field holds a negative number as C converts it.
+            // For an unsigned field, a negative number wraps around, as in C.
             let number = sign * i128::from(magnitude);
             Ok::<_, Fault>(if number < 0 && least == 0 && -number <= most {
                 most + 1 + number
@@ -139,9 +143,9 @@ impl FieldTest {
         }
     }
 
-    /// The test in the language of the kernel's event filter. `None` where that would mean
-    /// something else: it cuts constants to the field's width, reads `char *` fields as strings,
-    /// and gives some globs meanings of its own.
+    /// The test in the syntax of the kernel's tracepoint filter. `None` if it would mean something
+    /// else there: the kernel truncates constants to the field's width, reads `char *` fields as
+    /// strings, and interprets some globs differently.
     pub fn for_event_filter(&self, field: &TraceField) -> Option<String> {
         let name = &field.name;
         let fits = |number: &i128| (bounds(field).0..=bounds(field).1).contains(number);

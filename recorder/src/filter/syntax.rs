@@ -1,4 +1,4 @@
-//! The filter grammar. It knows no terms, and gives values no meaning.
+//! Parses a filter's text. Terms and values stay plain words here, and `bind` interprets them.
 //!
 //! ```text
 //! list  = any { "," any }
@@ -56,11 +56,12 @@ pub enum Operator {
     LessOrEqual,
     Greater,
     GreaterOrEqual,
+    /// `&`.
     AnyBit,
     Matches,
     NotMatches,
     Under,
-    /// From the value to `end`.
+    /// `in VALUE..END`, or `in VALUE..=END` if it is inclusive.
     Range {
         end: Word,
         inclusive: bool,
@@ -90,7 +91,7 @@ const OPERATORS: &[(&str, Operator)] = &[
     ("under", Operator::Under),
 ];
 
-/// Opening and closing quotes, with those that word processors put in.
+/// Pairs of opening and closing quotes, including the typographic ones that word processors insert.
 const QUOTES: [(char, char); 6] =
     [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’'), ('„', '“'), ('«', '»')];
 
@@ -181,6 +182,7 @@ impl<'a> Parser<'a> {
         Expression { span: start..self.at, shape }
     }
 
+    /// Parses one or more operands with any of `separators` between them.
     fn joined(
         &mut self,
         separators: &[&str],
@@ -253,13 +255,17 @@ impl<'a> Parser<'a> {
         }
         let members = if self.eat("{") {
             let members = self.joined(&[","], Shape::Any, |parser| parser.member(&term))?;
-            self.eat("}").then_some(members).ok_or_else(|| self.fault("expected `,` or `}`"))?
+            if !self.eat("}") {
+                return Err(self.fault("expected `,` or `}`"));
+            }
+            members
         } else {
             self.member(&term)?
         };
         Ok(self.node(start, if negated { Shape::Not(members.into()) } else { members.shape }))
     }
 
+    /// Parses a value or a range after `in`.
     fn member(&mut self, term: &Word) -> Parsed {
         let value = self.value(true)?;
         let inclusive = self.eat("..=");
@@ -288,14 +294,15 @@ impl<'a> Parser<'a> {
         }
         let ends_word = |c: char| c.is_whitespace() || ",(){}|&\"'".contains(c);
         let word = &rest[..rest.find(ends_word).unwrap_or(rest.len())];
-        let len = word.find("..").filter(|_| in_range).unwrap_or(word.len());
+        let len = if in_range { word.find("..").unwrap_or(word.len()) } else { word.len() };
         if len == 0 || word.starts_with(['=', '<', '>', '!', '~']) {
             return Err(self.fault("expected a value"));
         }
         Ok(self.take(len))
     }
 
-    /// A backslash escapes the closing quote. Any other stays, for globs to see.
+    /// Parses a quoted value. A backslash escapes the closing quote. Any other backslash is kept,
+    /// since it may be an escape in a glob.
     fn quoted(&mut self, open: char, close: char) -> Parsed<Word> {
         let start = self.next_token_at();
         let inside = start + open.len_utf8();
@@ -306,7 +313,8 @@ impl<'a> Parser<'a> {
                 self.at = inside + index + close.len_utf8();
                 return Ok(Word { text, quoted: true, span: start..self.at });
             }
-            match (c == '\\').then(|| chars.next()).flatten() {
+            let after_backslash = if c == '\\' { chars.next() } else { None };
+            match after_backslash {
                 Some((_, escaped)) if escaped == close => text.push(close),
                 Some((_, escaped)) => text.extend([c, escaped]),
                 None => text.push(c),

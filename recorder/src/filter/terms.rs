@@ -10,6 +10,7 @@ pub struct Term {
     pub field: Field,
     /// The bits of the field that hold the value, lowest first. They need not be adjacent.
     pub mask: u64,
+    /// Named values that can be written in place of a number.
     pub symbols: &'static [(&'static str, u64)],
 }
 

@@ -1,3 +1,5 @@
+//! Tests of the filter language, from text to verdict.
+
 use recorder_common::field::{Field, Values};
 use recorder_common::program::Verdict;
 
@@ -22,7 +24,9 @@ fn compile(text: &str) -> Result<Filter, Error> {
 
 fn keeps(text: &str, fields: &[(Field, u64)]) -> bool {
     let mut values = Values::default();
-    fields.iter().for_each(|&(field, value)| values.set(field, value));
+    for &(field, value) in fields {
+        values.set(field, value);
+    }
     let verdict = compile(text).unwrap().program().evaluate(&values);
     assert_ne!(verdict, Verdict::Undecided, "{text}");
     verdict == Verdict::Keep
@@ -33,7 +37,7 @@ fn error(text: &str) -> String {
 }
 
 #[test]
-fn the_comma_is_loosest_and_and_binds_tighter_than_or() {
+fn the_comma_has_the_lowest_precedence_and_and_binds_tighter_than_or() {
     let fields = [(Field::Cpu, 1), (Field::Pid, 1), (Field::Tid, 0)];
     assert!(!keeps("cpu == 1 || pid == 1, tid == 1", &fields));
     assert!(keeps("cpu == 1 || pid == 1 && tid == 1", &fields));
@@ -82,7 +86,7 @@ fn symbolic_values_belong_to_their_term() {
 }
 
 #[test]
-fn constants_are_not_cut_to_the_width_of_the_term() {
+fn constants_are_not_truncated_to_the_width_of_the_term() {
     let parts = [(Field::WeightParts, 5 << 32)];
     assert!(!keeps("ins_lat == 0x10005", &parts));
     assert!(keeps("ins_lat < 0x10000", &parts));
@@ -90,7 +94,7 @@ fn constants_are_not_cut_to_the_width_of_the_term() {
 }
 
 #[test]
-fn a_fault_is_shown_in_place() {
+fn an_error_is_shown_with_carets_under_its_text() {
     assert_eq!(
         error("cpu == 1, peroid > 5"),
         "bad filter: unknown term `peroid`; did you mean `period`?\n    \
@@ -116,7 +120,7 @@ fn a_fault_is_shown_in_place() {
 }
 
 #[test]
-fn limits_are_reached_and_not_passed() {
+fn limits_can_be_reached_but_not_exceeded() {
     let tests = |n| (0..n).map(|n| format!("cpu == {n}")).collect::<Vec<_>>().join(" || ");
     assert!(keeps(&tests(256), &[(Field::Cpu, 255)]));
     assert!(error(&tests(257)).contains("at most 256 tests"));
@@ -128,7 +132,7 @@ fn limits_are_reached_and_not_passed() {
     assert!(error(&"!".repeat(50_000)).contains("expected a test"));
 }
 
-/// A random expression and its truth for `fields`.
+/// A random expression, and whether it is true for `fields`.
 fn generate(rng: &mut fastrand::Rng, fields: &[(Field, u64)], depth: u32) -> (String, bool) {
     if depth > 0 && rng.u8(..4) > 0 {
         let ((a, x), (b, y)) = (generate(rng, fields, depth - 1), generate(rng, fields, depth - 1));

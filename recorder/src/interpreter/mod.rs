@@ -1,9 +1,9 @@
-//! The interpreters whose frames recorder reads. Each is a folder behind [`Runtime`], and the rest
-//! of the code sees only interpreted frames.
+//! The interpreters whose frames recorder reads. Each is a submodule that implements [`Runtime`],
+//! and the rest of the code sees only interpreted frames.
 //!
-//! A runtime recognises its binaries and gives their layouts. `record::interpreters` enters each
-//! process that runs one into the kernel's table, and the eBPF program then sends that process's
-//! frames after each native stack. `pipeline::unwind` merges the two.
+//! A runtime recognizes its binaries and gives their memory layouts. `record::interpreters` adds
+//! each process that runs an interpreter to an eBPF map, and the eBPF program then sends that
+//! process's frames after each native stack. `pipeline::unwind` merges the two.
 
 mod python;
 
@@ -20,21 +20,21 @@ use crate::symbols::image::Image;
 pub const RUNTIMES: [&dyn Runtime; 1] = [&python::Python];
 
 pub trait Runtime: Sync {
-    /// How the eBPF program knows it. See `recorder_common::interpreter::runtime`.
+    /// The runtime's id in the eBPF program. See `recorder_common::interpreter::runtime`.
     fn id(&self) -> u64;
 
     fn name(&self) -> &'static str;
 
-    /// The versions that it can read, for a message about one that it cannot.
+    /// The supported versions, for the message about an unsupported one.
     fn supported_versions(&self) -> &'static str;
 
-    /// Whether a binary with this file name is worth searching for it.
+    /// Whether a binary with this file name is worth searching for the interpreter.
     fn may_be_in(&self, file_name: &[u8]) -> bool;
 
     /// `None` if the binary is not this interpreter.
     fn recognize(&self, binary: &Image) -> Option<Build>;
 
-    /// Decodes what the eBPF program has sent of a function.
+    /// Decodes a code object that the eBPF program has sent.
     fn decode_code(&self, bytes: &[u8]) -> Option<Arc<dyn Code>>;
 
     /// Reads the frames of a blocked thread, as the eBPF program would.
@@ -55,14 +55,14 @@ pub struct Build {
     pub runtime: &'static dyn Runtime,
     /// The file offsets of the native function that runs interpreted frames.
     pub eval_loop: Range<u64>,
-    /// An error names the version, whose frames cannot be read.
-    pub reading: Result<Reading, String>,
+    /// How to read the frames. If they cannot be read, the error names the version for a message.
+    pub reading: Result<FrameAccess, String>,
 }
 
 /// How to read a build's frames.
 #[derive(Clone, Copy)]
-pub struct Reading {
-    /// How far the interpreter's global state lies after its eval loop, in memory.
+pub struct FrameAccess {
+    /// The address of the interpreter's global state, minus the address of its eval loop.
     pub state_distance: u64,
     pub layout: Layout,
 }

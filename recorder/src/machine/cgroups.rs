@@ -1,4 +1,4 @@
-//! The paths of cgroups, by their ids, which are never used twice.
+//! The paths of cgroups by id. The kernel never reuses a cgroup id.
 
 use std::collections::BTreeMap;
 

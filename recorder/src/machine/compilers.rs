@@ -1,5 +1,5 @@
-//! What a process's mappings tell of its JIT compiler, and the mappings that change as that uses
-//! addresses again. See [`crate::symbols::jit::Era`].
+//! Identifies a process's JIT compiler from its mappings, and updates the mappings when the
+//! compiler reuses addresses. See [`crate::symbols::jit::Era`].
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -12,7 +12,7 @@ use crate::symbols::jit::{Era, Reuse, Runtime, era_shift, is_dump};
 use crate::symbols::{DsoId, Origin};
 
 impl Process {
-    /// Gives an era to those of some addresses that are in the DSO.
+    /// Moves the parts of `addresses` that are mapped to `dso` into an era, by changing their bias.
     fn enter_era(&mut self, dso: DsoId, addresses: Range<u64>, era: Era) {
         let mappings = self.space.mappings();
         let from = mappings.partition_point(|mapping| mapping.end <= addresses.start);
@@ -23,17 +23,20 @@ impl Process {
             bias: era_shift(era).wrapping_neg(),
             ..*mapping
         });
-        Vec::from_iter(changed).into_iter().for_each(|mapping| self.space.insert(mapping));
+        for mapping in Vec::from_iter(changed) {
+            self.space.insert(mapping);
+        }
     }
 }
 
 impl Machine {
-    /// For an executable mapping that a process has just made.
-    pub(super) fn learn_of_compiler(&mut self, pid: Pid, mapping: &Mapping, path: &[u8]) {
+    /// Handles a new executable mapping, which may be JIT code, a jitdump or a runtime's binary.
+    pub(super) fn update_compiler(&mut self, pid: Pid, mapping: &Mapping, path: &[u8]) {
         let Some(process) = self.tasks.process_mut(pid) else { return };
         let is_own_code = |dso| self.symbols.dso(dso).description.origin == Origin::Jit(pid);
         if is_own_code(mapping.dso) {
-            // A compiler that switches its pages between writing and running maps them anew.
+            // A compiler that switches its pages between writable and executable maps them again
+            // each time. The new mapping must keep the eras of the old one.
             for (addresses, &era) in
                 Rc::clone(&process.eras).overlapping(mapping.start..mapping.end)
             {
@@ -55,7 +58,8 @@ impl Machine {
         }
     }
 
-    /// For records that `prescan` has seen: each process that maps a runtime.
+    /// Yields each process that maps a JIT runtime in `records`. [`Self::prescan`] must have seen
+    /// the records, so that their binaries are pinned.
     pub fn new_runtimes(&mut self, records: &[u8]) -> impl Iterator<Item = (Pid, Runtime)> {
         Record::all(records).filter_map(|record| match SideBand::parse(record)? {
             SideBand::Mmap(map) if map.mode == Mode::User && map.is_executable() => {
@@ -66,17 +70,18 @@ impl Machine {
         })
     }
 
-    /// Has JIT code be what it was at `time`.
+    /// Applies the reuses of JIT addresses up to `time`, so that each address resolves to the
+    /// function that was there at that time.
     #[cold]
     pub fn recompile_up_to(&mut self, time: u64) {
         while let Some((Reuse { start, end, era, .. }, dso)) = self.symbols.take_reuse_by(time) {
             let Origin::Jit(pid) = self.symbols.dso(dso).description.origin else { continue };
-            // An excerpt tells of a process only once it has a sample.
+            // An excerpt describes a process only at its first sample, so it may not exist yet.
             if self.symbols.is_sealed() {
                 self.tasks.process_of(pid, pid.main_thread());
             }
             let Some(process) = self.tasks.process_mut(pid) else { continue };
-            // The word of one may come late, and a later one then stays.
+            // A reuse may be reported late. Ranges that are already in a later era stay in it.
             let later = process.eras.overlapping(start..end).filter(|(_, other)| **other > era);
             let later = Vec::from_iter(later.map(|(addresses, &other)| (addresses, other)));
             for (addresses, era) in [(start..end, era)].into_iter().chain(later) {

@@ -1,8 +1,9 @@
-//! Samples that come with just the records that they need. At a low rate, that is a small part of
-//! the side-band.
+//! Excerpts: streams in which each sample is preceded by only the side-band records that it needs.
+//! At a low sampling rate that is a small part of the side-band, and a short-lived process takes no
+//! room unless it is sampled. The window of `serve` stores its samples this way.
 //!
-//! A `FINISHED_INIT` record starts an excerpt. Its reader then forgets all mappings, and doubts each
-//! process until a note vouches for it.
+//! A `FINISHED_INIT` record starts an excerpt. The reader then forgets all mappings, and treats
+//! each process as stale until a note marks it as described.
 
 use bytes::BytesMut;
 use foldhash::{HashMap, HashSet};
@@ -18,64 +19,71 @@ use crate::format::side_band::{Comm, Encoder};
 use crate::format::{Pid, Tid};
 use crate::symbols::Sources;
 
+/// Writes the side-band records of an excerpt.
 pub struct Excerpt {
-    /// Of the first event.
+    /// The attr of the recording's first event, which the records are encoded for.
     attr: Attr,
-    told: Option<Told>,
+    /// `None` if the next sample starts a new excerpt.
+    reader: Option<ReaderState>,
 }
 
-/// What the reader has.
+/// What the reader knows from the records of this excerpt so far.
 #[derive(Default)]
-struct Told {
+struct ReaderState {
     threads: HashMap<Tid, (Pid, CommId)>,
     spaces: HashMap<Pid, Space>,
-    certain: HashSet<Pid>,
+    /// The processes that a note has marked as described.
+    described: HashSet<Pid>,
     has_kernel_text: bool,
     kernel_extras: Space,
     cgroups: HashSet<u64>,
 }
 
-/// The reader has something that is no longer so, and that no record takes back.
+/// The reader knows something that is no longer true, and that no record can retract. A new excerpt
+/// must start.
 struct Outdated;
 
 impl Excerpt {
     pub fn new(attr: Attr) -> Self {
-        Self { attr, told: None }
+        Self { attr, reader: None }
     }
 
     pub fn start_anew(&mut self) {
-        self.told = None;
+        self.reader = None;
     }
 
-    /// Writes what the reader lacks to understand the sample.
+    /// Writes the records that the reader still needs to understand the sample.
     pub fn introduce(&mut self, machine: &mut Machine, sample: &Sample, out: &mut BytesMut) {
         let thread = machine.view(sample.pid, sample.tid);
         let mut encoder = Encoder { out, attr: &self.attr, trailer: Trailer::default() };
-        while self.told.as_mut().is_none_or(|told| told.add(&thread, sample, &mut encoder).is_err())
+        while self
+            .reader
+            .as_mut()
+            .is_none_or(|reader| reader.add(&thread, sample, &mut encoder).is_err())
         {
             put_record(encoder.out, Kind::FINISHED_INIT, 0, |_| {});
-            self.told = Some(Told::default());
+            self.reader = Some(ReaderState::default());
         }
     }
 }
 
-/// The mapping at an address, if `told` had to be given it.
-fn news<'a>(
-    told: &mut Space,
+/// Returns the mapping at `address` if the reader lacks it, and adds it to `reader`.
+fn missing_mapping<'a>(
+    reader: &mut Space,
     actual: &'a Space,
     address: u64,
 ) -> Result<Option<&'a Mapping>, Outdated> {
     match actual.find(address) {
-        found if found == told.find(address) => Ok(None),
+        found if found == reader.find(address) => Ok(None),
         Some(mapping) => {
-            told.insert(*mapping);
+            reader.insert(*mapping);
             Ok(Some(mapping))
         }
         None => Err(Outdated),
     }
 }
 
-impl Told {
+impl ReaderState {
     fn add(
         &mut self,
         thread: &ThreadView,
@@ -97,9 +105,9 @@ impl Told {
         }
         let is_known = main.or(own).is_some()
             || self.spaces.get(&pid).is_some_and(|it| !it.mappings().is_empty());
-        if thread.is_stale() && self.certain.contains(&pid) {
+        if thread.is_stale() && self.described.contains(&pid) {
             return Err(Outdated);
-        } else if !thread.is_stale() && is_known && self.certain.insert(pid) {
+        } else if !thread.is_stale() && is_known && self.described.insert(pid) {
             Note::Described { pid, since: 0, time: 0 }.put(encoder.out);
         }
         if sample.attr.samples(SampleType::CGROUP)
@@ -121,18 +129,15 @@ impl Told {
     ) -> Result<(), Outdated> {
         let Machine { kernel, symbols, .. } = thread.machine;
         if mode == Mode::Kernel {
-            let text = kernel
-                .text
-                .as_ref()
-                .filter(|_| !std::mem::replace(&mut self.has_kernel_text, true));
-            for mapping in
-                text.into_iter().chain(news(&mut self.kernel_extras, &kernel.extras, address)?)
-            {
+            let text = if self.has_kernel_text { None } else { kernel.text.as_ref() };
+            self.has_kernel_text |= text.is_some();
+            let extra = missing_mapping(&mut self.kernel_extras, &kernel.extras, address)?;
+            for mapping in text.into_iter().chain(extra) {
                 super::kernel::put_mapping(mapping, symbols, encoder);
             }
         } else if mode == Mode::User && !is_interpreted(address) {
-            let told = self.spaces.entry(thread.pid).or_default();
-            if let Some(mapping) = news(told, &thread.process.space, address)? {
+            let reader = self.spaces.entry(thread.pid).or_default();
+            if let Some(mapping) = missing_mapping(reader, &thread.process.space, address)? {
                 let description = &symbols.dso(mapping.dso).description;
                 encoder.mmap(&binaries::record_of(mapping, description, thread.pid));
             }
@@ -142,7 +147,7 @@ impl Told {
 }
 
 impl Machine {
-    /// For reading excerpts, which carry all their names.
+    /// A machine for reading excerpts. All their names are embedded, so it opens no files.
     pub fn of_excerpts() -> Self {
         let sources = Sources { is_sealed: true, ..Sources::default() };
         Self { has_own_side_band: true, ..Self::recorded(sources) }
@@ -152,7 +157,8 @@ impl Machine {
         self.tasks.mark_all_stale();
         self.kernel.extras = Space::default();
         for process in self.tasks.processes.values_mut() {
-            (process.space, process.text) = (Space::default(), None);
+            process.space = Space::default();
+            process.text = None;
         }
     }
 }

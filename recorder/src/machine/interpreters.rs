@@ -1,4 +1,5 @@
-//! The processes that run an interpreter, and the DSOs that hold the names of interpreted functions.
+//! Finds the processes that run an interpreter, and keeps the DSOs for interpreted functions'
+//! names.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -13,7 +14,7 @@ use crate::format::side_band::{Mmap, SideBand};
 use crate::interpreter::{Build, RUNTIMES, Runtime};
 use crate::symbols::{Description, DsoId, Origin, Symbols};
 
-/// Past this many binaries, all are searched anew.
+/// The cache of searched binaries is cleared when it has this many entries.
 const MAX_SEARCHED: usize = 4096;
 
 /// A process's interpreter.
@@ -24,12 +25,12 @@ pub struct MappedInterpreter {
     pub eval_loop: Range<u64>,
 }
 
-/// For each binary that was searched, the interpreter that it is.
+/// For each binary that was searched, the interpreter found in it, if any.
 #[derive(Default)]
 pub(super) struct Builds(HashMap<Description, Option<Rc<Build>>>);
 
 impl Builds {
-    /// Only a binary that is pinned can be searched.
+    /// Returns the interpreter in a binary. Only a pinned binary can be searched.
     fn of(&mut self, description: &Description, symbols: &Symbols) -> Option<Rc<Build>> {
         let name = description.path.rsplit(|&byte| byte == b'/').next()?;
         let mut candidates = RUNTIMES.into_iter().filter(|it| it.may_be_in(name)).peekable();
@@ -54,7 +55,7 @@ impl Machine {
         self.interpreter_builds = Some(Builds::default());
     }
 
-    /// The interpreter whose eval loop a mapping holds.
+    /// The interpreter whose eval loop lies in this mapping, if any.
     pub(super) fn interpreter_in(&mut self, map: &Mmap) -> Option<MappedInterpreter> {
         let builds = self.interpreter_builds.as_mut()?;
         if !map.is_executable() {
@@ -68,7 +69,8 @@ impl Machine {
         is_in_mapping.then_some(MappedInterpreter { build, eval_loop })
     }
 
-    /// For records that `prescan` has seen: each process that maps code, and any interpreter in that.
+    /// Yields the pid of each executable user mapping in `records`, and any interpreter in the
+    /// mapping. [`Self::prescan`] must have seen the records, so that their binaries are pinned.
     pub fn new_code(
         &mut self,
         records: &[u8],
@@ -81,7 +83,7 @@ impl Machine {
         })
     }
 
-    /// Makes the DSO of a new volume, which is named for its runtime.
+    /// Creates and maps the DSO of a new volume. It is named after the runtime, as in `[python]`.
     pub fn open_volume(&mut self, volume: Volume, runtime: &dyn Runtime) -> DsoId {
         let path = format!("[{}]", runtime.name().to_lowercase()).as_bytes().into();
         let description = Description { path, origin: Origin::Interpreted(volume), build_id: None };
@@ -98,7 +100,7 @@ impl Machine {
         }
     }
 
-    /// If the DSO is a volume, every process then has it.
+    /// If the DSO is a volume, maps it for all processes.
     pub(super) fn map_volume(&mut self, dso: DsoId) {
         if let Origin::Interpreted(volume) = self.symbols.dso(dso).description.origin {
             let addresses = addresses_of(volume);

@@ -12,7 +12,8 @@ pub const NAME: &[u8] = b"[kernel.kallsyms]";
 #[derive(Default)]
 pub struct KernelSpace {
     pub text: Option<Mapping>,
-    /// Modules and generated code. They come before the text, whose recorded size can be anything.
+    /// Modules and generated code. They take precedence over the text, whose recorded size is
+    /// unreliable.
     pub extras: Space,
 }
 
@@ -32,8 +33,8 @@ impl KernelSpace {
         self.text.iter().chain(self.extras.mappings())
     }
 
-    /// The text and the modules, in order.
-    pub fn lasting_mappings(&self, symbols: &Symbols) -> Vec<Mapping> {
+    /// The text and the modules, sorted by address. Generated code is left out.
+    pub fn text_and_modules(&self, symbols: &Symbols) -> Vec<Mapping> {
         let mut all = Space::default();
         for &mapping in self.mappings() {
             if !matches!(symbols.dso(mapping.dso).description.origin, Origin::Generated { .. }) {
@@ -43,6 +44,7 @@ impl KernelSpace {
         all.mappings().into()
     }
 
+    /// Applies an MMAP record of the kernel's text or of a module.
     pub fn map(&mut self, map: &Mmap, listed: &BuildIds, symbols: &mut Symbols) {
         let mut register = |path: &[u8], origin| {
             let build_id = map.identity.build_id().or_else(|| listed.of(path));
@@ -50,20 +52,24 @@ impl KernelSpace {
                 symbols.register(Description { path: path.into(), origin, build_id }, None, 0);
             (Mapping::new(map, dso, 0, 0), build_id)
         };
+        // The text's path is `[kernel.kallsyms]` plus a symbol such as `_text`, and its file offset
+        // is that symbol's address.
         if let Some(anchor) = map.path.strip_prefix(&NAME[..NAME.len() - 1]) {
             let (text, build_id) = register(NAME, Origin::Kernel);
             let kernel = &mut symbols.kernel;
-            (kernel.build_id, kernel.text_len) = (build_id, map.len);
+            kernel.build_id = build_id;
+            kernel.text_len = map.len;
             kernel.anchor = Some((anchor.get(1..).unwrap_or_default().into(), map.file_offset));
             self.text =
                 Some(Mapping { end: if map.len == 0 { u64::MAX } else { text.end }, ..text });
-            self.extras.touch();
+            self.extras.bump_version();
         } else if map.path.starts_with(b"/") || map.path.starts_with(b"[") {
             self.extras.insert(register(map.path, Origin::Module { start: map.start }).0);
         }
     }
 
-    pub fn generate(&mut self, symbol: &KernelSymbol, symbols: &mut Symbols) {
+    /// Applies a KSYMBOL record, which adds or removes generated code such as an eBPF program.
+    pub fn apply_ksymbol(&mut self, symbol: &KernelSymbol, symbols: &mut Symbols) {
         let (start, len) = (symbol.start, u64::from(symbol.len));
         let end = start.saturating_add(len);
         if symbol.removed {
@@ -76,7 +82,9 @@ impl KernelSpace {
 
     /// Writes the records that bring a reader to this state.
     pub fn put(&self, symbols: &Symbols, encoder: &mut Encoder) {
-        self.mappings().for_each(|mapping| put_mapping(mapping, symbols, encoder));
+        for mapping in self.mappings() {
+            put_mapping(mapping, symbols, encoder);
+        }
     }
 }
 

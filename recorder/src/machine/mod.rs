@@ -1,6 +1,14 @@
-//! The recorded machine at one moment: its tasks, their mappings, the binaries behind those, and its
-//! cgroups. It must see records in time order. It follows perf's rules, so that both tools give a
-//! sample the same names.
+//! A model of the recorded machine at one moment: its tasks, their mappings, the binaries that they
+//! map, and its cgroups. It must see records in time order. It follows perf's rules, so that both
+//! tools symbolize a sample alike.
+//!
+//! A pipeline has one [`Machine`], which its filter, its unwinder and its consumer share.
+//!
+//! A LOST record of the side-band makes every process stale, since the lost records may have
+//! changed its names or mappings. A process stays stale until it has been read from /proc again,
+//! which a [`Note::Described`] reports.
+//!
+//! See `upkeep` for when tasks, mappings and binaries are forgotten.
 
 mod binaries;
 mod cgroups;
@@ -41,17 +49,18 @@ use crate::symbols::{Budget, DsoId, Origin, Place, Provenance, Sources, Symbols,
 pub struct Machine {
     pub symbols: Symbols,
     pub cgroups: Cgroups,
-    /// `None` unless interpreters are looked for.
+    /// The results of searching binaries for interpreters. `None` if none are looked for.
     interpreter_builds: Option<interpreters::Builds>,
     tasks: Tasks,
     kernel: KernelSpace,
-    /// See [`crate::format::interpreted`].
+    /// The mappings of interpreted functions' pseudo-addresses, which all processes share. See
+    /// [`crate::format::interpreted`].
     interpreted: Space,
     build_ids: BuildIds,
-    /// The recording's clock, if the machine is the one that is running.
+    /// The recording's clock, if this models the running host.
     live_clock: Option<Clock>,
-    /// In recorder's own recordings a LOST record is about the side-band. In perf's it can be about
-    /// anything, and nothing follows to make up for it.
+    /// Whether recorder made the recording. A LOST record then means that side-band records were
+    /// lost. In perf's recordings it can mean any records, and no process is described afterwards.
     has_own_side_band: bool,
     upkeep: Upkeep,
 }
@@ -63,13 +72,13 @@ pub struct ThreadView<'a> {
     pub pid: Pid,
     pub process: &'a Process,
     pub comm: CommId,
-    /// If not, `comm` is a stand-in.
+    /// Whether the thread's name is known. If not, `comm` is the placeholder `:TID`.
     pub is_named: bool,
 }
 
 impl ThreadView<'_> {
-    /// Whether records were lost since the process was last described, so that its names and
-    /// mappings may be others by now.
+    /// Whether side-band records were lost since the process was last described, so that its names
+    /// and mappings may be out of date.
     #[inline]
     pub fn is_stale(&self) -> bool {
         self.machine.tasks.is_stale(self.pid, self.process)
@@ -91,15 +100,16 @@ impl ThreadView<'_> {
             .map_or(Place { dso: DsoId::UNKNOWN, offset: address }, |found| found.place(address))
     }
 
-    /// For a user's return address, the last byte of its call. The address itself may lie in another
-    /// function, above all where that is inlined.
+    /// Turns a user-space return address into the address of the last byte of its call. The return
+    /// address itself may lie in another function, especially an inlined one. An address that is
+    /// not known to follow a call is returned unchanged.
     pub fn call_site(&self, address: u64) -> u64 {
         let follows_call = self.machine.symbols.follows_call(self.locate(Mode::User, address));
-        address.saturating_sub((follows_call == Some(true)).into())
+        if follows_call == Some(true) { address.saturating_sub(1) } else { address }
     }
 
-    /// Notes that the binary of one of its mappings can be reached through this process, which
-    /// may have outlived the one that mapped it.
+    /// Notes that the binary of `mapping` can be opened through this process, which may have
+    /// outlived the process that first mapped it.
     pub fn offer_way_to(&self, mapping: &Mapping) {
         self.machine.offer_way_to(self.pid, mapping);
     }
@@ -110,13 +120,13 @@ impl ThreadView<'_> {
         match mode {
             Mode::User => self.process.space.version(),
             Mode::Kernel => self.machine.kernel.version(),
-            _ => self.machine.tasks.nobody.space.version(),
+            _ => self.machine.tasks.unknown_process.space.version(),
         }
     }
 }
 
 impl Machine {
-    /// For a recording that was made earlier, perhaps elsewhere.
+    /// A machine for reading a recording that was made earlier, perhaps on another host.
     pub fn recorded(sources: Sources) -> Self {
         Self {
             symbols: Symbols::new(sources),
@@ -132,12 +142,12 @@ impl Machine {
         }
     }
 
-    /// For the machine that is running, which can be asked what the records leave out.
+    /// A model of the running host, where /proc can supply what the records leave out.
     pub fn live(clock: Clock) -> Self {
         Self::live_within(clock, Budget::default())
     }
 
-    /// `budget` is for what is made from the binaries of other users.
+    /// Like [`Self::live`]. `budget` limits the memory for data read from other users' binaries.
     pub fn live_within(clock: Clock, budget: Budget) -> Self {
         let mut machine = Self::recorded(Sources { budget, ..Sources::default() });
         machine.symbols.jit_budgets = jit::Budgets::while_recording();
@@ -159,7 +169,7 @@ impl Machine {
         self.tasks.comm(id)
     }
 
-    /// The names that threads have had, as far as they are remembered.
+    /// All thread names that are still remembered.
     pub fn comms(&self) -> impl Iterator<Item = &[u8]> {
         self.tasks.comms()
     }
@@ -172,7 +182,7 @@ impl Machine {
         self.tasks.process(pid)
     }
 
-    /// That of its main thread.
+    /// The name of the process's main thread.
     pub fn process_name(&self, pid: Pid) -> Option<CommId> {
         self.tasks.name_of(pid, pid.main_thread())
     }
@@ -182,24 +192,25 @@ impl Machine {
         self.symbols.dso(mapping.dso).add_user(User { pid, addresses: mapping.start..mapping.end });
     }
 
-    /// A process's code, if it is known for certain. `None` once the main thread has exited, after
-    /// which the pid may go to another process.
+    /// A process's executable mappings. `None` if the process is stale or was never described, and
+    /// once its main thread has exited, since the pid may then be reused.
     pub fn certain_code(&self, pid: Pid) -> Option<impl Iterator<Item = &Mapping>> {
         let process = self.tasks.running(pid)?;
         (process.was_described() && !self.tasks.is_stale(pid, process))
             .then(|| process.space.mappings().iter().filter(|mapping| mapping.is_executable()))
     }
 
-    /// The latest code at an address of a process, which may have ended.
+    /// The latest executable mapping at an address of a process, even if the process has ended.
+    /// `None` if the process is stale.
     pub fn certain_mapping(&self, pid: Pid, address: u64) -> Option<&Mapping> {
         let process = self.tasks.process(pid);
-        let found = process.space.find(address).filter(|mapping| mapping.is_executable());
-        found.filter(|_| !self.tasks.is_stale(pid, process))
+        let found = process.space.find(address).filter(|mapping| mapping.is_executable())?;
+        if self.tasks.is_stale(pid, process) { None } else { Some(found) }
     }
 
-    /// The kernel's text and modules, in order.
+    /// The mappings of the kernel's text and modules, sorted by address.
     pub fn kernel_mappings(&self) -> Vec<Mapping> {
-        self.kernel.lasting_mappings(&self.symbols)
+        self.kernel.text_and_modules(&self.symbols)
     }
 
     /// Whether the recording says where the kernel is.
@@ -207,7 +218,7 @@ impl Machine {
         self.kernel.text.is_some()
     }
 
-    /// Takes in any record but a sample.
+    /// Updates the model with any record other than a sample.
     pub fn observe(&mut self, header: &Header, record: Record) {
         let Some(side_band) = SideBand::parse(record) else { return self.observe_note(record) };
         self.upkeep.count_change();
@@ -215,7 +226,7 @@ impl Machine {
         match side_band {
             SideBand::Mmap(map) if map.mode == Mode::GuestKernel => {}
             SideBand::Mmap(map) => {
-                self.learn_header(header);
+                self.read_header(header);
                 match map.mode {
                     Mode::Kernel => self.kernel.map(&map, &self.build_ids, &mut self.symbols),
                     _ => self.map(&map, time()),
@@ -224,13 +235,13 @@ impl Machine {
             SideBand::Comm(comm) => self.tasks.rename(&comm, time()),
             SideBand::Fork(task) => self.tasks.fork(&task, time()),
             SideBand::Exit(task) => self.tasks.exit(task.tid),
-            SideBand::KernelSymbol(symbol) => self.kernel.generate(&symbol, &mut self.symbols),
+            SideBand::KernelSymbol(symbol) => self.kernel.apply_ksymbol(&symbol, &mut self.symbols),
             SideBand::Cgroup { id, path } => self.cgroups.insert(id, path),
         }
     }
 
-    /// Takes hold of the binaries that some records map, without waiting for their turn. The record
-    /// of one that has no build id gets its edition.
+    /// Pins the binaries that a batch of records maps, without waiting for the batch to be sorted.
+    /// For a binary without a build id, it also writes the file's edition into the MMAP2 record.
     pub fn prescan(&mut self, header: &Header, mut records: &mut [u8]) {
         while let Some(record) = Record::first(records) {
             let mut len = record.bytes().len();
@@ -245,15 +256,19 @@ impl Machine {
         }
     }
 
+    /// Pins the binary that an MMAP2 record maps. Returns its edition if it has no build id.
     fn pin(&mut self, header: &Header, record: Record) -> Option<u32> {
         let Some(SideBand::Mmap(map)) = SideBand::parse(record) else { return None };
-        (map.mode == Mode::User && map.is_executable()).then_some(())?;
-        self.learn_header(header);
+        if map.mode != Mode::User || !map.is_executable() {
+            return None;
+        }
+        self.read_header(header);
         let user = User { pid: map.pid, addresses: map.start..map.start.saturating_add(map.len) };
         let time = header.events.time_of(record).unwrap_or(0);
         self.symbols.pin(binaries::describe(&map, map.pid, None).0, user, time)
     }
 
+    /// Handles a record that is not side-band: a note, LOST or FINISHED_INIT.
     fn observe_note(&mut self, record: Record) {
         match Note::parse(record) {
             Some(Note::Begin { .. }) => self.has_own_side_band = true,
@@ -261,7 +276,7 @@ impl Machine {
                 self.map_volume(dso);
             }
             Some(Note::NamesMayBeLate) => self.symbols.expects_late_names = true,
-            Some(Note::Described { pid, since, .. }) => self.tasks.trust(pid, since),
+            Some(Note::Described { pid, since, .. }) => self.tasks.mark_described(pid, since),
             None if record.kind() == Kind::LOST && self.has_own_side_band => {
                 self.tasks.mark_all_stale();
             }
@@ -272,8 +287,9 @@ impl Machine {
         }
     }
 
-    /// A pipe gives its header a piece at a time.
-    fn learn_header(&mut self, Header { features, events }: &Header) {
+    /// Takes the build ids, the clock and the kernel's identity from the header. It is called for
+    /// each mapping, because the header of a pipe arrives in pieces.
+    fn read_header(&mut self, Header { features, events }: &Header) {
         self.build_ids.learn(&features.binaries);
         let is_monotonic = events.iter().next().is_some_and(|event| {
             event.attr.flags.contains(Flags::USE_CLOCKID)
@@ -281,7 +297,8 @@ impl Machine {
         });
         self.symbols.jit_options.monotonic_start =
             is_monotonic.then(|| features.clock_reference().map_or(0, |(start, _)| start));
-        let (is_live, kernel) = (self.is_live(), &mut self.symbols.kernel);
+        let is_live = self.is_live();
+        let kernel = &mut self.symbols.kernel;
         if !kernel.release.is_empty() {
             return;
         }
@@ -298,12 +315,14 @@ impl Machine {
     fn map(&mut self, map: &Mmap, time: u64) {
         let interpreter = self.interpreter_in(map);
         let (pid, mut process) = self.tasks.process_of(map.pid, map.tid);
-        // recorder gives each mapping its own, so one that has none is of another file.
+        // recorder puts the build id in each mapping's record. A record without one is thus of a
+        // different file than the header lists under that path.
         let listed = (!self.has_own_side_band).then_some(&self.build_ids);
         let (description, bias) = binaries::describe(map, pid, listed);
         let origin = description.origin;
         let addresses = map.start..map.start.saturating_add(map.len);
-        // Its code then counts as that of a mapping whose record was lost.
+        // If there is no memory for another DSO, leave the range unmapped, as if the mapping's
+        // record had been lost.
         if self.live_clock.is_some()
             && let Some(bytes) = self.symbols.bytes_if_new(&description)
             && let Some(process) = process.as_deref_mut()
@@ -320,11 +339,13 @@ impl Machine {
         }
         let mapping = Mapping::new(map, dso, bias, time);
         process.space.insert(mapping);
-        // The program's own comes first, and so do its symbols.
+        // The first interpreter wins: the main program is mapped first, and its symbols take
+        // precedence over a library's.
         process.interpreter = process.interpreter.take().or(interpreter);
         match (origin, process.text) {
             (Origin::File { .. }, None) if map.is_executable() => process.text = Some(mapping),
-            // To get huge pages, a program can copy its code to anonymous memory at the same place.
+            // To get huge pages, a program may copy its code to anonymous memory at the same
+            // address. Such a range still belongs to the program's binary.
             (Origin::Jit(_), Some(text)) => {
                 let (start, end) = (mapping.start.max(text.start), mapping.end.min(text.end));
                 let offsets = text.place(start).offset..text.place(end).offset;
@@ -341,7 +362,7 @@ impl Machine {
             _ => {}
         }
         if map.is_executable() {
-            self.learn_of_compiler(pid, &mapping, map.path);
+            self.update_compiler(pid, &mapping, map.path);
         }
     }
 }

@@ -1,11 +1,13 @@
-//! What a cgroup's path says of whose it is, as systemd, container runtimes and Kubernetes write it.
+//! Finds the systemd unit, container and pod that own a cgroup, from the way in which systemd,
+//! container runtimes and Kubernetes name cgroups.
 
 use crate::text::printable;
 
-/// So many digits of a container's id are what `docker ps` and `crictl ps` show.
+/// The length of a container id as `docker ps` and `crictl ps` show it.
 const SHORT_ID_DIGITS: usize = 12;
 
-/// What lasts long enough to be scraped on its own. A scope, such as a login session, does not.
+/// A cgroup owner that lives long enough to be scraped as a target of its own. A systemd scope,
+/// such as a login session, does not count.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Service {
     /// A systemd service, by the name of its unit.
@@ -27,7 +29,7 @@ impl Service {
         }
     }
 
-    /// Tells it from every other service of the machine.
+    /// A key that is unique among the machine's services.
     pub fn key(&self) -> &str {
         match self {
             Self::Unit(key) | Self::Container { id: key, .. } => key,
@@ -46,7 +48,7 @@ impl Service {
         }
     }
 
-    /// Those of [`labels`] that say which service it is.
+    /// The subset of [`labels`] that identifies this service.
     pub fn labels(&self) -> Vec<(&'static str, String)> {
         match self.clone() {
             Self::Unit(name) => vec![("systemd_unit", name)],
@@ -57,7 +59,7 @@ impl Service {
     }
 }
 
-/// The labels that the path has values for.
+/// The labels that can be derived from a cgroup's path, with their values.
 pub fn labels(path: &str) -> impl Iterator<Item = (&'static str, String)> {
     let innermost = |find: fn(&str) -> Option<String>| path.rsplit('/').find_map(find);
     let found = [
@@ -76,13 +78,15 @@ fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// conmon watches a container from outside, under its id.
+/// The container id in a path component. conmon's cgroup has the id too, but conmon monitors the
+/// container from outside.
 fn container(name: &str) -> Option<String> {
     let id = name.split(['-', ':', '.']).find(|word| is_hex(word, 64))?;
     (!name.contains("conmon")).then(|| id.into())
 }
 
-/// A static pod's id has no dashes, and systemd's names have underscores for them.
+/// The pod id in a path component. A static pod's id has no dashes, and systemd's names have
+/// underscores in place of dashes.
 fn pod(name: &str) -> Option<String> {
     name.match_indices("pod").find_map(|(at, word)| {
         let id = name[at + word.len()..].split(['.', ':']).next()?.replace('_', "-");
@@ -96,7 +100,8 @@ mod tests {
 
     const POD: &str = "0c9d1a2b-3e4f-4a5b-8c6d-7e8f9a0b1c2d";
 
-    /// `ID` and `POD` stand for those, in the path and in the result.
+    /// The labels of a path, as text. In the path and in the result, `ID` and `POD` abbreviate a
+    /// container id and a pod id. `P_O_D` is the pod id with underscores.
     fn found(path: &str) -> String {
         let id = "0123456789abcdef".repeat(4);
         let path =
@@ -106,7 +111,7 @@ mod tests {
     }
 
     #[test]
-    fn a_container_is_one_service_whatever_runs_in_it_and_a_scope_is_none() {
+    fn a_container_is_one_service_whatever_runs_in_it_and_a_scope_is_not_a_service() {
         let id = "5a".repeat(32);
         let name = |path: &str| {
             Service::of_cgroup(path.replace("ID", &id).as_bytes()).map(|it| it.short_name())
@@ -140,6 +145,8 @@ mod tests {
                 "systemd_unit=containerd.service container_id=ID pod_id=POD",
             ),
         ];
-        cases.into_iter().for_each(|(path, expected)| assert_eq!(found(path), expected, "{path}"));
+        for (path, expected) in cases {
+            assert_eq!(found(path), expected, "{path}");
+        }
     }
 }

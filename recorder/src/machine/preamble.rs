@@ -1,4 +1,5 @@
-//! What a file must be told first if it starts in the middle of a recording.
+//! Writes the preamble of a file that starts in the middle of a recording: side-band records that
+//! recreate the machine's state.
 
 use bytes::BytesMut;
 
@@ -10,7 +11,7 @@ use crate::format::record::{Kind, Trailer, put_record};
 use crate::format::side_band::{Comm, Encoder};
 
 impl Machine {
-    /// Writes the records that bring a reader to this state. They have no time, so they come first.
+    /// Writes the records that bring a reader to this state. They have no time, so they sort first.
     pub fn put_preamble(&self, events: &Events, out: &mut BytesMut) {
         let mut encoder = Encoder { out, attr: &events[0].attr, trailer: Trailer::default() };
         self.kernel.put(&self.symbols, &mut encoder);
@@ -19,7 +20,8 @@ impl Machine {
         }
         let mut threads: Vec<_> = self.tasks.threads().filter(|(tid, _)| tid.0 > 0).collect();
         threads.sort_by_key(|&(tid, thread)| (thread.pid, tid != thread.pid.main_thread(), tid));
-        let (mut certain, mut has_stale) = (Vec::new(), false);
+        let mut described = Vec::new();
+        let mut has_stale = false;
         for threads in threads.chunk_by(|a, b| a.1.pid == b.1.pid) {
             let pid = threads[0].1.pid;
             for &(tid, thread) in threads {
@@ -31,12 +33,14 @@ impl Machine {
             if self.tasks.is_stale(pid, self.tasks.process(pid)) {
                 has_stale |= self.tasks.running(pid).is_some();
             } else {
-                certain.push(pid);
+                described.push(pid);
             }
         }
+        // Recreate which processes are stale: a LOST record marks all, and a note clears each of
+        // the others.
         if has_stale {
             encoder.lost_records(0);
-            for pid in certain {
+            for pid in described {
                 Note::Described { pid, since: 0, time: 0 }.put(out);
             }
         }
@@ -45,7 +49,7 @@ impl Machine {
 
     fn put_mappings(&self, pid: Pid, encoder: &mut Encoder) {
         let process = self.tasks.process(pid);
-        // What is left of the program before the last exec would only make the file larger.
+        // Mappings from before the last exec would only make the file larger.
         let is_current = |time| process.exec_time.is_none_or(|exec| time >= exec);
         for mapping in process.space.mappings().iter().filter(|mapping| is_current(mapping.time)) {
             let description = &self.symbols.dso(mapping.dso).description;

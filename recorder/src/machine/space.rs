@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::format::side_band::{Mmap, map_bits};
 use crate::symbols::{DsoId, Place};
 
-/// Names one state of the mappings. Spaces with equal versions have equal mappings.
+/// Identifies one state of the mappings. Spaces with equal versions have equal mappings.
 pub type Version = NonZeroU64;
 
 fn new_version() -> Version {
@@ -23,7 +23,7 @@ pub struct Mapping {
     pub dso: DsoId,
     /// What to subtract from an address to get its offset in the DSO.
     pub bias: u64,
-    /// When it was made, or read from /proc.
+    /// When the mapping was made, or read from /proc.
     pub time: u64,
     /// See [`map_bits`].
     pub protection: u32,
@@ -40,7 +40,8 @@ impl Mapping {
         Self { start, end, dso, bias: 0, time: 0, protection: map_bits::EXECUTE, flags: 0 }
     }
 
-    /// The one that holds an address. They must be those of a [`Space`].
+    /// Finds the mapping that contains `address`. `mappings` must be sorted and must not overlap,
+    /// like those of a [`Space`].
     #[inline]
     pub fn among(mappings: &[Self], address: u64) -> Option<&Self> {
         let after = mappings.get(mappings.partition_point(|mapping| mapping.end <= address));
@@ -58,7 +59,7 @@ impl Mapping {
     }
 }
 
-/// A clone shares the mappings until one of the two changes.
+/// An address space. A clone shares the mappings until one of the two changes.
 #[derive(Clone, Debug)]
 pub struct Space {
     /// Sorted, and without overlaps.
@@ -81,12 +82,13 @@ impl Space {
         &self.mappings
     }
 
-    /// How many mappings would be freed with it.
+    /// How many mappings dropping this space would free.
     pub fn unshared_len(&self) -> usize {
         if Rc::strong_count(&self.mappings) == 1 { self.mappings.len() } else { 0 }
     }
 
-    /// No record tells of an unmapping, so a new mapping trims or splits those that it overlaps.
+    /// The kernel does not report unmappings, so a new mapping trims or splits those that it
+    /// overlaps.
     pub fn insert(&mut self, new: Mapping) {
         if new.start < new.end {
             self.replace(new.start, new.end, Some(new));
@@ -102,7 +104,7 @@ impl Space {
     pub fn remove_older_than(&mut self, time: u64) {
         if self.mappings.iter().any(|mapping| mapping.time < time) {
             Rc::make_mut(&mut self.mappings).retain(|mapping| mapping.time >= time);
-            self.touch();
+            self.bump_version();
         }
     }
 
@@ -118,11 +120,11 @@ impl Space {
         let tail =
             overlapped.last().filter(|old| old.end > end).map(|old| Mapping { start: end, ..*old });
         mappings.splice(overlap, [head, new, tail].into_iter().flatten());
-        self.touch();
+        self.bump_version();
     }
 
-    /// Takes a new version, so that what was cached under the old one is not used.
-    pub fn touch(&mut self) {
+    /// Assigns a new version, which invalidates whatever was cached under the old one.
+    pub fn bump_version(&mut self) {
         self.version = new_version();
     }
 

@@ -1,4 +1,4 @@
-//! Threads and processes, through forks, execs, renames, exits and lost records.
+//! Tracks threads and processes through forks, execs, renames, exits and lost records.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -12,14 +12,14 @@ use crate::format::{Pid, Tid};
 use crate::symbols::jit::{Compiler, Era};
 use crate::symbols::pieces::Pieces;
 
-/// A thread is still sampled for a moment after its EXIT record, so this many are kept.
+/// How many exited threads are remembered. A thread's last samples come after its EXIT record.
 pub const EXITED_THREADS_KEPT: usize = 1024;
-/// Fewer are kept if their processes had more mappings than this between them.
+/// Fewer exited threads are remembered if their processes have more mappings than this in total.
 const EXITED_MAPPINGS_KEPT: usize = 1 << 18;
 /// The idle tasks, which no record describes.
 const IDLE: Pid = Pid(0);
 
-/// A thread's name. Equal ids mean equal names, but not the reverse.
+/// The id of a thread name. Equal ids mean equal names, but not the reverse.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct CommId(u32);
 
@@ -32,17 +32,18 @@ impl CommId {
 #[derive(Clone, Copy)]
 pub struct Thread {
     pub pid: Pid,
-    /// Until a name is known this is `:TID`, which the first name replaces for earlier samples too.
+    /// Until the name is known, this is a placeholder with the text `:TID`. The first real name
+    /// overwrites that text, so it also applies to earlier samples.
     comm: Option<CommId>,
     is_named: bool,
     has_exited: bool,
-    /// It was found to be gone, and no record has told of it since.
+    /// The thread was not found in /proc, and no record has mentioned it since.
     is_missing: bool,
 }
 
 impl Thread {
     pub fn name(&self) -> Option<CommId> {
-        self.comm.filter(|_| self.is_named)
+        if self.is_named { self.comm } else { None }
     }
 }
 
@@ -54,26 +55,28 @@ pub struct Process {
     pub(super) parent: Option<Pid>,
     pub interpreter: Option<MappedInterpreter>,
     pub(super) compiler: Compiler,
-    /// Of the addresses that its compiler has used again.
+    /// The current era of each address range that the process's JIT compiler has reused.
     pub(super) eras: Rc<Pieces<Era>>,
+    /// How many remembered threads belong to the process. It is forgotten with the last of them.
     threads: u32,
-    /// When it, or the process that it was forked from, last began an exec.
+    /// When this process, or the process that it was forked from, last began an exec.
     pub exec_time: Option<u64>,
-    /// How many losses there had been when it was last known for certain.
+    /// The value of [`Tasks::losses`] when the process was last described. If the two differ, the
+    /// process is stale.
     losses: u64,
-    /// How many mappings it had then.
+    /// How many mappings the process had when it was last described.
     pub(super) described_mappings: usize,
-    /// When it was last asked about.
-    pub(super) asked_at: Option<u64>,
+    /// When a new description from /proc was last requested.
+    pub(super) description_requested_at: Option<u64>,
 }
 
 impl Process {
-    /// Whether anything was ever told of its mappings.
+    /// Whether any record has reported an exec or a mapping of the process.
     pub fn was_described(&self) -> bool {
         self.exec_time.is_some() || !self.space.mappings().is_empty()
     }
 
-    /// Its executable mappings, less those that are left from the program before.
+    /// The executable mappings, except those left over from before the last exec.
     pub fn present_code(&self) -> impl Iterator<Item = &Mapping> {
         let since = self.exec_time.unwrap_or(0);
         self.space
@@ -87,9 +90,9 @@ impl Process {
 pub struct Tasks {
     threads: HashMap<Tid, Thread>,
     pub processes: HashMap<Pid, Process>,
-    /// Stands in for the process of a sample that has none.
-    pub nobody: Process,
-    /// Each with the number of mappings that it keeps from being forgotten.
+    /// An empty process, used for samples whose process is unknown.
+    pub unknown_process: Process,
+    /// The exited threads, oldest first, each with the number of mappings that it keeps alive.
     exited: VecDeque<(Tid, usize)>,
     exited_mappings: usize,
     comms: HashMap<CommId, Rc<[u8]>>,
@@ -126,7 +129,7 @@ impl Tasks {
 
     #[inline]
     pub fn process(&self, pid: Pid) -> &Process {
-        self.processes.get(&pid).unwrap_or(&self.nobody)
+        self.processes.get(&pid).unwrap_or(&self.unknown_process)
     }
 
     pub fn name_of(&self, pid: Pid, tid: Tid) -> Option<CommId> {
@@ -144,19 +147,20 @@ impl Tasks {
         process.losses != self.losses && pid != IDLE
     }
 
-    /// A sampled thread's process and name, and whether that is its real name.
+    /// Returns a sampled thread's pid and name, and whether the name is real and not a placeholder.
     #[inline]
     pub fn identify(&mut self, pid: Pid, tid: Tid) -> (Pid, CommId, bool) {
         match self.threads.get(&tid) {
             Some(&Thread { pid, comm: Some(comm), is_named, .. }) if pid != Pid::NONE => {
                 (pid, comm, is_named)
             }
-            _ => self.introduce(pid, tid),
+            _ => self.identify_new(pid, tid),
         }
     }
 
+    /// The slow path of [`Self::identify`]: creates the thread or its placeholder name as needed.
     #[cold]
-    fn introduce(&mut self, pid: Pid, tid: Tid) -> (Pid, CommId, bool) {
+    fn identify_new(&mut self, pid: Pid, tid: Tid) -> (Pid, CommId, bool) {
         let known = self.thread(pid, tid).comm;
         let comm = known.unwrap_or_else(|| self.add_comm(format!(":{}", tid.0).as_bytes().into()));
         let thread = self.thread(pid, tid);
@@ -174,7 +178,7 @@ impl Tasks {
         id
     }
 
-    /// The thread, made if it is new.
+    /// Returns the thread, and creates it if it is new.
     fn thread(&mut self, pid: Pid, tid: Tid) -> &mut Thread {
         let thread = self.threads.entry(tid).or_insert(Thread {
             pid: Pid::NONE,
@@ -190,7 +194,7 @@ impl Tasks {
         thread
     }
 
-    /// The process of a thread, made if it is new.
+    /// Returns a thread's pid and process, and creates the thread and the process if they are new.
     pub fn process_of(&mut self, pid: Pid, tid: Tid) -> (Pid, Option<&mut Process>) {
         let pid = self.thread(pid, tid).pid;
         (pid, self.processes.get_mut(&pid))
@@ -211,7 +215,7 @@ impl Tasks {
     }
 
     pub fn rename(&mut self, comm: &Comm, time: u64) {
-        // The id has gone to another process, by a fork whose record was lost.
+        // The tid was reused by another process, whose FORK record was lost.
         if self.losses > 0 && self.threads.get(&comm.tid).is_some_and(|old| old.pid != comm.pid) {
             self.forget(comm.tid);
         }
@@ -223,22 +227,22 @@ impl Tasks {
         });
         let thread = self.thread(comm.pid, comm.tid);
         // A thread that execs takes over the id of the main thread, which exits first.
-        let named = Thread {
-            comm: Some(id),
-            is_named: true,
-            has_exited: false,
-            is_missing: false,
-            ..*thread
-        };
-        let old = std::mem::replace(thread, named);
-        if let Some(placeholder) = old.comm.filter(|_| !old.is_named) {
+        let old = *thread;
+        *thread =
+            Thread { comm: Some(id), is_named: true, has_exited: false, is_missing: false, ..old };
+        if !old.is_named
+            && let Some(placeholder) = old.comm
+        {
             self.comms.insert(placeholder, comm.name.into());
         }
-        // Until an exec is over, its samples still have the old program's addresses. So those
-        // mappings stay until the next one.
-        if let Some(process) = self.processes.get_mut(&old.pid).filter(|_| comm.exec) {
-            (process.text, process.interpreter) = (None, None);
-            // Nothing from before the recording describes a program that starts during it.
+        // Samples taken during an exec still have the old program's addresses. So the old mappings
+        // stay until the next exec.
+        if comm.exec
+            && let Some(process) = self.processes.get_mut(&old.pid)
+        {
+            process.text = None;
+            process.interpreter = None;
+            // A program that starts during the recording cannot have written JIT files before it.
             let started = process.compiler.started.or(Some(0));
             process.compiler = Compiler { started, ..Compiler::default() };
             process.eras = Rc::default();
@@ -253,19 +257,20 @@ impl Tasks {
             self.threads.get(&task.parent_tid).filter(|parent| parent.pid == task.parent_pid);
         let name = parent.and_then(Thread::name);
         let is_new_process = task.pid != task.parent_pid && task.tid == task.pid.main_thread();
-        let inherited = self
-            .processes
-            .get(&task.parent_pid)
-            .filter(|_| is_new_process && !task.synthesized)
-            .cloned();
+        let inherited = if is_new_process && !task.synthesized {
+            self.processes.get(&task.parent_pid).cloned()
+        } else {
+            None
+        };
         self.forget(task.tid);
         let thread = self.thread(task.pid, task.tid);
-        (thread.comm, thread.is_named) = (name, name.is_some());
-        if let Some(process) = self.processes.get_mut(&task.pid).filter(|_| is_new_process) {
+        thread.comm = name;
+        thread.is_named = name.is_some();
+        if is_new_process && let Some(process) = self.processes.get_mut(&task.pid) {
             *process = Process {
                 parent: Some(task.parent_pid),
                 threads: process.threads,
-                asked_at: None,
+                description_requested_at: None,
                 eras: Rc::default(),
                 ..inherited.unwrap_or_default()
             };
@@ -276,8 +281,11 @@ impl Tasks {
     pub fn exit(&mut self, tid: Tid) {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         thread.has_exited = true;
-        let process = self.processes.get(&thread.pid).filter(|_| thread.pid.main_thread() == tid);
-        let mappings = process.map_or(0, |process| process.space.unshared_len());
+        let mappings = if thread.pid.main_thread() == tid {
+            self.processes.get(&thread.pid).map_or(0, |process| process.space.unshared_len())
+        } else {
+            0
+        };
         while (self.exited.len() >= EXITED_THREADS_KEPT
             || self.exited_mappings > EXITED_MAPPINGS_KEPT)
             && let Some((oldest, mappings)) = self.exited.pop_front()
@@ -291,27 +299,29 @@ impl Tasks {
         self.exited_mappings += mappings;
     }
 
-    /// Nothing says whose records were lost.
+    /// Makes every process stale, since a LOST record does not say whose records were lost.
     pub fn mark_all_stale(&mut self) {
         self.losses += 1;
     }
 
-    /// The records from `since` on have described the process whole.
-    pub fn trust(&mut self, pid: Pid, since: u64) {
+    /// Marks a process as described: the records from `since` on describe it completely. Its older
+    /// mappings are dropped, and it is no longer stale.
+    pub fn mark_described(&mut self, pid: Pid, since: u64) {
         if let Some(process) = self.processes.get_mut(&pid) {
             process.space.remove_older_than(since);
-            (process.losses, process.described_mappings) =
-                (self.losses, process.space.mappings().len());
+            process.losses = self.losses;
+            process.described_mappings = process.space.mappings().len();
         }
     }
 
-    /// Marks the threads that have ended without a record of it.
+    /// Marks the threads that have ended without an EXIT record.
     pub fn look_for_missing(&mut self, exists: impl Fn(Tid) -> bool) {
         for (&tid, thread) in &mut self.threads {
             thread.is_missing = !thread.has_exited && !exists(tid);
         }
     }
 
+    /// Treats the threads that [`Self::look_for_missing`] marked as exited.
     pub fn exit_missing(&mut self) {
         let missing = self.threads().filter(|(_, thread)| thread.is_missing && !thread.has_exited);
         for tid in missing.map(|(tid, _)| tid).collect::<Vec<_>>() {

@@ -1,3 +1,5 @@
+//! Tests of the machine, on synthetic side-band records.
+
 use std::collections::BTreeMap;
 
 use bytes::BytesMut;
@@ -33,8 +35,8 @@ fn name_of(machine: &mut Machine, pid: i32) -> String {
     String::from_utf8_lossy(machine.comm(comm)).into()
 }
 
-/// What a reader has after the preamble of a part.
-fn successor(machine: &Machine, header: &Header) -> Machine {
+/// The machine that a reader has after reading the preamble of `machine`.
+fn after_preamble(machine: &Machine, header: &Header) -> Machine {
     let (mut preamble, mut next) = (BytesMut::new(), recorded());
     Note::Begin { version: 1 }.put(&mut preamble);
     machine.put_preamble(&header.events, &mut preamble);
@@ -54,7 +56,7 @@ fn the_mappings_of_a_replaced_program_last_until_the_next_exec() {
 }
 
 #[test]
-fn a_loss_puts_everyone_in_doubt_until_they_are_described() {
+fn a_loss_makes_every_process_stale_until_it_is_described() {
     let (mut script, mut machine) = (Script::default(), recorded());
     script
         .rename(A, "a", true)
@@ -63,10 +65,10 @@ fn a_loss_puts_everyone_in_doubt_until_they_are_described() {
         .lose_records();
     let since = script.time;
     script.map(A, 0x2000, "/new", build(2)).mark_described(A, since);
-    // Neither an exec nor a fork makes up for what its parent lacks.
+    // A stale process stays stale through an exec, and its child is stale too.
     script.rename(B, "b", true).fork(B, C).fork(A, C + 1);
     play(&mut script, &mut machine);
-    let mut next = successor(&machine, &script.header);
+    let mut next = after_preamble(&machine, &script.header);
     for machine in [&mut machine, &mut next] {
         let stale = [A, B, C, C + 1, 0].map(|pid| thread(machine, pid).is_stale());
         assert_eq!(stale, [false, true, true, false, false]);
@@ -76,7 +78,7 @@ fn a_loss_puts_everyone_in_doubt_until_they_are_described() {
 }
 
 #[test]
-fn lost_records_in_a_file_of_perfs_say_nothing_of_the_side_band() {
+fn lost_records_in_a_recording_by_perf_make_no_process_stale() {
     let (mut script, mut machine) = (Script::default(), recorded());
     script.take();
     play(script.rename(A, "a", true).lose_records(), &mut machine);
@@ -84,7 +86,7 @@ fn lost_records_in_a_file_of_perfs_say_nothing_of_the_side_band() {
 }
 
 #[test]
-fn names_and_binaries_go_with_their_processes() {
+fn names_and_binaries_are_forgotten_with_their_processes() {
     let (mut script, mut machine) = (Script::default(), recorded());
     script.rename(A, "shell", true).map(A, 0x1000, "/shell", build(0));
     for number in 1..20_000 {
@@ -107,7 +109,7 @@ fn names_and_binaries_go_with_their_processes() {
 }
 
 #[test]
-fn threads_whose_exit_was_lost_go_once_the_records_have_passed_their_end() {
+fn threads_whose_exit_was_lost_end_once_the_records_reach_the_time_of_the_audit() {
     let (mut script, mut machine) = (Script::default(), Machine::live(Clock::MONOTONIC));
     let own = std::process::id() as i32;
     play(script.rename(A, "gone", true).rename(own, "here", true).lose_records(), &mut machine);
@@ -121,7 +123,7 @@ fn threads_whose_exit_was_lost_go_once_the_records_have_passed_their_end() {
 }
 
 #[test]
-fn a_process_that_never_maps_at_the_same_address_is_asked_about() {
+fn a_process_whose_mappings_keep_growing_is_described_again() {
     let (mut script, mut machine) = (Script::default(), Machine::live(Clock::MONOTONIC));
     script.rename(A, "jit", true).rename(B, "quiet", true);
     for page in 1..3000 {
@@ -132,7 +134,7 @@ fn a_process_that_never_maps_at_the_same_address_is_asked_about() {
     assert_eq!(machine.take_questions(), [Pid(A)]);
 }
 
-/// A running process's name, and the paths at some addresses.
+/// For each running process: its name, and the path that is mapped at each address.
 type Model = BTreeMap<i32, (String, BTreeMap<u64, String>)>;
 
 fn change_something(rng: &mut Rng, script: &mut Script, model: &mut Model) {
@@ -162,7 +164,7 @@ fn change_something(rng: &mut Rng, script: &mut Script, model: &mut Model) {
 }
 
 #[test]
-fn sweeps_and_preambles_change_no_answer() {
+fn sweeps_and_preambles_change_no_name_or_mapping() {
     for seed in 0..30 {
         let mut rng = Rng::with_seed(seed);
         let (mut script, mut machine) = (Script::default(), recorded());
@@ -173,7 +175,7 @@ fn sweeps_and_preambles_change_no_answer() {
             play(&mut script, &mut machine);
             match rng.u8(..10) {
                 0 => machine.sweep(script.time),
-                1 => machine = successor(&machine, &script.header),
+                1 => machine = after_preamble(&machine, &script.header),
                 _ => {}
             }
             for (&pid, (name, paths)) in &model {

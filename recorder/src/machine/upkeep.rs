@@ -1,5 +1,17 @@
-//! Keeps a long recording's machine small and true: forgets what is gone, and names the processes
-//! that should be read from /proc again.
+//! Keeps the machine small and accurate during a long recording: forgets what is gone, and lists
+//! the processes that should be read from /proc again.
+//!
+//! Unless its consumer keeps ids, the pipeline sweeps the machine every second (in `serve`, every
+//! eight), and sooner after many records. Ids are not reused, so an id that outlives its object
+//! finds nothing. Things are forgotten as follows:
+//!
+//! - An exited thread: once 1,024 more have exited, or fewer if they have very many mappings.
+//! - A thread whose EXIT record never came, and a cgroup: once an audit finds it missing. An audit
+//!   runs after records were lost, and whenever one of the two tables has doubled.
+//! - A mapping: once another covers it, its process has execed twice, or its process is read from
+//!   /proc again, which happens whenever its number of mappings has doubled.
+//! - A thread name or a DSO: once no remembered task has it. A DSO with embedded names stays, since
+//!   the recording does not repeat them.
 
 use foldhash::HashSet;
 
@@ -11,27 +23,31 @@ use crate::host::procfs;
 
 /// By the recording's clock.
 const SWEEP_INTERVAL_NS: u64 = 1_000_000_000;
-/// At a low rate, a binary that short-lived processes share is sampled only every few seconds, and
-/// would be read anew each time.
-const LEISURELY_FACTOR: u8 = 8;
-const ASKING_INTERVAL_NS: u64 = 250_000_000;
-/// So many records also call for a sweep, or on a large machine one for each process.
+/// How much less often `serve` sweeps. At its low rate, a binary that short-lived processes share
+/// is sampled only every few seconds, and would otherwise be read again each time.
+const SLOW_SWEEP_FACTOR: u8 = 8;
+/// The shortest time between two requests to describe the same process.
+const REQUEST_INTERVAL_NS: u64 = 250_000_000;
+/// A sweep is also due after this many side-band records, or after one record per process if that
+/// is more.
 const CHANGES_PER_SWEEP: usize = 1024;
-/// Smaller tables are not checked against the running machine.
+/// A table up to this size is not checked against the running host just because it has grown.
 const SMALL_TABLE: usize = 2048;
-const MAX_QUESTIONS: usize = 4096;
+const MAX_DESCRIPTION_REQUESTS: usize = 4096;
 
 #[derive(Default)]
 pub struct Upkeep {
-    is_leisurely: bool,
+    sweeps_slowly: bool,
+    /// The number of changes to the machine since the last sweep.
     changes: usize,
     last_sweep: u64,
-    /// As of the last audit.
+    /// The sizes at the last audit.
     audited: TableSizes,
-    /// When an audit was made whose findings wait for the records to get that far.
+    /// The time of an audit whose findings are applied once the records have reached that time.
     pending_audit: Option<u64>,
     missing_cgroups: Vec<u64>,
-    questions: Vec<Pid>,
+    /// The processes that should be read from /proc again.
+    description_requests: Vec<Pid>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,20 +68,20 @@ fn has_doubled(len: usize, before: usize) -> bool {
 }
 
 impl Machine {
-    /// Trades some memory for CPU time.
+    /// Sweeps less often, which trades some memory for CPU time.
     pub fn sweep_at_leisure(&mut self) {
-        self.upkeep.is_leisurely = true;
+        self.upkeep.sweeps_slowly = true;
     }
 
     #[inline]
     pub fn is_due_for_sweep(&self, now: u64) -> bool {
-        let factor = if self.upkeep.is_leisurely { LEISURELY_FACTOR } else { 1 };
+        let factor = if self.upkeep.sweeps_slowly { SLOW_SWEEP_FACTOR } else { 1 };
         let changes = CHANGES_PER_SWEEP * usize::from(factor);
         now.saturating_sub(self.upkeep.last_sweep) >= SWEEP_INTERVAL_NS * u64::from(factor)
             || self.upkeep.changes >= changes.max(self.tasks.processes.len())
     }
 
-    /// Forgets the names and binaries that no task has any more. Their ids then stand for nothing.
+    /// Forgets the thread names and DSOs that no task has any more. Their ids then find nothing.
     pub fn sweep(&mut self, now: u64) {
         self.upkeep.last_sweep = now;
         if let Some(clock) = self.live_clock {
@@ -75,11 +91,12 @@ impl Machine {
         if std::mem::take(&mut self.upkeep.changes) > 0 {
             self.tasks.forget_unused_comms();
             self.forget_unmapped_binaries();
-            // No record tells of an unmapping, so only a new description makes a space smaller.
-            let swollen = self.tasks.processes.iter().filter(|(_, process)| {
+            // The kernel does not report unmappings, so a space shrinks only when its process is
+            // described again.
+            let grown = self.tasks.processes.iter().filter(|(_, process)| {
                 has_doubled(process.space.mappings().len(), process.described_mappings)
             });
-            for pid in swollen.map(|(&pid, _)| pid).collect::<Vec<_>>() {
+            for pid in grown.map(|(&pid, _)| pid).collect::<Vec<_>>() {
                 self.ask_about(pid, now);
             }
         }
@@ -87,7 +104,8 @@ impl Machine {
     }
 
     fn forget_unmapped_binaries(&mut self) {
-        let (mut spaces, mut mapped) = (HashSet::default(), HashSet::default());
+        let mut spaces = HashSet::default();
+        let mut mapped = HashSet::default();
         for process in self.tasks.processes.values() {
             if spaces.insert(process.space.version()) {
                 mapped.extend(process.space.mappings().iter().map(|mapping| mapping.dso));
@@ -99,14 +117,17 @@ impl Machine {
     }
 
     fn table_sizes(&self) -> TableSizes {
-        let (threads, cgroups) = (self.tasks.threads().len(), self.cgroups.iter().len());
+        let threads = self.tasks.threads().len();
+        let cgroups = self.cgroups.iter().len();
         TableSizes { threads, cgroups, losses: self.tasks.losses }
     }
 
-    /// No record tells of a cgroup's end, nor of a thread's if it is lost or the thread is not
-    /// followed. What is gone now may still have samples on their way, so it is removed later.
+    /// Looks for threads and cgroups that no longer exist. No record reports a cgroup's removal,
+    /// and a thread has no EXIT record if that was lost or the thread is not followed. What is gone
+    /// may still have samples in flight, so a later call removes it.
     fn audit(&mut self, clock: Clock, now: u64) {
-        let (present, before) = (self.table_sizes(), self.upkeep.audited);
+        let present = self.table_sizes();
+        let before = self.upkeep.audited;
         if self.upkeep.pending_audit.take_if(|made| now > *made).is_some() {
             self.tasks.exit_missing();
             for id in std::mem::take(&mut self.upkeep.missing_cgroups) {
@@ -120,33 +141,36 @@ impl Machine {
                 || has_doubled(present.cgroups, before.cgroups))
         {
             self.tasks.look_for_missing(procfs::exists);
-            if let Some(hierarchy) =
-                (present.cgroups > SMALL_TABLE).then(Hierarchy::find).and_then(Result::ok)
+            if present.cgroups > SMALL_TABLE
+                && let Ok(hierarchy) = Hierarchy::find()
             {
                 let existing: HashSet<_> = hierarchy.walk().into_iter().map(|(id, _)| id).collect();
                 let ids = self.cgroups.iter().map(|(id, _)| id);
                 self.upkeep.missing_cgroups = ids.filter(|id| !existing.contains(id)).collect();
             }
-            (self.upkeep.audited, self.upkeep.pending_audit) = (present, Some(clock.now_ns()));
+            self.upkeep.audited = present;
+            self.upkeep.pending_audit = Some(clock.now_ns());
         }
     }
 
-    /// Notes that what is known of a process is not enough.
+    /// Requests that a process be read from /proc again, because what is known of it is not enough.
     pub fn ask_about(&mut self, pid: Pid, now: u64) {
         if self.is_live()
             && pid.0 > 0
-            && self.upkeep.questions.len() < MAX_QUESTIONS
+            && self.upkeep.description_requests.len() < MAX_DESCRIPTION_REQUESTS
             && let Some(process) = self.tasks.processes.get_mut(&pid)
-            && process.asked_at.is_none_or(|then| now.saturating_sub(then) >= ASKING_INTERVAL_NS)
+            && process
+                .description_requested_at
+                .is_none_or(|then| now.saturating_sub(then) >= REQUEST_INTERVAL_NS)
         {
-            process.asked_at = Some(now);
-            self.upkeep.questions.push(pid);
+            process.description_requested_at = Some(now);
+            self.upkeep.description_requests.push(pid);
         }
     }
 
-    /// The processes that should be described again.
+    /// Returns the processes that should be described again, and clears the list.
     pub fn take_questions(&mut self) -> Vec<Pid> {
-        std::mem::take(&mut self.upkeep.questions)
+        std::mem::take(&mut self.upkeep.description_requests)
     }
 
     /// Whether side-band records were ever lost.

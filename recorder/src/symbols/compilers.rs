@@ -1,4 +1,4 @@
-//! Keeps the names of JIT code up with the compilers that make it.
+//! Keeps the names of JIT code up to date as compilers write their maps and dumps.
 
 use std::cmp::Reverse;
 
@@ -12,17 +12,17 @@ use super::{Description, Dso, DsoId, Origin, Place, Symbols};
 use crate::format::Pid;
 use crate::text::printable;
 
-/// Past this many binaries, all are looked at anew.
+/// The cache of binaries that were searched for a runtime is cleared when it has this many entries.
 const MAX_EXAMINED: usize = 4096;
 
-/// How hard to look for what compilers have written.
+/// How thoroughly to look for new entries of maps and dumps.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum JitSearch {
-    /// Only in the files that are open.
+    /// Read only the files that are already open.
     OpenFiles,
-    /// Also for those that were missing or deleted so far, which is dear.
+    /// Also look for files that were missing or deleted so far, which is expensive.
     AllFiles,
-    /// The same, however long they take to read, since there will be no other chance.
+    /// Like `AllFiles`, and ignore the throttle, since this is the last read.
     LastChance,
 }
 
@@ -32,8 +32,9 @@ impl Symbols {
     }
 
     pub(super) fn load_jit_names(&self, id: DsoId, pid: Pid) -> Names {
-        let (mut names, dso) = (self.no_jit_names(), self.dso(id));
-        names.catch_up(
+        let mut names = self.no_jit_names();
+        let dso = self.dso(id);
+        names.read_new(
             &dso.compiler,
             &self.jit_options,
             Some(&JitFiles { symbols: self, dso, pid }),
@@ -45,17 +46,24 @@ impl Symbols {
         Names::Jit(names)
     }
 
-    /// A view tells of a file that was passed over in its note on samples without names.
+    /// Warns once per DSO of a file that is rejected or too large. A rejected file is reported here
+    /// only while recording. A view reports it in its remark on samples without names.
     fn warn_of_jit_files(&self, dso: &Dso, names: &JitNames) {
-        let problem = match (names.distrust(), self.provenance.is_live()) {
-            _ if dso.was_warned_of.get() => return,
-            (Some(distrust), true) => format!("is not used, since it {}", distrust.explanation()),
-            _ if names.store.is_whole() => return,
-            (_, true) => String::from(
+        if dso.was_warned_of.get() {
+            return;
+        }
+        let is_live = self.provenance.is_live();
+        let problem = if is_live && let Some(rejection) = names.rejection() {
+            format!("is not used, since it {}", rejection.explanation())
+        } else if names.store.is_whole() {
+            return;
+        } else if is_live {
+            String::from(
                 "is too large to keep, so only its entries for sampled code are read; those may \
                  come late, and an address that was used again has its last name",
-            ),
-            (_, false) => "is too large to read; record again without -N".into(),
+            )
+        } else {
+            "is too large to read; record again without -N".into()
         };
         dso.was_warned_of.set(true);
         if self.count_warning() < MAX_WARNINGS {
@@ -64,7 +72,8 @@ impl Symbols {
         }
     }
 
-    /// The runtime that a binary is. One that is held is known for Node whatever its name.
+    /// The JIT runtime in a binary, going by its file name. With `--runtimes`, a pinned binary is
+    /// also searched, which recognizes Node under any name.
     pub fn runtime_in(&mut self, description: &Description) -> Option<Runtime> {
         let by_name = Runtime::of_binary(&description.path);
         if by_name.is_some() || self.jit_options.clock.is_none() {
@@ -83,14 +92,15 @@ impl Symbols {
         runtime
     }
 
-    /// The same for one that has been through [`Self::runtime_in`], if any has.
+    /// Like [`Self::runtime_in`], but searches no binary: it uses the file name and earlier
+    /// results.
     pub fn runtime_of_dso(&self, id: DsoId) -> Option<Runtime> {
         let description = &self.dso(id).description;
         Runtime::of_binary(&description.path).or_else(|| *self.runtimes.get(description)?)
     }
 
-    /// Says what a DSO of JIT code comes from. A dump is read at once, since its times bear on
-    /// where samples fall. So is a map that gets its times from being watched.
+    /// Sets the compiler of a JIT DSO. A dump is read at once, since its timestamps decide which
+    /// function a sample falls in. So is a map whose entries are dated by when they are first seen.
     pub fn introduce(&mut self, id: DsoId, compiler: &Compiler) {
         let Some(dso) = self.dsos.get_mut(&id).filter(|dso| dso.compiler != *compiler) else {
             return;
@@ -98,36 +108,35 @@ impl Symbols {
         dso.compiler = compiler.clone();
         if (compiler.dump.is_some() || self.jit_options.clock.is_some()) && !self.is_sealed() {
             self.names(id);
-            self.catch_up_with(id, JitSearch::AllFiles);
+            self.read_new_jit_names(id, JitSearch::AllFiles);
         }
     }
 
     /// Reads what running compilers have added. Returns the DSOs whose names have changed.
     pub fn follow_jit_maps(&mut self, search: JitSearch) -> Vec<DsoId> {
         let mut followed = self.jit_names_read.take();
-        followed.retain(|&id| self.catch_up_with(id, search).is_some());
+        followed.retain(|&id| self.read_new_jit_names(id, search).is_some());
         self.jit_names_read.replace(followed);
         self.renamed.drain().collect()
     }
 
-    /// `None` if the names are not loaded.
-    fn catch_up_with(&mut self, id: DsoId, search: JitSearch) -> Option<()> {
+    /// Reads what is new in one DSO's files. `None` if its names are not loaded.
+    fn read_new_jit_names(&mut self, id: DsoId, search: JitSearch) -> Option<()> {
         let dso = self.dsos.get_mut(&id)?;
         let Origin::Jit(pid) = dso.description.origin else { return None };
         let Names::Jit(mut names) = dso.loaded.names.take()?? else { return None };
         let dso = self.dso(id);
         let finder = JitFiles { symbols: self, dso, pid };
         let finder = (search >= JitSearch::AllFiles).then_some(&finder);
-        let has_changed = (search == JitSearch::LastChance || !names.needs_rest())
-            && names.catch_up(&dso.compiler, &self.jit_options, finder);
+        let has_changed = (search == JitSearch::LastChance || !names.is_throttled())
+            && names.read_new(&dso.compiler, &self.jit_options, finder);
         self.warn_of_jit_files(dso, &names);
         if has_changed {
             self.renamed.insert(id);
         }
         self.reuses.extend(names.store.table.reuses.drain(..).map(|reuse| Reverse((reuse, id))));
-        if names.lacks_times(&self.jit_options)
-            && !std::mem::replace(&mut self.has_warned_of_clock, true)
-        {
+        if names.has_unusable_times(&self.jit_options) && !self.has_warned_of_clock {
+            self.has_warned_of_clock = true;
             warn!(
                 "the jitdump of process {} and the recording go by different clocks, so an address \
                  that was used again has its last name throughout; record with -k monotonic",
@@ -137,17 +146,21 @@ impl Symbols {
         self.dso(id).loaded.names.set(Some(Names::Jit(names))).ok()
     }
 
+    /// Whether a reuse of JIT addresses at or before `time` has yet to be applied.
     #[inline]
     pub fn has_reuse_by(&self, time: u64) -> bool {
         self.reuses.peek().is_some_and(|Reverse((reuse, _))| reuse.time <= time)
     }
 
-    /// The earliest that has not been taken.
+    /// Removes and returns the earliest pending reuse, if it is at or before `time`.
     pub fn take_reuse_by(&mut self, time: u64) -> Option<(Reuse, DsoId)> {
-        self.has_reuse_by(time).then(|| self.reuses.pop())?.map(|Reverse(it)| it)
+        if !self.has_reuse_by(time) {
+            return None;
+        }
+        self.reuses.pop().map(|Reverse(it)| it)
     }
 
-    /// The places that an address of JIT code has had, from an era on, each with its own.
+    /// The place of a JIT address in each of its eras, from the era `from` to the latest.
     pub fn history(
         &self,
         dso: DsoId,
@@ -162,7 +175,7 @@ impl Symbols {
             .map(move |era| (era, Place { dso, offset: address.wrapping_add(era_shift(era)) }))
     }
 
-    /// A place as the user knows it.
+    /// Strips the era from a place in JIT code, which leaves the address that the user knows.
     pub fn without_era(&self, place: Place) -> Place {
         match self.dso(place.dso).description.origin {
             Origin::Jit(_) => Place { offset: place.offset % era_shift(1), ..place },
@@ -175,18 +188,20 @@ impl Symbols {
             || matches!(self.names(id), Some(Names::Jit(names)) if names.were_found())
     }
 
-    /// Why the only file that there is for a DSO of JIT code was passed over.
+    /// Why a JIT DSO's map or dump was rejected, if it has no other file.
     pub(super) fn jit_distrust(&self, id: DsoId) -> Option<Distrust> {
         let Names::Jit(names) = self.names(id)? else { return None };
-        names.distrust()
+        names.rejection()
     }
 
-    /// Whether a place has no name, and is in code that its compiler describes, is about to, or may.
+    /// Whether a place in JIT code has no name yet but may get one: its compiler writes a map or a
+    /// dump, or is a JVM that will be asked to, or has a file whose owner could not be confirmed.
     pub fn awaits_name(&self, place: Place) -> bool {
         let dso = self.dso(place.dso);
-        let is_asked = self.jit_options.awaits_jvms && dso.compiler.runtime == Some(Runtime::Java);
+        let will_be_asked =
+            self.jit_options.awaits_jvms && dso.compiler.runtime == Some(Runtime::Java);
         matches!(dso.description.origin, Origin::Jit(_))
-            && (is_asked
+            && (will_be_asked
                 || self.has_jit_names(place.dso)
                 || matches!(self.jit_distrust(place.dso), Some(Distrust::OfUnconfirmedUser(_))))
             && self.compiled_at(place).is_none()

@@ -1,4 +1,4 @@
-//! Finds a process's JIT map and dump, and passes over those that it did not write.
+//! Finds a process's JIT map and dump, and rejects files that the process did not write.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -15,13 +15,16 @@ use crate::host::procfs;
 use crate::host::root::Root;
 
 const MAX_AUTHORS: usize = 4096;
-/// A compiler can map code thousands of times a second. By the recording's clock.
+/// How often a process is read from /proc at most, by the recording's clock. A compiler can map
+/// code thousands of times a second.
 const REFRESH_NS: u64 = 1_000_000_000;
-/// A process that was running already is described a moment after the recording's start.
-const DESCRIBING_NS: u64 = 2_000_000_000;
+/// The slack when a process's start time is compared with the time of its first JIT mapping. A
+/// process that was already running is described a moment after the recording starts.
+const START_SLACK_NS: u64 = 2_000_000_000;
 
-/// The processes that have lately mapped JIT code, each with when it was looked at. One may have
-/// gone by the time that its files are needed.
+/// The processes that recently mapped JIT code, each with the time when it was read from /proc. A
+/// process may have ended by the time that its files are needed. When `newer` is full, it replaces
+/// `older`.
 #[derive(Default)]
 pub struct Authors {
     newer: HashMap<Pid, (Author, u64)>,
@@ -36,7 +39,9 @@ impl Authors {
         if self.newer.len() == MAX_AUTHORS {
             self.older = std::mem::take(&mut self.newer);
         }
-        self.newer.extend(Author::running(pid).map(|author| (pid, (author, time))));
+        if let Some(author) = Author::running(pid) {
+            self.newer.insert(pid, (author, time));
+        }
     }
 
     fn get(&self, pid: Pid) -> Option<Author> {
@@ -51,8 +56,9 @@ pub struct JitFiles<'a> {
 }
 
 impl JitFiles<'_> {
-    /// The first of the files that is the process's. With `--symfs` they are copies, whose owners
-    /// and times say nothing.
+    /// Opens the first file that the process wrote: `inside` in the process's root, or else
+    /// `outside` in recorder's. With `--symfs` the files are copies, whose owners and times mean
+    /// nothing, so they are not checked.
     fn first_trusted(
         &self,
         inside: Option<&Path>,
@@ -65,9 +71,9 @@ impl JitFiles<'_> {
         let outside = || open_in(Root::at(Path::new("/")).ok(), outside);
         let mut outcome = Ok(None);
         for file in inside.into_iter().chain(std::iter::once_with(outside).flatten()) {
-            let Ok(facts) = file.metadata() else { continue };
+            let Ok(metadata) = file.metadata() else { continue };
             let Some(author) = self.author() else { break };
-            match author.check(&facts) {
+            match author.check(&metadata) {
                 Ok(()) => return Ok(Some(file)),
                 Err(reason) => outcome = outcome.and(Err(reason)),
             }
@@ -75,18 +81,20 @@ impl JitFiles<'_> {
         outcome
     }
 
-    /// `None` if the pid has gone to another process since the recording, and its files with it.
+    /// What is known of the process. `None` if another process has reused the pid since the
+    /// recording, so that files with this pid are no longer the recorded process's.
     fn author(&self) -> Option<Author> {
         let Symbols { provenance, authors, .. } = self.symbols;
         let running = Author::running(self.pid);
         let mapped_ns = provenance.wall_time_of(self.dso.first_mapped.unwrap_or(0));
         if !provenance.is_live()
             && let Some((started, mapped)) = running.and_then(|it| it.started_ns).zip(mapped_ns)
-            && started > mapped.saturating_add(DESCRIBING_NS)
+            && started > mapped.saturating_add(START_SLACK_NS)
         {
             return None;
         }
-        // What was written before the recording has been checked then, with the process at hand.
+        // If names were looked up while recording, files from before the recording were checked
+        // then, while the process still existed. So only later files are accepted now.
         let was_checked = !provenance.is_live() && self.symbols.had_names_recorded();
         let started = self.dso.compiler.started.or(was_checked.then_some(0));
         let started_ns = started.and_then(|time| provenance.wall_time_of(time));
@@ -94,13 +102,14 @@ impl JitFiles<'_> {
     }
 }
 
-/// A link could make root print the text of a file that the link's owner may not read.
+/// Opens a regular file under `root`. A symlink is not followed, since it could make recorder, as
+/// root, print the text of a file that the link's owner may not read.
 fn open_in(root: Option<Root>, path: &Path) -> Option<File> {
     reopen_regular(&root?.locate(path).ok()?).ok()
 }
 
 impl Finder for JitFiles<'_> {
-    /// In a pid namespace it goes by the process's own pid.
+    /// A process in a pid namespace names its map after its pid in that namespace.
     fn map(&self) -> Result<Option<File>, Distrust> {
         let path = |pid: Pid| format!("/tmp/perf-{}.map", pid.0);
         let inside = procfs::status(self.pid.main_thread()).map(|it| path(it.innermost_pid));

@@ -1,13 +1,14 @@
-//! Tells whether a binary is CPython, and how to read the frames of that build.
+//! Recognizes CPython binaries, and finds the memory layout of each build.
 
 use object::{Object, ObjectSymbol};
 use recorder_common::interpreter::python::Layout;
 use recorder_common::kernel::Architecture;
 
 use super::Python;
-use crate::interpreter::{Build, Reading};
+use crate::interpreter::{Build, FrameAccess};
 use crate::symbols::image::{Image, MAX_SEARCHED_SYMBOLS};
 
+/// The release level in `Py_Version` that is not an alpha, a beta or a release candidate.
 const FINAL_RELEASE: u64 = 0xf;
 
 const PYTHON_3_11: Layout = Layout {
@@ -42,7 +43,8 @@ pub const PYTHON_3_12: Layout = Layout {
     ..PYTHON_3_11
 };
 
-/// From here on the binary itself says where interpreters and threads are.
+/// From 3.13 on, the offsets of the interpreter and thread lists are read from the binary's
+/// `_Py_DebugOffsets`.
 const PYTHON_3_13: Layout =
     Layout { thread_id: 152, activation: 0, current_frame: 72, instructions: 200, ..PYTHON_3_12 };
 
@@ -56,7 +58,8 @@ pub fn recognize(image: &Image) -> Option<Build> {
         "PyCode_Type",
         "Py_Version",
     ];
-    let (elf, mut found) = (image.elf()?, [None; WANTED.len()]);
+    let elf = image.elf()?;
+    let mut found = [None; WANTED.len()];
     for symbol in elf.dynamic_symbols().take(MAX_SEARCHED_SYMBOLS).filter(|it| !it.is_undefined()) {
         if let Some(index) = WANTED.iter().position(|&name| symbol.name() == Ok(name)) {
             found[index] = Some((symbol.address(), symbol.size()));
@@ -73,9 +76,11 @@ pub fn recognize(image: &Image) -> Option<Build> {
     let reading = match word(version, 0).map(|version| version as u32) {
         None => Err("a Python before 3.11".into()),
         Some(version) => layout(version.into(), |at| word(runtime, at), word(code_type, 32))
-            .filter(|_| is_native)
             .and_then(|layout| {
-                Some(Reading {
+                if !is_native {
+                    return None;
+                }
+                Some(FrameAccess {
                     state_distance: runtime?.wrapping_sub(address),
                     layout: zerocopy::transmute!(layout),
                 })
@@ -88,21 +93,22 @@ pub fn recognize(image: &Image) -> Option<Build> {
     Some(Build { runtime: &Python, eval_loop: start..start.saturating_add(len), reading })
 }
 
-/// `runtime` reads a word of `_PyRuntime`. The size of a code object shows builds with larger objects,
-/// such as those without the GIL.
+/// The layout of a supported build. `runtime` reads the word at an offset in `_PyRuntime`.
+/// `code_size`, the size of a code object, rules out builds with larger objects, such as those
+/// without the GIL.
 fn layout(
     version: u64,
     runtime: impl Fn(u64) -> Option<u64>,
     code_size: Option<u64>,
 ) -> Option<Layout> {
-    let stated = |layout: Layout, current_frame_at: u64| {
+    let from_debug_offsets = |layout: Layout, current_frame_at: u64| {
         let offset = |at| u32::try_from(runtime(at)?).ok();
-        let is_as_known = runtime(0)? == u64::from_le_bytes(*b"xdebugpy")
+        let is_as_expected = runtime(0)? == u64::from_le_bytes(*b"xdebugpy")
             && runtime(current_frame_at)? == u64::from(layout.current_frame)
             && runtime(current_frame_at + 8)? == u64::from(layout.thread_id);
         let (first_interpreter, next_interpreter) = (offset(40)?, offset(64)?);
         let first_thread = offset(72)?;
-        is_as_known.then_some(Layout {
+        is_as_expected.then_some(Layout {
             first_interpreter,
             next_interpreter,
             first_thread,
@@ -112,8 +118,8 @@ fn layout(
     let layout = match version >> 16 {
         0x030b => PYTHON_3_11,
         0x030c => PYTHON_3_12,
-        0x030d => stated(PYTHON_3_13, 184)?,
-        0x030e => stated(PYTHON_3_14, 208)?,
+        0x030d => from_debug_offsets(PYTHON_3_13, 184)?,
+        0x030e => from_debug_offsets(PYTHON_3_14, 208)?,
         _ => return None,
     };
     (version >> 4 & 0xf == FINAL_RELEASE && code_size? == u64::from(layout.instructions))

@@ -1,4 +1,4 @@
-//! Decodes a code object that the reader has copied: its names, and its table of lines.
+//! Decodes a copy of a Python code object: its function name, its file name and its line table.
 
 use std::sync::Arc;
 
@@ -16,7 +16,8 @@ struct CodeObject {
     line_table: Vec<u8>,
 }
 
-/// Python stores a string's code points in the least width that fits them all.
+/// Takes a string off the front of `bytes`. Python stores all of a string's code points in 1, 2 or
+/// 4 bytes each, whichever is the smallest width that fits.
 fn take_text(bytes: &mut &[u8], size: TextSize) -> Option<String> {
     let text = bytes.split_off(..size.bytes.into())?;
     let character = |unit: &[u8]| {
@@ -50,13 +51,13 @@ impl Code for CodeObject {
         self.file.as_deref()
     }
 
-    /// From 3.13 on, a frame of the interpreter's own waits for each `__init__` to return.
+    /// From 3.13 on, the interpreter puts a frame of its own under each call of `__init__`.
     fn is_hidden(&self) -> bool {
         self.name == self.file && self.name.as_deref() == Some("__init__")
     }
 
-    /// Only the first byte of an entry of the table has its top bit set. It gives the entry's form,
-    /// and how many units of two bytes that covers.
+    /// In the line table, only the first byte of an entry has its top bit set. That byte gives the
+    /// entry's form, and how many 2-byte code units the entry covers.
     fn line_at(&self, offset: u64) -> Option<u32> {
         // A frame that has yet to start points just before its instructions.
         let Ok(mut units) = u32::try_from(offset / 2) else { return Some(self.first_line) };
@@ -77,7 +78,8 @@ impl Code for CodeObject {
     }
 }
 
-/// Six bits to a byte, the lowest first, while the seventh is set. The very lowest is the sign.
+/// Decodes the line table's signed varint. Each byte has six bits of the value, lowest first, and
+/// 0x40 is set if another byte follows. The value's lowest bit is the sign.
 fn signed_number(bytes: &[u8]) -> i32 {
     let len = bytes.iter().position(|byte| byte & 0x40 == 0).map_or(0, |last| last + 1);
     let number = bytes[..len].iter().rev().fold(0u32, |all, &byte| all << 6 | u32::from(byte & 63));

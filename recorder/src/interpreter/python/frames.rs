@@ -1,4 +1,5 @@
-//! Reads the Python frames of a thread that is waiting still, as the program would.
+//! Reads the Python frames of a blocked thread from userspace, with the same reader as the eBPF
+//! program.
 
 use std::sync::Arc;
 
@@ -15,11 +16,13 @@ pub fn read(
     thread_pointer: u64,
 ) -> InterpretedStack {
     let mut reader = Reader::new_zeroed();
-    (reader.interpreter, reader.thread_pointer) = (interpreter, thread_pointer);
+    reader.interpreter = interpreter;
+    reader.thread_pointer = thread_pointer;
     reader.begin(memory);
-    let (mut entries, mut codes) = (Vec::new(), HashMap::default());
+    let mut entries = Vec::new();
+    let mut codes = HashMap::default();
     let mut searches = (0..MAX_THREADS).map(|_| reader.search(memory));
-    let why_it_ends = match searches.find(|&outcome| outcome != Search::GoOn) {
+    let end_reason = match searches.find(|&outcome| outcome != Search::GoOn) {
         None => ending::TOO_DEEP,
         Some(Search::Found) => loop {
             match reader.step(memory) {
@@ -34,7 +37,7 @@ pub fn read(
         },
         Some(_) => ending::WHOLE,
     };
-    InterpretedStack::new(entries.into_iter(), why_it_ends, |fingerprint| {
+    InterpretedStack::new(entries.into_iter(), end_reason, |fingerprint| {
         codes[&fingerprint].clone()
     })
 }
@@ -55,17 +58,21 @@ mod tests {
 
     const THREAD_POINTER: u64 = 0x7000;
 
-    /// From address 0 on.
+    /// A process's memory, starting at address 0.
     struct Words(Vec<u64>);
 
     impl Memory for Words {
         fn read(&self, address: u64, into: &mut [u8]) -> bool {
-            let rest = self.0.as_bytes().get(address as usize..).filter(|_| address != 0);
+            if address == 0 {
+                return false;
+            }
+            let rest = self.0.as_bytes().get(address as usize..);
             rest.and_then(|it| it.get(..into.len())).map(|it| into.copy_from_slice(it)).is_some()
         }
     }
 
-    /// One thread, in a function with a name of one letter that C has called.
+    /// The memory of a process with one thread, in a function that was called from C. `name` is the
+    /// function's one-letter name.
     fn process(name: u8) -> Words {
         let (runtime, state, thread, activation, frame, shim) = (8, 100, 200, 400, 500, 600);
         let (code, kind, text) = (700, 900, 1000);
@@ -86,7 +93,9 @@ mod tests {
             (2 * text + 40, name.into()),
         ];
         let mut words = vec![0; 300];
-        members.into_iter().for_each(|(address, value)| words[address as usize / 8] = value);
+        for (address, value) in members {
+            words[address as usize / 8] = value;
+        }
         Words(words)
     }
 
@@ -121,7 +130,9 @@ mod tests {
             }
             let InterpretedStack { links, cut } = stack_of(&memory);
             assert!(links.len() <= MAX_ENTRIES);
-            cuts.extend(Some(cut).filter(|cut| !cuts.contains(cut)));
+            if !cuts.contains(&cut) {
+                cuts.push(cut);
+            }
         }
         assert_eq!(cuts.len(), 3, "{cuts:?}");
     }

@@ -1,4 +1,4 @@
-//! CPython. The walk over a thread's frames is shared with the eBPF program, and is in
+//! Support for CPython. The walk over a thread's frames is shared with the eBPF program, and is in
 //! `recorder_common::interpreter::python`.
 
 mod builds;
@@ -28,7 +28,8 @@ impl Runtime for Python {
         "the releases of CPython 3.11 to 3.14 that have the GIL"
     }
 
-    /// Any program can embed it, but a library is searched only if it is named for it.
+    /// Any executable may have CPython linked in, but of the shared libraries only `libpython*` is
+    /// searched.
     fn may_be_in(&self, file_name: &[u8]) -> bool {
         memchr::memmem::find(file_name, b".so").is_none() || file_name.starts_with(b"libpython")
     }

@@ -1,4 +1,4 @@
-//! The maps in which JIT compilers name their code. Lines are `START SIZE NAME`.
+//! Reads perf maps, in which JIT compilers list their functions as lines of `START SIZE NAME`.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
@@ -7,24 +7,28 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use crate::symbols::text_tables::{MAX_FILE_BYTES, for_each_line, take_hex};
 
-/// So much of what was read last shows whether a map was only added to.
+/// This many bytes at the end of the text read so far are compared, to tell a map that was appended
+/// to from a rewritten one.
 const TAIL_BYTES: u64 = 256;
 
-/// A map that may still grow. It stays open, so it outlives its name and its container.
+/// A map that may still grow. It stays open, so it can be read after it is deleted or its container
+/// is gone.
 #[derive(Default)]
 pub struct JitMap {
     file: Option<File>,
-    /// Its length when it was read, and where its last whole line ended.
+    /// The file's length at the last [`Self::poll`].
     len: u64,
+    /// The end of the last complete line that was read.
     lines_end: u64,
+    /// Up to [`TAIL_BYTES`] bytes before `len`.
     tail: Vec<u8>,
 }
 
-/// What has become of a map since it was read.
+/// How a map has changed since it was last read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {
     Grown,
-    /// It is new, or was written anew.
+    /// The map is new, or was rewritten.
     Replaced,
 }
 
@@ -33,8 +37,9 @@ impl JitMap {
         self.file.is_some()
     }
 
-    /// `find` is asked while there is no file, or only one that was deleted.
-    pub fn look(&mut self, find: impl FnOnce() -> Option<File>) -> Option<Change> {
+    /// Checks whether the map has changed. Calls `find` if no file is open, or if the open file was
+    /// deleted.
+    pub fn poll(&mut self, find: impl FnOnce() -> Option<File>) -> Option<Change> {
         let is_in_place = |file: &File| file.metadata().is_ok_and(|file| file.nlink() > 0);
         if !self.file.as_ref().is_some_and(is_in_place)
             && let Some(file) = find()
@@ -44,29 +49,36 @@ impl JitMap {
         let file = self.file.as_ref()?;
         let len = file.metadata().map_or(0, |file| file.len()).min(MAX_FILE_BYTES);
         let is_continued = self.len > 0 && tail_before(file, self.len) == self.tail;
-        // One that is empty is being written anew, or was cleared away.
+        // An empty map is ignored: it is being rewritten, or was truncated as a cleanup.
         if len == 0 || is_continued && len == self.len {
             return None;
         }
-        (self.len, self.tail) = (len, tail_before(file, len));
-        self.lines_end = if is_continued { self.lines_end } else { 0 };
-        Some(if is_continued { Change::Grown } else { Change::Replaced })
+        self.len = len;
+        self.tail = tail_before(file, len);
+        if is_continued {
+            Some(Change::Grown)
+        } else {
+            self.lines_end = 0;
+            Some(Change::Replaced)
+        }
     }
 
-    /// Has the next reading start at the first line.
+    /// Makes the next read start at the first line.
     pub fn rewind(&mut self) {
         self.lines_end = 0;
     }
 
-    /// Visits the entries that the last look found. Without `whole_only`, those include a last line
-    /// that lacks its end, which is visited again once it has grown.
-    pub fn read(&mut self, whole_only: bool, mut visit: impl FnMut(Range<u64>, &[u8])) {
+    /// Visits the new entries that the last [`Self::poll`] found. Unless `complete_lines_only` is
+    /// set, they include a last line without a newline, which is visited again once it has grown.
+    pub fn read(&mut self, complete_lines_only: bool, mut visit: impl FnMut(Range<u64>, &[u8])) {
         let Some(mut file) = self.file.as_ref() else { return };
         if file.seek(SeekFrom::Start(self.lines_end)).is_err() {
             return;
         }
-        // Each waits for the next, since only the end tells whether it is whole.
-        let (mut entry, mut name) = (None, Vec::new());
+        // An entry is visited only when the next line arrives, since the last line may be
+        // incomplete.
+        let mut entry = None;
+        let mut name = Vec::new();
         let text = file.take(self.len.saturating_sub(self.lines_end));
         self.lines_end += for_each_line(text, |line| {
             if let Some(range) = entry.take() {
@@ -78,7 +90,7 @@ impl JitMap {
             entry = Some(start..start.saturating_add(len));
             Some(())
         });
-        if let Some(range) = entry.filter(|_| !whole_only) {
+        if !complete_lines_only && let Some(range) = entry {
             visit(range, &name);
         }
     }

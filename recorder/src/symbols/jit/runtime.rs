@@ -1,4 +1,4 @@
-//! The runtimes that compile code, and how each is made to describe it.
+//! The known runtimes with a JIT compiler, and how to make each write a map or a dump.
 
 use std::borrow::Cow;
 
@@ -17,7 +17,7 @@ pub enum Runtime {
 }
 
 impl Runtime {
-    /// The one that a process runs if it maps this file.
+    /// Recognizes a runtime by the file name of a mapped binary.
     pub fn of_binary(path: &[u8]) -> Option<Self> {
         let name = path.rsplit(|&byte| byte == b'/').next()?;
         let stem = name.split(|byte| b"-. ".contains(byte)).next()?;
@@ -32,7 +32,8 @@ impl Runtime {
         })
     }
 
-    /// Node is shipped under many names, and always exports this function for its add-ons.
+    /// Recognizes Node by a function that it always exports for its add-ons, since Node is shipped
+    /// under many file names.
     pub fn of_image(image: &Image) -> Option<Self> {
         let elf = image.elf()?;
         let mut symbols = elf.dynamic_symbols().take(MAX_SEARCHED_SYMBOLS);
@@ -52,7 +53,7 @@ impl Runtime {
         }
     }
 
-    /// What gets its code names.
+    /// Advice for the user on how to get names for this runtime's JIT code.
     pub fn remedy(self) -> &'static str {
         match self {
             Self::Node => {
@@ -69,9 +70,9 @@ impl Runtime {
         }
     }
 
-    /// A name that stays the same when its function is compiled again. V8 starts each with its kind
-    /// and tier, as in `JS:*handle /srv/app.js:12:3`.
-    pub fn lasting_name(self, name: &[u8]) -> Cow<'_, [u8]> {
+    /// Returns a name that stays the same when the function is recompiled. V8 prefixes each name
+    /// with its kind and tier, as in `JS:*handle /srv/app.js:12:3`.
+    pub fn stable_name(self, name: &[u8]) -> Cow<'_, [u8]> {
         match without_v8_tier(name).filter(|_| self == Self::Node) {
             Some(place @ [b' ', ..]) => [b"(anonymous)", place].concat().into(),
             rest => rest.unwrap_or(name).into(),
@@ -79,12 +80,12 @@ impl Runtime {
     }
 }
 
-/// `None` if it is not V8's name of a function.
+/// Strips the kind and tier from V8's name of a function. `None` for any other name.
 pub fn without_v8_tier(name: &[u8]) -> Option<&[u8]> {
     const KINDS: [&str; 6] =
         ["JS:", "Function:", "LazyCompile:", "InterpretedFunction:", "Script:", "Eval:"];
     let rest = KINDS.into_iter().find_map(|kind| name.strip_prefix(kind.as_bytes()))?;
-    // A tick marks code that is specialised for one closure.
+    // An apostrophe after the tier marks code that is specialised for one closure.
     let ([b'~' | b'^' | b'+' | b'*', b'\'', rest @ ..]
     | [b'~' | b'^' | b'+' | b'*', rest @ ..]
     | rest) = rest;
@@ -96,7 +97,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_runtime_is_known_by_its_binary_also_once_that_is_deleted() {
+    fn a_runtime_is_recognized_by_its_binary_even_if_that_is_deleted() {
         let paths = [
             "/usr/bin/node (deleted)",
             "/lib/libnode.so.108",
@@ -109,12 +110,12 @@ mod tests {
 
     #[test]
     fn every_tier_of_a_function_has_one_name() {
-        let lasting = |name: &str| Runtime::Node.lasting_name(name.as_bytes()).into_owned();
+        let stable = |name: &str| Runtime::Node.stable_name(name.as_bytes()).into_owned();
         for tier in ["JS:~", "JS:^", "JS:+'", "JS:*", "LazyCompile:*", "Function:"] {
-            assert_eq!(lasting(&format!("{tier}hot /a.js:1:13")), b"hot /a.js:1:13");
+            assert_eq!(stable(&format!("{tier}hot /a.js:1:13")), b"hot /a.js:1:13");
         }
-        assert_eq!(lasting("JS:~ /a.js:3:4"), b"(anonymous) /a.js:3:4");
-        assert_eq!(lasting("RegExp:a+b"), b"RegExp:a+b");
-        assert_eq!(lasting("Script::run"), b"Script::run");
+        assert_eq!(stable("JS:~ /a.js:3:4"), b"(anonymous) /a.js:3:4");
+        assert_eq!(stable("RegExp:a+b"), b"RegExp:a+b");
+        assert_eq!(stable("Script::run"), b"Script::run");
     }
 }

@@ -1,7 +1,7 @@
-//! For a map or a dump that is too large to keep: the entries of just the pages that samples have
-//! fallen in. When a sample falls in another, the file is read again.
+//! The fallback for a map or a dump that is too large to keep: only the entries of pages that have
+//! samples are kept. When a sample falls in another page, the file is read again.
 //!
-//! Times are not kept, so the last entry for an address names all its samples.
+//! Times are not kept, so all samples at an address get the name of its last entry.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -13,13 +13,14 @@ const PAGE_BYTES: u64 = 4096;
 const MAX_PAGES: usize = 1 << 14;
 
 pub struct SampledPages {
-    /// The numbers of those whose entries are kept.
+    /// The numbers of the pages whose entries are kept.
     kept: BTreeSet<u64>,
-    /// Those that were asked about since.
+    /// The pages that were looked up since the last read, and are not kept yet.
     wanted: RefCell<BTreeSet<u64>>,
-    /// The era of all entries, and when it began. It follows every era of the table that was given
-    /// up, since the process's mappings and the recording still have those.
+    /// The era of all entries. It is later than every era of the table that was dropped, since the
+    /// process's mappings and the recording still use those.
     era: Era,
+    /// When `era` began.
     since: Option<u64>,
 }
 
@@ -34,7 +35,8 @@ impl SampledPages {
     }
 
     pub fn want(&self, address: u64) {
-        let (page, mut wanted) = (address / PAGE_BYTES, self.wanted.borrow_mut());
+        let page = address / PAGE_BYTES;
+        let mut wanted = self.wanted.borrow_mut();
         if !self.kept.contains(&page) && wanted.len() < MAX_PAGES {
             wanted.insert(page);
         }
@@ -44,7 +46,7 @@ impl SampledPages {
         !self.wanted.borrow().is_empty()
     }
 
-    /// The files must then be read from their start.
+    /// Adds the wanted pages to the kept pages. The files must then be read from their start.
     pub fn keep_wanted(&mut self) {
         let wanted = self.wanted.get_mut();
         if self.kept.len() + wanted.len() > MAX_PAGES {

@@ -1,4 +1,5 @@
-//! Keeps the entries of one process's map and dump within the memory that all processes share.
+//! Stores the entries of one process's map and dump, within memory budgets that all processes
+//! share. If the entries do not fit, it falls back to [`SampledPages`].
 
 use std::ops::Range;
 
@@ -6,15 +7,15 @@ use super::sampled::SampledPages;
 use super::table::{Era, JitTable, era_shift};
 use crate::symbols::budget::{Budget, Lease};
 
-/// For code that was moved from a page whose entries are not kept.
+/// The name for code that was moved from a page whose entries are not kept.
 const MOVED_CODE: &[u8] = b"[moved code]";
 
-/// For the names of all JIT code.
+/// The memory budgets for the JIT names of all processes.
 #[derive(Clone)]
 pub struct Budgets {
-    /// For files that are kept whole.
+    /// For processes whose entries are all kept.
     whole: Budget,
-    /// For the sampled pages of all others.
+    /// For the sampled pages of the other processes.
     sampled: Budget,
 }
 
@@ -27,7 +28,7 @@ impl Budgets {
         Self::new(96 << 20, 32 << 20)
     }
 
-    /// A view asks about each address only once, so it has no use for sampled pages.
+    /// A view looks up each address only once, so it has no use for sampled pages.
     pub fn while_reading() -> Self {
         Self::new(2 << 30, 0)
     }
@@ -38,9 +39,9 @@ pub struct Store {
     pub table: JitTable,
     /// `None` while every entry is kept.
     sampled: Option<SampledPages>,
-    /// `None` until there is a file, whose owner is charged.
+    /// `None` until a file has been found. Its owner is charged for the memory.
     leases: Option<Leases>,
-    /// The most that the table may take during the present reading.
+    /// The most memory that the table may take during the current read.
     max_bytes: usize,
 }
 
@@ -60,14 +61,16 @@ impl Store {
         self.max_bytes = lease.ceiling();
     }
 
-    /// If some entries found no room, all are given up: those might have replaced any of the others.
+    /// If some entries did not fit, all are dropped, since the missing entries might have replaced
+    /// any of the others.
     pub fn end_reading(&mut self) {
         let is_full = self.is_full();
         let Some(leases) = &mut self.leases else { return };
         match &mut self.sampled {
             None if is_full => {
                 self.sampled = Some(SampledPages::in_place_of(&self.table));
-                // The process's mappings keep the eras that they were told of.
+                // Reuses that were already taken stay in the process's mappings, so their memory
+                // stays leased.
                 leases.whole.resize(self.table.bytes_of_taken_reuses());
                 self.table = JitTable::default();
             }
@@ -86,40 +89,48 @@ impl Store {
         self.table.bytes() > self.max_bytes
     }
 
+    /// Whether all entries are kept, and not just those of sampled pages.
     pub fn is_whole(&self) -> bool {
         self.sampled.is_none()
     }
 
-    /// Notes that an offset has no name, in case that is because its page is not kept.
+    /// Reports an offset that has no name. If only sampled pages are kept, the next read includes
+    /// the offset's page.
     pub fn want(&self, offset: u64) {
-        self.sampled.iter().for_each(|pages| pages.want(offset % era_shift(1)));
+        if let Some(pages) = &self.sampled {
+            pages.want(offset % era_shift(1));
+        }
     }
 
     pub fn wants_more_pages(&self) -> bool {
         self.sampled.as_ref().is_some_and(SampledPages::are_more_wanted)
     }
 
-    /// For files that are going to be read from their start.
+    /// Empties the table before the files are read again from their start.
     pub fn clear(&mut self) {
         self.table = JitTable::default();
-        self.sampled.iter_mut().for_each(SampledPages::keep_wanted);
+        if let Some(pages) = &mut self.sampled {
+            pages.keep_wanted();
+        }
     }
 
-    /// `None` if nothing was loaded there.
+    /// The era of the last function loaded at an address. `None` if nothing was loaded there.
     pub fn latest_era(&self, address: u64) -> Option<Era> {
         self.sampled.as_ref().map_or_else(|| self.table.latest_era(address), |it| Some(it.era()))
     }
 
     /// See [`JitTable::load`].
     pub fn load(&mut self, addresses: Range<u64>, name: &[u8], time: Option<u64>) {
+        if self.is_full() {
+            return;
+        }
         match &self.sampled {
-            _ if self.is_full() => {}
             Some(pages) => pages.add(&mut self.table, addresses, name, self.max_bytes),
             None => self.table.load(addresses, name, time),
         }
     }
 
-    /// Loads the code that was at `from` at other addresses.
+    /// Records that the function at `from` was moved to `to`.
     pub fn load_moved(&mut self, from: u64, to: Range<u64>, time: Option<u64>) {
         let name = match &self.sampled {
             Some(pages) => {
@@ -133,7 +144,8 @@ impl Store {
         }
     }
 
-    /// For an entry of a map without times. It replaces earlier ones, but none of a dump.
+    /// Adds an entry of a map without times. It replaces the map's earlier entries, but not a
+    /// dump's.
     pub fn add(&mut self, addresses: Range<u64>, name: &[u8]) {
         if self.sampled.is_some() {
             self.load(addresses, name, None);

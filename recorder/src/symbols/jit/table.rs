@@ -1,46 +1,47 @@
-//! The functions that a JIT compiler has made.
+//! The table of the functions that a JIT compiler has generated.
 //!
-//! An address may hold one function after another. Each of those has an era, which goes into the
-//! top bits of its offsets. So a place means one function for good, and only a process's mappings
-//! change with time.
+//! A compiler may reuse an address for another function. Each reuse starts a new era of the
+//! address, and the era is stored in the top bits of the function's offsets in the DSO. So a place
+//! always means the same function, and only the process's mappings change with time. The machine
+//! applies each [`Reuse`] in time order, like a mapping.
 
 use std::ops::Range;
 
 use crate::symbols::pieces::Pieces;
 use crate::symbols::table::Text;
 
-/// 0 for the first function at an address. It only ever grows.
+/// The generation of an address: 0 for its first function, and higher after each reuse.
 pub type Era = u16;
 
 const ADDRESS_BITS: u32 = 48;
 
-/// About what these take: a piece of a function, an entry of `latest`, and a reuse, which ends up
-/// in the process's eras and splits one of its mappings.
+/// Estimates of the memory for a piece of a function, an entry of `latest`, and a reuse. A reuse
+/// ends up in the process's eras, and splits one of its mappings.
 const PIECE_BYTES: usize = 128;
 const LATEST_BYTES: usize = 64;
 const REUSE_BYTES: usize = 192;
 
-/// What an era adds to an address.
+/// What is added to an address to get its offset in this era.
 pub fn era_shift(era: Era) -> u64 {
     u64::from(era) << ADDRESS_BITS
 }
 
-/// The era of `offset`, where a process has `address`.
+/// The era of `offset`, given the address that resolved to it.
 pub fn era_of(offset: u64, address: u64) -> Era {
     (offset.wrapping_sub(address) >> ADDRESS_BITS) as Era
 }
 
-/// A function, of which later ones may have covered parts.
+/// A compiled function. Later functions may have overwritten parts of it.
 #[derive(Clone)]
 pub struct Compiled {
     pub range: Range<u64>,
-    /// In the table's text.
+    /// The position of the name in [`JitTable::text`].
     pub name: u32,
-    /// When it took the place of another, by the recording's clock.
+    /// When the function replaced another, by the recording's clock.
     pub since: Option<u64>,
 }
 
-/// From `time` on, some addresses are in an era.
+/// A reuse of addresses: from `time` on, `start..end` is in `era`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Reuse {
     pub time: u64,
@@ -59,12 +60,14 @@ impl Reuse {
 
 #[derive(Default)]
 pub struct JitTable {
+    /// The functions by offset, which includes the era.
     pub pieces: Pieces<Compiled>,
     pub text: Text,
-    /// Of the addresses that code was loaded at.
+    /// The latest era of each address at which code was loaded.
     latest: Pieces<Era>,
-    /// Since they were last taken.
+    /// The reuses that have not been taken yet, to be applied to the machine.
     pub reuses: Vec<Reuse>,
+    /// The number of all reuses, including those that were taken.
     reuse_count: usize,
     /// The highest era and the latest time of any reuse.
     last_reuse: Option<(Era, u64)>,
@@ -72,7 +75,7 @@ pub struct JitTable {
 }
 
 impl JitTable {
-    /// Has `piece` belong to the function. Both are offsets.
+    /// Assigns the range `piece` to a function. Both ranges are offsets, which include the era.
     pub fn add(
         &mut self,
         piece: Range<u64>,
@@ -90,7 +93,8 @@ impl JitTable {
         self.pieces.cover(piece, Compiled { range: function, name: self.text.add(name), since });
     }
 
-    /// Takes in code that was put at some addresses. Without a time, it names what came before too.
+    /// Adds a function that was loaded at `addresses`. With a time, it starts a new era if other
+    /// code was there. Without one, it replaces that code for earlier samples too.
     pub fn load(&mut self, addresses: Range<u64>, name: &[u8], time: Option<u64>) {
         let is_repeated = self
             .latest_at(addresses.start)
@@ -106,27 +110,27 @@ impl JitTable {
         self.bytes += LATEST_BYTES;
     }
 
-    /// About how much memory it has taken, here and in its process's mappings.
+    /// An estimate of the memory in use, in the table and in the process's mappings.
     pub fn bytes(&self) -> usize {
         self.bytes + self.reuse_count * REUSE_BYTES
     }
 
-    /// The part of that which outlasts the table.
+    /// The part of [`Self::bytes`] that is in the process's mappings, and so outlives the table.
     pub fn bytes_of_taken_reuses(&self) -> usize {
         (self.reuse_count - self.reuses.len()) * REUSE_BYTES
     }
 
-    /// An era that overrides all that are in use, with the time of the last of those.
+    /// An era later than all that are in use, and the time of the latest reuse.
     pub fn next_era(&self) -> (Era, Option<u64>) {
         self.last_reuse.map_or((0, None), |(era, time)| (era.saturating_add(1), Some(time)))
     }
 
-    /// `None` if nothing was loaded there.
+    /// The era of the last function loaded at an address. `None` if nothing was loaded there.
     pub fn latest_era(&self, address: u64) -> Option<Era> {
         self.latest.at(address).map(|(_, &era)| era)
     }
 
-    /// The addresses that still hold the last function loaded there, and its name.
+    /// For the last function loaded at `address`: the range that it still occupies, and its name.
     pub fn latest_at(&self, address: u64) -> Option<(Range<u64>, &[u8])> {
         let (addresses, &era) = self.latest.at(address)?;
         let (_, function) = self.pieces.at(address + era_shift(era))?;

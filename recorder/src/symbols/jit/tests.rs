@@ -1,3 +1,5 @@
+//! Tests of reading maps and dumps as they change, and of the memory budgets.
+
 use std::fs;
 use std::path::PathBuf;
 
@@ -7,15 +9,15 @@ use super::*;
 use crate::synthetic::Dump;
 
 struct Process {
-    folder: TempDir,
+    directory: TempDir,
     compiler: Compiler,
     jit_options: JitOptions,
     names: JitNames,
 }
 
-struct Folder(PathBuf);
+struct Directory(PathBuf);
 
-impl Finder for Folder {
+impl Finder for Directory {
     fn map(&self) -> Result<Option<File>, Distrust> {
         Ok(File::open(self.0.join("map")).ok())
     }
@@ -28,17 +30,17 @@ impl Finder for Folder {
 impl Process {
     fn new(compiler: Compiler, jit_options: JitOptions) -> Self {
         let names = JitNames::new(Budgets::while_recording());
-        Self { folder: TempDir::new().unwrap(), compiler, jit_options, names }
+        Self { directory: TempDir::new().unwrap(), compiler, jit_options, names }
     }
 
     fn within(self, budgets: &Budgets) -> Self {
         Self { names: JitNames::new(budgets.clone()), ..self }
     }
 
-    /// As a sample gets it, once the files have been read again for it.
+    /// The name that a sample at `address` gets, after the files were read again for its page.
     fn sampled_name(&mut self, address: u64) -> &str {
         self.names.store.want(address);
-        self.look();
+        self.poll();
         let store = &self.names.store;
         store.table.name_at(address, store.latest_era(address).unwrap_or(0))
     }
@@ -53,15 +55,15 @@ impl Process {
         Self::new(Compiler { runtime: Some(runtime), ..Compiler::default() }, jit_options)
     }
 
-    /// Returns whether that brought anything new.
+    /// Writes a file and reads it. Returns whether anything was new.
     fn write(&mut self, name: &str, bytes: impl AsRef<[u8]>) -> bool {
-        fs::write(self.folder.path().join(name), bytes).unwrap();
-        self.look()
+        fs::write(self.directory.path().join(name), bytes).unwrap();
+        self.poll()
     }
 
-    fn look(&mut self) -> bool {
-        let folder = Folder(self.folder.path().into());
-        self.names.catch_up(&self.compiler, &self.jit_options, Some(&folder))
+    fn poll(&mut self) -> bool {
+        let directory = Directory(self.directory.path().into());
+        self.names.read_new(&self.compiler, &self.jit_options, Some(&directory))
     }
 
     fn names_in(&self, era: Era) -> String {
@@ -84,9 +86,9 @@ fn a_later_line_wins_where_it_overlaps_and_only_there() {
 fn a_map_is_followed_as_it_is_made_added_to_rewritten_and_deleted() {
     let mut process = Process::new(Compiler::default(), JitOptions::default());
     let mut follow = |text: Option<&str>| {
-        let path = process.folder.path().join("map");
+        let path = process.directory.path().join("map");
         let _ = text.map_or_else(|| fs::remove_file(&path), |text| fs::write(&path, text));
-        (process.look(), process.names_in(0))
+        (process.poll(), process.names_in(0))
     };
     assert_eq!(follow(None), (false, "-, -".into()));
     assert_eq!(follow(Some("10 8 f\n20 8 lo")), (true, "f, lo".into()));
@@ -98,12 +100,12 @@ fn a_map_is_followed_as_it_is_made_added_to_rewritten_and_deleted() {
 }
 
 #[test]
-fn a_line_of_a_timed_map_holds_from_the_look_before_it() {
+fn a_new_line_of_a_timed_map_applies_from_the_previous_poll() {
     let mut node = Process::timed(Runtime::Node);
     node.write("map", "10 8 JS:~f a:1\n20 8 JS:*g");
     assert_eq!(node.names_in(0), "f a:1, -");
     let before = Clock::MONOTONIC.now_ns();
-    node.look();
+    node.poll();
     let after = Clock::MONOTONIC.now_ns();
     node.write("map", "10 8 JS:~f a:1\n20 8 JS:*g a:2\n10 8 JS:*h a:3\n");
     assert_eq!([node.names_in(0), node.names_in(1)], ["f a:1, g a:2", "h a:3, -"]);
@@ -112,11 +114,11 @@ fn a_line_of_a_timed_map_holds_from_the_look_before_it() {
 }
 
 #[test]
-fn what_is_new_in_a_jvms_map_holds_from_the_map_before() {
+fn a_new_entry_of_a_jvms_map_applies_from_the_previous_map() {
     let mut java = Process::timed(Runtime::Java);
     java.write("map", "10 8 f\n20 8 g\n");
     let after_first = Clock::MONOTONIC.now_ns();
-    java.look();
+    java.poll();
     java.write("map", "10 8 other\n");
     assert_eq!([java.names_in(0), java.names_in(1)], ["f, g", "other, -"]);
     assert!(matches!(java.names.store.table.reuses[..], [reuse] if reuse.time <= after_first));
@@ -135,7 +137,7 @@ fn a_dump_is_read_a_whole_record_at_a_time_in_either_byte_order() {
         assert_eq!([process.names_in(0), process.names_in(1)], ["f, g", "h, f"]);
         let reuse = |time, start| Reuse { time, start, end: start + 8, era: 1 };
         assert_eq!(process.names.store.table.reuses, [reuse(120, 0x20), reuse(130, 0x10)]);
-        assert!(!process.look());
+        assert!(!process.poll());
     }
 }
 
@@ -149,7 +151,7 @@ fn without_a_common_clock_the_later_function_wins() {
         );
         assert_eq!(process.names_in(0), "g, -");
         assert!(
-            process.names.lacks_times(&process.jit_options)
+            process.names.has_unusable_times(&process.jit_options)
                 && process.names.store.table.reuses.is_empty()
         );
     }
@@ -169,13 +171,13 @@ fn only_a_file_named_for_a_pid_is_a_dump() {
     assert_eq!(paths.map(|path| is_dump(path.as_bytes())), [true, false, false, false]);
 }
 
-/// A function of 0x100 bytes for each number, at 0x100 times that.
+/// A map with a function of 0x100 bytes for each number, at the address `number * 0x100`.
 fn long_map(numbers: std::ops::Range<u64>) -> String {
     numbers.map(|number| format!("{:x} 100 f{number}\n", number << 8)).collect()
 }
 
 #[test]
-fn maps_beyond_the_total_keep_only_their_sampled_pages() {
+fn maps_beyond_the_budget_keep_only_their_sampled_pages() {
     let budgets = Budgets::new(400_000, 100_000);
     let new = || Process::new(Compiler::default(), JitOptions::default()).within(&budgets);
     let mut processes = [(); 3].map(|()| new());
@@ -207,7 +209,7 @@ fn sampled_pages_that_are_too_large_themselves_have_no_names_rather_than_outdate
 }
 
 #[test]
-fn a_dump_that_outgrows_the_total_goes_on_in_an_era_of_its_own() {
+fn a_dump_that_outgrows_the_budget_continues_in_a_new_era() {
     let mut process = Process::with_dump(Some(0)).within(&Budgets::new(10_000, 100_000));
     let mut dump = Dump::new(false, 0);
     process.write("dump", &dump.load(1, 0x10, 8, "f").load(2, 0x10, 8, "g").bytes);

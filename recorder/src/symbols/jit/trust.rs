@@ -1,5 +1,5 @@
-//! Whether a map or a dump was written by the process that it is named for. Anyone can put one into
-//! /tmp, and one outlives its process until the pid comes round again.
+//! Checks that a map or a dump was written by the process whose pid is in its name. Anyone can put
+//! a file into /tmp, and a file can outlive its process until the pid is reused.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
@@ -8,20 +8,22 @@ use crate::format::Pid;
 use crate::host::{procfs, users};
 use crate::symbols::identity::latest_write_ns;
 
-/// What is known of the process.
+/// What is known of the process that should have written a file.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Author {
     pub user: Option<u32>,
-    /// By the wall clock. None of its files was last written before then.
+    /// The process's start time, by the wall clock. A file last written before then is not its own.
     pub started_ns: Option<u64>,
 }
 
-/// Why a file is not taken for the process's.
+/// Why a file is not accepted as the process's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Distrust {
+    /// The file belongs to this uid, which is neither the process's user nor root.
     OfAnotherUser(u32),
-    /// It is this user's, and whose the process was cannot be told.
+    /// The file belongs to this uid, and the process's user is unknown.
     OfUnconfirmedUser(u32),
+    /// The file was last written before the process started.
     Stale,
 }
 
@@ -33,10 +35,10 @@ impl Author {
     }
 
     pub fn check(self, file: &Metadata) -> Result<(), Distrust> {
-        self.check_facts(file.uid(), latest_write_ns(file))
+        self.check_owner_and_time(file.uid(), latest_write_ns(file))
     }
 
-    fn check_facts(self, owner: u32, written_ns: u64) -> Result<(), Distrust> {
+    fn check_owner_and_time(self, owner: u32, written_ns: u64) -> Result<(), Distrust> {
         if self.started_ns.is_some_and(|started| written_ns < started) {
             return Err(Distrust::Stale);
         }
@@ -50,7 +52,7 @@ impl Author {
 }
 
 impl Distrust {
-    /// It follows the file's name in a sentence, and ends with the remedy.
+    /// The rest of a sentence that starts with the file's name. It ends with the remedy.
     pub fn explanation(self) -> String {
         match self {
             Self::OfAnotherUser(owner) => format!(
@@ -58,8 +60,8 @@ impl Distrust {
                  have the runtime write its own"
             ),
             Self::OfUnconfirmedUser(owner) => format!(
-                "belongs to user {owner}, and the process has gone without saying whose it was; if \
-                 the file is right, read the recording with --symfs /"
+                "belongs to user {owner}, and the process has ended, so its own user is unknown; \
+                 if the file is right, read the recording with --symfs /"
             ),
             Self::Stale => "is older than the process; have the runtime write it again".into(),
         }
@@ -71,7 +73,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_must_be_of_the_processs_user_or_root_and_no_older_than_it() {
+    fn a_file_must_belong_to_the_processs_user_or_root_and_be_no_older_than_the_process() {
         let known = Author { user: Some(54321), started_ns: Some(100) };
         let cases = [
             (known, 54321, 100, Ok(())),
@@ -83,7 +85,11 @@ mod tests {
             (Author::default(), 54321, 0, Err(Distrust::OfUnconfirmedUser(54321))),
         ];
         for (author, owner, written_ns, expected) in cases {
-            assert_eq!(author.check_facts(owner, written_ns), expected, "{owner} {written_ns}");
+            assert_eq!(
+                author.check_owner_and_time(owner, written_ns),
+                expected,
+                "{owner} {written_ns}"
+            );
         }
     }
 }

@@ -1,4 +1,4 @@
-//! USDT probes: no-ops that a note of the binary gives names to.
+//! Reads a binary's USDT markers: no-op instructions that its `.note.stapsdt` section names.
 
 use object::read::elf::NoteIterator;
 use object::{LittleEndian, Object, ObjectSection, elf};
@@ -7,9 +7,10 @@ use recorder_common::kernel::Architecture;
 use crate::symbols::image::Image;
 use crate::text::printable;
 
+/// `NT_STAPSDT`.
 const NOTE_TYPE: u32 = 3;
 const MAX_MARKERS: usize = 1 << 16;
-/// Longer names are cut.
+/// Longer names are truncated.
 const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +23,7 @@ pub struct Marker {
 }
 
 impl Marker {
-    /// As perf has it.
+    /// The event name that perf uses for this marker.
     pub fn event_name(&self) -> String {
         format!("sdt_{}:{}", self.provider, self.name)
     }

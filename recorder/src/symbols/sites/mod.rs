@@ -1,7 +1,7 @@
-//! The places in a binary where probes go.
+//! Finds the sites in a binary where uprobes go.
 //!
-//! A probe that is not on the first byte of an instruction corrupts the program. So code is probed
-//! only where its whole function decodes, and every jump in it agrees with that decoding.
+//! A probe that is not on the first byte of an instruction corrupts the program. So a function is
+//! probed only if all of it decodes, and every jump within it lands on a decoded instruction.
 
 mod flow;
 mod markers;
@@ -28,26 +28,31 @@ use super::unwind::Cfi;
 use super::{Provenance, Sources, User};
 use crate::near_misses::NearMisses;
 
-/// The most probes that one name may take in one binary.
+/// The most probes that one function name may need in one binary.
 const MAX_SITES: usize = 256;
-/// How many of the functions that it ends by jumping to are probed as a part of it.
+/// How many functions that a probed function jumps to, as in a tail call, are probed as part of it.
 const MAX_FOLLOWED: usize = 16;
-/// C++ calls it at the start of every `catch`.
+/// C++ code calls this function at the start of every `catch` block.
 const CATCH: &str = "__cxa_begin_catch";
 
-/// What a hit means.
+/// What it means when a site's probe is hit. Each role has its own eBPF program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     Return,
     /// A jump to code that has no probes.
     Jump,
+    /// A C++ exception is caught, which may have ended the call.
     Catch,
+    /// The `END` of `--calls START..END`.
     End,
-    // Those that begin a call come last, so that it never lacks the probes that end it.
+    // Sites are attached in this order. The roles that begin a call come last, so that no call
+    // begins before the probes that end it are in place.
+    /// The `START` of `--calls START..END`.
     Start,
     Entry,
     /// An entry that the function also jumps back to.
     EntryOrLoop,
+    /// The probe is an event, and each hit is a sample.
     Sample,
 }
 
@@ -55,7 +60,8 @@ pub enum Role {
 pub struct Site {
     pub role: Role,
     pub offset: u64,
-    /// The offset of a count that tells the program of the probe, or 0. The kernel keeps it.
+    /// The file offset of a USDT semaphore, or 0. It is a counter that the kernel increments, so
+    /// that the program knows that it is being probed.
     pub semaphore: u64,
 }
 
@@ -65,7 +71,7 @@ impl Site {
     }
 }
 
-/// A binary that is searched for them.
+/// A binary in which sites are looked up.
 pub struct Searched {
     binary: Arc<Image>,
     debug: Option<Arc<Image>>,
@@ -77,15 +83,18 @@ pub struct Searched {
 /// One copy of a function, or a part of one that the compiler has split off.
 struct Function {
     extent: Range<u64>,
-    is_part: bool,
+    /// Whether this is a split-off `.cold` part, which has no entry.
+    is_cold_part: bool,
 }
 
 impl Searched {
-    /// `path` is its name among the files of `user`. `None` unless it is code for this machine.
+    /// `path` is the file's path as the process `user` sees it. `None` unless the file is a binary
+    /// for this host's architecture.
     pub fn new(file: &File, path: &[u8], user: Option<User>) -> Option<Self> {
         let binary =
             Image::new(file).filter(|it| it.architecture() == Some(Architecture::NATIVE))?;
-        let (users, provenance) = (user.as_slice(), Provenance::Unknown);
+        let users = user.as_slice();
+        let provenance = Provenance::Unknown;
         let wanted = Wanted { path, build_id: None, inode: None, users, provenance };
         let is_stripped = !binary.has_section(".symtab");
         let debug = is_stripped.then(|| Sources::default().debug_file(&wanted, Some(&binary)));
@@ -116,23 +125,26 @@ impl Searched {
         markers::read(&self.binary, self.architecture)
     }
 
+    /// Offers every function name as a suggestion for a name that was not found.
     pub fn offer_functions(&self, near: &mut NearMisses) {
         let table = self.symbols();
-        table.entries().iter().for_each(|entry| near.offer(&plainest(table.raw_name(entry))));
+        for entry in table.entries() {
+            near.offer(&plainest(table.raw_name(entry)));
+        }
     }
 
-    /// Whether an offset is in code, other than the stubs that lead to other binaries.
+    /// Whether an offset is in a code section other than the PLT.
     fn is_own_code(&self, offset: u64) -> bool {
-        let pins = |section: object::Section| {
+        let contains_offset = |section: object::Section| {
             let range = section.file_range().map(|(start, len)| start..start.saturating_add(len));
             section.kind() == SectionKind::Text
                 && !section.name().is_ok_and(|name| name.contains("plt"))
                 && range.is_some_and(|range| range.contains(&offset))
         };
-        self.binary.elf().is_some_and(|elf| elf.sections().any(pins))
+        self.binary.elf().is_some_and(|elf| elf.sections().any(contains_offset))
     }
 
-    /// The ELF types of the symbols of that very name.
+    /// The ELF types (`STT_*`) of the defined symbols that have exactly this raw name.
     fn types_of(&self, raw: &[u8]) -> Vec<u8> {
         let mut types = Vec::new();
         for elf in [&self.binary].into_iter().chain(&self.debug).filter_map(|image| image.elf()) {
@@ -149,7 +161,9 @@ impl Searched {
     }
 
     fn functions(&self, name: &str) -> Result<Vec<Function>> {
-        let (table, clue, mut found) = (self.symbols(), clue(name), Vec::<Function>::new());
+        let table = self.symbols();
+        let clue = clue(name);
+        let mut found = Vec::<Function>::new();
         let finder = memchr::memmem::Finder::new(clue);
         for entry in table.entries() {
             let raw = table.raw_name(entry);
@@ -166,12 +180,12 @@ impl Searched {
             );
             let is_new = found.last().is_none_or(|last| last.extent.start != entry.start);
             if is_new && (types.is_empty() || types.contains(&elf::STT_FUNC)) {
-                let is_part = memchr::memmem::find(raw, b".cold").is_some();
-                found.push(Function { extent: entry.range(), is_part });
+                let is_cold_part = memchr::memmem::find(raw, b".cold").is_some();
+                found.push(Function { extent: entry.range(), is_cold_part });
             }
             ensure!(
                 found.len() <= MAX_SITES,
-                "over {MAX_SITES} functions bear it; give a fuller name"
+                "over {MAX_SITES} functions have this name; give a fuller name"
             );
         }
         Ok(found)
@@ -190,38 +204,43 @@ impl Searched {
             .context("the kernel cannot probe its first instructions; name one of its callers")
     }
 
-    /// Where each copy of a function is entered.
+    /// A site at the entry of each copy of a function.
     pub fn entries(&self, name: &str, role: Role) -> Result<Vec<Site>> {
         let site = |function: Function| {
-            // Go pads its functions, and keeps constants in that on aarch64.
-            let offset = match self.binary.is_go() {
-                true => function.extent.start,
-                false => Self::entry_of(&self.decode(&function.extent)?)?,
+            // Go pads its functions, and on aarch64 keeps constants in the padding, so they are not
+            // decoded.
+            let offset = if self.binary.is_go() {
+                function.extent.start
+            } else {
+                Self::entry_of(&self.decode(&function.extent)?)?
             };
             Ok(Site::at(offset, role))
         };
-        self.functions(name)?.into_iter().filter(|it| !it.is_part).map(site).collect()
+        self.functions(name)?.into_iter().filter(|it| !it.is_cold_part).map(site).collect()
     }
 
-    /// Where exceptions are caught.
+    /// The sites that are hit when a C++ exception is caught.
     pub fn catches(&self) -> Vec<Site> {
         self.entries(CATCH, Role::Catch).unwrap_or_default()
     }
 
-    /// The function that a jump leads into, if that can be probed.
+    /// Decodes the function that contains a jump's target. `None` if it cannot be probed.
     fn body_around(&self, target: u64) -> Option<Body> {
         let by_symbol = || Some(self.symbols().entries()[self.symbols().find(target)?].range());
-        self.is_own_code(target).then_some(())?;
+        if !self.is_own_code(target) {
+            return None;
+        }
         let extent = self.cfi().function_at(target).or_else(by_symbol)?;
         self.decode(&extent).ok().filter(|body| body.has_instruction_at(target))
     }
 
-    /// Adds those that they jump to, and so on.
+    /// Adds the functions that `bodies` jump to, transitively, up to [`MAX_FOLLOWED`] of them.
     fn follow_jumps(&self, bodies: &mut Vec<Body>) {
-        let (most, mut next) = (bodies.len() + MAX_FOLLOWED, 0);
+        let max_len = bodies.len() + MAX_FOLLOWED;
+        let mut next = 0;
         while let Some(body) = bodies.get(next) {
             for target in Vec::from_iter(body.targets()) {
-                if bodies.len() < most && !bodies.iter().any(|it| it.extent.contains(&target)) {
+                if bodies.len() < max_len && !bodies.iter().any(|it| it.extent.contains(&target)) {
                     bodies.extend(self.body_around(target));
                 }
             }
@@ -229,31 +248,37 @@ impl Searched {
         }
     }
 
+    /// The sites at which control leaves `bodies`.
     fn exits(&self, bodies: &[Body]) -> Vec<Site> {
         let is_probed = |target| bodies.iter().any(|body| body.extent.contains(&target));
-        // Only x86-64 has the return address in a known place, by which a call can be followed on.
+        // A call can be tracked beyond a jump only on x86-64, where its return address stays at a
+        // known place on the stack.
         let can_follow = self.architecture == Architecture::X86_64;
-        let steps = bodies.iter().flat_map(|body| &body.steps).filter(|step| step.takes_probe);
-        let sites = steps.filter_map(|step| {
-            let role = match step.flow {
-                Flow::Return => return Some(Site::at(step.offset, Role::Return)),
+        let instructions = bodies
+            .iter()
+            .flat_map(|body| &body.instructions)
+            .filter(|decoded| decoded.can_be_probed);
+        let sites = instructions.filter_map(|decoded| {
+            let role = match decoded.flow {
+                Flow::Return => return Some(Site::at(decoded.offset, Role::Return)),
                 Flow::Jump(target) | Flow::Branch(target) if is_probed(target) => return None,
-                Flow::Computed if self.cfi().has_frame_at(step.offset, self.architecture) => {
+                Flow::Indirect if self.cfi().has_frame_at(decoded.offset, self.architecture) => {
                     return None;
                 }
-                Flow::Jump(_) | Flow::Branch(_) | Flow::Computed if can_follow => Role::Jump,
-                Flow::Jump(_) | Flow::Computed => Role::Return,
+                Flow::Jump(_) | Flow::Branch(_) | Flow::Indirect if can_follow => Role::Jump,
+                Flow::Jump(_) | Flow::Indirect => Role::Return,
                 _ => return None,
             };
-            Some(Site::at(step.offset, role))
+            Some(Site::at(decoded.offset, role))
         });
         sites.collect()
     }
 
-    /// Where a function's calls begin and end. None if the binary lacks it.
+    /// The sites at which calls of a function begin and end. Empty if the binary lacks the
+    /// function.
     pub fn bounds(&self, name: &str) -> Result<Vec<Site>> {
         let functions = self.functions(name)?;
-        if functions.iter().all(|function| function.is_part) {
+        if functions.iter().all(|function| function.is_cold_part) {
             return Ok(Vec::new());
         } else if self.binary.is_go() {
             bail!(
@@ -267,11 +292,13 @@ impl Searched {
             .collect::<Result<_>>()?;
         self.follow_jumps(&mut bodies);
         let mut sites = self.exits(&bodies);
-        for (body, _) in bodies.iter().zip(&functions).filter(|(_, function)| !function.is_part) {
-            let (offset, mut targets) =
-                (Self::entry_of(body)?, bodies.iter().flat_map(Body::targets));
+        for (body, _) in
+            bodies.iter().zip(&functions).filter(|(_, function)| !function.is_cold_part)
+        {
+            let offset = Self::entry_of(body)?;
+            let mut targets = bodies.iter().flat_map(Body::targets);
             let loops = targets.any(|target| (body.extent.start..=offset).contains(&target));
-            // Two probes on one instruction would run in no certain order.
+            // Two probes on one instruction would run in an undefined order.
             sites.retain(|site| site.offset != offset);
             sites.push(Site::at(offset, if loops { Role::EntryOrLoop } else { Role::Entry }));
         }

@@ -1,3 +1,5 @@
+//! Tests of decoding functions for probes, on short pieces of machine code.
+
 use recorder_common::kernel::Architecture::{Aarch64, X86_64};
 
 use super::flow::{Body, Flow};
@@ -13,35 +15,39 @@ fn aarch64(words: &[u32]) -> Option<Body> {
     Body::decode(Aarch64, &Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())), START)
 }
 
-/// All but those that go onward.
-fn turns(body: Option<Body>) -> Vec<(u64, Flow)> {
-    let steps = body.unwrap().steps.into_iter().filter(|step| step.flow != Flow::Onward);
-    steps.map(|step| (step.offset - START, step.flow)).collect()
+/// The offset and flow of each instruction that jumps or returns.
+fn jumps_and_returns(body: Option<Body>) -> Vec<(u64, Flow)> {
+    let instructions =
+        body.unwrap().instructions.into_iter().filter(|decoded| decoded.flow != Flow::Continue);
+    instructions.map(|decoded| (decoded.offset - START, decoded.flow)).collect()
 }
 
 #[test]
-fn the_byte_of_a_return_inside_another_instruction_is_none() {
+fn a_return_opcode_inside_another_instruction_is_not_a_return() {
     // mov $0xc3,%eax; je +1; ret; call .; jmp away
-    let found = turns(x86_64("b8 c3 00 00 00 74 01 c3 e8 00 00 00 00 e9 00 01 00 00"));
+    let found = jumps_and_returns(x86_64("b8 c3 00 00 00 74 01 c3 e8 00 00 00 00 e9 00 01 00 00"));
     assert_eq!(found, [(5, Flow::Branch(0x108)), (7, Flow::Return), (13, Flow::Jump(0x212))]);
 }
 
 #[test]
-fn a_jump_through_a_table_is_told_from_a_tail_call() {
+fn a_jump_through_a_table_is_distinguished_from_a_tail_call() {
     // add %rdx,%rax; jmp *%rax
-    assert_eq!(turns(x86_64("48 01 d0 ff e0")), []);
+    assert_eq!(jumps_and_returns(x86_64("48 01 d0 ff e0")), []);
     // jmp *0x1000(,%rdi,8)
-    assert_eq!(turns(x86_64("ff 24 fd 00 10 00 00")), []);
+    assert_eq!(jumps_and_returns(x86_64("ff 24 fd 00 10 00 00")), []);
     // mov (%rdi),%rax; jmp *%rax; jmp *0x10(%rip)
-    let calls = turns(x86_64("48 8b 07 ff e0 ff 25 10 00 00 00"));
-    assert_eq!(calls, [(3, Flow::Computed), (5, Flow::Computed)]);
+    let calls = jumps_and_returns(x86_64("48 8b 07 ff e0 ff 25 10 00 00 00"));
+    assert_eq!(calls, [(3, Flow::Indirect), (5, Flow::Indirect)]);
     // add x0, x1, w0, sxtb #2; br x0; br x16
-    assert_eq!(turns(aarch64(&[0x8b20_8820, 0xd61f_0000, 0xd61f_0200])), [(8, Flow::Computed)]);
+    assert_eq!(
+        jumps_and_returns(aarch64(&[0x8b20_8820, 0xd61f_0000, 0xd61f_0200])),
+        [(8, Flow::Indirect)]
+    );
 }
 
 #[test]
-fn code_with_data_in_it_takes_no_probe() {
-    // An instruction that is cut short, one that does not exist, and a jump into the middle of one.
+fn code_with_data_in_it_is_not_probed() {
+    // A truncated instruction, an invalid one, and a jump into the middle of an instruction.
     for code in ["90 b8 c3", "06 c3", "eb 01 b8 c3 00 00 00 c3"] {
         assert!(x86_64(code).is_none(), "{code}");
     }
@@ -52,7 +58,7 @@ fn code_with_data_in_it_takes_no_probe() {
 }
 
 #[test]
-fn the_entry_is_the_first_instruction_that_the_kernel_runs_well() {
+fn the_entry_probe_skips_instructions_that_are_slow_or_unsafe_to_probe() {
     let entry = |code| x86_64(code).unwrap().entry().map(|offset| offset - START);
     // endbr64; push %rbp; ret
     assert_eq!(entry("f3 0f 1e fa 55 c3"), Some(4));
@@ -73,5 +79,5 @@ fn each_kind_of_branch_on_aarch64_has_its_target() {
         (16, Flow::Jump(0xf0)),
         (20, Flow::Return),
     ];
-    assert_eq!(turns(aarch64(&words)), expected);
+    assert_eq!(jumps_and_returns(aarch64(&words)), expected);
 }

@@ -13,21 +13,22 @@ use addr2line::gimli::{
 use object::{Object, ObjectSection};
 use recorder_common::kernel;
 
-use super::rule::{Architecture, Formula, Kind, REGISTERS, Recipe, Rule};
+use super::rule::{Architecture, Formula, Kind, REGISTERS, Recovery, Rule};
 use super::{go, patterns, simulate};
 use crate::symbols::budget::Lease;
 use crate::symbols::go_table::GoTable;
 use crate::symbols::image::Image;
 use crate::symbols::section::Section;
 
-/// The dynamic linker's entry code has no unwind information, and is no longer than this.
+/// The dynamic linker's entry code has no unwind information, and is at most this long.
 const ENTRY_CODE_BYTES: u64 = 0x60;
-/// A rule keeps a copy of each. Real ones have a few dozen bytes at most.
+/// The limit on a DWARF expression, since each rule keeps a copy. Real expressions have a few dozen
+/// bytes at most.
 const MAX_EXPRESSION_BYTES: usize = 256;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
-/// The start address of each function, and the offset of its entry.
+/// The start address of each function and the offset of its FDE, sorted by address.
 type Index = OnceCell<(Vec<(u64, usize)>, Lease)>;
 
 /// Where a loaded section lies.
@@ -37,17 +38,21 @@ struct Extent {
     in_file: Range<usize>,
 }
 
+/// The call frame information of one binary.
 pub struct Cfi {
     binary: Arc<Image>,
     debug: Option<Arc<Image>>,
     eh_frame: Extent,
+    /// `.eh_frame_hdr`.
     header: Extent,
+    /// The PLT sections.
     stubs: Vec<Extent>,
+    /// The ELF entry point.
     entry: u64,
     is_go: bool,
     go_table: OnceCell<Option<GoTable>>,
     vendor: Vendor,
-    /// For binaries without a search table, as static ones often are.
+    /// Used if `.eh_frame_hdr` has no search table, as is common in static binaries.
     eh_index: Index,
     debug_frame: OnceCell<Section>,
     debug_index: Index,
@@ -64,10 +69,8 @@ impl Cfi {
                 in_file: offset as usize..offset.checked_add(len)? as usize,
             })
         };
-        let (eh_frame, header) = (
-            section(".eh_frame").unwrap_or_default(),
-            section(".eh_frame_hdr").unwrap_or_default(),
-        );
+        let eh_frame = section(".eh_frame").unwrap_or_default();
+        let header = section(".eh_frame_hdr").unwrap_or_default();
         let stubs =
             [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter().filter_map(section).collect();
         let entry = elf.as_ref().map_or(0, Object::entry);
@@ -90,8 +93,9 @@ impl Cfi {
         }
     }
 
-    /// `offset` is that of an instruction if it `is_interrupted`, or else of a call's last byte.
-    /// `function` gives the name and the start of its symbol, which is dear.
+    /// The rule at a file offset. If `is_interrupted`, `offset` is the start of an instruction, and
+    /// otherwise the last byte of a call. `function` looks up the name and start of the symbol
+    /// there, which is expensive.
     pub(super) fn rule<'a>(
         &self,
         offset: u64,
@@ -131,8 +135,8 @@ impl Cfi {
         }
     }
 
-    /// Whether the function at an offset ends its thread in place of returning, as those of the C
-    /// library do that call `main` and a thread's function. No symbol need tell of them.
+    /// Whether the function at an offset ends its thread instead of returning, as do the C
+    /// library's callers of `main` and of a thread's function. Those may have no symbol.
     pub(super) fn ends_thread(&self, offset: u64, architecture: &Architecture) -> bool {
         let code = |function: Range<u64>| {
             self.binary.bytes().get(function.start as usize..function.end as usize)
@@ -141,7 +145,8 @@ impl Cfi {
         function.is_some_and(|code| patterns::has_thread_exit(architecture, code))
     }
 
-    /// The offsets that the unwind entry for an offset covers.
+    /// The file offsets of the function that contains `offset`, according to its FDE in
+    /// `.eh_frame`.
     pub fn function_at(&self, offset: u64) -> Option<Range<u64>> {
         let address = self.binary.address_of(offset)?;
         let extent = |entry: &FrameDescriptionEntry<Slice>| {
@@ -151,7 +156,8 @@ impl Cfi {
         self.with_eh_entry(address, |_, _, entry, _| extent(entry))?
     }
 
-    /// Whether more than the return address is certain to be on the stack at an instruction.
+    /// Whether `.eh_frame` shows that the function has more than its return address on the stack at
+    /// this instruction.
     pub fn has_frame_at(&self, offset: u64, kind: kernel::Architecture) -> bool {
         let bare =
             Formula::FromRegister(Architecture::of(kind).stack_pointer, kind.choose(8, 0) as i64);
@@ -164,7 +170,7 @@ impl Cfi {
         self.go_table.get_or_init(|| GoTable::find(&self.binary)).as_ref()
     }
 
-    /// With cgo, a binary also holds C, and perhaps a whole C library.
+    /// With cgo, a Go binary also contains C code, and perhaps a whole C library.
     fn is_go_code(&self, address: u64) -> bool {
         self.is_go && self.go_table().is_none_or(|table| table.function_at(address).is_some())
     }
@@ -173,6 +179,7 @@ impl Cfi {
         self.binary.bytes().get(section.in_file.clone()).unwrap_or_default()
     }
 
+    /// Finds the FDE for an address in `.eh_frame`, and passes it to `read`.
     fn with_eh_entry<'a, T>(
         &'a self,
         address: u64,
@@ -203,7 +210,8 @@ impl Cfi {
         let bytes = self.debug_frame.get_or_init(|| {
             [&self.binary].into_iter().chain(&self.debug).find_map(read).unwrap_or_default()
         });
-        let (mut section, bases) = (DebugFrame::new(bytes, LittleEndian), BaseAddresses::default());
+        let mut section = DebugFrame::new(bytes, LittleEndian);
+        let bases = BaseAddresses::default();
         section.set_vendor(self.vendor);
         translate(
             &section,
@@ -214,6 +222,8 @@ impl Cfi {
     }
 }
 
+/// Finds the FDE for an address through `index`, which is built on first use. The index is empty if
+/// it does not fit in the budget of the binary's owner.
 fn indexed_entry<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
     bases: &BaseAddresses,
@@ -243,6 +253,7 @@ fn indexed_entry<'a, S: UnwindSection<Slice<'a>>>(
         .filter(|entry| entry.contains(address))
 }
 
+/// Converts an FDE's row for an address to a [`Rule`].
 fn translate<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
     bases: &BaseAddresses,
@@ -262,25 +273,26 @@ fn translate<'a, S: UnwindSection<Slice<'a>>>(
         CfaRule::Expression(expression) => code(expression)?,
     };
     let link = u8::try_from(entry.cie().return_address_register().0).ok()?;
-    let (mut saved, mut return_address) = (Vec::new(), Recipe::Is(Formula::FromRegister(link, 0)));
+    let mut saved = Vec::new();
+    let mut return_address = Recovery::Is(Formula::FromRegister(link, 0));
     for (register, rule) in
         row.registers().filter(|(register, _)| usize::from(register.0) < REGISTERS)
     {
-        let recipe = match rule {
+        let recovery = match rule {
             RegisterRule::SameValue => continue,
-            RegisterRule::Offset(offset) => Recipe::SavedAt(Formula::FromFrame(*offset)),
-            RegisterRule::ValOffset(offset) => Recipe::Is(Formula::FromFrame(*offset)),
+            RegisterRule::Offset(offset) => Recovery::SavedAt(Formula::FromFrame(*offset)),
+            RegisterRule::ValOffset(offset) => Recovery::Is(Formula::FromFrame(*offset)),
             RegisterRule::Register(other) => {
-                Recipe::Is(Formula::FromRegister(other.0.try_into().ok()?, 0))
+                Recovery::Is(Formula::FromRegister(other.0.try_into().ok()?, 0))
             }
-            RegisterRule::Expression(expression) => Recipe::SavedAt(code(expression)?),
-            RegisterRule::ValExpression(expression) => Recipe::Is(code(expression)?),
-            _ => Recipe::Undefined,
+            RegisterRule::Expression(expression) => Recovery::SavedAt(code(expression)?),
+            RegisterRule::ValExpression(expression) => Recovery::Is(code(expression)?),
+            _ => Recovery::Undefined,
         };
         if register.0 == u16::from(link) {
-            return_address = recipe.clone();
+            return_address = recovery.clone();
         }
-        saved.push((register.0 as u8, recipe));
+        saved.push((register.0 as u8, recovery));
     }
     let kind = if entry.is_signal_trampoline() { Kind::Signal } else { Kind::Described };
     Some(Rule { frame, saved, return_address, kind })

@@ -1,4 +1,5 @@
-//! What a sample has of its thread's stack.
+//! Reads words from the stack memory that came with a sample: the kernel's stack dump, or the eBPF
+//! program's stack copy.
 
 use std::cell::Cell;
 
@@ -6,15 +7,15 @@ use crate::format::note::Cut;
 use crate::format::stack_copy::{Piece, StackCopy};
 
 pub struct Memory<'a> {
-    /// The stretch that was read last, and its address.
+    /// The address and bytes of the piece that was read last.
     current: Cell<(u64, &'a [u8])>,
     pieces: &'a [Piece],
-    /// What it means that an address beyond all of it is needed.
+    /// The error for a read above the end of all the memory.
     beyond: Cut,
 }
 
 impl<'a> Memory<'a> {
-    /// `is_full` is whether the stack went on beyond the dump.
+    /// `is_full` means that the dump reached its size limit, so the stack continues beyond it.
     pub fn of_dump(start: u64, bytes: &'a [u8], is_full: bool) -> Self {
         let beyond = if is_full { Cut::DumpTooSmall } else { Cut::BadStack };
         Self { current: Cell::new((start, bytes)), pieces: &[], beyond }

@@ -1,7 +1,9 @@
 //! Unwinds a user stack from its registers and its memory, by DWARF call frame information.
 //!
 //! Every register is tracked and expressions are evaluated, because signal frames, the dynamic
-//! linker's resolver and realigned frames all need one or the other.
+//! linker's resolver and realigned frames all need one or the other. That is why this is built on
+//! gimli and not on framehop, which tracks three registers, cannot read memory in an expression,
+//! and silently falls back on frame pointers.
 
 mod cfi;
 mod go;
@@ -27,31 +29,32 @@ use super::dso::Files;
 use super::{DsoId, Origin, Place, Symbols};
 use crate::format::note::Cut;
 
-/// Rules are forgotten beyond this many, so that memory stays flat.
+/// The cache of rules is cleared when it has this many entries, so that memory stays bounded.
 const MAX_CACHED_RULES: usize = 1 << 16;
-/// More would have to go round in a circle.
+/// A stack with more frames than this must have a cycle.
 const MAX_FRAMES: usize = MAX_STACK_BYTES / 8;
 
-/// The code of a process at one moment.
+/// The unwinder's view of a process's mappings and binaries at one moment.
 pub trait Code {
     fn symbols(&self) -> &Symbols;
     fn time(&self) -> u64;
     fn locate(&self, address: u64) -> Place;
-    /// Is told each address whose binary is about to be needed.
+    /// Called before the binary that contains the address is opened.
     fn before_opening(&self, _address: u64) {}
 }
 
-/// Where unwinding has got to.
+/// The frame that the unwinder has reached, with its registers.
 pub struct Frame {
     architecture: &'static Architecture,
     registers: Registers,
-    /// A caller's is that of its call's last byte, as in perf.
+    /// The instruction pointer. For a caller it is the address of the call's last byte, as in perf.
     pub address: u64,
+    /// Whether the frame was stopped by a sample or a signal, and is not waiting in a call.
     is_interrupted: bool,
 }
 
 impl Frame {
-    /// The innermost one. `registers` are numbers and values, in perf's numbering.
+    /// The innermost frame. `registers` are pairs of a number, in perf's numbering, and a value.
     pub fn new(
         architecture: &'static Architecture,
         registers: impl Iterator<Item = (u32, u64)>,
@@ -68,12 +71,13 @@ impl Frame {
         self.registers.get(self.architecture.frame_pointer)
     }
 
-    /// The values that may be return addresses.
+    /// The values of all known registers, any of which may be a return address.
     pub fn known_registers(&self) -> impl Iterator<Item = u64> {
         (0..rule::REGISTERS as u8).filter_map(|number| self.registers.get(number))
     }
 
-    /// Becomes its caller's. Returns whether it has one, and stays as it is after a failure.
+    /// Moves to the caller's frame. Returns false if there is no caller. An error leaves the frame
+    /// unchanged.
     fn step(
         &mut self,
         rule: &Rule,
@@ -94,30 +98,35 @@ impl Frame {
     }
 }
 
-/// How the innermost frames relate to a walk by frame pointers.
+/// Whether frames are still missing between the callers that [`Unwinder::recover_callers`] found
+/// and the kernel's frame pointer walk.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Gap {
-    /// The walk goes on from the last of the callers that were found, or there is no more stack.
+    /// The walk continues from the last caller that was found, or the stack ends there.
     Closed,
-    /// It does not, because the code at this address keeps no frame pointer.
+    /// Frames may be missing, because the code at this address keeps no frame pointer.
     Open(u64),
 }
 
-struct Known {
-    /// `None` where the binary has none.
+/// What is cached for one place.
+struct CacheEntry {
+    /// `None` if the binary has no rule for the place.
     rule: Option<Arc<Rule>>,
-    /// The time from which it holds.
+    /// The rule applies only to samples from this time on. The file may have had other contents
+    /// before.
     valid_from: u64,
+    /// The result of [`is_entry`], once it was needed.
     is_entry: Option<bool>,
 }
 
 #[derive(Default)]
 pub struct Unwinder {
-    known: HashMap<Place, Known>,
+    cache: HashMap<Place, CacheEntry>,
     rules: SharedRules,
 }
 
-/// New instructions keep being sampled for as long as a program runs, but few have a new rule.
+/// Interns rules. New instructions keep being sampled for as long as a program runs, but few of
+/// them have a new rule.
 #[derive(Default)]
 struct SharedRules(HashSet<Arc<Rule>>);
 
@@ -136,7 +145,7 @@ impl SharedRules {
 }
 
 impl Unwinder {
-    /// Visits `frame` and its callers. After a failure, it is the last of them.
+    /// Visits `frame` and its callers. After an error, `frame` is the last frame that was visited.
     pub fn unwind(
         &mut self,
         frame: &mut Frame,
@@ -161,8 +170,8 @@ impl Unwinder {
         Err(Cut::BadStack)
     }
 
-    /// What `unwind` would visit at `time`, if the rules so far lead all the way. It opens nothing,
-    /// so any thread can do it.
+    /// The addresses that `unwind` would visit at `time`, if the cached rules suffice for the whole
+    /// stack. It opens no file, so any thread can call it.
     pub fn unwind_by_known_rules(
         &self,
         mut frame: Frame,
@@ -173,17 +182,18 @@ impl Unwinder {
         let mut addresses = Vec::with_capacity(32);
         while addresses.len() < MAX_FRAMES {
             addresses.push(frame.address);
-            let known =
-                self.known.get(&locate(frame.address)).filter(|it| time >= it.valid_from)?;
-            if !frame.step(known.rule.as_deref()?, memory, &locate).ok()? {
+            let cached =
+                self.cache.get(&locate(frame.address)).filter(|it| time >= it.valid_from)?;
+            if !frame.step(cached.rule.as_deref()?, memory, &locate).ok()? {
                 return Some(addresses);
             }
         }
         None
     }
 
-    /// Adds the return addresses that a walk by frame pointers skips, because the innermost
-    /// functions have no frames. While a gap stays open, that is only the leaf's.
+    /// Adds to `found` the return addresses that a frame pointer walk skips because the innermost
+    /// functions have not set up a frame. If the gap stays open, only the leaf's return address is
+    /// added.
     pub fn recover_callers(
         &mut self,
         mut frame: Frame,
@@ -192,14 +202,17 @@ impl Unwinder {
         found: &mut Vec<u64>,
     ) -> Gap {
         const MAX_FRAMELESS: usize = 16;
-        let (start_of_walk, before) = (frame.frame_pointer(), found.len());
-        let mut blamed = frame.address;
+        let start_of_walk = frame.frame_pointer();
+        let before = found.len();
+        let mut frameless_address = frame.address;
         while found.len() < before + MAX_FRAMELESS && frame.frame_pointer() == start_of_walk {
             let Ok(rule) = self.rule(&frame, code) else { return Gap::Closed };
             if rule.owns_frame_pointer(&frame.registers, memory, frame.architecture) {
                 return Gap::Closed;
             }
-            blamed = if found.len() == before + 1 { frame.address } else { blamed };
+            if found.len() == before + 1 {
+                frameless_address = frame.address;
+            }
             match frame.step(rule, memory, |address| code.locate(address)) {
                 Ok(true) => found.push(frame.address + 1),
                 Ok(false) => return Gap::Closed,
@@ -207,10 +220,10 @@ impl Unwinder {
             }
         }
         found.truncate(before + 1);
-        Gap::Open(blamed)
+        Gap::Open(frameless_address)
     }
 
-    /// See [`is_entry`].
+    /// Like the function [`is_entry`], but cached.
     pub fn is_entry(
         &mut self,
         architecture: &Architecture,
@@ -218,10 +231,11 @@ impl Unwinder {
         is_interrupted: bool,
         code: &impl Code,
     ) -> bool {
-        let (place, symbols) = (code.locate(address), code.symbols());
-        match self.known(architecture, address, is_interrupted, code) {
-            Ok(known) => {
-                *known.is_entry.get_or_insert_with(|| is_entry(symbols, place, is_interrupted))
+        let place = code.locate(address);
+        let symbols = code.symbols();
+        match self.cache_entry(architecture, address, is_interrupted, code) {
+            Ok(cached) => {
+                *cached.is_entry.get_or_insert_with(|| is_entry(symbols, place, is_interrupted))
             }
             Err(_) => is_known_as_entry(symbols, place),
         }
@@ -229,30 +243,33 @@ impl Unwinder {
 
     /// Drops the rules of the binaries that are closed.
     pub fn tidy(&mut self, symbols: &Symbols) {
-        self.known.retain(|place, _| symbols.is_open(place.dso));
+        self.cache.retain(|place, _| symbols.is_open(place.dso));
         self.rules.forget_unused();
     }
 
     fn rule(&mut self, frame: &Frame, code: &impl Code) -> Result<&Rule, Cut> {
-        let known = self.known(frame.architecture, frame.address, frame.is_interrupted, code)?;
-        known.rule.as_deref().ok_or(Cut::NoUnwindInfo)
+        let cached =
+            self.cache_entry(frame.architecture, frame.address, frame.is_interrupted, code)?;
+        cached.rule.as_deref().ok_or(Cut::NoUnwindInfo)
     }
 
-    /// No instruction starts at a call's last byte, so a place tells `is_interrupted`.
-    fn known(
+    /// Returns the cache entry for an address, and fills it if it is new. `is_interrupted` need not
+    /// be part of the key, since no instruction starts at a call's last byte.
+    fn cache_entry(
         &mut self,
         architecture: &Architecture,
         address: u64,
         is_interrupted: bool,
         code: &impl Code,
-    ) -> Result<&mut Known, Cut> {
-        if self.known.len() == MAX_CACHED_RULES {
-            self.known.clear();
+    ) -> Result<&mut CacheEntry, Cut> {
+        if self.cache.len() == MAX_CACHED_RULES {
+            self.cache.clear();
             self.rules.forget_unused();
         }
-        let (place, symbols) = (code.locate(address), code.symbols());
-        let known = match self.known.entry(place) {
-            Entry::Occupied(known) => known.into_mut(),
+        let place = code.locate(address);
+        let symbols = code.symbols();
+        let cached = match self.cache.entry(place) {
+            Entry::Occupied(cached) => cached.into_mut(),
             Entry::Vacant(new) => {
                 code.before_opening(address);
                 let dso = symbols.dso(place.dso);
@@ -265,14 +282,14 @@ impl Unwinder {
                 if !files.binary.is_intact() {
                     return Err(Cut::NoBinary);
                 }
-                new.insert(Known {
+                new.insert(CacheEntry {
                     rule: rule.map(|rule| self.rules.share(rule)),
                     valid_from: dso.valid_from(),
                     is_entry: None,
                 })
             }
         };
-        if code.time() < known.valid_from { Err(Cut::NoBinary) } else { Ok(known) }
+        if code.time() < cached.valid_from { Err(Cut::NoBinary) } else { Ok(cached) }
     }
 }
 
@@ -287,8 +304,8 @@ fn rule_at(
     files.cfi().rule(place.offset, architecture, is_interrupted, function)
 }
 
-/// Whether a stack that has reached a place lacks no caller that matters: it is in `main`, or in
-/// the code that starts a process or a thread.
+/// Whether a place is in `main`, or in the code that starts a process or a thread. A stack that
+/// reaches such a place lacks no caller that matters.
 pub fn is_entry(symbols: &Symbols, place: Place, is_interrupted: bool) -> bool {
     let by_code = || {
         let files = symbols.files(place.dso)?;
@@ -302,7 +319,7 @@ pub fn is_entry(symbols: &Symbols, place: Place, is_interrupted: bool) -> bool {
     is_known_as_entry(symbols, place) || by_code() == Some(true)
 }
 
-/// As far as that can be told without the binary.
+/// The part of [`is_entry`] that needs only symbols and embedded names, and not the binary's code.
 fn is_known_as_entry(symbols: &Symbols, place: Place) -> bool {
     let name = symbols.symbol_at(place).map_or(&[][..], |symbol| symbols.raw_name(symbol));
     name == b"main"

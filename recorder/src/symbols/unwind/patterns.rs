@@ -1,18 +1,20 @@
-//! Knows the code at the two ends of a stack by its instructions, which stripping leaves alone.
+//! Recognizes signal trampolines and the code that starts threads and coroutines by their
+//! instructions, which works in stripped binaries too.
 
 use memchr::memmem;
 use recorder_common::kernel::Architecture::{Aarch64, X86_64};
 
-use super::rule::{Architecture, Formula, Kind, Recipe, Rule};
+use super::rule::{Architecture, Formula, Kind, Recovery, Rule};
 
-/// The functions that start a thread are not much longer.
+/// How far around a call to search for the `exit` system call. The functions that start a thread
+/// are not much longer.
 const NEARBY_BYTES: usize = 128;
 
-/// For the call of `rt_sigreturn` that a signal handler returns to. `next` is where in `code` the
-/// thread goes on.
+/// The rule for the `rt_sigreturn` trampoline that a signal handler returns to. `next` is the
+/// offset in `code` of the next instruction that the thread will run.
 pub fn signal_return(architecture: &Architecture, code: &[u8], next: usize) -> Option<Rule> {
-    // The instructions, where the second starts, where the registers are saved on the stack, and
-    // their DWARF numbers in that order. The instruction pointer follows them.
+    // The trampoline's two instructions, the offset of the second, the stack offset of the saved
+    // registers, and their DWARF numbers in the order saved. The instruction pointer follows them.
     let (instructions, second, first_slot, numbers): (&[u8], _, _, Vec<u8>) =
         match architecture.kind {
             X86_64 => {
@@ -27,7 +29,7 @@ pub fn signal_return(architecture: &Architecture, code: &[u8], next: usize) -> O
     [0, second, instructions.len()].into_iter().find(|&back| starts_at(back))?;
     let stack_pointer = architecture.stack_pointer;
     let slot = |index: usize| first_slot + 8 * index as i64;
-    let saved_at = |index| Recipe::SavedAt(Formula::FromRegister(stack_pointer, slot(index)));
+    let saved_at = |index| Recovery::SavedAt(Formula::FromRegister(stack_pointer, slot(index)));
     // `DW_OP_breg` with an offset of two bytes, and `DW_OP_deref`.
     let offset = slot(numbers.len() - 1);
     let load = [0x70 + stack_pointer, offset as u8 | 0x80, (offset >> 7) as u8, 0x06];
@@ -43,7 +45,7 @@ pub fn signal_return(architecture: &Architecture, code: &[u8], next: usize) -> O
     })
 }
 
-/// Whether `next` is where `makecontext` has a coroutine return to. No call comes before it.
+/// Whether `next` is the code that `makecontext` makes a coroutine return to. No call precedes it.
 pub fn ends_coroutine(code: &[u8], next: usize) -> bool {
     let rest = code.get(next..).unwrap_or_default();
     // On aarch64: perhaps a landing pad or a `nop`, then `mov x0, x19`, `cbnz x0` and `b`.
@@ -63,8 +65,8 @@ pub fn has_thread_exit(architecture: &Architecture, code: &[u8]) -> bool {
         .any(|at| memmem::find(&code[at.saturating_sub(24)..at], number).is_some())
 }
 
-/// Whether `next` follows musl's call of `main` or of a thread's function: one through a pointer,
-/// whose result goes straight to the function that exits. musl has no unwind tables.
+/// Whether `next` follows musl's call of `main` or of a thread's function: an indirect call whose
+/// result is passed straight to the function that exits. musl has no unwind tables.
 pub fn is_in_musl_start(architecture: &Architecture, code: &[u8], next: usize) -> bool {
     let Some((before, after)) = code.split_at_checked(next) else { return false };
     let nearby = &code[next.saturating_sub(NEARBY_BYTES)..code.len().min(next + NEARBY_BYTES)];

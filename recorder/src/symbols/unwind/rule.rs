@@ -1,4 +1,5 @@
-//! How to get from one frame's registers to its caller's.
+//! Unwind rules, which compute a caller's registers from its callee's. The "frame address" is
+//! DWARF's canonical frame address (CFA).
 
 use addr2line::gimli::{self, EndianSlice, EvaluationResult, LittleEndian, Location, Value};
 use recorder_common::kernel;
@@ -6,16 +7,18 @@ use recorder_common::kernel;
 use super::memory::Memory;
 use crate::format::note::Cut;
 
-/// DWARF numbers the registers that matter below this.
+/// All registers that matter for unwinding have DWARF numbers below this.
 pub const REGISTERS: usize = 32;
 
+/// An architecture's special registers, by their DWARF numbers.
 pub struct Architecture {
     pub kind: kernel::Architecture,
     pub stack_pointer: u8,
     pub frame_pointer: u8,
     /// The register that holds the return address at a function's entry, if one does.
     pub(super) link_register: Option<u8>,
-    /// The DWARF number of each register in perf's order. Others are beyond [`REGISTERS`].
+    /// Converts perf's register number to DWARF's. An untracked register gives at least
+    /// [`REGISTERS`].
     from_perf: fn(u32) -> usize,
     perf_instruction_pointer: u32,
 }
@@ -62,25 +65,31 @@ impl Architecture {
 #[derive(Clone, Default)]
 pub struct Registers {
     values: [u64; REGISTERS],
+    /// One bit for each register whose value is known.
     known: u32,
 }
 
 impl Registers {
-    /// Also returns the instruction pointer.
+    /// Returns the instruction pointer and the registers. `None` if the instruction pointer is
+    /// missing.
     pub fn from_perf(
         architecture: &Architecture,
         dumped: impl Iterator<Item = (u32, u64)>,
     ) -> Option<(u64, Self)> {
-        let (mut ip, mut registers) = (None, Self::default());
+        let mut ip = None;
+        let mut registers = Self::default();
         for (number, value) in dumped {
-            ip = ip.or((number == architecture.perf_instruction_pointer).then_some(value));
+            if ip.is_none() && number == architecture.perf_instruction_pointer {
+                ip = Some(value);
+            }
             registers.set((architecture.from_perf)(number), Some(value));
         }
         Some((ip?, registers))
     }
 
     pub fn get(&self, number: u8) -> Option<u64> {
-        self.values.get(usize::from(number)).copied().filter(|_| self.known >> number & 1 != 0)
+        let value = *self.values.get(usize::from(number))?;
+        (self.known >> number & 1 != 0).then_some(value)
     }
 
     fn set(&mut self, number: usize, value: Option<u64>) {
@@ -91,7 +100,7 @@ impl Registers {
     }
 }
 
-/// A value in terms of the callee's registers and of its frame address.
+/// A value that is computed from the callee's registers and its frame address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Formula {
     FromFrame(i64),
@@ -99,20 +108,22 @@ pub enum Formula {
     Expression(Box<[u8]>),
 }
 
+/// How to recover one of the caller's registers: DWARF's register rule.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Recipe {
+pub enum Recovery {
     Undefined,
     Is(Formula),
     SavedAt(Formula),
 }
 
+/// Where a rule comes from, which decides how its result is checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
-    /// The binary describes it.
+    /// An ordinary rule, such as one from the binary's unwind tables.
     Described,
-    /// Its caller was interrupted, perhaps on another stack.
+    /// A signal frame. The next frame was interrupted, and may be on another stack.
     Signal,
-    /// It holds only if it leads to code.
+    /// A guess, which is accepted only if its return address lies in a known mapping.
     Guess,
     /// Go's frame pointers lead from one stack to another, and end with zero.
     GoFramePointer,
@@ -120,30 +131,30 @@ pub enum Kind {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Rule {
-    /// The stack pointer before the call.
+    /// The frame address: the stack pointer before the call.
     pub frame: Formula,
     /// Registers that are not listed keep their values.
-    pub saved: Vec<(u8, Recipe)>,
-    pub return_address: Recipe,
+    pub saved: Vec<(u8, Recovery)>,
+    pub return_address: Recovery,
     pub kind: Kind,
 }
 
 impl Rule {
-    fn plain(frame: Formula, saved: Vec<(u8, Recipe)>, return_address: Recipe) -> Self {
+    fn plain(frame: Formula, saved: Vec<(u8, Recovery)>, return_address: Recovery) -> Self {
         Self { frame, saved, return_address, kind: Kind::Described }
     }
 
     pub fn frame_pointer(architecture: &Architecture, kind: Kind) -> Self {
-        let saved = vec![(architecture.frame_pointer, Recipe::SavedAt(Formula::FromFrame(-16)))];
+        let saved = vec![(architecture.frame_pointer, Recovery::SavedAt(Formula::FromFrame(-16)))];
         let frame = Formula::FromRegister(architecture.frame_pointer, 16);
-        Self { frame, saved, return_address: Recipe::SavedAt(Formula::FromFrame(-8)), kind }
+        Self { frame, saved, return_address: Recovery::SavedAt(Formula::FromFrame(-8)), kind }
     }
 
-    /// For code that has not touched the stack since it was called.
+    /// The rule for code that has not touched the stack since it was called.
     pub fn stub(architecture: &Architecture) -> Self {
         let (pushed, return_address) = match architecture.link_register {
-            Some(link) => (0, Recipe::Is(Formula::FromRegister(link, 0))),
-            None => (8, Recipe::SavedAt(Formula::FromFrame(-8))),
+            Some(link) => (0, Recovery::Is(Formula::FromRegister(link, 0))),
+            None => (8, Recovery::SavedAt(Formula::FromFrame(-8))),
         };
         Self::plain(
             Formula::FromRegister(architecture.stack_pointer, pushed),
@@ -153,14 +164,15 @@ impl Rule {
     }
 
     pub fn outermost(architecture: &Architecture) -> Self {
-        Self { return_address: Recipe::Undefined, ..Self::stub(architecture) }
+        Self { return_address: Recovery::Undefined, ..Self::stub(architecture) }
     }
 
     pub fn is_outermost(&self) -> bool {
-        self.return_address == Recipe::Undefined
+        self.return_address == Recovery::Undefined
     }
 
-    /// Whether the frame pointer points to this frame's record of its caller.
+    /// Whether this function has set up its own frame: the frame pointer points to the slot in
+    /// which the caller's frame pointer is saved.
     pub fn owns_frame_pointer(
         &self,
         registers: &Registers,
@@ -168,14 +180,15 @@ impl Rule {
         architecture: &Architecture,
     ) -> bool {
         let frame = self.frame.value(registers, None, memory).ok();
-        self.saved.iter().any(|(number, recipe)| {
-            matches!(recipe, Recipe::SavedAt(slot) if *number == architecture.frame_pointer
+        self.saved.iter().any(|(number, recovery)| {
+            matches!(recovery, Recovery::SavedAt(slot) if *number == architecture.frame_pointer
                 && slot.value(registers, frame, memory).is_ok_and(|slot| Some(slot) == registers.get(*number)))
         })
     }
 
-    /// The frame's own address and that which it returns to. `None` if there is no caller. Only a
-    /// frame that was interrupted can have left the stack pointer where its caller had it.
+    /// Returns the frame address and the return address, or `None` if there is no caller. Unless
+    /// the rule may change stacks, the frame address must be above the stack pointer, or for an
+    /// interrupted frame at least equal to it.
     #[inline]
     pub fn caller(
         &self,
@@ -212,20 +225,24 @@ impl Rule {
         memory: &Memory,
         architecture: &Architecture,
     ) {
-        let top = registers.get(architecture.stack_pointer).filter(|_| !self.may_change_stacks());
+        let top =
+            if self.may_change_stacks() { None } else { registers.get(architecture.stack_pointer) };
         // On aarch64, Go keeps the frame pointer just below the stack pointer.
         let lowest_slot = top.unwrap_or(0).saturating_sub(architecture.kind.choose(0, 8));
         let is_in_frame =
-            |recipe: &Recipe| matches!(recipe, Recipe::SavedAt(Formula::FromFrame(_)));
-        if self.saved.iter().any(|(_, recipe)| !is_in_frame(recipe)) {
+            |recovery: &Recovery| matches!(recovery, Recovery::SavedAt(Formula::FromFrame(_)));
+        if self.saved.iter().any(|(_, recovery)| !is_in_frame(recovery)) {
             let callee = registers.clone();
-            for (number, recipe) in self.saved.iter().filter(|(_, recipe)| !is_in_frame(recipe)) {
-                registers.set((*number).into(), recipe.follow(&callee, frame, memory).ok());
+            for (number, recovery) in
+                self.saved.iter().filter(|(_, recovery)| !is_in_frame(recovery))
+            {
+                registers.set((*number).into(), recovery.follow(&callee, frame, memory).ok());
             }
         }
-        for (number, recipe) in &self.saved {
-            // An epilogue's rules still name the slots of the registers that it has popped.
-            if let Recipe::SavedAt(Formula::FromFrame(offset)) = recipe
+        for (number, recovery) in &self.saved {
+            // In an epilogue, the rules still list the slots of registers that were already popped.
+            // Those slots lie below the stack pointer, and are skipped.
+            if let Recovery::SavedAt(Formula::FromFrame(offset)) = recovery
                 && let slot = frame.wrapping_add_signed(*offset)
                 && slot >= lowest_slot
             {
@@ -236,7 +253,7 @@ impl Rule {
     }
 }
 
-impl Recipe {
+impl Recovery {
     #[inline(always)]
     fn follow(&self, registers: &Registers, frame: u64, memory: &Memory) -> Result<u64, Cut> {
         match self {

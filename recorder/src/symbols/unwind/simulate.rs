@@ -1,10 +1,10 @@
-//! A rule for x86-64 code that has no unwind tables, such as all of musl. The code is followed to
-//! a return, noting only what it does to the stack.
+//! Guesses a rule for x86-64 code that has no unwind tables, such as all of musl. It simulates the
+//! code up to a return, and tracks only the effects on the stack.
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 use recorder_common::kernel;
 
-use super::rule::{Architecture, Formula, Kind, Recipe, Rule, X86_64};
+use super::rule::{Architecture, Formula, Kind, Recovery, Rule, X86_64};
 
 const MAX_INSTRUCTIONS: usize = 4096;
 /// The registers that a callee must preserve, with their DWARF numbers.
@@ -17,38 +17,43 @@ const PRESERVED: [(Register, u8); 6] = [
     (Register::R15, 15),
 ];
 
-/// What a register, by its DWARF number, held at the start, plus an offset. `None` if unknown.
+/// A symbolic value: a register's value at the start of the simulation, plus an offset. The
+/// register is given by its DWARF number. `None` if the value is unknown.
 type Value = Option<(u8, i64)>;
 
+/// A stack address for each register of [`PRESERVED`].
 type Slots = [Value; PRESERVED.len()];
 
 fn plus(value: Value, more: i64) -> Value {
     value.map(|(base, offset)| (base, offset.wrapping_add(more)))
 }
 
+/// The state of the simulation along one path through the code.
 #[derive(Clone, Copy)]
 struct Path {
     at: usize,
     stack_pointer: Value,
     frame_pointer: Value,
-    /// Where each of [`PRESERVED`] was last popped from, and first pushed to.
+    /// Where each register was last popped from.
     popped: Slots,
+    /// Where each register was first pushed to.
     pushed: Slots,
     /// The stack pointer at the latest call.
     at_call: Value,
-    /// Whether it has given stack back since the latest call or branch.
-    is_leaving: bool,
+    /// Whether the code has released stack space since the latest call or branch, as an epilogue
+    /// does.
+    is_in_epilogue: bool,
 }
 
 enum Next {
-    GoOn,
-    /// Or else there.
+    Continue,
+    /// A conditional jump to this offset.
     Branch(usize),
     Return,
     DeadEnd,
 }
 
-/// `next` is where in `code` the thread goes on.
+/// `next` is the offset in `code` of the next instruction that the thread will run.
 pub fn rule(
     architecture: &Architecture,
     code: &[u8],
@@ -56,11 +61,13 @@ pub fn rule(
     is_interrupted: bool,
 ) -> Option<Rule> {
     let mut path = Path::new(architecture, next)?;
-    path.at_call = path.stack_pointer.filter(|_| !is_interrupted);
-    path.search(code, |path, has_returned| has_returned.then(|| path.rule_at_return())?)
+    if !is_interrupted {
+        path.at_call = path.stack_pointer;
+    }
+    path.search(code, |path, has_returned| if has_returned { path.rule_at_return() } else { None })
 }
 
-/// For a function that never returns, the code is followed from its `start` instead.
+/// For a function that never returns: simulates the code from its `start` up to `next` instead.
 pub fn rule_from_start(
     architecture: &Architecture,
     code: &[u8],
@@ -68,9 +75,12 @@ pub fn rule_from_start(
     next: usize,
 ) -> Option<Rule> {
     let path = Path::new(architecture, start)?;
-    path.search(code, |path, has_returned| {
-        (!has_returned && path.at == next).then(|| path.rule_since_start())?
-    })
+    path.search(
+        code,
+        |path, has_returned| {
+            if !has_returned && path.at == next { path.rule_since_start() } else { None }
+        },
+    )
 }
 
 impl Path {
@@ -85,15 +95,23 @@ impl Path {
             popped,
             pushed,
             at_call: None,
-            is_leaving: false,
+            is_in_epilogue: false,
         })
     }
 
-    /// Follows each branch once. `find` is shown every step, and told if it was a return.
+    /// Explores all paths, and visits each instruction once. `find` is called with `false` before
+    /// each instruction, and with `true` after a return. The first rule that it gives is the
+    /// result.
     fn search(self, code: &[u8], find: impl Fn(&Self, bool) -> Option<Rule>) -> Option<Rule> {
-        let (mut paths, mut seen) = (vec![self], foldhash::HashSet::default());
-        while let Some(mut path) = paths.pop().filter(|_| seen.len() < MAX_INSTRUCTIONS) {
-            let Some(rest) = code.get(path.at..).filter(|_| seen.insert(path.at)) else { continue };
+        let mut paths = vec![self];
+        let mut seen = foldhash::HashSet::default();
+        while let Some(mut path) = paths.pop()
+            && seen.len() < MAX_INSTRUCTIONS
+        {
+            let Some(rest) = code.get(path.at..) else { continue };
+            if !seen.insert(path.at) {
+                continue;
+            }
             if let Some(rule) = find(&path, false) {
                 return Some(rule);
             }
@@ -101,7 +119,7 @@ impl Path {
             match path.execute(
                 &Decoder::with_ip(64, bytes, path.at as u64, DecoderOptions::NONE).decode(),
             ) {
-                Next::GoOn => paths.push(path),
+                Next::Continue => paths.push(path),
                 Next::Branch(at) => paths.extend([Path { at, ..path }, path]),
                 Next::Return if let Some(rule) = find(&path, true) => return Some(rule),
                 Next::Return | Next::DeadEnd => {}
@@ -112,14 +130,14 @@ impl Path {
 
     fn execute(&mut self, instruction: &Instruction) -> Next {
         self.at += instruction.len();
-        let (target, written) =
-            (instruction.near_branch_target() as usize, instruction.op0_register());
-        let gives_back = matches!(
+        let target = instruction.near_branch_target() as usize;
+        let written = instruction.op0_register();
+        let releases_stack = matches!(
             (instruction.mnemonic(), written),
             (Mnemonic::Pop | Mnemonic::Leave, _) | (Mnemonic::Add, Register::RSP)
         );
-        self.is_leaving = gives_back
-            || self.is_leaving && target == 0 && instruction.mnemonic() != Mnemonic::Call;
+        self.is_in_epilogue = releases_stack
+            || self.is_in_epilogue && target == 0 && instruction.mnemonic() != Mnemonic::Call;
         match instruction.mnemonic() {
             Mnemonic::INVALID | Mnemonic::Hlt | Mnemonic::Ud2 | Mnemonic::Int3 => {
                 return Next::DeadEnd;
@@ -127,8 +145,9 @@ impl Path {
             Mnemonic::Ret => return Next::Return,
             Mnemonic::Call => self.at_call = self.stack_pointer,
             Mnemonic::Jmp if target != 0 => self.at = target,
-            // A tail call ends an epilogue or goes through the offset table. Any other is a `switch`.
-            Mnemonic::Jmp if self.is_leaving || instruction.memory_base() == Register::RIP => {
+            // An indirect jump is a tail call if it ends an epilogue or goes through the GOT. Any
+            // other is a `switch`.
+            Mnemonic::Jmp if self.is_in_epilogue || instruction.memory_base() == Register::RIP => {
                 return Next::Return;
             }
             Mnemonic::Jmp => return Next::DeadEnd,
@@ -146,7 +165,7 @@ impl Path {
             }
             _ => {}
         }
-        Next::GoOn
+        Next::Continue
     }
 
     fn push(&mut self, register: Register) {
@@ -160,7 +179,9 @@ impl Path {
         if let Some(index) = PRESERVED.iter().position(|preserved| preserved.0 == register) {
             self.popped[index] = self.stack_pointer;
         }
-        self.frame_pointer = self.frame_pointer.filter(|_| register != Register::RBP);
+        if register == Register::RBP {
+            self.frame_pointer = None;
+        }
         self.stack_pointer = plus(self.stack_pointer, 8);
     }
 
@@ -173,8 +194,8 @@ impl Path {
     }
 
     fn result_of(&self, instruction: &Instruction) -> Value {
-        let (old, constant) =
-            (self.value_of(instruction.op0_register()), instruction.try_immediate(1).ok());
+        let old = self.value_of(instruction.op0_register());
+        let constant = instruction.try_immediate(1).ok();
         match instruction.mnemonic() {
             Mnemonic::Add => plus(old, constant? as i64),
             Mnemonic::Sub => plus(old, (constant? as i64).wrapping_neg()),
@@ -191,15 +212,16 @@ impl Path {
 
     fn rule_at_return(&self) -> Option<Rule> {
         let (base, frame) = plus(self.stack_pointer, 8)?;
-        // The stack is aligned at every call. If it is not, a call did not return, and this is the
-        // end of the next function.
+        // The stack is 16-byte aligned at every call. If it is not, a call never returns, and the
+        // simulation has run on into the next function.
         if self.at_call.is_some_and(|(other, offset)| other == base && (frame - offset) % 16 != 0) {
             return None;
         }
         Some(guess(Formula::FromRegister(base, frame), self.popped, (base, frame)))
     }
 
-    /// At the start, the return address is on top of the stack.
+    /// The rule for a path that began at the function's start, where the return address is on top
+    /// of the stack.
     fn rule_since_start(&self) -> Option<Rule> {
         let start = X86_64.stack_pointer;
         let frame = match (self.stack_pointer, self.frame_pointer) {
@@ -213,13 +235,13 @@ impl Path {
     }
 }
 
-/// The last argument is the frame's address in the terms of `slots`.
+/// The last argument is the frame address, as a symbolic value like those in `slots`.
 fn guess(frame: Formula, slots: Slots, (base, frame_offset): (u8, i64)) -> Rule {
     let saved = PRESERVED.iter().zip(slots).filter_map(|(&(_, number), slot)| {
         let (_, offset) = slot.filter(|&(other, _)| other == base)?;
-        Some((number, Recipe::SavedAt(Formula::FromFrame(offset - frame_offset))))
+        Some((number, Recovery::SavedAt(Formula::FromFrame(offset - frame_offset))))
     });
-    let return_address = Recipe::SavedAt(Formula::FromFrame(-8));
+    let return_address = Recovery::SavedAt(Formula::FromFrame(-8));
     Rule { frame, saved: saved.collect(), return_address, kind: Kind::Guess }
 }
 
@@ -241,7 +263,7 @@ mod tests {
             assert_eq!(frame(&code, start, true), Some(Formula::FromRegister(7, bytes)), "{start}");
         }
         let saved = rule(&X86_64, &code, 10, false).unwrap().saved;
-        assert_eq!(saved, [(3, Recipe::SavedAt(Formula::FromFrame(-16)))]);
+        assert_eq!(saved, [(3, Recovery::SavedAt(Formula::FromFrame(-16)))]);
     }
 
     #[test]
@@ -258,7 +280,7 @@ mod tests {
         let code = [b"\x53\x48\x83\xec\x10", CALL, b"\xf4"].concat();
         let rule = rule_from_start(&X86_64, &code, 0, 10).unwrap();
         assert_eq!(rule.frame, Formula::FromRegister(7, 32));
-        assert_eq!(rule.saved, [(3, Recipe::SavedAt(Formula::FromFrame(-16)))]);
+        assert_eq!(rule.saved, [(3, Recovery::SavedAt(Formula::FromFrame(-16)))]);
     }
 
     #[test]

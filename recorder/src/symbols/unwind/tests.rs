@@ -1,3 +1,5 @@
+//! Tests of the unwinder, on synthetic binaries and stacks.
+
 use super::rule::{AARCH64, X86_64};
 use super::*;
 use crate::format::side_band::FileIdentity;
@@ -10,7 +12,7 @@ const STACK: u64 = 0x7000;
 struct Program {
     symbols: Symbols,
     dso: DsoId,
-    folder: tempfile::TempDir,
+    directory: tempfile::TempDir,
 }
 
 impl Code for Program {
@@ -29,18 +31,18 @@ impl Code for Program {
 
 impl Program {
     fn missing() -> Self {
-        let (folder, mut symbols) =
+        let (directory, mut symbols) =
             (tempfile::tempdir().unwrap(), Symbols::new(Sources::default()));
-        let path = folder.path().join("app").into_os_string().into_encoded_bytes();
+        let path = directory.path().join("app").into_os_string().into_encoded_bytes();
         let description =
             Description { path, origin: Origin::File { inode: None }, build_id: None };
-        Self { dso: symbols.register(description, None, 0), symbols, folder }
+        Self { dso: symbols.register(description, None, 0), symbols, directory }
     }
 
-    /// The first function is a leaf without a frame, and the second has one.
+    /// Writes the binary. Its first function is a leaf without a frame, and its second has a frame.
     fn install(&mut self, tables: Tables) {
         binary_with(
-            &self.folder.path().join("app"),
+            &self.directory.path().join("app"),
             ["leaf", "main"],
             FileIdentity::UNKNOWN,
             tables,
@@ -58,7 +60,7 @@ fn x86_frame(ip: u64, frame_pointer: u64) -> Frame {
 }
 
 #[test]
-fn callers_are_found_once_the_binary_is_and_the_cause_of_the_end_is_told() {
+fn callers_are_found_once_the_binary_exists_and_each_cut_has_its_cause() {
     let (mut program, mut unwinder) = (Program::missing(), Unwinder::default());
     let stack = bytes(&[FUNCTIONS[0] + 9; 2]);
     let mut unwind = |program: &Program, is_full| {
@@ -73,10 +75,10 @@ fn callers_are_found_once_the_binary_is_and_the_cause_of_the_end_is_told() {
     assert_eq!(unwind(&program, true), (vec![0, 8, 8], Cut::DumpTooSmall));
     assert_eq!(unwind(&program, false), (vec![0, 8, 8], Cut::BadStack));
 
-    assert_eq!((unwinder.known.len(), unwinder.rules.0.len()), (2, 1));
+    assert_eq!((unwinder.cache.len(), unwinder.rules.0.len()), (2, 1));
     program.symbols.retain(|_| false);
     unwinder.tidy(&program.symbols);
-    assert!(unwinder.known.is_empty() && unwinder.rules.0.is_empty());
+    assert!(unwinder.cache.is_empty() && unwinder.rules.0.is_empty());
 }
 
 #[test]
@@ -109,7 +111,7 @@ fn only_a_function_without_a_frame_has_its_caller_recovered() {
 #[test]
 fn main_is_an_entry_point_and_other_functions_are_not() {
     let (program, mut unwinder) = (Program::missing(), Unwinder::default());
-    binary(&program.folder.path().join("app"), ["leaf", "main"], FileIdentity::UNKNOWN);
+    binary(&program.directory.path().join("app"), ["leaf", "main"], FileIdentity::UNKNOWN);
     assert_eq!(
         FUNCTIONS.map(|at| unwinder.is_entry(&X86_64, at + 8, false, &program)),
         [false, true]
