@@ -1,5 +1,5 @@
-//! The histogram that the kernel counts samples into. Each CPU has two: the program fills one
-//! while userspace empties the other.
+//! The histograms that the eBPF program counts samples into, for `--aggregate`. Each CPU has two:
+//! the program fills one while userspace flushes the other.
 
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
@@ -13,8 +13,9 @@ pub const FRAME_WORDS: usize = 1 << 15;
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Cell {
-    /// Covers the other parts of the key, and also the thread's name and the state of its mappings.
-    /// So the names at the time of the first sample are right for all of them.
+    /// A hash of the address, tid, state and stack, and also of the thread's name and the state of
+    /// its process's mappings. So the thread name and symbols at the time of the first sample are
+    /// right for all samples of the cell.
     pub hash: u64,
     pub ip: u64,
     pub pid: u32,
@@ -23,11 +24,11 @@ pub struct Cell {
     pub period: u64,
     pub count: u32,
     pub in_user_space: u32,
-    /// Where the stack is in [`Histogram::frames`]. The kernel's frames come first.
+    /// The index of the stack's first frame in [`Histogram::frames`]. Kernel frames come first.
     pub first_frame: u32,
     pub kernel_depth: u16,
     pub depth: u16,
-    /// For waits, their `waits::State`.
+    /// For waits, their `waits::State`. 0 for other samples.
     pub state: u64,
 }
 
@@ -36,9 +37,9 @@ pub struct Cell {
 pub struct Histogram {
     pub cells_used: u32,
     pub frames_used: u32,
-    /// A hash table of cell numbers, counted from 1.
+    /// A hash table of indexes into `cells`, plus 1. An empty slot holds 0.
     pub index: [u16; INDEX_SLOTS],
     pub cells: [Cell; CELLS],
-    /// With room after the end, so that a stack can start anywhere before it.
+    /// The cells' stacks. The extra room lets a stack start at any index below [`FRAME_WORDS`].
     pub frames: [u64; FRAME_WORDS + MAX_FRAMES],
 }

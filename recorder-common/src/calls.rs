@@ -1,11 +1,12 @@
-//! How calls are followed in the kernel.
+//! The structures with which the kernel follows calls for `--calls`.
 //!
-//! Probes on a function's first instruction and on those that leave it keep a table of the call that
-//! each thread is in. Every event's program looks its samples up there, and drops those outside any
-//! call. A call is reported when it ends, if it was slow or had a sample.
+//! Probes on a function's first instruction, and on the instructions that leave it, keep a table of
+//! each thread's outermost call. Every event's program looks the sampled thread up there, and drops
+//! the samples outside any call. A call is reported when it ends, if it was slow or had a sample.
 //!
-//! A call can end without passing a probe. So whoever finds one in the table first checks that its
-//! frame is still on the stack.
+//! A call can end without passing a probe. So samples, probes and `sched_switch` all check that a
+//! call in the table is still going on: the stack pointer must not be above where it was at the
+//! start, and on x86-64 the return address must still be in place.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -13,25 +14,27 @@ use crate::lengths::BUCKETS;
 
 /// How many threads the table has room for.
 pub const MAX_CALLERS: u32 = 1 << 15;
-/// In place of the number of a clause, for a sample that is dropped for being in no call.
+/// Used in place of a clause number, for a sample that is dropped because its thread is in no call.
 pub const OUTSIDE_CALLS: u32 = u32::MAX;
 
+/// What `--calls` follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoBytes, Immutable)]
 #[repr(u64)]
 pub enum Following {
     Nothing,
-    /// The calls of a function, each of which has a frame.
+    /// The calls of a function. Each has a stack frame.
     Function,
-    /// The time from one probe to another.
+    /// Spans from a start probe to an end probe, for `--calls START..END`.
     Stretches,
 }
 
+/// How a call ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Returned,
-    /// By an exception that was caught outside it.
+    /// An exception left the call, and was caught outside it.
     Thrown,
-    /// It was found to be over, having passed no probe.
+    /// The call was found to be over, but passed no exit probe.
     Unseen,
     ThreadExited,
     /// The recording ended first.
@@ -43,27 +46,29 @@ impl Ending {
         [Self::Returned, Self::Thrown, Self::Unseen, Self::ThreadExited, Self::Open];
 }
 
-/// A thread's entry in the table.
+/// A thread's entry in the table of calls.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Caller {
     pub pid: u32,
     pub tid: u32,
-    /// Of its outermost call. 0 if it is in none.
+    /// When the thread's outermost call began. 0 if the thread is in no call.
     pub start: u64,
-    /// When that was last found to be going on.
+    /// The last time at which the call was seen to be going on.
     pub last_seen: u64,
-    /// As it was at the start.
+    /// The stack pointer at the start of the call.
     pub stack_pointer: u64,
-    /// On x86-64, the word that it pointed to.
+    /// On x86-64, the word that `stack_pointer` pointed to at the start of the call.
     pub return_address: u64,
-    /// How many stretches have begun within the outermost one, and not ended.
+    /// How many spans have begun inside the outermost span, and not yet ended.
     pub depth: u32,
     pub was_sampled: u16,
-    /// Whether a probe is at work on the entry, so that what interrupts it must leave it alone.
+    /// Set while a probe updates the entry. A program that interrupts the probe must not end the
+    /// call.
     pub is_changing: u16,
 }
 
+/// What the kernel sends to userspace about one call.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Report {
@@ -71,30 +76,31 @@ pub struct Report {
     pub tid: u32,
     pub start: u64,
     pub length: u64,
-    /// When it was known to be over. All its samples are from before then.
+    /// When the call was known to be over. All its samples are earlier than this.
     pub closed_at: u64,
     /// An index into [`Ending::ALL`].
     pub ending: u64,
 }
 
-/// Userspace maps this.
+/// The totals over all calls. Userspace maps this.
 #[repr(C)]
 pub struct CallCounts {
-    /// From this length on a call is slow. With 0, none is reported.
+    /// A call of at least this length is slow. If it is 0, no call is reported.
     pub threshold_ns: u64,
-    /// The calls that were not followed, for lack of room or of their thread's id.
+    /// The calls that were not followed, because the table was full or the thread's id was unknown.
     pub untracked: u64,
     pub lost_reports: u64,
     pub endings: [u64; Ending::ALL.len()],
-    /// For each bucket, the number of calls and their nanoseconds.
+    /// For each bucket of [`crate::lengths`], the number of calls and their total nanoseconds.
     pub lengths: [[u64; 2]; BUCKETS],
 }
 
-/// What steers the programs of one set of probes. Userspace maps it.
+/// Controls the programs of one set of probes. Userspace maps this.
 #[repr(C)]
 pub struct ProbeControl {
     pub is_on: u64,
-    /// Whether the probes also fire for tasks that are no part of the target.
+    /// Set if the probes also fire for tasks outside the target, so that the programs must look
+    /// each task up in `MEMBERS`.
     pub checks_members: u64,
     pub hits: u64,
 }

@@ -1,8 +1,8 @@
-//! The facts about a sample that a filter can test.
+//! The values of a sample that a filter can test: numeric fields, and the facts about its names.
 
 use zerocopy::{Immutable, IntoBytes};
 
-/// One 64-bit fact about a sample. Filter terms are bit ranges of these.
+/// One 64-bit value of a sample. Each filter term tests a range of bits in one field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Field {
@@ -28,7 +28,7 @@ pub enum Field {
     Gid,
     /// 1 in the kernel and 2 in user space, as in a record's `misc`.
     Mode,
-    /// The length of a wait, and its `waits::State`. Both are 0 for any other sample.
+    /// The length of a wait, and its `waits::State`. Both are 0 for a sample that is not a wait.
     Wait,
     State,
     // The words of the sample's `Facts`.
@@ -42,7 +42,8 @@ impl Field {
     pub const FACTS: [Self; 4] = [Self::Facts0, Self::Facts1, Self::Facts2, Self::Facts3];
 }
 
-/// A bit for each of a filter's tests that are not about a number, such as `sym ~ "json_*"`.
+/// A set of facts. A fact is one bit: the result of a filter's test on a name, such as
+/// `sym ~ "json_*"`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Facts(pub [u64; 4]);
@@ -87,7 +88,8 @@ impl core::ops::BitOr for Facts {
     }
 }
 
-/// Room for every [`Field`]. A power of two, so that a mask proves an index to the verifier.
+/// Room for every [`Field`]. A power of two, so that masking an index proves it in bounds to the
+/// verifier.
 pub const FIELD_SLOTS: usize = 32;
 
 /// A set of [`Field`]s.
@@ -113,11 +115,11 @@ impl FieldSet {
     }
 }
 
-/// The values of one sample's fields. A field that was never set is unknown, and so is a fact.
+/// The values of one sample's fields. A field or a fact is unknown until it is set.
 #[derive(Clone, Debug)]
 pub struct Values {
     slots: [Slot; FIELD_SLOTS],
-    /// The slots that were set.
+    /// A bit for each slot that was set.
     set: u64,
 }
 
@@ -136,7 +138,7 @@ impl Default for Values {
 }
 
 impl Values {
-    /// Makes everything unknown again.
+    /// Makes every field and fact unknown again.
     #[inline(always)]
     pub fn forget(&mut self) {
         self.set = 0b1111 << Field::Facts0 as u8;
@@ -161,7 +163,8 @@ impl Values {
         (self.set >> field as u8 & 1 != 0).then_some(self.slots[field as usize].value)
     }
 
-    /// Settles the facts in `which`: those in `holding` are true, and so stay any that already are.
+    /// Marks the facts in `which` as known, and as true if they are also in `holding`. A fact that
+    /// is already true stays true.
     #[inline(always)]
     pub fn learn(&mut self, which: Facts, holding: Facts) {
         for word in 0..4 {
@@ -181,12 +184,12 @@ impl Values {
         slot.unknown_bits &= !which;
     }
 
-    /// The slot's bits under `mask`, and 1 if they are known or 0 if not.
+    /// Returns the slot's bits under `mask`, and then 1 if they are all known or 0 if not.
     #[inline(always)]
     pub(crate) fn get(&self, slot: u8, mask: u64) -> (u64, u64) {
         let index = usize::from(slot) % FIELD_SLOTS;
         let Slot { value, unknown_bits } = self.slots[index];
-        // Of x and -x, one has its top bit set unless x is 0.
+        // A test for zero without a jump: unless x is 0, x or -x has its top bit set.
         let unknown = unknown_bits & mask;
         let is_unknown = core::hint::black_box(unknown.wrapping_neg()) | unknown;
         (value & mask, self.set >> index & !is_unknown >> 63)

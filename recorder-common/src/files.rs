@@ -1,13 +1,15 @@
-//! How the kernel comes to know a binary by its file, and so needs no table of the process.
+//! Lets the eBPF program identify a binary by its file, when it has no current list of the
+//! process's mappings.
 //!
-//! Only the program can tell which file an address is in, and only userspace which binary. So the
-//! program leaves a [`UnknownFile`] of each file that it does not know, and userspace answers it.
+//! Only the program can tell which file an address is in, and only userspace can tell which binary
+//! that file is. So the program looks the file up by its inode, name and ctime, and writes an
+//! [`UnknownFile`] if it finds nothing. Userspace then adds the file to [`crate::names::KEYS`].
 
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::names::{Key, UNKNOWN_FILES, mix};
 
-/// Where the kernel keeps what identifies a mapped file, as byte offsets.
+/// The byte offsets of the kernel's struct members that identify a mapped file.
 #[derive(Clone, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct FileLayout {
@@ -18,14 +20,14 @@ pub struct FileLayout {
     /// In `file`.
     pub inode: u64,
     pub directory_entry: u64,
-    /// In `dentry`: a hash of the name and its folder.
+    /// In `dentry`: a hash of the file's name and its directory.
     pub name_hash: u64,
     /// In `inode`.
     pub number: u64,
     pub size: u64,
     pub change_seconds: u64,
     pub change_nanoseconds: u64,
-    /// No offset, but what the first page is counted in.
+    /// Not an offset: the page size, which is the unit of `vm_pgoff`.
     pub page_bytes: u64,
 }
 
@@ -50,11 +52,11 @@ impl FileLayout {
     }
 }
 
-/// A file that a process ran at some moment.
+/// A file that the program found a process running at `address`, and could not look up.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct UnknownFile {
-    /// By the monotonic clock.
+    /// When the program saw the file, by the monotonic clock.
     pub time: u64,
     pub key: Key,
     /// The file's ctime, in nanoseconds.
@@ -64,10 +66,12 @@ pub struct UnknownFile {
 }
 
 impl UnknownFile {
-    /// Of an entry of [`UNKNOWN_FILES`]: the time, which is 0 while the entry is free, and the seal.
+    /// Indexes of words in an entry of [`UNKNOWN_FILES`]. The time is 0 while the entry is free.
+    /// For the seal, see [`Self::seal`].
     pub const TIME: u32 = 0;
     pub const SEAL: u32 = 6;
 
+    /// The entry of [`UNKNOWN_FILES`] that this file is reported in.
     #[inline(always)]
     pub fn entry(&self) -> u32 {
         self.key.entry(0) % UNKNOWN_FILES.entries
@@ -82,8 +86,9 @@ impl UnknownFile {
         Self { time, key: Key([low, high]), changed_at, pid, address }
     }
 
-    /// Shows that the words are of one sighting, though two CPUs can write at once, and that both
-    /// sides put the address at the same offset in the file.
+    /// A checksum of the words and of the address's `offset` in the file. It shows that the entry
+    /// is not torn, as two CPUs can write it at once, and that the kernel and userspace agree on
+    /// the offset.
     #[inline(always)]
     pub fn seal(&self, offset: u64) -> u64 {
         self.words().into_iter().fold(offset, mix)

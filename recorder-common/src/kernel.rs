@@ -6,10 +6,11 @@ use crate::aggregate::Cell;
 use crate::calls::Following;
 use crate::field::{FIELD_SLOTS, Facts, FieldSet, Values};
 use crate::files::{FileLayout, UnknownFile};
-use crate::names::Hulls;
+use crate::names::ScanBounds;
 use crate::stack::{Extent, Piece, SLOTS, TaskLayout};
 
-/// One more than the kernel's default limit, so that a full buffer shows a higher limit.
+/// One more than the kernel's default limit on frames, so a full buffer shows that the limit was
+/// raised.
 pub const MAX_FRAMES: usize = 128;
 
 /// Selects the layout of the program's context, so that one object serves both architectures.
@@ -24,52 +25,53 @@ pub enum Architecture {
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct PreparedField {
+    /// The [`crate::field::Field`], as a number.
     pub slot: u64,
     pub byte_offset: u64,
     /// The bits of the word at that offset which belong to the field.
     pub mask: u64,
 }
 
-/// How the program obtains the fields that its filter tests. It is read-only data, so the verifier
-/// removes the code for everything that is switched off.
+/// What the program does for one event, and how it obtains the fields that the filter tests. It is
+/// read-only data, so the verifier removes the code for everything that is switched off.
 #[derive(Clone, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Settings {
     pub architecture: Architecture,
     pub delivery: Delivery,
-    /// Whether each half of the stack is a part of what samples are counted by.
+    /// Whether the kernel frames, and the user frames, are part of a histogram cell's key.
     pub counts_kernel_frames: u64,
     pub counts_user_frames: u64,
     /// Whether kept samples come with a copy of their user stack.
     pub copies_stacks: u64,
-    /// Whether interpreted frames come with that.
+    /// Whether interpreted frames are sent with the copy of the stack.
     pub reads_interpreters: u64,
-    /// Whether the kernel lets the program walk a stack, which for a precise event it may not.
+    /// Whether the kernel lets the program call `bpf_get_stack`. For a precise event it may not.
     pub may_walk_stacks: u64,
-    /// Whether the user stack's frame pointers are what the recording goes by.
+    /// Whether the recording's user stacks come from a walk of frame pointers.
     pub walks_user_stacks: u64,
     /// Fields taken from the context or from a helper.
     pub direct: FieldSet,
-    /// Fields taken from the sample that the kernel prepared.
+    /// Fields read from the `perf_sample_data` that the kernel prepared, as they have no helper.
     pub prepared: [PreparedField; FIELD_SLOTS],
     pub prepared_len: u64,
     /// The device and inode of the recorder's pid namespace. Zeros for the initial one.
     pub pid_namespace: [u64; 2],
     /// Whether the filter is a [`crate::live::LiveFilter`].
     pub is_changeable: u64,
-    /// If it is, all that it may come to test.
+    /// The facts that the filter tests. For a changeable filter, all that it may ever test.
     pub tested: Tested,
     /// How many frames a recorded stack has at most.
     pub max_stack: u64,
-    /// Unless it is nothing, samples outside these are dropped.
+    /// What `--calls` follows. Unless it is `Nothing`, samples outside those calls are dropped.
     pub following: Following,
     pub changes: ChangeLayout,
     pub task: TaskLayout,
     pub files: FileLayout,
 }
 
-/// The facts that depend on the thread's name, on the sampled code, on the whole stack, and on the
-/// path of the cgroup.
+/// A filter's facts, grouped by what they depend on: the thread's name, the sampled code, the whole
+/// stack, or the path of the cgroup.
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Tested {
@@ -91,13 +93,14 @@ impl Tested {
             && self.cgroup.is_empty()
     }
 
-    /// Whether it takes knowing what a process maps.
+    /// Whether any of the facts depends on a process's mappings.
     pub fn needs_mappings(&self) -> bool {
         !(self.code | self.stack).is_empty()
     }
 }
 
-/// Where the kernel keeps what tells that a process's table is stale, as byte offsets.
+/// The byte offsets of the kernel's struct members that show whether a process's mappings may have
+/// changed.
 #[derive(Clone, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ChangeLayout {
@@ -107,7 +110,8 @@ pub struct ChangeLayout {
     pub exec_count: u64,
     /// In `vm_area_struct`.
     pub mapping_flags: u64,
-    /// In `mm_struct`: how often its lock was taken for writing. 0 before Linux 6.4.
+    /// In `mm_struct`: the count of how often its lock was taken for writing. 0 before Linux 6.4,
+    /// which has no such count.
     pub lock_sequence: u64,
     /// In `perf_event`: the flags of its attr.
     pub event_flags: u64,
@@ -161,7 +165,7 @@ impl Settings {
         !self.tested.stack.is_empty() && self.task.address_space != 0
     }
 
-    /// Whether the program looks anything up in the tables of names.
+    /// Whether the program looks anything up in the name tables.
     #[inline(always)]
     pub fn has_names(&self) -> bool {
         !self.tested.is_empty()
@@ -179,13 +183,15 @@ pub struct CpuState {
     pub lost: u64,
     /// Which of the CPU's two histograms is being filled. Userspace sets it.
     pub half: u64,
-    /// Odd while the program is at work on a histogram.
+    /// Odd while the program is updating a histogram.
     pub sequence: u64,
-    /// The CPU's place among those that are sampled, counted from 1. Userspace sets it.
+    /// The CPU's position among the sampled CPUs, from 1, or 0 if it is not sampled. Userspace sets
+    /// it.
     pub rank: u64,
-    /// Set once the CPU has woken userspace, which clears it. Waking takes a lock that all share.
+    /// Set once this CPU has sent a miss wakeup, and cleared by userspace. It limits the wakeups,
+    /// which take a lock that all CPUs share.
     pub has_signalled_miss: u64,
-    /// The summed period of the lost ones.
+    /// The summed period of the samples in `lost`.
     pub lost_period: u64,
 }
 
@@ -195,10 +201,10 @@ pub struct CpuState {
 pub enum Delivery {
     /// The event writes it.
     Direct,
-    /// The program has a second event write it, with the period and the data address as its raw
-    /// data. Only that event asks for stacks, so those of dropped samples are never walked.
+    /// The program has a second event, the relay, write it, with the period and the data address as
+    /// raw data. Only the relay asks for stacks, so the stacks of dropped samples are never walked.
     Relayed,
-    /// The program counts it in a histogram, or else relays it.
+    /// The program counts it in a histogram, or relays it if that is not possible.
     Aggregated,
 }
 
@@ -206,19 +212,24 @@ pub enum Delivery {
 #[repr(C)]
 pub struct Scratch {
     pub values: Values,
-    /// The reason for the latest drop.
+    /// The number of the clause that dropped the latest sample, or [`crate::calls::OUTSIDE_CALLS`].
     pub failed_clause: u32,
-    /// Room for both halves of a stack.
+    /// Room for a kernel stack and a user stack.
     pub frames: [u64; 2 * MAX_FRAMES],
+    /// The sample's key in a histogram, and its slot in that histogram's index.
     pub key: Cell,
     pub slot: u64,
+    /// How many of `frames` a walk for a `stack` term has filled.
     pub depth: u64,
+    /// The [`crate::names::List`] of mappings in which stack addresses are looked up.
     pub mappings: u64,
     /// Whether a name was missing from the tables.
-    pub saw_unknown: u64,
+    pub missed_name: u64,
+    /// The name tables' [`crate::names::GENERATION`] before the lookups.
     pub generation: u64,
-    /// Of a filter that can be changed, as it was when the sample was taken up.
+    /// The version of a changeable filter when the program began on this sample.
     pub filter_version: u64,
+    /// For a changeable filter, the facts to look up for this sample.
     pub tested: Tested,
     /// The facts about the stack that cannot be ruled out.
     pub possible: Facts,
@@ -227,9 +238,9 @@ pub struct Scratch {
     pub file_offset: u64,
     /// See [`CpuState::rank`].
     pub rank: u64,
-    pub hulls: Hulls,
+    pub scan_bounds: ScanBounds,
     pub extent: Extent,
     pub piece: Piece,
-    /// Of the stretch that is being sent.
+    /// [`crate::stack::PieceHeader::unread`] for the stack range that is being sent.
     pub unread: [u64; SLOTS / 64],
 }

@@ -1,7 +1,7 @@
-//! The buckets of a histogram of times. There are ten to a decade, so that the round numbers which
-//! people choose for thresholds are bounds.
+//! The buckets of a histogram of the lengths of waits or calls. There are ten to a decade, so that
+//! the round numbers which people choose for thresholds fall on bucket bounds.
 
-/// From 100 ns to 1,000 s, with one more at each end.
+/// The buckets from 100 ns to 1,000 s, plus one for shorter and one for longer times.
 pub const BUCKETS: usize = 10 * DECADES + 2;
 const DECADES: usize = 10;
 const STEPS: [u64; 10] = [100, 125, 160, 200, 250, 315, 400, 500, 630, 800];

@@ -1,10 +1,14 @@
-//! The tables from which the kernel learns the facts about a name: of a thread, of a cgroup, or
-//! of the code at an address.
+//! The name tables, in which the eBPF program looks up the facts about a thread's name, a cgroup,
+//! or the code at an address.
 //!
-//! Userspace writes them, the eBPF program reads them, and both see an array of words.
+//! They are one array of words, which userspace maps and writes and the program reads. Userspace
+//! works out the facts of each thread name, cgroup and range of a binary that a sample has reached.
+//! Each distinct set of facts is stored once, and its index is called a class.
 //!
 //! A list is written first and then published by a single word, and is never changed while it is
-//! published. Whatever is missing or stale is unknown, which leaves the sample to userspace.
+//! published. Anything missing or stale is unknown: the program then passes the sample to
+//! userspace, with a miss wakeup. A process's list of mappings is trusted only if it was made after
+//! the process last mapped code.
 
 use crate::field::Facts;
 use crate::program::exceeds;
@@ -18,6 +22,7 @@ pub struct Region {
 }
 
 impl Region {
+    /// The region that follows this one.
     const fn then(self, entry_words: u32, entries: u32) -> Self {
         Self { start: self.start + self.entry_words * self.entries, entry_words, entries }
     }
@@ -30,29 +35,34 @@ impl Region {
 }
 
 const GLOBALS: Region = Region { start: 0, entry_words: 8, entries: 1 };
-/// The time before which every side-band record has been taken into account.
+/// Userspace has applied every side-band record before this time to the tables.
 pub const VALID_THROUGH: u32 = GLOBALS.word(0, 0);
 /// The [`List`] of the kernel's mappings.
 pub const KERNEL_MAPPINGS: u32 = GLOBALS.word(0, 1);
-/// Changes before anything that was published is overwritten by something else.
+/// Incremented before any published list or class is overwritten. The program reads it before and
+/// after its lookups, and decides nothing if it has changed.
 pub const GENERATION: u32 = GLOBALS.word(0, 2);
-/// Not 0 if no hook tells of new mappings, so that the program must watch each address space's lock.
+/// Not 0 if no hook reports new mappings. The program must then watch the count of each address
+/// space's lock.
 pub const WATCHES_LOCKS: u32 = GLOBALS.word(0, 3);
 /// The [`crate::live::LiveFilter::version`] whose facts the tables hold.
 pub const FILTER_VERSION: u32 = GLOBALS.word(0, 4);
-/// By pid, modulo the size: when it may last have mapped code, the [`List`] of its mappings, and
-/// the state in which its lock was last seen.
+/// Indexed by pid, modulo the size. An entry has three words: when the process may last have mapped
+/// code, the [`List`] of its mappings, and the last seen state of its address space's lock.
 pub const PROCESSES: Region = GLOBALS.then(3, 1 << 13);
-/// A hash table: a [`Key`], and its sealed class or, for a file, its entry of [`DSOS`].
+/// A hash table. An entry is a [`Key`] and a value (see [`Key::seal`]). The value is a class, or
+/// for a file an entry of [`DSOS`].
 pub const KEYS: Region = PROCESSES.then(3, 1 << 12);
 /// See [`crate::files::UnknownFile`].
 pub const UNKNOWN_FILES: Region = KEYS.then(7, 1 << 6);
-/// Sorted lists: a start address, what to subtract to get an offset, and an entry of [`DSOS`].
-/// The two entries before a process's list hold its [`Hulls`].
+/// Lists of mappings, each sorted by address. An entry is a start address, the bias to subtract to
+/// get an offset in the binary, and an entry of [`DSOS`]. The two entries before a process's list
+/// hold its [`ScanBounds`].
 pub const MAPPINGS: Region = UNKNOWN_FILES.then(3, 1 << 14);
 /// The [`List`] of each binary's ranges.
 pub const DSOS: Region = MAPPINGS.then(1, 1 << 12);
-/// Sorted lists: a start offset above [`CLASS_BITS`] bits of class.
+/// Lists of the ranges of a binary, each sorted by offset. An entry has the start offset in its
+/// high bits, and a class in its low [`CLASS_BITS`].
 pub const RANGES: Region = DSOS.then(1, 1 << 16);
 /// The [`Facts`] of each class. Class 0 is unknown.
 pub const CLASSES: Region = RANGES.then(4, 1 << 11);
@@ -62,12 +72,14 @@ pub const WORDS: u32 = CLASSES.then(0, 0).start;
 pub const UNMAPPED_CLASS: u32 = 1;
 pub const CLASS_BITS: u32 = 16;
 const CLASS_MASK: u64 = (1 << CLASS_BITS) - 1;
+/// How many entries of [`KEYS`] are tried for one key.
 pub const KEY_PROBES: u32 = 4;
-/// The longest list of one process, as a power of two.
+/// The most steps of a binary search in one process's mappings: log2 of the longest list.
 pub const MAPPING_LEVELS: u32 = 11;
 const RANGE_LEVELS: u32 = 16;
 
-/// Some entries of a region, and the pid that they are for. The empty list is unknown.
+/// A run of entries in a region and the pid that it belongs to, packed in one word. An empty list
+/// means unknown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct List(pub u64);
 
@@ -94,27 +106,29 @@ impl List {
     }
 }
 
+/// The index of one word of a process's entry in [`PROCESSES`].
 #[inline(always)]
 pub fn process_word(pid: u32, word: u32) -> u32 {
     PROCESSES.word(pid % PROCESSES.entries, word)
 }
 
-/// Two stretches of a process's addresses, each a start and a length. No word outside them points
-/// into or just past code that a `stack` term may match.
+/// Two address ranges of a process, each a start and a length, which cover all code that a `stack`
+/// term may match and the address just past it. A stack scan looks up only the words inside them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Hulls(pub [[u64; 2]; 2]);
+pub struct ScanBounds(pub [[u64; 2]; 2]);
 
-impl Hulls {
+impl ScanBounds {
     pub const ENTRIES: u32 = 2;
 
-    /// Whether they cover every address, as for a process whose functions leave none on its stack.
+    /// Whether they cover every address, as for an interpreter, whose functions leave no return
+    /// addresses on the native stack.
     #[inline(always)]
-    pub fn are_boundless(&self) -> bool {
+    pub fn cover_everything(&self) -> bool {
         self.0[0][1] == u64::MAX
     }
 
-    /// One stretch that covers both, for a cheaper first test.
+    /// One range that covers both, for a cheaper first test.
     #[inline(always)]
     pub fn outer(&self) -> [u64; 2] {
         let [[first, first_len], [second, second_len]] = self.0;
@@ -141,7 +155,8 @@ pub fn mix(hash: u64, word: u64) -> u64 {
     product ^ product >> 29
 }
 
-/// A thread's name, padded with zeros, a cgroup's id, or one version of a file under one name.
+/// A key of [`KEYS`]: a thread's name padded with zeros, a cgroup's id, or one version of a file
+/// under one name.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Key(pub [u64; 2]);
@@ -153,13 +168,14 @@ impl Key {
         Self([0, 1].map(|half| u64::from_ne_bytes(padded.as_chunks().0[half])))
     }
 
-    /// No name fills the last byte.
+    /// Cannot collide with a thread's name, whose last byte is always 0.
     #[inline(always)]
     pub fn of_cgroup(id: u64) -> Self {
         Self([id, u64::MAX])
     }
 
-    /// `inode` is the address of the kernel's object, which another file can have later.
+    /// `inode` is the address of the kernel's `struct inode`, which can later be reused for another
+    /// file.
     #[inline(always)]
     pub fn of_file(inode: u64, hash_of_the_rest: u64) -> Self {
         Self([inode, 0xfe << 56 | hash_of_the_rest >> 8])
@@ -170,24 +186,26 @@ impl Key {
         (self.0[0].wrapping_mul(SCATTER).rotate_left(29) ^ self.0[1]).wrapping_mul(SCATTER)
     }
 
-    /// The entry of [`KEYS`] that it tries at its nth probe.
+    /// The entry of [`KEYS`] to try for this key at the given probe.
     #[inline(always)]
     pub fn entry(self, probe: u32) -> u32 {
         ((self.hash() >> 48) as u32 + probe) % KEYS.entries
     }
 
-    /// Ties a class to this key, so that an entry that is read while it changes hands is no match.
+    /// Combines a value with this key's hash, so that an entry which is read while it is
+    /// overwritten for another key does not match.
     #[inline(always)]
     pub fn seal(self, class: u32) -> u64 {
         self.hash() & !CLASS_MASK | u64::from(class)
     }
 }
 
-/// Lookups. `None` means unknown.
+/// Lookups in the name tables. `None` means unknown.
 pub trait Tables {
     fn word(&self, index: u32) -> Option<u64>;
 
-    /// The mappings of a process, unless they changed, or the running thread began, too recently.
+    /// The mappings of a process. `None` if the process last mapped code, or the running thread
+    /// began, at or after [`VALID_THROUGH`].
     #[inline(always)]
     fn mappings_of(&self, pid: u32, thread_start: u64) -> Option<List> {
         let valid_through = self.word(VALID_THROUGH)?;
@@ -198,10 +216,10 @@ pub trait Tables {
     }
 
     #[inline(always)]
-    fn hulls_of(&self, mappings: List) -> Option<Hulls> {
-        let first = mappings.start().checked_sub(Hulls::ENTRIES)?;
-        let word = |hull, word| self.word(MAPPINGS.word(first + hull, word));
-        Some(Hulls([[word(0, 0)?, word(0, 1)?], [word(1, 0)?, word(1, 1)?]]))
+    fn scan_bounds_of(&self, mappings: List) -> Option<ScanBounds> {
+        let first = mappings.start().checked_sub(ScanBounds::ENTRIES)?;
+        let word = |range, word| self.word(MAPPINGS.word(first + range, word));
+        Some(ScanBounds([[word(0, 0)?, word(0, 1)?], [word(1, 0)?, word(1, 1)?]]))
     }
 
     #[inline(always)]
@@ -220,13 +238,14 @@ pub trait Tables {
         None
     }
 
-    /// Of a thread's name, or a cgroup.
+    /// The facts about a thread's name or a cgroup.
     #[inline(always)]
     fn facts_of_key(&self, key: Key) -> Option<Facts> {
         self.facts(self.value_of_key(key)?)
     }
 
-    /// Of the sampled instruction. It must be mapped, so if it is not, a record is missing.
+    /// The facts about the sampled instruction. It must be mapped, so if the list says otherwise, a
+    /// record is missing and the facts are unknown.
     #[inline(always)]
     fn facts_of_instruction(&self, mappings: List, address: u64) -> Option<Facts> {
         self.facts(
@@ -260,7 +279,9 @@ pub trait Tables {
         if class == 0 { None } else { Some(Facts([word(0)?, word(1)?, word(2)?, word(3)?])) }
     }
 
-    /// The last entry whose first word is at most `key`. Every list starts from zero.
+    /// Finds the last entry whose first word is at most `key`, by a binary search of at most
+    /// `levels` steps. Every list begins with an entry for address or offset 0, so there is always
+    /// one.
     #[inline(always)]
     fn search(&self, region: Region, list: List, key: u64, levels: u32) -> Option<u32> {
         let (mut entry, mut len) = (list.start(), list.entries());

@@ -14,7 +14,7 @@ pub const MAX_TESTS: usize = 256;
 /// Each test is followed, sooner or later, by one step that consumes its result.
 pub const MAX_STEPS: usize = 2 * MAX_TESTS;
 
-/// `low <= value & mask <= low + span`, or its negation. Every comparison reduces to this.
+/// `low <= value & mask <= low + span`, or its negation. Every comparison compiles to this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Test {
     pub field: Field,
@@ -65,14 +65,14 @@ impl Step {
         Self { mask, low, span, slot, negated, ..Self::bare(Operation::Test) }
     }
 
-    /// Pops a result, and drops the sample in the name of `clause` if it is false.
+    /// Pops a result. If it is false, drops the sample and gives `clause` as the reason.
     pub const fn require(clause: u32) -> Self {
         Self { clause, ..Self::bare(Operation::Require) }
     }
 }
 
-/// What a filter says of a sample. No variant has data, as the compiler would copy it for the others
-/// too, from a register that the verifier knows to be unset.
+/// A filter's verdict on a sample. No variant has data: the compiler would copy that data for the
+/// other variants too, from an unset register, which the verifier refuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Keep,
@@ -103,7 +103,7 @@ impl Program {
         Ok(())
     }
 
-    /// A sample with less than this in `field` is dropped, whatever else it has.
+    /// The least value of `field` with which a sample may be kept, whatever its other fields hold.
     pub fn least_kept(&self, field: Field) -> u64 {
         let steps = self.steps.iter().take(self.len as usize);
         let tests =
@@ -127,12 +127,12 @@ impl Program {
         self.explain(values, &mut 0)
     }
 
-    /// For a drop, also gives the number of the first clause that is false.
+    /// Like [`Self::evaluate`], but for a drop it sets `clause` to the first clause that is false.
     #[inline(always)]
     pub fn explain(&self, values: &Values, clause: &mut u32) -> Verdict {
         let mut results = Results::START;
         for step in self.steps.iter().take(self.len as usize) {
-            if !results.take(step, values) {
+            if !results.apply(step, values) {
                 *clause = step.clause;
                 return Verdict::Drop;
             }
@@ -145,22 +145,23 @@ impl Program {
         self.len
     }
 
-    /// One step of an evaluation, for a verifier that cannot follow all of them in one go.
+    /// Runs only the step at `index`. It is for a changeable filter, whose steps the verifier
+    /// cannot follow all in one function.
     #[inline(always)]
     pub fn advance(&self, index: u64, values: &Values, progress: Progress) -> Progress {
         let (step, mut results) = (&self.steps[index as usize % MAX_STEPS], progress.results());
-        if !results.take(step, values) {
+        if !results.apply(step, values) {
             return Progress(Progress::DROPPED | u64::from(step.clause));
         }
         Progress(results.may & 0xffff | (results.must & 0xffff) << 16 | results.certain << 32)
     }
 }
 
-/// Two stacks of bits, top in bit 0: results that may be true, and that must be.
+/// Two stacks of bits, with the top in bit 0: the results that may be true, and those that must be.
 struct Results {
     may: u64,
     must: u64,
-    /// 1 while every clause so far must hold.
+    /// 1 while every clause so far is certain to hold.
     certain: u64,
 }
 
@@ -169,7 +170,7 @@ impl Results {
 
     /// Returns whether the sample can still be kept.
     #[inline(always)]
-    fn take(&mut self, step: &Step, values: &Values) -> bool {
+    fn apply(&mut self, step: &Step, values: &Values) -> bool {
         let Self { may, must, .. } = *self;
         (self.may, self.must) = match step.operation {
             Operation::Test => {
@@ -195,13 +196,14 @@ impl Results {
     }
 }
 
-/// An evaluation so far, in one word. No compiled filter stacks more than sixteen results.
+/// The state of an evaluation, packed in one word. No compiled filter stacks more than sixteen
+/// results.
 #[derive(Clone, Copy)]
 pub struct Progress(pub u64);
 
 impl Progress {
     pub const START: Self = Self(1 << 32);
-    /// The low half is then the clause that is false.
+    /// Set once the sample is dropped. The low 32 bits are then the number of the false clause.
     const DROPPED: u64 = 1 << 33;
 
     #[inline(always)]
@@ -214,7 +216,7 @@ impl Progress {
         self.0 & Self::DROPPED != 0
     }
 
-    /// As [`Program::explain`], after the last step or a drop.
+    /// The outcome, as from [`Program::explain`]. Call it after the last step or after a drop.
     #[inline(always)]
     pub fn explain(self, clause: &mut u32) -> Verdict {
         *clause = self.0 as u32;

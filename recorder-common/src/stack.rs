@@ -1,25 +1,26 @@
 //! How the used part of a user stack gets to userspace.
 //!
-//! A stack is one stretch of memory, or up to three where a signal handler or Go's runtime runs on
-//! a stack of its own. Before the sample itself, the program writes each stretch to the sample's
-//! ring in pieces of a page. Both sides remember the last [`SLOTS`] pages that went through each
-//! ring, so a page that is as it was is not sent again.
+//! A stack is one range of memory, or up to three where a signal handler or Go's runtime runs on a
+//! stack of its own. Before the sample itself, the program writes each range to the sample's ring
+//! through the stack output event, in pieces of at most a page. Both sides cache the last [`SLOTS`]
+//! pages that went through each ring, so an unchanged page is not sent again.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::kernel::Architecture;
 
-/// Stacks are read in aligned pieces of this size, which no kernel's pages are smaller than.
+/// Stacks are read in aligned pieces of this size. No kernel has smaller pages.
 pub const PAGE_BYTES: usize = 4096;
 pub const PAGE_WORDS: usize = PAGE_BYTES / 8;
 pub const SLOTS: usize = 128;
 /// How much of a stack is read at most.
 pub const MAX_STACK_BYTES: usize = SLOTS * PAGE_BYTES;
-pub const MAX_STRETCHES: usize = 3;
-/// Words are scanned and compared this many at a time, and followed by as many zeros.
+pub const MAX_RANGES: usize = 3;
+/// Words are scanned and compared in blocks of this many. A block of zeros follows a piece's words,
+/// so that its last block can be read whole.
 pub const BLOCK_WORDS: usize = 8;
 
-/// Where the page at an address is remembered.
+/// The slot for the page at `address`, in the cache of the pages that were sent.
 #[inline(always)]
 pub fn slot_of(address: u64) -> usize {
     address as usize / PAGE_BYTES % SLOTS
@@ -27,14 +28,16 @@ pub fn slot_of(address: u64) -> usize {
 
 /// Bits of [`PieceHeader::flags`].
 pub mod piece {
-    /// The piece is the lowest of its stretch, and is sent last. Any other is a page for a slot.
+    /// The piece is the lowest of its range, and is sent last. A piece without this flag is a page
+    /// to put in the cache.
     pub const ENDS_STRETCH: u32 = 1;
+    /// The piece ends the stack's first range, so it begins a new copy.
     pub const FIRST_STRETCH: u32 = 2;
-    /// The stretches are certain to hold every frame.
+    /// The ranges are certain to hold every frame.
     pub const REACHES_TOP: u32 = 4;
-    /// The stack may go on beyond what may be read.
+    /// The stack may continue beyond [`MAX_STACK_BYTES`](super::MAX_STACK_BYTES).
     pub const REACHES_LIMIT: u32 = 8;
-    /// The piece is no memory, but one of the two kinds in [`crate::interpreter`].
+    /// The piece is not stack memory, but a code object or frames. See [`crate::interpreter`].
     pub const INTERPRETED_CODE: u32 = 16;
     pub const INTERPRETED_FRAMES: u32 = 32;
 }
@@ -46,8 +49,9 @@ pub struct PieceHeader {
     pub address: u64,
     pub len: u32,
     pub flags: u32,
-    /// With [`piece::ENDS_STRETCH`]: where the stretch ends, and a bit for the slot of each of its
-    /// pages that could not be read, because it was never touched or is swapped out.
+    /// With [`piece::ENDS_STRETCH`], `end` is the address where the range ends. `unread` has a bit
+    /// for the slot of each page of the range that could not be read, because it was never touched
+    /// or is swapped out.
     pub end: u64,
     pub unread: [u64; SLOTS / 64],
 }
@@ -58,7 +62,7 @@ pub struct Piece {
     pub words: [u64; PAGE_WORDS + BLOCK_WORDS],
 }
 
-/// The program's copy of a page that userspace has.
+/// The program's copy of a page that userspace has cached.
 #[repr(C)]
 pub struct Slot {
     pub len: u64,
@@ -67,29 +71,31 @@ pub struct Slot {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Stretch {
+pub struct StackRange {
     pub start: u64,
     pub end: u64,
 }
 
-/// Where the running thread's frames are.
+/// The memory that holds the running thread's user frames.
 #[repr(C)]
 pub struct Extent {
-    /// The innermost first. One more than are used, so that a mask proves an index.
-    pub stretches: [Stretch; MAX_STRETCHES + 1],
+    /// The innermost range comes first. There is one more than is used, so that masking an index
+    /// proves it in bounds.
+    pub ranges: [StackRange; MAX_RANGES + 1],
     pub len: u64,
-    /// Of [`piece`].
+    /// Bits of [`piece`].
     pub flags: u32,
     /// How many more pages may be read.
     pub room: u32,
+    /// Whether the extent has been found for the current sample.
     pub is_known: u32,
     pub is_go: u32,
-    /// The stretch that is being gone through, and the address of its next piece.
-    pub stretch: u64,
+    /// The index of the range that is being scanned or sent, and the address of its next piece.
+    pub range: u64,
     pub next: u64,
 }
 
-/// Where the kernel keeps what tells the extent of a stack, as byte offsets.
+/// The byte offsets of the kernel's struct members that show the extent of a user stack.
 #[derive(Clone, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct TaskLayout {
@@ -99,7 +105,7 @@ pub struct TaskLayout {
     pub signal_stack: u64,
     pub signal_stack_size: u64,
     pub kernel_stack: u64,
-    /// In that stack. Only for kernels whose programs have no helper to find them.
+    /// The offset of `pt_regs` in the kernel stack. It is for kernels without `bpf_task_pt_regs`.
     pub user_registers: u64,
     /// In `mm_struct`.
     pub main_stack_top: u64,
@@ -121,7 +127,7 @@ impl TaskLayout {
 }
 
 impl Architecture {
-    /// That of the machine which userspace runs on.
+    /// The architecture that userspace runs on.
     pub const NATIVE: Self =
         if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
 
@@ -133,20 +139,20 @@ impl Architecture {
         }
     }
 
-    /// The bits of a return address that are not a signature.
+    /// The bits of a return address that are not a pointer authentication code.
     #[inline(always)]
     pub fn address_mask(self) -> u64 {
         self.choose(u64::MAX, (1 << 48) - 1)
     }
 
-    /// Whether a call may end with these eight bytes of code. If not, the address after them is no
-    /// return address, but perhaps a pointer to the next function.
+    /// Whether these eight bytes of code may end with a call instruction. If not, the address after
+    /// them is not a return address, though it may be a pointer to the next function.
     #[inline(always)]
     pub fn may_end_with_call(self, code: u64) -> bool {
         let byte = |from_end: u64| (code >> (64 - 8 * from_end)) as u8;
         match self {
             Self::X86_64 => {
-                // The byte after the opcode tells a near or far call from its other meanings.
+                // The ModRM byte tells a near or far call from the other meanings of opcode 0xff.
                 let is_indirect = |len: u64| (code >> (64 - 8 * len)) & 0x30ff == 0x10ff;
                 byte(5) == 0xe8
                     || is_indirect(2)
@@ -172,7 +178,7 @@ mod tests {
     }
 
     #[test]
-    fn every_form_of_call_is_known_and_the_end_of_a_function_is_none() {
+    fn every_form_of_call_is_known_and_the_end_of_a_function_is_not_one() {
         let calls: [&[u8]; 7] = [
             &[0xe8, 0x86, 0xff, 0xff, 0xff],
             &[0x41, 0xff, 0xd7],

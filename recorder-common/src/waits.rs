@@ -1,8 +1,12 @@
 //! What the programs that time waits share with userspace.
 //!
-//! A wait lasts from a thread's switch-out to its next switch-in. Its stack does not change
-//! meanwhile, so the filter is asked at the end, in the thread itself, and only then is a stack
-//! taken. A long wait can be reported in pieces, of which all but the last are taken from outside.
+//! A wait lasts from a thread's switch-out to its next switch-in. The thread's stack does not
+//! change meanwhile. So the filter is evaluated at the end, by the resume hook, which runs in the
+//! thread itself, and only then is a stack taken. On a kernel without such a hook, the stack is
+//! sent when the wait begins, and userspace pairs beginnings with ends.
+//!
+//! A long wait can be reported in pieces. Userspace takes all but the last piece while the thread
+//! is still waiting, with an iterator over tasks.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -28,16 +32,16 @@ impl State {
         ["running", "sleeping", "io", "preempted"][self as usize]
     }
 
-    /// By the lowest two bits.
+    /// The state whose number is in the lowest two bits of `number`.
     pub fn numbered(number: u32) -> Self {
         Self::ALL[number as usize % 4]
     }
 
-    /// Of a task that is on no CPU, by the scheduler's word for it.
+    /// The state of a task that is off its CPU, from the `__state` of its `task_struct`.
     #[inline(always)]
     pub fn of_task(state: u64) -> Self {
         const UNINTERRUPTIBLE: u64 = 2;
-        // An idle kernel thread has this as well.
+        // An idle kernel thread is uninterruptible too, but also has this bit.
         const NO_LOAD: u64 = 0x400;
         match state as u32 {
             0 => Self::Preempted,
@@ -47,49 +51,52 @@ impl State {
     }
 }
 
-/// The [`Thread::since`] of a wait that was going on when its thread was entered into the table.
-pub const BEFOREHAND: u64 = 1;
+/// The [`Thread::since`] of a wait that began before its thread was added to the table.
+pub const ALREADY_WAITING: u64 = 1;
 
-/// An entry of the table of threads, whose keys are the addresses of tasks.
+/// An entry of the table of threads, whose keys are the addresses of `task_struct`s.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Thread {
-    /// When its wait began. 0 while it runs, or is no part of the target.
+    /// When the thread's wait began. 0 while it runs, or is outside the target.
     pub since: u64,
-    /// The time up to which pieces were taken.
+    /// The time up to which pieces of the wait have been reported.
     pub reported: u64,
-    /// For a command that has yet to start: one more than the execs that it has made.
-    pub held_at: u64,
-    /// Which cgroups `is_outside` was worked out for.
+    /// For a command that has yet to start, its `self_exec_id` plus 1, and otherwise 0. Its waits
+    /// are not timed until an exec changes that id.
+    pub awaited_exec: u64,
+    /// The key for which `is_outside` is cached: the task's `css_set` XOR the target's cgroup id.
     pub cgroups: u64,
+    /// Whether the thread is outside the target's cgroup.
     pub is_outside: u16,
-    /// Of [`fate`].
-    pub fate: u16,
+    /// One of [`stack_outcome`].
+    pub stack_outcome: u16,
     pub state: u32,
 }
 
-/// A place in the table of threads that is found without a search. The first task to want it has it.
+/// A slot in the array part of the table of threads, which is indexed by a hash of the task. The
+/// first task that hashes to a slot gets it, and the others go in a hash map.
 #[repr(C)]
-pub struct Seat {
-    /// 0 if it is free.
+pub struct ThreadSlot {
+    /// 0 if the slot is free.
     pub task: u64,
-    /// Whether some task ever found it taken, and had its entry put in a hash map.
-    pub was_contested: u64,
+    /// Whether some task ever found the slot taken, and so had its entry put in the hash map.
+    pub had_collision: u64,
     pub thread: Thread,
     padding: u64,
 }
 
-const _: () = assert!(size_of::<Seat>().is_multiple_of(64));
+const _: () = assert!(size_of::<ThreadSlot>().is_multiple_of(64));
 
-pub const SEATS: u32 = 4096;
+pub const THREAD_SLOTS: u32 = 4096;
 
 #[inline(always)]
-pub fn seat_number(task: u64) -> u32 {
-    (task.wrapping_mul(SCATTER) >> (u64::BITS - SEATS.ilog2())) as u32
+pub fn slot_index(task: u64) -> u32 {
+    (task.wrapping_mul(SCATTER) >> (u64::BITS - THREAD_SLOTS.ilog2())) as u32
 }
 
-/// Without a hook at switch-in: what became of a wait's stack when it began.
-pub mod fate {
+/// Without a resume hook: what happened to a wait's stack when the wait began.
+pub mod stack_outcome {
     pub const SENT: u16 = 0;
     pub const DROPPED: u16 = 1;
     pub const LOST: u16 = 2;
@@ -99,34 +106,35 @@ pub mod fate {
 pub mod kind {
     /// A wait that has ended, with its own stack.
     pub const WHOLE: u32 = 0;
-    /// Without a hook at switch-in, the stack comes at the beginning and the times at the end.
+    /// Without a resume hook, the stack comes when the wait begins and the times when it ends.
     pub const BEGINNING: u32 = 1;
     pub const END: u32 = 2;
     /// The stack of a thread that wakes another.
     pub const WAKING: u32 = 3;
-    /// A piece that was claimed of a thread which is in none of the calls that are followed.
+    /// A piece that userspace claimed, of a thread that is in no call of `--calls`.
     pub const OUTSIDE_CALLS: u32 = 4;
 }
 
-/// The raw data of a relayed sample.
+/// A wait or a piece of one. It is the raw data of a relayed sample.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Wait {
     pub kind: u32,
     pub state: u32,
-    /// These two tell one wait from all others.
+    /// Together, `task` and `since` identify a wait.
     pub task: u64,
     pub since: u64,
-    /// The end of this piece, its length, and the length of the wait up to then.
+    /// `time` is the end of this piece, `period` the piece's length, and `length` the length of the
+    /// wait up to `time`.
     pub time: u64,
     pub period: u64,
     pub length: u64,
-    /// Where the thread left user space. For one that has none, the scheduler.
+    /// Where the thread left user space. For a kernel thread, an address in the scheduler.
     pub ip: u64,
     pub in_user_space: u32,
     /// For [`kind::WAKING`], the tid of the thread that is woken.
     pub woken: u32,
-    /// These are set only where userspace has to test them.
+    /// The uid, gid and cgroup are set only where userspace has to test them.
     pub uid: u32,
     pub gid: u32,
     pub cgroup: u64,
@@ -145,64 +153,69 @@ impl Wait {
     }
 }
 
-/// What userspace steers the programs by. It maps this.
+/// Controls the programs. Userspace maps this.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Control {
-    /// Only the time between these is counted.
+    /// Only the time from `floor` to `ceiling` is counted, so starting or stopping is a mere store.
     pub floor: u64,
     pub ceiling: u64,
-    /// Without a hook at switch-in: whether stacks are sent as waits begin.
+    /// Without a resume hook: whether stacks are sent as waits begin.
     pub sends_beginnings: u64,
     /// The id of the cgroup that the target is confined to.
     pub cgroup: u64,
-    /// How deep the recorder's pid namespace lies. The first pass finds it out.
+    /// The nesting level of the recorder's pid namespace. The [`pass::ENROL`] pass sets it.
     pub namespace_level: u64,
     /// How often the table of threads had no room.
     pub untracked: u64,
-    /// For a walk over all tasks: one of [`pass`].
+    /// What the iterator over tasks does: one of [`pass`].
     pub pass: u64,
-    /// It takes pieces up to `time`, of the waits that are `least_length` long by then.
+    /// The iterator takes pieces up to `time`, of the waits that are at least `least_length` long
+    /// by then.
     pub time: u64,
     pub least_length: u64,
 }
 
+/// The jobs of the iterator over tasks. Userspace first looks at the waiting threads and reads
+/// their stacks. It then claims their time, which succeeds only for threads that are still waiting.
 pub mod pass {
     /// Enters the target's threads into the table.
     pub const ENROL: u64 = 0;
-    /// Gives an [`OpenWait`](super::OpenWait) for each thread that waits.
+    /// Outputs an [`OpenWait`](super::OpenWait) for each thread that is waiting.
     pub const LOOK: u64 = 1;
-    /// Gives the [`Wait`](super::Wait) alone, and marks it as reported.
+    /// Outputs only the [`Wait`](super::Wait), and marks that piece as reported.
     pub const CLAIM: u64 = 2;
 }
 
-/// In the table of ids to enrol, a process's key has this bit, and a thread's is its tid.
+/// In the maps of the target's ids, a process's key is its pid with this bit set. A thread's key is
+/// its tid.
 pub const WHOLE_PROCESS: u64 = 1 << 32;
 
-/// A CPU's part of the work. Userspace maps it.
+/// The wait programs' state on one CPU. Userspace maps this.
 #[repr(C)]
 pub struct WaitCpu {
-    /// Set from the switch to a thread until the hook in that thread has dealt with `ended`.
+    /// Set from the switch to a thread until the resume hook has dealt with `ended`.
     pub is_pending: u16,
-    /// Set while that hook runs, which an interrupt can strike.
+    /// Set while the resume hook runs, since an interrupt may run the waker's program meanwhile.
     pub is_resuming: u16,
-    pub fate: u32,
-    /// The task that the last switch to be seen went to.
-    pub arrival: u64,
+    pub stack_outcome: u32,
+    /// The incoming task of the last switch that the program saw.
+    pub last_incoming: u64,
+    /// The wait that the latest switch-in ended.
     pub ended: Wait,
-    /// For a beginning or a waking.
+    /// The record of a [`kind::BEGINNING`] or a [`kind::WAKING`].
     pub other: Wait,
-    /// For each bucket of lengths, the number of pieces and their nanoseconds.
+    /// For each bucket of [`crate::lengths`], the number of pieces and their total nanoseconds.
     pub lengths: [[u64; 2]; BUCKETS],
     padding: [u64; 6],
 }
 
 const _: () = assert!(size_of::<WaitCpu>().is_multiple_of(64));
 
-/// The most words that `pt_regs` starts with for a user's registers.
+/// The most words at the start of `pt_regs` that hold user registers, on any architecture.
 pub const REGISTER_WORDS: usize = 34;
 
-/// A thread that is waiting still, as seen from outside.
+/// A thread that is still waiting, as the iterator over tasks reports it.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct OpenWait {
@@ -211,17 +224,18 @@ pub struct OpenWait {
     pub tid: u32,
     pub cpu: u32,
     pub depth: u32,
-    /// Where its process's main stack ends, and where its own storage is.
+    /// The top of the process's main stack, and the address of the thread's thread-local storage.
     pub main_stack_top: u64,
     pub thread_pointer: u64,
     pub registers: [u64; REGISTER_WORDS],
-    /// The kernel leaves the scheduler's own functions out of these.
+    /// The kernel frames, from which the kernel leaves out the scheduler's own functions.
     pub frames: [u64; MAX_FRAMES],
-    /// The innermost part of its kernel stack, which has those.
+    /// The innermost words of the kernel stack, in which userspace finds the scheduler's frames.
     pub kernel_words: [u64; 128],
 }
 
-/// What the programs need to know of the target, and of the kernel as byte offsets.
+/// What the wait programs need to know about the target, and the byte offsets of the kernel's
+/// struct members that they read.
 #[derive(Clone, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct WaitSettings {
@@ -230,9 +244,10 @@ pub struct WaitSettings {
     pub has_cgroup: u64,
     /// Whether the filter tests cgroups of a version 1 hierarchy, which no helper knows.
     pub tests_legacy_cgroups: u64,
-    /// The filter drops every wait that is shorter, so it need not be asked.
+    /// The filter drops every shorter wait, so such a wait is dropped at the switch by one
+    /// comparison.
     pub least_kept_ns: u64,
-    /// A wait of this length is never merged with others.
+    /// `--aggregate` never merges a wait of at least this length with others.
     pub own_sample_ns: u64,
     /// An address in the scheduler.
     pub scheduler: u64,
@@ -248,16 +263,18 @@ pub struct WaitSettings {
     pub leader: u64,
     pub credentials: u64,
     pub cgroups: u64,
-    /// In `pid`, which ends with a number for each level.
+    /// In `struct pid`, which ends with a number for each level of pid namespace.
     pub pid_level: u64,
     pub pid_numbers: u64,
     pub pid_number_bytes: u64,
     /// In `cred`.
     pub uid: u64,
     pub gid: u64,
-    /// In `css_set`: the `cgroup_subsys_state` of the hierarchy that perf events belong to.
+    /// In `css_set`: the pointer to the task's node (its `cgroup_subsys_state`) in the hierarchy
+    /// that perf events belong to.
     pub own_node: u64,
-    /// From that to its parent, to its cgroup, on to that one's folder, and to the folder's id.
+    /// In a node, its parent and its cgroup. In `cgroup`, its directory, a `kernfs_node`. In that,
+    /// the id.
     pub node_parent: u64,
     pub node_cgroup: u64,
     pub cgroup_folder: u64,

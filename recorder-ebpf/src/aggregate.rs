@@ -1,4 +1,5 @@
-//! Counts kept samples in place. Whatever does not fit is left to be sent as an ordinary sample.
+//! Counts kept samples in the kernel's histograms, for `--aggregate`. A sample that does not fit is
+//! sent as an ordinary sample.
 
 use core::hint::black_box;
 
@@ -16,10 +17,11 @@ use crate::names::state_of_mappings;
 use crate::source::Source;
 use crate::stack::walk_stack;
 
-/// Two for each CPU that is sampled.
+/// Two histograms for each CPU that is sampled.
 #[map]
 static HISTOGRAMS: Array<Histogram> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
+/// How many slots of a histogram's index are tried for one key.
 const PROBES: usize = 8;
 
 /// Returns whether the sample was counted.
@@ -30,7 +32,7 @@ pub fn count(source: impl Source, settings: &Settings, state: *mut CpuState) -> 
         return false;
     }
     // SAFETY: the state belongs to this CPU. Userspace only sets `half`, and then waits until
-    // `sequence` shows that no run is left which saw the old value.
+    // `sequence` shows that no run of the program is still using the old value.
     unsafe {
         let sequence = &raw mut (*state).sequence;
         sequence.write_volatile(sequence.read_volatile() + 1);

@@ -1,5 +1,5 @@
-//! The table of the calls that threads are in. See `recorder_common::calls`. Userspace gives all
-//! programs of a recording the same three maps.
+//! The table of the calls that threads are in. See `recorder_common::calls`. Userspace makes all
+//! programs of a recording share these three maps.
 
 use core::arch::asm;
 use core::hint::black_box;
@@ -15,10 +15,11 @@ use crate::decide::settings;
 use crate::fetch::{current, now, read_user_word};
 use crate::task;
 
-/// A frame that cannot be read is taken to be swapped out only if it is this near.
+/// If a call's frame cannot be read, it is assumed to be swapped out, provided that it is within
+/// this distance of the stack pointer. Otherwise the call is over.
 const LARGEST_STACK_BYTES: u64 = 8 << 20;
 
-/// By task.
+/// The key is the address of the thread's `task_struct`.
 #[map]
 pub static CALLERS: HashMap<u64, Caller> = HashMap::with_max_entries(1, 0);
 
@@ -28,7 +29,7 @@ static CALL_REPORTS: RingBuf = RingBuf::with_byte_size(1, 0);
 #[map]
 static CALL_COUNTS: Array<CallCounts> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
-/// Adds atomically, by the one such instruction that Linux 5.10 has.
+/// Adds atomically, with the only atomic instruction that Linux 5.10 has.
 #[inline(always)]
 pub fn add(total: &mut u64, amount: u64) {
     // SAFETY: the pointer is to a word of a map.
@@ -40,18 +41,18 @@ pub fn add(total: &mut u64, amount: u64) {
 /// The lookup cannot fail.
 #[inline(always)]
 pub fn counts() -> Option<&'static mut CallCounts> {
-    // SAFETY: it holds only numbers, which are changed by `add` alone.
+    // SAFETY: the entry holds only numbers, which are changed by `add` alone.
     CALL_COUNTS.get_ptr_mut(0).map(|counts| unsafe { &mut *counts })
 }
 
 #[inline(always)]
 pub fn caller(task: u64) -> Option<&'static mut Caller> {
-    // SAFETY: the map is allocated in advance, and an entry is changed only while its task runs here
-    // or nowhere.
+    // SAFETY: the map is preallocated, and an entry is changed only while its task runs on this CPU
+    // or on none.
     CALLERS.get_ptr_mut(task).map(|caller| unsafe { &mut *caller })
 }
 
-/// That of the running thread in user space.
+/// The running thread's user stack pointer.
 #[inline(always)]
 pub fn stack_pointer() -> u64 {
     let settings = settings();
@@ -75,7 +76,7 @@ pub fn is_over(caller: &Caller) -> bool {
     } else if here > caller.stack_pointer {
         return !is_on_signal_stack(here) || is_on_signal_stack(caller.stack_pointer);
     }
-    // The next call that its caller makes overwrites the return address.
+    // Once the function has returned, its caller's next call overwrites the return address.
     settings.architecture == Architecture::X86_64
         && match read_user_word(caller.stack_pointer) {
             Some(word) => word != caller.return_address,
@@ -97,7 +98,8 @@ extern "C" fn end_call(ending: u64) -> u64 {
         && let (Some(caller), Some(counts)) = (caller(current()), counts())
         && let start @ 1.. = caller.start
     {
-        // No sample is let through after this, so the mark that is read below is the last.
+        // No sample is kept for the call after this store, so the `was_sampled` that is read below
+        // is final.
         black_box(&mut *caller).start = 0;
         let (&mut Caller { pid, tid, last_seen, was_sampled, .. }, closed_at) =
             (black_box(caller), now());
@@ -131,8 +133,8 @@ extern "C" fn count_call(length: u64, ending: u64) -> u64 {
     black_box(0)
 }
 
-/// Ends the running thread's call if it is over. Returns 1 if one goes on, having added
-/// `is_sampled` to its marks.
+/// Ends the running thread's call if it is over. Returns 1 if the thread is still in a call, and
+/// marks that call as sampled if `is_sampled` is 1.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn check_call(is_sampled: u64) -> u64 {
@@ -149,13 +151,14 @@ pub extern "C" fn check_call(is_sampled: u64) -> u64 {
     1
 }
 
-/// Whether an occurrence in the running thread is to be dropped for being in no call.
+/// Whether a sample of the running thread must be dropped because the thread is in no call. If it
+/// is in one, the call is marked as sampled.
 #[inline(always)]
 pub fn excludes_running() -> bool {
     settings().following != Following::Nothing && check_call(1) == 0
 }
 
-/// The same for a thread that waits. Its call was checked as it left its CPU.
+/// Like [`excludes_running`], for a waiting thread. Its call was checked when it left its CPU.
 #[cfg(feature = "waits")]
 #[inline(always)]
 pub fn excludes_waiting(task: u64) -> bool {

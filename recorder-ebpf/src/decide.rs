@@ -1,4 +1,7 @@
-//! Says what the filter makes of an occurrence, whatever its source.
+//! Evaluates the filter on a sample from any source.
+//!
+//! Each filtered event gets its own copy of the program, with its settings and its compiled filter
+//! in read-only data. So the verifier removes the code that the filter does not use.
 
 use core::hint::black_box;
 
@@ -18,7 +21,7 @@ static SETTINGS: Settings = Settings::NOTHING;
 #[unsafe(no_mangle)]
 static PROGRAM: Program = Program::EMPTY;
 
-/// On the stack, this would have to be zeroed for each sample.
+/// This is a map because on the stack it would have to be zeroed for each sample.
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
 
@@ -35,6 +38,7 @@ pub fn scratch() -> Option<&'static mut Scratch> {
     SCRATCH.get_ptr_mut(0).map(|scratch| unsafe { &mut *scratch })
 }
 
+/// Without `FULL`, only numbers are tested: see [`Settings::is_plain`].
 #[inline(always)]
 pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Option<Verdict> {
     if !FULL {
@@ -47,24 +51,24 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
         return Some(Verdict::Drop);
     }
     let first = scratch()?;
-    (first.generation, first.saw_unknown) = (names::generation(settings), 0);
+    (first.generation, first.missed_name) = (names::generation(settings), 0);
     first.extent.is_known = 0;
-    // Userspace tests all of a filter that can be changed, so any sample may be left to it.
-    if settings.is_changeable != 0 && live::take_up_filter() == 0 {
+    // Userspace tests the whole of a changeable filter again, so it is safe to keep any sample.
+    if settings.is_changeable != 0 && live::load_live_filter() == 0 {
         return Some(Verdict::Keep);
     }
-    let mut verdict = without_stack(source, settings)?;
+    let mut verdict = decide_without_stack(source, settings)?;
     if verdict == Verdict::Undecided
         && !settings.tested.stack.is_empty()
         && !live::tested(settings, scratch()?).stack.is_empty()
     {
         stack::learn(source, settings)?;
-        verdict = evaluator(settings, scratch()?);
+        verdict = evaluate_sample(settings, scratch()?);
     }
     if settings.has_names() {
         let scratch = scratch()?;
         if scratch.generation != names::generation(settings) || live::has_changed(scratch) {
-            scratch.saw_unknown = 1;
+            scratch.missed_name = 1;
             return Some(Verdict::Undecided);
         }
     }
@@ -72,14 +76,14 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
 }
 
 #[inline(always)]
-fn without_stack(source: impl Source, settings: &Settings) -> Option<Verdict> {
+fn decide_without_stack(source: impl Source, settings: &Settings) -> Option<Verdict> {
     let first = scratch()?;
     learn_numbers(source, settings, first);
     names::learn_task(settings, first);
     if !live::tested(settings, first).code.is_empty() {
         names::learn_code(source, settings)?;
     }
-    Some(evaluator(settings, scratch()?))
+    Some(evaluate_sample(settings, scratch()?))
 }
 
 #[inline(always)]
@@ -90,11 +94,11 @@ fn learn_numbers(source: impl Source, settings: &Settings, scratch: &mut Scratch
 }
 
 #[inline(always)]
-fn evaluator(settings: &Settings, scratch: &mut Scratch) -> Verdict {
+fn evaluate_sample(settings: &Settings, scratch: &mut Scratch) -> Verdict {
     evaluate(settings, Subject::Sample, &scratch.values, &mut scratch.failed_clause)
 }
 
-/// What the filter is asked about. Each has its values in a place of its own.
+/// What the filter is evaluated on. Each subject has its own `Values` in a map.
 #[repr(u64)]
 pub enum Subject {
     Sample,

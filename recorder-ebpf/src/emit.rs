@@ -1,5 +1,5 @@
-//! Does with an occurrence what its verdict calls for: counts it as dropped, counts it in a
-//! histogram, or has it written as a sample.
+//! Acts on a sample's verdict: counts the sample as dropped, adds it to a histogram, or has it
+//! written.
 
 use aya_ebpf::bindings::{BPF_F_CURRENT_CPU, BPF_F_MMAPABLE};
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
@@ -14,9 +14,9 @@ use crate::decide::scratch;
 use crate::source::Source;
 use crate::{aggregate, stack};
 
-/// One entry for each possible CPU, and as many again for wakers. Userspace maps it, because the
-/// kernel discards samples uncounted while a CPU is inside a map system call, and per-CPU arrays
-/// cannot be mapped.
+/// One entry for each possible CPU, and as many again for wakers. Userspace reads it through mmap,
+/// because the kernel discards samples uncounted while a CPU is inside a map system call. It is a
+/// plain array because per-CPU arrays cannot be mapped.
 #[map]
 pub static STATES: Array<CpuState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
@@ -24,7 +24,8 @@ pub static STATES: Array<CpuState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 static RELAYS: PerfEventArray<u64> = PerfEventArray::new(0);
 
-/// Wakes userspace when a sample was left to it for lack of a name, so that it fills the tables.
+/// Wakes userspace when a sample was undecided because the tables lack a name, so that it adds the
+/// name.
 #[map]
 static MISS_WAKEUPS: RingBuf = RingBuf::with_byte_size(1, 0);
 
@@ -43,7 +44,7 @@ pub fn emit<const FULL: bool>(
             return false;
         }
         _ if !FULL => {}
-        Verdict::Undecided if scratch().is_some_and(|scratch| scratch.saw_unknown == 0) => {}
+        Verdict::Undecided if scratch().is_some_and(|scratch| scratch.missed_name == 0) => {}
         Verdict::Undecided => signal_miss(state),
         Verdict::Keep if settings.delivery != Delivery::Aggregated || !source.may_be_merged() => {}
         Verdict::Keep if aggregate::count(source, settings, state) => return false,
@@ -59,7 +60,8 @@ pub fn emit<const FULL: bool>(
     false
 }
 
-/// Sends the user stack ahead, if samples come with a copy of it. Returns whether there was room.
+/// Sends the user stack ahead of the sample, if samples come with a copy of it. Returns whether the
+/// ring had room.
 #[inline(always)]
 pub fn send_stack(source: impl Source, settings: &Settings, state: *mut CpuState) -> bool {
     settings.copies_stacks == 0 || stack::send(source, state).is_some()
@@ -76,13 +78,13 @@ pub fn signal_miss(state: *mut CpuState) {
     }
 }
 
-/// Returns whether there was room.
+/// Has the relay write the sample. Returns whether the ring had room.
 #[inline(always)]
 pub fn relay(source: impl Source) -> bool {
     let (relays, cpu) = ((&raw const RELAYS).cast_mut().cast(), BPF_F_CURRENT_CPU as u32 as u64);
     source.with_raw(|raw| {
         let (data, len) = (raw.as_ptr().cast_mut().cast(), raw.len() as u64);
-        // SAFETY: the data is as large as is said, and is only read.
+        // SAFETY: the data has the given length, and is only read.
         unsafe { bpf_perf_event_output(source.context(), relays, cpu, data, len) == 0 }
     })
 }

@@ -26,7 +26,8 @@ pub fn now() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
-/// The running task, as a mere number.
+/// The address of the running task, as a plain number rather than a pointer that the verifier
+/// tracks.
 #[inline(always)]
 pub fn current() -> u64 {
     // SAFETY: the helper has no preconditions.
@@ -41,7 +42,8 @@ pub fn comm() -> [u64; 2] {
     name
 }
 
-/// The pid and tid that the recorder sees. In a pid namespace, only for tasks of that very one.
+/// The running task's pid and tid, as the recorder sees them. If the recorder is in a pid
+/// namespace, this is `None` for a task of any other namespace, even a nested one.
 #[inline(always)]
 pub fn task_ids(settings: &Settings) -> Option<(u32, u32)> {
     let [device, inode] = settings.pid_namespace;
@@ -50,7 +52,7 @@ pub fn task_ids(settings: &Settings) -> Option<(u32, u32)> {
         return Some(((both >> 32) as u32, both as u32));
     }
     let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
-    // SAFETY: the struct is as large as is said.
+    // SAFETY: the struct has the given size.
     let status =
         unsafe { bpf_get_ns_current_pid_tgid(device, inode, &mut ids, size_of_val(&ids) as u32) };
     (status == 0).then_some((ids.tgid, ids.pid))

@@ -1,4 +1,5 @@
-//! Looks the sampled code up by its file. See `recorder_common::files`.
+//! Looks up the facts about the sampled code by the file that it is mapped from. See
+//! `recorder_common::files`.
 
 use core::hint::black_box;
 
@@ -9,10 +10,10 @@ use recorder_common::names::{Key, Tables, UNKNOWN_FILES, mix};
 
 use crate::decide::{scratch, settings};
 use crate::fetch::{self, read_kernel_word};
-use crate::names::Names;
+use crate::names::NameMap;
 use crate::task;
 
-/// The kernel keeps a flag above them.
+/// The bits of a ctime's nanoseconds. The kernel keeps a flag above them.
 const NANOSECOND_BITS: u64 = (1 << 30) - 1;
 
 /// Learns the facts about the code at `address`. Returns 0 if they are unknown.
@@ -27,22 +28,23 @@ pub extern "C" fn learn_from_file(address: u64) -> u64 {
 fn learn(settings: &Settings, address: u64) -> Option<()> {
     let unknown_file = &mut scratch()?.unknown_file;
     (unknown_file.address, unknown_file.key) = (address, Key([0; 2]));
-    task::with_mapping(address, note_file, &mut 0);
+    task::with_mapping(address, identify_callback, &mut 0);
     let scratch = scratch().filter(|it| it.unknown_file.key.0[0] != 0)?;
-    let Some(dso) = Names.value_of_key(scratch.unknown_file.key) else {
+    let Some(dso) = NameMap.value_of_key(scratch.unknown_file.key) else {
         report_unknown_file(settings, scratch);
         return None;
     };
-    let facts = Names.facts(Names.class_of_offset(dso, scratch.file_offset)?)?;
+    let facts = NameMap.facts(NameMap.class_of_offset(dso, scratch.file_offset)?)?;
     scratch.values.learn(settings.tested.code, facts);
     Some(())
 }
 
-extern "C" fn note_file(_task: u64, mapping: u64, _: *mut u64) -> u64 {
+extern "C" fn identify_callback(_task: u64, mapping: u64, _: *mut u64) -> u64 {
     identify(mapping);
     black_box(0)
 }
 
+/// Stores the key of the mapping's file, and the sampled address's offset in it, in the scratch.
 #[inline(always)]
 fn identify(mapping: u64) -> Option<()> {
     let (layout, scratch) = (&settings().files, scratch()?);
@@ -63,19 +65,20 @@ fn identify(mapping: u64) -> Option<()> {
     Some(())
 }
 
+/// Asks userspace about the file, unless the file's entry holds an unanswered report.
 #[inline(always)]
 fn report_unknown_file(settings: &Settings, scratch: &mut Scratch) -> Option<()> {
     let (entry, unknown_file) = (scratch.unknown_file.entry(), &mut scratch.unknown_file);
-    Names.word(UNKNOWN_FILES.word(entry, UnknownFile::TIME)).filter(|&time| time == 0)?;
+    NameMap.word(UNKNOWN_FILES.word(entry, UnknownFile::TIME)).filter(|&time| time == 0)?;
     unknown_file.pid = fetch::task_ids(settings)?.0.into();
     // SAFETY: the helper has no preconditions.
     unknown_file.time = unsafe { bpf_ktime_get_ns() };
-    Names.set(
+    NameMap.set(
         UNKNOWN_FILES.word(entry, UnknownFile::SEAL),
         unknown_file.seal(scratch.file_offset),
     )?;
     for word in (0..UnknownFile::SEAL).rev() {
-        Names.set(UNKNOWN_FILES.word(entry, word), unknown_file.words()[word as usize])?;
+        NameMap.set(UNKNOWN_FILES.word(entry, word), unknown_file.words()[word as usize])?;
     }
     Some(())
 }

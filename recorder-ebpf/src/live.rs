@@ -1,4 +1,6 @@
-//! A filter that can be changed. See `recorder_common::live`.
+//! Evaluates a filter that can be changed. See `recorder_common::live`.
+//!
+//! Each step is a call of a global function, so the verifier's work does not depend on the filter.
 
 use core::hint::black_box;
 
@@ -12,7 +14,7 @@ use recorder_common::names::{FILTER_VERSION, Tables};
 use recorder_common::program::{MAX_STEPS, Progress};
 
 use crate::decide::{scratch, settings};
-use crate::names::Names;
+use crate::names::NameMap;
 
 #[map]
 static LIVE_FILTER: Array<LiveFilter> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -23,28 +25,30 @@ pub fn filter() -> Option<&'static LiveFilter> {
     if settings().is_changeable == 0 { None } else { LIVE_FILTER.get(0) }
 }
 
-/// What is to be looked up for the present sample.
+/// The facts to look up for the current sample.
 #[inline(always)]
 pub fn tested<'a>(settings: &'a Settings, scratch: &'a Scratch) -> &'a Tested {
     if settings.is_changeable != 0 { &scratch.tested } else { &settings.tested }
 }
 
-/// Returns 0 if there is nothing to judge the present sample by.
+/// Stores the filter's version in the scratch, with the facts to look up. There are none while the
+/// name tables are still those of another version. Returns 0 if the filter is empty or being
+/// written.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn take_up_filter() -> u64 {
+pub extern "C" fn load_live_filter() -> u64 {
     let Some(filter) = filter() else { return 0 };
     let Some(scratch) = scratch() else { return 0 };
     scratch.filter_version = filter.version;
-    let rules = black_box(&filter.rules);
-    if scratch.filter_version % 2 == 1 || rules.program.steps() == 0 {
+    let contents = black_box(&filter.contents);
+    if scratch.filter_version % 2 == 1 || contents.program.steps() == 0 {
         return 0;
     }
-    if Names.word(FILTER_VERSION) == Some(scratch.filter_version) {
-        scratch.tested = rules.tested;
+    if NameMap.word(FILTER_VERSION) == Some(scratch.filter_version) {
+        scratch.tested = contents.tested;
     } else {
-        (scratch.tested, scratch.saw_unknown) =
-            (Tested::NOTHING, (!rules.tested.is_empty()).into());
+        (scratch.tested, scratch.missed_name) =
+            (Tested::NOTHING, (!contents.tested.is_empty()).into());
     }
     1
 }
@@ -59,7 +63,7 @@ pub fn has_changed(scratch: &Scratch) -> bool {
 #[inline(never)]
 pub extern "C" fn evaluate_live_filter(subject: u64) -> u64 {
     let mut progress = Progress::START;
-    let Some(steps) = filter().map(|it| it.rules.program.steps()) else { return progress.0 };
+    let Some(steps) = filter().map(|it| it.contents.program.steps()) else { return progress.0 };
     for index in (0..MAX_STEPS as u64).take_while(|&index| black_box(index) < black_box(steps)) {
         progress = Progress(take_live_step(subject, index, progress.0));
         if progress.has_dropped() {
@@ -74,12 +78,12 @@ pub extern "C" fn evaluate_live_filter(subject: u64) -> u64 {
 extern "C" fn take_live_step(subject: u64, index: u64, progress: u64) -> u64 {
     let Some(filter) = filter() else { return progress };
     let Some(values) = values_of(subject) else { return progress };
-    filter.rules.program.advance(index, values, Progress(progress)).0
+    filter.contents.program.advance(index, values, Progress(progress)).0
 }
 
 #[inline(always)]
 fn values_of(subject: u64) -> Option<&'static Values> {
-    // A caller would not set an argument that is never used.
+    // Without `black_box`, a build that never uses the argument would leave it unset in the caller.
     match black_box(subject) {
         #[cfg(feature = "waits")]
         subject if subject == crate::decide::Subject::Waking as u64 => {

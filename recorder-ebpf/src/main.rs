@@ -1,13 +1,14 @@
-//! The eBPF programs of recorder. `cargo xtask build-ebpf` builds them into the objects that
-//! the `recorder` binary embeds. With the feature `waits` the programs run on the scheduler's hooks,
-//! with `probes` on probes, and otherwise on perf events. With `portable` they do with the helpers
+//! The eBPF programs of recorder. `cargo xtask build-ebpf` builds them into the objects that the
+//! `recorder` binary embeds. With the feature `waits` the programs run on the scheduler's hooks,
+//! with `probes` on probes, and otherwise on perf events. With `portable` they use only the helpers
 //! of Linux 5.10.
 //!
-//! A source fills in fields, `decide` gives a verdict, and `emit` acts on it.
+//! A source fills in a sample's fields, `decide` gives a verdict, and `emit` acts on it.
 //!
-//! The verifier goes through a loop once for each of its rounds, but through a global function only
-//! once, whoever calls it. So the work on a stack is done in global functions: those that have
+//! The verifier checks a loop's body once for each iteration, but a global function only once,
+//! however often it is called. So the work on a stack is done in global functions: those that have
 //! `no_mangle` and no section. They take and return only numbers, and share the rest in `Scratch`.
+//! They need the object's BTF, which is why `build-ebpf` compiles with debug information.
 
 #![cfg_attr(target_arch = "bpf", no_std, no_main, feature(asm_experimental_arch))]
 #![cfg_attr(target_arch = "bpf", expect(unsafe_code, reason = "all of it is kernel boundary"))]

@@ -1,4 +1,4 @@
-//! Looks up the facts about a sample's names.
+//! Looks up the facts about a sample's names. See `recorder_common::names`.
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
@@ -18,9 +18,10 @@ use crate::{fetch, task};
 #[map]
 static NAMES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
-pub struct Names;
+/// The name tables, as the program reads them from [`NAMES`].
+pub struct NameMap;
 
-impl Tables for Names {
+impl Tables for NameMap {
     #[inline(always)]
     fn word(&self, index: u32) -> Option<u64> {
         // SAFETY: the pointer is to an entry of the map, which userspace may write at any time.
@@ -28,7 +29,7 @@ impl Tables for Names {
     }
 }
 
-impl Names {
+impl NameMap {
     #[inline(always)]
     pub fn set(&self, index: u32, value: u64) -> Option<()> {
         // SAFETY: the pointer is to an entry of the map.
@@ -36,17 +37,18 @@ impl Names {
     }
 }
 
-/// The process's table is not trusted until userspace has seen all records up to `time`.
+/// Distrusts the process's list of mappings until userspace has applied all records up to `time`.
 #[inline(always)]
 pub fn mark_stale(pid: u32, time: u64) -> Option<()> {
-    Names.set(process_word(pid, 0), time.max(Names.word(process_word(pid, 0))?))
+    NameMap.set(process_word(pid, 0), time.max(NameMap.word(process_word(pid, 0))?))
 }
 
-/// Where no hook tells of new mappings: a number that any change of the running process's changes.
+/// A number that changes with any change to the running process's mappings. `None` if a hook
+/// reports new mappings instead, or the kernel has no count of the address space's lock.
 #[inline(always)]
 fn lock_state(settings: &Settings, pid: u32) -> Option<u64> {
     let layout = &settings.changes;
-    if layout.lock_sequence == 0 || Names.word(WATCHES_LOCKS)? == 0 {
+    if layout.lock_sequence == 0 || NameMap.word(WATCHES_LOCKS)? == 0 {
         return None;
     }
     let space = task::member::<u64>(task::current(), layout.address_space);
@@ -54,54 +56,62 @@ fn lock_state(settings: &Settings, pid: u32) -> Option<u64> {
     Some(execs << 54 | u64::from(pid) << 32 | task::member::<u32>(space, layout.lock_sequence))
 }
 
-/// A number that is another once the running process has mapped code.
+/// A number that changes whenever the running process maps code.
 #[inline(always)]
 pub fn state_of_mappings(settings: &Settings, pid: u32) -> Option<u64> {
-    lock_state(settings, pid).or_else(|| Names.word(process_word(pid, 0)))
+    lock_state(settings, pid).or_else(|| NameMap.word(process_word(pid, 0)))
 }
 
 #[inline(always)]
 fn user_mappings(settings: &Settings) -> Option<List> {
     let (pid, _) = fetch::task_ids(settings)?;
     if let Some(state) = lock_state(settings, pid)
-        && Names.word(process_word(pid, 2))? != state
+        && NameMap.word(process_word(pid, 2))? != state
     {
         // SAFETY: the helper has no preconditions.
         mark_stale(pid, unsafe { bpf_ktime_get_ns() })?;
-        Names.set(process_word(pid, 2), state);
+        NameMap.set(process_word(pid, 2), state);
         return None;
     }
-    Names.mappings_of(pid, task::member::<u64>(task::current(), settings.changes.start_time))
+    NameMap.mappings_of(pid, task::member::<u64>(task::current(), settings.changes.start_time))
 }
 
 #[inline(always)]
 pub fn mappings(settings: &Settings, in_user_space: bool) -> List {
-    let list =
-        if in_user_space { user_mappings(settings) } else { Names.word(KERNEL_MAPPINGS).map(List) };
+    let list = if in_user_space {
+        user_mappings(settings)
+    } else {
+        NameMap.word(KERNEL_MAPPINGS).map(List)
+    };
     list.unwrap_or(List::UNKNOWN)
 }
 
-/// What is looked up is right only if this is the same before and after.
+/// The results of lookups are valid only if this number is the same before and after them.
 #[inline(always)]
 pub fn generation(settings: &Settings) -> u64 {
-    if settings.has_names() { Names.word(GENERATION).unwrap_or(0) } else { 0 }
+    if settings.has_names() { NameMap.word(GENERATION).unwrap_or(0) } else { 0 }
 }
 
-/// The tests on the thread and its cgroup.
+/// Looks up the facts about the thread's name and its cgroup.
 #[inline(always)]
 pub fn learn_task(settings: &Settings, scratch: &mut Scratch) {
     if !tested(settings, scratch).comm.is_empty() {
-        let found = Names.facts_of_key(Key(fetch::comm()));
-        note(settings, scratch, |tested| tested.comm, found);
+        let found = NameMap.facts_of_key(Key(fetch::comm()));
+        learn_or_miss(settings, scratch, |tested| tested.comm, found);
     }
     if !tested(settings, scratch).cgroup.is_empty()
         && let Some(id) = scratch.values.field(Field::Cgroup)
     {
-        note(settings, scratch, |tested| tested.cgroup, Names.facts_of_key(Key::of_cgroup(id)));
+        learn_or_miss(
+            settings,
+            scratch,
+            |tested| tested.cgroup,
+            NameMap.facts_of_key(Key::of_cgroup(id)),
+        );
     }
 }
 
-/// The `dso` and `sym` tests.
+/// Looks up the facts about the sampled instruction, for the `dso` and `sym` tests.
 #[inline(always)]
 pub fn learn_code(source: impl Source, settings: &Settings) -> Option<()> {
     let mappings = mappings(settings, source.in_user_space());
@@ -112,17 +122,17 @@ pub fn learn_code(source: impl Source, settings: &Settings) -> Option<()> {
     {
         return Some(());
     }
-    note(
+    learn_or_miss(
         settings,
         scratch()?,
         |tested| tested.code,
-        Names.facts_of_instruction(mappings, source.ip()),
+        NameMap.facts_of_instruction(mappings, source.ip()),
     );
     Some(())
 }
 
 #[inline(always)]
-fn note(
+fn learn_or_miss(
     settings: &Settings,
     scratch: &mut Scratch,
     which: impl Fn(&Tested) -> Facts,
@@ -130,6 +140,6 @@ fn note(
 ) {
     match found {
         Some(facts) => scratch.values.learn(which(tested(settings, scratch)), facts),
-        None => scratch.saw_unknown = 1,
+        None => scratch.missed_name = 1,
     }
 }

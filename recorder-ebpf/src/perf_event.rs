@@ -20,8 +20,8 @@ fn filter_sample(pointer: *mut c_void) -> u32 {
     run::<true>(pointer)
 }
 
-/// For [`Settings::is_plain`]. Most of the time to load a program goes into removing what it never
-/// uses, and this one lacks most of that from the start.
+/// For [`Settings::is_plain`]. Most of the time to load a program goes into removing dead code, and
+/// this program is built without most of that code.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "perf_event")]
 fn filter_numbers(pointer: *mut c_void) -> u32 {
@@ -32,7 +32,7 @@ fn filter_numbers(pointer: *mut c_void) -> u32 {
 fn run<const FULL: bool>(pointer: *mut c_void) -> u32 {
     let settings = settings();
     let context = Context { pointer, architecture: settings.architecture };
-    // Neither can fail: userspace makes the maps an entry for every possible CPU.
+    // Neither can fail: userspace gives the maps an entry for every possible CPU.
     let (Some(state), Some(verdict)) =
         (STATES.get_ptr_mut(fetch::cpu()), decide::<FULL>(context, settings))
     else {
@@ -89,7 +89,7 @@ impl Source for Context {
         true
     }
 
-    /// By the code segment's privilege level, or the exception level.
+    /// Tests the code segment's privilege level on x86-64, and the exception level on aarch64.
     #[inline(always)]
     fn in_user_space(self) -> bool {
         match self.architecture {

@@ -1,5 +1,5 @@
-//! Reads the running task, by pointers whose types the verifier knows. That is far cheaper than a
-//! helper for each word.
+//! Reads the running task through BTF pointers, whose types the verifier knows. That is far cheaper
+//! than calling a helper for each word.
 
 use core::ffi::c_void;
 
@@ -15,7 +15,8 @@ pub fn current() -> u64 {
     unsafe { bpf_get_current_task_btf() as u64 }
 }
 
-/// `object` is the task, its registers, or something that it points to.
+/// Reads the member at `offset`. `object` is the task, its registers, or a struct that it points
+/// to.
 #[inline(always)]
 pub fn member<T: Into<u64>>(object: u64, offset: u64) -> u64 {
     // SAFETY: the verifier checks the offset against the type, and the kernel guards the load.
@@ -28,8 +29,8 @@ pub fn user_registers(_: &Settings, task: u64) -> u64 {
     unsafe { bpf_task_pt_regs(task as _) as u64 }
 }
 
-/// Calls back with the task, the mapping at `address` and `word`, unless there is no such mapping
-/// or its lock is taken. In an interrupt it works only once.
+/// Calls `callback` with the task, the mapping that contains `address`, and `word`. Does nothing if
+/// there is no such mapping or the address space is locked. It works only once per interrupt.
 #[inline(always)]
 pub fn with_mapping(
     address: u64,
@@ -42,13 +43,13 @@ pub fn with_mapping(
     }
 }
 
-/// Leaves `end` as it is if that cannot be found out.
+/// Sets `end` to the end of the mapping that contains `address`, if that can be found.
 #[inline(always)]
 pub fn find_mapping_end(address: u64, end: &mut u64) {
-    with_mapping(address, note_mapping_end, end);
+    with_mapping(address, store_mapping_end, end);
 }
 
-extern "C" fn note_mapping_end(_task: u64, mapping: u64, end: *mut u64) -> u64 {
+extern "C" fn store_mapping_end(_task: u64, mapping: u64, end: *mut u64) -> u64 {
     if let Some(found) = read_kernel_word(mapping + settings().task.mapping_end) {
         // SAFETY: the pointer is to the caller's word.
         unsafe { end.write(found) };

@@ -1,4 +1,4 @@
-//! As `task.rs`, with only the helpers of Linux 5.10.
+//! The same functions as in `task.rs`, using only the helpers of Linux 5.10.
 
 use aya_ebpf::helpers::bpf_probe_read_kernel;
 use aya_ebpf::helpers::generated::bpf_get_current_task;

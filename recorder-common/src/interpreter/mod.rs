@@ -1,8 +1,9 @@
 //! How the frames of an interpreter get to userspace.
 //!
-//! Userspace enters each interpreter into a table. After a sample's native stack, the program sends
-//! a [`CodeHeader`] for each code object that the ring has not carried lately, and then the [`Entry`]s
-//! that refer to them. Both sides remember the same [`CODE_SLOTS`] code objects.
+//! Userspace enters each interpreter into a table, with the struct offsets of its version. After a
+//! sample's native stack, the program sends a [`CodeHeader`] for each code object that it has not
+//! recently sent through that ring, and then an [`Entry`] for each frame. Both sides keep the same
+//! cache of [`CODE_SLOTS`] code objects for each ring.
 
 pub mod python;
 
@@ -18,27 +19,30 @@ pub mod runtime {
 
 /// The most entries of one stack. Python's own limit on recursion is 1000.
 pub const MAX_ENTRIES: usize = 1024;
-/// The most code objects that one sample may bring.
+/// The most code objects that are sent for one sample.
 pub const MAX_NEW_CODES: usize = 256;
 pub const CODE_SLOTS: usize = 4096;
 
-/// An interpreter has one of so many places in the table, which is so many times as large.
+/// The table of interpreters is set-associative: a key selects one of [`SETS`] sets, each of `WAYS`
+/// entries.
 pub const WAYS: u32 = 4;
 pub const SETS: u32 = 256;
 
-/// Longer names and paths lose their starts, and line tables their ends.
+/// The bytes of room for a code object's name, file path and line table. A longer name or path
+/// loses its start, and a longer line table its end.
 const NAME_ROOM: usize = 512;
 const FILE_ROOM: usize = 1024;
 const LINES_ROOM: usize = 8192;
 
-/// Where one version of an interpreter keeps things. Each runtime has its own struct for these bytes.
+/// The struct offsets of one version of an interpreter. Each runtime reads these bytes as a struct
+/// of its own, such as [`python::Layout`].
 pub type Layout = [u64; 4];
 
 /// An entry of the kernel's table: the interpreter of one process and its forks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Interpreter {
-    /// Where the main stack of its process starts. A fork keeps that, and an exec does not.
+    /// The address where the process's main stack starts. A fork keeps it, and an exec changes it.
     pub key: u64,
     /// One of [`runtime`].
     pub runtime: u64,
@@ -47,7 +51,7 @@ pub struct Interpreter {
     pub layout: Layout,
 }
 
-/// The first of a key's places in the table.
+/// The index of the first of the [`WAYS`] table entries that can hold `key`.
 #[inline(always)]
 pub fn first_place(key: u64) -> u32 {
     (mix(0, key) >> 40) as u32 % SETS * WAYS
@@ -55,7 +59,7 @@ pub fn first_place(key: u64) -> u32 {
 
 /// A process's memory.
 pub trait Memory {
-    /// Returns whether it could be filled.
+    /// Returns whether all of `into` could be read.
     fn read(&self, address: u64, into: &mut [u8]) -> bool;
 
     #[inline(always)]
@@ -74,30 +78,34 @@ pub enum Step {
     Broken,
 }
 
-/// A frame, or the end of those that one call from C has led to.
+/// An interpreted frame, or an end marker. A marker follows the frames that one call from C into
+/// the interpreter has led to, and so shows which native frame runs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Entry {
-    /// Tells its code object from any other, also from one that had its address. 0 for an end.
+    /// A hash of the frame's code object and its contents, so that a new code object at the address
+    /// of a freed one is not mistaken for it. 0 for an end marker.
     pub fingerprint: u64,
-    /// The offset of its instruction. For an end, an address in that call's part of the C stack.
+    /// The offset of the frame's current instruction. For an end marker, an address in the part of
+    /// the C stack that belongs to the call from C.
     pub place: u64,
 }
 
+/// The slot of a code object in the cache of those that were sent.
 #[inline(always)]
 pub fn slot_of(fingerprint: u64) -> usize {
     (fingerprint >> 32) as usize % CODE_SLOTS
 }
 
-/// Why a walk stopped, in [`PieceHeader::end`].
+/// Why a walk over the frames stopped. The values of [`PieceHeader::end`].
 pub mod ending {
     pub const WHOLE: u64 = 0;
-    /// The frames were being changed, or are none.
+    /// The frames were being changed, or the memory that was read holds no valid frames.
     pub const BROKEN: u64 = 1;
     pub const TOO_DEEP: u64 = 2;
 }
 
-/// The size of a string, and of each of its characters. That is 0 if it could not be read.
+/// The size in bytes of a string, and of each character. `width` is 0 if the string was unreadable.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct TextSize {
@@ -123,19 +131,19 @@ pub struct CodeWithTexts {
     pub texts: [u8; NAME_ROOM + FILE_ROOM + LINES_ROOM],
 }
 
-/// The program's working memory on one CPU.
+/// The program's working memory for interpreted frames, on one CPU.
 #[repr(C)]
 pub struct Workspace {
-    /// That of the sampled process.
+    /// The interpreter of the sampled process.
     pub interpreter: Interpreter,
-    /// Where the walk is.
+    /// The entry that the walk has just read.
     pub entry: Entry,
     pub python: python::Workspace,
-    /// Its `address` holds the runtime's id.
+    /// The header that is sent with `code`. Its `address` holds the runtime's id.
     pub code_header: PieceHeader,
     pub code: CodeWithTexts,
     pub entries_header: PieceHeader,
     pub entries: [Entry; MAX_ENTRIES],
-    /// The fingerprints that userspace has.
+    /// The fingerprints of the code objects that userspace has cached, by [`slot_of`].
     pub sent: [u64; CODE_SLOTS],
 }

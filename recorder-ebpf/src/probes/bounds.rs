@@ -1,4 +1,4 @@
-//! Notes where calls begin and end.
+//! The programs that record where calls begin and end. See `recorder_common::calls`.
 
 use core::ffi::c_void;
 use core::hint::black_box;
@@ -29,10 +29,10 @@ macro_rules! programs {
 
 programs! {
     "uprobe" enter => on_entry(false), 0;
-    /// For a function that jumps back to where it is entered.
+    /// For a function that can jump back to its entry point.
     "uprobe" enter_or_loop => on_entry(true), 0;
     "uprobe" leave_by_return => on_return(), 0;
-    /// The call goes on in code that has no probes.
+    /// The function jumps away, so the call continues in code that has no probes.
     "uprobe" leave_by_jump => (count_hit(), check_call(0)), 0;
     "uprobe" catch => on_catch(), 0;
     "uprobe" start_at_marker => on_start(true), 0;
@@ -43,8 +43,9 @@ programs! {
     "raw_tp" exit_thread => (end(Ending::ThreadExited), CALLERS.remove(current()).ok()), 0;
 }
 
-/// On `sched_switch`. A thread must not wait in a call that is over, and one that has waited in a
-/// call is in it still.
+/// On `sched_switch`. Checks the outgoing thread's call, so that its wait is not counted in a call
+/// that is over. The incoming thread could not leave its call while it waited, so that call is
+/// still going on now.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 fn switch_thread(arguments: *const u64) -> u32 {
@@ -56,31 +57,33 @@ fn switch_thread(arguments: *const u64) -> u32 {
     0
 }
 
+/// Runs `work` on the entry with `is_changing` set.
 #[inline(always)]
-fn change(caller: &mut Caller, work: impl FnOnce(&mut Caller)) {
+fn update(caller: &mut Caller, work: impl FnOnce(&mut Caller)) {
     black_box(&mut *caller).is_changing = 1;
     work(black_box(&mut *caller));
     black_box(caller).is_changing = 0;
 }
 
-/// For a probe that may begin a call.
+/// For a probe that may begin a call: counts the hit, and finds or adds the running thread's entry.
 #[inline(always)]
-fn enrol() -> Option<&'static mut Caller> {
+fn find_or_add_caller() -> Option<&'static mut Caller> {
     count_hit()?;
     let task = current();
-    let enrolled = fetch::task_ids(settings()).and_then(|ids| {
+    let entry = fetch::task_ids(settings()).and_then(|ids| {
         let add = || CALLERS.insert(task, Caller::default(), 0).ok().and_then(|()| caller(task));
         let caller = caller(task).or_else(add)?;
         (caller.pid, caller.tid) = ids;
         Some(caller)
     });
-    if enrolled.is_none() {
+    if entry.is_none() {
         add(&mut counts()?.untracked, 1);
     }
-    enrolled
+    entry
 }
 
-/// For one that may end a call, which it does even if the probes were turned off meanwhile.
+/// For a probe that may end a call: counts the hit, and returns the running thread's entry if it is
+/// in a call. The call ends even if the probes were turned off after it began.
 #[inline(always)]
 fn in_call() -> Option<&'static mut Caller> {
     count_hit();
@@ -98,7 +101,7 @@ fn begin(caller: &mut Caller) {
 
 #[inline(always)]
 fn on_entry(may_loop: bool) -> Option<()> {
-    change(enrol()?, |caller| {
+    update(find_or_add_caller()?, |caller| {
         let is_same_frame = stack_pointer() == caller.stack_pointer;
         if caller.start == 0 || is_over(caller) || is_same_frame && !may_loop {
             begin(caller);
@@ -109,7 +112,7 @@ fn on_entry(may_loop: bool) -> Option<()> {
 
 #[inline(always)]
 fn on_return() -> Option<()> {
-    change(in_call()?, |caller| {
+    update(in_call()?, |caller| {
         if is_over(caller) {
             end(Ending::Unseen);
         } else if stack_pointer() == caller.stack_pointer {
@@ -119,10 +122,11 @@ fn on_return() -> Option<()> {
     Some(())
 }
 
-/// The probe is on a function that the catching one calls.
+/// The probe is on a function that a catch handler calls. If the handler is outside the call, the
+/// exception has left the call.
 #[inline(always)]
 fn on_catch() -> Option<()> {
-    change(in_call()?, |caller| {
+    update(in_call()?, |caller| {
         let here = stack_pointer();
         if here >= caller.stack_pointer && !is_on_signal_stack(here) {
             end(Ending::Thrown);
@@ -131,10 +135,11 @@ fn on_catch() -> Option<()> {
     Some(())
 }
 
-/// A start deeper in the stack lies within the stretch. Any other shows that its end was skipped.
+/// A start that is deeper in the stack is nested in the current span. Any other start shows that
+/// the current span's end was skipped.
 #[inline(always)]
 fn on_start(may_nest: bool) -> Option<()> {
-    change(enrol()?, |caller| {
+    update(find_or_add_caller()?, |caller| {
         if may_nest && caller.start != 0 && stack_pointer() < caller.stack_pointer {
             caller.depth += 1;
         } else {
@@ -146,7 +151,7 @@ fn on_start(may_nest: bool) -> Option<()> {
 
 #[inline(always)]
 fn on_end() -> Option<()> {
-    change(in_call()?, |caller| match caller.depth {
+    update(in_call()?, |caller| match caller.depth {
         0 => end(Ending::Returned),
         _ => caller.depth -= 1,
     });

@@ -1,4 +1,4 @@
-//! Makes a sample of each hit of a probe.
+//! The program for a probe that is used as an event: it makes a sample of each hit.
 
 use core::ffi::c_void;
 use core::hint::black_box;
@@ -16,8 +16,8 @@ use crate::emit::{STATES, count_loss, emit};
 use crate::source::Source;
 use crate::{fetch, task};
 
-/// How many runs are under way on this CPU. A probe's program can be preempted, and the working
-/// memory has room for one.
+/// How many runs of the program are under way on this CPU. A uprobe's program can be preempted, but
+/// the scratch has room for only one run.
 #[map]
 static RUNS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 

@@ -16,14 +16,15 @@ use crate::fetch;
 #[map]
 static PROBE_CONTROL: Array<ProbeControl> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
-/// The ids of the target.
+/// The target's pids and tids. See [`WHOLE_PROCESS`].
 #[map]
 static MEMBERS: HashMap<u64, u8> = HashMap::with_max_entries(1, 0);
 
-/// Counts a hit, unless the probes are off or the running thread is not of the target.
+/// Counts a hit. Returns `None` instead if the probes are off or the running thread is outside the
+/// target.
 #[inline(always)]
 fn count_hit() -> Option<()> {
-    // SAFETY: it holds only numbers, and the one that programs change is changed by `add`.
+    // SAFETY: the entry holds only numbers, and programs change only `hits`, by `add`.
     let control = unsafe { &mut *PROBE_CONTROL.get_ptr_mut(0)? };
     (control.is_on != 0).then_some(())?;
     if control.checks_members != 0 {

@@ -11,23 +11,24 @@ use recorder_common::stack::{
     BLOCK_WORDS, PAGE_BYTES, PAGE_WORDS, PieceHeader, SLOTS, Slot, piece, slot_of,
 };
 
-use super::extent::{find_extent, stretch};
+use super::extent::{find_extent, range_at};
 use super::{bounded_words, interpreter, read_piece};
 use crate::decide::{scratch, settings};
 use crate::source::Source;
 
-/// For each CPU, the event that writes pieces to the ring of the samples.
+/// For each CPU, the stack output event, which writes pieces to the sample ring.
 #[map]
 static STACK_OUTPUTS: PerfEventArray<PieceHeader> = PerfEventArray::new(0);
 
-/// [`SLOTS`] for each CPU that is sampled.
+/// The cache of the pages that were sent: [`SLOTS`] entries for each CPU that is sampled.
 #[map]
 static SENT_PAGES: Array<Slot> = Array::with_max_entries(1, 0);
 
+// The results of preparing or comparing a piece.
 const SEND: u64 = 0;
 const SKIP: u64 = 1;
 const DONE: u64 = 2;
-/// What one call compares.
+/// How many words one call of [`compare_run`] compares.
 const RUN_WORDS: usize = 8 * BLOCK_WORDS;
 
 /// `None` if the ring had no room for a piece.
@@ -36,7 +37,7 @@ pub fn send(source: impl Source, state: *mut CpuState) -> Option<()> {
     // SAFETY: the state belongs to this CPU.
     scratch()?.rank = unsafe { (*state).rank };
     find_extent();
-    start_stretch(scratch()?, 0);
+    start_range(scratch()?, 0);
     for _ in 0..SLOTS {
         match prepare_piece() {
             SEND => write_piece(source)?,
@@ -51,13 +52,13 @@ pub fn send(source: impl Source, state: *mut CpuState) -> Option<()> {
 ///
 /// # Safety
 ///
-/// The header must be followed by so many bytes of the same entry of a map.
+/// The header must be followed by at least `len` bytes of the same map entry.
 #[inline(always)]
 pub unsafe fn write(source: impl Source, header: *mut PieceHeader, len: usize) -> Option<()> {
     let (stack_outputs, cpu) =
         ((&raw const STACK_OUTPUTS).cast_mut().cast(), BPF_F_CURRENT_CPU as u32 as u64);
     let bytes = (size_of::<PieceHeader>() + len) as u64;
-    // SAFETY: the caller vouches for the size.
+    // SAFETY: the caller guarantees the size.
     let status = unsafe {
         bpf_perf_event_output(source.context(), stack_outputs, cpu, header.cast(), bytes)
     };
@@ -68,16 +69,16 @@ pub unsafe fn write(source: impl Source, header: *mut PieceHeader, len: usize) -
 fn write_piece(source: impl Source) -> Option<()> {
     let piece = &mut scratch()?.piece;
     let len = 8 * bounded_words((piece.header.len / 8).into());
-    // SAFETY: the piece is as large as is said.
+    // SAFETY: the piece has room for `len` bytes after its header.
     unsafe { write(source, (&raw mut *piece).cast(), len) }.map(|()| _ = remember_piece())
 }
 
-/// The pages above the first come first.
+/// Starts on the range with this index. Its lowest page is sent last, so it begins with the second.
 #[inline(always)]
-fn start_stretch(scratch: &mut Scratch, index: u64) {
+fn start_range(scratch: &mut Scratch, index: u64) {
     let extent = &mut scratch.extent;
-    extent.stretch = index;
-    extent.next = (stretch(extent, index).start | (PAGE_BYTES as u64 - 1)) + 1;
+    extent.range = index;
+    extent.next = (range_at(extent, index).start | (PAGE_BYTES as u64 - 1)) + 1;
     scratch.unread = [0; _];
 }
 
@@ -87,16 +88,16 @@ fn mark_unread(scratch: &mut Scratch, address: u64) {
     scratch.unread[slot / 64 % (SLOTS / 64)] |= 1 << (slot % 64);
 }
 
-/// Reads the next page.
+/// Reads the next page of the stack into the scratch's piece. Returns `SEND`, `SKIP` or `DONE`.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn prepare_piece() -> u64 {
     let Some(scratch) = scratch().filter(|_| settings().copies_stacks != 0) else { return DONE };
-    let (index, next) = (scratch.extent.stretch, scratch.extent.next);
+    let (index, next) = (scratch.extent.range, scratch.extent.next);
     if index >= scratch.extent.len {
         return DONE;
     }
-    let whole = *stretch(&mut scratch.extent, index);
+    let whole = *range_at(&mut scratch.extent, index);
     if next < whole.end {
         scratch.extent.next += PAGE_BYTES as u64;
         scratch.piece.header.flags = 0;
@@ -113,7 +114,7 @@ extern "C" fn prepare_piece() -> u64 {
     let first = if index == 0 { piece::FIRST_STRETCH } else { 0 };
     header.flags = scratch.extent.flags | piece::ENDS_STRETCH | first;
     (header.end, header.unread) = (whole.end, scratch.unread);
-    start_stretch(scratch, index + 1);
+    start_range(scratch, index + 1);
     SEND
 }
 
@@ -125,7 +126,7 @@ fn slot_for(scratch: &Scratch) -> Option<&'static mut Slot> {
     SENT_PAGES.get_ptr_mut(index).map(|slot| unsafe { &mut *slot })
 }
 
-/// `SKIP` if userspace has it already.
+/// Returns `SKIP` if userspace already has the piece in its cache, and `SEND` if not.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn compare_piece() -> u64 {
@@ -162,7 +163,7 @@ extern "C" fn compare_run(first: u64) -> u64 {
     SKIP
 }
 
-/// For a piece that was sent.
+/// Copies a page that was just sent into the cache.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn remember_piece() -> u64 {
@@ -173,7 +174,7 @@ extern "C" fn remember_piece() -> u64 {
         let piece = &scratch.piece;
         slot.len = piece.header.len.into();
         let bytes = 8 * (bounded_words(slot.len / 8) + BLOCK_WORDS) as u32;
-        // SAFETY: both arrays are as large as is said.
+        // SAFETY: both arrays have room for `bytes`.
         unsafe {
             bpf_probe_read_kernel(
                 slot.words.as_mut_ptr().cast(),

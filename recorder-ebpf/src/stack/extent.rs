@@ -5,7 +5,7 @@ use core::hint::black_box;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user};
 use recorder_common::kernel::{Architecture, Settings};
 use recorder_common::stack::{
-    Extent, MAX_STACK_BYTES, MAX_STRETCHES, PAGE_BYTES, SLOTS, Stretch, piece,
+    Extent, MAX_RANGES, MAX_STACK_BYTES, PAGE_BYTES, SLOTS, StackRange, piece,
 };
 
 use crate::decide::{scratch, settings};
@@ -36,7 +36,7 @@ impl Registers {
         member::<u64>(self.address, self.architecture.choose(x86_64, aarch64))
     }
 
-    /// Those up to the instruction pointer.
+    /// How many words of `pt_regs` there are up to and including the instruction pointer.
     #[inline(always)]
     pub fn general_words(self) -> usize {
         self.architecture.choose(17, 33) as usize
@@ -56,7 +56,8 @@ pub fn task_word(offset: u64) -> u64 {
     member::<u64>(task::current(), offset)
 }
 
-/// Sets the extent, unless that was done for this sample. It is empty without a user stack.
+/// Sets the scratch's extent, unless that was already done for this sample. The extent is empty if
+/// the task has no user stack.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn find_extent() -> u64 {
@@ -66,7 +67,7 @@ pub extern "C" fn find_extent() -> u64 {
         && core::mem::replace(&mut extent.is_known, 1) == 0
     {
         (extent.len, extent.room, extent.flags) = (0, SLOTS as u32, piece::REACHES_TOP);
-        if add_stretches(settings).is_none()
+        if add_ranges(settings).is_none()
             && let Some(scratch) = scratch()
         {
             scratch.extent.flags &= !piece::REACHES_TOP;
@@ -75,9 +76,9 @@ pub extern "C" fn find_extent() -> u64 {
     black_box(0)
 }
 
-/// `None` if frames may lie elsewhere too.
+/// Adds the stack's ranges to the extent. `None` if frames may lie elsewhere too.
 #[inline(always)]
-fn add_stretches(settings: &Settings) -> Option<()> {
+fn add_ranges(settings: &Settings) -> Option<()> {
     let registers = Registers::of_this_thread(settings);
     let mut pointer = registers.word(152, 248) & !7;
     if task_word(settings.task.address_space) == 0 || pointer == 0 {
@@ -86,11 +87,11 @@ fn add_stretches(settings: &Settings) -> Option<()> {
     let (base, size) =
         (task_word(settings.task.signal_stack), task_word(settings.task.signal_stack_size));
     if pointer.wrapping_sub(base) < size {
-        add_stretch(pointer, base + size);
+        add_range(pointer, base + size);
         pointer = Some(interrupted_stack_pointer(base, size) & !7).filter(|&found| found != 0)?;
     }
-    // Go gives each thread a signal stack before it runs a goroutine. Elsewhere the register holds
-    // any number, and reading at that can cost a fault.
+    // Go gives each thread a signal stack before it runs a goroutine. In other programs the
+    // register for `g` can hold any number, and reading at that address can cost a fault.
     let is_go = size != 0 && add_any_goroutine(settings, registers, pointer);
     scratch()?.extent.is_go = is_go.into();
     if !is_go {
@@ -99,13 +100,15 @@ fn add_stretches(settings: &Settings) -> Option<()> {
     (!registers.are_32_bit()).then_some(())
 }
 
+/// Looks for Go's `g` in its register, and on x86-64 also in thread-local storage. Returns whether
+/// it was found, and its stacks added.
 #[inline(always)]
 fn add_any_goroutine(settings: &Settings, registers: Registers, pointer: u64) -> bool {
-    add_go_stretches(pointer, registers.word(8, 224)) != 0
+    add_go_ranges(pointer, registers.word(8, 224)) != 0
         || settings.architecture == Architecture::X86_64
             && plausible(task_word(settings.task.thread_pointer))
                 .and_then(|storage| read_user_word(storage - 8))
-                .is_some_and(|in_storage| add_go_stretches(pointer, in_storage) != 0)
+                .is_some_and(|in_storage| add_go_ranges(pointer, in_storage) != 0)
 }
 
 #[inline(always)]
@@ -115,48 +118,51 @@ fn add_thread_stack(settings: &Settings, pointer: u64) -> Option<()> {
     let top = if is_main {
         member::<u64>(task_word(settings.task.address_space), settings.task.main_stack_top)
     } else {
-        // glibc and musl put a thread's own storage just above its stack.
+        // glibc and musl put a thread's thread-local storage just above its stack.
         task_word(settings.task.thread_pointer)
     };
     if top == 0 && is_main {
-        // An exec has replaced the address space, and not yet the registers.
+        // An exec has replaced the address space, but not yet the registers.
         return Some(());
     } else if top.wrapping_sub(pointer) <= LIMIT {
-        add_stretch(pointer, top + 8);
+        add_range(pointer, top + 8);
         return Some(());
     }
-    // A coroutine, or a very deep stack. `mlock` can split a mapping, so its end proves nothing.
+    // A coroutine, or a very deep stack. `mlock` can split a mapping, so the mapping's end may not
+    // be the top of the stack.
     let mut end = pointer + LIMIT + PAGE;
     task::find_mapping_end(pointer, &mut end);
-    add_stretch(pointer, black_box(end));
+    add_range(pointer, black_box(end));
     None
 }
 
-/// Takes as much of it as there is room for.
+/// Adds a range to the extent, or as much of it as the limit on pages allows.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn add_stretch(start: u64, end: u64) -> u64 {
+extern "C" fn add_range(start: u64, end: u64) -> u64 {
     let Some(extent) = scratch().map(|scratch| &mut scratch.extent) else { return 0 };
     let (first_page, wanted) = (start / PAGE, end.next_multiple_of(8));
     let end = wanted.min((first_page + u64::from(extent.room)) * PAGE);
     if end < wanted {
         extent.flags = piece::REACHES_LIMIT;
     }
-    if start < end && extent.len < MAX_STRETCHES as u64 {
+    if start < end && extent.len < MAX_RANGES as u64 {
         extent.room -= (end.div_ceil(PAGE) - first_page) as u32;
-        *stretch(extent, extent.len) = Stretch { start, end };
+        *range_at(extent, extent.len) = StackRange { start, end };
         extent.len += 1;
     }
     black_box(0)
 }
 
 #[inline(always)]
-pub fn stretch(extent: &mut Extent, index: u64) -> &mut Stretch {
-    &mut extent.stretches[black_box(index) as usize % (MAX_STRETCHES + 1)]
+pub fn range_at(extent: &mut Extent, index: u64) -> &mut StackRange {
+    &mut extent.ranges[black_box(index) as usize % (MAX_RANGES + 1)]
 }
 
-/// From the context that the kernel saved at the top of a signal stack, below the vector registers,
-/// whose size varies. The context is known by its note of that very stack. 0 if there is none.
+/// Returns the stack pointer of the code that a signal interrupted, or 0 if it is not found.
+///
+/// The kernel saves it in a `ucontext` at the top of the signal stack, below the vector registers,
+/// whose size varies. The context is recognized by its `uc_stack`, which holds `base` and `size`.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn interrupted_stack_pointer(base: u64, size: u64) -> u64 {
@@ -178,24 +184,26 @@ extern "C" fn interrupted_stack_pointer(base: u64, size: u64) -> u64 {
     0
 }
 
-/// Reading at a bad address costs a fault, so numbers that are no pointers are not tried.
+/// Returns `pointer` if it could be a user address. Reading at a bad address costs a fault, so
+/// other numbers are not tried.
 #[inline(always)]
 fn plausible(pointer: u64) -> Option<u64> {
     (pointer.is_multiple_of(8) && (1 << 16..1 << 48).contains(&pointer)).then_some(pointer)
 }
 
-/// Go's `g`. These offsets are known to its assembly code and to cgo, and do not change.
+/// The address of Go's `g` struct. The offsets that are read here are known to Go's assembly code
+/// and to cgo, and do not change.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Goroutine(u64);
 
 impl Goroutine {
     #[inline(always)]
-    fn stack(self) -> Option<Stretch> {
-        Some(Stretch { start: read_user_word(self.0)?, end: read_user_word(self.0 + 8)? })
+    fn stack(self) -> Option<StackRange> {
+        Some(StackRange { start: read_user_word(self.0)?, end: read_user_word(self.0 + 8)? })
     }
 
-    /// A first test that follows no pointer. The guard lies near the stack's bottom, or is a
-    /// request to yield.
+    /// A first test for a real `g`, which follows no pointer. A `g`'s stack guard lies near the
+    /// bottom of its stack, or is a small negative number that asks it to yield.
     #[inline(always)]
     fn has_stack_guard(self) -> bool {
         // SAFETY: the helper returns an error for an address that cannot be read.
@@ -205,57 +213,60 @@ impl Goroutine {
         })
     }
 
-    /// The `m` that runs it.
+    /// The `m`, Go's struct for a thread, that runs this goroutine.
     #[inline(always)]
     fn thread(self) -> Option<u64> {
         plausible(read_user_word(plausible(self.0)? + 48)?)
     }
 }
 
-/// Go's stacks lie in its heap. Its runtime works on a second stack of each thread, on behalf of
-/// the goroutine. Returns 1 if `candidate` is a goroutine of this thread.
+/// Adds the stack ranges of a Go thread. Goroutine stacks lie in Go's heap, and the runtime works
+/// for a goroutine on a second stack, that of the thread's `g0`. Returns 1 if `candidate` is a
+/// goroutine of this thread.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn add_go_stretches(pointer: u64, candidate: u64) -> u64 {
+extern "C" fn add_go_ranges(pointer: u64, candidate: u64) -> u64 {
     (settings().task.address_space != 0 && add_goroutine(pointer, Goroutine(candidate)).is_some())
         .into()
 }
 
 #[inline(always)]
 fn add_goroutine(pointer: u64, candidate: Goroutine) -> Option<()> {
-    let holds_pointer = |stack: &Stretch| (stack.start..stack.end).contains(&pointer);
+    let holds_pointer = |stack: &StackRange| (stack.start..stack.end).contains(&pointer);
     // Go may save the frame pointer just below the stack pointer.
     let start = pointer - 8;
     if !candidate.has_stack_guard() {
         return None;
     }
     let thread = candidate.thread()?;
-    let system = Goroutine(read_user_word(thread)?);
-    if system.thread()? != thread {
+    let g0 = Goroutine(read_user_word(thread)?);
+    if g0.thread()? != thread {
         return None;
     }
-    if let Some(stack) = candidate.stack().filter(holds_pointer).filter(|_| candidate != system) {
-        add_stretch(start, stack.end);
+    if let Some(stack) = candidate.stack().filter(holds_pointer).filter(|_| candidate != g0) {
+        add_range(start, stack.end);
         return Some(());
     }
-    let (own, served) = (system.stack().filter(holds_pointer), Goroutine(served_goroutine(thread)));
-    let served = plausible(served.0).and_then(|_| served.stack());
-    match (own, served) {
-        (None, served) => add_stretch(start, served.filter(holds_pointer)?.end),
-        (Some(own), None) => add_stretch(start, own.end),
-        // Where that one's stack pointer is kept depends on the way that it came.
-        (Some(own), Some(Stretch { start: bottom, end })) => {
-            add_stretch(start, own.end);
-            add_stretch(bottom.max(end.saturating_sub(LIMIT)), end)
+    let (own, curg) = (g0.stack().filter(holds_pointer), Goroutine(current_goroutine(thread)));
+    let curg = plausible(curg.0).and_then(|_| curg.stack());
+    match (own, curg) {
+        (None, curg) => add_range(start, curg.filter(holds_pointer)?.end),
+        (Some(own), None) => add_range(start, own.end),
+        // Where the goroutine's stack pointer was saved depends on how it switched to `g0`, so its
+        // whole stack is taken.
+        (Some(own), Some(StackRange { start: bottom, end })) => {
+            add_range(start, own.end);
+            add_range(bottom.max(end.saturating_sub(LIMIT)), end)
         }
     };
     Some(())
 }
 
-/// `m.curg`, or 0. Its place varies with Go's version, but no word near it points to a goroutine.
+/// Returns `m.curg`, or 0. Its offset varies with Go's version, but no other word near it points to
+/// a goroutine.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn served_goroutine(thread: u64) -> u64 {
+extern "C" fn current_goroutine(thread: u64) -> u64 {
     if settings().task.address_space == 0 {
         return 0;
     }

@@ -1,7 +1,11 @@
-//! The sampled thread's stack: what it says of a `stack` term, and its way to userspace.
+//! The sampled thread's stack: evaluating `stack` terms on it, and sending it to userspace.
 //!
-//! The program unwinds nothing. A test holds if a frame that the kernel can walk to matches. It
-//! fails only if no register and no word of the user stack points into code that matches.
+//! The program does no DWARF unwinding, and no unwind table goes into the kernel: the README of
+//! OpenTelemetry's profiler cites a patent (US 11,604,718) on unwinding with such tables there.
+//!
+//! So a `stack` test is true if a frame that the kernel can walk to matches. It is false only if no
+//! register and no word of the user stack points into code that matches. Otherwise userspace
+//! decides.
 
 mod copy;
 mod extent;
@@ -20,15 +24,15 @@ pub use copy::send;
 
 use crate::decide::{scratch, settings};
 use crate::live::tested;
-use crate::names::{Names, mappings};
+use crate::names::{NameMap, mappings};
 use crate::source::Source;
 
-/// A walk from a tracepoint starts in the program itself. It is among so many frames, and the others
-/// of them are the kernel's own.
+/// A walk from a tracepoint starts in the eBPF program itself, which the name tables lack. Its
+/// frame is among this many innermost ones, and the rest of those are in the kernel's own text.
 const OWN_FRAMES: u64 = if cfg!(feature = "waits") { 3 } else { 0 };
 
-/// Walks the kernel's or the user's half of the stack into the frames from `first` on, and returns
-/// its depth.
+/// Walks the kernel stack or the user stack into the scratch's frames, from index `first` on.
+/// Returns its depth.
 #[inline(always)]
 pub fn walk_stack(
     source: impl Source,
@@ -38,7 +42,7 @@ pub fn walk_stack(
 ) -> Option<u64> {
     let frames = &mut scratch.frames[first % MAX_FRAMES..][..MAX_FRAMES];
     let flags = if user { BPF_F_USER_STACK.into() } else { 0 };
-    // SAFETY: the buffer is as large as is said.
+    // SAFETY: the buffer has the given size.
     let bytes = unsafe {
         bpf_get_stack(
             source.context(),
@@ -49,12 +53,14 @@ pub fn walk_stack(
     };
     match bytes {
         0.. => Some(bytes as u64 / 8),
-        // A kernel thread has no user stack. Any other failure strikes the first walk too.
+        // A kernel thread has no user stack. Any other cause would have failed the walk of the
+        // kernel stack too, which comes first.
         _ if user && source.has_kernel_frames() => Some(0),
         _ => None,
     }
 }
 
+/// Sets the facts about the stack that can be proved true or false. The others stay unknown.
 #[inline(always)]
 pub fn learn(source: impl Source, settings: &Settings) -> Option<()> {
     scratch()?.possible = Facts::NONE;
@@ -102,30 +108,32 @@ extern "C" fn learn_from_frames(user: u64) -> u64 {
 extern "C" fn learn_from_frame(index: u64, user: u64) -> u64 {
     let settings = settings();
     let Some(scratch) = scratch().filter(|_| !settings.tested.stack.is_empty()) else { return 0 };
-    // A user caller is where its call is, just before the return address.
+    // A user caller is looked up at its call instruction, just before the return address.
     let address = scratch.frames[index as usize % MAX_FRAMES] - u64::from(user != 0 && index > 0);
-    match Names.facts_of_frame(List(scratch.mappings), address) {
+    match NameMap.facts_of_frame(List(scratch.mappings), address) {
         Some(facts) => scratch.values.learn(facts & tested(settings, scratch).stack, facts),
         None if user != 0 || (0..OWN_FRAMES).contains(&index) => {}
-        None => (scratch.possible, scratch.saw_unknown) = (!Facts::NONE, 1),
+        None => (scratch.possible, scratch.missed_name) = (!Facts::NONE, 1),
     }
     black_box(0)
 }
 
-/// Reads from `address` up to `end` or the end of its page. Returns whether that could be done.
+/// Reads user memory from `address` up to `end` or the end of the page, whichever is first. Returns
+/// whether it was readable.
 #[inline(always)]
 fn read_piece(piece: &mut Piece, address: u64, end: u64) -> bool {
     let page_end = (address | (PAGE_BYTES as u64 - 1)) + 1;
     let words = bounded_words((end.min(page_end) - address) / 8);
     (piece.header.address, piece.header.len) = (address, 8 * words as u32);
     piece.words[words..][..BLOCK_WORDS].copy_from_slice(&[0; BLOCK_WORDS]);
-    // SAFETY: the buffer is as large as is said, and the helper checks the address.
+    // SAFETY: the buffer has the given size, and the helper checks the address.
     unsafe {
         bpf_probe_read_user(piece.words.as_mut_ptr().cast(), 8 * words as u32, address as _) == 0
     }
 }
 
-/// For a number from 1 to a page's words, which stays as it is. The verifier sees the bound.
+/// Returns `words` unchanged if it is from 1 to the words of a page, in a way that shows the
+/// verifier that bound.
 #[inline(always)]
 fn bounded_words(words: u64) -> usize {
     (black_box(words.wrapping_sub(1)) as usize) % (PAGE_BYTES / 8) + 1

@@ -1,5 +1,5 @@
-//! Looks through the user's registers and stack for words that point into code which a `stack`
-//! term matches. An old return address counts too, which only leaves the sample to userspace.
+//! Scans the user registers and stack for words that point into code which a `stack` term matches.
+//! A leftover return address counts too, which at worst passes a sample to userspace needlessly.
 
 use core::hint::black_box;
 
@@ -9,21 +9,21 @@ use recorder_common::kernel::{Architecture, Scratch, Settings};
 use recorder_common::names::{List, Tables};
 use recorder_common::stack::{BLOCK_WORDS, PAGE_WORDS, SLOTS, piece};
 
-use super::extent::{Registers, find_extent, stretch};
+use super::extent::{Registers, find_extent, range_at};
 use super::read_piece;
 use crate::decide::{scratch, settings};
 use crate::fetch::read_user_word;
 use crate::live::tested;
-use crate::names::{Names, mappings};
+use crate::names::{NameMap, mappings};
 
 const GO_ON: u64 = 0;
 const DONE: u64 = 1;
-/// What one call scans.
+/// How many words one call of [`scan_run`] scans.
 const RUN_WORDS: usize = 8 * BLOCK_WORDS;
-/// It heads the vector registers in the context of a signal on aarch64.
+/// The magic number in front of the vector registers in a signal's context on aarch64.
 const FPSIMD_MAGIC: u32 = 0x4650_8001;
 
-/// Adds to the facts that are possible.
+/// Adds the facts that the scan cannot rule out to `Scratch::possible`.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn scan_user_stack() -> u64 {
@@ -36,13 +36,13 @@ pub extern "C" fn scan_user_stack() -> u64 {
     black_box(0)
 }
 
-/// `None` if anything is possible.
+/// `None` if the scan can rule nothing out.
 #[inline(always)]
 fn scan(settings: &Settings) -> Option<()> {
     let mappings = mappings(settings, true);
-    let hulls = Names.hulls_of(mappings);
-    // The process has no such code, so it does not matter what its stack holds.
-    if hulls.is_some_and(|hulls| hulls.0[0][1] == 0) {
+    let scan_bounds = NameMap.scan_bounds_of(mappings);
+    // The process has no code that matches, so it does not matter what its stack holds.
+    if scan_bounds.is_some_and(|scan_bounds| scan_bounds.0[0][1] == 0) {
         return Some(());
     }
     find_extent();
@@ -50,12 +50,12 @@ fn scan(settings: &Settings) -> Option<()> {
     if scratch.extent.len == 0 {
         return (scratch.extent.flags & piece::REACHES_TOP != 0).then_some(());
     }
-    scratch.saw_unknown |= u64::from(hulls.is_none());
-    (scratch.mappings, scratch.hulls) = (mappings.0, hulls?);
-    if scratch.extent.flags & piece::REACHES_TOP == 0 || scratch.hulls.are_boundless() {
+    scratch.missed_name |= u64::from(scan_bounds.is_none());
+    (scratch.mappings, scratch.scan_bounds) = (mappings.0, scan_bounds?);
+    if scratch.extent.flags & piece::REACHES_TOP == 0 || scratch.scan_bounds.cover_everything() {
         return None;
     }
-    (scratch.extent.stretch, scratch.extent.next) = (0, scratch.extent.stretches[0].start);
+    (scratch.extent.range, scratch.extent.next) = (0, scratch.extent.ranges[0].start);
     read_registers(scratch, Registers::of_this_thread(settings))?;
     if scan_piece() == GO_ON {
         (0..=SLOTS).find(|_| scan_next_page() == DONE)?;
@@ -63,14 +63,15 @@ fn scan(settings: &Settings) -> Option<()> {
     Some(())
 }
 
-/// A return address can be in any of them: the link register, or one that `vfork` chose. The
-/// instruction pointer is the last, so it counts as it is.
+/// Copies the registers into the scratch's piece, to be scanned like stack words. A return address
+/// can be in any of them: the link register, or one that `vfork` chose. The instruction pointer is
+/// the last word, so [`may_be_interrupted_at`] accepts it.
 #[inline(always)]
 fn read_registers(scratch: &mut Scratch, registers: Registers) -> Option<()> {
     let (piece, words) = (&mut scratch.piece, registers.general_words());
     piece.header.len = 8 * words as u32;
     piece.words[words..][..BLOCK_WORDS].copy_from_slice(&[0; BLOCK_WORDS]);
-    // SAFETY: the buffer is as large as is said, and the helper checks the address.
+    // SAFETY: the buffer has the given size, and the helper checks the address.
     let status = unsafe {
         bpf_probe_read_kernel(
             piece.words.as_mut_ptr().cast(),
@@ -87,15 +88,15 @@ extern "C" fn scan_next_page() -> u64 {
     let settings = settings();
     let Some(scratch) = scratch().filter(|_| settings.scans_stacks()) else { return DONE };
     let extent = &mut scratch.extent;
-    if extent.next >= stretch(extent, extent.stretch).end {
-        extent.stretch += 1;
-        extent.next = stretch(extent, extent.stretch).start;
+    if extent.next >= range_at(extent, extent.range).end {
+        extent.range += 1;
+        extent.next = range_at(extent, extent.range).start;
     }
-    if extent.stretch >= extent.len {
+    if extent.range >= extent.len {
         return DONE;
     }
     // A page that was never touched cannot be told from one that is swapped out.
-    if !read_piece(&mut scratch.piece, extent.next, stretch(extent, extent.stretch).end) {
+    if !read_piece(&mut scratch.piece, extent.next, range_at(extent, extent.range).end) {
         scratch.possible = !Facts::NONE;
         return DONE;
     }
@@ -103,7 +104,7 @@ extern "C" fn scan_next_page() -> u64 {
     scan_piece()
 }
 
-/// `DONE` once nothing is left to rule out.
+/// Scans the scratch's piece. Returns `DONE` once no fact is left that could be ruled out.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn scan_piece() -> u64 {
@@ -125,24 +126,25 @@ extern "C" fn scan_piece() -> u64 {
 extern "C" fn scan_run(first: u64) -> u64 {
     let settings = settings();
     let Some(scratch) = scratch().filter(|_| settings.scans_stacks()) else { return DONE };
-    let ([low, len], mask) = (scratch.hulls.outer(), settings.architecture.address_mask());
+    let ([low, len], mask) = (scratch.scan_bounds.outer(), settings.architecture.address_mask());
     let left = u64::from(scratch.piece.header.len / 8) - first;
     let run = &scratch.piece.words[(first as usize % PAGE_WORDS) & !(RUN_WORDS - 1)..][..RUN_WORDS];
-    let mut suspects = 0u64;
+    let mut blocks_to_look_up = 0u64;
     for (number, block) in run.as_chunks::<BLOCK_WORDS>().0.iter().enumerate() {
         if (number * BLOCK_WORDS) as u64 >= left {
             break;
         }
-        let is_suspect = match settings.architecture {
+        let needs_lookup = match settings.architecture {
             Architecture::X86_64 => block.iter().any(|word| word.wrapping_sub(low) < len),
             Architecture::Aarch64 => block.iter().any(|word| (word & mask).wrapping_sub(low) < len),
         };
-        if is_suspect {
-            suspects |= 1 << number;
+        if needs_lookup {
+            blocks_to_look_up |= 1 << number;
         }
     }
     for number in 0..(RUN_WORDS / BLOCK_WORDS) as u64 {
-        if suspects >> number & 1 != 0 && look_up_block(first + number * BLOCK_WORDS as u64) == DONE
+        if blocks_to_look_up >> number & 1 != 0
+            && look_up_block(first + number * BLOCK_WORDS as u64) == DONE
         {
             return DONE;
         }
@@ -155,10 +157,12 @@ extern "C" fn scan_run(first: u64) -> u64 {
 extern "C" fn look_up_block(first: u64) -> u64 {
     let settings = settings();
     // Linux 6.1 refuses a loop that the compiler has made to start in its middle, and a chain of
-    // calls has 512 bytes of stack in all. This form avoids both.
+    // calls may use only 512 bytes of stack in all. This form of the loop avoids both problems.
     for index in (first..).take(BLOCK_WORDS) {
         let Some(scratch) = scratch().filter(|_| settings.scans_stacks()) else { return DONE };
-        if scratch.hulls.contain(word_at(settings, scratch, index)) && look_up_word(index) == DONE {
+        if scratch.scan_bounds.contain(word_at(settings, scratch, index))
+            && look_up_word(index) == DONE
+        {
             return DONE;
         }
     }
@@ -176,7 +180,8 @@ extern "C" fn look_up_word(index: u64) -> u64 {
     let settings = settings();
     let Some(before) = scratch().filter(|_| settings.scans_stacks()) else { return DONE };
     let word = word_at(settings, before, index);
-    // A mere pointer to a function is neither of these.
+    // A word counts as an interrupted instruction's address, or as a return address. A mere pointer
+    // to a function is neither.
     if may_be_interrupted_at(settings, before, index as usize % PAGE_WORDS) {
         add_facts_at(word, 0);
     }
@@ -186,8 +191,9 @@ extern "C" fn look_up_word(index: u64) -> u64 {
         .into()
 }
 
-/// Whether a word may be the address of an instruction that is yet to run. In a signal's context,
-/// the code segment or the vector registers follow that. Go's preemption leaves no such sign.
+/// Whether the word at `index` may be the address of an interrupted instruction. In a signal's
+/// context, the code segment or the vector registers follow that address. A word at the end of the
+/// piece cannot be checked for that, and Go's preemption leaves no such sign.
 #[inline(always)]
 fn may_be_interrupted_at(settings: &Settings, scratch: &Scratch, index: usize) -> bool {
     let words = &scratch.piece.words;
@@ -198,22 +204,23 @@ fn may_be_interrupted_at(settings: &Settings, scratch: &Scratch, index: usize) -
     is_in_context || index + 3 >= scratch.piece.header.len as usize / 8 || scratch.extent.is_go != 0
 }
 
-/// With `needs_call`, only if a call may end at the address.
+/// Adds the facts about the code at `address` to those that are possible. With `needs_call`, it
+/// does so only if a call instruction may end at that address.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn add_facts_at(address: u64, needs_call: u64) -> u64 {
     let settings = settings();
     let Some(scratch) = scratch().filter(|_| settings.scans_stacks()) else { return 0 };
-    let facts = Names.facts_of_frame(List(scratch.mappings), address).unwrap_or_else(|| {
-        scratch.saw_unknown = 1;
+    let facts = NameMap.facts_of_frame(List(scratch.mappings), address).unwrap_or_else(|| {
+        scratch.missed_name = 1;
         !Facts::NONE
     });
-    let news = facts & tested(settings, scratch).stack & !scratch.possible;
+    let new_facts = facts & tested(settings, scratch).stack & !scratch.possible;
     let is_call = || {
         read_user_word(address - 7).is_none_or(|code| settings.architecture.may_end_with_call(code))
     };
-    if !news.is_empty() && (needs_call == 0 || is_call()) {
-        scratch.possible = scratch.possible | news;
+    if !new_facts.is_empty() && (needs_call == 0 || is_call()) {
+        scratch.possible = scratch.possible | new_facts;
     }
     black_box(0)
 }

@@ -1,16 +1,17 @@
-//! Asks the filter about a wait, and reports it. Userspace attaches one of these programs.
+//! Evaluates the filter on a wait, and reports the wait. Userspace attaches one of these three
+//! programs: a resume hook, which runs in a thread that has just got a CPU, or the fallback.
 
 use core::ffi::c_void;
 
 use aya_ebpf::helpers::bpf_get_current_uid_gid;
 use recorder_common::kernel::CpuState;
 use recorder_common::program::Verdict;
-use recorder_common::waits::{Thread, fate, kind};
+use recorder_common::waits::{Thread, kind, stack_outcome};
 
 use super::kernel::cgroup_of;
-use super::switches::{arrive, lose_pending};
+use super::switches::{count_pending_as_lost, switch_in};
 use super::threads::thread;
-use super::{Hook, argument, control, locate, this_cpu};
+use super::{Hook, argument, control, set_ip_of_running, this_cpu};
 use crate::decide::{decide, scratch, settings};
 use crate::emit::{STATES, count_drop, count_loss, emit, relay, send_stack, signal_miss};
 use crate::fetch::{self, current};
@@ -34,15 +35,15 @@ fn resume_probed(context: *mut c_void) -> u32 {
 #[inline(always)]
 fn on_resume(context: *mut c_void) -> Option<()> {
     let (cpu, task) = (this_cpu()?, current());
-    // Some kernels run no program at a switch away from certain tasks.
-    if cpu.arrival != task {
-        lose_pending(cpu);
-        arrive(cpu, task, 0);
+    // Some kernels run no program at a switch away from certain tasks, so this switch was missed.
+    if cpu.last_incoming != task {
+        count_pending_as_lost(cpu);
+        switch_in(cpu, task, 0);
     }
     let cpu = this_cpu().filter(|cpu| cpu.is_pending != 0)?;
     cpu.is_resuming = 1;
     let settings = settings();
-    locate(&mut cpu.ended, settings);
+    set_ip_of_running(&mut cpu.ended, settings);
     let hook = Hook { context, wait: &cpu.ended };
     let verdict = decide::<true>(hook, settings)?;
     emit::<true>(hook, verdict, settings, STATES.get_ptr_mut(fetch::cpu())?);
@@ -51,16 +52,17 @@ fn on_resume(context: *mut c_void) -> Option<()> {
     Some(())
 }
 
-/// On `sched_switch`, after the program that keeps the table, where there is neither of those.
+/// The fallback for kernels with no resume hook. It runs on `sched_switch`, after the program that
+/// keeps the table of threads.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 fn without_resume(context: *mut c_void) -> u32 {
     if let Some(state) = STATES.get_ptr_mut(fetch::cpu()) {
         send_end(context, state);
-        if let Some(fate) = send_beginning(context)
+        if let Some(stack_outcome) = send_beginning(context)
             && let Some(thread) = thread(argument(context, 1))
         {
-            thread.fate = fate;
+            thread.stack_outcome = stack_outcome;
         }
     }
     0
@@ -70,15 +72,16 @@ fn without_resume(context: *mut c_void) -> u32 {
 fn send_end(context: *mut c_void, state: *mut CpuState) -> Option<()> {
     let cpu = this_cpu().filter(|cpu| cpu.is_pending != 0)?;
     (cpu.is_pending, cpu.ended.kind) = (0, kind::END);
-    match cpu.fate as u16 {
-        fate::DROPPED => count_drop(state, cpu.ended.period),
-        fate::SENT if relay(Hook { context, wait: &cpu.ended }) => {}
+    match cpu.stack_outcome as u16 {
+        stack_outcome::DROPPED => count_drop(state, cpu.ended.period),
+        stack_outcome::SENT if relay(Hook { context, wait: &cpu.ended }) => {}
         _ => count_loss(state, cpu.ended.period),
     }
     Some(())
 }
 
-/// Returns its fate.
+/// Sends the stack of the outgoing thread, unless the filter drops its wait. Returns one of
+/// [`stack_outcome`].
 #[inline(always)]
 fn send_beginning(context: *mut c_void) -> Option<u16> {
     let (settings, task) = (settings(), argument(context, 1));
@@ -88,14 +91,18 @@ fn send_beginning(context: *mut c_void) -> Option<u16> {
     (wait.kind, wait.task, wait.since, wait.state) = (kind::BEGINNING, task, since, state);
     let owner = bpf_get_current_uid_gid();
     (wait.uid, wait.gid, wait.cgroup) = (owner as u32, (owner >> 32) as u32, cgroup_of(task));
-    locate(wait, settings);
+    set_ip_of_running(wait, settings);
     let hook = Hook { context, wait };
     if let Verdict::Drop = decide::<true>(hook, settings)? {
-        return Some(fate::DROPPED);
+        return Some(stack_outcome::DROPPED);
     }
     let state = STATES.get_ptr_mut(fetch::cpu())?;
-    if scratch()?.saw_unknown != 0 {
+    if scratch()?.missed_name != 0 {
         signal_miss(state);
     }
-    Some(if send_stack(hook, settings, state) && relay(hook) { fate::SENT } else { fate::LOST })
+    Some(if send_stack(hook, settings, state) && relay(hook) {
+        stack_outcome::SENT
+    } else {
+        stack_outcome::LOST
+    })
 }

@@ -1,4 +1,4 @@
-//! Reads any task, not only the running one. What cannot be read is 0.
+//! Reads the ids and the cgroup of any task, not only the running one. An unreadable value is 0.
 
 use core::hint::black_box;
 
@@ -7,7 +7,7 @@ use recorder_common::waits::Thread;
 
 use super::{control, wait_settings};
 
-/// A cgroup that lies deeper below the target's is taken to lie outside it.
+/// A cgroup that is nested deeper than this below the target's counts as outside the target.
 const MAX_CGROUP_DEPTH: usize = 64;
 const MAX_NAMESPACE_LEVEL: u64 = 32;
 
@@ -17,14 +17,14 @@ pub fn read<T: Into<u64>>(address: u64) -> u64 {
     unsafe { bpf_probe_read_kernel(address as *const T) }.map_or(0, T::into)
 }
 
-/// How deep the task's pid namespace lies.
+/// The nesting level of the task's pid namespace.
 #[inline(always)]
 pub fn namespace_level(task: u64) -> u64 {
     let layout = wait_settings();
     read::<u32>(read::<u64>(task + layout.own_pid) + layout.pid_level).min(MAX_NAMESPACE_LEVEL)
 }
 
-/// In the recorder's pid namespace.
+/// The task's tid in the recorder's pid namespace. 0 if the task is in an outer one.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn tid_of(task: u64) -> u64 {
@@ -37,11 +37,12 @@ pub extern "C" fn tid_of(task: u64) -> u64 {
     read::<u32>(numbers + level * layout.pid_number_bytes)
 }
 
+/// The id of the cgroup of a node, which is a `cgroup_subsys_state`.
 #[inline(always)]
 fn id_of_node(node: u64) -> u64 {
     let layout = wait_settings();
-    let folder = read::<u64>(read::<u64>(node + layout.node_cgroup) + layout.cgroup_folder);
-    read::<u64>(folder + layout.folder_id)
+    let directory = read::<u64>(read::<u64>(node + layout.node_cgroup) + layout.cgroup_folder);
+    read::<u64>(directory + layout.folder_id)
 }
 
 #[inline(always)]

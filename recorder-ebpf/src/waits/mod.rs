@@ -39,10 +39,10 @@ fn wait_settings() -> &'static WaitSettings {
     black_box(&WAIT_SETTINGS)
 }
 
-/// The lookup cannot fail, and nor can the next.
+/// This lookup cannot fail, and nor can the one in [`this_cpu`].
 #[inline(always)]
 fn control() -> Option<&'static mut Control> {
-    // SAFETY: it holds only numbers, and each has one writer but for a count of failures.
+    // SAFETY: the entry holds only numbers, and each has one writer, except `untracked`.
     CONTROL.get_ptr_mut(0).map(|control| unsafe { &mut *control })
 }
 
@@ -59,22 +59,23 @@ fn argument(context: *mut c_void, index: usize) -> u64 {
     unsafe { context.cast::<u64>().add(index).read() }
 }
 
-/// Notes where the running thread left user space.
+/// Sets the wait's `ip` to where the running thread left user space.
 #[inline(always)]
-fn locate(wait: &mut Wait, settings: &Settings) {
+fn set_ip_of_running(wait: &mut Wait, settings: &Settings) {
     let registers = task::user_registers(settings, task::current());
     let ip = task::member::<u64>(registers, settings.architecture.choose(128, 256));
-    set_place(wait, task::member::<u64>(task::current(), settings.task.address_space), ip);
+    set_ip(wait, task::member::<u64>(task::current(), settings.task.address_space), ip);
 }
 
-/// A kernel thread can borrow an address space, but its registers stay zero.
+/// Sets the wait's `ip`, which for a kernel thread is in the scheduler. A kernel thread can borrow
+/// an address space, but its user registers stay zero.
 #[inline(always)]
-fn set_place(wait: &mut Wait, address_space: u64, ip: u64) {
+fn set_ip(wait: &mut Wait, address_space: u64, ip: u64) {
     (wait.ip, wait.in_user_space) =
         if address_space != 0 && ip != 0 { (ip, 1) } else { (wait_settings().scheduler, 0) };
 }
 
-/// A hook that runs in the thread whose stack goes with `wait`.
+/// A run of a hook, in the thread whose stack goes with `wait`.
 #[derive(Clone, Copy)]
 struct Hook {
     context: *mut c_void,

@@ -1,4 +1,5 @@
-//! The program that userspace has the kernel run for each task in turn.
+//! The iterator over tasks, with which userspace adds the target's threads to the table and finds
+//! those that are still waiting. See `recorder_common::waits::pass`.
 
 use core::ffi::c_void;
 use core::hint::black_box;
@@ -7,43 +8,45 @@ use aya_ebpf::helpers::generated::{bpf_get_task_stack, bpf_probe_read_kernel, bp
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
 use recorder_common::waits::{
-    BEFOREHAND, Control, OpenWait, State, WHOLE_PROCESS, Wait, kind, pass,
+    ALREADY_WAITING, Control, OpenWait, State, WHOLE_PROCESS, Wait, kind, pass,
 };
 
 use super::kernel::{cgroup_of, is_outside, namespace_level, read, tid_of};
 use super::threads::{add_thread, thread};
-use super::{argument, control, set_place, wait_settings};
+use super::{argument, control, set_ip, wait_settings};
 use crate::calls::excludes_waiting;
 use crate::decide::settings;
 use crate::fetch::current;
 use crate::task;
 
-/// The ids of the target. The value is 1 for a command that has yet to start.
+/// The target's pids and tids (see [`WHOLE_PROCESS`]). The value is 1 for a command that has yet to
+/// start.
 #[map]
 static WANTED: HashMap<u64, u64> = HashMap::with_max_entries(1, 0);
 
-/// One walk goes on at a time.
+/// Room to build a report in. One entry is enough, since only one iteration runs at a time.
 #[map]
 static REPORT: Array<OpenWait> = Array::with_max_entries(1, 0);
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 fn survey(context: *mut c_void) -> u32 {
-    let typed = argument(context, 1);
-    if typed != 0
+    let typed_task = argument(context, 1);
+    if typed_task != 0
         && let (Some(control), Some(report)) = (control(), REPORT.get_ptr_mut(0))
     {
         // SAFETY: nothing else uses the entry.
         let report = unsafe { &mut *report };
-        // In a map, a pointer becomes a number, which the verifier lets go anywhere.
-        report.wait.task = typed;
+        // Storing the pointer in a map and reading it back makes it a plain number, whose use the
+        // verifier does not restrict.
+        report.wait.task = typed_task;
         let task = black_box(&mut *report).wait.task;
         if read::<u32>(task + wait_settings().exit_state) != 0 {
             return 0;
         }
         match control.pass {
             pass::ENROL => enrol(task, control),
-            _ => report_wait(context, typed, control, report),
+            _ => report_wait(context, typed_task, control, report),
         };
     }
     0
@@ -63,7 +66,7 @@ fn is_on_cpu(task: u64) -> bool {
 fn enrol(task: u64, control: &mut Control) -> Option<()> {
     let layout = wait_settings();
     control.namespace_level = namespace_level(current());
-    let is_held = layout.follows_everyone == 0 && {
+    let awaits_exec = layout.follows_everyone == 0 && {
         let wanted = WANTED
             .get_ptr(tid_of(task))
             .or_else(|| WANTED.get_ptr(WHOLE_PROCESS | pid_of(task)))?;
@@ -71,11 +74,11 @@ fn enrol(task: u64, control: &mut Control) -> Option<()> {
         unsafe { *wanted != 0 }
     };
     let thread = thread(task).or_else(|| add_thread(task))?;
-    if is_held {
-        thread.held_at = read::<u64>(task + layout.exec_count) + 1;
+    if awaits_exec {
+        thread.awaited_exec = read::<u64>(task + layout.exec_count) + 1;
     } else if thread.since == 0 && !is_outside(thread, task) && !is_on_cpu(task) {
         thread.state = State::of_task(read::<u32>(task + layout.state)) as u32;
-        thread.since = BEFOREHAND;
+        thread.since = ALREADY_WAITING;
     }
     Some(())
 }
@@ -83,7 +86,7 @@ fn enrol(task: u64, control: &mut Control) -> Option<()> {
 #[inline(always)]
 fn report_wait(
     context: *mut c_void,
-    typed: u64,
+    typed_task: u64,
     control: &Control,
     report: &mut OpenWait,
 ) -> Option<()> {
@@ -100,14 +103,16 @@ fn report_wait(
     } else if control.least_length == 0 || has_piece && report.wait.length >= control.least_length {
         (report.pid, report.tid) = (pid_of(task) as u32, tid_of(task) as u32);
         report.wait.kind = kind::WHOLE;
-        describe(typed, report);
+        describe(typed_task, report);
         write(context, report, size_of::<OpenWait>());
     }
     Some(())
 }
 
+/// Fills in what userspace needs to make a sample of a waiting thread. `typed_task` is the task as
+/// a pointer whose type the verifier knows.
 #[inline(always)]
-fn describe(typed: u64, report: &mut OpenWait) {
+fn describe(typed_task: u64, report: &mut OpenWait) {
     let (layout, settings, task) = (wait_settings(), settings(), report.wait.task);
     let credentials = read::<u64>(task + layout.credentials);
     report.wait.uid = read::<u32>(credentials + layout.uid) as u32;
@@ -118,19 +123,20 @@ fn describe(typed: u64, report: &mut OpenWait) {
     report.thread_pointer = read::<u64>(task + settings.task.thread_pointer);
     copy(
         &mut report.registers,
-        task::user_registers(settings, typed),
+        task::user_registers(settings, typed_task),
         settings.architecture.choose(21, 34),
     );
     let ip = report.registers[settings.architecture.choose(16, 32) as usize];
-    set_place(&mut report.wait, address_space, ip);
-    // A stack can be shorter than the room, and is followed by a page that cannot be read.
+    set_ip(&mut report.wait, address_space, ip);
+    // The used part of the kernel stack can be shorter than `kernel_words`, and an unreadable guard
+    // page follows it.
     let innermost = read::<u64>(task + layout.saved_stack_pointer);
     let base = read::<u64>(task + settings.task.kernel_stack);
     let used = (base + settings.task.user_registers).wrapping_sub(innermost);
     copy(&mut report.kernel_words, innermost, used / 8);
     let (frames, room) = (report.frames.as_mut_ptr().cast(), size_of_val(&report.frames) as u32);
-    // SAFETY: the buffer is as large as is said.
-    let bytes = unsafe { bpf_get_task_stack(typed as _, frames, room, 0) };
+    // SAFETY: the buffer has the given size.
+    let bytes = unsafe { bpf_get_task_stack(typed_task as _, frames, room, 0) };
     report.depth = bytes.max(0) as u32 / 8;
 }
 
@@ -141,10 +147,12 @@ fn copy<const N: usize>(room: &mut [u64; N], from: u64, words: u64) {
     unsafe { bpf_probe_read_kernel(room.as_mut_ptr().cast(), bytes as u32, from as _) };
 }
 
-/// `None` if there is no room, in which case the kernel comes back with the same task.
+/// Writes to the iterator's output. `None` if there is no room, in which case the kernel runs the
+/// program again for the same task.
 #[inline(always)]
 fn write(context: *mut c_void, report: &OpenWait, bytes: usize) -> Option<()> {
-    // SAFETY: the context starts with a pointer to a struct that starts with the file.
+    // SAFETY: the context starts with a pointer to `bpf_iter_meta`, which starts with the
+    // `seq_file`.
     let status = unsafe {
         let file = (argument(context, 0) as *const u64).read();
         bpf_seq_write(file as _, (&raw const *report).cast(), bytes as u32)

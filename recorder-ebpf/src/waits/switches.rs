@@ -1,12 +1,12 @@
-//! Keeps the table of threads. These programs run for every task of the machine, and for one that
-//! is not in the table they do no more than look.
+//! Keeps the table of threads up to date at context switches and forks. These programs run for
+//! every task of the machine, so for a task that is not in the table they do only a lookup.
 
 use core::ffi::c_void;
 use core::hint::black_box;
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use recorder_common::lengths::{BUCKETS, bucket_of};
-use recorder_common::waits::{BEFOREHAND, State, Thread, WaitCpu, fate};
+use recorder_common::waits::{ALREADY_WAITING, State, Thread, WaitCpu, stack_outcome};
 
 use super::kernel::is_outside;
 use super::threads::{add_thread, remove_thread, thread};
@@ -23,7 +23,7 @@ fn switch(context: *mut c_void) -> u32 {
     0
 }
 
-/// Before that, the tracepoint lacks the state.
+/// On `sched_switch` before Linux 5.18, where the tracepoint has no argument for the state.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 fn switch_without_state(context: *mut c_void) -> u32 {
@@ -34,27 +34,29 @@ fn switch_without_state(context: *mut c_void) -> u32 {
 #[inline(always)]
 fn on_switch(context: *mut c_void, state: impl FnOnce() -> u64) -> Option<()> {
     let cpu = this_cpu()?;
-    // The kernel skips a kprobe while a CPU is inside a map system call.
-    lose_pending(cpu);
+    // A wait is still pending if the resume hook did not run: the kernel skips a kprobe while a CPU
+    // is inside a map system call.
+    count_pending_as_lost(cpu);
     let (mut time, task) = (0, argument(context, 1));
-    if let Some(thread) = leaving(task) {
+    if let Some(thread) = outgoing_thread(task) {
         let is_preempted = argument(context, 0) as u8 != 0;
         time = now();
-        // No hook saw it resume, so all that is known is that its wait is over by now.
-        if thread.since > BEFOREHAND {
+        // No hook saw the thread resume, so all that is known is that its last wait is over by now.
+        if thread.since > ALREADY_WAITING {
             end_wait(cpu, task, thread, time);
-            lose_pending(cpu);
+            count_pending_as_lost(cpu);
         }
         thread.state = if is_preempted { State::Preempted } else { State::of_task(state()) } as u32;
-        (thread.since, thread.fate) = (time, fate::SENT);
+        (thread.since, thread.stack_outcome) = (time, stack_outcome::SENT);
     }
-    arrive(cpu, argument(context, 2), time)
+    switch_in(cpu, argument(context, 2), time)
 }
 
-/// Ends the wait of a task that gets this CPU. `time` is 0 if the clock is yet to be read.
+/// Ends the wait of the task that is switched in on this CPU. `time` is 0 if the clock is yet to be
+/// read.
 #[inline(always)]
-pub fn arrive(cpu: &mut WaitCpu, task: u64, time: u64) -> Option<()> {
-    cpu.arrival = task;
+pub fn switch_in(cpu: &mut WaitCpu, task: u64, time: u64) -> Option<()> {
+    cpu.last_incoming = task;
     let thread = thread(task).filter(|thread| thread.since != 0)?;
     end_wait(cpu, task, thread, if time == 0 { now() } else { time });
     thread.since = 0;
@@ -62,7 +64,7 @@ pub fn arrive(cpu: &mut WaitCpu, task: u64, time: u64) -> Option<()> {
 }
 
 #[inline(always)]
-pub fn lose_pending(cpu: &mut WaitCpu) {
+pub fn count_pending_as_lost(cpu: &mut WaitCpu) {
     if cpu.is_pending != 0
         && let Some(state) = STATES.get_ptr_mut(fetch::cpu())
     {
@@ -71,11 +73,11 @@ pub fn lose_pending(cpu: &mut WaitCpu) {
     }
 }
 
-/// The entry of the running task, if its wait is to be timed.
+/// The entry of the task that is being switched out, if its wait is to be timed.
 #[inline(always)]
-fn leaving(task: u64) -> Option<&'static mut Thread> {
+fn outgoing_thread(task: u64) -> Option<&'static mut Thread> {
     let (layout, known) = (wait_settings(), thread(task));
-    // An idle task has no id.
+    // An idle task has pid 0, and is not timed.
     if known.is_none() && (layout.follows_everyone == 0 || bpf_get_current_pid_tgid() == 0) {
         return None;
     }
@@ -84,9 +86,9 @@ fn leaving(task: u64) -> Option<&'static mut Thread> {
         return None;
     }
     let thread = known.or_else(|| add_thread(task))?;
-    let is_held = thread.held_at != 0
-        && thread.held_at == task::member::<u64>(task::current(), layout.exec_count) + 1;
-    (!is_held && !is_outside(thread, task)).then_some(thread)
+    let awaits_exec = thread.awaited_exec != 0
+        && thread.awaited_exec == task::member::<u64>(task::current(), layout.exec_count) + 1;
+    (!awaits_exec && !is_outside(thread, task)).then_some(thread)
 }
 
 #[inline(always)]
@@ -98,15 +100,18 @@ fn end_wait(cpu: &mut WaitCpu, task: u64, thread: &Thread, time: u64) -> Option<
     if cpu.ended.length < wait_settings().least_kept_ns && is_too_short_now(cpu.ended.length) {
         count_drop(state, cpu.ended.period);
     } else {
-        (cpu.ended.task, cpu.fate, cpu.is_pending) = (task, thread.fate.into(), 1);
+        (cpu.ended.task, cpu.stack_outcome, cpu.is_pending) =
+            (task, thread.stack_outcome.into(), 1);
     }
     count_length();
     Some(())
 }
 
+/// Checks a changeable filter's current threshold, which the settings cannot hold. Always true for
+/// a fixed filter.
 #[inline(always)]
 fn is_too_short_now(length: u64) -> bool {
-    crate::live::filter().is_none_or(|it| it.version % 2 == 0 && length < it.rules.least_kept_ns)
+    crate::live::filter().is_none_or(|it| it.version % 2 == 0 && length < it.contents.least_kept_ns)
 }
 
 #[unsafe(no_mangle)]
@@ -129,11 +134,11 @@ fn fork(context: *mut c_void) -> u32 {
     let is_followed = layout.follows_everyone != 0
         || layout.follows_children != 0 && thread(argument(context, 0)).is_some();
     if !is_followed {
-        // The address may have been that of a thread which was enrolled as it ended.
+        // The child may reuse the address of a thread that was added to the table as it exited.
         remove_thread(child);
     } else if let Some(thread) = add_thread(child)
         && !is_outside(thread, child)
-        // Nothing could send the stack of this wait.
+        // Without a resume hook, nothing could send the stack of this wait.
         && control().is_some_and(|control| control.sends_beginnings == 0)
     {
         (thread.since, thread.state) = (now(), State::Preempted as u32);

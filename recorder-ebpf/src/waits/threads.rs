@@ -1,50 +1,52 @@
-//! The table of the target's threads. Every switch on the machine looks two tasks up in it, so most
-//! entries lie in an array, and only those whose place there was taken lie in a hash map.
+//! The table of the target's threads. Every context switch on the machine looks up two tasks in it.
+//! So most entries lie in an array, and only those whose slot there was taken lie in a hash map.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
-use recorder_common::waits::{SEATS, Seat, Thread, seat_number};
+use recorder_common::waits::{THREAD_SLOTS, Thread, ThreadSlot, slot_index};
 
 use super::control;
 
+/// The array part of the table.
 #[map]
-static THREAD_SEATS: Array<Seat> = Array::with_max_entries(SEATS, 0);
+static THREAD_SEATS: Array<ThreadSlot> = Array::with_max_entries(THREAD_SLOTS, 0);
 
-/// By task, the threads without a seat. By number, a claim on each seat that is taken: Linux 5.10
-/// has no instruction that could give a seat to just one of two CPUs.
+/// Holds two kinds of entries. Keyed by task: the threads whose slot was taken. Keyed by slot
+/// index: a claim on each slot in use, since Linux 5.10 has no atomic instruction that could give a
+/// slot to just one of two CPUs.
 #[map]
 static THREADS: HashMap<u64, Thread> = HashMap::with_max_entries(1, 0);
 
 /// The lookup cannot fail.
 #[inline(always)]
-fn seat(task: u64) -> Option<&'static mut Seat> {
-    // SAFETY: it holds only numbers, and belongs to the task that has claimed it.
-    THREAD_SEATS.get_ptr_mut(seat_number(task)).map(|seat| unsafe { &mut *seat })
+fn slot(task: u64) -> Option<&'static mut ThreadSlot> {
+    // SAFETY: the slot holds only numbers, and belongs to the task that has claimed it.
+    THREAD_SEATS.get_ptr_mut(slot_index(task)).map(|slot| unsafe { &mut *slot })
 }
 
 #[inline(always)]
 pub fn thread(task: u64) -> Option<&'static mut Thread> {
-    let seat = seat(task)?;
-    if seat.task == task {
-        return Some(&mut seat.thread);
-    } else if seat.was_contested == 0 {
+    let slot = slot(task)?;
+    if slot.task == task {
+        return Some(&mut slot.thread);
+    } else if slot.had_collision == 0 {
         return None;
     }
-    // SAFETY: the map is allocated in advance, so an entry stays memory of its kind.
+    // SAFETY: the map is preallocated, so an entry's memory always holds a `Thread`.
     THREADS.get_ptr_mut(task).map(|thread| unsafe { &mut *thread })
 }
 
-/// An entry that the task has already is made afresh.
+/// Adds an entry for the task. If the task already has one, it is reset.
 #[inline(always)]
 pub fn add_thread(task: u64) -> Option<&'static mut Thread> {
-    let (seat, fresh) = (seat(task)?, Thread::default());
-    let claim = u64::from(seat_number(task));
-    if seat.task == task || THREADS.insert(claim, fresh, BPF_NOEXIST.into()).is_ok() {
-        (seat.thread, seat.task) = (fresh, task);
-        return Some(&mut seat.thread);
+    let (slot, fresh) = (slot(task)?, Thread::default());
+    let claim = u64::from(slot_index(task));
+    if slot.task == task || THREADS.insert(claim, fresh, BPF_NOEXIST.into()).is_ok() {
+        (slot.thread, slot.task) = (fresh, task);
+        return Some(&mut slot.thread);
     }
-    seat.was_contested = 1;
+    slot.had_collision = 1;
     if THREADS.insert(task, fresh, 0).is_err() {
         control()?.untracked += 1;
     }
@@ -53,12 +55,12 @@ pub fn add_thread(task: u64) -> Option<&'static mut Thread> {
 
 #[inline(always)]
 pub fn remove_thread(task: u64) {
-    let Some(seat) = seat(task) else { return };
-    if seat.was_contested != 0 {
+    let Some(slot) = slot(task) else { return };
+    if slot.had_collision != 0 {
         let _ = THREADS.remove(task);
     }
-    if seat.task == task {
-        seat.task = 0;
-        let _ = THREADS.remove(u64::from(seat_number(task)));
+    if slot.task == task {
+        slot.task = 0;
+        let _ = THREADS.remove(u64::from(slot_index(task)));
     }
 }

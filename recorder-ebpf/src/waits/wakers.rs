@@ -1,4 +1,5 @@
-//! Sends the stack of a thread that ends another's wait. Userspace puts the two together.
+//! Sends the stack of a waker: a thread that ends another's wait. The stack is sent before the wait
+//! has a verdict, and userspace pairs the two.
 
 use core::ffi::c_void;
 
@@ -11,12 +12,12 @@ use recorder_common::waits::{State, kind};
 
 use super::kernel::tid_of;
 use super::threads::thread;
-use super::{Hook, argument, control, locate, this_cpu, wait_settings};
+use super::{Hook, argument, control, set_ip_of_running, this_cpu, wait_settings};
 use crate::decide::{Subject, evaluate, scratch, settings};
 use crate::emit::{STATES, count_loss, relay, send_stack};
 use crate::fetch;
 
-/// The scratch may be in use by a program that this one has interrupted.
+/// The wakers' own `Values`. The scratch may be in use by a program that this one has interrupted.
 #[map]
 pub static WAKER_VALUES: PerCpuArray<Values> = PerCpuArray::with_max_entries(1, 0);
 
@@ -36,13 +37,13 @@ fn on_wake(context: *mut c_void) -> Option<()> {
     // SAFETY: the helper has no preconditions.
     cpu.other.measure(thread, control()?, unsafe { bpf_ktime_get_ns() })?;
     (cpu.other.kind, cpu.other.woken) = (kind::WAKING, tid_of(task) as u32);
-    // The wait goes on until the thread has a CPU.
+    // The wait goes on until the thread has a CPU, so a wait of twice the length is tried too.
     if may_be_kept(cpu.other.length) == 0 && may_be_kept(2 * cpu.other.length) == 0 {
         return None;
     }
     let (settings, cpu) = (settings(), this_cpu()?);
     let state = STATES.get_ptr_mut(wait_settings().possible_cpus as u32 + fetch::cpu())?;
-    locate(&mut cpu.other, settings);
+    set_ip_of_running(&mut cpu.other, settings);
     let hook = Hook { context, wait: &cpu.other };
     let is_nested = cpu.is_resuming != 0 && settings.copies_stacks != 0;
     if !is_nested && settings.copies_stacks != 0 {
@@ -54,6 +55,7 @@ fn on_wake(context: *mut c_void) -> Option<()> {
     Some(())
 }
 
+/// Returns 1 unless the filter is certain to drop the woken thread's wait if it has this length.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn may_be_kept(length: u64) -> u64 {

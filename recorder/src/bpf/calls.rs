@@ -1,4 +1,5 @@
-//! The kernel's table of calls, and what it counts and reports of them. See `recorder_common::calls`.
+//! Loads the kernel's table of calls, and reads its counts and reports. See
+//! `recorder_common::calls`.
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -26,7 +27,7 @@ const SHARED_MAPS: [&str; 3] = ["CALLERS", "CALL_REPORTS", "CALL_COUNTS"];
 /// Room for over 40,000 reports.
 const REPORT_RING_BYTES: u32 = 2 << 20;
 
-/// The programs that keep the table, before they are on any probe.
+/// The eBPF object that keeps the table of calls, before its programs are attached to any probe.
 pub struct CallTable {
     pub ebpf: Ebpf,
     pub switch: Switch,
@@ -54,7 +55,7 @@ impl CallTable {
             )?,
             ..Settings::NOTHING
         };
-        limits::lift_memory_lock();
+        limits::raise_memlock_limit();
         Self::with(&settings).with_context(|| refusal::program("--calls"))
     }
 
@@ -73,16 +74,20 @@ impl CallTable {
         Ok(Self { switch: Switch::new(&ebpf)?, ebpf })
     }
 
-    /// Has the programs of another object, none of which is loaded yet, use this table. aya can share
-    /// a map only through a file system, but until then their code names maps by descriptor.
-    pub(super) fn lend_to(&self, other: &Ebpf) -> Result<()> {
+    /// Makes another object use this table's maps. None of that object's programs may be loaded
+    /// yet.
+    ///
+    /// aya can share a map only by pinning it in a file system. But until a program is loaded, its
+    /// code refers to maps by descriptor number, so `dup3` can point those numbers at the shared
+    /// maps.
+    pub(super) fn share_with(&self, other: &Ebpf) -> Result<()> {
         for name in SHARED_MAPS {
             sys::redirect(shared_map(other, name)?, shared_map(&self.ebpf, name)?)?;
         }
         Ok(())
     }
 
-    /// Once all programs are loaded.
+    /// Call this once all programs are loaded.
     pub fn into_reader(mut self, threshold_ns: u64) -> Result<CallReader> {
         let counts = map_array(&self.ebpf, "CALL_COUNTS", size_of::<CallCounts>())?;
         counts.word(offset_of!(CallCounts, threshold_ns)).store(threshold_ns, Ordering::SeqCst);
@@ -109,7 +114,7 @@ impl CallReader {
         self.counts.word(offset).load(Ordering::Relaxed)
     }
 
-    /// Those that have come since the last call.
+    /// Returns the reports that have arrived since this was last called.
     pub fn take_reports(&mut self) -> Vec<Report> {
         std::iter::from_fn(|| Report::read_from_bytes(&self.reports.next()?).ok()).collect()
     }
@@ -118,9 +123,10 @@ impl CallReader {
         self.count(offset_of!(CallCounts, lost_reports))
     }
 
-    /// A report of each call that has lasted until `time`.
+    /// Makes a report for each call that began before `time` and is still going on.
     pub fn open_calls(&self, time: u64) -> Vec<Report> {
-        // Where threads exit meanwhile, the walk starts over.
+        // The kernel restarts the iteration if a thread exits meanwhile, so it needs a bound, and
+        // can repeat entries.
         let entries = self.callers.iter().take(2 * MAX_CALLERS as usize).flatten();
         let by_task = std::collections::BTreeMap::from_iter(entries);
         let callers = by_task.into_values().map(|bytes| -> Caller { zerocopy::transmute!(bytes) });
@@ -135,7 +141,7 @@ impl CallReader {
         callers.filter(|caller| (1..time).contains(&caller.start)).map(report).collect()
     }
 
-    /// Those that the kernel counts.
+    /// The figures that the kernel counts. The others are left at their defaults.
     pub fn figures(&self) -> CallFigures {
         let length = |word| self.count(offset_of!(CallCounts, lengths) + 8 * word);
         CallFigures {

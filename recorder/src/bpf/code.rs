@@ -1,4 +1,4 @@
-//! Where the kernel has put a program's machine code.
+//! Asks the kernel where it has put a program's machine code.
 
 #![expect(unsafe_code, reason = "a system call")]
 
@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 const BPF_OBJ_GET_INFO_BY_FD: libc::c_long = 15;
-/// The kernel's limit.
+/// The kernel's limit on the functions of one program.
 const MAX_FUNCTIONS: usize = 256;
 
 /// The start of `bpf_prog_info`.
@@ -26,9 +26,11 @@ struct Request {
     info: u64,
 }
 
-/// Empty if the program is interpreted, or the kernel hides its addresses.
+/// The address range of each of the program's functions. Empty if the program is not JIT-compiled,
+/// or the kernel hides its addresses.
 pub fn functions_of(program: BorrowedFd) -> Vec<Range<u64>> {
-    let (mut addresses, mut lengths) = ([0u64; MAX_FUNCTIONS], [0u32; MAX_FUNCTIONS]);
+    let mut addresses = [0u64; MAX_FUNCTIONS];
+    let mut lengths = [0u32; MAX_FUNCTIONS];
     let mut info = Info {
         unused: [0; _],
         address_count: MAX_FUNCTIONS as u32,

@@ -1,4 +1,5 @@
-//! Empties the kernel's histograms into samples.
+//! Flushes the kernel's histograms, turning each cell into a merged sample. See
+//! `recorder_common::aggregate`.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering;
@@ -20,10 +21,11 @@ use crate::format::sample::marker;
 use crate::format::{Pid, Tid};
 
 /// Far longer than a CPU takes to make its stores visible.
-const SETTLE: Duration = Duration::from_micros(50);
+const STORE_VISIBILITY_DELAY: Duration = Duration::from_micros(50);
 
 impl KernelFilter {
-    /// Writes a sample for each cell, and has the kernel go on in the other histograms.
+    /// Switches each CPU to its other histogram, writes a sample for each cell of the one that was
+    /// being filled, and clears that one.
     #[expect(unsafe_code, reason = "memory shared with the kernel")]
     pub fn flush_histograms(&self, event: &Event, out: &mut BytesMut) {
         let Some(memory) = &self.histograms else { return };
@@ -31,7 +33,7 @@ impl KernelFilter {
         let flip = |cpu| word(cpu, offset_of!(CpuState, half)).fetch_xor(1, Ordering::SeqCst);
         let filled: Vec<_> =
             self.sampled_cpus.iter().map(|cpu| (cpu, flip(cpu) as usize)).collect();
-        std::thread::sleep(SETTLE);
+        std::thread::sleep(STORE_VISIBILITY_DELAY);
         for cpu in self.sampled_cpus.iter() {
             let sequence = || word(cpu, offset_of!(CpuState, sequence)).load(Ordering::Acquire);
             let seen = sequence();
@@ -39,11 +41,12 @@ impl KernelFilter {
                 std::thread::yield_now();
             }
         }
-        // The program has no barrier, so on aarch64 the end of a run can show before its stores do.
-        std::thread::sleep(SETTLE);
+        // The program has no memory barrier, so on aarch64 the change of `sequence` can become
+        // visible before its stores to the histogram do.
+        std::thread::sleep(STORE_VISIBILITY_DELAY);
         for (index, (cpu, half)) in filled.into_iter().enumerate() {
             let start = (2 * index + half) * size_of::<Histogram>();
-            // SAFETY: no run of the program is left that saw this half as the one to fill.
+            // SAFETY: every run of the program that was filling this histogram has ended.
             let bytes = unsafe { memory.bytes(start..start + size_of::<Histogram>()) };
             let Ok(histogram @ Histogram { cells_used: 1.., .. }) =
                 Histogram::ref_from_bytes(bytes)
@@ -60,9 +63,9 @@ impl KernelFilter {
                     self.trim_kernel_frames.as_ref(),
                 );
             }
-            (0..offset_of!(Histogram, cells))
-                .step_by(8)
-                .for_each(|offset| memory.word(start + offset).store(0, Ordering::Release));
+            for offset in (0..offset_of!(Histogram, cells)).step_by(8) {
+                memory.word(start + offset).store(0, Ordering::Release);
+            }
         }
     }
 }
@@ -75,7 +78,8 @@ fn put_sample(
     frames: &[u64],
     trim: Option<&TrimFrames>,
 ) {
-    // A trimmed stack no longer shows by its length that it reached the limit.
+    // Once the hook's frames are trimmed, a stack's length no longer shows that it reached the
+    // limit.
     let is_cut = trim.is_some() && usize::from(cell.depth) == event.attr.frame_limit();
     let merged = Merged {
         id: event.ids[0],

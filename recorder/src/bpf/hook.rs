@@ -1,4 +1,6 @@
-//! Attaches the program that marks a process's table stale when it maps code.
+//! Attaches the program that marks a process's list of mappings stale when the process maps code.
+//!
+//! The `mmap_lock` tracepoints are not used for this, since every process would pay for them.
 
 use anyhow::{Context, Result};
 use aya::programs::{FExit, KProbe};
@@ -10,24 +12,28 @@ use super::program;
 /// The function that writes the record of a new mapping for one event.
 pub const FUNCTION: &str = "perf_event_mmap_output";
 
-/// How the program learns that a process has mapped code. No way costs a process anything unless it
-/// is watched by some perf event.
+/// How the program learns that a process has mapped code. Neither way costs a process anything
+/// unless some perf event watches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Watch {
+    /// From an fexit program or a kprobe, where the kernel writes the record of a new mapping.
     Hook,
-    /// By the count of its lock, at each sample. Any other change of its mappings looks the same.
+    /// By reading the count of the address space's lock at each sample. Any other change to the
+    /// process's mappings looks the same.
     Lock,
 }
 
-/// A hook lasts as long as `ebpf`. `function_id` is that of [`FUNCTION`] in the kernel's BTF.
+/// Sets up the best way that the kernel allows. A hook lasts as long as `ebpf`. `function_id` is
+/// the id of [`FUNCTION`] in the kernel's BTF.
 pub fn watch(ebpf: &mut Ebpf, function_id: Option<u32>, has_lock_count: bool) -> Result<Watch> {
     let Err(error) = after_record(ebpf, function_id) else { return Ok(Watch::Hook) };
     debug!("fexit is not available: {}", error.root_cause());
-    // A kprobe comes last, since the kernel skips it wherever it discards samples.
+    // A kprobe is the last choice: the kernel skips it whenever it would discard a sample, as
+    // inside a map system call.
     if has_lock_count {
         return Ok(Watch::Lock);
     }
-    // Before Linux 5.16, nothing in that function's file can be probed.
+    // Before Linux 5.16, no function in the source file of `FUNCTION` can be probed.
     probe(ebpf, "before_record", FUNCTION)
         .or_else(|_| probe(ebpf, "before_any_record", "perf_output_begin"))
         .map(|()| Watch::Hook)
@@ -46,12 +52,13 @@ fn probe(ebpf: &mut Ebpf, name: &str, function: &str) -> Result<()> {
     Ok(program.attach(function, 0).map(drop)?)
 }
 
-/// aya wants a parsed BTF only to look up the function's id. This one has the function at that id
-/// and nothing else, and is far cheaper to parse than the kernel's.
+/// Builds a BTF that has only `function`, at `function_id`. aya wants a parsed BTF only to look up
+/// the function's id, and this is far cheaper to parse than the kernel's.
 pub fn stand_in_btf(function: &str, function_id: u32) -> Result<Btf> {
     const POINTER: [u32; 3] = [0, 2 << 24, 0];
     const NAMED_FUNCTION: [u32; 3] = [1, 12 << 24, 0];
-    let (types_len, strings) = (12 * function_id, format!("\0{function}\0"));
+    let types_len = 12 * function_id;
+    let strings = format!("\0{function}\0");
     let header = [0x1_eb9f, 24, 0, types_len, types_len, strings.len() as u32];
     let types = (1..function_id).flat_map(|_| POINTER).chain(NAMED_FUNCTION);
     let bytes: Vec<u8> =

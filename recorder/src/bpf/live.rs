@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
 use recorder_common::field::Field;
-use recorder_common::live::{self, Rules};
+use recorder_common::live::{self, Contents};
 use zerocopy::IntoBytes;
 
 use super::settings::tested_by;
@@ -14,18 +14,19 @@ use crate::perf::shared::SharedMemory;
 pub struct LiveFilter(pub(super) SharedMemory);
 
 impl LiveFilter {
-    /// With an odd one, the program judges nothing.
+    /// While the version is odd, the program does not evaluate the filter and keeps every sample.
     pub fn set_version(&self, version: u64) {
         self.0.word(offset_of!(live::LiveFilter, version)).store(version, Ordering::SeqCst);
     }
 
-    /// The program must not be judging.
+    /// The program must not be evaluating the filter: either the version is odd, or the program is
+    /// not attached yet.
     pub fn write(&self, filter: &Filter) {
         let program = *filter.program();
         let least_kept_ns = program.least_kept(Field::Wait);
-        let rules = Rules { least_kept_ns, tested: tested_by(filter), program };
-        let offsets = (offset_of!(live::LiveFilter, rules)..).step_by(8);
-        for (offset, word) in offsets.zip(rules.as_bytes().as_chunks().0) {
+        let contents = Contents { least_kept_ns, tested: tested_by(filter), program };
+        let offsets = (offset_of!(live::LiveFilter, contents)..).step_by(8);
+        for (offset, word) in offsets.zip(contents.as_bytes().as_chunks().0) {
             self.0.word(offset).store(u64::from_ne_bytes(*word), Ordering::Relaxed);
         }
     }

@@ -1,8 +1,9 @@
 //! Makes aya's loader without the kernel's BTF.
 //!
-//! `EbpfLoader::new` always parses all of it, for 40 ms and 20 MB, and does without only if it
-//! cannot open the file. The object has no use for it. So the loader is made on a thread of its
-//! own that may open nothing, which concerns no other thread and ends with this one.
+//! `EbpfLoader::new` always parses the whole BTF, which takes 40 ms and 20 MB, and skips that only
+//! if it cannot open the file. Our objects have no use for it. So the loader is made on a
+//! short-lived thread that a seccomp filter keeps from opening files. The filter affects no other
+//! thread.
 
 #![expect(unsafe_code, reason = "a system call")]
 
@@ -32,7 +33,7 @@ fn forbid_this_thread_to_open_files() {
     ];
     let program = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     if rustix::thread::set_no_new_privs(true).is_ok() {
-        // SAFETY: the call only reads the program, which is as long as it says.
+        // SAFETY: the call only reads the program, which has the given length.
         unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
     }
 }

@@ -1,4 +1,4 @@
-//! Loads the eBPF program with one event's filter, and reads what it counts.
+//! Loads the eBPF object for one event with that event's filter, and reads what its programs count.
 
 mod calls;
 mod code;
@@ -19,7 +19,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use aya::Ebpf;
 use aya::maps::{Array, Map, MapData, RingBuf};
 use aya::programs::{Program, ProgramFd, RawTracePoint};
@@ -41,7 +41,7 @@ pub use interpreters::InterpreterTable;
 pub use live::LiveFilter;
 pub use objects::Object;
 use objects::TrimFrames;
-use reasons::{Reasons, clause_texts};
+use reasons::{DropLogger, clause_texts};
 pub use tables::NameTables;
 
 use crate::filter::Filter;
@@ -56,8 +56,10 @@ use crate::perf::shared::SharedMemory;
 use crate::plan::PlannedEvent;
 use crate::plan::capabilities::Capabilities;
 
+/// What an event's program has dropped or lost, summed over all CPUs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Drops {
+    /// The samples that the filter dropped, and their summed period.
     pub samples: u64,
     pub period: u64,
     /// Kept samples that could not be relayed, or whose stacks could not be sent.
@@ -67,7 +69,8 @@ pub struct Drops {
 
 /// The part of an event's eBPF object that all sources share: its filter, counters and tables.
 pub struct KernelFilter {
-    /// The program to attach to the event's descriptors, if that is where it runs.
+    /// The program to attach to the event's descriptors. `None` if the source's programs run
+    /// elsewhere.
     pub event_program: Option<ProgramFd>,
     trim_kernel_frames: Option<TrimFrames>,
     states: SharedMemory,
@@ -80,17 +83,17 @@ pub struct KernelFilter {
     pub sees_mappings: bool,
     /// Whether it can look code up by its file.
     pub knows_files: bool,
-    /// The tables of names, if the filter has any, until the pipeline takes them.
+    /// The name tables, if the filter tests names, until the pipeline takes them.
     pub tables: Option<NameTables>,
-    /// If its filter can be changed.
+    /// Set if the filter can be changed.
     pub live: Option<LiveFilter>,
-    /// If it reads interpreted frames.
+    /// Set if the program reads interpreted frames.
     pub interpreters: Option<Arc<InterpreterTable>>,
-    /// Readable when a sample was left to userspace.
+    /// Readable when the program has passed a sample to userspace because its tables lack a name.
     pub miss_wakeups: RingBuf<MapData>,
     /// The stream of reasons for drops, under `-vv`.
-    pub reasons: Option<EbpfLogger<Reasons>>,
-    /// What those refer to.
+    pub reasons: Option<EbpfLogger<DropLogger>>,
+    /// The text of each clause. The messages in `reasons` refer to clauses by number.
     clauses: Arc<Mutex<Vec<String>>>,
 }
 
@@ -107,11 +110,15 @@ impl KernelFilter {
         let aggregates = event.delivery == Delivery::Aggregated;
         let keep_all = Filter::default();
         let filter = event.filter.as_ref().map_or(&keep_all, |placement| &placement.filter);
-        let (cpus, sampled) = (CpuList::possible()?.index_bound(), event.cpus.len() as u32);
-        let name_words = match (object.settings.has_names(), aggregates) {
-            (true, _) => names::WORDS,
-            (_, true) => names::KEYS.word(0, 0),
-            _ => 1,
+        let cpus = CpuList::possible()?.index_bound();
+        let sampled = event.cpus.len() as u32;
+        let name_words = if object.settings.has_names() {
+            names::WORDS
+        } else if aggregates {
+            // Histogram keys need only the entries of processes, which come before the keys.
+            names::KEYS.word(0, 0)
+        } else {
+            1
         };
         let (workspaces, interpreters) =
             if event.reads_interpreters() { (sampled, InterpreterTable::PLACES) } else { (1, 1) };
@@ -130,19 +137,21 @@ impl KernelFilter {
         ]);
         // Before Linux 5.11, maps and programs count as locked memory, even root's.
         if !machine.knows_fields(SampleType::CODE_PAGE_SIZE) {
-            limits::lift_memory_lock();
+            limits::raise_memlock_limit();
         }
         let mut ebpf = load_object(&object, filter).with_context(|| refusal::program(name))?;
-        if let Some(calls) = calls.filter(|_| event.following != Following::Nothing) {
-            calls.lend_to(&ebpf)?;
+        if let Some(calls) = calls
+            && event.following != Following::Nothing
+        {
+            calls.share_with(&ebpf)?;
         }
         let settings = &object.settings;
         let watch = watch_mappings(&mut ebpf, filter, settings, machine.types())?;
         let map = |name, entries: u32, entry_bytes: usize| {
             map_array(&ebpf, name, entries as usize * entry_bytes)
         };
-        let (states, tables) =
-            (map("STATES", 2 * cpus, size_of::<CpuState>())?, map("NAMES", name_words, 8)?);
+        let states = map("STATES", 2 * cpus, size_of::<CpuState>())?;
+        let tables = map("NAMES", name_words, 8)?;
         for (rank, cpu) in (1..).zip(event.cpus.iter()) {
             for index in [cpu, cpus + cpu] {
                 state(&states, index, offset_of!(CpuState, rank)).store(rank, Ordering::Relaxed);
@@ -159,7 +168,7 @@ impl KernelFilter {
         let live = live.transpose()?.inspect(|live| live.write(filter));
         let clauses = Arc::new(Mutex::new(clause_texts(filter)));
         let reasons = log_enabled!(Level::Trace).then(|| {
-            let reasons = Reasons { event: name.clone(), clauses: Arc::clone(&clauses) };
+            let reasons = DropLogger { event: name.clone(), clauses: Arc::clone(&clauses) };
             EbpfLogger::init_with_logger(&mut ebpf, reasons)
         });
         let loaded = Self {
@@ -185,11 +194,15 @@ impl KernelFilter {
         Ok((loaded, ebpf))
     }
 
-    /// See [`LiveFilter::write`].
+    /// Replaces a changeable filter. See [`LiveFilter::write`] for when that is allowed.
     pub fn replace(&mut self, filter: &Filter) {
-        self.reasons.iter_mut().for_each(|log| log.flush());
+        if let Some(log) = &mut self.reasons {
+            log.flush();
+        }
         *self.clauses.lock().unwrap_or_else(PoisonError::into_inner) = clause_texts(filter);
-        self.live.iter().for_each(|live| live.write(filter));
+        if let Some(live) = &self.live {
+            live.write(filter);
+        }
     }
 
     pub fn set_relay(&mut self, cpu: u32, relay: &EventFd) -> Result<()> {
@@ -200,7 +213,8 @@ impl KernelFilter {
         Ok(self.stack_outputs.set(cpu, stack_output.as_fd().as_raw_fd(), 0)?)
     }
 
-    /// The kernel nudges again only after this.
+    /// Empties the ring of miss wakeups. A CPU that has sent one sends no other until this is
+    /// called.
     pub fn consume_miss_wakeups(&mut self) {
         while self.miss_wakeups.next().is_some() {}
         for cpu in self.sampled_cpus.iter() {
@@ -270,7 +284,8 @@ fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
     ebpf.take_map(name).with_context(|| format!("the eBPF object lacks {name}"))
 }
 
-/// aya opens the events of such a map itself, but to the kernel it is an array of descriptors.
+/// Takes a perf event array, to be filled with our own descriptors. aya's type for such a map opens
+/// the events itself, but to the kernel the map is just an array of descriptors.
 fn take_descriptors(ebpf: &mut Ebpf, name: &str) -> Result<Array<MapData, i32>> {
     let Map::PerfEventArray(map) = take_map(ebpf, name)? else {
         bail!("the eBPF object lacks {name}")
@@ -278,12 +293,13 @@ fn take_descriptors(ebpf: &mut Ebpf, name: &str) -> Result<Array<MapData, i32>> 
     Ok(Map::Array(map).try_into()?)
 }
 
+/// Maps the first `len` bytes of an array map into this process.
 pub fn map_array(ebpf: &Ebpf, name: &str, len: usize) -> Result<SharedMemory> {
     let Some(Map::Array(map)) = ebpf.map(name) else { bail!("the eBPF object lacks {name}") };
     Ok(SharedMemory::map(map.fd().as_fd(), len)?)
 }
 
-/// `None` if that is not needed, or the kernel has no way.
+/// Has the program learn of new mappings. `None` if it has no need to, or the kernel offers no way.
 fn watch_mappings(
     ebpf: &mut Ebpf,
     filter: &Filter,
@@ -295,7 +311,10 @@ fn watch_mappings(
     if !is_required && !settings.tested.needs_mappings() {
         return Ok(None);
     }
-    let btf = types.btf().filter(|_| settings.changes.start_time != 0).context("it has no BTF");
+    let btf = match types.btf() {
+        Some(btf) if settings.changes.start_time != 0 => Ok(btf),
+        _ => Err(anyhow!("it has no BTF")),
+    };
     let has_lock_count = settings.changes.lock_sequence != 0;
     match btf.and_then(|btf| hook::watch(ebpf, btf.function_id(hook::FUNCTION), has_lock_count)) {
         Ok(watch) => Ok(Some(watch)),

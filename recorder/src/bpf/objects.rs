@@ -1,8 +1,9 @@
-//! The eBPF objects, which `cargo xtask build-ebpf` builds from recorder-ebpf.
+//! The eBPF objects, which `cargo xtask build-ebpf` builds from recorder-ebpf. They are committed,
+//! so that users need no eBPF toolchain.
 
 use recorder_common::kernel::Settings;
 
-use crate::host::kernel_types::{KernelTypes, finds_mappings};
+use crate::host::kernel_types::{KernelTypes, has_find_vma};
 
 /// The two builds of one source's programs.
 pub struct Builds {
@@ -27,11 +28,11 @@ pub static PROBES: Builds = Builds {
 
 impl Builds {
     pub fn best_for(&self, types: &KernelTypes) -> &'static [u8] {
-        if types.btf().is_some_and(finds_mappings) { self.recent } else { self.portable }
+        if types.btf().is_some_and(has_find_vma) { self.recent } else { self.portable }
     }
 }
 
-/// Takes kernel frames from the leaf on, and leaves out those of a program and its hook.
+/// Takes kernel frames, leaf first, and strips those of the eBPF program and its hook.
 pub type TrimFrames = Box<dyn Fn(&[u64]) -> &[u64]>;
 
 /// An object to load for one event, with what its source adds to the shared maps and globals.

@@ -1,4 +1,4 @@
-//! Loads the programs that run on probes, and steers them. Others attach them.
+//! Loads and controls the programs that run on probes. `source::probes` attaches them.
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,10 +16,10 @@ use crate::format::{Pid, Tid};
 use crate::perf::shared::SharedMemory;
 use crate::symbols::sites::Role;
 
-/// How many processes and threads a target can have by name.
+/// The most processes and threads that a [`TaskAllowlist`] holds.
 pub const MAX_MEMBERS: u32 = 1 << 14;
 
-/// Loads the program for the sites that have a role.
+/// Loads the uprobe program for sites with this role.
 pub fn load_for_sites(ebpf: &mut Ebpf, role: Role) -> Result<OwnedFd> {
     let name = match role {
         Role::Return => "leave_by_return",
@@ -43,7 +43,7 @@ pub fn load_for_tracepoint(ebpf: &mut Ebpf, role: Role) -> Result<OwnedFd> {
     Ok(program.fd()?.as_fd().try_clone_to_owned()?)
 }
 
-/// That of one object's programs, which are off at first.
+/// Turns one object's probe programs on and off, and counts their hits. They are off at first.
 pub struct Switch(SharedMemory);
 
 impl Switch {
@@ -59,7 +59,7 @@ impl Switch {
         self.0.word(offset_of!(ProbeControl, hits)).load(Ordering::Relaxed)
     }
 
-    /// Has the programs pass over all tasks but those that are added to the result.
+    /// Makes the programs ignore all tasks except those that are added to the returned list.
     pub fn confine(&self, ebpf: &mut Ebpf) -> Result<TaskAllowlist> {
         self.0.word(offset_of!(ProbeControl, checks_members)).store(1, Ordering::SeqCst);
         Ok(TaskAllowlist(take_map(ebpf, "MEMBERS")?.try_into()?))

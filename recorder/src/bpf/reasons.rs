@@ -1,4 +1,5 @@
-//! Prints the program's messages, each of which starts with the number of the clause that failed.
+//! Logs why the program dropped each sample, under `-vv`. Each of the program's messages starts
+//! with the number of the clause that failed, which is replaced with the clause's text.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -11,12 +12,12 @@ pub fn clause_texts(filter: &Filter) -> Vec<String> {
     filter.clauses.iter().map(|clause| clause.text.clone()).collect()
 }
 
-pub struct Reasons {
+pub struct DropLogger {
     pub(super) event: String,
     pub(super) clauses: Arc<Mutex<Vec<String>>>,
 }
 
-impl Log for Reasons {
+impl Log for DropLogger {
     fn enabled(&self, _: &Metadata) -> bool {
         true
     }

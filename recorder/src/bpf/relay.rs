@@ -1,7 +1,11 @@
 //! The events that write samples and stacks on the eBPF program's behalf.
 //!
-//! The kernel walks a sample's stack before it asks the filter. So the sampling event asks for no
-//! stack, and the program passes the samples that it keeps to a `bpf-output` event that does.
+//! The kernel walks a sample's stack before it runs the filter. So the sampling event asks for no
+//! stack, and the program passes the samples that it keeps to a relay: a `bpf-output` event that
+//! does ask for one. The same kernel code builds the sample, so its frames are the same as without
+//! a relay.
+//!
+//! Copies of user stacks go through a second `bpf-output` event, the stack output event.
 
 use anyhow::{Context, Result};
 
@@ -49,10 +53,11 @@ pub fn open(
     Ok(relays)
 }
 
-/// Opens an event on each of an event's rings that writes the pieces of its samples' stacks.
+/// Opens a stack output event on each of an event's rings. `sampling_attr` is the attr of that
+/// event.
 pub fn open_stack_outputs(
     event: usize,
-    served: &Attr,
+    sampling_attr: &Attr,
     rings: &mut Rings,
     filter: &mut KernelFilter,
 ) -> Result<Vec<EventFd>> {
@@ -60,7 +65,7 @@ pub fn open_stack_outputs(
         period_or_freq: 1,
         sample_type: SampleType::IDENTIFIER | SampleType::RAW,
         flags: Flags::USE_CLOCKID,
-        clock_id: served.clock_id,
+        clock_id: sampling_attr.clock_id,
         ..Attr::new(pmu::SOFTWARE, software::BPF_OUTPUT)
     };
     let mut stack_outputs = Vec::new();

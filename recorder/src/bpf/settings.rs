@@ -1,4 +1,8 @@
-//! Decides where in the kernel each of a filter's fields comes from.
+//! Builds an event's [`Settings`]: what its program does, and where in the kernel each of the
+//! filter's fields comes from.
+//!
+//! A field that no helper gives is read from the kernel's `perf_sample_data`, at an offset from
+//! BTF.
 
 use anyhow::{Context, Result, ensure};
 use recorder_common::calls::Following;
@@ -17,7 +21,7 @@ use crate::format::attr::{Attr, Flags, SampleType, UserStack};
 use crate::host::btf::Btf;
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock::Clock;
-use crate::host::kernel_types::{finds_mappings, pid_namespace, prepares_samples};
+use crate::host::kernel_types::{has_find_vma, pid_namespace, prepares_samples};
 use crate::plan::PlannedEvent;
 use crate::plan::capabilities::Capabilities;
 
@@ -26,7 +30,8 @@ const LOW_HALF: u64 = u32::MAX as u64;
 pub fn for_event(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Settings> {
     let keep_all = Filter::default();
     let filter = event.filter.as_ref().map_or(&keep_all, |placement| &placement.filter);
-    let (attr, types) = (&event.ring_attr(), machine.types());
+    let attr = &event.ring_attr();
+    let types = machine.types();
     let counts_stacks =
         event.delivery == Delivery::Aggregated && attr.samples(SampleType::CALLCHAIN);
     let halves = Flags::EXCLUDE_CALLCHAIN_KERNEL | Flags::EXCLUDE_CALLCHAIN_USER;
@@ -69,15 +74,16 @@ pub fn for_event(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Set
     if event.delivery == Delivery::Aggregated || settings.tested.needs_mappings() {
         settings.changes = types.btf().and_then(change_layout).unwrap_or(ChangeLayout::UNKNOWN);
     }
-    if !settings.tested.code.is_empty() && !event.is_changeable && can_go_by_files(filter, attr) {
+    if !settings.tested.code.is_empty() && !event.is_changeable && can_look_up_by_file(filter, attr)
+    {
         settings.files = types.btf().and_then(file_layout).unwrap_or(FileLayout::UNKNOWN);
     }
     let add_field = |settings: &mut Settings, field: Field, name: &str| {
         let prepared = prepared_member(field, &event.spec.attr, machine);
-        let Some((member, extra_offset, mask)) =
-            prepared.filter(|_| !attr.event_kind().is_from_ebpf())
-        else {
-            // Only a perf event's sample has a legacy cgroup. Waits have their own way to it.
+        let readable = if attr.event_kind().is_from_ebpf() { None } else { prepared };
+        let Some((member, extra_offset, mask)) = readable else {
+            // The helper cannot give a version 1 cgroup: only a perf event's sample has it, and the
+            // wait programs read it from the task.
             if field != Field::Cgroup || prepared.is_none() {
                 settings.direct.insert(field);
             }
@@ -106,14 +112,14 @@ pub fn for_event(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Set
     let is_wanted = |field| match field {
         Field::Cgroup if !settings.tested.cgroup.is_empty() => true,
         Field::Uid | Field::Gid => event.is_changeable,
-        // A relayed sample has its own.
+        // A relayed sample gets a time and an id of its own, so the event's are not tested.
         Field::Time | Field::Id if !attr.event_kind().is_from_ebpf() => false,
         _ => event.is_changeable && is_recorded(field, attr),
     };
     for term in Vec::from_iter(TERMS.iter().filter(|term| is_wanted(term.field))) {
         if !fields.contains(&term.field) {
             fields.push(term.field);
-            // What is out of the program's reach is left to userspace.
+            // A field that the program cannot read is left for userspace to test.
             let _ = add_field(&mut settings, term.field, term.names[0]);
         }
     }
@@ -129,7 +135,7 @@ pub fn tested_by(filter: &Filter) -> Tested {
     }
 }
 
-/// By any filter that the event may be given.
+/// The facts that any filter which the event is later given could test.
 fn testable(event: &PlannedEvent) -> Tested {
     let all_if = |is_possible| if is_possible { !Facts::NONE } else { Facts::NONE };
     Tested {
@@ -140,9 +146,14 @@ fn testable(event: &PlannedEvent) -> Tested {
     }
 }
 
-/// One file can have several paths. And a sighting's time must be comparable with a record's.
-fn can_go_by_files(filter: &Filter, attr: &Attr) -> bool {
-    let is_about_path = |(_, test): (u8, &Predicate)| matches!(test, Predicate::Name(Subject::Dso, pattern) if pattern.text.contains('/'));
+/// Whether the program may look code up by its file. Not if the filter tests a path, since one file
+/// can have several. And records must use the monotonic clock, so that their times can be compared
+/// with the time at which the program saw the file.
+fn can_look_up_by_file(filter: &Filter, attr: &Attr) -> bool {
+    let is_about_path = |(_, test): (u8, &Predicate)| match test {
+        Predicate::Name(Subject::Dso, pattern) => pattern.text.contains('/'),
+        _ => false,
+    };
     Clock(attr.clock_id) == Clock::MONOTONIC && !filter.facts().any(is_about_path)
 }
 
@@ -174,18 +185,20 @@ fn change_layout(btf: &Btf) -> Option<ChangeLayout> {
         exec_count,
         mapping_flags: btf.offset("vm_area_struct", "vm_flags")?,
         lock_sequence: btf.offset("mm_struct", "mm_lock_seq").unwrap_or(0),
-        // They are bit fields, which start with this one.
+        // The attr's flags are bit fields, of which `disabled` is the first.
         event_flags: btf.offset("perf_event", "attr")?
             + btf.offset("perf_event_attr", "disabled")?,
     })
 }
 
 fn file_layout(btf: &Btf) -> Option<FileLayout> {
-    finds_mappings(btf).then_some(())?;
+    if !has_find_vma(btf) {
+        return None;
+    }
     let [mapping_start, mapping_first_page, mapping_file] =
         btf.offsets("vm_area_struct", ["vm_start", "vm_pgoff", "vm_file"])?;
-    let ([inode, path], [number, size]) =
-        (btf.offsets("file", ["f_inode", "f_path"])?, btf.offsets("inode", ["i_ino", "i_size"])?);
+    let [inode, path] = btf.offsets("file", ["f_inode", "f_path"])?;
+    let [number, size] = btf.offsets("inode", ["i_ino", "i_size"])?;
     let as_one_member = |name| btf.offset("inode", name).map(|offset| [offset, offset + 8]);
     let [change_seconds, change_nanoseconds] = (btf
         .offsets("inode", ["i_ctime_sec", "i_ctime_nsec"]))

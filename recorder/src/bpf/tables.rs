@@ -1,6 +1,8 @@
-//! Writes what userspace has learnt about names into the kernel's tables. Only what samples have
-//! shown a need for is written. Nothing is freed piecemeal: tables that are full are emptied, and
-//! what is still sampled comes back within milliseconds.
+//! Writes the kernel's name tables. See `recorder_common::names`.
+//!
+//! Most entries are written only once a sample has needed them. A new thread name, cgroup or file
+//! evicts an old one if need be. Nothing else is freed piecemeal: when a table is full, all are
+//! emptied, and what is still sampled comes back within milliseconds.
 
 mod files;
 
@@ -12,8 +14,8 @@ use foldhash::{HashMap, HashSet};
 use log::warn;
 use recorder_common::field::Facts;
 use recorder_common::names::{
-    self, CLASS_BITS, CLASSES, DSOS, Hulls, KEY_PROBES, KEYS, Key, List, MAPPINGS, PROCESSES,
-    RANGES, UNMAPPED_CLASS,
+    self, CLASS_BITS, CLASSES, DSOS, KEY_PROBES, KEYS, Key, List, MAPPINGS, PROCESSES, RANGES,
+    ScanBounds, UNMAPPED_CLASS,
 };
 
 use crate::format::Pid;
@@ -31,33 +33,37 @@ use crate::symbols::{DsoId, Origin};
 const UNKNOWN_DSO: u32 = 0;
 const UNMAPPED_DSO: u32 = 1;
 /// Far longer than a CPU takes to see a store.
-const SETTLE: Duration = Duration::from_micros(50);
-/// Tables that fill again sooner than this are too small, and stay as they are meanwhile.
+const STORE_VISIBILITY_DELAY: Duration = Duration::from_micros(50);
+/// Tables that fill up again sooner than this are too small. They are not emptied until this much
+/// time has passed.
 const SHORTEST_GENERATION_NS: u64 = 100_000_000;
-/// How often in a row that happens before the user is told.
-const PATIENCE: u32 = 5;
+/// After this many short generations in a row, the user is warned.
+const MAX_SHORT_GENERATIONS: u32 = 5;
 
 pub struct NameTables {
     memory: SharedMemory,
-    /// Whether the kernel marks a process when it maps code. If not, none is ever trusted.
+    /// Whether the program notices when a process maps code. If not, no process's list of mappings
+    /// is ever trusted.
     sees_mappings: bool,
-    /// The idle tasks are named after these.
+    /// The number of possible CPUs. Each has an idle task, named `swapper/N`.
     cpus: u32,
     clock: Clock,
-    /// By the monotonic clock. Every process is read from /proc after that.
+    /// When the tables were made, by the monotonic clock. Every process is read from /proc later
+    /// than this.
     made_at: u64,
     generation: Generation,
+    /// The sampled processes whose mappings are to be written at the next [`Self::publish`].
     wanted: HashSet<Pid>,
-    /// Chooses which of a key's entries makes way for it.
+    /// Counts evictions, to choose in turn which of a new key's possible entries is overwritten.
     evictions: u32,
     short_generations: u32,
     has_warned: bool,
 }
 
-/// What is in the tables since they were last emptied.
+/// What has been written to the tables since they were last emptied.
 #[derive(Default)]
 struct Generation {
-    /// `None` until what every generation starts with is written.
+    /// When the initial entries were written. `None` until then.
     began: Option<u64>,
     classes: HashMap<Facts, u32>,
     dso_entries: HashMap<DsoId, u32>,
@@ -65,9 +71,9 @@ struct Generation {
     without_ranges: Vec<DsoId>,
     ranges_used: u32,
     mappings_used: u32,
-    /// When the key in each entry was written, by the recording's clock. Only for cgroups.
+    /// For each entry of `KEYS` that was given to a cgroup: when, by the recording's clock.
     written_at: HashMap<u32, u64>,
-    /// When something first found no room.
+    /// When the tables were first found to be full.
     filled_at: Option<u64>,
     is_full: bool,
 }
@@ -96,7 +102,8 @@ impl NameTables {
         self.memory.word(word as usize * 8).store(value, Ordering::Release);
     }
 
-    /// Notes that a sample of the thread came through.
+    /// Call this for a sample that reached userspace. It adds the thread's name, and queues the
+    /// process's mappings to be written.
     pub fn add_thread(&mut self, thread: &ThreadView, evaluator: &Evaluator) {
         if evaluator.tests_comms() && thread.is_named {
             let name = thread.machine.comm(thread.comm);
@@ -111,7 +118,7 @@ impl NameTables {
         }
     }
 
-    /// Returns whether the kernel knew the cgroup at `time` already.
+    /// Adds a cgroup. Returns whether the tables already had it at `time`.
     pub fn add_cgroup(
         &mut self,
         id: u64,
@@ -147,7 +154,8 @@ impl NameTables {
         (entry, true)
     }
 
-    /// Class 0, which is unknown, if there is no room.
+    /// Finds or adds the class with these facts. Returns class 0, which means unknown, if there is
+    /// no room.
     fn class(&mut self, facts: Facts) -> u32 {
         if let Some(&class) = self.generation.classes.get(&facts) {
             return class;
@@ -164,7 +172,7 @@ impl NameTables {
         next
     }
 
-    /// Takes back the lists that a record makes wrong.
+    /// Unpublishes the lists of mappings that `record` makes out of date.
     pub fn withdraw_outdated(&mut self, record: Record) {
         let changed = match (SideBand::parse(record), Note::parse(record)) {
             (Some(SideBand::Mmap(map)), _) if map.is_executable() => map.pid,
@@ -174,8 +182,12 @@ impl NameTables {
                 task.pid
             }
             (_, Some(Note::Described { pid, .. })) => pid,
-            _ if record.kind() == Kind::LOST => return self.withdraw_processes(),
-            _ => return,
+            _ => {
+                if record.kind() == Kind::LOST {
+                    self.withdraw_processes();
+                }
+                return;
+            }
         };
         self.store(names::process_word(changed.0 as u32, 1), List::UNKNOWN.0);
     }
@@ -191,31 +203,33 @@ impl NameTables {
         self.make_room(through);
         if self.generation.began.is_none() {
             self.generation.began = Some(through);
-            self.add_lasting_names(machine, evaluator);
+            self.add_initial_entries(machine, evaluator);
         }
         for pid in std::mem::take(&mut self.wanted) {
             if let Some(mappings) = machine.certain_code(pid) {
-                let hulls = hulls(evaluator.stack_suspects(machine, pid));
-                let list = self.write_mappings(pid.0 as u32, mappings, UNMAPPED_DSO, hulls);
+                let scan_bounds = scan_bounds(evaluator.stack_suspects(machine, pid));
+                let list = self.write_mappings(pid.0 as u32, mappings, UNMAPPED_DSO, scan_bounds);
                 self.store(names::process_word(pid.0 as u32, 1), list.0);
             }
         }
         self.resolve_unknown_files(machine, through);
         let needs_symbols = evaluator.code.needs_symbols();
         for dso in std::mem::take(&mut self.generation.without_ranges) {
-            match machine.symbols.dso(dso).description.origin {
-                _ if !machine.symbols.has(dso) => {}
-                // Its symbols change with no record to say so.
-                Origin::Jit(_) if needs_symbols => {}
-                _ if needs_symbols && !evaluator.by_dso.contains_key(&dso) => {
-                    self.generation.without_ranges.push(dso);
-                }
-                _ => {
-                    let code = evaluator.code_of(&machine.symbols, dso, || {});
-                    let list = code.map_or(List::UNKNOWN, |code| self.write_ranges(&code.ranges));
-                    self.store(DSOS.word(self.generation.dso_entries[&dso], 0), list.0);
-                }
+            let origin = &machine.symbols.dso(dso).description.origin;
+            if !machine.symbols.has(dso) {
+                continue;
             }
+            // JIT symbols change without a record that says so.
+            if needs_symbols && matches!(origin, Origin::Jit(_)) {
+                continue;
+            }
+            if needs_symbols && !evaluator.by_dso.contains_key(&dso) {
+                self.generation.without_ranges.push(dso);
+                continue;
+            }
+            let code = evaluator.code_of(&machine.symbols, dso, || {});
+            let list = code.map_or(List::UNKNOWN, |code| self.write_ranges(&code.ranges));
+            self.store(DSOS.word(self.generation.dso_entries[&dso], 0), list.0);
         }
         if self.sees_mappings {
             self.store(names::VALID_THROUGH, through);
@@ -224,20 +238,24 @@ impl NameTables {
 
     /// Empties the tables if they are full, and not too soon after the last time.
     fn make_room(&mut self, now: u64) {
-        let (true, Some(began)) = (self.generation.is_full, self.generation.began) else { return };
+        if !self.generation.is_full {
+            return;
+        }
+        let Some(began) = self.generation.began else { return };
         let filled_at = *self.generation.filled_at.get_or_insert(now);
         if now < began + SHORTEST_GENERATION_NS {
             return;
         }
         let was_short = filled_at < began + SHORTEST_GENERATION_NS;
         self.short_generations = if was_short { self.short_generations + 1 } else { 0 };
-        if self.short_generations == PATIENCE {
+        if self.short_generations == MAX_SHORT_GENERATIONS {
             self.warn_of_overflow("more code is being sampled");
         }
         self.empty();
     }
 
-    /// The kernel looks nothing up for a new filter until this is done.
+    /// Empties the tables for a new version of the filter. Until then, the program looks nothing up
+    /// for that version.
     pub fn start_over_for(&mut self, filter_version: u64) {
         self.empty();
         self.store(names::FILTER_VERSION, filter_version);
@@ -246,17 +264,23 @@ impl NameTables {
     fn empty(&mut self) {
         self.withdraw_processes();
         self.store(names::KERNEL_MAPPINGS, List::UNKNOWN.0);
-        (0..KEYS.entries).for_each(|entry| self.store(KEYS.word(entry, 2), 0));
-        // A program that still reads an old list sees the generation change, and trusts nothing.
-        std::thread::sleep(SETTLE);
+        for entry in 0..KEYS.entries {
+            self.store(KEYS.word(entry, 2), 0);
+        }
+        // A run of the program that is still reading an old list sees the generation change, and
+        // discards its results.
+        std::thread::sleep(STORE_VISIBILITY_DELAY);
         self.store(names::GENERATION, self.load(names::GENERATION) + 1);
-        std::thread::sleep(SETTLE);
-        (0..DSOS.entries).for_each(|entry| self.store(DSOS.word(entry, 0), List::UNKNOWN.0));
+        std::thread::sleep(STORE_VISIBILITY_DELAY);
+        for entry in 0..DSOS.entries {
+            self.store(DSOS.word(entry, 0), List::UNKNOWN.0);
+        }
         self.generation = Generation::default();
     }
 
     fn warn_of_overflow(&mut self, what: &str) {
-        if !std::mem::replace(&mut self.has_warned, true) {
+        if !self.has_warned {
+            self.has_warned = true;
             warn!(
                 "{what} than the kernel's tables hold, so some of it is filtered in userspace, \
                  which is as exact but costs more"
@@ -264,13 +288,15 @@ impl NameTables {
         }
     }
 
-    /// What is known before any sample has asked for it.
-    fn add_lasting_names(&mut self, machine: &Machine, evaluator: &mut Evaluator) {
-        // The idle tasks have a name each in the kernel, and one name in recordings.
-        for cpu in (0..self.cpus).filter(|_| evaluator.tests_comms()) {
-            self.add_key(Key::of_comm(format!("swapper/{cpu}").as_bytes()), |tables| {
-                tables.class(evaluator.facts_of_comm(b"swapper"))
-            });
+    /// Writes the entries that every generation starts with, before any sample has needed them.
+    fn add_initial_entries(&mut self, machine: &Machine, evaluator: &mut Evaluator) {
+        // In the kernel each idle task has its own name, but recordings call them all `swapper`.
+        if evaluator.tests_comms() {
+            for cpu in 0..self.cpus {
+                self.add_key(Key::of_comm(format!("swapper/{cpu}").as_bytes()), |tables| {
+                    tables.class(evaluator.facts_of_comm(b"swapper"))
+                });
+            }
         }
         if !evaluator.filter.cgroup_facts().is_empty() {
             for (id, _) in machine.cgroups.iter().take(KEYS.entries as usize / 2) {
@@ -285,14 +311,15 @@ impl NameTables {
         self.store(DSOS.word(UNMAPPED_DSO, 0), List::new(0, 0, 1).0);
         self.generation.ranges_used = 1;
 
-        // Generated code comes and goes, so what lies between the text and modules stays unknown.
+        // The kernel's generated code comes and goes, so addresses outside its text and modules
+        // stay unknown.
         let mappings = machine.kernel_mappings();
         for mapping in &mappings {
             if machine.symbols.dso(mapping.dso).description.origin == Origin::Kernel {
                 evaluator.code_of(&machine.symbols, mapping.dso, || {});
             }
         }
-        let list = self.write_mappings(0, mappings.iter(), UNKNOWN_DSO, Hulls::default());
+        let list = self.write_mappings(0, mappings.iter(), UNKNOWN_DSO, ScanBounds::default());
         self.store(names::KERNEL_MAPPINGS, list.0);
     }
 
@@ -319,7 +346,7 @@ impl NameTables {
         owner: u32,
         mappings: impl Iterator<Item = &'a Mapping>,
         gap: u32,
-        hulls: Hulls,
+        scan_bounds: ScanBounds,
     ) -> List {
         let mut entries = vec![(0, None)];
         for mapping in mappings {
@@ -330,13 +357,14 @@ impl NameTables {
             self.warn_of_overflow("a process has more mappings of code");
             return List::UNKNOWN;
         }
-        let (start, len) = (self.generation.mappings_used + Hulls::ENTRIES, entries.len() as u32);
+        let start = self.generation.mappings_used + ScanBounds::ENTRIES;
+        let len = entries.len() as u32;
         if start + len > MAPPINGS.entries {
             self.generation.is_full = true;
             return List::UNKNOWN;
         }
         self.generation.mappings_used = start + len;
-        for (entry, [first, len]) in (start - Hulls::ENTRIES..).zip(hulls.0) {
+        for (entry, [first, len]) in (start - ScanBounds::ENTRIES..).zip(scan_bounds.0) {
             self.store(MAPPINGS.word(entry, 0), first);
             self.store(MAPPINGS.word(entry, 1), len);
         }
@@ -350,13 +378,15 @@ impl NameTables {
     }
 
     fn write_ranges(&mut self, ranges: &Ranges) -> List {
-        // Offsets lose their top bits, which are all alike within one binary.
+        // Making room for the class shifts out an offset's top bits. Those are normally the same
+        // throughout a binary, so the order survives.
         let keeps_order = ranges.is_sorted_by(|a, b| a.0 << CLASS_BITS < b.0 << CLASS_BITS);
         if ranges.len() > RANGES.entries as usize * 7 / 8 || !keeps_order {
             self.warn_of_overflow("the filter matches more functions of one binary");
             return List::UNKNOWN;
         }
-        let (start, len) = (self.generation.ranges_used, ranges.len() as u32);
+        let start = self.generation.ranges_used;
+        let len = ranges.len() as u32;
         if start + len > RANGES.entries {
             self.generation.is_full = true;
             return List::UNKNOWN;
@@ -370,12 +400,12 @@ impl NameTables {
     }
 }
 
-/// Covers sorted stretches of code, and the address after each. They are parted at the widest gap,
-/// which is where the heap lies between a program and its libraries.
-fn hulls(code: Vec<Range<u64>>) -> Hulls {
+/// Returns two ranges that cover the sorted ranges of `code`, and the address just past each. They
+/// are split at the widest gap, which is where the heap lies between a program and its libraries.
+fn scan_bounds(code: Vec<Range<u64>>) -> ScanBounds {
     let split = (1..code.len()).max_by_key(|&at| code[at].start - code[at - 1].end);
     let (low, high) = code.split_at(split.unwrap_or(code.len()));
-    Hulls([low, high].map(|part| match (part.first(), part.last()) {
+    ScanBounds([low, high].map(|part| match (part.first(), part.last()) {
         (Some(first), Some(last)) => [first.start, (last.end - first.start).saturating_add(1)],
         _ => [0, 0],
     }))

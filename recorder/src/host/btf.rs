@@ -31,7 +31,7 @@ pub fn of_this_kernel() -> std::io::Result<Box<dyn AsRef<[u8]>>> {
 pub struct Btf<'a> {
     types: &'a [U32],
     strings: &'a [u8],
-    /// Where in `types` the type with each id starts, from id 1 on.
+    /// The index in `types` at which each type starts, in the order of their ids, from id 1 on.
     starts: Vec<u32>,
 }
 
@@ -41,8 +41,9 @@ struct Type<'a> {
     kind: u32,
     /// Whether members' offsets share their word with a bit field's size.
     has_bit_fields: bool,
-    /// Of a struct, in bytes.
+    /// For a struct, its size in bytes.
     size: u32,
+    /// The words that follow the type's header, such as a struct's members.
     details: &'a [U32],
 }
 
@@ -51,12 +52,16 @@ impl<'a> Btf<'a> {
         let (header, _) = <[U32; 6]>::ref_from_prefix(bytes).ok()?;
         let [magic, header_len, types_at, types_len, strings_at, strings_len] =
             header.map(|word| word.get() as usize);
-        let body = bytes.get(header_len..).filter(|_| magic as u32 & 0xffff == MAGIC)?;
+        if magic as u32 & 0xffff != MAGIC {
+            return None;
+        }
+        let body = bytes.get(header_len..)?;
         let types = <[U32]>::ref_from_bytes(body.get(types_at..)?.get(..types_len)?).ok()?;
         let strings = body.get(strings_at..)?.get(..strings_len)?;
         let mut btf = Self { types, strings, starts: Vec::new() };
         let mut start = 0;
-        // A kind from the future hides the types after it, but not those before.
+        // A type of an unknown kind has an unknown size, so parsing stops there. The types before
+        // it are still usable.
         while let Some(found) = btf.type_at(start) {
             btf.starts.push(start as u32);
             start += 3 + found.details.len();
@@ -110,9 +115,10 @@ impl<'a> Btf<'a> {
         self.offsets(structure, [member]).map(|[offset]| offset)
     }
 
-    /// As `offset`, with one search for the struct.
+    /// Like [`Self::offset`] for several members, with only one search for the struct.
     pub fn offsets<const N: usize>(&self, structure: &str, members: [&str; N]) -> Option<[u64; N]> {
-        let (outer, mut offsets) = (self.find(STRUCT, structure)?.1, [0; N]);
+        let outer = self.find(STRUCT, structure)?.1;
+        let mut offsets = [0; N];
         for (offset, member) in offsets.iter_mut().zip(members) {
             *offset = self.member_offset(outer, member, MAX_NESTING, &mut 4096)?;
         }

@@ -18,7 +18,7 @@ pub struct Hierarchy {
     pub is_legacy: bool,
 }
 
-/// The cgroup that has a path, for as long as it has it.
+/// An open cgroup directory, and the path that it had when it was opened.
 pub struct OpenCgroup {
     path: PathBuf,
     pub dir: File,
@@ -29,10 +29,13 @@ impl OpenCgroup {
         self.dir.metadata().ok().map(|dir| dir.ino())
     }
 
-    /// The one that has the path now, if this one was removed and another made.
+    /// If this cgroup was removed and another was made at the same path, opens the new one.
     pub fn successor(&self) -> Option<Self> {
         let is_same = self.path.metadata().ok()?.ino() == self.id()?;
-        let dir = (!is_same).then(|| File::open(&self.path).ok())??;
+        if is_same {
+            return None;
+        }
+        let dir = File::open(&self.path).ok()?;
         Some(Self { path: self.path.clone(), dir })
     }
 }
@@ -58,7 +61,8 @@ impl Hierarchy {
             .context("no cgroup hierarchy is mounted; mount cgroup2 on /sys/fs/cgroup")
     }
 
-    /// Takes a line of /proc/self/mounts.
+    /// Parses a line of /proc/self/mounts. `None` unless it is a hierarchy that perf events can
+    /// use.
     fn of_mount(line: &[u8]) -> Option<Self> {
         let mut columns = line.split(|&byte| byte == b' ').skip(1);
         let (mount, kind, options) = (columns.next()?, columns.next()?, columns.next()?);
@@ -67,14 +71,15 @@ impl Hierarchy {
         (is_legacy || kind == b"cgroup2").then(|| Self { mount: unescape(mount), is_legacy })
     }
 
-    /// The place of the perf_event controller among the kernel's, which /proc lists in order.
+    /// The index of the perf_event controller among the kernel's controllers, which /proc/cgroups
+    /// lists in order.
     pub fn controller_index() -> Option<u64> {
         let controllers = fs::read_to_string("/proc/cgroups").ok()?;
         let mut rows = controllers.lines().filter(|line| !line.starts_with('#'));
         rows.position(|row| row.starts_with("perf_event\t")).map(|index| index as u64)
     }
 
-    /// The folder of a cgroup, named as /proc/PID/cgroup names it or by its full path.
+    /// The directory of a cgroup. `name` is as in /proc/PID/cgroup, or the directory's full path.
     pub fn dir(&self, name: &str) -> Result<PathBuf> {
         let relative = Path::new(name)
             .strip_prefix(&self.mount)
@@ -82,11 +87,15 @@ impl Hierarchy {
         let dir = self.mount.join(relative);
         let device =
             |path: &Path| path.metadata().ok().filter(fs::Metadata::is_dir).map(|dir| dir.dev());
-        ensure!(!name.is_empty() && device(&dir) == device(&self.mount), "{}", self.unknown(name));
+        ensure!(
+            !name.is_empty() && device(&dir) == device(&self.mount),
+            "{}",
+            self.not_found_message(name)
+        );
         Ok(dir)
     }
 
-    fn unknown(&self, name: &str) -> String {
+    fn not_found_message(&self, name: &str) -> String {
         let known = self.walk().into_iter().map(|(_, path)| path.to_string_lossy().into_owned());
         let hint = match nearest(&format!("/{}", name.trim_start_matches('/')), known) {
             Some(nearest) => format!("did you mean `{nearest}`?"),
@@ -115,10 +124,11 @@ impl Hierarchy {
         Ok(OpenCgroup { path, dir })
     }
 
-    /// Those in a cgroup and below it.
+    /// The processes in a cgroup and in its descendants.
     pub fn processes(&self, name: &str) -> Vec<Pid> {
         let Ok(mount) = self.dir(name) else { return Vec::new() };
-        let (subtree, mut found) = (Self { mount, ..*self }, Vec::new());
+        let subtree = Self { mount, ..*self };
+        let mut found = Vec::new();
         for (_, path) in subtree.walk() {
             let dir = subtree.mount.join(path.strip_prefix("/").unwrap_or(&path));
             let listed = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
@@ -127,12 +137,15 @@ impl Hierarchy {
         found
     }
 
-    /// The id and path of every cgroup. An id is the inode number of the folder.
+    /// The id and path of every cgroup. An id is the inode number of the cgroup's directory.
     pub fn walk(&self) -> Vec<(u64, PathBuf)> {
-        let (mut found, mut pending) = (Vec::new(), vec![PathBuf::new()]);
+        let mut found = Vec::new();
+        let mut pending = vec![PathBuf::new()];
         while let Some(relative) = pending.pop() {
             let dir = self.mount.join(&relative);
-            found.extend(dir.metadata().map(|dir| (dir.ino(), Path::new("/").join(&relative))));
+            if let Ok(metadata) = dir.metadata() {
+                found.push((metadata.ino(), Path::new("/").join(&relative)));
+            }
             let children = fs::read_dir(dir).into_iter().flatten().flatten();
             let children =
                 children.filter(|child| child.file_type().is_ok_and(|kind| kind.is_dir()));

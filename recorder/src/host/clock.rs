@@ -8,7 +8,7 @@ use std::time::Duration;
 pub struct Clock(pub i32);
 
 impl Default for Clock {
-    /// The one that eBPF reads.
+    /// The clock that eBPF programs read.
     fn default() -> Self {
         Self::MONOTONIC
     }
@@ -18,7 +18,8 @@ impl Clock {
     pub const MONOTONIC: Self = Self(libc::CLOCK_MONOTONIC);
     pub const REALTIME: Self = Self(libc::CLOCK_REALTIME);
 
-    /// The time that a record would get now. Records know no time namespace.
+    /// The time that a record would get now. Records ignore time namespaces, so the offset of ours
+    /// is subtracted.
     #[expect(unsafe_code, reason = "a system call")]
     pub fn now_ns(self) -> u64 {
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };

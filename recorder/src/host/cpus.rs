@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow};
 /// Above the kernel's largest `NR_CPUS`.
 const MAX_CPUS: u32 = 1 << 14;
 
-/// Sorted, without repeats.
+/// CPU numbers, sorted and without repeats.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CpuList(Vec<u32>);
 
@@ -59,16 +59,17 @@ impl CpuList {
     }
 }
 
-/// Differs after a CPU has gone offline or come online, even if it is back: the kernel makes each
-/// one's `topology` folder anew.
+/// Identifies the online CPUs. Two snapshots differ if a CPU went offline or came online between
+/// them, even if it is back as it was: the kernel recreates its `topology` directory, with a new
+/// inode.
 #[derive(PartialEq, Eq)]
 pub struct CpuSnapshot(Vec<(u32, Option<u64>)>);
 
 impl CpuSnapshot {
     pub fn present() -> Result<Self> {
         let inode = |cpu| {
-            let folder = std::fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology"));
-            folder.ok().map(|folder| folder.ino())
+            let directory = std::fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology"));
+            directory.ok().map(|directory| directory.ino())
         };
         Ok(Self(CpuList::online()?.iter().map(|cpu| (cpu, inode(cpu))).collect()))
     }
@@ -89,7 +90,7 @@ impl FromStr for CpuList {
                 }
                 _ => {
                     return Err(format!(
-                        "`{part}` is no CPU or range of CPUs; write a list like 0-3,8"
+                        "`{part}` is not a CPU or a range of CPUs; write a list like 0-3,8"
                     ));
                 }
             }

@@ -1,4 +1,5 @@
-//! What an eBPF program can learn of a sample on this kernel.
+//! What eBPF programs depend on in this kernel: its BTF, the features that the BTF reveals, and the
+//! recorder's pid namespace.
 
 use std::cell::OnceCell;
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +13,7 @@ const INITIAL_PID_NAMESPACE_INODE: u64 = 0xefff_fffc;
 type Parsed<'a> = Option<Btf<'a>>;
 
 self_cell::self_cell!(
-    struct Read {
+    struct LoadedBtf {
         owner: Box<dyn AsRef<[u8]>>,
         #[covariant]
         dependent: Parsed,
@@ -21,28 +22,32 @@ self_cell::self_cell!(
 
 /// The kernel's BTF, read when it is first asked for.
 #[derive(Default)]
-pub struct KernelTypes(OnceCell<Option<Read>>);
+pub struct KernelTypes(OnceCell<Option<LoadedBtf>>);
 
 impl KernelTypes {
     pub fn btf(&self) -> Option<&Btf<'_>> {
-        let read =
-            || Some(Read::new(btf::of_this_kernel().ok()?, |bytes| Btf::parse((**bytes).as_ref())));
+        let read = || {
+            Some(LoadedBtf::new(btf::of_this_kernel().ok()?, |bytes| {
+                Btf::parse((**bytes).as_ref())
+            }))
+        };
         self.0.get_or_init(read).as_ref()?.borrow_dependent().as_ref()
     }
 }
 
-/// Whether the kernel fills a sample in before it runs the program. The function that is looked
-/// for was split off when it began to.
+/// Whether the kernel fills in a sample before it runs the eBPF program. `perf_prepare_header` was
+/// split off as a function when the kernel began to do so.
 pub fn prepares_samples(btf: &Btf) -> bool {
     btf.function_id("perf_prepare_header").is_some()
 }
 
 /// Whether a program can ask for the running task's registers and mappings, as from Linux 5.17 on.
-pub fn finds_mappings(btf: &Btf) -> bool {
+pub fn has_find_vma(btf: &Btf) -> bool {
     btf.function_id("bpf_find_vma").is_some()
 }
 
-/// The device and inode of our pid namespace, as the kernel writes them. `None` in the initial one.
+/// The device and inode of our pid namespace, with the device in the kernel's own encoding. `None`
+/// in the initial namespace.
 pub fn pid_namespace() -> Option<[u64; 2]> {
     let namespace = std::fs::metadata("/proc/self/ns/pid")
         .ok()

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use log::info;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// A file in /proc/sys/kernel.
+/// Reads a file in /proc/sys/kernel.
 pub fn kernel_setting<T: FromStr>(name: &str) -> Option<T> {
     std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
 }
@@ -27,7 +27,7 @@ pub fn raise(resource: Resource, what: &str) -> bool {
 }
 
 /// Raises the limit on locked memory as far as this process may.
-pub fn lift_memory_lock() {
+pub fn raise_memlock_limit() {
     let hard = getrlimit(Resource::Memlock).maximum;
     let set = |limit| setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
     let _ = set(None).or_else(|_| set(hard));

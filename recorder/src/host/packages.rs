@@ -1,4 +1,4 @@
-//! The distribution's packages, as far as dpkg knows them.
+//! Looks up the distribution's packages in dpkg's file lists.
 
 use std::fs;
 
@@ -10,7 +10,9 @@ const FILE_LISTS: &str = "/var/lib/dpkg/info";
 pub fn with_symbols_of(path: &[u8]) -> Option<String> {
     // /bin and /lib are links into /usr, and a list may have either name.
     let in_system = [&b"/usr/"[..], b"/lib", b"/bin/", b"/sbin/", b"/opt/"];
-    in_system.iter().any(|folder| path.starts_with(folder)).then_some(())?;
+    if !in_system.iter().any(|prefix| path.starts_with(prefix)) {
+        return None;
+    }
     let lines =
         [path, path.strip_prefix(b"/usr").unwrap_or(path)].map(|it| [b"\n", it, b"\n"].concat());
     fs::read_dir(FILE_LISTS).ok()?.flatten().find_map(|entry| {

@@ -1,8 +1,10 @@
-//! The recorder's capabilities. Those of a user other than root are lent, by setcap or by a
-//! service manager, and are given up once they are not needed.
+//! The recorder's capabilities. A user other than root is granted them by setcap or by a service
+//! manager, and the recorder drops them once they are not needed.
 //!
-//! Each thread has its own, and starts with those of the thread that made it. So a capability must
-//! be given up before any thread is started that outlasts the need for it.
+//! Each thread has its own capabilities, and starts with those of the thread that made it. So a
+//! capability must be dropped before any thread is started that outlasts the need for it. That is
+//! why `CAP_SYS_ADMIN` is dropped after the events are opened, and before any lasting thread
+//! starts.
 
 use std::io;
 
@@ -13,12 +15,14 @@ fn effective() -> CapabilitySet {
     capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)
 }
 
-/// Whether the thread has a capability, or `CAP_SYS_ADMIN`, which stands in for those used here.
+/// Whether the thread has a capability, or has `CAP_SYS_ADMIN`, which implies those asked about
+/// here.
 pub fn is_capable(capability: CapabilitySet) -> bool {
     effective().intersects(capability | CapabilitySet::SYS_ADMIN)
 }
 
-/// The remedy for a lack of these capabilities. Root can lack them too, and sudo would not help it.
+/// Advice for a user who lacks these capabilities. Root can lack them too, and then sudo would not
+/// help.
 pub fn remedy(capabilities: &str) -> String {
     if geteuid().is_root() {
         format!(
@@ -29,30 +33,32 @@ pub fn remedy(capabilities: &str) -> String {
     }
 }
 
-/// What goes before a command that needs root, in advice to this user.
+/// The prefix for a command that needs root, in advice to this user.
 pub fn sudo() -> &'static str {
     if geteuid().is_root() { "" } else { "sudo " }
 }
 
-/// Keeps the programs that the recorder runs from inheriting what was lent to it.
+/// Keeps the programs that the recorder runs from inheriting its ambient capabilities.
 pub fn withhold_from_children() {
     // It fails only on kernels that have no ambient capabilities.
     let _ = rustix::thread::clear_ambient_capability_set();
 }
 
+/// Drops all of this thread's capabilities, unless it runs as root.
 pub fn give_up_all_lent() -> io::Result<()> {
-    give_up_lent(CapabilitySet::all())
+    drop_granted(CapabilitySet::all())
 }
 
-/// Gives up a lent `CAP_SYS_ADMIN`, unless it stands in for `CAP_BPF` or `CAP_PERFMON`.
+/// Drops `CAP_SYS_ADMIN`, unless the thread runs as root or needs it in place of `CAP_BPF` or
+/// `CAP_PERFMON`.
 pub fn give_up_lent_admin() -> io::Result<()> {
     if !effective().contains(CapabilitySet::BPF | CapabilitySet::PERFMON) {
         return Ok(());
     }
-    give_up_lent(CapabilitySet::SYS_ADMIN)
+    drop_granted(CapabilitySet::SYS_ADMIN)
 }
 
-fn give_up_lent(unneeded: CapabilitySet) -> io::Result<()> {
+fn drop_granted(unneeded: CapabilitySet) -> io::Result<()> {
     let mut sets = capabilities(None)?;
     if geteuid().is_root() || !sets.permitted.intersects(unneeded) {
         return Ok(());

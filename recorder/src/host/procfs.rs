@@ -18,7 +18,8 @@ use crate::format::record::Mode;
 use crate::format::side_band::{FileIdentity, Mmap, map_bits};
 use crate::format::{Pid, Tid};
 
-/// That is room for 65,530 mappings, the kernel's default limit, each with a path of 120 bytes.
+/// The most that is read of a process's maps: room for 65,530 mappings, the kernel's default limit,
+/// each with a path of 120 bytes.
 const MAX_MAPS_BYTES: u64 = 12 << 20;
 
 fn numbered_entries(dir: &str) -> Vec<i32> {
@@ -38,19 +39,20 @@ pub fn processes() -> Vec<Pid> {
 pub struct ProcessTree(HashMap<Pid, Pid>);
 
 impl ProcessTree {
-    /// The children of `roots`, theirs and so on, in order. The families of `left_out`
-    /// and that of the recorder are not among them.
+    /// The descendants of `roots`, sorted by pid. The processes in `left_out`, the recorder, and
+    /// their descendants are excluded.
     pub fn descendants(&mut self, roots: &[Pid], left_out: &[Pid]) -> Vec<Pid> {
         let with_parent = |pid: Pid| {
             let known = self.0.get(&pid).copied();
             Some((pid, known.or_else(|| Some(stat(pid.main_thread())?.parent))?))
         };
         self.0 = processes().into_iter().filter_map(with_parent).collect();
-        let passed_over =
+        let excluded =
             BTreeSet::from_iter(roots.iter().chain(left_out).copied().chain([Pid::own()]));
-        let others = self.0.iter().filter(|(pid, _)| !passed_over.contains(pid));
+        let others = self.0.iter().filter(|(pid, _)| !excluded.contains(pid));
         let by_parent = BTreeSet::from_iter(others.map(|(&pid, &parent)| (parent, pid)));
-        let (mut found, mut pending) = (BTreeSet::new(), roots.to_vec());
+        let mut found = BTreeSet::new();
+        let mut pending = roots.to_vec();
         while let Some(pid) = pending.pop() {
             let children = by_parent.range((pid, Pid(0))..=(pid, Pid(i32::MAX)));
             pending.extend(children.map(|&(_, child)| child).filter(|&child| found.insert(child)));
@@ -60,19 +62,19 @@ impl ProcessTree {
 }
 
 pub struct Stat {
-    /// Whether it is on a CPU, waits for one, or is in a sleep that is not of its own choosing.
+    /// Whether the thread is running, runnable, or in an uninterruptible sleep.
     pub is_active: bool,
-    /// By a signal or by a debugger.
+    /// Whether it was stopped by a signal or by a debugger.
     pub is_stopped: bool,
     pub parent: Pid,
     /// In clock ticks since the boot.
     start_ticks: u64,
-    /// 0 if that may not be known.
+    /// 0 if we are not allowed to see it.
     stack_start: u64,
 }
 
 impl Stat {
-    /// When it was forked, by the wall clock. That is up to a clock tick early.
+    /// When the thread was forked, by the wall clock. The result is up to a clock tick early.
     pub fn started_ns(&self) -> u64 {
         let start = self.start_ticks * (1_000_000_000 / rustix::param::clock_ticks_per_second());
         let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
@@ -82,10 +84,10 @@ impl Stat {
 }
 
 pub fn stat(tid: Tid) -> Option<Stat> {
-    // The file of a process would add up all its threads.
+    // /proc/PID/stat would add up the figures of all the process's threads.
     let text = fs::read(format!("/proc/{0}/task/{0}/stat", tid.0)).ok()?;
     let after_name = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?;
-    // They are numbered as in proc(5), where the name is the second.
+    // Fields are numbered as in proc(5), where the name is the second.
     let field = |number: usize| after_name.split(' ').nth(number - 2);
     Some(Stat {
         is_active: matches!(field(3)?, "R" | "D"),
@@ -96,7 +98,7 @@ pub fn stat(tid: Tid) -> Option<Stat> {
     })
 }
 
-/// Where a process's main stack starts. 0 if that may not be known.
+/// Where a process's main stack starts. 0 if we are not allowed to see it.
 pub fn stack_start(pid: Pid) -> Option<u64> {
     let of = |tid: Tid| Some(stat(tid)?.stack_start);
     // A main thread that has exited has no stack.
@@ -111,8 +113,8 @@ pub fn stack_start(pid: Pid) -> Option<u64> {
 pub fn cpu_time(tid: Tid) -> Option<Option<Duration>> {
     let text = fs::read_to_string(format!("/proc/{}/schedstat", tid.0)).ok()?;
     let mut figures = text.split_whitespace().flat_map(str::parse::<u64>);
-    let (time, turns) = (figures.next()?, figures.nth(1)?);
-    Some((turns > 0).then_some(Duration::from_nanos(time)))
+    let (time, timeslices) = (figures.next()?, figures.nth(1)?);
+    Some((timeslices > 0).then_some(Duration::from_nanos(time)))
 }
 
 /// Whether all of a process's threads have ended, though it may not have been waited for.
@@ -126,13 +128,14 @@ pub fn has_ended(pid: Pid) -> bool {
     }
 }
 
-/// Asks the kernel itself, since /proc can be mounted to hide other users' tasks.
+/// Whether a thread exists. This asks the kernel with a null signal, since /proc can be mounted to
+/// hide other users' tasks.
 pub fn exists(tid: Tid) -> bool {
     let id = rustix::process::Pid::from_raw(tid.0.max(0));
     id.is_none_or(|id| rustix::process::test_kill_process(id) != Err(rustix::io::Errno::SRCH))
 }
 
-/// Of the whole machine.
+/// The number of threads on the whole machine.
 pub fn thread_count() -> Option<usize> {
     let load = fs::read_to_string("/proc/loadavg").ok()?;
     load.split_once('/')?.1.split(' ').next()?.parse().ok()
@@ -151,17 +154,22 @@ pub fn children(tid: Tid) -> Vec<Pid> {
 pub fn thread_name(tid: Tid) -> Option<Vec<u8>> {
     let mut name = fs::read(format!("/proc/{}/comm", tid.0)).ok()?;
     name.pop();
-    // Kernel threads show more here than their real name, which a worker's current job is not in.
-    let job =
-        name.iter().position(|byte| b"-+".contains(byte)).filter(|_| name.starts_with(b"kworker/"));
-    name.truncate(job.unwrap_or(name.len()));
+    // /proc shows more than a kernel thread's real name: the name is not cut to 15 bytes, and a
+    // worker has its current job appended.
+    if name.starts_with(b"kworker/")
+        && let Some(job) = name.iter().position(|byte| b"-+".contains(byte))
+    {
+        name.truncate(job);
+    }
     name.truncate(15);
     Some(name)
 }
 
-/// The first 64 KiB of them. `None` during an exec, and once the process has ended.
+/// The first 64 KiB of a process's arguments. `None` during an exec, and once the process has
+/// ended.
 pub fn arguments(pid: Pid) -> Option<Vec<String>> {
-    let (file, mut text) = (fs::File::open(format!("/proc/{}/cmdline", pid.0)).ok()?, Vec::new());
+    let file = fs::File::open(format!("/proc/{}/cmdline", pid.0)).ok()?;
+    let mut text = Vec::new();
     file.take(64 << 10).read_to_end(&mut text).ok().filter(|&len| len > 0)?;
     Some(String::from_utf8_lossy(&text).split_terminator('\0').map(String::from).collect())
 }
@@ -201,7 +209,7 @@ pub fn status(tid: Tid) -> Option<Status> {
     })
 }
 
-/// A path that leads to what one of the recorder's own descriptors does.
+/// A path to the file that one of the recorder's own descriptors refers to.
 pub fn path_of(descriptor: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
 }
@@ -222,8 +230,8 @@ pub fn own_resident_bytes() -> Option<(usize, usize)> {
     Some((resident * page, resident.saturating_sub(of_files) * page))
 }
 
-/// The text of a process's maps. A main thread that has ended shows none, but the others do.
-/// `None` if they may not be read, or the process is gone.
+/// The text of a process's maps, from the first of its `threads` that shows any: a main thread that
+/// has ended shows none. `None` if they may not be read, or the process is gone.
 pub fn maps(threads: &[Tid]) -> Option<Vec<u8>> {
     let mut found = None;
     for tid in threads {
@@ -237,7 +245,7 @@ pub fn maps(threads: &[Tid]) -> Option<Vec<u8>> {
     found
 }
 
-/// The lines past the limit are left out, so their code is not known to be mapped.
+/// Lines past [`MAX_MAPS_BYTES`] are left out, so the code in those mappings stays unknown.
 fn read_maps(tid: Tid) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     fs::File::open(format!("/proc/{}/maps", tid.0))?.take(MAX_MAPS_BYTES).read_to_end(&mut text)?;
@@ -252,13 +260,16 @@ pub fn entry_point(pid: Pid) -> Option<u64> {
     pairs.into_iter().find_map(|[key, value]| (key == libc::AT_ENTRY).then_some(value))
 }
 
-/// `start-end perms offset major:minor inode   path`
+/// Parses a line of /proc/PID/maps: `start-end perms offset major:minor inode   path`.
 pub fn parse_map(line: &[u8], pid: Pid) -> Option<Mmap<'_>> {
     let mut columns = line.splitn(6, |&byte| byte == b' ');
     let mut next = || str::from_utf8(columns.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();
-    let ((start, end), permissions, offset) = (next()?.split_once('-')?, next()?, next()?);
-    let ((major, minor), inode) = (next()?.split_once(':')?, next()?.parse().ok()?);
+    let (start, end) = next()?.split_once('-')?;
+    let permissions = next()?;
+    let offset = next()?;
+    let (major, minor) = next()?.split_once(':')?;
+    let inode = next()?.parse().ok()?;
     let path = columns.next().unwrap_or_default().trim_ascii_start();
     let bit = |letter, bit| if permissions.contains(letter) { bit } else { 0 };
     Some(Mmap {

@@ -11,8 +11,11 @@ pub fn find_program(name: &OsStr) -> Result<PathBuf> {
     let is_runnable = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
     if name.as_bytes().contains(&b'/') {
         let path = Path::new(name);
-        return match path.metadata() {
-            _ if is_runnable(path) => Ok(path.into()),
+        let metadata = path.metadata();
+        if is_runnable(path) {
+            return Ok(path.into());
+        }
+        return match metadata {
             Ok(_) => {
                 Err(anyhow!("cannot run {}: it is not executable; see chmod +x", path.display()))
             }
@@ -22,7 +25,7 @@ pub fn find_program(name: &OsStr) -> Result<PathBuf> {
         };
     }
     let search = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
-    // An empty entry means the current folder.
+    // An empty entry means the current directory.
     let mut candidates =
         std::env::split_paths(&search).map(|dir| Path::new(".").join(dir).join(name));
     candidates.find(|path| is_runnable(path)).with_context(|| {

@@ -1,4 +1,4 @@
-//! Paths as another process sees them.
+//! Resolves paths as another process sees them, without leaving that process's root.
 
 use std::fs::File;
 use std::io;
@@ -9,25 +9,26 @@ use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
 
 use crate::format::Pid;
 
-/// A folder that stands for `/`. No link under it leads out of it, so a container cannot point the
-/// recorder at the host's files.
+/// A directory that acts as `/`. No link under it can lead out of it, so a container cannot point
+/// the recorder at the host's files.
 pub struct Root(OwnedFd);
 
 impl Root {
-    pub fn at(folder: &Path) -> io::Result<Self> {
-        Ok(Self(open(folder, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?))
+    pub fn at(dir: &Path) -> io::Result<Self> {
+        Ok(Self(open(dir, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?))
     }
 
     pub fn of(pid: Pid) -> io::Result<Self> {
         Self::at(format!("/proc/{}/root", pid.0).as_ref())
     }
 
-    /// An `O_PATH` descriptor of what has the name. If that is a link, it is not followed.
+    /// An `O_PATH` descriptor of the file at `path`. If that is a symbolic link, it is not
+    /// followed.
     pub fn locate(&self, path: &Path) -> io::Result<File> {
         self.open(path, OFlags::NOFOLLOW)
     }
 
-    /// An `O_PATH` descriptor of a folder.
+    /// An `O_PATH` descriptor of a directory.
     pub fn folder(&self, path: &Path) -> io::Result<File> {
         self.open(path, OFlags::DIRECTORY)
     }

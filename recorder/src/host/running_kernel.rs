@@ -1,4 +1,4 @@
-//! What /proc and /sys tell of the kernel that is running.
+//! Reads the running kernel's text, modules, build ids and vdso from /proc and /sys.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};

@@ -1,4 +1,5 @@
-//! What the kernel's symbols tell of its scheduler: where to hook it, and which frames are whose.
+//! Finds in kallsyms where to hook the scheduler, and which kernel frames belong to the scheduler,
+//! to a hook or to an interrupt.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -6,10 +7,10 @@ use std::ops::Range;
 
 use super::running_kernel::KALLSYMS;
 
-/// A hook's own frames lie among so many.
+/// A hook's own frames lie among this many innermost frames.
 const MAX_HOOK_FRAMES: usize = 8;
 
-/// How the functions start that take an interrupt, on x86-64 and on aarch64.
+/// The name prefixes of the functions that enter an interrupt, on x86-64 and on aarch64.
 const INTERRUPT_ENTRIES: [&str; 11] = [
     "asm_sysvec_",
     "asm_common_interrupt",
@@ -24,18 +25,20 @@ const INTERRUPT_ENTRIES: [&str; 11] = [
     "el1_irq",
 ];
 
-/// Where the kernel hides its addresses, only the names are known.
+/// The scheduler's symbols. If the kernel hides its addresses, only the names are known.
 #[derive(Clone, Debug, Default)]
 pub struct Scheduler {
-    /// Whether it has `sched_exit_tp`, as from Linux 6.16 on.
+    /// Whether the kernel has `sched_exit_tp`, as from Linux 6.16 on.
     pub has_exit_tracepoint: bool,
-    /// The name that the compiler has left `finish_task_switch` with.
+    /// The symbol of `finish_task_switch`, to which the compiler may have added a suffix.
     pub switch_function: Option<String>,
     /// An address in `__schedule`.
     pub address: u64,
     /// The functions that a thread can block in.
     pub text: Range<u64>,
+    /// The functions that run a hook's eBPF program.
     hooks: Vec<Range<u64>>,
+    /// The functions in [`INTERRUPT_ENTRIES`].
     interrupts: Vec<Range<u64>>,
 }
 
@@ -48,9 +51,11 @@ impl Scheduler {
         File::open(KALLSYMS).map(|file| Self::read(BufReader::new(file))).unwrap_or_default()
     }
 
-    /// The kernel's own symbols come first, by address.
+    /// Reads the kernel's own symbols, which come first and are sorted by address. It stops at the
+    /// first symbol of a module, whose line has a tab.
     fn read(mut kallsyms: impl BufRead) -> Self {
-        let (mut found, mut line) = (Self::default(), String::new());
+        let mut found = Self::default();
+        let mut line = String::new();
         while kallsyms.read_line(&mut line).is_ok_and(|len| len > 0) && !line.contains('\t') {
             if let Some((address, rest)) = line.trim_end().split_once(' ')
                 && let (Ok(address), Some(name)) = (u64::from_str_radix(address, 16), rest.get(2..))
@@ -63,7 +68,7 @@ impl Scheduler {
     }
 
     fn add(&mut self, address: u64, name: &str) {
-        // A function is open, and empty, until a symbol comes after it.
+        // A function's range stays empty until a symbol at a higher address ends it.
         for open in [self.hooks.last_mut(), self.interrupts.last_mut()].into_iter().flatten() {
             if open.is_empty() {
                 open.end = address;
@@ -77,9 +82,13 @@ impl Scheduler {
             "__sched_text_start" => self.text.start = address,
             "__sched_text_end" => self.text.end = address,
             "__schedule" => self.address = address,
-            _ if is_switch || is_of_tracepoint => self.hooks.push(address..address),
-            _ if starts_with_any(&INTERRUPT_ENTRIES) => self.interrupts.push(address..address),
-            _ => {}
+            _ => {
+                if is_switch || is_of_tracepoint {
+                    self.hooks.push(address..address);
+                } else if starts_with_any(&INTERRUPT_ENTRIES) {
+                    self.interrupts.push(address..address);
+                }
+            }
         }
         self.has_exit_tracepoint |= name == "__traceiter_sched_exit_tp";
         if is_switch {
@@ -87,14 +96,15 @@ impl Scheduler {
         }
     }
 
-    /// Takes kernel frames from the leaf on, and leaves out those of the program and its hook.
+    /// Takes kernel frames, leaf first, and strips those of the eBPF program and its hook.
     pub fn without_hook<'a>(&self, frames: &'a [u64]) -> &'a [u64] {
         let innermost = &frames[..frames.len().min(MAX_HOOK_FRAMES)];
         let last = innermost.iter().rposition(|&frame| lies_in(&self.hooks, frame));
         &frames[last.map_or(0, |last| last + 1)..]
     }
 
-    /// The frames of the interrupt that they were taken in, if they were.
+    /// If `frames` were taken in an interrupt, returns those from the leaf to the interrupt's
+    /// entry.
     pub fn of_interrupt<'a>(&self, frames: &'a [u64]) -> Option<&'a [u64]> {
         let entry = frames.iter().position(|&frame| lies_in(&self.interrupts, frame))?;
         Some(&frames[..=entry])

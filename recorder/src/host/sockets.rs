@@ -10,17 +10,18 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const NO_COOKIE: [u32; 2] = [u32::MAX; 2];
-/// It is the same in every network namespace. Sockets that are bound to no device match it too.
+/// The loopback device's index, which is the same in every network namespace. Sockets that are
+/// bound to no device match it too.
 const LOOPBACK_DEVICE: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owner {
     pub user: u32,
-    /// The socket's, as in the link `socket:[INODE]` under /proc/PID/fd.
+    /// The socket's inode, as in the link `socket:[INODE]` under /proc/PID/fd.
     pub inode: u64,
 }
 
-/// The two ways to ask.
+/// The two ways to look a socket up.
 #[derive(Clone, Copy, Debug)]
 pub enum SocketTable {
     /// One lookup in a hash table, but the kernel may lack its module, `tcp_diag`.
@@ -30,7 +31,8 @@ pub enum SocketTable {
 }
 
 impl SocketTable {
-    /// The first that finds a socket which is known to listen at this address.
+    /// Chooses netlink if it finds the socket that is known to listen at `listener`, and otherwise
+    /// /proc.
     pub fn that_shows(listener: SocketAddr) -> Self {
         match by_netlink(listener, SocketAddr::new(listener.ip(), 0)) {
             Ok(Some(_)) => Self::Netlink,
@@ -50,7 +52,7 @@ impl SocketTable {
     }
 }
 
-/// An IPv6 socket can be connected over IPv4.
+/// Turns an IPv4-mapped address into plain IPv4, since an IPv6 socket can be connected over IPv4.
 fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }
@@ -129,7 +131,7 @@ fn by_netlink(near: SocketAddr, far: SocketAddr) -> io::Result<Option<Owner>> {
         SocketFlags::CLOEXEC,
         Some(netlink::SOCK_DIAG),
     )?;
-    // The kernel has answered by the time that the request is sent.
+    // The kernel answers before `send` returns.
     rustix::net::send(&socket, request.as_bytes(), SendFlags::empty())?;
     let mut bytes = [0; size_of::<Answer>()];
     rustix::net::recv(&socket, &mut bytes, RecvFlags::DONTWAIT)?;
@@ -184,10 +186,9 @@ mod tests {
 
     #[test]
     fn a_client_has_an_owner_until_it_is_closed() {
-        for (jit_options, dialled) in
-            [("127.0.0.1", "127.0.0.1"), ("127.0.0.9", "::ffff:127.0.0.9")]
+        for (listen_ip, dialled) in [("127.0.0.1", "127.0.0.1"), ("127.0.0.9", "::ffff:127.0.0.9")]
         {
-            let listener = TcpListener::bind((jit_options, 0)).unwrap();
+            let listener = TcpListener::bind((listen_ip, 0)).unwrap();
             let server = listener.local_addr().unwrap();
             for table in [SocketTable::that_shows(server), SocketTable::Procfs] {
                 let client = TcpStream::connect((dialled, server.port())).unwrap();

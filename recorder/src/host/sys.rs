@@ -37,7 +37,8 @@ pub fn restore_default_action(signal: Signal) {
     unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
 }
 
-/// glibc otherwise keeps all that lies below the highest allocation.
+/// Returns free heap memory to the kernel. glibc otherwise keeps all that lies below the highest
+/// allocation.
 pub fn return_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call has no preconditions, and touches only what is free.
@@ -46,10 +47,12 @@ pub fn return_free_memory() {
     }
 }
 
-/// Most of the resident set is code and constants, since each page that is read brings fifteen
-/// neighbours along. This lets go of them all. What is still needed comes back from the page cache.
+/// Drops the recorder's own code and constants from its resident set. They are most of it, since
+/// each page fault maps fifteen neighbouring pages too. What is still needed comes back from the
+/// page cache.
 pub fn release_own_code() {
-    let (own, address) = (Pid::own(), release_own_code as *const () as u64);
+    let own = Pid::own();
+    let address = release_own_code as *const () as u64;
     let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
     let lines = maps.split(|&byte| byte == b'\n');
     let mappings = Vec::from_iter(lines.filter_map(|line| procfs::parse_map(line, own)));
@@ -58,27 +61,29 @@ pub fn release_own_code() {
     if !matches!(code.identity, FileIdentity::Inode { inode: 1.., .. }) {
         return;
     }
-    // What the loader relocates lies after the code, also when it is read-only by now.
+    // The data that the dynamic loader relocates lies after the code. It must stay, even if it is
+    // read-only by now.
     let is_as_on_disk = |it: &&Mmap| {
         it.identity == code.identity
             && it.start <= code.start
             && it.protection & map_bits::WRITE == 0
     };
     for mapping in mappings.iter().filter(is_as_on_disk) {
-        let (start, len) = (mapping.start as *mut _, mapping.len as usize);
+        let start = mapping.start as *mut _;
+        let len = mapping.len as usize;
         // SAFETY: the pages are those of a file and are never written, so no byte changes.
         unsafe { libc::madvise(start, len, libc::MADV_DONTNEED) };
     }
 }
 
-/// Makes `descriptor` lead to what `target` does.
+/// Makes `descriptor` refer to the same file as `target`.
 pub fn redirect(descriptor: BorrowedFd, target: BorrowedFd) -> Result<(), Errno> {
     // SAFETY: the descriptor stays open throughout, so its owner still has one to close.
     check(unsafe { libc::dup3(target.as_raw_fd(), descriptor.as_raw_fd(), libc::O_CLOEXEC) })
         .map(drop)
 }
 
-/// Registers a copy of `fd` with the runtime.
+/// Registers a copy of `fd` with the tokio runtime.
 pub fn watch_readable(fd: BorrowedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
     Ok(unsafe { AsyncFd::register_with_interest(fd.try_clone_to_owned()?, Interest::READABLE) }?)
@@ -89,7 +94,8 @@ pub fn ignore(signal: Signal) {
     unsafe { libc::signal(signal.as_raw(), libc::SIG_IGN) };
 }
 
-/// A copy of an inherited descriptor. Unless it is a standard one, no command inherits either.
+/// Duplicates an inherited descriptor. The copy is close-on-exec, and so is the original from now
+/// on, unless it is stdin, stdout or stderr.
 pub fn adopt(number: i32) -> io::Result<std::fs::File> {
     // SAFETY: both calls fail cleanly on a number that is not open, and the copy is ours alone.
     unsafe {

@@ -1,5 +1,5 @@
-//! Users and groups, and acting as one of them. libc's lookup loads plug-ins, which a static binary
-//! cannot do safely, so the system's own programs are asked.
+//! Looks up users and groups, and acts as a user. libc's lookup loads NSS plug-ins, which a static
+//! binary cannot do safely, so `getent` and `id` are run instead.
 
 use std::io;
 use std::process::{Command, Stdio};
@@ -17,7 +17,8 @@ pub fn group_id(name: &str) -> Option<u32> {
     id_in("group", name)
 }
 
-/// Looks in the database's file under /etc, and then in whatever directory the system uses.
+/// Looks in the database's file under /etc, then reads `name` as a number, and then asks the
+/// system's name service.
 fn id_in(database: &str, name: &str) -> Option<u32> {
     let local = std::fs::read(format!("/etc/{database}")).unwrap_or_default();
     find(&local, |known| known == name)

@@ -1,4 +1,4 @@
-//! Finds out what works here, by trying it.
+//! Answers the planner's questions about what this machine allows, mostly by trying to open events.
 
 use std::os::fd::AsFd;
 
@@ -49,7 +49,8 @@ impl Capabilities for HostCapabilities {
         EventFd::open(trial.attr, subject, trial.cpu, leader.as_ref()).map(drop)
     }
 
-    /// Where no controller was ever enabled, cgroups lack even the implicit one of perf events.
+    /// Tests for the perf_event controller. It is implicit in version 2, but a cgroup lacks even
+    /// that one if no controller was ever enabled for it.
     fn samples_name_cgroup(&self, cgroup: &OpenCgroup) -> bool {
         let attr = Attr { flags: Flags::DISABLED, ..Attr::new(pmu::SOFTWARE, software::DUMMY) };
         let cpu = rustix::thread::sched_getcpu() as u32;

@@ -11,7 +11,8 @@ pub struct Listed {
     pub kind: &'static str,
 }
 
-/// Whether the kernel knows the event. Lack of permission says nothing against it.
+/// Returns the kind of the event, if the kernel has it and it is worth listing. An event that only
+/// lacks permission counts as present.
 fn exists(name: &str, pmus: &Pmus) -> Option<&'static str> {
     let spec = events::parse(name, pmus).ok()?.remove(0).remove(0);
     let cpu = spec.cpus.or(CpuList::online().ok())?.iter().next()?;
@@ -31,10 +32,9 @@ pub fn list_events() -> Vec<Listed> {
         .filter_map(|name| Some(Listed { kind: exists(&name, &pmus)?, name }))
         .collect();
     listed.extend(pmus.event_names().map(|name| Listed { name, kind: "pmu" }));
-    listed.extend(
-        pmus.named("breakpoint")
-            .map(|_| Listed { name: "mem:ADDR[/LEN][:rwx]".into(), kind: "breakpoint" }),
-    );
+    if pmus.named("breakpoint").is_some() {
+        listed.push(Listed { name: "mem:ADDR[/LEN][:rwx]".into(), kind: "breakpoint" });
+    }
     match Tracefs::open() {
         Ok(tracefs) => {
             listed.extend(tracefs.names(|_| true).iter().map(|(system, name)| Listed {

@@ -15,37 +15,42 @@ use crate::format::Tid;
 use crate::format::attr::{Attr, Flags, SampleType};
 use crate::plan::{Plan, PlannedEvent, Reach};
 
-/// A thread that starts while its parent's event is switched can inherit the old state, and would
-/// pass that on for good. So a switch is repeated at once, and then after these milliseconds.
+/// A thread that starts while its parent's event is being enabled or disabled can inherit the old
+/// state, and would pass that on for good. So each switch is repeated at once, and again after each
+/// of these pauses, in milliseconds.
 const REPEAT_PAUSES: [u64; 6] = [1, 2, 8, 32, 128, 512];
 
 struct Descriptor {
     fd: EventFd,
-    /// Counts every hit, where an event filter keeps some from being counted by `fd`.
+    /// If `fd` has a tracepoint event filter, a second event that counts the hits without that
+    /// filter.
     all_hits: Option<EventFd>,
     id: u64,
-    /// For one that is bound to no CPU, the first of its event's.
+    /// For a descriptor that is bound to no CPU, this is the first of its event's CPUs.
     cpu: u32,
     thread: Option<Tid>,
-    /// What those had counted that it took the place of.
+    /// What the descriptors that this one replaced had counted. See [`Counters::reopen`].
     earlier: Reading,
 }
 
 /// Both lists have an entry for each event of the plan.
 pub struct Counters {
     descriptors: Vec<Vec<Descriptor>>,
-    /// `None` until it is first switched. An exec may have enabled it all the same.
+    /// `None` until the event is first enabled or disabled here. An exec may have enabled it
+    /// anyway.
     enabled: Vec<Option<bool>>,
-    /// When the last switch was last made, and the pauses that are left.
+    /// When the latest switch was last repeated, and the rest of [`REPEAT_PAUSES`].
     repeats: Option<(Instant, &'static [u64])>,
 }
 
+/// What newly opened events are connected to.
 pub struct Wiring<'a> {
     pub rings: &'a Rings,
-    /// For each event of the plan.
+    /// For each event of the plan, the eBPF program to attach to it.
     pub programs: Vec<Option<BorrowedFd<'a>>>,
 }
 
+/// Why an event could not be opened, as the kernel's error number and as a message for the user.
 pub struct Failure {
     pub errno: Errno,
     pub error: anyhow::Error,
@@ -57,7 +62,7 @@ impl Counters {
         Self { descriptors, enabled: vec![None; plan.events.len()], repeats: None }
     }
 
-    /// Opens the events that watch whole CPUs. Like all, they are disabled at first.
+    /// Opens the events that watch whole CPUs. Like all events, they are disabled at first.
     pub fn open_on_cpus(plan: &Plan, wiring: &Wiring) -> Result<Self> {
         let mut counters = Self::empty(plan);
         for index in (0..plan.events.len()).filter(|&it| plan.events[it].reach == Reach::WholeCpus)
@@ -67,7 +72,7 @@ impl Counters {
         Ok(counters)
     }
 
-    /// Opens the other events on a thread. A failure changes nothing.
+    /// Opens the per-thread events on `tid`. A failure changes nothing.
     pub fn open_on_thread(
         &mut self,
         plan: &Plan,
@@ -85,7 +90,8 @@ impl Counters {
         )
     }
 
-    /// The copies that other threads have inherited go too.
+    /// Closes the events of the chosen threads, and with them the copies that other threads
+    /// inherited.
     pub fn close_on_threads(&mut self, is_chosen: impl Fn(Tid) -> bool) {
         for descriptors in &mut self.descriptors {
             descriptors.retain(|descriptor| !descriptor.thread.is_some_and(&is_chosen));
@@ -102,8 +108,9 @@ impl Counters {
         let event @ PlannedEvent { spec, leader, cgroup, .. } = &plan.events[index];
         let everyone =
             cgroup.as_ref().map_or(Subject::Everyone, |it| Subject::Cgroup(it.dir.as_fd()));
-        let (subject, has_ring) =
-            (thread.map_or(everyone, Subject::Thread), event.reach != Reach::Threads);
+        let subject = thread.map_or(everyone, Subject::Thread);
+        // A thread's event whose samples are relayed needs no ring, and so no copy for each CPU.
+        let has_ring = event.reach != Reach::Threads;
         let rings = wiring.rings.of_event(index, event.role);
         for ring in rings.take(if has_ring { usize::MAX } else { 1 }) {
             // A group's members have the same CPUs, so their descriptors line up.
@@ -178,7 +185,8 @@ impl Counters {
         self.descriptors[event].iter().map(|descriptor| descriptor.id).collect()
     }
 
-    /// Switches the events that `is_chosen` picks. The members of a group follow their leader.
+    /// Enables or disables the events that `is_chosen` picks. The members of a group follow their
+    /// leader.
     pub fn set_enabled(
         &mut self,
         plan: &Plan,
@@ -241,8 +249,8 @@ impl Counters {
         Ok(total)
     }
 
-    /// Whether every watched thread has ended, with all that inherited from it. Asking can take
-    /// a ring's wakeup, so a drain must follow.
+    /// Whether every watched thread has ended, along with all that inherited its events. The poll
+    /// can consume a ring's wakeup, so a drain must follow.
     pub fn all_ended(&self) -> bool {
         let side_band = self.descriptors.last().map_or(&[][..], Vec::as_slice);
         side_band.iter().filter(|descriptor| descriptor.cpu == side_band[0].cpu).all(|descriptor| {

@@ -26,11 +26,11 @@ pub enum Subject<'a> {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reading {
     pub count: u64,
-    /// The part of the count that an event filter turned away.
+    /// The part of the count that a tracepoint's event filter rejected.
     pub filtered: u64,
-    /// 0 where the kernel does not count them.
+    /// The samples that were lost. 0 where the kernel does not count them.
     pub lost: u64,
-    /// For how long it wanted a counter, and for how long it had one.
+    /// How long the event was enabled, and how long it actually had a counter.
     pub enabled_ns: u64,
     pub running_ns: u64,
 }
@@ -56,11 +56,11 @@ impl AsFd for EventFd {
 
 impl EventFd {
     #[cfg(test)]
-    pub fn of_nothing() -> Self {
+    pub fn dev_null() -> Self {
         Self(std::fs::File::open("/dev/null").unwrap().into())
     }
 
-    /// Without a CPU, it follows its thread everywhere.
+    /// Without a `cpu`, the event follows its thread on every CPU.
     pub fn open(
         attr: &Attr,
         subject: Subject,
@@ -78,9 +78,11 @@ impl EventFd {
             Subject::Cgroup(dir) => (dir.as_raw_fd(), PERF_FLAG_PID_CGROUP),
             Subject::Everyone => (-1, 0),
         };
-        let (leader, flags) = (leader.map_or(-1, Self::raw), (flags | PERF_FLAG_FD_CLOEXEC).into());
+        let leader = leader.map_or(-1, Self::raw);
+        let flags = (flags | PERF_FLAG_FD_CLOEXEC).into();
         let cpu = cpu.into().map_or(-1, |cpu| cpu as i32);
-        // SAFETY: `raw` is as large as it says. The kernel checks a probe's path, and only reads it.
+        // SAFETY: `raw` is at least as large as its `size` says. The kernel checks the pointer to a
+        // probe's path, and only reads from it.
         let fd = check(unsafe { perf_event_open(&mut raw, pid, cpu, leader, flags) })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
@@ -120,8 +122,8 @@ impl EventFd {
         check(unsafe { ioctls::SET_BPF(self.raw(), program.as_raw_fd() as u32) }).map(drop)
     }
 
-    /// Expects a format of both times, and perhaps the losses. A pinned event that lost its counter
-    /// reads as zero.
+    /// The event's `read_format` must have both times, and may have the lost count. A pinned event
+    /// that lost its counter reads as zero.
     pub fn read(&self) -> Result<Reading, Errno> {
         let mut words = [0u64; 4];
         rustix::io::read(&self.0, zerocopy::IntoBytes::as_mut_bytes(&mut words))?;

@@ -1,4 +1,7 @@
-//! Puts together the stacks that the eBPF program sends in pieces. See `recorder_common::stack`.
+//! Reassembles the stacks that the eBPF program sends in pieces. See `recorder_common::stack`.
+//!
+//! A copy of a stack can be larger than any record, so it is passed on beside its sample rather
+//! than in it. Copies share the pages that did not change between them.
 
 use std::sync::Arc;
 
@@ -14,28 +17,39 @@ use crate::format::stack_copy::{Owner, Piece, StackCopies, StackCopy};
 use crate::format::{Pid, Tid};
 use crate::interpreter::runtime_with_id;
 
-/// The courier's id, and the size of its raw data.
+/// Where a piece starts in a record's body: after the stack output event's id, and the size of its
+/// raw data.
 const PIECE_OFFSET: usize = 12;
 
-/// For one ring, which one event's samples have to themselves.
+/// Reassembles the stacks of one ring. The ring must hold the samples of only one event.
 pub struct Assembler {
     event: usize,
     stack_output_id: u64,
+    /// The cache of pages, which mirrors the program's.
     slots: Vec<Option<Arc<[u8]>>>,
-    /// The interpreted functions that the ring has carried, by slot.
+    /// The cache of interpreted code objects, by slot, which also mirrors the program's.
     codes: HashMap<usize, Arc<dyn Code>>,
-    /// For the sample that comes next, which may still need the codes that its own have displaced.
+    /// The stack so far of the sample that comes next.
     pending: Option<StackCopy>,
-    displaced: Vec<Arc<dyn Code>>,
+    /// The code objects that the next sample's own have evicted from the cache. Its frames may
+    /// still refer to them.
+    evicted: Vec<Arc<dyn Code>>,
 }
 
 impl Assembler {
     pub fn new(event: usize, stack_output_id: u64) -> Self {
-        let (slots, codes) = (vec![None; SLOTS], HashMap::default());
-        Self { event, stack_output_id, slots, codes, pending: None, displaced: Vec::new() }
+        Self {
+            event,
+            stack_output_id,
+            slots: vec![None; SLOTS],
+            codes: HashMap::default(),
+            pending: None,
+            evicted: Vec::new(),
+        }
     }
 
-    /// Appends a ring's records to `out`, less the pieces, and each sample's stack to `stack_copies`.
+    /// Appends a ring's records, except the pieces, to `out`, and each sample's stack to
+    /// `stack_copies`. `front` and `back` are the bytes before and after the ring wraps.
     pub fn take(
         &mut self,
         [front, back]: [&[u8]; 2],
@@ -48,7 +62,7 @@ impl Assembler {
                 .sum::<usize>()
         };
         let rest = &front[take_whole(front)..];
-        // Headers are aligned, so the ring's end does not part one.
+        // A record can wrap around the ring's end, but its header is aligned and so never does.
         let len =
             rest.get(6..8).map_or(0, |size| usize::from(u16::from_le_bytes([size[0], size[1]])));
         let (missing, back) = back.split_at(len.saturating_sub(rest.len()).min(back.len()));
@@ -65,17 +79,16 @@ impl Assembler {
     ) -> usize {
         let is_piece =
             record.kind() == Kind::SAMPLE && record.word(0) == Some(self.stack_output_id);
-        match record.kind() {
-            _ if is_piece => {
-                stack_copies.bytes += record.bytes().len();
-                self.add_piece(record);
+        if is_piece {
+            stack_copies.bytes += record.bytes().len();
+            self.add_piece(record);
+        } else {
+            match record.kind() {
+                Kind::SAMPLE => self.finish_copy(record, stack_copies),
+                // The sample that the pending stack belongs to may be among the lost.
+                Kind::LOST => self.pending = None,
+                _ => {}
             }
-            Kind::SAMPLE => self.hand_over(record, stack_copies),
-            // The sample that the pieces so far were for may be among the lost.
-            Kind::LOST => self.pending = None,
-            _ => {}
-        }
-        if !is_piece {
             out.extend_from_slice(record.bytes());
         }
         record.bytes().len()
@@ -84,7 +97,8 @@ impl Assembler {
     fn add_piece(&mut self, record: Record) -> Option<()> {
         let (header, rest) =
             PieceHeader::read_from_prefix(record.body().get(PIECE_OFFSET..)?).ok()?;
-        let (bytes, has) = (rest.get(..header.len as usize)?, |flag| header.flags & flag != 0);
+        let bytes = rest.get(..header.len as usize)?;
+        let has = |flag| header.flags & flag != 0;
         if has(piece::INTERPRETED_CODE) {
             return runtime_with_id(header.address)?
                 .decode_code(bytes)
@@ -100,9 +114,10 @@ impl Assembler {
             return Some(());
         }
         if has(piece::FIRST_STRETCH) {
-            let (is_complete, reaches_limit) = (has(piece::REACHES_TOP), has(piece::REACHES_LIMIT));
+            let is_complete = has(piece::REACHES_TOP);
+            let reaches_limit = has(piece::REACHES_LIMIT);
             self.pending = Some(StackCopy { is_complete, reaches_limit, ..StackCopy::default() });
-            self.displaced.clear();
+            self.evicted.clear();
         }
         let copy = self.pending.as_mut()?;
         let above = (header.address + u64::from(header.len)..header.end).step_by(PAGE_BYTES);
@@ -110,9 +125,10 @@ impl Assembler {
             above.take(SLOTS).map(|address| (address, self.slots[slot_of(address)].clone()));
         for (address, bytes) in [(header.address, Some(bytes))].into_iter().chain(pages) {
             let slot = slot_of(address);
-            match bytes.filter(|_| header.unread[slot / 64] >> (slot % 64) & 1 == 0) {
-                Some(bytes) => copy.pieces.push(Piece { address, bytes }),
-                None => copy.is_complete = false,
+            let was_read = header.unread[slot / 64] >> (slot % 64) & 1 == 0;
+            match bytes {
+                Some(bytes) if was_read => copy.pieces.push(Piece { address, bytes }),
+                _ => copy.is_complete = false,
             }
         }
         Some(())
@@ -120,7 +136,11 @@ impl Assembler {
 
     fn add_code(&mut self, code: Arc<dyn Code>) {
         let old = self.codes.insert(interpreter::slot_of(code.fingerprint()), code);
-        self.displaced.extend(old.filter(|_| self.pending.is_some()));
+        if let Some(old) = old
+            && self.pending.is_some()
+        {
+            self.evicted.push(old);
+        }
     }
 
     fn interpreted_stack(&self, entries: &[u8], ending: u64) -> InterpretedStack {
@@ -128,7 +148,7 @@ impl Assembler {
             let in_slot = self.codes.get(&interpreter::slot_of(fingerprint));
             in_slot
                 .into_iter()
-                .chain(&self.displaced)
+                .chain(&self.evicted)
                 .find(|it| it.fingerprint() == fingerprint)
                 .cloned()
         };
@@ -136,8 +156,9 @@ impl Assembler {
         InterpretedStack::new(entries, ending, code_of)
     }
 
-    /// A sample starts with its id, its address, its task and its time.
-    fn hand_over(&mut self, sample: Record, stack_copies: &mut StackCopies) {
+    /// Moves the pending stack to `stack_copies`, as that of `sample`. A sample's first words are
+    /// its id, its ip, its pid and tid, and its time.
+    fn finish_copy(&mut self, sample: Record, stack_copies: &mut StackCopies) {
         if let (Some(mut copy), Some(task), Some(time)) =
             (self.pending.take(), sample.word(2), sample.word(3))
         {
@@ -182,7 +203,7 @@ mod tests {
         send(script, PieceHeader { address, len: PAGE as u32, ..PieceHeader::default() }, fill);
     }
 
-    /// Of a stack of 16 bytes and two pages.
+    /// Sends the lowest piece of a stack that is 16 bytes and two pages long.
     fn send_lowest(script: &mut Script, unread_page: Option<u64>) {
         let mut unread = [0; 2];
         if let Some(slot) = unread_page.map(slot_of) {
@@ -198,11 +219,12 @@ mod tests {
 
     /// The first byte of each piece of each copy, and whether the copy is complete.
     fn assemble(script: &mut Script) -> Vec<(Vec<u8>, bool)> {
-        let (mut assembler, mut stack_copies) =
-            (Assembler::new(0, STACK_OUTPUT), StackCopies::default());
-        // A drain can come between any two records, and the ring's end within any.
+        let mut assembler = Assembler::new(0, STACK_OUTPUT);
+        let mut stack_copies = StackCopies::default();
+        // A drain can come between any two records, and the ring can wrap inside any record.
         for record in Record::all(&script.take()) {
-            let (mut drained, (front, back)) = (BytesMut::new(), record.bytes().split_at(16));
+            let mut drained = BytesMut::new();
+            let (front, back) = record.bytes().split_at(16);
             assembler.take([front, back], &mut drained, &mut stack_copies);
             assert_eq!(drained.is_empty(), record.word(0) == Some(STACK_OUTPUT));
         }
@@ -211,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn a_page_that_is_not_sent_is_as_it_was_unless_it_could_not_be_read() {
+    fn a_page_that_is_not_sent_comes_from_the_cache_unless_it_was_unreadable() {
         let script = &mut Script::default();
         send_page(script, TOP - 2 * PAGE, 1);
         send_page(script, TOP - PAGE, 2);
@@ -229,7 +251,7 @@ mod tests {
     }
 
     #[test]
-    fn the_stack_of_a_lost_sample_goes_to_no_other_but_its_pages_count() {
+    fn the_stack_of_a_lost_sample_is_discarded_but_its_pages_stay_cached() {
         let script = &mut Script::default();
         send_page(script, TOP - 2 * PAGE, 1);
         send_page(script, TOP - PAGE, 2);

@@ -11,7 +11,8 @@ use crate::host::limits::kernel_setting;
 use crate::host::privileges::{is_capable, remedy, sudo};
 use crate::text::byte_size;
 
-/// A later setcap replaces an earlier one, so every remedy grants all that recording needs.
+/// Advice on how to get the capabilities. A later setcap replaces an earlier one, so the advice
+/// always grants all that recording needs.
 fn grant() -> String {
     if geteuid().is_root() {
         return remedy(if paranoid_level() > 2 {
@@ -33,7 +34,8 @@ pub fn paranoid_level() -> i32 {
     kernel_setting("perf_event_paranoid").unwrap_or(2)
 }
 
-/// `None` if perf_event_paranoid does not stand in the way.
+/// Explains that `what` needs perf_event_paranoid at `highest_allowed` or lower. `None` if the
+/// setting does not stand in the way.
 fn paranoid(what: &str, highest_allowed: i32) -> Option<String> {
     let level = paranoid_level();
     // Levels above 2 are a Debian and Ubuntu addition, which CAP_PERFMON may not lift.
@@ -49,7 +51,7 @@ fn paranoid(what: &str, highest_allowed: i32) -> Option<String> {
     })
 }
 
-/// Why not even an idle event on the recorder itself could be opened.
+/// Explains why not even a dummy event on the recorder's own thread could be opened.
 pub fn any_event(errno: Errno) -> Error {
     anyhow!(match errno {
         Errno::ACCESS | Errno::PERM => paranoid("any profiling", 2).unwrap_or_else(|| {

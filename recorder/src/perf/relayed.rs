@@ -1,20 +1,23 @@
-//! Gives the samples that a relay wrote the layout of their own event.
+//! Rewrites the samples that a relay wrote into the layout of the event that they belong to.
 
 use bytes::BytesMut;
 
 use crate::format::attr::{Attr, SampleType};
 use crate::format::record::{HEADER_BYTES, Kind, Record};
 
-/// A 32-bit size, the period, the data address, and padding.
+/// The size of a relayed sample's raw data: a 32-bit size, the period, the data address, and
+/// padding.
 const RAW_BYTES: usize = 24;
 
-/// Moves the fields that the relay knows nothing of from its raw data to their places.
+/// Moves the period and the data address, which the relay does not know, from a sample's raw data
+/// to their proper fields.
 #[derive(Clone, Copy)]
 pub struct Repair {
-    /// Offsets in a record.
+    /// The offsets of these fields in a record.
     addr: Option<usize>,
     period: Option<usize>,
     callchain: Option<usize>,
+    /// Where the fields before the call chain end.
     fixed_end: usize,
 }
 
@@ -51,8 +54,9 @@ impl Repair {
                 .callchain
                 .and_then(|offset| record.word(offset / 8 - 1))
                 .map_or(0, |depth| 1 + depth as usize);
-            let raw = Some(self.fixed_end + 8 * depth)
-                .filter(|raw| record.kind() == Kind::SAMPLE && raw + RAW_BYTES <= len);
+            let raw_start = self.fixed_end + 8 * depth;
+            let has_raw = record.kind() == Kind::SAMPLE && raw_start + RAW_BYTES <= len;
+            let raw = has_raw.then_some(raw_start);
             let (head, gap) = raw.map_or((len, 0), |raw| (raw, RAW_BYTES));
             if let Some(raw) = raw {
                 let sample = &mut records[from..from + len];
@@ -65,7 +69,8 @@ impl Repair {
             }
             records.copy_within(from..from + head, to);
             records.copy_within(from + head + gap..from + len, to + head);
-            (from, to) = (from + len, to + len - gap);
+            from += len;
+            to += len - gap;
         }
         records.truncate(to);
     }

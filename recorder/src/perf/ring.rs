@@ -18,8 +18,8 @@ use crate::host::clock::Clock;
 const HEAD: usize = offset_of!(perf_event_mmap_page, data_head);
 const TAIL: usize = offset_of!(perf_event_mmap_page, data_tail);
 
-/// The ring belongs to an idle event on the recorder's own thread, and the real events write to
-/// it. One that belonged to a profiled thread would hang up when that thread ends.
+/// The ring belongs to a dummy event on the recorder's own thread, and the real events write to it.
+/// A ring that belonged to a profiled thread would hang up when that thread ends.
 pub struct Ring {
     pub cpu: u32,
     pub owner: EventFd,
@@ -34,8 +34,9 @@ pub enum RingError {
     Map(Errno),
 }
 
-/// Only that record is too short to have a trailer.
-pub fn is_prod(record: Record) -> bool {
+/// Whether this is the COMM record that [`Ring::force_loss_report`] causes. No other COMM record is
+/// too short to have a trailer.
+pub fn is_trigger_record(record: Record) -> bool {
     record.kind() == Kind::COMM && record.bytes().len() <= 32
 }
 
@@ -58,13 +59,14 @@ impl Ring {
         Ok(Self { cpu, owner, memory, data_start: page_size(), capacity, clock })
     }
 
-    /// The kernel reports a loss only in front of the next record. This has it write one, for
-    /// which [`is_prod`] holds. `drain` is called to make room for that, and to take it out.
-    /// Returns whether this thread could run on the ring's CPU, as it must.
-    pub fn prod(&mut self, mut drain: impl FnMut(&mut Self)) -> bool {
-        let (mut only_there, Ok(usual)) = (CpuSet::new(), sched_getaffinity(None)) else {
-            return false;
-        };
+    /// Makes the kernel write any pending LOST record, which it does only in front of the next
+    /// record. This thread sets its own name to cause such a record (see [`is_trigger_record`]).
+    ///
+    /// `drain` is called before, to make room, and after, to collect the records. Returns whether
+    /// this thread could run on the ring's CPU, as it must.
+    pub fn force_loss_report(&mut self, mut drain: impl FnMut(&mut Self)) -> bool {
+        let mut only_there = CpuSet::new();
+        let Ok(usual) = sched_getaffinity(None) else { return false };
         if self.cpu as usize >= CpuSet::MAX_CPU {
             return false;
         }
@@ -85,18 +87,20 @@ impl Ring {
         outcome.is_ok()
     }
 
-    /// Moves the ring's records to `out`. Returns the least room that a writer can have found
+    /// Moves the ring's records to `out`. Returns the least free space that a writer can have found
     /// since the last call, or `None` if there are no records.
     pub fn drain(&mut self, out: &mut BytesMut) -> Option<usize> {
         let append = |parts: [&[u8]; 2]| {
             out.reserve(parts[0].len() + parts[1].len());
-            parts.iter().for_each(|part| out.extend_from_slice(part));
+            for part in parts {
+                out.extend_from_slice(part);
+            }
         };
         self.drain_with(append)
     }
 
-    /// The same, but `take` gets the records where they lie: up to the ring's end, which can be in
-    /// the middle of one, and from its start.
+    /// Like [`Self::drain`], but passes the records to `take` in place, as two slices: up to the
+    /// ring's end, which can be in the middle of a record, and from its start.
     #[expect(unsafe_code, reason = "memory shared with the kernel")]
     pub fn drain_with(&mut self, take: impl FnOnce([&[u8]; 2])) -> Option<usize> {
         let tail = self.memory.word(TAIL).load(Ordering::Relaxed);
@@ -120,14 +124,14 @@ impl Ring {
 
 #[cfg(test)]
 impl Ring {
-    /// One that no kernel writes to.
+    /// A ring in private memory, which no kernel writes to.
     pub fn synthetic(cpu: u32, capacity: usize) -> Self {
-        let (owner, memory) =
-            (EventFd::of_nothing(), SharedMemory::private(page_size() + capacity));
+        let owner = EventFd::dev_null();
+        let memory = SharedMemory::private(page_size() + capacity);
         Self { cpu, owner, memory, data_start: page_size(), capacity, clock: Clock::MONOTONIC }
     }
 
-    /// As the kernel would. There must be room.
+    /// Appends records as the kernel would. There must be room.
     pub fn write(&mut self, records: &[u8]) {
         let head = self.memory.word(HEAD).load(Ordering::Relaxed) as usize;
         let (front, back) =

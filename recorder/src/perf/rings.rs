@@ -10,7 +10,7 @@ use rustix::process::Resource;
 use super::pieces::Assembler;
 use super::refusal;
 use super::relayed::Repair;
-use super::ring::{Ring, RingError, is_prod};
+use super::ring::{Ring, RingError, is_trigger_record};
 use crate::format::attr::UserStack;
 use crate::format::events::{Event, Events};
 use crate::format::record::{HEADER_BYTES, Kind, Record};
@@ -28,9 +28,11 @@ const SAMPLES_PER_RING: usize = 128;
 /// Copies of stacks vary in size, and the first of a thread can be hundreds of KiB.
 const STACK_COPY_RING_BYTES: usize = 4 << 20;
 const LARGEST_DEFAULT_BYTES: usize = 8 << 20;
+/// The least size of a mapping's record. As a ring's watermark, it makes each new mapping wake the
+/// recorder.
 const SMALLEST_MAPPING_BYTES: usize = 104;
 const SIDE_BAND_RING_BYTES: usize = 256 << 10;
-/// On a CPU that is not sampled.
+/// The size of the side-band ring of a CPU that is not sampled.
 const SMALL_SIDE_BAND_RING_BYTES: usize = 64 << 10;
 const SMALLEST_DEFAULT_BYTES: usize = 16 << 10;
 /// An MMAP2 record with the longest path.
@@ -39,36 +41,42 @@ const LARGEST_SIDE_BAND_RECORD: usize = 4096 + 128;
 /// A ring of samples, and what is known of its overflows.
 pub struct SampleRing {
     pub ring: Ring,
-    /// The indexes of the events that write to it. Rings with the same ones form a lane.
+    /// The indexes of the events that write to the ring. Rings with the same writers form a lane.
     pub writers: Vec<usize>,
     /// Whether its records have yet to be made into samples by their source.
     pub is_raw: bool,
-    /// If one event alone takes samples here, its sorted ids.
+    /// If only one event takes samples in this ring, that event's ids, sorted. See
+    /// [`Rings::learn_ids`].
     sole_sampler: Vec<u64>,
-    /// For an event that was opened again: its new id, latest first, and one that the header lists.
-    stand_ins: Vec<(u64, u64)>,
-    /// What relayed samples need.
+    /// For events that were reopened: pairs of a new id and the id that the file's header lists in
+    /// its place. The latest comes first.
+    id_aliases: Vec<(u64, u64)>,
+    /// Set if the ring's samples are relayed and need their fields moved.
     pub repair: Option<Repair>,
-    /// For samples that come with a copy of their stack.
+    /// Set if the ring's samples come with a copy of their stack.
     pub assembler: Option<Assembler>,
     largest_record: usize,
-    /// The sum of its LOST records.
+    /// The sum of the counts in the ring's LOST records.
     pub reported_losses: u64,
-    /// It was full at the last drain, so there may be losses that no LOST record has told of yet.
+    /// The ring was full at the last drain, so there may be losses that no LOST record has reported
+    /// yet.
     pub may_owe_a_report: bool,
     /// Something may have been lost since the events' counters were last read.
     pub disturbed: bool,
-    /// Whether only its LOST records tell of losses, so that it is prodded for them.
+    /// Set if the events do not count their own losses. LOST records are then the only source, so a
+    /// full ring is made to write them.
     pub counts_alone: bool,
 }
 
-/// Takes out the LOST record or the prod at `at`, and returns its count. A LOST record names
-/// whichever event wrote next, comes only with the next record, and so misses the final losses. The
-/// file gets records that are made from the events' own counts instead.
+/// Removes the LOST record or trigger record at `at`, and returns its count of losses.
+///
+/// The kernel's LOST record names whichever event wrote next. It also comes only with the next
+/// record, and so misses the final losses. The file gets records that are made from the events' own
+/// counts instead.
 fn take_lost_record(out: &mut BytesMut, at: usize) -> u64 {
     let Some(record) = Record::first(&out[at..]) else { return 0 };
     let len = record.bytes().len();
-    let count = record.word(1).filter(|_| record.kind() == Kind::LOST).unwrap_or(0);
+    let count = if record.kind() == Kind::LOST { record.word(1).unwrap_or(0) } else { 0 };
     out.copy_within(at + len.., at);
     out.truncate(out.len() - len);
     count
@@ -81,7 +89,7 @@ impl SampleRing {
             writers,
             is_raw: false,
             sole_sampler: Vec::new(),
-            stand_ins: Vec::new(),
+            id_aliases: Vec::new(),
             repair: None,
             assembler: None,
             largest_record,
@@ -92,8 +100,11 @@ impl SampleRing {
         }
     }
 
+    /// Applies `id_aliases` to the ids in `records`.
     fn replace_ids(&mut self, mut records: &mut [u8]) {
-        while let Some(record) = Record::first(records).filter(|_| !self.stand_ins.is_empty()) {
+        while let Some(record) = Record::first(records)
+            && !self.id_aliases.is_empty()
+        {
             let (kind, len) = (record.kind(), record.bytes().len());
             let (record, rest) = records.split_at_mut(len);
             let places: &[usize] = match kind {
@@ -104,16 +115,16 @@ impl SampleRing {
             for &place in places {
                 let id = &mut record[place..place + 8];
                 if let Some((_, listed)) =
-                    self.stand_ins.iter().find(|(new, _)| *id == new.to_le_bytes())
+                    self.id_aliases.iter().find(|(new, _)| *id == new.to_le_bytes())
                 {
                     id.copy_from_slice(&listed.to_le_bytes());
                 }
             }
             records = rest;
         }
-        // Only an event's latest descriptor writes any more.
-        self.stand_ins.sort_by_key(|&(_, listed)| listed);
-        self.stand_ins.dedup_by_key(|&mut (_, listed)| listed);
+        // From now on only an event's latest descriptor writes, so older aliases can go.
+        self.id_aliases.sort_by_key(|&(_, listed)| listed);
+        self.id_aliases.dedup_by_key(|&mut (_, listed)| listed);
     }
 
     /// Appends the ring's records to `out`, and their stacks to `stacks`.
@@ -126,8 +137,8 @@ impl SampleRing {
         if let Some(room) = take(&mut self.ring) {
             let was_full = room < self.largest_record;
             self.disturbed |= was_full;
-            self.may_owe_a_report =
-                was_full && !(self.counts_alone && self.ring.prod(|ring| _ = take(ring)));
+            self.may_owe_a_report = was_full
+                && !(self.counts_alone && self.ring.force_loss_report(|ring| _ = take(ring)));
         }
         self.replace_ids(&mut out[start..]);
         let mut at = start;
@@ -135,14 +146,14 @@ impl SampleRing {
             let len = record.bytes().len();
             if record.kind() == Kind::SAMPLE {
                 let is_foreign = |id| self.sole_sampler.binary_search(&id).is_err();
-                if let Some(own) =
-                    self.sole_sampler.first().filter(|_| record.word(0).is_some_and(is_foreign))
+                if let Some(own) = self.sole_sampler.first()
+                    && record.word(0).is_some_and(is_foreign)
                 {
                     out[at + HEADER_BYTES..][..8].copy_from_slice(&own.to_le_bytes());
                 } else {
                     at += len * record.repeats_in(&out[at + len..]);
                 }
-            } else if record.kind() == Kind::LOST || is_prod(record) {
+            } else if record.kind() == Kind::LOST || is_trigger_record(record) {
                 self.reported_losses += take_lost_record(out, at);
                 self.disturbed = true;
                 continue;
@@ -157,29 +168,31 @@ impl SampleRing {
 
 pub struct SideBandRing {
     pub ring: Ring,
-    /// The sum of its LOST records.
+    /// The sum of the counts in the ring's LOST records.
     pub reported_losses: u64,
-    /// What has been counted as lost.
+    /// How many records the session has already counted as lost.
     pub known_losses: u64,
-    /// As for a [`SampleRing`].
+    /// This field and the next are as in [`SampleRing`].
     counts_alone: bool,
     pub may_owe_a_report: bool,
 }
 
 impl SideBandRing {
-    /// Appends the ring's records to `out`. If some may have been lost besides the known ones,
-    /// returns a time that they all came after, which is 0 if the ring does not tell.
+    /// Appends the ring's records to `out`. If more may have been lost than `known_losses`, returns
+    /// a time before all the new losses: that of the last record before them, or 0 if there is
+    /// none.
     pub fn drain(&mut self, out: &mut BytesMut, events: &Events) -> Option<u64> {
         let mut at = out.len();
         let was_full = self.ring.drain(out).is_some_and(|room| room < LARGEST_SIDE_BAND_RECORD);
-        self.may_owe_a_report =
-            was_full && !(self.counts_alone && self.ring.prod(|ring| _ = ring.drain(out)));
-        let (mut latest, mut gap) = (None, None);
+        self.may_owe_a_report = was_full
+            && !(self.counts_alone && self.ring.force_loss_report(|ring| _ = ring.drain(out)));
+        let mut latest = None;
+        let mut gap = None;
         let time_at = |out: &[u8], at: Option<usize>| {
             at.and_then(|at| events.time_of(Record::first(&out[at..])?)).unwrap_or(0)
         };
         while let Some(record) = Record::first(&out[at..]) {
-            if record.kind() != Kind::LOST && !is_prod(record) {
+            if record.kind() != Kind::LOST && !is_trigger_record(record) {
                 latest = Some(at);
                 at += record.bytes().len();
                 continue;
@@ -194,7 +207,7 @@ impl SideBandRing {
 }
 
 pub struct Rings {
-    /// A lane's rings lie together.
+    /// The rings of one lane are adjacent.
     pub samples: Vec<SampleRing>,
     pub side_band: Vec<SideBandRing>,
 }
@@ -249,7 +262,7 @@ impl Rings {
         }
     }
 
-    /// `side_band_pages` are for a CPU that is sampled, and for any other.
+    /// `side_band_pages` has the size for a CPU that is sampled, and the size for any other.
     fn map_exactly(
         plan: &Plan,
         clock: Clock,
@@ -257,7 +270,8 @@ impl Rings {
         side_band_pages: [usize; 2],
     ) -> Result<Self, RingError> {
         let mut rings = Self { samples: Vec::new(), side_band: Vec::new() };
-        let (largest_sample, counts_alone) = (plan.largest_sample(), !plan.events_count_losses);
+        let largest_sample = plan.largest_sample();
+        let counts_alone = !plan.events_count_losses;
         for lane in plan.lanes() {
             for cpu in plan.online.iter() {
                 let writers: Vec<_> = lane
@@ -298,8 +312,9 @@ impl Rings {
         Ok(rings)
     }
 
+    /// Stores the ids of each ring's only sampling event, so that the drain can correct wrong ids.
     /// Some kernels, 6.12 among them, give all software events of one kind the id of whichever
-    /// sampled first, even another tool's. A ring with one sampling event can put that right.
+    /// sampled first, even another tool's.
     pub fn learn_ids(&mut self, events: &[Event]) {
         for ring in &mut self.samples {
             let samplers = ring
@@ -314,11 +329,11 @@ impl Rings {
         }
     }
 
-    /// Has the records of an event that was opened again go by the ids that it had at first.
+    /// Makes the records of a reopened event keep the ids that the event had at first.
     pub fn carry_over_ids(&mut self, index: usize, event: &Event, new_ids: &[u64]) {
         let rings = self.samples.iter_mut().filter(|ring| ring.writers.contains(&index));
         for (ring, (&new, &listed)) in rings.zip(new_ids.iter().zip(&event.ids)) {
-            ring.stand_ins.insert(0, (new, listed));
+            ring.id_aliases.insert(0, (new, listed));
         }
     }
 
@@ -327,7 +342,7 @@ impl Rings {
         self.samples.iter().map(|samples| samples.ring.capacity).sum()
     }
 
-    /// Those that an event writes to.
+    /// The rings that an event writes to.
     pub fn of_event(&self, event: usize, role: Role) -> impl Iterator<Item = &Ring> {
         let side_band = self.side_band.iter().take_while(move |_| role == Role::SideBand);
         let shared = self.samples.iter().filter(move |it| it.writers.contains(&event));

@@ -28,6 +28,7 @@ impl SharedMemory {
         unsafe { self.0.as_mut_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
     }
 
+    /// The word at a byte offset.
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(8) && offset + 8 <= self.0.len());
         // SAFETY: the word is aligned, lies in the mapping and is only ever accessed whole.
@@ -39,7 +40,7 @@ impl SharedMemory {
     /// The kernel must not write to the range while the slice lives.
     pub unsafe fn bytes(&self, range: Range<usize>) -> &[u8] {
         assert!(range.start <= range.end && range.end <= self.0.len());
-        // SAFETY: the range lies in the mapping, and the caller vouches that it does not change.
+        // SAFETY: the range lies in the mapping, and the caller guarantees that it does not change.
         unsafe { std::slice::from_raw_parts(self.0.as_ptr().add(range.start), range.len()) }
     }
 }

@@ -1,5 +1,5 @@
-//! Probes in programs. Each is a descriptor, so none outlasts the recorder, and tracefs has no
-//! trace of it.
+//! Attaches eBPF programs to uprobes and tracepoints. Each uprobe is an event of the kernel's
+//! `uprobe` PMU, held by a descriptor, so it ends with the recorder and leaves nothing in tracefs.
 //!
 //! Such an event must never be inherited: the kernel would look for its path in the memory of the
 //! task that forks, and fail the fork.
@@ -19,8 +19,9 @@ use crate::symbols::sites::Site;
 
 #[derive(Clone, Copy)]
 pub struct Uprobes {
+    /// The type number of the `uprobe` PMU.
     kind: u32,
-    /// An event for all tasks needs one, though its program runs on any.
+    /// An event for all tasks must name a CPU, though its program runs on every CPU.
     any_cpu: u32,
 }
 
@@ -37,8 +38,9 @@ impl Uprobes {
         Ok(Self { kind, any_cpu: any_cpu()? })
     }
 
-    /// Has `program` run at a site of `file`, in all threads of the machine, or with a `holder` in
-    /// those of its process for as long as it lives. No other process is then patched.
+    /// Has `program` run at a site of `file`. Without a `holder`, it runs in all threads of the
+    /// machine. With one, it runs in the threads of that thread's process for as long as the holder
+    /// lives, and no other process is patched.
     pub fn attach(
         self,
         file: &File,

@@ -6,42 +6,46 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub use reader::{Reader, Search};
 
-/// How many thread states are searched for a thread's.
+/// The most thread states that are searched to find the sampled thread's.
 pub const MAX_THREADS: usize = 4096;
 const THREAD_SLOTS: usize = 256;
 
-/// Where one version of CPython keeps things, as byte offsets.
+/// The byte offsets of struct members in one version of CPython.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Layout {
     /// In `_PyRuntime`.
     pub first_interpreter: u32,
-    /// In an interpreter's state.
+    /// In `PyInterpreterState`.
     pub next_interpreter: u32,
     pub first_thread: u32,
-    /// In a thread's state. `activation` leads to a struct on the C stack, and is 0 from 3.13 on.
+    /// In `PyThreadState`. The member at `activation` points to a `_PyCFrame` on the C stack. From
+    /// 3.13 on there is none, and the offset is 0.
     pub thread_id: u16,
     pub activation: u16,
-    /// In the activation, or without one in the thread's state.
+    /// In the activation, or from 3.13 on in `PyThreadState`.
     pub current_frame: u16,
-    /// In a frame.
+    /// In `_PyInterpreterFrame`.
     pub code: u16,
     pub caller: u16,
-    /// Of the byte that tells where a call from C began: the owner, or else a flag.
+    /// The byte in a frame that shows where a call from C began: `owner` from 3.12 on, and the flag
+    /// `is_entry` in 3.11. The offset that does not apply is 0.
     pub owner: u16,
     pub entry_flag: u16,
     /// In a code object.
     pub first_line: u16,
     pub instructions: u16,
-    /// In a string of ASCII. Any other starts 16 bytes later, or in 3.11 24.
+    /// Where the characters start in a string object that is ASCII. In any other string they start
+    /// at `wide_text`, which is 16 bytes later, or 24 in 3.11.
     pub ascii_text: u8,
     pub wide_text: u8,
 }
 
-/// The program's working memory on one CPU.
+/// The program's working memory for Python, on one CPU.
 #[repr(C)]
 pub struct Workspace {
     pub reader: Reader,
-    /// For threads that were sampled lately: a tag, and the address of their state.
+    /// A cache for recently sampled threads. Each entry is a hash that identifies the thread, and
+    /// the address of its `PyThreadState`.
     pub threads: [[u64; 2]; THREAD_SLOTS],
 }

@@ -1,5 +1,7 @@
-//! Follows a thread's frames through its process's memory, a bounded step at a time. That memory can
-//! hold anything.
+//! Follows a thread's Python frames through its process's memory, in steps of bounded work. The
+//! memory is not trusted: it can hold anything.
+//!
+//! The eBPF program runs this for samples, and userspace for threads that are blocked.
 
 use core::hint::black_box;
 use core::mem::{replace, take};
@@ -25,13 +27,14 @@ const NAME: u16 = 128;
 const LINES: u16 = 136;
 const BYTES: u64 = 32;
 
-/// Owners from this on keep a frame on the C stack, where it stands for the call from C.
+/// A frame whose owner is at least this is a shim: it lies on the C stack, and marks a call from C.
 const FIRST_SHIM_OWNER: u8 = 3;
-/// A thread's own storage starts no further than this after its `pthread_t`.
+/// A thread's thread pointer lies less than this many bytes after its `pthread_t`.
 const MAX_THREAD_BYTES: u64 = 4096;
-/// So many of a string's last words go into a fingerprint.
+/// How many words from the end of a string go into a fingerprint.
 const TAIL_WORDS: usize = 8;
 
+/// The outcome of one step of the search for a thread's state.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
 pub enum Search {
@@ -50,33 +53,36 @@ struct Text {
     width: u64,
 }
 
+/// The state of a walk over one thread's frames.
 #[derive(FromZeros)]
 #[repr(C)]
 pub struct Reader {
     pub interpreter: Interpreter,
     pub thread_pointer: u64,
-    /// The interpreters and thread states that are being looked through.
+    /// The search's position: the next interpreter state and thread state to look at.
     pub next_interpreter: u64,
     pub thread: u64,
     activation: u64,
     frame: u64,
-    /// The end that comes next, if one does.
-    due_end: u64,
+    /// If not 0, the next entry is an end marker with this address.
+    pending_end: u64,
     pub entry: Entry,
-    /// Of the latest code object.
+    /// The address of the last code object that was read. The next five fields describe that
+    /// object.
     code: u64,
     code_type: u64,
     fingerprint: u64,
     first_line: u64,
     texts: [Text; 2],
     lines: u64,
-    /// The front of the object that was read last.
+    /// The first words of the object that was loaded last.
     words: [u64; 32],
 }
 
-/// No more than `room - 4`, in a way that the verifier sees. `room` is a power of two.
+/// Limits `bytes` to `room - 4`, in a way that shows the verifier the bound. `room` is a power of
+/// two.
 #[inline(always)]
-fn fitting(bytes: u64, room: usize) -> usize {
+fn clamp_to_room(bytes: u64, room: usize) -> usize {
     black_box(bytes.min(room as u64 - 4)) as usize % room
 }
 
@@ -91,19 +97,19 @@ impl Reader {
         memory.read(address, self.words[..words].as_mut_bytes()).then_some(())
     }
 
-    /// Of the object that was loaded: the bytes from an offset to the end of its word.
+    /// Returns the bytes of the loaded object from `offset` to the end of that word.
     #[inline(always)]
     fn at(&self, offset: u16) -> u64 {
         self.words[usize::from(offset / 8) % self.words.len()] >> (offset % 8 * 8)
     }
 
-    /// `interpreter` and `thread_pointer` must be set.
+    /// Starts the search for the thread's state. `interpreter` and `thread_pointer` must be set.
     #[inline(always)]
     pub fn begin(&mut self, memory: &impl Memory) {
         let offset = layout_of(&self.interpreter).first_interpreter;
         let first = memory.word(self.interpreter.state.wrapping_add(offset.into()));
         (self.next_interpreter, self.thread) = (first.unwrap_or(0), 0);
-        (self.due_end, self.code, self.code_type) = (0, 0, 0);
+        (self.pending_end, self.code, self.code_type) = (0, 0, 0);
     }
 
     /// Looks at one more thread state.
@@ -122,8 +128,9 @@ impl Reader {
         Search::GoOn
     }
 
-    /// Leaves `thread` as it is only if that is the state which is looked for. One without frames may
-    /// bear the id of a thread that has gone, or of the one that made it.
+    /// Returns `Some` if `self.thread` is the wanted thread's state, and otherwise advances it to
+    /// the next state. A state without frames never matches, since it may have the id of a thread
+    /// that has exited, or of the thread that created it.
     #[inline(always)]
     pub fn try_thread(&mut self, memory: &impl Memory) -> Option<()> {
         let state = take(&mut self.thread);
@@ -143,13 +150,14 @@ impl Reader {
         memory.word(self.activation.wrapping_add(layout_of(&self.interpreter).current_frame.into()))
     }
 
+    /// Reads the next frame or end marker into `self.entry`.
     #[inline(always)]
     pub fn step(&mut self, memory: &impl Memory) -> Step {
-        if self.due_end != 0 {
-            self.entry = Entry { fingerprint: 0, place: take(&mut self.due_end) };
+        if self.pending_end != 0 {
+            self.entry = Entry { fingerprint: 0, place: take(&mut self.pending_end) };
             Step::Moved
         } else if self.frame != 0 {
-            self.take_frame(memory).map_or(Step::Broken, |()| Step::Moved)
+            self.read_frame(memory).map_or(Step::Broken, |()| Step::Moved)
         } else if self.entry.fingerprint == 0 {
             Step::Ended
         } else {
@@ -158,7 +166,7 @@ impl Reader {
     }
 
     #[inline(always)]
-    fn take_frame(&mut self, memory: &impl Memory) -> Option<()> {
+    fn read_frame(&mut self, memory: &impl Memory) -> Option<()> {
         self.load(memory, self.frame, 10)?;
         let layout = layout_of(&self.interpreter);
         let caller = self.at(layout.caller);
@@ -173,21 +181,22 @@ impl Reader {
         self.entry.place = self.at(INSTRUCTION).wrapping_sub(first_instruction);
         if layout.entry_flag != 0 && self.at(layout.entry_flag) as u8 != 0 {
             let outer = memory.word(self.activation.wrapping_add(OUTER_ACTIVATION))?;
-            self.due_end = replace(&mut self.activation, outer);
-            // An activation is in place a moment before it has its frame.
+            self.pending_end = replace(&mut self.activation, outer);
+            // CPython installs an activation a moment before it sets that activation's frame.
             (self.current_frame(memory)? == caller).then_some(())?;
         }
         if code == 0 || replace(&mut self.code, code) != code {
-            self.take_code(memory, code)?;
+            self.read_code(memory, code)?;
         }
         self.entry.fingerprint = self.fingerprint;
         Some(())
     }
 
-    /// A code object and its strings are often made where their like was just freed, so the fingerprint
-    /// takes in what they hold.
+    /// Reads a code object and computes its fingerprint. A code object and its strings are often
+    /// allocated where similar ones were just freed, so the fingerprint covers their contents as
+    /// well as their addresses.
     #[inline(always)]
-    fn take_code(&mut self, memory: &impl Memory, code: u64) -> Option<()> {
+    fn read_code(&mut self, memory: &impl Memory, code: u64) -> Option<()> {
         self.load(memory, code, 18)?;
         let (layout, kind) = (layout_of(&self.interpreter), self.at(TYPE));
         if kind == 0 || replace(&mut self.code_type, kind) != kind {
@@ -198,14 +207,16 @@ impl Reader {
         let numbers = [code, self.at(SIZE), self.first_line, self.lines];
         self.fingerprint = numbers.into_iter().fold(self.interpreter.key, mix);
         let (name, file) = (self.at(NAME), self.at(FILE));
-        self.take_text(memory, 0, name);
-        self.take_text(memory, 1, file);
+        self.read_text(memory, 0, name);
+        self.read_text(memory, 1, file);
         self.fingerprint |= 1;
         Some(())
     }
 
+    /// Locates the characters of the name (`which` is 0) or the file (1), and mixes the last of
+    /// them into the fingerprint.
     #[inline(always)]
-    fn take_text(&mut self, memory: &impl Memory, which: usize, string: u64) -> Option<()> {
+    fn read_text(&mut self, memory: &impl Memory, which: usize, string: u64) -> Option<()> {
         const COMPACT: u64 = 1 << 5;
         const ASCII: u64 = 1 << 6;
         self.texts[which] = Text { end: 0, bytes: 0, width: 0 };
@@ -215,7 +226,7 @@ impl Reader {
         let width = (state & COMPACT != 0).then_some(state >> 2 & 7)?;
         let bytes = self.at(SIZE).wrapping_mul(width);
         let end = string.wrapping_add(start.into()).wrapping_add(bytes);
-        let tail = fitting(bytes, 8 * TAIL_WORDS);
+        let tail = clamp_to_room(bytes, 8 * TAIL_WORDS);
         self.words[..TAIL_WORDS].copy_from_slice(&[0; TAIL_WORDS]);
         let room = &mut self.words.as_mut_bytes()[..tail];
         memory.read(end.wrapping_sub(tail as u64), room).then_some(())?;
@@ -225,24 +236,24 @@ impl Reader {
         Some(())
     }
 
-    /// Writes the code object of the latest frame. Returns how many bytes that takes.
+    /// Writes the code object of the latest frame to `out`. Returns its size in bytes.
     #[inline(always)]
     pub fn describe(&self, memory: &impl Memory, out: &mut CodeWithTexts) -> usize {
         let CodeWithTexts { code, texts } = out;
         (code.fingerprint, code.first_line) = (self.fingerprint, self.first_line as u32);
         let mut copy = |text: &Text, at: usize, room: usize| {
-            let bytes = fitting(text.bytes, room);
+            let bytes = clamp_to_room(text.bytes, room);
             let is_read =
                 memory.read(text.end.wrapping_sub(bytes as u64), &mut texts[at..][..bytes]);
             TextSize { bytes: bytes as u16, width: if is_read { text.width as u16 } else { 0 } }
         };
         code.name = copy(&self.texts[0], 0, NAME_ROOM);
-        let after_name = fitting(code.name.bytes.into(), NAME_ROOM);
+        let after_name = clamp_to_room(code.name.bytes.into(), NAME_ROOM);
         code.file = copy(&self.texts[1], after_name, FILE_ROOM);
         let size = memory.word(self.lines.wrapping_add(SIZE.into())).unwrap_or(0);
-        let after_file =
-            fitting(code.name.bytes.into(), NAME_ROOM) + fitting(code.file.bytes.into(), FILE_ROOM);
-        let bytes = fitting(size, LINES_ROOM);
+        let after_file = clamp_to_room(code.name.bytes.into(), NAME_ROOM)
+            + clamp_to_room(code.file.bytes.into(), FILE_ROOM);
+        let bytes = clamp_to_room(size, LINES_ROOM);
         let is_read =
             memory.read(self.lines.wrapping_add(BYTES), &mut texts[after_file..][..bytes]);
         code.lines_bytes = if is_read { bytes as u32 } else { 0 };

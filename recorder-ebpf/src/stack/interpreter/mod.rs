@@ -25,7 +25,7 @@ use crate::task::member;
 #[map]
 static INTERPRETERS: Array<Interpreter> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
-/// One for each CPU that is sampled.
+/// One workspace for each CPU that is sampled.
 #[map]
 static WALKS: Array<Workspace> = Array::with_max_entries(1, 0);
 
@@ -33,15 +33,15 @@ const GO_ON: u64 = 0;
 /// A code object is ready to be sent.
 const SEND: u64 = 1;
 const DONE: u64 = 2;
-/// How many steps one call takes.
-const RUN: usize = 64;
+/// How many steps one call of a global function takes.
+const STEPS_PER_CALL: usize = 64;
 
-struct User;
+struct UserMemory;
 
-impl Memory for User {
+impl Memory for UserMemory {
     #[inline(always)]
     fn read(&self, address: u64, into: &mut [u8]) -> bool {
-        // SAFETY: the buffer is as large as is said, and the helper checks the address.
+        // SAFETY: the buffer has the given size, and the helper checks the address.
         unsafe {
             bpf_probe_read_user(into.as_mut_ptr().cast(), into.len() as u32, address as _) == 0
         }
@@ -85,17 +85,19 @@ extern "C" fn find_interpreter() -> u64 {
     let Some(work) = workspace() else { return DONE };
     let layout = &settings().task;
     let key = member::<u64>(task_word(layout.address_space), layout.main_stack_top);
-    for place in (first_place(key)..).take(WAYS as usize) {
-        if let Some(entry) = INTERPRETERS.get(place).filter(|entry| entry.key == key && key != 0) {
+    for index in (first_place(key)..).take(WAYS as usize) {
+        if let Some(entry) = INTERPRETERS.get(index).filter(|entry| entry.key == key && key != 0) {
             work.interpreter = *entry;
-            // Userspace takes the key away while it writes the rest.
+            // Userspace clears the key while it rewrites an entry, so check it again after the
+            // copy.
             return if black_box(entry).key == key { GO_ON } else { DONE };
         }
     }
     DONE
 }
 
-/// Puts the walk before the thread's innermost frame. `DONE` if it has none, or was not found.
+/// Starts the walk at the thread's innermost frame. Returns `DONE` if the thread has no frames, or
+/// was not found.
 #[inline(always)]
 fn find_thread() -> u64 {
     let Some(work) = workspace() else { return DONE };
@@ -107,7 +109,7 @@ fn find_thread() -> u64 {
     }
 }
 
-/// Moves [`Workspace::entry`] on. Returns a [`Step`].
+/// Reads the next entry into [`Workspace::entry`]. Returns a [`Step`].
 #[inline(always)]
 fn step() -> u64 {
     match workspace().map(|work| work.interpreter.runtime) {
@@ -120,16 +122,16 @@ fn step() -> u64 {
 #[inline(always)]
 fn describe_code(work: &mut Workspace) -> usize {
     match work.interpreter.runtime {
-        runtime::PYTHON => work.python.reader.describe(&User, &mut work.code),
+        runtime::PYTHON => work.python.reader.describe(&UserMemory, &mut work.code),
         _ => 0,
     }
 }
 
-/// Adds entries, up to one whose code object is new.
+/// Adds entries until one has a code object that userspace lacks, and then returns `SEND`.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn walk_frames() -> u64 {
-    for _ in (0..=MAX_ENTRIES / RUN).take_while(|_| settings().reads_interpreters != 0) {
+    for _ in (0..=MAX_ENTRIES / STEPS_PER_CALL).take_while(|_| settings().reads_interpreters != 0) {
         let outcome = add_entries();
         if outcome != GO_ON {
             return outcome;
@@ -141,7 +143,7 @@ extern "C" fn walk_frames() -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn add_entries() -> u64 {
-    for _ in (0..RUN).take_while(|_| settings().reads_interpreters != 0) {
+    for _ in (0..STEPS_PER_CALL).take_while(|_| settings().reads_interpreters != 0) {
         let outcome = add_entry();
         if outcome != GO_ON {
             return outcome;

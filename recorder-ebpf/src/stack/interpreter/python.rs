@@ -7,11 +7,14 @@ use recorder_common::interpreter::python::{MAX_THREADS, Search};
 use recorder_common::interpreter::{Step, ending};
 use recorder_common::names::mix;
 
-use super::{DONE, GO_ON, RUN, User, workspace};
+use super::{DONE, GO_ON, STEPS_PER_CALL, UserMemory, workspace};
 use crate::decide::settings;
 use crate::stack::extent::task_word;
 
-/// Only a state of the newest interpreter is remembered, since one of a newer one would go first.
+/// Finds the running thread's `PyThreadState`. Returns `GO_ON` if it has one with frames.
+///
+/// The search starts at the newest interpreter, and only a state of that one is cached. A cached
+/// state of an older interpreter could hide one that the search would find first.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn find_python_thread() -> u64 {
@@ -20,17 +23,17 @@ pub extern "C" fn find_python_thread() -> u64 {
     let reader = &mut work.python.reader;
     reader.interpreter = work.interpreter;
     reader.thread_pointer = task_word(settings().task.thread_pointer);
-    reader.begin(&User);
+    reader.begin(&UserMemory);
     let tag = mix(mix(bpf_get_current_pid_tgid(), reader.interpreter.key), reader.next_interpreter);
     let known = &mut work.python.threads[(tag >> 32) as usize % work.python.threads.len()];
     reader.thread = known[1];
-    if known[0] == tag && reader.try_thread(&User).is_some() {
+    if known[0] == tag && reader.try_thread(&UserMemory).is_some() {
         return GO_ON;
     }
     reader.thread = 0;
     search_python_thread();
     let after_newest = black_box(&*reader).next_interpreter;
-    for _ in 0..MAX_THREADS / RUN {
+    for _ in 0..MAX_THREADS / STEPS_PER_CALL {
         let outcome = search_python_threads();
         if outcome == Search::Found as u64 {
             if black_box(&*reader).next_interpreter == after_newest {
@@ -48,7 +51,7 @@ pub extern "C" fn find_python_thread() -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn search_python_threads() -> u64 {
-    for _ in (0..RUN).take_while(|_| settings().reads_interpreters != 0) {
+    for _ in (0..STEPS_PER_CALL).take_while(|_| settings().reads_interpreters != 0) {
         let outcome = search_python_thread();
         if outcome != Search::GoOn as u64 {
             return outcome;
@@ -60,14 +63,14 @@ extern "C" fn search_python_threads() -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn search_python_thread() -> u64 {
-    workspace().map_or(Search::Exhausted, |work| work.python.reader.search(&User)) as u64
+    workspace().map_or(Search::Exhausted, |work| work.python.reader.search(&UserMemory)) as u64
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn step_python() -> u64 {
     let Some(work) = workspace() else { return Step::Broken as u64 };
-    let step = work.python.reader.step(&User);
+    let step = work.python.reader.step(&UserMemory);
     work.entry = work.python.reader.entry;
     step as u64
 }

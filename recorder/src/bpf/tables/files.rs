@@ -1,4 +1,5 @@
-//! Tells the kernel which binary each file is. See `recorder_common::files`.
+//! Answers the program's reports of unknown files with the binary that each is. See
+//! `recorder_common::files`.
 
 use recorder_common::files::UnknownFile;
 use recorder_common::names::UNKNOWN_FILES;
@@ -12,7 +13,8 @@ use crate::symbols::{DsoId, Origin};
 const SECOND_NS: u64 = 1_000_000_000;
 
 impl NameTables {
-    /// `machine` has seen every record before `through`.
+    /// Answers and frees the reports from before `through`. `machine` has seen every record before
+    /// that time.
     pub(super) fn resolve_unknown_files(&mut self, machine: &Machine, through: u64) {
         for entry in 0..UNKNOWN_FILES.entries {
             let word = |word: usize| self.load(UNKNOWN_FILES.word(entry, word as u32));
@@ -29,7 +31,9 @@ impl NameTables {
         }
     }
 
-    /// `None` unless the record of its mapping is certain to tell of the file as it was seen.
+    /// The binary that the reporting process maps at the reported address. `None` unless that
+    /// mapping is certain to be of the file as the program saw it: it must be older than the
+    /// report, and newer than the file's last change.
     fn binary_of(&self, unknown_file: &UnknownFile, seal: u64, machine: &Machine) -> Option<DsoId> {
         let mapping =
             machine.certain_mapping(Pid(unknown_file.pid as i32), unknown_file.address)?;

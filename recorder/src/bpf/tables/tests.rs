@@ -1,3 +1,5 @@
+//! Tests the name tables by reading them back as the eBPF program does.
+
 use fastrand::Rng;
 use recorder_common::files::UnknownFile;
 use recorder_common::names::{Tables, UNKNOWN_FILES, WORDS};
@@ -9,7 +11,7 @@ use crate::pipeline::filter::Filters;
 use crate::synthetic::{FIRST_PID, FUNCTIONS, MAPPING_BYTES, Script, binary, build};
 
 const BASE: u64 = 0x10_0000;
-/// Of the filter's tests, in order.
+/// The number of the fact for each of the test filter's terms.
 const COMM: u8 = 0;
 const SYM: u8 = 1;
 const CGROUP: u8 = 2;
@@ -26,22 +28,23 @@ struct Rig {
     machine: Machine,
     filters: Filters,
     tables: NameTables,
-    folder: TempDir,
+    directory: TempDir,
 }
 
 impl Rig {
-    /// It has the binaries `0` and `1`, whose functions are swapped.
+    /// Creates the binaries `0` and `1`, which have the functions `f` and `g` in opposite orders.
     fn new() -> Self {
-        let (script, folder) = (Script::default(), tempfile::tempdir().unwrap());
-        binary(&folder.path().join("0"), ["f", "g"], build(0));
-        binary(&folder.path().join("1"), ["g", "f"], build(1));
+        let script = Script::default();
+        let directory = tempfile::tempdir().unwrap();
+        binary(&directory.path().join("0"), ["f", "g"], build(0));
+        binary(&directory.path().join("1"), ["g", "f"], build(1));
         let mut filters =
             Filters::for_every_event(&["comm ~ *7 || sym == f || cgroup == /web".into()]).unwrap();
         filters.learn_events(&script.header).unwrap();
         let tables =
             NameTables::new(SharedMemory::private(WORDS as usize * 8), true, 2, Clock::MONOTONIC);
         let mut rig =
-            Self { script, machine: Machine::live(Clock::MONOTONIC), filters, tables, folder };
+            Self { script, machine: Machine::live(Clock::MONOTONIC), filters, tables, directory };
         rig.publish();
         rig
     }
@@ -59,11 +62,11 @@ impl Rig {
         self.tables.publish(&self.machine, self.filters.evaluator_of(0).unwrap(), self.script.time);
     }
 
-    /// What a sample that the kernel left to userspace does.
+    /// Does what the pipeline does for a sample that the kernel left undecided.
     fn learn(&mut self, pid: i32) {
         self.observe();
-        let (evaluator, thread) =
-            (self.filters.evaluator_of(0).unwrap(), self.machine.view(Pid(pid), Tid(pid)));
+        let evaluator = self.filters.evaluator_of(0).unwrap();
+        let thread = self.machine.view(Pid(pid), Tid(pid));
         self.tables.add_thread(&thread, evaluator);
         evaluator.code_of(
             &thread.machine.symbols,
@@ -73,11 +76,12 @@ impl Rig {
         self.publish();
     }
 
-    /// Under a name of its own, so that it is one more binary.
+    /// Has `pid` exec a program. Each `alias` spells the path differently, so it counts as another
+    /// binary.
     fn start(&mut self, pid: i32, program: u32, alias: usize) {
         let path = format!(
             "{}{}{program}",
-            self.folder.path().display(),
+            self.directory.path().display(),
             "/".repeat(1 + alias % 100) + &"./".repeat(alias / 100)
         );
         self.script.rename(pid, "app", true).map(pid, BASE, path, build(program));
@@ -114,7 +118,8 @@ fn a_cgroup_is_known_from_the_moment_when_it_was_written() {
     let mut rig = Rig::new();
     rig.script.encoder().cgroup(5, b"/web");
     rig.observe();
-    let (evaluator, before) = (rig.filters.evaluator_of(0).unwrap(), Clock::MONOTONIC.now_ns());
+    let evaluator = rig.filters.evaluator_of(0).unwrap();
+    let before = Clock::MONOTONIC.now_ns();
     let knew = [(5, before), (5, before), (5, u64::MAX), (6, u64::MAX)]
         .map(|(id, time)| rig.tables.add_cgroup(id, time, &rig.machine, evaluator));
     assert_eq!(knew, [false, false, true, false]);
@@ -142,7 +147,7 @@ fn a_new_binary_finds_room_after_any_number_of_others() {
 }
 
 #[test]
-fn more_code_than_the_tables_hold_is_announced() {
+fn more_code_than_the_tables_hold_causes_a_warning() {
     let mut rig = Rig::new();
     for page in 0..1 << names::MAPPING_LEVELS {
         rig.script.map(FIRST_PID, 2 * page * MAPPING_BYTES, "//anon", build(0));
@@ -152,13 +157,18 @@ fn more_code_than_the_tables_hold_is_announced() {
 }
 
 #[test]
-fn the_tables_are_right_or_silent() {
+fn a_lookup_is_either_right_or_unknown() {
     for seed in 0..10 {
-        let (mut rig, mut rng) = (Rig::new(), Rng::with_seed(seed));
-        let (mut running, mut answers) = ([0; 4], 0);
-        (0..4).for_each(|process| rig.start(FIRST_PID + process, 0, 0));
+        let mut rig = Rig::new();
+        let mut rng = Rng::with_seed(seed);
+        let mut running = [0; 4];
+        let mut answers = 0;
+        for process in 0..4 {
+            rig.start(FIRST_PID + process, 0, 0);
+        }
         for _ in 0..500 {
-            let (process, program) = (rng.usize(..4), rng.u32(..2));
+            let process = rng.usize(..4);
+            let program = rng.u32(..2);
             let pid = FIRST_PID + process as i32;
             match rng.u8(..16) {
                 0 if rng.bool() => {
