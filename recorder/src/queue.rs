@@ -1,5 +1,8 @@
-//! Carries batches of records from the drain to whoever works on them, so that a slow disk cannot
-//! stall the drain. The buffers come back to be used again.
+//! The queue from the drain, which empties the rings, to the pipeline that processes their records.
+//!
+//! With the queue in between, a slow disk cannot stall the drain. Records travel in batches, whose
+//! buffers are sent back for reuse. The channel is unbounded: the drain limits it by checking
+//! [`Queue::is_congested`].
 
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
@@ -13,26 +16,27 @@ use crate::format::attr::Attr;
 use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
 
-/// Past this, samples are left in their rings, where the kernel counts what overflows. As much
-/// again is taken of the side-band before that has to stay too.
+/// Above this size, samples are left in their rings, where the kernel counts any overflow.
+/// Side-band records may add this much again before they are left in their rings too.
 const MAX_QUEUED_BYTES: usize = 32 << 20;
-/// A batch this large is handed over without waiting for the end of the round.
+/// A batch this large is sent without waiting for the end of the round.
 const BATCH_BYTES: usize = 128 << 10;
-/// Waking the far end costs about as much as a ring's worth of samples, so where nothing is urgent
-/// this much is gathered first.
+/// Waking the writer thread costs about as much as processing a full ring of samples. So when
+/// nothing is urgent, this much is gathered before it is sent.
 const GATHERED_BYTES: usize = 1 << 20;
-/// What a batch costs besides its records.
-const JOB_BYTES: usize = 256;
+/// The size that each batch is charged in addition to its records.
+const JOB_OVERHEAD_BYTES: usize = 256;
 const MAX_SPARE_BUFFERS: usize = 4;
-/// A larger buffer is kept only while recent batches fill it well, so that a burst leaves nothing behind.
+/// A spare buffer above this size is kept only while recent batches fill a quarter of it, so that
+/// the memory of a burst is freed again.
 const SMALL_BUFFER_BYTES: usize = 1 << 20;
 
-/// One moment by both clocks that matter.
+/// One point in time, read from two clocks.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moment {
-    /// By the clock of the records.
+    /// By the clock that timestamps the recording's records.
     pub recorded: u64,
-    /// By that of eBPF.
+    /// By `CLOCK_MONOTONIC`, which eBPF programs use.
     pub monotonic: u64,
 }
 
@@ -42,78 +46,85 @@ impl Moment {
     }
 }
 
-/// An event's own count, just before and just after the end of a file.
+/// An event's counter value at the end of a file.
 #[derive(Clone)]
-pub struct Count {
+pub struct EventCount {
     pub event: usize,
     pub attr: Attr,
+    /// The values that were read just before and just after that time.
     pub bounds: RangeInclusive<u64>,
 }
 
-pub type Counts = Vec<Count>;
+pub type EventCounts = Vec<EventCount>;
 
-/// Another filter for each event, from some time on.
+/// Replaces the filters of all events during a recording.
 pub struct FilterUpdate {
+    /// When the new filters take effect.
     pub time: u64,
-    /// The times around it at which the kernel may not have tested the clauses that only it can.
+    /// The interval around `time` in which the kernel may have kept a sample without testing the
+    /// clauses that userspace cannot test.
     pub untested: Range<u64>,
+    /// The version of the new filters in the kernel. Its name tables are tagged with it.
     pub version: u64,
     /// For each event, the clauses that userspace tests.
     pub filters: Vec<Option<Arc<Filter>>>,
 }
 
-/// The kernel's reports of ended calls, since the last such job.
+/// The kernel's reports of the calls that have ended since the previous batch of reports.
 pub struct CallReports {
     pub reports: Vec<Report>,
-    /// Every report from before this time is among these or earlier ones, unless it was lost.
+    /// Every report from before this time is in this batch or an earlier one, unless it was lost.
     pub time: u64,
-    /// Set if some reports were lost before this time.
+    /// If reports were lost, the time before which that happened.
     pub lost_until: Option<u64>,
 }
 
+/// A message from the session to the pipeline.
 pub enum Job {
+    /// A batch of records, and the stack copies of its samples.
     Records(BytesMut, StackCopies),
-    /// Every ring has been drained since this moment, and all of that was sent.
+    /// A round has ended: every ring was drained after this moment, and those records were sent.
     Drained(Moment),
-    /// For `--slower-than`. They overtake the jobs that it holds back.
+    /// For `--slower-than`. The reports are applied at once, while all other jobs are delayed.
     CallReports(CallReports),
-    /// It comes before any sample that it bears on.
+    /// Arrives before any sample that the new filters apply to.
     Refilter(FilterUpdate),
     /// Ends a part, or takes a snapshot, with the records up to `time`.
-    Rotate {
-        time: u64,
-        counts: Counts,
-    },
-    /// Without counts if the ledger could not be completed.
-    Finish(Option<Counts>),
+    Rotate { time: u64, counts: EventCounts },
+    /// Ends the recording. The counts are `None` if the ledger could not be completed.
+    Finish(Option<EventCounts>),
 }
 
+/// The drain's end of the queue.
 pub struct Queue {
-    /// The records that are not yet handed over.
+    /// The records that have not been sent yet.
     pub batch: BytesMut,
-    /// The stacks of its samples.
+    /// The stack copies of the samples in `batch`.
     pub stacks: StackCopies,
     outgoing: Sender<Job>,
+    /// Processed buffers, each with the size of the stack copies that were sent with it.
     returned: Receiver<(BytesMut, usize)>,
     spare: Vec<BytesMut>,
+    /// The size of the batches that were sent and have not been returned.
     queued_bytes: usize,
-    /// What the last whole round left in the queue.
+    /// `queued_bytes` at the end of the last complete round.
     queued_after_round: usize,
-    /// The size of the largest batch, fading with each later one.
+    /// The size of the largest recent batch. It decays by an eighth with each smaller batch.
     recent_batch_bytes: usize,
 }
 
-/// The far end of a [`Queue`].
+/// The pipeline's end of a [`Queue`].
 pub struct Jobs {
     pub incoming: Receiver<Job>,
     returning: Sender<(BytesMut, usize)>,
 }
 
 impl Jobs {
-    /// Waits for a job, and takes more of those that wait until they have `bytes` together. None
-    /// means that the queue is gone.
+    /// Blocks until there is a job, and then takes further queued jobs until their total size
+    /// reaches `bytes`. An empty result means that the [`Queue`] was dropped.
     pub fn take(&self, bytes: usize) -> Vec<Job> {
-        let (mut jobs, mut total) = (Vec::new(), 0);
+        let mut jobs = Vec::new();
+        let mut total = 0;
         for job in self.incoming.recv().into_iter().chain(self.incoming.try_iter()) {
             if let Job::Records(records, stacks) = &job {
                 total += records.len() + stacks.bytes;
@@ -126,22 +137,23 @@ impl Jobs {
         jobs
     }
 
-    /// `stack_bytes` is the size of the parcel that came with the records.
-    pub fn give_back(&self, records: BytesMut, stack_bytes: usize) {
+    /// Returns a processed batch's buffer, which frees its room in the queue. `stack_bytes` is the
+    /// size of the stack copies that came with the batch.
+    pub fn return_buffer(&self, records: BytesMut, stack_bytes: usize) {
         let _ = self.returning.send((records, stack_bytes));
     }
 }
 
 impl Queue {
     pub fn new() -> (Self, Jobs) {
-        let ((outgoing, incoming), (returning, returned)) = (channel(), channel());
-        let (batch, spare) = (BytesMut::new(), Vec::new());
+        let (outgoing, incoming) = channel();
+        let (returning, returned) = channel();
         let queue = Self {
-            batch,
+            batch: BytesMut::new(),
             stacks: StackCopies::default(),
             outgoing,
             returned,
-            spare,
+            spare: Vec::new(),
             queued_bytes: 0,
             queued_after_round: 0,
             recent_batch_bytes: 0,
@@ -149,8 +161,8 @@ impl Queue {
         (queue, Jobs { incoming, returning })
     }
 
-    fn take_back(&mut self, (mut buffer, stack_bytes): (BytesMut, usize)) {
-        self.queued_bytes -= buffer.len() + stack_bytes + JOB_BYTES;
+    fn recycle(&mut self, (mut buffer, stack_bytes): (BytesMut, usize)) {
+        self.queued_bytes -= buffer.len() + stack_bytes + JOB_OVERHEAD_BYTES;
         self.recent_batch_bytes = buffer.len().max(self.recent_batch_bytes / 8 * 7);
         let is_oversized = buffer.capacity() > SMALL_BUFFER_BYTES.max(4 * self.recent_batch_bytes);
         if self.spare.len() < MAX_SPARE_BUFFERS && !is_oversized {
@@ -161,27 +173,28 @@ impl Queue {
 
     fn collect_returned(&mut self) {
         while let Ok(buffer) = self.returned.try_recv() {
-            self.take_back(buffer);
+            self.recycle(buffer);
         }
     }
 
-    /// Waits until another thread has dealt with all that was sent.
-    pub fn catch_up(&mut self) {
+    /// Sends the current batch, and blocks until the writer thread has processed everything.
+    pub fn wait_until_processed(&mut self) {
         self.send_batch();
         while self.queued_bytes > 0
             && let Ok(buffer) = self.returned.recv()
         {
-            self.take_back(buffer);
+            self.recycle(buffer);
         }
     }
 
+    /// Whether the pipeline is so far behind that samples must stay in their rings.
     pub fn is_congested(&mut self) -> bool {
         self.collect_returned();
         self.queued_bytes > MAX_QUEUED_BYTES
     }
 
-    /// Whether the far end is so far behind that even the side-band must wait.
-    pub fn is_jammed(&mut self) -> bool {
+    /// Whether the pipeline is so far behind that even side-band records must stay in their rings.
+    pub fn is_severely_congested(&mut self) -> bool {
         self.is_congested() && self.queued_bytes > self.queued_after_round + MAX_QUEUED_BYTES
     }
 
@@ -205,17 +218,17 @@ impl Queue {
         self.collect_returned();
         let batch = std::mem::replace(&mut self.batch, self.spare.pop().unwrap_or_default());
         let stacks = std::mem::take(&mut self.stacks);
-        self.queued_bytes += batch.len() + stacks.bytes + JOB_BYTES;
+        self.queued_bytes += batch.len() + stacks.bytes + JOB_OVERHEAD_BYTES;
         let _ = self.outgoing.send(Job::Records(batch, stacks));
     }
 
-    /// Notes that every ring was emptied.
+    /// Sends the current batch, and notes that every ring was emptied.
     pub fn end_round(&mut self) {
         self.send_if_any();
         self.queued_after_round = self.queued_bytes;
     }
 
-    /// Sends a job after the records so far.
+    /// Sends the current batch, and then `job`.
     pub fn send(&mut self, job: Job) {
         self.send_if_any();
         let _ = self.outgoing.send(job);

@@ -1,4 +1,4 @@
-//! Fits an event to the machine, by giving up what the user did not insist on.
+//! Adapts an event to what the host supports, by dropping features that the user did not insist on.
 
 use anyhow::{Result, ensure};
 
@@ -9,12 +9,9 @@ use super::{PlannedEvent, Reach};
 use crate::format::attr::{Attr, Flags, SampleType};
 
 impl Spec {
-    /// `level` is that of `--all-user` or `--all-kernel`.
-    pub fn choose_levels(
-        &mut self,
-        level: Option<Level>,
-        machine: &dyn Capabilities,
-    ) -> Result<()> {
+    /// Chooses the privilege levels that the event samples. `level` comes from `--all-user` or
+    /// `--all-kernel`.
+    pub fn choose_levels(&mut self, level: Option<Level>, host: &dyn Capabilities) -> Result<()> {
         let flags = &mut self.attr.flags;
         if let Some(level) = level {
             let (wanted, other, flag) = match level {
@@ -27,7 +24,7 @@ impl Spec {
                 self.name
             );
             *flags |= other;
-        } else if !self.levels_chosen && machine.allows_only_user_space() {
+        } else if !self.levels_chosen && host.allows_only_user_space() {
             *flags |= Flags::EXCLUDE_KERNEL | Flags::EXCLUDE_HV;
             self.add_to_name("u");
             self.was_denied_kernel = true;
@@ -37,9 +34,10 @@ impl Spec {
 }
 
 impl PlannedEvent {
-    pub(super) fn fit_fields(&mut self, machine: &dyn Capabilities) -> Result<()> {
+    /// Replaces or refuses the sample fields that this kernel does not support.
+    pub(super) fn fit_fields(&mut self, host: &dyn Capabilities) -> Result<()> {
         let attr = &mut self.spec.attr;
-        let lacks = |fields| attr.samples(fields) && !machine.knows_fields(fields);
+        let lacks = |fields| attr.samples(fields) && !host.knows_fields(fields);
         ensure!(
             !lacks(SampleType::DATA_PAGE_SIZE | SampleType::CODE_PAGE_SIZE),
             "page sizes need Linux 5.11 or later, and in a filter 6.3; drop the flag or the term"
@@ -47,27 +45,28 @@ impl PlannedEvent {
         if lacks(SampleType::WEIGHT_STRUCT) {
             attr.sample_type = (attr.sample_type - SampleType::WEIGHT_STRUCT) | SampleType::WEIGHT;
         }
-        // Some kernels refuse an ordinary user the kernel's frames, even where there can be none.
+        // Some kernels refuse an unprivileged user kernel callchains, even for a user-only event.
         if attr.has(Flags::EXCLUDE_KERNEL) && attr.samples(SampleType::CALLCHAIN) {
             attr.flags |= Flags::EXCLUDE_CALLCHAIN_KERNEL;
         }
         Ok(())
     }
 
-    /// Finds the highest precision that works, and leaves guests out if the PMU can: a filter would
-    /// see the host's address where the sample has the guest's. If nothing works, the real open
-    /// gives the refusal.
-    pub(super) fn fit_to_pmu(&mut self, leader: Option<&Attr>, machine: &dyn Capabilities) {
+    /// Finds the highest precision that works, and excludes guests if the PMU can: for a sample in
+    /// a guest, a filter would see the host's address and not the guest's. If no variant works, the
+    /// real open reports the error later.
+    pub(super) fn fit_to_pmu(&mut self, leader: Option<&Attr>, host: &dyn Capabilities) {
         let Spec { attr, best_precision, .. } = &mut self.spec;
         if !attr.is_of_hardware() {
             return;
         }
         let lowest = if *best_precision { 0 } else { attr.precision() };
-        let guests: &[Flags] =
-            match attr.flags.intersects(Flags::EXCLUDE_GUEST | Flags::EXCLUDE_HOST) {
-                true => &[Flags::empty()],
-                false => &[Flags::EXCLUDE_GUEST, Flags::empty()],
-            };
+        let guests: &[Flags] = if attr.flags.intersects(Flags::EXCLUDE_GUEST | Flags::EXCLUDE_HOST)
+        {
+            &[Flags::empty()]
+        } else {
+            &[Flags::EXCLUDE_GUEST, Flags::empty()]
+        };
         let asked = *attr;
         let variant = |precision, guests: Flags| {
             let mut variant = Attr { flags: asked.flags | guests, ..asked };
@@ -77,9 +76,10 @@ impl PlannedEvent {
         let mut variants = (lowest..=asked.precision())
             .rev()
             .flat_map(|precision| guests.iter().map(move |&guests| variant(precision, guests)));
-        let (cpu, is_on_whole_cpu) = (self.cpus.iter().next(), self.reach == Reach::WholeCpus);
+        let cpu = self.cpus.iter().next();
+        let is_on_whole_cpu = self.reach == Reach::WholeCpus;
         let works =
-            |attr: &Attr| machine.try_event(Trial { attr, cpu, is_on_whole_cpu, leader }).is_ok();
+            |attr: &Attr| host.try_event(Trial { attr, cpu, is_on_whole_cpu, leader }).is_ok();
         *attr = variants.find(works).unwrap_or(variant(lowest, Flags::empty()));
     }
 }

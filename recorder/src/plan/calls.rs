@@ -1,4 +1,5 @@
-//! `--calls`: the calls to follow. Every event's samples are confined to them.
+//! Plans `--calls`: which calls to follow. Unless they only trigger snapshots, every event keeps
+//! just the samples inside those calls.
 
 use anyhow::{Result, ensure};
 use recorder_common::calls::Following;
@@ -8,12 +9,15 @@ use super::events::Point;
 use super::options::{CallChoice, Options};
 use crate::host::clock::Clock;
 
-/// Far longer than any name that is typed.
+/// Far longer than any name that a user would type.
 const MAX_NAME_BYTES: usize = 4096;
 
+/// Where a call starts and ends.
 #[derive(Clone, Debug)]
 pub enum Bounds {
+    /// From a function's entry until it returns.
     Function(Point),
+    /// `START..END`: the span from one probe to another.
     Stretch([Point; 2]),
 }
 
@@ -30,15 +34,15 @@ impl CallPlan {
             (1..=MAX_NAME_BYTES).contains(&text.len()),
             "--calls takes a function, or START..END, of at most {MAX_NAME_BYTES} bytes"
         );
-        // Mangled and variadic names have dots of their own.
+        // Mangled names and variadic signatures can contain `..` themselves.
         let is_name = text.starts_with("_Z") || text.contains('(');
-        let bounds = match text.split_once("..").filter(|_| !is_name) {
-            Some((start, end)) => {
-                let points = [Point::of_stretch(start.trim())?, Point::of_stretch(end.trim())?];
+        let bounds = match text.split_once("..") {
+            Some((start, end)) if !is_name => {
+                let points = [Point::of_span(start.trim())?, Point::of_span(end.trim())?];
                 ensure!(points[0] != points[1], "--calls START..END needs two different probes");
                 Bounds::Stretch(points)
             }
-            None => Bounds::Function(Point::Function { binary: None, name: text.into() }),
+            _ => Bounds::Function(Point::Function { binary: None, name: text.into() }),
         };
         Ok(Self { choice: choice.clone(), bounds })
     }
@@ -71,7 +75,8 @@ impl Plan {
         Ok(())
     }
 
-    /// What the events' samples must be in to be kept.
+    /// The kind of call that a sample must be inside to be kept, or `Nothing` if there is no such
+    /// limit.
     pub(super) fn confinement(&self) -> Following {
         let filter = self.calls.as_ref().filter(|calls| calls.choice.is_filter());
         filter.map_or(Following::Nothing, CallPlan::following)
@@ -103,9 +108,9 @@ mod tests {
     }
 
     #[test]
-    fn dots_make_a_stretch_unless_they_are_part_of_a_name() {
-        let stretch = "USDT probe `query__start` to USDT probe `pg:query__done`";
-        assert_eq!(described("query-start .. sdt_pg:query__done").unwrap(), stretch);
+    fn dots_make_a_span_unless_they_are_part_of_a_name() {
+        let span = "USDT probe `query__start` to USDT probe `pg:query__done`";
+        assert_eq!(described("query-start .. sdt_pg:query__done").unwrap(), span);
         for name in ["ns::log(char const*, ...)", "_ZN3a..b1cE", "f.part.0"] {
             assert_eq!(described(name).unwrap(), format!("function `{name}`"));
         }

@@ -1,5 +1,5 @@
-//! What this kernel, its PMUs and this user allow. A plan asks nothing else, so the answers can be
-//! those of a machine that is not at hand.
+//! What the kernel, its PMUs and the user's privileges allow. A plan opens no event itself and asks
+//! this trait instead, so tests can plan for a simulated host.
 
 use anyhow::Result;
 use rustix::io::Errno;
@@ -10,13 +10,13 @@ use crate::host::cgroups::OpenCgroup;
 use crate::host::cpus::CpuList;
 use crate::host::kernel_types::{KernelTypes, pid_namespace, prepares_samples};
 
-/// An event to open and close again, without taking a sample.
+/// An event to open and close again, to see whether the kernel accepts it.
 #[derive(Clone, Copy)]
 pub struct Trial<'a> {
     pub attr: &'a Attr,
-    /// `None` for any.
+    /// `None` for any CPU.
     pub cpu: Option<u32>,
-    /// If not, it is opened on the calling thread.
+    /// If false, the event is opened on the calling thread.
     pub is_on_whole_cpu: bool,
     pub leader: Option<&'a Attr>,
 }
@@ -26,11 +26,11 @@ pub trait Capabilities {
     fn pmus(&self) -> Pmus;
     fn types(&self) -> &KernelTypes;
     fn try_event(&self, trial: Trial) -> Result<(), Errno>;
-    /// Whether the samples of a cgroup's tasks carry its id.
+    /// Whether the samples of a cgroup's tasks contain that cgroup's id.
     fn samples_name_cgroup(&self, cgroup: &OpenCgroup) -> bool;
     /// Whether we have the capabilities for eBPF.
     fn may_use_ebpf(&self) -> bool;
-    /// Whether the kernel then really takes a program.
+    /// Whether the kernel actually accepts an eBPF program from us.
     fn runs_ebpf(&self) -> bool;
 }
 
@@ -42,30 +42,31 @@ impl dyn Capabilities + '_ {
         self.try_event(Trial { attr: &attr, cpu: None, is_on_whole_cpu: false, leader: None })
     }
 
-    /// Lack of permission says nothing against it.
-    fn knows(&self, adjust: impl FnOnce(&mut Attr)) -> bool {
+    /// Whether the kernel supports an attr setting. Only EINVAL counts as no; a lack of permission
+    /// does not.
+    fn supports(&self, adjust: impl FnOnce(&mut Attr)) -> bool {
         self.try_idle_event(adjust) != Err(Errno::INVAL)
     }
 
-    /// Whether an event can be asked how many of its records were lost, as from Linux 6.0 on.
+    /// Whether an event can report how many of its records were lost (Linux 6.0 and later).
     pub fn counts_losses(&self) -> bool {
-        self.knows(|attr| attr.read_format = ReadFormat::LOST)
+        self.supports(|attr| attr.read_format = ReadFormat::LOST)
     }
 
-    /// From Linux 5.12 on.
+    /// Whether MMAP2 records can contain build ids (Linux 5.12 and later).
     pub fn mappings_have_build_ids(&self) -> bool {
-        self.knows(|attr| attr.flags |= Flags::MMAP2 | Flags::BUILD_ID)
+        self.supports(|attr| attr.flags |= Flags::MMAP2 | Flags::BUILD_ID)
     }
 
     pub fn knows_fields(&self, fields: SampleType) -> bool {
-        self.knows(|attr| attr.sample_type = fields)
+        self.supports(|attr| attr.sample_type = fields)
     }
 
     pub fn allows_only_user_space(&self) -> bool {
         self.try_idle_event(|attr| attr.flags -= Flags::EXCLUDE_KERNEL) == Err(Errno::ACCESS)
     }
 
-    /// Whether this machine has the event, and can sample it.
+    /// Whether the host has the event, and can sample it.
     pub fn can_sample(&self, event: &Attr, cpu: u32) -> bool {
         [Flags::EXCLUDE_GUEST, Flags::empty()].into_iter().any(|guests| {
             let flags = Flags::DISABLED | Flags::EXCLUDE_KERNEL | guests;
@@ -76,13 +77,13 @@ impl dyn Capabilities + '_ {
         })
     }
 
-    /// Whether an eBPF program can tell the pid and tid of every task, whatever its namespace.
+    /// Whether an eBPF program can get the pid and tid of every task, whatever its pid namespace.
     pub fn knows_all_task_ids(&self) -> bool {
         pid_namespace().is_none() || self.types().btf().is_some_and(prepares_samples)
     }
 }
 
-/// Whether the kernel means that it has no such event, for anyone.
+/// Whether this error from `perf_event_open` means that the event does not exist for any user.
 pub fn is_unsupported(errno: Errno) -> bool {
     matches!(errno, Errno::NOENT | Errno::NODEV | Errno::NXIO | Errno::OPNOTSUPP | Errno::INVAL)
 }

@@ -1,15 +1,15 @@
-//! Places the filter that a recording gets while it goes on. Its events are open by then, so it has
-//! to do with what their samples hold.
+//! Places a filter that is given during a recording. The events are already open by then, so the
+//! filter can use only the fields that their samples already have.
 
 use anyhow::{Result, bail, ensure};
 
 use super::capabilities::Capabilities;
-use super::placement::{Means, Placement};
+use super::placement::{KernelFiltering, Placement};
 use super::{Plan, PlannedEvent, Role};
 use crate::format::note::MAX_TEXT_BYTES;
 
 impl PlannedEvent {
-    fn place_anew(&self, texts: &[String], machine: &dyn Capabilities) -> Result<Placement> {
+    fn place_new_filter(&self, texts: &[String], host: &dyn Capabilities) -> Result<Placement> {
         let name = &self.spec.name;
         ensure!(
             self.event_filter().is_none(),
@@ -19,8 +19,10 @@ impl PlannedEvent {
             self.is_changeable || !self.filter.as_ref().is_some_and(Placement::uses_ebpf),
             "this kernel refused the program whose filter can be changed; start a new recording"
         );
-        let means = if self.is_changeable { Means::Changeable } else { Means::Nothing };
-        let (placement, attr) = (Placement::new(texts, self, means, machine)?, self.ring_attr());
+        let kernel_filtering =
+            if self.is_changeable { KernelFiltering::Changeable } else { KernelFiltering::Off };
+        let placement = Placement::new(texts, self, kernel_filtering, host)?;
+        let attr = self.ring_attr();
         ensure!(
             !placement.filter.tests_stacks()
                 || self.user_stack.is_raw() && !self.lacks_kernel_frames(),
@@ -38,11 +40,12 @@ impl PlannedEvent {
 }
 
 impl Plan {
-    /// What becomes of each event's filter if all get these. No texts mean no filter.
-    pub fn place_anew(
+    /// Returns each event's placement if all events get the filter `texts`. Empty `texts` mean no
+    /// filter.
+    pub fn place_new_filter(
         &self,
         texts: &[String],
-        machine: &dyn Capabilities,
+        host: &dyn Capabilities,
     ) -> Result<Vec<Option<Placement>>> {
         ensure!(
             texts.join(", ").len() <= MAX_TEXT_BYTES,
@@ -50,9 +53,11 @@ impl Plan {
             MAX_TEXT_BYTES >> 10
         );
         let place = |event: &PlannedEvent| {
-            let takes_filters = event.role == Role::Samples && event.companion_of.is_none();
-            let placement = takes_filters.then(|| event.place_anew(texts, machine)).transpose()?;
-            Ok(placement.filter(|_| !texts.is_empty()))
+            if event.role != Role::Samples || event.companion_of.is_some() {
+                return Ok(None);
+            }
+            let placement = event.place_new_filter(texts, host)?;
+            Ok(if texts.is_empty() { None } else { Some(placement) })
         };
         self.events.iter().map(place).collect()
     }

@@ -1,5 +1,11 @@
-//! Decides how an event's samples get from the kernel to the file. Up to three attrs describe
-//! them on the way: the one opened, the layout in the ring, and the one in the file.
+//! Decides how an event's samples get from the kernel to the file: directly, through a relay, or
+//! aggregated in the kernel.
+//!
+//! The kernel walks a sample's stack before it runs the eBPF program. So where it can, a filtered
+//! event asks for no stack, and the program hands each kept sample to a relay that does.
+//!
+//! Up to three attrs describe the samples on their way: the one that is opened, the layout in the
+//! ring, and the one in the file.
 
 use anyhow::{Result, bail, ensure};
 use log::debug;
@@ -7,15 +13,16 @@ use recorder_common::field::Field;
 pub use recorder_common::kernel::Delivery;
 
 use super::options::Sampling;
-use super::placement::kernel_soon_settles;
+use super::placement::has_only_cgroup_facts;
 use super::{PlannedEvent, Reach};
 use crate::format::attr::{Attr, SampleType, UserStack, pmu};
 use crate::host::clock::Clock;
 
-/// The fields that are dear, and that a relayed event therefore does not ask for itself.
+/// The expensive fields. A relayed event leaves these to its relay.
 const DEFERRED: SampleType =
     SampleType::CALLCHAIN.union(SampleType::REGS_USER).union(SampleType::STACK_USER);
 
+/// The fields that an aggregated sample can keep.
 const AGGREGATED: SampleType = SampleType::IDENTIFIER
     .union(SampleType::IP)
     .union(SampleType::TID)
@@ -30,7 +37,7 @@ impl PlannedEvent {
             self.spec.attr.sample_type |= SampleType::CPU;
         }
         self.ring_fields = self.spec.attr.sample_type;
-        // Samples whose stacks have yet to be worked out are counted after that, in userspace.
+        // Samples whose stacks must first be unwound are aggregated afterwards, in userspace.
         if sampling.aggregate.is_some() && !self.user_stack.is_raw() {
             self.ring_fields = self.spec.attr.sample_type & AGGREGATED | SampleType::PERIOD;
             self.ring_fields |= self.mergeable_fields;
@@ -57,12 +64,13 @@ impl PlannedEvent {
         if self.delivery != Delivery::Direct {
             self.spec.attr.sample_type -= DEFERRED;
         }
-        // Otherwise Intel's PEBS may gather several samples, and show the program only the last.
+        // Otherwise Intel's PEBS may batch several samples, and run the program only for the last.
         if self.has_program() && self.spec.attr.precision() > 0 {
             self.spec.attr.wakeup_after = i32::MAX as u32;
         }
     }
 
+    /// Why the event's samples cannot be relayed, or `None` if they can.
     pub(super) fn obstacle_to_relay(&self) -> Option<&'static str> {
         let attr = &self.spec.attr;
         let mut terms = self.filter.iter().flat_map(|placement| placement.filter.terms());
@@ -76,7 +84,7 @@ impl PlannedEvent {
             Some("a tracepoint takes no eBPF program")
         } else if attr.precision() > 0 && attr.samples(DEFERRED) {
             Some("a precise event's stack comes from the hardware's own record")
-        } else if self.spec.is_exotic || attr.is_of_hardware() && attr.samples(of_hardware) {
+        } else if self.spec.has_non_core_pmu || attr.is_of_hardware() && attr.samples(of_hardware) {
             Some("its PMU may add to its samples")
         } else if attr.samples(SampleType::PHYS_ADDR | SampleType::DATA_PAGE_SIZE) {
             Some("only the event itself can look up its data address")
@@ -88,7 +96,8 @@ impl PlannedEvent {
     }
 
     pub(super) fn check_aggregation(&self, sampling: &Sampling) -> Result<()> {
-        let (name, attr) = (&self.spec.name, &self.spec.attr);
+        let name = &self.spec.name;
+        let attr = &self.spec.attr;
         ensure!(
             attr.kind != pmu::TRACEPOINT,
             "--aggregate cannot count the tracepoint `{name}`, which takes no eBPF filter; drop one of them"
@@ -114,7 +123,7 @@ impl PlannedEvent {
             .iter()
             .flat_map(|placement| &placement.in_userspace)
             .flat_map(|filter| &filter.clauses)
-            .filter(|clause| !kernel_soon_settles(clause))
+            .filter(|clause| !has_only_cgroup_facts(clause))
             .flat_map(|clause| clause.needs());
         if let Some(need) = needs.find(|need| {
             need.bits.is_some_and(|bits| {
@@ -142,14 +151,16 @@ impl PlannedEvent {
         attr
     }
 
-    /// Raw stacks are replaced by call chains on the way, unless dumps are to be kept.
+    /// The attr that is written to the file. Raw stacks have become call chains by then, unless
+    /// stack dumps are to be kept.
     pub fn file_attr(&self, sampling: &Sampling) -> Attr {
         let mut attr = self.ring_attr();
         let keeps_dumps = self.user_stack == UserStack::Dumped && sampling.keep_stacks;
         if self.user_stack.is_raw() && !keeps_dumps {
             attr = attr.with_finished_stacks();
             if sampling.user_regs == 0 {
-                (attr.user_regs, attr.sample_type) = (0, attr.sample_type - SampleType::REGS_USER);
+                attr.user_regs = 0;
+                attr.sample_type -= SampleType::REGS_USER;
             }
         }
         if sampling.aggregate.is_some() && self.delivery != Delivery::Aggregated {

@@ -2,7 +2,7 @@
 
 use super::calls::{Bounds, CallPlan};
 use super::delivery::Delivery;
-use super::placement::Site;
+use super::placement::TestedBy;
 use super::{Plan, PlannedEvent, Reach, Role};
 use crate::format::attr::{SampleType, UserStack};
 use crate::interpreter::RUNTIMES;
@@ -26,12 +26,13 @@ fn describe_calls(CallPlan { choice, bounds }: &CallPlan) -> Vec<String> {
     let threshold = choice.threshold.map(|it| crate::text::short_time(it.as_nanos() as u64));
     if choice.is_filter() {
         lines.push("  samples outside them are dropped in the kernel, by eBPF".into());
-        lines.extend(
-            threshold
-                .map(|it| format!("  those in calls shorter than {it} are dropped in userspace")),
-        );
-    } else {
-        lines.extend(threshold.map(|it| format!("  one that lasts {it} leads to a snapshot")));
+        if let Some(threshold) = threshold {
+            lines.push(format!(
+                "  those in calls shorter than {threshold} are dropped in userspace"
+            ));
+        }
+    } else if let Some(threshold) = threshold {
+        lines.push(format!("  one that lasts {threshold} leads to a snapshot"));
     }
     lines
 }
@@ -49,16 +50,18 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
     if event.reach == Reach::Threads {
         lines.push("  one descriptor for each thread, whose samples eBPF relays".into());
     }
-    lines.extend(match event.delivery {
-        Delivery::Direct => None,
-        _ if let Some(fallback) = event.fallback => Some(format!("  {fallback}")),
-        Delivery::Relayed if !event.is_filtered_by_ebpf() => None,
-        Delivery::Relayed => {
-            Some("  the filter runs first, and only kept samples have their stacks walked".into())
+    match (event.delivery, event.fallback) {
+        (Delivery::Direct, _) => {}
+        (_, Some(fallback)) => lines.push(format!("  {fallback}")),
+        (Delivery::Relayed, None) if !event.is_filtered_by_ebpf() => {}
+        (Delivery::Relayed, None) => {
+            lines.push(
+                "  the filter runs first, and only kept samples have their stacks walked".into(),
+            );
         }
-        Delivery::Aggregated => Some("  samples are counted in the kernel".into()),
-    });
-    let user_stack = match event.user_stack {
+        (Delivery::Aggregated, None) => lines.push("  samples are counted in the kernel".into()),
+    }
+    let user_stack: Option<String> = match event.user_stack {
         UserStack::Copied => Some("all that is in use is copied, and unwound in userspace".into()),
         UserStack::Dumped => {
             Some(format!("{} bytes are dumped for unwinding", attr.user_stack_bytes))
@@ -66,11 +69,15 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
         UserStack::ToBeMended => Some("by frame pointers, with a leaf's caller recovered".into()),
         _ => None,
     };
-    lines.extend(user_stack.map(|how: String| format!("  user stacks: {how}")));
+    if let Some(how) = user_stack {
+        lines.push(format!("  user stacks: {how}"));
+    }
     if event.reads_interpreters() {
         lines.extend(RUNTIMES.map(|it| format!("  {}'s frames are read by eBPF", it.name())));
     }
-    lines.extend(event.is_changeable.then(|| "  eBPF can be given another filter".into()));
+    if event.is_changeable {
+        lines.push("  eBPF can be given another filter".into());
+    }
     let Some(placement) = &event.filter else {
         return [lines, vec!["  no filter".into()]].concat();
     };
@@ -78,17 +85,19 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
         lines.push(format!("  turned on for the filter: {}", field_names(event.fields_for_filter)));
     }
     lines.push("  a sample is kept if all of these hold:".into());
-    for (clause, site) in placement.filter.clauses.iter().zip(&placement.sites) {
-        let site = match site {
-            Site::Ebpf => "in the kernel, by eBPF",
-            Site::EbpfThenUserspace => {
+    for (clause, tester) in placement.filter.clauses.iter().zip(&placement.tested_by) {
+        let tester = match tester {
+            TestedBy::Ebpf => "in the kernel, by eBPF",
+            TestedBy::EbpfThenUserspace => {
                 "in the kernel, by eBPF, where it knows the names; userspace settles the rest"
             }
-            Site::EventFilter => "in the kernel, by the tracepoint's event filter",
-            Site::Userspace => "in userspace",
+            TestedBy::EventFilter => "in the kernel, by the tracepoint's event filter",
+            TestedBy::Userspace => "in userspace",
         };
-        lines.extend([format!("    {}", clause.parsed()), format!("      runs {site}")]);
+        lines.extend([format!("    {}", clause.parsed()), format!("      runs {tester}")]);
     }
-    lines.extend(placement.event_filter.as_ref().map(|text| format!("  event filter: {text}")));
+    if let Some(text) = &placement.event_filter {
+        lines.push(format!("  event filter: {text}"));
+    }
     lines
 }

@@ -1,4 +1,8 @@
-//! Decides which events to open and with what attrs, before anything is started.
+//! Turns the options into a plan: which events to open, with what attrs, and where each clause of
+//! their filters runs.
+//!
+//! Planning opens no event. It asks [`Capabilities`] what the host allows, and each source's
+//! [`Planner`] how to set up its events.
 
 mod adapt;
 pub mod calls;
@@ -28,7 +32,7 @@ use capabilities::Capabilities;
 pub use delivery::Delivery;
 use events::{Group, Spec};
 use options::{CallGraph, EventChoice, Options, Sampling, Tasks};
-use placement::Means;
+use placement::KernelFiltering;
 pub use placement::Placement;
 pub use planner::{Needs, Planner};
 pub use policy::{Policy, Processing, Purpose};
@@ -41,36 +45,43 @@ use crate::host::cpus::CpuList;
 use crate::host::limits::kernel_setting;
 use crate::text::counted;
 
-/// Beyond so many descriptors, events on threads do without a copy for each CPU if they can.
+/// If per-thread events would need more descriptors than this with a copy for each CPU, they are
+/// relayed instead, where possible. See [`Reach::Threads`].
 const MAX_DESCRIPTORS_BY_CPU: usize = 1024;
 
+/// What an event is opened for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Samples,
     /// Context switches come as fast as samples, so they share the samples' ring.
     Switches,
+    /// Mappings, thread names, forks and exits.
     SideBand,
 }
 
 /// What an event's descriptors are opened on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
+    /// One descriptor for each CPU, for all tasks.
     WholeCpus,
-    /// An event that writes to a ring must be bound to that ring's CPU.
+    /// One descriptor for each thread and CPU, since an event that writes to a ring must be bound
+    /// to that ring's CPU.
     ThreadsByCpu,
-    /// Its samples are relayed, so it needs no ring.
+    /// One descriptor for each thread. Its samples are relayed, so it needs no ring and no copy for
+    /// each CPU. The side-band event then watches whole CPUs.
     Threads,
 }
 
-/// Whose records the side-band event writes.
+/// Which processes the side-band event reports on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SideBandScope {
-    /// Only the target's, since it is opened like the events that sample.
+    /// Only the target, since it is opened on the same tasks as the sampling events.
     #[default]
     Target,
-    /// Every process's, since it is opened on whole CPUs. Those outside the target are dropped.
+    /// Every process, since it is opened on whole CPUs. The drain drops records from outside the
+    /// target.
     Everyone,
-    /// The same, and all are kept, since some samples can be of any process.
+    /// Every process, and all records are kept, since some samples (wakers) can be of any process.
     EveryoneKept,
 }
 
@@ -80,13 +91,13 @@ pub struct PlannedEvent {
     pub role: Role,
     pub reach: Reach,
     pub cpus: CpuList,
-    /// The index of the event that leads this one's group, unless that is this one.
+    /// The index of its group's leader. `None` if it is a leader itself, or in no group.
     pub leader: Option<usize>,
     pub cgroup: Option<OpenCgroup>,
     pub filter: Option<Placement>,
-    /// Whether its program can be given another filter.
+    /// Whether its eBPF program can be given another filter during the recording.
     pub is_changeable: bool,
-    /// The sample fields that only the filter asked for.
+    /// The sample fields that were enabled only because the filter needs them.
     pub fields_for_filter: SampleType,
     pub delivery: Delivery,
     pub user_stack: UserStack,
@@ -95,13 +106,15 @@ pub struct PlannedEvent {
     pub ring_fields: SampleType,
     /// The fields that its source can keep under `--aggregate`, besides the usual ones.
     pub mergeable_fields: SampleType,
-    /// Whether its rings hold raw records, of which its source has yet to make samples.
+    /// Whether its rings contain raw records, which its source must first turn into samples.
     pub has_raw_rings: bool,
-    /// The index of another event, if that one's program takes this one's samples into its rings.
+    /// Set for a companion event, such as the wakers of waits: the index of the event whose program
+    /// takes this event's samples, and whose rings they are written to.
     pub companion_of: Option<usize>,
-    /// How its samples are taken, if the kernel lacks the cheapest way.
+    /// If the kernel lacks the cheapest way to take its samples, a description of the way that is
+    /// used.
     pub fallback: Option<&'static str>,
-    /// Unless it is nothing, its samples outside these are dropped.
+    /// The kind of call that its samples must be inside to be kept. `Nothing` sets no such limit.
     pub following: Following,
 }
 
@@ -161,20 +174,25 @@ impl PlannedEvent {
         &mut self,
         texts: &[String],
         options: &Options,
-        machine: &dyn Capabilities,
+        host: &dyn Capabilities,
     ) -> Result<()> {
         let is_tracepoint = self.spec.tracepoint.is_some();
-        self.is_changeable =
-            options.filters_may_change() && !is_tracepoint && machine.may_use_ebpf();
-        let means = match self.is_changeable {
-            _ if texts.is_empty() => return Ok(()),
-            true => Means::Changeable,
-            false if is_tracepoint && options.filter_file.is_some() => Means::Nothing,
-            false => Means::Fixed,
+        self.is_changeable = options.filters_may_change() && !is_tracepoint && host.may_use_ebpf();
+        if texts.is_empty() {
+            return Ok(());
+        }
+        let kernel_filtering = if self.is_changeable {
+            KernelFiltering::Changeable
+        } else if is_tracepoint && options.filter_file.is_some() {
+            // A tracepoint's event filter could not be replaced when the file is read again.
+            KernelFiltering::Off
+        } else {
+            KernelFiltering::Fixed
         };
-        let placement = Placement::new(texts, self, means, machine)?;
+        let placement = Placement::new(texts, self, kernel_filtering, host)?;
         let attr = &mut self.spec.attr;
-        // Where either of two bits will do, the lower one is the plainer.
+        // If either of two sample fields satisfies a need, take the lower bit, which is the simpler
+        // field.
         let lacking = placement
             .filter
             .needs()
@@ -195,9 +213,9 @@ pub struct Plan {
     pub events: Vec<PlannedEvent>,
     pub online: CpuList,
     pub sample_cpus: CpuList,
-    /// Of all sources together.
+    /// The combined needs of all sources, and of the plan itself.
     pub needs: Needs,
-    /// If not, only a ring's LOST records tell what it has lost.
+    /// Whether events can report their lost records. If not, only a ring's LOST records show them.
     pub events_count_losses: bool,
     pub calls: Option<CallPlan>,
     sources: Vec<&'static dyn Planner>,
@@ -206,35 +224,38 @@ pub struct Plan {
 impl Plan {
     pub fn new(
         options: &Options,
-        machine: &dyn Capabilities,
+        host: &dyn Capabilities,
         sources: &[&'static dyn Planner],
     ) -> Result<Self> {
-        let online = machine.online()?;
+        let online = host.online()?;
         let sample_cpus = options.target.sample_cpus(&online)?;
         let mut plan = Self {
             events: Vec::new(),
             online,
             sample_cpus,
             needs: Needs::default(),
-            events_count_losses: machine.counts_losses(),
+            events_count_losses: host.counts_losses(),
             calls: None,
             sources: sources.into(),
         };
         plan.needs.mmap_wakeups = options.sampling.names && options.purpose.pins_binaries_at_once()
             || options.launches_runtimes();
         plan.follow_calls(options)?;
-        let is_crowded = plan.is_crowded(options) && machine.may_use_ebpf() && machine.runs_ebpf();
+        let has_many_threads =
+            plan.has_many_threads(options) && host.may_use_ebpf() && host.runs_ebpf();
         for choice in &options.events {
             let mut groups = match &choice.text {
-                Some(text) => events::parse(text, &machine.pmus())?,
-                None => plan.default_event(choice, &options.sampling, is_crowded, machine)?,
+                Some(text) => events::parse(text, &host.pmus())?,
+                None => plan.default_event(choice, &options.sampling, has_many_threads, host)?,
             };
-            groups.iter_mut().flatten().filter(|_| choice.is_wall).for_each(Spec::join_wall);
-            plan.add_groups(groups, &choice.filters, options, machine)?;
+            if choice.is_wall {
+                groups.iter_mut().flatten().for_each(Spec::make_part_of_wall);
+            }
+            plan.add_groups(groups, &choice.filters, options, host)?;
         }
         plan.check_calls()?;
         sources.iter().try_for_each(|source| source.check_plan(&plan, options))?;
-        let relays_all = is_crowded && plan.can_relay_all();
+        let relays_all = has_many_threads && plan.can_relay_all();
         for event in &mut plan.events {
             if relays_all && !event.spec.attr.event_kind().is_from_ebpf() {
                 event.reach = Reach::Threads;
@@ -254,7 +275,7 @@ impl Plan {
         if options.sampling.switch_events {
             plan.add_dummy(Role::Switches, Flags::CONTEXT_SWITCH, options);
         }
-        plan.add_dummy(Role::SideBand, plan.side_band_flags(options, machine), options);
+        plan.add_dummy(Role::SideBand, plan.side_band_flags(options, host), options);
         Ok(plan)
     }
 
@@ -263,7 +284,8 @@ impl Plan {
         *found.expect("each kind of event has a source")
     }
 
-    /// Whether the target is whole processes, and nothing asks for a CPU.
+    /// Whether the side-band may watch whole CPUs instead of the target's threads. The target must
+    /// be whole processes, on all CPUs, and without context switch events.
     pub fn can_watch_whole_cpus(&self, Options { target, sampling, .. }: &Options) -> bool {
         let is_of_processes = match &target.tasks {
             Tasks::Running { threads, .. } => threads.is_empty(),
@@ -273,43 +295,47 @@ impl Plan {
         is_of_processes && self.sample_cpus == self.online && !sampling.switch_events
     }
 
-    /// Whether the target has too many threads for this many CPUs.
-    fn is_crowded(&self, options @ Options { target, events, .. }: &Options) -> bool {
+    /// Whether the target has so many threads that a descriptor for each thread and CPU is too
+    /// costly.
+    fn has_many_threads(&self, options @ Options { target, events, .. }: &Options) -> bool {
         let threads = || target.lister(None).threads().len();
         self.can_watch_whole_cpus(options)
             && threads() * self.online.len() * (events.len() + 1) > MAX_DESCRIPTORS_BY_CPU
     }
 
     fn can_relay_all(&self) -> bool {
-        let mut obstacles = self.events.iter().filter_map(|it| Some((it, it.obstacle_to_relay()?)));
-        let first = obstacles.next().inspect(|(event, obstacle)| {
-            debug!("{}: {obstacle}, so each thread needs it on each CPU", event.spec.name);
-        });
-        first.is_none()
+        for event in &self.events {
+            if let Some(obstacle) = event.obstacle_to_relay() {
+                debug!("{}: {obstacle}, so each thread needs it on each CPU", event.spec.name);
+                return false;
+            }
+        }
+        true
     }
 
-    /// `cycles` where the machine can sample it, else `cpu-clock`.
+    /// `cycles` if the host can sample it, and otherwise `cpu-clock`.
     fn default_event(
         &self,
         choice: &EventChoice,
         sampling: &Sampling,
-        is_crowded: bool,
-        machine: &dyn Capabilities,
+        has_many_threads: bool,
+        host: &dyn Capabilities,
     ) -> Result<Vec<Group>> {
-        // A precise event cannot leave its stacks for later, and its registers may be a later moment's.
+        // Avoid a precise event if stacks are relayed or unwound. It cannot leave its stack to a
+        // relay, and its registers may be from a later moment.
         let defers_stacks = !choice.filters.is_empty()
             || sampling.aggregate.is_some()
-            || is_crowded
+            || has_many_threads
             || self.confinement() != Following::Nothing;
         let is_plain = sampling.fields.contains(SampleType::CALLCHAIN) && defers_stacks
             || matches!(sampling.call_graph, Some(CallGraph::Whole | CallGraph::Dump(_)))
             || crate::filter::mentions(&choice.filters, "stack");
-        let cycles = events::parse(if is_plain { "cycles" } else { "cycles:P" }, &machine.pmus())?;
+        let cycles = events::parse(if is_plain { "cycles" } else { "cycles:P" }, &host.pmus())?;
         let Spec { attr, cpus, .. } = &cycles[0][0];
         let cpu = cpus.as_ref().unwrap_or(&self.online).iter().next().unwrap_or(0);
-        if !machine.can_sample(attr, cpu) {
+        if !host.can_sample(attr, cpu) {
             info!("this machine cannot sample cycles, so the event is cpu-clock");
-            return events::parse("cpu-clock", &machine.pmus());
+            return events::parse("cpu-clock", &host.pmus());
         }
         let names: Vec<_> = cycles.iter().map(|group| group[0].name.as_str()).collect();
         info!("sampling {}", names.join(" and "));
@@ -321,10 +347,11 @@ impl Plan {
         groups: Vec<Group>,
         filters: &[String],
         options: &Options,
-        machine: &dyn Capabilities,
+        host: &dyn Capabilities,
     ) -> Result<()> {
-        let (before, name, sampling) =
-            (self.events.len(), groups[0][0].name.clone(), &options.sampling);
+        let before = self.events.len();
+        let name = groups[0][0].name.clone();
+        let sampling = &options.sampling;
         for group in groups {
             let cpus =
                 self.sample_cpus.intersection(group[0].cpus.as_ref().unwrap_or(&self.online));
@@ -333,7 +360,10 @@ impl Plan {
                 group.len() == 1 || group.iter().all(|spec| !spec.attr.event_kind().is_from_ebpf()),
                 "waits and probes take no counter, so they are in no group; list them apart"
             );
-            for spec in group.into_iter().filter(|_| !cpus.is_empty()) {
+            if cpus.is_empty() {
+                continue;
+            }
+            for spec in group {
                 let leader = (self.events.len() != leader).then_some(leader);
                 let source = self.source_of(&spec.attr);
                 let mut event = PlannedEvent::new(
@@ -343,17 +373,18 @@ impl Plan {
                     cpus.clone(),
                     &options.target.tasks,
                 );
-                (event.leader, event.following) = (leader, self.confinement());
-                source.configure(&mut event, options, machine)?;
+                event.leader = leader;
+                event.following = self.confinement();
+                source.configure(&mut event, options, host)?;
                 self.configure_start(&mut event, options);
-                event.set_filter(filters, options, machine)?;
-                event.fit_fields(machine)?;
+                event.set_filter(filters, options, host)?;
+                event.fit_fields(host)?;
                 event.prepare_for_stacks(sampling)?;
-                event.fit_to_pmu(leader.map(|leader| &self.events[leader].spec.attr), machine);
+                event.fit_to_pmu(leader.map(|leader| &self.events[leader].spec.attr), host);
                 if sampling.aggregate.is_some() {
                     event.check_aggregation(sampling)?;
                 }
-                event.choose_user_stack(sampling, machine);
+                event.choose_user_stack(sampling, host);
                 self.events.push(event);
             }
         }
@@ -365,8 +396,10 @@ impl Plan {
         Ok(())
     }
 
+    /// Sets when the event is enabled, whether it is inherited, its clock and its read format.
     fn configure_start(&self, event: &mut PlannedEvent, options: &Options) {
-        let (Options { target, schedule, sampling, .. }, leads) = (options, event.leader.is_none());
+        let Options { target, schedule, sampling, .. } = options;
+        let leads = event.leader.is_none();
         let starts_at_once = event.role == Role::SideBand || schedule.starts_at_once();
         let is_on_threads = event.reach != Reach::WholeCpus;
         let attr = &mut event.spec.attr;
@@ -398,7 +431,8 @@ impl Plan {
         Ok(())
     }
 
-    /// For each event whose raw stacks are replaced by call chains, the attr that it is written with.
+    /// For each event, its attr in the file if that differs from its attr in the ring, as when raw
+    /// stacks are replaced by call chains.
     pub fn unwound_attrs(&self, sampling: &Sampling) -> Vec<Option<Attr>> {
         let changed = |event: &PlannedEvent| {
             Some(event.file_attr(sampling)).filter(|attr| *attr != event.ring_attr())
@@ -406,7 +440,7 @@ impl Plan {
         self.events.iter().map(changed).collect()
     }
 
-    /// Whether some event's stacks are worked out while recording.
+    /// Whether some event's stacks are unwound while recording.
     pub fn unwinds(&self, sampling: &Sampling) -> bool {
         self.unwound_attrs(sampling).iter().any(Option::is_some)
     }
@@ -416,19 +450,19 @@ impl Plan {
         self.events.iter().map(|event| event.filter.as_ref()?.in_userspace.clone()).collect()
     }
 
-    /// Whether the samples of some event hold one of `fields`.
+    /// Whether the samples of some event contain one of `fields`.
     pub fn samples(&self, fields: SampleType) -> bool {
         self.events.iter().any(|event| event.ring_attr().samples(fields))
     }
 
-    fn side_band_flags(&self, options: &Options, machine: &dyn Capabilities) -> Flags {
+    fn side_band_flags(&self, options: &Options, host: &dyn Capabilities) -> Flags {
         let mut flags = Flags::MMAP
             | Flags::MMAP2
             | Flags::COMM
             | Flags::COMM_EXEC
             | Flags::TASK
             | Flags::KSYMBOL;
-        flags.set(Flags::BUILD_ID, options.sampling.build_ids && machine.mappings_have_build_ids());
+        flags.set(Flags::BUILD_ID, options.sampling.build_ids && host.mappings_have_build_ids());
         // perf's unwinder reads a binary's unwind tables through its data mappings.
         let has_addresses = options.sampling.fields.contains(SampleType::ADDR);
         flags.set(Flags::MMAP_DATA, has_addresses || options.sampling.keep_stacks);
@@ -456,10 +490,15 @@ impl Plan {
         self.events.push(event);
     }
 
-    /// The sets of events that share a ring on each CPU. The side-band has its own. So do relayed
-    /// events and software events of the same kind, since their samples' ids must be corrected, and
-    /// events whose stacks are copied, and any where only the ring counts losses. A companion
-    /// shares the ring of its event.
+    /// The lanes: sets of events that share one ring on each CPU. A companion is in the lane of its
+    /// event. These events get a lane of their own:
+    ///
+    /// - the side-band event;
+    /// - relayed events, since the drain must correct their samples' ids;
+    /// - software events of which there are several of one kind, for the same reason: Linux 6.12
+    ///   gives them all the id of whichever sampled first;
+    /// - events whose stacks are copied;
+    /// - every event, if only a ring's LOST records count losses.
     pub fn lanes(&self) -> Vec<Vec<usize>> {
         let kind = |event: &PlannedEvent| (event.spec.attr.kind, event.spec.attr.config);
         let stands_alone = |&index: &usize| {
@@ -487,7 +526,7 @@ impl Plan {
         lanes.filter(|lane| !lane.is_empty()).collect()
     }
 
-    /// A bound on the size of a record in a sample ring.
+    /// An upper bound on the size of a record in a sample ring.
     pub fn largest_sample(&self) -> usize {
         const FIXED_FIELDS: usize = 256;
         const MAX_RAW_BYTES: usize = 8192;
@@ -497,10 +536,12 @@ impl Plan {
             let registers = (attr.user_regs.count_ones() + attr.intr_regs.count_ones()) as usize;
             let frames = if attr.samples(SampleType::CALLCHAIN) { frames() } else { 0 };
             let raw = if attr.samples(SampleType::RAW) { MAX_RAW_BYTES } else { 0 };
-            let piece = match attr.user_stack() {
-                _ if event.reads_interpreters() => MAX_ENTRIES * size_of::<Entry>(),
-                UserStack::Copied => PAGE_BYTES,
-                _ => 0,
+            let piece = if event.reads_interpreters() {
+                MAX_ENTRIES * size_of::<Entry>()
+            } else if attr.user_stack() == UserStack::Copied {
+                PAGE_BYTES
+            } else {
+                0
             };
             FIXED_FIELDS + 8 * (registers + frames) + raw + piece + attr.user_stack_bytes as usize
         };

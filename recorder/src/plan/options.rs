@@ -1,4 +1,4 @@
-//! What to record, as types.
+//! The options of a recording, as parsed from the command line.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -15,20 +15,20 @@ use crate::pipeline::Undecided;
 pub struct Options {
     pub purpose: Purpose,
     pub events: Vec<EventChoice>,
-    /// Where the events' filters came from, to be read again on SIGHUP.
+    /// The file that the events' filters came from. It is read again on SIGHUP.
     pub filter_file: Option<PathBuf>,
     pub undecided: Undecided,
     pub sampling: Sampling,
     pub waiting: Waiting,
     pub calls: Option<CallChoice>,
-    /// Whether runtimes are made to describe their code.
+    /// `--runtimes`: whether Node and Java are made to write perf maps.
     pub runtimes: bool,
     pub target: Target,
     pub command: Vec<OsString>,
     pub rings: RingPages,
     pub schedule: Schedule,
     pub output: PathBuf,
-    /// Whether only to explain all this.
+    /// Whether to only explain the plan, and record nothing.
     pub is_dry_run: bool,
     pub retention: Retention,
     pub control: Option<ControlChannel>,
@@ -37,7 +37,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Whether files are finished, or a window's marks set, while the recording goes on.
+    /// Whether parts or snapshots are finished, or a window's marks are set, during the recording.
     pub fn rotates(&self) -> bool {
         self.retention.has_several_files() || self.purpose == Purpose::Window
     }
@@ -46,12 +46,12 @@ impl Options {
         (self.filter_file.is_some() || self.control.is_some()) && self.sampling.aggregate.is_none()
     }
 
-    /// Whether the command gets the options that have Node and Java describe their code.
+    /// Whether the command is started with the options that make Node and Java write perf maps.
     pub fn launches_runtimes(&self) -> bool {
         self.runtimes && matches!(self.target.tasks, Tasks::Command)
     }
 
-    /// Gives every event these filters in place of its own.
+    /// Replaces the filters of every event with `texts`.
     pub fn set_filters(&mut self, texts: &[String]) {
         self.events.iter_mut().for_each(|choice| choice.filters = texts.to_vec());
     }
@@ -63,43 +63,44 @@ pub struct EventChoice {
     /// `None` for the default event.
     pub text: Option<String>,
     pub filters: Vec<String>,
-    /// Whether it is the clock and the waits of `--wall`.
+    /// Whether these are the events of `--wall`: a clock and the waits.
     pub is_wall: bool,
 }
 
-/// What bears on the event of waits.
+/// The options for recording waits.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Waiting {
     pub has_wakers: bool,
-    /// Waits have stacks without being asked.
+    /// Turns off the stacks of waits, which are recorded by default.
     pub lacks_stacks: bool,
-    /// From this length on, each wait is to be a sample of its own.
+    /// `--off-cpu-thresh`: a wait of at least this length must be a sample of its own.
     pub threshold: Option<Duration>,
 }
 
-/// The calls to follow.
+/// `--calls`: the calls to follow.
 #[derive(Clone, Debug)]
 pub struct CallChoice {
     /// A function, or `START..END`.
     pub subject: String,
-    /// From this length on a call is slow.
+    /// A call of at least this length is slow.
     pub threshold: Option<Duration>,
-    /// If slow calls lead to snapshots: the least time between two.
+    /// Set if slow calls trigger snapshots: the minimum time between two snapshots.
     pub snapshot_gap: Option<Duration>,
 }
 
 impl CallChoice {
-    /// Whether the samples outside them are dropped. A snapshot is to show what else went on.
+    /// Whether samples outside the calls are dropped. They are kept if the calls trigger snapshots,
+    /// which should show what else was happening.
     pub fn is_filter(&self) -> bool {
         self.snapshot_gap.is_none()
     }
 
-    /// If the samples of shorter calls are to be dropped.
+    /// The threshold, if the samples of shorter calls are to be dropped.
     pub fn gate_threshold_ns(&self) -> Option<u64> {
         (self.is_filter() && self.threshold.is_some()).then(|| self.threshold_ns())
     }
 
-    /// 0 if there is none.
+    /// The threshold, or 0 if there is none.
     pub fn threshold_ns(&self) -> u64 {
         self.threshold.map_or(0, |threshold| threshold.as_nanos() as u64)
     }
@@ -118,12 +119,13 @@ pub enum Rate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallGraph {
     FramePointers,
-    /// By unwinding a copy of all that is in use.
+    /// By unwinding a copy of the whole used part of the stack, which eBPF makes.
     Whole,
     /// By unwinding the kernel's dump of this many bytes.
     Dump(u32),
 }
 
+/// A privilege level: user space or the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
     User,
@@ -131,18 +133,25 @@ pub enum Level {
 }
 
 impl Level {
-    /// By two flags that exclude each other.
+    /// From a pair of mutually exclusive flags.
     pub fn chosen(user: bool, kernel: bool) -> Option<Self> {
-        user.then_some(Self::User).or(kernel.then_some(Self::Kernel))
+        if user {
+            Some(Self::User)
+        } else if kernel {
+            Some(Self::Kernel)
+        } else {
+            None
+        }
     }
 }
 
-/// What each sample and the side-band hold.
+/// How samples are taken, and what they and the side-band contain.
 #[derive(Clone, Debug, Default)]
 pub struct Sampling {
     pub rate: Option<Rate>,
-    /// The only level that events sample, and the only one whose frames stacks have.
+    /// If set, the only privilege level that events sample.
     pub level: Option<Level>,
+    /// If set, the only privilege level whose frames are in stacks.
     pub stack_level: Option<Level>,
     pub fields: SampleType,
     pub user_regs: u64,
@@ -150,15 +159,16 @@ pub struct Sampling {
     pub clock: Clock,
     pub switch_events: bool,
     pub build_ids: bool,
-    /// Whether binaries are taken hold of as they are mapped, and a file gets the names in them.
+    /// Whether binaries are pinned as they are mapped, and their symbols are embedded in the file.
     pub names: bool,
-    /// `None` leaves it to each event's filter: whole stacks for a `stack` term, or else frame pointers.
+    /// `None` chooses by each event's filter: whole stacks for a `stack` term, or else frame
+    /// pointers.
     pub call_graph: Option<CallGraph>,
     /// Whether whole stacks get interpreted frames.
     pub interpreters: bool,
-    /// Whether the dumps are written as they are.
+    /// Whether stack dumps are written as they are, without being unwound.
     pub keep_stacks: bool,
-    /// How often the kernel's histograms are emptied, if samples are to be counted there.
+    /// Set if samples are aggregated: how often the histograms are flushed.
     pub aggregate: Option<Duration>,
 }
 
@@ -166,11 +176,12 @@ pub struct Sampling {
 pub struct Target {
     pub tasks: Tasks,
     pub cpus: Option<CpuList>,
-    /// For each event in turn, the cgroup that it is confined to. One alone applies to all.
+    /// For each event in turn, the cgroup that it is confined to. A single entry applies to all
+    /// events.
     pub cgroups: Vec<String>,
     /// Whether to follow the threads and children that the tasks start.
     pub inherit: bool,
-    /// Whether running processes come with the children that they already have.
+    /// Whether to also record the children that the running processes already have.
     pub with_descendants: bool,
 }
 
@@ -195,11 +206,12 @@ pub struct RingPages {
 
 #[derive(Clone, Debug, Default)]
 pub struct Schedule {
-    /// When sampling goes on and off in turn, from the start. Empty for on throughout.
+    /// `-D`: the times after the start at which sampling is turned on and off in turn. Empty if
+    /// there is no such schedule.
     pub toggles: Vec<Duration>,
     /// Whether sampling stays off until a control command turns it on.
     pub waits_for_command: bool,
-    /// How long to go on once sampling has begun.
+    /// How long to record once sampling has begun.
     pub duration: Option<Duration>,
 }
 
@@ -224,7 +236,7 @@ impl Retention {
     }
 }
 
-/// When a new file is started, besides on SIGUSR2.
+/// `--switch-output`: when a new part is started, in addition to on SIGUSR2.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Switch {
     pub bytes: Option<u64>,
@@ -234,6 +246,7 @@ pub struct Switch {
 /// The size of the flight recorder's queue.
 #[derive(Clone, Copy, Debug)]
 pub enum Overwrite {
+    /// As large as all sample rings together.
     LikeRings,
     Bytes(usize),
 }
@@ -247,6 +260,6 @@ pub struct ControlChannel {
 #[derive(Clone, Debug)]
 pub enum Endpoint {
     Fifo(PathBuf),
-    /// One that the recorder inherited.
+    /// A descriptor that the recorder inherited.
     Descriptor(i32),
 }

@@ -8,11 +8,12 @@ use super::{Plan, PlannedEvent, SideBandScope};
 use crate::filter::Filter;
 use crate::format::event_kind::EventKind;
 
-/// What a source costs a recording, beyond its events and their rings.
+/// What a source needs from a recording, besides its events and their rings.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Needs {
+    /// How many file descriptors to reserve.
     pub descriptors: usize,
-    /// Whether it must learn of each new mapping at once.
+    /// Whether each new mapping must wake the recorder at once.
     pub mmap_wakeups: bool,
     /// Whether it uses CAP_SYS_ADMIN after the recording has started.
     pub sys_admin: bool,
@@ -30,9 +31,9 @@ impl Needs {
     }
 }
 
-/// The methods are listed in the order in which a plan calls them.
+/// The planning half of a source. The methods are listed in the order in which a plan calls them.
 pub trait Planner: Sync {
-    /// Whether events of this kind are its own.
+    /// Whether events of this kind belong to this source.
     fn has_kind(&self, kind: EventKind) -> bool;
 
     /// Sets the rate and the sample fields of one of its events.
@@ -40,15 +41,16 @@ pub trait Planner: Sync {
         &self,
         event: &mut PlannedEvent,
         options: &Options,
-        machine: &dyn Capabilities,
+        host: &dyn Capabilities,
     ) -> Result<()>;
 
-    /// Refuses a filter with a term that its samples lack.
+    /// Fails if the filter has a term that this source's samples lack.
     fn check_filter(&self, _: &Filter) -> Result<()> {
         Ok(())
     }
 
-    /// Refuses flags that do not go with the plan's events. It is asked even if none is its own.
+    /// Fails if the options conflict with the plan's events. It is called even if none of the
+    /// events belongs to this source.
     fn check_plan(&self, _: &Plan, _: &Options) -> Result<()> {
         Ok(())
     }
@@ -57,9 +59,9 @@ pub trait Planner: Sync {
         Needs::default()
     }
 
-    /// Adds the events that come with those that the user named.
+    /// Adds the events that accompany those that the user named, such as the wakers of waits.
     fn add_companions(&self, _: &mut Plan, _: &Options) {}
 
-    /// When one of its events takes a sample, for `--dry-run`.
+    /// Describes when one of its events takes a sample, for `--dry-run`.
     fn explain_rate(&self, event: &PlannedEvent) -> String;
 }

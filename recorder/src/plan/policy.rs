@@ -1,5 +1,5 @@
-//! How a recording is run: what is done with its records, and how soon. It all follows from what
-//! the recording is for and from its events, and is decided here alone.
+//! The policy of a recording: what is done with its records, and how soon. It follows from the
+//! recording's purpose, options and events, and is decided only here.
 
 use std::time::Duration;
 
@@ -7,37 +7,42 @@ use super::Plan;
 use super::options::{CallChoice, Options, Tasks};
 use crate::output::is_stdout;
 
-/// The longest that a record stays in its ring, or a drop goes unwritten.
+/// The longest time that a record stays in its ring, or that filtered samples go unreported.
 const DRAIN_INTERVAL: Duration = Duration::from_millis(250);
-/// Unwinding needs a process's binaries, which in a container are in reach only while it lives. And
-/// the reports of ended calls have a small ring that wakes nobody.
+/// Used for unwinding, since a container's binaries can be opened only while its process lives.
+/// Also used for a call threshold, since the reports of ended calls have a small ring that sends no
+/// wakeups.
 const URGENT_DRAIN_INTERVAL: Duration = Duration::from_millis(25);
 
-/// Whoever names a program wants it read, even if it is large. A recording of whatever runs, or one
-/// that never ends, meets binaries that nobody chose.
+/// The values of [`Policy::binary_budget`]. A user who names a program wants it read, even if it is
+/// large. A system-wide or never-ending recording meets binaries that nobody chose.
 const BYTES_FOR_CHOSEN_BINARIES: usize = 2 << 30;
 const BYTES_FOR_ANY_BINARIES: usize = 192 << 20;
 
+/// Which command a recording is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Purpose {
     /// `record`: a file, several files or a pipe.
     #[default]
     File,
-    /// `serve`: a window in memory. It runs for good, at a rate so low that upkeep is much of its cost.
+    /// `serve`: a window in memory. It runs indefinitely, at a rate so low that upkeep is much of
+    /// its cost.
     Window,
     /// `top`: a view on the caller's thread.
     View,
-    /// `doctor`: a view too, and further recordings follow in the same process.
+    /// `doctor`: also a view, but further recordings follow in the same process.
     Trial,
 }
 
 impl Purpose {
-    /// In Hz. That of a window is in step with no timer of a round rate.
+    /// In Hz. A window's rate is a prime, to avoid sampling in lockstep with timers that have round
+    /// rates.
     pub fn default_frequency(self) -> u64 {
         if self == Self::Window { 19 } else { 4000 }
     }
 
-    /// Whether each new mapping wakes the recorder, so that it pins the binary before that can go.
+    /// Whether each new mapping wakes the recorder, so that its binary is pinned before it can be
+    /// deleted.
     pub(super) fn pins_binaries_at_once(self) -> bool {
         self != Self::Window
     }
@@ -48,9 +53,10 @@ impl Purpose {
 pub enum Processing {
     /// Nothing: the rings' bytes go straight to the output.
     None,
-    /// They go straight out too, each batch after the names of its new addresses.
+    /// The bytes still go straight to the output, but each batch is preceded by the symbols for its
+    /// new addresses.
     NamesOnly,
-    /// Every record goes through all of the pipeline, in order.
+    /// Every record goes through the whole pipeline, in order.
     Full,
 }
 
@@ -60,18 +66,21 @@ pub struct Policy {
     /// Whether stacks are unwound while recording.
     pub unwinds: bool,
     pub drain_interval: Duration,
-    /// Whether samples may gather in the drain for a while, since nothing waits for them.
+    /// Whether the drain may gather samples for a while before sending them, since nothing is
+    /// urgent.
     pub may_gather: bool,
     /// Whether a round may end only once the kernel's histograms have been flushed.
     pub rounds_wait_for_histograms: bool,
-    /// Set if binaries are pinned as they are mapped: for how much longer than they stay mapped.
+    /// Set if binaries are pinned as they are mapped: how long they stay pinned after they are
+    /// unmapped. Aggregated samples arrive up to that much later.
     pub pinning: Option<Duration>,
-    /// The memory for what is made from the binaries of other users.
+    /// The memory limit, in bytes, for data that is built from other users' binaries.
     pub binary_budget: usize,
-    /// Whether the machine looks less often for what it can forget.
+    /// Whether the machine is swept for unused entries less often, which saves CPU time.
     pub sweeps_rarely: bool,
-    /// Whether samples in JIT code without a name are filtered again once the file is finished.
+    /// Whether samples in JIT code without a symbol are filtered again once the file is finished.
     pub has_second_pass: bool,
+    /// Whether CAP_SYS_ADMIN may be given up once the events are open.
     pub may_give_up_privileges: bool,
 }
 
@@ -96,7 +105,8 @@ impl Policy {
             unwinds,
             drain_interval: if is_urgent { URGENT_DRAIN_INTERVAL } else { DRAIN_INTERVAL },
             may_gather: processing == Processing::NamesOnly && retention.max_bytes.is_none(),
-            // A view, or a file that no pipeline writes, must get merged samples in order.
+            // A view, or a file that is written without the pipeline, must get merged samples in
+            // order.
             rounds_wait_for_histograms: is_view
                 || sampling.aggregate.is_some() && processing == Processing::None,
             pinning: (sampling.names || options.launches_runtimes())
@@ -115,7 +125,8 @@ impl Policy {
 
 fn processing(options: &Options, plan: &Plan) -> Processing {
     let sampling = &options.sampling;
-    // A file that starts midway needs the records in order, to know the state at that point.
+    // A part that starts midway needs the records in order, to know the machine's state at that
+    // point.
     let needs_order = options.rotates()
         || options.filters_may_change()
         || plan.userspace_filters().iter().any(Option::is_some)

@@ -1,4 +1,4 @@
-//! An event's rate, and the fields of its samples.
+//! Sets an event's sampling rate and the fields of its samples.
 
 use anyhow::{Result, ensure};
 use log::warn;
@@ -8,9 +8,10 @@ use super::options::{Options, Rate, Tasks};
 use crate::format::attr::{Attr, Flags, SampleType, pmu};
 use crate::host::limits::highest_sample_rate;
 
-/// Where the kernel does not show its highest rate.
+/// Used if `kernel.perf_event_max_sample_rate` cannot be read.
 const ASSUMED_HIGHEST_RATE: u64 = 4000;
 
+/// The fields that the samples of every event have.
 pub fn always_sampled(options: &Options) -> SampleType {
     let on_whole_cpus = matches!(options.target.tasks, Tasks::All) || options.target.cpus.is_some();
     let cpu = if on_whole_cpus || options.sampling.switch_events {
@@ -38,7 +39,8 @@ pub fn configure_sampling(spec: &mut Spec, options: &Options) -> Result<()> {
     if let Some(wanted) = spec.callchain {
         attr.sample_type.set(SampleType::CALLCHAIN, wanted);
     }
-    (attr.user_regs, attr.intr_regs) = (sampling.user_regs, sampling.intr_regs);
+    attr.user_regs = sampling.user_regs;
+    attr.intr_regs = sampling.intr_regs;
     attr.sample_type.set(SampleType::REGS_USER, attr.user_regs != 0);
     attr.sample_type.set(SampleType::REGS_INTR, attr.intr_regs != 0);
 

@@ -10,10 +10,12 @@ use crate::format::attr::{Flags, SampleType, UserStack};
 use crate::format::event_kind::EventKind;
 use crate::host::limits::kernel_setting;
 
-/// Where whole stacks cannot be had. A dump takes its full size in the ring, however little is used.
+/// The size of a stack dump where whole stacks are not available. A dump takes its full size in the
+/// ring, however little of the stack is in use.
 const FALLBACK_DUMP_BYTES: u32 = 32 << 10;
-/// Enough for the frames of the functions that call no others.
-const TOP_BYTES: u32 = 512;
+/// The size of the dump that is used to fix up a leaf's caller. It is enough for a leaf function's
+/// frame.
+const FIXUP_DUMP_BYTES: u32 = 512;
 
 impl PlannedEvent {
     fn tests_stacks(&self) -> bool {
@@ -29,7 +31,7 @@ impl PlannedEvent {
         .then(|| own.or(sampling.call_graph).unwrap_or(default))
     }
 
-    /// Settles what must be known before the event is tried.
+    /// Sets the stack options that must be in the attr before the event is tried on its PMU.
     pub(super) fn prepare_for_stacks(&mut self, sampling: &Sampling) -> Result<()> {
         ensure!(
             sampling.stack_level.is_none() || !self.tests_stacks(),
@@ -41,7 +43,8 @@ impl PlannedEvent {
         if !attr.samples(SampleType::CALLCHAIN) {
             return Ok(());
         }
-        // It is the default, but a reader must know it to tell a stack that was cut.
+        // This is the kernel's default, but a reader needs the value to recognize a stack that was
+        // cut.
         attr.max_stack = kernel_setting("perf_event_max_stack").unwrap_or(0);
         attr.flags |= match sampling.stack_level {
             Some(Level::User) => Flags::EXCLUDE_CALLCHAIN_KERNEL,
@@ -60,34 +63,35 @@ impl PlannedEvent {
         Ok(())
     }
 
-    pub(super) fn choose_user_stack(&mut self, sampling: &Sampling, machine: &dyn Capabilities) {
+    pub(super) fn choose_user_stack(&mut self, sampling: &Sampling, host: &dyn Capabilities) {
         self.wants_interpreters = sampling.interpreters;
         match self.call_graph(sampling) {
-            Some(CallGraph::Dump(bytes)) => self.ask_for(UserStack::Dumped, bytes),
+            Some(CallGraph::Dump(bytes)) => self.request_user_stack(UserStack::Dumped, bytes),
             Some(CallGraph::Whole) if self.spec.tracepoint.is_some() => {
                 self.settle_for_dumps("a tracepoint takes no eBPF program");
             }
             Some(CallGraph::Whole) if self.spec.attr.precision() > 0 => {
                 self.settle_for_dumps("a precise event's stack starts from the hardware's record");
             }
-            Some(CallGraph::Whole) if !machine.may_use_ebpf() => {
+            Some(CallGraph::Whole) if !host.may_use_ebpf() => {
                 self.settle_for_dumps("whole stacks need CAP_BPF and CAP_PERFMON");
             }
-            Some(CallGraph::Whole) => self.ask_for(UserStack::Copied, 0),
-            // On aarch64 a leaf's caller is in a register as a rule, and a probe comes before
-            // its function has a frame.
+            Some(CallGraph::Whole) => self.request_user_stack(UserStack::Copied, 0),
+            // Frame pointers miss a leaf's caller, so fix it up where that matters most: for a
+            // `stack` term, at a probe, which fires before its function has a frame, and on
+            // aarch64, where a leaf's caller is usually in a register.
             Some(CallGraph::FramePointers)
                 if self.tests_stacks()
                     || self.spec.attr.event_kind() == EventKind::Probe
                     || cfg!(target_arch = "aarch64") =>
             {
-                self.ask_for(UserStack::ToBeMended, TOP_BYTES);
+                self.request_user_stack(UserStack::ToBeMended, FIXUP_DUMP_BYTES);
             }
             _ => {}
         }
     }
 
-    /// Whether it samples the kernel and leaves its frames out.
+    /// Whether the event samples the kernel, but leaves kernel frames out of its stacks.
     pub(super) fn lacks_kernel_frames(&self) -> bool {
         let attr = &self.spec.attr;
         attr.has(Flags::EXCLUDE_CALLCHAIN_KERNEL) && !attr.has(Flags::EXCLUDE_KERNEL)
@@ -97,7 +101,7 @@ impl PlannedEvent {
         self.wants_interpreters && self.user_stack == UserStack::Copied
     }
 
-    /// Takes the kernel's dumps in place of whole stacks.
+    /// Uses the kernel's fixed-size stack dumps instead of whole stacks, and logs `why`.
     pub fn settle_for_dumps(&mut self, why: &str) {
         info!(
             "{why}, so the stacks of {} are cut after {} KiB and at any page that was never \
@@ -105,10 +109,10 @@ impl PlannedEvent {
             self.spec.name,
             FALLBACK_DUMP_BYTES >> 10
         );
-        self.ask_for(UserStack::Dumped, FALLBACK_DUMP_BYTES);
+        self.request_user_stack(UserStack::Dumped, FALLBACK_DUMP_BYTES);
     }
 
-    fn ask_for(&mut self, kind: UserStack, dump_bytes: u32) {
+    fn request_user_stack(&mut self, kind: UserStack, dump_bytes: u32) {
         let attr = &mut self.spec.attr;
         self.user_stack = kind;
         attr.user_regs = crate::registers::samplable().map(|(number, _)| 1 << number).sum();

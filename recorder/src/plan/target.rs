@@ -1,4 +1,4 @@
-//! Which threads and CPUs a target comes to.
+//! Resolves a target to its threads and CPUs.
 
 use std::collections::BTreeSet;
 
@@ -38,16 +38,19 @@ impl Target {
         Ok(())
     }
 
-    /// Without the tasks that have ended and the CPUs that are offline. `None` if no task is left.
-    pub fn remainder(&self, online: &CpuList) -> Option<Self> {
+    /// The target without its ended tasks and its offline CPUs. `None` if no task is left.
+    pub fn remaining(&self, online: &CpuList) -> Option<Self> {
         let mut rest = self.clone();
-        // With none of its CPUs, it is refused by their names.
+        // If all its CPUs are offline, keep the list, so that planning fails with an error that
+        // names one.
         let cpus = self.cpus.as_ref().map(|cpus| cpus.intersection(online));
         rest.cpus = cpus.filter(|cpus| !cpus.is_empty()).or(rest.cpus);
         if let Tasks::Running { processes, threads } = &mut rest.tasks {
             processes.retain(|&pid| !procfs::has_ended(pid));
             threads.retain(|&tid| procfs::exists(tid));
-            (processes.len() + threads.len() > 0).then_some(())?;
+            if processes.is_empty() && threads.is_empty() {
+                return None;
+            }
         }
         Some(rest)
     }
@@ -57,7 +60,7 @@ impl Target {
     }
 }
 
-/// Lists a target's tasks, as often as they need be looked at again.
+/// Lists a target's tasks from /proc. It can be reused for repeated listings.
 pub struct TaskLister<'a> {
     target: &'a Target,
     command: Option<Pid>,
@@ -65,7 +68,7 @@ pub struct TaskLister<'a> {
 }
 
 impl TaskLister<'_> {
-    /// Those whose every thread is recorded.
+    /// The processes of which every thread is recorded.
     pub fn whole_processes(&mut self) -> Vec<Pid> {
         match &self.target.tasks {
             Tasks::Running { processes, .. } if self.target.with_descendants => {
@@ -92,13 +95,13 @@ impl TaskLister<'_> {
         }
     }
 
-    /// The threads to open events on, in order.
+    /// The threads to open events on, sorted by tid.
     pub fn threads(&mut self) -> Vec<Tid> {
         let of_processes = self.whole_processes().into_iter().flat_map(procfs::threads);
         sorted(of_processes.chain(self.single_threads()))
     }
 
-    /// The processes that those belong to.
+    /// The processes that [`Self::threads`] belong to, sorted by pid.
     pub fn processes(&mut self) -> Vec<Pid> {
         let named = self.whole_processes().into_iter().map(Pid::main_thread);
         sorted(
@@ -106,7 +109,7 @@ impl TaskLister<'_> {
         )
     }
 
-    /// Of the processes that `-p` names, in order, and without those themselves.
+    /// The descendants of the `-p` processes, sorted by pid, without those processes themselves.
     pub fn descendants(&mut self) -> Vec<Pid> {
         match &self.target.tasks {
             Tasks::Running { processes, .. } if !processes.is_empty() => {

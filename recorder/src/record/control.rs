@@ -1,4 +1,5 @@
-//! perf's `--control` protocol: a command on each line of one pipe, and an ack for it on another.
+//! perf's `--control` protocol: commands arrive one per line on one pipe, and each is acknowledged
+//! on another.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -12,9 +13,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::host::sys;
 use crate::plan::options::{ControlChannel, Endpoint};
 
-/// perf sends the string's NUL too, and clients count on the length.
+/// perf sends the string's NUL too, and clients rely on the length.
 const ACK: &[u8] = b"ack\n\0";
-/// More than any command may have, so one that is cut here is refused.
+/// Longer than any valid command, so a line that is truncated to this length is refused.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
 pub struct Control {
@@ -31,7 +32,8 @@ fn open(endpoint: &Endpoint) -> Result<File> {
         Endpoint::Fifo(path) => {
             let is_fifo = path.metadata().is_ok_and(|file| file.file_type().is_fifo());
             ensure!(is_fifo, "--control: {} is not a FIFO; make it with mkfifo", path.display());
-            // With both directions, it neither waits for a peer nor ends when one leaves.
+            // Opened for reading and writing, a FIFO neither waits for a peer nor ends when one
+            // leaves.
             File::options()
                 .read(true)
                 .write(true)
@@ -46,7 +48,7 @@ fn is_ready(file: &File, wanted: PollFlags) -> bool {
 }
 
 impl Control {
-    /// Must come before the command is forked, which is not to inherit the descriptors.
+    /// Must be called before the command is forked, so that it does not inherit the descriptors.
     pub fn open(channel: &ControlChannel) -> Result<Self> {
         let commands = open(&channel.commands)?;
         ensure!(
@@ -64,13 +66,16 @@ impl Control {
         self.commands.as_fd()
     }
 
-    /// The complete lines that have come. It never waits.
+    /// Returns the complete lines that have arrived, without blocking.
     pub fn commands(&mut self) -> Vec<String> {
-        let (mut lines, mut buffer) = (Vec::new(), [0; 1 << 16]);
-        let len = is_ready(&self.commands, PollFlags::IN)
-            .then(|| self.commands.read(&mut buffer).ok())
-            .flatten();
-        for &byte in &buffer[..len.unwrap_or(0)] {
+        let mut lines = Vec::new();
+        let mut buffer = [0; 1 << 16];
+        let len = if is_ready(&self.commands, PollFlags::IN) {
+            self.commands.read(&mut buffer).unwrap_or(0)
+        } else {
+            0
+        };
+        for &byte in &buffer[..len] {
             if matches!(byte, b'\n' | 0) {
                 let line = std::mem::take(&mut self.partial_line);
                 let line = if line.len() < MAX_LINE_BYTES { line.trim_ascii() } else { &line };
@@ -83,7 +88,7 @@ impl Control {
         lines
     }
 
-    /// A client that reads no acks must not stall the recording, so it then gets none.
+    /// Skips the ack if its pipe is full: a client that reads no acks must not stall the recording.
     fn ack(&mut self) {
         if let Some(acks) = self.acks.as_mut().filter(|acks| is_ready(acks, PollFlags::OUT)) {
             let _ = acks.write(ACK);
@@ -91,34 +96,36 @@ impl Control {
     }
 }
 
-/// What must be written before a command is acknowledged.
+/// How far the writer must have got before a command is acknowledged.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Due {
-    /// So many parts or snapshots.
+pub enum Milestone {
+    /// This many parts or snapshots are complete.
     Rotations(u64),
-    /// The last file.
+    /// The last file is complete.
     Finished,
 }
 
-/// The commands that are not acknowledged yet, in order, as runs with the same condition.
+/// The commands that are not acknowledged yet, in order. Each entry is a milestone and the number
+/// of consecutive commands that wait for it.
 #[derive(Default)]
-pub struct Acks(VecDeque<(Due, u64)>);
+pub struct Acks(VecDeque<(Milestone, u64)>);
 
 impl Acks {
-    pub fn owe(&mut self, due: Due) {
+    pub fn defer_until(&mut self, milestone: Milestone) {
         match self.0.back_mut() {
-            Some((last, commands)) if *last == due => *commands += 1,
-            _ => self.0.push_back((due, 1)),
+            Some((last, commands)) if *last == milestone => *commands += 1,
+            _ => self.0.push_back((milestone, 1)),
         }
     }
 
-    pub fn are_owed(&self) -> bool {
+    pub fn has_pending(&self) -> bool {
         !self.0.is_empty()
     }
 
-    /// A command whose file never gets written gets no ack.
-    pub fn pay(&mut self, control: &mut Control, written: Due) {
-        while let Some((_, commands)) = self.0.pop_front_if(|(due, _)| *due <= written) {
+    /// Acknowledges the commands whose milestones are reached. A command whose file is never
+    /// written gets no ack.
+    pub fn send_up_to(&mut self, control: &mut Control, reached: Milestone) {
+        while let Some((_, commands)) = self.0.pop_front_if(|(needed, _)| *needed <= reached) {
             (0..commands).for_each(|_| control.ack());
         }
     }

@@ -1,4 +1,5 @@
-//! Records for what no record of the kernel's tells of: the kernel, its modules, tasks and cgroups.
+//! Synthesizes side-band records for what the kernel has not reported: its own text and modules,
+//! and the tasks, mappings and cgroups that already exist.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -22,12 +23,13 @@ use crate::symbols::image::{Image, open_regular};
 
 pub struct Describer {
     with_data_maps: bool,
-    /// The build id of each file seen so far. `None` if build ids are not wanted.
+    /// Caches the build id of each file seen so far. `None` if build ids are not wanted.
     build_ids: Option<HashMap<FileIdentity, Option<BuildId>>>,
 }
 
 impl Describer {
-    /// Its records are like those of the `side_band` event. Files change, so it should not be kept.
+    /// The records will have the form of the `side_band` event's. Files can change, so a describer
+    /// and its cache of build ids should be short-lived.
     pub fn new(side_band: &Attr) -> Self {
         let build_ids = side_band.has(Flags::BUILD_ID).then(HashMap::default);
         Self { with_data_maps: side_band.has(Flags::MMAP_DATA), build_ids }
@@ -45,7 +47,8 @@ impl Describer {
         let modules = running_kernel::modules();
         let mut write =
             |name: String, start: u64, len: u64, file_offset, build_id: Option<BuildId>| {
-                // A module's size includes its data, which lies elsewhere.
+                // A module's size includes its data, which lies elsewhere. So end it at the next
+                // one.
                 let next =
                     modules.iter().map(|module| module.start).filter(|&next| next > start).min();
                 encoder.mmap(&Mmap {
@@ -55,9 +58,10 @@ impl Describer {
                     start,
                     len: len.min(next.unwrap_or(u64::MAX) - start),
                     file_offset,
-                    identity: build_id
-                        .filter(|_| self.build_ids.is_some())
-                        .map_or(FileIdentity::UNKNOWN, FileIdentity::Build),
+                    identity: match build_id {
+                        Some(id) if self.build_ids.is_some() => FileIdentity::Build(id),
+                        _ => FileIdentity::UNKNOWN,
+                    },
                     protection: map_bits::READ | map_bits::EXECUTE,
                     flags: 0,
                     path: name.as_bytes(),
@@ -81,7 +85,7 @@ impl Describer {
         }
     }
 
-    /// For a process that no record has told of yet.
+    /// Describes a process that is new to the recording, with FORK, COMM and MMAP records.
     pub fn process(&mut self, pid: Pid, encoder: &mut Encoder) {
         let Some(status) = procfs::status(pid.main_thread()) else { return };
         let threads = threads_of(pid);
@@ -100,7 +104,8 @@ impl Describer {
         self.mappings(pid, &procfs::maps(&threads).unwrap_or_default(), encoder);
     }
 
-    /// Writes no FORK, at which perf would forget what it knows. Returns whether all could be read.
+    /// Describes a known process again. It writes no FORK record, which would make perf forget what
+    /// it knows of the process. Returns whether the mappings could be read.
     pub fn process_again(&mut self, pid: Pid, encoder: &mut Encoder) -> bool {
         let threads = threads_of(pid);
         for &tid in &threads {
@@ -121,24 +126,28 @@ impl Describer {
             if map.is_executable() || self.with_data_maps && map.protection & map_bits::READ != 0 {
                 encoder.mmap(&map);
             }
-            anonymous_code.extend((map.is_executable() && is_anonymous(&map)).then_some(map));
+            if map.is_executable() && is_anonymous(&map) {
+                anonymous_code.push(map);
+            }
         }
         if !anonymous_code.is_empty() {
             self.moved_text(pid, &anonymous_code, encoder);
         }
     }
 
-    /// To get huge pages, a program can copy its code to anonymous memory at the same place. That
-    /// is described as the mapping of its file that it was.
+    /// To get huge pages, a program can copy its text to anonymous memory at the same address. This
+    /// describes such a region as the file mapping that it replaced.
     fn moved_text(&self, pid: Pid, anonymous: &[Mmap], encoder: &mut Encoder) -> Option<()> {
         let link = PathBuf::from(format!("/proc/{}/exe", pid.0));
-        let (file, path) = (open_regular(&link).ok()?, link.read_link().ok()?);
-        let (image, facts) = (Image::new(&file)?, file.metadata().ok()?);
+        let file = open_regular(&link).ok()?;
+        let path = link.read_link().ok()?;
+        let image = Image::new(&file)?;
+        let metadata = file.metadata().ok()?;
         let shift = procfs::entry_point(pid)?.wrapping_sub(image.elf()?.entry());
-        let (major, minor) = (rustix::fs::major(facts.dev()), rustix::fs::minor(facts.dev()));
-        let identity = match image.build_id().filter(|_| self.build_ids.is_some()) {
-            Some(id) => FileIdentity::Build(id),
-            None => FileIdentity::Inode { major, minor, inode: facts.ino(), generation: 0 },
+        let (major, minor) = (rustix::fs::major(metadata.dev()), rustix::fs::minor(metadata.dev()));
+        let identity = match image.build_id() {
+            Some(id) if self.build_ids.is_some() => FileIdentity::Build(id),
+            _ => FileIdentity::Inode { major, minor, inode: metadata.ino(), generation: 0 },
         };
         for (address, offsets) in image.code_segments() {
             let text = address.wrapping_add(shift);
@@ -147,8 +156,8 @@ impl Describer {
                 let end =
                     (map.start + map.len).min(text.saturating_add(offsets.end - offsets.start));
                 if start < end {
-                    let (file_offset, path) =
-                        (offsets.start + (start - text), path.as_os_str().as_bytes());
+                    let file_offset = offsets.start + (start - text);
+                    let path = path.as_os_str().as_bytes();
                     encoder.mmap(&Mmap {
                         start,
                         len: end - start,
@@ -163,7 +172,7 @@ impl Describer {
         Some(())
     }
 
-    /// The build id of the very file that is mapped, which its path may have stopped leading to.
+    /// The build id of the file that is actually mapped. Its path may lead to another file by now.
     fn build_id(&mut self, map: &Mmap) -> Option<BuildId> {
         let FileIdentity::Inode { inode: inode @ 1.., .. } = map.identity else { return None };
         *self.build_ids.as_mut()?.entry(map.identity).or_insert_with(|| {

@@ -1,8 +1,8 @@
-//! Finds out what works for this user on this machine, by trying it.
+//! `recorder doctor`: finds out which features work for this user on this host, by trying each one.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::live::Live;
 use super::start::Planned;
@@ -20,8 +20,8 @@ use crate::plan::capabilities::Capabilities;
 use crate::plan::options::{CallGraph, EventChoice, Options, Tasks};
 use crate::source;
 
-/// For a sample to come, on the slowest of machines.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How long to wait for a sample. It must be enough for the slowest hosts.
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Finding {
     pub ability: &'static str,
@@ -29,7 +29,7 @@ pub struct Finding {
     pub outcome: Result<()>,
 }
 
-/// Of the calling thread.
+/// The options for a trial recording of the calling thread.
 fn trial(event: &str, filter: Option<&str>) -> Options {
     let mut options = Options { purpose: Purpose::Trial, ..Options::default() };
     let filters = filter.into_iter().map(Into::into).collect();
@@ -45,7 +45,7 @@ fn with_stacks(mut options: Options, call_graph: CallGraph) -> Options {
     options
 }
 
-/// Whether a sample has come with at least so many frames.
+/// A consumer that notes whether a sample with at least `frames` frames has arrived.
 struct Expectation {
     frames: usize,
     is_met: bool,
@@ -62,7 +62,8 @@ impl Consumer for Expectation {
     }
 }
 
-/// Records the calling thread, while it works and sleeps, until a sample has come all the way.
+/// Records while the calling thread alternately spins and sleeps, until a sample has passed through
+/// the whole pipeline.
 fn takes_samples(options: &Options) -> Result<()> {
     let frames = match options.sampling.call_graph {
         None => 0,
@@ -70,10 +71,10 @@ fn takes_samples(options: &Options) -> Result<()> {
         Some(CallGraph::FramePointers) => 1,
         Some(_) => 3,
     };
-    let (mut live, began) =
-        (Live::start(options, Expectation { frames, is_met: false })?, Instant::now());
+    let mut live = Live::start(options, Expectation { frames, is_met: false })?;
+    let began = Instant::now();
     while !live.view.processor.pipeline().consumer.is_met {
-        ensure!(began.elapsed() < PATIENCE, "the kernel accepts it, but no such sample came");
+        ensure!(began.elapsed() < SAMPLE_TIMEOUT, "the kernel accepts it, but no such sample came");
         let turn = Instant::now();
         while turn.elapsed() < Duration::from_millis(2) {
             std::hint::black_box(rustix::process::getpid());
@@ -96,7 +97,8 @@ fn decides_code_in_kernel() -> Result<()> {
 fn decides_new_processes_in_kernel() -> Result<()> {
     let filters = Planned::new(&trial("cpu-clock:u", Some("dso != none")))?.dry_run().1?;
     let knows_files = filters.iter().flatten().all(|filter| filter.knows_files);
-    knows_files.then_some(()).context("it works, but in userspace; it needs Linux 5.17 with BTF")
+    ensure!(knows_files, "it works, but in userspace; it needs Linux 5.17 with BTF");
+    Ok(())
 }
 
 fn copies_stacks() -> Result<()> {
@@ -122,9 +124,9 @@ fn decides_waits_first() -> Result<()> {
 }
 
 fn records_build_ids() -> Result<()> {
-    let machine: &dyn Capabilities = &HostCapabilities::default();
+    let host: &dyn Capabilities = &HostCapabilities::default();
     ensure!(
-        machine.mappings_have_build_ids(),
+        host.mappings_have_build_ids(),
         "names are recorded all the same, but debug files are found only beside their binaries; it needs Linux 5.12"
     );
     Ok(())
@@ -140,12 +142,13 @@ fn sees_kernel_symbols() -> Result<()> {
     Ok(())
 }
 
-/// The first finding is whether anything can be recorded at all.
+/// Tries every feature. The first finding says whether anything can be recorded at all.
 pub fn examine() -> Vec<Finding> {
     let plain = |event, filter| takes_samples(&trial(event, filter));
     let own = || trial("cpu-clock:u", None);
-    let (mut everything, mut aggregated) = (own(), with_stacks(own(), CallGraph::FramePointers));
+    let mut everything = own();
     everything.target.tasks = Tasks::All;
+    let mut aggregated = with_stacks(own(), CallGraph::FramePointers);
     aggregated.sampling.aggregate = Some(Duration::from_secs(1));
     let findings = [
         ("record your own commands", plain("cpu-clock:u", None)),

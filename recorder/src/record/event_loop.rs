@@ -1,4 +1,7 @@
-//! The loop of a recording. It sleeps until a ring, a signal, a timer or a command calls.
+//! The main loop of a recording. It sleeps until a ring, a signal, a timer or a control command
+//! wakes it, handles that, and drains the rings.
+//!
+//! Also here are the two waits that follow the loop: for the writer, and for the recorded command.
 
 use std::future::pending;
 use std::os::fd::AsFd;
@@ -9,8 +12,8 @@ use log::{info, warn};
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 
-use super::control::{Acks, Control, Due};
-use super::readiness::{Demands, KernelWakeups, Readiness, Signals, Wakeup};
+use super::control::{Acks, Control, Milestone};
+use super::readiness::{KernelWakeups, MarkRequests, Readiness, Signals, Wakeup};
 use super::session::Session;
 use super::timers::{Timer, Timers};
 use super::workload::{Ending, Workload};
@@ -21,16 +24,20 @@ use crate::plan::options::Options;
 use crate::text::{byte_size, shortened};
 use crate::{filter, messages};
 
+/// How soon to drain again when a drain has left work to do.
 const RETRY_DELAY: Duration = Duration::from_micros(500);
-/// Ctrl-C reaches the command too. It gets this long to act before it is told again.
+/// Ctrl-C reaches the command too. It gets this long to react before we send it SIGINT ourselves.
 const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
-/// A command that ignores INT or HUP gets TERM after this, and a stalled writer can be given up.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait before sending SIGTERM to a command that ignores SIGINT or SIGHUP, and before
+/// offering to give up on a stalled writer.
+const ESCALATION_DELAY: Duration = Duration::from_secs(2);
 
+/// Why the loop ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
     CommandEnded,
-    /// The time is up, the targets are gone, the file is full or a command said so.
+    /// The time is up, the target has exited, `--max-size` is reached, `--control` said `stop`, or
+    /// the writer has failed.
     Done,
     Signalled(Signal),
     CpusChanged,
@@ -41,10 +48,10 @@ pub enum Stop {
 enum Event {
     Signal(Signal),
     Timer(Timer),
-    /// Commands have come through `--control`.
+    /// Commands have arrived through `--control`.
     Control,
-    /// A reader of the window wants a mark.
-    Demand,
+    /// A reader of `serve`'s window has asked for a mark.
+    MarkRequest,
     Kernel(Wakeup),
 }
 
@@ -55,13 +62,13 @@ pub struct Recording<'a> {
     workload: Option<&'a Workload>,
     control: Option<&'a mut Control>,
     pub acks: Acks,
-    /// If it is to stop once the CPUs are others.
+    /// The CPUs at the start. If this is set, the loop stops when the set of CPUs changes.
     pub cpu_snapshot: Option<CpuSnapshot>,
-    /// If it was changed.
+    /// The texts of the current filter, if it was changed during the recording.
     pub latest_filter: Option<Vec<String>>,
-    /// The parts or snapshots that the writer was asked for.
+    /// How many parts or snapshots the writer has been asked for.
     rotations: u64,
-    /// Whether one more is waiting for the writer to catch up.
+    /// Whether a further rotation is pending until the writer catches up.
     wants_rotation: bool,
 }
 
@@ -73,14 +80,13 @@ impl<'a> Recording<'a> {
         workload: Option<&'a Workload>,
         control: Option<&'a mut Control>,
     ) -> Self {
-        let acks = Acks::default();
         Self {
             options,
             session,
             writer,
             workload,
             control,
-            acks,
+            acks: Acks::default(),
             cpu_snapshot: None,
             latest_filter: None,
             rotations: 0,
@@ -97,23 +103,23 @@ impl<'a> Recording<'a> {
         Ok(stop)
     }
 
-    /// Drains the rings after whatever wakes it.
+    /// Waits for each event in turn, handles it, and then drains the rings.
     async fn wait_and_drain(&mut self, signals: &mut Signals) -> Result<Stop> {
         let mut kernel = KernelWakeups::new(self.session)?;
         let command = Readiness::new(self.workload.map(|workload| workload.exit.as_fd()))?;
         let control = Readiness::new(self.control.as_ref().map(|control| control.fd()))?;
-        let mut demands = Demands::new(self.writer.window.clone());
-        let (interval, checks_cpus) =
-            (self.session.policy.drain_interval, self.cpu_snapshot.is_some());
+        let mut mark_requests = MarkRequests::new(self.writer.window.clone());
+        let interval = self.session.policy.drain_interval;
+        let checks_cpus = self.cpu_snapshot.is_some();
         let mut timers = Timers::new(self.options, interval, checks_cpus, Instant::now());
-        while !self.writer.has_stopped() && self.heed_sizes()? {
+        while !self.writer.has_stopped() && self.check_size_limits()? {
             timers.set(Timer::RepeatSwitches, self.session.next_repeat().map(Instant::from_std));
             // Any of these can be ready all the time, so none of them has priority.
             let others = async {
                 tokio::select! {
                     timer = timers.next() => Event::Timer(timer),
                     () = control.any() => Event::Control,
-                    () = demands.next() => Event::Demand,
+                    () = mark_requests.next() => Event::MarkRequest,
                     wakeup = kernel.next() => Event::Kernel(wakeup),
                 }
             };
@@ -121,7 +127,7 @@ impl<'a> Recording<'a> {
                 biased;
                 signal = signals.next() => Event::Signal(signal),
                 () = command.any() => {
-                    // Ctrl-C can end the command before the runtime has passed our own signal on.
+                    // Ctrl-C can end the command before tokio has delivered our own SIGINT.
                     tokio::task::yield_now().await;
                     return Ok(signals.pending().map_or(Stop::CommandEnded, Stop::Signalled));
                 }
@@ -131,7 +137,9 @@ impl<'a> Recording<'a> {
                 Event::Signal(signal) => self.on_signal(signal, signals)?,
                 Event::Timer(timer) => self.on_timer(timer)?,
                 Event::Control => self.run_commands()?,
-                Event::Demand => demands.meet(|| self.ask_for_rotation()).map(|()| None)?,
+                Event::MarkRequest => {
+                    mark_requests.serve(|| self.ask_for_rotation()).map(|()| None)?
+                }
                 Event::Kernel(_) => None,
             };
             if let Some(stop) = stop {
@@ -147,10 +155,13 @@ impl<'a> Recording<'a> {
     }
 
     fn on_signal(&mut self, signal: Signal, signals: &Signals) -> Result<Option<Stop>> {
-        match signal {
-            _ if signals.finishes(signal) => return Ok(Some(Stop::Signalled(signal))),
-            Signal::HUP => self.read_filter_file()?,
-            _ => self.ask_for_rotation()?,
+        if signals.finishes(signal) {
+            return Ok(Some(Stop::Signalled(signal)));
+        }
+        if signal == Signal::HUP {
+            self.read_filter_file()?;
+        } else {
+            self.ask_for_rotation()?;
         }
         Ok(None)
     }
@@ -165,7 +176,7 @@ impl<'a> Recording<'a> {
                     return Ok(Some(Stop::Done));
                 }
                 self.session.follow_targets();
-                self.session.settle()?;
+                self.session.update_ledger()?;
                 self.show_status();
             }
             Timer::Rotate => self.ask_for_rotation()?,
@@ -174,7 +185,7 @@ impl<'a> Recording<'a> {
                     return Ok(Some(Stop::CpusChanged));
                 }
             }
-            // While the writer is far behind, the histograms keep what they have.
+            // While the writer is far behind, the counts stay in the kernel's histograms.
             Timer::FlushHistograms if self.session.queue.is_congested() => {}
             Timer::FlushHistograms => self.session.flush_histograms()?,
             Timer::DrainAgain => {}
@@ -182,41 +193,44 @@ impl<'a> Recording<'a> {
         Ok(None)
     }
 
-    /// Returns whether there is more to do in a moment.
+    /// Drains the rings after `event`. Returns whether another drain should follow shortly.
     fn drain(&mut self, event: Event) -> Result<bool> {
         match event {
             Event::Kernel(Wakeup::Miss) => self.session.consume_miss_wakeups(),
-            Event::Kernel(Wakeup::Log) => self.session.print_reasons(),
+            Event::Kernel(Wakeup::Log) => self.session.print_drop_reasons(),
             _ => {}
         }
         self.rotate_if_due()?;
         if let Some(control) = &mut self.control {
-            self.acks.pay(control, Due::Rotations(self.writer.rotations()));
+            self.acks.send_up_to(control, Milestone::Rotations(self.writer.rotations()));
         }
         let has_more = match event {
             Event::Kernel(Wakeup::Samples) => self.session.gather()?,
             _ => self.session.drain()?,
         };
-        // The pipeline updates the kernel's tables for a round only once it has seen the next.
+        // A miss needs a second drain: the pipeline updates the kernel's tables from a round's
+        // records only once it has seen the next round.
         Ok(has_more
             || event == Event::Kernel(Wakeup::Miss)
             || self.wants_rotation
-            || self.acks.are_owed())
+            || self.acks.has_pending())
     }
 
-    /// A command shares the terminal, and the line would garble its output.
+    /// Updates the status line, unless a command shares the terminal: the line would garble its
+    /// output.
     fn show_status(&self) {
         if self.workload.is_none() && log::log_enabled!(log::Level::Info) {
-            let ([kept, filtered, lost], size) =
-                (self.writer.totals(), byte_size(self.writer.bytes_written()));
+            let [kept, filtered, lost] = self.writer.totals();
+            let size = byte_size(self.writer.bytes_written());
             messages::status(&format!(
                 "recording: {kept} kept, {filtered} filtered, {lost} lost, {size}"
             ));
         }
     }
 
-    /// Starts a new part if this one is large enough. Returns whether there is room to go on.
-    fn heed_sizes(&mut self) -> Result<bool> {
+    /// Starts a new part if the current one is large enough. Returns false once `--max-size` is
+    /// reached.
+    fn check_size_limits(&mut self) -> Result<bool> {
         let retention = &self.options.retention;
         if retention.max_bytes.is_some_and(|limit| self.writer.bytes_written() >= limit) {
             info!("stopping: --max-size is reached");
@@ -241,10 +255,12 @@ impl<'a> Recording<'a> {
         self.rotate_if_due()
     }
 
-    /// A rotation empties the rings whatever the queue holds, so it waits while that is full.
+    /// Starts a pending rotation. A rotation empties the rings however full the queue is, so it is
+    /// postponed while the queue is congested or the previous rotation is unfinished.
     fn rotate_if_due(&mut self) -> Result<()> {
         if self.wants_rotation && !self.is_rotating() && !self.session.queue.is_congested() {
-            (self.wants_rotation, self.rotations) = (false, self.rotations + 1);
+            self.wants_rotation = false;
+            self.rotations += 1;
             self.session.rotate()?;
         }
         Ok(())
@@ -264,10 +280,9 @@ impl<'a> Recording<'a> {
             );
             Ok((self.session.check_filter(&texts)?, texts))
         });
-        self.writer
-            .window
-            .iter()
-            .for_each(|it| it.contents().has_refused_filter = checked.is_err());
+        if let Some(window) = &self.writer.window {
+            window.contents().has_refused_filter = checked.is_err();
+        }
         match checked {
             Ok((filter, texts)) => {
                 self.session.change_filter(filter)?;
@@ -282,7 +297,7 @@ impl<'a> Recording<'a> {
         Ok(())
     }
 
-    /// Carries out the commands that have come.
+    /// Runs the `--control` commands that have arrived.
     fn run_commands(&mut self) -> Result<Option<Stop>> {
         for line in self.control.as_mut().map(|control| control.commands()).unwrap_or_default() {
             match line
@@ -305,7 +320,7 @@ impl<'a> Recording<'a> {
                 }
                 ("ping", None) => {}
                 ("stop", None) => {
-                    self.acks.owe(Due::Finished);
+                    self.acks.defer_until(Milestone::Finished);
                     return Ok(Some(Stop::Done));
                 }
                 _ => warn!(
@@ -313,17 +328,19 @@ impl<'a> Recording<'a> {
                     shortened(&line, 100)
                 ),
             }
-            self.acks.owe(Due::Rotations(self.rotations + u64::from(self.wants_rotation)));
+            self.acks
+                .defer_until(Milestone::Rotations(self.rotations + u64::from(self.wants_rotation)));
         }
         Ok(None)
     }
 }
 
-/// Waits for the file to be finished. If that stalls, as on a pipe that nobody reads, a further
-/// signal gives up on it.
+/// Waits for the writer to finish the file. If it stalls, for example on a pipe that nobody reads,
+/// a further signal abandons the wait.
 pub async fn finish_writing(writer: &mut Writer, signals: &mut Signals) -> Result<Written> {
     let give_up = async {
-        sleep(PATIENCE).await;
+        sleep(ESCALATION_DELAY).await;
+        // Discard a signal that arrived before this message.
         signals.pending();
         info!("still writing; interrupt again to give up");
         signals.next_to_finish().await;
@@ -334,7 +351,7 @@ pub async fn finish_writing(writer: &mut Writer, signals: &mut Signals) -> Resul
     }
 }
 
-/// Ends the command if it still runs. Returns how the recorder itself should end.
+/// Ends the command if it is still running. Returns how the recorder itself should exit.
 pub async fn end_workload(
     workload: &Workload,
     stop: Stop,
@@ -342,12 +359,12 @@ pub async fn end_workload(
 ) -> Result<Ending> {
     let exit = Readiness::new([workload.exit.as_fd()])?;
     let first = if let Stop::Signalled(signal) = stop { signal } else { Signal::TERM };
-    let nudge = async {
+    let ask_to_exit = async {
         if first == Signal::INT {
             sleep(INTERRUPT_GRACE).await;
         }
         workload.signal(first);
-        sleep(PATIENCE).await;
+        sleep(ESCALATION_DELAY).await;
         info!("waiting for the command to end; interrupt again to kill it");
         workload.signal(Signal::TERM);
         pending::<()>().await;
@@ -355,7 +372,7 @@ pub async fn end_workload(
     if stop != Stop::CommandEnded {
         tokio::select! {
             () = exit.any() => {}
-            () = nudge => {}
+            () = ask_to_exit => {}
             _ = signals.next_to_finish() => workload.signal(Signal::KILL),
         }
     }

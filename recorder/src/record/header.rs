@@ -1,4 +1,4 @@
-//! The header of a recording: its events, and what this machine is.
+//! Builds the header of a recording: its events, and a description of the host.
 
 use std::io::{BufRead, BufReader};
 
@@ -14,7 +14,8 @@ use crate::plan::Plan;
 use crate::plan::events::Tracefs;
 use crate::plan::options::Sampling;
 
-/// pprof's converter counts LOST_SAMPLES only if the text starts with perf 6.1 or later.
+/// pprof's converter counts LOST_SAMPLES only if this text starts with a perf version of 6.1 or
+/// later.
 const VERSION: &str = concat!("6.12 format, recorder ", env!("CARGO_PKG_VERSION"));
 
 pub fn header(plan: &Plan, counters: &Counters, sampling: &Sampling) -> Result<Header> {
@@ -41,7 +42,8 @@ pub fn header(plan: &Plan, counters: &Counters, sampling: &Sampling) -> Result<H
 }
 
 fn features(plan: &Plan, clock: Clock) -> Result<Features> {
-    let (names, system) = (rustix::system::uname(), rustix::system::sysinfo());
+    let names = rustix::system::uname();
+    let system = rustix::system::sysinfo();
     let of_uname = [
         (Feature::HOSTNAME, names.nodename()),
         (Feature::OS_RELEASE, names.release()),

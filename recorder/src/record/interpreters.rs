@@ -1,7 +1,9 @@
-//! Keeps the kernel's table of the processes that run an interpreter.
+//! Maintains the eBPF table of the processes that run an interpreter, with each one's offsets.
 //!
-//! A process is entered when it maps an interpreter. The table has few places, and a process's key
-//! is not settled while it starts. So one whose samples come without frames is entered again.
+//! A process is registered when it maps an interpreter. Its key is the address where its main stack
+//! starts, which a fork keeps and an exec does not. The table is small, and the key is not final
+//! while the process starts, so an entry can be evicted or wrong. A process whose samples arrive
+//! without interpreted frames is therefore registered again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,23 +20,25 @@ use crate::host::procfs;
 use crate::interpreter::runtime_with_id;
 use crate::machine::{Machine, MappedInterpreter};
 
-/// How many processes are taken to be still starting.
+/// How many of the most recent processes are assumed to be still starting.
 const MAX_STARTING: usize = 16;
 const MAX_WITHOUT_FRAMES: usize = 1024;
 
 pub struct InterpreterRegistry {
     /// One for each event whose program reads interpreted frames.
     tables: Vec<Arc<InterpreterTable>>,
-    /// The process that each place of the tables was last written for.
+    /// For each slot of the tables, the process that it was last written for.
     owners: Vec<Option<Pid>>,
-    /// The latest to map an interpreter, without their keys. The kernel maps a program before it has
-    /// settled where its stack starts, so these are entered again with each further mapping.
+    /// The processes that most recently mapped an interpreter, with their entries but no keys. The
+    /// kernel maps a program before it has fixed the start of its stack, so these are registered
+    /// again at each further mapping.
     starting: VecDeque<(Pid, Interpreter)>,
-    /// The processes whose samples have come without interpreted frames in this round.
+    /// The processes whose samples arrived without interpreted frames in this round.
     without_frames: HashSet<Pid>,
     evictions: u32,
-    /// Whether some event with stacks has no such program, and that is yet to be said.
-    owes_warning: bool,
+    /// Whether some sampling event cannot read interpreted frames, and the user has not been warned
+    /// yet.
+    needs_warning: bool,
     has_warned_of_access: bool,
 }
 
@@ -46,15 +50,15 @@ impl InterpreterRegistry {
             starting: VecDeque::new(),
             without_frames: HashSet::default(),
             evictions: 0,
-            owes_warning: !serves_all_events,
+            needs_warning: !serves_all_events,
             has_warned_of_access: false,
         }
     }
 
-    /// A process has mapped code, which may be an interpreter.
+    /// Notes that a process has mapped code. `mapped` is set if that code is an interpreter.
     pub fn note_code(&mut self, pid: Pid, mapped: Option<&MappedInterpreter>) {
         if let Some(mapped) = mapped
-            && std::mem::take(&mut self.owes_warning)
+            && std::mem::take(&mut self.needs_warning)
         {
             warn!(
                 "{}'s frames come only with the whole stacks that eBPF copies; that needs \
@@ -68,7 +72,7 @@ impl InterpreterRegistry {
             self.starting.truncate(MAX_STARTING - 1);
             self.starting.push_front((pid, interpreter));
         }
-        self.enter(pid, interpreter);
+        self.register(pid, interpreter);
     }
 
     pub fn note_stacks(&mut self, stacks: &StackCopies) {
@@ -83,34 +87,34 @@ impl InterpreterRegistry {
         }
     }
 
-    /// Enters those processes again that run an interpreter, and whose samples lacked its frames.
+    /// Registers again each process that runs an interpreter but whose samples lacked its frames.
     pub fn end_round(&mut self, machine: &Machine) {
         for pid in std::mem::take(&mut self.without_frames) {
             if let Some(interpreter) =
                 machine.process(pid).interpreter.as_ref().and_then(table_entry)
             {
-                self.enter(pid, interpreter);
+                self.register(pid, interpreter);
             }
         }
     }
 
-    fn enter(&mut self, pid: Pid, interpreter: Interpreter) {
+    fn register(&mut self, pid: Pid, interpreter: Interpreter) {
         let Some(first_table) = self.tables.first() else { return };
         let Some(key) = procfs::stack_start(pid) else { return };
         if key == 0 {
             return self.warn_if_denied(pid, interpreter);
         }
-        let is_free = |&place: &u32| {
-            self.owners[place as usize].is_none_or(|pid| !procfs::exists(pid.main_thread()))
+        let is_free = |&slot: &u32| {
+            self.owners[slot as usize].is_none_or(|pid| !procfs::exists(pid.main_thread()))
         };
-        let known = first_table.find(key).map(|(place, _)| place);
+        let known = first_table.find(key).map(|(slot, _)| slot);
         let found = known.or_else(|| (first_place(key)..).take(WAYS as usize).find(is_free));
-        let place = found.unwrap_or_else(|| {
+        let slot = found.unwrap_or_else(|| {
             self.evictions = self.evictions.wrapping_add(1);
             first_place(key) + self.evictions % WAYS
         });
-        self.owners[place as usize] = Some(pid);
-        self.tables.iter().for_each(|table| table.put(place, Interpreter { key, ..interpreter }));
+        self.owners[slot as usize] = Some(pid);
+        self.tables.iter().for_each(|table| table.put(slot, Interpreter { key, ..interpreter }));
     }
 
     fn warn_if_denied(&mut self, pid: Pid, interpreter: Interpreter) {
@@ -118,8 +122,9 @@ impl InterpreterRegistry {
             .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied);
         if is_denied
             && let Some(runtime) = runtime_with_id(interpreter.runtime)
-            && !std::mem::replace(&mut self.has_warned_of_access, true)
+            && !self.has_warned_of_access
         {
+            self.has_warned_of_access = true;
             warn!(
                 "the {} frames of process {} are out of reach; {}",
                 runtime.name(),
@@ -130,7 +135,7 @@ impl InterpreterRegistry {
     }
 }
 
-/// Without its key. `None` for a version that cannot be read.
+/// The table entry for an interpreter, without its key. `None` if its version is not supported.
 fn table_entry(MappedInterpreter { build, eval_loop }: &MappedInterpreter) -> Option<Interpreter> {
     let reading = build.reading.as_ref().ok()?;
     let state = eval_loop.start.wrapping_add(reading.state_distance);

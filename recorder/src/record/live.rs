@@ -1,4 +1,4 @@
-//! A recording whose pipeline runs on its caller's thread and ends in a view, for `top`.
+//! A recording whose pipeline runs on the caller's thread and feeds a view, for `top` and `doctor`.
 
 use anyhow::Result;
 
@@ -20,7 +20,8 @@ pub struct Live<C> {
 pub struct View<C> {
     jobs: Jobs,
     pub processor: Processor<C>,
-    /// Whether the kernel waits to be told of names, or stacks wait for binaries that may go.
+    /// Whether samples must be processed promptly: the kernel's name tables need updating, or
+    /// stacks must be unwound while their binaries still exist.
     is_urgent: bool,
 }
 
@@ -46,6 +47,7 @@ impl<C: Consumer> Sink for ToConsumer<C> {
 }
 
 impl<C: Consumer> View<C> {
+    /// Processes all queued jobs, without blocking.
     fn work(&mut self) -> Result<()> {
         for job in self.jobs.incoming.try_iter() {
             match job {
@@ -53,7 +55,7 @@ impl<C: Consumer> View<C> {
                     self.processor.prescan(&mut records);
                     let stack_bytes = stacks.bytes;
                     self.processor.feed(&records, stacks)?;
-                    self.jobs.give_back(records, stack_bytes);
+                    self.jobs.return_buffer(records, stack_bytes);
                 }
                 Job::Drained(began) => self.processor.drained(began)?,
                 Job::CallReports(_) | Job::Refilter(_) | Job::Rotate { .. } | Job::Finish(_) => {}
@@ -65,14 +67,14 @@ impl<C: Consumer> View<C> {
 }
 
 impl<C: Consumer> Live<C> {
-    /// `options` must be for a view, and have a target that is running already.
+    /// The purpose in `options` must be a view, and the target must already be running.
     pub fn start(options: &Options, consumer: C) -> Result<Self> {
         let mut jit = None;
         let (session, view) = Planned::new(options)?.start(None, &mut jit, ToConsumer(consumer))?;
         Ok(Self { session, view, _jit: jit })
     }
 
-    /// Keeps the rings from filling. It must be called several times a second.
+    /// Drains the rings, so that they do not overflow. It must be called several times a second.
     pub fn tend(&mut self) -> Result<()> {
         self.session.consume_miss_wakeups();
         if self.view.is_urgent {
@@ -83,11 +85,11 @@ impl<C: Consumer> Live<C> {
         self.view.work()
     }
 
-    /// Delivers everything up to a moment ago.
+    /// Delivers all samples up to a moment ago to the consumer, and updates the ledger.
     pub fn collect(&mut self) -> Result<()> {
         self.session.follow_targets();
         self.session.flush_unfinished()?;
-        self.session.settle()?;
+        self.session.update_ledger()?;
         self.session.flush_histograms()?;
         self.view.work()
     }

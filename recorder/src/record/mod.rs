@@ -1,5 +1,8 @@
-//! A recording in progress: the session that owns its events, the loop that waits on them, and
-//! the thread that writes.
+//! Runs a recording: opens its events, waits on their rings, and writes their records.
+//!
+//! The `session` owns the events and drains their rings into the queue. The `event_loop` does all
+//! the waiting, with tokio on one thread. The `writer` runs the pipeline and the output on a second
+//! thread.
 
 mod attach;
 mod cgroups;
@@ -26,10 +29,9 @@ mod writer;
 
 use anyhow::{Context, Result};
 
-use control::{Control, Due};
+use control::{Control, Milestone};
 pub use doctor::{Finding, examine};
 use event_loop::{Recording, Stop};
-use jit::JitRuntimes;
 pub use live::Live;
 use readiness::Signals;
 use second_pass::SecondPass;
@@ -43,16 +45,18 @@ use crate::host::sys;
 use crate::output::{Draft, Written, is_stdout};
 use crate::plan::options::Options;
 
-/// It comes early, so that the command inherits none of the descriptors, limits or handlers.
-fn hold_command(options: &Options) -> Result<Option<Workload>> {
-    let hold = || {
-        Workload::hold(
-            &jit::command(options),
-            &jit::environment(options),
-            is_stdout(&options.output),
-        )
-    };
-    (!options.command.is_empty()).then(hold).transpose()
+/// Forks the command to record, if there is one, and leaves it paused before its exec. This must
+/// happen early, so that the command inherits none of our descriptors, limits or signal handlers.
+fn fork_command(options: &Options) -> Result<Option<Workload>> {
+    if options.command.is_empty() {
+        return Ok(None);
+    }
+    let workload = Workload::fork_paused(
+        &jit::command(options),
+        &jit::environment(options),
+        is_stdout(&options.output),
+    )?;
+    Ok(Some(workload))
 }
 
 pub fn runtime() -> Result<tokio::runtime::Runtime> {
@@ -60,15 +64,15 @@ pub fn runtime() -> Result<tokio::runtime::Runtime> {
     runtime.context("cannot set up waiting; raise the limit on open files with `ulimit -n`")
 }
 
-/// Records until the command or the target ends, the time is up or a signal comes. `report` runs
-/// as soon as the file is finished. Returns how the recorder should end.
+/// Records until the command or the target ends, the time is up or a signal arrives. `report` runs
+/// as soon as the file is finished. Returns how the recorder should exit.
 pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending> {
     let mut control = options.control.as_ref().map(Control::open).transpose()?;
-    let mut workload = hold_command(options)?;
-    // Neither parsing the command line nor setting up is needed again.
+    let mut workload = fork_command(options)?;
+    // The code that parsed the command line is not needed again, so drop it from resident memory.
     sys::release_own_code();
     let planned = Planned::new(options)?;
-    // A write past `ulimit -f` then fails like one to a full disk.
+    // A write past `ulimit -f` then fails with an error, like a write to a full disk.
     sys::ignore(rustix::process::Signal::XFSZ);
     let (draft, destination) = Draft::prepare(&options.output)?;
     runtime()?.block_on(async {
@@ -83,22 +87,28 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
 
         let mut recording =
             Recording::new(options, &mut session, &writer, workload.as_ref(), control.as_mut());
+        // The output file gets its name only now that the command has started.
         let stop = match draft.publish() {
             Ok(()) => recording.run(&mut signals).await,
             Err(error) => Err(error),
         };
         let mut acks = recording.acks;
-        let closed = session.close(|| jit.iter_mut().for_each(JitRuntimes::ask_a_last_time));
+        let closed = session.close(|| {
+            if let Some(jit) = &mut jit {
+                jit.request_final_maps();
+            }
+        });
         let mut written = event_loop::finish_writing(&mut writer, &mut signals).await;
         if let Some(second_pass) = second_pass {
             written = written.map(|written| second_pass.run(written));
         }
         if let Some(control) = &mut control {
-            let is_whole = stop.is_ok() && written.is_ok();
-            acks.pay(
-                control,
-                if is_whole { Due::Finished } else { Due::Rotations(writer.rotations()) },
-            );
+            let reached = if stop.is_ok() && written.is_ok() {
+                Milestone::Finished
+            } else {
+                Milestone::Rotations(writer.rotations())
+            };
+            acks.send_up_to(control, reached);
         }
         if let (Ok(_), Ok(written)) = (&stop, &written) {
             report(written);

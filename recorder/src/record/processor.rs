@@ -1,5 +1,11 @@
-//! Runs the pipeline on records that come from rings. It tells the kernel what the filters have
-//! learnt on the way, and the session which processes to describe again.
+//! Runs the pipeline on the records that are drained from the rings.
+//!
+//! Each batch is first prescanned for new mappings, so that their binaries are pinned early. Its
+//! records are then put in order and go through the pipeline. After each round, the processor
+//! publishes what the filters have learnt to the kernel's name tables, and asks the session to read
+//! from /proc the processes that the pipeline knows too little about.
+//!
+//! When the pipeline falls behind, further threads unwind the queued samples ahead of their turn.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -32,32 +38,34 @@ use crate::queue::{FilterUpdate, Job, Jobs, Moment};
 use crate::symbols::jit::JitOptions;
 use crate::symbols::{Budget, JitSearch};
 
-/// Far longer than the kernel takes from stamping a record to putting it in its ring.
+/// A generous bound on the time from the kernel timestamping a record to writing it to its ring.
 pub const STAMPING_MARGIN_NS: u64 = 20_000_000;
-/// A round that has waited this long shows that one thread cannot keep up.
+/// If a round has waited this long in the queue, one thread cannot keep up.
 const LAG_NS: u64 = 30_000_000;
-/// So much is unwound ahead at a time.
+/// How many bytes of queued jobs are unwound ahead at a time.
 const AHEAD_BYTES: usize = 4 << 20;
+/// How often free heap memory is returned to the system.
 const TRIM_INTERVAL_NS: u64 = 1_000_000_000;
 
 /// What a processor needs, in a form that can be sent to its thread.
 pub struct ProcessorConfig {
-    /// With the layouts that samples have in the rings.
+    /// Its attrs give the layout that samples have in the rings, which may differ from the file's.
     pub header: Header,
     pub clock: Clock,
-    /// For each event, the clauses to test.
+    /// For each event, the clauses that userspace tests.
     pub filters: Vec<Option<Arc<Filter>>>,
     pub undecided: Undecided,
-    /// The events whose kernel programs look names up, each with its tables.
+    /// The kernel's name tables, each with the index of the event whose program uses them.
     pub tables: Vec<(usize, NameTables)>,
-    pub questions: Sender<Pid>,
-    /// See [`crate::plan::Policy`] for these three.
+    /// Asks the session to read a process from /proc.
+    pub describe_requests: Sender<Pid>,
+    /// See [`crate::plan::Policy`] for this field and the next two.
     pub pinning: Option<Duration>,
     pub sweeps_rarely: bool,
     pub binary_budget: usize,
     /// How many threads may unwind at once.
     pub unwinders: usize,
-    /// If the samples of shorter calls are to be dropped.
+    /// For `--slower-than`: samples in calls that are shorter than this are dropped.
     pub call_threshold_ns: Option<u64>,
     pub jit: Option<JitSetup>,
     pub interpreters: Option<InterpreterRegistry>,
@@ -70,25 +78,26 @@ pub struct Processor<C> {
     stream: LiveStream,
     steps: Steps<C>,
     previous_drain: Moment,
-    /// By the monotonic clock.
+    /// When free memory was last returned to the system, by the monotonic clock.
     last_trim: u64,
-    questions: Sender<Pid>,
+    describe_requests: Sender<Pid>,
     pins_binaries: bool,
     interpreters: Option<InterpreterRegistry>,
     /// See [`JitSetup::launched`].
     launched: Option<Launched>,
     unwinders: usize,
+    /// Whether the last round waited too long in the queue. See [`LAG_NS`].
     is_behind: bool,
 }
 
-/// What ordered records go through.
+/// The steps that records go through once they are in order.
 struct Steps<C> {
     slow_calls: Option<SlowCallFilter>,
     pipeline: Pipeline<C>,
     tables: Vec<(usize, NameTables)>,
     cgroups: Option<CgroupFinder>,
-    /// Those whose time has not come, in order.
-    changes: VecDeque<FilterUpdate>,
+    /// The filter updates that have not taken effect yet, in order.
+    filter_updates: VecDeque<FilterUpdate>,
 }
 
 impl<C: Consumer> Processor<C> {
@@ -99,7 +108,7 @@ impl<C: Consumer> Processor<C> {
             filters,
             undecided,
             tables,
-            questions,
+            describe_requests,
             pinning,
             sweeps_rarely,
             binary_budget,
@@ -129,15 +138,15 @@ impl<C: Consumer> Processor<C> {
             slow_calls: call_threshold_ns.map(SlowCallFilter::new),
             pipeline: Pipeline::new(machine, config, consumer),
             tables,
-            cgroups: has_cgroups.then(|| CgroupFinder::new(clock)).flatten(),
-            changes: VecDeque::new(),
+            cgroups: if has_cgroups { CgroupFinder::new(clock) } else { None },
+            filter_updates: VecDeque::new(),
         };
         Self {
             stream: LiveStream::new(header),
             steps,
             previous_drain: Moment::default(),
             last_trim: Clock::MONOTONIC.now_ns(),
-            questions,
+            describe_requests,
             pins_binaries: pinning.is_some(),
             interpreters,
             launched: jit.and_then(|jit| jit.launched),
@@ -162,7 +171,8 @@ impl<C: Consumer> Processor<C> {
         self.steps.pipeline
     }
 
-    /// The ledger as of the last `update_ledger`, for a consumer that keeps none.
+    /// The ledger as of the last [`Self::update_ledger`], for a consumer that keeps no ledger
+    /// itself.
     pub fn ledger(&self) -> &Ledger {
         self.stream.ledger()
     }
@@ -173,35 +183,39 @@ impl<C: Consumer> Processor<C> {
         }
     }
 
-    pub fn expect(&mut self, change: FilterUpdate) {
-        self.steps.changes.push_back(change);
+    pub fn schedule_filter_update(&mut self, update: FilterUpdate) {
+        self.steps.filter_updates.push_back(update);
     }
 
-    /// See [`Machine::prescan`].
+    /// Looks through a batch for new mappings before it is sorted: pins their binaries (see
+    /// [`Machine::prescan`]), and notes new interpreters and JIT runtimes.
     pub fn prescan(&mut self, records: &mut [u8]) {
         let machine = &mut self.steps.pipeline.machine;
         if self.pins_binaries {
             machine.prescan(self.stream.header(), records);
         }
         if let Some(interpreters) = &mut self.interpreters {
-            machine
-                .new_code(records)
-                .for_each(|(pid, it)| interpreters.note_code(pid, it.as_ref()));
+            for (pid, mapped) in machine.new_code(records) {
+                interpreters.note_code(pid, mapped.as_ref());
+            }
         }
         if let Some(launched) = &self.launched {
-            machine.new_runtimes(records).for_each(|(pid, runtime)| launched.add(pid, runtime));
+            for (pid, runtime) in machine.new_runtimes(records) {
+                launched.add(pid, runtime);
+            }
         }
     }
 
-    /// Waits for the next jobs whose turn has come. None means that the queue is gone.
+    /// Blocks until some jobs are ready to be processed. An empty result means that the queue was
+    /// dropped.
     pub fn take_jobs(&mut self, jobs: &Jobs) -> Vec<Job> {
-        let wants_help = self.is_behind && self.unwinders > 1;
+        let unwinds_ahead = self.is_behind && self.unwinders > 1;
         let mut ready = if self.steps.slow_calls.is_some() {
             self.take_delayed_jobs(jobs)
         } else {
-            jobs.take(if wants_help { AHEAD_BYTES } else { 0 })
+            jobs.take(if unwinds_ahead { AHEAD_BYTES } else { 0 })
         };
-        if wants_help {
+        if unwinds_ahead {
             self.unwind_ahead(&mut ready);
         }
         ready
@@ -211,12 +225,12 @@ impl<C: Consumer> Processor<C> {
         loop {
             let mut job = jobs.take(0).pop();
             let is_abandoned = job.is_none();
-            // A binary may be gone by the time that its record's turn comes.
+            // Pin binaries now, since they may be deleted while their records are delayed.
             if let Some(Job::Records(records, _)) = &mut job {
                 self.prescan(records);
             }
             let Some(slow_calls) = &mut self.steps.slow_calls else { return Vec::from_iter(job) };
-            let ready = slow_calls.exchange(job, Clock::MONOTONIC.now_ns());
+            let ready = slow_calls.submit(job, Clock::MONOTONIC.now_ns());
             if is_abandoned || !ready.is_empty() {
                 return ready;
             }
@@ -242,19 +256,21 @@ impl<C: Consumer> Processor<C> {
         self.stream.feed(records, &mut self.steps)
     }
 
-    /// Lets through the records up to `time`, of which no more are to come.
+    /// Sends the records up to `time` through the pipeline. No earlier record is expected any more.
     pub fn release(&mut self, time: u64) -> Result<()> {
         self.stream.release(time, &mut self.steps)?;
         self.steps.pipeline.unwind.forget_stack_copies(time);
         Ok(())
     }
 
-    /// Every ring has been drained since `began`, and the round's mark was fed.
+    /// Ends a round. Every ring was drained after `began`, and the FINISHED_ROUND record was fed.
     pub fn drained(&mut self, began: Moment) -> Result<()> {
-        // The mark has released the previous round. A long one need not wait for the next.
         let previous = std::mem::replace(&mut self.previous_drain, began);
+        // The time up to which all records have been processed.
         let complete =
             |began: u64, previous: u64| began.saturating_sub(STAMPING_MARGIN_NS).max(previous);
+        // FINISHED_ROUND has released only the previous round. The older records of a long round
+        // need not wait for the next one.
         self.release(began.recorded.saturating_sub(STAMPING_MARGIN_NS))?;
         self.steps.refilter_up_to(complete(began.recorded, previous.recorded));
         let Steps { slow_calls, pipeline, tables, .. } = &mut self.steps;
@@ -275,9 +291,10 @@ impl<C: Consumer> Processor<C> {
             interpreters.end_round(&pipeline.machine);
         }
         for pid in pipeline.machine.take_questions() {
-            let _ = self.questions.send(pid);
+            let _ = self.describe_requests.send(pid);
         }
-        // A delayed round is released by the reports of a later one, which adds to its wait.
+        // A delayed round is released only when a later round's reports arrive, which adds to its
+        // wait.
         let delay = slow_calls.as_ref().map_or(0, |it| it.delay_ns().saturating_add(LAG_NS));
         let due = (began.monotonic + LAG_NS).saturating_add(delay);
         self.is_behind = began.monotonic > 0 && Clock::MONOTONIC.now_ns() > due;
@@ -295,22 +312,28 @@ impl<C: Consumer> Steps<C> {
         self.slow_calls.as_ref().map_or(Verdict::Keep, |slow_calls| slow_calls.verdict(sample))
     }
 
+    /// Applies the filter updates that take effect up to `time`.
     #[cold]
     fn refilter_up_to(&mut self, time: u64) {
-        while let Some(next) = self.changes.front().filter(|next| next.untested.start <= time) {
+        let updates = &mut self.filter_updates;
+        while let Some(next) = updates.front().filter(|next| next.untested.start <= time) {
             self.pipeline.filter.set_untested(next.untested.clone());
-            let Some(due) = self.changes.pop_front_if(|next| next.time <= time) else { return };
+            let Some(due) = updates.pop_front_if(|next| next.time <= time) else { return };
             self.pipeline.filter.replace_filters(Filters::for_each_event(due.filters), due.time);
-            self.tables.iter_mut().for_each(|(_, tables)| tables.start_over_for(due.version));
+            for (_, tables) in &mut self.tables {
+                tables.start_over_for(due.version);
+            }
         }
     }
 
-    /// The kernel announces a cgroup only if a recorded task makes it.
-    fn name_cgroup(&mut self, header: &Header, id: u64, time: u64) -> Result<()> {
+    /// Looks up the path of an unknown cgroup, and gives the pipeline a CGROUP record for it. The
+    /// kernel writes such a record only when a recorded task creates the cgroup.
+    fn resolve_cgroup(&mut self, header: &Header, id: u64, time: u64) -> Result<()> {
         if self.pipeline.machine.cgroups.path(id).is_none()
             && let Some(path) = self.cgroups.as_mut().and_then(|finder| finder.find(id, time))
         {
-            let (mut out, event) = (BytesMut::new(), &header.events[0]);
+            let mut out = BytesMut::new();
+            let event = &header.events[0];
             Encoder { out: &mut out, attr: &event.attr, trailer: event.trailer(time) }
                 .cgroup(id, path);
             Record::all(&out).try_for_each(|record| self.pipeline.record(header, record))?;
@@ -318,13 +341,14 @@ impl<C: Consumer> Steps<C> {
         Ok(())
     }
 
-    /// Finds out what the sample's filter may need, and tells the kernel's tables of it.
+    /// Prepares for filtering a sample: resolves its cgroup, adds its thread and cgroup to the
+    /// kernel's name tables, and asks for its process to be read from /proc if that is stale.
     #[inline(never)]
     fn prepare_for(&mut self, header: &Header, sample: &Sample) -> Result<()> {
         let has_cgroup = sample.attr.samples(SampleType::CGROUP);
-        let cgroup = has_cgroup.then(|| sample.details()).flatten().map(|details| details.cgroup);
+        let cgroup = if has_cgroup { sample.details().map(|details| details.cgroup) } else { None };
         if let Some(id) = cgroup {
-            self.name_cgroup(header, id, sample.time)?;
+            self.resolve_cgroup(header, id, sample.time)?;
         }
         let Pipeline { machine, filter, .. } = &mut self.pipeline;
         if let Some((_, tables)) = self.tables.iter_mut().find(|(event, _)| *event == sample.event)
@@ -345,13 +369,13 @@ impl<C: Consumer> Steps<C> {
 impl<C: Consumer> Visitor for Steps<C> {
     #[inline(always)]
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
-        if !self.changes.is_empty() {
+        if !self.filter_updates.is_empty() {
             self.refilter_up_to(sample.time);
         }
         let needs_preparing = !self.tables.is_empty()
             || sample.attr.samples(SampleType::CGROUP)
             || self.pipeline.machine.has_had_losses();
-        // A merged sample comes late, and the kernel was certain of it.
+        // A sample that the kernel merged arrives late, and the kernel has already decided it.
         if needs_preparing && sample.merged == 0 {
             self.prepare_for(header, sample)?;
         }
@@ -359,10 +383,10 @@ impl<C: Consumer> Visitor for Steps<C> {
     }
 
     fn record(&mut self, header: &Header, record: Record) -> Result<()> {
-        let is_announcement =
+        let is_kernel_cgroup_record =
             record.kind() == Kind::CGROUP && header.events.time_of(record).is_some();
-        if is_announcement && self.cgroups.as_ref().is_some_and(|finder| !finder.sees_root) {
-            // Its path starts from a root that is not ours.
+        if is_kernel_cgroup_record && self.cgroups.as_ref().is_some_and(|it| !it.sees_root) {
+            // Its path is relative to the real root cgroup, and not to the root that we see.
             return Ok(());
         }
         for (_, tables) in &mut self.tables {
@@ -407,7 +431,7 @@ mod tests {
             filters: Vec::new(),
             undecided: Undecided::Keep,
             tables: Vec::new(),
-            questions: std::sync::mpsc::channel().0,
+            describe_requests: std::sync::mpsc::channel().0,
             pinning: None,
             sweeps_rarely: false,
             binary_budget: usize::MAX,
@@ -424,9 +448,11 @@ mod tests {
     fn a_sample_that_may_have_missed_the_filter_of_its_time_is_undecided() {
         let mut script = Script::default();
         let mut processor = Processor::new(config(script.header.clone()), Marks::default());
-        let (time, untested) = (100 * MILLISECOND, 100 * MILLISECOND..120 * MILLISECOND);
-        processor.expect(FilterUpdate { time, untested, version: 2, filters: Vec::new() });
-        // The last comes late.
+        let time = 100 * MILLISECOND;
+        let untested = 100 * MILLISECOND..120 * MILLISECOND;
+        let update = FilterUpdate { time, untested, version: 2, filters: Vec::new() };
+        processor.schedule_filter_update(update);
+        // The last sample arrives out of order, after its filter has been replaced.
         for milliseconds in [90, 110, 130, 95] {
             let sample = script.at(milliseconds * MILLISECOND).sample(FIRST_PID, &[1]).take();
             processor.feed(&sample, StackCopies::default()).unwrap();
@@ -438,7 +464,8 @@ mod tests {
 
     #[test]
     fn a_sample_that_comes_rounds_after_its_time_keeps_its_stack() {
-        let (mut script, (leaf, caller, stack)) = (Script::default(), (0x1100, 0x1200, 0x7000));
+        let mut script = Script::default();
+        let (leaf, caller, stack) = (0x1100, 0x1200, 0x7000);
         let mut header = script.header.clone();
         let mut attr = header.events[0].attr;
         attr.sample_type = (attr.sample_type - SampleType::CGROUP) | SampleType::REGS_USER;
@@ -448,7 +475,8 @@ mod tests {
         header.events = header.events.with_attrs([attr]).unwrap();
         header.features.texts.insert(crate::format::features::Feature::ARCH, "x86_64".into());
         let mut processor = Processor::new(config(header), Frames(Vec::new()));
-        let (time, at) = (100 * MILLISECOND, |recorded| Moment { recorded, monotonic: 0 });
+        let time = 100 * MILLISECOND;
+        let at = |recorded| Moment { recorded, monotonic: 0 };
         let mapping = script.map(FIRST_PID, 0x1000, "/gone", build(1)).take();
         processor.feed(&mapping, StackCopies::default()).unwrap();
         (1..4).for_each(|round| processor.drained(at(time + round * MILLISECOND)).unwrap());

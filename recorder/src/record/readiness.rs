@@ -1,4 +1,5 @@
-//! The things that a recording waits for, each as a future that can be dropped and made again.
+//! What the event loop waits for: signals, readable descriptors and requests for marks. Each wait
+//! is a cancel-safe future, so it can be used in `select!`.
 
 use std::future::{pending, poll_fn};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,18 +17,21 @@ use crate::host::sys;
 use crate::output::window::Window;
 use crate::perf::rings::Rings;
 
+/// The shortest and the longest pause between two miss wakeups that are handled.
 const MISS_WAKEUP_PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(2)..=Duration::from_millis(50);
 
-/// The signals that finish a recording, and those that ask something of it.
+/// The signals that finish a recording, and those that ask for a snapshot (SIGUSR2) or a filter
+/// reload (SIGHUP).
 pub struct Signals {
     streams: Vec<(Signal, tokio::signal::unix::Signal)>,
-    /// Whether SIGHUP asks for the filter to be read again.
+    /// Whether SIGHUP reloads the filter instead of finishing the recording.
     reloads: bool,
 }
 
 impl Signals {
     pub fn catch(reloads: bool) -> Result<Self> {
+        // SIGHUP stays ignored if it was, as under nohup, unless it reloads the filter.
         let wanted = [Signal::INT, Signal::TERM, Signal::HUP, Signal::USR2].into_iter();
         let wanted =
             wanted.filter(|&which| which != Signal::HUP || reloads || !sys::is_ignored(which));
@@ -45,7 +49,8 @@ impl Signals {
             .find_map(|(which, stream)| stream.poll_recv(context).is_ready().then_some(*which))
     }
 
-    /// One that has come already and that finishes the recording.
+    /// Takes a signal that has already arrived, without waiting, and returns it if it finishes the
+    /// recording.
     pub fn pending(&mut self) -> Option<Signal> {
         self.poll(&mut Context::from_waker(Waker::noop())).filter(|&signal| self.finishes(signal))
     }
@@ -72,7 +77,7 @@ impl Readiness {
         Ok(Self(fds.into_iter().map(sys::watch_readable).collect::<Result<_, _>>()?))
     }
 
-    /// Waits until any becomes readable, and never returns if there are none.
+    /// Waits until any of the descriptors becomes readable. Never returns if there are none.
     pub async fn any(&self) {
         poll_fn(|context| {
             let mut outcome = Poll::Pending;
@@ -88,11 +93,13 @@ impl Readiness {
     }
 }
 
-/// The kernel's calls to update its tables. While they keep coming, they are heeded less and less
-/// often: some samples, such as those of JIT code, can never be decided in the kernel.
+/// The wakeups that an eBPF program sends when its tables lack a name. While they keep coming, they
+/// are handled less and less often, because some samples, such as those in JIT code, can never be
+/// decided in the kernel.
 pub struct MissWakeups {
     readiness: Readiness,
     pause: Duration,
+    /// The end of the current pause.
     resume: Instant,
 }
 
@@ -116,49 +123,55 @@ impl MissWakeups {
     }
 }
 
-/// Rings that may call at every record. Each call wakes this thread, heeded or not, so while they
-/// keep coming the rings are not watched, and looked at often instead.
+/// The side-band rings, which may be set to wake us at every record so that new binaries are pinned
+/// at once. A watched ring wakes this thread even if the wakeup is then ignored. So when wakeups
+/// come too fast, the rings are unwatched for a while and polled instead.
 pub struct PolledRings {
     fds: Vec<OwnedFd>,
-    /// `None` while they are not watched.
+    /// `None` while the rings are polled.
     readiness: Option<Readiness>,
-    may_look_away: bool,
-    /// When the present state began, and the calls since then.
+    may_poll: bool,
+    /// When polling began, or else when the current count of `wakeups` began.
     since: Instant,
-    calls: u32,
-    looks: Ticker,
+    wakeups: u32,
+    poll_ticker: Ticker,
 }
 
 impl PolledRings {
-    /// So many calls within so long are too many.
-    const LIMIT: (u32, Duration) = (48, Duration::from_millis(200));
-    const LOOK_INTERVAL: Duration = Duration::from_millis(4);
-    const LOOKING_AWAY: Duration = Duration::from_millis(500);
+    /// This many wakeups within [`Self::COUNTING_PERIOD`] start the polling.
+    const MAX_WAKEUPS: u32 = 48;
+    const COUNTING_PERIOD: Duration = Duration::from_millis(200);
+    const POLL_INTERVAL: Duration = Duration::from_millis(4);
+    /// How long the rings are polled before they are watched again.
+    const POLLING_DURATION: Duration = Duration::from_millis(500);
 
-    pub fn new<'a>(fds: impl Iterator<Item = BorrowedFd<'a>>, may_look_away: bool) -> Result<Self> {
+    pub fn new<'a>(fds: impl Iterator<Item = BorrowedFd<'a>>, may_poll: bool) -> Result<Self> {
         let fds: Vec<_> = fds.map(|fd| fd.try_clone_to_owned()).collect::<Result<_, _>>()?;
         let readiness = Some(Readiness::new(fds.iter().map(AsFd::as_fd))?);
-        let looks = Ticker::new(Some(Self::LOOK_INTERVAL));
-        Ok(Self { fds, readiness, may_look_away, since: Instant::now(), calls: 0, looks })
+        let poll_ticker = Ticker::new(Some(Self::POLL_INTERVAL));
+        Ok(Self { fds, readiness, may_poll, since: Instant::now(), wakeups: 0, poll_ticker })
     }
 
     /// The rings must be drained after each return.
     pub async fn next(&mut self) {
         let Some(readiness) = &self.readiness else {
-            self.looks.tick().await;
-            if self.since.elapsed() >= Self::LOOKING_AWAY {
+            self.poll_ticker.tick().await;
+            if self.since.elapsed() >= Self::POLLING_DURATION {
                 self.readiness = Readiness::new(self.fds.iter().map(AsFd::as_fd)).ok();
-                (self.since, self.calls) = (Instant::now(), 0);
+                self.since = Instant::now();
+                self.wakeups = 0;
             }
             return;
         };
         readiness.any().await;
-        if self.since.elapsed() > Self::LIMIT.1 {
-            (self.since, self.calls) = (Instant::now(), 0);
+        if self.since.elapsed() > Self::COUNTING_PERIOD {
+            self.since = Instant::now();
+            self.wakeups = 0;
         }
-        self.calls += 1;
-        if self.may_look_away && self.calls == Self::LIMIT.0 {
-            (self.readiness, self.since) = (None, Instant::now());
+        self.wakeups += 1;
+        if self.may_poll && self.wakeups == Self::MAX_WAKEUPS {
+            self.readiness = None;
+            self.since = Instant::now();
         }
     }
 }
@@ -166,11 +179,11 @@ impl PolledRings {
 /// Which of the kernel's channels has something to read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wakeup {
-    /// A program has met a name that its tables lack.
+    /// An eBPF program has met a name that its tables lack.
     Miss,
     Samples,
     SideBand,
-    /// The reasons for drops, under `-vv`.
+    /// An eBPF program has logged why it dropped a sample, under `-vv`.
     Log,
 }
 
@@ -208,6 +221,7 @@ impl KernelWakeups {
     }
 }
 
+/// Sleeps until `deadline`, or forever if it is `None`.
 pub async fn until(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => sleep_until(deadline).await,
@@ -215,7 +229,7 @@ pub async fn until(deadline: Option<Instant>) {
     }
 }
 
-/// A moment that comes round again and again, or never.
+/// A periodic timer. Without a period it never fires.
 struct Ticker {
     period: Option<Duration>,
     next: Option<Instant>,
@@ -232,16 +246,17 @@ impl Ticker {
     }
 }
 
-/// The calls of a window's readers for marks. However many there are, they take little of the time.
-pub struct Demands {
+/// Requests for a mark, from the readers of `serve`'s window. They are rate-limited, so that
+/// setting marks takes a small share of the time however many readers there are.
+pub struct MarkRequests {
     window: Option<Window>,
     not_before: Instant,
 }
 
-impl Demands {
-    const LEAST_GAP: Duration = Duration::from_millis(50);
-    /// A mark is followed by a gap of so many times what it took.
-    const RESTRAINT: u32 = 10;
+impl MarkRequests {
+    const SHORTEST_GAP: Duration = Duration::from_millis(50);
+    /// The gap after a mark is this many times as long as it took to set the mark.
+    const GAP_FACTOR: u32 = 10;
     const LONGEST_GAP: Duration = Duration::from_secs(2);
 
     pub fn new(window: Option<Window>) -> Self {
@@ -256,10 +271,10 @@ impl Demands {
         window.demand().await;
     }
 
-    pub fn meet(&mut self, set_mark: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn serve(&mut self, set_mark: impl FnOnce() -> Result<()>) -> Result<()> {
         let began = Instant::now();
         set_mark()?;
-        let gap = (began.elapsed() * Self::RESTRAINT).clamp(Self::LEAST_GAP, Self::LONGEST_GAP);
+        let gap = (began.elapsed() * Self::GAP_FACTOR).clamp(Self::SHORTEST_GAP, Self::LONGEST_GAP);
         self.not_before = Instant::now() + gap;
         Ok(())
     }

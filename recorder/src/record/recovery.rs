@@ -1,5 +1,9 @@
-//! Decides which processes to read from /proc again, after side-band records were lost or because
-//! the pipeline asks.
+//! Reads processes from /proc again, after side-band records were lost or because the pipeline
+//! asks.
+//!
+//! A loss makes every process stale. The target's processes are then read again, a few between
+//! drains, as is any other stale process that the pipeline meets. A note marks each as described,
+//! unless more records were lost meanwhile.
 
 use std::collections::BTreeSet;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -15,39 +19,47 @@ use crate::format::side_band::Encoder;
 use crate::host::clock::Clock;
 use crate::target::Processes;
 
-/// How long the rings may be left alone.
+/// The longest time to spend reading /proc between two drains.
 const SLICE: Duration = Duration::from_millis(2);
-/// While losses go on, reading /proc takes about one part in this many of the time.
-const RESTRAINT: u32 = 10;
+/// While losses continue, a new pass over all processes starts only after this many times the work
+/// of the last one. That limits reading /proc to about a tenth of the time.
+const PAUSE_FACTOR: u32 = 10;
 
 pub struct Recovery {
-    questions: Receiver<Pid>,
+    /// The processes that the pipeline has asked for.
+    describe_requests: Receiver<Pid>,
     pending: BTreeSet<Pid>,
-    /// Whether records were lost since the whole scope was last taken up.
+    /// Whether records were lost since the last pass over all processes began.
     has_new_loss: bool,
-    /// The work since then.
+    /// The time spent reading /proc since that pass began.
     spent: Duration,
     last_pass: Instant,
 }
 
 impl Recovery {
     pub fn new() -> (Self, Sender<Pid>) {
-        let (asker, questions) = channel();
-        let (pending, spent, last_pass) = (BTreeSet::new(), Duration::ZERO, Instant::now());
-        (Self { questions, pending, has_new_loss: false, spent, last_pass }, asker)
+        let (sender, describe_requests) = channel();
+        let recovery = Self {
+            describe_requests,
+            pending: BTreeSet::new(),
+            has_new_loss: false,
+            spent: Duration::ZERO,
+            last_pass: Instant::now(),
+        };
+        (recovery, sender)
     }
 
     pub fn note_loss(&mut self) {
         self.has_new_loss = true;
     }
 
-    /// Whether another slice could be done at once.
+    /// Whether more processes are waiting to be read.
     pub fn is_busy(&self) -> bool {
         !self.pending.is_empty()
     }
 
-    /// Describes some of the processes that are due. Returns the notes that vouch for them, which
-    /// hold only if no record was lost meanwhile.
+    /// Describes pending processes for at most about [`SLICE`]. Returns the notes that mark them as
+    /// described, which are valid only if no side-band record was lost meanwhile.
     pub fn describe_some(
         &mut self,
         processes: &mut Processes,
@@ -55,19 +67,23 @@ impl Recovery {
         clock: Clock,
         out: &mut BytesMut,
     ) -> Vec<Note<'static>> {
-        self.pending.extend(self.questions.try_iter());
+        self.pending.extend(self.describe_requests.try_iter());
         if self.pending.is_empty() && !self.has_new_loss {
             return Vec::new();
         }
         let began = Instant::now();
-        if self.has_new_loss && self.last_pass.elapsed() >= self.spent * RESTRAINT {
-            (self.has_new_loss, self.spent, self.last_pass) = (false, Duration::ZERO, began);
+        if self.has_new_loss && self.last_pass.elapsed() >= self.spent * PAUSE_FACTOR {
+            self.has_new_loss = false;
+            self.spent = Duration::ZERO;
+            self.last_pass = began;
             self.pending.extend(processes.rescan(clock.now_ns()));
         }
-        let (mut describer, mut notes) = (Describer::new(&event.attr), Vec::new());
+        let mut describer = Describer::new(&event.attr);
+        let mut notes = Vec::new();
         while let Some(pid) = self.pending.pop_first() {
-            // What /proc shows is from some later moment. The kernel's records of the changes in
-            // between come after these, so the state is right again once the reading is over.
+            // /proc shows the state at some moment after `since`. The kernel's records of any
+            // changes in between sort after ours, so the state is correct again once the read is
+            // over.
             let since = clock.now_ns();
             let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(since) };
             if describer.process_again(pid, &mut encoder) {

@@ -1,5 +1,5 @@
-//! Filters a finished recording again, for the samples that were undecided because their JIT code had
-//! no name. A runtime may describe its code only at the end.
+//! The second pass: filters a finished recording again, for the samples that were undecided because
+//! their JIT code had no symbol yet. A runtime may write its symbols only when it exits.
 
 use std::sync::Arc;
 
@@ -17,24 +17,28 @@ use crate::pipeline::{Config, Pass, Pipeline};
 use crate::plan::options::Options;
 use crate::symbols::Sources;
 
+/// The cause of the undecided samples that the second pass tests again.
 pub const CAUSE: UndecidedCause = UndecidedCause::UnnamedCode;
 
 pub struct SecondPass<'a> {
     options: &'a Options,
-    /// Of each event.
+    /// For each event, the clauses that userspace tests.
     filters: Vec<Option<Arc<Filter>>>,
     awaits_jvms: bool,
 }
 
 impl<'a> SecondPass<'a> {
-    /// `None` unless the recording's policy has one.
+    /// `None` unless the recording's policy calls for a second pass.
     pub fn new(options: &'a Options, session: &Session, jit: Option<&JitRuntimes>) -> Option<Self> {
         let awaits_jvms = jit?.setup.awaits_jvms;
         let filters = session.plan.userspace_filters();
-        session.policy.has_second_pass.then_some(Self { options, filters, awaits_jvms })
+        if !session.policy.has_second_pass {
+            return None;
+        }
+        Some(Self { options, filters, awaits_jvms })
     }
 
-    /// Replaces the file, if any of its samples were kept for this.
+    /// Rewrites the file in place, if it has any samples that were kept for the second pass.
     pub fn run(self, written: Written) -> Written {
         let is_waiting = |event| written.ledger.tally(event).undecided_kept[CAUSE as usize] > 0;
         if !(0..self.filters.len()).any(is_waiting) {

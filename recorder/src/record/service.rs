@@ -1,4 +1,5 @@
-//! A recording into a window, which outlasts the CPUs that it began with.
+//! The recording of `serve`, which fills a window in memory. When the set of CPUs changes, a new
+//! session is opened that feeds the same window.
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use super::session::Session;
 use super::start::Planned;
 use super::workload::{Ending, Workload};
 use super::writer::{Store, Writer};
-use super::{hold_command, runtime};
+use super::{fork_command, runtime};
 use crate::host::cpus::{CpuList, CpuSnapshot};
 use crate::output::window::Window;
 use crate::perf::may_open_events;
@@ -22,32 +23,35 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Service<'a> {
     options: Options,
-    /// With the CPUs that are offline.
+    /// The target with its offline CPUs, which `options.target` leaves out after a restart.
     target: Target,
     window: &'a Window,
     jit: Option<JitRuntimes>,
 }
 
-/// One set of events, and the CPUs that it is for.
+/// One session, and the set of CPUs that its events were opened for.
 struct Run {
     session: Session,
     writer: Writer,
     cpu_snapshot: CpuSnapshot,
 }
 
-/// Samples until the command or the target ends, or a signal comes. `announce` runs once it does.
+/// Samples into `window` until the command or the target ends, or a signal arrives. `announce` runs
+/// once sampling has started.
 pub fn keep_filled(
     window: &Window,
     options: Options,
     announce: impl FnOnce() -> Result<()>,
 ) -> Result<Ending> {
-    let mut workload = hold_command(&options)?;
+    let mut workload = fork_command(&options)?;
     let mut service = Service { target: options.target.clone(), options, window, jit: None };
     runtime()?.block_on(async {
         let mut signals = Signals::catch(true)?;
         let first = service.start(workload.as_ref())?;
         announce()?;
-        workload.iter_mut().try_for_each(Workload::release)?;
+        if let Some(workload) = &mut workload {
+            workload.release()?;
+        }
         let stop = service.run(first, workload.as_ref(), &mut signals).await;
         let ending = match &workload {
             Some(it) => {
@@ -60,11 +64,12 @@ pub fn keep_filled(
 }
 
 impl Service<'_> {
-    /// `held` is a command that has yet to start.
-    fn start(&mut self, held: Option<&Workload>) -> Result<Run> {
+    /// `command` must still be paused before its exec.
+    fn start(&mut self, command: Option<&Workload>) -> Result<Run> {
         let cpu_snapshot = CpuSnapshot::present()?;
         let store = Store::Window(self.window.clone());
-        let (session, writer) = Planned::new(&self.options)?.start(held, &mut self.jit, store)?;
+        let (session, writer) =
+            Planned::new(&self.options)?.start(command, &mut self.jit, store)?;
         Ok(Run { session, writer, cpu_snapshot })
     }
 
@@ -101,27 +106,33 @@ impl Service<'_> {
     ) -> Result<Stop> {
         let Run { mut session, mut writer, cpu_snapshot } = run;
         let mut recording = Recording::new(&self.options, &mut session, &writer, workload, None);
-        // A command must not be ended for a change of CPUs, so it then keeps the events that it has.
+        // If events cannot be opened again, a change of CPUs ends the service. That must not end a
+        // command, so with a command the existing events are kept instead.
         recording.cpu_snapshot = (workload.is_none() || may_open_events()).then_some(cpu_snapshot);
         let stop = recording.run(signals).await;
         if let Some(texts) = recording.latest_filter {
             self.options.set_filters(&texts);
         }
-        self.target.tasks = session.followed(&self.target.tasks);
+        self.target.tasks = session.current_tasks(&self.target.tasks);
         let closed = session.close(|| {});
         let written = finish_writing(&mut writer, signals).await;
         stop.and_then(|stop| written.and(closed).map(|()| stop))
     }
 
-    /// Tries until it works, since more CPUs may be on their way. `None` once the target has ended.
+    /// Opens a new session, and retries until that works, since more CPUs may be coming online.
+    /// Returns `None` once the target has ended.
     async fn start_again(&mut self) -> Option<Run> {
         let mut has_warned = false;
         loop {
-            self.options.target = self.target.remainder(&CpuList::online().unwrap_or_default())?;
+            self.options.target = self.target.remaining(&CpuList::online().unwrap_or_default())?;
             match self.start(None) {
                 Ok(run) => return Some(run),
-                Err(_) if std::mem::replace(&mut has_warned, true) => {}
-                Err(error) => warn!("nothing is sampled until this passes: {error:#}"),
+                Err(error) => {
+                    if !has_warned {
+                        has_warned = true;
+                        warn!("nothing is sampled until this passes: {error:#}");
+                    }
+                }
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
         }

@@ -1,4 +1,4 @@
-//! The one way to start a recording, whatever its records go to.
+//! The start-up sequence of a recording, which `record`, `serve`, `top` and `doctor` share.
 
 use anyhow::Result;
 
@@ -15,9 +15,9 @@ use crate::plan::options::Options;
 use crate::queue::Jobs;
 use crate::source;
 
-/// The far end of a recording's queue.
+/// Where a recording's records go: a writer thread, or a view on the caller's thread.
 pub trait Sink {
-    /// What takes the jobs once the recording runs.
+    /// The running form of the sink, which takes the jobs from the queue.
     type Open;
 
     fn open(
@@ -28,11 +28,12 @@ pub trait Sink {
         jobs: Jobs,
     ) -> Result<Self::Open>;
 
-    /// Returns once it has dealt with all that the session has sent, just before sampling starts.
+    /// Returns once everything that the session has sent is processed. Called just before sampling
+    /// starts.
     fn catch_up(open: &mut Self::Open, session: &mut Session) -> Result<()>;
 }
 
-/// A recording whose flags have been checked, and of which nothing is open yet.
+/// A recording whose options have been checked and planned. Nothing is open yet.
 pub struct Planned<'a> {
     options: &'a Options,
     plan: Plan,
@@ -45,10 +46,10 @@ impl<'a> Planned<'a> {
         Ok(Self { options, plan: source::plan(options, &host)?, host })
     }
 
-    /// Opens the events, describes what is running, and starts sampling.
+    /// Opens the events, describes the running processes, and starts sampling.
     ///
-    /// `command` has yet to be released. `jit` is started if the options ask for it, unless an
-    /// earlier recording has done that.
+    /// `command` must still be paused before its exec. `jit` is started if the options ask for it,
+    /// unless an earlier recording has already started it.
     pub fn start<S: Sink>(
         self,
         command: Option<&Workload>,
@@ -56,24 +57,32 @@ impl<'a> Planned<'a> {
         sink: S,
     ) -> Result<(Session, S::Open)> {
         let Self { options, plan, host } = self;
-        let (mut session, links) = Session::open(options, plan, command, &host)?;
+        let (mut session, channels) = Session::open(options, plan, command, &host)?;
         drop(host);
-        // Capabilities belong to threads, so this comes before any lasting one is started.
+        // Capabilities are per thread, so this must come before any long-lived thread is started.
         session.give_up_privileges()?;
         if jit.is_none() {
             *jit = JitRuntimes::start(options, command)?;
         }
         let setup = jit.as_ref().map(|jit| jit.setup.clone());
-        let config = session.processor_config(options, links.tables, links.questions, setup)?;
-        let mut open = sink.open(options, &session, config, links.jobs)?;
+        let config = session.processor_config(
+            options,
+            channels.tables,
+            channels.describe_requests,
+            setup,
+        )?;
+        let mut open = sink.open(options, &session, config, channels.jobs)?;
         session.describe(options, command.map(Workload::pid))?;
         S::catch_up(&mut open, &mut session)?;
         session.start(options)?;
         Ok((session, open))
     }
 
-    /// Loads the programs and opens the events, but samples nothing. The recorder stands in for a
-    /// command. Returns the plan as the kernel has left it, and each event's filter or the refusal.
+    /// Loads the programs and opens the events, but takes no samples. The recorder's own process
+    /// stands in for a command.
+    ///
+    /// Returns the plan, with any fallbacks that the kernel forced, and either each event's kernel
+    /// filter or the error.
     pub fn dry_run(mut self) -> (Plan, Result<Vec<Option<KernelFilter>>>) {
         let attached = attach(self.options, &mut self.plan, Some(Pid::own()), &self.host);
         let tried = source::ALL.iter().try_for_each(|it| it.try_out(&self.plan, &self.host));

@@ -1,4 +1,4 @@
-//! The deadlines of a recording, as one future.
+//! All the timers of a recording, combined into one future.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -9,10 +9,10 @@ use super::readiness::until;
 use crate::plan::options::Options;
 
 const CPU_CHECK_INTERVAL: Duration = Duration::from_secs(2);
-/// How much of what follows a slow call its snapshot has.
+/// How long after a slow call its snapshot is taken, so that it also shows what followed.
 const SNAPSHOT_DELAY: Duration = Duration::from_millis(50);
 
-/// Of several that are due, the first in this order fires first.
+/// When several timers are due, they fire in the order of these variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timer {
     /// `--duration` is over.
@@ -21,10 +21,11 @@ pub enum Timer {
     Toggle(bool),
     /// See `Session::repeat_switches`.
     RepeatSwitches,
-    /// The ledger is brought up to date, and the target is checked.
+    /// Time to update the ledger and to check whether the target still runs.
     Upkeep,
     /// A part or a snapshot is due.
     Rotate,
+    /// Time to check whether the set of CPUs has changed.
     CheckCpus,
     FlushHistograms,
     /// The last drain left work to do.
@@ -32,11 +33,12 @@ pub enum Timer {
 }
 
 pub struct Timers {
-    /// Each with its next deadline, and its period if it repeats.
+    /// Each timer with its next deadline, and its period if it repeats.
     pending: Vec<(Timer, Instant, Option<Duration>)>,
-    /// The later toggles, in order.
+    /// The times of the `-D` toggles after the pending one, in order.
     toggles: VecDeque<Instant>,
-    /// For `--snapshot-on-slow`: the least time between two snapshots, and when that has passed.
+    /// For `--snapshot-on-slow`: the minimum time between two snapshots, and the earliest time for
+    /// the next one.
     snapshot_gap: Option<(Duration, Instant)>,
 }
 
@@ -65,18 +67,21 @@ impl Timers {
         let first_toggle = timers.toggles.pop_front();
         timers.set(Timer::Toggle(true), first_toggle);
         timers.set(Timer::End, schedule.duration.map(|it| first_toggle.unwrap_or(start) + it));
-        // A ring that reached its watermark before it was watched will not say so again.
+        // A ring that reached its watermark before we watched it sends no further wakeup.
         timers.set(Timer::DrainAgain, Some(start));
         timers
     }
 
-    /// Has a timer fire once at `deadline`, in place of any earlier such order. `None` cancels that.
+    /// Makes `timer` fire once at `deadline`, replacing any earlier one-off deadline for it. `None`
+    /// only cancels. A periodic timer of the same kind is not affected.
     pub fn set(&mut self, timer: Timer, deadline: Option<Instant>) {
         self.pending.retain(|&(other, _, period)| other != timer || period.is_some());
-        self.pending.extend(deadline.map(|deadline| (timer, deadline, None)));
+        if let Some(deadline) = deadline {
+            self.pending.push((timer, deadline, None));
+        }
     }
 
-    /// Schedules a snapshot, unless the last one was too recent or is still to come.
+    /// Schedules a snapshot, unless the previous one was too recent or is still pending.
     pub fn trigger_snapshot(&mut self, now: Instant) {
         let is_pending = self.pending.iter().any(|it| it.0 == Timer::Rotate && it.2.is_none());
         if let Some((gap, allowed_from)) = self.snapshot_gap
@@ -88,7 +93,7 @@ impl Timers {
         }
     }
 
-    /// Takes the first timer that is due, and schedules what follows it.
+    /// Removes the first timer that is due, and schedules its repeat or the next toggle.
     fn take_due(&mut self, now: Instant) -> Option<Timer> {
         let due = (0..self.pending.len()).filter(|&index| self.pending[index].1 <= now);
         let index = due.min_by_key(|&index| self.pending[index].0)?;
@@ -128,7 +133,8 @@ mod tests {
     #[test]
     fn sampling_goes_on_and_off_and_the_duration_counts_from_its_start() {
         use Timer::*;
-        let (mut options, start) = (Options::default(), Instant::now());
+        let mut options = Options::default();
+        let start = Instant::now();
         options.schedule.toggles = vec![SECOND, 2 * SECOND, 3 * SECOND];
         options.schedule.duration = Some(3 * SECOND);
         let timers = &mut Timers::new(&options, 2 * SECOND, false, start);
@@ -146,8 +152,8 @@ mod tests {
     fn slow_calls_lead_to_at_most_one_snapshot_in_each_gap() {
         let calls =
             CallChoice { subject: "f".into(), threshold: None, snapshot_gap: Some(2 * SECOND) };
-        let (options, start) =
-            (Options { calls: Some(calls), ..Options::default() }, Instant::now());
+        let options = Options { calls: Some(calls), ..Options::default() };
+        let start = Instant::now();
         let mut timers = Timers::new(&options, 100 * SECOND, false, start);
         timers.set(Timer::DrainAgain, None);
         let snapshots = [0, 1, 2, 3].map(|second| {

@@ -1,4 +1,7 @@
-//! Reads what the kernel dropped and lost, and writes what is new as records.
+//! Reads the kernel's counts of filtered and lost samples, and writes their increments as records.
+//!
+//! The ledger is built from those records, by the same code that readers use. So the figures that
+//! are printed at exit agree with those in the file.
 
 use anyhow::Result;
 use bytes::BytesMut;
@@ -13,10 +16,11 @@ use crate::plan::{Delivery, Plan, Reach, Role};
 
 /// One event's figures on one CPU, as last read.
 #[derive(Clone, Copy, Default)]
-struct Share {
-    /// By a tracepoint's event filter.
+struct CpuFigures {
+    /// The hits that a tracepoint's event filter rejected.
     filtered: u64,
     lost: u64,
+    /// The timer ticks that a clock event missed. Some kernels count them as lost.
     missed_ticks: u64,
     enabled_ns: u64,
     running_ns: u64,
@@ -25,50 +29,57 @@ struct Share {
 #[derive(Clone, Default)]
 struct EventTotals {
     /// Indexed by CPU number.
-    shares: Vec<Share>,
-    /// The samples that were taken out again to even out a loss.
-    given_up: u64,
-    written: Share,
+    per_cpu: Vec<CpuFigures>,
+    /// The samples that the drain removed so that all CPUs lose the same share.
+    thinned_out: u64,
+    /// The sums that have been written as records so far.
+    written: CpuFigures,
     written_drops: Drops,
 }
 
-/// Where the figures are read.
-pub struct Meters<'a> {
+/// Everything that is needed to read the figures.
+pub struct ReadContext<'a> {
     pub plan: &'a Plan,
     pub events: &'a Events,
     pub counters: &'a Counters,
     pub filters: &'a [Option<KernelFilter>],
 }
 
+/// The running totals of each event.
 pub struct Totals(Vec<EventTotals>);
 
 impl Totals {
     pub fn new(plan: &Plan) -> Self {
-        let shares = vec![Share::default(); plan.online.index_bound() as usize];
-        Self(vec![EventTotals { shares, ..EventTotals::default() }; plan.events.len()])
+        let per_cpu = vec![CpuFigures::default(); plan.online.index_bound() as usize];
+        Self(vec![EventTotals { per_cpu, ..EventTotals::default() }; plan.events.len()])
     }
 
-    pub fn give_up_sample(&mut self, event: usize) {
-        self.0[event].given_up += 1;
+    pub fn note_thinned_sample(&mut self, event: usize) {
+        self.0[event].thinned_out += 1;
     }
 
-    /// About what a ring that was just drained has lost since it was last full.
-    pub fn unreported_losses(&self, meters: &Meters, ring: &SampleRing) -> Result<u64> {
-        let (cpu, mut lost) = (ring.ring.cpu, 0);
-        for &event in ring.writers.iter().filter(|_| ring.may_owe_a_report) {
-            let missed_ticks = self.0[event].shares[cpu as usize].missed_ticks;
-            lost += meters.counters.read(event, cpu)?.lost.saturating_sub(missed_ticks);
-            lost += meters.filters[event].as_ref().map_or(0, |filter| filter.unrelayed(cpu));
+    /// Estimates how many samples a ring that was just drained has lost without a LOST record yet.
+    pub fn unreported_losses(&self, read_context: &ReadContext, ring: &SampleRing) -> Result<u64> {
+        if !ring.may_owe_a_report {
+            return Ok(0);
+        }
+        let cpu = ring.ring.cpu;
+        let mut lost = 0;
+        for &event in &ring.writers {
+            let missed_ticks = self.0[event].per_cpu[cpu as usize].missed_ticks;
+            lost += read_context.counters.read(event, cpu)?.lost.saturating_sub(missed_ticks);
+            lost += read_context.filters[event].as_ref().map_or(0, |filter| filter.unrelayed(cpu));
         }
         Ok(lost.saturating_sub(ring.reported_losses))
     }
 
-    /// Writes the drops and losses since the last call, and nothing if there were none. Reading a
-    /// counter interrupts its CPU, so unless `thorough` that happens only where a ring was full
-    /// or an event filter is at work.
-    pub fn settle(
+    /// Writes records for the samples that were filtered or lost since the last call, if any.
+    ///
+    /// Reading a counter interrupts its CPU. So unless `thorough`, counters are read only where a
+    /// ring was full or an event has a tracepoint filter.
+    pub fn write_increments(
         &mut self,
-        meters: &Meters,
+        read_context: &ReadContext,
         rings: &mut Rings,
         time: u64,
         thorough: bool,
@@ -78,23 +89,26 @@ impl Totals {
             let has_event_filter = ring
                 .writers
                 .iter()
-                .any(|&event| meters.plan.events[event].event_filter().is_some());
+                .any(|&event| read_context.plan.events[event].event_filter().is_some());
             if std::mem::take(&mut ring.disturbed) || has_event_filter || thorough {
-                self.read_ring(meters, ring, thorough)?;
+                self.read_ring(read_context, ring, thorough)?;
             }
         }
         for (index, totals) in self.0.iter_mut().enumerate() {
-            let sum = |figure: fn(&Share) -> u64| totals.shares.iter().map(figure).sum::<u64>();
-            let lost = sum(|share| share.lost) + totals.given_up;
+            let sum =
+                |figure: fn(&CpuFigures) -> u64| totals.per_cpu.iter().map(figure).sum::<u64>();
+            let lost = sum(|figures| figures.lost) + totals.thinned_out;
             let newly_lost = lost - std::mem::replace(&mut totals.written.lost, lost);
-            if meters.plan.events[index].role != Role::Samples {
+            if read_context.plan.events[index].role != Role::Samples {
                 put_increment(out, index, Counter::SIDE_BAND_LOST, newly_lost);
                 continue;
             }
-            let event = &meters.events[index];
-            let drops =
-                meters.filters[index].as_ref().map(KernelFilter::drops).unwrap_or_else(|| {
-                    let hits = sum(|share| share.filtered);
+            let event = &read_context.events[index];
+            let drops = read_context.filters[index]
+                .as_ref()
+                .map(KernelFilter::drops)
+                .unwrap_or_else(|| {
+                    let hits = sum(|figures| figures.filtered);
                     Drops {
                         samples: hits / event.attr.period_or_freq,
                         period: hits,
@@ -115,7 +129,7 @@ impl Totals {
                 );
             }
             if thorough {
-                let missed = sum(|share| share.missed_ticks);
+                let missed = sum(|figures| figures.missed_ticks);
                 let missed_before = std::mem::replace(&mut totals.written.missed_ticks, missed);
                 put_increment(
                     out,
@@ -125,32 +139,36 @@ impl Totals {
                 );
             }
         }
-        for index in (0..self.0.len()).filter(|_| thorough) {
-            self.put_times(meters, index, out);
+        if thorough {
+            for index in 0..self.0.len() {
+                self.put_times(read_context, index, out);
+            }
         }
         Ok(())
     }
 
-    /// Writes for how long a hardware event wanted a counter, and for how long it had one.
+    /// Writes a hardware event's `time_enabled` and `time_running`, which differ under
+    /// multiplexing.
     fn put_times(
         &mut self,
-        Meters { plan, events, .. }: &Meters,
+        ReadContext { plan, events, .. }: &ReadContext,
         index: usize,
         out: &mut BytesMut,
     ) {
         let event = &plan.events[index];
         let is_on_threads = event.reach != Reach::WholeCpus;
-        // A thread's event counts as enabled on any CPU, even on one that -C leaves out.
+        // An event on a thread counts as enabled on every CPU, even on one that `-C` leaves out.
         if !event.spec.attr.is_of_hardware() || is_on_threads && plan.sample_cpus != plan.online {
             return;
         }
-        let sum = |event: usize, figure: fn(&Share) -> u64| {
-            self.0[event].shares.iter().map(figure).sum::<u64>()
+        let sum = |event: usize, figure: fn(&CpuFigures) -> u64| {
+            self.0[event].per_cpu.iter().map(figure).sum::<u64>()
         };
         let copies = if event.reach == Reach::ThreadsByCpu { event.cpus.len() as u64 } else { 1 };
-        let enabled_ns = sum(index, |share| share.enabled_ns) / copies;
-        let sharers = events.siblings(index).filter(|&other| other == index || is_on_threads);
-        let running_ns = sharers.map(|event| sum(event, |share| share.running_ns)).sum::<u64>();
+        let enabled_ns = sum(index, |figures| figures.enabled_ns) / copies;
+        let contributors = events.siblings(index).filter(|&other| other == index || is_on_threads);
+        let running_ns =
+            contributors.map(|event| sum(event, |figures| figures.running_ns)).sum::<u64>();
         let written = &mut self.0[index].written;
         let times = [
             (Counter::ENABLED_NS, enabled_ns, &mut written.enabled_ns),
@@ -161,42 +179,51 @@ impl Totals {
         }
     }
 
-    /// Some kernels add a timer's missed ticks to its lost count. Only what the ring's LOST records
-    /// confirm is overflow, unless the ring ended full and could not report.
-    fn read_ring(&mut self, meters: &Meters, ring: &SampleRing, thorough: bool) -> Result<()> {
+    /// Reads the counters of the events that write to `ring`.
+    ///
+    /// Some kernels add a clock event's missed ticks to its lost count. So only the part that the
+    /// ring's LOST records confirm counts as lost, unless the ring ended up full and could not
+    /// write such a record.
+    fn read_ring(
+        &mut self,
+        read_context: &ReadContext,
+        ring: &SampleRing,
+        thorough: bool,
+    ) -> Result<()> {
         let cpu = ring.ring.cpu;
-        let writers = ring.writers.iter().map(|&index| (index, &meters.plan.events[index]));
+        let writers = ring.writers.iter().map(|&index| (index, &read_context.plan.events[index]));
         let (timers, others): (Vec<_>, Vec<_>) =
             writers.partition(|(_, event)| event.spec.attr.is_clock());
         let mut unexplained = ring.reported_losses;
         for (index, event) in others.into_iter().chain(timers) {
-            let reading = meters.counters.read(index, cpu)?;
-            let share = &mut self.0[index].shares[cpu as usize];
-            (share.enabled_ns, share.running_ns) = (reading.enabled_ns, reading.running_ns);
-            let lost = match event.spec.attr.is_clock() {
-                _ if ring.counts_alone => {
-                    let unrelayed = meters.filters[index].as_ref().map(|it| it.unrelayed(cpu));
-                    let is_direct = event.delivery == Delivery::Direct;
-                    if is_direct {
-                        ring.reported_losses.saturating_sub(unrelayed.unwrap_or(0))
-                    } else {
-                        0
-                    }
+            let reading = read_context.counters.read(index, cpu)?;
+            let figures = &mut self.0[index].per_cpu[cpu as usize];
+            figures.enabled_ns = reading.enabled_ns;
+            figures.running_ns = reading.running_ns;
+            let is_direct = event.delivery == Delivery::Direct;
+            let lost = if ring.counts_alone {
+                let unrelayed = read_context.filters[index].as_ref().map(|it| it.unrelayed(cpu));
+                if is_direct {
+                    ring.reported_losses.saturating_sub(unrelayed.unwrap_or(0))
+                } else {
+                    0
                 }
-                // The program counts what it could not relay.
-                true if event.delivery != Delivery::Direct => 0,
-                false => reading.lost,
-                true if thorough && ring.may_owe_a_report => {
-                    reading.lost.saturating_sub(share.missed_ticks)
-                }
-                true => reading.lost.min(unexplained),
+            } else if !event.spec.attr.is_clock() {
+                reading.lost
+            } else if !is_direct {
+                // The eBPF program counts the samples that it could not relay.
+                0
+            } else if thorough && ring.may_owe_a_report {
+                reading.lost.saturating_sub(figures.missed_ticks)
+            } else {
+                reading.lost.min(unexplained)
             };
-            share.lost = share.lost.max(lost);
-            share.filtered = share.filtered.max(reading.filtered);
+            figures.lost = figures.lost.max(lost);
+            figures.filtered = figures.filtered.max(reading.filtered);
             if thorough || !ring.may_owe_a_report {
-                share.missed_ticks = reading.lost.saturating_sub(share.lost);
+                figures.missed_ticks = reading.lost.saturating_sub(figures.lost);
             }
-            unexplained = unexplained.saturating_sub(share.lost);
+            unexplained = unexplained.saturating_sub(figures.lost);
         }
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! The command being recorded. It is forked early and held until the events are ready.
+//! The command being recorded. It is forked early, and paused before its exec until the events are
+//! ready.
 
 #![expect(unsafe_code, reason = "fork and exec")]
 
@@ -31,14 +32,17 @@ pub struct Workload {
     /// Readable once the process has ended.
     pub exit: OwnedFd,
     pub program: PathBuf,
-    /// A byte lets the child exec. If the pipe closes first, however that happens, the child exits.
+    /// Writing a byte lets the child exec. If the pipe closes first, for any reason, the child
+    /// exits.
     gate: Option<PipeWriter>,
+    /// The child writes its errno here if the exec fails. A successful exec closes the pipe.
     exec_error: PipeReader,
 }
 
 impl Workload {
-    /// Its environment is ours, with `variables`. If `stdout_is_taken`, it prints to standard error.
-    pub fn hold(
+    /// Forks the command, which waits for [`Self::release`]. It gets our environment plus
+    /// `variables`. If `stdout_is_taken`, its standard output goes to our standard error.
+    pub fn fork_paused(
         command: &[OsString],
         variables: &[Variable],
         stdout_is_taken: bool,
@@ -51,11 +55,13 @@ impl Workload {
         let set = variables.iter().map(|(name, value)| (name.into(), value.clone()));
         let settings =
             c_strings(inherited.chain(set).map(|(name, value)| [name, value].join("=".as_ref())))?;
-        let (argv, environment) = (pointers(&words), pointers(&settings));
-        // As in a shell, a file of no known format is taken for a script.
+        let argv = pointers(&words);
+        let environment = pointers(&settings);
+        // As in a shell, a file of no known executable format is run as a script.
         let as_script = [&[SHELL.as_ptr(), path.as_ptr()], &argv[1..]].concat();
-        let ((gate_out, gate), (exec_error, error_in)) = (io::pipe()?, io::pipe()?);
-        // An inherited "ignore" would make the kernel discard the exit status.
+        let (gate_out, gate) = io::pipe()?;
+        let (exec_error, error_in) = io::pipe()?;
+        // If we inherited SIGCHLD as ignored, the kernel would discard the exit status.
         restore_default_action(Signal::CHILD);
 
         // SAFETY: the child only makes system calls, on what was prepared above. It neither
@@ -95,7 +101,7 @@ impl Workload {
         Pid(self.pid.as_raw_nonzero().get())
     }
 
-    /// Lets the command run, and returns once it does.
+    /// Lets the command exec, and returns once it has done so.
     pub fn release(&mut self) -> Result<()> {
         if let Some(mut gate) = self.gate.take() {
             gate.write_all(&[1]).context("the command was killed before it started")?;
@@ -113,7 +119,8 @@ impl Workload {
     }
 
     pub fn signal(&self, signal: Signal) {
-        // It fails only for a process that has changed its user, which the wait then outlasts.
+        // This fails only if the process has changed its user. We then wait until it exits by
+        // itself.
         let _ = kill_process(self.pid, signal);
     }
 
@@ -141,7 +148,7 @@ fn c_strings(texts: impl Iterator<Item = OsString>) -> Result<Vec<CString>> {
     texts.map(|text| Ok(CString::new(text.as_bytes())?)).collect()
 }
 
-/// With a null pointer at the end.
+/// The null-terminated array of pointers that `execve` takes.
 fn pointers(strings: &[CString]) -> Vec<*const c_char> {
     strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
 }

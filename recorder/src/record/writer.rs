@@ -1,4 +1,4 @@
-//! The thread that takes records from the queue to the output.
+//! The writer thread, which takes records from the queue, through the pipeline, to the output.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -24,16 +24,17 @@ use crate::output::{
 };
 use crate::plan::Processing;
 use crate::plan::options::{Options, Overwrite, Sampling};
-use crate::queue::{Count, Counts, Job, Jobs};
+use crate::queue::{EventCount, EventCounts, Job, Jobs};
 use crate::symbols::JitSearch;
 
-/// So much is sieved and written while it is in the CPU's cache.
+/// How many bytes are prefiltered and written at a time, so that they stay in the CPU's cache.
 const PIECE_BYTES: usize = 320 << 10;
-const TENDING_INTERVAL: Duration = Duration::from_millis(200);
-/// Far more than a window holds the samples of.
+const SYMBOLIZER_UPKEEP_INTERVAL: Duration = Duration::from_millis(200);
+/// Each session that feeds a window gets its own range of this many volumes of interpreted
+/// functions. That is far more than the samples in a window can refer to.
 const VOLUMES_PER_FEED: u64 = 256;
 
-/// How far the writer has got.
+/// The writer's progress, shared with the event loop.
 #[derive(Default)]
 struct Progress {
     bytes: AtomicU64,
@@ -43,10 +44,14 @@ struct Progress {
     totals: [AtomicU64; 3],
 }
 
+/// The path that records take to the output.
 enum Route {
-    /// With nothing to name, unwind, filter or keep track of, ring bytes go straight out.
+    /// With nothing to symbolize, unwind, filter or track, the rings' bytes go straight to the
+    /// output.
     Direct(Box<dyn Output>),
-    /// With only names to add they do too, and the pipeline gets what passes a sieve.
+    /// Records go through the pipeline. With a [`Prefilter`], only symbols need adding: the bytes
+    /// still go straight to the output, and the pipeline sees just the side-band and the samples
+    /// that may have a new address.
     Processed(Box<Processor<Forwarder>>, Option<Box<Prefilter>>),
 }
 
@@ -59,16 +64,17 @@ impl Route {
         };
         processor.prescan(records);
         let Some(prefilter) = prefilter else { return processor.feed(records, stacks) };
-        let (mut rest, mut passed) = (&*records, BytesMut::new());
+        let mut rest = &*records;
+        let mut passed = BytesMut::new();
         while let len @ 1.. =
             prefilter.pass(&processor.header().events, rest, PIECE_BYTES, &mut passed)
         {
             processor.feed(&passed, StackCopies::default())?;
-            // The names must be written before a reader would come to their samples.
+            // The symbols must be written before a reader would reach the samples that need them.
             processor.release(prefilter.due)?;
             let forwarder = &mut processor.parts().1.consumer;
             forwarder.flush()?;
-            // A round without records is for the pipeline alone.
+            // An empty round matters only to the pipeline, and is not written.
             if len > HEADER_BYTES || !rest.starts_with(&Kind::FINISHED_ROUND.0.to_le_bytes()) {
                 forwarder.output.write(&rest[..len])?;
             }
@@ -78,7 +84,8 @@ impl Route {
         Ok(())
     }
 
-    /// The output, with everything in it that has left the pipeline.
+    /// Flushes what the pipeline has produced, including its ledger changes, and returns the
+    /// output.
     fn flushed(&mut self) -> Result<&mut dyn Output> {
         match self {
             Self::Direct(output) => Ok(&mut **output),
@@ -99,26 +106,30 @@ impl Route {
         }
     }
 
-    /// Writes out the records up to `time`, and the events' own counts at that point.
-    fn write_up_to(&mut self, time: u64, counts: &Counts) -> Result<()> {
+    /// Writes the records up to `time`, and the events' counter values at that time. `u64::MAX`
+    /// means the end of the recording.
+    fn write_up_to(&mut self, time: u64, counts: &EventCounts) -> Result<()> {
         if let Self::Processed(processor, _) = self {
             let search = if time == u64::MAX { JitSearch::LastChance } else { JitSearch::AllFiles };
             processor.parts().1.follow_jit_maps(search);
             processor.release(time)?;
-            // Of a large map, only the pages are read that samples and names have asked for by then.
-            tend_names(processor, false);
+            // A large JIT map is read only where samples and the symbolizer have asked for it. So
+            // let the symbolizer ask, and then read the maps again.
+            symbolizer_upkeep(processor, false);
             processor.parts().1.follow_jit_maps(search);
             if time == u64::MAX {
                 let (header, pipeline) = processor.parts();
                 pipeline.end_samples(header);
             }
-            tend_names(processor, true);
+            symbolizer_upkeep(processor, true);
             processor.parts().1.consumer.serializer.put_merged();
         }
-        let (output, mut notes) = (self.flushed()?, BytesMut::new());
-        for Count { event, attr, bounds } in counts {
-            // The count took every value between its bounds. If the samples add up to one of them,
-            // that is its value at the moment when they were all that there was.
+        let output = self.flushed()?;
+        let mut notes = BytesMut::new();
+        for EventCount { event, attr, bounds } in counts {
+            // The counter passed through every value between its bounds. Pick the one nearest to
+            // what the samples add up to: if they match, that was its value when exactly these
+            // samples had been taken.
             let tally = output.ledger().tally(*event);
             let count = tally.accounted_count(attr).min(*bounds.end()).max(*bounds.start());
             let amount = count.saturating_sub(tally.count.unwrap_or(0));
@@ -127,7 +138,7 @@ impl Route {
         output.write(&notes)
     }
 
-    fn finish(mut self, counts: Option<Counts>) -> Result<Written> {
+    fn finish(mut self, counts: Option<EventCounts>) -> Result<Written> {
         self.write_up_to(u64::MAX, counts.as_ref().unwrap_or(&Vec::new()))?;
         if counts.is_some() {
             let mut end = BytesMut::new();
@@ -153,7 +164,8 @@ impl Route {
     }
 
     fn work(mut self, jobs: &Jobs, progress: &Progress) -> Result<Written> {
-        let (mut last_tended, mut taken) = (Instant::now(), Vec::new().into_iter());
+        let mut last_upkeep = Instant::now();
+        let mut taken = Vec::new().into_iter();
         while let Some(job) = taken.next().or_else(|| {
             taken = self.next_jobs(jobs).into_iter();
             taken.next()
@@ -163,16 +175,18 @@ impl Route {
                 (Job::Records(mut records, stacks), route) => {
                     let stack_bytes = stacks.bytes;
                     route.take(&mut records, stacks)?;
-                    jobs.give_back(records, stack_bytes);
+                    jobs.return_buffer(records, stack_bytes);
                 }
                 (Job::Drained(_) | Job::Refilter(_), Self::Direct(_))
                 | (Job::CallReports(_), _) => {}
-                (Job::Refilter(change), Self::Processed(processor, _)) => processor.expect(change),
+                (Job::Refilter(update), Self::Processed(processor, _)) => {
+                    processor.schedule_filter_update(update);
+                }
                 (Job::Drained(began), Self::Processed(processor, _)) => {
                     processor.drained(began)?;
-                    if last_tended.elapsed() >= TENDING_INTERVAL {
-                        last_tended = Instant::now();
-                        tend_names(processor, false);
+                    if last_upkeep.elapsed() >= SYMBOLIZER_UPKEEP_INTERVAL {
+                        last_upkeep = Instant::now();
+                        symbolizer_upkeep(processor, false);
                     }
                 }
                 (Job::Rotate { time, counts }, route) => {
@@ -191,7 +205,7 @@ impl Route {
 }
 
 /// See [`Symbolizer::tend`].
-fn tend_names(processor: &mut Processor<Forwarder>, is_last: bool) {
+fn symbolizer_upkeep(processor: &mut Processor<Forwarder>, is_last: bool) {
     let pipeline = processor.parts().1;
     if let Some(symbolizer) = &mut pipeline.consumer.serializer.symbolizer {
         symbolizer.tend(&pipeline.machine.symbols, is_last);
@@ -231,18 +245,20 @@ impl Sink for Store {
     }
 
     fn catch_up(_: &mut Writer, session: &mut Session) -> Result<()> {
-        session.queue.catch_up();
-        // The code that has set the recording up is not needed again.
+        session.queue.wait_until_processed();
+        // The set-up code is not needed again, so drop it from resident memory.
         sys::release_own_code();
         Ok(())
     }
 }
 
-/// Machines stay on the thread that made them, so an output is finished there.
+/// Builds the output on the writer thread. An output may contain a [`Machine`], which is not
+/// `Send`.
 type MakeOutput = Box<dyn FnOnce() -> Box<dyn Output> + Send>;
 
 fn open_output(options: &Options, session: &Session, store: Store) -> Result<MakeOutput> {
-    let (header, opening) = (session.header.clone(), session.opening_notes());
+    let header = session.header.clone();
+    let opening = session.opening_notes();
     let destination = match store {
         Store::File(destination) => destination,
         Store::Window(window) => {
@@ -258,7 +274,8 @@ fn open_output(options: &Options, session: &Session, store: Store) -> Result<Mak
     let series =
         Series::new(path.clone(), header.clone(), opening, compression, retention.max_files);
     let first = OutputFile::new(path.clone(), destination, header, compression)?;
-    let (ring_bytes, clock) = (session.rings.sample_bytes(), options.sampling.clock);
+    let ring_bytes = session.rings.sample_bytes();
+    let clock = options.sampling.clock;
     Ok(Box::new(move || match retention.overwrite {
         Some(size) => {
             let bytes = if let Overwrite::Bytes(bytes) = size { bytes } else { ring_bytes };
@@ -269,8 +286,9 @@ fn open_output(options: &Options, session: &Session, store: Store) -> Result<Mak
     }))
 }
 
+/// The event loop's handle to the writer thread.
 pub struct Writer {
-    /// If that is where it writes.
+    /// Set if the output is `serve`'s window.
     pub window: Option<Window>,
     progress: Arc<Progress>,
     outcome: oneshot::Receiver<Result<Written>>,
@@ -287,10 +305,10 @@ impl Writer {
         let window = if let Store::Window(window) = &store { Some(window.clone()) } else { None };
         let earlier_feeds = window.as_ref().map_or(0, |window| window.contents().feeds);
         let first_attr = window.is_some().then_some(session.header.events[0].attr);
-        let (make_output, processing) =
-            (open_output(options, session, store)?, session.policy.processing);
-        let (unwound_attrs, Sampling { aggregate, names, .. }) =
-            (session.plan.unwound_attrs(&options.sampling), options.sampling.clone());
+        let make_output = open_output(options, session, store)?;
+        let processing = session.policy.processing;
+        let unwound_attrs = session.plan.unwound_attrs(&options.sampling);
+        let Sampling { aggregate, names, .. } = options.sampling;
         let make_route = move || {
             let output = make_output();
             let mut serializer = match processing {
@@ -311,7 +329,8 @@ impl Writer {
                 (processing == Processing::NamesOnly).then(Box::default),
             )
         };
-        let (progress, (report, outcome)) = (Arc::<Progress>::default(), oneshot::channel());
+        let progress = Arc::<Progress>::default();
+        let (report, outcome) = oneshot::channel();
         let shared = Arc::clone(&progress);
         let run = move || drop(report.send(make_route().work(&jobs, &shared)));
         (std::thread::Builder::new().name("recorder-write".into()).spawn(run))
@@ -319,7 +338,8 @@ impl Writer {
         Ok(Self { window, progress, outcome })
     }
 
-    /// Whether it has given up. `outcome` tells why.
+    /// Whether the thread has ended, which during a recording means that it failed.
+    /// [`Self::outcome`] returns the error.
     pub fn has_stopped(&self) -> bool {
         !self.outcome.is_empty()
     }
@@ -338,13 +358,13 @@ impl Writer {
         self.progress.bytes.load(Ordering::Relaxed)
     }
 
-    /// Not counting the records that the part starts with.
+    /// The size of the current part, without the records that it starts with.
     pub fn bytes_in_part(&self) -> u64 {
         let before = self.progress.bytes_at_last_rotation.load(Ordering::Relaxed);
         self.bytes_written().saturating_sub(before)
     }
 
-    /// Waits until it has finished or failed.
+    /// Waits until the thread has finished or failed.
     pub async fn outcome(&mut self) -> Result<Written> {
         (&mut self.outcome).await.map_err(|_| anyhow!("the writing thread panicked"))?
     }

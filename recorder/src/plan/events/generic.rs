@@ -8,6 +8,7 @@ use crate::format::event_name::{
 };
 use crate::quantity::integer;
 
+/// The attr of the generic event with this name, if there is one.
 pub fn named(name: &str) -> Option<Attr> {
     let listed = |kind, table| match strip_listed(name, table)? {
         (config, "") => Some(Attr::new(kind, config)),
@@ -20,6 +21,7 @@ pub fn named(name: &str) -> Option<Attr> {
         .or_else(|| raw(name))
 }
 
+/// The names of all generic events.
 pub fn names() -> impl Iterator<Item = String> {
     let simple =
         HARDWARE.iter().chain(SOFTWARE).flat_map(|names| names.iter().map(|&name| name.into()));
@@ -28,7 +30,8 @@ pub fn names() -> impl Iterator<Item = String> {
     simple.chain([WAITS.into()]).chain(caches.filter_map(cache_name))
 }
 
-/// The row of `table` that `text` starts with, and what follows the next dash.
+/// Finds the longest name in `table` that `text` starts with. Returns its row, and the text after
+/// the dash that follows it.
 fn strip_listed<'a>(text: &'a str, table: &[&[&str]]) -> Option<(u64, &'a str)> {
     let rows =
         table.iter().enumerate().flat_map(|(row, names)| names.iter().map(move |name| (row, name)));
@@ -58,7 +61,7 @@ fn raw(name: &str) -> Option<Attr> {
     Some(Attr::new(pmu::RAW, config))
 }
 
-/// `ADDRESS[/LENGTH][:ACCESS][:MODIFIERS]`. Returns the modifiers too.
+/// Parses `ADDRESS[/LENGTH][:ACCESS][:MODIFIERS]`. Returns the attr and the modifiers.
 pub fn breakpoint(text: &str) -> Result<(Attr, &str)> {
     const READ_WRITE: u32 = 3;
     const EXECUTE: u32 = 4;

@@ -1,4 +1,4 @@
-//! perf's event syntax: `-e cycles:u,{cpu/event=0x3c/,faults}:k,mem:0x1000/8:w`.
+//! Parses perf's event syntax: `-e cycles:u,{cpu/event=0x3c/,faults}:k,mem:0x1000/8:w`.
 
 mod generic;
 mod pmu;
@@ -26,20 +26,21 @@ use crate::quantity::integer;
 pub struct Spec {
     pub name: String,
     pub attr: Attr,
-    /// The only CPUs that have the event's PMU.
+    /// Set if the event's PMU exists only on these CPUs.
     pub cpus: Option<CpuList>,
     pub tracepoint: Option<Tracepoint>,
     pub probe: Option<Point>,
     pub rate: Option<Rate>,
+    /// Set by the term `call-graph`: whether this event has stacks, whatever the options say.
     pub callchain: Option<bool>,
     /// Whether modifiers chose the privilege levels.
     pub levels_chosen: bool,
     /// Whether the precision is to be the highest that works (`:P`).
     pub best_precision: bool,
-    /// Whether it samples only user space, because no more is allowed.
+    /// Whether it samples only user space because we may not sample the kernel.
     pub was_denied_kernel: bool,
-    /// Whether its PMU is not a core's, such as AMD's IBS.
-    pub is_exotic: bool,
+    /// Whether its PMU is not a CPU core's own, such as AMD's IBS.
+    pub has_non_core_pmu: bool,
 }
 
 /// Events that are scheduled together, leader first. Most have one member.
@@ -47,24 +48,24 @@ pub type Group = Vec<Spec>;
 
 impl Spec {
     pub fn new(name: &str, attr: Attr) -> Self {
-        let (cpus, tracepoint, rate, callchain) = (None, None, None, None);
         Self {
             name: name.into(),
             attr,
-            cpus,
-            tracepoint,
+            cpus: None,
+            tracepoint: None,
             probe: None,
-            rate,
-            callchain,
+            rate: None,
+            callchain: None,
             levels_chosen: false,
             best_precision: false,
             was_denied_kernel: false,
-            is_exotic: false,
+            has_non_core_pmu: false,
         }
     }
 
-    /// Makes a clock the on-CPU half of `--wall`. An idle CPU's time is no thread's.
-    pub(super) fn join_wall(&mut self) {
+    /// Makes a clock event the on-CPU half of `--wall`. Idle time belongs to no thread, and is
+    /// excluded.
+    pub(super) fn make_part_of_wall(&mut self) {
         if self.attr.is_clock() {
             self.attr.mark_part_of_wall();
             self.attr.flags |= Flags::EXCLUDE_IDLE;
@@ -88,8 +89,10 @@ impl Spec {
         let flags = &mut self.attr.flags;
         let mut include_only = |levels: &[(char, Flags)]| {
             let any = levels.iter().any(|level| modifiers.contains(level.0));
-            for &(level, exclusion) in levels.iter().filter(|_| any) {
-                flags.set(exclusion, !modifiers.contains(level));
+            if any {
+                for &(level, exclusion) in levels {
+                    flags.set(exclusion, !modifiers.contains(level));
+                }
             }
             any
         };
@@ -111,7 +114,7 @@ impl Spec {
         Ok(())
     }
 
-    /// Applies a term that every event takes. Returns whether it is one.
+    /// Applies a term that every event accepts. Returns false if `term` is not such a term.
     fn apply_common_term(&mut self, term: Term) -> Result<bool> {
         let positive =
             || term.number().ok().filter(|&n| n > 0).context("a rate must be a number above 0");
@@ -170,23 +173,29 @@ pub fn parse(text: &str, pmus: &Pmus) -> Result<Vec<Group>> {
 
 /// Splits at the commas that are outside braces and term lists.
 fn split_list(text: &str) -> Vec<&str> {
-    let (mut items, mut start) = (Vec::new(), 0);
-    let (mut in_group, mut in_terms, mut is_probe, mut brackets) = (false, false, false, 0);
+    let mut items = Vec::new();
+    let mut start = 0;
+    let mut in_group = false;
+    let mut in_terms = false;
+    let mut is_probe = false;
+    let mut brackets = 0;
     for (at, c) in text.char_indices() {
         match c {
             '{' | '}' => in_group = c == '{',
-            // A probe has a path, and perhaps a function with several arguments.
+            // A probe has slashes in its path, and may have commas in its function's arguments.
             '/' if is_probe => {}
             '(' | '<' if is_probe => brackets += 1,
             ')' | '>' if brackets > 0 => brackets -= 1,
             ':' if !is_probe => is_probe = Point::is_event(text[start..].trim_start()),
-            // The slash of a breakpoint's length opens no list, but terms never start with a digit.
+            // The slash before a breakpoint's length opens no term list. Terms never start with a
+            // digit.
             '/' => {
                 in_terms = !in_terms && !text[at + 1..].starts_with(|c: char| c.is_ascii_digit());
             }
             ',' if !in_group && !in_terms && brackets == 0 => {
                 items.push(text[start..at].trim());
-                (start, is_probe) = (at + 1, false);
+                start = at + 1;
+                is_probe = false;
             }
             _ => {}
         }
@@ -209,13 +218,14 @@ fn parse_group(text: &str, pmus: &Pmus) -> Result<Vec<Group>> {
         .into_iter()
         .map(|member| parse_event(member, modifiers, pmus))
         .collect::<Result<_>>()?;
-    // The matches of a glob are all members. Other lists are one event's copies for each PMU.
+    // Each tracepoint that matches a glob is a member. Any other list has one event's copy for each
+    // PMU.
     let separate = |specs: Vec<Spec>| match specs[0].tracepoint {
         Some(_) => specs.into_iter().map(|spec| vec![spec]).collect(),
         None => vec![specs],
     };
     let members: Vec<_> = members.into_iter().flat_map(separate).collect();
-    // A group cannot span core types, so there is one for each, and each takes its share of CPUs.
+    // A group cannot span core types, so each core type gets its own group, on its own CPUs.
     let copies = members.iter().map(Vec::len).max().unwrap_or(0);
     let groups = (0..copies).map(|copy| {
         let mut group: Group =
@@ -232,7 +242,7 @@ fn parse_group(text: &str, pmus: &Pmus) -> Result<Vec<Group>> {
     Ok(groups.collect())
 }
 
-/// One event, or one for each PMU that has it.
+/// Parses one event. It gives several specs if several PMUs have it, or if it is a tracepoint glob.
 fn parse_event(text: &str, group_modifiers: &str, pmus: &Pmus) -> Result<Vec<Spec>> {
     ensure!(!text.is_empty(), "a name is missing; remove the stray comma");
     if Point::is_event(text) {
@@ -263,7 +273,8 @@ fn parse_event(text: &str, group_modifiers: &str, pmus: &Pmus) -> Result<Vec<Spe
     Ok(specs)
 }
 
-/// A colon starts modifiers, except the first one of a tracepoint: `sched:sched_switch:k`.
+/// Splits off the modifiers. A colon starts them, except for a tracepoint's first colon, as in
+/// `sched:sched_switch:k`.
 fn split_modifiers<'a>(text: &'a str, pmus: &Pmus) -> (&'a str, &'a str) {
     let (head, rest) = text.split_once(':').unwrap_or((text, ""));
     if is_modifiers(rest) || generic::named(head).is_some() || !pmus.with_event(head).is_empty() {
@@ -299,7 +310,9 @@ fn resolve(text: &str, head: &str, terms: &str, pmus: &Pmus) -> Result<Vec<Spec>
         return tracepoints(system, name, terms);
     }
     let generic = generic::named(head);
-    if let Some(pmu) = pmus.named(head).filter(|_| text.contains('/')) {
+    if let Some(pmu) = pmus.named(head)
+        && text.contains('/')
+    {
         return Ok(vec![pmu.event(text, terms)?]);
     }
     let owners = match generic {

@@ -70,13 +70,14 @@ impl Pmus {
 
 impl Pmu {
     pub fn event_names(&self) -> Vec<String> {
-        // The others are a unit or a scale.
+        // Files with a dot in their name give an event's unit or scale.
         file_names(&self.dir.join("events"))
             .into_iter()
             .filter(|name| !name.contains('.'))
             .collect()
     }
 
+    /// The terms that sysfs defines for the event `name`.
     fn alias(&self, name: &str) -> Option<String> {
         let known =
             self.event_names().into_iter().find(|known| known.eq_ignore_ascii_case(name))?;
@@ -85,10 +86,10 @@ impl Pmu {
 
     pub fn event(&self, name: &str, terms: &str) -> Result<Spec> {
         let mut spec = Spec::new(name, Attr::new(self.kind, 0));
-        spec.is_exotic = self.kind > pmu::BREAKPOINT && !self.is_of_cores();
+        spec.has_non_core_pmu = self.kind > pmu::BREAKPOINT && !self.is_of_cores();
         spec.cpus =
             ["cpus", "cpumask"].iter().find_map(|file| CpuList::read(&self.dir.join(file)).ok());
-        // A name stands for terms, which those given beside it override.
+        // An event name expands to terms. Explicit terms override those, so they are applied last.
         let mut explicit = Vec::new();
         for term in Term::list(terms) {
             if term.value.is_some() || !self.apply_name(&mut spec, term.name, terms)? {
@@ -103,25 +104,34 @@ impl Pmu {
         self.kind == pmu::RAW || self.dir.join("cpus").exists()
     }
 
-    /// What the PMU itself calls a generic event. A config that names its PMU is newer than hybrid
-    /// machines are, and AMD's kernel code takes none for a precise event.
+    /// The terms of the PMU's own event that matches a generic hardware event. This is preferred to
+    /// putting the PMU's type in the config: kernels gained that only after hybrid CPUs existed,
+    /// and AMD's driver rejects it for a precise event.
     fn alias_of_generic(&self, event: &Attr) -> Option<String> {
         const ON_ARM: [&str; 2] = ["cpu_cycles", "inst_retired"];
-        let number = Some(event.config as usize).filter(|_| event.kind == pmu::HARDWARE)?;
+        if event.kind != pmu::HARDWARE {
+            return None;
+        }
+        let number = event.config as usize;
         HARDWARE[number].iter().chain(ON_ARM.get(number)).find_map(|name| self.alias(name))
     }
 
-    /// Returns whether `name` is one of the PMU's events.
+    /// Applies the event `name`, and returns false if the PMU has no such event. `given` is the
+    /// user's whole term list.
     fn apply_name(&self, spec: &mut Spec, name: &str, given: &str) -> Result<bool> {
         let generic = generic::named(name);
-        let of_generic = || self.alias_of_generic(&generic.filter(|_| self.is_of_cores())?);
+        let of_generic = || match &generic {
+            Some(generic) if self.is_of_cores() => self.alias_of_generic(generic),
+            _ => None,
+        };
         match (generic, self.alias(name).or_else(of_generic)) {
             (Some(Attr { kind: kind @ (pmu::HARDWARE | pmu::CACHE), config, .. }), None)
                 if self.is_of_cores() =>
             {
                 let is_alone = Pmus { root: self.dir.with_file_name("") }.hybrid_cores().is_empty();
                 let owner = if is_alone { 0 } else { u64::from(self.kind) << 32 };
-                (spec.attr.kind, spec.attr.config) = (kind, config | owner);
+                spec.attr.kind = kind;
+                spec.attr.config = config | owner;
             }
             (_, Some(alias)) => {
                 for term in Term::list(&alias) {

@@ -1,4 +1,4 @@
-//! The names of probes: in `-e`, and in `--calls START..END`.
+//! Parses the names of probes, in `-e` and in `--calls START..END`.
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -8,7 +8,7 @@ use crate::format::attr::Attr;
 /// What a probe is put on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Point {
-    /// Without a binary, in any that has it.
+    /// If `binary` is `None`, the function is probed in every binary that has it.
     Function {
         binary: Option<String>,
         name: String,
@@ -38,17 +38,17 @@ impl std::fmt::Display for Point {
 }
 
 impl Point {
-    /// `[[sdt_]PROVIDER:]NAME`. Manuals write a dash for two underscores.
+    /// Parses `[[sdt_]PROVIDER:]NAME`. A dash stands for two underscores, as in programs' manuals.
     fn marker(text: &str) -> Self {
         let (provider, name) = text.split_once(':').map_or((None, text), |it| (Some(it.0), it.1));
         let provider = provider.map(|name| name.strip_prefix("sdt_").unwrap_or(name).into());
         Self::Marker { provider, name: name.replace('-', "__") }
     }
 
-    /// One end of `START..END`.
-    pub fn of_stretch(text: &str) -> Result<Self> {
+    /// Parses one end of `START..END`: a tracepoint or a USDT probe.
+    pub fn of_span(text: &str) -> Result<Self> {
         ensure!(!text.is_empty(), "--calls START..END lacks one of its probes; name both");
-        let system = text.split_once(':').filter(|_| !text.starts_with("sdt_"));
+        let system = if text.starts_with("sdt_") { None } else { text.split_once(':') };
         let tracefs = system.and_then(|_| Tracefs::open().ok());
         match system.zip(tracefs) {
             Some(((system, name), tracefs)) if !tracefs.names(|it| it == system).is_empty() => {

@@ -1,3 +1,5 @@
+//! Tests of the event parser, with a simulated sysfs.
+
 use std::fs;
 
 use super::*;
@@ -104,7 +106,7 @@ fn hybrid_machines_get_one_event_per_core_type() {
 }
 
 #[test]
-fn mistakes_are_named() {
+fn errors_say_what_is_wrong() {
     let error = |text| format!("{:#}", plain(text).unwrap_err());
     assert!(error("page-fautls").contains("did you mean `page-faults`"));
     assert!(error("cycles:S").contains("modifier `S`"));

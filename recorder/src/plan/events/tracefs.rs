@@ -1,4 +1,4 @@
-//! The kernel's list of tracepoints.
+//! Reads the kernel's tracepoints and their formats from tracefs.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader};
@@ -20,7 +20,8 @@ use crate::near_misses::nearest;
 
 pub struct Tracefs {
     root: PathBuf,
-    /// A mount that is attached nowhere, so it is seen by no one else and ends with the process.
+    /// A detached mount, if tracefs was not readable. No other process sees it, and it ends with
+    /// ours.
     _private: Option<OwnedFd>,
 }
 
@@ -30,7 +31,8 @@ fn mount_privately() -> rustix::io::Result<OwnedFd> {
     fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)
 }
 
-/// The header files end after the first read, however little it asked for.
+/// Reads through a large buffer, because tracefs's header files report end of file after the first
+/// read, however small that was.
 fn read_whole(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     BufReader::new(fs::File::open(path)?).read_until(0, &mut bytes)?;
@@ -66,7 +68,7 @@ impl Tracefs {
         systems.flat_map(of_system).collect()
     }
 
-    /// Both parts may be globs.
+    /// The tracepoints that match `system` and `name`, both of which may be globs.
     pub fn matching(&self, system: &str, name: &str) -> Result<Vec<Tracepoint>> {
         let [systems, names] =
             [system, name].map(|text| Glob::new(text).map_err(|why| anyhow!(why)));
@@ -107,8 +109,9 @@ impl Tracefs {
     }
 }
 
-/// perf writes a recording's tracing data last, and cannot read one without it. Takes it from this
-/// machine instead, which is right as long as that has not been restarted.
+/// Adds missing tracing data to a header, from this host. perf writes that section last, and cannot
+/// read a recording of tracepoints without it. The result is right as long as the host that made
+/// the recording has not been rebooted.
 pub fn restore_tracing_data(header: &mut Header) -> Result<()> {
     let is_tracepoint = |event: &Event| event.attr.kind == pmu::TRACEPOINT;
     if header.features.opaque.contains_key(&Feature::TRACING_DATA)
@@ -117,14 +120,13 @@ pub fn restore_tracing_data(header: &mut Header) -> Result<()> {
         return Ok(());
     }
     let tracefs = Tracefs::open()?;
-    let (all, mut used) = (tracefs.matching("*", "*")?, Vec::new());
+    let all = tracefs.matching("*", "*")?;
+    let mut used = Vec::new();
     for index in 0..header.events.len() {
-        let Some(id) = Some(&header.events[index])
-            .filter(|event| is_tracepoint(event))
-            .map(|event| event.attr.config)
-        else {
+        if !is_tracepoint(&header.events[index]) {
             continue;
-        };
+        }
+        let id = header.events[index].attr.config;
         let tracepoint = (all.iter().find(|tracepoint| tracepoint.id == id))
             .with_context(|| format!("this kernel has no tracepoint number {id}; repair the file on the machine that made it"))?;
         header.events.rename(index, format!("{}:{}", tracepoint.system, tracepoint.name));

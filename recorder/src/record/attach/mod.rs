@@ -1,4 +1,4 @@
-//! Opens the events of a plan on its target, with their filters and their rings.
+//! Opens the events of a plan on its target, together with their eBPF filters and their rings.
 
 mod threads;
 mod witness;
@@ -17,14 +17,14 @@ use crate::plan::options::{Options, Tasks};
 use crate::plan::{Plan, PlannedEvent, Reach};
 use crate::source::{self, Attach, Loader};
 
-/// Descriptors besides the events': the runtime's, and files read on the way.
+/// File descriptors to reserve besides the events': for tokio, and for files that are read.
 const SPARE_DESCRIPTORS: usize = 24;
 const DESCRIPTORS_PER_FILTER: usize = 24;
 
 pub struct Attached {
     /// For each event of the plan.
     pub filters: Vec<Option<KernelFilter>>,
-    /// The sources, which have yet to be attached.
+    /// The sources, with their programs loaded but not yet attached.
     pub sources: Vec<Attach>,
     pub calls: Option<CallTable>,
     pub rings: Rings,
@@ -35,16 +35,18 @@ pub fn attach(
     options: &Options,
     plan: &mut Plan,
     command: Option<Pid>,
-    machine: &dyn Capabilities,
+    host: &dyn Capabilities,
 ) -> Result<Attached> {
     let target = &options.target;
     target.check()?;
     reserve_descriptors(plan, target.lister(command).threads().len())?;
-    let (mut loader, mut sources) = (Loader::new(options, plan, machine)?, Vec::new());
+    let mut loader = Loader::new(options, plan, host)?;
+    let mut sources = Vec::new();
     for source in source::ALL {
         sources.extend(source.load(&mut loader)?);
     }
-    let (filters, calls) = (loader.filters, loader.kernel.calls);
+    let filters = loader.filters;
+    let calls = loader.kernel.calls;
     let rings = Rings::map(plan, options.rings, options.sampling.clock)?;
     let counters = Counters::open_on_cpus(plan, &wiring(&rings, &filters))?;
     let mut attached = Attached { filters, sources, calls, rings, counters };

@@ -1,8 +1,12 @@
-//! Opens events on every thread of a target just once, though it may keep starting others.
+//! Opens events exactly once on every thread of a target, although it may keep starting new
+//! threads.
 //!
 //! A thread that starts meanwhile has inherited all, some or none of its parent's events. So the
-//! threads are listed again and again, until all are known to have them. Witnesses tell which have,
-//! but take descriptors for each CPU, so a thread gets them only once it may have started another.
+//! threads are listed repeatedly, until each is known to have all events. If a thread has only
+//! some, the events that it inherited from are closed and opened again.
+//!
+//! Witness events show what a thread has inherited (see [`super::witness`]). They cost descriptors
+//! on each CPU, so a thread gets them only once it may have started another thread.
 
 use std::time::{Duration, Instant};
 
@@ -22,31 +26,35 @@ use crate::plan::target::TaskLister;
 use crate::plan::{Plan, Reach, SideBandScope};
 use crate::text::counted;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_micros(100);
-/// /proc skips threads while others end, so one list proves little if they keep ending.
+/// How many consecutive listings must find nothing to do. /proc can skip threads while others exit,
+/// so a single listing proves little.
 const CLEAN_LISTS: u32 = 4;
-/// Starting a thread takes far less CPU time than the first, and less waiting than the second.
-const CLONING: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(100));
+/// Generous bounds on the CPU time and the wall time that it takes to start a thread.
+const CLONE_CPU_TIME: Duration = Duration::from_millis(2);
+const CLONE_WALL_TIME: Duration = Duration::from_millis(100);
 
 struct Opener<'a> {
     plan: &'a Plan,
     attached: &'a mut Attached,
     lister: TaskLister<'a>,
-    /// Whether to leave out the threads that may not be traced, as `-u` must.
+    /// Whether to skip the threads that we may not trace, as `-u` must.
     skips_forbidden: bool,
     witnesses: Witnesses,
-    /// The threads that events are open on.
+    /// The threads that events were opened on directly. Other threads inherit from these.
     roots: HashSet<Tid>,
-    /// Those that may still be in the middle of starting a thread, with their CPU time.
-    restless: HashMap<Tid, Option<Duration>>,
+    /// The roots that may still be in the middle of a `clone`, each with its CPU time when it was
+    /// first checked.
+    maybe_cloning: HashMap<Tid, Option<Duration>>,
     ended: HashSet<Tid>,
     forbidden: HashMap<Tid, anyhow::Error>,
     /// Whether anything was opened or closed since the threads were last listed.
     has_changed: bool,
-    is_careful: bool,
-    /// Whether witnesses could not be had.
-    is_blind: bool,
+    /// Whether each new root gets witnesses.
+    uses_witnesses: bool,
+    /// Whether witnesses could not be opened, as when descriptors run out.
+    witnesses_failed: bool,
 }
 
 pub fn open_on_each(
@@ -62,23 +70,23 @@ pub fn open_on_each(
         skips_forbidden: matches!(target.tasks, Tasks::OfUser(_)),
         witnesses: Witnesses::default(),
         roots: HashSet::default(),
-        restless: HashMap::default(),
+        maybe_cloning: HashMap::default(),
         ended: HashSet::default(),
         forbidden: HashMap::default(),
         has_changed: false,
-        is_careful: false,
-        is_blind: false,
+        uses_witnesses: false,
+        witnesses_failed: false,
     };
     let is_inherited = target.inherit && plan.events.iter().any(|it| it.reach != Reach::WholeCpus);
     if !is_inherited || matches!(target.tasks, Tasks::Command) {
         opener.open_on_all()?;
-    } else if !opener.follow()? {
+    } else if !opener.open_until_stable()? {
         warn!(
             "the target kept starting threads while it was attached to, and some may be missed; -a \
              with a filter on `pid` misses none"
         );
     }
-    opener.conclude()
+    opener.finish()
 }
 
 impl Opener<'_> {
@@ -86,76 +94,82 @@ impl Opener<'_> {
         for tid in self.lister.threads() {
             self.open(tid)?;
             if self.witnesses.watches_forks() {
-                self.listen();
+                self.check_witnesses();
             }
         }
         Ok(())
     }
 
-    /// Returns whether every thread is certain to have the events.
-    fn follow(&mut self) -> Result<bool> {
+    /// Opens events on the threads, and lists them again until none lacks its events. Returns
+    /// whether every thread is certain to have them.
+    fn open_until_stable(&mut self) -> Result<bool> {
         if self.plan.needs.side_band != SideBandScope::Target {
             self.witnesses.watch_forks(&self.attached.rings);
         }
         let children = self.lister.descendants();
         self.open_on_all()?;
-        let (deadline, mut clean_lists, mut is_hurried) = (Instant::now() + PATIENCE, 0, false);
-        self.is_careful = true;
-        while !self.is_blind && Instant::now() < deadline {
+        let deadline = Instant::now() + TIMEOUT;
+        let mut clean_lists = 0;
+        let mut skips_waiting = false;
+        self.uses_witnesses = true;
+        while !self.witnesses_failed && Instant::now() < deadline {
             self.has_changed = false;
             // There is no point in waiting while threads are still being found.
-            if !is_hurried {
-                self.wait_until_calm();
+            if !skips_waiting {
+                self.wait_for_clones();
             }
             let lacking = self.list_lacking();
             if !self.witnesses.are_any()
                 && !self.roots.is_empty()
                 && !self.witnesses.watches_forks()
             {
+                // Nothing shows which root has started a new task, so reopen all, with witnesses.
                 let is_new = |child: &Pid| children.binary_search(child).is_err();
                 if !lacking.is_empty() || self.lister.descendants().iter().any(is_new) {
                     self.close(self.roots.clone());
-                    is_hurried = true;
+                    skips_waiting = true;
                     continue;
                 }
             }
             self.open_where_needed(lacking, deadline)?;
-            clean_lists = if self.has_changed || is_hurried { 0 } else { clean_lists + 1 };
-            is_hurried = self.has_changed;
+            clean_lists = if self.has_changed || skips_waiting { 0 } else { clean_lists + 1 };
+            skips_waiting = self.has_changed;
             if clean_lists == if self.witnesses.are_any() { CLEAN_LISTS } else { 1 } {
                 return Ok(true);
             }
         }
-        if self.is_blind {
+        if self.witnesses_failed {
             self.close(self.roots.clone());
         }
-        self.is_careful = false;
+        self.uses_witnesses = false;
         self.list_lacking().into_iter().try_for_each(|tid| self.open(tid)).map(|()| false)
     }
 
     fn lacks_events(&self, tid: Tid) -> bool {
         !(self.roots.contains(&tid)
-            || self.witnesses.mark_described(tid)
+            || self.witnesses.has_inherited_all(tid)
             || self.ended.contains(&tid)
             || self.forbidden.contains_key(&tid))
     }
 
-    /// The newest first, since they are the likeliest to start another soon.
+    /// Lists the threads without events. The newest come first, since they are the likeliest to
+    /// start another thread soon.
     fn list_lacking(&mut self) -> Vec<Tid> {
         let threads = self.lister.threads();
-        self.listen();
+        self.check_witnesses();
         threads.into_iter().rev().filter(|&tid| self.lacks_events(tid)).collect()
     }
 
-    /// A thread shows what it has inherited only once it runs.
+    /// Opens events on those of `threads` that have not inherited them. Witnesses report only once
+    /// a thread runs, so this waits for the threads that have not run yet.
     fn open_where_needed(&mut self, mut threads: Vec<Tid>, deadline: Instant) -> Result<()> {
-        while !threads.is_empty() && !self.is_blind && Instant::now() < deadline {
+        while !threads.is_empty() && !self.witnesses_failed && Instant::now() < deadline {
             for tid in std::mem::take(&mut threads) {
                 if procfs::cpu_time(tid) == Some(None) {
                     threads.push(tid);
                     continue;
                 }
-                self.listen();
+                self.check_witnesses();
                 if self.lacks_events(tid) {
                     self.open(tid)?;
                 }
@@ -166,31 +180,35 @@ impl Opener<'_> {
         Ok(())
     }
 
-    /// A thread whose start had begun before its parent got the events shows only when that is over.
-    fn wait_until_calm(&mut self) {
-        let (mut restless, began) = (std::mem::take(&mut self.restless), Instant::now());
-        while !restless.is_empty() && began.elapsed() < CLONING.1 {
-            restless.retain(|&tid, first| {
+    /// Waits until no new root can still be in a `clone` that began before it got its events. The
+    /// new thread appears in /proc only when that call is over.
+    fn wait_for_clones(&mut self) {
+        let mut maybe_cloning = std::mem::take(&mut self.maybe_cloning);
+        let began = Instant::now();
+        while !maybe_cloning.is_empty() && began.elapsed() < CLONE_WALL_TIME {
+            maybe_cloning.retain(|&tid, first| {
                 procfs::stat(tid).is_some_and(|stat| stat.is_active)
                     && procfs::cpu_time(tid)
                         .flatten()
-                        .is_none_or(|now| now < *first.get_or_insert(now) + CLONING.0)
+                        .is_none_or(|now| now < *first.get_or_insert(now) + CLONE_CPU_TIME)
             });
-            self.listen();
+            self.check_witnesses();
             std::thread::sleep(PAUSE);
         }
     }
 
-    fn listen(&mut self) {
-        let news = self.witnesses.hear(&mut self.attached.rings);
+    /// Reads the witnesses' records, and closes the events of each root that must be opened again:
+    /// one whose events were inherited in part or twice, or that started a task without witnesses.
+    fn check_witnesses(&mut self) {
+        let observed = self.witnesses.read_rings(&mut self.attached.rings);
         let is_unwitnessed = |tid: &Tid| self.roots.contains(tid) && !self.witnesses.are_on(*tid);
-        let parents = news.parents.into_iter().filter(is_unwitnessed);
-        let spoilt = if news.is_incomplete {
+        let parents = observed.parents.into_iter().filter(is_unwitnessed);
+        let to_reopen = if observed.is_incomplete {
             self.roots.clone()
         } else {
-            parents.chain(news.spoilt).collect()
+            parents.chain(observed.to_reopen).collect()
         };
-        self.close(spoilt);
+        self.close(to_reopen);
     }
 
     fn close(&mut self, roots: HashSet<Tid>) {
@@ -208,21 +226,21 @@ impl Opener<'_> {
             Err(Errno::MFILE) if limits::raise(Resource::Nofile, "open files") => add(),
             outcome => outcome,
         };
-        self.is_blind |= !matches!(outcome, Ok(()) | Err(Errno::SRCH | Errno::ACCESS));
+        self.witnesses_failed |= !matches!(outcome, Ok(()) | Err(Errno::SRCH | Errno::ACCESS));
     }
 
     fn open(&mut self, tid: Tid) -> Result<()> {
         self.has_changed = true;
-        if self.is_careful {
+        if self.uses_witnesses {
             self.add_witnesses(tid, Side::Before);
         }
         let Attached { filters, rings, counters, .. } = &mut *self.attached;
         let Err(failure) = counters.open_on_thread(self.plan, tid, &wiring(rings, filters)) else {
-            if self.is_careful {
+            if self.uses_witnesses {
                 self.add_witnesses(tid, Side::After);
             }
             self.roots.insert(tid);
-            self.restless.insert(tid, None);
+            self.maybe_cloning.insert(tid, None);
             return Ok(());
         };
         self.witnesses.remove(&HashSet::from_iter([tid]));
@@ -230,19 +248,22 @@ impl Opener<'_> {
             Errno::SRCH => _ = self.ended.insert(tid),
             Errno::ACCESS if self.skips_forbidden => _ = self.forbidden.insert(tid, failure.error),
             Errno::MFILE if limits::raise(Resource::Nofile, "open files") => return self.open(tid),
-            Errno::MFILE if self.is_careful => self.is_blind = true,
+            Errno::MFILE if self.uses_witnesses => self.witnesses_failed = true,
             _ => return Err(failure.error),
         }
         Ok(())
     }
 
-    fn conclude(mut self) -> Result<()> {
+    /// Discards the witnesses' records, and reports the threads that events could not be opened on.
+    fn finish(mut self) -> Result<()> {
         drop(self.witnesses);
         for side_band in &mut self.attached.rings.side_band {
             side_band.ring.drain_with(|_| {});
         }
         let forbidden = self.forbidden.len();
-        if let Some((_, error)) = self.forbidden.drain().next().filter(|_| self.roots.is_empty()) {
+        if self.roots.is_empty()
+            && let Some((_, error)) = self.forbidden.drain().next()
+        {
             return Err(error);
         }
         ensure!(

@@ -1,7 +1,7 @@
-//! Asks a running JVM for its map, over the socket that `jcmd` uses.
+//! Asks a running JVM to write its perf map, over the attach socket that `jcmd` uses.
 //!
-//! A JVM opens that socket when it gets SIGQUIT and finds a trigger file. jcmd itself is not run:
-//! it signals whatever it is given, again and again.
+//! A JVM opens that socket when it gets SIGQUIT and finds a trigger file. `jcmd` itself is not run,
+//! because it repeatedly signals whatever process it is given.
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -19,7 +19,7 @@ use crate::host::privileges::remedy;
 use crate::host::procfs;
 use crate::text::printable;
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// The protocol's version, the operation and its three arguments.
 const REQUEST: &[u8] = b"1\0jcmd\0Compiler.perfmap\0\0\0";
@@ -28,29 +28,33 @@ const MAX_ANSWER_BYTES: u64 = 400;
 pub struct Jvm {
     pid: Pid,
     tmp: Tmp,
-    /// Whether it may yet be signalled: once, and only if the user named it.
+    /// Whether we may still send it SIGQUIT. That is done at most once, and only to a `-p` process.
     may_signal: bool,
     has_warned: bool,
-    /// Whether its map is there only because it was asked.
+    /// Whether its map exists only because we asked for it, so that we must remove it.
     owns_map: bool,
 }
 
 impl Jvm {
-    /// `None` if the process is none.
+    /// For a process that the user named with `-p`. `None` if it is not a JVM.
     pub fn named(pid: Pid) -> Option<Self> {
-        sigquit::has_jvm(pid).then_some(())?;
+        if !sigquit::has_jvm(pid) {
+            return None;
+        }
         info!("asking the JVM {} for the names of its code", pid.0);
         let mut jvm = Self::launched(pid, Tmp::of(pid)?);
         jvm.may_signal = true;
         Some(jvm)
     }
 
-    /// It opens its socket by itself, soon after its start.
+    /// For a JVM that was started with our options. It opens its socket by itself soon after it
+    /// starts.
     pub fn launched(pid: Pid, tmp: Tmp) -> Self {
         Self { pid, tmp, may_signal: false, has_warned: false, owns_map: false }
     }
 
-    /// Returns whether it is worth keeping.
+    /// Returns false once this value can be dropped: the JVM has exited, and we have no map to
+    /// remove.
     pub fn ask_for_map(&mut self) -> bool {
         if !sigquit::has_jvm(self.pid) {
             return self.owns_map;
@@ -62,8 +66,9 @@ impl Jvm {
         };
         if let Err(error) = outcome
             && sigquit::has_jvm(self.pid)
-            && !std::mem::replace(&mut self.has_warned, true)
+            && !self.has_warned
         {
+            self.has_warned = true;
             warn!("the JVM {} gave no names: {error:#}", self.pid.0);
         }
         true
@@ -80,7 +85,7 @@ impl Jvm {
     }
 
     fn start_listener(&mut self) -> Result<UnixStream> {
-        // With this, the signal cannot reach a later process that has the pid.
+        // With a pidfd, the signal cannot reach a later process that has reused the pid.
         let pid = rustix::process::Pid::from_raw(self.pid.0).context("it has no pid")?;
         let process = pidfd_open(pid, PidfdFlags::empty())?;
         let trigger = format!(".attach_pid{}", self.tmp.inner_pid.0);
@@ -96,11 +101,12 @@ impl Jvm {
         })?;
         self.may_signal = false;
         let signalled = pidfd_send_signal(&process, Signal::QUIT);
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         let mut connected = self.connect();
         while connected.is_err() && signalled.is_ok() && !procfs::has_ended(self.pid) {
-            // The trigger then stays: without it, the JVM would print its threads when it wakes.
-            ensure!(Instant::now() < deadline, "it has not answered in {PATIENCE:?}");
+            // On a timeout the trigger file stays, or the JVM would print a thread dump when it
+            // wakes.
+            ensure!(Instant::now() < deadline, "it has not answered in {TIMEOUT:?}");
             std::thread::sleep(POLL_INTERVAL);
             connected = self.connect();
         }
@@ -115,7 +121,7 @@ impl Jvm {
         }
         let name = format!("/tmp/perf-{}.map", self.tmp.inner_pid.0);
         self.tmp.make_map_private().with_context(|| format!("cannot write {name}; remove it"))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(REQUEST)?;
         let mut answer = Vec::new();
         (stream.take(MAX_ANSWER_BYTES).read_to_end(&mut answer))

@@ -1,5 +1,5 @@
-//! The files that a runtime writes because of our options: its map, and for Node also a log in its
-//! working folder, which holds the addresses of its heap.
+//! Removes the files that a runtime writes because of our options: its perf map, and for Node also
+//! a log in its working directory, which contains heap addresses.
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
@@ -11,13 +11,13 @@ use crate::format::Pid;
 use crate::host::procfs;
 use crate::symbols::jit::Runtime;
 
-/// A process's map outlasts it by so long, so that the pipeline has opened it.
+/// A map is kept for this long after its process exits, so that the pipeline has time to open it.
 const GRACE: Duration = Duration::from_secs(5);
-/// A process is looked at again after half its age, within these bounds.
+/// A process is checked again after half its age, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-/// With one of these among its arguments, the process would have written the file anyway.
+/// With one of these among its arguments, the process would have written the file without us.
 const OWN_MAP_OPTIONS: [&str; 3] =
     ["--perf-basic-prof", "--perf-basic-prof-only-functions", "-XX:+DumpPerfMapAtExit"];
 const OWN_LOG_OPTIONS: [&str; 8] = [
@@ -31,43 +31,44 @@ const OWN_LOG_OPTIONS: [&str; 8] = [
     "--log-maps",
 ];
 
-/// Removes the files when it is dropped.
+/// The files of one runtime process. They are removed when this is dropped.
 pub struct Leftovers {
     pub pid: Pid,
     pub runtime: Runtime,
     pub tmp: Tmp,
-    /// `None` until the process's arguments could be read, which they cannot during its exec.
+    /// `None` until the process's arguments have been read, which is not possible during its exec.
     wanted: Option<Wanted>,
-    /// Of Node. Each worker thread starts a log, wherever the process is by then.
-    working_folder: Option<Folder>,
+    /// Only for Node. Each worker thread starts a log in the working directory of that moment.
+    working_dir: Option<WorkingDir>,
     seen: Instant,
     ended: Option<Instant>,
-    pub next_look: Instant,
+    pub next_check: Instant,
 }
 
-/// The files that are the user's own wish, and stay.
+/// The files that the user asked for, and that are therefore kept.
 #[derive(Clone, Copy, Default)]
 struct Wanted {
     map: bool,
     log: bool,
 }
 
-struct Folder {
+struct WorkingDir {
     handle: File,
-    /// As of the last search, if any later change is certain to show in it.
+    /// The directory's mtime at the last search. `None` if that was so recent that a later change
+    /// might not alter it.
     modified: Option<SystemTime>,
 }
 
-impl Folder {
+impl WorkingDir {
     fn at(path: &str) -> Option<Self> {
         let flags = libc::O_PATH | libc::O_DIRECTORY;
         let handle = File::options().read(true).custom_flags(flags).open(path).ok()?;
         Some(Self { handle, modified: None })
     }
 
-    /// V8 goes on writing to a log that is removed.
+    /// Removes the process's V8 logs. V8 keeps writing to a log that has been removed.
     fn remove_logs(&mut self, tmp: &Tmp) {
-        let modified = self.handle.metadata().and_then(|facts| facts.modified()).ok();
+        let modified = self.handle.metadata().and_then(|metadata| metadata.modified()).ok();
         if modified.is_some() && modified == self.modified {
             return;
         }
@@ -80,15 +81,16 @@ impl Folder {
     }
 }
 
-/// V8 calls its log `isolate-ADDRESS-PID-v8.log`.
+/// The pid in the name of a V8 log, which is `isolate-ADDRESS-PID-v8.log`.
 fn writer_of_log(name: &str) -> Option<Pid> {
     let (_, pid) = name.strip_prefix("isolate-0x")?.strip_suffix("-v8.log")?.split_once('-')?;
     pid.parse().ok().map(Pid)
 }
 
 impl Leftovers {
-    /// It must be called as early in the process's life as can be, to get ahead of its map.
-    pub fn expect(pid: Pid, runtime: Runtime) -> Option<Self> {
+    /// Call this as early in the process's life as possible, to create its map with private
+    /// permissions before the runtime creates it.
+    pub fn track(pid: Pid, runtime: Runtime) -> Option<Self> {
         let tmp = match Tmp::of(pid) {
             Some(tmp) => {
                 let _ = tmp.make_map_private();
@@ -96,38 +98,42 @@ impl Leftovers {
             }
             None => Tmp::presumed(pid)?,
         };
-        let folder = || Folder::at(&format!("/proc/{}/cwd", pid.0)).or_else(|| Folder::at("."));
-        let working_folder = (runtime == Runtime::Node).then(folder).flatten();
+        let working_dir = if runtime == Runtime::Node {
+            WorkingDir::at(&format!("/proc/{}/cwd", pid.0)).or_else(|| WorkingDir::at("."))
+        } else {
+            None
+        };
         let now = Instant::now();
         let mut leftovers = Self {
             pid,
             runtime,
             tmp,
             wanted: None,
-            working_folder,
+            working_dir,
             seen: now,
             ended: None,
-            next_look: now,
+            next_check: now,
         };
         leftovers.read_arguments();
         Some(leftovers)
     }
 
-    pub fn covers(&self, other: &Self) -> bool {
+    /// Whether `other` is the same runtime in the same process, and not a new process with its pid.
+    pub fn is_same_runtime(&self, other: &Self) -> bool {
         (self.pid, self.runtime) == (other.pid, other.runtime)
             && (self.ended.is_none() || procfs::has_ended(other.pid))
     }
 
     pub fn warn_if_log_is_printed(&self) {
-        if let Some(folder) = &self.working_folder
+        if let Some(dir) = &self.working_dir
             && !self.wanted.unwrap_or_default().log
         {
-            node_log::warn_if_printed(self.pid, &self.tmp, &procfs::path_of(&folder.handle));
+            node_log::warn_if_printed(self.pid, &self.tmp, &procfs::path_of(&dir.handle));
         }
     }
 
-    /// Leaves the files alone.
-    pub fn dismiss(mut self) {
+    /// Drops this without removing the files.
+    pub fn keep_files(mut self) {
         self.wanted = Some(Wanted { map: true, log: true });
     }
 
@@ -141,15 +147,15 @@ impl Leftovers {
     }
 
     fn remove_logs(&mut self) {
-        if let Some(folder) = &mut self.working_folder
+        if let Some(dir) = &mut self.working_dir
             && !self.wanted.unwrap_or_default().log
         {
-            folder.remove_logs(&self.tmp);
+            dir.remove_logs(&self.tmp);
         }
     }
 
     /// Removes any new log. Returns whether the map is still needed.
-    pub fn look(&mut self) -> bool {
+    pub fn check(&mut self) -> bool {
         let now = Instant::now();
         if let Some(ended) = self.ended {
             return now < ended + GRACE;
@@ -160,18 +166,18 @@ impl Leftovers {
         let has_ended = procfs::has_ended(self.pid);
         self.remove_logs();
         if has_ended {
-            self.working_folder = None;
+            self.working_dir = None;
             self.ended = Some(now);
-            self.next_look = now + GRACE;
+            self.next_check = now + GRACE;
             return true;
         }
-        if let Some(known) = &mut self.working_folder
-            && let Some(present) = Folder::at(&format!("/proc/{}/cwd", self.pid.0))
+        if let Some(known) = &mut self.working_dir
+            && let Some(present) = WorkingDir::at(&format!("/proc/{}/cwd", self.pid.0))
             && !is_same_file(&known.handle, &present.handle)
         {
             *known = present;
         }
-        self.next_look = now + ((now - self.seen) / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        self.next_check = now + ((now - self.seen) / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         true
     }
 }

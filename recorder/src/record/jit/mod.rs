@@ -1,4 +1,5 @@
-//! `--runtimes`: has Node and Java describe their code, and clears away what they write for it.
+//! `--runtimes`: makes Node and Java write perf maps for their JIT code, and removes those files
+//! afterwards.
 
 mod environment;
 mod jvm;
@@ -27,54 +28,59 @@ use crate::plan::options::{Options, Tasks};
 use crate::symbols::image::{Image, open_regular};
 use crate::symbols::jit::Runtime;
 
-/// Each request has a JVM go through all its code, so they come less and less often.
+/// Each request makes a JVM walk all its compiled code, so the pause between requests keeps
+/// doubling.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// What the pipeline needs for `--runtimes`.
 #[derive(Clone)]
 pub struct JitSetup {
-    /// If the runtimes among the recorded processes were started with our options.
+    /// Set if the recorded runtimes were started with our options.
     pub launched: Option<Launched>,
+    /// Whether JVMs are asked for their maps, so that their code may get symbols later.
     pub awaits_jvms: bool,
 }
 
 enum Message {
     Launched(Leftovers),
     /// The sender is dropped once the JVMs have answered.
-    AskALastTime(Sender<()>),
+    RequestFinalMaps(Sender<()>),
     Stop,
 }
 
-/// Is told of each process that turns out to be a runtime.
+/// Lets the pipeline report each recorded process that turns out to be a runtime.
 #[derive(Clone)]
 pub struct Launched(Sender<Message>);
 
 impl Launched {
     pub fn add(&self, pid: Pid, runtime: Runtime) {
         if matches!(runtime, Runtime::Node | Runtime::Java)
-            && let Some(leftovers) = Leftovers::expect(pid, runtime)
+            && let Some(leftovers) = Leftovers::track(pid, runtime)
         {
             let _ = self.0.send(Message::Launched(leftovers));
         }
     }
 }
 
-/// What the command's environment gets.
+/// The variables to set in the command's environment.
 pub fn environment(options: &Options) -> Vec<Variable> {
-    let variables = options.launches_runtimes().then(|| environment::variables(std::env::var_os));
-    let variables = variables.unwrap_or_default();
+    if !options.launches_runtimes() {
+        return Vec::new();
+    }
+    let variables = environment::variables(std::env::var_os);
     for (name, value) in &variables {
         info!("the command gets {name}='{}'", value.display());
     }
     variables
 }
 
-/// The command's words.
+/// The command's arguments, with any that Node needs in addition.
 pub fn command(options: &Options) -> Vec<OsString> {
-    match options.launches_runtimes() {
-        true => node_log::diverted(&options.command),
-        false => options.command.clone(),
+    if options.launches_runtimes() {
+        node_log::with_log_redirected(&options.command)
+    } else {
+        options.command.clone()
     }
 }
 
@@ -83,7 +89,7 @@ fn is_node(program: &Path) -> bool {
     image.is_some_and(|image| Runtime::of_image(&image) == Some(Runtime::Node))
 }
 
-/// Removes the runtimes' files when it is dropped.
+/// Owns the thread that watches the runtimes. Dropping it removes their files.
 pub struct JitRuntimes {
     pub setup: JitSetup,
     messages: Sender<Message>,
@@ -91,8 +97,8 @@ pub struct JitRuntimes {
 }
 
 impl JitRuntimes {
-    /// `None` without the flag. `held` is a command that has yet to start.
-    pub fn start(options: &Options, held: Option<&Workload>) -> Result<Option<Self>> {
+    /// `None` without `--runtimes`. `paused` is the command, which has not done its exec yet.
+    pub fn start(options: &Options, paused: Option<&Workload>) -> Result<Option<Self>> {
         if !options.runtimes {
             return Ok(None);
         }
@@ -103,17 +109,18 @@ impl JitRuntimes {
         let jvms = Vec::from_iter(named.iter().filter_map(|&pid| Jvm::named(pid)));
         let (messages, inbox) = channel();
         let launched = options.launches_runtimes().then(|| Launched(messages.clone()));
-        // This one process can be known before it runs, so there is no race for its map.
-        let node_command = held.filter(|held| launched.is_some() && is_node(&held.program));
-        if let Some((launched, held)) = launched.as_ref().zip(node_command) {
-            Tmp::of(held.pid()).map_or(Ok(()), |tmp| tmp.make_map_private()).with_context(|| {
+        // If the command itself is Node, we know that before it runs, so there is no race for its
+        // map.
+        let node_command = paused.filter(|paused| launched.is_some() && is_node(&paused.program));
+        if let Some((launched, paused)) = launched.as_ref().zip(node_command) {
+            Tmp::of(paused.pid()).map_or(Ok(()), |tmp| tmp.make_map_private()).with_context(|| {
                 format!(
                     "--runtimes: Node would abort, since it cannot write /tmp/perf-{}.map; make /tmp \
                      writable, or try again",
-                    held.pid().0
+                    paused.pid().0
                 )
             })?;
-            launched.add(held.pid(), Runtime::Node);
+            launched.add(paused.pid(), Runtime::Node);
         }
         let setup = JitSetup { awaits_jvms: launched.is_some() || !jvms.is_empty(), launched };
         let watcher =
@@ -125,9 +132,9 @@ impl JitRuntimes {
     }
 
     /// Returns once the JVMs that still run have written their maps again.
-    pub fn ask_a_last_time(&mut self) {
+    pub fn request_final_maps(&mut self) {
         let (asking, done) = channel();
-        let _ = self.messages.send(Message::AskALastTime(asking));
+        let _ = self.messages.send(Message::RequestFinalMaps(asking));
         let _ = done.recv();
     }
 }
@@ -139,6 +146,7 @@ impl Drop for JitRuntimes {
     }
 }
 
+/// The state of the thread that asks JVMs for their maps and removes leftover files.
 struct Watcher {
     jvms: Vec<Jvm>,
     leftovers: Vec<Leftovers>,
@@ -148,7 +156,8 @@ struct Watcher {
 
 impl Watcher {
     fn run(mut self, inbox: &Receiver<Message>) {
-        let (mut next_request, mut pause) = (Some(Instant::now()), FIRST_PAUSE);
+        let mut next_request = Some(Instant::now());
+        let mut pause = FIRST_PAUSE;
         loop {
             if next_request.is_some_and(|due| due <= Instant::now()) {
                 self.ask();
@@ -156,12 +165,12 @@ impl Watcher {
                 pause = LONGEST_PAUSE.min(2 * pause);
             }
             let now = Instant::now();
-            self.leftovers.retain_mut(|it| it.next_look > now || it.look());
-            let due = self.leftovers.iter().map(|it| it.next_look).chain(next_request).min();
+            self.leftovers.retain_mut(|it| it.next_check > now || it.check());
+            let due = self.leftovers.iter().map(|it| it.next_check).chain(next_request).min();
             let wait = due.map_or(LONGEST_PAUSE, |due| due.saturating_duration_since(now));
             match inbox.recv_timeout(wait) {
                 Ok(Message::Launched(leftovers)) => self.add(leftovers),
-                Ok(Message::AskALastTime(_asking)) => {
+                Ok(Message::RequestFinalMaps(_asking)) => {
                     self.ask();
                     next_request = None;
                 }
@@ -171,10 +180,10 @@ impl Watcher {
         }
     }
 
-    /// A runtime can be told of twice, as for its program and for its library.
+    /// A runtime can be reported twice, for example for its executable and for its library.
     fn add(&mut self, new: Leftovers) {
-        if self.leftovers.iter().any(|known| known.covers(&new)) {
-            return new.dismiss();
+        if self.leftovers.iter().any(|known| known.is_same_runtime(&new)) {
+            return new.keep_files();
         }
         if new.runtime == Runtime::Java {
             self.jvms.push(Jvm::launched(new.pid, new.tmp.clone()));

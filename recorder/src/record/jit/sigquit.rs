@@ -1,5 +1,5 @@
-//! Whether a process is certain to take SIGQUIT as a request to start its attach listener. Anything
-//! else prints all its threads, or ends.
+//! Checks that a process is certain to treat SIGQUIT as a request to start its JVM attach listener.
+//! Any other process would print a thread dump, or exit.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -22,9 +22,10 @@ use crate::symbols::jit::Runtime;
 
 const MAX_COUNTERS_BYTES: u64 = 2 << 20;
 const MAX_DATA_BYTES: u64 = 1 << 20;
+/// A library that imports one of these may install its own SIGQUIT handler.
 const HANDLER_SETTERS: [&str; 5] = ["sigaction", "signal", "__sysv_signal", "bsd_signal", "sigset"];
 
-/// The paths of the files that a process maps, each with whether that is as code.
+/// The paths of the files that a process maps, each with whether the mapping is executable.
 fn mapped_files(pid: Pid) -> BTreeSet<(PathBuf, bool)> {
     let maps = procfs::maps(&procfs::threads(pid)).unwrap_or_default();
     let mappings = maps.split(|&byte| byte == b'\n').filter_map(|it| procfs::parse_map(it, pid));
@@ -40,7 +41,8 @@ pub fn has_jvm(pid: Pid) -> bool {
     mapped_files(pid).iter().any(|file| is_libjvm(&file))
 }
 
-/// The error says what is in doubt. `trigger` is the name of the file that goes with the signal.
+/// Succeeds if SIGQUIT is safe to send. Otherwise the error says why it may not be. `trigger` is
+/// the name of the file that goes with the signal.
 pub fn starts_listener(pid: Pid, trigger: &str) -> Result<()> {
     let files = mapped_files(pid);
     let root = Root::of(pid).context("its files are out of reach")?;
@@ -82,17 +84,19 @@ pub fn starts_listener(pid: Pid, trigger: &str) -> Result<()> {
         "it does not handle SIGQUIT"
     );
     ensure!(procfs::stat(pid.main_thread()).is_some_and(|it| !it.is_stopped), "it is stopped");
-    // The JVM looks there first, and gives up if the file has the wrong owner.
-    let in_working_folder = PathBuf::from(format!("/proc/{}/cwd/{trigger}", pid.0));
+    // The JVM looks for the trigger in its working directory first, and gives up if the file there
+    // has the wrong owner.
+    let in_working_dir = PathBuf::from(format!("/proc/{}/cwd/{trigger}", pid.0));
     let is_foreign = |it: std::fs::Metadata| ![0, status.effective.user].contains(&it.uid());
     ensure!(
-        !in_working_folder.metadata().is_ok_and(is_foreign),
+        !in_working_dir.metadata().is_ok_and(is_foreign),
         "its working folder has another user's {trigger}"
     );
     Ok(())
 }
 
-/// HotSpot publishes counters in a file that it maps. One that is text follows its name directly.
+/// Reads the `hsperfdata` file, in which HotSpot publishes its counters. The value of a text
+/// counter directly follows its name.
 fn allows_attaching_by_counters(file: File) -> Option<bool> {
     const NAME: &[u8] = b"sun.rt.jvmCapabilities\0";
     let mut bytes = Vec::new();
@@ -104,8 +108,9 @@ fn allows_attaching_by_counters(file: File) -> Option<bool> {
     }
 }
 
-/// For a JVM without that file, as when its user has no name. Each entry in HotSpot's table of
-/// flags starts with the address of the value, and then that of the name.
+/// For a JVM without an `hsperfdata` file, as when its user has no name: reads the flag
+/// `DisableAttachMechanism` from its memory. Each entry in HotSpot's table of flags starts with the
+/// address of the value, followed by the address of the name.
 fn allows_attaching_by_flag(pid: Pid) -> Option<bool> {
     let memory = File::open(format!("/proc/{}/mem", pid.0)).ok()?;
     let read = |address: u64, len: usize| {

@@ -1,4 +1,5 @@
-//! Keeps the events of `-G` on whatever cgroup has their path.
+//! Keeps the events of `-G` attached to their cgroup's path, when that cgroup is removed and
+//! created again.
 
 use std::ops::Range;
 
@@ -7,7 +8,7 @@ use crate::format::note::{Counter, put_increment};
 use crate::record::attach::wiring;
 
 impl Session {
-    /// Moves each group of events whose cgroup was removed and made again.
+    /// Reopens each group of events whose cgroup was removed and created again.
     pub(super) fn follow_cgroups(&mut self) {
         for leader in 0..self.plan.events.len() {
             if self.plan.events[leader].leader.is_none()
@@ -26,18 +27,19 @@ impl Session {
         if others[0].is_none() {
             return;
         }
-        let mut exchange = |session: &mut Self| {
+        let mut swap_cgroups = |session: &mut Self| {
             for (event, other) in session.plan.events[group.clone()].iter_mut().zip(&mut others) {
                 std::mem::swap(&mut event.cgroup, other);
             }
         };
-        exchange(self);
+        swap_cgroups(self);
         let wiring = wiring(&self.rings, &self.filters);
         if self.counters.reopen(&self.plan, group.clone(), &wiring).is_err() {
-            // It may be gone again already. The next call looks anew.
-            return exchange(self);
+            // The new cgroup may already be gone too. Restore the old one, and retry on the next
+            // call.
+            return swap_cgroups(self);
         }
-        self.tell_sources_of_plan();
+        self.notify_sources_of_plan();
         for index in group {
             self.rings.carry_over_ids(index, &self.header.events[index], &self.counters.ids(index));
         }

@@ -1,4 +1,4 @@
-//! What the pipeline at the far end of a session's queue is made from.
+//! Builds the configuration of the pipeline that processes a session's records.
 
 use std::sync::mpsc::Sender;
 
@@ -16,16 +16,16 @@ use crate::record::jit::JitSetup;
 use crate::record::processor::ProcessorConfig;
 use crate::record::second_pass;
 
-/// The rest of a sample's way stays on one thread, so more than a few unwinders gain nothing.
+/// All other processing of a sample stays on one thread, so more unwinding threads gain nothing.
 const MAX_UNWINDERS: usize = 8;
 
-/// The ends of a session's channels that belong to the pipeline.
-pub struct Links {
+/// The pipeline's ends of a session's channels.
+pub struct PipelineChannels {
     pub jobs: Jobs,
     /// See [`ProcessorConfig::tables`].
     pub tables: Vec<(usize, NameTables)>,
-    /// Takes the processes that should be read from /proc.
-    pub questions: Sender<Pid>,
+    /// Asks the session to read a process from /proc.
+    pub describe_requests: Sender<Pid>,
 }
 
 impl Session {
@@ -33,10 +33,11 @@ impl Session {
         &self,
         options: &Options,
         tables: Vec<(usize, NameTables)>,
-        questions: Sender<Pid>,
+        describe_requests: Sender<Pid>,
         jit: Option<JitSetup>,
     ) -> Result<ProcessorConfig> {
-        let (plan, policy) = (&self.plan, &self.policy);
+        let plan = &self.plan;
+        let policy = &self.policy;
         let events =
             self.header.events.with_attrs(plan.events.iter().map(PlannedEvent::ring_attr))?;
         let cpus = || std::thread::available_parallelism().map_or(1, usize::from);
@@ -55,7 +56,7 @@ impl Session {
             undecided: options.undecided,
             pass: if policy.has_second_pass { Pass::First(second_pass::CAUSE) } else { Pass::Only },
             tables,
-            questions,
+            describe_requests,
             pinning: policy.pinning,
             sweeps_rarely: policy.sweeps_rarely,
             binary_budget: policy.binary_budget,

@@ -1,4 +1,7 @@
-//! Moves records from the rings to the queue, a round at a time.
+//! The drain: moves records from the rings to the queue, one round at a time.
+//!
+//! A round drains either every ring or no sample ring at all. So a round is no larger than the
+//! rings, and can be sorted in memory. Draining is synchronous, and copies into reused buffers.
 
 use anyhow::Result;
 
@@ -10,37 +13,40 @@ use crate::format::side_band::Encoder;
 use crate::perf::fairness::{self, Haul};
 use crate::plan::Processing;
 use crate::queue::{Job, Moment};
-use crate::record::totals::Meters;
+use crate::record::totals::ReadContext;
 
 /// What the drain remembers from one round to the next.
 #[derive(Default)]
 pub struct Rounds {
-    /// Whether records were passed on since the last FINISHED_ROUND.
+    /// Whether any records were queued since the last FINISHED_ROUND.
     is_open: bool,
-    /// Whether samples were left in their rings since the last round.
+    /// Whether samples were left in their rings since the last round, because the queue was full.
     is_behind: bool,
-    /// For each lane, by its first event. See `fairness::even_out`.
+    /// The `credit` of `fairness::even_out` for each lane, indexed by the lane's first event.
     thinning_credits: Vec<f64>,
-    /// When the side-band was last known to have lost nothing new.
+    /// When the side-band rings were last checked for losses. Any new loss began after this time.
     side_band_checked: u64,
 }
 
 impl Session {
-    /// Returns whether any records were lost. The LOST record that tells of it has the time at
-    /// which the loss began, so that no sample is judged by what it has made untrue.
+    /// Drains the side-band rings, and returns whether they have lost any records.
+    ///
+    /// The LOST record for such a loss gets the time at which the loss began, so that no later
+    /// sample is filtered by mappings or thread names that may be out of date.
     pub(super) fn drain_side_band(&mut self) -> Result<bool> {
-        let (index, mut has_lost) = (self.side_band_index(), false);
+        let index = self.side_band_index();
+        let mut has_lost = false;
         let checked = std::mem::replace(&mut self.rounds.side_band_checked, self.clock.now_ns());
-        let (events, before) = (&self.header.events, self.queue.batch.len());
+        let events = &self.header.events;
+        let before = self.queue.batch.len();
         for ring in &mut self.rings.side_band {
             let out = &mut self.processes.incoming;
             let Some(gap) = ring.drain(out, events) else { continue };
-            // Where nothing tells whether a full ring has lost a record, it is taken to have.
-            let total = match self.plan.events_count_losses {
-                true => self.counters.read(index, ring.ring.cpu)?.lost,
-                false => {
-                    ring.reported_losses.max(ring.known_losses + u64::from(ring.may_owe_a_report))
-                }
+            let total = if self.plan.events_count_losses {
+                self.counters.read(index, ring.ring.cpu)?.lost
+            } else {
+                // If nothing shows whether a full ring has lost a record, assume that it has.
+                ring.reported_losses.max(ring.known_losses + u64::from(ring.may_owe_a_report))
             };
             let lost = total.saturating_sub(ring.known_losses);
             if lost > 0 {
@@ -49,7 +55,8 @@ impl Session {
                     .lost_records(lost);
                 put_increment(out, index, Counter::SIDE_BAND_LOST, lost);
                 self.recovery.note_loss();
-                (ring.known_losses, has_lost) = (total, true);
+                ring.known_losses = total;
+                has_lost = true;
             }
         }
         self.processes.filter_side_band(
@@ -80,6 +87,7 @@ impl Session {
         Ok(())
     }
 
+    /// Lets each source drain its raw rings, whose records it must first turn into samples.
     pub(super) fn drain_raw_rings(&mut self) {
         for source in &mut self.sources {
             source.drain(&mut self.rings.samples, &mut self.queue);
@@ -87,31 +95,40 @@ impl Session {
         self.rounds.is_open |= !self.queue.batch.is_empty();
     }
 
+    /// Drains the sample rings after the queue was congested, and thins out the samples so that all
+    /// CPUs lose the same share. See [`fairness`].
     fn drain_samples_evenly(&mut self) -> Result<()> {
-        let (plan, events, out) = (&self.plan, &self.header.events, &mut self.queue.batch);
-        let meters = Meters { plan, events, counters: &self.counters, filters: &self.filters };
+        let plan = &self.plan;
+        let events = &self.header.events;
+        let out = &mut self.queue.batch;
+        let read_context =
+            ReadContext { plan, events, counters: &self.counters, filters: &self.filters };
         let lanes = self.rings.samples.chunk_by_mut(|a, b| a.writers == b.writers);
         for lane in lanes.filter(|lane| !lane[0].is_raw) {
-            let (mut hauls, first_event) = (Vec::new(), lane[0].writers[0]);
+            let mut hauls = Vec::new();
+            let first_event = lane[0].writers[0];
             for ring in lane {
-                let (start, reported) = (out.len(), ring.reported_losses);
+                let start = out.len();
+                let reported = ring.reported_losses;
                 ring.drain(out, &mut self.queue.stacks);
-                let lost = match ring.counts_alone {
-                    true => ring.reported_losses - reported,
-                    false => self.totals.unreported_losses(&meters, ring)?,
+                let lost = if ring.counts_alone {
+                    ring.reported_losses - reported
+                } else {
+                    self.totals.unreported_losses(&read_context, ring)?
                 };
                 hauls.push(Haul { bytes: start..out.len(), lost });
             }
-            let give_up = |event| self.totals.give_up_sample(event);
+            let note_thinned = |event| self.totals.note_thinned_sample(event);
             let credit = entry(&mut self.rounds.thinning_credits, first_event);
-            fairness::even_out(out, &hauls, credit, events, give_up);
+            fairness::even_out(out, &hauls, credit, events, note_thinned);
         }
         self.rounds.is_open = true;
         Ok(())
     }
 
-    /// Reads processes from /proc again, if any are due.
-    fn recover(&mut self) -> Result<()> {
+    /// Reads some of the processes that need it from /proc again. They are marked as described only
+    /// if the side-band lost nothing meanwhile.
+    fn describe_pending_processes(&mut self) -> Result<()> {
         let event = &self.header.events[self.side_band_index()];
         let notes = self.recovery.describe_some(
             &mut self.processes,
@@ -126,13 +143,13 @@ impl Session {
     }
 
     /// Empties every ring. A round is never left half done, since the rings that come last would
-    /// then starve. Returns whether it ended with a mark.
+    /// then starve. Returns whether it wrote a FINISHED_ROUND record.
     pub(super) fn drain_rings(&mut self, has_flushed_histograms: bool) -> Result<bool> {
         self.drain_side_band()?;
         self.drain_samples()?;
         self.drain_raw_rings();
-        let may_mark = has_flushed_histograms || !self.policy.rounds_wait_for_histograms;
-        if may_mark
+        let may_finish_round = has_flushed_histograms || !self.policy.rounds_wait_for_histograms;
+        if may_finish_round
             && (std::mem::take(&mut self.rounds.is_open)
                 || self.policy.processing != Processing::None
                 || has_flushed_histograms)
@@ -145,8 +162,8 @@ impl Session {
         Ok(false)
     }
 
-    fn make_round(&mut self, flushes_histograms: bool) -> Result<()> {
-        self.recover()?;
+    fn run_round(&mut self, flushes_histograms: bool) -> Result<()> {
+        self.describe_pending_processes()?;
         let began = Moment::now(self.clock);
         for source in &mut self.sources {
             source.begin_round(began.monotonic, &mut self.queue);
@@ -164,7 +181,8 @@ impl Session {
         Ok(())
     }
 
-    /// As `drain`, when only sample rings have called. Their records may wait for those to come.
+    /// Like [`Self::drain`], for when only sample rings have woken us. If the policy allows it,
+    /// their records stay in the batch until more have gathered.
     pub fn gather(&mut self) -> Result<bool> {
         if !self.policy.may_gather
             || self.rounds.is_behind
@@ -182,21 +200,21 @@ impl Session {
         Ok(false)
     }
 
-    /// Moves on what the queue has room for. Returns whether there is more to do at once.
+    /// Drains what the queue has room for. Returns whether another drain should follow shortly.
     pub fn drain(&mut self) -> Result<bool> {
         if !self.queue.is_congested() {
-            return self.make_round(false).map(|()| self.recovery.is_busy());
+            return self.run_round(false).map(|()| self.recovery.is_busy());
         }
         self.rounds.is_behind = true;
-        if !self.queue.is_jammed() {
+        if !self.queue.is_severely_congested() {
             self.drain_side_band()?;
             self.queue.send_if_any();
         }
         Ok(true)
     }
 
-    /// Empties the kernel's histograms and every ring, whatever the queue holds.
+    /// Empties the kernel's histograms and every ring, however full the queue is.
     pub fn flush_histograms(&mut self) -> Result<()> {
-        self.make_round(true)
+        self.run_round(true)
     }
 }

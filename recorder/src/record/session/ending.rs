@@ -1,4 +1,4 @@
-//! Brings the ledger up to date, and ends a part or the whole recording with it.
+//! Updates the ledger, and ends a part or the whole recording.
 
 use anyhow::Result;
 use log::warn;
@@ -8,31 +8,40 @@ use crate::format::note::{Counter, put_increment};
 use crate::host::cpus::CpuList;
 use crate::host::{limits, privileges};
 use crate::plan::{PlannedEvent, Role};
-use crate::queue::{Count, Counts, Job};
-use crate::record::totals::Meters;
+use crate::queue::{EventCount, EventCounts, Job};
+use crate::record::totals::ReadContext;
 
 impl Session {
-    /// Adds the latest drops and losses to the batch.
-    pub fn settle(&mut self) -> Result<()> {
+    /// Adds records for the latest filtered and lost samples to the batch.
+    pub fn update_ledger(&mut self) -> Result<()> {
         self.read_totals(false)
     }
 
+    /// Unless `thorough`, the figures that are expensive to read are left for later.
     fn read_totals(&mut self, thorough: bool) -> Result<()> {
         let out = &mut self.queue.batch;
         if let Some(online) = CpuList::online().ok().filter(|online| *online != self.online) {
             self.online = online;
             put_increment(out, 0, Counter::CPU_CHANGES, 1);
         }
-        let (plan, events) = (&self.plan, &self.header.events);
+        let plan = &self.plan;
+        let events = &self.header.events;
         for source in &mut self.sources {
             source.update_ledger(events, &self.filters, thorough, out);
         }
-        let meters = Meters { plan, events, counters: &self.counters, filters: &self.filters };
-        self.totals.settle(&meters, &mut self.rings, self.clock.now_ns(), thorough, out)
+        let read_context =
+            ReadContext { plan, events, counters: &self.counters, filters: &self.filters };
+        self.totals.write_increments(
+            &read_context,
+            &mut self.rings,
+            self.clock.now_ns(),
+            thorough,
+            out,
+        )
     }
 
-    /// Each sampled event's own count. A companion has none.
-    fn read_counts(&self) -> Result<Counts> {
+    /// Reads the counter value of each sampling event. A companion event has none.
+    fn read_counts(&self) -> Result<EventCounts> {
         let is_counted =
             |event: &PlannedEvent| event.role == Role::Samples && event.companion_of.is_none();
         let events = self.plan.events.iter().enumerate().filter(|(_, event)| is_counted(event));
@@ -42,12 +51,16 @@ impl Session {
                 Some(count) => count,
                 None => counts.sum::<Result<u64>>()?,
             };
-            Ok(Count { event: index, attr: event.spec.attr, bounds: count..=count })
+            Ok(EventCount { event: index, attr: event.spec.attr, bounds: count..=count })
         };
         events.map(count).collect()
     }
 
     /// Ends a part, or takes a snapshot, with everything up to now in it.
+    ///
+    /// A part ends at a time, not at a position in the rings. The events' counters cannot be read
+    /// at exactly that time, so they are read just before and just after, and the writer picks a
+    /// value in between.
     pub fn rotate(&mut self) -> Result<()> {
         self.flush_unfinished()?;
         let before = self.read_counts()?;
@@ -56,7 +69,7 @@ impl Session {
         let time = self.clock.now_ns();
         let bounds = before.into_iter().zip(self.read_counts()?);
         let counts = bounds
-            .map(|(least, most)| Count {
+            .map(|(least, most)| EventCount {
                 bounds: *least.bounds.start()..=*most.bounds.end(),
                 ..most
             })
@@ -66,11 +79,12 @@ impl Session {
         Ok(())
     }
 
-    fn stop(&mut self) -> Result<Counts> {
+    fn stop(&mut self) -> Result<EventCounts> {
         let disabled = self.set_enabled(false, |_| true);
         self.sources.iter_mut().for_each(|source| source.stop(&mut self.queue));
         let stopped = disabled.and(self.flush_histograms());
-        // A source may hold a record for one round, in case another ring has the rest of it.
+        // A source may hold a record back for one round, in case another ring has the rest of its
+        // data.
         self.drain_raw_rings();
         stopped.and(self.read_totals(true))?;
         for ring in self
@@ -84,12 +98,12 @@ impl Session {
         self.read_counts()
     }
 
-    /// Stops sampling and has the file finished, even if its ledger cannot be completed.
-    /// `meanwhile` runs between the two.
+    /// Stops sampling, runs `meanwhile`, and then tells the writer to finish the file, even if the
+    /// ledger could not be completed.
     pub fn close(mut self, meanwhile: impl FnOnce()) -> Result<()> {
         let counts = self.stop();
         meanwhile();
-        self.print_reasons();
+        self.print_drop_reasons();
         let has_hardware = self.plan.events.iter().any(|event| event.spec.attr.is_of_hardware());
         if let (Some(before), Some(now)) = (self.highest_sample_rate, limits::highest_sample_rate())
             && has_hardware

@@ -1,5 +1,5 @@
-//! A recording in progress: it owns the events, and moves records from their rings to the queue.
-//! Nothing here waits.
+//! A recording in progress: the session owns the events, and moves records from their rings to the
+//! queue. It never waits for records; the event loop does that, and then calls it.
 
 mod cgroups;
 mod config;
@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use bytes::BytesMut;
 use log::{debug, info, warn};
 
-pub use config::Links;
+pub use config::PipelineChannels;
 use drain::Rounds;
 
 use super::attach::{Attached, attach};
@@ -44,10 +44,11 @@ use crate::text::counted;
 pub struct Session {
     pub plan: Plan,
     pub policy: Policy,
-    /// As the file has it.
+    /// With the attrs that are written to the file.
     pub header: Header,
     counters: Counters,
     pub rings: Rings,
+    /// For each event, its eBPF filter, if it has a program.
     pub filters: Vec<Option<KernelFilter>>,
     /// See `recorder_common::live::LiveFilter::version`.
     filter_version: u64,
@@ -56,18 +57,21 @@ pub struct Session {
     pub queue: Queue,
     recovery: Recovery,
     processes: Processes,
+    /// How many children of the `-p` processes were already running, and are not recorded.
     children_left_out: usize,
-    /// As it was at the start.
+    /// `kernel.perf_event_max_sample_rate` at the start, to notice if the kernel lowers it.
     highest_sample_rate: Option<u64>,
     clock: Clock,
-    /// As last seen.
+    /// The CPUs that were online at the last check.
     online: CpuList,
     rounds: Rounds,
+    /// The relays and stack output events, which only need to stay open.
     _relays: Vec<EventFd>,
 }
 
-/// Says where the recording differs from what the user may expect.
-fn announce(plan: &Plan, target: &Target, left_out: &[Pid]) {
+/// Logs the opened events, and the ways in which the recording differs from what the user may
+/// expect.
+fn log_plan(plan: &Plan, target: &Target, left_out: &[Pid]) {
     for PlannedEvent { spec, .. } in &plan.events {
         let Attr { kind, config, sample_type, flags, .. } = spec.attr;
         debug!(
@@ -91,22 +95,24 @@ fn announce(plan: &Plan, target: &Target, left_out: &[Pid]) {
 }
 
 impl Session {
-    /// Does all that can be refused, and samples nothing yet.
+    /// Does every step that the kernel may refuse, but does not start sampling.
     pub fn open(
         options: &Options,
         mut plan: Plan,
         workload: Option<&Workload>,
-        machine: &dyn Capabilities,
-    ) -> Result<(Self, Links)> {
-        let (target, command) = (&options.target, workload.map(Workload::pid));
+        host: &dyn Capabilities,
+    ) -> Result<(Self, PipelineChannels)> {
+        let target = &options.target;
+        let command = workload.map(Workload::pid);
         let left_out =
             if target.with_descendants { Vec::new() } else { target.lister(None).descendants() };
         let Attached { mut filters, sources, calls, mut rings, counters } =
-            attach(options, &mut plan, command, machine)?;
-        announce(&plan, target, &left_out);
+            attach(options, &mut plan, command, host)?;
+        log_plan(&plan, target, &left_out);
         let header = header::header(&plan, &counters, &options.sampling)?;
         rings.learn_ids(&header.events);
-        let (mut relays, mut tables) = (Vec::new(), Vec::new());
+        let mut relays = Vec::new();
+        let mut tables = Vec::new();
         for (index, (event, filter)) in plan.events.iter().zip(&mut filters).enumerate() {
             let Some(filter) = filter else { continue };
             if event.delivery != Delivery::Direct {
@@ -120,7 +126,9 @@ impl Session {
                     filter,
                 )?);
             }
-            tables.extend(filter.tables.take().map(|tables| (index, tables)));
+            if let Some(name_tables) = filter.tables.take() {
+                tables.push((index, name_tables));
+            }
         }
         let children_left_out = if target.inherit { left_out.len() } else { 0 };
         let processes = Processes::new(target, command, left_out, plan.needs.side_band);
@@ -135,7 +143,7 @@ impl Session {
         };
         let sources =
             sources.into_iter().map(|attach| attach(&mut context)).collect::<Result<_>>()?;
-        let (recovery, questions) = Recovery::new();
+        let (recovery, describe_requests) = Recovery::new();
         let (queue, jobs) = Queue::new();
         let session = Self {
             policy: Policy::new(options, &plan),
@@ -157,14 +165,15 @@ impl Session {
             rounds: Rounds::default(),
             _relays: relays,
         };
-        Ok((session, Links { jobs, tables, questions }))
+        Ok((session, PipelineChannels { jobs, tables, describe_requests }))
     }
 
-    /// Gives up CAP_SYS_ADMIN if it was lent and is of no more use. No thread may have been started.
+    /// Gives up CAP_SYS_ADMIN if it came from setcap or a service manager and is no longer needed.
+    /// It must be called before any long-lived thread is started.
     ///
-    /// At Debian's `perf_event_paranoid` every event
-    /// needs it, and some are opened later: for a cgroup that is made again, and before Linux 6.0 to
-    /// learn of a ring's last losses.
+    /// With Debian's `perf_event_paranoid` above 2, opening any event needs that capability. It is
+    /// then kept if events are opened later: for a cgroup that is created again, and before Linux
+    /// 6.0 to learn of a ring's last losses.
     pub fn give_up_privileges(&self) -> Result<()> {
         let Plan { events, events_count_losses, .. } = &self.plan;
         let opens_more = !events_count_losses || events.iter().any(|event| event.cgroup.is_some());
@@ -199,7 +208,8 @@ impl Session {
         self.header.events.len() - 1
     }
 
-    /// Describes what is already running. The side-band is on by then, so no change falls between.
+    /// Writes records that describe the kernel, cgroups and processes that already exist. The
+    /// side-band is enabled first, so that no change is missed in between.
     pub fn describe(&mut self, options: &Options, command: Option<Pid>) -> Result<()> {
         self.counters.set_enabled(&self.plan, true, |event| {
             event.role == Role::SideBand && !event.waits_for_exec()
@@ -208,7 +218,7 @@ impl Session {
         self.queue.batch.extend_from_slice(&notes);
         let side_band = self.header.events[self.side_band_index()].attr;
         let mut describer = Describer::new(&side_band);
-        // A counter's interrupt can come late, when the thread is in the kernel.
+        // A hardware counter's interrupt can skid into the kernel, even for a user-only event.
         let may_skid =
             |attr: &Attr| attr.is_of_hardware() && running_kernel::text_anchor().is_some();
         let mut attrs = self.header.events.iter().map(|event| &event.attr);
@@ -232,7 +242,7 @@ impl Session {
         } else {
             for pid in self.processes.rescan(self.clock.now_ns()) {
                 describer.process(pid, &mut self.encoder());
-                // Until its exec, the command has the recorder's own binaries.
+                // Until its exec, the command maps only the recorder's own binaries.
                 if Some(pid) != command {
                     self.processes.note_described(pid, self.clock.now_ns());
                 }
@@ -240,15 +250,17 @@ impl Session {
             }
         }
         put_record(&mut self.queue.batch, Kind::FINISHED_INIT, 0, |_| {});
-        // The kernel is then told of its own symbols, before they are sampled.
+        // This makes the pipeline publish the kernel's symbols to the name tables before sampling
+        // starts.
         self.queue.send(Job::Drained(Moment::default()));
         Ok(())
     }
 
-    /// Starts the events that are to sample from the beginning and that no exec starts.
+    /// Enables the events that sample from the beginning, except those that the command's exec
+    /// enables.
     pub fn start(&mut self, options: &Options) -> Result<()> {
         let starts_now = options.schedule.starts_at_once();
-        self.tell_sources_of_sampling(starts_now);
+        self.notify_sources_of_sampling(starts_now);
         self.set_enabled(true, |event| starts_now && !event.waits_for_exec())
     }
 
@@ -272,12 +284,13 @@ impl Session {
         self.counters.next_repeat()
     }
 
-    /// Reaches the threads that were starting when events were enabled or disabled.
+    /// Enables or disables the events again. A thread that starts during such a switch can inherit
+    /// the old state, so each switch is repeated for most of a second.
     pub fn repeat_switches(&mut self) {
         self.counters.repeat_switches(&self.plan);
     }
 
-    fn tell_sources_of_sampling(&mut self, is_on: bool) {
+    fn notify_sources_of_sampling(&mut self, is_on: bool) {
         self.sources.iter_mut().for_each(|source| source.set_sampling(is_on));
     }
 
@@ -291,11 +304,11 @@ impl Session {
         self.sources.iter_mut().try_for_each(|source| source.flush_unfinished(&mut self.queue))
     }
 
-    fn tell_sources_of_plan(&mut self) {
+    fn notify_sources_of_plan(&mut self) {
         self.sources.iter_mut().for_each(|source| source.plan_changed(&self.plan));
     }
 
-    /// Writes records without a time, which readers apply before any that have one.
+    /// An encoder for records without a timestamp, which readers apply before all that have one.
     fn encoder(&mut self) -> Encoder<'_> {
         Encoder {
             out: &mut self.queue.batch,
@@ -305,11 +318,11 @@ impl Session {
     }
 
     pub fn set_sampling(&mut self, enabled: bool) -> Result<()> {
-        self.tell_sources_of_sampling(enabled);
+        self.notify_sources_of_sampling(enabled);
         self.set_enabled(enabled, |event| event.role != Role::SideBand)
     }
 
-    /// Switches one event, and with it the group that it leads.
+    /// Enables or disables one event, and with it the group that it leads.
     pub fn set_event(&mut self, name: &str, enabled: bool) -> Result<()> {
         let is_named = |event: &PlannedEvent| {
             event.role == Role::Samples && event.leader.is_none() && event.spec.name == name
@@ -321,7 +334,7 @@ impl Session {
         }
         let switched = self.set_enabled(enabled, is_named);
         if enabled {
-            self.tell_sources_of_sampling(true);
+            self.notify_sources_of_sampling(true);
         }
         switched
     }
@@ -332,38 +345,41 @@ impl Session {
 
     pub fn targets_ended(&self) -> bool {
         if self.plan.needs.side_band == SideBandScope::Target {
-            // The events know of orphans too, and of single threads.
+            // Polling the events also covers orphans and single threads.
             !self.processes.is_whole_machine() && self.counters.all_ended()
         } else {
             self.processes.have_all_ended()
         }
     }
 
-    /// What `tasks` have come to, with the processes that they have started.
-    pub fn followed(&mut self, tasks: &Tasks) -> Tasks {
+    /// The current form of the target `tasks`, including the processes that it has started since.
+    pub fn current_tasks(&mut self, tasks: &Tasks) -> Tasks {
         let threads = match tasks {
             Tasks::Running { threads, .. } => threads.clone(),
             Tasks::Command => Vec::new(),
             Tasks::OfUser(_) | Tasks::All => return tasks.clone(),
         };
         self.processes.rescan(self.clock.now_ns());
-        let (mut processes, in_part) = (self.processes.list(), self.processes.partly_recorded());
+        let mut processes = self.processes.list();
+        let in_part = self.processes.partly_recorded();
         processes.retain(|pid| !in_part.contains(pid));
         Tasks::Running { processes, threads }
     }
 
-    /// It must be called a few times a second, with drains in between.
+    /// Follows cgroups that were created again, and forgets the processes that have ended. It must
+    /// be called periodically, with a drain between any two calls.
     pub fn follow_targets(&mut self) {
         self.follow_cgroups();
         self.processes.remove_ended(procfs::has_ended);
     }
 
-    /// The kernel nudges again only once the earlier nudges are consumed.
+    /// An eBPF program sends another miss wakeup only once the earlier ones have been consumed.
     pub fn consume_miss_wakeups(&mut self) {
         self.filters.iter_mut().flatten().for_each(KernelFilter::consume_miss_wakeups);
     }
 
-    pub fn print_reasons(&mut self) {
+    /// Prints the reasons for dropped samples that the eBPF programs have logged, under `-vv`.
+    pub fn print_drop_reasons(&mut self) {
         self.filters
             .iter_mut()
             .flatten()

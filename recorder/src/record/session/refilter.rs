@@ -1,7 +1,9 @@
-//! Gives every event another filter while sampling goes on.
+//! Replaces the filter of every event while sampling continues.
 //!
-//! The kernel tests none for a moment around the change. Userspace tests each sample that it gets by
-//! the filter of that sample's time, so none falls between the two.
+//! The filter's version is odd while the new one is written to the kernel, and the eBPF program
+//! then keeps every sample. Userspace tests each sample that it receives against the filter of that
+//! sample's time, which covers the gap. If a clause can be tested only in the kernel, the samples
+//! in the gap are undecided.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -17,33 +19,38 @@ use crate::plan::Placement;
 use crate::queue::{FilterUpdate, Job};
 use crate::record::processor::STAMPING_MARGIN_NS;
 
-/// Lets the verdicts that are under way end before the rules are written, and after.
+/// Lets the running eBPF evaluations finish, before the new filter is written and again after it.
 const PAUSE: Duration = Duration::from_micros(200);
 
-/// A filter that every event can take.
+/// A new filter that has been checked against every event.
 pub struct NewFilter {
     text: String,
     placements: Vec<Option<Placement>>,
 }
 
-/// A sample gets its time before or after its verdict, and its CPU can stall between the two for
-/// any time. Both happen in one RCU read-side section, so this waits for a grace period.
+/// Waits until every sample that is being taken has both its timestamp and its verdict. A CPU can
+/// stall for any length of time between the two. Both happen in one RCU read-side section, so this
+/// waits for a grace period.
 ///
-/// Returns the margin to allow in place of that, on a `nohz_full` kernel, which refuses the call.
+/// Returns 0 on success. A `nohz_full` kernel refuses the call, and the result is then a time
+/// margin to allow instead.
 fn wait_for_samples_in_flight() -> u64 {
     membarrier(MembarrierCommand::Global).map_or(STAMPING_MARGIN_NS, |()| 0)
 }
 
 impl Session {
-    /// An error changes nothing.
+    /// Checks a new filter, without changing anything.
     pub fn check_filter(&mut self, texts: &[String]) -> Result<NewFilter> {
-        ensure!(!self.queue.is_jammed(), "the output is too far behind; try again later");
-        let placements = self.plan.place_anew(texts, &HostCapabilities::default())?;
+        ensure!(
+            !self.queue.is_severely_congested(),
+            "the output is too far behind; try again later"
+        );
+        let placements = self.plan.place_new_filter(texts, &HostCapabilities::default())?;
         Ok(NewFilter { text: texts.join(", "), placements })
     }
 
     pub fn change_filter(&mut self, NewFilter { text, placements }: NewFilter) -> Result<()> {
-        // What has passed of a long wait is the old filter's.
+        // The part of an unfinished wait that has already elapsed belongs to the old filter.
         self.flush_unfinished()?;
         self.drain()?;
         let needs_kernel = |placement: &Option<Placement>| {
@@ -61,22 +68,27 @@ impl Session {
         });
         let untested = untested_from.unwrap_or(time)..untested_until.unwrap_or(time);
         let filters = placements.iter().map(|it| it.as_ref()?.in_userspace.clone()).collect();
-        self.plan.events.iter_mut().zip(placements).for_each(|(event, it)| event.filter = it);
-        self.tell_sources_of_plan();
+        for (event, placement) in self.plan.events.iter_mut().zip(placements) {
+            event.filter = placement;
+        }
+        self.notify_sources_of_plan();
         Note::FilterChange { time, text: text.as_bytes() }.put(&mut self.queue.batch);
         let version = self.filter_version;
         self.queue.send(Job::Refilter(FilterUpdate { time, untested, version, filters }));
         Ok(())
     }
 
-    /// Returns the time from which the new filters hold.
+    /// Returns the time at which the new filters take effect.
     fn replace_kernel_filters(&mut self, placements: &[Option<Placement>]) -> u64 {
         self.advance_filter_version();
         sleep(PAUSE);
-        let (none, time) = (Filter::default(), self.clock.now_ns());
+        let none = Filter::default();
+        let time = self.clock.now_ns();
         for (program, placement) in self.filters.iter_mut().zip(placements) {
             let filter = placement.as_ref().map_or(&none, |placement| &placement.filter);
-            program.iter_mut().for_each(|program| program.replace(filter));
+            if let Some(program) = program {
+                program.replace(filter);
+            }
         }
         sleep(PAUSE);
         self.advance_filter_version();

@@ -1,18 +1,20 @@
-//! Holds all records back until it is known how long the calls of their samples lasted. They stay
-//! in order that way, among themselves and with the records that describe their processes.
+//! Delays all records until the lengths of their samples' calls are known. Delaying all of them
+//! keeps the samples in order, both among themselves and with the side-band.
 
 use std::collections::VecDeque;
 
 use super::REPORTING_MARGIN_NS;
 use crate::queue::Job;
 
-/// Beyond this the oldest go on, and their samples may be undecided. It is half of what the queue
-/// holds, so that the drain goes on.
+/// Above this size the oldest jobs are released early, and their samples may be undecided. It is
+/// half of the queue's limit, so that the drain can continue.
 const MAX_HELD_BYTES: usize = 16 << 20;
-const JOB_BYTES: usize = 256;
+/// The size that each job is charged in addition to its data.
+const JOB_OVERHEAD_BYTES: usize = 256;
 
 struct Held {
-    /// `None` only stands for the memory of reports, which the gate holds for as long.
+    /// `None` for an entry that only accounts for the memory of some reports, which the gate keeps
+    /// for about as long.
     job: Option<Job>,
     bytes: usize,
     due: u64,
@@ -22,7 +24,8 @@ pub struct Delay {
     pub length_ns: u64,
     held: VecDeque<Held>,
     bytes: usize,
-    /// The time of the latest reports. No sample comes before the first reports.
+    /// The time of the latest reports. `None` until the first reports, and jobs are then not
+    /// delayed, since no sample comes before those.
     known_until: Option<u64>,
 }
 
@@ -40,19 +43,20 @@ impl Delay {
         self.push(Some(job), bytes, now);
     }
 
-    /// The calls that ended before `time` are now known, by reports that take `bytes`.
+    /// Notes that all calls that ended before `time` have been reported. `bytes` is the size of the
+    /// new reports.
     pub fn note_reports(&mut self, time: u64, bytes: usize, now: u64) {
         self.known_until = Some(time);
         self.push(None, bytes, now);
     }
 
     fn push(&mut self, job: Option<Job>, bytes: usize, now: u64) {
-        let bytes = bytes + JOB_BYTES;
+        let bytes = bytes + JOB_OVERHEAD_BYTES;
         self.bytes += bytes;
         self.held.push_back(Held { job, bytes, due: now.saturating_add(self.length_ns) });
     }
 
-    /// Returns the jobs whose turn has come, or with `is_over` all of them.
+    /// Returns the jobs whose delay is over, or all jobs if `is_over`.
     pub fn release(&mut self, is_over: bool) -> Vec<Job> {
         let mut ready = Vec::new();
         while let Some(oldest) = self.held.pop_front_if(|oldest| {
@@ -75,7 +79,8 @@ mod tests {
 
     const SECOND: u64 = 1_000_000_000;
 
-    /// Gives it the reports up to a second, and records of some size. Returns the sizes that come out.
+    /// Adds the reports up to `second`, and a batch of `bytes`. Returns the sizes of the released
+    /// batches.
     fn round(delay: &mut Delay, second: u64, bytes: usize) -> Vec<usize> {
         let now = second * SECOND;
         delay.note_reports(now, 0, now);
@@ -86,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn records_wait_out_the_threshold_unless_they_are_too_many() {
+    fn records_are_delayed_by_the_threshold_unless_they_take_too_much_memory() {
         let mut delay = Delay::new(2 * SECOND);
         let early = [1, 2, 3, 4, 5].map(|second| round(&mut delay, second, second as usize));
         assert_eq!(early, [vec![], vec![], vec![], vec![1], vec![2]]);

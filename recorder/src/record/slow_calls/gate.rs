@@ -1,7 +1,8 @@
-//! Tells the samples of slow calls from those of fast ones.
+//! Decides whether a sample is in a slow call or a fast one.
 //!
-//! The kernel lets a sample through only in a call, and then reports that call's end. So once the
-//! reports are in up to a threshold after a sample, a call that is not among them is slow.
+//! The kernel keeps a sample only if it is in a call, and then reports the end of that call. So
+//! once all reports up to one threshold after a sample have arrived, a call without a report is
+//! still running, and is therefore slow.
 
 use foldhash::HashMap;
 use recorder_common::calls::{Ending, Report};
@@ -12,15 +13,18 @@ use crate::format::note::UndecidedCause;
 use crate::pipeline::filter::Verdict;
 use crate::queue::CallReports;
 
-/// A report is kept this long after the samples of its time have been through.
-const LATENESS_NS: u64 = 1_000_000_000;
+/// How long a report is kept after the samples of its time have been processed.
+const RETENTION_NS: u64 = 1_000_000_000;
 
 pub struct Gate {
     threshold_ns: u64,
-    /// In the order of their starts.
+    /// Each thread's reports, ordered by the start of the call.
     reports: HashMap<Tid, Vec<Report>>,
+    /// All reports up to this time have arrived, unless they were lost.
     known_until: u64,
+    /// Reports from before this time may have been lost.
     lost_until: u64,
+    /// Reports from before this time have been dropped from `reports`.
     forgotten_until: u64,
 }
 
@@ -30,7 +34,7 @@ impl Gate {
         Self { threshold_ns, reports, known_until: 0, lost_until: 0, forgotten_until: 0 }
     }
 
-    pub fn learn(&mut self, CallReports { reports, time, lost_until }: CallReports) {
+    pub fn add_reports(&mut self, CallReports { reports, time, lost_until }: CallReports) {
         for report in reports {
             self.reports.entry(Tid(report.tid as i32)).or_default().push(report);
         }
@@ -38,10 +42,10 @@ impl Gate {
         self.lost_until = lost_until.unwrap_or(self.lost_until);
     }
 
-    /// The samples before `time` have been through.
+    /// Drops old reports, given that all samples before `time` have been processed.
     pub fn advance_to(&mut self, time: u64) {
-        if time > self.forgotten_until + 2 * LATENESS_NS {
-            self.forgotten_until = time - LATENESS_NS;
+        if time > self.forgotten_until + 2 * RETENTION_NS {
+            self.forgotten_until = time - RETENTION_NS;
             self.reports.retain(|_, reports| {
                 reports.retain(|report| report.closed_at >= self.forgotten_until);
                 !reports.is_empty()
@@ -70,7 +74,7 @@ mod tests {
     const SECOND: u64 = 1_000_000_000;
     const UNDECIDED: Verdict = Verdict::Undecided(UndecidedCause::OpenCall);
 
-    /// In seconds. Calls are slow from 10 on.
+    /// A gate that has received these calls. Times are in seconds, and the threshold is 10 s.
     fn gate_after(calls: &[(u64, u64, Ending)], time: u64, lost_until: Option<u64>) -> Gate {
         let report = |&(start, end, ending): &(u64, u64, Ending)| {
             let (start, closed_at) = (start * SECOND, end * SECOND);
@@ -83,8 +87,9 @@ mod tests {
                 ending: ending as u64,
             }
         };
-        let (mut gate, reports) = (Gate::new(10 * SECOND), calls.iter().map(report).collect());
-        gate.learn(CallReports {
+        let mut gate = Gate::new(10 * SECOND);
+        let reports = calls.iter().map(report).collect();
+        gate.add_reports(CallReports {
             reports,
             time: time * SECOND,
             lost_until: lost_until.map(|it| it * SECOND),
@@ -97,18 +102,18 @@ mod tests {
     }
 
     #[test]
-    fn a_sample_shares_the_fate_of_its_call_from_the_first_moment() {
+    fn every_sample_gets_the_verdict_of_its_call() {
         let gate = gate_after(&[(1, 10, Ending::Returned), (11, 21, Ending::Thrown)], 40, None);
         assert_eq!(
             verdicts(&gate, [1, 10, 11, 21]),
             [Verdict::Drop, Verdict::Drop, Verdict::Keep, Verdict::Keep]
         );
-        // No end has come of the next one.
+        // The next call has not been reported yet.
         assert_eq!(verdicts(&gate, [29, 31]), [Verdict::Keep, UNDECIDED]);
     }
 
     #[test]
-    fn silence_proves_nothing_where_reports_are_lost_or_forgotten() {
+    fn a_sample_is_undecided_if_its_report_may_be_lost_or_forgotten() {
         let mut gate =
             gate_after(&[(1, 2, Ending::Returned), (50, 55, Ending::Open)], 99, Some(20));
         assert_eq!(

@@ -1,4 +1,4 @@
-//! Drives the drain, the queue and the writer with the rings of a machine that is not at hand.
+//! Tests the drain, the queue and the writer together, with synthetic rings for 256 CPUs.
 
 use std::path::{Path, PathBuf};
 
@@ -31,14 +31,14 @@ const CODE: u64 = 0x10_0000;
 const STACK: u64 = 0x7000_0000;
 const STACK_OUTPUT: u64 = 99;
 
-/// Each CPU runs a process of its own.
+/// A simulated host, on which each CPU runs its own process.
 struct Rig {
-    folder: TempDir,
+    dir: TempDir,
     script: Script,
     is_copied: bool,
     rings: Vec<SampleRing>,
-    /// What each ring gets between drains, and where the times are in that.
-    fillings: Vec<(BytesMut, Vec<usize>)>,
+    /// For each ring, the records that it gets in every round, and the offsets of their timestamps.
+    ring_contents: Vec<(BytesMut, Vec<usize>)>,
 }
 
 /// The addresses of the calls, leaf first.
@@ -46,15 +46,16 @@ fn stack(cpu: u32, number: u64) -> impl Iterator<Item = u64> {
     (0..DEPTH).map(move |depth| CODE + FUNCTIONS[1] + (u64::from(cpu) + 7 * number + depth) % 250)
 }
 
-fn filling(cpu: u32, is_copied: bool) -> (BytesMut, Vec<usize>) {
-    let (mut out, mut times) = (BytesMut::new(), Vec::new());
+fn round_of_records(cpu: u32, is_copied: bool) -> (BytesMut, Vec<usize>) {
+    let mut out = BytesMut::new();
+    let mut times = Vec::new();
     let task = u64::from(FIRST_PID as u32 + cpu) * (1 << 32 | 1);
     for number in 0..SAMPLES_PER_DRAIN {
         let calls = Vec::from_iter(stack(cpu, number));
         if is_copied {
             put_record(&mut out, Kind::SAMPLE, 0, |out| {
-                let (len, flags) =
-                    (DEPTH * FRAME_BYTES, piece::ENDS_STRETCH | piece::FIRST_STRETCH);
+                let len = DEPTH * FRAME_BYTES;
+                let flags = piece::ENDS_STRETCH | piece::FIRST_STRETCH;
                 let header = PieceHeader {
                     address: STACK,
                     len: len as u32,
@@ -74,9 +75,10 @@ fn filling(cpu: u32, is_copied: bool) -> (BytesMut, Vec<usize>) {
             });
         }
         times.push(out.len() + 32);
-        let rest = match is_copied {
-            true => vec![0, 2, STACK, STACK, calls[0]],
-            false => [&[1 + DEPTH, marker::USER], &calls[..]].concat(),
+        let rest = if is_copied {
+            vec![0, 2, STACK, STACK, calls[0]]
+        } else {
+            [&[1 + DEPTH, marker::USER], &calls[..]].concat()
         };
         put_record(&mut out, Kind::SAMPLE, Mode::User as u16, |out| {
             [1, calls[0], task, 0].into_iter().chain(rest).for_each(|word| out.put_u64_le(word));
@@ -87,18 +89,20 @@ fn filling(cpu: u32, is_copied: bool) -> (BytesMut, Vec<usize>) {
 
 impl Rig {
     fn new(is_copied: bool) -> Self {
-        let (folder, mut script) = (tempfile::tempdir().unwrap(), Script::default());
+        let dir = tempfile::tempdir().unwrap();
+        let mut script = Script::default();
         let mut attr = script.header.events[0].attr;
-        (attr.sample_type, attr.max_stack) = (attr.sample_type - SampleType::CGROUP, 0);
+        attr.sample_type -= SampleType::CGROUP;
+        attr.max_stack = 0;
         if is_copied {
+            attr.sample_type |= SampleType::REGS_USER;
             // The frame, stack and instruction pointers.
-            (attr.sample_type, attr.user_regs) =
-                (attr.sample_type | SampleType::REGS_USER, 0b111 << 6);
+            attr.user_regs = 0b111 << 6;
             attr.mark_user_stack(UserStack::Copied);
         }
         script.header.events = script.header.events.with_attrs([attr]).unwrap();
         script.header.features.texts.insert(Feature::ARCH, "x86_64".into());
-        let program = folder.path().join("program");
+        let program = dir.path().join("program");
         binary_with(&program, ["leaf", "framed"], build(0), Tables::X86_64);
         for pid in FIRST_PID..FIRST_PID + CPUS as i32 {
             script.rename(pid, "program", true).map(pid, CODE, &program, build(0));
@@ -108,20 +112,24 @@ impl Rig {
             ring.assembler = is_copied.then(|| Assembler::new(0, STACK_OUTPUT));
             ring
         };
-        let (rings, fillings) = (0..CPUS).map(|cpu| (ring(cpu), filling(cpu, is_copied))).unzip();
-        Self { folder, script, is_copied, rings, fillings }
+        let (rings, ring_contents) =
+            (0..CPUS).map(|cpu| (ring(cpu), round_of_records(cpu, is_copied))).unzip();
+        Self { dir, script, is_copied, rings, ring_contents }
     }
 
     fn output(&self) -> PathBuf {
-        self.folder.path().join("perf.data")
+        self.dir.path().join("perf.data")
     }
 
     fn start_writer(&self, jobs: Jobs, unwinders: usize) -> std::thread::JoinHandle<()> {
-        let (header, path, is_copied) = (self.script.header.clone(), self.output(), self.is_copied);
+        let header = self.script.header.clone();
+        let path = self.output();
+        let is_copied = self.is_copied;
         let mut attr = header.events[0].attr;
         if is_copied {
             attr = attr.with_finished_stacks();
-            (attr.sample_type, attr.user_regs) = (attr.sample_type - SampleType::REGS_USER, 0);
+            attr.sample_type -= SampleType::REGS_USER;
+            attr.user_regs = 0;
         }
         let in_file =
             Header { events: header.events.with_attrs([attr]).unwrap(), ..header.clone() };
@@ -136,7 +144,7 @@ impl Rig {
             filters: Vec::new(),
             undecided: Undecided::Keep,
             tables: Vec::new(),
-            questions: std::sync::mpsc::channel().0,
+            describe_requests: std::sync::mpsc::channel().0,
             pinning: Some(Duration::ZERO),
             sweeps_rarely: false,
             binary_budget: usize::MAX,
@@ -145,11 +153,10 @@ impl Rig {
         std::thread::spawn(move || {
             let (draft, destination) = Draft::prepare(&path).unwrap();
             let output = Box::new(OutputFile::new(path, destination, in_file, None).unwrap());
-            let serializer = match is_copied {
-                true => {
-                    Serializer::new(vec![Some(attr)], None, Some(Symbolizer::new(Depth::Names)))
-                }
-                false => Serializer::for_names_only(),
+            let serializer = if is_copied {
+                Serializer::new(vec![Some(attr)], None, Some(Symbolizer::new(Depth::Names)))
+            } else {
+                Serializer::for_names_only()
             };
             let processor = Box::new(Processor::new(config, Forwarder { serializer, output }));
             let route = Route::Processed(processor, (!is_copied).then(Box::default));
@@ -158,7 +165,8 @@ impl Rig {
         })
     }
 
-    /// As fast as the writer takes them. Each round claims to have waited for `lag`.
+    /// Sends rounds as fast as the writer takes them. Each round is backdated by `lag`, so that the
+    /// writer seems to be behind. `between` runs before each round.
     fn record(
         &mut self,
         rounds: u64,
@@ -175,7 +183,7 @@ impl Rig {
             between(round, &mut self.script);
             queue.batch.extend_from_slice(&self.script.take());
             let monotonic = Clock::MONOTONIC.now_ns() - lag.as_nanos() as u64;
-            for (samples, (records, times)) in self.rings.iter_mut().zip(&mut self.fillings) {
+            for (samples, (records, times)) in self.rings.iter_mut().zip(&mut self.ring_contents) {
                 for (number, &at) in (0..).zip(&*times) {
                     let time = self.script.time
                         + 1000 * (1 + number * u64::from(CPUS) + u64::from(samples.ring.cpu));
@@ -233,8 +241,8 @@ fn every_sample_of_256_cpus_comes_out_in_order_with_its_stack() {
 fn a_stack_that_was_unwound_ahead_is_not_used_once_its_code_has_changed() {
     let stacks = [1, 4].map(|unwinders| {
         let mut rig = Rig::new(true);
-        // Its unwind tables make no sense of the registers.
-        let program = rig.folder.path().join("other");
+        // This binary's unwind tables are for another architecture, so unwinding stops in it.
+        let program = rig.dir.path().join("other");
         binary_with(&program, ["leaf", "framed"], build(1), Tables::Aarch64);
         rig.record(6, unwinders, Duration::from_secs(1), |round, script| {
             if round == 4 {
@@ -248,7 +256,7 @@ fn a_stack_that_was_unwound_ahead_is_not_used_once_its_code_has_changed() {
     assert!(stacks[0] == stacks[1]);
 }
 
-/// Prints the samples a second that are sustained.
+/// Prints the sustained rate, in samples per second.
 #[test]
 #[ignore = "`cargo xtask bench rings/` runs it"]
 fn measure_the_rate() {
@@ -258,10 +266,11 @@ fn measure_the_rate() {
         "unwound-by-one" => (true, 1),
         _ => (true, std::thread::available_parallelism().unwrap().get()),
     };
-    let (mut rig, began) = (Rig::new(is_copied), Instant::now());
+    let mut rig = Rig::new(is_copied);
+    let began = Instant::now();
     rig.record(ROUNDS, unwinders, Duration::ZERO, |_, _| {});
-    let (samples, seconds) =
-        (ROUNDS * SAMPLES_PER_DRAIN * u64::from(CPUS), began.elapsed().as_secs_f64());
+    let samples = ROUNDS * SAMPLES_PER_DRAIN * u64::from(CPUS);
+    let seconds = began.elapsed().as_secs_f64();
     assert_eq!(read(&rig.output()).len() as u64, samples);
     println!("rate {}", samples as f64 / seconds);
 }
