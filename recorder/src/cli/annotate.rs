@@ -1,11 +1,11 @@
-//! `recorder annotate`
+//! `recorder annotate`: shows a function's instructions with their samples.
 
 use std::io::Write;
 
 use anyhow::Result;
 use log::warn;
 
-use super::input::{InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
+use super::input::{InputArgs, ReadResult, SelectArgs, SymbolArgs, stdout};
 use super::values;
 use crate::messages;
 use crate::profile::collect::{Breakdown, Collector};
@@ -27,8 +27,8 @@ pub struct Args {
     symbol: Option<String>,
     /// Look only in these binaries
     #[arg(short, long, value_name = "NAMES", value_parser = values::names)]
-    dsos: Option<values::Names>,
-    /// Fold no stretches without samples
+    dsos: Option<values::NameList>,
+    /// Show every instruction, without folding the ranges that have no samples
     #[arg(long)]
     full: bool,
     /// Print text
@@ -47,7 +47,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let collector = Collector::new(Breakdown { machine_code: true, ..Breakdown::default() });
-    let Reading { consumer, machine, header, summary } =
+    let ReadResult { consumer, machine, header, summary } =
         args.select.read(&args.input, &args.sources, collector, true)?;
     messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
     let symbols = &machine.symbols;

@@ -1,4 +1,4 @@
-//! `recorder archive`
+//! `recorder archive`: copies a recording, and embeds the lines and code of what was sampled.
 
 use std::path::PathBuf;
 
@@ -30,7 +30,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (machine, input) = (args.sources.machine()?, args.input.open()?);
+    let machine = args.sources.machine()?;
+    let input = args.input.open()?;
     let rewriter = Rewriter::new(&args.output, &[], Some(Depth::Archive))?;
     let mut pipeline = Pipeline::new(machine, Config::default(), rewriter);
     let (header, summary) = input.read(&mut pipeline, true)?;

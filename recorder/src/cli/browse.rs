@@ -1,8 +1,9 @@
-//! `recorder report` on a terminal.
+//! `recorder report` on a terminal: gives a recording to the browser, and reads it again whenever
+//! the filter changes.
 
 use anyhow::Result;
 
-use super::input::{InputArgs, Reading, SelectArgs, SymbolArgs};
+use super::input::{InputArgs, ReadResult, SelectArgs, SymbolArgs};
 use crate::format::Header;
 use crate::format::ledger::Ledger;
 use crate::profile::calls::{CallCollector, Calls};
@@ -15,7 +16,7 @@ struct Recording<'a> {
     select: &'a SelectArgs,
     sources: &'a SymbolArgs,
     filter: String,
-    reading: Reading<CallCollector<false>>,
+    reading: ReadResult<CallCollector<false>>,
 }
 
 impl<'a> Recording<'a> {
@@ -24,11 +25,11 @@ impl<'a> Recording<'a> {
         select: &'a SelectArgs,
         sources: &'a SymbolArgs,
         filter: &str,
-        may_draw: bool,
+        may_show_progress: bool,
     ) -> Result<Self> {
-        let texts = Some(filter.to_owned()).into_iter().filter(|text| !text.is_empty()).collect();
+        let texts = if filter.is_empty() { Vec::new() } else { vec![filter.to_owned()] };
         let chosen = SelectArgs { filter: texts, ..select.clone() };
-        let reading = chosen.read(input, sources, CallCollector::default(), may_draw)?;
+        let reading = chosen.read(input, sources, CallCollector::default(), may_show_progress)?;
         let symbols = &reading.machine.symbols;
         Shortfall::of_calls(&reading.consumer.0, symbols).note(symbols);
         Ok(Self { input, select, sources, filter: filter.into(), reading })
@@ -61,13 +62,14 @@ impl Source for Recording<'_> {
     }
 
     fn set_filter(&mut self, text: &str) -> Result<()> {
-        Self::read(self.input, self.select, self.sources, text, false).map(|again| *self = again)
+        *self = Self::read(self.input, self.select, self.sources, text, false)?;
+        Ok(())
     }
 }
 
 pub fn run(input: &InputArgs, select: &SelectArgs, sources: &SymbolArgs) -> Result<()> {
     crate::filter::check_syntax(&select.filter)?;
-    // The warnings are shown in the browser, which would otherwise cover them.
+    // Hold warnings back for the browser to show. Otherwise its screen would cover them.
     crate::messages::hold(true);
     let recording = Recording::read(input, select, sources, &select.filter.join(", "), true);
     browse(&mut recording.inspect_err(|_| crate::messages::hold(false))?)

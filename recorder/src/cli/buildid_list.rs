@@ -1,10 +1,10 @@
-//! `recorder buildid-list`
+//! `recorder buildid-list`: prints the build ids of a recording, a binary or the running kernel.
 
 use std::io::Write;
 
 use anyhow::{Context, Result};
 
-use super::input::{InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
+use super::input::{InputArgs, ReadResult, SelectArgs, SymbolArgs, stdout};
 use crate::host::running_kernel;
 use crate::symbols::image::{Image, open_regular};
 use crate::views::build_ids::BuildIds;
@@ -14,7 +14,7 @@ pub struct Args {
     /// Only the binaries that samples or their stacks fell in
     #[arg(short = 'H', long)]
     with_hits: bool,
-    /// Print that of the running kernel instead
+    /// Print the running kernel's build id instead
     #[arg(short, long, conflicts_with_all = ["with_hits", "input"])]
     kernel: bool,
     #[command(flatten)]
@@ -33,8 +33,9 @@ pub fn run(args: &Args) -> Result<()> {
             binary.build_id().context("the binary has no build id; link it with --build-id")?;
         writeln!(out, "{id}")?;
     } else {
-        let (select, sources) = (SelectArgs::default(), SymbolArgs::default());
-        let Reading { consumer, machine, header, .. } =
+        let select = SelectArgs::default();
+        let sources = SymbolArgs::default();
+        let ReadResult { consumer, machine, header, .. } =
             select.read(&args.input, &sources, BuildIds::default(), true)?;
         consumer.write(&mut out, &header, &machine, args.with_hits)?;
     }

@@ -1,4 +1,4 @@
-//! `recorder diff`
+//! `recorder diff`: compares two recordings.
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -52,8 +52,8 @@ pub fn run(args: &Args) -> Result<()> {
     let read = |path: &PathBuf| {
         args.view.profile(&InputArgs { input: Some(path.clone()), force: args.force }, detail)
     };
-    let ((mut before, _, first), (mut after, _, second)) =
-        (read(&args.before)?, read(&args.after)?);
+    let (mut before, _, first) = read(&args.before)?;
+    let (mut after, _, second) = read(&args.after)?;
     diff::ungroup_rebuilt([&mut before, &mut after]);
     let chosen = [&first, &second];
     messages::warn_of_each(diff::warnings(chosen));

@@ -1,4 +1,4 @@
-//! `recorder doctor`
+//! `recorder doctor`: prints what this user can record on this machine, and how to get the rest.
 
 use std::io::Write;
 
@@ -8,9 +8,10 @@ use super::input::stdout;
 use crate::record::{self, Finding};
 
 pub fn run() -> Result<()> {
-    // What the trial recordings have to say is beside the point.
+    // Silence the messages of the trial recordings.
     log::set_max_level(log::LevelFilter::Off);
-    let (findings, mut out) = (record::examine(), stdout()?);
+    let findings = record::examine();
+    let mut out = stdout()?;
     for Finding { ability, outcome } in &findings {
         writeln!(out, "{}  {ability}", if outcome.is_ok() { "ok" } else { "no" })?;
         if let Err(error) = outcome {

@@ -1,4 +1,4 @@
-//! `recorder evlist`
+//! `recorder evlist`: lists the events of a recording.
 
 use std::io::Write;
 

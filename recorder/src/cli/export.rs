@@ -1,4 +1,4 @@
-//! `recorder export`
+//! `recorder export`: writes a recording as a flame graph, or in another tool's format.
 
 use std::io::{BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use log::info;
 
-use super::input::{InlineArgs, InputArgs, Reading, SelectArgs, SymbolArgs, stdout};
+use super::input::{InlineArgs, InputArgs, ReadResult, SelectArgs, SymbolArgs, stdout};
 use crate::format::Header;
 use crate::machine::Machine;
 use crate::messages;
@@ -48,7 +48,7 @@ pub struct PictureArgs {
     /// The title of a flame graph [default: the command, host, date and duration]
     #[arg(long, value_name = "TEXT")]
     title: Option<String>,
-    /// Merge its stacks from their leaves on, to see who calls the hottest functions
+    /// Merge a flame graph's stacks from their leaves, to see who calls the hottest functions
     #[arg(long)]
     reverse: bool,
 }
@@ -86,7 +86,8 @@ pub struct ViewArgs {
 }
 
 impl ViewArgs {
-    /// `finish` makes the view from the consumer, and says whether it has any samples.
+    /// Reads one event's samples into `consumer`. `finish` makes the view from the consumer, and
+    /// also returns whether the view has any samples.
     fn read<C: Consumer, V>(
         &self,
         input: &InputArgs,
@@ -94,7 +95,7 @@ impl ViewArgs {
         finish: impl FnOnce(C, Machine) -> (V, bool),
     ) -> Result<(V, Header, Chosen)> {
         let one = OneEvent::new(self.event.as_deref(), consumer);
-        let Reading { consumer, machine, header, summary } =
+        let ReadResult { consumer, machine, header, summary } =
             self.select.read(input, &self.sources, one, true)?;
         messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
         let (choice, consumer) = consumer.finish(&header)?;
@@ -113,19 +114,19 @@ impl ViewArgs {
         };
         self.read(input, Collector::new(breakdown), |collector, machine| {
             let profile = collector.finish(machine);
-            let has_samples = check_names(&profile);
+            let has_samples = report_missing_symbols(&profile);
             (profile, has_samples)
         })
     }
 }
 
-/// Says where names are lacking. Returns whether the profile has any samples.
-fn check_names(profile: &Profile) -> bool {
+/// Reports the binaries that lack symbols. Returns whether the profile has any samples.
+fn report_missing_symbols(profile: &Profile) -> bool {
     Shortfall::of_profile(profile).note(&profile.machine.symbols);
     profile.buckets().next().is_some()
 }
 
-/// Writes a file that takes its name only once it is whole.
+/// Writes a file, which appears at `path` only once it is complete. `-` is standard output.
 pub fn write_file(
     path: &Path,
     compressed: bool,
@@ -142,7 +143,9 @@ pub fn write_file(
     let (draft, file) = Draft::prepare_plain(path)?;
     export::write_to(file, compressed, write)
         .with_context(|| format!("cannot write {}", path.display()))?;
-    draft.publish().map(|()| info!("wrote {}", path.display()))
+    draft.publish()?;
+    info!("wrote {}", path.display());
+    Ok(())
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -151,7 +154,7 @@ pub fn run(args: &Args) -> Result<()> {
     let format = (args.format.or_else(|| Format::of_name(path)))
         .context("the format cannot be told from the output's name; pass --format folded, svg, html, pprof or firefox")?;
     args.picture.check(format)?;
-    // Folded stacks are to equal those made from `script`.
+    // Folded stacks must equal those made from the output of `script`, so they keep its default.
     let inlines = match view.inlines.choice() {
         Inlines::InDumps if format != Format::Folded => Inlines::Always,
         choice => choice,
@@ -172,7 +175,7 @@ pub fn run(args: &Args) -> Result<()> {
             let (gathered, header, chosen) =
                 view.read(input, Gatherer::new(in_pictures), |gatherer, machine| {
                     let gathered = gatherer.finish(machine);
-                    let has_samples = check_names(&gathered.0);
+                    let has_samples = report_missing_symbols(&gathered.0);
                     (gathered, has_samples)
                 })?;
             let picture = args.picture.picture(&header, &gathered.0);

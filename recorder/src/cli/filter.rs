@@ -1,4 +1,4 @@
-//! `recorder filter`
+//! `recorder filter`: copies the samples of a recording that satisfy a filter.
 
 use std::path::PathBuf;
 
@@ -22,7 +22,7 @@ pub struct Args {
     /// The file to write. One that exists is kept as FILE.old
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// What to do with samples that the filter cannot judge. They are counted either way
+    /// What to do with samples that the filter cannot decide. They are counted either way
     #[arg(long, value_name = "ACTION", ignore_case = true, default_value = "keep")]
     undecided: Undecided,
     #[command(flatten)]
@@ -33,7 +33,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let texts = std::slice::from_ref(&args.expression);
-    let (machine, filters) = (args.sources.machine()?, Filters::for_every_event(texts)?);
+    let machine = args.sources.machine()?;
+    let filters = Filters::for_every_event(texts)?;
     let input = args.input.open()?;
     let mut pipeline = Pipeline::new(
         machine,

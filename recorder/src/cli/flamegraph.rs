@@ -1,4 +1,4 @@
-//! `recorder flamegraph`
+//! `recorder flamegraph`: `record`, followed by `export`.
 
 use anyhow::{Result, ensure};
 use clap::ArgMatches;
@@ -36,6 +36,7 @@ pub struct Args {
 pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result<Ending> {
     let event = record.events.off_cpu.then(|| WAITS.into());
     let mut options = record.into_options(matches)?;
+    // Check the debuginfod flags before anything is recorded.
     servers.client()?;
     ensure!(
         !options.rotates() && !is_stdout(&options.output),
@@ -52,13 +53,15 @@ pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result
         None => "flamegraph.svg".into(),
     };
     look.check(Format::of_name(&picture).unwrap_or(Format::Svg))?;
-    // A place that cannot be written is refused before the command runs.
+    // Refuse a path that cannot be written before the command runs.
     Draft::prepare_plain(&picture)?;
-    // The export gives the warnings.
+    // Print only the ledger here, since the export prints the warnings.
     let ending = crate::record::record(&options, record::print_ledger)?;
     let input = InputArgs { input: Some(options.output), force: true };
     let mut export =
         export::Args { output: Some(picture), picture: look, input, ..export::Args::default() };
-    (export.view.event, export.view.sources.servers) = (event, servers);
-    export::run(&export).map(|()| ending)
+    export.view.event = event;
+    export.view.sources.servers = servers;
+    export::run(&export)?;
+    Ok(ending)
 }

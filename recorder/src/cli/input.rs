@@ -1,4 +1,5 @@
-//! What the reading commands share: the input file, and where its symbols are.
+//! The flags and code that the commands which read a recording share: the input file, which samples
+//! to use, and where to find symbols.
 
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal};
@@ -11,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use log::warn;
 
-use super::moments::{Outline, TimeChoice};
+use super::time_ranges::{RecordingTimes, TimeChoice};
 use super::values;
 use crate::format::features::Features;
 use crate::format::record::Record;
@@ -27,7 +28,7 @@ use crate::symbols::image::{Image, open_regular};
 use crate::symbols::{Budget, Debuginfod, Sources};
 use crate::views::{TaskChoice, times};
 
-/// Quick reads finish before a bar would be of use.
+/// The progress bar appears only once reading has taken this long.
 const PROGRESS_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args, Default)]
@@ -48,10 +49,11 @@ impl InputArgs {
         path != Path::new("-") && (path.is_file() || path.is_dir())
     }
 
-    /// Reads it for its summary alone, which `purpose` needs beforehand.
-    pub fn survey(&self, purpose: &str) -> Result<(Header, Summary)> {
-        struct Nobody;
-        impl Visitor for Nobody {
+    /// Reads the whole recording in advance, just for its header and summary. `purpose` is the flag
+    /// that needs this, for the error if the input is a pipe.
+    pub fn read_summary(&self, purpose: &str) -> Result<(Header, Summary)> {
+        struct IgnoreAll;
+        impl Visitor for IgnoreAll {
             fn sample(&mut self, _: &Header, _: &Sample) -> Result<()> {
                 Ok(())
             }
@@ -65,7 +67,7 @@ impl InputArgs {
             self.is_file(),
             "{purpose} takes two readings, and a pipe allows one; save it to a file"
         );
-        reader.read(&mut Nobody, |_| {})
+        reader.read(&mut IgnoreAll, |_| {})
     }
 
     pub fn open(&self) -> Result<Input> {
@@ -104,8 +106,8 @@ impl InputArgs {
 
 #[derive(clap::Args, Clone, Default)]
 pub struct SelectArgs {
-    /// Use only the samples from START to STOP, either of which may be left out: seconds, +OFFSET from
-    /// the first sample, times of day or dates; or percentages, such as 10%-20%
+    /// Use only the samples from START to STOP, either of which may be left out: seconds, +OFFSET
+    /// from the first sample, times of day or dates; or percentages, such as 10%-20%
     #[arg(long, value_name = "START,STOP")]
     pub time: Option<TimeChoice>,
     /// Use only the samples of the Nth slowest call, as `report` lists them
@@ -135,8 +137,8 @@ impl TaskArgs {
     }
 }
 
-/// What is left after a recording has been read.
-pub struct Reading<C> {
+/// The result of reading a recording through a pipeline.
+pub struct ReadResult<C> {
     pub consumer: C,
     pub machine: Machine,
     pub header: Header,
@@ -144,21 +146,25 @@ pub struct Reading<C> {
 }
 
 impl SelectArgs {
-    /// It may take a reading of its own.
+    /// The samples that `--time` or `--call` select. This may need an extra pass over the input.
     pub fn selection(&self, input: &InputArgs) -> Result<Option<Selection>> {
         match (&self.time, self.call) {
             (Some(time), _) if time.is_absolute() => {
-                let outline = Outline { features: &Features::default(), span: (0, 0) };
-                Ok(Some(Selection::new(time.ranges(&outline)?, None)))
+                let recording_times =
+                    RecordingTimes { features: &Features::default(), span: (0, 0) };
+                Ok(Some(Selection::new(time.ranges(&recording_times)?, None)))
             }
             (Some(time), _) => {
-                let (header, summary) = input.survey("--time with other than seconds")?;
-                let outline =
-                    Outline { features: &header.features, span: summary.span.unwrap_or_default() };
-                Ok(Some(Selection::new(time.ranges(&outline)?, None)))
+                let (header, summary) = input.read_summary("--time with other than seconds")?;
+                let recording_times = RecordingTimes {
+                    features: &header.features,
+                    span: summary.span.unwrap_or_default(),
+                };
+                Ok(Some(Selection::new(time.ranges(&recording_times)?, None)))
             }
             (None, Some(rank)) => {
-                let calls = input.survey("--call")?.1.ledger.calls.unwrap_or_default().ranked();
+                let calls =
+                    input.read_summary("--call")?.1.ledger.calls.unwrap_or_default().ranked();
                 let Some(call) = calls.get(rank as usize - 1) else {
                     ensure!(
                         !calls.is_empty(),
@@ -178,35 +184,36 @@ impl SelectArgs {
         input: &InputArgs,
         sources: &SymbolArgs,
         consumer: C,
-        may_draw: bool,
-    ) -> Result<Reading<C>> {
-        self.read_selected(self.selection(input)?, input, sources, consumer, may_draw)
+        may_show_progress: bool,
+    ) -> Result<ReadResult<C>> {
+        self.read_selected(self.selection(input)?, input, sources, consumer, may_show_progress)
     }
 
-    /// For a caller that has asked for the selection itself.
+    /// Like [`Self::read`], for a caller that already has the result of [`Self::selection`].
     pub fn read_selected<C: Consumer>(
         &self,
         selection: Option<Selection>,
         input: &InputArgs,
         sources: &SymbolArgs,
         consumer: C,
-        may_draw: bool,
-    ) -> Result<Reading<C>> {
-        let (machine, filters) = (sources.machine()?, Filters::for_every_event(&self.filter)?);
+        may_show_progress: bool,
+    ) -> Result<ReadResult<C>> {
+        let machine = sources.machine()?;
+        let filters = Filters::for_every_event(&self.filter)?;
         let config = Config { selection, filters, undecided: Undecided::Drop, ..Config::default() };
         let mut pipeline = Pipeline::new(machine, config, consumer);
-        let (header, mut summary) = input.open()?.read(&mut pipeline, may_draw)?;
+        let (header, mut summary) = input.open()?.read(&mut pipeline, may_show_progress)?;
         pipeline.conclude(&header, &mut summary.ledger)?;
-        match summary.span.filter(|_| pipeline.select.has_missed_all()) {
-            Some(_) if self.call.is_some() => {
+        if let Some(span) = summary.span
+            && pipeline.select.has_missed_all()
+        {
+            if self.call.is_some() {
                 warn!("that call has no sample; record with --wall, or a higher -F");
-            }
-            Some(span) => {
+            } else {
                 warn!("--time selects no sample; they are from {}", times::span(&header, span));
             }
-            None => {}
         }
-        Ok(Reading { consumer: pipeline.consumer, machine: pipeline.machine, header, summary })
+        Ok(ReadResult { consumer: pipeline.consumer, machine: pipeline.machine, header, summary })
     }
 }
 
@@ -227,10 +234,11 @@ pub struct SymbolArgs {
 
 #[derive(clap::Args, Clone, Default)]
 pub struct DebuginfodArgs {
-    /// Fetch missing binaries, debug files and sources from these servers [default: $DEBUGINFOD_URLS]
+    /// Fetch missing binaries, debug files and sources from these servers [default:
+    /// $DEBUGINFOD_URLS]
     #[arg(long, value_name = "URLS", num_args = 0..=1, require_equals = true)]
     pub debuginfod: Option<Option<String>>,
-    /// Wait for them no longer than this, in all [default: 30s]
+    /// Wait for those servers no longer than this, in total [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = values::duration, requires = "debuginfod")]
     debuginfod_timeout: Option<Duration>,
 }
@@ -243,7 +251,7 @@ impl DebuginfodArgs {
 }
 
 impl SymbolArgs {
-    /// A machine that looks for symbols there.
+    /// Checks the flags, and returns a machine that looks for symbols where they say.
     pub fn machine(&self) -> Result<Machine> {
         if let Some(dir) = &self.symfs {
             ensure!(
@@ -261,7 +269,7 @@ impl SymbolArgs {
             let image = open_regular(file).ok().and_then(|file| Image::new(&file));
             ensure!(
                 image.is_some_and(|image| image.elf().is_some()),
-                "--vmlinux: {} is no ELF file that can be read; give the uncompressed kernel, not vmlinuz",
+                "--vmlinux: {} is not a readable ELF file; give the uncompressed kernel, not vmlinuz",
                 file.display()
             );
         }
@@ -281,7 +289,7 @@ pub struct InlineArgs {
     /// Show inlined functions in stacks [default: in pictures, and where stack dumps are unwound]
     #[arg(long, overrides_with = "no_inline")]
     inline: bool,
-    /// Show none
+    /// Show no inlined functions
     #[arg(long)]
     no_inline: bool,
 }
@@ -301,13 +309,20 @@ pub struct Input {
 }
 
 impl Input {
-    /// Reads everything and warns of what could not be read. `may_draw` allows a progress bar.
-    pub fn read(self, to: &mut impl Visitor, may_draw: bool) -> Result<(Header, Summary)> {
-        let total = self.reader.total_bytes().filter(|_| may_draw && io::stderr().is_terminal());
-        let (start, mut done, mut bar) = (Instant::now(), 0, None);
+    /// Reads the whole recording, and warns about what could not be read. `may_show_progress`
+    /// allows a progress bar.
+    pub fn read(self, to: &mut impl Visitor, may_show_progress: bool) -> Result<(Header, Summary)> {
+        let total = self.reader.total_bytes();
+        let shows_progress = may_show_progress && io::stderr().is_terminal();
+        let start = Instant::now();
+        let mut done = 0;
+        let mut bar = None;
         let outcome = self.reader.read(to, |bytes| {
             done += bytes;
-            if let Some(total) = total.filter(|_| start.elapsed() > PROGRESS_DELAY) {
+            if shows_progress
+                && let Some(total) = total
+                && start.elapsed() > PROGRESS_DELAY
+            {
                 bar.get_or_insert_with(|| progress_bar(total)).set_position(done);
             }
         });
@@ -315,7 +330,9 @@ impl Input {
             bar.finish_and_clear();
         }
         let (header, summary) = outcome?;
-        if let Some(damage) = summary.damage.as_ref().filter(|_| summary.sample_records == 0) {
+        if let Some(damage) = &summary.damage
+            && summary.sample_records == 0
+        {
             bail!("no sample could be read: {damage}; record again");
         }
         ensure!(

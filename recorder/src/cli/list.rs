@@ -1,4 +1,4 @@
-//! `recorder list`
+//! `recorder list`: lists this machine's events, the filter terms, or a binary's USDT probes.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -31,7 +31,7 @@ pub struct Args {
     json: bool,
 }
 
-/// A name, its kind, and the values that a term takes.
+/// A name, its kind, and for a filter term the values that it takes.
 type Row = (String, &'static str, String);
 
 fn probes_of(path: &str) -> Result<Vec<Row>> {

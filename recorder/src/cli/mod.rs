@@ -1,4 +1,7 @@
-//! The command line. Each command turns its flags into types, makes one call and prints.
+//! The command line, with a file for each command. A command turns its flags into types, calls the
+//! rest of the crate, and prints.
+//!
+//! The doc comments on clap's fields and variants are the help text that users see.
 
 mod annotate;
 mod archive;
@@ -10,10 +13,9 @@ mod evlist;
 mod export;
 mod filter;
 mod flamegraph;
-mod habits;
 mod input;
 mod list;
-mod moments;
+mod perf_compat;
 mod record;
 mod repair;
 mod report;
@@ -21,6 +23,7 @@ mod script;
 mod selection;
 mod serve;
 mod storage;
+mod time_ranges;
 mod top;
 mod values;
 
@@ -31,7 +34,7 @@ use anyhow::Context;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use rustix::process::Signal;
 
-use habits::Misuse;
+use perf_compat::UsageError;
 
 use crate::host::{privileges, sys};
 use crate::messages;
@@ -105,7 +108,8 @@ pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
     let flags = matches.subcommand().map_or(matches, |(_, flags)| flags);
     let command = Command::from_arg_matches(matches)?;
     if !command.opens_events() {
-        // Its input says which files to read, and must not get it any that the user may not.
+        // A recording lists files to open, and must not be able to make recorder open a file that
+        // the user has no permission for.
         privileges::give_up_all_lent().context("cannot give up capabilities")?;
     }
     match command {
@@ -138,10 +142,10 @@ pub fn command() -> clap::Command {
 pub fn main() -> ExitCode {
     messages::init();
     privileges::withhold_from_children();
-    let matches = match habits::parse(std::env::args_os().collect()) {
+    let matches = match perf_compat::parse(std::env::args_os().collect()) {
         Ok(matches) => matches,
-        Err(Misuse::Other(error)) => error.exit(),
-        Err(Misuse::OfPerf(advice)) => {
+        Err(UsageError::Other(error)) => error.exit(),
+        Err(UsageError::PerfOnly(advice)) => {
             messages::say(&format!("recorder: {advice}\n"));
             return ExitCode::from(2);
         }
@@ -149,7 +153,7 @@ pub fn main() -> ExitCode {
     match dispatch(&matches) {
         Ok(Ending::Exited(code)) => code.into(),
         Ok(Ending::Killed(number)) => {
-            // A shell stops its script only if the command itself dies of the interrupt.
+            // Die of the same signal: a shell stops its script only if the command does that.
             if let Some(signal) = Signal::from_named_raw(number) {
                 sys::restore_default_action(signal);
                 let _ = rustix::process::kill_process(rustix::process::getpid(), signal);
@@ -164,7 +168,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Whether the reader of standard output, such as `head`, has had enough.
+/// Whether the error is just that the reader of standard output, such as `head`, has closed it.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.chain().count() == 1
         && error

@@ -1,4 +1,4 @@
-//! `recorder record`
+//! `recorder record`: its flags, which `flamegraph` shares, and the summary that it prints.
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -56,11 +56,12 @@ struct FieldArgs {
     /// Call stacks, by frame pointers
     #[arg(short = 'g')]
     stacks: bool,
-    /// Call stacks, by `fp` or by `dwarf`, which needs no frame pointers. `dwarf,SIZE` unwinds only SIZE
-    /// bytes of each stack
+    /// Call stacks, by `fp` or by `dwarf`, which needs no frame pointers. `dwarf,SIZE` unwinds only
+    /// SIZE bytes of each stack
     #[arg(long, value_name = "METHOD", value_parser = values::stack_method)]
     call_graph: Option<CallGraph>,
-    /// With dwarf, store stack dumps as perf does, of 8192 bytes by default, and unwind them when reading
+    /// With dwarf, store stack dumps as perf does, of 8192 bytes by default, and unwind them when
+    /// reading
     #[arg(long, requires = "call_graph")]
     keep_stacks: bool,
     /// Call stacks with only the frames in user space
@@ -69,8 +70,8 @@ struct FieldArgs {
     /// Call stacks with only the kernel's frames
     #[arg(long, conflicts_with = "keep_stacks")]
     kernel_callchains: bool,
-    /// Call stacks with the functions of Python, Node and Java. A command gets the options that Node and
-    /// Java need, and a JVM that -p names is asked with jcmd
+    /// Call stacks with the functions of Python, Node and Java. A command gets the options that
+    /// Node and Java need, and a JVM that -p names is asked with jcmd
     #[arg(long, conflicts_with_all = ["no_buildid", "no_buildid_cache", "kernel_callchains"])]
     runtimes: bool,
     /// The data address and where the data came from
@@ -118,7 +119,8 @@ struct FieldArgs {
     /// For each wait, the thread and the stack that ended it
     #[arg(long)]
     wakers: bool,
-    /// With --aggregate, waits of so many milliseconds stay samples of their own, as all do without it
+    /// With --aggregate, do not merge waits of at least this many milliseconds. Without
+    /// --aggregate, no wait is merged
     #[arg(long, value_name = "MS", value_parser = values::milliseconds)]
     off_cpu_thresh: Option<Duration>,
     /// Also record each context switch
@@ -214,7 +216,7 @@ struct RunArgs {
 }
 
 impl Args {
-    /// Also sets the verbosity.
+    /// Turns the flags into a recording's options, and sets the log's verbosity.
     pub fn into_options(self, matches: &ArgMatches) -> Result<Options> {
         messages::set_verbosity(self.run.quiet, self.run.verbose);
         let Self { command, events, filter_file, target, calls, fields, run, storage } = self;
@@ -274,7 +276,8 @@ impl Args {
             control: storage.control,
             compression: run.compression_level.filter(|&level| level > 0),
         };
-        filter_file.apply_to(&mut options).map(|()| options)
+        filter_file.apply_to(&mut options)?;
+        Ok(options)
     }
 }
 
@@ -283,8 +286,10 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
     if options.is_dry_run { explain(&options) } else { record::record(&options, announce) }
 }
 
+/// `--dry-run`: prints the plan, and warns if this machine would refuse it.
 pub fn explain(options: &Options) -> Result<Ending> {
-    let ((plan, outcome), mut out) = (record::Planned::new(options)?.dry_run(), std::io::stdout());
+    let (plan, outcome) = record::Planned::new(options)?.dry_run();
+    let mut out = std::io::stdout();
     plan.explain().iter().try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
     if let Err(error) = outcome {
         warn!("here, this recording would be refused: {error:#}");
@@ -292,7 +297,7 @@ pub fn explain(options: &Options) -> Result<Ending> {
     Ok(Ending::Exited(0))
 }
 
-/// Prints the ledger of a file that was just written, and warns of what it lacks.
+/// Prints the ledger of a file that was just written, and warns about what the file lacks.
 pub fn announce(written: &Written) {
     print_ledger(written);
     messages::warn_of_each(views::ledger::warnings(&written.header, &written.ledger));

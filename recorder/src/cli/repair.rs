@@ -1,4 +1,4 @@
-//! `recorder repair`
+//! `recorder repair`: copies what is readable of a damaged recording to a file that perf accepts.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! `recorder report`
+//! `recorder report`: prints a recording's table or statistics, or opens the browser.
 
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
@@ -21,7 +21,8 @@ Examples:
   recorder report --sort comm,dso -n
   recorder report --stats --json";
 
-/// The flags that shape the table, which `--stats` has none of. The browser takes only the last two.
+/// The flags that shape the table. They conflict with `--stats`, and the browser accepts only the
+/// last two.
 const TABLE_FLAGS: [&str; 19] = [
     "time_quantum",
     "hierarchy",
@@ -64,7 +65,7 @@ pub struct Args {
     /// Only describe them
     #[arg(long, conflicts_with = "stats", conflicts_with_all = TABLE_FLAGS)]
     header_only: bool,
-    /// What tells rows apart
+    /// Group samples into rows by these keys
     #[arg(short, long, value_name = "KEYS", value_delimiter = ',', ignore_case = true, default_value = "comm,dso,sym", action = clap::ArgAction::Set)]
     sort: Vec<SortKey>,
     /// The length of the steps of `--sort time` [default: 100ms]
@@ -100,13 +101,13 @@ pub struct Args {
     percent_limit: Option<f64>,
     /// Show only these thread names
     #[arg(short, long, value_name = "NAMES", value_parser = values::names)]
-    comms: Vec<values::Names>,
+    comms: Vec<values::NameList>,
     /// Show only these binaries
     #[arg(short, long, value_name = "NAMES", value_parser = values::names)]
-    dsos: Vec<values::Names>,
+    dsos: Vec<values::NameList>,
     /// Show only these functions
     #[arg(short = 'S', long, value_name = "NAMES", value_parser = values::names)]
-    symbols: Vec<values::Names>,
+    symbols: Vec<values::NameList>,
     #[command(flatten)]
     tasks: TaskArgs,
     #[command(flatten)]
@@ -130,8 +131,11 @@ impl Args {
         if self.json && graph.layout == Layout::Fractal {
             graph.layout = Layout::Graph;
         }
-        graph.order = self.inverted.then_some(Order::Caller).or(graph.order);
-        let all = |lists: &[values::Names]| lists.iter().flat_map(|list| list.0.clone()).collect();
+        if self.inverted {
+            graph.order = Some(Order::Caller);
+        }
+        let all =
+            |lists: &[values::NameList]| lists.iter().flat_map(|list| list.0.clone()).collect();
         Options {
             sort: self.sort.iter().copied().filter(|&key| key != SortKey::Overhead).collect(),
             leading_keys: self.sort.iter().position(|&key| key == SortKey::Overhead).unwrap_or(0),
@@ -151,7 +155,8 @@ impl Args {
         }
     }
 
-    /// The browser has no use for the flags that shape a text report, so any of them asks for one.
+    /// Whether to open the browser. It does not use the flags that shape a text report, so any of
+    /// those flags selects text.
     fn wants_browser(&self, matches: &ArgMatches) -> bool {
         let is_given = |flag: &&str| {
             !["time", "call"].contains(flag)
@@ -175,7 +180,8 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         return super::browse::run(&args.input, &args.select, &args.sources);
     }
     ensure!(!args.tui, "--tui needs a terminal, and a recording that is a file; use --stdio");
-    let (options, mut out) = (args.options(), stdout()?);
+    let options = args.options();
+    let mut out = stdout()?;
     ensure!(!options.sort.is_empty(), "--sort needs a key besides `overhead`, such as `sym`");
     ensure!(
         args.time_quantum.is_none() || options.sort.contains(&SortKey::Time),
@@ -207,7 +213,9 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         (None, false) => {}
     }
     out.flush()?;
-    if let Some(profile) = profile.filter(|_| options.sort.contains(&SortKey::Sym)) {
+    if let Some(profile) = profile
+        && options.sort.contains(&SortKey::Sym)
+    {
         Shortfall::of_profile(&profile).note(&profile.machine.symbols);
     }
     Ok(())

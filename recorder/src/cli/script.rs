@@ -1,11 +1,11 @@
-//! `recorder script`
+//! `recorder script`: prints each sample of a recording.
 
 use std::io::IsTerminal;
 
 use anyhow::Result;
 use log::warn;
 
-use super::input::{InlineArgs, InputArgs, Reading, SelectArgs, SymbolArgs, TaskArgs, stdout};
+use super::input::{InlineArgs, InputArgs, ReadResult, SelectArgs, SymbolArgs, TaskArgs, stdout};
 use super::values;
 use crate::format::record::Kind;
 use crate::messages;
@@ -40,7 +40,7 @@ pub struct Args {
     max_stack: Option<usize>,
     /// Show only these thread names
     #[arg(short, long, value_name = "NAMES", value_parser = values::names)]
-    comms: Vec<values::Names>,
+    comms: Vec<values::NameList>,
     #[command(flatten)]
     tasks: TaskArgs,
     #[command(flatten)]
@@ -70,7 +70,7 @@ struct ShowArgs {
     /// Lost records, and lost and filtered samples
     #[arg(long)]
     show_lost_events: bool,
-    /// Round marks
+    /// The ends of rounds (FINISHED_ROUND)
     #[arg(long)]
     show_round_events: bool,
     /// New cgroups
@@ -108,9 +108,10 @@ pub fn run(args: &Args) -> Result<()> {
         comms: args.comms.iter().flat_map(|list| list.0.clone()).collect(),
         tasks: args.tasks.choice(),
         header: args.header,
-        span: match args.header && args.input.is_file() {
-            true => args.input.survey("--header")?.1.span,
-            false => None,
+        span: if args.header && args.input.is_file() {
+            args.input.read_summary("--header")?.1.span
+        } else {
+            None
         },
         json: args.json,
         nanoseconds: args.ns,
@@ -119,13 +120,13 @@ pub fn run(args: &Args) -> Result<()> {
         inlines: args.inlines.choice(),
     };
     let script = Script::new(stdout()?, &options);
-    let may_draw = !std::io::stdout().is_terminal();
-    let Reading { consumer, machine, header, summary } = args.select.read_selected(
+    let may_show_progress = !std::io::stdout().is_terminal();
+    let ReadResult { consumer, machine, header, summary } = args.select.read_selected(
         options.selection.clone(),
         &args.input,
         &args.sources,
         script,
-        may_draw,
+        may_show_progress,
     )?;
     consumer.finish(&header, &machine)?;
     if summary.sample_records == 0 {

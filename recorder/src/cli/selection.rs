@@ -27,11 +27,11 @@ pub struct EventArgs {
     /// Record running and waiting with their stacks, to be shown as one profile in seconds
     #[arg(long)]
     pub wall: bool,
-    /// Keep only the samples that satisfy EXPR. With any -e, it applies to the -e, --off-cpu or --wall
-    /// before it
+    /// Keep only the samples that satisfy EXPR. With any -e, it applies to the -e, --off-cpu or
+    /// --wall before it
     #[arg(long, value_name = "EXPR")]
     filter: Vec<String>,
-    /// What to do with samples that a filter cannot judge. They are counted either way
+    /// What to do with samples that a filter cannot decide. They are counted either way
     /// [default: keep, and in top drop]
     #[arg(long, value_name = "ACTION", ignore_case = true)]
     pub undecided: Option<Undecided>,
@@ -80,7 +80,11 @@ impl EventArgs {
         let positions = |id| matches.indices_of(id).into_iter().flatten();
         let named = self.event.iter().map(|text| choice(text, false));
         let mut choices = Vec::from_iter(positions("event").zip(named));
-        choices.extend(of_flag.and_then(|(id, choice)| Some((matches.index_of(id)?, choice))));
+        if let Some((id, choice)) = of_flag
+            && let Some(position) = matches.index_of(id)
+        {
+            choices.push((position, choice));
+        }
         for (filter, position) in self.filter.iter().zip(positions("filter")) {
             let earlier = choices.iter_mut().filter(|(at, _)| *at < position);
             let Some((_, preceding)) = earlier.max_by_key(|(at, _)| *at) else {
@@ -110,7 +114,7 @@ impl FilterFileArgs {
             "--aggregate merges samples of many moments, so their filter cannot change; use --filter"
         );
         options.set_filters(&crate::filter::read_file(&path)?);
-        // A later filter may test them.
+        // A later filter may test the CPU or the cgroup, so samples must have both.
         options.sampling.fields |= SampleType::CPU | SampleType::CGROUP;
         options.filter_file = Some(path);
         Ok(())
@@ -120,20 +124,23 @@ impl FilterFileArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Calls")]
 pub struct CallArgs {
-    /// Keep only what threads do inside calls of a function, or between two USDT probes or tracepoints
+    /// Keep only what threads do inside calls of a function, or between two USDT probes or
+    /// tracepoints
     #[arg(long, value_name = "FUNCTION|START..END")]
     calls: Option<String>,
     /// Only inside the calls that last this long, such as 20ms
     #[arg(long, value_name = "TIME", requires = "calls", value_parser = values::time_with_unit)]
     slower_than: Option<Duration>,
-    /// With --overwrite, keep everything, and write a snapshot after such a call, at most this often
+    /// With --overwrite, keep everything, and write a snapshot after such a call, at most this
+    /// often
     #[arg(long, value_name = "GAP", num_args = 0..=1, require_equals = true, default_missing_value = "10s", requires_all = ["slower_than", "overwrite"], value_parser = values::duration)]
     snapshot_on_slow: Option<Duration>,
 }
 
 impl CallArgs {
     pub fn choice(self) -> Option<CallChoice> {
-        let (threshold, snapshot_gap) = (self.slower_than, self.snapshot_on_slow);
+        let threshold = self.slower_than;
+        let snapshot_gap = self.snapshot_on_slow;
         Some(CallChoice { subject: self.calls?, threshold, snapshot_gap })
     }
 }
@@ -184,6 +191,7 @@ impl TargetArgs {
         }
     }
 
+    /// The target that the flags give, or the whole machine if they give none.
     pub fn target_or_machine(&self) -> Result<Target> {
         let target = self.target(true)?;
         Ok(if self.is_given() { target } else { Target { tasks: Tasks::All, ..target } })

@@ -1,4 +1,4 @@
-//! `recorder serve`
+//! `recorder serve`: its flags, and the recording options that it always uses.
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -27,7 +27,7 @@ Examples:
   recorder serve --allow-user alloy
   recorder serve --listen 0.0.0.0:6464 --token-file token --filter-file filter";
 
-/// Collectors expect nanoseconds of CPU time, and an idle CPU's are no process's.
+/// Collectors expect nanoseconds of CPU time. `:I` excludes idle time, which belongs to no process.
 const DEFAULT_EVENT: &str = "cpu-clock:I";
 
 #[derive(clap::Args)]
@@ -38,7 +38,7 @@ pub struct Args {
     /// Where to listen. Any address but loopback needs --token-file
     #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:6464", value_parser = address)]
     listen: SocketAddr,
-    /// Answer only requests that bear the token in FILE
+    /// Answer only requests that have the token in FILE
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// Without a token, give profiles to these users too, besides root, recorder's own user and
@@ -51,11 +51,11 @@ pub struct Args {
     /// How far back samples are kept, which is also the most that a request can ask for
     #[arg(long, value_name = "TIME", default_value = "15m", value_parser = values::duration)]
     window: Duration,
-    /// The most memory that they take, compressed
+    /// The most memory that the kept samples take, compressed
     #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = window_size)]
     window_size: usize,
-    /// The functions of Node and Java too. A command gets the options that they need, and a JVM that -p
-    /// names is asked for their names
+    /// The functions of Node and Java too. A command gets the options that they need, and a JVM
+    /// that -p names is asked for their names
     #[arg(long)]
     runtimes: bool,
     /// The size of each CPU's sample ring, in pages or with a unit
@@ -100,7 +100,9 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
         None => Access::by_user(args.listen, args.allow_user, args.allow_group)?,
     };
     let mut events = args.events.choices(matches)?;
-    events.iter_mut().for_each(|choice| _ = choice.text.get_or_insert(DEFAULT_EVENT.into()));
+    for choice in &mut events {
+        choice.text.get_or_insert(DEFAULT_EVENT.into());
+    }
     let mut options = Options {
         events,
         undecided: args.events.undecided.unwrap_or_default(),

@@ -20,10 +20,12 @@ pub struct StorageArgs {
     /// Stop once this much is written, such as 1G
     #[arg(long, value_name = "SIZE", value_parser = size)]
     max_size: Option<u64>,
-    /// Keep only the latest samples, in memory, and write them on SIGUSR2 and at exit [default size: the rings']
+    /// Keep only the latest samples, in memory, and write them on SIGUSR2 and at exit [default
+    /// size: the rings']
     #[arg(long, value_name = "SIZE", num_args = 0..=1, require_equals = true, default_missing_value = "rings", value_parser = overwrite)]
     overwrite: Option<Overwrite>,
-    /// Take enable, disable, filter, snapshot, stop, ping and evlist from fifo:CTL[,ACK] or fd:CTL[,ACK]
+    /// Take enable, disable, filter, snapshot, stop, ping and evlist from fifo:CTL[,ACK] or
+    /// fd:CTL[,ACK]
     #[arg(long, value_name = "CHANNEL", value_parser = control)]
     pub control: Option<ControlChannel>,
 }
@@ -59,8 +61,10 @@ pub fn size(text: &str) -> Result<u64, String> {
 }
 
 fn overwrite(text: &str) -> Result<Overwrite, String> {
+    if text == "rings" {
+        return Ok(Overwrite::LikeRings);
+    }
     match size(text) {
-        _ if text == "rings" => Ok(Overwrite::LikeRings),
         Ok(bytes @ 4096..=0x100_0000_0000) => Ok(Overwrite::Bytes(bytes as usize)),
         _ => Err("give a size from 4K to 1T".into()),
     }

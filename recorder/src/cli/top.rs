@@ -1,4 +1,4 @@
-//! `recorder top`
+//! `recorder top`: shows a live recording in the browser, or prints a table at intervals.
 
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
@@ -22,7 +22,7 @@ use crate::symbols::Symbols;
 use crate::views::browser::{News, Source, browse, print_regularly};
 use crate::views::shortfall::Shortfall;
 
-/// To tell what share has no names.
+/// How many samples it takes to estimate the share that has no symbols.
 const ENOUGH_SAMPLES: u64 = 500;
 
 pub const EXAMPLES: &str = "\
@@ -32,7 +32,7 @@ Examples:
   recorder top
   recorder top -p 1234 --filter 'comm ~ \"worker-*\"'";
 
-/// Some tens of megabytes.
+/// The size of the call graph at which it is discarded and started again: some tens of megabytes.
 const MAX_CELLS: usize = 1 << 20;
 
 #[derive(clap::Args)]
@@ -99,12 +99,14 @@ impl Source for Top {
         &self.filter
     }
 
-    /// The filter then applies to every event.
+    /// Restarts the recording with the new filter, which applies to every event.
     fn set_filter(&mut self, text: &str) -> Result<()> {
         let mut options = self.options.clone();
-        options.set_filters(&Vec::from_iter((!text.is_empty()).then(|| text.into())));
+        let filters = if text.is_empty() { Vec::new() } else { vec![text.to_owned()] };
+        options.set_filters(&filters);
         self.live = Live::start(&options, CallCollector::default())?;
-        (self.options, self.filter) = (options, text.into());
+        self.options = options;
+        self.filter = text.into();
         Ok(())
     }
 
@@ -164,8 +166,8 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         aggregate: Some(args.delay),
         ..Sampling::default()
     };
-    let (events, undecided) =
-        (args.events.choices(matches)?, args.events.undecided.unwrap_or(Undecided::Drop));
+    let events = args.events.choices(matches)?;
+    let undecided = args.events.undecided.unwrap_or(Undecided::Drop);
     let waiting = Waiting { lacks_stacks: args.no_stacks, ..Waiting::default() };
     let options = Options {
         events,
@@ -177,8 +179,8 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         runtimes: args.runtimes,
         ..Options::default()
     };
-    let (live, filter) =
-        (Live::start(&options, CallCollector::default())?, options.events[0].filters.join(", "));
+    let live = Live::start(&options, CallCollector::default())?;
+    let filter = options.events[0].filters.join(", ");
     let next_update = Instant::now() + args.delay / 4;
     let mut top = Top {
         options,

@@ -18,8 +18,10 @@ const MAX_RING_BYTES: u64 = 1 << 30;
 const MAX_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 pub fn frequency(text: &str) -> Result<Rate, String> {
+    if text.eq_ignore_ascii_case("max") {
+        return Ok(Rate::MaxFrequency);
+    }
     match quantity::integer(text) {
-        _ if text.eq_ignore_ascii_case("max") => Ok(Rate::MaxFrequency),
         Some(hertz @ 1..) => Ok(Rate::Frequency(hertz)),
         _ => Err("give samples per second, above 0, or `max`".into()),
     }
@@ -53,10 +55,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.ok_or("give a time above 0, such as 10, 0.5, 250ms, 5m or 1h".into())
 }
 
-/// Where a bare number could be meant as seconds or as milliseconds.
+/// A time that must have a unit, for flags where a bare number could mean seconds or milliseconds.
 pub fn time_with_unit(text: &str) -> Result<Duration, String> {
-    let time = duration(text).ok().filter(|_| text.ends_with(char::is_alphabetic));
-    time.ok_or("give a time above 0 with its unit, such as 500us, 20ms or 2s".into())
+    match duration(text) {
+        Ok(time) if text.ends_with(char::is_alphabetic) => Ok(time),
+        _ => Err("give a time above 0 with its unit, such as 500us, 20ms or 2s".into()),
+    }
 }
 
 /// See [`crate::plan::options::Schedule`].
@@ -66,15 +70,16 @@ pub struct Delay {
     pub waits_for_command: bool,
 }
 
-/// Milliseconds, or ranges of them: `10-20,30-40`.
+/// Milliseconds, ranges of them such as `10-20,30-40`, or `-1` to wait for a control command.
 pub fn delay(text: &str) -> Result<Delay, String> {
-    let waits_for_command = text == "-1";
+    if text == "-1" {
+        return Ok(Delay { toggles: Vec::new(), waits_for_command: true });
+    }
     let moment =
         |text: &str| text.trim().parse::<u32>().ok().map(|ms| Duration::from_millis(ms.into()));
     let range =
         |text: &str| text.split_once('-').and_then(|(on, off)| Some([moment(on)?, moment(off)?]));
     let toggles = match moment(text) {
-        _ if waits_for_command => Some(Vec::new()),
         Some(Duration::ZERO) => Some(Vec::new()),
         Some(start) => Some(vec![start]),
         None => {
@@ -83,7 +88,7 @@ pub fn delay(text: &str) -> Result<Delay, String> {
     };
     let toggles = toggles.filter(|toggles| toggles.is_sorted_by(|a, b| a < b));
     toggles
-        .map(|toggles| Delay { toggles, waits_for_command })
+        .map(|toggles| Delay { toggles, waits_for_command: false })
         .ok_or("give milliseconds, or rising ranges of them such as 10-20,30-40".into())
 }
 
@@ -127,7 +132,7 @@ pub fn clock(text: &str) -> Result<Clock, String> {
     }))
 }
 
-/// The mask of a list of registers.
+/// Parses a comma-separated list of registers into perf's register mask.
 pub fn registers(text: &str) -> Result<u64, String> {
     text.split(',').map(str::trim).try_fold(0, |mask, name| {
         let chosen = registers::samplable()
@@ -166,10 +171,10 @@ pub fn separator(text: &str) -> Result<String, String> {
 }
 
 #[derive(Clone, Debug)]
-pub struct Names(pub Vec<String>);
+pub struct NameList(pub Vec<String>);
 
-/// A comma list. Commas inside the brackets of a C++ or Rust name belong to the name.
-pub fn names(text: &str) -> Result<Names, String> {
+/// A comma-separated list. Commas inside the brackets of a C++ or Rust name belong to the name.
+pub fn names(text: &str) -> Result<NameList, String> {
     let mut depth = 0u32;
     let names = text.split(|c| {
         match c {
@@ -180,7 +185,11 @@ pub fn names(text: &str) -> Result<Names, String> {
         c == ',' && depth == 0
     });
     let names: Vec<_> = names.map(|name| name.trim().to_owned()).collect();
-    if names.contains(&String::new()) { Err("a name is missing".into()) } else { Ok(Names(names)) }
+    if names.contains(&String::new()) {
+        Err("a name is missing".into())
+    } else {
+        Ok(NameList(names))
+    }
 }
 
 pub fn call_graph(text: &str) -> Result<GraphOptions, String> {
@@ -199,15 +208,18 @@ pub fn call_graph(text: &str) -> Result<GraphOptions, String> {
             "period" => options.value = Value::Period,
             "count" => options.value = Value::Count,
             "function" => {}
-            _ if percent(word).is_ok() && !std::mem::replace(&mut has_threshold, true) => {
-                options.threshold = percent(word)?;
-            }
-            _ => {
-                return Err(format!(
-                    "`{word}` is not supported; use graph, fractal, flat, folded or none, one threshold, caller or \
-                     callee, and percent, period or count"
-                ));
-            }
+            _ => match percent(word) {
+                Ok(threshold) if !has_threshold => {
+                    has_threshold = true;
+                    options.threshold = threshold;
+                }
+                _ => {
+                    return Err(format!(
+                        "`{word}` is not supported; use graph, fractal, flat, folded or none, one \
+                         threshold, caller or callee, and percent, period or count"
+                    ));
+                }
+            },
         }
     }
     Ok(options)

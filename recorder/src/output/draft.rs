@@ -1,5 +1,6 @@
-//! The file that a recording goes to. It takes its name only once recording has really begun, so
-//! a refusal or a failed start leaves what was there.
+//! Creates output files. A file is written without a name at first, and is linked to its path only
+//! once the command has started or the output is complete. So a refusal or a failed start leaves an
+//! existing file as it was.
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal};
@@ -14,55 +15,58 @@ use tempfile::TempPath;
 use crate::host::procfs;
 use crate::host::users::{is_trusted, sudo_group, sudo_user};
 
+/// The open file or stream that records are written to.
 pub enum Destination {
     File(File),
-    /// Takes perf's pipe mode, which needs no seeking.
+    /// Written in perf's pipe mode, which needs no seeking.
     Pipe(File),
 }
 
+/// An output file that is not at its path yet. Dropping the draft discards the file.
 pub struct Draft {
     path: PathBuf,
     /// `None` for a device or a pipe.
-    unnamed: Option<Unnamed>,
+    temp_file: Option<TempFile>,
 }
 
-enum Unnamed {
-    /// It vanishes if the recorder is killed.
-    Nameless(File),
-    /// For file systems that have no nameless files.
+enum TempFile {
+    /// An `O_TMPFILE` file, which vanishes if the recorder is killed.
+    Anonymous(File),
+    /// A hidden file, for when `O_TMPFILE` is not supported or /proc cannot be used to link it.
     Named(TempPath),
 }
 
-impl Unnamed {
-    fn create(folder: &Path) -> io::Result<(Self, File)> {
-        let nameless =
-            File::options().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(folder);
-        if let Some(file) = nameless.ok().filter(|file| procfs::path_of(file).exists()) {
-            return Ok((Self::Nameless(file.try_clone()?), file));
+impl TempFile {
+    fn create(directory: &Path) -> io::Result<(Self, File)> {
+        let anonymous =
+            File::options().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(directory);
+        if let Some(file) = anonymous.ok().filter(|file| procfs::path_of(file).exists()) {
+            return Ok((Self::Anonymous(file.try_clone()?), file));
         }
-        let named = tempfile::Builder::new().prefix(".recorder-").tempfile_in(folder);
+        let named = tempfile::Builder::new().prefix(".recorder-").tempfile_in(directory);
         let (file, path) = named.map_err(|error| io::Error::from(error.kind()))?.into_parts();
         Ok((Self::Named(path), file))
     }
 
-    /// Fails if the name is taken.
-    fn name(self, path: &Path) -> io::Result<()> {
+    /// Puts the file at `path`. Fails if something is there already.
+    fn link_to(self, path: &Path) -> io::Result<()> {
         match self {
-            Self::Nameless(file) => {
+            Self::Anonymous(file) => {
                 Ok(linkat(CWD, procfs::path_of(&file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
             }
-            Self::Named(unnamed) => {
-                unnamed.persist_noclobber(path).map_err(|failure| failure.error)
+            Self::Named(temp_file) => {
+                temp_file.persist_noclobber(path).map_err(|failure| failure.error)
             }
         }
     }
 }
 
 impl Draft {
-    /// Creates a private file beside `path`.
+    /// Creates a temporary file with mode 0600 in the directory of `path`. If `path` is `-`, a pipe
+    /// or a character device, opens that instead.
     pub fn prepare(path: &Path) -> Result<(Self, Destination)> {
         let shown = path.display();
-        let in_place = |destination| Ok((Self { path: path.into(), unnamed: None }, destination));
+        let in_place = |destination| Ok((Self { path: path.into(), temp_file: None }, destination));
         if is_stdout(path) {
             ensure!(
                 !io::stdout().is_terminal(),
@@ -98,64 +102,67 @@ impl Draft {
         if path.file_name().is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             bail!("`{shown}` is not a file name; give -o one");
         }
-        if path.exists() && previous(path).symlink_metadata().is_ok_and(|old| old.is_dir()) {
+        if path.exists() && old_path(path).symlink_metadata().is_ok_and(|old| old.is_dir()) {
             bail!(
                 "cannot keep the previous recording: {} is a folder; move it",
-                previous(path).display()
+                old_path(path).display()
             );
         }
-        let folder =
-            path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        // In a folder like /tmp, only its owner can move a file out of the way.
-        let is_sticky = folder.metadata().is_ok_and(|folder| folder.mode() & libc::S_ISVTX != 0);
+        let directory =
+            path.parent().filter(|directory| *directory != Path::new("")).unwrap_or(Path::new("."));
+        // In a sticky directory such as /tmp, only root and the owner of a file or of the directory
+        // can rename the file.
+        let is_sticky =
+            directory.metadata().is_ok_and(|directory| directory.mode() & libc::S_ISVTX != 0);
         let user = rustix::process::geteuid();
         let is_foreign =
             |path: &Path| path.symlink_metadata().is_ok_and(|file| file.uid() != user.as_raw());
         if is_sticky
             && !user.is_root()
-            && is_foreign(folder)
+            && is_foreign(directory)
             && path.exists()
-            && (is_foreign(path) || is_foreign(&previous(path)))
+            && (is_foreign(path) || is_foreign(&old_path(path)))
         {
             bail!("{shown}, or its .old, belongs to another user; choose another name with -o");
         }
-        let (unnamed, file) = Unnamed::create(folder).with_context(cannot_write)?;
+        let (temp_file, file) = TempFile::create(directory).with_context(cannot_write)?;
         give_to_invoking_user(&file);
-        Ok((Self { path: path.into(), unnamed: Some(unnamed) }, Destination::File(file)))
+        Ok((Self { path: path.into(), temp_file: Some(temp_file) }, Destination::File(file)))
     }
 
-    /// The same, for what is no recording.
+    /// Like [`Self::prepare`], for output that is not a recording, such as a flame graph.
     pub fn prepare_plain(path: &Path) -> Result<(Self, File)> {
         let (draft, Destination::File(file) | Destination::Pipe(file)) = Self::prepare(path)?;
         Ok((draft, file))
     }
 
-    /// For another name in the same folder.
+    /// Changes the path that the file will get. It must be in the same directory.
     pub fn renamed(self, path: PathBuf) -> Self {
         Self { path, ..self }
     }
 
-    /// Gives the file its name. What had the name is gone, and only once this has it.
+    /// Puts the file at its path, atomically replacing any file that is there.
     pub fn replace(self) -> Result<()> {
-        let Some(unnamed) = self.unnamed else { return Ok(()) };
+        let Some(temp_file) = self.temp_file else { return Ok(()) };
         let interim = self.path.with_added_extension(format!("{}.new", std::process::id()));
-        let named = unnamed.name(&interim).and_then(|()| fs::rename(&interim, &self.path));
+        let named = temp_file.link_to(&interim).and_then(|()| fs::rename(&interim, &self.path));
         named.with_context(|| format!("cannot replace {}", self.path.display()))
     }
 
-    /// Gives the file its name. What had the name becomes `NAME.old`.
+    /// Puts the file at its path. A file that is there is renamed to `PATH.old`, or removed if it
+    /// is empty.
     pub fn publish(self) -> Result<()> {
-        let Some(unnamed) = self.unnamed else { return Ok(()) };
+        let Some(temp_file) = self.temp_file else { return Ok(()) };
         let shown = self.path.display();
         let cleared = match self.path.symlink_metadata().map(|existing| existing.len()) {
             Ok(0) => fs::remove_file(&self.path),
-            Ok(_) => fs::rename(&self.path, previous(&self.path)),
+            Ok(_) => fs::rename(&self.path, old_path(&self.path)),
             Err(_) => Ok(()),
         };
         cleared.with_context(|| {
             format!("cannot rename {shown} to {shown}.old; choose another name with -o")
         })?;
-        unnamed.name(&self.path).with_context(|| format!("cannot create {shown}"))
+        temp_file.link_to(&self.path).with_context(|| format!("cannot create {shown}"))
     }
 }
 
@@ -163,13 +170,14 @@ pub fn is_stdout(path: &Path) -> bool {
     path == Path::new("-")
 }
 
-fn previous(path: &Path) -> PathBuf {
+fn old_path(path: &Path) -> PathBuf {
     path.with_added_extension("old")
 }
 
 /// Under sudo, the user who asked for the file must be able to read it.
 pub fn give_to_invoking_user(file: &File) {
-    if let Some(user) = sudo_user().filter(|_| rustix::process::geteuid().is_root())
+    if let Some(user) = sudo_user()
+        && rustix::process::geteuid().is_root()
         && let Err(error) = fchown(file, Some(user), sudo_group())
     {
         log::warn!("the output stays root's ({error}); read it with sudo");

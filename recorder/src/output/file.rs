@@ -1,4 +1,4 @@
-//! One file or pipe, and the ledger of what is in it.
+//! Writes records to one perf.data file or pipe, and keeps the ledger of what was written.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -20,7 +20,7 @@ use crate::format::record::{Kind, Mode, Record};
 use crate::format::side_band::SideBand;
 use crate::format::writer::FileWriter;
 
-/// The header lists at most this many build ids. Each mapping carries its own all the same.
+/// The header lists at most this many build ids. Every mapping record still has its own.
 const MAX_BINARIES: usize = 1 << 13;
 
 enum Writer {
@@ -36,14 +36,17 @@ impl Writer {
             }
             Destination::Pipe(pipe) => (Self::Pipe { pipe, bytes: 0 }, pipe_preamble(header)?),
         };
-        writer.append(&first).map(|()| writer)
+        writer.append(&first)?;
+        Ok(writer)
     }
 
     fn append(&mut self, records: &[u8]) -> io::Result<()> {
         match self {
             Self::File(file) => file.append(records),
             Self::Pipe { pipe, bytes } => {
-                pipe.write_all(records).map(|()| *bytes += records.len() as u64)
+                pipe.write_all(records)?;
+                *bytes += records.len() as u64;
+                Ok(())
             }
         }
     }
@@ -55,6 +58,7 @@ pub struct OutputFile {
     compressor: Option<Compressor>,
     header: Header,
     ledger: Ledger,
+    /// The binaries that were mapped as code, for the header's list of build ids.
     binaries: HashSet<Binary>,
 }
 
@@ -69,7 +73,7 @@ impl OutputFile {
         let compressor =
             compression.map(|level| Compressor::new(level, &mut header)).transpose()?;
         let writer =
-            Writer::start(destination, &header).map_err(|error| cannot_start(&path, &error))?;
+            Writer::start(destination, &header).map_err(|error| write_error(&path, &error))?;
         Ok(Self {
             path,
             writer,
@@ -80,7 +84,7 @@ impl OutputFile {
         })
     }
 
-    /// Whether its path still leads to it.
+    /// Whether `path` still refers to this file. False for a pipe.
     pub(super) fn is_in_place(&self) -> bool {
         let Writer::File(writer) = &self.writer else { return false };
         let node =
@@ -90,18 +94,20 @@ impl OutputFile {
     }
 
     pub(super) fn close(self) -> Result<Written> {
-        let (streamed, mut binaries) = (self.bytes(), Vec::from_iter(self.binaries));
+        let streamed = self.bytes();
+        let mut binaries = Vec::from_iter(self.binaries);
         binaries.sort();
         let bytes = match self.writer {
             Writer::File(file) => {
-                file.finish(&binaries).map_err(|error| cannot_go_on(&self.path, &error))?
+                file.finish(&binaries).map_err(|error| write_error_midway(&self.path, &error))?
             }
             Writer::Pipe { .. } => streamed,
         };
         Ok(Written { path: self.path, header: self.header, ledger: self.ledger, bytes })
     }
 
-    /// Samples that start with their event's id are counted a run at a time.
+    /// Enters records into the ledger. Consecutive samples with the same header and event id are
+    /// counted together, without being parsed.
     fn observe_all(&mut self, mut records: &[u8]) {
         while let Some(record) = Record::first(records) {
             records = &records[record.bytes().len()..];
@@ -129,7 +135,7 @@ impl OutputFile {
             && map.is_executable()
             && self.binaries.len() < MAX_BINARIES
         {
-            // The kernel's mapping has a symbol's name after the bracket.
+            // The kernel's mapping is named like `[kernel.kallsyms]_text`. Drop the symbol's name.
             let in_kernel = map.mode == Mode::Kernel;
             let len = map
                 .path
@@ -141,7 +147,7 @@ impl OutputFile {
     }
 }
 
-fn cannot_start(path: &Path, error: &io::Error) -> anyhow::Error {
+fn write_error(path: &Path, error: &io::Error) -> anyhow::Error {
     let remedy = match error.kind() {
         io::ErrorKind::BrokenPipe => "its reader has gone",
         _ => "free some space, or choose another place with -o",
@@ -149,10 +155,10 @@ fn cannot_start(path: &Path, error: &io::Error) -> anyhow::Error {
     anyhow!("cannot write {}: {error}; {remedy}", path.display())
 }
 
-fn cannot_go_on(path: &Path, error: &io::Error) -> anyhow::Error {
+fn write_error_midway(path: &Path, error: &io::Error) -> anyhow::Error {
     anyhow!(
         "{}\n  recording stopped there; what was written before stays readable",
-        cannot_start(path, error)
+        write_error(path, error)
     )
 }
 
@@ -163,7 +169,7 @@ impl Output for OutputFile {
             self.compressor.as_mut().map_or(Ok(records), |compressor| compressor.compress(records));
         encoded
             .and_then(|bytes| self.writer.append(bytes))
-            .map_err(|error| cannot_go_on(&self.path, &error))
+            .map_err(|error| write_error_midway(&self.path, &error))
     }
 
     fn ledger(&self) -> &Ledger {

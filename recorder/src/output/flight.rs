@@ -1,6 +1,9 @@
-//! `--overwrite`: a flight recorder. It keeps the latest records in memory, and writes them when
-//! asked. What falls out of the queue goes to a machine that trails the pipeline's, from which a
-//! snapshot starts.
+//! `--overwrite`: a flight recorder. It keeps the latest records in a queue in memory, and writes
+//! them as a snapshot when asked.
+//!
+//! A snapshot starts at the oldest queued record, so its preamble cannot come from the pipeline's
+//! machine, which is further on. A second machine sees the records as they are evicted from the
+//! queue, and so has the state at that earlier time.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -16,66 +19,74 @@ use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
 use crate::machine::Machine;
 
-/// The queue is made of chunks, and loses a whole one at a time. There are at least this many.
+/// The queue consists of chunks, and evicts a whole chunk at a time. Chunks are sized so that at
+/// least this many fit, unless a single record is larger than that.
 const MIN_CHUNKS: usize = 16;
 const MAX_CHUNK_BYTES: usize = 256 << 10;
-/// Names are asked for anew no more often than this.
+/// The shortest time between two requests to have all names written again.
 const NAMES_LIFETIME: Duration = Duration::from_secs(10);
 
 pub struct Flight {
     /// The file that is written at exit.
     last: OutputFile,
-    window: Window,
+    queue: RecordQueue,
     snapshot_bytes: u64,
 }
 
-/// The latest records, and what a reader needs to know of those before them.
-struct Window {
+/// The latest records, and the state that a reader needs from the records before them.
+struct RecordQueue {
     series: Series,
     chunks: VecDeque<Vec<u8>>,
     queued_bytes: usize,
     capacity: usize,
-    /// As of the oldest record in the queue.
+    /// The processes and mappings just before the oldest queued record.
     machine: Machine,
-    /// From the start of the recording.
+    /// The ledger of the whole recording, including evicted records.
     ledger: Ledger,
-    names: Names,
+    names: NameNotes,
 }
 
-/// A name is given once, and needed for as long as it has samples in the queue. So names are asked
-/// for anew whenever the queue has turned over, and the last two sets cover all of it.
-struct Names {
+/// The notes with names, which are kept outside the queue.
+///
+/// The symbolizer writes a name once, but the name is needed for as long as any queued sample uses
+/// it. So the symbolizer is reset whenever all of the queue has been replaced, and the last two
+/// generations of names then cover every queued sample.
+struct NameNotes {
     older: Vec<u8>,
     newer: Vec<u8>,
-    /// When the newer ones began, and how many of the chunks from before then are left.
+    /// When `newer` was started.
     since: Instant,
+    /// How many of the queued chunks are from before `since`.
     older_chunks: usize,
+    /// [`NAMES_LIFETIME`], except in tests.
     lifetime: Duration,
 }
 
 impl Flight {
-    /// `machine` has seen nothing yet.
+    /// `capacity` is the queue's size in bytes. `machine` must not have seen any record yet.
     pub fn new(last: OutputFile, series: Series, capacity: usize, machine: Machine) -> Self {
-        let (chunks, ledger) = (VecDeque::new(), Ledger::default());
-        let names = Names {
+        let chunks = VecDeque::new();
+        let ledger = Ledger::default();
+        let names = NameNotes {
             older: Vec::new(),
             newer: Vec::new(),
             since: Instant::now(),
             older_chunks: 0,
             lifetime: NAMES_LIFETIME,
         };
-        let window = Window { series, chunks, queued_bytes: 0, capacity, machine, ledger, names };
-        Self { last, window, snapshot_bytes: 0 }
+        let queue =
+            RecordQueue { series, chunks, queued_bytes: 0, capacity, machine, ledger, names };
+        Self { last, queue, snapshot_bytes: 0 }
     }
 
     #[cfg(test)]
     pub fn with_names_lifetime(mut self, lifetime: Duration) -> Self {
-        self.window.names.lifetime = lifetime;
+        self.queue.names.lifetime = lifetime;
         self
     }
 }
 
-impl Window {
+impl RecordQueue {
     fn push(&mut self, record: &[u8]) {
         match self.chunks.back_mut() {
             Some(chunk) if chunk.len() + record.len() <= chunk.capacity() => {
@@ -92,16 +103,17 @@ impl Window {
         }
     }
 
-    /// Returns whether there was a chunk to evict.
+    /// Evicts the oldest chunk. Returns false if the queue was empty.
     fn evict(&mut self) -> bool {
         let Some(chunk) = self.chunks.pop_front() else { return false };
         self.queued_bytes -= chunk.capacity();
         self.names.older_chunks = self.names.older_chunks.saturating_sub(1);
-        let (header, mut now) = (&self.series.header, 0);
+        let header = &self.series.header;
+        let mut now = 0;
         for record in Record::all(&chunk) {
             now = header.events.time_of(record).unwrap_or(now);
             let event =
-                (record.kind() == Kind::SAMPLE).then(|| header.events.of_sample(record)).flatten();
+                if record.kind() == Kind::SAMPLE { header.events.of_sample(record) } else { None };
             match event.and_then(|event| Sample::parse(record, &header.events[event].attr, event)) {
                 Some(sample) => self.ledger.overwrite(&sample),
                 None => self.machine.observe(header, record),
@@ -127,22 +139,24 @@ impl Window {
 
 impl Output for Flight {
     fn write(&mut self, records: &[u8]) -> Result<()> {
-        let (window, mut has_news) = (&mut self.window, false);
+        let queue = &mut self.queue;
+        let mut has_queued_record = false;
         for record in Record::all(records) {
-            window.ledger.enter(record, &window.series.header.events);
+            queue.ledger.enter(record, &queue.series.header.events);
             match record.kind() {
                 Kind::EVENT_TYPE if matches!(Note::parse(record), Some(Note::Names { .. })) => {
-                    window.names.newer.extend_from_slice(record.bytes());
+                    queue.names.newer.extend_from_slice(record.bytes());
                 }
-                // The ledger's totals stand for these.
+                // Not queued: a snapshot gets the ledger's totals in place of these records.
                 Kind::EVENT_TYPE if Note::time_of(record).is_none() => {}
                 Kind::LOST_SAMPLES | Kind::THROTTLE | Kind::UNTHROTTLE => {}
-                // In a quiet time, these alone would push the samples out.
-                Kind::FINISHED_ROUND if !has_news => {}
-                Kind::FINISHED_INIT => while window.evict() {},
+                // While nothing is sampled, empty rounds would push the samples out of the queue.
+                Kind::FINISHED_ROUND if !has_queued_record => {}
+                // The records so far describe the initial state, which the machine keeps.
+                Kind::FINISHED_INIT => while queue.evict() {},
                 _ => {
-                    has_news = true;
-                    window.push(record.bytes());
+                    has_queued_record = true;
+                    queue.push(record.bytes());
                 }
             }
         }
@@ -150,31 +164,32 @@ impl Output for Flight {
     }
 
     fn rotate(&mut self, _: &Machine, _: u64) -> Result<()> {
-        let name = self.window.series.next_name();
-        let (draft, mut snapshot) = self.window.series.start(name)?;
-        self.window.write_to(&mut snapshot)?;
+        let name = self.queue.series.next_name();
+        let (draft, mut snapshot) = self.queue.series.start(name)?;
+        self.queue.write_to(&mut snapshot)?;
         let written = finish_excerpt(snapshot)?;
         draft.publish()?;
         self.snapshot_bytes += written.bytes;
-        self.window.series.retain(&written.path);
+        self.queue.series.add_finished(&written.path);
         written.announce();
         Ok(())
     }
 
-    fn wants_names_anew(&self) -> bool {
-        let names = &self.window.names;
+    fn needs_names_again(&self) -> bool {
+        let names = &self.queue.names;
         names.older_chunks == 0 && names.since.elapsed() >= names.lifetime
     }
 
-    fn start_names_anew(&mut self) -> Result<()> {
-        let Window { names, chunks, .. } = &mut self.window;
+    fn restart_names(&mut self) -> Result<()> {
+        let RecordQueue { names, chunks, .. } = &mut self.queue;
         names.older = std::mem::take(&mut names.newer);
-        (names.since, names.older_chunks) = (Instant::now(), chunks.len());
+        names.since = Instant::now();
+        names.older_chunks = chunks.len();
         Ok(())
     }
 
     fn ledger(&self) -> &Ledger {
-        &self.window.ledger
+        &self.queue.ledger
     }
 
     fn bytes(&self) -> u64 {
@@ -182,8 +197,8 @@ impl Output for Flight {
     }
 
     fn finish(mut self: Box<Self>) -> Result<Written> {
-        self.window.write_to(&mut self.last)?;
-        if self.window.ledger.finished {
+        self.queue.write_to(&mut self.last)?;
+        if self.queue.ledger.finished {
             let mut end = BytesMut::new();
             Note::End.put(&mut end);
             self.last.write(&end)?;

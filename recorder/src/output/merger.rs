@@ -1,4 +1,5 @@
-//! Counts samples for `--aggregate` once their stacks are worked out, as the kernel counts others.
+//! Merges equal samples for `--aggregate` in userspace. This is for samples whose stacks must be
+//! unwound first. The kernel merges the others, in its histograms.
 
 use std::time::{Duration, Instant};
 
@@ -11,18 +12,19 @@ use crate::format::record::Mode;
 use crate::format::sample::Sample;
 use crate::machine::ThreadView;
 
-/// Past this, what has gathered is written before its time.
+/// Once the cells take this much memory, they are written before the interval is over.
 const MAX_BYTES: usize = 4 << 20;
-/// The words of a key that come before the call chain.
+/// The number of words in a key before its call chain.
 const KEY_HEAD: usize = 8;
 
 pub struct Merger {
     interval: Duration,
     /// When the oldest cell was made.
     since: Option<Instant>,
-    /// Each with its event.
+    /// For each key, the event's index and the merged sample.
     cells: HashMap<Box<[u64]>, (usize, Merged)>,
     bytes: usize,
+    /// A buffer for building keys, reused to avoid an allocation for each sample.
     key: Vec<u64>,
 }
 
@@ -31,10 +33,12 @@ impl Merger {
         Self { interval, since: None, cells: HashMap::default(), bytes: 0, key: Vec::new() }
     }
 
-    /// The thread's name and the state of its mappings are part of the key, so the names at the
-    /// time of the first sample are right for all.
+    /// Counts a sample in its cell. The key includes the thread's name and the versions of its
+    /// mappings, so what a reader finds at the time of a cell's first sample is right for all of
+    /// its samples.
     pub fn add(&mut self, sample: &Sample, thread: &ThreadView) {
-        let (mode, cpu) = (sample.mode(), sample.cpu.unwrap_or(0));
+        let mode = sample.mode();
+        let cpu = sample.cpu.unwrap_or(0);
         let head: [u64; KEY_HEAD] = [
             pair(sample.event as u32, sample.marks.put_into(mode as u16).into()),
             pair(sample.pid.0 as u32, sample.tid.0 as u32),
@@ -43,13 +47,15 @@ impl Merger {
             thread.version(Mode::Kernel).get(),
             sample.ip,
             sample.state() as u64,
+            // A wait of at least `--off-cpu-thresh` gets a key of its own, and so stays unmerged.
             if sample.period < sample.attr.least_unmerged_period() { 0 } else { sample.time },
         ];
         self.key.clear();
         self.key.extend(head.into_iter().chain(sample.callchain.iter().map(|entry| entry.get())));
         if let Some((_, cell)) = self.cells.get_mut(&self.key[..]) {
-            (cell.count, cell.period) = (cell.count + 1, cell.period.saturating_add(sample.period));
-            // So that it is written before it can overflow.
+            cell.count += 1;
+            cell.period = cell.period.saturating_add(sample.period);
+            // A very large count makes the merger fill up, so it is written before it overflows.
             self.bytes += usize::from(cell.count > u32::MAX / 2);
             return;
         }
@@ -69,7 +75,7 @@ impl Merger {
         self.is_full() || self.since.is_some_and(|since| since.elapsed() >= self.interval)
     }
 
-    /// Writes a sample for each cell, and starts afresh. `attrs` has the layout of each event.
+    /// Writes a sample for each cell, and empties the merger. `attrs` has each event's layout.
     pub fn put(&mut self, attrs: &[Option<Attr>], out: &mut BytesMut) {
         let mut cells: Vec<_> = self.cells.drain().collect();
         cells.sort_unstable_by_key(|(_, (_, cell))| cell.time);
@@ -78,6 +84,7 @@ impl Merger {
                 cell.put(attr, key[KEY_HEAD..].iter().copied(), out);
             }
         }
-        (self.since, self.bytes) = (None, 0);
+        self.since = None;
+        self.bytes = 0;
     }
 }

@@ -1,4 +1,10 @@
 //! Where records end up: a file or a pipe, a series of parts, a flight recorder or a window.
+//!
+//! Each of these is an [`Output`]. The [`Serializer`] feeds it with what leaves the pipeline, and
+//! the [`Symbolizer`] adds the names (the embedded symbols) that the samples need.
+//!
+//! An output builds its ledger from the records that it is given, with the same code that readers
+//! use. So the figures that are printed at exit agree with those that are read from the file.
 
 mod draft;
 mod file;
@@ -31,7 +37,7 @@ use crate::format::ledger::Ledger;
 use crate::machine::Machine;
 use crate::text::byte_size;
 
-/// What was written.
+/// A finished output.
 pub struct Written {
     pub path: PathBuf,
     pub header: Header,
@@ -45,30 +51,31 @@ impl Written {
     }
 }
 
-/// Takes batches of whole records.
+/// A place that records are written to, in batches of whole records.
 pub trait Output {
     fn write(&mut self, records: &[u8]) -> Result<()>;
 
-    /// Finishes a file of its own with what has come up to `time`, if the output is of that kind.
-    /// `machine` has seen just those records.
+    /// Ends a part, writes a snapshot or sets a window's mark at `time`. A plain file does nothing.
+    /// `machine` has seen exactly the records up to `time`.
     fn rotate(&mut self, _machine: &Machine, _time: u64) -> Result<()> {
         Ok(())
     }
 
-    /// Whether the names that it was given are not going to be in the files to come.
-    fn wants_names_anew(&self) -> bool {
+    /// Whether names must be written again, because those written so far will be missing from later
+    /// parts, snapshots or segments.
+    fn needs_names_again(&self) -> bool {
         false
     }
 
-    /// The samples from here on come with all their names.
-    fn start_names_anew(&mut self) -> Result<()> {
+    /// Called once the symbolizer has been reset: later samples come with all their names again.
+    fn restart_names(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// How much it has written to files.
+    /// The bytes written to files so far. For a window, the bytes that it has in memory.
     fn bytes(&self) -> u64;
 
-    /// Of all that it has taken.
+    /// The ledger of all records written so far, across all parts.
     fn ledger(&self) -> &Ledger;
 
     fn finish(self: Box<Self>) -> Result<Written>;

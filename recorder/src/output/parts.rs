@@ -1,4 +1,6 @@
-//! `--switch-output`: a recording in parts, each of which stands alone.
+//! `--switch-output`: a recording in parts, each of which can be read alone.
+//!
+//! A part starts with a preamble that is written from the pipeline's machine, and with no names.
 
 use anyhow::{Context, Result};
 use log::warn;
@@ -11,11 +13,13 @@ use crate::machine::Machine;
 
 pub struct Parts {
     series: Series,
-    /// The part in progress, which has the series' own name if that is free.
+    /// The part in progress. It is written under the series' path, unless another file is there.
     current: OutputFile,
-    /// Of all parts together.
+    /// The ledger of all parts together.
     ledger: Ledger,
+    /// The total size of the finished parts.
     earlier_bytes: u64,
+    /// Whether a new part has begun and the symbolizer has yet to be reset for it.
     lacks_names: bool,
 }
 
@@ -31,9 +35,9 @@ impl Parts {
     }
 }
 
-/// Finishes a part and gives it its lasting name. Returns whether it got that: one that someone
-/// has moved meanwhile is theirs.
-fn retire(part: OutputFile, series: &mut Series) -> Result<(Written, bool)> {
+/// Finishes a part and renames it to its timestamped name. Returns whether it was renamed: a part
+/// that someone has moved or removed meanwhile is left alone.
+fn finish_part(part: OutputFile, series: &mut Series) -> Result<(Written, bool)> {
     let is_in_place = part.is_in_place();
     let mut written = finish_excerpt(part)?;
     if !is_in_place {
@@ -43,10 +47,11 @@ fn retire(part: OutputFile, series: &mut Series) -> Result<(Written, bool)> {
         );
         return Ok((written, false));
     }
-    let working_name = std::mem::replace(&mut written.path, series.next_name());
-    std::fs::rename(working_name, &written.path)
-        .with_context(|| format!("cannot rename the part to {}", written.path.display()))?;
-    series.retain(&written.path);
+    let final_path = series.next_name();
+    std::fs::rename(&written.path, &final_path)
+        .with_context(|| format!("cannot rename the part to {}", final_path.display()))?;
+    written.path = final_path;
+    series.add_finished(&written.path);
     Ok((written, true))
 }
 
@@ -63,26 +68,26 @@ impl Output for Parts {
         let mut preamble = self.series.preamble(machine);
         self.ledger.filter_changes.put_last(&mut preamble);
         next.write(&preamble)?;
-        let (written, is_named) =
-            retire(std::mem::replace(&mut self.current, next), &mut self.series)?;
-        // A file that someone has put there meanwhile stays.
+        let previous = std::mem::replace(&mut self.current, next);
+        let (written, was_renamed) = finish_part(previous, &mut self.series)?;
+        // Do not replace a file that someone has put at the series' path meanwhile.
         if self.current.path.symlink_metadata().is_ok() {
             self.current.path = self.series.next_name();
         }
         draft.renamed(self.current.path.clone()).publish()?;
         self.earlier_bytes += written.bytes;
         self.lacks_names = true;
-        if is_named {
+        if was_renamed {
             written.announce();
         }
         Ok(())
     }
 
-    fn wants_names_anew(&self) -> bool {
+    fn needs_names_again(&self) -> bool {
         self.lacks_names
     }
 
-    fn start_names_anew(&mut self) -> Result<()> {
+    fn restart_names(&mut self) -> Result<()> {
         self.lacks_names = false;
         Ok(())
     }
@@ -96,7 +101,7 @@ impl Output for Parts {
     }
 
     fn finish(mut self: Box<Self>) -> Result<Written> {
-        let (last, _) = retire(self.current, &mut self.series)?;
+        let (last, _) = finish_part(self.current, &mut self.series)?;
         Ok(Written { ledger: self.ledger, ..last })
     }
 }

@@ -1,4 +1,5 @@
-//! Copies a recording to a new file, in time order and through a filter.
+//! Copies a recording to a new file, in time order and through a pipeline. `filter`, `archive`,
+//! `repair` and the second pass use this.
 
 use std::path::{Path, PathBuf};
 
@@ -17,23 +18,26 @@ use crate::pipeline::{Consumer, Pipeline};
 pub struct Rewriter {
     path: PathBuf,
     draft: Draft,
-    /// Until the header is known, which in a pipe is only once records begin.
+    /// Becomes `file` once the header is known. A piped input has no header until records begin.
     destination: Option<Destination>,
     file: Option<OutputFile>,
+    /// The number of events in the header that was written.
     declared_events: usize,
     serializer: Serializer,
     filters: Vec<String>,
-    /// Whether stack dumps become call chains, which need no binary.
+    /// Whether stack dumps are unwound into call chains, which can be read without the binaries.
     unwinds: bool,
-    /// Whether it takes the place of its input, and that one's zstd level.
+    /// Whether the output replaces the input file.
     is_in_place: bool,
+    /// The output's zstd level.
     compression: Option<i32>,
     /// Adds what the input's header lacks.
     pub complete_header: fn(&mut Header) -> Result<()>,
 }
 
 impl Rewriter {
-    /// `filters` are the texts that the pipeline applies. Without `names`, those of the input stay.
+    /// `filters` are the texts of the filters that the pipeline applies. If `names` is `None`, the
+    /// input's names are copied as they are.
     pub fn new(path: &Path, filters: &[String], names: Option<Depth>) -> Result<Self> {
         let (draft, destination) = Draft::prepare(path)?;
         Ok(Self {
@@ -51,26 +55,32 @@ impl Rewriter {
         })
     }
 
-    /// For a recording that was just made, and whose warnings have been given.
+    /// Replaces a recording that was just made. Its warnings were printed then, and are not
+    /// repeated.
     pub fn in_place(path: &Path, compression: Option<i32>) -> Result<Self> {
         Ok(Self { is_in_place: true, compression, ..Self::new(path, &[], Some(Depth::Names))? })
     }
 
-    fn unwound(&self, attr: &Attr) -> Option<Attr> {
+    /// The attr that an event is written with, if its stack dumps are unwound.
+    fn unwound_attr(&self, attr: &Attr) -> Option<Attr> {
         (self.unwinds && attr.has_dumps()).then(|| attr.with_finished_stacks())
     }
 
+    /// Writes the output's header, and queues a note for each filter of each event.
     fn begin(&mut self, header: &Header, destination: Destination) -> Result<OutputFile> {
-        // Deferred call chains arrive joined.
+        // The reader has already joined deferred call chains to their samples.
         let attrs = header.events.iter().map(|event| {
-            let attr = self.unwound(&event.attr).unwrap_or(event.attr);
+            let attr = self.unwound_attr(&event.attr).unwrap_or(event.attr);
             Attr { flags: attr.flags - Flags::DEFER_CALLCHAIN, ..attr }
         });
         let mut copy =
             Header { events: header.events.with_attrs(attrs)?, features: header.features.clone() };
         for (index, event) in header.events.iter().enumerate() {
             let attr = &event.attr;
-            for text in self.filters.iter().filter(|_| !attr.is_dummy()) {
+            if attr.is_dummy() {
+                continue;
+            }
+            for text in &self.filters {
                 ensure!(
                     !attr.samples(SampleType::READ),
                     "the samples of {} hold running totals, so dropping one would falsify the next; use `report --filter`",
@@ -100,14 +110,16 @@ impl Rewriter {
         if self.serializer.is_full() { self.flush(header) } else { Ok(()) }
     }
 
-    /// The output takes its name only now, so a failure leaves what was there.
+    /// Completes the output. It is put at its path only now, so a failure leaves an existing file
+    /// as it was.
     pub fn finish(
         mut pipeline: Pipeline<Self>,
         header: &Header,
         input: &Summary,
     ) -> Result<Written> {
         pipeline.filter.filters.learn_events(header)?;
-        let (changes, now) = (pipeline.take_changes(), pipeline.now());
+        let changes = pipeline.take_changes();
+        let now = pipeline.now();
         let (mut this, mut rest) = pipeline.without_consumer();
         for (index, changes) in changes {
             changes.put(index, &header.events[index], now, &mut this.serializer.out);
@@ -118,7 +130,8 @@ impl Rewriter {
         this.flush(header)?;
         let written = this.file.expect("flushing makes the file").close()?;
         if this.is_in_place {
-            return this.draft.replace().map(|()| written);
+            this.draft.replace()?;
+            return Ok(written);
         }
         this.draft.publish()?;
         rest.warn();
@@ -141,7 +154,7 @@ impl Consumer for Rewriter {
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         if self.serializer.unwound_attrs.len() != header.events.len() {
             self.serializer.unwound_attrs =
-                header.events.iter().map(|event| self.unwound(&event.attr)).collect();
+                header.events.iter().map(|event| self.unwound_attr(&event.attr)).collect();
         }
         self.serializer.sample(machine, sample);
         self.flush_if_full(header)
@@ -158,6 +171,8 @@ impl Consumer for Rewriter {
     }
 
     fn mappings_changed(&mut self) {
-        self.serializer.symbolizer.iter_mut().for_each(Symbolizer::record);
+        if let Some(symbolizer) = &mut self.serializer.symbolizer {
+            symbolizer.forget_cached_thread();
+        }
     }
 }

@@ -1,4 +1,8 @@
-//! Turns what leaves the pipeline back into records.
+//! Encodes the samples and records that leave the pipeline, and writes them to an output in
+//! batches.
+//!
+//! Each sample is shown to the symbolizer, whose notes are put at the front of the same batch. So a
+//! reader needs only one pass, and a recording that was killed still has its names.
 
 use std::time::{Duration, Instant};
 
@@ -20,23 +24,28 @@ use crate::symbols::DsoId;
 const BATCH_BYTES: usize = 256 << 10;
 
 pub struct Serializer {
+    /// The batch that is being built.
     pub out: BytesMut,
-    /// For each event whose raw stacks are replaced by call chains, the attr that it is written with.
+    /// For each event whose raw stacks are replaced by call chains, the attr that its samples are
+    /// written with.
     pub(super) unwound_attrs: Vec<Option<Attr>>,
-    /// Without one, the names that come in go out as they are.
+    /// If `None`, the names in the input are copied as they are.
     pub symbolizer: Option<Symbolizer>,
-    /// With one, the side-band stays behind, but for what the samples need of it.
+    /// If set, the side-band is not copied. Each sample is preceded by just the side-band records
+    /// that it needs.
     pub excerpt: Option<Excerpt>,
-    /// How much later than its time a record can come. Round marks are kept that far apart.
-    lateness: Duration,
-    last_mark: Instant,
+    /// How long after its timestamp a record can be written. `FINISHED_ROUND` records are written
+    /// at least this far apart, since readers sort by them.
+    max_lateness: Duration,
+    /// When the last `FINISHED_ROUND` was written.
+    last_round_end: Instant,
     merger: Merger,
-    /// Whether the records themselves take another way to the output.
+    /// Whether only names are written, because the ring bytes go straight to the output.
     writes_only_names: bool,
 }
 
 impl Serializer {
-    /// `aggregate` is how long samples are merged for, here or in the kernel.
+    /// `aggregate` is the interval over which samples are merged, here or in the kernel.
     pub fn new(
         unwound_attrs: Vec<Option<Attr>>,
         aggregate: Option<Duration>,
@@ -47,10 +56,10 @@ impl Serializer {
             unwound_attrs,
             symbolizer,
             excerpt: None,
-            lateness: aggregate
+            max_lateness: aggregate
                 .map(|interval| interval + Duration::from_secs(1))
                 .unwrap_or_default(),
-            last_mark: Instant::now(),
+            last_round_end: Instant::now(),
             merger: Merger::new(aggregate.unwrap_or_default()),
             writes_only_names: false,
         }
@@ -60,12 +69,12 @@ impl Serializer {
         let symbolizer = Some(Symbolizer::new(Depth::Names));
         Self {
             writes_only_names: true,
-            lateness: Duration::MAX,
+            max_lateness: Duration::MAX,
             ..Self::new(Vec::new(), None, symbolizer)
         }
     }
 
-    /// Writes the samples that are being merged, before their time is up.
+    /// Adds the merged samples to the batch, whether or not their interval is over.
     pub fn put_merged(&mut self) {
         self.merger.put(&self.unwound_attrs, &mut self.out);
     }
@@ -78,8 +87,10 @@ impl Serializer {
         if let Some(excerpt) = &mut self.excerpt {
             excerpt.introduce(machine, sample, &mut self.out);
         }
+        if self.writes_only_names {
+            return;
+        }
         match self.unwound_attrs.get(sample.event) {
-            _ if self.writes_only_names => {}
             Some(Some(layout)) if layout.is_aggregated() => {
                 self.merger.add(sample, &machine.view(sample.pid, sample.tid));
             }
@@ -88,21 +99,28 @@ impl Serializer {
         }
     }
 
-    /// Records that describe the source's layout are left behind, and so is the note of its end,
-    /// which has no time and would come before the records that were waiting.
+    /// Copies a record other than a sample to the batch, if the output needs it.
+    ///
+    /// Records that describe the input's layout are dropped. So is [`Note::End`], which has no time
+    /// and so would overtake the records that are still being sorted.
     pub(super) fn record(&mut self, record: Record) {
         if let Some(symbolizer) = &mut self.symbolizer {
-            symbolizer.record();
+            symbolizer.forget_cached_thread();
         }
-        let is_embedded = match record.kind() {
-            _ if self.excerpt.is_some() => Ledger::is_told_by(record),
+        if self.should_copy(record) && !self.writes_only_names {
+            self.out.extend_from_slice(record.bytes());
+        }
+    }
+
+    fn should_copy(&self, record: Record) -> bool {
+        if self.excerpt.is_some() {
+            return Ledger::is_told_by(record);
+        }
+        match record.kind() {
             Kind::EVENT_TYPE if Note::is_about_names(record) => self.symbolizer.is_none(),
             Kind::EVENT_TYPE => Note::is_note(record) && Note::parse(record) != Some(Note::End),
             Kind::CALLCHAIN_DEFERRED => false,
             kind => kind == Kind::FINISHED_INIT || kind.is_kernel() && kind.name().is_some(),
-        };
-        if is_embedded && !self.writes_only_names {
-            self.out.extend_from_slice(record.bytes());
         }
     }
 
@@ -111,18 +129,20 @@ impl Serializer {
         self.out.len() >= BATCH_BYTES || self.merger.is_full()
     }
 
-    /// Hands on what has gathered.
+    /// Writes the batch to `output`, with its names first.
     pub fn flush(&mut self, output: &mut dyn Output) -> Result<()> {
-        let starts_anew = self.symbolizer.is_some() && output.wants_names_anew();
-        if self.merger.is_due() || starts_anew {
+        let restarts_names = self.symbolizer.is_some() && output.needs_names_again();
+        if self.merger.is_due() || restarts_names {
             self.put_merged();
         }
         self.put_names_first();
         self.write(output)?;
-        if let Some(symbolizer) = self.symbolizer.as_mut().filter(|_| starts_anew) {
-            symbolizer.start_anew();
-            self.excerpt.iter_mut().for_each(Excerpt::start_anew);
-            output.start_names_anew()?;
+        if restarts_names && let Some(symbolizer) = &mut self.symbolizer {
+            symbolizer.reset();
+            if let Some(excerpt) = &mut self.excerpt {
+                excerpt.start_anew();
+            }
+            output.restart_names()?;
         }
         Ok(())
     }
@@ -142,9 +162,9 @@ impl Serializer {
         if self.out.is_empty() {
             return Ok(());
         }
-        if self.last_mark.elapsed() >= self.lateness {
+        if self.last_round_end.elapsed() >= self.max_lateness {
             put_record(&mut self.out, Kind::FINISHED_ROUND, 0, |_| {});
-            self.last_mark = Instant::now();
+            self.last_round_end = Instant::now();
         }
         output.write(&self.out)?;
         self.out.clear();
@@ -152,7 +172,7 @@ impl Serializer {
     }
 }
 
-/// The end of the pipeline while recording.
+/// The pipeline's consumer while recording: a serializer, and the output that it writes to.
 pub struct Forwarder {
     pub serializer: Serializer,
     pub output: Box<dyn Output>,
@@ -188,7 +208,9 @@ impl Consumer for Forwarder {
     }
 
     fn mappings_changed(&mut self) {
-        self.serializer.symbolizer.iter_mut().for_each(Symbolizer::record);
+        if let Some(symbolizer) = &mut self.serializer.symbolizer {
+            symbolizer.forget_cached_thread();
+        }
     }
 
     fn names_changed(&mut self, dso: DsoId) {

@@ -1,4 +1,5 @@
-//! Files that are named after the moment they were finished, of which only the latest are kept.
+//! A series of parts or snapshots. Each file has a timestamp in its name, and with
+//! `--switch-max-files` only the latest files are kept.
 
 use std::collections::VecDeque;
 use std::os::unix::fs::MetadataExt;
@@ -14,6 +15,7 @@ use crate::format::Header;
 use crate::format::note::Note;
 use crate::machine::Machine;
 
+/// The timestamp in a file name counts hundredths of a second.
 const NAME_RESOLUTION: Duration = Duration::from_millis(10);
 
 pub struct Series {
@@ -23,19 +25,21 @@ pub struct Series {
     opening: BytesMut,
     compression: Option<i32>,
     max_files: Option<usize>,
-    kept: VecDeque<(PathBuf, Fingerprint)>,
-    last_moment: SystemTime,
+    /// The finished files, oldest first. Only tracked if there is a `max_files`.
+    finished: VecDeque<(PathBuf, FileIdentity)>,
+    /// The timestamp in the latest name.
+    last_timestamp: SystemTime,
 }
 
-/// Tells a file from another that has taken its name, and perhaps its inode.
+/// Distinguishes a file from a later file that has reused its name, and perhaps its inode.
 #[derive(PartialEq, Eq)]
-struct Fingerprint {
+struct FileIdentity {
     inode: u64,
     len: u64,
     modified: Option<SystemTime>,
 }
 
-impl Fingerprint {
+impl FileIdentity {
     fn of(path: &Path) -> Option<Self> {
         let file = path.symlink_metadata().ok()?;
         Some(Self { inode: file.ino(), len: file.len(), modified: file.modified().ok() })
@@ -56,18 +60,18 @@ impl Series {
             opening,
             compression,
             max_files,
-            kept: VecDeque::new(),
-            last_moment: SystemTime::UNIX_EPOCH,
+            finished: VecDeque::new(),
+            last_timestamp: SystemTime::UNIX_EPOCH,
         }
     }
 
-    /// `PATH.YYYYMMDDHHMMSScc`, in UTC. Names rise, and none is in use.
+    /// Returns an unused name `PATH.YYYYMMDDHHMMSScc`, in UTC, that sorts after all earlier names.
     pub fn next_name(&mut self) -> PathBuf {
         loop {
-            self.last_moment = SystemTime::now().max(self.last_moment + NAME_RESOLUTION);
-            let moment = jiff::Timestamp::try_from(self.last_moment).unwrap_or_default();
+            self.last_timestamp = SystemTime::now().max(self.last_timestamp + NAME_RESOLUTION);
+            let timestamp = jiff::Timestamp::try_from(self.last_timestamp).unwrap_or_default();
             let name =
-                self.path.with_added_extension(moment.strftime("%Y%m%d%H%M%S%2f").to_string());
+                self.path.with_added_extension(timestamp.strftime("%Y%m%d%H%M%S%2f").to_string());
             if name.symlink_metadata().is_err() {
                 return name;
             }
@@ -80,20 +84,24 @@ impl Series {
         Ok((draft, OutputFile::new(path, destination, self.header.clone(), self.compression)?))
     }
 
-    /// What a file begins with if its first record comes after all that `machine` has seen.
+    /// The records that a new file starts with: the opening notes, and the state of `machine`.
     pub fn preamble(&self, machine: &Machine) -> BytesMut {
         let mut out = self.opening.clone();
         machine.put_preamble(&self.header.events, &mut out);
         out
     }
 
-    /// Takes note of a file that was just finished, and removes the oldest if there are now too
-    /// many. One that someone has moved, replaced or changed is not ours to remove.
-    pub fn retain(&mut self, path: &Path) {
+    /// Adds a file that was just finished, and removes the oldest files if there are now too many.
+    /// A file that someone has moved, replaced or changed is not removed.
+    pub fn add_finished(&mut self, path: &Path) {
         let Some(max_files) = self.max_files else { return };
-        self.kept.extend(Fingerprint::of(path).map(|fingerprint| (path.into(), fingerprint)));
-        for (oldest, fingerprint) in self.kept.drain(..self.kept.len().saturating_sub(max_files)) {
-            if Fingerprint::of(&oldest) == Some(fingerprint)
+        if let Some(identity) = FileIdentity::of(path) {
+            self.finished.push_back((path.into(), identity));
+        }
+        for (oldest, identity) in
+            self.finished.drain(..self.finished.len().saturating_sub(max_files))
+        {
+            if FileIdentity::of(&oldest) == Some(identity)
                 && let Err(error) = std::fs::remove_file(&oldest)
             {
                 warn!("cannot remove {}: {error}", oldest.display());
@@ -102,7 +110,7 @@ impl Series {
     }
 }
 
-/// Finishes a file while the recording goes on.
+/// Finishes a file that has only some of the recording, and adds the notes that say so.
 pub fn finish_excerpt(mut file: OutputFile) -> Result<Written> {
     let mut notes = BytesMut::new();
     Note::Excerpt.put(&mut notes);

@@ -1,3 +1,5 @@
+//! Tests of parts and the flight recorder, which write synthetic records and read the files back.
+
 use std::fs;
 use std::path::Path;
 
@@ -19,7 +21,7 @@ struct Rig {
     script: Script,
     machine: Machine,
     output: Box<dyn Output>,
-    folder: TempDir,
+    directory: TempDir,
 }
 
 fn machine() -> Machine {
@@ -28,13 +30,14 @@ fn machine() -> Machine {
 
 impl Rig {
     fn new(max_files: Option<usize>, make: fn(OutputFile, Series) -> Box<dyn Output>) -> Self {
-        let (script, folder) = (Script::default(), tempfile::tempdir().unwrap());
-        let path = folder.path().join("perf.data");
+        let script = Script::default();
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("perf.data");
         let series =
             Series::new(path.clone(), script.header.clone(), script.out.clone(), None, max_files);
         let (draft, first) = series.start(path).unwrap();
         draft.publish().unwrap();
-        Self { script, machine: machine(), output: make(first, series), folder }
+        Self { script, machine: machine(), output: make(first, series), directory }
     }
 
     fn parts(max_files: Option<usize>) -> Self {
@@ -53,16 +56,18 @@ impl Rig {
     }
 
     fn dated_files(&self) -> Vec<PathBuf> {
-        let paths = fs::read_dir(self.folder.path()).unwrap().map(|entry| entry.unwrap().path());
+        let paths = fs::read_dir(self.directory.path()).unwrap().map(|entry| entry.unwrap().path());
         let mut dated: Vec<_> =
             paths.filter(|path| path.extension().is_some_and(|it| it.len() == 16)).collect();
         dated.sort();
         dated
     }
 
-    /// Runs a new program, and returns the name of each of its samples.
-    fn work(&mut self, rng: &mut Rng) -> Vec<String> {
-        let (pid, name) = (FIRST_PID + rng.i32(0..3), format!("job-{}", rng.u16(..)));
+    /// Execs a new program and samples it, with 2 lost and 3 filtered samples. Returns the thread
+    /// name of each kept sample.
+    fn run_job(&mut self, rng: &mut Rng) -> Vec<String> {
+        let pid = FIRST_PID + rng.i32(0..3);
+        let name = format!("job-{}", rng.u16(..));
         self.script.rename(pid, &name, true).map(pid, 0x1000, format!("/{name}"), build(1));
         let samples = rng.usize(1..200);
         for _ in 0..samples {
@@ -83,15 +88,16 @@ impl Rig {
     }
 }
 
-/// Each sample's thread name, once that is checked against its binary, and how many were marked.
+/// Collects each sample's thread name, which must equal its binary's name, and counts the undecided
+/// samples.
 #[derive(Default)]
-struct Names(Vec<String>, u64);
+struct ThreadNames(Vec<String>, u64);
 
-impl Consumer for Names {
+impl Consumer for ThreadNames {
     fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         let thread = machine.view(sample.pid, sample.tid);
-        let (name, dso) =
-            (thread.machine.comm(thread.comm), thread.locate(sample.mode(), sample.ip).dso);
+        let name = thread.machine.comm(thread.comm);
+        let dso = thread.locate(sample.mode(), sample.ip).dso;
         assert_eq!(thread.machine.symbols.dso(dso).short_name, name);
         self.0.push(String::from_utf8_lossy(name).into());
         self.1 += u64::from(sample.marks.undecided.is_some());
@@ -100,20 +106,23 @@ impl Consumer for Names {
 }
 
 fn read(path: &Path) -> (Vec<String>, Tally) {
-    let mut pipeline = Pipeline::new(machine(), Config::default(), Names::default());
+    let mut pipeline = Pipeline::new(machine(), Config::default(), ThreadNames::default());
     let (_, summary) = Reader::open(path).unwrap().read(&mut pipeline, |_| {}).unwrap();
-    let (Names(names, marked), tally) = (pipeline.consumer, summary.ledger.tally(0));
+    let ThreadNames(names, marked) = pipeline.consumer;
+    let tally = summary.ledger.tally(0);
     assert!(summary.warnings().is_empty() && tally.undecided_kept == [0, 0, marked, 0, 0, 0]);
     (names, tally)
 }
 
 #[test]
-fn each_part_names_its_own_samples_and_has_its_own_drops() {
-    let (mut rig, mut rng, mut expected) = (Rig::parts(None), Rng::with_seed(1), Vec::new());
+fn each_part_has_its_own_thread_names_mappings_and_ledger() {
+    let mut rig = Rig::parts(None);
+    let mut rng = Rng::with_seed(1);
+    let mut expected = Vec::new();
     rig.script.rename(FIRST_PID - 1, "old", true).map(FIRST_PID - 1, 0x1000, "/old", build(2));
     for jobs in 1..6 {
         rig.script.sample(FIRST_PID - 1, &[0x1000]);
-        let names = (0..jobs).flat_map(|_| rig.work(&mut rng));
+        let names = (0..jobs).flat_map(|_| rig.run_job(&mut rng));
         expected.push((
             Vec::from_iter(["old".to_owned()].into_iter().chain(names)),
             2 * jobs,
@@ -133,9 +142,10 @@ fn a_snapshot_holds_the_latest_samples_and_accounts_for_all() {
     for seed in 0..5 {
         let mut rig =
             Rig::new(None, |last, series| Box::new(Flight::new(last, series, 8 << 10, machine())));
-        let (mut rng, mut all) = (Rng::with_seed(seed), Vec::new());
+        let mut rng = Rng::with_seed(seed);
+        let mut all = Vec::new();
         for jobs in 1..20 {
-            all.extend(rig.work(&mut rng));
+            all.extend(rig.run_job(&mut rng));
             rig.rotate();
             let (names, tally) = read(rig.dated_files().last().unwrap());
             assert_eq!(names, all[tally.overwritten as usize..], "seed {seed}");
@@ -147,11 +157,12 @@ fn a_snapshot_holds_the_latest_samples_and_accounts_for_all() {
 }
 
 #[test]
-fn a_part_that_was_moved_is_left_alone_and_so_are_those_after_it() {
+fn a_moved_part_is_left_alone_and_later_parts_rotate_as_usual() {
     let mut rig = Rig::parts(Some(2));
-    let (current, moved) = (rig.folder.path().join("perf.data"), rig.folder.path().join("moved"));
+    let current = rig.directory.path().join("perf.data");
+    let moved = rig.directory.path().join("moved");
     fs::rename(&current, &moved).unwrap();
-    let names = rig.work(&mut Rng::with_seed(1));
+    let names = rig.run_job(&mut Rng::with_seed(1));
     for rotations in 0..8 {
         rig.rotate();
         assert!(current.exists());
@@ -171,7 +182,7 @@ fn a_file_that_has_taken_an_old_parts_name_is_not_removed() {
 }
 
 #[test]
-fn a_flight_whose_ledger_was_not_completed_is_not_called_finished() {
+fn a_flight_recorder_is_finished_only_if_it_got_the_end_note() {
     for is_complete in [false, true] {
         let mut rig =
             Rig::new(None, |last, series| Box::new(Flight::new(last, series, 8 << 10, machine())));
@@ -183,12 +194,12 @@ fn a_flight_whose_ledger_was_not_completed_is_not_called_finished() {
 }
 
 #[test]
-fn a_file_that_has_taken_the_current_parts_name_stays() {
+fn a_file_that_has_taken_the_current_parts_name_is_not_replaced() {
     let mut rig = Rig::parts(Some(2));
-    let current = rig.folder.path().join("perf.data");
+    let current = rig.directory.path().join("perf.data");
     fs::remove_file(&current).and_then(|()| fs::write(&current, "mine")).unwrap();
     (0..4).for_each(|_| rig.rotate());
     rig.output.finish().unwrap();
-    let files = fs::read_dir(rig.folder.path()).unwrap().count();
+    let files = fs::read_dir(rig.directory.path()).unwrap().count();
     assert_eq!((fs::read(current).unwrap(), files), (b"mine".into(), 3));
 }

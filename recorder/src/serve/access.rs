@@ -1,4 +1,5 @@
-//! Who may ask: whoever has the token, or without one, some of this machine's users.
+//! Access control. With `--token-file`, a client needs the token. Without it, a client must be one
+//! of the allowed users of this machine.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
@@ -11,7 +12,7 @@ use hyper::{Request, StatusCode, header};
 use log::warn;
 use tokio::sync::Mutex;
 
-use super::members::Members;
+use super::members::GroupMembers;
 use super::reply::Reply;
 use super::token::Token;
 use crate::host::sockets::SocketTable;
@@ -24,15 +25,16 @@ pub enum Access {
     Token(Box<Token>),
 }
 
-/// Those who get profiles without a token, besides those of [`users::is_trusted`].
+/// The users and groups that get profiles without a token, in addition to the users that
+/// [`users::is_trusted`] accepts.
 pub struct LocalUsers {
     users: Vec<u32>,
-    members: Option<Arc<Mutex<Members>>>,
-    /// Those whose refusal was logged.
+    members: Option<Arc<Mutex<GroupMembers>>>,
+    /// The users whose refusal has been logged, so that each is logged only once.
     refused: Mutex<HashSet<u32>>,
 }
 
-/// The two ends of a client's connection, and where to look up who owns its end.
+/// The two addresses of a connection, and the table in which to look up the client socket's owner.
 #[derive(Clone, Copy)]
 pub struct Connection {
     pub client: SocketAddr,
@@ -44,7 +46,7 @@ fn is_loopback(address: IpAddr) -> bool {
     address.to_canonical().is_loopback()
 }
 
-fn names_this_machine(authority: &[u8]) -> bool {
+fn is_loopback_host(authority: &[u8]) -> bool {
     Authority::try_from(authority).is_ok_and(|authority| {
         let host = authority.host().trim_matches(['[', ']']);
         host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(is_loopback)
@@ -52,7 +54,7 @@ fn names_this_machine(authority: &[u8]) -> bool {
 }
 
 fn forbidden(message: impl std::fmt::Display) -> Reply {
-    Reply::refusal(StatusCode::FORBIDDEN, message)
+    Reply::error(StatusCode::FORBIDDEN, message)
 }
 
 impl Access {
@@ -67,19 +69,19 @@ impl Access {
             is_loopback(address.ip()),
             "other machines can reach {address}; add --token-file, or listen on 127.0.0.1"
         );
-        let members = (!groups.is_empty()).then(|| Arc::new(Mutex::new(Members::new(groups))));
+        let members = (!groups.is_empty()).then(|| Arc::new(Mutex::new(GroupMembers::new(groups))));
         Ok(Self::Local(LocalUsers { users, members, refused: Mutex::default() }))
     }
 
-    /// What every path requires.
+    /// The check for every path: the token, or without one, a `Host` that is loopback.
     pub fn check_request<B>(&self, request: &Request<B>) -> Result<(), Reply> {
         if let Self::Token(token) = self {
             return token.check(request.headers().get(header::AUTHORIZATION));
         }
-        // A page in a browser can have a name of its own resolve to this machine.
+        // Guards against DNS rebinding: a web page can make its own host name resolve to loopback.
         let hosts = request.headers().get_all(header::HOST).into_iter().map(|it| it.as_bytes());
         let mut names = hosts.chain(request.uri().authority().map(|it| it.as_str().as_bytes()));
-        if names.all(names_this_machine) {
+        if names.all(is_loopback_host) {
             return Ok(());
         }
         Err(forbidden(
@@ -87,7 +89,7 @@ impl Access {
         ))
     }
 
-    /// What the paths that show something of the sampled processes require as well.
+    /// The additional check for the paths that reveal something about the sampled processes.
     pub async fn check_client(&self, connection: Connection) -> Result<(), Reply> {
         match self {
             Self::Local(allowed) => allowed.check(connection).await,
@@ -110,7 +112,7 @@ impl LocalUsers {
         }
         if let Some(members) = &self.members {
             let mut members = Arc::clone(members).lock_owned().await;
-            if tokio::task::spawn_blocking(move || members.include(owner)).await.unwrap_or(false) {
+            if tokio::task::spawn_blocking(move || members.contains(owner)).await.unwrap_or(false) {
                 return Ok(());
             }
         }
@@ -119,7 +121,7 @@ impl LocalUsers {
              --allow-group or --token-file",
             owner.user
         );
-        // Collectors log only the status.
+        // Collectors log only the HTTP status, so log the reason here.
         let mut refused = self.refused.lock().await;
         if refused.len() < MAX_LOGGED_USERS && refused.insert(owner.user) {
             warn!("{message}");

@@ -1,4 +1,7 @@
-//! Takes connections, one request each. When room runs out, those that have stalled longest make way.
+//! Accepts connections, and serves one request on each.
+//!
+//! A connection is "stalled" while it waits for its client to send the request or to read the
+//! reply. When there are too many, the oldest stalled connection is closed.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -16,105 +19,112 @@ use tokio::task::{AbortHandle, spawn_local, yield_now};
 use tokio::time::{sleep, timeout};
 
 use super::access::Connection;
-use super::site::{MAX_PROFILES, Site};
+use super::handler::{Handler, MAX_PROFILES};
 use crate::host::sockets::SocketTable;
 
-/// Of the connections that wait for their client, and not for a profile.
+/// The most connections that may wait for their client, as opposed to waiting for a profile.
 const MAX_STALLED: usize = 256;
 pub const MAX_OPEN: usize = MAX_PROFILES + MAX_STALLED;
-/// A collector with `params` repeats `seconds=` once for every target that it has.
+/// This is large because a collector that is configured with `params` repeats `seconds=` once for
+/// each of its targets.
 const MAX_REQUEST_BYTES: usize = 64 << 10;
-const TIME_TO_ASK: Duration = Duration::from_secs(10);
-const TIME_TO_READ: Duration = Duration::from_secs(30);
-/// Of all replies but the latest.
+/// How long a client may take to send its request.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a client may take to read its reply.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+/// The limit on the total size of the replies that are being sent, not counting the latest.
 const MAX_UNREAD_BYTES: usize = 16 << 20;
-/// After a failure to accept, as for lack of descriptors.
-const PAUSE: Duration = Duration::from_millis(100);
-/// A client whose machine has gone closes nothing. It is probed this often, and so many times.
-const PROBE_INTERVAL: Duration = Duration::from_secs(10);
-const PROBES: u32 = 3;
+/// How long to wait after `accept` fails, as it does when descriptors run out.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+/// TCP keepalive settings. A client whose machine has gone down never closes its connection.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
+const KEEPALIVE_PROBES: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    Asking,
-    /// For its profile.
-    Waiting,
-    Reading {
-        bytes: usize,
-    },
+    ReadingRequest,
+    AwaitingProfile,
+    SendingReply { bytes: usize },
 }
 
-/// From the oldest on.
+/// The task and phase of each open connection, by its sequence number, so oldest first.
 #[derive(Default)]
 struct Pool(RefCell<BTreeMap<u64, (AbortHandle, Phase)>>);
 
 impl Pool {
-    /// Returns whether there was one.
+    /// Closes the oldest connection in an eligible phase. Returns false if there is none.
     fn close_oldest(&self, is_eligible: impl Fn(Phase) -> bool) -> bool {
         let oldest = self.0.borrow_mut().extract_if(.., |_, (_, phase)| is_eligible(*phase)).next();
-        oldest.inspect(|(_, (task, _))| task.abort()).is_some()
+        let Some((_, (task, _))) = oldest else { return false };
+        task.abort();
+        true
     }
 
     fn stalled(&self) -> usize {
-        self.0.borrow().values().filter(|(_, phase)| *phase != Phase::Waiting).count()
+        self.0.borrow().values().filter(|(_, phase)| *phase != Phase::AwaitingProfile).count()
     }
 
     fn unread_bytes(&self) -> usize {
-        let unread =
-            |(_, phase): &(_, Phase)| if let Phase::Reading { bytes } = phase { *bytes } else { 0 };
+        let unread = |(_, phase): &(_, Phase)| {
+            if let Phase::SendingReply { bytes } = phase { *bytes } else { 0 }
+        };
         self.0.borrow().values().map(unread).sum()
     }
 }
 
-/// A connection's place in the pool.
-struct Seat {
+/// A connection's entry in the pool, which is removed when this is dropped.
+struct PoolEntry {
     pool: Rc<Pool>,
     number: u64,
 }
 
-impl Seat {
-    fn enter(&self, phase: Phase) {
+impl PoolEntry {
+    fn set_phase(&self, phase: Phase) {
         self.pool.0.borrow_mut().entry(self.number).and_modify(|entry| entry.1 = phase);
     }
 }
 
-impl Drop for Seat {
+impl Drop for PoolEntry {
     fn drop(&mut self) {
         self.pool.0.borrow_mut().remove(&self.number);
     }
 }
 
-/// Has the kernel end the connections of clients that have vanished. They inherit the settings.
-pub fn probe_idle_clients(listener: &std::net::TcpListener) -> rustix::io::Result<()> {
+/// Turns on TCP keepalive, so that the kernel ends the connections of clients that have vanished.
+/// Accepted sockets inherit the listener's settings.
+pub fn enable_keepalive(listener: &std::net::TcpListener) -> rustix::io::Result<()> {
     sockopt::set_socket_keepalive(listener, true)?;
-    sockopt::set_tcp_keepidle(listener, PROBE_INTERVAL)?;
-    sockopt::set_tcp_keepintvl(listener, PROBE_INTERVAL)?;
-    sockopt::set_tcp_keepcnt(listener, PROBES)
+    sockopt::set_tcp_keepidle(listener, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(listener, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepcnt(listener, KEEPALIVE_PROBES)
 }
 
-pub async fn accept_all(listener: TcpListener, sockets: SocketTable, site: Site) {
-    let (pool, site) = (Rc::<Pool>::default(), Rc::new(site));
+pub async fn accept_all(listener: TcpListener, sockets: SocketTable, handler: Handler) {
+    let pool = Rc::<Pool>::default();
+    let handler = Rc::new(handler);
     for number in 0.. {
         let accepted = listener.accept().await;
         if accepted.is_err() || pool.stalled() >= MAX_STALLED {
-            pool.close_oldest(|phase| phase != Phase::Waiting);
+            pool.close_oldest(|phase| phase != Phase::AwaitingProfile);
         }
         let Ok((stream, client)) = accepted else {
-            sleep(PAUSE).await;
+            sleep(ACCEPT_RETRY_DELAY).await;
             continue;
         };
         let Ok(server) = stream.local_addr() else { continue };
         let connection = Connection { client, server, sockets };
-        let seat = Seat { pool: Rc::clone(&pool), number };
-        let task = spawn_local(converse(stream, connection, seat, Rc::clone(&site)));
-        pool.0.borrow_mut().insert(number, (task.abort_handle(), Phase::Asking));
-        // A request that has come is read before its connection can count as stalled.
+        let pool_entry = PoolEntry { pool: Rc::clone(&pool), number };
+        let task =
+            spawn_local(handle_connection(stream, connection, pool_entry, Rc::clone(&handler)));
+        pool.0.borrow_mut().insert(number, (task.abort_handle(), Phase::ReadingRequest));
+        // Let the task read a request that has already arrived, so that its connection is not
+        // closed as stalled.
         yield_now().await;
     }
 }
 
-/// A filter may be typed into a URL with `<`, `>` and quotes as they are, and curl sends it so.
-/// hyper would refuse the request line without saying why.
+/// Percent-encodes `<`, `>` and `"`. A filter in a URL may have them unescaped, and curl sends them
+/// as they are. hyper would reject such a request line without saying why.
 fn escape_comparisons(request_line: &[u8]) -> Vec<u8> {
     let escape = |&byte: &u8| match byte {
         b'"' | b'<' | b'>' => format!("%{byte:02X}").into_bytes(),
@@ -123,9 +133,10 @@ fn escape_comparisons(request_line: &[u8]) -> Vec<u8> {
     request_line.iter().flat_map(escape).collect()
 }
 
-/// Reads a request up to the empty line after its headers, or as much of it as is allowed.
+/// Reads a request up to the empty line after its headers, but at most [`MAX_REQUEST_BYTES`].
 async fn read_head(reader: impl AsyncBufRead + Unpin) -> std::io::Result<Vec<u8>> {
-    let (mut head, mut reader) = (Vec::new(), reader.take(MAX_REQUEST_BYTES as u64));
+    let mut head = Vec::new();
+    let mut reader = reader.take(MAX_REQUEST_BYTES as u64);
     while head.trim_ascii_start().is_empty() && reader.read_until(b'\n', &mut head).await? > 0 {}
     let mut head = escape_comparisons(&head);
     while !head.ends_with(b"\n\r\n")
@@ -135,31 +146,42 @@ async fn read_head(reader: impl AsyncBufRead + Unpin) -> std::io::Result<Vec<u8>
     Ok(head)
 }
 
-/// hyper gets only the request's head. It would stop reading at any byte after that, and so not see
-/// the client leave.
-async fn converse(mut stream: TcpStream, connection: Connection, seat: Seat, site: Rc<Site>) {
+/// Serves one request. hyper is given only the request's head: it would stop reading at any byte
+/// after that, and so would not notice the client disconnecting.
+async fn handle_connection(
+    mut stream: TcpStream,
+    connection: Connection,
+    pool_entry: PoolEntry,
+    handler: Rc<Handler>,
+) {
     let (reader, writer) = stream.split();
     let mut reader = BufReader::with_capacity(1024, reader);
-    let Ok(Ok(head)) = timeout(TIME_TO_ASK, read_head(&mut reader)).await else { return };
-    let (seat, site, left, replied) = (&seat, &site, &Notify::new(), &Notify::new());
+    let Ok(Ok(head)) = timeout(REQUEST_TIMEOUT, read_head(&mut reader)).await else { return };
+    // References, so that the `async move` block below does not take the values.
+    let pool_entry = &pool_entry;
+    let handler = &handler;
+    let disconnected = &Notify::new();
+    let replied = &Notify::new();
     let service = service_fn(|request| async move {
+        let starts_waiting = || pool_entry.set_phase(Phase::AwaitingProfile);
         let reply = tokio::select! {
             biased;
-            reply = site.answer(&request, connection, || seat.enter(Phase::Waiting)) => reply,
-            () = left.notified() => return Err("the client has left"),
+            reply = handler.answer(&request, connection, starts_waiting) => reply,
+            () = disconnected.notified() => return Err("the client has left"),
         };
-        while seat.pool.unread_bytes() > MAX_UNREAD_BYTES
-            && seat.pool.close_oldest(|phase| matches!(phase, Phase::Reading { .. }))
-        {}
-        seat.enter(Phase::Reading { bytes: reply.body.len() });
+        while pool_entry.pool.unread_bytes() > MAX_UNREAD_BYTES
+            && pool_entry.pool.close_oldest(|phase| matches!(phase, Phase::SendingReply { .. }))
+        {
+        }
+        pool_entry.set_phase(Phase::SendingReply { bytes: reply.body.len() });
         replied.notify_one();
         Ok(reply.into_response())
     });
-    // A client that sends on and on counts as having left too.
+    // A client that keeps sending is treated as having disconnected too.
     let watch_client = async {
         let mut rest = reader.take(MAX_REQUEST_BYTES as u64);
         let _ = tokio::io::copy_buf(&mut rest, &mut tokio::io::sink()).await;
-        left.notify_one();
+        disconnected.notify_one();
         std::future::pending::<()>().await;
     };
     let mut builder = http1::Builder::new();
@@ -169,6 +191,6 @@ async fn converse(mut stream: TcpStream, connection: Connection, seat: Seat, sit
         biased;
         () = watch_client => {}
         _ = builder.serve_connection(stream, service) => {}
-        () = async { replied.notified().await; sleep(TIME_TO_READ).await } => {}
+        () = async { replied.notified().await; sleep(REPLY_TIMEOUT).await } => {}
     }
 }

@@ -1,4 +1,4 @@
-//! The ledger and recorder's own cost, in Prometheus's text format.
+//! `/metrics`: the ledger and recorder's own cost, in Prometheus's text format.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -20,7 +20,8 @@ pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 struct Page(String);
 
 impl Page {
-    /// A name that ends in `_total` is a counter's. Each value comes with its labels.
+    /// Adds a metric: a counter if `name` ends in `_total`, and otherwise a gauge. Each value comes
+    /// with its formatted labels.
     fn add<V: Display>(
         &mut self,
         name: &str,
@@ -50,7 +51,7 @@ fn seconds(ns: u64) -> f64 {
     ns as f64 / 1e9
 }
 
-/// `replies` are counted by status.
+/// `replies` has the number of HTTP replies with each status.
 pub fn text(window: &Contents, replies: &BTreeMap<u16, u64>) -> String {
     let mut page = Page::default();
     add_ledger(&mut page, window);
@@ -79,9 +80,12 @@ pub fn text(window: &Contents, replies: &BTreeMap<u16, u64>) -> String {
 }
 
 fn add_ledger(page: &mut Page, window: &Contents) {
-    let (mut tallies, mut waits) = (BTreeMap::<&str, Tally>::new(), None);
+    let mut tallies = BTreeMap::<&str, Tally>::new();
+    let mut waits = None;
     for (_, event, tally) in sampled_events(window.header(), &window.ledger) {
-        waits = waits.or((event.attr.event_kind() == EventKind::Wait).then(|| tally.clone()));
+        if waits.is_none() && event.attr.event_kind() == EventKind::Wait {
+            waits = Some(tally.clone());
+        }
         tallies.entry(&event.name).or_default().absorb(tally);
     }
     let fates = |event, figures: [u64; 3]| {
@@ -108,7 +112,7 @@ fn add_ledger(page: &mut Page, window: &Contents) {
     };
     by_event(
         "recorder_undecided_samples_total",
-        "Samples that the filter could not judge.",
+        "Samples that the filter could not decide.",
         |it| sum(it.undecided()),
     );
     by_event("recorder_cut_stacks_total", "Kept samples whose stacks were cut short.", |it| {

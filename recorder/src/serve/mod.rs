@@ -1,16 +1,17 @@
-//! `recorder serve`: profiles of a window, over HTTP.
+//! `recorder serve`: serves profiles of the window over HTTP. A "collector" is a client that
+//! scrapes them regularly, such as Pyroscope or Parca.
 //!
-//! One thread talks to clients and another makes their profiles. Neither holds the window for longer
-//! than it takes to copy its newest part, so no client can make the recording wait.
+//! One thread talks to clients, and another renders their profiles. Neither locks the window for
+//! longer than it takes to copy the open segment, so no client can make the recording wait.
 
 mod access;
 mod connections;
+mod handler;
 mod members;
 mod metrics;
 mod query;
 mod render;
 mod reply;
-mod site;
 mod targets;
 mod token;
 
@@ -21,7 +22,7 @@ use anyhow::{Context, Result};
 use log::info;
 
 pub use access::Access;
-use site::Site;
+use handler::Handler;
 
 use crate::host::limits;
 use crate::host::sockets::SocketTable;
@@ -30,7 +31,7 @@ use crate::plan::Purpose;
 use crate::plan::options::Options;
 use crate::record::{self, Ending};
 
-/// Besides those of connections: for binaries and /proc.
+/// File descriptors for binaries and /proc, in addition to those for connections.
 const SPARE_DESCRIPTORS: usize = 64;
 
 pub fn serve(
@@ -46,22 +47,23 @@ pub fn serve(
     record::keep_filled(&window, options, || start(listener, window.clone(), access))
 }
 
-/// The threads end with the process.
+/// Starts the HTTP thread and the render thread. They run until the process exits.
 fn start(listener: TcpListener, window: Window, access: Access) -> Result<()> {
     limits::reserve_descriptors(connections::MAX_OPEN + SPARE_DESCRIPTORS)?;
-    let (address, runtime) = (listener.local_addr()?, record::runtime()?);
+    let address = listener.local_addr()?;
+    let runtime = record::runtime()?;
     listener.set_nonblocking(true)?;
-    connections::probe_idle_clients(&listener)?;
+    connections::enable_keepalive(&listener)?;
     let sockets = SocketTable::that_shows(address);
     let entered = runtime.enter();
     let listener = tokio::net::TcpListener::from_std(listener)?;
     drop(entered);
-    let (orders, taken) = std::sync::mpsc::channel();
-    let site = Site::new(window.clone(), access, orders);
-    spawn("recorder-render", move || render::fill_orders(&window, &taken))?;
+    let (jobs, job_receiver) = std::sync::mpsc::channel();
+    let handler = Handler::new(window.clone(), access, jobs);
+    spawn("recorder-render", move || render::run_jobs(&window, &job_receiver))?;
     spawn("recorder-http", move || {
         tokio::task::LocalSet::new()
-            .block_on(&runtime, connections::accept_all(listener, sockets, site));
+            .block_on(&runtime, connections::accept_all(listener, sockets, handler));
     })?;
     info!("serving profiles at http://{address}/");
     Ok(())

@@ -1,4 +1,5 @@
-//! What a request for a profile asks for. All that can be refused is refused here, before any wait.
+//! Parses and checks the parameters of a request for a profile. An invalid request is refused here,
+//! before the client has waited for any samples.
 
 use std::time::Duration;
 
@@ -21,38 +22,41 @@ const MAX_FILTER_BYTES: usize = 2048;
 const MAX_FILTER_TESTS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Product {
-    Running,
-    Waiting,
-    Page,
+pub enum ProfileKind {
+    OnCpu,
+    OffCpu,
+    FlameGraph,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Span {
+pub enum TimeRange {
+    /// `seconds=`: from now on, so the client waits.
     Next(Duration),
+    /// `last=`: up to now.
     Last(Duration),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Query {
-    pub product: Product,
-    pub span: Span,
-    /// `None` leaves it to [`crate::views::export::OneEvent`].
+    pub profile_kind: ProfileKind,
+    pub time_range: TimeRange,
+    /// If `None`, [`crate::views::export::OneEvent`] chooses the event.
     pub event: Option<String>,
     pub filters: Vec<String>,
     /// A [`Service::key`], or [`OTHER`].
     pub service: Option<String>,
-    /// Whether the profile must fit the collectors' limits.
+    /// Whether rare stacks are merged until the profile fits the collectors' size limits.
     pub merges_rare_stacks: bool,
 }
 
-/// What the agent has to offer.
-pub struct Offer<'a> {
+/// What a query is checked against: the recorded events, and what the server allows.
+pub struct ServerConfig<'a> {
     pub header: &'a Header,
-    pub longest: Duration,
-    /// A filter on an address would show a user of `--allow-user` where the kernel and others'
-    /// code lie.
-    pub shows_addresses: bool,
+    /// The window's length, which is the most that a request can ask for.
+    pub window_length: Duration,
+    /// Whether filters may test addresses. Such a filter would reveal to a user of `--allow-user`
+    /// where the kernel and other users' code are mapped.
+    pub allows_address_filters: bool,
 }
 
 /// A request's parameters, as text.
@@ -87,7 +91,7 @@ impl Parameters {
                 ),
             };
             let first = slot.get_or_insert_with(|| value.to_string());
-            // Collectors add their own `seconds` after the user's, and Go takes the first.
+            // Collectors append their own `seconds` to the user's, and Go's server uses the first.
             ensure!(*first == value || key == "seconds", "`{key}` has two values; give it one");
         }
         Ok(all)
@@ -95,61 +99,64 @@ impl Parameters {
 }
 
 impl Query {
-    pub fn parse(product: Product, text: &str, offer: &Offer) -> Result<Self> {
+    pub fn parse(profile_kind: ProfileKind, text: &str, server: &ServerConfig) -> Result<Self> {
         let Parameters { seconds, last, event, service, merge, filters } = Parameters::parse(text)?;
-        let span = match (seconds, last, product) {
+        let time_range = match (seconds, last, profile_kind) {
             (Some(_), Some(_), _) => bail!("`seconds` and `last` exclude each other; give one"),
-            (Some(text), None, _) => Span::Next(offer.duration("seconds", &text)?),
-            (None, Some(text), _) => Span::Last(offer.duration("last", &text)?),
-            (None, None, Product::Page) => Span::Last(Duration::from_secs(60).min(offer.longest)),
-            (None, None, _) => Span::Next(Duration::from_secs(30).min(offer.longest)),
+            (Some(text), None, _) => TimeRange::Next(server.duration("seconds", &text)?),
+            (None, Some(text), _) => TimeRange::Last(server.duration("last", &text)?),
+            (None, None, ProfileKind::FlameGraph) => {
+                TimeRange::Last(Duration::from_secs(60).min(server.window_length))
+            }
+            (None, None, _) => TimeRange::Next(Duration::from_secs(30).min(server.window_length)),
         };
         ensure!(
             service.as_deref().is_none_or(|key| key == OTHER || Service::is_key(key)),
             "give `service` a unit such as nginx.service, a container's whole id, or `{OTHER}`; \
              /targets lists them"
         );
-        let merges_rare_stacks = match (merge.as_deref(), product) {
-            (Some(_), Product::Page) => bail!("the page merges no stacks; drop `merge`"),
+        let merges_rare_stacks = match (merge.as_deref(), profile_kind) {
+            (Some(_), ProfileKind::FlameGraph) => bail!("the page merges no stacks; drop `merge`"),
             (None | Some("yes"), _) => true,
             (Some("no"), _) => false,
             (Some(_), _) => bail!("give `merge` either yes or no"),
         };
-        offer.check_filters(&filters)?;
-        let event = offer.event(product, event)?;
-        Ok(Self { product, span, event, filters, service, merges_rare_stacks })
+        server.check_filters(&filters)?;
+        let event = server.event(profile_kind, event)?;
+        Ok(Self { profile_kind, time_range, event, filters, service, merges_rare_stacks })
     }
 }
 
-impl Offer<'_> {
+impl ServerConfig<'_> {
     fn duration(&self, key: &str, text: &str) -> Result<Duration> {
         let duration = quantity::duration(text).filter(|it| !it.is_zero());
         let duration =
             duration.with_context(|| format!("give `{key}` a time above 0, such as 30 or 5m"))?;
         ensure!(
-            duration <= self.longest,
+            duration <= self.window_length,
             "`{key}` is longer than the window of {}; ask for less, or start with a longer --window",
-            short_time(self.longest.as_nanos() as u64)
+            short_time(self.window_length.as_nanos() as u64)
         );
         Ok(duration)
     }
 
-    fn event(&self, product: Product, named: Option<String>) -> Result<Option<String>> {
+    fn event(&self, profile_kind: ProfileKind, named: Option<String>) -> Result<Option<String>> {
         let mut sampled = self.header.events.iter().filter(|event| !event.attr.is_dummy());
-        let name = match (product, named) {
-            (Product::Waiting, Some(_)) => bail!("this path is for waits alone; drop `event`"),
-            (Product::Waiting, None) => {
+        let name = match (profile_kind, named) {
+            (ProfileKind::OffCpu, Some(_)) => bail!("this path is for waits alone; drop `event`"),
+            (ProfileKind::OffCpu, None) => {
                 ensure!(
                     sampled.any(|it| it.attr.role() == SampleRole::OffCpu),
                     "waits are not recorded; start with --off-cpu"
                 );
                 Some(WAITS.into())
             }
-            (Product::Running, None) => {
+            (ProfileKind::OnCpu, None) => {
                 let first = sampled.find(|it| it.attr.role() != SampleRole::OffCpu);
                 let first =
                     first.context("only waits are recorded; ask for /debug/pprof/offcpu")?;
-                // The copies for each type of core are taken together only by their common name.
+                // A hybrid CPU has a copy of the event for each type of core. Only the name without
+                // the PMU selects them all.
                 Some(split_core_pmu(&first.name).map_or(first.name.clone(), |parts| parts.1))
             }
             (_, named) => named,
@@ -181,7 +188,7 @@ impl Offer<'_> {
                 filter.terms().any(|term| matches!(term.field, Field::Ip | Field::Addr))
                     || filter.facts().any(is_of_fields);
             ensure!(
-                self.shows_addresses || !may_find_addresses,
+                self.allows_address_filters || !may_find_addresses,
                 "a test of an address or of a tracepoint's field needs a token; start with --token-file"
             );
         }
@@ -194,23 +201,37 @@ mod tests {
     use super::*;
     use crate::synthetic::Script;
 
-    fn parse(product: Product, text: &str) -> Result<Query, String> {
-        let (header, longest) = (&Script::default().header, Duration::from_secs(900));
-        let offer = Offer { header, longest, shows_addresses: false };
-        Query::parse(product, text, &offer).map_err(|error| error.to_string())
+    fn parse(profile_kind: ProfileKind, text: &str) -> Result<Query, String> {
+        let header = &Script::default().header;
+        let window_length = Duration::from_secs(900);
+        let server = ServerConfig { header, window_length, allows_address_filters: false };
+        Query::parse(profile_kind, text, &server).map_err(|error| error.to_string())
     }
 
     #[test]
     fn times_and_filters_are_read_as_browsers_and_collectors_write_them() {
-        let span = |product, text| parse(product, text).unwrap().span;
-        assert_eq!(span(Product::Running, ""), Span::Next(Duration::from_secs(30)));
-        assert_eq!(span(Product::Running, "seconds=14&"), Span::Next(Duration::from_secs(14)));
+        let time_range = |profile_kind, text| parse(profile_kind, text).unwrap().time_range;
+        assert_eq!(time_range(ProfileKind::OnCpu, ""), TimeRange::Next(Duration::from_secs(30)));
+        assert_eq!(
+            time_range(ProfileKind::OnCpu, "seconds=14&"),
+            TimeRange::Next(Duration::from_secs(14))
+        );
         let repeated = "seconds=5&seconds=14&seconds=14";
-        assert_eq!(span(Product::Running, repeated), Span::Next(Duration::from_secs(5)));
-        assert_eq!(span(Product::Running, "last=15m"), Span::Last(Duration::from_secs(900)));
-        assert_eq!(span(Product::Page, ""), Span::Last(Duration::from_secs(60)));
-        let filters =
-            parse(Product::Page, "filter=comm==a&filter=pid+%3C+9%26%26tid>1").unwrap().filters;
+        assert_eq!(
+            time_range(ProfileKind::OnCpu, repeated),
+            TimeRange::Next(Duration::from_secs(5))
+        );
+        assert_eq!(
+            time_range(ProfileKind::OnCpu, "last=15m"),
+            TimeRange::Last(Duration::from_secs(900))
+        );
+        assert_eq!(
+            time_range(ProfileKind::FlameGraph, ""),
+            TimeRange::Last(Duration::from_secs(60))
+        );
+        let filters = parse(ProfileKind::FlameGraph, "filter=comm==a&filter=pid+%3C+9%26%26tid>1")
+            .unwrap()
+            .filters;
         assert_eq!(filters, ["comm==a", "pid < 9&&tid>1"]);
     }
 
@@ -239,9 +260,9 @@ mod tests {
             (&format!("filter=sym=={}", "a".repeat(2048)), "2048 bytes"),
         ];
         for (text, cause) in cases {
-            let refusal = parse(Product::Running, text).unwrap_err();
+            let refusal = parse(ProfileKind::OnCpu, text).unwrap_err();
             assert!(refusal.contains(cause), "{text}: {refusal}");
         }
-        assert!(parse(Product::Waiting, "").unwrap_err().contains("--off-cpu"));
+        assert!(parse(ProfileKind::OffCpu, "").unwrap_err().contains("--off-cpu"));
     }
 }

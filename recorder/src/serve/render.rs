@@ -1,4 +1,7 @@
-//! Makes profiles of the window, one at a time.
+//! The render thread: makes profiles of the window, one at a time.
+//!
+//! Each profile replays an interval of the window through a pipeline of its own. That pipeline's
+//! machine opens no file, since the window has all the names.
 
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
@@ -7,14 +10,14 @@ use anyhow::{Result, ensure};
 use hyper::StatusCode;
 use tokio::sync::oneshot;
 
-use super::query::{Product, Query};
+use super::query::{ProfileKind, Query};
 use super::reply::Reply;
 use super::targets::OTHER;
 use crate::format::Header;
 use crate::host::clock::Clock;
 use crate::host::{procfs, sys};
 use crate::machine::Machine;
-use crate::output::window::{Mark, Selection, Start, Stretch, Window};
+use crate::output::window::{Interval, Mark, ServiceSelection, Start, Window};
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Config, Consumer, Pipeline, Undecided};
 use crate::profile::collect::{Breakdown, Collector};
@@ -26,67 +29,69 @@ use crate::views::ledger;
 use crate::views::shortfall::Shortfall;
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
-/// Making a profile may take so many times the window's size in memory, and at least `MIN_MEMORY`.
-/// Real samples take far less, but a process can choose names and stacks that compress to nothing.
+/// Making a profile may use this many times the window's size in memory, or `MIN_MEMORY` if that is
+/// more. Real samples need far less, but a hostile process can choose names and stacks that
+/// compress extremely well.
 const MEMORY_FACTOR: usize = 6;
 const MIN_MEMORY: usize = 96 << 20;
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(2);
-/// So much freed memory is kept for the next profile, until none has been asked for during a
-/// `PAUSE`. Faulting it in again would be half the work of a small one.
+/// This much freed memory is kept for the next profile, until no request has come for
+/// `IDLE_TIMEOUT`. Faulting it in again would be half the work of a small profile.
 const SPARE_MEMORY: usize = 6 << 20;
-const PAUSE: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// By default Pyroscope rejects a profile of over 16,000 samples or 4 MiB, and its rate limiter
 /// never lets more than 2 MiB through at once.
 const COLLECTOR_LIMITS: Limits = Limits { samples: 16_000, bytes: 2_000_000 };
-/// With `merge=no`.
-const OUTER_LIMITS: Limits = Limits { samples: 250_000, bytes: 16_000_000 };
+/// The limits that still apply with `merge=no`.
+const HARD_LIMITS: Limits = Limits { samples: 250_000, bytes: 16_000_000 };
 
-pub struct Order {
+/// A profile to make, and the channel for its reply.
+pub struct RenderJob {
     pub query: Query,
     pub start: Start,
     pub end: Mark,
     pub client: oneshot::Sender<Reply>,
 }
 
-/// The shortest comes first, so that a collector does not wait behind someone's searches.
-pub fn fill_orders(window: &Window, orders: &Receiver<Order>) {
-    let (mut waiting, mut memory_at_rest) = (Vec::new(), anonymous_memory());
+/// Runs jobs until the channel closes. The job with the shortest time range runs first, so that a
+/// collector's scrape does not wait behind someone's long queries.
+pub fn run_jobs(window: &Window, jobs: &Receiver<RenderJob>) {
+    let mut waiting = Vec::new();
+    let mut memory_at_rest = anonymous_memory();
     let return_memory = || {
         sys::return_free_memory();
         anonymous_memory()
     };
     loop {
-        waiting.extend(orders.try_iter());
-        waiting.retain(|order: &Order| !order.client.is_closed());
-        waiting.sort_by_key(|order| {
-            std::cmp::Reverse(order.end.time.saturating_sub(order.start.time()))
-        });
-        let next = waiting.pop().or_else(|| orders.recv_timeout(PAUSE).ok()).or_else(|| {
+        waiting.extend(jobs.try_iter());
+        waiting.retain(|job: &RenderJob| !job.client.is_closed());
+        waiting.sort_by_key(|job| std::cmp::Reverse(job.end.time.saturating_sub(job.start.time())));
+        let next = waiting.pop().or_else(|| jobs.recv_timeout(IDLE_TIMEOUT).ok()).or_else(|| {
             memory_at_rest = return_memory();
-            orders.recv().ok()
+            jobs.recv().ok()
         });
-        let Some(order) = next else { return };
-        let selection = order.query.service.as_deref().map(|key| match key {
+        let Some(job) = next else { return };
+        let selection = job.query.service.as_deref().map(|key| match key {
             OTHER => window.contents().services.select_others(),
             key => window.contents().services.select(key),
         });
-        let stretch = window.stretch(order.start, order.end, selection);
-        let effort = Effort::new(MIN_MEMORY.max(MEMORY_FACTOR * window.size().bytes));
-        let reply = match order.query.product {
-            Product::Page => page(&order, &stretch, effort),
-            Product::Running | Product::Waiting => pprof(&order, &stretch, effort),
+        let interval = window.interval(job.start, job.end, selection);
+        let budget = RenderBudget::new(MIN_MEMORY.max(MEMORY_FACTOR * window.size().bytes));
+        let reply = match job.query.profile_kind {
+            ProfileKind::FlameGraph => flame_graph(&job, &interval, budget),
+            ProfileKind::OnCpu | ProfileKind::OffCpu => pprof(&job, &interval, budget),
         };
-        let _ = order.client.send(reply.unwrap_or_else(Reply::unavailable));
-        drop(stretch);
+        let _ = job.client.send(reply.unwrap_or_else(Reply::unavailable));
+        drop(interval);
         if anonymous_memory() > memory_at_rest + SPARE_MEMORY {
             memory_at_rest = return_memory();
         }
     }
 }
 
-/// The time and memory that one profile has taken so far.
-struct Effort {
+/// Limits the time and memory that making one profile takes.
+struct RenderBudget {
     began: Instant,
     memory_at_start: usize,
     max_memory: usize,
@@ -97,7 +102,7 @@ fn anonymous_memory() -> usize {
     procfs::own_resident_bytes().map_or(0, |(_, anonymous)| anonymous)
 }
 
-impl Effort {
+impl RenderBudget {
     fn new(max_memory: usize) -> Self {
         let began = Instant::now();
         Self { began, memory_at_start: anonymous_memory(), max_memory, last_memory_check: began }
@@ -120,57 +125,60 @@ impl Effort {
     }
 }
 
-struct Reading<C> {
+/// The result of replaying an interval through a pipeline.
+struct Replayed<C> {
     consumer: C,
     machine: Machine,
     header: Header,
     chosen: Chosen,
-    /// What the caption does not say.
+    /// Remarks and warnings that are not already in the caption of `chosen`.
     remarks: Vec<String>,
 }
 
-fn read<C: Consumer>(
-    order: &Order,
-    stretch: &Stretch,
-    mut effort: Effort,
+fn replay<C: Consumer>(
+    job: &RenderJob,
+    interval: &Interval,
+    mut budget: RenderBudget,
     consumer: C,
-) -> Result<Reading<C>> {
-    let Query { event, filters, .. } = &order.query;
-    let (filters, consumer) =
-        (Filters::for_every_event(filters)?, OneEvent::new(event.as_deref(), consumer));
+) -> Result<Replayed<C>> {
+    let Query { event, filters, .. } = &job.query;
+    let filters = Filters::for_every_event(filters)?;
+    let consumer = OneEvent::new(event.as_deref(), consumer);
     let config = Config { filters, undecided: Undecided::Drop, ..Config::default() };
     let mut pipeline = Pipeline::new(Machine::of_excerpts(), config, consumer);
-    let mut ledger = stretch.replay(&mut pipeline, || {
-        ensure!(!order.client.is_closed(), "the client has left");
-        effort.check()
+    let mut ledger = interval.replay(&mut pipeline, || {
+        ensure!(!job.client.is_closed(), "the client has left");
+        budget.check()
     })?;
-    // The wall clock may have been set since the start.
-    let (mut header, clock) = (stretch.header().clone(), Clock::MONOTONIC);
+    // The wall clock may have been changed since recording began, so take a new reference.
+    let mut header = interval.header().clone();
+    let clock = Clock::MONOTONIC;
     header.features.set_clock_reference(clock.0, Clock::REALTIME.now_ns(), clock.now_ns());
     let of_filters = pipeline.conclude_quietly(&header, &mut ledger)?;
     let (choice, consumer) = pipeline.consumer.finish(&header)?;
-    let (chosen, times) = (choice.describe(&header, &ledger), stretch.times());
-    let shortening = (times.start > order.start.time()).then(|| {
+    let chosen = choice.describe(&header, &ledger);
+    let times = interval.times();
+    let shortening = (times.start > job.start.time()).then(|| {
         format!("the window has only the last {} of this time", short_time(times.end - times.start))
     });
-    let (caption, of_event) =
-        (chosen.caption(), ledger::remarks(&chosen.event, &chosen.tally, true));
-    let remarks = (stretch.selection().into_iter().map(explain_selection))
+    let caption = chosen.caption();
+    let of_event = ledger::remarks(&chosen.event, &chosen.tally, true);
+    let remarks = (interval.selection().into_iter().map(explain_selection))
         .chain(shortening)
         .chain(of_event.into_iter().filter(|remark| !caption.contains(remark)))
         .chain(ledger::filter_changes(&ledger))
         .chain(ledger::warnings(&header, &ledger))
         .chain(of_filters);
-    Ok(Reading { consumer, machine: pipeline.machine, remarks: remarks.collect(), header, chosen })
+    Ok(Replayed { consumer, machine: pipeline.machine, remarks: remarks.collect(), header, chosen })
 }
 
-fn explain_selection(selection: &Selection) -> String {
+fn explain_selection(selection: &ServiceSelection) -> String {
     let subject = match selection {
-        Selection::Service { key, is_listed: true } => format!("the service {key}"),
-        Selection::Service { key, .. } => {
+        ServiceSelection::Service { key, is_listed: true } => format!("the service {key}"),
+        ServiceSelection::Service { key, .. } => {
             format!("the service {key}, which /targets does not list,")
         }
-        Selection::Others(_) => "what belongs to no service of /targets".into(),
+        ServiceSelection::Others(_) => "what belongs to no service of /targets".into(),
     };
     format!(
         "only the samples of {subject} are here and count as kept; those that were lost, or that \
@@ -178,19 +186,20 @@ fn explain_selection(selection: &Selection) -> String {
     )
 }
 
-fn pprof(order: &Order, stretch: &Stretch, effort: Effort) -> Result<Reply> {
+fn pprof(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<Reply> {
     let detail =
         Detail { interpreted_addresses: true, nameless: Nameless::Grouped, ..Detail::default() };
     let collector =
         Collector::new(Breakdown { owner: true, stack: true, detail, ..Breakdown::default() });
-    let Reading { consumer, machine, header, chosen, mut remarks } =
-        read(order, stretch, effort, collector)?;
-    let (profile, times) = (consumer.finish(machine), stretch.times());
+    let Replayed { consumer, machine, header, chosen, mut remarks } =
+        replay(job, interval, budget, collector)?;
+    let profile = consumer.finish(machine);
+    let times = interval.times();
     let shortfall = Shortfall::of_profile(&profile).text(&profile.machine.symbols);
     remarks.extend(shortfall.iter().flat_map(|text| text.lines()).map(String::from));
     let [start, end] =
         [times.start, times.end].map(|it| header.features.wall_clock(it).unwrap_or(0));
-    let limits = if order.query.merges_rare_stacks { COLLECTOR_LIMITS } else { OUTER_LIMITS };
+    let limits = if job.query.merges_rare_stacks { COLLECTOR_LIMITS } else { HARD_LIMITS };
     let form =
         Pprof { inlines: false, span: start..end, comments: remarks, is_for_fleet: true, limits };
     let mut body = Vec::new();
@@ -198,18 +207,19 @@ fn pprof(order: &Order, stretch: &Stretch, effort: Effort) -> Result<Reply> {
     Ok(Reply::new("application/octet-stream", body))
 }
 
-fn page(order: &Order, stretch: &Stretch, effort: Effort) -> Result<Reply> {
+fn flame_graph(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<Reply> {
     let gatherer = Gatherer::new(Detail { nameless: Nameless::Grouped, ..Detail::default() });
-    let Reading { consumer, machine, header, chosen, remarks } =
-        read(order, stretch, effort, gatherer)?;
+    let Replayed { consumer, machine, header, chosen, remarks } =
+        replay(job, interval, budget, gatherer)?;
     if chosen.tally.kept == 0 {
         let message =
             format!("there is no sample to draw\n{}\n{}", chosen.caption(), remarks.join("\n"));
-        return Ok(Reply::refusal(StatusCode::NOT_FOUND, message));
+        return Ok(Reply::error(StatusCode::NOT_FOUND, message));
     }
-    let (gathered, mut body) = (consumer.finish(machine), Vec::new());
+    let gathered = consumer.finish(machine);
+    let mut body = Vec::new();
     let mut title = export::title(&header, &gathered.0);
-    if let Some(service) = &order.query.service {
+    if let Some(service) = &job.query.service {
         title = format!("service {}: {title}", printable(service.as_bytes()));
     }
     let picture = Picture { title, is_reversed: false };

@@ -1,4 +1,4 @@
-//! What a client gets.
+//! An HTTP reply, and the headers that go with it.
 
 use bytes::Bytes;
 use http_body_util::Full;
@@ -11,37 +11,38 @@ pub const TEXT: &str = "text/plain; charset=utf-8";
 
 pub struct Reply {
     pub status: StatusCode,
-    pub kind: &'static str,
+    pub content_type: &'static str,
     pub body: Vec<u8>,
 }
 
 impl Reply {
-    pub fn new(kind: &'static str, body: impl Into<Vec<u8>>) -> Self {
-        Self { status: StatusCode::OK, kind, body: body.into() }
+    pub fn new(content_type: &'static str, body: impl Into<Vec<u8>>) -> Self {
+        Self { status: StatusCode::OK, content_type, body: body.into() }
     }
 
-    /// The message may quote the request.
-    pub fn refusal(status: StatusCode, message: impl std::fmt::Display) -> Self {
+    /// An error reply in plain text. Unprintable characters are escaped, since the message may
+    /// quote the request.
+    pub fn error(status: StatusCode, message: impl std::fmt::Display) -> Self {
         let text = format!("{message:#}");
         let lines = text.lines().map(|line| format!("{}\n", printable(line.as_bytes())));
         Self { status, ..Self::new(TEXT, lines.collect::<String>()) }
     }
 
     pub fn bad_request(message: impl std::fmt::Display) -> Self {
-        Self::refusal(StatusCode::BAD_REQUEST, message)
+        Self::error(StatusCode::BAD_REQUEST, message)
     }
 
     pub fn unavailable(message: impl std::fmt::Display) -> Self {
-        Self::refusal(StatusCode::SERVICE_UNAVAILABLE, message)
+        Self::error(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
     pub fn into_response(self) -> Response<Full<Bytes>> {
         let always = [
-            (header::CONTENT_TYPE, self.kind),
+            (header::CONTENT_TYPE, self.content_type),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (header::CACHE_CONTROL, "no-store"),
         ];
-        // pprof prints the text of a refusal only with this.
+        // pprof prints the body of an error only if it has this header.
         let for_pprof =
             (!self.status.is_success()).then_some((HeaderName::from_static("x-go-pprof"), "1"));
         let of_status = match self.status {

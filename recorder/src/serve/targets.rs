@@ -1,5 +1,6 @@
-//! `/targets`: the services and containers that were sampled lately, in the format of Prometheus's
-//! HTTP service discovery. Parca keeps only a target's labels, so each needs a target of its own.
+//! `/targets`: the services and containers that were sampled recently, in the format of
+//! Prometheus's HTTP service discovery. Parca keeps only a target's labels, so each service needs
+//! its own target.
 
 use hyper::http::uri::Authority;
 use hyper::{Request, header};
@@ -9,14 +10,14 @@ use super::access::Connection;
 use super::reply::Reply;
 use crate::machine::owner::Service;
 
-/// Prometheus accepts no other.
+/// Prometheus accepts no other content type.
 const CONTENT_TYPE: &str = "application/json";
 
-/// The value of the parameter `service` for all that belongs to no listed service.
+/// The value of the `service` parameter that selects the samples of no listed service.
 pub const OTHER: &str = "other";
 
 pub fn reply<B>(request: &Request<B>, connection: Connection, services: &[Service]) -> Reply {
-    // The collector reaches the targets as it reached this page, perhaps through a proxy.
+    // Use the address by which the collector reached this page, which may be that of a proxy.
     let host = request.headers().get(header::HOST).map(|host| Authority::try_from(host.as_bytes()));
     let address = match host {
         Some(Ok(authority)) => authority.to_string(),

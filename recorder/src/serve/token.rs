@@ -1,4 +1,4 @@
-//! The secret of `--token-file`.
+//! The secret token of `--token-file`: reading it, and checking requests against it.
 
 use std::fs::File;
 use std::ops::RangeInclusive;
@@ -20,16 +20,17 @@ const MAX_TOKEN_BYTES: usize = 1024;
 const TOKEN_BYTES: RangeInclusive<usize> = 16..=MAX_TOKEN_BYTES;
 const MAX_FILE_BYTES: usize = 8 << 10;
 
-/// All have one size, so comparing two shows neither's length.
+/// Padded with zeros to a fixed size, so that the time of a comparison reveals no length.
 pub struct Token([u8; MAX_TOKEN_BYTES]);
 
 impl Token {
     fn new(text: &[u8]) -> Option<Self> {
+        if !TOKEN_BYTES.contains(&text.len()) || !text.iter().all(u8::is_ascii_graphic) {
+            return None;
+        }
         let mut padded = [0; MAX_TOKEN_BYTES];
-        (TOKEN_BYTES.contains(&text.len()) && text.iter().all(u8::is_ascii_graphic)).then(|| {
-            padded[..text.len()].copy_from_slice(text);
-            Self(padded)
-        })
+        padded[..text.len()].copy_from_slice(text);
+        Some(Self(padded))
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -46,20 +47,21 @@ impl Token {
         })
     }
 
-    /// As a bearer token, or as the password of any user.
+    /// Extracts the token from an `Authorization` header: a bearer token, or the password of basic
+    /// authentication with any user name.
     fn in_header(value: &str) -> Option<Self> {
         let (scheme, rest) = value.split_once(' ')?;
         if scheme.eq_ignore_ascii_case("bearer") {
             return Self::new(rest.trim().as_bytes());
         }
-        let pair = BASE64_STANDARD
-            .decode(rest.trim())
-            .ok()
-            .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+        if !scheme.eq_ignore_ascii_case("basic") {
+            return None;
+        }
+        let pair = BASE64_STANDARD.decode(rest.trim()).ok()?;
         Self::new(pair.splitn(2, |&byte| byte == b':').nth(1)?)
     }
 
-    /// Takes a request's `Authorization` header.
+    /// Checks a request's `Authorization` header, comparing in constant time.
     pub fn check(&self, authorization: Option<&HeaderValue>) -> Result<(), Reply> {
         let offered = authorization.and_then(|value| Self::in_header(value.to_str().ok()?));
         if offered.is_some_and(|offered| offered.0.ct_eq(&self.0).into()) {
@@ -67,7 +69,7 @@ impl Token {
         }
         let fault = if authorization.is_some() { "wrong" } else { "missing" };
         let remedy = "send it as `Authorization: Bearer TOKEN`, or as the password of any user";
-        Err(Reply::refusal(StatusCode::UNAUTHORIZED, format!("the token is {fault}; {remedy}")))
+        Err(Reply::error(StatusCode::UNAUTHORIZED, format!("the token is {fault}; {remedy}")))
     }
 }
 

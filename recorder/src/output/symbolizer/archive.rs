@@ -11,14 +11,15 @@ use crate::symbols::disassemble::Disassembler;
 use crate::symbols::{DsoId, Origin, Place, SourceFiles, SourceLine, SymbolId, Symbols};
 use crate::text::{printable, some_of};
 
-/// Of one function.
+/// The most code that is embedded for one function.
 const MAX_CODE_BYTES: usize = 64 << 20;
+/// The most missing binaries that are remembered for the warning.
 const MAX_MISSING: usize = 1024;
 
 /// What the archives of all binaries share.
 pub struct Archiver {
     sources: SourceFiles,
-    /// The names of the binaries that are not here.
+    /// The names of the binaries that were not found on this machine.
     missing: BTreeSet<String>,
 }
 
@@ -29,7 +30,8 @@ impl Default for Archiver {
 }
 
 impl Archiver {
-    /// The kernel's code is seldom at hand, so that is not worth a warning.
+    /// Remembers a missing binary for the warning. Only files count: the kernel's code is seldom
+    /// available, so its absence is not worth a warning.
     pub fn note_missing(&mut self, symbols: &Symbols, dso: DsoId) {
         let dso = symbols.dso(dso);
         if matches!(dso.description.origin, Origin::File { .. }) && self.missing.len() < MAX_MISSING
@@ -59,17 +61,19 @@ impl Archiver {
     }
 }
 
-/// What the file has of one binary.
+/// What has been archived of one binary, so that nothing is written twice.
 #[derive(Default)]
 pub struct Archive {
     texts: HashMap<Vec<u8>, TextNumber>,
     places: HashSet<u64>,
     functions: HashSet<SymbolId>,
+    /// The file and number of each source line whose text has been looked up.
     sources: HashSet<(TextNumber, u32)>,
 }
 
 impl Archive {
-    fn number(&mut self, text: &[u8], items: &mut Items) -> TextNumber {
+    /// Returns the number by which items refer to `text`, and embeds the text if it is new.
+    fn text_number(&mut self, text: &[u8], items: &mut Items) -> TextNumber {
         if let Some(&known) = self.texts.get(text) {
             return known;
         }
@@ -79,20 +83,22 @@ impl Archive {
         number
     }
 
-    fn numbers(&mut self, line: Option<&SourceLine>, items: &mut Items) -> (TextNumber, u32) {
-        line.map_or((0, 0), |line| (self.number(line.file.as_bytes(), items), line.line))
+    /// Returns the text number of a line's file, and the line number. Both are 0 for `None`.
+    fn file_and_line(&mut self, line: Option<&SourceLine>, items: &mut Items) -> (TextNumber, u32) {
+        line.map_or((0, 0), |line| (self.text_number(line.file.as_bytes(), items), line.line))
     }
 
+    /// Embeds the source line and the inlined functions at a place.
     pub fn add_place(&mut self, symbols: &Symbols, place: Place, items: &mut Items) {
         if !self.places.insert(place.offset) {
             return;
         }
-        if let (file @ 1.., line) = self.numbers(symbols.line_at(place).as_ref(), items) {
+        if let (file @ 1.., line) = self.file_and_line(symbols.line_at(place).as_ref(), items) {
             items.add(one_byte(place.offset), &Fact::Line { file, line });
         }
         let scopes = Vec::from_iter(symbols.raw_scopes_at(place).iter().map(|scope| {
-            let name = scope.function.as_ref().map_or(0, |name| self.number(name, items));
-            let (file, line) = self.numbers(scope.line.as_ref(), items);
+            let name = scope.function.as_ref().map_or(0, |name| self.text_number(name, items));
+            let (file, line) = self.file_and_line(scope.line.as_ref(), items);
             [name, file, line].map(u32::to_le_bytes)
         }));
         if !scopes.is_empty() {
@@ -100,7 +106,8 @@ impl Archive {
         }
     }
 
-    /// All that `annotate` shows of a function. Returns the offsets outside it that it jumps to.
+    /// Embeds all that `annotate` shows of a function. Returns the offsets outside the function
+    /// that it jumps to.
     pub fn add_code(
         &mut self,
         symbols: &Symbols,
@@ -108,26 +115,33 @@ impl Archive {
         archiver: &mut Archiver,
         items: &mut Items,
     ) -> BTreeSet<u64> {
-        let (range, mut targets) = (function.range(), BTreeSet::new());
-        let Some(code) =
-            self.functions.insert(function).then(|| symbols.code_of(function)).flatten()
-        else {
+        let range = function.range();
+        let mut targets = BTreeSet::new();
+        if !self.functions.insert(function) {
             return targets;
-        };
-        let (address, machine) = (code.address, code.machine);
+        }
+        let Some(code) = symbols.code_of(function) else { return targets };
+        let address = code.address;
+        let machine = code.machine;
         let bytes = &code.bytes()[..code.bytes().len().min(MAX_CODE_BYTES)];
         for (index, bytes) in bytes.chunks(MAX_PAYLOAD_BYTES).enumerate() {
             let skipped = (index * MAX_PAYLOAD_BYTES) as u32;
             items.add(range.clone(), &Fact::Code { address, machine, skipped, bytes });
         }
         let Some(mut disassembler) = Disassembler::new(machine) else { return targets };
-        let (mut done, mut runs) = (0, Vec::<(Range<u64>, Option<SourceLine>)>::new());
+        let mut done = 0;
+        // Runs of consecutive instructions that have the same source line.
+        let mut runs = Vec::<(Range<u64>, Option<SourceLine>)>::new();
         while done < bytes.len() {
             let instruction =
                 disassembler.decode(&bytes[done..], address.wrapping_add(done as u64));
             let target =
                 instruction.target.map(|it| it.wrapping_sub(address).wrapping_add(range.start));
-            targets.extend(target.filter(|target| !range.contains(target)));
+            if let Some(target) = target
+                && !range.contains(&target)
+            {
+                targets.insert(target);
+            }
             let offset = range.start.wrapping_add(done as u64);
             let end = offset.wrapping_add(instruction.len as u64);
             match (runs.last_mut(), symbols.line_at(Place { dso: function.dso, offset })) {
@@ -137,7 +151,7 @@ impl Archive {
             done += instruction.len;
         }
         for (run, source) in runs.into_iter().filter_map(|(run, line)| Some((run, line?))) {
-            let (file, line) = self.numbers(Some(&source), items);
+            let (file, line) = self.file_and_line(Some(&source), items);
             items.add(run, &Fact::Line { file, line });
             if self.sources.insert((file, line))
                 && let text @ [_, ..] = archiver.sources.text(symbols, function.dso, &source)

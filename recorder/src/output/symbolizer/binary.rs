@@ -1,4 +1,5 @@
-//! What a file has been told of one binary, and what it is yet to be told.
+//! Symbolizes the places of one binary, and tracks what has been embedded of it and what is still
+//! to be written.
 
 use std::hash::BuildHasher;
 use std::ops::Range;
@@ -13,62 +14,76 @@ use crate::symbols::jit::{Era, era_of};
 use crate::symbols::unwind::is_entry;
 use crate::symbols::{DsoId, Origin, Place, SymbolId, Symbols, Unreadable};
 
-/// Past this many, places are forgotten, which costs only time.
+/// The set of seen places is cleared at this size. That only causes repeated lookups.
 const MAX_PLACES: usize = 1 << 17;
-/// Of the places that may get a name later, or another one. Further ones get none that way.
+/// The most places that are remembered because they may get a name later, or a different name.
+/// Further places get no late name.
 const MAX_WAITING: usize = 1 << 18;
-/// A binary that cannot be read is tried again less and less often, down to one chance in so many.
-const MAX_PAUSE: u32 = 64;
+/// An unreadable binary is retried with exponential backoff, but at least once in this many calls
+/// of [`BinarySymbolizer::upkeep`].
+const MAX_RETRY_TICKS: u32 = 64;
 
-/// How an address appears in a sample. It says what a reader is going to ask about it.
+/// How an address appears in a sample, which determines what a reader will need to know about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Role {
+pub enum AddressRole {
+    /// The sample's instruction pointer.
     Sampled,
+    /// A frame in the kernel, or in a user stack that was not walked by frame pointers.
     Frame,
     /// The first user frame of a walk by frame pointers.
     WalkedLeaf,
-    /// A later one.
+    /// Any later user frame of such a walk: a return address.
     Return,
 }
 
-impl Role {
+impl AddressRole {
     pub const ALL: [Self; 4] = [Self::Sampled, Self::Frame, Self::WalkedLeaf, Self::Return];
 }
 
-/// Tells one piece of a JIT compiler's function from any other.
+/// A hash that identifies a piece of JIT code: a range of a function that no later function has
+/// covered.
 type Fingerprint = u64;
 
-pub struct Binary {
+pub struct BinarySymbolizer {
     dso: DsoId,
+    /// The encoded subject, by which notes refer to this binary.
     subject: Vec<u8>,
-    is_compiled: bool,
+    is_jit: bool,
     depth: Depth,
-    places: HashSet<(u64, Role)>,
-    /// Where those start that the file has, by whether they have a name.
+    /// The offsets that have been seen, each with its role.
+    places: HashSet<(u64, AddressRole)>,
+    /// The start offset of each embedded function, and whether the function has a symbol.
     functions: HashSet<(u64, bool)>,
+    /// Whether the binary has been read, and so [`Self::add_binary`] has run.
     was_read: bool,
     archive: Option<Box<Archive>>,
+    /// The items that are yet to be written, and will precede their samples.
     items: Items,
+    /// The items that are yet to be written, and will be marked as late.
     late_items: Items,
-    /// The places that it could not be read for.
-    waiting: Vec<(u64, Role)>,
-    chances_missed: u32,
-    /// For each address of JIT code, the latest era that the file has, and what it has for that.
-    compiled: HashMap<u64, (Era, Option<Fingerprint>)>,
-    /// The latest piece that was written at each start.
-    pieces: HashMap<u64, Fingerprint>,
-    pub has_changed: bool,
+    /// The places that were sampled while the binary could not be read.
+    waiting: Vec<(u64, AddressRole)>,
+    /// How many calls of [`Self::upkeep`] have found places in `waiting`.
+    retry_ticks: u32,
+    /// For each sampled address of JIT code, the latest era that is embedded, and the piece that is
+    /// embedded for that era. A new era begins when other code takes over the address.
+    jit_addresses: HashMap<u64, (Era, Option<Fingerprint>)>,
+    /// For each start offset, the latest piece of JIT code that was embedded.
+    jit_pieces: HashMap<u64, Fingerprint>,
+    /// Whether the JIT compiler has described more code since the last [`Self::upkeep`].
+    pub has_new_jit_names: bool,
+    /// Whether lookups may have made pages of the binary resident since they were last released.
     has_pages_in_use: bool,
 }
 
-impl Binary {
-    /// `None` for what needs no names.
+impl BinarySymbolizer {
+    /// Returns `None` for a DSO that needs no embedded names.
     pub fn new(symbols: &Symbols, dso: DsoId, depth: Depth) -> Option<Self> {
         let description = &symbols.dso(dso).description;
         Some(Self {
             dso,
             subject: description.subject()?.encode(),
-            is_compiled: matches!(description.origin, Origin::Jit(_)),
+            is_jit: matches!(description.origin, Origin::Jit(_)),
             depth,
             places: HashSet::default(),
             functions: HashSet::default(),
@@ -77,15 +92,15 @@ impl Binary {
             items: Items::default(),
             late_items: Items::default(),
             waiting: Vec::new(),
-            chances_missed: 0,
-            compiled: HashMap::default(),
-            pieces: HashMap::default(),
-            has_changed: false,
+            retry_ticks: 0,
+            jit_addresses: HashMap::default(),
+            jit_pieces: HashMap::default(),
+            has_new_jit_names: false,
             has_pages_in_use: false,
         })
     }
 
-    pub fn is_new(&mut self, offset: u64, role: Role) -> bool {
+    pub fn is_new(&mut self, offset: u64, role: AddressRole) -> bool {
         if self.places.len() == MAX_PLACES {
             self.places.clear();
         }
@@ -93,31 +108,32 @@ impl Binary {
     }
 
     pub fn may_have_late_names(&self) -> bool {
-        !self.waiting.is_empty() || !self.compiled.is_empty() || !self.late_items.is_empty()
+        !self.waiting.is_empty() || !self.jit_addresses.is_empty() || !self.late_items.is_empty()
     }
 
-    /// With `may_wait`, what is not known now may be later.
-    pub fn name(
+    /// Adds the items for a new place. With `may_wait`, the place is remembered if it may get a
+    /// name later, or a different name.
+    pub fn symbolize(
         &mut self,
         symbols: &Symbols,
         (address, offset): (u64, u64),
-        role: Role,
+        role: AddressRole,
         may_wait: bool,
         archiver: &mut Archiver,
     ) {
-        if self.is_compiled && may_wait {
-            let written = self.add_history(symbols, address, (era_of(offset, address), None));
-            if self.compiled.len() < MAX_WAITING {
-                self.compiled.insert(address, written);
+        if self.is_jit && may_wait {
+            let written = self.add_jit_history(symbols, address, (era_of(offset, address), None));
+            if self.jit_addresses.len() < MAX_WAITING {
+                self.jit_addresses.insert(address, written);
             }
-        } else if self.is_compiled {
+        } else if self.is_jit {
             if let Some((piece, fact, fingerprint)) =
-                compiled_at(symbols, Place { dso: self.dso, offset })
+                jit_piece_at(symbols, Place { dso: self.dso, offset })
                 && self.is_new_piece(&piece, fingerprint)
             {
                 self.items.add(piece, &fact);
             }
-        } else if self.describe(symbols, offset, role, archiver).is_err() {
+        } else if self.add_place(symbols, offset, role, archiver).is_err() {
             archiver.note_missing(symbols, self.dso);
             if may_wait && self.waiting.len() < MAX_WAITING {
                 self.waiting.push((offset, role));
@@ -125,20 +141,23 @@ impl Binary {
         }
     }
 
-    /// Adds what an address has held since `written`, and returns the last of that. A piece can take
-    /// the place of an earlier one, so all are late: a reader then gets them in their order.
-    fn add_history(
+    /// Embeds each piece of JIT code that has been at `address` since `written`, and returns the
+    /// latest. A piece can replace an earlier piece, so all are written as late items: a reader
+    /// then gets them in order.
+    fn add_jit_history(
         &mut self,
         symbols: &Symbols,
         address: u64,
         mut written: (Era, Option<Fingerprint>),
     ) -> (Era, Option<Fingerprint>) {
         for (era, place) in symbols.history(self.dso, address, written.0) {
-            let Some((piece, fact, fingerprint)) = compiled_at(symbols, place) else { continue };
+            let Some((piece, fact, fingerprint)) = jit_piece_at(symbols, place) else { continue };
             let found = (era, Some(fingerprint));
-            if std::mem::replace(&mut written, found) != found
-                && self.is_new_piece(&piece, fingerprint)
-            {
+            if written == found {
+                continue;
+            }
+            written = found;
+            if self.is_new_piece(&piece, fingerprint) {
                 self.late_items.add(piece, &fact);
             }
         }
@@ -146,40 +165,46 @@ impl Binary {
     }
 
     fn is_new_piece(&mut self, piece: &Range<u64>, fingerprint: Fingerprint) -> bool {
-        if self.pieces.len() == MAX_WAITING {
-            self.pieces.clear();
+        if self.jit_pieces.len() == MAX_WAITING {
+            self.jit_pieces.clear();
         }
-        self.pieces.insert(piece.start, fingerprint) != Some(fingerprint)
+        self.jit_pieces.insert(piece.start, fingerprint) != Some(fingerprint)
     }
 
-    fn describe(
+    /// Adds all that a reader needs for a place in a binary other than JIT code.
+    fn add_place(
         &mut self,
         symbols: &Symbols,
         offset: u64,
-        role: Role,
+        role: AddressRole,
         archiver: &mut Archiver,
     ) -> Result<(), Unreadable> {
         let mut place = Place { dso: self.dso, offset };
         self.has_pages_in_use = true;
         let symbol = self.add_function(symbols, place)?;
-        if !std::mem::replace(&mut self.was_read, true) {
+        if !self.was_read {
+            self.was_read = true;
             self.add_binary(symbols, archiver);
         }
-        self.add_to_archive(symbols, place, symbol.filter(|_| role == Role::Sampled), archiver);
-        let is_call = role == Role::Return && symbols.follows_call(place) == Some(true);
+        let sampled = if role == AddressRole::Sampled { symbol } else { None };
+        self.add_to_archive(symbols, place, sampled, archiver);
+        let is_call = role == AddressRole::Return && symbols.follows_call(place) == Some(true);
         if is_call {
             place.offset = offset.wrapping_sub(1);
             self.add_function(symbols, place)?;
             self.add_to_archive(symbols, place, None, archiver);
-        } else if role == Role::Return {
+        } else if role == AddressRole::Return {
             self.items.add(one_byte(offset), &Fact::AfterNoCall);
         }
-        if matches!(role, Role::WalkedLeaf | Role::Return) && is_entry(symbols, place, !is_call) {
+        if matches!(role, AddressRole::WalkedLeaf | AddressRole::Return)
+            && is_entry(symbols, place, !is_call)
+        {
             self.items.add(one_byte(place.offset), &Fact::EntryPoint);
         }
         Ok(())
     }
 
+    /// Adds the items that are about the binary as a whole.
     fn add_binary(&mut self, symbols: &Symbols, archiver: &mut Archiver) {
         if symbols.has_had_debug_info(self.dso) {
             self.items.add(0..0, &Fact::DebugInfo);
@@ -194,7 +219,8 @@ impl Binary {
         }
     }
 
-    /// Returns the symbol that is shown for the place.
+    /// Embeds the symbols that cover a place, or the fact that there are none. Returns the symbol
+    /// that is shown for the place.
     fn add_function(
         &mut self,
         symbols: &Symbols,
@@ -222,7 +248,8 @@ impl Binary {
         Ok(found.into_iter().find(|symbol| symbol.range().contains(&place.offset)))
     }
 
-    /// `sampled` is the function whose code is needed.
+    /// If the binary is archived, embeds the place's line and inlined functions. For a `sampled`
+    /// function, also embeds its code and the symbols that it jumps to.
     fn add_to_archive(
         &mut self,
         symbols: &Symbols,
@@ -236,44 +263,47 @@ impl Binary {
         for offset in archive.add_code(symbols, function, archiver, &mut self.items) {
             let target = Place { offset, ..place };
             if symbols.symbol_at(target).is_some() {
-                // It was just read.
+                // The error can be ignored, since the binary was just read.
                 let _ = self.add_function(symbols, target);
             }
         }
     }
 
-    /// Returns whether there may be more to write.
-    pub fn catch_up(&mut self, symbols: &Symbols, is_last: bool, archiver: &mut Archiver) -> bool {
-        if std::mem::take(&mut self.has_changed) {
-            self.rename_compiled(symbols);
+    /// Looks for late names, and releases the binary's pages. Returns whether there are late items
+    /// to write.
+    pub fn upkeep(&mut self, symbols: &Symbols, is_last: bool, archiver: &mut Archiver) -> bool {
+        if self.has_new_jit_names {
+            self.has_new_jit_names = false;
+            self.update_jit_names(symbols);
         }
-        self.chances_missed += u32::from(!self.waiting.is_empty());
-        let missed = self.chances_missed;
+        self.retry_ticks += u32::from(!self.waiting.is_empty());
+        let ticks = self.retry_ticks;
         if !self.waiting.is_empty()
-            && (is_last || missed.is_power_of_two() || missed.is_multiple_of(MAX_PAUSE))
+            && (is_last || ticks.is_power_of_two() || ticks.is_multiple_of(MAX_RETRY_TICKS))
         {
-            // `describe` adds to the items that are on time.
+            // `add_place` adds to `items`, but these names are late.
             std::mem::swap(&mut self.items, &mut self.late_items);
             while let Some(&(offset, role)) = self.waiting.last()
-                && self.describe(symbols, offset, role, archiver).is_ok()
+                && self.add_place(symbols, offset, role, archiver).is_ok()
             {
                 self.waiting.pop();
             }
             std::mem::swap(&mut self.items, &mut self.late_items);
         }
-        if std::mem::take(&mut self.has_pages_in_use) {
+        if self.has_pages_in_use {
+            self.has_pages_in_use = false;
             symbols.release_pages(self.dso);
         }
         !self.late_items.is_empty()
     }
 
-    fn rename_compiled(&mut self, symbols: &Symbols) {
-        let mut places = std::mem::take(&mut self.compiled);
-        self.pieces.clear();
+    fn update_jit_names(&mut self, symbols: &Symbols) {
+        let mut places = std::mem::take(&mut self.jit_addresses);
+        self.jit_pieces.clear();
         for (&address, written) in &mut places {
-            *written = self.add_history(symbols, address, *written);
+            *written = self.add_jit_history(symbols, address, *written);
         }
-        self.compiled = places;
+        self.jit_addresses = places;
     }
 
     pub fn put(&mut self, out: &mut BytesMut) {
@@ -282,7 +312,7 @@ impl Binary {
     }
 }
 
-fn compiled_at(symbols: &Symbols, place: Place) -> Option<(Range<u64>, Fact<'_>, Fingerprint)> {
+fn jit_piece_at(symbols: &Symbols, place: Place) -> Option<(Range<u64>, Fact<'_>, Fingerprint)> {
     let (piece, function, since) = symbols.compiled_at(place)?;
     let name = symbols.raw_name(function);
     let fingerprint = foldhash::quality::FixedState::default().hash_one((&piece, function, name));

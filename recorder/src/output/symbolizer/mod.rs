@@ -1,4 +1,10 @@
-//! Writes the names of what was sampled into the recording, ahead of the samples that need them.
+//! Embeds the symbols of sampled addresses in the recording, so that it can be read without the
+//! binaries. Embedded symbols are called "names".
+//!
+//! Only addresses that are new are looked up, and their notes are written ahead of the samples that
+//! need them. Names that are found later, in a JIT map or in a binary that could not be read at
+//! first, are marked as late. [`Note::NamesMayBeLate`] announces them, and only a file with that
+//! note has to be read twice.
 
 mod archive;
 mod binary;
@@ -14,9 +20,9 @@ use bytes::BytesMut;
 use foldhash::HashMap;
 
 use archive::Archiver;
-use binary::{Binary, Role};
+use binary::{AddressRole, BinarySymbolizer};
 pub use prefilter::Prefilter;
-use seen::{Salts, Seen};
+use seen::{Salts, SeenAddresses};
 
 use crate::format::note::Note;
 use crate::format::record::Mode;
@@ -25,95 +31,106 @@ use crate::format::{Pid, Tid};
 use crate::machine::{Machine, ThreadView};
 use crate::symbols::{DsoId, Symbols};
 
-/// How much is said of each binary.
+/// How much of each binary is embedded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
-    /// Its names, and anything more that the input says of it.
+    /// Symbols, and anything more that the input recording already embeds.
     Names,
-    /// Also its lines, inlined functions and code.
+    /// Also source lines, inlined functions and code.
     Archive,
 }
 
 pub struct Symbolizer {
     depth: Depth,
-    seen: Seen,
-    /// Of the latest sample, until another kind of record comes.
+    seen: SeenAddresses,
+    /// The thread that `salts` was computed for: that of the latest sample, unless another kind of
+    /// record has come since.
     thread: Option<(Pid, Tid)>,
     salts: Salts,
-    /// Kept for its buffer.
-    new: Vec<(Mode, u64, Role)>,
-    binaries: HashMap<DsoId, Binary>,
-    /// Those from before the last new start that still wait for some names.
-    earlier: HashMap<DsoId, Binary>,
+    /// The current sample's new addresses. A field so that its allocation is reused.
+    new_addresses: Vec<(Mode, u64, AddressRole)>,
+    binaries: HashMap<DsoId, BinarySymbolizer>,
+    /// The binaries from before the last [`Self::reset`] that may still get late names.
+    earlier: HashMap<DsoId, BinarySymbolizer>,
     archiver: Archiver,
-    /// Those that may have items to write.
+    /// The binaries that may have items to write.
     touched: BTreeSet<DsoId>,
-    has_announced_lateness: bool,
+    /// Whether [`Note::NamesMayBeLate`] has been written.
+    has_announced_late_names: bool,
 }
 
 impl Symbolizer {
     pub fn new(depth: Depth) -> Self {
         Self {
             depth,
-            seen: Seen::default(),
+            seen: SeenAddresses::default(),
             thread: None,
             salts: Salts::default(),
-            new: Vec::new(),
+            new_addresses: Vec::new(),
             binaries: HashMap::default(),
             earlier: HashMap::default(),
             archiver: Archiver::default(),
             touched: BTreeSet::new(),
-            has_announced_lateness: false,
+            has_announced_late_names: false,
         }
     }
 
-    /// For an output that no longer has what was written so far.
-    pub fn start_anew(&mut self) {
+    /// Forgets which names were written, for an output that needs them again.
+    pub fn reset(&mut self) {
         let mut earlier = std::mem::take(&mut self.binaries);
         earlier.retain(|_, binary| binary.may_have_late_names());
         *self = Self { earlier, ..Self::new(self.depth) };
     }
 
-    /// Any record but a sample may change a thread's mappings.
-    pub fn record(&mut self) {
+    /// Must be called when a thread's mappings may have changed, as at any record but a sample.
+    pub fn forget_cached_thread(&mut self) {
         self.thread = None;
     }
 
     #[inline]
     pub fn sample(&mut self, machine: &mut Machine, sample: &Sample) {
-        if self.thread.replace((sample.pid, sample.tid)) != Some((sample.pid, sample.tid)) {
+        if self.thread != Some((sample.pid, sample.tid)) {
+            self.thread = Some((sample.pid, sample.tid));
             let view = machine.view(sample.pid, sample.tid);
             self.salts = Salts::new(view.version(Mode::Kernel), view.version(Mode::User));
         }
-        // Only an archive says more of a sampled address than of a frame.
+        // Only an archive embeds more for a sampled address than for a frame, namely its code.
         let may_archive = !machine.is_live();
         self.seen.add(&self.salts, sample, may_archive, |mode, address, role| {
-            self.new.push((mode, address, role));
+            self.new_addresses.push((mode, address, role));
         });
-        if !self.new.is_empty() {
-            self.name_new(&machine.view(sample.pid, sample.tid));
+        if !self.new_addresses.is_empty() {
+            self.symbolize_new_addresses(&machine.view(sample.pid, sample.tid));
         }
     }
 
     #[cold]
-    fn name_new(&mut self, thread: &ThreadView) {
+    fn symbolize_new_addresses(&mut self, thread: &ThreadView) {
         let symbols = &thread.machine.symbols;
-        for (mode, address, role) in self.new.drain(..) {
+        for (mode, address, role) in self.new_addresses.drain(..) {
             let Some(mapping) = thread.mapping(mode, address) else { continue };
             let place = mapping.place(address);
             let binary = match self.binaries.entry(place.dso) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(free) => match Binary::new(symbols, place.dso, self.depth) {
-                    Some(binary) => free.insert(binary),
-                    None => continue,
-                },
+                Entry::Vacant(free) => {
+                    match BinarySymbolizer::new(symbols, place.dso, self.depth) {
+                        Some(binary) => free.insert(binary),
+                        None => continue,
+                    }
+                }
             };
             if binary.is_new(place.offset, role) {
                 if mode == Mode::User {
                     thread.offer_way_to(mapping);
                 }
                 let may_wait = thread.machine.is_live() && mapping.is_executable();
-                binary.name(symbols, (address, place.offset), role, may_wait, &mut self.archiver);
+                binary.symbolize(
+                    symbols,
+                    (address, place.offset),
+                    role,
+                    may_wait,
+                    &mut self.archiver,
+                );
                 self.touched.insert(place.dso);
             }
         }
@@ -124,15 +141,16 @@ impl Symbolizer {
         for binary in
             [self.binaries.get_mut(&dso), self.earlier.get_mut(&dso)].into_iter().flatten()
         {
-            binary.has_changed = true;
+            binary.has_new_jit_names = true;
         }
     }
 
-    /// Names what could not be named at first, and lets go of what is not needed. It is called a few
-    /// times a second while recording, and with `is_last` before a file is finished.
+    /// Retries the addresses that could not be symbolized, and drops the binaries that the machine
+    /// has evicted. Called a few times a second while recording, and with `is_last` before a file
+    /// is finished.
     pub fn tend(&mut self, symbols: &Symbols, is_last: bool) {
         for (&dso, binary) in self.earlier.iter_mut().chain(&mut self.binaries) {
-            if symbols.has(dso) && binary.catch_up(symbols, is_last, &mut self.archiver) {
+            if symbols.has(dso) && binary.upkeep(symbols, is_last, &mut self.archiver) {
                 self.touched.insert(dso);
             }
         }
@@ -141,15 +159,14 @@ impl Symbolizer {
         }
     }
 
-    /// Writes the notes that are due.
+    /// Writes the notes for all names found since the last call.
     pub fn put(&mut self, out: &mut BytesMut) {
         for dso in std::mem::take(&mut self.touched) {
             for binary in
                 [self.earlier.get_mut(&dso), self.binaries.get_mut(&dso)].into_iter().flatten()
             {
-                if binary.may_have_late_names()
-                    && !std::mem::replace(&mut self.has_announced_lateness, true)
-                {
+                if binary.may_have_late_names() && !self.has_announced_late_names {
+                    self.has_announced_late_names = true;
                     Note::NamesMayBeLate.put(out);
                 }
                 binary.put(out);
@@ -157,7 +174,7 @@ impl Symbolizer {
         }
     }
 
-    /// What an archive had to leave out.
+    /// Warnings about what an archive had to leave out.
     pub fn warnings(&self) -> Vec<String> {
         if self.depth == Depth::Archive { self.archiver.warnings() } else { Vec::new() }
     }

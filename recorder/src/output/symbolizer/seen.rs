@@ -1,52 +1,56 @@
-//! The addresses that were dealt with lately. Every frame of every sample is looked up here.
+//! A cache of the addresses that were seen recently. Every frame of every sample is looked up here.
 
 use std::hash::{BuildHasher, Hash};
 
 use zerocopy::little_endian::U64;
 
-use super::binary::Role;
+use super::binary::AddressRole;
 use crate::format::record::Mode;
 use crate::format::sample::{Sample, marker};
 
 const SLOT_BITS: u32 = 13;
 
-/// Stands for one state of a thread's mappings: a number for each role, in the kernel and in user
-/// space. They are random enough that an address under one is never taken for another under another.
+/// Hashes of one version of a thread's mappings: one for each role, in the kernel and in user
+/// space. A cache key is an address XORed with its salt, so changed mappings make all addresses
+/// new. The salts are random enough that different pairs of address and salt do not collide in
+/// practice.
 #[derive(Default)]
-pub struct Salts([[u64; Role::ALL.len()]; 2]);
+pub struct Salts([[u64; AddressRole::ALL.len()]; 2]);
 
 impl Salts {
     pub fn new(kernel: impl Hash, user: impl Hash) -> Self {
         let hasher = foldhash::quality::FixedState::default();
-        let of = |state: u64| Role::ALL.map(|role| hasher.hash_one((state, role)));
+        let of = |state: u64| AddressRole::ALL.map(|role| hasher.hash_one((state, role)));
         Self([of(hasher.hash_one((Mode::Kernel, kernel))), of(hasher.hash_one((Mode::User, user)))])
     }
 }
 
-/// Two keys to a slot, the later one first, so that two that share it do not take turns.
-pub struct Seen(Box<[[u64; 2]; 1 << SLOT_BITS]>);
+/// A two-way set-associative cache, so that two keys with the same slot do not keep evicting each
+/// other. The newer key of a slot comes first.
+pub struct SeenAddresses(Box<[[u64; 2]; 1 << SLOT_BITS]>);
 
-impl Default for Seen {
+impl Default for SeenAddresses {
     fn default() -> Self {
         Self(vec![[0; 2]; 1 << SLOT_BITS].try_into().expect("it has that length"))
     }
 }
 
-impl Seen {
-    /// Visits those of a sample's addresses that are new. Its chain starts with its own address as a
-    /// rule, which then counts apart only with `tells_sampled`.
+impl SeenAddresses {
+    /// Adds a sample's addresses, and calls `visit` for each that is new. The call chain usually
+    /// starts with the sample's instruction pointer. In that case the pointer is also added in the
+    /// role `Sampled` only if `always_adds_ip` is set.
     #[inline(always)]
     pub fn add(
         &mut self,
         salts: &Salts,
         sample: &Sample,
-        tells_sampled: bool,
-        mut visit: impl FnMut(Mode, u64, Role),
+        always_adds_ip: bool,
+        mut visit: impl FnMut(Mode, u64, AddressRole),
     ) {
         let mut add =
             |mode, role, chain: &[U64]| self.add_run(salts, mode, role, chain, &mut visit);
-        if tells_sampled || sample.frames().next() != Some((sample.mode(), sample.ip)) {
-            add(sample.mode(), Role::Sampled, &[sample.ip.into()]);
+        if always_adds_ip || sample.frames().next() != Some((sample.mode(), sample.ip)) {
+            add(sample.mode(), AddressRole::Sampled, &[sample.ip.into()]);
         }
         let is_walked = sample.attr.user_stack().is_walked();
         let (mut mode, mut rest) = (Mode::User, sample.callchain);
@@ -57,23 +61,24 @@ impl Seen {
                     1
                 }
                 None if is_walked && mode == Mode::User => {
-                    add(mode, Role::WalkedLeaf, &rest[..1]) + add(mode, Role::Return, &rest[1..])
+                    add(mode, AddressRole::WalkedLeaf, &rest[..1])
+                        + add(mode, AddressRole::Return, &rest[1..])
                 }
-                None => add(mode, Role::Frame, rest),
+                None => add(mode, AddressRole::Frame, rest),
             };
             rest = &rest[done..];
         }
     }
 
-    /// Takes the addresses up to the next marker, and returns their number.
+    /// Adds the addresses up to the next context marker, and returns how many there were.
     #[inline(always)]
     fn add_run(
         &mut self,
         salts: &Salts,
         mode: Mode,
-        role: Role,
+        role: AddressRole,
         chain: &[U64],
-        visit: &mut impl FnMut(Mode, u64, Role),
+        visit: &mut impl FnMut(Mode, u64, AddressRole),
     ) -> usize {
         let addresses = chain.iter().map(|entry| entry.get()).take_while(|&it| it < marker::LOWEST);
         let salt = match mode {

@@ -1,3 +1,5 @@
+//! Tests that a recording has the right names after its binary is deleted.
+
 use std::fs;
 use std::path::PathBuf;
 
@@ -19,14 +21,14 @@ struct Rig {
     script: Script,
     stream: LiveStream,
     pipeline: Pipeline<Forwarder>,
-    folder: TempDir,
+    directory: TempDir,
 }
 
-/// The name that each sample has at its turn.
+/// Collects the symbol that each sample has when the reader delivers it.
 #[derive(Default)]
-struct Names(Vec<String>);
+struct SampleSymbols(Vec<String>);
 
-impl Consumer for Names {
+impl Consumer for SampleSymbols {
     const KEEPS_IDS: bool = false;
 
     fn sample(
@@ -45,8 +47,9 @@ impl Consumer for Names {
 
 impl Rig {
     fn new(make: fn(crate::output::OutputFile, Series) -> Box<dyn Output>) -> Self {
-        let (script, folder) = (Script::default(), tempfile::tempdir().unwrap());
-        let path = folder.path().join("perf.data");
+        let script = Script::default();
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("perf.data");
         let series =
             Series::new(path.clone(), script.header.clone(), script.out.clone(), None, None);
         let (draft, first) = series.start(path).unwrap();
@@ -55,11 +58,11 @@ impl Rig {
         let forwarder = Forwarder { serializer, output: make(first, series) };
         let machine = Machine::live(Clock::REALTIME);
         let pipeline = Pipeline::new(machine, Config::default(), forwarder);
-        Self { stream: LiveStream::new(script.header.clone()), script, pipeline, folder }
+        Self { stream: LiveStream::new(script.header.clone()), script, pipeline, directory }
     }
 
     fn app(&self) -> PathBuf {
-        self.folder.path().join("app")
+        self.directory.path().join("app")
     }
 
     fn start(&mut self) {
@@ -74,7 +77,7 @@ impl Rig {
         self.pipeline.consumer.flush().unwrap();
     }
 
-    /// Reads the file once the binary is gone.
+    /// Finishes the recording, deletes the binary, and returns each sample's symbol from the file.
     fn finish(mut self) -> Vec<String> {
         self.pipeline.machine.symbols.retry();
         let symbolizer = self.pipeline.consumer.serializer.symbolizer.as_mut().unwrap();
@@ -83,14 +86,14 @@ impl Rig {
         fs::remove_file(self.app()).unwrap();
         let written = self.pipeline.consumer.output.finish().unwrap();
         let machine = Machine::recorded(Sources::default());
-        let mut pipeline = Pipeline::new(machine, Config::default(), Names::default());
+        let mut pipeline = Pipeline::new(machine, Config::default(), SampleSymbols::default());
         Reader::open(&written.path).unwrap().read(&mut pipeline, |_| {}).unwrap();
         pipeline.consumer.0
     }
 }
 
 #[test]
-fn a_binary_that_comes_into_reach_later_names_the_earlier_samples_too() {
+fn a_binary_that_becomes_readable_later_symbolizes_the_earlier_samples_too() {
     let mut rig = Rig::new(|first, _| Box::new(first));
     rig.start();
     [FUNCTIONS[0], FUNCTIONS[1], 0x10, FUNCTIONS[0] + 1].into_iter().for_each(|at| rig.sample(at));
@@ -110,7 +113,7 @@ fn a_file_that_is_written_over_gives_no_wrong_names() {
 }
 
 #[test]
-fn a_flight_recorder_has_the_names_of_its_window_and_forgets_older_ones() {
+fn a_flight_recorder_has_the_names_of_its_queued_samples_and_drops_older_names() {
     let mut rig = Rig::new(|first, series| {
         let flight =
             crate::output::Flight::new(first, series, 4096, Machine::live(Clock::REALTIME));
@@ -120,7 +123,7 @@ fn a_flight_recorder_has_the_names_of_its_window_and_forgets_older_ones() {
     rig.start();
     rig.sample(FUNCTIONS[0]);
     (0..500).for_each(|_| rig.sample(FUNCTIONS[1]));
-    let file = fs::File::open(rig.folder.path().join("perf.data")).unwrap();
+    let file = fs::File::open(rig.directory.path().join("perf.data")).unwrap();
     let names = rig.finish();
     assert!(names.len() > 20 && names.iter().all(|name| name == "g"), "{names:?}");
     let mut bytes = Vec::new();

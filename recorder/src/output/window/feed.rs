@@ -1,4 +1,5 @@
-//! The output that fills a window, for as long as one set of events is open.
+//! The output that fills a window. When the set of CPUs changes, a new session is opened, with a
+//! new feed into the same window.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,23 +19,25 @@ use crate::machine::Machine;
 use crate::machine::owner::Service;
 use crate::output::{Output, Written};
 
-/// Each segment has its names written anew, so they must not be short.
+/// Every segment repeats the names that it needs, so short segments would waste memory.
 const SEGMENT_LENGTH: Duration = Duration::from_secs(30);
 const MAX_SEGMENT_BYTES: usize = 4 << 20;
-/// The window has room for at least so many before they are compressed.
+/// Segments are sized so that at least this many fit into the window uncompressed.
 const MIN_SEGMENTS: usize = 4;
 
 pub struct Feed {
     window: Window,
     header: Arc<Header>,
-    /// The notes that every file of the recording would start with.
+    /// The notes that a file of this recording would start with.
     opening: BytesMut,
+    /// The ledger of this feed's records alone.
     ledger: Ledger,
     last_arrival: u64,
 }
 
 impl Feed {
-    /// It takes records from a serializer that has an [`crate::machine::Excerpt`].
+    /// The records must come from a serializer that has an [`crate::machine::Excerpt`]. If the
+    /// events differ from those of the previous feed, the window's segments and ledger are dropped.
     pub fn new(window: Window, header: Header, opening: BytesMut) -> Result<Self> {
         let mut contents = window.contents();
         let names =
@@ -44,18 +47,22 @@ impl Feed {
         let is_restart = contents.feeds > 1;
         drop(contents);
 
-        let (header, ledger) = (Arc::new(header), Ledger::default());
+        let header = Arc::new(header);
+        let ledger = Ledger::default();
         let mut feed = Self { window, header, opening, ledger, last_arrival: 0 };
         feed.start_segment()?;
         if has_other_events {
             let mut contents = feed.window.contents();
-            (contents.sealed, contents.ledger) = Default::default();
+            contents.sealed = Default::default();
+            contents.ledger = Ledger::default();
         }
         let mut note = BytesMut::new();
         put_increment(&mut note, 0, Counter::CPU_CHANGES, is_restart.into());
-        feed.write(&note).map(|()| feed)
+        feed.write(&note)?;
+        Ok(feed)
     }
 
+    /// The current time, adjusted so that no two arrival times are equal.
     fn next_arrival(&mut self) -> u64 {
         self.last_arrival = Clock::MONOTONIC.now_ns().max(self.last_arrival + 1);
         self.last_arrival
@@ -69,23 +76,26 @@ impl Feed {
         let mut full = std::mem::replace(&mut contents.open, next);
         full.compress()?;
         contents.sealed.push_back(Arc::new(full));
-        self.let_go_of_oldest(&mut contents);
+        self.evict_oldest(&mut contents);
         Ok(())
     }
 
-    /// It leaves room for the open segment to grow.
-    fn let_go_of_oldest(&self, contents: &mut Contents) {
-        let room = self.segment_bytes().saturating_sub(contents.open.bytes());
-        let (size, mut bytes) = (self.window.size(), contents.bytes() + room);
-        let horizon = self.last_arrival.saturating_sub(size.length.as_nanos() as u64);
+    /// Evicts the segments that are too old, and as many more as it takes for the window to stay
+    /// within its size once the open segment is full.
+    fn evict_oldest(&self, contents: &mut Contents) {
+        let reserved = self.segment_bytes().saturating_sub(contents.open.bytes());
+        let size = self.window.size();
+        let mut bytes = contents.bytes() + reserved;
+        let cutoff = self.last_arrival.saturating_sub(size.length.as_nanos() as u64);
         while let Some(oldest) =
-            contents.sealed.pop_front_if(|it| bytes > size.bytes || it.arrivals.end < horizon)
+            contents.sealed.pop_front_if(|it| bytes > size.bytes || it.arrivals.end < cutoff)
         {
             bytes -= oldest.bytes();
         }
         contents.services.forget_before(contents.start());
     }
 
+    /// The size at which the open segment is full.
     fn segment_bytes(&self) -> usize {
         MAX_SEGMENT_BYTES.min(self.window.size().bytes / MIN_SEGMENTS)
     }
@@ -93,11 +103,12 @@ impl Feed {
 
 impl Output for Feed {
     fn write(&mut self, records: &[u8]) -> Result<()> {
-        let (arrival, mut contents) = (self.next_arrival(), self.window.contents());
+        let arrival = self.next_arrival();
+        let mut contents = self.window.contents();
         for record in Record::all(records) {
             self.ledger.enter(record, &self.header.events);
             contents.ledger.enter(record, &self.header.events);
-            // Each segment tells of a cgroup just before its first sample of it.
+            // In each segment, a CGROUP record precedes the first sample of that cgroup.
             if record.kind() == Kind::CGROUP
                 && let Some(SideBand::Cgroup { path, .. }) = SideBand::parse(record)
                 && let Some(service) = Service::of_cgroup(path)
@@ -108,7 +119,7 @@ impl Output for Feed {
         }
         contents.open.add(records, arrival);
         if contents.open.bytes() > self.segment_bytes() {
-            self.let_go_of_oldest(&mut contents);
+            self.evict_oldest(&mut contents);
         }
         Ok(())
     }
@@ -119,14 +130,14 @@ impl Output for Feed {
         Ok(())
     }
 
-    fn wants_names_anew(&self) -> bool {
+    fn needs_names_again(&self) -> bool {
         let open = &self.window.contents().open;
         let age =
             Duration::from_nanos(Clock::MONOTONIC.now_ns().saturating_sub(open.arrivals.start));
         open.bytes() >= self.segment_bytes() || age >= SEGMENT_LENGTH
     }
 
-    fn start_names_anew(&mut self) -> Result<()> {
+    fn restart_names(&mut self) -> Result<()> {
         self.start_segment()
     }
 
@@ -139,7 +150,8 @@ impl Output for Feed {
     }
 
     fn finish(self: Box<Self>) -> Result<Written> {
-        let (bytes, header) = (self.bytes(), Header::clone(&self.header));
+        let bytes = self.bytes();
+        let header = Header::clone(&self.header);
         Ok(Written { path: Default::default(), header, ledger: self.ledger, bytes })
     }
 }

@@ -1,13 +1,20 @@
-//! The latest samples, in memory, for any number of readers.
+//! The window of `recorder serve`: the latest samples, in memory, for any number of readers.
 //!
-//! Each batch is stamped with its arrival. A reader asks for marks, at which everything is drained,
-//! and gets the batches between two of them. So stretches that share a mark add up exactly, with
-//! their ledgers. All times are by the monotonic clock.
+//! The window consists of segments of up to 30 s. Each has its own names, and is compressed once it
+//! is full. The side-band is not stored as a whole: each sample comes with just the thread names,
+//! mappings and cgroup that its segment lacks. So short-lived processes take no room unless they
+//! are sampled.
+//!
+//! Each batch of records is stamped with its arrival time. A reader asks the recording for a
+//! [`Mark`], which drains everything as the end of a part does, and gets the batches between two
+//! marks. So consecutive intervals that share a mark add up exactly, and so do their ledgers.
+//!
+//! All times are by the monotonic clock.
 
 mod feed;
+mod interval;
 mod segment;
 mod services;
-mod stretch;
 #[cfg(test)]
 mod tests;
 
@@ -18,28 +25,31 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 
 pub use feed::Feed;
+pub use interval::{Interval, Start};
 use segment::Segment;
 use services::Services;
-pub use services::{MAX_SERVICES, Selection};
-pub use stretch::{Start, Stretch};
+pub use services::{MAX_SERVICES, ServiceSelection};
 
 use crate::format::Header;
 use crate::format::ledger::Ledger;
 
-/// Whoever was asked for a mark may have been replaced meanwhile.
-const REMINDER: Duration = Duration::from_secs(1);
+/// How often a request for a mark is repeated. The session that got the request may have been
+/// replaced before it set the mark.
+const MARK_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The oldest samples go once either is passed.
+/// The window's limits. The oldest segments are evicted once either is exceeded.
 #[derive(Clone, Copy, Debug)]
 pub struct Size {
     pub length: Duration,
     pub bytes: usize,
 }
 
+/// A boundary between two batches, at which the rings were drained.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Mark {
-    /// All that was sampled up to then has arrived.
+    /// Every sample up to this time arrived before the mark.
     pub time: u64,
+    /// The mark's position among the arrival times of the batches.
     arrival: u64,
 }
 
@@ -49,20 +59,24 @@ pub struct Window(Arc<Shared>);
 struct Shared {
     size: Size,
     contents: Mutex<Contents>,
+    /// Notified when a reader wants a new mark.
     demand: Notify,
+    /// The latest mark.
     marks: watch::Sender<Mark>,
 }
 
 #[derive(Default)]
 pub struct Contents {
-    /// Of all that it was ever given.
+    /// The ledger of all records since the set of events last changed, including evicted records.
     pub ledger: Ledger,
-    /// How often it got a feed.
+    /// How many [`Feed`]s the window has had: one for each time that sampling started.
     pub feeds: u64,
-    /// Whether the last filter that was offered was refused.
+    /// Whether the latest attempt to change the filter was refused.
     pub has_refused_filter: bool,
     pub services: Services,
+    /// The full, compressed segments, oldest first.
     sealed: VecDeque<Arc<Segment>>,
+    /// The segment that is being filled.
     open: Segment,
 }
 
@@ -75,7 +89,7 @@ impl Contents {
         self.sealed.iter().map(|segment| segment.bytes()).sum::<usize>() + self.open.bytes()
     }
 
-    /// When its oldest samples began to arrive.
+    /// When the oldest segment began.
     pub fn start(&self) -> u64 {
         self.sealed.front().map_or(&self.open, |oldest| oldest).arrivals.start
     }
@@ -83,7 +97,8 @@ impl Contents {
 
 impl Window {
     pub fn new(size: Size) -> Self {
-        let (contents, marks) = (Mutex::default(), watch::Sender::default());
+        let contents = Mutex::default();
+        let marks = watch::Sender::default();
         Self(Arc::new(Shared { size, contents, demand: Notify::new(), marks }))
     }
 
@@ -91,13 +106,13 @@ impl Window {
         self.0.size
     }
 
-    /// The feed waits while it is held.
+    /// Locks the contents. The recording cannot write to the window until the guard is dropped.
     pub fn contents(&self) -> MutexGuard<'_, Contents> {
         self.0.contents.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The latest mark, or if that is from before `time`, a new one.
-    pub async fn mark_from(&self, time: u64) -> Mark {
+    /// Returns the latest mark if it is at or after `time`. Otherwise requests marks until one is.
+    pub async fn mark_at_or_after(&self, time: u64) -> Mark {
         let mut marks = self.0.marks.subscribe();
         loop {
             let mark = *marks.borrow_and_update();
@@ -105,7 +120,7 @@ impl Window {
                 return mark;
             }
             self.0.demand.notify_one();
-            let _ = tokio::time::timeout(REMINDER, marks.changed()).await;
+            let _ = tokio::time::timeout(MARK_RETRY_INTERVAL, marks.changed()).await;
         }
     }
 
@@ -114,12 +129,18 @@ impl Window {
         self.0.demand.notified().await;
     }
 
-    pub fn stretch(&self, start: Start, end: Mark, selection: Option<Selection>) -> Stretch {
+    /// Takes the segments from `start` on. The open segment is copied, and the others are shared.
+    pub fn interval(
+        &self,
+        start: Start,
+        end: Mark,
+        selection: Option<ServiceSelection>,
+    ) -> Interval {
         let contents = self.contents();
         let start =
             if start.arrival() < contents.start() { Start::At(contents.start()) } else { start };
         let sealed = contents.sealed.iter().filter(|it| it.arrivals.end > start.arrival()).cloned();
         let segments = sealed.chain([Arc::new(contents.open.clone())]).collect();
-        Stretch::new(segments, start, end, selection)
+        Interval::new(segments, start, end, selection)
     }
 }

@@ -1,4 +1,4 @@
-//! A part of the window that can be read without those before it.
+//! A segment: a piece of the window that can be read without the segments before it.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -18,21 +18,25 @@ const ZSTD_LEVEL: i32 = 1;
 #[derive(Clone, Default)]
 pub struct Segment {
     pub header: Arc<Header>,
-    /// The notes that say what its filters are at first.
+    /// The notes that give the filters in effect when the segment began.
     pub opening: Bytes,
+    /// From when the segment began to when its latest batch arrived.
     pub arrivals: Range<u64>,
-    /// They are read before any record, since some come late.
+    /// The notes with names. They are stored apart and read before any other record, since some
+    /// names arrive after their samples.
     names: BytesMut,
+    /// The batches. Each starts with a `FINISHED_ROUND` record that contains its arrival time.
     records: BytesMut,
     is_compressed: bool,
-    /// The keys of the services that it has samples of, and their total length.
+    /// The keys of the services that have samples in this segment.
     services: HashSet<String>,
+    /// The total length of those keys.
     service_bytes: usize,
 }
 
-/// When the records after this one arrived, if it says that.
-pub fn arrival_in(record: Record) -> Option<u64> {
-    (record.kind() == Kind::FINISHED_ROUND).then(|| record.word(0))?
+/// If `record` is the start of a batch, returns the batch's arrival time.
+pub fn batch_arrival(record: Record) -> Option<u64> {
+    if record.kind() == Kind::FINISHED_ROUND { record.word(0) } else { None }
 }
 
 impl Segment {
@@ -73,14 +77,14 @@ impl Segment {
     }
 
     pub fn names(&self) -> Result<Cow<'_, [u8]>> {
-        self.inflated(&self.names)
+        self.decompressed(&self.names)
     }
 
     pub fn records(&self) -> Result<Cow<'_, [u8]>> {
-        self.inflated(&self.records)
+        self.decompressed(&self.records)
     }
 
-    fn inflated<'a>(&self, bytes: &'a [u8]) -> Result<Cow<'a, [u8]>> {
+    fn decompressed<'a>(&self, bytes: &'a [u8]) -> Result<Cow<'a, [u8]>> {
         if !self.is_compressed {
             return Ok(bytes.into());
         }

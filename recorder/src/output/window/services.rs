@@ -1,8 +1,8 @@
-//! The services that a window has samples of.
+//! The services (systemd units and containers) that have samples in the window.
 //!
-//! A sample belongs to its service once that was announced to a client, and to "the others" until
-//! then. So a collector that scrapes the announced services and the others gets each sample once,
-//! also of a service that it has yet to discover.
+//! A service is "announced" once `/targets` has listed it or a client has asked for it. Until then,
+//! its samples are in the profile of "the others". So a collector that scrapes the announced
+//! services and the others gets each sample once, even from a service that it has yet to discover.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use foldhash::HashSet;
 
 use crate::machine::owner::Service;
 
-/// Any further ones stay among the others.
+/// The most services that are tracked. The samples of any further service count as the others'.
 pub const MAX_SERVICES: usize = 250;
 
 #[derive(Default)]
@@ -18,20 +18,20 @@ pub struct Services(BTreeMap<String, Entry>);
 
 struct Entry {
     service: Service,
-    /// When the latest segment that has samples of it got the first of them.
+    /// When the service's first sample arrived in the latest segment that has any.
     arrival: u64,
     is_announced: bool,
 }
 
-/// Which of a window's samples a profile is to have.
-pub enum Selection {
-    /// Those of the service with this key. It `is_listed` if the window is known to have any.
+/// Which of the window's samples a profile includes.
+pub enum ServiceSelection {
+    /// The samples of the service with this key. `is_listed` says whether [`Services`] tracks it.
     Service { key: String, is_listed: bool },
-    /// Those of no service with one of these keys.
+    /// The samples that belong to none of the services with these keys.
     Others(HashSet<String>),
 }
 
-impl Selection {
+impl ServiceSelection {
     /// `cgroup` is the path of a sample's cgroup, if that is known.
     pub fn includes(&self, cgroup: Option<&[u8]>) -> bool {
         match (self, cgroup.and_then(Service::of_cgroup)) {
@@ -50,25 +50,33 @@ impl Services {
         }
     }
 
-    /// `start` is when the oldest segment that is left began.
+    /// Forgets the services whose samples were all evicted. `start` is when the oldest remaining
+    /// segment began.
     pub(super) fn forget_before(&mut self, start: u64) {
         self.0.retain(|_, entry| entry.arrival >= start);
     }
 
     pub fn announce_all(&mut self) -> Vec<Service> {
-        self.0.values_mut().for_each(|entry| entry.is_announced = true);
+        for entry in self.0.values_mut() {
+            entry.is_announced = true;
+        }
         self.0.values().map(|entry| entry.service.clone()).collect()
     }
 
-    /// A client that asks for a service knows of it, perhaps from before the agent's last start.
-    pub fn select(&mut self, key: &str) -> Selection {
-        let listed = self.0.get_mut(key).map(|entry| entry.is_announced = true);
-        Selection::Service { key: key.into(), is_listed: listed.is_some() }
+    /// Selects one service, and marks it as announced: a client that asks for a service knows of
+    /// it, perhaps from before recorder was restarted.
+    pub fn select(&mut self, key: &str) -> ServiceSelection {
+        let entry = self.0.get_mut(key);
+        let is_listed = entry.is_some();
+        if let Some(entry) = entry {
+            entry.is_announced = true;
+        }
+        ServiceSelection::Service { key: key.into(), is_listed }
     }
 
-    pub fn select_others(&self) -> Selection {
+    pub fn select_others(&self) -> ServiceSelection {
         let announced = self.0.iter().filter(|(_, entry)| entry.is_announced);
-        Selection::Others(announced.map(|(key, _)| key.clone()).collect())
+        ServiceSelection::Others(announced.map(|(key, _)| key.clone()).collect())
     }
 }
 
@@ -89,7 +97,7 @@ mod tests {
         let mut services = Services::default();
         (0..MAX_SERVICES - 1).for_each(|number| services.note_sampled(service(number), 1));
         let announced = services.announce_all();
-        // The first is noted and not announced, and there is no room for the second.
+        // The first of these two is tracked but not announced. There is no room for the second.
         (MAX_SERVICES - 1..=MAX_SERVICES).for_each(|it| services.note_sampled(service(it), 2));
         let mut selections = Vec::from_iter(announced.iter().map(|it| services.select(it.key())));
         selections.push(services.select_others());

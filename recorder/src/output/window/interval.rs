@@ -1,4 +1,6 @@
-//! What a window had between two moments, to be sent through a pipeline.
+//! The window's records between two times, and their replay through a pipeline.
+//!
+//! A service's profile is the same replay, without the samples of other cgroups.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,8 +9,8 @@ use anyhow::Result;
 use foldhash::HashMap;
 
 use super::Mark;
-use super::segment::{Segment, arrival_in};
-use super::services::Selection;
+use super::segment::{Segment, batch_arrival};
+use super::services::ServiceSelection;
 use crate::format::ledger::Ledger;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Record};
@@ -16,10 +18,13 @@ use crate::format::sample::Sample;
 use crate::format::{Header, Visitor};
 use crate::pipeline::{Consumer, Pipeline};
 
+/// Where an interval starts.
 #[derive(Clone, Copy, Debug)]
 pub enum Start {
+    /// With the first batch that arrived after the mark.
     After(Mark),
-    /// Samples go by their own times, and drops and losses by when they were counted.
+    /// At a time. Samples are chosen by their timestamps, and the counts of filtered and lost
+    /// samples by their arrival.
     At(u64),
 }
 
@@ -37,26 +42,26 @@ impl Start {
     }
 }
 
-pub struct Stretch {
-    /// At least one. The last may lie after the end, and have only names to add.
+pub struct Interval {
+    /// Never empty. The last segment may lie after `end`, and then contributes only late names.
     segments: Vec<Arc<Segment>>,
     start: Start,
     end: Mark,
-    /// The samples outside it are passed over, and are not in the ledger.
-    selection: Option<Selection>,
+    /// Samples outside the selection are skipped, and are not counted in the ledger.
+    selection: Option<ServiceSelection>,
 }
 
-impl Stretch {
+impl Interval {
     pub(super) fn new(
         segments: Vec<Arc<Segment>>,
         start: Start,
         end: Mark,
-        selection: Option<Selection>,
+        selection: Option<ServiceSelection>,
     ) -> Self {
         Self { segments, start, end, selection }
     }
 
-    pub fn selection(&self) -> Option<&Selection> {
+    pub fn selection(&self) -> Option<&ServiceSelection> {
         self.selection.as_ref()
     }
 
@@ -64,46 +69,49 @@ impl Stretch {
         &self.segments[0].header
     }
 
-    /// They start later than was asked for if the window does.
+    /// The times that the interval covers. It starts later than was asked for if the window does
+    /// not reach back that far.
     pub fn times(&self) -> Range<u64> {
         self.start.time().min(self.end.time)..self.end.time
     }
 
-    /// Its machine must be one for excerpts. `may_go_on` is asked before each batch. Returns the
-    /// ledger as it was before the pipeline.
+    /// Sends the records through `pipeline`, whose machine must come from `Machine::of_excerpts`.
+    /// `check_limits` is called before each batch, and ends the replay by failing. Returns the
+    /// ledger of the interval, without the effect of the pipeline's own filters.
     pub fn replay<C: Consumer>(
         &self,
         pipeline: &mut Pipeline<C>,
-        mut may_go_on: impl FnMut() -> Result<()>,
+        mut check_limits: impl FnMut() -> Result<()>,
     ) -> Result<Ledger> {
         // Most services are idle, and their profiles need only the ledger.
         let has_samples = self.may_have_samples();
         if has_samples {
             for segment in &self.segments {
-                may_go_on()?;
+                check_limits()?;
                 Record::all(&segment.names()?)
                     .for_each(|record| pipeline.machine.observe(&segment.header, record));
             }
         }
-        let (mut ledger, events) = (Ledger::default(), &self.header().events);
+        let mut ledger = Ledger::default();
+        let events = &self.header().events;
         Record::all(&self.segments[0].opening).for_each(|record| ledger.observe(record, events));
         let mut has_started = false;
         let mut selected_cgroups = HashMap::default();
         'segments: for segment in &self.segments {
             let header = &segment.header;
             for record in Record::all(&segment.records()?) {
-                if let Some(arrival) = arrival_in(record) {
+                if let Some(arrival) = batch_arrival(record) {
                     if arrival > self.end.arrival {
                         break 'segments;
                     }
-                    may_go_on()?;
+                    check_limits()?;
                     if !has_started && arrival > self.start.arrival() {
                         has_started = true;
                         ledger.forget_filter_changes(events);
                     }
                 } else if record.kind() == Kind::SAMPLE {
                     if has_started && has_samples {
-                        self.take_sample(
+                        self.replay_sample(
                             header,
                             record,
                             &mut ledger,
@@ -112,7 +120,7 @@ impl Stretch {
                         )?;
                     }
                 } else {
-                    // From before the start, only the filter and the machine's state matter.
+                    // Before the start, only filter changes and the machine's state matter.
                     if has_started || matches!(Note::parse(record), Some(Note::FilterChange { .. }))
                     {
                         ledger.observe(record, events);
@@ -131,11 +139,13 @@ impl Stretch {
     }
 
     fn may_have_samples(&self) -> bool {
-        let Some(Selection::Service { key, .. }) = &self.selection else { return true };
+        let Some(ServiceSelection::Service { key, .. }) = &self.selection else { return true };
         self.segments.iter().any(|segment| segment.has_samples_of(key))
     }
 
-    fn take_sample<C: Consumer>(
+    /// Sends a sample to the pipeline, unless it is before the start or outside the selection.
+    /// `selected_cgroups` caches, by cgroup id, whether the selection includes that cgroup.
+    fn replay_sample<C: Consumer>(
         &self,
         header: &Header,
         record: Record,
@@ -149,6 +159,7 @@ impl Stretch {
         };
         match self.start {
             Start::At(start) if sample.time <= start => return Ok(()),
+            // Of a wait that began before the start, only the time since the start counts.
             Start::At(start) if sample.is_interval() => {
                 sample.period = sample.period.min(sample.time - start);
             }

@@ -1,4 +1,4 @@
-//! `--time`: ranges of a recording, as perf takes them and as logs write their times.
+//! Parses `--time`: time ranges in perf's syntax, or with timestamps as logs write them.
 
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -14,35 +14,37 @@ use crate::format::features::Features;
 use crate::quantity;
 
 const SECOND: u64 = 1_000_000_000;
-/// Percentages are counted in billionths of one.
+/// 100%, in billionths of a percent.
 const WHOLE: u64 = 100 * SECOND;
-/// A time of day is taken to be the first such from this long before the recording on.
-const EARLINESS: SignedDuration = SignedDuration::from_hours(6);
+/// A time of day without a date means its first occurrence from this long before the first sample
+/// (or, for a stop, before the start of its range).
+const LOOKBACK: SignedDuration = SignedDuration::from_hours(6);
 
 const USAGE: &str = "give START,STOP: in seconds as 120.5,121, from the first sample as +2,+2.5s, as \
     times such as 14:03:07.2 or 2026-01-31T14:03:07Z, or as percentages such as 10%-20% or 10%/2";
 
 #[derive(Clone, Debug, PartialEq)]
-enum Moment {
-    /// By the recording's clock.
+enum TimePoint {
+    /// Nanoseconds by the recording's clock.
     Recorded(u64),
+    /// Nanoseconds after the first sample.
     AfterFirst(u64),
-    /// Of [`WHOLE`].
+    /// A fraction of the recording's length, where [`WHOLE`] is all of it.
     Share(u64),
-    /// Without an offset, it is local.
+    /// A wall-clock time. Without a UTC offset, it is in the local time zone.
     Civil(Option<Date>, Time, Option<Offset>),
 }
 
-/// Each range's start and stop, if it has them.
+/// The value of `--time`: the start and stop of each range. `None` is an open end.
 #[derive(Clone, Debug)]
-pub struct TimeChoice(Vec<[Option<Moment>; 2]>);
+pub struct TimeChoice(Vec<[Option<TimePoint>; 2]>);
 
 fn share(text: &str) -> Option<u64> {
     quantity::scaled(text.strip_suffix('%')?, SECOND).ok().filter(|&share| share <= WHOLE)
 }
 
-/// `10%-20%`, or the nth such slice as `10%/2`, or the first as `10%`.
-fn slice(text: &str) -> Option<[Option<Moment>; 2]> {
+/// Parses `10%-20%`, or `10%/2` for the second slice of 10%, or `10%` for the first.
+fn slice(text: &str) -> Option<[Option<TimePoint>; 2]> {
     let (from, to) = match (text.split_once('-'), text.split_once('/')) {
         (Some((from, to)), _) => (share(from)?, share(to)?),
         (_, Some((size, nth))) => {
@@ -51,10 +53,10 @@ fn slice(text: &str) -> Option<[Option<Moment>; 2]> {
         }
         _ => (0, share(text)?),
     };
-    (from <= to && to <= WHOLE).then_some([from, to].map(|share| Some(Moment::Share(share))))
+    (from <= to && to <= WHOLE).then_some([from, to].map(|share| Some(TimePoint::Share(share))))
 }
 
-/// `Z`, `UTC`, `+01`, `+0100` or `+01:00`.
+/// Parses a UTC offset: `Z`, `UTC`, `+01`, `+0100` or `+01:00`.
 fn offset(text: &str) -> Option<Offset> {
     if ["Z", "UTC", "GMT"].contains(&text.to_uppercase().as_str()) {
         return Some(Offset::UTC);
@@ -63,11 +65,11 @@ fn offset(text: &str) -> Option<Offset> {
     Offset::from_seconds((-moment.as_second()).try_into().ok()?).ok()
 }
 
-fn civil(text: &str) -> Option<Moment> {
+fn civil(text: &str) -> Option<TimePoint> {
     let (date, rest) = match text.split_once(['T', 't']).filter(|parts| !parts.0.contains(':')) {
         Some((date, rest)) => (Some(date.replace('/', "-").parse().ok()?), rest),
         None if !text.contains(':') => {
-            return Some(Moment::Civil(Some(text.parse().ok()?), Time::MIN, None));
+            return Some(TimePoint::Civil(Some(text.parse().ok()?), Time::MIN, None));
         }
         None => (None, text),
     };
@@ -76,24 +78,26 @@ fn civil(text: &str) -> Option<Moment> {
     let (time, zone) = rest.split_at(end);
     let padding = if time.find(':') == Some(1) { "0" } else { "" };
     let zone = if zone.is_empty() { None } else { Some(offset(zone)?) };
-    Some(Moment::Civil(date, format!("{padding}{time}").parse().ok()?, zone))
+    Some(TimePoint::Civil(date, format!("{padding}{time}").parse().ok()?, zone))
 }
 
-fn moment(text: &str) -> Option<Moment> {
+fn time_point(text: &str) -> Option<TimePoint> {
     match text.strip_prefix('+') {
-        Some("0" | "0s" | "0ms") => Some(Moment::AfterFirst(0)),
-        Some(time) => Some(Moment::AfterFirst(values::duration(time).ok()?.as_nanos() as u64)),
+        Some("0" | "0s" | "0ms") => Some(TimePoint::AfterFirst(0)),
+        Some(time) => Some(TimePoint::AfterFirst(values::duration(time).ok()?.as_nanos() as u64)),
         None if text.contains([':', '-']) => civil(text),
-        None => quantity::scaled(text, SECOND).ok().map(Moment::Recorded),
+        None => quantity::scaled(text, SECOND).ok().map(TimePoint::Recorded),
     }
 }
 
-/// Spaces part ranges, but logs also write them before a time of day and before its zone.
+/// Splits the text into ranges. Spaces separate ranges, except for the spaces that logs write
+/// between a date and its time, and between a time and its zone.
 fn join_words(text: &str) -> Vec<String> {
     let mut words = Vec::<String>::new();
     for word in text.replace(", ", ",").split_whitespace() {
         let before = words.last().and_then(|last| last.rsplit(',').next()).unwrap_or_default();
-        let (start, is_timed) = (word.split(',').next().unwrap_or_default(), before.contains(':'));
+        let start = word.split(',').next().unwrap_or_default();
+        let is_timed = before.contains(':');
         let is_date = !is_timed && before.matches(['-', '/']).count() == 2;
         let follows_time = words.last().is_some_and(|last| last.contains(':'));
         let is_zone = follows_time && offset(start).is_some() && (is_timed || before.len() == 3);
@@ -106,7 +110,7 @@ fn join_words(text: &str) -> Vec<String> {
     words
 }
 
-fn range(text: &str) -> Option<[Option<Moment>; 2]> {
+fn range(text: &str) -> Option<[Option<TimePoint>; 2]> {
     let mut parts = Vec::<String>::new();
     for part in text.split(',') {
         // Some logs have a comma before the milliseconds.
@@ -119,12 +123,14 @@ fn range(text: &str) -> Option<[Option<Moment>; 2]> {
         }
     }
     let read = |index: usize| match parts.get(index).filter(|part| !part.is_empty()) {
-        Some(part) => moment(part).map(Some),
+        Some(part) => time_point(part).map(Some),
         None => Some(None),
     };
     let range = [read(0)?, read(1)?];
-    let is_backwards =
-        matches!(range, [Some(Moment::Recorded(from)), Some(Moment::Recorded(to))] if from > to);
+    let is_backwards = matches!(
+        range,
+        [Some(TimePoint::Recorded(from)), Some(TimePoint::Recorded(to))] if from > to
+    );
     (parts.len() <= 2 && !is_backwards).then_some(range)
 }
 
@@ -132,23 +138,25 @@ impl FromStr for TimeChoice {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let ranges: Option<Vec<_>> = match text.contains('%') {
-            true => text.split([',', ' ']).filter(|part| !part.is_empty()).map(slice).collect(),
-            false => join_words(text).iter().map(|word| range(word)).collect(),
+        let ranges: Option<Vec<_>> = if text.contains('%') {
+            text.split([',', ' ']).filter(|part| !part.is_empty()).map(slice).collect()
+        } else {
+            join_words(text).iter().map(|word| range(word)).collect()
         };
         ranges.filter(|ranges| !ranges.is_empty()).map(Self).ok_or(USAGE)
     }
 }
 
-/// What a first reading has found of a recording.
-pub struct Outline<'a> {
+/// What is needed from a recording to resolve relative and wall-clock times.
+pub struct RecordingTimes<'a> {
     pub features: &'a Features,
-    /// The times of its first and last sample.
+    /// The times of the first and the last sample.
     pub span: (u64, u64),
 }
 
-impl Outline<'_> {
-    /// A bare time of day comes after `earlier`, if that is given.
+impl RecordingTimes<'_> {
+    /// Converts a wall-clock time to the recording's clock. For the stop of a range, `earlier` is
+    /// the range's start, which decides the day if there is no `date`.
     fn civil(
         &self,
         date: Option<Date>,
@@ -162,35 +170,28 @@ impl Outline<'_> {
         )?;
         let shift = i128::from(wall_start) - i128::from(start);
         let floor = Timestamp::from_nanosecond(i128::from(earlier.unwrap_or(self.span.0)) + shift)?;
-        let floor = if earlier.is_some() { floor } else { floor.checked_sub(EARLINESS)? };
+        let floor = if earlier.is_some() { floor } else { floor.checked_sub(LOOKBACK)? };
         let on = |date: Date| zone.to_timestamp(date.to_datetime(time));
         let today = zone.to_datetime(floor).date();
+        // A stop that is a little before its start is a mistake, and does not mean the next day.
+        let tolerance = if earlier.is_some() { LOOKBACK } else { SignedDuration::ZERO };
         let moment = match date {
             Some(date) => on(date)?,
-            // A stop that is a little before its start is a slip, and no day later.
-            None if on(today)?
-                >= floor.checked_sub(if earlier.is_some() {
-                    EARLINESS
-                } else {
-                    SignedDuration::ZERO
-                })? =>
-            {
-                on(today)?
-            }
+            None if on(today)? >= floor.checked_sub(tolerance)? => on(today)?,
             None => on(today.tomorrow()?)?,
         };
         Ok((moment.as_nanosecond() - shift).clamp(0, u64::MAX.into()) as u64)
     }
 
-    fn time_of(&self, moment: &Moment, earlier: Option<u64>) -> Result<u64> {
+    fn time_of(&self, moment: &TimePoint, earlier: Option<u64>) -> Result<u64> {
         let (first, last) = self.span;
         Ok(match *moment {
-            Moment::Recorded(time) => time,
-            Moment::AfterFirst(offset) => first.saturating_add(offset),
-            Moment::Share(share) => {
+            TimePoint::Recorded(time) => time,
+            TimePoint::AfterFirst(offset) => first.saturating_add(offset),
+            TimePoint::Share(share) => {
                 first + (u128::from(last - first) * u128::from(share) / u128::from(WHOLE)) as u64
             }
-            Moment::Civil(date, time, offset) => self.civil(
+            TimePoint::Civil(date, time, offset) => self.civil(
                 date,
                 time,
                 offset.map_or_else(|| calendar::LOCAL.clone(), TimeZone::fixed),
@@ -201,18 +202,21 @@ impl Outline<'_> {
 }
 
 impl TimeChoice {
-    /// Whether it means the same in any recording.
+    /// Whether all times are by the recording's clock, so that no [`RecordingTimes`] has to be
+    /// read.
     pub fn is_absolute(&self) -> bool {
-        self.0.iter().flatten().flatten().all(|moment| matches!(moment, Moment::Recorded(_)))
+        self.0.iter().flatten().flatten().all(|moment| matches!(moment, TimePoint::Recorded(_)))
     }
 
-    pub fn ranges(&self, outline: &Outline) -> Result<Vec<RangeInclusive<u64>>> {
-        let range = |[start, stop]: &[Option<Moment>; 2]| {
-            let from = start.as_ref().map(|start| outline.time_of(start, None)).transpose()?;
-            let mut to = stop.as_ref().map_or(Ok(u64::MAX), |stop| outline.time_of(stop, from))?;
+    pub fn ranges(&self, recording_times: &RecordingTimes) -> Result<Vec<RangeInclusive<u64>>> {
+        let range = |[start, stop]: &[Option<TimePoint>; 2]| {
+            let from =
+                start.as_ref().map(|start| recording_times.time_of(start, None)).transpose()?;
+            let mut to =
+                stop.as_ref().map_or(Ok(u64::MAX), |stop| recording_times.time_of(stop, from))?;
             ensure!(from.unwrap_or(0) <= to, "--time stops before it starts; give START,STOP");
-            // Slices that meet share no sample.
-            to -= u64::from(matches!(stop, Some(Moment::Share(..WHOLE))) && to > 0);
+            // A percentage below 100% is an exclusive stop, so adjacent slices share no sample.
+            to -= u64::from(matches!(stop, Some(TimePoint::Share(..WHOLE))) && to > 0);
             Ok(from.unwrap_or(0)..=to)
         };
         self.0.iter().map(range).collect()
@@ -226,14 +230,16 @@ mod tests {
 
     const MILLISECOND: u64 = 1_000_000;
 
-    /// In milliseconds, of a recording from 100 s to 200 s that begins at 23:59:30 UTC.
+    /// Resolves `text` to milliseconds, in a recording from 100 s to 200 s that begins at 23:59:30
+    /// UTC.
     fn ranges(text: &str) -> Option<Vec<(u64, u64)>> {
         let wall = "2026-01-31T23:59:30Z".parse::<Timestamp>().unwrap().as_nanosecond() as u64;
         let reference = [1, wall, 100 * SECOND].map(u64::to_le_bytes).concat();
         let features =
             Features { opaque: [(Feature::CLOCK_DATA, reference)].into(), ..Features::default() };
-        let outline = Outline { features: &features, span: (100 * SECOND, 200 * SECOND) };
-        let ranges = text.parse::<TimeChoice>().ok()?.ranges(&outline).ok()?;
+        let recording_times =
+            RecordingTimes { features: &features, span: (100 * SECOND, 200 * SECOND) };
+        let ranges = text.parse::<TimeChoice>().ok()?.ranges(&recording_times).ok()?;
         let rounded = |time: &u64| time.div_ceil(MILLISECOND).min(999_999);
         Some(ranges.iter().map(|range| (rounded(range.start()), rounded(range.end()))).collect())
     }

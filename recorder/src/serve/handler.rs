@@ -1,4 +1,4 @@
-//! Answers a request. None changes anything.
+//! Routes and answers HTTP requests. No request can change the recording.
 
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
@@ -11,19 +11,22 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::access::{Access, Connection};
-use super::query::{Offer, Product, Query, Span};
-use super::render::Order;
+use super::query::{ProfileKind, Query, ServerConfig, TimeRange};
+use super::render::RenderJob;
 use super::reply::{Reply, TEXT};
 use super::{metrics, targets};
 use crate::host::clock::Clock;
 use crate::output::window::{MAX_SERVICES, Mark, Start, Window};
 
-/// That are asked for and not yet made. A collector has two at a time of each target.
+/// The most profiles that can be pending at once. A collector requests two at a time for each
+/// target.
 pub const MAX_PROFILES: usize = 512;
 const _: () = assert!(MAX_PROFILES > 2 * (MAX_SERVICES + 1));
-/// A request that comes this soon after another has ended starts there, so that profiles join up.
-const JOINING_NS: u64 = 100_000_000;
-const TIME_TO_MARK: Duration = Duration::from_secs(10);
+/// If a request comes within this time after the same query was answered, its profile starts where
+/// that profile ended. So consecutive profiles have no gap.
+const CONTINUATION_NS: u64 = 100_000_000;
+/// How long to wait for the recording to set a mark.
+const MARK_TIMEOUT: Duration = Duration::from_secs(10);
 
 const INDEX: &str = "\
 /debug/pprof/profile   where the time runs, for pprof
@@ -35,20 +38,21 @@ const INDEX: &str = "\
 The first three take seconds=N or last=TIME, filter=EXPR and service=NAME.
 ";
 
-pub struct Site {
+pub struct Handler {
     window: Window,
     access: Access,
-    orders: Sender<Order>,
-    places: Semaphore,
-    /// By status.
+    jobs: Sender<RenderJob>,
+    /// One permit for each pending profile.
+    permits: Semaphore,
+    /// The number of replies with each HTTP status.
     replies: RefCell<BTreeMap<u16, u64>>,
-    /// Of the profiles that were sent just now.
-    endings: RefCell<Vec<Ending>>,
+    /// The ends of the profiles that were sent within the last [`CONTINUATION_NS`].
+    profile_ends: RefCell<Vec<ProfileEnd>>,
 }
 
-/// Where a profile ended. The latest mark will not do for the next one of its series, since that
-/// may be the end of another target's profile.
-struct Ending {
+/// Where a profile ended. The next profile for the same query cannot simply start at the window's
+/// latest mark, since that may be the end of another target's profile.
+struct ProfileEnd {
     query: Query,
     mark: Mark,
     sent_at: u64,
@@ -58,19 +62,19 @@ fn now() -> u64 {
     Clock::MONOTONIC.now_ns()
 }
 
-impl Site {
-    pub fn new(window: Window, access: Access, orders: Sender<Order>) -> Self {
+impl Handler {
+    pub fn new(window: Window, access: Access, jobs: Sender<RenderJob>) -> Self {
         Self {
             window,
             access,
-            orders,
-            places: Semaphore::new(MAX_PROFILES),
+            jobs,
+            permits: Semaphore::new(MAX_PROFILES),
             replies: RefCell::default(),
-            endings: RefCell::default(),
+            profile_ends: RefCell::default(),
         }
     }
 
-    /// `starts_waiting` is called if the request is for a profile, and has got a place.
+    /// `starts_waiting` is called if the request is for a profile and has been admitted.
     pub async fn answer<B>(
         &self,
         request: &Request<B>,
@@ -91,15 +95,15 @@ impl Site {
     ) -> Result<Reply, Reply> {
         self.access.check_request(request)?;
         if request.method() != Method::GET {
-            return Err(Reply::refusal(
+            return Err(Reply::error(
                 StatusCode::METHOD_NOT_ALLOWED,
                 "nothing can be changed from here; use GET",
             ));
         }
-        let product = match request.uri().path() {
-            "/debug/pprof/profile" => Product::Running,
-            "/debug/pprof/offcpu" => Product::Waiting,
-            "/flamegraph" => Product::Page,
+        let profile_kind = match request.uri().path() {
+            "/debug/pprof/profile" => ProfileKind::OnCpu,
+            "/debug/pprof/offcpu" => ProfileKind::OffCpu,
+            "/flamegraph" => ProfileKind::FlameGraph,
             "/targets" => {
                 self.access.check_client(connection).await?;
                 if request.uri().query().is_some_and(|query| !query.is_empty()) {
@@ -114,67 +118,71 @@ impl Site {
             }
             "/" | "/debug/pprof" | "/debug/pprof/" => return Ok(Reply::new(TEXT, INDEX)),
             _ => {
-                return Err(Reply::refusal(
+                return Err(Reply::error(
                     StatusCode::NOT_FOUND,
                     format!("there is no such path; these are:\n{INDEX}"),
                 ));
             }
         };
         self.access.check_client(connection).await?;
-        let (header, longest) =
-            (&Arc::clone(self.window.contents().header()), self.window.size().length);
-        let offer =
-            Offer { header, longest, shows_addresses: matches!(self.access, Access::Token(_)) };
-        let query = Query::parse(product, request.uri().query().unwrap_or_default(), &offer);
+        let header = &Arc::clone(self.window.contents().header());
+        let window_length = self.window.size().length;
+        let server = ServerConfig {
+            header,
+            window_length,
+            allows_address_filters: matches!(self.access, Access::Token(_)),
+        };
+        let query = Query::parse(profile_kind, request.uri().query().unwrap_or_default(), &server);
         let query = query.map_err(Reply::bad_request)?;
-        let _place = self.places.try_acquire().map_err(|_| {
+        let _permit = self.permits.try_acquire().map_err(|_| {
             let message =
                 format!("{MAX_PROFILES} profiles are being taken already; try again later");
-            Reply::refusal(StatusCode::TOO_MANY_REQUESTS, message)
+            Reply::error(StatusCode::TOO_MANY_REQUESTS, message)
         })?;
         starts_waiting();
         self.profile(query).await
     }
 
     async fn profile(&self, query: Query) -> Result<Reply, Reply> {
-        let (start, end) = match query.span {
-            Span::Next(length) => {
-                let start = match self.take_ending(&query) {
+        let (start, end) = match query.time_range {
+            TimeRange::Next(length) => {
+                let start = match self.take_previous_end(&query) {
                     Some(mark) => mark,
-                    None => self.mark_from(now().saturating_sub(JOINING_NS)).await?,
+                    None => self.mark_at_or_after(now().saturating_sub(CONTINUATION_NS)).await?,
                 };
                 let due = start.time + length.as_nanos() as u64;
                 sleep(Duration::from_nanos(due.saturating_sub(now()))).await;
-                (Start::After(start), self.mark_from(due).await?)
+                (Start::After(start), self.mark_at_or_after(due).await?)
             }
-            Span::Last(length) => {
-                let end = self.mark_from(now()).await?;
+            TimeRange::Last(length) => {
+                let end = self.mark_at_or_after(now()).await?;
                 (Start::At(end.time.saturating_sub(length.as_nanos() as u64)), end)
             }
         };
-        let (client, made) = oneshot::channel();
-        let _ = self.orders.send(Order { query: query.clone(), start, end, client });
-        let reply = made.await.map_err(|_| {
+        let (client, rendered) = oneshot::channel();
+        let _ = self.jobs.send(RenderJob { query: query.clone(), start, end, client });
+        let reply = rendered.await.map_err(|_| {
             Reply::unavailable("profiles can no longer be made; see recorder's log")
         })?;
-        self.recent_endings().push(Ending { query, mark: end, sent_at: now() });
+        self.recent_profile_ends().push(ProfileEnd { query, mark: end, sent_at: now() });
         Ok(reply)
     }
 
-    fn recent_endings(&self) -> RefMut<'_, Vec<Ending>> {
-        let (mut endings, now) = (self.endings.borrow_mut(), now());
-        endings.retain(|ending| now - ending.sent_at <= JOINING_NS);
-        endings
+    fn recent_profile_ends(&self) -> RefMut<'_, Vec<ProfileEnd>> {
+        let mut profile_ends = self.profile_ends.borrow_mut();
+        let now = now();
+        profile_ends.retain(|profile_end| now - profile_end.sent_at <= CONTINUATION_NS);
+        profile_ends
     }
 
-    fn take_ending(&self, query: &Query) -> Option<Mark> {
-        let mut endings = self.recent_endings();
-        let index = endings.iter().position(|ending| ending.query == *query)?;
-        Some(endings.swap_remove(index).mark)
+    fn take_previous_end(&self, query: &Query) -> Option<Mark> {
+        let mut profile_ends = self.recent_profile_ends();
+        let index = profile_ends.iter().position(|profile_end| profile_end.query == *query)?;
+        Some(profile_ends.swap_remove(index).mark)
     }
 
-    async fn mark_from(&self, time: u64) -> Result<Mark, Reply> {
-        let mark = timeout(TIME_TO_MARK, self.window.mark_from(time)).await;
+    async fn mark_at_or_after(&self, time: u64) -> Result<Mark, Reply> {
+        let mark = timeout(MARK_TIMEOUT, self.window.mark_at_or_after(time)).await;
         mark.map_err(|_| {
             Reply::unavailable("sampling has stopped or is far behind; see recorder's log")
         })

@@ -1,6 +1,6 @@
 //! The subcommands and flags of perf 6.12 that recorder lacks, and what to use instead.
 
-/// Names that are separated by spaces, and the advice for them. None means that only perf does it.
+/// Pairs of space-separated names and the advice for them. Empty advice means "use perf".
 type Entries = &'static [(&'static str, &'static str)];
 
 const COMMANDS: Entries = &[
@@ -28,7 +28,8 @@ const QUIET: &str = "it prints nothing but its result and warnings, so drop it";
 const BUILT_IN: &str = "recorder has its own reader and disassembler, so drop it";
 const BY_DEFAULT: &str = "recorder always does that, so drop it";
 
-const OF_READERS: Entries = &[
+/// The flags that several of perf's reporting commands share.
+const SHARED_FLAGS: Entries = &[
     ("-v --verbose -q --quiet", QUIET),
     ("--addr2line --objdump", BUILT_IN),
     ("--demangle --demangle-kernel --skip-empty --skip-missing", BY_DEFAULT),
@@ -41,6 +42,7 @@ const OF_READERS: Entries = &[
     ),
 ];
 
+/// The entries for each subcommand. A later list overrides an earlier list.
 const FLAGS: [(&str, &[Entries]); 9] = [
     (
         "record",
@@ -75,7 +77,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
     (
         "report",
         &[
-            OF_READERS,
+            SHARED_FLAGS,
             &[
                 ("-C --cpu", "use --filter 'cpu in {0, 1}'"),
                 ("--symbol-filter", "use --filter 'sym ~ \"*NAME*\"'"),
@@ -100,7 +102,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
     (
         "script",
         &[
-            OF_READERS,
+            SHARED_FLAGS,
             &[
                 ("-C --cpu", "use --filter 'cpu in {0, 1}'"),
                 ("-S --symbols", "use --filter 'sym in {a, b}'"),
@@ -121,7 +123,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
     (
         "top",
         &[
-            OF_READERS,
+            SHARED_FLAGS,
             &[
                 ("-K --hide_kernel_symbols", "use --all-user"),
                 ("-U --hide_user_symbols", "use --all-kernel"),
@@ -140,7 +142,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
     (
         "annotate",
         &[
-            OF_READERS,
+            SHARED_FLAGS,
             &[
                 ("-C --cpu", "use --filter 'cpu in {0, 1}'"),
                 ("-l --print-line --stdio2", BY_DEFAULT),
@@ -153,7 +155,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
     (
         "diff",
         &[
-            OF_READERS,
+            SHARED_FLAGS,
             &[
                 ("-C --comms -d --dsos -S --symbols --cpu --pid --tid", "use --filter"),
                 ("-p --period -t --field-separator", "use --json"),
@@ -182,21 +184,21 @@ fn advice(entries: Entries, name: &str) -> Option<&'static str> {
     Some(if advice.is_empty() { "recorder does not do that, so use perf for it" } else { advice })
 }
 
-pub fn instead_of_command(verb: &str) -> Option<String> {
-    advice(COMMANDS, verb).map(|advice| format!("`{verb}` is perf's: {advice}"))
+pub fn advice_for_subcommand(subcommand: &str) -> Option<String> {
+    advice(COMMANDS, subcommand).map(|advice| format!("`{subcommand}` is perf's: {advice}"))
 }
 
-pub fn instead_of_flag(verb: &str, flag: &str) -> Option<String> {
-    let (_, lists) = FLAGS.iter().find(|(known, _)| *known == verb)?;
+pub fn advice_for_flag(subcommand: &str, flag: &str) -> Option<String> {
+    let (_, lists) = FLAGS.iter().find(|(known, _)| *known == subcommand)?;
     let advice = lists.iter().rev().find_map(|entries| advice(entries, flag))?;
-    Some(format!("`{verb} {flag}` is perf's: {advice}"))
+    Some(format!("`{subcommand} {flag}` is perf's: {advice}"))
 }
 
-/// Each with its subcommand.
+/// Every flag in the table, as a pair of subcommand and flag.
 #[cfg(test)]
 pub fn flags() -> impl Iterator<Item = (&'static str, &'static str)> {
-    FLAGS.into_iter().flat_map(|(verb, lists)| {
+    FLAGS.into_iter().flat_map(|(subcommand, lists)| {
         let names = lists.iter().copied().flatten().flat_map(|(names, _)| names.split(' '));
-        names.map(move |flag| (verb, flag))
+        names.map(move |flag| (subcommand, flag))
     })
 }
