@@ -1,4 +1,5 @@
-//! What the targets in `tests/fuzz` call. No input may cause a panic, a hang or a huge allocation.
+//! The entry points of the fuzz targets in `tests/fuzz`. No input may cause a panic, a hang or a
+//! huge allocation.
 
 #[cfg(test)]
 mod tests;
@@ -27,7 +28,8 @@ use crate::symbols::sites::Searched;
 use crate::symbols::spelling::spellings;
 use crate::symbols::{Description, Origin, Place, Sources, Symbols, unwind};
 
-/// A small machine: its kallsyms, and the sysfs of two types of core. It has no binaries.
+/// The files of a fake machine: its kallsyms, and the sysfs entries of two types of core. It has no
+/// binaries.
 static MACHINE: LazyLock<TempDir> = LazyLock::new(|| {
     let root = tempfile::tempdir().unwrap();
     for (path, text) in [
@@ -70,17 +72,19 @@ pub fn recording(bytes: &[u8]) {
     static INPUT: LazyLock<File> =
         LazyLock::new(|| memfd_create("recording", MemfdFlags::CLOEXEC).unwrap().into());
     static PARSED: LazyLock<[ArgMatches; 6]> = LazyLock::new(|| {
-        let (root, input) = (MACHINE.path().display(), INPUT.as_raw_fd());
+        let root = MACHINE.path().display();
+        let input = INPUT.as_raw_fd();
         let flags = format!("-i /proc/self/fd/{input} --symfs {root} --kallsyms {root}/kallsyms");
         let line = |command| format!("recorder {command} {flags}");
         COMMANDS.map(|command| Command::command().get_matches_from(line(command).split(' ')))
     });
     INPUT.set_len(0).and_then(|()| INPUT.write_all_at(bytes, 0)).unwrap();
-    // What one command cannot read, the others fail on in the same way.
+    // Stop at the first failure, since the other commands would fail in the same way.
     let _ = PARSED.iter().try_for_each(|command| dispatch(command).map(drop));
 }
 
-/// Reads an ELF file in each way that a sample in it can call for. It is its own `.dwo` and `.dwp`.
+/// Reads an ELF file in every way that a sample in it can require. The same file serves as its
+/// `.dwo` and its `.dwp`.
 pub fn binary(bytes: &[u8]) {
     const MAX_PLACES: usize = 48;
     let root = MACHINE.path().join(format!("{:?}", std::thread::current().id()));
@@ -131,7 +135,9 @@ pub fn text_table(bytes: &[u8]) {
             symbols.register(Description { path: Vec::new(), origin, build_id: None }, None, 0);
         let mut starts = Vec::new();
         let _ = symbols.for_each_symbol(dso, |range, _| {
-            starts.extend((!range.is_empty()).then_some(range.start));
+            if !range.is_empty() {
+                starts.push(range.start);
+            }
         });
         for offset in starts {
             let symbol = symbols.symbol_at(Place { dso, offset }).unwrap();
@@ -162,8 +168,8 @@ pub fn jitdump(bytes: &[u8]) {
 
 /// Compiles a filter, and uses it in each way that the recorder does.
 pub fn filter(bytes: &[u8]) {
-    static SCOPE: LazyLock<Demo> =
-        LazyLock::new(|| Demo(Tracepoint::parse("demo", FORMAT.as_bytes(), false)));
+    static SCOPE: LazyLock<FakeEnvironment> =
+        LazyLock::new(|| FakeEnvironment(Tracepoint::parse("demo", FORMAT.as_bytes(), false)));
     let filter = match Filter::new(&[String::from_utf8_lossy(bytes).into_owned()], &*SCOPE) {
         Ok(filter) => filter,
         Err(error) => return assert!(!error.to_string().is_empty()),
@@ -190,7 +196,8 @@ pub fn events(bytes: &[u8]) {
     }
 }
 
-/// Parses a tracefs format file, and prints with it the raw data that follows the first NUL.
+/// Parses the bytes before the first NUL as a tracefs format file, and uses it to print the rest as
+/// raw data.
 pub fn tracepoint(bytes: &[u8]) {
     let end = memchr::memchr(0, bytes);
     let (text, raw) = end.map_or((bytes, RAW), |end| (&bytes[..end], &bytes[end + 1..]));
@@ -198,7 +205,7 @@ pub fn tracepoint(bytes: &[u8]) {
     let section = tracing::encode_section(&Preamble::default(), &[&tracepoint]);
     assert_eq!(tracing::decode_section(&section).len(), 1);
     let printer = TracePrinter::new(tracepoint);
-    printer.text(raw, &Demo(None));
+    printer.text(raw, &FakeEnvironment(None));
     printer.values(raw).for_each(|(field, _)| field.elements(raw).for_each(drop));
 }
 
@@ -209,11 +216,12 @@ pub fn btf(bytes: &[u8]) {
     }
 }
 
-struct Demo(Option<Tracepoint>);
+/// A fake environment for compiling filters and for printing tracepoints.
+struct FakeEnvironment(Option<Tracepoint>);
 
-impl Scope for Demo {
+impl Scope for FakeEnvironment {
     fn cgroup(&self, path: &str) -> Result<String, String> {
-        path.starts_with('/').then(|| path.into()).ok_or_else(|| "no such cgroup".into())
+        if path.starts_with('/') { Ok(path.into()) } else { Err("no such cgroup".into()) }
     }
 
     fn tracepoint(&self) -> Option<&Tracepoint> {
@@ -221,7 +229,7 @@ impl Scope for Demo {
     }
 }
 
-impl Kernel for Demo {
+impl Kernel for FakeEnvironment {
     fn function(&self, address: u64) -> Option<(Cow<'_, [u8]>, u64)> {
         (address >> 63 == 1).then_some((Cow::Borrowed(b"work"), address & 0xff))
     }

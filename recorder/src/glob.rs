@@ -12,7 +12,7 @@ impl Glob {
         while let Some(c) = chars.next() {
             match c {
                 '\\' => pattern += &Pattern::escape(&chars.next().unwrap_or(c).to_string()),
-                // Two stars would mean folders.
+                // To the `glob` crate, `**` would mean any number of directories.
                 '*' if pattern.ends_with('*') => {}
                 '^' if pattern.ends_with('[') => pattern.push('!'),
                 _ => pattern.push(c),

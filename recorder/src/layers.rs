@@ -1,10 +1,12 @@
-//! Holds the code to the order of modules that `docs/architecture.md` gives.
+//! Tests that each module imports only from the modules below it in the table in
+//! `docs/architecture.md`.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The modules that lie outside the table: above all of it, and below.
+/// The modules that are not in the table. `TOP` is above all of its modules, and `BOTTOM` below
+/// them.
 const TOP: [&str; 4] = ["main", "lib", "layers", "fuzz"];
 const BOTTOM: [&str; 9] = [
     "calendar",
@@ -17,14 +19,14 @@ const BOTTOM: [&str; 9] = [
     "text",
     "text_file",
 ];
-/// It makes records for the tests of every layer.
+/// The module that makes records for tests, which every layer may import.
 const FOR_TESTS: &str = "synthetic";
 
 fn source() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("src")
 }
 
-/// From the top down.
+/// All modules, from the top layer down.
 fn documented_order() -> Vec<String> {
     let page = fs::read_to_string(source().join("../../docs/architecture.md")).unwrap();
     let section = page.split("\n## ").find(|section| section.starts_with("Modules")).unwrap();
@@ -36,14 +38,13 @@ fn documented_order() -> Vec<String> {
 fn files_under(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {
         Ok(entries) => entries.flat_map(|entry| files_under(&entry.unwrap().path())).collect(),
-        Err(_) => {
-            Vec::from_iter(path.extension().is_some_and(|it| it == "rs").then(|| path.into()))
-        }
+        Err(_) if path.extension().is_some_and(|it| it == "rs") => vec![path.into()],
+        Err(_) => Vec::new(),
     }
 }
 
-/// The top-level modules that some code names, outside its comments.
-fn modules_named(code: &str) -> BTreeSet<String> {
+/// The top-level modules that `code` refers to by `crate::` paths, outside its comments.
+fn modules_imported(code: &str) -> BTreeSet<String> {
     let lines: Vec<_> = code.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
     let first_word = |text: &str| {
         text.trim_start()
@@ -69,7 +70,8 @@ fn modules_named(code: &str) -> BTreeSet<String> {
 
 #[test]
 fn imports_run_one_way() {
-    let (order, mut faults) = (documented_order(), Vec::new());
+    let order = documented_order();
+    let mut violations = Vec::new();
     let rank = |module: &str| order.iter().position(|known| known == module);
     for file in files_under(&source()) {
         let relative = file.strip_prefix(source()).unwrap();
@@ -80,21 +82,22 @@ fn imports_run_one_way() {
         }
         let own = rank(module).unwrap_or_else(|| panic!("docs/architecture.md lacks `{module}`"));
         let code = fs::read_to_string(&file).unwrap();
-        // Enough of these lead to the root too.
+        // A long enough chain of `super::` also reaches the crate's root, and would escape this
+        // test.
         let depth = relative.iter().count() - usize::from(relative.ends_with("mod.rs"));
         let product = code.split("#[cfg(test)]\nmod tests {").next().unwrap();
         assert!(!product.contains(&"super::".repeat(depth)), "{relative:?} hides an import");
-        for other in modules_named(&code) {
+        for other in modules_imported(&code) {
             if other != FOR_TESTS && rank(&other).is_none_or(|rank| rank < own) {
-                faults.push(format!("{} imports {other}", relative.display()));
+                violations.push(format!("{} imports {other}", relative.display()));
             }
         }
     }
-    assert!(faults.is_empty(), "{faults:#?}");
+    assert!(violations.is_empty(), "{violations:#?}");
 }
 
 #[test]
 fn every_way_to_write_an_import_is_seen() {
     let code = "use crate::a::B;\nuse crate::{c, d::E};\n// crate::f\nfn g() { crate::h::i() }";
-    assert_eq!(Vec::from_iter(modules_named(code)), ["a", "c", "d", "h"]);
+    assert_eq!(Vec::from_iter(modules_imported(code)), ["a", "c", "d", "h"]);
 }

@@ -1,7 +1,8 @@
-//! Read-only mappings of files, for those of which only small parts are read.
+//! Read-only memory mappings, for files of which only small parts are read.
 //!
-//! Reading past the end of a mapped file raises SIGBUS, and any user can cut their own binary short
-//! while it is being read. Such pages of these mappings, and of no others, read as zeros.
+//! Reading past the end of a mapped file raises SIGBUS, and any user can truncate their own binary
+//! while it is being read. A signal handler makes the missing pages read as zeros. It does so only
+//! for these mappings: any other SIGBUS still kills the process.
 
 #![expect(unsafe_code, reason = "mmap and its signal")]
 
@@ -14,10 +15,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use memmap2::{Mmap, MmapOptions, UncheckedAdvice};
 
-/// Far below `vm.max_map_count`, at which the allocator would fail too.
+/// Far below `vm.max_map_count`, since at that limit the memory allocator would fail too.
 const MAX_MAPPINGS: usize = 8192;
 
-/// What the signal handler knows of a mapping. It is free while `start` is 0.
+/// What the signal handler knows of a mapping. The slot is free while `start` is 0.
 struct Slot {
     start: AtomicUsize,
     end: AtomicUsize,
@@ -59,12 +60,12 @@ impl Mapped {
         Ok(Self { mapping, slot })
     }
 
-    /// Whether so many files are mapped that what is not needed should be let go.
+    /// Whether enough files are mapped that callers should avoid keeping more mappings alive.
     pub fn are_many() -> bool {
         SLOTS_IN_USE.load(Relaxed) > MAX_MAPPINGS / 4
     }
 
-    /// Whether some page was gone when it was read.
+    /// Whether a read has hit a page that was gone because the file was truncated.
     pub fn was_cut_short(&self) -> bool {
         self.slot.was_cut_short.load(Relaxed)
     }
@@ -90,7 +91,7 @@ impl Drop for Mapped {
     }
 }
 
-/// Returns whether the address is in one of our mappings, and can now be read.
+/// Maps a page of zeros at `address`, if it is in one of our mappings. Returns whether it did.
 fn replace_page(address: *mut c_void) -> bool {
     let covers = |slot: &&Slot| {
         let (end, start) = (slot.end.load(Acquire), slot.start.load(Relaxed));
@@ -101,7 +102,7 @@ fn replace_page(address: *mut c_void) -> bool {
     let len = PAGE_BYTES.load(Relaxed);
     let page = address.map_addr(|address| address & !(len - 1));
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-    // SAFETY: the page is ours, and has nothing behind it any more, so no data is lost.
+    // SAFETY: the page is in our mapping, and the file no longer backs it, so no data is lost.
     unsafe { libc::mmap(page, len, libc::PROT_READ, flags, -1, 0) != libc::MAP_FAILED }
 }
 
@@ -119,7 +120,8 @@ fn catch_sigbus() {
     // SAFETY: zeros are a valid `sigaction`, and the handler neither allocates nor locks.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        (action.sa_sigaction, action.sa_flags) = (handle as *const () as usize, libc::SA_SIGINFO);
+        action.sa_sigaction = handle as *const () as usize;
+        action.sa_flags = libc::SA_SIGINFO;
         libc::sigaction(libc::SIGBUS, &action, std::ptr::null_mut());
     }
 }
@@ -135,7 +137,7 @@ mod tests {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&[7; 1 << 18]).unwrap();
         let ours = Mapped::new(&file).unwrap();
-        // SAFETY: it is not read.
+        // SAFETY: the mapping is never read.
         let foreign = unsafe { Mmap::map(&file) }.unwrap();
         assert_eq!((ours.as_ref()[1 << 17], ours.was_cut_short()), (7, false));
         file.set_len(0).unwrap();

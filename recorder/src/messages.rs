@@ -13,10 +13,10 @@ const MAX_HELD_BYTES: usize = 4096;
 /// What the terminal shows.
 enum Screen {
     Plain,
-    /// Its last line is a status line.
+    /// The last line is a status line, which the next message erases.
     Status,
-    /// The browser has it, and these messages wait.
-    Taken(String),
+    /// The browser is using the terminal. These messages are held back meanwhile.
+    Browser(String),
 }
 
 fn screen() -> MutexGuard<'static, Screen> {
@@ -41,20 +41,18 @@ impl Log for Stderr {
     fn flush(&self) {}
 }
 
-/// Writes to standard error in one piece, with names from elsewhere made harmless. A terminal that
-/// has hung up must not stop a recording, so failure is ignored.
+/// Writes to standard error in a single write, with control characters escaped, since a message can
+/// contain untrusted names. A terminal that has hung up must not stop a recording, so failure is
+/// ignored.
 pub fn say(message: &str) {
     let lines: Vec<_> = message.split('\n').map(|line| printable(line.as_bytes())).collect();
     let message = lines.join("\n");
     match &mut *screen() {
-        Screen::Taken(held) if held.len() < MAX_HELD_BYTES => held.push_str(&message),
-        Screen::Taken(_) => {}
+        Screen::Browser(held) if held.len() < MAX_HELD_BYTES => held.push_str(&message),
+        Screen::Browser(_) => {}
         state => {
-            let erase = if matches!(std::mem::replace(state, Screen::Plain), Screen::Status) {
-                ERASE_LINE
-            } else {
-                ""
-            };
+            let erase = if matches!(state, Screen::Status) { ERASE_LINE } else { "" };
+            *state = Screen::Plain;
             let _ = std::io::stderr().write_all(format!("{erase}{message}").as_bytes());
         }
     }
@@ -66,9 +64,11 @@ pub fn warn_of_each(warnings: impl IntoIterator<Item = String>) {
     }
 }
 
-/// Shows a line that the next one, or any message, replaces. Only in a terminal's foreground.
+/// Shows a status line, which the next status line or message replaces. Does nothing unless
+/// recorder is in the foreground of a terminal.
 pub fn status(line: &str) {
-    let (mut stderr, mut screen) = (std::io::stderr(), screen());
+    let mut stderr = std::io::stderr();
+    let mut screen = screen();
     let is_in_foreground = rustix::termios::tcgetpgrp(&stderr) == Ok(rustix::process::getpgrp());
     if is_in_foreground && std::env::var_os("TERM").is_some_and(|name| name != "dumb") {
         let _ = stderr.write_all(format!("{ERASE_LINE}{line}").as_bytes());
@@ -76,15 +76,17 @@ pub fn status(line: &str) {
     }
 }
 
-/// While messages are held they are kept for [`take_pinned`]. Any that are left are then printed.
+/// Starts or stops holding messages back for [`take_pinned`]. When it stops, any messages that were
+/// not taken are printed.
 pub fn hold(held: bool) {
     let left = take_pinned().unwrap_or_default();
-    *screen() = if held { Screen::Taken(String::new()) } else { Screen::Plain };
+    *screen() = if held { Screen::Browser(String::new()) } else { Screen::Plain };
     say(&left);
 }
 
+/// Takes the messages that were held back, if there are any.
 pub fn take_pinned() -> Option<String> {
-    let Screen::Taken(held) = &mut *screen() else { return None };
+    let Screen::Browser(held) = &mut *screen() else { return None };
     Some(std::mem::take(held)).filter(|held| !held.is_empty())
 }
 
@@ -99,8 +101,11 @@ pub fn init() {
 
 /// Warnings are about missing or doubtful data, so `quiet` leaves them on.
 pub fn set_verbosity(quiet: bool, verbose: u8) {
+    if quiet {
+        log::set_max_level(LevelFilter::Warn);
+        return;
+    }
     log::set_max_level(match verbose {
-        _ if quiet => LevelFilter::Warn,
         0 => LevelFilter::Info,
         1 => LevelFilter::Debug,
         _ => LevelFilter::Trace,

@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use crate::text::printable;
 
 const MAX_NEAR_MISSES: usize = 3;
-/// A shorter name is part of too many others.
+/// A shorter name does not count as a substring match, since it would match too many names.
 const MIN_PART_BYTES: usize = 3;
 
-/// The number of edits between two names in lower case. `None` unless they are close: a third of
-/// what was typed is wrong at most, or it is a part of the name, or it starts with the name.
+/// The edit distance between two lower-case names, or `None` unless they are close. They are close
+/// if at most a third of `typed` is wrong, if `name` contains `typed`, or if `typed` starts with
+/// `name`.
 fn distance(typed: &str, name: &str) -> Option<usize> {
     let length_difference = typed.len().abs_diff(name.len());
     let is_part = typed.len().min(name.len()) >= MIN_PART_BYTES
@@ -33,7 +34,8 @@ pub fn nearest<T: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = 
     scored.min_by_key(|(distance, _)| *distance).map(|(_, candidate)| candidate)
 }
 
-/// Keeps the few closest of the names that it is offered, which may come from a recording.
+/// Keeps the few closest of the names that it is offered. The names may come from a recording, so
+/// they are escaped.
 pub struct NearMisses {
     typed: String,
     best: BTreeSet<(usize, String)>,
@@ -55,7 +57,7 @@ impl NearMisses {
         }
     }
 
-    /// Each in backquotes, the closest first.
+    /// The names, each in backquotes, closest first.
     pub fn quoted(&self) -> Vec<String> {
         self.best.iter().map(|(_, name)| format!("`{name}`")).collect()
     }

@@ -9,9 +9,9 @@ const TIME_UNITS: &[(&str, u64)] =
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     None,
-    /// A power of 1024.
+    /// The suffix was a power of 1024, such as `K`.
     Size,
-    /// The value is in nanoseconds.
+    /// The suffix was a unit of time, and the value is in nanoseconds.
     Time,
 }
 
@@ -35,10 +35,12 @@ pub fn parse(text: &str) -> Result<(u64, Unit), Error> {
     }
     let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
     let (number, suffix) = text.split_at(digits);
+    if suffix.is_empty() {
+        return Ok((scaled(number, 1)?, Unit::None));
+    }
     let find = |units: &[(&str, u64)], name| units.iter().find(|unit| unit.0 == name).map(|u| u.1);
     let size_name = suffix.strip_suffix("ib").or(suffix.strip_suffix('b')).unwrap_or(suffix);
     let (scale, unit) = match (find(TIME_UNITS, suffix), find(SIZE_UNITS, size_name)) {
-        _ if suffix.is_empty() => (1, Unit::None),
         (Some(scale), _) => (scale, Unit::Time),
         (_, Some(scale)) => (scale, Unit::Size),
         _ => return Err(Error::Malformed),
@@ -71,7 +73,7 @@ fn whole(digits: &str, radix: u32) -> Result<u64, Error> {
     u64::from_str_radix(digits, radix).map_err(|_| Error::TooLarge)
 }
 
-/// Seconds, or a number with a unit of time.
+/// Parses a number with a unit of time, up to days. A number without a unit is in seconds.
 pub fn duration(text: &str) -> Option<std::time::Duration> {
     let in_unit = |(suffix, seconds): (&str, u64)| {
         scaled(text.strip_suffix(suffix)?, seconds * 1_000_000_000).ok()

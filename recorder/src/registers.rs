@@ -15,7 +15,7 @@ const ARM: &[&str] = &[
     "r0", "r1", "r2", "r3", "r4", "r5", "r6", "r7", "r8", "r9", "r10", "fp", "ip", "sp", "lr", "pc",
 ];
 
-/// The names in the order of their numbers, for a machine as `uname -m` calls it.
+/// The registers' names in the order of their numbers. `machine` is as `uname -m` prints it.
 pub fn names(machine: &str) -> &'static [&'static str] {
     match machine {
         "x86_64" | "x86" | "i386" | "i486" | "i586" | "i686" => X86,

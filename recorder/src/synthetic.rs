@@ -1,4 +1,5 @@
-//! Made-up recordings for unit tests, which then need neither root nor a kernel.
+//! Synthetic records, ELF files and jitdump files for unit tests, which then need neither root nor
+//! a kernel.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -22,17 +23,18 @@ use crate::symbols::Sources;
 /// Above any pid that the kernel gives out, so that /proc knows none of these processes.
 pub const FIRST_PID: i32 = 1 << 23;
 pub const MAPPING_BYTES: u64 = 0x1000;
-/// Where in a [`binary`] its two functions start, and their size.
+/// The offsets at which the two functions of a [`binary`] start.
 pub const FUNCTIONS: [u64; 2] = [0x400, 0x500];
 const PAGE_FAULTS: u64 = 2;
 const FUNCTION_BYTES: u64 = 0x100;
 
-/// Writes the records of one event. Each gets a later time than the one before.
+/// Builds a recording with one event, record by record. Each record gets a later time than the one
+/// before.
 pub struct Script {
     pub header: Header,
     pub out: BytesMut,
     pub time: u64,
-    /// Of the samples to come.
+    /// The cgroup id for the samples that are written next.
     pub cgroup: u64,
 }
 
@@ -73,6 +75,7 @@ impl Script {
         Encoder { out: &mut self.out, attr: &event.attr, trailer: event.trailer(self.time) }
     }
 
+    /// Writes a COMM record for the process's main thread.
     pub fn rename(&mut self, pid: i32, name: &str, exec: bool) -> &mut Self {
         self.encoder().comm(&Comm { pid: Pid(pid), tid: Tid(pid), name: name.as_bytes(), exec });
         self
@@ -126,7 +129,7 @@ impl Script {
         self
     }
 
-    /// In user space, leaf first.
+    /// Writes a user-mode sample. `stack` is leaf first.
     pub fn sample(&mut self, pid: i32, stack: &[u64]) -> &mut Self {
         self.time += 1;
         put_record(&mut self.out, Kind::SAMPLE, Mode::User as u16, |out| {
@@ -138,16 +141,18 @@ impl Script {
     }
 }
 
-/// A sample for each stack, which lists indexes into `functions` from its root on.
+/// A profile with one sample for each stack. A stack lists indexes into `functions`, root first.
 pub fn profile_of(functions: &[&str], stacks: &[Vec<usize>]) -> Profile {
-    let (folder, mut script) = (tempfile::tempdir().unwrap(), Script::default());
+    let directory = tempfile::tempdir().unwrap();
+    let mut script = Script::default();
     script.header.events = Default::default();
     let attr = Attr { max_stack: u16::MAX, ..Script::default().header.events[0].attr };
     script.header.events.push(Event::unnamed(attr, vec![1])).unwrap();
     script.rename(FIRST_PID, "app", true);
     let start_of = |function: usize| (1 + function as u64) * MAPPING_BYTES;
     for (index, name) in functions.iter().enumerate() {
-        let (path, identity) = (folder.path().join(index.to_string()), build(index as u32));
+        let path = directory.path().join(index.to_string());
+        let identity = build(index as u32);
         binary(&path, [name, "unused"], identity);
         script.map(FIRST_PID, start_of(index), path, identity);
     }
@@ -164,6 +169,7 @@ pub fn profile_of(functions: &[&str], stacks: &[Vec<usize>]) -> Profile {
     pipeline.consumer.finish(pipeline.machine)
 }
 
+/// The identity of a file whose build id is derived from `number`.
 pub fn build(number: u32) -> FileIdentity {
     FileIdentity::Build(BuildId::new(&(number + 1).to_le_bytes()).unwrap())
 }
@@ -174,12 +180,14 @@ pub fn inode_of(path: &Path) -> FileIdentity {
     FileIdentity::Inode { major, minor, inode: file.ino(), generation: 0 }
 }
 
-/// Writes an ELF file with these two functions, in place if there is one already.
+/// Writes an ELF file with these two functions. An existing file is overwritten and keeps its
+/// inode.
 pub fn binary(path: &Path, functions: [&str; 2], identity: FileIdentity) {
     binary_with(path, functions, identity, Tables::None);
 }
 
-/// Unwind tables by which the first function has no frame, and the second a frame pointer.
+/// Which unwind tables a binary gets. In them, the first function has no frame, and the second has
+/// a frame pointer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tables {
     None,
@@ -188,7 +196,8 @@ pub enum Tables {
 }
 
 fn debug_frame(tables: Tables) -> Vec<u8> {
-    // The return address's register and the rules at a function's entry; then those in a frame.
+    // `common` is the return address register and the rules at a function's entry. `framed` is the
+    // rules once a frame is set up.
     let (common, framed): (&[u8], &[u8]) = match tables {
         Tables::None => return Vec::new(),
         Tables::X86_64 => (&[16, 0x0c, 7, 8, 0x90, 1], &[0x0c, 6, 16, 0x86, 2]),
@@ -215,7 +224,8 @@ pub fn binary_with(path: &Path, functions: [&str; 2], identity: FileIdentity, ta
     const STRINGS: u64 = 0x700;
     const SECTIONS: u64 = 0x800;
     let strings = format!("\0.symtab\0.debug_frame\0{}\0{}\0", functions[0], functions[1]);
-    let (mut file, frames) = (vec![0; 0xa00], debug_frame(tables));
+    let mut file = vec![0; 0xa00];
+    let frames = debug_frame(tables);
     let mut put = |at: u64, words: &[u64]| {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
         file[at as usize..][..bytes.len()].copy_from_slice(&bytes);
@@ -264,7 +274,9 @@ impl Dump {
     fn numbers(&self, width: usize, values: &[u64]) -> Vec<u8> {
         let mut out = Vec::new();
         let put = if self.is_big_endian { Vec::put_uint } else { Vec::put_uint_le };
-        values.iter().for_each(|&value| put(&mut out, value, width));
+        for &value in values {
+            put(&mut out, value, width);
+        }
         out
     }
 
@@ -274,11 +286,13 @@ impl Dump {
         self
     }
 
+    /// Adds a JIT_CODE_LOAD record.
     pub fn load(&mut self, time: u64, address: u64, len: u64, name: &str) -> &mut Self {
         let numbers = self.numbers(8, &[0, address, address, len, 0]);
         self.record(0, time, &[&numbers, name.as_bytes(), &vec![0; 1 + len as usize]].concat())
     }
 
+    /// Adds a JIT_CODE_MOVE record.
     pub fn shift(&mut self, time: u64, from: u64, to: u64, len: u64) -> &mut Self {
         self.record(1, time, &self.numbers(8, &[0, to, from, to, len, 0]))
     }

@@ -1,4 +1,4 @@
-//! Text for people: names from untrusted sources, counts, sizes and times.
+//! Formats text for people: names from untrusted sources, counts, sizes and times.
 
 use std::borrow::Cow;
 
@@ -28,7 +28,7 @@ pub fn printable(name: &[u8]) -> Cow<'_, str> {
     text.into()
 }
 
-/// A count, followed by the words for one or those for any other number.
+/// A count, followed by `one` if the count is 1 and by `many` otherwise.
 pub fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
@@ -38,7 +38,7 @@ pub fn how_often(count: u64) -> String {
     if count == 1 { "once".into() } else { format!("{count} times") }
 }
 
-/// How a binary's name stands in for that of a function.
+/// `[name]`: a binary's name, as it is shown in place of an unknown function.
 pub fn bracketed(name: &[u8]) -> Cow<'_, [u8]> {
     match name {
         [b'[', .., b']'] => name.into(),
@@ -46,7 +46,7 @@ pub fn bracketed(name: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
-/// The same for a function that starts at an offset of the binary.
+/// `[binary+0x1234]`: the name shown for a function without a symbol that starts at offset `start`.
 pub fn nameless_function(binary: &[u8], start: u64) -> Vec<u8> {
     let label = bracketed(binary);
     [&label[..label.len() - 1], format!("+{start:#x}]").as_bytes()].concat()
@@ -63,17 +63,17 @@ pub fn some_of<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     }
 }
 
-/// Both ends of a name tell more than its middle.
-pub fn shortened(text: &str, most_letters: usize) -> Cow<'_, str> {
+/// Shortens text by replacing its middle with `…`, since the ends of a name say the most.
+pub fn shortened(text: &str, max_chars: usize) -> Cow<'_, str> {
     let letters = text.chars().count();
-    if letters <= most_letters {
+    if letters <= max_chars {
         return text.into();
     }
-    let (front, back) = (most_letters / 2, most_letters.saturating_sub(1) / 2);
+    let (front, back) = (max_chars / 2, max_chars.saturating_sub(1) / 2);
     text.chars().take(front).chain(['…']).chain(text.chars().skip(letters - back)).collect()
 }
 
-/// A size in the largest binary unit that leaves it at least 1.
+/// A size in B, KiB or MiB: the largest of these units in which it is at least 1.
 pub fn byte_size(bytes: u64) -> String {
     match bytes {
         ..0x400 => format!("{bytes} B"),
@@ -82,7 +82,7 @@ pub fn byte_size(bytes: u64) -> String {
     }
 }
 
-/// To the millisecond, or with the digits that it takes not to be zero.
+/// A time in seconds, to the millisecond, or with more digits if it would otherwise round to zero.
 pub fn seconds(ns: u64) -> String {
     let digits = match ns {
         0 => 0,
@@ -93,7 +93,8 @@ pub fn seconds(ns: u64) -> String {
     format!("{:.digits$} s", ns as f64 / 1e9)
 }
 
-/// To three digits, with its unit, as flags take it.
+/// A time to three significant digits with its unit, in the form that flags accept, such as
+/// `1.25us`.
 pub fn short_time(ns: u64) -> String {
     let units = [(999_500_000, 1e9, "s"), (999_500, 1e6, "ms"), (1_000, 1e3, "us")];
     let (_, size, unit) = units.into_iter().find(|unit| ns >= unit.0).unwrap_or((0, 1.0, "ns"));

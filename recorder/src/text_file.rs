@@ -1,10 +1,10 @@
-//! Text files as people save them.
+//! Reads text files in the encodings that editors save them in.
 
 use std::io::Read;
 
 use anyhow::{Result, ensure};
 
-/// Reads UTF-8, or after a byte order mark also UTF-16.
+/// Reads UTF-8, or UTF-16 if the file starts with its byte order mark.
 pub fn read(file: impl Read, max_bytes: usize) -> Result<String> {
     let mut bytes = Vec::new();
     file.take(max_bytes as u64 + 1).read_to_end(&mut bytes)?;
@@ -19,7 +19,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_byte_order_mark_chooses_the_encoding_and_is_no_part_of_the_text() {
+    fn a_byte_order_mark_chooses_the_encoding_and_is_removed() {
         let units = || "\u{feff}größe".encode_utf16();
         let little = Vec::from_iter(units().flat_map(u16::to_le_bytes));
         let big = Vec::from_iter(units().flat_map(u16::to_be_bytes));

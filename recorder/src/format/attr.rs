@@ -27,7 +27,7 @@ flag_words! {
         DATA_SRC = 15, IDENTIFIER = 16, TRANSACTION = 17, REGS_INTR = 18, PHYS_ADDR = 19, AUX = 20,
         CGROUP = 21, DATA_PAGE_SIZE = 22, CODE_PAGE_SIZE = 23, WEIGHT_STRUCT = 24,
     }
-    /// The words that reading a counter yields.
+    /// The values that reading a counter returns.
     ReadFormat { TIME_ENABLED = 0, TIME_RUNNING = 1, ID = 2, GROUP = 3, LOST = 4 }
     /// The bit fields of the attr.
     Flags {
@@ -42,7 +42,7 @@ flag_words! {
     BranchType { HW_INDEX = 17, COUNTERS = 19 }
 }
 
-/// Values of [`Attr::kind`] that every kernel has. The other PMUs number themselves in sysfs.
+/// Values of [`Attr::kind`] that every kernel has. The numbers of other PMUs are found in sysfs.
 pub mod pmu {
     pub const HARDWARE: u32 = 0;
     pub const SOFTWARE: u32 = 1;
@@ -60,34 +60,35 @@ pub mod software {
     pub const BPF_OUTPUT: u64 = 10;
 }
 
-/// In `signal_data`, which means nothing in a file.
+// recorder's tags in `signal_data`, a field that has no other meaning in a file. The two for stacks
+// are used only between the rings and the unwinder, and are never written to a file.
 const AGGREGATED: u64 = u64::from_le_bytes(*b"aggregat");
-/// Only on the way from a ring to a file.
 const COPIED: u64 = u64::from_le_bytes(*b"stackcpy");
-const TO_BE_MENDED: u64 = u64::from_le_bytes(*b"stacktop");
-/// In `max_stack`, for call chains that recorder made, and that are marked if they are cut.
+const NEEDS_LEAF_FIXUP: u64 = u64::from_le_bytes(*b"stacktop");
+/// Values of `max_stack` for call chains that recorder unwound or fixed up. Such a chain is known
+/// to be cut by its sample's marks, not by its length.
 const UNWOUND: u16 = u16::MAX;
-const MENDED: u16 = u16::MAX - 1;
+const LEAF_FIXED_UP: u16 = u16::MAX - 1;
 const PRECISE_SHIFT: u32 = 15;
 
-/// What a sample with a call chain has of the user's stack.
+/// The form in which a sample with a call chain contains the user stack.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum UserStack {
-    /// The return addresses that frame pointers lead to.
+    /// Return addresses, which the kernel found by following frame pointers.
     #[default]
     Walked,
-    /// Those, with the registers and the top of the stack, from which to recover a leaf's caller.
+    /// As `Walked`, plus the registers and the top of the stack, to recover a leaf's caller from.
     ToBeMended,
-    /// The registers, and the kernel's dump of a fixed size.
+    /// The registers, and the kernel's fixed-size dump of the stack.
     Dumped,
-    /// The registers. A copy of the used stack comes beside the sample.
+    /// The registers. A copy of the used part of the stack is passed separately from the sample.
     Copied,
-    /// The addresses of calls, found by unwinding.
+    /// Addresses within the call instructions, found by DWARF unwinding.
     Unwound,
 }
 
 impl UserStack {
-    /// Whether the call chain has yet to be worked out.
+    /// Whether the call chain has yet to be unwound or fixed up.
     #[inline]
     pub fn is_raw(self) -> bool {
         !matches!(self, Self::Walked | Self::Unwound)
@@ -138,7 +139,7 @@ impl Attr {
         Self { kind, config, ..Self::default() }
     }
 
-    /// Reads an attr of any size: a short one is extended with zeros, a long one is cut.
+    /// Reads an attr of any size: a short one is extended with zeros, and a long one is truncated.
     pub fn parse(bytes: &[u8], big_endian: bool) -> Self {
         let mut attr = Self::new_zeroed();
         let len = bytes.len().min(size_of::<Self>());
@@ -149,7 +150,8 @@ impl Attr {
         attr
     }
 
-    /// The least size that holds this attr. perf refuses an attr larger than its own.
+    /// The size to write this attr with. It is kept small, as perf refuses an attr larger than its
+    /// own.
     pub fn needed_size(&self) -> usize {
         if self.config3 == 0 { 128 } else { size_of::<Self>() }
     }
@@ -158,6 +160,7 @@ impl Attr {
         out.extend_from_slice(&Self { size: size as u32, ..*self }.as_bytes()[..size]);
     }
 
+    /// Whether the event's samples contain any of `fields`.
     #[inline]
     pub fn samples(&self, fields: SampleType) -> bool {
         self.sample_type.intersects(fields)
@@ -168,7 +171,7 @@ impl Attr {
         self.flags.contains(flag)
     }
 
-    /// How little skid is asked for, from 0 to 3.
+    /// `precise_ip`, from 0 to 3. A higher level asks for less skid.
     pub fn precision(&self) -> u8 {
         (self.flags.0 >> PRECISE_SHIFT & 3) as u8
     }
@@ -177,9 +180,9 @@ impl Attr {
         self.flags.0 = self.flags.0 & !(3 << PRECISE_SHIFT) | u64::from(level) << PRECISE_SHIFT;
     }
 
-    /// Says that the spare half of a sample's CPU field holds how many samples it stands for, or 0
-    /// if it is an ordinary one. Such samples hold IDENTIFIER, IP, TID, TIME, CPU and PERIOD, and
-    /// perhaps CALLCHAIN and a CGROUP of 0.
+    /// Marks the event as having merged samples. The unused half of a sample's CPU field then holds
+    /// how many samples were merged into it, or 0 for an ordinary sample. Merged samples contain
+    /// IDENTIFIER, IP, TID, TIME, CPU and PERIOD, and perhaps CALLCHAIN and a CGROUP of 0.
     pub fn mark_aggregated(&mut self) {
         self.signal_data = AGGREGATED;
     }
@@ -200,38 +203,41 @@ impl Attr {
     pub fn user_stack(&self) -> UserStack {
         match self.signal_data {
             COPIED => UserStack::Copied,
-            TO_BE_MENDED => UserStack::ToBeMended,
+            NEEDS_LEAF_FIXUP => UserStack::ToBeMended,
             _ if self.has_dumps() => UserStack::Dumped,
             _ if self.max_stack == UNWOUND => UserStack::Unwound,
             _ => UserStack::Walked,
         }
     }
 
-    /// Notes what the sample fields cannot tell.
+    /// Tags the attr with the form of its user stacks, for the forms that `sample_type` does not
+    /// imply.
     pub fn mark_user_stack(&mut self, kind: UserStack) {
         match kind {
             UserStack::Copied => self.signal_data = COPIED,
-            UserStack::ToBeMended => self.signal_data = TO_BE_MENDED,
+            UserStack::ToBeMended => self.signal_data = NEEDS_LEAF_FIXUP,
             _ => {}
         }
     }
 
-    /// The layout once a raw user stack has become a call chain.
+    /// The attr that describes the samples once their raw user stacks have become call chains.
     pub fn with_finished_stacks(mut self) -> Self {
-        self.max_stack = if self.user_stack() == UserStack::ToBeMended { MENDED } else { UNWOUND };
-        (self.user_stack_bytes, self.signal_data) = (0, 0);
+        self.max_stack =
+            if self.user_stack() == UserStack::ToBeMended { LEAF_FIXED_UP } else { UNWOUND };
+        self.user_stack_bytes = 0;
+        self.signal_data = 0;
         self.flags -= Flags::EXCLUDE_CALLCHAIN_USER;
         self.sample_type -= SampleType::STACK_USER;
         self
     }
 
-    /// The number of frames at which the kernel stopped following a stack.
+    /// The most frames that the kernel puts in a call chain.
     pub fn frame_limit(&self) -> usize {
         const KERNEL_DEFAULT: u16 = 127;
         if self.max_stack == 0 { KERNEL_DEFAULT } else { self.max_stack }.into()
     }
 
-    /// Whether the event only carries side-band records.
+    /// Whether the event takes no samples, and exists only for its side-band records.
     pub fn is_dummy(&self) -> bool {
         (self.kind, self.config) == (pmu::SOFTWARE, software::DUMMY)
     }
@@ -247,7 +253,7 @@ impl Attr {
         !self.is_of_hardware() && !self.is_clock()
     }
 
-    /// Whether it needs a counter, of which a CPU has only a few.
+    /// Whether the event needs a hardware counter, of which a CPU has only a few.
     pub fn is_of_hardware(&self) -> bool {
         !matches!(self.kind, pmu::SOFTWARE | pmu::TRACEPOINT | pmu::BREAKPOINT)
     }

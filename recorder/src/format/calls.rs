@@ -1,4 +1,4 @@
-//! What a recording says of the calls that it followed.
+//! The ledger's data on the calls that `--calls` followed: totals, and the slowest calls.
 
 use std::cmp::Reverse;
 
@@ -28,23 +28,28 @@ impl Call {
     }
 }
 
-/// They add up, like all counters.
+/// Totals over all followed calls. A file stores each as a [`Counter`], in increments.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CallFigures {
-    /// For how long calls were followed.
+    /// How long the calls were followed for.
     pub watched_ns: u64,
+    /// How often the probes fired.
     pub hits: u64,
-    /// What those are estimated to have cost. 0 if that is not known.
+    /// The estimated CPU time of those hits. 0 if it is not known.
     pub cost_ns: u64,
-    /// See `CallCounts`.
+    /// Calls that were not followed, because the kernel's table was full or the tid was unknown.
     pub untracked: u64,
+    /// Calls whose report from the kernel was lost.
     pub lost_reports: u64,
+    /// The number of calls for each [`Ending`].
     pub endings: [u64; Ending::ALL.len()],
-    /// Of the calls that have ended. Empty, or with all buckets.
+    /// A histogram of the calls that have ended: for each bucket of lengths, their number and their
+    /// summed length. It is either empty or has all buckets.
     pub lengths: Vec<[u64; 2]>,
 }
 
 impl CallFigures {
+    /// Each figure, with the counter that stores it in a file.
     fn counters(&mut self) -> impl Iterator<Item = (Counter, &mut u64)> {
         self.lengths.resize(BUCKETS, [0; 2]);
         let Self { watched_ns, hits, cost_ns, untracked, lost_reports, endings, lengths } = self;
@@ -59,7 +64,7 @@ impl CallFigures {
         }
     }
 
-    /// Writes the records that bring a reader from `earlier` to these.
+    /// Writes a note for each figure's increase since `earlier`.
     pub fn put_since(&mut self, earlier: &mut Self, out: &mut BytesMut) {
         for ((counter, total), (_, before)) in self.counters().zip(earlier.counters()) {
             put_increment(out, 0, counter, total.saturating_sub(*before));
@@ -86,15 +91,17 @@ impl CallFigures {
     }
 }
 
+/// Everything that a ledger knows about the followed calls.
 #[derive(Clone, Debug, Default)]
 pub struct Calls {
-    /// As `--calls` named them.
+    /// The function or span, as it was given to `--calls`.
     pub subject: String,
-    /// From this length on a call is slow. 0 if none is.
+    /// A call of at least this length is slow. With 0, no call is.
     pub threshold_ns: u64,
-    /// Whether the samples outside them were dropped.
+    /// Whether the samples outside the calls were dropped.
     pub is_filter: bool,
     pub figures: CallFigures,
+    /// The number of slow calls, including those that `slowest` has no room for.
     pub slow: u64,
     slowest: Vec<Call>,
 }
@@ -113,7 +120,7 @@ impl Calls {
         }
     }
 
-    /// From the slowest on.
+    /// The slowest calls, slowest first.
     pub fn ranked(&self) -> Vec<Call> {
         let mut calls = self.slowest.clone();
         rank(&mut calls);
@@ -126,8 +133,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_slowest_are_remembered_of_any_number() {
-        let (mut calls, count) = (Calls::default(), 5 * MAX_RANKED as u64);
+    fn only_the_slowest_calls_are_kept_however_many_are_added() {
+        let mut calls = Calls::default();
+        let count = 5 * MAX_RANKED as u64;
         for length in (0..count).map(|turn| turn * 7 % count) {
             calls.add(Call {
                 pid: Pid(1),

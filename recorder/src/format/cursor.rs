@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-/// Reads fields from the front of a slice. Each method gives `None` when the bytes run out.
+/// Reads fields from the front of a slice. Each method returns `None` when the bytes run out.
 #[derive(Clone, Copy)]
 pub struct Cursor<'a> {
     rest: &'a [u8],
@@ -52,7 +52,7 @@ impl<'a> Cursor<'a> {
         self.bytes(count.checked_mul(8)?)
     }
 
-    /// Reads a word if it is `present`, and gives `default` if not.
+    /// Reads a word if it is `present`, and returns `default` otherwise.
     #[inline]
     pub fn u64_if(&mut self, present: bool, default: u64) -> Option<u64> {
         if present { self.u64() } else { Some(default) }
@@ -78,7 +78,7 @@ pub fn until_nul(bytes: &[u8]) -> &[u8] {
     &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
 }
 
-/// The length of `text` with at least one NUL after it, up to a multiple of `align`.
+/// The length of `text` and a terminating NUL, rounded up to a multiple of `align`.
 pub fn padded_len(text: &[u8], align: usize) -> usize {
     (text.len() + 1).next_multiple_of(align)
 }

@@ -1,4 +1,4 @@
-//! Turns ordered records into samples for a visitor, and keeps count of everything.
+//! Parses sorted records into samples for a [`Visitor`], and counts them in a [`Summary`].
 
 use std::collections::BTreeMap;
 
@@ -23,21 +23,22 @@ pub trait Visitor {
 
     fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()>;
 
-    /// Any record but a sample.
+    /// Receives every record that is not a sample.
     fn record(&mut self, header: &Header, record: Record) -> Result<()>;
 }
 
-/// What a reading found besides the records themselves.
+/// The counts and problems that were found while reading a recording.
 #[derive(Debug, Default)]
 pub struct Summary {
     pub ledger: Ledger,
     pub sample_records: u64,
-    /// From the start of the first sample to the time of the last.
+    /// The start of the first sample, and the time of the last.
     pub span: Option<(u64, u64)>,
-    /// The number of records of each other type.
+    /// The number of records of each type other than SAMPLE.
     pub other_records: BTreeMap<Kind, u64>,
     /// Samples too short for their fields, or of an event that the header does not list.
     pub undecodable_samples: u64,
+    /// Bytes of AUX trace data, which are skipped.
     pub aux_bytes: u64,
     /// Why the reading ended early, or what is missing.
     pub damage: Option<String>,
@@ -85,7 +86,7 @@ impl Summary {
 pub struct Decoder {
     pub summary: Summary,
     deferred: Deferred,
-    /// The last total that each counter read, by id and, if it is inherited, by thread.
+    /// The last value that was read from each counter, by id and, for inherited events, by thread.
     totals: HashMap<(u64, Option<Tid>), u64>,
 }
 
@@ -93,15 +94,15 @@ impl Decoder {
     #[inline(always)]
     pub fn decode(&mut self, header: &Header, record: Record, to: &mut impl Visitor) -> Result<()> {
         if record.kind() != Kind::SAMPLE {
-            return self.other(header, record, to);
+            return self.decode_non_sample(header, record, to);
         }
         self.summary.sample_records += 1;
         let Some(sample) = parse(header, record) else {
             self.summary.undecodable_samples += 1;
             return Ok(());
         };
-        let (start, span) = (sample.start(), self.summary.span.get_or_insert((u64::MAX, 0)));
-        *span = (span.0.min(start), span.1.max(sample.time));
+        let span = self.summary.span.get_or_insert((u64::MAX, 0));
+        *span = (span.0.min(sample.start()), span.1.max(sample.time));
         if sample.attr.has(Flags::DEFER_CALLCHAIN) && deferred::cookie(&sample).is_some() {
             return if self.deferred.hold(&sample) { self.flush(header, to) } else { Ok(()) };
         }
@@ -109,7 +110,12 @@ impl Decoder {
     }
 
     #[inline(never)]
-    fn other(&mut self, header: &Header, record: Record, to: &mut impl Visitor) -> Result<()> {
+    fn decode_non_sample(
+        &mut self,
+        header: &Header,
+        record: Record,
+        to: &mut impl Visitor,
+    ) -> Result<()> {
         *self.summary.other_records.entry(record.kind()).or_default() += 1;
         self.summary.ledger.observe(record, &header.events);
         if record.kind() == Kind::CALLCHAIN_DEFERRED
@@ -134,7 +140,8 @@ impl Decoder {
         to.sample(header, sample)
     }
 
-    /// A sample that read counters stands for one of each, weighted by what it counted since.
+    /// Delivers one sample for each counter that `leader` read. Its period is the counter's
+    /// increase since the previous reading.
     #[inline(never)]
     fn sample_per_counter(
         &mut self,
@@ -162,6 +169,7 @@ impl Decoder {
         self.complete(header, &waiting, None, to)
     }
 
+    /// Delivers the `waiting` samples, with the user frames of `user_half` if it belongs to them.
     fn complete(
         &mut self,
         header: &Header,

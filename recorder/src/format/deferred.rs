@@ -7,9 +7,10 @@ use super::Tid;
 use super::record::Record;
 use super::sample::{Sample, as_words, marker};
 
-/// Past this, the waiting samples are delivered with their kernel frames alone.
+/// Above this size, the waiting samples are delivered with only their kernel frames.
 const MAX_WAITING_BYTES: usize = 8 << 20;
 
+/// The records of samples that wait for their CALLCHAIN_DEFERRED record, by thread.
 #[derive(Default)]
 pub struct Deferred {
     waiting: HashMap<Tid, Vec<u8>>,
@@ -33,7 +34,7 @@ impl Deferred {
         self.waiting_bytes > MAX_WAITING_BYTES
     }
 
-    /// The records of one thread's waiting samples.
+    /// Removes and returns the records of one thread's waiting samples.
     pub fn take(&mut self, tid: Tid) -> Vec<u8> {
         let records = self.waiting.remove(&tid).unwrap_or_default();
         self.waiting_bytes -= records.len();
@@ -47,8 +48,8 @@ impl Deferred {
     }
 }
 
-/// Writes `sample` with the frames of a CALLCHAIN_DEFERRED record in place of its cookie, or with
-/// no user frames if the record is absent or another's.
+/// Writes `sample` with the frames of a CALLCHAIN_DEFERRED record in place of its cookie. It gets
+/// no user frames if the record is absent or has a different cookie.
 pub fn complete(sample: &Sample, user_half: Option<Record>, out: &mut BytesMut) {
     let kernel_frames = &sample.callchain[..sample.callchain.len() - 2];
     let user_frames = user_half

@@ -1,4 +1,4 @@
-//! The two other encodings that are written: pipe mode, and zstd records.
+//! Writes two variants of perf.data: pipe mode, and zstd-compressed records.
 
 use std::io;
 
@@ -18,7 +18,9 @@ pub fn pipe_preamble(header: &Header) -> io::Result<BytesMut> {
     for event in header.events.iter() {
         let mut body = Vec::new();
         event.attr.encode(attr_size, &mut body);
-        event.ids.iter().for_each(|&id| body.put_u64_le(id));
+        for &id in &event.ids {
+            body.put_u64_le(id);
+        }
         if body.len() > MAX_BODY_BYTES {
             return Err(io::Error::other("a pipe holds at most 8,000 descriptors for each event"));
         }
@@ -45,8 +47,8 @@ pub fn pipe_preamble(header: &Header) -> io::Result<BytesMut> {
     Ok(out)
 }
 
-/// Turns records into COMPRESSED records. They form one zstd stream, which is flushed after each
-/// record so that a file is readable up to any of them.
+/// Turns records into COMPRESSED records. Together they form one zstd stream. It is flushed after
+/// each COMPRESSED record, so a file that ends after any of them is readable.
 pub struct Compressor {
     zstd: Encoder<'static>,
     piece: Vec<u8>,
@@ -57,9 +59,10 @@ impl Compressor {
     /// Even incompressible input of this size fits in a record.
     const PIECE_BYTES: usize = 60 << 10;
 
-    /// Also announces the compression in `header`.
+    /// Also adds the COMPRESSED feature to `header`.
     pub fn new(level: i32, header: &mut Header) -> io::Result<Self> {
-        // The version, zstd, the level, an unknown ratio, and a bound on what a record inflates to.
+        // The version, the type (zstd), the level, a placeholder for the ratio, and an upper bound
+        // on a record's decompressed size.
         let feature = [0, 1, level as u32, 1, 512 << 10].map(u32::to_le_bytes).concat();
         header.features.opaque.insert(Feature::COMPRESSED, feature);
         Ok(Self {
@@ -73,8 +76,8 @@ impl Compressor {
         self.out.clear();
         for piece in records.chunks(Self::PIECE_BYTES) {
             self.piece.clear();
-            let (mut input, mut output) =
-                (InBuffer::around(piece), OutBuffer::around(&mut self.piece));
+            let mut input = InBuffer::around(piece);
+            let mut output = OutBuffer::around(&mut self.piece);
             self.zstd.run(&mut input, &mut output)?;
             if self.zstd.flush(&mut output)? > 0
                 || input.pos() < piece.len()

@@ -1,8 +1,8 @@
 //! What kind of samples an event takes. Readers ask for a sample's role and an event's unit, so
 //! that they need not know the kinds.
 //!
-//! The events that recorder adds to perf's are `bpf-output` events, each with a tag in `config1`,
-//! which means nothing to a software event. This is the only code that reads or writes the tags.
+//! The events that recorder adds to perf's are `bpf-output` events, each with a tag in `config1`, a
+//! field that software events do not use. This is the only code that reads or writes the tags.
 
 use super::attr::{Attr, SampleType, pmu, software};
 
@@ -13,7 +13,8 @@ const PART_OF_WALL_TAG: u64 = u64::from_le_bytes(*b"wall\0\0\0\0");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EventKind {
-    /// Any event of perf's: a counter, a clock, a software event, a tracepoint or a breakpoint.
+    /// Any event that perf has too: a counter, a clock, a software event, a tracepoint or a
+    /// breakpoint.
     Perf,
     /// `offcpu-time`. A sample's time is the end of a wait, or of a piece of it. Its period is the
     /// length of the piece, and its weight is the length of the wait up to then.
@@ -28,11 +29,13 @@ pub enum EventKind {
 /// How a sample counts in a profile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SampleRole {
-    /// It shows where its thread was running at one moment.
+    /// The sample shows where its thread was running at one moment.
     OnCpu,
-    /// It shows where its thread stood for the whole period before the sample's time.
+    /// The sample shows where its thread was waiting, for the whole period before the sample's
+    /// time.
     OffCpu,
-    /// It shows what brought the next sample about, and is kept only if that one is.
+    /// The sample shows the cause of the next sample, as a waker does. It is kept only if the next
+    /// sample is kept.
     Cause,
 }
 
@@ -53,14 +56,14 @@ impl EventKind {
         }
     }
 
-    /// Whether an eBPF program on some hook decides when there is a sample. The event's own
-    /// descriptors then only give it ids.
+    /// Whether the samples come from an eBPF program on a hook or a probe. The event's own
+    /// descriptors then serve only to give it ids.
     pub fn is_from_ebpf(self) -> bool {
         matches!(self, Self::Wait | Self::Probe)
     }
 
-    /// Whether the ledger has the periods of all its samples, lost ones too, and they add up to the
-    /// event's count. For any other kind, it is the number of samples that is accounted for.
+    /// Whether the ledger sums the periods of all samples, lost ones included, so that they add up
+    /// to the event's count. For other kinds, the ledger accounts for the number of samples.
     #[inline]
     pub fn accounts_for_periods(self) -> bool {
         self == Self::Wait
@@ -72,7 +75,7 @@ impl Attr {
         Self::tagged(WAIT_TAG)
     }
 
-    /// Wakers are sampled like the waits that they end.
+    /// The attr of the waker event, which has the same settings as the wait event.
     pub fn of_wakers(waits: &Self) -> Self {
         let sample_type = (waits.sample_type - SampleType::WEIGHT) | SampleType::ADDR;
         Self { config1: WAKER_TAG, config2: 0, sample_type, ..*waits }
@@ -88,9 +91,10 @@ impl Attr {
 
     #[inline]
     pub fn event_kind(&self) -> EventKind {
+        if self.config1 == 0 || self.kind != pmu::SOFTWARE {
+            return EventKind::Perf;
+        }
         match self.config1 {
-            0 => EventKind::Perf,
-            _ if self.kind != pmu::SOFTWARE => EventKind::Perf,
             WAIT_TAG => EventKind::Wait,
             WAKER_TAG if self.has_layout_of_wakers() => EventKind::Waker,
             PROBE_TAG => EventKind::Probe,
@@ -118,7 +122,8 @@ impl Attr {
         }
     }
 
-    /// The period from which `--aggregate` leaves a sample unmerged: `--off-cpu-thresh`.
+    /// `--aggregate` does not merge samples whose period is at least this. `--off-cpu-thresh` sets
+    /// it.
     pub fn least_unmerged_period(&self) -> u64 {
         let has_threshold = self.event_kind() == EventKind::Wait && self.config2 != 0;
         if has_threshold { self.config2 } else { u64::MAX }

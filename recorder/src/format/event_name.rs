@@ -1,11 +1,11 @@
-//! perf's names for the generic events, and a name for an attr that came without one.
+//! perf's names for the generic events, and how to name an event that a recording gives no name.
 
 use super::attr::{Attr, Flags, pmu};
 
 pub const UNKNOWN_TRACEPOINT: &str = "unknown tracepoint";
 pub const WAITS: &str = "offcpu-time";
 pub const WAKERS: &str = "offcpu-waker";
-/// What views call running and waiting together.
+/// The name that views show for on-CPU and off-CPU time added together.
 pub const WALL: &str = "wall-clock";
 
 /// The names of each hardware event, in the order of its config. The first is the usual one.
@@ -60,7 +60,8 @@ pub const CACHE_RESULTS: &[&[&str]] =
 
 pub fn cache_name(config: u64) -> Option<String> {
     let [cache, operation, result, ..] = config.to_le_bytes().map(usize::from);
-    let (cache, operation) = (CACHES.get(cache)?[0], CACHE_OPERATIONS.get(operation)?);
+    let cache = CACHES.get(cache)?[0];
+    let operation = CACHE_OPERATIONS.get(operation)?;
     match result {
         0 => Some(format!("{cache}-{}", operation[1])),
         1 => Some(format!("{cache}-{}-misses", operation[0])),
@@ -68,16 +69,17 @@ pub fn cache_name(config: u64) -> Option<String> {
     }
 }
 
-/// The PMU in a name such as `cpu_atom/cycles/P`, if it is that of one type of core, and the name
-/// that the event has on a machine whose cores are alike.
+/// Splits a name such as `cpu_atom/cycles/P` into its PMU and the name that the event has on a
+/// non-hybrid machine (`cycles:P`). `None` unless the PMU belongs to one type of core.
 pub fn split_core_pmu(name: &str) -> Option<(&str, String)> {
     let (pmu, rest) = name.split_once('/')?;
     let (event, modifiers) = rest.rsplit_once('/')?;
-    let is_of_cores = ["cpu_", "armv", "apple_"].iter().any(|start| pmu.starts_with(start));
+    let is_core_pmu = ["cpu_", "armv", "apple_"].iter().any(|start| pmu.starts_with(start));
     let separator = if modifiers.is_empty() { "" } else { ":" };
-    is_of_cores.then(|| (pmu, [event, separator, modifiers].concat()))
+    is_core_pmu.then(|| (pmu, [event, separator, modifiers].concat()))
 }
 
+/// The name that perf would give an event with this attr.
 pub fn describe(attr: &Attr) -> String {
     let listed = |table: &[&[&str]]| Some(table.get(attr.config as u32 as usize)?[0].to_owned());
     let known = match attr.kind {
@@ -96,7 +98,7 @@ pub fn describe(attr: &Attr) -> String {
     }
 }
 
-/// The modifiers that perf prints: those that the others do not imply.
+/// The modifiers as perf prints them, which leaves out any that the other modifiers imply.
 fn modifiers(attr: &Attr) -> String {
     let included = |levels: &[(Flags, char)]| -> String {
         levels.iter().filter(|(excluded, _)| !attr.has(*excluded)).map(|level| level.1).collect()

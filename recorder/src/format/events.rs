@@ -19,7 +19,8 @@ pub struct Event {
     pub name: String,
     /// The kernel's id for each descriptor that was opened for the event.
     pub ids: Vec<u64>,
-    /// How many events, this one and those after it, form a group that it leads. 0 for none.
+    /// The size of the group that this event leads, or 0 if it leads none. The group is this event
+    /// and the ones that follow it.
     pub group_size: u32,
 }
 
@@ -38,10 +39,11 @@ impl Event {
 pub struct Events {
     list: Vec<Event>,
     by_id: HashMap<u64, u32>,
-    /// Where records keep their id. The first event decides for all.
+    /// The index of the id among a sample's words. The first event's layout is used for all events.
     sample_id_word: Option<usize>,
+    /// The same for the trailer of other records, counted from the last word.
     trailer_id_from_end: Option<usize>,
-    /// Whether events differ in where their samples keep the time.
+    /// Whether the position of the time in a sample differs between events.
     time_word_varies: bool,
 }
 
@@ -79,9 +81,9 @@ impl Events {
     /// The same events with other attrs.
     pub fn with_attrs(&self, attrs: impl IntoIterator<Item = Attr>) -> Result<Self, OpenError> {
         let mut changed = Self::default();
-        self.iter()
-            .zip(attrs)
-            .try_for_each(|(event, attr)| changed.push(Event { attr, ..event.clone() }))?;
+        for (event, attr) in self.iter().zip(attrs) {
+            changed.push(Event { attr, ..event.clone() })?;
+        }
         Ok(changed)
     }
 
@@ -97,11 +99,11 @@ impl Events {
         }
     }
 
-    /// A machine with several types of core has a copy of an event for each. Gives all those of one
-    /// event in order, itself among them.
+    /// The indexes of all copies of an event, in order and including `index`. A hybrid machine has
+    /// a copy of a hardware event for each type of core.
     pub fn siblings(&self, index: usize) -> impl Iterator<Item = usize> {
-        let (own, pmu_of) =
-            (&self.list[index], |event: &Event| (event.attr.kind, event.attr.config >> 32));
+        let own = &self.list[index];
+        let pmu_of = |event: &Event| (event.attr.kind, event.attr.config >> 32);
         let own_parts = split_core_pmu(&own.name);
         let is_copy = move |other: &Event| match (&own_parts, split_core_pmu(&other.name)) {
             (Some((own_pmu, own_name)), Some((pmu, name))) => *own_pmu != pmu && *own_name == name,
@@ -112,20 +114,21 @@ impl Events {
         (0..self.list.len()).filter(move |&other| other == index || is_copy(&self.list[other]))
     }
 
-    /// The two events of `--wall`, in order.
+    /// The indexes of the clock and the wait event of `--wall`, the lower one first.
     pub fn wall(&self) -> Option<[usize; 2]> {
         let clock = self.list.iter().position(|event| event.attr.is_part_of_wall())?;
         let waits = self.list.iter().position(|event| event.attr.role() == SampleRole::OffCpu)?;
         Some([clock.min(waits), clock.max(waits)])
     }
 
-    /// The events that a picture adds up with this one, in order and itself among them.
+    /// The events whose samples a view adds up with this event's, in order and including `index`.
     pub fn shown_with(&self, index: usize) -> Vec<usize> {
         let wall = self.wall().filter(|both| both.contains(&index));
         wall.map_or_else(|| self.siblings(index).collect(), Vec::from)
     }
 
-    /// Id 0 marks records that a tool made up; they belong to the first event.
+    /// The index of the event with this id. Id 0 marks records that a tool synthesized, which
+    /// belong to the first event.
     #[inline]
     pub fn with_id(&self, id: u64) -> Option<usize> {
         match self.by_id.get(&id) {
@@ -153,7 +156,8 @@ impl Events {
         Some((index, Trailer::parse(record, &self.list.get(index)?.attr)?))
     }
 
-    /// The time by which a record is ordered. `None` if it keeps its place in the file.
+    /// The time by which a record is sorted. `None` if it is not sorted, and is handled as it is
+    /// read.
     #[inline(always)]
     pub fn time_of(&self, record: Record) -> Option<u64> {
         // When only samples have a time, sorting them would move them past their mappings.
@@ -176,6 +180,7 @@ fn words_present(attr: &Attr, fields: SampleType) -> usize {
     (attr.sample_type & fields).bits().count_ones() as usize
 }
 
+/// The index of the time among a sample's words.
 #[inline]
 fn time_word(attr: &Attr) -> Option<usize> {
     let before = [SampleType::IDENTIFIER, SampleType::IP, SampleType::TID];

@@ -1,4 +1,4 @@
-//! The feature sections: facts about the machine, the command and the binaries.
+//! The feature sections of a header, which describe the machine, the command and the binaries.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,7 @@ const STRING_ALIGN: usize = 64;
 pub struct Feature(pub u8);
 
 impl Feature {
-    /// It has no body. See [`super::writer`] for its use.
+    /// Has no body. [`super::writer`] uses it to make a feature table look like a record.
     pub const RESERVED: Self = Self(0);
     pub const TRACING_DATA: Self = Self(1);
     pub const BUILD_ID: Self = Self(2);
@@ -41,14 +41,14 @@ impl Feature {
     pub const DIRECTORY: Self = Self(24);
     pub const COMPRESSED: Self = Self(27);
     pub const CLOCK_DATA: Self = Self(29);
-    /// The last one that perf 6.1 and 6.12 know.
+    /// The last feature that perf 6.1 and 6.12 know.
     pub const LAST_KNOWN: Self = Self(31);
 
     fn is_text(self) -> bool {
         matches!(self.0, 3..=6 | 8 | 9)
     }
 
-    /// Whether the section describes where the records lie, which a copy does not keep.
+    /// Whether the section describes how the records are laid out, and so would be wrong in a copy.
     fn describes_layout(self) -> bool {
         matches!(self, Self::AUXTRACE | Self::SAMPLE_TIME | Self::DIRECTORY | Self::COMPRESSED)
     }
@@ -75,10 +75,11 @@ pub struct Features {
     pub memory_kib: Option<u64>,
     pub command_line: Vec<String>,
     pub binaries: Vec<Binary>,
-    /// Sections that are carried along as they are.
+    /// Sections that are not parsed, and are copied unchanged.
     pub opaque: BTreeMap<Feature, Vec<u8>>,
+    /// Whether the recording is a directory of files, as `perf record --threads` writes.
     pub is_directory: bool,
-    /// Sections of unknown meaning, or too damaged to read.
+    /// The number of sections that were unknown, or too damaged to read.
     pub skipped: u32,
 }
 
@@ -87,35 +88,39 @@ impl Features {
         self.texts.get(&feature).map(String::as_str)
     }
 
-    /// The start of the recording, by its own clock and by the wall clock.
+    /// The start of the recording, as `(time by the recording's clock, wall-clock time)`.
     pub fn clock_reference(&self) -> Option<(u64, u64)> {
         let mut reference = Cursor::new(self.opaque.get(&Feature::CLOCK_DATA)?.get(8..)?);
         let wall = reference.u64()?;
         Some((reference.u64()?, wall))
     }
 
-    /// One moment, by the wall clock and by the recording's.
+    /// Ties the recording's clock to the wall clock, by giving the same moment in both.
     pub fn set_clock_reference(&mut self, clock_id: i32, wall_ns: u64, own_ns: u64) {
         const VERSION: u64 = 1;
         let words = [VERSION | (clock_id as u64) << 32, wall_ns, own_ns];
         self.opaque.insert(Feature::CLOCK_DATA, words.map(u64::to_le_bytes).concat());
     }
 
-    /// A sample's time in nanoseconds since 1970, if the recording ties its clock to that one.
+    /// Converts a sample's time to nanoseconds since 1970. `None` without a clock reference.
     pub fn wall_clock(&self, time: u64) -> Option<u64> {
         let (start, wall_start) = self.clock_reference()?;
         wall_start.checked_add(time)?.checked_sub(start)
     }
 
-    pub(super) fn absorb(&mut self, feature: Feature, body: Cursor, events: &mut Events) {
+    /// Parses one section, or counts it as skipped.
+    pub(super) fn add_section(&mut self, feature: Feature, body: Cursor, events: &mut Events) {
         if feature > Feature::LAST_KNOWN || self.parse(feature, body, events).is_none() {
             self.skipped += 1;
         }
     }
 
     fn parse(&mut self, feature: Feature, mut body: Cursor, events: &mut Events) -> Option<()> {
+        if feature.is_text() {
+            self.texts.insert(feature, body.string()?);
+            return Some(());
+        }
         match feature {
-            _ if feature.is_text() => drop(self.texts.insert(feature, body.string()?)),
             Feature::CPU_COUNT => {
                 self.cpu_count = Some(CpuCount { available: body.u32()?, online: body.u32()? });
             }
@@ -138,7 +143,7 @@ impl Features {
             }
             Feature::DIRECTORY => self.is_directory = true,
             _ if feature.describes_layout() => {}
-            // Tracing data declares its own byte order.
+            // An unparsed section cannot be swapped, but tracing data declares its own byte order.
             _ if body.is_big_endian() && feature != Feature::TRACING_DATA => {}
             _ => drop(self.opaque.insert(feature, body.rest().to_vec())),
         }
@@ -160,7 +165,7 @@ impl Features {
         Some(())
     }
 
-    /// The body of every section.
+    /// Encodes the body of every section.
     pub(super) fn encode(&self, events: &[Event], attr_size: usize) -> BTreeMap<Feature, Vec<u8>> {
         let mut sections = self.opaque.clone();
         for (&feature, text) in &self.texts {
@@ -175,13 +180,17 @@ impl Features {
         if !self.command_line.is_empty() {
             let out = sections.entry(Feature::COMMAND_LINE).or_default();
             out.put_u32_le(self.command_line.len() as u32);
-            self.command_line.iter().for_each(|word| put_string(out, word));
+            for word in &self.command_line {
+                put_string(out, word);
+            }
         }
         if !self.binaries.is_empty() {
             sections.insert(Feature::BUILD_ID, encode_binaries(&self.binaries));
         }
         sections.insert(Feature::EVENT_DESC, encode_events(events, attr_size));
-        sections.extend(encode_groups(events).map(|body| (Feature::GROUP_DESC, body)));
+        if let Some(body) = encode_groups(events) {
+            sections.insert(Feature::GROUP_DESC, body);
+        }
         sections
     }
 }
@@ -229,7 +238,9 @@ fn encode_events(events: &[Event], attr_size: usize) -> Vec<u8> {
         Attr::encode(&event.attr, attr_size, &mut out);
         out.put_u32_le(event.ids.len() as u32);
         put_string(&mut out, &event.name);
-        event.ids.iter().for_each(|&id| out.put_u64_le(id));
+        for &id in &event.ids {
+            out.put_u64_le(id);
+        }
     }
     out
 }

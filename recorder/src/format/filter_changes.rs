@@ -6,13 +6,13 @@ use bytes::BytesMut;
 
 use super::note::{MAX_TEXT_BYTES, Note};
 
-/// Beyond this, the oldest are only counted.
+/// When the changes take more memory than this, the oldest are dropped. They are still counted.
 const MAX_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FilterChange {
     pub time: u64,
-    /// Empty for none.
+    /// The new filter. Empty if the filter was removed.
     pub text: String,
 }
 
@@ -21,8 +21,8 @@ impl FilterChange {
         Self { time, text: String::from_utf8_lossy(text).into() }
     }
 
-    /// With filters that were applied afterwards, and so hold at all times. What a note has no room
-    /// for is cut off.
+    /// This change, combined with `filters` that were applied to the recording afterwards and so
+    /// hold at all times. The text is truncated to fit in a note.
     pub fn narrowed(&self, filters: &[String]) -> Self {
         let own = Some(&self.text).filter(|text| !text.is_empty());
         let mut text =
@@ -43,30 +43,35 @@ impl FilterChange {
 #[derive(Clone, Debug, Default)]
 pub struct FilterChanges {
     pub count: u64,
-    /// In order.
+    /// The most recent changes, oldest first.
     pub latest: VecDeque<FilterChange>,
     bytes: usize,
 }
 
 impl FilterChanges {
     pub fn add(&mut self, change: FilterChange) {
-        (self.count, self.bytes) = (self.count + 1, self.bytes + change.bytes());
+        self.count += 1;
+        self.bytes += change.bytes();
         self.latest.push_back(change);
         while let Some(oldest) = self.latest.pop_front_if(|_| self.bytes > MAX_BYTES) {
             self.bytes -= oldest.bytes();
         }
     }
 
-    /// See [`FilterChange::narrowed`].
+    /// Applies [`FilterChange::narrowed`] to every change.
     pub fn narrow(&mut self, filters: &[String]) {
         let Self { count, latest, .. } = std::mem::take(self);
-        latest.iter().for_each(|change| self.add(change.narrowed(filters)));
+        for change in &latest {
+            self.add(change.narrowed(filters));
+        }
         self.count = count;
     }
 
-    /// For a file that starts after all of them.
+    /// Writes only the last change, for a file that starts after all the changes.
     pub fn put_last(&self, out: &mut BytesMut) {
-        self.latest.back().into_iter().for_each(|change| change.put(out));
+        if let Some(change) = self.latest.back() {
+            change.put(out);
+        }
     }
 }
 
@@ -75,9 +80,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_oldest_make_room_and_still_count() {
+    fn the_oldest_changes_are_dropped_but_still_counted() {
         let mut changes = FilterChanges::default();
-        (1..=100).for_each(|time| changes.add(FilterChange { time, text: "x".repeat(50_000) }));
+        for time in 1..=100 {
+            changes.add(FilterChange { time, text: "x".repeat(50_000) });
+        }
         let times = Vec::from_iter(changes.latest.iter().map(|change| change.time));
         assert_eq!((changes.count, times), (100, Vec::from_iter(81..=100)));
     }

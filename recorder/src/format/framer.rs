@@ -1,4 +1,4 @@
-//! Cuts a stream of bytes into blocks of whole records, reusing the blocks' memory.
+//! Splits a stream of bytes into blocks of whole records, reusing the blocks' memory.
 
 use std::io::{self, Read};
 use std::rc::Rc;
@@ -6,47 +6,49 @@ use std::rc::Rc;
 use super::cursor::Cursor;
 use super::record::{HEADER_BYTES, Kind};
 
-/// Holds the largest record, and is small enough to stay in the CPU's cache.
+/// Large enough for the largest record, and small enough to stay in the CPU's cache.
 const BLOCK_BYTES: usize = 128 << 10;
 const SPARE_BLOCKS: usize = 4;
-const ROUNDS_REMEMBERED: u32 = 16;
+/// The pool shrinks once in this many rounds.
+const ROUNDS_PER_SHRINK: u32 = 16;
 /// simpleperf's own types start here, and keep the high half of their size in `misc`.
 const FIRST_SIMPLEPERF_KIND: u32 = 32768;
 
-/// Blocks for reuse. One is free when nothing else refers to it.
+/// Blocks for reuse. A block is free when only the pool refers to it.
 #[derive(Default)]
 pub struct Pool {
     blocks: Vec<Rc<Vec<u8>>>,
-    /// The rounds since it last shrank, and the most that one of them used.
+    /// The number of rounds since the pool last shrank.
     rounds: u32,
+    /// The most memory that was in use at the end of one of those rounds.
     most_bytes_used: usize,
 }
 
 impl Pool {
-    /// A block of unspecified contents that nothing else refers to.
+    /// Removes a free block from the pool, or allocates one. Its contents are unspecified.
     fn take(&mut self) -> Rc<Vec<u8>> {
         let free = self.blocks.iter().rposition(|block| Rc::strong_count(block) == 1);
         free.map_or_else(|| Rc::new(vec![0; BLOCK_BYTES]), |index| self.blocks.remove(index))
     }
 
-    /// Keeps an eye on a block while others use it.
+    /// Adds a block to the pool, to be reused once nothing else refers to it.
     pub fn track(&mut self, block: &Rc<Vec<u8>>) {
         self.blocks.push(Rc::clone(block));
     }
 
-    /// Now and then gives back the blocks that no recent round has needed.
+    /// Periodically frees the blocks that no recent round has needed.
     pub fn end_round(&mut self) {
         self.most_bytes_used = self.most_bytes_used.max(self.bytes_in_use());
-        self.rounds = (self.rounds + 1) % ROUNDS_REMEMBERED;
+        self.rounds = (self.rounds + 1) % ROUNDS_PER_SHRINK;
         if self.rounds != 0 {
             return;
         }
         let needed = std::mem::take(&mut self.most_bytes_used) / BLOCK_BYTES + SPARE_BLOCKS;
         let mut surplus = self.blocks.len().saturating_sub(needed);
         self.blocks.retain(|block| {
-            let goes = surplus > 0 && Rc::strong_count(block) == 1;
-            surplus -= usize::from(goes);
-            !goes
+            let is_freed = surplus > 0 && Rc::strong_count(block) == 1;
+            surplus -= usize::from(is_freed);
+            !is_freed
         });
     }
 
@@ -59,30 +61,31 @@ impl Pool {
 pub struct Block {
     pub buffer: Rc<Vec<u8>>,
     pub len: usize,
-    /// Where in the stream they start.
+    /// The position of the first record in the stream.
     pub position: u64,
-    /// Bytes that follow the last record and belong to it, though its size leaves them out.
+    /// The number of bytes that follow the last record and belong to it, though its size does not
+    /// include them. Trace data is stored this way.
     pub payload: u64,
 }
 
 pub enum Frame {
     Block(Block),
     /// The input has no more bytes for now.
-    Dry,
+    OutOfInput,
     /// The next record's size is impossible.
     Corrupt,
 }
 
 pub struct Framer {
-    /// Bytes that were read and are in no block yet.
-    embedded: Vec<u8>,
+    /// Bytes that were read, but are not yet part of a block.
+    leftover: Vec<u8>,
     position: u64,
     big_endian: bool,
 }
 
 impl Framer {
     pub fn new(position: u64, big_endian: bool) -> Self {
-        Self { embedded: Vec::new(), position, big_endian }
+        Self { leftover: Vec::new(), position, big_endian }
     }
 
     /// Where in the stream the next record starts.
@@ -91,15 +94,15 @@ impl Framer {
     }
 
     pub fn holds_partial_record(&self) -> bool {
-        !self.embedded.is_empty()
+        !self.leftover.is_empty()
     }
 
-    /// The next block. Its records' headers are in the host's byte order, their bodies as they came.
+    /// Reads the next block. Record headers are put in the host's byte order, but bodies are not.
     pub fn next(&mut self, input: &mut impl Read, pool: &mut Pool) -> io::Result<Frame> {
         let mut buffer = pool.take();
         let bytes = Rc::make_mut(&mut buffer);
-        let mut filled = self.embedded.len();
-        bytes[..filled].copy_from_slice(&self.embedded);
+        let mut filled = self.leftover.len();
+        bytes[..filled].copy_from_slice(&self.leftover);
         let extent = loop {
             let extent = self.extent(&mut bytes[..filled]);
             if extent.len > 0 || extent.corrupt {
@@ -112,26 +115,26 @@ impl Framer {
                 Err(error) => return Err(error),
             }
         };
-        self.embedded.clear();
-        self.embedded.extend_from_slice(&bytes[extent.len..filled]);
+        self.leftover.clear();
+        self.leftover.extend_from_slice(&bytes[extent.len..filled]);
         if extent.len == 0 {
             pool.track(&buffer);
-            return Ok(if extent.corrupt { Frame::Corrupt } else { Frame::Dry });
+            return Ok(if extent.corrupt { Frame::Corrupt } else { Frame::OutOfInput });
         }
         let position = self.position;
         self.position += extent.len as u64;
         Ok(Frame::Block(Block { buffer, len: extent.len, position, payload: extent.payload }))
     }
 
-    /// Passes on a block's payload. Returns whether all of it was there.
+    /// Copies a block's [`Block::payload`] to `out`. Returns whether all of it was there.
     pub fn copy_payload(
         &mut self,
         len: u64,
         input: &mut impl Read,
         out: &mut impl io::Write,
     ) -> io::Result<bool> {
-        let copied = io::copy(&mut self.embedded.as_slice().chain(input).take(len), out)?;
-        self.embedded.drain(..self.embedded.len().min(copied as usize));
+        let copied = io::copy(&mut self.leftover.as_slice().chain(input).take(len), out)?;
+        self.leftover.drain(..self.leftover.len().min(copied as usize));
         self.position += copied;
         Ok(copied == len)
     }
@@ -147,8 +150,9 @@ impl Framer {
                 break;
             };
             let mut size = usize::from(size);
-            let foreign = kind >= FIRST_SIMPLEPERF_KIND;
-            size |= if foreign { usize::from(misc) << 16 } else { 0 };
+            if kind >= FIRST_SIMPLEPERF_KIND {
+                size |= usize::from(misc) << 16;
+            }
             extent.corrupt = size < HEADER_BYTES || kind == 0 || kind >= 2 * FIRST_SIMPLEPERF_KIND;
             if extent.corrupt {
                 break;
@@ -156,7 +160,8 @@ impl Framer {
             if size > u16::MAX.into() {
                 // Too large for a block: keep the header, and skip the body as a payload.
                 rest[6..8].copy_from_slice(&(HEADER_BYTES as u16).to_le_bytes());
-                (size, extent.payload) = (HEADER_BYTES, (size - HEADER_BYTES) as u64);
+                extent.payload = (size - HEADER_BYTES) as u64;
+                size = HEADER_BYTES;
             } else if size > rest.len() {
                 break;
             } else if matches!(Kind(kind), Kind::AUXTRACE | Kind::TRACING_DATA) {
@@ -175,6 +180,7 @@ impl Framer {
     }
 }
 
+/// The whole records at the front of a buffer.
 struct Extent {
     len: usize,
     payload: u64,

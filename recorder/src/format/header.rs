@@ -1,4 +1,4 @@
-//! What a recording says about itself before its records: events and features.
+//! The header of a recording, which lists its events and features, and how it is read.
 
 use std::fs::File;
 use std::ops::Range;
@@ -30,7 +30,7 @@ pub struct Header {
     pub features: Features,
 }
 
-/// What the first 16 bytes say.
+/// The first 16 bytes of a recording: the magic, which gives the byte order, and the header's size.
 #[derive(Clone, Copy)]
 pub struct Signature {
     pub big_endian: bool,
@@ -56,7 +56,7 @@ impl Signature {
     }
 }
 
-/// A seekable recording, read with checks against its real length.
+/// Reads sections of a seekable recording, checking each against the file's real length.
 struct Sections<'a> {
     file: &'a File,
     len: u64,
@@ -66,7 +66,10 @@ struct Sections<'a> {
 impl Sections<'_> {
     fn read(&self, range: &Range<u64>, limit: u64) -> Option<Vec<u8>> {
         let size = range.end - range.start;
-        let mut bytes = vec![0; (range.end <= self.len && size <= limit).then_some(size)? as usize];
+        if range.end > self.len || size > limit {
+            return None;
+        }
+        let mut bytes = vec![0; size as usize];
         self.file.read_exact_at(&mut bytes, range.start).ok().map(|()| bytes)
     }
 
@@ -84,11 +87,11 @@ fn ids(mut cursor: Cursor) -> Vec<u64> {
     std::iter::from_fn(|| cursor.u64()).collect()
 }
 
-/// Where a file keeps its records.
+/// Where the records are in a file.
 pub struct DataSection {
-    /// Empty if the writer did not live to fill it in.
+    /// Empty if the writer was killed before it filled in the size.
     pub range: Range<u64>,
-    /// Whether features are announced that the file does not hold.
+    /// Whether the header lists features that the file does not contain.
     pub features_missing: bool,
 }
 
@@ -104,7 +107,7 @@ impl Header {
         described.map(|tracepoint| (tracepoint.id, tracepoint)).collect()
     }
 
-    /// Gives tracepoint events that came without a name the one in the tracing data.
+    /// Names the tracepoint events that have no name, from the tracing data.
     pub(super) fn name_tracepoints(&mut self) {
         let is_unnamed = |event: &Event| event.name == UNKNOWN_TRACEPOINT;
         if !self.events.iter().any(is_unnamed) {
@@ -113,7 +116,9 @@ impl Header {
         let described = self.tracepoints_by_id();
         for index in 0..self.events.len() {
             let event = &self.events[index];
-            if let Some(known) = described.get(&event.attr.config).filter(|_| is_unnamed(event)) {
+            if is_unnamed(event)
+                && let Some(known) = described.get(&event.attr.config)
+            {
                 self.events.rename(index, format!("{}:{}", known.system, known.name));
             }
         }
@@ -126,10 +131,10 @@ impl Header {
         let sections =
             Sections { file, len: file.metadata()?.len(), big_endian: signature.big_endian };
         let size = signature.header_size.min(FILE_HEADER_BYTES as u64);
-        let bytes = sections
-            .read(&(0..size), size)
-            .filter(|_| size >= OLD_FILE_HEADER_BYTES)
-            .ok_or(OpenError::Damaged("it is cut short"))?;
+        let bytes = match sections.read(&(0..size), size) {
+            Some(bytes) if size >= OLD_FILE_HEADER_BYTES => bytes,
+            _ => return Err(OpenError::Damaged("it is cut short")),
+        };
         let mut cursor = sections.cursor(&bytes[PIPE_HEADER_BYTES..]);
         let (Some(entry_size), Some(attrs), Some(data), _event_types) =
             (cursor.u64(), section(&mut cursor), section(&mut cursor), cursor.words(2))
@@ -170,10 +175,10 @@ impl Header {
         Ok(())
     }
 
-    /// Returns whether every announced section is there.
+    /// Returns whether every section that the bitmap lists is there.
     fn read_features(&mut self, sections: &Sections, bitmap: &[u8], table_start: u64) -> bool {
         let mut complete = true;
-        for (index, feature) in announced_features(bitmap, sections.big_endian).enumerate() {
+        for (index, feature) in listed_features(bitmap, sections.big_endian).enumerate() {
             if feature == Feature::RESERVED {
                 continue;
             }
@@ -183,19 +188,25 @@ impl Header {
                 .and_then(|entry| section(&mut sections.cursor(&entry)))
                 .filter(|range| range.end <= sections.len);
             complete &= range.is_some();
-            let known = range.filter(|_| feature <= Feature::LAST_KNOWN);
-            match known.and_then(|range| sections.read(&range, MAX_FEATURE_BYTES)) {
-                Some(body) => {
-                    self.features.absorb(feature, sections.cursor(&body), &mut self.events);
-                }
-                None => self.features.skipped += 1,
+            if feature <= Feature::LAST_KNOWN
+                && let Some(range) = range
+                && let Some(body) = sections.read(&range, MAX_FEATURE_BYTES)
+            {
+                self.features.add_section(feature, sections.cursor(&body), &mut self.events);
+            } else {
+                self.features.skipped += 1;
             }
         }
         complete
     }
 
-    /// Takes in a record by which a pipe sends a part of the header. Its body is not swapped.
-    pub(super) fn absorb(&mut self, record: Record, big_endian: bool) -> Result<(), OpenError> {
+    /// Applies a record with which a pipe sends part of the header, and ignores other records. The
+    /// record's body must still be in the recording's byte order.
+    pub(super) fn apply_record(
+        &mut self,
+        record: Record,
+        big_endian: bool,
+    ) -> Result<(), OpenError> {
         const UPDATE_NAME: u64 = 2;
         let mut body = Cursor::with_order(record.body(), big_endian);
         match record.kind() {
@@ -209,7 +220,7 @@ impl Header {
             Kind::FEATURE => match body.u64().map(u8::try_from) {
                 // perf closes the list with an empty feature, one past the last that it knows.
                 _ if body.rest().is_empty() => {}
-                Some(Ok(bit)) => self.features.absorb(Feature(bit), body, &mut self.events),
+                Some(Ok(bit)) => self.features.add_section(Feature(bit), body, &mut self.events),
                 _ => self.features.skipped += 1,
             },
             Kind::BUILD_ID => drop(self.features.parse_binary(&mut Cursor::new(record.bytes()))),
@@ -225,16 +236,19 @@ impl Header {
     }
 }
 
-/// The bitmap is an array of the producer's `long`s. Which width a big-endian producer had shows
-/// in where the host name's bit lies, since every perf writes that feature.
-fn announced_features(bitmap: &[u8], big_endian: bool) -> impl Iterator<Item = Feature> {
+/// The features whose bits are set. The bitmap is an array of the writer's `long`s. For a
+/// big-endian writer, their width is inferred from the position of the HOSTNAME bit, which every
+/// perf sets.
+fn listed_features(bitmap: &[u8], big_endian: bool) -> impl Iterator<Item = Feature> {
     let is_set = move |bit: u8, byte_flip: usize| {
         bitmap.get(usize::from(bit / 8) ^ byte_flip).is_some_and(|byte| byte >> (bit % 8) & 1 != 0)
     };
-    let byte_flip = match big_endian {
-        false => 0,
-        true if is_set(Feature::HOSTNAME.0, 3) && !is_set(Feature::HOSTNAME.0, 7) => 3,
-        true => 7,
+    let byte_flip = if !big_endian {
+        0
+    } else if is_set(Feature::HOSTNAME.0, 3) && !is_set(Feature::HOSTNAME.0, 7) {
+        3
+    } else {
+        7
     };
     (0..=u8::MAX).filter(move |&bit| is_set(bit, byte_flip)).map(Feature)
 }

@@ -1,7 +1,8 @@
-//! An interpreter's frames: as they travel beside a sample, and as addresses in its call chain.
+//! An interpreter's frames, in two forms: an [`InterpretedStack`] that is passed along with a
+//! sample, and pseudo-addresses in the sample's call chain.
 //!
-//! No process can map those addresses. Each holds a volume of names, a function of that volume and
-//! a line.
+//! No process can map those addresses. Each encodes a [`Volume`], the number of a function in that
+//! volume, and a line.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,10 +15,11 @@ const TAG: u64 = 0x70 << 56;
 const LINE_BITS: u32 = 20;
 const VOLUME_SHIFT: u32 = 40;
 
-/// Once one is full, the functions are numbered anew in the next.
+/// The number of a table of interpreted functions. When a volume is full, the next is started, and
+/// functions are numbered afresh in it.
 pub type Volume = u16;
 
-/// In every volume, it stands for frames that could not be read.
+/// The function number that, in every volume, stands for frames that could not be read.
 pub const MISSING: u32 = 0;
 
 #[inline(always)]
@@ -29,53 +31,56 @@ pub fn is_missing(address: u64) -> bool {
     is_interpreted(address) && offsets_of(MISSING).contains(&(address % (1 << VOLUME_SHIFT)))
 }
 
-/// An offset in the volume's DSO is an address less the first of these.
+/// The addresses of a volume. An offset in the volume's DSO is relative to the start of this range.
 pub fn addresses_of(volume: Volume) -> Range<u64> {
     let start = TAG | u64::from(volume) << VOLUME_SHIFT;
     start..start + (1 << VOLUME_SHIFT)
 }
 
-/// One for each line. The first stands for a line that is not known.
+/// A function's offsets in its volume, one for each line. The first is for an unknown line.
 pub fn offsets_of(function: u32) -> Range<u64> {
     u64::from(function) << LINE_BITS..u64::from(function + 1) << LINE_BITS
 }
 
 /// An interpreted function.
 pub trait Code: std::fmt::Debug + Send + Sync {
-    /// Tells it from any other, also from one that had its address.
+    /// Distinguishes the function from all others, even from an earlier one at the same address.
     fn fingerprint(&self) -> u64;
 
-    /// `None` if it could not be read.
+    /// `None` if the name could not be read.
     fn name(&self) -> Option<&str>;
 
     fn file(&self) -> Option<&str>;
 
     fn line_at(&self, instruction: u64) -> Option<u32>;
 
-    /// Whether its frames are the interpreter's own, which the program's author would not know.
+    /// Whether the function is internal to the interpreter, so that its frames are left out of
+    /// stacks.
     fn is_hidden(&self) -> bool {
         false
     }
 }
 
+/// One entry of an interpreted stack.
 #[derive(Clone, Debug)]
 pub enum Link {
-    /// With the offset of its instruction.
+    /// A frame: its function, and the offset of its current instruction.
     Frame(Arc<dyn Code>, u64),
-    /// The frames since the last of these run in the native frame that holds this address.
+    /// Ends a run of frames. They are run by the native frame that contains this stack address.
     End(u64),
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct InterpretedStack {
-    /// From the innermost on.
+    /// Innermost first.
     pub links: Vec<Link>,
-    /// Why more are missing, if any are.
+    /// Why the outer frames are missing, if any are.
     pub cut: Option<Cut>,
 }
 
 impl InterpretedStack {
-    /// Nothing of a broken chain is to be trusted.
+    /// `why_it_ends` is one of [`ending`]. If the walk broke or a function is unknown, none of the
+    /// frames can be trusted, and the stack is empty.
     pub fn new(
         entries: impl Iterator<Item = Entry>,
         why_it_ends: u64,

@@ -1,5 +1,7 @@
-//! The account of every sample, built from records. The recorder feeds it the records that it
-//! writes and a reader those that it reads, so the two agree.
+//! The ledger, which accounts for every sample: kept, filtered, lost or overwritten.
+//!
+//! It is built only from records. A recording feeds it the records that it writes, and a reader the
+//! records that it reads. Both use this code, so the figures at exit and from the file agree.
 
 use bytes::BytesMut;
 
@@ -23,7 +25,7 @@ pub struct Tally {
     pub filtered: u64,
     pub filtered_in_userspace: u64,
     pub filtered_period: u64,
-    /// The samples that a filter could not judge: a part of `kept`, and a part of `filtered`.
+    /// Undecided samples, by cause. They are included in `kept` and in `filtered` respectively.
     pub undecided_kept: ByUndecidedCause,
     pub undecided_dropped: ByUndecidedCause,
     pub lost: u64,
@@ -31,15 +33,15 @@ pub struct Tally {
     pub lost_period: u64,
     /// See [`Counter::UNTRACKED`].
     pub untracked: u64,
-    /// Of all waits, whatever became of them. See [`Counter::of_lengths`].
+    /// A histogram of all waits, whether kept or not. See [`Counter::of_lengths`].
     pub lengths: Vec<[u64; 2]>,
-    /// By a flight recorder, for being older than its queue holds.
+    /// Samples that a flight recorder dropped to make room for newer ones.
     pub overwritten: u64,
     pub overwritten_period: u64,
     /// How often the kernel paused the event for sampling too fast.
     pub throttled: u64,
     pub missed_ticks: u64,
-    /// See [`Counter::ENABLED_NS`]. 0 if they are not known.
+    /// See [`Counter::ENABLED_NS`]. Both are 0 if they are not known.
     pub enabled_ns: u64,
     pub running_ns: u64,
     /// See [`Counter::BLIND_TO_THROTTLING`].
@@ -51,7 +53,7 @@ pub struct Tally {
     pub count: Option<u64>,
     /// The filters that the kept samples passed.
     pub filters: Vec<String>,
-    /// How often those were replaced by another.
+    /// How often the filter was changed during the recording.
     pub filter_changes: u64,
 }
 
@@ -66,12 +68,12 @@ impl Tally {
         })
     }
 
-    /// The samples whose fate is known.
+    /// The number of samples that were kept, filtered, lost or overwritten.
     pub fn accounted(&self) -> u64 {
         sum([self.kept, self.filtered, self.lost, self.overwritten])
     }
 
-    /// The part of the event's count whose fate is known. For waits, that is in nanoseconds.
+    /// How much of the event's count the ledger accounts for. For waits, this is in nanoseconds.
     pub fn accounted_count(&self, attr: &Attr) -> u64 {
         if attr.event_kind().accounts_for_periods() {
             self.known_period()
@@ -84,13 +86,14 @@ impl Tally {
         sum([self.kept_period, self.filtered_period, self.lost_period, self.overwritten_period])
     }
 
-    /// What the event counted and is neither kept, filtered nor lost. `None` unless each
-    /// occurrence should have been a sample.
+    /// How much of the event's count the ledger does not account for. `None` unless the count is
+    /// known and each occurrence should have been a sample.
     pub fn unaccounted(&self, event: &Event) -> Option<u64> {
         let is_checkable = event.attr.samples_every_occurrence() && !counts_time(&event.name);
-        self.count
-            .filter(|_| is_checkable)
-            .map(|all| all.saturating_sub(self.accounted_count(&event.attr)))
+        if !is_checkable {
+            return None;
+        }
+        Some(self.count?.saturating_sub(self.accounted_count(&event.attr)))
     }
 
     /// Adds the figures of an event that has the same filters.
@@ -107,19 +110,20 @@ impl Tally {
         add(&mut self.lost, other.lost);
         self.count = self.count.zip(other.count).map(|(own, other)| own.saturating_add(other));
         let marks = MarkCounts { undecided: other.undecided_kept, cuts: other.cut_stacks };
-        self.exchange_marks(&MarkCounts::default(), &marks);
+        self.replace_marks(&MarkCounts::default(), &marks);
     }
 
     pub fn add_lengths(&mut self, bucket: usize, figures: [u64; 2]) {
-        exchange(entry(&mut self.lengths, bucket), [0; 2], figures);
+        add_and_subtract(entry(&mut self.lengths, bucket), [0; 2], figures);
     }
 
-    fn exchange_marks(&mut self, removed: &MarkCounts, added: &MarkCounts) {
-        exchange(&mut self.undecided_kept, removed.undecided, added.undecided);
-        exchange(&mut self.cut_stacks, removed.cuts, added.cuts);
+    fn replace_marks(&mut self, removed: &MarkCounts, added: &MarkCounts) {
+        add_and_subtract(&mut self.undecided_kept, removed.undecided, added.undecided);
+        add_and_subtract(&mut self.cut_stacks, removed.cuts, added.cuts);
     }
 
-    /// The figures that notes hold, but for the count, which can be absent.
+    /// Each figure that a file stores in notes, with its counter. This leaves out `count`, which
+    /// can be absent, and `lengths`.
     fn counters(&mut self) -> impl Iterator<Item = (Counter, &mut u64)> {
         let plain = [
             (Counter::FILTERED_PERIOD, &mut self.filtered_period),
@@ -142,7 +146,8 @@ impl Tally {
         plain.into_iter().chain(undecided)
     }
 
-    /// Writes the records from which a reader gets this tally, less its kept samples and filters.
+    /// Writes the records from which a reader rebuilds this tally, except for its kept samples and
+    /// its filters.
     pub fn put(mut self, index: usize, event: &Event, time: u64, out: &mut BytesMut) {
         let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(time) };
         encoder.lost(self.lost);
@@ -161,14 +166,16 @@ impl Tally {
     }
 }
 
-/// What became of some of an event's samples after they were read, from a ring or from a file.
+/// Changes to an event's tally from samples that were dropped or given new marks after they were
+/// read from a ring or a file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Changes {
     filtered: u64,
     filtered_period: u64,
     undecided_dropped: ByUndecidedCause,
-    /// The marks that samples came with and that went with them, and those that they were given.
+    /// The marks that the dropped and the re-marked samples had when they were read.
     marks_removed: MarkCounts,
+    /// The new marks of the re-marked samples.
     marks_added: MarkCounts,
 }
 
@@ -187,7 +194,7 @@ impl MarkCounts {
 }
 
 impl Changes {
-    /// `cause` is why the sample is dropped without having been judged.
+    /// Counts a dropped sample. `cause` is given if the sample was undecided.
     #[inline]
     pub fn drop_sample(&mut self, sample: &Sample, cause: Option<UndecidedCause>) {
         add(&mut self.filtered, sample.count());
@@ -196,14 +203,15 @@ impl Changes {
         add_undecided(&mut self.undecided_dropped, cause, sample.count());
     }
 
-    /// For a sample that stays.
+    /// Counts a kept sample whose marks are replaced by `marks`.
     #[inline]
     pub fn mark_sample(&mut self, sample: &Sample, marks: Marks) {
         self.marks_removed.add(sample.marks, sample.count());
         self.marks_added.add(marks, sample.count());
     }
 
-    /// Writes the records that, with the samples that were kept, give a reader these changes.
+    /// Writes the records for the dropped samples. New marks need none, as the kept samples have
+    /// them.
     pub fn put(&self, index: usize, event: &Event, time: u64, out: &mut BytesMut) {
         let tally = Tally {
             filtered: self.filtered,
@@ -236,9 +244,9 @@ pub struct Ledger {
     pub filter_changes: FilterChanges,
     /// The times of the first and the last report of lost samples.
     pub loss_times: Option<(u64, u64)>,
-    /// For each event, what LOST records report.
-    ring_reports: Vec<u64>,
-    /// Whether perf summed up the same failures in LOST_SAMPLES records.
+    /// For each event, the sum of the counts in its LOST records. See [`Self::close`].
+    lost_record_counts: Vec<u64>,
+    /// Whether perf also wrote totals of the same losses, in LOST_SAMPLES records.
     has_loss_totals: bool,
 }
 
@@ -260,19 +268,19 @@ fn add_cut(totals: &mut ByCut, cut: Option<Cut>, samples: u64) {
     }
 }
 
-fn exchange<const N: usize>(totals: &mut [u64; N], removed: [u64; N], added: [u64; N]) {
+fn add_and_subtract<const N: usize>(totals: &mut [u64; N], removed: [u64; N], added: [u64; N]) {
     for (index, total) in totals.iter_mut().enumerate() {
         *total = total.saturating_add(added[index]).saturating_sub(removed[index]);
     }
 }
 
-/// A file can claim any figures, so sums saturate.
+/// A saturating sum, since a file can contain any figures.
 pub fn sum(figures: impl IntoIterator<Item = u64>) -> u64 {
     figures.into_iter().fold(0, u64::saturating_add)
 }
 
-/// Whether a sample's header may not tell how it counts: it may be merged, a wait, or at the
-/// depth limit.
+/// Whether a sample must be parsed to be counted, since its header is not enough: it may be a
+/// merged sample or a wait, or its stack may be at the depth limit.
 #[inline]
 pub fn needs_parsing(sample: Record, attr: &Attr) -> bool {
     attr.is_aggregated()
@@ -280,7 +288,7 @@ pub fn needs_parsing(sample: Record, attr: &Attr) -> bool {
         || sample.bytes().len() > 8 * attr.frame_limit()
 }
 
-/// The entry for an event, which a pipe may declare at any time.
+/// The entry for an event. The list grows as needed, since a pipe may declare an event at any time.
 #[inline]
 pub fn entry<T: Default>(per_event: &mut Vec<T>, event: usize) -> &mut T {
     if per_event.len() <= event {
@@ -299,26 +307,27 @@ impl Ledger {
         add_cut(&mut tally.cut_stacks, marks.cut, samples);
     }
 
-    /// Enters a record that is being written. Only readers need the periods, but for those of waits.
+    /// Counts a record that is being written. Periods are summed only for waits, since only readers
+    /// need the periods of other samples.
     #[inline]
     pub fn enter(&mut self, record: Record, events: &Events) {
         if record.kind() != Kind::SAMPLE {
             self.observe(record, events);
         } else if let Some(event) = events.of_sample(record) {
             let attr = &events[event].attr;
-            let parsed = needs_parsing(record, attr).then(|| Sample::parse(record, attr, event));
-            match parsed.flatten() {
-                Some(sample) => {
-                    let period =
-                        if attr.event_kind().accounts_for_periods() { sample.period } else { 0 };
-                    self.keep(event, sample.count(), period, sample.marks);
-                }
-                None => self.keep(event, 1, 0, Marks::from_misc(record.misc())),
+            if needs_parsing(record, attr)
+                && let Some(sample) = Sample::parse(record, attr, event)
+            {
+                let period =
+                    if attr.event_kind().accounts_for_periods() { sample.period } else { 0 };
+                self.keep(event, sample.count(), period, sample.marks);
+            } else {
+                self.keep(event, 1, 0, Marks::from_misc(record.misc()));
             }
         }
     }
 
-    /// For samples that this ledger has as kept.
+    /// Applies changes to samples that this ledger has counted as kept.
     pub fn apply(&mut self, event: usize, changes: &Changes) {
         let tally = entry(&mut self.tallies, event);
         tally.kept = tally.kept.saturating_sub(changes.filtered);
@@ -326,27 +335,28 @@ impl Ledger {
         add(&mut tally.filtered, changes.filtered);
         add(&mut tally.filtered_in_userspace, changes.filtered);
         add(&mut tally.filtered_period, changes.filtered_period);
-        exchange(
+        add_and_subtract(
             &mut tally.undecided_dropped,
             ByUndecidedCause::default(),
             changes.undecided_dropped,
         );
-        tally.exchange_marks(&changes.marks_removed, &changes.marks_added);
+        tally.replace_marks(&changes.marks_removed, &changes.marks_added);
     }
 
-    /// For a sample that was entered.
+    /// Counts a sample as overwritten instead of kept. It must have been counted as kept before.
     pub fn overwrite(&mut self, sample: &Sample) {
         let tally = entry(&mut self.tallies, sample.event);
         tally.kept -= sample.count();
         tally.kept_period = tally.kept_period.saturating_sub(sample.period);
         let mut removed = MarkCounts::default();
         removed.add(sample.marks, sample.count());
-        tally.exchange_marks(&removed, &MarkCounts::default());
+        tally.replace_marks(&removed, &MarkCounts::default());
         add(&mut tally.overwritten, sample.count());
         add(&mut tally.overwritten_period, sample.period);
     }
 
-    /// Writes the records from which a reader gets this ledger, less its kept samples and filters.
+    /// Writes the records from which a reader rebuilds this ledger, except for its kept samples and
+    /// its filters.
     pub fn put_totals(&self, events: &Events, out: &mut BytesMut) {
         let time = self.loss_times.map_or(0, |(_, last)| last);
         for (index, event) in events.iter().enumerate() {
@@ -358,7 +368,9 @@ impl Ledger {
         put_increment(out, 0, Counter::CHILDREN_LEFT_OUT, self.children_left_out);
         put_increment(out, 0, Counter::PROBED_LATE, self.probed_late);
         put_increment(out, 0, Counter::UNPROBED, self.unprobed);
-        self.filter_changes.latest.iter().for_each(|change| change.put(out));
+        for change in &self.filter_changes.latest {
+            change.put(out);
+        }
         if let Some(calls) = &self.calls {
             calls.figures.clone().put_since(&mut CallFigures::default(), out);
         }
@@ -368,7 +380,7 @@ impl Ledger {
         entry(&mut self.tallies, event).filters.push(text.into());
     }
 
-    /// For an account that starts now: the latest filter counts as the first.
+    /// Makes the latest filter the initial one, for a ledger that is to start at this point.
     pub fn forget_filter_changes(&mut self, events: &Events) {
         let Some(last) = std::mem::take(&mut self.filter_changes).latest.pop_back() else { return };
         for event in 0..events.len() {
@@ -377,44 +389,48 @@ impl Ledger {
         }
     }
 
-    /// Whether a record of recorder's own changes the account of a recording that has begun.
+    /// Whether a record changes the ledger's figures or its filter, in the middle of a recording
+    /// that recorder wrote.
     pub fn is_told_by(record: Record) -> bool {
         matches!(record.kind(), Kind::LOST_SAMPLES | Kind::THROTTLE)
             || matches!(Note::parse(record), Some(Note::Add { .. } | Note::FilterChange { .. }))
     }
 
-    /// Takes in any record but a sample.
+    /// Updates the ledger from any record that is not a sample.
     pub fn observe(&mut self, record: Record, events: &Events) {
         match record.kind() {
             Kind::EVENT_TYPE => {
                 if let Some(note) = Note::parse(record) {
-                    self.note(note, events);
+                    self.observe_note(note, events);
                 }
             }
-            Kind::LOST | Kind::LOST_SAMPLES | Kind::THROTTLE => drop(self.loss(record, events)),
+            Kind::LOST | Kind::LOST_SAMPLES | Kind::THROTTLE => {
+                self.observe_loss(record, events);
+            }
             _ => {}
         }
     }
 
-    fn loss(&mut self, record: Record, events: &Events) -> Option<()> {
+    fn observe_loss(&mut self, record: Record, events: &Events) -> Option<()> {
         let (event, trailer) = events.trailer(record)?;
         let named_event =
             |word| record.word(word).and_then(|id| events.with_id(id)).unwrap_or(event);
         match record.kind() {
             Kind::THROTTLE => entry(&mut self.tallies, named_event(1)).throttled += 1,
-            // In recorder's files these concern only the side-band, whose count is in notes.
+            // recorder writes LOST records only for the side-band, and has their count in notes.
             Kind::LOST if self.version.is_some() => {}
             Kind::LOST => {
-                add(entry(&mut self.ring_reports, named_event(0)), record.word(1)?);
-                self.saw_loss_at(trailer.time);
+                add(entry(&mut self.lost_record_counts, named_event(0)), record.word(1)?);
+                self.extend_loss_times(trailer.time);
             }
             _ if record.misc() & misc::LOST_SAMPLES_BPF != 0 => {
                 add(&mut entry(&mut self.tallies, event).filtered, record.word(0)?);
             }
             _ => {
-                // perf's totals have no time, unlike the hardware's own discards.
+                // perf's totals have no time, unlike the records for samples that hardware
+                // discarded.
                 self.has_loss_totals |= trailer.time == 0;
-                self.saw_loss_at(trailer.time);
+                self.extend_loss_times(trailer.time);
                 if events[event].attr.is_dummy() {
                     add(&mut self.side_band_lost, record.word(0)?);
                 } else {
@@ -425,14 +441,14 @@ impl Ledger {
         Some(())
     }
 
-    fn saw_loss_at(&mut self, time: u64) {
+    fn extend_loss_times(&mut self, time: u64) {
         if time != 0 {
             let (first, last) = self.loss_times.unwrap_or((time, time));
             self.loss_times = Some((first.min(time), last.max(time)));
         }
     }
 
-    fn note(&mut self, note: Note, events: &Events) {
+    fn observe_note(&mut self, note: Note, events: &Events) {
         match note {
             Note::Begin { version } => self.version = Some(version),
             Note::End => self.finished = true,
@@ -440,14 +456,15 @@ impl Ledger {
             Note::Described { .. } | Note::Names { .. } | Note::NamesMayBeLate => {}
             Note::Calls { threshold_ns, is_filter, subject } => {
                 let calls = self.calls.get_or_insert_default();
-                (calls.threshold_ns, calls.is_filter) = (threshold_ns, is_filter);
+                calls.threshold_ns = threshold_ns;
+                calls.is_filter = is_filter;
                 calls.subject = String::from_utf8_lossy(subject).into();
             }
             Note::FilterChange { time, text } => {
                 self.filter_changes.add(FilterChange::new(time, text));
             }
             Note::SlowCall(call) => self.calls.get_or_insert_default().add(call),
-            Note::Add { counter, amount, .. } if counter.is_of_calls() => {
+            Note::Add { counter, amount, .. } if counter.is_for_calls() => {
                 if let Some(calls) = &mut self.calls {
                     calls.figures.add(counter, amount);
                 }
@@ -464,7 +481,7 @@ impl Ledger {
                     Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
                     Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
                     Counter::COUNT => add(tally.count.get_or_insert(0), amount),
-                    _ if let Some((bucket, figure)) = counter.place_in_lengths() => {
+                    _ if let Some((bucket, figure)) = counter.position_in_lengths() => {
                         add(&mut entry(&mut tally.lengths, bucket)[figure], amount);
                     }
                     _ => {
@@ -479,10 +496,14 @@ impl Ledger {
         }
     }
 
-    /// Closes the account once all records are in: LOST records count only where no total does.
+    /// Finishes the ledger after the last record. The counts of LOST records are added only if perf
+    /// wrote no totals, which would count the same losses twice.
     pub fn close(&mut self, events: &Events) {
-        let reports = std::mem::take(&mut self.ring_reports);
-        for (event, lost) in reports.into_iter().enumerate().filter(|_| !self.has_loss_totals) {
+        let reports = std::mem::take(&mut self.lost_record_counts);
+        if self.has_loss_totals {
+            return;
+        }
+        for (event, lost) in reports.into_iter().enumerate() {
             if events[event].attr.is_dummy() {
                 add(&mut self.side_band_lost, lost);
             } else {
@@ -508,14 +529,17 @@ mod tests {
     use super::*;
     use crate::synthetic::Script;
 
-    /// Adding up changes and writing them down are two ways to the same ledger.
+    /// Applying changes to a ledger gives the same result as writing them and reading them back.
     #[test]
     fn a_filtered_file_has_the_ledger_of_a_filtered_view() {
         for seed in 0..20 {
-            let (mut rng, mut script) = (fastrand::Rng::with_seed(seed), Script::default());
-            let (records, events) = (script.sample(1, &[0]).take(), &script.header.events);
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut script = Script::default();
+            let records = script.sample(1, &[0]).take();
+            let events = &script.header.events;
             let record = Record::all(&records).last().unwrap();
-            let (mut viewed, mut changes) = (Ledger::default(), Changes::default());
+            let mut viewed = Ledger::default();
+            let mut changes = Changes::default();
             let mut written = BytesMut::new();
             for _ in 0..100 {
                 let [old, new] = [(); 2].map(|()| Marks {

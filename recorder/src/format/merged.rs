@@ -1,4 +1,4 @@
-//! Writes the samples of `--aggregate`.
+//! Writes the merged samples of `--aggregate`.
 
 use bytes::{BufMut, BytesMut};
 use recorder_common::waits::State;
@@ -8,7 +8,7 @@ use super::note::Marks;
 use super::record::{Kind, Mode, misc, put_record};
 use super::{Pid, Tid};
 
-/// Several samples as one, in the layout of [`Attr::mark_aggregated`].
+/// Several samples merged into one, in the layout that [`Attr::mark_aggregated`] describes.
 pub struct Merged {
     pub id: u64,
     pub mode: Mode,
@@ -18,9 +18,10 @@ pub struct Merged {
     pub pid: Pid,
     pub tid: Tid,
     pub cpu: u32,
-    /// Of the first.
+    /// The time of the first of the samples.
     pub time: u64,
     pub count: u32,
+    /// The sum of the samples' periods.
     pub period: u64,
 }
 
@@ -31,19 +32,24 @@ impl Merged {
             let task = pair(self.pid.0 as u32, self.tid.0 as u32);
             let fields =
                 [self.id, self.ip, task, self.time, pair(self.cpu, self.count), self.period];
-            fields.into_iter().for_each(|word| out.put_u64_le(word));
+            for word in fields {
+                out.put_u64_le(word);
+            }
             if attr.samples(SampleType::CALLCHAIN) {
                 out.put_u64_le(chain.clone().count() as u64);
                 chain.for_each(|word| out.put_u64_le(word));
             }
-            // Only the samples that are left to userspace need these.
-            let unknown = attr.sample_type & (SampleType::WEIGHT | SampleType::CGROUP);
-            unknown.iter().for_each(|_| out.put_u64_le(0));
+            // Only the event's unmerged samples need a weight or a cgroup, so these are zero.
+            for field in [SampleType::WEIGHT, SampleType::CGROUP] {
+                if attr.samples(field) {
+                    out.put_u64_le(0);
+                }
+            }
         });
     }
 }
 
-/// Two halves as one word.
+/// Packs two 32-bit fields into one word.
 pub fn pair(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
 }

@@ -1,7 +1,17 @@
-//! perf.data as bytes: records, attrs, features, reading, ordering and writing.
+//! The perf.data format: its records, attrs and features, and how they are read, sorted and
+//! written.
 //!
-//! Nothing here knows the running kernel, the command line or the async runtime. Past the framer,
-//! every record is in the host's byte order.
+//! Files, pipes and live rings are all read through these stages:
+//!
+//! ```text
+//! bytes -> framer -> (byte swap, decompression) -> sorter -> decoder -> visitor
+//! ```
+//!
+//! A record or a sample is a borrowed view into one of the framer's reused blocks. The records of a
+//! big-endian recording are swapped before they are sorted, so later stages see only the host's
+//! byte order.
+//!
+//! Nothing here depends on the running kernel, the command line or the async runtime.
 
 pub mod attr;
 pub mod calls;
@@ -14,10 +24,10 @@ pub mod event_name;
 pub mod events;
 pub mod features;
 pub mod filter_changes;
-mod foresight;
 mod framer;
 mod header;
 pub mod interpreted;
+mod late_names;
 pub mod ledger;
 mod live;
 pub mod merged;
@@ -53,6 +63,7 @@ impl Pid {
     /// The owner of kernel mappings, and the pid of a sample that has none.
     pub const NONE: Self = Self(-1);
 
+    /// The pid of recorder itself.
     pub fn own() -> Self {
         Self(std::process::id() as i32)
     }
@@ -62,7 +73,8 @@ impl Pid {
     }
 }
 
-/// Why a file cannot be opened at all. Damage further in ends the reading with a warning instead.
+/// Why a file cannot be opened at all. Damage after the header ends the reading with a warning
+/// instead.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error(transparent)]

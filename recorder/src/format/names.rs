@@ -1,7 +1,8 @@
-//! The notes that carry what is known of a binary, so that a recording can be read without it.
+//! The notes that embed a binary's symbols, lines and code, so that a recording can be read without
+//! the binary.
 //!
-//! A note is a subject, which says what binary is meant, and items that each tell a fact about a
-//! range of it. Readers skip the items that they do not know.
+//! A note has a [`Subject`], which identifies the binary, followed by items. Each item is a range
+//! of the binary and a [`Fact`] that applies to it. Readers skip items of unknown kinds.
 
 use std::ops::Range;
 
@@ -11,7 +12,7 @@ use super::cursor::Cursor;
 use super::note::{MAX_TEXT_BYTES, Note};
 use super::side_band::BuildId;
 
-/// Longer names and texts lose their ends, and code is split.
+/// Longer names and texts are truncated. Longer machine code is split into several items.
 pub const MAX_PAYLOAD_BYTES: usize = 32 << 10;
 const MAX_PATH_BYTES: usize = 4096;
 const SUBJECT_HEAD_BYTES: usize = 48;
@@ -20,7 +21,8 @@ const ITEM_HEAD_BYTES: usize = 20;
 /// A binary, as the recording's mappings describe it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Subject<'a> {
-    /// What kind of thing it is, which gives the numbers their meaning.
+    /// The kind of binary, such as a file or the vdso. It decides what `numbers` mean, as
+    /// `docs/format.md` lists.
     pub kind: u8,
     pub numbers: [u64; 3],
     pub build_id: Option<BuildId>,
@@ -40,67 +42,56 @@ impl<'a> Subject<'a> {
         let mut out = vec![self.kind, self.build_id.map_or(0, |id| id.bytes().len() as u8)];
         out.put_u16_le(path.len() as u16);
         out.put_slice(&self.build_id.map_or([0; 20], |id| *id.padded()));
-        self.numbers.into_iter().for_each(|number| out.put_u64_le(number));
+        for number in self.numbers {
+            out.put_u64_le(number);
+        }
         out.put_slice(path);
         out
     }
 }
 
-/// A text that an earlier [`Fact::Text`] of the same binary gave. 0 is none.
+/// Refers to a text that an earlier [`Fact::Text`] of the same binary defined. 0 means no text.
 pub type TextNumber = u32;
 
-/// What holds for a range of a binary.
+/// What an item says about its range of a binary.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fact<'a> {
-    /// Of those that start together, the first that covers a place is shown.
-    Symbol {
-        name: &'a [u8],
-    },
-    /// It is part of a function that a JIT compiler made, whatever it was before.
+    /// The range is a symbol. If several symbols start at the same offset, the first that covers a
+    /// place is shown.
+    Symbol { name: &'a [u8] },
+    /// The range is part of a JIT-compiled function. This replaces earlier items for the range.
     Compiled {
         function: Range<u64>,
         name: &'a [u8],
-        /// From when its addresses are in the era that the top 16 bits of its offsets give.
+        /// If the function reuses the addresses of other code, the time at which it took them over.
+        /// The top 16 bits of its offsets then give the era: how often they have been reused.
         since: Option<u64>,
     },
-    /// It is one function by the unwind tables, and has no symbol.
+    /// The range is one function according to the unwind tables, but has no symbol.
     NamelessFunction,
-    /// It has neither a symbol nor an entry in the unwind tables.
+    /// The range has neither a symbol nor an entry in the unwind tables.
     Nameless,
-    /// A stack that has reached its first byte is whole.
+    /// The range's first byte is in an entry point, so a stack that ends there is complete.
     EntryPoint,
-    /// A stack returns to its first byte, though no call comes before that.
+    /// The range's first byte is a return address, though no call instruction precedes it.
     AfterNoCall,
-    /// The binary had debug information. The range means nothing.
+    /// The binary had debug information. The range is unused.
     DebugInfo,
-    /// The binary's lines, inlined functions and code are included. The range means nothing.
+    /// The binary's lines, inlined functions and code are embedded. The range is unused.
     Archived,
-    /// The range means nothing.
-    Text {
-        number: TextNumber,
-        text: &'a [u8],
-    },
-    Line {
-        file: TextNumber,
-        line: u32,
-    },
-    /// The functions that are active at its first byte, innermost first: for each, the little-endian
-    /// numbers of its name, its file and its line.
+    /// Defines a text that later items refer to by its number. The range is unused.
+    Text { number: TextNumber, text: &'a [u8] },
+    /// The source line of the range.
+    Line { file: TextNumber, line: u32 },
+    /// The function at the range's first byte and the functions that it is inlined into, innermost
+    /// first. Each is three little-endian numbers: the [`TextNumber`]s of its name and its file,
+    /// and its line.
     Scopes(&'a [[[u8; 4]; 3]]),
-    /// The text of a source line. The range means nothing.
-    Source {
-        file: TextNumber,
-        line: u32,
-        text: &'a [u8],
-    },
-    /// The range is a function, which starts at `address` in a binary for that ELF `machine`. These
-    /// are its bytes from `skipped` on.
-    Code {
-        address: u64,
-        machine: u16,
-        skipped: u32,
-        bytes: &'a [u8],
-    },
+    /// The text of a source line. The range is unused.
+    Source { file: TextNumber, line: u32, text: &'a [u8] },
+    /// The range is a function, which starts at `address` in a binary for the ELF `machine`.
+    /// `bytes` is its machine code, from `skipped` bytes into the function.
+    Code { address: u64, machine: u16, skipped: u32, bytes: &'a [u8] },
 }
 
 impl<'a> Fact<'a> {
@@ -134,15 +125,17 @@ impl<'a> Fact<'a> {
         })
     }
 
-    /// Writes the numbers of its payload. Returns its kind, and the rest of that.
-    fn put_numbers(&self, out: &mut Vec<u8>) -> (u16, &'a [u8]) {
+    /// Writes the fixed-size fields of the payload. Returns the item's kind, and the rest of the
+    /// payload for the caller to write.
+    fn put_fixed_fields(&self, out: &mut Vec<u8>) -> (u16, &'a [u8]) {
         let mut put = |numbers: &[u32]| numbers.iter().for_each(|&number| out.put_u32_le(number));
         match *self {
             Self::Symbol { name } => (1, name),
             Self::Compiled { ref function, name, since } => {
                 put_range(out, function);
-                out.extend(since.into_iter().flat_map(u64::to_le_bytes));
-                (if since.is_some() { 14 } else { 2 }, name)
+                let Some(since) = since else { return (2, name) };
+                out.put_u64_le(since);
+                (14, name)
             }
             Self::NamelessFunction => (3, &[]),
             Self::Nameless => (4, &[]),
@@ -197,7 +190,7 @@ pub fn parse(body: &[u8]) -> Option<(Subject<'_>, impl Iterator<Item = (Range<u6
 /// Items of one binary that are yet to be written.
 #[derive(Default)]
 pub struct Items {
-    /// Each fits into a note, beside any subject.
+    /// Encoded items. Each batch fits in one note, together with the largest possible subject.
     batches: Vec<Vec<u8>>,
 }
 
@@ -205,7 +198,7 @@ impl Items {
     pub fn add(&mut self, range: Range<u64>, fact: &Fact) {
         const ROOM: usize = MAX_TEXT_BYTES - SUBJECT_HEAD_BYTES - MAX_PATH_BYTES;
         let mut payload = Vec::new();
-        let (kind, rest) = fact.put_numbers(&mut payload);
+        let (kind, rest) = fact.put_fixed_fields(&mut payload);
         payload.put_slice(&rest[..rest.len().min(MAX_PAYLOAD_BYTES)]);
         let batch = match self.batches.last_mut() {
             Some(last) if last.len() + ITEM_HEAD_BYTES + payload.len() <= ROOM => last,
@@ -221,7 +214,7 @@ impl Items {
         self.batches.is_empty()
     }
 
-    /// Writes them as notes, and is then empty. `subject` is encoded.
+    /// Writes the items as notes, and clears them. `subject` comes from [`Subject::encode`].
     pub fn put(&mut self, subject: &[u8], is_late: bool, out: &mut BytesMut) {
         for batch in std::mem::take(&mut self.batches) {
             Note::Names { is_late, body: &[subject, &batch].concat() }.put(out);
@@ -235,8 +228,9 @@ mod tests {
     use crate::format::record::Record;
 
     #[test]
-    fn every_fact_comes_back_across_notes_and_a_long_name_loses_its_end() {
-        let (long, path) = (vec![b'x'; 100_000], vec![b'/'; MAX_PATH_BYTES]);
+    fn items_round_trip_across_notes_and_long_names_are_truncated() {
+        let long = vec![b'x'; 100_000];
+        let path = vec![b'/'; MAX_PATH_BYTES];
         let build_id = BuildId::new(&[1, 2, 3]);
         let subject = Subject { kind: 2, numbers: [3, 4, 5], build_id, path: &path };
         let facts = |name| {
@@ -257,8 +251,11 @@ mod tests {
                 Fact::Code { address: 1 << 40, machine: 62, skipped: 5, bytes: b"\xc3" },
             ]
         };
-        let (mut items, mut out) = (Items::default(), BytesMut::new());
-        facts(&long[..]).iter().for_each(|fact| items.add(2..5, fact));
+        let mut items = Items::default();
+        let mut out = BytesMut::new();
+        for fact in &facts(&long[..]) {
+            items.add(2..5, fact);
+        }
         items.put(&subject.encode(), false, &mut out);
         let mut read = Vec::new();
         for record in Record::all(&out) {

@@ -1,4 +1,5 @@
-//! What recorder adds to perf.data. Notes are records of an obsolete type that other readers skip.
+//! Notes: the records that recorder adds to perf.data. They have the obsolete type EVENT_TYPE,
+//! which other readers skip.
 //!
 //! A body is the magic, a 16-bit format version, a 16-bit kind, a 32-bit event index and a
 //! payload. A reader skips kinds and counters that it does not know.
@@ -16,7 +17,8 @@ pub const FORMAT_VERSION: u16 = 1;
 /// The longest text that one note holds.
 pub const MAX_TEXT_BYTES: usize = 60 << 10;
 
-/// A figure of the ledger that perf's records cannot hold. Notes give increments, which add up.
+/// Identifies a figure of the ledger that perf's records cannot hold. Each [`Note::Add`] gives an
+/// increment, and a reader sums them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Counter(u64);
 
@@ -25,34 +27,36 @@ impl Counter {
     pub const FILTERED_PERIOD: Self = Self(1);
     /// The event's own count.
     pub const COUNT: Self = Self(2);
-    /// Timer ticks that came too late to be samples of their own.
+    /// Timer ticks that fired too late to produce samples of their own.
     pub const MISSED_TICKS: Self = Self(3);
     /// Records other than samples that a full ring lost.
     pub const SIDE_BAND_LOST: Self = Self(4);
     /// How many of the filtered samples were dropped in userspace.
     pub const FILTERED_IN_USERSPACE: Self = Self(5);
-    /// The samples that a flight recorder let go, and their summed period.
+    /// The samples that a flight recorder overwrote, and their summed period.
     pub const OVERWRITTEN: Self = Self(10);
     pub const OVERWRITTEN_PERIOD: Self = Self(11);
     /// How often the set of online CPUs changed.
     pub const CPU_CHANGES: Self = Self(12);
-    /// Throttlings whose own records are not in the file.
+    /// How often the event was throttled, not counting the THROTTLE records in the file.
     pub const THROTTLED: Self = Self(13);
-    /// How often events were moved to a cgroup that was made again.
+    /// How often the events were moved to a cgroup that had been deleted and created again.
     pub const CGROUP_CHANGES: Self = Self(17);
-    /// For how long a hardware event wanted a counter, and for how long it had one.
+    /// How long a hardware event was enabled, and for how much of that time it had a counter.
     pub const ENABLED_NS: Self = Self(18);
     pub const RUNNING_NS: Self = Self(19);
-    /// Not 0 if the event's throttlings, or its last losses, could not be counted.
+    /// Nonzero if throttling of the event, or its losses at the very end, could not be counted.
     pub const BLIND_TO_THROTTLING: Self = Self(20);
     pub const BLIND_TO_LOSSES: Self = Self(21);
-    /// The running children of a target that were not recorded. It is stated, and does not add up.
+    /// The number of already running children of the target that were not recorded. Unlike other
+    /// counters, a new value replaces the old one.
     pub const CHILDREN_LEFT_OUT: Self = Self(22);
     /// The summed period of the lost samples. It is written only for waits.
     pub const LOST_PERIOD: Self = Self(23);
     /// How often a thread's waits could not be timed, for lack of room in the kernel's table.
     pub const UNTRACKED: Self = Self(24);
-    /// How often a process got probes only while it ran, and how often it could get none.
+    /// How often a process or a library got its probes only after it had started, and how often one
+    /// could not be probed at all.
     pub const PROBED_LATE: Self = Self(26);
     pub const UNPROBED: Self = Self(27);
     const FIRST_OF_LENGTHS: u64 = 1000;
@@ -63,17 +67,18 @@ impl Counter {
         Self(Self::FIRST_OF_CALLS + number)
     }
 
-    pub fn is_of_calls(self) -> bool {
+    pub fn is_for_calls(self) -> bool {
         self.0 >= Self::FIRST_OF_CALLS
     }
 
-    /// Of the waits in a bucket of lengths: their number, and their summed period.
+    /// The two counters for a bucket of the histogram of wait lengths: the number of waits, and
+    /// their summed period.
     pub fn of_lengths(bucket: usize) -> [Self; 2] {
         [0, 1].map(|figure| Self(Self::FIRST_OF_LENGTHS + 2 * bucket as u64 + figure))
     }
 
-    /// The bucket and the figure, if it is one of those.
-    pub fn place_in_lengths(self) -> Option<(usize, usize)> {
+    /// The inverse of [`Self::of_lengths`]: the bucket, and which of its two counters this is.
+    pub fn position_in_lengths(self) -> Option<(usize, usize)> {
         let index = self.0.checked_sub(Self::FIRST_OF_LENGTHS)? as usize;
         (index / 2 < lengths::BUCKETS).then_some((index / 2, index % 2))
     }
@@ -86,10 +91,10 @@ pub enum Cut {
     NoUnwindInfo,
     NoBinary,
     BadStack,
-    /// The kernel's, on the frames that it walks.
+    /// The kernel reached its limit on the number of frames that it walks.
     DepthLimit,
     NoFramePointer,
-    /// For recorder's own limits.
+    /// The stack exceeds one of recorder's own limits.
     TooDeep,
 }
 
@@ -107,23 +112,24 @@ impl Cut {
         Self::TooDeep,
     ];
 
-    /// A file whose samples are not marked has the first four in counters.
+    /// The cause that a counter counts, if any. Files whose samples have no [`Marks`] count the
+    /// first four causes in counters 6 to 9.
     pub fn of_counter(counter: Counter) -> Option<Self> {
         Self::ALL[..4].get(counter.0.checked_sub(6)? as usize).copied()
     }
 }
 
-/// Why a filter could not judge a sample.
+/// Why a filter could not decide on a sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UndecidedCause {
     UnreadableBinary,
     LostRecords,
     CutStack,
-    /// It is in a call whose length is not known.
+    /// The sample is in a call whose length is not known.
     OpenCall,
-    /// It is in JIT code that its compiler had not named.
+    /// The sample is in JIT code for which the compiler had not yet written a symbol.
     UnnamedCode,
-    /// It was taken so near a change that the filter of its time may not have tested it.
+    /// The sample is so close to a change of filter that the right filter may not have tested it.
     FilterChange,
 }
 
@@ -140,16 +146,18 @@ impl UndecidedCause {
         Self::FilterChange,
     ];
 
-    /// Of those that were dropped. The kept ones carry their own mark.
+    /// The counter of samples that were dropped for this cause. Kept samples have [`Marks`]
+    /// instead.
     pub fn counter(self) -> Counter {
         Counter([14, 15, 16, 25, 28, 29][self as usize])
     }
 }
 
-/// What is amiss with a sample. It is kept in bits of `misc` that perf ignores.
+/// Whether a sample was undecided, and whether its stack is cut. Both are stored in bits of `misc`
+/// that perf ignores.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Marks {
-    /// Why a filter kept it without having judged it.
+    /// Set if the sample was kept although its filter could not decide on it.
     pub undecided: Option<UndecidedCause>,
     pub cut: Option<Cut>,
 }
@@ -171,6 +179,7 @@ impl Marks {
         }
     }
 
+    /// Returns `misc` with its marks replaced by these.
     pub fn put_into(self, misc: u16) -> u16 {
         misc & !Self::BITS
             | self.undecided.map_or(0, |cause| 1 + cause as u16) << Self::UNDECIDED_SHIFT
@@ -181,50 +190,29 @@ impl Marks {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Note<'a> {
     /// recorder wrote the file, in this version of the format.
-    Begin {
-        version: u16,
-    },
+    Begin { version: u16 },
     /// The event's samples passed this filter.
-    Filter {
-        event: usize,
-        text: &'a [u8],
-    },
-    Add {
-        event: usize,
-        counter: Counter,
-        amount: u64,
-    },
+    Filter { event: usize, text: &'a [u8] },
+    /// Adds `amount` to a counter of the event.
+    Add { event: usize, counter: Counter, amount: u64 },
     /// The recording was finished, and its ledger is complete.
     End,
-    /// The file begins or ends while sampling goes on.
+    /// The file is a part or a snapshot: sampling had begun before it, or went on after it.
     Excerpt,
-    /// The records from `since` to `time` give all of a process's names and mappings, whatever
-    /// was lost before. This note is put in order by its time, like the kernel's records.
-    Described {
-        pid: Pid,
-        since: u64,
-        time: u64,
-    },
-    /// See [`super::names`]. They come before the samples that need them, unless they are late.
-    Names {
-        is_late: bool,
-        body: &'a [u8],
-    },
-    /// Names for the samples from here on may be late.
+    /// The records from `since` to `time` give all of a process's thread names and mappings, so it
+    /// is no longer stale. This note is sorted by its time, like the kernel's records.
+    Described { pid: Pid, since: u64, time: u64 },
+    /// Embedded names: see [`super::names`]. Unless `is_late`, they come before the samples that
+    /// need them.
+    Names { is_late: bool, body: &'a [u8] },
+    /// From here on, names may come after the samples that need them.
     NamesMayBeLate,
-    /// Calls are followed. See [`super::calls::Calls`].
-    Calls {
-        threshold_ns: u64,
-        is_filter: bool,
-        subject: &'a [u8],
-    },
-    /// It is put in order by its end.
+    /// The recording follows calls, with `--calls`. See [`super::calls::Calls`].
+    Calls { threshold_ns: u64, is_filter: bool, subject: &'a [u8] },
+    /// A call that reached the threshold. The note is sorted by the call's end.
     SlowCall(Call),
-    /// From `time` on, this is the filter of every event. It is empty for none.
-    FilterChange {
-        time: u64,
-        text: &'a [u8],
-    },
+    /// From `time` on, `text` is the filter of every event. It is empty if there is no filter.
+    FilterChange { time: u64, text: &'a [u8] },
 }
 
 impl<'a> Note<'a> {
@@ -234,8 +222,10 @@ impl<'a> Note<'a> {
     }
 
     pub fn parse(record: Record<'a>) -> Option<Self> {
-        let mut body =
-            Cursor::new(record.body().get(MAGIC.len()..).filter(|_| Self::is_note(record))?);
+        if !Self::is_note(record) {
+            return None;
+        }
+        let mut body = Cursor::new(record.body().get(MAGIC.len()..)?);
         let (version, kind, event) = (body.u16()?, body.u16()?, body.u32()? as usize);
         match kind {
             1 => Some(Self::Begin { version }),
@@ -271,7 +261,7 @@ impl<'a> Note<'a> {
         matches!(Note::parse(record), Some(Note::Names { .. } | Note::NamesMayBeLate))
     }
 
-    /// The time by which a record is ordered, if it is a note that has one.
+    /// The time by which a record is sorted, if it is a note that has one.
     pub fn time_of(record: Record) -> Option<u64> {
         match Note::parse(record)? {
             Note::Described { time: time @ 1.., .. } => Some(time),

@@ -1,14 +1,16 @@
 //! Puts records in time order, in bounded memory.
 //!
-//! A recording is a series of runs, each copied from one ring and already in order. Ordering is a
-//! merge of the runs. A round mark says that every ring was drained, so nothing still to come is
-//! older than the newest record before the *previous* mark:
+//! A recording is a series of runs, each copied from one ring and already in order, so sorting is a
+//! merge of the runs. A round mark (a FINISHED_ROUND record) says that every ring was drained. No
+//! record after it is older than the newest record before the *previous* mark:
 //!
 //! ```text
 //! cpu0 1 3 | cpu1 2 4 | mark | cpu0 3 6 | cpu1 5 | mark -> releases up to 4
 //! ```
 //!
-//! When too much is waiting, a run stays on disk until the merge reaches it.
+//! When too many records are waiting in memory, further runs stay on disk until the merge reaches
+//! them. They are read again from the recording, or from a temporary file if the recording is a
+//! pipe, compressed or big-endian.
 
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
@@ -21,7 +23,7 @@ use std::rc::Rc;
 
 use super::record::Record;
 
-/// A larger temporary file takes no further rounds.
+/// Once a temporary file is larger than this, the next round starts a new one.
 const SPILL_FILE_BYTES: u64 = 8 << 20;
 
 /// Where the records of a run are.
@@ -44,9 +46,9 @@ impl Storage {
 }
 
 struct Run {
-    /// The time of the first record left.
+    /// The time of the run's first undelivered record.
     time: u64,
-    /// Records of equal time keep the order of the file.
+    /// The run's serial number, so that records of equal time keep the order of the file.
     arrival: u64,
     storage: Storage,
 }
@@ -87,7 +89,7 @@ pub struct Sorter {
     spill: Option<Spill>,
 }
 
-/// A nameless file for runs that have no place on disk, such as those of a pipe.
+/// An unlinked temporary file, for runs that cannot be read again from the input.
 struct Spill {
     file: Rc<File>,
     len: u64,
@@ -101,6 +103,7 @@ impl Sorter {
         self.runs.push(Run { time: times.0, arrival: self.arrivals, storage });
     }
 
+    /// Writes records to the temporary file. Its space is reused once no run refers to it.
     pub fn spill(&mut self, records: &[u8]) -> io::Result<Storage> {
         let spill = match &mut self.spill {
             Some(spill) => spill,
@@ -117,7 +120,7 @@ impl Sorter {
 
     /// Notes a round mark, and returns the time up to which records can be released.
     pub fn end_round(&mut self) -> u64 {
-        // A file goes with its last run, two marks later at most.
+        // The file is closed when its last run is delivered, at most two marks later.
         self.spill.take_if(|spill| spill.len > SPILL_FILE_BYTES);
         std::mem::replace(&mut self.newest_at_last_mark, self.newest)
     }
@@ -131,9 +134,9 @@ impl Sorter {
     ) -> Result<(), E> {
         while let Some(mut run) = self.pop_due(limit) {
             let (block, range) = run.storage.load()?;
-            // The run goes on, without touching the heap, until another one is older.
-            let rival = self.runs.peek().map_or((u64::MAX, u64::MAX), Run::key);
-            let end = rival.min((limit, u64::MAX));
+            // Deliver from this run, without touching the heap, until another run is older.
+            let next_oldest = self.runs.peek().map_or((u64::MAX, u64::MAX), Run::key);
+            let end = next_oldest.min((limit, u64::MAX));
             let mut rest = &block[range.clone()];
             while let Some(record) = Record::first(rest) {
                 run.time = time_of(record).unwrap_or(run.time);
@@ -183,11 +186,14 @@ mod tests {
     }
 
     #[test]
-    fn rings_that_are_drained_in_turn_come_out_whole_and_in_order() {
+    fn records_of_rings_drained_in_turn_are_all_delivered_in_order() {
         for seed in 0..50 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (mut sorter, mut rings) = (Sorter::default(), vec![Vec::new(); rng.usize(1..6)]);
-            let (mut now, mut written, mut delivered) = (1, Vec::new(), Vec::new());
+            let mut sorter = Sorter::default();
+            let mut rings = vec![Vec::new(); rng.usize(1..6)];
+            let mut now = 1;
+            let mut written = Vec::new();
+            let mut delivered = Vec::new();
             for _round in 0..20 {
                 for drained in 0..rings.len() {
                     // Every ring goes on filling while one is drained.
@@ -201,9 +207,10 @@ mod tests {
                         continue;
                     };
                     let bytes = records(&times, 0);
-                    let storage = match rng.bool() {
-                        true => sorter.spill(&bytes).unwrap(),
-                        false => Storage::Memory { range: 0..bytes.len(), block: Rc::new(bytes) },
+                    let storage = if rng.bool() {
+                        sorter.spill(&bytes).unwrap()
+                    } else {
+                        Storage::Memory { range: 0..bytes.len(), block: Rc::new(bytes) }
                     };
                     sorter.push((first, last), storage);
                     written.extend(times);
@@ -219,7 +226,8 @@ mod tests {
 
     #[test]
     fn temporary_files_do_not_grow_with_the_stream() {
-        let (mut sorter, mut delivered) = (Sorter::default(), Vec::new());
+        let mut sorter = Sorter::default();
+        let mut delivered = Vec::new();
         for round in 1..=40 {
             let storage = sorter.spill(&records(&[round; 32], 32 << 10)).unwrap();
             let Storage::Disk { file, .. } = &storage else { unreachable!() };

@@ -1,4 +1,4 @@
-//! The frame that all records share: a header, a body and, for some, a trailer.
+//! The layout that all records share: a header, a body and, for some, a trailer.
 
 use bytes::{BufMut, BytesMut};
 
@@ -58,9 +58,9 @@ pub mod misc {
     pub const MMAP_BUILD_ID: u16 = 0x4000;
     pub const BUILD_ID_SIZE: u16 = 0x8000;
     pub const LOST_SAMPLES_BPF: u16 = 0x8000;
-    /// recorder's own: where a wait has the two bits of its state.
+    /// recorder's own: the position of the two bits that hold a wait's state.
     pub const STATE_SHIFT: u16 = 6;
-    /// recorder's own: the waker is an interrupt, and no thread.
+    /// recorder's own: the waker is an interrupt, not a thread.
     pub const BY_INTERRUPT: u16 = 0x40;
 }
 
@@ -100,7 +100,10 @@ impl<'a> Record<'a> {
     pub fn first(bytes: &'a [u8]) -> Option<Self> {
         let &[.., low, high] = bytes.first_chunk::<HEADER_BYTES>()?;
         let size = usize::from(u16::from_le_bytes([low, high]));
-        bytes.get(..size).filter(|_| size >= HEADER_BYTES).map(Self)
+        if size < HEADER_BYTES {
+            return None;
+        }
+        bytes.get(..size).map(Self)
     }
 
     /// The whole records at the front of `bytes`.
@@ -113,16 +116,19 @@ impl<'a> Record<'a> {
         })
     }
 
-    /// How many records at the front of `bytes` have this one's header and first word. Their places
-    /// are known in advance, so this is much quicker than stepping from each to the next.
+    /// How many consecutive records at the front of `bytes` have the same header and first word as
+    /// this one. Their offsets are known in advance, so this is much faster than following each
+    /// record's size.
     #[inline]
     pub fn repeats_in(self, bytes: &[u8]) -> usize {
         let Some(front) = self.0.first_chunk::<{ HEADER_BYTES + 8 }>() else { return 0 };
-        let (mut rest, mut repeats) = (bytes, 0);
+        let mut rest = bytes;
+        let mut repeats = 0;
         while let Some((next, after)) = rest.split_at_checked(self.0.len())
             && next.first_chunk() == Some(front)
         {
-            (rest, repeats) = (after, repeats + 1);
+            rest = after;
+            repeats += 1;
         }
         repeats
     }
@@ -155,7 +161,7 @@ impl<'a> Record<'a> {
     }
 }
 
-/// Appends a record with the body that `body` writes. The whole must stay under 64 KiB.
+/// Appends a record with the body that `body` writes. Panics unless the record is under 64 KiB.
 pub fn put_record(out: &mut BytesMut, kind: Kind, misc: u16, body: impl FnOnce(&mut BytesMut)) {
     let start = out.len();
     out.put_u32_le(kind.0);
@@ -166,7 +172,8 @@ pub fn put_record(out: &mut BytesMut, kind: Kind, misc: u16, body: impl FnOnce(&
     out[start + 6..start + 8].copy_from_slice(&size.to_le_bytes());
 }
 
-/// Who caused a kernel record other than a sample, and when.
+/// perf's `sample_id`, which ends each kernel record other than a sample: its task, time, event and
+/// CPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Trailer {
     pub pid: Pid,

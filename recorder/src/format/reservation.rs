@@ -5,13 +5,13 @@ use std::fs::File;
 
 use rustix::fs::{FallocateFlags, fallocate, fstatfs};
 
-/// Smaller files are left alone.
+/// Nothing is allocated ahead until a file is larger than this.
 const START: u64 = 1 << 20;
 /// The most that a killed recorder leaves allocated past the end of its file.
 const LARGEST_STEP: u64 = 8 << 20;
 
 pub struct Reservation {
-    /// `None` on other file systems.
+    /// The end of the allocated space. `None` unless the file is on ext4.
     end: Option<u64>,
 }
 
@@ -22,14 +22,17 @@ impl Reservation {
     }
 
     /// Prepares for the file to grow to `len`.
-    pub fn cover(&mut self, file: &File, len: u64) {
-        if let Some(end) = self.end.as_mut().filter(|end| **end < len) {
-            let start = std::mem::replace(end, len + len.min(LARGEST_STEP));
-            let _ = fallocate(file, FallocateFlags::KEEP_SIZE, start, *end - start);
+    pub fn reserve_for(&mut self, file: &File, len: u64) {
+        if let Some(old_end) = self.end
+            && old_end < len
+        {
+            let new_end = len + len.min(LARGEST_STEP);
+            self.end = Some(new_end);
+            let _ = fallocate(file, FallocateFlags::KEEP_SIZE, old_end, new_end - old_end);
         }
     }
 
-    /// Gives back what lies past the file's final length.
+    /// Frees the space that was allocated past the file's final length.
     pub fn release(&self, file: &File, len: u64) {
         if self.end.is_some_and(|end| end > START) {
             let _ = file.set_len(len);

@@ -13,7 +13,8 @@ use super::note::{Cut, Marks};
 use super::record::{HEADER_BYTES, Kind, Mode, Record, misc, put_record};
 use super::{Pid, Tid};
 
-/// Entries of a call chain that are no addresses. They give the mode of the entries that follow.
+/// perf's `PERF_CONTEXT_*`: entries of a call chain that are not addresses, but give the mode of
+/// the entries that follow.
 pub mod marker {
     use super::Mode;
 
@@ -24,10 +25,10 @@ pub mod marker {
     pub const USER_DEFERRED: u64 = -640i64 as u64;
     pub const GUEST_KERNEL: u64 = -2176i64 as u64;
     pub const GUEST_USER: u64 = -2560i64 as u64;
-    /// No address is as large as this, and no marker is smaller.
+    /// Entries from this value up are markers, and smaller ones are addresses.
     pub const LOWEST: u64 = -4095i64 as u64;
 
-    /// `None` for an address.
+    /// The mode of the entries after a marker. `None` if `entry` is an address.
     #[inline(always)]
     pub fn mode_after(entry: u64) -> Option<Mode> {
         Some(match entry {
@@ -62,9 +63,10 @@ pub struct Sample<'a> {
     /// How many samples the kernel merged into this one. 0 for an ordinary sample.
     pub merged: u32,
     pub marks: Marks,
-    /// How much of the body comes before the call chain.
+    /// The number of bytes of the body that come before the call chain.
     head_len: u16,
     counters: &'a [u8],
+    /// The bytes after the call chain, which [`Self::details`] parses.
     tail: &'a [u8],
 }
 
@@ -120,7 +122,7 @@ impl<'a> Sample<'a> {
         Mode::from_misc(self.record.misc())
     }
 
-    /// Why its thread was off the CPU, if it was.
+    /// Why the thread was off the CPU. `None` unless the sample is a wait.
     #[inline]
     pub fn off_cpu_state(&self) -> Option<State> {
         let bits = self.record.misc() >> misc::STATE_SHIFT;
@@ -132,7 +134,7 @@ impl<'a> Sample<'a> {
         self.off_cpu_state().unwrap_or(State::Running)
     }
 
-    /// Whether it covers the period just before its time, as a single wait does.
+    /// Whether the sample is a single wait, which covers the `period` nanoseconds before its time.
     #[inline]
     pub fn is_interval(&self) -> bool {
         self.attr.role() == SampleRole::OffCpu && self.merged <= 1
@@ -148,8 +150,8 @@ impl<'a> Sample<'a> {
         self.attr.role() == SampleRole::Cause && self.record.misc() & misc::BY_INTERRUPT != 0
     }
 
-    /// Whether its thread was in the kernel. That is so for every wait and waker, though their
-    /// mode is that of the user code which made the system call.
+    /// Whether the thread was in the kernel. This is true of every wait and waker, although their
+    /// mode is that of the user code that made the system call.
     pub fn was_in_kernel(&self) -> bool {
         self.mode() == Mode::Kernel || self.attr.role() != SampleRole::OnCpu
     }
@@ -158,7 +160,8 @@ impl<'a> Sample<'a> {
     pub fn counters(&self) -> impl Iterator<Item = (u64, u64)> + use<'a> {
         let format = self.attr.read_format;
         let words = as_words(self.counters);
-        let (times, each) = (time_words(format), counter_words(format));
+        let times = time_words(format);
+        let each = counter_words(format);
         let (list, width, id_at) = if format.contains(ReadFormat::GROUP) {
             (words.get(1 + times..).unwrap_or_default(), each, 1)
         } else {
@@ -181,7 +184,8 @@ impl<'a> Sample<'a> {
         })
     }
 
-    /// What the sample counts for: its instruction, or the function that an interpreter ran there.
+    /// The address that the sample is attributed to: the interpreted function that was running, if
+    /// the leaf frame is one, and otherwise the instruction pointer.
     #[inline(always)]
     pub fn own_address(&self) -> u64 {
         match self.callchain {
@@ -201,8 +205,8 @@ impl<'a> Sample<'a> {
         Self { callchain, ..*self }
     }
 
-    /// Whether the stack is known to stop short of its entry point. An unwound one then ends with a
-    /// second user marker, which in some files is its only mark.
+    /// Whether the stack is known to stop short of its entry point. An unwound stack that is cut
+    /// ends with a second user marker, and in some files that is the only sign of it.
     pub fn is_cut(&self) -> bool {
         let is_user = |entry: &U64| entry.get() == marker::USER;
         self.marks.cut.is_some()
@@ -212,17 +216,20 @@ impl<'a> Sample<'a> {
                 .is_some_and(|(last, rest)| is_user(last) && rest.iter().any(is_user))
     }
 
-    /// Writes the sample's record as it came, with its present marks.
+    /// Writes the sample's original record, but with the current `marks`.
     #[inline]
     pub fn put_record(&self, out: &mut BytesMut) {
-        match self.marks.put_into(self.record.misc()) {
-            misc if misc == self.record.misc() => out.extend_from_slice(self.record.bytes()),
-            misc => put_record(out, Kind::SAMPLE, misc, |out| out.put_slice(self.record.body())),
+        let misc = self.marks.put_into(self.record.misc());
+        if misc == self.record.misc() {
+            out.extend_from_slice(self.record.bytes());
+        } else {
+            put_record(out, Kind::SAMPLE, misc, |out| out.put_slice(self.record.body()));
         }
     }
 
-    /// Writes the sample with its present call chain, and of the user registers and the stack dump
-    /// only what `layout` has. A chain that leaves no room for the rest is cut, and marked so.
+    /// Writes the sample with its current call chain. The user registers and the stack dump are
+    /// written only if `layout` samples them. A chain that does not fit in the record is cut, and
+    /// marked as cut.
     pub fn put(&self, layout: &Attr, out: &mut BytesMut) {
         let [registers, stack, end] = self.details().map_or([0; 3], |details| details.dump_offsets);
         let part = |field, range| if layout.samples(field) { &self.tail[range] } else { &[][..] };
@@ -238,12 +245,16 @@ impl<'a> Sample<'a> {
             + tail.iter().map(|part| part.len()).sum::<usize>();
         let chain = &self.callchain
             [..self.callchain.len().min(usize::from(u16::MAX).saturating_sub(others) / 8)];
-        let cut = (chain.len() < self.callchain.len()).then_some(Cut::TooDeep).or(self.marks.cut);
+        let cut =
+            if chain.len() < self.callchain.len() { Some(Cut::TooDeep) } else { self.marks.cut };
         let misc = Marks { cut, ..self.marks }.put_into(self.record.misc());
         put_record(out, Kind::SAMPLE, misc, |out| {
             out.put_slice(&self.record.body()[..self.head_len.into()]);
             out.put_u64_le(chain.len() as u64);
-            [chain.as_bytes()].into_iter().chain(tail).for_each(|part| out.put_slice(part));
+            out.put_slice(chain.as_bytes());
+            for part in tail {
+                out.put_slice(part);
+            }
         });
     }
 
@@ -265,11 +276,9 @@ impl<'a> Sample<'a> {
             let count = cursor.u64()?;
             cursor.u64_if(attr.branch_type.contains(BranchType::HW_INDEX), 0)?;
             details.branches = as_words(cursor.words(count.checked_mul(3)?)?).as_chunks().0;
-            cursor.words(if attr.branch_type.contains(BranchType::COUNTERS) {
-                count
-            } else {
-                0
-            })?;
+            if attr.branch_type.contains(BranchType::COUNTERS) {
+                cursor.words(count)?;
+            }
         }
         let position = |cursor: &Cursor| self.tail.len() - cursor.rest().len();
         details.dump_offsets[0] = position(&cursor);
@@ -300,7 +309,7 @@ impl<'a> Sample<'a> {
     }
 }
 
-/// The fields that most samples lack. Those that the event does not record are zero or empty.
+/// The fields that most samples lack. Any that the event does not record are zero or empty.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Details<'a> {
     pub raw: &'a [u8],
@@ -347,7 +356,7 @@ impl<'a> Registers<'a> {
     }
 }
 
-/// Whether the kernel stopped walking because it had as many frames as it may give.
+/// Whether the kernel stopped walking the stack because it reached the frame limit.
 #[cold]
 fn is_at_limit(callchain: &[U64], attr: &Attr) -> bool {
     callchain.iter().filter(|entry| entry.get() < marker::LOWEST).count() == attr.frame_limit()
@@ -358,10 +367,12 @@ pub fn as_words(bytes: &[u8]) -> &[U64] {
     <[U64]>::ref_from_prefix(bytes).map_or(&[], |(words, _)| words)
 }
 
+/// The number of time fields in a reading of counters.
 fn time_words(format: ReadFormat) -> usize {
     (format & (ReadFormat::TIME_ENABLED | ReadFormat::TIME_RUNNING)).bits().count_ones() as usize
 }
 
+/// The number of words for each counter: its value, and perhaps its id and its lost count.
 fn counter_words(format: ReadFormat) -> usize {
     1 + (format & (ReadFormat::ID | ReadFormat::LOST)).bits().count_ones() as usize
 }

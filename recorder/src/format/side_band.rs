@@ -1,4 +1,5 @@
-//! The records that give samples their names: mappings, commands, forks and cgroups.
+//! Parses and writes side-band records, which are needed to interpret samples: mappings, thread
+//! names, forks, exits, kernel symbols and cgroups.
 
 use std::fmt;
 
@@ -9,7 +10,7 @@ use super::cursor::{Cursor, put_padded, until_nul};
 use super::record::{Kind, Mode, Record, Trailer, misc, put_record};
 use super::{Pid, Tid};
 
-/// The longest name written, which is the kernel's `PATH_MAX`.
+/// Longer names are truncated when they are written. This is the kernel's `PATH_MAX`.
 const MAX_NAME_BYTES: usize = 4096;
 
 /// The identity of a binary. perf.data holds at most 20 bytes of it.
@@ -20,6 +21,7 @@ pub struct BuildId {
 }
 
 impl BuildId {
+    /// `None` if the id is empty or all zeros.
     pub fn new(id: &[u8]) -> Option<Self> {
         let len = id.len().min(20);
         let mut bytes = [0; 20];
@@ -36,7 +38,7 @@ impl BuildId {
     }
 }
 
-/// Old files pad a short id with zeros and give no length, so the length takes no part.
+/// Ignores the length, since old files pad a short id with zeros and give no length.
 impl PartialEq for BuildId {
     fn eq(&self, other: &Self) -> bool {
         self.bytes == other.bytes
@@ -55,7 +57,7 @@ impl fmt::Display for BuildId {
     }
 }
 
-/// Which file a mapping shows.
+/// Identifies the file behind a mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FileIdentity {
     Inode { major: u32, minor: u32, inode: u64, generation: u64 },
@@ -65,8 +67,9 @@ pub enum FileIdentity {
 impl FileIdentity {
     pub const UNKNOWN: Self = Self::Inode { major: 0, minor: 0, inode: 0, generation: 0 };
 
-    /// Tells apart the contents that one inode has had. It lies in the half of the generation that
-    /// the kernel does not use, and is 0 if it is not known.
+    /// A checksum of the file's size and times, which distinguishes the contents that one inode has
+    /// had. It is stored in the upper half of the generation, which the kernel does not use. 0 if
+    /// it is not known.
     pub fn edition(self) -> u32 {
         match self {
             Self::Inode { generation, .. } => (generation >> 32) as u32,
@@ -122,11 +125,11 @@ pub struct Task {
     pub parent_pid: Pid,
     pub tid: Tid,
     pub parent_tid: Tid,
-    /// The task was running already, and does not take its parent's maps.
+    /// The task was already running, and does not inherit its parent's mappings.
     pub synthesized: bool,
 }
 
-/// A KSYMBOL record: kernel code that came or went, such as an eBPF program.
+/// A KSYMBOL record: kernel code that was loaded or unloaded, such as an eBPF program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KernelSymbol<'a> {
     pub start: u64,
@@ -231,7 +234,7 @@ impl Task {
     }
 }
 
-/// Writes kernel records in the name of one event.
+/// Writes records as the kernel would for one event, each with `trailer` at its end.
 pub struct Encoder<'a> {
     pub out: &'a mut BytesMut,
     pub attr: &'a Attr,
@@ -248,8 +251,12 @@ impl Encoder<'_> {
 
     pub fn mmap(&mut self, map: &Mmap) {
         let mut bits = map.mode as u16;
-        bits |= if map.is_executable() { 0 } else { misc::MMAP_DATA };
-        bits |= map.identity.build_id().map_or(0, |_| misc::MMAP_BUILD_ID);
+        if !map.is_executable() {
+            bits |= misc::MMAP_DATA;
+        }
+        if map.identity.build_id().is_some() {
+            bits |= misc::MMAP_BUILD_ID;
+        }
         self.record(Kind::MMAP2, bits, |out| {
             out.put_i32_le(map.pid.0);
             out.put_i32_le(map.tid.0);
@@ -311,7 +318,7 @@ impl Encoder<'_> {
         });
     }
 
-    /// Side-band records that a full ring lost, from the trailer's time on.
+    /// Reports side-band records that a full ring lost, from the trailer's time on.
     pub fn lost_records(&mut self, records: u64) {
         let id = self.trailer.id;
         self.record(Kind::LOST, 0, |out| {
@@ -320,12 +327,12 @@ impl Encoder<'_> {
         });
     }
 
-    /// Samples that a full ring lost. Writes nothing for none.
+    /// Reports samples that a full ring lost. Writes nothing for 0.
     pub fn lost(&mut self, samples: u64) {
         self.lost_samples(samples, 0);
     }
 
-    /// Samples that a filter dropped. Writes nothing for none.
+    /// Reports samples that a filter dropped. Writes nothing for 0.
     pub fn filtered(&mut self, samples: u64) {
         self.lost_samples(samples, misc::LOST_SAMPLES_BPF);
     }

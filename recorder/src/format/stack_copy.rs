@@ -1,4 +1,5 @@
-//! Copies of user stacks. They can be larger than any record, so they travel beside their samples.
+//! Copies of user stacks. A copy can be larger than any record, so from the drain on it is passed
+//! separately from its sample, and matched with it after sorting.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use super::interpreted::InterpretedStack;
 use super::{Pid, Tid};
 
-/// Samples share the pieces that did not change between them.
+/// A range of stack memory. Samples share the pieces that did not change between them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece {
     pub address: u64,
@@ -16,26 +17,27 @@ pub struct Piece {
 
 #[derive(Clone, Debug, Default)]
 pub struct StackCopy {
-    /// By address.
+    /// Sorted by address.
     pub pieces: Vec<Piece>,
-    /// Whether it is certain to hold every frame.
+    /// Whether the copy is certain to contain every frame.
     pub is_complete: bool,
-    /// Whether the stack may go on beyond what may be copied.
+    /// Whether the copy stopped at the size limit, so that the stack may go on beyond it.
     pub reaches_limit: bool,
     pub unwound: Option<Unwound>,
-    /// `None` unless its process was known to run an interpreter.
+    /// The interpreter's frames. `None` unless the process was known to run an interpreter.
     pub interpreted: Option<Box<InterpretedStack>>,
 }
 
-/// A whole stack that was worked out before its sample's turn.
+/// A complete stack that was unwound ahead of time, before its sample reached the pipeline.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Unwound {
-    /// The version of its process's mappings, which must still be that.
+    /// The version of the process's mappings that was used. The result is valid only for that
+    /// version.
     pub version: NonZeroU64,
     pub addresses: Vec<u64>,
 }
 
-/// Tells which sample a copy belongs to.
+/// Identifies the sample that a copy belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Owner {
     pub time: u64,
@@ -44,18 +46,18 @@ pub struct Owner {
     pub event: usize,
 }
 
-/// Copies on their way from the rings.
+/// A batch of copies on their way from the rings to the pipeline.
 #[derive(Default)]
 pub struct StackCopies {
     pub copies: Vec<(Owner, StackCopy)>,
-    /// The memory that they take besides what earlier ones took.
+    /// The memory that the copies take, not counting pieces shared with earlier copies.
     pub bytes: usize,
 }
 
-/// The copies whose samples are still being put in order.
+/// The copies whose samples are still being sorted.
 #[derive(Default)]
 pub struct WaitingCopies {
-    /// With a serial number, since a coarse clock can give two samples one time.
+    /// The key has a serial number, since a coarse clock can give two samples the same time.
     copies: BTreeMap<(Owner, u64), StackCopy>,
     added: u64,
 }
@@ -73,7 +75,7 @@ impl WaitingCopies {
         self.copies.remove(&key)
     }
 
-    /// For those whose samples were given up.
+    /// Drops the copies from before `time`, whose samples were discarded without taking them.
     pub fn forget_before(&mut self, time: u64) {
         while let Some(first) = self.copies.first_entry().filter(|it| it.key().0.time < time) {
             first.remove();

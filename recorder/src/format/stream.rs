@@ -1,5 +1,5 @@
-//! The path from bytes to a visitor, which files, pipes and live rings share: frame, inflate,
-//! order, decode.
+//! Drives the stages from bytes to a visitor: framing, decompression, sorting and decoding. Files,
+//! pipes and live rings all use it.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -19,37 +19,38 @@ use super::order::{Sorter, Storage};
 use super::record::{Kind, Record};
 use super::swap;
 
-/// Records that wait for their turn stay in memory up to this size, and on disk beyond it.
+/// Records that wait to be sorted stay in memory up to this size, and on disk beyond it.
 const MAX_WAITING_BYTES: usize = 8 << 20;
 /// zstd's highest level uses a window of 128 MiB.
 const MAX_WINDOW_LOG: u32 = 27;
-/// The most that one compressed record may inflate to. perf's hold at most one ring.
+/// The most that one compressed record may decompress to. perf puts at most one ring in a record.
 const MAX_INFLATED_BYTES: u64 = 1 << 30;
 
-/// One sequence of records: a data section, a pipe, or one file of a folder.
-pub struct Source {
+/// One sequence of records: a data section, a pipe, or one file of a directory.
+pub struct RecordSource {
     pub framer: Framer,
-    /// The file at whose offsets the framer's positions lie, if it can be read again.
+    /// The input, if it can be read again. The framer's positions are offsets in this file.
     file: Option<Rc<File>>,
     inflater: Option<Box<Inflater>>,
-    /// Compressed records hold no compressed records.
+    /// Whether these records came out of compressed records, which must not be nested.
     is_inflated: bool,
-    /// Whether its rounds are known to be small enough to wait in memory.
+    /// Whether each round is known to be small enough to be sorted in memory.
     has_bounded_rounds: bool,
 }
 
-/// A source's compressed records form one zstd stream, and records straddle them.
+/// Decompresses a source's compressed records. They form one zstd stream, and a record inside can
+/// span several of them.
 struct Inflater {
     zstd: zstd::stream::raw::Decoder<'static>,
-    source: Source,
+    source: RecordSource,
 }
 
-impl Source {
+impl RecordSource {
     pub fn new(framer: Framer, file: Option<Rc<File>>) -> Self {
         Self { framer, file, inflater: None, is_inflated: false, has_bounded_rounds: false }
     }
 
-    /// A round of records that come straight from rings is no larger than the rings.
+    /// For records that come straight from the rings, where a round is no larger than the rings.
     pub fn of_rings() -> Self {
         Self { has_bounded_rounds: true, ..Self::new(Framer::new(0, false), None) }
     }
@@ -60,11 +61,12 @@ impl Source {
     }
 }
 
-/// What a compressed record inflates to.
+/// Reads the decompressed bytes of one compressed record.
 struct Inflating<'a> {
     zstd: &'a mut zstd::stream::raw::Decoder<'static>,
     input: &'a [u8],
-    allowance: u64,
+    /// How many more bytes the record may decompress to.
+    bytes_allowed: u64,
 }
 
 impl Read for Inflating<'_> {
@@ -72,7 +74,7 @@ impl Read for Inflating<'_> {
         loop {
             let status = self.zstd.run_on_buffers(self.input, out)?;
             self.input = &self.input[status.bytes_read..];
-            self.allowance = (self.allowance.checked_sub(status.bytes_written as u64))
+            self.bytes_allowed = (self.bytes_allowed.checked_sub(status.bytes_written as u64))
                 .ok_or_else(|| io::Error::other("a record inflates to more than 1 GiB"))?;
             if status.bytes_written > 0 || status.bytes_read == 0 {
                 return Ok(status.bytes_written);
@@ -81,15 +83,15 @@ impl Read for Inflating<'_> {
     }
 }
 
-/// Whether a source can go on.
+/// Whether more can be read from a source.
 pub enum Progress {
     More,
     /// The input has no more bytes for now.
-    Dry,
+    OutOfInput,
     Damaged(String),
 }
 
-/// Timed records that lie together in a block, in order.
+/// A run that is still being extended: adjacent records of a block whose times are in order.
 struct OpenRun {
     range: Range<usize>,
     times: (u64, u64),
@@ -122,16 +124,16 @@ impl Stream {
         &mut self.decoder.summary.ledger
     }
 
-    /// Takes one block from `input`, and delivers the records whose turn has come.
+    /// Reads one block from `input`, and delivers the records that are ready.
     pub fn advance(
         &mut self,
-        source: &mut Source,
+        source: &mut RecordSource,
         mut input: &mut dyn Read,
         to: &mut impl Visitor,
     ) -> Result<Progress> {
         let mut block = match source.framer.next(&mut input, &mut self.pool) {
             Ok(Frame::Block(block)) => block,
-            Ok(Frame::Dry) => return Ok(Progress::Dry),
+            Ok(Frame::OutOfInput) => return Ok(Progress::OutOfInput),
             Ok(Frame::Corrupt) => return Ok(Progress::Damaged("a record is malformed".into())),
             Err(error) => return Ok(Progress::Damaged(error.to_string())),
         };
@@ -140,13 +142,13 @@ impl Stream {
         }
         self.pool.track(&block.buffer);
         let progress = self.scan(source, &block, to)?;
-        if block.payload > 0 && !self.payload(source, &block, input)? {
+        if block.payload > 0 && !self.read_payload(source, &block, input)? {
             return Ok(Progress::Damaged("trace data is cut short".into()));
         }
         Ok(progress)
     }
 
-    /// Delivers all that is left.
+    /// Delivers all remaining records.
     pub fn finish(mut self, to: &mut impl Visitor) -> Result<(Header, Summary)> {
         self.release(u64::MAX, to)?;
         self.decoder.flush(&self.header, to)?;
@@ -159,7 +161,7 @@ impl Stream {
         while let Some(record) = Record::first(rest) {
             let (kind, len) = (record.kind(), record.bytes().len());
             // The events that a pipe declares are needed to swap the records after them.
-            self.header.absorb(record, true)?;
+            self.header.apply_record(record, true)?;
             let (record, after) = rest.split_at_mut(len);
             if kind.is_kernel() {
                 swap::body(record, &self.header.events);
@@ -169,9 +171,10 @@ impl Stream {
         Ok(())
     }
 
+    /// Splits a block into runs for the sorter. Records without a time are handled at once.
     fn scan(
         &mut self,
-        source: &mut Source,
+        source: &mut RecordSource,
         block: &Block,
         to: &mut impl Visitor,
     ) -> Result<Progress> {
@@ -184,57 +187,66 @@ impl Stream {
             let time = self.header.events.time_of(record);
             match (&mut open, time) {
                 (Some(run), Some(time)) if time >= run.times.1 => {
-                    (run.range.end, run.times.1) = (end, time);
+                    run.range.end = end;
+                    run.times.1 = time;
                     continue;
                 }
-                _ => self.queue(open.take(), source, block)?,
+                _ => self.queue_run(open.take(), source, block)?,
             }
             match time {
                 Some(time) => open = Some(OpenRun { range: start..end, times: (time, time) }),
-                None => progress = self.untimed(source, record, to)?,
+                None => progress = self.handle_untimed(source, record, to)?,
             }
             if matches!(progress, Progress::Damaged(_)) {
                 break;
             }
         }
-        self.queue(open, source, block)?;
+        self.queue_run(open, source, block)?;
         Ok(progress)
     }
 
-    fn queue(&mut self, run: Option<OpenRun>, source: &Source, block: &Block) -> Result<()> {
+    /// Gives a run to the sorter: in memory if there is room, and otherwise on disk.
+    fn queue_run(
+        &mut self,
+        run: Option<OpenRun>,
+        source: &RecordSource,
+        block: &Block,
+    ) -> Result<()> {
         let Some(OpenRun { range, times }) = run else { return Ok(()) };
-        let storage = match &source.file {
-            _ if source.has_bounded_rounds || self.pool.bytes_in_use() <= MAX_WAITING_BYTES => {
-                Storage::Memory { block: Rc::clone(&block.buffer), range }
-            }
-            Some(file) if !self.big_endian => Storage::Disk {
+        let storage = if source.has_bounded_rounds || self.pool.bytes_in_use() <= MAX_WAITING_BYTES
+        {
+            Storage::Memory { block: Rc::clone(&block.buffer), range }
+        } else if let Some(file) = &source.file
+            && !self.big_endian
+        {
+            Storage::Disk {
                 file: Rc::clone(file),
                 position: block.position + range.start as u64,
                 len: range.len(),
-            },
-            _ => (self.sorter.spill(&block.buffer[range])).context(
+            }
+        } else {
+            self.sorter.spill(&block.buffer[range]).context(
                 "cannot use a temporary file for sorting; set TMPDIR to a folder with room",
-            )?,
+            )?
         };
         self.sorter.push(times, storage);
         Ok(())
     }
 
-    /// Handles a record that takes effect where it stands in the file.
-    fn untimed(
+    /// Handles a record that has no time, and so takes effect as soon as it is read.
+    fn handle_untimed(
         &mut self,
-        source: &mut Source,
+        source: &mut RecordSource,
         record: Record,
         to: &mut impl Visitor,
     ) -> Result<Progress> {
-        match record.kind() {
-            Kind::FINISHED_ROUND => {
-                let limit = self.sorter.end_round();
-                self.pool.end_round();
-                self.release(limit, to)?;
-            }
-            _ if !self.big_endian => self.header.absorb(record, false)?,
-            _ => {}
+        if record.kind() == Kind::FINISHED_ROUND {
+            let limit = self.sorter.end_round();
+            self.pool.end_round();
+            self.release(limit, to)?;
+        } else if !self.big_endian {
+            // For a big-endian recording, `swap` has done this already.
+            self.header.apply_record(record, false)?;
         }
         self.decoder.decode(&self.header, record, to)?;
         match record.kind() {
@@ -245,7 +257,7 @@ impl Stream {
 
     fn inflate(
         &mut self,
-        source: &mut Source,
+        source: &mut RecordSource,
         record: Record,
         to: &mut impl Visitor,
     ) -> Result<Progress> {
@@ -254,27 +266,28 @@ impl Stream {
             Kind::COMPRESSED2 => body.u64().and_then(|len| body.bytes(len)),
             _ => Some(body.rest()),
         };
-        let Some(input) = input.filter(|_| !source.is_inflated) else {
-            return Ok(Progress::Damaged("a compressed record is malformed".into()));
+        let input = match input {
+            Some(input) if !source.is_inflated => input,
+            _ => return Ok(Progress::Damaged("a compressed record is malformed".into())),
         };
         let inflater = match &mut source.inflater {
             Some(inflater) => inflater,
             none => {
                 let mut zstd = zstd::stream::raw::Decoder::new()?;
                 zstd.set_parameter(DParameter::WindowLogMax(MAX_WINDOW_LOG))?;
-                let inner = Source::new(Framer::new(0, self.big_endian), None);
+                let inner = RecordSource::new(Framer::new(0, self.big_endian), None);
                 none.insert(Box::new(Inflater {
                     zstd,
-                    source: Source { is_inflated: true, ..inner },
+                    source: RecordSource { is_inflated: true, ..inner },
                 }))
             }
         };
         let mut input =
-            Inflating { zstd: &mut inflater.zstd, input, allowance: MAX_INFLATED_BYTES };
+            Inflating { zstd: &mut inflater.zstd, input, bytes_allowed: MAX_INFLATED_BYTES };
         loop {
             match self.advance(&mut inflater.source, &mut input, to)? {
                 Progress::More => {}
-                Progress::Dry => return Ok(Progress::More),
+                Progress::OutOfInput => return Ok(Progress::More),
                 Progress::Damaged(why) => {
                     return Ok(Progress::Damaged(format!("compressed data is damaged: {why}")));
                 }
@@ -283,9 +296,9 @@ impl Stream {
     }
 
     /// Consumes the payload of a block's last record. Returns whether all of it was there.
-    fn payload(
+    fn read_payload(
         &mut self,
-        source: &mut Source,
+        source: &mut RecordSource,
         block: &Block,
         mut input: &mut dyn Read,
     ) -> Result<bool> {

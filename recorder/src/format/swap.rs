@@ -6,7 +6,7 @@ use super::attr::{Attr, BranchType, Flags, ReadFormat, SampleType};
 use super::events::Events;
 use super::record::{HEADER_BYTES, Kind, Record, Trailer, misc};
 
-/// Reverses fields one after another. Each method gives `None` when the bytes run out.
+/// Byte-swaps fields one after another. Each method returns `None` when the bytes run out.
 struct Fields<'a>(&'a mut [u8]);
 
 impl<'a> Fields<'a> {
@@ -49,7 +49,8 @@ impl<'a> Fields<'a> {
 pub fn attr(attr: &mut Attr) {
     let widths = [4, 4, 8, 8, 8, 8, 8, 4, 4, 8, 8, 8, 8, 4, 4, 8, 4, 2, 2, 4, 4, 8, 8];
     Fields(attr.as_mut_bytes()).swap_each(&widths);
-    // Big-endian compilers fill bit fields from the top, but keep the order within each.
+    // Big-endian compilers allocate bit fields from the top bit down. Reversing the word puts them
+    // in place, but also reverses the two bits of `precise_ip`, which are then put right.
     attr.flags = Flags::from_bits_retain(attr.flags.bits().reverse_bits());
     attr.set_precision(attr.precision().reverse_bits() >> 6);
 }
@@ -62,7 +63,8 @@ pub fn header(record: &mut [u8]) {
 /// left for the parser to reject.
 pub fn body(bytes: &mut [u8], events: &Events) -> Option<()> {
     let (kind, bits) = Record::first(bytes).map(|record| (record.kind(), record.misc()))?;
-    // The id that names the event is one of the words, and the event gives the layout of the rest.
+    // The layout depends on the event. To read the event's id, swap the body as plain words, and
+    // then swap it back.
     let swap_words = |bytes: &mut [u8]| Fields(&mut bytes[HEADER_BYTES..]).swap_remaining_words();
     swap_words(bytes);
     let record = Record::first(bytes)?;
@@ -144,7 +146,8 @@ fn branch_stack(fields: &mut Fields, attr: &Attr) -> Option<()> {
         fields.swap_words(2)?;
         let flags = fields.skip(8)?;
         let from_top = u64::from_be_bytes(flags.try_into().ok()?);
-        let (mut from_bottom, mut shift) = (0u64, 0);
+        let mut from_bottom = 0u64;
+        let mut shift = 0;
         for width in FLAG_WIDTHS {
             from_bottom |= from_top << shift >> (64 - width) << shift;
             shift += width;

@@ -6,10 +6,12 @@
 //! ```
 //!
 //! Readers look for the feature table right after the data. Each append therefore ends with a
-//! table, and only then is the header updated. Later appends leave that table in place, so a kill
-//! at any point leaves the last header true. Once it lies within the data, it has to read as a
-//! record: its first entry is for the reserved feature 0, and holds the header of a record that
-//! readers skip. No record may reach past the data, or perf would unmap samples that it has queued.
+//! table, and only then is the header updated. Later appends leave that table in place, so the
+//! header on disk stays correct if recorder is killed at any point.
+//!
+//! An old table ends up inside the data, so it has to parse as a record. Its first entry is for the
+//! reserved feature 0, and holds the header of a record that readers skip. No record may extend
+//! past the data, or perf would unmap samples that it has queued.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -32,7 +34,8 @@ pub struct FileWriter {
     data_start: u64,
     len: u64,
     reservation: Reservation,
-    /// An empty record, so that the data is never empty, and then the feature table.
+    /// What ends each append: an empty record, so that the data is never empty, and the feature
+    /// table.
     checkpoint: BytesMut,
 }
 
@@ -44,11 +47,12 @@ impl FileWriter {
         for event in header.events.iter() {
             event.attr.encode(attr_size, &mut attr_table);
             let ids: Vec<u8> = event.ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-            put_section(&mut attr_table, &place(&mut front, &ids));
+            put_section(&mut attr_table, &append_section(&mut front, &ids));
         }
-        let attrs = place(&mut front, &attr_table);
+        let attrs = append_section(&mut front, &attr_table);
         let bodies = header.features.encode(&header.events, attr_size);
-        let features = bodies.iter().map(|(&bit, body)| (bit, place(&mut front, body))).collect();
+        let features =
+            bodies.iter().map(|(&bit, body)| (bit, append_section(&mut front, body))).collect();
         file.write_all_at(&front, 0)?;
 
         let len = front.len() as u64;
@@ -84,22 +88,24 @@ impl FileWriter {
     /// Adds whole records. If that fails, the file is as it was before.
     pub fn append(&mut self, records: &[u8]) -> io::Result<()> {
         let end = self.len + records.len() as u64;
-        self.reservation.cover(&self.file, end);
+        self.reservation.reserve_for(&self.file, end);
         let written = (self.file.write_all_at(records, self.len))
             .and_then(|()| self.file.write_all_at(&self.checkpoint, end))
             .and_then(|()| self.write_header(end + HEADER_BYTES as u64, Some(Feature::RESERVED)));
         match written {
             Ok(()) => self.len = end + self.checkpoint.len() as u64,
-            // Only tidiness: readers ignore what lies past the table.
+            // This is only for tidiness, since readers ignore whatever follows the table.
             Err(_) => drop(self.file.set_len(self.len)),
         }
         written
     }
 
-    /// Ends the file in the usual layout, adding the build ids that recording brought to light.
+    /// Ends the file in perf's usual layout, adding the build ids that were found while recording.
+    /// Returns the file's length.
     pub fn finish(mut self, binaries: &[Binary]) -> io::Result<u64> {
         let body = encode_binaries(binaries);
         if !body.is_empty() {
+            // A placeholder, so that the table's size includes this entry.
             self.features.insert(Feature::BUILD_ID, 0..0);
             let start = self.len + (self.features.len() * SECTION_BYTES) as u64;
             self.features.insert(Feature::BUILD_ID, start..start + body.len() as u64);
@@ -131,7 +137,7 @@ impl FileWriter {
 }
 
 /// Appends a section at a multiple of eight bytes, and returns where it lies.
-fn place(file: &mut Vec<u8>, section: &[u8]) -> Range<u64> {
+fn append_section(file: &mut Vec<u8>, section: &[u8]) -> Range<u64> {
     let start = file.len() as u64;
     file.extend_from_slice(section);
     file.resize(file.len().next_multiple_of(8), 0);
@@ -144,5 +150,7 @@ fn put_section(out: &mut impl BufMut, section: &Range<u64>) {
 }
 
 fn put_table(out: &mut impl BufMut, features: &BTreeMap<Feature, Range<u64>>) {
-    features.values().for_each(|section| put_section(out, section));
+    for section in features.values() {
+        put_section(out, section);
+    }
 }

@@ -1,4 +1,5 @@
-//! Seeded mutations of valid inputs. Recordings are mutated by the end-to-end tests.
+//! Runs the fuzz targets on seeded mutations of valid inputs. Recordings are left to the end-to-end
+//! tests.
 
 use std::{env, panic};
 
@@ -15,12 +16,15 @@ fn survives_mutations(target: fn(&[u8]), inputs: &[&[u8]]) {
         assert!(panic::catch_unwind(|| target(bytes)).is_ok(), "{}", bytes.escape_ascii());
     };
     for input in inputs {
-        (0..=input.len()).for_each(|len| check(&input[..len]));
+        for len in 0..=input.len() {
+            check(&input[..len]);
+        }
     }
     for _ in 0..5000 {
         let mut bytes = random.choice(inputs).unwrap().to_vec();
         for _ in 0..random.usize(1..4) {
-            let (at, donor) = (random.usize(..bytes.len()), random.choice(inputs).unwrap());
+            let at = random.usize(..bytes.len());
+            let donor = random.choice(inputs).unwrap();
             if random.bool() {
                 bytes[at] = random.u8(..);
             } else {

@@ -1,10 +1,10 @@
-//! The `%` conversions of a format string, as the kernel's printf has them.
+//! Parses and applies the `%` conversions of a format string, as the kernel's printf defines them.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use super::expression::Integer;
 
-/// No real format pads this far.
+/// A limit on padding. No real format pads this far.
 const MAX_WIDTH: usize = 256;
 
 #[derive(Debug)]
@@ -13,12 +13,13 @@ pub enum Piece {
     Conversion(Conversion),
 }
 
+/// A conversion's width or precision.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Count {
     #[default]
     Absent,
     Fixed(usize),
-    /// `*`
+    /// `*`: the next argument gives the number.
     Argument,
 }
 
@@ -34,6 +35,7 @@ pub struct Conversion {
     pub extension: String,
 }
 
+/// Removes and returns the longest prefix of `rest` whose characters all satisfy `belongs`.
 fn take<'a>(rest: &mut &'a str, belongs: impl Fn(char) -> bool) -> &'a str {
     let taken;
     (taken, *rest) = rest.split_at(rest.find(|c| !belongs(c)).unwrap_or(rest.len()));

@@ -1,8 +1,8 @@
-//! The C expressions that follow `print fmt:` in a tracepoint's format.
+//! Parses the C expressions that follow `print fmt:` in a tracepoint's format.
 
 use super::TraceField;
 
-/// The kernel's macros expand to some 20 levels.
+/// The limit on nesting. The kernel's macros expand to about 20 levels.
 const MAX_DEPTH: usize = 128;
 
 /// Binary operators, from the loosest binding to the tightest.
@@ -87,6 +87,7 @@ pub enum Expression {
     Field(usize),
     /// A variable or an enumerator of the kernel, whose value the format does not give.
     Unknown,
+    /// `field[index]`
     Element(usize, Box<Self>),
     Cast {
         bytes: usize,
@@ -95,13 +96,14 @@ pub enum Expression {
     },
     Unary(char, Box<Self>),
     Binary(&'static str, Box<[Self; 2]>),
+    /// `condition ? then : otherwise`
     Choice(Box<[Self; 3]>),
     Call(String, Vec<Self>),
     /// `{ 1, "name" }`
     Braces(Vec<Self>),
 }
 
-/// The format string and its arguments. `None` for C that is beyond this parser.
+/// Parses the format string and its arguments. `None` for C that this parser does not support.
 pub fn parse(text: &str, fields: &[TraceField]) -> Option<Vec<Expression>> {
     let mut parser = Parser { rest: text, fields, depth: 0 };
     let list = parser.list(Parser::choice)?;
@@ -146,9 +148,10 @@ impl<'a> Parser<'a> {
         word
     }
 
+    /// Enters one more level of nesting. `None` if that is too deep.
     fn descend(&mut self) -> Option<()> {
         self.depth += 1;
-        (self.depth <= MAX_DEPTH).then_some(())
+        if self.depth <= MAX_DEPTH { Some(()) } else { None }
     }
 
     fn list(&mut self, item: fn(&mut Self) -> Option<Expression>) -> Option<Vec<Expression>> {
@@ -238,10 +241,11 @@ impl<'a> Parser<'a> {
         let starts_operand = |c| is_word_char(c) || "(~\"".contains(c);
         let is_type = name.starts_with(|c: char| is_word_char(c) && !c.is_ascii_digit())
             && (integer_type(name).is_some() || rest.starts_with(starts_operand));
-        is_type.then(|| {
-            self.rest = rest;
-            name
-        })
+        if !is_type {
+            return None;
+        }
+        self.rest = rest;
+        Some(name)
     }
 
     fn primary(&mut self, first: char) -> Option<Expression> {
@@ -276,7 +280,8 @@ impl<'a> Parser<'a> {
     }
 
     fn quoted(&mut self, close: char) -> Option<String> {
-        let (mut text, mut chars) = (String::new(), self.rest.chars());
+        let mut text = String::new();
+        let mut chars = self.rest.chars();
         loop {
             text.push(match chars.next()? {
                 '\\' => match chars.next()? {
@@ -314,7 +319,7 @@ impl<'a> Parser<'a> {
                 let index = self.choice()?;
                 self.eat("]").map(|()| Expression::Element(field, index.into()))
             }
-            // What is left of `(REC)->field`.
+            // `(REC)->field`, in which `(REC)` has been parsed as an unknown name.
             Expression::Unknown if self.eat("->").is_some() => self.field(),
             other => Some(other),
         }

@@ -11,7 +11,7 @@ pub use section::{Preamble, decode_section, decode_strings, encode_section};
 
 use super::cursor::until_nul;
 
-/// No real format file comes near this.
+/// A longer format file is truncated. No real one comes near this size.
 pub const MAX_FORMAT_BYTES: usize = 1 << 20;
 
 /// A tracepoint, as its `format` file in tracefs describes it.
@@ -22,16 +22,17 @@ pub struct Tracepoint {
     /// The `config` of its events.
     pub id: u64,
     pub fields: Vec<TraceField>,
-    /// The file as it was.
+    /// The text of the `format` file.
     pub text: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Storage {
     Inline,
-    /// The field holds the length and the offset of its data, from the start of the raw data.
+    /// `__data_loc`: the field holds the length of its data, and its offset from the start of the
+    /// raw data.
     Located,
-    /// The same, from the end of the field.
+    /// `__rel_loc`: as `Located`, but the offset is from the end of the field.
     Relative,
 }
 
@@ -60,7 +61,8 @@ impl Tracepoint {
         let text =
             String::from_utf8_lossy(text.get(..MAX_FORMAT_BYTES).unwrap_or(text)).into_owned();
         let after = |label| text.lines().find_map(|line| line.strip_prefix(label)).map(str::trim);
-        let (name, id) = (after("name:")?.into(), after("ID:")?.parse().ok()?);
+        let name = after("name:")?.into();
+        let id = after("ID:")?.parse().ok()?;
         let fields = text.lines().filter_map(|line| TraceField::parse(line, big_endian)).collect();
         Some(Self { system: system.into(), name, id, fields, text })
     }
@@ -130,7 +132,7 @@ impl TraceField {
         })
     }
 
-    /// The members of an array, from its bytes. Those of an unknown type are single bytes.
+    /// The elements of an array, from its bytes. If their type is unknown, each byte is an element.
     pub fn elements<'a>(&'a self, bytes: &'a [u8]) -> impl Iterator<Item = Integer> + 'a {
         let size = integer_type(self.declared.trim_end_matches("[]")).map_or(1, |known| known.0);
         bytes.chunks_exact(size).map(|element| self.integer(element))

@@ -1,4 +1,4 @@
-//! The text of a tracepoint's raw data: its `print fmt`, evaluated, or else `name=value` pairs.
+//! Prints a tracepoint's raw data by evaluating its `print fmt`, or else as `name=value` pairs.
 
 use std::borrow::Cow;
 
@@ -7,10 +7,11 @@ use super::expression::{self, Expression, Integer};
 use super::{FieldValue, TraceField, Tracepoint};
 use crate::format::cursor::until_nul;
 
-/// A format that makes more than this of one sample is given up on.
+/// If a format prints more than this for one sample, `name=value` pairs are printed instead. Their
+/// data has the same limit.
 const MAX_TEXT_BYTES: usize = 1 << 18;
 
-/// What the addresses in raw data stand for.
+/// Looks up the kernel addresses that appear in raw data.
 pub trait Kernel {
     /// The function at an address, and the offset into it.
     fn function(&self, address: u64) -> Option<(Cow<'_, [u8]>, u64)>;
@@ -32,7 +33,7 @@ impl TracePrinter {
         Self { fields: tracepoint.fields, format }
     }
 
-    /// The fields that the raw data holds, without those that all tracepoints have.
+    /// The fields in the raw data, without the `common_` fields that all tracepoints have.
     pub fn values<'a>(
         &'a self,
         raw: &'a [u8],
@@ -47,7 +48,7 @@ impl TracePrinter {
         })
     }
 
-    /// The text has whatever bytes the traced program chose.
+    /// The result is not escaped, and can contain any bytes that the traced program chose.
     pub fn text(&self, raw: &[u8], kernel: &dyn Kernel) -> Vec<u8> {
         let hit = Hit { fields: &self.fields, raw, kernel };
         let formatted = self.format.as_ref().and_then(|(pieces, rest)| hit.format(pieces, rest));
@@ -83,7 +84,7 @@ impl From<String> for Value<'_> {
     }
 }
 
-/// One sample of a tracepoint. Its methods give `None` for what cannot be evaluated.
+/// One sample of a tracepoint. Its methods return `None` for anything that cannot be evaluated.
 struct Hit<'a> {
     fields: &'a [TraceField],
     raw: &'a [u8],
@@ -92,7 +93,8 @@ struct Hit<'a> {
 
 impl<'a> Hit<'a> {
     fn format(&self, pieces: &[Piece], arguments: &'a [Expression]) -> Option<Vec<u8>> {
-        let (mut out, mut arguments) = (Vec::with_capacity(128), arguments.iter());
+        let mut out = Vec::with_capacity(128);
+        let mut arguments = arguments.iter();
         for piece in pieces {
             match piece {
                 Piece::Literal(text) => out.extend_from_slice(text.as_bytes()),
@@ -146,7 +148,8 @@ impl<'a> Hit<'a> {
 
     fn pointer(&self, extension: &str, address: u64) -> Cow<'a, [u8]> {
         let is_code = matches!(extension, "s" | "S" | "f" | "F");
-        match is_code.then(|| self.kernel.function(address)).flatten() {
+        let function = if is_code { self.kernel.function(address) } else { None };
+        match function {
             Some((name, _)) if matches!(extension, "s" | "f") => name,
             Some((name, offset)) => [&name, format!("+{offset:#x}").as_bytes()].concat().into(),
             None if address == 0 => b"(nil)".into(),
@@ -254,7 +257,9 @@ fn flags(mut bits: u64, separator: &str, table: &[Expression]) -> String {
             bits &= !mask;
         }
     }
-    names.extend((bits != 0).then(|| format!("{bits:#x}").into()));
+    if bits != 0 {
+        names.push(format!("{bits:#x}").into());
+    }
     names.join(separator)
 }
 
@@ -262,9 +267,9 @@ fn flags(mut bits: u64, separator: &str, table: &[Expression]) -> String {
 mod tests {
     use super::*;
 
-    struct OneOfEach;
+    struct FakeKernel;
 
-    impl Kernel for OneOfEach {
+    impl Kernel for FakeKernel {
         fn function(&self, address: u64) -> Option<(Cow<'_, [u8]>, u64)> {
             (0x100..0x200).contains(&address).then(|| (b"vfs_read".into(), address - 0x100))
         }
@@ -284,7 +289,7 @@ mod tests {
             \tfield:u16 pair[2];\toffset:8;\tsize:4;\tsigned:0;\n\nprint fmt: {format}\n"
         );
         let printer = TracePrinter::new(Tracepoint::parse("sys", text.as_bytes(), false).unwrap());
-        String::from_utf8(printer.text(b"\xfe\xff\xff\xffab\0\0\x7f\0\0\x01", &OneOfEach)).unwrap()
+        String::from_utf8(printer.text(b"\xfe\xff\xff\xffab\0\0\x7f\0\0\x01", &FakeKernel)).unwrap()
     }
 
     #[test]
@@ -317,7 +322,7 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_be_evaluated_becomes_pairs() {
+    fn formats_that_cannot_be_evaluated_print_name_value_pairs() {
         let repeated = |text: &str| format!(r#""%d", {}1"#, text.repeat(50_000));
         let deep = ["(", "-", "REC->n + ", "1 ? 1 : ", "{", "f(", "(int)"].map(repeated);
         let broken = [

@@ -8,7 +8,8 @@ use crate::format::cursor::{Cursor, until_nul};
 
 const MAGIC: &[u8] = b"\x17\x08\x44tracing";
 
-/// The files that describe ftrace's ring buffer and constant strings. perf insists on the former.
+/// The tracefs files that describe ftrace's ring buffer, which perf requires, and the kernel's
+/// constant strings.
 #[derive(Default)]
 pub struct Preamble {
     pub page_bytes: u32,
@@ -41,7 +42,9 @@ pub fn encode_section(preamble: &Preamble, tracepoints: &[&Tracepoint]) -> Vec<u
         out.put_slice(system[0].system.as_bytes());
         out.put_u8(0);
         out.put_u32_le(system.len() as u32);
-        system.iter().for_each(|tracepoint| put_file(&mut out, tracepoint.text.as_bytes()));
+        for tracepoint in system {
+            put_file(&mut out, tracepoint.text.as_bytes());
+        }
     }
     // No kallsyms, the constant strings, and no saved command names.
     out.put_u32_le(0);
@@ -51,7 +54,7 @@ pub fn encode_section(preamble: &Preamble, tracepoints: &[&Tracepoint]) -> Vec<u
     out
 }
 
-/// The tracepoints before any damage.
+/// The tracepoints of a section. If it is damaged, only the ones before the damage are returned.
 pub fn decode_section(section: &[u8]) -> Vec<Tracepoint> {
     let mut tracepoints = Vec::new();
     decode(section, &mut tracepoints);
@@ -81,7 +84,7 @@ fn file<'a>(cursor: &mut Cursor<'a>) -> Option<&'a [u8]> {
     cursor.bytes(len)
 }
 
-/// Returns what follows the formats.
+/// Adds the section's formats to `tracepoints`, and returns a cursor at the data that follows them.
 fn decode<'a>(section: &'a [u8], tracepoints: &mut Vec<Tracepoint>) -> Option<Cursor<'a>> {
     let mut cursor = Cursor::new(section.strip_prefix(MAGIC)?);
     text(&mut cursor)?;

@@ -1,6 +1,8 @@
-//! Brings forward the names that were written after their samples, as those of JIT code can be.
+//! Delivers late names early. Names are late if they were written after the samples that need them,
+//! as can happen with JIT code, or with a binary that could not be read at first.
 //!
-//! That takes a second pass over the file, so it is made only if a note says that there may be any.
+//! Finding them means reading the file twice, so it is done only if a note says that there may be
+//! late names.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -16,35 +18,39 @@ use super::header::Header;
 use super::note::Note;
 use super::record::{Kind, Record};
 use super::sample::Sample;
-use super::stream::{Progress, Source, Stream};
+use super::stream::{Progress, RecordSource, Stream};
 
-/// Records that can be read again, without moving the file's position.
-pub struct Data {
+/// The records of a file that can be read a second time, without moving the file's position.
+pub struct RereadableData {
     pub file: Rc<File>,
     pub range: Range<u64>,
-    /// As it is before the first record.
+    /// The header as it is before the first record. In pipe mode, records add to it.
     pub header: Header,
 }
 
-/// Passes everything on, and the late names of its data as soon as they are announced.
-pub struct Foresight<'a, V> {
+/// A visitor that forwards everything to another. At the first [`Note::NamesMayBeLate`] it delivers
+/// all late names of the file, and skips them when they come up again.
+pub struct LookAhead<'a, V> {
     to: &'a mut V,
-    data: Option<Data>,
+    data: Option<RereadableData>,
     has_looked_ahead: bool,
 }
 
-impl<'a, V: Visitor> Foresight<'a, V> {
-    pub fn new(to: &'a mut V, data: Option<Data>) -> Self {
+impl<'a, V: Visitor> LookAhead<'a, V> {
+    pub fn new(to: &'a mut V, data: Option<RereadableData>) -> Self {
         Self { to, data, has_looked_ahead: false }
     }
 
     #[cold]
     fn look_ahead(&mut self, header: &Header) -> Result<()> {
-        let Some(Data { file, range, header: first }) = self.data.take() else { return Ok(()) };
+        let Some(RereadableData { file, range, header: initial_header }) = self.data.take() else {
+            return Ok(());
+        };
         self.has_looked_ahead = true;
-        let mut source = Source::new(Framer::new(range.start, false), Some(Rc::clone(&file)));
-        let (mut stream, mut input) = (Stream::new(first, false), Stretch { file: &file, range });
-        let mut late = LateNames(&mut |record| self.to.record(header, record));
+        let mut source = RecordSource::new(Framer::new(range.start, false), Some(Rc::clone(&file)));
+        let mut stream = Stream::new(initial_header, false);
+        let mut input = FileRange { file: &file, range };
+        let mut late = OnlyLateNames(&mut |record| self.to.record(header, record));
         while let Progress::More = stream.advance(&mut source, &mut input, &mut late)? {}
         Ok(())
     }
@@ -54,7 +60,7 @@ fn has_late_names(record: Record) -> bool {
     matches!(Note::parse(record), Some(Note::Names { is_late: true, .. }))
 }
 
-impl<V: Visitor> Visitor for Foresight<'_, V> {
+impl<V: Visitor> Visitor for LookAhead<'_, V> {
     const SPLITS_COUNTERS: bool = V::SPLITS_COUNTERS;
 
     #[inline(always)]
@@ -77,9 +83,10 @@ impl<V: Visitor> Visitor for Foresight<'_, V> {
     }
 }
 
-struct LateNames<'a>(&'a mut dyn FnMut(Record) -> Result<()>);
+/// A visitor that passes only the notes with late names to a callback.
+struct OnlyLateNames<'a>(&'a mut dyn FnMut(Record) -> Result<()>);
 
-impl Visitor for LateNames<'_> {
+impl Visitor for OnlyLateNames<'_> {
     const SPLITS_COUNTERS: bool = false;
 
     fn sample(&mut self, _: &Header, _: &Sample) -> Result<()> {
@@ -91,12 +98,13 @@ impl Visitor for LateNames<'_> {
     }
 }
 
-struct Stretch<'a> {
+/// Reads a range of a file, without moving the file's position.
+struct FileRange<'a> {
     file: &'a File,
     range: Range<u64>,
 }
 
-impl Read for Stretch<'_> {
+impl Read for FileRange<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let len = self.range.end.saturating_sub(self.range.start).min(out.len() as u64);
         let read = self.file.read_at(&mut out[..len as usize], self.range.start)?;
