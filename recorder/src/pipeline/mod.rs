@@ -1,11 +1,12 @@
-//! The way of every sample, from a ring or from a file:
+//! The stages that every sample passes through, whether it comes from a ring or from a file:
 //!
 //! ```text
 //! source -> order -> machine -> select -> unwind -> filter -> wakers -> consumer
 //! ```
 //!
-//! `format` puts records in order, and a [`Pipeline`] runs the other stages. The consumer is a view,
-//! or the serializer in front of an output.
+//! `format` puts records in order, and a [`Pipeline`] runs the other stages. The consumer is a
+//! view, or the serializer in front of an output. The stages and the consumer all share the
+//! pipeline's one [`Machine`].
 
 pub mod filter;
 mod select;
@@ -35,48 +36,52 @@ use crate::machine::Machine;
 use crate::messages::warn_of_each;
 use crate::symbols::{DsoId, JitSearch};
 
-/// How long a failure to read a binary stands, by the recording's clock.
+/// While recording: how often binaries that could not be read are tried again, and JIT maps are
+/// read, by the recording's clock.
 const RETRY_INTERVAL_NS: u64 = 50_000_000;
 /// The most frames that a sample keeps, which is about what a record holds.
 const MAX_KEPT_FRAMES: usize = 8000;
 
-/// Receives the samples that stay, and the machine as it was at their time.
+/// Receives the samples that are kept, each with the machine as it was at the sample's time.
 pub trait Consumer {
     /// See [`Visitor::SPLITS_COUNTERS`].
     const SPLITS_COUNTERS: bool = true;
-    /// Whether it holds on to the machine's ids, so that the machine must forget nothing.
+    /// Whether the consumer stores the machine's ids. If so, the machine must not evict anything.
     const KEEPS_IDS: bool = true;
 
-    /// Whether it looks at an event's call chains, which some samples must first be unwound for.
+    /// Whether the consumer uses an event's call chains, for which some samples must be unwound
+    /// first.
     fn wants_stacks(&self, _event: usize) -> bool {
         false
     }
 
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()>;
 
-    /// The next sample is the wait that this one ended. This one has just been given as a sample.
+    /// Called just after `waker` was passed to [`Self::sample`]. The next sample is the wait that
+    /// this waker ended.
     fn woken_by(&mut self, _: &mut Machine, _waker: &Sample) {}
 
-    /// Any record but a sample. The machine has seen it.
+    /// Receives every record that is not a sample, after the machine has applied it.
     fn record(&mut self, _: &Header, _: &mut Machine, _: Record) -> Result<()> {
         Ok(())
     }
 
-    /// With no record to say so: a JIT compiler has put other code at some addresses.
+    /// Called when a JIT compiler has put other code at some addresses. No record announces that.
     fn mappings_changed(&mut self) {}
 
-    /// While recording: a JIT compiler has named more of its code, or some of it anew.
+    /// Called while recording, when a JIT compiler has added or replaced symbols of a DSO.
     fn names_changed(&mut self, _: DsoId) {}
 }
 
-/// The default passes every sample on.
+/// The settings of the stages. With the default, every sample is kept.
 #[derive(Default)]
 pub struct Config {
     pub selection: Option<Selection>,
     pub filters: Filters,
     pub undecided: Undecided,
     pub pass: Pass,
-    /// Lets the samples be read together with those of another pipeline, which has other volumes.
+    /// The first volume for interpreted functions. If the samples of two pipelines are read
+    /// together, they must use different volumes.
     pub first_volume: Volume,
 }
 
@@ -87,27 +92,28 @@ pub struct Pipeline<C> {
     pub filter: FilterStage,
     wakers: WakerStage,
     pub consumer: C,
-    /// For each event, what the stages have done to its ledger since this was last taken.
+    /// For each event, the changes that the stages have made to its ledger since
+    /// [`Self::take_changes`] was last called.
     changes: Vec<Changes>,
     /// The latest time of a sample, or up to which a live source has delivered everything.
     now: u64,
     last_retry: u64,
 }
 
-/// What a pipeline has to warn of once all samples have been through.
-pub struct Remarks {
+/// The parts of a finished pipeline that its warnings are made from.
+pub struct PendingWarnings {
     machine: Machine,
     unwind: UnwindStage,
     filter: FilterStage,
 }
 
-impl Remarks {
+impl PendingWarnings {
     pub fn warn(&mut self) {
         warn_of_each(warnings(&self.machine, &self.unwind, &mut self.filter));
     }
 }
 
-/// What the filters could not find or see.
+/// Warnings about names that the filters never matched, and about frames that they could not see.
 fn warnings(machine: &Machine, unwind: &UnwindStage, filter: &mut FilterStage) -> Vec<String> {
     let others = [unwind.warning(), filter.filters.unseen_inlines_warning(machine)];
     let unmatched = filter.filters.unmatched_names(machine);
@@ -133,17 +139,18 @@ impl<C: Consumer> Pipeline<C> {
         self.now
     }
 
-    /// What was dropped, marked and cut short of each event since the last call.
+    /// For each event, the samples that were dropped, marked or cut short since the last call.
     pub fn take_changes(&mut self) -> impl Iterator<Item = (usize, Changes)> + use<C> {
         std::mem::take(&mut self.changes).into_iter().enumerate()
     }
 
-    /// Ends the reading of a file. `ledger` is the file's, and becomes that of what was consumed.
+    /// Ends the reading of a file, and prints the warnings. `ledger` is the file's ledger, and is
+    /// updated to describe the samples that the consumer got.
     pub fn conclude(&mut self, header: &Header, ledger: &mut Ledger) -> Result<()> {
         self.conclude_quietly(header, ledger).map(warn_of_each)
     }
 
-    /// The same, but it returns the warnings instead of printing them.
+    /// Like [`Self::conclude`], but returns the warnings instead of printing them.
     pub fn conclude_quietly(
         &mut self,
         header: &Header,
@@ -162,18 +169,19 @@ impl<C: Consumer> Pipeline<C> {
         Ok(warnings(&self.machine, &self.unwind, &mut self.filter))
     }
 
-    /// No more samples will come, so those that wait for another are dropped.
+    /// Called when no more samples will come. Drops the wakers whose waits never came.
     pub fn end_samples(&mut self, header: &Header) {
         self.wakers.drop_all(header, &mut self.changes);
     }
 
-    /// For a consumer that is to be finished before anything is warned of.
-    pub fn without_consumer(self) -> (C, Remarks) {
+    /// Splits off the consumer, so that it can be finished before the warnings are printed.
+    pub fn without_consumer(self) -> (C, PendingWarnings) {
         let Self { machine, unwind, filter, consumer, .. } = self;
-        (consumer, Remarks { machine, unwind, filter })
+        (consumer, PendingWarnings { machine, unwind, filter })
     }
 
-    /// For a live source, whose files change: all records before `time` have been delivered.
+    /// For a live source: all records before `time` have been delivered. Does the upkeep that is
+    /// due, since binaries and JIT maps change during a recording.
     pub fn advance_to(&mut self, time: u64) {
         self.now = self.now.max(time);
         if self.now - self.last_retry >= RETRY_INTERVAL_NS {
@@ -185,8 +193,8 @@ impl<C: Consumer> Pipeline<C> {
         self.evict_if_due();
     }
 
-    /// Catches up with JIT compilers that are still running. A filter cannot wait for names, so with
-    /// one the files that are missing are always looked for.
+    /// Reads what running JIT compilers have added to their maps. A filter needs symbols at once,
+    /// so if there is a filter, missing map files are always searched for.
     pub fn follow_jit_maps(&mut self, mut search: JitSearch) {
         if self.filter.filters.are_present() {
             search = search.max(JitSearch::AllFiles);
@@ -197,6 +205,7 @@ impl<C: Consumer> Pipeline<C> {
         }
     }
 
+    /// Applies the reuses of JIT code's addresses up to `time`, as the machine applies mappings.
     #[inline]
     fn recompile_up_to(&mut self, time: u64) {
         if self.machine.symbols.has_reuse_by(time) {
@@ -205,7 +214,7 @@ impl<C: Consumer> Pipeline<C> {
         }
     }
 
-    /// Has the machine and the stages forget what no process uses any more.
+    /// Evicts from the machine and the stages what no process uses any more, if a sweep is due.
     #[inline]
     fn evict_if_due(&mut self) {
         if C::KEEPS_IDS {
@@ -214,25 +223,26 @@ impl<C: Consumer> Pipeline<C> {
         if self.machine.is_due_for_sweep(self.now) {
             self.filter.filters.note_names(&self.machine);
             self.machine.sweep(self.now);
-            self.filter.filters.tidy(&self.machine);
+            self.filter.filters.evict(&self.machine);
             self.unwind.evict(&self.machine.symbols);
         } else if self.machine.symbols.has_opened_many() {
             self.machine.symbols.close_idle();
         }
     }
 
-    /// Takes a sample that an earlier test has a verdict on. It stays only if the filter keeps it too.
+    /// Passes a sample through the stages. `earlier` is the verdict of a test before the pipeline.
+    /// The sample is kept only if neither that test nor the filter drops it.
     #[inline(always)]
     pub fn process(&mut self, header: &Header, sample: &Sample, earlier: Verdict) -> Result<()> {
         if !C::KEEPS_IDS {
             self.now = self.now.max(sample.time);
         }
         self.recompile_up_to(sample.time);
-        let is_finished = earlier == Verdict::Keep
+        let skips_stages = earlier == Verdict::Keep
             && self.filter.ignores(sample)
             && sample.attr.role() == SampleRole::OnCpu
             && !sample.attr.user_stack().is_raw();
-        if !is_finished {
+        if !skips_stages {
             self.run_stages(header, sample, earlier)
         } else if self.select.includes(sample) {
             self.consumer.sample(header, &mut self.machine, sample)
@@ -244,7 +254,7 @@ impl<C: Consumer> Pipeline<C> {
     #[inline(never)]
     fn run_stages(&mut self, header: &Header, sample: &Sample, earlier: Verdict) -> Result<()> {
         let Some(sample) = &self.select.clip(sample) else {
-            self.wakers.pass_over(sample);
+            self.wakers.forget_waker_of(sample);
             return Ok(());
         };
         self.filter.filters.learn_events(header)?;
@@ -278,8 +288,9 @@ impl<C: Consumer> Pipeline<C> {
         delivered
     }
 
-    /// Enters the verdict in the ledger, and gives the sample to the consumer if it stays.
-    /// `original` is the sample as it came, and `sample` is what the stages have made of it.
+    /// Enters the verdict in the ledger, and gives the sample to the consumer if it is kept.
+    /// `original` is the sample as it entered the unwind stage, and `sample` is what the stages
+    /// have made of it.
     fn deliver(
         &mut self,
         header: &Header,

@@ -1,5 +1,5 @@
-//! The select stage: passes over the samples outside the times and the thread that the user chose.
-//! They stay in the ledger as they are.
+//! The select stage: skips the samples outside the time ranges and the thread that the user chose.
+//! Skipped samples do not count as filtered, so the ledger does not change.
 
 use std::ops::RangeInclusive;
 
@@ -9,9 +9,9 @@ use crate::format::sample::Sample;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selection {
-    /// By the recording's clock, in the order of their starts.
+    /// Ranges of time by the recording's clock, sorted by their starts. They may overlap.
     ranges: Vec<RangeInclusive<u64>>,
-    /// `None` for all.
+    /// `None` selects every thread.
     thread: Option<Tid>,
 }
 
@@ -29,14 +29,16 @@ impl Selection {
         self.ranges.iter().any(|range| range.contains(&time))
     }
 
-    /// Of the `length` before `end`: where the last part that lies in the ranges ends, and how long
-    /// all those parts are.
+    /// Intersects the ranges with the interval of `length` that ends at `end`. Returns the end of
+    /// the intersection and its total length, or `None` if it is empty.
     pub fn clip(&self, end: u64, length: u64) -> Option<(u64, u64)> {
-        let (mut reached, mut total) = (end.saturating_sub(length), 0);
+        let mut reached = end.saturating_sub(length);
+        let mut total = 0;
         for range in &self.ranges {
             let (from, to) = (reached.max(*range.start()), end.min(*range.end()));
             if from < to {
-                (reached, total) = (to, total + (to - from));
+                reached = to;
+                total += to - from;
             }
         }
         (total > 0).then_some((reached, total))
@@ -44,7 +46,7 @@ impl Selection {
 }
 
 pub struct SelectStage {
-    /// `None` for everything.
+    /// `None` selects every sample.
     selection: Option<Selection>,
     has_selected: bool,
 }
@@ -59,7 +61,8 @@ impl SelectStage {
         self.selection.is_some() && !self.has_selected
     }
 
-    /// For a sample of one moment.
+    /// Whether a sample is selected, going by its time alone. See [`Self::clip`] for samples that
+    /// cover an interval.
     #[inline]
     pub fn includes(&mut self, sample: &Sample) -> bool {
         let Some(selection) = &self.selection else { return true };
@@ -68,10 +71,11 @@ impl SelectStage {
         is_selected
     }
 
-    /// For any sample. One that covers an interval counts only for its time within the selection.
+    /// Returns the sample if it is selected. A sample that covers an interval, such as a wait, is
+    /// shortened to its time within the selection.
     pub fn clip<'a>(&mut self, sample: &Sample<'a>) -> Option<Sample<'a>> {
         let Some(selection) = &self.selection else { return Some(*sample) };
-        // A waker is selected if the sample that it caused is.
+        // A waker always passes here. The waker stage discards it if its wait is not selected.
         if sample.attr.role() == SampleRole::Cause {
             return Some(*sample);
         }

@@ -1,3 +1,6 @@
+//! Tests of the verdicts that the pipeline gives to synthetic samples, including when binaries are
+//! missing or replaced and when records are lost.
+
 use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -24,7 +27,7 @@ const UNREADABLE: Verdict = Verdict::Undecided(UndecidedCause::UnreadableBinary)
 const UNDESCRIBED: Verdict = Verdict::Undecided(UndecidedCause::LostRecords);
 const CUT: Verdict = Verdict::Undecided(UndecidedCause::CutStack);
 
-/// The mark of each sample that came through.
+/// A consumer that stores, for each kept sample, the cause if it was undecided.
 #[derive(Default)]
 pub struct Marks(pub Vec<Option<UndecidedCause>>);
 
@@ -41,7 +44,7 @@ struct Rig {
     script: Script,
     stream: LiveStream,
     pipeline: Pipeline<Marks>,
-    folder: TempDir,
+    directory: TempDir,
 }
 
 impl Rig {
@@ -58,12 +61,12 @@ impl Rig {
             stream: LiveStream::new(script.header.clone()),
             script,
             pipeline,
-            folder: tempfile::tempdir().unwrap(),
+            directory: tempfile::tempdir().unwrap(),
         }
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.directory.path().join(name)
     }
 
     fn start(&mut self, pid: i32, name: &str, identity: FileIdentity) {
@@ -87,8 +90,8 @@ impl Rig {
         self.pipeline.advance_to(self.script.time);
     }
 
-    /// Waits until the changes to files so far lie clearly before the records to come.
-    fn settle(&mut self) {
+    /// Sleeps, so that the records to come are clearly later than the files' changes so far.
+    fn advance_past_file_changes(&mut self) {
         sleep(Duration::from_millis(25));
         self.script.at(Clock::REALTIME.now_ns());
     }
@@ -101,12 +104,12 @@ impl Rig {
 
 #[test]
 fn a_binary_that_could_not_be_read_is_tried_again() {
-    for prompt in [Rig::pass_time, |rig: &mut Rig| rig.start(B, "app", build(1))] {
+    for trigger_retry in [Rig::pass_time, |rig: &mut Rig| rig.start(B, "app", build(1))] {
         let mut rig = Rig::new("sym == f");
         rig.start(A, "app", build(1));
         assert_eq!([FIRST, SECOND].map(|ip| rig.evaluate(A, &[ip])), [UNREADABLE; 2]);
         binary(&rig.path("app"), ["f", "g"], build(1));
-        prompt(&mut rig);
+        trigger_retry(&mut rig);
         assert_eq!(
             [FIRST, SECOND].map(|ip| rig.evaluate(A, &[ip])),
             [Verdict::Keep, Verdict::Drop]
@@ -117,7 +120,7 @@ fn a_binary_that_could_not_be_read_is_tried_again() {
 }
 
 #[test]
-fn only_what_the_answer_depends_on_is_in_doubt() {
+fn a_sample_is_undecided_only_if_its_verdict_depends_on_what_is_unknown() {
     let cases = [
         ("dso == app", Verdict::Keep),
         ("sym == f || comm == app", Verdict::Keep),
@@ -142,9 +145,10 @@ fn another_build_under_the_same_name_is_not_taken_for_the_recorded_one() {
 }
 
 #[test]
-fn a_file_without_a_build_id_is_told_from_what_was_written_over_it() {
+fn a_file_without_a_build_id_is_distinguished_from_the_file_that_overwrote_it() {
     let mut rig = Rig::new("sym == f");
-    let (path, mut modified) = (rig.path("app"), None);
+    let path = rig.path("app");
+    let mut modified = None;
     for (pid, functions, verdict) in
         [(A, ["f", "g"], Verdict::Keep), (B, ["g", "f"], Verdict::Drop)]
     {
@@ -153,7 +157,7 @@ fn a_file_without_a_build_id_is_told_from_what_was_written_over_it() {
         let file = fs::File::open(&path).unwrap();
         file.set_modified(*modified.get_or_insert(file.metadata().unwrap().modified().unwrap()))
             .unwrap();
-        rig.settle();
+        rig.advance_past_file_changes();
         rig.start(pid, "app", inode_of(&path));
         assert_eq!(rig.evaluate(pid, &[FIRST]), verdict);
     }
@@ -161,25 +165,25 @@ fn a_file_without_a_build_id_is_told_from_what_was_written_over_it() {
 }
 
 #[test]
-fn a_file_without_a_build_id_says_nothing_of_samples_from_before_it_changed() {
+fn a_file_without_a_build_id_is_not_used_for_samples_from_before_it_changed() {
     let mut rig = Rig::new("sym == f");
     let path = rig.path("app");
     binary(&path, ["f", "g"], FileIdentity::UNKNOWN);
-    rig.settle();
+    rig.advance_past_file_changes();
     rig.start(A, "app", inode_of(&path));
     sleep(Duration::from_millis(25));
     binary(&path, ["g", "f"], FileIdentity::UNKNOWN);
     assert_eq!(rig.evaluate(A, &[FIRST]), UNREADABLE);
 
-    // Nor does a file with another inode.
+    // A file with another inode is not used either.
     binary(&rig.path("other"), ["g", "f"], FileIdentity::UNKNOWN);
-    rig.settle();
+    rig.advance_past_file_changes();
     rig.start(B, "other", inode_of(&path));
     assert_eq!(rig.evaluate(B, &[FIRST]), UNREADABLE);
 }
 
 #[test]
-fn a_binary_is_let_go_once_it_is_idle_and_no_process_maps_it() {
+fn an_idle_binary_is_closed_and_its_facts_stay_cached() {
     let mut rig = Rig::new("sym == f");
     let path = rig.path("app");
     let is_mapped =
@@ -188,18 +192,21 @@ fn a_binary_is_let_go_once_it_is_idle_and_no_process_maps_it() {
     rig.start(A, "app", build(1));
     assert_eq!((rig.evaluate(A, &[FIRST]), is_mapped()), (Verdict::Keep, true));
     fs::remove_file(&path).unwrap();
-    (0..2).for_each(|_| rig.pass_time());
+    for _ in 0..2 {
+        rig.pass_time();
+    }
     assert_eq!((is_mapped(), rig.evaluate(A, &[FIRST])), (false, Verdict::Keep));
 }
 
 #[test]
-fn a_stack_that_is_cut_is_undecided_unless_the_answer_came_first() {
+fn a_stack_that_is_cut_is_undecided_unless_a_known_frame_matches() {
     let mut rig = Rig::new("stack == f");
     binary(&rig.path("app"), ["f", "g"], build(1));
     let app = fs::File::options().write(true).open(rig.path("app")).unwrap();
     app.write_all_at(&[0xe8], FUNCTIONS[1] - 5).unwrap();
     binary(&rig.path("lib"), ["main", "h"], build(2));
-    let (library, in_main) = (rig.path("lib"), 2 * BASE + FUNCTIONS[0] + 8);
+    let library = rig.path("lib");
+    let in_main = 2 * BASE + FUNCTIONS[0] + 8;
     rig.start(A, "app", build(1));
     rig.script.map(A, 2 * BASE, library, build(2));
     let limit = rig.script.header.events[0].attr.frame_limit();
@@ -216,7 +223,7 @@ fn a_stack_that_is_cut_is_undecided_unless_the_answer_came_first() {
 }
 
 #[test]
-fn a_stack_that_is_cut_is_a_no_until_its_process_maps_the_name() {
+fn a_stack_that_is_cut_is_dropped_unless_its_process_maps_code_that_may_match() {
     let mut rig = Rig::new("stack == f");
     let paths = ["app", "lib", "gone"].map(|name| rig.path(name));
     binary(&paths[0], ["g", "h"], build(1));
@@ -232,7 +239,7 @@ fn a_stack_that_is_cut_is_a_no_until_its_process_maps_the_name() {
 }
 
 #[test]
-fn what_no_record_describes_is_undecided_and_asked_about() {
+fn an_undescribed_process_is_undecided_and_queued_for_reading_from_proc() {
     for filter in ["comm == x", "dso == x", "sym == x", "stack == x", "cgroup == /x"] {
         let mut rig = Rig::new(filter);
         assert_eq!(rig.evaluate(A, &[FIRST]), UNDESCRIBED, "{filter}");
@@ -264,7 +271,7 @@ fn undecided_samples_that_are_dropped_are_still_counted() {
 }
 
 #[test]
-fn a_name_that_was_borne_long_ago_is_not_called_unmatched() {
+fn a_name_that_matched_before_it_was_evicted_is_not_reported_as_unmatched() {
     let mut rig = Rig::new("comm == early || dso == early || comm == never");
     rig.start(A, "early", build(1));
     rig.script.rename(A, "late", true).rename(A, "late", true);
@@ -279,11 +286,16 @@ fn a_name_that_was_borne_long_ago_is_not_called_unmatched() {
 /// Processes exec one of two builds whose functions are swapped, while records are lost and files
 /// come and go. Returns the number of samples.
 fn run_amid_faults(rig: &mut Rig, rng: &mut Rng, is_wanted: fn(bool, bool) -> bool) -> u64 {
-    let (names, functions) = (["even", "odd"], [["f", "g"], ["g", "f"]]);
-    let (mut running, mut samples) = ([0; 4], 0);
-    (0..4).for_each(|process| rig.start(A + process, names[0], build(0)));
+    let names = ["even", "odd"];
+    let functions = [["f", "g"], ["g", "f"]];
+    let mut running = [0; 4];
+    let mut samples = 0;
+    for process in 0..4 {
+        rig.start(A + process, names[0], build(0));
+    }
     for _ in 0..400 {
-        let (process, program) = (rng.usize(..4), rng.usize(..2));
+        let process = rng.usize(..4);
+        let program = rng.usize(..2);
         let pid = A + process as i32;
         match rng.u8(..20) {
             0 => binary(&rig.path(names[program]), functions[program], build(program as u32)),
@@ -299,7 +311,8 @@ fn run_amid_faults(rig: &mut Rig, rng: &mut Rng, is_wanted: fn(bool, bool) -> bo
                 rig.script.lose_records();
             }
             7..=10 => {
-                let (since, program) = (rig.script.time, running[process]);
+                let since = rig.script.time;
+                let program = running[process];
                 let path = rig.path(names[program]);
                 rig.script.rename(pid, names[program], false).map(
                     pid,
@@ -323,7 +336,7 @@ fn run_amid_faults(rig: &mut Rig, rng: &mut Rng, is_wanted: fn(bool, bool) -> bo
 }
 
 #[test]
-fn no_fault_turns_into_a_wrong_answer() {
+fn no_fault_causes_a_wrong_verdict() {
     type Truth = fn(bool, bool) -> bool;
     let filters: [(&str, Truth); 4] = [
         ("sym == f", |in_f, _| in_f),

@@ -1,5 +1,7 @@
-//! The waker stage: holds the sample of a waker until the wait that it ended comes. The waker is
-//! kept only if that wait is, and goes to the consumer just before it.
+//! The waker stage: holds a waker's sample until the sample of the wait that it ended arrives.
+//!
+//! The kernel sends a waker's stack before the filter has seen the wait. The waker is kept only if
+//! the wait is, and goes to the consumer just before the wait.
 
 use foldhash::HashMap;
 use zerocopy::little_endian::U64;
@@ -12,19 +14,21 @@ use crate::format::record::{HEADER_BYTES, Record};
 use crate::format::sample::Sample;
 use crate::format::{Header, Tid};
 
-/// Far more threads than have been woken and are yet to get a CPU.
+/// The most wakers to hold. This is far more than the threads that can have been woken and still be
+/// waiting for a CPU.
 const MAX_HELD: usize = 1 << 13;
 
-pub struct Held {
+/// A copy of a waker's sample.
+pub struct HeldWaker {
     event: usize,
     time: u64,
     record: Vec<u8>,
-    /// As it was worked out at its own time.
+    /// The call chain, as unwound with the mappings of the waker's own time.
     chain: Vec<U64>,
     marks: Marks,
 }
 
-impl Held {
+impl HeldWaker {
     pub fn sample<'a>(&'a self, header: &'a Header) -> Option<Sample<'a>> {
         let attr = &header.events[self.event].attr;
         let mut sample = Sample::parse(Record::first(&self.record)?, attr, self.event)?;
@@ -32,13 +36,14 @@ impl Held {
         Some(sample)
     }
 
-    /// If not, it ended an earlier wait, which the kernel has dropped.
-    fn has_ended(&self, wait: &Sample) -> bool {
+    /// Whether this waker ended `wait`. If not, it ended an earlier wait, which the kernel has
+    /// dropped.
+    fn is_waker_of(&self, wait: &Sample) -> bool {
         self.time >= wait.time.saturating_sub(wait.period)
     }
 
-    /// Gives it the time and the period of its wait.
-    fn stamp(&mut self, header: &Header, wait: &Sample) {
+    /// Overwrites the TIME and PERIOD fields of the waker's record with those of its wait.
+    fn set_time_and_period(&mut self, header: &Header, wait: &Sample) {
         let has_cpu = header.events[self.event].attr.samples(SampleType::CPU);
         for (word, value) in [(3, wait.time), (5 + usize::from(has_cpu), wait.period)] {
             self.record[HEADER_BYTES + 8 * word..][..8].copy_from_slice(&value.to_le_bytes());
@@ -46,14 +51,14 @@ impl Held {
     }
 }
 
-/// By the thread that was woken.
+/// The held wakers, by the thread that each has woken.
 #[derive(Default)]
-pub struct WakerStage(HashMap<Tid, Held>);
+pub struct WakerStage(HashMap<Tid, HeldWaker>);
 
 /// Enters wakers in the ledger as filtered.
 fn count_dropped(
     header: &Header,
-    wakers: impl IntoIterator<Item = Held>,
+    wakers: impl IntoIterator<Item = HeldWaker>,
     changes: &mut Vec<Changes>,
 ) {
     for held in wakers {
@@ -64,10 +69,13 @@ fn count_dropped(
 }
 
 impl WakerStage {
+    /// Holds a waker in place of any earlier waker of the same thread. If too many are held, the
+    /// older half is dropped.
     pub fn hold(&mut self, header: &Header, waker: &Sample, changes: &mut Vec<Changes>) {
         let Sample { event, time, marks, .. } = *waker;
-        let (record, chain) = (waker.record.bytes().into(), waker.callchain.into());
-        let held = Held { event, time, record, chain, marks };
+        let record = waker.record.bytes().into();
+        let chain = waker.callchain.into();
+        let held = HeldWaker { event, time, record, chain, marks };
         count_dropped(header, self.0.insert(Tid(waker.addr as i32), held), changes);
         if self.0.len() > MAX_HELD {
             let mut times = Vec::from_iter(self.0.values().map(|held| held.time));
@@ -77,33 +85,34 @@ impl WakerStage {
         }
     }
 
-    fn remove(&mut self, sample: &Sample) -> Option<Held> {
+    fn remove(&mut self, sample: &Sample) -> Option<HeldWaker> {
         if sample.attr.event_kind() == EventKind::Wait { self.0.remove(&sample.tid) } else { None }
     }
 
-    /// For a sample that is kept. The waker gets that sample's time and period.
+    /// Returns the waker of a kept sample, if that is a wait and has one. The waker gets the wait's
+    /// time and period.
     pub fn take_waker_of(
         &mut self,
         header: &Header,
         sample: &Sample,
         changes: &mut Vec<Changes>,
-    ) -> Option<Held> {
+    ) -> Option<HeldWaker> {
         let mut held = self.remove(sample)?;
-        if !held.has_ended(sample) {
+        if !held.is_waker_of(sample) {
             count_dropped(header, [held], changes);
             return None;
         }
-        held.stamp(header, sample);
+        held.set_time_and_period(header, sample);
         Some(held)
     }
 
-    /// For a sample that is dropped.
+    /// Drops the waker of a dropped sample, and counts it as filtered.
     pub fn drop_waker_of(&mut self, header: &Header, sample: &Sample, changes: &mut Vec<Changes>) {
         count_dropped(header, self.remove(sample), changes);
     }
 
-    /// For a sample outside the selection. Its waker stays in the ledger as it is, too.
-    pub fn pass_over(&mut self, sample: &Sample) {
+    /// Forgets the waker of a sample outside the selection. The ledger changes for neither.
+    pub fn forget_waker_of(&mut self, sample: &Sample) {
         self.remove(sample);
     }
 

@@ -1,5 +1,6 @@
-//! Functions and the calls between them, added up as samples come. Stacks are kept only as a tree
-//! of bounded size, so memory follows the number of distinct calls, however long it runs.
+//! A call graph: functions and the calls between them, added up as samples arrive. Stacks are kept
+//! only as a tree of bounded size, so memory grows with the number of distinct calls and not with
+//! the length of the recording.
 
 use anyhow::Result;
 use foldhash::HashMap;
@@ -17,35 +18,39 @@ use crate::symbols::{DsoId, Origin, Place, SymbolId, Symbols};
 use crate::text::{bracketed, nameless_function};
 
 pub type FunctionId = u32;
-/// The number of a cell of [`CallGraph::tree`].
+/// A branch is a node of the call tree. Its id is the number of its cell in [`CallGraph::tree`].
 pub type BranchId = u32;
 
-/// Once the tree has so many, a stack counts only as far as it has branches.
+/// The most branches in the tree. Once it is full, a stack is added to the tree only as far as its
+/// branches exist.
 pub const MAX_BRANCHES: usize = 1 << 18;
 
-/// Where a frame counts in [`CallGraph::total`] and [`CallGraph::calls`].
+/// The cells of [`CallGraph::total`] and [`CallGraph::calls`] that a frame is added to.
 #[derive(Clone, Copy)]
 struct Cells {
     total: u32,
     call: Option<u32>,
 }
 
-/// What spares most frames any lookup.
+/// A cache for one branch, which spares most frames any hash lookup.
 struct Branch {
     cells: Cells,
     recent_callees: [Option<(FunctionId, BranchId)>; 2],
 }
 
-/// Of one event. A function that recurs in a stack counts once.
+/// The call graph of one event. A function that recurs in a stack counts once.
 #[derive(Default)]
 pub struct CallGraph {
+    /// The weight of all samples.
     pub whole: Weight,
+    /// For each function, the samples in which it is the leaf.
     pub own: Histogram<FunctionId>,
+    /// For each function, the samples that have it anywhere in their stack.
     pub total: Histogram<FunctionId>,
     /// By caller and callee.
     pub calls: Histogram<(FunctionId, FunctionId)>,
     pub instructions: Histogram<Place>,
-    /// By the branch of its caller, if it has one, and its function.
+    /// The call tree. A branch's key is its caller's branch, if it has a caller, and its function.
     pub tree: Histogram<(Option<BranchId>, FunctionId)>,
     /// The functions' own samples in each thread.
     pub by_thread: Histogram<(Tid, FunctionId)>,
@@ -57,17 +62,24 @@ pub struct CallGraph {
 }
 
 impl CallGraph {
-    /// Takes the leaf first.
+    /// `stack` is leaf first.
     fn add_stack(&mut self, stack: &[FunctionId], weight: Weight) {
         self.stacks_seen += 1;
         let this_stack = self.stacks_seen;
         let is_first = |last: &mut Vec<u64>, cell: u32| {
-            std::mem::replace(entry(last, cell as usize), this_stack) != this_stack
+            let last_stack = entry(last, cell as usize);
+            let is_first = *last_stack != this_stack;
+            *last_stack = this_stack;
+            is_first
         };
-        let (mut caller, mut parent, mut is_in_tree) = (None, None, true);
+        let mut caller = None;
+        let mut parent = None;
+        let mut is_in_tree = true;
         for &function in stack.iter().rev() {
-            parent = is_in_tree.then(|| self.branch(parent, caller, function)).flatten();
-            is_in_tree = parent.is_some();
+            if is_in_tree {
+                parent = self.branch(parent, caller, function);
+                is_in_tree = parent.is_some();
+            }
             let Cells { total, call } = match parent {
                 Some(branch) => {
                     self.tree.add_to(branch, weight);
@@ -78,7 +90,9 @@ impl CallGraph {
             if is_first(&mut self.last_total, total) {
                 self.total.add_to(total, weight);
             }
-            if let Some(call) = call.filter(|&call| is_first(&mut self.last_call, call)) {
+            if let Some(call) = call
+                && is_first(&mut self.last_call, call)
+            {
                 self.calls.add_to(call, weight);
             }
             caller = Some(function);
@@ -90,7 +104,8 @@ impl CallGraph {
         Cells { total: self.total.cell(function), call }
     }
 
-    /// `None` if there is no room for it.
+    /// Finds or adds the branch of `function` under `parent`. `None` if it is new and the tree is
+    /// full.
     fn branch(
         &mut self,
         parent: Option<BranchId>,
@@ -101,7 +116,8 @@ impl CallGraph {
         if let Some((_, branch)) = recent.into_iter().flatten().find(|it| it.0 == function) {
             return Some(branch);
         }
-        let (key, has_room) = ((parent, function), self.tree.len() < MAX_BRANCHES);
+        let key = (parent, function);
+        let has_room = self.tree.len() < MAX_BRANCHES;
         let branch = if has_room { self.tree.cell(key) } else { self.tree.find(&key)? };
         if branch as usize == self.branches.len() {
             let cells = self.cells(caller, function);
@@ -116,28 +132,34 @@ impl CallGraph {
 
 pub struct Function {
     pub binary: Vec<u8>,
-    /// Or without one, that of its binary in brackets, as in a flame graph.
+    /// The symbol's name. Without a symbol, the binary's name in brackets, as in a flame graph.
     pub name: Vec<u8>,
     pub mode: Mode,
-    /// Where it starts, in the latest binary that had it. `None` if it has no symbol.
+    /// Where the function starts, in the latest binary that had it. `None` if it has no symbol.
     pub start: Option<Place>,
-    /// Set if it stands for a function's time off the CPU in this state, which its name ends with.
+    /// Set if this entry stands for a function's time off the CPU in this state. `name` then ends
+    /// with the state.
     pub state: Option<State>,
 }
 
-/// It has its own copies of names, so the machine is free to forget the binaries that have gone.
+/// The call graphs of all events, and their functions. It has its own copies of all names, so the
+/// machine is free to evict binaries that are no longer mapped.
 #[derive(Default)]
 pub struct Calls {
-    /// For each event. Those that are shown together count for the first.
+    /// The graph of each event. Events that are shown together all use the graph of the first of
+    /// them.
     pub graphs: Vec<CallGraph>,
     functions: Vec<Function>,
-    /// The latest of each.
+    /// The latest name of each thread.
     pub thread_names: HashMap<Tid, Vec<u8>>,
-    /// By binary, raw name, mode and offset, which tells apart static functions of one name.
+    /// Functions by binary, raw name, mode and offset. The offset tells apart static functions with
+    /// the same name.
     ids: HashMap<(Vec<u8>, Vec<u8>, Mode, u64), FunctionId>,
     by_place: HashMap<(Place, Mode), FunctionId>,
     by_address: AddressCache<FunctionId>,
+    /// The entries that stand for a function's time off the CPU.
     waits: HashMap<(FunctionId, State), FunctionId>,
+    /// A reused buffer for a sample's stack.
     stack: Vec<FunctionId>,
     graph_of_event: Vec<Option<usize>>,
 }
@@ -147,7 +169,7 @@ impl Calls {
         &self.functions[id as usize]
     }
 
-    /// Its memory, in units of what a call or an instruction takes.
+    /// An estimate of the memory in use, in units of what one call or one instruction takes.
     pub fn size(&self) -> usize {
         let cells = |graph: &CallGraph| {
             graph.last_call.len() + graph.instructions.len() + graph.by_thread.len()
@@ -169,10 +191,13 @@ impl Calls {
         if let Some(id) = self.by_address.get(version, address) {
             return id;
         }
-        if let Some(mapping) = thread.mapping(mode, address).filter(|_| mode == Mode::User) {
+        if mode == Mode::User
+            && let Some(mapping) = thread.mapping(mode, address)
+        {
             thread.offer_way_to(mapping);
         }
-        let (symbols, place) = (&thread.machine.symbols, thread.locate(mode, address));
+        let symbols = &thread.machine.symbols;
+        let place = thread.locate(mode, address);
         let symbol = symbols.symbol_at(place);
         let id = self.intern(symbols, place, symbol, mode);
         if symbol.is_some() || !symbols.may_gain_names(place.dso) {
@@ -190,14 +215,16 @@ impl Calls {
     ) -> FunctionId {
         let dso = at.dso;
         let start = symbol.map(|symbol| Place { dso, offset: symbol.range().start });
-        let nameless =
-            symbol.is_none().then(|| symbols.nameless_function_at(at)).flatten().map(|it| it.start);
+        let nameless = match symbol {
+            Some(_) => None,
+            None => symbols.nameless_function_at(at).map(|it| it.start),
+        };
         let place = start.unwrap_or(Place { dso, offset: nameless.unwrap_or(u64::MAX) });
         *self.by_place.entry((place, mode)).or_insert_with(|| {
             let binary = &symbols.dso(dso).short_name;
             let raw_name = symbol.map_or(&[][..], |symbol| symbols.raw_name(symbol));
-            let is_compiled = matches!(symbols.dso(dso).description.origin, Origin::Jit(_));
-            let offset = if is_compiled { 0 } else { place.offset };
+            let is_jit = matches!(symbols.dso(dso).description.origin, Origin::Jit(_));
+            let offset = if is_jit { 0 } else { place.offset };
             let key = (binary.clone(), raw_name.into(), mode, offset);
             let id = *self.ids.entry(key).or_insert_with(|| {
                 let name = match (symbol, nameless) {
@@ -223,15 +250,22 @@ impl Calls {
         *self.waits.entry((function, state)).or_insert_with(|| {
             let Function { binary, name, mode, start, .. } = &self.functions[function as usize];
             let name = [name, format!(" [{}]", state.name()).as_bytes()].concat();
-            let (binary, mode, start) = (binary.clone(), *mode, *start);
-            self.functions.push(Function { binary, name, mode, start, state: Some(state) });
+            let waiting = Function {
+                binary: binary.clone(),
+                name,
+                mode: *mode,
+                start: *start,
+                state: Some(state),
+            };
+            self.functions.push(waiting);
             self.functions.len() as FunctionId - 1
         })
     }
 
     fn add(&mut self, header: &Header, thread: &ThreadView, sample: &Sample) {
-        let first_copy = || header.events.shown_with(sample.event)[0];
-        let event = *entry(&mut self.graph_of_event, sample.event).get_or_insert_with(first_copy);
+        let first_of_group = || header.events.shown_with(sample.event)[0];
+        let event =
+            *entry(&mut self.graph_of_event, sample.event).get_or_insert_with(first_of_group);
         let mut stack = std::mem::take(&mut self.stack);
         stack.clear();
         for (mode, address) in
@@ -244,7 +278,8 @@ impl Calls {
         }
         // The chain usually starts with the sampled address again.
         let functions = &stack[usize::from(stack.get(1) == Some(&stack[0]))..];
-        let (graph, weight) = (entry(&mut self.graphs, event), Weight::of(sample));
+        let graph = entry(&mut self.graphs, event);
+        let weight = Weight::of(sample);
         graph.whole += weight;
         graph.own.add(functions[0], weight);
         graph.by_thread.add((sample.tid, functions[0]), weight);
@@ -258,8 +293,8 @@ impl Calls {
     }
 }
 
-/// With `LIVE`, the machine forgets as it goes. A file's stays whole, so that any function of it
-/// can be annotated afterwards.
+/// The consumer that fills [`Calls`]. With `LIVE`, the machine evicts what is no longer used. For a
+/// file it keeps everything, so that any function can be annotated afterwards.
 #[derive(Default)]
 pub struct CallCollector<const LIVE: bool>(pub Calls);
 

@@ -1,4 +1,5 @@
-//! Adds samples up, by instruction or by call stack. Memory follows the number of distinct ones.
+//! Adds samples up, by instruction or by call stack. Memory grows with the number of distinct
+//! instructions and stacks, not with the number of samples.
 
 use std::num::NonZero;
 use std::ops::RangeInclusive;
@@ -30,12 +31,14 @@ pub struct Breakdown {
     pub stack: bool,
     /// Whether samples and frames without a symbol are left out.
     pub hides_nameless: bool,
-    /// Whether an interpreter's samples count for its own instructions, and not for what those run.
+    /// Whether a sample in an interpreter counts for the interpreter's machine code, instead of the
+    /// interpreted function.
     pub machine_code: bool,
     pub detail: Detail,
 }
 
-/// The circumstances of a sample. What the breakdown leaves out is at its default.
+/// What a sample is grouped by, besides its place and its stack. Fields that the [`Breakdown`]
+/// leaves out have their default values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Context {
     pub event: u32,
@@ -47,11 +50,11 @@ pub struct Context {
     pub cpu: Option<u32>,
     pub process_name: Option<CommId>,
     pub cgroup: u64,
-    /// The start of its step.
+    /// The start of the sample's time step.
     pub time: u64,
 }
 
-/// An instruction that was hit. Its symbol is looked up once, after the reading.
+/// An instruction that was sampled. Its symbol is looked up once, after all samples have been read.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Hit {
     context: u32,
@@ -67,13 +70,14 @@ struct StackHit {
     is_cut: bool,
 }
 
-/// Consecutive samples from the same source, with no other record between them.
+/// Consecutive samples of one event, thread, CPU and mode, with no other record between them. They
+/// share a context, so it is looked up only once.
 struct Streak {
     event: usize,
     mode: Mode,
     tid: Tid,
     cpu: Option<u32>,
-    /// The times that it may have.
+    /// The time step that the samples must lie in.
     step: RangeInclusive<u64>,
     context: u32,
     version: Version,
@@ -101,14 +105,14 @@ pub struct Bucket<'a> {
     pub weight: Weight,
 }
 
-/// What a [`Collector`] has gathered, with the machine that gives it names.
+/// What a [`Collector`] has gathered, with the machine that symbolizes it.
 pub struct Profile {
     pub machine: Machine,
     pub frames: Frames,
     pub stacks: StackTable,
     contexts: Interner<Context>,
     stack_hits: Histogram<StackHit>,
-    /// Of the first and the latest sample.
+    /// The times of the first and the latest sample.
     pub times: Option<(u64, u64)>,
 }
 
@@ -148,7 +152,7 @@ impl Collector {
     /// Adds a sample, and returns the number that its bucket will have in the profile.
     pub fn add_to_bucket(&mut self, machine: &mut Machine, sample: &Sample) -> Option<u32> {
         let (context, _) = self.context_of(machine, sample);
-        self.settle_inlines(sample);
+        self.resolve_inlines(sample);
         self.add_stack(machine, sample, context, Weight::of(sample))
     }
 
@@ -157,7 +161,7 @@ impl Collector {
         let (context, version) = self.context_of(machine, sample);
         let weight = Weight::of(sample);
         if self.breakdown.stack && !sample.callchain.is_empty() {
-            self.settle_inlines(sample);
+            self.resolve_inlines(sample);
             self.add_stack(machine, sample, context, weight);
             return;
         }
@@ -171,11 +175,13 @@ impl Collector {
         hits.add_to(cell, weight);
     }
 
-    /// A wait counts in each step of time for the part that it has there.
+    /// Splits a wait among the time steps that it overlaps. A wait that overlaps very many is not
+    /// split.
     #[cold]
     fn add_by_steps(&mut self, machine: &mut Machine, wait: &Sample, step: NonZero<u64>) {
         const MAX_PARTS: u64 = 1 << 16;
-        let (mut part, start) = (*wait, wait.start());
+        let mut part = *wait;
+        let start = wait.start();
         if wait.period / step < MAX_PARTS {
             part.time = start;
             while let Some(next) =
@@ -190,8 +196,9 @@ impl Collector {
         self.add(machine, &part);
     }
 
+    /// Resolves [`Inlines::InDumps`] to `Always` or `Never`, by the first sample with a stack.
     #[inline(always)]
-    fn settle_inlines(&mut self, sample: &Sample) {
+    fn resolve_inlines(&mut self, sample: &Sample) {
         let inlines = &mut self.frames.detail.inlines;
         if *inlines == Inlines::InDumps {
             *inlines =
@@ -201,10 +208,12 @@ impl Collector {
 
     #[inline(never)]
     fn start_streak(&mut self, machine: &mut Machine, sample: &Sample) -> (u32, Version) {
-        let (by, mode) = (self.breakdown, sample.mode());
+        let by = self.breakdown;
+        let mode = sample.mode();
         let Sample { event, pid, tid, cpu, .. } = *sample;
         let thread = machine.view(pid, tid);
-        if mode == Mode::Kernel && !std::mem::replace(&mut self.saw_kernel, true) {
+        if mode == Mode::Kernel && !self.saw_kernel {
+            self.saw_kernel = true;
             thread.machine.symbols.prefetch_kernel();
         }
         let step = by.time_step_ns.map_or(0..=u64::MAX, |length| {
@@ -218,13 +227,14 @@ impl Collector {
             comm: if by.comm { thread.comm } else { CommId::default() },
             pid: if by.thread { pid } else { Pid::default() },
             tid: if by.thread { tid } else { Tid::default() },
-            cpu: cpu.filter(|_| by.cpu),
-            process_name: by.owner.then(|| thread.machine.process_name(pid)).flatten(),
-            cgroup: by.owner.then(|| sample.details()).flatten().map_or(0, |it| it.cgroup),
+            cpu: if by.cpu { cpu } else { None },
+            process_name: if by.owner { thread.machine.process_name(pid) } else { None },
+            cgroup: if by.owner { sample.details().map_or(0, |it| it.cgroup) } else { 0 },
             time: *step.start(),
         });
         let version = thread.version(mode);
-        // No record tells of a move to another cgroup.
+        // No record reports a move to another cgroup, so with `owner` each sample needs its own
+        // lookup.
         self.streak =
             (!by.owner).then_some(Streak { event, mode, tid, cpu, step, context, version });
         (context, version)
@@ -238,7 +248,8 @@ impl Collector {
         context: u32,
         weight: Weight,
     ) -> Option<u32> {
-        let (thread, mode) = (machine.view(sample.pid, sample.tid), sample.mode());
+        let thread = machine.view(sample.pid, sample.tid);
+        let mode = sample.mode();
         self.scratch.clear();
         self.scratch.extend(self.frames.at_address(&thread, mode, sample.own_address()).last());
         self.frames.push_stack(&thread, sample, &mut self.scratch);
@@ -266,7 +277,8 @@ impl Collector {
         })
     }
 
-    /// Gives the instructions their frames, so that the profile's buckets cover them too.
+    /// Symbolizes the sampled instructions, so that the profile's buckets include the samples
+    /// without a stack.
     pub fn finish(mut self, machine: Machine) -> Profile {
         let hits = std::mem::take(&mut self.hits);
         // The kernel's symbols are still being read on another thread, so they come last.
@@ -289,7 +301,7 @@ impl Collector {
 }
 
 impl Profile {
-    /// In the order of their numbers.
+    /// All buckets, in the order of their numbers.
     pub fn buckets(&self) -> impl Iterator<Item = Bucket<'_>> {
         (0..self.stack_hits.len() as u32).map(|number| self.bucket(number))
     }
@@ -300,7 +312,7 @@ impl Profile {
         Bucket { context: self.contexts.get(context), leaf, chain, is_cut, weight }
     }
 
-    /// The bucket's chain, or without one its leaf. Leaf first.
+    /// The frames of the bucket's call chain, leaf first, or only its leaf if it has no chain.
     pub fn frames_of(&self, bucket: &Bucket) -> impl Iterator<Item = FrameId> {
         self.stacks.frames(bucket.chain).chain(bucket.chain.is_empty().then_some(bucket.leaf))
     }
@@ -324,7 +336,7 @@ impl Consumer for Collector {
 
     fn woken_by(&mut self, machine: &mut Machine, waker: &Sample) {
         if self.breakdown.stack {
-            self.settle_inlines(waker);
+            self.resolve_inlines(waker);
             self.frames.note_waker(&machine.view(waker.pid, waker.tid), waker);
         }
     }

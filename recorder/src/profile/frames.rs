@@ -1,4 +1,5 @@
-//! Turns addresses into frames: functions, inlined or not, numbered so that stacks are small.
+//! Turns addresses into frames. A frame is a function, inlined or not, and is interned so that
+//! stacks are small.
 
 use std::borrow::Cow;
 
@@ -28,9 +29,9 @@ pub enum Function {
     },
     /// No symbol covers this offset.
     Unknown(u64),
-    /// It has no symbol, and starts at this offset by the unwind tables.
+    /// A function without a symbol, which starts at this offset according to the unwind tables.
     Nameless(u64),
-    /// No code at all, but how a thread waited or who woke it.
+    /// Not code, but a label that says how a thread waited or who woke it.
     Label(TextId),
 }
 
@@ -43,7 +44,7 @@ pub struct Frame {
     pub line: Option<TextId>,
     /// Only with [`Detail::addresses`].
     pub offset: Option<u64>,
-    /// Whether it stands above a wait, for the thread that ended it.
+    /// Whether the frame belongs to a waker's stack, which is shown above the wait that it ended.
     pub is_waker: bool,
 }
 
@@ -52,7 +53,7 @@ pub struct Frame {
 pub enum Inlines {
     #[default]
     Never,
-    /// perf's default.
+    /// Only for samples with stack dumps, which is perf's default.
     InDumps,
     Always,
 }
@@ -63,13 +64,14 @@ impl Inlines {
     }
 }
 
-/// How finely places are told apart. Inlines and lines open DWARF.
+/// How finely places are told apart. `inlines` and `lines` require reading DWARF.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Detail {
     pub inlines: Inlines,
     pub lines: bool,
     pub addresses: bool,
-    /// Whether an interpreter's frames have them all the same, since they stand for its lines.
+    /// Whether interpreted frames keep their addresses even without `addresses`, since those
+    /// addresses stand for source lines.
     pub interpreted_addresses: bool,
     pub nameless: Nameless,
 }
@@ -77,15 +79,16 @@ pub struct Detail {
 /// How code that has no symbol is told apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Nameless {
+    /// By offset.
     #[default]
     Apart,
-    /// By function, as far as the unwind tables go.
+    /// By function, where the unwind tables give its bounds.
     Grouped,
     /// All of a DSO is one function.
     Merged,
 }
 
-/// Some of [`Frames::expansions`].
+/// The frames at one place, as a range of [`Tables::expansions`].
 #[derive(Clone, Copy)]
 struct Expansion {
     start: u32,
@@ -98,7 +101,8 @@ struct Tables {
     texts: SliceInterner<u8>,
     by_place: HashMap<(Place, Mode), Expansion>,
     expansions: Vec<FrameId>,
-    /// A function that is compiled again goes on counting as its first code.
+    /// The first symbol of each name in JIT code. A function that is compiled again keeps counting
+    /// as that symbol.
     compiled: HashMap<(DsoId, TextId), SymbolId>,
 }
 
@@ -107,6 +111,7 @@ impl Frame {
         matches!(self.function, Function::Unknown(_) | Function::Nameless(_))
     }
 
+    /// Whether the frame is in JIT-compiled or interpreted code.
     pub fn is_of_runtime(&self, symbols: &Symbols) -> bool {
         matches!(symbols.dso(self.dso).description.origin, Origin::Jit(_) | Origin::Interpreted(_))
     }
@@ -116,17 +121,17 @@ impl Frame {
     }
 }
 
-/// After the names of a waker's functions.
+/// The suffix for the names of a waker's functions.
 pub const WAKER_MARK: &str = " (waker)";
 
 #[derive(Default)]
 pub struct Frames {
     pub detail: Detail,
-    /// The DSOs whose nameless functions all go by one label.
+    /// The DSOs in which all functions without a symbol share one label.
     pub ungrouped: HashSet<DsoId>,
     tables: Tables,
     by_address: AddressCache<Expansion>,
-    /// For the next wait, leaf first.
+    /// The waker's stack for the next wait, leaf first.
     waker: Vec<FrameId>,
 }
 
@@ -140,7 +145,7 @@ impl Frames {
         self.tables.frames.get(id)
     }
 
-    /// In the order of their ids.
+    /// All frames, in the order of their ids.
     pub fn all(&self) -> &[Frame] {
         self.tables.frames.values()
     }
@@ -155,7 +160,8 @@ impl Frames {
         self.look_up(thread, mode, address, false)
     }
 
-    /// With `is_call`, they are those of the call that returns to the address.
+    /// Like [`Self::at_address`]. With `is_call`, the address is a return address, and the frames
+    /// are those of the call before it.
     #[inline(always)]
     fn look_up(
         &mut self,
@@ -175,11 +181,12 @@ impl Frames {
 
     fn label_frame(&mut self, text: &[u8], is_waker: bool) -> FrameId {
         let function = Function::Label(self.tables.texts.intern(text));
-        let (dso, mode) = (DsoId::UNKNOWN, Mode::User);
+        let dso = DsoId::UNKNOWN;
+        let mode = Mode::User;
         self.tables.frames.intern(Frame { dso, mode, function, line: None, offset: None, is_waker })
     }
 
-    /// Puts the waker's stack above that of the next wait.
+    /// Saves a waker's stack, which [`Self::push_stack`] puts above the stack of the next wait.
     pub fn note_waker(&mut self, thread: &ThreadView, waker: &Sample) {
         let mut stack = Vec::new();
         self.push_stack(thread, waker, &mut stack);
@@ -198,8 +205,8 @@ impl Frames {
         stack.push(self.label_frame(format!("[{}]", state.name()).as_bytes(), false));
     }
 
-    /// Appends the sample's frames, leaf first: its call chain, or without one its own address.
-    /// Above a wait's come its state and its waker.
+    /// Appends the sample's frames, leaf first: its call chain, or its sampled address if it has no
+    /// chain. For a wait, its waker's frames and a label with its state come first.
     #[inline]
     pub fn push_stack(&mut self, thread: &ThreadView, sample: &Sample, stack: &mut Vec<FrameId>) {
         if let Some(state) = sample.off_cpu_state() {
@@ -210,9 +217,9 @@ impl Frames {
             self.detail.inlines == Inlines::Always && sample.attr.user_stack().is_walked();
         let mut is_past_user_leaf = false;
         for (mode, address) in sample.frames() {
-            let is_call = wants_call_sites
-                && mode == Mode::User
-                && std::mem::replace(&mut is_past_user_leaf, true);
+            let is_walked_frame = wants_call_sites && mode == Mode::User;
+            let is_call = is_walked_frame && is_past_user_leaf;
+            is_past_user_leaf |= is_walked_frame;
             match self.look_up(thread, mode, address, is_call) {
                 &[only] => stack.push(only),
                 several => stack.extend_from_slice(several),
@@ -223,7 +230,8 @@ impl Frames {
         }
     }
 
-    /// The function's name, or as flame graphs have it, that of its DSO in brackets.
+    /// The frame's name for display. Without a symbol, that is its DSO's name in brackets, as in
+    /// flame graphs.
     pub fn label<'a>(&'a self, symbols: &'a Symbols, frame: &Frame) -> Cow<'a, [u8]> {
         let binary = &symbols.dso(frame.dso).short_name;
         let name = match frame.function {
@@ -232,9 +240,10 @@ impl Frames {
             }
             function => self.name(symbols, function).unwrap_or_else(|| bracketed(binary)),
         };
-        match frame.is_waker && !frame.is_label() {
-            true => [&name, WAKER_MARK.as_bytes()].concat().into(),
-            false => name,
+        if frame.is_waker && !frame.is_label() {
+            [&name, WAKER_MARK.as_bytes()].concat().into()
+        } else {
+            name
         }
     }
 
@@ -255,6 +264,7 @@ impl Frames {
 }
 
 impl Tables {
+    /// The frame of the function whose symbol covers `place`, without any inlined functions.
     fn outermost(&mut self, symbols: &Symbols, place: Place, mode: Mode, detail: Detail) -> Frame {
         let symbol = symbols.symbol_at(place);
         let unknown = || match detail.nameless {
@@ -285,6 +295,7 @@ impl Tables {
         }
     }
 
+    /// Interns the frames at `place`: any inlined functions, innermost first, then the outermost.
     #[cold]
     fn expand(&mut self, symbols: &Symbols, place: Place, mode: Mode, detail: Detail) -> Expansion {
         if let Some(&known) = self.by_place.get(&(place, mode)) {
@@ -295,13 +306,14 @@ impl Tables {
         if let (Inlines::Always, Function::Symbol(into)) = (detail.inlines, outermost.function) {
             let scopes = symbols.scopes_at(place);
             for (depth, scope) in scopes.iter().enumerate() {
-                let line = scope
-                    .line
-                    .as_ref()
-                    .filter(|_| detail.lines)
-                    .map(|line| self.texts.intern(line.short().as_bytes()));
+                let line = match &scope.line {
+                    Some(line) if detail.lines => Some(self.texts.intern(line.short().as_bytes())),
+                    _ => None,
+                };
                 outermost.line = line.or(outermost.line);
-                if let Some(name) = scope.function.as_ref().filter(|_| depth + 1 < scopes.len()) {
+                if depth + 1 < scopes.len()
+                    && let Some(name) = &scope.function
+                {
                     let function = Function::Inlined { name: self.texts.intern(name), into };
                     self.expansions.push(self.frames.intern(Frame { function, ..outermost }));
                 }

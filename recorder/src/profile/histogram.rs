@@ -46,7 +46,7 @@ impl<K: Hash + Eq> Histogram<K> {
         self.add_to(cell, weight);
     }
 
-    /// The number of a key's cell, which is made if it is new.
+    /// The number of a key's cell. The cell is created if the key is new.
     #[inline]
     pub fn cell(&mut self, key: K) -> u32 {
         let cell = self.keys.intern(key);
@@ -75,7 +75,7 @@ impl<K: Hash + Eq> Histogram<K> {
         self.weights.len()
     }
 
-    /// In the order of first appearance.
+    /// All cells, in the order in which their keys first appeared.
     pub fn iter(&self) -> impl Iterator<Item = (&K, Weight)> {
         self.keys.values().iter().zip(self.weights.iter().copied())
     }

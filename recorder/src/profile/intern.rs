@@ -6,7 +6,8 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
-/// Makes room for `more` items. Growing by a quarter, not by doubling, keeps memory near the need.
+/// Makes room for `more` items. It grows by a quarter instead of doubling, so little memory is
+/// wasted.
 pub fn grow<T>(items: &mut Vec<T>, more: usize) {
     if items.capacity() - items.len() < more {
         items.reserve_exact(more.max(items.len() / 4));

@@ -1,4 +1,4 @@
-//! Adds samples up: interned stacks and sparse histograms.
+//! Adds samples up for the views, in interned stacks and sparse histograms.
 
 pub mod cache;
 pub mod calls;

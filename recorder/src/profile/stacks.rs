@@ -1,19 +1,21 @@
 //! Call stacks that share their common prefixes.
 //!
-//! A stack is cut into links of sixteen frames from its root on, and equal links under the same
-//! parent are stored once. A node for each frame would share a little more, but would take several
-//! times the room where stacks differ, and a lookup for each frame of each sample.
+//! A stack is split into links of sixteen frames, starting at its root, and equal links under the
+//! same parent are stored once. A node for each frame would share a little more. But it would take
+//! several times the memory where stacks differ, and a lookup for each frame of each sample.
 
 use super::frames::FrameId;
 use super::intern::SliceInterner;
 
 const LINK_FRAMES: usize = 16;
-/// A link also points to the nearest link above it whose level is a multiple of this.
+/// Besides its parent, a link points to its nearest ancestor whose level is a multiple of this, so
+/// that a search can skip levels.
 const STRIDE: usize = 16;
-/// The parent, that other link, and how many bytes each of the frames takes.
+/// The size of a link's header: the id of its parent (4 bytes), the id of that ancestor (4), and
+/// the number of bytes that each frame id takes (1).
 const HEAD_BYTES: usize = 9;
 
-/// Equal stacks of one table are equal values.
+/// A stack in a [`StackTable`]. Within one table, equal stacks have equal values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Stack {
     last_link: u32,
@@ -30,6 +32,7 @@ impl Stack {
     }
 }
 
+/// An encoded link: its header, then its frame ids, outermost first.
 #[derive(Clone, Copy)]
 struct Link<'a>(&'a [u8]);
 
@@ -59,10 +62,11 @@ pub struct StackTable {
 }
 
 impl StackTable {
-    /// Takes the leaf first.
+    /// `frames` is leaf first.
     #[inline]
     pub fn intern(&mut self, frames: &[FrameId]) -> Stack {
-        let (mut parent, mut stride_above) = (0u32, 0u32);
+        let mut parent = 0u32;
+        let mut stride_above = 0u32;
         let mut link = [0; HEAD_BYTES + 4 * LINK_FRAMES];
         for (level, part) in frames.rchunks(LINK_FRAMES).enumerate() {
             let width = match part.iter().fold(0, |bits, frame| bits | frame) {
@@ -73,7 +77,7 @@ impl StackTable {
             link[..4].copy_from_slice(&parent.to_le_bytes());
             link[4..8].copy_from_slice(&stride_above.to_le_bytes());
             link[8] = width as u8;
-            // The next frame overwrites the bytes of this one that it does not need.
+            // Each id is written as four bytes. The next id overwrites those beyond `width`.
             for (index, frame) in part.iter().rev().enumerate() {
                 link[HEAD_BYTES + index * width..][..4].copy_from_slice(&frame.to_le_bytes());
             }
@@ -93,18 +97,22 @@ impl StackTable {
         while level > depth / LINK_FRAMES {
             let stride_above = (level - 1) / STRIDE * STRIDE;
             let next;
-            (next, level) = match stride_above >= depth / LINK_FRAMES {
-                true => (link.stride_above(), stride_above),
-                false => (link.parent(), level - 1),
-            };
+            if stride_above >= depth / LINK_FRAMES {
+                next = link.stride_above();
+                level = stride_above;
+            } else {
+                next = link.parent();
+                level -= 1;
+            }
             link = Link(self.links.get(next));
         }
         Some(link.frame(depth % LINK_FRAMES))
     }
 
-    /// Leaf first.
+    /// The frames of a stack, leaf first.
     pub fn frames(&self, stack: Stack) -> impl Iterator<Item = FrameId> {
-        let (mut next, mut link) = (stack.last_link, Link(&[]));
+        let mut next = stack.last_link;
+        let mut link = Link(&[]);
         (0..stack.len()).rev().map(move |depth| {
             if link.0.is_empty() || depth % LINK_FRAMES == LINK_FRAMES - 1 {
                 link = Link(self.links.get(next));
@@ -121,7 +129,8 @@ mod tests {
 
     #[test]
     fn stacks_of_any_depth_and_width_come_back_as_they_went_in() {
-        let (mut rng, mut table) = (fastrand::Rng::with_seed(3), StackTable::default());
+        let mut rng = fastrand::Rng::with_seed(3);
+        let mut table = StackTable::default();
         let mut frames: Vec<FrameId> = Vec::new();
         let mut all = Vec::new();
         for _ in 0..300 {
@@ -141,7 +150,8 @@ mod tests {
 
     #[test]
     fn a_common_prefix_is_stored_once() {
-        let (mut table, mut frames) = (StackTable::default(), Vec::from_iter(0..1000));
+        let mut table = StackTable::default();
+        let mut frames = Vec::from_iter(0..1000);
         for leaf in 0..1000 {
             frames[0] = leaf;
             table.intern(&frames);

@@ -1,4 +1,5 @@
-//! Loads each event's program, and asks for less where the kernel refuses one.
+//! Loads each event's eBPF program, and falls back to a simpler program where the kernel refuses
+//! one.
 
 use anyhow::Result;
 use aya::Ebpf;
@@ -15,19 +16,20 @@ pub struct Loader<'a> {
     pub options: &'a Options,
     pub plan: &'a mut Plan,
     pub kernel: Kernel<'a>,
-    /// For each event of the plan.
+    /// For each event of the plan, its filter in the kernel, once that is loaded.
     pub filters: Vec<Option<KernelFilter>>,
 }
 
-/// What programs are loaded into.
+/// The kernel that programs are loaded into, and the maps that they all share.
 pub struct Kernel<'a> {
     pub machine: &'a dyn Capabilities,
-    /// Every event's program asks it whether a sample is in a call.
+    /// The table of `--calls`, in which every event's program looks up whether a sample is in a
+    /// call.
     pub calls: Option<CallTable>,
 }
 
 impl Kernel<'_> {
-    /// Makes an object's maps. Its programs are left for the source to load.
+    /// Creates an object's maps. The source loads the object's programs itself.
     pub fn load(&self, event: &PlannedEvent, object: Object) -> Result<(KernelFilter, Ebpf)> {
         KernelFilter::load(event, object, self.calls.as_ref(), self.machine)
     }
@@ -46,7 +48,7 @@ impl<'a> Loader<'a> {
     }
 
     /// Calls `load` for each of a source's events that needs a program. If that fails, the event
-    /// gives up what it can do without, and `load` is called again.
+    /// gives up an optional feature, and `load` is called again.
     ///
     /// Returns the indexes of the events that have programs, each with what `load` made.
     pub fn load_events<T>(
@@ -65,7 +67,7 @@ impl<'a> Loader<'a> {
                         loaded.push((index, made));
                         break;
                     }
-                    Err(error) => ask_for_less(event, error)?,
+                    Err(error) => fall_back(event, error)?,
                 }
             }
         }
@@ -87,8 +89,9 @@ fn check_privileges(event: &PlannedEvent, kernel: &Kernel) -> Result<()> {
     Err(refusal::ebpf_privilege(feature))
 }
 
-/// Returns the error if there is nothing left to give up.
-fn ask_for_less(event: &mut PlannedEvent, error: anyhow::Error) -> Result<()> {
+/// Gives up one optional feature of an event whose program failed to load. Returns `error` if no
+/// such feature is left.
+fn fall_back(event: &mut PlannedEvent, error: anyhow::Error) -> Result<()> {
     if event.is_changeable {
         debug!("{error:#}");
         info!("the kernel refused the eBPF program whose filter can be changed");

@@ -1,11 +1,12 @@
-//! The sources of samples: perf events, waits and probes. Each is a folder behind [`Source`].
+//! The sources of samples: perf events, waits and probes. Each is a module that implements
+//! [`Source`].
 //!
 //! All of them share the rest of a recording: the filter in the kernel, the rings, stacks, the
 //! target's processes and the ledger. A source adds only what makes its samples.
 //!
-//! A source goes through three phases. [`Planner`] settles its events. [`Source::load`] loads its
-//! eBPF programs, and may change the plan if the kernel refuses one. Once rings and events are
-//! open, its [`Attach`] makes the [`OpenSource`] that the session drives.
+//! A source goes through three phases. Its [`Planner`] configures its events. [`Source::load`]
+//! loads its eBPF programs, and may change the plan if the kernel refuses one. Once rings and
+//! events are open, its [`Attach`] makes the [`OpenSource`] that the session drives.
 
 mod loader;
 mod perf_events;
@@ -39,15 +40,18 @@ pub fn plan(options: &Options, machine: &dyn Capabilities) -> Result<Plan> {
 }
 
 pub trait Source: Planner {
-    /// Loads the programs of its events. `None` if the recording has no use for the source.
+    /// Loads the eBPF programs of the source's events. Returns `None` if the recording does not use
+    /// this source.
     fn load(&self, loader: &mut Loader) -> Result<Option<Attach>>;
 
-    /// Fails unless it works on this machine, where only a trial can show that. For `--dry-run`.
+    /// For `--dry-run`: checks that the source works on this machine, where only a trial can show
+    /// that.
     fn try_out(&self, _: &Plan, _: &dyn Capabilities) -> Result<()> {
         Ok(())
     }
 
-    /// What it could not see during a recording, by the ledger, and what to do about that.
+    /// Warnings about what the source missed during a recording, according to the ledger, each with
+    /// advice.
     fn warnings(&self, _: &Header, _: &Ledger) -> Vec<String> {
         Vec::new()
     }
@@ -56,15 +60,17 @@ pub trait Source: Planner {
 /// Attaches loaded programs to the target. They take no samples until they are enabled.
 pub type Attach = Box<dyn FnOnce(&mut AttachContext) -> Result<Box<dyn OpenSource>>>;
 
+/// What a source needs in order to attach its programs.
 pub struct AttachContext<'a> {
     pub plan: &'a Plan,
     pub events: &'a Events,
+    /// For each event of the plan, its filter in the kernel.
     pub filters: &'a [Option<KernelFilter>],
     pub target: &'a Target,
     pub processes: &'a Processes,
-    /// A command that has yet to start, and its program.
+    /// The pid and the executable of a command that has yet to start.
     pub command: Option<(Pid, &'a Path)>,
-    /// The table of `--calls`, for the source that fills it to take.
+    /// The kernel's table of calls, for `--calls`. The source that fills the table takes it.
     pub calls: Option<CallTable>,
 }
 
@@ -73,37 +79,38 @@ pub trait OpenSource {
     /// Writes the records that a reader needs ahead of any sample.
     fn describe(&self, _: &mut Encoder) {}
 
-    /// Sampling as a whole is about to start or stop.
+    /// Called when sampling as a whole starts or stops.
     fn set_sampling(&mut self, _is_on: bool) {}
 
-    /// It is called for every event that is enabled or disabled, also for those of other sources.
+    /// Called for every event that is enabled or disabled, including the events of other sources.
     fn set_enabled(&mut self, _event: usize, _is_enabled: bool, _: &mut Queue) -> Result<()> {
         Ok(())
     }
 
     fn target_changed(&mut self, _: &[Change]) {}
 
-    /// An event has another filter or another cgroup.
+    /// Called when an event's filter or cgroup has changed.
     fn plan_changed(&mut self, _: &Plan) {}
 
-    /// A round of draining begins at `time`, by the monotonic clock.
+    /// Called when a round of draining begins. `time` is by the monotonic clock.
     fn begin_round(&mut self, _time: u64, _: &mut Queue) {}
 
-    /// Drains those of the rings that are its own and raw, and makes samples of their records.
+    /// Drains the source's own raw rings, if it has any, and turns their records into samples.
     fn drain(&mut self, _: &mut [SampleRing], _: &mut Queue) {}
 
-    /// Writes samples for what is still going on, since a file or a view is about to end.
+    /// Writes samples for what is still in progress, such as long waits, since a file or a view is
+    /// about to end.
     fn flush_unfinished(&mut self, _: &mut Queue) -> Result<()> {
         Ok(())
     }
 
-    /// Whether it has seen something worth a snapshot since this was last asked.
+    /// Whether the source has seen a reason to take a snapshot since the last call.
     fn take_trigger(&mut self) -> bool {
         false
     }
 
-    /// Writes what is new of the figures that only it knows. Unless `is_thorough`, those that are
-    /// dear to read may wait.
+    /// Writes the changes in the ledger's figures that only this source knows. Unless
+    /// `is_thorough`, figures that are expensive to read may be left for a later call.
     fn update_ledger(
         &mut self,
         _: &Events,
@@ -113,15 +120,17 @@ pub trait OpenSource {
     ) {
     }
 
-    /// The count of an event that it counts itself. `None` leaves that to the event's descriptors.
+    /// The count of an event that the source counts itself. With `None`, the count is read from the
+    /// event's descriptors.
     fn count(&self, _event: usize) -> Option<u64> {
         None
     }
 
-    /// All events are disabled for good. The rings have yet to be drained for the last time.
+    /// Called once all events are disabled for good, before the rings are drained for the last
+    /// time.
     fn stop(&mut self, _: &mut Queue) {}
 
-    /// Detaches it, and fails if something that was asked for was never recorded.
+    /// Detaches the source. Fails if something that the user asked for was never recorded.
     fn close(self: Box<Self>) -> Result<()> {
         Ok(())
     }

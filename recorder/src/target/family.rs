@@ -1,4 +1,4 @@
-//! The members of a target that is not the whole machine.
+//! The member processes of a target that is not the whole machine.
 
 use foldhash::{HashMap, HashSet};
 
@@ -8,14 +8,16 @@ use crate::plan::options::{Target, Tasks};
 
 #[derive(Default)]
 pub struct Family {
-    /// Each with a time at which it existed. A later FORK for its pid is of another process.
+    /// Each member, with a time at which it is known to have existed. A FORK for its pid after that
+    /// time belongs to another process.
     members: HashMap<Pid, u64>,
     /// Whether the members' new children are members too.
     pub inherits: bool,
-    /// The threads of `-t`, and those of their processes that are not recorded whole.
+    /// The threads that `-t` names.
     single_threads: Vec<Tid>,
+    /// The processes of which only `single_threads` are recorded.
     pub partly_recorded: HashSet<Pid>,
-    /// Children that were there before the recording, and are not recorded.
+    /// Children that existed before the recording began, and are not recorded.
     left_out: Vec<Pid>,
     /// Members that had ended at the last check. Their last records may still be in a ring.
     ended: Vec<Pid>,
@@ -24,9 +26,11 @@ pub struct Family {
 }
 
 impl Family {
+    /// Finds the target's present members in /proc.
     pub fn list(target: &Target, command: Option<Pid>, mut left_out: Vec<Pid>) -> Self {
         let mut lister = target.lister(command);
-        let (members, whole) = (lister.processes(), lister.whole_processes());
+        let members = lister.processes();
+        let whole = lister.whole_processes();
         let single_threads = match &target.tasks {
             Tasks::Running { threads, .. } => threads.clone(),
             _ => Vec::new(),
@@ -34,7 +38,7 @@ impl Family {
         let of_threads = single_threads.iter().filter_map(|&tid| procfs::status(tid));
         let partly_recorded =
             HashSet::from_iter(of_threads.map(|it| it.process).filter(|pid| !whole.contains(pid)));
-        // Neither `-u` nor `-t` takes in the children that are there already.
+        // Neither `-u` nor `-t` includes the children that exist already.
         let roots = match target.tasks {
             Tasks::OfUser(_) => members.clone(),
             _ => Vec::from_iter(partly_recorded.iter().copied()),
@@ -54,7 +58,8 @@ impl Family {
         self.members.contains_key(&pid)
     }
 
-    /// Whether a FORK at `time` is that of a member which was found before its record was read.
+    /// Whether a FORK at `time` created the present member `pid`, which was then added before its
+    /// FORK record was read.
     pub fn was_known_at(&self, pid: Pid, time: u64) -> bool {
         self.members.get(&pid).is_some_and(|&existed_at| time <= existed_at)
     }
@@ -69,6 +74,7 @@ impl Family {
         members
     }
 
+    /// Adds a process by its FORK record, and forgets any earlier process with that pid.
     pub fn add_forked(&mut self, pid: Pid, time: u64) {
         self.ended.retain(|&ended| ended != pid);
         self.left_out.retain(|&left_out| left_out != pid);
@@ -76,11 +82,12 @@ impl Family {
         self.members.insert(pid, time);
     }
 
+    /// Adds a process whose FORK record was not seen, and that existed at `time`.
     pub fn add_found(&mut self, pid: Pid, time: u64) {
         self.members.insert(pid, time);
     }
 
-    /// Returns whether it was a member.
+    /// Returns whether the process was a member.
     pub fn remove(&mut self, pid: Pid) -> bool {
         self.members.remove(&pid).is_some()
     }
@@ -102,8 +109,11 @@ impl Family {
         found
     }
 
-    /// Removes those that had ended at the last call. `ended` has the members that are known to
-    /// have ended since. Whenever the set has doubled, it also gets any whose EXIT never came.
+    /// Removes the members that had ended by the previous call, and remembers `ended`, the members
+    /// that have ended since, for the next call.
+    ///
+    /// Whenever the set has doubled, every member is checked with `has_ended`. That adds to `ended`
+    /// the members whose EXIT record never came.
     pub fn remove_ended(&mut self, ended: &mut Vec<Pid>, has_ended: impl Fn(Pid) -> bool) {
         for pid in self.ended.drain(..) {
             self.members.remove(&pid);

@@ -1,8 +1,8 @@
-//! The one set of the processes that are being recorded.
+//! The set of the processes that are being recorded.
 //!
 //! The side-band keeps the set current, and /proc repairs it after side-band records were lost.
-//! Whoever depends on the target's processes follows the set's [`Change`]s, and keeps no list of
-//! its own, so a repair reaches them all.
+//! Code that depends on the target's processes follows the set's [`Change`]s instead of tracking
+//! them itself, so that a repair reaches all such code.
 
 mod family;
 #[cfg(test)]
@@ -30,13 +30,13 @@ pub enum Change {
         pid: Pid,
         parent: Option<Pid>,
     },
-    /// It has mapped code from a file, or may have done so unseen.
+    /// The process has mapped code from a file, or may have done so without a record being seen.
     MappedCode(Pid),
     ThreadExited {
         pid: Pid,
         tid: Tid,
     },
-    /// All of its threads have ended.
+    /// The process is no longer in the target, since all of its threads have ended.
     Left(Pid),
 }
 
@@ -60,7 +60,8 @@ impl Processes {
         side_band: SideBandScope,
     ) -> Self {
         let is_machine = matches!(target.tasks, Tasks::All);
-        Self::of((!is_machine).then(|| Family::list(target, command, left_out)), side_band)
+        let family = if is_machine { None } else { Some(Family::list(target, command, left_out)) };
+        Self::of(family, side_band)
     }
 
     fn of(family: Option<Family>, side_band: SideBandScope) -> Self {
@@ -81,7 +82,7 @@ impl Processes {
         self.family.as_ref().is_none_or(|family| family.contains(pid))
     }
 
-    /// In the order of their pids.
+    /// The target's processes, sorted by pid.
     pub fn list(&self) -> Vec<Pid> {
         self.family.as_ref().map_or_else(procfs::processes, Family::members)
     }
@@ -99,7 +100,7 @@ impl Processes {
     /// Applies the [`Self::incoming`] records to the set, and moves those that the recording needs
     /// to `out`.
     ///
-    /// The rings have given every record from before `complete`. A later record of an unknown
+    /// Every record from before the time `complete` has been drained. A later record of an unknown
     /// process is held back, since the FORK that makes it a member may still be in another ring.
     pub fn filter_side_band(&mut self, events: &Events, complete: u64, out: &mut BytesMut) {
         let incoming = self.incoming.split();
@@ -118,7 +119,7 @@ impl Processes {
         }
     }
 
-    /// Returns false for a record of a process outside the target.
+    /// Updates the set from one record. Returns false if its process is outside the target.
     fn apply(&mut self, record: &SideBand, time: u64) -> bool {
         let pid = match record {
             SideBand::Fork(task) if task.pid != task.parent_pid => {
@@ -135,7 +136,8 @@ impl Processes {
             SideBand::KernelSymbol(_) | SideBand::Cgroup { .. } => return true,
         };
         if self.side_band == SideBandScope::Target {
-            // Only the target's tasks have the event, so this one's FORK was lost or is yet to come.
+            // Only the target's tasks have the side-band event. So if this process is unknown, its
+            // FORK record was lost or has not been read yet.
             self.add_without_fork(pid, time);
         }
         if !self.contains(pid) {
@@ -163,7 +165,7 @@ impl Processes {
                 return true;
             }
             if !family.inherits || !family.contains(parent) {
-                // The pid has gone to a process outside the target.
+                // The new process is outside the target. A member that had its pid has ended.
                 if family.remove(pid) {
                     self.lost_main_thread.remove(&pid);
                     self.changes.push(Change::Left(pid));
@@ -184,7 +186,8 @@ impl Processes {
         }
     }
 
-    /// For a process that is known to descend from the target, and that existed at `time`.
+    /// Adds a process that is known to descend from the target and existed at `time`, unless it is
+    /// a member already.
     fn add_without_fork(&mut self, pid: Pid, time: u64) {
         if let Some(family) = &mut self.family
             && family.inherits
@@ -198,7 +201,8 @@ impl Processes {
     /// Looks in /proc for children whose FORK records were lost, or came before the side-band was
     /// on. Returns all the processes whose side-band the recording needs.
     ///
-    /// It cannot find orphans. Those join once a record or a sample of theirs is seen.
+    /// Orphans cannot be found this way. An orphan joins once one of its records or samples is
+    /// seen.
     pub fn rescan(&mut self, now: u64) -> Vec<Pid> {
         for pid in self.family.as_mut().map(Family::find_unknown_children).unwrap_or_default() {
             self.add_without_fork(pid, now);
@@ -210,7 +214,8 @@ impl Processes {
         }
     }
 
-    /// Notes that a process was read from /proc, because [`Self::rescan`] or a sample named it.
+    /// Notes that a process was read from /proc, because [`Self::rescan`] returned it or the
+    /// pipeline met it in a sample.
     pub fn note_described(&mut self, pid: Pid, now: u64) {
         if self.contains(pid) {
             self.changes.push(Change::MappedCode(pid));
@@ -228,7 +233,7 @@ impl Processes {
         self.changes.extend(ended.into_iter().map(Change::Left));
     }
 
-    /// False if the target is the whole machine.
+    /// Whether every member has ended. Always false if the target is the whole machine.
     pub fn have_all_ended(&self) -> bool {
         self.family.as_ref().is_some_and(|family| family.iter().all(procfs::has_ended))
     }

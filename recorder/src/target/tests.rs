@@ -1,3 +1,5 @@
+//! Tests of how side-band records and /proc change the set of the target's processes.
+
 use std::process::{Command, Stdio};
 
 use super::*;
@@ -7,7 +9,7 @@ fn family(members: &[i32], side_band: SideBandScope) -> Processes {
     Processes::of(Some(Family::of(members.iter().copied().map(Pid).collect(), true)), side_band)
 }
 
-/// The pid of each record that is let through.
+/// Passes the script's records through the set, and returns the pid of each record that is kept.
 fn filter(processes: &mut Processes, script: &mut Script, complete: u64) -> Vec<i32> {
     let mut out = BytesMut::new();
     processes.incoming.extend_from_slice(&script.take());
@@ -21,7 +23,7 @@ fn joined(pid: i32, parent: Option<i32>) -> Change {
 }
 
 #[test]
-fn a_child_is_a_member_whichever_ring_is_read_first_and_its_pid_is_not_for_ever() {
+fn a_child_is_a_member_whichever_ring_is_read_first_until_its_pid_is_reused() {
     let processes = &mut family(&[1], SideBandScope::Everyone);
     let script = &mut Script::default();
     script.at(20).rename(2, "child", true).at(10).fork(1, 2).fork(7, 8).rename(8, "other", true);
@@ -53,7 +55,9 @@ fn a_record_from_the_targets_own_event_makes_its_process_a_member_once() {
 fn a_sampled_process_joins_unless_other_processes_are_sampled_too() {
     let changes = [SideBandScope::Everyone, SideBandScope::EveryoneKept].map(|side_band| {
         let mut processes = family(&[1], side_band);
-        [1, 2].into_iter().for_each(|pid| processes.note_described(Pid(pid), 10));
+        for pid in [1, 2] {
+            processes.note_described(Pid(pid), 10);
+        }
         processes.take_changes()
     });
     let mapped = Change::MappedCode(Pid(1));

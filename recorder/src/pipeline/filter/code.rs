@@ -1,5 +1,5 @@
-//! Which of a filter's `dso`, `sym` and `stack` tests hold where in a binary. The kernel is given
-//! these very ranges, so it cannot disagree.
+//! Computes the ranges of a binary in which each of a filter's `dso`, `sym` and `stack` tests
+//! holds. The kernel's filter is given the same ranges, so it cannot disagree with userspace.
 
 use std::ops::Range;
 
@@ -11,33 +11,40 @@ use crate::symbols::spelling::{clue, spellings};
 use crate::symbols::{Dso, DsoId, Place, Symbols, Unreadable};
 use crate::text::{bracketed, nameless_function};
 
-/// Each range's start and facts, from offset 0 up.
+/// Consecutive ranges of file offsets, each as its start and its facts. The first starts at offset
+/// 0.
 pub type Ranges = Vec<(u64, Facts)>;
 
 pub fn facts_at(ranges: &Ranges, offset: u64) -> Facts {
     ranges[ranges.partition_point(|&(start, _)| start <= offset) - 1].1
 }
 
+/// A `sym` or `stack` test.
 struct FunctionTest {
     fact: Facts,
     is_about_stack: bool,
     pattern: Pattern,
+    /// Text that every matching symbol contains even when it is mangled. See [`clue`].
     clue: String,
+    /// The [`letter_pairs`] of `clue`.
     clue_pairs: u64,
 }
 
+/// A filter's tests on binaries and on functions.
 pub struct CodeTests {
     dsos: Vec<(Facts, Pattern)>,
     functions: Vec<FunctionTest>,
 }
 
-/// A pattern with a slash is about the path, and any other about the file's name.
+/// The name of a DSO that `pattern` is matched against: its path if the pattern has a slash, and
+/// otherwise its file name.
 pub fn dso_name<'a>(dso: &'a Dso, pattern: &Pattern) -> &'a [u8] {
     let name = if pattern.text.contains('/') { &dso.description.path } else { &dso.short_name };
     name.strip_suffix(b" (deleted)").unwrap_or(name)
 }
 
-/// A bit for each pair of adjacent bytes. A name that lacks one of a clue's bits lacks the clue.
+/// A 64-bit Bloom filter of the pairs of adjacent bytes in `text`. A name that lacks one of a
+/// clue's bits cannot contain the clue.
 fn letter_pairs(text: &[u8]) -> u64 {
     text.windows(2)
         .fold(0, |bits, pair| bits | 1 << (pair[0].wrapping_mul(5).wrapping_add(pair[1]) % 64))
@@ -70,7 +77,8 @@ impl CodeTests {
     }
 
     fn facts_of_function(&self, raw: &[u8]) -> Facts {
-        let (mut names, text) = (None, String::from_utf8_lossy(raw));
+        let mut names = None;
+        let text = String::from_utf8_lossy(raw);
         let pairs = letter_pairs(raw);
         let matching = self.functions.iter().filter(|test| {
             test.clue_pairs & !pairs == 0
@@ -83,13 +91,13 @@ impl CodeTests {
         matching.fold(Facts::NONE, |all, test| all | test.fact)
     }
 
-    /// The facts that hold anywhere in a DSO, by its name.
+    /// The `dso` tests that match a DSO's name, and so hold everywhere in it.
     pub fn facts_of_dso(&self, dso: &Dso) -> Facts {
         let named = self.dsos.iter().filter(|(_, pattern)| pattern.matches(dso_name(dso, pattern)));
         named.fold(Facts::NONE, |all, (fact, _)| all | *fact)
     }
 
-    /// Where the functions of the tests in `which` are inlined.
+    /// The ranges of a DSO in which functions that match the tests in `which` are inlined.
     pub fn inlined(
         &self,
         symbols: &Symbols,
@@ -109,26 +117,32 @@ impl CodeTests {
         tests.fold(Facts::NONE, |all, test| all | test.fact)
     }
 
-    /// Pictures name code that has no symbol after its binary, in brackets, and perhaps with the
-    /// start of its function. Gives the tests for such names, each with the offsets that it means.
+    /// Views label code without a symbol by its binary's name in brackets, perhaps with the offset
+    /// of its function. Returns the `stack` tests that match such a label, each with the offsets
+    /// that the label stands for.
     fn label_tests(&self, symbols: &Symbols, dso: DsoId) -> Vec<(Range<u64>, Facts)> {
+        if dso == DsoId::UNKNOWN {
+            return Vec::new();
+        }
         let name = &symbols.dso(dso).short_name;
-        let meant_by = |pattern: &Pattern| {
+        let offsets_of_label = |pattern: &Pattern| {
             if pattern.matches(&bracketed(name)) {
                 return Some(0..u64::MAX);
             }
             let digits = pattern.text.strip_suffix(']')?.rsplit_once("+0x")?.1;
             let offset = u64::from_str_radix(digits, 16).ok()?;
-            pattern.matches(&nameless_function(name, offset)).then_some(())?;
+            if !pattern.matches(&nameless_function(name, offset)) {
+                return None;
+            }
             symbols.nameless_function_at(Place { dso, offset }).filter(|it| it.start == offset)
         };
         let tests = self.functions.iter().filter(|it| it.is_about_stack && !it.pattern.is_glob());
-        let tests = tests.filter(|_| dso != DsoId::UNKNOWN);
-        tests.filter_map(|test| Some((meant_by(&test.pattern)?, test.fact))).collect()
+        tests.filter_map(|test| Some((offsets_of_label(&test.pattern)?, test.fact))).collect()
     }
 
-    /// What holds at a place by the recording's own names, and by `in_binary`, which is what holds
-    /// there by the binary if that can be read. `None` if the recording says nothing of the place.
+    /// The facts of a place by the symbols embedded in the recording, combined with `in_binary`,
+    /// the facts that the binary gives for the place if it can be read. `None` if the recording
+    /// embeds nothing about the place.
     pub fn embedded_facts(
         &self,
         symbols: &Symbols,
@@ -137,13 +151,16 @@ impl CodeTests {
     ) -> Option<Facts> {
         let mut names = symbols.embedded_symbols_at(place).peekable();
         let is_named = names.peek().is_some();
-        (is_named || symbols.is_embedded_as_nameless(place)).then_some(())?;
+        if !is_named && !symbols.is_embedded_as_nameless(place) {
+            return None;
+        }
         let labels = self.label_tests(symbols, place.dso).into_iter();
         let labels = labels.filter(|(range, _)| range.contains(&place.offset));
         let labels = labels.fold(Facts::NONE, |all, (_, fact)| all | fact);
-        let mut facts = match in_binary {
-            _ if is_named => in_binary.unwrap_or(Facts::NONE) & !labels,
-            _ => in_binary.unwrap_or(labels),
+        let mut facts = if is_named {
+            in_binary.unwrap_or(Facts::NONE) & !labels
+        } else {
+            in_binary.unwrap_or(labels)
         };
         for symbol in names.filter(|symbol| symbol.range().contains(&place.offset)) {
             facts = facts | self.facts_of_function(symbols.raw_name(symbol));
@@ -155,7 +172,8 @@ impl CodeTests {
         Some(facts | self.facts_of_dso(symbols.dso(place.dso)))
     }
 
-    /// The offsets of the functions that match.
+    /// The ranges of a DSO that match a test: symbols, labelled gaps between symbols, and inlined
+    /// functions. The ranges may overlap.
     fn matches(
         &self,
         symbols: &Symbols,
@@ -167,9 +185,12 @@ impl CodeTests {
                 (range.start.max(gap.start)..range.end.min(gap.end), *fact)
             })
         };
-        let (mut matches, mut named_to) = (Vec::new(), 0);
+        let mut matches = Vec::new();
+        let mut named_to = 0;
         let mut add = |(range, facts): (Range<u64>, Facts)| {
-            matches.extend((!facts.is_empty() && !range.is_empty()).then_some((range, facts)));
+            if !facts.is_empty() && !range.is_empty() {
+                matches.push((range, facts));
+            }
         };
         symbols.for_each_symbol(dso, |range, raw| {
             labels_in(named_to..range.start).for_each(&mut add);
@@ -181,7 +202,8 @@ impl CodeTests {
         Ok(matches)
     }
 
-    /// A test holds wherever some symbol that covers the offset matches, so aliases count.
+    /// The facts of a whole DSO. A test holds wherever any symbol that covers the offset matches,
+    /// so aliases count.
     pub fn ranges(&self, symbols: &Symbols, dso: DsoId) -> Result<Ranges, Unreadable> {
         let everywhere = self.facts_of_dso(symbols.dso(dso));
         let mut matches =
@@ -191,7 +213,8 @@ impl CodeTests {
             matches.iter().flat_map(|(range, _)| [range.start, range.end]).chain([0]).collect();
         bounds.sort_unstable();
         bounds.dedup();
-        let (mut upcoming, mut open) = (matches.iter().peekable(), Vec::new());
+        let mut upcoming = matches.iter().peekable();
+        let mut open = Vec::new();
         let facts_from = |bound: u64| {
             open.extend(std::iter::from_fn(|| upcoming.next_if(|(range, _)| range.start <= bound)));
             open.retain(|(range, _)| range.end > bound);

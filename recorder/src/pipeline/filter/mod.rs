@@ -23,9 +23,10 @@ use crate::symbols::DsoId;
 #[derive(Default)]
 pub struct Filters {
     evaluators: Vec<Evaluator>,
-    /// An index into `evaluators`, which events with the same filter share.
+    /// For each event, an index into `evaluators`. Events with the same filter share an evaluator.
     evaluator_of_event: Vec<Option<usize>>,
-    /// The filter to compile for events that are yet to be declared.
+    /// The filter texts that apply to every event. They are compiled for each event once the header
+    /// declares it.
     texts: Vec<String>,
 }
 
@@ -59,7 +60,7 @@ impl Filters {
         }
     }
 
-    /// What was given for every event.
+    /// The texts that were given to [`Self::for_every_event`].
     pub fn texts(&self) -> &[String] {
         &self.texts
     }
@@ -78,7 +79,8 @@ impl Filters {
         self.evaluator_of(event).is_some_and(|evaluator| evaluator.tests_stacks())
     }
 
-    /// Checks the filter against the events that `header` has declared since the last call.
+    /// Compiles the filter for the events that `header` has declared since the last call. Fails if
+    /// their samples lack a field that the filter tests.
     #[inline]
     pub fn learn_events(&mut self, header: &Header) -> Result<()> {
         if !self.texts.is_empty() && self.evaluator_of_event.len() < header.events.len() {
@@ -87,15 +89,15 @@ impl Filters {
         Ok(())
     }
 
-    /// For a DSO whose symbols have changed.
+    /// Drops the cached facts of a DSO whose symbols have changed.
     pub(super) fn forget_code(&mut self, dso: DsoId) {
         for evaluator in &mut self.evaluators {
             evaluator.by_dso.remove(&dso);
         }
     }
 
-    /// Drops what was worked out for the names that the machine has forgotten.
-    pub(super) fn tidy(&mut self, machine: &Machine) {
+    /// Drops the cached facts of the DSOs and thread names that the machine has evicted.
+    pub(super) fn evict(&mut self, machine: &Machine) {
         for evaluator in &mut self.evaluators {
             evaluator.by_dso.retain(|&dso, _| machine.symbols.has(dso));
             evaluator.by_comm.retain(|&comm, _| machine.has_comm(comm));

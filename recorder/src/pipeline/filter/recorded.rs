@@ -1,4 +1,5 @@
-//! Compiles a filter for the events of a recording, which must hold what it tests.
+//! Compiles a filter for the events of a recording, and checks that their samples have the fields
+//! that it tests.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use crate::format::event_name::WAITS;
 use crate::format::events::Event;
 use crate::format::tracing::Tracepoint;
 
+/// Resolves a filter's names for a recorded event, which may be a tracepoint.
 struct Recorded<'a>(Option<&'a Tracepoint>);
 
 impl Scope for Recorded<'_> {
@@ -27,13 +29,15 @@ impl Scope for Recorded<'_> {
     }
 }
 
-/// The filter of each event. Events that take no samples have none, and wakers go with their waits.
+/// Returns the filter of each event. Events that take no samples get none. Nor do wakers, which are
+/// kept or dropped with their waits.
 pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filter>>>> {
     // Events with the same tracepoint, or with none, share a filter.
-    let (tracepoints, mut compiled) = (header.tracepoints_by_id(), HashMap::default());
+    let tracepoints = header.tracepoints_by_id();
+    let mut compiled = HashMap::default();
     let mut for_event = |event: &Event| -> Result<Arc<Filter>> {
-        let tracepoint =
-            tracepoints.get(&event.attr.config).filter(|_| event.attr.kind == pmu::TRACEPOINT);
+        let is_tracepoint = event.attr.kind == pmu::TRACEPOINT;
+        let tracepoint = if is_tracepoint { tracepoints.get(&event.attr.config) } else { None };
         let filter = Arc::clone(match compiled.entry(tracepoint.map(|tracepoint| tracepoint.id)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert(Arc::new(Filter::new(texts, &Recorded(tracepoint))?)),
@@ -62,14 +66,17 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
         .events
         .iter()
         .map(|event| {
-            (!event.attr.is_dummy() && event.attr.role() != SampleRole::Cause)
-                .then(|| for_event(event))
-                .transpose()
+            if event.attr.is_dummy() || event.attr.role() == SampleRole::Cause {
+                Ok(None)
+            } else {
+                for_event(event).map(Some)
+            }
         })
         .collect()
 }
 
-/// A sample that is no wait counts as running, but one that may be must tell.
+/// Refuses tests on `wait` or `state` for waits that do not record them. A sample that is not a
+/// wait needs neither field, since it counts as running.
 fn check_waits(filter: &Filter, Event { attr, name, .. }: &Event) -> Result<()> {
     let tests = |field| filter.terms().any(|term| term.field == field);
     let is_wait = attr.event_kind() == EventKind::Wait;

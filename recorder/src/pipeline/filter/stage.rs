@@ -15,7 +15,8 @@ pub enum Undecided {
     Drop,
 }
 
-/// A recording can be filtered twice, if one cause of undecided samples passes by its end.
+/// A recording can be filtered twice, if one cause of undecided samples is gone by its end. For
+/// example, JIT code may get its symbols only after it was sampled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pass {
     #[default]
@@ -26,7 +27,7 @@ pub enum Pass {
     Second(UndecidedCause),
 }
 
-/// What happens to a sample. Either way, with the cause if it was undecided.
+/// Whether a sample is kept or dropped. If it was undecided, both variants have the cause.
 pub enum Outcome {
     Keep(Option<UndecidedCause>),
     Drop(Option<UndecidedCause>),
@@ -39,7 +40,7 @@ pub struct FilterStage {
     /// Around a change of filter, the times at which the kernel may have kept a sample without
     /// testing the clauses that only it can test.
     untested: Range<u64>,
-    /// When `filters` took effect. The filter of an earlier sample is gone.
+    /// When `filters` took effect. The filter that applied to earlier samples is no longer known.
     filters_since: u64,
 }
 
@@ -53,7 +54,8 @@ impl FilterStage {
     }
 
     pub fn replace_filters(&mut self, filters: Filters, time: u64) {
-        (self.filters, self.filters_since) = (filters, time);
+        self.filters = filters;
+        self.filters_since = time;
     }
 
     /// Whether the sample would be kept as it is, without being looked at.

@@ -1,4 +1,5 @@
-//! Warnings about names in a filter that nothing in the recording bears.
+//! Warnings about names in a filter that match nothing in the recording, and about inlined
+//! functions that the filter could not see.
 
 use std::collections::BTreeSet;
 
@@ -13,10 +14,11 @@ use crate::near_misses::NearMisses;
 use crate::symbols::spelling::plainest;
 use crate::text::{printable, some_of};
 
-/// How many names get near misses. Each search may read every symbol of the kernel.
+/// How many unmatched names get suggestions. Each search may read every symbol of the kernel.
 const MAX_SEARCHES: usize = 6;
 
-/// For a pattern that was meant as another kind.
+/// Advice for a pattern that looks like the wrong kind: a glob compared with `==`, or a regular
+/// expression or a substring matched with `~`.
 fn pattern_advice(predicate: &Predicate) -> &'static str {
     let Predicate::Name(_, pattern) = predicate else { return "" };
     let text = &pattern.text;
@@ -28,7 +30,7 @@ fn pattern_advice(predicate: &Predicate) -> &'static str {
     }
 }
 
-/// How a warning refers to what a test names, and the name itself.
+/// The kind of name that a test matches, as a warning words it, and the name that the user typed.
 fn named(predicate: &Predicate) -> Option<(&'static str, &str)> {
     match predicate {
         Predicate::Name(Subject::Comm, pattern) => Some(("thread name", &pattern.text)),
@@ -40,13 +42,16 @@ fn named(predicate: &Predicate) -> Option<(&'static str, &str)> {
 }
 
 impl Filters {
-    /// Notes which tests name something that the machine has, before it forgets any of that.
+    /// Notes which tests match a name that the machine has now. Must be called before the machine
+    /// evicts names.
     pub(in crate::pipeline) fn note_names(&mut self, machine: &Machine) {
         for evaluator in &mut self.evaluators {
             for (number, predicate) in evaluator.filter.facts() {
                 let fact = Facts::only(number);
-                if (evaluator.borne & fact).is_empty() && bears(machine, predicate) {
-                    evaluator.borne = evaluator.borne | fact;
+                if (evaluator.matched_names & fact).is_empty()
+                    && has_matching_name(machine, predicate)
+                {
+                    evaluator.matched_names = evaluator.matched_names | fact;
                 }
             }
         }
@@ -73,16 +78,17 @@ impl Filters {
             evaluator.filter.facts().map(move |(number, predicate)| (evaluator, number, predicate))
         });
         let (matched, unmatched): (Vec<_>, Vec<_>) = tests.partition(|&(evaluator, number, _)| {
-            !(evaluator.borne & Facts::only(number)).is_empty()
+            !(evaluator.matched_names & Facts::only(number)).is_empty()
         });
-        // Events have a judge each, and a name is fine if any of them saw it.
-        let mut settled: BTreeSet<_> = matched.iter().filter_map(|test| named(test.2)).collect();
+        // Events can have an evaluator each. A name needs no warning if any of them matched it, and
+        // otherwise gets only one.
+        let mut handled: BTreeSet<_> = matched.iter().filter_map(|test| named(test.2)).collect();
         let unmatched = unmatched.into_iter().filter_map(|(evaluator, number, predicate)| {
             Some((
                 evaluator,
                 number,
                 predicate,
-                named(predicate).filter(|&name| settled.insert(name))?,
+                named(predicate).filter(|&name| handled.insert(name))?,
             ))
         });
         let warnings = unmatched.enumerate().map(|(index, (evaluator, number, predicate, (kind, typed)))| {
@@ -110,8 +116,9 @@ impl Filters {
     }
 }
 
-/// Whether the machine has the name that a test asks for. Functions are noted as binaries are read.
-fn bears(machine: &Machine, predicate: &Predicate) -> bool {
+/// Whether the machine has a name that a test matches. Always false for functions, whose matches
+/// are noted as binaries are read.
+fn has_matching_name(machine: &Machine, predicate: &Predicate) -> bool {
     match predicate {
         Predicate::Name(Subject::Comm, pattern) => {
             machine.comms().any(|name| pattern.matches(name))
@@ -127,21 +134,21 @@ fn bears(machine: &Machine, predicate: &Predicate) -> bool {
     }
 }
 
-/// For a test that no symbol matched.
+/// For a `sym` test that no symbol matched: whether it matches an inlined function.
 fn is_only_inlined(
     machine: &Machine,
     evaluator: &Evaluator,
     number: u8,
     predicate: &Predicate,
 ) -> bool {
-    let holds_copies = |&dso| {
+    let has_inlined_copies = |&dso| {
         evaluator
             .code
             .inlined(&machine.symbols, dso, Facts::only(number))
             .is_ok_and(|it| !it.is_empty())
     };
     matches!(predicate, Predicate::Name(Subject::Sym, _))
-        && evaluator.by_dso.keys().any(holds_copies)
+        && evaluator.by_dso.keys().any(has_inlined_copies)
 }
 
 fn offer_names(
@@ -159,7 +166,7 @@ fn offer_names(
         Predicate::Name(..) => {
             symbols.embedded_names().for_each(|raw| misses.offer(&plainest(raw)));
             for &dso in evaluator.by_dso.keys() {
-                // A binary that has gone since has no names to offer.
+                // A binary that can no longer be read has no symbols to suggest.
                 let _ = symbols.for_each_symbol(dso, |_, raw| {
                     misses.offer(&plainest(raw));
                 });

@@ -1,5 +1,8 @@
-//! Unwinds on several threads, ahead of the samples' turn. A machine belongs to one thread, so the
-//! others get only mappings and the rules that are known. What those do not settle waits its turn.
+//! Unwinds queued samples on several threads when the pipeline is behind.
+//!
+//! A [`Machine`] belongs to one thread, so the other threads get only the present mappings and the
+//! unwind rules that are cached. A sample that needs more is unwound later, when it reaches the
+//! pipeline. A result is used only if the process's mappings are still the same then.
 
 use foldhash::HashMap;
 
@@ -13,15 +16,17 @@ use crate::machine::{Machine, Mapping, Version};
 use crate::symbols::unwind::{Architecture, Memory, Unwinder};
 use crate::symbols::{DsoId, Place};
 
-/// Fewer are not worth starting a thread for.
+/// Fewer samples than this are not worth starting a thread for.
 const SAMPLES_PER_THREAD: usize = 128;
 
+/// One sample to unwind.
 struct Task<'a> {
     record: Record<'a>,
     event: usize,
     mappings: &'a [Mapping],
     version: Version,
-    /// For a dump, one without pieces.
+    /// The sample's stack copy, which also receives the result. A sample with a stack dump gets an
+    /// empty copy for that.
     copy: &'a mut StackCopy,
 }
 
@@ -73,21 +78,25 @@ fn add_tasks<'a>(
         }
         samples.push((owner, pid, record));
     }
-    // Samples that a coarse clock cannot tell apart are left alone.
+    // With a coarse clock, several samples can have the same `Owner`. Those are skipped, since
+    // their copies cannot be told apart.
     let mut copies = HashMap::default();
     for (owner, copy) in &mut stack_copies.copies {
         copies.entry(*owner).and_modify(|first| *first = None).or_insert(Some(copy));
     }
     for (owner, pid, record) in samples {
         let space = &machine.process(pid).space;
-        let (mappings, version, event) = (space.mappings(), space.version(), owner.event);
+        let mappings = space.mappings();
+        let version = space.version();
         let copy =
             copies.get_mut(&owner).and_then(Option::take).filter(|it| it.interpreted.is_none());
-        tasks.extend(copy.map(|copy| Task { record, event, mappings, version, copy }));
+        if let Some(copy) = copy {
+            tasks.push(Task { record, event: owner.event, mappings, version, copy });
+        }
     }
 }
 
-/// Leaves each stack that it works out in the parcel that came with its sample.
+/// Stores each unwound stack in [`StackCopy::unwound`] of its sample's copy.
 pub fn unwind<'a>(
     header: &Header,
     machine: &'a Machine,
@@ -98,18 +107,20 @@ pub fn unwind<'a>(
 ) {
     let Some(architecture) = architecture_of(header) else { return };
     let mut tasks = Vec::new();
-    batches.for_each(|(records, stack_copies)| {
+    for (records, stack_copies) in batches {
         add_tasks(&mut tasks, header, machine, records, stack_copies, &is_wanted);
-    });
+    }
     let share = tasks.len().div_ceil(threads).max(SAMPLES_PER_THREAD);
     let run = |tasks: &mut [Task]| {
-        tasks.iter_mut().for_each(|task| _ = task.run(header, architecture, unwinder));
+        for task in tasks {
+            task.run(header, architecture, unwinder);
+        }
     };
     std::thread::scope(|scope| {
         let mut shares = tasks.chunks_mut(share);
         let own = shares.next().unwrap_or_default();
         for share in shares {
-            // The share of a thread that cannot start waits its turn.
+            // If the thread cannot start, the pipeline unwinds its samples later.
             let _ = std::thread::Builder::new()
                 .name("recorder-unwind".into())
                 .spawn_scoped(scope, || run(share));

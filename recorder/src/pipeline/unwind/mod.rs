@@ -1,12 +1,12 @@
-//! The unwind stage: turns what a sample has of its stack into a call chain.
+//! The unwind stage: turns a sample's stack data (frames, a dump or a copy) into a call chain.
 
 mod ahead;
 mod interpreted;
 mod native;
 
 use interpreted::FrameMerger;
+use native::NativeUnwinder;
 pub use native::Stack;
-use native::Stacks;
 
 use crate::format::Header;
 use crate::format::interpreted::Volume;
@@ -17,9 +17,9 @@ use crate::symbols::Symbols;
 
 #[derive(Default)]
 pub struct UnwindStage {
-    native: Stacks,
+    native: NativeUnwinder,
     interpreted: FrameMerger,
-    /// Kept for its buffers.
+    /// The last stack, kept so that its buffers are reused.
     spare: Stack,
 }
 
@@ -28,8 +28,8 @@ impl UnwindStage {
         Self { interpreted: FrameMerger::new(first_volume), ..Self::default() }
     }
 
-    /// With `is_tested`, a filter is going to ask what the stack lacks. The result should be given
-    /// back to [`Self::recycle`].
+    /// Builds a sample's call chain. `is_tested` means that a filter will test the stack, and so
+    /// needs to know whether frames are missing. Give the result back to [`Self::recycle`].
     pub fn unwind(
         &mut self,
         header: &Header,
@@ -39,8 +39,8 @@ impl UnwindStage {
     ) -> Stack {
         let mut stack = std::mem::take(&mut self.spare);
         let thread = machine.view(sample.pid, sample.tid);
-        self.native.work_out(header, sample, &thread, is_tested, &mut stack);
-        if !stack.pointers.is_empty() {
+        self.native.build_chain(header, sample, &thread, is_tested, &mut stack);
+        if !stack.stack_pointers.is_empty() {
             let pid = thread.pid;
             self.interpreted.merge(machine, pid, &mut stack);
         }
@@ -51,7 +51,8 @@ impl UnwindStage {
         self.spare = stack;
     }
 
-    /// Unwinds on several threads the samples in `batches` that are `wanted`, before their turn.
+    /// Unwinds the samples in `batches` that `is_wanted` picks, on several threads, before they
+    /// reach the pipeline. See [`ahead`].
     pub fn unwind_ahead<'a>(
         &'a self,
         header: &Header,
@@ -63,24 +64,26 @@ impl UnwindStage {
         ahead::unwind(header, machine, &self.native.unwinder, batches, is_wanted, threads);
     }
 
-    /// They must come before their samples.
+    /// Stores stack copies. Each must be added before its sample is processed.
     pub fn add_stack_copies(&mut self, copies: StackCopies) {
         self.native.copies.add(copies);
     }
 
-    /// Drops the copies of the samples before `time`, which have all been through or were given up.
+    /// Drops the stack copies of the samples before `time`, which have all been processed or
+    /// discarded.
     pub fn forget_stack_copies(&mut self, time: u64) {
         self.native.copies.forget_before(time);
     }
 
-    /// Counts a stack whose walk by frame pointers broke off, if the filter had to go by it.
+    /// Counts a stack that the filter tested, if its walk by frame pointers broke off. The counts
+    /// go into [`Self::warning`].
     pub fn note_broken_walk(&mut self, stack: &Stack, thread: &ThreadView) {
         self.native.note_broken_walk(stack, thread);
     }
 
     /// Drops the unwind rules of the binaries that are closed.
     pub fn evict(&mut self, symbols: &Symbols) {
-        self.native.tidy(symbols);
+        self.native.evict(symbols);
     }
 
     pub fn warning(&self) -> Option<String> {

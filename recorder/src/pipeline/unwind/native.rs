@@ -1,4 +1,6 @@
-//! Works out a sample's call chain from what it has of the user's stack, and whether that is whole.
+//! Builds a sample's native call chain from its user stack data, and finds out whether the chain is
+//! complete. A stack dump or copy is unwound. A chain that the kernel walked by frame pointers is
+//! fixed up and checked.
 
 use std::collections::BTreeMap;
 
@@ -18,39 +20,43 @@ use crate::symbols::unwind::{Architecture, Code, Frame, Gap, Memory, Unwinder};
 use crate::symbols::{Place, Symbols};
 use crate::text::printable;
 
-/// How many binaries without frame pointers are told apart, and how many are named.
-const MAX_BLAMED: usize = 256;
-const MAX_NAMED: usize = 3;
+/// How many binaries without frame pointers are counted separately.
+const MAX_COUNTED_BINARIES: usize = 256;
+/// How many of those binaries the warning lists.
+const MAX_LISTED_BINARIES: usize = 3;
 
-/// A sample's stack, once it is worked out.
+/// A sample's call chain, and what is known about its missing frames.
 #[derive(Default)]
 pub struct Stack {
     pub chain: Vec<U64>,
     pub cut: Option<Cut>,
-    /// For a process that runs an interpreter: where the chain's unwound frames start, the stack pointer of
-    /// each, and the frames that are to go among them.
+    /// The index in `chain` of the first frame that was unwound.
     pub first_unwound: usize,
-    pub pointers: Vec<u64>,
+    /// The stack pointer of each unwound frame. Only for a process that runs an interpreter.
+    pub stack_pointers: Vec<u64>,
+    /// The interpreted frames that are yet to be merged into `chain`.
     pub interpreted: Option<Box<InterpretedStack>>,
-    /// See [`Self::unexplored`]. It is empty if they are not known.
+    /// See [`Self::unexplored`]. Empty if those words are not known.
     unexplored: Vec<u64>,
     /// An address in the code at which a walk by frame pointers broke off.
     broken_at: Option<u64>,
 }
 
 #[derive(Default)]
-pub struct Stacks {
+pub struct NativeUnwinder {
     pub unwinder: Unwinder,
     pub copies: WaitingCopies,
+    /// A reused buffer for the callers that [`Self::fix_up`] recovers.
     recovered: Vec<u64>,
     /// How many walks broke off in each binary.
     broken_walks: BTreeMap<Vec<u8>, u64>,
 }
 
+/// A thread's user code at the time of a sample, for the unwinder.
 struct UserCode<'a> {
     thread: &'a ThreadView<'a>,
     time: u64,
-    /// `None` for one that cannot be unwound.
+    /// `None` if the recording's architecture cannot be unwound.
     architecture: Option<&'static Architecture>,
 }
 
@@ -80,8 +86,8 @@ impl UserCode<'_> {
         innermost_frame(self.architecture?, details)
     }
 
-    /// Whether the thread's user registers are still those of the program that it is replacing.
-    /// That program's stack is gone, so there is no more of it to find.
+    /// Whether the thread is in the middle of an exec, so that its user registers still belong to
+    /// the old program. That program's stack is gone, so there are no callers to find.
     fn is_within_exec(&self, sample: &Sample, address: u64) -> bool {
         let Some(exec_time) = self.thread.process.exec_time else { return false };
         let mapping = self.thread.mapping(Mode::User, address);
@@ -89,16 +95,19 @@ impl UserCode<'_> {
     }
 }
 
-/// `None` for one that cannot be unwound.
+/// The recording's architecture, or `None` if the unwinder does not support it.
 pub fn architecture_of(header: &Header) -> Option<&'static Architecture> {
     Architecture::named(header.features.text(Feature::ARCH).unwrap_or(std::env::consts::ARCH))
 }
 
-/// Kernel threads have no user registers.
+/// The frame that a sample's user registers describe. `None` for a kernel thread, which has no user
+/// registers, and for 32-bit code.
 pub fn innermost_frame(architecture: &'static Architecture, details: &Details) -> Option<Frame> {
     const ABI_64_BIT: u64 = 2;
+    if details.user_regs.abi != ABI_64_BIT {
+        return None;
+    }
     Frame::new(architecture, details.user_regs.iter())
-        .filter(|_| details.user_regs.abi == ABI_64_BIT)
 }
 
 /// The part of a chain after its user marker.
@@ -106,13 +115,14 @@ fn user_part(chain: &[U64]) -> &[U64] {
     chain.iter().position(|entry| entry.get() == marker::USER).map_or(&[], |at| &chain[at + 1..])
 }
 
-impl Stacks {
-    pub fn tidy(&mut self, symbols: &Symbols) {
+impl NativeUnwinder {
+    pub fn evict(&mut self, symbols: &Symbols) {
         self.unwinder.tidy(symbols);
     }
 
-    /// With `is_tested`, a filter is going to ask what the stack lacks.
-    pub fn work_out(
+    /// Fills `stack` for a sample. `is_tested` means that a filter will test the stack, and so
+    /// needs to know whether frames are missing.
+    pub fn build_chain(
         &mut self,
         header: &Header,
         sample: &Sample,
@@ -123,22 +133,24 @@ impl Stacks {
         let code = UserCode { thread, time: sample.time, architecture: architecture_of(header) };
         stack.chain.clear();
         stack.unexplored.clear();
-        stack.pointers.clear();
-        (stack.cut, stack.broken_at) = (None, None);
+        stack.stack_pointers.clear();
+        stack.cut = None;
+        stack.broken_at = None;
         if !sample.attr.user_stack().is_walked() {
             return self.unwind(sample, &code, is_tested, stack);
         }
         stack.chain.extend_from_slice(sample.callchain);
         stack.cut = sample.marks.cut;
         if sample.attr.user_stack() == UserStack::ToBeMended {
-            self.mend(sample, &code, stack);
+            self.fix_up(sample, &code, stack);
         }
         if is_tested && matches!(sample.marks.cut, None | Some(Cut::DepthLimit)) {
             self.check_walk(sample, &code, stack);
         }
     }
 
-    /// A stack that stops short of its entry point ends with a second user marker.
+    /// Unwinds the sample's stack dump or copy. If that stops short of an entry point, the chain
+    /// ends with a second user marker.
     fn unwind(&mut self, sample: &Sample, code: &UserCode, is_tested: bool, stack: &mut Stack) {
         let chain = &mut stack.chain;
         chain.extend(sample.callchain.iter().take_while(|entry| entry.get() != marker::USER));
@@ -147,20 +159,23 @@ impl Stacks {
             Owner { time: sample.time, pid: sample.pid, tid: sample.tid, event: sample.event };
         let mut copy = self.copies.take(owner);
         let runs_interpreter = is_copied && code.thread.process.interpreter.is_some();
-        let unwound =
-            copy.as_mut().and_then(|copy| copy.unwound.take()).filter(|_| !runs_interpreter);
+        let unwound = copy.as_mut().and_then(|copy| copy.unwound.take());
         stack.interpreted = copy.as_mut().and_then(|copy| copy.interpreted.take());
-        let copy = copy.filter(|_| is_copied);
-        // The program sends nothing for a thread that is without its address space.
+        if !is_copied {
+            copy = None;
+        }
+        // The eBPF program sends no copy for a thread that has no address space.
         let has_no_stack =
             is_copied && copy.is_none() && (sample.mode() != Mode::User || sample.was_in_kernel());
-        let Some(details) = sample.details().filter(|it| it.user_regs.abi != 0 && !has_no_stack)
-        else {
+        if has_no_stack {
             return;
-        };
+        }
+        let Some(details) = sample.details().filter(|it| it.user_regs.abi != 0) else { return };
         chain.push(marker::USER.into());
         let Some(mut frame) = code.frame(&details) else {
-            chain.extend((sample.mode() == Mode::User).then_some(U64::new(sample.ip)));
+            if sample.mode() == Mode::User {
+                chain.push(U64::new(sample.ip));
+            }
             chain.push(marker::USER.into());
             stack.cut = Some(Cut::NoUnwindInfo);
             return;
@@ -168,7 +183,9 @@ impl Stacks {
         if code.is_within_exec(sample, frame.address) {
             return chain.push(frame.address.into());
         }
-        if let Some(Unwound { version, addresses }) = unwound
+        // A stack that was unwound ahead lacks the stack pointers that interpreted frames need.
+        if !runs_interpreter
+            && let Some(Unwound { version, addresses }) = unwound
             && (version, addresses[0]) == (code.thread.version(Mode::User), frame.address)
         {
             return chain.extend(addresses.into_iter().map(U64::new));
@@ -184,23 +201,27 @@ impl Stacks {
         stack.first_unwound = chain.len();
         let outcome = self.unwinder.unwind(&mut frame, &memory, code, |frame| {
             chain.push(frame.address.into());
-            stack.pointers.extend(runs_interpreter.then(|| frame.stack_pointer()));
+            if runs_interpreter {
+                stack.stack_pointers.push(frame.stack_pointer());
+            }
         });
-        stack.cut = outcome.err().filter(|_| !self.reaches_entry(user_part(chain), false, code));
-        if outcome.is_err() && stack.cut.is_none() {
-            // What lies above an entry point is no caller.
+        let Err(cut) = outcome else { return };
+        if self.reaches_entry(user_part(chain), false, code) {
+            // The stack is complete. An unmapped address beyond the entry point is not a caller.
             chain.pop_if(|last| code.thread.mapping(Mode::User, last.get()).is_none());
-            stack.pointers.truncate(chain.len() - stack.first_unwound);
-        } else if stack.cut.is_some() {
+            stack.stack_pointers.truncate(chain.len() - stack.first_unwound);
+        } else {
+            stack.cut = Some(cut);
             chain.push(marker::USER.into());
             if let Some(copy) = copy.filter(|copy| is_tested && copy.is_complete) {
-                stack.note_the_rest(&frame, innermost, &copy);
+                stack.save_unexplored(&frame, innermost, &copy);
             }
         }
     }
 
-    /// Puts in the callers that the kernel's walk has skipped.
-    fn mend(&mut self, sample: &Sample, code: &UserCode, stack: &mut Stack) {
+    /// Inserts the callers that the kernel's walk by frame pointers skipped because the innermost
+    /// functions had no frames.
+    fn fix_up(&mut self, sample: &Sample, code: &UserCode, stack: &mut Stack) {
         let (Some(details), walked @ 1..) = (sample.details(), user_part(&stack.chain).len())
         else {
             return;
@@ -213,7 +234,7 @@ impl Stacks {
         let memory = Memory::of_dump(frame.stack_pointer(), details.user_stack, true);
         let gap = self.unwinder.recover_callers(frame, &memory, code, &mut self.recovered);
         let after_leaf = stack.chain.len() - walked + 1;
-        // From Linux 6.12 on, the kernel puts in the caller of a probed function itself.
+        // From Linux 6.12 on, the kernel itself inserts the caller of a probed function.
         let first_walked = stack.chain.get(after_leaf).map(|entry| entry.get());
         if sample.attr.event_kind() == EventKind::Probe
             && first_walked.is_some()
@@ -226,14 +247,19 @@ impl Stacks {
         if let Gap::Open(address) = gap
             && !self.reaches_entry(&stack.chain[known], true, code)
         {
-            (stack.cut, stack.broken_at) = (Some(Cut::NoFramePointer), Some(address));
+            stack.cut = Some(Cut::NoFramePointer);
+            stack.broken_at = Some(address);
         }
     }
 
-    /// A walk by frame pointers ends in silence wherever they do.
+    /// Marks a walked stack as cut unless it reaches an entry point. The kernel's walk stops
+    /// without any sign at code that keeps no frame pointer.
     fn check_walk(&mut self, sample: &Sample, code: &UserCode, stack: &mut Stack) {
+        if stack.broken_at.is_some() {
+            return;
+        }
         let frames = user_part(&stack.chain);
-        let Some(leaf) = frames.first().filter(|_| stack.broken_at.is_none()) else { return };
+        let Some(leaf) = frames.first() else { return };
         if code.is_within_exec(sample, leaf.get()) || self.reaches_entry(frames, true, code) {
             stack.cut = None;
         } else if stack.cut.is_none() {
@@ -241,10 +267,12 @@ impl Stacks {
             let is_code = |&address: &u64| {
                 code.thread.mapping(Mode::User, address).is_some_and(|it| it.is_executable())
             };
-            (stack.cut, stack.broken_at) = (Some(Cut::NoFramePointer), addresses.find(is_code));
+            stack.broken_at = addresses.find(is_code);
+            stack.cut = Some(Cut::NoFramePointer);
         }
     }
 
+    /// Whether any of the frames is in `main`, or in the code that starts a process or a thread.
     /// With `is_walked`, the callers' addresses are return addresses.
     fn reaches_entry(&mut self, frames: &[U64], is_walked: bool, code: &UserCode) -> bool {
         let Some(architecture) = code.architecture else { return false };
@@ -263,26 +291,27 @@ impl Stacks {
         })
     }
 
-    /// For a sample that is kept, or dropped without an answer.
+    /// Counts a broken walk against the binary that it broke off in. Called for samples that the
+    /// filter keeps or cannot decide.
     pub fn note_broken_walk(&mut self, stack: &Stack, thread: &ThreadView) {
         let Some(address) = stack.broken_at else { return };
         let name = &thread.machine.symbols.dso(thread.locate(Mode::User, address).dso).short_name;
         if let Some(count) = self.broken_walks.get_mut(name) {
             *count += 1;
-        } else if self.broken_walks.len() < MAX_BLAMED {
+        } else if self.broken_walks.len() < MAX_COUNTED_BINARIES {
             self.broken_walks.insert(name.clone(), 1);
         }
     }
 
     pub fn broken_walk_warning(&self) -> Option<String> {
-        let mut blamed: Vec<_> = self.broken_walks.iter().collect();
-        blamed.sort_by_key(|&(_, &count)| std::cmp::Reverse(count));
-        let named = blamed
+        let mut binaries: Vec<_> = self.broken_walks.iter().collect();
+        binaries.sort_by_key(|&(_, &count)| std::cmp::Reverse(count));
+        let named = binaries
             .iter()
-            .take(MAX_NAMED)
+            .take(MAX_LISTED_BINARIES)
             .map(|(name, count)| format!("{count} in {}", printable(name)));
-        let others = if blamed.len() > MAX_NAMED { ", and more elsewhere" } else { "" };
-        (!blamed.is_empty()).then(|| {
+        let others = if binaries.len() > MAX_LISTED_BINARIES { ", and more elsewhere" } else { "" };
+        (!binaries.is_empty()).then(|| {
             format!(
                 "stacks broke off in code without frame pointers ({}{others}), so the filter cannot \
                  see all their callers; record with --call-graph dwarf in place of -g",
@@ -293,19 +322,21 @@ impl Stacks {
 }
 
 impl Stack {
-    /// All the words in which the missing callers can have left their addresses, if that is known.
+    /// For a stack that is cut: every register and stack word that can hold the address of a
+    /// missing caller. `None` if those are not all known.
     pub fn unexplored(&self) -> Option<&[u64]> {
         Some(&self.unexplored[..]).filter(|words| !words.is_empty())
     }
 
-    /// Notes the words that unwinding, which began at the stack pointer `innermost`, has not passed.
-    fn note_the_rest(&mut self, stuck: &Frame, innermost: u64, copy: &StackCopy) {
-        // Frames lie in order only within one stretch of memory.
-        let is_one_stretch = copy
+    /// Saves the registers of the frame `stuck`, at which unwinding failed, and the stack words
+    /// that unwinding has not passed. Unwinding began at the stack pointer `innermost`.
+    fn save_unexplored(&mut self, stuck: &Frame, innermost: u64, copy: &StackCopy) {
+        // Frames lie in order only within one contiguous region of memory.
+        let is_contiguous = copy
             .pieces
             .array_windows()
             .all(|[low, high]| low.address + low.bytes.len() as u64 == high.address);
-        let passed = innermost..if is_one_stretch { stuck.stack_pointer() } else { innermost };
+        let passed = innermost..if is_contiguous { stuck.stack_pointer() } else { innermost };
         self.unexplored.extend(stuck.known_registers());
         for piece in &copy.pieces {
             let words = (piece.address..).step_by(8).zip(piece.bytes.as_chunks().0);

@@ -1,7 +1,7 @@
 //! The source of perf's own events: counters, clocks, software events, tracepoints and breakpoints.
 //!
-//! The kernel takes their samples. If an event has a program, that runs on each sample and says
-//! whether to keep it.
+//! The kernel takes their samples. If an event has an eBPF program, the program runs on each sample
+//! and decides whether to keep it.
 
 #[cfg(test)]
 mod tests;
@@ -56,7 +56,8 @@ impl Source for PerfEvents {
     }
 }
 
-/// The session attaches the programs as it opens the events. This only keeps their hooks alive.
+/// Keeps the eBPF objects, and so their hooks, alive. The session itself attaches the programs as
+/// it opens the events.
 struct Loaded {
     _objects: Vec<(usize, Ebpf)>,
 }
@@ -65,7 +66,8 @@ impl OpenSource for Loaded {}
 
 fn load(event: &PlannedEvent, kernel: &Kernel) -> Result<(KernelFilter, Ebpf)> {
     let settings = bpf::settings::for_event(event, kernel.machine)?;
-    // The program for numbers is the same in both builds. Choosing none spares reading the BTF.
+    // `filter_numbers` is the same in both builds of the object. Taking the portable build avoids
+    // reading the kernel's BTF to choose one.
     let (code, name) = if settings.is_plain() {
         (objects::PERF_EVENTS.portable, "filter_numbers")
     } else {

@@ -1,4 +1,5 @@
-//! Plans for machines that are not at hand. Each refuses what its PMU's driver refuses in Linux 6.12.
+//! Tests of plans for simulated machines. Each machine refuses what its PMU's driver refuses in
+//! Linux 6.12.
 
 use std::fs;
 
@@ -53,7 +54,7 @@ impl Capabilities for Fixture {
 }
 
 impl Fixture {
-    /// `files` are lines of a path and its text.
+    /// Each line of `files` has a path in the simulated sysfs, and that file's contents.
     fn new(files: &str, refuse: fn(&Attr) -> Option<Errno>) -> Self {
         let sysfs = tempfile::tempdir().unwrap();
         for (path, text) in files.lines().filter_map(|line| line.trim().split_once(' ')) {
@@ -64,7 +65,7 @@ impl Fixture {
         Self { sysfs, types: KernelTypes::default(), refuse }
     }
 
-    /// An empty `event` is the default one.
+    /// An empty `event` means the default event.
     fn try_plan(
         &self,
         event: &str,
@@ -89,7 +90,8 @@ impl Fixture {
 
 fn stacks(call_graph: CallGraph) -> impl FnOnce(&mut Sampling) {
     move |sampling| {
-        (sampling.fields, sampling.call_graph) = (SampleType::CALLCHAIN, Some(call_graph));
+        sampling.fields = SampleType::CALLCHAIN;
+        sampling.call_graph = Some(call_graph);
     }
 }
 
@@ -101,7 +103,8 @@ const CORE_PMU: &str = "cpu/type 4
     ibs_op/type 11
     ibs_op/format/cnt_ctl config:19";
 
-/// Precise cycles go to IBS, which is precise to level 2 and leaves out nothing.
+/// Precise cycles go to IBS, which supports precision up to 2 and can exclude neither guests nor
+/// the kernel.
 fn amd() -> Fixture {
     Fixture::new(CORE_PMU, |attr| {
         let is_cycles = matches!((attr.kind, attr.config), (pmu::HARDWARE, 0) | (pmu::RAW, 0x76));
@@ -120,7 +123,7 @@ fn intel() -> Fixture {
 }
 
 #[test]
-fn the_default_is_as_precise_as_the_pmu_is_and_without_guests_if_it_can_be() {
+fn the_default_event_has_the_pmus_highest_precision_and_excludes_guests_if_possible() {
     let opened = |machine: Fixture, event| {
         let attr = machine.event(event, "", plain).spec.attr;
         (attr.precision(), attr.has(Flags::EXCLUDE_GUEST))
@@ -180,7 +183,8 @@ fn big_and_little_cores_are_sampled_on_a_kernel_without_extended_types() {
 
 #[test]
 fn pebs_shows_a_filter_every_sample() {
-    // The driver reloads the counter by itself unless this is so, and gathers unless a clock is set.
+    // Without `wakeup_events` the driver reloads the counter by itself, and without a clock it
+    // batches samples. The filter would miss samples either way.
     let attr = intel().event("cpu/cpu-cycles,period=1000/pp", "", plain).spec.attr;
     assert_eq!(attr.wakeup_after, 0);
     let attr = intel().event("cpu/cpu-cycles,period=1000/pp", "pid == 1", plain).spec.attr;
@@ -189,7 +193,7 @@ fn pebs_shows_a_filter_every_sample() {
 }
 
 #[test]
-fn what_only_the_hardware_knows_is_not_relayed() {
+fn samples_with_fields_that_only_the_hardware_has_are_not_relayed() {
     let with_weight =
         |sampling: &mut Sampling| sampling.fields = SampleType::CALLCHAIN | SampleType::WEIGHT;
     let cases = [
@@ -202,7 +206,7 @@ fn what_only_the_hardware_knows_is_not_relayed() {
 }
 
 #[test]
-fn an_ordinary_user_asks_for_nothing_of_the_kernel() {
+fn an_unprivileged_users_events_exclude_the_kernel() {
     let machine = Fixture::new(CORE_PMU, |attr| {
         let walks_kernel =
             attr.samples(SampleType::CALLCHAIN) && !attr.has(Flags::EXCLUDE_CALLCHAIN_KERNEL);

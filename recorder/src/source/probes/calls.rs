@@ -1,4 +1,6 @@
-//! Passes on what the kernel finds of calls: slow ones and figures to the file, and ends to the gate.
+//! Reads the kernel's reports of ended calls, for `--calls`. Slow calls and the figures about all
+//! calls go into the recording. With `--slower-than`, the reports also go to the gate, which keeps
+//! only the samples of slow calls.
 
 use std::time::{Duration, Instant};
 
@@ -17,25 +19,29 @@ use crate::queue::{CallReports, Job, Queue};
 /// How often the figures are written.
 const FIGURES_INTERVAL: Duration = Duration::from_secs(1);
 
-pub struct Calls {
+pub struct CallMonitor {
     reader: CallReader,
+    /// A call of at least this length is slow. With 0, reports are ignored.
     threshold_ns: u64,
     has_gate: bool,
-    /// What a probe's hit costs, or 0.
+    /// What one hit of a probe costs, or 0 if that was not measured.
     hit_ns: u64,
-    /// By the monotonic clock, if they are being followed.
+    /// While calls are being followed: since when, by the monotonic clock.
     on_since: Option<u64>,
+    /// For how long calls were followed before `on_since`.
     earlier_ns: u64,
-    last_figures: Option<CallFigures>,
+    /// The figures as they were when sampling stopped for good.
+    final_figures: Option<CallFigures>,
     lost_reports: u64,
+    /// The figures that the recording has so far.
     written: CallFigures,
     written_at: Instant,
     has_warned: bool,
-    /// Whether a slow one has ended since this was last cleared.
+    /// Whether a slow call has ended since this flag was last cleared.
     pub saw_slow: bool,
 }
 
-impl Calls {
+impl CallMonitor {
     pub fn new(reader: CallReader, choice: &CallChoice, hit_ns: u64) -> Self {
         Self {
             reader,
@@ -44,7 +50,7 @@ impl Calls {
             hit_ns,
             on_since: None,
             earlier_ns: 0,
-            last_figures: None,
+            final_figures: None,
             lost_reports: 0,
             written: CallFigures::default(),
             written_at: Instant::now(),
@@ -53,6 +59,7 @@ impl Calls {
         }
     }
 
+    /// For how long calls have been followed in all.
     fn watched_ns(&self) -> u64 {
         self.earlier_ns + self.on_since.map_or(0, |since| Clock::MONOTONIC.now_ns() - since)
     }
@@ -63,17 +70,18 @@ impl Calls {
         self.reader.switch.set(is_running);
     }
 
-    /// `time` is from before this call.
+    /// Passes on the new reports. `time` must have been read before this is called.
     pub fn drain(&mut self, time: u64, queue: &mut Queue) {
         let reports = self.reader.take_reports();
         self.pass_on(reports, time, queue);
     }
 
-    /// Sampling has stopped.
+    /// Called when sampling has stopped for good. Reports the calls that are still open.
     pub fn stop(&mut self, queue: &mut Queue) {
         self.set_running(false);
         let time = Clock::MONOTONIC.now_ns();
-        let (mut open, mut reports) = (self.reader.open_calls(time), self.reader.take_reports());
+        let mut open = self.reader.open_calls(time);
+        let mut reports = self.reader.take_reports();
         let ended = foldhash::HashSet::from_iter(reports.iter().map(|it| (it.tid, it.start)));
         open.retain(|call| !ended.contains(&(call.tid, call.start)));
         let mut figures = self.reader.figures();
@@ -81,7 +89,8 @@ impl Calls {
         reports.append(&mut open);
         self.pass_on(reports, time, queue);
         // A call that ends from now on counts as open.
-        (self.threshold_ns, self.last_figures) = (0, Some(figures));
+        self.threshold_ns = 0;
+        self.final_figures = Some(figures);
     }
 
     fn pass_on(&mut self, reports: Vec<Report>, time: u64, queue: &mut Queue) {
@@ -90,28 +99,30 @@ impl Calls {
         }
         for &Report { pid, tid, start, length, ending, .. } in &reports {
             if length >= self.threshold_ns {
-                let (pid, tid, ending) =
-                    (Pid(pid as i32), Tid(tid as i32), Ending::ALL[ending as usize]);
+                let (pid, tid) = (Pid(pid as i32), Tid(tid as i32));
+                let ending = Ending::ALL[ending as usize];
                 Note::SlowCall(Call { pid, tid, start, length, ending }).put(&mut queue.batch);
                 self.saw_slow = true;
             }
         }
-        let known_losses = std::mem::replace(&mut self.lost_reports, self.reader.lost_reports());
+        let known_losses = self.lost_reports;
+        self.lost_reports = self.reader.lost_reports();
         let lost_until = (self.lost_reports > known_losses).then(|| Clock::MONOTONIC.now_ns());
         if self.has_gate {
             queue.send(Job::CallReports(CallReports { reports, time, lost_until }));
         }
     }
 
-    /// Writes what is new of the figures.
+    /// Writes the changes in the figures, and warns once if the probes cost too much.
     pub fn update_ledger(&mut self, is_thorough: bool, out: &mut BytesMut) {
         if !is_thorough && self.written_at.elapsed() < FIGURES_INTERVAL {
             return;
         }
-        let mut figures = self.last_figures.clone().unwrap_or_else(|| self.reader.figures());
-        (figures.watched_ns, figures.cost_ns) = (self.watched_ns(), figures.hits * self.hit_ns);
+        let mut figures = self.final_figures.clone().unwrap_or_else(|| self.reader.figures());
+        figures.watched_ns = self.watched_ns();
+        figures.cost_ns = figures.hits * self.hit_ns;
         figures.put_since(&mut self.written, out);
-        // At the end, the ledger says it.
+        // At the end of a recording, this warning comes from the ledger instead.
         if !is_thorough
             && !self.has_warned
             && let Some(warning) = figures.cost_warning()
@@ -119,6 +130,7 @@ impl Calls {
             warn!("{warning}");
             self.has_warned = true;
         }
-        (self.written, self.written_at) = (figures, Instant::now());
+        self.written = figures;
+        self.written_at = Instant::now();
     }
 }

@@ -1,4 +1,5 @@
-//! Measures what a probe's hit costs on this machine, on a function of the recorder's own.
+//! Measures what one hit of a probe costs on this machine, by probing an empty function in the
+//! recorder's own binary.
 
 use std::fs::File;
 use std::hint::black_box;
@@ -20,12 +21,14 @@ const NO_OP_BYTES: u64 = if cfg!(target_arch = "aarch64") { 4 } else { 1 };
 
 // SAFETY: it changes no register, and returns.
 #[unsafe(naked)]
-extern "C" fn specimen() {
+extern "C" fn empty_function() {
     std::arch::naked_asm!("nop", "ret");
 }
 
-fn offset_of_specimen() -> Option<u64> {
-    let (own, address) = (Pid::own(), specimen as extern "C" fn() as usize as u64);
+/// The file offset of [`empty_function`] in the recorder's binary.
+fn offset_of_empty_function() -> Option<u64> {
+    let own = Pid::own();
+    let address = empty_function as extern "C" fn() as usize as u64;
     let text = procfs::maps(&[own.main_thread()])?;
     let mut maps =
         text.split(|&byte| byte == b'\n').filter_map(|line| procfs::parse_map(line, own));
@@ -33,12 +36,15 @@ fn offset_of_specimen() -> Option<u64> {
     Some(address - map.start + map.file_offset)
 }
 
-/// The nanoseconds of a hit, and the probes that it took to find that out. The kernel emulates a
-/// no-op, as it does the usual first instruction of a function, but has to step through a return.
+/// Returns the nanoseconds that a hit takes, and the probes that were attached to measure it.
+///
+/// The kernel emulates a no-op, as it does the usual first instruction of a function, but has to
+/// single-step a return. So with `has_returns`, the result is the mean of both kinds of hit.
 pub fn measure(program: BorrowedFd, has_returns: bool) -> Result<(u64, Vec<EventFd>)> {
-    let (uprobes, file) = (Uprobes::find()?, File::open("/proc/self/exe")?);
+    let uprobes = Uprobes::find()?;
+    let file = File::open("/proc/self/exe")?;
     let start =
-        offset_of_specimen().context("/proc/self/maps does not show the recorder's code")?;
+        offset_of_empty_function().context("/proc/self/maps does not show the recorder's code")?;
     let attach = |offset| {
         let site = Site { role: Role::Return, offset, semaphore: 0 };
         uprobes.attach(&file, site, Some(Pid::own().main_thread()), program).map_err(refusal::probe)
@@ -47,7 +53,9 @@ pub fn measure(program: BorrowedFd, has_returns: bool) -> Result<(u64, Vec<Event
     let probes: Vec<_> = offsets.map(attach).collect::<Result<_>>()?;
     let round = |_| {
         let began = Instant::now();
-        (0..CALLS_PER_ROUND).for_each(|_| black_box(specimen as extern "C" fn())());
+        for _ in 0..CALLS_PER_ROUND {
+            black_box(empty_function as extern "C" fn())();
+        }
         began.elapsed()
     };
     let hit =

@@ -1,4 +1,5 @@
-//! The binaries that a process has mapped, or that a command is going to.
+//! Finds and opens the binaries that a process has mapped, or that a command will map when it
+//! starts.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -16,35 +17,38 @@ use crate::symbols::User;
 use crate::symbols::image::{Image, open_regular};
 use crate::symbols::sites::Searched;
 
-/// One content of one file.
+/// Identifies a file and its present contents.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Version {
+pub struct FileVersion {
     pub device: u64,
     pub inode: u64,
     size: u64,
     modified: (i64, i64),
 }
 
-impl Version {
+impl FileVersion {
     fn of(file: &File) -> Option<Self> {
-        let facts = file.metadata().ok()?;
-        let modified = (facts.mtime(), facts.mtime_nsec());
-        Some(Self { device: facts.dev(), inode: facts.ino(), size: facts.len(), modified })
+        let stat = file.metadata().ok()?;
+        let modified = (stat.mtime(), stat.mtime_nsec());
+        Some(Self { device: stat.dev(), inode: stat.ino(), size: stat.len(), modified })
     }
 }
 
 pub struct MappedFile {
     pub file: File,
-    /// As its process knows it.
+    /// The path as the process that maps the file sees it.
     pub path: Vec<u8>,
-    pub version: Version,
+    pub version: FileVersion,
+    /// The process that maps the file, and where. `None` if the file was opened by its path.
     user: Option<User>,
 }
 
 impl MappedFile {
     pub fn at(path: &Path) -> Option<Self> {
-        let (file, path) = (open_regular(path).ok()?, path.canonicalize().ok()?);
-        let (version, path) = (Version::of(&file)?, path.as_os_str().as_bytes().into());
+        let file = open_regular(path).ok()?;
+        let path = path.canonicalize().ok()?;
+        let version = FileVersion::of(&file)?;
+        let path = path.as_os_str().as_bytes().into();
         Some(Self { file, path, version, user: None })
     }
 
@@ -59,11 +63,12 @@ impl MappedFile {
             (file.metadata().ok()?.ino() == inode).then_some(file)
         };
         let file = open_regular(&user.mapped_file()).ok().or_else(by_name)?;
-        Some(Self { version: Version::of(&file)?, file, path: path.into(), user: Some(user) })
+        Some(Self { version: FileVersion::of(&file)?, file, path: path.into(), user: Some(user) })
     }
 
     pub fn try_clone(&self) -> Option<Self> {
-        let (path, user) = (self.path.clone(), self.user.clone());
+        let path = self.path.clone();
+        let user = self.user.clone();
         Some(Self { file: self.file.try_clone().ok()?, path, version: self.version, user })
     }
 
@@ -71,21 +76,23 @@ impl MappedFile {
         self.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default()
     }
 
+    /// Reads the binary, so that it can be searched for sites.
     pub fn search(&self) -> Option<Searched> {
         Searched::new(&self.file, &self.path, self.user.clone())
     }
 
     pub fn was_overwritten(&self) -> bool {
-        Version::of(&self.file).is_some_and(|present| present != self.version)
+        FileVersion::of(&self.file).is_some_and(|present| present != self.version)
     }
 }
 
-/// `None` once the thread has exited, even if it is still a zombie.
+/// The text of a thread's `maps` file. `None` once the thread has exited, even if it is still a
+/// zombie.
 pub fn maps_of(tid: Tid) -> Option<Vec<u8>> {
     procfs::maps(&[tid]).filter(|text| !text.is_empty())
 }
 
-/// The first of a process's threads that still lives, and the files that it has code from.
+/// The first live thread of a process, and the files that the process has mapped as code.
 pub fn of_process(pid: Pid) -> Option<(Tid, Vec<MappedFile>)> {
     let with_maps = |tid| Some((tid, maps_of(tid)?));
     let (tid, text) = with_maps(pid.main_thread())
@@ -102,12 +109,15 @@ pub fn of_program(program: &Path) -> Vec<MappedFile> {
     [program.into()].iter().chain(&libraries).filter_map(|path| MappedFile::at(path)).collect()
 }
 
-/// Asks the dynamic linker, if the program has one of the system's.
+/// Asks the program's dynamic linker for its libraries. That runs the linker, so it is done only if
+/// the linker is in one of the system's library directories.
 fn libraries_of(program: &Path) -> Option<Vec<PathBuf>> {
     let image = Image::new(&open_regular(program).ok()?)?;
     let linker = until_nul(image.elf()?.section_by_name(".interp")?.data().ok()?);
     let linker = Path::new(OsStr::from_bytes(linker)).canonicalize().ok()?;
-    ["/lib", "/lib64", "/usr/lib", "/usr/lib64"].iter().find(|dir| linker.starts_with(dir))?;
+    if !["/lib", "/lib64", "/usr/lib", "/usr/lib64"].iter().any(|dir| linker.starts_with(dir)) {
+        return None;
+    }
     let mut command = Command::new(linker);
     command.arg("--list").arg(program.canonicalize().ok()?).stdin(Stdio::null());
     let listing = String::from_utf8(command.output().ok()?.stdout).ok()?;

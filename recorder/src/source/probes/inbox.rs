@@ -1,4 +1,4 @@
-//! Carries the target's changes to the prober's thread.
+//! Passes the target's changes to the prober's thread.
 //!
 //! Changes are merged by process, so the inbox stays bounded however long the prober is busy, and
 //! none is ever dropped.
@@ -14,7 +14,7 @@ use crate::target::Change;
 /// The changes since the prober last took them.
 #[derive(Default)]
 pub struct Changes {
-    /// Each with its parent, if that is known.
+    /// The new processes, each with its parent if that is known.
     pub joined: HashMap<Pid, Option<Pid>>,
     pub mapped_code: HashSet<Pid>,
     pub exited_threads: HashMap<Tid, Pid>,
@@ -58,7 +58,9 @@ impl Inbox {
 
     pub fn add(&self, changes: &[Change]) {
         let mut merged = self.changes();
-        changes.iter().for_each(|&change| merged.add(change));
+        for &change in changes {
+            merged.add(change);
+        }
         self.has_changes.notify_one();
     }
 
@@ -67,7 +69,7 @@ impl Inbox {
         self.has_changes.notify_one();
     }
 
-    /// Waits up to `timeout` for any.
+    /// Takes all changes. If there are none and the inbox is open, waits up to `timeout` for one.
     pub fn take(&self, timeout: Duration) -> Changes {
         let must_wait = |changes: &mut Changes| changes.is_empty() && !changes.is_closed;
         let waited = self.has_changes.wait_timeout_while(self.changes(), timeout, must_wait);

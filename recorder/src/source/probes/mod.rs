@@ -1,10 +1,11 @@
-//! The source of probes in programs: those that are events (`uprobe:`, `sdt_`), and those that tell
-//! `--calls` where calls begin and end.
+//! The source of probes in user programs. Some probes are events (`uprobe:`, `sdt_`), whose samples
+//! are relayed. Others mark where the calls of `--calls` begin and end.
 //!
-//! A uprobe is an event of the kernel's `uprobe` PMU with a program on it, one for each site and
-//! process. It cannot be inherited: the kernel would read its path from the forking task's memory,
-//! and fail the fork. So the [`prober`] follows the target's processes, and attaches to each. It has
-//! a thread of its own, since it reads symbols and waits for the kernel.
+//! A uprobe is an event of the kernel's `uprobe` PMU with an eBPF program attached, one for each
+//! site and process. It cannot be inherited: the kernel would read its path from the forking task's
+//! memory, and fail the fork. So the [`prober`] follows the target's processes, searches each new
+//! binary for sites, and attaches to each new process. It has a thread of its own, since it reads
+//! symbols and waits for the kernel.
 
 mod calls;
 mod cost;
@@ -38,7 +39,7 @@ use crate::text::{counted, how_often};
 
 pub struct Probes;
 
-/// The program that makes samples of the hits of a probe that is an event.
+/// For a probe that is an event: the eBPF program that takes a sample at each hit.
 struct HitSampler {
     program: OwnedFd,
     switch: Switch,
@@ -105,7 +106,8 @@ fn load(event: &PlannedEvent, kernel: &Kernel) -> Result<(KernelFilter, HitSampl
     Ok((filter, HitSampler { program, switch: Switch::new(&ebpf)?, ebpf }))
 }
 
-/// Probes a function of the recorder's own, and fails unless the probe is hit.
+/// Checks that uprobes work, by probing a function in the recorder's own binary. Fails unless the
+/// probe is hit.
 pub fn try_probe(machine: &dyn Capabilities) -> Result<()> {
     let mut table = CallTable::load(Following::Function, machine)?;
     let program = load_for_sites(&mut table.ebpf, Role::Return)?;

@@ -1,4 +1,4 @@
-//! Plans the probes that are events, and checks the flags that probes bear on.
+//! Plans the probes that are events, and refuses the flags that conflict with probes.
 
 use anyhow::{Result, bail, ensure};
 use recorder_common::field::Field;
@@ -12,16 +12,18 @@ use crate::plan::options::{Level, Options, Rate};
 use crate::plan::sampling::configure_sampling;
 use crate::plan::{Needs, Plan, PlannedEvent, Planner, Reach};
 
-/// For programs and maps. The probes themselves take whatever the hard limit allows.
+/// The file descriptors to reserve for eBPF programs and maps. The probes themselves take whatever
+/// the hard limit allows.
 const DESCRIPTORS: usize = 64;
 
+/// The fields that a filter can test on a probe's hit.
 const FILTER_FIELDS: [Field; 11] = {
     use Field::*;
     [Ip, Mode, Pid, Tid, Cpu, Period, Cgroup, Uid, Gid, Wait, State]
 };
 
 /// The sample fields that only hardware or a memory access has.
-const LACKING_FIELDS: SampleType = SampleType::WEIGHT
+const UNAVAILABLE_FIELDS: SampleType = SampleType::WEIGHT
     .union(SampleType::WEIGHT_STRUCT)
     .union(SampleType::ADDR)
     .union(SampleType::DATA_SRC)
@@ -37,7 +39,8 @@ pub fn has_probes(plan: &Plan) -> bool {
     plan.calls.is_some() || has_probe_events(plan)
 }
 
-/// False if `--calls` goes by tracepoints alone, and no event is a probe.
+/// Whether the plan needs a uprobe. It needs none if `--calls` uses only tracepoints and no event
+/// is a probe.
 pub fn has_uprobes(plan: &Plan) -> bool {
     plan.calls.as_ref().is_some_and(|calls| !calls.has_only_tracepoints()) || has_probe_events(plan)
 }
@@ -61,7 +64,7 @@ impl Planner for Probes {
         event.spec.rate = Some(Rate::Period(1));
         event.reach = Reach::WholeCpus;
         configure_sampling(&mut event.spec, options)?;
-        event.spec.attr.sample_type -= LACKING_FIELDS;
+        event.spec.attr.sample_type -= UNAVAILABLE_FIELDS;
         event.spec.attr.flags |= Flags::EXCLUDE_KERNEL;
         Ok(())
     }
@@ -99,7 +102,8 @@ impl Planner for Probes {
         if !has_probes(plan) {
             return Needs::default();
         }
-        // Some kernels attach a uprobe only with CAP_SYS_ADMIN, and new processes keep needing them.
+        // Some kernels attach a uprobe only with CAP_SYS_ADMIN, and each new process needs new
+        // uprobes, so the capability must be kept.
         Needs { descriptors: DESCRIPTORS, mmap_wakeups: true, sys_admin: true, ..Needs::default() }
     }
 

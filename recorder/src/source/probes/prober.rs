@@ -12,7 +12,7 @@ use log::{debug, warn};
 use rustix::io::Errno;
 use rustix::process::Resource;
 
-use super::files::{self, MappedFile, Version};
+use super::files::{self, FileVersion, MappedFile};
 use super::inbox::{Changes, Inbox};
 use super::request::Request;
 use crate::bpf::probes::TaskAllowlist;
@@ -26,16 +26,18 @@ use crate::symbols::sites::{Role, Site};
 use crate::text::printable;
 
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
-/// Beyond so many, the binaries that have nothing to probe are forgotten.
+/// How many binaries without sites are remembered. At this limit, all of them are forgotten.
 const MAX_WITHOUT_SITES: usize = 1 << 14;
-/// Beyond so many, the binaries that no process has probes in are forgotten.
+/// Once more binaries than this have sites, the binaries that no process has probes in are
+/// forgotten.
 const MAX_IDLE_BINARIES: usize = 64;
 /// Removing a probe takes the kernel many milliseconds. So unused probes are removed one at a time,
-/// after a quiet spell, unless more than this many are waiting.
+/// each after `REMOVAL_DELAY` without a change in the target, unless more than this many are
+/// waiting.
 const MAX_UNUSED_PROBES: usize = 256;
-const QUIET_SPELL: Duration = Duration::from_millis(5);
+const REMOVAL_DELAY: Duration = Duration::from_millis(5);
 /// How many binaries are kept to suggest names from, if a function is never found.
-const MAX_EXAMPLES: usize = 16;
+const MAX_SUGGESTION_FILES: usize = 16;
 
 /// How often a process was probed late, or not at all. See `Counter::PROBED_LATE`.
 #[derive(Default)]
@@ -55,7 +57,7 @@ pub enum Attachment {
 }
 
 impl Attachment {
-    /// Narrows processes of the target to those that get probes.
+    /// Returns those of the target's `processes` that get probes.
     fn select(&self, mut processes: Vec<Pid>) -> Vec<Pid> {
         if let Self::InCgroup(name) = self
             && !processes.is_empty()
@@ -72,24 +74,27 @@ impl Attachment {
     }
 }
 
-/// A binary that has sites, each with the index of its request.
+/// A binary that has sites to probe.
 struct Binary {
     file: MappedFile,
+    /// Each site, with the index of its request.
     sites: Vec<(Site, usize)>,
 }
 
 impl Binary {
-    /// False if it has only the probe on `catch`, which is of use only beside other probes.
+    /// False if the binary has only the site where exceptions are caught, which is useful only
+    /// together with other probes.
     fn has_requested_sites(&self) -> bool {
         self.sites.iter().any(|(site, _)| site.role != Role::Catch)
     }
 }
 
 /// The probes of one process.
-struct Probed {
-    /// The thread that they were opened on. They stop working when it exits.
+struct ProcessProbes {
+    /// The thread that the probes were opened on. They stop working when it exits. `None` for
+    /// system-wide probes.
     owner: Option<Tid>,
-    probes: HashMap<Version, Vec<EventFd>>,
+    probes: HashMap<FileVersion, Vec<EventFd>>,
 }
 
 pub struct Prober {
@@ -99,13 +104,16 @@ pub struct Prober {
     attachment: Attachment,
     /// One for each program that also runs for tasks outside the target.
     allowlists: Vec<TaskAllowlist>,
-    /// These processes are not in the allowlists, since only some of their threads are.
+    /// Processes that are not added to the allowlists, since only some of their threads are
+    /// recorded.
     partly_recorded: HashSet<Pid>,
-    binaries: HashMap<Version, Binary>,
-    without_sites: HashSet<Version>,
-    examples: Vec<MappedFile>,
+    binaries: HashMap<FileVersion, Binary>,
+    without_sites: HashSet<FileVersion>,
+    /// The first binaries that were searched. See [`MAX_SUGGESTION_FILES`].
+    suggestion_files: Vec<MappedFile>,
     /// System-wide probes are under `Pid::NONE`.
-    probed: HashMap<Pid, Probed>,
+    probed: HashMap<Pid, ProcessProbes>,
+    /// Probes that are waiting to be closed. See [`MAX_UNUSED_PROBES`].
     pub unused_probes: Vec<EventFd>,
     pub gaps: Arc<Gaps>,
 }
@@ -126,7 +134,7 @@ impl Prober {
             partly_recorded,
             binaries: HashMap::default(),
             without_sites: HashSet::default(),
-            examples: Vec::new(),
+            suggestion_files: Vec::new(),
             probed: HashMap::default(),
             unused_probes: Vec::new(),
             gaps: Arc::default(),
@@ -155,11 +163,11 @@ impl Prober {
             self.probed.values().flat_map(|it| it.probes.values()).any(|it| !it.is_empty());
         for request in &self.requests {
             match &request.refusal {
-                // Of all the machine's binaries, some may well refuse a probe.
+                // Among all the machine's binaries, it is normal for some to refuse a probe.
                 Some(_) if self.attachment.is_system_wide() && has_any_probe => {}
                 Some(refusal) => bail!("{refusal}"),
                 None if request.is_found || command.is_some() => {}
-                None => warn!("so far, {}", request.not_found(&self.examples)),
+                None => warn!("so far, {}", request.not_found(&self.suggestion_files)),
             }
         }
         Ok(())
@@ -173,12 +181,13 @@ impl Prober {
             self.search(file);
             let request = &self.requests[index];
             if !request.is_found && request.refusal.is_none() {
-                return Err(request.not_found(&self.examples));
+                return Err(request.not_found(&self.suggestion_files));
             }
         }
         Ok(())
     }
 
+    /// Adds a process to the allowlists.
     fn allow(&mut self, pid: Pid) {
         if self.partly_recorded.contains(&pid) {
             return;
@@ -213,8 +222,8 @@ impl Prober {
             }
         }
         drop(binary);
-        if self.examples.len() < MAX_EXAMPLES {
-            self.examples.extend(file.try_clone());
+        if self.suggestion_files.len() < MAX_SUGGESTION_FILES {
+            self.suggestion_files.extend(file.try_clone());
         }
         if sites.is_empty() {
             if self.without_sites.len() == MAX_WITHOUT_SITES {
@@ -254,9 +263,11 @@ impl Prober {
     /// Gives a process the probes that it lacks in `files`. Returns whether it lacked any.
     fn attach(&mut self, pid: Pid, thread: Tid, files: Vec<MappedFile>) -> bool {
         let mut versions = Vec::from_iter(files.iter().map(|file| file.version));
-        files.into_iter().for_each(|file| self.search(file));
+        for file in files {
+            self.search(file);
+        }
         versions.retain(|version| self.binaries.contains_key(version));
-        // The probe on `catch` goes in first, so that no call is followed without it.
+        // The probe on `catch` is attached first, so that no call is followed without it.
         versions.sort_by_key(|version| self.binaries[version].has_requested_sites());
         if versions.last().is_none_or(|version| !self.binaries[version].has_requested_sites()) {
             return false;
@@ -264,7 +275,7 @@ impl Prober {
         let (pid, owner) =
             if self.attachment.is_system_wide() { (Pid::NONE, None) } else { (pid, Some(thread)) };
         let mut probed =
-            self.probed.remove(&pid).unwrap_or(Probed { owner, probes: HashMap::default() });
+            self.probed.remove(&pid).unwrap_or(ProcessProbes { owner, probes: HashMap::default() });
         let mut has_added = false;
         for version in versions {
             if probed.probes.contains_key(&version) {
@@ -286,7 +297,8 @@ impl Prober {
         has_added
     }
 
-    /// Returns whether the process lacked any probe.
+    /// Attaches the probes that a process lacks in the files that it has mapped now. Returns
+    /// whether it lacked any.
     fn attach_to_mapped_files(&mut self, pid: Pid) -> bool {
         let Some((thread, files)) = files::of_process(pid) else { return false };
         // The owner's EXIT record may have been lost.
@@ -302,7 +314,8 @@ impl Prober {
         self.unused_probes.extend(probes.flatten());
     }
 
-    /// Adds to `lost_probes` the processes whose probes were on a thread that has exited.
+    /// Attaches and detaches probes as the target's changes require. Adds to `lost_probes` the
+    /// processes whose probes were on a thread that has exited.
     fn apply(&mut self, changes: Changes, lost_probes: &mut HashSet<Pid>) {
         // A child starts without its parent's probes, so it has run unprobed even if it has ended.
         let ran_unprobed =
@@ -312,7 +325,8 @@ impl Prober {
                 (is_parent_probed || self.uprobes.is_none()).then_some(pid)
             }));
         for pid in changes.joined.keys() {
-            // These are closed at once, so that no process ever has two probes on one site.
+            // Probes under this pid are closed at once, so that no process ever has two probes on
+            // one site.
             self.probed.remove(pid);
             self.partly_recorded.remove(pid);
         }
@@ -336,19 +350,25 @@ impl Prober {
         for pid in changes.left {
             self.detach(pid);
             lost_probes.remove(&pid);
-            self.allowlists.iter_mut().for_each(|allowlist| allowlist.remove_process(pid));
+            for allowlist in &mut self.allowlists {
+                allowlist.remove_process(pid);
+            }
         }
     }
 
-    /// A probe belongs to an offset of a file, and would corrupt whatever else is written there.
+    /// Closes the probes in files that were overwritten. A probe belongs to an offset in a file,
+    /// and would corrupt the new code at that offset.
     fn drop_overwritten(&mut self) {
         let overwritten = self.binaries.extract_if(|_, binary| binary.file.was_overwritten());
         for (version, _) in overwritten {
-            self.probed.values_mut().for_each(|probed| drop(probed.probes.remove(&version)));
+            for probed in self.probed.values_mut() {
+                probed.probes.remove(&version);
+            }
         }
     }
 
-    /// `lost_probes` are probed again, through another of their threads if they still have one.
+    /// Does the periodic work. The processes in `lost_probes` are probed again through another of
+    /// their threads, if they still have one.
     fn do_upkeep(&mut self, lost_probes: HashSet<Pid>) {
         self.drop_overwritten();
         for pid in self.attachment.select(lost_probes.into_iter().collect()) {
@@ -364,11 +384,13 @@ impl Prober {
     /// Follows the target until the inbox is closed.
     pub fn follow(&mut self, inbox: &Inbox) {
         let mut last_upkeep = Instant::now();
-        // A process whose thread has exited is probed again only after a full interval. By then,
-        // one that was ending as a whole has done so.
-        let (mut lost_probes, mut due) = (HashSet::default(), HashSet::default());
+        // A process that lost its probes with a thread is probed again only after a full interval.
+        // If the whole process was exiting, it is gone by then.
+        let mut lost_probes = HashSet::default();
+        let mut due = HashSet::default();
         loop {
-            let timeout = if self.unused_probes.is_empty() { UPKEEP_INTERVAL } else { QUIET_SPELL };
+            let timeout =
+                if self.unused_probes.is_empty() { UPKEEP_INTERVAL } else { REMOVAL_DELAY };
             let changes = inbox.take(timeout);
             let is_closed = changes.is_closed;
             if !changes.is_empty() {
@@ -382,19 +404,21 @@ impl Prober {
                 return;
             }
             if last_upkeep.elapsed() >= UPKEEP_INTERVAL {
-                self.do_upkeep(std::mem::replace(&mut due, std::mem::take(&mut lost_probes)));
+                self.do_upkeep(due);
+                due = std::mem::take(&mut lost_probes);
                 last_upkeep = Instant::now();
             }
         }
     }
 
-    /// Fails if some request was never probed.
+    /// Fails if a request was never found in any binary. Warns if it was found, but a binary
+    /// refused its probes.
     pub fn check_all_found(&self) -> Result<()> {
         for request in &self.requests {
             match &request.refusal {
                 Some(refusal) if !request.is_found => bail!("{refusal}"),
                 Some(refusal) => warn!("{refusal}"),
-                None if !request.is_found => return Err(request.not_found(&self.examples)),
+                None if !request.is_found => return Err(request.not_found(&self.suggestion_files)),
                 None => {}
             }
         }

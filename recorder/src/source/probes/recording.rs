@@ -1,4 +1,5 @@
-//! The probes during a recording.
+//! The probes during a recording: loads the programs of `--calls`, starts the prober's thread, and
+//! implements [`OpenSource`].
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result, anyhow};
 use bytes::BytesMut;
 
-use super::calls::Calls;
+use super::calls::CallMonitor;
 use super::inbox::Inbox;
 use super::prober::{Attachment, Gaps, Prober};
 use super::request::Request;
@@ -31,7 +32,7 @@ pub struct OpenProbes {
     inbox: Arc<Inbox>,
     prober: JoinHandle<Prober>,
     gaps: Arc<Gaps>,
-    calls: Option<Calls>,
+    calls: Option<CallMonitor>,
     /// Each with the index of its event.
     samplers: Vec<(usize, HitSampler)>,
     _tracepoints: Vec<EventFd>,
@@ -42,9 +43,10 @@ pub struct OpenProbes {
 struct Preparation {
     /// Whether the target has single threads. A process's probes fire for all of its threads.
     has_single_threads: bool,
-    /// Whether it is the whole machine. A tracepoint fires for every task.
+    /// Whether the target is the whole machine. A tracepoint fires for every task.
     is_system_wide: bool,
     requests: Vec<Request>,
+    /// One for each eBPF object whose programs must ignore the tasks outside the target.
     allowlists: Vec<TaskAllowlist>,
     tracepoints: Vec<EventFd>,
     /// The probes that measured the cost of a hit.
@@ -52,7 +54,7 @@ struct Preparation {
 }
 
 impl Preparation {
-    fn add_calls(&mut self, plan: &CallPlan, mut table: CallTable) -> Result<Calls> {
+    fn add_calls(&mut self, plan: &CallPlan, mut table: CallTable) -> Result<CallMonitor> {
         use Role::*;
         let refused = || refusal::program("--calls");
         let ebpf = &mut table.ebpf;
@@ -76,10 +78,11 @@ impl Preparation {
         if self.has_single_threads || !self.tracepoints.is_empty() && !self.is_system_wide {
             self.allowlists.push(table.switch.confine(ebpf)?);
         }
-        Ok(Calls::new(table.into_reader(plan.choice.threshold_ns())?, &plan.choice, hit_ns))
+        Ok(CallMonitor::new(table.into_reader(plan.choice.threshold_ns())?, &plan.choice, hit_ns))
     }
 
-    /// It uses a program that ends calls, since that does nothing to a thread which is in none.
+    /// Measures the cost of a hit. It uses the program that ends calls, since that program does
+    /// nothing in a thread that is not in a call.
     fn measure_hit_ns(&mut self) -> Option<u64> {
         if !self.tracepoints.is_empty() {
             return None;
@@ -108,10 +111,12 @@ impl OpenProbes {
         context: &mut AttachContext,
     ) -> Result<Self> {
         let AttachContext { plan, target, processes, command, .. } = *context;
-        let attachment = match target.cgroups.first().filter(|name| !name.is_empty()) {
-            _ if !processes.is_whole_machine() => Attachment::PerProcess,
-            Some(name) => Attachment::InCgroup(name.clone()),
-            None => Attachment::SystemWide,
+        let attachment = if !processes.is_whole_machine() {
+            Attachment::PerProcess
+        } else if let Some(name) = target.cgroups.first().filter(|name| !name.is_empty()) {
+            Attachment::InCgroup(name.clone())
+        } else {
+            Attachment::SystemWide
         };
         let threads = target.lister(None).single_threads();
         let mut preparation = Preparation {
@@ -136,7 +141,8 @@ impl OpenProbes {
         prober.unused_probes = unused_probes;
         prober.begin(processes.list(), command)?;
 
-        let (inbox, gaps) = (Arc::<Inbox>::default(), Arc::clone(&prober.gaps));
+        let inbox = Arc::<Inbox>::default();
+        let gaps = Arc::clone(&prober.gaps);
         let incoming = Arc::clone(&inbox);
         let follow = move || {
             prober.follow(&incoming);

@@ -1,4 +1,4 @@
-//! One thing that is to be probed, and what has come of looking for it.
+//! A function or an SDT marker that the user asked to probe, and the outcome of the search for it.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -16,17 +16,19 @@ use crate::text::printable;
 
 pub struct Request {
     pub point: Point,
-    /// [`Role::Entry`] stands for all that a function's calls take.
+    /// [`Role::Entry`] stands for all the sites that following a function's calls needs.
     role: Role,
+    /// The eBPF program to attach to the sites of each role.
     pub programs: Vec<(Role, OwnedFd)>,
-    /// The file that its binary's name means here, if any.
+    /// If the request names a binary: the file that this name resolves to, as a path or in `PATH`.
     pub named_file: Option<PathBuf>,
     pub is_found: bool,
-    /// Why a binary that has it could not be probed.
+    /// Why a binary that has the function or marker could not be probed.
     pub refusal: Option<String>,
 }
 
-/// What is polled, if a function may be an async one or the body of one.
+/// If the function `name` may be async, or the body of an async function: the name of the function
+/// that is polled.
 fn async_body(binary: &Searched, name: &str) -> Option<String> {
     const ENDINGS: [&str; 5] = ["::{{closure}}", "::{closure#0}", "::poll", ".resume", ".actor"];
     if ENDINGS.iter().any(|ending| name.ends_with(ending)) {
@@ -52,7 +54,8 @@ impl Request {
         named.is_some_and(|it| (it.dev(), it.ino()) == (file.version.device, file.version.inode))
     }
 
-    /// `libc` stands for `libc.so.6` and `libc-2.31.so`.
+    /// Whether `file` is the binary that the request names, or the request names none. The name
+    /// `libc` matches `libc.so.6` and `libc-2.31.so`.
     pub fn may_be_in(&self, file: &MappedFile) -> bool {
         let Point::Function { binary: Some(binary), .. } = &self.point else { return true };
         let rest = file.name().strip_prefix(binary.as_bytes());
@@ -64,7 +67,8 @@ impl Request {
         match &self.point {
             Point::Function { name, .. } if self.role == Role::Entry => {
                 let bounds = binary.bounds(name)?;
-                if let Some(body) = (!bounds.is_empty()).then(|| async_body(binary, name)).flatten()
+                if !bounds.is_empty()
+                    && let Some(body) = async_body(binary, name)
                 {
                     info!(
                         "if `{name}` is async, a call of `{body}` is one poll, and none is a whole task"
@@ -74,7 +78,7 @@ impl Request {
             }
             Point::Function { name, .. } => binary.entries(name, self.role),
             Point::Marker { provider, name } => {
-                let is_meant = |it: &Marker| {
+                let is_requested = |it: &Marker| {
                     it.name == *name && provider.as_ref().is_none_or(|named| *named == it.provider)
                 };
                 let site = |it: Marker| Site {
@@ -82,36 +86,42 @@ impl Request {
                     offset: it.offset,
                     semaphore: it.semaphore,
                 };
-                Ok(binary.markers().into_iter().filter(is_meant).map(site).collect())
+                Ok(binary.markers().into_iter().filter(is_requested).map(site).collect())
             }
             Point::Tracepoint { .. } => Ok(Vec::new()),
         }
     }
 
     pub fn refuse(&mut self, file: &MappedFile, why: &anyhow::Error) {
-        let (point, binary) = (&self.point, printable(file.name()));
+        let point = &self.point;
+        let binary = printable(file.name());
         self.refusal = Some(format!("cannot probe the {point} in {binary}: {why}"));
     }
 
-    /// For one that none of the target's binaries has. `files` are some of those.
+    /// The error for a request that none of the target's binaries satisfies. It suggests similar
+    /// names from `files`, which are some of those binaries.
     pub fn not_found(&self, files: &[MappedFile]) -> anyhow::Error {
         let (Point::Function { name, .. }
         | Point::Marker { name, .. }
         | Point::Tracepoint { name, .. }) = &self.point;
-        let (mut near, is_function) =
-            (NearMisses::new(name), matches!(self.point, Point::Function { .. }));
+        let mut near = NearMisses::new(name);
+        let is_function = matches!(self.point, Point::Function { .. });
         for binary in files.iter().filter(|it| self.may_be_in(it)).filter_map(MappedFile::search) {
-            match is_function {
-                true => binary.offer_functions(&mut near),
-                false => binary.markers().iter().for_each(|it| near.offer(it.name.as_bytes())),
+            if is_function {
+                binary.offer_functions(&mut near);
+            } else {
+                for marker in &binary.markers() {
+                    near.offer(marker.name.as_bytes());
+                }
             }
         }
-        let hint = match near.quoted() {
-            near if !near.is_empty() => format!("did you mean {}?", near.join(" or ")),
-            _ if is_function => {
-                "it may be inlined, or its binary may lack its debug symbols".into()
-            }
-            _ => "`recorder list PATH` shows those of a binary".into(),
+        let near = near.quoted();
+        let hint = if !near.is_empty() {
+            format!("did you mean {}?", near.join(" or "))
+        } else if is_function {
+            "it may be inlined, or its binary may lack its debug symbols".into()
+        } else {
+            "`recorder list PATH` shows those of a binary".into()
         };
         let binary = match &self.point {
             Point::Function { binary: Some(binary), .. } => &format!("`{binary}`"),

@@ -1,21 +1,25 @@
 //! The source of waits (`offcpu-time`) and of their wakers (`offcpu-waker`).
 //!
-//! A program on `sched_switch` notes when each of the target's threads leaves its CPU. A blocked
-//! thread's stack does not change, so a second hook asks the filter in the thread that resumes, and
-//! relays a kept wait like any filtered sample. Userspace then makes the sample, since a wait's time
-//! and period are not those of the relay.
+//! A program on `sched_switch` keeps a table of the target's threads, with the time at which each
+//! left its CPU. A blocked thread's stack does not change, so the filter is evaluated by a second
+//! hook, the resume hook, which runs in the thread when it gets a CPU again. That hook relays a
+//! kept wait like any filtered sample. Userspace then makes the sample, since a wait's time and
+//! period are not the relay's.
 //!
-//! On a kernel without that second hook, each stack is sent as its wait begins, and [`pairing`]
-//! matches beginnings with ends. Threads that are still waiting when a file ends are found by an
-//! iterator over tasks, and [`outside`] reads their stacks.
+//! On a kernel without a resume hook, each stack is sent as its wait begins, and [`pairing`]
+//! matches beginnings with ends.
+//!
+//! Threads that are still waiting when a file ends are found by an eBPF task iterator, and
+//! [`blocked`] reads their stacks. The time that such a thread has waited so far is written as a
+//! *piece* of its wait.
 
-mod outside;
+mod blocked;
 mod pairing;
 mod plan;
 mod programs;
 mod recording;
 mod settings;
-mod snapshot;
+mod wait_sample;
 
 use anyhow::{Context, Result};
 use log::{debug, info};
@@ -66,7 +70,7 @@ impl Source for Waits {
         let has_untracked = (0..header.events.len()).any(|event| ledger.tally(event).untracked > 0);
         let warning = "some threads' waits are missing and uncounted, since the target grew to more \
                        threads than there was room for; record again now that it has them";
-        Vec::from_iter(has_untracked.then(|| warning.into()))
+        if has_untracked { vec![warning.into()] } else { Vec::new() }
     }
 }
 
@@ -87,11 +91,12 @@ fn load(
 ) -> Result<(KernelFilter, WaitPrograms)> {
     let mut settings = bpf::settings::for_event(event, kernel.machine)?;
     if !tracking.has_resume_hook {
-        // The filter then runs as a wait begins, and a wait has the CPU that it ends on.
+        // The filter then runs as a wait begins, but a wait's `cpu` is the CPU that it ends on.
         settings.direct.remove(Field::Cpu);
     }
     let refused = || refusal::program(&event.spec.name);
-    let (types, scheduler) = (kernel.machine.types(), Scheduler::of_this_kernel());
+    let types = kernel.machine.types();
+    let scheduler = Scheduler::of_this_kernel();
     let cpus = CpuList::possible()?.index_bound();
     let described = types
         .btf()

@@ -1,15 +1,17 @@
-//! Without a hook where a thread resumes, a wait's stack comes as it begins and its times as it
-//! ends, each by the ring of its own CPU. This puts the two together.
+//! Matches the beginnings of waits with their ends, on a kernel without a resume hook.
+//!
+//! There, a wait's stack is sent as it begins and its times as it ends. Each goes through the ring
+//! of the CPU that it happened on, so either can be read first.
 
 use foldhash::HashMap;
 use recorder_common::waits::Wait;
 
-use super::snapshot::Snapshot;
+use super::wait_sample::WaitSample;
 
-/// So many beginnings are kept without a look for those that have no end.
-const LEAST_LIMIT: usize = 1024;
+/// Up to this many beginnings are kept without searching for those whose ends were lost.
+const MIN_LEN_TO_PRUNE: usize = 1024;
 
-/// A task, and when its wait began.
+/// Identifies a wait: the address of its task, and the time at which it began.
 pub type Key = (u64, u64);
 
 pub fn key_of(wait: &Wait) -> Key {
@@ -18,63 +20,69 @@ pub fn key_of(wait: &Wait) -> Key {
 
 #[derive(Default)]
 pub struct Pairing {
-    /// Each with the round that it came in.
-    beginnings: HashMap<Key, (Snapshot, u64)>,
-    ends: Vec<(Snapshot, u64)>,
+    /// The beginnings and the ends that are still unmatched, each with the round that it came in.
+    beginnings: HashMap<Key, (WaitSample, u64)>,
+    ends: Vec<(WaitSample, u64)>,
     round: u64,
-    /// How many beginnings were left after the last look.
-    survivors: usize,
+    /// How many beginnings were left after the last [`Self::prune`].
+    len_after_prune: usize,
 }
 
 impl Pairing {
-    pub fn begin(&mut self, snapshot: Snapshot) {
-        self.beginnings.insert(key_of(&snapshot.wait), (snapshot, self.round));
+    pub fn begin(&mut self, wait_sample: WaitSample) {
+        self.beginnings.insert(key_of(&wait_sample.wait), (wait_sample, self.round));
     }
 
     /// Returns the whole wait, unless its beginning is yet to come.
-    pub fn end(&mut self, end: Snapshot) -> Option<Snapshot> {
+    pub fn end(&mut self, end: WaitSample) -> Option<WaitSample> {
         let whole = self.complete(&end);
-        self.ends.extend(whole.is_none().then_some((end, self.round)));
+        if whole.is_none() {
+            self.ends.push((end, self.round));
+        }
         whole
     }
 
-    fn complete(&mut self, end: &Snapshot) -> Option<Snapshot> {
+    fn complete(&mut self, end: &WaitSample) -> Option<WaitSample> {
         let (mut whole, _) = self.beginnings.remove(&key_of(&end.wait))?;
         whole.set_times(&end.wait);
-        Some(Snapshot { cpu: end.cpu, ..whole })
+        Some(WaitSample { cpu: end.cpu, ..whole })
     }
 
-    /// Every ring has been drained. Returns the waits that are whole now, and as errors the
-    /// nanoseconds of those that never will be. No more than `most_threads` are waiting.
-    pub fn end_round(&mut self, most_threads: usize) -> Vec<Result<Snapshot, u64>> {
+    /// Called when every ring has been drained. Returns the waits that are now whole, and as `Err`
+    /// the nanoseconds of each wait whose beginning was lost. At most `max_threads` threads can be
+    /// waiting at once.
+    pub fn end_round(&mut self, max_threads: usize) -> Vec<Result<WaitSample, u64>> {
         let mut outcomes = Vec::new();
         for (end, round) in std::mem::take(&mut self.ends) {
             match self.complete(&end) {
-                // Its beginning's ring may have been drained just before that.
+                // The beginning may have been written just after its ring was drained, so the end
+                // waits one more round.
                 None if round == self.round => self.ends.push((end, round)),
                 whole => outcomes.push(whole.ok_or(end.wait.period)),
             }
         }
-        if self.beginnings.len() > LEAST_LIMIT.max(2 * self.survivors) {
-            self.prune(most_threads);
+        if self.beginnings.len() > MIN_LEN_TO_PRUNE.max(2 * self.len_after_prune) {
+            self.prune(max_threads);
         }
         self.round += 1;
         outcomes
     }
 
-    /// A task has one wait at a time, so its earlier ones have lost their ends.
-    fn prune(&mut self, most_threads: usize) {
+    /// Drops the beginnings whose ends were lost. A task has one wait at a time, so only its latest
+    /// beginning can still get an end. Beyond twice `max_threads` tasks, the oldest beginnings are
+    /// dropped too.
+    fn prune(&mut self, max_threads: usize) {
         let mut latest = HashMap::<u64, u64>::default();
         for (&(task, since), _) in self.beginnings.iter().filter(|(_, it)| it.1 < self.round) {
             latest.entry(task).and_modify(|known| *known = since.max(*known)).or_insert(since);
         }
         let mut times = Vec::from_iter(latest.values().copied());
-        let excess = times.len().saturating_sub(2 * most_threads);
+        let excess = times.len().saturating_sub(2 * max_threads);
         let oldest = if excess > 0 { *times.select_nth_unstable(excess).1 } else { 0 };
         self.beginnings.retain(|(task, since), _| {
             *since >= oldest && latest.get(task).is_none_or(|latest| since >= latest)
         });
-        self.survivors = self.beginnings.len();
+        self.len_after_prune = self.beginnings.len();
     }
 }
 
@@ -82,9 +90,9 @@ impl Pairing {
 mod tests {
     use super::*;
 
-    fn half(task: u64, since: u64, period: u64) -> Snapshot {
+    fn half(task: u64, since: u64, period: u64) -> WaitSample {
         let wait = Wait { task, since, period, ip: 100 * since, ..Wait::default() };
-        Snapshot { wait, ..Snapshot::default() }
+        WaitSample { wait, ..WaitSample::default() }
     }
 
     fn end_round(pairing: &mut Pairing) -> Vec<Result<[u64; 2], u64>> {
@@ -111,7 +119,7 @@ mod tests {
         for since in 2..100_000 {
             pairing.begin(half(2, since, 0));
             end_round(pairing);
-            assert!(pairing.beginnings.len() <= LEAST_LIMIT);
+            assert!(pairing.beginnings.len() <= MIN_LEN_TO_PRUNE);
         }
         assert!(pairing.end(half(1, 1, 5)).is_some());
     }

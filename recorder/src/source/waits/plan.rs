@@ -17,15 +17,16 @@ use crate::plan::options::{Options, Tasks};
 use crate::plan::sampling::always_sampled;
 use crate::plan::{Delivery, Needs, Plan, PlannedEvent, Planner, Reach, Role, SideBandScope};
 
-/// For the scheduler's hooks.
+/// The file descriptors to reserve for the scheduler's hooks.
 const DESCRIPTORS: usize = 24;
 
+/// The fields that a filter can test on a wait.
 const FILTER_FIELDS: [Field; 12] = {
     use Field::*;
     [Ip, Mode, Pid, Tid, Cpu, Time, Period, Cgroup, Uid, Gid, Wait, State]
 };
 
-/// The fields that a wait can have besides the usual ones.
+/// The sample fields that a wait can have besides [`USUAL`].
 const OPTIONAL: SampleType = SampleType::CPU.union(SampleType::CGROUP);
 const USUAL: SampleType = SampleType::IDENTIFIER
     .union(SampleType::TIME)
@@ -34,7 +35,8 @@ const USUAL: SampleType = SampleType::IDENTIFIER
     .union(SampleType::CALLCHAIN);
 
 fn configure_attr(spec: &mut Spec, options: &Options) -> Result<()> {
-    let (Options { sampling, waiting, .. }, attr) = (options, &mut spec.attr);
+    let Options { sampling, waiting, .. } = options;
+    let attr = &mut spec.attr;
     ensure!(
         spec.rate.is_none(),
         "{WAITS} takes every wait, so it has no rate; use a filter such as 'wait >= 1ms'"
@@ -58,7 +60,7 @@ fn is_wait(event: &PlannedEvent) -> bool {
     event.spec.attr.event_kind() == EventKind::Wait
 }
 
-/// The index of the event of waits.
+/// The index of the waits' event in the plan.
 pub fn waits_in(plan: &Plan) -> Option<usize> {
     plan.events.iter().position(is_wait)
 }
@@ -67,8 +69,8 @@ pub fn wakers_in(plan: &Plan) -> Option<usize> {
     plan.events.iter().position(|event| event.spec.attr.event_kind() == EventKind::Waker)
 }
 
-/// Gives the wakers the sample fields and the stacks of the waits. It must be called again whenever
-/// those change.
+/// Gives the wakers' event the same sample fields and kind of stack as the waits' event. Must be
+/// called again whenever the waits' event changes.
 pub fn align_wakers(plan: &mut Plan) {
     let Some((waits, wakers)) = waits_in(plan).zip(wakers_in(plan)) else { return };
     let Ok([waits, wakers]) = plan.events.get_disjoint_mut([waits, wakers]) else { return };
@@ -107,7 +109,7 @@ impl Planner for Waits {
         }
     }
 
-    /// It also warns of a filter that leaves an event nothing.
+    /// Also warns of a filter that drops every sample of another event.
     fn check_plan(&self, plan: &Plan, Options { sampling, waiting, .. }: &Options) -> Result<()> {
         let (waits, others): (Vec<_>, Vec<_>) =
             plan.events.iter().partition(|event| is_wait(event));
@@ -173,7 +175,8 @@ impl Planner for Waits {
             // A waker can be any thread.
             SideBandScope::EveryoneKept
         } else if plan.events.iter().all(is_wait) && plan.can_watch_whole_cpus(options) {
-            // Any perf event on a thread makes each of its switches dearer, and waits need none.
+            // Any perf event on a thread makes each of its context switches more expensive, and
+            // waits need no such event. So the side-band watches whole CPUs.
             SideBandScope::Everyone
         } else {
             SideBandScope::Target

@@ -1,5 +1,8 @@
-//! Attaches the programs that time waits to the scheduler, and steers them. See
+//! Attaches the eBPF programs that time waits to the scheduler, and controls them. See
 //! `recorder_common::waits`.
+//!
+//! The programs count only the time between two limits that userspace sets in shared memory, so
+//! counting starts or stops for all threads with one store.
 
 use std::fs::File;
 use std::io::{BufReader, ErrorKind, Read};
@@ -26,7 +29,7 @@ use crate::perf::shared::SharedMemory;
 
 const TASK_ITERATOR: &str = "bpf_iter_task";
 
-/// The kernel can run no program in a thread that has just got a CPU.
+/// The error for a kernel that cannot run a program in a thread that has just got a CPU.
 #[derive(Debug)]
 pub struct NoResumeHook;
 
@@ -36,11 +39,12 @@ impl std::fmt::Display for NoResumeHook {
     }
 }
 
-/// For each bucket of lengths, the number of pieces and their nanoseconds.
+/// A histogram of the lengths of waits: for each bucket, the number of pieces and their total
+/// nanoseconds.
 pub type Lengths = [[u64; 2]; BUCKETS];
 
 pub struct WaitPrograms {
-    /// Holds the hooks in place.
+    /// Keeps the hooks attached.
     ebpf: Ebpf,
     control: SharedMemory,
     cpus: SharedMemory,
@@ -59,7 +63,7 @@ fn attach_to_resume(ebpf: &mut Ebpf, scheduler: &Scheduler) -> Result<()> {
 }
 
 impl WaitPrograms {
-    /// It counts nothing until it is started.
+    /// Attaches the programs. They count nothing until [`Self::count_from`] is called.
     pub(super) fn attach(
         mut ebpf: Ebpf,
         tracking: &Tracking,
@@ -74,7 +78,8 @@ impl WaitPrograms {
             debug!("sched_switch lacks the state: {}", error.root_cause());
             attach(&mut ebpf, "switch_without_state", "sched_switch")?;
         }
-        // A tracepoint's programs run in the order in which they came.
+        // A tracepoint's programs run in the order in which they were attached, and this program
+        // must run after the one above.
         if !tracking.has_resume_hook {
             attach(&mut ebpf, "without_resume", "sched_switch")?;
         }
@@ -83,14 +88,14 @@ impl WaitPrograms {
             attach(&mut ebpf, "wake", "sched_waking")?;
         }
         let id = btf.function_id(TASK_ITERATOR).context("the kernel has no iterator over tasks")?;
-        let survey: &mut Iter = program(&mut ebpf, "survey")?.try_into()?;
-        survey.load("task", &stand_in_btf(TASK_ITERATOR, id)?)?;
+        let iterator: &mut Iter = program(&mut ebpf, "survey")?.try_into()?;
+        iterator.load("task", &stand_in_btf(TASK_ITERATOR, id)?)?;
         let control = map_array(&ebpf, "CONTROL", size_of::<Control>())?;
         let cpus = map_array(&ebpf, "WAIT_CPUS", possible_cpus as usize * size_of::<WaitCpu>())?;
         Ok(Self { ebpf, control, cpus, possible_cpus, scheduler })
     }
 
-    /// The names and places of the programs' code, in which other events can take samples.
+    /// The names and addresses of the programs' code, in which other events can take samples.
     pub fn functions(&self) -> Vec<(String, Range<u64>)> {
         let mut functions = Vec::new();
         for (name, program) in self.ebpf.programs() {
@@ -104,10 +109,12 @@ impl WaitPrograms {
         self.control.word(offset).store(value, Ordering::SeqCst);
     }
 
+    /// Sets the id of the cgroup that the target is confined to.
     pub fn confine_to_cgroup(&self, id: u64) {
         self.set(offset_of!(Control, cgroup), id);
     }
 
+    /// Without a resume hook: sets whether a stack is sent as each wait begins.
     pub fn send_beginnings(&self, are_sent: bool) {
         self.set(offset_of!(Control, sends_beginnings), are_sent.into());
     }
@@ -121,25 +128,33 @@ impl WaitPrograms {
         self.set(offset_of!(Control, ceiling), time);
     }
 
-    /// Not even what is left of the time that was to be counted.
+    /// Stops all counting, even of time before the limit of [`Self::count_up_to`] that has not been
+    /// reported yet.
     pub fn count_nothing(&self) {
         self.set(offset_of!(Control, floor), u64::MAX);
     }
 
-    /// Has the target's threads timed. With `are_held`, that waits for each one's next exec.
-    pub fn enrol(&mut self, processes: &[Pid], threads: &[Tid], are_held: bool) -> Result<()> {
+    /// Enters the target's threads into the kernel's table, so that their waits are timed. With
+    /// `from_next_exec`, each thread is timed only from its next exec on.
+    pub fn add_target(
+        &mut self,
+        processes: &[Pid],
+        threads: &[Tid],
+        from_next_exec: bool,
+    ) -> Result<()> {
         let map = self.ebpf.map_mut("WANTED").context("the eBPF object lacks WANTED")?;
         let mut wanted: HashMap<_, u64, u64> = map.try_into()?;
         let of_processes = processes.iter().map(|pid| WHOLE_PROCESS | pid.0 as u64);
         for key in of_processes.chain(threads.iter().map(|tid| tid.0 as u64)) {
-            wanted.insert(key, u64::from(are_held), 0)?;
+            wanted.insert(key, u64::from(from_next_exec), 0)?;
         }
-        // A thread that starts during the first walk can have an id which that has passed.
-        (0..2).try_for_each(|_| self.walk(pass::ENROL, |_: &u8| {}))
+        // The iterator runs twice, since a thread that starts during the first run can get an id
+        // that the iterator has already passed.
+        (0..2).try_for_each(|_| self.run_iterator(pass::ENROL, |_: &u8| {}))
     }
 
-    /// Shows each thread whose wait is at least `least_length` long at `time`.
-    pub fn look(
+    /// Calls `take` for each waiting thread whose wait is at least `least_length` long at `time`.
+    pub fn list_unfinished(
         &mut self,
         time: u64,
         least_length: u64,
@@ -147,25 +162,28 @@ impl WaitPrograms {
     ) -> Result<()> {
         self.set(offset_of!(Control, time), time);
         self.set(offset_of!(Control, least_length), least_length);
-        self.walk(pass::LOOK, take)
+        self.run_iterator(pass::LOOK, take)
     }
 
-    /// Gives the pieces of those that wait still, which the kernel will then not report.
+    /// Calls `take` with a piece of each wait that is still going on, for the time and the least
+    /// length of the last [`Self::list_unfinished`]. The kernel will not report that time again.
     pub fn claim(&mut self, take: impl FnMut(&Wait)) -> Result<()> {
-        self.walk(pass::CLAIM, take)
+        self.run_iterator(pass::CLAIM, take)
     }
 
-    fn walk<T: FromBytes + IntoBytes>(
+    /// Runs the task iterator in the mode `pass`, and calls `take` with each of its reports.
+    fn run_iterator<T: FromBytes + IntoBytes>(
         &mut self,
         pass: u64,
         mut take: impl FnMut(&T),
     ) -> Result<()> {
         self.set(offset_of!(Control, pass), pass);
-        let (mut reports, mut report) = (BufReader::new(self.open_survey()?), T::new_zeroed());
+        let mut reports = BufReader::new(self.open_iterator()?);
+        let mut report = T::new_zeroed();
         loop {
             match reports.read_exact(report.as_mut_bytes()) {
                 Ok(()) => take(&report),
-                // The kernel says so after a million tasks that had nothing to report.
+                // The kernel returns EAGAIN after a million tasks that had nothing to report.
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
                 Err(error) => return Err(error).context("cannot list the threads that wait"),
@@ -173,17 +191,18 @@ impl WaitPrograms {
         }
     }
 
-    fn open_survey(&mut self) -> Result<File> {
-        let survey: &mut Iter = program(&mut self.ebpf, "survey")?.try_into()?;
-        let link = survey.attach()?;
-        Ok(survey.take_link(link)?.into_file()?)
+    fn open_iterator(&mut self) -> Result<File> {
+        let iterator: &mut Iter = program(&mut self.ebpf, "survey")?.try_into()?;
+        let link = iterator.attach()?;
+        Ok(iterator.take_link(link)?.into_file()?)
     }
 
+    /// How often the kernel's table of threads had no room for a thread.
     pub fn untracked(&self) -> u64 {
         self.control.word(offset_of!(Control, untracked)).load(Ordering::Relaxed)
     }
 
-    /// Of the waits that have ended.
+    /// The histogram of the waits that have ended, summed over all CPUs.
     pub fn lengths(&self) -> Lengths {
         let mut lengths = [[0; 2]; BUCKETS];
         for cpu in 0..self.possible_cpus as usize {

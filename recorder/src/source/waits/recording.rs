@@ -1,5 +1,5 @@
-//! The waits of a recording: makes samples of what the scheduler's hooks send, and of the waits that
-//! are still going on when a file ends.
+//! The waits during a recording: makes samples from what the scheduler's hooks send, and from the
+//! waits that are still going on when a file ends.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,12 +12,12 @@ use recorder_common::lengths::{BUCKETS, bucket_of};
 use recorder_common::program::{Program, Verdict};
 use recorder_common::waits::{OpenWait, kind};
 
-use super::outside;
+use super::blocked;
 use super::pairing::{Key, Pairing, key_of};
 use super::plan::wakers_in;
 use super::programs::{Lengths, WaitPrograms};
 use super::settings::Tracking;
-use super::snapshot::{Layout, Snapshot};
+use super::wait_sample::{Layout, WaitSample};
 use crate::bpf::{InterpreterTable, KernelFilter};
 use crate::format::attr::{Attr, SampleType};
 use crate::format::events::Events;
@@ -35,7 +35,8 @@ use crate::plan::options::Tasks;
 use crate::queue::Queue;
 use crate::source::{AttachContext, OpenSource};
 
-/// A shorter wait is left whole, for the next part or picture.
+/// An unfinished wait that is shorter than this is not split. All of it goes to the next part or
+/// view.
 const SHORTEST_SPLIT_NS: u64 = 100_000_000;
 /// How often the histogram of lengths is written.
 const LENGTHS_INTERVAL: Duration = Duration::from_secs(5);
@@ -45,24 +46,24 @@ pub struct OpenWaits {
     waits: Layout,
     wakers: Option<Layout>,
     cpus: CpuList,
-    most_threads: usize,
-    /// The filter, for the waits that the kernel could not ask it about.
+    max_threads: usize,
+    /// The filter, for the waits that the kernel could not evaluate it on.
     program: Option<Box<Program>>,
     interpreters: Option<Arc<InterpreterTable>>,
-    /// If stacks are taken as waits begin.
+    /// Only without a resume hook, where stacks are taken as waits begin.
     pairing: Option<Pairing>,
     is_running: bool,
-    /// A ring's records, on their way.
+    /// A reused buffer for the records of one ring.
     relayed: BytesMut,
-    /// What was filtered and lost here, and is not yet written.
-    news: Tally,
-    /// Of the pieces that were taken from outside.
-    own_lengths: Lengths,
+    /// The waits that were filtered or lost here, and are not yet in the ledger.
+    unwritten: Tally,
+    /// The histogram of the pieces that userspace claimed from threads that were still waiting.
+    claimed_lengths: Lengths,
     written: Written,
     has_warned: bool,
 }
 
-/// The totals that the file has.
+/// The totals that have been written to the ledger so far.
 struct Written {
     lengths: Lengths,
     lengths_at: Instant,
@@ -71,7 +72,7 @@ struct Written {
 }
 
 impl OpenWaits {
-    /// `index` is that of their event.
+    /// `index` is the index of the waits' event in the plan.
     pub fn attach(
         index: usize,
         programs: WaitPrograms,
@@ -87,20 +88,21 @@ impl OpenWaits {
             id: events[event].ids[0],
             attr: plan.events[event].ring_attr(),
         };
-        let (lengths, lengths_at) = ([[0; 2]; BUCKETS], Instant::now());
+        let lengths = [[0; 2]; BUCKETS];
+        let lengths_at = Instant::now();
         let mut waits = Self {
             programs,
             waits: layout(index),
             wakers: wakers_in(plan).map(layout),
             cpus: event.cpus.clone(),
-            most_threads: tracking.max_threads,
+            max_threads: tracking.max_threads,
             program: None,
             interpreters: filters[index].as_ref().and_then(|it| it.interpreters.clone()),
             pairing: (!tracking.has_resume_hook).then(Pairing::default),
             is_running: false,
             relayed: BytesMut::new(),
-            news: Tally::default(),
-            own_lengths: lengths,
+            unwritten: Tally::default(),
+            claimed_lengths: lengths,
             written: Written { lengths, lengths_at, untracked: 0, lost_wakers: 0 },
             has_warned: false,
         };
@@ -113,8 +115,8 @@ impl OpenWaits {
     fn start(&mut self) -> Result<()> {
         if self.pairing.is_some() {
             self.programs.send_beginnings(true);
-            for (_, snapshot) in self.look(0, 0, |_, _| true)? {
-                self.pairing.get_or_insert_default().begin(snapshot);
+            for (_, wait_sample) in self.list_unfinished(0, 0, |_, _| true)? {
+                self.pairing.get_or_insert_default().begin(wait_sample);
             }
         }
         self.programs.count_from(Clock::MONOTONIC.now_ns());
@@ -125,53 +127,62 @@ impl OpenWaits {
         let now = Clock::MONOTONIC.now_ns();
         self.programs.count_up_to(now);
         self.programs.send_beginnings(false);
-        let outcome = self.take_pieces(now, 1, queue);
+        let outcome = self.write_unfinished(now, 1, queue);
         self.programs.count_nothing();
         outcome
     }
 
-    /// A piece is claimed after its stack is read, which shows that the thread has not moved.
-    fn take_pieces(&mut self, time: u64, least_length: u64, queue: &mut Queue) -> Result<()> {
-        let mut seen = self.look(time, least_length, may_keep)?;
+    /// Writes a piece, up to `time`, of each unfinished wait that is at least `least_length` long.
+    ///
+    /// The stacks are read first, and the pieces are claimed afterwards. A claim matches a stack
+    /// only if its thread is still in the same wait, so the stack cannot have changed while it was
+    /// read.
+    fn write_unfinished(&mut self, time: u64, least_length: u64, queue: &mut Queue) -> Result<()> {
+        let mut seen = self.list_unfinished(time, least_length, may_keep)?;
         let mut pieces = Vec::new();
         self.programs.claim(|piece| pieces.push(*piece))?;
         for piece in pieces {
-            let snapshot = seen.remove(&key_of(&piece));
-            if snapshot.as_ref().is_some_and(|it| !self.cpus.contains(it.cpu)) {
+            let wait_sample = seen.remove(&key_of(&piece));
+            if wait_sample.as_ref().is_some_and(|it| !self.cpus.contains(it.cpu)) {
                 continue;
             }
-            let [count, period] = &mut self.own_lengths[bucket_of(piece.length)];
-            (*count, *period) = (*count + 1, *period + piece.period);
-            let pieces = snapshot.iter().flat_map(|it| &it.copy).flat_map(|copy| &copy.pieces);
+            let [count, period] = &mut self.claimed_lengths[bucket_of(piece.length)];
+            *count += 1;
+            *period += piece.period;
+            let pieces = wait_sample.iter().flat_map(|it| &it.copy).flat_map(|copy| &copy.pieces);
             queue.stacks.bytes += pieces.map(|piece| piece.bytes.len()).sum::<usize>();
             match piece.kind {
                 kind::OUTSIDE_CALLS => self.filter_out(piece.period),
-                _ => self.filter_and_write(snapshot.ok_or(piece.period), queue),
+                _ => self.filter_and_write(wait_sample.ok_or(piece.period), queue),
             }
             queue.send_if_large();
         }
         Ok(())
     }
 
-    /// Only the waits that `needs_stack` picks have their stacks read.
-    fn look(
+    /// Makes a sample for each unfinished wait that is at least `least_length` long at `time`.
+    /// Stacks are read only for the waits that `needs_stack` picks.
+    fn list_unfinished(
         &mut self,
         time: u64,
         least_length: u64,
-        needs_stack: fn(Option<&Program>, &Snapshot) -> bool,
-    ) -> Result<HashMap<Key, Snapshot>> {
-        let (mut seen, mut is_denied) = (HashMap::default(), false);
+        needs_stack: fn(Option<&Program>, &WaitSample) -> bool,
+    ) -> Result<HashMap<Key, WaitSample>> {
+        let mut seen = HashMap::default();
+        let mut is_denied = false;
         let scheduler = self.programs.scheduler.clone();
-        self.programs.look(time, least_length, |report: &OpenWait| {
-            let mut snapshot = outside::glance(report);
-            if needs_stack(self.program.as_deref(), &snapshot) {
-                let (attr, interpreters) = (&self.waits.attr, self.interpreters.as_deref());
+        self.programs.list_unfinished(time, least_length, |report: &OpenWait| {
+            let mut wait_sample = blocked::sample_without_stack(report);
+            if needs_stack(self.program.as_deref(), &wait_sample) {
+                let attr = &self.waits.attr;
+                let interpreters = self.interpreters.as_deref();
                 is_denied |=
-                    !outside::add_stack(&mut snapshot, report, attr, &scheduler, interpreters);
+                    !blocked::add_stack(&mut wait_sample, report, attr, &scheduler, interpreters);
             }
-            seen.insert(key_of(&report.wait), snapshot);
+            seen.insert(key_of(&report.wait), wait_sample);
         })?;
-        if is_denied && !std::mem::replace(&mut self.has_warned, true) {
+        if is_denied && !self.has_warned {
+            self.has_warned = true;
             warn!(
                 "the stacks of some threads that were still waiting are cut short, since their \
                  memory may not be read; {}",
@@ -182,26 +193,27 @@ impl OpenWaits {
     }
 
     fn filter_out(&mut self, period: u64) {
-        self.news.filtered += 1;
-        self.news.filtered_in_userspace += 1;
-        self.news.filtered_period += period;
+        self.unwritten.filtered += 1;
+        self.unwritten.filtered_in_userspace += 1;
+        self.unwritten.filtered_period += period;
     }
 
-    /// Takes a wait, or the nanoseconds of one whose stack is missing.
-    fn filter_and_write(&mut self, wait: Result<Snapshot, u64>, queue: &mut Queue) {
-        let news = &mut self.news;
+    /// Writes a wait unless the filter drops it. `Err` has the nanoseconds of a wait whose stack is
+    /// missing, which counts as lost.
+    fn filter_and_write(&mut self, wait: Result<WaitSample, u64>, queue: &mut Queue) {
         match wait {
             Ok(wait) if may_keep(self.program.as_deref(), &wait) => wait.put(&self.waits, queue),
-            Ok(Snapshot { wait, .. }) => self.filter_out(wait.period),
+            Ok(WaitSample { wait, .. }) => self.filter_out(wait.period),
             Err(period) => {
-                (news.lost, news.lost_period) = (news.lost + 1, news.lost_period + period);
+                self.unwritten.lost += 1;
+                self.unwritten.lost_period += period;
             }
         }
     }
 
     fn drain_ring(&mut self, ring: &mut SampleRing, queue: &mut Queue) {
-        let (mut records, mut stack_copies) =
-            (std::mem::take(&mut self.relayed), StackCopies::default());
+        let mut records = std::mem::take(&mut self.relayed);
+        let mut stack_copies = StackCopies::default();
         ring.drain(&mut records, &mut stack_copies);
         queue.stacks.bytes += stack_copies.bytes;
         let mut copies = stack_copies.copies.into_iter().peekable();
@@ -212,43 +224,50 @@ impl OpenWaits {
             let copy =
                 copies.next_if(|(owner, _)| (owner.time, owner.tid) == (sample.time, sample.tid));
             let copy = copy.map(|(_, copy)| copy);
-            if let Some(snapshot) = Snapshot::of_sample(&sample, copy, &self.programs.scheduler) {
-                self.take(snapshot, queue);
+            if let Some(wait_sample) =
+                WaitSample::of_sample(&sample, copy, &self.programs.scheduler)
+            {
+                self.take(wait_sample, queue);
             }
         }
         records.clear();
         self.relayed = records;
     }
 
-    fn take(&mut self, snapshot: Snapshot, queue: &mut Queue) {
-        match (snapshot.wait.kind, &mut self.pairing, &self.wakers) {
-            (kind::WAKING, _, Some(wakers)) => snapshot.put(wakers, queue),
-            (kind::BEGINNING, Some(pairing), _) => pairing.begin(snapshot),
+    /// Writes a relayed sample, or pairs it first if it is only the beginning or the end of a wait.
+    fn take(&mut self, wait_sample: WaitSample, queue: &mut Queue) {
+        match (wait_sample.wait.kind, &mut self.pairing, &self.wakers) {
+            (kind::WAKING, _, Some(wakers)) => wait_sample.put(wakers, queue),
+            (kind::BEGINNING, Some(pairing), _) => pairing.begin(wait_sample),
             (kind::END, Some(pairing), _) => {
-                if let Some(whole) = pairing.end(snapshot) {
+                if let Some(whole) = pairing.end(wait_sample) {
                     self.filter_and_write(Ok(whole), queue);
                 }
             }
-            _ => snapshot.put(&self.waits, queue),
+            _ => wait_sample.put(&self.waits, queue),
         }
     }
 
-    /// Every ring has been drained.
+    /// Called when every ring has been drained.
     fn end_round(&mut self, queue: &mut Queue) {
-        let outcomes = self.pairing.as_mut().map(|pairing| pairing.end_round(self.most_threads));
-        outcomes.into_iter().flatten().for_each(|wait| self.filter_and_write(wait, queue));
+        let Some(pairing) = &mut self.pairing else { return };
+        for wait in pairing.end_round(self.max_threads) {
+            self.filter_and_write(wait, queue);
+        }
     }
 
     fn lengths(&self) -> Lengths {
         let mut lengths = self.programs.lengths();
-        let pairs = lengths.as_flattened_mut().iter_mut().zip(self.own_lengths.as_flattened());
-        pairs.for_each(|(total, own)| *total += own);
+        let pairs = lengths.as_flattened_mut().iter_mut().zip(self.claimed_lengths.as_flattened());
+        for (total, own) in pairs {
+            *total += own;
+        }
         lengths
     }
 }
 
 impl OpenSource for OpenWaits {
-    /// Other events can take samples in the programs' own code.
+    /// Writes symbols for the eBPF programs, since other events can take samples in their code.
     fn describe(&self, encoder: &mut Encoder) {
         for (name, code) in self.programs.functions() {
             let (start, len) = (code.start, (code.end - code.start) as u32);
@@ -283,15 +302,15 @@ impl OpenSource for OpenWaits {
         self.end_round(queue);
     }
 
-    /// Writes what has passed of the long waits that are going on.
+    /// Writes a piece of each long wait that is still going on.
     fn flush_unfinished(&mut self, queue: &mut Queue) -> Result<()> {
         if !self.is_running {
             return Ok(());
         }
-        self.take_pieces(Clock::MONOTONIC.now_ns(), SHORTEST_SPLIT_NS, queue)
+        self.write_unfinished(Clock::MONOTONIC.now_ns(), SHORTEST_SPLIT_NS, queue)
     }
 
-    /// The nanoseconds of all waits so far, whatever became of them.
+    /// The nanoseconds of all waits so far, whether they were kept, filtered or lost.
     fn count(&self, event: usize) -> Option<u64> {
         (event == self.waits.event).then(|| self.lengths().iter().map(|[_, period]| period).sum())
     }
@@ -303,27 +322,34 @@ impl OpenSource for OpenWaits {
         is_thorough: bool,
         out: &mut BytesMut,
     ) {
-        let news_of = |total: u64, written: &mut u64| total - std::mem::replace(written, total);
-        let (mut news, time) = (std::mem::take(&mut self.news), Clock::MONOTONIC.now_ns());
-        news.untracked = news_of(self.programs.untracked(), &mut self.written.untracked);
+        let increase_of = |total: u64, written: &mut u64| {
+            let increase = total - *written;
+            *written = total;
+            increase
+        };
+        let mut unwritten = std::mem::take(&mut self.unwritten);
+        let time = Clock::MONOTONIC.now_ns();
+        unwritten.untracked = increase_of(self.programs.untracked(), &mut self.written.untracked);
         if is_thorough || self.written.lengths_at.elapsed() >= LENGTHS_INTERVAL {
             self.written.lengths_at = Instant::now();
             for (totals, written) in self.lengths().into_iter().zip(&mut self.written.lengths) {
-                news.lengths
-                    .push([0, 1].map(|figure| news_of(totals[figure], &mut written[figure])));
+                unwritten
+                    .lengths
+                    .push([0, 1].map(|figure| increase_of(totals[figure], &mut written[figure])));
             }
         }
-        news.put(self.waits.event, &events[self.waits.event], time, out);
+        unwritten.put(self.waits.event, &events[self.waits.event], time, out);
         if let Some((Layout { event, .. }, filter)) =
             self.wakers.zip(filters[self.waits.event].as_ref())
         {
-            let lost = news_of(filter.lost_wakers(), &mut self.written.lost_wakers);
+            let lost = increase_of(filter.lost_wakers(), &mut self.written.lost_wakers);
             Tally { lost, ..Tally::default() }.put(event, &events[event], time, out);
         }
     }
 }
 
-/// Tests on names are left to the pipeline.
-fn may_keep(filter: Option<&Program>, wait: &Snapshot) -> bool {
+/// False if the filter drops the wait by its numbers alone. Tests on names are left to the
+/// pipeline.
+fn may_keep(filter: Option<&Program>, wait: &WaitSample) -> bool {
     filter.is_none_or(|filter| !matches!(filter.evaluate(&wait.values()), Verdict::Drop))
 }

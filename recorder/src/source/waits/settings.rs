@@ -1,4 +1,5 @@
-//! Tells the programs that time waits of the target, and where the kernel keeps what they read.
+//! The settings of the eBPF programs that time waits: which threads to follow, and the offsets of
+//! the kernel's fields that they read.
 
 use log::{Level, log_enabled};
 use recorder_common::field::Field;
@@ -12,8 +13,9 @@ use crate::host::scheduler::Scheduler;
 use crate::plan::PlannedEvent;
 use crate::plan::options::{Options, Tasks};
 
-/// The table of threads has room for so many, or for four times those that there are.
-const LEAST_THREADS: usize = 1 << 14;
+/// The kernel's table has room for this many threads, or for four times the target's present
+/// threads if that is more.
+const MIN_THREADS: usize = 1 << 14;
 
 /// Whose waits are timed, and how.
 #[derive(Clone, Debug)]
@@ -21,10 +23,11 @@ pub struct Tracking {
     pub follows_everyone: bool,
     pub follows_children: bool,
     pub has_wakers: bool,
-    /// For how many threads the kernel's table has room, and how many ids may name the target.
+    /// How many threads the kernel's table has room for.
     pub max_threads: usize,
+    /// How many pids and tids the map that lists the target has room for.
     pub max_target_ids: usize,
-    /// If not, each wait's stack is taken as it begins.
+    /// Whether the kernel has a resume hook. If not, each wait's stack is taken as the wait begins.
     pub has_resume_hook: bool,
 }
 
@@ -32,15 +35,16 @@ impl Tracking {
     pub fn new(Options { target, waiting, .. }: &Options) -> Self {
         let follows_everyone = matches!(target.tasks, Tasks::All);
         let mut lister = target.lister(None);
-        let threads = match follows_everyone {
-            true => procfs::thread_count().unwrap_or(0),
-            false => lister.threads().len(),
+        let threads = if follows_everyone {
+            procfs::thread_count().unwrap_or(0)
+        } else {
+            lister.threads().len()
         };
         Self {
             follows_everyone,
             follows_children: target.inherit,
             has_wakers: waiting.has_wakers,
-            max_threads: LEAST_THREADS.max(4 * threads),
+            max_threads: MIN_THREADS.max(4 * threads),
             max_target_ids: 2 * (lister.whole_processes().len() + lister.single_threads().len())
                 + 256,
             has_resume_hook: true,
@@ -48,7 +52,7 @@ impl Tracking {
     }
 }
 
-/// `None` if the kernel's types lack something.
+/// Returns `None` if the kernel's BTF lacks a type or a field that the programs need.
 pub fn for_event(
     event: &PlannedEvent,
     tracking: &Tracking,
@@ -69,35 +73,42 @@ pub fn for_event(
     let [on_cpu, exit_state, exec_count, thread, own_pid, leader, credentials, cgroups] =
         btf.offsets("task_struct", members)?;
     let in_task = |member| btf.offset("task_struct", member);
-    let in_thread = match cfg!(target_arch = "aarch64") {
-        true => btf.offset("thread_struct", "cpu_context")? + btf.offset("cpu_context", "sp")?,
-        false => btf.offset("thread_struct", "sp")?,
+    let in_thread = if cfg!(target_arch = "aarch64") {
+        btf.offset("thread_struct", "cpu_context")? + btf.offset("cpu_context", "sp")?
+    } else {
+        btf.offset("thread_struct", "sp")?
     };
     let [pid_level, pid_numbers] = btf.offsets("pid", ["level", "numbers"])?;
     let [uid, gid] = btf.offsets("cred", ["uid", "gid"])?;
     let [node_parent, node_cgroup] = btf.offsets("cgroup_subsys_state", ["parent", "cgroup"])?;
     let is_legacy = Hierarchy::find().is_ok_and(|found| found.is_legacy);
-    let own_node = match is_legacy {
-        true => btf.offset("css_set", "subsys")? + 8 * Hierarchy::controller_index()?,
-        // A cgroup starts with its own node.
-        false => btf.offset("css_set", "dfl_cgrp")?,
+    let own_node = if is_legacy {
+        btf.offset("css_set", "subsys")? + 8 * Hierarchy::controller_index()?
+    } else {
+        // `struct cgroup` starts with its own `cgroup_subsys_state`.
+        btf.offset("css_set", "dfl_cgrp")?
     };
     let tests_cgroups = event.is_changeable && event.ring_attr().samples(SampleType::CGROUP)
         || event.filter.as_ref().is_some_and(|it| it.filter.tests_cgroups());
-    // The filter has to be asked for the reason of a drop, and a stack that was sent needs its end.
+    // A wait that is too short for the filter, whatever its other fields, is dropped at the context
+    // switch by one comparison. That cannot be done when tracing, since only the filter can log the
+    // reason for a drop. Nor can it without a resume hook, since a stack that was sent needs its
+    // end.
     let may_drop_early = tracking.has_resume_hook && !log_enabled!(Level::Trace);
+    let least_kept_ns = if !may_drop_early {
+        0
+    } else if event.is_changeable {
+        // The program then takes the limit from the present filter.
+        u64::MAX
+    } else {
+        event.filter.as_ref().map_or(0, |it| it.filter.program().least_kept(Field::Wait))
+    };
     Some(WaitSettings {
         follows_everyone: tracking.follows_everyone.into(),
         follows_children: tracking.follows_children.into(),
         has_cgroup: event.cgroup.is_some().into(),
         tests_legacy_cgroups: (is_legacy && tests_cgroups).into(),
-        least_kept_ns: match may_drop_early {
-            true if event.is_changeable => u64::MAX,
-            true => {
-                event.filter.as_ref().map_or(0, |it| it.filter.program().least_kept(Field::Wait))
-            }
-            false => 0,
-        },
+        least_kept_ns,
         own_sample_ns: event.spec.attr.least_unmerged_period(),
         scheduler: scheduler.address,
         possible_cpus: possible_cpus.into(),

@@ -1,5 +1,10 @@
-//! Evaluates one filter on recorded samples. What cannot be found out stays unknown, so a sample
-//! is dropped only if nothing that is unknown could have saved it.
+//! Evaluates one filter on samples in userspace.
+//!
+//! The logic is three-valued. A value that cannot be found out stays unknown, and a sample is
+//! undecided only if its verdict depends on such a value.
+//!
+//! Each test on a name is one bit, a fact. The facts of each thread name and of each range of a
+//! binary are computed once and cached.
 
 mod stack;
 
@@ -20,6 +25,7 @@ use crate::format::sample::{Details, Sample};
 use crate::machine::{CommId, Mapping, ThreadView};
 use crate::symbols::{DsoId, Origin, Place, Symbols};
 
+/// The size at which `by_embedded_place` is emptied.
 const MAX_EMBEDDED_PLACES: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,14 +42,15 @@ impl Verdict {
     }
 }
 
-/// What a filter's tests come to in one binary.
-pub struct Code {
+/// Where in one binary each of a filter's tests holds.
+pub struct BinaryFacts {
     pub ranges: Ranges,
-    /// The tests that hold somewhere in it.
+    /// The tests that hold somewhere in the binary.
     anywhere: Facts,
-    /// An earlier sample may have been in another version of the file.
+    /// The facts apply from this time on. An earlier sample may have been in another version of the
+    /// file.
     valid_from: u64,
-    is_compiled: bool,
+    is_jit: bool,
 }
 
 pub struct Evaluator {
@@ -59,14 +66,15 @@ pub struct Evaluator {
     stack_facts: Facts,
     pub code: CodeTests,
     pub(super) by_comm: HashMap<CommId, Facts>,
-    /// For the binaries that samples fell in and that could be read.
-    pub by_dso: HashMap<DsoId, Code>,
-    /// For the places that the recording itself names.
+    /// The facts of each binary that a sample fell in and that could be read.
+    pub by_dso: HashMap<DsoId, BinaryFacts>,
+    /// The facts of places whose symbols are embedded in the recording.
     by_embedded_place: HashMap<Place, Facts>,
-    /// The tests whose name something in the recording has borne.
-    pub(super) borne: Facts,
-    /// Set for a sample that the kernel kept while it knew the path of its cgroup. The kernel has
-    /// then settled the clauses that also test a field which samples lack, such as `uid`.
+    /// The tests whose pattern has matched some name in the recording.
+    pub(super) matched_names: Facts,
+    /// Set for a sample that the kernel kept while it knew the path of the sample's cgroup. The
+    /// kernel has then decided the clauses that also test a field which samples lack, such as
+    /// `uid`.
     pub kernel_knew_cgroup: bool,
     values: Values,
 }
@@ -80,7 +88,7 @@ pub fn cgroup_matches(path: &[u8], wanted: &str, subtree: bool) -> bool {
     }
 }
 
-/// A field's value in a sample. `None` for those that samples do not record.
+/// A field's value in a sample. `None` if the sample does not record the field.
 fn value(field: Field, sample: &Sample, details: &Details) -> Option<u64> {
     if !is_recorded(field, sample.attr) {
         return None;
@@ -135,7 +143,7 @@ impl Evaluator {
             by_comm: HashMap::default(),
             by_dso: HashMap::default(),
             by_embedded_place: HashMap::default(),
-            borne: Facts::NONE,
+            matched_names: Facts::NONE,
             kernel_knew_cgroup: false,
             values: Values::default(),
             filter,
@@ -165,29 +173,31 @@ impl Evaluator {
         self.facts_where(|test| matches!(test, Predicate::Cgroup { path, subtree } if cgroup_matches(own, path, *subtree)))
     }
 
-    /// `None` if the binary cannot be read at present, which is not remembered.
+    /// The facts of a binary, which is read on first use, after a call to `before_reading`. `None`
+    /// if the binary cannot be read at present. That failure is not cached.
     pub fn code_of(
         &mut self,
         symbols: &Symbols,
         dso: DsoId,
         before_reading: impl FnOnce(),
-    ) -> Option<&Code> {
+    ) -> Option<&BinaryFacts> {
         match self.by_dso.entry(dso) {
             Entry::Occupied(known) => Some(known.into_mut()),
             Entry::Vacant(new) => {
                 before_reading();
                 let ranges = self.code.ranges(symbols, dso).ok()?;
                 let anywhere = ranges.iter().fold(Facts::NONE, |all, &(_, facts)| all | facts);
-                self.borne = self.borne | anywhere;
+                self.matched_names = self.matched_names | anywhere;
                 let valid_from =
                     if self.code.needs_symbols() { symbols.dso(dso).valid_from() } else { 0 };
-                let is_compiled = matches!(symbols.dso(dso).description.origin, Origin::Jit(_));
-                Some(new.insert(Code { ranges, anywhere, valid_from, is_compiled }))
+                let is_jit = matches!(symbols.dso(dso).description.origin, Origin::Jit(_));
+                Some(new.insert(BinaryFacts { ranges, anywhere, valid_from, is_jit }))
             }
         }
     }
 
-    /// For a stack that is cut, `unexplored` may give every word that can lead to a missing caller.
+    /// Gives a sample its verdict. For a stack that is cut, `unexplored` may list every word that
+    /// can be the address of a missing caller.
     pub fn evaluate(
         &mut self,
         sample: &Sample,
@@ -213,6 +223,10 @@ impl Evaluator {
         }
     }
 
+    /// Sets the sample's numeric fields, and the results of the `cgroup` and tracepoint tests.
+    ///
+    /// Like the other `learn_` methods, it stores what it finds in `self.values`, and returns the
+    /// cause if something stays unknown.
     fn learn_fields(
         &mut self,
         sample: &Sample,
@@ -262,9 +276,10 @@ impl Evaluator {
         Ok(())
     }
 
-    /// The `dso` and `sym` tests.
+    /// Sets the results of the `dso` and `sym` tests.
     fn learn_code(&mut self, sample: &Sample, thread: &ThreadView) -> Result<(), UndecidedCause> {
-        let (both, symbols) = (self.dso_facts | self.sym_facts, &thread.machine.symbols);
+        let both = self.dso_facts | self.sym_facts;
+        let symbols = &thread.machine.symbols;
         if both.is_empty() {
             return Ok(());
         }
@@ -273,7 +288,8 @@ impl Evaluator {
         let of_dso =
             || self.code.facts_of_dso(symbols.dso(mapping.map_or(DsoId::UNKNOWN, |it| it.dso)));
         match (found, mapping) {
-            // What runs is mapped, so a record is missing. Only a test for `[unknown]` is settled.
+            // Code that runs is always mapped, so a record is missing. Only a test that matches
+            // `[unknown]` can be decided.
             (Ok(_), None) if sample.mode() == Mode::User => {
                 let facts = of_dso();
                 self.values.learn(facts, facts);
@@ -286,6 +302,7 @@ impl Evaluator {
         found.map(drop)
     }
 
+    /// The `dso`, `sym` and `stack` tests that hold at an address.
     fn facts_at(
         &mut self,
         thread: &ThreadView,
@@ -299,12 +316,14 @@ impl Evaluator {
         }
         let dso = mapping.map_or(DsoId::UNKNOWN, |mapping| mapping.dso);
         let offer_way = || {
-            if let Some(mapping) = mapping.filter(|_| mode == Mode::User) {
+            if mode == Mode::User
+                && let Some(mapping) = mapping
+            {
                 thread.offer_way_to(mapping);
             }
         };
-        let (symbols, offset) =
-            (&thread.machine.symbols, mapping.map_or(address, |it| it.place(address).offset));
+        let symbols = &thread.machine.symbols;
+        let offset = mapping.map_or(address, |it| it.place(address).offset);
         if (symbols.embeds_any_names() || is_interpreted(address))
             && let Some(facts) = self.embedded_facts(symbols, Place { dso, offset })
         {
@@ -312,39 +331,48 @@ impl Evaluator {
         }
         let code = self.code_of(symbols, dso, offer_way).filter(|code| time >= code.valid_from);
         let code = code.ok_or(UndecidedCause::UnreadableBinary)?;
-        let (facts, is_compiled) = (facts_at(&code.ranges, offset), code.is_compiled);
-        // A test for nameless code is settled.
-        let is_open = is_compiled && (facts & (self.sym_facts | self.stack_facts)).is_empty();
-        if is_open && self.code.needs_symbols() && symbols.awaits_name(Place { dso, offset }) {
+        let facts = facts_at(&code.ranges, offset);
+        let is_jit = code.is_jit;
+        // JIT code without a symbol may get one later. But if a test matches already, then it is a
+        // test for code without a symbol, and is decided.
+        let may_match_later = is_jit && (facts & (self.sym_facts | self.stack_facts)).is_empty();
+        if may_match_later
+            && self.code.needs_symbols()
+            && symbols.awaits_name(Place { dso, offset })
+        {
             return Err(UndecidedCause::UnnamedCode);
         }
         Ok(facts)
     }
 
-    /// The binary adds its inlined functions. A JIT map can add nothing, and may be another process's.
+    /// The facts of a place by the symbols embedded in the recording. If the binary can be read, it
+    /// adds its inlined functions. A JIT map is not used: it can add nothing, and may belong to
+    /// another process.
     fn embedded_facts(&mut self, symbols: &Symbols, place: Place) -> Option<Facts> {
         if let Some(&known) = self.by_embedded_place.get(&place) {
             return Some(known);
         }
-        let is_compiled = matches!(symbols.dso(place.dso).description.origin, Origin::Jit(_));
-        let code = self.code_of(symbols, place.dso, || {}).filter(|_| !is_compiled);
-        let in_binary = code.map(|code| facts_at(&code.ranges, place.offset));
+        let is_jit = matches!(symbols.dso(place.dso).description.origin, Origin::Jit(_));
+        let code = self.code_of(symbols, place.dso, || {});
+        let in_binary =
+            if is_jit { None } else { code.map(|code| facts_at(&code.ranges, place.offset)) };
         let facts = self.code.embedded_facts(symbols, place, in_binary)?;
         if self.by_embedded_place.len() == MAX_EMBEDDED_PLACES {
             self.by_embedded_place.clear();
         }
         self.by_embedded_place.insert(place, facts);
-        self.borne = self.borne | facts;
+        self.matched_names = self.matched_names | facts;
         Some(facts)
     }
 
-    /// The binaries that the recording's own names were used for, as far as they are remembered.
+    /// The binaries whose embedded symbols were used, as far as the cache still has them.
     pub(super) fn embedded_dsos(&self) -> impl Iterator<Item = DsoId> {
         self.by_embedded_place.keys().map(|place| place.dso)
     }
 }
 
-/// Mappings of data do not count, as in the kernel's tables.
+/// The mapping of the code at an address. User mappings that are not executable are ignored, as
+/// they are in the tables of the kernel's filter.
 fn code_mapping<'a>(
     thread: &'a ThreadView,
     mode: Mode,

@@ -1,5 +1,5 @@
-//! The `stack` tests. One holds once it holds of a frame. It fails if it holds of no frame that is
-//! known, and could not of any that is missing.
+//! Evaluates the `stack` tests. A test is true if it matches any frame. It is false if it matches
+//! no known frame and could not match any missing frame. Otherwise it is unknown.
 
 use std::ops::Range;
 
@@ -25,25 +25,32 @@ impl Evaluator {
         if self.stack_facts.is_empty() {
             return Ok(());
         }
-        let (mut holding, mut outcome, mut reaches_user) = (Facts::NONE, Ok(()), false);
-        let (is_walked, mut is_past_user_leaf) = (sample.attr.user_stack().is_walked(), false);
+        let mut holding = Facts::NONE;
+        let mut outcome = Ok(());
+        let mut reaches_user = false;
+        let is_walked = sample.attr.user_stack().is_walked();
+        let mut is_past_user_leaf = false;
         let frames = [(sample.mode(), sample.ip)].into_iter().chain(sample.frames());
         for (index, (mode, address)) in frames.enumerate() {
-            // A frame that nothing maps is no frame, unless it is the sampled instruction or
-            // nothing at all is known to be mapped.
+            // An unmapped address is taken to be garbage from the walk. It means that records were
+            // lost only if it is the sampled instruction, or if none of the process's mappings is
+            // known.
             let must_be_mapped =
                 mode == Mode::User && (index == 0 || !thread.process.was_described());
-            let is_return = is_walked
-                && mode == Mode::User
-                && index > 0
-                && std::mem::replace(&mut is_past_user_leaf, true);
-            let found = code_mapping(thread, mode, address).and_then(|mapping| match mapping {
-                _ if is_missing(address) => Err(UndecidedCause::CutStack),
-                None if must_be_mapped && address != 0 => Err(UndecidedCause::LostRecords),
-                Some(mapping) if is_return => {
-                    self.facts_of_call(thread, mapping, address, sample.time)
+            let is_walked_frame = is_walked && mode == Mode::User && index > 0;
+            let is_return = is_walked_frame && is_past_user_leaf;
+            is_past_user_leaf |= is_walked_frame;
+            let found = code_mapping(thread, mode, address).and_then(|mapping| {
+                if is_missing(address) {
+                    return Err(UndecidedCause::CutStack);
                 }
-                _ => self.facts_at(thread, mapping, mode, address, sample.time),
+                match mapping {
+                    None if must_be_mapped && address != 0 => Err(UndecidedCause::LostRecords),
+                    Some(mapping) if is_return => {
+                        self.facts_of_call(thread, mapping, address, sample.time)
+                    }
+                    _ => self.facts_at(thread, mapping, mode, address, sample.time),
+                }
             });
             match found {
                 Ok(facts) => holding = holding | facts,
@@ -51,19 +58,25 @@ impl Evaluator {
             }
             reaches_user |= mode == Mode::User;
         }
-        let open = self.stack_facts & !holding;
-        let possible = match unexplored {
-            _ if outcome.is_err() => open,
-            _ if open.is_empty() || !sample.is_cut() => Facts::NONE,
-            Some(words) => open & self.facts_of_words(words, thread, sample.time),
-            None if reaches_user => open & self.facts_of_process(thread, sample.time),
-            None => open,
+        let unmatched = self.stack_facts & !holding;
+        // The tests that a missing or unreadable frame could still match.
+        let possible = if outcome.is_err() {
+            unmatched
+        } else if unmatched.is_empty() || !sample.is_cut() {
+            Facts::NONE
+        } else if let Some(words) = unexplored {
+            unmatched & self.facts_of_words(words, thread, sample.time)
+        } else if reaches_user {
+            unmatched & self.facts_of_process(thread, sample.time)
+        } else {
+            unmatched
         };
         self.values.learn(self.stack_facts & !possible, holding);
         outcome.and(if possible.is_empty() { Ok(()) } else { Err(UndecidedCause::CutStack) })
     }
 
-    /// Of the call that returns to an address. Its code is read only where that makes a difference.
+    /// The facts of the call instruction that returns to `address`. The code is read to confirm the
+    /// call only if the facts differ between `address` and the byte before it.
     fn facts_of_call(
         &mut self,
         thread: &ThreadView,
@@ -79,7 +92,8 @@ impl Evaluator {
 
     /// The tests that may hold somewhere in the process's code.
     fn facts_of_process(&mut self, thread: &ThreadView, time: u64) -> Facts {
-        // An excerpt has only the mappings that its frames are in.
+        // A stale process may have unknown mappings. So may a process in an excerpt of the window,
+        // which has only the mappings that its frames are in.
         if thread.is_stale() || thread.machine.symbols.is_sealed() {
             return !Facts::NONE;
         }
@@ -92,12 +106,15 @@ impl Evaluator {
         })
     }
 
-    /// The tests that may hold where one of the words returns to, as the kernel's scan has it.
+    /// The tests that may hold if any of `words` is a return address. This follows the scan of the
+    /// stack in the kernel's filter.
     fn facts_of_words(&mut self, words: &[u64], thread: &ThreadView, time: u64) -> Facts {
         let mut possible = Facts::NONE;
         for word in words.iter().map(|word| word & Architecture::NATIVE.address_mask()) {
-            let found = code_mapping(thread, Mode::User, word).ok().flatten();
-            let Some(mapping) = found.filter(|_| !is_interpreted(word)) else { continue };
+            let Ok(Some(mapping)) = code_mapping(thread, Mode::User, word) else { continue };
+            if is_interpreted(word) {
+                continue;
+            }
             let is_after_call =
                 || thread.machine.symbols.follows_call(mapping.place(word)) != Some(false);
             let [at, before] = [word, word.wrapping_sub(1)].map(|address| {
@@ -112,31 +129,32 @@ impl Evaluator {
         possible
     }
 
-    /// The stretches of a process's code, in order, outside which no `stack` test can hold.
+    /// The address ranges of a process's code, in order, outside which no `stack` test can hold.
     pub fn stack_suspects(&mut self, machine: &Machine, pid: Pid) -> Vec<Range<u64>> {
         let wanted = self.stack_facts;
+        if wanted.is_empty() {
+            return Vec::new();
+        }
         let interpreter = machine.process(pid).interpreter.as_ref();
-        if interpreter.is_some_and(|it| it.build.reading.is_ok()) && !wanted.is_empty() {
+        if interpreter.is_some_and(|it| it.build.reading.is_ok()) {
             return std::iter::once(0..u64::MAX).collect();
         }
-        let suspect = |mapping: &Mapping| {
+        let candidate_range = |mapping: &Mapping| {
             let offer_way = || machine.offer_way_to(pid, mapping);
             let is_jit =
                 matches!(machine.symbols.dso(mapping.dso).description.origin, Origin::Jit(_));
-            let Some(code) =
-                self.code_of(&machine.symbols, mapping.dso, offer_way).filter(|_| !is_jit)
-            else {
-                return Some(mapping.start..mapping.end);
+            let code = match self.code_of(&machine.symbols, mapping.dso, offer_way) {
+                Some(code) if !is_jit => code,
+                _ => return Some(mapping.start..mapping.end),
             };
             let matches = |&(_, facts): &(u64, Facts)| !(facts & wanted).is_empty();
-            let (first, last) =
-                (code.ranges.iter().position(matches)?, code.ranges.iter().rposition(matches)?);
+            let first = code.ranges.iter().position(matches)?;
+            let last = code.ranges.iter().rposition(matches)?;
             let offsets = mapping.place(mapping.start).offset..mapping.place(mapping.end).offset;
             let start = code.ranges[first].0.max(offsets.start);
             let end = code.ranges.get(last + 1).map_or(offsets.end, |next| next.0.min(offsets.end));
             (start < end).then(|| start.wrapping_add(mapping.bias)..end.wrapping_add(mapping.bias))
         };
-        let mappings = machine.process(pid).present_code().filter(|_| !wanted.is_empty());
-        mappings.filter_map(suspect).collect()
+        machine.process(pid).present_code().filter_map(candidate_range).collect()
     }
 }

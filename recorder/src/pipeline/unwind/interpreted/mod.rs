@@ -1,8 +1,9 @@
 //! Merges a thread's interpreted frames with its native ones.
 //!
-//! Interpreted frames come in runs, one for each call from native code into the interpreter. Each
-//! run goes just inside the native frame that runs it. Where frames are known to be missing, a
-//! placeholder stands for them, and the stack counts as cut.
+//! Interpreted frames come in runs, one for each call from native code into the interpreter. A run
+//! ends with an address in the C stack, which identifies the native frame that executes it. The run
+//! is inserted as that frame's callees. Where frames are known to be missing, a placeholder stands
+//! for them, and the stack counts as cut.
 
 mod functions;
 #[cfg(test)]
@@ -28,11 +29,11 @@ const MAX_WARNINGS: usize = 8;
 
 #[derive(Default)]
 pub struct FrameMerger {
-    /// By the id of their runtime.
+    /// The functions of each runtime, by the runtime's id.
     functions: HashMap<u64, Functions>,
     next_volume: Volume,
     unsupported_versions: HashSet<String>,
-    /// Kept for its buffer.
+    /// A reused buffer for the merged chain.
     merged: Vec<U64>,
 }
 
@@ -41,12 +42,13 @@ impl FrameMerger {
         Self { next_volume: first_volume, ..Self::default() }
     }
 
-    /// For a stack that was unwound from a copy.
+    /// Inserts the interpreted frames into a stack that was unwound from a copy.
     pub fn merge(&mut self, machine: &mut Machine, pid: Pid, stack: &mut Stack) {
         let Some(MappedInterpreter { build, eval_loop }) = &machine.process(pid).interpreter else {
             return;
         };
-        let (runtime, eval_loop) = (build.runtime, eval_loop.clone());
+        let runtime = build.runtime;
+        let eval_loop = eval_loop.clone();
         if let Err(version) = &build.reading {
             return self.warn_of_version(runtime, version);
         }
@@ -68,7 +70,8 @@ impl FrameMerger {
     }
 }
 
-/// Replaces the stack's chain. `merged` is scratch space.
+/// Replaces the stack's chain with the merged chain. `eval_loop` is the code of the interpreter's
+/// evaluation loop, and `merged` is scratch space.
 fn merge_frames(
     machine: &mut Machine,
     functions: &mut Functions,
@@ -79,19 +82,20 @@ fn merge_frames(
     let was_read = stack.interpreted.is_some();
     let interpreted = stack.interpreted.take().map_or_else(InterpretedStack::default, |it| *it);
     let (before, rest) = stack.chain.split_at(stack.first_unwound);
-    let (native, after) = rest.split_at(stack.pointers.len());
+    let (native, after) = rest.split_at(stack.stack_pointers.len());
     let eval_loop_from = |first: usize| {
         (first..native.len()).find(|&frame| eval_loop.contains(&native[frame].get()))
     };
     merged.clear();
     merged.extend_from_slice(before);
-    // The native frames that are in `merged` so far, and the one that has the last run.
+    // How many native frames are in `merged` so far.
     let mut copied = 0;
+    // The index of the native frame that executes the last run.
     let mut last_runner = None;
     let mut cut = interpreted.cut;
     for run in interpreted.links.split_inclusive(|link| matches!(link, Link::End(_))) {
         let runner = match run.last() {
-            Some(&Link::End(address)) => frame_holding(address, &stack.pointers, copied),
+            Some(&Link::End(address)) => frame_holding(address, &stack.stack_pointers, copied),
             _ => eval_loop_from(last_runner.map_or(0, |frame| frame + 1)).unwrap_or(native.len()),
         };
         merged.extend_from_slice(&native[copied..runner]);
@@ -109,7 +113,8 @@ fn merge_frames(
             }
         }
     }
-    // The leaf is left out, since it may be an eval loop that has yet to take its frames.
+    // Look for an eval loop that has no run. The leaf does not count, since it may be an eval loop
+    // that has not set up its frames yet.
     let runner_without_frames = eval_loop_from(last_runner.unwrap_or(0) + 1);
     let may_have_had_frames = stack.cut.is_some() || eval_loop.contains(&native[0].get());
     if interpreted.cut.is_some()
@@ -128,8 +133,8 @@ fn merge_frames(
     stack.cut = stack.cut.or(cut);
 }
 
-/// The native frame, from `first` on, whose part of the stack holds an address. One past the last if it
-/// lies beyond those that were unwound.
+/// The index of the native frame, from `first` on, whose part of the stack contains `address`. One
+/// past the last frame if the address lies beyond the frames that were unwound.
 fn frame_holding(address: u64, stack_pointers: &[u64], first: usize) -> usize {
     let rest = &stack_pointers[first..];
     match rest.array_windows().position(|&[low, high]| (low..high).contains(&address)) {

@@ -1,3 +1,5 @@
+//! Tests of merging interpreted frames with native frames.
+
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
@@ -11,7 +13,7 @@ use crate::interpreter::RUNTIMES;
 
 const EVAL_LOOP: Range<u64> = 0xe0..0xf0;
 
-/// Its name and its file.
+/// An interpreted function: its name and its file.
 #[derive(Debug, Hash)]
 struct Function(Option<String>, &'static str);
 
@@ -46,13 +48,15 @@ fn name_of(machine: &mut Machine, address: u64) -> String {
     }
 }
 
-/// The native frames have stack pointers of 100, 200 and so on. Returns the names from the leaf on.
+/// Merges the frames, and returns their names, leaf first. The native frames have stack pointers of
+/// 100, 200 and so on.
 fn merged(native: &[u64], interpreted: Option<InterpretedStack>) -> (String, Option<Cut>) {
-    let (mut machine, mut functions) = (Machine::live(Clock::MONOTONIC), Functions::default());
+    let mut machine = Machine::live(Clock::MONOTONIC);
+    let mut functions = Functions::default();
     let mut stack = Stack::default();
     stack.chain.extend([marker::USER].iter().chain(native).map(|&address| U64::new(address)));
     stack.first_unwound = 1;
-    stack.pointers.extend((100..).step_by(100).take(native.len()));
+    stack.stack_pointers.extend((100..).step_by(100).take(native.len()));
     stack.interpreted = interpreted.map(Box::new);
     functions.make_room(&mut machine, RUNTIMES[0], &mut 0);
     merge_frames(&mut machine, &mut functions, &EVAL_LOOP, &mut stack, &mut Vec::new());
@@ -72,7 +76,7 @@ fn each_run_goes_inside_the_native_frame_that_holds_its_end() {
         merged(&[1, 0xe1, 2, 0xe2, 3], whole(links)),
         ("1 key e1 2 sort main e2 3".into(), None)
     );
-    // The compiler may have moved part of the evaluator elsewhere.
+    // The compiler may have moved part of the eval loop elsewhere.
     assert_eq!(merged(&[4, 3], whole([frame("f"), Link::End(100)])), ("f 4 3".into(), None));
 }
 
@@ -84,7 +88,8 @@ fn frames_beyond_a_native_stack_that_is_cut_follow_it() {
 
 #[test]
 fn whatever_is_missing_is_marked() {
-    let (native, bad) = (&[1, 0xe1, 2, 0xe2, 3], Some(Cut::BadStack));
+    let native = &[1, 0xe1, 2, 0xe2, 3];
+    let bad = Some(Cut::BadStack);
     assert_eq!(merged(native, None), ("1 ? e1 2 e2 3".into(), bad));
     assert_eq!(merged(&[0xe1, 3], None), ("? e1 3".into(), bad));
     assert_eq!(
@@ -105,7 +110,8 @@ fn a_thread_that_runs_no_python_lacks_nothing() {
 
 #[test]
 fn ever_new_functions_take_bounded_memory_and_get_their_own_names() {
-    let (mut machine, mut functions) = (Machine::live(Clock::MONOTONIC), Functions::default());
+    let mut machine = Machine::live(Clock::MONOTONIC);
+    let mut functions = Functions::default();
     let mut next_volume = 0;
     for number in 0..2000 {
         let name = format!("{number}{}", "x".repeat(20_000));

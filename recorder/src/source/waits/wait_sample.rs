@@ -1,4 +1,5 @@
-//! A thread as it waits, or as it ends another's wait, on the way to becoming a sample.
+//! The sample of a wait or of a waker, in a form that can be changed, and its encoding as a SAMPLE
+//! record.
 
 use bytes::BufMut;
 use recorder_common::field::{Field, Values};
@@ -15,33 +16,35 @@ use crate::format::{Pid, Tid};
 use crate::host::scheduler::Scheduler;
 use crate::queue::Queue;
 
-/// An event that snapshots are written as.
+/// The event that a [`WaitSample`] is written for.
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub event: usize,
     pub id: u64,
-    /// As the pipeline takes it.
+    /// The layout that the pipeline expects of the event's samples.
     pub attr: Attr,
 }
 
 #[derive(Clone, Default)]
-pub struct Snapshot {
+pub struct WaitSample {
     pub wait: Wait,
     pub pid: Pid,
     pub tid: Tid,
     pub cpu: u32,
-    /// Each from the leaf on.
+    /// Both lists of frames are leaf first.
     pub kernel_frames: Vec<u64>,
     pub user_frames: Vec<u64>,
     pub marks: Marks,
-    /// The user registers and the stack dump as a sample has them. Empty if it has none.
+    /// The user registers and the stack dump, encoded as in a SAMPLE record. Empty if there are
+    /// none.
     pub dump: Vec<u8>,
     pub copy: Option<StackCopy>,
+    /// For a waker: whether it is an interrupt rather than a thread.
     pub is_interrupt: bool,
 }
 
-impl Snapshot {
-    /// From what a program has relayed.
+impl WaitSample {
+    /// Decodes a sample that the eBPF program has relayed.
     pub fn of_sample(
         sample: &Sample,
         copy: Option<StackCopy>,
@@ -56,12 +59,16 @@ impl Snapshot {
             Vec::from_iter(sample.frames().filter(|frame| frame.0 == mode).map(|frame| frame.1))
         };
         let in_kernel = frames_in(Mode::Kernel);
-        let (own, cpu) = (scheduler.without_hook(&in_kernel), sample.cpu.unwrap_or(0));
-        // The thread that an interrupt happens to strike has woken no one.
-        if let Some(frames) = scheduler.of_interrupt(own).filter(|_| wait.kind == kind::WAKING) {
-            (wait.ip, wait.in_user_space) = (frames[0], 0);
-            let (kernel_frames, is_interrupt) = (frames.into(), true);
-            return Some(Self { wait, cpu, kernel_frames, is_interrupt, ..Self::default() });
+        let own = scheduler.without_hook(&in_kernel);
+        let cpu = sample.cpu.unwrap_or(0);
+        // If an interrupt did the waking, the thread that it interrupted is not the waker.
+        if wait.kind == kind::WAKING
+            && let Some(frames) = scheduler.of_interrupt(own)
+        {
+            wait.ip = frames[0];
+            wait.in_user_space = 0;
+            let kernel_frames = frames.into();
+            return Some(Self { wait, cpu, kernel_frames, is_interrupt: true, ..Self::default() });
         }
         Some(Self {
             wait,
@@ -77,9 +84,10 @@ impl Snapshot {
         })
     }
 
-    /// Makes it stand for another piece of the same wait.
+    /// Takes over the time, the period and the length of another piece of the same wait.
     pub fn set_times(&mut self, piece: &Wait) {
-        (self.wait.time, self.wait.period) = (piece.time, piece.period);
+        self.wait.time = piece.time;
+        self.wait.period = piece.period;
         self.wait.length = piece.length;
     }
 
@@ -87,9 +95,10 @@ impl Snapshot {
         if self.wait.in_user_space != 0 { Mode::User } else { Mode::Kernel }
     }
 
-    /// For a filter's tests on numbers.
+    /// The values for a filter's tests on numbers.
     pub fn values(&self) -> Values {
-        let (wait, mut values) = (&self.wait, Values::default());
+        let wait = &self.wait;
+        let mut values = Values::default();
         let fields = [
             (Field::Ip, wait.ip),
             (Field::Mode, self.mode() as u64),
@@ -104,22 +113,29 @@ impl Snapshot {
             (Field::Gid, wait.gid.into()),
             (Field::Cgroup, wait.cgroup),
         ];
-        fields.into_iter().for_each(|(field, value)| values.set(field, value));
+        for (field, value) in fields {
+            values.set(field, value);
+        }
         values
     }
 
+    /// Appends the SAMPLE record to the queue, together with its stack copy.
     pub fn put(self, Layout { event, id, attr }: &Layout, queue: &mut Queue) {
         use SampleType as T;
         let wait = &self.wait;
-        let own_bits = match attr.event_kind() == EventKind::Waker {
-            true => u16::from(self.is_interrupt) * misc::BY_INTERRUPT,
-            false => (wait.state as u16) << misc::STATE_SHIFT,
+        let own_bits = if attr.event_kind() == EventKind::Waker {
+            u16::from(self.is_interrupt) * misc::BY_INTERRUPT
+        } else {
+            (wait.state as u16) << misc::STATE_SHIFT
         };
         let misc = self.marks.put_into(self.mode() as u16 | own_bits);
         put_record(&mut queue.batch, Kind::SAMPLE, misc, |out| {
             let put = |out: &mut bytes::BytesMut, fields: &[(T, u64)]| {
-                let present = fields.iter().filter(|(field, _)| attr.samples(*field));
-                present.for_each(|&(_, word)| out.put_u64_le(word));
+                for &(field, word) in fields {
+                    if attr.samples(field) {
+                        out.put_u64_le(word);
+                    }
+                }
             };
             let halves = [(marker::KERNEL, &self.kernel_frames), (marker::USER, &self.user_frames)];
             let halves = halves.iter().filter(|(_, frames)| !frames.is_empty());
@@ -134,8 +150,13 @@ impl Snapshot {
                 (T::CALLCHAIN, halves.clone().map(|(_, frames)| 1 + frames.len() as u64).sum()),
             ];
             put(out, &head);
-            for (marker, frames) in halves.filter(|_| attr.samples(T::CALLCHAIN)) {
-                [marker].into_iter().chain(*frames).for_each(|&word| out.put_u64_le(word));
+            if attr.samples(T::CALLCHAIN) {
+                for (marker, frames) in halves {
+                    out.put_u64_le(*marker);
+                    for &frame in *frames {
+                        out.put_u64_le(frame);
+                    }
+                }
             }
             out.put_slice(&self.dump);
             if self.dump.is_empty() {
@@ -144,6 +165,8 @@ impl Snapshot {
             put(out, &[(T::WEIGHT, wait.length), (T::CGROUP, wait.cgroup)]);
         });
         let owner = Owner { time: wait.time, pid: self.pid, tid: self.tid, event: *event };
-        queue.stacks.copies.extend(self.copy.map(|copy| (owner, copy)));
+        if let Some(copy) = self.copy {
+            queue.stacks.copies.push((owner, copy));
+        }
     }
 }
