@@ -25,7 +25,7 @@ pub enum Following {
     /// The calls of a function. Each has a stack frame.
     Function,
     /// Spans from a start probe to an end probe, for `--calls START..END`.
-    Stretches,
+    Spans,
 }
 
 /// How a call ended.

@@ -30,9 +30,9 @@ pub fn slot_of(address: u64) -> usize {
 pub mod piece {
     /// The piece is the lowest of its range, and is sent last. A piece without this flag is a page
     /// to put in the cache.
-    pub const ENDS_STRETCH: u32 = 1;
+    pub const ENDS_RANGE: u32 = 1;
     /// The piece ends the stack's first range, so it begins a new copy.
-    pub const FIRST_STRETCH: u32 = 2;
+    pub const FIRST_RANGE: u32 = 2;
     /// The ranges are certain to hold every frame.
     pub const REACHES_TOP: u32 = 4;
     /// The stack may continue beyond [`MAX_STACK_BYTES`](super::MAX_STACK_BYTES).
@@ -49,7 +49,7 @@ pub struct PieceHeader {
     pub address: u64,
     pub len: u32,
     pub flags: u32,
-    /// With [`piece::ENDS_STRETCH`], `end` is the address where the range ends. `unread` has a bit
+    /// With [`piece::ENDS_RANGE`], `end` is the address where the range ends. `unread` has a bit
     /// for the slot of each page of the range that could not be read, because it was never touched
     /// or is swapped out.
     pub end: u64,

@@ -277,8 +277,8 @@ pub struct WaitSettings {
     /// the id.
     pub node_parent: u64,
     pub node_cgroup: u64,
-    pub cgroup_folder: u64,
-    pub folder_id: u64,
+    pub cgroup_directory: u64,
+    pub directory_id: u64,
 }
 
 #[cfg(test)]

@@ -18,6 +18,6 @@ pub fn date_and_time(wall_ns: u64, digits: usize) -> String {
 }
 
 /// As [`date_and_time`], followed by the time zone's abbreviation.
-pub fn in_full(wall_ns: u64, digits: usize) -> String {
+pub fn date_time_and_zone(wall_ns: u64, digits: usize) -> String {
     format!("{} {}", date_and_time(wall_ns, digits), local(wall_ns).strftime("%Z"))
 }

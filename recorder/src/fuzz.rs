@@ -17,16 +17,16 @@ use tempfile::TempDir;
 
 use crate::cli::{Command, dispatch};
 use crate::filter::predicate::Predicate;
-use crate::filter::{Filter, Scope};
+use crate::filter::{Filter, FilterContext};
 use crate::format::Pid;
-use crate::format::tracing::{self, Kernel, Preamble, TracePrinter, Tracepoint};
+use crate::format::tracing::{self, KernelLookup, Preamble, TracePrinter, Tracepoint};
 use crate::host::btf::Btf;
 use crate::plan::events::{self, Pmus};
 use crate::symbols::image::Image;
 use crate::symbols::jit::Compiler;
-use crate::symbols::sites::Searched;
+use crate::symbols::sites::SiteFinder;
 use crate::symbols::spelling::spellings;
-use crate::symbols::{Description, Origin, Place, Sources, Symbols, unwind};
+use crate::symbols::{Description, Origin, Place, SymbolSources, Symbols, unwind};
 
 /// The files of a fake machine: its kallsyms, and the sysfs entries of two types of core. It has no
 /// binaries.
@@ -92,7 +92,7 @@ pub fn binary(bytes: &[u8]) {
         ["app.dwo", "app.dwp"].iter().try_for_each(|name| symlink("app", root.join(name))).unwrap();
     }
     fs::write(root.join("app"), bytes).unwrap();
-    let mut symbols = Symbols::new(Sources { symfs: Some(root), ..Sources::default() });
+    let mut symbols = Symbols::new(SymbolSources { symfs: Some(root), ..SymbolSources::default() });
     let origin = Origin::File { inode: None };
     let dso =
         symbols.register(Description { path: b"/app".into(), origin, build_id: None }, None, 0);
@@ -114,9 +114,9 @@ pub fn binary(bytes: &[u8]) {
     }
     _ = symbols.inlined(dso, &["poke"], |name| name.starts_with(b"poke").then_some(()));
     if let Some(binary) =
-        Image::from_bytes(bytes.into()).and_then(|it| Searched::of_images(it, None))
+        Image::from_bytes(bytes.into()).and_then(|it| SiteFinder::of_images(it, None))
     {
-        let _ = (binary.markers(), binary.bounds("main"), binary.catches());
+        let _ = (binary.markers(), binary.call_boundaries("main"), binary.catch_sites());
     }
     if let Some(debug) = Image::from_bytes(bytes.into()).map(Image::into_stand_in) {
         let _ = debug.address_of(0x1000).and_then(|address| debug.offset_of(address));
@@ -128,8 +128,11 @@ pub fn text_table(bytes: &[u8]) {
     let root = MACHINE.path().join(format!("{:?}-text", std::thread::current().id()));
     let path = root.join("tmp/perf-1.map");
     fs::create_dir_all(root.join("tmp")).and_then(|()| fs::write(&path, bytes)).unwrap();
-    let mut symbols =
-        Symbols::new(Sources { symfs: Some(root), kallsyms: Some(path), ..Sources::default() });
+    let mut symbols = Symbols::new(SymbolSources {
+        symfs: Some(root),
+        kallsyms: Some(path),
+        ..SymbolSources::default()
+    });
     for origin in [Origin::Jit(Pid(1)), Origin::Kernel] {
         let dso =
             symbols.register(Description { path: Vec::new(), origin, build_id: None }, None, 0);
@@ -152,14 +155,16 @@ pub fn text_table(bytes: &[u8]) {
 pub fn jitdump(bytes: &[u8]) {
     let root = MACHINE.path().join(format!("{:?}-dump", std::thread::current().id()));
     fs::create_dir_all(&root).and_then(|()| fs::write(root.join("jit-1.dump"), bytes)).unwrap();
-    let mut symbols = Symbols::new(Sources { symfs: Some(root), ..Sources::default() });
+    let mut symbols = Symbols::new(SymbolSources { symfs: Some(root), ..SymbolSources::default() });
     symbols.jit_options.monotonic_start = Some(0);
     let description = Description { path: Vec::new(), origin: Origin::Jit(Pid(1)), build_id: None };
     let dso = symbols.register(description, None, 0);
-    symbols
-        .introduce(dso, &Compiler { dump: Some(b"/jit-1.dump"[..].into()), ..Compiler::default() });
+    symbols.set_compiler(
+        dso,
+        &Compiler { dump: Some(b"/jit-1.dump"[..].into()), ..Compiler::default() },
+    );
     while let Some((reuse, _)) = symbols.take_reuse_by(u64::MAX) {
-        let (_, place) = symbols.history(dso, reuse.start, reuse.era).next().unwrap();
+        let (_, place) = symbols.places_by_era(dso, reuse.start, reuse.era).next().unwrap();
         let symbol = symbols.symbol_at(place).unwrap();
         assert!(symbol.range().contains(&place.offset));
         spellings(symbols.raw_name(symbol));
@@ -219,7 +224,7 @@ pub fn btf(bytes: &[u8]) {
 /// A fake environment for compiling filters and for printing tracepoints.
 struct FakeEnvironment(Option<Tracepoint>);
 
-impl Scope for FakeEnvironment {
+impl FilterContext for FakeEnvironment {
     fn cgroup(&self, path: &str) -> Result<String, String> {
         if path.starts_with('/') { Ok(path.into()) } else { Err("no such cgroup".into()) }
     }
@@ -229,7 +234,7 @@ impl Scope for FakeEnvironment {
     }
 }
 
-impl Kernel for FakeEnvironment {
+impl KernelLookup for FakeEnvironment {
     fn function(&self, address: u64) -> Option<(Cow<'_, [u8]>, u64)> {
         (address >> 63 == 1).then_some((Cow::Borrowed(b"work"), address & 0xff))
     }

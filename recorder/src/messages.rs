@@ -76,16 +76,16 @@ pub fn status(line: &str) {
     }
 }
 
-/// Starts or stops holding messages back for [`take_pinned`]. When it stops, any messages that were
+/// Starts or stops holding messages back for [`take_held`]. When it stops, any messages that were
 /// not taken are printed.
 pub fn hold(held: bool) {
-    let left = take_pinned().unwrap_or_default();
+    let left = take_held().unwrap_or_default();
     *screen() = if held { Screen::Browser(String::new()) } else { Screen::Plain };
     say(&left);
 }
 
 /// Takes the messages that were held back, if there are any.
-pub fn take_pinned() -> Option<String> {
+pub fn take_held() -> Option<String> {
     let Screen::Browser(held) = &mut *screen() else { return None };
     Some(std::mem::take(held)).filter(|held| !held.is_empty())
 }

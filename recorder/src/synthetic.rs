@@ -18,7 +18,7 @@ use crate::format::{Header, LiveStream, Pid, Tid};
 use crate::machine::Machine;
 use crate::pipeline::{Config, Pipeline};
 use crate::profile::collect::{Breakdown, Collector, Profile};
-use crate::symbols::Sources;
+use crate::symbols::SymbolSources;
 
 /// Above any pid that the kernel gives out, so that /proc knows none of these processes.
 pub const FIRST_PID: i32 = 1 << 23;
@@ -161,7 +161,7 @@ pub fn profile_of(functions: &[&str], stacks: &[Vec<usize>]) -> Profile {
         script.sample(FIRST_PID, &Vec::from_iter(addresses));
     }
     let collector = Collector::new(Breakdown { comm: true, stack: true, ..Breakdown::default() });
-    let machine = Machine::recorded(Sources::default());
+    let machine = Machine::recorded(SymbolSources::default());
     let mut pipeline = Pipeline::new(machine, Config::default(), collector);
     let mut stream = LiveStream::new(script.header.clone());
     stream.feed(&script.out, &mut pipeline).unwrap();
@@ -293,7 +293,7 @@ impl Dump {
     }
 
     /// Adds a JIT_CODE_MOVE record.
-    pub fn shift(&mut self, time: u64, from: u64, to: u64, len: u64) -> &mut Self {
+    pub fn move_code(&mut self, time: u64, from: u64, to: u64, len: u64) -> &mut Self {
         self.record(1, time, &self.numbers(8, &[0, to, from, to, len, 0]))
     }
 }

@@ -53,7 +53,7 @@ pub fn nameless_function(binary: &[u8], start: u64) -> Vec<u8> {
 }
 
 /// The first few names, and how many more there are.
-pub fn some_of<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+pub fn first_few<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     let mut names = names.into_iter();
     let first =
         Vec::from_iter(names.by_ref().take(3).map(|name| name.as_ref().to_owned())).join(", ");

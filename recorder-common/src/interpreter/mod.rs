@@ -53,7 +53,7 @@ pub struct Interpreter {
 
 /// The index of the first of the [`WAYS`] table entries that can hold `key`.
 #[inline(always)]
-pub fn first_place(key: u64) -> u32 {
+pub fn first_index(key: u64) -> u32 {
     (mix(0, key) >> 40) as u32 % SETS * WAYS
 }
 

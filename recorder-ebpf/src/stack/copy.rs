@@ -111,8 +111,8 @@ extern "C" fn prepare_piece() -> u64 {
         mark_unread(scratch, whole.start);
     }
     let header = &mut scratch.piece.header;
-    let first = if index == 0 { piece::FIRST_STRETCH } else { 0 };
-    header.flags = scratch.extent.flags | piece::ENDS_STRETCH | first;
+    let first = if index == 0 { piece::FIRST_RANGE } else { 0 };
+    header.flags = scratch.extent.flags | piece::ENDS_RANGE | first;
     (header.end, header.unread) = (whole.end, scratch.unread);
     start_range(scratch, index + 1);
     SEND
@@ -168,7 +168,7 @@ extern "C" fn compare_run(first: u64) -> u64 {
 #[inline(never)]
 extern "C" fn remember_piece() -> u64 {
     if let Some(scratch) = scratch().filter(|_| settings().copies_stacks != 0)
-        && scratch.piece.header.flags & piece::ENDS_STRETCH == 0
+        && scratch.piece.header.flags & piece::ENDS_RANGE == 0
         && let Some(slot) = slot_for(scratch)
     {
         let piece = &scratch.piece;

@@ -41,8 +41,8 @@ pub extern "C" fn tid_of(task: u64) -> u64 {
 #[inline(always)]
 fn id_of_node(node: u64) -> u64 {
     let layout = wait_settings();
-    let directory = read::<u64>(read::<u64>(node + layout.node_cgroup) + layout.cgroup_folder);
-    read::<u64>(directory + layout.folder_id)
+    let directory = read::<u64>(read::<u64>(node + layout.node_cgroup) + layout.cgroup_directory);
+    read::<u64>(directory + layout.directory_id)
 }
 
 #[inline(always)]

@@ -13,7 +13,7 @@ use recorder_common::kernel::{Architecture, Settings};
 use recorder_common::lengths::BUCKETS;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::probes::{MAX_MEMBERS, Switch};
+use super::probes::{MAX_MEMBERS, ProbeSwitch};
 use super::settings::task_layout;
 use super::{attach_raw_tracepoint, loader, map_array, objects, take_map};
 use crate::format::calls::CallFigures;
@@ -30,7 +30,7 @@ const REPORT_RING_BYTES: u32 = 2 << 20;
 /// The eBPF object that keeps the table of calls, before its programs are attached to any probe.
 pub struct CallTable {
     pub ebpf: Ebpf,
-    pub switch: Switch,
+    pub switch: ProbeSwitch,
 }
 
 fn shared_map<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {
@@ -71,7 +71,7 @@ impl CallTable {
         if settings.following == Following::Function {
             attach_raw_tracepoint(&mut ebpf, "switch_thread", "sched_switch")?;
         }
-        Ok(Self { switch: Switch::new(&ebpf)?, ebpf })
+        Ok(Self { switch: ProbeSwitch::new(&ebpf)?, ebpf })
     }
 
     /// Makes another object use this table's maps. None of that object's programs may be loaded
@@ -105,7 +105,7 @@ pub struct CallReader {
     callers: HashMap<MapData, u64, [u8; size_of::<Caller>()]>,
     reports: RingBuf<MapData>,
     counts: SharedMemory,
-    pub switch: Switch,
+    pub switch: ProbeSwitch,
     _hooks: Ebpf,
 }
 

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use recorder_common::interpreter::{Interpreter, SETS, WAYS, first_place};
+use recorder_common::interpreter::{Interpreter, SETS, WAYS, first_index};
 use zerocopy::transmute;
 
 use crate::perf::shared::SharedMemory;
@@ -14,7 +14,7 @@ const WORDS: usize = size_of::<Interpreter>() / 8;
 pub struct InterpreterTable(pub(super) SharedMemory);
 
 impl InterpreterTable {
-    pub const PLACES: u32 = SETS * WAYS;
+    pub const ENTRIES: u32 = SETS * WAYS;
 
     fn word(&self, index: u32, word: usize) -> &AtomicU64 {
         self.0.word(8 * (index as usize * WORDS + word))
@@ -28,7 +28,7 @@ impl InterpreterTable {
 
     /// Returns the index and the contents of the entry with this key.
     pub fn find(&self, key: u64) -> Option<(u32, Interpreter)> {
-        let indexes = (first_place(key)..).take(WAYS as usize);
+        let indexes = (first_index(key)..).take(WAYS as usize);
         indexes.map(|index| (index, self.at(index))).find(|(_, it)| it.key == key && key != 0)
     }
 

@@ -121,7 +121,7 @@ impl KernelFilter {
             1
         };
         let (workspaces, interpreters) =
-            if event.reads_interpreters() { (sampled, InterpreterTable::PLACES) } else { (1, 1) };
+            if event.reads_interpreters() { (sampled, InterpreterTable::ENTRIES) } else { (1, 1) };
         object.map_sizes.extend([
             ("STATES", 2 * cpus),
             ("RELAYS", cpus),
@@ -136,7 +136,7 @@ impl KernelFilter {
             ("HISTOGRAMS", if aggregates { 2 * sampled } else { 1 }),
         ]);
         // Before Linux 5.11, maps and programs count as locked memory, even root's.
-        if !machine.knows_fields(SampleType::CODE_PAGE_SIZE) {
+        if !machine.supports_fields(SampleType::CODE_PAGE_SIZE) {
             limits::raise_memlock_limit();
         }
         let mut ebpf = load_object(&object, filter).with_context(|| refusal::program(name))?;
@@ -224,7 +224,7 @@ impl KernelFilter {
     }
 
     /// One CPU's part of [`Drops::lost`].
-    pub fn unrelayed(&self, cpu: u32) -> u64 {
+    pub fn lost_on_cpu(&self, cpu: u32) -> u64 {
         state(&self.states, cpu, offset_of!(CpuState, lost)).load(Ordering::Relaxed)
     }
 
@@ -243,7 +243,7 @@ impl KernelFilter {
     }
 
     pub fn lost_wakers(&self) -> u64 {
-        (self.possible_cpus..2 * self.possible_cpus).map(|index| self.unrelayed(index)).sum()
+        (self.possible_cpus..2 * self.possible_cpus).map(|index| self.lost_on_cpu(index)).sum()
     }
 }
 

@@ -44,9 +44,9 @@ pub fn load_for_tracepoint(ebpf: &mut Ebpf, role: Role) -> Result<OwnedFd> {
 }
 
 /// Turns one object's probe programs on and off, and counts their hits. They are off at first.
-pub struct Switch(SharedMemory);
+pub struct ProbeSwitch(SharedMemory);
 
-impl Switch {
+impl ProbeSwitch {
     pub fn new(ebpf: &Ebpf) -> Result<Self> {
         map_array(ebpf, "PROBE_CONTROL", size_of::<ProbeControl>()).map(Self)
     }

@@ -206,8 +206,8 @@ impl NameTables {
             self.add_initial_entries(machine, evaluator);
         }
         for pid in std::mem::take(&mut self.wanted) {
-            if let Some(mappings) = machine.certain_code(pid) {
-                let scan_bounds = scan_bounds(evaluator.stack_suspects(machine, pid));
+            if let Some(mappings) = machine.current_code_mappings(pid) {
+                let scan_bounds = scan_bounds(evaluator.stack_candidate_ranges(machine, pid));
                 let list = self.write_mappings(pid.0 as u32, mappings, UNMAPPED_DSO, scan_bounds);
                 self.store(names::process_word(pid.0 as u32, 1), list.0);
             }
@@ -227,7 +227,7 @@ impl NameTables {
                 self.generation.without_ranges.push(dso);
                 continue;
             }
-            let code = evaluator.code_of(&machine.symbols, dso, || {});
+            let code = evaluator.binary_facts(&machine.symbols, dso, || {});
             let list = code.map_or(List::UNKNOWN, |code| self.write_ranges(&code.ranges));
             self.store(DSOS.word(self.generation.dso_entries[&dso], 0), list.0);
         }
@@ -316,7 +316,7 @@ impl NameTables {
         let mappings = machine.kernel_mappings();
         for mapping in &mappings {
             if machine.symbols.dso(mapping.dso).description.origin == Origin::Kernel {
-                evaluator.code_of(&machine.symbols, mapping.dso, || {});
+                evaluator.binary_facts(&machine.symbols, mapping.dso, || {});
             }
         }
         let list = self.write_mappings(0, mappings.iter(), UNKNOWN_DSO, ScanBounds::default());

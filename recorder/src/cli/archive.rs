@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::input::{InputArgs, SymbolArgs};
 use super::record::announce;
-use crate::output::{Depth, Rewriter};
+use crate::output::{EmbedLevel, Rewriter};
 use crate::pipeline::{Config, Pipeline};
 
 pub const EXAMPLES: &str = "\
@@ -32,7 +32,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let machine = args.sources.machine()?;
     let input = args.input.open()?;
-    let rewriter = Rewriter::new(&args.output, &[], Some(Depth::Archive))?;
+    let rewriter = Rewriter::new(&args.output, &[], Some(EmbedLevel::Archive))?;
     let mut pipeline = Pipeline::new(machine, Config::default(), rewriter);
     let (header, summary) = input.read(&mut pipeline, true)?;
     announce(&Rewriter::finish(pipeline, &header, &summary)?);

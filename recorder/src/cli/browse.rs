@@ -8,8 +8,8 @@ use crate::format::Header;
 use crate::format::ledger::Ledger;
 use crate::profile::calls::{CallCollector, Calls};
 use crate::symbols::Symbols;
-use crate::views::browser::{Source, browse};
-use crate::views::shortfall::Shortfall;
+use crate::views::browser::{ProfileSource, browse};
+use crate::views::unsymbolized::UnsymbolizedSamples;
 
 struct Recording<'a> {
     input: &'a InputArgs,
@@ -31,12 +31,12 @@ impl<'a> Recording<'a> {
         let chosen = SelectArgs { filter: texts, ..select.clone() };
         let reading = chosen.read(input, sources, CallCollector::default(), may_show_progress)?;
         let symbols = &reading.machine.symbols;
-        Shortfall::of_calls(&reading.consumer.0, symbols).note(symbols);
+        UnsymbolizedSamples::of_calls(&reading.consumer.0, symbols).log(symbols);
         Ok(Self { input, select, sources, filter: filter.into(), reading })
     }
 }
 
-impl Source for Recording<'_> {
+impl ProfileSource for Recording<'_> {
     fn name(&self) -> String {
         self.input.input.as_ref().map_or("perf.data".into(), |path| path.display().to_string())
     }

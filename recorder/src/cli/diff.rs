@@ -54,7 +54,7 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let (mut before, _, first) = read(&args.before)?;
     let (mut after, _, second) = read(&args.after)?;
-    diff::ungroup_rebuilt([&mut before, &mut after]);
+    diff::merge_nameless_in_rebuilt_binaries([&mut before, &mut after]);
     let chosen = [&first, &second];
     messages::warn_of_each(diff::warnings(chosen));
     if let Some(path) = &args.output {

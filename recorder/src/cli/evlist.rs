@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::input::{InputArgs, stdout};
 use crate::machine::Machine;
 use crate::pipeline::{Config, Pipeline};
-use crate::symbols::Sources;
+use crate::symbols::SymbolSources;
 use crate::views::evlist::{self, Detail};
 use crate::views::stats::CountOnly;
 
@@ -31,7 +31,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut header = input.reader.header().clone();
     // A pipe declares its events among its records.
     if header.events.is_empty() {
-        let machine = Machine::recorded(Sources::default());
+        let machine = Machine::recorded(SymbolSources::default());
         let mut pipeline = Pipeline::new(machine, Config::default(), CountOnly);
         header = input.read(&mut pipeline, true)?.0;
     }

@@ -15,10 +15,12 @@ use crate::pipeline::Consumer;
 use crate::profile::collect::{Breakdown, Collector, Profile};
 use crate::profile::frames::{Detail, Inlines, Nameless};
 use crate::text::printable;
-use crate::views::export::html::{self, Gatherer};
-use crate::views::export::{self, Chosen, Format, OneEvent, Picture, Pprof, Timeline, flame};
+use crate::views::export::html::{self, HtmlCollector};
+use crate::views::export::{
+    self, ChosenEvent, FlameGraphOptions, Format, OneEvent, PprofOptions, Timeline, flame,
+};
 use crate::views::ledger;
-use crate::views::shortfall::Shortfall;
+use crate::views::unsymbolized::UnsymbolizedSamples;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -62,9 +64,9 @@ impl PictureArgs {
         Ok(())
     }
 
-    fn picture(&self, header: &Header, profile: &Profile) -> Picture {
+    fn picture(&self, header: &Header, profile: &Profile) -> FlameGraphOptions {
         let given = self.title.as_ref().map(|title| printable(title.as_bytes()).into());
-        Picture {
+        FlameGraphOptions {
             title: given.unwrap_or_else(|| export::title(header, profile)),
             is_reversed: self.reverse,
         }
@@ -93,7 +95,7 @@ impl ViewArgs {
         input: &InputArgs,
         consumer: C,
         finish: impl FnOnce(C, Machine) -> (V, bool),
-    ) -> Result<(V, Header, Chosen)> {
+    ) -> Result<(V, Header, ChosenEvent)> {
         let one = OneEvent::new(self.event.as_deref(), consumer);
         let ReadResult { consumer, machine, header, summary } =
             self.select.read(input, &self.sources, one, true)?;
@@ -104,7 +106,11 @@ impl ViewArgs {
         Ok((view, header, chosen))
     }
 
-    pub fn profile(&self, input: &InputArgs, detail: Detail) -> Result<(Profile, Header, Chosen)> {
+    pub fn profile(
+        &self,
+        input: &InputArgs,
+        detail: Detail,
+    ) -> Result<(Profile, Header, ChosenEvent)> {
         let breakdown = Breakdown {
             comm: true,
             thread: detail.addresses,
@@ -122,7 +128,7 @@ impl ViewArgs {
 
 /// Reports the binaries that lack symbols. Returns whether the profile has any samples.
 fn report_missing_symbols(profile: &Profile) -> bool {
-    Shortfall::of_profile(profile).note(&profile.machine.symbols);
+    UnsymbolizedSamples::of_profile(profile).log(&profile.machine.symbols);
     profile.buckets().next().is_some()
 }
 
@@ -173,8 +179,8 @@ pub fn run(args: &Args) -> Result<()> {
         }
         Format::Html => {
             let (gathered, header, chosen) =
-                view.read(input, Gatherer::new(in_pictures), |gatherer, machine| {
-                    let gathered = gatherer.finish(machine);
+                view.read(input, HtmlCollector::new(in_pictures), |collector, machine| {
+                    let gathered = collector.finish(machine);
                     let has_samples = report_missing_symbols(&gathered.0);
                     (gathered, has_samples)
                 })?;
@@ -187,7 +193,7 @@ pub fn run(args: &Args) -> Result<()> {
             let (first, last) = profile.times.unwrap_or_default();
             let start = header.features.wall_clock(first).unwrap_or(0);
             let span = start..start.saturating_add(last.saturating_sub(first));
-            let form = Pprof {
+            let form = PprofOptions {
                 inlines: inlines == Inlines::Always,
                 span,
                 comments: Vec::new(),
@@ -199,7 +205,7 @@ pub fn run(args: &Args) -> Result<()> {
         Format::Firefox => {
             let (timeline, header, chosen) =
                 view.read(input, Timeline::new(inlines), |timeline, machine| {
-                    timeline.shortfall().note(&machine.symbols);
+                    timeline.unsymbolized().log(&machine.symbols);
                     let has_samples = !timeline.is_empty();
                     (timeline, has_samples)
                 })?;

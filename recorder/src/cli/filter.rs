@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::input::{InputArgs, SymbolArgs};
 use super::record::announce;
-use crate::output::{Depth, Rewriter};
+use crate::output::{EmbedLevel, Rewriter};
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Config, Pipeline, Undecided};
 
@@ -39,7 +39,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut pipeline = Pipeline::new(
         machine,
         Config { filters, undecided: args.undecided, ..Config::default() },
-        Rewriter::new(&args.output, texts, Some(Depth::Names))?,
+        Rewriter::new(&args.output, texts, Some(EmbedLevel::Names))?,
     );
     let (header, summary) = input.read(&mut pipeline, true)?;
     announce(&Rewriter::finish(pipeline, &header, &summary)?);

@@ -9,7 +9,7 @@ use crate::format::attr::SampleType;
 use crate::format::event_name::WAITS;
 use crate::output::{Draft, is_stdout};
 use crate::plan::options::CallGraph;
-use crate::record::Ending;
+use crate::record::ProcessExit;
 use crate::views::export::Format;
 
 pub const EXAMPLES: &str = "\
@@ -33,7 +33,7 @@ pub struct Args {
     servers: DebuginfodArgs,
 }
 
-pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result<Ending> {
+pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result<ProcessExit> {
     let event = record.events.off_cpu.then(|| WAITS.into());
     let mut options = record.into_options(matches)?;
     // Check the debuginfod flags before anything is recorded.

@@ -25,7 +25,7 @@ use crate::pipeline::filter::Filters;
 use crate::pipeline::{Config, Consumer, Pipeline, Selection, Undecided};
 use crate::profile::frames::Inlines;
 use crate::symbols::image::{Image, open_regular};
-use crate::symbols::{Budget, Debuginfod, Sources};
+use crate::symbols::{Budget, Debuginfod, SymbolSources};
 use crate::views::{TaskChoice, times};
 
 /// The progress bar appears only once reading has taken this long.
@@ -273,13 +273,13 @@ impl SymbolArgs {
                 file.display()
             );
         }
-        Ok(Machine::recorded(Sources {
+        Ok(Machine::recorded(SymbolSources {
             budget: Budget::default(),
             vmlinux: self.vmlinux.clone(),
             symfs: self.symfs.clone(),
             kallsyms: self.kallsyms.clone(),
             debuginfod: self.servers.client()?,
-            is_sealed: false,
+            is_recording_only: false,
         }))
     }
 }

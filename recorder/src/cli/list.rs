@@ -12,7 +12,7 @@ use crate::filter::describe_terms;
 use crate::glob::Glob;
 use crate::perf::{self, Listed};
 use crate::symbols::image::open_regular;
-use crate::symbols::sites::{Marker, Searched};
+use crate::symbols::sites::{Marker, SiteFinder};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -36,7 +36,7 @@ type Row = (String, &'static str, String);
 
 fn probes_of(path: &str) -> Result<Vec<Row>> {
     let file = open_regular(path.as_ref()).with_context(|| format!("cannot open {path}"))?;
-    let binary = Searched::new(&file, path.as_bytes(), None)
+    let binary = SiteFinder::new(&file, path.as_bytes(), None)
         .with_context(|| format!("{path} is no program or library for this machine; name one"))?;
     let names = BTreeSet::from_iter(binary.markers().iter().map(Marker::event_name));
     ensure!(!names.is_empty(), "{path} has no USDT probes; -e uprobe:{path}:FUNCTION needs none");

@@ -38,7 +38,7 @@ use perf_compat::UsageError;
 
 use crate::host::{privileges, sys};
 use crate::messages;
-use crate::record::Ending;
+use crate::record::ProcessExit;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -104,13 +104,13 @@ impl Command {
     }
 }
 
-pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
+pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<ProcessExit> {
     let flags = matches.subcommand().map_or(matches, |(_, flags)| flags);
     let command = Command::from_arg_matches(matches)?;
     if !command.opens_events() {
         // A recording lists files to open, and must not be able to make recorder open a file that
         // the user has no permission for.
-        privileges::give_up_all_lent().context("cannot give up capabilities")?;
+        privileges::drop_all_granted().context("cannot give up capabilities")?;
     }
     match command {
         Command::Record(args) => return record::run(*args, flags),
@@ -130,7 +130,7 @@ pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<Ending> {
         Command::BuildidList(args) => buildid_list::run(&args)?,
         Command::Doctor => doctor::run()?,
     }
-    Ok(Ending::Exited(0))
+    Ok(ProcessExit::Exited(0))
 }
 
 /// The definition of the command line, which the man pages and completions are made from.
@@ -151,8 +151,8 @@ pub fn main() -> ExitCode {
         }
     };
     match dispatch(&matches) {
-        Ok(Ending::Exited(code)) => code.into(),
-        Ok(Ending::Killed(number)) => {
+        Ok(ProcessExit::Exited(code)) => code.into(),
+        Ok(ProcessExit::Killed(number)) => {
             // Die of the same signal: a shell stops its script only if the command does that.
             if let Some(signal) = Signal::from_named_raw(number) {
                 sys::restore_default_action(signal);

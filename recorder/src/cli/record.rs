@@ -16,8 +16,10 @@ use crate::format::attr::SampleType;
 use crate::host::clock::Clock;
 use crate::output::Written;
 use crate::plan::Purpose;
-use crate::plan::options::{CallGraph, Level, Options, RingPages, Sampling, Schedule, Waiting};
-use crate::record::{self, Ending};
+use crate::plan::options::{
+    CallGraph, Options, PrivilegeLevel, RingPages, Sampling, Schedule, WaitOptions,
+};
+use crate::record::{self, ProcessExit};
 use crate::text::printable;
 use crate::{messages, views};
 
@@ -138,8 +140,8 @@ impl FieldArgs {
         }
     }
 
-    fn stack_level(&self) -> Option<Level> {
-        Level::chosen(self.user_callchains, self.kernel_callchains)
+    fn stack_level(&self) -> Option<PrivilegeLevel> {
+        PrivilegeLevel::chosen(self.user_callchains, self.kernel_callchains)
     }
 
     fn sample_type(&self) -> SampleType {
@@ -222,7 +224,7 @@ impl Args {
         let Self { command, events, filter_file, target, calls, fields, run, storage } = self;
         let delay = run.delay.unwrap_or_default();
         ensure!(
-            !delay.waits_for_command || storage.control.is_some(),
+            !delay.waits_for_control || storage.control.is_some(),
             "-D -1 waits for `enable` from --control; add --control fifo:CTL"
         );
         ensure!(
@@ -255,9 +257,9 @@ impl Args {
                 keep_stacks: fields.keep_stacks,
                 aggregate: run.aggregate,
             },
-            waiting: Waiting {
+            waiting: WaitOptions {
                 has_wakers: fields.wakers,
-                lacks_stacks: false,
+                no_stacks: false,
                 threshold: fields.off_cpu_thresh,
             },
             calls: calls.choice(),
@@ -267,7 +269,7 @@ impl Args {
             rings: RingPages { samples: run.mmap_pages, side_band: run.side_band_pages },
             schedule: Schedule {
                 toggles: delay.toggles,
-                waits_for_command: delay.waits_for_command,
+                waits_for_control: delay.waits_for_control,
                 duration: run.duration,
             },
             output: run.output,
@@ -281,20 +283,20 @@ impl Args {
     }
 }
 
-pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
+pub fn run(args: Args, matches: &ArgMatches) -> Result<ProcessExit> {
     let options = args.into_options(matches)?;
     if options.is_dry_run { explain(&options) } else { record::record(&options, announce) }
 }
 
 /// `--dry-run`: prints the plan, and warns if this machine would refuse it.
-pub fn explain(options: &Options) -> Result<Ending> {
+pub fn explain(options: &Options) -> Result<ProcessExit> {
     let (plan, outcome) = record::Planned::new(options)?.dry_run();
     let mut out = std::io::stdout();
     plan.explain().iter().try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
     if let Err(error) = outcome {
         warn!("here, this recording would be refused: {error:#}");
     }
-    Ok(Ending::Exited(0))
+    Ok(ProcessExit::Exited(0))
 }
 
 /// Prints the ledger of a file that was just written, and warns about what the file lacks.
@@ -309,8 +311,8 @@ pub fn print_ledger(written: &Written) {
         messages::say(
             &views::ledger::table(&written.header, &written.ledger)
                 .into_iter()
-                .chain(views::ledger::whole_stacks(&written.header, &written.ledger))
-                .chain(views::ledger::lengths(&written.header, &written.ledger))
+                .chain(views::ledger::uncut_stack_remarks(&written.header, &written.ledger))
+                .chain(views::ledger::wait_histograms(&written.header, &written.ledger))
                 .chain(views::calls::summary(&written.ledger))
                 .map(|line| format!("  {line}\n"))
                 .collect::<String>(),

@@ -10,7 +10,7 @@ use crate::machine::Machine;
 use crate::output::Rewriter;
 use crate::pipeline::{Config, Pipeline};
 use crate::plan::events::restore_tracing_data;
-use crate::symbols::Sources;
+use crate::symbols::SymbolSources;
 
 pub const EXAMPLES: &str = "\
 Example:
@@ -29,7 +29,7 @@ pub fn run(args: &Args) -> Result<()> {
     let input = args.input.open()?;
     let mut rewriter = Rewriter::new(&args.output, &[], None)?;
     rewriter.complete_header = restore_tracing_data;
-    let machine = Machine::recorded(Sources::default());
+    let machine = Machine::recorded(SymbolSources::default());
     let mut pipeline = Pipeline::new(machine, Config::default(), rewriter);
     let (header, summary) = input.read(&mut pipeline, true)?;
     announce(&Rewriter::finish(pipeline, &header, &summary)?);

@@ -12,7 +12,7 @@ use super::values;
 use crate::messages;
 use crate::profile::collect::Collector;
 use crate::views::report::{self, GraphOptions, Layout, Options, Order, SortKey};
-use crate::views::shortfall::Shortfall;
+use crate::views::unsymbolized::UnsymbolizedSamples;
 use crate::views::{ledger, stats};
 
 pub const EXAMPLES: &str = "\
@@ -216,7 +216,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     if let Some(profile) = profile
         && options.sort.contains(&SortKey::Sym)
     {
-        Shortfall::of_profile(&profile).note(&profile.machine.symbols);
+        UnsymbolizedSamples::of_profile(&profile).log(&profile.machine.symbols);
     }
     Ok(())
 }

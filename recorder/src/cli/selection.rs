@@ -12,7 +12,7 @@ use crate::format::event_name::WAITS;
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
 use crate::pipeline::Undecided;
-use crate::plan::options::{CallChoice, EventChoice, Level, Options, Rate, Target, Tasks};
+use crate::plan::options::{CallChoice, EventChoice, Options, PrivilegeLevel, Rate, Target, Tasks};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Events")]
@@ -54,8 +54,8 @@ impl EventArgs {
         self.freq.or(self.count)
     }
 
-    pub fn level(&self) -> Option<Level> {
-        Level::chosen(self.all_user, self.all_kernel)
+    pub fn level(&self) -> Option<PrivilegeLevel> {
+        PrivilegeLevel::chosen(self.all_user, self.all_kernel)
     }
 
     /// Each event with the filters that follow it on the command line.

@@ -14,7 +14,7 @@ use crate::format::attr::SampleType;
 use crate::messages;
 use crate::output::window::Size;
 use crate::plan::options::{CallGraph, Options, RingPages, Sampling};
-use crate::record::Ending;
+use crate::record::ProcessExit;
 use crate::serve::{Access, serve};
 
 pub const EXAMPLES: &str = "\
@@ -93,7 +93,7 @@ fn window_size(text: &str) -> Result<usize, String> {
     }
 }
 
-pub fn run(args: Args, matches: &ArgMatches) -> Result<Ending> {
+pub fn run(args: Args, matches: &ArgMatches) -> Result<ProcessExit> {
     messages::set_verbosity(args.quiet, args.verbose);
     let access = match &args.token_file {
         Some(path) => Access::by_token(path)?,

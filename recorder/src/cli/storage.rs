@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::values;
-use crate::plan::options::{ControlChannel, Endpoint, Overwrite, Retention, Switch};
+use crate::plan::options::{ControlChannel, Endpoint, Overwrite, Retention, SwitchOutput};
 use crate::quantity::{self, Unit};
 
 #[derive(clap::Args)]
@@ -13,7 +13,7 @@ use crate::quantity::{self, Unit};
 pub struct StorageArgs {
     /// Start a new file on SIGUSR2 (`signal`), at a size such as 100M, or after a time such as 30s
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "signal", value_parser = switch)]
-    switch_output: Option<Switch>,
+    switch_output: Option<SwitchOutput>,
     /// Keep only this many of the latest parts or snapshots
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     switch_max_files: Option<u32>,
@@ -71,9 +71,9 @@ fn overwrite(text: &str) -> Result<Overwrite, String> {
 }
 
 /// As in perf, `m` is minutes and `M` is megabytes.
-fn switch(text: &str) -> Result<Switch, String> {
+fn switch(text: &str) -> Result<SwitchOutput, String> {
     const SHORTEST: Duration = Duration::from_millis(10);
-    let mut switch = Switch::default();
+    let mut switch = SwitchOutput::default();
     for word in text.split(',').map(str::trim).filter(|word| *word != "signal") {
         match word.chars().last() {
             Some('s' | 'm' | 'h' | 'd') => {

@@ -15,12 +15,12 @@ use crate::format::attr::SampleType;
 use crate::format::ledger::Ledger;
 use crate::pipeline::Undecided;
 use crate::plan::Purpose;
-use crate::plan::options::{CallGraph, Options, Sampling, Waiting};
+use crate::plan::options::{CallGraph, Options, Sampling, WaitOptions};
 use crate::profile::calls::{CallCollector, Calls};
 use crate::record::Live;
 use crate::symbols::Symbols;
-use crate::views::browser::{News, Source, browse, print_regularly};
-use crate::views::shortfall::Shortfall;
+use crate::views::browser::{ProfileSource, SourceUpdate, browse, print_regularly};
+use crate::views::unsymbolized::UnsymbolizedSamples;
 
 /// How many samples it takes to estimate the share that has no symbols.
 const ENOUGH_SAMPLES: u64 = 500;
@@ -74,7 +74,7 @@ struct Top {
     has_checked_names: bool,
 }
 
-impl Source for Top {
+impl ProfileSource for Top {
     fn name(&self) -> String {
         if self.has_ended { "recorder top (the target has ended)" } else { "recorder top" }.into()
     }
@@ -110,9 +110,9 @@ impl Source for Top {
         Ok(())
     }
 
-    fn update(&mut self) -> Result<News> {
+    fn update(&mut self) -> Result<SourceUpdate> {
         if Instant::now() < self.next_update {
-            return self.live.tend().map(|()| News::None);
+            return self.live.drain().map(|()| SourceUpdate::None);
         }
         self.next_update = Instant::now() + self.delay;
         self.has_ended = self.live.targets_ended();
@@ -123,20 +123,20 @@ impl Source for Top {
         }
         self.live.collect()?;
         if !self.has_checked_names {
-            let shortfall = Shortfall::of_calls(self.calls(), self.symbols());
-            self.has_checked_names = shortfall.samples() >= ENOUGH_SAMPLES;
+            let unsymbolized = UnsymbolizedSamples::of_calls(self.calls(), self.symbols());
+            self.has_checked_names = unsymbolized.samples() >= ENOUGH_SAMPLES;
             if self.has_checked_names {
-                shortfall.note(self.symbols());
+                unsymbolized.log(self.symbols());
             }
         }
-        Ok(if is_too_large { News::StartedOver } else { News::Samples })
+        Ok(if is_too_large { SourceUpdate::StartedOver } else { SourceUpdate::Samples })
     }
 
     fn has_ended(&self) -> bool {
         self.has_ended
     }
 
-    fn start_afresh(&mut self) {
+    fn clear_samples(&mut self) {
         self.calls_mut().clear_graphs();
     }
 }
@@ -168,7 +168,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     };
     let events = args.events.choices(matches)?;
     let undecided = args.events.undecided.unwrap_or(Undecided::Drop);
-    let waiting = Waiting { lacks_stacks: args.no_stacks, ..Waiting::default() };
+    let waiting = WaitOptions { no_stacks: args.no_stacks, ..WaitOptions::default() };
     let options = Options {
         events,
         purpose: Purpose::View,

@@ -67,13 +67,13 @@ pub fn time_with_unit(text: &str) -> Result<Duration, String> {
 #[derive(Clone, Debug, Default)]
 pub struct Delay {
     pub toggles: Vec<Duration>,
-    pub waits_for_command: bool,
+    pub waits_for_control: bool,
 }
 
 /// Milliseconds, ranges of them such as `10-20,30-40`, or `-1` to wait for a control command.
 pub fn delay(text: &str) -> Result<Delay, String> {
     if text == "-1" {
-        return Ok(Delay { toggles: Vec::new(), waits_for_command: true });
+        return Ok(Delay { toggles: Vec::new(), waits_for_control: true });
     }
     let moment =
         |text: &str| text.trim().parse::<u32>().ok().map(|ms| Duration::from_millis(ms.into()));
@@ -88,7 +88,7 @@ pub fn delay(text: &str) -> Result<Delay, String> {
     };
     let toggles = toggles.filter(|toggles| toggles.is_sorted_by(|a, b| a < b));
     toggles
-        .map(|toggles| Delay { toggles, waits_for_command: false })
+        .map(|toggles| Delay { toggles, waits_for_control: false })
         .ok_or("give milliseconds, or rising ranges of them such as 10-20,30-40".into())
 }
 

@@ -7,7 +7,7 @@ use super::error::Fault;
 use super::predicate::{FieldTest, Pattern, Predicate, SUBJECTS, Subject};
 use super::syntax::{Comparison, Operator};
 use super::terms::{TERMS, Term};
-use super::{Scope, numeric};
+use super::{FilterContext, numeric};
 use crate::near_misses::nearest;
 
 /// The kernel truncates a thread's name to this many bytes.
@@ -22,7 +22,7 @@ pub enum Bound {
     Fact { predicate: Predicate, negated: bool },
 }
 
-pub fn bind(comparison: &Comparison, context: &dyn Scope) -> Result<Bound, Fault> {
+pub fn bind(comparison: &Comparison, context: &dyn FilterContext) -> Result<Bound, Fault> {
     let Comparison { term: typed, value, .. } = comparison;
     let fact = |predicate, negated| Ok(Bound::Fact { predicate, negated });
     if let Some(field) = context.tracepoint().and_then(|tracepoint| tracepoint.field(&typed.text)) {
@@ -57,7 +57,7 @@ pub fn bind(comparison: &Comparison, context: &dyn Scope) -> Result<Bound, Fault
 fn cgroup(
     term: &'static Term,
     comparison: &Comparison,
-    context: &dyn Scope,
+    context: &dyn FilterContext,
 ) -> Result<Bound, Fault> {
     let Comparison { term: typed, operator, value } = comparison;
     if !matches!(operator, Operator::Equal | Operator::NotEqual | Operator::Under) {
@@ -85,7 +85,7 @@ pub fn term_names() -> impl Iterator<Item = &'static str> + Clone {
 }
 
 /// The message for an unknown term.
-fn unknown_term_message(typed: &str, context: &dyn Scope) -> String {
+fn unknown_term_message(typed: &str, context: &dyn FilterContext) -> String {
     let fields = context
         .tracepoint()
         .into_iter()

@@ -4,7 +4,7 @@
 use recorder_common::field::Field;
 use recorder_common::program::{Step, Test};
 
-use super::Scope;
+use super::FilterContext;
 use super::bind::{Bound, bind};
 use super::error::Fault;
 use super::predicate::Predicate;
@@ -38,7 +38,7 @@ impl Condition {
     pub fn new(
         node: &Expression,
         negated: bool,
-        context: &dyn Scope,
+        context: &dyn FilterContext,
         facts: &mut usize,
     ) -> Result<Self, Fault> {
         let mut each = |parts: &[Expression]| {

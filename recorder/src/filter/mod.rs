@@ -36,7 +36,7 @@ use crate::format::note::MAX_TEXT_BYTES;
 use crate::format::tracing::Tracepoint;
 
 /// Resolves the cgroups and tracepoint fields that a filter mentions.
-pub trait Scope {
+pub trait FilterContext {
     /// Turns a cgroup path that the user typed into the path from the hierarchy's root. The error
     /// is a message for the user.
     fn cgroup(&self, path: &str) -> Result<String, String>;
@@ -158,7 +158,7 @@ pub fn mentions(texts: &[String], term: &str) -> bool {
 
 impl Filter {
     /// The filter that keeps what all of `texts` keep.
-    pub fn new(texts: &[String], context: &dyn Scope) -> Result<Self, Error> {
+    pub fn new(texts: &[String], context: &dyn FilterContext) -> Result<Self, Error> {
         let mut filter = Self { texts: texts.to_vec(), clauses: Vec::new() };
         let mut facts = 0;
         parse_each(texts, |text, expression| {
@@ -171,7 +171,7 @@ impl Filter {
         &mut self,
         text: &str,
         node: &Expression,
-        context: &dyn Scope,
+        context: &dyn FilterContext,
         facts: &mut usize,
     ) -> Result<(), Fault> {
         if let Shape::All(parts) = &node.shape {

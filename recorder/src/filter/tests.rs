@@ -8,7 +8,7 @@ use super::*;
 
 struct OneCgroup;
 
-impl Scope for OneCgroup {
+impl FilterContext for OneCgroup {
     fn cgroup(&self, path: &str) -> Result<String, String> {
         (path == "/web").then(|| path.into()).ok_or_else(|| format!("no cgroup {path}"))
     }

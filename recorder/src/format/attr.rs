@@ -78,7 +78,7 @@ pub enum UserStack {
     #[default]
     Walked,
     /// As `Walked`, plus the registers and the top of the stack, to recover a leaf's caller from.
-    ToBeMended,
+    NeedsLeafFixup,
     /// The registers, and the kernel's fixed-size dump of the stack.
     Dumped,
     /// The registers. A copy of the used part of the stack is passed separately from the sample.
@@ -96,7 +96,7 @@ impl UserStack {
 
     #[inline]
     pub fn is_walked(self) -> bool {
-        matches!(self, Self::Walked | Self::ToBeMended)
+        matches!(self, Self::Walked | Self::NeedsLeafFixup)
     }
 }
 
@@ -203,7 +203,7 @@ impl Attr {
     pub fn user_stack(&self) -> UserStack {
         match self.signal_data {
             COPIED => UserStack::Copied,
-            NEEDS_LEAF_FIXUP => UserStack::ToBeMended,
+            NEEDS_LEAF_FIXUP => UserStack::NeedsLeafFixup,
             _ if self.has_dumps() => UserStack::Dumped,
             _ if self.max_stack == UNWOUND => UserStack::Unwound,
             _ => UserStack::Walked,
@@ -215,7 +215,7 @@ impl Attr {
     pub fn mark_user_stack(&mut self, kind: UserStack) {
         match kind {
             UserStack::Copied => self.signal_data = COPIED,
-            UserStack::ToBeMended => self.signal_data = NEEDS_LEAF_FIXUP,
+            UserStack::NeedsLeafFixup => self.signal_data = NEEDS_LEAF_FIXUP,
             _ => {}
         }
     }
@@ -223,7 +223,7 @@ impl Attr {
     /// The attr that describes the samples once their raw user stacks have become call chains.
     pub fn with_finished_stacks(mut self) -> Self {
         self.max_stack =
-            if self.user_stack() == UserStack::ToBeMended { LEAF_FIXED_UP } else { UNWOUND };
+            if self.user_stack() == UserStack::NeedsLeafFixup { LEAF_FIXED_UP } else { UNWOUND };
         self.user_stack_bytes = 0;
         self.signal_data = 0;
         self.flags -= Flags::EXCLUDE_CALLCHAIN_USER;
@@ -250,11 +250,11 @@ impl Attr {
 
     /// Whether kernel code counts each occurrence, as opposed to a timer or a hardware counter.
     pub fn counts_in_software(&self) -> bool {
-        !self.is_of_hardware() && !self.is_clock()
+        !self.is_hardware() && !self.is_clock()
     }
 
     /// Whether the event needs a hardware counter, of which a CPU has only a few.
-    pub fn is_of_hardware(&self) -> bool {
+    pub fn is_hardware(&self) -> bool {
         !matches!(self.kind, pmu::SOFTWARE | pmu::TRACEPOINT | pmu::BREAKPOINT)
     }
 

@@ -107,9 +107,7 @@ impl Events {
         let own_parts = split_core_pmu(&own.name);
         let is_copy = move |other: &Event| match (&own_parts, split_core_pmu(&other.name)) {
             (Some((own_pmu, own_name)), Some((pmu, name))) => *own_pmu != pmu && *own_name == name,
-            _ => {
-                own.name == other.name && own.attr.is_of_hardware() && pmu_of(own) != pmu_of(other)
-            }
+            _ => own.name == other.name && own.attr.is_hardware() && pmu_of(own) != pmu_of(other),
         };
         (0..self.list.len()).filter(move |&other| other == index || is_copy(&self.list[other]))
     }

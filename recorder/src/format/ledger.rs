@@ -97,7 +97,7 @@ impl Tally {
     }
 
     /// Adds the figures of an event that has the same filters.
-    pub fn absorb(&mut self, mut other: Self) {
+    pub fn merge(&mut self, mut other: Self) {
         for ((_, total), (_, amount)) in self.counters().zip(other.counters()) {
             add(total, *amount);
         }
@@ -169,7 +169,7 @@ impl Tally {
 /// Changes to an event's tally from samples that were dropped or given new marks after they were
 /// read from a ring or a file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Changes {
+pub struct TallyChanges {
     filtered: u64,
     filtered_period: u64,
     undecided_dropped: ByUndecidedCause,
@@ -193,7 +193,7 @@ impl MarkCounts {
     }
 }
 
-impl Changes {
+impl TallyChanges {
     /// Counts a dropped sample. `cause` is given if the sample was undecided.
     #[inline]
     pub fn drop_sample(&mut self, sample: &Sample, cause: Option<UndecidedCause>) {
@@ -310,7 +310,7 @@ impl Ledger {
     /// Counts a record that is being written. Periods are summed only for waits, since only readers
     /// need the periods of other samples.
     #[inline]
-    pub fn enter(&mut self, record: Record, events: &Events) {
+    pub fn count_written(&mut self, record: Record, events: &Events) {
         if record.kind() != Kind::SAMPLE {
             self.observe(record, events);
         } else if let Some(event) = events.of_sample(record) {
@@ -328,7 +328,7 @@ impl Ledger {
     }
 
     /// Applies changes to samples that this ledger has counted as kept.
-    pub fn apply(&mut self, event: usize, changes: &Changes) {
+    pub fn apply(&mut self, event: usize, changes: &TallyChanges) {
         let tally = entry(&mut self.tallies, event);
         tally.kept = tally.kept.saturating_sub(changes.filtered);
         tally.kept_period = tally.kept_period.saturating_sub(changes.filtered_period);
@@ -391,7 +391,7 @@ impl Ledger {
 
     /// Whether a record changes the ledger's figures or its filter, in the middle of a recording
     /// that recorder wrote.
-    pub fn is_told_by(record: Record) -> bool {
+    pub fn is_changed_by(record: Record) -> bool {
         matches!(record.kind(), Kind::LOST_SAMPLES | Kind::THROTTLE)
             || matches!(Note::parse(record), Some(Note::Add { .. } | Note::FilterChange { .. }))
     }
@@ -539,7 +539,7 @@ mod tests {
             let events = &script.header.events;
             let record = Record::all(&records).last().unwrap();
             let mut viewed = Ledger::default();
-            let mut changes = Changes::default();
+            let mut changes = TallyChanges::default();
             let mut written = BytesMut::new();
             for _ in 0..100 {
                 let [old, new] = [(); 2].map(|()| Marks {
@@ -562,7 +562,7 @@ mod tests {
             viewed.apply(0, &changes);
             changes.put(0, &events[0], 1, &mut written);
             let mut reread = Ledger::default();
-            Record::all(&written).for_each(|record| reread.enter(record, events));
+            Record::all(&written).for_each(|record| reread.count_written(record, events));
             assert_eq!(reread.tally(0), viewed.tally(0), "seed {seed}");
             assert_eq!(viewed.tally(0).accounted(), 100);
         }

@@ -2,7 +2,7 @@
 //! the binary.
 //!
 //! A note has a [`Subject`], which identifies the binary, followed by items. Each item is a range
-//! of the binary and a [`Fact`] that applies to it. Readers skip items of unknown kinds.
+//! of the binary and a [`Property`] that applies to it. Readers skip items of unknown kinds.
 
 use std::ops::Range;
 
@@ -50,17 +50,17 @@ impl<'a> Subject<'a> {
     }
 }
 
-/// Refers to a text that an earlier [`Fact::Text`] of the same binary defined. 0 means no text.
+/// Refers to a text that an earlier [`Property::Text`] of the same binary defined. 0 means no text.
 pub type TextNumber = u32;
 
 /// What an item says about its range of a binary.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Fact<'a> {
+pub enum Property<'a> {
     /// The range is a symbol. If several symbols start at the same offset, the first that covers a
     /// place is shown.
     Symbol { name: &'a [u8] },
     /// The range is part of a JIT-compiled function. This replaces earlier items for the range.
-    Compiled {
+    JitFunction {
         function: Range<u64>,
         name: &'a [u8],
         /// If the function reuses the addresses of other code, the time at which it took them over.
@@ -86,20 +86,20 @@ pub enum Fact<'a> {
     /// The function at the range's first byte and the functions that it is inlined into, innermost
     /// first. Each is three little-endian numbers: the [`TextNumber`]s of its name and its file,
     /// and its line.
-    Scopes(&'a [[[u8; 4]; 3]]),
+    InlineFrames(&'a [[[u8; 4]; 3]]),
     /// The text of a source line. The range is unused.
     Source { file: TextNumber, line: u32, text: &'a [u8] },
     /// The range is a function, which starts at `address` in a binary for the ELF `machine`.
     /// `bytes` is its machine code, from `skipped` bytes into the function.
-    Code { address: u64, machine: u16, skipped: u32, bytes: &'a [u8] },
+    MachineCode { address: u64, machine: u16, skipped: u32, bytes: &'a [u8] },
 }
 
-impl<'a> Fact<'a> {
+impl<'a> Property<'a> {
     fn parse(kind: u16, payload: &'a [u8]) -> Option<Self> {
         let mut it = Cursor::new(payload);
         Some(match kind {
             1 => Self::Symbol { name: payload },
-            2 => Self::Compiled { function: take_range(&mut it)?, name: it.rest(), since: None },
+            2 => Self::JitFunction { function: take_range(&mut it)?, name: it.rest(), since: None },
             3 => Self::NamelessFunction,
             4 => Self::Nameless,
             5 => Self::EntryPoint,
@@ -108,15 +108,15 @@ impl<'a> Fact<'a> {
             8 => Self::Archived,
             9 => Self::Text { number: it.u32()?, text: it.rest() },
             10 => Self::Line { file: it.u32()?, line: it.u32()? },
-            11 => Self::Scopes(payload.as_chunks().0.as_chunks().0),
+            11 => Self::InlineFrames(payload.as_chunks().0.as_chunks().0),
             12 => Self::Source { file: it.u32()?, line: it.u32()?, text: it.rest() },
-            13 => Self::Code {
+            13 => Self::MachineCode {
                 address: it.u64()?,
                 machine: it.u16()?,
                 skipped: it.u32()?,
                 bytes: it.rest(),
             },
-            14 => Self::Compiled {
+            14 => Self::JitFunction {
                 function: take_range(&mut it)?,
                 since: Some(it.u64()?),
                 name: it.rest(),
@@ -131,7 +131,7 @@ impl<'a> Fact<'a> {
         let mut put = |numbers: &[u32]| numbers.iter().for_each(|&number| out.put_u32_le(number));
         match *self {
             Self::Symbol { name } => (1, name),
-            Self::Compiled { ref function, name, since } => {
+            Self::JitFunction { ref function, name, since } => {
                 put_range(out, function);
                 let Some(since) = since else { return (2, name) };
                 out.put_u64_le(since);
@@ -151,12 +151,12 @@ impl<'a> Fact<'a> {
                 put(&[file, line]);
                 (10, &[])
             }
-            Self::Scopes(scopes) => (11, scopes.as_flattened().as_flattened()),
+            Self::InlineFrames(scopes) => (11, scopes.as_flattened().as_flattened()),
             Self::Source { file, line, text } => {
                 put(&[file, line]);
                 (12, text)
             }
-            Self::Code { address, machine, skipped, bytes } => {
+            Self::MachineCode { address, machine, skipped, bytes } => {
                 out.put_u64_le(address);
                 out.put_u16_le(machine);
                 out.put_u32_le(skipped);
@@ -177,12 +177,14 @@ fn put_range(out: &mut Vec<u8>, range: &Range<u64>) {
 }
 
 /// The subject and the items of a [`Note::Names`].
-pub fn parse(body: &[u8]) -> Option<(Subject<'_>, impl Iterator<Item = (Range<u64>, Fact<'_>)>)> {
+pub fn parse(
+    body: &[u8],
+) -> Option<(Subject<'_>, impl Iterator<Item = (Range<u64>, Property<'_>)>)> {
     let mut cursor = Cursor::new(body);
     let subject = Subject::parse(&mut cursor)?;
     let items = std::iter::from_fn(move || {
         let (range, kind, len) = (take_range(&mut cursor)?, cursor.u16()?, cursor.u16()?);
-        Some(Fact::parse(kind, cursor.bytes(len.into())?).map(|fact| (range, fact)))
+        Some(Property::parse(kind, cursor.bytes(len.into())?).map(|fact| (range, fact)))
     });
     Some((subject, items.flatten()))
 }
@@ -195,7 +197,7 @@ pub struct Items {
 }
 
 impl Items {
-    pub fn add(&mut self, range: Range<u64>, fact: &Fact) {
+    pub fn add(&mut self, range: Range<u64>, fact: &Property) {
         const ROOM: usize = MAX_TEXT_BYTES - SUBJECT_HEAD_BYTES - MAX_PATH_BYTES;
         let mut payload = Vec::new();
         let (kind, rest) = fact.put_fixed_fields(&mut payload);
@@ -235,20 +237,20 @@ mod tests {
         let subject = Subject { kind: 2, numbers: [3, 4, 5], build_id, path: &path };
         let facts = |name| {
             [
-                Fact::Symbol { name },
-                Fact::Compiled { function: 1..9, name, since: None },
-                Fact::Compiled { function: 1..9, name, since: Some(7) },
-                Fact::NamelessFunction,
-                Fact::Nameless,
-                Fact::EntryPoint,
-                Fact::AfterNoCall,
-                Fact::DebugInfo,
-                Fact::Archived,
-                Fact::Text { number: 7, text: b"a.c" },
-                Fact::Line { file: 7, line: 12 },
-                Fact::Scopes(&[[[1; 4], [2; 4], [3; 4]]]),
-                Fact::Source { file: 7, line: 12, text: name },
-                Fact::Code { address: 1 << 40, machine: 62, skipped: 5, bytes: b"\xc3" },
+                Property::Symbol { name },
+                Property::JitFunction { function: 1..9, name, since: None },
+                Property::JitFunction { function: 1..9, name, since: Some(7) },
+                Property::NamelessFunction,
+                Property::Nameless,
+                Property::EntryPoint,
+                Property::AfterNoCall,
+                Property::DebugInfo,
+                Property::Archived,
+                Property::Text { number: 7, text: b"a.c" },
+                Property::Line { file: 7, line: 12 },
+                Property::InlineFrames(&[[[1; 4], [2; 4], [3; 4]]]),
+                Property::Source { file: 7, line: 12, text: name },
+                Property::MachineCode { address: 1 << 40, machine: 62, skipped: 5, bytes: b"\xc3" },
             ]
         };
         let mut items = Items::default();

@@ -39,7 +39,7 @@ pub struct Unwound {
 
 /// Identifies the sample that a copy belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Owner {
+pub struct SampleKey {
     pub time: u64,
     pub pid: Pid,
     pub tid: Tid,
@@ -49,7 +49,7 @@ pub struct Owner {
 /// A batch of copies on their way from the rings to the pipeline.
 #[derive(Default)]
 pub struct StackCopies {
-    pub copies: Vec<(Owner, StackCopy)>,
+    pub copies: Vec<(SampleKey, StackCopy)>,
     /// The memory that the copies take, not counting pieces shared with earlier copies.
     pub bytes: usize,
 }
@@ -58,7 +58,7 @@ pub struct StackCopies {
 #[derive(Default)]
 pub struct WaitingCopies {
     /// The key has a serial number, since a coarse clock can give two samples the same time.
-    copies: BTreeMap<(Owner, u64), StackCopy>,
+    copies: BTreeMap<(SampleKey, u64), StackCopy>,
     added: u64,
 }
 
@@ -70,7 +70,7 @@ impl WaitingCopies {
         }
     }
 
-    pub fn take(&mut self, owner: Owner) -> Option<StackCopy> {
+    pub fn take(&mut self, owner: SampleKey) -> Option<StackCopy> {
         let (&key, _) = self.copies.range((owner, 0)..=(owner, u64::MAX)).next()?;
         self.copies.remove(&key)
     }

@@ -95,6 +95,6 @@ fn mutated_text_tables() {
 #[test]
 fn mutated_jitdumps() {
     let mut dump = Dump::new(false, 0);
-    dump.load(1, 0x10, 8, "f").load(2, 0x14, 8, "g a.js:1").shift(3, 0x14, 0x10, 8);
+    dump.load(1, 0x10, 8, "f").load(2, 0x14, 8, "g a.js:1").move_code(3, 0x14, 0x10, 8);
     survives_mutations(jitdump, &[&dump.bytes]);
 }

@@ -45,13 +45,13 @@ pub fn withhold_from_children() {
 }
 
 /// Drops all of this thread's capabilities, unless it runs as root.
-pub fn give_up_all_lent() -> io::Result<()> {
+pub fn drop_all_granted() -> io::Result<()> {
     drop_granted(CapabilitySet::all())
 }
 
 /// Drops `CAP_SYS_ADMIN`, unless the thread runs as root or needs it in place of `CAP_BPF` or
 /// `CAP_PERFMON`.
-pub fn give_up_lent_admin() -> io::Result<()> {
+pub fn drop_granted_admin() -> io::Result<()> {
     if !effective().contains(CapabilitySet::BPF | CapabilitySet::PERFMON) {
         return Ok(());
     }

@@ -29,7 +29,7 @@ impl Root {
     }
 
     /// An `O_PATH` descriptor of a directory.
-    pub fn folder(&self, path: &Path) -> io::Result<File> {
+    pub fn directory(&self, path: &Path) -> io::Result<File> {
         self.open(path, OFlags::DIRECTORY)
     }
 

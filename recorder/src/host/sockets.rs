@@ -33,7 +33,7 @@ pub enum SocketTable {
 impl SocketTable {
     /// Chooses netlink if it finds the socket that is known to listen at `listener`, and otherwise
     /// /proc.
-    pub fn that_shows(listener: SocketAddr) -> Self {
+    pub fn for_listener(listener: SocketAddr) -> Self {
         match by_netlink(listener, SocketAddr::new(listener.ip(), 0)) {
             Ok(Some(_)) => Self::Netlink,
             _ => Self::Procfs,
@@ -190,7 +190,7 @@ mod tests {
         {
             let listener = TcpListener::bind((listen_ip, 0)).unwrap();
             let server = listener.local_addr().unwrap();
-            for table in [SocketTable::that_shows(server), SocketTable::Procfs] {
+            for table in [SocketTable::for_listener(server), SocketTable::Procfs] {
                 let client = TcpStream::connect((dialled, server.port())).unwrap();
                 let (_accepted, peer) = listener.accept().unwrap();
                 let user = rustix::process::geteuid().as_raw();

@@ -80,7 +80,7 @@ impl Credentials {
                 set_thread_res_gid(None, Gid::from_raw(self.group), None)?;
                 set_thread_res_uid(None, Uid::from_raw(self.user), None)?;
             }
-            privileges::give_up_all_lent()?;
+            privileges::drop_all_granted()?;
             work()
         };
         std::thread::scope(|scope| {

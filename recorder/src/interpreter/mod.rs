@@ -56,7 +56,7 @@ pub struct Build {
     /// The file offsets of the native function that runs interpreted frames.
     pub eval_loop: Range<u64>,
     /// How to read the frames. If they cannot be read, the error names the version for a message.
-    pub reading: Result<FrameAccess, String>,
+    pub frame_access: Result<FrameAccess, String>,
 }
 
 /// How to read a build's frames.

@@ -42,7 +42,7 @@ impl Machine {
             {
                 process.enter_era(mapping.dso, addresses, era);
             }
-            return self.symbols.introduce(mapping.dso, &process.compiler);
+            return self.symbols.set_compiler(mapping.dso, &process.compiler);
         }
         if is_dump(path) {
             process.compiler.dump = Some(path.into());
@@ -54,7 +54,7 @@ impl Machine {
         if let Some(dso) =
             process.space.mappings().iter().map(|it| it.dso).find(|&it| is_own_code(it))
         {
-            self.symbols.introduce(dso, &process.compiler);
+            self.symbols.set_compiler(dso, &process.compiler);
         }
     }
 
@@ -73,11 +73,11 @@ impl Machine {
     /// Applies the reuses of JIT addresses up to `time`, so that each address resolves to the
     /// function that was there at that time.
     #[cold]
-    pub fn recompile_up_to(&mut self, time: u64) {
+    pub fn apply_jit_reuses_up_to(&mut self, time: u64) {
         while let Some((Reuse { start, end, era, .. }, dso)) = self.symbols.take_reuse_by(time) {
             let Origin::Jit(pid) = self.symbols.dso(dso).description.origin else { continue };
             // An excerpt describes a process only at its first sample, so it may not exist yet.
-            if self.symbols.is_sealed() {
+            if self.symbols.is_recording_only() {
                 self.tasks.process_of(pid, pid.main_thread());
             }
             let Some(process) = self.tasks.process_mut(pid) else { continue };
@@ -85,7 +85,7 @@ impl Machine {
             let later = process.eras.overlapping(start..end).filter(|(_, other)| **other > era);
             let later = Vec::from_iter(later.map(|(addresses, &other)| (addresses, other)));
             for (addresses, era) in [(start..end, era)].into_iter().chain(later) {
-                Rc::make_mut(&mut process.eras).cover(addresses.clone(), era);
+                Rc::make_mut(&mut process.eras).insert(addresses.clone(), era);
                 process.enter_era(dso, addresses, era);
             }
         }

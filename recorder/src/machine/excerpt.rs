@@ -17,7 +17,7 @@ use crate::format::record::{Kind, Mode, Trailer, put_record};
 use crate::format::sample::Sample;
 use crate::format::side_band::{Comm, Encoder};
 use crate::format::{Pid, Tid};
-use crate::symbols::Sources;
+use crate::symbols::SymbolSources;
 
 /// Writes the side-band records of an excerpt.
 pub struct Excerpt {
@@ -53,7 +53,12 @@ impl Excerpt {
     }
 
     /// Writes the records that the reader still needs to understand the sample.
-    pub fn introduce(&mut self, machine: &mut Machine, sample: &Sample, out: &mut BytesMut) {
+    pub fn put_side_band_for(
+        &mut self,
+        machine: &mut Machine,
+        sample: &Sample,
+        out: &mut BytesMut,
+    ) {
         let thread = machine.view(sample.pid, sample.tid);
         let mut encoder = Encoder { out, attr: &self.attr, trailer: Trailer::default() };
         while self
@@ -149,7 +154,7 @@ impl ReaderState {
 impl Machine {
     /// A machine for reading excerpts. All their names are embedded, so it opens no files.
     pub fn of_excerpts() -> Self {
-        let sources = Sources { is_sealed: true, ..Sources::default() };
+        let sources = SymbolSources { is_recording_only: true, ..SymbolSources::default() };
         Self { has_own_side_band: true, ..Self::recorded(sources) }
     }
 

@@ -71,7 +71,7 @@ impl Machine {
 
     /// Yields the pid of each executable user mapping in `records`, and any interpreter in the
     /// mapping. [`Self::prescan`] must have seen the records, so that their binaries are pinned.
-    pub fn new_code(
+    pub fn new_code_mappings(
         &mut self,
         records: &[u8],
     ) -> impl Iterator<Item = (Pid, Option<MappedInterpreter>)> {

@@ -44,7 +44,9 @@ use crate::format::record::{Kind, Mode, Record};
 use crate::format::side_band::{Mmap, SideBand, set_edition};
 use crate::format::{Header, Pid, Tid};
 use crate::host::clock::Clock;
-use crate::symbols::{Budget, DsoId, Origin, Place, Provenance, Sources, Symbols, User, jit};
+use crate::symbols::{
+    Budget, DsoId, Mapper, Origin, Place, Provenance, SymbolSources, Symbols, jit,
+};
 
 pub struct Machine {
     pub symbols: Symbols,
@@ -110,8 +112,8 @@ impl ThreadView<'_> {
 
     /// Notes that the binary of `mapping` can be opened through this process, which may have
     /// outlived the process that first mapped it.
-    pub fn offer_way_to(&self, mapping: &Mapping) {
-        self.machine.offer_way_to(self.pid, mapping);
+    pub fn note_binary_reachable(&self, mapping: &Mapping) {
+        self.machine.note_binary_reachable(self.pid, mapping);
     }
 
     /// The version of the mappings that addresses of `mode` are looked up in.
@@ -127,7 +129,7 @@ impl ThreadView<'_> {
 
 impl Machine {
     /// A machine for reading a recording that was made earlier, perhaps on another host.
-    pub fn recorded(sources: Sources) -> Self {
+    pub fn recorded(sources: SymbolSources) -> Self {
         Self {
             symbols: Symbols::new(sources),
             cgroups: Cgroups::default(),
@@ -144,12 +146,12 @@ impl Machine {
 
     /// A model of the running host, where /proc can supply what the records leave out.
     pub fn live(clock: Clock) -> Self {
-        Self::live_within(clock, Budget::default())
+        Self::live_with_budget(clock, Budget::default())
     }
 
     /// Like [`Self::live`]. `budget` limits the memory for data read from other users' binaries.
-    pub fn live_within(clock: Clock, budget: Budget) -> Self {
-        let mut machine = Self::recorded(Sources { budget, ..Sources::default() });
+    pub fn live_with_budget(clock: Clock, budget: Budget) -> Self {
+        let mut machine = Self::recorded(SymbolSources { budget, ..SymbolSources::default() });
         machine.symbols.jit_budgets = jit::Budgets::while_recording();
         Self { live_clock: Some(clock), has_own_side_band: true, ..machine }
     }
@@ -187,14 +189,16 @@ impl Machine {
         self.tasks.name_of(pid, pid.main_thread())
     }
 
-    /// See [`ThreadView::offer_way_to`].
-    pub fn offer_way_to(&self, pid: Pid, mapping: &Mapping) {
-        self.symbols.dso(mapping.dso).add_user(User { pid, addresses: mapping.start..mapping.end });
+    /// See [`ThreadView::note_binary_reachable`].
+    pub fn note_binary_reachable(&self, pid: Pid, mapping: &Mapping) {
+        self.symbols
+            .dso(mapping.dso)
+            .add_mapper(Mapper { pid, addresses: mapping.start..mapping.end });
     }
 
     /// A process's executable mappings. `None` if the process is stale or was never described, and
     /// once its main thread has exited, since the pid may then be reused.
-    pub fn certain_code(&self, pid: Pid) -> Option<impl Iterator<Item = &Mapping>> {
+    pub fn current_code_mappings(&self, pid: Pid) -> Option<impl Iterator<Item = &Mapping>> {
         let process = self.tasks.running(pid)?;
         (process.was_described() && !self.tasks.is_stale(pid, process))
             .then(|| process.space.mappings().iter().filter(|mapping| mapping.is_executable()))
@@ -202,7 +206,7 @@ impl Machine {
 
     /// The latest executable mapping at an address of a process, even if the process has ended.
     /// `None` if the process is stale.
-    pub fn certain_mapping(&self, pid: Pid, address: u64) -> Option<&Mapping> {
+    pub fn current_code_mapping_at(&self, pid: Pid, address: u64) -> Option<&Mapping> {
         let process = self.tasks.process(pid);
         let found = process.space.find(address).filter(|mapping| mapping.is_executable())?;
         if self.tasks.is_stale(pid, process) { None } else { Some(found) }
@@ -263,7 +267,7 @@ impl Machine {
             return None;
         }
         self.read_header(header);
-        let user = User { pid: map.pid, addresses: map.start..map.start.saturating_add(map.len) };
+        let user = Mapper { pid: map.pid, addresses: map.start..map.start.saturating_add(map.len) };
         let time = header.events.time_of(record).unwrap_or(0);
         self.symbols.pin(binaries::describe(&map, map.pid, None).0, user, time)
     }
@@ -280,7 +284,7 @@ impl Machine {
             None if record.kind() == Kind::LOST && self.has_own_side_band => {
                 self.tasks.mark_all_stale();
             }
-            None if record.kind() == Kind::FINISHED_INIT && self.symbols.is_sealed() => {
+            None if record.kind() == Kind::FINISHED_INIT && self.symbols.is_recording_only() => {
                 self.start_excerpt();
             }
             _ => {}
@@ -304,9 +308,10 @@ impl Machine {
         }
         kernel.release = features.text(Feature::OS_RELEASE).unwrap_or_default().into();
         kernel.build_id = kernel.build_id.or(self.build_ids.of(kernel::NAME));
-        let is_here = |host: &str| host.as_bytes() == rustix::system::uname().nodename().to_bytes();
+        let has_files =
+            |host: &str| host.as_bytes() == rustix::system::uname().nodename().to_bytes();
         if let Some((start, wall_start)) = features.clock_reference()
-            && (is_live || features.text(Feature::HOSTNAME).is_some_and(is_here))
+            && (is_live || features.text(Feature::HOSTNAME).is_some_and(has_files))
         {
             self.symbols.provenance = Provenance::ThisHost { start, wall_start, is_live };
         }
@@ -330,12 +335,12 @@ impl Machine {
         {
             return process.space.remove(addresses.start, addresses.end);
         }
-        let user = (pid != Pid::NONE).then_some(User { pid, addresses });
+        let user = (pid != Pid::NONE).then_some(Mapper { pid, addresses });
         let dso = self.symbols.register(description, user, time);
         let Some(process) = process else { return };
         // In a container, the parent of a short-lived process still sees its files.
         if let Some(parent) = process.parent {
-            self.symbols.dso(dso).add_user(User { pid: parent, addresses: 0..0 });
+            self.symbols.dso(dso).add_mapper(Mapper { pid: parent, addresses: 0..0 });
         }
         let mapping = Mapping::new(map, dso, bias, time);
         process.space.insert(mapping);
@@ -349,7 +354,7 @@ impl Machine {
             (Origin::Jit(_), Some(text)) => {
                 let (start, end) = (mapping.start.max(text.start), mapping.end.min(text.end));
                 let offsets = text.place(start).offset..text.place(end).offset;
-                if start < end && self.symbols.may_hold_code(text.dso, offsets) {
+                if start < end && self.symbols.may_contain_code(text.dso, offsets) {
                     process.space.insert(Mapping {
                         start,
                         end,

@@ -10,7 +10,7 @@ use super::space::{Mapping, Space};
 use crate::format::side_band::{Comm, Task};
 use crate::format::{Pid, Tid};
 use crate::symbols::jit::{Compiler, Era};
-use crate::symbols::pieces::Pieces;
+use crate::symbols::range_map::RangeMap;
 
 /// How many exited threads are remembered. A thread's last samples come after its EXIT record.
 pub const EXITED_THREADS_KEPT: usize = 1024;
@@ -56,7 +56,7 @@ pub struct Process {
     pub interpreter: Option<MappedInterpreter>,
     pub(super) compiler: Compiler,
     /// The current era of each address range that the process's JIT compiler has reused.
-    pub(super) eras: Rc<Pieces<Era>>,
+    pub(super) eras: Rc<RangeMap<Era>>,
     /// How many remembered threads belong to the process. It is forgotten with the last of them.
     threads: u32,
     /// When this process, or the process that it was forked from, last began an exec.
@@ -77,7 +77,7 @@ impl Process {
     }
 
     /// The executable mappings, except those left over from before the last exec.
-    pub fn present_code(&self) -> impl Iterator<Item = &Mapping> {
+    pub fn code_since_exec(&self) -> impl Iterator<Item = &Mapping> {
         let since = self.exec_time.unwrap_or(0);
         self.space
             .mappings()

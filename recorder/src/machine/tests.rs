@@ -14,7 +14,7 @@ const B: i32 = FIRST_PID + 1;
 const C: i32 = FIRST_PID + 2;
 
 fn recorded() -> Machine {
-    Machine::recorded(Sources::default())
+    Machine::recorded(SymbolSources::default())
 }
 
 fn play(script: &mut Script, machine: &mut Machine) {
@@ -73,7 +73,10 @@ fn a_loss_makes_every_process_stale_until_it_is_described() {
         let stale = [A, B, C, C + 1, 0].map(|pid| thread(machine, pid).is_stale());
         assert_eq!(stale, [false, true, true, false, false]);
         assert_eq!([0x1000, 0x2000].map(|at| path_at(machine, A, at)), ["[unknown]", "/new"]);
-        assert!(machine.certain_code(Pid(A)).is_some() && machine.certain_code(Pid(B)).is_none());
+        assert!(
+            machine.current_code_mappings(Pid(A)).is_some()
+                && machine.current_code_mappings(Pid(B)).is_none()
+        );
     }
 }
 
@@ -131,7 +134,7 @@ fn a_process_whose_mappings_keep_growing_is_described_again() {
     }
     play(&mut script, &mut machine);
     machine.sweep(1);
-    assert_eq!(machine.take_questions(), [Pid(A)]);
+    assert_eq!(machine.take_description_requests(), [Pid(A)]);
 }
 
 /// For each running process: its name, and the path that is mapped at each address.

@@ -69,7 +69,7 @@ fn has_doubled(len: usize, before: usize) -> bool {
 
 impl Machine {
     /// Sweeps less often, which trades some memory for CPU time.
-    pub fn sweep_at_leisure(&mut self) {
+    pub fn sweep_less_often(&mut self) {
         self.upkeep.sweeps_slowly = true;
     }
 
@@ -86,7 +86,7 @@ impl Machine {
         self.upkeep.last_sweep = now;
         if let Some(clock) = self.live_clock {
             self.audit(clock, now);
-            self.symbols.release_pins(now, clock.now_ns());
+            self.symbols.unpin_unused(now, clock.now_ns());
         }
         if std::mem::take(&mut self.upkeep.changes) > 0 {
             self.tasks.forget_unused_comms();
@@ -97,7 +97,7 @@ impl Machine {
                 has_doubled(process.space.mappings().len(), process.described_mappings)
             });
             for pid in grown.map(|(&pid, _)| pid).collect::<Vec<_>>() {
-                self.ask_about(pid, now);
+                self.request_description(pid, now);
             }
         }
         self.symbols.close_idle();
@@ -154,7 +154,7 @@ impl Machine {
     }
 
     /// Requests that a process be read from /proc again, because what is known of it is not enough.
-    pub fn ask_about(&mut self, pid: Pid, now: u64) {
+    pub fn request_description(&mut self, pid: Pid, now: u64) {
         if self.is_live()
             && pid.0 > 0
             && self.upkeep.description_requests.len() < MAX_DESCRIPTION_REQUESTS
@@ -169,7 +169,7 @@ impl Machine {
     }
 
     /// Returns the processes that should be described again, and clears the list.
-    pub fn take_questions(&mut self) -> Vec<Pid> {
+    pub fn take_description_requests(&mut self) -> Vec<Pid> {
         std::mem::take(&mut self.upkeep.description_requests)
     }
 

@@ -128,7 +128,7 @@ impl OutputFile {
 
     #[inline]
     fn observe(&mut self, record: Record) {
-        self.ledger.enter(record, &self.header.events);
+        self.ledger.count_written(record, &self.header.events);
         if record.kind() != Kind::SAMPLE
             && let Some(SideBand::Mmap(map)) = SideBand::parse(record)
             && let Some(build_id) = map.identity.build_id()

@@ -142,7 +142,7 @@ impl Output for Flight {
         let queue = &mut self.queue;
         let mut has_queued_record = false;
         for record in Record::all(records) {
-            queue.ledger.enter(record, &queue.series.header.events);
+            queue.ledger.count_written(record, &queue.series.header.events);
             match record.kind() {
                 Kind::EVENT_TYPE if matches!(Note::parse(record), Some(Note::Names { .. })) => {
                     queue.names.newer.extend_from_slice(record.bytes());

@@ -30,7 +30,7 @@ pub use parts::Parts;
 pub use rewrite::Rewriter;
 pub use serializer::{Forwarder, Serializer};
 pub use series::Series;
-pub use symbolizer::{Depth, Prefilter, Symbolizer};
+pub use symbolizer::{EmbedLevel, Prefilter, Symbolizer};
 
 use crate::format::Header;
 use crate::format::ledger::Ledger;

@@ -58,7 +58,7 @@ fn finish_part(part: OutputFile, series: &mut Series) -> Result<(Written, bool)>
 impl Output for Parts {
     fn write(&mut self, records: &[u8]) -> Result<()> {
         for record in Record::all(records) {
-            self.ledger.enter(record, &self.series.header.events);
+            self.ledger.count_written(record, &self.series.header.events);
         }
         self.current.write(records)
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::{Depth, Destination, Draft, OutputFile, Serializer, Symbolizer, Written};
+use super::{Destination, Draft, EmbedLevel, OutputFile, Serializer, Symbolizer, Written};
 use crate::format::attr::{Attr, Flags, SampleType};
 use crate::format::filter_changes::FilterChange;
 use crate::format::note::Note;
@@ -38,7 +38,7 @@ pub struct Rewriter {
 impl Rewriter {
     /// `filters` are the texts of the filters that the pipeline applies. If `names` is `None`, the
     /// input's names are copied as they are.
-    pub fn new(path: &Path, filters: &[String], names: Option<Depth>) -> Result<Self> {
+    pub fn new(path: &Path, filters: &[String], names: Option<EmbedLevel>) -> Result<Self> {
         let (draft, destination) = Draft::prepare(path)?;
         Ok(Self {
             path: path.into(),
@@ -47,7 +47,7 @@ impl Rewriter {
             file: None,
             declared_events: 0,
             serializer: Serializer::new(Vec::new(), None, names.map(Symbolizer::new)),
-            unwinds: names == Some(Depth::Archive),
+            unwinds: names == Some(EmbedLevel::Archive),
             filters: filters.to_vec(),
             is_in_place: false,
             compression: None,
@@ -58,7 +58,11 @@ impl Rewriter {
     /// Replaces a recording that was just made. Its warnings were printed then, and are not
     /// repeated.
     pub fn in_place(path: &Path, compression: Option<i32>) -> Result<Self> {
-        Ok(Self { is_in_place: true, compression, ..Self::new(path, &[], Some(Depth::Names))? })
+        Ok(Self {
+            is_in_place: true,
+            compression,
+            ..Self::new(path, &[], Some(EmbedLevel::Names))?
+        })
     }
 
     /// The attr that an event is written with, if its stack dumps are unwound.
@@ -117,10 +121,10 @@ impl Rewriter {
         header: &Header,
         input: &Summary,
     ) -> Result<Written> {
-        pipeline.filter.filters.learn_events(header)?;
+        pipeline.filter.filters.compile_for_new_events(header)?;
         let changes = pipeline.take_changes();
         let now = pipeline.now();
-        let (mut this, mut rest) = pipeline.without_consumer();
+        let (mut this, mut rest) = pipeline.split_off_consumer();
         for (index, changes) in changes {
             changes.put(index, &header.events[index], now, &mut this.serializer.out);
         }

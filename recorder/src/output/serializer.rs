@@ -10,7 +10,7 @@ use anyhow::Result;
 use bytes::BytesMut;
 
 use super::merger::Merger;
-use super::{Depth, Output, Symbolizer};
+use super::{EmbedLevel, Output, Symbolizer};
 use crate::format::Header;
 use crate::format::attr::Attr;
 use crate::format::ledger::Ledger;
@@ -66,7 +66,7 @@ impl Serializer {
     }
 
     pub fn for_names_only() -> Self {
-        let symbolizer = Some(Symbolizer::new(Depth::Names));
+        let symbolizer = Some(Symbolizer::new(EmbedLevel::Names));
         Self {
             writes_only_names: true,
             max_lateness: Duration::MAX,
@@ -85,7 +85,7 @@ impl Serializer {
             symbolizer.sample(machine, sample);
         }
         if let Some(excerpt) = &mut self.excerpt {
-            excerpt.introduce(machine, sample, &mut self.out);
+            excerpt.put_side_band_for(machine, sample, &mut self.out);
         }
         if self.writes_only_names {
             return;
@@ -114,7 +114,7 @@ impl Serializer {
 
     fn should_copy(&self, record: Record) -> bool {
         if self.excerpt.is_some() {
-            return Ledger::is_told_by(record);
+            return Ledger::is_changed_by(record);
         }
         match record.kind() {
             Kind::EVENT_TYPE if Note::is_about_names(record) => self.symbolizer.is_none(),

@@ -14,7 +14,7 @@ use crate::format::note::{Marks, Note, UndecidedCause};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::pipeline::{Config, Consumer, Pipeline};
-use crate::symbols::Sources;
+use crate::symbols::SymbolSources;
 use crate::synthetic::{FIRST_PID, Script, build};
 
 struct Rig {
@@ -25,7 +25,7 @@ struct Rig {
 }
 
 fn machine() -> Machine {
-    Machine::recorded(Sources::default())
+    Machine::recorded(SymbolSources::default())
 }
 
 impl Rig {

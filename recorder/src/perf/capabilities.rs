@@ -51,7 +51,7 @@ impl Capabilities for HostCapabilities {
 
     /// Tests for the perf_event controller. It is implicit in version 2, but a cgroup lacks even
     /// that one if no controller was ever enabled for it.
-    fn samples_name_cgroup(&self, cgroup: &OpenCgroup) -> bool {
+    fn samples_have_cgroup_id(&self, cgroup: &OpenCgroup) -> bool {
         let attr = Attr { flags: Flags::DISABLED, ..Attr::new(pmu::SOFTWARE, software::DUMMY) };
         let cpu = rustix::thread::sched_getcpu() as u32;
         !matches!(

@@ -13,7 +13,7 @@ use crate::format::events::Events;
 use crate::format::record::{Kind, Record};
 
 /// The result of draining one ring.
-pub struct Haul {
+pub struct DrainedRing {
     /// Where the ring's records are in the output buffer.
     pub bytes: Range<usize>,
     /// The samples that were lost because the ring was full.
@@ -27,12 +27,12 @@ pub struct Haul {
 /// is removed.
 pub fn even_out(
     out: &mut BytesMut,
-    drained: &[Haul],
+    drained: &[DrainedRing],
     credit: &mut f64,
     events: &Events,
     mut lose: impl FnMut(usize),
 ) {
-    let share_kept = |ring: &Haul| {
+    let share_kept = |ring: &DrainedRing| {
         let records = Record::all(&out[ring.bytes.clone()]);
         let kept = records.filter(|record| record.kind() == Kind::SAMPLE).count() as f64;
         if kept == 0.0 { 1.0 } else { kept / (kept + ring.lost as f64) }
@@ -88,7 +88,7 @@ mod tests {
                 for _ in 0..samples {
                     script.sample(pid, &[0]);
                 }
-                drained.push(Haul { bytes: start..script.out.len(), lost });
+                drained.push(DrainedRing { bytes: start..script.out.len(), lost });
             }
             even_out(&mut script.out, &drained, &mut credit, &script.header.events, |_| {
                 removed += 1;

@@ -13,7 +13,7 @@ use zerocopy::FromBytes;
 
 use crate::format::interpreted::{Code, InterpretedStack};
 use crate::format::record::{Kind, Record};
-use crate::format::stack_copy::{Owner, Piece, StackCopies, StackCopy};
+use crate::format::stack_copy::{Piece, SampleKey, StackCopies, StackCopy};
 use crate::format::{Pid, Tid};
 use crate::interpreter::runtime_with_id;
 
@@ -109,11 +109,11 @@ impl Assembler {
             return Some(());
         }
         let bytes = Arc::from(bytes);
-        if !has(piece::ENDS_STRETCH) {
+        if !has(piece::ENDS_RANGE) {
             self.slots[slot_of(header.address)] = Some(bytes);
             return Some(());
         }
-        if has(piece::FIRST_STRETCH) {
+        if has(piece::FIRST_RANGE) {
             let is_complete = has(piece::REACHES_TOP);
             let reaches_limit = has(piece::REACHES_LIMIT);
             self.pending = Some(StackCopy { is_complete, reaches_limit, ..StackCopy::default() });
@@ -163,9 +163,10 @@ impl Assembler {
             (self.pending.take(), sample.word(2), sample.word(3))
         {
             copy.pieces.sort_by_key(|piece| piece.address);
-            stack_copies.bytes += size_of::<(Owner, StackCopy)>() + size_of_val(&copy.pieces[..]);
+            stack_copies.bytes +=
+                size_of::<(SampleKey, StackCopy)>() + size_of_val(&copy.pieces[..]);
             stack_copies.copies.push((
-                Owner {
+                SampleKey {
                     time,
                     pid: Pid(task as i32),
                     tid: Tid((task >> 32) as i32),
@@ -209,7 +210,7 @@ mod tests {
         if let Some(slot) = unread_page.map(slot_of) {
             unread[slot / 64] = 1 << (slot % 64);
         }
-        let flags = piece::ENDS_STRETCH | piece::FIRST_STRETCH | piece::REACHES_TOP;
+        let flags = piece::ENDS_RANGE | piece::FIRST_RANGE | piece::REACHES_TOP;
         send(
             script,
             PieceHeader { address: TOP - 2 * PAGE - 16, len: 16, flags, end: TOP, unread },

@@ -60,12 +60,12 @@ pub struct SampleRing {
     pub reported_losses: u64,
     /// The ring was full at the last drain, so there may be losses that no LOST record has reported
     /// yet.
-    pub may_owe_a_report: bool,
+    pub may_have_unreported_losses: bool,
     /// Something may have been lost since the events' counters were last read.
-    pub disturbed: bool,
+    pub may_have_new_losses: bool,
     /// Set if the events do not count their own losses. LOST records are then the only source, so a
     /// full ring is made to write them.
-    pub counts_alone: bool,
+    pub relies_on_lost_records: bool,
 }
 
 /// Removes the LOST record or trigger record at `at`, and returns its count of losses.
@@ -94,9 +94,9 @@ impl SampleRing {
             assembler: None,
             largest_record,
             reported_losses: 0,
-            may_owe_a_report: false,
-            disturbed: false,
-            counts_alone: false,
+            may_have_unreported_losses: false,
+            may_have_new_losses: false,
+            relies_on_lost_records: false,
         }
     }
 
@@ -136,9 +136,10 @@ impl SampleRing {
         };
         if let Some(room) = take(&mut self.ring) {
             let was_full = room < self.largest_record;
-            self.disturbed |= was_full;
-            self.may_owe_a_report = was_full
-                && !(self.counts_alone && self.ring.force_loss_report(|ring| _ = take(ring)));
+            self.may_have_new_losses |= was_full;
+            self.may_have_unreported_losses = was_full
+                && !(self.relies_on_lost_records
+                    && self.ring.force_loss_report(|ring| _ = take(ring)));
         }
         self.replace_ids(&mut out[start..]);
         let mut at = start;
@@ -155,7 +156,7 @@ impl SampleRing {
                 }
             } else if record.kind() == Kind::LOST || is_trigger_record(record) {
                 self.reported_losses += take_lost_record(out, at);
-                self.disturbed = true;
+                self.may_have_new_losses = true;
                 continue;
             }
             at += len;
@@ -173,8 +174,8 @@ pub struct SideBandRing {
     /// How many records the session has already counted as lost.
     pub known_losses: u64,
     /// This field and the next are as in [`SampleRing`].
-    counts_alone: bool,
-    pub may_owe_a_report: bool,
+    relies_on_lost_records: bool,
+    pub may_have_unreported_losses: bool,
 }
 
 impl SideBandRing {
@@ -184,8 +185,9 @@ impl SideBandRing {
     pub fn drain(&mut self, out: &mut BytesMut, events: &Events) -> Option<u64> {
         let mut at = out.len();
         let was_full = self.ring.drain(out).is_some_and(|room| room < LARGEST_SIDE_BAND_RECORD);
-        self.may_owe_a_report = was_full
-            && !(self.counts_alone && self.ring.force_loss_report(|ring| _ = ring.drain(out)));
+        self.may_have_unreported_losses = was_full
+            && !(self.relies_on_lost_records
+                && self.ring.force_loss_report(|ring| _ = ring.drain(out)));
         let mut latest = None;
         let mut gap = None;
         let time_at = |out: &[u8], at: Option<usize>| {
@@ -202,7 +204,7 @@ impl SideBandRing {
                 gap = gap.or(Some(time_at(out, latest)));
             }
         }
-        gap.or_else(|| self.may_owe_a_report.then(|| time_at(out, latest)))
+        gap.or_else(|| self.may_have_unreported_losses.then(|| time_at(out, latest)))
     }
 }
 
@@ -271,7 +273,7 @@ impl Rings {
     ) -> Result<Self, RingError> {
         let mut rings = Self { samples: Vec::new(), side_band: Vec::new() };
         let largest_sample = plan.largest_sample();
-        let counts_alone = !plan.events_count_losses;
+        let relies_on_lost_records = !plan.events_count_losses;
         for lane in plan.lanes() {
             for cpu in plan.online.iter() {
                 let writers: Vec<_> = lane
@@ -293,8 +295,8 @@ impl Rings {
                             ring,
                             reported_losses: 0,
                             known_losses: 0,
-                            counts_alone,
-                            may_owe_a_report: false,
+                            relies_on_lost_records,
+                            may_have_unreported_losses: false,
                         });
                     }
                     Some(_) => {
@@ -304,7 +306,7 @@ impl Rings {
                             Ring::new(cpu, sample_pages, if is_urgent { 8 } else { 2 }, clock)?;
                         let is_raw = plan.events[writers[0]].has_raw_rings;
                         let ring = SampleRing::new(ring, writers, largest_sample);
-                        rings.samples.push(SampleRing { counts_alone, is_raw, ..ring });
+                        rings.samples.push(SampleRing { relies_on_lost_records, is_raw, ..ring });
                     }
                 }
             }
@@ -330,7 +332,7 @@ impl Rings {
     }
 
     /// Makes the records of a reopened event keep the ids that the event had at first.
-    pub fn carry_over_ids(&mut self, index: usize, event: &Event, new_ids: &[u64]) {
+    pub fn alias_ids(&mut self, index: usize, event: &Event, new_ids: &[u64]) {
         let rings = self.samples.iter_mut().filter(|ring| ring.writers.contains(&index));
         for (ring, (&new, &listed)) in rings.zip(new_ids.iter().zip(&event.ids)) {
             ring.id_aliases.insert(0, (new, listed));

@@ -27,7 +27,7 @@ use wakers::WakerStage;
 use crate::format::attr::UserStack;
 use crate::format::event_kind::SampleRole;
 use crate::format::interpreted::Volume;
-use crate::format::ledger::{Changes, Ledger, entry};
+use crate::format::ledger::{Ledger, TallyChanges, entry};
 use crate::format::note::Cut;
 use crate::format::record::Record;
 use crate::format::sample::Sample;
@@ -94,7 +94,7 @@ pub struct Pipeline<C> {
     pub consumer: C,
     /// For each event, the changes that the stages have made to its ledger since
     /// [`Self::take_changes`] was last called.
-    changes: Vec<Changes>,
+    changes: Vec<TallyChanges>,
     /// The latest time of a sample, or up to which a live source has delivered everything.
     now: u64,
     last_retry: u64,
@@ -140,7 +140,7 @@ impl<C: Consumer> Pipeline<C> {
     }
 
     /// For each event, the samples that were dropped, marked or cut short since the last call.
-    pub fn take_changes(&mut self) -> impl Iterator<Item = (usize, Changes)> + use<C> {
+    pub fn take_changes(&mut self) -> impl Iterator<Item = (usize, TallyChanges)> + use<C> {
         std::mem::take(&mut self.changes).into_iter().enumerate()
     }
 
@@ -156,7 +156,7 @@ impl<C: Consumer> Pipeline<C> {
         header: &Header,
         ledger: &mut Ledger,
     ) -> Result<Vec<String>> {
-        self.filter.filters.learn_events(header)?;
+        self.filter.filters.compile_for_new_events(header)?;
         self.end_samples(header);
         for (event, changes) in self.take_changes() {
             ledger.apply(event, &changes);
@@ -175,7 +175,7 @@ impl<C: Consumer> Pipeline<C> {
     }
 
     /// Splits off the consumer, so that it can be finished before the warnings are printed.
-    pub fn without_consumer(self) -> (C, PendingWarnings) {
+    pub fn split_off_consumer(self) -> (C, PendingWarnings) {
         let Self { machine, unwind, filter, consumer, .. } = self;
         (consumer, PendingWarnings { machine, unwind, filter })
     }
@@ -189,7 +189,7 @@ impl<C: Consumer> Pipeline<C> {
             self.machine.symbols.retry();
             self.follow_jit_maps(JitSearch::AllFiles);
         }
-        self.recompile_up_to(time);
+        self.apply_jit_reuses_up_to(time);
         self.evict_if_due();
     }
 
@@ -207,9 +207,9 @@ impl<C: Consumer> Pipeline<C> {
 
     /// Applies the reuses of JIT code's addresses up to `time`, as the machine applies mappings.
     #[inline]
-    fn recompile_up_to(&mut self, time: u64) {
+    fn apply_jit_reuses_up_to(&mut self, time: u64) {
         if self.machine.symbols.has_reuse_by(time) {
-            self.machine.recompile_up_to(time);
+            self.machine.apply_jit_reuses_up_to(time);
             self.consumer.mappings_changed();
         }
     }
@@ -237,7 +237,7 @@ impl<C: Consumer> Pipeline<C> {
         if !C::KEEPS_IDS {
             self.now = self.now.max(sample.time);
         }
-        self.recompile_up_to(sample.time);
+        self.apply_jit_reuses_up_to(sample.time);
         let skips_stages = earlier == Verdict::Keep
             && self.filter.ignores(sample)
             && sample.attr.role() == SampleRole::OnCpu
@@ -257,7 +257,7 @@ impl<C: Consumer> Pipeline<C> {
             self.wakers.forget_waker_of(sample);
             return Ok(());
         };
-        self.filter.filters.learn_events(header)?;
+        self.filter.filters.compile_for_new_events(header)?;
         if earlier == Verdict::Drop {
             return self.deliver(header, sample, *sample, Verdict::Drop);
         }

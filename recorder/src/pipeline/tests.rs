@@ -243,7 +243,7 @@ fn an_undescribed_process_is_undecided_and_queued_for_reading_from_proc() {
     for filter in ["comm == x", "dso == x", "sym == x", "stack == x", "cgroup == /x"] {
         let mut rig = Rig::new(filter);
         assert_eq!(rig.evaluate(A, &[FIRST]), UNDESCRIBED, "{filter}");
-        assert_eq!(rig.pipeline.machine.take_questions(), [Pid(A)]);
+        assert_eq!(rig.pipeline.machine.take_description_requests(), [Pid(A)]);
     }
     assert_eq!(Rig::new("dso == \"[unknown]\"").evaluate(A, &[FIRST]), Verdict::Keep);
 }

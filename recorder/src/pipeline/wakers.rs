@@ -8,7 +8,7 @@ use zerocopy::little_endian::U64;
 
 use crate::format::attr::SampleType;
 use crate::format::event_kind::EventKind;
-use crate::format::ledger::{Changes, entry};
+use crate::format::ledger::{TallyChanges, entry};
 use crate::format::note::Marks;
 use crate::format::record::{HEADER_BYTES, Record};
 use crate::format::sample::Sample;
@@ -59,7 +59,7 @@ pub struct WakerStage(HashMap<Tid, HeldWaker>);
 fn count_dropped(
     header: &Header,
     wakers: impl IntoIterator<Item = HeldWaker>,
-    changes: &mut Vec<Changes>,
+    changes: &mut Vec<TallyChanges>,
 ) {
     for held in wakers {
         if let Some(waker) = held.sample(header) {
@@ -71,7 +71,7 @@ fn count_dropped(
 impl WakerStage {
     /// Holds a waker in place of any earlier waker of the same thread. If too many are held, the
     /// older half is dropped.
-    pub fn hold(&mut self, header: &Header, waker: &Sample, changes: &mut Vec<Changes>) {
+    pub fn hold(&mut self, header: &Header, waker: &Sample, changes: &mut Vec<TallyChanges>) {
         let Sample { event, time, marks, .. } = *waker;
         let record = waker.record.bytes().into();
         let chain = waker.callchain.into();
@@ -95,7 +95,7 @@ impl WakerStage {
         &mut self,
         header: &Header,
         sample: &Sample,
-        changes: &mut Vec<Changes>,
+        changes: &mut Vec<TallyChanges>,
     ) -> Option<HeldWaker> {
         let mut held = self.remove(sample)?;
         if !held.is_waker_of(sample) {
@@ -107,7 +107,12 @@ impl WakerStage {
     }
 
     /// Drops the waker of a dropped sample, and counts it as filtered.
-    pub fn drop_waker_of(&mut self, header: &Header, sample: &Sample, changes: &mut Vec<Changes>) {
+    pub fn drop_waker_of(
+        &mut self,
+        header: &Header,
+        sample: &Sample,
+        changes: &mut Vec<TallyChanges>,
+    ) {
         count_dropped(header, self.remove(sample), changes);
     }
 
@@ -116,7 +121,7 @@ impl WakerStage {
         self.remove(sample);
     }
 
-    pub fn drop_all(&mut self, header: &Header, changes: &mut Vec<Changes>) {
+    pub fn drop_all(&mut self, header: &Header, changes: &mut Vec<TallyChanges>) {
         count_dropped(header, self.0.drain().map(|(_, held)| held), changes);
     }
 }

@@ -4,19 +4,25 @@ use anyhow::{Result, ensure};
 
 use super::capabilities::{Capabilities, Trial};
 use super::events::Spec;
-use super::options::Level;
+use super::options::PrivilegeLevel;
 use super::{PlannedEvent, Reach};
 use crate::format::attr::{Attr, Flags, SampleType};
 
 impl Spec {
     /// Chooses the privilege levels that the event samples. `level` comes from `--all-user` or
     /// `--all-kernel`.
-    pub fn choose_levels(&mut self, level: Option<Level>, host: &dyn Capabilities) -> Result<()> {
+    pub fn choose_levels(
+        &mut self,
+        level: Option<PrivilegeLevel>,
+        host: &dyn Capabilities,
+    ) -> Result<()> {
         let flags = &mut self.attr.flags;
         if let Some(level) = level {
             let (wanted, other, flag) = match level {
-                Level::User => (Flags::EXCLUDE_USER, Flags::EXCLUDE_KERNEL, "--all-user"),
-                Level::Kernel => (Flags::EXCLUDE_KERNEL, Flags::EXCLUDE_USER, "--all-kernel"),
+                PrivilegeLevel::User => (Flags::EXCLUDE_USER, Flags::EXCLUDE_KERNEL, "--all-user"),
+                PrivilegeLevel::Kernel => {
+                    (Flags::EXCLUDE_KERNEL, Flags::EXCLUDE_USER, "--all-kernel")
+                }
             };
             ensure!(
                 !flags.contains(wanted),
@@ -37,7 +43,7 @@ impl PlannedEvent {
     /// Replaces or refuses the sample fields that this kernel does not support.
     pub(super) fn fit_fields(&mut self, host: &dyn Capabilities) -> Result<()> {
         let attr = &mut self.spec.attr;
-        let lacks = |fields| attr.samples(fields) && !host.knows_fields(fields);
+        let lacks = |fields| attr.samples(fields) && !host.supports_fields(fields);
         ensure!(
             !lacks(SampleType::DATA_PAGE_SIZE | SampleType::CODE_PAGE_SIZE),
             "page sizes need Linux 5.11 or later, and in a filter 6.3; drop the flag or the term"
@@ -57,7 +63,7 @@ impl PlannedEvent {
     /// real open reports the error later.
     pub(super) fn fit_to_pmu(&mut self, leader: Option<&Attr>, host: &dyn Capabilities) {
         let Spec { attr, best_precision, .. } = &mut self.spec;
-        if !attr.is_of_hardware() {
+        if !attr.is_hardware() {
             return;
         }
         let lowest = if *best_precision { 0 } else { attr.precision() };

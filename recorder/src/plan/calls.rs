@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use recorder_common::calls::Following;
 
 use super::Plan;
-use super::events::Point;
+use super::events::ProbePoint;
 use super::options::{CallChoice, Options};
 use crate::host::clock::Clock;
 
@@ -14,17 +14,17 @@ const MAX_NAME_BYTES: usize = 4096;
 
 /// Where a call starts and ends.
 #[derive(Clone, Debug)]
-pub enum Bounds {
+pub enum CallBounds {
     /// From a function's entry until it returns.
-    Function(Point),
+    Function(ProbePoint),
     /// `START..END`: the span from one probe to another.
-    Stretch([Point; 2]),
+    Span([ProbePoint; 2]),
 }
 
 #[derive(Clone, Debug)]
 pub struct CallPlan {
     pub choice: CallChoice,
-    pub bounds: Bounds,
+    pub bounds: CallBounds,
 }
 
 impl CallPlan {
@@ -38,23 +38,26 @@ impl CallPlan {
         let is_name = text.starts_with("_Z") || text.contains('(');
         let bounds = match text.split_once("..") {
             Some((start, end)) if !is_name => {
-                let points = [Point::of_span(start.trim())?, Point::of_span(end.trim())?];
+                let points = [ProbePoint::of_span(start.trim())?, ProbePoint::of_span(end.trim())?];
                 ensure!(points[0] != points[1], "--calls START..END needs two different probes");
-                Bounds::Stretch(points)
+                CallBounds::Span(points)
             }
-            _ => Bounds::Function(Point::Function { binary: None, name: text.into() }),
+            _ => CallBounds::Function(ProbePoint::Function { binary: None, name: text.into() }),
         };
         Ok(Self { choice: choice.clone(), bounds })
     }
 
     pub fn has_only_tracepoints(&self) -> bool {
-        matches!(self.bounds, Bounds::Stretch([Point::Tracepoint { .. }, Point::Tracepoint { .. }]))
+        matches!(
+            self.bounds,
+            CallBounds::Span([ProbePoint::Tracepoint { .. }, ProbePoint::Tracepoint { .. }])
+        )
     }
 
     pub fn following(&self) -> Following {
         match self.bounds {
-            Bounds::Function(_) => Following::Function,
-            Bounds::Stretch(_) => Following::Stretches,
+            CallBounds::Function(_) => Following::Function,
+            CallBounds::Span(_) => Following::Spans,
         }
     }
 }
@@ -102,8 +105,8 @@ mod tests {
     fn described(subject: &str) -> Result<String> {
         let choice = CallChoice { subject: subject.into(), threshold: None, snapshot_gap: None };
         Ok(match CallPlan::new(&choice)?.bounds {
-            Bounds::Function(point) => point.to_string(),
-            Bounds::Stretch([start, end]) => format!("{start} to {end}"),
+            CallBounds::Function(point) => point.to_string(),
+            CallBounds::Span([start, end]) => format!("{start} to {end}"),
         })
     }
 

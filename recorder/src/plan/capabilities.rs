@@ -27,7 +27,7 @@ pub trait Capabilities {
     fn types(&self) -> &KernelTypes;
     fn try_event(&self, trial: Trial) -> Result<(), Errno>;
     /// Whether the samples of a cgroup's tasks contain that cgroup's id.
-    fn samples_name_cgroup(&self, cgroup: &OpenCgroup) -> bool;
+    fn samples_have_cgroup_id(&self, cgroup: &OpenCgroup) -> bool;
     /// Whether we have the capabilities for eBPF.
     fn may_use_ebpf(&self) -> bool;
     /// Whether the kernel actually accepts an eBPF program from us.
@@ -58,7 +58,7 @@ impl dyn Capabilities + '_ {
         self.supports(|attr| attr.flags |= Flags::MMAP2 | Flags::BUILD_ID)
     }
 
-    pub fn knows_fields(&self, fields: SampleType) -> bool {
+    pub fn supports_fields(&self, fields: SampleType) -> bool {
         self.supports(|attr| attr.sample_type = fields)
     }
 

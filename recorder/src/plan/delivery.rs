@@ -84,7 +84,7 @@ impl PlannedEvent {
             Some("a tracepoint takes no eBPF program")
         } else if attr.precision() > 0 && attr.samples(DEFERRED) {
             Some("a precise event's stack comes from the hardware's own record")
-        } else if self.spec.has_non_core_pmu || attr.is_of_hardware() && attr.samples(of_hardware) {
+        } else if self.spec.has_non_core_pmu || attr.is_hardware() && attr.samples(of_hardware) {
             Some("its PMU may add to its samples")
         } else if attr.samples(SampleType::PHYS_ADDR | SampleType::DATA_PAGE_SIZE) {
             Some("only the event itself can look up its data address")

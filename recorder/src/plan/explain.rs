@@ -1,6 +1,6 @@
 //! `record --dry-run`: what would be recorded, and where each part of a filter would run.
 
-use super::calls::{Bounds, CallPlan};
+use super::calls::{CallBounds, CallPlan};
 use super::delivery::Delivery;
 use super::placement::TestedBy;
 use super::{Plan, PlannedEvent, Reach, Role};
@@ -20,8 +20,8 @@ fn field_names(fields: SampleType) -> String {
 
 fn describe_calls(CallPlan { choice, bounds }: &CallPlan) -> Vec<String> {
     let mut lines = vec![match bounds {
-        Bounds::Function(point) => format!("calls: of the {point}"),
-        Bounds::Stretch([start, end]) => format!("calls: from the {start} to the {end}"),
+        CallBounds::Function(point) => format!("calls: of the {point}"),
+        CallBounds::Span([start, end]) => format!("calls: from the {start} to the {end}"),
     }];
     let threshold = choice.threshold.map(|it| crate::text::short_time(it.as_nanos() as u64));
     if choice.is_filter() {
@@ -66,7 +66,9 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
         UserStack::Dumped => {
             Some(format!("{} bytes are dumped for unwinding", attr.user_stack_bytes))
         }
-        UserStack::ToBeMended => Some("by frame pointers, with a leaf's caller recovered".into()),
+        UserStack::NeedsLeafFixup => {
+            Some("by frame pointers, with a leaf's caller recovered".into())
+        }
         _ => None,
     };
     if let Some(how) = user_stack {

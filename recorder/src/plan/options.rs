@@ -19,7 +19,7 @@ pub struct Options {
     pub filter_file: Option<PathBuf>,
     pub undecided: Undecided,
     pub sampling: Sampling,
-    pub waiting: Waiting,
+    pub waiting: WaitOptions,
     pub calls: Option<CallChoice>,
     /// `--runtimes`: whether Node and Java are made to write perf maps.
     pub runtimes: bool,
@@ -69,10 +69,10 @@ pub struct EventChoice {
 
 /// The options for recording waits.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Waiting {
+pub struct WaitOptions {
     pub has_wakers: bool,
     /// Turns off the stacks of waits, which are recorded by default.
-    pub lacks_stacks: bool,
+    pub no_stacks: bool,
     /// `--off-cpu-thresh`: a wait of at least this length must be a sample of its own.
     pub threshold: Option<Duration>,
 }
@@ -96,7 +96,7 @@ impl CallChoice {
     }
 
     /// The threshold, if the samples of shorter calls are to be dropped.
-    pub fn gate_threshold_ns(&self) -> Option<u64> {
+    pub fn filter_threshold_ns(&self) -> Option<u64> {
         (self.is_filter() && self.threshold.is_some()).then(|| self.threshold_ns())
     }
 
@@ -127,12 +127,12 @@ pub enum CallGraph {
 
 /// A privilege level: user space or the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Level {
+pub enum PrivilegeLevel {
     User,
     Kernel,
 }
 
-impl Level {
+impl PrivilegeLevel {
     /// From a pair of mutually exclusive flags.
     pub fn chosen(user: bool, kernel: bool) -> Option<Self> {
         if user {
@@ -150,9 +150,9 @@ impl Level {
 pub struct Sampling {
     pub rate: Option<Rate>,
     /// If set, the only privilege level that events sample.
-    pub level: Option<Level>,
+    pub level: Option<PrivilegeLevel>,
     /// If set, the only privilege level whose frames are in stacks.
-    pub stack_level: Option<Level>,
+    pub stack_level: Option<PrivilegeLevel>,
     pub fields: SampleType,
     pub user_regs: u64,
     pub intr_regs: u64,
@@ -210,21 +210,21 @@ pub struct Schedule {
     /// there is no such schedule.
     pub toggles: Vec<Duration>,
     /// Whether sampling stays off until a control command turns it on.
-    pub waits_for_command: bool,
+    pub waits_for_control: bool,
     /// How long to record once sampling has begun.
     pub duration: Option<Duration>,
 }
 
 impl Schedule {
     pub fn starts_at_once(&self) -> bool {
-        self.toggles.is_empty() && !self.waits_for_command
+        self.toggles.is_empty() && !self.waits_for_control
     }
 }
 
 /// How much of a long recording is kept, and in how many files.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Retention {
-    pub switch: Option<Switch>,
+    pub switch: Option<SwitchOutput>,
     pub max_files: Option<usize>,
     pub max_bytes: Option<u64>,
     pub overwrite: Option<Overwrite>,
@@ -238,7 +238,7 @@ impl Retention {
 
 /// `--switch-output`: when a new part is started, in addition to on SIGUSR2.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Switch {
+pub struct SwitchOutput {
     pub bytes: Option<u64>,
     pub interval: Option<Duration>,
 }

@@ -9,7 +9,7 @@ use super::PlannedEvent;
 use super::capabilities::Capabilities;
 use super::events::Spec;
 use crate::filter::predicate::Predicate;
-use crate::filter::{Clause, Filter, Scope};
+use crate::filter::{Clause, Filter, FilterContext};
 use crate::format::attr::Flags;
 use crate::format::tracing::{Tracepoint, counts_time};
 use crate::host::cgroups::Hierarchy;
@@ -57,7 +57,7 @@ pub struct Placement {
 /// Resolves the cgroup paths and tracepoint fields in an event's filter, on this host.
 struct HostScope<'a>(&'a Spec, &'a dyn Capabilities);
 
-impl Scope for HostScope<'_> {
+impl FilterContext for HostScope<'_> {
     fn cgroup(&self, path: &str) -> Result<String, String> {
         let found = Hierarchy::find().and_then(|hierarchy| hierarchy.canonical_path(path));
         found.map_err(|error| error.to_string())
@@ -65,7 +65,7 @@ impl Scope for HostScope<'_> {
 
     fn cgroup_id(&self, path: &str) -> Option<u64> {
         let cgroup = Hierarchy::find().ok()?.open(path).ok()?;
-        if self.1.samples_name_cgroup(&cgroup) { None } else { cgroup.id() }
+        if self.1.samples_have_cgroup_id(&cgroup) { None } else { cgroup.id() }
     }
 
     fn tracepoint(&self) -> Option<&Tracepoint> {

@@ -131,7 +131,7 @@ fn processing(options: &Options, plan: &Plan) -> Processing {
         || options.filters_may_change()
         || plan.userspace_filters().iter().any(Option::is_some)
         || plan.unwinds(sampling)
-        || options.calls.as_ref().and_then(CallChoice::gate_threshold_ns).is_some()
+        || options.calls.as_ref().and_then(CallChoice::filter_threshold_ns).is_some()
         || plan.events.iter().any(|event| event.companion_of.is_some());
     match (needs_order, sampling.names, sampling.aggregate) {
         (false, false, _) => Processing::None,

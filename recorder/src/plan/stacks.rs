@@ -5,7 +5,7 @@ use log::{info, warn};
 
 use super::PlannedEvent;
 use super::capabilities::Capabilities;
-use super::options::{CallGraph, Level, Sampling};
+use super::options::{CallGraph, PrivilegeLevel, Sampling};
 use crate::format::attr::{Flags, SampleType, UserStack};
 use crate::format::event_kind::EventKind;
 use crate::host::limits::kernel_setting;
@@ -27,7 +27,7 @@ impl PlannedEvent {
         let own = self.spec.callchain.filter(|&wanted| wanted).map(|_| CallGraph::FramePointers);
         let default = if self.tests_stacks() { CallGraph::Whole } else { CallGraph::FramePointers };
         (self.spec.attr.samples(SampleType::CALLCHAIN)
-            && sampling.stack_level != Some(Level::Kernel))
+            && sampling.stack_level != Some(PrivilegeLevel::Kernel))
         .then(|| own.or(sampling.call_graph).unwrap_or(default))
     }
 
@@ -47,13 +47,13 @@ impl PlannedEvent {
         // cut.
         attr.max_stack = kernel_setting("perf_event_max_stack").unwrap_or(0);
         attr.flags |= match sampling.stack_level {
-            Some(Level::User) => Flags::EXCLUDE_CALLCHAIN_KERNEL,
-            Some(Level::Kernel) => Flags::EXCLUDE_CALLCHAIN_USER,
+            Some(PrivilegeLevel::User) => Flags::EXCLUDE_CALLCHAIN_KERNEL,
+            Some(PrivilegeLevel::Kernel) => Flags::EXCLUDE_CALLCHAIN_USER,
             None => Flags::empty(),
         };
         if self.spec.best_precision && (is_unwound || sampling.aggregate.is_some()) {
             attr.set_precision(0);
-        } else if is_unwound && attr.is_of_hardware() && attr.precision() > 0 {
+        } else if is_unwound && attr.is_hardware() && attr.precision() > 0 {
             warn!(
                 "on AMD and older Intel CPUs the registers of a precise sample are those of a later \
                  moment, so some callers of {} may be wrong; drop its `p`",
@@ -68,13 +68,15 @@ impl PlannedEvent {
         match self.call_graph(sampling) {
             Some(CallGraph::Dump(bytes)) => self.request_user_stack(UserStack::Dumped, bytes),
             Some(CallGraph::Whole) if self.spec.tracepoint.is_some() => {
-                self.settle_for_dumps("a tracepoint takes no eBPF program");
+                self.fall_back_to_dumps("a tracepoint takes no eBPF program");
             }
             Some(CallGraph::Whole) if self.spec.attr.precision() > 0 => {
-                self.settle_for_dumps("a precise event's stack starts from the hardware's record");
+                self.fall_back_to_dumps(
+                    "a precise event's stack starts from the hardware's record",
+                );
             }
             Some(CallGraph::Whole) if !host.may_use_ebpf() => {
-                self.settle_for_dumps("whole stacks need CAP_BPF and CAP_PERFMON");
+                self.fall_back_to_dumps("whole stacks need CAP_BPF and CAP_PERFMON");
             }
             Some(CallGraph::Whole) => self.request_user_stack(UserStack::Copied, 0),
             // Frame pointers miss a leaf's caller, so fix it up where that matters most: for a
@@ -85,7 +87,7 @@ impl PlannedEvent {
                     || self.spec.attr.event_kind() == EventKind::Probe
                     || cfg!(target_arch = "aarch64") =>
             {
-                self.request_user_stack(UserStack::ToBeMended, FIXUP_DUMP_BYTES);
+                self.request_user_stack(UserStack::NeedsLeafFixup, FIXUP_DUMP_BYTES);
             }
             _ => {}
         }
@@ -102,7 +104,7 @@ impl PlannedEvent {
     }
 
     /// Uses the kernel's fixed-size stack dumps instead of whole stacks, and logs `why`.
-    pub fn settle_for_dumps(&mut self, why: &str) {
+    pub fn fall_back_to_dumps(&mut self, why: &str) {
         info!(
             "{why}, so the stacks of {} are cut after {} KiB and at any page that was never \
              touched; --call-graph dwarf,65528 takes the most that the kernel gives",

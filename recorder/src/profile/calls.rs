@@ -194,7 +194,7 @@ impl Calls {
         if mode == Mode::User
             && let Some(mapping) = thread.mapping(mode, address)
         {
-            thread.offer_way_to(mapping);
+            thread.note_binary_reachable(mapping);
         }
         let symbols = &thread.machine.symbols;
         let place = thread.locate(mode, address);

@@ -81,7 +81,7 @@ pub struct Detail {
 pub enum Nameless {
     /// By offset.
     #[default]
-    Apart,
+    ByOffset,
     /// By function, where the unwind tables give its bounds.
     Grouped,
     /// All of a DSO is one function.
@@ -112,7 +112,7 @@ impl Frame {
     }
 
     /// Whether the frame is in JIT-compiled or interpreted code.
-    pub fn is_of_runtime(&self, symbols: &Symbols) -> bool {
+    pub fn is_jit_or_interpreted(&self, symbols: &Symbols) -> bool {
         matches!(symbols.dso(self.dso).description.origin, Origin::Jit(_) | Origin::Interpreted(_))
     }
 
@@ -268,7 +268,7 @@ impl Tables {
     fn outermost(&mut self, symbols: &Symbols, place: Place, mode: Mode, detail: Detail) -> Frame {
         let symbol = symbols.symbol_at(place);
         let unknown = || match detail.nameless {
-            Nameless::Apart => Function::Unknown(place.offset),
+            Nameless::ByOffset => Function::Unknown(place.offset),
             Nameless::Grouped if let Some(range) = symbols.nameless_function_at(place) => {
                 Function::Nameless(range.start)
             }

@@ -16,7 +16,7 @@ use super::control::{Acks, Control, Milestone};
 use super::readiness::{KernelWakeups, MarkRequests, Readiness, Signals, Wakeup};
 use super::session::Session;
 use super::timers::{Timer, Timers};
-use super::workload::{Ending, Workload};
+use super::workload::{ProcessExit, Workload};
 use super::writer::Writer;
 use crate::host::cpus::CpuSnapshot;
 use crate::output::Written;
@@ -356,7 +356,7 @@ pub async fn end_workload(
     workload: &Workload,
     stop: Stop,
     signals: &mut Signals,
-) -> Result<Ending> {
+) -> Result<ProcessExit> {
     let exit = Readiness::new([workload.exit.as_fd()])?;
     let first = if let Stop::Signalled(signal) = stop { signal } else { Signal::TERM };
     let ask_to_exit = async {
@@ -377,9 +377,9 @@ pub async fn end_workload(
         }
     }
     Ok(match (workload.wait(), stop) {
-        (Ending::Killed(_), Stop::Signalled(signal)) => Ending::Killed(signal.as_raw()),
-        (Ending::Killed(libc::SIGTERM), Stop::Done) => Ending::Exited(0),
-        (Ending::Killed(signal), _) => Ending::Exited(128 + signal as u8),
+        (ProcessExit::Killed(_), Stop::Signalled(signal)) => ProcessExit::Killed(signal.as_raw()),
+        (ProcessExit::Killed(libc::SIGTERM), Stop::Done) => ProcessExit::Exited(0),
+        (ProcessExit::Killed(signal), _) => ProcessExit::Exited(128 + signal as u8),
         (exited, _) => exited,
     })
 }

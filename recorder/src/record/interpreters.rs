@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 use log::warn;
-use recorder_common::interpreter::{Interpreter, WAYS, first_place};
+use recorder_common::interpreter::{Interpreter, WAYS, first_index};
 
 use crate::bpf::InterpreterTable;
 use crate::format::Pid;
@@ -46,7 +46,7 @@ impl InterpreterRegistry {
     pub fn new(tables: Vec<Arc<InterpreterTable>>, serves_all_events: bool) -> Self {
         Self {
             tables,
-            owners: vec![None; InterpreterTable::PLACES as usize],
+            owners: vec![None; InterpreterTable::ENTRIES as usize],
             starting: VecDeque::new(),
             without_frames: HashSet::default(),
             evictions: 0,
@@ -108,10 +108,10 @@ impl InterpreterRegistry {
             self.owners[slot as usize].is_none_or(|pid| !procfs::exists(pid.main_thread()))
         };
         let known = first_table.find(key).map(|(slot, _)| slot);
-        let found = known.or_else(|| (first_place(key)..).take(WAYS as usize).find(is_free));
+        let found = known.or_else(|| (first_index(key)..).take(WAYS as usize).find(is_free));
         let slot = found.unwrap_or_else(|| {
             self.evictions = self.evictions.wrapping_add(1);
-            first_place(key) + self.evictions % WAYS
+            first_index(key) + self.evictions % WAYS
         });
         self.owners[slot as usize] = Some(pid);
         self.tables.iter().for_each(|table| table.put(slot, Interpreter { key, ..interpreter }));
@@ -137,7 +137,7 @@ impl InterpreterRegistry {
 
 /// The table entry for an interpreter, without its key. `None` if its version is not supported.
 fn table_entry(MappedInterpreter { build, eval_loop }: &MappedInterpreter) -> Option<Interpreter> {
-    let reading = build.reading.as_ref().ok()?;
+    let reading = build.frame_access.as_ref().ok()?;
     let state = eval_loop.start.wrapping_add(reading.state_distance);
     Some(Interpreter { key: 0, runtime: build.runtime.id(), state, layout: reading.layout })
 }

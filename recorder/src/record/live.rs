@@ -75,7 +75,7 @@ impl<C: Consumer> Live<C> {
     }
 
     /// Drains the rings, so that they do not overflow. It must be called several times a second.
-    pub fn tend(&mut self) -> Result<()> {
+    pub fn drain(&mut self) -> Result<()> {
         self.session.consume_miss_wakeups();
         if self.view.is_urgent {
             self.session.flush_histograms()?;

@@ -35,9 +35,9 @@ use event_loop::{Recording, Stop};
 pub use live::Live;
 use readiness::Signals;
 use second_pass::SecondPass;
-pub use service::keep_filled;
+pub use service::record_into_window;
 pub use start::Planned;
-pub use workload::Ending;
+pub use workload::ProcessExit;
 use workload::Workload;
 use writer::Store;
 
@@ -66,7 +66,7 @@ pub fn runtime() -> Result<tokio::runtime::Runtime> {
 
 /// Records until the command or the target ends, the time is up or a signal arrives. `report` runs
 /// as soon as the file is finished. Returns how the recorder should exit.
-pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending> {
+pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<ProcessExit> {
     let mut control = options.control.as_ref().map(Control::open).transpose()?;
     let mut workload = fork_command(options)?;
     // The code that parsed the command line is not needed again, so drop it from resident memory.
@@ -122,7 +122,7 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Ending
                 )
                 .await?
             }
-            None => Ending::Exited(0),
+            None => ProcessExit::Exited(0),
         };
         stop.and(written).and(closed).map(|()| ending)
     })

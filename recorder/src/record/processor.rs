@@ -119,11 +119,11 @@ impl<C: Consumer> Processor<C> {
             pass,
             first_volume,
         } = config;
-        let mut machine = Machine::live_within(clock, Budget::new(binary_budget));
+        let mut machine = Machine::live_with_budget(clock, Budget::new(binary_budget));
         let filters = Filters::for_each_event(filters);
-        machine.symbols.pin_longer(pinning.unwrap_or_default());
+        machine.symbols.delay_unpinning(pinning.unwrap_or_default());
         if sweeps_rarely {
-            machine.sweep_at_leisure();
+            machine.sweep_less_often();
         }
         if interpreters.is_some() {
             machine.look_for_interpreters();
@@ -195,7 +195,7 @@ impl<C: Consumer> Processor<C> {
             machine.prescan(self.stream.header(), records);
         }
         if let Some(interpreters) = &mut self.interpreters {
-            for (pid, mapped) in machine.new_code(records) {
+            for (pid, mapped) in machine.new_code_mappings(records) {
                 interpreters.note_code(pid, mapped.as_ref());
             }
         }
@@ -290,7 +290,7 @@ impl<C: Consumer> Processor<C> {
         if let Some(interpreters) = &mut self.interpreters {
             interpreters.end_round(&pipeline.machine);
         }
-        for pid in pipeline.machine.take_questions() {
+        for pid in pipeline.machine.take_description_requests() {
             let _ = self.describe_requests.send(pid);
         }
         // A delayed round is released only when a later round's reports arrive, which adds to its
@@ -360,7 +360,7 @@ impl<C: Consumer> Steps<C> {
                 cgroup.is_some_and(|id| tables.add_cgroup(id, sample.time, machine, evaluator));
         }
         if machine.has_had_losses() && machine.view(sample.pid, sample.tid).is_stale() {
-            machine.ask_about(sample.pid, sample.time);
+            machine.request_description(sample.pid, sample.time);
         }
         Ok(())
     }
@@ -405,7 +405,7 @@ mod tests {
     use crate::format::attr::UserStack;
     use crate::format::note::UndecidedCause;
     use crate::format::record::{Mode, put_record};
-    use crate::format::stack_copy::{Owner, Piece, StackCopy};
+    use crate::format::stack_copy::{Piece, SampleKey, StackCopy};
     use crate::pipeline::tests::Marks;
     use crate::synthetic::{FIRST_PID, Script, build};
 
@@ -490,7 +490,7 @@ mod tests {
         let copy =
             StackCopy { pieces: vec![Piece { address: stack, bytes }], ..Default::default() };
         let copies =
-            vec![(Owner { time, pid: Pid(FIRST_PID), tid: Tid(FIRST_PID), event: 0 }, copy)];
+            vec![(SampleKey { time, pid: Pid(FIRST_PID), tid: Tid(FIRST_PID), event: 0 }, copy)];
         processor.feed(&script.out, StackCopies { copies, bytes: 0 }).unwrap();
         processor.drained(at(time + 4 * MILLISECOND)).unwrap();
         processor.release(u64::MAX).unwrap();

@@ -268,7 +268,7 @@ impl MarkRequests {
         if Instant::now() < self.not_before {
             sleep_until(self.not_before).await;
         }
-        window.demand().await;
+        window.mark_requested().await;
     }
 
     pub fn serve(&mut self, set_mark: impl FnOnce() -> Result<()>) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::output::{Rewriter, Written};
 use crate::pipeline::filter::Filters;
 use crate::pipeline::{Config, Pass, Pipeline};
 use crate::plan::options::Options;
-use crate::symbols::Sources;
+use crate::symbols::SymbolSources;
 
 /// The cause of the undecided samples that the second pass tests again.
 pub const CAUSE: UndecidedCause = UndecidedCause::UnnamedCode;
@@ -51,7 +51,7 @@ impl<'a> SecondPass<'a> {
     }
 
     fn rewrite(self, Written { path, .. }: &Written) -> Result<Written> {
-        let mut machine = Machine::recorded(Sources::default());
+        let mut machine = Machine::recorded(SymbolSources::default());
         machine.symbols.jit_options.awaits_jvms = self.awaits_jvms;
         let rewriter = Rewriter::in_place(path, self.options.compression)?;
         let config = Config {

@@ -11,7 +11,7 @@ use super::jit::JitRuntimes;
 use super::readiness::Signals;
 use super::session::Session;
 use super::start::Planned;
-use super::workload::{Ending, Workload};
+use super::workload::{ProcessExit, Workload};
 use super::writer::{Store, Writer};
 use super::{fork_command, runtime};
 use crate::host::cpus::{CpuList, CpuSnapshot};
@@ -38,11 +38,11 @@ struct Run {
 
 /// Samples into `window` until the command or the target ends, or a signal arrives. `announce` runs
 /// once sampling has started.
-pub fn keep_filled(
+pub fn record_into_window(
     window: &Window,
     options: Options,
     announce: impl FnOnce() -> Result<()>,
-) -> Result<Ending> {
+) -> Result<ProcessExit> {
     let mut workload = fork_command(&options)?;
     let mut service = Service { target: options.target.clone(), options, window, jit: None };
     runtime()?.block_on(async {
@@ -57,7 +57,7 @@ pub fn keep_filled(
             Some(it) => {
                 end_workload(it, *stop.as_ref().unwrap_or(&Stop::Done), &mut signals).await?
             }
-            None => Ending::Exited(0),
+            None => ProcessExit::Exited(0),
         };
         stop.map(|_| ending)
     })

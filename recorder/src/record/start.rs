@@ -85,7 +85,7 @@ impl<'a> Planned<'a> {
     /// filter or the error.
     pub fn dry_run(mut self) -> (Plan, Result<Vec<Option<KernelFilter>>>) {
         let attached = attach(self.options, &mut self.plan, Some(Pid::own()), &self.host);
-        let tried = source::ALL.iter().try_for_each(|it| it.try_out(&self.plan, &self.host));
+        let tried = source::ALL.iter().try_for_each(|it| it.check_support(&self.plan, &self.host));
         (self.plan, attached.and_then(|attached| tried.map(|()| attached.filters)))
     }
 }

@@ -60,7 +60,7 @@ impl Totals {
 
     /// Estimates how many samples a ring that was just drained has lost without a LOST record yet.
     pub fn unreported_losses(&self, read_context: &ReadContext, ring: &SampleRing) -> Result<u64> {
-        if !ring.may_owe_a_report {
+        if !ring.may_have_unreported_losses {
             return Ok(0);
         }
         let cpu = ring.ring.cpu;
@@ -68,7 +68,8 @@ impl Totals {
         for &event in &ring.writers {
             let missed_ticks = self.0[event].per_cpu[cpu as usize].missed_ticks;
             lost += read_context.counters.read(event, cpu)?.lost.saturating_sub(missed_ticks);
-            lost += read_context.filters[event].as_ref().map_or(0, |filter| filter.unrelayed(cpu));
+            lost +=
+                read_context.filters[event].as_ref().map_or(0, |filter| filter.lost_on_cpu(cpu));
         }
         Ok(lost.saturating_sub(ring.reported_losses))
     }
@@ -90,7 +91,7 @@ impl Totals {
                 .writers
                 .iter()
                 .any(|&event| read_context.plan.events[event].event_filter().is_some());
-            if std::mem::take(&mut ring.disturbed) || has_event_filter || thorough {
+            if std::mem::take(&mut ring.may_have_new_losses) || has_event_filter || thorough {
                 self.read_ring(read_context, ring, thorough)?;
             }
         }
@@ -158,7 +159,7 @@ impl Totals {
         let event = &plan.events[index];
         let is_on_threads = event.reach != Reach::WholeCpus;
         // An event on a thread counts as enabled on every CPU, even on one that `-C` leaves out.
-        if !event.spec.attr.is_of_hardware() || is_on_threads && plan.sample_cpus != plan.online {
+        if !event.spec.attr.is_hardware() || is_on_threads && plan.sample_cpus != plan.online {
             return;
         }
         let sum = |event: usize, figure: fn(&CpuFigures) -> u64| {
@@ -201,10 +202,11 @@ impl Totals {
             figures.enabled_ns = reading.enabled_ns;
             figures.running_ns = reading.running_ns;
             let is_direct = event.delivery == Delivery::Direct;
-            let lost = if ring.counts_alone {
-                let unrelayed = read_context.filters[index].as_ref().map(|it| it.unrelayed(cpu));
+            let lost = if ring.relies_on_lost_records {
+                let lost_on_cpu =
+                    read_context.filters[index].as_ref().map(|it| it.lost_on_cpu(cpu));
                 if is_direct {
-                    ring.reported_losses.saturating_sub(unrelayed.unwrap_or(0))
+                    ring.reported_losses.saturating_sub(lost_on_cpu.unwrap_or(0))
                 } else {
                     0
                 }
@@ -213,14 +215,14 @@ impl Totals {
             } else if !is_direct {
                 // The eBPF program counts the samples that it could not relay.
                 0
-            } else if thorough && ring.may_owe_a_report {
+            } else if thorough && ring.may_have_unreported_losses {
                 reading.lost.saturating_sub(figures.missed_ticks)
             } else {
                 reading.lost.min(unexplained)
             };
             figures.lost = figures.lost.max(lost);
             figures.filtered = figures.filtered.max(reading.filtered);
-            if thorough || !ring.may_owe_a_report {
+            if thorough || !ring.may_have_unreported_losses {
                 figures.missed_ticks = reading.lost.saturating_sub(figures.lost);
             }
             unexplained = unexplained.saturating_sub(figures.lost);

@@ -22,7 +22,7 @@ const SHELL: &CStr = c"/bin/sh";
 
 /// How a process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum ProcessExit {
     Exited(u8),
     Killed(i32),
 }
@@ -124,14 +124,14 @@ impl Workload {
         let _ = kill_process(self.pid, signal);
     }
 
-    pub fn wait(&self) -> Ending {
+    pub fn wait(&self) -> ProcessExit {
         let waited = rustix::io::retry_on_intr(|| waitpid(Some(self.pid), WaitOptions::empty()));
         let status = waited.ok().flatten().map(|(_, status)| status);
         match status.and_then(|status| status.terminating_signal()) {
-            Some(signal) => Ending::Killed(signal),
-            None => {
-                Ending::Exited(status.and_then(|status| status.exit_status()).unwrap_or(1) as u8)
-            }
+            Some(signal) => ProcessExit::Killed(signal),
+            None => ProcessExit::Exited(
+                status.and_then(|status| status.exit_status()).unwrap_or(1) as u8,
+            ),
         }
     }
 }

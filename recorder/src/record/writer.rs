@@ -19,7 +19,7 @@ use crate::host::sys;
 use crate::machine::{Excerpt, Machine};
 use crate::output::window::{Feed, Window};
 use crate::output::{
-    Depth, Destination, Flight, Forwarder, Output, OutputFile, Parts, Prefilter, Serializer,
+    Destination, EmbedLevel, Flight, Forwarder, Output, OutputFile, Parts, Prefilter, Serializer,
     Series, Symbolizer, Written,
 };
 use crate::plan::Processing;
@@ -148,7 +148,7 @@ impl Route {
         match self {
             Self::Direct(output) => output.finish(),
             Self::Processed(processor, _) => {
-                let (forwarder, mut rest) = processor.into_pipeline().without_consumer();
+                let (forwarder, mut rest) = processor.into_pipeline().split_off_consumer();
                 let written = forwarder.output.finish()?;
                 rest.warn();
                 Ok(written)
@@ -204,11 +204,11 @@ impl Route {
     }
 }
 
-/// See [`Symbolizer::tend`].
+/// See [`Symbolizer::upkeep`].
 fn symbolizer_upkeep(processor: &mut Processor<Forwarder>, is_last: bool) {
     let pipeline = processor.parts().1;
     if let Some(symbolizer) = &mut pipeline.consumer.serializer.symbolizer {
-        symbolizer.tend(&pipeline.machine.symbols, is_last);
+        symbolizer.upkeep(&pipeline.machine.symbols, is_last);
     }
 }
 
@@ -317,7 +317,7 @@ impl Writer {
                 Processing::Full => Serializer::new(
                     unwound_attrs,
                     aggregate,
-                    names.then(|| Symbolizer::new(Depth::Names)),
+                    names.then(|| Symbolizer::new(EmbedLevel::Names)),
                 ),
             };
             serializer.excerpt = first_attr.map(Excerpt::new);

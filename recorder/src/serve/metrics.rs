@@ -86,7 +86,7 @@ fn add_ledger(page: &mut Page, window: &Contents) {
         if waits.is_none() && event.attr.event_kind() == EventKind::Wait {
             waits = Some(tally.clone());
         }
-        tallies.entry(&event.name).or_default().absorb(tally);
+        tallies.entry(&event.name).or_default().merge(tally);
     }
     let fates = |event, figures: [u64; 3]| {
         let fates = ["kept", "filtered", "lost"].into_iter().zip(figures);

@@ -29,7 +29,7 @@ use crate::host::sockets::SocketTable;
 use crate::output::window::{Size, Window};
 use crate::plan::Purpose;
 use crate::plan::options::Options;
-use crate::record::{self, Ending};
+use crate::record::{self, ProcessExit};
 
 /// File descriptors for binaries and /proc, in addition to those for connections.
 const SPARE_DESCRIPTORS: usize = 64;
@@ -39,12 +39,12 @@ pub fn serve(
     size: Size,
     address: SocketAddr,
     access: Access,
-) -> Result<Ending> {
+) -> Result<ProcessExit> {
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; choose another with --listen"))?;
     let window = Window::new(size);
     options.purpose = Purpose::Window;
-    record::keep_filled(&window, options, || start(listener, window.clone(), access))
+    record::record_into_window(&window, options, || start(listener, window.clone(), access))
 }
 
 /// Starts the HTTP thread and the render thread. They run until the process exits.
@@ -54,7 +54,7 @@ fn start(listener: TcpListener, window: Window, access: Access) -> Result<()> {
     let runtime = record::runtime()?;
     listener.set_nonblocking(true)?;
     connections::enable_keepalive(&listener)?;
-    let sockets = SocketTable::that_shows(address);
+    let sockets = SocketTable::for_listener(address);
     let entered = runtime.enter();
     let listener = tokio::net::TcpListener::from_std(listener)?;
     drop(entered);

@@ -16,7 +16,7 @@ use crate::machine::owner::Service;
 use crate::pipeline::filter::compile;
 use crate::quantity;
 use crate::text::{short_time, shortened};
-use crate::views::export::choose;
+use crate::views::export::choose_events;
 
 const MAX_FILTER_BYTES: usize = 2048;
 const MAX_FILTER_TESTS: usize = 32;
@@ -161,7 +161,7 @@ impl ServerConfig<'_> {
             }
             (_, named) => named,
         };
-        choose(self.header, name.as_deref()).ok().with_context(|| {
+        choose_events(self.header, name.as_deref()).ok().with_context(|| {
             let sampled = self.header.events.iter().filter(|event| !event.attr.is_dummy());
             let names = Vec::from_iter(sampled.map(|event| event.name.as_str()));
             format!("there is no such event; give `event` one of {}", names.join(", "))

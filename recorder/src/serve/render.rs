@@ -23,10 +23,10 @@ use crate::pipeline::{Config, Consumer, Pipeline, Undecided};
 use crate::profile::collect::{Breakdown, Collector};
 use crate::profile::frames::{Detail, Nameless};
 use crate::text::{byte_size, printable, short_time};
-use crate::views::export::html::{self, Gatherer};
-use crate::views::export::{self, Chosen, Limits, OneEvent, Picture, Pprof};
+use crate::views::export::html::{self, HtmlCollector};
+use crate::views::export::{self, ChosenEvent, FlameGraphOptions, Limits, OneEvent, PprofOptions};
 use crate::views::ledger;
-use crate::views::shortfall::Shortfall;
+use crate::views::unsymbolized::UnsymbolizedSamples;
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 /// Making a profile may use this many times the window's size in memory, or `MIN_MEMORY` if that is
@@ -130,7 +130,7 @@ struct Replayed<C> {
     consumer: C,
     machine: Machine,
     header: Header,
-    chosen: Chosen,
+    chosen: ChosenEvent,
     /// Remarks and warnings that are not already in the caption of `chosen`.
     remarks: Vec<String>,
 }
@@ -195,22 +195,27 @@ fn pprof(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<R
         replay(job, interval, budget, collector)?;
     let profile = consumer.finish(machine);
     let times = interval.times();
-    let shortfall = Shortfall::of_profile(&profile).text(&profile.machine.symbols);
-    remarks.extend(shortfall.iter().flat_map(|text| text.lines()).map(String::from));
+    let unsymbolized = UnsymbolizedSamples::of_profile(&profile).text(&profile.machine.symbols);
+    remarks.extend(unsymbolized.iter().flat_map(|text| text.lines()).map(String::from));
     let [start, end] =
         [times.start, times.end].map(|it| header.features.wall_clock(it).unwrap_or(0));
     let limits = if job.query.merges_rare_stacks { COLLECTOR_LIMITS } else { HARD_LIMITS };
-    let form =
-        Pprof { inlines: false, span: start..end, comments: remarks, is_for_fleet: true, limits };
+    let form = PprofOptions {
+        inlines: false,
+        span: start..end,
+        comments: remarks,
+        is_for_fleet: true,
+        limits,
+    };
     let mut body = Vec::new();
     export::write_to(&mut body, true, |out| export::write_pprof(out, &profile, &chosen, &form))?;
     Ok(Reply::new("application/octet-stream", body))
 }
 
 fn flame_graph(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<Reply> {
-    let gatherer = Gatherer::new(Detail { nameless: Nameless::Grouped, ..Detail::default() });
+    let collector = HtmlCollector::new(Detail { nameless: Nameless::Grouped, ..Detail::default() });
     let Replayed { consumer, machine, header, chosen, remarks } =
-        replay(job, interval, budget, gatherer)?;
+        replay(job, interval, budget, collector)?;
     if chosen.tally.kept == 0 {
         let message =
             format!("there is no sample to draw\n{}\n{}", chosen.caption(), remarks.join("\n"));
@@ -222,7 +227,7 @@ fn flame_graph(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Re
     if let Some(service) = &job.query.service {
         title = format!("service {}: {title}", printable(service.as_bytes()));
     }
-    let picture = Picture { title, is_reversed: false };
+    let picture = FlameGraphOptions { title, is_reversed: false };
     html::write(&mut body, gathered, &header, &chosen, &picture)?;
     Ok(Reply::new("text/html; charset=utf-8", body))
 }

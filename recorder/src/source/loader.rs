@@ -98,7 +98,7 @@ fn fall_back(event: &mut PlannedEvent, error: anyhow::Error) -> Result<()> {
         event.is_changeable = false;
     } else if event.user_stack == UserStack::Copied {
         debug!("{error:#}");
-        event.settle_for_dumps("the kernel refused the eBPF program that copies stacks");
+        event.fall_back_to_dumps("the kernel refused the eBPF program that copies stacks");
     } else {
         return Err(error);
     }

@@ -46,7 +46,7 @@ pub trait Source: Planner {
 
     /// For `--dry-run`: checks that the source works on this machine, where only a trial can show
     /// that.
-    fn try_out(&self, _: &Plan, _: &dyn Capabilities) -> Result<()> {
+    fn check_support(&self, _: &Plan, _: &dyn Capabilities) -> Result<()> {
         Ok(())
     }
 

@@ -38,7 +38,7 @@ impl Symbols {
 
     /// False only if the binary can be opened, and none of its executable segments overlaps
     /// `offsets`.
-    pub fn may_hold_code(&self, id: DsoId, offsets: Range<u64>) -> bool {
+    pub fn may_contain_code(&self, id: DsoId, offsets: Range<u64>) -> bool {
         let overlaps =
             |(_, code): (u64, Range<u64>)| code.start < offsets.end && offsets.start < code.end;
         self.files(id).is_none_or(|files| files.binary.code_segments().any(overlaps))

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use log::warn;
 
-use super::dso::Names;
-use super::jit::{Compiler, Distrust, Era, JitNames, Reuse, Runtime, era_shift};
+use super::dso::DsoNames;
+use super::jit::{Compiler, Era, JitNames, Rejection, Reuse, Runtime, era_shift};
 use super::jit_files::JitFiles;
 use super::load::MAX_WARNINGS;
 use super::{Description, Dso, DsoId, Origin, Place, Symbols};
@@ -27,12 +27,12 @@ pub enum JitSearch {
 }
 
 impl Symbols {
-    pub(super) fn no_jit_names(&self) -> Box<JitNames> {
+    pub(super) fn empty_jit_names(&self) -> Box<JitNames> {
         Box::new(JitNames::new(self.jit_budgets.clone()))
     }
 
-    pub(super) fn load_jit_names(&self, id: DsoId, pid: Pid) -> Names {
-        let mut names = self.no_jit_names();
+    pub(super) fn load_jit_names(&self, id: DsoId, pid: Pid) -> DsoNames {
+        let mut names = self.empty_jit_names();
         let dso = self.dso(id);
         names.read_new(
             &dso.compiler,
@@ -43,7 +43,7 @@ impl Symbols {
         if self.provenance.is_live() {
             self.jit_names_read.borrow_mut().insert(id);
         }
-        Names::Jit(names)
+        DsoNames::Jit(names)
     }
 
     /// Warns once per DSO of a file that is rejected or too large. A rejected file is reported here
@@ -101,12 +101,14 @@ impl Symbols {
 
     /// Sets the compiler of a JIT DSO. A dump is read at once, since its timestamps decide which
     /// function a sample falls in. So is a map whose entries are dated by when they are first seen.
-    pub fn introduce(&mut self, id: DsoId, compiler: &Compiler) {
+    pub fn set_compiler(&mut self, id: DsoId, compiler: &Compiler) {
         let Some(dso) = self.dsos.get_mut(&id).filter(|dso| dso.compiler != *compiler) else {
             return;
         };
         dso.compiler = compiler.clone();
-        if (compiler.dump.is_some() || self.jit_options.clock.is_some()) && !self.is_sealed() {
+        if (compiler.dump.is_some() || self.jit_options.clock.is_some())
+            && !self.is_recording_only()
+        {
             self.names(id);
             self.read_new_jit_names(id, JitSearch::AllFiles);
         }
@@ -117,14 +119,14 @@ impl Symbols {
         let mut followed = self.jit_names_read.take();
         followed.retain(|&id| self.read_new_jit_names(id, search).is_some());
         self.jit_names_read.replace(followed);
-        self.renamed.drain().collect()
+        self.jit_names_changed.drain().collect()
     }
 
     /// Reads what is new in one DSO's files. `None` if its names are not loaded.
     fn read_new_jit_names(&mut self, id: DsoId, search: JitSearch) -> Option<()> {
         let dso = self.dsos.get_mut(&id)?;
         let Origin::Jit(pid) = dso.description.origin else { return None };
-        let Names::Jit(mut names) = dso.loaded.names.take()?? else { return None };
+        let DsoNames::Jit(mut names) = dso.loaded.names.take()?? else { return None };
         let dso = self.dso(id);
         let finder = JitFiles { symbols: self, dso, pid };
         let finder = (search >= JitSearch::AllFiles).then_some(&finder);
@@ -132,7 +134,7 @@ impl Symbols {
             && names.read_new(&dso.compiler, &self.jit_options, finder);
         self.warn_of_jit_files(dso, &names);
         if has_changed {
-            self.renamed.insert(id);
+            self.jit_names_changed.insert(id);
         }
         self.reuses.extend(names.store.table.reuses.drain(..).map(|reuse| Reverse((reuse, id))));
         if names.has_unusable_times(&self.jit_options) && !self.has_warned_of_clock {
@@ -143,7 +145,7 @@ impl Symbols {
                 pid.0
             );
         }
-        self.dso(id).loaded.names.set(Some(Names::Jit(names))).ok()
+        self.dso(id).loaded.names.set(Some(DsoNames::Jit(names))).ok()
     }
 
     /// Whether a reuse of JIT addresses at or before `time` has yet to be applied.
@@ -161,14 +163,14 @@ impl Symbols {
     }
 
     /// The place of a JIT address in each of its eras, from the era `from` to the latest.
-    pub fn history(
+    pub fn places_by_era(
         &self,
         dso: DsoId,
         address: u64,
         from: Era,
     ) -> impl Iterator<Item = (Era, Place)> {
         let latest = match self.names(dso) {
-            Some(Names::Jit(names)) => names.store.latest_era(address),
+            Some(DsoNames::Jit(names)) => names.store.latest_era(address),
             _ => None,
         };
         (from..=latest.unwrap_or(0).max(from))
@@ -185,12 +187,12 @@ impl Symbols {
 
     pub(super) fn has_jit_names(&self, id: DsoId) -> bool {
         self.embedded(id).is_some()
-            || matches!(self.names(id), Some(Names::Jit(names)) if names.were_found())
+            || matches!(self.names(id), Some(DsoNames::Jit(names)) if names.were_found())
     }
 
     /// Why a JIT DSO's map or dump was rejected, if it has no other file.
-    pub(super) fn jit_distrust(&self, id: DsoId) -> Option<Distrust> {
-        let Names::Jit(names) = self.names(id)? else { return None };
+    pub(super) fn jit_rejection(&self, id: DsoId) -> Option<Rejection> {
+        let DsoNames::Jit(names) = self.names(id)? else { return None };
         names.rejection()
     }
 
@@ -203,7 +205,7 @@ impl Symbols {
         matches!(dso.description.origin, Origin::Jit(_))
             && (will_be_asked
                 || self.has_jit_names(place.dso)
-                || matches!(self.jit_distrust(place.dso), Some(Distrust::OfUnconfirmedUser(_))))
+                || matches!(self.jit_rejection(place.dso), Some(Rejection::OfUnconfirmedUser(_))))
             && self.compiled_at(place).is_none()
     }
 }

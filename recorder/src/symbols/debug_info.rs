@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::demangle::demangle;
-use super::dwarf::{Dwarf, Scope, SourceLine};
+use super::dwarf::{Dwarf, FunctionScope, SourceLine};
 use super::go_table::GoTable;
 use super::image::Image;
 use super::split::SplitFiles;
@@ -38,7 +38,7 @@ impl Addresses {
 
 impl Symbols {
     pub(super) fn addresses(&self, id: DsoId) -> Option<Addresses> {
-        if self.dso(id).description.origin == Origin::Kernel && !self.is_sealed() {
+        if self.dso(id).description.origin == Origin::Kernel && !self.is_recording_only() {
             let vmlinux =
                 self.vmlinux.get_or_init(|| self.kernel.vmlinux(&self.sources)).as_ref()?;
             return Some(Addresses {
@@ -50,7 +50,7 @@ impl Symbols {
     }
 
     /// Whether a file with the DSO's code or its debug information can be opened.
-    pub fn is_here(&self, id: DsoId) -> bool {
+    pub fn has_files(&self, id: DsoId) -> bool {
         self.addresses(id).is_some()
     }
 
@@ -107,7 +107,7 @@ impl Symbols {
     }
 
     /// The functions that are active at a place, innermost first. Empty without debug information.
-    pub fn scopes_at(&self, place: Place) -> Vec<Scope> {
+    pub fn scopes_at(&self, place: Place) -> Vec<FunctionScope> {
         let mut scopes = self.raw_scopes_at(place);
         for name in scopes.iter_mut().filter_map(|scope| scope.function.as_mut()) {
             *name = demangle(name).into_owned();
@@ -116,7 +116,7 @@ impl Symbols {
     }
 
     /// Like [`Self::scopes_at`], but the names are not demangled.
-    pub fn raw_scopes_at(&self, place: Place) -> Vec<Scope> {
+    pub fn raw_scopes_at(&self, place: Place) -> Vec<FunctionScope> {
         self.embedded_scopes_at(place).unwrap_or_else(|| match self.debug_info_at(place) {
             Some((DebugInfo::Dwarf(dwarf), address)) => dwarf.scopes(address),
             Some((DebugInfo::Go(table), address)) => table.scopes(address),
@@ -125,7 +125,7 @@ impl Symbols {
     }
 
     /// Like [`Self::raw_scopes_at`], but only from what is embedded in the recording.
-    pub fn embedded_scopes_at(&self, place: Place) -> Option<Vec<Scope>> {
+    pub fn embedded_scopes_at(&self, place: Place) -> Option<Vec<FunctionScope>> {
         self.embedded(place.dso)?.scopes_at(place.offset)
     }
 

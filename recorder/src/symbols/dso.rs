@@ -10,7 +10,7 @@ use super::embedded::Embedded;
 use super::identity::FileVersion;
 use super::image::Image;
 use super::jit::{Compiler, JitNames};
-use super::locate::User;
+use super::locate::Mapper;
 use super::table::SymbolTable;
 use super::unwind::Cfi;
 
@@ -42,12 +42,12 @@ pub(super) struct Table {
 }
 
 /// The symbols that were read from a DSO's files, as opposed to those embedded in the recording.
-pub(super) enum Names {
+pub(super) enum DsoNames {
     Table(Table),
     Jit(Box<JitNames>),
 }
 
-impl From<SymbolTable> for Names {
+impl From<SymbolTable> for DsoNames {
     fn from(table: SymbolTable) -> Self {
         Self::Table(Table { symbols: Arc::new(table), shift: 0 })
     }
@@ -58,7 +58,7 @@ impl From<SymbolTable> for Names {
 pub(super) struct Loaded {
     pub files: RefCell<Option<Rc<Files>>>,
     /// Contains `None` if the symbols could not be read.
-    pub names: OnceCell<Option<Names>>,
+    pub names: OnceCell<Option<DsoNames>>,
     pub debug_info: OnceCell<Option<DebugInfo>>,
     /// Reading failed, and is not tried again until this struct is reset.
     pub has_failed: Cell<bool>,
@@ -91,8 +91,8 @@ impl Loaded {
 
     fn table(&self) -> Option<&SymbolTable> {
         match self.names.get()?.as_ref()? {
-            Names::Table(table) => Some(&table.symbols),
-            Names::Jit(_) => None,
+            DsoNames::Table(table) => Some(&table.symbols),
+            DsoNames::Jit(_) => None,
         }
     }
 }
@@ -107,7 +107,7 @@ pub struct Dso {
     pub(super) first_mapped: Option<u64>,
     pub(super) embedded: Option<Box<Embedded>>,
     /// Processes through which the file may be reachable.
-    pub(super) mappers: RefCell<Vec<User>>,
+    pub(super) mappers: RefCell<Vec<Mapper>>,
     /// For a file without a build id, the version that was read.
     pub(super) version: Cell<Option<FileVersion>>,
     pub(super) was_warned_of: Cell<bool>,
@@ -129,7 +129,7 @@ impl Dso {
         }
     }
 
-    pub fn add_user(&self, mapper: User) {
+    pub fn add_mapper(&self, mapper: Mapper) {
         let mut mappers = self.mappers.borrow_mut();
         // When the list is full, the second entry goes: the first process may be a long-lived
         // server, and the latest ones are the likeliest to be alive.

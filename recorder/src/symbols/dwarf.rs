@@ -11,7 +11,7 @@ use object::Object;
 use typed_arena::Arena;
 
 use super::image::Image;
-use super::locate::Sources;
+use super::locate::SymbolSources;
 use super::section::Section;
 use super::split::{DwoReference, SplitFiles};
 use crate::format::side_band::BuildId;
@@ -37,7 +37,7 @@ impl SourceLine {
 
 /// A function that is active at an address, inlined or not.
 #[derive(Clone, Debug)]
-pub struct Scope {
+pub struct FunctionScope {
     pub function: Option<Vec<u8>>,
     pub line: Option<SourceLine>,
 }
@@ -104,7 +104,7 @@ self_cell::self_cell!(
 pub struct Dwarf(Opened);
 
 /// Opens the supplementary file, into which dwz moves the DWARF that several binaries share.
-pub(super) fn shared_file(image: &Image, sources: &Sources) -> Option<Arc<Image>> {
+pub(super) fn shared_file(image: &Image, sources: &SymbolSources) -> Option<Arc<Image>> {
     let (path, id) = image.elf()?.gnu_debugaltlink().ok()??;
     let shared = sources.with_build_id(BuildId::new(id)?, [OsStr::from_bytes(path).into()])?;
     shared.charge_to(&sources.budget);
@@ -112,7 +112,7 @@ pub(super) fn shared_file(image: &Image, sources: &Sources) -> Option<Arc<Image>
 }
 
 impl Dwarf {
-    pub fn open(image: &Arc<Image>, sources: &Sources, split: SplitFiles) -> Option<Self> {
+    pub fn open(image: &Arc<Image>, sources: &SymbolSources, split: SplitFiles) -> Option<Self> {
         let shared = shared_file(image, sources).as_ref().and_then(DebugFile::new);
         let files =
             DwarfFiles { own: DebugFile::new(image)?, shared, split, dwo_files: Arena::new() };
@@ -127,7 +127,7 @@ impl Dwarf {
     }
 
     /// The functions that are active at an address, innermost first. Names are not demangled.
-    pub fn scopes(&self, address: u64) -> Vec<Scope> {
+    pub fn scopes(&self, address: u64) -> Vec<FunctionScope> {
         self.0.with_dependent(|files, parsed| {
             let mut lookup = parsed.find_frames(address);
             let mut frames = loop {
@@ -142,7 +142,7 @@ impl Dwarf {
                     files.split.load(&reference, &load.parent, |it| files.dwo_files.alloc(it));
                 lookup = continuation.resume(dwo.map(Arc::new));
             };
-            let scopes = std::iter::from_fn(|| frames.next().ok()?).map(|frame| Scope {
+            let scopes = std::iter::from_fn(|| frames.next().ok()?).map(|frame| FunctionScope {
                 function: frame.function.map(|it| super::table::name_at(it.name.slice(), 0).into()),
                 line: frame.location.and_then(source_line),
             });

@@ -7,11 +7,11 @@ use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::dwarf::{Scope, SourceLine};
+use super::dwarf::{FunctionScope, SourceLine};
 use super::jit::JitTable;
-use super::pieces::Pieces;
-use super::table::{MAX_ALIASES, MAX_NESTED_SYMBOLS, Text};
-use crate::format::names::{Fact, TextNumber};
+use super::range_map::RangeMap;
+use super::table::{MAX_ALIASES, MAX_NESTED_SYMBOLS, NameBuffer};
+use crate::format::names::{Property, TextNumber};
 
 /// Roughly the memory that a fact takes, not counting its strings.
 const FACT_BYTES: usize = 96;
@@ -36,29 +36,29 @@ impl From<&Line> for SourceLine {
     }
 }
 
-/// A [`Scope`] whose strings are shared.
+/// A [`FunctionScope`] whose strings are shared.
 struct StoredScope {
     function: Option<Rc<[u8]>>,
     line: Option<Line>,
 }
 
-/// The machine code of one function. See [`Fact::Code`].
+/// The machine code of one function. See [`Property::MachineCode`].
 pub struct EmbeddedCode {
     pub address: u64,
     pub machine: u16,
     pub bytes: Vec<u8>,
 }
 
-/// The [`Fact`]s of one binary, indexed for lookup.
+/// The [`Property`]s of one binary, indexed for lookup.
 #[derive(Default)]
 pub struct Embedded {
     /// Groups of symbols, by the offset at which they start.
     symbols: BTreeMap<u64, Vec<Alias>>,
-    pub text: Text,
+    pub text: NameBuffer,
     pub compiled: JitTable,
     /// The ranges that have no symbol, each with the range of its function if that is known.
-    pub nameless: Pieces<Option<Range<u64>>>,
-    /// See [`Fact::EntryPoint`].
+    pub nameless: RangeMap<Option<Range<u64>>>,
+    /// See [`Property::EntryPoint`].
     pub entry_points: HashSet<u64>,
     /// Return addresses that do not follow a call instruction.
     pub after_no_call: HashSet<u64>,
@@ -66,7 +66,7 @@ pub struct Embedded {
     pub is_archived: bool,
     /// The strings that other facts refer to by number: as bytes, and as UTF-8 for use as a path.
     texts: HashMap<TextNumber, (Rc<[u8]>, Rc<str>)>,
-    lines: Pieces<Line>,
+    lines: RangeMap<Line>,
     scopes: HashMap<u64, Vec<StoredScope>>,
     /// The text of source lines, by file and line number.
     sources: HashMap<Rc<str>, HashMap<u32, Vec<u8>>>,
@@ -76,31 +76,31 @@ pub struct Embedded {
 
 impl Embedded {
     /// Stores a fact, and returns about how much memory it takes.
-    pub fn add(&mut self, range: Range<u64>, fact: Fact) -> usize {
+    pub fn add(&mut self, range: Range<u64>, fact: Property) -> usize {
         let mut bytes = 0;
         match fact {
-            Fact::Symbol { name } => return self.add_symbol(range, name),
-            Fact::Compiled { function, name, since } => {
+            Property::Symbol { name } => return self.add_symbol(range, name),
+            Property::JitFunction { function, name, since } => {
                 self.compiled.add(range, function, name, since);
                 bytes = name.len();
             }
-            Fact::NamelessFunction => self.nameless.cover(range.clone(), Some(range)),
-            Fact::Nameless => self.nameless.cover(range, None),
-            Fact::EntryPoint => _ = self.entry_points.insert(range.start),
-            Fact::AfterNoCall => _ = self.after_no_call.insert(range.start),
-            Fact::DebugInfo => self.had_debug_info = true,
-            Fact::Archived => self.is_archived = true,
-            Fact::Text { number, text } => {
+            Property::NamelessFunction => self.nameless.insert(range.clone(), Some(range)),
+            Property::Nameless => self.nameless.insert(range, None),
+            Property::EntryPoint => _ = self.entry_points.insert(range.start),
+            Property::AfterNoCall => _ = self.after_no_call.insert(range.start),
+            Property::DebugInfo => self.had_debug_info = true,
+            Property::Archived => self.is_archived = true,
+            Property::Text { number, text } => {
                 let as_name = Rc::<str>::from(String::from_utf8_lossy(text));
                 bytes = text.len() + as_name.len();
                 self.texts.insert(number, (text.into(), as_name));
             }
-            Fact::Line { file, line } => {
+            Property::Line { file, line } => {
                 if let Some(line) = self.line(file, line) {
-                    self.lines.cover(range, line);
+                    self.lines.insert(range, line);
                 }
             }
-            Fact::Scopes(scopes) => {
+            Property::InlineFrames(scopes) => {
                 let scopes = Vec::from_iter(scopes.iter().map(|numbers| {
                     let [name, file, line] = numbers.map(u32::from_le_bytes);
                     let function = self.texts.get(&name).map(|text| Rc::clone(&text.0));
@@ -109,13 +109,13 @@ impl Embedded {
                 bytes = size_of_val(&scopes[..]);
                 self.scopes.insert(range.start, scopes);
             }
-            Fact::Source { file, line, text } => {
+            Property::Source { file, line, text } => {
                 if let Some(Line { file, number }) = self.line(file, line) {
                     self.sources.entry(file).or_default().insert(number, text.into());
                     bytes = text.len();
                 }
             }
-            Fact::Code { address, machine, skipped, bytes: more } => {
+            Property::MachineCode { address, machine, skipped, bytes: more } => {
                 let code = self.code.entry(range).or_insert(EmbeddedCode {
                     address,
                     machine,
@@ -163,8 +163,8 @@ impl Embedded {
         Some(self.lines.at(offset)?.1.into())
     }
 
-    pub fn scopes_at(&self, offset: u64) -> Option<Vec<Scope>> {
-        let scope = |StoredScope { function, line }: &StoredScope| Scope {
+    pub fn scopes_at(&self, offset: u64) -> Option<Vec<FunctionScope>> {
+        let scope = |StoredScope { function, line }: &StoredScope| FunctionScope {
             function: function.as_deref().map(Vec::from),
             line: line.as_ref().map(SourceLine::from),
         };

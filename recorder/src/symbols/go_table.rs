@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use memchr::memmem;
 use object::{Object, ObjectSection};
 
-use super::dwarf::{Scope, SourceLine};
+use super::dwarf::{FunctionScope, SourceLine};
 use super::image::Image;
 use super::table::name_at;
 
@@ -341,7 +341,7 @@ impl GoTable {
     }
 
     /// The functions that are active at an address, innermost first.
-    pub fn scopes(&self, mut address: u64) -> Vec<Scope> {
+    pub fn scopes(&self, mut address: u64) -> Vec<FunctionScope> {
         let Some(function) = self.function_at(address) else { return Vec::new() };
         let runs = self.inlined_runs(&function);
         let outermost = Call { name: function.name, site: 0 };
@@ -350,7 +350,7 @@ impl GoTable {
             let line = self.line_in(&function, address);
             // The next scope is the caller, whose line is that of this call's site.
             address = call.site;
-            Scope { function: Some(self.name(call.name).into()), line }
+            FunctionScope { function: Some(self.name(call.name).into()), line }
         };
         calls.map(scope).collect()
     }

@@ -13,7 +13,7 @@ use memchr::memmem;
 
 use super::dwarf::{DebugFile, Slice, shared_file};
 use super::image::Image;
-use super::locate::Sources;
+use super::locate::SymbolSources;
 use super::section::Section;
 use super::split::{self, SplitFiles};
 use super::table::name_at;
@@ -34,7 +34,7 @@ const MAX_NAME_PREFIX: usize = crate::format::names::MAX_PAYLOAD_BYTES;
 /// The search stops after `max_copies`.
 pub fn find<T: Copy>(
     image: &Arc<Image>,
-    sources: &Sources,
+    sources: &SymbolSources,
     split: &SplitFiles,
     clues: &[&str],
     max_copies: usize,

@@ -8,7 +8,7 @@ use std::path::Path;
 use foldhash::HashMap;
 
 use super::image::reopen_regular;
-use super::jit::{Author, Distrust, Finder};
+use super::jit::{Author, Finder, Rejection};
 use super::{Dso, Symbols};
 use crate::format::Pid;
 use crate::host::procfs;
@@ -63,7 +63,7 @@ impl JitFiles<'_> {
         &self,
         inside: Option<&Path>,
         outside: &Path,
-    ) -> Result<Option<File>, Distrust> {
+    ) -> Result<Option<File>, Rejection> {
         if let Some(symfs) = &self.symbols.sources.symfs {
             return Ok(open_in(Root::at(symfs).ok(), outside));
         }
@@ -110,13 +110,13 @@ fn open_in(root: Option<Root>, path: &Path) -> Option<File> {
 
 impl Finder for JitFiles<'_> {
     /// A process in a pid namespace names its map after its pid in that namespace.
-    fn map(&self) -> Result<Option<File>, Distrust> {
+    fn map(&self) -> Result<Option<File>, Rejection> {
         let path = |pid: Pid| format!("/tmp/perf-{}.map", pid.0);
         let inside = procfs::status(self.pid.main_thread()).map(|it| path(it.innermost_pid));
         self.first_trusted(inside.as_deref().map(Path::new), path(self.pid).as_ref())
     }
 
-    fn dump(&self, path: &[u8]) -> Result<Option<File>, Distrust> {
+    fn dump(&self, path: &[u8]) -> Result<Option<File>, Rejection> {
         let path = Path::new(OsStr::from_bytes(path));
         self.first_trusted(Some(path), path)
     }

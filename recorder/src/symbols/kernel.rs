@@ -11,7 +11,7 @@ use log::warn;
 use super::dso::Table;
 use super::elf;
 use super::image::Image;
-use super::locate::Sources;
+use super::locate::SymbolSources;
 use super::text_tables::Kallsyms;
 use crate::format::side_band::BuildId;
 use crate::host::privileges::remedy;
@@ -56,7 +56,7 @@ impl Kernel {
         }
     }
 
-    fn kallsyms_file(&self, sources: &Sources) -> Option<File> {
+    fn kallsyms_file(&self, sources: &SymbolSources) -> Option<File> {
         let running = (sources.symfs.is_none() && self.is_running())
             .then(|| PathBuf::from(running_kernel::KALLSYMS));
         let cached = || Some(sources.cache_entry(self.build_id?)?.join("kallsyms"));
@@ -65,14 +65,14 @@ impl Kernel {
 
     /// Starts reading kallsyms on another thread, since the kernel takes tens of milliseconds to
     /// generate the file.
-    pub fn prefetch(&self, sources: &Sources) {
+    pub fn prefetch(&self, sources: &SymbolSources) {
         let thread = |file| std::thread::Builder::new().spawn(move || Kallsyms::parse(file)).ok();
         if self.kallsyms.get().is_none() {
             self.loading.set(self.loading.take().or_else(|| thread(self.kallsyms_file(sources)?)));
         }
     }
 
-    fn kallsyms(&self, sources: &Sources) -> Option<&Kallsyms> {
+    fn kallsyms(&self, sources: &SymbolSources) -> Option<&Kallsyms> {
         if let Some(read) = self.kallsyms.get() {
             return Some(read);
         }
@@ -101,7 +101,7 @@ impl Kernel {
 
     /// Loads the kernel's symbols from `--vmlinux`, or else from kallsyms, or else from a vmlinux
     /// that is found by build id. Warns of a failure unless `is_quiet`.
-    pub(super) fn names(&self, sources: &Sources, is_quiet: bool) -> Option<Table> {
+    pub(super) fn names(&self, sources: &SymbolSources, is_quiet: bool) -> Option<Table> {
         if sources.vmlinux.is_some()
             && let Some(vmlinux) =
                 self.vmlinux(sources).filter(|it| !it.table.symbols.entries().is_empty())
@@ -136,7 +136,7 @@ impl Kernel {
     }
 
     /// Opens the `--vmlinux` file, unless its build id differs from the recorded kernel's.
-    fn given_vmlinux(&self, sources: &Sources) -> Option<Image> {
+    fn given_vmlinux(&self, sources: &SymbolSources) -> Option<Image> {
         let image = sources.given_vmlinux()?;
         if self.build_id.is_some_and(|id| image.build_id() != Some(id)) {
             self.warn_once(
@@ -148,7 +148,7 @@ impl Kernel {
         Some(image)
     }
 
-    pub(super) fn vmlinux(&self, sources: &Sources) -> Option<Vmlinux> {
+    pub(super) fn vmlinux(&self, sources: &SymbolSources) -> Option<Vmlinux> {
         let found = || sources.vmlinux(self.build_id?, &self.release);
         let image = Arc::new(self.given_vmlinux(sources).or_else(found)?);
         let table = elf::kernel_symbols(&image);
@@ -162,7 +162,7 @@ impl Kernel {
     /// `start` is the module's address in the recording.
     pub(super) fn module_names(
         &self,
-        sources: &Sources,
+        sources: &SymbolSources,
         name: &[u8],
         start: u64,
         build_id: Option<BuildId>,

@@ -7,7 +7,7 @@ use log::warn;
 
 use super::budget::{Account, OverBudget};
 use super::description::{Description, DsoId, Origin};
-use super::dso::{Dso, Files, Names};
+use super::dso::{Dso, DsoNames, Files};
 use super::identity::FileVersion;
 use super::image::Image;
 use super::locate::{self, Found, Wanted};
@@ -36,7 +36,7 @@ fn symbol_table(Files { binary, debug, .. }: &Files) -> Result<SymbolTable, Over
 
 impl Symbols {
     /// A DSO's symbols, which are loaded on first use. `None` if they cannot be read at present.
-    pub(super) fn names(&self, id: DsoId) -> Option<&Names> {
+    pub(super) fn names(&self, id: DsoId) -> Option<&DsoNames> {
         let loaded = &self.dso(id).loaded;
         loaded.was_used.set(true);
         let load = || {
@@ -49,23 +49,25 @@ impl Symbols {
         loaded.names.get_or_init(load).as_ref()
     }
 
-    fn load_names(&self, id: DsoId) -> Option<Names> {
+    fn load_names(&self, id: DsoId) -> Option<DsoNames> {
         let dso = self.dso(id);
         let Description { path, origin, build_id } = &dso.description;
         let is_embedded = self.embedded(id).is_some();
         match *origin {
-            Origin::Jit(_) if self.is_sealed() => Some(Names::Jit(self.no_jit_names())),
-            Origin::Kernel | Origin::Module { .. } if self.is_sealed() => None,
+            Origin::Jit(_) if self.is_recording_only() => {
+                Some(DsoNames::Jit(self.empty_jit_names()))
+            }
+            Origin::Kernel | Origin::Module { .. } if self.is_recording_only() => None,
             Origin::File { .. } | Origin::Vdso { .. } => {
                 let files = self.files_or_stand_in(id)?;
-                self.within_budget(id, || symbol_table(&files)).ok().map(Names::from)
+                self.within_budget(id, || symbol_table(&files)).ok().map(DsoNames::from)
             }
             // A missing JIT map is no failure: the code has no symbols, as in a stripped binary.
             Origin::Jit(pid) => Some(self.load_jit_names(id, pid)),
-            Origin::Kernel => self.kernel.names(&self.sources, is_embedded).map(Names::Table),
+            Origin::Kernel => self.kernel.names(&self.sources, is_embedded).map(DsoNames::Table),
             Origin::Module { start } => (self.kernel)
                 .module_names(&self.sources, &dso.short_name, start, *build_id, is_embedded)
-                .map(Names::Table),
+                .map(DsoNames::Table),
             Origin::Generated { start, len } => {
                 let mut table = SymbolTable::default();
                 let entry = table.entry_named(start, len, path);
@@ -119,7 +121,7 @@ impl Symbols {
         {
             return Some(Rc::clone(files));
         }
-        if loaded.has_failed.get() || self.is_sealed() {
+        if loaded.has_failed.get() || self.is_recording_only() {
             return None;
         }
         let files = match dso.description.origin {
@@ -150,7 +152,7 @@ impl Symbols {
         let path = &dso.description.path;
         let (build_id, inode) = dso.description.build();
         let mappers = dso.mappers.borrow();
-        look(&Wanted { path, build_id, inode, users: &mappers, provenance: self.provenance })
+        look(&Wanted { path, build_id, inode, mappers: &mappers, provenance: self.provenance })
     }
 
     fn open_files(&self, dso: &Dso) -> Option<Files> {

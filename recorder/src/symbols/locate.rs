@@ -22,14 +22,14 @@ const DELETED: &[u8] = b" (deleted)";
 
 /// The user's choice of where symbols come from.
 #[derive(Debug, Default)]
-pub struct Sources {
+pub struct SymbolSources {
     /// The directory that is used in place of `/`.
     pub symfs: Option<PathBuf>,
     pub kallsyms: Option<PathBuf>,
     pub vmlinux: Option<PathBuf>,
     pub debuginfod: Option<Debuginfod>,
     /// Whether the recording is the only source of symbols, so that no file is opened.
-    pub is_sealed: bool,
+    pub is_recording_only: bool,
     /// Limits the memory that is allocated for other users' binaries.
     pub budget: Budget,
 }
@@ -37,14 +37,14 @@ pub struct Sources {
 /// A process that mapped a binary. Its /proc entries may lead to a file that we cannot open by
 /// path, such as one in a container.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct User {
+pub struct Mapper {
     pub pid: Pid,
     /// Where the process maps the binary. Empty if it does not, and only shares its mounts with a
     /// process that does.
     pub addresses: Range<u64>,
 }
 
-impl User {
+impl Mapper {
     /// A link to the mapped file, even a deleted one. It exists for as long as the mapping does.
     pub fn mapped_file(&self) -> PathBuf {
         let Range { start, end } = self.addresses;
@@ -77,7 +77,7 @@ pub struct Wanted<'a> {
     pub path: &'a [u8],
     pub build_id: Option<BuildId>,
     pub inode: Option<Inode>,
-    pub users: &'a [User],
+    pub mappers: &'a [Mapper],
     pub provenance: Provenance,
 }
 
@@ -110,18 +110,18 @@ fn by_build_id(id: BuildId) -> String {
     format!(".build-id/{}/{}", &id[..2], &id[2..])
 }
 
-impl Sources {
+impl SymbolSources {
     fn root(&self) -> &Path {
         self.symfs.as_deref().unwrap_or(Path::new("/"))
     }
 
     /// The processes whose /proc entries are searched. With `--symfs` there are none.
-    fn searched_mappers<'a>(&self, mappers: &'a [User]) -> &'a [User] {
+    fn searched_mappers<'a>(&self, mappers: &'a [Mapper]) -> &'a [Mapper] {
         if self.symfs.is_none() { mappers } else { &[] }
     }
 
     /// The root directories to search: our own or `--symfs`, then those of live processes.
-    fn roots(&self, mappers: &[User]) -> Vec<PathBuf> {
+    fn roots(&self, mappers: &[Mapper]) -> Vec<PathBuf> {
         let mappers = self.searched_mappers(mappers).iter();
         let live = mappers.map(|mapper| format!("/proc/{}/root", mapper.pid.0).into());
         [self.root().to_owned()]
@@ -133,7 +133,7 @@ impl Sources {
     /// The paths at which a binary may be, starting with its recorded path. Each may lead to a
     /// different file by now.
     fn candidate_paths(&self, wanted: &Wanted) -> impl Iterator<Item = PathBuf> {
-        let mappers = self.searched_mappers(wanted.users).iter().rev();
+        let mappers = self.searched_mappers(wanted.mappers).iter().rev();
         let through_descriptors =
             mappers.clone().flat_map(|mapper| mapper.descriptors_of(wanted.path));
         let through_mappers = mappers.flat_map(|mapper| {
@@ -190,7 +190,7 @@ impl Sources {
     }
 
     pub fn split_files(&self, wanted: &Wanted) -> SplitFiles {
-        SplitFiles::new(self.roots(wanted.users), wanted.path().into(), self.budget.clone())
+        SplitFiles::new(self.roots(wanted.mappers), wanted.path().into(), self.budget.clone())
     }
 
     /// Finds a debug file with this build id: in the directories that are indexed by build id, then
@@ -274,7 +274,7 @@ impl Sources {
     /// Finds the separate debug file. If `binary` is `None`, that takes a recorded build id.
     pub fn debug_file(&self, wanted: &Wanted, binary: Option<&Image>) -> Option<Image> {
         let path = wanted.path();
-        let roots = self.roots(wanted.users);
+        let roots = self.roots(wanted.mappers);
         let id = binary.map_or(wanted.build_id, Image::build_id);
         let link = binary.and_then(|binary| binary.elf()?.gnu_debuglink().ok()?);
         let directory = path.parent()?;

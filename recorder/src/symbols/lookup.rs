@@ -6,9 +6,9 @@ use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
-use super::dso::{Names, Table};
+use super::dso::{DsoNames, Table};
 use super::embedded::{Alias, Embedded};
-use super::jit::Compiled;
+use super::jit::CompiledFunction;
 use super::{DsoId, Origin, Place, Symbols, demangle};
 
 /// Identifies a function. Symbols with the same range in a DSO are equal, whether they came from
@@ -51,7 +51,7 @@ impl SymbolId {
         Self { dso, start, end: alias.end, name: Name::Embedded(alias.name) }
     }
 
-    fn compiled(dso: DsoId, function: &Compiled, name: fn(u32) -> Name) -> Self {
+    fn compiled(dso: DsoId, function: &CompiledFunction, name: fn(u32) -> Name) -> Self {
         Self {
             dso,
             start: function.range.start,
@@ -109,24 +109,24 @@ impl Symbols {
             return Some(symbol);
         }
         match self.names(dso)? {
-            Names::Table(table) => {
+            DsoNames::Table(table) => {
                 let index = table.symbols.find(offset.wrapping_sub(table.shift))?;
                 Some(SymbolId::in_table(dso, table, index))
             }
-            Names::Jit(_) => Some(self.compiled_at(place)?.1),
+            DsoNames::Jit(_) => Some(self.compiled_at(place)?.1),
         }
     }
 
     /// Finds the JIT-compiled function at a place. Returns the range around the place that no later
-    /// function has overwritten, the symbol, and the function's [`Compiled::since`].
+    /// function has overwritten, the symbol, and the function's [`CompiledFunction::since`].
     pub fn compiled_at(&self, place: Place) -> Option<(Range<u64>, SymbolId, Option<u64>)> {
         let Place { dso, offset } = place;
         if let Some((piece, it)) = self.embedded(dso).and_then(|it| it.compiled.pieces.at(offset)) {
             return Some((piece, SymbolId::compiled(dso, it, Name::EmbeddedJit), it.since));
         }
-        let Names::Jit(names) = self.names(dso)? else { return None };
+        let DsoNames::Jit(names) = self.names(dso)? else { return None };
         let Some((piece, it)) = names.store.table.pieces.at(offset) else {
-            names.store.want(offset);
+            names.store.note_unnamed(offset);
             return None;
         };
         Some((piece, SymbolId::compiled(dso, it, Name::InJitMap), it.since))
@@ -153,11 +153,11 @@ impl Symbols {
             return Ok(embedded);
         }
         match self.names(place.dso) {
-            Some(Names::Table(table)) => {
+            Some(DsoNames::Table(table)) => {
                 let indexes = table.symbols.find_all(place.offset.wrapping_sub(table.shift));
                 Ok(indexes.into_iter().map(|it| SymbolId::in_table(place.dso, table, it)).collect())
             }
-            Some(Names::Jit(_)) => Ok(self.symbol_at(place).into_iter().collect()),
+            Some(DsoNames::Jit(_)) => Ok(self.symbol_at(place).into_iter().collect()),
             None if self.is_embedded_as_nameless(place) => Ok(Vec::new()),
             None => Err(Unreadable),
         }
@@ -181,10 +181,10 @@ impl Symbols {
             Name::Embedded(at) => self.embedded(symbol.dso).map(|it| it.text.get(at)),
             Name::EmbeddedJit(at) => self.embedded(symbol.dso).map(|it| it.compiled.text.get(at)),
             Name::InTable(at) | Name::InJitMap(at) => match self.names(symbol.dso) {
-                Some(Names::Table(Table { symbols, .. })) => {
+                Some(DsoNames::Table(Table { symbols, .. })) => {
                     symbols.entries().get(at as usize).map(|entry| symbols.raw_name(entry))
                 }
-                Some(Names::Jit(map)) => Some(map.store.table.text.get(at)),
+                Some(DsoNames::Jit(map)) => Some(map.store.table.text.get(at)),
                 None => None,
             },
         };
@@ -213,7 +213,7 @@ impl Symbols {
             return Err(Unreadable);
         }
         match names {
-            Names::Table(table) => {
+            DsoNames::Table(table) => {
                 for (index, entry) in table.symbols.entries().iter().enumerate() {
                     visit(
                         SymbolId::in_table(id, table, index).range(),
@@ -222,7 +222,7 @@ impl Symbols {
                 }
                 table.symbols.release_pages();
             }
-            Names::Jit(map) => {
+            DsoNames::Jit(map) => {
                 for (piece, function) in map.store.table.pieces.iter() {
                     visit(piece, map.store.table.text.get(function.name));
                 }
@@ -233,7 +233,7 @@ impl Symbols {
 
     /// Fails unless the symbols that were found for a place are valid for all samples in its DSO.
     /// They are not if the file has changed since it was first mapped.
-    pub fn mark_described(&self, place: Place) -> Result<(), Unreadable> {
+    pub fn check_valid_for_all_samples(&self, place: Place) -> Result<(), Unreadable> {
         if self.embedded_symbols_at(place).next().is_some() || self.is_embedded_as_nameless(place) {
             return Ok(());
         }

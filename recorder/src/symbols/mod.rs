@@ -26,13 +26,13 @@ mod inlined;
 pub mod jit;
 mod jit_files;
 mod kernel;
-mod lack;
 mod load;
 mod locate;
 mod lookup;
-pub mod pieces;
+mod missing_info;
 mod pinned;
 mod plt;
+pub mod range_map;
 mod section;
 pub mod sites;
 mod source_files;
@@ -57,18 +57,18 @@ pub use debuginfod::Debuginfod;
 pub use description::{Description, DsoId, Inode, Origin, Place};
 pub use dso::Dso;
 use dso::Loaded;
-pub use dwarf::{Scope, SourceLine};
+pub use dwarf::{FunctionScope, SourceLine};
 pub use identity::Provenance;
 use jit::{JitOptions, Reuse};
 use jit_files::Authors;
 use kernel::{Kernel, Vmlinux};
-pub use lack::Lack;
-pub use locate::{Sources, User};
+pub use locate::{Mapper, SymbolSources};
 pub use lookup::{SymbolId, Unreadable};
+pub use missing_info::MissingInfo;
 use pinned::PinnedBinaries;
 pub use source_files::SourceFiles;
 
-use crate::format::names::{self, Fact};
+use crate::format::names::{self, Property};
 use crate::host::procfs;
 
 /// The limit on the memory for the names that are embedded in a recording.
@@ -76,7 +76,7 @@ const MAX_EMBEDDED_BYTES: usize = 512 << 20;
 
 /// All the DSOs of one recording, and what has been read of them.
 pub struct Symbols {
-    sources: Sources,
+    sources: SymbolSources,
     pub provenance: Provenance,
     pub kernel: Kernel,
     vmlinux: OnceCell<Option<Vmlinux>>,
@@ -99,7 +99,7 @@ pub struct Symbols {
     /// recording.
     jit_names_read: RefCell<HashSet<DsoId>>,
     /// The JIT DSOs whose names have changed since the last [`Self::follow_jit_maps`].
-    renamed: HashSet<DsoId>,
+    jit_names_changed: HashSet<DsoId>,
     /// The reuses of addresses by JIT code that have yet to take effect, earliest first.
     reuses: BinaryHeap<Reverse<(Reuse, DsoId)>>,
     has_warned_of_clock: bool,
@@ -120,7 +120,7 @@ fn base_bytes_of(description: &Description) -> usize {
 }
 
 impl Symbols {
-    pub fn new(sources: Sources) -> Self {
+    pub fn new(sources: SymbolSources) -> Self {
         let unknown =
             Description { path: b"[unknown]".into(), origin: Origin::Anonymous, build_id: None };
         Self {
@@ -140,7 +140,7 @@ impl Symbols {
             authors: Authors::default(),
             expects_late_names: false,
             jit_names_read: RefCell::default(),
-            renamed: HashSet::default(),
+            jit_names_changed: HashSet::default(),
             reuses: BinaryHeap::new(),
             has_warned_of_clock: false,
             runtimes: HashMap::default(),
@@ -152,10 +152,15 @@ impl Symbols {
 
     /// Returns the DSO for a mapping that `mapper` made at `time`. A new DSO is added if the
     /// description is new, or if its file may have changed since it was read.
-    pub fn register(&mut self, description: Description, mapper: Option<User>, time: u64) -> DsoId {
+    pub fn register(
+        &mut self,
+        description: Description,
+        mapper: Option<Mapper>,
+        time: u64,
+    ) -> DsoId {
         let known = self.by_description.get(&description).copied();
         if let (Some(id), Some(mapper)) = (known, &mapper) {
-            self.dso(id).add_user(mapper.clone());
+            self.dso(id).add_mapper(mapper.clone());
         }
         let id = known.filter(|&id| self.is_unchanged(self.dso(id)));
         let id = id.unwrap_or_else(|| self.add(description, mapper));
@@ -169,7 +174,7 @@ impl Symbols {
         id
     }
 
-    fn add(&mut self, description: Description, mapper: Option<User>) -> DsoId {
+    fn add(&mut self, description: Description, mapper: Option<Mapper>) -> DsoId {
         let id = self.next_id();
         let dso = Dso::new(description.clone());
         dso.mappers.borrow_mut().extend(mapper);
@@ -214,7 +219,7 @@ impl Symbols {
     /// Adds a fact to a DSO as if the recording had embedded it, and returns about how much memory
     /// that takes. It does not count against [`MAX_EMBEDDED_BYTES`], so the caller must bound the
     /// memory with [`Self::forget`].
-    pub fn state_fact(&mut self, id: DsoId, range: Range<u64>, fact: Fact) -> usize {
+    pub fn add_embedded_fact(&mut self, id: DsoId, range: Range<u64>, fact: Property) -> usize {
         self.dsos
             .get_mut(&id)
             .map_or(0, |dso| dso.embedded.get_or_insert_default().add(range, fact))
@@ -236,8 +241,8 @@ impl Symbols {
     }
 
     /// Whether the recording is the only source of symbols, so that no file is opened.
-    pub fn is_sealed(&self) -> bool {
-        self.sources.is_sealed
+    pub fn is_recording_only(&self) -> bool {
+        self.sources.is_recording_only
     }
 
     fn next_id(&mut self) -> DsoId {
@@ -303,7 +308,7 @@ impl Symbols {
             let is_needed = dso.loaded.was_used.take()
                 || match dso.description.origin {
                     Origin::File { .. } => {
-                        dso.mappers.get_mut().iter().any(User::still_maps_a_file)
+                        dso.mappers.get_mut().iter().any(Mapper::still_maps_a_file)
                     }
                     Origin::Jit(pid) => procfs::exists(pid.main_thread()),
                     _ => true,
@@ -337,7 +342,9 @@ impl Symbols {
     /// Starts reading kallsyms in the background, unless the kernel's symbols are expected to come
     /// from the recording.
     pub fn prefetch_kernel(&self) {
-        if !self.embeds_any_names() && !self.is_sealed() || self.sources.override_kernel_symbols() {
+        if !self.embeds_any_names() && !self.is_recording_only()
+            || self.sources.override_kernel_symbols()
+        {
             self.kernel.prefetch(&self.sources);
         }
     }

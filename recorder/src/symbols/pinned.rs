@@ -13,7 +13,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::image::Image;
-use super::locate::{Found, User, Wanted};
+use super::locate::{Found, Mapper, Wanted};
 use super::{Description, Origin, Symbols};
 
 const MAX_PINS: usize = 1024;
@@ -113,7 +113,7 @@ impl Symbols {
     /// For a file without a build id, returns its [`super::Inode::edition`].
     ///
     /// For JIT code it only remembers the process, whose JIT map may be needed after it has exited.
-    pub fn pin(&mut self, mut description: Description, mapper: User, time: u64) -> Option<u32> {
+    pub fn pin(&mut self, mut description: Description, mapper: Mapper, time: u64) -> Option<u32> {
         if let Origin::Jit(pid) = description.origin {
             self.authors.remember(pid, time);
         }
@@ -123,7 +123,7 @@ impl Symbols {
             path: &path,
             build_id: description.build_id,
             inode,
-            users: &[mapper],
+            mappers: &[mapper],
             provenance: self.provenance,
         };
         let opened = match inode {
@@ -155,13 +155,13 @@ impl Symbols {
 
     /// Unpins the binaries that no process maps, and that no sample still to come can need. All
     /// records up to the time `delivered` have been processed.
-    pub fn release_pins(&mut self, delivered: u64, now: u64) {
+    pub fn unpin_unused(&mut self, delivered: u64, now: u64) {
         let Self { pinned, by_description, dsos, .. } = self;
         pinned.pins.retain(|description, pin| {
             if pin.unmapped_at.is_none() && pin.next_check < delivered {
                 let dso = by_description.get(description).and_then(|id| dsos.get(id));
-                let is_mapped =
-                    dso.is_some_and(|dso| dso.mappers.borrow().iter().any(User::still_maps_a_file));
+                let is_mapped = dso
+                    .is_some_and(|dso| dso.mappers.borrow().iter().any(Mapper::still_maps_a_file));
                 let (shortest, longest) = CHECK_INTERVALS_NS;
                 let age = delivered.saturating_sub(pin.last_mapped);
                 pin.next_check = delivered + (age / 2).clamp(shortest, longest);
@@ -175,7 +175,7 @@ impl Symbols {
 
     /// Delays unpinning by `lateness`. Samples that the kernel merges into histograms arrive up to
     /// one flush interval late.
-    pub fn pin_longer(&mut self, lateness: Duration) {
+    pub fn delay_unpinning(&mut self, lateness: Duration) {
         self.pinned.lateness_ns = lateness.as_nanos().try_into().unwrap_or(u64::MAX);
     }
 }

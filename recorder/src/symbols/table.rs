@@ -35,9 +35,9 @@ const OWN_TEXT: StringTableId = StringTableId(u8::MAX);
 
 /// A buffer of NUL-terminated names, each identified by its offset.
 #[derive(Default)]
-pub struct Text(Vec<u8>);
+pub struct NameBuffer(Vec<u8>);
 
-impl Text {
+impl NameBuffer {
     pub fn add(&mut self, name: &[u8]) -> u32 {
         let offset = self.0.len() as u32;
         self.0.extend_from_slice(name_at(name, 0));
@@ -75,7 +75,7 @@ impl Entry {
 pub struct SymbolTable {
     entries: Vec<Entry>,
     string_tables: Vec<(Arc<Image>, Range<usize>)>,
-    text: Text,
+    text: NameBuffer,
     lease: Lease,
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
-use super::export::Chosen;
+use super::export::ChosenEvent;
 use super::ledger::filter_text;
 use crate::format::event_kind::Unit;
 use crate::profile::collect::Profile;
@@ -94,7 +94,7 @@ fn is_noise(difference: f64, [before, after]: [f64; 2]) -> bool {
 
 /// Treats all functions without a symbol as one, in each binary whose build differs between the
 /// profiles. Such a function is identified by its offset, which does not survive a rebuild.
-pub fn ungroup_rebuilt(profiles: [&mut Profile; 2]) {
+pub fn merge_nameless_in_rebuilt_binaries(profiles: [&mut Profile; 2]) {
     let builds = profiles.each_ref().map(|profile| {
         let mut builds = BTreeMap::<_, BTreeSet<_>>::new();
         for dso in profile.frames.all().iter().map(|frame| profile.machine.symbols.dso(frame.dso)) {
@@ -146,8 +146,8 @@ pub fn changes(profiles: [&Profile; 2]) -> Changes {
 }
 
 /// Warnings for recordings whose events or filters differ, and so may not be comparable.
-pub fn warnings([before, after]: [&Chosen; 2]) -> Vec<String> {
-    let filter = |chosen: &Chosen| {
+pub fn warnings([before, after]: [&ChosenEvent; 2]) -> Vec<String> {
+    let filter = |chosen: &ChosenEvent| {
         filter_text(&chosen.tally).map_or("none".into(), |text| format!("`{text}`"))
     };
     let settings = [
@@ -171,7 +171,7 @@ fn amount(difference: f64, is_time: bool) -> String {
 }
 
 /// Whether the two events count the same thing, so that their weights can be subtracted.
-fn have_same_unit([before, after]: [&Chosen; 2]) -> bool {
+fn have_same_unit([before, after]: [&ChosenEvent; 2]) -> bool {
     let [before, after] = [before, after].map(|chosen| &chosen.event.attr);
     before.unit() == Unit::Nanoseconds && after.unit() == Unit::Nanoseconds
         || (before.kind, before.config) == (after.kind, after.config)
@@ -192,7 +192,7 @@ fn cell(text: String, change: f64, is_noise: bool, colour: bool) -> String {
 pub fn write_text(
     out: &mut impl Write,
     Changes { rows, total }: &Changes,
-    chosen: [&Chosen; 2],
+    chosen: [&ChosenEvent; 2],
     colour: bool,
 ) -> io::Result<()> {
     for (label, chosen) in ["before", "after "].into_iter().zip(chosen) {
@@ -239,7 +239,7 @@ pub fn write_text(
     Ok(())
 }
 
-pub fn json(Changes { rows, total }: &Changes, chosen: [&Chosen; 2]) -> Value {
+pub fn json(Changes { rows, total }: &Changes, chosen: [&ChosenEvent; 2]) -> Value {
     let is_comparable = have_same_unit(chosen);
     let with_weights = |mut value: Value, change: &Change| {
         for (side, weight) in ["before", "after"].into_iter().zip(change.weights) {

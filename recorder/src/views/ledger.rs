@@ -96,7 +96,7 @@ pub fn merged(header: &Header, ledger: &Ledger, indexes: &[usize]) -> (Event, Ta
     let mut event = header.events[indexes[0]].clone();
     let mut tally = ledger.tally(indexes[0]);
     for &other in &indexes[1..] {
-        tally.absorb(ledger.tally(other));
+        tally.merge(ledger.tally(other));
         event.name = split_core_pmu(&header.events[other].name).map_or(event.name, |parts| parts.1);
     }
     if header.events.wall().is_some_and(|both| both == indexes) {
@@ -144,7 +144,7 @@ pub fn filter_changes(ledger: &Ledger) -> impl Iterator<Item = String> {
 }
 
 /// The histogram of wait lengths, with a row for each power of ten.
-pub fn lengths(header: &Header, ledger: &Ledger) -> Vec<String> {
+pub fn wait_histograms(header: &Header, ledger: &Ledger) -> Vec<String> {
     let tallies = sampled_events(header, ledger);
     tallies
         .flat_map(|(.., tally)| waits::histogram(&tally.lengths, waits::ONE_PER_DECADE, "waits"))
@@ -153,7 +153,7 @@ pub fn lengths(header: &Header, ledger: &Ledger) -> Vec<String> {
 
 /// A line for each event whose stacks were unwound and never cut. It is said explicitly, since no
 /// remark could also mean that cuts were not looked for, as with plain `-g`.
-pub fn whole_stacks(header: &Header, ledger: &Ledger) -> Vec<String> {
+pub fn uncut_stack_remarks(header: &Header, ledger: &Ledger) -> Vec<String> {
     let whole = sampled_events(header, ledger).filter(|(_, event, tally)| {
         event.attr.user_stack() == UserStack::Unwound
             && tally.kept > 0

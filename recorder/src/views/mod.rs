@@ -10,9 +10,9 @@ pub mod export;
 pub mod ledger;
 pub mod report;
 pub mod script;
-pub mod shortfall;
 pub mod stats;
 pub mod times;
+pub mod unsymbolized;
 mod waits;
 
 use crate::format::{Pid, Tid};

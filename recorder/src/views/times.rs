@@ -13,7 +13,11 @@ pub fn timestamp(time: u64) -> String {
 pub fn span(header: &Header, (first, last): (u64, u64)) -> String {
     let wall = |time| header.features.wall_clock(time);
     let dates = wall(first).zip(wall(last)).map(|(first, last)| {
-        format!(", or {} to {}", calendar::date_and_time(first, 3), calendar::in_full(last, 3))
+        format!(
+            ", or {} to {}",
+            calendar::date_and_time(first, 3),
+            calendar::date_time_and_zone(last, 3)
+        )
     });
     let length = (last - first) as f64 / 1e9;
     format!(

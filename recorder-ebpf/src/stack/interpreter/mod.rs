@@ -12,7 +12,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use recorder_common::interpreter::{
     CodeWithTexts, Entry, Interpreter, MAX_ENTRIES, MAX_NEW_CODES, Memory, Step, WAYS, Workspace,
-    ending, first_place, runtime, slot_of,
+    ending, first_index, runtime, slot_of,
 };
 use recorder_common::stack::piece;
 
@@ -85,7 +85,7 @@ extern "C" fn find_interpreter() -> u64 {
     let Some(work) = workspace() else { return DONE };
     let layout = &settings().task;
     let key = member::<u64>(task_word(layout.address_space), layout.main_stack_top);
-    for index in (first_place(key)..).take(WAYS as usize) {
+    for index in (first_index(key)..).take(WAYS as usize) {
         if let Some(entry) = INTERPRETERS.get(index).filter(|entry| entry.key == key && key != 0) {
             work.interpreter = *entry;
             // Userspace clears the key while it rewrites an entry, so check it again after the

@@ -36,7 +36,7 @@ impl NameTables {
     /// report, and newer than the file's last change.
     fn binary_of(&self, unknown_file: &UnknownFile, seal: u64, machine: &Machine) -> Option<DsoId> {
         let mapping =
-            machine.certain_mapping(Pid(unknown_file.pid as i32), unknown_file.address)?;
+            machine.current_code_mapping_at(Pid(unknown_file.pid as i32), unknown_file.address)?;
         let described_at = mapping.time.max(self.made_at);
         let wall_clock_lead = Clock::REALTIME.now_ns().saturating_sub(Clock::MONOTONIC.now_ns());
         // A ctime lags by up to a tick, or on some file systems is in whole seconds.

@@ -40,7 +40,7 @@ impl Rig {
         binary(&directory.path().join("1"), ["g", "f"], build(1));
         let mut filters =
             Filters::for_every_event(&["comm ~ *7 || sym == f || cgroup == /web".into()]).unwrap();
-        filters.learn_events(&script.header).unwrap();
+        filters.compile_for_new_events(&script.header).unwrap();
         let tables =
             NameTables::new(SharedMemory::private(WORDS as usize * 8), true, 2, Clock::MONOTONIC);
         let mut rig =
@@ -68,7 +68,7 @@ impl Rig {
         let evaluator = self.filters.evaluator_of(0).unwrap();
         let thread = self.machine.view(Pid(pid), Tid(pid));
         self.tables.add_thread(&thread, evaluator);
-        evaluator.code_of(
+        evaluator.binary_facts(
             &thread.machine.symbols,
             thread.locate(crate::format::record::Mode::User, BASE).dso,
             || {},

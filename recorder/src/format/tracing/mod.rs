@@ -6,7 +6,7 @@ mod print;
 mod section;
 
 use expression::{Integer, integer_type};
-pub use print::{Kernel, TracePrinter};
+pub use print::{KernelLookup, TracePrinter};
 pub use section::{Preamble, decode_section, decode_strings, encode_section};
 
 use super::cursor::until_nul;

@@ -12,7 +12,7 @@ use crate::format::cursor::until_nul;
 const MAX_TEXT_BYTES: usize = 1 << 18;
 
 /// Looks up the kernel addresses that appear in raw data.
-pub trait Kernel {
+pub trait KernelLookup {
     /// The function at an address, and the offset into it.
     fn function(&self, address: u64) -> Option<(Cow<'_, [u8]>, u64)>;
     fn constant_string(&self, address: u64) -> Option<&[u8]>;
@@ -49,7 +49,7 @@ impl TracePrinter {
     }
 
     /// The result is not escaped, and can contain any bytes that the traced program chose.
-    pub fn text(&self, raw: &[u8], kernel: &dyn Kernel) -> Vec<u8> {
+    pub fn text(&self, raw: &[u8], kernel: &dyn KernelLookup) -> Vec<u8> {
         let hit = Hit { fields: &self.fields, raw, kernel };
         let formatted = self.format.as_ref().and_then(|(pieces, rest)| hit.format(pieces, rest));
         formatted.unwrap_or_else(|| self.pairs(raw))
@@ -88,7 +88,7 @@ impl From<String> for Value<'_> {
 struct Hit<'a> {
     fields: &'a [TraceField],
     raw: &'a [u8],
-    kernel: &'a dyn Kernel,
+    kernel: &'a dyn KernelLookup,
 }
 
 impl<'a> Hit<'a> {
@@ -269,7 +269,7 @@ mod tests {
 
     struct FakeKernel;
 
-    impl Kernel for FakeKernel {
+    impl KernelLookup for FakeKernel {
         fn function(&self, address: u64) -> Option<(Cow<'_, [u8]>, u64)> {
             (0x100..0x200).contains(&address).then(|| (b"vfs_read".into(), address - 0x100))
         }

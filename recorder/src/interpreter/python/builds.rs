@@ -90,7 +90,11 @@ pub fn recognize(image: &Image) -> Option<Build> {
                 format!("this build of Python {major}.{minor}.{patch}")
             }),
     };
-    Some(Build { runtime: &Python, eval_loop: start..start.saturating_add(len), reading })
+    Some(Build {
+        runtime: &Python,
+        eval_loop: start..start.saturating_add(len),
+        frame_access: reading,
+    })
 }
 
 /// The layout of a supported build. `runtime` reads the word at an offset in `_PyRuntime`.

@@ -6,10 +6,10 @@ use std::ops::Range;
 use foldhash::{HashMap, HashSet};
 
 use super::binary::one_byte;
-use crate::format::names::{Fact, Items, MAX_PAYLOAD_BYTES, TextNumber};
+use crate::format::names::{Items, MAX_PAYLOAD_BYTES, Property, TextNumber};
 use crate::symbols::disassemble::Disassembler;
 use crate::symbols::{DsoId, Origin, Place, SourceFiles, SourceLine, SymbolId, Symbols};
-use crate::text::{printable, some_of};
+use crate::text::{first_few, printable};
 
 /// The most code that is embedded for one function.
 const MAX_CODE_BYTES: usize = 64 << 20;
@@ -46,7 +46,7 @@ impl Archiver {
             warnings.push(format!(
                 "the archive has no lines or code of {}, since the recorded builds are not here; \
                  run it where they are, or pass --symfs or --debuginfod",
-                some_of(&self.missing)
+                first_few(&self.missing)
             ));
         }
         if !self.sources.withheld.is_empty() {
@@ -54,7 +54,7 @@ impl Archiver {
                 "the archive has no source text of {}, since root takes only what everyone, or the \
                  user who ran sudo, can read; run it as or with sudo from their owner, or open \
                  them and their folders to others with chmod o+rX",
-                some_of(&self.sources.withheld)
+                first_few(&self.sources.withheld)
             ));
         }
         warnings
@@ -79,7 +79,7 @@ impl Archive {
         }
         let number = self.texts.len() as TextNumber + 1;
         self.texts.insert(text.into(), number);
-        items.add(0..0, &Fact::Text { number, text });
+        items.add(0..0, &Property::Text { number, text });
         number
     }
 
@@ -94,7 +94,7 @@ impl Archive {
             return;
         }
         if let (file @ 1.., line) = self.file_and_line(symbols.line_at(place).as_ref(), items) {
-            items.add(one_byte(place.offset), &Fact::Line { file, line });
+            items.add(one_byte(place.offset), &Property::Line { file, line });
         }
         let scopes = Vec::from_iter(symbols.raw_scopes_at(place).iter().map(|scope| {
             let name = scope.function.as_ref().map_or(0, |name| self.text_number(name, items));
@@ -102,7 +102,7 @@ impl Archive {
             [name, file, line].map(u32::to_le_bytes)
         }));
         if !scopes.is_empty() {
-            items.add(one_byte(place.offset), &Fact::Scopes(&scopes));
+            items.add(one_byte(place.offset), &Property::InlineFrames(&scopes));
         }
     }
 
@@ -126,7 +126,7 @@ impl Archive {
         let bytes = &code.bytes()[..code.bytes().len().min(MAX_CODE_BYTES)];
         for (index, bytes) in bytes.chunks(MAX_PAYLOAD_BYTES).enumerate() {
             let skipped = (index * MAX_PAYLOAD_BYTES) as u32;
-            items.add(range.clone(), &Fact::Code { address, machine, skipped, bytes });
+            items.add(range.clone(), &Property::MachineCode { address, machine, skipped, bytes });
         }
         let Some(mut disassembler) = Disassembler::new(machine) else { return targets };
         let mut done = 0;
@@ -152,11 +152,11 @@ impl Archive {
         }
         for (run, source) in runs.into_iter().filter_map(|(run, line)| Some((run, line?))) {
             let (file, line) = self.file_and_line(Some(&source), items);
-            items.add(run, &Fact::Line { file, line });
+            items.add(run, &Property::Line { file, line });
             if self.sources.insert((file, line))
                 && let text @ [_, ..] = archiver.sources.text(symbols, function.dso, &source)
             {
-                items.add(0..0, &Fact::Source { file, line, text });
+                items.add(0..0, &Property::Source { file, line, text });
             }
         }
         targets

@@ -7,9 +7,9 @@ use std::ops::Range;
 use bytes::BytesMut;
 use foldhash::{HashMap, HashSet};
 
-use super::Depth;
+use super::EmbedLevel;
 use super::archive::{Archive, Archiver};
-use crate::format::names::{Fact, Items};
+use crate::format::names::{Items, Property};
 use crate::symbols::jit::{Era, era_of};
 use crate::symbols::unwind::is_entry;
 use crate::symbols::{DsoId, Origin, Place, SymbolId, Symbols, Unreadable};
@@ -49,7 +49,7 @@ pub struct BinarySymbolizer {
     /// The encoded subject, by which notes refer to this binary.
     subject: Vec<u8>,
     is_jit: bool,
-    depth: Depth,
+    depth: EmbedLevel,
     /// The offsets that have been seen, each with its role.
     places: HashSet<(u64, AddressRole)>,
     /// The start offset of each embedded function, and whether the function has a symbol.
@@ -78,7 +78,7 @@ pub struct BinarySymbolizer {
 
 impl BinarySymbolizer {
     /// Returns `None` for a DSO that needs no embedded names.
-    pub fn new(symbols: &Symbols, dso: DsoId, depth: Depth) -> Option<Self> {
+    pub fn new(symbols: &Symbols, dso: DsoId, depth: EmbedLevel) -> Option<Self> {
         let description = &symbols.dso(dso).description;
         Some(Self {
             dso,
@@ -150,7 +150,7 @@ impl BinarySymbolizer {
         address: u64,
         mut written: (Era, Option<Fingerprint>),
     ) -> (Era, Option<Fingerprint>) {
-        for (era, place) in symbols.history(self.dso, address, written.0) {
+        for (era, place) in symbols.places_by_era(self.dso, address, written.0) {
             let Some((piece, fact, fingerprint)) = jit_piece_at(symbols, place) else { continue };
             let found = (era, Some(fingerprint));
             if written == found {
@@ -194,12 +194,12 @@ impl BinarySymbolizer {
             self.add_function(symbols, place)?;
             self.add_to_archive(symbols, place, None, archiver);
         } else if role == AddressRole::Return {
-            self.items.add(one_byte(offset), &Fact::AfterNoCall);
+            self.items.add(one_byte(offset), &Property::AfterNoCall);
         }
         if matches!(role, AddressRole::WalkedLeaf | AddressRole::Return)
             && is_entry(symbols, place, !is_call)
         {
-            self.items.add(one_byte(place.offset), &Fact::EntryPoint);
+            self.items.add(one_byte(place.offset), &Property::EntryPoint);
         }
         Ok(())
     }
@@ -207,12 +207,12 @@ impl BinarySymbolizer {
     /// Adds the items that are about the binary as a whole.
     fn add_binary(&mut self, symbols: &Symbols, archiver: &mut Archiver) {
         if symbols.has_had_debug_info(self.dso) {
-            self.items.add(0..0, &Fact::DebugInfo);
+            self.items.add(0..0, &Property::DebugInfo);
         }
         if symbols.is_archived(self.dso)
-            || self.depth == Depth::Archive && symbols.is_here(self.dso)
+            || self.depth == EmbedLevel::Archive && symbols.has_files(self.dso)
         {
-            self.items.add(0..0, &Fact::Archived);
+            self.items.add(0..0, &Property::Archived);
             self.archive = Some(Box::default());
         } else {
             archiver.note_missing(symbols, self.dso);
@@ -230,19 +230,19 @@ impl BinarySymbolizer {
         let is_new = |symbol: &SymbolId| !self.functions.contains(&(symbol.range().start, true));
         let new = Vec::from_iter(found.iter().copied().filter(is_new));
         if !new.is_empty() || found.is_empty() {
-            symbols.mark_described(place)?;
+            symbols.check_valid_for_all_samples(place)?;
         }
         for symbol in new {
             self.functions.insert((symbol.range().start, true));
-            self.items.add(symbol.range(), &Fact::Symbol { name: symbols.raw_name(symbol) });
+            self.items.add(symbol.range(), &Property::Symbol { name: symbols.raw_name(symbol) });
         }
         if found.is_empty() {
             match symbols.nameless_function_at(place) {
                 Some(range) if self.functions.insert((range.start, false)) => {
-                    self.items.add(range, &Fact::NamelessFunction);
+                    self.items.add(range, &Property::NamelessFunction);
                 }
                 Some(_) => {}
-                None => self.items.add(one_byte(place.offset), &Fact::Nameless),
+                None => self.items.add(one_byte(place.offset), &Property::Nameless),
             }
         }
         Ok(found.into_iter().find(|symbol| symbol.range().contains(&place.offset)))
@@ -312,11 +312,14 @@ impl BinarySymbolizer {
     }
 }
 
-fn jit_piece_at(symbols: &Symbols, place: Place) -> Option<(Range<u64>, Fact<'_>, Fingerprint)> {
+fn jit_piece_at(
+    symbols: &Symbols,
+    place: Place,
+) -> Option<(Range<u64>, Property<'_>, Fingerprint)> {
     let (piece, function, since) = symbols.compiled_at(place)?;
     let name = symbols.raw_name(function);
     let fingerprint = foldhash::quality::FixedState::default().hash_one((&piece, function, name));
-    Some((piece, Fact::Compiled { function: function.range(), name, since }, fingerprint))
+    Some((piece, Property::JitFunction { function: function.range(), name, since }, fingerprint))
 }
 
 pub fn one_byte(offset: u64) -> Range<u64> {

@@ -33,7 +33,7 @@ use crate::symbols::{DsoId, Symbols};
 
 /// How much of each binary is embedded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Depth {
+pub enum EmbedLevel {
     /// Symbols, and anything more that the input recording already embeds.
     Names,
     /// Also source lines, inlined functions and code.
@@ -41,7 +41,7 @@ pub enum Depth {
 }
 
 pub struct Symbolizer {
-    depth: Depth,
+    depth: EmbedLevel,
     seen: SeenAddresses,
     /// The thread that `salts` was computed for: that of the latest sample, unless another kind of
     /// record has come since.
@@ -60,7 +60,7 @@ pub struct Symbolizer {
 }
 
 impl Symbolizer {
-    pub fn new(depth: Depth) -> Self {
+    pub fn new(depth: EmbedLevel) -> Self {
         Self {
             depth,
             seen: SeenAddresses::default(),
@@ -121,7 +121,7 @@ impl Symbolizer {
             };
             if binary.is_new(place.offset, role) {
                 if mode == Mode::User {
-                    thread.offer_way_to(mapping);
+                    thread.note_binary_reachable(mapping);
                 }
                 let may_wait = thread.machine.is_live() && mapping.is_executable();
                 binary.symbolize(
@@ -148,7 +148,7 @@ impl Symbolizer {
     /// Retries the addresses that could not be symbolized, and drops the binaries that the machine
     /// has evicted. Called a few times a second while recording, and with `is_last` before a file
     /// is finished.
-    pub fn tend(&mut self, symbols: &Symbols, is_last: bool) {
+    pub fn upkeep(&mut self, symbols: &Symbols, is_last: bool) {
         for (&dso, binary) in self.earlier.iter_mut().chain(&mut self.binaries) {
             if symbols.has(dso) && binary.upkeep(symbols, is_last, &mut self.archiver) {
                 self.touched.insert(dso);
@@ -176,6 +176,6 @@ impl Symbolizer {
 
     /// Warnings about what an archive had to leave out.
     pub fn warnings(&self) -> Vec<String> {
-        if self.depth == Depth::Archive { self.archiver.warnings() } else { Vec::new() }
+        if self.depth == EmbedLevel::Archive { self.archiver.warnings() } else { Vec::new() }
     }
 }

@@ -11,7 +11,7 @@ use crate::host::clock::Clock;
 use crate::machine::Machine;
 use crate::output::{Forwarder, Output, Serializer, Series};
 use crate::pipeline::{Config, Consumer, Pipeline};
-use crate::symbols::Sources;
+use crate::symbols::SymbolSources;
 use crate::synthetic::{FIRST_PID, FUNCTIONS, Script, binary, build};
 
 const BASE: u64 = 0x10_0000;
@@ -54,7 +54,8 @@ impl Rig {
             Series::new(path.clone(), script.header.clone(), script.out.clone(), None, None);
         let (draft, first) = series.start(path).unwrap();
         draft.publish().unwrap();
-        let serializer = Serializer::new(Vec::new(), None, Some(Symbolizer::new(Depth::Names)));
+        let serializer =
+            Serializer::new(Vec::new(), None, Some(Symbolizer::new(EmbedLevel::Names)));
         let forwarder = Forwarder { serializer, output: make(first, series) };
         let machine = Machine::live(Clock::REALTIME);
         let pipeline = Pipeline::new(machine, Config::default(), forwarder);
@@ -81,11 +82,11 @@ impl Rig {
     fn finish(mut self) -> Vec<String> {
         self.pipeline.machine.symbols.retry();
         let symbolizer = self.pipeline.consumer.serializer.symbolizer.as_mut().unwrap();
-        symbolizer.tend(&self.pipeline.machine.symbols, true);
+        symbolizer.upkeep(&self.pipeline.machine.symbols, true);
         self.pipeline.consumer.flush().unwrap();
         fs::remove_file(self.app()).unwrap();
         let written = self.pipeline.consumer.output.finish().unwrap();
-        let machine = Machine::recorded(Sources::default());
+        let machine = Machine::recorded(SymbolSources::default());
         let mut pipeline = Pipeline::new(machine, Config::default(), SampleSymbols::default());
         Reader::open(&written.path).unwrap().read(&mut pipeline, |_| {}).unwrap();
         pipeline.consumer.0

@@ -106,8 +106,8 @@ impl Output for Feed {
         let arrival = self.next_arrival();
         let mut contents = self.window.contents();
         for record in Record::all(records) {
-            self.ledger.enter(record, &self.header.events);
-            contents.ledger.enter(record, &self.header.events);
+            self.ledger.count_written(record, &self.header.events);
+            contents.ledger.count_written(record, &self.header.events);
             // In each segment, a CGROUP record precedes the first sample of that cgroup.
             if record.kind() == Kind::CGROUP
                 && let Some(SideBand::Cgroup { path, .. }) = SideBand::parse(record)

@@ -125,7 +125,7 @@ impl Interval {
                     {
                         ledger.observe(record, events);
                     }
-                    if has_samples && (has_started || !Ledger::is_told_by(record)) {
+                    if has_samples && (has_started || !Ledger::is_changed_by(record)) {
                         pipeline.record(header, record)?;
                     }
                 }

@@ -60,7 +60,7 @@ struct Shared {
     size: Size,
     contents: Mutex<Contents>,
     /// Notified when a reader wants a new mark.
-    demand: Notify,
+    mark_requested: Notify,
     /// The latest mark.
     marks: watch::Sender<Mark>,
 }
@@ -99,7 +99,7 @@ impl Window {
     pub fn new(size: Size) -> Self {
         let contents = Mutex::default();
         let marks = watch::Sender::default();
-        Self(Arc::new(Shared { size, contents, demand: Notify::new(), marks }))
+        Self(Arc::new(Shared { size, contents, mark_requested: Notify::new(), marks }))
     }
 
     pub fn size(&self) -> Size {
@@ -119,14 +119,14 @@ impl Window {
             if mark.time >= time {
                 return mark;
             }
-            self.0.demand.notify_one();
+            self.0.mark_requested.notify_one();
             let _ = tokio::time::timeout(MARK_RETRY_INTERVAL, marks.changed()).await;
         }
     }
 
     /// Waits until a reader wants a mark.
-    pub async fn demand(&self) {
-        self.0.demand.notified().await;
+    pub async fn mark_requested(&self) {
+        self.0.mark_requested.notified().await;
     }
 
     /// Takes the segments from `start` on. The open segment is copied, and the others are shared.

@@ -10,9 +10,9 @@ use crate::format::record::Mode;
 use crate::format::sample::Sample;
 use crate::host::clock::Clock;
 use crate::machine::{Excerpt, Machine};
-use crate::output::{Depth, Forwarder, Serializer, Symbolizer};
+use crate::output::{EmbedLevel, Forwarder, Serializer, Symbolizer};
 use crate::pipeline::{Config, Consumer, Pipeline};
-use crate::symbols::Sources;
+use crate::symbols::SymbolSources;
 use crate::synthetic::{FIRST_PID, FUNCTIONS, MAPPING_BYTES, Script, binary, build};
 
 /// For each sample, a text with all that a view or a filter could ask about it.
@@ -55,11 +55,12 @@ impl Rig {
         let script = Script::default();
         let window = Window::new(Size { length: Duration::from_secs(600), bytes });
         let feed = Feed::new(window.clone(), script.header.clone(), script.out.clone()).unwrap();
-        let mut serializer = Serializer::new(Vec::new(), None, Some(Symbolizer::new(Depth::Names)));
+        let mut serializer =
+            Serializer::new(Vec::new(), None, Some(Symbolizer::new(EmbedLevel::Names)));
         serializer.excerpt = Some(Excerpt::new(script.header.events[0].attr));
         let forwarder = Forwarder { serializer, output: Box::new(feed) };
         let stream = || LiveStream::new(script.header.clone());
-        let machine = || Machine::recorded(Sources::default());
+        let machine = || Machine::recorded(SymbolSources::default());
         let feeding = (stream(), pipeline(machine(), forwarder));
         let reference = (stream(), pipeline(machine(), Descriptions::default()));
         Self { script, window, feeding, reference }

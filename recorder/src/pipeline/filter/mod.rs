@@ -82,7 +82,7 @@ impl Filters {
     /// Compiles the filter for the events that `header` has declared since the last call. Fails if
     /// their samples lack a field that the filter tests.
     #[inline]
-    pub fn learn_events(&mut self, header: &Header) -> Result<()> {
+    pub fn compile_for_new_events(&mut self, header: &Header) -> Result<()> {
         if !self.texts.is_empty() && self.evaluator_of_event.len() < header.events.len() {
             self.add_events(recorded::compile(&self.texts, header)?);
         }

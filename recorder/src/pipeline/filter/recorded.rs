@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use foldhash::HashMap;
 use recorder_common::field::Field;
 
-use crate::filter::{Filter, Scope};
+use crate::filter::{Filter, FilterContext};
 use crate::format::Header;
 use crate::format::attr::pmu;
 use crate::format::event_kind::{EventKind, SampleRole};
@@ -19,7 +19,7 @@ use crate::format::tracing::Tracepoint;
 /// Resolves a filter's names for a recorded event, which may be a tracepoint.
 struct Recorded<'a>(Option<&'a Tracepoint>);
 
-impl Scope for Recorded<'_> {
+impl FilterContext for Recorded<'_> {
     fn cgroup(&self, path: &str) -> Result<String, String> {
         Ok(format!("/{}", path.trim_matches('/')))
     }

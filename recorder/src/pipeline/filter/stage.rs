@@ -84,7 +84,7 @@ impl FilterStage {
             _ => Verdict::Keep,
         };
         if verdict == Verdict::Undecided(UndecidedCause::LostRecords) {
-            machine.ask_about(sample.pid, sample.time);
+            machine.request_description(sample.pid, sample.time);
         }
         if verdict == Verdict::Keep && self.untested.contains(&sample.time) {
             return Verdict::Undecided(UndecidedCause::FilterChange);

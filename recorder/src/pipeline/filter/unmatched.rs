@@ -12,7 +12,7 @@ use crate::filter::predicate::{Predicate, Subject};
 use crate::machine::Machine;
 use crate::near_misses::NearMisses;
 use crate::symbols::spelling::plainest;
-use crate::text::{printable, some_of};
+use crate::text::{first_few, printable};
 
 /// How many unmatched names get suggestions. Each search may read every symbol of the kernel.
 const MAX_SEARCHES: usize = 6;
@@ -67,7 +67,7 @@ impl Filters {
             format!(
                 "`stack` does not see inlined functions in {}, whose debug information is not \
                  here; run `recorder archive` where it is",
-                some_of(names)
+                first_few(names)
             )
         })
     }

@@ -11,7 +11,7 @@ use crate::format::Header;
 use crate::format::attr::UserStack;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
-use crate::format::stack_copy::{Owner, StackCopies, StackCopy, Unwound};
+use crate::format::stack_copy::{SampleKey, StackCopies, StackCopy, Unwound};
 use crate::machine::{Machine, Mapping, Version};
 use crate::symbols::unwind::{Architecture, Memory, Unwinder};
 use crate::symbols::{DsoId, Place};
@@ -70,7 +70,7 @@ fn add_tasks<'a>(
         else {
             continue;
         };
-        let owner = Owner { time, pid, tid, event };
+        let owner = SampleKey { time, pid, tid, event };
         match attr.user_stack() {
             UserStack::Dumped => stack_copies.copies.push((owner, StackCopy::default())),
             UserStack::Copied => {}
@@ -78,7 +78,7 @@ fn add_tasks<'a>(
         }
         samples.push((owner, pid, record));
     }
-    // With a coarse clock, several samples can have the same `Owner`. Those are skipped, since
+    // With a coarse clock, several samples can have the same `SampleKey`. Those are skipped, since
     // their copies cannot be told apart.
     let mut copies = HashMap::default();
     for (owner, copy) in &mut stack_copies.copies {

@@ -14,9 +14,9 @@ use crate::format::interpreted::InterpretedStack;
 use crate::format::note::Cut;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Sample, marker};
-use crate::format::stack_copy::{Owner, StackCopy, Unwound, WaitingCopies};
+use crate::format::stack_copy::{SampleKey, StackCopy, Unwound, WaitingCopies};
 use crate::machine::ThreadView;
-use crate::symbols::unwind::{Architecture, Code, Frame, Gap, Memory, Unwinder};
+use crate::symbols::unwind::{Architecture, Frame, Gap, Memory, ProcessCode, Unwinder};
 use crate::symbols::{Place, Symbols};
 use crate::text::printable;
 
@@ -60,7 +60,7 @@ struct UserCode<'a> {
     architecture: Option<&'static Architecture>,
 }
 
-impl Code for UserCode<'_> {
+impl ProcessCode for UserCode<'_> {
     fn symbols(&self) -> &Symbols {
         &self.thread.machine.symbols
     }
@@ -76,7 +76,7 @@ impl Code for UserCode<'_> {
 
     fn before_opening(&self, address: u64) {
         if let Some(mapping) = self.thread.mapping(Mode::User, address) {
-            self.thread.offer_way_to(mapping);
+            self.thread.note_binary_reachable(mapping);
         }
     }
 }
@@ -117,7 +117,7 @@ fn user_part(chain: &[U64]) -> &[U64] {
 
 impl NativeUnwinder {
     pub fn evict(&mut self, symbols: &Symbols) {
-        self.unwinder.tidy(symbols);
+        self.unwinder.evict(symbols);
     }
 
     /// Fills `stack` for a sample. `is_tested` means that a filter will test the stack, and so
@@ -141,7 +141,7 @@ impl NativeUnwinder {
         }
         stack.chain.extend_from_slice(sample.callchain);
         stack.cut = sample.marks.cut;
-        if sample.attr.user_stack() == UserStack::ToBeMended {
+        if sample.attr.user_stack() == UserStack::NeedsLeafFixup {
             self.fix_up(sample, &code, stack);
         }
         if is_tested && matches!(sample.marks.cut, None | Some(Cut::DepthLimit)) {
@@ -156,7 +156,7 @@ impl NativeUnwinder {
         chain.extend(sample.callchain.iter().take_while(|entry| entry.get() != marker::USER));
         let is_copied = sample.attr.user_stack() == UserStack::Copied;
         let owner =
-            Owner { time: sample.time, pid: sample.pid, tid: sample.tid, event: sample.event };
+            SampleKey { time: sample.time, pid: sample.pid, tid: sample.tid, event: sample.event };
         let mut copy = self.copies.take(owner);
         let runs_interpreter = is_copied && code.thread.process.interpreter.is_some();
         let unwound = copy.as_mut().and_then(|copy| copy.unwound.take());

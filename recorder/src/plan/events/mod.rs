@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use generic::names as generic_names;
 pub use pmu::Pmus;
-pub use probe::Point;
+pub use probe::ProbePoint;
 pub use tracefs::{Tracefs, restore_tracing_data};
 
 use super::options::Rate;
@@ -29,7 +29,7 @@ pub struct Spec {
     /// Set if the event's PMU exists only on these CPUs.
     pub cpus: Option<CpuList>,
     pub tracepoint: Option<Tracepoint>,
-    pub probe: Option<Point>,
+    pub probe: Option<ProbePoint>,
     pub rate: Option<Rate>,
     /// Set by the term `call-graph`: whether this event has stacks, whatever the options say.
     pub callchain: Option<bool>,
@@ -186,7 +186,7 @@ fn split_list(text: &str) -> Vec<&str> {
             '/' if is_probe => {}
             '(' | '<' if is_probe => brackets += 1,
             ')' | '>' if brackets > 0 => brackets -= 1,
-            ':' if !is_probe => is_probe = Point::is_event(text[start..].trim_start()),
+            ':' if !is_probe => is_probe = ProbePoint::is_event(text[start..].trim_start()),
             // The slash before a breakpoint's length opens no term list. Terms never start with a
             // digit.
             '/' => {
@@ -245,8 +245,8 @@ fn parse_group(text: &str, pmus: &Pmus) -> Result<Vec<Group>> {
 /// Parses one event. It gives several specs if several PMUs have it, or if it is a tracepoint glob.
 fn parse_event(text: &str, group_modifiers: &str, pmus: &Pmus) -> Result<Vec<Spec>> {
     ensure!(!text.is_empty(), "a name is missing; remove the stray comma");
-    if Point::is_event(text) {
-        return Ok(vec![Point::event(text)?]);
+    if ProbePoint::is_event(text) {
+        return Ok(vec![ProbePoint::event(text)?]);
     }
     let (mut specs, modifiers) = match (text.strip_prefix("mem:"), text.split_once('/')) {
         (Some(place), _) => {

@@ -7,7 +7,7 @@ use crate::format::attr::Attr;
 
 /// What a probe is put on.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Point {
+pub enum ProbePoint {
     /// If `binary` is `None`, the function is probed in every binary that has it.
     Function {
         binary: Option<String>,
@@ -24,7 +24,7 @@ pub enum Point {
     },
 }
 
-impl std::fmt::Display for Point {
+impl std::fmt::Display for ProbePoint {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Function { name, .. } => write!(formatter, "function `{name}`"),
@@ -37,7 +37,7 @@ impl std::fmt::Display for Point {
     }
 }
 
-impl Point {
+impl ProbePoint {
     /// Parses `[[sdt_]PROVIDER:]NAME`. A dash stands for two underscores, as in programs' manuals.
     fn marker(text: &str) -> Self {
         let (provider, name) = text.split_once(':').map_or((None, text), |it| (Some(it.0), it.1));

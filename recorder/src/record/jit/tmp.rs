@@ -18,7 +18,7 @@ const PRIVATE: Mode = Mode::RUSR.union(Mode::WUSR);
 
 /// The recorder's own /tmp. Most processes share it, and so need no descriptor of their own.
 static OWN_TMP: LazyLock<Option<Arc<File>>> = LazyLock::new(|| {
-    Root::at("/".as_ref()).and_then(|it| it.folder("/tmp".as_ref())).ok().map(Arc::new)
+    Root::at("/".as_ref()).and_then(|it| it.directory("/tmp".as_ref())).ok().map(Arc::new)
 });
 
 #[derive(Clone)]
@@ -39,7 +39,7 @@ impl Tmp {
     /// `None` if the process has gone.
     pub fn of(pid: Pid) -> Option<Self> {
         let status = procfs::status(pid.main_thread())?;
-        let dir = Root::of(pid).ok()?.folder("/tmp".as_ref()).ok()?;
+        let dir = Root::of(pid).ok()?.directory("/tmp".as_ref()).ok()?;
         let shared = OWN_TMP.clone().filter(|own| is_same_file(own, &dir));
         let dir = shared.unwrap_or_else(|| Arc::new(dir));
         Some(Self { dir, user: status.effective, inner_pid: status.innermost_pid })

@@ -41,7 +41,7 @@ impl Session {
         }
         self.notify_sources_of_plan();
         for index in group {
-            self.rings.carry_over_ids(index, &self.header.events[index], &self.counters.ids(index));
+            self.rings.alias_ids(index, &self.header.events[index], &self.counters.ids(index));
         }
         put_increment(&mut self.queue.batch, 0, Counter::CGROUP_CHANGES, 1);
     }

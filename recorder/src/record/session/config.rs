@@ -61,7 +61,7 @@ impl Session {
             sweeps_rarely: policy.sweeps_rarely,
             binary_budget: policy.binary_budget,
             unwinders: if policy.unwinds { cpus().min(MAX_UNWINDERS) } else { 1 },
-            call_threshold_ns: options.calls.as_ref().and_then(CallChoice::gate_threshold_ns),
+            call_threshold_ns: options.calls.as_ref().and_then(CallChoice::filter_threshold_ns),
             jit,
             interpreters,
             first_volume: 0,

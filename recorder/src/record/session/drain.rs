@@ -10,7 +10,7 @@ use crate::format::ledger::entry;
 use crate::format::note::{Counter, put_increment};
 use crate::format::record::{Kind, put_record};
 use crate::format::side_band::Encoder;
-use crate::perf::fairness::{self, Haul};
+use crate::perf::fairness::{self, DrainedRing};
 use crate::plan::Processing;
 use crate::queue::{Job, Moment};
 use crate::record::totals::ReadContext;
@@ -46,7 +46,8 @@ impl Session {
                 self.counters.read(index, ring.ring.cpu)?.lost
             } else {
                 // If nothing shows whether a full ring has lost a record, assume that it has.
-                ring.reported_losses.max(ring.known_losses + u64::from(ring.may_owe_a_report))
+                ring.reported_losses
+                    .max(ring.known_losses + u64::from(ring.may_have_unreported_losses))
             };
             let lost = total.saturating_sub(ring.known_losses);
             if lost > 0 {
@@ -111,12 +112,12 @@ impl Session {
                 let start = out.len();
                 let reported = ring.reported_losses;
                 ring.drain(out, &mut self.queue.stacks);
-                let lost = if ring.counts_alone {
+                let lost = if ring.relies_on_lost_records {
                     ring.reported_losses - reported
                 } else {
                     self.totals.unreported_losses(&read_context, ring)?
                 };
-                hauls.push(Haul { bytes: start..out.len(), lost });
+                hauls.push(DrainedRing { bytes: start..out.len(), lost });
             }
             let note_thinned = |event| self.totals.note_thinned_sample(event);
             let credit = entry(&mut self.rounds.thinning_credits, first_event);

@@ -87,11 +87,10 @@ impl Session {
         // data.
         self.drain_raw_rings();
         stopped.and(self.read_totals(true))?;
-        for ring in self
-            .rings
-            .samples
-            .iter()
-            .filter(|it| it.counts_alone && it.may_owe_a_report && !it.is_raw)
+        for ring in
+            self.rings.samples.iter().filter(|it| {
+                it.relies_on_lost_records && it.may_have_unreported_losses && !it.is_raw
+            })
         {
             put_increment(&mut self.queue.batch, ring.writers[0], Counter::BLIND_TO_LOSSES, 1);
         }
@@ -104,7 +103,7 @@ impl Session {
         let counts = self.stop();
         meanwhile();
         self.print_drop_reasons();
-        let has_hardware = self.plan.events.iter().any(|event| event.spec.attr.is_of_hardware());
+        let has_hardware = self.plan.events.iter().any(|event| event.spec.attr.is_hardware());
         if let (Some(before), Some(now)) = (self.highest_sample_rate, limits::highest_sample_rate())
             && has_hardware
             && now < before

@@ -180,7 +180,7 @@ impl Session {
         if !self.policy.may_give_up_privileges || opens_more && refusal::paranoid_level() > 2 {
             return Ok(());
         }
-        privileges::give_up_lent_admin().context("cannot give up CAP_SYS_ADMIN")
+        privileges::drop_granted_admin().context("cannot give up CAP_SYS_ADMIN")
     }
 
     /// The notes that every file of the recording starts with.
@@ -219,8 +219,7 @@ impl Session {
         let side_band = self.header.events[self.side_band_index()].attr;
         let mut describer = Describer::new(&side_band);
         // A hardware counter's interrupt can skid into the kernel, even for a user-only event.
-        let may_skid =
-            |attr: &Attr| attr.is_of_hardware() && running_kernel::text_anchor().is_some();
+        let may_skid = |attr: &Attr| attr.is_hardware() && running_kernel::text_anchor().is_some();
         let mut attrs = self.header.events.iter().map(|event| &event.attr);
         if attrs.any(|attr| !attr.has(Flags::EXCLUDE_KERNEL) || may_skid(attr)) {
             describer.kernel(&mut self.encoder());

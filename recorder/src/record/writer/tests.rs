@@ -55,7 +55,7 @@ fn round_of_records(cpu: u32, is_copied: bool) -> (BytesMut, Vec<usize>) {
         if is_copied {
             put_record(&mut out, Kind::SAMPLE, 0, |out| {
                 let len = DEPTH * FRAME_BYTES;
-                let flags = piece::ENDS_STRETCH | piece::FIRST_STRETCH;
+                let flags = piece::ENDS_RANGE | piece::FIRST_RANGE;
                 let header = PieceHeader {
                     address: STACK,
                     len: len as u32,
@@ -154,7 +154,7 @@ impl Rig {
             let (draft, destination) = Draft::prepare(&path).unwrap();
             let output = Box::new(OutputFile::new(path, destination, in_file, None).unwrap());
             let serializer = if is_copied {
-                Serializer::new(vec![Some(attr)], None, Some(Symbolizer::new(Depth::Names)))
+                Serializer::new(vec![Some(attr)], None, Some(Symbolizer::new(EmbedLevel::Names)))
             } else {
                 Serializer::for_names_only()
             };

@@ -14,7 +14,7 @@ use crate::host::cpus::CpuList;
 use crate::host::kernel_types::KernelTypes;
 use crate::plan::capabilities::{Capabilities, Trial};
 use crate::plan::events::Pmus;
-use crate::plan::options::{CallGraph, EventChoice, Level, Options, Sampling};
+use crate::plan::options::{CallGraph, EventChoice, Options, PrivilegeLevel, Sampling};
 use crate::plan::{Delivery, Plan, PlannedEvent};
 
 struct Fixture {
@@ -40,7 +40,7 @@ impl Capabilities for Fixture {
         (self.refuse)(trial.attr).map_or(Ok(()), Err)
     }
 
-    fn samples_name_cgroup(&self, _: &OpenCgroup) -> bool {
+    fn samples_have_cgroup_id(&self, _: &OpenCgroup) -> bool {
         true
     }
 
@@ -238,8 +238,10 @@ fn linux_5_10_is_asked_for_nothing_that_it_lacks() {
 
 #[test]
 fn flags_that_leave_nothing_to_see_are_refused() {
-    assert!(intel().try_plan("cycles:k", "", |it| it.level = Some(Level::User)).is_err());
+    assert!(intel().try_plan("cycles:k", "", |it| it.level = Some(PrivilegeLevel::User)).is_err());
     assert!(
-        intel().try_plan("cycles", "stack == f", |it| it.stack_level = Some(Level::User)).is_err()
+        intel()
+            .try_plan("cycles", "stack == f", |it| it.stack_level = Some(PrivilegeLevel::User))
+            .is_err()
     );
 }

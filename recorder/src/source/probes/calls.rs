@@ -46,7 +46,7 @@ impl CallMonitor {
         Self {
             reader,
             threshold_ns: choice.threshold_ns(),
-            has_gate: choice.gate_threshold_ns().is_some(),
+            has_gate: choice.filter_threshold_ns().is_some(),
             hit_ns,
             on_since: None,
             earlier_ns: 0,

@@ -13,9 +13,9 @@ use object::{Object, ObjectSection};
 use crate::format::side_band::{FileIdentity, Mmap};
 use crate::format::{Pid, Tid, until_nul};
 use crate::host::procfs;
-use crate::symbols::User;
+use crate::symbols::Mapper;
 use crate::symbols::image::{Image, open_regular};
-use crate::symbols::sites::Searched;
+use crate::symbols::sites::SiteFinder;
 
 /// Identifies a file and its present contents.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -40,7 +40,7 @@ pub struct MappedFile {
     pub path: Vec<u8>,
     pub version: FileVersion,
     /// The process that maps the file, and where. `None` if the file was opened by its path.
-    user: Option<User>,
+    user: Option<Mapper>,
 }
 
 impl MappedFile {
@@ -55,7 +55,7 @@ impl MappedFile {
     /// `map.pid` may be the id of any of the process's threads.
     fn of_mapping(map: &Mmap) -> Option<Self> {
         let FileIdentity::Inode { inode, .. } = map.identity else { return None };
-        let user = User { pid: map.pid, addresses: map.start..map.start + map.len };
+        let user = Mapper { pid: map.pid, addresses: map.start..map.start + map.len };
         let path = map.path.strip_suffix(b" (deleted)").unwrap_or(map.path);
         let by_name = || {
             let rooted = [format!("/proc/{}/root", map.pid.0).as_bytes(), path].concat();
@@ -77,8 +77,8 @@ impl MappedFile {
     }
 
     /// Reads the binary, so that it can be searched for sites.
-    pub fn search(&self) -> Option<Searched> {
-        Searched::new(&self.file, &self.path, self.user.clone())
+    pub fn search(&self) -> Option<SiteFinder> {
+        SiteFinder::new(&self.file, &self.path, self.user.clone())
     }
 
     pub fn was_overwritten(&self) -> bool {

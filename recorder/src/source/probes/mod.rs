@@ -26,7 +26,7 @@ use recording::OpenProbes;
 
 use super::loader::Kernel;
 use super::{Attach, Loader, Source};
-use crate::bpf::probes::{MAX_MEMBERS, Switch, load_for_sites};
+use crate::bpf::probes::{MAX_MEMBERS, ProbeSwitch, load_for_sites};
 use crate::bpf::{self, CallTable, KernelFilter, Object, objects};
 use crate::format::Header;
 use crate::format::calls::CallFigures;
@@ -42,7 +42,7 @@ pub struct Probes;
 /// For a probe that is an event: the eBPF program that takes a sample at each hit.
 struct HitSampler {
     program: OwnedFd,
-    switch: Switch,
+    switch: ProbeSwitch,
     /// Keeps the object's hooks alive.
     ebpf: Ebpf,
 }
@@ -56,7 +56,7 @@ impl Source for Probes {
         Ok(Some(Box::new(|context| Ok(Box::new(OpenProbes::attach(samplers, context)?)))))
     }
 
-    fn try_out(&self, plan: &Plan, machine: &dyn Capabilities) -> Result<()> {
+    fn check_support(&self, plan: &Plan, machine: &dyn Capabilities) -> Result<()> {
         if plan::has_uprobes(plan) { try_probe(machine) } else { Ok(()) }
     }
 
@@ -103,7 +103,7 @@ fn load(event: &PlannedEvent, kernel: &Kernel) -> Result<(KernelFilter, HitSampl
     let (filter, mut ebpf) = kernel.load(event, object)?;
     let program = load_for_sites(&mut ebpf, Role::Sample);
     let program = program.with_context(|| refusal::program(&event.spec.name))?;
-    Ok((filter, HitSampler { program, switch: Switch::new(&ebpf)?, ebpf }))
+    Ok((filter, HitSampler { program, switch: ProbeSwitch::new(&ebpf)?, ebpf }))
 }
 
 /// Checks that uprobes work, by probing a function in the recorder's own binary. Fails unless the

@@ -8,7 +8,7 @@ use crate::filter::Filter;
 use crate::format::attr::{Flags, SampleType};
 use crate::format::event_kind::EventKind;
 use crate::plan::capabilities::Capabilities;
-use crate::plan::options::{Level, Options, Rate};
+use crate::plan::options::{Options, PrivilegeLevel, Rate};
 use crate::plan::sampling::configure_sampling;
 use crate::plan::{Needs, Plan, PlannedEvent, Planner, Reach};
 
@@ -57,7 +57,7 @@ impl Planner for Probes {
         _: &dyn Capabilities,
     ) -> Result<()> {
         ensure!(
-            options.sampling.level != Some(Level::Kernel),
+            options.sampling.level != Some(PrivilegeLevel::Kernel),
             "--all-kernel leaves nothing of `{}`; drop one of them",
             event.spec.name
         );

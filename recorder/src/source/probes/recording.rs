@@ -21,8 +21,8 @@ use crate::format::note::{Counter, put_increment};
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::uprobe::{Uprobes, attach_to_tracepoint};
-use crate::plan::calls::{Bounds, CallPlan};
-use crate::plan::events::Point;
+use crate::plan::calls::{CallBounds, CallPlan};
+use crate::plan::events::ProbePoint;
 use crate::queue::Queue;
 use crate::source::{AttachContext, OpenSource};
 use crate::symbols::sites::Role;
@@ -59,11 +59,13 @@ impl Preparation {
         let refused = || refusal::program("--calls");
         let ebpf = &mut table.ebpf;
         let wanted: Vec<(_, &[_])> = match &plan.bounds {
-            Bounds::Function(point) => vec![(point, &[Entry, EntryOrLoop, Return, Jump, Catch])],
-            Bounds::Stretch([start, end]) => vec![(end, &[End]), (start, &[Start])],
+            CallBounds::Function(point) => {
+                vec![(point, &[Entry, EntryOrLoop, Return, Jump, Catch])]
+            }
+            CallBounds::Span([start, end]) => vec![(end, &[End]), (start, &[Start])],
         };
         for (point, roles) in wanted {
-            if let Point::Tracepoint { id, .. } = point {
+            if let ProbePoint::Tracepoint { id, .. } = point {
                 let program = load_for_tracepoint(ebpf, roles[0]).with_context(refused)?;
                 let attached = attach_to_tracepoint(*id, program.as_fd());
                 self.tracepoints
@@ -95,7 +97,7 @@ impl Preparation {
         Some(hit_ns)
     }
 
-    fn add_event(&mut self, point: &Point, sampler: &mut HitSampler) -> Result<()> {
+    fn add_event(&mut self, point: &ProbePoint, sampler: &mut HitSampler) -> Result<()> {
         let programs = vec![(Role::Sample, sampler.program.try_clone()?)];
         self.requests.push(Request::new(point, Role::Sample, programs));
         if self.has_single_threads {

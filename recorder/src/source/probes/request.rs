@@ -10,12 +10,12 @@ use log::info;
 use super::files::MappedFile;
 use crate::host::programs::find_program;
 use crate::near_misses::NearMisses;
-use crate::plan::events::Point;
-use crate::symbols::sites::{Marker, Role, Searched, Site};
+use crate::plan::events::ProbePoint;
+use crate::symbols::sites::{Marker, Role, Site, SiteFinder};
 use crate::text::printable;
 
 pub struct Request {
-    pub point: Point,
+    pub point: ProbePoint,
     /// [`Role::Entry`] stands for all the sites that following a function's calls needs.
     role: Role,
     /// The eBPF program to attach to the sites of each role.
@@ -29,7 +29,7 @@ pub struct Request {
 
 /// If the function `name` may be async, or the body of an async function: the name of the function
 /// that is polled.
-fn async_body(binary: &Searched, name: &str) -> Option<String> {
+fn async_body(binary: &SiteFinder, name: &str) -> Option<String> {
     const ENDINGS: [&str; 5] = ["::{{closure}}", "::{closure#0}", "::poll", ".resume", ".actor"];
     if ENDINGS.iter().any(|ending| name.ends_with(ending)) {
         return Some(name.into());
@@ -39,10 +39,12 @@ fn async_body(binary: &Searched, name: &str) -> Option<String> {
 }
 
 impl Request {
-    pub fn new(point: &Point, role: Role, programs: Vec<(Role, OwnedFd)>) -> Self {
+    pub fn new(point: &ProbePoint, role: Role, programs: Vec<(Role, OwnedFd)>) -> Self {
         let named_file = match point {
-            Point::Function { binary: Some(name), .. } if name.contains('/') => Some(name.into()),
-            Point::Function { binary: Some(name), .. } => find_program(name.as_ref()).ok(),
+            ProbePoint::Function { binary: Some(name), .. } if name.contains('/') => {
+                Some(name.into())
+            }
+            ProbePoint::Function { binary: Some(name), .. } => find_program(name.as_ref()).ok(),
             _ => None,
         };
         let named_file = named_file.filter(|path: &PathBuf| path.is_file());
@@ -57,16 +59,16 @@ impl Request {
     /// Whether `file` is the binary that the request names, or the request names none. The name
     /// `libc` matches `libc.so.6` and `libc-2.31.so`.
     pub fn may_be_in(&self, file: &MappedFile) -> bool {
-        let Point::Function { binary: Some(binary), .. } = &self.point else { return true };
+        let ProbePoint::Function { binary: Some(binary), .. } = &self.point else { return true };
         let rest = file.name().strip_prefix(binary.as_bytes());
         let is_version = |rest: &[u8]| matches!(rest, [] | [b'.', ..] | [b'-', b'0'..=b'9', ..]);
         self.is_named_file(file) || file.path == binary.as_bytes() || rest.is_some_and(is_version)
     }
 
-    pub fn sites_in(&self, binary: &Searched) -> Result<Vec<Site>> {
+    pub fn sites_in(&self, binary: &SiteFinder) -> Result<Vec<Site>> {
         match &self.point {
-            Point::Function { name, .. } if self.role == Role::Entry => {
-                let bounds = binary.bounds(name)?;
+            ProbePoint::Function { name, .. } if self.role == Role::Entry => {
+                let bounds = binary.call_boundaries(name)?;
                 if !bounds.is_empty()
                     && let Some(body) = async_body(binary, name)
                 {
@@ -74,10 +76,10 @@ impl Request {
                         "if `{name}` is async, a call of `{body}` is one poll, and none is a whole task"
                     );
                 }
-                Ok([bounds, binary.catches()].concat())
+                Ok([bounds, binary.catch_sites()].concat())
             }
-            Point::Function { name, .. } => binary.entries(name, self.role),
-            Point::Marker { provider, name } => {
+            ProbePoint::Function { name, .. } => binary.entries(name, self.role),
+            ProbePoint::Marker { provider, name } => {
                 let is_requested = |it: &Marker| {
                     it.name == *name && provider.as_ref().is_none_or(|named| *named == it.provider)
                 };
@@ -88,7 +90,7 @@ impl Request {
                 };
                 Ok(binary.markers().into_iter().filter(is_requested).map(site).collect())
             }
-            Point::Tracepoint { .. } => Ok(Vec::new()),
+            ProbePoint::Tracepoint { .. } => Ok(Vec::new()),
         }
     }
 
@@ -101,11 +103,11 @@ impl Request {
     /// The error for a request that none of the target's binaries satisfies. It suggests similar
     /// names from `files`, which are some of those binaries.
     pub fn not_found(&self, files: &[MappedFile]) -> anyhow::Error {
-        let (Point::Function { name, .. }
-        | Point::Marker { name, .. }
-        | Point::Tracepoint { name, .. }) = &self.point;
+        let (ProbePoint::Function { name, .. }
+        | ProbePoint::Marker { name, .. }
+        | ProbePoint::Tracepoint { name, .. }) = &self.point;
         let mut near = NearMisses::new(name);
-        let is_function = matches!(self.point, Point::Function { .. });
+        let is_function = matches!(self.point, ProbePoint::Function { .. });
         for binary in files.iter().filter(|it| self.may_be_in(it)).filter_map(MappedFile::search) {
             if is_function {
                 binary.offer_functions(&mut near);
@@ -124,7 +126,7 @@ impl Request {
             "`recorder list PATH` shows those of a binary".into()
         };
         let binary = match &self.point {
-            Point::Function { binary: Some(binary), .. } => &format!("`{binary}`"),
+            ProbePoint::Function { binary: Some(binary), .. } => &format!("`{binary}`"),
             _ => "binary",
         };
         anyhow!("the target has mapped no {binary} with the {}; {hint}", self.point)

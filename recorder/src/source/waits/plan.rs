@@ -50,7 +50,7 @@ fn configure_attr(spec: &mut Spec, options: &Options) -> Result<()> {
     attr.period_or_freq = 1;
     attr.config2 = waiting.threshold.map_or(0, |threshold| (threshold.as_nanos() as u64).max(1));
     attr.sample_type = always_sampled(options) | USUAL | (sampling.fields & OPTIONAL);
-    attr.sample_type.set(SampleType::CALLCHAIN, spec.callchain.unwrap_or(!waiting.lacks_stacks));
+    attr.sample_type.set(SampleType::CALLCHAIN, spec.callchain.unwrap_or(!waiting.no_stacks));
     attr.user_regs = sampling.user_regs;
     attr.sample_type.set(SampleType::REGS_USER, attr.user_regs != 0);
     Ok(())

@@ -108,7 +108,11 @@ impl OpenWaits {
         };
         // Enrolling goes by the cgroup, so that is set first.
         waits.plan_changed(plan);
-        waits.programs.enrol(&lister.whole_processes(), &lister.single_threads(), is_command)?;
+        waits.programs.add_target(
+            &lister.whole_processes(),
+            &lister.single_threads(),
+            is_command,
+        )?;
         Ok(waits)
     }
 

@@ -131,7 +131,7 @@ pub fn for_event(
         own_node,
         node_parent,
         node_cgroup,
-        cgroup_folder: btf.offset("cgroup", "kn")?,
-        folder_id: btf.offset("kernfs_node", "id")?,
+        cgroup_directory: btf.offset("cgroup", "kn")?,
+        directory_id: btf.offset("kernfs_node", "id")?,
     })
 }

@@ -11,7 +11,7 @@ use crate::format::event_kind::EventKind;
 use crate::format::note::Marks;
 use crate::format::record::{Kind, Mode, misc, put_record};
 use crate::format::sample::{Sample, marker};
-use crate::format::stack_copy::{Owner, StackCopy};
+use crate::format::stack_copy::{SampleKey, StackCopy};
 use crate::format::{Pid, Tid};
 use crate::host::scheduler::Scheduler;
 use crate::queue::Queue;
@@ -164,7 +164,7 @@ impl WaitSample {
             }
             put(out, &[(T::WEIGHT, wait.length), (T::CGROUP, wait.cgroup)]);
         });
-        let owner = Owner { time: wait.time, pid: self.pid, tid: self.tid, event: *event };
+        let owner = SampleKey { time: wait.time, pid: self.pid, tid: self.tid, event: *event };
         if let Some(copy) = self.copy {
             queue.stacks.copies.push((owner, copy));
         }

@@ -22,8 +22,8 @@ use map::{Change, JitMap};
 pub use runtime::{Runtime, without_v8_tier};
 pub use store::Budgets;
 use store::Store;
-pub use table::{Compiled, Era, JitTable, Reuse, era_of, era_shift};
-pub use trust::{Author, Distrust};
+pub use table::{CompiledFunction, Era, JitTable, Reuse, era_of, era_shift};
+pub use trust::{Author, Rejection};
 
 use crate::host::clock::Clock;
 
@@ -55,8 +55,8 @@ pub struct JitOptions {
 
 /// Opens a process's map and dump. Each method returns `Ok(None)` if there is no such file.
 pub trait Finder {
-    fn map(&self) -> Result<Option<File>, Distrust>;
-    fn dump(&self, path: &[u8]) -> Result<Option<File>, Distrust>;
+    fn map(&self) -> Result<Option<File>, Rejection>;
+    fn dump(&self, path: &[u8]) -> Result<Option<File>, Rejection>;
 }
 
 /// The names of one process's JIT code, and the state of reading its files.
@@ -68,7 +68,7 @@ pub struct JitNames {
     /// The uid that owns the files. Their memory is charged to this user.
     owner: Option<u32>,
     /// Why the most recently rejected file was not accepted as this process's.
-    rejection: Option<Distrust>,
+    rejection: Option<Rejection>,
     /// Entries that are new in the map were compiled after this time.
     unchanged_at: Option<u64>,
     /// When the map was last found to be new or rewritten.
@@ -97,7 +97,7 @@ impl JitNames {
     }
 
     /// Why a file was rejected. `None` once a map or a dump has been accepted.
-    pub fn rejection(&self) -> Option<Distrust> {
+    pub fn rejection(&self) -> Option<Rejection> {
         if self.were_found() { None } else { self.rejection }
     }
 
@@ -202,9 +202,9 @@ impl JitNames {
 
 /// Returns the file that was found, and stores its owner, or else the reason for rejecting it.
 fn accept(
-    found: Result<Option<File>, Distrust>,
+    found: Result<Option<File>, Rejection>,
     owner: &mut Option<u32>,
-    rejection: &mut Option<Distrust>,
+    rejection: &mut Option<Rejection>,
 ) -> Option<File> {
     let file = found.inspect_err(|&reason| *rejection = Some(reason)).ok()??;
     owner.get_or_insert(file.metadata().ok()?.uid());

@@ -96,7 +96,7 @@ impl Store {
 
     /// Reports an offset that has no name. If only sampled pages are kept, the next read includes
     /// the offset's page.
-    pub fn want(&self, offset: u64) {
+    pub fn note_unnamed(&self, offset: u64) {
         if let Some(pages) = &self.sampled {
             pages.want(offset % era_shift(1));
         }

@@ -7,8 +7,8 @@
 
 use std::ops::Range;
 
-use crate::symbols::pieces::Pieces;
-use crate::symbols::table::Text;
+use crate::symbols::range_map::RangeMap;
+use crate::symbols::table::NameBuffer;
 
 /// The generation of an address: 0 for its first function, and higher after each reuse.
 pub type Era = u16;
@@ -33,7 +33,7 @@ pub fn era_of(offset: u64, address: u64) -> Era {
 
 /// A compiled function. Later functions may have overwritten parts of it.
 #[derive(Clone)]
-pub struct Compiled {
+pub struct CompiledFunction {
     pub range: Range<u64>,
     /// The position of the name in [`JitTable::text`].
     pub name: u32,
@@ -61,10 +61,10 @@ impl Reuse {
 #[derive(Default)]
 pub struct JitTable {
     /// The functions by offset, which includes the era.
-    pub pieces: Pieces<Compiled>,
-    pub text: Text,
+    pub pieces: RangeMap<CompiledFunction>,
+    pub text: NameBuffer,
     /// The latest era of each address at which code was loaded.
-    latest: Pieces<Era>,
+    latest: RangeMap<Era>,
     /// The reuses that have not been taken yet, to be applied to the machine.
     pub reuses: Vec<Reuse>,
     /// The number of all reuses, including those that were taken.
@@ -90,7 +90,8 @@ impl JitTable {
             self.reuse_count += 1;
         }
         self.bytes += PIECE_BYTES + name.len();
-        self.pieces.cover(piece, Compiled { range: function, name: self.text.add(name), since });
+        self.pieces
+            .insert(piece, CompiledFunction { range: function, name: self.text.add(name), since });
     }
 
     /// Adds a function that was loaded at `addresses`. With a time, it starts a new era if other
@@ -106,7 +107,7 @@ impl JitTable {
         let era = previous.map_or(0, |era| era.saturating_add(time.is_some().into()));
         let offsets = addresses.start + era_shift(era)..addresses.end + era_shift(era);
         self.add(offsets.clone(), offsets, name, time.filter(|_| era > 0));
-        self.latest.cover(addresses, era);
+        self.latest.insert(addresses, era);
         self.bytes += LATEST_BYTES;
     }
 

@@ -18,11 +18,11 @@ struct Process {
 struct Directory(PathBuf);
 
 impl Finder for Directory {
-    fn map(&self) -> Result<Option<File>, Distrust> {
+    fn map(&self) -> Result<Option<File>, Rejection> {
         Ok(File::open(self.0.join("map")).ok())
     }
 
-    fn dump(&self, _: &[u8]) -> Result<Option<File>, Distrust> {
+    fn dump(&self, _: &[u8]) -> Result<Option<File>, Rejection> {
         Ok(File::open(self.0.join("dump")).ok())
     }
 }
@@ -39,7 +39,7 @@ impl Process {
 
     /// The name that a sample at `address` gets, after the files were read again for its page.
     fn sampled_name(&mut self, address: u64) -> &str {
-        self.names.store.want(address);
+        self.names.store.note_unnamed(address);
         self.poll();
         let store = &self.names.store;
         store.table.name_at(address, store.latest_era(address).unwrap_or(0))
@@ -129,7 +129,7 @@ fn a_dump_is_read_a_whole_record_at_a_time_in_either_byte_order() {
     for is_big_endian in [false, true] {
         let mut dump = Dump::new(is_big_endian, 0);
         dump.load(5, 0x10, 8, "old").load(6, 0x10, 8, "f").record(2, 101, b"lines");
-        dump.load(110, 0x20, 30_000, "g").shift(120, 0x10, 0x20, 8).load(130, 0x10, 8, "h");
+        dump.load(110, 0x20, 30_000, "g").move_code(120, 0x10, 0x20, 8).load(130, 0x10, 8, "h");
         let mut process = Process::with_dump(Some(100));
         for len in (0..dump.bytes.len()).step_by(97).chain([dump.bytes.len()]) {
             process.write("dump", &dump.bytes[..len]);
@@ -215,7 +215,7 @@ fn a_dump_that_outgrows_the_budget_continues_in_a_new_era() {
     process.write("dump", &dump.load(1, 0x10, 8, "f").load(2, 0x10, 8, "g").bytes);
     process.names.store.table.reuses.clear();
     (1..100).for_each(|page| _ = dump.load(3, page << 12, 8, "filler"));
-    process.write("dump", &dump.load(4, 0x10, 8, "h").shift(5, 0x10, 0x20, 8).bytes);
+    process.write("dump", &dump.load(4, 0x10, 8, "h").move_code(5, 0x10, 0x20, 8).bytes);
     assert_eq!(process.sampled_name(0x10), "h");
     assert_eq!(process.names_in(2), "h, h");
     let reuses = &process.names.store.table.reuses;

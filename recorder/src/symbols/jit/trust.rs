@@ -18,7 +18,7 @@ pub struct Author {
 
 /// Why a file is not accepted as the process's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Distrust {
+pub enum Rejection {
     /// The file belongs to this uid, which is neither the process's user nor root.
     OfAnotherUser(u32),
     /// The file belongs to this uid, and the process's user is unknown.
@@ -34,24 +34,24 @@ impl Author {
         Some(Self { user: Some(user), started_ns: Some(started_ns) })
     }
 
-    pub fn check(self, file: &Metadata) -> Result<(), Distrust> {
+    pub fn check(self, file: &Metadata) -> Result<(), Rejection> {
         self.check_owner_and_time(file.uid(), latest_write_ns(file))
     }
 
-    fn check_owner_and_time(self, owner: u32, written_ns: u64) -> Result<(), Distrust> {
+    fn check_owner_and_time(self, owner: u32, written_ns: u64) -> Result<(), Rejection> {
         if self.started_ns.is_some_and(|started| written_ns < started) {
-            return Err(Distrust::Stale);
+            return Err(Rejection::Stale);
         }
         match self.user {
             Some(user) if owner == user || owner == 0 => Ok(()),
-            Some(_) => Err(Distrust::OfAnotherUser(owner)),
+            Some(_) => Err(Rejection::OfAnotherUser(owner)),
             None if users::is_trusted(owner) => Ok(()),
-            None => Err(Distrust::OfUnconfirmedUser(owner)),
+            None => Err(Rejection::OfUnconfirmedUser(owner)),
         }
     }
 }
 
-impl Distrust {
+impl Rejection {
     /// The rest of a sentence that starts with the file's name. It ends with the remedy.
     pub fn explanation(self) -> String {
         match self {
@@ -78,11 +78,11 @@ mod tests {
         let cases = [
             (known, 54321, 100, Ok(())),
             (known, 0, 101, Ok(())),
-            (known, 54322, 101, Err(Distrust::OfAnotherUser(54322))),
-            (known, 54321, 99, Err(Distrust::Stale)),
-            (known, 0, 99, Err(Distrust::Stale)),
+            (known, 54322, 101, Err(Rejection::OfAnotherUser(54322))),
+            (known, 54321, 99, Err(Rejection::Stale)),
+            (known, 0, 99, Err(Rejection::Stale)),
             (Author::default(), 0, 0, Ok(())),
-            (Author::default(), 54321, 0, Err(Distrust::OfUnconfirmedUser(54321))),
+            (Author::default(), 54321, 0, Err(Rejection::OfUnconfirmedUser(54321))),
         ];
         for (author, owner, written_ns, expected) in cases {
             assert_eq!(

@@ -25,7 +25,7 @@ use super::locate::Wanted;
 use super::spelling::{clue, plainest, spellings};
 use super::table::SymbolTable;
 use super::unwind::Cfi;
-use super::{Provenance, Sources, User};
+use super::{Mapper, Provenance, SymbolSources};
 use crate::near_misses::NearMisses;
 
 /// The most probes that one function name may need in one binary.
@@ -72,7 +72,7 @@ impl Site {
 }
 
 /// A binary in which sites are looked up.
-pub struct Searched {
+pub struct SiteFinder {
     binary: Arc<Image>,
     debug: Option<Arc<Image>>,
     architecture: Architecture,
@@ -87,17 +87,18 @@ struct Function {
     is_cold_part: bool,
 }
 
-impl Searched {
+impl SiteFinder {
     /// `path` is the file's path as the process `user` sees it. `None` unless the file is a binary
     /// for this host's architecture.
-    pub fn new(file: &File, path: &[u8], user: Option<User>) -> Option<Self> {
+    pub fn new(file: &File, path: &[u8], user: Option<Mapper>) -> Option<Self> {
         let binary =
             Image::new(file).filter(|it| it.architecture() == Some(Architecture::NATIVE))?;
         let users = user.as_slice();
         let provenance = Provenance::Unknown;
-        let wanted = Wanted { path, build_id: None, inode: None, users, provenance };
+        let wanted = Wanted { path, build_id: None, inode: None, mappers: users, provenance };
         let is_stripped = !binary.has_section(".symtab");
-        let debug = is_stripped.then(|| Sources::default().debug_file(&wanted, Some(&binary)));
+        let debug =
+            is_stripped.then(|| SymbolSources::default().debug_file(&wanted, Some(&binary)));
         Self::of_images(binary, debug.flatten())
     }
 
@@ -220,7 +221,7 @@ impl Searched {
     }
 
     /// The sites that are hit when a C++ exception is caught.
-    pub fn catches(&self) -> Vec<Site> {
+    pub fn catch_sites(&self) -> Vec<Site> {
         self.entries(CATCH, Role::Catch).unwrap_or_default()
     }
 
@@ -276,7 +277,7 @@ impl Searched {
 
     /// The sites at which calls of a function begin and end. Empty if the binary lacks the
     /// function.
-    pub fn bounds(&self, name: &str) -> Result<Vec<Site>> {
+    pub fn call_boundaries(&self, name: &str) -> Result<Vec<Site>> {
         let functions = self.functions(name)?;
         if functions.iter().all(|function| function.is_cold_part) {
             return Ok(Vec::new());

@@ -35,7 +35,7 @@ const MAX_CACHED_RULES: usize = 1 << 16;
 const MAX_FRAMES: usize = MAX_STACK_BYTES / 8;
 
 /// The unwinder's view of a process's mappings and binaries at one moment.
-pub trait Code {
+pub trait ProcessCode {
     fn symbols(&self) -> &Symbols;
     fn time(&self) -> u64;
     fn locate(&self, address: u64) -> Place;
@@ -150,7 +150,7 @@ impl Unwinder {
         &mut self,
         frame: &mut Frame,
         memory: &Memory,
-        code: &impl Code,
+        code: &impl ProcessCode,
         mut visit: impl FnMut(&Frame),
     ) -> Result<(), Cut> {
         for _ in 0..MAX_FRAMES {
@@ -198,7 +198,7 @@ impl Unwinder {
         &mut self,
         mut frame: Frame,
         memory: &Memory,
-        code: &impl Code,
+        code: &impl ProcessCode,
         found: &mut Vec<u64>,
     ) -> Gap {
         const MAX_FRAMELESS: usize = 16;
@@ -229,7 +229,7 @@ impl Unwinder {
         architecture: &Architecture,
         address: u64,
         is_interrupted: bool,
-        code: &impl Code,
+        code: &impl ProcessCode,
     ) -> bool {
         let place = code.locate(address);
         let symbols = code.symbols();
@@ -242,12 +242,12 @@ impl Unwinder {
     }
 
     /// Drops the rules of the binaries that are closed.
-    pub fn tidy(&mut self, symbols: &Symbols) {
+    pub fn evict(&mut self, symbols: &Symbols) {
         self.cache.retain(|place, _| symbols.is_open(place.dso));
         self.rules.forget_unused();
     }
 
-    fn rule(&mut self, frame: &Frame, code: &impl Code) -> Result<&Rule, Cut> {
+    fn rule(&mut self, frame: &Frame, code: &impl ProcessCode) -> Result<&Rule, Cut> {
         let cached =
             self.cache_entry(frame.architecture, frame.address, frame.is_interrupted, code)?;
         cached.rule.as_deref().ok_or(Cut::NoUnwindInfo)
@@ -260,7 +260,7 @@ impl Unwinder {
         architecture: &Architecture,
         address: u64,
         is_interrupted: bool,
-        code: &impl Code,
+        code: &impl ProcessCode,
     ) -> Result<&mut CacheEntry, Cut> {
         if self.cache.len() == MAX_CACHED_RULES {
             self.cache.clear();

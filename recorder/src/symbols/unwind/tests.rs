@@ -3,7 +3,7 @@
 use super::rule::{AARCH64, X86_64};
 use super::*;
 use crate::format::side_band::FileIdentity;
-use crate::symbols::{Description, Sources};
+use crate::symbols::{Description, SymbolSources};
 use crate::synthetic::{FUNCTIONS, Tables, binary, binary_with};
 
 const STACK: u64 = 0x7000;
@@ -15,7 +15,7 @@ struct Program {
     directory: tempfile::TempDir,
 }
 
-impl Code for Program {
+impl ProcessCode for Program {
     fn symbols(&self) -> &Symbols {
         &self.symbols
     }
@@ -32,7 +32,7 @@ impl Code for Program {
 impl Program {
     fn missing() -> Self {
         let (directory, mut symbols) =
-            (tempfile::tempdir().unwrap(), Symbols::new(Sources::default()));
+            (tempfile::tempdir().unwrap(), Symbols::new(SymbolSources::default()));
         let path = directory.path().join("app").into_os_string().into_encoded_bytes();
         let description =
             Description { path, origin: Origin::File { inode: None }, build_id: None };
@@ -77,7 +77,7 @@ fn callers_are_found_once_the_binary_exists_and_each_cut_has_its_cause() {
 
     assert_eq!((unwinder.cache.len(), unwinder.rules.0.len()), (2, 1));
     program.symbols.retain(|_| false);
-    unwinder.tidy(&program.symbols);
+    unwinder.evict(&program.symbols);
     assert!(unwinder.cache.is_empty() && unwinder.rules.0.is_empty());
 }
 

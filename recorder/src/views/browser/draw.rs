@@ -8,7 +8,7 @@ use ratatui::widgets::{Block, Clear, Padding, Paragraph};
 
 use super::page::{self, Content};
 use super::state::{Browser, Prompt};
-use super::{Source, events};
+use super::{ProfileSource, events};
 use crate::text::printable;
 use crate::views::{calls, ledger};
 
@@ -33,7 +33,7 @@ const SHARES_WIDTH: usize = 19;
 const HINTS: &str = "Enter open  Esc back  t tree  T threads  / search  f filter  ? keys  q quit";
 
 /// The footer: the current event's sample counts, and any remarks and warnings.
-fn ledger_lines(browser: &Browser, source: &dyn Source) -> Vec<String> {
+fn ledger_lines(browser: &Browser, source: &dyn ProfileSource) -> Vec<String> {
     let Some((_, event, tally)) = events(source).find(|it| it.0 == browser.event) else {
         return Vec::new();
     };
@@ -47,7 +47,7 @@ fn ledger_lines(browser: &Browser, source: &dyn Source) -> Vec<String> {
     lines
 }
 
-fn row(line: &page::Line, source: &dyn Source, colour: bool, width: u16) -> Line<'static> {
+fn row(line: &page::Line, source: &dyn ProfileSource, colour: bool, width: u16) -> Line<'static> {
     let [first, second] =
         line.shares.map(|share| share.map(|share| format!("{share:.2}%")).unwrap_or_default());
     let heat = match line.shares[0] {
@@ -71,7 +71,7 @@ fn row(line: &page::Line, source: &dyn Source, colour: bool, width: u16) -> Line
     ])
 }
 
-pub fn draw(frame: &mut Frame, browser: &mut Browser, source: &dyn Source, colour: bool) {
+pub fn draw(frame: &mut Frame, browser: &mut Browser, source: &dyn ProfileSource, colour: bool) {
     let plain = |text: &str| Line::raw(printable(text.as_bytes()).into_owned());
     let mut footer: Vec<_> =
         ledger_lines(browser, source).iter().map(|line| plain(line).bold()).collect();

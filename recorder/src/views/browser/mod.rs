@@ -30,8 +30,8 @@ use crate::symbols::Symbols;
 /// How long to wait for a key before checking for signals and new samples.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// What changed in a call to [`Source::update`].
-pub enum News {
+/// What changed in a call to [`ProfileSource::update`].
+pub enum SourceUpdate {
     None,
     Samples,
     /// The source discarded all of its functions, so earlier function ids are invalid.
@@ -39,7 +39,7 @@ pub enum News {
 }
 
 /// The profile that the browser shows: a file for `report`, or live samples for `top`.
-pub trait Source {
+pub trait ProfileSource {
     fn name(&self) -> String;
     fn header(&self) -> &Header;
     fn ledger(&self) -> &Ledger;
@@ -50,8 +50,8 @@ pub trait Source {
     fn set_filter(&mut self, text: &str) -> Result<()>;
 
     /// Reads any new samples.
-    fn update(&mut self) -> Result<News> {
-        Ok(News::None)
+    fn update(&mut self) -> Result<SourceUpdate> {
+        Ok(SourceUpdate::None)
     }
 
     /// Whether no more samples will come.
@@ -60,12 +60,12 @@ pub trait Source {
     }
 
     /// Discards the samples so far. Only a live source does so.
-    fn start_afresh(&mut self) {}
+    fn clear_samples(&mut self) {}
 }
 
 /// Each event that has a call graph, with its index and tally. Events that are shown as one are
 /// merged.
-fn events(source: &dyn Source) -> impl Iterator<Item = (usize, Event, Tally)> {
+fn events(source: &dyn ProfileSource) -> impl Iterator<Item = (usize, Event, Tally)> {
     let header = source.header();
     let ledger = source.ledger();
     ledger::sampled_events(header, ledger).filter_map(|(index, ..)| {
@@ -79,7 +79,7 @@ fn events(source: &dyn Source) -> impl Iterator<Item = (usize, Event, Tally)> {
 }
 
 /// Runs until the user quits or a signal comes. The terminal is restored then, and on a panic.
-pub fn browse(source: &mut dyn Source) -> Result<()> {
+pub fn browse(source: &mut dyn ProfileSource) -> Result<()> {
     let should_quit = termination_flag()?;
     let mut terminal = ratatui::try_init()
         .context("cannot take over the terminal; use `recorder report --stdio`")?;
@@ -105,7 +105,7 @@ fn termination_flag() -> Result<Arc<AtomicBool>> {
 
 fn interact(
     terminal: &mut DefaultTerminal,
-    source: &mut dyn Source,
+    source: &mut dyn ProfileSource,
     should_quit: &AtomicBool,
 ) -> Result<()> {
     let mut browser = Browser::new(source);
@@ -113,7 +113,7 @@ fn interact(
     let mut needs_redraw = true;
     let mut had_event = false;
     while !should_quit.load(Ordering::Relaxed) {
-        if let Some(message) = messages::take_pinned() {
+        if let Some(message) = messages::take_held() {
             browser.notice = message;
             needs_redraw = true;
         }
@@ -137,9 +137,9 @@ fn interact(
             }
         }
         match source.update()? {
-            News::None => continue,
-            News::Samples => browser.rebuild(source),
-            News::StartedOver => browser.reset(source),
+            SourceUpdate::None => continue,
+            SourceUpdate::Samples => browser.rebuild(source),
+            SourceUpdate::StartedOver => browser.reset(source),
         }
         needs_redraw = true;
     }

@@ -7,27 +7,27 @@ use anyhow::Result;
 
 use super::page::Page;
 use super::tree::Folds;
-use super::{News, POLL_INTERVAL, Source, events, termination_flag};
+use super::{POLL_INTERVAL, ProfileSource, SourceUpdate, events, termination_flag};
 use crate::text::printable;
 use crate::views::ledger;
 
 /// Prints at most `entries` functions of each event, until the source ends or a signal comes.
 pub fn print_regularly(
     out: &mut impl Write,
-    source: &mut dyn Source,
+    source: &mut dyn ProfileSource,
     entries: usize,
 ) -> Result<()> {
     let should_quit = termination_flag()?;
     while !should_quit.load(Ordering::Relaxed) && !source.has_ended() {
         std::thread::sleep(POLL_INTERVAL / 4);
-        if !matches!(source.update()?, News::None) {
+        if !matches!(source.update()?, SourceUpdate::None) {
             print(out, source, entries)?;
         }
     }
     Ok(())
 }
 
-fn print(out: &mut impl Write, source: &dyn Source, entries: usize) -> io::Result<()> {
+fn print(out: &mut impl Write, source: &dyn ProfileSource, entries: usize) -> io::Result<()> {
     let page = Page::Functions { by_total: false };
     let header = source.header();
     let ledger = source.ledger();

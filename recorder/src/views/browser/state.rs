@@ -4,7 +4,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use super::page::{Content, Line, Page};
 use super::tree::Folds;
-use super::{Source, events};
+use super::{ProfileSource, events};
 
 pub struct Position {
     pub page: Page,
@@ -43,7 +43,7 @@ pub struct Browser {
 }
 
 impl Browser {
-    pub fn new(source: &dyn Source) -> Self {
+    pub fn new(source: &dyn ProfileSource) -> Self {
         let first_sampled = events(source).find(|(.., tally)| tally.kept > 0);
         let here = Position::at(Page::Functions { by_total: false });
         let mut browser = Self {
@@ -62,7 +62,7 @@ impl Browser {
 
     /// Rebuilds the lines. In the list of functions the cursor follows its function, unless it is
     /// on the first line.
-    pub fn rebuild(&mut self, source: &dyn Source) {
+    pub fn rebuild(&mut self, source: &dyn ProfileSource) {
         let is_ranking = matches!(self.here.page, Page::Functions { .. }) && self.here.selected > 0;
         let followed = if is_ranking {
             self.lines.get(self.here.selected).and_then(Line::function)
@@ -84,7 +84,7 @@ impl Browser {
     }
 
     /// Returns to the first page, after the source has invalidated its function ids.
-    pub fn reset(&mut self, source: &dyn Source) {
+    pub fn reset(&mut self, source: &dyn ProfileSource) {
         *self = Self { event: self.event, ..Self::new(source) };
     }
 
@@ -92,7 +92,7 @@ impl Browser {
         self.here.selected = line.min(self.lines.len().saturating_sub(1));
     }
 
-    fn open(&mut self, page: Page, source: &dyn Source) {
+    fn open(&mut self, page: Page, source: &dyn ProfileSource) {
         self.history.push(std::mem::replace(&mut self.here, Position::at(page)));
         self.rebuild(source);
         let weight = |line: &Line| line.shares[0].unwrap_or(0.0);
@@ -109,7 +109,7 @@ impl Browser {
         self.here.top = self.here.selected.saturating_sub(self.height / 2);
     }
 
-    fn go_back(&mut self, source: &dyn Source) {
+    fn go_back(&mut self, source: &dyn ProfileSource) {
         if !self.here.search.is_empty() {
             self.here.search.clear();
         } else if let Some(previous) = self.history.pop() {
@@ -119,7 +119,7 @@ impl Browser {
         self.rebuild(source);
     }
 
-    fn next_event(&mut self, source: &dyn Source) {
+    fn next_event(&mut self, source: &dyn ProfileSource) {
         let events: Vec<_> = events(source).map(|found| found.0).collect();
         self.event = events
             .iter()
@@ -132,7 +132,7 @@ impl Browser {
     }
 
     /// Handles a key press. Returns false to quit.
-    pub fn press(&mut self, key: KeyEvent, source: &mut dyn Source) -> bool {
+    pub fn press(&mut self, key: KeyEvent, source: &mut dyn ProfileSource) -> bool {
         let with_control = key.modifiers.contains(KeyModifiers::CONTROL);
         if with_control && key.code == KeyCode::Char('c') {
             return false;
@@ -164,7 +164,7 @@ impl Browser {
         true
     }
 
-    fn navigate(&mut self, code: KeyCode, source: &mut dyn Source) -> bool {
+    fn navigate(&mut self, code: KeyCode, source: &mut dyn ProfileSource) -> bool {
         let Position { selected, page, .. } = self.here;
         let content = self.lines.get(selected).map(|line| line.content.clone());
         match (code, self.lines.get(selected).and_then(Line::function)) {
@@ -203,7 +203,7 @@ impl Browser {
                 }
             }
             (KeyCode::Char('z'), _) => {
-                source.start_afresh();
+                source.clear_samples();
                 self.folds.clear();
                 self.rebuild(source);
             }

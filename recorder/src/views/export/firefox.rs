@@ -10,7 +10,7 @@ use fxprof_processed_profile::{
     ThreadHandle, Timestamp,
 };
 
-use super::Chosen;
+use super::ChosenEvent;
 use super::markers::{Loss, SlowCall, Wait};
 use crate::format::attr::{Attr, Flags};
 use crate::format::calls::Call;
@@ -25,7 +25,7 @@ use crate::profile::intern::SliceInterner;
 use crate::symbols::Symbols;
 use crate::text::printable;
 use crate::views::calls::ending_key;
-use crate::views::shortfall::{Shortfall, UnsymbolizedCounter};
+use crate::views::unsymbolized::{UnsymbolizedCounter, UnsymbolizedSamples};
 
 struct Thread {
     handle: ThreadHandle,
@@ -105,7 +105,7 @@ impl Timeline {
         }
     }
 
-    pub fn shortfall(&self) -> &Shortfall {
+    pub fn unsymbolized(&self) -> &UnsymbolizedSamples {
         &self.unsymbolized.counts
     }
 
@@ -159,7 +159,7 @@ impl Timeline {
                         3
                     } else if matches!(frame.function, Function::Inlined { .. }) {
                         2
-                    } else if frame.is_of_runtime(symbols) {
+                    } else if frame.is_jit_or_interpreted(symbols) {
                         4
                     } else {
                         usize::from(frame.mode == Mode::Kernel)
@@ -224,7 +224,12 @@ impl Timeline {
     }
 
     /// Writes the profile. Losses belong to no thread, so their markers go on the first thread.
-    pub fn write(mut self, out: &mut impl Write, header: &Header, chosen: &Chosen) -> Result<()> {
+    pub fn write(
+        mut self,
+        out: &mut impl Write,
+        header: &Header,
+        chosen: &ChosenEvent,
+    ) -> Result<()> {
         if let Some((start, thread)) = self.first {
             self.add_slow_calls(&chosen.slow_calls, start);
             for (time, loss) in self.losses {

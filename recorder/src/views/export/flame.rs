@@ -10,7 +10,7 @@ use inferno::flamegraph::{self, TextTruncateDirection};
 
 use super::folded::{FoldedLines, RUNTIME};
 use super::tree::{Node, ROOT, Rgb, Tree, colour, legend, whole_period};
-use super::{Chosen, Picture};
+use super::{ChosenEvent, FlameGraphOptions};
 use crate::profile::collect::Profile;
 use crate::text::seconds;
 
@@ -164,8 +164,8 @@ fn finish(svg: &str, legend: &[(Rgb, &str)]) -> Option<String> {
 pub fn write_svg(
     out: &mut impl Write,
     profile: &Profile,
-    chosen: &Chosen,
-    picture: &Picture,
+    chosen: &ChosenEvent,
+    picture: &FlameGraphOptions,
 ) -> Result<()> {
     let mut lines = FoldedLines::new(profile, true);
     lines.is_reversed = picture.is_reversed;
@@ -191,7 +191,7 @@ pub fn write_svg(
 pub fn write_differential(
     out: &mut impl Write,
     [before, after]: [&Profile; 2],
-    chosen: [&Chosen; 2],
+    chosen: [&ChosenEvent; 2],
     title: &str,
 ) -> Result<()> {
     let lines = FoldedLines::new(after, true);

@@ -72,7 +72,7 @@ impl<'a> FoldedLines<'a> {
                 INLINED
             } else if frame.mode == Mode::Kernel {
                 KERNEL
-            } else if frame.is_of_runtime(&profile.machine.symbols) {
+            } else if frame.is_jit_or_interpreted(&profile.machine.symbols) {
                 RUNTIME
             } else {
                 ""

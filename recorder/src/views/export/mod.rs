@@ -18,7 +18,7 @@ use flate2::write::GzEncoder;
 
 pub use firefox::Timeline;
 pub use folded::write_folded;
-pub use pprof::{Limits, Pprof, write_pprof};
+pub use pprof::{Limits, PprofOptions, write_pprof};
 pub use title::title;
 
 use super::{calls, ledger, waits};
@@ -94,7 +94,7 @@ pub struct OneEvent<'a, V> {
 }
 
 /// The exported event, with what the ledger says about it.
-pub struct Chosen {
+pub struct ChosenEvent {
     pub event: Event,
     pub tally: Tally,
     pub has_waits: bool,
@@ -105,14 +105,14 @@ pub struct Chosen {
 }
 
 /// The user's options for a flame graph.
-pub struct Picture {
+pub struct FlameGraphOptions {
     pub title: String,
     /// Whether stacks are merged starting from the leaf instead of the root.
     pub is_reversed: bool,
 }
 
 /// The indexes of the events that `name` selects. See [`OneEvent`].
-pub fn choose(header: &Header, name: Option<&str>) -> Result<Vec<usize>> {
+pub fn choose_events(header: &Header, name: Option<&str>) -> Result<Vec<usize>> {
     if let Some(both) = header.events.wall()
         && name.is_none_or(|name| name == WALL)
     {
@@ -150,7 +150,7 @@ impl<'a, V> OneEvent<'a, V> {
     #[inline]
     fn indexes(&mut self, header: &Header) -> Result<&[usize]> {
         if self.indexes.is_empty() {
-            self.indexes = choose(header, self.name)?;
+            self.indexes = choose_events(header, self.name)?;
         }
         Ok(&self.indexes)
     }
@@ -174,7 +174,7 @@ pub struct EventChoice {
 impl EventChoice {
     /// Like [`Self::describe`], but fails if there are no samples to show. Also tells the user
     /// which other events have samples.
-    pub fn check(self, header: &Header, ledger: &Ledger, has_samples: bool) -> Result<Chosen> {
+    pub fn check(self, header: &Header, ledger: &Ledger, has_samples: bool) -> Result<ChosenEvent> {
         let others = ledger::sampled_events(header, ledger).filter(|(other, event, tally)| {
             !self.indexes.contains(other)
                 && tally.kept > 0
@@ -198,14 +198,14 @@ impl EventChoice {
         Ok(chosen)
     }
 
-    pub fn describe(&self, header: &Header, ledger: &Ledger) -> Chosen {
+    pub fn describe(&self, header: &Header, ledger: &Ledger) -> ChosenEvent {
         let (event, tally) = ledger::merged(header, ledger, &self.indexes);
         let has_waits = self
             .indexes
             .iter()
             .any(|&index| header.events[index].attr.role() == SampleRole::OffCpu);
         let slow_calls = ledger.calls.as_ref().map_or(Vec::new(), |calls| calls.ranked());
-        Chosen {
+        ChosenEvent {
             event,
             tally,
             has_waits,
@@ -242,7 +242,7 @@ impl<V: Consumer> Consumer for OneEvent<'_, V> {
     }
 }
 
-impl Chosen {
+impl ChosenEvent {
     pub fn is_wall(&self) -> bool {
         self.has_waits && self.event.name == WALL
     }

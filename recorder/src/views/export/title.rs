@@ -6,7 +6,7 @@ use crate::calendar;
 use crate::format::Header;
 use crate::format::features::Feature;
 use crate::profile::collect::Profile;
-use crate::text::{printable, short_time, shortened, some_of};
+use crate::text::{first_few, printable, short_time, shortened};
 
 const MAX_SUBJECT_CHARS: usize = 56;
 /// With any of these flags, the command is not the target and only sets how long to record.
@@ -58,13 +58,15 @@ pub fn title(header: &Header, profile: &Profile) -> String {
             let program = words[0].rsplit('/').next().unwrap_or_default();
             printable((program.to_owned() + &words.join(" ")[words[0].len()..]).as_bytes()).into()
         }
-        None => some_of(threads.iter().map(|name| printable(name))),
+        None => first_few(threads.iter().map(|name| printable(name))),
     };
     let host = features
         .text(Feature::HOSTNAME)
         .map(|host| format!(" on {}", shortened(&printable(host.as_bytes()), 32)));
     let (first, last) = profile.times.unwrap_or_default();
-    let date = features.wall_clock(first).map(|wall| format!(", {}", calendar::in_full(wall, 0)));
+    let date = features
+        .wall_clock(first)
+        .map(|wall| format!(", {}", calendar::date_time_and_zone(wall, 0)));
     let subject = shortened(&subject, MAX_SUBJECT_CHARS);
     let length = short_time(last.saturating_sub(first));
     format!("{subject}{}{}, {length}", host.unwrap_or_default(), date.unwrap_or_default())

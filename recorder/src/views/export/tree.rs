@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 
-use super::Chosen;
+use super::ChosenEvent;
 use super::folded::{CUT, FoldedLines, INLINED, KERNEL, NameId, RUNTIME, WAITING, WAKER};
 use crate::format::event_kind::SampleRole;
 use crate::profile::collect::Profile;
@@ -162,10 +162,10 @@ pub fn colour(frame: &str) -> Rgb {
 }
 
 /// What each colour means.
-pub fn legend(profile: &Profile, chosen: &Chosen) -> Vec<(Rgb, &'static str)> {
+pub fn legend(profile: &Profile, chosen: &ChosenEvent) -> Vec<(Rgb, &'static str)> {
     let has_wakers = profile.frames.all().iter().any(|frame| frame.is_waker);
     let has_runtime =
-        profile.frames.all().iter().any(|it| it.is_of_runtime(&profile.machine.symbols));
+        profile.frames.all().iter().any(|it| it.is_jit_or_interpreted(&profile.machine.symbols));
     let keys = [
         (true, "", "user"),
         (has_runtime, RUNTIME, "runtime"),

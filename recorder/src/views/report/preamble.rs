@@ -19,7 +19,7 @@ pub fn write_header(
 ) -> io::Result<()> {
     let features = &header.features;
     let text = |feature| features.text(feature).map(str::to_owned);
-    let date = |time| features.wall_clock(time).map(|wall| calendar::in_full(wall, 6));
+    let date = |time| features.wall_clock(time).map(|wall| calendar::date_time_and_zone(wall, 6));
     let properties = [
         ("hostname", text(Feature::HOSTNAME)),
         ("os release", text(Feature::OS_RELEASE)),

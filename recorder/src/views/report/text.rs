@@ -145,7 +145,7 @@ pub fn write_text(
     for (_, label, name) in constant_columns(options) {
         writeln!(out, "# {label}: {}", printable(name.as_bytes()))?;
     }
-    let parts = [ledger::table, ledger::lengths, calls::full_report, ledger::warnings];
+    let parts = [ledger::table, ledger::wait_histograms, calls::full_report, ledger::warnings];
     for line in parts.iter().flat_map(|part| part(header, ledger)) {
         writeln!(out, "# {line}")?;
     }

@@ -23,7 +23,7 @@ use text::LinePrefix;
 use trace::Traces;
 
 use super::TaskChoice;
-use super::shortfall::UnsymbolizedCounter;
+use super::unsymbolized::UnsymbolizedCounter;
 use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::features::Feature;
@@ -119,7 +119,7 @@ impl<'a, W: Write> Script<'a, W> {
         self.prepare_events(header)?;
         self.out.write_all(&self.printer.line.0)?;
         self.out.flush()?;
-        self.unsymbolized.counts.note(&machine.symbols);
+        self.unsymbolized.counts.log(&machine.symbols);
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use crate::format::Header;
 use crate::format::attr::{Attr, pmu};
 use crate::format::features::Feature;
 use crate::format::record::Mode;
-use crate::format::tracing::{FieldValue, Kernel, TracePrinter, decode_strings};
+use crate::format::tracing::{FieldValue, KernelLookup, TracePrinter, decode_strings};
 use crate::machine::ThreadView;
 use crate::text::printable;
 
@@ -28,7 +28,7 @@ struct Addresses<'a> {
     strings: &'a HashMap<u64, Vec<u8>>,
 }
 
-impl Kernel for Addresses<'_> {
+impl KernelLookup for Addresses<'_> {
     fn function(&self, address: u64) -> Option<(Cow<'_, [u8]>, u64)> {
         let symbols = &self.thread.machine.symbols;
         let place = self.thread.locate(Mode::Kernel, address);

@@ -175,7 +175,7 @@ impl Evaluator {
 
     /// The facts of a binary, which is read on first use, after a call to `before_reading`. `None`
     /// if the binary cannot be read at present. That failure is not cached.
-    pub fn code_of(
+    pub fn binary_facts(
         &mut self,
         symbols: &Symbols,
         dso: DsoId,
@@ -319,7 +319,7 @@ impl Evaluator {
             if mode == Mode::User
                 && let Some(mapping) = mapping
             {
-                thread.offer_way_to(mapping);
+                thread.note_binary_reachable(mapping);
             }
         };
         let symbols = &thread.machine.symbols;
@@ -329,7 +329,8 @@ impl Evaluator {
         {
             return Ok(facts);
         }
-        let code = self.code_of(symbols, dso, offer_way).filter(|code| time >= code.valid_from);
+        let code =
+            self.binary_facts(symbols, dso, offer_way).filter(|code| time >= code.valid_from);
         let code = code.ok_or(UndecidedCause::UnreadableBinary)?;
         let facts = facts_at(&code.ranges, offset);
         let is_jit = code.is_jit;
@@ -353,7 +354,7 @@ impl Evaluator {
             return Some(known);
         }
         let is_jit = matches!(symbols.dso(place.dso).description.origin, Origin::Jit(_));
-        let code = self.code_of(symbols, place.dso, || {});
+        let code = self.binary_facts(symbols, place.dso, || {});
         let in_binary =
             if is_jit { None } else { code.map(|code| facts_at(&code.ranges, place.offset)) };
         let facts = self.code.embedded_facts(symbols, place, in_binary)?;

@@ -94,12 +94,13 @@ impl Evaluator {
     fn facts_of_process(&mut self, thread: &ThreadView, time: u64) -> Facts {
         // A stale process may have unknown mappings. So may a process in an excerpt of the window,
         // which has only the mappings that its frames are in.
-        if thread.is_stale() || thread.machine.symbols.is_sealed() {
+        if thread.is_stale() || thread.machine.symbols.is_recording_only() {
             return !Facts::NONE;
         }
-        thread.process.present_code().fold(Facts::NONE, |all, mapping| {
-            let code =
-                self.code_of(&thread.machine.symbols, mapping.dso, || thread.offer_way_to(mapping));
+        thread.process.code_since_exec().fold(Facts::NONE, |all, mapping| {
+            let code = self.binary_facts(&thread.machine.symbols, mapping.dso, || {
+                thread.note_binary_reachable(mapping)
+            });
             all | code
                 .filter(|code| time >= code.valid_from)
                 .map_or(!Facts::NONE, |code| code.anywhere)
@@ -130,20 +131,20 @@ impl Evaluator {
     }
 
     /// The address ranges of a process's code, in order, outside which no `stack` test can hold.
-    pub fn stack_suspects(&mut self, machine: &Machine, pid: Pid) -> Vec<Range<u64>> {
+    pub fn stack_candidate_ranges(&mut self, machine: &Machine, pid: Pid) -> Vec<Range<u64>> {
         let wanted = self.stack_facts;
         if wanted.is_empty() {
             return Vec::new();
         }
         let interpreter = machine.process(pid).interpreter.as_ref();
-        if interpreter.is_some_and(|it| it.build.reading.is_ok()) {
+        if interpreter.is_some_and(|it| it.build.frame_access.is_ok()) {
             return std::iter::once(0..u64::MAX).collect();
         }
         let candidate_range = |mapping: &Mapping| {
-            let offer_way = || machine.offer_way_to(pid, mapping);
+            let offer_way = || machine.note_binary_reachable(pid, mapping);
             let is_jit =
                 matches!(machine.symbols.dso(mapping.dso).description.origin, Origin::Jit(_));
-            let code = match self.code_of(&machine.symbols, mapping.dso, offer_way) {
+            let code = match self.binary_facts(&machine.symbols, mapping.dso, offer_way) {
                 Some(code) if !is_jit => code,
                 _ => return Some(mapping.start..mapping.end),
             };
@@ -155,6 +156,6 @@ impl Evaluator {
             let end = code.ranges.get(last + 1).map_or(offsets.end, |next| next.0.min(offsets.end));
             (start < end).then(|| start.wrapping_add(mapping.bias)..end.wrapping_add(mapping.bias))
         };
-        machine.process(pid).present_code().filter_map(candidate_range).collect()
+        machine.process(pid).code_since_exec().filter_map(candidate_range).collect()
     }
 }

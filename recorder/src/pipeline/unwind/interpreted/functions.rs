@@ -7,7 +7,7 @@
 use foldhash::{HashMap, HashSet};
 
 use crate::format::interpreted::{Code, MISSING, Volume, addresses_of, offsets_of};
-use crate::format::names::{Fact, TextNumber};
+use crate::format::names::{Property, TextNumber};
 use crate::interpreter::Runtime;
 use crate::machine::Machine;
 use crate::symbols::DsoId;
@@ -64,14 +64,14 @@ impl Functions {
         *next_volume = volume.wrapping_add(1);
         let dso = Some(machine.open_volume(volume, runtime));
         *self = Self { volume, previous_volume, dso, ..Self::default() };
-        self.add_to_dso(machine, 0..0, Fact::Archived);
+        self.add_to_dso(machine, 0..0, Property::Archived);
         let name = format!("[missing {} frames]", runtime.name());
-        self.add_to_dso(machine, offsets_of(MISSING), Fact::Symbol { name: name.as_bytes() });
+        self.add_to_dso(machine, offsets_of(MISSING), Property::Symbol { name: name.as_bytes() });
     }
 
     /// Adds a symbol, a line or the like to the volume's DSO, and counts its memory.
-    fn add_to_dso(&mut self, machine: &mut Machine, range: std::ops::Range<u64>, fact: Fact) {
-        self.bytes += self.dso.map_or(0, |dso| machine.symbols.state_fact(dso, range, fact));
+    fn add_to_dso(&mut self, machine: &mut Machine, range: std::ops::Range<u64>, fact: Property) {
+        self.bytes += self.dso.map_or(0, |dso| machine.symbols.add_embedded_fact(dso, range, fact));
     }
 
     /// The address of the placeholder for frames that could not be read.
@@ -118,13 +118,13 @@ impl Functions {
         if number == next {
             let name = display_name(name, path);
             self.bytes += name.len();
-            self.add_to_dso(machine, offsets.clone(), Fact::Symbol { name: name.as_bytes() });
+            self.add_to_dso(machine, offsets.clone(), Property::Symbol { name: name.as_bytes() });
         }
         let fits = |&line: &u32| offsets.contains(&(offsets.start + u64::from(line)));
         let Some(line) = code.line_at(instruction).filter(fits) else { return Some(offsets.start) };
         let offset = offsets.start + u64::from(line);
         if self.lines.insert(offset) {
-            self.add_to_dso(machine, offset..offset + 1, Fact::Line { file, line });
+            self.add_to_dso(machine, offset..offset + 1, Property::Line { file, line });
         }
         Some(offset)
     }
@@ -133,7 +133,7 @@ impl Functions {
         let next = self.files.len() as TextNumber + 1;
         let number = *self.files.entry(path.into()).or_insert(next);
         if number == next {
-            self.add_to_dso(machine, 0..0, Fact::Text { number, text: path.as_bytes() });
+            self.add_to_dso(machine, 0..0, Property::Text { number, text: path.as_bytes() });
         }
         number
     }

@@ -49,7 +49,7 @@ impl FrameMerger {
         };
         let runtime = build.runtime;
         let eval_loop = eval_loop.clone();
-        if let Err(version) = &build.reading {
+        if let Err(version) = &build.frame_access {
             return self.warn_of_version(runtime, version);
         }
         let functions = self.functions.entry(runtime.id()).or_default();

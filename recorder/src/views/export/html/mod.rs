@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::folded::FoldedLines;
 use super::markers::Loss;
 use super::tree::{Tree, as_waiting, colour, legend, whole_period, without_suffix};
-use super::{Chosen, Picture};
+use super::{ChosenEvent, FlameGraphOptions};
 use crate::format::event_kind::{SampleRole, Unit};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
@@ -53,7 +53,7 @@ struct TimedSample {
 
 /// Collects the data for the page. Every sample is kept in memory, since the length of a heat map
 /// cell is known only at the end.
-pub struct Gatherer {
+pub struct HtmlCollector {
     collector: Collector,
     history: History,
 }
@@ -65,7 +65,7 @@ pub struct History {
     losses: Vec<(u64, Loss)>,
 }
 
-impl Gatherer {
+impl HtmlCollector {
     pub fn new(detail: Detail) -> Self {
         let breakdown =
             Breakdown { comm: true, thread: true, stack: true, detail, ..Breakdown::default() };
@@ -77,7 +77,7 @@ impl Gatherer {
     }
 }
 
-impl Consumer for Gatherer {
+impl Consumer for HtmlCollector {
     fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         let time = sample.time;
         let weight = Weight::of(sample);
@@ -262,7 +262,7 @@ fn losses(losses: &[(u64, Loss)], grid: &Grid) -> Value {
         .collect()
 }
 
-fn slow_calls(chosen: &Chosen, grid: &Grid) -> Value {
+fn slow_calls(chosen: &ChosenEvent, grid: &Grid) -> Value {
     let shown = (1..)
         .zip(&chosen.slow_calls)
         .filter(|(_, call)| call.end() >= grid.start && call.start < grid.end());
@@ -277,8 +277,8 @@ pub fn write(
     out: &mut impl Write,
     (profile, History { timed_samples, losses: lost }): (Profile, History),
     header: &Header,
-    chosen: &Chosen,
-    picture: &Picture,
+    chosen: &ChosenEvent,
+    picture: &FlameGraphOptions,
 ) -> Result<()> {
     let mean_period = (whole_period(&profile)? / timed_samples.len().max(1) as u64).max(1);
     let lines = FoldedLines::new(&profile, true);

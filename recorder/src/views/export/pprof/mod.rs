@@ -12,7 +12,7 @@ use anyhow::Result;
 use foldhash::HashMap;
 use prost::Message;
 
-use super::Chosen;
+use super::ChosenEvent;
 use crate::format::attr::Flags;
 use crate::format::event_kind::Unit;
 use crate::machine::owner;
@@ -20,7 +20,7 @@ use crate::profile::collect::{Context, Profile};
 use crate::profile::frames::FrameId;
 use crate::profile::histogram::Weight;
 use crate::profile::intern::{Interner, SliceInterner};
-use crate::symbols::{DsoId, Place, Scope};
+use crate::symbols::{DsoId, FunctionScope, Place};
 use crate::text::{printable, shortened};
 
 /// The most bytes that a protobuf field's tag and length add to its contents.
@@ -46,7 +46,7 @@ impl Limits {
 }
 
 /// How to write a profile, and the metadata that goes into it.
-pub struct Pprof {
+pub struct PprofOptions {
     pub inlines: bool,
     /// The profile's time range, in nanoseconds of wall-clock time.
     pub span: Range<u64>,
@@ -63,7 +63,7 @@ type LabelsId = u32;
 
 struct Builder<'a> {
     profile: &'a Profile,
-    options: &'a Pprof,
+    options: &'a PprofOptions,
     out: proto::Profile,
     strings: SliceInterner<u8>,
     locations: HashMap<FrameId, u64>,
@@ -80,7 +80,7 @@ struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     /// Starts a profile that has everything except the samples.
-    fn new(profile: &'a Profile, chosen: &Chosen, options: &'a Pprof) -> Self {
+    fn new(profile: &'a Profile, chosen: &ChosenEvent, options: &'a PprofOptions) -> Self {
         let mut builder = Self {
             profile,
             options,
@@ -171,7 +171,7 @@ impl<'a> Builder<'a> {
         mapping.id
     }
 
-    fn line(&mut self, scope: &Scope) -> proto::Line {
+    fn line(&mut self, scope: &FunctionScope) -> proto::Line {
         let name = self.text(scope.function.as_deref().unwrap_or(b"[unknown]"));
         let file = self.text(scope.line.as_ref().map_or(&[], |line| line.file.as_bytes()));
         let id = u64::from(self.functions.intern((name, file))) + 1;
@@ -183,7 +183,7 @@ impl<'a> Builder<'a> {
         proto::Line { function: id, line: scope.line.as_ref().map_or(0, |line| line.line.into()) }
     }
 
-    fn add_location(&mut self, mapping: u64, address: u64, scopes: &[Scope]) -> u64 {
+    fn add_location(&mut self, mapping: u64, address: u64, scopes: &[FunctionScope]) -> u64 {
         let id = self.out.locations.len() as u64 + 1;
         let lines = scopes.iter().map(|scope| self.line(scope)).collect();
         let location = proto::Location { id, mapping, address, lines };
@@ -194,7 +194,7 @@ impl<'a> Builder<'a> {
 
     /// Adds a synthetic location, which is in no binary.
     fn location_named(&mut self, name: &str) -> u64 {
-        self.add_location(0, 0, &[Scope { function: Some(name.into()), line: None }])
+        self.add_location(0, 0, &[FunctionScope { function: Some(name.into()), line: None }])
     }
 
     fn location(&mut self, id: FrameId) -> u64 {
@@ -210,7 +210,7 @@ impl<'a> Builder<'a> {
             scopes.clear();
         }
         let function = Some(self.profile.frames.label(symbols, frame).into());
-        scopes.push(Scope { function, line });
+        scopes.push(FunctionScope { function, line });
         let place = if self.options.is_for_fleet { Place { offset: 0, ..place } } else { place };
         let mapping = self.mapping(place, scopes[0].line.is_some());
         let location = self.add_location(mapping, place.offset, &scopes);
@@ -299,8 +299,8 @@ fn sample_type(event: &str) -> String {
 pub fn write_pprof(
     out: &mut impl Write,
     profile: &Profile,
-    chosen: &Chosen,
-    options: &Pprof,
+    chosen: &ChosenEvent,
+    options: &PprofOptions,
 ) -> Result<()> {
     let mut builder = Builder::new(profile, chosen, options);
     if !builder.try_add_all(options.limits) {

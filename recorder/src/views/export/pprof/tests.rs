@@ -20,15 +20,20 @@ fn stacks_of(bytes: &[u8]) -> BTreeMap<Vec<String>, u64> {
 }
 
 fn written(profile: &Profile, limits: Limits) -> Vec<u8> {
-    let chosen = Chosen {
+    let chosen = ChosenEvent {
         event: Script::default().header.events[0].clone(),
         tally: Default::default(),
         has_waits: false,
         call_restriction: None,
         slow_calls: Vec::new(),
     };
-    let options =
-        Pprof { inlines: false, span: 0..1, comments: Vec::new(), is_for_fleet: true, limits };
+    let options = PprofOptions {
+        inlines: false,
+        span: 0..1,
+        comments: Vec::new(),
+        is_for_fleet: true,
+        limits,
+    };
     let mut bytes = Vec::new();
     write_pprof(&mut bytes, profile, &chosen, &options).unwrap();
     bytes

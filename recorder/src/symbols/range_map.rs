@@ -5,17 +5,17 @@ use std::ops::Range;
 
 /// Each range's end and value, keyed by its start.
 #[derive(Clone)]
-pub struct Pieces<T>(BTreeMap<u64, (u64, T)>);
+pub struct RangeMap<T>(BTreeMap<u64, (u64, T)>);
 
-impl<T> Default for Pieces<T> {
+impl<T> Default for RangeMap<T> {
     fn default() -> Self {
         Self(BTreeMap::new())
     }
 }
 
-impl<T: Clone> Pieces<T> {
+impl<T: Clone> RangeMap<T> {
     /// Sets the value of `range`. Older ranges that overlap it are trimmed, split or removed.
-    pub fn cover(&mut self, range: Range<u64>, value: T) {
+    pub fn insert(&mut self, range: Range<u64>, value: T) {
         if range.is_empty() {
             return;
         }
@@ -55,12 +55,12 @@ mod tests {
     #[test]
     fn the_latest_value_of_each_address_wins() {
         let mut rng = fastrand::Rng::with_seed(5);
-        let mut pieces = Pieces::default();
+        let mut pieces = RangeMap::default();
         let mut model = [None; 64];
         for value in 0..500 {
             let start = rng.u64(..64);
             let range = start..(start + rng.u64(..12)).min(64);
-            pieces.cover(range.clone(), value);
+            pieces.insert(range.clone(), value);
             range.for_each(|address| model[address as usize] = Some(value));
             assert!((0..64).map(|address| pieces.at(address).map(|found| *found.1)).eq(model));
             let ranges = Vec::from_iter(pieces.iter().map(|(range, _)| range));

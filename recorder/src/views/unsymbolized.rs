@@ -12,7 +12,7 @@ use crate::profile::cache::AddressCache;
 use crate::profile::calls::Calls;
 use crate::profile::collect::Profile;
 use crate::profile::frames::Function;
-use crate::symbols::{DsoId, Lack, Origin, Symbols};
+use crate::symbols::{DsoId, MissingInfo, Origin, Symbols};
 use crate::text::printable;
 
 /// The user is told only if more than this share of the samples has no symbol.
@@ -24,13 +24,13 @@ const MAX_BINARIES: usize = 5;
 /// The number of samples without a symbol in each DSO. Only the sampled instruction counts, not the
 /// rest of the stack.
 #[derive(Default)]
-pub struct Shortfall {
+pub struct UnsymbolizedSamples {
     /// All samples, with a symbol or not.
     samples: u64,
     nameless: HashMap<DsoId, u64>,
 }
 
-impl Shortfall {
+impl UnsymbolizedSamples {
     /// `nameless_in` is the DSO of samples without a symbol, and `None` for samples with one.
     fn add(&mut self, nameless_in: Option<DsoId>, samples: u64) {
         self.samples = self.samples.saturating_add(samples);
@@ -63,7 +63,7 @@ impl Shortfall {
         self.samples
     }
 
-    pub fn note(&self, symbols: &Symbols) {
+    pub fn log(&self, symbols: &Symbols) {
         if let Some(text) = self.text(symbols) {
             log::info!("note: {text}");
         }
@@ -82,7 +82,7 @@ impl Shortfall {
         binaries.sort_unstable_by_key(|&(dso, count)| (Reverse(count), dso));
         let lacking = binaries
             .into_iter()
-            .filter_map(|(&dso, &count)| Some((dso, percent(count), symbols.lack(dso)?)));
+            .filter_map(|(&dso, &count)| Some((dso, percent(count), symbols.missing_info(dso)?)));
         let mut lines = Vec::new();
         let mut unlisted = 0;
         for (dso, share, lack) in lacking {
@@ -103,9 +103,9 @@ impl Shortfall {
 }
 
 /// Says where the samples are, why they have no symbol and what to do about it.
-fn explain(symbols: &Symbols, dso: DsoId, lack: Lack) -> String {
+fn explain(symbols: &Symbols, dso: DsoId, lack: MissingInfo) -> String {
     let dso = symbols.dso(dso);
-    let may_search = !symbols.is_sealed();
+    let may_search = !symbols.is_recording_only();
     let name = printable(&dso.short_name);
     let path = printable(&dso.description.path);
     let can_fetch = may_search && dso.description.build_id.is_some();
@@ -113,35 +113,35 @@ fn explain(symbols: &Symbols, dso: DsoId, lack: Lack) -> String {
     let package =
         || if may_search { packages::with_symbols_of(&dso.description.path) } else { None };
     match (lack, dso.description.origin) {
-        (Lack::Mapping, _) => "at addresses of which no record says what was there; \
+        (MissingInfo::Mapping, _) => "at addresses of which no record says what was there; \
                                `recorder report --stats` shows whether records were lost"
             .into(),
-        (Lack::Symbols, Origin::Vdso { .. }) => {
+        (MissingInfo::Symbols, Origin::Vdso { .. }) => {
             format!("in {name}, which has few symbols; install the kernel's debug package")
         }
-        (Lack::Binary, Origin::Vdso { .. }) => {
+        (MissingInfo::Binary, Origin::Vdso { .. }) => {
             format!("in {name} of another kernel; read the recording on the machine that made it")
         }
-        (Lack::Symbols, _) => match package() {
+        (MissingInfo::Symbols, _) => match package() {
             Some(package) => format!("in {name}, which is stripped; install {package}{or_fetch}"),
             None => format!(
                 "in {name}, which is stripped; install its debug symbols, as from a -dbgsym or \
                  -debuginfo package{or_fetch}"
             ),
         },
-        (Lack::Binary, _) => format!(
+        (MissingInfo::Binary, _) => format!(
             "in {path}, which is missing or unreadable here and has no names in the recording; put \
              it under a folder and pass --symfs{or_fetch}"
         ),
-        (Lack::TrustedJitMap(distrust), _) => {
+        (MissingInfo::TrustedJitMap(distrust), _) => {
             let path = dso.compiler.dump.as_deref().map_or(path, printable);
             format!("in JIT code for which {path} is not used: it {}", distrust.explanation())
         }
-        (Lack::JitMap, _) if let Some(dump) = &dso.compiler.dump => format!(
+        (MissingInfo::JitMap, _) if let Some(dump) = &dso.compiler.dump => format!(
             "in JIT code whose jitdump {} is missing; put it under a folder and pass --symfs",
             printable(dump)
         ),
-        (Lack::JitMap | Lack::JitMapEntry, Origin::Jit(pid))
+        (MissingInfo::JitMap | MissingInfo::JitMapEntry, Origin::Jit(pid))
             if let Some(runtime) = dso.compiler.runtime =>
         {
             format!(
@@ -150,14 +150,14 @@ fn explain(symbols: &Symbols, dso: DsoId, lack: Lack) -> String {
                 runtime.remedy().replace("PID", &pid.0.to_string())
             )
         }
-        (Lack::JitMap, _) => format!(
+        (MissingInfo::JitMap, _) => format!(
             "in JIT code without a map at {path}; have its runtime write one, as node does with \
              --perf-basic-prof and java with `jcmd PID Compiler.perfmap`"
         ),
-        (Lack::JitMapEntry, _) => {
+        (MissingInfo::JitMapEntry, _) => {
             format!("in JIT code that {path} does not list; have its runtime write the map again")
         }
-        (Lack::KernelSymbols, _) => {
+        (MissingInfo::KernelSymbols, _) => {
             format!(
                 "in {name}, where kallsyms has no symbol; pass --kallsyms with the recorded machine's"
             )
@@ -165,10 +165,10 @@ fn explain(symbols: &Symbols, dso: DsoId, lack: Lack) -> String {
     }
 }
 
-/// Builds a [`Shortfall`] sample by sample, for views that do not collect a profile.
+/// Builds a [`UnsymbolizedSamples`] sample by sample, for views that do not collect a profile.
 #[derive(Default)]
 pub struct UnsymbolizedCounter {
-    pub counts: Shortfall,
+    pub counts: UnsymbolizedSamples,
     nameless_in: AddressCache<Option<DsoId>>,
 }
 
