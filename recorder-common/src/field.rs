@@ -50,6 +50,7 @@ pub struct Facts(pub [u64; 4]);
 
 impl Facts {
     pub const NONE: Self = Self([0; 4]);
+    pub const ALL: Self = Self([u64::MAX; 4]);
 
     pub fn only(fact: u8) -> Self {
         Self(core::array::from_fn(|word| u64::from(word == usize::from(fact / 64)) << (fact % 64)))
@@ -142,6 +143,11 @@ impl Values {
     #[inline(always)]
     pub fn forget(&mut self) {
         self.set = 0b1111 << Field::Facts0 as u8;
+        self.forget_facts();
+    }
+
+    #[inline(always)]
+    pub fn forget_facts(&mut self) {
         for field in Field::FACTS {
             self.slots[field as usize] = Slot { value: 0, unknown_bits: u64::MAX };
         }

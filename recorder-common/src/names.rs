@@ -121,6 +121,11 @@ pub struct ScanBounds(pub [[u64; 2]; 2]);
 impl ScanBounds {
     pub const ENTRIES: u32 = 2;
 
+    #[inline(always)]
+    pub fn are_empty(&self) -> bool {
+        self.0[0][1] == 0
+    }
+
     /// Whether they cover every address, as for an interpreter, whose functions leave no return
     /// addresses on the native stack.
     #[inline(always)]

@@ -67,7 +67,14 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
     }
     if settings.has_names() {
         let scratch = scratch()?;
-        if scratch.generation != names::generation(settings) || live::has_changed(scratch) {
+        if scratch.generation != names::generation(settings) {
+            // The name tables were emptied during the lookups. The other tests still count, and
+            // userspace cannot repeat those on `uid` and `gid`.
+            scratch.missed_name = 1;
+            scratch.values.forget_facts();
+            verdict = evaluate_sample(settings, scratch);
+        }
+        if live::has_changed(scratch) {
             scratch.missed_name = 1;
             return Some(Verdict::Undecided);
         }

@@ -1,5 +1,13 @@
 //! Scans the user registers and stack for words that point into code which a `stack` term matches.
 //! A leftover return address counts too, which at worst passes a sample to userspace needlessly.
+//!
+//! The stack's ranges (its extent) are read a piece at a time, which is at most a page. A piece is
+//! scanned in runs of eight blocks of words. Only a word inside the process's `ScanBounds`, a cheap
+//! test of two address ranges, is looked up in the name tables.
+//!
+//! An older verifier checks each global function even if nothing calls it. So each tests
+//! `scans_stacks` first, and is dead code where the filter has no `stack` term. A constant result
+//! goes through `black_box`, or the compiler could leave it unset.
 
 use core::hint::black_box;
 
@@ -22,16 +30,20 @@ const DONE: u64 = 1;
 const RUN_WORDS: usize = 8 * BLOCK_WORDS;
 /// The magic number in front of the vector registers in a signal's context on aarch64.
 const FPSIMD_MAGIC: u32 = 0x4650_8001;
+/// The code segment of 64-bit user space on x86-64.
+const USER_CS: u16 = 0x33;
+/// For [`add_facts_at`], which as a global function takes only numbers.
+const ANY_INSTRUCTION: u64 = 0;
+const ONLY_END_OF_CALL: u64 = 1;
 
 /// Adds the facts that the scan cannot rule out to `Scratch::possible`.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn scan_user_stack() -> u64 {
     let settings = settings();
-    if !(settings.scans_stacks() && scan(settings).is_some())
-        && let Some(scratch) = scratch()
-    {
-        scratch.possible = !Facts::NONE;
+    let was_scanned = settings.scans_stacks() && scan(settings).is_some();
+    if !was_scanned && let Some(scratch) = scratch() {
+        scratch.possible = Facts::ALL;
     }
     black_box(0)
 }
@@ -39,25 +51,29 @@ pub extern "C" fn scan_user_stack() -> u64 {
 /// `None` if the scan can rule nothing out.
 #[inline(always)]
 fn scan(settings: &Settings) -> Option<()> {
-    let mappings = mappings(settings, true);
+    let in_user_space = true;
+    let mappings = mappings(settings, in_user_space);
     let scan_bounds = NameMap.scan_bounds_of(mappings);
     // The process has no code that matches, so it does not matter what its stack holds.
-    if scan_bounds.is_some_and(|scan_bounds| scan_bounds.0[0][1] == 0) {
+    if scan_bounds.is_some_and(|bounds| bounds.are_empty()) {
         return Some(());
     }
     find_extent();
     let scratch = scratch()?;
+    // No range was found: either the task has no user stack, or the search has failed.
     if scratch.extent.len == 0 {
         return (scratch.extent.flags & piece::REACHES_TOP != 0).then_some(());
     }
     scratch.missed_name |= u64::from(scan_bounds.is_none());
-    (scratch.mappings, scratch.scan_bounds) = (mappings.0, scan_bounds?);
+    scratch.scan_bounds = scan_bounds?;
+    scratch.mappings = mappings.0;
     if scratch.extent.flags & piece::REACHES_TOP == 0 || scratch.scan_bounds.cover_everything() {
         return None;
     }
     (scratch.extent.range, scratch.extent.next) = (0, scratch.extent.ranges[0].start);
     read_registers(scratch, Registers::of_this_thread(settings))?;
     if scan_piece() == GO_ON {
+        // Gives up on a stack of more than `SLOTS` pages. The last call only finds the end.
         (0..=SLOTS).find(|_| scan_next_page() == DONE)?;
     }
     Some(())
@@ -95,9 +111,9 @@ extern "C" fn scan_next_page() -> u64 {
     if extent.range >= extent.len {
         return DONE;
     }
-    // A page that was never touched cannot be told from one that is swapped out.
+    // An unreadable page may be swapped out rather than untouched, so it may hold anything.
     if !read_piece(&mut scratch.piece, extent.next, range_at(extent, extent.range).end) {
-        scratch.possible = !Facts::NONE;
+        scratch.possible = Facts::ALL;
         return DONE;
     }
     extent.next += u64::from(scratch.piece.header.len);
@@ -157,7 +173,8 @@ extern "C" fn scan_run(first: u64) -> u64 {
 extern "C" fn look_up_block(first: u64) -> u64 {
     let settings = settings();
     // Linux 6.1 refuses a loop that the compiler has made to start in its middle, and a chain of
-    // calls may use only 512 bytes of stack in all. This form of the loop avoids both problems.
+    // calls may use only 512 bytes of stack in all. A counted loop that fetches the scratch
+    // anew in each turn avoids both problems.
     for index in (first..).take(BLOCK_WORDS) {
         let Some(scratch) = scratch().filter(|_| settings.scans_stacks()) else { return DONE };
         if scratch.scan_bounds.contain(word_at(settings, scratch, index))
@@ -183,12 +200,13 @@ extern "C" fn look_up_word(index: u64) -> u64 {
     // A word counts as an interrupted instruction's address, or as a return address. A mere pointer
     // to a function is neither.
     if may_be_interrupted_at(settings, before, index as usize % PAGE_WORDS) {
-        add_facts_at(word, 0);
+        add_facts_at(word, ANY_INSTRUCTION);
     }
-    add_facts_at(word - 1, 1);
-    scratch()
-        .is_none_or(|after| (tested(settings, after).stack & !after.possible).is_empty())
-        .into()
+    add_facts_at(word - 1, ONLY_END_OF_CALL);
+    // The calls have changed the scratch, so it is fetched again.
+    let are_all_possible =
+        scratch().is_none_or(|after| (tested(settings, after).stack & !after.possible).is_empty());
+    if are_all_possible { DONE } else { GO_ON }
 }
 
 /// Whether the word at `index` may be the address of an interrupted instruction. In a signal's
@@ -198,28 +216,28 @@ extern "C" fn look_up_word(index: u64) -> u64 {
 fn may_be_interrupted_at(settings: &Settings, scratch: &Scratch, index: usize) -> bool {
     let words = &scratch.piece.words;
     let is_in_context = match settings.architecture {
-        Architecture::X86_64 => words[index + 2] as u16 == 0x33,
+        Architecture::X86_64 => words[index + 2] as u16 == USER_CS,
         Architecture::Aarch64 => words[index + 3] as u32 == FPSIMD_MAGIC,
     };
     is_in_context || index + 3 >= scratch.piece.header.len as usize / 8 || scratch.extent.is_go != 0
 }
 
-/// Adds the facts about the code at `address` to those that are possible. With `needs_call`, it
-/// does so only if a call instruction may end at that address.
+/// Adds the facts about the code at `address` to those that are possible. With
+/// [`ONLY_END_OF_CALL`], it does so only if a call instruction may end at that address.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn add_facts_at(address: u64, needs_call: u64) -> u64 {
+extern "C" fn add_facts_at(address: u64, which: u64) -> u64 {
     let settings = settings();
     let Some(scratch) = scratch().filter(|_| settings.scans_stacks()) else { return 0 };
     let facts = NameMap.facts_of_frame(List(scratch.mappings), address).unwrap_or_else(|| {
         scratch.missed_name = 1;
-        !Facts::NONE
+        Facts::ALL
     });
     let new_facts = facts & tested(settings, scratch).stack & !scratch.possible;
     let is_call = || {
         read_user_word(address - 7).is_none_or(|code| settings.architecture.may_end_with_call(code))
     };
-    if !new_facts.is_empty() && (needs_call == 0 || is_call()) {
+    if !new_facts.is_empty() && (which == ANY_INSTRUCTION || is_call()) {
         scratch.possible = scratch.possible | new_facts;
     }
     black_box(0)
