@@ -119,7 +119,7 @@ impl Script {
     }
 
     pub fn lose_records(&mut self) -> &mut Self {
-        self.encoder().lost_records(1);
+        self.encoder().lost_side_band(1);
         self
     }
 

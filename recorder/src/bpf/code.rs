@@ -43,8 +43,8 @@ pub fn functions_of(program: BorrowedFd) -> Vec<Range<u64>> {
         info_bytes: size_of::<Info>() as u32,
         info: &raw mut info as u64,
     };
-    // SAFETY: each pointer is to memory of the stated size, which outlives the call. If that fails,
-    // the arrays stay zero.
+    // SAFETY: each pointer is to memory of the stated size, which outlives the call. If the call
+    // fails, the arrays stay zero.
     unsafe {
         libc::syscall(libc::SYS_bpf, BPF_OBJ_GET_INFO_BY_FD, &raw mut request, size_of::<Request>())
     };

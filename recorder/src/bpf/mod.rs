@@ -329,7 +329,7 @@ fn watch_mappings(
                 "`dso`, `sym` and `stack` are"
             };
             if settings::tested_by(filter).needs_mappings() {
-                info!("{CAUSE}, so {terms} settled in userspace, which costs more");
+                info!("{CAUSE}, so {terms} tested in userspace, which costs more");
             }
             debug!("{error:#}");
             Ok(None)

@@ -6,7 +6,7 @@ use anyhow::Result;
 use super::input::{InputArgs, ReadResult, SelectArgs, SymbolArgs};
 use crate::format::Header;
 use crate::format::ledger::Ledger;
-use crate::profile::calls::{CallCollector, Calls};
+use crate::profile::calls::{CallCollector, CallGraphs};
 use crate::symbols::Symbols;
 use crate::views::browser::{ProfileSource, browse};
 use crate::views::unsymbolized::UnsymbolizedSamples;
@@ -49,7 +49,7 @@ impl ProfileSource for Recording<'_> {
         &self.reading.summary.ledger
     }
 
-    fn calls(&self) -> &Calls {
+    fn call_graphs(&self) -> &CallGraphs {
         &self.reading.consumer.0
     }
 

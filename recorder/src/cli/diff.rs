@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::export::{ViewArgs, write_file};
 use super::input::{InputArgs, stdout};
@@ -44,6 +44,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    let draws_to_stdout = args.output.as_deref().is_some_and(crate::output::is_stdout);
+    ensure!(
+        !(args.json && draws_to_stdout),
+        "--json and `-o -` both write to standard output; give -o a file"
+    );
     let detail = Detail {
         inlines: args.view.inlines.choice(),
         nameless: Nameless::Grouped,
@@ -70,7 +75,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut out = stdout()?;
     if args.json {
         writeln!(out, "{}", diff::json(&changes, chosen))?;
-    } else if !args.output.as_deref().is_some_and(crate::output::is_stdout) {
+    } else if !draws_to_stdout {
         diff::write_text(
             &mut out,
             &changes,

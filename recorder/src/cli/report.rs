@@ -125,9 +125,7 @@ impl Args {
         let layout = if self.json { Layout::None } else { Layout::Graph };
         let mut graph =
             self.call_graph.unwrap_or(GraphOptions { layout, ..GraphOptions::default() });
-        if graph.threshold == GraphOptions::default().threshold {
-            graph.threshold = self.percent_limit.unwrap_or(graph.threshold);
-        }
+        graph.threshold = graph.threshold.or(self.percent_limit);
         if self.json && graph.layout == Layout::Fractal {
             graph.layout = Layout::Graph;
         }

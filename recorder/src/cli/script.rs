@@ -108,7 +108,7 @@ pub fn run(args: &Args) -> Result<()> {
         comms: args.comms.iter().flat_map(|list| list.0.clone()).collect(),
         tasks: args.tasks.choice(),
         header: args.header,
-        span: if args.header && args.input.is_file() {
+        sampled_times: if args.header && args.input.is_file() {
             args.input.read_summary("--header")?.1.span
         } else {
             None

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use clap::{ArgMatches, value_parser};
+use clap::ArgMatches;
 
 use super::values;
 use crate::format::attr::SampleType;
@@ -149,14 +149,14 @@ impl CallArgs {
 #[command(next_help_heading = "Targets")]
 pub struct TargetArgs {
     /// Running processes, with the threads and children that they start
-    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
-    pid: Vec<i32>,
+    #[arg(short, long, value_parser = values::task_ids)]
+    pid: Vec<values::TaskIds>,
     /// With -p, also the children that they have already, and theirs
     #[arg(long, requires = "pid")]
     descendants: bool,
     /// Running threads, and those alone
-    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
-    tid: Vec<i32>,
+    #[arg(short, long, value_parser = values::task_ids)]
+    tid: Vec<values::TaskIds>,
     /// The running processes of a user
     #[arg(short, long, value_name = "USER", value_parser = values::user, conflicts_with_all = ["pid", "tid"])]
     uid: Option<u32>,
@@ -183,8 +183,8 @@ impl TargetArgs {
         match self.uid {
             Some(user) => Tasks::OfUser(user),
             None if !self.pid.is_empty() || !self.tid.is_empty() => Tasks::Running {
-                processes: self.pid.iter().copied().map(Pid).collect(),
-                threads: self.tid.iter().copied().map(Tid).collect(),
+                processes: self.pid.iter().flat_map(|ids| &ids.0).copied().map(Pid).collect(),
+                threads: self.tid.iter().flat_map(|ids| &ids.0).copied().map(Tid).collect(),
             },
             None if self.all_cpus || self.cpu.is_some() || !self.cgroup.is_empty() => Tasks::All,
             None => Tasks::Command,

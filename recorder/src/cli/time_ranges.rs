@@ -166,7 +166,7 @@ impl RecordingTimes<'_> {
     ) -> Result<u64> {
         let (start, wall_start) = self.features.clock_reference().context(
             "the recording does not tie its clock to the time of day; give --time seconds or offsets, \
-             or have perf record with -k monotonic",
+             or record it with `perf record -k monotonic`",
         )?;
         let shift = i128::from(wall_start) - i128::from(start);
         let floor = Timestamp::from_nanosecond(i128::from(earlier.unwrap_or(self.span.0)) + shift)?;

@@ -16,7 +16,7 @@ use crate::format::ledger::Ledger;
 use crate::pipeline::Undecided;
 use crate::plan::Purpose;
 use crate::plan::options::{CallGraph, Options, Sampling, WaitOptions};
-use crate::profile::calls::{CallCollector, Calls};
+use crate::profile::calls::{CallCollector, CallGraphs};
 use crate::record::Live;
 use crate::symbols::Symbols;
 use crate::views::browser::{ProfileSource, SourceUpdate, browse, print_regularly};
@@ -87,7 +87,7 @@ impl ProfileSource for Top {
         self.live.view.processor.ledger()
     }
 
-    fn calls(&self) -> &Calls {
+    fn call_graphs(&self) -> &CallGraphs {
         &self.live.view.processor.pipeline().consumer.0
     }
 
@@ -116,14 +116,14 @@ impl ProfileSource for Top {
         }
         self.next_update = Instant::now() + self.delay;
         self.has_ended = self.live.targets_ended();
-        let is_too_large = self.calls().size() > MAX_CELLS;
+        let is_too_large = self.call_graphs().size() > MAX_CELLS;
         if is_too_large {
             warn!("started afresh, since the functions and calls so far take too much memory");
-            *self.calls_mut() = Calls::default();
+            *self.calls_mut() = CallGraphs::default();
         }
         self.live.collect()?;
         if !self.has_checked_names {
-            let unsymbolized = UnsymbolizedSamples::of_calls(self.calls(), self.symbols());
+            let unsymbolized = UnsymbolizedSamples::of_calls(self.call_graphs(), self.symbols());
             self.has_checked_names = unsymbolized.samples() >= ENOUGH_SAMPLES;
             if self.has_checked_names {
                 unsymbolized.log(self.symbols());
@@ -142,7 +142,7 @@ impl ProfileSource for Top {
 }
 
 impl Top {
-    fn calls_mut(&mut self) -> &mut Calls {
+    fn calls_mut(&mut self) -> &mut CallGraphs {
         &mut self.live.view.processor.parts().1.consumer.0
     }
 }

@@ -171,6 +171,23 @@ pub fn separator(text: &str) -> Result<String, String> {
 }
 
 #[derive(Clone, Debug)]
+pub struct TaskIds(pub Vec<i32>);
+
+/// Pids or tids, separated by commas, or by white space as `pidof` and `pgrep` print them.
+pub fn task_ids(text: &str) -> Result<TaskIds, String> {
+    let parse = |word: &str| {
+        word.parse().ok().filter(|&id| id > 0).ok_or(format!("`{word}` is not a number above 0"))
+    };
+    let words = text.split(',').flat_map(str::split_whitespace);
+    let ids: Vec<_> = words.map(parse).collect::<Result<_, _>>()?;
+    if ids.is_empty() {
+        Err("it is empty; is the program running?".into())
+    } else {
+        Ok(TaskIds(ids))
+    }
+}
+
+#[derive(Clone, Debug)]
 pub struct NameList(pub Vec<String>);
 
 /// A comma-separated list. Commas inside the brackets of a C++ or Rust name belong to the name.
@@ -194,7 +211,6 @@ pub fn names(text: &str) -> Result<NameList, String> {
 
 pub fn call_graph(text: &str) -> Result<GraphOptions, String> {
     let mut options = GraphOptions::default();
-    let mut has_threshold = false;
     for word in text.split(',').map(str::trim) {
         match word {
             "graph" => options.layout = Layout::Graph,
@@ -209,10 +225,7 @@ pub fn call_graph(text: &str) -> Result<GraphOptions, String> {
             "count" => options.value = Value::Count,
             "function" => {}
             _ => match percent(word) {
-                Ok(threshold) if !has_threshold => {
-                    has_threshold = true;
-                    options.threshold = threshold;
-                }
+                Ok(threshold) if options.threshold.is_none() => options.threshold = Some(threshold),
                 _ => {
                     return Err(format!(
                         "`{word}` is not supported; use graph, fractal, flat, folded or none, one \
@@ -228,6 +241,14 @@ pub fn call_graph(text: &str) -> Result<GraphOptions, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn task_ids_are_taken_as_perf_pidof_and_pgrep_write_them() {
+        for text in ["7,8,9", "7 8 9", "7\n8\n9\n"] {
+            assert_eq!(task_ids(text).unwrap().0, [7, 8, 9]);
+        }
+        assert!(["", "0", "-1", "7,x"].iter().all(|text| task_ids(text).is_err()));
+    }
 
     #[test]
     fn times() {

@@ -29,8 +29,7 @@ pub fn bind(comparison: &Comparison, context: &dyn FilterContext) -> Result<Boun
         let (test, negated) = FieldTest::new(field, comparison)?;
         return fact(Predicate::Field(field.clone(), test), negated);
     }
-    let name = typed.text.to_lowercase();
-    let name = name.strip_prefix("sample.").unwrap_or(&name);
+    let name = &comparison.term_name()[..];
     if let Some(&(_, subject)) = SUBJECTS.iter().find(|(known, _)| *known == name) {
         let (pattern, negated) = Pattern::new(comparison)?;
         if subject == Subject::Comm && !pattern.is_glob() && pattern.text.len() > COMM_BYTES {

@@ -17,6 +17,11 @@ pub struct Fault {
 }
 
 impl Fault {
+    pub fn empty_range(start: &Span, end: &Span) -> Self {
+        let message = "this range is empty: `a..b` stops before b, `a..=b` includes it";
+        Self::new(&(start.start..end.end), message)
+    }
+
     pub fn new(span: &Span, message: impl Into<String>) -> Self {
         Self { span: span.clone(), message: message.into() }
     }

@@ -76,6 +76,11 @@ impl Clause {
         })
     }
 
+    pub fn tests_only_stacks(&self) -> bool {
+        let is_of_stack = |(_, fact)| matches!(fact, &Predicate::Name(Subject::Stack, _));
+        self.terms().next().is_none() && self.facts().all(is_of_stack)
+    }
+
     /// The clause as it was understood, with every grouping spelled out.
     pub fn parsed(&self) -> String {
         self.condition.render(&|leaf| Some(leaf.text.clone())).unwrap_or_default()

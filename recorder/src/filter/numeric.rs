@@ -36,11 +36,7 @@ pub fn test(term: &Term, comparison: &Comparison) -> Result<Test, Fault> {
         Operator::Range { end, inclusive } => {
             let last = number(term, end)?.checked_sub((!inclusive).into());
             let Some(last) = last.filter(|&last| last >= value) else {
-                let span = comparison.value.span.start..end.span.end;
-                return Err(Fault::new(
-                    &span,
-                    "this range is empty: `a..b` stops before b, `a..=b` includes it",
-                ));
+                return Err(Fault::empty_range(&comparison.value.span, &end.span));
             };
             between(value, last)
         }

@@ -1,5 +1,6 @@
 //! Predicates: the tests on names, cgroup paths and tracepoint fields, which the compiled program
-//! cannot evaluate itself.
+//! cannot evaluate itself. Userspace evaluates a predicate, and the program gets its result as a
+//! fact. A test on a number needs none of this, and is a `Term`.
 
 use super::error::Fault;
 use super::syntax::{Comparison, Operator};
@@ -121,7 +122,11 @@ impl FieldTest {
             Operator::GreaterOrEqual => (Self::Between(value, most), false),
             Operator::AnyBit => (Self::AnyBit(value), false),
             Operator::Range { end, inclusive } => {
-                (Self::Between(value, number(end)? - i128::from(!inclusive)), false)
+                let last = number(end)? - i128::from(!inclusive);
+                if last < value {
+                    return Err(Fault::empty_range(&comparison.value.span, &end.span));
+                }
+                (Self::Between(value, last), false)
             }
             _ => {
                 return Err(Fault::new(
@@ -143,7 +148,7 @@ impl FieldTest {
         }
     }
 
-    /// The test in the syntax of the kernel's tracepoint filter. `None` if it would mean something
+    /// The test as a tracepoint's event filter in the kernel. `None` if it would mean something
     /// else there: the kernel truncates constants to the field's width, reads `char *` fields as
     /// strings, and interprets some globs differently.
     pub fn for_event_filter(&self, field: &TraceField) -> Option<String> {
@@ -151,6 +156,8 @@ impl FieldTest {
         let fits = |number: &i128| (bounds(field).0..=bounds(field).1).contains(number);
         match self {
             Self::Text(Pattern { text, glob }) => {
+                // The kernel compares a glob that starts with a digit as plain text, and takes a
+                // leading `!` for negation. Its strings are limited to 256 bytes.
                 let is_odd_glob = text.starts_with(|c: char| c.is_ascii_digit() || c == '!')
                     || text.contains(['[', '\\']);
                 let is_plain = (1..200).contains(&text.len())

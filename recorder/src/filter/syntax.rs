@@ -26,7 +26,7 @@ pub struct Expression {
 impl Expression {
     pub fn has_term(&self, name: &str) -> bool {
         match &self.shape {
-            Shape::Test(test) => test.term.text.eq_ignore_ascii_case(name),
+            Shape::Test(test) => test.term_name() == name,
             Shape::Not(inner) => inner.has_term(name),
             Shape::All(parts) | Shape::Any(parts) => parts.iter().any(|part| part.has_term(name)),
         }
@@ -46,6 +46,14 @@ pub struct Comparison {
     pub term: Word,
     pub operator: Operator,
     pub value: Word,
+}
+
+impl Comparison {
+    /// The term in lower case, without the prefix that tells it from a tracepoint's field.
+    pub fn term_name(&self) -> String {
+        let name = self.term.text.to_lowercase();
+        name.strip_prefix("sample.").unwrap_or(&name).to_owned()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -120,6 +120,14 @@ fn an_error_is_shown_with_carets_under_its_text() {
 }
 
 #[test]
+fn a_term_is_mentioned_however_it_is_spelled() {
+    for text in ["uid == 1", "UID == 1", "cpu == 0 || !(sample.uid == 1)"] {
+        assert!(mentions(&[text.into()], "uid"), "{text}");
+    }
+    assert!(!mentions(&["comm == uid".into()], "uid"));
+}
+
+#[test]
 fn limits_can_be_reached_but_not_exceeded() {
     let tests = |n| (0..n).map(|n| format!("cpu == {n}")).collect::<Vec<_>>().join(" || ");
     assert!(keeps(&tests(256), &[(Field::Cpu, 255)]));

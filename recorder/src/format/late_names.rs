@@ -74,10 +74,7 @@ impl<V: Visitor> Visitor for LookAhead<'_, V> {
         }
         self.to.record(header, record)?;
         match Note::parse(record) {
-            Some(Note::NamesMayBeLate) => {
-                self.to.record(header, record)?;
-                self.look_ahead(header)
-            }
+            Some(Note::NamesMayBeLate) => self.look_ahead(header),
             _ => Ok(()),
         }
     }

@@ -150,7 +150,7 @@ impl Tally {
     /// its filters.
     pub fn put(mut self, index: usize, event: &Event, time: u64, out: &mut BytesMut) {
         let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(time) };
-        encoder.lost(self.lost);
+        encoder.lost_samples(self.lost);
         encoder.filtered(self.filtered);
         for (counter, amount) in self.counters() {
             put_increment(out, index, counter, *amount);

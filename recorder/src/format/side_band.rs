@@ -1,5 +1,5 @@
 //! Parses and writes side-band records, which are needed to interpret samples: mappings, thread
-//! names, forks, exits, kernel symbols and cgroups.
+//! names, forks, exits, kernel symbols and cgroups. It also writes the records that report losses.
 
 use std::fmt;
 
@@ -14,7 +14,7 @@ use super::{Pid, Tid};
 const MAX_NAME_BYTES: usize = 4096;
 
 /// The identity of a binary. perf.data holds at most 20 bytes of it.
-#[derive(Clone, Copy, Debug, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Eq)]
 pub struct BuildId {
     bytes: [u8; 20],
     len: u8,
@@ -45,6 +45,18 @@ impl PartialEq for BuildId {
     }
 }
 
+impl Ord for BuildId {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        self.bytes.cmp(&other.bytes)
+    }
+}
+
+impl PartialOrd for BuildId {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
 impl std::hash::Hash for BuildId {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         self.bytes.hash(state);
@@ -68,8 +80,8 @@ impl FileIdentity {
     pub const UNKNOWN: Self = Self::Inode { major: 0, minor: 0, inode: 0, generation: 0 };
 
     /// A checksum of the file's size and times, which distinguishes the contents that one inode has
-    /// had. It is stored in the upper half of the generation, which the kernel does not use. 0 if
-    /// it is not known.
+    /// had. The kernel's inode generation has only 32 bits, so this is stored in the upper half of
+    /// that field. 0 if it is not known.
     pub fn edition(self) -> u32 {
         match self {
             Self::Inode { generation, .. } => (generation >> 32) as u32,
@@ -165,6 +177,7 @@ impl<'a> SideBand<'a> {
             Kind::KSYMBOL => Self::KernelSymbol(KernelSymbol {
                 start: cursor.u64()?,
                 len: cursor.u32()?,
+                // Two 16-bit fields: the type, and flags of which the lowest is "unregister".
                 removed: cursor.u32()? >> 16 & 1 != 0,
                 name: until_nul(cursor.rest()),
             }),
@@ -319,7 +332,7 @@ impl Encoder<'_> {
     }
 
     /// Reports side-band records that a full ring lost, from the trailer's time on.
-    pub fn lost_records(&mut self, records: u64) {
+    pub fn lost_side_band(&mut self, records: u64) {
         let id = self.trailer.id;
         self.record(Kind::LOST, 0, |out| {
             out.put_u64_le(id);
@@ -328,16 +341,16 @@ impl Encoder<'_> {
     }
 
     /// Reports samples that a full ring lost. Writes nothing for 0.
-    pub fn lost(&mut self, samples: u64) {
-        self.lost_samples(samples, 0);
+    pub fn lost_samples(&mut self, samples: u64) {
+        self.put_lost_samples(samples, 0);
     }
 
     /// Reports samples that a filter dropped. Writes nothing for 0.
     pub fn filtered(&mut self, samples: u64) {
-        self.lost_samples(samples, misc::LOST_SAMPLES_BPF);
+        self.put_lost_samples(samples, misc::LOST_SAMPLES_BPF);
     }
 
-    fn lost_samples(&mut self, samples: u64, misc: u16) {
+    fn put_lost_samples(&mut self, samples: u64, misc: u16) {
         if samples > 0 {
             self.record(Kind::LOST_SAMPLES, misc, |out| out.put_u64_le(samples));
         }
@@ -355,14 +368,18 @@ mod tests {
 
     #[test]
     fn lost_samples_is_sixteen_bytes_and_the_trailer_for_every_sample_type() {
+        use SampleType as T;
+        let in_trailer = T::TID | T::TIME | T::ID | T::STREAM_ID | T::CPU | T::IDENTIFIER;
         for bits in 0..1 << 10 {
             let mut attr = Attr { flags: Flags::SAMPLE_ID_ALL, ..Attr::default() };
-            attr.sample_type = SampleType::from_bits_retain(bits >> 1 << 1 | (bits & 1) << 16);
+            // The bit of IP, which no trailer has, stands in for IDENTIFIER.
+            attr.sample_type = SampleType::from_bits_retain(bits) - SampleType::IP;
+            attr.sample_type.set(SampleType::IDENTIFIER, bits & 1 != 0);
             let mut out = BytesMut::new();
             let trailer = Trailer { id: 77, ..Trailer::default() };
             Encoder { out: &mut out, attr: &attr, trailer }.filtered(1 << 40);
 
-            let trailer_words = (attr.sample_type.bits() & 0x102c6).count_ones() as usize;
+            let trailer_words = (attr.sample_type & in_trailer).bits().count_ones() as usize;
             assert_eq!(out.len(), 16 + 8 * trailer_words);
             let record = Record::first(&out).unwrap();
             assert_eq!((record.misc(), record.word(0)), (0x8000, Some(1 << 40)));
@@ -376,7 +393,7 @@ mod tests {
         let mut out = BytesMut::new();
         let mut encoder =
             Encoder { out: &mut out, attr: &Attr::default(), trailer: Trailer::default() };
-        encoder.lost(0);
+        encoder.lost_samples(0);
         encoder.filtered(0);
         assert_eq!(out.capacity(), 0);
     }

@@ -154,15 +154,16 @@ pub fn children(tid: Tid) -> Vec<Pid> {
 pub fn thread_name(tid: Tid) -> Option<Vec<u8>> {
     let mut name = fs::read(format!("/proc/{}/comm", tid.0)).ok()?;
     name.pop();
-    // /proc shows more than a kernel thread's real name: the name is not cut to 15 bytes, and a
-    // worker has its current job appended.
-    if name.starts_with(b"kworker/")
-        && let Some(job) = name.iter().position(|byte| b"-+".contains(byte))
-    {
-        name.truncate(job);
-    }
-    name.truncate(15);
+    name.truncate(real_name(&name).len());
     Some(name)
+}
+
+/// /proc shows more than a kernel thread's real name: the name is not cut to 15 bytes, and a worker
+/// has its current job appended. A rescuer, `kworker/R-QUEUE`, has a dash in its real name.
+fn real_name(shown: &[u8]) -> &[u8] {
+    let is_worker = shown.starts_with(b"kworker/") && !shown.starts_with(b"kworker/R-");
+    let job = shown.iter().position(|byte| is_worker && b"-+".contains(byte));
+    &shown[..job.unwrap_or(shown.len()).min(15)]
 }
 
 /// The first 64 KiB of a process's arguments. `None` during an exec, and once the process has
@@ -296,6 +297,14 @@ pub fn parse_map(line: &[u8], pid: Pid) -> Option<Mmap<'_>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_kernel_worker_has_the_name_that_its_samples_have() {
+        assert_eq!(real_name(b"kworker/u8:7-flush-254:0"), b"kworker/u8:7");
+        assert_eq!(real_name(b"kworker/1:1+events"), b"kworker/1:1");
+        assert_eq!(real_name(b"kworker/R-mm_percpu_wq"), b"kworker/R-mm_pe");
+        assert_eq!(real_name(b"redis-server"), b"redis-server");
+    }
 
     #[test]
     fn paths_keep_their_spaces_and_anonymous_maps_get_a_name() {

@@ -22,8 +22,8 @@ impl Root {
         Self::at(format!("/proc/{}/root", pid.0).as_ref())
     }
 
-    /// An `O_PATH` descriptor of the file at `path`. If that is a symbolic link, it is not
-    /// followed.
+    /// An `O_PATH` descriptor of the file at `path`. If the last component is a symbolic link, the
+    /// descriptor is of the link itself.
     pub fn locate(&self, path: &Path) -> io::Result<File> {
         self.open(path, OFlags::NOFOLLOW)
     }

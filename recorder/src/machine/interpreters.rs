@@ -83,7 +83,7 @@ impl Machine {
         })
     }
 
-    /// Creates and maps the DSO of a new volume. It is named after the runtime, as in `[python]`.
+    /// Creates and maps the DSO of a new volume. It has the runtime's name, in brackets.
     pub fn open_volume(&mut self, volume: Volume, runtime: &dyn Runtime) -> DsoId {
         let path = format!("[{}]", runtime.name().to_lowercase()).as_bytes().into();
         let description = Description { path, origin: Origin::Interpreted(volume), build_id: None };

@@ -39,7 +39,7 @@ impl Machine {
         // Recreate which processes are stale: a LOST record marks all, and a note clears each of
         // the others.
         if has_stale {
-            encoder.lost_records(0);
+            encoder.lost_side_band(0);
             for pid in described {
                 Note::Described { pid, since: 0, time: 0 }.put(out);
             }

@@ -145,7 +145,9 @@ impl Draft {
     pub fn replace(self) -> Result<()> {
         let Some(temp_file) = self.temp_file else { return Ok(()) };
         let interim = self.path.with_added_extension(format!("{}.new", std::process::id()));
-        let named = temp_file.link_to(&interim).and_then(|()| fs::rename(&interim, &self.path));
+        let rename =
+            |()| fs::rename(&interim, &self.path).inspect_err(|_| _ = fs::remove_file(&interim));
+        let named = temp_file.link_to(&interim).and_then(rename);
         named.with_context(|| format!("cannot replace {}", self.path.display()))
     }
 

@@ -82,7 +82,7 @@ impl Rig {
                 );
             }
         }
-        self.script.encoder().lost(2);
+        self.script.encoder().lost_samples(2);
         self.script.encoder().filtered(3);
         vec![name; samples]
     }

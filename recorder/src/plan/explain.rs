@@ -91,7 +91,7 @@ fn describe(event: &PlannedEvent) -> Vec<String> {
         let tester = match tester {
             TestedBy::Ebpf => "in the kernel, by eBPF",
             TestedBy::EbpfThenUserspace => {
-                "in the kernel, by eBPF, where it knows the names; userspace settles the rest"
+                "in the kernel, by eBPF, where it knows the names; userspace tests the rest"
             }
             TestedBy::EventFilter => "in the kernel, by the tracepoint's event filter",
             TestedBy::Userspace => "in userspace",

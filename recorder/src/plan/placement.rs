@@ -108,6 +108,8 @@ impl Placement {
                 || clause.terms().any(|term| matches!(term.field, Field::Pid | Field::Tid));
             if kernel_filtering == KernelFiltering::Off
                 || event.tracepoint.is_none() && does_without_ebpf
+                // The eBPF program does not scan a precise event's stack. See `bpf::settings`.
+                || event.attr.precision() > 0 && clause.tests_only_stacks()
             {
                 return TestedBy::Userspace;
             } else if event.tracepoint.is_none() {
@@ -150,7 +152,7 @@ impl Placement {
                     }
                 };
                 bail!(
-                    "no sample records `{}`, so userspace cannot test `{}`, and {remedy}",
+                    "samples do not contain `{}`, so userspace cannot test `{}`, and {remedy}",
                     need.term,
                     clause.text
                 );

@@ -145,7 +145,7 @@ pub struct Function {
 /// The call graphs of all events, and their functions. It has its own copies of all names, so the
 /// machine is free to evict binaries that are no longer mapped.
 #[derive(Default)]
-pub struct Calls {
+pub struct CallGraphs {
     /// The graph of each event. Events that are shown together all use the graph of the first of
     /// them.
     pub graphs: Vec<CallGraph>,
@@ -164,7 +164,7 @@ pub struct Calls {
     graph_of_event: Vec<Option<usize>>,
 }
 
-impl Calls {
+impl CallGraphs {
     pub fn function(&self, id: FunctionId) -> &Function {
         &self.functions[id as usize]
     }
@@ -293,10 +293,10 @@ impl Calls {
     }
 }
 
-/// The consumer that fills [`Calls`]. With `LIVE`, the machine evicts what is no longer used. For a
+/// The consumer that fills [`CallGraphs`]. With `LIVE`, the machine evicts what is no longer used. For a
 /// file it keeps everything, so that any function can be annotated afterwards.
 #[derive(Default)]
-pub struct CallCollector<const LIVE: bool>(pub Calls);
+pub struct CallCollector<const LIVE: bool>(pub CallGraphs);
 
 impl<const LIVE: bool> Consumer for CallCollector<LIVE> {
     const KEEPS_IDS: bool = !LIVE;

@@ -182,6 +182,8 @@ impl Collector {
         const MAX_PARTS: u64 = 1 << 16;
         let mut part = *wait;
         let start = wait.start();
+        let first = self.times.map_or(start, |(first, _)| first.min(start));
+        let waker = self.frames.waker.clone();
         if wait.period / step < MAX_PARTS {
             part.time = start;
             while let Some(next) =
@@ -189,11 +191,14 @@ impl Collector {
             {
                 part.period = next - part.time;
                 self.add(machine, &part);
+                self.frames.waker.clone_from(&waker);
                 part.time = next;
             }
             part.period = wait.period - (part.time - start);
         }
         self.add(machine, &part);
+        // A part has the time of its start, so that it falls into its step.
+        self.times = Some((first, wait.time));
     }
 
     /// Resolves [`Inlines::InDumps`] to `Always` or `Never`, by the first sample with a stack.

@@ -132,7 +132,7 @@ pub struct Frames {
     tables: Tables,
     by_address: AddressCache<Expansion>,
     /// The waker's stack for the next wait, leaf first.
-    waker: Vec<FrameId>,
+    pub(super) waker: Vec<FrameId>,
 }
 
 impl Frames {

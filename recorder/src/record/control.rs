@@ -9,6 +9,7 @@ use std::os::unix::fs::FileTypeExt;
 
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::ioctl_fionread;
 
 use crate::host::sys;
 use crate::plan::options::{ControlChannel, Endpoint};
@@ -69,12 +70,9 @@ impl Control {
     /// Returns the complete lines that have arrived, without blocking.
     pub fn commands(&mut self) -> Vec<String> {
         let mut lines = Vec::new();
-        let mut buffer = [0; 1 << 16];
-        let len = if is_ready(&self.commands, PollFlags::IN) {
-            self.commands.read(&mut buffer).unwrap_or(0)
-        } else {
-            0
-        };
+        // All that is pending, since no further wakeup comes for what is left unread.
+        let mut buffer = vec![0; ioctl_fionread(&self.commands).unwrap_or(0) as usize];
+        let len = if buffer.is_empty() { 0 } else { self.commands.read(&mut buffer).unwrap_or(0) };
         for &byte in &buffer[..len] {
             if matches!(byte, b'\n' | 0) {
                 let line = std::mem::take(&mut self.partial_line);
@@ -128,5 +126,23 @@ impl Acks {
         while let Some((_, commands)) = self.0.pop_front_if(|(needed, _)| *needed <= reached) {
             (0..commands).for_each(|_| control.ack());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn one_wakeup_reads_all_that_has_arrived() {
+        let (mut client, ours) = UnixStream::pair().unwrap();
+        let commands = OwnedFd::from(ours).into();
+        let mut control = Control { commands, acks: None, partial_line: Vec::new() };
+        assert!(control.commands().is_empty());
+        client.write_all("ping\n".repeat(20_000).as_bytes()).unwrap();
+        assert_eq!(control.commands().len(), 20_000);
     }
 }

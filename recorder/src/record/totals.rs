@@ -118,7 +118,7 @@ impl Totals {
                 });
             let written = std::mem::replace(&mut totals.written_drops, drops);
             let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(time) };
-            encoder.lost(newly_lost + drops.lost - written.lost);
+            encoder.lost_samples(newly_lost + drops.lost - written.lost);
             encoder.filtered(drops.samples - written.samples);
             put_increment(out, index, Counter::FILTERED_PERIOD, drops.period - written.period);
             if event.attr.event_kind().accounts_for_periods() {

@@ -45,7 +45,8 @@ pub struct Query {
     pub filters: Vec<String>,
     /// A [`Service::key`], or [`OTHER`].
     pub service: Option<String>,
-    /// Whether rare stacks are merged until the profile fits the collectors' size limits.
+    /// Whether a pprof profile's rare stacks are merged until it fits the size limits of collectors
+    /// such as Pyroscope.
     pub merges_rare_stacks: bool,
 }
 
@@ -54,8 +55,9 @@ pub struct ServerConfig<'a> {
     pub header: &'a Header,
     /// The window's length, which is the most that a request can ask for.
     pub window_length: Duration,
-    /// Whether filters may test addresses. Such a filter would reveal to a user of `--allow-user`
-    /// where the kernel and other users' code are mapped.
+    /// Whether filters may test addresses, or tracepoint fields, which may hold pointers. Such a
+    /// filter would reveal to a user of `--allow-user` where the kernel and other users' code are
+    /// mapped.
     pub allows_address_filters: bool,
 }
 
@@ -176,17 +178,18 @@ impl ServerConfig<'_> {
         );
         ensure!(
             !mentions(texts, "uid") && !mentions(texts, "gid"),
-            "no sample records `uid` or `gid`; give that term to --filter when starting"
+            "samples do not contain `uid` or `gid`; give that term to --filter when starting"
         );
         for filter in compile(texts, self.header)?.into_iter().flatten() {
             ensure!(
                 filter.terms().count() + filter.facts().count() <= MAX_FILTER_TESTS,
-                "a request's filter has at most {MAX_FILTER_TESTS} tests; use a glob"
+                "a request's filter has at most {MAX_FILTER_TESTS} tests; use a glob or a range"
             );
-            let is_of_fields = |(_, test): (u8, &Predicate)| matches!(test, Predicate::Field(..));
+            let is_tracepoint_test =
+                |(_, test): (u8, &Predicate)| matches!(test, Predicate::Field(..));
             let may_find_addresses =
                 filter.terms().any(|term| matches!(term.field, Field::Ip | Field::Addr))
-                    || filter.facts().any(is_of_fields);
+                    || filter.facts().any(is_tracepoint_test);
             ensure!(
                 self.allows_address_filters || !may_find_addresses,
                 "a test of an address or of a tracepoint's field needs a token; start with --token-file"

@@ -1,4 +1,6 @@
 //! Finds a process's JIT map and dump, and rejects files that the process did not write.
+//!
+//! The process whose JIT compiler should have written a file is called its author.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -21,6 +23,8 @@ const REFRESH_NS: u64 = 1_000_000_000;
 /// The slack when a process's start time is compared with the time of its first JIT mapping. A
 /// process that was already running is described a moment after the recording starts.
 const START_SLACK_NS: u64 = 2_000_000_000;
+/// A time that `Provenance::wall_time_of` takes for the start of the recording.
+const RECORDING_START: u64 = 0;
 
 /// The processes that recently mapped JIT code, each with the time when it was read from /proc. A
 /// process may have ended by the time that its files are needed. When `newer` is full, it replaces
@@ -56,9 +60,9 @@ pub struct JitFiles<'a> {
 }
 
 impl JitFiles<'_> {
-    /// Opens the first file that the process wrote: `inside` in the process's root, or else
-    /// `outside` in recorder's. With `--symfs` the files are copies, whose owners and times mean
-    /// nothing, so they are not checked.
+    /// Opens `inside` in the process's root, or else `outside` in recorder's, whichever passes the
+    /// author's check. With `--symfs` the files are copies, whose owners and times mean nothing, so
+    /// they are not checked.
     fn first_trusted(
         &self,
         inside: Option<&Path>,
@@ -69,16 +73,16 @@ impl JitFiles<'_> {
         }
         let inside = inside.and_then(|path| open_in(Root::of(self.pid).ok(), path));
         let outside = || open_in(Root::at(Path::new("/")).ok(), outside);
-        let mut outcome = Ok(None);
+        let mut first_rejection = None;
         for file in inside.into_iter().chain(std::iter::once_with(outside).flatten()) {
             let Ok(metadata) = file.metadata() else { continue };
             let Some(author) = self.author() else { break };
             match author.check(&metadata) {
                 Ok(()) => return Ok(Some(file)),
-                Err(reason) => outcome = outcome.and(Err(reason)),
+                Err(reason) => first_rejection = first_rejection.or(Some(reason)),
             }
         }
-        outcome
+        first_rejection.map_or(Ok(None), Err)
     }
 
     /// What is known of the process. `None` if another process has reused the pid since the
@@ -86,24 +90,27 @@ impl JitFiles<'_> {
     fn author(&self) -> Option<Author> {
         let Symbols { provenance, authors, .. } = self.symbols;
         let running = Author::running(self.pid);
-        let mapped_ns = provenance.wall_time_of(self.dso.first_mapped.unwrap_or(0));
+        let mapped_ns = provenance.wall_time_of(self.dso.first_mapped.unwrap_or(RECORDING_START));
         if !provenance.is_live()
             && let Some((started, mapped)) = running.and_then(|it| it.started_ns).zip(mapped_ns)
             && started > mapped.saturating_add(START_SLACK_NS)
         {
             return None;
         }
-        // If names were looked up while recording, files from before the recording were checked
-        // then, while the process still existed. So only later files are accepted now.
+        if let Some(author) = running.or(authors.get(self.pid)) {
+            return Some(author);
+        }
+        // The process has ended, so its user is unknown, and only the recording can say when it
+        // started. If symbols were embedded while recording, a file from before then has had its
+        // chance while the process could still be checked, so only a newer file is accepted now.
         let was_checked = !provenance.is_live() && self.symbols.had_names_recorded();
-        let started = self.dso.compiler.started.or(was_checked.then_some(0));
-        let started_ns = started.and_then(|time| provenance.wall_time_of(time));
-        Some(running.or(authors.get(self.pid)).unwrap_or(Author { user: None, started_ns }))
+        let started = self.dso.compiler.started.or(was_checked.then_some(RECORDING_START));
+        Some(Author { user: None, started_ns: started.and_then(|it| provenance.wall_time_of(it)) })
     }
 }
 
-/// Opens a regular file under `root`. A symlink is not followed, since it could make recorder, as
-/// root, print the text of a file that the link's owner may not read.
+/// Opens a regular file under `root`. It must not itself be a symlink, since that could make
+/// recorder, as root, print the text of a file that the link's owner may not read.
 fn open_in(root: Option<Root>, path: &Path) -> Option<File> {
     reopen_regular(&root?.locate(path).ok()?).ok()
 }

@@ -9,7 +9,7 @@ use crate::format::sample::Sample;
 use crate::host::packages;
 use crate::machine::ThreadView;
 use crate::profile::cache::AddressCache;
-use crate::profile::calls::Calls;
+use crate::profile::calls::CallGraphs;
 use crate::profile::collect::Profile;
 use crate::profile::frames::Function;
 use crate::symbols::{DsoId, MissingInfo, Origin, Symbols};
@@ -50,7 +50,7 @@ impl UnsymbolizedSamples {
         all
     }
 
-    pub fn of_calls(calls: &Calls, symbols: &Symbols) -> Self {
+    pub fn of_calls(calls: &CallGraphs, symbols: &Symbols) -> Self {
         let mut all = Self::default();
         let places = calls.graphs.iter().flat_map(|graph| graph.instructions.iter());
         for (&place, weight) in places.filter(|(place, _)| symbols.has(place.dso)) {
@@ -111,7 +111,7 @@ fn explain(symbols: &Symbols, dso: DsoId, lack: MissingInfo) -> String {
     let can_fetch = may_search && dso.description.build_id.is_some();
     let or_fetch = if can_fetch { ", or pass --debuginfod" } else { "" };
     let package =
-        || if may_search { packages::with_symbols_of(&dso.description.path) } else { None };
+        || if may_search { packages::debug_package_for(&dso.description.path) } else { None };
     match (lack, dso.description.origin) {
         (MissingInfo::Mapping, _) => "at addresses of which no record says what was there; \
                                `recorder report --stats` shows whether records were lost"

@@ -46,7 +46,7 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
         for need in filter.needs() {
             match need.bits {
                 None => bail!(
-                    "no sample records `{}`, so a file cannot be filtered by it; give the filter to `recorder record`",
+                    "samples do not contain `{}`, so a file cannot be filtered by it; give the filter to `recorder record`",
                     need.term
                 ),
                 Some(bits) if !bits.is_empty() && !event.attr.samples(bits) => {

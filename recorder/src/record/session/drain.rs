@@ -53,7 +53,7 @@ impl Session {
             if lost > 0 {
                 let event = &events[index];
                 Encoder { out, attr: &event.attr, trailer: event.trailer(gap.max(checked)) }
-                    .lost_records(lost);
+                    .lost_side_band(lost);
                 put_increment(out, index, Counter::SIDE_BAND_LOST, lost);
                 self.recovery.note_loss();
                 ring.known_losses = total;

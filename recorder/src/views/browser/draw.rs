@@ -56,10 +56,10 @@ fn row(line: &page::Line, source: &dyn ProfileSource, colour: bool, width: u16) 
         _ => Style::new(),
     };
     let text =
-        Span::raw(line.text(source.calls(), usize::from(width).saturating_sub(SHARES_WIDTH)));
+        Span::raw(line.text(source.call_graphs(), usize::from(width).saturating_sub(SHARES_WIDTH)));
     let text = match line.content {
         Content::Heading(_) => text.bold(),
-        Content::Function(id) if colour && source.calls().function(id).state.is_some() => {
+        Content::Function(id) if colour && source.call_graphs().function(id).state.is_some() => {
             text.magenta()
         }
         _ => text,
@@ -106,7 +106,8 @@ pub fn draw(frame: &mut Frame, browser: &mut Browser, source: &dyn ProfileSource
         here.top.clamp((here.selected + 1).saturating_sub(browser.height.max(1)), here.selected);
     let [first, second, rest] = here.page.columns();
     frame.render_widget(
-        plain(&format!(" {} | {}", source.name(), here.page.title(source.calls()))).reversed(),
+        plain(&format!(" {} | {}", source.name(), here.page.title(source.call_graphs())))
+            .reversed(),
         title_area,
     );
     frame.render_widget(

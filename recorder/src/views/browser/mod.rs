@@ -24,7 +24,7 @@ use crate::format::Header;
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally};
 use crate::messages;
-use crate::profile::calls::Calls;
+use crate::profile::calls::CallGraphs;
 use crate::symbols::Symbols;
 
 /// How long to wait for a key before checking for signals and new samples.
@@ -43,7 +43,7 @@ pub trait ProfileSource {
     fn name(&self) -> String;
     fn header(&self) -> &Header;
     fn ledger(&self) -> &Ledger;
-    fn calls(&self) -> &Calls;
+    fn call_graphs(&self) -> &CallGraphs;
     fn symbols(&self) -> &Symbols;
     fn filter(&self) -> &str;
     /// Starts over with a new filter, or with none if `text` is empty. A failure changes nothing.
@@ -63,7 +63,7 @@ pub trait ProfileSource {
     fn clear_samples(&mut self) {}
 }
 
-/// Each event that has a call graph, with its index and tally. Events that are shown as one are
+/// Each event that takes samples, with its index and tally. Events that are shown as one are
 /// merged.
 fn events(source: &dyn ProfileSource) -> impl Iterator<Item = (usize, Event, Tally)> {
     let header = source.header();
@@ -111,7 +111,7 @@ fn interact(
     let mut browser = Browser::new(source);
     let colour = messages::allows_colour();
     let mut needs_redraw = true;
-    let mut had_event = false;
+    let mut had_input = false;
     while !should_quit.load(Ordering::Relaxed) {
         if let Some(message) = messages::take_held() {
             browser.notice = message;
@@ -121,18 +121,20 @@ fn interact(
             needs_redraw = false;
             terminal.draw(|frame| draw::draw(frame, &mut browser, source, colour))?;
         }
-        // One read can buffer several events, so do not wait right after an event.
-        let Some(has_input) =
-            wait_for_input(if had_event { Duration::ZERO } else { POLL_INTERVAL })?
-        else {
-            break;
+        // One read can buffer several inputs, so do not wait right after one.
+        let limit = match wait_for_stdin(if had_input { Duration::ZERO } else { POLL_INTERVAL })? {
+            Stdin::Ready => POLL_INTERVAL,
+            Stdin::TimedOut => Duration::ZERO,
+            Stdin::HungUp => break,
         };
-        had_event = event::poll(if has_input { POLL_INTERVAL } else { Duration::ZERO })?;
-        if had_event {
+        had_input = event::poll(limit)?;
+        if had_input {
             needs_redraw = true;
-            if let Input::Key(key) = event::read()?
-                && !browser.press(key, source)
-            {
+            let goes_on = match event::read()? {
+                Input::Key(key) => browser.press(key, source),
+                _ => true,
+            };
+            if !goes_on {
                 break;
             }
         }
@@ -146,11 +148,22 @@ fn interact(
     Ok(())
 }
 
-/// Returns whether there is input, or `None` if the terminal has hung up. crossterm would keep
-/// reading such a terminal forever.
-fn wait_for_input(limit: Duration) -> Result<Option<bool>> {
+enum Stdin {
+    Ready,
+    TimedOut,
+    /// crossterm would keep reading such a terminal forever.
+    HungUp,
+}
+
+fn wait_for_stdin(limit: Duration) -> Result<Stdin> {
     let mut terminal = [PollFd::from_borrowed_fd(rustix::stdio::stdin(), PollFlags::IN)];
     let limit = limit.try_into()?;
     let ready = rustix::io::retry_on_intr(|| poll(&mut terminal, Some(&limit)))?;
-    Ok((!terminal[0].revents().contains(PollFlags::HUP)).then_some(ready > 0))
+    Ok(if terminal[0].revents().contains(PollFlags::HUP) {
+        Stdin::HungUp
+    } else if ready > 0 {
+        Stdin::Ready
+    } else {
+        Stdin::TimedOut
+    })
 }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::tree::{self, Folds};
 use crate::format::Tid;
 use crate::format::record::Mode;
-use crate::profile::calls::{BranchId, CallGraph, Calls, FunctionId};
+use crate::profile::calls::{BranchId, CallGraph, CallGraphs, FunctionId};
 use crate::profile::histogram::{Histogram, Weight};
 use crate::symbols::{SourceFiles, SymbolId, Symbols};
 use crate::text::{printable, shortened};
@@ -62,7 +62,7 @@ impl Line {
     }
 
     /// The line's text. A function's name is shortened to make it fit in `width` characters.
-    pub fn text(&self, calls: &Calls, width: usize) -> String {
+    pub fn text(&self, calls: &CallGraphs, width: usize) -> String {
         let with_name = |front: String, id| {
             let room = width.saturating_sub(front.chars().count()).max(MIN_NAME_CHARS);
             front + &shortened(&name(calls, id), room)
@@ -96,11 +96,11 @@ impl Line {
     }
 }
 
-fn thread_name(calls: &Calls, tid: Tid) -> String {
+fn thread_name(calls: &CallGraphs, tid: Tid) -> String {
     printable(calls.thread_names.get(&tid).map_or(&[], Vec::as_slice)).into()
 }
 
-pub fn name(calls: &Calls, id: FunctionId) -> String {
+pub fn name(calls: &CallGraphs, id: FunctionId) -> String {
     printable(&calls.function(id).name).into()
 }
 
@@ -109,7 +109,7 @@ pub fn share(part: Weight, whole: Weight) -> Option<f64> {
 }
 
 impl Page {
-    pub fn title(self, calls: &Calls) -> String {
+    pub fn title(self, calls: &CallGraphs) -> String {
         match self {
             Self::Functions { by_total: false } => "Functions, by their own samples".into(),
             Self::Functions { by_total: true } => "Functions, with their callees".into(),
@@ -135,7 +135,13 @@ impl Page {
         }
     }
 
-    pub fn lines(self, calls: &Calls, symbols: &Symbols, event: usize, folds: &Folds) -> Vec<Line> {
+    pub fn lines(
+        self,
+        calls: &CallGraphs,
+        symbols: &Symbols,
+        event: usize,
+        folds: &Folds,
+    ) -> Vec<Line> {
         let Some(graph) = calls.graphs.get(event) else { return Vec::new() };
         match self {
             Self::Functions { by_total } => functions(graph, by_total),

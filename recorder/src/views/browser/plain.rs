@@ -38,12 +38,16 @@ fn print(out: &mut impl Write, source: &dyn ProfileSource, entries: usize) -> io
         let [own, total, rest] = page.columns();
         writeln!(out, "#\n# {}\n# {own:>6} {total:>8}  {rest}", printable(event.name.as_bytes()))?;
         for line in page
-            .lines(source.calls(), source.symbols(), index, &Folds::default())
+            .lines(source.call_graphs(), source.symbols(), index, &Folds::default())
             .iter()
             .take(entries)
         {
             let [own, total] = line.shares.map(|share| share.unwrap_or(0.0));
-            writeln!(out, "{own:7.2}% {total:7.2}%  {}", line.text(source.calls(), usize::MAX))?;
+            writeln!(
+                out,
+                "{own:7.2}% {total:7.2}%  {}",
+                line.text(source.call_graphs(), usize::MAX)
+            )?;
         }
     }
     writeln!(out)?;

@@ -70,11 +70,11 @@ impl Browser {
             None
         };
         self.lines =
-            self.here.page.lines(source.calls(), source.symbols(), self.event, &self.folds);
+            self.here.page.lines(source.call_graphs(), source.symbols(), self.event, &self.folds);
         let search = self.here.search.to_lowercase();
         if !search.is_empty() {
             self.lines.retain(|line| {
-                line.text(source.calls(), usize::MAX).to_lowercase().contains(&search)
+                line.text(source.call_graphs(), usize::MAX).to_lowercase().contains(&search)
             });
         }
         let moved = followed.and_then(|function| {
@@ -97,7 +97,8 @@ impl Browser {
         self.rebuild(source);
         let weight = |line: &Line| line.shares[0].unwrap_or(0.0);
         let start = match page {
-            Page::Calls(function) => self.lines.windows(2).position(|pair| {
+            // The line of its own samples. A recursive function is among its callers too.
+            Page::Calls(function) => self.lines.windows(2).rposition(|pair| {
                 matches!(pair[1].content, Content::Heading(_))
                     && pair[0].function() == Some(function)
             }),

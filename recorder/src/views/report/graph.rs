@@ -10,6 +10,8 @@ use crate::profile::collect::Profile;
 use crate::profile::frames::{Frame, FrameId, Function};
 use crate::profile::histogram::Weight;
 
+/// In percent, as in perf.
+const DEFAULT_THRESHOLD: f64 = 0.5;
 const MARGIN: &str = "            ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,14 +42,14 @@ pub enum Value {
 pub struct GraphOptions {
     pub layout: Layout,
     /// Branches lighter than this percentage of the event are left out.
-    pub threshold: f64,
+    pub threshold: Option<f64>,
     pub order: Option<Order>,
     pub value: Value,
 }
 
 impl Default for GraphOptions {
     fn default() -> Self {
-        Self { layout: Layout::Graph, threshold: 0.5, order: None, value: Value::Percent }
+        Self { layout: Layout::Graph, threshold: None, order: None, value: Value::Percent }
     }
 }
 
@@ -163,7 +165,7 @@ impl<'p> Graph<'p> {
 
     /// Whether a branch reaches the threshold for being shown.
     fn reaches_threshold(&self, weight: Weight, base: u64) -> bool {
-        percent(weight.period, base) >= self.options.threshold
+        percent(weight.period, base) >= self.options.threshold.unwrap_or(DEFAULT_THRESHOLD)
     }
 
     /// A row's distinct stacks that reach the threshold, heaviest first. Each is a list of function

@@ -43,13 +43,14 @@ pub struct Options {
     pub fields: Vec<FieldEdit>,
     /// The types of record to print besides samples.
     pub records: Vec<Kind>,
+    /// The ranges of `--time`.
     pub selection: Option<Selection>,
     /// Only the samples of threads with these names are printed. An empty list matches all.
     pub comms: Vec<String>,
     pub tasks: TaskChoice,
     pub header: bool,
     /// The times of the first and the last sample, for the header.
-    pub span: Option<(u64, u64)>,
+    pub sampled_times: Option<(u64, u64)>,
     pub json: bool,
     pub nanoseconds: bool,
     pub hide_stacks: bool,
@@ -77,6 +78,7 @@ impl PrintableSample<'_> {
 
 struct Printer<'a> {
     options: &'a Options,
+    /// The line that is being built, after those that have yet to be flushed.
     line: Line,
     frames: FrameTexts,
     traces: Traces,
@@ -132,40 +134,25 @@ impl<'a, W: Write> Script<'a, W> {
         }
         let options = self.printer.options;
         if options.header && self.events.is_empty() {
-            super::report::write_header(&mut self.printer.line.0, header, options.span)?;
+            super::report::write_header(&mut self.printer.line.0, header, options.sampled_times)?;
         }
-        let chosen: Vec<_> = header
-            .events
-            .iter()
-            .map(|event| fields::for_event(&event.attr, &options.fields))
-            .collect();
-        let sampled = || {
-            header
-                .events
-                .iter()
-                .zip(&chosen)
-                .filter(|(event, _)| !event.attr.is_dummy())
-                .map(|(_, chosen)| &chosen.1)
-        };
-        for lacking in sampled().flatten() {
-            if sampled().all(|missing| missing.iter().any(|other| other.field == lacking.field)) {
-                bail!(
-                    "the samples have no `{}`; record with {}",
-                    lacking.field,
-                    lacking.record_flag
-                );
+        let (fields, missing): (Vec<_>, Vec<_>) =
+            header.events.iter().map(|it| fields::for_event(&it.attr, &options.fields)).unzip();
+        let missing_by_event = Vec::from_iter(
+            header.events.iter().zip(&missing).filter(|(event, _)| !event.attr.is_dummy()),
+        );
+        for wanted in missing_by_event.iter().flat_map(|(_, missing)| *missing) {
+            let mut lists = missing_by_event.iter().map(|(_, missing)| missing);
+            if lists.all(|list| list.iter().any(|other| other.field == wanted.field)) {
+                bail!("the samples have no `{}`; record with {}", wanted.field, wanted.record_flag);
             }
         }
-        self.events = header
-            .events
-            .iter()
-            .zip(chosen)
-            .map(|(event, (fields, _))| (fields, printable(event.name.as_bytes()).into()))
-            .collect();
+        let names = header.events.iter().map(|event| printable(event.name.as_bytes()).into());
+        self.events = fields.into_iter().zip(names).collect();
         if self.events.iter().any(|(fields, _)| fields.contains(Fields::TOD)) {
             let (start, wall_start) = header.features.clock_reference().context(
-                "the recording does not tie its clock to the time of day, so it has no `tod`; have perf \
-                 record with -k monotonic",
+                "the recording does not tie its clock to the time of day, so it has no `tod`; record \
+                 it with `perf record -k monotonic`",
             )?;
             self.printer.wall_shift = wall_start.wrapping_sub(start);
         }
@@ -185,6 +172,7 @@ impl<'a, W: Write> Script<'a, W> {
         Ok(())
     }
 
+    /// Returns `None` for a record that is not printed.
     fn print_record(
         &mut self,
         header: &Header,

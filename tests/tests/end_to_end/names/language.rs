@@ -98,6 +98,24 @@ fn a_stack_test_records_stacks() {
 }
 
 #[test]
+fn a_dry_run_shows_that_userspace_tests_the_stacks_of_a_precise_event() {
+    let sandbox = sandbox!();
+    for (event, place) in
+        [("cpu-clock", "runs in the kernel"), ("cpu-clock:p", "runs in userspace")]
+    {
+        let line = format!("recorder record --dry-run -e {event} --filter 'stack == main'");
+        let plan = sandbox.run(&line).succeeds().stdout;
+        assert!(plan.contains(place), "{plan}");
+    }
+}
+
+#[test]
+fn an_empty_range_of_a_tracepoints_field_is_refused() {
+    let flags = "-e syscalls:sys_enter_write --filter 'fd in 3..3'";
+    crate::refusals::assert_refused(&sandbox!(), "", flags, &["this range is empty"]);
+}
+
+#[test]
 fn a_dry_run_explains_and_does_nothing() {
     let sandbox = sandbox!();
     let flags = "-e page-faults --filter 'addr>4K and stack=main' \

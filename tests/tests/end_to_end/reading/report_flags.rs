@@ -54,6 +54,8 @@ fn callers_are_charged_once_and_graphs_run_either_way() {
     );
     assert_eq!(report("--no-children -S leaf -g folded,callee")[1], "60.00% leaf;work;main");
     assert_eq!(report("--no-children -S leaf -g folded,caller")[1], "60.00% main;work;leaf");
+    let with_own_threshold = report("-S main -g graph,0.5 --percent-limit 50");
+    assert_eq!(with_own_threshold, report("-S main"));
     let graph = ["|", "|--90.00%--work", "| |", "| |--60.00%--leaf", "| |", "| --30.00%--work"];
     assert_eq!(report("-S main")[1..], [&graph[..], &["|", "--10.00%--handle_fault"]].concat());
 }

@@ -22,6 +22,13 @@ fn a_lock_names_its_holder_and_a_timer_names_no_thread() {
             report.contains("release (waker)") && report.contains("'offcpu-waker'"),
             "{report}"
         );
+        // Every wait is longer than a step, and each of its parts has the waker.
+        let line = "recorder report --sort time --time-quantum 2ms --no-children -g folded,0";
+        let steps = sandbox.run(line).succeeds().stdout;
+        let in_lock =
+            steps.lines().filter(|it| it.contains("take_lock") && it.contains("[sleeping]"));
+        let has_waker = Vec::from_iter(in_lock.map(|stack| stack.contains("[woken by hold]")));
+        assert!(has_waker.len() > 50 && !has_waker.contains(&false), "{steps}");
     }
 }
 

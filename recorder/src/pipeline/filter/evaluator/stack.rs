@@ -99,7 +99,7 @@ impl Evaluator {
         }
         thread.process.code_since_exec().fold(Facts::NONE, |all, mapping| {
             let code = self.binary_facts(&thread.machine.symbols, mapping.dso, || {
-                thread.note_binary_reachable(mapping)
+                thread.note_binary_reachable(mapping);
             });
             all | code
                 .filter(|code| time >= code.valid_from)

@@ -75,7 +75,8 @@ function time(ns) {
   return `${+(ns / size).toPrecision(3)} ${unit}`;
 }
 
-const amount = period => (facts.isTime ? time(period) : `${count(period)} events`);
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+const amount = period => (facts.isTime ? time(period) : counted(period, "event"));
 const offset = ns => `+${(ns / 1e9).toFixed(Math.max(0, Math.ceil(9 - Math.log10(cellNs))))} s`;
 
 function timeOfDay(ns) {
@@ -321,7 +322,7 @@ function drawFlame() {
   const matched = view.matches && own.period.reduce((sum, period, node) => sum + period * view.matches.nodes[node], 0);
   byId("status").textContent =
     `${view.range ? `${offset(from)} to ${offset(to)}${timeOfDay(from)}` : "The whole recording"}: ` +
-    (root.samples ? `${count(root.samples)} samples, ${amount(root.period)}` : "no samples") +
+    (root.samples ? `${counted(root.samples, "sample")}, ${amount(root.period)}` : "no samples") +
     (view.matches ? `; ${percent(matched, root.period)} match the search` : "");
   byId("flag").textContent = view.range ? "--time " + [from, to].map(ns => ((facts.start + ns) / 1e9).toFixed(6)) : "";
 }
@@ -334,7 +335,7 @@ function boxUnder(event) {
 
 function describeBox({ box }) {
   const waiting = facts.isWall && box.waiting ? `; ${time(box.waiting)} waiting` : "";
-  return [labelOf(box), `${amount(box.period)}, ${count(box.samples)} samples, ${percent(box.period, view.boxes[0].box.period)}${waiting}`];
+  return [labelOf(box), `${amount(box.period)}, ${counted(box.samples, "sample")}, ${percent(box.period, view.boxes[0].box.period)}${waiting}`];
 }
 
 // The controls

@@ -36,6 +36,7 @@ fn shares_are_normalised_by_weight() {
     let large = json(&sandbox, &format!("diff before after {NAMES} --percent-limit 30"));
     assert_eq!(large["rows"].as_array().unwrap().len(), 1);
     assert_eq!(large["rows"][0]["delta_percent"], 35.0);
+    sandbox.run("recorder diff before after --json -o -").exits_with(1).says(&["give -o a file"]);
 }
 
 #[test]
