@@ -44,7 +44,7 @@ impl Browser {
     /// Shows a file of the sandbox. `None`, which counts as a skip, without the programs.
     pub fn open(sandbox: &Sandbox, file: &str) -> Option<Self> {
         (sandbox.has_program("chromium") && sandbox.has_program("chromedriver")).then_some(())?;
-        let mut driver = sandbox.spawn("chromedriver --port=0");
+        let mut driver = sandbox.spawn_without_turn("chromedriver --port=0");
         let port = loop {
             if let Some((_, port)) = driver.read_line().split_once("successfully on port ") {
                 break port.trim_end_matches('.').to_owned();

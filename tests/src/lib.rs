@@ -16,6 +16,7 @@ pub mod process;
 pub mod sandbox;
 pub mod servers;
 pub mod stats;
+pub mod turn;
 
 /// A fresh [`sandbox::Sandbox`]. Without root, skips the test.
 #[macro_export]

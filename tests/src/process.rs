@@ -6,14 +6,21 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{iter, thread};
 
 pub use rustix::process::Signal;
 use rustix::process::{Pid, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid};
 
+use crate::turn::Turn;
+
 /// Turns a hang into a failure. It is long enough for an emulated machine.
 const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Until its exec, a child has every test's open files. A program that a test has just written
+/// cannot be run meanwhile, so children are started one at a time.
+static SPAWNING: Mutex<()> = Mutex::new(());
 
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
@@ -30,17 +37,20 @@ pub struct Running {
     child: Child,
     stdout: Receiver<String>,
     stderr: File,
+    _turn: Option<Arc<Turn>>,
 }
 
 impl Running {
-    pub(crate) fn spawn(line: &str, command: &mut Command) -> Self {
+    pub(crate) fn spawn(line: &str, command: &mut Command, turn: Option<Arc<Turn>>) -> Self {
         let stderr = tempfile::tempfile().unwrap();
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.try_clone().unwrap());
+        let spawning = SPAWNING.lock().unwrap_or_else(PoisonError::into_inner);
         let mut child = command.process_group(0).spawn().unwrap();
+        drop(spawning);
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let (sender, stdout) = mpsc::channel();
         thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
-        Self { line: line.to_owned(), child, stdout, stderr }
+        Self { line: line.to_owned(), child, stdout, stderr, _turn: turn }
     }
 
     pub fn pid(&self) -> u32 {

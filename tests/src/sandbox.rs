@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::{env, path, thread};
 
 use rustix::thread::move_into_link_name_space;
@@ -15,6 +15,7 @@ use crate::host;
 use crate::perf_data::PerfData;
 use crate::process::{Outcome, Running};
 use crate::stats::{self, Stats};
+use crate::turn::{self, Turn};
 
 /// The user and group of unprivileged commands. They differ, so that a mix-up shows.
 pub const USER: u32 = 54321;
@@ -26,21 +27,21 @@ pub const AS_USER: &str = "setpriv --reuid=54321 --regid=54322 --clear-groups";
 const PERFS: [(&str, &str); 2] =
     [("perf-6.1", "RECORDER_PERF_6_1"), ("perf-6.12", "RECORDER_PERF_6_12")];
 
-/// Tests take turns: while one is inside a BPF map system call, the kernel discards the samples of
-/// another uncounted, and system-wide recordings would see each other's workloads.
-static TURN: Mutex<()> = Mutex::new(());
-
 pub struct Sandbox {
     dir: TempDir,
     paranoia: OnceLock<host::Changed>,
-    _turn: MutexGuard<'static, ()>,
+    /// Alive while one of its processes needs it.
+    turn: Mutex<Weak<Turn>>,
 }
 
 impl Sandbox {
     pub fn create() -> Self {
-        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        let sandbox =
-            Self { dir: tempfile::tempdir().unwrap(), paranoia: OnceLock::new(), _turn: turn };
+        turn::set_idle(true);
+        let sandbox = Self {
+            dir: tempfile::tempdir().unwrap(),
+            paranoia: OnceLock::new(),
+            turn: Mutex::default(),
+        };
         fs::create_dir(sandbox.path("bin")).unwrap();
         sandbox.link("recorder", &recorder());
         for workload in fs::read_dir(env!("OUT_DIR")).unwrap().flatten() {
@@ -70,24 +71,60 @@ impl Sandbox {
         }
     }
 
+    /// Keeps other tests from recording until the result is dropped. Commands do that by themselves,
+    /// so it is needed only to keep them out between two commands.
+    pub fn take_turn(&self) -> Arc<Turn> {
+        let mut own = self.turn.lock().unwrap();
+        own.upgrade().unwrap_or_else(|| {
+            let turn = Arc::new(Turn::take());
+            *own = Arc::downgrade(&turn);
+            turn
+        })
+    }
+
     /// Starts a shell command line. The shell replaces itself with the command.
     pub fn spawn(&self, line: &str) -> Running {
+        self.start(line, true)
+    }
+
+    /// The same for a command that has nothing to do with any recording.
+    pub fn spawn_without_turn(&self, line: &str) -> Running {
+        self.start(line, false)
+    }
+
+    fn start(&self, line: &str, needs_turn: bool) -> Running {
+        let turn =
+            if needs_turn { Some(self.take_turn()) } else { self.turn.lock().unwrap().upgrade() };
+        let is_idle = turn.is_none() && turn::can_idle();
         let search_path = format!("{}:{}", self.path("bin").display(), env::var("PATH").unwrap());
         // Signals that the tests were started with ignored or blocked, as by nohup, are inherited.
         let mut shell = Command::new("env");
         shell
-            .args(["--default-signal", "sh", "-c"])
+            .arg("--default-signal")
+            .args(if is_idle { &["chrt", "--idle", "0"][..] } else { &[] })
+            .args(["sh", "-c"])
             .arg(format!("exec {line}"))
             .current_dir(&self.dir)
             .env_clear();
         shell.env("PATH", search_path).env("HOME", self.dir.path()).env("TMPDIR", self.dir.path());
-        Running::spawn(line, &mut shell)
+        turn::set_idle(false);
+        let running = Running::spawn(line, &mut shell, turn);
+        turn::set_idle(is_idle);
+        running
     }
 
     /// Runs a command line without input. Given a pipe, perf would read its recording from there.
     #[track_caller]
     pub fn run(&self, line: &str) -> Outcome {
-        self.spawn(&format!("{line} < /dev/null")).finish()
+        self.start(&format!("{line} < /dev/null"), turn::may_record(line)).finish()
+    }
+
+    /// Saves a script as the file `script`, and has `interpreter` run that.
+    #[track_caller]
+    pub fn run_script(&self, interpreter: &str, script: &str) -> Outcome {
+        fs::write(self.path("script"), script).unwrap();
+        let _turn = turn::may_record(script).then(|| self.take_turn());
+        self.run(&format!("{interpreter} script"))
     }
 
     /// Runs `recorder record`, which has to succeed, and parses what it wrote.

@@ -36,6 +36,9 @@ const TOOLS: [(&str, &str); 22] = [
     ("redis-benchmark", "redis-tools"),
 ];
 
+/// Only one test records at a time. The others compile and read meanwhile, or wait for their turn.
+const TEST_THREADS: usize = 8;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only the tests whose names contain this
@@ -83,6 +86,7 @@ fn end_to_end_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()>
         Some(()) => as_root("env"),
         None => Command::new("env"),
     };
-    command.args(&suite.environment).arg(search_path).arg(&suite.executable).args(&args.filter);
+    command.args(&suite.environment).arg(search_path).arg(&suite.executable);
+    command.arg(format!("--test-threads={TEST_THREADS}")).args(&args.filter);
     tally.run(command)
 }

@@ -24,8 +24,7 @@ macro_rules! installed_sandbox {
 
 #[track_caller]
 fn shell(sandbox: &Sandbox, script: &str) -> String {
-    fs::write(sandbox.path("script"), script).unwrap();
-    sandbox.run("sh -e script").succeeds().stdout
+    sandbox.run_script("sh -e", script).succeeds().stdout
 }
 
 /// Leaves the machine as it was installed when it is dropped.

@@ -112,8 +112,7 @@ fn an_absent_tracefs_is_mounted_privately() {
     let script = "umount -a -l -t tracefs,debugfs
         recorder record -e 'syscalls:sys_e*_write' -- sh -c 'scenes pages=3 write=7; exit' || exit
         ! grep tracefs /proc/self/mounts";
-    fs::write(sandbox.path("script"), script).unwrap();
-    sandbox.run("unshare --mount --propagation private sh script").succeeds();
+    sandbox.run_script("unshare --mount --propagation private sh", script).succeeds();
     let events = sandbox.stats().events;
     let mut kept: Vec<_> = events.iter().map(|event| (event.name.as_str(), event.kept)).collect();
     kept.sort_unstable();

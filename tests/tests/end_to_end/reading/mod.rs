@@ -27,8 +27,7 @@ const MAX_PEAK_KIB: u64 = 39_062;
 /// Runs commands that all have to succeed, those in pipelines too.
 #[track_caller]
 fn shell(sandbox: &Sandbox, commands: &str) -> Outcome {
-    fs::write(sandbox.path("commands"), commands).unwrap();
-    sandbox.run("bash -eo pipefail commands").succeeds()
+    sandbox.run_script("bash -eo pipefail", commands).succeeds()
 }
 
 /// Each program that is missing counts as a skip.

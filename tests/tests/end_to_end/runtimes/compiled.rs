@@ -1,8 +1,11 @@
 //! Node and Java, which describe their code when they are asked.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use recorder_tests::sandbox;
+
+use recorder_tests::turn::Turn;
 
 use super::*;
 
@@ -19,10 +22,27 @@ pub fn has_java(sandbox: &Sandbox) -> bool {
     sandbox.has_program("javac") && sandbox.run("javac Split.java").succeeds().status.success()
 }
 
-/// What runtimes may leave behind.
-pub fn files(sandbox: &Sandbox) -> BTreeSet<String> {
-    let found = sandbox.run("sh -c 'ls -d /tmp/perf-*.map *.log *.dump'").stdout;
-    found.lines().map(String::from).collect()
+/// Finds the files that runtimes leave behind. Their maps go to the /tmp that all tests share, so
+/// no other test gets a turn meanwhile.
+pub struct Leftovers<'a> {
+    sandbox: &'a Sandbox,
+    before: BTreeSet<String>,
+    _turn: Arc<Turn>,
+}
+
+impl<'a> Leftovers<'a> {
+    pub fn from_now_on(sandbox: &'a Sandbox) -> Self {
+        Self { _turn: sandbox.take_turn(), before: Self::list(sandbox), sandbox }
+    }
+
+    fn list(sandbox: &Sandbox) -> BTreeSet<String> {
+        let found = sandbox.run("sh -c 'ls -d /tmp/perf-*.map *.log *.dump'").stdout;
+        found.lines().map(String::from).collect()
+    }
+
+    pub fn files(&self) -> Vec<String> {
+        Self::list(self.sandbox).difference(&self.before).cloned().collect()
+    }
 }
 
 /// Of the samples that end in compiled code, nearly all have its name and that of `root`.
@@ -64,10 +84,10 @@ fn assert_filter_holds(sandbox: &Sandbox, command: &str, function: &str) {
 fn node_by_one_command() {
     let sandbox = sandbox!();
     if has_node(&sandbox) {
-        let before = files(&sandbox);
+        let leftovers = Leftovers::from_now_on(&sandbox);
         let outcome = sandbox.run(&format!("recorder flamegraph --runtimes -F 1000 -- {NODE} 3"));
         outcome.succeeds().says(&["NODE_OPTIONS='--perf-basic-prof"]);
-        assert_eq!(files(&sandbox), before);
+        assert_eq!(leftovers.files(), [""; 0]);
         assert_named(&sandbox, "serve ");
         assert_filter_holds(&sandbox, NODE, "thirty");
     }
@@ -77,10 +97,10 @@ fn node_by_one_command() {
 fn java_by_one_command() {
     let sandbox = sandbox!();
     if has_java(&sandbox) {
-        let before = files(&sandbox);
+        let leftovers = Leftovers::from_now_on(&sandbox);
         let outcome = sandbox.run(&format!("recorder flamegraph --runtimes -F 1000 -- {JAVA} 4"));
         outcome.succeeds().says(&["JAVA_TOOL_OPTIONS=", "PreserveFramePointer"]);
-        assert_eq!(files(&sandbox), before);
+        assert_eq!(leftovers.files(), [""; 0]);
         assert_named(&sandbox, "Split.");
         assert_filter_holds(&sandbox, JAVA, "Split.thirty");
     }
@@ -94,7 +114,8 @@ fn a_running_jvm_is_asked_only_with_the_flag_and_lives_on() {
     }
     let mut jvm = sandbox.spawn("java -XX:-Inline -XX:+PreserveFramePointer Split 1000");
     jvm.read_line();
-    let (before, pid) = (files(&sandbox), jvm.pid());
+    let leftovers = Leftovers::from_now_on(&sandbox);
+    let pid = jvm.pid();
     let was_asked = || jvm.thread_status("Name").contains(&"Attach Listener".into());
     sandbox.record(&format!("-p {pid} --duration 1"));
     sandbox
@@ -105,7 +126,7 @@ fn a_running_jvm_is_asked_only_with_the_flag_and_lives_on() {
     assert!(!was_asked());
     sandbox.record(&format!("--runtimes -F 1000 -p {pid} --duration 3"));
     assert!(was_asked() && !jvm.has_exited());
-    assert_eq!(files(&sandbox), before);
+    assert_eq!(leftovers.files(), [""; 0]);
     assert_named(&sandbox, "Split.");
 }
 

@@ -6,7 +6,7 @@ use recorder_tests::process::{Running, Signal, wait_until};
 use recorder_tests::sandbox::AS_USER;
 use recorder_tests::{host, sandbox};
 
-use super::compiled::{files, has_java, has_node};
+use super::compiled::{Leftovers, has_java, has_node};
 use super::*;
 
 const BUSY_SCRIPT: &str = "function handler() { for (let turn = 0; turn < 1e6; turn++); }
@@ -24,8 +24,7 @@ fn nodes_files_are_removed_however_it_is_started() {
     sandbox.open_to_all(&[]);
     let prepare = "cp -L $(command -v node) shop; mkdir -m 777 elsewhere private";
     sandbox.run(&format!("sh -c '{prepare}'")).succeeds();
-    let left = || (files(&sandbox), sandbox.run("find elsewhere private -type f").stdout);
-    let before = left();
+    let leftovers = Leftovers::from_now_on(&sandbox);
     for command in [
         "./shop busy.js".into(),
         "env ./shop busy.js".into(),
@@ -37,7 +36,8 @@ fn nodes_files_are_removed_however_it_is_started() {
         // With this option every version of Node starts a log.
         let recorder = "env NODE_OPTIONS=--perf-basic-prof recorder";
         sandbox.run(&format!("{recorder} record --runtimes -- {command}")).succeeds();
-        assert_eq!(left(), before, "{command}");
+        assert_eq!(leftovers.files(), [""; 0], "{command}");
+        assert_eq!(sandbox.run("find elsewhere private -type f").stdout, "", "{command}");
         let stacks = Stacks::of(&sandbox, "");
         assert!(stacks.under(&["handler "]) > 0.0 && stacks.under(&["JS:"]) == 0.0, "{command}");
     }
@@ -83,9 +83,9 @@ fn the_files_that_the_user_asked_node_for_stay() {
     let sandbox = sandbox!();
     if has_node(&sandbox) {
         write(&sandbox, "busy.js", BUSY_SCRIPT);
-        let before = files(&sandbox);
+        let leftovers = Leftovers::from_now_on(&sandbox);
         sandbox.record("--runtimes -- env node --prof --perf-basic-prof busy.js");
-        let new = Vec::from_iter(files(&sandbox).difference(&before).cloned());
+        let new = leftovers.files();
         assert!(matches!(&new[..], [map, log] if map.ends_with(".map") && log.ends_with(".log")));
         fs::remove_file(&new[0]).unwrap();
     }

@@ -83,8 +83,7 @@ fn binaries_that_claim_or_inflate_to_gigabytes_stay_within_one_bound() {
         cp xz1 inner; truncate -s 60M inner; xz -1 inner
         for name in xz?; do objcopy -S --add-section .gnu_debugdata=inner.xz $name; done
         chown 54321 symtab dynsym plt xz?; chown 54329 innocent";
-    fs::write(sandbox.path("script"), script).unwrap();
-    sandbox.run("sh -e script").succeeds();
+    sandbox.run_script("sh -e", script).succeeds();
     for name in ["symtab", "dynsym", "plt"] {
         inflate_section(&sandbox, name, &format!(".{name}"), 24 << 26);
     }

@@ -1,4 +1,4 @@
-//! Each cause of doubt, how it is shown, and how it ends.
+//! Each cause of an undecided sample, how it is shown, and how it ends.
 
 use recorder_tests::cgroup::Cgroup;
 use recorder_tests::sandbox::Sandbox;
@@ -77,7 +77,7 @@ fn a_copy_keeps_them_and_a_view_leaves_them_out() {
     };
     assert_eq!(copy("perf.data", "kept", "sym==side_a"), [40, 30, 0]);
     assert_eq!(copy("perf.data", "dropped", "--undecided drop sym==side_a"), [10, 30, 30]);
-    // A sample is undecided once however often it is doubted, and not at all once it is settled.
+    // A sample is undecided once however many filters could not decide it, until one does.
     assert_eq!(copy("kept", "again", "sym!=side_b"), [40, 30, 0]);
     assert_eq!(copy("kept", "settled", "dso!=gone"), [10, 0, 0]);
 

@@ -1,4 +1,4 @@
-//! A filter never drops what it could not judge, and what it keeps of that is counted.
+//! A filter never drops what it could not decide, and what it keeps of that is counted.
 
 mod causes;
 mod injection;

@@ -1,4 +1,4 @@
-//! What a long recording has no more use for is let go.
+//! A long recording frees what it no longer needs.
 
 use std::fs;
 
@@ -8,7 +8,7 @@ use recorder_tests::sandbox;
 use super::{EVERY_FAULT, Shell, write_build};
 
 #[test]
-fn a_deleted_binary_is_let_go_when_its_process_has_gone() {
+fn a_deleted_binary_is_unpinned_when_its_process_has_gone() {
     let sandbox = sandbox!();
     for flags in ["--filter 'sym == side_a'", "--call-graph dwarf"] {
         write_build(&sandbox, "short-lived", false, 1);
@@ -16,11 +16,11 @@ fn a_deleted_binary_is_let_go_when_its_process_has_gone() {
         sandbox.run("touch -d 2020-01-01 short-lived").succeeds();
         let mut shell = Shell::record(&sandbox, &format!("{EVERY_FAULT} {flags}"));
         let maps = format!("/proc/{}/maps", shell.0.pid());
-        let is_held = || fs::read_to_string(&maps).unwrap().contains("short-lived");
+        let is_pinned = || fs::read_to_string(&maps).unwrap().contains("short-lived");
         shell.run("./short-lived 0 10 10");
-        wait_until("the binary is read", is_held);
+        wait_until("the binary is read", is_pinned);
         shell.run("rm short-lived");
-        wait_until("the binary is let go", || !is_held());
+        wait_until("the binary is unpinned", || !is_pinned());
         shell.finish();
     }
 }

@@ -18,9 +18,11 @@ fn check_each_function() {
     let sandbox = sandbox!();
     for (recorder, is_dear) in with_and_without_hook(&sandbox).into_iter().zip([false, true]) {
         let line = format!("{recorder} record {WAITS} --call-graph dwarf -- waits known");
-        // Without the hook, a switch that the host hides is a lost wait.
-        let mut tries = (0..1 + 3 * u8::from(is_dear)).map(|_| sandbox.run(&line).succeeds());
-        let outcome = tries.find(|_| balanced_ledger(&sandbox, "")["lost"] == 0).expect("a loss");
+        let outcome = sandbox.run(&line).succeeds();
+        // Some kernels fire no tracepoint at a switch away from certain tasks, for perf either. Only
+        // the hook sees a wait that ends so. Without it, the wait has to be among the lost.
+        let mut lost_ns = number(&balanced_ledger(&sandbox, ""), "lost_period");
+        assert!(is_dear || lost_ns == 0, "{outcome:?}");
         assert_eq!(outcome.stderr.contains("costs more"), is_dear, "{outcome:?}");
         let (expected, stacks) = (expectations(&outcome), Folded::of(&sandbox, ""));
         let states = [
@@ -38,7 +40,10 @@ fn check_each_function() {
                 if function == "await_child" { &["kernel_clone", "wait4"] } else { &[""] };
             let callers = format!(";run;measure;{function};");
             let time = calls.iter().map(|call| stacks.time(&[&callers, call])).sum::<u64>();
-            assert_close(time, expected[function], &format!("{function} in {}", stacks.0));
+            let missing = expected[function].saturating_sub(time + allowance(expected[function]));
+            let lost = missing.min(lost_ns);
+            lost_ns -= lost;
+            assert_close(time + lost, expected[function], &format!("{function} in {}", stacks.0));
             assert!(stacks.time(&[&callers, state]) >= time / 4 * 3, "{function}: {}", stacks.0);
         }
         assert_eq!(stacks.time(&[";write_to_disk;", "[sleeping]"]), 0, "{}", stacks.0);

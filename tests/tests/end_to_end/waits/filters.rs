@@ -17,7 +17,7 @@ fn short_waits_are_dropped_in_the_kernel_and_the_ledger_has_their_time() {
         assert_close(naps, expected["nap"], "nap");
         assert!(samples(&sandbox).iter().all(|it| number(it, "wait") >= 25 * MILLISECOND));
         let others = number(&ledger, "count") - naps;
-        assert!(others as f64 >= expected["doze"] as f64 * (1.0 - tolerance()), "{ledger}");
+        assert!(others >= expected["doze"] - allowance(expected["doze"]), "{ledger}");
         assert!(number(&ledger, "filtered") >= 95, "{ledger}");
         assert_eq!(ledger["filtered_in_userspace"] == 0, is_hooked, "{ledger}");
         let lengths = ledger["lengths"].as_array().unwrap().iter();

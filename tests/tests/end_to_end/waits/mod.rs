@@ -18,15 +18,14 @@ use serde_json::Value;
 const WAITS: &str = "-e offcpu-time";
 const MILLISECOND: u64 = 1_000_000;
 
-/// The share by which a time may be off.
-fn tolerance() -> f64 {
-    if is_emulated() { 0.15 } else { 0.02 }
+/// By how much a time may be off.
+fn allowance(expected: u64) -> u64 {
+    expected.max(50 * MILLISECOND) / 100 * if is_emulated() { 15 } else { 2 }
 }
 
 #[track_caller]
 fn assert_close(actual: u64, expected: u64, what: &str) {
-    let allowed = tolerance() * expected.max(50 * MILLISECOND) as f64;
-    assert!(actual.abs_diff(expected) as f64 <= allowed, "{what}: {actual} ns for {expected}");
+    assert!(actual.abs_diff(expected) <= allowance(expected), "{what}: {actual} ns for {expected}");
 }
 
 /// How to run recorder as it is, and as on a kernel that has no hook where a thread resumes.
