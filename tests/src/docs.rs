@@ -1,5 +1,6 @@
 //! The manual's own commands and configurations, so that tests run what users are told to.
 
+pub const GUIDE: &str = include_str!("../../docs/guide.md");
 pub const SERVE: &str = include_str!("../../docs/serve.md");
 pub const RECORDING: &str = include_str!("../../docs/recording.md");
 

@@ -2,13 +2,14 @@
 
 mod accounting;
 mod calls;
-mod carried;
 mod compatibility;
 mod drain;
+mod embedded;
 mod events;
 mod filter_model;
 mod filters;
 mod generated_filters;
+mod guide;
 mod hosts;
 mod installed;
 mod lifecycle;

@@ -73,7 +73,7 @@ fn advice_fits_jit_code() {
 }
 
 #[test]
-fn a_carried_name_stays_text_and_a_long_one_loses_its_end() {
+fn an_embedded_name_stays_text_and_a_long_one_loses_its_end() {
     let sandbox = sandbox!();
     let names =
         format!("'name=200000000000 8 a\x1b[2J;<b>' 'name=200000000010 8 {}'", "x".repeat(40_000));

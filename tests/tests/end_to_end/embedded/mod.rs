@@ -19,8 +19,7 @@ const RUN: &str = "./app 100 20000";
 
 #[track_caller]
 fn shell(sandbox: &Sandbox, script: &str) -> String {
-    fs::write(sandbox.path("script"), script).unwrap();
-    sandbox.run("sh -e script").succeeds().stdout
+    sandbox.run_script("sh -e", script).succeeds().stdout
 }
 
 /// The command line that runs recorder as on another machine: under another host name, without

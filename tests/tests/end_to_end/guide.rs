@@ -1,0 +1,51 @@
+//! The guide's commands work as they are printed, and find what the guide says that they find.
+
+use std::fs;
+
+use recorder_tests::{docs, sandbox};
+
+const PROMPT: &str = "$ ";
+
+/// The first row of a report or a diff that has a share.
+fn top_row(output: &str) -> &str {
+    output.lines().find(|line| !line.starts_with('#') && line.contains('%')).unwrap_or("")
+}
+
+/// The share in the first column of a function's row.
+fn share_of(output: &str, function: &str) -> f64 {
+    let row = output.lines().find(|line| line.ends_with(&format!("] {function}")));
+    row.and_then(|row| row.split('%').next()?.trim().parse().ok()).unwrap_or(0.0)
+}
+
+#[test]
+fn each_question_gets_its_answer() {
+    let sandbox = sandbox!();
+    if !sandbox.has_program("redis-server") || !sandbox.has_program("cc") {
+        return;
+    }
+    // The sandbox may be in memory, where nothing waits for a disk.
+    let on_disk = tempfile::tempdir_in("/var/tmp").unwrap();
+    let program = docs::block(docs::GUIDE, "What changed between two builds?", "c");
+    fs::write(on_disk.path().join("count.c"), program).unwrap();
+    let lines = docs::GUIDE.lines().filter_map(|line| {
+        line.strip_prefix(PROMPT).or(line.starts_with("## ").then_some("echo '<section>'"))
+    });
+    let commands = Vec::from_iter(lines).join("\n");
+    let script = format!("cd {}\n{commands}\n", on_disk.path().display());
+
+    // The guide's port may be taken on this host.
+    let output =
+        sandbox.run_script("unshare --net bash -e", &format!("ip link set lo up\n{script}"));
+    let output = output.succeeds().stdout;
+    let [_, cpu, idle, slow, builds, _] = Vec::from_iter(output.split("<section>"))[..] else {
+        panic!("{output}");
+    };
+    assert!(share_of(cpu, "lrangeCommand") > 20.0, "{cpu}");
+    assert!(share_of(idle, "fdatasync") > 5.0 && share_of(idle, "epoll_wait") > 0.0, "{idle}");
+    assert!(share_of(slow, "keysCommand") > 90.0 && slow.contains("1001 calls"), "{slow}");
+    assert!(top_row(builds).contains("strlen"), "{builds}");
+    for picture in ["cpu", "wall", "slow", "change"] {
+        let svg = fs::read_to_string(on_disk.path().join(format!("{picture}.svg"))).unwrap();
+        assert!(svg.contains("<title>main "), "{picture}");
+    }
+}
