@@ -170,6 +170,9 @@ int main(int argc, char **argv) {
         printf("%ld\n", after.ru_nvcsw + after.ru_nivcsw - before.ru_nvcsw - before.ru_nivcsw);
         return 0;
     } else if (!strcmp(argv[1], "naps")) {
+        // Mere pointers, some at the end of a page. They must not count as frames of `nap`.
+        __attribute__((unused)) void (*volatile pointers[600])(void);
+        for (int index = 0; index < 600; index++) pointers[index] = nap;
         for (int rounds = argc > 2 ? atoi(argv[2]) : 1; rounds > 0; rounds--) {
             measure(&jobs[2]);
             measure(&jobs[3]);

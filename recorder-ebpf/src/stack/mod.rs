@@ -85,7 +85,7 @@ fn learn_from_walk(source: impl Source, settings: &Settings, user: bool) -> Opti
         _ => walk_stack(source, black_box(&mut *scratch), 0, user),
     };
     if depth.is_none_or(|depth| depth >= settings.max_stack.min(MAX_FRAMES as u64)) && !user {
-        scratch.possible = !Facts::NONE;
+        scratch.possible = Facts::ALL;
     }
     scratch.depth = depth.unwrap_or(0);
     learn_from_frames(user.into());
@@ -113,7 +113,7 @@ extern "C" fn learn_from_frame(index: u64, user: u64) -> u64 {
     match NameMap.facts_of_frame(List(scratch.mappings), address) {
         Some(facts) => scratch.values.learn(facts & tested(settings, scratch).stack, facts),
         None if user != 0 || (0..OWN_FRAMES).contains(&index) => {}
-        None => (scratch.possible, scratch.missed_name) = (!Facts::NONE, 1),
+        None => (scratch.possible, scratch.missed_name) = (Facts::ALL, 1),
     }
     black_box(0)
 }

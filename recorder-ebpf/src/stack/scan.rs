@@ -15,7 +15,7 @@ use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 use recorder_common::field::Facts;
 use recorder_common::kernel::{Architecture, Scratch, Settings};
 use recorder_common::names::{List, Tables};
-use recorder_common::stack::{BLOCK_WORDS, PAGE_WORDS, SLOTS, piece};
+use recorder_common::stack::{BLOCK_WORDS, PAGE_WORDS, Piece, SLOTS, piece};
 
 use super::extent::{Registers, find_extent, range_at};
 use super::read_piece;
@@ -32,6 +32,8 @@ const RUN_WORDS: usize = 8 * BLOCK_WORDS;
 const FPSIMD_MAGIC: u32 = 0x4650_8001;
 /// The code segment of 64-bit user space on x86-64.
 const USER_CS: u16 = 0x33;
+/// The address of a piece that holds the registers.
+const REGISTERS: u64 = 0;
 /// For [`add_facts_at`], which as a global function takes only numbers.
 const ANY_INSTRUCTION: u64 = 0;
 const ONLY_END_OF_CALL: u64 = 1;
@@ -85,6 +87,7 @@ fn scan(settings: &Settings) -> Option<()> {
 #[inline(always)]
 fn read_registers(scratch: &mut Scratch, registers: Registers) -> Option<()> {
     let (piece, words) = (&mut scratch.piece, registers.general_words());
+    piece.header.address = REGISTERS;
     piece.header.len = 8 * words as u32;
     piece.words[words..][..BLOCK_WORDS].copy_from_slice(&[0; BLOCK_WORDS]);
     // SAFETY: the buffer has the given size, and the helper checks the address.
@@ -210,16 +213,24 @@ extern "C" fn look_up_word(index: u64) -> u64 {
 }
 
 /// Whether the word at `index` may be the address of an interrupted instruction. In a signal's
-/// context, the code segment or the vector registers follow that address. A word at the end of the
-/// piece cannot be checked for that, and Go's preemption leaves no such sign.
+/// context, the code segment or the vector registers follow that address. Go's preemption leaves no
+/// such sign, and nor does the instruction pointer, which is the last of the registers.
 #[inline(always)]
 fn may_be_interrupted_at(settings: &Settings, scratch: &Scratch, index: usize) -> bool {
-    let words = &scratch.piece.words;
-    let is_in_context = match settings.architecture {
-        Architecture::X86_64 => words[index + 2] as u16 == USER_CS,
-        Architecture::Aarch64 => words[index + 3] as u32 == FPSIMD_MAGIC,
+    let Piece { header, words } = &scratch.piece;
+    let sign_at = index + settings.architecture.choose(2, 3) as usize;
+    let sign = if sign_at < header.len as usize / 8 {
+        Some(words[sign_at])
+    } else if header.address == REGISTERS {
+        None
+    } else {
+        read_user_word(header.address + 8 * sign_at as u64)
     };
-    is_in_context || index + 3 >= scratch.piece.header.len as usize / 8 || scratch.extent.is_go != 0
+    let is_sign = |word| match settings.architecture {
+        Architecture::X86_64 => word as u16 == USER_CS,
+        Architecture::Aarch64 => word as u32 == FPSIMD_MAGIC,
+    };
+    sign.is_none_or(is_sign) || scratch.extent.is_go != 0
 }
 
 /// Adds the facts about the code at `address` to those that are possible. With

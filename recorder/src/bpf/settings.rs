@@ -137,7 +137,7 @@ pub fn tested_by(filter: &Filter) -> Tested {
 
 /// The facts that any filter which the event is later given could test.
 fn testable(event: &PlannedEvent) -> Tested {
-    let all_if = |is_possible| if is_possible { !Facts::NONE } else { Facts::NONE };
+    let all_if = |is_possible| if is_possible { Facts::ALL } else { Facts::NONE };
     Tested {
         comm: all_if(true),
         code: all_if(true),

@@ -1,4 +1,4 @@
-//! Each kind of output carries its own names.
+//! Each kind of output embeds its own names.
 
 use std::thread::sleep;
 use std::time::Duration;

@@ -95,7 +95,7 @@ impl Evaluator {
         // A stale process may have unknown mappings. So may a process in an excerpt of the window,
         // which has only the mappings that its frames are in.
         if thread.is_stale() || thread.machine.symbols.is_recording_only() {
-            return !Facts::NONE;
+            return Facts::ALL;
         }
         thread.process.code_since_exec().fold(Facts::NONE, |all, mapping| {
             let code = self.binary_facts(&thread.machine.symbols, mapping.dso, || {
@@ -103,7 +103,7 @@ impl Evaluator {
             });
             all | code
                 .filter(|code| time >= code.valid_from)
-                .map_or(!Facts::NONE, |code| code.anywhere)
+                .map_or(Facts::ALL, |code| code.anywhere)
         })
     }
 
@@ -120,7 +120,7 @@ impl Evaluator {
                 || thread.machine.symbols.follows_call(mapping.place(word)) != Some(false);
             let [at, before] = [word, word.wrapping_sub(1)].map(|address| {
                 self.facts_at(thread, Some(mapping), Mode::User, address, time)
-                    .unwrap_or(!Facts::NONE)
+                    .unwrap_or(Facts::ALL)
             });
             possible = possible | at;
             if before != at && is_after_call() {
