@@ -56,9 +56,12 @@ fn every_kind_of_stack_has_the_caller_of_a_leaf() {
 #[test]
 fn filters_keep_their_share_and_drop_in_the_kernel() {
     let sandbox = sandbox_with_counters!();
-    for flags in ["", "-g", "--aggregate", "-m 4096 -e cycles:up"] {
+    // Each precise sample has a dump of 32 KiB. At this rate the ring holds all of them, however
+    // long it takes to read the kernel's symbols.
+    let precise = "-m 4096 -e cycles/freq=40/up";
+    for flags in ["", "-g", "--aggregate", precise] {
         // The registers that the kernel has for a precise sample may be those of a later moment.
-        let kernel_drops = if flags.ends_with(":up") { 0..1 } else { 100..u64::MAX };
+        let kernel_drops = if flags == precise { 0..1 } else { 100..u64::MAX };
         let (event, stacks) =
             record(&sandbox, &format!("{flags} --filter 'stack == wanted'"), LONG_WORKLOAD);
         assert!((share_of(&stacks, ";wanted") - 0.25).abs() < 0.12, "{flags}: {stacks:?}");
