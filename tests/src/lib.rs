@@ -18,7 +18,8 @@ pub mod servers;
 pub mod stats;
 pub mod turn;
 
-/// A fresh [`sandbox::Sandbox`]. Without root, skips the test.
+/// A fresh [`sandbox::Sandbox`]. Without root, skips the test. With `alone`, no other test runs
+/// beside it.
 #[macro_export]
 macro_rules! sandbox {
     () => {{
@@ -26,5 +27,11 @@ macro_rules! sandbox {
             return $crate::host::skip("needs root: run `cargo xtask test`");
         }
         $crate::sandbox::Sandbox::create()
+    }};
+    (alone) => {{
+        if !$crate::host::is_root() {
+            return $crate::host::skip("needs root: run `cargo xtask test`");
+        }
+        $crate::sandbox::Sandbox::create_alone()
     }};
 }

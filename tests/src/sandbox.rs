@@ -15,7 +15,7 @@ use crate::host;
 use crate::perf_data::PerfData;
 use crate::process::{Outcome, Running};
 use crate::stats::{self, Stats};
-use crate::turn::{self, Turn};
+use crate::turn::{self, Presence, Turn};
 
 /// The user and group of unprivileged commands. They differ, so that a mix-up shows.
 pub const USER: u32 = 54321;
@@ -32,15 +32,26 @@ pub struct Sandbox {
     paranoia: OnceLock<host::Changed>,
     /// Alive while one of its processes needs it.
     turn: Mutex<Weak<Turn>>,
+    _presence: Presence,
 }
 
 impl Sandbox {
     pub fn create() -> Self {
+        Self::with(Presence::shared())
+    }
+
+    /// For a test that any other work would disturb. It must not make a second sandbox meanwhile.
+    pub fn create_alone() -> Self {
+        Self::with(Presence::alone())
+    }
+
+    fn with(presence: Presence) -> Self {
         turn::set_idle(true);
         let sandbox = Self {
             dir: tempfile::tempdir().unwrap(),
             paranoia: OnceLock::new(),
             turn: Mutex::default(),
+            _presence: presence,
         };
         fs::create_dir(sandbox.path("bin")).unwrap();
         sandbox.link("recorder", &recorder());

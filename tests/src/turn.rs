@@ -6,6 +6,9 @@
 //!
 //! Everything else, such as compiling a workload or reading a recording, needs no turn. It runs
 //! under SCHED_IDLE, and so takes only the CPU time that the test with the turn leaves.
+//!
+//! That work still uses the disk and causes context switches. So a test that measures waits or
+//! latencies has the machine to itself: see [`Presence`].
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
@@ -37,6 +40,37 @@ impl Drop for Turn {
         TICKETS.lock().unwrap_or_else(PoisonError::into_inner).1 += 1;
         TURN_ENDED.notify_all();
         set_idle(true);
+    }
+}
+
+/// How many tests have a sandbox, and whether that is one test which has to be alone.
+static PRESENT: Mutex<(usize, bool)> = Mutex::new((0, false));
+static TEST_LEFT: Condvar = Condvar::new();
+
+/// Held by each sandbox. Unlike an `RwLock`, it lets a test have two shared ones at once.
+pub struct Presence(());
+
+impl Presence {
+    /// Waits until no test is alone.
+    pub fn shared() -> Self {
+        let present = PRESENT.lock().unwrap();
+        TEST_LEFT.wait_while(present, |(_, is_alone)| *is_alone).unwrap().0 += 1;
+        Self(())
+    }
+
+    /// Waits until no other test has a sandbox, and keeps them all out.
+    pub fn alone() -> Self {
+        let present = PRESENT.lock().unwrap();
+        *TEST_LEFT.wait_while(present, |(count, _)| *count > 0).unwrap() = (1, true);
+        Self(())
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        let mut present = PRESENT.lock().unwrap();
+        *present = (present.0 - 1, false);
+        TEST_LEFT.notify_all();
     }
 }
 
