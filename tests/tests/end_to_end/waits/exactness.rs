@@ -9,6 +9,10 @@ use rustix::time::ClockId;
 
 use super::*;
 
+/// Without the resume hook, a wait's stack is sent as the wait begins. That takes up to this long,
+/// and counts both as a part of the wait and in the task clock that the workload goes by.
+const SENDING_NS: u64 = 12_000;
+
 #[test]
 fn each_function_has_its_time_and_its_state() {
     despite_stalls(check_each_function);
@@ -25,6 +29,7 @@ fn check_each_function() {
         assert!(lacks_hook || lost_ns == 0, "{outcome:?}");
         assert_eq!(outcome.stderr.contains("costs more"), lacks_hook, "{outcome:?}");
         let (expected, stacks) = (expectations(&outcome), Folded::of(&sandbox, ""));
+        let samples = samples(&sandbox);
         let states = [
             ("nap", "[sleeping]"),
             ("doze", "[sleeping]"),
@@ -43,7 +48,11 @@ fn check_each_function() {
             let missing = expected[function].saturating_sub(time + allowance(expected[function]));
             let lost = missing.min(lost_ns);
             lost_ns -= lost;
-            assert_close(time + lost, expected[function], &format!("{function} in {}", stacks.0));
+            let waits = samples.iter().filter(|wait| wait["comm"] == function).count() as u64;
+            let least = expected[function];
+            let most = least + if lacks_hook { waits * SENDING_NS } else { 0 };
+            let what = format!("{function} in {}", stacks.0);
+            assert_close(time + lost, (time + lost).clamp(least, most), &what);
             assert!(stacks.time(&[&callers, state]) >= time / 4 * 3, "{function}: {}", stacks.0);
         }
         assert_eq!(stacks.time(&[";write_to_disk;", "[sleeping]"]), 0, "{}", stacks.0);
