@@ -37,7 +37,8 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn create() -> Self {
-        Self::with(Presence::shared())
+        // Under emulation, any other work distorts what a test measures.
+        Self::with(if host::is_emulated() { Presence::alone() } else { Presence::shared() })
     }
 
     /// For a test that any other work would disturb. It must not make a second sandbox meanwhile.
