@@ -43,7 +43,9 @@ fn share_of(stacks: &[(String, f64)], part: &str) -> f64 {
 #[test]
 fn every_kind_of_stack_has_the_caller_of_a_leaf() {
     let sandbox = sandbox_with_counters!();
-    let kinds = ["--call-graph dwarf", "--call-graph dwarf,4096", "--aggregate --call-graph dwarf"];
+    // The default ring holds half a second of dumps, and an emulated machine can stall for longer.
+    let kinds =
+        ["--call-graph dwarf", "--call-graph dwarf,4096 -m 1024", "--aggregate --call-graph dwarf"];
     for flags in kinds.into_iter().chain(cfg!(target_arch = "aarch64").then_some("-g")) {
         let (_, stacks) = record(&sandbox, flags, WORKLOAD);
         let shares = [";main;wanted;turn", ";main;other;turn"].map(|part| share_of(&stacks, part));
