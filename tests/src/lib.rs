@@ -18,20 +18,17 @@ pub mod servers;
 pub mod stats;
 pub mod turn;
 
-/// A fresh [`sandbox::Sandbox`]. Without root, skips the test. With `alone`, no other test runs
-/// beside it.
+/// A fresh [`sandbox::Sandbox`], with a [`turn::Isolation`] that is `Exclusive` by default. Without
+/// root, skips the test.
 #[macro_export]
 macro_rules! sandbox {
-    () => {{
+    () => {
+        $crate::sandbox!(Exclusive)
+    };
+    ($isolation:ident) => {{
         if !$crate::host::is_root() {
             return $crate::host::skip("needs root: run `cargo xtask test`");
         }
-        $crate::sandbox::Sandbox::create()
-    }};
-    (alone) => {{
-        if !$crate::host::is_root() {
-            return $crate::host::skip("needs root: run `cargo xtask test`");
-        }
-        $crate::sandbox::Sandbox::create_alone()
+        $crate::sandbox::Sandbox::create($crate::turn::Isolation::$isolation)
     }};
 }

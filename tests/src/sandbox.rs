@@ -15,7 +15,7 @@ use crate::host;
 use crate::perf_data::PerfData;
 use crate::process::{Outcome, Running};
 use crate::stats::{self, Stats};
-use crate::turn::{self, Presence, Turn};
+use crate::turn::{self, Isolation, Permit, Turn};
 
 /// The user and group of unprivileged commands. They differ, so that a mix-up shows.
 pub const USER: u32 = 54321;
@@ -32,27 +32,23 @@ pub struct Sandbox {
     paranoia: OnceLock<host::Changed>,
     /// Alive while one of its processes needs it.
     turn: Mutex<Weak<Turn>>,
-    _presence: Presence,
+    isolation: Isolation,
+    _permit: Permit,
 }
 
 impl Sandbox {
-    pub fn create() -> Self {
+    /// A test that is [`Isolation::Alone`] must not have two at once.
+    pub fn create(isolation: Isolation) -> Self {
         // Under emulation, any other work distorts what a test measures.
-        Self::with(if host::is_emulated() { Presence::alone() } else { Presence::shared() })
-    }
-
-    /// For a test that any other work would disturb. It must not make a second sandbox meanwhile.
-    pub fn create_alone() -> Self {
-        Self::with(Presence::alone())
-    }
-
-    fn with(presence: Presence) -> Self {
+        let isolation = if host::is_emulated() { Isolation::Alone } else { isolation };
+        let permit = turn::admit(isolation);
         turn::set_idle(true);
         let sandbox = Self {
             dir: tempfile::tempdir().unwrap(),
             paranoia: OnceLock::new(),
             turn: Mutex::default(),
-            _presence: presence,
+            isolation,
+            _permit: permit,
         };
         fs::create_dir(sandbox.path("bin")).unwrap();
         sandbox.link("recorder", &recorder());
@@ -88,7 +84,7 @@ impl Sandbox {
     pub fn take_turn(&self) -> Arc<Turn> {
         let mut own = self.turn.lock().unwrap();
         own.upgrade().unwrap_or_else(|| {
-            let turn = Arc::new(Turn::take());
+            let turn = Arc::new(Turn::take(self.isolation));
             *own = Arc::downgrade(&turn);
             turn
         })
@@ -119,6 +115,8 @@ impl Sandbox {
             .current_dir(&self.dir)
             .env_clear();
         shell.env("PATH", search_path).env("HOME", self.dir.path()).env("TMPDIR", self.dir.path());
+        // Go would otherwise compile its standard library in each sandbox.
+        shell.envs(env::home_dir().map(|home| ("GOCACHE", home.join(".cache/go-build"))));
         turn::set_idle(false);
         let running = Running::spawn(line, &mut shell, turn);
         turn::set_idle(is_idle);

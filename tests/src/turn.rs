@@ -1,76 +1,84 @@
 //! Keeps tests that record out of each other's way, and lets all other work overlap with them.
 //!
-//! Two recordings must not run at once. While a CPU is inside a BPF map system call, the kernel
-//! discards samples uncounted, and a recorder that has to wait for a CPU loses some. So a sandbox
-//! has the one [`Turn`] for as long as it has a recording, or any process in the background.
+//! A recorder that has to wait for a CPU loses samples, and `-a` sees every test's workload. So a
+//! sandbox has a [`Turn`] for as long as it has a recording, or any process in the background.
 //!
 //! Everything else, such as compiling a workload or reading a recording, needs no turn. It runs
 //! under SCHED_IDLE, and so takes only the CPU time that the test with the turn leaves.
-//!
-//! That work still uses the disk and causes context switches. So a test that measures waits or
-//! latencies has the machine to itself: see [`Presence`].
 
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Condvar, Mutex};
 
 use rustix::thread::{CapabilitySet, capabilities};
 
 /// The commands of recorder and of perf that sample.
 const SAMPLING_COMMANDS: [&str; 5] = ["record", "serve", "top", "flamegraph", "doctor"];
 
-/// The next ticket to give out, and the one whose turn it is.
-static TICKETS: Mutex<(u64, u64)> = Mutex::new((0, 0));
-static TURN_ENDED: Condvar = Condvar::new();
+/// How much other work a test can bear beside it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Isolation {
+    /// One other such test may record at the same time. This suits a test that records only its own
+    /// processes, at a low rate or into a ring that holds everything.
+    Paired,
+    /// No other test records at the same time.
+    Exclusive,
+    /// No other test runs at all. Even idle work uses the disk and causes context switches, which
+    /// distorts waits and latencies.
+    Alone,
+}
 
-pub struct Turn(());
+/// A semaphore in which each holder says how many holders there may be.
+struct Limiter {
+    /// The number of holders, and the limit that they all asked for.
+    state: Mutex<(usize, usize)>,
+    released: Condvar,
+}
+
+pub struct Permit(&'static Limiter);
+
+impl Limiter {
+    const fn new() -> Self {
+        Self { state: Mutex::new((0, 0)), released: Condvar::new() }
+    }
+
+    fn acquire(&'static self, limit: usize) -> Permit {
+        let is_closed = |&mut (holders, their_limit): &mut (usize, usize)| {
+            holders > 0 && (their_limit != limit || holders == limit)
+        };
+        let mut state = self.released.wait_while(self.state.lock().unwrap(), is_closed).unwrap();
+        *state = (state.0 + 1, limit);
+        Permit(self)
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.0.state.lock().unwrap().0 -= 1;
+        self.0.released.notify_all();
+    }
+}
+
+/// Waits until a test may have a sandbox.
+pub fn admit(isolation: Isolation) -> Permit {
+    static SANDBOXES: Limiter = Limiter::new();
+    SANDBOXES.acquire(if isolation == Isolation::Alone { 1 } else { usize::MAX })
+}
+
+/// The permission to record.
+pub struct Turn {
+    _permit: Permit,
+}
 
 impl Turn {
-    /// Waits for all who asked earlier.
-    pub fn take() -> Self {
+    pub fn take(isolation: Isolation) -> Self {
+        static RECORDINGS: Limiter = Limiter::new();
         set_idle(false);
-        let mut tickets = TICKETS.lock().unwrap_or_else(PoisonError::into_inner);
-        let own = tickets.0;
-        tickets.0 += 1;
-        drop(TURN_ENDED.wait_while(tickets, |(_, current)| *current != own));
-        Self(())
+        Self { _permit: RECORDINGS.acquire(if isolation == Isolation::Paired { 2 } else { 1 }) }
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        TICKETS.lock().unwrap_or_else(PoisonError::into_inner).1 += 1;
-        TURN_ENDED.notify_all();
         set_idle(true);
-    }
-}
-
-/// How many tests have a sandbox, and whether that is one test which has to be alone.
-static PRESENT: Mutex<(usize, bool)> = Mutex::new((0, false));
-static TEST_LEFT: Condvar = Condvar::new();
-
-/// Held by each sandbox. Unlike an `RwLock`, it lets a test have two shared ones at once.
-pub struct Presence(());
-
-impl Presence {
-    /// Waits until no test is alone.
-    pub fn shared() -> Self {
-        let present = PRESENT.lock().unwrap();
-        TEST_LEFT.wait_while(present, |(_, is_alone)| *is_alone).unwrap().0 += 1;
-        Self(())
-    }
-
-    /// Waits until no other test has a sandbox, and keeps them all out.
-    pub fn alone() -> Self {
-        let present = PRESENT.lock().unwrap();
-        *TEST_LEFT.wait_while(present, |(count, _)| *count > 0).unwrap() = (1, true);
-        Self(())
-    }
-}
-
-impl Drop for Presence {
-    fn drop(&mut self) {
-        let mut present = PRESENT.lock().unwrap();
-        *present = (present.0 - 1, false);
-        TEST_LEFT.notify_all();
     }
 }
 

@@ -36,8 +36,8 @@ const TOOLS: [(&str, &str); 22] = [
     ("redis-benchmark", "redis-tools"),
 ];
 
-/// Only one test records at a time. The others compile and read meanwhile, or wait for their turn.
-const TEST_THREADS: usize = 8;
+/// At most two tests record at a time. The others compile and read meanwhile, or wait for a turn.
+const TEST_THREADS: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {

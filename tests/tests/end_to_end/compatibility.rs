@@ -13,7 +13,7 @@ const WORKLOAD: &str = "faults -t 1 -c 1 200 300";
 
 #[test]
 fn perf_report_finds_the_symbols_and_counts() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record(&format!("-e page-faults -c 1 -- {WORKLOAD}"));
     for perf in sandbox.perfs() {
         let functions = parse_functions(&sandbox.perf(perf, &format!("report {BY_FUNCTION}")));
@@ -23,7 +23,7 @@ fn perf_report_finds_the_symbols_and_counts() {
 
 #[test]
 fn perf_reads_exactly_the_kept_samples() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record(&format!("{KEEP_WANTED} -- {WORKLOAD}"));
     for perf in sandbox.perfs() {
         // perf 6.1 takes filter drops for losses, and warns of them.
@@ -46,7 +46,7 @@ fn perf_reads_exactly_the_kept_samples() {
 
 #[test]
 fn perf_shows_the_drops() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record(&format!("{KEEP_WANTED} -- {WORKLOAD}"));
     let filtered = sandbox.stats().only_event().filtered;
     for perf in sandbox.perfs() {
@@ -60,7 +60,7 @@ fn perf_shows_the_drops() {
 
 #[test]
 fn perf_lists_the_build_id() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record(&format!("-e page-faults -c 1 -- {WORKLOAD}"));
     let notes = sandbox.run("readelf -n bin/faults").succeeds().stdout;
     let build_id = notes.lines().find_map(|line| line.trim().strip_prefix("Build ID: ")).unwrap();
@@ -73,7 +73,7 @@ fn perf_lists_the_build_id() {
 
 #[test]
 fn perf_follows_call_chains() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record("-e cpu-clock:u -g -- spin 100");
     for perf in sandbox.perfs() {
         let script = sandbox.perf(perf, "script -F ip,sym");
@@ -87,7 +87,7 @@ fn perf_follows_call_chains() {
 
 #[test]
 fn perf_describes_the_header() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record("-e '{page-faults,minor-faults}' -- true");
     let release = recorder_tests::host::kernel_setting("osrelease");
     for perf in sandbox.perfs() {
@@ -101,7 +101,7 @@ fn perf_describes_the_header() {
 
 #[test]
 fn the_linux_perf_data_crate_reads_every_record() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record(&format!("{KEEP_WANTED} -g -- {WORKLOAD}"));
     let file = BufReader::new(File::open(sandbox.path("perf.data")).unwrap());
     let PerfFileReader { mut perf_file, mut record_iter } =

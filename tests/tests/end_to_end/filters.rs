@@ -12,7 +12,7 @@ const IN_WANTED: &str = "addr >= 0x200000000000, addr < 0x300000000000";
 
 #[test]
 fn a_filter_of_256_tests_is_exact() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let pages = wanted_addresses(0..1, 512);
     let even: Vec<_> = pages.iter().copied().step_by(2).collect();
     let any_of: Vec<_> = even.iter().map(|page| format!("addr == {page:#x}")).collect();
@@ -34,7 +34,7 @@ fn a_filter_of_256_tests_is_exact() {
 
 #[test]
 fn each_term_switches_on_its_field_or_names_the_kernel_it_needs() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let weights = field::WEIGHT | field::WEIGHT_STRUCT;
     // Each test holds for every fault; `true` marks those that need the kernel's prepared sample.
     let terms = [
@@ -64,7 +64,7 @@ fn each_term_switches_on_its_field_or_names_the_kernel_it_needs() {
 
 #[test]
 fn testing_the_period_does_not_change_the_rate() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let filter = format!("period == 10, {IN_WANTED}");
     let recording =
         sandbox.record(&format!("-e page-faults -c 10 --filter '{filter}' -- faults 1000 0"));
@@ -73,14 +73,14 @@ fn testing_the_period_does_not_change_the_rate() {
 
 #[test]
 fn a_filter_without_an_event_binds_to_the_default() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     assert!(sandbox.record("--filter 'period == 0' -- spin 50").samples.is_empty());
     assert!(sandbox.stats().events.iter().any(|event| event.filtered > 0));
 }
 
 #[test]
 fn repeated_filters_all_apply_to_every_event_of_a_list() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let filters = "--filter 'ADDR>=0x200000000000' --filter 'Addr<0x300000000000||addr==1'";
     let recording =
         sandbox.record(&format!("-e page-faults,minor-faults {filters} -c 1 -- faults 30 30"));
@@ -91,7 +91,7 @@ fn repeated_filters_all_apply_to_every_event_of_a_list() {
 
 #[test]
 fn uid_and_gid_are_those_of_the_sampled_task() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let workload = format!("sh -c 'faults 10 0; {} faults 200 0'", sandbox.as_user(&[]));
     let tests = [
         (format!("uid == {USER}"), 200),
@@ -107,7 +107,7 @@ fn uid_and_gid_are_those_of_the_sampled_task() {
 
 #[test]
 fn a_cgroup_is_matched_by_its_path() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let Some(cgroup) = Cgroup::create("filter") else { return };
     for (operator, kept) in [("==", 10), ("!=", 200)] {
         let mut workloads =
@@ -126,7 +126,7 @@ fn a_cgroup_is_matched_by_its_path() {
 
 #[test]
 fn pids_are_those_of_the_recorders_namespace() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     // Only in a new namespace are the workload's ids this small.
     let flags = format!("{KEEP_WANTED} --filter 'pid < 20, tid < 20'");
     let line =
@@ -137,7 +137,7 @@ fn pids_are_those_of_the_recorders_namespace() {
 
 #[test]
 fn very_verbose_names_the_clause_behind_each_drop() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let clause = format!("addr != {:#x}", WANTED.start);
     let reasons = |verbosity: &str| -> Vec<String> {
         let flags = format!("{verbosity} -e page-faults -c 1 --filter 'tid > 0, {clause}'");

@@ -74,7 +74,7 @@ fn identities(samples: impl Iterator<Item = Sample>) -> Vec<[u64; 4]> {
 
 #[test]
 fn every_term_with_every_operator() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let mut generator = generator(&sandbox);
     let mut selective = 0;
     for term in generator.terms.clone() {
@@ -87,7 +87,7 @@ fn every_term_with_every_operator() {
 
 #[test]
 fn nested_expressions() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let mut generator = generator(&sandbox);
     let batch = |generator: &mut Generator| (0..10).map(|_| generator.filter()).collect();
     let selective: usize = (0..8).map(|_| check(&sandbox, &mut generator, batch)).sum();
@@ -100,7 +100,7 @@ fn time_is_the_recorded_time() {
     if !host::kernel_is_at_least(6, 3) {
         return host::not_applicable("needs Linux 6.3");
     }
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let events = format!("-e minor-faults -e minor-faults --filter 'time & {}'", 1 << BIT);
     let recording = sandbox.record(&format!("{events} -c 1 -d -m 4M -- faults 4000 0"));
     assert!(recording.samples_of(1).all(|sample| sample.time >> BIT & 1 == 1));

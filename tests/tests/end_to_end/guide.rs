@@ -19,7 +19,7 @@ fn share_of(output: &str, function: &str) -> f64 {
 
 #[test]
 fn each_question_gets_its_answer() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     if !sandbox.has_program("redis-server") || !sandbox.has_program("cc") {
         return;
     }

@@ -31,7 +31,7 @@ pub fn assert_refused(sandbox: &Sandbox, prefix: &str, flags: &str, phrases: &[&
 
 #[test]
 fn bad_events_are_named() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     assert_refused(&sandbox, "", "-e page-fualts", &["page-fualts"]);
     assert_refused(&sandbox, "", "-e nopmu/event=1/", &["nopmu"]);
     assert_refused(&sandbox, "", "-e software/noterm=1/", &["noterm"]);
@@ -41,7 +41,7 @@ fn bad_events_are_named() {
 
 #[test]
 fn targets_that_do_not_exist_are_named() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     // Beyond the largest pid that Linux allows.
     assert_refused(&sandbox, "", "-p 4194305", &["4194305"]);
     assert_refused(&sandbox, "", "-t 4194305", &["4194305"]);
@@ -51,7 +51,7 @@ fn targets_that_do_not_exist_are_named() {
 
 #[test]
 fn a_command_that_is_missing_or_cannot_run_is_refused() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     fs::write(sandbox.path("not-executable"), "").unwrap();
     for command in ["no-such-command", "./not-executable"] {
         let outcome = assert_harmless(&sandbox, &format!("recorder record -- {command}"));
@@ -62,7 +62,7 @@ fn a_command_that_is_missing_or_cannot_run_is_refused() {
 
 #[test]
 fn unwritable_outputs_are_named() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     assert_refused(&sandbox, "", "-o missing/out", &["missing"]);
     assert_refused(&sandbox, "", "-o bin", &["bin"]);
     symlink("perf.data", sandbox.path("link")).unwrap();
@@ -71,7 +71,7 @@ fn unwritable_outputs_are_named() {
 
 #[test]
 fn usage_errors_exit_with_2() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flags in ["--no-such-flag", "-c many", "-m lots", "--duration soon", "-u no-such-user"] {
         assert_harmless(&sandbox, &format!("recorder record {flags} -- touch started"))
             .exits_with(2);
@@ -80,7 +80,7 @@ fn usage_errors_exit_with_2() {
 
 #[test]
 fn a_bad_filter_is_marked_with_a_caret() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let filters = [
         ("ip > 1, perod > 5", "perod"),
         ("addr > 0x10000000000000000", "0x1"),
@@ -99,7 +99,7 @@ fn a_bad_filter_is_marked_with_a_caret() {
 
 #[test]
 fn filters_that_cannot_work_say_why() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     assert_refused(&sandbox, "", "--filter 'perod > 5'", &["period"]);
     assert_refused(&sandbox, "", "--filter 'cgroup == /no-such-cgroup'", &["no-such-cgroup"]);
     let too_long: Vec<_> = (0..257).map(|n| format!("addr == {}", 2 * n)).collect();

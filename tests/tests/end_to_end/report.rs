@@ -8,7 +8,7 @@ use recorder_tests::stats::BY_FUNCTION;
 
 #[test]
 fn the_hottest_functions_follow_the_ledger() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let filter = "addr >= 0x200000000000, addr < 0x400000000000";
     sandbox.record(&format!("-e page-faults -c 1 --filter '{filter}' -- faults 100 300"));
     let report = sandbox.run(&format!("recorder report {BY_FUNCTION} -t,")).succeeds().stdout;
@@ -22,7 +22,7 @@ fn the_hottest_functions_follow_the_ledger() {
 
 #[test]
 fn stats_have_the_layout_of_perf_6_12() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if sandbox.has_perf("perf-6.12") {
         sandbox.record(&format!("{KEEP_WANTED} -e minor-faults -- faults 100 300"));
         let ours = sandbox.run("recorder report --stats").succeeds().stdout;
@@ -32,7 +32,7 @@ fn stats_have_the_layout_of_perf_6_12() {
 
 #[test]
 fn perfs_own_recordings_are_read() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for perf in sandbox.perfs() {
         let flags = "-N --no-bpf-event -o perf.data -e page-faults -c 1";
         sandbox.run(&format!("{perf} record {flags} -- faults -c 1 300 400")).succeeds();
@@ -43,7 +43,7 @@ fn perfs_own_recordings_are_read() {
 
 #[test]
 fn files_that_are_not_recordings_get_a_plain_error() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     fs::write(sandbox.path("empty"), "").unwrap();
     fs::write(sandbox.path("prose"), "not a recording\n".repeat(20)).unwrap();
     for name in ["missing", "empty", "prose"] {

@@ -7,7 +7,7 @@ use rustix::time::ClockId;
 
 #[test]
 fn each_flag_adds_its_field_and_perf_still_reads_the_file() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let flags = [
         ("-g", field::CALLCHAIN),
         ("-d", field::ADDR),
@@ -41,7 +41,7 @@ fn each_flag_adds_its_field_and_perf_still_reads_the_file() {
 
 #[test]
 fn memory_fields_describe_the_touched_page() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let flags = "-e minor-faults -c 1 -d --phys-data --data-page-size";
     let recording = sandbox.record(&format!("{flags} -- faults 20 0"));
     let touched = recording.samples.iter().filter(|sample| WANTED.contains(&sample.addr));
@@ -55,7 +55,7 @@ fn named_registers_are_recorded_in_the_kernels_order() {
     if !cfg!(target_arch = "x86_64") {
         return host::not_applicable("names x86 registers");
     }
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let flags = "--user-regs=ip,di --intr-regs=ip";
     let recording = sandbox.record(&format!("{KEEP_WANTED} {flags} -- faults 20 0"));
     assert_eq!(recording.samples.len(), 20);
@@ -68,7 +68,7 @@ fn named_registers_are_recorded_in_the_kernels_order() {
 
 #[test]
 fn times_are_monotonic_unless_another_clock_is_named() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for (flag, clock) in [("", ClockId::Monotonic), ("-k realtime", ClockId::Realtime)] {
         let start = host::now(clock);
         let recording = sandbox.record(&format!("-e page-faults -c 1 {flag} -- true"));
@@ -79,7 +79,7 @@ fn times_are_monotonic_unless_another_clock_is_named() {
 
 #[test]
 fn context_switches_are_recorded_on_request() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let switches = |flag: &str| {
         let recording = sandbox.record(&format!("-e page-faults {flag} -- sleep 0.05"));
         assert!(recording.events.last().unwrap().is_dummy());

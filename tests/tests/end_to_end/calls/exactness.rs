@@ -24,14 +24,14 @@ fn assert_exact(sandbox: &Sandbox, function: &str, command: &str) -> Value {
 #[test]
 fn in_c_as_the_tests_build_it() {
     despite_stalls(|| {
-        let calls = assert_exact(&sandbox!(alone), "handle", "requests handle");
+        let calls = assert_exact(&sandbox!(Alone), "handle", "requests handle");
         assert_eq!([&calls["endings"]["returned"], &calls["hits"]], [CALLS, 2 * CALLS], "{calls}");
     });
 }
 
 #[test]
 fn in_optimised_c_with_and_without_branch_protection() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     for compiler in ["cc -fcf-protection=none", "cc -fcf-protection -no-pie", "musl-gcc -static"] {
         build(&sandbox, compiler);
         assert_exact(&sandbox, "handle", "./built handle");
@@ -40,7 +40,7 @@ fn in_optimised_c_with_and_without_branch_protection() {
 
 #[test]
 fn in_cpp_with_exceptions_thrown_through_the_function() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     if sandbox.has_program("g++") {
         build(&sandbox, "g++");
         let calls =
@@ -54,7 +54,7 @@ fn in_cpp_with_exceptions_thrown_through_the_function() {
 
 #[test]
 fn in_rust() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let Some(program) = std::env::var_os("RECORDER_RUST_REQUESTS") else {
         return recorder_tests::host::skip("needs its workload: run `cargo xtask test`");
     };
@@ -63,7 +63,7 @@ fn in_rust() {
 
 #[test]
 fn without_a_threshold_every_call_is_kept_and_the_kernel_drops_the_rest() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     sandbox.record(&format!("{FAULTS} --calls handle -- requests handle"));
     assert_eq!(faults(&sandbox), [2 * SLOW_CALLS, 2 * (CALLS - SLOW_CALLS)]);
     let event = sandbox.stats().only_event();
@@ -83,7 +83,7 @@ fn without_a_threshold_every_call_is_kept_and_the_kernel_drops_the_rest() {
 
 #[test]
 fn a_filter_applies_within_the_calls() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     sandbox.record(&format!("{FAULTS} --filter 'addr < 0x2000000a0000, sym == handle' --calls handle {SLOW} -- requests handle"));
     // Those are the first thread's pages.
     assert_eq!(faults(&sandbox), [4, 0]);
@@ -93,7 +93,7 @@ fn a_filter_applies_within_the_calls() {
 #[test]
 fn between_two_usdt_probes() {
     despite_stalls(|| {
-        let sandbox = sandbox!(alone);
+        let sandbox = sandbox!(Alone);
         sandbox.record(&format!(
             "{FAULTS} --calls order-start..sdt_shop:order__done {SLOW} -- requests handle_marked"
         ));
@@ -104,7 +104,7 @@ fn between_two_usdt_probes() {
 #[test]
 fn between_two_tracepoints_of_the_target_alone() {
     despite_stalls(|| {
-        let sandbox = sandbox!(alone);
+        let sandbox = sandbox!(Alone);
         let _stranger = sandbox.spawn("sh -c 'while sleep 0.3; do :; done'");
         let bounds = "syscalls:sys_enter_clock_nanosleep..syscalls:sys_exit_clock_nanosleep";
         sandbox

@@ -24,7 +24,7 @@ fn patched_bytes(process: &Running) -> usize {
 
 #[test]
 fn only_the_target_is_patched_and_nothing_stays_after_a_kill() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let alone = sandbox.run("requests handle").succeeds().stdout;
     let [mut ours, other] = [(); 2].map(|()| waiting(&sandbox, "requests handle"));
     let recorder =
@@ -41,7 +41,7 @@ fn only_the_target_is_patched_and_nothing_stays_after_a_kill() {
 
 #[test]
 fn probes_leave_a_file_that_is_overwritten() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     sandbox.run("cp bin/requests server").succeeds();
     let first = waiting(&sandbox, "./server handle_by_jump");
     let recorder = sandbox.attach("-e cpu-clock -F 10 -a --calls handle_by_jump");
@@ -57,7 +57,7 @@ fn probes_leave_a_file_that_is_overwritten() {
 
 #[test]
 fn a_high_cost_is_warned_of() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let line = "recorder record --calls step_00 -- stacks 100000";
     sandbox.run(line).succeeds().says(&["% of a CPU; choose something", "a second"]);
     let quiet = sandbox.run("recorder record --calls main -- requests handle").succeeds();

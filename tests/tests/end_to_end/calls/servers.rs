@@ -6,7 +6,7 @@ use super::*;
 
 #[test]
 fn a_rare_keys_among_the_fast_commands_of_redis() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let Some(redis) = Redis::start(&sandbox) else { return };
     sandbox
         .run(&redis.client("redis-benchmark", "-q -t set -n 400000 -r 400000 -P 100"))
@@ -25,7 +25,7 @@ fn a_rare_keys_among_the_fast_commands_of_redis() {
 
 #[test]
 fn a_rare_lock_wait_among_the_queries_of_postgresql() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let Some(postgres) = Postgres::start(&sandbox) else { return };
     let _fast = sandbox.spawn(&postgres.run_script(
         "SELECT abalance FROM pgbench_accounts WHERE aid = 1;",

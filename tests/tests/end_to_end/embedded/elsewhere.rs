@@ -22,16 +22,21 @@ const ARCHIVED_VIEWS: [&str; 3] = [
 
 #[test]
 fn postgresql_and_a_program_in_a_container() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let Some(postgres) = Postgres::start(&sandbox) else { return };
     let container = "mount -t tmpfs none box; cp bin/spin box/app; exec box/app 300";
     let script =
         format!("mkdir -p box; unshare --mount sh -ec '{container}'; {}", postgres.load(1));
     fs::write(sandbox.path("load"), script).unwrap();
-    for stacks in ["-g", "--call-graph dwarf"] {
+    let recordings = [("walked", "-g"), ("unwound", "--call-graph dwarf")];
+    for (file, stacks) in recordings {
         let targets = format!("-p {},$$", postgres.server.pid());
-        shell(&sandbox, &format!("mkfifo go; recorder record -e cpu-clock {stacks} {targets} -- sh -c 'echo > go; cat go' &
+        shell(&sandbox, &format!("mkfifo go; recorder record -e cpu-clock {stacks} {targets} -o {file} -- sh -c 'echo > go; cat go' &
             cat go; sh load; echo > go; wait; rm go"));
+    }
+    drop(postgres);
+    for (file, _) in recordings {
+        fs::rename(sandbox.path(file), sandbox.path("perf.data")).unwrap();
         assert_reads_the_same(
             &sandbox,
             ["perf.data"; 2],
@@ -57,7 +62,7 @@ fn postgresql_and_a_program_in_a_container() {
 
 #[test]
 fn an_archive_has_lines_inlined_functions_code_and_source() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     fs::write(sandbox.path("inlined.c"), include_str!("../../../workloads/inlined.c")).unwrap();
     shell(
         &sandbox,
@@ -124,7 +129,7 @@ fn root_archives_only_the_source_that_everyone_or_the_user_of_sudo_can_read() {
 
 #[test]
 fn perfs_recordings_can_be_archived() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for perf in sandbox.perfs() {
         sandbox
             .run(&format!("{perf} record -N -o perf.data {FAULTS} --call-graph dwarf inlined"))
@@ -140,7 +145,7 @@ fn perfs_recordings_can_be_archived() {
 
 #[test]
 fn without_an_archive_what_is_missing_is_said() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record(&format!("{FAULTS} -g -- inlined"));
     read_elsewhere(&sandbox, "report --filter 'stack == main'").says(&[
         "inlined functions in",
@@ -156,7 +161,7 @@ fn without_an_archive_what_is_missing_is_said() {
 
 #[test]
 fn a_walk_that_was_whole_is_whole_elsewhere() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record(&format!("{FAULTS} -g --filter 'sym ~ \"touch_*\"' -- faults -t 2 100 300"));
     let stats = read_elsewhere(&sandbox, "report --stats --json --filter 'stack == touch_wanted'");
     let event = recorder_tests::stats::Stats::parse(&stats.stdout).only_event();
@@ -165,7 +170,7 @@ fn a_walk_that_was_whole_is_whole_elsewhere() {
 
 #[test]
 fn names_can_be_left_out() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for (flag, named) in [("", 100), ("-N", 0), ("-B", 0)] {
         sandbox.record(&format!("{FAULTS} {flag} -- faults 100 300"));
         assert_eq!(named_elsewhere(&sandbox, "perf.data", "touch_wanted"), named, "{flag}");
@@ -175,7 +180,7 @@ fn names_can_be_left_out() {
 
 #[test]
 fn the_fixture_keeps_its_names() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     fs::write(sandbox.path("perf.data"), include_bytes!("../../../fixtures/format-1-names.data"))
         .unwrap();
     let named =

@@ -26,7 +26,7 @@ fn diff_rows(sandbox: &Sandbox) -> Vec<(String, i64)> {
 
 #[test]
 fn it_is_grouped_by_function_and_each_group_can_be_filtered() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let [wanted, other] = record_stripped(&sandbox, 100);
     let svg = read_elsewhere(&sandbox, "export --format svg").stdout;
     for (label, samples) in [(&wanted, 100), (&other, 300)] {
@@ -56,7 +56,7 @@ fn it_is_grouped_by_function_and_each_group_can_be_filtered() {
 
 #[test]
 fn one_note_says_where_why_and_what_helps() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     record_stripped(&sandbox, 100);
     for view in ["report", "script", "export --format svg", "export --format firefox"] {
         let said = sandbox

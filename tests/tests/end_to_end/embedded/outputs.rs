@@ -11,7 +11,7 @@ use crate::safety::dated_files;
 
 #[test]
 fn compressed_aggregated_and_filtered_files() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flags in ["-z", "--aggregate -g", "--aggregate --call-graph dwarf", "--overwrite"] {
         sandbox.record(&format!("{FAULTS} {flags} -- faults 100 300"));
         assert_eq!(named_elsewhere(&sandbox, "perf.data", "touch_wanted"), 100, "{flags}");
@@ -27,7 +27,7 @@ fn compressed_aggregated_and_filtered_files() {
 
 #[test]
 fn a_pipe() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let record = format!(
         "recorder record {FAULTS} -g -o - -- sh -c 'faults 100 300; jit \"name=200000000000 8 compiled\" run=0 wait forget'"
     );
@@ -39,7 +39,7 @@ fn a_pipe() {
 #[test]
 fn each_part_and_each_snapshot() {
     for (flag, expected) in [("--switch-output", [100, 100]), ("--overwrite=4M", [100, 200])] {
-        let sandbox = sandbox!();
+        let sandbox = sandbox!(Paired);
         let rounds =
             format!("for round in 1 2; do cp bin/faults app; {RUN}; rm app; echo; read line; done");
         let mut recorder =
@@ -61,7 +61,7 @@ fn each_part_and_each_snapshot() {
 
 #[test]
 fn a_recording_that_is_killed() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let command = "faults 100 300; exec jit run=0 \"name=200000000000 8 compiled\" wait forget";
     let mut recorder = sandbox.spawn(&format!("recorder record {FAULTS} -- sh -c '{command}'"));
     let map = recorder.read_line();
@@ -77,7 +77,7 @@ fn a_recording_that_is_killed() {
 
 #[test]
 fn an_idle_recording_does_not_grow() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let mut recorder =
         sandbox.spawn(&format!("recorder record {FAULTS} -- sh -c 'echo; read line; true'"));
     recorder.read_line();

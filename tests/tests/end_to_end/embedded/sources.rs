@@ -31,7 +31,7 @@ fn build_inlined(sandbox: &Sandbox, flags: &str) {
 
 #[test]
 fn stripped_go_reads_as_it_does_with_dwarf() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if !sandbox.has_program("go") {
         return;
     }
@@ -60,7 +60,7 @@ fn stripped_go_reads_as_it_does_with_dwarf() {
 
 #[test]
 fn split_dwarf_is_found_where_it_was_made_beside_the_binary_and_in_a_package() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for version in [4, 5] {
         build_inlined(&sandbox, &format!("-gsplit-dwarf -gdwarf-{version}"));
         shell(&sandbox, "rm -rf moved; mkdir moved; mv app moved");
@@ -81,7 +81,7 @@ fn split_dwarf_is_found_where_it_was_made_beside_the_binary_and_in_a_package() {
 
 #[test]
 fn a_debug_file_stands_in_for_its_binary() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flags in ["", "-no-pie", "-fuse-ld=lld -Wl,--build-id", "-Wl,-z,noseparate-code"] {
         build_inlined(&sandbox, flags);
         sandbox.record(&format!("{FAULTS} -N -g -- ./app"));
@@ -107,7 +107,7 @@ fn a_debug_file_stands_in_for_its_binary() {
 
 #[test]
 fn a_compressed_section_takes_only_what_it_really_holds() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     build_inlined(&sandbox, "-gz=zlib");
     sandbox.record(&format!("{FAULTS} -g -- ./app"));
     assert_sees_poke(&sandbox, "", 200);
@@ -123,7 +123,7 @@ fn a_compressed_section_takes_only_what_it_really_holds() {
 
 #[test]
 fn debuginfod_is_asked_only_when_wanted_and_not_for_long() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if sandbox.has_program("debuginfod") && sandbox.has_program("ip") {
         // The server listens on every address that it finds.
         sandbox.with_only_loopback(|| ask_debuginfod(&sandbox));

@@ -27,7 +27,7 @@ fn both(sandbox: &Sandbox, arguments: &str) -> [String; 2] {
 
 #[test]
 fn each_flag_and_subcommand_of_perf_is_taken_or_gets_one_line() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if !sandbox.has_perf(PERF) {
         return;
     }
@@ -60,7 +60,7 @@ fn each_flag_and_subcommand_of_perf_is_taken_or_gets_one_line() {
 
 #[test]
 fn levels_choose_the_samples_and_the_frames() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let record = |flags: &str| {
         sandbox.record(&format!("-e cpu-clock -g {flags} -- faults 100000 0")).samples
     };
@@ -81,7 +81,7 @@ fn levels_choose_the_samples_and_the_frames() {
 
 #[test]
 fn layouts_of_the_report_are_perfs() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if !sandbox.has_perf(PERF) {
         return;
     }
@@ -111,7 +111,7 @@ fn layouts_of_the_report_are_perfs() {
 
 #[test]
 fn tasks_and_nameless_code_are_left_out_as_in_perf() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if !sandbox.has_perf(PERF) {
         return;
     }
@@ -144,7 +144,7 @@ fn tasks_and_nameless_code_are_left_out_as_in_perf() {
 
 #[test]
 fn events_and_build_ids_are_listed_as_in_perf() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if !sandbox.has_perf(PERF) {
         return;
     }
@@ -170,7 +170,7 @@ fn events_and_build_ids_are_listed_as_in_perf() {
 
 #[test]
 fn top_prints_tables_without_a_terminal() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let workload = sandbox.spawn("busy_callers 60000");
     let mut top = sandbox.spawn(&format!("recorder top --stdio -E 1 -d .2 -p {}", workload.pid()));
     while !top.read_line().ends_with("[.] turn") {}

@@ -54,7 +54,7 @@ fn threads_that_keep_replacing_themselves_are_all_followed() {
 /// About one run in thirty has such a thread.
 #[test]
 fn a_thread_that_starts_just_as_the_events_are_enabled_is_recorded() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.run("cp -L bin/churn .").succeeds();
     for _ in 0..if host::is_emulated() { 1 } else { 80 } {
         assert_follows(&sandbox, "", "-N", 50, "0 sleep");
@@ -97,7 +97,7 @@ fn the_recording_of_a_crowd_ends_with_it_and_says_what_it_cannot_count() {
 
 #[test]
 fn children_are_said_to_be_left_out_unless_they_are_asked_for() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flag in ["", "--descendants"] {
         let mut shell = sandbox.spawn("sh -c 'sh -c \"faults -g -t 1 50 0; :\"; :'");
         shell.read_line();

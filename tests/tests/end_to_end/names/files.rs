@@ -14,7 +14,7 @@ const RECORD: &str = "-e page-faults -c 1 -d -g --filter 'addr in 0x200000000000
 
 #[test]
 fn report_and_annotate_see_only_what_is_kept() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record(RECORD);
     let output = |line: &str| sandbox.run(&format!("recorder {line}")).succeeds().stdout;
     let filter = "--filter 'comm == worker, dso == scenes'";
@@ -33,7 +33,7 @@ fn report_and_annotate_see_only_what_is_kept() {
 
 #[test]
 fn a_cut_recording_carries_its_ledger_forward() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record(RECORD);
     let before = sandbox.stats().only_event();
     let expected = json_lines(&sandbox, "--filter 'stack == handle_request, comm == worker'");
@@ -63,7 +63,7 @@ fn a_cut_recording_carries_its_ledger_forward() {
 
 #[test]
 fn a_term_that_the_file_lacks_names_the_flag() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record("-e page-faults -c 1 -- scenes parse");
     for (filter, flag) in [
         ("addr > 0", "-d"),
@@ -82,7 +82,7 @@ fn a_term_that_the_file_lacks_names_the_flag() {
 
 #[test]
 fn samples_that_read_counters_are_not_cut() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if sandbox.has_perf("perf-6.12") {
         let events = "-e '{page-faults,minor-faults}:S' -c 1";
         sandbox
@@ -105,7 +105,7 @@ struct Load {
 
 #[test]
 fn memory_terms_select_the_loads_that_perf_describes() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let Some(corpus) = env::var_os("RECORDER_CORPUS") else {
         return host::skip("needs the public recordings: set RECORDER_CORPUS to their folder");
     };

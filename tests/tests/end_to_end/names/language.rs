@@ -8,7 +8,7 @@ use crate::refusals::{assert_harmless, assert_refused};
 
 #[test]
 fn spellings_of_one_filter_agree() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let steps = "parse emit name=worker-1 parse emit read";
     let spellings = [
         r#"sym ~ "json_*" && comm == "worker-1""#,
@@ -26,7 +26,7 @@ fn spellings_of_one_filter_agree() {
 
 #[test]
 fn limits_are_named_when_they_are_passed() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let wide = vec!["sym == main"; 257].join(" || ");
     let deep = format!("{}sym == main{}", "(".repeat(65), ")".repeat(65));
     assert_refused(&sandbox, "", &format!("--filter '{wide}'"), &["256"]);
@@ -35,7 +35,7 @@ fn limits_are_named_when_they_are_passed() {
 
 #[test]
 fn tests_without_a_meaning_are_refused() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for (filter, phrase) in [
         ("comm < 3", "=="),
         ("sym in a..b", "=="),
@@ -53,7 +53,7 @@ fn tests_without_a_meaning_are_refused() {
 
 #[test]
 fn uid_and_gid_are_refused_where_userspace_would_decide() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     assert_refused(&sandbox, "", "--filter 'uid == 0 || sym == main'", &["uid", "sample"]);
     assert_refused(&sandbox, "", "-e sched:sched_switch --filter 'gid == 0'", &["gid", "sample"]);
     let flags = "-e page-faults -c 1 -d --filter 'uid == 0, sym == json_emit'";
@@ -64,7 +64,7 @@ fn uid_and_gid_are_refused_where_userspace_would_decide() {
 
 #[test]
 fn a_name_that_matched_nothing_gets_near_misses() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let workload = "scenes name=worker-1 parse load=bin/libalpha";
     let record = |filter: &str| {
         let flags = format!("-e page-faults -c 1 -g --filter '{filter}'");
@@ -93,13 +93,13 @@ fn a_name_that_matched_nothing_gets_near_misses() {
 #[test]
 fn a_stack_test_records_stacks() {
     let recording =
-        sandbox!().record("-e page-faults -c 1 --filter 'stack == main' -- scenes parse");
+        sandbox!(Paired).record("-e page-faults -c 1 --filter 'stack == main' -- scenes parse");
     assert!(recording.events[0].has(field::CALLCHAIN) && recording.samples.len() >= PAGES);
 }
 
 #[test]
 fn a_dry_run_shows_that_userspace_tests_the_stacks_of_a_precise_event() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for (event, place) in
         [("cpu-clock", "runs in the kernel"), ("cpu-clock:p", "runs in userspace")]
     {
@@ -112,12 +112,12 @@ fn a_dry_run_shows_that_userspace_tests_the_stacks_of_a_precise_event() {
 #[test]
 fn an_empty_range_of_a_tracepoints_field_is_refused() {
     let flags = "-e syscalls:sys_enter_write --filter 'fd in 3..3'";
-    crate::refusals::assert_refused(&sandbox!(), "", flags, &["this range is empty"]);
+    crate::refusals::assert_refused(&sandbox!(Paired), "", flags, &["this range is empty"]);
 }
 
 #[test]
 fn a_dry_run_explains_and_does_nothing() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let flags = "-e page-faults --filter 'addr>4K and stack=main' \
         -e syscalls:sys_enter_write --filter 'count == 7, comm ~ work*'";
     for command in ["", "-- touch started"] {

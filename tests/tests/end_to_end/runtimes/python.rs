@@ -37,7 +37,7 @@ fn record_scenes(sandbox: &Sandbox, python: &str, scenes: &str) -> String {
 #[test]
 fn threads_get_their_shares_and_whole_stacks() {
     despite_stalls(|| {
-        let sandbox = sandbox!();
+        let sandbox = sandbox!(Paired);
         for python in pythons(&sandbox) {
             let (rate, tolerance) = if host::is_emulated() { (200, 0.06) } else { (2000, 0.03) };
             let seconds = if host::is_emulated() { 5 } else { 1 };
@@ -60,7 +60,7 @@ fn threads_get_their_shares_and_whole_stacks() {
 
 #[test]
 fn py_spy_agrees() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let Some(py_spy) = in_conda("3.13", "py-spy") else { return };
     for python in pythons(&sandbox) {
         let spy = format!("{py_spy} record --gil -r 500 -f raw -o spied -- {python} split.py 2");
@@ -74,7 +74,7 @@ fn py_spy_agrees() {
 
 #[test]
 fn every_way_to_be_called_gives_the_exact_stack() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let scenes: [&[&str]; 8] = [
         &["methods (", "Cart.handle ("],
         &["methods (", "Cart.__init__ ("],
@@ -99,7 +99,7 @@ fn every_way_to_be_called_gives_the_exact_stack() {
 
 #[test]
 fn a_function_in_the_place_of_one_that_was_freed_has_its_own_name() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for python in pythons(&sandbox) {
         let addresses: u32 = record_scenes(&sandbox, &python, "reuse").trim().parse().unwrap();
         assert!(addresses < 100, "{python} used {addresses} addresses");
@@ -112,7 +112,7 @@ fn a_function_in_the_place_of_one_that_was_freed_has_its_own_name() {
 
 #[test]
 fn a_stack_beyond_the_limit_is_cut_and_its_filter_undecided() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for python in pythons(&sandbox) {
         record_scenes(&sandbox, &python, "deep too_deep");
         let stacks = Stacks::of(&sandbox, "");
@@ -131,7 +131,7 @@ fn a_stack_beyond_the_limit_is_cut_and_its_filter_undecided() {
 
 #[test]
 fn a_stack_term_keeps_what_is_under_a_function() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for (python, name) in pythons(&sandbox).iter().zip(["handle", "Cart.handle"].iter().cycle()) {
         let filter = format!("--filter '{ONLY_TOUCHED}, stack == {name}'");
         sandbox.record(&format!("{FAULTS} {filter} -- {python} scenes.py deep methods forks"));
@@ -143,7 +143,7 @@ fn a_stack_term_keeps_what_is_under_a_function() {
 
 #[test]
 fn a_process_that_is_running_in_a_container_is_read() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for python in pythons(&sandbox) {
         let program = fs::canonicalize(&python).unwrap();
         let script = format!(
@@ -169,7 +169,7 @@ fn a_process_that_is_running_in_a_container_is_read() {
 
 #[test]
 fn names_and_lines_reach_every_view_and_perf_reads_the_file() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let source = include_str!("../../../programs/scenes.py");
     let line = 1 + source.lines().position(|it| it.ends_with("# the faults")).unwrap();
     for python in pythons(&sandbox) {
@@ -199,7 +199,7 @@ fn names_and_lines_reach_every_view_and_perf_reads_the_file() {
 
 #[test]
 fn each_part_and_snapshot_has_its_own_names() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let Some(python) = pythons(&sandbox).pop() else { return };
     for flags in ["--switch-output=300ms --aggregate=100ms", "--overwrite=256K"] {
         sandbox
@@ -215,7 +215,7 @@ fn each_part_and_snapshot_has_its_own_names() {
 
 #[test]
 fn a_web_service_shows_its_python_its_c_and_its_waits() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     write(&sandbox, "service.py", include_str!("../../../programs/service.py"));
     for python in pythons(&sandbox).iter().step_by(4) {
         let mut service = sandbox.spawn(&format!("{python} service.py"));
@@ -236,7 +236,7 @@ fn a_web_service_shows_its_python_its_c_and_its_waits() {
 
 #[test]
 fn top_shows_the_function_that_is_interpreted() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let Some(python) = pythons(&sandbox).pop() else { return };
     let workload = sandbox.spawn(&format!("{python} split.py 100"));
     let mut top = sandbox.spawn(&format!("recorder top --stdio --runtimes -p {}", workload.pid()));
@@ -245,7 +245,7 @@ fn top_shows_the_function_that_is_interpreted() {
 
 #[test]
 fn what_cannot_be_read_gets_native_frames_and_one_note() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let known = pythons(&sandbox).pop();
     let cases = [
         (in_conda("3.10", "python3"), "", "a Python before 3.11"),

@@ -56,7 +56,7 @@ impl Controlled {
 
 #[test]
 fn only_what_happens_while_enabled_is_recorded() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for channel in ["fifo:ctl,ack", "fd:7,8 7<ctl 8>ack"] {
         let flags = format!("{KEEP_WANTED} -D -1 --control {channel}");
         let mut run = Controlled::start_on(&sandbox, &flags, 10);
@@ -75,7 +75,7 @@ fn only_what_happens_while_enabled_is_recorded() {
 
 #[test]
 fn stop_finishes_the_file_and_unknown_commands_do_not() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let mut run = Controlled::start(&sandbox, &format!("-q {KEEP_WANTED}"), 10);
     for command in ["evlist", "dance", &"x".repeat(10_000), "snapshot"] {
         run.send(command);
@@ -91,7 +91,7 @@ fn stop_finishes_the_file_and_unknown_commands_do_not() {
 #[test]
 fn a_snapshot_that_cannot_be_written_is_not_acknowledged() {
     for mode in ["--overwrite", "--switch-output"] {
-        let sandbox = sandbox!();
+        let sandbox = sandbox!(Paired);
         std::fs::create_dir(sandbox.path("out")).unwrap();
         let mut run =
             Controlled::start(&sandbox, &format!("{KEEP_WANTED} {mode} -o out/perf.data"), 10);

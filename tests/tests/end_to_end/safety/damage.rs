@@ -43,7 +43,7 @@ fn repair(sandbox: &Sandbox, file: &str) -> usize {
 
 #[test]
 fn a_cut_file_gives_a_prefix_of_its_samples_and_one_warning() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let (mut random, command) = (seeded(), "script -F tid,time");
     for bytes in recordings(&sandbox) {
         let whole = read(&sandbox, command, &bytes).succeeds().stdout;
@@ -70,7 +70,7 @@ fn a_cut_file_gives_a_prefix_of_its_samples_and_one_warning() {
 #[test]
 fn mutated_files_crash_no_command() {
     const COMMANDS: [&str; 4] = ["report", "script", "report --stats --json", "repair -o repaired"];
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let mut random = seeded();
     for original in recordings(&sandbox) {
         for command in COMMANDS.repeat(10) {
@@ -91,7 +91,7 @@ fn mutated_files_crash_no_command() {
 
 #[test]
 fn what_is_no_recording_gets_a_plain_error() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for command in ["report", "script", "repair -o repaired"] {
         let outcome = read(&sandbox, command, &b"some text\n".repeat(50)).exits_with(1);
         assert_eq!(outcome.says(&["damaged"]).stderr.lines().count(), 1);
@@ -101,7 +101,7 @@ fn what_is_no_recording_gets_a_plain_error() {
 
 #[test]
 fn repair_makes_a_cut_file_acceptable_to_perf() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for bytes in recordings(&sandbox) {
         fs::write(sandbox.path("cut"), &bytes[..bytes.len() * 9 / 10]).unwrap();
         let readable = samples_by_recorder(&sandbox, "cut");
@@ -112,7 +112,7 @@ fn repair_makes_a_cut_file_acceptable_to_perf() {
 
 #[test]
 fn repair_keeps_the_ledger_and_symbols_of_a_whole_file() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.record(&format!("{KEEP_WANTED} -- faults 70 70"));
     assert_eq!(repair(&sandbox, "perf.data"), 70);
     assert_all_name(&sandbox, "repaired", 70);
@@ -134,7 +134,7 @@ fn kill_once_written(sandbox: &Sandbox, record: &str, flags: &str) {
 
 #[test]
 fn repair_rescues_what_a_killed_perf_left() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for perf in sandbox.perfs() {
         for event in ["page-faults:u", "syscalls:sys_enter_madvise -m 1"] {
             let record = format!("{perf} record -N --no-bpf-event");
@@ -149,7 +149,7 @@ fn repair_rescues_what_a_killed_perf_left() {
 
 #[test]
 fn a_killed_tracepoint_recording_keeps_its_fields() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     kill_once_written(&sandbox, "recorder record", "-e syscalls:sys_enter_madvise");
     assert!(repair(&sandbox, "killed") > 0);
     for perf in sandbox.perfs() {

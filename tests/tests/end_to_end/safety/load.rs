@@ -22,7 +22,7 @@ fn assert_each_task_was_sampled(sandbox: &Sandbox, tasks: u64) {
 
 #[test]
 fn two_thousand_threads_started_or_attached_to() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let line = format!("recorder record {BY_NAME} {LARGE_RINGS} -- crowd threads 2000");
     sandbox.run(&line).succeeds();
     assert_each_task_was_sampled(&sandbox, 2000);
@@ -36,7 +36,7 @@ fn two_thousand_threads_started_or_attached_to() {
 
 #[test]
 fn ten_thousand_short_processes() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let line = format!("recorder record {BY_NAME} {LARGE_RINGS} -- crowd processes 10000");
     sandbox.run(&line).succeeds();
     assert_each_task_was_sampled(&sandbox, 10_000);
@@ -44,7 +44,7 @@ fn ten_thousand_short_processes() {
 
 #[test]
 fn a_stalled_output_costs_counted_samples_and_bounded_memory() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     sandbox.run("mkfifo out").succeeds();
     // 8 KiB for each sample, 400 MiB in all.
     let flags = "-e page-faults:u -c 1 --call-graph dwarf --keep-stacks -o out";
@@ -92,7 +92,7 @@ fn record_through_a_slow_pipe(
 
 #[test]
 fn behind_a_slow_output_no_cpu_starves() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let flood = "timeout 2 frequent_faults 1000000000";
     let Some((samples, cpus)) = record_through_a_slow_pipe(&sandbox, [flood; 2]) else { return };
     // The queue takes about 4,000 before it is full.
@@ -102,7 +102,7 @@ fn behind_a_slow_output_no_cpu_starves() {
 
 #[test]
 fn behind_a_slow_output_a_quiet_cpu_loses_its_share_too() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     // About 1,500 faults, which its ring would hold, since they come a few dozen at a time.
     std::fs::write(sandbox.path("quiet"), "for turn in $(seq 20); do sleep 0.08; done").unwrap();
     let commands = ["timeout 2 frequent_faults 1000000000", "sh quiet"];

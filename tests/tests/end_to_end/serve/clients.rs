@@ -13,7 +13,7 @@ use super::*;
 
 #[test]
 fn a_bad_start_is_refused_before_the_command_runs() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     fs::write(sandbox.path("short"), "secret\n").unwrap();
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
     let taken = format!("--listen {}", holder.local_addr().unwrap());
@@ -41,7 +41,7 @@ fn a_bad_start_is_refused_before_the_command_runs() {
 
 #[test]
 fn bad_requests_get_their_causes() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let Agent { client, process: _process } = Agent::start(&sandbox, "--window 1m -- cat");
     let cases = [
         ("/debug/pprof/heap", 404, "/debug/pprof/profile"),
@@ -66,7 +66,7 @@ fn bad_requests_get_their_causes() {
 
 #[test]
 fn with_a_token_every_path_needs_it() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.run("sh -c 'umask 77; echo 0123456789abcdef > token'").succeeds();
     let agent = Agent::start(&sandbox, "--token-file token -- cat");
     let bearing = |token| Client {
@@ -83,7 +83,7 @@ fn with_a_token_every_path_needs_it() {
 
 #[test]
 fn crowds_and_stalls_cost_no_sample_and_hold_nobody_up() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let mut workload = Gated::new(sandbox.spawn("paced_faults"));
     let agent = Agent::start(&sandbox, &format!("{WANTED_FAULTS} -p {}", workload.tids[0]));
     let client = &agent.client;
@@ -112,7 +112,7 @@ fn crowds_and_stalls_cost_no_sample_and_hold_nobody_up() {
 
 #[test]
 fn clients_that_leave_give_their_places_back_whatever_they_sent_last() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let Agent { client, process: _process } = Agent::start(&sandbox, "-- cat");
     let status = || client.get(&format!("{PROFILE}?last=1")).status;
     for last_words in ["\r\n", "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", &"x".repeat(20_000)] {
@@ -131,7 +131,7 @@ fn clients_that_leave_give_their_places_back_whatever_they_sent_last() {
 
 #[test]
 fn a_token_and_a_filter_are_read_as_editors_save_them() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let as_utf8 = |text: &str| format!("\u{feff}{text}").into_bytes();
     let as_utf16 =
         |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();

@@ -36,7 +36,7 @@ fn start(sandbox: &Sandbox, prefix: &str, flags: &str) -> Agent {
 
 #[test]
 fn without_a_token_a_stranger_gets_only_the_metrics() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let flags = "--listen 127.0.0.1:0 -e cpu-clock --filter 'comm != secret_name'";
     let agent = start(&sandbox, "", flags);
     let get = |path| Response::read(ask_as(USER, &agent.client, path));
@@ -52,7 +52,7 @@ fn without_a_token_a_stranger_gets_only_the_metrics() {
 
 #[test]
 fn the_agents_user_the_user_of_sudo_and_those_named_get_profiles() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let listen = "--listen 127.0.0.1:0";
     let flags = format!("{listen} --allow-user 7,daemon --allow-user 8");
     let agent = start(&sandbox, "env SUDO_UID=54321", &flags);
@@ -65,7 +65,7 @@ fn the_agents_user_the_user_of_sudo_and_those_named_get_profiles() {
 
 #[test]
 fn a_member_of_a_group_is_one_by_account_or_by_process() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let agent = start(&sandbox, "", "--listen 127.0.0.1:0 --allow-group daemon,54330");
     // On Debian, the user daemon has the id 1, and its group is its own.
     assert_eq!([1, 2].map(|user| status_for(user, &agent)), [200, 403]);
@@ -86,7 +86,7 @@ fn a_member_of_a_group_is_one_by_account_or_by_process() {
 
 #[test]
 fn the_owner_is_found_over_ipv6_too() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if !fs::read_to_string("/proc/net/if_inet6").is_ok_and(|it| it.contains(" lo")) {
         return host::not_applicable("needs IPv6 on loopback");
     }

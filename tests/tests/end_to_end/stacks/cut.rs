@@ -9,7 +9,7 @@ const IN_LEAF: &str = "--filter 'addr >= 0x200000000000, addr < 0x400000000000'"
 
 #[test]
 fn with_g_a_leafs_caller_is_recovered_and_the_walk_is_whole() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for compiler in ["cc", "musl-gcc"].into_iter().filter(|name| sandbox.has_program(name)) {
         build_callers(&sandbox, &format!("{compiler} -fno-omit-frame-pointer"));
         for thread in ["", "thread"] {
@@ -32,7 +32,7 @@ fn with_g_a_leafs_caller_is_recovered_and_the_walk_is_whole() {
 
 #[test]
 fn a_threads_start_is_known_without_the_c_librarys_symbols() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     build_callers(&sandbox, "cc -fno-omit-frame-pointer -static");
     sandbox.run("strip -K wanted built").succeeds();
     for thread in ["", "thread"] {
@@ -48,7 +48,7 @@ fn a_threads_start_is_known_without_the_c_librarys_symbols() {
 
 #[test]
 fn a_walk_that_breaks_off_is_undecided_and_its_binary_is_named() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     build_callers(&sandbox, "cc -fomit-frame-pointer");
     let advice = ["undecided", "in built", "--call-graph dwarf"];
     let line = format!(
@@ -66,7 +66,7 @@ fn a_walk_that_breaks_off_is_undecided_and_its_binary_is_named() {
 
 #[test]
 fn a_cut_stack_is_a_no_where_nothing_could_match() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     build_callers(&sandbox, "cc -fomit-frame-pointer");
     let script = "./built deep 50; faults 30 0";
     for flags in ["-g", "--call-graph dwarf,64"] {
@@ -79,7 +79,7 @@ fn a_cut_stack_is_a_no_where_nothing_could_match() {
 
 #[test]
 fn the_kernels_depth_limit_is_counted_on_every_path() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flags in ["", "--aggregate", "--overwrite=8M", "--filter 'sym == leaf'"] {
         let line = format!(
             "recorder record -e page-faults:u -c 1 -m 4096 -g {IN_LEAF} {flags} -- callers deep 50"
@@ -104,7 +104,7 @@ fn the_kernels_depth_limit_is_counted_on_every_path() {
 
 #[test]
 fn beyond_recorders_own_limits_a_stack_is_counted_as_cut() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let record = |scene| {
         sandbox.record(&format!(
             "{CALLERS_FAULTS} {IN_LEAF} --filter 'stack == wanted' -- callers {scene} 5"

@@ -50,7 +50,7 @@ fn assert_whole(sandbox: &Sandbox, stack: &str) {
 
 #[test]
 fn the_file_holds_small_plain_chains_that_perf_reads() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let size = |faults| {
         record(&sandbox, "", &format!("frames plain {faults}"));
         fs::metadata(sandbox.path("perf.data")).unwrap().len()
@@ -66,7 +66,7 @@ fn the_file_holds_small_plain_chains_that_perf_reads() {
 
 #[test]
 fn every_linker_layout_unwinds() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     fs::write(sandbox.path("frames.c"), include_str!("../../../workloads/frames.c")).unwrap();
     let layouts = [
         ("ld.bfd", "-fuse-ld=bfd -no-pie"),
@@ -88,7 +88,7 @@ fn every_linker_layout_unwinds() {
 
 #[test]
 fn signal_frames_threads_and_the_vdso_unwind() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     record(&sandbox, "--call-graph dwarf,32768", "frames signal 50");
     assert_whole(&sandbox, "leaf handler signalled play main _start");
     record(&sandbox, "", "frames thread 50");
@@ -100,7 +100,7 @@ fn signal_frames_threads_and_the_vdso_unwind() {
 
 #[test]
 fn a_binary_in_another_mount_namespace_unwinds() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     fs::create_dir(sandbox.path("private")).unwrap();
     let script =
         "mount -t tmpfs none private; cp -L bin/faults private; exec private/faults -g 50 0";
@@ -116,7 +116,7 @@ fn a_binary_in_another_mount_namespace_unwinds() {
 
 #[test]
 fn a_short_life_in_another_mount_namespace_unwinds_through_the_parent() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     fs::create_dir(sandbox.path("private")).unwrap();
     let script = "mount -t tmpfs none private; cp -L bin/frames private; \
                   echo; read line; private/frames plain 50; echo; cat";
@@ -130,7 +130,7 @@ fn a_short_life_in_another_mount_namespace_unwinds_through_the_parent() {
 
 #[test]
 fn cut_stacks_are_counted_by_cause_with_the_remedy() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let scenes = [
         ("large", "dump_too_small", "dwarf,65528"),
         ("bare", "no_unwind_info", "unwind tables"),
@@ -156,7 +156,7 @@ fn cut_stacks_are_counted_by_cause_with_the_remedy() {
 
 #[test]
 fn kept_dumps_are_unwound_by_both_tools() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     record(&sandbox, "--keep-stacks", "frames plain 50");
     assert!(fs::metadata(sandbox.path("perf.data")).unwrap().len() > 50 * 8192);
     assert_whole(&sandbox, PLAIN);
@@ -167,7 +167,7 @@ fn kept_dumps_are_unwound_by_both_tools() {
 
 #[test]
 fn perfs_own_dumps_unwind_as_they_do_in_perf() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for perf in sandbox.perfs() {
         sandbox
             .run(&format!("{perf} record -o perf.data -N {DWARF} -m 1024 -- frames mixed 100"))
@@ -181,7 +181,7 @@ fn perfs_own_dumps_unwind_as_they_do_in_perf() {
 
 #[test]
 fn stack_filters_see_the_unwound_frames() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flags in ["", "--keep-stacks"] {
         record(&sandbox, &format!("--filter 'stack == other' {flags}"), "frames mixed 100");
         assert_whole(&sandbox, "leaf other play main _start");
@@ -192,7 +192,7 @@ fn stack_filters_see_the_unwound_frames() {
 
 #[test]
 fn a_later_g_does_not_cancel_it() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     record(&sandbox, "-g", "frames plain 50");
     assert_whole(&sandbox, PLAIN);
 }

@@ -20,7 +20,7 @@ fn assert_all_read(sandbox: &Sandbox, input: &str, samples: usize) {
 
 #[test]
 fn compressed_files_are_smaller_and_read_by_all() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let size = |flags: &str| {
         let line =
             format!("recorder record {KEEP_WANTED} -g -m 1024 {flags} -- faults -t 1 5000 10");
@@ -35,7 +35,7 @@ fn compressed_files_are_smaller_and_read_by_all() {
 
 #[test]
 fn a_pipe_is_read_by_all_and_holds_nothing_of_the_commands_output() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flags in ["", "-z", "--call-graph dwarf -m 2048"] {
         let record = format!("recorder record {KEEP_WANTED} {flags} -o - -- faults -e -t 1 300 10");
         sandbox.run(&format!("bash -o pipefail -c \"{record} | cat > piped\"")).succeeds();
@@ -46,7 +46,7 @@ fn a_pipe_is_read_by_all_and_holds_nothing_of_the_commands_output() {
 #[test]
 fn a_stalled_reader_costs_counted_samples_and_bounded_memory() {
     const SAMPLES: u64 = 30_000;
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     sandbox.run("mkfifo pipe").succeeds();
     let mut reader = sandbox.spawn("sh -c 'exec 3< pipe; read line; exec cat <&3 > perf.data'");
     let mut workload = Gated::new(sandbox.spawn(&format!("faults -g {SAMPLES} 0")));

@@ -38,7 +38,7 @@ fn assert_exact_when_built_by(sandbox: &Sandbox, compiler: &str, wanted: &str) {
 
 #[test]
 fn c_with_and_without_frame_pointers() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flag in ["-fno-omit-frame-pointer", "-fomit-frame-pointer"] {
         assert_exact_when_built_by(&sandbox, &format!("cc {flag}"), "wanted");
     }
@@ -46,7 +46,7 @@ fn c_with_and_without_frame_pointers() {
 
 #[test]
 fn cpp_with_and_without_frame_pointers() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flag in ["-fno-omit-frame-pointer", "-fomit-frame-pointer"]
         .into_iter()
         .filter(|_| sandbox.has_program("g++"))
@@ -57,7 +57,7 @@ fn cpp_with_and_without_frame_pointers() {
 
 #[test]
 fn musl_static_and_shared() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flag in ["-static", ""].into_iter().filter(|_| sandbox.has_program("musl-gcc")) {
         assert_exact_when_built_by(&sandbox, &format!("musl-gcc {flag}"), "wanted");
     }
@@ -65,7 +65,7 @@ fn musl_static_and_shared() {
 
 #[test]
 fn go() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if !sandbox.has_program("go") {
         return;
     }
@@ -87,7 +87,7 @@ fn go() {
 
 #[test]
 fn c_that_go_calls() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     if !sandbox.has_program("go") {
         return;
     }
@@ -101,7 +101,7 @@ fn c_that_go_calls() {
 
 #[test]
 fn rust_with_tokio() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for scene in
         EVERYWHERE.into_iter().chain(["signal"]).filter(|_| sandbox.has_program("tokio-callers"))
     {

@@ -25,7 +25,7 @@ fn figures(event: &EventStats) -> [u64; 3] {
 
 #[test]
 fn the_summary_and_every_view_show_the_count_and_the_remedy() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let summary = record_with_a_lost_binary(&sandbox, "-q --filter 'sym == side_a'");
     let event = sandbox.stats().only_event();
     assert_eq!(
@@ -61,7 +61,7 @@ fn the_summary_and_every_view_show_the_count_and_the_remedy() {
 
 #[test]
 fn they_can_be_dropped_and_are_still_counted() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let summary = record_with_a_lost_binary(&sandbox, "--filter 'sym == side_a' --undecided drop");
     assert_eq!(figures(&sandbox.stats().only_event()), [10, 30, 30]);
     assert!(summary.contains("30 undecided samples were left out"), "{summary}");
@@ -69,7 +69,7 @@ fn they_can_be_dropped_and_are_still_counted() {
 
 #[test]
 fn a_copy_keeps_them_and_a_view_leaves_them_out() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     record_with_a_lost_binary(&sandbox, "");
     let copy = |from: &str, to: &str, arguments: &str| {
         sandbox.run(&format!("recorder filter -i {from} -o {to} {arguments}")).succeeds();
@@ -89,7 +89,7 @@ fn a_copy_keeps_them_and_a_view_leaves_them_out() {
 
 #[test]
 fn a_binary_that_was_out_of_reach_once_is_read_when_it_is_back() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for build_id in [1, 0] {
         write_build(&sandbox, "build", false, build_id);
         let hidden = |arguments| {
@@ -108,7 +108,7 @@ fn a_binary_that_was_out_of_reach_once_is_read_when_it_is_back() {
 
 #[test]
 fn a_recording_without_build_ids_does_not_take_names_from_a_rebuilt_binary() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     write_build(&sandbox, "app", false, 0);
     sandbox.record(&format!("-N {EVERY_FAULT} -- ./app 0 10 0 rest"));
     assert_eq!(sandbox.functions(), [("side_a".to_owned(), 10)]);
@@ -171,7 +171,7 @@ fn after_an_overflow_of_the_side_band_processes_are_read_again() {
 
 #[test]
 fn a_stack_that_ends_before_the_answer_is_undecided() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for (flags, depth, cut) in [
         ("-g", 50, 0),
         ("-g", 200, 100),
@@ -194,7 +194,7 @@ fn a_stack_that_ends_before_the_answer_is_undecided() {
 
 #[test]
 fn a_cgroups_path_means_the_cgroup_that_has_it_now() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let Some(cgroup) = Cgroup::create("again") else { return };
     let path = format!("/{}", cgroup.name);
     let cases = [
@@ -224,7 +224,7 @@ fn a_cgroups_path_means_the_cgroup_that_has_it_now() {
 
 #[test]
 fn a_target_cgroup_is_followed_when_it_is_made_again() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     let Some(cgroup) = Cgroup::create("followed") else { return };
     let events = "-e '{page-faults:u,context-switches}' -c 1 -d";
     let mut shell = Shell::record(&sandbox, &format!("{events} -G {}", cgroup.name));

@@ -9,7 +9,7 @@ use super::{EVERY_FAULT, Shell, write_build};
 
 #[test]
 fn a_deleted_binary_is_unpinned_when_its_process_has_gone() {
-    let sandbox = sandbox!();
+    let sandbox = sandbox!(Paired);
     for flags in ["--filter 'sym == side_a'", "--call-graph dwarf"] {
         write_build(&sandbox, "short-lived", false, 1);
         // A new one would be copied, which /proc does not show.

@@ -19,7 +19,7 @@ fn each_function_has_its_time_and_its_state() {
 }
 
 fn check_each_function() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     for (recorder, lacks_hook) in with_and_without_hook(&sandbox).into_iter().zip([false, true]) {
         let line = format!("{recorder} record {WAITS} --call-graph dwarf -- waits known");
         let outcome = sandbox.run(&line).succeeds();
@@ -61,7 +61,7 @@ fn check_each_function() {
 
 #[test]
 fn every_switch_that_the_scheduler_counts_is_a_wait_in_the_ledger() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     for recorder in with_and_without_hook(&sandbox) {
         let line = format!("{recorder} record {WAITS} -- waits count");
         let switches: u64 = sandbox.run(&line).succeeds().stdout.trim().parse().unwrap();
@@ -78,7 +78,7 @@ fn running_and_waiting_add_up_to_each_threads_life() {
 }
 
 fn check_each_life() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let outcome = sandbox.run("recorder record --wall -F 1000 -- waits known").succeeds();
     // A clock counts on, but does not tick, while a hypervisor has taken its CPU away.
     let clock = ledger_of(&sandbox, "cpu-clock", "");
@@ -104,7 +104,7 @@ fn check_each_life() {
 
 #[test]
 fn a_thread_that_never_wakes_has_the_whole_recording_and_its_stack() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let ((process, tid), [hooked, unhooked]) = (stuck(&sandbox), with_and_without_hook(&sandbox));
     let ways = [
         (hooked, "-g"),
@@ -142,7 +142,7 @@ fn a_thread_that_never_wakes_has_the_whole_recording_and_its_stack() {
 
 #[test]
 fn a_wait_that_began_before_counts_from_the_start_of_the_recording() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     for recorder in with_and_without_hook(&sandbox) {
         let (mut process, _) = stuck(&sandbox);
         let before = host::now(ClockId::Monotonic);
@@ -167,7 +167,7 @@ fn a_wait_that_began_before_counts_from_the_start_of_the_recording() {
 
 #[test]
 fn the_time_of_lost_waits_is_counted() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     for recorder in with_and_without_hook(&sandbox) {
         let command = "sh -c 'echo; read line; ping_pong 2'";
         let mut recorder = sandbox.spawn(&format!("{recorder} record {WAITS} -m 8 -- {command}"));

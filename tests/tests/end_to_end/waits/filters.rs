@@ -7,7 +7,7 @@ use crate::refusals::assert_refused;
 
 #[test]
 fn short_waits_are_dropped_in_the_kernel_and_the_ledger_has_their_time() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     for (recorder, is_hooked) in with_and_without_hook(&sandbox).into_iter().zip([true, false]) {
         let flags = "--call-graph dwarf --filter 'wait >= 25ms, state == sleeping'";
         let outcome =
@@ -29,7 +29,7 @@ fn short_waits_are_dropped_in_the_kernel_and_the_ledger_has_their_time() {
 
 #[test]
 fn a_filter_keeps_the_same_while_recording_and_on_a_file() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let cases = [
         ("state == io, comm == await_child", ";await_child;"),
         ("state == preempted && comm == compete", ";compete;"),
@@ -54,7 +54,7 @@ fn a_filter_keeps_the_same_while_recording_and_on_a_file() {
 
 #[test]
 fn a_stack_term_alone_drops_waits_in_the_kernel() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     // The kernel decides once recorder has read the binaries.
     let rounds = if is_emulated() { 8 } else { 2 };
     for recorder in with_and_without_hook(&sandbox) {
@@ -69,7 +69,7 @@ fn a_stack_term_alone_drops_waits_in_the_kernel() {
 
 #[test]
 fn a_range_of_time_has_its_part_of_a_wait() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let (_process, tid) = stuck(&sandbox);
     sandbox.run(&format!("recorder record {WAITS} -t {tid} --duration 0.3")).succeeds();
     let end = number(&samples(&sandbox)[0], "time");
@@ -80,7 +80,7 @@ fn a_range_of_time_has_its_part_of_a_wait() {
 
 #[test]
 fn what_waits_cannot_do_is_refused() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let cases: [(&str, &[&str]); 9] = [
         ("-e offcpu-time --filter 'addr > 0'", &["a wait has no `addr`"]),
         ("-e offcpu-time -F 99", &["-F", "wait >= 1ms"]),

@@ -11,7 +11,7 @@ use crate::safety::{dated_files, perf_output};
 
 #[test]
 fn merged_waits_keep_their_time_and_long_ones_stay_apart() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let [hooked, unhooked] = with_and_without_hook(&sandbox);
     for (recorder, flags) in [(hooked, ""), (hooked, "--call-graph dwarf"), (unhooked, "")] {
         let flags = format!("{WAITS} {flags} --aggregate --off-cpu-thresh 40");
@@ -28,7 +28,7 @@ fn merged_waits_keep_their_time_and_long_ones_stay_apart() {
 
 #[test]
 fn each_part_has_its_piece_of_a_long_wait() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let (_process, tid) = stuck(&sandbox);
     let mut recorder = sandbox.attach(&format!("{WAITS} --switch-output -t {tid}"));
     for parts in 1..3 {
@@ -54,7 +54,7 @@ fn each_part_has_its_piece_of_a_long_wait() {
 
 #[test]
 fn a_flight_recorder_counts_the_time_that_it_overwrites() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     sandbox.run(&format!("recorder record {WAITS} --overwrite=64K -- ping_pong 3")).succeeds();
     let ledger = balanced_ledger(&sandbox, "");
     assert!(number(&ledger, "overwritten") > 1000 && number(&ledger, "kept") > 0, "{ledger}");
@@ -62,7 +62,7 @@ fn a_flight_recorder_counts_the_time_that_it_overwrites() {
 
 #[test]
 fn only_the_time_in_which_sampling_is_on_counts() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let (_process, tid) = stuck(&sandbox);
     for recorder in with_and_without_hook(&sandbox) {
         let flags = format!("{WAITS} -t {tid} -D 100-400,900-1200 -- sleep 1.5");
@@ -78,7 +78,7 @@ fn only_the_time_in_which_sampling_is_on_counts() {
 
 #[test]
 fn perf_reads_the_same_waits() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     for flags in ["--off-cpu -g", "--wall --wakers --call-graph dwarf", "--off-cpu --aggregate"] {
         sandbox.run(&format!("recorder record {flags} -- waits locks")).succeeds();
         let arguments = "script -G -F tid,time,event,period,ip,sym";

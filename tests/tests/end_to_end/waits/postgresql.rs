@@ -13,7 +13,7 @@ fn split(time: impl Fn(&str) -> u64) -> [f64; 2] {
 
 #[test]
 fn the_split_between_locks_and_the_wal_is_that_of_perf() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let Some(postgres) = Postgres::start(&sandbox).filter(|_| sandbox.has_perf("perf-6.12")) else {
         return;
     };

@@ -19,7 +19,7 @@ fn recorded(sandbox: &Sandbox, flags: &str) -> BTreeSet<u64> {
 #[test]
 fn each_target_has_its_threads_and_no_others() {
     let Some(cgroup) = Cgroup::create("waits") else { return };
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let ((process, tid), (_stranger, other)) = (stuck(&sandbox), stuck(&sandbox));
     let pid = process.pid().into();
     cgroup.add(pid);
@@ -38,7 +38,7 @@ fn each_target_has_its_threads_and_no_others() {
 
 #[test]
 fn a_wait_belongs_to_its_cpu_and_its_user() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let (user, cpus) = (sandbox.as_user(&[]), host::cpus());
     let mut process =
         sandbox.spawn(&format!("taskset -c {} {user} sh -c 'echo; read line'", cpus[0]));
@@ -54,7 +54,7 @@ fn a_wait_belongs_to_its_cpu_and_its_user() {
 
 #[test]
 fn children_are_followed_unless_that_is_turned_off_even_in_a_pid_namespace() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let ways = [("", "", true), ("", "-i", false), ("unshare -pf --mount-proc", "", true)];
     for (prefix, flag, has_child) in ways {
         let line = format!("{prefix} recorder record {WAITS} {flag} -- sh -c 'sleep 0.1; true'");
@@ -74,7 +74,7 @@ fn children_are_followed_unless_that_is_turned_off_even_in_a_pid_namespace() {
 /// They are more than the kernel's table finds without a search.
 #[test]
 fn each_of_thousands_of_threads_is_timed() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let script = "for round in 1 2; do echo | churn 0 5000 sleep; done";
     sandbox.run(&format!("recorder record {WAITS} -m 4096 -- sh -c '{script}'")).succeeds();
     assert_eq!(number(&balanced_ledger(&sandbox, ""), "untracked"), 0);
@@ -85,7 +85,7 @@ fn each_of_thousands_of_threads_is_timed() {
 
 #[test]
 fn the_capabilities_of_filters_are_enough() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let user = sandbox.as_user(&["bpf", "perfmon"]);
     sandbox.run(&format!("{user} recorder record --wall --wakers -- sleep 0.1")).succeeds();
     assert!(Folded::of(&sandbox, "-f").time(&["[sleeping]"]) >= 99 * MILLISECOND);

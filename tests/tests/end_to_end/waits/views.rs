@@ -8,7 +8,7 @@ use super::*;
 
 #[test]
 fn every_view_adds_running_and_waiting_together() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     sandbox.run("recorder flamegraph --wall -F 1000 -- waits known").succeeds();
     let (samples, stacks) = (samples(&sandbox), Folded::of(&sandbox, ""));
     let whole = samples.iter().map(|sample| number(sample, "period")).sum::<u64>();
@@ -55,7 +55,7 @@ fn every_view_adds_running_and_waiting_together() {
 
 #[test]
 fn top_shows_a_thread_that_is_stuck() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let (_process, tid) = stuck(&sandbox);
     let mut top = sandbox.spawn(&format!("recorder top --stdio --wall -d 0.3 -t {tid}"));
     let line =
@@ -69,7 +69,7 @@ fn top_shows_a_thread_that_is_stuck() {
 
 #[test]
 fn the_time_spent_in_timing_waits_has_a_name() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let flags = "--wall -F 10000 --filter 'state == running'";
     sandbox.run(&format!("recorder record {flags} -- ping_pong 100")).succeeds();
     let stacks = Folded::of(&sandbox, "");

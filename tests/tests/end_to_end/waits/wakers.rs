@@ -6,7 +6,7 @@ use super::*;
 
 #[test]
 fn a_lock_names_its_holder_and_a_timer_names_no_thread() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     for recorder in with_and_without_hook(&sandbox) {
         let flags = "--wakers --call-graph dwarf --filter 'wait > 5ms'";
         sandbox.run(&format!("{recorder} record {WAITS} {flags} -- waits locks")).succeeds();
@@ -34,7 +34,7 @@ fn a_lock_names_its_holder_and_a_timer_names_no_thread() {
 
 #[test]
 fn a_waker_shares_the_fate_of_its_wait() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     sandbox
         .run(&format!("recorder record {WAITS} --wakers --call-graph dwarf -- waits locks"))
         .succeeds();
@@ -52,7 +52,7 @@ fn a_waker_shares_the_fate_of_its_wait() {
 
 #[test]
 fn a_waker_outside_the_target_has_its_names() {
-    let sandbox = sandbox!(alone);
+    let sandbox = sandbox!(Alone);
     let (mut process, _) = stuck(&sandbox);
     let mut recorder =
         sandbox.spawn(&format!("recorder record {WAITS} --wakers -p {}", process.pid()));
