@@ -112,10 +112,15 @@ impl Events {
         (0..self.list.len()).filter(move |&other| other == index || is_copy(&self.list[other]))
     }
 
+    /// The index of the event whose samples are waits. A recording has at most one.
+    pub fn waits(&self) -> Option<usize> {
+        self.list.iter().position(|event| event.attr.role() == SampleRole::OffCpu)
+    }
+
     /// The indexes of the clock and the wait event of `--wall`, the lower one first.
     pub fn wall(&self) -> Option<[usize; 2]> {
         let clock = self.list.iter().position(|event| event.attr.is_part_of_wall())?;
-        let waits = self.list.iter().position(|event| event.attr.role() == SampleRole::OffCpu)?;
+        let waits = self.waits()?;
         Some([clock.min(waits), clock.max(waits)])
     }
 

@@ -7,7 +7,6 @@ use foldhash::HashMap;
 use zerocopy::little_endian::U64;
 
 use crate::format::attr::SampleType;
-use crate::format::event_kind::EventKind;
 use crate::format::ledger::{TallyChanges, entry};
 use crate::format::note::Marks;
 use crate::format::record::{HEADER_BYTES, Record};
@@ -86,7 +85,7 @@ impl WakerStage {
     }
 
     fn remove(&mut self, sample: &Sample) -> Option<HeldWaker> {
-        if sample.attr.event_kind() == EventKind::Wait { self.0.remove(&sample.tid) } else { None }
+        if sample.is_interval() { self.0.remove(&sample.tid) } else { None }
     }
 
     /// Returns the waker of a kept sample, if that is a wait and has one. The waker gets the wait's

@@ -13,8 +13,10 @@ pub mod events;
 mod explain;
 pub mod options;
 mod placement;
+mod planned_event;
 mod planner;
 mod policy;
+mod rings;
 pub mod sampling;
 mod stacks;
 pub mod target;
@@ -24,53 +26,27 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use log::{debug, info};
 use recorder_common::calls::Following;
-use recorder_common::interpreter::{Entry, MAX_ENTRIES};
-use recorder_common::stack::PAGE_BYTES;
 
 use calls::CallPlan;
 use capabilities::Capabilities;
 pub use delivery::Delivery;
 use events::{Group, Spec};
 use options::{CallGraph, EventChoice, Options, Sampling, Tasks};
-use placement::KernelFiltering;
 pub use placement::Placement;
+pub use planned_event::{PlannedEvent, Reach, Role};
 pub use planner::{Needs, Planner};
 pub use policy::{Policy, Processing, Purpose};
 use sampling::always_sampled;
 
 use crate::filter::Filter;
-use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, UserStack, pmu, software};
-use crate::host::cgroups::{Hierarchy, OpenCgroup};
+use crate::format::attr::{Attr, Flags, ReadFormat, SampleType, pmu, software};
+use crate::host::cgroups::Hierarchy;
 use crate::host::cpus::CpuList;
-use crate::host::limits::kernel_setting;
 use crate::text::counted;
 
 /// If per-thread events would need more descriptors than this with a copy for each CPU, they are
 /// relayed instead, where possible. See [`Reach::Threads`].
 const MAX_DESCRIPTORS_BY_CPU: usize = 1024;
-
-/// What an event is opened for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Samples,
-    /// Context switches come as fast as samples, so they share the samples' ring.
-    Switches,
-    /// Mappings, thread names, forks and exits.
-    SideBand,
-}
-
-/// What an event's descriptors are opened on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    /// One descriptor for each CPU, for all tasks.
-    WholeCpus,
-    /// One descriptor for each thread and CPU, since an event that writes to a ring must be bound
-    /// to that ring's CPU.
-    ThreadsByCpu,
-    /// One descriptor for each thread. Its samples are relayed, so it needs no ring and no copy for
-    /// each CPU. The side-band event then watches whole CPUs.
-    Threads,
-}
 
 /// Which processes the side-band event reports on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,129 +59,6 @@ pub enum SideBandScope {
     Everyone,
     /// Every process, and all records are kept, since some samples (wakers) can be of any process.
     EveryoneKept,
-}
-
-pub struct PlannedEvent {
-    pub spec: Spec,
-    pub source: &'static dyn Planner,
-    pub role: Role,
-    pub reach: Reach,
-    pub cpus: CpuList,
-    /// The index of its group's leader. `None` if it is a leader itself, or in no group.
-    pub leader: Option<usize>,
-    pub cgroup: Option<OpenCgroup>,
-    pub filter: Option<Placement>,
-    /// Whether its eBPF program can be given another filter during the recording.
-    pub is_changeable: bool,
-    /// The sample fields that were enabled only because the filter needs them.
-    pub fields_for_filter: SampleType,
-    pub delivery: Delivery,
-    pub user_stack: UserStack,
-    wants_interpreters: bool,
-    /// The fields of its samples in the ring. The event itself may ask for fewer.
-    pub ring_fields: SampleType,
-    /// The fields that its source can keep under `--aggregate`, besides the usual ones.
-    pub mergeable_fields: SampleType,
-    /// Whether its rings contain raw records, which its source must first turn into samples.
-    pub has_raw_rings: bool,
-    /// Set for a companion event, such as the wakers of waits: the index of the event whose program
-    /// takes this event's samples, and whose rings they are written to.
-    pub companion_of: Option<usize>,
-    /// If the kernel lacks the cheapest way to take its samples, a description of the way that is
-    /// used.
-    pub fallback: Option<&'static str>,
-    /// The kind of call that its samples must be inside to be kept. `Nothing` sets no such limit.
-    pub following: Following,
-}
-
-impl PlannedEvent {
-    pub fn new(
-        spec: Spec,
-        source: &'static dyn Planner,
-        role: Role,
-        cpus: CpuList,
-        tasks: &Tasks,
-    ) -> Self {
-        Self {
-            spec,
-            source,
-            role,
-            reach: if matches!(tasks, Tasks::All) { Reach::WholeCpus } else { Reach::ThreadsByCpu },
-            cpus,
-            leader: None,
-            cgroup: None,
-            filter: None,
-            is_changeable: false,
-            fields_for_filter: SampleType::empty(),
-            delivery: Delivery::Direct,
-            user_stack: UserStack::Walked,
-            wants_interpreters: false,
-            ring_fields: SampleType::empty(),
-            mergeable_fields: SampleType::empty(),
-            has_raw_rings: false,
-            companion_of: None,
-            fallback: None,
-            following: Following::Nothing,
-        }
-    }
-
-    pub fn waits_for_exec(&self) -> bool {
-        self.spec.attr.has(Flags::ENABLE_ON_EXEC)
-    }
-
-    pub fn is_filtered_by_ebpf(&self) -> bool {
-        self.following != Following::Nothing
-            || self.filter.as_ref().is_some_and(Placement::uses_ebpf)
-    }
-
-    pub fn has_program(&self) -> bool {
-        let needs_one = self.is_filtered_by_ebpf()
-            || self.is_changeable
-            || self.delivery != Delivery::Direct
-            || self.user_stack == UserStack::Copied;
-        needs_one && self.companion_of.is_none()
-    }
-
-    pub fn event_filter(&self) -> Option<&str> {
-        self.filter.as_ref()?.event_filter.as_deref()
-    }
-
-    fn set_filter(
-        &mut self,
-        texts: &[String],
-        options: &Options,
-        host: &dyn Capabilities,
-    ) -> Result<()> {
-        let is_tracepoint = self.spec.tracepoint.is_some();
-        self.is_changeable = options.filters_may_change() && !is_tracepoint && host.may_use_ebpf();
-        if texts.is_empty() {
-            return Ok(());
-        }
-        let kernel_filtering = if self.is_changeable {
-            KernelFiltering::Changeable
-        } else if is_tracepoint && options.filter_file.is_some() {
-            // A tracepoint's event filter could not be replaced when the file is read again.
-            KernelFiltering::Off
-        } else {
-            KernelFiltering::Fixed
-        };
-        let placement = Placement::new(texts, self, kernel_filtering, host)?;
-        let attr = &mut self.spec.attr;
-        // If either of two sample fields satisfies a need, take the lower bit, which is the simpler
-        // field.
-        let lacking = placement
-            .filter
-            .needs()
-            .filter_map(|need| need.bits)
-            .filter(|&bits| !attr.samples(bits));
-        self.fields_for_filter = lacking.filter_map(|bits| bits.iter().next()).collect();
-        attr.sample_type |= self.fields_for_filter;
-        if attr.samples(SampleType::WEIGHT_STRUCT) {
-            attr.sample_type -= SampleType::WEIGHT;
-        }
-        self.filter = Some(placement);
-        Ok(())
-    }
 }
 
 pub struct Plan {
@@ -488,63 +341,5 @@ impl Plan {
             PlannedEvent::new(Spec::new("dummy:u", attr), self.source_of(&attr), role, cpus, tasks);
         self.configure_start(&mut event, options);
         self.events.push(event);
-    }
-
-    /// The lanes: sets of events that share one ring on each CPU. A companion is in the lane of its
-    /// event. These events get a lane of their own:
-    ///
-    /// - the side-band event;
-    /// - relayed events, since the drain must correct their samples' ids;
-    /// - software events of which there are several of one kind, for the same reason: Linux 6.12
-    ///   gives them all the id of whichever sampled first;
-    /// - events whose stacks are copied;
-    /// - every event, if only a ring's LOST records count losses.
-    pub fn lanes(&self) -> Vec<Vec<usize>> {
-        let kind = |event: &PlannedEvent| (event.spec.attr.kind, event.spec.attr.config);
-        let stands_alone = |&index: &usize| {
-            let event = &self.events[index];
-            let shares_its_kind =
-                || self.events.iter().filter(|other| kind(other) == kind(event)).count() > 1;
-            let attr = &event.spec.attr;
-            event.role == Role::SideBand
-                || !self.events_count_losses
-                || event.delivery != Delivery::Direct
-                || event.user_stack == UserStack::Copied
-                || event.role == Role::Samples
-                    && attr.kind == pmu::SOFTWARE
-                    && !attr.is_clock()
-                    && shares_its_kind()
-        };
-        let all = || 0..self.events.len();
-        let writers = all().filter(|&index| self.events[index].companion_of.is_none());
-        let (alone, shared): (Vec<_>, Vec<_>) = writers.partition(stands_alone);
-        let lane_of = |event| {
-            let companions = all().filter(|&other| self.events[other].companion_of == Some(event));
-            [event].into_iter().chain(companions).collect()
-        };
-        let lanes = alone.into_iter().map(lane_of).chain([shared]);
-        lanes.filter(|lane| !lane.is_empty()).collect()
-    }
-
-    /// An upper bound on the size of a record in a sample ring.
-    pub fn largest_sample(&self) -> usize {
-        const FIXED_FIELDS: usize = 256;
-        const MAX_RAW_BYTES: usize = 8192;
-        let frames = || kernel_setting::<usize>("perf_event_max_stack").unwrap_or(127) + 16;
-        let size = |event: &PlannedEvent| {
-            let attr = event.ring_attr();
-            let registers = (attr.user_regs.count_ones() + attr.intr_regs.count_ones()) as usize;
-            let frames = if attr.samples(SampleType::CALLCHAIN) { frames() } else { 0 };
-            let raw = if attr.samples(SampleType::RAW) { MAX_RAW_BYTES } else { 0 };
-            let piece = if event.reads_interpreters() {
-                MAX_ENTRIES * size_of::<Entry>()
-            } else if attr.user_stack() == UserStack::Copied {
-                PAGE_BYTES
-            } else {
-                0
-            };
-            FIXED_FIELDS + 8 * (registers + frames) + raw + piece + attr.user_stack_bytes as usize
-        };
-        self.events.iter().map(size).max().unwrap_or(0)
     }
 }

@@ -5,7 +5,6 @@ use std::fmt::Display;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::format::event_kind::EventKind;
 use crate::format::event_name::WAITS;
 use crate::format::ledger::{Tally, sum};
 use crate::host::clock::Clock;
@@ -81,11 +80,8 @@ pub fn text(window: &Contents, replies: &BTreeMap<u16, u64>) -> String {
 
 fn add_ledger(page: &mut Page, window: &Contents) {
     let mut tallies = BTreeMap::<&str, Tally>::new();
-    let mut waits = None;
+    let waits = window.header().events.waits().map(|event| window.ledger.tally(event));
     for (_, event, tally) in sampled_events(window.header(), &window.ledger) {
-        if waits.is_none() && event.attr.event_kind() == EventKind::Wait {
-            waits = Some(tally.clone());
-        }
         tallies.entry(&event.name).or_default().merge(tally);
     }
     let fates = |event, figures: [u64; 3]| {

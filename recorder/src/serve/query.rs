@@ -143,18 +143,16 @@ impl ServerConfig<'_> {
     }
 
     fn event(&self, profile_kind: ProfileKind, named: Option<String>) -> Result<Option<String>> {
-        let mut sampled = self.header.events.iter().filter(|event| !event.attr.is_dummy());
+        let events = &self.header.events;
         let name = match (profile_kind, named) {
             (ProfileKind::OffCpu, Some(_)) => bail!("this path is for waits alone; drop `event`"),
             (ProfileKind::OffCpu, None) => {
-                ensure!(
-                    sampled.any(|it| it.attr.role() == SampleRole::OffCpu),
-                    "waits are not recorded; start with --off-cpu"
-                );
+                ensure!(events.waits().is_some(), "waits are not recorded; start with --off-cpu");
                 Some(WAITS.into())
             }
             (ProfileKind::OnCpu, None) => {
-                let first = sampled.find(|it| it.attr.role() != SampleRole::OffCpu);
+                let first = (events.iter())
+                    .find(|it| !it.attr.is_dummy() && it.attr.role() == SampleRole::OnCpu);
                 let first =
                     first.context("only waits are recorded; ask for /debug/pprof/offcpu")?;
                 // A hybrid CPU has a copy of the event for each type of core. Only the name without
@@ -164,7 +162,7 @@ impl ServerConfig<'_> {
             (_, named) => named,
         };
         choose_events(self.header, name.as_deref()).ok().with_context(|| {
-            let sampled = self.header.events.iter().filter(|event| !event.attr.is_dummy());
+            let sampled = events.iter().filter(|event| !event.attr.is_dummy());
             let names = Vec::from_iter(sampled.map(|event| event.name.as_str()));
             format!("there is no such event; give `event` one of {}", names.join(", "))
         })?;

@@ -11,7 +11,7 @@ use recorder_common::field::Field;
 use crate::filter::{Filter, FilterContext};
 use crate::format::Header;
 use crate::format::attr::pmu;
-use crate::format::event_kind::{EventKind, SampleRole};
+use crate::format::event_kind::SampleRole;
 use crate::format::event_name::WAITS;
 use crate::format::events::Event;
 use crate::format::tracing::Tracepoint;
@@ -35,14 +35,14 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
     // Events with the same tracepoint, or with none, share a filter.
     let tracepoints = header.tracepoints_by_id();
     let mut compiled = HashMap::default();
-    let mut for_event = |event: &Event| -> Result<Arc<Filter>> {
+    let mut for_event = |index: usize, event: &Event| -> Result<Arc<Filter>> {
         let is_tracepoint = event.attr.kind == pmu::TRACEPOINT;
         let tracepoint = if is_tracepoint { tracepoints.get(&event.attr.config) } else { None };
         let filter = Arc::clone(match compiled.entry(tracepoint.map(|tracepoint| tracepoint.id)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert(Arc::new(Filter::new(texts, &Recorded(tracepoint))?)),
         });
-        check_waits(&filter, event)?;
+        check_waits(&filter, event, header.events.waits() == Some(index))?;
         for need in filter.needs() {
             match need.bits {
                 None => bail!(
@@ -62,24 +62,18 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
         }
         Ok(filter)
     };
-    header
-        .events
-        .iter()
-        .map(|event| {
-            if event.attr.is_dummy() || event.attr.role() == SampleRole::Cause {
-                Ok(None)
-            } else {
-                for_event(event).map(Some)
-            }
-        })
-        .collect()
+    let mut filters = Vec::new();
+    for (index, event) in header.events.iter().enumerate() {
+        let is_filtered = !event.attr.is_dummy() && event.attr.role() != SampleRole::Cause;
+        filters.push(if is_filtered { Some(for_event(index, event)?) } else { None });
+    }
+    Ok(filters)
 }
 
 /// Refuses tests on `wait` or `state` for waits that do not record them. A sample that is not a
 /// wait needs neither field, since it counts as running.
-fn check_waits(filter: &Filter, Event { attr, name, .. }: &Event) -> Result<()> {
+fn check_waits(filter: &Filter, Event { attr, name, .. }: &Event, is_wait: bool) -> Result<()> {
     let tests = |field| filter.terms().any(|term| term.field == field);
-    let is_wait = attr.event_kind() == EventKind::Wait;
     ensure!(
         is_wait || name != WAITS || !tests(Field::Wait) && !tests(Field::State),
         "perf's {WAITS} has neither `wait` nor `state`; record with `recorder record --off-cpu`"

@@ -265,13 +265,9 @@ impl Consumer for Timeline {
         self.frames.push_stack(&view, sample, &mut self.scratch);
         // Waits are ordered by their end, so even the last may have begun before every other
         // sample. With waits, the timeline therefore starts when the recording did.
-        let earliest = || {
-            let has_waits =
-                header.events.iter().any(|event| event.attr.role() == SampleRole::OffCpu);
-            match header.features.clock_reference() {
-                Some((start, _)) if has_waits => start,
-                _ => sample.time,
-            }
+        let earliest = || match header.features.clock_reference() {
+            Some((start, _)) if header.events.waits().is_some() => start,
+            _ => sample.time,
         };
         let comm = view.comm;
         let start = self.first.map_or_else(earliest, |first| first.0);

@@ -200,10 +200,7 @@ impl EventChoice {
 
     pub fn describe(&self, header: &Header, ledger: &Ledger) -> ChosenEvent {
         let (event, tally) = ledger::merged(header, ledger, &self.indexes);
-        let has_waits = self
-            .indexes
-            .iter()
-            .any(|&index| header.events[index].attr.role() == SampleRole::OffCpu);
+        let has_waits = header.events.waits().is_some_and(|waits| self.indexes.contains(&waits));
         let slow_calls = ledger.calls.as_ref().map_or(Vec::new(), |calls| calls.ranked());
         ChosenEvent {
             event,

@@ -3,226 +3,19 @@
 //! It is built only from records. A recording feeds it the records that it writes, and a reader the
 //! records that it reads. Both use this code, so the figures at exit and from the file agree.
 
+mod tally;
+
 use bytes::BytesMut;
+
+pub use tally::{Tally, TallyChanges};
 
 use super::attr::Attr;
 use super::calls::{CallFigures, Calls};
-use super::events::{Event, Events};
+use super::events::Events;
 use super::filter_changes::{FilterChange, FilterChanges};
-use super::note::{
-    ByCut, ByUndecidedCause, Counter, Cut, Marks, Note, UndecidedCause, put_increment,
-};
+use super::note::{Counter, Marks, Note, put_increment};
 use super::record::{Kind, Record, misc};
 use super::sample::Sample;
-use super::side_band::Encoder;
-use super::tracing::counts_time;
-
-/// What became of one event's samples.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
-    pub kept: u64,
-    pub kept_period: u64,
-    pub filtered: u64,
-    pub filtered_in_userspace: u64,
-    pub filtered_period: u64,
-    /// Undecided samples, by cause. They are included in `kept` and in `filtered` respectively.
-    pub undecided_kept: ByUndecidedCause,
-    pub undecided_dropped: ByUndecidedCause,
-    pub lost: u64,
-    /// Known only for waits.
-    pub lost_period: u64,
-    /// See [`Counter::UNTRACKED`].
-    pub untracked: u64,
-    /// A histogram of all waits, whether kept or not. See [`Counter::of_lengths`].
-    pub lengths: Vec<[u64; 2]>,
-    /// Samples that a flight recorder dropped to make room for newer ones.
-    pub overwritten: u64,
-    pub overwritten_period: u64,
-    /// How often the kernel paused the event for sampling too fast.
-    pub throttled: u64,
-    pub missed_ticks: u64,
-    /// See [`Counter::ENABLED_NS`]. Both are 0 if they are not known.
-    pub enabled_ns: u64,
-    pub running_ns: u64,
-    /// See [`Counter::BLIND_TO_THROTTLING`].
-    pub blind_to_throttling: u64,
-    pub blind_to_losses: u64,
-    /// The kept samples whose stacks were cut short.
-    pub cut_stacks: ByCut,
-    /// The event's own count, which only recorder writes.
-    pub count: Option<u64>,
-    /// The filters that the kept samples passed.
-    pub filters: Vec<String>,
-    /// How often the filter was changed during the recording.
-    pub filter_changes: u64,
-}
-
-impl Tally {
-    pub fn filtered_in_kernel(&self) -> u64 {
-        self.filtered.saturating_sub(self.filtered_in_userspace)
-    }
-
-    pub fn undecided(&self) -> ByUndecidedCause {
-        std::array::from_fn(|cause| {
-            self.undecided_kept[cause].saturating_add(self.undecided_dropped[cause])
-        })
-    }
-
-    /// The number of samples that were kept, filtered, lost or overwritten.
-    pub fn accounted(&self) -> u64 {
-        sum([self.kept, self.filtered, self.lost, self.overwritten])
-    }
-
-    /// How much of the event's count the ledger accounts for. For waits, this is in nanoseconds.
-    pub fn accounted_count(&self, attr: &Attr) -> u64 {
-        if attr.event_kind().accounts_for_periods() {
-            self.known_period()
-        } else {
-            self.accounted()
-        }
-    }
-
-    pub fn known_period(&self) -> u64 {
-        sum([self.kept_period, self.filtered_period, self.lost_period, self.overwritten_period])
-    }
-
-    /// How much of the event's count the ledger does not account for. `None` unless the count is
-    /// known and each occurrence should have been a sample.
-    pub fn unaccounted(&self, event: &Event) -> Option<u64> {
-        let is_checkable = event.attr.samples_every_occurrence() && !counts_time(&event.name);
-        if !is_checkable {
-            return None;
-        }
-        Some(self.count?.saturating_sub(self.accounted_count(&event.attr)))
-    }
-
-    /// Adds the figures of an event that has the same filters.
-    pub fn merge(&mut self, mut other: Self) {
-        for ((_, total), (_, amount)) in self.counters().zip(other.counters()) {
-            add(total, *amount);
-        }
-        for (bucket, figures) in other.lengths.iter().enumerate() {
-            self.add_lengths(bucket, *figures);
-        }
-        add(&mut self.kept, other.kept);
-        add(&mut self.kept_period, other.kept_period);
-        add(&mut self.filtered, other.filtered);
-        add(&mut self.lost, other.lost);
-        self.count = self.count.zip(other.count).map(|(own, other)| own.saturating_add(other));
-        let marks = MarkCounts { undecided: other.undecided_kept, cuts: other.cut_stacks };
-        self.replace_marks(&MarkCounts::default(), &marks);
-    }
-
-    pub fn add_lengths(&mut self, bucket: usize, figures: [u64; 2]) {
-        add_and_subtract(entry(&mut self.lengths, bucket), [0; 2], figures);
-    }
-
-    fn replace_marks(&mut self, removed: &MarkCounts, added: &MarkCounts) {
-        add_and_subtract(&mut self.undecided_kept, removed.undecided, added.undecided);
-        add_and_subtract(&mut self.cut_stacks, removed.cuts, added.cuts);
-    }
-
-    /// Each figure that a file stores in notes, with its counter. This leaves out `count`, which
-    /// can be absent, and `lengths`.
-    fn counters(&mut self) -> impl Iterator<Item = (Counter, &mut u64)> {
-        let plain = [
-            (Counter::FILTERED_PERIOD, &mut self.filtered_period),
-            (Counter::FILTERED_IN_USERSPACE, &mut self.filtered_in_userspace),
-            (Counter::LOST_PERIOD, &mut self.lost_period),
-            (Counter::UNTRACKED, &mut self.untracked),
-            (Counter::MISSED_TICKS, &mut self.missed_ticks),
-            (Counter::THROTTLED, &mut self.throttled),
-            (Counter::OVERWRITTEN, &mut self.overwritten),
-            (Counter::OVERWRITTEN_PERIOD, &mut self.overwritten_period),
-            (Counter::ENABLED_NS, &mut self.enabled_ns),
-            (Counter::RUNNING_NS, &mut self.running_ns),
-            (Counter::BLIND_TO_THROTTLING, &mut self.blind_to_throttling),
-            (Counter::BLIND_TO_LOSSES, &mut self.blind_to_losses),
-        ];
-        let undecided = UndecidedCause::ALL
-            .map(UndecidedCause::counter)
-            .into_iter()
-            .zip(&mut self.undecided_dropped);
-        plain.into_iter().chain(undecided)
-    }
-
-    /// Writes the records from which a reader rebuilds this tally, except for its kept samples and
-    /// its filters.
-    pub fn put(mut self, index: usize, event: &Event, time: u64, out: &mut BytesMut) {
-        let mut encoder = Encoder { out, attr: &event.attr, trailer: event.trailer(time) };
-        encoder.lost_samples(self.lost);
-        encoder.filtered(self.filtered);
-        for (counter, amount) in self.counters() {
-            put_increment(out, index, counter, *amount);
-        }
-        for (bucket, figures) in self.lengths.iter().enumerate() {
-            for (counter, &amount) in Counter::of_lengths(bucket).into_iter().zip(figures) {
-                put_increment(out, index, counter, amount);
-            }
-        }
-        if let Some(amount) = self.count {
-            Note::Add { event: index, counter: Counter::COUNT, amount }.put(out);
-        }
-    }
-}
-
-/// Changes to an event's tally from samples that were dropped or given new marks after they were
-/// read from a ring or a file.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct TallyChanges {
-    filtered: u64,
-    filtered_period: u64,
-    undecided_dropped: ByUndecidedCause,
-    /// The marks that the dropped and the re-marked samples had when they were read.
-    marks_removed: MarkCounts,
-    /// The new marks of the re-marked samples.
-    marks_added: MarkCounts,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct MarkCounts {
-    undecided: ByUndecidedCause,
-    cuts: ByCut,
-}
-
-impl MarkCounts {
-    #[inline]
-    fn add(&mut self, marks: Marks, samples: u64) {
-        add_undecided(&mut self.undecided, marks.undecided, samples);
-        add_cut(&mut self.cuts, marks.cut, samples);
-    }
-}
-
-impl TallyChanges {
-    /// Counts a dropped sample. `cause` is given if the sample was undecided.
-    #[inline]
-    pub fn drop_sample(&mut self, sample: &Sample, cause: Option<UndecidedCause>) {
-        add(&mut self.filtered, sample.count());
-        add(&mut self.filtered_period, sample.period);
-        self.marks_removed.add(sample.marks, sample.count());
-        add_undecided(&mut self.undecided_dropped, cause, sample.count());
-    }
-
-    /// Counts a kept sample whose marks are replaced by `marks`.
-    #[inline]
-    pub fn mark_sample(&mut self, sample: &Sample, marks: Marks) {
-        self.marks_removed.add(sample.marks, sample.count());
-        self.marks_added.add(marks, sample.count());
-    }
-
-    /// Writes the records for the dropped samples. New marks need none, as the kept samples have
-    /// them.
-    pub fn put(&self, index: usize, event: &Event, time: u64, out: &mut BytesMut) {
-        let tally = Tally {
-            filtered: self.filtered,
-            filtered_in_userspace: self.filtered,
-            filtered_period: self.filtered_period,
-            undecided_dropped: self.undecided_dropped,
-            ..Tally::default()
-        };
-        tally.put(index, event, time, out);
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
@@ -254,26 +47,6 @@ fn add(total: &mut u64, amount: u64) {
     *total = total.saturating_add(amount);
 }
 
-#[inline]
-fn add_undecided(totals: &mut ByUndecidedCause, cause: Option<UndecidedCause>, samples: u64) {
-    if let Some(cause) = cause {
-        add(&mut totals[cause as usize], samples);
-    }
-}
-
-#[inline]
-fn add_cut(totals: &mut ByCut, cut: Option<Cut>, samples: u64) {
-    if let Some(cut) = cut {
-        add(&mut totals[cut as usize], samples);
-    }
-}
-
-fn add_and_subtract<const N: usize>(totals: &mut [u64; N], removed: [u64; N], added: [u64; N]) {
-    for (index, total) in totals.iter_mut().enumerate() {
-        *total = total.saturating_add(added[index]).saturating_sub(removed[index]);
-    }
-}
-
 /// A saturating sum, since a file can contain any figures.
 pub fn sum(figures: impl IntoIterator<Item = u64>) -> u64 {
     figures.into_iter().fold(0, u64::saturating_add)
@@ -300,11 +73,7 @@ pub fn entry<T: Default>(per_event: &mut Vec<T>, event: usize) -> &mut T {
 impl Ledger {
     #[inline]
     pub fn keep(&mut self, event: usize, samples: u64, period: u64, marks: Marks) {
-        let tally = entry(&mut self.tallies, event);
-        add(&mut tally.kept, samples);
-        add(&mut tally.kept_period, period);
-        add_undecided(&mut tally.undecided_kept, marks.undecided, samples);
-        add_cut(&mut tally.cut_stacks, marks.cut, samples);
+        entry(&mut self.tallies, event).keep(samples, period, marks);
     }
 
     /// Counts a record that is being written. Periods are summed only for waits, since only readers
@@ -329,30 +98,12 @@ impl Ledger {
 
     /// Applies changes to samples that this ledger has counted as kept.
     pub fn apply(&mut self, event: usize, changes: &TallyChanges) {
-        let tally = entry(&mut self.tallies, event);
-        tally.kept = tally.kept.saturating_sub(changes.filtered);
-        tally.kept_period = tally.kept_period.saturating_sub(changes.filtered_period);
-        add(&mut tally.filtered, changes.filtered);
-        add(&mut tally.filtered_in_userspace, changes.filtered);
-        add(&mut tally.filtered_period, changes.filtered_period);
-        add_and_subtract(
-            &mut tally.undecided_dropped,
-            ByUndecidedCause::default(),
-            changes.undecided_dropped,
-        );
-        tally.replace_marks(&changes.marks_removed, &changes.marks_added);
+        entry(&mut self.tallies, event).apply(changes);
     }
 
     /// Counts a sample as overwritten instead of kept. It must have been counted as kept before.
     pub fn overwrite(&mut self, sample: &Sample) {
-        let tally = entry(&mut self.tallies, sample.event);
-        tally.kept -= sample.count();
-        tally.kept_period = tally.kept_period.saturating_sub(sample.period);
-        let mut removed = MarkCounts::default();
-        removed.add(sample.marks, sample.count());
-        tally.replace_marks(&removed, &MarkCounts::default());
-        add(&mut tally.overwritten, sample.count());
-        add(&mut tally.overwritten_period, sample.period);
+        entry(&mut self.tallies, sample.event).overwrite(sample);
     }
 
     /// Writes the records from which a reader rebuilds this ledger, except for its kept samples and
@@ -471,28 +222,15 @@ impl Ledger {
             }
             Note::Filter { event, .. } | Note::Add { event, .. } if event >= events.len() => {}
             Note::Filter { event, text } => self.add_filter(event, &String::from_utf8_lossy(text)),
-            Note::Add { event, counter, amount } => {
-                let tally = entry(&mut self.tallies, event);
-                match counter {
-                    Counter::CGROUP_CHANGES => add(&mut self.cgroup_changes, amount),
-                    Counter::CHILDREN_LEFT_OUT => self.children_left_out = amount,
-                    Counter::PROBED_LATE => add(&mut self.probed_late, amount),
-                    Counter::UNPROBED => add(&mut self.unprobed, amount),
-                    Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
-                    Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
-                    Counter::COUNT => add(tally.count.get_or_insert(0), amount),
-                    _ if let Some((bucket, figure)) = counter.position_in_lengths() => {
-                        add(&mut entry(&mut tally.lengths, bucket)[figure], amount);
-                    }
-                    _ => {
-                        add_cut(&mut tally.cut_stacks, Cut::of_counter(counter), amount);
-                        if let Some((_, total)) = tally.counters().find(|found| found.0 == counter)
-                        {
-                            add(total, amount);
-                        }
-                    }
-                }
-            }
+            Note::Add { event, counter, amount } => match counter {
+                Counter::CGROUP_CHANGES => add(&mut self.cgroup_changes, amount),
+                Counter::CHILDREN_LEFT_OUT => self.children_left_out = amount,
+                Counter::PROBED_LATE => add(&mut self.probed_late, amount),
+                Counter::UNPROBED => add(&mut self.unprobed, amount),
+                Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
+                Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
+                _ => entry(&mut self.tallies, event).add_to(counter, amount),
+            },
         }
     }
 
@@ -527,6 +265,7 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::format::note::{Cut, UndecidedCause};
     use crate::synthetic::Script;
 
     /// Applying changes to a ledger gives the same result as writing them and reading them back.
