@@ -1,4 +1,4 @@
-//! `recorder serve` on a port of loopback, and a client for it.
+//! Runs `recorder serve` on a loopback port, and provides an HTTP client for it.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -14,9 +14,9 @@ pub struct Agent {
 
 #[derive(Clone)]
 pub struct Client {
-    /// With the port.
+    /// The server's address, as `host:port`.
     pub host: String,
-    /// Lines to send besides `Host`, each with its end.
+    /// Header lines to send besides `Host`, each ending in CRLF.
     pub headers: String,
 }
 
@@ -26,7 +26,7 @@ pub struct Response {
 }
 
 impl Agent {
-    /// Returns once it samples.
+    /// Starts the server, and returns once it is sampling.
     #[track_caller]
     pub fn start(sandbox: &Sandbox, flags: &str) -> Self {
         Self::of(sandbox.spawn(&format!("recorder serve --listen 127.0.0.1:0 {flags}")))
@@ -72,7 +72,7 @@ impl Client {
         Response::read(self.ask(path))
     }
 
-    /// `name` comes with its labels.
+    /// Returns the value of a metric. `name` must include the labels, as `/metrics` prints them.
     #[track_caller]
     pub fn metric(&self, name: &str) -> f64 {
         let page = self.get("/metrics").has_status(200).text();
@@ -82,7 +82,7 @@ impl Client {
 }
 
 impl Response {
-    /// The status is 0 if the connection was closed without a word.
+    /// Reads a response. Its status is 0 if the connection was closed without one.
     pub fn read(mut stream: TcpStream) -> Self {
         let mut bytes = Vec::new();
         // A server that has not read the whole request resets the connection after its reply.
@@ -112,7 +112,7 @@ impl Response {
         assert!(text.contains(cause), "{text}");
     }
 
-    /// A profile's strings, among other bytes.
+    /// Returns the decompressed profile as lossy UTF-8, in which its strings can be searched for.
     #[track_caller]
     pub fn inflated(self) -> String {
         let mut bytes = Vec::new();
@@ -127,7 +127,7 @@ impl Response {
         Profile::parse(&self.has_status(200).body)
     }
 
-    /// The samples kept, filtered and lost, by a profile's first comment.
+    /// Returns the numbers of kept, filtered and lost samples from the profile's first comment.
     #[track_caller]
     pub fn ledger(self) -> [u64; 3] {
         let text = self.inflated();

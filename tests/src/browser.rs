@@ -1,5 +1,5 @@
-//! Chromium, driven over WebDriver. Keys and clicks take a user's way through the browser, so a
-//! page that cancels or misses them fails, as it does not with events that a script dispatches.
+//! Chromium, driven over WebDriver. Keys and clicks go through the browser's real input path, so a
+//! test fails if the page cancels or misses them. Events dispatched by a script would hide that.
 
 use serde_json::{Value, json};
 
@@ -24,24 +24,25 @@ const FLAGS: [&str; 11] = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND",
     "--window-size=1200,1000",
-    // The driver then needs no socket to reach it.
+    // The driver talks to the browser over a pipe, so no debugging port is opened.
     "--remote-debugging-pipe",
-    // The tests run as root, for whom Chromium has no sandbox.
+    // The tests run as root, and Chromium's sandbox does not support root.
     "--no-sandbox",
 ];
 
 pub struct Browser {
-    /// Its process group has the browser too.
+    /// The browser is in the driver's process group, so dropping this kills both.
     _driver: Running,
     agent: ureq::Agent,
     session: String,
 }
 
-/// In pixels of the window.
+/// A position in the window, in pixels.
 pub type Point = [f64; 2];
 
 impl Browser {
-    /// Shows a file of the sandbox. `None`, which counts as a skip, without the programs.
+    /// Opens a file from the sandbox. Reports a skip and returns `None` if Chromium or its driver
+    /// is missing.
     pub fn open(sandbox: &Sandbox, file: &str) -> Option<Self> {
         (sandbox.has_program("chromium") && sandbox.has_program("chromedriver")).then_some(())?;
         let mut driver = sandbox.spawn_without_turn("chromedriver --port=0");
@@ -69,7 +70,7 @@ impl Browser {
         answer["value"].take()
     }
 
-    /// Returns what a JavaScript expression comes to. It is for looking, not for acting.
+    /// Evaluates a JavaScript expression. Use it only to inspect the page, not to change it.
     #[track_caller]
     pub fn read(&self, expression: &str) -> Value {
         self.post("/execute/sync", json!({ "script": format!("return {expression}"), "args": [] }))
@@ -80,7 +81,7 @@ impl Browser {
         self.read(expression).as_str().unwrap().into()
     }
 
-    /// The middle of the element that an expression gives.
+    /// Returns the centre of the element that a JavaScript expression evaluates to.
     #[track_caller]
     pub fn middle_of(&self, element: &str) -> Point {
         let middle = "area => [area.x + area.width / 2, area.y + area.height / 2]";
@@ -92,7 +93,7 @@ impl Browser {
         serde_json::from_value(self.read(expression)).unwrap()
     }
 
-    /// Presses and releases each key, for whatever has the focus.
+    /// Presses and releases each key in turn. The focused element receives them.
     #[track_caller]
     pub fn press(&self, keys: impl ToString) {
         let keys = keys.to_string();

@@ -31,7 +31,7 @@ impl Cgroup {
         self.dir.metadata().unwrap().ino()
     }
 
-    /// As when its service restarts. It must be empty, or about to be.
+    /// Removes and recreates the cgroup, as a service restart does. Waits until it is empty.
     pub fn make_again(&self) {
         wait_until("the cgroup is empty", || fs::remove_dir(&self.dir).is_ok());
         fs::create_dir(&self.dir).unwrap();

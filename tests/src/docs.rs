@@ -1,10 +1,11 @@
-//! The manual's own commands and configurations, so that tests run what users are told to.
+//! Extracts commands and configurations from the docs, so that tests run what users are told to
+//! run.
 
 pub const GUIDE: &str = include_str!("../../docs/guide.md");
 pub const SERVE: &str = include_str!("../../docs/serve.md");
 pub const RECORDING: &str = include_str!("../../docs/recording.md");
 
-/// The first block of code in a language after a heading.
+/// Returns the first code block in `language` that follows `heading`.
 #[track_caller]
 pub fn block(page: &'static str, heading: &str, language: &str) -> &'static str {
     let section = page.split_once(&format!("# {heading}\n")).unwrap().1;

@@ -27,7 +27,7 @@ pub fn sorted_addresses<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> Ve
     addresses
 }
 
-/// `faults -g`, held before its work.
+/// A running `faults -g`, which waits for a line of input before it takes its faults.
 pub struct Gated {
     pub process: Running,
     /// The ids of its threads. The first is the pid.
@@ -42,7 +42,8 @@ impl Gated {
         Self { process, tids }
     }
 
-    /// Returns when the work is done. The process stays until its input is closed.
+    /// Lets the workload take its faults, and waits until it is done. The process keeps running
+    /// until its stdin is closed.
     #[track_caller]
     pub fn work(&mut self) {
         self.process.send_line();
@@ -51,7 +52,7 @@ impl Gated {
     }
 }
 
-/// Stops `paced_faults`, and returns when it touched each page.
+/// Stops `paced_faults`, and returns for each page the interval in which it was touched.
 pub fn paced_times(process: &mut Running) -> Vec<RangeInclusive<u64>> {
     process.send_line();
     let times = |line: String| {

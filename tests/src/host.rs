@@ -1,4 +1,4 @@
-//! What the system under the tests offers, and what happens to a test when it does not.
+//! Detects what the host supports, and skips the tests that need more.
 
 use std::io::{self, Write};
 use std::{env, fs, thread};
@@ -6,20 +6,20 @@ use std::{env, fs, thread};
 use rustix::thread::{CapabilitySet, CpuSet, sched_getaffinity};
 use rustix::time::{ClockId, clock_gettime};
 
-/// Announces that a test lacks something that can be set up. In CI, that is a failure.
+/// Reports that a test is skipped for lack of something that can be set up. In CI, panics instead.
 pub fn skip(reason: &str) {
     assert!(env::var("CI").as_deref() != Ok("true"), "CI cannot skip a test that {reason}");
     not_applicable(reason);
 }
 
-/// Announces that a test needs another kernel or other hardware.
+/// Reports that a test is skipped because it needs another kernel or other hardware.
 pub fn not_applicable(reason: &str) {
     let test = thread::current();
     // Written directly, because the harness hides what passing tests print.
     let _ = writeln!(io::stderr(), "SKIPPED {}: {reason}", test.name().unwrap_or_default());
 }
 
-/// Random numbers that are the same in each run, unless `RECORDER_SEED` chooses others.
+/// Returns a random number generator with a fixed seed, which `RECORDER_SEED` overrides.
 pub fn seeded() -> fastrand::Rng {
     let seed = env::var("RECORDER_SEED").map_or(1, |seed| seed.parse().unwrap());
     println!("RECORDER_SEED={seed}");
@@ -40,12 +40,13 @@ pub fn paranoid_level() -> i32 {
     kernel_setting("perf_event_paranoid").parse().unwrap()
 }
 
-/// Whether ordinary users may record, as with upstream's `perf_event_paranoid` of 2, or can be let.
+/// Whether `perf_event_paranoid` is at the upstream default of 2, which lets ordinary users record,
+/// or may be set to 2 because this is a disposable VM.
 pub fn can_have_default_paranoia() -> bool {
     paranoid_level() == 2 || is_emulated()
 }
 
-/// A changed setting of the kernel, which is put back when this is dropped.
+/// A changed kernel setting. The old value is restored when this is dropped.
 pub struct Changed {
     path: &'static str,
     before: String,
@@ -68,7 +69,7 @@ impl Drop for Changed {
     }
 }
 
-/// Takes a set of capabilities as /proc prints it.
+/// Whether a capability set, in hexadecimal as /proc prints it, includes CAP_SYS_ADMIN.
 pub fn has_sys_admin(set: &str) -> bool {
     let set = CapabilitySet::from_bits_retain(u64::from_str_radix(set, 16).unwrap());
     set.contains(CapabilitySet::SYS_ADMIN)
@@ -78,7 +79,7 @@ pub fn kernel_setting(name: &str) -> String {
     fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap().trim().to_owned()
 }
 
-/// In nanoseconds, like the time of a sample.
+/// Reads a clock in nanoseconds, the unit of sample timestamps.
 pub fn now(clock: ClockId) -> u64 {
     let time = clock_gettime(clock);
     (time.tv_sec * 1_000_000_000 + time.tv_nsec) as u64
@@ -103,8 +104,8 @@ pub fn is_emulated() -> bool {
     env::var_os("RECORDER_DISPOSABLE_VM").is_some()
 }
 
-/// An emulated CPU stands still for up to 100 ms at a time, which can spoil what a workload measures
-/// of itself. So in a guest a check gets three tries, all of which a steady error fails.
+/// Runs a check, with up to three attempts in a VM. An emulated CPU stalls for up to 100 ms at a
+/// time, which can distort a workload's own measurements. A systematic error fails all three.
 pub fn despite_stalls(check: impl Fn()) {
     let passes = |_| std::panic::catch_unwind(std::panic::AssertUnwindSafe(&check)).is_ok();
     if !(is_emulated() && (0..2).any(passes)) {

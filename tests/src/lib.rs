@@ -1,6 +1,6 @@
 //! Support for the end-to-end tests, which drive the built binary with shell command lines.
 //!
-//! Nothing here shares code with recorder, so that its mistakes cannot cancel out.
+//! Nothing here shares code with recorder, so a bug in recorder cannot hide itself from the tests.
 
 #![expect(missing_docs, reason = "test support, documented where a name does not say it all")]
 
@@ -18,8 +18,8 @@ pub mod servers;
 pub mod stats;
 pub mod turn;
 
-/// A fresh [`sandbox::Sandbox`], with a [`turn::Isolation`] that is `Exclusive` by default. Without
-/// root, skips the test.
+/// Creates a [`sandbox::Sandbox`] with the given [`turn::Isolation`], by default `Exclusive`. Skips
+/// the test if it is not running as root.
 #[macro_export]
 macro_rules! sandbox {
     () => {

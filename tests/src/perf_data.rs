@@ -38,7 +38,7 @@ pub mod field {
 
 pub struct PerfData {
     pub events: Vec<Event>,
-    /// Everything but the samples.
+    /// All records other than samples.
     pub records: Vec<Record>,
     pub samples: Vec<Sample>,
 }
@@ -64,7 +64,7 @@ pub struct Event {
 pub struct Record {
     pub kind: u32,
     pub misc: u16,
-    /// What follows the 8-byte header.
+    /// The bytes after the 8-byte record header.
     pub body: Vec<u8>,
 }
 
@@ -103,7 +103,8 @@ fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
     (0..bytes.len()).step_by(8).map(|offset| word(bytes, offset))
 }
 
-/// The part of the file named by the offset and size at the start of `pointer`.
+/// Returns the section of the file that the `perf_file_section` at the start of `pointer`
+/// describes.
 fn section<'a>(file: &'a [u8], pointer: &[u8]) -> &'a [u8] {
     &file[word(pointer, 0) as usize..][..word(pointer, 8) as usize]
 }
@@ -119,7 +120,8 @@ impl PerfData {
             let header = word(data, 0);
             let (kind, misc, size) =
                 (header as u32, (header >> 32) as u16, (header >> 48) as usize);
-            // The last record of type 65 may hold the feature table, which lies beyond the data.
+            // The last record of type 65 (a note) may hold the feature table, which lies beyond the
+            // end of the data section.
             if kind == 65 && data.len() == 8 {
                 break;
             }
@@ -223,7 +225,7 @@ impl Event {
         (self.pmu, self.config) == (1, 9)
     }
 
-    /// The size of the sample id that ends each of its other records.
+    /// The size of the `sample_id` trailer on this event's non-sample records.
     pub fn trailer_size(&self) -> usize {
         use field::{CPU, ID, IDENTIFIER, STREAM_ID, TID, TIME};
         let fields = self.sample_type & (TID | TIME | ID | STREAM_ID | CPU | IDENTIFIER);
@@ -241,7 +243,7 @@ impl Record {
         String::from_utf8_lossy(bytes).into_owned()
     }
 
-    /// The id of its event, which ends the trailer.
+    /// The id of the record's event, which is the last field of the `sample_id` trailer.
     pub fn id(&self) -> u64 {
         self.word_at(self.body.len() - 8)
     }

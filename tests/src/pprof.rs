@@ -1,4 +1,4 @@
-//! Reads pprof's format.
+//! A parser for pprof profiles.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -13,7 +13,7 @@ pub struct Profile {
     samples: Vec<Sample>,
     #[prost(message, repeated, tag = "4")]
     locations: Vec<Location>,
-    /// Each has its id and its name.
+    /// Pairs of a function's id and the string index of its name.
     #[prost(message, repeated, tag = "5")]
     functions: Vec<Pair>,
     #[prost(string, repeated, tag = "6")]
@@ -26,12 +26,12 @@ pub struct Profile {
     period_type: Option<Pair>,
     #[prost(uint64, repeated, tag = "13")]
     comments: Vec<u64>,
-    /// No field of the format: its size before compression.
+    /// The size of the uncompressed profile. This field is not part of the pprof format.
     #[prost(uint64, tag = "1000")]
     pub bytes: u64,
 }
 
-/// Any message of which only the first two numbers matter.
+/// Stands in for any message of which only the first two integer fields are needed.
 #[derive(Message)]
 struct Pair(#[prost(uint64, tag = "1")] u64, #[prost(uint64, tag = "2")] u64);
 
@@ -49,21 +49,21 @@ struct Sample {
 struct Location {
     #[prost(uint64, tag = "1")]
     id: u64,
-    /// Each has its function and its number.
+    /// Pairs of a function id and a line number.
     #[prost(message, repeated, tag = "4")]
     lines: Vec<Pair>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Stack {
-    /// From the root on.
+    /// The function names, outermost first.
     pub functions: Vec<String>,
     pub labels: BTreeMap<String, String>,
     pub samples: u64,
 }
 
 impl Profile {
-    /// Parca needs the ids to count up from 1, so that is checked.
+    /// Parses a gzipped profile, and checks that its ids count up from 1, as Parca requires.
     #[track_caller]
     pub fn parse(compressed: &[u8]) -> Self {
         let mut bytes = Vec::new();
@@ -78,7 +78,7 @@ impl Profile {
         self.strings[index as usize].clone()
     }
 
-    /// The sample types and then the period's, each with its unit.
+    /// Returns the sample types followed by the period type, each as a name and a unit.
     pub fn types(&self) -> Vec<[String; 2]> {
         let types = self.sample_types.iter().chain(&self.period_type);
         types.map(|it| [self.text(it.0), self.text(it.1)]).collect()
@@ -105,7 +105,8 @@ impl Profile {
         self.samples.iter().map(|sample| sample.values[0]).sum()
     }
 
-    /// The samples whose stacks have these functions, in this order.
+    /// Counts the samples whose stacks contain these functions, outermost first. Other frames may
+    /// lie between them.
     pub fn under(&self, functions: &[&str]) -> u64 {
         let has_all = |stack: &Stack| {
             let mut rest = stack.functions.iter();

@@ -15,11 +15,11 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, kill_process, kill_process_gro
 
 use crate::turn::Turn;
 
-/// Turns a hang into a failure. It is long enough for an emulated machine.
+/// The timeout that turns a hang into a failure. It is long enough for an emulated machine.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Until its exec, a child has every test's open files. A program that a test has just written
-/// cannot be run meanwhile, so children are started one at a time.
+/// Makes children start one at a time. Until its exec, a child holds the open files of all tests,
+/// so running a program that a test has just written could fail with ETXTBSY.
 static SPAWNING: Mutex<()> = Mutex::new(());
 
 #[track_caller]
@@ -31,7 +31,7 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// The leader of a new process group, which is killed when this is dropped.
+/// A child that leads a new process group. The whole group is killed when this is dropped.
 pub struct Running {
     line: String,
     child: Child,
@@ -77,12 +77,12 @@ impl Running {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// Signals the children too, as a terminal does.
+    /// Signals the whole process group, as a terminal does.
     pub fn signal_group(&self, signal: Signal) {
         kill_process_group(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// The value that `/proc` gives each thread for a key of its `status` file.
+    /// Returns the value of `key` in each thread's `/proc` status file.
     pub fn thread_status(&self, key: &str) -> Vec<String> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
         let files = threads.flat_map(|thread| fs::read_to_string(thread.path().join("status")));
@@ -90,7 +90,7 @@ impl Running {
         files.filter_map(|status| status.lines().find_map(value)).collect()
     }
 
-    /// The most resident memory that it has had, in MiB.
+    /// The process's peak resident memory, in MiB.
     pub fn peak_memory(&self) -> u64 {
         self.thread_status("VmHWM")[0].trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
     }
@@ -104,13 +104,14 @@ impl Running {
         });
     }
 
-    /// Leaves the process unreaped, so that its id stays ours until the group is killed.
+    /// Checks for an exit without reaping the process, so that its pid cannot be reused before the
+    /// group is killed.
     pub fn has_exited(&self) -> bool {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         waitid(WaitId::Pid(Pid::from_child(&self.child)), options).map_or(true, |it| it.is_some())
     }
 
-    /// Waits for the exit with the input still open.
+    /// Waits for the process to exit, leaving its stdin open.
     #[track_caller]
     pub fn wait(mut self) -> Outcome {
         wait_until(&format!("`{}` exits", self.line), || self.has_exited());
@@ -120,7 +121,7 @@ impl Running {
         Outcome { line: self.line.clone(), status, stdout, stderr: self.read_stderr() }
     }
 
-    /// Closes the input, and waits for the exit.
+    /// Closes the process's stdin, and waits for it to exit.
     #[track_caller]
     pub fn finish(mut self) -> Outcome {
         self.child.stdin = None;
@@ -137,7 +138,7 @@ impl Running {
     }
 
     pub fn read_stderr(&self) -> String {
-        // The process writes at the file's own offset.
+        // The process shares this file's offset, so read without moving it.
         let mut bytes = vec![0; self.stderr.metadata().unwrap().len() as usize];
         self.stderr.read_exact_at(&mut bytes, 0).unwrap();
         String::from_utf8_lossy(&bytes).into_owned()

@@ -17,11 +17,11 @@ use crate::process::{Outcome, Running};
 use crate::stats::{self, Stats};
 use crate::turn::{self, Isolation, Permit, Turn};
 
-/// The user and group of unprivileged commands. They differ, so that a mix-up shows.
+/// The uid and gid of unprivileged commands. They differ, so that tests catch a mix-up.
 pub const USER: u32 = 54321;
 pub const GROUP: u32 = 54322;
 
-/// The prefix that runs a command as [`USER`], where it is not recorder.
+/// The prefix that runs a command as [`USER`]. To run recorder, use [`Sandbox::as_user`].
 pub const AS_USER: &str = "setpriv --reuid=54321 --regid=54322 --clear-groups";
 
 const PERFS: [(&str, &str); 2] =
@@ -30,14 +30,14 @@ const PERFS: [(&str, &str); 2] =
 pub struct Sandbox {
     dir: TempDir,
     paranoia: OnceLock<host::Changed>,
-    /// Alive while one of its processes needs it.
+    /// The sandbox's turn, which is held for as long as one of its processes needs it.
     turn: Mutex<Weak<Turn>>,
     isolation: Isolation,
     _permit: Permit,
 }
 
 impl Sandbox {
-    /// A test that is [`Isolation::Alone`] must not have two at once.
+    /// A test that is [`Isolation::Alone`] must not have two sandboxes at once: it would deadlock.
     pub fn create(isolation: Isolation) -> Self {
         // Under emulation, any other work distorts what a test measures.
         let isolation = if host::is_emulated() { Isolation::Alone } else { isolation };
@@ -71,7 +71,7 @@ impl Sandbox {
         self.dir.path().join(name)
     }
 
-    /// Lets every user read and enter it, and gives it its own copies of some workloads.
+    /// Lets every user read and enter the sandbox, and copies the given workloads into it.
     pub fn open_to_all(&self, workloads: &[&str]) {
         fs::set_permissions(&self.dir, Permissions::from_mode(0o755)).unwrap();
         for name in workloads {
@@ -79,8 +79,8 @@ impl Sandbox {
         }
     }
 
-    /// Keeps other tests from recording until the result is dropped. Commands do that by themselves,
-    /// so it is needed only to keep them out between two commands.
+    /// Keeps other tests from recording until the result is dropped. Commands take a turn
+    /// themselves, so this is needed only to hold the turn between two commands.
     pub fn take_turn(&self) -> Arc<Turn> {
         let mut own = self.turn.lock().unwrap();
         own.upgrade().unwrap_or_else(|| {
@@ -95,7 +95,7 @@ impl Sandbox {
         self.start(line, true)
     }
 
-    /// The same for a command that has nothing to do with any recording.
+    /// Like [`Self::spawn`], but takes no turn. For commands that play no part in a recording.
     pub fn spawn_without_turn(&self, line: &str) -> Running {
         self.start(line, false)
     }
@@ -105,7 +105,8 @@ impl Sandbox {
             if needs_turn { Some(self.take_turn()) } else { self.turn.lock().unwrap().upgrade() };
         let is_idle = turn.is_none() && turn::can_idle();
         let search_path = format!("{}:{}", self.path("bin").display(), env::var("PATH").unwrap());
-        // Signals that the tests were started with ignored or blocked, as by nohup, are inherited.
+        // Reset signals, or the command would inherit any that the tests ignore or block, as under
+        // nohup.
         let mut shell = Command::new("env");
         shell
             .arg("--default-signal")
@@ -123,13 +124,14 @@ impl Sandbox {
         running
     }
 
-    /// Runs a command line without input. Given a pipe, perf would read its recording from there.
+    /// Runs a command line with stdin from /dev/null. If stdin were a pipe, perf would read its
+    /// recording from it.
     #[track_caller]
     pub fn run(&self, line: &str) -> Outcome {
         self.start(&format!("{line} < /dev/null"), turn::may_record(line)).finish()
     }
 
-    /// Saves a script as the file `script`, and has `interpreter` run that.
+    /// Saves a script as the file `script`, and runs it with `interpreter`.
     #[track_caller]
     pub fn run_script(&self, interpreter: &str, script: &str) -> Outcome {
         fs::write(self.path("script"), script).unwrap();
@@ -144,7 +146,7 @@ impl Sandbox {
         self.recording()
     }
 
-    /// Starts `recorder record` on running tasks, and returns once it records. It stops at
+    /// Starts `recorder record` on running tasks, and returns once it is recording. Stop it with
     /// [`Running::finish`].
     #[track_caller]
     pub fn attach(&self, arguments: &str) -> Running {
@@ -162,21 +164,21 @@ impl Sandbox {
         Stats::parse(&self.run("recorder report -f --stats --json").succeeds().stdout)
     }
 
-    /// The samples of each function according to `recorder report`, hottest first.
+    /// Returns each function's sample count according to `recorder report`, hottest first.
     #[track_caller]
     pub fn functions(&self) -> Vec<(String, u64)> {
         let report = self.run(&format!("recorder report -f {}", stats::BY_FUNCTION)).succeeds();
         stats::parse_functions(&report.stdout)
     }
 
-    /// The names of the installed versions of perf. Each that is missing counts as a skip.
+    /// Returns the names of the installed versions of perf. Reports a skip for each missing one.
     pub fn perfs(&self) -> Vec<&'static str> {
-        // The arm64 guest has only Debian's own.
+        // The arm64 guest has only Debian's perf 6.1.
         let expected = if cfg!(target_arch = "aarch64") { &PERFS[..1] } else { &PERFS };
         expected.iter().map(|&(name, _)| name).filter(|name| self.has_perf(name)).collect()
     }
 
-    /// Whether a program is on `PATH`. If not, that counts as a skip.
+    /// Whether a program is on `PATH`. Reports a skip if it is not.
     pub fn has_program(&self, name: &str) -> bool {
         let found = self.run(&format!("sh -c 'command -v {name}'")).status.success();
         if !found {
@@ -193,7 +195,7 @@ impl Sandbox {
         found
     }
 
-    /// Returns the output of a perf command, which has to succeed without a complaint.
+    /// Returns the output of a perf command, which has to succeed and print nothing to stderr.
     #[track_caller]
     pub fn perf(&self, name: &str, arguments: &str) -> String {
         let outcome = self.run(&format!("{name} {arguments}")).succeeds();
@@ -201,7 +203,7 @@ impl Sandbox {
         outcome.stdout
     }
 
-    /// The same for a recording with filtered samples, which perf 6.1 complains of as lost.
+    /// Like [`Self::perf`], but allows the warning in which perf 6.1 calls filtered samples lost.
     #[track_caller]
     pub fn perf_on_filtered(&self, name: &str, arguments: &str) -> String {
         let outcome = self.run(&format!("{name} {arguments}")).succeeds();
@@ -215,7 +217,8 @@ impl Sandbox {
         outcome.stdout
     }
 
-    /// Runs `work`, and all that it starts, in a network of its own.
+    /// Runs `work`, and every process that it starts, in a new network namespace with only
+    /// loopback.
     pub fn with_only_loopback(&self, work: impl FnOnce() + Send) {
         let mut holder = self.spawn("unshare --net sh -c 'ip link set lo up; echo; cat'");
         holder.read_line();
@@ -230,20 +233,21 @@ impl Sandbox {
 
     /// Opens the sandbox to [`USER`], and returns the prefix that runs a command as that user with
     /// the given capabilities, such as `["bpf"]`. Debian's `perf_event_paranoid` lets no such user
-    /// record, so a guest has upstream's until the sandbox is dropped.
+    /// record, so in a VM it is set to the upstream default until the sandbox is dropped.
     pub fn as_user(&self, capabilities: &[&str]) -> String {
         if host::is_emulated() {
             self.paranoia.get_or_init(|| host::Changed::new(host::Changed::PARANOID, 2));
         }
         fs::set_permissions(&self.dir, Permissions::from_mode(0o777)).unwrap();
-        // The originals may lie in a folder that is closed to other users.
+        // Replace the symlinks with copies: their targets may be in a folder closed to other users.
         if self.path("bin/recorder").is_symlink() {
             self.run("cp -L bin/recorder bin/faults .").succeeds();
             self.run("mv recorder faults bin").succeeds();
             self.run("chmod 755 bin bin/recorder bin/faults").succeeds();
         }
         let added: String = capabilities.iter().map(|name| format!(",+{name}")).collect();
-        // setpriv keeps its own capabilities until it executes a program: env sheds them.
+        // setpriv keeps its own capabilities until it executes a program, so `env` is run first to
+        // drop them.
         format!(
             "setpriv --reuid={USER} --regid={GROUP} --clear-groups \
              --inh-caps=-all{added} --ambient-caps=-all{added} env PATH={}:/usr/bin:/bin",

@@ -1,4 +1,4 @@
-//! Servers as Debian ships them, each of which listens only to its own test.
+//! Debian's Redis and PostgreSQL servers. Each test starts its own, on a private port or socket.
 
 use std::fs;
 use std::net::TcpListener;
@@ -14,7 +14,7 @@ pub struct Redis {
 }
 
 impl Redis {
-    /// `None` counts as a skip.
+    /// Reports a skip and returns `None` if Redis is not installed.
     pub fn start(sandbox: &Sandbox) -> Option<Self> {
         sandbox.has_program("redis-server").then_some(())?;
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
@@ -24,13 +24,13 @@ impl Redis {
         Some(Self { server, port })
     }
 
-    /// The command line of one of its clients.
+    /// Returns the command line that runs a client program against this server.
     pub fn client(&self, program: &str, arguments: &str) -> String {
         format!("{program} -h 127.0.0.1 -p {} {arguments}", self.port)
     }
 }
 
-/// With pgbench's tables.
+/// A PostgreSQL server with pgbench's tables.
 pub struct Postgres<'a> {
     pub server: Running,
     sandbox: &'a Sandbox,
@@ -38,7 +38,7 @@ pub struct Postgres<'a> {
 }
 
 impl<'a> Postgres<'a> {
-    /// `None` counts as a skip.
+    /// Reports a skip and returns `None` if PostgreSQL is not installed.
     pub fn start(sandbox: &'a Sandbox) -> Option<Self> {
         let Some(Ok(version)) = fs::read_dir("/usr/lib/postgresql").ok().and_then(Iterator::last)
         else {
@@ -56,13 +56,14 @@ impl<'a> Postgres<'a> {
         Some(Self { server, sandbox, programs })
     }
 
-    /// One whose clients all update the same row, and wait for each commit to reach the disk.
+    /// Returns a pgbench command line whose clients all update the same row, and wait for each
+    /// commit to reach the disk.
     pub fn load_one_row(&self, seconds: u32) -> String {
         let update = "UPDATE pgbench_branches SET bbalance = bbalance + 1 WHERE bid = 1;";
         self.run_script(update, 4, seconds)
     }
 
-    /// The command line of clients that go through a script again and again.
+    /// Returns a pgbench command line whose clients run `script` repeatedly.
     pub fn run_script(&self, script: &str, clients: u32, seconds: u32) -> String {
         let name = format!("of-{clients}-clients.sql");
         fs::write(self.sandbox.path(&name), script).unwrap();
@@ -70,13 +71,13 @@ impl<'a> Postgres<'a> {
         as_nobody(self.sandbox, &self.programs, &format!("pgbench {flags}"))
     }
 
-    /// A command line that keeps it busy.
+    /// Returns a pgbench command line that keeps the server busy.
     pub fn load(&self, seconds: u32) -> String {
         as_nobody(self.sandbox, &self.programs, &format!("pgbench -T {seconds} postgres"))
     }
 }
 
-/// Its children leave its process group.
+/// Stops the server with `pg_ctl`, since its children leave the process group that gets killed.
 impl Drop for Postgres<'_> {
     fn drop(&mut self) {
         let stop = "pg_ctl -D data -m immediate stop";
@@ -84,7 +85,7 @@ impl Drop for Postgres<'_> {
     }
 }
 
-/// PostgreSQL refuses root, and wants a user with a name.
+/// PostgreSQL refuses to run as root, and needs a user that has a name.
 fn as_nobody(sandbox: &Sandbox, programs: &Path, line: &str) -> String {
     format!(
         "setpriv --reuid=nobody --clear-groups --regid=65534 env PGHOST={} {}/{line}",

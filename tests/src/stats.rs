@@ -24,7 +24,7 @@ pub struct EventStats {
     pub undecided: u64,
     pub undecided_dropped: u64,
     pub undecided_by_cause: Value,
-    /// Those of the causes that occurred.
+    /// The number of cut stacks for each cause that occurred.
     pub cut_stacks: Vec<(String, u64)>,
     pub lost: u64,
     pub overwritten: u64,
@@ -82,7 +82,8 @@ impl EventStats {
         self.cut_stacks.iter().filter(|cut| cut.0 == cause).map(|cut| cut.1).sum()
     }
 
-    /// For an event with a period of 1, every occurrence is accounted for exactly once.
+    /// Checks that the ledger accounts for every occurrence of the event exactly once. The event's
+    /// period must be 1.
     #[track_caller]
     pub fn assert_balanced(&self) {
         let accounted = self.kept + self.overwritten + self.filtered + self.lost;

@@ -1,7 +1,7 @@
 //! Keeps tests that record out of each other's way, and lets all other work overlap with them.
 //!
 //! A recorder that has to wait for a CPU loses samples, and `-a` sees every test's workload. So a
-//! sandbox has a [`Turn`] for as long as it has a recording, or any process in the background.
+//! sandbox holds a [`Turn`] while it is recording or has any process in the background.
 //!
 //! Everything else, such as compiling a workload or reading a recording, needs no turn. It runs
 //! under SCHED_IDLE, and so takes only the CPU time that the test with the turn leaves.
@@ -10,10 +10,10 @@ use std::sync::{Condvar, Mutex};
 
 use rustix::thread::{CapabilitySet, capabilities};
 
-/// The commands of recorder and of perf that sample.
+/// The recorder and perf subcommands that take samples.
 const SAMPLING_COMMANDS: [&str; 5] = ["record", "serve", "top", "flamegraph", "doctor"];
 
-/// How much other work a test can bear beside it.
+/// How much other work may run at the same time as a test.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Isolation {
     /// One other such test may record at the same time. This suits a test that records only its own
@@ -57,7 +57,7 @@ impl Drop for Permit {
     }
 }
 
-/// Waits until a test may have a sandbox.
+/// Blocks until a test with this isolation may create its sandbox.
 pub fn admit(isolation: Isolation) -> Permit {
     static SANDBOXES: Limiter = Limiter::new();
     SANDBOXES.acquire(if isolation == Isolation::Alone { 1 } else { usize::MAX })
@@ -87,7 +87,8 @@ pub fn may_record(text: &str) -> bool {
     text.split(|c: char| !c.is_alphanumeric()).any(|word| SAMPLING_COMMANDS.contains(&word))
 }
 
-/// Whether a thread can go back from SCHED_IDLE, which in a container even root may not.
+/// Whether a thread can leave SCHED_IDLE again. That needs CAP_SYS_NICE, which even root may lack
+/// in a container.
 pub fn can_idle() -> bool {
     capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_NICE))
 }
