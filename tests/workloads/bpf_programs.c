@@ -9,7 +9,7 @@
 
 int main(int argc, char **argv) {
     for (int index = 1; index < argc; index++) {
-        // Asks for the next id, which takes no reference that would keep a program alive.
+        // Asking for the next id, unlike opening a program, takes no reference that keeps it alive.
         unsigned id = atol(argv[index]);
         static union bpf_attr query;
         query.start_id = id - 1;

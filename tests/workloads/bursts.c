@@ -1,4 +1,4 @@
-// Takes page faults on demand, in the range that `faults` calls wanted.
+// Takes page faults on demand, in the WANTED address range of faults.c.
 //
 // usage: bursts PAGES
 //

@@ -1,5 +1,5 @@
-// Spins in a leaf for about MILLISECONDS, a quarter of that under `wanted` and the rest under `other`.
-// The turns are uneven, so that they do not keep step with the samples.
+// Spins in a leaf function for about MILLISECONDS: a quarter under `wanted`, the rest under
+// `other`. The calls vary in length, so that they do not run in lockstep with the sampling timer.
 //
 // usage: busy_callers MILLISECONDS
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-// Prints the nanoseconds that one operation takes, in the best of many rounds.
+// Prints the nanoseconds per mmap and munmap, or per page fault, in the fastest of many rounds.
 //
 // usage: bystander mmap|faults
 #include <stdio.h>

@@ -1,6 +1,6 @@
-// Takes page faults through the same functions under two callers: FAULTS of them under `wanted`, in
-// the wanted range of `faults`, and three times as many under `other`, in its other range. It is C
-// and C++, where `wanted` is a template in a namespace.
+// Takes page faults through the same functions under two callers: FAULTS under `wanted`, in the
+// WANTED range of faults.c, and three times as many under `other`, in the OTHER range. It also
+// compiles as C++, where `wanted` is a template in a namespace.
 //
 // usage: callers SCENE FAULTS [thread]
 #ifndef _GNU_SOURCE
@@ -21,7 +21,7 @@
 enum { PAGE = 4096, PAGES = 256, ROOM = 100000 };
 typedef void scene(char *page);
 static char *volatile pending;
-// Counting after a call keeps it from becoming a jump.
+// Updated after each call, so that the compiler cannot make it a tail call.
 static volatile long calls;
 
 FRAME void leaf(char *page) { *(volatile char *)page = 1; }
@@ -41,7 +41,7 @@ FRAME void roomy(char *page) {
     calls = calls + 1 + (room[0] & 0);
 }
 
-// Most of its frame is never touched.
+// Has a large stack frame, most of which is never touched.
 FRAME void sparse(char *page) {
     volatile char room[ROOM];
     room[0] = 0;
@@ -74,7 +74,7 @@ FRAME void sorting(char *page) {
     qsort(numbers, 2, sizeof *numbers, compare);
 }
 
-// Each call is the last instruction of its inlined function.
+// Each call is the last instruction of its inlined function, so it returns to just outside it.
 INLINED void tucked_in(scene *play, char *page) { play(page); }
 INLINED void tucked_away(scene *play, char *page) { play(page); }
 

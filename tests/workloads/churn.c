@@ -1,6 +1,6 @@
-// Has CHAINS threads, each of which starts its successor and ends after 3 ms, and IDLE more that
-// wait. After a line of input, the latest of each chain touches 100 pages of the wanted range of
-// `faults`, as that worker would. It is gated like `faults -g`.
+// Runs CHAINS chains of threads, in which each thread starts its successor and exits after 3 ms,
+// and IDLE threads that only wait. After a line of input, the last thread of chain N touches 100
+// pages in the WANTED range of worker N of faults.c. Input and output are as for `faults -g`.
 //
 // usage: churn CHAINS IDLE sleep|spin
 #define _GNU_SOURCE

@@ -1,8 +1,8 @@
-// Starts many tasks, each of which takes one page fault in the range that `faults` calls wanted.
+// Starts many tasks, each of which takes one page fault in the WANTED range of faults.c.
 //
 // usage: crowd threads|processes COUNT
 //
-// Threads all live at once, and processes a batch at a time. Like `faults -g`, it prints its pid,
+// Threads all exist at once, and processes run in batches. Like `faults -g`, it prints its pid,
 // waits for a line, works, prints "done" and waits for the end of input.
 #define _GNU_SOURCE
 #include <err.h>

@@ -1,4 +1,4 @@
-// Takes each page fault at the end of another path of 40 calls: 10 that all share, and 30 that
+// Takes each page fault under a different stack of 40 calls: 10 that all stacks share, and 30 that
 // each go to one of two functions.
 //
 // usage: distinct_stacks FAULTS
@@ -19,7 +19,7 @@ int main(int argc, char **argv) {
     if (pages == MAP_FAILED) return 1;
     for (long fault = 0, faults = atol(argv[1]); fault < faults; fault++) {
         if (fault % PAGES == 0) madvise(pages, PAGES * PAGE, MADV_DONTNEED);
-        // An odd factor gives each number other low bits.
+        // Multiplying by an odd number permutes the low bits, so each fault gets its own path.
         left(pages + fault % PAGES * PAGE, fault * 2654435761ul << SHARED, SHARED + CHOICES);
     }
 }

@@ -20,7 +20,7 @@
 #define WANTED_BASE 0x200000000000
 #define OTHER_BASE 0x300000000000
 #define BYTES_PER_WORKER (1L << 34)
-// Pages are given back in batches, so that the process stays small.
+// Pages are freed in batches, so that the process stays small.
 #define BATCH 64
 #define MAX_THREADS 1000
 
@@ -28,7 +28,7 @@ static long wanted, other, page_size;
 static pid_t thread_ids[MAX_THREADS];
 static pthread_barrier_t all_started, released;
 
-// The different values keep the compiler from merging the two.
+// The different values keep the compiler from merging the two functions.
 __attribute__((noinline)) void touch_wanted(volatile char *page) { *page = 1; }
 __attribute__((noinline)) void touch_other(volatile char *page) { *page = 2; }
 
@@ -75,7 +75,7 @@ static double now_ms(void) {
     return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
 }
 
-// Unbuffered, so that the rest of the input is left to whoever shares it.
+// Reads unbuffered, so that the rest of stdin is left for other processes that share it.
 static void read_until(int end) {
     char byte;
     while (read(0, &byte, 1) == 1 && byte != end) {}
@@ -110,7 +110,7 @@ int main(int argc, char **argv) {
     }
 
     double start = now_ms();
-    // Before any thread works: a fork write-protects pages, which would fault a second time.
+    // Fork before the threads start work: fork write-protects pages, which would then fault twice.
     for (long child = 1; child <= children; child++) {
         pid_t pid = fork();
         if (pid < 0) err(1, "fork");

@@ -1,5 +1,5 @@
-// Takes page faults in the wanted range of `faults`, at the bottom of stacks that are hard to
-// unwind. It keeps no frame pointers.
+// Takes page faults in the WANTED range of faults.c, under stacks that are hard to unwind. It is
+// compiled without frame pointers.
 //
 // usage: frames SCENE FAULTS
 #pragma GCC optimize("omit-frame-pointer", "no-optimize-sibling-calls")
@@ -26,18 +26,18 @@ FRAME void signalled(char *page) {
     raise(SIGUSR1);
 }
 
-// The coarse clock never needs the system call.
+// Faults inside the vDSO: the coarse clock never falls back to the system call.
 FRAME void vdso(char *page) { clock_gettime(CLOCK_MONOTONIC_COARSE, (struct timespec *)page); }
 
 FRAME void large(char *page) {
     volatile char room[20000];
-    // The kernel's dump stops at a page that was never touched.
+    // Touch every page: the kernel's stack dump stops at the first untouched one.
     for (size_t at = 0; at < sizeof room; at += 1000) room[at] = 0;
     leaf(page + room[0]);
 }
 
-// `bare` has no unwind information, no frame pointer and no frame of a fixed size. The unwind information of
-// `misled` names a wrong slot.
+// `bare` has no unwind information, no frame pointer and no fixed frame size. The unwind
+// information of `misled` points to the wrong stack slot for the return address.
 void bare(char *page), misled(char *page);
 #ifdef __x86_64__
 asm(".pushsection .text\n"

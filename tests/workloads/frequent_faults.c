@@ -1,11 +1,11 @@
-// Takes page faults 15 frames deep, going round 250 pages. They are reads, which map the shared zero
-// page, so a fault costs as little as it can. A tenth of them lie below 0x200000019000.
+// Takes page faults 15 frames deep, cycling through 250 pages. They are read faults, which map the
+// shared zero page and so are as cheap as possible. A tenth of them lie below 0x200000019000.
 //
 // usage: frequent_faults FAULTS
 #include <stdlib.h>
 #include <sys/mman.h>
 
-// With main and its caller in libc, that makes 15.
+// DEPTH frames, plus main and its caller in libc, make 15.
 enum { DEPTH = 13, PAGE = 4096, PAGES = 250 };
 
 __attribute__((noipa)) int descend(int left, volatile char *page) {

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-// *argument = ...; return;
+// Machine code that stores a byte through its first argument, and returns.
 #ifdef __x86_64__
 static const unsigned char STORE[] = {0x88, 0x07, 0xc3};
 #else

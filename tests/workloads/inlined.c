@@ -1,4 +1,4 @@
-// Takes 200 page faults in an inlined function. Tests know the number of the line that faults.
+// Takes 200 page faults in an inlined function. Tests depend on the line number of the store.
 #include <sys/mman.h>
 
 enum { PAGES = 200, PAGE = 4096 };

@@ -1,5 +1,5 @@
-// Reads the clock for a second, 15 frames deep, and prints the median of the pauses between two
-// readings that were long enough to be interrupts, in nanoseconds.
+// Reads the clock in a loop for a second, 15 frames deep. Prints the median, in nanoseconds, of the
+// gaps between readings that are long enough to be interrupts.
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>

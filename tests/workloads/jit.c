@@ -1,13 +1,13 @@
-// Acts as a JIT compiler does, by the steps that it is given. It prints the path of its map.
+// Imitates a JIT compiler by running the given steps. It first prints the path of its perf map.
 //
 // usage: jit STEP...
-//   name=LINE    adds a line to its map
+//   name=LINE    appends a line to the perf map
 //   run=OFFSET   takes 100 page faults in code at that hexadecimal offset from 0x200000000000
-//   spin=OFFSET  goes on doing so until a line can be read
-//   load=OFFSET,NAME  adds a function of 8 bytes to its dump, which is in the current folder
-//   move=FROM,TO      adds that one has moved
+//   spin=OFFSET  repeats `run` until a line of input arrives
+//   load=OFFSET,NAME  records an 8-byte function in the jitdump file, in the current folder
+//   move=FROM,TO      records in the jitdump file that a function has moved
 //   wait         prints a line, and reads one
-//   forget       deletes its map
+//   forget       deletes the perf map
 #define _GNU_SOURCE
 #include <err.h>
 #include <fcntl.h>
@@ -22,7 +22,7 @@
 
 enum { PAGE = 4096, FAULTS = 100 };
 
-// *argument = ...; return;
+// Machine code that stores a byte through its first argument, and returns.
 #ifdef __x86_64__
 static const unsigned char STORE[] = {0x88, 0x07, 0xc3};
 #else
@@ -37,7 +37,7 @@ static void run(char *code) {
     munmap(pages, FAULTS * PAGE);
 }
 
-// `body` is what follows the process, the thread and the address in both kinds of record.
+// Appends a jitdump record. `body` is what follows the pid, tid and vma in a load or a move record.
 static void add_to_dump(uint32_t kind, const void *body, uint32_t len) {
     static int dump;
     if (!dump) {

@@ -1,4 +1,4 @@
-// Once it has read a line, maps one file as code under many paths of nearly 4 KB, and prints a line.
+// Waits for a line, maps one file as code under COUNT paths of nearly 4 KB, and prints a line.
 //
 // usage: long_paths FOLDER COUNT
 #include <err.h>
@@ -24,7 +24,7 @@ int main(int argc, char **argv) {
         int file = link("file", name) ? -1 : open(name, O_RDONLY);
         if (mmap(0, 4096, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0) == MAP_FAILED) err(1, "mmap");
         close(file);
-        // Slowly enough that no record is lost.
+        // Pause, so that the ring does not overflow and lose MMAP2 records.
         if (number % 10 == 0) usleep(1000);
     }
     dprintf(1, "\n");

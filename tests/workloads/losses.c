@@ -1,9 +1,9 @@
-// Runs code whose file is out of reach by the time that anyone looks. Each scene prints a line, reads
-// one, and takes 100 page faults just before it ends.
+// Runs code whose file can no longer be opened when the profiler looks for it. In each mode it
+// prints a line, waits for a line, takes 100 page faults and exits.
 //
 // usage: losses moved            in `moved`, whose page was copied to anonymous memory
 //        losses unlink LIBRARY   in `in_library`, from a library that is deleted once it is loaded
-//        losses memfd LIBRARY    the same, from a copy of it that never had a name
+//        losses memfd LIBRARY    in `in_library`, from a copy of the library in a memfd
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <err.h>

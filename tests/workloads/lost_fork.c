@@ -1,5 +1,5 @@
-// Stops its parent, the recorder, fills the side-band's ring and forks, so that the FORK record is
-// lost. A second later the child calls getpgrp 1000 times. It writes no record before then.
+// Stops its parent (recorder), fills the side-band ring and forks, so that the FORK record is lost.
+// A second later the child calls getpgrp 1000 times. Until then the child causes no record.
 #define _GNU_SOURCE
 #include <sched.h>
 #include <signal.h>

@@ -2,9 +2,9 @@
 //
 // usage: many_binaries load|run FILE COUNT keep|delete
 //
-// `load` opens each as a library and takes a page fault in its `touch`. `run` starts each as a
-// program, with the arguments `0 2 2`. `delete` removes each some time later. After every 100,
-// `run` prints the resident set of its parent, in KiB.
+// `load` opens each copy as a library and takes a page fault in its `touch`. `run` starts each as a
+// program, with the arguments `0 2 2`. `delete` removes each one 2,000 copies later. After every
+// 100 copies, `run` prints its parent's resident set size, in KiB.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <err.h>

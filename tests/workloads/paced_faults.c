@@ -1,8 +1,8 @@
-// Takes a page fault every 100 us or so, in the range that `faults` calls wanted.
+// Takes a page fault about every 100 us, in the WANTED range of faults.c.
 //
-// It prints its pid, and works from its first line of input to its second. It then prints, for each
-// page, the monotonic times before and after its fault, and "done". An even page is touched in
-// touch_even, and the third and fourth of every four under by_detour.
+// It prints its pid, starts at the first line of input and stops at the second. It then prints the
+// monotonic times before and after each page's fault, and "done". Even pages are touched in
+// touch_even. The third and fourth of every four pages are touched under by_detour.
 #define _GNU_SOURCE
 #include <err.h>
 #include <poll.h>
@@ -24,7 +24,7 @@ APART void touch(long number) {
     (number % 2 ? touch_odd : touch_even)((char *)WANTED_BASE + number * PAGE);
 }
 
-// What it leaves on the stack lies too deep to be seen from a direct call.
+// Its large frame puts its stale return address below what a stack scan of a direct call covers.
 APART void by_detour(long number) {
     volatile char room[1024] = {0};
     touch(number + room[0]);

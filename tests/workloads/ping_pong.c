@@ -1,5 +1,5 @@
-// Two threads on one CPU pass a byte back and forth. Prints the nanoseconds that a switch takes,
-// in the best of the rounds, each of which has 1,000 switches.
+// Two threads on one CPU pass a byte back and forth. Prints the nanoseconds per context switch in
+// the fastest round. Each round has 1,000 switches.
 //
 // usage: ping_pong ROUNDS
 #define _GNU_SOURCE

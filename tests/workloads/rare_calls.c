@@ -1,7 +1,7 @@
 // Takes page faults 15 frames deep, without frame pointers. One in ten is under `wanted`. As in
-// `frequent_faults` they are reads, so a fault costs as little as it can.
+// frequent_faults.c, they are read faults, which are as cheap as possible.
 //
-// usage: rare_calls FAULTS PAUSE_US, which it sleeps after every 250, so that a profiler keeps up
+// usage: rare_calls FAULTS PAUSE_US (a sleep after every 250 faults, so that a profiler keeps up)
 #pragma GCC optimize("omit-frame-pointer", "no-optimize-sibling-calls")
 #include <stdlib.h>
 #include <sys/mman.h>

@@ -1,6 +1,6 @@
-// Eight threads each handle 40 requests, of which one in twenty takes a slow path that sleeps. A slow
-// request takes two page faults at WANTED, one at each end. A fast one takes its two at OTHER, as does
-// the code between requests. It prints a checksum. It is also C++, and then has `handle_throwing`.
+// Eight threads each handle 40 requests, of which one in twenty takes a slow path that sleeps. A
+// slow request faults in WANTED at its start and its end. Fast requests, and the code between
+// requests, fault in OTHER. Prints a checksum. Compiled as C++, it also has `handle_throwing`.
 //
 // usage: requests HANDLER [wait | fork]
 #pragma GCC optimize("O2")
@@ -19,7 +19,7 @@
 #define OTHER ((char *)0x300000000000)
 enum { THREADS = 8, REQUESTS = 40, PAGE = 4096, SLOW_US = 300000, REGION = 1 << 24 };
 
-// A USDT probe that fires only while its semaphore says that someone listens.
+// A USDT probe that fires only while its semaphore shows that a tracer is attached.
 #define MARKER(name)                                                                              \
     if (name##_semaphore) __asm__ volatile(                                                       \
         "1: nop\n.pushsection .note.stapsdt, \"\", \"note\"\n.balign 4\n.4byte 8, 3f - 2f, 3\n"   \
@@ -133,7 +133,7 @@ static const struct {
 #endif
 }, *handler = handlers;
 
-// It goes deeper than any handler, which a call that is over must not be taken to include.
+// Uses more stack than any handler, to check that its samples are not counted in a finished call.
 KEPT static void between_requests(struct request *request) {
     volatile char room[512];
     room[0] = 0;

@@ -1,21 +1,21 @@
-// Takes page faults under known names. Its arguments are steps, which run in order.
+// Takes page faults in functions with known names. Its arguments are steps, which run in order.
 //
-// A step that works touches pages from 0x200000000000 + (its index << 36), so the address of a
-// fault tells which step took it. These work:
+// A step that faults touches pages from 0x200000000000 + (its index << 36), so the address of a
+// fault tells which step took it. These steps take faults:
 //   parse      in json_parse, called by handle_request
 //   emit       in json_emit, called by flush_log
 //   next       in json::Reader::next(), alias reader_next, called by flush_log
 //   read       in the kernel, under fill_from_kernel
 //   load=PATH  in a library's function, called by handle_request; prints its address and unloads it
 //   jit        in generated code, named jitted_store in /tmp/perf-PID.map (x86-64); prints the pid
-// And these do not:
-//   pages=N    sets the pages for each step, and the calls for each write
+// The other steps:
+//   pages=N    sets the number of pages per step, and of calls per `write` step
 //   write=N    writes N bytes to /dev/null, under flush_writes
 //   name=NAME  renames the thread
 //   thread     runs the steps up to `end` in a thread, and waits for it; fork does so in a child
-//   exec=NAME  goes on in another build of this program
+//   exec=NAME  executes another build of this program, which runs the remaining steps
 //   rest       sleeps, so that a profiler catches up
-//   hold       makes each later load rest before it works
+//   hold       makes each later `load` sleep before it takes its faults
 //   wait       prints the pid, and waits for a line
 #include "scenes.h"
 

@@ -1,4 +1,4 @@
-// What the scenes workload shares with its libraries.
+// Definitions that the scenes workload shares with its libraries.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -6,7 +6,7 @@
 
 typedef void toucher(char *start, long pages);
 
-// Its calls give it a frame, which leaf functions lack. Pages are given back in batches.
+// Defines a function that touches pages, and frees them in batches. As a non-leaf, it has a frame.
 #define TOUCHER(name, value)                                                      \
     SEPARATE void name(char *start, long pages) {                                 \
         long size = getpagesize();                                                \

@@ -1,2 +1,2 @@
-// The scenes workload at a fixed address.
+// The scenes workload, linked at a fixed address (not PIE).
 #include "scenes.c"

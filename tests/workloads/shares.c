@@ -15,7 +15,7 @@ APART void ten(long unit) { burn(unit); }
 int main(void) {
     dprintf(1, "\n");
     for (;;) {
-        // Rounds of one length could keep step with the samples.
+        // Rounds of a fixed length could run in lockstep with the sampling timer.
         long unit = 5000 + rand() % 5000;
         sixty(unit);
         thirty(unit);

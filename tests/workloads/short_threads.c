@@ -1,4 +1,4 @@
-// Starts threads that end at once, one after another.
+// Starts threads one after another, each of which exits immediately.
 //
 // usage: short_threads COUNT
 #include <pthread.h>

@@ -6,13 +6,13 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-// With main and its caller in libc, that makes 15.
+// STEPS frames, plus main and its caller in libc, make 15.
 enum { STEPS = 13, PAGE = 4096, PAGES = 256 };
 
 typedef void step(uint64_t path, int left, volatile char *page);
 static step *const steps[256];
 
-// Each step has four successors, so paths share their beginnings as those of real programs do.
+// Each step has four successors, so call paths share prefixes, as they do in real programs.
 #define STEP(n)                                                                              \
     __attribute__((noipa)) static void step_##n(uint64_t path, int left, volatile char *page) { \
         if (left > 1) steps[(0x##n * 5 + path % 4 * 61 + 1) % 256](path / 4, left - 1, page); \

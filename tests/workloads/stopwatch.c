@@ -1,5 +1,5 @@
-// Runs a command, and writes to FILE the milliseconds of CPU time that it took itself, then those
-// that its children took.
+// Runs a command, and writes two CPU times to FILE, in milliseconds: that of the command itself,
+// and that of its children.
 //
 // usage: stopwatch FILE COMMAND...
 #include <err.h>
@@ -19,7 +19,7 @@ int main(int argc, char **argv) {
         execvp(argv[2], argv + 2);
         err(127, "%s", argv[2]);
     }
-    // A process's own clock can be read until it is reaped.
+    // Wait without reaping: a process's CPU clock can be read only until it is reaped.
     siginfo_t exited;
     clockid_t clock;
     struct timespec own;

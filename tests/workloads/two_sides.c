@@ -1,5 +1,5 @@
-// Takes page faults in two functions, at addresses that tell the run and the function apart. Tests
-// swap the functions' names in the file, to make builds that are easily mistaken for each other.
+// Takes page faults in two functions, at addresses that identify the run and the function. Tests
+// swap the functions' names in the binary, to make builds that are easily mistaken for each other.
 //
 // usage: two_sides RUN FIRST_PAGES SECOND_PAGES [STEP...]
 //
@@ -7,10 +7,10 @@
 // first, in order:
 //   vanish  deletes the program's own file
 //   storm   maps code until the side-band ring is full
-//   names   takes a fault under each of 6,000 names, and then takes the name `late`
-//   stay    makes it rest for a third of a second at the end
+//   names   takes a fault under each of 6,000 thread names, and then renames the thread to `late`
+//   stay    sleeps for a third of a second before exiting
 //   warm    takes a fault in each function, outside that range
-//   deep=N  has the functions called from N frames further down
+//   deep=N  calls the two functions N frames deeper
 //   rest    sleeps, so that a profiler catches up
 #include "scenes.h"
 

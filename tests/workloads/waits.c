@@ -1,12 +1,12 @@
-// Waits in known ways.
+// Blocks in several ways, and measures its own off-CPU time.
 //
 // usage: waits known|locks|stuck|naps|count [ROUNDS]
 //
-// `known` has a thread for each kind of wait, `locks` only the two that share a lock, and `naps`
-// only the main thread. They print "FUNCTION NS" for the time that each function spent on no CPU,
-// and for each thread when it was asked for and its first and last look at the clock: "born TID NS",
-// "first TID NS" and "last TID NS". `stuck` prints the id of a thread that never wakes, and ends
-// with its input. `count` waits briefly many times, and prints how often it has left its CPU.
+// `known` runs a thread for each kind of wait, `locks` only the two that share a lock, and `naps`
+// only the main thread. They print "FUNCTION NS" with each function's off-CPU time. Each new thread
+// prints "born TID NS" (just before its creation), "first TID NS" and "last TID NS" (its first and
+// last clock readings). `stuck` prints the id of a thread that never wakes, and exits at the end of
+// input. `count` sleeps briefly many times, and prints its number of context switches.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <linux/perf_event.h>
@@ -75,8 +75,8 @@ FRAMELESS static void contend(void) {
     }
 }
 
-// The task clock and a wait draw the edges of a switch some microseconds apart. Large blocks keep
-// the waits long beside that, also on a fast disk.
+// The task clock and a recorded wait disagree by a few microseconds on when a switch happens. Large
+// blocks make the waits long enough for that not to matter, even on a fast disk.
 FRAMELESS static void write_to_disk(void) {
     static char block[8 << 20];
     int file = open("waits.tmp", O_WRONLY | O_CREAT, 0600);
@@ -86,7 +86,7 @@ FRAMELESS static void write_to_disk(void) {
     close(file);
 }
 
-// The parent's wait is uninterruptible, on any file system.
+// vfork gives the parent an uninterruptible wait that does not depend on the file system.
 FRAMELESS static void await_child(void) {
     pid_t child = vfork();
     if (child == 0) {
@@ -113,7 +113,7 @@ struct job {
     pthread_t thread;
 };
 
-// The thread's own CPU clock would leave out what a hypervisor steals.
+// Prints a job's off-CPU time. Uses the task clock, as the thread's CPU clock omits steal time.
 FRAMED static void measure(struct job *job) {
     struct perf_event_attr attr = {.type = PERF_TYPE_SOFTWARE, .size = sizeof attr,
                                    .config = PERF_COUNT_SW_TASK_CLOCK, .exclude_kernel = 1};
@@ -170,7 +170,7 @@ int main(int argc, char **argv) {
         printf("%ld\n", after.ru_nvcsw + after.ru_nivcsw - before.ru_nvcsw - before.ru_nivcsw);
         return 0;
     } else if (!strcmp(argv[1], "naps")) {
-        // Mere pointers, some at the end of a page. They must not count as frames of `nap`.
+        // Function pointers on the stack, some at a page's end, must not count as frames of `nap`.
         __attribute__((unused)) void (*volatile pointers[600])(void);
         for (int index = 0; index < 600; index++) pointers[index] = nap;
         for (int rounds = argc > 2 ? atoi(argv[2]) : 1; rounds > 0; rounds--) {
