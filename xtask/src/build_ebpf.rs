@@ -12,13 +12,13 @@ use object::elf::SHT_STRTAB;
 use crate::shell::{Run, cache_dir, find_program, target_dir, workspace};
 use crate::unset_registers;
 
-/// The object is reproducible only with these versions.
+/// The objects are reproducible only with these versions.
 const RUST_VERSION: &str = "1.95.0";
 const LINKER_VERSION: &str = "0.13.0";
 const LINKER_FEATURE: &str = "llvm-22";
 
 const TARGET: &str = "bpfel-unknown-none";
-/// Each with its features.
+/// The path of each object, and the cargo features that it is built with.
 const OBJECTS: [(&str, &str); 6] = [
     ("recorder/src/bpf/recorder.bpf.o", ""),
     ("recorder/src/bpf/portable.bpf.o", "portable"),
@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Of the debug information, the kernel needs only the types of functions.
+/// Strips all debug information except the BTF types of functions, which the kernel needs.
 fn stripped(object: &[u8]) -> Result<Vec<u8>> {
     let mut builder = Builder::read(object)?;
     for section in &mut builder.sections {
@@ -70,7 +70,7 @@ fn stripped(object: &[u8]) -> Result<Vec<u8>> {
                 without_line_numbers(bytes).context("the object's .BTF.ext is malformed")?.into();
         }
     }
-    // LLVM keeps the sections' names with those of the symbols, and the builder keeps them apart.
+    // LLVM puts section names in the symbols' string table, but the builder needs a separate one.
     let names = builder.sections.add();
     (names.name, names.sh_type, names.data) =
         (".shstrtab".into(), SHT_STRTAB, SectionData::SectionString);
@@ -80,7 +80,8 @@ fn stripped(object: &[u8]) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The header has its own length, and then the offset and length of each part. Functions come first.
+/// Cuts `.BTF.ext` down to its function info. The header holds its own length, and then the offset
+/// and length of each subsection. The function info comes first.
 fn without_line_numbers(extension: &[u8]) -> Option<Vec<u8>> {
     let word = |index: usize| extension.as_chunks().0.get(index).copied().map(u32::from_le_bytes);
     let (header_len, functions_end) = (word(1)? as usize, word(2)? + word(3)?);
@@ -111,13 +112,14 @@ impl Toolchain {
             .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", &self.linker)
             // aya-ebpf asks for a host architecture; the programs use nothing that depends on it.
             .env("AYA_BPF_TARGET_ARCH", "x86_64")
-            // An incremental build gives other code.
+            // An incremental build generates different code.
             .env("CARGO_INCREMENTAL", "0")
             .env("CARGO_ENCODED_RUSTFLAGS", self.flags().join("\x1f"));
         Ok(command)
     }
 
-    /// Global functions need BTF, which is made from debug information and must hold no local path.
+    /// Returns the rustc flags. Global functions need BTF, which is generated from debug
+    /// information. Local paths are remapped, so that the objects are reproducible.
     fn flags(&self) -> Vec<String> {
         let home = env::home_dir().unwrap_or_default();
         let cargo_home = env::var_os("CARGO_HOME").map_or(home.join(".cargo"), PathBuf::from);
@@ -128,7 +130,7 @@ impl Toolchain {
             .chain(registries.map(|entry| entry.path()));
         let remaps =
             roots.map(|root: PathBuf| format!("--remap-path-prefix={}=/source", root.display()));
-        // Without the last, copying or clearing a few words calls a function that goes byte by byte.
+        // Without the last flag, copying or clearing a few words calls a byte-by-byte function.
         let flags = [
             "-Zlocation-detail=none",
             "-Cdebuginfo=2",
@@ -143,7 +145,8 @@ fn cache() -> Result<PathBuf> {
     cache_dir(&format!("recorder-ebpf-{RUST_VERSION}"))
 }
 
-/// A cargo that can build the standard library, for a target that has none installed.
+/// Returns a cargo command that can build the standard library, for a target that has none
+/// installed.
 pub fn cargo_with_library_source() -> Result<Command> {
     let sysroot = pinned_sysroot()?;
     let mut command = pinned_cargo(&sysroot)?;
@@ -175,7 +178,8 @@ fn pinned_sysroot() -> Result<PathBuf> {
     Ok(rustc.args(["--print", "sysroot"]).read()?.into())
 }
 
-/// The source of `core`: rustup's, or conda-forge's where rustup cannot download.
+/// Returns the path of the standard library's source. Installs it with rustup, or from conda-forge
+/// if rustup cannot download it.
 fn library_source(sysroot: &Path) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let prefix = cache()?.join("src");
@@ -196,7 +200,7 @@ fn library_source(sysroot: &Path) -> Result<PathBuf> {
     installed().context("the source of `core` is missing: run `rustup component add rust-src`")
 }
 
-/// bpf-linker, built against the LLVM that ships with rustc.
+/// Returns the path of bpf-linker, which is built on first use against rustc's own LLVM.
 fn linker(sysroot: &Path, cache: &Path) -> Result<PathBuf> {
     let root = cache.join(format!("bpf-linker-{LINKER_VERSION}"));
     let linker = root.join("bin/bpf-linker");

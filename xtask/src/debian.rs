@@ -1,4 +1,5 @@
-//! Packages of any Debian release and architecture, from this system's mirror. Nothing is installed.
+//! Downloads packages of any Debian release and architecture from this system's mirror, without
+//! installing them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -18,7 +19,7 @@ pub struct Archive {
     architecture: Architecture,
 }
 
-/// Where this system gets the packages that have a label.
+/// Returns the URL of this system's apt source with the given label, such as `Debian-Security`.
 pub fn mirror(label: &str) -> Result<String> {
     packages::update_lists()?;
     let query = ["indextargets", "--format", "$(REPO_URI)", &format!("Label: {label}")];
@@ -27,7 +28,8 @@ pub fn mirror(label: &str) -> Result<String> {
 }
 
 impl Archive {
-    /// `suite` is a release, such as `bookworm`, or its security updates.
+    /// `suite` is a release such as `bookworm`, or its security updates, such as
+    /// `bookworm-security`.
     pub fn open(suite: &str, architecture: Architecture, dir: &Path) -> Result<Self> {
         let mirror =
             mirror(if suite.ends_with("-security") { "Debian-Security" } else { "Debian" })?;
@@ -60,14 +62,14 @@ impl Archive {
         command
     }
 
-    /// The package that a metapackage currently stands for.
+    /// Returns the package that a metapackage currently depends on.
     pub fn resolve(&self, metapackage: &str) -> Result<String> {
         let relations = self.apt("apt-cache").args(["depends", metapackage]).read()?;
         let target = relations.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
         Ok(target.with_context(|| format!("apt does not know {metapackage}"))?.to_owned())
     }
 
-    /// Those packages and all that they need.
+    /// Returns the names of these packages and of all their dependencies.
     pub fn with_dependencies(&self, packages: &[&str]) -> Result<Vec<String>> {
         let plan = self
             .apt("apt-get")
@@ -78,7 +80,7 @@ impl Archive {
         Ok(names.map(str::to_owned).collect())
     }
 
-    /// Returns the path of each one's file.
+    /// Downloads the packages, and returns the path of each .deb.
     pub fn download(&self, packages: &[String]) -> Result<Vec<PathBuf>> {
         self.apt("apt-get").args(["download", "-qq"]).args(packages).run()?;
         let files = Vec::from_iter(self.dir.read_dir()?.flatten());

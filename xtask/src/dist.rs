@@ -32,7 +32,7 @@ pub fn run() -> Result<()> {
     pack_all(Architecture::ALL.into_iter().zip(binaries), &target_dir().join("dist"))
 }
 
-/// Returns the path of a .deb like the released one, with this binary.
+/// Builds a .deb like the released one but with this binary, and returns its path.
 pub fn package_for_tests(architecture: Architecture, binary: &Path) -> Result<PathBuf> {
     let folder = target_dir().join("dist-for-tests");
     pack_all([(architecture, binary.into())], &folder)?;
@@ -64,7 +64,7 @@ fn pack(architecture: Architecture, binary: &Path, root: &Path, dist: &Path) -> 
         root.join("DEBIAN/control"),
         control_file(&root.join("usr"), architecture.in_debian())?,
     )?;
-    // The builder's umask must not reach the users.
+    // Set the modes explicitly, so that the packages do not depend on the builder's umask.
     Command::new("chmod").args(["-R", "u=rwX,go=rX"]).args([root, &alone]).run()?;
     Command::new("tar")
         .args(["--sort=name", "--owner=0", "--group=0", "--numeric-owner"])
@@ -83,7 +83,7 @@ fn pack(architecture: Architecture, binary: &Path, root: &Path, dist: &Path) -> 
     Ok(())
 }
 
-/// Fills a folder like `/usr` with all but the binary.
+/// Fills `prefix`, which is laid out like `/usr`, with everything but the binary.
 fn stage(prefix: &Path) -> Result<()> {
     let (share, documents) = (prefix.join("share"), prefix.join("share/doc/recorder"));
     fs::create_dir_all(prefix.join("bin"))?;
@@ -94,7 +94,7 @@ fn stage(prefix: &Path) -> Result<()> {
     Command::new(suite::executable("manuals", false, build)?).arg(&share).run()?;
     Command::new("gzip").arg("-9nr").arg(share.join("man")).run()?;
     Command::new("cp").arg("-r").args(DOCUMENTS).arg(&documents).current_dir(workspace()).run()?;
-    // Nothing enables it.
+    // The systemd unit is installed, but not enabled.
     let units = prefix.join("lib/systemd/system");
     fs::create_dir_all(&units)?;
     fs::write(units.join("recorder.service"), include_str!("../recorder.service"))?;

@@ -30,9 +30,10 @@ enum Verb {
     Test(test::Args),
     /// Run end-to-end tests on Debian's kernels, under QEMU
     Vm(vm::Args),
-    /// Measure recorder beside perf, and fail if a target is missed
+    /// Compare recorder with perf, and fail if a performance target is missed
     Bench(bench::Args),
-    /// Build static binaries for x86-64 and aarch64, as tarballs and Debian packages too, with man pages and shell completions
+    /// Build static binaries, tarballs and .debs for x86-64 and aarch64, with man pages and
+    /// completions
     Dist,
     /// Rebuild the committed eBPF objects
     BuildEbpf(build_ebpf::Args),

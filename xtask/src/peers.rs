@@ -37,7 +37,7 @@ pub fn perf_6_12() -> Result<PathBuf> {
     }
     let cache = cache_dir("recorder-peers")?;
     let perf = cache.join("perf-6.12");
-    // A cache can outlive the libraries that its programs were linked with.
+    // Run it to check: a cached perf can outlive the shared libraries that it was linked with.
     if !has_bpf_filters(&perf) {
         let scratch = tempfile::tempdir_in(&cache)?;
         fs::rename(build_perf_6_12(scratch.path())?, &perf)?;
@@ -45,7 +45,7 @@ pub fn perf_6_12() -> Result<PathBuf> {
     Ok(perf)
 }
 
-/// Node 24, from conda-forge. Its V8 logs more than that of Debian's.
+/// Node 24, from conda-forge. Its V8 logs more than the V8 in Debian's Node does.
 pub fn recent_node() -> Result<PathBuf> {
     let prefix = cache_dir("recorder-peers")?.join("node-24");
     let node = prefix.join("bin/node");

@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::conda;
 use crate::shell::{Run, cache_dir};
 
-/// The first and the last are not understood.
+/// Each build's folder name and conda package. recorder supports neither the first nor the last.
 const BUILDS: [(&str, &str); 6] = [
     ("3.10", "python=3.10"),
     ("3.11", "python=3.11"),
@@ -18,10 +18,10 @@ const BUILDS: [(&str, &str); 6] = [
     ("3.14t", "python-freethreading=3.14"),
 ];
 
-/// In the folder that `provision` returns.
+/// The path of py-spy, relative to the folder that `provision` returns.
 pub const PY_SPY: &str = "3.13/bin/py-spy";
 
-/// Returns the folder that has one for each build.
+/// Installs whatever is missing, and returns a folder with a subfolder for each build.
 pub fn provision() -> Result<PathBuf> {
     let folder = cache_dir("recorder-pythons")?;
     for (name, package) in BUILDS {

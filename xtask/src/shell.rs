@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-/// Ways to run a command that fail unless it succeeds.
+/// Runs a command, and returns an error unless it exits successfully.
 pub trait Run {
     fn run(&mut self) -> Result<()>;
     /// Returns the standard output, trimmed.

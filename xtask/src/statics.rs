@@ -30,12 +30,13 @@ impl Architecture {
         self.name() == env::consts::ARCH
     }
 
-    /// Each has its own, so that both can be built at once.
+    /// Each architecture has its own target folder, so that both can be built at once.
     pub fn target_dir(self) -> PathBuf {
         target_dir().join(format!("static-{}", self.name()))
     }
 
-    /// `library` lists the crates of the standard library, in case that has to be built.
+    /// Returns a cargo command for a static build. `library` lists the crates of the standard
+    /// library to build if it is not installed for the target.
     pub fn cargo(self, verb: &str, library: &str) -> Result<Command> {
         let triple = format!("{}-unknown-linux-gnu", self.name());
         let installed =
@@ -57,7 +58,8 @@ impl Architecture {
     }
 }
 
-/// Returns the path of each. Most of a build is one thread's work, so they run side by side.
+/// Builds a binary for each architecture, and returns their paths. A build is mostly
+/// single-threaded, so they run in parallel.
 pub fn build(architectures: &[Architecture], profile: &str) -> Result<Vec<PathBuf>> {
     let prepare = |architecture: &Architecture| {
         let mut command = architecture.cargo("build", "std,panic_abort")?;

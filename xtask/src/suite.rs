@@ -11,7 +11,8 @@ use crate::shell::{Run, cargo, target_dir, workspace};
 use crate::statics::Architecture;
 use crate::{peers, pythons};
 
-/// Another choice would give the dependencies other features, and build them again.
+/// The package selection that builds share. A different one would change the dependencies'
+/// features, and so rebuild them.
 pub const PACKAGES: [&str; 3] =
     ["--workspace", "--exclude=recorder-ebpf", "--exclude=tokio-callers"];
 
@@ -25,7 +26,7 @@ pub struct Suite {
 impl Suite {
     pub const RECORDER: &str = "RECORDER_BIN";
 
-    /// Only the tests and their workloads, for a machine of another architecture.
+    /// Builds only the tests and their workloads, for a guest of another architecture.
     pub fn for_guest(architecture: Architecture) -> Result<Self> {
         let mut command = architecture.cargo("test", "std")?;
         command.args([
@@ -39,14 +40,14 @@ impl Suite {
         Ok(Self { executable: executable("end_to_end", true, command)?, environment })
     }
 
-    /// It wins over an earlier value.
+    /// Sets an environment variable for the tests, overriding any earlier value.
     pub fn set(&mut self, variable: &str, path: &Path) {
         self.environment.push(format!("{variable}={}", path.display()));
     }
 
     /// Builds recorder and the tests, and provisions the programs that they compare it with.
     pub fn prepare() -> Result<Self> {
-        // Downloading and unpacking leave CPUs idle.
+        // Provision during the build, since downloading and unpacking leave CPUs idle.
         let (built, peers) = std::thread::scope(|scope| {
             let peers = scope.spawn(provision_peers);
             (build_programs(), peers.join().expect("provisioning does not panic"))
@@ -59,10 +60,10 @@ impl Suite {
     }
 }
 
-/// Programs, each with the variable by which the tests find it.
+/// Pairs of an environment variable and the path of the program that the tests find through it.
 type Programs = Vec<(&'static str, PathBuf)>;
 
-/// Returns the executable of the tests too.
+/// Builds and returns the test executable and the programs that it runs.
 fn build_programs() -> Result<(PathBuf, Programs)> {
     let everything = [&["build", "--bins", "--test=end_to_end"][..], &PACKAGES].concat();
     let recorder = match env::var_os(Suite::RECORDER) {
@@ -89,7 +90,7 @@ fn provision_peers() -> Result<Programs> {
     Ok(peers.into_iter().filter_map(|(name, path)| Some((name, path?))).collect())
 }
 
-/// The tests run as root, who may have no compiler.
+/// Compiles the Rust workload in advance, since the tests run as root, which may have no rustc.
 fn rust_requests() -> Result<PathBuf> {
     let (source, program) =
         (workspace().join("tests/programs/requests.rs"), target_dir().join("rust-requests"));

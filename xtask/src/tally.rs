@@ -1,5 +1,5 @@
-//! Counts what passed, failed and was skipped, from what the tests print. The harness itself takes
-//! a test that skips for one that passed.
+//! Counts passed, failed and skipped tests from their output. The test harness itself counts a
+//! skipped test as passed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead, BufReader, Write};
@@ -9,18 +9,18 @@ use anyhow::{Context, Result, ensure};
 
 #[derive(Default)]
 pub struct Tally {
-    /// What each line that it passes on starts with.
+    /// The prefix for each line of output that is forwarded.
     label: String,
     passed: u64,
     failed: u64,
-    /// How many tests each reason has kept from running, in whole or in part.
+    /// The number of tests that were skipped, wholly or in part, for each reason.
     skipped: BTreeMap<String, u64>,
-    /// Those that have skipped since the last line of results.
+    /// The tests that have reported a skip since the last `test result:` line.
     skipping: BTreeSet<String>,
 }
 
 impl Tally {
-    /// For tests that run beside others.
+    /// A tally that prefixes each line with `name`, for test runs whose output is interleaved.
     pub fn labelled(name: &str) -> Self {
         Self { label: format!("[{name}] "), ..Self::default() }
     }
@@ -30,13 +30,13 @@ impl Tally {
         other.skipped.iter().for_each(|(reason, &tests)| self.skip(reason, tests));
     }
 
-    /// Runs a command that runs tests, and passes on what it prints.
+    /// Runs a test command, forwards its output, and counts the results.
     pub fn run(&mut self, mut command: Command) -> Result<()> {
         let (output, input) = io::pipe()?;
         let program = command.get_program().display().to_string();
         let child = command.stdout(input.try_clone()?).stderr(input).spawn();
         let mut child = child.with_context(|| format!("cannot start {program}"))?;
-        // It holds this end of the pipe open.
+        // The command holds the pipe's write end open, which would keep the loop from ending.
         drop(command);
         for line in BufReader::new(output).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).into_owned();

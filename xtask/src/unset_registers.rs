@@ -1,7 +1,8 @@
 //! Finds eBPF instructions that read a register which some path has not set.
 //!
-//! The compiler emits those for values that it knows to be unused. A verifier refuses them, but only
-//! on the paths that one recording's settings leave, so tests on a kernel may never come upon them.
+//! The compiler emits such reads for values that it knows are unused. The verifier rejects them,
+//! but it checks only the paths that a recording's settings leave reachable, so tests on a real
+//! kernel may never hit them.
 
 use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
@@ -12,7 +13,8 @@ type Registers = u16;
 const ARGUMENTS: Registers = 0b11_1110;
 const FRAME_POINTER: Registers = 1 << 10;
 
-/// What an instruction reads, what is set after it, and how far on the next ones lie.
+/// Returns the registers that an instruction reads, the registers that are set after it, and the
+/// offsets of its successors.
 fn step(
     [code, operands, low, high, ..]: [u8; 8],
     set: Registers,
@@ -39,7 +41,7 @@ fn step(
     }
 }
 
-/// The number of such an instruction in a function.
+/// Returns the index of an instruction that may read an unset register, if the function has one.
 fn first_in(function: &[[u8; 8]]) -> Option<usize> {
     let (mut always_set, mut pending) =
         (vec![None; function.len()], vec![(0, ARGUMENTS | FRAME_POINTER)]);

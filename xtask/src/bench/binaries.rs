@@ -1,4 +1,4 @@
-//! 100,000 distinct short-lived binaries. The recorder's memory must not grow with them.
+//! Records 100,000 distinct short-lived binaries, and checks that recorder's memory does not grow.
 
 use std::fs;
 
@@ -16,12 +16,12 @@ pub const CASES: &[Case] = &[
 ];
 
 const BINARIES: u64 = 100_000;
-/// The workload takes one for every 100 binaries.
+/// The workload takes a memory reading every 100 binaries, so a step is 10,000 binaries.
 const READINGS_PER_STEP: usize = 100;
 const READINGS_PER_MEDIAN: usize = 25;
 
-/// Samples on their way come and go, so the memory after each 10,000 binaries is the median of the
-/// last readings. Returns how much the largest of these exceeds the first.
+/// Returns by how many percent the largest step's memory exceeds the first's. Memory fluctuates
+/// with the samples in flight, so a step's figure is the median of its last readings.
 fn growth(bench: &Bench, flags: &str) -> Result<Row> {
     let folder = tempfile::tempdir_in(bench.scratch())?;
     fs::copy(bench.workload("two_sides"), folder.path().join("app"))?;

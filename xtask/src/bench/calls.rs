@@ -1,4 +1,4 @@
-//! What following calls costs a server, beside the same server with no recording.
+//! A server's throughput under `--calls`, compared with its throughput when nothing is recorded.
 
 use std::process::Command;
 
@@ -16,7 +16,7 @@ pub const CASES: &[Case] = &[
     Case { name: "calls/postgresql", measure: postgresql },
 ];
 
-/// `rate` finds the requests a second in what `load` prints.
+/// `rate` extracts the requests per second from the output of the `load` command.
 fn throughput(
     bench: &Bench,
     flags: &str,

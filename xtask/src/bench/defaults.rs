@@ -1,4 +1,5 @@
-//! What names cost: both tools as a user runs them, perf with its build-id cache.
+//! The cost of embedding symbols. Both tools run with their defaults, so perf uses its build-id
+//! cache.
 
 use std::fs;
 
@@ -18,7 +19,7 @@ pub const CASES: &[Case] = &[
     Case { name: "defaults/postgresql-names", measure: size_of_names },
 ];
 
-/// The exec is nearly always sampled, so the kernel's names are needed.
+/// The exec is nearly always sampled, so even this recording needs the kernel's symbols.
 const TRUE: Recording = Recording { flags: "", filter: None, workload: "true", samples: 0..1000 };
 
 const MILLION: Recording = Recording {
@@ -48,7 +49,8 @@ fn memory_for_a_million(bench: &Bench) -> Result<Row> {
     bench.compare("MiB", Target::None, |tool| Ok(bench.record_by_default(tool, &MILLION)?.peak_mib))
 }
 
-/// Each side-band record wakes recorder, and a short-lived thread makes little else.
+/// Measures the CPU time per short-lived thread. Such a thread causes little but side-band records,
+/// each of which wakes recorder.
 fn thread_start(bench: &Bench) -> Result<Row> {
     const THREADS: u32 = 20_000;
     let recording =
@@ -72,7 +74,7 @@ fn size_of_names(bench: &Bench) -> Result<Row> {
     Ok(Row::single("KB", Target::Within(2000.0), bytes as f64 / 1e3))
 }
 
-/// See docs/format.md.
+/// Returns the total size of the notes that embed symbols: kinds 7 to 9 in docs/format.md.
 fn bytes_of_names(file: &[u8]) -> Option<usize> {
     let word = |at: usize| Some(u64::from_le_bytes(*file.get(at..)?.first_chunk()?) as usize);
     let (mut records, mut total) = (file.get(word(40)?..)?.get(..word(48)?)?, 0);

@@ -1,4 +1,4 @@
-//! `--call-graph dwarf`: the file, the time to a report, how far stacks reach, and memory.
+//! `--call-graph dwarf`: file size, time to a report, the share of cut stacks, and memory.
 
 use std::fs;
 use std::process::Stdio;
@@ -35,7 +35,7 @@ fn size(bench: &Bench) -> Result<Row> {
     })
 }
 
-/// The two profilers' own time. The workload's is the same under both.
+/// Measures only the profilers' own CPU time, since the workload's is the same under both.
 fn record_and_report(bench: &Bench) -> Result<Row> {
     bench.compare("ms", Target::AtMost(0.33), |tool| {
         let record = bench.record(tool, &FAULTS)?;
@@ -73,7 +73,7 @@ fn compiler(bench: &Bench) -> Result<Row> {
     cut_short(bench, "g++ -O2 -S busy.cc")
 }
 
-/// Both columns are recorder's: the first holds the longer run.
+/// Compares recorder with itself: the first column is a run ten times as long as the second.
 fn tenfold_memory(bench: &Bench) -> Result<Row> {
     bench.compare("MiB", Target::AtMost(1.25), |column| {
         let faults = if matches!(column, Tool::Recorder) { 1_000_000 } else { 100_000 };

@@ -32,7 +32,8 @@ pub struct Measurement {
     pub cpu_ms: f64,
     pub own_cpu_ms: f64,
     pub children_cpu_ms: f64,
-    /// The peak of the largest process, which is the profiler as long as the workload is small.
+    /// The peak resident memory of the largest process, which is the profiler if the workload is
+    /// small.
     pub peak_mib: f64,
     pub stdout: String,
 }
@@ -50,8 +51,8 @@ impl Bench {
         })
     }
 
-    /// Takes one figure from each tool, many times over. The first round only warms the caches,
-    /// and the tools swap places every round, so that drift favours neither.
+    /// Measures `figure` for each tool over many rounds. The first round only warms the caches, and
+    /// the tools swap places every round, so that drift favours neither.
     pub fn compare(
         &self,
         unit: &'static str,
@@ -70,7 +71,8 @@ impl Bench {
         Ok(Row { unit, target, recorder: Spread::of(ours), perf: Some(Spread::of(theirs)) })
     }
 
-    /// Measures `record` at its cheapest: without names, a build-id pass or a BPF side-band thread.
+    /// Measures `record` at its cheapest: recorder embeds no symbols, and perf runs without its
+    /// build-id pass and its BPF side-band thread.
     pub fn record(&self, tool: Tool, recording: &Recording) -> Result<Measurement> {
         let frugal = match tool {
             Tool::Recorder => "-N",
@@ -83,7 +85,7 @@ impl Bench {
         )
     }
 
-    /// Measures `record`, and checks the file that it wrote.
+    /// Measures `record` with only the recording's own flags, and checks the number of samples.
     pub fn record_by_default(&self, tool: Tool, recording: &Recording) -> Result<Measurement> {
         let _ = fs::remove_file(self.scratch.path().join("perf.data"));
         let mut arguments = vec!["record", "-o", "perf.data"];
@@ -109,19 +111,19 @@ impl Bench {
         }
     }
 
-    /// What a reading command prints about the latest recording.
+    /// Runs a command such as `report` on the latest recording, and returns its output.
     pub fn output(&self, tool: Tool, command: &str) -> Result<String> {
         let arguments = Vec::from_iter(command.split(' ').chain(["-i", "perf.data"]));
         Ok(self.run(tool, &arguments, Stdio::piped())?.stdout)
     }
 
-    /// The CPU time of a workload that nothing records, in milliseconds.
+    /// Returns the CPU time of a workload when it is not being recorded, in milliseconds.
     pub fn cpu_alone(&self, workload: &str) -> Result<f64> {
         let words = Vec::from_iter(workload.split(' '));
         Ok(self.measure(words[0].as_ref(), &words[1..], Stdio::null())?.cpu_ms)
     }
 
-    /// recorder, with the workloads on its `PATH`.
+    /// Returns a command that runs recorder with the workloads on its `PATH`.
     pub fn recorder(&self) -> Command {
         let mut command = Command::new(&self.recorder);
         command.env("PATH", &self.search_path);
@@ -136,8 +138,9 @@ impl Bench {
         self.scratch.path()
     }
 
-    /// A process's peak memory starts at that of the one it was forked from, so the command is
-    /// launched by GNU time, which is far smaller than anything measured.
+    /// Runs a program, and measures its time and memory. A process's peak memory starts at that of
+    /// its parent, so the program is launched by GNU time, which is far smaller than anything
+    /// measured.
     pub fn measure(
         &self,
         program: &Path,
@@ -150,7 +153,7 @@ impl Bench {
             .arg(program)
             .args(arguments);
         command.current_dir(&self.scratch).env("PATH", &self.search_path).stdout(stdout);
-        // perf fills its cache in the first round, which does not count.
+        // perf's build-id cache is under `HOME`. It fills in the first round, which is discarded.
         command.env("HOME", self.scratch.path());
         let start = Instant::now();
         let output = command.output().context("cannot start GNU time")?;
@@ -176,7 +179,7 @@ impl Bench {
         })
     }
 
-    /// Counts with perf, whichever tool wrote the file.
+    /// Counts the samples in the latest recording. Uses perf, whichever tool wrote the file.
     pub fn samples_recorded(&self) -> Result<u64> {
         let mut report = Command::new(&self.perf);
         let stats = report
@@ -193,6 +196,6 @@ pub struct Recording<'a> {
     pub flags: &'a str,
     pub filter: Option<&'a str>,
     pub workload: &'a str,
-    /// How many samples a run must record for its figures to count.
+    /// The range that a run's sample count must be in for its figures to be valid.
     pub samples: std::ops::Range<u64>,
 }

@@ -1,4 +1,5 @@
-//! Large and busy hosts: bystanders, short-lived processes, many threads and many CPUs.
+//! Large and busy hosts: overhead on unrecorded processes (bystanders), short-lived processes, many
+//! threads and many CPUs.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -22,10 +23,11 @@ pub const CASES: &[Case] = &[
     Case { name: "rings/unwound", measure: |bench| rate(bench, "unwound") },
 ];
 
-/// The name, among the workloads, of the binary of recorder's unit tests.
+/// The file name of recorder's unit test binary in the workloads folder.
 pub const UNIT_TESTS: &str = "unit-tests";
 
-/// A command that has printed its first line, and ends with its input.
+/// A running command that has printed its first line. Dropping it closes its stdin, and waits for
+/// it to exit.
 pub struct Waiting(Child);
 
 impl Waiting {
@@ -42,7 +44,7 @@ impl Drop for Waiting {
     }
 }
 
-/// The second column is the same process with nothing recorded.
+/// Times a process while another one is recorded, and for the second column while nothing is.
 fn bystander(bench: &Bench, work: &str) -> Result<Row> {
     bench.compare("ns", Target::AtMost(1.05), |side| {
         let mut recorder = bench.recorder();
@@ -59,13 +61,13 @@ fn bystander(bench: &Bench, work: &str) -> Result<Row> {
         recorder.args(["--", "sh", "-c", "echo; cat"]).stderr(Stdio::null());
         let _recorder =
             matches!(side, Tool::Recorder).then(|| Waiting::start(&mut recorder)).transpose()?;
-        // The kernel keeps its hooks for perf events on for a second after the last is closed.
+        // The kernel keeps its perf hooks enabled for a second after the last event is closed.
         std::thread::sleep(std::time::Duration::from_millis(1100));
         Ok(Command::new(bench.workload("bystander")).arg(work).read()?.parse()?)
     })
 }
 
-/// The share of the drops that userspace makes.
+/// Measures the share of filtered samples that userspace has to drop, for short-lived processes.
 fn left_of_short_lives(bench: &Bench) -> Result<Row> {
     fs::write(bench.scratch().join("loop.sh"), "for i in $(seq 2000); do faults 1 200; done")?;
     let recording = Recording {
@@ -85,7 +87,7 @@ fn left_of_short_lives(bench: &Bench) -> Result<Row> {
     Ok(Row { unit: "%", target: Target::Within(10.0), recorder: Spread::of(shares), perf: None })
 }
 
-/// From start to exit, around a command that ends at once.
+/// Times recorder from start to exit as it attaches to 10,000 threads and stops at once.
 fn attach(bench: &Bench) -> Result<Row> {
     let crowd =
         Waiting::start(Command::new(bench.workload("churn")).args(["0", "10000", "sleep"]))?;
@@ -100,7 +102,7 @@ fn attach(bench: &Bench) -> Result<Row> {
     Ok(Row { unit: "ms", target: Target::Within(2000.0), recorder: Spread::of(times), perf: None })
 }
 
-/// What the pipeline sustains from 256 synthetic rings.
+/// Measures the samples per second that the pipeline sustains from 256 synthetic rings.
 fn rate(bench: &Bench, stacks: &str) -> Result<Row> {
     let measure = |_| {
         let mut test = Command::new(bench.workload(UNIT_TESTS));

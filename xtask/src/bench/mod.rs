@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: recorder beside perf, against the project's targets.
+//! `cargo xtask bench`: compares recorder with perf, and checks the project's performance targets.
 //!
 //! Each group of cases is a file that exports `CASES`.
 
@@ -78,10 +78,10 @@ pub struct Args {
     /// The perf to compare with; it needs BPF filters [default: perf 6.12, built on first use]
     #[arg(long, value_name = "PATH")]
     perf: Option<PathBuf>,
-    /// How often each command is measured
+    /// How many times each command is measured
     #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
-    /// Use what was built in this target folder. It keeps cargo from running under sudo.
+    /// Use the binaries in this target folder, so that cargo does not run under sudo
     #[arg(long, hide = true)]
     built_in: Option<PathBuf>,
     /// Run only the cases whose names contain this
@@ -90,7 +90,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    // The soaks are long, so they run only when named.
+    // The soak tests are long, so they run only when the filter is their exact name.
     let soak = soak::CASES.iter().chain([&serve::SOAK]).filter(|case| case.name == args.filter);
     let matching = GROUPS.into_iter().flatten().filter(|case| case.name.contains(&args.filter));
     let cases: Vec<_> = matching.chain(soak).collect();

@@ -1,6 +1,6 @@
-//! What a sample that is dropped by name costs the workload, beside one dropped by address.
+//! The cost to the workload of dropping a sample by name, compared with dropping it by address.
 //!
-//! Both columns are recorder's here: the second holds the drop by address.
+//! Both columns measure recorder: the second is the drop by address.
 
 use std::process::Stdio;
 
@@ -16,7 +16,7 @@ pub const CASES: &[Case] = &[
     Case { name: "names/comm-beside-addr", measure: |bench| drop_cost(bench, "comm != bystander") },
 ];
 
-/// It prints the time of a fault in the best of its rounds, which a noisy host moves least.
+/// This workload prints the time per fault in its fastest round, which noise affects least.
 const WORKLOAD: &str = "bystander faults";
 
 /// Each round times the workload alone and under each filter, in an order that rotates.

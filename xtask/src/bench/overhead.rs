@@ -1,4 +1,4 @@
-//! What recording costs for each sample: filtering first, draining, and counting in the kernel.
+//! The cost per sample of filtering before the stack walk, of draining, and of `--aggregate`.
 
 use std::fs;
 
@@ -20,8 +20,8 @@ pub const CASES: &[Case] = &[
 const EVERY_FAULT: &str = "-e page-faults -c 1 -m 128";
 const FLOOD: u64 = 2_000_000;
 
-/// A fault costs many times what sampling it does, and that cost drifts. So the runs are short, and
-/// each is set against the workload alone just before it.
+/// The number of faults in a short run. A fault costs many times more than sampling it, and that
+/// cost drifts. So runs are short, and each is compared with an unrecorded run just before it.
 const SHORT: u64 = 200_000;
 
 fn per_sample(milliseconds: f64) -> f64 {
@@ -41,7 +41,8 @@ fn dropped_stacks(bench: &Bench) -> Result<Row> {
     })
 }
 
-/// The default event where there are no hardware counters: how long a sample holds the thread up.
+/// Measures how long a dropped sample interrupts the thread. The event is cpu-clock, the default on
+/// hosts without hardware counters.
 fn dropped_ticks(bench: &Bench) -> Result<Row> {
     let recording = Recording {
         flags: "-e cpu-clock -c 50000 -g",

@@ -1,4 +1,4 @@
-//! What reading Python's frames adds at 1 kHz, beside `py-spy record --native`.
+//! The CPU time that sampling Python frames at 1 kHz adds, compared with `py-spy record --native`.
 
 use std::fs;
 use std::process::Stdio;

@@ -47,7 +47,7 @@ const REPORT: &str = "report --stdio --no-inline";
 const SCRIPT: &str = "script --no-inline";
 const ANNOTATE: &str = "annotate --stdio -s huge";
 
-/// perf takes many seconds for one run.
+/// A cap on the number of runs, since one run of perf takes many seconds.
 pub const MAX_RUNS: u16 = 5;
 const MAX_MEGABYTES: f64 = 40.0;
 
@@ -119,7 +119,7 @@ impl Input {
             serde_json::from_str(&bench.run(Tool::Recorder, &stats, Stdio::piped())?.stdout)?;
         let samples = stats["records"]["SAMPLE"].as_u64().unwrap_or(0);
         ensure!(samples >= self.least_samples, "{} has only {samples} samples", self.file);
-        // Writing the file back would compete with the first runs.
+        // Sync now, or writeback would compete with the first runs.
         Ok(std::fs::File::open(bench.scratch().join(self.file))?.sync_all()?)
     }
 }
@@ -128,7 +128,7 @@ impl Input {
 struct Series(Vec<Vec<Measurement>>);
 
 impl Series {
-    /// Measured once, so that the rows for time and for memory describe the same runs.
+    /// Results are cached, so that the rows for time and for memory describe the same runs.
     fn of(bench: &Bench, input: &Input, command: &str) -> Result<Rc<Self>> {
         thread_local!(static MEASURED: RefCell<HashMap<String, Rc<Series>>> = RefCell::default());
         let line = format!("{command} -i {}", input.file);

@@ -34,7 +34,7 @@ fn memory(bench: &Bench) -> Result<Row> {
     bench.compare("MiB", Target::AtMost(0.6), |tool| Ok(bench.record(tool, &TRUE)?.peak_mib))
 }
 
-/// By the workload's own clock, so that neither tool's start-up counts.
+/// Uses the time that the workload itself measures, so that neither tool's start-up counts.
 fn workload_time_while_dropping(bench: &Bench) -> Result<Row> {
     bench.compare("ms", Target::NoWorse, |tool| {
         let printed = bench.record(tool, &NINE_IN_TEN_DROPPED)?.stdout;

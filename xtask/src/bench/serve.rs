@@ -1,5 +1,5 @@
-//! What `recorder serve` costs as it comes, on a machine that runs PostgreSQL and a stream of
-//! short-lived processes, while a collector takes one profile after another.
+//! The cost of `recorder serve` with its defaults, on a host that runs PostgreSQL and a stream of
+//! short-lived processes, while a collector fetches one profile after another.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -23,18 +23,19 @@ pub const SOAK: Case = Case { name: "serve/soak", measure: |bench| cost(bench, 3
 
 const SCRAPES_A_MINUTE: usize = 4;
 const MAX_PERCENT_OF_CORE: f64 = 0.5;
-/// With a target for each service. It is the limit that OpenTelemetry's profiler states.
+/// The CPU limit when each service is scraped as a target. OpenTelemetry's profiler states the same
+/// limit.
 const MAX_PERCENT_WITH_TARGETS: f64 = 1.0;
 const BUSY_ONE_IN: u32 = 10;
 const MAX_MEGABYTES: f64 = 60.0;
-/// The window is full by then.
+/// The minutes after which the window is full, and memory must stop growing.
 const WARM_MINUTES: usize = 16;
 const MAX_GROWTH_MEGABYTES: f64 = 2.0;
-/// It ends when the file `go` is removed, and prints how many processes it started.
+/// A script that starts processes until the file `go` is removed, and prints how many it started.
 const STREAM: &str = "n=0; while [ -e go ]; do ls /usr/bin | sort | cksum > /dev/null; \
     sleep 0.05; n=$((n + 4)); done; echo $n";
 
-/// It is stopped when this is dropped.
+/// A child process that is terminated when this is dropped.
 struct Started(Child);
 
 impl Drop for Started {
@@ -52,11 +53,13 @@ fn figure_after(text: &str, key: &str) -> Result<f64> {
         .parse()?)
 }
 
-/// Takes one profile after another of each service, spread over the interval as a collector does.
+/// Starts a client for each service that fetches profiles back to back. The clients are staggered
+/// over the scrape interval, as a collector's are.
 fn scrape_services(url: &str, services: u32, minutes: usize) -> Result<Vec<Started>> {
     let interval = Duration::from_secs(60 / SCRAPES_A_MINUTE as u64);
     let scrape = |service| {
-        // The busy ones all have the host's load. Their filters keep their series apart.
+        // Each busy service is simulated by the target `other`, which has the host's load. A
+        // different filter for each keeps their series apart.
         let target = match service % BUSY_ONE_IN {
             0 => format!("other&filter=pid!={}", service + 1),
             _ => format!("{service}.service"),
@@ -71,8 +74,8 @@ fn scrape_services(url: &str, services: u32, minutes: usize) -> Result<Vec<Start
     (0..services).map(scrape).collect()
 }
 
-/// The row has the CPU time. Memory that is too much, or that grows, is an error. Beside
-/// the whole host, so many `services` are scraped too.
+/// Measures the server's CPU use while the whole host and `services` services are scraped. Fails if
+/// its memory exceeds the limit or keeps growing.
 fn cost(bench: &Bench, minutes: usize, services: u32) -> Result<Row> {
     let (database, go) = (Server::postgresql()?, bench.scratch().join("go"));
     File::create(&go)?;

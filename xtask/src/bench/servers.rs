@@ -1,4 +1,4 @@
-//! Real servers to sample. They listen on loopback or in the scratch folder.
+//! Real servers to sample. They listen on loopback, or on a Unix socket in a temporary folder.
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
@@ -15,7 +15,7 @@ use crate::shell::Run;
 
 pub struct Server {
     process: Child,
-    /// The start of a command line that loads it.
+    /// The start of the command line of the server's load generator.
     pub client: String,
     _data: Option<TempDir>,
 }
@@ -45,7 +45,8 @@ impl Server {
         Ok(server)
     }
 
-    /// With pgbench's tables. It refuses root, and wants a user with a name.
+    /// Starts PostgreSQL with pgbench's tables. It runs as `nobody`, since it refuses root and
+    /// needs a user that has a name.
     pub fn postgresql() -> Result<Self> {
         let programs = fs::read_dir("/usr/lib/postgresql")?
             .last()

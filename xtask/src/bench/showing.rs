@@ -1,4 +1,4 @@
-//! What it costs to draw and export a million stacks, and to watch a program in `top`.
+//! The cost of drawing and exporting a million stacks, and of watching a program in `top`.
 
 use std::fs;
 use std::path::Path;
@@ -54,7 +54,8 @@ fn page_size(bench: &Bench, input: &Input) -> Result<Row> {
     Ok(Row::single("MB", Target::Within(10.0), page(bench, input)?.len() as f64 / 1e6))
 }
 
-/// The slowest of a range, the whole, the whole inverted, and a search in that.
+/// Measures the slowest of four redraws of the HTML page: selecting a time range, resetting,
+/// inverting, and searching the inverted graph.
 fn redrawing(bench: &Bench, input: &Input) -> Result<Row> {
     const SCRIPT: &str = "<script>
         const steps = [
@@ -71,7 +72,7 @@ fn redrawing(bench: &Bench, input: &Input) -> Result<Row> {
     fs::write(&path, page(bench, input)? + SCRIPT)?;
     let slowest = |_| {
         let mut command = Command::new(&chromium);
-        // Benchmarks run as root, for whom Chromium has no sandbox.
+        // Benchmarks run as root, and Chromium's sandbox does not support root.
         command.args([
             "--headless",
             "--no-sandbox",
@@ -91,7 +92,7 @@ fn redrawing(bench: &Bench, input: &Input) -> Result<Row> {
     Ok(Row { unit: "ms", target: Target::Within(200.0), recorder: Spread::of(times), perf: None })
 }
 
-/// Times `recorder export` and a rival in turn. Each has to write `output`.
+/// Times `recorder export` and another tool in turn. Each has to write `output`.
 fn race(
     bench: &Bench,
     output: &str,
@@ -153,7 +154,8 @@ fn top(bench: &Bench, workload: [&str; 2]) -> Result<Row> {
     Ok(Row { unit: "%", target: Target::Within(1.0), recorder: shares?, perf: None })
 }
 
-/// Relative to the watched thread's CPU time, since on a crowded machine it yields fewer samples.
+/// Returns the CPU time of `top` as a percentage of the watched process's. Wall time would flatter
+/// `top` on a busy host, where the process runs less and so yields fewer samples.
 fn percent_of_a_core(top: &str, watched: &str) -> Result<f64> {
     let before = [cpu_time(top)?, cpu_time(watched)?];
     sleep(TOP_WINDOW);

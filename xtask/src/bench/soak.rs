@@ -1,4 +1,4 @@
-//! Ten minutes of short-lived processes behind a name filter. The recorder's memory must stay
+//! Records short-lived processes with a symbol filter for ten minutes. recorder's memory must stay
 //! flat, and its ledger must balance.
 
 use std::fs::{self, File};
@@ -24,7 +24,7 @@ const MODES: [(&str, &str); 2] = [
     ("flight", "--overwrite=1M --switch-output=20s --switch-max-files 2"),
     ("parts", "-z --switch-output=20s"),
 ];
-/// It ends when the file `go` is removed, and prints how many processes it started.
+/// A script that starts processes until the file `go` is removed, and prints how many it started.
 const WORKLOAD: &str =
     "n=0; while [ -e go ]; do faults 20 20; sleep 0.04; n=$((n + 2)); done; echo $n";
 
@@ -32,7 +32,7 @@ struct Soak {
     name: &'static str,
     dir: PathBuf,
     recorder: Child,
-    /// At the end of each minute.
+    /// recorder's resident memory at the end of each minute.
     resident_mib: Vec<f64>,
 }
 
@@ -60,11 +60,11 @@ impl Soak {
         Ok(())
     }
 
-    /// Checks the ledger, and returns the growth in MiB.
+    /// Stops the recording, checks its ledger, and returns the memory growth after warm-up in MiB.
     fn finish(mut self, bench: &Bench) -> Result<f64> {
         fs::remove_file(self.dir.join("go"))?;
         ensure!(self.recorder.wait()?.success(), "the recorder failed");
-        // A flight recorder's last file accounts for the whole run. Parts add up.
+        // A flight recorder's last file accounts for the whole run, whereas parts must be summed.
         let has_last = self.dir.join("perf.data").exists();
         let mut sums = [0; 5];
         for file in fs::read_dir(&self.dir)? {

@@ -1,4 +1,5 @@
-//! A `stack` filter on programs without frame pointers: how much of its dropping the kernel does.
+//! A `stack` filter on programs without frame pointers: how many of the filtered samples the kernel
+//! leaves for userspace to drop.
 
 use std::process::Stdio;
 
@@ -24,7 +25,7 @@ fn arguments<'a>(flags: &'a str, filter: &'a str, workload: &'a str) -> Vec<&'a 
     flags.chain(["--filter", filter, "--"]).chain(workload.split(' ')).collect()
 }
 
-/// Some figures of the latest recording's ledger.
+/// Returns the given figures from the latest recording's ledger.
 fn ledger<const N: usize>(bench: &Bench, keys: [&str; N]) -> Result<[f64; N]> {
     let stats: Value =
         serde_json::from_str(&bench.output(Tool::Recorder, "report --stats --json")?)?;
@@ -35,7 +36,7 @@ fn ledger<const N: usize>(bench: &Bench, keys: [&str; N]) -> Result<[f64; N]> {
         .context("the ledger lacks a figure")
 }
 
-/// The share of the drops that the kernel did not make.
+/// Measures the share of filtered samples that were dropped in userspace, not in the kernel.
 fn left_to_userspace(
     bench: &Bench,
     flags: &str,

@@ -1,4 +1,4 @@
-//! The table of results, and the verdict on each row.
+//! The table of results, and whether each row meets its target.
 
 /// The quartiles of a series of figures.
 pub struct Spread {
@@ -23,14 +23,14 @@ impl Spread {
 pub enum Target {
     /// The ratio of the medians is at most this.
     AtMost(f64),
-    /// No worse than perf. Two equal tools would miss a ratio of 1 every other time, so this is
-    /// missed only when the middle halves of the two series do not overlap.
+    /// No worse than perf. Two equal tools would exceed a ratio of 1 half the time, so this is
+    /// missed only if recorder's lower quartile is above perf's upper quartile.
     NoWorse,
     /// recorder's own median is at most this.
     Within(f64),
-    /// `Within` this, or else `NoWorse`.
+    /// Met if either `Within` this limit or `NoWorse` is met.
     WithinOrNoWorse(f64),
-    /// Shown for context.
+    /// No target: the row is shown only for context.
     None,
 }
 
@@ -38,7 +38,8 @@ pub struct Row {
     pub unit: &'static str,
     pub target: Target,
     pub recorder: Spread,
-    /// `None` where perf would take minutes or gigabytes.
+    /// The figures to compare with, usually perf's. `None` if there is no equivalent, or if perf
+    /// would take minutes or gigabytes.
     pub perf: Option<Spread>,
 }
 
@@ -48,7 +49,7 @@ pub fn print_heading(runs: u16) {
 }
 
 impl Row {
-    /// A figure of recorder's that does not vary.
+    /// A row with a single measurement of recorder, and nothing to compare it with.
     pub fn single(unit: &'static str, target: Target, figure: f64) -> Self {
         Self { unit, target, recorder: Spread::of(vec![figure]), perf: None }
     }

@@ -1,4 +1,4 @@
-//! What timing waits adds to a context switch, and to a server's work.
+//! The overhead of recording waits, on a context switch and on a server's throughput.
 
 use std::fs;
 use std::process::Command;
@@ -28,7 +28,7 @@ fn switch_ns(bench: &Bench) -> Result<f64> {
     Ok(Command::new(bench.workload("ping_pong")).arg(ROUNDS).read()?.parse()?)
 }
 
-/// perf has no filter for waits, and would otherwise sample the CPU too.
+/// The flags that record only waits. Without `-e dummy`, perf would sample the CPU too.
 fn flags(tool: Tool) -> &'static str {
     match tool {
         Tool::Recorder => "-e offcpu-time -g",
@@ -36,7 +36,8 @@ fn flags(tool: Tool) -> &'static str {
     }
 }
 
-/// Beyond what a switch took just before.
+/// Measures the time added to a context switch, relative to an unrecorded run just before. `filter`
+/// applies only to recorder, since perf cannot filter waits.
 fn added(bench: &Bench, filter: Option<&str>, target: Target) -> Result<Row> {
     bench.compare("ns", target, |tool| {
         let recording = Recording {
@@ -50,7 +51,7 @@ fn added(bench: &Bench, filter: Option<&str>, target: Target) -> Result<Row> {
     })
 }
 
-/// While another process is recorded.
+/// Measures the time added to a process's context switches while another process is recorded.
 fn bystander(bench: &Bench) -> Result<Row> {
     let added = |_| {
         let (alone, mut recorder) = (switch_ns(bench)?, bench.recorder());
@@ -62,7 +63,7 @@ fn bystander(bench: &Bench) -> Result<Row> {
     Ok(Row { unit: "ns", target: Target::Within(100.0), recorder: Spread::of(figures), perf: None })
 }
 
-/// Eight clients update one row, while the whole machine is recorded.
+/// Measures pgbench's throughput as eight clients update one row and the whole host is recorded.
 fn throughput(bench: &Bench) -> Result<Row> {
     let (server, script) = (Server::postgresql()?, tempfile::NamedTempFile::new()?);
     fs::write(&script, "UPDATE pgbench_branches SET bbalance = bbalance + 1 WHERE bid = 1;")?;

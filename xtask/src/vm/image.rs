@@ -11,7 +11,7 @@ use super::{Guest, quoted};
 use crate::debian::Archive;
 use crate::shell::{Run, cache_dir, target_dir};
 
-/// What the tests run, for a guest that cannot run the host's programs.
+/// The packages that the tests need in a guest that cannot run the host's programs.
 const USERLAND: [&str; 9] = [
     "dash",
     "coreutils",
@@ -55,12 +55,13 @@ impl Image {
         Ok(Self { dir })
     }
 
-    /// The guest's root folder, unless that is the host's.
+    /// The guest's own root folder, or `None` if it uses the host's.
     fn userland(&self) -> Option<PathBuf> {
         Some(self.dir.join("userland")).filter(|dir| dir.exists())
     }
 
-    /// Has QEMU boot the guest, with the host's files, and run `env` with these arguments.
+    /// Configures QEMU to boot the guest, share the host's files, and run `env` with these
+    /// arguments.
     pub fn configure(
         &self,
         qemu: &mut Command,
@@ -76,8 +77,8 @@ impl Image {
         Ok(())
     }
 
-    /// Packs, under `scratch`, an initramfs that runs `env` with these arguments. Whatever the guest's
-    /// root, it sees the folder `shared` where the host does.
+    /// Builds, under `scratch`, an initramfs that runs `env` with these arguments. The guest sees
+    /// the folder `shared` at the same path as the host does, even if it has its own root.
     fn initramfs(&self, arguments: &[String], shared: &Path, scratch: &Path) -> Result<PathBuf> {
         let root = scratch.join("root");
         Command::new("cp").arg("-r").arg(self.dir.join("root")).arg(&root).run()?;

@@ -1,5 +1,5 @@
 #!/busybox sh
-# The guest's first process. It reports its command's exit status in a file of the host's.
+# The guest's init. It runs a command, and writes the exit status to a file shared with the host.
 set -e
 /busybox mkdir -p /bin /host /guest /out
 /busybox --install -s /bin
@@ -26,7 +26,7 @@ echo +pids > /guest/sys/fs/cgroup/cgroup.subtree_control
 mount -t devtmpfs dev /guest/dev
 # Scratch files go to /run, because the checkout may lie under /tmp.
 mount -t tmpfs scratch /guest/run
-# The kernel's own default from 5.16 on. Before that, a login gets at least as much.
+# RLIMIT_MEMLOCK: the kernel's default since 5.16. On older kernels, a login gets at least as much.
 ulimit -l 8192
 
 echo "Linux $(uname -r) on $(uname -m)"

@@ -8,7 +8,7 @@ mmdebstrap --quiet --variant=apt --include="$packages" \
   "$suite" root "$mirror"
 echo guest > root/etc/hostname
 echo '127.0.0.1 localhost guest' > root/etc/hosts
-# A login prompt would take the tests' terminal.
+# Mask the serial getty, which would take over the tests' console.
 ln -s /dev/null root/etc/systemd/system/serial-getty@.service
 mkdir image
 cp root/boot/vmlinuz-* image/vmlinuz

@@ -1,7 +1,7 @@
 //! `cargo xtask vm`: runs end-to-end tests on Debian's kernels under software emulation.
 //!
-//! A guest sees the host's files read-only over 9p, so it runs the very binaries built here.
-//! The exception is the one that is a whole system: see [`system`].
+//! A guest mounts the host's files read-only over 9p, so it runs the same binaries that were built
+//! here. The exception is the `debian` guest, which is a full installation: see [`system`].
 
 mod image;
 mod selection;
@@ -25,20 +25,20 @@ use system::System;
 /// Tells the tests that they may change the kernel's settings and take CPUs offline.
 const DISPOSABLE: &str = "RECORDER_DISPOSABLE_VM=1";
 
-/// Tells them that recorder is installed, and that systemd runs.
+/// Tells the tests that recorder is installed, and that systemd is running.
 const INSTALLED: &str = "RECORDER_INSTALLED=1";
 
 const TIME_LIMIT: &str = "60m";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Which guests to boot. With 5.10, arm64 or debian among them, all run the static binaries
+    /// Which guests to boot. If 5.10, arm64 or debian is among them, all use the static binaries
     #[arg(long, value_delimiter = ',', default_value = "arm64,5.10,6.1,6.12,debian")]
     kernel: Vec<Guest>,
     /// Build the static binaries with less optimisation, in half the time
     #[arg(long)]
     rough: bool,
-    /// With --rough, run a few tests in each guest, chosen for what sets its kernel apart
+    /// Run only a few kernel-specific tests in each guest; implies --rough
     #[arg(long, conflicts_with = "filter")]
     quick: bool,
     /// Run the tests whose names contain this ('' for all), in place of the default selection
@@ -55,7 +55,7 @@ pub enum Guest {
     V6_12,
     /// Linux 6.1 on a Cortex-A72, whose PMU is emulated too
     Arm64,
-    /// Debian 12 as it is installed, with systemd and the .deb
+    /// A full Debian 12 installation, with systemd and recorder's .deb
     Debian,
 }
 
@@ -96,7 +96,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
 
-    // Each guest is emulated by one thread, so they run side by side.
+    // Each guest is emulated by one thread, so several can run in parallel.
     let (waiting, results) = (Mutex::new(machines.iter()), Mutex::new(Vec::new()));
     let work = || {
         while let Some(machine) = { waiting.lock().expect("no thread panics").next() } {
@@ -115,14 +115,14 @@ pub fn run(args: &Args) -> Result<()> {
     outcomes.into_iter().collect()
 }
 
-/// Each word for a shell, after a space.
+/// Quotes each word for a shell, and puts a space before each.
 fn quoted(words: &[String]) -> String {
     words.iter().map(|word| format!(" '{}'", word.replace('\'', r"'\''"))).collect()
 }
 
 enum Boot {
     Kernel(Image),
-    /// With the package to install.
+    /// A full Debian system, and the path of the .deb to install in it.
     System(System, PathBuf),
 }
 
@@ -152,7 +152,7 @@ impl Machine {
         Ok(Self { guest, qemu, boot, suite, tests })
     }
 
-    /// Has the guest test this static binary.
+    /// Makes this static binary the one that the guest tests.
     fn give(&mut self, binary: &Path) -> Result<()> {
         match &mut self.boot {
             Boot::Kernel(_) => self.suite.set(Suite::RECORDER, binary),
@@ -181,13 +181,13 @@ impl Machine {
             .args(["--foreground", TIME_LIMIT])
             .arg(&self.qemu)
             .args(board)
-            // With a thread for each CPU, one can run a breakpoint that the kernel has already taken
-            // out again while patching its own code, and the guest dies.
+            // With a thread per CPU, one CPU can hit a breakpoint that the kernel has already
+            // removed while patching its own code, which crashes the guest.
             .args(["-accel", "tcg,thread=single", "-smp", "2", "-m", "2G"])
             .args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"])
             .current_dir(scratch.path())
             .stdin(Stdio::null());
-        // On a busy host, the check of the timer at boot would fail and panic.
+        // Without `no_timer_check`, the boot-time timer check would panic on a busy host.
         let mut settings =
             format!("console={console} loglevel=3 panic=-1 mitigations=off no_timer_check");
         match &self.boot {

@@ -7,7 +7,8 @@ use super::Guest::{self, Arm64, Debian, V5_10, V6_1, V6_12};
 
 const ALL: &[Guest] = &[V5_10, V6_1, V6_12, Arm64];
 
-/// The tests that depend most on the kernel, each with the guests that run it even under `--quick`.
+/// The default selection: the tests that depend most on the kernel. Each entry is a substring of
+/// test names, and the guests that run those tests even under `--quick`.
 const USUAL: &[(&str, &[Guest])] = &[
     ("accounting::exactly_the_wanted_faults_are_kept", ALL),
     ("accounting::overflow_", &[V5_10]),
@@ -58,17 +59,17 @@ const USUAL: &[(&str, &[Guest])] = &[
     ("waits::wakers::a_lock_names", &[V5_10, V6_12]),
 ];
 
-/// This guest alone has hardware counters, and a link register.
+/// Extra tests for the arm64 guest, the only one with hardware counters and a link register.
 const ON_ARM64: &[&str] = &[
     "hosts::hardware::",
     "stacks::whole::a_negated_term",
     "stacks::whole::a_pointer_to_the_function",
 ];
 
-/// That guest has none of the host's programs, and runs only these.
+/// The only tests that the `debian` guest runs, since it has none of the host's programs.
 const ON_DEBIAN: &str = "installed::";
 
-/// Of all `tests`, those whose names contain the filter, or else the guest's usual ones.
+/// Returns the tests whose names contain the filter, or without one the guest's default selection.
 pub fn select(tests: &[String], guest: Guest, args: &Args) -> Result<Vec<String>> {
     let usual = USUAL.iter().filter(|(_, guests)| !args.quick || guests.contains(&guest));
     let own = if guest == Arm64 { ON_ARM64 } else { &[] };

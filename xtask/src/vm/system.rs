@@ -1,5 +1,5 @@
-//! A guest that is a whole Debian system as it is installed: its own kernel settings, systemd as the
-//! first process, and recorder from its .deb.
+//! A guest that is a full Debian installation, with Debian's kernel settings, systemd as init, and
+//! recorder installed from its .deb.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -11,13 +11,15 @@ use crate::shell::{Run, as_root, cache_dir, target_dir};
 use crate::{debian, packages};
 
 const SUITE: &str = "bookworm";
-/// Besides the essential ones: a booting system, and what the documented commands use.
+/// The packages to add to the essential ones: those needed to boot, and those that the documented
+/// commands use.
 const PACKAGES: &str =
     "linux-image-cloud-amd64,systemd-sysv,dbus,udev,procps,sudo,openssl,curl,libcap2-bin";
-/// Another image is made whenever this changes.
+/// Part of the cached image's name. Increase it to force a new image.
 const EDITION: u32 = 1;
 
-/// It takes the tests from the second disk, and reports their exit status on the second serial port.
+/// The systemd unit that unpacks the tests from the second disk, runs them, and writes their exit
+/// status to the second serial port.
 const UNIT: &str = "\
 [Unit]
 After=basic.target
@@ -57,8 +59,9 @@ impl System {
         Ok(Self { dir })
     }
 
-    /// Has QEMU boot the system, install `package` and run `env` with these arguments. The guest
-    /// gets a copy of `executable` and of the workloads, where the host has them.
+    /// Configures QEMU to boot the system, install `package` and run `env` with these arguments.
+    /// The guest gets copies of `executable` and of the workloads, at the same paths as on the
+    /// host.
     pub fn configure(
         &self,
         qemu: &mut Command,

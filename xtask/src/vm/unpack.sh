@@ -1,4 +1,4 @@
-# Makes ./image from a kernel's package, busybox's, and those of a userland if it needs one.
+# Makes ./image from the .debs of a kernel, of busybox and, if the guest needs one, of a userland.
 kernel=$1 busybox=$2
 shift 2
 mkdir -p files image/root/modules
