@@ -7,7 +7,7 @@ pub struct Term {
     pub name: &'static str,
     pub read: fn(&Sample) -> u64,
     pub symbols: &'static [(&'static str, u64)],
-    /// Whether it needs the sample that Linux prepares from 6.3 on.
+    /// Whether the term needs the prepared sample, which Linux has from 6.3 on.
     pub prepared: bool,
 }
 
@@ -84,7 +84,8 @@ pub struct Expression {
 pub struct Generator {
     pub rng: Rng,
     pub terms: Vec<&'static Term>,
-    /// Samples like those to come. Constants are drawn near their values, where mistakes show.
+    /// Samples like those that will be filtered. Constants are drawn near their values, where
+    /// mistakes show.
     pub examples: Vec<Sample>,
 }
 

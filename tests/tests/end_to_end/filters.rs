@@ -36,7 +36,7 @@ fn a_filter_of_256_tests_is_exact() {
 fn each_term_switches_on_its_field_or_names_the_kernel_it_needs() {
     let sandbox = sandbox!(Paired);
     let weights = field::WEIGHT | field::WEIGHT_STRUCT;
-    // Each test holds for every fault; `true` marks those that need the kernel's prepared sample.
+    // Each filter holds for every fault. `true` marks those that need the kernel's prepared sample.
     let terms = [
         ("addr >= 0", field::ADDR, false),
         ("cpu < 65536", field::CPU, false),

@@ -17,7 +17,7 @@ fn start_workload(sandbox: &Sandbox) -> Gated {
     Gated::new(sandbox.spawn("faults -g -t 1 -c 1 20 20"))
 }
 
-/// The unfiltered twin is event 0.
+/// Records `workload` with an unfiltered twin as event 0, and then an event for each filter.
 fn record(sandbox: &Sandbox, mut workload: Gated, filters: &[Expression]) -> PerfData {
     let twins = filters.iter().map(|filter| format!("-e minor-faults --filter '{}' ", filter.text));
     let (twins, pid) = (twins.collect::<String>(), workload.tids[0]);
@@ -105,7 +105,8 @@ fn time_is_the_recorded_time() {
     let recording = sandbox.record(&format!("{events} -c 1 -d -m 4M -- faults 4000 0"));
     assert!(recording.samples_of(1).all(|sample| sample.time >> BIT & 1 == 1));
 
-    // Twins read the clock separately, but between the faults before and after theirs.
+    // Each twin reads the clock itself, so their times differ. But both lie between the times of
+    // the previous fault and the next.
     let all: Vec<_> = recording.samples_of(0).filter(|s| WANTED.contains(&s.addr)).collect();
     let kept: Vec<_> = recording.samples_of(1).map(|sample| sample.addr).collect();
     let mut verdicts = Vec::new();

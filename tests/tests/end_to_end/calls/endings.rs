@@ -1,8 +1,8 @@
-//! Each way for a call to end.
+//! The ways in which a call can end.
 
 use super::*;
 
-/// Returns how the calls ended.
+/// Records the slow calls of `handler`, checks them, and returns the count of each kind of ending.
 #[track_caller]
 fn follow(sandbox: &Sandbox, handler: &str) -> Value {
     sandbox.record(&format!("{FAULTS} --calls {handler} {SLOW} -- requests {handler}"));
@@ -40,7 +40,8 @@ fn a_call_ends_with_its_thread() {
         let calls = &stats(&sandbox)["calls"];
         let endings =
             ["thread_exited", "unseen"].map(|key| calls["endings"][key].as_u64().unwrap());
-        // The C library unwinds the thread first, and a sample or a switch may see that.
+        // The C library unwinds the thread before it exits. If a sample or a context switch comes
+        // after that unwinding, the call's ending counts as unseen.
         assert_eq!((&calls["slow"], endings[0] + endings[1]), (&8.into(), 8), "{calls}");
         assert_eq!(faults(&sandbox), [16, 0]);
     });

@@ -1,4 +1,4 @@
-//! Exactly the slow calls' samples and waits are kept, and the workload is none the wiser.
+//! Exactly the slow calls' samples and waits are kept, and the workload behaves as usual.
 
 use super::*;
 
@@ -45,7 +45,8 @@ fn in_cpp_with_exceptions_thrown_through_the_function() {
         build(&sandbox, "g++");
         let calls =
             assert_exact(&sandbox, "shop::handle_throwing", "./built shop::handle_throwing");
-        // A fault or a switch between the landing and the catch finds the call over already.
+        // If a fault or a context switch comes between the landing pad and the catch, it finds that
+        // the call has already ended, and the ending counts as unseen.
         let [thrown, unseen] =
             ["thrown", "unseen"].map(|it| calls["endings"][it].as_u64().unwrap());
         assert!(thrown + unseen == CALLS && unseen < CALLS / 10, "{calls}");
@@ -85,7 +86,7 @@ fn without_a_threshold_every_call_is_kept_and_the_kernel_drops_the_rest() {
 fn a_filter_applies_within_the_calls() {
     let sandbox = sandbox!(Alone);
     sandbox.record(&format!("{FAULTS} --filter 'addr < 0x2000000a0000, sym == handle' --calls handle {SLOW} -- requests handle"));
-    // Those are the first thread's pages.
+    // The address range holds only the first thread's pages.
     assert_eq!(faults(&sandbox), [4, 0]);
     sandbox.stats().only_event().assert_balanced();
 }

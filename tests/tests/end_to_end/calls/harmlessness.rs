@@ -1,4 +1,4 @@
-//! What probes leave in a process.
+//! What probes leave behind in a process.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

@@ -18,7 +18,7 @@ use serde_json::Value;
 
 const FAULTS: &str = "-e page-faults -c 1 -d";
 const SLOW: &str = "--slower-than 250ms";
-/// Of `requests`.
+/// The number of calls that the `requests` workload makes to its handler.
 const CALLS: u64 = 320;
 const SLOW_CALLS: u64 = 16;
 
@@ -27,13 +27,14 @@ fn stats(sandbox: &Sandbox) -> Value {
     serde_json::from_str(&sandbox.run("recorder report --stats --json").succeeds().stdout).unwrap()
 }
 
-/// The recorded faults of `requests` that were in slow calls, and its others.
+/// Counts the recorded faults of `requests`: those in slow calls, and all others.
 fn faults(sandbox: &Sandbox) -> [u64; 2] {
     let samples = sandbox.recording().samples;
     [0x2000, 0x3000].map(|range| samples.iter().filter(|it| it.addr >> 32 == range).count() as u64)
 }
 
-/// Of a recording of `requests` with [`FAULTS`] first and [`SLOW`]. Returns what it says of calls.
+/// Checks that only the slow calls' faults were kept, and returns the call statistics. The
+/// recording must be of `requests`, with [`SLOW`], and with [`FAULTS`] as its first event.
 #[track_caller]
 fn assert_only_slow_calls(sandbox: &Sandbox) -> Value {
     let calls = stats(sandbox)["calls"].take();
@@ -41,7 +42,7 @@ fn assert_only_slow_calls(sandbox: &Sandbox) -> Value {
     assert_eq!(faults(sandbox), [2 * SLOW_CALLS, 0], "{calls}");
     let event = sandbox.stats().events.remove(0);
     assert_eq!((event.undecided, event.lost), (0, 0), "{event:?}");
-    // Those outside any call never leave the kernel.
+    // Faults outside any call are dropped in the kernel.
     assert!(event.filtered_in_kernel >= CALLS, "{event:?}");
     event.assert_balanced();
     calls
@@ -53,7 +54,7 @@ fn build(sandbox: &Sandbox, compiler: &str) {
     sandbox.run(&format!("{compiler} -O2 -pthread requests.c -o built")).succeeds();
 }
 
-/// It starts on its requests at the next line of input.
+/// Starts a `requests` command, which handles its requests only once it is sent a line.
 fn waiting(sandbox: &Sandbox, command: &str) -> Running {
     let mut process = sandbox.spawn(&format!("{command} wait"));
     process.read_line();

@@ -1,4 +1,4 @@
-//! The recipes of the docs, on Debian's servers.
+//! The docs' recipes for `--calls`, run on servers that Debian packages.
 
 use recorder_tests::servers::{Postgres, Redis};
 

@@ -1,4 +1,4 @@
-//! Where the function is found.
+//! Finding the function of `--calls` in each kind of target.
 
 use recorder_tests::cgroup::Cgroup;
 

@@ -1,4 +1,4 @@
-//! What files and views have of calls.
+//! How calls appear in files and views.
 
 use super::*;
 
@@ -74,7 +74,7 @@ fn exports_mark_them_and_a_filtered_copy_keeps_them() {
     assert_eq!(stats(&sandbox)["calls"], before);
 }
 
-/// The ledgers of the parts or snapshots.
+/// Returns the file name and the `report --stats` JSON of each part or snapshot.
 fn excerpts(sandbox: &Sandbox) -> Vec<(String, Value)> {
     let names = sandbox.run("sh -c 'ls perf.data.2*'").succeeds().stdout;
     let read = |name: &str| {

@@ -1,7 +1,7 @@
 //! Filtering while recording keeps what filtering afterwards keeps, from the first sample on.
 //!
-//! Steps come both straight after a change, which userspace has yet to see, and after a `rest`,
-//! when the kernel decides. `RECORDER_SEED` selects other combinations.
+//! Steps run both right after a change, which userspace has yet to see, and after a `rest`, when
+//! the kernel can decide. `RECORDER_SEED` selects other combinations.
 
 use std::fs;
 
@@ -96,7 +96,7 @@ fn a_library_that_replaces_another_at_its_address_is_told_apart() {
         case("sym == omega_touch", |s| s.dso == "libomega"),
         case("stack == alpha_touch", |s| s.dso == "libalpha"),
     ];
-    // With `hold`, the kernel has learnt each library by the time that it is replaced.
+    // With `hold`, the kernel has each library's facts by the time that the library is replaced.
     for steps in [steps.to_owned(), format!("hold {steps}")] {
         let printed = perform(&sandbox, &steps, &cases);
         let addresses: Vec<_> = printed.lines().collect();

@@ -1,4 +1,4 @@
-//! Filters on recordings.
+//! Filters on files that are already recorded.
 
 use std::path::Path;
 use std::{env, fs};

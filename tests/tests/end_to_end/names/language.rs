@@ -18,7 +18,7 @@ fn spellings_of_one_filter_agree() {
         "sym ~ “json_*” and\n\tnot comm != ‘worker-1’\r\n",
         "sym in {json_parse, json_emit} and comm not in {scenes}",
         "mode = USER, comm == worker-1, period in 1..4K",
-        // `&&` binds before `||`, and the comma after both.
+        // `&&` binds tighter than `||`, and the comma binds loosest.
         "sym == json_parse || sym == json_emit && mode == user, comm == worker-1",
     ];
     perform(&sandbox, steps, &spellings.map(|text| case(text, |s| [3, 4].contains(&s.step))));

@@ -1,4 +1,5 @@
-//! Runs of the `scenes` workload, in which the names behind every fault are known in advance.
+//! Runs of the `scenes` workload, in which the thread name, DSO and stack of every fault are known
+//! in advance.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +8,7 @@ use recorder_tests::perf_data::Sample;
 use recorder_tests::sandbox::Sandbox;
 use serde_json::Value;
 
-/// The faults of each step that works.
+/// The number of faults in each step that touches pages.
 pub const PAGES: usize = 20;
 
 /// A filter, and the scenes that it keeps.
@@ -17,13 +18,13 @@ pub fn case(filter: &str, keeps: impl Fn(&Scene) -> bool + 'static) -> Case {
     (filter.to_owned(), Box::new(keeps))
 }
 
-/// A step that works.
+/// A step that touches pages, and the names that its faults should have.
 #[derive(Clone, Debug)]
 pub struct Scene {
     pub step: u64,
     pub comm: String,
     pub dso: String,
-    /// Empty in the kernel.
+    /// Empty if the faults happen in the kernel.
     pub function: String,
     pub caller: &'static str,
 }
@@ -62,7 +63,7 @@ pub fn scenes(steps: &str) -> Vec<Scene> {
     scenes
 }
 
-/// How many of these samples each step took.
+/// Counts the samples of each step, which a sample's address identifies.
 pub fn by_step<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> BTreeMap<u64, usize> {
     let mut counts = BTreeMap::new();
     for sample in samples.into_iter().filter(|sample| WANTED.contains(&sample.addr)) {
@@ -100,7 +101,8 @@ pub fn check(sandbox: &Sandbox, steps: &str, cases: &[Case]) {
         let mut later: Vec<_> = (lines.iter().filter(|line| line["event"] == "all"))
             .map(|line| [line["tid"].as_u64().unwrap(), hex(&line["ip"]), hex(&line["addr"])])
             .collect();
-        // Where the CPU does not mark pages as accessed, a new child's stack cannot be read.
+        // Where the CPU does not mark pages as accessed, a new child's stack cannot be read, so its
+        // samples may be undecided.
         let ledger = &stats.events[event];
         let excused = if cfg!(target_arch = "aarch64") { ledger.cut("bad_stack") } else { 0 };
         assert!(ledger.undecided <= excused, "{filter}: {ledger:?}");

@@ -1,4 +1,4 @@
-//! Names in running processes, on the whole system, in pid namespaces and in cgroups.
+//! Filters on names in running processes, on the whole host, in pid namespaces and in cgroups.
 
 use recorder_tests::cgroup::Cgroup;
 use recorder_tests::sandbox;
@@ -72,7 +72,7 @@ fn the_pid_of_a_contained_process_is_the_one_outside() {
 fn a_subtree_includes_cgroups_that_are_created_later() {
     let sandbox = sandbox!();
     let Some(parent) = Cgroup::create("tree") else { return };
-    // Its path starts with the other's, and yet it is not below it.
+    // The path of `parent` is a prefix of this cgroup's path, but this cgroup is not below it.
     let Some(sibling) = Cgroup::create("tree2") else { return };
     let path = format!("\"/{}\"", parent.name);
     let cases = [

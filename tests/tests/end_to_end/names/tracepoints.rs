@@ -12,7 +12,8 @@ const WRITE: &str = "-e syscalls:sys_enter_write";
 const WRITES: &str =
     "pages=10 write=7 pages=20 write=9 name=worker pages=40 write=7 pages=80 write=11";
 
-/// perf looks for tracefs even when it reads a file, and would mount it for everyone.
+/// Runs perf in its own mount namespace. perf looks for tracefs even when it reads a file, and
+/// would mount it for the whole host.
 fn perf_output(sandbox: &Sandbox, perf: &str, arguments: &str) -> String {
     sandbox.perf(&format!("unshare --mount {perf}"), arguments)
 }
@@ -20,7 +21,8 @@ fn perf_output(sandbox: &Sandbox, perf: &str, arguments: &str) -> String {
 #[test]
 fn fields_mix_with_other_terms_and_every_hit_is_counted() {
     let sandbox = sandbox!();
-    // The hits that are kept, and those that the kernel drops.
+    // Each case has a filter, the number of hits that it keeps, and the number that the kernel
+    // drops.
     for (filter, kept, in_kernel) in [
         ("count == 7", 50, 100),
         ("count in {9, 11} && fd > 2", 100, 50),
@@ -56,7 +58,7 @@ fn fields_mix_with_other_terms_and_every_hit_is_counted() {
 #[test]
 fn a_field_wins_over_the_term_of_its_name() {
     let sandbox = sandbox!();
-    // The fields name the receiver of a signal, and the sample its sender.
+    // The tracepoint's fields describe the signal's receiver, and the sample describes its sender.
     let mut receiver = sandbox.spawn("scenes name=receiver wait");
     let pid = receiver.read_line();
     for (filter, kept) in [
@@ -155,7 +157,8 @@ fn a_file_without_event_names_takes_them_from_its_tracing_data() {
     const EVENT_DESCRIPTIONS: u32 = 12;
     let sandbox = sandbox!();
     sandbox.run(&format!("recorder record {WRITE} -- scenes pages=1 write=7")).succeeds();
-    // Leaves only the features before the descriptions, and so the start of their table.
+    // Clear the feature bits from EVENT_DESC on. The remaining features come first in the table of
+    // sections, so the table stays valid.
     let mut file = fs::read(sandbox.path("perf.data")).unwrap();
     let features = u64::from_le_bytes(file[72..80].try_into().unwrap());
     file[72..80].copy_from_slice(&(features & ((1 << EVENT_DESCRIPTIONS) - 1)).to_le_bytes());

@@ -1,4 +1,4 @@
-//! Each cause of an undecided sample, how it is shown, and how it ends.
+//! Each cause of an undecided sample, how it is shown, and how it is resolved.
 
 use recorder_tests::cgroup::Cgroup;
 use recorder_tests::sandbox::Sandbox;
@@ -8,7 +8,8 @@ use recorder_tests::{host, sandbox};
 use super::{EVERY_FAULT, Shell, write_build};
 use crate::safety::{perf_output, stats_of};
 
-/// 10 samples in `side_a` and 20 in `side_b`, both of a binary that stays and of one that is gone.
+/// Records 10 samples in `side_a` and 20 in `side_b` from each of two binaries, one of which is
+/// deleted before recorder can read it. Returns recorder's stderr.
 fn record_with_a_lost_binary(sandbox: &Sandbox, flags: &str) -> String {
     write_build(sandbox, "gone", false, 1);
     let mut shell = Shell::record(sandbox, &format!("{EVERY_FAULT} {flags}"));
@@ -16,7 +17,7 @@ fn record_with_a_lost_binary(sandbox: &Sandbox, flags: &str) -> String {
     shell.finish().stderr
 }
 
-/// Kept, undecided, and those of them that were dropped.
+/// Returns the numbers of kept samples, undecided samples, and undecided samples that were dropped.
 #[track_caller]
 fn figures(event: &EventStats) -> [u64; 3] {
     event.assert_balanced();
@@ -77,7 +78,8 @@ fn a_copy_keeps_them_and_a_view_leaves_them_out() {
     };
     assert_eq!(copy("perf.data", "kept", "sym==side_a"), [40, 30, 0]);
     assert_eq!(copy("perf.data", "dropped", "--undecided drop sym==side_a"), [10, 30, 30]);
-    // A sample is undecided once however many filters could not decide it, until one does.
+    // A sample counts as undecided only once, however many filters cannot decide it. It stops
+    // counting when a filter drops it.
     assert_eq!(copy("kept", "again", "sym!=side_b"), [40, 30, 0]);
     assert_eq!(copy("kept", "settled", "dso!=gone"), [10, 0, 0]);
 
@@ -128,7 +130,7 @@ fn after_an_overflow_of_the_side_band_processes_are_read_again() {
     let sandbox = sandbox!();
     let pin = format!("taskset -c {}", host::cpus()[0]);
     let rests = "rest ".repeat(25);
-    // An orphan is found only by its samples, so it takes one first.
+    // recorder finds an orphan only through its samples, so the `warm` step gives it some first.
     let (child, orphan) = (
         format!("two_sides 0 100 100 {rests}"),
         format!("two_sides 1 100 100 {rests} warm {rests}"),
@@ -153,7 +155,8 @@ fn after_an_overflow_of_the_side_band_processes_are_read_again() {
         );
         assert_ne!(sandbox.stats().only_event().undecided_by_cause["lost_records"], 0);
     }
-    // Without a filter, that gives the samples their names, in perf too.
+    // Without a filter on names, reading the processes again still gives the samples their symbols,
+    // in perf too.
     let mut shell = Shell::record(&sandbox, EVERY_FAULT);
     shell.run_unwatched(&line);
     shell.run("wait");
@@ -178,7 +181,7 @@ fn a_stack_that_ends_before_the_answer_is_undecided() {
         ("--call-graph dwarf", 20, 0),
         ("--call-graph dwarf,1024", 200, 100),
     ] {
-        // Only the whole stack shows that `main` is on it.
+        // The filter can drop a sample only if its stack reaches as far as `main`.
         let filters = "--filter 'stack != main'";
         sandbox.record(&format!(
             "{EVERY_FAULT} {filters} {flags} -- two_sides 0 100 0 warm rest deep={depth}"

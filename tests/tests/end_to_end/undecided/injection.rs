@@ -1,4 +1,4 @@
-//! Everything goes wrong at once, in an order that `RECORDER_SEED` chooses.
+//! Many kinds of failure in one recording, in an order that `RECORDER_SEED` chooses.
 
 use std::fs;
 
@@ -27,7 +27,7 @@ struct Run {
 }
 
 impl Run {
-    /// Whether each filter wants the faults of one of its functions.
+    /// Returns, for each filter, whether it should keep this run's faults in the function `side`.
     fn wants(&self, side: usize) -> [bool; FILTERS] {
         let is_side_a = side == usize::from(self.is_swapped);
         [is_side_a, is_side_a, self.has_wanted_name, self.is_in_cgroup]
@@ -84,7 +84,8 @@ impl<'a> Chaos<'a> {
         self.command(run, steps)
     }
 
-    /// Every filter wants all of its samples, so that no other loss can stand in for one of them.
+    /// Returns a command that takes `pages` faults. Every filter wants all of them, so that a lost
+    /// unwanted sample cannot hide a wanted one that was dropped.
     fn flood(&mut self, pages: u64) -> String {
         let run = Run {
             is_swapped: false,
@@ -104,7 +105,8 @@ impl<'a> Chaos<'a> {
                 self.shell.run_unwatched(&line);
                 self.shell.run("sleep 0.1");
             }
-            // Its exec is among what is lost, and it works while the recorder finds that out.
+            // The side-band ring overflows, so the run's exec record is lost. The run takes its
+            // faults while recorder is finding that out.
             1 => {
                 let storms = host::cpus()
                     .into_iter()
@@ -130,7 +132,7 @@ impl<'a> Chaos<'a> {
         }
     }
 
-    /// Each kind of episode comes at least once.
+    /// Runs each kind of episode `rounds` times, in random order, and calls `between` before each.
     fn episodes(&mut self, rounds: usize, mut between: impl FnMut(&mut Self)) {
         let mut kinds: Vec<u8> = (0..12).cycle().take(12 * rounds).collect();
         self.rng.shuffle(&mut kinds);
@@ -191,7 +193,7 @@ fn check(sandbox: &Sandbox, runs: &[Run], files: &[String]) {
             (sums.wanted_kept..=sums.wanted_kept + sums.lost).contains(&wanted),
             "event {event}"
         );
-        // Keeping everything would pass too.
+        // Keeping every sample would pass the check above, so check that some were dropped.
         assert!(sums.unwanted_kept < unwanted * 9 / 10 && sums.lost > 0 && sums.in_kernel > 0);
     }
     assert!(side_band_lost > 0 && sums[0].unwanted_kept > 0);
@@ -221,7 +223,8 @@ fn amid_faults_no_wanted_sample_is_dropped_while_the_output_stalls() {
     let reader = sandbox.spawn("dd if=pipe of=piped.data bs=64K");
     let mut chaos = Chaos::start(&sandbox, &cgroup, "-o pipe");
     chaos.episodes(2, |_| {});
-    // First the pipeline lags behind the files, and then the queue fills too.
+    // With the reader stopped, the pipeline first lags behind the changes to the binaries, and then
+    // the queue fills up.
     reader.signal(Signal::STOP);
     chaos.episodes(1, |_| {});
     let flood = chaos.flood(200_000);

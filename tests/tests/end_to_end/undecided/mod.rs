@@ -1,4 +1,4 @@
-//! A filter never drops what it could not decide, and what it keeps of that is counted.
+//! A filter never drops a sample that it could not decide, and such samples are counted.
 
 mod causes;
 mod injection;
@@ -10,12 +10,13 @@ use std::os::unix::fs::PermissionsExt;
 use recorder_tests::process::{Outcome, Running, Signal};
 use recorder_tests::sandbox::Sandbox;
 
-/// Samples each fault of `two_sides` that its arguments ask for. A name's test is to follow.
+/// Flags that sample each fault that the arguments of `two_sides` ask for. Tests append a filter on
+/// a name.
 const EVERY_FAULT: &str =
     "-e page-faults/period=1/ --filter 'addr in 0x200000000000..0x300000000000'";
 
-/// Writes a copy of `two_sides`. Copies of one size and layout differ in what their functions are
-/// called, and in their build id, which 0 takes away.
+/// Writes a copy of `two_sides`, of the same size and layout. `is_swapped` swaps the names of its
+/// two functions. `build_id` is the first byte of its build id, and 0 removes the build id.
 fn write_build(sandbox: &Sandbox, name: &str, is_swapped: bool, build_id: u8) {
     const BUILD_ID_NOTE: &[u8] = b"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0";
     let mut bytes = fs::read(sandbox.path("bin/two_sides")).unwrap();
@@ -47,7 +48,7 @@ impl Shell {
         self.0.read_line();
     }
 
-    /// The recorder sees nothing of it until it is over.
+    /// Runs a command line while recorder is stopped, so that it sees the records only afterwards.
     #[track_caller]
     fn run_unwatched(&mut self, line: &str) {
         self.0.signal(Signal::STOP);

@@ -12,7 +12,8 @@ fn a_deleted_binary_is_unpinned_when_its_process_has_gone() {
     let sandbox = sandbox!(Paired);
     for flags in ["--filter 'sym == side_a'", "--call-graph dwarf"] {
         write_build(&sandbox, "short-lived", false, 1);
-        // A new one would be copied, which /proc does not show.
+        // recorder would copy a recently modified binary instead of mapping it, and /proc would not
+        // show the copy.
         sandbox.run("touch -d 2020-01-01 short-lived").succeeds();
         let mut shell = Shell::record(&sandbox, &format!("{EVERY_FAULT} {flags}"));
         let maps = format!("/proc/{}/maps", shell.0.pid());
@@ -29,7 +30,7 @@ fn a_deleted_binary_is_unpinned_when_its_process_has_gone() {
 fn more_binaries_than_a_process_may_map_are_filtered_and_reported() {
     let sandbox = sandbox!();
     let count = 70_000;
-    // /tmp may be slow at making so many files.
+    // Use a tmpfs, since /tmp may be slow at creating so many files.
     let script = format!(
         "mount -t tmpfs none m; cd m; \
          recorder record -e page-faults -c 1 -m 16M --side-band-pages 16M --filter sym==touch -- \
