@@ -1,4 +1,4 @@
-//! A recording reads on another machine as it would have from the binaries on its own.
+//! On another host, a recording reads as it does with the binaries of the host that made it.
 
 use std::fs;
 
@@ -45,7 +45,8 @@ fn postgresql_and_a_program_in_a_container() {
         assert!(named_elsewhere(&sandbox, "perf.data", "burn") > 300);
         assert!(named_elsewhere(&sandbox, "perf.data", "base_yyparse") > 0);
 
-        // The container's binary is gone, so only the rest can be compared with the binaries.
+        // The container's binary is gone, so only PostgreSQL's embedded symbols can be compared
+        // with symbols read from the binaries.
         without_names(&sandbox, "perf.data", "bare.data");
         let of_server = VIEWS.map(|view| format!("{view} --filter 'comm == postgres'"));
         let filters = ["stack == standard_planner", "sym == malloc || sym ~ \"*_softirq*\""];
@@ -74,7 +75,8 @@ fn an_archive_has_lines_inlined_functions_code_and_source() {
     for stacks in ["-g", "--call-graph dwarf", "--call-graph dwarf --keep-stacks"] {
         sandbox.run(&format!("recorder record {FAULTS} {stacks} -- ./app")).succeeds();
         sandbox.run("recorder archive -o whole.data").succeeds();
-        // The archive's report also counts the stacks that were cut as it unwound them.
+        // With `--keep-stacks`, skip `report`: the archive's report also counts the stacks that
+        // were cut when `archive` unwound them.
         let skipped = usize::from(stacks.contains("--keep-stacks"));
         assert_reads_the_same(&sandbox, ["perf.data", "whole.data"], &commands[skipped..]);
     }
@@ -86,7 +88,7 @@ fn an_archive_has_lines_inlined_functions_code_and_source() {
     for copy in ["archive", "filter 'period > 0'", "repair"] {
         read_elsewhere(&sandbox, &format!("{copy} -i whole.data -o again.data"));
         fs::rename(sandbox.path("away/again.data"), sandbox.path("again.data")).unwrap();
-        // The first two views show the filter.
+        // Skip the first two views, which print the filter and so differ.
         assert_reads_the_same(&sandbox, ["perf.data", "again.data"], &commands[2..]);
     }
     for perf in sandbox.perfs() {
@@ -97,7 +99,8 @@ fn an_archive_has_lines_inlined_functions_code_and_source() {
 #[test]
 fn root_archives_only_the_source_that_everyone_or_the_user_of_sudo_can_read() {
     let sandbox = sandbox!();
-    // Each file holds its own name in capitals, and the debug information names them all.
+    // Each source file contains its own name in capitals, and the debug information refers to all
+    // of them.
     let script = r#"chmod 755 .; mkdir -m 700 closed users; mkdir -m 711 unlisted
         mkdir -m 755 closed/inner; chown 54321 users
         for file in public unreadable of_nobody closed/behind closed/inner/relative closed/linked \

@@ -1,4 +1,4 @@
-//! JIT maps, which are written late, written over and cleaned up.
+//! JIT maps that are written late, overwritten or deleted.
 
 use std::fs;
 

@@ -5,7 +5,8 @@ use recorder_tests::sandbox::Sandbox;
 
 use super::{FAULTS, RUN, named_elsewhere, shell};
 
-/// Both with a build id and without, and through a filter.
+/// Records `script`, which runs `app` and then loses its binary, and checks that the samples still
+/// have symbols. Tries that with a build id, without one, and with a filter.
 #[track_caller]
 fn assert_named_after(script: &str) {
     let sandbox = sandbox!();
@@ -59,7 +60,8 @@ fn rebuilt_without_a_build_id_between_two_runs() {
     assert_eq!(named, [100, 100]);
 }
 
-/// The recorder attaches once the scene is set, and the faults come just before the process ends.
+/// Records a scene of the `losses` workload. recorder attaches after the scene's set-up, and then
+/// the shell command `meanwhile` runs. The faults come just before the process exits.
 fn record_scene(sandbox: &Sandbox, user: &str, scene: &str, meanwhile: &str) {
     let mut workload = sandbox.spawn(&format!("{user} ./losses {scene}"));
     workload.read_line();
@@ -76,7 +78,8 @@ fn a_library_that_is_deleted_or_never_had_a_name() {
     let sandbox = sandbox!();
     for scene in ["unlink", "memfd"] {
         shell(&sandbox, "cp bin/losses .; cp bin/liblost library");
-        // Several sweeps pass before the first sample.
+        // The pipeline sweeps the machine for unused binaries several times before the first
+        // sample.
         record_scene(&sandbox, "", &format!("{scene} ./library"), "sleep 2.5");
         assert_eq!(named_elsewhere(&sandbox, "perf.data", "in_library"), 100, "{scene}");
     }

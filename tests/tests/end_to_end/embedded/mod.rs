@@ -1,4 +1,4 @@
-//! Recordings that keep their names, and the ways in which more code gets some.
+//! Symbols that are embedded in recordings, and further sources of symbols.
 
 mod elsewhere;
 mod jit;
@@ -14,7 +14,8 @@ use recorder_tests::sandbox::Sandbox;
 use recorder_tests::stats::{BY_FUNCTION, parse_functions};
 
 const FAULTS: &str = "-e page-faults:u -c 1";
-/// It lasts long enough for a recorder on a busy machine to get a turn, and less than a round.
+/// A run that is long enough for recorder to be scheduled on a busy host, but shorter than the time
+/// between two drains.
 const RUN: &str = "./app 100 20000";
 
 #[track_caller]
@@ -22,8 +23,8 @@ fn shell(sandbox: &Sandbox, script: &str) -> String {
     sandbox.run_script("sh -e", script).succeeds().stdout
 }
 
-/// The command line that runs recorder as on another machine: under another host name, without
-/// /proc, and with no files but itself and the recordings in the sandbox.
+/// Returns a command line that runs recorder as if on another host: under another host name,
+/// without /proc, and with no files but itself and the sandbox's recordings.
 fn away(sandbox: &Sandbox) -> String {
     let script = r#"rm -rf away; mkdir -p away/own
         cp -L bin/recorder $(ldd bin/recorder | grep -o '/[^ ]*') away/own
@@ -39,7 +40,7 @@ fn read_elsewhere(sandbox: &Sandbox, arguments: &str) -> Outcome {
     sandbox.run(&format!("{} {arguments}", away(sandbox))).succeeds()
 }
 
-/// How many samples a file gives a function, when nothing else is at hand.
+/// Counts the samples of `function` in `file`, using only the symbols that the file embeds.
 #[track_caller]
 fn named_elsewhere(sandbox: &Sandbox, file: &str, function: &str) -> u64 {
     let report = read_elsewhere(sandbox, &format!("report -f -i {file} -g none {BY_FUNCTION}"));
@@ -47,7 +48,8 @@ fn named_elsewhere(sandbox: &Sandbox, file: &str, function: &str) -> u64 {
     rows.filter(|(name, _)| name == function).map(|(_, samples)| samples).sum()
 }
 
-/// Each command prints the same for `there` elsewhere as it does for `here` on the spot.
+/// Checks that each command prints the same for the file `there`, read as if on another host, as
+/// for the file `here`, read on this one.
 #[track_caller]
 fn assert_reads_the_same(sandbox: &Sandbox, [here, there]: [&str; 2], commands: &[&str]) {
     let away = away(sandbox);
@@ -68,7 +70,7 @@ fn assert_reads_the_same(sandbox: &Sandbox, [here, there]: [&str; 2], commands: 
     }
 }
 
-/// A copy of a recording in which the notes with names are of a kind that no reader knows.
+/// Copies a recording, and hides its embedded symbols by giving their notes an unknown kind.
 fn without_names(sandbox: &Sandbox, from: &str, to: &str) {
     let mut bytes = fs::read(sandbox.path(from)).unwrap();
     for at in (0..bytes.len() - 12).step_by(8) {

@@ -1,4 +1,4 @@
-//! Code that has no symbols: how it is grouped, and what is said of it.
+//! Code that has no symbols: how it is grouped, and what recorder says about it.
 
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
@@ -48,7 +48,7 @@ fn it_is_grouped_by_function_and_each_group_can_be_filtered() {
     let rows = diff_rows(&sandbox);
     assert!(rows.contains(&(wanted, 600)) && rows.contains(&(other, 0)), "{rows:?}");
 
-    // In another build, an offset is another function's.
+    // In another build the same offset belongs to another function, so `diff` must not match by it.
     shell(&sandbox, "strip -o app bin/inlined");
     sandbox.record(&format!("{FAULTS} -- ./app"));
     assert!(diff_rows(&sandbox).iter().all(|(name, _)| !name.starts_with("[app+")));

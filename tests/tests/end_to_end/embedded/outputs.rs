@@ -1,4 +1,4 @@
-//! Each kind of output embeds its own names.
+//! Each kind of output embeds the symbols that its own samples need.
 
 use std::thread::sleep;
 use std::time::Duration;

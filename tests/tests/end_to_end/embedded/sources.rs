@@ -1,4 +1,5 @@
-//! Further sources of names and lines: Go's own table, split DWARF, a debug file alone, debuginfod.
+//! Further sources of symbols and lines: Go's own table, split DWARF, a debug file without its
+//! binary, and debuginfod.
 
 use std::fs;
 use std::net::{TcpListener, TcpStream};
@@ -14,7 +15,8 @@ fn count(sandbox: &Sandbox, arguments: &str, phrase: &str) -> usize {
     sandbox.run(&format!("recorder {arguments}")).succeeds().stdout.matches(phrase).count()
 }
 
-/// `inlined` takes 200 faults in `poke`.
+/// Checks that `script` and a filter each find `expected` samples in the inlined function `poke`.
+/// The `inlined` workload takes 200 faults there.
 #[track_caller]
 fn assert_sees_poke(sandbox: &Sandbox, flags: &str, expected: usize) {
     let counts = [
@@ -66,7 +68,7 @@ fn split_dwarf_is_found_where_it_was_made_beside_the_binary_and_in_a_package() {
         shell(&sandbox, "rm -rf moved; mkdir moved; mv app moved");
         sandbox.record(&format!("{FAULTS} -g -- moved/app"));
         assert_sees_poke(&sandbox, "", 200);
-        // binutils packs only version 4.
+        // binutils' `dwp` packs only DWARF 4.
         if version == 4 {
             shell(&sandbox, "dwp -e moved/app; mv *.dwo kept");
             assert_sees_poke(&sandbox, "", 200);
@@ -125,7 +127,8 @@ fn a_compressed_section_takes_only_what_it_really_holds() {
 fn debuginfod_is_asked_only_when_wanted_and_not_for_long() {
     let sandbox = sandbox!(Paired);
     if sandbox.has_program("debuginfod") && sandbox.has_program("ip") {
-        // The server listens on every address that it finds.
+        // debuginfod listens on every address that it finds, so it gets a network namespace of its
+        // own.
         sandbox.with_only_loopback(|| ask_debuginfod(&sandbox));
     }
 }
@@ -160,7 +163,7 @@ fn ask_debuginfod(sandbox: &Sandbox) {
             .contains("inlined.c:7")
     );
 
-    // This one takes a connection, and never answers.
+    // This server accepts connections, but never answers.
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     shell(sandbox, "rm -r .cache");
     let flags =

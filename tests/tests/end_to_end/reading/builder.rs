@@ -1,4 +1,4 @@
-//! Writes recordings that no tool on this machine would.
+//! Builds synthetic recordings, of kinds that no tool on this host would write.
 
 use std::fs;
 
@@ -15,13 +15,13 @@ pub const HOSTNAME: u8 = 3;
 pub const OS_RELEASE: u8 = 4;
 pub const ARCH: u8 = 6;
 
-/// The flags that name the addresses of [`Recording::with_names`].
+/// The flags that symbolize the addresses of [`Recording::with_names`].
 pub const NAMES: &str = "--symfs . --kallsyms kallsyms";
 pub const MAIN: u64 = 0x1000;
 pub const WORK: u64 = 0x1100;
 pub const LEAF: u64 = 0x1200;
 
-/// Numbers in a chosen byte order.
+/// A buffer that encodes numbers in a chosen byte order.
 #[derive(Clone, Default)]
 pub struct Bytes {
     pub big_endian: bool,
@@ -50,7 +50,7 @@ impl Bytes {
         self
     }
 
-    /// With its terminator, and padded to whole words.
+    /// Appends a string with its NUL terminator, padded to a multiple of 8 bytes.
     pub fn text(self, text: &[u8]) -> Self {
         self.raw(text).raw(&[0; 8][text.len() % 8..])
     }
@@ -60,7 +60,7 @@ impl Bytes {
 #[derive(Clone, Copy, Default)]
 pub struct Event {
     pub config: u64,
-    /// Fields besides those of [`Sample`], which go in its `counters` or its `tail`.
+    /// Further `sample_type` bits. Their values go in the `counters` or the `tail` of a [`Sample`].
     pub more_fields: u64,
     pub read_format: u64,
     pub flags: u64,
@@ -76,7 +76,8 @@ pub struct Sample<'a> {
     pub cpu: u32,
     pub period: u64,
     pub counters: &'a [u64],
-    /// Leaf first, without markers unless it starts with one.
+    /// The call chain, leaf first. `USER_FRAMES` is prepended unless it starts with
+    /// `KERNEL_FRAMES`.
     pub stack: &'a [u64],
     pub tail: &'a [u8],
 }
@@ -94,7 +95,7 @@ pub struct Recording {
     /// The width in bytes of the producer's `long`, which the feature bitmap is made of.
     pub long_size: usize,
     pub events: Vec<Event>,
-    /// In the order of their bits.
+    /// Each feature's bit and text, in the order of the bits.
     pub features: Vec<(u8, &'static str)>,
     pub data: Vec<u8>,
 }
@@ -114,12 +115,12 @@ impl Default for Recording {
 }
 
 impl Recording {
-    /// Adds the process `app`, and a kernel. [`NAMES`] gives their functions names.
+    /// Adds the process `app` and a kernel, whose functions have symbols with the flags [`NAMES`].
     pub fn with_names(mut self, sandbox: &Sandbox) -> Self {
         fs::create_dir_all(sandbox.path("tmp")).unwrap();
         let functions = "1000 100 main\n1100 100 work\n1200 100 leaf\n";
         fs::write(sandbox.path(&format!("tmp/perf-{PID}.map")), functions).unwrap();
-        // As after another boot: the recorded kernel lay 16 MiB lower.
+        // This kallsyms is as if from another boot: the recorded kernel was loaded 16 MiB lower.
         let kallsyms = "ffffffff82000000 T _text\nffffffff82000100 T handle_fault\n\
             ffffffff82000200 T _etext\nffffffffc0000000 t read_block\t[disk]\n";
         fs::write(sandbox.path("kallsyms"), kallsyms).unwrap();
@@ -143,7 +144,7 @@ impl Recording {
         self.data.extend(self.framed(kind, misc, body));
     }
 
-    /// A record of the kernel's, which ends with a trailer.
+    /// Appends a side-band record, with its `sample_id` trailer.
     pub fn side_band(&mut self, kind: u32, misc: u64, time: u64, tid: u32, body: Bytes) {
         self.record(kind, misc, &body.pair(tid, tid).words(&[time, 0, 1]));
     }
@@ -196,7 +197,7 @@ impl Recording {
         let fields = IDENTIFIER | IP | TID | TIME | CPU | PERIOD | CALLCHAIN | event.more_fields;
         let flags = event.flags | SAMPLE_ID_ALL;
         let flags = if self.big_endian { flags.reverse_bits() } else { flags };
-        // The first attrs left their size at zero.
+        // The first version of `perf_event_attr` left its size field at zero.
         let declared = if self.attr_size == 64 { 0 } else { self.attr_size as u32 };
         let mut attr = (self.bytes().pair(1, declared))
             .words(&[event.config, 1, fields, event.read_format, flags, 0, 0, 0, 0])

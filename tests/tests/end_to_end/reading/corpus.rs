@@ -1,4 +1,4 @@
-//! Recordings from other machines, tools and years, in the folder that `RECORDER_CORPUS` names.
+//! Recordings from other hosts, tools and years, in the directory that `RECORDER_CORPUS` names.
 
 use std::path::PathBuf;
 use std::{env, fs};

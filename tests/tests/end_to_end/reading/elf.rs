@@ -1,4 +1,4 @@
-//! Writes small ELF files, for any machine and with any names.
+//! Writes small ELF files, for any architecture and with any symbol names.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;

@@ -1,4 +1,4 @@
-//! Every shape that a recording can have.
+//! Every variant of the perf.data format.
 
 use std::fs;
 
@@ -41,7 +41,7 @@ fn byte_orders_magics_and_attr_sizes_read_alike() {
                 let case = format!("{file}, attr size {attr_size}, big-endian {big_endian}");
                 let fields = "comm,pid,tid,cpu,time,period,event,ip,sym";
                 let printed = lines(&sandbox, &format!("script -i {file} {NAMES} -F {fields}"));
-                // Events that exclude nothing carry a suffix that says so.
+                // Remove the `:HG` suffix of events that exclude neither host nor guest.
                 let printed: Vec<_> = printed.iter().map(|line| line.replace(":HG", "")).collect();
                 assert_eq!(printed, expected, "{case}");
                 let header = sandbox.run(&format!("recorder report -i {file} --header-only"));
@@ -226,7 +226,7 @@ fn a_slow_read_draws_progress_on_a_terminal_only() {
         recording.end_round();
     });
     recording.save(&sandbox);
-    // The read lasts as long as the consumer dawdles.
+    // The pipe's reader sleeps, which makes recorder's read of the file slow.
     let slow = "recorder script -F tid,time | { read line; sleep 0.7; wc -l; }";
     let on_terminal =
         format!("TERM=xterm python3 -c \"import pty; pty.spawn(['sh', '-c', '{slow}'])\"");

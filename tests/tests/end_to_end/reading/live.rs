@@ -1,4 +1,4 @@
-//! Real programs, with user and kernel frames: recorder beside perf on the same recording.
+//! recorder and perf read the same recording of real programs, with user and kernel frames.
 
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
@@ -7,7 +7,7 @@ use super::{Counts, FLAT, WIDE, counts_per_event, has_tools, shell};
 
 const LEAST_AGREEMENT: f64 = 0.995;
 
-/// The share of the larger collection that the other has too.
+/// Returns the overlap of two sets of counts, as a fraction of the larger total.
 fn agreement(ours: &Counts, theirs: &Counts) -> f64 {
     let common = ours.iter().map(|(key, &count)| count.min(theirs.get(key).copied().unwrap_or(0)));
     let total = ours.values().sum::<u64>().max(theirs.values().sum());

@@ -21,16 +21,16 @@ use recorder_tests::process::Outcome;
 use recorder_tests::sandbox::Sandbox;
 use serde_json::Value;
 
-/// The bound on every reading command, in KiB: 40 MB.
+/// The limit on the peak memory of every command that reads a file, in KiB: 40 MB.
 const MAX_PEAK_KIB: u64 = 39_062;
 
-/// Runs commands that all have to succeed, those in pipelines too.
+/// Runs a bash script in which every command must succeed, even inside a pipeline.
 #[track_caller]
 fn shell(sandbox: &Sandbox, commands: &str) -> Outcome {
     sandbox.run_script("bash -eo pipefail", commands).succeeds()
 }
 
-/// Each program that is missing counts as a skip.
+/// Whether all the programs are on `PATH`. A missing one counts as a skip.
 fn has_tools(sandbox: &Sandbox, programs: &[&str]) -> bool {
     programs.iter().all(|program| {
         let found = sandbox.run(&format!("which {program}")).status.success();
@@ -47,7 +47,8 @@ fn json(sandbox: &Sandbox, arguments: &str) -> Value {
         .unwrap()
 }
 
-/// What recorder prints besides comments and blank lines, with single spaces between words.
+/// Runs recorder, and returns its output without comments and blank lines, and with single spaces
+/// between words.
 #[track_caller]
 fn lines(sandbox: &Sandbox, arguments: &str) -> Vec<String> {
     squeezed(&sandbox.run(&format!("recorder {arguments}")).succeeds().stdout)
@@ -64,7 +65,7 @@ const FLAT: &str = "--stdio -n --no-children -g none -t '|'";
 /// Keeps perf from cutting names short in those tables.
 const WIDE: &str = "-w 8,12,900,900";
 
-/// The samples of each row, by its sort keys.
+/// The sample count of each row of a report, by the row's sort keys.
 type Counts = BTreeMap<String, u64>;
 
 fn counts_per_event(report: &str) -> Vec<Counts> {

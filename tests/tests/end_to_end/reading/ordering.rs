@@ -1,4 +1,4 @@
-//! Time order, what it means for threads and mappings, and what it costs.
+//! Sorting records by time: its effect on threads and mappings, and its cost.
 
 use std::fs;
 
@@ -14,7 +14,7 @@ fn forks_renames_and_overlapping_maps_take_effect_in_time_order() {
     recording.comm(1, PID, b"parent");
     recording.map(2, PID, 0x1000..0x4000, b"/absent/old");
     recording.end_round();
-    // One CPU's samples come before the other's records of earlier times.
+    // One CPU's samples come in the file before another CPU's earlier side-band records.
     for (time, pid, tid, address) in [
         (11, PID, 101, 0x2000),
         (21, PID, 101, 0x2000),
@@ -47,7 +47,8 @@ fn forks_renames_and_overlapping_maps_take_effect_in_time_order() {
     );
 }
 
-/// Each sample's period is its rank in time. Four CPUs take turns to write long runs.
+/// Builds a recording without FINISHED_ROUND records, in which four CPUs take turns to write long
+/// runs of samples. Each sample's period is its rank in time.
 fn without_round_marks(big_endian: bool, samples: u64) -> Recording {
     const RUN: u64 = 5000;
     let mut recording = Recording { big_endian, ..Recording::default() };

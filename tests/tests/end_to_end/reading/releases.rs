@@ -1,4 +1,4 @@
-//! Recordings of earlier releases have to read as they did then. `tests/fixtures/make.sh` made them.
+//! Recordings of earlier releases must read as they did then. `tests/fixtures/make.sh` made them.
 
 use recorder_tests::sandbox;
 
@@ -13,7 +13,8 @@ macro_rules! fixture {
     };
 }
 
-/// `views` has each command after a `$ `, followed by its output.
+/// Checks the output of each command in `views`, which lists each one after `$ `, followed by its
+/// expected output.
 #[track_caller]
 fn assert_reads_as_it_did(recording: &[u8], views: &str) {
     let sandbox = sandbox!();

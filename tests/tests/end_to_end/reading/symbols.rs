@@ -1,4 +1,4 @@
-//! Each place that a name can come from, if the recording does not have it.
+//! Each source of symbols for a recording that does not embed them.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -12,8 +12,8 @@ use super::{has_tools, lines, shell};
 const BINUTILS: &[&str] = &["objcopy", "strip", "readelf", "objdump"];
 const FAULTS: &str = "-N -e page-faults -c 1 -- ./app 300 400";
 
-/// Records `app`, a stripped copy of the workload whose symbols are in `symbols`. Returns its
-/// place in a folder that is indexed by build id.
+/// Records `app`, a stripped copy of the workload whose symbols are in the file `symbols`. Returns
+/// its path in a directory that is indexed by build id.
 fn record_stripped(sandbox: &Sandbox) -> String {
     shell(sandbox, "objcopy --only-keep-debug bin/faults symbols; strip -o app bin/faults");
     sandbox.record(FAULTS);

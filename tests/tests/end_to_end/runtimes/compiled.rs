@@ -1,4 +1,4 @@
-//! Node and Java, which describe their code when they are asked.
+//! Node and Java, which list their JIT code on request.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,8 +22,8 @@ pub fn has_java(sandbox: &Sandbox) -> bool {
     sandbox.has_program("javac") && sandbox.run("javac Split.java").succeeds().status.success()
 }
 
-/// Finds the files that runtimes leave behind. Their maps go to the /tmp that all tests share, so
-/// no other test gets a turn meanwhile.
+/// Finds the files that runtimes leave behind. JIT maps go to the /tmp that all tests share, so
+/// this holds the sandbox's turn to keep other tests from recording meanwhile.
 pub struct Leftovers<'a> {
     sandbox: &'a Sandbox,
     before: BTreeSet<String>,
@@ -45,7 +45,8 @@ impl<'a> Leftovers<'a> {
     }
 }
 
-/// Of the samples that end in compiled code, nearly all have its name and that of `root`.
+/// Checks that nearly all samples whose leaf is JIT code have a symbol for it, and have `root` on
+/// their stack.
 #[track_caller]
 fn assert_named(sandbox: &Sandbox, root: &str) {
     let stacks = Stacks::of(sandbox, "");
@@ -61,7 +62,8 @@ fn assert_named(sandbox: &Sandbox, root: &str) {
     assert!(all > 1000 && named * 100 >= all * 95, "{named} of {all}");
 }
 
-/// The program must have run `burn` as more than one piece of code.
+/// Checks that a `stack` filter on `function` keeps the right share of the samples, even though the
+/// runtime compiles `burn` more than once.
 #[track_caller]
 fn assert_filter_holds(sandbox: &Sandbox, command: &str, function: &str) {
     let filter = format!("-e cpu-clock --filter 'stack == {function}'");

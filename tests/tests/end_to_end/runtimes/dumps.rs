@@ -1,4 +1,4 @@
-//! jitdump files, and code that gets its name late.
+//! jitdump files, and code whose symbol comes late.
 
 use recorder_tests::sandbox;
 

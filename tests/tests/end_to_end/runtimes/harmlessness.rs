@@ -1,4 +1,5 @@
-//! `--runtimes` leaves nothing behind, shows nothing to other users, and signals only what expects it.
+//! `--runtimes` leaves nothing behind, shows nothing to other users, and signals only processes
+//! that expect it.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -69,7 +70,8 @@ fn a_recent_node_keeps_its_log_off_standard_output_where_it_cannot_write() {
             .succeeds()
     };
     assert_eq!(record("NODE -p 6*7").stdout, "42\n");
-    // Behind another program it cannot be given arguments, so the user is told which.
+    // When another program starts Node, recorder cannot add arguments, so it tells the user which
+    // to add.
     let said = record("env NODE -e 'setTimeout(() => {}, 300)'")
         .says(&["cannot write to its working"])
         .stderr;
@@ -98,7 +100,7 @@ fn only_its_own_user_can_read_a_runtimes_map() {
         return;
     }
     sandbox.open_to_all(&[]);
-    // It shows the mode that its map has by the time that it runs, and the umask that it was given.
+    // The script prints its pid, the mode that its JIT map has when it starts, and its umask.
     let script = "console.log(process.pid, (require('fs').statSync(`/tmp/perf-${process.pid}.map`)
         .mode & 0o777).toString(8), process.umask().toString(8)); process.stdin.resume();";
     write(&sandbox, "wait.js", script);
@@ -114,7 +116,8 @@ fn only_its_own_user_can_read_a_runtimes_map() {
         let [pid, mode, umask] = Vec::from_iter(said.split(' '))[..] else { panic!("{said}") };
         assert!(umask == "22" && (mode == "600" || prefix == AS_USER), "{said}");
         wait_until("the map is private", || is_private(pid));
-        // The user may not write to the working folder, where V8 would print its log instead.
+        // `AS_USER` cannot write to the working directory, and V8 must not print its log to stdout
+        // instead.
         assert_eq!(recorder.finish().succeeds().stdout, "");
     }
     let jvm = start_java(&sandbox, AS_USER, "");
@@ -130,7 +133,8 @@ fn start_java(sandbox: &Sandbox, prefix: &str, flags: &str) -> Running {
     jvm
 }
 
-/// It then removes its own files.
+/// Stops a JVM with SIGTERM, so that it removes its own files. Checks that it printed no thread
+/// dump.
 #[track_caller]
 fn stop_java(jvm: Running) {
     assert!(!jvm.has_exited());
@@ -139,7 +143,7 @@ fn stop_java(jvm: Running) {
     assert!(!output.contains("thread dump"), "{output}");
 }
 
-/// Records a process with `--runtimes`, and returns what recorder says and how many SIGQUITs it sent.
+/// Records a process with `--runtimes`. Returns recorder's stderr, and how many SIGQUITs it sent.
 fn record_counting_signals(sandbox: &Sandbox, pid: u32) -> (String, u64) {
     let inner = format!("recorder record --runtimes -F 1000 -p {pid} --duration 1");
     let count = "-o signals.data -e signal:signal_generate -c 1 --filter 'sig == 3'";

@@ -1,4 +1,4 @@
-//! Python, Node and Java by name.
+//! Function names in Python, Node and Java.
 
 mod compiled;
 mod dumps;
@@ -13,7 +13,7 @@ fn write(sandbox: &Sandbox, name: &str, text: &str) {
     fs::write(sandbox.path(name), text).unwrap();
 }
 
-/// Each stack from its root on, with its weight.
+/// Folded stacks: the frames of each, root first, and its weight.
 struct Stacks(Vec<(Vec<String>, f64)>);
 
 impl Stacks {
@@ -32,7 +32,7 @@ impl Stacks {
         )
     }
 
-    /// Of those that have frames which contain these words, in this order.
+    /// Sums the weights of the stacks whose frames contain these words, in this order.
     fn under(&self, words: &[&str]) -> f64 {
         let has_all = |frames: &[String]| {
             let mut rest = frames.iter();
@@ -41,7 +41,7 @@ impl Stacks {
         self.0.iter().filter(|(frames, _)| has_all(frames)).map(|(_, weight)| weight).sum()
     }
 
-    /// How the three functions of a `split` program share what they take together.
+    /// Returns the share of each of a `split` program's three functions in their combined weight.
     fn split(&self) -> [f64; 3] {
         let weights = ["sixty", "thirty", "ten"].map(|name| {
             let is_named = |frame: &String| {

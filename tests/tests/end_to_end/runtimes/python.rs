@@ -1,4 +1,4 @@
-//! Debian's Python and each of conda-forge's, with no help from any of them.
+//! Debian's Python and each version from conda-forge, recorded without the interpreter's help.
 
 use std::env;
 
@@ -20,7 +20,7 @@ fn in_conda(version: &str, program: &str) -> Option<String> {
     Some(format!("{folder}/{version}/bin/{program}"))
 }
 
-/// A guest has only Debian's.
+/// Writes the test programs, and returns the Python interpreters to test. A VM has only Debian's.
 fn pythons(sandbox: &Sandbox) -> Vec<String> {
     write(sandbox, "split.py", include_str!("../../../programs/split.py"));
     write(sandbox, "scenes.py", include_str!("../../../programs/scenes.py"));
@@ -51,7 +51,7 @@ fn threads_get_their_shares_and_whole_stacks() {
             assert_eq!(whole, stacks.under(&["burn ("]), "{python}");
             let missing = stacks.under(&[MISSING]);
             assert!(missing < 0.01 * whole, "{python}: {missing} of {whole}");
-            // The rest is the start, which is slow in a guest.
+            // The other samples are from Python's start-up, which is slow in a VM.
             let share = whole / stacks.under(&[]);
             assert!(share > if host::is_emulated() { 0.5 } else { 0.9 }, "{python}: {share}");
         }
@@ -64,7 +64,7 @@ fn py_spy_agrees() {
     let Some(py_spy) = in_conda("3.13", "py-spy") else { return };
     for python in pythons(&sandbox) {
         let spy = format!("{py_spy} record --gil -r 500 -f raw -o spied -- {python} split.py 2");
-        // It can lose the race for the exit status of its own child.
+        // py-spy can lose the race for its own child's exit status, so it need not succeed.
         let outcome = sandbox.run(&format!("recorder record --runtimes -F 500 -- {spy}"));
         let spied = fs::read_to_string(sandbox.path("spied")).expect(&outcome.stderr);
         assert_near(Stacks::of(&sandbox, "").split(), Stacks::parse(&spied).split(), 0.07, &python);
@@ -227,7 +227,7 @@ fn a_web_service_shows_its_python_its_c_and_its_waits() {
             [&["render ("][..], &["pack (", "deflate"], &["ask_backend (", "recv", "[sleeping]"]];
         let shares = parts.map(|part| stacks.under(&[&["Shop.do_GET ("], part].concat()));
         assert_near(shares.map(|it| it / stacks.under(&["do_GET"])), [0.2, 0.2, 0.6], 0.07, python);
-        // The main thread never woke.
+        // The main thread sleeps throughout the recording, and must still appear.
         assert!(stacks.under(&["<module> (", "read", "[sleeping]"]) > 0.0, "{python}");
         let picture = fs::read_to_string(sandbox.path("flamegraph.svg")).unwrap();
         assert!(picture.contains("Shop.do_GET (") && picture.contains(">runtime<"));

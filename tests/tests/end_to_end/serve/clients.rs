@@ -18,7 +18,7 @@ fn a_bad_start_is_refused_before_the_command_runs() {
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
     let taken = format!("--listen {}", holder.local_addr().unwrap());
     let cases = [
-        // An address for documentation, which no interface has.
+        // 192.0.2.1 is reserved for documentation, so no interface has it.
         ("--listen 192.0.2.1:6464", 1, "add --token-file"),
         ("--listen :6464", 2, "an IP address and a port"),
         ("--listen 127.0.0.1:0 --token-file short", 1, "16 to 1024"),

@@ -15,7 +15,7 @@ use super::*;
 const UNIT: &str = include_str!("../../../../xtask/recorder.service");
 const TOKEN: &str = "0123456789abcdef0123";
 
-/// Returns it with its address.
+/// Starts Prometheus with one scrape job. Returns the process and its address.
 fn start_prometheus(sandbox: &Sandbox, job: &str) -> (Running, String) {
     fs::write(sandbox.path("prometheus.yml"), format!("scrape_configs: [{{{job}}}]")).unwrap();
     let host = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
@@ -103,7 +103,7 @@ fn prometheus_discovers_each_service() {
     let agent = Agent::start(&sandbox, "--token-file token");
     let workload = sandbox.spawn("shares");
     cgroup.add(workload.pid().into());
-    // Its discovery has no default for the type.
+    // Prometheus's service discovery has no default for the authorization type.
     let token = "authorization: {type: Bearer, credentials_file: token}";
     let discovery =
         format!("url: '{}', refresh_interval: 1s, {token}", agent.client.url("/targets"));
@@ -135,7 +135,7 @@ fn the_unit_is_valid_and_its_capabilities_name_the_code_of_other_users() {
     let granted = UNIT.lines().find_map(|line| line.strip_prefix("AmbientCapabilities=")).unwrap();
     let granted = granted.replace("CAP_", "").to_lowercase();
     let user = sandbox.as_user(&Vec::from_iter(granted.split(' ')));
-    // Only root may enter its folder, and its binary is gone.
+    // Only root may enter the workload's directory, and its binary is deleted.
     sandbox.run("sh -c 'mkdir -m 700 closed; cp -L bin/shares closed'").succeeds();
     let mut workload = sandbox.spawn("closed/shares");
     workload.read_line();

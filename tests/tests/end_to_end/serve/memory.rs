@@ -1,4 +1,5 @@
-//! An ordinary user's processes cannot take root's agent past a bound, nor cost others their names.
+//! An ordinary user's processes cannot push root's `serve` past its memory bound, nor cost other
+//! users their symbols.
 
 use std::fs;
 
@@ -51,7 +52,7 @@ fn large_jit_maps_are_named_within_one_bound() {
     assert_small(&agent);
 }
 
-/// Has a section claim so many bytes of a hole at the file's end, which take no room on the disk.
+/// Points an ELF section at a hole of `bytes` bytes at the file's end, which takes no disk space.
 fn inflate_section(sandbox: &Sandbox, file: &str, section: &str, bytes: u64) {
     let listing = sandbox.run(&format!("readelf -SW {file}")).succeeds().stdout;
     let line = listing.lines().find(|line| line.contains(&format!(" {section} "))).unwrap();
@@ -77,7 +78,7 @@ fn binaries_that_claim_or_inflate_to_gigabytes_stay_within_one_bound() {
     let source = "int NAME(void) { for (volatile int turn = 0;; turn++) {} }\n\
         int main(void) { __builtin_puts(\"\"); return NAME(); }";
     fs::write(sandbox.path("spin.c"), source).unwrap();
-    // Its symbols are 60 MB of xz's output, in a section of 10 KB.
+    // Each `xz` binary has a `.gnu_debugdata` section of 10 KB that decompresses to 60 MB.
     let script = "for name in innocent symtab dynsym plt xz1 xz2 xz3 xz4; do
             cc -rdynamic -DNAME=in_$name spin.c -o $name; done
         cp xz1 inner; truncate -s 60M inner; xz -1 inner
@@ -119,12 +120,13 @@ fn a_profile_whose_names_would_take_too_much_memory_is_refused() {
     let offsets = || (8..4096).step_by(8);
     let steps = String::from_iter(offsets().map(|offset| format!(" run={offset:x}")));
     let entry = |offset| format!("2000000{offset:05x} 8 {offset}{}\n", "x".repeat(32_000));
-    // Each leaves 16 MB of names in the window, which compresses them to next to nothing.
+    // Each run leaves 16 MB of symbol names in the window, which compresses them to almost nothing.
     for _ in 0..8 {
         let mut workload = sandbox.spawn(&format!("jit wait {steps} wait run=0 wait"));
         let map = workload.read_line();
         workload.read_line();
-        // The second map gives the first one's share of the budget back.
+        // The second, small map replaces the first, which frees the first one's share of the
+        // budget.
         for text in [String::from_iter(offsets().map(entry)), entry(0)] {
             fs::write(&map, text).unwrap();
             workload.send_line();

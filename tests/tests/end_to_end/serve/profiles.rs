@@ -48,7 +48,7 @@ fn consecutive_windows_add_up_to_one_long_one() {
 fn a_requests_filter_narrows_and_never_widens() {
     let sandbox = sandbox!();
     let agent = Agent::start(&sandbox, &format!("{WANTED_FAULTS} -a"));
-    // Its binary is gone by the time that anyone asks.
+    // The binary `copy` is deleted before any profile is requested.
     sandbox.run("cp -L bin/faults copy").succeeds();
     sandbox.run("sh -c 'faults 30 30; ./copy 20 20; sleep 0.5; rm copy'").succeeds();
     let ask = |filter: &str| agent.client.get(&format!("{PROFILE}?last=1m&filter={filter}"));
@@ -94,7 +94,7 @@ fn waits_have_their_own_path_and_only_the_time_that_was_asked_for() {
     }
     let running = agent.client.get(&format!("{PROFILE}?last=1m")).inflated();
     assert!(running.contains("cpu-clock:I: 0 samples kept") && !running.contains("[sleeping]"));
-    // It ends with its target.
+    // `serve` exits when its target does.
     workload.process.finish().succeeds();
     agent.process.wait().succeeds();
 }

@@ -1,5 +1,5 @@
-//! Fetches profiles as Parca and Alloy do, with the manual's configurations. Neither can be installed
-//! from Debian or conda-forge, so their behaviour is modelled on their sources:
+//! Fetches profiles as Parca and Alloy do, with the configurations in the docs. Neither can be
+//! installed from Debian or conda-forge, so their behaviour is modelled on their sources:
 //!
 //! - Parca: `pkg/config/config.go`, and `target.go` and `scrape.go` in `pkg/scrape`.
 //! - Alloy: `scrape.go`, `target.go` and `scrape_loop.go` in `internal/component/pyroscope/scrape`.
@@ -22,7 +22,7 @@ use yaml_rust2::YamlLoader;
 use super::*;
 
 const TOKEN: &str = "0123456789abcdef0123";
-/// What both ask for unless they are told not to. Only the last is a delta.
+/// The profiles that Parca and Alloy request by default. Only the last is a delta profile.
 const DEFAULT_PROFILES: [(&str, &str); 5] = [
     ("memory", "/debug/pprof/allocs"),
     ("block", "/debug/pprof/block"),
@@ -34,13 +34,14 @@ const DEFAULT_PROFILES: [(&str, &str); 5] = [
 type Labels = BTreeMap<String, String>;
 
 struct Collector {
-    /// Of service discovery, on whatever host.
+    /// The path of the service discovery URL, without its host.
     discovery_path: String,
     /// The path of each enabled profile, and whether it is a delta.
     profiles: Vec<(String, bool)>,
     seconds: u64,
     timeout: Duration,
-    /// With any, each target's `seconds` is added to one list that they all share.
+    /// Extra query parameters. If there are any, the collector appends each target's `seconds` to
+    /// one list that all targets share.
     params: Vec<(&'static str, &'static str)>,
 }
 
@@ -49,7 +50,8 @@ fn path_of(url: &str) -> String {
 }
 
 impl Collector {
-    /// An entry of `pprof_config` replaces the default one, and gets only its path from that.
+    /// Models Parca. An entry of `pprof_config` replaces the default entry, and inherits only its
+    /// path.
     fn parca(more_profiles: &str) -> Self {
         let text = format!("{}        {more_profiles}", config("yaml"));
         let job = &YamlLoader::load_from_str(&text).unwrap()[0]["scrape_configs"][0];
@@ -80,7 +82,8 @@ impl Collector {
         }
     }
 
-    /// It asks for a second less than its interval of 15 s, and adds that to its timeout of 10 s.
+    /// Models Alloy. It requests one second less than its interval of 15 s, and adds those 14 s to
+    /// its timeout of 10 s.
     fn alloy() -> Self {
         let text = config("alloy");
         assert_eq!(text.matches("bearer_token_file").count(), 2);
@@ -115,7 +118,8 @@ impl Collector {
         groups.into_iter().map(target).collect()
     }
 
-    /// `repeats` is how often `seconds` has been added to the shared parameters.
+    /// Builds a profile's URL. `repeats` is how often `seconds` has been added to the shared
+    /// parameters.
     fn url(&self, (address, labels): &(String, Labels), profile: usize, repeats: usize) -> String {
         let (path, is_delta) = &self.profiles[profile];
         let seconds = self.seconds.to_string();
@@ -134,7 +138,7 @@ impl Collector {
         format!("http://{address}{path}?{}", query.join("&"))
     }
 
-    /// One profile of each kind from each target, all at once.
+    /// Fetches one profile of each kind from each target, all concurrently.
     fn scrape(&self, targets: &[(String, Labels)], repeats: usize) -> Vec<Profile> {
         let urls = targets.iter().flat_map(|target| {
             (0..self.profiles.len()).map(move |profile| self.url(target, profile, repeats))
@@ -150,7 +154,7 @@ fn config(language: &str) -> &'static str {
     docs::block(docs::SERVE, "Pyroscope and Parca", language)
 }
 
-/// Applies the default limits of both.
+/// Parses a profile, and checks it against the default limits of Parca and Pyroscope.
 #[track_caller]
 fn accepted(body: &[u8]) -> Profile {
     let profile = Profile::parse(body);
@@ -201,7 +205,7 @@ fn the_documented_configurations_get_each_services_profile_in_time() {
     let scrape = |collector: &Collector| {
         let targets = collector.discover(&agent.client);
         assert!(targets.iter().all(|(_, labels)| !labels["service_name"].is_empty()));
-        // As in a fleet of 3,000 targets.
+        // Repeat `seconds` as often as a fleet of 3,000 targets would.
         let profiles = collector.scrape(&targets, 3000);
         for (target, profiles) in targets.iter().zip(profiles.chunks(collector.profiles.len())) {
             let seconds = profiles[0].duration_ns as f64 / 1e9;
@@ -235,7 +239,7 @@ fn the_profiles_of_all_targets_add_up_to_the_hosts() {
     }
     assert_eq!(get("").total(), 321);
     let targets = Collector::alloy().discover(&agent.client);
-    // The collector has yet to hear of this one.
+    // This service starts after the discovery, so the collector does not know of it.
     run_in(&sandbox, &cgroups[3], "faults 4000 5");
 
     let services = Vec::from_iter(targets.iter().map(|(_, labels)| &*labels["__param_service"]));
@@ -271,7 +275,7 @@ fn each_targets_profiles_join_up_while_others_are_taken() {
         let path = format!("{PROFILE}?seconds={seconds}&service={name}");
         let profiles = [(); 6].map(|()| agent.client.get(&path).profile());
         for [earlier, later] in profiles.array_windows() {
-            // The wall clock is read anew for each.
+            // Allow a small gap, since the wall clock is read anew for each profile.
             let gap = later.start_ns.abs_diff(earlier.start_ns + earlier.duration_ns);
             assert!(gap < 1_000_000, "{name}: {gap} ns");
         }

@@ -14,7 +14,8 @@ use super::*;
 const PRIVATE_PATHS: [&str; 4] =
     ["/debug/pprof/profile?last=1", "/debug/pprof/offcpu", "/flamegraph", "/targets"];
 
-/// A socket belongs to the user of the thread that makes it.
+/// Sends a request as `user`, from a thread with that uid: a socket belongs to the user of the
+/// thread that creates it.
 fn ask_as(user: u32, client: &Client, path: &str) -> TcpStream {
     let ask = || {
         rustix::thread::set_thread_res_uid(None, Uid::from_raw(user), None).unwrap();
@@ -67,7 +68,7 @@ fn the_agents_user_the_user_of_sudo_and_those_named_get_profiles() {
 fn a_member_of_a_group_is_one_by_account_or_by_process() {
     let sandbox = sandbox!(Paired);
     let agent = start(&sandbox, "", "--listen 127.0.0.1:0 --allow-group daemon,54330");
-    // On Debian, the user daemon has the id 1, and its group is its own.
+    // On Debian, uid 1 is the user `daemon`, whose primary group is `daemon`.
     assert_eq!([1, 2].map(|user| status_for(user, &agent)), [200, 403]);
     if !sandbox.has_program("curl") {
         return;

@@ -1,4 +1,4 @@
-//! Each format against the tool that reads it, or that would otherwise have made it.
+//! Checks each export format against the tool that reads it, or another tool that writes it.
 
 use recorder_tests::perf_data::kind;
 use recorder_tests::sandbox;
@@ -35,7 +35,7 @@ fn folded_stacks_equal_those_made_from_perf_script() {
     if !sandbox.has_perf("perf-6.12") {
         return;
     }
-    // The second has periods that vary, and the third has kernel frames.
+    // The second recording has periods that vary, and the third has kernel frames.
     for flags in ["-e page-faults -c 1", "-e page-faults -F 5000", "-e cpu-clock -F 5000"] {
         sandbox.record(&format!("{flags} -g -- stacks 20000"));
         let expected =
@@ -124,7 +124,7 @@ fn samply_and_the_firefox_export_agree_with_report_thread_by_thread() {
     assert_eq!(expected.values().sum::<u64>(), sandbox.stats().only_event().kept);
     for file in ["samply.json", "ours.json"] {
         let threads = threads(&sandbox, file);
-        // samply gives a thread another suffix after each exec.
+        // samply adds another suffix to a thread's id after each exec.
         let weights = threads.iter().flat_map(|thread| {
             let tid = thread["tid"].as_str().unwrap().split('.').next().unwrap();
             samples(thread).into_iter().map(|(_, weight)| (tid.to_owned(), weight))

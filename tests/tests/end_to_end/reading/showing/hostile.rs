@@ -1,4 +1,4 @@
-//! Names that would break a format, a terminal or a browser stay one harmless frame.
+//! A name that could break a format, a terminal or a browser is shown as one harmless frame.
 
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
@@ -21,7 +21,7 @@ pub const NAMES: [(&[u8], &str); 7] = [
 
 const COMM: (&[u8], &str) = (b"a;<b>&\n\x1b", r"a;<b>&\x0a\x1b");
 
-/// Writes a recording in which `main` calls each name, for one sample.
+/// Writes a recording with one sample for each of [`NAMES`], in a function that `main` calls.
 pub fn save_recording(sandbox: &Sandbox) {
     let mut recording = Recording::default();
     recording.comm(0, PID, COMM.0);

@@ -30,7 +30,8 @@ fn at_time(page: &Browser, seconds: f64) -> Point {
     on_canvas(page, "heat", &x, &format!("HEAT.top + ({cell} % rows + 0.5) * HEAT.cellHeight"))
 }
 
-/// `placed` is an expression for one of `view.boxes`.
+/// Returns a point in the middle of a box. `placed` is a JavaScript expression for one of
+/// `view.boxes`.
 fn at_box(page: &Browser, placed: &str) -> Point {
     let x = format!("{placed}.x + {placed}.width / 2");
     on_canvas(page, "flame", &x, &format!("({placed}.depth + 0.5) * BOX_HEIGHT"))

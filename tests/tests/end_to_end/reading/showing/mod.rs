@@ -18,13 +18,13 @@ use serde_json::Value;
 
 use super::Counts;
 
-/// Two threads each take 100 faults in `touch_wanted` and 300 in `touch_other`.
+/// Records two threads that each take 100 faults in `touch_wanted` and 300 in `touch_other`.
 fn record_faults(sandbox: &Sandbox) {
     let filter = "addr >= 0x200000000000, addr < 0x400000000000";
     sandbox.record(&format!("-e page-faults -c 1 -g --filter '{filter}' -- faults -t 1 100 300"));
 }
 
-/// Like [`record_faults`], but only those in `touch_wanted` are kept.
+/// Like [`record_faults`], but keeps only the faults in `touch_wanted`.
 fn record_wanted_faults(sandbox: &Sandbox) {
     sandbox.record(&format!("{KEEP_WANTED} -g -- faults -t 1 100 300"));
 }
@@ -68,7 +68,7 @@ fn threads(sandbox: &Sandbox, file: &str) -> Vec<Value> {
     profile["threads"].as_array().unwrap().clone()
 }
 
-/// Follows an index into a column of a thread's table.
+/// Returns the value at `index` in a column of one of a thread's tables.
 fn cell<'a>(thread: &'a Value, table: &str, column: &str, index: &Value) -> &'a Value {
     &thread[table][column][index.as_u64().unwrap() as usize]
 }
@@ -93,7 +93,7 @@ fn samples(thread: &Value) -> Vec<(Vec<&str>, u64)> {
     stacks.map(sample).collect()
 }
 
-/// The own samples of each function, according to `go tool pprof -top`.
+/// The self samples of each function, according to `go tool pprof -top`.
 #[track_caller]
 fn pprof_top(sandbox: &Sandbox, file: &str) -> Counts {
     let flags = "-top -sample_index=samples -nodefraction=0 -symbolize=none -noinlines";

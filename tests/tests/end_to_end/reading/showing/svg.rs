@@ -52,7 +52,7 @@ fn hostile_names_run_no_script() {
     }
     let seen = picture.read("['ran' in window, document.querySelectorAll('script').length]");
     assert_eq!(seen, json!([false, 1]));
-    // Besides them there are `all`, the command and `main`.
+    // The three other frames are `all`, the command and `main`.
     assert_eq!(names.len(), hostile::NAMES.len() + 3, "{names:?}");
     for (_, shown) in hostile::NAMES {
         assert!(names.contains(&shown.replace(';', ":").into()), "no {shown} in {names:?}");

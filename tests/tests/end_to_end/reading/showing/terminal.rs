@@ -11,7 +11,7 @@ use super::{hostile, record_faults};
 const WANTED: &str = "[.] touch_wanted";
 const OTHER: &str = "[.] touch_other";
 
-/// A sandbox. Without tmux, skips the test.
+/// Creates a sandbox, or skips the test if tmux is missing.
 macro_rules! sandbox_with_tmux {
     () => {{
         let sandbox = sandbox!();
@@ -131,7 +131,7 @@ fn top_follows_a_jit_map_as_it_grows() {
 fn report_ends_when_its_terminal_hangs_up() {
     let sandbox = sandbox_with_tmux!();
     record_faults(&sandbox);
-    // The limit ends a browser that spins instead, once the test has given up.
+    // If the browser spins instead of exiting, the CPU limit kills it after the test has failed.
     let terminal = Terminal::run(&sandbox, "prlimit --cpu=150 recorder report");
     terminal.shows(&[OTHER], &[]);
     terminal.hang_up();

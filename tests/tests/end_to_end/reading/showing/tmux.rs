@@ -1,4 +1,4 @@
-//! A terminal to type in and to read from.
+//! A terminal in tmux, to which a test sends keys and whose screen it reads.
 
 use std::cell::RefCell;
 use std::{fs, thread};
@@ -36,13 +36,14 @@ impl<'a> Terminal<'a> {
         self.sandbox.run(&format!("tmux -N -S tmux {arguments}")).succeeds().stdout
     }
 
-    /// Takes tmux's names of keys, and quoted text.
+    /// Sends keys, given as tmux's key names or as quoted text.
     pub fn press(&self, keys: &str) -> &Self {
         self.tmux(&format!("send-keys {keys}"));
         self
     }
 
-    /// Waits for a screen that has all of some phrases and none of others. Runs of spaces count as one.
+    /// Waits until the screen has every phrase in `present` and none in `absent`. A run of spaces
+    /// counts as one space.
     #[track_caller]
     pub fn shows(&self, present: &[&str], absent: &[&str]) -> &Self {
         wait_until(&format!("the screen has {present:?} and not {absent:?}"), || {
@@ -64,7 +65,7 @@ impl<'a> Terminal<'a> {
         self
     }
 
-    /// Closes the terminal under the command, which has to end.
+    /// Closes the command's terminal, and waits for the command to exit.
     #[track_caller]
     pub fn hang_up(self) {
         let status = format!("/proc/{}/status", read(self.sandbox, "pid").trim());
