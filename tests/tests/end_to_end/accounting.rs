@@ -42,8 +42,9 @@ fn exactly_the_wanted_faults_are_kept_across_threads_and_children() {
     assert_eq!(sandbox.functions(), [("touch_wanted".to_owned(), 1500)]);
 }
 
-/// Records with one-page rings. While the recorder is stopped, 4 × 1000 wanted faults flood them,
-/// and a new program starts, which takes another 4 × 500 once the recorder is back.
+/// Records with one-page rings. While recorder is stopped, 4 × 1000 wanted faults overflow them and
+/// the workload execs a new program. That program takes another 4 × 500 faults once recorder has
+/// resumed.
 fn record_through_a_stall(sandbox: &Sandbox) -> PerfData {
     let script = "echo; read line; faults -t 1 -c 2 1000 1000; exec faults -g -t 1 -c 2 500 500";
     let mut recorder =
@@ -88,7 +89,7 @@ fn perf_names_every_sample_kept_around_an_overflow() {
     let sandbox = sandbox!();
     let kept = record_through_a_stall(&sandbox).samples.len();
     for perf in sandbox.perfs() {
-        // perf warns of the loss, as it should.
+        // perf rightly warns of the lost samples, so its stderr is not checked.
         let script = sandbox.run(&format!("{perf} script -F ip,sym")).succeeds().stdout;
         assert_eq!(script.lines().filter(|line| line.ends_with(" touch_wanted")).count(), kept);
     }

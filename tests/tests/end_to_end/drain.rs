@@ -1,4 +1,4 @@
-//! The recorder's work follows the bytes that it moves, not the number of samples.
+//! recorder's work grows with the bytes that it moves, not with the number of samples.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -11,7 +11,7 @@ const SAMPLES: u64 = 200_000;
 fn it_sleeps_between_watermarks() {
     let sandbox = sandbox!();
     let line = format!("recorder record {KEEP_WANTED} -- faults -g {SAMPLES} 0");
-    // A recorder that polled would never be found asleep here.
+    // If recorder polled its rings, this would never find it asleep.
     let mut recorder = Gated::new(sandbox.spawn(&line));
     let sleeps = |recorder: &Gated| -> u64 {
         let per_thread = recorder.process.thread_status("voluntary_ctxt_switches");
@@ -22,7 +22,7 @@ fn it_sleeps_between_watermarks() {
     let wakeups = sleeps(&recorder) - before;
     recorder.process.finish().succeeds();
     assert!((1..SAMPLES / 200).contains(&wakeups), "woke {wakeups} times");
-    // More than a ring holds, so it was drained on the way.
+    // This is more than a ring holds, so the ring was drained while the workload ran.
     assert!(sandbox.stats().only_event().kept > SAMPLES / 4);
 }
 

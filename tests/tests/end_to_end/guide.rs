@@ -1,4 +1,4 @@
-//! The guide's commands work as they are printed, and find what the guide says that they find.
+//! The guide's commands work as printed, and give the results that the guide describes.
 
 use std::fs;
 
@@ -6,7 +6,7 @@ use recorder_tests::{docs, sandbox};
 
 const PROMPT: &str = "$ ";
 
-/// The first row of a report or a diff that has a share.
+/// Returns the first row with a percentage in a report or a diff.
 fn top_row(output: &str) -> &str {
     output.lines().find(|line| !line.starts_with('#') && line.contains('%')).unwrap_or("")
 }
@@ -23,7 +23,7 @@ fn each_question_gets_its_answer() {
     if !sandbox.has_program("redis-server") || !sandbox.has_program("cc") {
         return;
     }
-    // The sandbox may be in memory, where nothing waits for a disk.
+    // The sandbox may be on a tmpfs, where nothing waits for a disk.
     let on_disk = tempfile::tempdir_in("/var/tmp").unwrap();
     let program = docs::block(docs::GUIDE, "What changed between two builds?", "c");
     fs::write(on_disk.path().join("count.c"), program).unwrap();
@@ -33,7 +33,7 @@ fn each_question_gets_its_answer() {
     let commands = Vec::from_iter(lines).join("\n");
     let script = format!("cd {}\n{commands}\n", on_disk.path().display());
 
-    // The guide's port may be taken on this host.
+    // Use a new network namespace, since the guide's port may be taken on this host.
     let output =
         sandbox.run_script("unshare --net bash -e", &format!("ip link set lo up\n{script}"));
     let output = output.succeeds().stdout;

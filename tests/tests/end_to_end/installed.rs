@@ -27,7 +27,7 @@ fn shell(sandbox: &Sandbox, script: &str) -> String {
     sandbox.run_script("sh -e", script).succeeds().stdout
 }
 
-/// Leaves the machine as it was installed when it is dropped.
+/// Runs a shell command when dropped, to restore the host to its freshly installed state.
 struct Undo<'a>(&'a Sandbox, &'static str);
 
 impl Drop for Undo<'_> {
@@ -76,7 +76,8 @@ fn the_documented_commands_give_a_service_with_named_stacks() {
     shell(&sandbox, commands.lines().last().unwrap());
     assert_eq!(main_pid(&sandbox), pid);
 
-    // It can no longer open events for a CPU that comes back, so systemd starts it again.
+    // Without CAP_SYS_ADMIN the service cannot open events on a CPU that comes back online, so
+    // systemd restarts it.
     drop(Changed::new("/sys/devices/system/cpu/cpu1/online", 0));
     wait_until("it has started again", || ![&pid, "0"].contains(&&*main_pid(&sandbox)));
     shell(&sandbox, "taskset -p -c 1 $(systemctl show --value -p MainPID shop)");
@@ -118,7 +119,7 @@ fn the_advice_to_use_setcap_works() {
     sandbox.run(&record).succeeds();
     assert_eq!(sandbox.functions(), [("touch_wanted".to_owned(), 50)]);
 
-    // The manual keeps that to the members of a group.
+    // The commands in the docs grant the capabilities only to the members of a group.
     shell(&sandbox, "setcap -r /usr/bin/recorder");
     shell(
         &sandbox,

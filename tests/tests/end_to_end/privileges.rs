@@ -8,7 +8,8 @@ use recorder_tests::{host, sandbox};
 
 use crate::refusals::assert_refused;
 
-/// The tests change no kernel setting, so those of unprivileged users depend on this one.
+/// Skips the test unless `perf_event_paranoid` lets ordinary users record. The tests change that
+/// setting only in a VM.
 macro_rules! require_default_paranoia {
     () => {
         if !host::can_have_default_paranoia() {

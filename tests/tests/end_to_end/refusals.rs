@@ -1,4 +1,4 @@
-//! What cannot work is refused before the workload starts, and costs no earlier recording.
+//! What cannot work is refused before the workload starts, and leaves earlier recordings intact.
 
 use std::fs;
 use std::os::unix::fs::{chown, symlink};
@@ -7,7 +7,8 @@ use recorder_tests::process::Outcome;
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::{Sandbox, USER};
 
-/// Runs a command line whose workload, if it has one, is `touch started`.
+/// Runs a command line, and checks that it neither started its workload nor changed an earlier
+/// recording. The workload, if there is one, must be `touch started`.
 #[track_caller]
 pub fn assert_harmless(sandbox: &Sandbox, line: &str) -> Outcome {
     let files = ["perf.data", "perf.data.old"];
@@ -42,7 +43,7 @@ fn bad_events_are_named() {
 #[test]
 fn targets_that_do_not_exist_are_named() {
     let sandbox = sandbox!(Paired);
-    // Beyond the largest pid that Linux allows.
+    // 4194305 is above the largest pid that Linux allows.
     assert_refused(&sandbox, "", "-p 4194305", &["4194305"]);
     assert_refused(&sandbox, "", "-t 4194305", &["4194305"]);
     assert_refused(&sandbox, "", "-C 8191", &["8191"]);

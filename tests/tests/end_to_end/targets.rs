@@ -10,7 +10,7 @@ use recorder_tests::{host, sandbox};
 
 const PAGES: u64 = 100;
 
-/// Two threads, and a child that is forked once the gate opens.
+/// Starts `faults` with two threads, held before its work. It forks one child once it is released.
 fn gated(sandbox: &Sandbox, prefix: &str) -> Gated {
     Gated::new(sandbox.spawn(&format!("{prefix} faults -g -t 1 -c 1 {PAGES} 50")))
 }

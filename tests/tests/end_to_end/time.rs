@@ -3,7 +3,8 @@
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
-/// Six threads that each take 100 faults, a fifth of a second apart. Returns the dates between them.
+/// Records six processes that each take 100 faults, a fifth of a second apart. Returns the date and
+/// time in the pause after each.
 fn record(sandbox: &Sandbox) -> Vec<String> {
     let script = r#"for turn in 1 2 3 4 5 6; do faults 100 0 > /dev/null; sleep 0.1; date -u "+%F %T.%3N UTC"; sleep 0.1; done"#;
     let flags = "-e page-faults -c 1 --filter 'sym == touch_wanted'";

@@ -1,4 +1,5 @@
-//! The kernel knows a binary by its file, so it need not wait to be told of each process.
+//! The eBPF program identifies a binary by its file, so it need not wait for userspace to tell it
+//! about each process.
 
 use std::fs;
 
@@ -19,14 +20,15 @@ fn short_lived_processes_of_a_known_binary_are_dropped_in_the_kernel() {
     assert!(event.kept == 60 && event.filtered_in_kernel > event.filtered / 2, "{event:?}");
 }
 
-/// Each stage runs for long enough that the kernel comes to know the file.
+/// Each stage of the script runs for long enough that userspace publishes the file's facts to the
+/// kernel.
 #[test]
 fn a_file_that_is_renamed_linked_or_overwritten_is_another() {
     let sandbox = sandbox!();
     sandbox.run("cp -L bin/faults app").succeeds();
     let (from, to) = (b"touch_wanted\0", b"touch_wasted\0");
     let mut bytes = fs::read(sandbox.path("app")).unwrap();
-    // The same size and the same code, with another name and build id.
+    // Make a binary of the same size and code, but with another function name and build id.
     for at in Vec::from_iter((0..bytes.len()).filter(|&at| bytes[at..].starts_with(from))) {
         bytes[at..][..to.len()].copy_from_slice(to);
     }

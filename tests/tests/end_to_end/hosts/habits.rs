@@ -8,7 +8,7 @@ use recorder_tests::sandbox::Sandbox;
 
 const PERF: &str = "perf-6.12";
 
-/// The lines that are no comments, without their padding.
+/// Returns the lines that are neither blank nor comments, without trailing spaces.
 fn body(text: &str) -> Vec<&str> {
     text.lines()
         .map(str::trim_end)

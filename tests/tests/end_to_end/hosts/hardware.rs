@@ -1,12 +1,13 @@
-//! Real `cycles`, which the arm64 guest's emulated PMU has.
+//! The hardware event `cycles`, which the arm64 guest's emulated PMU provides.
 
 use recorder_tests::sandbox::Sandbox;
 use recorder_tests::stats::EventStats;
 use recorder_tests::{host, sandbox};
 
-/// It spends a quarter of its time in `turn` under `wanted`, and the rest in `turn` under `other`.
+/// Spends a quarter of its time in `turn` under `wanted`, and the rest in `turn` under `other`.
 const WORKLOAD: &str = "busy_callers 1500";
-/// Under emulation it takes seconds to read the kernel's symbols, and the kernel drops little until then.
+/// The workload for filters. Under emulation recorder takes seconds to read the kernel's symbols,
+/// and the eBPF program drops few samples until then.
 const LONG_WORKLOAD: &str = "busy_callers 8000";
 
 macro_rules! sandbox_with_counters {
@@ -18,7 +19,8 @@ macro_rules! sandbox_with_counters {
     }};
 }
 
-/// Also returns the folded stacks, each with its share of the kept and the filtered period.
+/// Records `workload`. Returns the event's tally, and each folded stack with its share of the total
+/// period, kept and filtered.
 #[track_caller]
 fn record(sandbox: &Sandbox, flags: &str, workload: &str) -> (EventStats, Vec<(String, f64)>) {
     sandbox.run(&format!("recorder record -F 250 {flags} -- {workload}")).succeeds();
@@ -43,7 +45,8 @@ fn share_of(stacks: &[(String, f64)], part: &str) -> f64 {
 #[test]
 fn every_kind_of_stack_has_the_caller_of_a_leaf() {
     let sandbox = sandbox_with_counters!();
-    // The default ring holds half a second of dumps, and an emulated machine can stall for longer.
+    // The default ring holds half a second of stack dumps, and an emulated host can stall for
+    // longer.
     let kinds =
         ["--call-graph dwarf", "--call-graph dwarf,4096 -m 1024", "--aggregate --call-graph dwarf"];
     for flags in kinds.into_iter().chain(cfg!(target_arch = "aarch64").then_some("-g")) {
@@ -58,11 +61,12 @@ fn every_kind_of_stack_has_the_caller_of_a_leaf() {
 #[test]
 fn filters_keep_their_share_and_drop_in_the_kernel() {
     let sandbox = sandbox_with_counters!();
-    // Each precise sample has a dump of 32 KiB. At this rate the ring holds all of them, however
-    // long it takes to read the kernel's symbols.
+    // Each precise sample has a stack dump of 32 KiB. At this rate the ring holds all of them,
+    // however long it takes to read the kernel's symbols.
     let precise = "-m 4096 -e cycles/freq=40/up";
     for flags in ["", "-g", "--aggregate", precise] {
-        // The registers that the kernel has for a precise sample may be those of a later moment.
+        // The kernel must drop no precise sample, since the registers that it has for one may be
+        // from a later moment.
         let kernel_drops = if flags == precise { 0..1 } else { 100..u64::MAX };
         let (event, stacks) =
             record(&sandbox, &format!("{flags} --filter 'stack == wanted'"), LONG_WORKLOAD);

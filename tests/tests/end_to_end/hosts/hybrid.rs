@@ -1,4 +1,5 @@
-//! Pictures of a machine with two types of core. Software events stand in for each type's copy.
+//! Exports of a recording from a CPU with two types of core. Software events stand in for each core
+//! type's copy of an event.
 
 use recorder_tests::sandbox;
 

@@ -1,4 +1,4 @@
-//! The servers that people have, and the habits that they bring from perf.
+//! The kinds of host that people record on, and the habits that they bring from perf.
 
 mod files;
 mod habits;

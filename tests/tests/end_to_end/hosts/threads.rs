@@ -8,7 +8,7 @@ use recorder_tests::sandbox::Sandbox;
 use recorder_tests::{host, sandbox};
 
 const FAULTS: &str = "-e page-faults:u -c 1 -d";
-/// With these, events have no copy for each CPU.
+/// So many threads that recorder opens an event once for each thread, not for each thread and CPU.
 const CROWD: u64 = 600;
 
 fn wanted(sandbox: &Sandbox) -> Vec<u64> {
@@ -22,7 +22,8 @@ fn attach(sandbox: &Sandbox, prefix: &str, flags: &str) -> Running {
     recorder
 }
 
-/// Each fault is there once, so no thread was missed and none is recorded twice.
+/// Attaches to `churn`, and checks that each fault is recorded exactly once: no thread was missed,
+/// and none was recorded twice.
 #[track_caller]
 fn assert_follows(sandbox: &Sandbox, user: &str, flags: &str, chains: u64, arguments: &str) {
     let mut workload = sandbox.spawn(&format!("{user} ./churn {chains} {arguments}"));
@@ -51,7 +52,7 @@ fn threads_that_keep_replacing_themselves_are_all_followed() {
     }
 }
 
-/// About one run in thirty has such a thread.
+/// Only about one run in thirty has a thread that starts at that moment, so this makes many runs.
 #[test]
 fn a_thread_that_starts_just_as_the_events_are_enabled_is_recorded() {
     let sandbox = sandbox!(Paired);

@@ -17,7 +17,7 @@ const CONTROL: &str = "--control fifo:ctl,ack";
 const FAULTS: &str = "-e page-faults -c 1 -d";
 const IN_RANGE: &str = "addr >= 0x200000000000, addr < 0x300000000000";
 
-/// Each with the pages of `paced_faults` that it keeps.
+/// A filter, and a function that says which pages of `paced_faults` it keeps.
 type Known = (&'static str, fn(u64) -> bool);
 const FILTERS: [Known; 7] = [
     ("addr & 0x1000", |page| page % 2 == 1),
@@ -29,7 +29,7 @@ const FILTERS: [Known; 7] = [
     ("", |_| true),
 ];
 
-/// When each filter took effect.
+/// Returns each change of the filter: the time at which it took effect, and the new filter.
 fn changes(sandbox: &Sandbox, file: &str) -> Vec<(u64, String)> {
     let stats = sandbox.run(&format!("recorder report -i {file} --stats --json")).succeeds();
     let stats: Value = serde_json::from_str(&stats.stdout).unwrap();
@@ -49,13 +49,14 @@ fn start_paced(sandbox: &Sandbox, flags: &str) -> Controlled {
 fn through_a_hundred_changes_each_sample_obeys_the_filter_of_its_time() {
     let sandbox = sandbox!();
     let mut random = host::seeded();
-    // With a filter from the start, samples are relayed.
+    // The second run starts with a filter, so its samples go through a relay.
     for (first, flags) in [(6, ""), (1, "--filter 'sym == touch_even'")] {
         let mut run = start_paced(&sandbox, flags);
         let chosen = Vec::from_iter((0..100).map(|_| random.choice(FILTERS).unwrap()));
         for (text, _) in &chosen {
             run.send(&format!("filter {text}"));
-            // Near each of its ends, what a filter with `uid` keeps is undecided.
+            // While a filter with `uid` is being installed or replaced, the samples that it keeps
+            // are undecided. So leave it in place for longer.
             let ends = if text.starts_with("uid") { 50 } else { 0 };
             sleep(Duration::from_millis(ends + random.u64(..15)));
         }
@@ -152,7 +153,7 @@ fn sighup_reads_the_file_again_and_later_parts_tell_of_it() {
     run.finish();
     assert_eq!(sorted_addresses(&sandbox.recording().samples), wanted_addresses(0..1, 20)[10..]);
     assert_eq!(changes(&sandbox, "perf.data")[0].1, IN_RANGE);
-    // A filter that is applied afterwards holds at all times.
+    // A filter that is applied to the file afterwards is combined with each recorded filter.
     let both = format!("{IN_RANGE}, pid > 1");
     sandbox.run("recorder filter -o less.data 'pid > 1'").succeeds();
     assert_eq!(changes(&sandbox, "less.data")[0].1, both);

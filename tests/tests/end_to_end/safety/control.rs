@@ -1,4 +1,4 @@
-//! `--control`, with which the other tests also cut parts at known points.
+//! `--control`, which other tests also use to start a new part at a known point.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -24,7 +24,8 @@ impl Controlled {
         Self::of_workload(sandbox, flags, &format!("bursts {pages}"))
     }
 
-    /// `flags` name the FIFOs `ctl` and `ack`.
+    /// Starts recording `workload`. `flags` must include `--control` with the FIFOs `ctl` and
+    /// `ack`.
     pub fn of_workload(sandbox: &Sandbox, flags: &str, workload: &str) -> Self {
         sandbox.run("sh -c 'rm -f ctl ack; mkfifo ctl ack'").succeeds();
         let open = |name| File::options().read(true).write(true).open(sandbox.path(name)).unwrap();

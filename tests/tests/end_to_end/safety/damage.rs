@@ -1,4 +1,4 @@
-//! Cut, unfinished and mutated files, and `repair`.
+//! Truncated, unfinished and mutated files, and `repair`.
 
 use std::collections::HashSet;
 use std::fs;
@@ -10,7 +10,7 @@ use recorder_tests::sandbox::Sandbox;
 
 use super::{assert_all_name, perf_output, samples_by_perf, samples_by_recorder, seeded};
 
-/// A file, a compressed file and a pipe's contents.
+/// Returns the bytes of three recordings: a plain file, a compressed file and one in pipe mode.
 fn recordings(sandbox: &Sandbox) -> [Vec<u8>; 3] {
     ["-o out", "-z -o out", "-o - > out"].map(|output| {
         let line = format!("recorder record -e page-faults:u -c 1 -g -m 64 {output} faults 3000 0");
@@ -19,7 +19,7 @@ fn recordings(sandbox: &Sandbox) -> [Vec<u8>; 3] {
     })
 }
 
-/// Runs a command on `bytes` with little memory. It may refuse them, but must not crash.
+/// Runs a command on `bytes` under a memory limit. It may refuse them, but must not crash.
 #[track_caller]
 fn read(sandbox: &Sandbox, command: &str, bytes: &[u8]) -> Outcome {
     fs::write(sandbox.path("damaged"), bytes).unwrap();
@@ -30,7 +30,8 @@ fn read(sandbox: &Sandbox, command: &str, bytes: &[u8]) -> Outcome {
     outcome
 }
 
-/// Returns the number of samples in the copy, on which every reader agrees.
+/// Repairs `file`. Returns the number of samples in the result, on which recorder and perf must
+/// agree.
 #[track_caller]
 fn repair(sandbox: &Sandbox, file: &str) -> usize {
     sandbox.run(&format!("recorder repair -i {file} -o repaired")).succeeds();
@@ -119,7 +120,7 @@ fn repair_keeps_the_ledger_and_symbols_of_a_whole_file() {
     super::stats_of(&sandbox, "repaired").only_event().assert_balanced();
 }
 
-/// Kills `record` once its file, `killed`, has samples.
+/// Starts the command `record`, and kills it once its output file, `killed`, has samples.
 fn kill_once_written(sandbox: &Sandbox, record: &str, flags: &str) {
     let _ = fs::remove_file(sandbox.path("killed"));
     let line = format!("unshare --mount {record} -o killed -m 16 {flags} -- faults -g 20000 0");

@@ -24,7 +24,8 @@ fn kill(recorder: Running) {
     assert_eq!(outcome.status.signal(), Some(Signal::KILL.as_raw()), "{outcome:?}");
 }
 
-/// Kills a recording `delay` after its file has grown `growths` times. Returns its samples.
+/// Kills a recording `delay` after its file has grown `growths` times. Returns the number of
+/// samples in the file, on which recorder and perf must agree.
 fn kill_and_read(sandbox: &Sandbox, perf: &str, mode: &str, growths: u8, delay: Duration) -> usize {
     let file = format!("{:?}.data", thread::current().id()).replace(['(', ')'], "");
     let size = || sandbox.path(&file).metadata().ok().map(|file| file.len());
@@ -156,7 +157,8 @@ fn no_ebpf_program_or_mount_outlives_a_killed_recorder() {
     let ids = Vec::from_iter(ids.split_whitespace()).join(" ");
     let loaded = || sandbox.run(&format!("bpf_programs {ids}")).succeeds().stdout;
     assert_ne!(loaded(), "");
-    // The workload lives on, with whatever it inherited.
+    // The workload outlives recorder, so any descriptor that it inherited would keep a program
+    // loaded.
     recorder.process.signal(Signal::KILL);
     wait_until("the programs are unloaded", || loaded().is_empty());
     assert_eq!(mounts(recorder.tids[0]), mounts_before);

@@ -4,7 +4,7 @@ use recorder_tests::process::Outcome;
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
-/// A part of an ability's name, and flags that need it.
+/// A substring of each ability's name in `doctor`, and `record` flags that need that ability.
 const TRIALS: [(&str, &str); 8] = [
     ("your own commands", "-e cpu-clock:u"),
     ("sample the kernel", "-e cpu-clock:k"),
@@ -16,7 +16,7 @@ const TRIALS: [(&str, &str); 8] = [
     ("probe programs", "-e cpu-clock:u --calls exit"),
 ];
 
-/// `None` if the ability is `ok`, or else the remedy.
+/// Returns the remedy that `doctor` printed for an ability, or `None` if the ability is `ok`.
 #[track_caller]
 pub fn remedy(doctor: &Outcome, ability: &str) -> Option<String> {
     let is_remedy = |line: &&str| line.starts_with(' ');

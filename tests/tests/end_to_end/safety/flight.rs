@@ -13,7 +13,7 @@ use super::{assert_all_name, dated_files, stats_of};
 
 const BURST: u64 = 2000;
 
-/// The file has the last of the samples so far, with names, and counts the others.
+/// Checks that `file` has the latest samples, with symbols, and counts the others as overwritten.
 #[track_caller]
 fn assert_holds_the_latest(sandbox: &Sandbox, file: &str, bursts: u64) {
     let stats = stats_of(sandbox, file);
@@ -30,7 +30,7 @@ fn assert_holds_the_latest(sandbox: &Sandbox, file: &str, bursts: u64) {
 #[test]
 fn snapshots_and_the_last_file_hold_the_latest_samples() {
     let sandbox = sandbox!();
-    // On one CPU, the order in the queue is the order in time.
+    // The workload is pinned to one CPU, so that its samples are queued in time order.
     let flags = format!("{KEEP_WANTED} --overwrite=64K");
     let mut run = Controlled::start(&sandbox, &flags, BURST);
     let cpu = recorder_tests::host::cpus()[0];

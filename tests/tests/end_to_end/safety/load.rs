@@ -1,4 +1,4 @@
-//! Many tasks, and more samples than the output takes. The ledger balances throughout.
+//! Many tasks, and more samples than the output can take. The ledger always balances.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,7 +11,7 @@ use recorder_tests::{host, sandbox};
 use super::assert_all_name;
 
 const BY_NAME: &str = "-e page-faults -c 1 --filter 'sym == touch_wanted'";
-/// Enough for all that these tests record, so that a busy machine loses nothing.
+/// Rings that hold all that these tests record, so that nothing is lost on a busy host.
 const LARGE_RINGS: &str = "-m 8M --side-band-pages 4M";
 
 #[track_caller]
@@ -95,7 +95,7 @@ fn behind_a_slow_output_no_cpu_starves() {
     let sandbox = sandbox!(Alone);
     let flood = "timeout 2 frequent_faults 1000000000";
     let Some((samples, cpus)) = record_through_a_slow_pipe(&sandbox, [flood; 2]) else { return };
-    // The queue takes about 4,000 before it is full.
+    // Skip the first samples: the queue holds about 4,000 before it is full.
     let [first, second] = cpus.map(|cpu| samples[5000..].iter().filter(|&&it| it == cpu).count());
     assert!(first < 3 * second && second < 3 * first, "{first} and {second}");
 }
@@ -103,7 +103,8 @@ fn behind_a_slow_output_no_cpu_starves() {
 #[test]
 fn behind_a_slow_output_a_quiet_cpu_loses_its_share_too() {
     let sandbox = sandbox!(Alone);
-    // About 1,500 faults, which its ring would hold, since they come a few dozen at a time.
+    // The quiet CPU takes about 1,500 faults. They come a few dozen at a time, so they alone would
+    // not overflow its ring.
     std::fs::write(sandbox.path("quiet"), "for turn in $(seq 20); do sleep 0.08; done").unwrap();
     let commands = ["timeout 2 frequent_faults 1000000000", "sh quiet"];
     let Some((samples, cpus)) = record_through_a_slow_pipe(&sandbox, commands) else { return };

@@ -1,4 +1,4 @@
-//! Unusual machines. These tests change the kernel's state, so they run only in `cargo xtask vm`.
+//! Unusual hosts. These tests change the kernel's state, so they run only in `cargo xtask vm`.
 
 use std::env;
 
@@ -79,7 +79,7 @@ fn serve_samples_the_cpus_that_come_and_come_back() {
             wait_until("it starts again", || {
                 agent.client.metric("recorder_restarts_total") > *restarts
             });
-            // A mark is set only once it samples.
+            // This request needs a mark, which `serve` sets only once it is sampling again.
             wait_until("it samples", || {
                 agent.client.get("/debug/pprof/profile?seconds=2.5").status == 200
             });

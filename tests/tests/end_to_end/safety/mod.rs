@@ -33,7 +33,7 @@ pub fn dated_files(sandbox: &Sandbox) -> Vec<String> {
     names
 }
 
-/// recorder and each perf find exactly this many samples in `touch_wanted`.
+/// Checks that recorder and each version of perf find exactly `samples` samples in `touch_wanted`.
 #[track_caller]
 fn assert_all_name(sandbox: &Sandbox, file: &str, samples: u64) {
     let arguments = format!("report -f -i {file} -g none {BY_FUNCTION}");
@@ -45,11 +45,11 @@ fn assert_all_name(sandbox: &Sandbox, file: &str, samples: u64) {
     }
 }
 
-/// The output of a perf command that complains of nothing but the losses that the file declares.
-/// perf 6.1 takes filter drops for such losses.
+/// Runs perf, and returns its output. It may warn only of the losses that the file declares, among
+/// which perf 6.1 counts filtered samples.
 #[track_caller]
 pub fn perf_output(sandbox: &Sandbox, perf: &str, arguments: &str) -> String {
-    // perf looks for tracefs even when it reads a file, and would mount it for everyone.
+    // perf looks for tracefs even when it reads a file, and would mount it for the whole host.
     let outcome = sandbox.run(&format!("unshare --mount {perf} {arguments}")).succeeds();
     let tells_of_loss = |line: &str| {
         ["", "Warning:", "Check IO/CPU overload!"].contains(&line)

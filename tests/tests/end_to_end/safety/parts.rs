@@ -8,7 +8,8 @@ use recorder_tests::sandbox::Sandbox;
 use super::control::Controlled;
 use super::{assert_all_name, dated_files, stats_of};
 
-/// Checks that the parts account for every occurrence. Returns their kept and lost samples.
+/// Checks that the parts account for every occurrence of the event. Returns the sum of their kept
+/// and lost samples.
 #[track_caller]
 fn add_up(sandbox: &Sandbox) -> u64 {
     assert!(!sandbox.path("perf.data").exists() && !sandbox.path("perf.data.old").exists());
@@ -89,7 +90,7 @@ fn a_size_limit_ends_the_recording() {
     let sandbox = sandbox!();
     let flags = "-e page-faults:u -c 1 -m 16 --max-size 300K";
     sandbox.run(&format!("recorder record {flags} -- faults 100000000 0")).succeeds();
-    // What is in the rings and the queue at that moment is still written.
+    // The file can exceed the limit: what is in the rings and the queue by then is still written.
     let size = sandbox.path("perf.data").metadata().unwrap().len();
     assert!((300_000..40_000_000).contains(&size), "{size}");
     assert!(sandbox.stats().finished);

@@ -52,7 +52,7 @@ fn nothing_is_written_through_a_symlink() {
             outcome.exits_with(1).says(&["symbolic link"]);
         }
     }
-    // One in place of the `.old`, and one that appears while recording.
+    // Try a symlink in place of `perf.data.old`, and one that replaces `perf.data` while recording.
     symlink("precious", sandbox.path("perf.data.old")).unwrap();
     let swap = "sh -c 'until rm perf.data; do :; done; ln -s precious perf.data'";
     sandbox.run(&format!("recorder record -e page-faults --switch-output -- {swap}")).succeeds();
@@ -61,7 +61,7 @@ fn nothing_is_written_through_a_symlink() {
     assert!(!sandbox.path("absent").exists());
 }
 
-/// Commands that put a FIFO, or a device that never ends, at the path that follows.
+/// Commands that put a FIFO, or a link to an endless device, at the path that is appended to them.
 const TRAPS: [&str; 2] = ["mkfifo", "ln -s /dev/zero"];
 
 #[test]
@@ -72,7 +72,7 @@ fn a_fifo_or_a_device_in_place_of_a_binary_hangs_nothing() {
         sandbox.record(&format!("-N {KEEP_WANTED} -g -- ./victim 50 0"));
         let mut running = sandbox.spawn("./victim -g 50 0");
         running.read_line();
-        // The second name is the one that /proc gives a removed file.
+        // `victim (deleted)` is the path that /proc shows for the removed file.
         let script = format!("rm victim*; {trap} victim; {trap} \"victim (deleted)\"");
         sandbox.run(&format!("sh -c '{script}'")).succeeds();
         for command in ["report", "script", "filter -o filtered sym!=main"] {

@@ -46,12 +46,12 @@ fn a_count_is_not_a_period() {
 fn each_stack_is_counted_apart() {
     let sandbox = sandbox!();
     let flags = format!("{EVERY_FAULT} -g --filter 'sym ~ \"step_*\", addr > 0x700000000000'");
-    // The samples are many, since those that come before the kernel knows the names are not merged.
+    // Use a large ring, since samples are not merged until the kernel has the facts about symbols.
     let flags = flags + " -m 4096";
     let recording = sandbox.record(&format!("{flags} -- setarch -R stacks 30000 20"));
     let plain = flags.replace("--aggregate", "");
     let expected = sandbox.record(&format!("{plain} -- setarch -R stacks 30000 20"));
-    // The workload's own frames, which lie at the same addresses in both runs.
+    // Compare only the workload's own frames, which have the same addresses in both runs.
     let stack = |sample: &Sample| sample.callchain[..sample.callchain.len().min(14)].to_vec();
     let expected = tally(expected.samples.iter().map(|sample| (stack(sample), 1)));
     assert!(expected.len() >= 20 && recording.samples.len() < 15_000);
@@ -71,7 +71,7 @@ fn a_full_table_spills_and_neither_loses_nor_mixes() {
     let recording = sandbox.record(&format!("--aggregate=1000s {flags}"));
     assert!(deep_stacks(&recording.samples) == expected, "the stacks differ");
     assert!(expected.values().sum::<u64>() >= 20_000);
-    // Some were merged, and some stacks came more than once.
+    // Some samples were merged, and some stacks were written more than once as the table was full.
     assert!((expected.len() + 1000..19_000).contains(&recording.samples.len()));
     let event = sandbox.stats().only_event();
     event.assert_balanced();

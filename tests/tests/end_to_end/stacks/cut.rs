@@ -1,4 +1,4 @@
-//! Frame pointers, and stacks that stop short: each is counted, and none is taken for a "no".
+//! Frame pointers and cut stacks. Each cut stack is counted, and no filter takes it for a mismatch.
 
 use recorder_tests::sandbox;
 use recorder_tests::stats::Stats;
@@ -58,7 +58,8 @@ fn a_walk_that_breaks_off_is_undecided_and_its_binary_is_named() {
     let event = sandbox.stats().only_event();
     assert_eq!((event.kept, event.undecided, event.cut("no_frame_pointer")), (200, 200, 200));
 
-    // Plain -g stays as the kernel gave it, until a filter asks.
+    // With plain `-g`, stacks stay as the kernel walked them, and count as cut only once a filter
+    // tests them.
     sandbox.record(&format!("{CALLERS_FAULTS} -g {IN_LEAF} -- ./built leaf 50"));
     assert_eq!(sandbox.stats().only_event().cut_stacks, []);
     sandbox.run("recorder script --filter 'stack == work'").succeeds().says(&advice);

@@ -8,14 +8,16 @@ use recorder_tests::servers::{Postgres, Redis};
 
 use super::json_samples;
 
-/// The same time is sampled twice, with the default stacks of `flamegraph` and of a filter.
+/// Flags that sample CPU time with two events: `all` is unfiltered, and `some` keeps the stacks
+/// with `function`. Their stacks are of the kind that `flamegraph` and filters use by default.
 fn flags(function: &str) -> String {
     format!(
         "--call-graph dwarf -e cpu-clock/name=all,freq=1999/ -e cpu-clock/name=some,freq=2503/ --filter 'stack == {function}'"
     )
 }
 
-/// The event `all` has whole stacks, and `some` has kept the share that `all` shows under `function`.
+/// Checks that the event `all` has whole stacks, and that `some` kept the same share of its samples
+/// as `all` has under `function`.
 #[track_caller]
 pub fn assert_whole_and_in_proportion(sandbox: &Sandbox, function: &str) {
     let [all, some] = &sandbox.stats().events[..] else { panic!("not two events") };
@@ -40,7 +42,8 @@ pub fn assert_whole_and_in_proportion(sandbox: &Sandbox, function: &str) {
     );
 }
 
-/// Apart from the ledger: by the frames that a single-threaded program has at its root.
+/// Checks that stacks are whole without trusting the ledger: they must end in the frames that a
+/// single-threaded program has at its root.
 #[track_caller]
 fn assert_rooted(sandbox: &Sandbox) {
     let samples = json_samples(sandbox);

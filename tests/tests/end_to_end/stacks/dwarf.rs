@@ -14,7 +14,7 @@ use super::{WANTED, json_samples, read, record_stopped, tally, while_stopped};
 const DWARF: &str = "-e page-faults -c 1 --call-graph dwarf";
 const STACK_USER: u64 = 1 << 13;
 const PLAIN: &str = "leaf plain play main _start";
-/// The workload's functions. Those of libc vary with its version and its debug files.
+/// The workload's own functions. libc's frames vary with its version and its debug files.
 const OWN: &str = "leaf plain other handler signalled vdso large bare misled play main _start";
 
 fn record(sandbox: &Sandbox, flags: &str, workload: &str) {
@@ -107,7 +107,7 @@ fn a_binary_in_another_mount_namespace_unwinds() {
     let line = format!("recorder record {DWARF} {WANTED} -- unshare -m sh -c '{script}'");
     let mut recorder = Gated::new(sandbox.spawn(&line));
     recorder.work();
-    // The binary is in reach only while the process lives.
+    // recorder can reach the binary only while the process lives.
     wait_until("a stack is written", || sandbox.stats().only_event().kept > 0);
     recorder.process.finish().succeeds();
     assert_eq!((sandbox.stats().only_event().kept, cuts(&sandbox)), (50, vec![]));

@@ -50,7 +50,7 @@ fn a_stalled_reader_costs_counted_samples_and_bounded_memory() {
     sandbox.run("mkfifo pipe").succeeds();
     let mut reader = sandbox.spawn("sh -c 'exec 3< pipe; read line; exec cat <&3 > perf.data'");
     let mut workload = Gated::new(sandbox.spawn(&format!("faults -g {SAMPLES} 0")));
-    // 250 MB in all.
+    // The samples and their stacks add up to 250 MB.
     let flags = format!("{KEEP_WANTED} --call-graph dwarf --keep-stacks -p {}", workload.tids[0]);
     let command = "sh -c 'touch started; cat'";
     let recorder = sandbox.spawn(&format!("recorder record {flags} -o - -- {command} > pipe"));

@@ -1,4 +1,5 @@
-//! With no stack flag, a `stack` filter keeps exactly the wanted samples, however a program is built.
+//! With no stack flag, a `stack` filter keeps exactly the wanted samples, however the program was
+//! built.
 
 use std::fs;
 
@@ -11,7 +12,8 @@ const FAULTS: usize = 100;
 const EVERYWHERE: [&str; 4] = ["leaf", "inlined", "deep", "roomy"];
 const IN_C: [&str; 4] = ["sparse", "signal", "signal-stack", "callback"];
 
-/// `names` are those of `wanted` and `tucked_in`.
+/// Checks that a `stack` filter keeps exactly the wanted faults of a scene. `names` are the symbols
+/// that this build has for the functions `wanted` and `tucked_in`.
 #[track_caller]
 fn assert_exact(sandbox: &Sandbox, command: &str, scene: &str, names: [&str; 2]) {
     let (name, command) = (
@@ -75,7 +77,7 @@ fn go() {
         assert_exact(&sandbox, "./built {}", scene, ["main.wanted", "main.tuckedIn"]);
     }
 
-    // The runtime does much of a goroutine's work on another stack.
+    // Go's runtime does much of a goroutine's work on the system stack.
     let events = "-e cpu-clock/name=all/ -e cpu-clock/name=some/ --filter 'stack == main.wanted'";
     sandbox
         .run(&format!("recorder record --call-graph dwarf {events} -- ./built runtime 200"))

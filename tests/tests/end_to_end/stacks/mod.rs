@@ -1,4 +1,5 @@
-//! The ways in which samples and their stacks reach the file, other than the plain one.
+//! How samples and their stacks reach the file when they are relayed, unwound, aggregated or
+//! compressed.
 
 mod aggregated;
 mod cut;
@@ -18,7 +19,7 @@ use serde_json::Value;
 
 const WANTED: &str = "--filter 'addr >= 0x200000000000, addr < 0x300000000000'";
 
-/// With the data address, which tells which caller of `callers` a fault was under.
+/// Flags that sample every fault of `callers` with its data address, which identifies the caller.
 const CALLERS_FAULTS: &str = "-e page-faults:u -c 1 -d -m 4096";
 
 /// Compiles `callers` to `built`, optimised.
@@ -27,21 +28,21 @@ fn build_callers(sandbox: &Sandbox, compiler: &str) {
     sandbox.run(&format!("{compiler} -O2 -pthread callers.c -o built")).succeeds();
 }
 
-/// The recorded faults of `callers` that were under `wanted`, and under `other`.
+/// Counts the recorded faults of `callers`: those under `wanted`, and those under `other`.
 fn faults_by_caller(sandbox: &Sandbox) -> [usize; 2] {
     let samples = sandbox.recording().samples;
     [0x2000, 0x3000].map(|range| samples.iter().filter(|sample| sample.addr >> 32 == range).count())
 }
 
-/// How often each item comes.
+/// Sums the weights of equal items.
 fn tally<T: Ord>(weighted: impl IntoIterator<Item = (T, u64)>) -> BTreeMap<T, u64> {
     let mut sums = BTreeMap::new();
     weighted.into_iter().for_each(|(item, weight)| *sums.entry(item).or_default() += weight);
     sums
 }
 
-/// Runs a reading command. perf 6.1 takes filtered samples for lost ones, which is the one
-/// complaint that passes.
+/// Runs a command of `tool` that reads a recording, and returns its output. The only warning
+/// allowed is that of perf 6.1, which takes filtered samples for lost ones.
 #[track_caller]
 fn read(sandbox: &Sandbox, tool: &str, arguments: &str) -> String {
     let outcome = sandbox.run(&format!("sh -c '{tool} {arguments}'")).succeeds();
@@ -66,7 +67,8 @@ fn record_stopped(sandbox: &Sandbox, flags: &str, command: &str) {
     recorder.finish().succeeds();
 }
 
-/// Stops the recorder between two lines that its command prints, and sends the command one.
+/// Waits for the recorded command to print a line, stops recorder, and sends the command a line.
+/// Resumes recorder once the command has printed another.
 pub fn while_stopped(recorder: &mut Running) {
     recorder.read_line();
     recorder.signal(Signal::STOP);

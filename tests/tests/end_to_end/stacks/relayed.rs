@@ -1,4 +1,5 @@
-//! With a filter, stacks are walked after it has run. The file must not show the difference.
+//! With a filter, stacks are walked only after the filter has run. The file must not show the
+//! difference.
 
 use recorder_tests::faults::{KEEP_WANTED, WANTED, sorted_addresses, wanted_addresses};
 use recorder_tests::perf_data::{PerfData, Sample};
@@ -11,7 +12,8 @@ const FILTER_FIRST: &str = "the filter runs first";
 const REGISTERS: &str = if cfg!(target_arch = "aarch64") { "pc,sp" } else { "ip,sp" };
 const KERNEL_MARKER: u64 = -128_i64 as u64;
 
-/// Everything that two events can agree on, in an order that does not depend on the rings.
+/// Formats samples without the fields in which two events must differ, and sorts them so that the
+/// order of the rings does not matter.
 fn comparable<'a>(samples: impl Iterator<Item = &'a Sample>) -> Vec<String> {
     let text =
         |sample: &Sample| format!("{:x?}", Sample { event: 0, id: 0, time: 0, ..sample.clone() });

@@ -1,4 +1,4 @@
-//! Times against those that the workload has measured.
+//! Compares recorded waits with the times that the workload measures itself.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -9,8 +9,9 @@ use rustix::time::ClockId;
 
 use super::*;
 
-/// Without the resume hook, a wait's stack is sent as the wait begins. That takes up to this long,
-/// and counts both as a part of the wait and in the task clock that the workload goes by.
+/// The most time that sending a stack takes. Without the resume hook, a wait's stack is sent as the
+/// wait begins. That time counts both in the wait and in the task clock by which the workload
+/// measures its time on a CPU.
 const SENDING_NS: u64 = 12_000;
 
 #[test]
@@ -23,8 +24,9 @@ fn check_each_function() {
     for (recorder, lacks_hook) in with_and_without_hook(&sandbox).into_iter().zip([false, true]) {
         let line = format!("{recorder} record {WAITS} --call-graph dwarf -- waits known");
         let outcome = sandbox.run(&line).succeeds();
-        // Some kernels fire no tracepoint at a switch away from certain tasks, for perf either. Only
-        // the hook sees a wait that ends so. Without it, the wait has to be among the lost.
+        // Some kernels fire no tracepoint at a switch away from certain tasks, even for perf. Only
+        // the resume hook sees a wait that ends with such a switch. Without the hook, the wait must
+        // count as lost.
         let mut lost_ns = number(&balanced_ledger(&sandbox, ""), "lost_period");
         assert!(lacks_hook || lost_ns == 0, "{outcome:?}");
         assert_eq!(outcome.stderr.contains("costs more"), lacks_hook, "{outcome:?}");
@@ -40,7 +42,8 @@ fn check_each_function() {
             ("compete", "[preempted]"),
         ];
         for (function, state) in states {
-            // The child of `await_child` runs on its parent's stack, and waits in other calls.
+            // The child of `await_child` runs on its parent's stack, so only the kernel functions
+            // tell the parent's waits from the child's.
             let calls: &[_] =
                 if function == "await_child" { &["kernel_clone", "wait4"] } else { &[""] };
             let callers = format!(";run;measure;{function};");
@@ -67,7 +70,7 @@ fn every_switch_that_the_scheduler_counts_is_a_wait_in_the_ledger() {
         let switches: u64 = sandbox.run(&line).succeeds().stdout.trim().parse().unwrap();
         let ledger = balanced_ledger(&sandbox, "");
         let waits = number(&ledger, "kept") + number(&ledger, "lost");
-        // The others are those of its start and its end.
+        // The extra waits are from the workload's start-up and exit, where it does not count.
         assert!((switches..switches + 50).contains(&waits), "{switches}: {ledger}");
     }
 }
@@ -80,7 +83,7 @@ fn running_and_waiting_add_up_to_each_threads_life() {
 fn check_each_life() {
     let sandbox = sandbox!(Alone);
     let outcome = sandbox.run("recorder record --wall -F 1000 -- waits known").succeeds();
-    // A clock counts on, but does not tick, while a hypervisor has taken its CPU away.
+    // While a hypervisor has taken the CPU away, `cpu-clock` keeps counting but takes no samples.
     let clock = ledger_of(&sandbox, "cpu-clock", "");
     let mut without_ticks = number(&clock, "count").saturating_sub(number(&clock, "kept_period"));
     let (samples, mut threads) = (samples(&sandbox), 0);
@@ -89,7 +92,8 @@ fn check_each_life() {
         let Some(tid) = name.strip_prefix("last ").map(|tid| tid.parse::<u64>().unwrap()) else {
             continue;
         };
-        // An emulated CPU can stand still for 100 ms before a thread that was asked for exists.
+        // An emulated CPU can stall for 100 ms between the request for a thread and its creation,
+        // so there a thread's life starts when it first reads the clock.
         let start = expected[&format!("{} {tid}", if is_emulated() { "first" } else { "born" })];
         let own = samples.iter().filter(|it| it["tid"] == tid);
         let within = own.filter(|it| (start..=end).contains(&number(it, "time")));
@@ -120,7 +124,7 @@ fn a_thread_that_never_wakes_has_the_whole_recording_and_its_stack() {
         let mut recorder = sandbox.spawn(&line);
         recorder.read_line();
         let start = host::now(ClockId::Monotonic);
-        // Long beside the time that recorder takes to start the command and to stop.
+        // Sleep for much longer than recorder takes to start the command and to stop.
         sleep(Duration::from_millis(if is_emulated() { 5000 } else { 1500 }));
         let span = host::now(ClockId::Monotonic) - start;
         recorder.signal(Signal::TERM);

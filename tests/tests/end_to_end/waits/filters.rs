@@ -1,4 +1,4 @@
-//! Terms on waits, in the kernel and on files.
+//! Filters on waits, in the kernel and on files.
 
 use recorder_tests::sandbox;
 
@@ -55,7 +55,8 @@ fn a_filter_keeps_the_same_while_recording_and_on_a_file() {
 #[test]
 fn a_stack_term_alone_drops_waits_in_the_kernel() {
     let sandbox = sandbox!(Alone);
-    // The kernel decides once recorder has read the binaries.
+    // The kernel can decide only once recorder has read the binaries, which is slow under
+    // emulation.
     let rounds = if is_emulated() { 8 } else { 2 };
     for recorder in with_and_without_hook(&sandbox) {
         let line =

@@ -18,7 +18,7 @@ use serde_json::Value;
 const WAITS: &str = "-e offcpu-time";
 const MILLISECOND: u64 = 1_000_000;
 
-/// By how much a time may be off.
+/// Returns the error that is allowed in a measured time, in nanoseconds.
 fn allowance(expected: u64) -> u64 {
     expected.max(50 * MILLISECOND) / 100 * if is_emulated() { 15 } else { 2 }
 }
@@ -28,7 +28,7 @@ fn assert_close(actual: u64, expected: u64, what: &str) {
     assert!(actual.abs_diff(expected) <= allowance(expected), "{what}: {actual} ns for {expected}");
 }
 
-/// How to run recorder as it is, and as on a kernel that has no hook where a thread resumes.
+/// Returns two commands that run recorder: as it is, and as on a kernel without a resume hook.
 fn with_and_without_hook(sandbox: &Sandbox) -> [&'static str; 2] {
     sandbox
         .run("grep -v -e finish_task_switch -e sched_exit_tp /proc/kallsyms > kallsyms")
@@ -36,7 +36,8 @@ fn with_and_without_hook(sandbox: &Sandbox) -> [&'static str; 2] {
     ["recorder", r#"unshare -m sh -c 'mount --bind kallsyms /proc/kallsyms; exec recorder "$@"' -"#]
 }
 
-/// What `waits` has printed: the time of each function, and the moments of each thread by its id.
+/// Parses the output of `waits`: each function's time off the CPU, and each thread's timestamps
+/// under keys such as `born TID`.
 fn expectations(outcome: &Outcome) -> BTreeMap<String, u64> {
     let mut times = BTreeMap::new();
     for (name, ns) in outcome.stdout.lines().filter_map(|line| line.rsplit_once(' ')) {
@@ -45,7 +46,7 @@ fn expectations(outcome: &Outcome) -> BTreeMap<String, u64> {
     times
 }
 
-/// `waits stuck`, and the id of its thread that never wakes.
+/// Starts `waits stuck`. Returns the process, and the id of its thread that never wakes.
 fn stuck(sandbox: &Sandbox) -> (Running, u64) {
     let mut process = sandbox.spawn("waits stuck");
     let tid = process.read_line().parse().unwrap();
@@ -61,7 +62,7 @@ impl Folded {
         Self(sandbox.run(&format!("recorder export --format folded {flags}")).succeeds().stdout)
     }
 
-    /// Of the stacks that have all these parts.
+    /// Sums the time, in nanoseconds, of the stacks that contain all these substrings.
     fn time(&self, parts: &[&str]) -> u64 {
         let lines = self.0.lines().filter_map(|line| line.rsplit_once(' '));
         let chosen = lines.filter(|(stack, _)| parts.iter().all(|part| stack.contains(part)));
@@ -85,7 +86,8 @@ fn ledger_of(sandbox: &Sandbox, event: &str, flags: &str) -> Value {
     stats["events"].as_array().unwrap().iter().find(|it| it["name"] == event).unwrap().clone()
 }
 
-/// The ledger of the waits, in which every one and every nanosecond has to be accounted for.
+/// Returns the ledger of the waits, after checking that it accounts for every wait and every
+/// nanosecond.
 #[track_caller]
 fn balanced_ledger(sandbox: &Sandbox, flags: &str) -> Value {
     let waits = ledger_of(sandbox, "offcpu-time", flags);

@@ -1,4 +1,4 @@
-//! Waits in merged samples, parts and snapshots, and as perf reads them.
+//! Waits in aggregated samples, parts and snapshots, and as perf reads them.
 
 use std::thread::sleep;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! A real server, beside perf.
+//! The waits of a real PostgreSQL server, compared with what perf records.
 
 use recorder_tests::sandbox;
 use recorder_tests::servers::Postgres;
@@ -24,7 +24,7 @@ fn the_split_between_locks_and_the_wal_is_that_of_perf() {
         backends().split(',').count() == 4
     });
     let target = format!("-p {}", backends().trim());
-    // Both record the same two seconds.
+    // perf and recorder record the same two seconds.
     let inner =
         format!("perf-6.12 record -N -B -o theirs --off-cpu -e dummy -g {target} -- sleep 2");
     let mut perf = sandbox.spawn(&inner);

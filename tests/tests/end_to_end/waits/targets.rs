@@ -8,7 +8,7 @@ use recorder_tests::{host, sandbox};
 
 use super::*;
 
-/// The threads that have waits.
+/// Records briefly with `flags`, and returns the ids of the threads that have waits.
 #[track_caller]
 fn recorded(sandbox: &Sandbox, flags: &str) -> BTreeSet<u64> {
     sandbox.run(&format!("recorder record {WAITS} {flags} --duration 0.1")).succeeds();
@@ -71,7 +71,8 @@ fn children_are_followed_unless_that_is_turned_off_even_in_a_pid_namespace() {
     }
 }
 
-/// They are more than the kernel's table finds without a search.
+/// The threads outnumber the slots in the eBPF program's array of threads, so some go to its hash
+/// map.
 #[test]
 fn each_of_thousands_of_threads_is_timed() {
     let sandbox = sandbox!(Alone);

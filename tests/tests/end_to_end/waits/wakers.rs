@@ -1,4 +1,4 @@
-//! Who ended a wait.
+//! `--wakers`: which thread or interrupt ended a wait.
 
 use recorder_tests::sandbox;
 
@@ -22,7 +22,8 @@ fn a_lock_names_its_holder_and_a_timer_names_no_thread() {
             report.contains("release (waker)") && report.contains("'offcpu-waker'"),
             "{report}"
         );
-        // Every wait is longer than a step, and each of its parts has the waker.
+        // Every wait is longer than the time quantum, so it is split, and each piece must have the
+        // waker.
         let line = "recorder report --sort time --time-quantum 2ms --no-children -g folded,0";
         let steps = sandbox.run(line).succeeds().stdout;
         let in_lock =
