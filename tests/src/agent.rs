@@ -114,7 +114,7 @@ impl Response {
 
     /// Returns the decompressed profile as lossy UTF-8, in which its strings can be searched for.
     #[track_caller]
-    pub fn inflated(self) -> String {
+    pub fn decompressed_text(self) -> String {
         let mut bytes = Vec::new();
         flate2::read::GzDecoder::new(&self.has_status(200).body[..])
             .read_to_end(&mut bytes)
@@ -130,7 +130,7 @@ impl Response {
     /// Returns the numbers of kept, filtered and lost samples from the profile's first comment.
     #[track_caller]
     pub fn ledger(self) -> [u64; 3] {
-        let text = self.inflated();
+        let text = self.decompressed_text();
         [" sample", " filtered, ", " lost"].map(|words| {
             text.split_once(words).unwrap().0.rsplit(' ').next().unwrap().parse().unwrap()
         })

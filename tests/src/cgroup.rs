@@ -32,7 +32,7 @@ impl Cgroup {
     }
 
     /// Removes and recreates the cgroup, as a service restart does. Waits until it is empty.
-    pub fn make_again(&self) {
+    pub fn recreate(&self) {
         wait_until("the cgroup is empty", || fs::remove_dir(&self.dir).is_ok());
         fs::create_dir(&self.dir).unwrap();
     }

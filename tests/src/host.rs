@@ -47,12 +47,12 @@ pub fn can_have_default_paranoia() -> bool {
 }
 
 /// A changed kernel setting. The old value is restored when this is dropped.
-pub struct Changed {
+pub struct SysctlGuard {
     path: &'static str,
     before: String,
 }
 
-impl Changed {
+impl SysctlGuard {
     pub const PARANOID: &str = "/proc/sys/kernel/perf_event_paranoid";
 
     pub fn new(path: &'static str, value: i32) -> Self {
@@ -63,7 +63,7 @@ impl Changed {
     }
 }
 
-impl Drop for Changed {
+impl Drop for SysctlGuard {
     fn drop(&mut self) {
         fs::write(self.path, &self.before).unwrap();
     }
@@ -106,7 +106,7 @@ pub fn is_emulated() -> bool {
 
 /// Runs a check, with up to three attempts in a VM. An emulated CPU stalls for up to 100 ms at a
 /// time, which can distort a workload's own measurements. A systematic error fails all three.
-pub fn despite_stalls(check: impl Fn()) {
+pub fn retry_if_emulated(check: impl Fn()) {
     let passes = |_| std::panic::catch_unwind(std::panic::AssertUnwindSafe(&check)).is_ok();
     if !(is_emulated() && (0..2).any(passes)) {
         check();

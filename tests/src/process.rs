@@ -16,7 +16,7 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, kill_process, kill_process_gro
 use crate::turn::Turn;
 
 /// The timeout that turns a hang into a failure. It is long enough for an emulated machine.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Makes children start one at a time. Until its exec, a child holds the open files of all tests,
 /// so running a program that a test has just written could fail with ETXTBSY.
@@ -26,7 +26,7 @@ static SPAWNING: Mutex<()> = Mutex::new(());
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(2));
     }
 }
@@ -59,7 +59,7 @@ impl Running {
 
     #[track_caller]
     pub fn read_line(&mut self) -> String {
-        match self.stdout.recv_timeout(PATIENCE) {
+        match self.stdout.recv_timeout(TIMEOUT) {
             Ok(line) => line,
             Err(_) => panic!("no output: {}\n{}", self.read_stderr(), self.line),
         }
@@ -116,7 +116,7 @@ impl Running {
     pub fn wait(mut self) -> Outcome {
         wait_until(&format!("`{}` exits", self.line), || self.has_exited());
         let status = self.kill_and_reap();
-        let lines = iter::from_fn(|| self.stdout.recv_timeout(PATIENCE).ok());
+        let lines = iter::from_fn(|| self.stdout.recv_timeout(TIMEOUT).ok());
         let stdout = lines.map(|line| line + "\n").collect();
         Outcome { line: self.line.clone(), status, stdout, stderr: self.read_stderr() }
     }

@@ -29,7 +29,7 @@ const PERFS: [(&str, &str); 2] =
 
 pub struct Sandbox {
     dir: TempDir,
-    paranoia: OnceLock<host::Changed>,
+    paranoia: OnceLock<host::SysctlGuard>,
     /// The sandbox's turn, which is held for as long as one of its processes needs it.
     turn: Mutex<Weak<Turn>>,
     isolation: Isolation,
@@ -207,11 +207,11 @@ impl Sandbox {
     #[track_caller]
     pub fn perf_on_filtered(&self, name: &str, arguments: &str) -> String {
         let outcome = self.run(&format!("{name} {arguments}")).succeeds();
-        let is_of_drops = |line: &str| {
+        let is_lost_warning = |line: &str| {
             name == "perf-6.1" && (line == "Warning:" || line.contains(" samples and lost "))
         };
         assert!(
-            outcome.stderr.lines().all(|line| line.is_empty() || is_of_drops(line)),
+            outcome.stderr.lines().all(|line| line.is_empty() || is_lost_warning(line)),
             "{outcome:?}"
         );
         outcome.stdout
@@ -236,7 +236,7 @@ impl Sandbox {
     /// record, so in a VM it is set to the upstream default until the sandbox is dropped.
     pub fn as_user(&self, capabilities: &[&str]) -> String {
         if host::is_emulated() {
-            self.paranoia.get_or_init(|| host::Changed::new(host::Changed::PARANOID, 2));
+            self.paranoia.get_or_init(|| host::SysctlGuard::new(host::SysctlGuard::PARANOID, 2));
         }
         fs::set_permissions(&self.dir, Permissions::from_mode(0o777)).unwrap();
         // Replace the symlinks with copies: their targets may be in a folder closed to other users.

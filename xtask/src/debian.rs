@@ -45,7 +45,7 @@ impl Archive {
     }
 
     fn apt(&self, program: &str) -> Command {
-        let (dir, architecture) = (self.dir.display(), self.architecture.in_debian());
+        let (dir, architecture) = (self.dir.display(), self.architecture.debian_name());
         let options = [
             format!("Dir::State::Lists={dir}/lists"),
             format!("Dir::State::Status={dir}/status"),

@@ -40,7 +40,7 @@ pub fn package_for_tests(architecture: Architecture, binary: &Path) -> Result<Pa
 }
 
 fn package_name(architecture: Architecture) -> String {
-    format!("recorder_{VERSION}_{}.deb", architecture.in_debian())
+    format!("recorder_{VERSION}_{}.deb", architecture.debian_name())
 }
 
 fn pack_all(
@@ -62,7 +62,7 @@ fn pack(architecture: Architecture, binary: &Path, root: &Path, dist: &Path) -> 
     fs::copy(binary, root.join("usr/bin/recorder"))?;
     fs::write(
         root.join("DEBIAN/control"),
-        control_file(&root.join("usr"), architecture.in_debian())?,
+        control_file(&root.join("usr"), architecture.debian_name())?,
     )?;
     // Set the modes explicitly, so that the packages do not depend on the builder's umask.
     Command::new("chmod").args(["-R", "u=rwX,go=rX"]).args([root, &alone]).run()?;

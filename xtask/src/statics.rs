@@ -22,7 +22,7 @@ impl Architecture {
         ["x86_64", "aarch64"][self as usize]
     }
 
-    pub fn in_debian(self) -> &'static str {
+    pub fn debian_name(self) -> &'static str {
         ["amd64", "arm64"][self as usize]
     }
 
@@ -51,7 +51,7 @@ impl Architecture {
         command.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
         if !self.is_native() {
             let compiler = format!("gcc-{}-linux-gnu", self.name().replace('_', "-"));
-            packages::install(&[&compiler, &format!("libc6-dev-{}-cross", self.in_debian())])?;
+            packages::install(&[&compiler, &format!("libc6-dev-{}-cross", self.debian_name())])?;
             command.arg(format!("--config=target.{triple}.linker='{}-linux-gnu-gcc'", self.name()));
         }
         Ok(command)

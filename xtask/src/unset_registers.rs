@@ -42,7 +42,7 @@ fn step(
 }
 
 /// Returns the index of an instruction that may read an unset register, if the function has one.
-fn first_in(function: &[[u8; 8]]) -> Option<usize> {
+fn first_unset_read(function: &[[u8; 8]]) -> Option<usize> {
     let (mut always_set, mut pending) =
         (vec![None; function.len()], vec![(0, ARGUMENTS | FRAME_POINTER)]);
     while let Some((at, set)) = pending.pop() {
@@ -67,7 +67,7 @@ pub fn check(object: &[u8]) -> Result<()> {
         let section =
             file.section_by_index(symbol.section_index().context("a function is missing")?)?;
         let code = &section.data()?[symbol.address() as usize..][..symbol.size() as usize];
-        let found = first_in(code.as_chunks().0);
+        let found = first_unset_read(code.as_chunks().0);
         ensure!(
             found.is_none(),
             "instruction {} of {} reads an unset register: look for an enum with data in only some variants",
@@ -87,7 +87,7 @@ mod tests {
         let [skip_one, call, copy_r3, exit] =
             [[0x15, 1, 1], [0x85, 0, 0], [0xbf, 0x37, 0], [0x95, 0, 0]]
                 .map(|[code, operands, jump]| [code, operands, jump, 0, 0, 0, 0, 0]);
-        assert_eq!(first_in(&[copy_r3, call, exit]), None);
-        assert_eq!(first_in(&[skip_one, call, copy_r3, exit]), Some(2));
+        assert_eq!(first_unset_read(&[copy_r3, call, exit]), None);
+        assert_eq!(first_unset_read(&[skip_one, call, copy_r3, exit]), Some(2));
     }
 }

@@ -4,7 +4,7 @@
 use std::fs;
 
 use recorder_tests::agent::Agent;
-use recorder_tests::host::{self, Changed};
+use recorder_tests::host::{self, SysctlGuard};
 use recorder_tests::pprof::Profile;
 use recorder_tests::process::wait_until;
 use recorder_tests::sandbox::{AS_USER, Sandbox};
@@ -78,7 +78,7 @@ fn the_documented_commands_give_a_service_with_named_stacks() {
 
     // Without CAP_SYS_ADMIN the service cannot open events on a CPU that comes back online, so
     // systemd restarts it.
-    drop(Changed::new("/sys/devices/system/cpu/cpu1/online", 0));
+    drop(SysctlGuard::new("/sys/devices/system/cpu/cpu1/online", 0));
     wait_until("it has started again", || ![&pid, "0"].contains(&&*main_pid(&sandbox)));
     shell(&sandbox, "taskset -p -c 1 $(systemctl show --value -p MainPID shop)");
     shell(&sandbox, commands.lines().last().unwrap());

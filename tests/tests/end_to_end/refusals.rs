@@ -10,7 +10,7 @@ use recorder_tests::sandbox::{Sandbox, USER};
 /// Runs a command line, and checks that it neither started its workload nor changed an earlier
 /// recording. The workload, if there is one, must be `touch started`.
 #[track_caller]
-pub fn assert_harmless(sandbox: &Sandbox, line: &str) -> Outcome {
+pub fn run_without_side_effects(sandbox: &Sandbox, line: &str) -> Outcome {
     let files = ["perf.data", "perf.data.old"];
     for name in files {
         fs::write(sandbox.path(name), name).unwrap();
@@ -27,7 +27,7 @@ pub fn assert_harmless(sandbox: &Sandbox, line: &str) -> Outcome {
 #[track_caller]
 pub fn assert_refused(sandbox: &Sandbox, prefix: &str, flags: &str, phrases: &[&str]) -> Outcome {
     let line = format!("{prefix} recorder record {flags} -- touch started");
-    assert_harmless(sandbox, &line).exits_with(1).says(&["recorder: "]).says(phrases)
+    run_without_side_effects(sandbox, &line).exits_with(1).says(&["recorder: "]).says(phrases)
 }
 
 #[test]
@@ -55,10 +55,12 @@ fn a_command_that_is_missing_or_cannot_run_is_refused() {
     let sandbox = sandbox!(Paired);
     fs::write(sandbox.path("not-executable"), "").unwrap();
     for command in ["no-such-command", "./not-executable"] {
-        let outcome = assert_harmless(&sandbox, &format!("recorder record -- {command}"));
+        let outcome = run_without_side_effects(&sandbox, &format!("recorder record -- {command}"));
         outcome.exits_with(1).says(&["recorder: ", command]);
     }
-    assert!(!assert_harmless(&sandbox, "recorder record").says(&["command"]).status.success());
+    assert!(
+        !run_without_side_effects(&sandbox, "recorder record").says(&["command"]).status.success()
+    );
 }
 
 #[test]
@@ -74,7 +76,7 @@ fn unwritable_outputs_are_named() {
 fn usage_errors_exit_with_2() {
     let sandbox = sandbox!(Paired);
     for flags in ["--no-such-flag", "-c many", "-m lots", "--duration soon", "-u no-such-user"] {
-        assert_harmless(&sandbox, &format!("recorder record {flags} -- touch started"))
+        run_without_side_effects(&sandbox, &format!("recorder record {flags} -- touch started"))
             .exits_with(2);
     }
 }

@@ -47,5 +47,5 @@ fn growth(bench: &Bench, flags: &str) -> Result<Row> {
     ensure!(kept >= 2 * BINARIES && unread + lost <= kept / 100, "the binaries were not read");
     let first = *resident_mib.first().context("the workload printed nothing")?;
     let largest = resident_mib.iter().copied().fold(first, f64::max);
-    Ok(Row::single("%", Target::Within(10.0), 100.0 * (largest / first - 1.0)))
+    Ok(Row::single("%", Target::MaxValue(10.0), 100.0 * (largest / first - 1.0)))
 }

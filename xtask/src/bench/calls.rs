@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::Case;
 use super::harness::{Bench, Tool};
-use super::hosts::Waiting;
+use super::hosts::BackgroundCommand;
 use super::servers::Server;
 use super::table::{Row, Target};
 use crate::shell::Run;
@@ -27,8 +27,9 @@ fn throughput(
         let mut recorder = bench.recorder();
         recorder.args(["record", "-q", "-o", "/dev/null", "--call-graph", "dwarf"]);
         recorder.args(flags.split(' ')).args(["--", "sh", "-c", "echo; cat"]);
-        let _recorder =
-            matches!(turn, Tool::Recorder).then(|| Waiting::start(&mut recorder)).transpose()?;
+        let _recorder = matches!(turn, Tool::Recorder)
+            .then(|| BackgroundCommand::start(&mut recorder))
+            .transpose()?;
         let output = Command::new("env").args(load.split(' ')).read()?;
         Ok(rate(&output).context("the load printed no rate")?.parse::<f64>()? / 1e3)
     })

@@ -30,7 +30,7 @@ const MILLION: Recording = Recording {
 };
 
 fn time_of_true(bench: &Bench) -> Result<Row> {
-    bench.compare("ms", Target::AtMost(0.1), |tool| {
+    bench.compare("ms", Target::MaxRatio(0.1), |tool| {
         Ok(bench.record_by_default(tool, &TRUE)?.wall_ms)
     })
 }
@@ -40,7 +40,7 @@ fn memory(bench: &Bench) -> Result<Row> {
 }
 
 fn cpu_for_a_million(bench: &Bench) -> Result<Row> {
-    bench.compare("ms", Target::AtMost(0.5), |tool| {
+    bench.compare("ms", Target::MaxRatio(0.5), |tool| {
         Ok(bench.record_by_default(tool, &MILLION)?.own_cpu_ms)
     })
 }
@@ -71,7 +71,7 @@ fn size_of_names(bench: &Bench) -> Result<Row> {
     bench.record_by_default(Tool::Recorder, &recording)?;
     let file = fs::read(bench.scratch().join("perf.data"))?;
     let bytes = bytes_of_names(&file).context("the recording is malformed")?;
-    Ok(Row::single("KB", Target::Within(2000.0), bytes as f64 / 1e3))
+    Ok(Row::single("KB", Target::MaxValue(2000.0), bytes as f64 / 1e3))
 }
 
 /// Returns the total size of the notes that embed symbols: kinds 7 to 9 in docs/format.md.

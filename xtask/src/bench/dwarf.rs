@@ -28,7 +28,7 @@ const FAULTS: Recording = Recording {
 };
 
 fn size(bench: &Bench) -> Result<Row> {
-    bench.compare("B", Target::AtMost(1.0 / 30.0), |tool| {
+    bench.compare("B", Target::MaxRatio(1.0 / 30.0), |tool| {
         bench.record(tool, &FAULTS)?;
         let bytes = fs::metadata(bench.scratch().join("perf.data"))?.len();
         Ok(bytes as f64 / bench.samples_recorded()? as f64)
@@ -37,7 +37,7 @@ fn size(bench: &Bench) -> Result<Row> {
 
 /// Measures only the profilers' own CPU time, since the workload's is the same under both.
 fn record_and_report(bench: &Bench) -> Result<Row> {
-    bench.compare("ms", Target::AtMost(0.33), |tool| {
+    bench.compare("ms", Target::MaxRatio(0.33), |tool| {
         let record = bench.record(tool, &FAULTS)?;
         let report = ["report", "--stdio", "--no-inline", "-i", "perf.data"];
         Ok(record.own_cpu_ms + bench.run(tool, &report, Stdio::null())?.cpu_ms)
@@ -75,7 +75,7 @@ fn compiler(bench: &Bench) -> Result<Row> {
 
 /// Compares recorder with itself: the first column is a run ten times as long as the second.
 fn tenfold_memory(bench: &Bench) -> Result<Row> {
-    bench.compare("MiB", Target::AtMost(1.25), |column| {
+    bench.compare("MiB", Target::MaxRatio(1.25), |column| {
         let faults = if matches!(column, Tool::Recorder) { 1_000_000 } else { 100_000 };
         let workload = &format!("frames mixed {faults}");
         let recording = Recording { workload, samples: faults / 20..faults, ..FAULTS };

@@ -8,7 +8,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
-use super::table::{Row, Spread, Target};
+use super::table::{Quartiles, Row, Target};
 use crate::shell::Run;
 
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +68,7 @@ impl Bench {
                 figures.extend((round > 0).then_some(figure));
             }
         }
-        Ok(Row { unit, target, recorder: Spread::of(ours), perf: Some(Spread::of(theirs)) })
+        Ok(Row { unit, target, recorder: Quartiles::of(ours), perf: Some(Quartiles::of(theirs)) })
     }
 
     /// Measures `record` at its cheapest: recorder embeds no symbols, and perf runs without its

@@ -10,13 +10,13 @@ use serde_json::Value;
 
 use super::Case;
 use super::harness::{Bench, Recording, Tool};
-use super::table::{Row, Spread, Target};
+use super::table::{Quartiles, Row, Target};
 use crate::shell::Run;
 
 pub const CASES: &[Case] = &[
     Case { name: "hosts/bystander-mmap", measure: |bench| bystander(bench, "mmap") },
     Case { name: "hosts/bystander-faults", measure: |bench| bystander(bench, "faults") },
-    Case { name: "hosts/short-lived", measure: left_of_short_lives },
+    Case { name: "hosts/short-lived", measure: userspace_drop_share },
     Case { name: "hosts/attach", measure: attach },
     Case { name: "rings/walked", measure: |bench| rate(bench, "walked") },
     Case { name: "rings/unwound-by-one", measure: |bench| rate(bench, "unwound-by-one") },
@@ -28,9 +28,9 @@ pub const UNIT_TESTS: &str = "unit-tests";
 
 /// A running command that has printed its first line. Dropping it closes its stdin, and waits for
 /// it to exit.
-pub struct Waiting(Child);
+pub struct BackgroundCommand(Child);
 
-impl Waiting {
+impl BackgroundCommand {
     pub fn start(command: &mut Command) -> Result<Self> {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         BufReader::new(child.stdout.as_mut().context("no output")?).read_line(&mut String::new())?;
@@ -38,7 +38,7 @@ impl Waiting {
     }
 }
 
-impl Drop for Waiting {
+impl Drop for BackgroundCommand {
     fn drop(&mut self) {
         let _ = self.0.wait();
     }
@@ -46,7 +46,7 @@ impl Drop for Waiting {
 
 /// Times a process while another one is recorded, and for the second column while nothing is.
 fn bystander(bench: &Bench, work: &str) -> Result<Row> {
-    bench.compare("ns", Target::AtMost(1.05), |side| {
+    bench.compare("ns", Target::MaxRatio(1.05), |side| {
         let mut recorder = bench.recorder();
         recorder.args([
             "record",
@@ -59,8 +59,9 @@ fn bystander(bench: &Bench, work: &str) -> Result<Row> {
             "sym == malloc",
         ]);
         recorder.args(["--", "sh", "-c", "echo; cat"]).stderr(Stdio::null());
-        let _recorder =
-            matches!(side, Tool::Recorder).then(|| Waiting::start(&mut recorder)).transpose()?;
+        let _recorder = matches!(side, Tool::Recorder)
+            .then(|| BackgroundCommand::start(&mut recorder))
+            .transpose()?;
         // The kernel keeps its perf hooks enabled for a second after the last event is closed.
         std::thread::sleep(std::time::Duration::from_millis(1100));
         Ok(Command::new(bench.workload("bystander")).arg(work).read()?.parse()?)
@@ -68,7 +69,7 @@ fn bystander(bench: &Bench, work: &str) -> Result<Row> {
 }
 
 /// Measures the share of filtered samples that userspace has to drop, for short-lived processes.
-fn left_of_short_lives(bench: &Bench) -> Result<Row> {
+fn userspace_drop_share(bench: &Bench) -> Result<Row> {
     fs::write(bench.scratch().join("loop.sh"), "for i in $(seq 2000); do faults 1 200; done")?;
     let recording = Recording {
         flags: "-e page-faults:u -c 1 -m 4096",
@@ -84,13 +85,19 @@ fn left_of_short_lives(bench: &Bench) -> Result<Row> {
         Ok(100.0 * figure("filtered_in_userspace")? / figure("filtered")?)
     };
     let shares = (0..bench.runs.min(3)).map(share).collect::<Result<_>>()?;
-    Ok(Row { unit: "%", target: Target::Within(10.0), recorder: Spread::of(shares), perf: None })
+    Ok(Row {
+        unit: "%",
+        target: Target::MaxValue(10.0),
+        recorder: Quartiles::of(shares),
+        perf: None,
+    })
 }
 
 /// Times recorder from start to exit as it attaches to 10,000 threads and stops at once.
 fn attach(bench: &Bench) -> Result<Row> {
-    let crowd =
-        Waiting::start(Command::new(bench.workload("churn")).args(["0", "10000", "sleep"]))?;
+    let crowd = BackgroundCommand::start(
+        Command::new(bench.workload("churn")).args(["0", "10000", "sleep"]),
+    )?;
     let recording = Recording {
         flags: &format!("-e cpu-clock -g -p {}", crowd.0.id()),
         filter: Some("sym == touch_wanted"),
@@ -99,7 +106,12 @@ fn attach(bench: &Bench) -> Result<Row> {
     };
     let time = |_| Ok(bench.record_by_default(Tool::Recorder, &recording)?.wall_ms);
     let times = (0..bench.runs.min(5)).map(time).collect::<Result<_>>()?;
-    Ok(Row { unit: "ms", target: Target::Within(2000.0), recorder: Spread::of(times), perf: None })
+    Ok(Row {
+        unit: "ms",
+        target: Target::MaxValue(2000.0),
+        recorder: Quartiles::of(times),
+        perf: None,
+    })
 }
 
 /// Measures the samples per second that the pipeline sustains from 256 synthetic rings.
@@ -114,5 +126,5 @@ fn rate(bench: &Bench, stacks: &str) -> Result<Row> {
         Ok(figure.context("the test printed no rate")?.parse::<f64>()? / 1e3)
     };
     let rates = (0..bench.runs.min(5)).map(measure).collect::<Result<_>>()?;
-    Ok(Row { unit: "k/s", target: Target::None, recorder: Spread::of(rates), perf: None })
+    Ok(Row { unit: "k/s", target: Target::None, recorder: Quartiles::of(rates), perf: None })
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::Case;
 use super::harness::{Bench, Recording, Tool};
-use super::table::{Row, Spread, Target};
+use super::table::{Quartiles, Row, Target};
 
 pub const CASES: &[Case] = &[
     Case { name: "names/sym-beside-addr", measure: |bench| drop_cost(bench, "sym == malloc") },
@@ -49,6 +49,6 @@ fn drop_cost(bench: &Bench, by_name: &str) -> Result<Row> {
             costs.push(time - times[0]);
         }
     }
-    let [by_name, by_address] = costs.map(Spread::of);
-    Ok(Row { unit: "ns", target: Target::AtMost(1.5), recorder: by_name, perf: Some(by_address) })
+    let [by_name, by_address] = costs.map(Quartiles::of);
+    Ok(Row { unit: "ns", target: Target::MaxRatio(1.5), recorder: by_name, perf: Some(by_address) })
 }

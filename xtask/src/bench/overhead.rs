@@ -35,7 +35,7 @@ fn dropped_stacks(bench: &Bench) -> Result<Row> {
         workload: &format!("frequent_faults {SHORT}"),
         samples: SHORT / 10..SHORT / 10 + 200,
     };
-    bench.compare("ns", Target::AtMost(0.5), |tool| {
+    bench.compare("ns", Target::MaxRatio(0.5), |tool| {
         let alone = bench.cpu_alone(recording.workload)?;
         Ok(per_sample(bench.record(tool, &recording)?.children_cpu_ms - alone))
     })
@@ -62,7 +62,7 @@ fn flood(bench: &Bench, tool: Tool) -> Result<f64> {
 }
 
 fn drain_cpu(bench: &Bench) -> Result<Row> {
-    bench.compare("ms", Target::AtMost(0.6), |tool| flood(bench, tool))
+    bench.compare("ms", Target::MaxRatio(0.6), |tool| flood(bench, tool))
 }
 
 fn drain_lost(bench: &Bench) -> Result<Row> {
@@ -74,7 +74,7 @@ fn drain_lost(bench: &Bench) -> Result<Row> {
 
 fn aggregate_cpu(bench: &Bench) -> Result<Row> {
     let workload = &format!("frequent_faults {SHORT}");
-    bench.compare("ns", Target::AtMost(0.6), |tool| {
+    bench.compare("ns", Target::MaxRatio(0.6), |tool| {
         let flags = match tool {
             Tool::Recorder => &format!("{EVERY_FAULT} --aggregate"),
             Tool::Perf => EVERY_FAULT,
@@ -99,5 +99,5 @@ fn aggregate_size(bench: &Bench) -> Result<Row> {
     let weights = (weight(" touch_wanted"), weight(" touch_other"));
     ensure!(weights == (300_000, 700_000), "perf sees the weights {weights:?}");
     let bytes = fs::metadata(bench.scratch().join("perf.data"))?.len();
-    Ok(Row::single("KB", Target::Within(200.0), bytes as f64 / 1e3))
+    Ok(Row::single("KB", Target::MaxValue(200.0), bytes as f64 / 1e3))
 }

@@ -24,7 +24,7 @@ const WORKLOAD: &str = "/usr/bin/python3 work.py";
 fn added(bench: &Bench) -> Result<Row> {
     let py_spy = pythons::provision()?.join(pythons::PY_SPY);
     fs::write(bench.scratch().join("work.py"), PROGRAM)?;
-    bench.compare("ms", Target::AtMost(0.5), |tool| {
+    bench.compare("ms", Target::MaxRatio(0.5), |tool| {
         let (program, flags) = match tool {
             Tool::Recorder => (bench.program(tool), "record --runtimes -e cpu-clock -F 1000"),
             Tool::Perf => (&*py_spy, "record --native -r 1000 -f raw -o spied"),

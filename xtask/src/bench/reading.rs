@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Case;
 use super::harness::{Bench, Measurement, Tool};
-use super::table::{Row, Spread, Target};
+use super::table::{Quartiles, Row, Target};
 
 pub const CASES: &[Case] = &[
     Case { name: "read/flat", measure: |bench| time(bench, &MILLION, FLAT, 6.0) },
@@ -149,13 +149,13 @@ impl Series {
     }
 
     fn row(&self, unit: &'static str, target: Target, figure: fn(&Measurement) -> f64) -> Row {
-        let spread = |runs: &Vec<_>| Spread::of(runs.iter().map(figure).collect());
+        let spread = |runs: &Vec<_>| Quartiles::of(runs.iter().map(figure).collect());
         Row { unit, target, recorder: spread(&self.0[0]), perf: self.0.get(1).map(spread) }
     }
 }
 
 fn time(bench: &Bench, input: &Input, command: &str, speedup: f64) -> Result<Row> {
-    let target = Target::AtMost(1.0 / speedup);
+    let target = Target::MaxRatio(1.0 / speedup);
     Ok(Series::of(bench, input, command)?.row("ms", target, |run| run.wall_ms))
 }
 
@@ -164,11 +164,11 @@ fn megabytes(run: &Measurement) -> f64 {
 }
 
 fn distinct_memory(bench: &Bench, command: &str) -> Result<Row> {
-    Ok(Series::of(bench, &DISTINCT, command)?.row("MB", Target::Within(250.0), megabytes))
+    Ok(Series::of(bench, &DISTINCT, command)?.row("MB", Target::MaxValue(250.0), megabytes))
 }
 
 fn memory(bench: &Bench, input: &Input, command: &str) -> Result<Row> {
-    Ok(Series::of(bench, input, command)?.row("MB", Target::Within(MAX_MEGABYTES), megabytes))
+    Ok(Series::of(bench, input, command)?.row("MB", Target::MaxValue(MAX_MEGABYTES), megabytes))
 }
 
 /// How many times as long recorder takes for ten times the samples.
@@ -176,8 +176,8 @@ fn growth(bench: &Bench, command: &str) -> Result<Row> {
     let small = Series::of(bench, &Input { tools: TENFOLD.tools, ..MILLION }, command)?;
     let large = Series::of(bench, &TENFOLD, command)?;
     let factors = large.0[0].iter().zip(&small.0[0]).map(|(a, b)| a.wall_ms / b.wall_ms);
-    let recorder = Spread::of(factors.collect());
-    Ok(Row { unit: "times", target: Target::Within(11.0), recorder, perf: None })
+    let recorder = Quartiles::of(factors.collect());
+    Ok(Row { unit: "times", target: Target::MaxValue(11.0), recorder, perf: None })
 }
 
 fn annotate_time(bench: &Bench) -> Result<Row> {

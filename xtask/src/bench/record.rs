@@ -27,11 +27,11 @@ const NINE_IN_TEN_DROPPED: Recording = Recording {
 
 fn start_with_filter(bench: &Bench) -> Result<Row> {
     let recording = Recording { filter: Some("addr >= 0x700000000000"), ..TRUE };
-    bench.compare("ms", Target::AtMost(0.4), |tool| Ok(bench.record(tool, &recording)?.wall_ms))
+    bench.compare("ms", Target::MaxRatio(0.4), |tool| Ok(bench.record(tool, &recording)?.wall_ms))
 }
 
 fn memory(bench: &Bench) -> Result<Row> {
-    bench.compare("MiB", Target::AtMost(0.6), |tool| Ok(bench.record(tool, &TRUE)?.peak_mib))
+    bench.compare("MiB", Target::MaxRatio(0.6), |tool| Ok(bench.record(tool, &TRUE)?.peak_mib))
 }
 
 /// Uses the time that the workload itself measures, so that neither tool's start-up counts.

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::Case;
 use super::harness::Bench;
 use super::servers::Server;
-use super::table::{Row, Spread, Target};
+use super::table::{Quartiles, Row, Target};
 use crate::shell::Run;
 
 pub const CASES: &[Case] = &[
@@ -36,9 +36,9 @@ const STREAM: &str = "n=0; while [ -e go ]; do ls /usr/bin | sort | cksum > /dev
     sleep 0.05; n=$((n + 4)); done; echo $n";
 
 /// A child process that is terminated when this is dropped.
-struct Started(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Started {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
         let _ = self.0.wait();
@@ -55,7 +55,7 @@ fn figure_after(text: &str, key: &str) -> Result<f64> {
 
 /// Starts a client for each service that fetches profiles back to back. The clients are staggered
 /// over the scrape interval, as a collector's are.
-fn scrape_services(url: &str, services: u32, minutes: usize) -> Result<Vec<Started>> {
+fn scrape_services(url: &str, services: u32, minutes: usize) -> Result<Vec<KillOnDrop>> {
     let interval = Duration::from_secs(60 / SCRAPES_A_MINUTE as u64);
     let scrape = |service| {
         // Each busy service is simulated by the target `other`, which has the host's load. A
@@ -69,7 +69,9 @@ fn scrape_services(url: &str, services: u32, minutes: usize) -> Result<Vec<Start
             vec![format!("{url}debug/pprof/profile?{query}"); (minutes + 1) * SCRAPES_A_MINUTE];
         std::thread::sleep(interval / services);
         let mut curl = Command::new("curl");
-        Ok(Started(curl.args(["-sSf", "--noproxy", "*"]).args(urls).stdout(Stdio::null()).spawn()?))
+        Ok(KillOnDrop(
+            curl.args(["-sSf", "--noproxy", "*"]).args(urls).stdout(Stdio::null()).spawn()?,
+        ))
     };
     (0..services).map(scrape).collect()
 }
@@ -80,7 +82,7 @@ fn cost(bench: &Bench, minutes: usize, services: u32) -> Result<Row> {
     let (database, go) = (Server::postgresql()?, bench.scratch().join("go"));
     File::create(&go)?;
     let load = format!("{} -S -c 2 -T {}", database.client, 60 * minutes + 60);
-    let _load = Started(
+    let _load = KillOnDrop(
         Command::new("env")
             .args(load.split(' '))
             .stdout(Stdio::null())
@@ -88,10 +90,10 @@ fn cost(bench: &Bench, minutes: usize, services: u32) -> Result<Row> {
             .spawn()?,
     );
     let mut shell = Command::new("sh");
-    let mut stream = Started(
+    let mut stream = KillOnDrop(
         shell.args(["-c", STREAM]).current_dir(bench.scratch()).stdout(Stdio::piped()).spawn()?,
     );
-    let mut agent = Started(
+    let mut agent = KillOnDrop(
         bench
             .recorder()
             .args(["serve", "--listen", "127.0.0.1:0"])
@@ -160,12 +162,12 @@ fn cost(bench: &Bench, minutes: usize, services: u32) -> Result<Row> {
     }
     Ok(Row {
         unit: "%",
-        target: Target::Within(if services == 0 {
+        target: Target::MaxValue(if services == 0 {
             MAX_PERCENT_OF_CORE
         } else {
             MAX_PERCENT_WITH_TARGETS
         }),
-        recorder: Spread::of(shares),
+        recorder: Quartiles::of(shares),
         perf: None,
     })
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::Case;
 use super::harness::{Bench, Tool};
 use super::reading::{DISTINCT, Input, MAX_RUNS, MILLION};
-use super::table::{Row, Spread, Target};
+use super::table::{Quartiles, Row, Target};
 use crate::shell::Run;
 use crate::{packages, viewers};
 
@@ -51,7 +51,7 @@ fn page(bench: &Bench, input: &Input) -> Result<String> {
 }
 
 fn page_size(bench: &Bench, input: &Input) -> Result<Row> {
-    Ok(Row::single("MB", Target::Within(10.0), page(bench, input)?.len() as f64 / 1e6))
+    Ok(Row::single("MB", Target::MaxValue(10.0), page(bench, input)?.len() as f64 / 1e6))
 }
 
 /// Measures the slowest of four redraws of the HTML page: selecting a time range, resetting,
@@ -89,7 +89,12 @@ fn redrawing(bench: &Bench, input: &Input) -> Result<Row> {
         Ok(dom.split('|').nth(1).context("the page gave no time")?.parse()?)
     };
     let times = (0..bench.runs.min(MAX_RUNS)).map(slowest).collect::<Result<_>>()?;
-    Ok(Row { unit: "ms", target: Target::Within(200.0), recorder: Spread::of(times), perf: None })
+    Ok(Row {
+        unit: "ms",
+        target: Target::MaxValue(200.0),
+        recorder: Quartiles::of(times),
+        perf: None,
+    })
 }
 
 /// Times `recorder export` and another tool in turn. Each has to write `output`.
@@ -111,8 +116,8 @@ fn race(
             fs::remove_file(&path)?;
         }
     }
-    let [recorder, rival] = times.map(Spread::of);
-    Ok(Row { unit: "ms", target: Target::AtMost(1.0 / speedup), recorder, perf: Some(rival) })
+    let [recorder, rival] = times.map(Quartiles::of);
+    Ok(Row { unit: "ms", target: Target::MaxRatio(1.0 / speedup), recorder, perf: Some(rival) })
 }
 
 /// The CPU time of `top` itself, as it watches one busy thread. What the kernel spends on taking
@@ -147,11 +152,11 @@ fn top(bench: &Bench, workload: [&str; 2]) -> Result<Row> {
             screen.contains(workload[0]) || screen.contains("[k]"),
             "top does not show the workload:\n{screen}"
         );
-        Ok(Spread::of(shares))
+        Ok(Quartiles::of(shares))
     };
     let shares = watch();
     tmux().arg("kill-server").run()?;
-    Ok(Row { unit: "%", target: Target::Within(1.0), recorder: shares?, perf: None })
+    Ok(Row { unit: "%", target: Target::MaxValue(1.0), recorder: shares?, perf: None })
 }
 
 /// Returns the CPU time of `top` as a percentage of the watched process's. Wall time would flatter

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::Case;
 use super::harness::Bench;
-use super::table::{Row, Spread, Target};
+use super::table::{Quartiles, Row, Target};
 use crate::shell::Run;
 
 pub const CASES: &[Case] = &[Case { name: "soak", measure: growth }];
@@ -103,6 +103,6 @@ fn growth(bench: &Bench) -> Result<Row> {
     }
     let growths: Vec<_> = soaks.into_iter().map(|soak| soak.finish(bench)).collect();
     let worst = growths.into_iter().try_fold(0.0, |worst, mib| mib.map(|mib| mib.max(worst)))?;
-    let recorder = Spread::of(vec![worst]);
-    Ok(Row { unit: "MiB", target: Target::Within(1.0), recorder, perf: None })
+    let recorder = Quartiles::of(vec![worst]);
+    Ok(Row { unit: "MiB", target: Target::MaxValue(1.0), recorder, perf: None })
 }

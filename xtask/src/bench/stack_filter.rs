@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::Case;
 use super::harness::{Bench, Tool};
 use super::servers::Server;
-use super::table::{Row, Spread, Target};
+use super::table::{Quartiles, Row, Target};
 
 pub const CASES: &[Case] = &[
     Case { name: "stack/left-to-userspace", measure: synthetic },
@@ -56,11 +56,11 @@ fn left_to_userspace(
         Ok(100.0 * in_userspace / filtered)
     };
     let shares = (0..bench.runs.min(5)).map(run).collect::<Result<_>>()?;
-    Ok(Row { unit: "%", target, recorder: Spread::of(shares), perf: None })
+    Ok(Row { unit: "%", target, recorder: Quartiles::of(shares), perf: None })
 }
 
 fn synthetic(bench: &Bench) -> Result<Row> {
-    left_to_userspace(bench, FAULTS, "wanted", FAULTING, Target::Within(10.0))
+    left_to_userspace(bench, FAULTS, "wanted", FAULTING, Target::MaxValue(10.0))
 }
 
 fn redis(bench: &Bench) -> Result<Row> {

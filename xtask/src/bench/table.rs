@@ -1,13 +1,13 @@
 //! The table of results, and whether each row meets its target.
 
 /// The quartiles of a series of figures.
-pub struct Spread {
+pub struct Quartiles {
     low: f64,
     median: f64,
     high: f64,
 }
 
-impl Spread {
+impl Quartiles {
     pub fn of(mut figures: Vec<f64>) -> Self {
         figures.sort_by(f64::total_cmp);
         let [low, median, high] = [1, 2, 3].map(|quarter| figures[figures.len() * quarter / 4]);
@@ -22,13 +22,13 @@ impl Spread {
 #[derive(Clone, Copy)]
 pub enum Target {
     /// The ratio of the medians is at most this.
-    AtMost(f64),
+    MaxRatio(f64),
     /// No worse than perf. Two equal tools would exceed a ratio of 1 half the time, so this is
     /// missed only if recorder's lower quartile is above perf's upper quartile.
     NoWorse,
     /// recorder's own median is at most this.
-    Within(f64),
-    /// Met if either `Within` this limit or `NoWorse` is met.
+    MaxValue(f64),
+    /// Met if either `MaxValue` this limit or `NoWorse` is met.
     WithinOrNoWorse(f64),
     /// No target: the row is shown only for context.
     None,
@@ -37,10 +37,10 @@ pub enum Target {
 pub struct Row {
     pub unit: &'static str,
     pub target: Target,
-    pub recorder: Spread,
+    pub recorder: Quartiles,
     /// The figures to compare with, usually perf's. `None` if there is no equivalent, or if perf
     /// would take minutes or gigabytes.
-    pub perf: Option<Spread>,
+    pub perf: Option<Quartiles>,
 }
 
 pub fn print_heading(runs: u16) {
@@ -51,7 +51,7 @@ pub fn print_heading(runs: u16) {
 impl Row {
     /// A row with a single measurement of recorder, and nothing to compare it with.
     pub fn single(unit: &'static str, target: Target, figure: f64) -> Self {
-        Self { unit, target, recorder: Spread::of(vec![figure]), perf: None }
+        Self { unit, target, recorder: Quartiles::of(vec![figure]), perf: None }
     }
 
     fn is_worse(&self) -> bool {
@@ -64,10 +64,10 @@ impl Row {
 
     pub fn is_missed(&self) -> bool {
         match self.target {
-            Target::AtMost(limit) => self.ratio() > limit,
+            Target::MaxRatio(limit) => self.ratio() > limit,
             Target::NoWorse => self.is_worse(),
             Target::WithinOrNoWorse(limit) => self.recorder.median > limit && self.is_worse(),
-            Target::Within(limit) => self.recorder.median > limit,
+            Target::MaxValue(limit) => self.recorder.median > limit,
             Target::None => false,
         }
     }
@@ -75,8 +75,8 @@ impl Row {
     pub fn print(&self, name: &str) {
         let verdict = if self.is_missed() { "MISSED" } else { "met" };
         let target = match self.target {
-            Target::AtMost(limit) => format!("{limit:.3} {verdict}"),
-            Target::Within(limit) => format!("{limit} {} {verdict}", self.unit),
+            Target::MaxRatio(limit) => format!("{limit:.3} {verdict}"),
+            Target::MaxValue(limit) => format!("{limit} {} {verdict}", self.unit),
             Target::WithinOrNoWorse(limit) => format!("{limit} {} or 1.00 {verdict}", self.unit),
             Target::NoWorse if self.ratio() > 1.0 && !self.is_missed() => {
                 "1.00 within noise".into()

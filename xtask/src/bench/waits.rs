@@ -7,15 +7,15 @@ use anyhow::{Context, Result};
 
 use super::Case;
 use super::harness::{Bench, Recording, Tool};
-use super::hosts::Waiting;
+use super::hosts::BackgroundCommand;
 use super::servers::Server;
-use super::table::{Row, Spread, Target};
+use super::table::{Quartiles, Row, Target};
 use crate::shell::Run;
 
 pub const CASES: &[Case] = &[
     Case {
         name: "waits/dropped",
-        measure: |bench| added(bench, Some("wait >= 1ms"), Target::AtMost(1.0 / 3.0)),
+        measure: |bench| added(bench, Some("wait >= 1ms"), Target::MaxRatio(1.0 / 3.0)),
     },
     Case { name: "waits/kept", measure: |bench| added(bench, None, Target::None) },
     Case { name: "waits/bystander", measure: bystander },
@@ -56,11 +56,16 @@ fn bystander(bench: &Bench) -> Result<Row> {
     let added = |_| {
         let (alone, mut recorder) = (switch_ns(bench)?, bench.recorder());
         recorder.args(["record", "-q", "-o", "/dev/null", "-e", "offcpu-time"]);
-        let _recorder = Waiting::start(recorder.args(["--", "sh", "-c", "echo; cat"]))?;
+        let _recorder = BackgroundCommand::start(recorder.args(["--", "sh", "-c", "echo; cat"]))?;
         Ok(switch_ns(bench)? - alone)
     };
     let figures = (0..bench.runs).map(added).collect::<Result<_>>()?;
-    Ok(Row { unit: "ns", target: Target::Within(100.0), recorder: Spread::of(figures), perf: None })
+    Ok(Row {
+        unit: "ns",
+        target: Target::MaxValue(100.0),
+        recorder: Quartiles::of(figures),
+        perf: None,
+    })
 }
 
 /// Measures pgbench's throughput as eight clients update one row and the whole host is recorded.

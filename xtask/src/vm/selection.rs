@@ -9,7 +9,7 @@ const ALL: &[Guest] = &[V5_10, V6_1, V6_12, Arm64];
 
 /// The default selection: the tests that depend most on the kernel. Each entry is a substring of
 /// test names, and the guests that run those tests even under `--quick`.
-const USUAL: &[(&str, &[Guest])] = &[
+const DEFAULT_TESTS: &[(&str, &[Guest])] = &[
     ("accounting::exactly_the_wanted_faults_are_kept", ALL),
     ("accounting::overflow_", &[V5_10]),
     ("calls::endings::a_call_ends", &[]),
@@ -71,7 +71,7 @@ const ON_DEBIAN: &str = "installed::";
 
 /// Returns the tests whose names contain the filter, or without one the guest's default selection.
 pub fn select(tests: &[String], guest: Guest, args: &Args) -> Result<Vec<String>> {
-    let usual = USUAL.iter().filter(|(_, guests)| !args.quick || guests.contains(&guest));
+    let usual = DEFAULT_TESTS.iter().filter(|(_, guests)| !args.quick || guests.contains(&guest));
     let own = if guest == Arm64 { ON_ARM64 } else { &[] };
     let wanted = match args.filter.as_deref() {
         Some(filter) => vec![filter],

@@ -16,7 +16,7 @@ const SUITE: &str = "bookworm";
 const PACKAGES: &str =
     "linux-image-cloud-amd64,systemd-sysv,dbus,udev,procps,sudo,openssl,curl,libcap2-bin";
 /// Part of the cached image's name. Increase it to force a new image.
-const EDITION: u32 = 1;
+const IMAGE_VERSION: u32 = 1;
 
 /// The systemd unit that unpacks the tests from the second disk, runs them, and writes their exit
 /// status to the second serial port.
@@ -43,7 +43,7 @@ pub struct System {
 impl System {
     pub fn provision() -> Result<Self> {
         let cache = cache_dir("recorder-vm")?;
-        let dir = cache.join(format!("{SUITE}-system-{EDITION}"));
+        let dir = cache.join(format!("{SUITE}-system-{IMAGE_VERSION}"));
         if !dir.exists() {
             eprintln!("xtask: installing Debian for a guest");
             packages::install(&["mmdebstrap", "e2fsprogs"])?;

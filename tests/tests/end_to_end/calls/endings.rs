@@ -11,7 +11,7 @@ fn follow(sandbox: &Sandbox, handler: &str) -> Value {
 
 #[test]
 fn recursion_is_one_call_and_a_tail_call_is_part_of_its_own() {
-    despite_stalls(|| {
+    retry_if_emulated(|| {
         let sandbox = sandbox!(Paired);
         for handler in ["handle_recursively", "handle_by_jump"] {
             assert_eq!(follow(&sandbox, handler)["returned"], CALLS, "{handler}");
@@ -22,7 +22,7 @@ fn recursion_is_one_call_and_a_tail_call_is_part_of_its_own() {
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn a_call_that_leaves_by_a_pointer_or_by_longjmp_lasts_as_long_as_its_frame() {
-    despite_stalls(|| {
+    retry_if_emulated(|| {
         let sandbox = sandbox!(Paired);
         for handler in ["handle_by_pointer", "handle_and_escape"] {
             assert_eq!(follow(&sandbox, handler)["unseen"], CALLS, "{handler}");
@@ -32,7 +32,7 @@ fn a_call_that_leaves_by_a_pointer_or_by_longjmp_lasts_as_long_as_its_frame() {
 
 #[test]
 fn a_call_ends_with_its_thread() {
-    despite_stalls(|| {
+    retry_if_emulated(|| {
         let sandbox = sandbox!(Paired);
         sandbox.record(&format!(
             "{FAULTS} --calls handle_and_exit {SLOW} -- requests handle_and_exit"

@@ -23,7 +23,7 @@ fn assert_exact(sandbox: &Sandbox, function: &str, command: &str) -> Value {
 
 #[test]
 fn in_c_as_the_tests_build_it() {
-    despite_stalls(|| {
+    retry_if_emulated(|| {
         let calls = assert_exact(&sandbox!(Alone), "handle", "requests handle");
         assert_eq!([&calls["endings"]["returned"], &calls["hits"]], [CALLS, 2 * CALLS], "{calls}");
     });
@@ -93,7 +93,7 @@ fn a_filter_applies_within_the_calls() {
 
 #[test]
 fn between_two_usdt_probes() {
-    despite_stalls(|| {
+    retry_if_emulated(|| {
         let sandbox = sandbox!(Alone);
         sandbox.record(&format!(
             "{FAULTS} --calls order-start..sdt_shop:order__done {SLOW} -- requests handle_marked"
@@ -104,7 +104,7 @@ fn between_two_usdt_probes() {
 
 #[test]
 fn between_two_tracepoints_of_the_target_alone() {
-    despite_stalls(|| {
+    retry_if_emulated(|| {
         let sandbox = sandbox!(Alone);
         let _stranger = sandbox.spawn("sh -c 'while sleep 0.3; do :; done'");
         let bounds = "syscalls:sys_enter_clock_nanosleep..syscalls:sys_exit_clock_nanosleep";

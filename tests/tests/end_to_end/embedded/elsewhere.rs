@@ -5,7 +5,9 @@ use std::fs;
 use recorder_tests::sandbox;
 use recorder_tests::servers::Postgres;
 
-use super::{FAULTS, assert_reads_the_same, named_elsewhere, read_elsewhere, shell, without_names};
+use super::{
+    FAULTS, assert_reads_the_same, embedded_samples_of, read_elsewhere, shell, without_names,
+};
 
 const VIEWS: [&str; 5] = [
     "report",
@@ -42,8 +44,8 @@ fn postgresql_and_a_program_in_a_container() {
             ["perf.data"; 2],
             &[&VIEWS[..], &["report --json"]].concat(),
         );
-        assert!(named_elsewhere(&sandbox, "perf.data", "burn") > 300);
-        assert!(named_elsewhere(&sandbox, "perf.data", "base_yyparse") > 0);
+        assert!(embedded_samples_of(&sandbox, "perf.data", "burn") > 300);
+        assert!(embedded_samples_of(&sandbox, "perf.data", "base_yyparse") > 0);
 
         // The container's binary is gone, so only PostgreSQL's embedded symbols can be compared
         // with symbols read from the binaries.
@@ -176,7 +178,7 @@ fn names_can_be_left_out() {
     let sandbox = sandbox!(Paired);
     for (flag, named) in [("", 100), ("-N", 0), ("-B", 0)] {
         sandbox.record(&format!("{FAULTS} {flag} -- faults 100 300"));
-        assert_eq!(named_elsewhere(&sandbox, "perf.data", "touch_wanted"), named, "{flag}");
+        assert_eq!(embedded_samples_of(&sandbox, "perf.data", "touch_wanted"), named, "{flag}");
         assert!(sandbox.functions().contains(&("touch_wanted".into(), 100)));
     }
 }
@@ -187,7 +189,7 @@ fn the_fixture_keeps_its_names() {
     fs::write(sandbox.path("perf.data"), include_bytes!("../../../fixtures/format-1-names.data"))
         .unwrap();
     let named =
-        ["main", "compiled"].map(|function| named_elsewhere(&sandbox, "perf.data", function));
+        ["main", "compiled"].map(|function| embedded_samples_of(&sandbox, "perf.data", function));
     assert_eq!(named, [200, 100]);
     assert!(read_elsewhere(&sandbox, "annotate main").stdout.contains("inlined.c:7  *page = 1;"));
     assert_eq!(read_elsewhere(&sandbox, "script --inline").stdout.matches(" poke+").count(), 200);

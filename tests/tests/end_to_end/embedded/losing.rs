@@ -3,7 +3,7 @@
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
-use super::{FAULTS, RUN, named_elsewhere, shell};
+use super::{FAULTS, RUN, embedded_samples_of, shell};
 
 /// Records `script`, which runs `app` and then loses its binary, and checks that the samples still
 /// have symbols. Tries that with a build id, without one, and with a filter.
@@ -19,7 +19,11 @@ fn assert_named_after(script: &str) {
         );
         std::fs::write(sandbox.path("job"), script).unwrap();
         sandbox.record(&format!("{FAULTS} -m 1024 {filter} -- sh -e job"));
-        assert_eq!(named_elsewhere(&sandbox, "perf.data", "touch_wanted"), 100, "{strip} {filter}");
+        assert_eq!(
+            embedded_samples_of(&sandbox, "perf.data", "touch_wanted"),
+            100,
+            "{strip} {filter}"
+        );
         assert_eq!(sandbox.stats().only_event().undecided, 0);
     }
 }
@@ -55,8 +59,8 @@ fn rebuilt_without_a_build_id_between_two_runs() {
     shell(&sandbox, builds);
     let runs = ["first", "second"].map(|build| format!("cp {build} app; sleep 0.02; {RUN}"));
     sandbox.record(&format!("{FAULTS} -m 1024 -- sh -c '{}'", runs.join("; ")));
-    let named =
-        ["touch_wanted", "touch_second"].map(|name| named_elsewhere(&sandbox, "perf.data", name));
+    let named = ["touch_wanted", "touch_second"]
+        .map(|name| embedded_samples_of(&sandbox, "perf.data", name));
     assert_eq!(named, [100, 100]);
 }
 
@@ -81,7 +85,7 @@ fn a_library_that_is_deleted_or_never_had_a_name() {
         // The pipeline sweeps the machine for unused binaries several times before the first
         // sample.
         record_scene(&sandbox, "", &format!("{scene} ./library"), "sleep 2.5");
-        assert_eq!(named_elsewhere(&sandbox, "perf.data", "in_library"), 100, "{scene}");
+        assert_eq!(embedded_samples_of(&sandbox, "perf.data", "in_library"), 100, "{scene}");
     }
 }
 
@@ -92,7 +96,7 @@ fn an_ordinary_user_reaches_a_memfd_and_a_program_that_was_upgraded() {
     for (scene, function) in [("memfd ./library", "in_library"), ("moved", "moved")] {
         shell(&sandbox, "rm -f perf.data; install bin/losses .; install bin/liblost library");
         record_scene(&sandbox, &user, scene, "install bin/spin losses");
-        assert_eq!(named_elsewhere(&sandbox, "perf.data", function), 100, "{scene}");
+        assert_eq!(embedded_samples_of(&sandbox, "perf.data", function), 100, "{scene}");
     }
 }
 
@@ -103,5 +107,5 @@ fn text_that_is_moved_to_anonymous_memory_keeps_its_names() {
         sandbox.record(&format!("{FAULTS} {flags} -- losses moved"));
         assert!(sandbox.functions().contains(&("moved".into(), 100)), "{flags}");
     }
-    assert_eq!(named_elsewhere(&sandbox, "perf.data", "moved"), 100);
+    assert_eq!(embedded_samples_of(&sandbox, "perf.data", "moved"), 100);
 }

@@ -42,7 +42,7 @@ fn read_elsewhere(sandbox: &Sandbox, arguments: &str) -> Outcome {
 
 /// Counts the samples of `function` in `file`, using only the symbols that the file embeds.
 #[track_caller]
-fn named_elsewhere(sandbox: &Sandbox, file: &str, function: &str) -> u64 {
+fn embedded_samples_of(sandbox: &Sandbox, file: &str, function: &str) -> u64 {
     let report = read_elsewhere(sandbox, &format!("report -f -i {file} -g none {BY_FUNCTION}"));
     let rows = parse_functions(&report.stdout).into_iter();
     rows.filter(|(name, _)| name == function).map(|(_, samples)| samples).sum()

@@ -6,7 +6,7 @@ use std::time::Duration;
 use recorder_tests::process::{Signal, wait_until};
 use recorder_tests::sandbox;
 
-use super::{FAULTS, RUN, away, named_elsewhere, shell};
+use super::{FAULTS, RUN, away, embedded_samples_of, shell};
 use crate::safety::dated_files;
 
 #[test]
@@ -14,12 +14,12 @@ fn compressed_aggregated_and_filtered_files() {
     let sandbox = sandbox!(Paired);
     for flags in ["-z", "--aggregate -g", "--aggregate --call-graph dwarf", "--overwrite"] {
         sandbox.record(&format!("{FAULTS} {flags} -- faults 100 300"));
-        assert_eq!(named_elsewhere(&sandbox, "perf.data", "touch_wanted"), 100, "{flags}");
+        assert_eq!(embedded_samples_of(&sandbox, "perf.data", "touch_wanted"), 100, "{flags}");
     }
     for flags in ["", "-N"] {
         sandbox.record(&format!("{FAULTS} {flags} -- faults 100 300"));
         sandbox.run("recorder filter -o some.data 'sym == touch_wanted'").succeeds();
-        assert_eq!(named_elsewhere(&sandbox, "some.data", "touch_wanted"), 100, "{flags}");
+        assert_eq!(embedded_samples_of(&sandbox, "some.data", "touch_wanted"), 100, "{flags}");
         let bytes = std::fs::read(sandbox.path("some.data")).unwrap();
         assert!(!bytes.windows(11).any(|text| text == b"touch_other"));
     }
@@ -53,7 +53,7 @@ fn each_part_and_each_snapshot() {
         recorder.finish().succeeds();
         let files = dated_files(&sandbox);
         assert_eq!(
-            [0, 1].map(|it| named_elsewhere(&sandbox, &files[it], "touch_wanted")),
+            [0, 1].map(|it| embedded_samples_of(&sandbox, &files[it], "touch_wanted")),
             expected
         );
     }
@@ -71,7 +71,7 @@ fn a_recording_that_is_killed() {
     drop(recorder);
     let _ = std::fs::remove_file(map);
     let named =
-        ["touch_wanted", "compiled"].map(|name| named_elsewhere(&sandbox, "perf.data", name));
+        ["touch_wanted", "compiled"].map(|name| embedded_samples_of(&sandbox, "perf.data", name));
     assert_eq!(named, [100; 2]);
 }
 

@@ -9,7 +9,7 @@ use recorder_tests::{host, sandbox};
 
 const FAULTS: &str = "-e page-faults:u -c 1 -d";
 /// So many threads that recorder opens an event once for each thread, not for each thread and CPU.
-const CROWD: u64 = 600;
+const MANY_THREADS: u64 = 600;
 
 fn wanted(sandbox: &Sandbox) -> Vec<u64> {
     sorted_addresses(sandbox.recording().samples.iter().filter(|it| it.addr >> 44 == 2))
@@ -45,7 +45,7 @@ fn threads_that_keep_replacing_themselves_are_all_followed() {
     for flags in ["", "--filter 'sym == touch_wanted'"] {
         assert_follows(&sandbox, "", flags, 50, "0 sleep");
         assert_follows(&sandbox, "", flags, 2, "0 spin");
-        assert_follows(&sandbox, "", flags, 50, &format!("{CROWD} sleep"));
+        assert_follows(&sandbox, "", flags, 50, &format!("{MANY_THREADS} sleep"));
     }
     if host::can_have_default_paranoia() {
         assert_follows(&sandbox, &sandbox.as_user(&[]), "", 20, "0 sleep");
@@ -65,26 +65,26 @@ fn a_thread_that_starts_just_as_the_events_are_enabled_is_recorded() {
 #[test]
 fn a_crowd_takes_a_descriptor_for_each_thread_and_nothing_is_told_of_others() {
     let sandbox = sandbox!();
-    let mut workload = Gated::new(sandbox.spawn(&format!("faults -g -t {CROWD} -c 1 3 1")));
+    let mut workload = Gated::new(sandbox.spawn(&format!("faults -g -t {MANY_THREADS} -c 1 3 1")));
     let recorder = attach(&sandbox, "", &format!("{FAULTS} -g -m 1024 -p {}", workload.tids[0]));
     let descriptors = fs::read_dir(format!("/proc/{}/fd", recorder.pid())).unwrap().count();
-    assert!(descriptors < CROWD as usize + 60 + 8 * host::cpus().len(), "{descriptors}");
+    assert!(descriptors < MANY_THREADS as usize + 60 + 8 * host::cpus().len(), "{descriptors}");
     sandbox.run("callers leaf 1").succeeds();
     workload.work();
     recorder.finish().succeeds();
-    assert!(wanted(&sandbox) == wanted_addresses(0..CROWD + 2, 3));
+    assert!(wanted(&sandbox) == wanted_addresses(0..MANY_THREADS + 2, 3));
     sandbox.stats().only_event().assert_balanced();
     let script =
         sandbox.run("recorder script -G -F comm,ip,sym --show-task-events --show-mmap-events");
     let script = script.succeeds().stdout;
-    assert_eq!(script.matches("touch_wanted").count() as u64, 3 * (CROWD + 2));
+    assert_eq!(script.matches("touch_wanted").count() as u64, 3 * (MANY_THREADS + 2));
     assert!(script.contains("PERF_RECORD_FORK") && !script.contains("callers"), "{script}");
 }
 
 #[test]
 fn the_recording_of_a_crowd_ends_with_it_and_says_what_it_cannot_count() {
     let sandbox = sandbox!();
-    let mut workload = Gated::new(sandbox.spawn(&format!("faults -g -t {CROWD} 200 0")));
+    let mut workload = Gated::new(sandbox.spawn(&format!("faults -g -t {MANY_THREADS} 200 0")));
     let recorder = sandbox.spawn(&format!("recorder record -e cpu-clock -p {}", workload.tids[0]));
     recorder_tests::process::wait_until("it records", || sandbox.path("perf.data").exists());
     workload.work();

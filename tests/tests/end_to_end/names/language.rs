@@ -4,7 +4,7 @@ use recorder_tests::perf_data::field;
 use recorder_tests::sandbox;
 
 use super::play::{PAGES, by_step, case, perform};
-use crate::refusals::{assert_harmless, assert_refused};
+use crate::refusals::{assert_refused, run_without_side_effects};
 
 #[test]
 fn spellings_of_one_filter_agree() {
@@ -122,7 +122,7 @@ fn a_dry_run_explains_and_does_nothing() {
         -e syscalls:sys_enter_write --filter 'count == 7, comm ~ work*'";
     for command in ["", "-- touch started"] {
         let line = format!("recorder record --dry-run {flags} {command}");
-        let text = assert_harmless(&sandbox, &line).succeeds().stdout;
+        let text = run_without_side_effects(&sandbox, &line).succeeds().stdout;
         for phrase in [
             "page-faults",
             "main",

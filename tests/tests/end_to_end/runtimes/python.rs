@@ -2,7 +2,7 @@
 
 use std::env;
 
-use recorder_tests::host::{self, despite_stalls};
+use recorder_tests::host::{self, retry_if_emulated};
 use recorder_tests::sandbox;
 
 use super::*;
@@ -36,7 +36,7 @@ fn record_scenes(sandbox: &Sandbox, python: &str, scenes: &str) -> String {
 
 #[test]
 fn threads_get_their_shares_and_whole_stacks() {
-    despite_stalls(|| {
+    retry_if_emulated(|| {
         let sandbox = sandbox!(Paired);
         for python in pythons(&sandbox) {
             let (rate, tolerance) = if host::is_emulated() { (200, 0.06) } else { (2000, 0.03) };

@@ -8,7 +8,7 @@ use recorder_tests::process::{Outcome, Signal, wait_until};
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
-use super::{assert_all_name, perf_output, samples_by_perf, samples_by_recorder, seeded};
+use super::{assert_all_readers_count, perf_output, samples_by_perf, samples_by_recorder, seeded};
 
 /// Returns the bytes of three recordings: a plain file, a compressed file and one in pipe mode.
 fn recordings(sandbox: &Sandbox) -> [Vec<u8>; 3] {
@@ -116,7 +116,7 @@ fn repair_keeps_the_ledger_and_symbols_of_a_whole_file() {
     let sandbox = sandbox!(Paired);
     sandbox.record(&format!("{KEEP_WANTED} -- faults 70 70"));
     assert_eq!(repair(&sandbox, "perf.data"), 70);
-    assert_all_name(&sandbox, "repaired", 70);
+    assert_all_readers_count(&sandbox, "repaired", 70);
     super::stats_of(&sandbox, "repaired").only_event().assert_balanced();
 }
 

@@ -10,8 +10,8 @@ use recorder_tests::process::{Running, Signal, wait_until};
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
-use super::{assert_all_name, samples_by_perf, samples_by_recorder, seeded, stats_of};
-use crate::refusals::assert_harmless;
+use super::{assert_all_readers_count, samples_by_perf, samples_by_recorder, seeded, stats_of};
+use crate::refusals::run_without_side_effects;
 
 const MODES: [&str; 3] = ["", "-z", "--aggregate=10ms"];
 /// The small ring keeps the recorder writing, so that kills fall between its writes.
@@ -82,7 +82,7 @@ fn a_killed_quiet_recording_has_its_samples_symbols_and_ledger() {
         });
         kill(recorder.process);
         assert!(!stats_of(&sandbox, file).finished);
-        assert_all_name(&sandbox, file, 60);
+        assert_all_readers_count(&sandbox, file, 60);
         sandbox.run(&format!("recorder report -i {file}")).succeeds().says(&["60 samples were"]);
     }
 }
@@ -96,7 +96,7 @@ fn a_hang_up_finishes_the_file() {
     recorder.process.signal_group(Signal::HUP);
     assert_eq!(recorder.process.wait().status.signal(), Some(Signal::HUP.as_raw()));
     assert!(sandbox.stats().finished);
-    assert_all_name(&sandbox, "perf.data", 60);
+    assert_all_readers_count(&sandbox, "perf.data", 60);
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn failed_starts_keep_the_recording_and_the_one_before() {
     for mode in ["", "-z", "--overwrite", "--switch-output"] {
         for failure in ["-- ./broken", "-p 4194305", "--control fifo:absent -- touch started"] {
             let line = format!("recorder record -e page-faults {mode} {failure}");
-            assert_harmless(&sandbox, &line).exits_with(1);
+            run_without_side_effects(&sandbox, &line).exits_with(1);
         }
     }
 }

@@ -5,7 +5,7 @@ use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
 /// A substring of each ability's name in `doctor`, and `record` flags that need that ability.
-const TRIALS: [(&str, &str); 8] = [
+const ABILITY_FLAGS: [(&str, &str); 8] = [
     ("your own commands", "-e cpu-clock:u"),
     ("sample the kernel", "-e cpu-clock:k"),
     ("whole CPUs", "-e cpu-clock:u -a"),
@@ -31,8 +31,12 @@ pub fn remedy(doctor: &Outcome, ability: &str) -> Option<String> {
 #[track_caller]
 fn assert_truthful(sandbox: &Sandbox, prefix: &str) -> Outcome {
     let doctor = sandbox.run(&format!("{prefix} recorder doctor"));
-    assert_eq!(doctor.status.success(), remedy(&doctor, TRIALS[0].0).is_none(), "{doctor:?}");
-    for (ability, flags) in TRIALS {
+    assert_eq!(
+        doctor.status.success(),
+        remedy(&doctor, ABILITY_FLAGS[0].0).is_none(),
+        "{doctor:?}"
+    );
+    for (ability, flags) in ABILITY_FLAGS {
         let trial = sandbox.run(&format!("{prefix} recorder record -o /dev/null {flags} -- true"));
         let works = remedy(&doctor, ability).is_none();
         assert_eq!(works, trial.status.success(), "{doctor:?}\n{trial:?}");

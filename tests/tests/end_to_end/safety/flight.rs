@@ -9,7 +9,7 @@ use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
 use super::control::Controlled;
-use super::{assert_all_name, dated_files, stats_of};
+use super::{assert_all_readers_count, dated_files, stats_of};
 
 const BURST: u64 = 2000;
 
@@ -24,7 +24,7 @@ fn assert_holds_the_latest(sandbox: &Sandbox, file: &str, bursts: u64) {
     let recording = PerfData::parse(&fs::read(sandbox.path(file)).unwrap());
     let all = wanted_addresses(0..1, bursts * BURST);
     assert_eq!(sorted_addresses(&recording.samples), all[event.overwritten as usize..]);
-    assert_all_name(sandbox, file, event.kept);
+    assert_all_readers_count(sandbox, file, event.kept);
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn samples_that_the_filter_drops_push_nothing_out() {
     let flags = "-e page-faults -c 1 --filter 'sym == touch_wanted' --overwrite=64K";
     sandbox.record(&format!("{flags} -- faults 100 20000"));
     sandbox.stats().only_event().assert_balanced();
-    assert_all_name(&sandbox, "perf.data", 100);
+    assert_all_readers_count(&sandbox, "perf.data", 100);
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn a_process_is_named_long_after_its_mappings_left_the_queue() {
     let event = sandbox.stats().only_event();
     event.assert_balanced();
     assert!(event.overwritten > 6000, "{event:?}");
-    assert_all_name(&sandbox, "perf.data", event.kept);
+    assert_all_readers_count(&sandbox, "perf.data", event.kept);
     let names = sandbox.run("recorder script -F comm").succeeds().stdout;
     assert!(names.lines().all(|name| name.trim() == "faults"), "{names}");
 }

@@ -8,7 +8,7 @@ use recorder_tests::faults::{Gated, KEEP_WANTED};
 use recorder_tests::sandbox::Sandbox;
 use recorder_tests::{host, sandbox};
 
-use super::assert_all_name;
+use super::assert_all_readers_count;
 
 const BY_NAME: &str = "-e page-faults -c 1 --filter 'sym == touch_wanted'";
 /// Rings that hold all that these tests record, so that nothing is lost on a busy host.
@@ -17,7 +17,7 @@ const LARGE_RINGS: &str = "-m 8M --side-band-pages 4M";
 #[track_caller]
 fn assert_each_task_was_sampled(sandbox: &Sandbox, tasks: u64) {
     sandbox.stats().only_event().assert_balanced();
-    assert_all_name(sandbox, "perf.data", tasks);
+    assert_all_readers_count(sandbox, "perf.data", tasks);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::env;
 
 use recorder_tests::agent::Agent;
 use recorder_tests::faults::{Gated, KEEP_WANTED};
-use recorder_tests::host::Changed;
+use recorder_tests::host::SysctlGuard;
 use recorder_tests::process::wait_until;
 use recorder_tests::{host, sandbox};
 
@@ -26,7 +26,7 @@ macro_rules! disposable_sandbox {
 #[test]
 fn an_offline_cpu_is_left_out() {
     let sandbox = disposable_sandbox!();
-    let _offline = Changed::new(SECOND_CPU, 0);
+    let _offline = SysctlGuard::new(SECOND_CPU, 0);
     for target in ["", "-a"] {
         let recording = sandbox.record(&format!("{KEEP_WANTED} {target} -- faults -t 1 50 50"));
         assert_eq!(recording.samples.len(), 100);
@@ -41,7 +41,7 @@ fn a_cpu_that_goes_offline_keeps_its_samples_and_is_reported() {
         let line = format!("recorder record {KEEP_WANTED} {target} -- taskset -c 1 bursts 50");
         let mut recorder = Gated::new(sandbox.spawn(&line));
         recorder.work();
-        let _offline = Changed::new(SECOND_CPU, 0);
+        let _offline = SysctlGuard::new(SECOND_CPU, 0);
         recorder.work();
         recorder.process.finish().succeeds().says(&["offline"]);
         let event = sandbox.stats().only_event();
@@ -57,7 +57,7 @@ fn a_cpu_that_goes_offline_keeps_its_samples_and_is_reported() {
 #[test]
 fn a_cpu_that_comes_online_is_reported() {
     let sandbox = disposable_sandbox!();
-    let offline = Changed::new(SECOND_CPU, 0);
+    let offline = SysctlGuard::new(SECOND_CPU, 0);
     let recorder = sandbox.attach(KEEP_WANTED);
     drop(offline);
     recorder.finish().succeeds().says(&["came online"]);
@@ -66,7 +66,7 @@ fn a_cpu_that_comes_online_is_reported() {
 #[test]
 fn serve_samples_the_cpus_that_come_and_come_back() {
     let sandbox = disposable_sandbox!();
-    let offline = Changed::new(SECOND_CPU, 0);
+    let offline = SysctlGuard::new(SECOND_CPU, 0);
     sandbox.run("ip link set lo up").succeeds();
     let mut workload = Gated::new(sandbox.spawn("bursts 50"));
     let filter = "--filter 'sym == touch_wanted'";
@@ -88,7 +88,7 @@ fn serve_samples_the_cpus_that_come_and_come_back() {
         sandbox.run(&format!("taskset -p -c 1 {}", workload.tids[0])).succeeds();
         workload.work();
         for agent in &agents {
-            let text = agent.client.get("/debug/pprof/profile?last=15m").inflated();
+            let text = agent.client.get("/debug/pprof/profile?last=15m").decompressed_text();
             assert!(
                 text.contains(&format!(" {total} samples kept")) && text.contains("came online"),
                 "{text}"
@@ -97,7 +97,7 @@ fn serve_samples_the_cpus_that_come_and_come_back() {
     };
     drop(offline);
     work_on_second_cpu(100);
-    drop(Changed::new(SECOND_CPU, 0));
+    drop(SysctlGuard::new(SECOND_CPU, 0));
     work_on_second_cpu(150);
 }
 
@@ -106,7 +106,7 @@ fn each_paranoia_level_allows_what_the_manual_says() {
     let sandbox = disposable_sandbox!();
     let user = sandbox.as_user(&[]);
     for level in -1..=3 {
-        let _level = Changed::new(Changed::PARANOID, level);
+        let _level = SysctlGuard::new(SysctlGuard::PARANOID, level);
         let doctor = sandbox.run(&format!("{user} recorder doctor")).exits_with((level > 2).into());
         for (highest, ability, flags) in [
             (2, "your own commands", "-e page-faults:u"),
@@ -129,7 +129,7 @@ fn each_paranoia_level_allows_what_the_manual_says() {
 #[test]
 fn hidden_kernel_addresses_cost_only_the_kernels_names() {
     let sandbox = disposable_sandbox!();
-    let _hidden = Changed::new("/proc/sys/kernel/kptr_restrict", 2);
+    let _hidden = SysctlGuard::new("/proc/sys/kernel/kptr_restrict", 2);
     let line = "recorder record -e page-faults -c 1 -- faults 500 0";
     sandbox.run(line).succeeds().says(&["kptr_restrict"]);
     assert_eq!(sandbox.functions()[0], ("touch_wanted".to_owned(), 500));

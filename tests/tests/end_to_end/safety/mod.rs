@@ -35,7 +35,7 @@ pub fn dated_files(sandbox: &Sandbox) -> Vec<String> {
 
 /// Checks that recorder and each version of perf find exactly `samples` samples in `touch_wanted`.
 #[track_caller]
-fn assert_all_name(sandbox: &Sandbox, file: &str, samples: u64) {
+fn assert_all_readers_count(sandbox: &Sandbox, file: &str, samples: u64) {
     let arguments = format!("report -f -i {file} -g none {BY_FUNCTION}");
     let mut reports = vec![sandbox.run(&format!("recorder {arguments}")).succeeds().stdout];
     reports.extend(sandbox.perfs().into_iter().map(|perf| perf_output(sandbox, perf, &arguments)));

@@ -6,7 +6,7 @@ use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
 use super::control::Controlled;
-use super::{assert_all_name, dated_files, stats_of};
+use super::{assert_all_readers_count, dated_files, stats_of};
 
 /// Checks that the parts account for every occurrence of the event. Returns the sum of their kept
 /// and lost samples.
@@ -39,7 +39,7 @@ fn each_part_stands_alone_and_the_counts_add_up() {
         run.recorder.work();
         run.finish();
         assert_eq!(add_up(&sandbox), 90);
-        dated_files(&sandbox).iter().for_each(|part| assert_all_name(&sandbox, part, 30));
+        dated_files(&sandbox).iter().for_each(|part| assert_all_readers_count(&sandbox, part, 30));
     }
 }
 

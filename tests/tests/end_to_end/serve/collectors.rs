@@ -143,7 +143,7 @@ fn the_unit_is_valid_and_its_capabilities_name_the_code_of_other_users() {
     let _in_kernel = sandbox.spawn("dd if=/dev/zero of=/dev/null");
     let agent =
         Agent::of(sandbox.spawn(&format!("{user} recorder serve -F 499 --listen 127.0.0.1:0")));
-    let text = agent.client.get(&format!("{PROFILE}?seconds=1")).inflated();
+    let text = agent.client.get(&format!("{PROFILE}?seconds=1")).decompressed_text();
     assert!(
         ["sixty", "__libc_start_main", "ksys_read"].iter().all(|it| text.contains(it)),
         "{text}"

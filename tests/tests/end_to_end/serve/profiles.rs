@@ -63,7 +63,7 @@ fn a_requests_filter_narrows_and_never_widens() {
     for (filter, expected) in cases {
         assert_eq!(ask(filter).ledger()[0], expected, "{filter}");
     }
-    let misspelt = ask("sym==touch_wantd").inflated();
+    let misspelt = ask("sym==touch_wantd").decompressed_text();
     assert!(
         misspelt.contains("near misses: `touch_wanted`") && misspelt.contains("only the last"),
         "{misspelt}"
@@ -83,7 +83,7 @@ fn waits_have_their_own_path_and_only_the_time_that_was_asked_for() {
     let agent = Agent::start(&sandbox, &format!("--off-cpu -p {}", workload.tids[0]));
     sleep(Duration::from_millis(700));
     for query in ["last=0.5", "seconds=0.5"] {
-        let text = agent.client.get(&format!("/debug/pprof/offcpu?{query}")).inflated();
+        let text = agent.client.get(&format!("/debug/pprof/offcpu?{query}")).decompressed_text();
         assert!(
             ["off_cpu", "[sleeping]", "main", "bursts"].iter().all(|it| text.contains(it)),
             "{text}"
@@ -92,7 +92,7 @@ fn waits_have_their_own_path_and_only_the_time_that_was_asked_for() {
             text.split_once(" s kept").unwrap().0.rsplit(' ').next().unwrap().parse().unwrap();
         assert!((0.45..0.7).contains(&seconds), "{query}: {seconds}");
     }
-    let running = agent.client.get(&format!("{PROFILE}?last=1m")).inflated();
+    let running = agent.client.get(&format!("{PROFILE}?last=1m")).decompressed_text();
     assert!(running.contains("cpu-clock:I: 0 samples kept") && !running.contains("[sleeping]"));
     // `serve` exits when its target does.
     workload.process.finish().succeeds();
@@ -116,7 +116,7 @@ fn a_profile_says_when_its_filter_was_changed() {
         assert_eq!(agent.client.metric("recorder_filter_refused"), is_refused);
     }
     workload.work();
-    let ask = |query: &str| agent.client.get(&format!("{PROFILE}?{query}")).inflated();
+    let ask = |query: &str| agent.client.get(&format!("{PROFILE}?{query}")).decompressed_text();
     let (whole, later) = (ask("last=1m"), ask("seconds=0.2"));
     let told = [
         "20 samples kept",

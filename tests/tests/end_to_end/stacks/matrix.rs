@@ -9,8 +9,8 @@ use recorder_tests::sandbox::Sandbox;
 use super::{CALLERS_FAULTS, build_callers, faults_by_caller};
 
 const FAULTS: usize = 100;
-const EVERYWHERE: [&str; 4] = ["leaf", "inlined", "deep", "roomy"];
-const IN_C: [&str; 4] = ["sparse", "signal", "signal-stack", "callback"];
+const COMMON_SCENES: [&str; 4] = ["leaf", "inlined", "deep", "roomy"];
+const C_SCENES: [&str; 4] = ["sparse", "signal", "signal-stack", "callback"];
 
 /// Checks that a `stack` filter keeps exactly the wanted faults of a scene. `names` are the symbols
 /// that this build has for the functions `wanted` and `tucked_in`.
@@ -31,7 +31,7 @@ fn assert_exact(sandbox: &Sandbox, command: &str, scene: &str, names: [&str; 2])
 
 fn assert_exact_when_built_by(sandbox: &Sandbox, compiler: &str, wanted: &str) {
     build_callers(sandbox, &format!("{compiler} -g"));
-    for scene in EVERYWHERE.into_iter().chain(IN_C) {
+    for scene in COMMON_SCENES.into_iter().chain(C_SCENES) {
         for command in ["./built {}", "./built {} thread"] {
             assert_exact(sandbox, command, scene, [wanted, "tucked_in"]);
         }
@@ -73,7 +73,7 @@ fn go() {
     }
     fs::write(sandbox.path("callers.go"), include_str!("../../../programs/callers.go")).unwrap();
     sandbox.run("go build -o built callers.go").succeeds();
-    for scene in EVERYWHERE {
+    for scene in COMMON_SCENES {
         assert_exact(&sandbox, "./built {}", scene, ["main.wanted", "main.tuckedIn"]);
     }
 
@@ -105,7 +105,7 @@ fn c_that_go_calls() {
 fn rust_with_tokio() {
     let sandbox = sandbox!(Paired);
     for scene in
-        EVERYWHERE.into_iter().chain(["signal"]).filter(|_| sandbox.has_program("tokio-callers"))
+        COMMON_SCENES.into_iter().chain(["signal"]).filter(|_| sandbox.has_program("tokio-callers"))
     {
         assert_exact(
             &sandbox,

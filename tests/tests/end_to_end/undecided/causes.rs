@@ -13,7 +13,7 @@ use crate::safety::{perf_output, stats_of};
 fn record_with_a_lost_binary(sandbox: &Sandbox, flags: &str) -> String {
     write_build(sandbox, "gone", false, 1);
     let mut shell = Shell::record(sandbox, &format!("{EVERY_FAULT} {flags}"));
-    shell.run_unwatched("two_sides 0 10 20; ./gone 1 10 20 vanish");
+    shell.run_while_stopped("two_sides 0 10 20; ./gone 1 10 20 vanish");
     shell.finish().stderr
 }
 
@@ -100,7 +100,7 @@ fn a_binary_that_was_out_of_reach_once_is_read_when_it_is_back() {
             )
         };
         let mut shell = Shell::record(&sandbox, &format!("{EVERY_FAULT} --filter 'sym == side_a'"));
-        shell.run_unwatched(&format!("mkdir -p m; {}", hidden("0 1 1")));
+        shell.run_while_stopped(&format!("mkdir -p m; {}", hidden("0 1 1")));
         shell.run("sleep 0.2");
         shell.run(&hidden("1 100 100 vanish rest stay"));
         shell.finish();
@@ -143,7 +143,7 @@ fn after_an_overflow_of_the_side_band_processes_are_read_again() {
             &sandbox,
             &format!("-e page-faults/period=1/ --filter '{filter}' -d -m 1024"),
         );
-        shell.run_unwatched(&line);
+        shell.run_while_stopped(&line);
         shell.run("wait");
         shell.finish().says(&["undecided samples were kept", "--side-band-pages"]);
         let samples = sandbox.recording().samples;
@@ -158,7 +158,7 @@ fn after_an_overflow_of_the_side_band_processes_are_read_again() {
     // Without a filter on names, reading the processes again still gives the samples their symbols,
     // in perf too.
     let mut shell = Shell::record(&sandbox, EVERY_FAULT);
-    shell.run_unwatched(&line);
+    shell.run_while_stopped(&line);
     shell.run("wait");
     shell.finish();
     assert!(sandbox.functions().contains(&("side_a".to_owned(), 100)));
@@ -217,7 +217,7 @@ fn a_cgroups_path_means_the_cgroup_that_has_it_now() {
                 "(echo 0 > {}; exec two_sides 0 100 0); two_sides 1 30 0; sleep 0.3",
                 procs.display()
             ));
-            cgroup.make_again();
+            cgroup.recreate();
         }
         shell.finish();
         let [all, undecided, _] = figures(&sandbox.stats().only_event());
@@ -237,7 +237,7 @@ fn a_target_cgroup_is_followed_when_it_is_made_again() {
             "(echo 0 > {}; exec two_sides {run} 100 0 rest); two_sides 9 30 0",
             procs.display()
         ));
-        cgroup.make_again();
+        cgroup.recreate();
         shell.run("sleep 1");
     }
     shell.finish().says(&["was made again"]);

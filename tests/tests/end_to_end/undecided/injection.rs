@@ -102,7 +102,7 @@ impl<'a> Chaos<'a> {
         match kind {
             0 => {
                 let line = self.flood(6000);
-                self.shell.run_unwatched(&line);
+                self.shell.run_while_stopped(&line);
                 self.shell.run("sleep 0.1");
             }
             // The side-band ring overflows, so the run's exec record is lost. The run takes its
@@ -113,18 +113,18 @@ impl<'a> Chaos<'a> {
                     .map(|cpu| format!("taskset -c {cpu} two_sides 0 0 0 storm; "));
                 let line = storms.collect::<String>()
                     + &format!("({}) & sleep 0.03", self.any_run("rest rest rest"));
-                self.shell.run_unwatched(&line);
+                self.shell.run_while_stopped(&line);
                 self.shell.run("wait $!");
             }
             2 => {
                 let line = self.any_run("storm");
-                self.shell.run_unwatched(&line);
+                self.shell.run_while_stopped(&line);
             }
             3 => {
                 let line = (0..3).map(|_| self.any_run("")).collect::<Vec<_>>().join("; ");
-                self.shell.run_unwatched(&line);
+                self.shell.run_while_stopped(&line);
             }
-            4 => self.cgroup.make_again(),
+            4 => self.cgroup.recreate(),
             _ => {
                 let line = self.any_run(steps);
                 self.shell.run(&line);

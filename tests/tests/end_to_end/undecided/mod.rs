@@ -50,7 +50,7 @@ impl Shell {
 
     /// Runs a command line while recorder is stopped, so that it sees the records only afterwards.
     #[track_caller]
-    fn run_unwatched(&mut self, line: &str) {
+    fn run_while_stopped(&mut self, line: &str) {
         self.0.signal(Signal::STOP);
         self.0.wait_for_state('T');
         self.run(line);

@@ -16,7 +16,7 @@ const SENDING_NS: u64 = 12_000;
 
 #[test]
 fn each_function_has_its_time_and_its_state() {
-    despite_stalls(check_each_function);
+    retry_if_emulated(check_each_function);
 }
 
 fn check_each_function() {
@@ -30,7 +30,7 @@ fn check_each_function() {
         let mut lost_ns = number(&balanced_ledger(&sandbox, ""), "lost_period");
         assert!(lacks_hook || lost_ns == 0, "{outcome:?}");
         assert_eq!(outcome.stderr.contains("costs more"), lacks_hook, "{outcome:?}");
-        let (expected, stacks) = (expectations(&outcome), Folded::of(&sandbox, ""));
+        let (expected, stacks) = (measured_times(&outcome), Folded::of(&sandbox, ""));
         let samples = samples(&sandbox);
         let states = [
             ("nap", "[sleeping]"),
@@ -48,7 +48,7 @@ fn check_each_function() {
                 if function == "await_child" { &["kernel_clone", "wait4"] } else { &[""] };
             let callers = format!(";run;measure;{function};");
             let time = calls.iter().map(|call| stacks.time(&[&callers, call])).sum::<u64>();
-            let missing = expected[function].saturating_sub(time + allowance(expected[function]));
+            let missing = expected[function].saturating_sub(time + tolerance(expected[function]));
             let lost = missing.min(lost_ns);
             lost_ns -= lost;
             let waits = samples.iter().filter(|wait| wait["comm"] == function).count() as u64;
@@ -77,7 +77,7 @@ fn every_switch_that_the_scheduler_counts_is_a_wait_in_the_ledger() {
 
 #[test]
 fn running_and_waiting_add_up_to_each_threads_life() {
-    despite_stalls(check_each_life);
+    retry_if_emulated(check_each_life);
 }
 
 fn check_each_life() {
@@ -87,7 +87,7 @@ fn check_each_life() {
     let clock = ledger_of(&sandbox, "cpu-clock", "");
     let mut without_ticks = number(&clock, "count").saturating_sub(number(&clock, "kept_period"));
     let (samples, mut threads) = (samples(&sandbox), 0);
-    let expected = expectations(&outcome);
+    let expected = measured_times(&outcome);
     for (name, &end) in &expected {
         let Some(tid) = name.strip_prefix("last ").map(|tid| tid.parse::<u64>().unwrap()) else {
             continue;

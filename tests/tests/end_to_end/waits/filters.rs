@@ -12,12 +12,12 @@ fn short_waits_are_dropped_in_the_kernel_and_the_ledger_has_their_time() {
         let flags = "--call-graph dwarf --filter 'wait >= 25ms, state == sleeping'";
         let outcome =
             sandbox.run(&format!("{recorder} record {WAITS} {flags} -- waits naps")).succeeds();
-        let (expected, ledger) = (expectations(&outcome), balanced_ledger(&sandbox, ""));
+        let (expected, ledger) = (measured_times(&outcome), balanced_ledger(&sandbox, ""));
         let naps = Folded::of(&sandbox, "").time(&[";nap;"]);
         assert_close(naps, expected["nap"], "nap");
         assert!(samples(&sandbox).iter().all(|it| number(it, "wait") >= 25 * MILLISECOND));
         let others = number(&ledger, "count") - naps;
-        assert!(others >= expected["doze"] - allowance(expected["doze"]), "{ledger}");
+        assert!(others >= expected["doze"] - tolerance(expected["doze"]), "{ledger}");
         assert!(number(&ledger, "filtered") >= 95, "{ledger}");
         assert_eq!(ledger["filtered_in_userspace"] == 0, is_hooked, "{ledger}");
         let lengths = ledger["lengths"].as_array().unwrap().iter();
@@ -61,7 +61,7 @@ fn a_stack_term_alone_drops_waits_in_the_kernel() {
     for recorder in with_and_without_hook(&sandbox) {
         let line =
             format!("{recorder} record {WAITS} --filter 'stack == nap' -- waits naps {rounds}");
-        let expected = expectations(&sandbox.run(&line).succeeds());
+        let expected = measured_times(&sandbox.run(&line).succeeds());
         assert_close(Folded::of(&sandbox, "").time(&[]), expected["nap"], "nap");
         let ledger = balanced_ledger(&sandbox, "");
         assert!(number(&ledger, "filtered_in_kernel") > 80, "{ledger}");

@@ -10,7 +10,7 @@ mod wakers;
 
 use std::collections::BTreeMap;
 
-use recorder_tests::host::{despite_stalls, is_emulated};
+use recorder_tests::host::{is_emulated, retry_if_emulated};
 use recorder_tests::process::{Outcome, Running};
 use recorder_tests::sandbox::Sandbox;
 use serde_json::Value;
@@ -19,13 +19,13 @@ const WAITS: &str = "-e offcpu-time";
 const MILLISECOND: u64 = 1_000_000;
 
 /// Returns the error that is allowed in a measured time, in nanoseconds.
-fn allowance(expected: u64) -> u64 {
+fn tolerance(expected: u64) -> u64 {
     expected.max(50 * MILLISECOND) / 100 * if is_emulated() { 15 } else { 2 }
 }
 
 #[track_caller]
 fn assert_close(actual: u64, expected: u64, what: &str) {
-    assert!(actual.abs_diff(expected) <= allowance(expected), "{what}: {actual} ns for {expected}");
+    assert!(actual.abs_diff(expected) <= tolerance(expected), "{what}: {actual} ns for {expected}");
 }
 
 /// Returns two commands that run recorder: as it is, and as on a kernel without a resume hook.
@@ -38,7 +38,7 @@ fn with_and_without_hook(sandbox: &Sandbox) -> [&'static str; 2] {
 
 /// Parses the output of `waits`: each function's time off the CPU, and each thread's timestamps
 /// under keys such as `born TID`.
-fn expectations(outcome: &Outcome) -> BTreeMap<String, u64> {
+fn measured_times(outcome: &Outcome) -> BTreeMap<String, u64> {
     let mut times = BTreeMap::new();
     for (name, ns) in outcome.stdout.lines().filter_map(|line| line.rsplit_once(' ')) {
         *times.entry(name.to_owned()).or_default() += ns.parse::<u64>().unwrap();

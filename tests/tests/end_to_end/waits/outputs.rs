@@ -16,7 +16,7 @@ fn merged_waits_keep_their_time_and_long_ones_stay_apart() {
     for (recorder, flags) in [(hooked, ""), (hooked, "--call-graph dwarf"), (unhooked, "")] {
         let flags = format!("{WAITS} {flags} --aggregate --off-cpu-thresh 40");
         let outcome = sandbox.run(&format!("{recorder} record {flags} -- waits naps")).succeeds();
-        let (expected, samples) = (expectations(&outcome), samples(&sandbox));
+        let (expected, samples) = (measured_times(&outcome), samples(&sandbox));
         let time = Folded::of(&sandbox, "").time(&["nanosleep", "[sleeping]"]);
         assert_close(time, expected["nap"] + expected["doze"], &flags);
         let counts = Vec::from_iter(samples.iter().map(|sample| number(sample, "count")));
