@@ -1,11 +1,11 @@
-//! `cargo xtask test`: the unit tests as the user, then the end-to-end tests as root.
+//! `cargo xtask test`: the end-to-end tests as root, then the unit tests as the user.
 
 use std::env;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, as_root, cargo};
+use crate::shell::{Run, as_root, cargo, workspace};
 use crate::suite::{PACKAGES, Suite, optional};
 use crate::tally::Tally;
 use crate::{packages, viewers};
@@ -39,6 +39,8 @@ const TOOLS: [(&str, &str); 22] = [
 /// At most two tests record at a time. The others compile and read meanwhile, or wait for a turn.
 const TEST_THREADS: usize = 20;
 
+const UNIT_TESTS: [&str; 5] = ["test", "--locked", "--no-fail-fast", "--lib", "--bin=xtask"];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only the tests whose names contain this
@@ -51,10 +53,15 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let suite = Suite::prepare()?;
     let mut tally = Tally::default();
-    let stages = [
-        ("unit tests", unit_tests(args, &suite, &mut tally)),
-        ("end-to-end tests", end_to_end_tests(args, &suite, &mut tally)),
-    ];
+    let end_to_end = std::thread::scope(|scope| {
+        // A whole run starts with tests that leave CPU time over, and do not mind who takes it.
+        if args.filter.is_none() {
+            scope.spawn(build_unit_tests_while_idle);
+        }
+        end_to_end_tests(args, &suite, &mut tally)
+    });
+    let stages =
+        [("end-to-end tests", end_to_end), ("unit tests", unit_tests(args, &suite, &mut tally))];
     for (stage, result) in &stages {
         if let Err(error) = result {
             eprintln!("xtask: the {stage} failed: {error:#}");
@@ -65,10 +72,17 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// A failure is ignored here, since [`unit_tests`] then builds them again and reports it.
+fn build_unit_tests_while_idle() {
+    let mut command = Command::new("chrt");
+    command.args(["--idle", "0"]).arg(cargo().get_program()).args(UNIT_TESTS).args(PACKAGES);
+    let _ = command.arg("--no-run").current_dir(workspace()).output();
+}
+
 fn unit_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()> {
     let mut command = cargo();
     command
-        .args(["test", "--locked", "--no-fail-fast", "--lib", "--bin=xtask"])
+        .args(UNIT_TESTS)
         .args(PACKAGES)
         .args(&args.filter)
         .envs(suite.environment.iter().filter_map(|setting| setting.split_once('=')));

@@ -215,7 +215,7 @@ fn each_part_and_snapshot_has_its_own_names() {
 
 #[test]
 fn a_web_service_shows_its_python_its_c_and_its_waits() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     write(&sandbox, "service.py", include_str!("../../../programs/service.py"));
     for python in pythons(&sandbox).iter().step_by(4) {
         let mut service = sandbox.spawn(&format!("{python} service.py"));
