@@ -23,6 +23,16 @@ fn line_counts(text: &str) -> Counts {
     counts
 }
 
+/// Removes the frames of each sample that has none in `of_perf`. perf discards a call chain with a
+/// word that looks like a context marker, as code without frame pointers can leave.
+fn without_discarded_stacks(script: &str, of_perf: &str) -> String {
+    let discarded = Vec::from_iter(of_perf.split("\n\n").filter(|sample| !sample.contains('\n')));
+    let samples = script.split("\n\n").map(|sample| {
+        sample.lines().next().filter(|header| discarded.contains(header)).unwrap_or(sample)
+    });
+    Vec::from_iter(samples).join("\n\n")
+}
+
 /// Demangles the Rust names that perf leaves mangled or half demangled.
 fn with_rust_names(text: &str) -> String {
     let word = |word: &str| {
@@ -55,8 +65,9 @@ fn assert_agreement(sandbox: &Sandbox, workload: &str) {
         (format!("report {FLAT} --sort dso,sym"), WIDE, by_symbol),
     ];
     for (command, perf_flags, count) in views {
-        let ours = count(&sandbox.run(&format!("recorder {command}")).succeeds().stdout);
+        let ours = sandbox.run(&format!("recorder {command}")).succeeds().stdout;
         let printed = sandbox.run(&format!("perf-6.12 {command} {perf_flags}")).succeeds().stdout;
+        let ours = count(&without_discarded_stacks(&ours, &printed));
         let theirs = count(&with_rust_names(&printed));
         assert!(theirs.keys().any(|key| key.contains("[kernel.kallsyms]")), "no kernel frames");
         let only = |one: &Counts, other: &Counts| -> Vec<String> {

@@ -60,7 +60,7 @@ fn threads_get_their_shares_and_whole_stacks() {
 
 #[test]
 fn py_spy_agrees() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     let Some(py_spy) = in_conda("3.13", "py-spy") else { return };
     for python in pythons(&sandbox) {
         let spy = format!("{py_spy} record --gil -r 500 -f raw -o spied -- {python} split.py 2");
