@@ -63,7 +63,7 @@ pub struct Settings {
     pub tested: Tested,
     /// How many frames a recorded stack has at most.
     pub max_stack: u64,
-    /// What `--calls` follows. Unless it is `Nothing`, samples outside those calls are dropped.
+    /// What `--calls` follows. If anything, samples outside those calls are dropped.
     pub following: Following,
     pub changes: ChangeLayout,
     pub task: TaskLayout,
@@ -145,7 +145,7 @@ impl Settings {
         is_changeable: 0,
         tested: Tested::NOTHING,
         max_stack: 0,
-        following: Following::Nothing,
+        following: Following::NOTHING,
         changes: ChangeLayout::UNKNOWN,
         task: TaskLayout::UNKNOWN,
         files: FileLayout::UNKNOWN,
@@ -156,7 +156,7 @@ impl Settings {
         !self.has_names()
             && self.delivery != Delivery::Aggregated
             && self.copies_stacks == 0
-            && self.following == Following::Nothing
+            && !self.following.is_on()
     }
 
     /// Whether the program looks through the words of user stacks for a `stack` term.
@@ -214,6 +214,8 @@ pub struct Scratch {
     pub values: Values,
     /// The number of the clause that dropped the latest sample, or [`crate::calls::OUTSIDE_CALLS`].
     pub failed_clause: u32,
+    /// Set if the sample is kept only because its thread may be in a call.
+    pub is_call_uncertain: u32,
     /// Room for a kernel stack and a user stack.
     pub frames: [u64; 2 * MAX_FRAMES],
     /// The sample's key in a histogram, and its slot in that histogram's index.

@@ -24,8 +24,12 @@ pub mod live;
 #[doc(hidden)]
 pub mod names;
 #[doc(hidden)]
+pub mod probes;
+#[doc(hidden)]
 pub mod program;
 #[doc(hidden)]
 pub mod stack;
+#[doc(hidden)]
+pub mod tasks;
 #[doc(hidden)]
 pub mod waits;

@@ -209,15 +209,18 @@ impl Key {
 pub trait Tables {
     fn word(&self, index: u32) -> Option<u64>;
 
-    /// The mappings of a process. `None` if the process last mapped code, or the running thread
-    /// began, at or after [`VALID_THROUGH`].
+    /// Whether the process last mapped code, and the running thread began, before
+    /// [`VALID_THROUGH`].
     #[inline(always)]
-    fn mappings_of(&self, pid: u32, thread_start: u64) -> Option<List> {
+    fn is_current(&self, pid: u32, thread_start: u64) -> Option<bool> {
         let valid_through = self.word(VALID_THROUGH)?;
-        let is_current =
-            self.word(process_word(pid, 0))? < valid_through && thread_start < valid_through;
-        Some(List(self.word(process_word(pid, 1))?))
-            .filter(|list| is_current && list.owner() == pid)
+        Some(self.word(process_word(pid, 0))? < valid_through && thread_start < valid_through)
+    }
+
+    /// The mappings of a process, which may be used only if it [is current](Self::is_current).
+    #[inline(always)]
+    fn mappings_of(&self, pid: u32) -> Option<List> {
+        Some(List(self.word(process_word(pid, 1))?)).filter(|list| list.owner() == pid)
     }
 
     #[inline(always)]

@@ -105,10 +105,7 @@ impl Program {
 
     /// The least value of `field` with which a sample may be kept, whatever its other fields hold.
     pub fn least_kept(&self, field: Field) -> u64 {
-        let steps = self.steps.iter().take(self.len as usize);
-        let tests =
-            steps.filter(|step| step.operation == Operation::Test && step.slot == field as u8);
-        if tests.clone().any(|test| test.mask != u64::MAX) {
+        if self.tests_of(field).any(|test| test.mask != u64::MAX) {
             return 0;
         }
         let may_be_kept = |value: &u64| {
@@ -116,9 +113,32 @@ impl Program {
             values.set(field, *value);
             !matches!(self.evaluate(&values), Verdict::Drop)
         };
-        // Only at these values can the verdict change.
-        let edges = tests.flat_map(|it| [it.low, it.low.wrapping_add(it.span).wrapping_add(1)]);
-        edges.chain([0]).filter(may_be_kept).min().unwrap_or(u64::MAX)
+        self.edges(field).chain([0]).filter(may_be_kept).min().unwrap_or(u64::MAX)
+    }
+
+    fn tests_of(&self, field: Field) -> impl Iterator<Item = &Step> {
+        let steps = self.steps.iter().take(self.len as usize);
+        steps.filter(move |step| step.operation == Operation::Test && step.slot == field as u8)
+    }
+
+    /// The only values of `field` at which the verdict can change, if no test masks that field.
+    fn edges(&self, field: Field) -> impl Iterator<Item = u64> {
+        self.tests_of(field).flat_map(|it| [it.low, it.low.wrapping_add(it.span).wrapping_add(1)])
+    }
+
+    /// Evaluates the filter on a sample whose `field` may still grow, such as the length of a wait
+    /// that is not over. `None` if the verdict depends on how far it grows.
+    pub fn evaluate_growing(&self, field: Field, values: &Values) -> Option<Verdict> {
+        let mut values = values.clone();
+        let verdict = self.evaluate(&values);
+        let Some(least) = values.field(field) else { return Some(verdict) };
+        let has_same_verdict = |value| {
+            values.set(field, value);
+            self.evaluate(&values) == verdict
+        };
+        let is_settled = self.tests_of(field).all(|test| test.mask == u64::MAX)
+            && self.edges(field).filter(|&edge| edge > least).all(has_same_verdict);
+        is_settled.then_some(verdict)
     }
 
     /// Evaluates the filter in three-valued logic.
@@ -267,6 +287,21 @@ mod tests {
         assert_eq!(verdict(Step::OR, None, Some(1)), Verdict::Keep);
         assert_eq!(verdict(Step::OR, None, Some(0)), Verdict::Undecided);
         assert_eq!(verdict(Step::OR, Some(0), Some(0)), Verdict::Drop);
+    }
+
+    #[test]
+    fn a_growing_value_has_a_verdict_only_once_it_has_passed_every_bound() {
+        let mut program = Program::EMPTY;
+        let test = Test { field: Field::Wait, mask: u64::MAX, low: 10, span: 10, negated: false };
+        for step in [Step::test(test), Step::require(0)] {
+            program.push(step).unwrap();
+        }
+        let verdict = |length| {
+            let mut values = Values::default();
+            values.set(Field::Wait, length);
+            program.evaluate_growing(Field::Wait, &values)
+        };
+        assert_eq!([9, 10, 20, 21].map(verdict), [None, None, None, Some(Verdict::Drop)]);
     }
 
     #[test]

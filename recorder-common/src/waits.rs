@@ -8,11 +8,14 @@
 //! A long wait can be reported in pieces. Userspace takes all but the last piece while the thread
 //! is still waiting, with an iterator over tasks.
 
+use core::ops::Range;
+
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::kernel::MAX_FRAMES;
 use crate::lengths::BUCKETS;
 use crate::names::SCATTER;
+use crate::tasks::{PidLayout, UserState};
 
 /// What a thread is doing, as the term `state` numbers it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -43,8 +46,12 @@ impl State {
         const UNINTERRUPTIBLE: u64 = 2;
         // An idle kernel thread is uninterruptible too, but also has this bit.
         const NO_LOAD: u64 = 0x400;
+        // `ps` shows a frozen task, and one that waits for a lock of PREEMPT_RT, as uninterruptible.
+        const RTLOCK_WAIT: u64 = 0x1000;
+        const FROZEN: u64 = 0x8000;
         match state as u32 {
             0 => Self::Preempted,
+            _ if state & (RTLOCK_WAIT | FROZEN) != 0 => Self::Io,
             _ if state & (UNINTERRUPTIBLE | NO_LOAD) == UNINTERRUPTIBLE => Self::Io,
             _ => Self::Sleeping,
         }
@@ -62,6 +69,8 @@ pub struct Thread {
     pub since: u64,
     /// The time up to which pieces of the wait have been reported.
     pub reported: u64,
+    /// The `reported` of the last wait that left a claimed piece out as it ended.
+    pub honoured: u64,
     /// For a command that has yet to start, its `self_exec_id` plus 1, and otherwise 0. Its waits
     /// are not timed until an exec changes that id.
     pub awaited_exec: u64,
@@ -83,7 +92,6 @@ pub struct ThreadSlot {
     /// Whether some task ever found the slot taken, and so had its entry put in the hash map.
     pub had_collision: u64,
     pub thread: Thread,
-    padding: u64,
 }
 
 const _: () = assert!(size_of::<ThreadSlot>().is_multiple_of(64));
@@ -111,8 +119,8 @@ pub mod kind {
     pub const END: u32 = 2;
     /// The stack of a thread that wakes another.
     pub const WAKING: u32 = 3;
-    /// A piece that userspace claimed, of a thread that is in no call of `--calls`.
-    pub const OUTSIDE_CALLS: u32 = 4;
+    /// Like [`WAKING`], for a waker that is not one of the target's threads.
+    pub const WAKING_FROM_OUTSIDE: u32 = 4;
 }
 
 /// A wait or a piece of one. It is the raw data of a relayed sample.
@@ -132,7 +140,7 @@ pub struct Wait {
     /// Where the thread left user space. For a kernel thread, an address in the scheduler.
     pub ip: u64,
     pub in_user_space: u32,
-    /// For [`kind::WAKING`], the tid of the thread that is woken.
+    /// For a waker, the tid of the thread that is woken.
     pub woken: u32,
     /// The uid, gid and cgroup are set only where userspace has to test them.
     pub uid: u32,
@@ -141,13 +149,13 @@ pub struct Wait {
 }
 
 impl Wait {
-    /// Sets the times, for a piece up to `time`. `None` if there is nothing left to report.
+    /// Sets the times, for the piece of a thread's wait that lies in `times`. `None` if it is empty.
     #[inline(always)]
-    pub fn measure(&mut self, thread: &Thread, control: &Control, time: u64) -> Option<()> {
+    pub fn measure(&mut self, thread: &Thread, control: &Control, times: Range<u64>) -> Option<()> {
         let start = thread.since.max(control.floor);
         (self.since, self.state) = (thread.since, thread.state);
-        self.time = time.min(control.ceiling);
-        self.period = self.time.saturating_sub(start.max(thread.reported));
+        self.time = times.end.min(control.ceiling);
+        self.period = self.time.saturating_sub(start.max(times.start));
         self.length = self.time.wrapping_sub(start);
         (self.period > 0).then_some(())
     }
@@ -183,8 +191,13 @@ pub mod pass {
     pub const ENROL: u64 = 0;
     /// Outputs an [`OpenWait`](super::OpenWait) for each thread that is waiting.
     pub const LOOK: u64 = 1;
-    /// Outputs only the [`Wait`](super::Wait), and marks that piece as reported.
-    pub const CLAIM: u64 = 2;
+    /// Outputs only the [`Wait`](super::Wait).
+    pub const CONFIRM: u64 = 2;
+    /// The same, and marks that piece as reported.
+    pub const CLAIM: u64 = 3;
+    /// Outputs a `Wait` for each thread that woke just as its piece was claimed. Its wait was
+    /// reported whole, so the piece must not be counted.
+    pub const VERIFY: u64 = 4;
 }
 
 /// In the maps of the target's ids, a process's key is its pid with this bit set. A thread's key is
@@ -207,13 +220,13 @@ pub struct WaitCpu {
     pub other: Wait,
     /// For each bucket of [`crate::lengths`], the number of pieces and their total nanoseconds.
     pub lengths: [[u64; 2]; BUCKETS],
-    padding: [u64; 6],
+    /// These two are for turning a task's pointer into a number.
+    pub scratch: u64,
+    pub forked: u64,
+    padding: [u64; 4],
 }
 
 const _: () = assert!(size_of::<WaitCpu>().is_multiple_of(64));
-
-/// The most words at the start of `pt_regs` that hold user registers, on any architecture.
-pub const REGISTER_WORDS: usize = 34;
 
 /// A thread that is still waiting, as the iterator over tasks reports it.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -224,10 +237,7 @@ pub struct OpenWait {
     pub tid: u32,
     pub cpu: u32,
     pub depth: u32,
-    /// The top of the process's main stack, and the address of the thread's thread-local storage.
-    pub main_stack_top: u64,
-    pub thread_pointer: u64,
-    pub registers: [u64; REGISTER_WORDS],
+    pub user: UserState,
     /// The kernel frames, from which the kernel leaves out the scheduler's own functions.
     pub frames: [u64; MAX_FRAMES],
     /// The innermost words of the kernel stack, in which userspace finds the scheduler's frames.
@@ -244,9 +254,10 @@ pub struct WaitSettings {
     pub has_cgroup: u64,
     /// Whether the filter tests cgroups of a version 1 hierarchy, which no helper knows.
     pub tests_legacy_cgroups: u64,
-    /// The filter drops every shorter wait, so such a wait is dropped at the switch by one
-    /// comparison.
+    /// The filter drops every shorter wait. `u64::MAX` if the filter can change.
     pub least_kept_ns: u64,
+    /// Whether such a wait is dropped at the switch, by one comparison.
+    pub drops_early: u64,
     /// `--aggregate` never merges a wait of at least this length with others.
     pub own_sample_ns: u64,
     /// An address in the scheduler.
@@ -259,14 +270,9 @@ pub struct WaitSettings {
     pub exit_state: u64,
     pub exec_count: u64,
     pub saved_stack_pointer: u64,
-    pub own_pid: u64,
-    pub leader: u64,
     pub credentials: u64,
     pub cgroups: u64,
-    /// In `struct pid`, which ends with a number for each level of pid namespace.
-    pub pid_level: u64,
-    pub pid_numbers: u64,
-    pub pid_number_bytes: u64,
+    pub pids: PidLayout,
     /// In `cred`.
     pub uid: u64,
     pub gid: u64,
@@ -286,10 +292,11 @@ mod tests {
     use super::*;
 
     fn piece(since: u64, reported: u64, [floor, ceiling]: [u64; 2], now: u64) -> Option<[u64; 3]> {
-        let thread = Thread { since, reported, ..Thread::default() };
+        let thread = Thread { since, ..Thread::default() };
         let control = Control { floor, ceiling, ..zerocopy::FromZeros::new_zeroed() };
         let mut wait = Wait::default();
-        wait.measure(&thread, &control, now).map(|()| [wait.time, wait.period, wait.length])
+        wait.measure(&thread, &control, reported..now)
+            .map(|()| [wait.time, wait.period, wait.length])
     }
 
     #[test]
@@ -305,5 +312,11 @@ mod tests {
     fn an_idle_kernel_thread_sleeps() {
         let states = [0, 1, 2, 0x102, 0x402, 4].map(State::of_task).map(State::name);
         assert_eq!(states, ["preempted", "sleeping", "io", "io", "sleeping", "sleeping"]);
+    }
+
+    #[test]
+    fn frozen_tasks_and_realtime_lock_waits_are_io_but_freezable_sleeps_are_not() {
+        let states = [0x8000, 0x1000, 0x2001].map(State::of_task).map(State::name);
+        assert_eq!(states, ["io", "io", "sleeping"]);
     }
 }

@@ -46,7 +46,7 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
         learn_numbers(source, settings, scratch);
         return Some(evaluate_fixed(&scratch.values, &mut scratch.failed_clause));
     }
-    if calls::excludes_running() {
+    if calls::excludes_running(!source.has_kernel_frames()) {
         scratch()?.failed_clause = OUTSIDE_CALLS;
         return Some(Verdict::Drop);
     }
@@ -79,6 +79,10 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
             return Some(Verdict::Undecided);
         }
     }
+    // Userspace must see such a sample, so it must not be merged with others.
+    if settings.following.is_on() && verdict == Verdict::Keep && scratch()?.is_call_uncertain != 0 {
+        return Some(Verdict::Undecided);
+    }
     Some(verdict)
 }
 
@@ -102,29 +106,11 @@ fn learn_numbers(source: impl Source, settings: &Settings, scratch: &mut Scratch
 
 #[inline(always)]
 fn evaluate_sample(settings: &Settings, scratch: &mut Scratch) -> Verdict {
-    evaluate(settings, Subject::Sample, &scratch.values, &mut scratch.failed_clause)
-}
-
-/// What the filter is evaluated on. Each subject has its own `Values` in a map.
-#[repr(u64)]
-pub enum Subject {
-    Sample,
-    #[cfg(feature = "waits")]
-    Waking,
-}
-
-#[inline(always)]
-pub fn evaluate(
-    settings: &Settings,
-    subject: Subject,
-    values: &Values,
-    failed_clause: &mut u32,
-) -> Verdict {
     if settings.is_changeable == 0 {
-        return evaluate_fixed(values, failed_clause);
+        return evaluate_fixed(&scratch.values, &mut scratch.failed_clause);
     }
-    black_box(values);
-    Progress(live::evaluate_live_filter(subject as u64)).explain(failed_clause)
+    black_box(&scratch.values);
+    Progress(live::evaluate_live_filter()).explain(&mut scratch.failed_clause)
 }
 
 #[inline(always)]

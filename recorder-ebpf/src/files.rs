@@ -10,7 +10,7 @@ use recorder_common::names::{Key, Tables, UNKNOWN_FILES, mix};
 
 use crate::decide::{scratch, settings};
 use crate::fetch::{self, read_kernel_word};
-use crate::names::NameMap;
+use crate::names::{NameMap, Processes};
 use crate::task;
 
 /// The bits of a ctime's nanoseconds. The kernel keeps a flag above them.

@@ -8,7 +8,7 @@ use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 
 use crate::decide::settings;
 use crate::fetch::{self, read_kernel_word};
-use crate::names::mark_stale;
+use crate::names::{NameMap, Processes};
 
 const VM_EXEC: u64 = 4;
 /// The `mmap` bit in the flags of an event's attr.
@@ -33,7 +33,7 @@ fn mark_stale_if_code(description: u64, delay_ns: u64) -> Option<()> {
 fn mark_running_stale(delay_ns: u64) -> Option<()> {
     let (pid, _) = fetch::task_ids(settings())?;
     // SAFETY: the helper has no preconditions.
-    mark_stale(pid, unsafe { bpf_ktime_get_ns() } + delay_ns)
+    NameMap.mark_stale(pid, unsafe { bpf_ktime_get_ns() } + delay_ns)
 }
 
 #[unsafe(no_mangle)]

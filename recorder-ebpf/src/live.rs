@@ -7,7 +7,6 @@ use core::hint::black_box;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
-use recorder_common::field::Values;
 use recorder_common::kernel::{Scratch, Settings, Tested};
 use recorder_common::live::LiveFilter;
 use recorder_common::names::{FILTER_VERSION, Tables};
@@ -58,14 +57,14 @@ pub fn has_changed(scratch: &Scratch) -> bool {
     filter().is_some_and(|filter| filter.version != scratch.filter_version)
 }
 
-/// Takes a [`crate::decide::Subject`], and returns a [`Progress`].
+/// Evaluates the filter on the scratch's values, and returns a [`Progress`].
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn evaluate_live_filter(subject: u64) -> u64 {
+pub extern "C" fn evaluate_live_filter() -> u64 {
     let mut progress = Progress::START;
     let Some(steps) = filter().map(|it| it.contents.program.steps()) else { return progress.0 };
     for index in (0..MAX_STEPS as u64).take_while(|&index| black_box(index) < black_box(steps)) {
-        progress = Progress(take_live_step(subject, index, progress.0));
+        progress = Progress(take_live_step(index, progress.0));
         if progress.has_dropped() {
             break;
         }
@@ -75,20 +74,8 @@ pub extern "C" fn evaluate_live_filter(subject: u64) -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn take_live_step(subject: u64, index: u64, progress: u64) -> u64 {
+extern "C" fn take_live_step(index: u64, progress: u64) -> u64 {
     let Some(filter) = filter() else { return progress };
-    let Some(values) = values_of(subject) else { return progress };
-    filter.contents.program.advance(index, values, Progress(progress)).0
-}
-
-#[inline(always)]
-fn values_of(subject: u64) -> Option<&'static Values> {
-    // Without `black_box`, a build that never uses the argument would leave it unset in the caller.
-    match black_box(subject) {
-        #[cfg(feature = "waits")]
-        subject if subject == crate::decide::Subject::Waking as u64 => {
-            crate::waits::WAKER_VALUES.get(0)
-        }
-        _ => scratch().map(|scratch| &scratch.values),
-    }
+    let Some(scratch) = scratch() else { return progress };
+    filter.contents.program.advance(index, &scratch.values, Progress(progress)).0
 }

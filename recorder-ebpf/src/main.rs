@@ -15,6 +15,8 @@
 
 #[cfg(target_arch = "bpf")]
 mod aggregate;
+#[cfg(all(target_arch = "bpf", any(feature = "waits", feature = "probes")))]
+mod any_task;
 #[cfg(target_arch = "bpf")]
 mod calls;
 #[cfg(target_arch = "bpf")]

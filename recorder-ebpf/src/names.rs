@@ -1,7 +1,6 @@
 //! Looks up the facts about a sample's names. See `recorder_common::names`.
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
-use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use recorder_common::field::{Facts, Field};
@@ -29,57 +28,65 @@ impl Tables for NameMap {
     }
 }
 
-impl NameMap {
+/// Tables whose entries of processes say when each may last have mapped code.
+pub trait Processes: Tables {
+    fn set(&self, index: u32, value: u64) -> Option<()>;
+
+    /// Distrusts what userspace knows of the process's mappings until it has applied all records up
+    /// to `time`.
     #[inline(always)]
-    pub fn set(&self, index: u32, value: u64) -> Option<()> {
+    fn mark_stale(&self, pid: u32, time: u64) -> Option<()> {
+        self.set(process_word(pid, 0), time.max(self.word(process_word(pid, 0))?))
+    }
+
+    /// A number that changes with any change to the running process's mappings. `None` if a hook
+    /// reports new mappings instead, or the kernel has no count of the address space's lock.
+    #[inline(always)]
+    fn lock_state(&self, settings: &Settings, pid: u32) -> Option<u64> {
+        let layout = &settings.changes;
+        if layout.lock_sequence == 0 || self.word(WATCHES_LOCKS)? == 0 {
+            return None;
+        }
+        let space = task::member::<u64>(task::current(), layout.address_space);
+        let execs = task::member::<u64>(task::current(), layout.exec_count);
+        Some(execs << 54 | u64::from(pid) << 32 | task::member::<u32>(space, layout.lock_sequence))
+    }
+
+    /// The running process's pid, unless it has mapped code or the running thread has begun since
+    /// userspace last looked.
+    #[inline(always)]
+    fn pid_if_current(&self, settings: &Settings) -> Option<u32> {
+        let (pid, _) = fetch::task_ids(settings)?;
+        if let Some(state) = self.lock_state(settings, pid)
+            && self.word(process_word(pid, 2))? != state
+        {
+            self.mark_stale(pid, fetch::now())?;
+            self.set(process_word(pid, 2), state);
+            return None;
+        }
+        let thread_start = task::member::<u64>(task::current(), settings.changes.start_time);
+        self.is_current(pid, thread_start)?.then_some(pid)
+    }
+}
+
+impl Processes for NameMap {
+    #[inline(always)]
+    fn set(&self, index: u32, value: u64) -> Option<()> {
         // SAFETY: the pointer is to an entry of the map.
         NAMES.get_ptr_mut(index).map(|word| unsafe { word.write_volatile(value) })
     }
 }
 
-/// Distrusts the process's list of mappings until userspace has applied all records up to `time`.
-#[inline(always)]
-pub fn mark_stale(pid: u32, time: u64) -> Option<()> {
-    NameMap.set(process_word(pid, 0), time.max(NameMap.word(process_word(pid, 0))?))
-}
-
-/// A number that changes with any change to the running process's mappings. `None` if a hook
-/// reports new mappings instead, or the kernel has no count of the address space's lock.
-#[inline(always)]
-fn lock_state(settings: &Settings, pid: u32) -> Option<u64> {
-    let layout = &settings.changes;
-    if layout.lock_sequence == 0 || NameMap.word(WATCHES_LOCKS)? == 0 {
-        return None;
-    }
-    let space = task::member::<u64>(task::current(), layout.address_space);
-    let execs = task::member::<u64>(task::current(), layout.exec_count);
-    Some(execs << 54 | u64::from(pid) << 32 | task::member::<u32>(space, layout.lock_sequence))
-}
-
 /// A number that changes whenever the running process maps code.
 #[inline(always)]
 pub fn state_of_mappings(settings: &Settings, pid: u32) -> Option<u64> {
-    lock_state(settings, pid).or_else(|| NameMap.word(process_word(pid, 0)))
-}
-
-#[inline(always)]
-fn user_mappings(settings: &Settings) -> Option<List> {
-    let (pid, _) = fetch::task_ids(settings)?;
-    if let Some(state) = lock_state(settings, pid)
-        && NameMap.word(process_word(pid, 2))? != state
-    {
-        // SAFETY: the helper has no preconditions.
-        mark_stale(pid, unsafe { bpf_ktime_get_ns() })?;
-        NameMap.set(process_word(pid, 2), state);
-        return None;
-    }
-    NameMap.mappings_of(pid, task::member::<u64>(task::current(), settings.changes.start_time))
+    NameMap.lock_state(settings, pid).or_else(|| NameMap.word(process_word(pid, 0)))
 }
 
 #[inline(always)]
 pub fn mappings(settings: &Settings, in_user_space: bool) -> List {
     let list = if in_user_space {
-        user_mappings(settings)
+        NameMap.pid_if_current(settings).and_then(|pid| NameMap.mappings_of(pid))
     } else {
         NameMap.word(KERNEL_MAPPINGS).map(List)
     };

@@ -12,6 +12,7 @@ use bytes::BytesMut;
 use recorder_common::calls::Report;
 
 use crate::filter::Filter;
+use crate::format::Pid;
 use crate::format::attr::Attr;
 use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
@@ -70,13 +71,28 @@ pub struct FilterUpdate {
     pub filters: Vec<Option<Arc<Filter>>>,
 }
 
-/// The kernel's reports of the calls that have ended since the previous batch of reports.
+/// A time in which a process may have been in calls that the kernel did not know of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlindSpot {
+    /// `Pid::NONE` for every process.
+    pub pid: Pid,
+    pub from: u64,
+    /// `u64::MAX` until another with the same process and start gives the end.
+    pub until: u64,
+}
+
+/// What has become known about calls since the previous batch of reports.
+#[derive(Default)]
 pub struct CallReports {
     pub reports: Vec<Report>,
     /// Every report from before this time is in this batch or an earlier one, unless it was lost.
     pub time: u64,
-    /// If reports were lost, the time before which that happened.
-    pub lost_until: Option<u64>,
+    /// How many reports have been lost in all, and a time before which that happened.
+    pub losses: u32,
+    pub losses_by: u64,
+    pub blind_spots: Vec<BlindSpot>,
+    /// Every blind spot that began before this time is in this batch or an earlier one.
+    pub blind_spots_by: u64,
 }
 
 /// A message from the session to the pipeline.
@@ -85,12 +101,13 @@ pub enum Job {
     Records(BytesMut, StackCopies),
     /// A round has ended: every ring was drained after this moment, and those records were sent.
     Drained(Moment),
-    /// For `--slower-than`. The reports are applied at once, while all other jobs are delayed.
+    /// For `--calls`. The reports are applied at once, while all other jobs are delayed.
     CallReports(CallReports),
     /// Arrives before any sample that the new filters apply to.
     Refilter(FilterUpdate),
-    /// Ends a part, or takes a snapshot, with the records up to `time`.
-    Rotate { time: u64, counts: EventCounts },
+    /// Ends a part, or takes a snapshot, with the records up to `time`. What was unfinished has
+    /// been written up to `began` at least.
+    Rotate { began: u64, time: u64, counts: EventCounts },
     /// Ends the recording. The counts are `None` if the ledger could not be completed.
     Finish(Option<EventCounts>),
 }

@@ -163,7 +163,7 @@ impl PerfData {
             event: index,
             id,
             in_kernel: misc & 7 == 1,
-            is_undecided: misc & 0x700 != 0,
+            is_undecided: misc & 0xf00 != 0,
             ..Sample::default()
         };
         sample.ip = next(field::IP);

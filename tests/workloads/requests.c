@@ -2,7 +2,7 @@
 // slow request faults in WANTED at its start and its end. Fast requests, and the code between
 // requests, fault in OTHER. Prints a checksum. Compiled as C++, it also has `handle_throwing`.
 //
-// usage: requests HANDLER [wait | fork]
+// usage: requests HANDLER [wait]
 #pragma GCC optimize("O2")
 #include <pthread.h>
 #include <setjmp.h>
@@ -11,7 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #define KEPT __attribute__((noipa))
@@ -90,6 +89,13 @@ KEPT int handle_marked(struct request *request) {
     return result;
 }
 
+KEPT int handle_marked_and_wait(struct request *request) {
+    MARKER(order__start);
+    int result = handle_for_ever(request);
+    MARKER(order__done);
+    return result;
+}
+
 #ifdef __cplusplus
 struct Guard {
     request *guarded;
@@ -127,7 +133,7 @@ static const struct {
     {"handle", handle}, {"handle_recursively", recur}, {"handle_by_jump", handle_by_jump},
     {"handle_by_pointer", handle_by_pointer}, {"handle_and_escape", handle_and_escape},
     {"handle_and_exit", handle_and_exit}, {"handle_for_ever", handle_for_ever},
-    {"handle_marked", handle_marked},
+    {"handle_marked", handle_marked}, {"handle_marked_and_wait", handle_marked_and_wait},
 #ifdef __cplusplus
     {"shop::handle_throwing", catching},
 #endif
@@ -177,9 +183,5 @@ int main(int argc, char **argv) {
         if (++handler == handlers + sizeof handlers / sizeof *handlers) return 2;
     }
     if (argc > 2 && !strcmp(argv[2], "wait")) puts("ready"), fflush(stdout), getchar();
-    if (argc > 2 && !strcmp(argv[2], "fork")) {
-        if (fork()) return wait(0) < 0;
-        sleep(1);
-    }
     serve_all();
 }

@@ -11,7 +11,7 @@ use crate::tally::Tally;
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 22] = [
+const TOOLS: [(&str, &str); 23] = [
     ("cc", "gcc"),
     ("g++", "g++"),
     ("musl-gcc", "musl-tools"),
@@ -19,6 +19,7 @@ const TOOLS: [(&str, &str); 22] = [
     ("setpriv", "util-linux"),
     ("readelf", "binutils"),
     ("ld.lld", "lld"),
+    ("ld.mold", "mold"),
     ("python3", "python3"),
     ("node", "nodejs"),
     ("javac", "default-jdk-headless"),

@@ -3,157 +3,299 @@
 use core::ffi::c_void;
 use core::hint::black_box;
 
-use recorder_common::calls::{Caller, Ending};
+use recorder_common::calls::{Caller, Ending, Report, Slot, origin, outcome};
 
-use super::count_hit;
+use super::survey::ids_of;
+use super::{accept_hit, probe_control};
 use crate::calls::{
-    CALLERS, add, caller, check_call, counts, end, is_on_signal_stack, is_over, stack_pointer,
+    CALLERS, ProbedProcesses, add, call, caller, check_call, control, counts, end_call,
+    is_function, is_on_signal_stack, is_over, send, stack_pointer,
 };
 use crate::decide::settings;
-use crate::fetch::{self, current, now, read_user_word};
+use crate::fetch::{current, now, read_user_word};
+use crate::names::Processes;
 
 /// A tracepoint's program that returns 0 hides the hit from every other tool.
 const SHOW_TO_OTHERS: u32 = 1;
 
-macro_rules! programs {
-    ($($(#[$doc:meta])* $section:literal $name:ident => $work:expr, $result:expr;)*) => {$(
-        $(#[$doc])*
+/// Defines a program that passes the subject of an accepted hit to `$work`.
+macro_rules! program {
+    ($section:literal $name:ident, $is_shared:literal, $work:expr, $result:expr) => {
         #[unsafe(no_mangle)]
         #[unsafe(link_section = $section)]
         fn $name(_: *mut c_void) -> u32 {
-            $work;
+            if let Some(control) = accept_hit($is_shared) {
+                $work(control.subject as u32);
+            }
             $result
         }
+    };
+}
+
+macro_rules! uprobes {
+    ($($name:ident, $shared_name:ident => $work:expr;)*) => {$(
+        program!("uprobe" $name, false, $work, 0);
+        program!("uprobe" $shared_name, true, $work, 0);
     )*};
 }
 
-programs! {
-    "uprobe" enter => on_entry(false), 0;
-    /// For a function that can jump back to its entry point.
-    "uprobe" enter_or_loop => on_entry(true), 0;
-    "uprobe" leave_by_return => on_return(), 0;
-    /// The function jumps away, so the call continues in code that has no probes.
-    "uprobe" leave_by_jump => (count_hit(), check_call(0)), 0;
-    "uprobe" catch => on_catch(), 0;
-    "uprobe" start_at_marker => on_start(true), 0;
-    "uprobe" end_at_marker => on_end(), 0;
-    "tracepoint" start_at_tracepoint => on_start(false), SHOW_TO_OTHERS;
-    "tracepoint" end_at_tracepoint => on_end(), SHOW_TO_OTHERS;
-    /// On `sched_process_exit`.
-    "raw_tp" exit_thread => (end(Ending::ThreadExited), CALLERS.remove(current()).ok()), 0;
+uprobes! {
+    enter, shared_enter => |subject| on_entry(subject, Entry::New);
+    enter_or_loop, shared_enter_or_loop => |subject| on_entry(subject, Entry::NewOrLoop);
+    leave_by_return, shared_leave_by_return => on_own_return;
+    leave_after_jump, shared_leave_after_jump => on_exit;
+    leave_by_jump, shared_leave_by_jump => on_jump;
+    start_at_marker, shared_start_at_marker => |subject| on_entry(subject, Entry::New);
+    end_at_marker, shared_end_at_marker => on_exit;
 }
+program!("tracepoint" start_at_tracepoint, false, |subject| on_entry(subject, Entry::Flat), SHOW_TO_OTHERS);
+program!("tracepoint" end_at_tracepoint, false, on_exit, SHOW_TO_OTHERS);
 
-/// On `sched_switch`. Checks the outgoing thread's call, so that its wait is not counted in a call
-/// that is over. The incoming thread could not leave its call while it waited, so that call is
-/// still going on now.
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "raw_tp")]
-fn switch_thread(arguments: *const u64) -> u32 {
-    check_call(0);
-    // SAFETY: the tracepoint's third argument is the next task.
-    if let Some(next) = caller(unsafe { arguments.add(2).read() }) {
-        next.last_seen = now();
-    }
-    0
+/// What a hit at the start of a call can mean.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
+enum Entry {
+    /// A new call, which may be nested in another.
+    New,
+    /// The same, or the function has jumped back to its first instruction.
+    NewOrLoop,
+    /// A new span, which is never nested, since the user stack says nothing about a tracepoint.
+    Flat,
 }
 
 /// Runs `work` on the entry with `is_changing` set.
 #[inline(always)]
-fn update(caller: &mut Caller, work: impl FnOnce(&mut Caller)) {
+fn update<T>(caller: &mut Caller, work: impl FnOnce(&mut Caller) -> T) -> T {
     black_box(&mut *caller).is_changing = 1;
-    work(black_box(&mut *caller));
+    let result = work(black_box(&mut *caller));
     black_box(caller).is_changing = 0;
+    result
 }
 
-/// For a probe that may begin a call: counts the hit, and finds or adds the running thread's entry.
-#[inline(always)]
-fn find_or_add_caller() -> Option<&'static mut Caller> {
-    count_hit()?;
-    let task = current();
-    let entry = fetch::task_ids(settings()).and_then(|ids| {
-        let add = || CALLERS.insert(task, Caller::default(), 0).ok().and_then(|()| caller(task));
-        let caller = caller(task).or_else(add)?;
-        (caller.pid, caller.tid) = ids;
-        Some(caller)
-    });
-    if entry.is_none() {
-        add(&mut counts()?.untracked, 1);
+/// Makes sure that the running thread has an entry for a subject, and notes the hit in it. Returns 0
+/// if there is no room.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn note_hit(subject: u64) -> u64 {
+    let slot = Slot::seen(subject as u32);
+    if caller(current(), slot).is_none() {
+        add_caller(slot.0);
     }
-    entry
+    let (Some(control), Some(caller)) = (control(), caller(current(), slot)) else { return 0 };
+    if caller.survey != control.survey as u32 {
+        (caller.highest_hit, caller.survey) = (0, control.survey as u32);
+    }
+    let here = stack_pointer();
+    if !is_function(slot) || settings().following.is_innermost != 0 {
+        // From any hit on, the table has all that matters.
+        caller.highest_hit = u64::MAX;
+    } else if !is_on_signal_stack(here) {
+        caller.highest_hit = caller.highest_hit.max(here);
+    }
+    1
 }
 
-/// For a probe that may end a call: counts the hit, and returns the running thread's entry if it is
-/// in a call. The call ends even if the probes were turned off after it began.
-#[inline(always)]
-fn in_call() -> Option<&'static mut Caller> {
-    count_hit();
-    caller(current()).filter(|caller| caller.start != 0)
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_caller(slot: u64) -> u64 {
+    let ids = ids_of(current());
+    let caller = Caller { pid: (ids >> 32) as u32, tid: ids as u32, ..Caller::default() };
+    if CALLERS.insert(current() + slot, caller, 0).is_err()
+        && let Some(counts) = counts(Slot(slot).subject())
+    {
+        add(&mut counts.untracked, 1);
+        give_up_on(ids >> 32, outcome::UNTRACKED.into());
+    }
+    black_box(0)
+}
+
+/// Stops dropping the samples of a process, for the reason that `outcome` gives.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn give_up_on(pid: u64, outcome: u64) -> u64 {
+    if let Some(control) = control() {
+        ProbedProcesses.mark_stale(pid as u32, u64::MAX);
+        let (pid, start, outcome) = (pid as u32, now(), outcome as u16);
+        send(&Report { pid, start, outcome, ..Report::default() }, control);
+    }
+    black_box(0)
 }
 
 #[inline(always)]
-fn begin(caller: &mut Caller) {
-    end(Ending::Unseen);
-    caller.stack_pointer = stack_pointer();
-    caller.return_address = read_user_word(caller.stack_pointer).unwrap_or(0);
-    (caller.depth, caller.was_sampled, caller.last_seen) = (0, 0, now());
-    black_box(&mut *caller).start = caller.last_seen;
+fn on_entry(subject: u32, entry: Entry) {
+    let (seen, found) = (Slot::seen(subject), Slot::found(subject));
+    if note_hit(subject.into()) != 0
+        && continues_call(found.0, entry as u64) == 0
+        && continues_call(seen.0, entry as u64) == 0
+        && let (Some(control), Some(caller)) = (control(), caller(current(), seen))
+    {
+        update(caller, |caller| {
+            caller.stack_pointer = stack_pointer();
+            caller.return_address = read_user_word(caller.stack_pointer).unwrap_or(0);
+            (caller.depth, caller.announced, caller.last_seen) = (0, 0, now());
+            caller.is_counted = control.is_counting as u16;
+            black_box(&mut *caller).start = caller.last_seen;
+        });
+    }
 }
 
-#[inline(always)]
-fn on_entry(may_loop: bool) -> Option<()> {
-    update(find_or_add_caller()?, |caller| {
-        let is_same_frame = stack_pointer() == caller.stack_pointer;
-        if caller.start == 0 || is_over(caller) || is_same_frame && !may_loop {
-            begin(caller);
+/// Returns 1 if a hit at the start of a call is part of the call in `slot`. Otherwise ends that
+/// call, if there is one.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn continues_call(slot: u64, entry: u64) -> u64 {
+    let Some(caller) = call(current(), Slot(slot)) else { return 0 };
+    let (here, is_function) = (stack_pointer(), is_function(Slot(slot)));
+    let is_innermost = settings().following.is_innermost != 0;
+    let outcome = if caller.origin == origin::UNKNOWN {
+        // A function may have been called by itself, so the thread may still be in an outer call.
+        if is_function && !is_innermost {
+            return 0;
         }
-    });
-    Some(())
-}
-
-#[inline(always)]
-fn on_return() -> Option<()> {
-    update(in_call()?, |caller| {
-        if is_over(caller) {
-            end(Ending::Unseen);
-        } else if stack_pointer() == caller.stack_pointer {
-            end(Ending::Returned);
+        outcome::DISCARDED
+    } else if is_function && is_over(caller) {
+        Ending::Unseen as u16
+    } else if here == caller.stack_pointer && entry == Entry::NewOrLoop as u64 {
+        return 1;
+    } else if entry == Entry::Flat as u64
+        || here == caller.stack_pointer
+        || here > caller.stack_pointer && !is_on_signal_stack(here)
+    {
+        // The call has ended without passing a probe.
+        Ending::Unseen as u16
+    } else if is_innermost {
+        outcome::DISCARDED
+    } else {
+        caller.depth = caller.depth.saturating_add(1);
+        caller.highest_abandoned = caller.highest_abandoned.max(here);
+        if let Some(counts) = counts(Slot(slot).subject())
+            && control().is_some_and(|control| control.is_counting != 0)
+        {
+            add(&mut counts.nested, 1);
         }
-    });
-    Some(())
+        return 1;
+    };
+    end_from_probe(Slot(slot), caller, outcome);
+    0
 }
 
-/// The probe is on a function that a catch handler calls. If the handler is outside the call, the
-/// exception has left the call.
+/// Ends a call, so that a sample which interrupts the probe does not end it too.
 #[inline(always)]
-fn on_catch() -> Option<()> {
-    update(in_call()?, |caller| {
-        let here = stack_pointer();
-        if here >= caller.stack_pointer && !is_on_signal_stack(here) {
-            end(Ending::Thrown);
+fn end_from_probe(slot: Slot, caller: &mut Caller, outcome: u16) {
+    black_box(&mut *caller).is_changing = 1;
+    end_call(slot.0, outcome.into());
+    // The entry of a found call has been removed, and its memory may have been reused.
+    if !slot.is_found() {
+        black_box(caller).is_changing = 0;
+    }
+}
+
+/// Returns whether the hit belongs to a call in the table.
+#[inline(always)]
+fn on_exit(subject: u32) -> bool {
+    note_hit(subject.into());
+    leave_call(Slot::seen(subject).0) != 0 || leave_call(Slot::found(subject).0) != 0
+}
+
+#[inline(always)]
+fn on_own_return(subject: u32) {
+    if !on_exit(subject) || leave_nested_call(subject.into()) == 0 {
+        check_unexpected_return(subject.into());
+    }
+}
+
+/// For a return that belongs to a call in the table. Returns 0 if it lies inside that call, though no
+/// other has begun there.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn leave_nested_call(subject: u64) -> u64 {
+    let Some(outer) = call(current(), Slot::seen(subject as u32)) else { return 1 };
+    let depth = outer.depth;
+    // Once the count has overflowed, it says nothing.
+    outer.depth -= u16::from((1..u16::MAX).contains(&depth));
+    depth.into()
+}
+
+/// For a return of the function itself whose call the table does not have. That is to be expected
+/// with `--innermost`, and of a call that began before the probes, whose frame lies above those of
+/// all later calls. Otherwise the call had been suspended on another stack.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn check_unexpected_return(subject: u64) -> u64 {
+    let subject = subject as u32;
+    if settings().following.is_innermost == 0
+        && let (Some(control), Some(counts)) = (control(), counts(subject))
+        && let Some(caller) = caller(current(), Slot::seen(subject))
+        && stack_pointer() <= caller.highest_abandoned
+        && control.is_counting != 0
+        && call(current(), Slot::found(subject)).is_none()
+    {
+        add(&mut counts.resumed, 1);
+        give_up_on(caller.pid.into(), outcome::RESUMED.into());
+    }
+    black_box(0)
+}
+
+/// For a hit at a return or at the end of a span: ends the call in `slot` if this is its end.
+/// Returns 1 if the hit belongs to that call.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn leave_call(slot: u64) -> u64 {
+    let slot = Slot(slot);
+    let Some(caller) = call(current(), slot) else { return 0 };
+    if !is_function(slot) {
+        if caller.depth > 0 {
+            caller.depth -= 1;
+            return 1;
         }
-    });
-    Some(())
-}
-
-/// A start that is deeper in the stack is nested in the current span. Any other start shows that
-/// the current span's end was skipped.
-#[inline(always)]
-fn on_start(may_nest: bool) -> Option<()> {
-    update(find_or_add_caller()?, |caller| {
-        if may_nest && caller.start != 0 && stack_pointer() < caller.stack_pointer {
-            caller.depth += 1;
-        } else {
-            begin(caller);
+        // An end without a start shows that the thread was in a span after all.
+        if caller.origin == origin::UNKNOWN {
+            caller.origin = origin::STACK;
         }
-    });
-    Some(())
+    } else if caller.origin == origin::UNKNOWN {
+        return 0;
+    } else if is_over(caller) {
+        end_from_probe(slot, caller, Ending::Unseen as u16);
+        return 0;
+    } else if stack_pointer() != caller.stack_pointer {
+        return 1;
+    }
+    end_from_probe(slot, caller, Ending::Returned as u16);
+    1
 }
 
+/// The function jumps away, so the call continues in code that has no probes.
 #[inline(always)]
-fn on_end() -> Option<()> {
-    update(in_call()?, |caller| match caller.depth {
-        0 => end(Ending::Returned),
-        _ => caller.depth -= 1,
-    });
-    Some(())
+fn on_jump(subject: u32) {
+    check_call(Slot::seen(subject).0, 0);
+    check_call(Slot::found(subject).0, 0);
+}
+
+/// On a function that a catch handler calls. It is attached to single processes, whichever kind the
+/// other probes are.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "uprobe")]
+fn catch(_: *mut c_void) -> u32 {
+    if let Some(control) = probe_control() {
+        add(&mut control.hits, control.is_on);
+        let subject = control.subject as u32;
+        end_if_thrown(Slot::seen(subject).0);
+        end_if_thrown(Slot::found(subject).0);
+    }
+    0
+}
+
+/// If the handler is outside the call, the exception has left the call.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn end_if_thrown(slot: u64) -> u64 {
+    let here = stack_pointer();
+    if let Some(caller) = call(current(), Slot(slot))
+        && caller.origin != origin::UNKNOWN
+        && here >= caller.stack_pointer
+        && !is_on_signal_stack(here)
+    {
+        end_from_probe(Slot(slot), caller, Ending::Thrown as u16);
+    }
+    black_box(0)
 }

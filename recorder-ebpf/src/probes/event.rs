@@ -9,7 +9,7 @@ use recorder_common::field::{Field, Values};
 use recorder_common::kernel::Settings;
 use zerocopy::IntoBytes;
 
-use super::count_hit;
+use super::accept_hit;
 use crate::calls::add;
 use crate::decide::{decide, settings};
 use crate::emit::{STATES, count_loss, emit};
@@ -24,16 +24,23 @@ static RUNS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "uprobe")]
 fn sample_hit(context: *mut c_void) -> u32 {
-    on_hit(Hit { context });
+    on_hit(Hit { context }, false);
+    0
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "uprobe")]
+fn shared_sample_hit(context: *mut c_void) -> u32 {
+    on_hit(Hit { context }, true);
     0
 }
 
 #[inline(always)]
-fn on_hit(hit: Hit) -> Option<()> {
+fn on_hit(hit: Hit, is_shared: bool) -> Option<()> {
     let state = STATES.get_ptr_mut(fetch::cpu())?;
     // SAFETY: both belong to this CPU, and the count is changed by `add` alone.
     let (rank, runs) = unsafe { ((*state).rank, &mut *RUNS.get_ptr_mut(0)?) };
-    (rank != 0).then(count_hit)??;
+    (rank != 0 && accept_hit(is_shared)?.is_on != 0).then_some(())?;
     add(runs, 1);
     if *black_box(&*runs) != 1 {
         count_loss(state, 1);

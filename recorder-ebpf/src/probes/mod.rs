@@ -1,38 +1,70 @@
-//! The programs that run on probes.
+//! The programs that run on probes, and those that follow the target's tasks for them.
+//!
+//! A probe is attached either to one process, or to a binary for all processes. A program for the
+//! second kind has `shared_` in front of its name. See `ProbeControl::is_shared`.
 
 mod bounds;
 mod event;
+mod members;
+mod survey;
+mod threads;
+
+use core::ffi::c_void;
+use core::hint::black_box;
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::helpers::generated::bpf_send_signal;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap};
-use recorder_common::calls::ProbeControl;
-use recorder_common::waits::WHOLE_PROCESS;
+use aya_ebpf::maps::Array;
+use recorder_common::probes::{ProbeControl, ProbeSettings};
 
 use crate::calls::add;
-use crate::decide::settings;
-use crate::fetch;
+
+const SIGSTOP: u32 = 19;
+
+// The loader replaces it.
+#[unsafe(no_mangle)]
+static PROBE_SETTINGS: ProbeSettings = zerocopy::transmute!([0u8; size_of::<ProbeSettings>()]);
 
 #[map]
 static PROBE_CONTROL: Array<ProbeControl> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
-/// The target's pids and tids. See [`WHOLE_PROCESS`].
-#[map]
-static MEMBERS: HashMap<u64, u8> = HashMap::with_max_entries(1, 0);
-
-/// Counts a hit. Returns `None` instead if the probes are off or the running thread is outside the
-/// target.
 #[inline(always)]
-fn count_hit() -> Option<()> {
-    // SAFETY: the entry holds only numbers, and programs change only `hits`, by `add`.
-    let control = unsafe { &mut *PROBE_CONTROL.get_ptr_mut(0)? };
-    (control.is_on != 0).then_some(())?;
-    if control.checks_members != 0 {
-        let (pid, tid) = fetch::task_ids(settings())?;
-        MEMBERS
-            .get_ptr(WHOLE_PROCESS | u64::from(pid))
-            .or_else(|| MEMBERS.get_ptr(u64::from(tid)))?;
+fn probe_settings() -> &'static ProbeSettings {
+    black_box(&PROBE_SETTINGS)
+}
+
+/// The lookup cannot fail.
+#[inline(always)]
+fn probe_control() -> Option<&'static mut ProbeControl> {
+    // SAFETY: the entry holds only numbers, which programs change by `add` or by a single store.
+    PROBE_CONTROL.get_ptr_mut(0).map(|control| unsafe { &mut *control })
+}
+
+/// Counts a hit, if the probes are on. `None` if the hit must be ignored, since the running thread
+/// is outside the target or the other kind of probe is in force.
+#[inline(always)]
+fn accept_hit(is_shared: bool) -> Option<&'static ProbeControl> {
+    let control = probe_control().filter(|control| (control.is_shared != 0) == is_shared)?;
+    if (is_shared || control.checks_members != 0) && !members::has_running_thread() {
+        control.has_bystander = is_shared.into();
+        return None;
     }
-    add(&mut control.hits, 1);
-    Some(())
+    if control.is_on != 0 {
+        add(&mut control.hits, 1);
+    }
+    Some(control)
+}
+
+/// Stops a command at its entry point, once, so that userspace can attach the probes that have to
+/// wait for its dynamic linker.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "uprobe")]
+fn hold_command(_: *mut c_void) -> u32 {
+    if let Some(control) = probe_control().filter(|control| control.holds_command != 0) {
+        control.holds_command = 0;
+        // SAFETY: the helper has no preconditions.
+        unsafe { bpf_send_signal(SIGSTOP) };
+    }
+    0
 }

@@ -10,8 +10,8 @@ use recorder_common::waits::{Thread, kind, stack_outcome};
 
 use super::kernel::cgroup_of;
 use super::switches::{count_pending_as_lost, switch_in};
-use super::threads::thread;
-use super::{Hook, argument, control, set_ip_of_running, this_cpu};
+use super::threads::{Task, thread};
+use super::{Hook, control, set_ip_of_running, this_cpu};
 use crate::decide::{decide, scratch, settings};
 use crate::emit::{STATES, count_drop, count_loss, emit, relay, send_stack, signal_miss};
 use crate::fetch::{self, current};
@@ -34,11 +34,11 @@ fn resume_probed(context: *mut c_void) -> u32 {
 
 #[inline(always)]
 fn on_resume(context: *mut c_void) -> Option<()> {
-    let (cpu, task) = (this_cpu()?, current());
+    let cpu = this_cpu()?;
     // Some kernels run no program at a switch away from certain tasks, so this switch was missed.
-    if cpu.last_incoming != task {
+    if cpu.last_incoming != current() {
         count_pending_as_lost(cpu);
-        switch_in(cpu, task, 0);
+        switch_in(cpu, Task::current(), 0);
     }
     let cpu = this_cpu().filter(|cpu| cpu.is_pending != 0)?;
     cpu.is_resuming = 1;
@@ -60,7 +60,7 @@ fn without_resume(context: *mut c_void) -> u32 {
     if let Some(state) = STATES.get_ptr_mut(fetch::cpu()) {
         send_end(context, state);
         if let Some(stack_outcome) = send_beginning(context)
-            && let Some(thread) = thread(argument(context, 1))
+            && let Some(thread) = thread(Task::current())
         {
             thread.stack_outcome = stack_outcome;
         }
@@ -84,8 +84,10 @@ fn send_end(context: *mut c_void, state: *mut CpuState) -> Option<()> {
 /// [`stack_outcome`].
 #[inline(always)]
 fn send_beginning(context: *mut c_void) -> Option<u16> {
-    let (settings, task) = (settings(), argument(context, 1));
-    let &mut Thread { since: since @ 1.., state, .. } = thread(task)? else { return None };
+    let (settings, task) = (settings(), current());
+    let &mut Thread { since: since @ 1.., state, .. } = thread(Task::current())? else {
+        return None;
+    };
     let wait =
         &mut this_cpu().filter(|_| control().is_some_and(|it| it.sends_beginnings != 0))?.other;
     (wait.kind, wait.task, wait.since, wait.state) = (kind::BEGINNING, task, since, state);

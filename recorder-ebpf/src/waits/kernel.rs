@@ -2,39 +2,19 @@
 
 use core::hint::black_box;
 
-use aya_ebpf::helpers::bpf_probe_read_kernel;
 use recorder_common::waits::Thread;
 
 use super::{control, wait_settings};
+use crate::any_task::{read, tid_at_level};
 
 /// A cgroup that is nested deeper than this below the target's counts as outside the target.
 const MAX_CGROUP_DEPTH: usize = 64;
-const MAX_NAMESPACE_LEVEL: u64 = 32;
-
-#[inline(always)]
-pub fn read<T: Into<u64>>(address: u64) -> u64 {
-    // SAFETY: the helper returns an error for an address that cannot be read.
-    unsafe { bpf_probe_read_kernel(address as *const T) }.map_or(0, T::into)
-}
-
-/// The nesting level of the task's pid namespace.
-#[inline(always)]
-pub fn namespace_level(task: u64) -> u64 {
-    let layout = wait_settings();
-    read::<u32>(read::<u64>(task + layout.own_pid) + layout.pid_level).min(MAX_NAMESPACE_LEVEL)
-}
 
 /// The task's tid in the recorder's pid namespace. 0 if the task is in an outer one.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn tid_of(task: u64) -> u64 {
-    let layout = wait_settings();
-    let Some(level) = control().map(|it| it.namespace_level) else { return 0 };
-    if namespace_level(task) < level {
-        return 0;
-    }
-    let numbers = read::<u64>(task + layout.own_pid) + layout.pid_numbers;
-    read::<u32>(numbers + level * layout.pid_number_bytes)
+    control().map_or(0, |it| tid_at_level(&wait_settings().pids, task, it.namespace_level))
 }
 
 /// The id of the cgroup of a node, which is a `cgroup_subsys_state`.

@@ -18,7 +18,7 @@ use recorder_common::kernel::Settings;
 use recorder_common::waits::{Control, Wait, WaitCpu, WaitSettings, kind};
 use zerocopy::IntoBytes;
 
-pub use wakers::WAKER_VALUES;
+use threads::Task;
 
 use crate::source::Source;
 use crate::{fetch, task};
@@ -42,7 +42,7 @@ fn wait_settings() -> &'static WaitSettings {
 /// This lookup cannot fail, and nor can the one in [`this_cpu`].
 #[inline(always)]
 fn control() -> Option<&'static mut Control> {
-    // SAFETY: the entry holds only numbers, and each has one writer, except `untracked`.
+    // SAFETY: the entry holds only numbers, and each has one writer or is added to atomically.
     CONTROL.get_ptr_mut(0).map(|control| unsafe { &mut *control })
 }
 
@@ -57,6 +57,13 @@ fn this_cpu() -> Option<&'static mut WaitCpu> {
 fn argument(context: *mut c_void, index: usize) -> u64 {
     // SAFETY: the kernel attaches no program that reads more arguments than there are.
     unsafe { context.cast::<u64>().add(index).read() }
+}
+
+/// An argument that is a task. The program must be one whose arguments have types, unless it is
+/// portable.
+#[inline(always)]
+fn task_argument(context: *mut c_void, index: usize, cpu: &mut WaitCpu) -> Task {
+    Task::new(argument(context, index), &mut cpu.scratch)
 }
 
 /// Sets the wait's `ip` to where the running thread left user space.

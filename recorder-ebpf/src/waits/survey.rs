@@ -4,20 +4,20 @@
 use core::ffi::c_void;
 use core::hint::black_box;
 
-use aya_ebpf::helpers::generated::{bpf_get_task_stack, bpf_probe_read_kernel, bpf_seq_write};
+use aya_ebpf::helpers::generated::bpf_get_task_stack;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
 use recorder_common::waits::{
     ALREADY_WAITING, Control, OpenWait, State, WHOLE_PROCESS, Wait, kind, pass,
 };
 
-use super::kernel::{cgroup_of, is_outside, namespace_level, read, tid_of};
-use super::threads::{add_thread, thread};
+use super::kernel::{cgroup_of, is_outside, tid_of};
+use super::threads::{Task, add_thread, thread};
 use super::{argument, control, set_ip, wait_settings};
-use crate::calls::excludes_waiting;
+use crate::any_task::{copy, namespace_level, output, read, read_user_state};
+use crate::calls::announce_calls_of;
 use crate::decide::settings;
 use crate::fetch::current;
-use crate::task;
 
 /// The target's pids and tids (see [`WHOLE_PROCESS`]). The value is 1 for a command that has yet to
 /// start.
@@ -37,16 +37,14 @@ fn survey(context: *mut c_void) -> u32 {
     {
         // SAFETY: nothing else uses the entry.
         let report = unsafe { &mut *report };
-        // Storing the pointer in a map and reading it back makes it a plain number, whose use the
-        // verifier does not restrict.
-        report.wait.task = typed_task;
-        let task = black_box(&mut *report).wait.task;
-        if read::<u32>(task + wait_settings().exit_state) != 0 {
+        let task = Task::new(typed_task, &mut report.wait.task);
+        if read::<u32>(task.address + wait_settings().exit_state) != 0 {
             return 0;
         }
         match control.pass {
             pass::ENROL => enrol(task, control),
-            _ => report_wait(context, typed_task, control, report),
+            pass::VERIFY => report_missed_claim(context, task, control, report),
+            _ => report_wait(context, task, control, report),
         };
     }
     0
@@ -54,7 +52,7 @@ fn survey(context: *mut c_void) -> u32 {
 
 #[inline(always)]
 fn pid_of(task: u64) -> u64 {
-    tid_of(read::<u64>(task + wait_settings().leader))
+    tid_of(read::<u64>(task + wait_settings().pids.leader))
 }
 
 #[inline(always)]
@@ -63,9 +61,9 @@ fn is_on_cpu(task: u64) -> bool {
 }
 
 #[inline(always)]
-fn enrol(task: u64, control: &mut Control) -> Option<()> {
-    let layout = wait_settings();
-    control.namespace_level = namespace_level(current());
+fn enrol(entry: Task, control: &mut Control) -> Option<()> {
+    let (layout, task) = (wait_settings(), entry.address);
+    control.namespace_level = namespace_level(&layout.pids, current());
     let awaits_exec = layout.follows_everyone == 0 && {
         let wanted = WANTED
             .get_ptr(tid_of(task))
@@ -73,7 +71,7 @@ fn enrol(task: u64, control: &mut Control) -> Option<()> {
         // SAFETY: the pointer is to an entry of the map.
         unsafe { *wanted != 0 }
     };
-    let thread = thread(task).or_else(|| add_thread(task))?;
+    let thread = thread(entry).or_else(|| add_thread(entry))?;
     if awaits_exec {
         thread.awaited_exec = read::<u64>(task + layout.exec_count) + 1;
     } else if thread.since == 0 && !is_outside(thread, task) && !is_on_cpu(task) {
@@ -86,27 +84,44 @@ fn enrol(task: u64, control: &mut Control) -> Option<()> {
 #[inline(always)]
 fn report_wait(
     context: *mut c_void,
-    typed_task: u64,
+    entry: Task,
     control: &Control,
     report: &mut OpenWait,
 ) -> Option<()> {
-    let task = report.wait.task;
-    let thread = thread(task).filter(|thread| thread.since != 0 && !is_on_cpu(task))?;
-    let has_piece = report.wait.measure(thread, control, control.time).is_some();
-    if control.pass == pass::CLAIM {
+    let task = entry.address;
+    let thread = thread(entry).filter(|thread| thread.since != 0 && !is_on_cpu(task))?;
+    let has_piece = report.wait.measure(thread, control, thread.reported..control.time).is_some();
+    if control.pass != pass::LOOK {
         (has_piece && report.wait.length >= control.least_length).then_some(())?;
-        report.wait.kind = if excludes_waiting(task) { kind::OUTSIDE_CALLS } else { kind::WHOLE };
-        // A thread that wakes between these two steps has this piece counted twice. Linux 5.10 has
-        // no instruction that could prevent it.
-        write(context, report, size_of::<Wait>())?;
-        thread.reported = report.wait.time;
+        announce_calls_of(task);
+        report.wait.kind = kind::WHOLE;
+        output(context, report, size_of::<Wait>())?;
+        if control.pass == pass::CLAIM {
+            thread.reported = report.wait.time;
+        }
     } else if control.least_length == 0 || has_piece && report.wait.length >= control.least_length {
         (report.pid, report.tid) = (pid_of(task) as u32, tid_of(task) as u32);
         report.wait.kind = kind::WHOLE;
-        describe(typed_task, report);
-        write(context, report, size_of::<OpenWait>());
+        describe(entry.typed, report);
+        output(context, report, size_of::<OpenWait>());
     }
     Some(())
+}
+
+#[inline(always)]
+fn report_missed_claim(
+    context: *mut c_void,
+    task: Task,
+    control: &Control,
+    report: &OpenWait,
+) -> Option<()> {
+    let time = control.time.min(control.ceiling);
+    let thread = thread(task).filter(|thread| thread.reported == time)?;
+    let is_still_waiting = (1..time).contains(&thread.since);
+    if is_still_waiting || black_box(thread).honoured == time {
+        return None;
+    }
+    output(context, report, size_of::<Wait>())
 }
 
 /// Fills in what userspace needs to make a sample of a waiting thread. `typed_task` is the task as
@@ -118,15 +133,8 @@ fn describe(typed_task: u64, report: &mut OpenWait) {
     report.wait.uid = read::<u32>(credentials + layout.uid) as u32;
     report.wait.gid = read::<u32>(credentials + layout.gid) as u32;
     (report.wait.cgroup, report.cpu) = (cgroup_of(task), read::<u32>(task + layout.cpu) as u32);
-    let address_space = read::<u64>(task + settings.task.address_space);
-    report.main_stack_top = read::<u64>(address_space + settings.task.main_stack_top);
-    report.thread_pointer = read::<u64>(task + settings.task.thread_pointer);
-    copy(
-        &mut report.registers,
-        task::user_registers(settings, typed_task),
-        settings.architecture.choose(21, 34),
-    );
-    let ip = report.registers[settings.architecture.choose(16, 32) as usize];
+    let address_space = read_user_state(task, typed_task, &mut report.user);
+    let ip = report.user.registers[settings.architecture.choose(16, 32) as usize];
     set_ip(&mut report.wait, address_space, ip);
     // The used part of the kernel stack can be shorter than `kernel_words`, and an unreadable guard
     // page follows it.
@@ -138,24 +146,4 @@ fn describe(typed_task: u64, report: &mut OpenWait) {
     // SAFETY: the buffer has the given size.
     let bytes = unsafe { bpf_get_task_stack(typed_task as _, frames, room, 0) };
     report.depth = bytes.max(0) as u32 / 8;
-}
-
-#[inline(always)]
-fn copy<const N: usize>(room: &mut [u64; N], from: u64, words: u64) {
-    let bytes = black_box(8 * words).min(size_of_val(room) as u64);
-    // SAFETY: the buffer is large enough, and the helper checks the address.
-    unsafe { bpf_probe_read_kernel(room.as_mut_ptr().cast(), bytes as u32, from as _) };
-}
-
-/// Writes to the iterator's output. `None` if there is no room, in which case the kernel runs the
-/// program again for the same task.
-#[inline(always)]
-fn write(context: *mut c_void, report: &OpenWait, bytes: usize) -> Option<()> {
-    // SAFETY: the context starts with a pointer to `bpf_iter_meta`, which starts with the
-    // `seq_file`.
-    let status = unsafe {
-        let file = (argument(context, 0) as *const u64).read();
-        bpf_seq_write(file as _, (&raw const *report).cast(), bytes as u32)
-    };
-    (status == 0).then_some(())
 }

@@ -3,7 +3,7 @@
 //! The `mmap_lock` tracepoints are not used for this, since every process would pay for them.
 
 use anyhow::{Context, Result};
-use aya::programs::{FExit, KProbe};
+use aya::programs::{FExit, KProbe, Program};
 use aya::{Btf, Ebpf, Endianness};
 use log::debug;
 
@@ -55,12 +55,33 @@ fn probe(ebpf: &mut Ebpf, name: &str, function: &str) -> Result<()> {
 /// Builds a BTF that has only `function`, at `function_id`. aya wants a parsed BTF only to look up
 /// the function's id, and this is far cheaper to parse than the kernel's.
 pub fn stand_in_btf(function: &str, function_id: u32) -> Result<Btf> {
+    const FUNCTION_KIND: u32 = 12;
+    btf_of_one_type(FUNCTION_KIND, function, function_id)
+}
+
+/// Attaches a program to a tracepoint, whether or not it takes the arguments with their types.
+pub fn attach_to_tracepoint(
+    ebpf: &mut Ebpf,
+    name: &str,
+    tracepoint: &str,
+    btf: &crate::host::btf::Btf,
+) -> Result<()> {
+    const TYPEDEF_KIND: u32 = 8;
+    let Program::BtfTracePoint(program) = program(ebpf, name)? else {
+        return super::attach_raw_tracepoint(ebpf, name, tracepoint);
+    };
+    let typedef = format!("btf_trace_{tracepoint}");
+    let id = btf.typedef_id(&typedef).with_context(|| format!("the BTF lacks {tracepoint}"))?;
+    program.load(tracepoint, &btf_of_one_type(TYPEDEF_KIND, &typedef, id)?)?;
+    program.attach().map(drop).with_context(|| format!("cannot hook {tracepoint}"))
+}
+
+fn btf_of_one_type(kind: u32, name: &str, id: u32) -> Result<Btf> {
     const POINTER: [u32; 3] = [0, 2 << 24, 0];
-    const NAMED_FUNCTION: [u32; 3] = [1, 12 << 24, 0];
-    let types_len = 12 * function_id;
-    let strings = format!("\0{function}\0");
+    let types_len = 12 * id;
+    let strings = format!("\0{name}\0");
     let header = [0x1_eb9f, 24, 0, types_len, types_len, strings.len() as u32];
-    let types = (1..function_id).flat_map(|_| POINTER).chain(NAMED_FUNCTION);
+    let types = (1..id).flat_map(|_| POINTER).chain([1, kind << 24, 0]);
     let bytes: Vec<u8> =
         header.into_iter().chain(types).flat_map(u32::to_ne_bytes).chain(strings.bytes()).collect();
     Ok(Btf::parse(&bytes, Endianness::default())?)

@@ -5,6 +5,7 @@ mod code;
 mod histograms;
 mod hook;
 mod interpreters;
+mod iterator;
 mod live;
 mod loader;
 pub mod objects;
@@ -13,6 +14,7 @@ mod reasons;
 pub mod relay;
 pub mod settings;
 mod tables;
+mod uprobe_links;
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
@@ -26,23 +28,24 @@ use aya::programs::{Program, ProgramFd, RawTracePoint};
 use aya_log::EbpfLogger;
 use log::{Level, debug, info, log_enabled};
 use recorder_common::aggregate::Histogram;
-use recorder_common::calls::Following;
 use recorder_common::interpreter::Interpreter;
 use recorder_common::kernel::{CpuState, Delivery, Settings};
 use recorder_common::names;
 use recorder_common::stack::SLOTS;
 use zerocopy::IntoBytes;
 
-pub use calls::{CallReader, CallTable};
+pub use calls::{CallEditor, CallReader, CallTable, ProbedProcesses};
 pub use code::functions_of;
 use hook::Watch;
-pub use hook::stand_in_btf;
+pub use hook::attach_to_tracepoint;
 pub use interpreters::InterpreterTable;
+pub use iterator::{load_task_iterator, run_task_iterator};
 pub use live::LiveFilter;
 pub use objects::Object;
 use objects::TrimFrames;
 use reasons::{DropLogger, clause_texts};
 pub use tables::NameTables;
+use uprobe_links::MapNumbers;
 
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
@@ -73,6 +76,7 @@ pub struct KernelFilter {
     /// elsewhere.
     pub event_program: Option<ProgramFd>,
     trim_kernel_frames: Option<TrimFrames>,
+    map_numbers: MapNumbers,
     states: SharedMemory,
     histograms: Option<SharedMemory>,
     relays: Array<MapData, i32>,
@@ -140,8 +144,9 @@ impl KernelFilter {
             limits::raise_memlock_limit();
         }
         let mut ebpf = load_object(&object, filter).with_context(|| refusal::program(name))?;
+        let map_numbers = MapNumbers::of(&ebpf);
         if let Some(calls) = calls
-            && event.following != Following::Nothing
+            && event.following.is_on()
         {
             calls.share_with(&ebpf)?;
         }
@@ -174,6 +179,7 @@ impl KernelFilter {
         let loaded = Self {
             event_program: None,
             trim_kernel_frames: object.trim_kernel_frames,
+            map_numbers,
             states,
             histograms: histograms.transpose()?,
             relays: take_descriptors(&mut ebpf, "RELAYS")?,
@@ -267,6 +273,8 @@ fn load_object(object: &Object, filter: &Filter) -> Result<Ebpf> {
         .override_global("PROGRAM", steps.as_bytes(), true)
         .override_global(aya_log::LEVEL, &level, true)
         .map_max_entries("AYA_LOGS", log_bytes)
+        // aya creates task storage, but has no type for it.
+        .allow_unsupported_maps()
         .load(object.code)?)
 }
 

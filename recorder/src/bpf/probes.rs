@@ -1,28 +1,121 @@
 //! Loads and controls the programs that run on probes. `source::probes` attaches them.
 
+use std::fs::File;
 use std::mem::offset_of;
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use aya::Ebpf;
-use aya::maps::{HashMap, MapData};
+use aya::maps::{HashMap, Map, MapData};
 use aya::programs::{TracePoint, UProbe};
-use recorder_common::calls::ProbeControl;
+use recorder_common::calls::Following;
+use recorder_common::kernel::{Architecture, ChangeLayout, Settings};
+use recorder_common::probes::{ProbeControl, ProbeSettings};
 use recorder_common::waits::WHOLE_PROCESS;
+use rustix::io::Errno;
+use rustix::process::Resource;
+use zerocopy::IntoBytes;
 
-use super::{map_array, program, take_map};
+use super::settings::{change_layout, for_probes, task_layout};
+use super::uprobe_links::{self, LinkPrograms, MapNumbers};
+use super::{KernelFilter, attach_raw_tracepoint, loader, map_array, objects, program, take_map};
 use crate::format::{Pid, Tid};
+use crate::host::kernel_types::pid_namespace;
+use crate::host::{limits, sys};
+use crate::perf::refusal;
 use crate::perf::shared::SharedMemory;
-use crate::symbols::sites::Role;
+use crate::perf::uprobe::Uprobes;
+use crate::plan::capabilities::Capabilities;
+use crate::symbols::sites::{Role, Site};
 
-/// The most processes and threads that a [`TaskAllowlist`] holds.
-pub const MAX_MEMBERS: u32 = 1 << 14;
+/// The most entries that [`Members`] holds. A forked process can have two.
+const MAX_MEMBERS: u32 = 1 << 15;
 
-/// Loads the uprobe program for sites with this role.
-pub fn load_for_sites(ebpf: &mut Ebpf, role: Role) -> Result<OwnedFd> {
+/// Makes instances of the probes' eBPF object that take no samples.
+#[derive(Clone)]
+pub(super) struct ObjectMaker {
+    pub settings: Settings,
+    probe_settings: ProbeSettings,
+}
+
+impl ObjectMaker {
+    pub fn new(following: Following, machine: &dyn Capabilities) -> Result<Self> {
+        let btf = machine.types().btf();
+        let (task, probe_settings) =
+            btf.and_then(|btf| task_layout(btf).zip(for_probes(btf))).context(
+                "probes need the kernel's BTF; use a kernel built with CONFIG_DEBUG_INFO_BTF",
+            )?;
+        let settings = Settings {
+            architecture: Architecture::NATIVE,
+            pid_namespace: pid_namespace().unwrap_or_default(),
+            following,
+            task,
+            changes: btf.and_then(change_layout).unwrap_or(ChangeLayout::UNKNOWN),
+            ..Settings::NOTHING
+        };
+        limits::raise_memlock_limit();
+        Ok(Self { settings, probe_settings })
+    }
+
+    /// The maps that `map_sizes` does not list get one entry.
+    pub fn make(&self, map_sizes: &[(&str, u32)]) -> Result<Ebpf> {
+        let mut loader = loader::without_kernel_btf();
+        for &(map, entries) in map_sizes {
+            loader.map_max_entries(map, entries);
+        }
+        Ok(loader
+            .override_global("SETTINGS", self.settings.as_bytes(), true)
+            .override_global("PROBE_SETTINGS", self.probe_settings.as_bytes(), true)
+            .map_max_entries("AYA_LOGS", 1)
+            .load(objects::PROBES.portable)?)
+    }
+}
+
+pub(super) fn map_fd<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {
+    match ebpf.map(name) {
+        Some(
+            Map::HashMap(map)
+            | Map::RingBuf(map)
+            | Map::Array(map)
+            | Map::PerCpuArray(map)
+            | Map::PerfEventArray(map),
+        ) => Ok(map.fd().as_fd()),
+        _ => bail!("the eBPF object lacks {name}"),
+    }
+}
+
+/// Makes an object use `shared` as its map `name`. None of the object's programs may be loaded yet.
+///
+/// aya can share a map only by pinning it in a file system. But until a program is loaded, its code
+/// refers to maps by descriptor number, so `dup3` can point that number at another map.
+pub(super) fn replace_map(ebpf: &Ebpf, name: &str, shared: BorrowedFd) -> Result<()> {
+    Ok(sys::redirect(map_fd(ebpf, name)?, shared)?)
+}
+
+/// Whose threads a probe fires in.
+#[derive(Clone, Copy, Debug)]
+pub enum Reach {
+    AllProcesses,
+    /// The same, but only for the target. See [`ProbeControl::is_shared`].
+    Shared,
+    /// One process, for as long as this thread of it lives.
+    Process(Pid, Tid),
+}
+
+/// The programs of one event or one subject of `--calls`. Each is loaded when it is first needed.
+pub struct ProbePrograms {
+    ebpf: Ebpf,
+    /// `None` if the kernel has no links of uprobes.
+    for_links: Option<LinkPrograms>,
+    pub switch: Arc<ProbeSwitch>,
+}
+
+fn program_name(role: Role, reach: Reach) -> String {
     let name = match role {
         Role::Return => "leave_by_return",
+        Role::ReturnAfterJump => "leave_after_jump",
         Role::Jump => "leave_by_jump",
         Role::Catch => "catch",
         Role::End => "end_at_marker",
@@ -30,55 +123,157 @@ pub fn load_for_sites(ebpf: &mut Ebpf, role: Role) -> Result<OwnedFd> {
         Role::Entry => "enter",
         Role::EntryOrLoop => "enter_or_loop",
         Role::Sample => "sample_hit",
+        Role::Hold => "hold_command",
     };
-    let program: &mut UProbe = program(ebpf, name)?.try_into()?;
-    program.load()?;
-    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+    if matches!(reach, Reach::Shared) { format!("shared_{name}") } else { name.into() }
 }
 
-pub fn load_for_tracepoint(ebpf: &mut Ebpf, role: Role) -> Result<OwnedFd> {
-    let name = if role == Role::Start { "start_at_tracepoint" } else { "end_at_tracepoint" };
-    let program: &mut TracePoint = program(ebpf, name)?.try_into()?;
-    program.load()?;
-    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+/// Raises the limit on open files if `open` needs that.
+fn open_probe(open: impl Fn() -> Result<OwnedFd, Errno>) -> Result<OwnedFd, Errno> {
+    open().or_else(|errno| match errno {
+        Errno::MFILE if limits::raise(Resource::Nofile, "open files") => open(),
+        _ => Err(errno),
+    })
 }
 
-/// Turns one object's probe programs on and off, and counts their hits. They are off at first.
+impl ProbePrograms {
+    /// For an object that [`ObjectMaker`] has made.
+    pub(super) fn of_subject(ebpf: Ebpf, members: Option<&Members>) -> Result<Self> {
+        Self::new(objects::PROBES.portable, &MapNumbers::of(&ebpf), ebpf, members)
+    }
+
+    /// For the object `code`, of which `filter` was loaded.
+    pub fn of_event(
+        code: &[u8],
+        filter: &KernelFilter,
+        ebpf: Ebpf,
+        members: Option<&Members>,
+    ) -> Result<Self> {
+        Self::new(code, &filter.map_numbers, ebpf, members)
+    }
+
+    fn new(code: &[u8], maps: &MapNumbers, ebpf: Ebpf, members: Option<&Members>) -> Result<Self> {
+        if let Some(members) = members {
+            replace_map(&ebpf, "MEMBERS", members.fd.as_fd())?;
+        }
+        let switch = ProbeSwitch(map_array(&ebpf, "PROBE_CONTROL", size_of::<ProbeControl>())?);
+        let for_links = uprobe_links::ARE_SUPPORTED.then(|| LinkPrograms::new(code, maps));
+        Ok(Self { ebpf, for_links: for_links.transpose()?, switch: Arc::new(switch) })
+    }
+
+    /// Attaches probes to `sites`, in their order. They last until the result is closed. If the kernel
+    /// refuses one, the error is an [`Errno`].
+    pub fn attach(&mut self, file: &File, sites: &[Site], reach: Reach) -> Result<Vec<OwnedFd>> {
+        let (process, thread) = match reach {
+            Reach::Process(pid, tid) => (Some(pid), Some(tid)),
+            _ => (None, None),
+        };
+        let refused = || refusal::program("a probe");
+        let mut probes = Vec::new();
+        for sites in sites.chunk_by(|first, second| first.role == second.role) {
+            let name = program_name(sites[0].role, reach);
+            // A link can belong only to a main thread.
+            if let Some(programs) = &mut self.for_links
+                && thread == process.map(Pid::main_thread)
+            {
+                let program = programs.get(&name).with_context(refused)?;
+                probes.push(open_probe(|| uprobe_links::attach(program, file, sites, process))?);
+                continue;
+            }
+            let uprobes = Uprobes::find()?;
+            let program: &mut UProbe = program(&mut self.ebpf, &name)?.try_into()?;
+            if program.fd().is_err() {
+                program.load().with_context(refused)?;
+            }
+            let program = program.fd()?.as_fd();
+            for &site in sites {
+                probes
+                    .push(open_probe(|| Ok(uprobes.attach(file, site, thread, program)?.into()))?);
+            }
+        }
+        Ok(probes)
+    }
+
+    pub fn for_tracepoint(&mut self, role: Role) -> Result<BorrowedFd<'_>> {
+        let name = if role == Role::Start { "start_at_tracepoint" } else { "end_at_tracepoint" };
+        let program: &mut TracePoint = program(&mut self.ebpf, name)?.try_into()?;
+        program.load()?;
+        Ok(program.fd()?.as_fd())
+    }
+}
+
+/// One object's [`ProbeControl`]. Its probes are off at first.
 pub struct ProbeSwitch(SharedMemory);
 
 impl ProbeSwitch {
-    pub fn new(ebpf: &Ebpf) -> Result<Self> {
-        map_array(ebpf, "PROBE_CONTROL", size_of::<ProbeControl>()).map(Self)
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        self.0.word(offset)
+    }
+
+    fn store(&self, offset: usize, value: impl Into<u64>) {
+        self.word(offset).store(value.into(), Ordering::SeqCst);
     }
 
     pub fn set(&self, is_on: bool) {
-        self.0.word(offset_of!(ProbeControl, is_on)).store(is_on.into(), Ordering::SeqCst);
+        self.store(offset_of!(ProbeControl, is_on), is_on);
     }
 
     pub fn hits(&self) -> u64 {
-        self.0.word(offset_of!(ProbeControl, hits)).load(Ordering::Relaxed)
+        self.word(offset_of!(ProbeControl, hits)).load(Ordering::Relaxed)
     }
 
-    /// Makes the programs ignore all tasks except those that are added to the returned list.
-    pub fn confine(&self, ebpf: &mut Ebpf) -> Result<TaskAllowlist> {
-        self.0.word(offset_of!(ProbeControl, checks_members)).store(1, Ordering::SeqCst);
-        Ok(TaskAllowlist(take_map(ebpf, "MEMBERS")?.try_into()?))
+    /// Makes the programs ignore all tasks but the [`Members`].
+    pub fn confine_to_members(&self) {
+        self.store(offset_of!(ProbeControl, checks_members), true);
+    }
+
+    pub fn set_shared(&self, is_shared: bool) {
+        self.store(offset_of!(ProbeControl, is_shared), is_shared);
+    }
+
+    pub fn has_bystander(&self) -> bool {
+        self.word(offset_of!(ProbeControl, has_bystander)).load(Ordering::Relaxed) != 0
+    }
+
+    pub(super) fn set_subject(&self, subject: u32) {
+        self.store(offset_of!(ProbeControl, subject), subject);
+    }
+
+    pub fn set_holds_command(&self, holds: bool) {
+        self.store(offset_of!(ProbeControl, holds_command), holds);
     }
 }
 
-pub struct TaskAllowlist(HashMap<MapData, u64, u8>);
+/// The target's tasks, for the programs that also run in others.
+pub struct Members {
+    map: HashMap<MapData, u64, u8>,
+    fd: OwnedFd,
+    _hooks: Ebpf,
+}
 
-impl TaskAllowlist {
+impl Members {
+    /// With `inherits`, the kernel adds each child that a member forks.
+    pub fn load(inherits: bool, machine: &dyn Capabilities) -> Result<Self> {
+        let maker = ObjectMaker::new(Following::NOTHING, machine)?;
+        let mut ebpf = maker.make(&[("MEMBERS", MAX_MEMBERS)])?;
+        if inherits {
+            attach_raw_tracepoint(&mut ebpf, "remove_forked_member", "sched_process_exit")?;
+            attach_raw_tracepoint(&mut ebpf, "add_forked_member", "sched_process_fork")?;
+        }
+        let fd = map_fd(&ebpf, "MEMBERS")?.try_clone_to_owned()?;
+        Ok(Self { map: take_map(&mut ebpf, "MEMBERS")?.try_into()?, fd, _hooks: ebpf })
+    }
+
     /// Returns whether there was room.
     pub fn add_process(&mut self, pid: Pid) -> bool {
-        self.0.insert(WHOLE_PROCESS | pid.0 as u64, 0, 0).is_ok()
+        self.map.insert(WHOLE_PROCESS | pid.0 as u64, 0, 0).is_ok()
     }
 
     pub fn add_thread(&mut self, tid: Tid) -> Result<()> {
-        self.0.insert(tid.0 as u64, 0, 0).context("-t names too many threads for a probe; use -p")
+        self.map.insert(tid.0 as u64, 0, 0).context("-t names too many threads for a probe; use -p")
     }
 
     pub fn remove_process(&mut self, pid: Pid) {
-        let _ = self.0.remove(&(WHOLE_PROCESS | pid.0 as u64));
+        let _ = self.map.remove(&(WHOLE_PROCESS | pid.0 as u64));
     }
 }

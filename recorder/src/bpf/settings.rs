@@ -5,13 +5,14 @@
 //! BTF.
 
 use anyhow::{Context, Result, ensure};
-use recorder_common::calls::Following;
 use recorder_common::field::{Facts, Field};
 use recorder_common::files::FileLayout;
 use recorder_common::kernel::{
     Architecture, ChangeLayout, Delivery, PreparedField, Settings, Tested,
 };
+use recorder_common::probes::ProbeSettings;
 use recorder_common::stack::TaskLayout;
+use recorder_common::tasks::PidLayout;
 use rustix::param::page_size;
 
 use crate::filter::predicate::{Predicate, Subject};
@@ -59,9 +60,8 @@ pub fn for_event(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Set
     let mut terms: Vec<_> = filter.terms().collect();
     terms.sort_by_key(|term| term.field as u8);
     terms.dedup_by_key(|term| term.field);
-    let reads_tasks = settings.copies_stacks != 0
-        || attr.event_kind().is_from_ebpf()
-        || event.following != Following::Nothing;
+    let reads_tasks =
+        settings.copies_stacks != 0 || attr.event_kind().is_from_ebpf() || event.following.is_on();
     if reads_tasks || !settings.tested.stack.is_empty() {
         match types.btf().and_then(task_layout) {
             Some(layout) => settings.task = layout,
@@ -71,7 +71,10 @@ pub fn for_event(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Set
             ),
         }
     }
-    if event.delivery == Delivery::Aggregated || settings.tested.needs_mappings() {
+    if event.delivery == Delivery::Aggregated
+        || settings.tested.needs_mappings()
+        || event.following.is_on()
+    {
         settings.changes = types.btf().and_then(change_layout).unwrap_or(ChangeLayout::UNKNOWN);
     }
     if !settings.tested.code.is_empty() && !event.is_changeable && can_look_up_by_file(filter, attr)
@@ -176,7 +179,28 @@ pub fn task_layout(btf: &Btf) -> Option<TaskLayout> {
     })
 }
 
-fn change_layout(btf: &Btf) -> Option<ChangeLayout> {
+pub fn pid_layout(btf: &Btf) -> Option<PidLayout> {
+    let [own_pid, leader] = btf.offsets("task_struct", ["thread_pid", "group_leader"])?;
+    let [level, numbers] = btf.offsets("pid", ["level", "numbers"])?;
+    Some(PidLayout { own_pid, leader, level, numbers, number_bytes: btf.size("upid")? })
+}
+
+pub fn for_probes(btf: &Btf) -> Option<ProbeSettings> {
+    let [global_pid, exit_state, on_cpu, voluntary_switches, involuntary_switches] =
+        btf.offsets("task_struct", ["tgid", "exit_state", "on_cpu", "nvcsw", "nivcsw"])?;
+    let in_task = |member| btf.offset("task_struct", member);
+    Some(ProbeSettings {
+        pids: pid_layout(btf)?,
+        global_pid,
+        state: in_task("__state").or_else(|| in_task("state"))?,
+        exit_state,
+        on_cpu,
+        voluntary_switches,
+        involuntary_switches,
+    })
+}
+
+pub fn change_layout(btf: &Btf) -> Option<ChangeLayout> {
     let [start_time, address_space, exec_count] =
         btf.offsets("task_struct", ["start_time", "mm", "self_exec_id"])?;
     Some(ChangeLayout {

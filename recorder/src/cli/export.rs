@@ -115,7 +115,7 @@ impl ViewArgs {
             comm: true,
             thread: detail.addresses,
             stack: true,
-            detail,
+            detail: Detail { marks_undecided: true, ..detail },
             ..Breakdown::default()
         };
         self.read(input, Collector::new(breakdown), |collector, machine| {

@@ -18,6 +18,7 @@ mod list;
 mod perf_compat;
 mod record;
 mod repair;
+mod repeats;
 mod report;
 mod script;
 mod selection;

@@ -206,7 +206,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         (None, true) => writeln!(out, "{}", stats::json(&header, &summary))?,
         (None, false) if args.stats => {
             stats::write_text(&mut out, &header, &summary)?;
-            messages::warn_of_each(ledger::undecided_warnings(&header, &summary.ledger));
+            messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
         }
         (None, false) => {}
     }

@@ -101,6 +101,12 @@ impl ShowArgs {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    for (index, edit) in args.fields.iter().enumerate() {
+        anyhow::ensure!(
+            !args.fields[index + 1..].iter().any(|later| edit.is_undone_by(later)),
+            "a later -F replaces the fields of an earlier one; join them, or start it with + or -"
+        );
+    }
     let options = Options {
         fields: args.fields.clone(),
         records: args.show.kinds(),

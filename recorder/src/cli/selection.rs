@@ -125,9 +125,12 @@ impl FilterFileArgs {
 #[command(next_help_heading = "Calls")]
 pub struct CallArgs {
     /// Keep only what threads do inside calls of a function, or between two USDT probes or
-    /// tracepoints
+    /// tracepoints; may be repeated
     #[arg(long, value_name = "FUNCTION|START..END")]
-    calls: Option<String>,
+    calls: Vec<String>,
+    /// Of calls that are inside each other, count the innermost instead of the outermost
+    #[arg(long, requires = "calls")]
+    innermost: bool,
     /// Only inside the calls that last this long, such as 20ms
     #[arg(long, value_name = "TIME", requires = "calls", value_parser = values::time_with_unit)]
     slower_than: Option<Duration>,
@@ -139,9 +142,12 @@ pub struct CallArgs {
 
 impl CallArgs {
     pub fn choice(self) -> Option<CallChoice> {
-        let threshold = self.slower_than;
-        let snapshot_gap = self.snapshot_on_slow;
-        Some(CallChoice { subject: self.calls?, threshold, snapshot_gap })
+        (!self.calls.is_empty()).then_some(CallChoice {
+            subjects: self.calls,
+            is_innermost: self.innermost,
+            threshold: self.slower_than,
+            snapshot_gap: self.snapshot_on_slow,
+        })
     }
 }
 

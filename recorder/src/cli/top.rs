@@ -40,7 +40,7 @@ pub struct Args {
     /// How often the screen is brought up to date
     #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = values::duration)]
     delay: Duration,
-    /// Call stacks, by frame pointers [default, unless the filter has a `stack` term]
+    /// Call stacks, by frame pointers [default, except with waits or a `stack` term]
     #[arg(short = 'g', overrides_with = "no_stacks")]
     stacks: bool,
     /// Call stacks, by `fp` or by `dwarf[,SIZE]`, which needs no frame pointers

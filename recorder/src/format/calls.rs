@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 
 use bytes::BytesMut;
 pub use recorder_common::calls::Ending;
+use recorder_common::calls::MAX_SUBJECTS;
 use recorder_common::lengths::BUCKETS;
 
-use super::ledger::sum;
+use super::ledger::{entry, sum};
 use super::note::{Counter, put_increment};
 use super::{Pid, Tid};
 
@@ -20,15 +21,24 @@ pub struct Call {
     pub start: u64,
     pub length: u64,
     pub ending: Ending,
+    /// The index of its subject.
+    pub subject: u32,
+    /// Whether it began before `start`, at a time that is not known.
+    pub began_earlier: bool,
 }
 
 impl Call {
     pub fn end(&self) -> u64 {
         self.start.saturating_add(self.length)
     }
+
+    /// Whether the call may have been longer than `length`.
+    pub fn is_lower_bound(&self) -> bool {
+        self.began_earlier || self.ending == Ending::Open
+    }
 }
 
-/// Totals over all followed calls. A file stores each as a [`Counter`], in increments.
+/// Totals over one subject's calls. A file stores each as a [`Counter`], in increments.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CallFigures {
     /// How long the calls were followed for.
@@ -37,10 +47,17 @@ pub struct CallFigures {
     pub hits: u64,
     /// The estimated CPU time of those hits. 0 if it is not known.
     pub cost_ns: u64,
-    /// Calls that were not followed, because the kernel's table was full or the tid was unknown.
+    /// Calls that were not followed, because the kernel's table was full.
     pub untracked: u64,
     /// Calls whose report from the kernel was lost.
     pub lost_reports: u64,
+    /// Calls that were in progress when they were first seen. They are in `endings`, but not in
+    /// `lengths`.
+    pub already_running: u64,
+    /// Calls that were left out because they were inside another, or with `--innermost` around one.
+    pub nested: u64,
+    /// Calls that returned after their thread had switched to another stack.
+    pub resumed: u64,
     /// The number of calls for each [`Ending`].
     pub endings: [u64; Ending::ALL.len()],
     /// A histogram of the calls that have ended: for each bucket of lengths, their number and their
@@ -52,8 +69,28 @@ impl CallFigures {
     /// Each figure, with the counter that stores it in a file.
     fn counters(&mut self) -> impl Iterator<Item = (Counter, &mut u64)> {
         self.lengths.resize(BUCKETS, [0; 2]);
-        let Self { watched_ns, hits, cost_ns, untracked, lost_reports, endings, lengths } = self;
-        let plain = (0..).zip([watched_ns, hits, cost_ns, untracked, lost_reports]);
+        let Self {
+            watched_ns,
+            hits,
+            cost_ns,
+            untracked,
+            lost_reports,
+            already_running,
+            nested,
+            resumed,
+            endings,
+            lengths,
+        } = self;
+        let plain = (0..).zip([
+            watched_ns,
+            hits,
+            cost_ns,
+            untracked,
+            lost_reports,
+            already_running,
+            nested,
+            resumed,
+        ]);
         let all = plain.chain((50..).zip(endings)).chain((100..).zip(lengths.as_flattened_mut()));
         all.map(|(number, total)| (Counter::of_calls(number), total))
     }
@@ -64,10 +101,23 @@ impl CallFigures {
         }
     }
 
+    /// The figures of several subjects together.
+    pub fn total<'a>(subjects: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut total = Self::default();
+        for figures in subjects {
+            let watched_ns = total.watched_ns.max(figures.watched_ns);
+            for ((_, sum), (_, amount)) in total.counters().zip(figures.clone().counters()) {
+                *sum = sum.saturating_add(*amount);
+            }
+            total.watched_ns = watched_ns;
+        }
+        total
+    }
+
     /// Writes a note for each figure's increase since `earlier`.
-    pub fn put_since(&mut self, earlier: &mut Self, out: &mut BytesMut) {
+    pub fn put_since(&mut self, earlier: &mut Self, subject: usize, out: &mut BytesMut) {
         for ((counter, total), (_, before)) in self.counters().zip(earlier.counters()) {
-            put_increment(out, 0, counter, total.saturating_sub(*before));
+            put_increment(out, subject, counter, total.saturating_sub(*before));
         }
     }
 
@@ -91,18 +141,31 @@ impl CallFigures {
     }
 }
 
+/// A function or a span that `--calls` named.
+#[derive(Clone, Debug, Default)]
+pub struct Subject {
+    pub name: String,
+    pub figures: CallFigures,
+    /// The number of slow calls, including those that [`Calls::ranked`] has no room for.
+    pub slow: u64,
+}
+
+/// How the calls of all subjects are treated.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CallRules {
+    /// A call of at least this length is slow. With 0, no call is.
+    pub threshold_ns: u64,
+    /// Whether the samples outside the calls are dropped.
+    pub is_filter: bool,
+    /// Whether the innermost of nested calls count, instead of the outermost.
+    pub is_innermost: bool,
+}
+
 /// Everything that a ledger knows about the followed calls.
 #[derive(Clone, Debug, Default)]
 pub struct Calls {
-    /// The function or span, as it was given to `--calls`.
-    pub subject: String,
-    /// A call of at least this length is slow. With 0, no call is.
-    pub threshold_ns: u64,
-    /// Whether the samples outside the calls were dropped.
-    pub is_filter: bool,
-    pub figures: CallFigures,
-    /// The number of slow calls, including those that `slowest` has no room for.
-    pub slow: u64,
+    pub rules: CallRules,
+    pub subjects: Vec<Subject>,
     slowest: Vec<Call>,
 }
 
@@ -112,8 +175,27 @@ fn rank(calls: &mut Vec<Call>) {
 }
 
 impl Calls {
+    /// Finds or adds a subject. `None` if its index is beyond the limit.
+    pub fn subject(&mut self, index: usize) -> Option<&mut Subject> {
+        (index < MAX_SUBJECTS as usize).then(|| entry(&mut self.subjects, index))
+    }
+
+    /// The names of all subjects.
+    pub fn names(&self) -> String {
+        Vec::from_iter(self.subjects.iter().map(|subject| subject.name.as_str())).join(", ")
+    }
+
+    pub fn figures(&self) -> CallFigures {
+        CallFigures::total(self.subjects.iter().map(|subject| &subject.figures))
+    }
+
+    pub fn slow(&self) -> u64 {
+        sum(self.subjects.iter().map(|subject| subject.slow))
+    }
+
     pub fn add(&mut self, call: Call) {
-        self.slow += 1;
+        let Some(subject) = self.subject(call.subject as usize) else { return };
+        subject.slow += 1;
         self.slowest.push(call);
         if self.slowest.len() == 2 * MAX_RANKED {
             rank(&mut self.slowest);
@@ -143,10 +225,12 @@ mod tests {
                 start: 1,
                 length,
                 ending: Ending::Returned,
+                subject: 0,
+                began_earlier: false,
             });
         }
         let lengths = Vec::from_iter(calls.ranked().iter().map(|call| call.length));
         assert_eq!(lengths, Vec::from_iter((0..count).rev().take(MAX_RANKED)));
-        assert!(calls.slow == count && calls.slowest.len() < 2 * MAX_RANKED);
+        assert!(calls.slow() == count && calls.slowest.len() < 2 * MAX_RANKED);
     }
 }

@@ -7,7 +7,7 @@
 use bytes::{BufMut, BytesMut};
 use recorder_common::lengths;
 
-use super::calls::{Call, Ending};
+use super::calls::{Call, CallRules, Ending};
 use super::cursor::{Cursor, put_padded, until_nul};
 use super::record::{Kind, Record, put_record};
 use super::{Pid, Tid};
@@ -59,6 +59,9 @@ impl Counter {
     /// could not be probed at all.
     pub const PROBED_LATE: Self = Self(26);
     pub const UNPROBED: Self = Self(27);
+    /// Nonzero if waits were recorded of a Go program, whose parked goroutines are no waits of any
+    /// thread.
+    pub const GO_PROCESSES: Self = Self(30);
     const FIRST_OF_LENGTHS: u64 = 1000;
     const FIRST_OF_CALLS: u64 = 2000;
 
@@ -131,25 +134,31 @@ pub enum UndecidedCause {
     UnnamedCode,
     /// The sample is so close to a change of filter that the right filter may not have tested it.
     FilterChange,
+    /// The sample is a piece of a wait, and its verdict depends on how long the wait will last.
+    OpenWait,
+    /// The sample's thread may have been in a call whose start no probe saw.
+    UnseenCall,
 }
 
 /// A number of samples for each [`UndecidedCause`].
 pub type ByUndecidedCause = [u64; UndecidedCause::ALL.len()];
 
 impl UndecidedCause {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::UnreadableBinary,
         Self::LostRecords,
         Self::CutStack,
         Self::OpenCall,
         Self::UnnamedCode,
         Self::FilterChange,
+        Self::OpenWait,
+        Self::UnseenCall,
     ];
 
     /// The counter of samples that were dropped for this cause. Kept samples have [`Marks`]
     /// instead.
     pub fn counter(self) -> Counter {
-        Counter([14, 15, 16, 25, 28, 29][self as usize])
+        Counter([14, 15, 16, 25, 28, 29, 31, 32][self as usize])
     }
 }
 
@@ -165,17 +174,17 @@ pub struct Marks {
 impl Marks {
     const CUT_SHIFT: u16 = 3;
     const UNDECIDED_SHIFT: u16 = 8;
-    const BITS: u16 = 7 << Self::CUT_SHIFT | 7 << Self::UNDECIDED_SHIFT;
+    const BITS: u16 = 7 << Self::CUT_SHIFT | 15 << Self::UNDECIDED_SHIFT;
 
     #[inline(always)]
     pub fn from_misc(misc: u16) -> Self {
         if misc & Self::BITS == 0 {
             return Self::default();
         }
-        let index = |shift: u16| usize::from(misc >> shift & 7).wrapping_sub(1);
+        let index = |shift: u16, mask: u16| usize::from(misc >> shift & mask).wrapping_sub(1);
         Self {
-            undecided: UndecidedCause::ALL.get(index(Self::UNDECIDED_SHIFT)).copied(),
-            cut: Cut::ALL.get(index(Self::CUT_SHIFT)).copied(),
+            undecided: UndecidedCause::ALL.get(index(Self::UNDECIDED_SHIFT, 15)).copied(),
+            cut: Cut::ALL.get(index(Self::CUT_SHIFT, 7)).copied(),
         }
     }
 
@@ -193,7 +202,7 @@ pub enum Note<'a> {
     Begin { version: u16 },
     /// The event's samples passed this filter.
     Filter { event: usize, text: &'a [u8] },
-    /// Adds `amount` to a counter of the event.
+    /// Adds `amount` to a counter of the event, or for a counter of calls, of that subject.
     Add { event: usize, counter: Counter, amount: u64 },
     /// The recording was finished, and its ledger is complete.
     End,
@@ -207,8 +216,8 @@ pub enum Note<'a> {
     Names { is_late: bool, body: &'a [u8] },
     /// From here on, names may come after the samples that need them.
     NamesMayBeLate,
-    /// The recording follows calls, with `--calls`. See [`super::calls::Calls`].
-    Calls { threshold_ns: u64, is_filter: bool, subject: &'a [u8] },
+    /// The recording follows the calls of `name`, which is its subject of this index.
+    Calls { subject: usize, rules: CallRules, name: &'a [u8] },
     /// A call that reached the threshold. The note is sorted by the call's end.
     SlowCall(Call),
     /// From `time` on, `text` is the filter of every event. It is empty if there is no filter.
@@ -240,17 +249,23 @@ impl<'a> Note<'a> {
             }),
             7 | 8 => Some(Self::Names { is_late: kind == 8, body: body.rest() }),
             9 => Some(Self::NamesMayBeLate),
-            10 => Some(Self::Calls {
-                threshold_ns: body.u64()?,
-                is_filter: body.u64()? != 0,
-                subject: until_nul(body.rest()),
-            }),
+            10 => {
+                let (threshold_ns, flags) = (body.u64()?, body.u64()?);
+                let rules = CallRules {
+                    threshold_ns,
+                    is_filter: flags & 1 != 0,
+                    is_innermost: flags & 2 != 0,
+                };
+                Some(Self::Calls { subject: event, rules, name: until_nul(body.rest()) })
+            }
             11 => Some(Self::SlowCall(Call {
                 start: body.u64()?,
                 length: body.u64()?,
                 pid: Pid(body.i32()?),
                 tid: Tid(body.i32()?),
-                ending: *Ending::ALL.get(body.u64()? as usize).unwrap_or(&Ending::Unseen),
+                ending: *Ending::ALL.get(body.u32()? as usize).unwrap_or(&Ending::Unseen),
+                began_earlier: body.u32()? != 0,
+                subject: event as u32,
             })),
             12 => Some(Self::FilterChange { time: body.u64()?, text: until_nul(body.rest()) }),
             _ => None,
@@ -280,8 +295,8 @@ impl<'a> Note<'a> {
             Self::Described { .. } => (6, 0),
             Self::Names { is_late, .. } => (7 + u16::from(is_late), 0),
             Self::NamesMayBeLate => (9, 0),
-            Self::Calls { .. } => (10, 0),
-            Self::SlowCall(_) => (11, 0),
+            Self::Calls { subject, .. } => (10, subject),
+            Self::SlowCall(call) => (11, call.subject as usize),
             Self::FilterChange { .. } => (12, 0),
         };
         put_record(out, Kind::EVENT_TYPE, 0, |out| {
@@ -302,17 +317,18 @@ impl<'a> Note<'a> {
                     out.put_u64_le(since);
                     out.put_i64_le(pid.0.into());
                 }
-                Self::Calls { threshold_ns, is_filter, subject } => {
-                    out.put_u64_le(threshold_ns);
-                    out.put_u64_le(is_filter.into());
-                    put_padded(out, subject, 8);
+                Self::Calls { rules, name, .. } => {
+                    out.put_u64_le(rules.threshold_ns);
+                    out.put_u64_le(u64::from(rules.is_filter) | u64::from(rules.is_innermost) << 1);
+                    put_padded(out, name, 8);
                 }
-                Self::SlowCall(Call { pid, tid, start, length, ending }) => {
+                Self::SlowCall(Call { pid, tid, start, length, ending, began_earlier, .. }) => {
                     out.put_u64_le(start);
                     out.put_u64_le(length);
                     out.put_i32_le(pid.0);
                     out.put_i32_le(tid.0);
-                    out.put_u64_le(ending as u64);
+                    out.put_u32_le(ending as u32);
+                    out.put_u32_le(began_earlier.into());
                 }
                 Self::FilterChange { time, text } => {
                     out.put_u64_le(time);

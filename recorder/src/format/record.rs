@@ -62,6 +62,12 @@ pub mod misc {
     pub const STATE_SHIFT: u16 = 6;
     /// recorder's own: the waker is an interrupt, not a thread.
     pub const BY_INTERRUPT: u16 = 0x40;
+    /// recorder's own: the waker is not one of the target's threads.
+    pub const OUTSIDE_TARGET: u16 = 0x80;
+    /// recorder's own: the sample is a piece of a wait that was still going on.
+    pub const UNFINISHED: u16 = 0x1000;
+    /// recorder's own, and never in a file: see `Sample::is_preview`.
+    pub const PREVIEW: u16 = 0x2000;
 }
 
 /// The privilege level that an address belongs to.

@@ -63,6 +63,8 @@ pub struct Sample<'a> {
     /// How many samples the kernel merged into this one. 0 for an ordinary sample.
     pub merged: u32,
     pub marks: Marks,
+    /// Set for all but the first of the parts that a sample was split into, so that it counts once.
+    pub is_continuation: bool,
     /// The number of bytes of the body that come before the call chain.
     head_len: u16,
     counters: &'a [u8],
@@ -109,6 +111,7 @@ impl<'a> Sample<'a> {
             cpu: Some(cpu as u32).filter(|&cpu| cpu != u32::MAX),
             merged: if attr.is_aggregated() { (cpu >> 32) as u32 } else { 0 },
             marks,
+            is_continuation: false,
             head_len,
             period,
             callchain,
@@ -143,6 +146,18 @@ impl<'a> Sample<'a> {
     #[inline]
     pub fn start(&self) -> u64 {
         if self.is_interval() { self.time.saturating_sub(self.period) } else { self.time }
+    }
+
+    /// Whether the sample is a piece of a wait that was still going on.
+    pub fn is_unfinished(&self) -> bool {
+        self.is_interval() && self.record.misc() & misc::UNFINISHED != 0
+    }
+
+    /// Whether the sample shows a wait so far, for the one profile of `serve` that ends at its time.
+    /// The wait's own sample comes later, and covers this time too. So no ledger of the whole
+    /// recording counts a preview.
+    pub fn is_preview(&self) -> bool {
+        self.is_interval() && self.record.misc() & misc::PREVIEW != 0
     }
 
     /// For a waker: whether it is an interrupt rather than a thread.
@@ -197,7 +212,7 @@ impl<'a> Sample<'a> {
     /// How many samples this one stands for.
     #[inline]
     pub fn count(&self) -> u64 {
-        self.merged.max(1).into()
+        if self.is_continuation { 0 } else { self.merged.max(1).into() }
     }
 
     /// The same sample with another call chain. Its record keeps the old one.

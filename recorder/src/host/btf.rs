@@ -15,6 +15,7 @@ const MAX_NESTING: u32 = 8;
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const TYPEDEF: u32 = 8;
 const FUNC: u32 = 12;
 
 /// The bytes of the running kernel's BTF. Kernels from 6.16 on let it be mapped.
@@ -104,6 +105,10 @@ impl<'a> Btf<'a> {
 
     pub fn function_id(&self, name: &str) -> Option<u32> {
         Some(self.find(FUNC, name)?.0)
+    }
+
+    pub fn typedef_id(&self, name: &str) -> Option<u32> {
+        Some(self.find(TYPEDEF, name)?.0)
     }
 
     pub fn size(&self, structure: &str) -> Option<u64> {

@@ -106,3 +106,25 @@ pub fn adopt(number: i32) -> io::Result<std::fs::File> {
         Ok(copy.into())
     }
 }
+
+/// Takes a read lease on a file. Whoever then opens it for writing waits until the lease is given
+/// up, and [`is_lease_wanted`] shows that. Returns whether the kernel granted it.
+pub fn take_lease(file: BorrowedFd) -> bool {
+    const F_SETSIG: i32 = 10;
+    // SAFETY: both commands take a plain number. The kernel's notice of a writer is SIGURG, which is
+    // ignored, in place of SIGIO, which would end the recorder.
+    unsafe {
+        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) == 0
+            && libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) == 0
+    }
+}
+
+pub fn is_lease_wanted(file: BorrowedFd) -> bool {
+    // SAFETY: the command takes no argument.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETLEASE) != libc::F_RDLCK }
+}
+
+pub fn give_up_lease(file: BorrowedFd) {
+    // SAFETY: the command takes a plain number.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_UNLCK) };
+}

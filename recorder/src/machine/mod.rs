@@ -180,6 +180,11 @@ impl Machine {
         self.tasks.has_comm(id)
     }
 
+    /// Whether the thread is running, or has exited too recently to be forgotten.
+    pub fn knows_thread(&self, tid: Tid) -> bool {
+        self.tasks.has_thread(tid)
+    }
+
     pub fn process(&self, pid: Pid) -> &Process {
         self.tasks.process(pid)
     }
@@ -242,6 +247,11 @@ impl Machine {
             SideBand::KernelSymbol(symbol) => self.kernel.apply_ksymbol(&symbol, &mut self.symbols),
             SideBand::Cgroup { id, path } => self.cgroups.insert(id, path),
         }
+    }
+
+    /// Adds a mapping of a running process, as /proc shows it.
+    pub fn add_running(&mut self, map: &Mmap) {
+        self.map(map, 0);
     }
 
     /// Pins the binaries that a batch of records maps, without waiting for the batch to be sorted.

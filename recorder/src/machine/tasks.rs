@@ -136,6 +136,10 @@ impl Tasks {
         self.threads.get(&tid).filter(|thread| thread.pid == pid)?.name()
     }
 
+    pub fn has_thread(&self, tid: Tid) -> bool {
+        self.threads.contains_key(&tid)
+    }
+
     /// The process, unless its main thread has exited.
     pub fn running(&self, pid: Pid) -> Option<&Process> {
         self.threads.get(&pid.main_thread()).filter(|main| !main.has_exited)?;

@@ -48,6 +48,12 @@ impl AddAssign for Reading {
 #[derive(Debug)]
 pub struct EventFd(OwnedFd);
 
+impl From<EventFd> for OwnedFd {
+    fn from(event: EventFd) -> Self {
+        event.0
+    }
+}
+
 impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
@@ -102,6 +108,12 @@ impl EventFd {
         let call = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
         // SAFETY: the argument is a plain number.
         check(unsafe { call(self.raw(), 0) }).map(drop)
+    }
+
+    /// Enables the event until it has taken one sample.
+    pub fn enable_once(&self) -> Result<(), Errno> {
+        // SAFETY: the argument is a plain number.
+        check(unsafe { ioctls::REFRESH(self.raw(), 1) }).map(drop)
     }
 
     /// Sends the event's records to the ring of `owner`.

@@ -52,6 +52,17 @@ impl Ring {
         };
         let owner =
             EventFd::open(&attr, Subject::ThisThread, cpu, None).map_err(RingError::Open)?;
+        Self::of_event(owner, cpu, pages, clock)
+    }
+
+    /// The ring of an event that writes to it itself.
+    pub fn of_event(
+        owner: EventFd,
+        cpu: u32,
+        pages: usize,
+        clock: Clock,
+    ) -> Result<Self, RingError> {
+        let capacity = pages * page_size();
         let memory = SharedMemory::map(std::os::fd::AsFd::as_fd(&owner), page_size() + capacity)
             .map_err(|error| {
                 RingError::Map(Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))

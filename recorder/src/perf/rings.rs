@@ -18,7 +18,7 @@ use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
 use crate::host::limits;
 use crate::plan::options::RingPages;
-use crate::plan::{Plan, Role};
+use crate::plan::{Plan, Role, SideBandScope};
 use crate::text::byte_size;
 
 /// perf's default, which fills an unprivileged user's allowance of locked memory.
@@ -32,6 +32,9 @@ const LARGEST_DEFAULT_BYTES: usize = 8 << 20;
 /// recorder.
 const SMALLEST_MAPPING_BYTES: usize = 104;
 const SIDE_BAND_RING_BYTES: usize = 256 << 10;
+/// The size of a side-band ring that the target shares with all other processes. It holds 15,000
+/// records, which is tens of milliseconds of a process that does nothing but map code.
+const SHARED_SIDE_BAND_RING_BYTES: usize = 2 << 20;
 /// The size of the side-band ring of a CPU that is not sampled.
 const SMALL_SIDE_BAND_RING_BYTES: usize = 64 << 10;
 const SMALLEST_DEFAULT_BYTES: usize = 16 << 10;
@@ -212,6 +215,8 @@ pub struct Rings {
     /// The rings of one lane are adjacent.
     pub samples: Vec<SampleRing>,
     pub side_band: Vec<SideBandRing>,
+    /// See [`Role::Bystanders`].
+    pub bystanders: Vec<SideBandRing>,
 }
 
 impl Rings {
@@ -229,10 +234,12 @@ impl Rings {
         let mut shrink = 0;
         loop {
             let samples = pages.samples.unwrap_or(default_pages(sample_ring_bytes, shrink));
-            let side_band = pages.side_band.unwrap_or(default_pages(
-                SIDE_BAND_RING_BYTES.min(sample_ring_bytes >> (shrink + 1)),
-                0,
-            ));
+            let side_band = pages.side_band.unwrap_or(match plan.side_band {
+                SideBandScope::Target => {
+                    default_pages(SIDE_BAND_RING_BYTES.min(sample_ring_bytes >> (shrink + 1)), 0)
+                }
+                SideBandScope::Everyone => default_pages(SHARED_SIDE_BAND_RING_BYTES, shrink),
+            });
             let elsewhere = pages
                 .side_band
                 .unwrap_or(side_band.min(default_pages(SMALL_SIDE_BAND_RING_BYTES, 0)));
@@ -271,7 +278,7 @@ impl Rings {
         sample_pages: usize,
         side_band_pages: [usize; 2],
     ) -> Result<Self, RingError> {
-        let mut rings = Self { samples: Vec::new(), side_band: Vec::new() };
+        let mut rings = Self { samples: Vec::new(), side_band: Vec::new(), bystanders: Vec::new() };
         let largest_sample = plan.largest_sample();
         let relies_on_lost_records = !plan.events_count_losses;
         for lane in plan.lanes() {
@@ -283,15 +290,19 @@ impl Rings {
                     .collect();
                 match writers.first().map(|&event| plan.events[event].role) {
                     None => {}
-                    Some(Role::SideBand) => {
+                    Some(role @ (Role::SideBand | Role::Bystanders)) => {
                         let pages = side_band_pages[usize::from(!plan.sample_cpus.contains(cpu))];
-                        let wakeups = if plan.needs.mmap_wakeups {
+                        let wakeups = if plan.needs.mmap_wakeups && role == Role::SideBand {
                             pages * page_size() / SMALLEST_MAPPING_BYTES
                         } else {
                             4
                         };
                         let ring = Ring::new(cpu, pages, wakeups, clock)?;
-                        rings.side_band.push(SideBandRing {
+                        let list = match role {
+                            Role::SideBand => &mut rings.side_band,
+                            _ => &mut rings.bystanders,
+                        };
+                        list.push(SideBandRing {
                             ring,
                             reported_losses: 0,
                             known_losses: 0,
@@ -346,7 +357,11 @@ impl Rings {
 
     /// The rings that an event writes to.
     pub fn of_event(&self, event: usize, role: Role) -> impl Iterator<Item = &Ring> {
-        let side_band = self.side_band.iter().take_while(move |_| role == Role::SideBand);
+        let side_band = match role {
+            Role::SideBand => self.side_band.iter(),
+            Role::Bystanders => self.bystanders.iter(),
+            Role::Samples | Role::Switches => [].iter(),
+        };
         let shared = self.samples.iter().filter(move |it| it.writers.contains(&event));
         side_band.map(|it| &it.ring).chain(shared.map(|it| &it.ring))
     }

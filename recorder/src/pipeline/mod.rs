@@ -22,7 +22,8 @@ pub use filter::{Pass, Undecided};
 use select::SelectStage;
 pub use select::Selection;
 use unwind::UnwindStage;
-use wakers::WakerStage;
+pub use unwind::UserCode;
+use wakers::{HeldWait, Retries, Share, WakerStage};
 
 use crate::format::attr::UserStack;
 use crate::format::event_kind::SampleRole;
@@ -57,8 +58,19 @@ pub trait Consumer {
 
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()>;
 
-    /// Called just after `waker` was passed to [`Self::sample`]. The next sample is the wait that
-    /// this waker ended.
+    /// Whether the consumer draws wakers above their waits. It then gets a wait that has several
+    /// wakers in as many parts, each after a call of [`Self::woken_by`].
+    fn draws_wakers(&self) -> bool {
+        false
+    }
+
+    /// Whether a wait may come after later samples, once it is known whom to put it down to.
+    fn takes_late_waits(&self) -> bool {
+        self.draws_wakers()
+    }
+
+    /// Called just after `waker` was passed to [`Self::sample`]. The next sample is the part of a
+    /// wait that is put down to this waker.
     fn woken_by(&mut self, _: &mut Machine, _waker: &Sample) {}
 
     /// Receives every record that is not a sample, after the machine has applied it.
@@ -91,6 +103,7 @@ pub struct Pipeline<C> {
     pub unwind: UnwindStage,
     pub filter: FilterStage,
     wakers: WakerStage,
+    retries: Retries,
     pub consumer: C,
     /// For each event, the changes that the stages have made to its ledger since
     /// [`Self::take_changes`] was last called.
@@ -128,6 +141,7 @@ impl<C: Consumer> Pipeline<C> {
             unwind: UnwindStage::new(config.first_volume),
             filter: FilterStage::new(config.filters, config.undecided, config.pass),
             wakers: WakerStage::default(),
+            retries: Retries::default(),
             consumer,
             changes: Vec::new(),
             now: 0,
@@ -157,6 +171,8 @@ impl<C: Consumer> Pipeline<C> {
         ledger: &mut Ledger,
     ) -> Result<Vec<String>> {
         self.filter.filters.compile_for_new_events(header)?;
+        let held = self.retries.release_all();
+        self.deliver_held(header, held)?;
         self.end_samples(header);
         for (event, changes) in self.take_changes() {
             ledger.apply(event, &changes);
@@ -254,7 +270,7 @@ impl<C: Consumer> Pipeline<C> {
     #[inline(never)]
     fn run_stages(&mut self, header: &Header, sample: &Sample, earlier: Verdict) -> Result<()> {
         let Some(sample) = &self.select.clip(sample) else {
-            self.wakers.forget_waker_of(sample);
+            self.wakers.forget_wakers_of(sample);
             return Ok(());
         };
         self.filter.filters.compile_for_new_events(header)?;
@@ -301,9 +317,10 @@ impl<C: Consumer> Pipeline<C> {
         let changes = entry(&mut self.changes, original.event);
         match self.filter.outcome(original, verdict) {
             Outcome::Keep(cause) => sample.marks.undecided = cause,
+            Outcome::Drop(_) if original.is_preview() && self.machine.is_live() => return Ok(()),
             Outcome::Drop(cause) => {
                 changes.drop_sample(original, cause);
-                self.wakers.drop_waker_of(header, original, &mut self.changes);
+                self.wakers.drop_wakers_of(header, original, &mut self.changes);
                 return Ok(());
             }
         }
@@ -311,15 +328,53 @@ impl<C: Consumer> Pipeline<C> {
             changes.mark_sample(original, sample.marks);
         }
         if sample.attr.role() == SampleRole::Cause {
-            self.wakers.hold(header, &sample, &mut self.changes);
+            self.wakers.hold(header, &sample, self.machine.is_live(), &mut self.changes);
             return Ok(());
         }
-        let held = self.wakers.take_waker_of(header, &sample, &mut self.changes);
-        if let Some(waker) = held.as_ref().and_then(|held| held.sample(header)) {
-            self.consumer.sample(header, &mut self.machine, &waker)?;
-            self.consumer.woken_by(&mut self.machine, &waker);
+        let shares = self.wakers.take_wakers_of(header, &self.machine, &sample, &mut self.changes);
+        if shares.is_empty() {
+            return self.consumer.sample(header, &mut self.machine, &sample);
         }
-        self.consumer.sample(header, &mut self.machine, &sample)
+        if self.machine.is_live() || !self.consumer.takes_late_waits() {
+            return self.deliver_with_wakers(header, &sample, &shares);
+        }
+        let (settled, shares) = self.retries.add(header, &mut self.machine, &sample, shares);
+        self.deliver_held(header, settled)?;
+        shares.map_or(Ok(()), |shares| self.deliver_with_wakers(header, &sample, &shares))
+    }
+
+    fn deliver_held(&mut self, header: &Header, waits: Vec<HeldWait>) -> Result<()> {
+        for held in &waits {
+            if let Some(wait) = held.sample(header) {
+                self.deliver_with_wakers(header, &wait, &held.shares)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn deliver_with_wakers(
+        &mut self,
+        header: &Header,
+        wait: &Sample,
+        shares: &[Share],
+    ) -> Result<()> {
+        let Self { consumer, machine, .. } = self;
+        let mut part = *wait;
+        part.time = wait.start();
+        for &Share { ref waker, ns } in shares {
+            let waker = waker.for_wait(header, wait, ns);
+            let Some(waker) = waker.sample(header) else { continue };
+            consumer.sample(header, machine, &waker)?;
+            if consumer.draws_wakers() {
+                part.time += ns;
+                part.period = ns;
+                consumer.woken_by(machine, &waker);
+                consumer.sample(header, machine, &part)?;
+                part.is_continuation = true;
+            }
+        }
+        if consumer.draws_wakers() { Ok(()) } else { consumer.sample(header, machine, wait) }
     }
 }
 
@@ -332,6 +387,8 @@ impl<C: Consumer> Visitor for Pipeline<C> {
     }
 
     fn record(&mut self, header: &Header, record: Record) -> Result<()> {
+        let held = self.retries.release_before(record);
+        self.deliver_held(header, held)?;
         self.machine.observe(header, record);
         self.evict_if_due();
         self.consumer.record(header, &mut self.machine, record)

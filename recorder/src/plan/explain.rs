@@ -5,6 +5,7 @@ use super::delivery::Delivery;
 use super::placement::TestedBy;
 use super::{Plan, PlannedEvent, Reach, Role};
 use crate::format::attr::{SampleType, UserStack};
+use crate::format::calls::CallRules;
 use crate::interpreter::RUNTIMES;
 
 impl Plan {
@@ -18,13 +19,17 @@ fn field_names(fields: SampleType) -> String {
     fields.iter_names().map(|(name, _)| name.to_lowercase()).collect::<Vec<_>>().join(", ")
 }
 
-fn describe_calls(CallPlan { choice, bounds }: &CallPlan) -> Vec<String> {
-    let mut lines = vec![match bounds {
+fn describe_calls(calls: &CallPlan) -> Vec<String> {
+    let CallRules { threshold_ns, is_filter, is_innermost } = calls.rules;
+    let mut lines = Vec::from_iter(calls.bounds().map(|bounds| match bounds {
         CallBounds::Function(point) => format!("calls: of the {point}"),
         CallBounds::Span([start, end]) => format!("calls: from the {start} to the {end}"),
-    }];
-    let threshold = choice.threshold.map(|it| crate::text::short_time(it.as_nanos() as u64));
-    if choice.is_filter() {
+    }));
+    if is_innermost {
+        lines.push("  only those count that have no other inside".into());
+    }
+    let threshold = (threshold_ns > 0).then(|| crate::text::short_time(threshold_ns));
+    if is_filter {
         lines.push("  samples outside them are dropped in the kernel, by eBPF".into());
         if let Some(threshold) = threshold {
             lines.push(format!(

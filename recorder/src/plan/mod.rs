@@ -25,7 +25,6 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use log::{debug, info};
-use recorder_common::calls::Following;
 
 use calls::CallPlan;
 use capabilities::Capabilities;
@@ -49,16 +48,14 @@ use crate::text::counted;
 const MAX_DESCRIPTORS_BY_CPU: usize = 1024;
 
 /// Which processes the side-band event reports on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SideBandScope {
     /// Only the target, since it is opened on the same tasks as the sampling events.
     #[default]
     Target,
-    /// Every process, since it is opened on whole CPUs. The drain drops records from outside the
-    /// target.
+    /// Every process, since the target has too many threads and it is opened on whole CPUs. The
+    /// drain drops the records from outside the target.
     Everyone,
-    /// Every process, and all records are kept, since some samples (wakers) can be of any process.
-    EveryoneKept,
 }
 
 pub struct Plan {
@@ -68,6 +65,7 @@ pub struct Plan {
     pub sample_cpus: CpuList,
     /// The combined needs of all sources, and of the plan itself.
     pub needs: Needs,
+    pub side_band: SideBandScope,
     /// Whether events can report their lost records. If not, only a ring's LOST records show them.
     pub events_count_losses: bool,
     pub calls: Option<CallPlan>,
@@ -87,6 +85,7 @@ impl Plan {
             online,
             sample_cpus,
             needs: Needs::default(),
+            side_band: SideBandScope::Target,
             events_count_losses: host.counts_losses(),
             calls: None,
             sources: sources.into(),
@@ -117,7 +116,7 @@ impl Plan {
         }
         plan.confine_to_cgroups(&options.target.cgroups)?;
         if relays_all {
-            plan.needs.side_band = SideBandScope::Everyone;
+            plan.side_band = SideBandScope::Everyone;
         }
         for source in sources {
             plan.needs = plan.needs.union(source.needs(&plan, options));
@@ -128,7 +127,11 @@ impl Plan {
         if options.sampling.switch_events {
             plan.add_dummy(Role::Switches, Flags::CONTEXT_SWITCH, options);
         }
-        plan.add_dummy(Role::SideBand, plan.side_band_flags(options, host), options);
+        let flags = plan.side_band_flags(options, host);
+        if plan.needs.bystanders && plan.side_band == SideBandScope::Target {
+            plan.add_dummy(Role::Bystanders, flags - Flags::KSYMBOL - Flags::CGROUP, options);
+        }
+        plan.add_dummy(Role::SideBand, flags, options);
         Ok(plan)
     }
 
@@ -139,7 +142,7 @@ impl Plan {
 
     /// Whether the side-band may watch whole CPUs instead of the target's threads. The target must
     /// be whole processes, on all CPUs, and without context switch events.
-    pub fn can_watch_whole_cpus(&self, Options { target, sampling, .. }: &Options) -> bool {
+    fn can_watch_whole_cpus(&self, Options { target, sampling, .. }: &Options) -> bool {
         let is_of_processes = match &target.tasks {
             Tasks::Running { threads, .. } => threads.is_empty(),
             Tasks::OfUser(_) | Tasks::Command => true,
@@ -179,7 +182,7 @@ impl Plan {
         let defers_stacks = !choice.filters.is_empty()
             || sampling.aggregate.is_some()
             || has_many_threads
-            || self.confinement() != Following::Nothing;
+            || self.call_filter().is_some();
         let is_plain = sampling.fields.contains(SampleType::CALLCHAIN) && defers_stacks
             || matches!(sampling.call_graph, Some(CallGraph::Whole | CallGraph::Dump(_)))
             || crate::filter::mentions(&choice.filters, "stack");
@@ -253,7 +256,7 @@ impl Plan {
     fn configure_start(&self, event: &mut PlannedEvent, options: &Options) {
         let Options { target, schedule, sampling, .. } = options;
         let leads = event.leader.is_none();
-        let starts_at_once = event.role == Role::SideBand || schedule.starts_at_once();
+        let starts_at_once = event.role.is_side_band() || schedule.starts_at_once();
         let is_on_threads = event.reach != Reach::WholeCpus;
         let attr = &mut event.spec.attr;
         attr.flags |= Flags::SAMPLE_ID_ALL | Flags::USE_CLOCKID;
@@ -331,11 +334,10 @@ impl Plan {
             ..Attr::new(pmu::SOFTWARE, software::DUMMY)
         };
         // A task can map a library on one CPU and be sampled on another.
-        let cpus = if role == Role::SideBand { &self.online } else { &self.sample_cpus }.clone();
-        let tasks = if role == Role::SideBand && self.needs.side_band != SideBandScope::Target {
-            &Tasks::All
-        } else {
-            &options.target.tasks
+        let cpus = if role.is_side_band() { &self.online } else { &self.sample_cpus }.clone();
+        let tasks = match (role, self.side_band) {
+            (Role::Bystanders, _) | (Role::SideBand, SideBandScope::Everyone) => &Tasks::All,
+            _ => &options.target.tasks,
         };
         let mut event =
             PlannedEvent::new(Spec::new("dummy:u", attr), self.source_of(&attr), role, cpus, tasks);

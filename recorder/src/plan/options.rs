@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Purpose;
 use crate::format::attr::SampleType;
+use crate::format::calls::CallRules;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
@@ -78,10 +79,11 @@ pub struct WaitOptions {
 }
 
 /// `--calls`: the calls to follow.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct CallChoice {
-    /// A function, or `START..END`.
-    pub subject: String,
+    /// Each is a function, or `START..END`.
+    pub subjects: Vec<String>,
+    pub is_innermost: bool,
     /// A call of at least this length is slow.
     pub threshold: Option<Duration>,
     /// Set if slow calls trigger snapshots: the minimum time between two snapshots.
@@ -89,20 +91,13 @@ pub struct CallChoice {
 }
 
 impl CallChoice {
-    /// Whether samples outside the calls are dropped. They are kept if the calls trigger snapshots,
-    /// which should show what else was happening.
-    pub fn is_filter(&self) -> bool {
-        self.snapshot_gap.is_none()
-    }
-
-    /// The threshold, if the samples of shorter calls are to be dropped.
-    pub fn filter_threshold_ns(&self) -> Option<u64> {
-        (self.is_filter() && self.threshold.is_some()).then(|| self.threshold_ns())
-    }
-
-    /// The threshold, or 0 if there is none.
-    pub fn threshold_ns(&self) -> u64 {
-        self.threshold.map_or(0, |threshold| threshold.as_nanos() as u64)
+    pub fn rules(&self) -> CallRules {
+        CallRules {
+            threshold_ns: self.threshold.map_or(0, |threshold| threshold.as_nanos() as u64),
+            // A snapshot should show what else was happening.
+            is_filter: self.snapshot_gap.is_none(),
+            is_innermost: self.is_innermost,
+        }
     }
 }
 
@@ -161,8 +156,8 @@ pub struct Sampling {
     pub build_ids: bool,
     /// Whether binaries are pinned as they are mapped, and their symbols are embedded in the file.
     pub names: bool,
-    /// `None` chooses by each event's filter: whole stacks for a `stack` term, or else frame
-    /// pointers.
+    /// `None` chooses for each event: whole stacks for waits, `--wall` and a `stack` term, or else
+    /// frame pointers.
     pub call_graph: Option<CallGraph>,
     /// Whether whole stacks get interpreted frames.
     pub interpreters: bool,

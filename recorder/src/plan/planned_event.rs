@@ -20,6 +20,15 @@ pub enum Role {
     Switches,
     /// Mappings, thread names, forks and exits.
     SideBand,
+    /// The same of every process, for naming the samples of those outside the target. It has rings
+    /// of its own, so that they cannot crowd out the target's records.
+    Bystanders,
+}
+
+impl Role {
+    pub fn is_side_band(self) -> bool {
+        matches!(self, Self::SideBand | Self::Bystanders)
+    }
 }
 
 /// What an event's descriptors are opened on.
@@ -64,7 +73,7 @@ pub struct PlannedEvent {
     /// If the kernel lacks the cheapest way to take its samples, a description of the way that is
     /// used.
     pub fallback: Option<&'static str>,
-    /// The kind of call that its samples must be inside to be kept. `Nothing` sets no such limit.
+    /// The calls that its samples must be inside to be kept, if any.
     pub following: Following,
 }
 
@@ -95,7 +104,7 @@ impl PlannedEvent {
             has_raw_rings: false,
             companion_of: None,
             fallback: None,
-            following: Following::Nothing,
+            following: Following::NOTHING,
         }
     }
 
@@ -104,8 +113,7 @@ impl PlannedEvent {
     }
 
     pub fn is_filtered_by_ebpf(&self) -> bool {
-        self.following != Following::Nothing
-            || self.filter.as_ref().is_some_and(Placement::uses_ebpf)
+        self.following.is_on() || self.filter.as_ref().is_some_and(Placement::uses_ebpf)
     }
 
     pub fn has_program(&self) -> bool {

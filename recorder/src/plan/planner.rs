@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::capabilities::Capabilities;
 use super::options::Options;
-use super::{Plan, PlannedEvent, SideBandScope};
+use super::{Plan, PlannedEvent};
 use crate::filter::Filter;
 use crate::format::event_kind::EventKind;
 
@@ -17,7 +17,8 @@ pub struct Needs {
     pub mmap_wakeups: bool,
     /// Whether it uses CAP_SYS_ADMIN after the recording has started.
     pub sys_admin: bool,
-    pub side_band: SideBandScope,
+    /// Whether some of its samples are of processes outside the target, as wakers can be.
+    pub bystanders: bool,
 }
 
 impl Needs {
@@ -26,7 +27,7 @@ impl Needs {
             descriptors: self.descriptors + other.descriptors,
             mmap_wakeups: self.mmap_wakeups || other.mmap_wakeups,
             sys_admin: self.sys_admin || other.sys_admin,
-            side_band: self.side_band.max(other.side_band),
+            bystanders: self.bystanders || other.bystanders,
         }
     }
 }

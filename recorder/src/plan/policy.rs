@@ -4,14 +4,13 @@
 use std::time::Duration;
 
 use super::Plan;
-use super::options::{CallChoice, Options, Tasks};
+use super::options::{Options, Tasks};
 use crate::output::is_stdout;
 
 /// The longest time that a record stays in its ring, or that filtered samples go unreported.
 const DRAIN_INTERVAL: Duration = Duration::from_millis(250);
 /// Used for unwinding, since a container's binaries can be opened only while its process lives.
-/// Also used for a call threshold, since the reports of ended calls have a small ring that sends no
-/// wakeups.
+/// Also used for `--calls`, since the reports of calls have a small ring that sends no wakeups.
 const URGENT_DRAIN_INTERVAL: Duration = Duration::from_millis(25);
 
 /// The values of [`Policy::binary_budget`]. A user who names a program wants it read, even if it is
@@ -80,6 +79,9 @@ pub struct Policy {
     pub sweeps_rarely: bool,
     /// Whether samples in JIT code without a symbol are filtered again once the file is finished.
     pub has_second_pass: bool,
+    /// Whether a rotation only previews what is unfinished, instead of cutting it into pieces.
+    /// Any client of `serve` can cause a rotation, which must not change the profiles of others.
+    pub previews_unfinished: bool,
     /// Whether CAP_SYS_ADMIN may be given up once the events are open.
     pub may_give_up_privileges: bool,
 }
@@ -92,8 +94,7 @@ impl Policy {
         let is_view = matches!(purpose, Purpose::View | Purpose::Trial);
         let unwinds = plan.unwinds(sampling);
         let processing = processing(options, plan);
-        let has_threshold = calls.as_ref().is_some_and(|calls| calls.threshold.is_some());
-        let is_urgent = unwinds && !is_always_on || has_threshold;
+        let is_urgent = unwinds && !is_always_on || calls.is_some();
         let has_chosen_binaries =
             matches!(options.target.tasks, Tasks::Command | Tasks::Running { .. }) && !is_always_on;
         let can_be_rewritten = *purpose == Purpose::File
@@ -118,6 +119,7 @@ impl Policy {
             },
             sweeps_rarely: is_always_on,
             has_second_pass: options.runtimes && can_be_rewritten && !options.filters_may_change(),
+            previews_unfinished: is_always_on,
             may_give_up_privileges: *purpose != Purpose::Trial && !plan.needs.sys_admin,
         }
     }
@@ -131,7 +133,7 @@ fn processing(options: &Options, plan: &Plan) -> Processing {
         || options.filters_may_change()
         || plan.userspace_filters().iter().any(Option::is_some)
         || plan.unwinds(sampling)
-        || options.calls.as_ref().and_then(CallChoice::filter_threshold_ns).is_some()
+        || plan.call_filter().is_some()
         || plan.events.iter().any(|event| event.companion_of.is_some());
     match (needs_order, sampling.names, sampling.aggregate) {
         (false, false, _) => Processing::None,

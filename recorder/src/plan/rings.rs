@@ -11,7 +11,7 @@ impl Plan {
     /// The lanes: sets of events that share one ring on each CPU. A companion is in the lane of its
     /// event. These events get a lane of their own:
     ///
-    /// - the side-band event;
+    /// - the side-band events;
     /// - relayed events, since the drain must correct their samples' ids;
     /// - software events of which there are several of one kind, for the same reason: Linux 6.12
     ///   gives them all the id of whichever sampled first;
@@ -24,7 +24,7 @@ impl Plan {
             let shares_its_kind =
                 || self.events.iter().filter(|other| kind(other) == kind(event)).count() > 1;
             let attr = &event.spec.attr;
-            event.role == Role::SideBand
+            event.role.is_side_band()
                 || !self.events_count_losses
                 || event.delivery != Delivery::Direct
                 || event.user_stack == UserStack::Copied

@@ -160,7 +160,7 @@ impl Collector {
     fn add(&mut self, machine: &mut Machine, sample: &Sample) {
         let (context, version) = self.context_of(machine, sample);
         let weight = Weight::of(sample);
-        if self.breakdown.stack && !sample.callchain.is_empty() {
+        if self.breakdown.stack && (!sample.callchain.is_empty() || self.frames.is_marked(sample)) {
             self.resolve_inlines(sample);
             self.add_stack(machine, sample, context, weight);
             return;
@@ -339,11 +339,17 @@ impl Consumer for Collector {
         Ok(())
     }
 
+    fn draws_wakers(&self) -> bool {
+        self.breakdown.stack
+    }
+
+    fn takes_late_waits(&self) -> bool {
+        true
+    }
+
     fn woken_by(&mut self, machine: &mut Machine, waker: &Sample) {
-        if self.breakdown.stack {
-            self.resolve_inlines(waker);
-            self.frames.note_waker(&machine.view(waker.pid, waker.tid), waker);
-        }
+        self.resolve_inlines(waker);
+        self.frames.note_waker(&machine.view(waker.pid, waker.tid), waker);
     }
 
     fn record(&mut self, _: &Header, _: &mut Machine, _: Record) -> Result<()> {

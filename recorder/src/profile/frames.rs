@@ -31,7 +31,7 @@ pub enum Function {
     Unknown(u64),
     /// A function without a symbol, which starts at this offset according to the unwind tables.
     Nameless(u64),
-    /// Not code, but a label that says how a thread waited or who woke it.
+    /// Not code, but a label: how a thread waited, who woke it, or [`UNDECIDED`].
     Label(TextId),
 }
 
@@ -74,6 +74,8 @@ pub struct Detail {
     /// addresses stand for source lines.
     pub interpreted_addresses: bool,
     pub nameless: Nameless,
+    /// Whether the stack of an undecided sample gets the root frame [`UNDECIDED`].
+    pub marks_undecided: bool,
 }
 
 /// How code that has no symbol is told apart.
@@ -121,6 +123,8 @@ impl Frame {
     }
 }
 
+/// The root frame of the samples that were kept without being known to match the filter.
+pub const UNDECIDED: &str = "[undecided]";
 /// The suffix for the names of a waker's functions.
 pub const WAKER_MARK: &str = " (waker)";
 
@@ -228,6 +232,15 @@ impl Frames {
         if stack.len() == before {
             stack.extend_from_slice(self.at_address(thread, sample.mode(), sample.ip));
         }
+        if self.is_marked(sample) {
+            stack.push(self.label_frame(UNDECIDED.as_bytes(), false));
+        }
+    }
+
+    /// Whether the sample's stack gets the frame [`UNDECIDED`], even if it has no call chain.
+    #[inline]
+    pub fn is_marked(&self, sample: &Sample) -> bool {
+        sample.marks.undecided.is_some() && self.detail.marks_undecided
     }
 
     /// The frame's name for display. Without a symbol, that is its DSO's name in brackets, as in

@@ -5,6 +5,7 @@
 //! thread.
 
 mod attach;
+mod calls;
 mod cgroups;
 mod control;
 mod describe;
@@ -20,7 +21,6 @@ mod recovery;
 mod second_pass;
 mod service;
 mod session;
-mod slow_calls;
 mod start;
 mod timers;
 mod totals;

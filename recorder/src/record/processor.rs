@@ -15,10 +15,10 @@ use std::time::Duration;
 use anyhow::Result;
 use bytes::BytesMut;
 
+use super::calls::CallFilter;
 use super::cgroups::CgroupFinder;
 use super::interpreters::InterpreterRegistry;
 use super::jit::{JitSetup, Launched};
-use super::slow_calls::SlowCallFilter;
 use crate::bpf::NameTables;
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
@@ -65,8 +65,8 @@ pub struct ProcessorConfig {
     pub binary_budget: usize,
     /// How many threads may unwind at once.
     pub unwinders: usize,
-    /// For `--slower-than`: samples in calls that are shorter than this are dropped.
-    pub call_threshold_ns: Option<u64>,
+    /// Set if samples are kept only inside calls.
+    pub calls: Option<CallFilter>,
     pub jit: Option<JitSetup>,
     pub interpreters: Option<InterpreterRegistry>,
     pub pass: Pass,
@@ -92,7 +92,7 @@ pub struct Processor<C> {
 
 /// The steps that records go through once they are in order.
 struct Steps<C> {
-    slow_calls: Option<SlowCallFilter>,
+    calls: Option<CallFilter>,
     pipeline: Pipeline<C>,
     tables: Vec<(usize, NameTables)>,
     cgroups: Option<CgroupFinder>,
@@ -113,7 +113,7 @@ impl<C: Consumer> Processor<C> {
             sweeps_rarely,
             binary_budget,
             unwinders,
-            call_threshold_ns,
+            calls,
             jit,
             interpreters,
             pass,
@@ -135,7 +135,7 @@ impl<C: Consumer> Processor<C> {
         let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
         let config = pipeline::Config { selection: None, filters, undecided, pass, first_volume };
         let steps = Steps {
-            slow_calls: call_threshold_ns.map(SlowCallFilter::new),
+            calls,
             pipeline: Pipeline::new(machine, config, consumer),
             tables,
             cgroups: if has_cgroups { CgroupFinder::new(clock) } else { None },
@@ -210,7 +210,7 @@ impl<C: Consumer> Processor<C> {
     /// dropped.
     pub fn take_jobs(&mut self, jobs: &Jobs) -> Vec<Job> {
         let unwinds_ahead = self.is_behind && self.unwinders > 1;
-        let mut ready = if self.steps.slow_calls.is_some() {
+        let mut ready = if self.steps.calls.is_some() {
             self.take_delayed_jobs(jobs)
         } else {
             jobs.take(if unwinds_ahead { AHEAD_BYTES } else { 0 })
@@ -229,8 +229,8 @@ impl<C: Consumer> Processor<C> {
             if let Some(Job::Records(records, _)) = &mut job {
                 self.prescan(records);
             }
-            let Some(slow_calls) = &mut self.steps.slow_calls else { return Vec::from_iter(job) };
-            let ready = slow_calls.submit(job, Clock::MONOTONIC.now_ns());
+            let Some(calls) = &mut self.steps.calls else { return Vec::from_iter(job) };
+            let ready = calls.submit(job, Clock::MONOTONIC.now_ns());
             if is_abandoned || !ready.is_empty() {
                 return ready;
             }
@@ -273,10 +273,10 @@ impl<C: Consumer> Processor<C> {
         // need not wait for the next one.
         self.release(began.recorded.saturating_sub(STAMPING_MARGIN_NS))?;
         self.steps.refilter_up_to(complete(began.recorded, previous.recorded));
-        let Steps { slow_calls, pipeline, tables, .. } = &mut self.steps;
+        let Steps { calls, pipeline, tables, .. } = &mut self.steps;
         pipeline.advance_to(complete(began.recorded, previous.recorded));
-        if let Some(slow_calls) = slow_calls {
-            slow_calls.advance_to(complete(began.recorded, previous.recorded));
+        if let Some(calls) = calls {
+            calls.advance_to(complete(began.recorded, previous.recorded));
         }
         for (event, tables) in tables {
             if let Some(evaluator) = pipeline.filter.filters.evaluator_of(*event) {
@@ -295,7 +295,7 @@ impl<C: Consumer> Processor<C> {
         }
         // A delayed round is released only when a later round's reports arrive, which adds to its
         // wait.
-        let delay = slow_calls.as_ref().map_or(0, |it| it.delay_ns().saturating_add(LAG_NS));
+        let delay = calls.as_ref().map_or(0, |it| it.delay_ns().saturating_add(LAG_NS));
         let due = (began.monotonic + LAG_NS).saturating_add(delay);
         self.is_behind = began.monotonic > 0 && Clock::MONOTONIC.now_ns() > due;
         if began.monotonic > self.last_trim + TRIM_INTERVAL_NS {
@@ -309,7 +309,7 @@ impl<C: Consumer> Processor<C> {
 impl<C: Consumer> Steps<C> {
     #[inline(always)]
     fn verdict_of_call(&self, sample: &Sample) -> Verdict {
-        self.slow_calls.as_ref().map_or(Verdict::Keep, |slow_calls| slow_calls.verdict(sample))
+        self.calls.as_ref().map_or(Verdict::Keep, |calls| calls.verdict(sample))
     }
 
     /// Applies the filter updates that take effect up to `time`.
@@ -379,7 +379,9 @@ impl<C: Consumer> Visitor for Steps<C> {
         if needs_preparing && sample.merged == 0 {
             self.prepare_for(header, sample)?;
         }
-        self.pipeline.process(header, sample, self.verdict_of_call(sample))
+        // A source marks the samples that it could not decide itself.
+        let of_source = sample.marks.undecided.map_or(Verdict::Keep, Verdict::Undecided);
+        self.pipeline.process(header, sample, of_source.and(self.verdict_of_call(sample)))
     }
 
     fn record(&mut self, header: &Header, record: Record) -> Result<()> {
@@ -436,7 +438,7 @@ mod tests {
             sweeps_rarely: false,
             binary_budget: usize::MAX,
             unwinders: 1,
-            call_threshold_ns: None,
+            calls: None,
             jit: None,
             interpreters: None,
             pass: Default::default(),

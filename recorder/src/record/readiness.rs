@@ -197,9 +197,9 @@ pub struct KernelWakeups {
 
 impl KernelWakeups {
     pub fn new(session: &Session) -> Result<Self> {
-        let Rings { samples, side_band } = &session.rings;
+        let Rings { samples, side_band, bystanders } = &session.rings;
         let filters = session.filters.iter().flatten();
-        let side_band = side_band.iter().map(|it| it.ring.owner.as_fd());
+        let side_band = side_band.iter().chain(bystanders).map(|it| it.ring.owner.as_fd());
         Ok(Self {
             misses: MissWakeups::new(Readiness::new(
                 filters.clone().map(|it| it.miss_wakeups.as_fd()),

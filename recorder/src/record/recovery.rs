@@ -31,6 +31,8 @@ pub struct Recovery {
     pending: BTreeSet<Pid>,
     /// Whether records were lost since the last pass over all processes began.
     has_new_loss: bool,
+    /// Whether records of the target were lost, and that has not been made up for yet.
+    is_target_stale: bool,
     /// The time spent reading /proc since that pass began.
     spent: Duration,
     last_pass: Instant,
@@ -43,14 +45,24 @@ impl Recovery {
             describe_requests,
             pending: BTreeSet::new(),
             has_new_loss: false,
+            is_target_stale: false,
             spent: Duration::ZERO,
             last_pass: Instant::now(),
         };
         (recovery, sender)
     }
 
-    pub fn note_loss(&mut self) {
+    pub fn note_loss(&mut self, is_of_target: bool) {
         self.has_new_loss = true;
+        self.is_target_stale |= is_of_target;
+    }
+
+    pub fn is_target_stale(&self) -> bool {
+        self.is_target_stale
+    }
+
+    pub fn request(&mut self, processes: Vec<Pid>) {
+        self.pending.extend(processes);
     }
 
     /// Whether more processes are waiting to be read.
@@ -96,6 +108,7 @@ impl Recovery {
             }
         }
         self.spent += began.elapsed();
+        self.is_target_stale &= self.has_new_loss || self.is_busy();
         notes
     }
 }

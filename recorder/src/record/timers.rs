@@ -150,8 +150,7 @@ mod tests {
 
     #[test]
     fn slow_calls_lead_to_at_most_one_snapshot_in_each_gap() {
-        let calls =
-            CallChoice { subject: "f".into(), threshold: None, snapshot_gap: Some(2 * SECOND) };
+        let calls = CallChoice { snapshot_gap: Some(2 * SECOND), ..CallChoice::default() };
         let options = Options { calls: Some(calls), ..Options::default() };
         let start = Instant::now();
         let mut timers = Timers::new(&options, 100 * SECOND, false, start);

@@ -189,11 +189,11 @@ impl Route {
                         symbolizer_upkeep(processor, false);
                     }
                 }
-                (Job::Rotate { time, counts }, route) => {
+                (Job::Rotate { began, time, counts }, route) => {
                     route.write_up_to(time, &counts)?;
                     if let Self::Processed(processor, _) = route {
                         let (_, pipeline) = processor.parts();
-                        pipeline.consumer.output.rotate(&pipeline.machine, time)?;
+                        pipeline.consumer.output.rotate(&pipeline.machine, began)?;
                     }
                 }
                 (Job::Finish(counts), _) => return self.finish(counts),

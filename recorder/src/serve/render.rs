@@ -187,8 +187,12 @@ fn explain_selection(selection: &ServiceSelection) -> String {
 }
 
 fn pprof(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<Reply> {
-    let detail =
-        Detail { interpreted_addresses: true, nameless: Nameless::Grouped, ..Detail::default() };
+    let detail = Detail {
+        interpreted_addresses: true,
+        nameless: Nameless::Grouped,
+        marks_undecided: true,
+        ..Detail::default()
+    };
     let collector =
         Collector::new(Breakdown { owner: true, stack: true, detail, ..Breakdown::default() });
     let Replayed { consumer, machine, header, chosen, mut remarks } =

@@ -11,6 +11,7 @@
 mod loader;
 mod perf_events;
 mod probes;
+mod stopped_thread;
 mod waits;
 
 use std::path::Path;
@@ -87,7 +88,9 @@ pub trait OpenSource {
         Ok(())
     }
 
-    fn target_changed(&mut self, _: &[Change]) {}
+    /// Called whenever the side-band has been drained. Every change before the time `complete` has
+    /// then been passed on. It is `None` while lost records are being made up for.
+    fn target_changed(&mut self, _: &[Change], _complete: Option<u64>) {}
 
     /// Called when an event's filter or cgroup has changed.
     fn plan_changed(&mut self, _: &Plan) {}
@@ -101,6 +104,12 @@ pub trait OpenSource {
     /// Writes samples for what is still in progress, such as long waits, since a file or a view is
     /// about to end.
     fn flush_unfinished(&mut self, _: &mut Queue) -> Result<()> {
+        Ok(())
+    }
+
+    /// Like [`Self::flush_unfinished`], but writes previews up to `time`, which leave the later
+    /// samples as they would have been. See [`crate::format::sample::Sample::is_preview`].
+    fn preview_unfinished(&mut self, _time: u64, _: &mut Queue) -> Result<()> {
         Ok(())
     }
 
@@ -129,6 +138,9 @@ pub trait OpenSource {
     /// Called once all events are disabled for good, before the rings are drained for the last
     /// time.
     fn stop(&mut self, _: &mut Queue) {}
+
+    /// Called after that last drain, to finish whatever depends on it.
+    fn settle(&mut self, _: &mut Queue) {}
 
     /// Detaches the source. Fails if something that the user asked for was never recorded.
     fn close(self: Box<Self>) -> Result<()> {

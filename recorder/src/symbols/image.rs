@@ -77,6 +77,7 @@ struct Segment {
     file_len: u64,
     alignment: u64,
     is_executable: bool,
+    is_writable: bool,
 }
 
 enum Bytes {
@@ -133,17 +134,15 @@ impl Image {
         image.front_checksum = image.front_checksum();
         let describe = |segment: object::Segment| {
             let (offset, file_len) = segment.file_range();
-            let is_executable = matches!(
-                segment.flags(),
-                SegmentFlags::Elf { p_flags } if p_flags & elf::PF_X != 0
-            );
+            let has = |flag| matches!(segment.flags(), SegmentFlags::Elf { p_flags } if p_flags & flag != 0);
             Segment {
                 address: segment.address(),
                 memory_len: segment.size(),
                 offset,
                 file_len,
                 alignment: segment.align(),
-                is_executable,
+                is_executable: has(elf::PF_X),
+                is_writable: has(elf::PF_W),
             }
         };
         image.segments = image.elf()?.segments().take(MAX_SEGMENTS).map(describe).collect();
@@ -245,6 +244,16 @@ impl Image {
 
     pub fn is_go(&self) -> bool {
         [".go.buildinfo", ".gopclntab"].into_iter().any(|name| self.has_section(name))
+    }
+
+    /// How many writable segments map the page of the file that has this offset.
+    pub fn writable_mappings_of(&self, offset: u64) -> usize {
+        let page = |offset: u64| offset / rustix::param::page_size() as u64;
+        let maps_it = |it: &&Segment| {
+            let last = it.offset.saturating_add(it.file_len).saturating_sub(1);
+            it.is_writable && (page(it.offset)..=page(last)).contains(&page(offset))
+        };
+        self.segments.iter().filter(maps_it).count()
     }
 
     /// The start address and the range of file offsets of each executable segment.

@@ -4,6 +4,7 @@
 //! Code that depends on the target's processes follows the set's [`Change`]s instead of tracking
 //! them itself, so that a repair reaches all such code.
 
+mod bystanders;
 mod family;
 #[cfg(test)]
 mod tests;
@@ -11,39 +12,58 @@ mod tests;
 use bytes::BytesMut;
 use foldhash::HashSet;
 
+use bystanders::Bystanders;
 use family::Family;
 
 use crate::format::events::Events;
 use crate::format::record::{Mode, Record};
-use crate::format::side_band::SideBand;
+use crate::format::side_band::{FileIdentity, SideBand};
 use crate::format::{Pid, Tid};
 use crate::host::procfs;
 use crate::machine::is_anonymous;
-use crate::plan::SideBandScope;
 use crate::plan::options::{Target, Tasks};
+use crate::plan::{Plan, SideBandScope};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A file that a process has mapped as code, according to the side-band.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CodeFile {
+    pub path: Box<[u8]>,
+    pub identity: FileIdentity,
+}
+
+/// Times are by the recording's clock.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     /// A process is new to the target. Whatever was known under its pid was of another process.
     /// `parent` is `None` if no FORK record was seen.
     Joined {
         pid: Pid,
         parent: Option<Pid>,
+        time: u64,
     },
-    /// The process has mapped code from a file, or may have done so without a record being seen.
-    MappedCode(Pid),
+    /// The process has mapped code from a file. Without one, it may have done so without a record
+    /// being seen.
+    MappedCode {
+        pid: Pid,
+        file: Option<CodeFile>,
+        time: u64,
+    },
     ThreadExited {
         pid: Pid,
         tid: Tid,
     },
     /// The process is no longer in the target, since all of its threads have ended.
     Left(Pid),
+    /// Side-band records were lost, so some changes will never be known.
+    LostRecords,
 }
 
 pub struct Processes {
     /// `None` if the target is the whole machine.
     family: Option<Family>,
     side_band: SideBandScope,
+    /// Set if the recording needs the records of other processes too.
+    bystanders: Option<Bystanders>,
     /// Side-band records that have been drained, and have yet to pass [`Self::filter_side_band`].
     pub incoming: BytesMut,
     /// Processes whose main thread has exited. Their other threads may live on.
@@ -53,21 +73,18 @@ pub struct Processes {
 
 impl Processes {
     /// Lists the target as it is now. `left_out` are the children of `-p` that are not recorded.
-    pub fn new(
-        target: &Target,
-        command: Option<Pid>,
-        left_out: Vec<Pid>,
-        side_band: SideBandScope,
-    ) -> Self {
+    pub fn new(target: &Target, command: Option<Pid>, left_out: Vec<Pid>, plan: &Plan) -> Self {
         let is_machine = matches!(target.tasks, Tasks::All);
         let family = if is_machine { None } else { Some(Family::list(target, command, left_out)) };
-        Self::of(family, side_band)
+        let bystanders = plan.needs.bystanders.then(Bystanders::default);
+        Self { bystanders, ..Self::of(family, plan.side_band) }
     }
 
     fn of(family: Option<Family>, side_band: SideBandScope) -> Self {
         Self {
             family,
             side_band,
+            bystanders: None,
             incoming: BytesMut::new(),
             lost_main_thread: HashSet::default(),
             changes: Vec::new(),
@@ -92,6 +109,10 @@ impl Processes {
         self.family.as_ref().map(|family| family.partly_recorded.clone()).unwrap_or_default()
     }
 
+    pub fn note_loss(&mut self) {
+        self.changes.push(Change::LostRecords);
+    }
+
     /// Returns the changes since the last call, in order.
     pub fn take_changes(&mut self) -> Vec<Change> {
         std::mem::take(&mut self.changes)
@@ -113,10 +134,38 @@ impl Processes {
                 out.extend_from_slice(record.bytes());
             } else if time >= complete {
                 self.incoming.extend_from_slice(record.bytes());
-            } else if self.side_band == SideBandScope::EveryoneKept {
-                out.extend_from_slice(record.bytes());
+            } else {
+                self.add_bystander(record, out);
             }
         }
+    }
+
+    /// Takes side-band records of every process, and adds to `out` those from outside the target.
+    pub fn add_bystanders(&mut self, records: &[u8], out: &mut BytesMut) {
+        Record::all(records).for_each(|record| self.add_bystander(record, out));
+    }
+
+    fn add_bystander(&mut self, record: Record, out: &mut BytesMut) {
+        let pid = match SideBand::parse(record) {
+            Some(SideBand::Fork(task) | SideBand::Exit(task)) => task.pid,
+            Some(SideBand::Mmap(map)) => map.pid,
+            Some(SideBand::Comm(comm)) => comm.pid,
+            _ => return,
+        };
+        // With `-t`, the target's own side-band lacks the other threads of its processes.
+        let is_covered = self
+            .family
+            .as_ref()
+            .is_none_or(|family| family.contains(pid) && !family.partly_recorded.contains(&pid));
+        if !is_covered && self.bystanders.as_mut().is_some_and(|it| it.admits(pid)) {
+            out.extend_from_slice(record.bytes());
+        }
+    }
+
+    /// The processes outside the target that must be read from /proc, since records of theirs were
+    /// left out.
+    pub fn take_muted_bystanders(&mut self, now: u64) -> Vec<Pid> {
+        self.bystanders.as_mut().map(|it| it.take_muted(now)).unwrap_or_default()
     }
 
     /// Updates the set from one record. Returns false if its process is outside the target.
@@ -147,7 +196,8 @@ impl Processes {
             SideBand::Mmap(map)
                 if map.mode == Mode::User && map.is_executable() && !is_anonymous(map) =>
             {
-                self.changes.push(Change::MappedCode(pid));
+                let file = Some(CodeFile { path: map.path.into(), identity: map.identity });
+                self.changes.push(Change::MappedCode { pid, file, time });
             }
             // The thread that execs becomes the main thread.
             SideBand::Comm(comm) if comm.exec => _ = self.lost_main_thread.remove(&pid),
@@ -175,7 +225,7 @@ impl Processes {
             family.add_forked(pid, time);
         }
         self.lost_main_thread.remove(&pid);
-        self.changes.push(Change::Joined { pid, parent: Some(parent) });
+        self.changes.push(Change::Joined { pid, parent: Some(parent), time });
         true
     }
 
@@ -194,7 +244,7 @@ impl Processes {
             && !family.contains(pid)
         {
             family.add_found(pid, time);
-            self.changes.push(Change::Joined { pid, parent: None });
+            self.changes.push(Change::Joined { pid, parent: None, time });
         }
     }
 
@@ -207,19 +257,15 @@ impl Processes {
         for pid in self.family.as_mut().map(Family::find_unknown_children).unwrap_or_default() {
             self.add_without_fork(pid, now);
         }
-        if self.side_band == SideBandScope::EveryoneKept {
-            procfs::processes()
-        } else {
-            self.list()
-        }
+        if self.bystanders.is_some() { procfs::processes() } else { self.list() }
     }
 
     /// Notes that a process was read from /proc, because [`Self::rescan`] returned it or the
     /// pipeline met it in a sample.
     pub fn note_described(&mut self, pid: Pid, now: u64) {
         if self.contains(pid) {
-            self.changes.push(Change::MappedCode(pid));
-        } else if self.side_band != SideBandScope::EveryoneKept {
+            self.changes.push(Change::MappedCode { pid, file: None, time: now });
+        } else if self.bystanders.is_none() {
             self.add_without_fork(pid, now);
         }
     }

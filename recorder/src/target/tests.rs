@@ -18,8 +18,8 @@ fn filter(processes: &mut Processes, script: &mut Script, complete: u64) -> Vec<
     of_processes.map(|record| record.word(0).unwrap() as i32).collect()
 }
 
-fn joined(pid: i32, parent: Option<i32>) -> Change {
-    Change::Joined { pid: Pid(pid), parent: parent.map(Pid) }
+fn joined(pid: i32, parent: Option<i32>, time: u64) -> Change {
+    Change::Joined { pid: Pid(pid), parent: parent.map(Pid), time }
 }
 
 #[test]
@@ -36,7 +36,7 @@ fn a_child_is_a_member_whichever_ring_is_read_first_until_its_pid_is_reused() {
     let exited = Change::ThreadExited { pid: Pid(2), tid: Tid(2) };
     assert_eq!(
         processes.take_changes(),
-        [joined(2, Some(1)), joined(3, Some(2)), exited, Change::Left(Pid(2))]
+        [joined(2, Some(1), 10), joined(3, Some(2), 205), exited, Change::Left(Pid(2))]
     );
 }
 
@@ -48,20 +48,37 @@ fn a_record_from_the_targets_own_event_makes_its_process_a_member_once() {
     assert_eq!(filter(processes, script, 100), [2]);
     // Its FORK was in a ring that had been drained just before.
     assert_eq!(filter(processes, script.at(10).fork(1, 2), 100), [2]);
-    assert_eq!(processes.take_changes(), [joined(2, None), Change::MappedCode(Pid(2))]);
+    let file = Some(CodeFile { path: b"/bin/child"[..].into(), identity: build(1) });
+    let mapped = Change::MappedCode { pid: Pid(2), file, time: 20 };
+    assert_eq!(processes.take_changes(), [joined(2, None, 20), mapped]);
 }
 
 #[test]
 fn a_sampled_process_joins_unless_other_processes_are_sampled_too() {
-    let changes = [SideBandScope::Everyone, SideBandScope::EveryoneKept].map(|side_band| {
-        let mut processes = family(&[1], side_band);
+    let changes = [None, Some(Bystanders::default())].map(|bystanders| {
+        let mut processes = Processes { bystanders, ..family(&[1], SideBandScope::Target) };
         for pid in [1, 2] {
             processes.note_described(Pid(pid), 10);
         }
         processes.take_changes()
     });
-    let mapped = Change::MappedCode(Pid(1));
-    assert_eq!(changes, [vec![mapped, joined(2, None)], vec![mapped]]);
+    let mapped = Change::MappedCode { pid: Pid(1), file: None, time: 10 };
+    assert_eq!(changes, [vec![mapped.clone(), joined(2, None, 10)], vec![mapped]]);
+}
+
+#[test]
+fn a_bystander_that_floods_the_side_band_is_muted_and_then_read_again() {
+    let bystanders = Some(Bystanders::default());
+    let mut processes = Processes { bystanders, ..family(&[1], SideBandScope::Target) };
+    let script = &mut Script::default();
+    for pid in [1, 2].into_iter().chain([3; 5000]) {
+        script.rename(pid, "name", false);
+    }
+    let mut out = BytesMut::new();
+    processes.add_bystanders(&script.take(), &mut out);
+    let kept_of = |pid| Record::all(&out).filter(|it| it.word(0).unwrap() as i32 == pid).count();
+    assert_eq!([1, 2, 3].map(kept_of), [0, 1, 1000]);
+    assert_eq!(processes.take_muted_bystanders(u64::MAX), [Pid(3)]);
 }
 
 #[test]
@@ -74,7 +91,7 @@ fn a_rescan_finds_the_child_whose_fork_was_lost() {
     std::io::BufRead::read_line(&mut output, &mut child).unwrap();
     let mut processes = family(&[shell.id() as i32], SideBandScope::Target);
     assert_eq!(processes.rescan(10).len(), 2);
-    assert_eq!(processes.take_changes(), [joined(child.trim().parse().unwrap(), None)]);
+    assert_eq!(processes.take_changes(), [joined(child.trim().parse().unwrap(), None, 10)]);
     shell.wait().unwrap();
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{times, waits};
 use crate::calendar;
 use crate::format::Header;
-use crate::format::calls::{Call, CallFigures, Calls, Ending};
+use crate::format::calls::{Call, CallFigures, CallRules, Calls, Ending, Subject};
 use crate::format::ledger::{Ledger, sum};
 use crate::text::{counted, printable, short_time};
 
@@ -49,14 +49,19 @@ fn per_second(figures: &CallFigures) -> f64 {
 /// Describes the calls that the samples were restricted to. `None` if the samples outside of calls
 /// were kept too.
 pub fn call_restriction(ledger: &Ledger) -> Option<String> {
-    let calls = ledger.calls.as_ref().filter(|calls| calls.is_filter)?;
-    let all = counted(calls.figures.calls(), "call", "calls");
-    let subject = &calls.subject;
-    Some(match calls.threshold_ns {
-        0 => format!("inside {all} of {subject}"),
+    let calls = ledger.calls.as_ref().filter(|calls| calls.rules.is_filter)?;
+    let (one, many) = if calls.rules.is_innermost {
+        ("innermost call", "innermost calls")
+    } else {
+        ("call", "calls")
+    };
+    let all = counted(calls.figures().calls(), one, many);
+    let names = calls.names();
+    Some(match calls.rules.threshold_ns {
+        0 => format!("inside {all} of {names}"),
         threshold => format!(
-            "inside the {} of {all} of {subject} that took {} or more",
-            calls.slow,
+            "inside the {} of {all} of {names} that took {} or more",
+            calls.slow(),
             short_time(threshold)
         ),
     })
@@ -65,21 +70,42 @@ pub fn call_restriction(ledger: &Ledger) -> Option<String> {
 /// Lines that say how many calls there were, how long they took and what the probes cost.
 pub fn summary(ledger: &Ledger) -> Vec<String> {
     let Some(calls) = &ledger.calls else { return Vec::new() };
-    let subject = printable(calls.subject.as_bytes());
-    let figures = &calls.figures;
+    calls.subjects.iter().flat_map(|subject| summary_of(subject, calls.rules)).collect()
+}
+
+/// Says how many calls were left out for being nested. If nearly all were, as under a loop that
+/// never returns, it suggests `--innermost`.
+fn nesting(figures: &CallFigures, rules: CallRules) -> String {
+    const MIN_NESTED_PER_CALL: u64 = 10;
+    let count = counted(figures.nested, "more call", "more calls");
+    if figures.nested == 0 {
+        String::new()
+    } else if rules.is_innermost {
+        format!("{count} had another inside, and did not count")
+    } else if figures.nested / figures.calls().max(1) < MIN_NESTED_PER_CALL {
+        format!("{count} began inside those, and did not count")
+    } else {
+        format!("{count} began inside those, and did not count; --innermost times them instead")
+    }
+}
+
+fn summary_of(Subject { name, figures, slow }: &Subject, rules: CallRules) -> Vec<String> {
+    let subject = printable(name.as_bytes());
     let mut counts = format!(
         "{}, {:.0} a second",
         counted(figures.calls(), "call", "calls"),
         per_second(figures)
     );
-    if calls.threshold_ns > 0 {
-        counts += &format!("; {} took {} or more", calls.slow, short_time(calls.threshold_ns));
+    if rules.threshold_ns > 0 {
+        counts += &format!("; {slow} took {} or more", short_time(rules.threshold_ns));
     }
     let bounds = PERCENTILES.iter().filter_map(|&(thousandths, name)| {
         Some(format!("{name} < {}", short_time(percentile(figures, thousandths)?)))
     });
     let unusual = ENDINGS.iter().zip(figures.endings).skip(1).filter(|(_, count)| *count > 0);
     let unusual = unusual.map(|((_, meaning), count)| format!("{count} {meaning}"));
+    let already_running = (figures.already_running > 0)
+        .then(|| format!("{} already running when first seen", figures.already_running));
     let cost = figures.cost_ns.checked_div(figures.hits).filter(|&each| each > 0).map(|each| {
         let hits = counted(figures.hits, "probe hit", "probe hits");
         let each = short_time(each);
@@ -89,7 +115,8 @@ pub fn summary(ledger: &Ledger) -> Vec<String> {
     let lines = [
         counts,
         Vec::from_iter(bounds).join(", "),
-        Vec::from_iter(unusual).join(", "),
+        Vec::from_iter(already_running.into_iter().chain(unusual)).join(", "),
+        nesting(figures, rules),
         cost.unwrap_or_default(),
     ];
     lines
@@ -99,8 +126,9 @@ pub fn summary(ledger: &Ledger) -> Vec<String> {
         .collect()
 }
 
-/// A table of the first [`MAX_LISTED_CALLS`] of `calls`, which are sorted slowest first.
-fn slowest(header: &Header, calls: &[Call]) -> Vec<String> {
+/// A table of the [`MAX_LISTED_CALLS`] slowest calls.
+fn slowest(header: &Header, all: &Calls) -> Vec<String> {
+    let calls = all.ranked();
     if calls.is_empty() {
         return Vec::new();
     }
@@ -108,48 +136,79 @@ fn slowest(header: &Header, calls: &[Call]) -> Vec<String> {
         let date =
             header.features.wall_clock(call.start).map(|wall| calendar::date_and_time(wall, 3));
         let ending = if call.ending == Ending::Returned { "" } else { ending_key(call.ending) };
-        let length = short_time(call.length);
+        let length =
+            if call.is_lower_bound() { ">= " } else { "" }.to_owned() + &short_time(call.length);
+        let subject = match &all.subjects[..] {
+            [_] => String::new(),
+            subjects => format!("{}  ", printable(subjects[call.subject as usize].name.as_bytes())),
+        };
         let start = times::timestamp(call.start);
         let row = format!(
-            "  {rank:>8} {length:>11} {:>12}  {start}  {}  {ending}",
+            "  {rank:>8} {length:>11} {:>12}  {start}  {}  {subject}{ending}",
             call.tid.0,
             date.unwrap_or_default()
         );
         row.trim_end().to_owned()
     };
     let title = format!("  {:>8} {:>11} {:>12}  start", "--call", "length", "thread");
-    let rows = (1..).zip(calls).take(MAX_LISTED_CALLS).map(row);
+    let rows = (1..).zip(&calls).take(MAX_LISTED_CALLS).map(row);
     [title].into_iter().chain(rows).collect()
 }
 
-/// The summary, the histogram of call lengths and the table of the slowest calls.
+/// Each subject's summary and histogram of lengths, and then the table of the slowest calls.
 pub fn full_report(header: &Header, ledger: &Ledger) -> Vec<String> {
     let Some(calls) = &ledger.calls else { return Vec::new() };
-    let histogram = waits::histogram(&calls.figures.lengths, waits::THREE_PER_DECADE, "calls");
-    [summary(ledger), histogram, slowest(header, &calls.ranked())].concat()
+    let subjects = calls.subjects.iter().flat_map(|subject| {
+        let histogram =
+            waits::histogram(&subject.figures.lengths, waits::THREE_PER_DECADE, "calls");
+        [summary_of(subject, calls.rules), histogram].concat()
+    });
+    subjects.chain(slowest(header, calls)).collect()
 }
 
-pub fn json(calls: &Calls) -> Value {
-    let figures = &calls.figures;
-    let call = |Call { pid, tid, start, length, ending }| json!({ "pid": pid.0, "tid": tid.0, "start": start, "length": length, "ending": ending_key(ending) });
+fn subject_json(Subject { name, figures, slow }: &Subject) -> Value {
     let bounds =
         PERCENTILES.iter().map(|&(thousandths, name)| (name, percentile(figures, thousandths)));
     json!({
-        "subject": calls.subject,
-        "threshold": (calls.threshold_ns > 0).then_some(calls.threshold_ns),
-        "filters": calls.is_filter,
+        "subject": name,
         "count": figures.calls(),
         "per_second": per_second(figures),
         "endings": ENDINGS.iter().zip(figures.endings).map(|(ending, count)| (ending.0, count)).collect::<Value>(),
+        "already_running": figures.already_running,
+        "nested": figures.nested,
+        "resumed": figures.resumed,
         "lengths": waits::lengths_json(&figures.lengths, "calls"),
         "below": bounds.collect::<Value>(),
         "hits": figures.hits,
         "cost": (figures.cost_ns > 0).then_some(figures.cost_ns),
         "untracked": figures.untracked,
         "unreported": figures.lost_reports,
-        "slow": calls.slow,
-        "slowest": calls.ranked().into_iter().map(call).collect::<Value>(),
+        "slow": slow,
     })
+}
+
+/// The figures of all subjects together, with those of each under `subjects`.
+pub fn json(calls: &Calls) -> Value {
+    let call = |call: Call| {
+        json!({
+            "pid": call.pid.0,
+            "tid": call.tid.0,
+            "start": call.start,
+            "length": call.length,
+            "ending": ending_key(call.ending),
+            "at_least": call.is_lower_bound(),
+            "subject": calls.subjects[call.subject as usize].name,
+        })
+    };
+    let CallRules { threshold_ns, is_filter, is_innermost } = calls.rules;
+    let all = Subject { name: calls.names(), figures: calls.figures(), slow: calls.slow() };
+    let mut document = subject_json(&all);
+    document["threshold"] = (threshold_ns > 0).then_some(threshold_ns).into();
+    document["filters"] = is_filter.into();
+    document["innermost"] = is_innermost.into();
+    document["subjects"] = calls.subjects.iter().map(subject_json).collect();
+    document["slowest"] = calls.ranked().into_iter().map(call).collect();
+    document
 }
 
 #[cfg(test)]

@@ -74,6 +74,16 @@ const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
         "they were taken so near a change of filter that the filter then in effect may not have \
          tested them",
     ),
+    (
+        "open_wait",
+        "they are pieces of waits that were still going on, and the filter tests a wait's whole \
+         length; a later file or profile has the rest of each that matched",
+    ),
+    (
+        "unseen_call",
+        "their thread may have been in a call that began before its probes were in place, as in a \
+         library that was just loaded; `--filter 'stack == FUNCTION'` selects by their stacks",
+    ),
 ];
 
 pub fn undecided_key(cause: UndecidedCause) -> &'static str {
@@ -239,6 +249,25 @@ fn uncounted_figures(tally: &Tally) -> impl Iterator<Item = (&'static str, &'sta
     figures.into_iter().filter(|figure| figure.0 > 0).map(|(_, key, remark)| (key, remark))
 }
 
+/// Short phrases for what is missing from a recording, but is in none of the ledger's counts of
+/// samples. [`warnings`] has the causes and the remedies.
+pub fn gaps(tally: &Tally, ledger: &Ledger) -> Vec<&'static str> {
+    let untracked_calls = ledger.calls.as_ref().map(|calls| calls.figures());
+    let untracked_calls = untracked_calls.map_or(0, |it| it.untracked | it.resumed);
+    let gaps = [
+        (tally.untracked, "some threads' waits"),
+        (untracked_calls, "some calls"),
+        (ledger.probed_late, "what ran before its probes were in place"),
+        (ledger.unprobed, "what could not be probed"),
+        (ledger.go_processes, "parked goroutines"),
+        (tally.throttled, "the time in which sampling was throttled"),
+        (tally.blind_to_losses, "a full ring's last losses"),
+        (ledger.cpu_changes, "a CPU that came online"),
+        (ledger.cgroup_changes, "the start of a cgroup that was made again"),
+    ];
+    gaps.into_iter().filter(|gap| gap.0 > 0).map(|gap| gap.1).collect()
+}
+
 /// A warning for each event that was multiplexed, and so lacked a hardware counter at times.
 fn multiplexing_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     let warning = |(_, event, tally): (usize, &Event, Tally)| {
@@ -271,7 +300,7 @@ pub fn filter_text(tally: &Tally) -> Option<String> {
 }
 
 /// Warnings about undecided samples: for each cause, one for the kept and one for the dropped.
-pub fn undecided_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
+fn undecided_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
     let mut warnings = Vec::new();
     for (cause, (_, why)) in UNDECIDED_CAUSES.iter().enumerate() {
         let tallies = || sampled_events(header, ledger).map(|(.., tally)| tally);

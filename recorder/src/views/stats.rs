@@ -75,7 +75,7 @@ pub fn json(header: &Header, summary: &Summary) -> Value {
         "finished": summary.damage.is_none() && (summary.ledger.finished || summary.ledger.version.is_none()),
         "records": records,
         "skipped_features": header.features.skipped,
-        "warnings": ([summary.warnings(), ledger::undecided_warnings(header, &summary.ledger)].concat()),
+        "warnings": ([summary.warnings(), ledger::warnings(header, &summary.ledger)].concat()),
     });
     let changes = &summary.ledger.filter_changes.latest;
     if !changes.is_empty() {

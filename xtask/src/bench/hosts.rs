@@ -36,6 +36,10 @@ impl BackgroundCommand {
         BufReader::new(child.stdout.as_mut().context("no output")?).read_line(&mut String::new())?;
         Ok(Self(child))
     }
+
+    pub fn pid(&self) -> u32 {
+        self.0.id()
+    }
 }
 
 impl Drop for BackgroundCommand {
@@ -99,7 +103,7 @@ fn attach(bench: &Bench) -> Result<Row> {
         Command::new(bench.workload("churn")).args(["0", "10000", "sleep"]),
     )?;
     let recording = Recording {
-        flags: &format!("-e cpu-clock -g -p {}", crowd.0.id()),
+        flags: &format!("-e cpu-clock -g -p {}", crowd.pid()),
         filter: Some("sym == touch_wanted"),
         workload: "true",
         samples: 0..1,

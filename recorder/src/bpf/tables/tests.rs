@@ -88,8 +88,12 @@ impl Rig {
     }
 
     fn is_in_f(&self, pid: i32, address: u64) -> Option<bool> {
-        let facts =
-            self.tables.facts_of_instruction(self.tables.mappings_of(pid as u32, 0)?, address)?;
+        let facts = self.tables.facts_of_instruction(
+            self.tables
+                .mappings_of(pid as u32)
+                .filter(|_| self.tables.is_current(pid as u32, 0) == Some(true))?,
+            address,
+        )?;
         Some(holds(facts, SYM))
     }
 }

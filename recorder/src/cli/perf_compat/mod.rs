@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use clap::ArgMatches;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 
-use super::command;
+use super::{command, repeats};
 
 pub enum UsageError {
     /// A flag or subcommand that only perf has. The text says what to do instead.
@@ -21,7 +21,7 @@ pub enum UsageError {
 const FLAGS_WITH_ATTACHED_VALUE: [&str; 2] = ["-z", "-I"];
 
 pub fn parse(mut words: Vec<OsString>) -> Result<ArgMatches, UsageError> {
-    let mut error = match command().try_get_matches_from(&words) {
+    let mut error = match repeats::parse(&command(), &words) {
         Ok(matches) => return Ok(matches),
         Err(error) => error,
     };

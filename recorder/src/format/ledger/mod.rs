@@ -33,6 +33,8 @@ pub struct Ledger {
     /// See [`Counter::PROBED_LATE`].
     pub probed_late: u64,
     pub unprobed: u64,
+    /// See [`Counter::GO_PROCESSES`].
+    pub go_processes: u64,
     pub calls: Option<Box<Calls>>,
     pub filter_changes: FilterChanges,
     /// The times of the first and the last report of lost samples.
@@ -89,7 +91,9 @@ impl Ledger {
             {
                 let period =
                     if attr.event_kind().accounts_for_periods() { sample.period } else { 0 };
-                self.keep(event, sample.count(), period, sample.marks);
+                if !sample.is_preview() {
+                    self.keep(event, sample.count(), period, sample.marks);
+                }
             } else {
                 self.keep(event, 1, 0, Marks::from_misc(record.misc()));
             }
@@ -119,11 +123,12 @@ impl Ledger {
         put_increment(out, 0, Counter::CHILDREN_LEFT_OUT, self.children_left_out);
         put_increment(out, 0, Counter::PROBED_LATE, self.probed_late);
         put_increment(out, 0, Counter::UNPROBED, self.unprobed);
+        put_increment(out, 0, Counter::GO_PROCESSES, self.go_processes);
         for change in &self.filter_changes.latest {
             change.put(out);
         }
-        if let Some(calls) = &self.calls {
-            calls.figures.clone().put_since(&mut CallFigures::default(), out);
+        for (index, subject) in self.calls.iter().flat_map(|calls| &calls.subjects).enumerate() {
+            subject.figures.clone().put_since(&mut CallFigures::default(), index, out);
         }
     }
 
@@ -205,19 +210,21 @@ impl Ledger {
             Note::End => self.finished = true,
             Note::Excerpt => self.is_excerpt = true,
             Note::Described { .. } | Note::Names { .. } | Note::NamesMayBeLate => {}
-            Note::Calls { threshold_ns, is_filter, subject } => {
+            Note::Calls { subject, rules, name } => {
                 let calls = self.calls.get_or_insert_default();
-                calls.threshold_ns = threshold_ns;
-                calls.is_filter = is_filter;
-                calls.subject = String::from_utf8_lossy(subject).into();
+                calls.rules = rules;
+                if let Some(subject) = calls.subject(subject) {
+                    subject.name = String::from_utf8_lossy(name).into();
+                }
             }
             Note::FilterChange { time, text } => {
                 self.filter_changes.add(FilterChange::new(time, text));
             }
             Note::SlowCall(call) => self.calls.get_or_insert_default().add(call),
-            Note::Add { counter, amount, .. } if counter.is_for_calls() => {
-                if let Some(calls) = &mut self.calls {
-                    calls.figures.add(counter, amount);
+            Note::Add { event, counter, amount } if counter.is_for_calls() => {
+                if let Some(subject) = self.calls.as_mut().and_then(|it| it.subjects.get_mut(event))
+                {
+                    subject.figures.add(counter, amount);
                 }
             }
             Note::Filter { event, .. } | Note::Add { event, .. } if event >= events.len() => {}
@@ -227,6 +234,7 @@ impl Ledger {
                 Counter::CHILDREN_LEFT_OUT => self.children_left_out = amount,
                 Counter::PROBED_LATE => add(&mut self.probed_late, amount),
                 Counter::UNPROBED => add(&mut self.unprobed, amount),
+                Counter::GO_PROCESSES => add(&mut self.go_processes, amount),
                 Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
                 Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
                 _ => entry(&mut self.tallies, event).add_to(counter, amount),

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::Mark;
 use super::segment::{Segment, batch_arrival};
@@ -15,7 +15,7 @@ use crate::format::ledger::Ledger;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
-use crate::format::{Header, Visitor};
+use crate::format::{Header, Tid, Visitor};
 use crate::pipeline::{Consumer, Pipeline};
 
 /// Where an interval starts.
@@ -49,6 +49,15 @@ pub struct Interval {
     end: Mark,
     /// Samples outside the selection are skipped, and are not counted in the ledger.
     selection: Option<ServiceSelection>,
+}
+
+/// What a replay remembers from one sample to the next.
+#[derive(Default)]
+struct Seen {
+    /// By cgroup id: whether the selection includes that cgroup.
+    selected_cgroups: HashMap<u64, bool>,
+    /// The threads whose waits have a preview at the end of the interval.
+    previewed: HashSet<Tid>,
 }
 
 impl Interval {
@@ -96,7 +105,7 @@ impl Interval {
         let events = &self.header().events;
         Record::all(&self.segments[0].opening).for_each(|record| ledger.observe(record, events));
         let mut has_started = false;
-        let mut selected_cgroups = HashMap::default();
+        let mut seen = Seen::default();
         'segments: for segment in &self.segments {
             let header = &segment.header;
             for record in Record::all(&segment.records()?) {
@@ -111,13 +120,7 @@ impl Interval {
                     }
                 } else if record.kind() == Kind::SAMPLE {
                     if has_started && has_samples {
-                        self.replay_sample(
-                            header,
-                            record,
-                            &mut ledger,
-                            &mut selected_cgroups,
-                            pipeline,
-                        )?;
+                        self.replay_sample(header, record, &mut ledger, &mut seen, pipeline)?;
                     }
                 } else {
                     // Before the start, only filter changes and the machine's state matter.
@@ -144,31 +147,38 @@ impl Interval {
     }
 
     /// Sends a sample to the pipeline, unless it is before the start or outside the selection.
-    /// `selected_cgroups` caches, by cgroup id, whether the selection includes that cgroup.
     fn replay_sample<C: Consumer>(
         &self,
         header: &Header,
         record: Record,
         ledger: &mut Ledger,
-        selected_cgroups: &mut HashMap<u64, bool>,
+        seen: &mut Seen,
         pipeline: &mut Pipeline<C>,
     ) -> Result<()> {
         let parse = |event: usize| Sample::parse(record, &header.events[event].attr, event);
         let Some(mut sample) = header.events.of_sample(record).and_then(parse) else {
             return Ok(());
         };
-        match self.start {
-            Start::At(start) if sample.time <= start => return Ok(()),
-            // Of a wait that began before the start, only the time since the start counts.
-            Start::At(start) if sample.is_interval() => {
-                sample.period = sample.period.min(sample.time - start);
+        if matches!(self.start, Start::At(start) if sample.time <= start) {
+            return Ok(());
+        }
+        if sample.is_interval() {
+            if sample.is_preview() && sample.time != self.end.time {
+                return Ok(());
             }
-            _ => {}
+            // Only the time since the start counts, and none that a preview has covered.
+            let is_previewed = seen.previewed.contains(&sample.tid) && sample.time > self.end.time;
+            let from = if is_previewed { self.end.time } else { self.start.time() };
+            sample.period = sample.period.min(sample.time.saturating_sub(from));
+            if sample.period == 0 {
+                return Ok(());
+            }
+            seen.previewed.extend(sample.is_preview().then_some(sample.tid));
         }
         if let Some(selection) = &self.selection {
             let id = sample.details().map_or(0, |details| details.cgroup);
             let look_up = || selection.includes(pipeline.machine.cgroups.path(id));
-            if !*selected_cgroups.entry(id).or_insert_with(look_up) {
+            if !*seen.selected_cgroups.entry(id).or_insert_with(look_up) {
                 return Ok(());
             }
         }

@@ -9,6 +9,9 @@
 //! [`Mark`], which drains everything as the end of a part does, and gets the batches between two
 //! marks. So consecutive intervals that share a mark add up exactly, and so do their ledgers.
 //!
+//! A mark does not cut the waits that are going on, since that would change the profiles of other
+//! readers. It only adds a preview of each, which is seen by the intervals that end at that mark.
+//!
 //! All times are by the monotonic clock.
 
 mod feed;
@@ -47,7 +50,7 @@ pub struct Size {
 /// A boundary between two batches, at which the rings were drained.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Mark {
-    /// Every sample up to this time arrived before the mark.
+    /// Every sample up to this time arrived before the mark. It is also the time of its previews.
     pub time: u64,
     /// The mark's position among the arrival times of the batches.
     arrival: u64,

@@ -6,7 +6,7 @@ mod native;
 
 use interpreted::FrameMerger;
 use native::NativeUnwinder;
-pub use native::Stack;
+pub use native::{Stack, UserCode};
 
 use crate::format::Header;
 use crate::format::interpreted::Volume;

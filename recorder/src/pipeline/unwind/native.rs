@@ -53,11 +53,11 @@ pub struct NativeUnwinder {
 }
 
 /// A thread's user code at the time of a sample, for the unwinder.
-struct UserCode<'a> {
-    thread: &'a ThreadView<'a>,
-    time: u64,
+pub struct UserCode<'a> {
+    pub thread: &'a ThreadView<'a>,
+    pub time: u64,
     /// `None` if the recording's architecture cannot be unwound.
-    architecture: Option<&'static Architecture>,
+    pub architecture: Option<&'static Architecture>,
 }
 
 impl ProcessCode for UserCode<'_> {

@@ -103,7 +103,7 @@ impl Opener<'_> {
     /// Opens events on the threads, and lists them again until none lacks its events. Returns
     /// whether every thread is certain to have them.
     fn open_until_stable(&mut self) -> Result<bool> {
-        if self.plan.needs.side_band != SideBandScope::Target {
+        if self.plan.side_band != SideBandScope::Target {
             self.witnesses.watch_forks(&self.attached.rings);
         }
         let children = self.lister.descendants();

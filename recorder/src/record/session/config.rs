@@ -8,9 +8,10 @@ use super::Session;
 use crate::bpf::NameTables;
 use crate::format::{Header, Pid};
 use crate::pipeline::Pass;
-use crate::plan::options::{CallChoice, Options};
+use crate::plan::options::Options;
 use crate::plan::{PlannedEvent, Role};
 use crate::queue::Jobs;
+use crate::record::calls::CallFilter;
 use crate::record::interpreters::InterpreterRegistry;
 use crate::record::jit::JitSetup;
 use crate::record::processor::ProcessorConfig;
@@ -61,7 +62,7 @@ impl Session {
             sweeps_rarely: policy.sweeps_rarely,
             binary_budget: policy.binary_budget,
             unwinders: if policy.unwinds { cpus().min(MAX_UNWINDERS) } else { 1 },
-            call_threshold_ns: options.calls.as_ref().and_then(CallChoice::filter_threshold_ns),
+            calls: CallFilter::new(plan),
             jit,
             interpreters,
             first_volume: 0,

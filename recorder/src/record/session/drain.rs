@@ -4,6 +4,7 @@
 //! rings, and can be sorted in memory. Draining is synchronous, and copies into reused buffers.
 
 use anyhow::Result;
+use bytes::BytesMut;
 
 use super::Session;
 use crate::format::ledger::entry;
@@ -39,6 +40,14 @@ impl Session {
         let checked = std::mem::replace(&mut self.rounds.side_band_checked, self.clock.now_ns());
         let events = &self.header.events;
         let before = self.queue.batch.len();
+        // These rings come first, so that the target's own rings show who has joined it by then.
+        let mut of_everyone = BytesMut::new();
+        for ring in &mut self.rings.bystanders {
+            if ring.drain(&mut of_everyone, events).is_some() {
+                ring.known_losses = ring.reported_losses;
+                self.recovery.note_loss(false);
+            }
+        }
         for ring in &mut self.rings.side_band {
             let out = &mut self.processes.incoming;
             let Some(gap) = ring.drain(out, events) else { continue };
@@ -55,20 +64,24 @@ impl Session {
                 Encoder { out, attr: &event.attr, trailer: event.trailer(gap.max(checked)) }
                     .lost_side_band(lost);
                 put_increment(out, index, Counter::SIDE_BAND_LOST, lost);
-                self.recovery.note_loss();
+                self.recovery.note_loss(true);
                 ring.known_losses = total;
                 has_lost = true;
             }
+        }
+        if has_lost {
+            self.processes.note_loss();
         }
         self.processes.filter_side_band(
             events,
             self.rounds.side_band_checked,
             &mut self.queue.batch,
         );
+        self.processes.add_bystanders(&of_everyone, &mut self.queue.batch);
+        self.recovery.request(self.processes.take_muted_bystanders(self.clock.now_ns()));
         let changes = self.processes.take_changes();
-        if !changes.is_empty() {
-            self.sources.iter_mut().for_each(|source| source.target_changed(&changes));
-        }
+        let complete = (!self.recovery.is_target_stale()).then_some(self.rounds.side_band_checked);
+        self.sources.iter_mut().for_each(|source| source.target_changed(&changes, complete));
         if self.queue.batch.len() > before {
             self.rounds.is_open = true;
             self.queue.send_if_large();

@@ -62,7 +62,14 @@ impl Session {
     /// at exactly that time, so they are read just before and just after, and the writer picks a
     /// value in between.
     pub fn rotate(&mut self) -> Result<()> {
-        self.flush_unfinished()?;
+        let began = self.clock.now_ns();
+        if self.policy.previews_unfinished {
+            for source in &mut self.sources {
+                source.preview_unfinished(began, &mut self.queue)?;
+            }
+        } else {
+            self.flush_unfinished()?;
+        }
         let before = self.read_counts()?;
         self.flush_histograms()?;
         self.read_totals(true)?;
@@ -75,7 +82,7 @@ impl Session {
             })
             .collect();
         self.drain_rings(false)?;
-        self.queue.send(Job::Rotate { time, counts });
+        self.queue.send(Job::Rotate { began, time, counts });
         Ok(())
     }
 
@@ -86,6 +93,7 @@ impl Session {
         // A source may hold a record back for one round, in case another ring has the rest of its
         // data.
         self.drain_raw_rings();
+        self.sources.iter_mut().for_each(|source| source.settle(&mut self.queue));
         stopped.and(self.read_totals(true))?;
         for ring in
             self.rings.samples.iter().filter(|it| {

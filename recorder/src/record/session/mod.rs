@@ -131,7 +131,7 @@ impl Session {
             }
         }
         let children_left_out = if target.inherit { left_out.len() } else { 0 };
-        let processes = Processes::new(target, command, left_out, plan.needs.side_band);
+        let processes = Processes::new(target, command, left_out, &plan);
         let mut context = AttachContext {
             plan: &plan,
             events: &header.events,
@@ -195,10 +195,10 @@ impl Session {
                 planned.reach == Reach::Threads && !planned.spec.attr.samples_every_occurrence();
             put_increment(&mut notes, event, Counter::BLIND_TO_THROTTLING, is_blind.into());
         }
-        if let Some(choice) = self.plan.calls.as_ref().map(|calls| &calls.choice) {
-            let (threshold_ns, is_filter) = (choice.threshold_ns(), choice.is_filter());
-            Note::Calls { threshold_ns, is_filter, subject: choice.subject.as_bytes() }
-                .put(&mut notes);
+        if let Some(calls) = &self.plan.calls {
+            for (subject, (name, _)) in calls.subjects.iter().enumerate() {
+                Note::Calls { subject, rules: calls.rules, name: name.as_bytes() }.put(&mut notes);
+            }
         }
         put_increment(&mut notes, 0, Counter::CHILDREN_LEFT_OUT, self.children_left_out as u64);
         notes
@@ -212,7 +212,7 @@ impl Session {
     /// side-band is enabled first, so that no change is missed in between.
     pub fn describe(&mut self, options: &Options, command: Option<Pid>) -> Result<()> {
         self.counters.set_enabled(&self.plan, true, |event| {
-            event.role == Role::SideBand && !event.waits_for_exec()
+            event.role.is_side_band() && !event.waits_for_exec()
         })?;
         let notes = self.opening_notes();
         self.queue.batch.extend_from_slice(&notes);
@@ -230,7 +230,7 @@ impl Session {
         if side_band.has(Flags::CGROUP) {
             describe::cgroups(&mut self.encoder());
         }
-        let needs_all = self.plan.needs.side_band == SideBandScope::EveryoneKept;
+        let needs_all = self.plan.needs.bystanders;
         if let (Tasks::Command, Some(pid), false) = (&options.target.tasks, command, needs_all) {
             self.encoder().comm(&Comm {
                 pid,
@@ -318,7 +318,7 @@ impl Session {
 
     pub fn set_sampling(&mut self, enabled: bool) -> Result<()> {
         self.notify_sources_of_sampling(enabled);
-        self.set_enabled(enabled, |event| event.role != Role::SideBand)
+        self.set_enabled(enabled, |event| !event.role.is_side_band())
     }
 
     /// Enables or disables one event, and with it the group that it leads.
@@ -343,7 +343,7 @@ impl Session {
     }
 
     pub fn targets_ended(&self) -> bool {
-        if self.plan.needs.side_band == SideBandScope::Target {
+        if self.plan.side_band == SideBandScope::Target {
             // Polling the events also covers orphans and single threads.
             !self.processes.is_whole_machine() && self.counters.all_ended()
         } else {

@@ -134,7 +134,7 @@ impl Rig {
         let in_file =
             Header { events: header.events.with_attrs([attr]).unwrap(), ..header.clone() };
         let config = ProcessorConfig {
-            call_threshold_ns: None,
+            calls: None,
             jit: None,
             interpreters: None,
             pass: Default::default(),

@@ -1,40 +1,55 @@
-//! Reads the kernel's reports of ended calls, for `--calls`. Slow calls and the figures about all
-//! calls go into the recording. With `--slower-than`, the reports also go to the gate, which keeps
-//! only the samples of slow calls.
+//! Reads the kernel's reports of calls, for `--calls`. Slow calls and the figures about all calls go
+//! into the recording. The reports also go to the gate, which keeps only the samples of wanted calls.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use log::warn;
-use recorder_common::calls::Report;
+use recorder_common::calls::{Report, origin};
 
+use super::coverage::SharedFindings;
 use crate::bpf::CallReader;
-use crate::format::calls::{Call, CallFigures, Ending};
+use crate::bpf::probes::ProbeSwitch;
+use crate::format::calls::{Call, CallFigures, CallRules, Ending};
 use crate::format::note::Note;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
-use crate::plan::options::CallChoice;
 use crate::queue::{CallReports, Job, Queue};
 
 /// How often the figures are written.
 const FIGURES_INTERVAL: Duration = Duration::from_secs(1);
 
-pub struct CallMonitor {
-    reader: CallReader,
-    /// A call of at least this length is slow. With 0, reports are ignored.
-    threshold_ns: u64,
-    has_gate: bool,
+pub struct MonitoredSubject {
+    switch: Arc<ProbeSwitch>,
     /// What one hit of a probe costs, or 0 if that was not measured.
     hit_ns: u64,
-    /// While calls are being followed: since when, by the monotonic clock.
-    on_since: Option<u64>,
-    /// For how long calls were followed before `on_since`.
-    earlier_ns: u64,
-    /// The figures as they were when sampling stopped for good.
-    final_figures: Option<CallFigures>,
-    lost_reports: u64,
+    /// The figures that the kernel does not count: of calls that were found in progress, or are open
+    /// at the end.
+    counted_here: CallFigures,
+    /// The kernel's figures as they were when sampling stopped for good.
+    at_stop: Option<CallFigures>,
     /// The figures that the recording has so far.
     written: CallFigures,
+}
+
+impl MonitoredSubject {
+    pub fn new(switch: Arc<ProbeSwitch>, hit_ns: u64) -> Self {
+        let (counted_here, written) = Default::default();
+        Self { switch, hit_ns, counted_here, at_stop: None, written }
+    }
+}
+
+pub struct CallMonitor {
+    reader: CallReader,
+    findings: Arc<SharedFindings>,
+    rules: CallRules,
+    subjects: Vec<MonitoredSubject>,
+    /// While calls are being counted: since when, by the monotonic clock.
+    on_since: Option<u64>,
+    /// For how long calls were counted before `on_since`.
+    earlier_ns: u64,
+    is_stopped: bool,
     written_at: Instant,
     has_warned: bool,
     /// Whether a slow call has ended since this flag was last cleared.
@@ -42,24 +57,27 @@ pub struct CallMonitor {
 }
 
 impl CallMonitor {
-    pub fn new(reader: CallReader, choice: &CallChoice, hit_ns: u64) -> Self {
+    pub fn new(
+        reader: CallReader,
+        findings: Arc<SharedFindings>,
+        rules: CallRules,
+        subjects: Vec<MonitoredSubject>,
+    ) -> Self {
         Self {
             reader,
-            threshold_ns: choice.threshold_ns(),
-            has_gate: choice.filter_threshold_ns().is_some(),
-            hit_ns,
+            findings,
+            rules,
+            subjects,
             on_since: None,
             earlier_ns: 0,
-            final_figures: None,
-            lost_reports: 0,
-            written: CallFigures::default(),
+            is_stopped: false,
             written_at: Instant::now(),
             has_warned: false,
             saw_slow: false,
         }
     }
 
-    /// For how long calls have been followed in all.
+    /// For how long calls have been counted in all.
     fn watched_ns(&self) -> u64 {
         self.earlier_ns + self.on_since.map_or(0, |since| Clock::MONOTONIC.now_ns() - since)
     }
@@ -67,49 +85,76 @@ impl CallMonitor {
     pub fn set_running(&mut self, is_running: bool) {
         self.earlier_ns = self.watched_ns();
         self.on_since = is_running.then(|| Clock::MONOTONIC.now_ns());
-        self.reader.switch.set(is_running);
+        self.reader.set_counting(is_running);
+        self.subjects.iter().for_each(|subject| subject.switch.set(is_running));
     }
 
     /// Passes on the new reports. `time` must have been read before this is called.
     pub fn drain(&mut self, time: u64, queue: &mut Queue) {
-        let reports = self.reader.take_reports();
+        // A call that ends after the stop has counted as open.
+        let reports = if self.is_stopped { Vec::new() } else { self.reader.take_reports() };
         self.pass_on(reports, time, queue);
     }
 
     /// Called when sampling has stopped for good. Reports the calls that are still open.
     pub fn stop(&mut self, queue: &mut Queue) {
+        let was_running = self.on_since.is_some();
         self.set_running(false);
         let time = Clock::MONOTONIC.now_ns();
         let mut open = self.reader.open_calls(time);
         let mut reports = self.reader.take_reports();
-        let ended = foldhash::HashSet::from_iter(reports.iter().map(|it| (it.tid, it.start)));
-        open.retain(|call| !ended.contains(&(call.tid, call.start)));
-        let mut figures = self.reader.figures();
-        figures.endings[Ending::Open as usize] = open.len() as u64;
-        reports.append(&mut open);
+        for (index, subject) in self.subjects.iter_mut().enumerate() {
+            subject.at_stop = Some(self.reader.figures(index));
+        }
+        let key = |report: &Report| (report.tid, report.slot, report.start);
+        let ended = reports.iter().filter(|report| report.closed_at != u64::MAX);
+        let ended = foldhash::HashSet::from_iter(ended.map(key));
+        open.retain(|call| !ended.contains(&key(call)));
+        reports.extend(open.into_iter().map(|call| Report {
+            length: time - call.start,
+            outcome: Ending::Open as u16,
+            is_counted: call.is_counted | u16::from(was_running),
+            ..call
+        }));
         self.pass_on(reports, time, queue);
-        // A call that ends from now on counts as open.
-        self.threshold_ns = 0;
-        self.final_figures = Some(figures);
+        self.is_stopped = true;
     }
 
-    fn pass_on(&mut self, reports: Vec<Report>, time: u64, queue: &mut Queue) {
-        if self.threshold_ns == 0 {
+    /// Counts a call that has ended, unless the kernel has, and lists it if it is slow.
+    fn count(&mut self, report: &Report, out: &mut BytesMut) {
+        let Some(ending) = report.ending().filter(|_| report.is_counted != 0) else { return };
+        let &Report { pid, tid, start, length, .. } = report;
+        let is_slow = self.rules.threshold_ns > 0 && length >= self.rules.threshold_ns;
+        // A child that is forked inside a call adds a call of its own only if that alone is slow.
+        if report.origin == origin::UNKNOWN || report.origin == origin::PARENT && !is_slow {
             return;
         }
-        for &Report { pid, tid, start, length, ending, .. } in &reports {
-            if length >= self.threshold_ns {
-                let (pid, tid) = (Pid(pid as i32), Tid(tid as i32));
-                let ending = Ending::ALL[ending as usize];
-                Note::SlowCall(Call { pid, tid, start, length, ending }).put(&mut queue.batch);
-                self.saw_slow = true;
-            }
+        let (subject, began_earlier) = (report.slot().subject(), report.origin != origin::PROBE);
+        let figures = &mut self.subjects[subject as usize].counted_here;
+        figures.already_running += u64::from(began_earlier);
+        figures.endings[ending as usize] += u64::from(began_earlier || ending == Ending::Open);
+        if is_slow {
+            let (pid, tid) = (Pid(pid as i32), Tid(tid as i32));
+            Note::SlowCall(Call { pid, tid, start, length, ending, subject, began_earlier })
+                .put(out);
+            self.saw_slow = true;
         }
-        let known_losses = self.lost_reports;
-        self.lost_reports = self.reader.lost_reports();
-        let lost_until = (self.lost_reports > known_losses).then(|| Clock::MONOTONIC.now_ns());
-        if self.has_gate {
-            queue.send(Job::CallReports(CallReports { reports, time, lost_until }));
+    }
+
+    fn pass_on(&mut self, mut reports: Vec<Report>, time: u64, queue: &mut Queue) {
+        reports.iter().for_each(|report| self.count(report, &mut queue.batch));
+        let mut findings = self.findings.lock();
+        reports.append(&mut findings.reports);
+        let blind_spots = std::mem::take(&mut findings.blind_spots);
+        if self.rules.is_filter {
+            queue.send(Job::CallReports(CallReports {
+                reports,
+                time,
+                losses: self.reader.lost_reports() as u32,
+                losses_by: Clock::MONOTONIC.now_ns(),
+                blind_spots,
+                blind_spots_by: findings.blind_spots_by,
+            }));
         }
     }
 
@@ -118,19 +163,27 @@ impl CallMonitor {
         if !is_thorough && self.written_at.elapsed() < FIGURES_INTERVAL {
             return;
         }
-        let mut figures = self.final_figures.clone().unwrap_or_else(|| self.reader.figures());
-        figures.watched_ns = self.watched_ns();
-        figures.cost_ns = figures.hits * self.hit_ns;
-        figures.put_since(&mut self.written, out);
+        let watched_ns = self.watched_ns();
+        for (index, subject) in self.subjects.iter_mut().enumerate() {
+            let of_kernel = subject.at_stop.clone().unwrap_or_else(|| self.reader.figures(index));
+            let mut figures = CallFigures::total([&of_kernel, &subject.counted_here]);
+            figures.watched_ns = watched_ns;
+            figures.hits = subject.switch.hits();
+            figures.cost_ns = figures.hits * subject.hit_ns;
+            // All subjects share one ring of reports.
+            figures.lost_reports = if index == 0 { self.reader.lost_reports() } else { 0 };
+            figures.put_since(&mut subject.written, index, out);
+            subject.written = figures;
+        }
         // At the end of a recording, this warning comes from the ledger instead.
         if !is_thorough
             && !self.has_warned
-            && let Some(warning) = figures.cost_warning()
+            && let Some(warning) =
+                CallFigures::total(self.subjects.iter().map(|it| &it.written)).cost_warning()
         {
             warn!("{warning}");
             self.has_warned = true;
         }
-        self.written = figures;
         self.written_at = Instant::now();
     }
 }

@@ -3,16 +3,15 @@
 
 use std::fs::File;
 use std::hint::black_box;
-use std::os::fd::BorrowedFd;
+use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 
+use crate::bpf::probes::{ProbePrograms, Reach};
 use crate::format::Pid;
 use crate::host::procfs;
-use crate::perf::event::EventFd;
 use crate::perf::refusal;
-use crate::perf::uprobe::Uprobes;
 use crate::symbols::sites::{Role, Site};
 
 const ROUNDS: u32 = 7;
@@ -38,19 +37,18 @@ fn offset_of_empty_function() -> Option<u64> {
 
 /// Returns the nanoseconds that a hit takes, and the probes that were attached to measure it.
 ///
+/// `role` must be one that ends calls, since its program does little in a thread that is in none.
 /// The kernel emulates a no-op, as it does the usual first instruction of a function, but has to
-/// single-step a return. So with `has_returns`, the result is the mean of both kinds of hit.
-pub fn measure(program: BorrowedFd, has_returns: bool) -> Result<(u64, Vec<EventFd>)> {
-    let uprobes = Uprobes::find()?;
+/// single-step a return. So for [`Role::Return`], the result is the mean of both kinds of hit.
+pub fn measure(programs: &mut ProbePrograms, role: Role) -> Result<(u64, Vec<OwnedFd>)> {
     let file = File::open("/proc/self/exe")?;
     let start =
         offset_of_empty_function().context("/proc/self/maps does not show the recorder's code")?;
-    let attach = |offset| {
-        let site = Site { role: Role::Return, offset, semaphore: 0 };
-        uprobes.attach(&file, site, Some(Pid::own().main_thread()), program).map_err(refusal::probe)
-    };
-    let offsets = [start].into_iter().chain(has_returns.then_some(start + NO_OP_BYTES));
-    let probes: Vec<_> = offsets.map(attach).collect::<Result<_>>()?;
+    let offsets = [start].into_iter().chain((role == Role::Return).then_some(start + NO_OP_BYTES));
+    let sites = Vec::from_iter(offsets.map(|offset| Site { role, offset, semaphore: 0 }));
+    let probes =
+        (programs.attach(&file, &sites, Reach::Process(Pid::own(), Pid::own().main_thread())))
+            .map_err(|why| why.downcast().map_or_else(|other| other, refusal::probe))?;
     let round = |_| {
         let began = Instant::now();
         for _ in 0..CALLS_PER_ROUND {
@@ -59,6 +57,6 @@ pub fn measure(program: BorrowedFd, has_returns: bool) -> Result<(u64, Vec<Event
         began.elapsed()
     };
     let hit =
-        (0..ROUNDS).map(round).min().unwrap_or_default() / (CALLS_PER_ROUND * probes.len() as u32);
+        (0..ROUNDS).map(round).min().unwrap_or_default() / (CALLS_PER_ROUND * sites.len() as u32);
     Ok((hit.as_nanos() as u64, probes))
 }

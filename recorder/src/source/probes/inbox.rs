@@ -1,7 +1,7 @@
 //! Passes the target's changes to the prober's thread.
 //!
 //! Changes are merged by process, so the inbox stays bounded however long the prober is busy, and
-//! none is ever dropped.
+//! no process is ever left out.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -9,37 +9,64 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 
 use crate::format::{Pid, Tid};
-use crate::target::Change;
+use crate::target::{Change, CodeFile};
+
+/// The bound on the paths of [`Mapped::files`], over all processes.
+const MAX_PATH_BYTES: usize = 4 << 20;
+
+/// The code that one process has mapped.
+#[derive(Default)]
+pub struct Mapped {
+    /// Each with the earliest time at which it was mapped.
+    pub files: HashMap<CodeFile, u64>,
+    /// Whether it may have mapped other files too.
+    pub has_others: bool,
+}
 
 /// The changes since the prober last took them.
 #[derive(Default)]
 pub struct Changes {
-    /// The new processes, each with its parent if that is known.
-    pub joined: HashMap<Pid, Option<Pid>>,
-    pub mapped_code: HashSet<Pid>,
+    /// The new processes, each with its parent if that is known, and the time at which it joined.
+    pub joined: HashMap<Pid, (Option<Pid>, u64)>,
+    pub mapped: HashMap<Pid, Mapped>,
+    path_bytes: usize,
     pub exited_threads: HashMap<Tid, Pid>,
     pub left: HashSet<Pid>,
+    pub has_lost_records: bool,
+    /// Every change before this time is among these or earlier ones, or has been made up for.
+    pub complete: Option<u64>,
     /// Whether the recording is over.
     pub is_closed: bool,
 }
 
 impl Changes {
-    fn add(&mut self, change: Change) {
-        match change {
-            Change::Joined { pid, parent } => {
+    fn add(&mut self, change: &Change) {
+        match *change {
+            Change::Joined { pid, parent, time } => {
                 self.left.remove(&pid);
                 self.exited_threads.remove(&pid.main_thread());
-                self.joined.insert(pid, parent);
+                self.joined.insert(pid, (parent, time));
             }
-            Change::MappedCode(pid) => _ = self.mapped_code.insert(pid),
+            Change::MappedCode { pid, ref file, time } => {
+                let mapped = self.mapped.entry(pid).or_default();
+                match file {
+                    Some(file) if mapped.files.contains_key(file) => {}
+                    Some(file) if self.path_bytes < MAX_PATH_BYTES => {
+                        self.path_bytes += size_of::<CodeFile>() + file.path.len();
+                        mapped.files.insert(file.clone(), time);
+                    }
+                    _ => mapped.has_others = true,
+                }
+            }
             Change::ThreadExited { pid, tid } => _ = self.exited_threads.insert(tid, pid),
             Change::Left(pid) => _ = self.left.insert(pid),
+            Change::LostRecords => (self.has_lost_records, self.complete) = (true, None),
         }
     }
 
     pub fn is_empty(&self) -> bool {
         self.joined.is_empty()
-            && self.mapped_code.is_empty()
+            && self.mapped.is_empty()
             && self.exited_threads.is_empty()
             && self.left.is_empty()
     }
@@ -56,12 +83,14 @@ impl Inbox {
         self.changes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn add(&self, changes: &[Change]) {
+    /// See [`crate::source::OpenSource::target_changed`].
+    pub fn add(&self, changes: &[Change], complete: Option<u64>) {
         let mut merged = self.changes();
-        for &change in changes {
-            merged.add(change);
+        changes.iter().for_each(|change| merged.add(change));
+        merged.complete = complete.or(merged.complete);
+        if !changes.is_empty() {
+            self.has_changes.notify_one();
         }
-        self.has_changes.notify_one();
     }
 
     pub fn close(&self) {

@@ -1,50 +1,76 @@
 //! The source of probes in user programs. Some probes are events (`uprobe:`, `sdt_`), whose samples
 //! are relayed. Others mark where the calls of `--calls` begin and end.
 //!
-//! A uprobe is an event of the kernel's `uprobe` PMU with an eBPF program attached, one for each
-//! site and process. It cannot be inherited: the kernel would read its path from the forking task's
-//! memory, and fail the fork. So the [`prober`] follows the target's processes, searches each new
-//! binary for sites, and attaches to each new process. It has a thread of its own, since it reads
-//! symbols and waits for the kernel.
+//! A uprobe is an event of the kernel's `uprobe` PMU with an eBPF program attached. It cannot be
+//! inherited: the kernel would read its path from the forking task's memory, and fail the fork. So the
+//! [`prober`] follows the target's processes, searches each new binary for sites, and has them
+//! [`attached`]. It has a thread of its own, since it reads symbols and waits for the kernel.
+//!
+//! Where probes come late, the [`survey`] finds the calls that have begun, and the [`coverage`] keeps
+//! the samples in between from being dropped.
 
+mod attached;
+mod binaries;
 mod calls;
 mod cost;
+mod coverage;
 mod files;
+mod hold;
 mod inbox;
 mod plan;
 mod prober;
 mod recording;
+mod removal;
 mod request;
-
-use std::os::fd::{AsFd, OwnedFd};
+mod scope;
+mod survey;
 
 use anyhow::{Context, Result, ensure};
-use aya::Ebpf;
 use recorder_common::calls::Following;
 
 use recording::OpenProbes;
 
 use super::loader::Kernel;
 use super::{Attach, Loader, Source};
-use crate::bpf::probes::{MAX_MEMBERS, ProbeSwitch, load_for_sites};
+use crate::bpf::probes::{Members, ProbePrograms};
 use crate::bpf::{self, CallTable, KernelFilter, Object, objects};
 use crate::format::Header;
 use crate::format::calls::CallFigures;
 use crate::format::ledger::Ledger;
 use crate::perf::refusal;
 use crate::plan::capabilities::Capabilities;
+use crate::plan::options::{Target, Tasks};
 use crate::plan::{Plan, PlannedEvent};
 use crate::symbols::sites::Role;
 use crate::text::{counted, how_often};
 
 pub struct Probes;
 
-/// For a probe that is an event: the eBPF program that takes a sample at each hit.
-struct HitSampler {
-    program: OwnedFd,
-    switch: ProbeSwitch,
-    /// Keeps the object's hooks alive.
-    ebpf: Ebpf,
+/// What kind of target gets the probes.
+struct Extent {
+    is_system_wide: bool,
+    /// Set if the target is the whole host, but the events are confined to this cgroup.
+    cgroup: Option<String>,
+    has_single_threads: bool,
+    inherits: bool,
+}
+
+impl Extent {
+    fn of(target: &Target) -> Self {
+        let is_host = matches!(target.tasks, Tasks::All);
+        let cgroup = target.cgroups.first().filter(|name| is_host && !name.is_empty()).cloned();
+        Self {
+            is_system_wide: is_host && cgroup.is_none(),
+            cgroup,
+            has_single_threads: !target.lister(None).single_threads().is_empty(),
+            inherits: target.inherit,
+        }
+    }
+
+    /// Whether the target's processes may share probes. See [`attached`].
+    fn may_share(&self) -> bool {
+        self.inherits && !self.is_system_wide && !self.has_single_threads
+    }
 }
 
 impl Source for Probes {
@@ -52,8 +78,17 @@ impl Source for Probes {
         if !plan::has_probes(loader.plan) {
             return Ok(None);
         }
-        let samplers = loader.load_events(self, |event, kernel| load(event, kernel))?;
-        Ok(Some(Box::new(|context| Ok(Box::new(OpenProbes::attach(samplers, context)?)))))
+        let (extent, machine) = (Extent::of(&loader.options.target), loader.kernel.machine);
+        // Without the privilege, loading the events gives the error that fits.
+        let members = (!extent.is_system_wide && machine.may_use_ebpf()).then(|| {
+            Members::load(extent.inherits, machine).with_context(|| refusal::program("a probe"))
+        });
+        let members = members.transpose()?;
+        let samplers =
+            loader.load_events(self, |event, kernel| load(event, members.as_ref(), kernel))?;
+        Ok(Some(Box::new(move |context| {
+            Ok(Box::new(OpenProbes::attach(&extent, members, samplers, context)?))
+        })))
     }
 
     fn check_support(&self, plan: &Plan, machine: &dyn Capabilities) -> Result<()> {
@@ -61,13 +96,14 @@ impl Source for Probes {
     }
 
     fn warnings(&self, _: &Header, ledger: &Ledger) -> Vec<String> {
-        let figures = ledger.calls.as_ref().map(|calls| &calls.figures);
+        let figures = ledger.calls.as_ref().map(|calls| calls.figures());
+        let figures = figures.as_ref();
         let mut warnings = Vec::from_iter(figures.and_then(CallFigures::cost_warning));
         if ledger.probed_late > 0 {
             warnings.push(format!(
-                "{}, a process or a library got its probes only after it had started, so the calls \
-                 and hits of its first moments are missing; with -a, a binary is probed once for all \
-                 processes",
+                "{}, a process or a library got its probes only after it had started, so the hits \
+                 and the short calls of its first moments are not counted; with -a, a binary is \
+                 probed once for all processes",
                 how_often(ledger.probed_late)
             ));
         }
@@ -79,40 +115,49 @@ impl Source for Probes {
         }
         if let Some(untracked @ 1..) = figures.map(|figures| figures.untracked) {
             warnings.push(format!(
-                "{} not followed, since there were too many threads, or some in a pid namespace \
-                 below the recorder's; record fewer, or from the host",
+                "{} not followed, since there were too many threads; record fewer",
                 counted(untracked, "call was", "calls were")
+            ));
+        }
+        if let Some(resumed @ 1..) = figures.map(|figures| figures.resumed) {
+            warnings.push(format!(
+                "{} after the thread had switched stacks, as fibers do, so the calls of that process \
+                 are not counted right, and its samples are undecided from then on; use --filter \
+                 'stack == FUNCTION'",
+                counted(resumed, "call returned", "calls returned")
             ));
         }
         if let Some(lost @ 1..) = figures.map(|figures| figures.lost_reports) {
             warnings.push(format!(
-                "{} too fast to be reported, so some slow ones may not be listed; raise --slower-than",
-                counted(lost, "call ended", "calls ended")
+                "{} lost, so some slow calls may not be listed; record with a lower -F, or choose \
+                 something that is called less often",
+                counted(lost, "report of a call was", "reports of calls were")
             ));
         }
         warnings
     }
 }
 
-fn load(event: &PlannedEvent, kernel: &Kernel) -> Result<(KernelFilter, HitSampler)> {
+/// Loads the eBPF program that takes a sample at each hit of a probe.
+fn load(
+    event: &PlannedEvent,
+    members: Option<&Members>,
+    kernel: &Kernel,
+) -> Result<(KernelFilter, ProbePrograms)> {
     let settings = bpf::settings::for_event(event, kernel.machine)?;
-    let object = Object {
-        map_sizes: vec![("MEMBERS", MAX_MEMBERS)],
-        ..Object::new(objects::PROBES.best_for(kernel.machine.types()), settings)
-    };
-    let (filter, mut ebpf) = kernel.load(event, object)?;
-    let program = load_for_sites(&mut ebpf, Role::Sample);
-    let program = program.with_context(|| refusal::program(&event.spec.name))?;
-    Ok((filter, HitSampler { program, switch: ProbeSwitch::new(&ebpf)?, ebpf }))
+    let code = objects::PROBES.best_for(kernel.machine.types());
+    let (filter, ebpf) = kernel.load(event, Object::new(code, settings))?;
+    let programs = ProbePrograms::of_event(code, &filter, ebpf, members)?;
+    Ok((filter, programs))
 }
 
 /// Checks that uprobes work, by probing a function in the recorder's own binary. Fails unless the
 /// probe is hit.
 pub fn try_probe(machine: &dyn Capabilities) -> Result<()> {
-    let mut table = CallTable::load(Following::Function, machine)?;
-    let program = load_for_sites(&mut table.ebpf, Role::Return)?;
-    table.switch.set(true);
-    cost::measure(program.as_fd(), true)?;
-    ensure!(table.switch.hits() > 0, "the kernel accepts a probe, but it is never hit");
+    let following = Following { subjects: 1, functions: 1, ..Following::NOTHING };
+    let mut programs = CallTable::load(following, machine)?.programs_of(0, None)?;
+    programs.switch.set(true);
+    cost::measure(&mut programs, Role::Return)?;
+    ensure!(programs.switch.hits() > 0, "the kernel accepts a probe, but it is never hit");
     Ok(())
 }

@@ -42,7 +42,7 @@ pub fn has_probes(plan: &Plan) -> bool {
 /// Whether the plan needs a uprobe. It needs none if `--calls` uses only tracepoints and no event
 /// is a probe.
 pub fn has_uprobes(plan: &Plan) -> bool {
-    plan.calls.as_ref().is_some_and(|calls| !calls.has_only_tracepoints()) || has_probe_events(plan)
+    plan.calls.as_ref().is_some_and(|calls| calls.has_uprobes()) || has_probe_events(plan)
 }
 
 impl Planner for Probes {

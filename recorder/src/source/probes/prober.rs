@@ -1,43 +1,41 @@
-//! Keeps the probes in step with the target's processes and their binaries.
+//! Keeps the probes in step with the target's processes and their binaries, and notes where they came
+//! late.
 
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use foldhash::{HashMap, HashSet};
 use log::{debug, warn};
-use rustix::io::Errno;
-use rustix::process::Resource;
 
-use super::files::{self, FileVersion, MappedFile};
-use super::inbox::{Changes, Inbox};
-use super::request::Request;
-use crate::bpf::probes::TaskAllowlist;
-use crate::format::{Pid, Tid};
-use crate::host::cgroups::Hierarchy;
-use crate::host::limits;
-use crate::perf::event::EventFd;
-use crate::perf::refusal;
-use crate::perf::uprobe::Uprobes;
-use crate::symbols::sites::{Role, Site};
-use crate::text::printable;
+use super::attached::{Attached, Outcome};
+use super::binaries::{Binaries, Binary};
+use super::coverage::Coverage;
+use super::files::{self, FileVersion, MappedFile, ProcessCode};
+use super::hold::Hold;
+use super::inbox::{Changes, Inbox, Mapped};
+use super::scope::Scope;
+use super::survey::{Surveyed, Surveyor};
+use crate::format::Pid;
 
-const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
-/// How many binaries without sites are remembered. At this limit, all of them are forgotten.
-const MAX_WITHOUT_SITES: usize = 1 << 14;
-/// Once more binaries than this have sites, the binaries that no process has probes in are
-/// forgotten.
+/// How long a bystander may hit shared probes, or a writer wait for a binary, before that is noticed.
+const UPKEEP_INTERVAL: Duration = Duration::from_millis(20);
+/// How often a process is looked at while it waits for its dynamic linker, and for how long.
+const LINKER_INTERVAL: Duration = Duration::from_millis(1);
+const LINKER_TIMEOUT: Duration = Duration::from_secs(2);
+/// A process that has lost its probes gets new ones only after this long. By then it is gone if it
+/// was exiting, and a binary that was being written is whole.
+const REATTACH_DELAY: Duration = Duration::from_millis(100);
+/// Beyond this many binaries with sites, those that no process has probes in are forgotten. Shared
+/// probes would keep theirs for good, so they are given up.
 const MAX_IDLE_BINARIES: usize = 64;
-/// Removing a probe takes the kernel many milliseconds. So unused probes are removed one at a time,
-/// each after `REMOVAL_DELAY` without a change in the target, unless more than this many are
-/// waiting.
+/// Removing probes takes the kernel many milliseconds, in which no new ones are attached. So unused
+/// probes are removed only after `REMOVAL_DELAY` without a change in the target, or once this many
+/// are waiting.
 const MAX_UNUSED_PROBES: usize = 256;
 const REMOVAL_DELAY: Duration = Duration::from_millis(5);
-/// How many binaries are kept to suggest names from, if a function is never found.
-const MAX_SUGGESTION_FILES: usize = 16;
 
 /// How often a process was probed late, or not at all. See `Counter::PROBED_LATE`.
 #[derive(Default)]
@@ -46,382 +44,408 @@ pub struct Gaps {
     pub unprobed: AtomicU64,
 }
 
-/// Where the probes are attached.
-pub enum Attachment {
-    /// To each process of the target.
-    PerProcess,
-    /// To each process that is in this cgroup.
-    InCgroup(String),
-    /// Once to each binary, for every process of the machine.
-    SystemWide,
+/// What `--calls` needs besides probes.
+pub struct CallTracking {
+    pub surveyor: Surveyor,
+    pub coverage: Coverage,
 }
 
-impl Attachment {
-    /// Returns those of the target's `processes` that get probes.
-    fn select(&self, mut processes: Vec<Pid>) -> Vec<Pid> {
-        if let Self::InCgroup(name) = self
-            && !processes.is_empty()
-        {
-            let members = Hierarchy::find().into_iter().flat_map(|found| found.processes(name));
-            let members = HashSet::from_iter(members);
-            processes.retain(|pid| members.contains(pid));
-        }
-        processes
-    }
-
-    fn is_system_wide(&self) -> bool {
-        matches!(self, Self::SystemWide)
-    }
-}
-
-/// A binary that has sites to probe.
-struct Binary {
-    file: MappedFile,
-    /// Each site, with the index of its request.
-    sites: Vec<(Site, usize)>,
-}
-
-impl Binary {
-    /// False if the binary has only the site where exceptions are caught, which is useful only
-    /// together with other probes.
-    fn has_requested_sites(&self) -> bool {
-        self.sites.iter().any(|(site, _)| site.role != Role::Catch)
-    }
-}
-
-/// The probes of one process.
-struct ProcessProbes {
-    /// The thread that the probes were opened on. They stop working when it exits. `None` for
-    /// system-wide probes.
-    owner: Option<Tid>,
-    probes: HashMap<FileVersion, Vec<EventFd>>,
+/// What became of a process's probes, after it has changed.
+#[derive(Default)]
+struct Finding {
+    /// It has run code that lacked its probes.
+    is_late: bool,
+    /// It may have, since some of that code could not be searched.
+    may_be_late: bool,
+    /// It still lacks probes, or may.
+    is_unprobed: bool,
 }
 
 pub struct Prober {
-    /// `None` if only tracepoints are requested.
-    uprobes: Option<Uprobes>,
-    requests: Vec<Request>,
-    attachment: Attachment,
-    /// One for each program that also runs for tasks outside the target.
-    allowlists: Vec<TaskAllowlist>,
-    /// Processes that are not added to the allowlists, since only some of their threads are
-    /// recorded.
-    partly_recorded: HashSet<Pid>,
-    binaries: HashMap<FileVersion, Binary>,
-    without_sites: HashSet<FileVersion>,
-    /// The first binaries that were searched. See [`MAX_SUGGESTION_FILES`].
-    suggestion_files: Vec<MappedFile>,
-    /// System-wide probes are under `Pid::NONE`.
-    probed: HashMap<Pid, ProcessProbes>,
-    /// Probes that are waiting to be closed. See [`MAX_UNUSED_PROBES`].
-    pub unused_probes: Vec<EventFd>,
+    // Probes are closed before the leases on their binaries are given up.
+    hold: Option<Hold>,
+    attached: Attached,
+    pub binaries: Binaries,
+    scope: Scope,
+    calls: Option<CallTracking>,
+    /// The processes to look at again, each with the time from which on.
+    revisits: HashMap<Pid, Instant>,
+    /// The processes that wait for their dynamic linker, each with the time since when.
+    linking: HashMap<Pid, Instant>,
+    /// The processes that lack probes, or got them lately, each with the time until which. A child
+    /// that was forked before then is late too.
+    late_until: HashMap<Pid, u64>,
     pub gaps: Arc<Gaps>,
 }
 
 impl Prober {
     pub fn new(
-        uprobes: Option<Uprobes>,
-        requests: Vec<Request>,
-        attachment: Attachment,
-        allowlists: Vec<TaskAllowlist>,
-        partly_recorded: HashSet<Pid>,
+        attached: Attached,
+        binaries: Binaries,
+        scope: Scope,
+        calls: Option<CallTracking>,
     ) -> Self {
         Self {
-            uprobes,
-            requests,
-            attachment,
-            allowlists,
-            partly_recorded,
-            binaries: HashMap::default(),
-            without_sites: HashSet::default(),
-            suggestion_files: Vec::new(),
-            probed: HashMap::default(),
-            unused_probes: Vec::new(),
+            hold: None,
+            attached,
+            binaries,
+            scope,
+            calls,
+            revisits: HashMap::default(),
+            linking: HashMap::default(),
+            late_until: HashMap::default(),
             gaps: Arc::default(),
         }
     }
 
-    /// Probes the target's running `processes`, and the binaries that a command will start with.
-    pub fn begin(&mut self, processes: Vec<Pid>, command: Option<(Pid, &Path)>) -> Result<()> {
-        self.search_named_files()?;
-        let processes = self.attachment.select(processes);
+    /// Probes the running `processes`, and the binaries that a command will start with.
+    pub fn begin(&mut self, processes: &[Pid], command: Option<(Pid, &Path)>) -> Result<()> {
+        self.binaries.search_named_files()?;
         let command = command.filter(|(pid, _)| processes.contains(pid));
-        for pid in processes {
-            self.allow(pid);
-            // Until its exec, the command has the recorder's own binaries.
-            if command.is_none_or(|(command, _)| command != pid) {
-                self.attach_to_mapped_files(pid);
-            }
+        processes.iter().for_each(|&pid| self.add(pid));
+        self.calls.iter().for_each(|calls| calls.surveyor.begin_survey());
+        let mut running = Vec::new();
+        // Until its exec, the command has the recorder's own binaries.
+        for &pid in processes.iter().filter(|&&pid| command.is_none_or(|(it, _)| it != pid)) {
+            let (code, finding) = self.examine(pid, &Mapped::default(), true);
+            self.note_unprobed(pid, finding.is_unprobed);
+            running.extend(self.to_survey(pid, code, true));
         }
         if let Some((pid, program)) = command {
-            let mut files = files::of_program(program);
-            let named = self.requests.iter().filter_map(|request| request.named_file.as_ref());
-            files.extend(named.filter_map(|path| MappedFile::at(path)));
-            self.attach(pid, pid.main_thread(), files);
+            self.prepare_command(pid, program);
         }
-        let has_any_probe =
-            self.probed.values().flat_map(|it| it.probes.values()).any(|it| !it.is_empty());
-        for request in &self.requests {
+        for request in &self.binaries.requests {
             match &request.refusal {
-                // Among all the machine's binaries, it is normal for some to refuse a probe.
-                Some(_) if self.attachment.is_system_wide() && has_any_probe => {}
+                // Among all the host's binaries, it is normal for some to refuse a probe.
+                Some(_) if self.attached.is_system_wide && self.attached.has_any() => {}
                 Some(refusal) => bail!("{refusal}"),
                 None if request.is_found || command.is_some() => {}
-                None => warn!("so far, {}", request.not_found(&self.suggestion_files)),
+                None => warn!("so far, {}", self.binaries.not_found(request)),
             }
         }
+        self.survey(&running)?;
+        self.finish_batch(Some(self.attached.clock.now_ns()));
         Ok(())
     }
 
-    /// Fails if a request names a file that lacks its function.
-    fn search_named_files(&mut self) -> Result<()> {
-        for index in 0..self.requests.len() {
-            let path = self.requests[index].named_file.as_deref();
-            let Some(file) = path.and_then(MappedFile::at) else { continue };
-            self.search(file);
-            let request = &self.requests[index];
-            if !request.is_found && request.refusal.is_none() {
-                return Err(request.not_found(&self.suggestion_files));
-            }
+    fn prepare_command(&mut self, pid: Pid, program: &Path) {
+        let mut files = files::of_program(program);
+        let named = self.binaries.requests.iter().filter_map(|it| it.named_file.as_ref());
+        files.extend(named.filter_map(|path| MappedFile::at(path)));
+        let code = ProcessCode { thread: Some(pid.main_thread()), ..ProcessCode::default() };
+        if self.attach(pid, &code, files, true).awaits_linker {
+            self.hold = Hold::arm(pid, program, &mut self.attached);
         }
-        Ok(())
     }
 
-    /// Adds a process to the allowlists.
-    fn allow(&mut self, pid: Pid) {
-        if self.partly_recorded.contains(&pid) {
+    fn add(&mut self, pid: Pid) {
+        if !self.scope.add(pid) {
+            self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// Searches `files`, and gives a process the probes that it lacks in them. `is_in_time` means that
+    /// none of their code has run yet, or that this was before the recording.
+    fn attach(
+        &mut self,
+        pid: Pid,
+        code: &ProcessCode,
+        files: Vec<MappedFile>,
+        is_in_time: bool,
+    ) -> Outcome {
+        let versions = Vec::from_iter(files.iter().map(|file| file.version));
+        let known = self.binaries.count();
+        files.into_iter().for_each(|file| self.binaries.search(file));
+        if self.binaries.count() > known {
+            // A new binary may be the new contents of one that still has probes.
+            self.drop_changing_binaries();
+        }
+        let found = versions.iter().filter_map(|&version| self.binaries.get(version));
+        for set in Vec::from_iter(found.flat_map(|binary| self.attached.sets_to_unshare(binary))) {
+            self.unshare(set, is_in_time);
+        }
+        self.attached.attach(pid, code, &versions, &mut self.binaries, is_in_time)
+    }
+
+    /// Replaces a set's shared probes with probes for each process.
+    fn unshare(&mut self, set: usize, is_in_time: bool) {
+        if !std::mem::take(&mut self.attached.sets[set].is_shared) {
             return;
         }
-        for allowlist in &mut self.allowlists {
-            if !allowlist.add_process(pid) {
-                self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
-            }
+        debug!("from now on, each process gets probes of its own");
+        let shared = self.attached.shared_binaries(set);
+        for &pid in self.scope.processes.iter().filter(|_| !shared.is_empty()) {
+            let (code, _) = files::of_process(pid);
+            let versions = code.mappings.iter().map(|mapping| mapping.version);
+            let versions = Vec::from_iter(versions.filter(|version| shared.contains(version)));
+            self.attached.attach(pid, &code, &versions, &mut self.binaries, is_in_time);
         }
+        self.attached.finish_unsharing(set);
     }
 
-    /// Finds a binary's sites, unless it has been searched already.
-    fn search(&mut self, file: MappedFile) {
-        if self.binaries.contains_key(&file.version) || self.without_sites.contains(&file.version) {
-            return;
+    /// Attaches the probes that a process lacks now, and finds out whether it had them for what it
+    /// has `mapped`.
+    fn examine(&mut self, pid: Pid, mapped: &Mapped, is_in_time: bool) -> (ProcessCode, Finding) {
+        let is_in_time = is_in_time || self.hold.as_ref().is_some_and(|hold| hold.pid == pid);
+        let (code, files) = files::of_process(pid);
+        // A link outlives its thread, and no site may get a second probe.
+        if code.thread.is_some_and(|thread| thread != pid.main_thread()) {
+            self.attached.close_unused();
         }
-        let mut sites = Vec::new();
-        let binary = std::cell::LazyCell::new(|| file.search());
-        for (index, request) in self.requests.iter_mut().enumerate() {
-            if !request.may_be_in(&file) {
-                continue;
-            }
-            match binary.as_ref().map_or(Ok(Vec::new()), |binary| request.sites_in(binary)) {
-                Ok(found) => {
-                    request.is_found |= found.iter().any(|site| site.role != Role::Catch);
-                    sites.extend(found.into_iter().map(|site| (site, index)));
-                }
-                Err(why) => {
-                    request.refuse(&file, &why);
-                    self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
-                }
-            }
-        }
-        drop(binary);
-        if self.suggestion_files.len() < MAX_SUGGESTION_FILES {
-            self.suggestion_files.extend(file.try_clone());
-        }
-        if sites.is_empty() {
-            if self.without_sites.len() == MAX_WITHOUT_SITES {
-                self.without_sites.clear();
-            }
-            self.without_sites.insert(file.version);
-        } else {
-            sites.sort_unstable();
-            sites.dedup();
-            debug!("probes in {}: {sites:x?}", printable(&file.path));
-            self.binaries.insert(file.version, Binary { file, sites });
-        }
-    }
-
-    /// Opens all of a binary's probes or none. An error has the index of the request that failed.
-    fn open_probes(
-        &self,
-        binary: &Binary,
-        owner: Option<Tid>,
-    ) -> Result<Vec<EventFd>, (usize, Errno)> {
-        // A system-wide probe on `catch` would slow down every C++ program of the machine.
-        let sites = binary.sites.iter().filter(|it| it.0.role != Role::Catch || owner.is_some());
-        let open = |&(site, request): &(Site, usize)| {
-            let program = self.requests[request].programs.iter().find(|it| it.0 == site.role);
-            let ((_, program), uprobes) =
-                program.zip(self.uprobes).ok_or((request, Errno::INVAL))?;
-            let attach = || uprobes.attach(&binary.file.file, site, owner, program.as_fd());
-            let attached = attach().or_else(|errno| match errno {
-                Errno::MFILE if limits::raise(Resource::Nofile, "open files") => attach(),
-                _ => Err(errno),
-            });
-            attached.map_err(|errno| (request, errno))
-        };
-        sites.map(open).collect()
-    }
-
-    /// Gives a process the probes that it lacks in `files`. Returns whether it lacked any.
-    fn attach(&mut self, pid: Pid, thread: Tid, files: Vec<MappedFile>) -> bool {
-        let mut versions = Vec::from_iter(files.iter().map(|file| file.version));
-        for file in files {
-            self.search(file);
-        }
-        versions.retain(|version| self.binaries.contains_key(version));
-        // The probe on `catch` is attached first, so that no call is followed without it.
-        versions.sort_by_key(|version| self.binaries[version].has_requested_sites());
-        if versions.last().is_none_or(|version| !self.binaries[version].has_requested_sites()) {
-            return false;
-        }
-        let (pid, owner) =
-            if self.attachment.is_system_wide() { (Pid::NONE, None) } else { (pid, Some(thread)) };
-        let mut probed =
-            self.probed.remove(&pid).unwrap_or(ProcessProbes { owner, probes: HashMap::default() });
-        let mut has_added = false;
-        for version in versions {
-            if probed.probes.contains_key(&version) {
-                continue;
-            }
-            let binary = &self.binaries[&version];
-            let probes =
-                self.open_probes(binary, probed.owner).unwrap_or_else(|(request, errno)| {
-                    if errno != Errno::SRCH {
-                        self.requests[request].refuse(&binary.file, &refusal::probe(errno));
-                        self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
-                    }
-                    Vec::new()
-                });
-            has_added |= binary.has_requested_sites();
-            probed.probes.insert(version, probes);
-        }
-        self.probed.insert(pid, probed);
-        has_added
-    }
-
-    /// Attaches the probes that a process lacks in the files that it has mapped now. Returns
-    /// whether it lacked any.
-    fn attach_to_mapped_files(&mut self, pid: Pid) -> bool {
-        let Some((thread, files)) = files::of_process(pid) else { return false };
         // The owner's EXIT record may have been lost.
-        let owner = self.probed.get(&pid).and_then(|probed| probed.owner);
-        if owner.is_some_and(|owner| owner != thread && files::maps_of(owner).is_none()) {
-            self.detach(pid);
+        let owner =
+            self.attached.owner_of(pid).filter(|&it| code.thread.is_some_and(|own| own != it));
+        if owner.is_some_and(|owner| files::maps_of(owner).is_none()) {
+            self.attached.close_in_process(pid, None);
         }
-        self.attach(pid, thread, files)
+        let mut finding = Finding {
+            may_be_late: mapped.has_others && code.thread.is_none() && !code.is_incomplete,
+            ..Finding::default()
+        };
+        let mut loaded = Vec::new();
+        for (file, &time) in mapped.files.iter().filter(|(file, _)| files::is_ordinary(&file.path))
+        {
+            let path = files::without_deleted(&file.path);
+            if let Some(mapping) = code.mappings.iter().find(|mapping| mapping.path == path) {
+                self.forget_misplaced_semaphores(pid, mapping.version, time);
+                loaded.push((mapping.version, time));
+            } else if let Some(file) = MappedFile::once_mapped_by(pid, file) {
+                loaded.push((file.version, time));
+                // If its probes can be shared, they will be in time for the next process.
+                self.attach(pid, &ProcessCode::default(), vec![file], false);
+            } else {
+                finding.may_be_late = true;
+            }
+        }
+        let outcome = self.attach(pid, &code, files, is_in_time);
+        self.await_linker(pid, &code, outcome.awaits_linker && !is_in_time);
+        let since =
+            |version| self.binaries.get(version).map_or(0, |it| self.attached.since(pid, it));
+        let lacks_probes = code.mappings.iter().any(|mapping| since(mapping.version) == u64::MAX);
+        finding.is_unprobed =
+            code.is_incomplete || lacks_probes && !(is_in_time && outcome.awaits_linker);
+        let was_late =
+            outcome.has_added || loaded.iter().any(|&(version, time)| since(version) > time);
+        finding.is_late = was_late && !is_in_time;
+        if code.is_incomplete && self.late_until.get(&pid) != Some(&u64::MAX) {
+            self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
+        }
+        (code, finding)
     }
 
-    fn detach(&mut self, pid: Pid) {
-        let probes = self.probed.remove(&pid).into_iter().flat_map(|it| it.probes.into_values());
-        self.unused_probes.extend(probes.flatten());
+    /// If a process has loaded a binary again after its probes were attached, the kernel has
+    /// incremented any aliased semaphore in the wrong place. So they must be attached again.
+    fn forget_misplaced_semaphores(&mut self, pid: Pid, version: FileVersion, loaded_at: u64) {
+        let binary = self.binaries.get(version).filter(|binary| binary.has_aliased_semaphore());
+        if binary.is_some_and(|binary| self.attached.attached_at(pid, binary) < loaded_at) {
+            self.attached.close_in_process(pid, Some(version));
+        }
     }
 
-    /// Attaches and detaches probes as the target's changes require. Adds to `lost_probes` the
-    /// processes whose probes were on a thread that has exited.
-    fn apply(&mut self, changes: Changes, lost_probes: &mut HashSet<Pid>) {
-        // A child starts without its parent's probes, so it has run unprobed even if it has ended.
-        let ran_unprobed =
-            HashSet::from_iter(changes.joined.iter().filter_map(|(&pid, parent)| {
-                let is_parent_probed =
-                    parent.is_some_and(|parent| self.probed.contains_key(&parent));
-                (is_parent_probed || self.uprobes.is_none()).then_some(pid)
-            }));
-        for pid in changes.joined.keys() {
+    fn await_linker(&mut self, pid: Pid, code: &ProcessCode, must_wait: bool) {
+        if !must_wait {
+            self.linking.remove(&pid);
+        } else if self.linking.entry(pid).or_insert_with(Instant::now).elapsed() < LINKER_TIMEOUT {
+            self.revisits.insert(pid, Instant::now() + LINKER_INTERVAL);
+        } else {
+            let why = anyhow!(
+                "its semaphore is in a page that two writable segments map, so the kernel cannot set \
+                 it; link it with -z separate-loadable-segments"
+            );
+            for version in code.mappings.iter().map(|mapping| mapping.version) {
+                let sites = self.binaries.get(version).into_iter().flat_map(|binary| &binary.sites);
+                if let Some(site) = sites.copied().find(|site| site.aliased_semaphore.is_some()) {
+                    self.binaries.refuse(site.request, version, &why);
+                }
+            }
+        }
+    }
+
+    /// Begins or ends the time in which a process lacks probes.
+    fn note_unprobed(&mut self, pid: Pid, is_unprobed: bool) {
+        if is_unprobed {
+            self.late_until.insert(pid, u64::MAX);
+            self.calls.iter_mut().for_each(|calls| calls.coverage.begin_blind_spot(pid));
+        } else if let Some(until) = self.late_until.get_mut(&pid).filter(|it| **it == u64::MAX) {
+            *until = self.attached.clock.now_ns();
+            self.calls.iter_mut().for_each(|calls| calls.coverage.end_blind_spot(pid));
+        }
+    }
+
+    /// `None` if no call can be found on the process's stacks. `is_first` means that the recording is
+    /// about to begin, so that spans between tracepoints must be looked for too.
+    fn to_survey(&self, pid: Pid, code: ProcessCode, is_first: bool) -> Option<Surveyed> {
+        let calls_in = |binary: &Binary| {
+            let subject = |(set, calls): &(usize, _)| {
+                Some((self.attached.sets[*set].subject?, Arc::clone(calls)))
+            };
+            Vec::from_iter(binary.calls.iter().filter_map(subject))
+        };
+        let calls_in = |version| self.binaries.get(version).map(calls_in).unwrap_or_default();
+        self.calls.as_ref()?.surveyor.prepare(pid, code, calls_in, is_first)
+    }
+
+    fn survey(&mut self, processes: &[Surveyed]) -> Result<()> {
+        let Some(calls) = self.calls.as_mut().filter(|_| !processes.is_empty()) else {
+            return Ok(());
+        };
+        let reports =
+            calls.surveyor.survey(processes, |pid, tid| self.scope.has_thread(pid, tid))?;
+        calls.coverage.findings.lock().reports.extend(reports);
+        Ok(())
+    }
+
+    /// Attaches and detaches probes as the target's changes require.
+    fn apply(&mut self, mut changes: Changes) {
+        if changes.has_lost_records {
+            self.calls.iter_mut().for_each(|calls| calls.coverage.begin_blind_spot(Pid::NONE));
+        }
+        for &pid in changes.joined.keys() {
             // Probes under this pid are closed at once, so that no process ever has two probes on
             // one site.
-            self.probed.remove(pid);
-            self.partly_recorded.remove(pid);
+            self.attached.close_in_process(pid, None);
+            self.forget(pid);
+        }
+        let now = Instant::now();
+        let mut changed =
+            Vec::from_iter(self.revisits.extract_if(|_, due| *due <= now).map(|it| it.0));
+        changed.extend(changes.joined.keys().chain(changes.mapped.keys()));
+        // A parent comes before its children.
+        changed.sort_unstable_by_key(|&pid| (changes.joined.get(&pid).map(|it| it.1), pid));
+        changed.dedup();
+        self.calls.iter().for_each(|calls| calls.surveyor.begin_survey());
+        let (mut late, mut surveyed) = (Vec::new(), Vec::new());
+        for pid in self.scope.select(changed) {
+            self.add(pid);
+            let joined = changes.joined.get(&pid).copied();
+            let mapped = changes.mapped.remove(&pid).unwrap_or_default();
+            let (code, mut finding) = self.examine(pid, &mapped, false);
+            if let Some((Some(parent), time)) = joined {
+                // A child starts without its parent's own probes, so it has run without them even
+                // if it has ended.
+                finding.is_late |= self.attached.has_own(parent);
+                finding.may_be_late |=
+                    self.late_until.get(&parent).is_some_and(|&until| time < until);
+            }
+            let is_late = finding.is_late && !finding.is_unprobed;
+            self.gaps.late.fetch_add(is_late.into(), Ordering::Relaxed);
+            let was_unprobed = self.late_until.get(&pid) == Some(&u64::MAX);
+            let is_blind =
+                finding.is_late || finding.may_be_late || finding.is_unprobed || was_unprobed;
+            if is_blind {
+                self.note_unprobed(pid, true);
+                late.extend((!finding.is_unprobed).then_some(pid));
+            }
+            if is_blind || joined.is_some_and(|(parent, _)| parent.is_none()) {
+                surveyed.extend(self.to_survey(pid, code, false));
+            }
+        }
+        match self.survey(&surveyed) {
+            Ok(()) => late.into_iter().for_each(|pid| self.note_unprobed(pid, false)),
+            Err(error) => debug!("{error:#}"),
         }
         for (tid, pid) in changes.exited_threads {
-            if self.probed.get(&pid).is_some_and(|probed| probed.owner == Some(tid)) {
-                self.detach(pid);
-                lost_probes.insert(pid);
+            if self.attached.owner_of(pid) == Some(tid) {
+                self.attached.detach(pid);
+                self.revisits.insert(pid, now + REATTACH_DELAY);
             }
-        }
-        let mut changed = Vec::from_iter(changes.joined.into_keys().chain(changes.mapped_code));
-        changed.sort_unstable();
-        changed.dedup();
-        for pid in self.attachment.select(changed) {
-            let mut is_late = ran_unprobed.contains(&pid) && !self.attachment.is_system_wide();
-            if !changes.left.contains(&pid) {
-                self.allow(pid);
-                is_late |= self.attach_to_mapped_files(pid);
-            }
-            self.gaps.late.fetch_add(is_late.into(), Ordering::Relaxed);
         }
         for pid in changes.left {
-            self.detach(pid);
-            lost_probes.remove(&pid);
-            for allowlist in &mut self.allowlists {
-                allowlist.remove_process(pid);
-            }
+            self.attached.detach(pid);
+            self.forget(pid);
+        }
+        self.finish_batch(changes.complete);
+    }
+
+    fn forget(&mut self, pid: Pid) {
+        self.note_unprobed(pid, false);
+        self.scope.remove(pid);
+        self.revisits.remove(&pid);
+        self.linking.remove(&pid);
+        self.calls.iter_mut().for_each(|calls| calls.surveyor.forget(pid));
+    }
+
+    /// Called when every change before the time `complete` has been dealt with.
+    fn finish_batch(&mut self, complete: Option<u64>) {
+        self.gaps
+            .unprobed
+            .fetch_add(std::mem::take(&mut self.binaries.refusals), Ordering::Relaxed);
+        let Some(complete) = complete else { return };
+        self.late_until.retain(|_, until| *until >= complete);
+        if let Some(CallTracking { coverage, .. }) = &mut self.calls {
+            coverage.end_blind_spot(Pid::NONE);
+            coverage.advance_to(complete);
         }
     }
 
-    /// Closes the probes in files that were overwritten. A probe belongs to an offset in a file,
-    /// and would corrupt the new code at that offset.
-    fn drop_overwritten(&mut self) {
-        let overwritten = self.binaries.extract_if(|_, binary| binary.file.was_overwritten());
-        for (version, _) in overwritten {
-            for probed in self.probed.values_mut() {
-                probed.probes.remove(&version);
+    /// Closes the probes in the files that are being overwritten. The processes that still map one
+    /// get new probes a little later.
+    fn drop_changing_binaries(&mut self) {
+        let changing = self.binaries.take_changing();
+        if changing.is_empty() {
+            return;
+        }
+        let inodes = HashSet::from_iter(changing.iter().map(|binary| binary.file.version.inode));
+        for pid in self.scope.processes.clone() {
+            if files::inodes_of_code([pid].into_iter()).is_some_and(|it| !it.is_disjoint(&inodes)) {
+                self.note_unprobed(pid, true);
+                self.revisits.insert(pid, Instant::now() + REATTACH_DELAY);
             }
         }
+        changing.iter().for_each(|binary| self.attached.close_in_binary(binary.file.version));
     }
 
-    /// Does the periodic work. The processes in `lost_probes` are probed again through another of
-    /// their threads, if they still have one.
-    fn do_upkeep(&mut self, lost_probes: HashSet<Pid>) {
-        self.drop_overwritten();
-        for pid in self.attachment.select(lost_probes.into_iter().collect()) {
-            let is_late = self.attach_to_mapped_files(pid);
-            self.gaps.late.fetch_add(is_late.into(), Ordering::Relaxed);
+    fn do_upkeep(&mut self) {
+        self.drop_changing_binaries();
+        let has_too_many = self.binaries.count() > MAX_IDLE_BINARIES;
+        for set in 0..self.attached.sets.len() {
+            if has_too_many || self.attached.sets[set].programs.switch.has_bystander() {
+                self.unshare(set, false);
+            }
         }
-        if self.binaries.len() > MAX_IDLE_BINARIES {
-            let in_use = HashSet::from_iter(self.probed.values().flat_map(|it| it.probes.keys()));
-            self.binaries.retain(|version, _| in_use.contains(version));
+        if has_too_many {
+            let in_use = self.attached.binaries_in_use();
+            self.binaries.retain(|version| in_use.contains(&version));
+        }
+        if let Some(pid) = self.hold.as_ref().filter(|hold| hold.has_stopped()).map(|hold| hold.pid)
+        {
+            self.examine(pid, &Mapped::default(), true);
+            self.hold = None;
+            // This counts any probe that still could not be attached.
+            self.revisits.insert(pid, Instant::now());
+        }
+        let unknown = self.calls.as_mut().map(|it| it.surveyor.take_due()).unwrap_or_default();
+        let again = unknown
+            .into_iter()
+            .filter_map(|pid| self.to_survey(pid, files::of_process(pid).0, false));
+        let again = Vec::from_iter(again);
+        self.calls.iter().for_each(|calls| calls.surveyor.begin_survey());
+        if let Err(error) = self.survey(&again) {
+            debug!("{error:#}");
         }
     }
 
     /// Follows the target until the inbox is closed.
     pub fn follow(&mut self, inbox: &Inbox) {
-        let mut last_upkeep = Instant::now();
-        // A process that lost its probes with a thread is probed again only after a full interval.
-        // If the whole process was exiting, it is gone by then.
-        let mut lost_probes = HashSet::default();
-        let mut due = HashSet::default();
         loop {
-            let timeout =
-                if self.unused_probes.is_empty() { UPKEEP_INTERVAL } else { REMOVAL_DELAY };
+            let timeout = if self.hold.is_some() || !self.linking.is_empty() {
+                LINKER_INTERVAL
+            } else if self.attached.unused.is_empty() {
+                UPKEEP_INTERVAL
+            } else {
+                REMOVAL_DELAY
+            };
             let changes = inbox.take(timeout);
-            let is_closed = changes.is_closed;
-            if !changes.is_empty() {
-                due.retain(|pid| !changes.left.contains(pid));
-                self.apply(changes, &mut lost_probes);
-                self.unused_probes.truncate(MAX_UNUSED_PROBES);
-            } else if !is_closed {
-                self.unused_probes.pop();
-            }
+            let (is_idle, is_closed) = (changes.is_empty(), changes.is_closed);
+            self.apply(changes);
             if is_closed {
+                self.hold = None;
                 return;
             }
-            if last_upkeep.elapsed() >= UPKEEP_INTERVAL {
-                self.do_upkeep(due);
-                due = std::mem::take(&mut lost_probes);
-                last_upkeep = Instant::now();
+            self.do_upkeep();
+            if is_idle || self.attached.unused.len() > MAX_UNUSED_PROBES {
+                self.attached.close_unused();
             }
         }
-    }
-
-    /// Fails if a request was never found in any binary. Warns if it was found, but a binary
-    /// refused its probes.
-    pub fn check_all_found(&self) -> Result<()> {
-        for request in &self.requests {
-            match &request.refusal {
-                Some(refusal) if !request.is_found => bail!("{refusal}"),
-                Some(refusal) => warn!("{refusal}"),
-                None if !request.is_found => return Err(request.not_found(&self.suggestion_files)),
-                None => {}
-            }
-        }
-        Ok(())
     }
 }

@@ -1,23 +1,31 @@
-//! The probes during a recording: loads the programs of `--calls`, starts the prober's thread, and
-//! implements [`OpenSource`].
+//! The probes during a recording: prepares their programs, starts the prober's thread, and implements
+//! [`OpenSource`].
 
-use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::BytesMut;
+use foldhash::HashSet;
 
-use super::calls::CallMonitor;
+use super::attached::{Attached, ProbeSet};
+use super::binaries::Binaries;
+use super::calls::{CallMonitor, MonitoredSubject};
+use super::coverage::Coverage;
 use super::inbox::Inbox;
-use super::prober::{Attachment, Gaps, Prober};
+use super::prober::{CallTracking, Gaps, Prober};
 use super::request::Request;
-use super::{HitSampler, cost};
-use crate::bpf::probes::{TaskAllowlist, load_for_sites, load_for_tracepoint};
+use super::scope::Scope;
+use super::survey::Surveyor;
+use super::{Extent, cost, files};
+use crate::bpf::probes::{Members, ProbePrograms, ProbeSwitch};
 use crate::bpf::{CallTable, KernelFilter};
 use crate::format::events::Events;
 use crate::format::note::{Counter, put_increment};
+use crate::host::clock::Clock;
+use crate::host::procfs;
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::uprobe::{Uprobes, attach_to_tracepoint};
@@ -30,118 +38,139 @@ use crate::target::Change;
 
 pub struct OpenProbes {
     inbox: Arc<Inbox>,
-    prober: JoinHandle<Prober>,
+    /// The prober's thread, until the recording is over, and then what that has returned.
+    thread: Option<JoinHandle<Prober>>,
+    prober: Option<Prober>,
     gaps: Arc<Gaps>,
     calls: Option<CallMonitor>,
-    /// Each with the index of its event.
-    samplers: Vec<(usize, HitSampler)>,
+    /// For each probe that is an event, the index of that event and the switch of its programs.
+    events: Vec<(usize, Arc<ProbeSwitch>)>,
     _tracepoints: Vec<EventFd>,
 }
 
 /// What is gathered before the prober starts.
-#[derive(Default)]
-struct Preparation {
-    /// Whether the target has single threads. A process's probes fire for all of its threads.
-    has_single_threads: bool,
-    /// Whether the target is the whole machine. A tracepoint fires for every task.
-    is_system_wide: bool,
+struct Preparation<'a> {
+    extent: &'a Extent,
+    members: Option<&'a Members>,
     requests: Vec<Request>,
-    /// One for each eBPF object whose programs must ignore the tasks outside the target.
-    allowlists: Vec<TaskAllowlist>,
+    sets: Vec<ProbeSet>,
     tracepoints: Vec<EventFd>,
     /// The probes that measured the cost of a hit.
-    unused_probes: Vec<EventFd>,
+    unused_probes: Vec<OwnedFd>,
 }
 
-impl Preparation {
-    fn add_calls(&mut self, plan: &CallPlan, mut table: CallTable) -> Result<CallMonitor> {
-        use Role::*;
+impl Preparation<'_> {
+    fn add_set(&mut self, programs: ProbePrograms, subject: Option<u32>, has_tracepoint: bool) {
+        // A process's probes fire for all of its threads, and a tracepoint for every task.
+        if self.extent.has_single_threads || has_tracepoint && !self.extent.is_system_wide {
+            programs.switch.confine_to_members();
+        }
+        let is_shared = self.extent.may_share() && !has_tracepoint;
+        self.sets.push(ProbeSet { programs, subject, is_shared });
+    }
+
+    fn add_subject(
+        &mut self,
+        subject: u32,
+        bounds: &CallBounds,
+        table: &CallTable,
+    ) -> Result<MonitoredSubject> {
         let refused = || refusal::program("--calls");
-        let ebpf = &mut table.ebpf;
-        let wanted: Vec<(_, &[_])> = match &plan.bounds {
-            CallBounds::Function(point) => {
-                vec![(point, &[Entry, EntryOrLoop, Return, Jump, Catch])]
+        let mut programs = table.programs_of(subject, self.members).with_context(refused)?;
+        let (points, last_role) = match bounds {
+            CallBounds::Function(point) => (vec![(point, Role::Entry)], Role::Return),
+            CallBounds::Span([start, end]) => {
+                (vec![(end, Role::End), (start, Role::Start)], Role::End)
             }
-            CallBounds::Span([start, end]) => vec![(end, &[End]), (start, &[Start])],
         };
-        for (point, roles) in wanted {
+        let has_tracepoint = points.iter().any(|it| matches!(it.0, ProbePoint::Tracepoint { .. }));
+        let mut hit_ns = 0;
+        if !has_tracepoint && let Ok((ns, probes)) = cost::measure(&mut programs, last_role) {
+            hit_ns = ns;
+            self.unused_probes.extend(probes);
+        }
+        let switch = Arc::clone(&programs.switch);
+        let set = self.sets.len();
+        self.add_set(programs, Some(subject), has_tracepoint);
+        for (point, role) in points {
             if let ProbePoint::Tracepoint { id, .. } = point {
-                let program = load_for_tracepoint(ebpf, roles[0]).with_context(refused)?;
-                let attached = attach_to_tracepoint(*id, program.as_fd());
+                let program = self.sets[set].programs.for_tracepoint(role).with_context(refused)?;
+                let attached = attach_to_tracepoint(*id, program);
                 self.tracepoints
                     .push(attached.with_context(|| format!("cannot hook the {point}"))?);
             } else {
-                let programs = roles.iter().map(|&role| Ok((role, load_for_sites(ebpf, role)?)));
-                let programs = programs.collect::<Result<_>>().with_context(refused)?;
-                self.requests.push(Request::new(point, roles[0], programs));
+                self.requests.push(Request::new(point, role, set));
             }
         }
-        let hit_ns = self.measure_hit_ns().unwrap_or(0);
-        if self.has_single_threads || !self.tracepoints.is_empty() && !self.is_system_wide {
-            self.allowlists.push(table.switch.confine(ebpf)?);
-        }
-        Ok(CallMonitor::new(table.into_reader(plan.choice.threshold_ns())?, &plan.choice, hit_ns))
+        Ok(MonitoredSubject::new(switch, hit_ns))
     }
 
-    /// Measures the cost of a hit. It uses the program that ends calls, since that program does
-    /// nothing in a thread that is not in a call.
-    fn measure_hit_ns(&mut self) -> Option<u64> {
-        if !self.tracepoints.is_empty() {
-            return None;
-        }
-        let mut programs = self.requests.iter().flat_map(|request| &request.programs);
-        let (role, program) =
-            programs.find(|(role, _)| matches!(role, Role::Return | Role::End))?;
-        let (hit_ns, probes) = cost::measure(program.as_fd(), *role == Role::Return).ok()?;
-        self.unused_probes = probes;
-        Some(hit_ns)
-    }
-
-    fn add_event(&mut self, point: &ProbePoint, sampler: &mut HitSampler) -> Result<()> {
-        let programs = vec![(Role::Sample, sampler.program.try_clone()?)];
-        self.requests.push(Request::new(point, Role::Sample, programs));
-        if self.has_single_threads {
-            self.allowlists.push(sampler.switch.confine(&mut sampler.ebpf)?);
-        }
-        Ok(())
+    fn add_calls(
+        &mut self,
+        plan: &CallPlan,
+        table: CallTable,
+    ) -> Result<(CallMonitor, CallTracking)> {
+        let subjects =
+            (0..).zip(plan.bounds()).map(|(index, it)| self.add_subject(index, it, &table));
+        let subjects = subjects.collect::<Result<_>>()?;
+        let (reader, editor, processes) = table.split(plan.rules.threshold_ns)?;
+        let coverage = Coverage::new(processes);
+        let monitor =
+            CallMonitor::new(reader, Arc::clone(&coverage.findings), plan.rules, subjects);
+        Ok((monitor, CallTracking { surveyor: Surveyor::new(editor, plan), coverage }))
     }
 }
 
 impl OpenProbes {
+    /// `samplers` are the programs of the probes that are events, each with the index of its event.
     pub(super) fn attach(
-        mut samplers: Vec<(usize, HitSampler)>,
+        extent: &Extent,
+        members: Option<Members>,
+        samplers: Vec<(usize, ProbePrograms)>,
         context: &mut AttachContext,
     ) -> Result<Self> {
         let AttachContext { plan, target, processes, command, .. } = *context;
-        let attachment = if !processes.is_whole_machine() {
-            Attachment::PerProcess
-        } else if let Some(name) = target.cgroups.first().filter(|name| !name.is_empty()) {
-            Attachment::InCgroup(name.clone())
-        } else {
-            Attachment::SystemWide
+        let mut scope = Scope {
+            cgroup: extent.cgroup.clone(),
+            single_threads: target.lister(None).single_threads(),
+            partly_recorded: processes.partly_recorded(),
+            members,
+            ..Scope::default()
         };
-        let threads = target.lister(None).single_threads();
-        let mut preparation = Preparation {
-            has_single_threads: !threads.is_empty(),
-            is_system_wide: matches!(attachment, Attachment::SystemWide),
-            ..Preparation::default()
-        };
+        let running = scope.select(processes.list());
+        if let Some(members) = &mut scope.members {
+            scope.single_threads.iter().try_for_each(|&tid| members.add_thread(tid))?;
+        }
+        let (requests, sets, tracepoints, unused_probes) = Default::default();
+        let members = scope.members.as_ref();
+        let mut preparation =
+            Preparation { extent, members, requests, sets, tracepoints, unused_probes };
         let calls = plan.calls.as_ref().zip(context.calls.take());
         let calls = calls.map(|(plan, table)| preparation.add_calls(plan, table)).transpose()?;
-        for (event, sampler) in &mut samplers {
-            if let Some(point) = &plan.events[*event].spec.probe {
-                preparation.add_event(point, sampler)?;
-            }
+        let (calls, tracking) = calls.unzip();
+        let mut events = Vec::new();
+        for (event, programs) in samplers {
+            let point =
+                plan.events[event].spec.probe.as_ref().context("a probe lacks its point")?;
+            events.push((event, Arc::clone(&programs.switch)));
+            preparation.requests.push(Request::new(point, Role::Sample, preparation.sets.len()));
+            preparation.add_set(programs, None, false);
         }
-        let Preparation { requests, mut allowlists, tracepoints, unused_probes, .. } = preparation;
-        for allowlist in &mut allowlists {
-            threads.iter().try_for_each(|&tid| allowlist.add_thread(tid))?;
+        let Preparation { requests, sets, tracepoints, unused_probes, .. } = preparation;
+
+        let foreign_inodes = sets.iter().any(|set| set.is_shared).then(|| {
+            let own = HashSet::from_iter(running.iter().copied());
+            files::inodes_of_code(procfs::processes().into_iter().filter(|pid| !own.contains(pid)))
+        });
+        if !requests.is_empty() {
+            Uprobes::find()?;
         }
-        let uprobes = (!requests.is_empty()).then(Uprobes::find).transpose()?;
-        let mut prober =
-            Prober::new(uprobes, requests, attachment, allowlists, processes.partly_recorded());
-        prober.unused_probes = unused_probes;
-        prober.begin(processes.list(), command)?;
+        let clock = Clock(plan.events[0].spec.attr.clock_id);
+        let mut attached =
+            Attached::new(sets, extent.is_system_wide, foreign_inodes.flatten(), clock);
+        attached.unused = unused_probes;
+        let mut prober = Prober::new(attached, Binaries::new(requests), scope, tracking);
+        prober.begin(&running, command)?;
 
         let inbox = Arc::<Inbox>::default();
         let gaps = Arc::clone(&prober.gaps);
@@ -150,13 +179,35 @@ impl OpenProbes {
             prober.follow(&incoming);
             prober
         };
-        let prober = (std::thread::Builder::new().name("recorder-probe".into()).spawn(follow))
+        let thread = (std::thread::Builder::new().name("recorder-probe".into()).spawn(follow))
             .context("cannot start a thread; check `ulimit -u`")?;
-        Ok(Self { inbox, prober, gaps, calls, samplers, _tracepoints: tracepoints })
+        Ok(Self {
+            inbox,
+            thread: Some(thread),
+            prober: None,
+            gaps,
+            calls,
+            events,
+            _tracepoints: tracepoints,
+        })
     }
 
-    fn sampler_of(&self, event: usize) -> Option<&HitSampler> {
-        self.samplers.iter().find(|(index, _)| *index == event).map(|(_, sampler)| sampler)
+    fn switch_of(&self, event: usize) -> Option<&ProbeSwitch> {
+        self.events.iter().find(|(index, _)| *index == event).map(|(_, switch)| &**switch)
+    }
+
+    /// Waits until the prober has dealt with every change so far, and has ended.
+    fn end_prober(&mut self) {
+        self.inbox.close();
+        if let Some(thread) = self.thread.take() {
+            self.prober = thread.join().ok();
+        }
+    }
+}
+
+impl Drop for OpenProbes {
+    fn drop(&mut self) {
+        self.end_prober();
     }
 }
 
@@ -168,14 +219,14 @@ impl OpenSource for OpenProbes {
     }
 
     fn set_enabled(&mut self, event: usize, is_enabled: bool, _: &mut Queue) -> Result<()> {
-        if let Some(sampler) = self.sampler_of(event) {
-            sampler.switch.set(is_enabled);
+        if let Some(switch) = self.switch_of(event) {
+            switch.set(is_enabled);
         }
         Ok(())
     }
 
-    fn target_changed(&mut self, changes: &[Change]) {
-        self.inbox.add(changes);
+    fn target_changed(&mut self, changes: &[Change], complete: Option<u64>) {
+        self.inbox.add(changes, complete);
     }
 
     fn begin_round(&mut self, time: u64, queue: &mut Queue) {
@@ -204,7 +255,7 @@ impl OpenSource for OpenProbes {
     }
 
     fn count(&self, event: usize) -> Option<u64> {
-        self.sampler_of(event).map(|sampler| sampler.switch.hits())
+        self.switch_of(event).map(ProbeSwitch::hits)
     }
 
     fn stop(&mut self, queue: &mut Queue) {
@@ -213,8 +264,17 @@ impl OpenSource for OpenProbes {
         }
     }
 
-    fn close(self: Box<Self>) -> Result<()> {
-        self.inbox.close();
-        self.prober.join().map_err(|_| anyhow!("the probing thread panicked"))?.check_all_found()
+    fn settle(&mut self, queue: &mut Queue) {
+        self.end_prober();
+        self.begin_round(Clock::MONOTONIC.now_ns(), queue);
+    }
+
+    fn close(mut self: Box<Self>) -> Result<()> {
+        self.end_prober();
+        self.prober
+            .as_ref()
+            .ok_or(anyhow!("the probing thread panicked"))?
+            .binaries
+            .check_all_found()
     }
 }

@@ -1,6 +1,5 @@
 //! A function or an SDT marker that the user asked to probe, and the outcome of the search for it.
 
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
@@ -11,15 +10,15 @@ use super::files::MappedFile;
 use crate::host::programs::find_program;
 use crate::near_misses::NearMisses;
 use crate::plan::events::ProbePoint;
-use crate::symbols::sites::{Marker, Role, Site, SiteFinder};
+use crate::symbols::sites::{CallCode, Marker, Role, Site, SiteFinder};
 use crate::text::printable;
 
 pub struct Request {
     pub point: ProbePoint,
     /// [`Role::Entry`] stands for all the sites that following a function's calls needs.
     role: Role,
-    /// The eBPF program to attach to the sites of each role.
-    pub programs: Vec<(Role, OwnedFd)>,
+    /// The index of the set of probes that its sites belong to.
+    pub set: usize,
     /// If the request names a binary: the file that this name resolves to, as a path or in `PATH`.
     pub named_file: Option<PathBuf>,
     pub is_found: bool,
@@ -39,7 +38,7 @@ fn async_body(binary: &SiteFinder, name: &str) -> Option<String> {
 }
 
 impl Request {
-    pub fn new(point: &ProbePoint, role: Role, programs: Vec<(Role, OwnedFd)>) -> Self {
+    pub fn new(point: &ProbePoint, role: Role, set: usize) -> Self {
         let named_file = match point {
             ProbePoint::Function { binary: Some(name), .. } if name.contains('/') => {
                 Some(name.into())
@@ -48,7 +47,7 @@ impl Request {
             _ => None,
         };
         let named_file = named_file.filter(|path: &PathBuf| path.is_file());
-        Self { point: point.clone(), role, programs, named_file, is_found: false, refusal: None }
+        Self { point: point.clone(), role, set, named_file, is_found: false, refusal: None }
     }
 
     fn is_named_file(&self, file: &MappedFile) -> bool {
@@ -65,20 +64,21 @@ impl Request {
         self.is_named_file(file) || file.path == binary.as_bytes() || rest.is_some_and(is_version)
     }
 
-    pub fn sites_in(&self, binary: &SiteFinder) -> Result<Vec<Site>> {
+    /// The sites in a binary, and for the calls of a function, its code.
+    pub fn sites_in(&self, binary: &SiteFinder) -> Result<(Vec<Site>, Option<CallCode>)> {
         match &self.point {
             ProbePoint::Function { name, .. } if self.role == Role::Entry => {
-                let bounds = binary.call_boundaries(name)?;
-                if !bounds.is_empty()
+                let (bounds, code) = binary.call_boundaries(name)?.unzip();
+                if bounds.is_some()
                     && let Some(body) = async_body(binary, name)
                 {
                     info!(
                         "if `{name}` is async, a call of `{body}` is one poll, and none is a whole task"
                     );
                 }
-                Ok([bounds, binary.catch_sites()].concat())
+                Ok(([bounds.unwrap_or_default(), binary.catch_sites()].concat(), code))
             }
-            ProbePoint::Function { name, .. } => binary.entries(name, self.role),
+            ProbePoint::Function { name, .. } => Ok((binary.entries(name, self.role)?, None)),
             ProbePoint::Marker { provider, name } => {
                 let is_requested = |it: &Marker| {
                     it.name == *name && provider.as_ref().is_none_or(|named| *named == it.provider)
@@ -88,9 +88,9 @@ impl Request {
                     offset: it.offset,
                     semaphore: it.semaphore,
                 };
-                Ok(binary.markers().into_iter().filter(is_requested).map(site).collect())
+                Ok((binary.markers().into_iter().filter(is_requested).map(site).collect(), None))
             }
-            ProbePoint::Tracepoint { .. } => Ok(Vec::new()),
+            ProbePoint::Tracepoint { .. } => Ok((Vec::new(), None)),
         }
     }
 
@@ -101,8 +101,9 @@ impl Request {
     }
 
     /// The error for a request that none of the target's binaries satisfies. It suggests similar
-    /// names from `files`, which are some of those binaries.
-    pub fn not_found(&self, files: &[MappedFile]) -> anyhow::Error {
+    /// names from `files`, which are some of those binaries. `runtime` is a language whose runtime
+    /// is among them.
+    pub fn not_found(&self, files: &[MappedFile], runtime: Option<&str>) -> anyhow::Error {
         let (ProbePoint::Function { name, .. }
         | ProbePoint::Marker { name, .. }
         | ProbePoint::Tracepoint { name, .. }) = &self.point;
@@ -118,7 +119,13 @@ impl Request {
             }
         }
         let near = near.quoted();
-        let hint = if !near.is_empty() {
+        let hint = if is_function && let Some(runtime) = runtime {
+            format!(
+                "only native functions can be probed, and those of {runtime} are not supported; to \
+                 keep what happens under one, record with --runtimes --filter 'stack == {name}', \
+                 and add --wall for its waits"
+            )
+        } else if !near.is_empty() {
             format!("did you mean {}?", near.join(" or "))
         } else if is_function {
             "it may be inlined, or its binary may lack its debug symbols".into()

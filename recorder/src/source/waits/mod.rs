@@ -14,6 +14,7 @@
 //! *piece* of its wait.
 
 mod blocked;
+mod goroutines;
 mod pairing;
 mod plan;
 mod programs;
@@ -68,9 +69,10 @@ impl Source for Waits {
 
     fn warnings(&self, header: &Header, ledger: &Ledger) -> Vec<String> {
         let has_untracked = (0..header.events.len()).any(|event| ledger.tally(event).untracked > 0);
-        let warning = "some threads' waits are missing and uncounted, since the target grew to more \
-                       threads than there was room for; record again now that it has them";
-        if has_untracked { vec![warning.into()] } else { Vec::new() }
+        let untracked = "some threads' waits are missing and uncounted, since the target grew to \
+                         more threads than there was room for; record again now that it has them";
+        let warnings = [(has_untracked, untracked), (ledger.go_processes > 0, goroutines::WARNING)];
+        warnings.into_iter().filter(|warning| warning.0).map(|warning| warning.1.into()).collect()
     }
 }
 
@@ -107,7 +109,7 @@ fn load(
     let hooks = scheduler.clone();
     let object = Object {
         map_sizes: vec![
-            ("THREADS", tracking.max_threads as u32),
+            ("THREADS_BY_ADDRESS", tracking.max_threads as u32),
             ("WANTED", tracking.max_target_ids as u32),
             ("WAIT_CPUS", cpus),
         ],

@@ -15,7 +15,7 @@ use crate::plan::capabilities::Capabilities;
 use crate::plan::events::Spec;
 use crate::plan::options::{Options, Tasks};
 use crate::plan::sampling::always_sampled;
-use crate::plan::{Delivery, Needs, Plan, PlannedEvent, Planner, Reach, Role, SideBandScope};
+use crate::plan::{Delivery, Needs, Plan, PlannedEvent, Planner, Reach, Role};
 
 /// The file descriptors to reserve for the scheduler's hooks.
 const DESCRIPTORS: usize = 24;
@@ -170,18 +170,8 @@ impl Planner for Waits {
         if waits_in(plan).is_none() {
             return Needs::default();
         }
-        let side_band = if options.waiting.has_wakers && !matches!(options.target.tasks, Tasks::All)
-        {
-            // A waker can be any thread.
-            SideBandScope::EveryoneKept
-        } else if plan.events.iter().all(is_wait) && plan.can_watch_whole_cpus(options) {
-            // Any perf event on a thread makes each of its context switches more expensive, and
-            // waits need no such event. So the side-band watches whole CPUs.
-            SideBandScope::Everyone
-        } else {
-            SideBandScope::Target
-        };
-        Needs { descriptors: DESCRIPTORS, side_band, ..Needs::default() }
+        let bystanders = options.waiting.has_wakers && !matches!(options.target.tasks, Tasks::All);
+        Needs { descriptors: DESCRIPTORS, bystanders, ..Needs::default() }
     }
 
     fn add_companions(&self, plan: &mut Plan, options: &Options) {

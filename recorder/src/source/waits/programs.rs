@@ -4,8 +4,6 @@
 //! The programs count only the time between two limits that userspace sets in shared memory, so
 //! counting starts or stops for all threads with one store.
 
-use std::fs::File;
-use std::io::{BufReader, ErrorKind, Read};
 use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -14,20 +12,22 @@ use std::sync::atomic::Ordering;
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::HashMap;
-use aya::programs::{Iter, KProbe};
+use aya::programs::KProbe;
+use foldhash::HashSet;
 use log::debug;
 use recorder_common::lengths::BUCKETS;
 use recorder_common::waits::{Control, OpenWait, WHOLE_PROCESS, Wait, WaitCpu, pass};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::settings::Tracking;
-use crate::bpf::{attach_raw_tracepoint as attach, functions_of, map_array, program, stand_in_btf};
+use crate::bpf::{
+    attach_raw_tracepoint, attach_to_tracepoint, functions_of, load_task_iterator, map_array,
+    program, run_task_iterator,
+};
 use crate::format::{Pid, Tid};
 use crate::host::btf::Btf;
 use crate::host::scheduler::Scheduler;
 use crate::perf::shared::SharedMemory;
-
-const TASK_ITERATOR: &str = "bpf_iter_task";
 
 /// The error for a kernel that cannot run a program in a thread that has just got a CPU.
 #[derive(Debug)]
@@ -54,7 +54,7 @@ pub struct WaitPrograms {
 
 fn attach_to_resume(ebpf: &mut Ebpf, scheduler: &Scheduler) -> Result<()> {
     if scheduler.has_exit_tracepoint {
-        return attach(ebpf, "resume", "sched_exit_tp");
+        return attach_raw_tracepoint(ebpf, "resume", "sched_exit_tp");
     }
     let function = scheduler.switch_function.as_ref().context(NoResumeHook)?;
     let program: &mut KProbe = program(ebpf, "resume_probed")?.try_into()?;
@@ -74,6 +74,8 @@ impl WaitPrograms {
         if tracking.has_resume_hook {
             attach_to_resume(&mut ebpf, &scheduler)?;
         }
+        let attach =
+            |ebpf: &mut Ebpf, name, tracepoint| attach_to_tracepoint(ebpf, name, tracepoint, btf);
         if let Err(error) = attach(&mut ebpf, "switch", "sched_switch") {
             debug!("sched_switch lacks the state: {}", error.root_cause());
             attach(&mut ebpf, "switch_without_state", "sched_switch")?;
@@ -87,9 +89,7 @@ impl WaitPrograms {
         if tracking.has_wakers {
             attach(&mut ebpf, "wake", "sched_waking")?;
         }
-        let id = btf.function_id(TASK_ITERATOR).context("the kernel has no iterator over tasks")?;
-        let iterator: &mut Iter = program(&mut ebpf, "survey")?.try_into()?;
-        iterator.load("task", &stand_in_btf(TASK_ITERATOR, id)?)?;
+        load_task_iterator(&mut ebpf, "survey", btf)?;
         let control = map_array(&ebpf, "CONTROL", size_of::<Control>())?;
         let cpus = map_array(&ebpf, "WAIT_CPUS", possible_cpus as usize * size_of::<WaitCpu>())?;
         Ok(Self { ebpf, control, cpus, possible_cpus, scheduler })
@@ -165,36 +165,34 @@ impl WaitPrograms {
         self.run_iterator(pass::LOOK, take)
     }
 
-    /// Calls `take` with a piece of each wait that is still going on, for the time and the least
-    /// length of the last [`Self::list_unfinished`]. The kernel will not report that time again.
-    pub fn claim(&mut self, take: impl FnMut(&Wait)) -> Result<()> {
-        self.run_iterator(pass::CLAIM, take)
+    /// Returns a piece of each wait that is still going on, for the time and the least length of the
+    /// last [`Self::list_unfinished`].
+    pub fn confirm(&mut self) -> Result<Vec<Wait>> {
+        self.pieces(pass::CONFIRM)
+    }
+
+    /// Like [`Self::confirm`], but the kernel will not report the time of these pieces again.
+    pub fn claim(&mut self) -> Result<Vec<Wait>> {
+        let mut claimed = self.pieces(pass::CLAIM)?;
+        let missed = HashSet::from_iter(self.pieces(pass::VERIFY)?.iter().map(|it| it.task));
+        claimed.retain(|piece| !missed.contains(&piece.task));
+        Ok(claimed)
+    }
+
+    fn pieces(&mut self, pass: u64) -> Result<Vec<Wait>> {
+        let mut pieces = Vec::new();
+        self.run_iterator(pass, |piece: &Wait| pieces.push(*piece))?;
+        Ok(pieces)
     }
 
     /// Runs the task iterator in the mode `pass`, and calls `take` with each of its reports.
     fn run_iterator<T: FromBytes + IntoBytes>(
         &mut self,
         pass: u64,
-        mut take: impl FnMut(&T),
+        take: impl FnMut(&T),
     ) -> Result<()> {
         self.set(offset_of!(Control, pass), pass);
-        let mut reports = BufReader::new(self.open_iterator()?);
-        let mut report = T::new_zeroed();
-        loop {
-            match reports.read_exact(report.as_mut_bytes()) {
-                Ok(()) => take(&report),
-                // The kernel returns EAGAIN after a million tasks that had nothing to report.
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
-                Err(error) => return Err(error).context("cannot list the threads that wait"),
-            }
-        }
-    }
-
-    fn open_iterator(&mut self) -> Result<File> {
-        let iterator: &mut Iter = program(&mut self.ebpf, "survey")?.try_into()?;
-        let link = iterator.attach()?;
-        Ok(iterator.take_link(link)?.into_file()?)
+        run_task_iterator(&mut self.ebpf, "survey", take)
     }
 
     /// How often the kernel's table of threads had no room for a thread.

@@ -9,20 +9,21 @@ use bytes::BytesMut;
 use foldhash::HashMap;
 use log::warn;
 use recorder_common::lengths::{BUCKETS, bucket_of};
-use recorder_common::program::{Program, Verdict};
+use recorder_common::program::Program;
 use recorder_common::waits::{OpenWait, kind};
 
-use super::blocked;
 use super::pairing::{Key, Pairing, key_of};
 use super::plan::wakers_in;
 use super::programs::{Lengths, WaitPrograms};
 use super::settings::Tracking;
 use super::wait_sample::{Layout, WaitSample};
+use super::{blocked, goroutines};
 use crate::bpf::{InterpreterTable, KernelFilter};
 use crate::format::attr::{Attr, SampleType};
 use crate::format::events::Events;
 use crate::format::ledger::Tally;
-use crate::format::record::{Kind, Record};
+use crate::format::note::{Counter, put_increment};
+use crate::format::record::{Kind, Record, misc};
 use crate::format::sample::Sample;
 use crate::format::side_band::{Encoder, KernelSymbol};
 use crate::format::stack_copy::StackCopies;
@@ -34,6 +35,7 @@ use crate::plan::Plan;
 use crate::plan::options::Tasks;
 use crate::queue::Queue;
 use crate::source::{AttachContext, OpenSource};
+use crate::target::Change;
 
 /// An unfinished wait that is shorter than this is not split. All of it goes to the next part or
 /// view.
@@ -61,6 +63,8 @@ pub struct OpenWaits {
     claimed_lengths: Lengths,
     written: Written,
     has_warned: bool,
+    /// Whether the target is known to have had a Go program.
+    has_go: bool,
 }
 
 /// The totals that have been written to the ledger so far.
@@ -105,6 +109,7 @@ impl OpenWaits {
             claimed_lengths: lengths,
             written: Written { lengths, lengths_at, untracked: 0, lost_wakers: 0 },
             has_warned: false,
+            has_go: command.is_some_and(|(_, program)| goroutines::is_go_program(program)),
         };
         // Enrolling goes by the cgroup, so that is set first.
         waits.plan_changed(plan);
@@ -131,7 +136,7 @@ impl OpenWaits {
         let now = Clock::MONOTONIC.now_ns();
         self.programs.count_up_to(now);
         self.programs.send_beginnings(false);
-        let outcome = self.write_unfinished(now, 1, queue);
+        let outcome = self.write_unfinished(now, 1, 0, queue);
         self.programs.count_nothing();
         outcome
     }
@@ -140,25 +145,40 @@ impl OpenWaits {
     ///
     /// The stacks are read first, and the pieces are claimed afterwards. A claim matches a stack
     /// only if its thread is still in the same wait, so the stack cannot have changed while it was
-    /// read.
-    fn write_unfinished(&mut self, time: u64, least_length: u64, queue: &mut Queue) -> Result<()> {
-        let mut seen = self.list_unfinished(time, least_length, may_keep)?;
-        let mut pieces = Vec::new();
-        self.programs.claim(|piece| pieces.push(*piece))?;
+    /// read. The pieces get `flags`. See [`WaitSample::flags`].
+    fn write_unfinished(
+        &mut self,
+        time: u64,
+        least_length: u64,
+        flags: u16,
+        queue: &mut Queue,
+    ) -> Result<()> {
+        let needs_stack = |filter: Option<&Program>, wait_sample: &mut WaitSample| {
+            wait_sample.flags = flags;
+            wait_sample.passes(filter)
+        };
+        let mut seen = self.list_unfinished(time, least_length, needs_stack)?;
+        let is_preview = flags & misc::PREVIEW != 0;
+        let pieces = if is_preview { self.programs.confirm()? } else { self.programs.claim()? };
         for piece in pieces {
-            let wait_sample = seen.remove(&key_of(&piece));
+            let mut wait_sample = seen.remove(&key_of(&piece));
+            let copied = wait_sample.iter().flat_map(|it| &it.copy).flat_map(|copy| &copy.pieces);
+            queue.stacks.bytes += copied.map(|piece| piece.bytes.len()).sum::<usize>();
             if wait_sample.as_ref().is_some_and(|it| !self.cpus.contains(it.cpu)) {
+                continue;
+            }
+            if is_preview {
+                if let Some(preview) = wait_sample.take_if(|it| it.passes(self.program.as_deref()))
+                {
+                    preview.put(&self.waits, queue);
+                    queue.send_if_large();
+                }
                 continue;
             }
             let [count, period] = &mut self.claimed_lengths[bucket_of(piece.length)];
             *count += 1;
             *period += piece.period;
-            let pieces = wait_sample.iter().flat_map(|it| &it.copy).flat_map(|copy| &copy.pieces);
-            queue.stacks.bytes += pieces.map(|piece| piece.bytes.len()).sum::<usize>();
-            match piece.kind {
-                kind::OUTSIDE_CALLS => self.filter_out(piece.period),
-                _ => self.filter_and_write(wait_sample.ok_or(piece.period), queue),
-            }
+            self.filter_and_write(wait_sample.ok_or(piece.period), queue);
             queue.send_if_large();
         }
         Ok(())
@@ -170,14 +190,14 @@ impl OpenWaits {
         &mut self,
         time: u64,
         least_length: u64,
-        needs_stack: fn(Option<&Program>, &WaitSample) -> bool,
+        needs_stack: impl Fn(Option<&Program>, &mut WaitSample) -> bool,
     ) -> Result<HashMap<Key, WaitSample>> {
         let mut seen = HashMap::default();
         let mut is_denied = false;
         let scheduler = self.programs.scheduler.clone();
         self.programs.list_unfinished(time, least_length, |report: &OpenWait| {
             let mut wait_sample = blocked::sample_without_stack(report);
-            if needs_stack(self.program.as_deref(), &wait_sample) {
+            if needs_stack(self.program.as_deref(), &mut wait_sample) {
                 let attr = &self.waits.attr;
                 let interpreters = self.interpreters.as_deref();
                 is_denied |=
@@ -206,8 +226,13 @@ impl OpenWaits {
     /// missing, which counts as lost.
     fn filter_and_write(&mut self, wait: Result<WaitSample, u64>, queue: &mut Queue) {
         match wait {
-            Ok(wait) if may_keep(self.program.as_deref(), &wait) => wait.put(&self.waits, queue),
-            Ok(WaitSample { wait, .. }) => self.filter_out(wait.period),
+            Ok(mut wait_sample) => {
+                if wait_sample.passes(self.program.as_deref()) {
+                    wait_sample.put(&self.waits, queue);
+                } else {
+                    self.filter_out(wait_sample.wait.period);
+                }
+            }
             Err(period) => {
                 self.unwritten.lost += 1;
                 self.unwritten.lost_period += period;
@@ -241,7 +266,9 @@ impl OpenWaits {
     /// Writes a relayed sample, or pairs it first if it is only the beginning or the end of a wait.
     fn take(&mut self, wait_sample: WaitSample, queue: &mut Queue) {
         match (wait_sample.wait.kind, &mut self.pairing, &self.wakers) {
-            (kind::WAKING, _, Some(wakers)) => wait_sample.put(wakers, queue),
+            (kind::WAKING | kind::WAKING_FROM_OUTSIDE, _, Some(wakers)) => {
+                wait_sample.put(wakers, queue);
+            }
             (kind::BEGINNING, Some(pairing), _) => pairing.begin(wait_sample),
             (kind::END, Some(pairing), _) => {
                 if let Some(whole) = pairing.end(wait_sample) {
@@ -292,6 +319,10 @@ impl OpenSource for OpenWaits {
         if is_enabled { self.start() } else { self.pause(queue) }
     }
 
+    fn target_changed(&mut self, changes: &[Change], _: Option<u64>) {
+        self.has_go = self.has_go || goroutines::has_started(changes);
+    }
+
     fn plan_changed(&mut self, plan: &Plan) {
         let event = &plan.events[self.waits.event];
         self.program = event.filter.as_ref().map(|placement| placement.filter.program());
@@ -311,7 +342,15 @@ impl OpenSource for OpenWaits {
         if !self.is_running {
             return Ok(());
         }
-        self.write_unfinished(Clock::MONOTONIC.now_ns(), SHORTEST_SPLIT_NS, queue)
+        let now = Clock::MONOTONIC.now_ns();
+        self.write_unfinished(now, SHORTEST_SPLIT_NS, misc::UNFINISHED, queue)
+    }
+
+    fn preview_unfinished(&mut self, time: u64, queue: &mut Queue) -> Result<()> {
+        if !self.is_running {
+            return Ok(());
+        }
+        self.write_unfinished(time, 1, misc::UNFINISHED | misc::PREVIEW, queue)
     }
 
     /// The nanoseconds of all waits so far, whether they were kept, filtered or lost.
@@ -334,6 +373,8 @@ impl OpenSource for OpenWaits {
         let mut unwritten = std::mem::take(&mut self.unwritten);
         let time = Clock::MONOTONIC.now_ns();
         unwritten.untracked = increase_of(self.programs.untracked(), &mut self.written.untracked);
+        // It is repeated, so that every part and every profile of `serve` has it.
+        put_increment(out, 0, Counter::GO_PROCESSES, (is_thorough && self.has_go).into());
         if is_thorough || self.written.lengths_at.elapsed() >= LENGTHS_INTERVAL {
             self.written.lengths_at = Instant::now();
             for (totals, written) in self.lengths().into_iter().zip(&mut self.written.lengths) {
@@ -350,10 +391,4 @@ impl OpenSource for OpenWaits {
             Tally { lost, ..Tally::default() }.put(event, &events[event], time, out);
         }
     }
-}
-
-/// False if the filter drops the wait by its numbers alone. Tests on names are left to the
-/// pipeline.
-fn may_keep(filter: Option<&Program>, wait: &WaitSample) -> bool {
-    filter.is_none_or(|filter| !matches!(filter.evaluate(&wait.values()), Verdict::Drop))
 }

@@ -5,6 +5,7 @@ use log::{Level, log_enabled};
 use recorder_common::field::Field;
 use recorder_common::waits::WaitSettings;
 
+use crate::bpf::settings::pid_layout;
 use crate::format::attr::SampleType;
 use crate::host::btf::Btf;
 use crate::host::cgroups::Hierarchy;
@@ -13,8 +14,8 @@ use crate::host::scheduler::Scheduler;
 use crate::plan::PlannedEvent;
 use crate::plan::options::{Options, Tasks};
 
-/// The kernel's table has room for this many threads, or for four times the target's present
-/// threads if that is more.
+/// Without task storage, the kernel's table has room for this many threads, or for four times the
+/// target's present threads if that is more.
 const MIN_THREADS: usize = 1 << 14;
 
 /// Whose waits are timed, and how.
@@ -23,7 +24,7 @@ pub struct Tracking {
     pub follows_everyone: bool,
     pub follows_children: bool,
     pub has_wakers: bool,
-    /// How many threads the kernel's table has room for.
+    /// How many threads the kernel's table has room for, if it has a limit.
     pub max_threads: usize,
     /// How many pids and tids the map that lists the target has room for.
     pub max_target_ids: usize,
@@ -60,17 +61,8 @@ pub fn for_event(
     possible_cpus: u32,
     btf: &Btf,
 ) -> Option<WaitSettings> {
-    let members = [
-        "on_cpu",
-        "exit_state",
-        "self_exec_id",
-        "thread",
-        "thread_pid",
-        "group_leader",
-        "cred",
-        "cgroups",
-    ];
-    let [on_cpu, exit_state, exec_count, thread, own_pid, leader, credentials, cgroups] =
+    let members = ["on_cpu", "exit_state", "self_exec_id", "thread", "cred", "cgroups"];
+    let [on_cpu, exit_state, exec_count, thread, credentials, cgroups] =
         btf.offsets("task_struct", members)?;
     let in_task = |member| btf.offset("task_struct", member);
     let in_thread = if cfg!(target_arch = "aarch64") {
@@ -78,7 +70,6 @@ pub fn for_event(
     } else {
         btf.offset("thread_struct", "sp")?
     };
-    let [pid_level, pid_numbers] = btf.offsets("pid", ["level", "numbers"])?;
     let [uid, gid] = btf.offsets("cred", ["uid", "gid"])?;
     let [node_parent, node_cgroup] = btf.offsets("cgroup_subsys_state", ["parent", "cgroup"])?;
     let is_legacy = Hierarchy::find().is_ok_and(|found| found.is_legacy);
@@ -94,10 +85,8 @@ pub fn for_event(
     // switch by one comparison. That cannot be done when tracing, since only the filter can log the
     // reason for a drop. Nor can it without a resume hook, since a stack that was sent needs its
     // end.
-    let may_drop_early = tracking.has_resume_hook && !log_enabled!(Level::Trace);
-    let least_kept_ns = if !may_drop_early {
-        0
-    } else if event.is_changeable {
+    let drops_early = tracking.has_resume_hook && !log_enabled!(Level::Trace);
+    let least_kept_ns = if event.is_changeable {
         // The program then takes the limit from the present filter.
         u64::MAX
     } else {
@@ -109,6 +98,7 @@ pub fn for_event(
         has_cgroup: event.cgroup.is_some().into(),
         tests_legacy_cgroups: (is_legacy && tests_cgroups).into(),
         least_kept_ns,
+        drops_early: drops_early.into(),
         own_sample_ns: event.spec.attr.least_unmerged_period(),
         scheduler: scheduler.address,
         possible_cpus: possible_cpus.into(),
@@ -119,13 +109,9 @@ pub fn for_event(
         exit_state,
         exec_count,
         saved_stack_pointer: thread + in_thread,
-        own_pid,
-        leader,
         credentials,
         cgroups,
-        pid_level,
-        pid_numbers,
-        pid_number_bytes: btf.size("upid")?,
+        pids: pid_layout(btf)?,
         uid,
         gid,
         own_node,

@@ -3,12 +3,13 @@
 
 use bytes::BufMut;
 use recorder_common::field::{Field, Values};
+use recorder_common::program::{Program, Verdict};
 use recorder_common::waits::{Wait, kind};
 use zerocopy::FromBytes;
 
 use crate::format::attr::{Attr, SampleType};
 use crate::format::event_kind::EventKind;
-use crate::format::note::Marks;
+use crate::format::note::{Marks, UndecidedCause};
 use crate::format::record::{Kind, Mode, misc, put_record};
 use crate::format::sample::{Sample, marker};
 use crate::format::stack_copy::{SampleKey, StackCopy};
@@ -39,8 +40,8 @@ pub struct WaitSample {
     /// none.
     pub dump: Vec<u8>,
     pub copy: Option<StackCopy>,
-    /// For a waker: whether it is an interrupt rather than a thread.
-    pub is_interrupt: bool,
+    /// recorder's own bits of the record's `misc`, besides the marks and the state.
+    pub flags: u16,
 }
 
 impl WaitSample {
@@ -62,13 +63,13 @@ impl WaitSample {
         let own = scheduler.without_hook(&in_kernel);
         let cpu = sample.cpu.unwrap_or(0);
         // If an interrupt did the waking, the thread that it interrupted is not the waker.
-        if wait.kind == kind::WAKING
-            && let Some(frames) = scheduler.of_interrupt(own)
-        {
+        let is_waker = matches!(wait.kind, kind::WAKING | kind::WAKING_FROM_OUTSIDE);
+        if is_waker && let Some(frames) = scheduler.of_interrupt(own) {
             wait.ip = frames[0];
             wait.in_user_space = 0;
             let kernel_frames = frames.into();
-            return Some(Self { wait, cpu, kernel_frames, is_interrupt: true, ..Self::default() });
+            let flags = misc::BY_INTERRUPT;
+            return Some(Self { wait, cpu, kernel_frames, flags, ..Self::default() });
         }
         Some(Self {
             wait,
@@ -80,7 +81,7 @@ impl WaitSample {
             marks: sample.marks,
             dump: sample.dump(&details).into(),
             copy,
-            is_interrupt: false,
+            flags: if wait.kind == kind::WAKING_FROM_OUTSIDE { misc::OUTSIDE_TARGET } else { 0 },
         })
     }
 
@@ -95,8 +96,20 @@ impl WaitSample {
         if self.wait.in_user_space != 0 { Mode::User } else { Mode::Kernel }
     }
 
-    /// The values for a filter's tests on numbers.
-    pub fn values(&self) -> Values {
+    /// Tests the wait's numbers, and leaves the tests on names to the pipeline. Returns false if the
+    /// filter drops the wait. Marks a piece as undecided if its verdict depends on the rest.
+    pub fn passes(&mut self, filter: Option<&Program>) -> bool {
+        let Some(filter) = filter else { return true };
+        let verdict = if self.flags & misc::UNFINISHED != 0 {
+            filter.evaluate_growing(Field::Wait, &self.values())
+        } else {
+            Some(filter.evaluate(&self.values()))
+        };
+        self.marks.undecided = verdict.is_none().then_some(UndecidedCause::OpenWait);
+        verdict != Some(Verdict::Drop)
+    }
+
+    fn values(&self) -> Values {
         let wait = &self.wait;
         let mut values = Values::default();
         let fields = [
@@ -123,12 +136,9 @@ impl WaitSample {
     pub fn put(self, Layout { event, id, attr }: &Layout, queue: &mut Queue) {
         use SampleType as T;
         let wait = &self.wait;
-        let own_bits = if attr.event_kind() == EventKind::Waker {
-            u16::from(self.is_interrupt) * misc::BY_INTERRUPT
-        } else {
-            (wait.state as u16) << misc::STATE_SHIFT
-        };
-        let misc = self.marks.put_into(self.mode() as u16 | own_bits);
+        let state = if attr.event_kind() == EventKind::Waker { 0 } else { wait.state as u16 };
+        let misc =
+            self.marks.put_into(self.mode() as u16 | state << misc::STATE_SHIFT | self.flags);
         put_record(&mut queue.batch, Kind::SAMPLE, misc, |out| {
             let put = |out: &mut bytes::BytesMut, fields: &[(T, u64)]| {
                 for &(field, word) in fields {

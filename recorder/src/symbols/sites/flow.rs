@@ -14,8 +14,10 @@ const JUMP_TABLE_LOOKBACK: usize = 4;
 /// Where control goes after an instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
-    /// To the next instruction (also after a call), or through a jump table within the function.
+    /// To the next instruction, also after a call.
     Continue,
+    /// Through a jump table, within the function.
+    Table,
     Return,
     Jump(u64),
     /// A conditional jump.
@@ -75,6 +77,24 @@ impl Body {
         })
     }
 
+    /// The instructions that can follow the one at `index`, as offsets. A jump table is taken to
+    /// lead to every instruction that no other falls through to.
+    pub fn successors(&self, index: usize) -> Vec<u64> {
+        let next = self.instructions.get(index + 1).map(|next| next.offset);
+        match self.instructions[index].flow {
+            Flow::Continue => Vec::from_iter(next),
+            Flow::Branch(target) => next.into_iter().chain([target]).collect(),
+            Flow::Jump(target) => vec![target],
+            Flow::Return | Flow::Indirect => Vec::new(),
+            Flow::Table => {
+                let pairs = self.instructions.array_windows();
+                let blocks =
+                    pairs.filter(|[it, _]| !matches!(it.flow, Flow::Continue | Flow::Branch(_)));
+                blocks.map(|[_, next]| next.offset).collect()
+            }
+        }
+    }
+
     /// Where to probe the function's entry: an instruction that every call reaches before it has
     /// changed the stack.
     pub fn entry(&self) -> Option<u64> {
@@ -117,7 +137,8 @@ fn x86_64_flow(instruction: &Instruction, earlier: &[Instruction]) -> Flow {
         Mnemonic::Ret => Flow::Return,
         Mnemonic::Call => Flow::Continue,
         Mnemonic::Jmp if is_direct => Flow::Jump(instruction.near_branch64()),
-        Mnemonic::Jmp if !uses_jump_table() => Flow::Indirect,
+        Mnemonic::Jmp if uses_jump_table() => Flow::Table,
+        Mnemonic::Jmp => Flow::Indirect,
         _ if is_direct => Flow::Branch(instruction.near_branch64()),
         _ => Flow::Continue,
     }
@@ -163,10 +184,10 @@ fn aarch64(code: &[u8], extent: &Range<u64>) -> Option<Vec<DecodedInstruction>> 
         if word & 0x3b00_0000 == 0x1800_0000 && extent.contains(&target(5, 19)) {
             return None;
         }
-        let flow = if word & 0xffff_fc1f == 0xd65f_0000 {
-            Flow::Return // ret
-        } else if word & 0xffff_fc1f == 0xd61f_0000 && !uses_jump_table() {
-            Flow::Indirect // br
+        let flow = if word & 0xffff_fc1f == 0xd65f_0000 || word & !0x400 == 0xd65f_0bff {
+            Flow::Return // ret, retaa, retab
+        } else if word & 0xffff_fc1f == 0xd61f_0000 {
+            if uses_jump_table() { Flow::Table } else { Flow::Indirect } // br
         } else if word >> 26 == 0b101 {
             Flow::Jump(target(0, 26)) // b
         } else if word >> 24 == 0x54 || word >> 25 & 0x3f == 0x1a {
@@ -176,7 +197,41 @@ fn aarch64(code: &[u8], extent: &Range<u64>) -> Option<Vec<DecodedInstruction>> 
         } else {
             Flow::Continue
         };
-        Some(DecodedInstruction { offset, flow, can_be_probed: true, may_be_skipped: false })
+        // A trap between an exclusive load and its store would make the store fail every time.
+        let exclusives = words[..index].iter().rev().take(EXCLUSIVE_LOOKBACK);
+        let latest = exclusives.copied().find(|&other| is_exclusive(other));
+        let is_in_exclusive = latest.is_some_and(|other| other & LOAD_BIT != 0);
+        let can_be_probed = aarch64_can_be_probed(word) && !is_in_exclusive;
+        let may_be_skipped = !can_be_probed && flow == Flow::Continue;
+        Some(DecodedInstruction { offset, flow, can_be_probed, may_be_skipped })
     };
     words.iter().enumerate().map(decode).collect()
+}
+
+/// The most instructions between an exclusive load and its store that the architecture allows.
+const EXCLUSIVE_LOOKBACK: usize = 32;
+const LOAD_BIT: u32 = 1 << 22;
+
+/// Whether it is `ldxr`, `stxr` or one of their forms. `ldar`, `stlr` and `cas` are not.
+fn is_exclusive(word: u32) -> bool {
+    let is_cas_of_pair = word & 0x8020_0000 == 0x0020_0000;
+    word & 0x3f80_0000 == 0x0800_0000 && !is_cas_of_pair
+}
+
+/// The kernel can neither step nor simulate these instructions, and refuses to probe them.
+fn aarch64_can_be_probed(word: u32) -> bool {
+    const DAIF: u32 = 0xd53b_4220;
+    let is_waiting_hint = (0xd503_203f..=0xd503_20bf).contains(&word) && word & 31 == 31;
+    let refused = [
+        word & 0x3f80_0000 == 0x0800_0000, // ldxr, stxr, casp
+        word & 0x3b00_0000 == 0x1800_0000, // a literal load
+        word & 0xfff0_0000 == 0xd510_0000, // msr of a register
+        word & 0xfff8_f01f == 0xd500_401f, // msr of an immediate
+        word & !31 == DAIF,                // mrs of the interrupt masks
+        word >> 24 == 0xd4,                // svc, brk
+        word & 0x3b20_0c00 == 0x1900_0400, // the memory copy and set instructions
+        word & 0xfe9f_0800 == 0xd61f_0800, // a branch that authenticates its target
+        is_waiting_hint,                   // yield, wfe, wfi, sev, sevl
+    ];
+    !refused.contains(&true)
 }

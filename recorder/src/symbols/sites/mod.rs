@@ -3,7 +3,9 @@
 //! A probe that is not on the first byte of an instruction corrupts the program. So a function is
 //! probed only if all of it decodes, and every jump within it lands on a decoded instruction.
 
+mod call_code;
 mod flow;
+mod go;
 mod markers;
 #[cfg(test)]
 mod tests;
@@ -17,6 +19,7 @@ use anyhow::{Context, Result, bail, ensure};
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolFlags, elf};
 use recorder_common::kernel::Architecture;
 
+pub use call_code::{CallCode, FunctionCode, SpanCode};
 use flow::{Body, Flow};
 pub use markers::Marker;
 
@@ -36,9 +39,11 @@ const MAX_FOLLOWED: usize = 16;
 const CATCH: &str = "__cxa_begin_catch";
 
 /// What it means when a site's probe is hit. Each role has its own eBPF program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Role {
     Return,
+    /// A return of another function, which the named one can jump to.
+    ReturnAfterJump,
     /// A jump to code that has no probes.
     Jump,
     /// A C++ exception is caught, which may have ended the call.
@@ -54,6 +59,8 @@ pub enum Role {
     EntryOrLoop,
     /// The probe is an event, and each hit is a sample.
     Sample,
+    /// A command's entry point, where it is stopped until its other probes can be attached.
+    Hold,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -211,7 +218,8 @@ impl SiteFinder {
             // Go pads its functions, and on aarch64 keeps constants in the padding, so they are not
             // decoded.
             let offset = if self.binary.is_go() {
-                function.extent.start
+                let code = self.binary.bytes().get(function.extent.start as usize..);
+                function.extent.start + go::stack_check_len(self.architecture, code.unwrap_or(&[]))
             } else {
                 Self::entry_of(&self.decode(&function.extent)?)?
             };
@@ -275,12 +283,51 @@ impl SiteFinder {
         sites.collect()
     }
 
-    /// The sites at which calls of a function begin and end. Empty if the binary lacks the
-    /// function.
-    pub fn call_boundaries(&self, name: &str) -> Result<Vec<Site>> {
+    /// The code of a span that has these sites.
+    pub fn span_code(&self, sites: &[Site]) -> CallCode {
+        let [starts, ends] = [Role::Start, Role::End].map(|role| {
+            Vec::from_iter(sites.iter().filter(|site| site.role == role).map(|site| site.offset))
+        });
+        let mut bodies = Vec::<Body>::new();
+        for &start in &starts {
+            if !bodies.iter().any(|body| body.extent.contains(&start)) {
+                let Some(body) = self.body_around(start) else { return CallCode::Opaque };
+                bodies.push(body);
+            }
+        }
+        let has_end = |body: &Body| ends.iter().any(|end| body.extent.contains(end));
+        if bodies.is_empty() || !bodies.iter().all(has_end) {
+            return CallCode::Opaque;
+        }
+        self.follow_jumps(&mut bodies);
+        CallCode::Span(SpanCode { bodies, starts, ends })
+    }
+
+    /// The site at which a program's dynamic linker, or its own start-up code, has done its work.
+    pub fn program_start(&self) -> Option<Site> {
+        let main = self.entries("main", Role::Hold).ok().and_then(|sites| sites.first().copied());
+        let entry_point = || self.binary.offset_of(self.binary.elf()?.entry());
+        let is_dynamic = self.binary.has_section(".interp");
+        main.filter(|_| !is_dynamic).or_else(|| Some(Site::at(entry_point()?, Role::Hold)))
+    }
+
+    /// If the kernel could increment this semaphore in the wrong mapping: its address, less that of
+    /// the site. That happens where two writable segments share a page of the file, as lld and mold
+    /// lay them out, for as long as the first is still writable.
+    pub fn aliased_semaphore(&self, site: Site) -> Option<u64> {
+        if site.semaphore == 0 || self.binary.writable_mappings_of(site.semaphore) < 2 {
+            return None;
+        }
+        let [semaphore, code] = [site.semaphore, site.offset].map(|it| self.binary.address_of(it));
+        Some(semaphore?.wrapping_sub(code?))
+    }
+
+    /// The sites at which calls of a function begin and end, and its code. `None` if the binary lacks
+    /// the function.
+    pub fn call_boundaries(&self, name: &str) -> Result<Option<(Vec<Site>, CallCode)>> {
         let functions = self.functions(name)?;
         if functions.iter().all(|function| function.is_cold_part) {
-            return Ok(Vec::new());
+            return Ok(None);
         } else if self.binary.is_go() {
             bail!(
                 "Go moves its stacks and its goroutines between threads, so its calls cannot be \
@@ -293,12 +340,14 @@ impl SiteFinder {
             .collect::<Result<_>>()?;
         self.follow_jumps(&mut bodies);
         let mut sites = self.exits(&bodies);
+        let mut entries = Vec::new();
         for (body, _) in
             bodies.iter().zip(&functions).filter(|(_, function)| !function.is_cold_part)
         {
             let offset = Self::entry_of(body)?;
             let mut targets = bodies.iter().flat_map(Body::targets);
             let loops = targets.any(|target| (body.extent.start..=offset).contains(&target));
+            entries.push(body.extent.start..=offset);
             // Two probes on one instruction would run in an undefined order.
             sites.retain(|site| site.offset != offset);
             sites.push(Site::at(offset, if loops { Role::EntryOrLoop } else { Role::Entry }));
@@ -308,6 +357,13 @@ impl SiteFinder {
             "it would take {} probes, and the limit is {MAX_SITES}; give a fuller name, or another",
             sites.len()
         );
-        Ok(sites)
+        let mut extents = Vec::from_iter(bodies.into_iter().map(|body| body.extent));
+        let jumped_to = extents.split_off(functions.len());
+        for site in sites.iter_mut().filter(|site| site.role == Role::Return) {
+            if jumped_to.iter().any(|extent| extent.contains(&site.offset)) {
+                site.role = Role::ReturnAfterJump;
+            }
+        }
+        Ok(Some((sites, CallCode::Function(FunctionCode { extents, entries, jumped_to }))))
     }
 }

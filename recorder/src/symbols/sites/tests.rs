@@ -2,13 +2,18 @@
 
 use recorder_common::kernel::Architecture::{Aarch64, X86_64};
 
+use super::SpanCode;
 use super::flow::{Body, Flow};
+use super::go::stack_check_len;
 
 const START: u64 = 0x100;
 
+fn bytes(hex: &str) -> Vec<u8> {
+    hex.split_whitespace().map(|byte| u8::from_str_radix(byte, 16).unwrap()).collect()
+}
+
 fn x86_64(hex: &str) -> Option<Body> {
-    let bytes = hex.split_whitespace().map(|byte| u8::from_str_radix(byte, 16).unwrap());
-    Body::decode(X86_64, &Vec::from_iter(bytes), START)
+    Body::decode(X86_64, &bytes(hex), START)
 }
 
 fn aarch64(words: &[u32]) -> Option<Body> {
@@ -32,16 +37,16 @@ fn a_return_opcode_inside_another_instruction_is_not_a_return() {
 #[test]
 fn a_jump_through_a_table_is_distinguished_from_a_tail_call() {
     // add %rdx,%rax; jmp *%rax
-    assert_eq!(jumps_and_returns(x86_64("48 01 d0 ff e0")), []);
+    assert_eq!(jumps_and_returns(x86_64("48 01 d0 ff e0")), [(3, Flow::Table)]);
     // jmp *0x1000(,%rdi,8)
-    assert_eq!(jumps_and_returns(x86_64("ff 24 fd 00 10 00 00")), []);
+    assert_eq!(jumps_and_returns(x86_64("ff 24 fd 00 10 00 00")), [(0, Flow::Table)]);
     // mov (%rdi),%rax; jmp *%rax; jmp *0x10(%rip)
     let calls = jumps_and_returns(x86_64("48 8b 07 ff e0 ff 25 10 00 00 00"));
     assert_eq!(calls, [(3, Flow::Indirect), (5, Flow::Indirect)]);
     // add x0, x1, w0, sxtb #2; br x0; br x16
     assert_eq!(
         jumps_and_returns(aarch64(&[0x8b20_8820, 0xd61f_0000, 0xd61f_0200])),
-        [(8, Flow::Indirect)]
+        [(4, Flow::Table), (8, Flow::Indirect)]
     );
 }
 
@@ -80,4 +85,55 @@ fn each_kind_of_branch_on_aarch64_has_its_target() {
         (20, Flow::Return),
     ];
     assert_eq!(jumps_and_returns(aarch64(&words)), expected);
+}
+
+#[test]
+fn on_aarch64_the_entry_probe_skips_what_the_kernel_refuses() {
+    const RET: u32 = 0xd65f_03c0;
+    let entry = |words: &[u32]| aarch64(words).unwrap().entry().map(|offset| offset - START);
+    // ldr x0, .+64; svc #0; msr fpcr, x0; cpyfp [x0]!, [x1]!, x2!; yield
+    for refused in [0x5800_0200, 0xd400_0001, 0xd51b_4400, 0x1901_0440, 0xd503_203f] {
+        assert_eq!(entry(&[refused, RET]), Some(4), "{refused:x}");
+    }
+    // bti c; paciasp; mrs x0, tpidr_el0; ldar w0, [x0]; nop
+    for accepted in [0xd503_245f, 0xd503_233f, 0xd53b_d040, 0x88df_fc00, 0xd503_201f] {
+        assert_eq!(entry(&[accepted, RET]), Some(0), "{accepted:x}");
+    }
+    // ldxr w1, [x0]; add w1, w1, #1; stxr w2, w1, [x0], and then a return or a retry
+    let exclusive = [0x885f_7c01, 0x1100_0421, 0x8802_7c01];
+    assert_eq!(entry(&[&exclusive[..], &[RET]].concat()), Some(12));
+    assert_eq!(entry(&[&exclusive[..], &[0x35ff_ffa2, RET]].concat()), None);
+    // retaa
+    assert!(!aarch64(&[0xd65f_0bff]).unwrap().instructions[0].can_be_probed);
+}
+
+#[test]
+fn a_go_function_is_probed_after_its_stack_check() {
+    let on_x86_64 = |hex| stack_check_len(X86_64, &bytes(hex));
+    // cmp 0x10(%r14),%rsp; jbe; push %rbp
+    assert_eq!(on_x86_64("49 3b 66 10 76 20 55"), 6);
+    // mov %rsp,%r12; sub $0xea00,%r12; jb; cmp 0x10(%r14),%r12; jbe
+    assert_eq!(on_x86_64("49 89 e4 49 81 ec 00 ea 00 00 72 40 4d 3b 66 10 76 3a 55"), 18);
+    // A function without a check: cmp 0x10(%rbx),%rax; jbe; ret
+    assert_eq!(on_x86_64("48 3b 43 10 76 01 c3"), 0);
+    let on_aarch64 = |words: &[u32]| {
+        stack_check_len(Aarch64, &Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())))
+    };
+    // ldr x16, [x28, #16]; cmp sp, x16; b.ls
+    assert_eq!(on_aarch64(&[0xf940_0b90, 0xeb30_63ff, 0x5400_0129]), 12);
+    assert_eq!(on_aarch64(&[0xeb01_001f, 0x5400_0129]), 0);
+}
+
+#[test]
+fn a_frame_is_inside_a_span_if_its_end_comes_next() {
+    // In a loop: call; START; call; END; call
+    let call = "e8 00 10 00 00";
+    let body = x86_64(&format!("{call} 90 {call} 90 {call} eb ed")).unwrap();
+    let span = SpanCode { bodies: vec![body], starts: vec![START + 5], ends: vec![START + 11] };
+    let inside = [4, 10, 16].map(|offset| span.is_inside(START + offset));
+    assert_eq!(inside, [Some(false), Some(true), Some(false)]);
+    // call; je past the END; END; START
+    let body = x86_64(&format!("{call} 74 01 90 90 c3")).unwrap();
+    let span = SpanCode { bodies: vec![body], starts: vec![START + 8], ends: vec![START + 7] };
+    assert_eq!(span.is_inside(START + 4), None);
 }

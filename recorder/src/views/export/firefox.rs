@@ -89,7 +89,7 @@ impl Timeline {
         ];
         let categories = categories.map(|(name, colour)| profile.add_category(name, colour));
         Self {
-            frames: Frames::new(Detail { inlines, ..Detail::default() }),
+            frames: Frames::new(Detail { inlines, marks_undecided: true, ..Detail::default() }),
             profile,
             categories,
             processes: HashMap::default(),
@@ -216,7 +216,8 @@ impl Timeline {
             };
             let [from, to] = [call.start, call.end()]
                 .map(|time| Timestamp::from_nanos_since_reference(time.saturating_sub(start)));
-            let ending = self.profile.intern_string(ending_key(call.ending));
+            let remark = if call.began_earlier { ", and began earlier" } else { "" };
+            let ending = self.profile.intern_string(&[ending_key(call.ending), remark].concat());
             let marker = SlowCall { rank, length_ns: call.length, ending };
             self.profile.add_marker(thread.handle, MarkerTiming::Interval(from, to), marker);
             self.profile.set_thread_show_markers_in_timeline(thread.handle, true);
@@ -293,6 +294,10 @@ impl Consumer for Timeline {
             sample.count().try_into().unwrap_or(i32::MAX),
         );
         Ok(())
+    }
+
+    fn draws_wakers(&self) -> bool {
+        true
     }
 
     fn woken_by(&mut self, machine: &mut Machine, waker: &Sample) {

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use crate::format::record::Mode;
 use crate::machine::CommId;
 use crate::profile::collect::{Bucket, Profile};
-use crate::profile::frames::{Frame, Function};
+use crate::profile::frames::{Frame, Function, UNDECIDED};
 use crate::profile::intern::Interner;
 use crate::text::printable;
 
@@ -62,7 +62,8 @@ impl<'a> FoldedLines<'a> {
         let mut names = Interner::default();
         let mut of_comm = HashMap::default();
         let name_of = |frame: &Frame| {
-            let suffix = if !with_suffixes {
+            let name = as_frame(&profile.frames.label(&profile.machine.symbols, frame));
+            let suffix = if !with_suffixes || name == UNDECIDED {
                 ""
             } else if frame.is_waker {
                 WAKER
@@ -77,7 +78,7 @@ impl<'a> FoldedLines<'a> {
             } else {
                 ""
             };
-            names.intern(as_frame(&profile.frames.label(&profile.machine.symbols, frame)) + suffix)
+            names.intern(name + suffix)
         };
         let of_frame = profile.frames.all().iter().map(name_of).collect();
         for comm in profile.buckets().map(|bucket| bucket.context.comm) {

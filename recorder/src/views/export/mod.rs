@@ -98,6 +98,8 @@ pub struct ChosenEvent {
     pub event: Event,
     pub tally: Tally,
     pub has_waits: bool,
+    /// See [`ledger::gaps`].
+    pub gaps: Vec<&'static str>,
     /// See [`calls::call_restriction`].
     pub call_restriction: Option<String>,
     /// Sorted slowest first.
@@ -203,6 +205,7 @@ impl EventChoice {
         let has_waits = header.events.waits().is_some_and(|waits| self.indexes.contains(&waits));
         let slow_calls = ledger.calls.as_ref().map_or(Vec::new(), |calls| calls.ranked());
         ChosenEvent {
+            gaps: ledger::gaps(&tally, ledger),
             event,
             tally,
             has_waits,
@@ -224,6 +227,10 @@ impl<V: Consumer> Consumer for OneEvent<'_, V> {
         } else {
             Ok(())
         }
+    }
+
+    fn draws_wakers(&self) -> bool {
+        self.inner.draws_wakers()
     }
 
     fn woken_by(&mut self, machine: &mut Machine, waker: &Sample) {
@@ -264,8 +271,12 @@ impl ChosenEvent {
         let filter = if choices.is_empty() { "no filter".into() } else { choices.join("; ") };
         let times =
             if self.has_waits { format!("; {}", waits::times(&self.tally)) } else { String::new() };
+        let gaps = match &self.gaps[..] {
+            [] => String::new(),
+            gaps => format!("; not counted: {}", gaps.join(", ")),
+        };
         let text = format!(
-            "{}: {} kept, {filtered} filtered, {lost} lost{others}{times}; {filter}",
+            "{}: {} kept, {filtered} filtered, {lost} lost{others}{times}{gaps}; {filter}",
             self.event.name,
             counted(kept, "sample", "samples")
         );

@@ -9,7 +9,9 @@ use foldhash::HashMap;
 use super::ChosenEvent;
 use super::folded::{CUT, FoldedLines, INLINED, KERNEL, NameId, RUNTIME, WAITING, WAKER};
 use crate::format::event_kind::SampleRole;
+use crate::format::ledger::sum;
 use crate::profile::collect::Profile;
+use crate::profile::frames::UNDECIDED;
 use crate::profile::histogram::Weight;
 
 pub const ROOT: usize = 0;
@@ -131,9 +133,10 @@ pub fn without_suffix(name: &str) -> &str {
     plain.next().unwrap_or(name)
 }
 
-/// Gives `name` the suffix of a box that is mostly waits, unless it is a waker or [`CUT`].
+/// Gives `name` the suffix of a box that is mostly waits, unless it is a waker, [`CUT`] or
+/// [`UNDECIDED`].
 pub fn as_waiting(name: &str) -> Cow<'_, str> {
-    if name == CUT || name.ends_with(WAKER) {
+    if name == CUT || name == UNDECIDED || name.ends_with(WAKER) {
         name.into()
     } else {
         [without_suffix(name), WAITING].concat().into()
@@ -146,6 +149,8 @@ pub fn colour(frame: &str) -> Rgb {
     let shade = foldhash::quality::FixedState::with_seed(0).hash_one(frame) as u8 % 64;
     if frame == CUT {
         [190, 190, 190]
+    } else if frame == UNDECIDED {
+        [250, 235, 90]
     } else if frame.ends_with(WAITING) {
         [170 + shade / 2, 135 + shade / 2, 225 + shade / 4]
     } else if frame.ends_with(WAKER) {
@@ -172,6 +177,7 @@ pub fn legend(profile: &Profile, chosen: &ChosenEvent) -> Vec<(Rgb, &'static str
         (true, KERNEL, "kernel"),
         (true, INLINED, "inlined"),
         (true, CUT, "cut short"),
+        (sum(chosen.tally.undecided_kept) > 0, UNDECIDED, "may not match the filter"),
         (chosen.has_waits, WAITING, if chosen.is_wall() { "mostly waiting" } else { "the state" }),
         (has_wakers, WAKER, "the waker"),
     ];

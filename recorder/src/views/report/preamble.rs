@@ -93,16 +93,16 @@ pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
     let any = |figure: fn(&Tally) -> u64| {
         ledger::sampled_events(header, ledger).any(|(.., tally)| figure(&tally) > 0)
     };
-    let calls = ledger.calls.as_ref().filter(|calls| calls.is_filter);
+    let calls = ledger.calls.as_ref().filter(|calls| calls.rules.is_filter);
     if any(|tally| tally.kept) {
         "No sample is in the selection: widen --time or --filter."
     } else if calls.is_some() && ledger.probed_late > 0 {
         "The recording has no samples, but it may have missed calls: some processes got their \
-         probes late. With -a, probes are there from the start."
-    } else if calls.is_some_and(|calls| calls.figures.calls() == 0) {
-        "The recording has no samples: no call was seen. One that began before the recording does not \
-         count, and nor does one that is inlined."
-    } else if calls.is_some_and(|calls| calls.threshold_ns > 0 && calls.slow == 0) {
+         probes late. Record for longer, or with a higher -F."
+    } else if calls.is_some_and(|calls| calls.figures().calls() == 0) {
+        "The recording has no samples: no call was seen. Where a function is inlined it is not \
+         called; --filter 'stack == NAME' finds such copies."
+    } else if calls.is_some_and(|calls| calls.rules.threshold_ns > 0 && calls.slow() == 0) {
         "The recording has no samples: no call was that slow. `recorder report` shows how long they took."
     } else if any(|tally| tally.filtered) {
         "The recording has no samples: its filter dropped them all. `record -vv` shows why."

@@ -107,6 +107,13 @@ pub struct FieldEdit {
     removed: Fields,
 }
 
+impl FieldEdit {
+    /// Whether a `later` edit would leave this one without any effect.
+    pub fn is_undone_by(&self, later: &Self) -> bool {
+        later.replaces && later.kind.is_none_or(|kind| self.kind == Some(kind))
+    }
+}
+
 impl std::str::FromStr for FieldEdit {
     type Err = String;
 

@@ -1,6 +1,7 @@
 //! As workloads/callers.c, in a task on tokio's worker threads.
 //!
 //! usage: tokio-callers SCENE FAULTS
+//!        tokio-callers blocking TIMES   among many quick polls, some block their worker
 
 #![expect(unsafe_code, reason = "system calls")]
 
@@ -95,7 +96,25 @@ impl Pages {
     }
 }
 
+#[inline(never)]
+fn block_executor() {
+    std::thread::sleep(std::time::Duration::from_millis(80));
+    black_box(4);
+}
+
+async fn block_now_and_then(times: u32) {
+    for _ in 0..times {
+        for _ in 0..200 {
+            tokio::spawn(async {}).await.unwrap();
+        }
+        block_executor();
+    }
+}
+
 async fn work(scene: String, faults: u32) {
+    if scene == "blocking" {
+        return block_now_and_then(faults).await;
+    }
     let play: Scene = match &scene[..] {
         "leaf" | "inlined" => leaf,
         "deep" => |page| descend(page, 1000),

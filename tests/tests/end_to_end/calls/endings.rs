@@ -82,3 +82,14 @@ fn samples_beyond_the_bound_are_undecided_and_none_is_lost() {
     assert!(event.filtered_in_userspace > 20_000 && event.lost == 0, "{event:?}");
     event.assert_balanced();
 }
+
+#[test]
+fn once_a_process_is_seen_to_switch_stacks_its_samples_are_undecided() {
+    let sandbox = sandbox!(Paired);
+    let filter = "--filter 'addr in 0x200000000000..0x300000000000'";
+    let line = format!("recorder record {FAULTS} {filter} --calls handle -- late_calls 0 fibers");
+    sandbox.run(&line).succeeds().says(&["as fibers do"]);
+    // Of 95 faults, only those between the first switch and the first return can have been dropped.
+    let event = sandbox.stats().only_event();
+    assert!(event.kept >= 90 && event.undecided >= 75, "{event:?}");
+}

@@ -88,3 +88,26 @@ fn list_shows_a_binarys_probes_and_bad_ones_are_refused() {
         sandbox.run(&format!("recorder {line}")).exits_with(1).says(&[phrase]);
     }
 }
+
+#[test]
+fn a_probe_with_a_semaphore_fires_whichever_linker_made_the_command() {
+    let sandbox = sandbox!(Paired);
+    for linker in ["lld", "mold"].into_iter().filter(|it| sandbox.has_program(&format!("ld.{it}")))
+    {
+        build(&sandbox, &format!("cc -fuse-ld={linker}"));
+        sandbox.record("-e sdt_shop:order__start -- ./built handle_marked");
+        assert_eq!(sandbox.stats().only_event().kept, CALLS, "{linker}");
+    }
+}
+
+#[test]
+fn a_go_function_that_grows_its_stack_is_hit_once_for_each_call() {
+    let sandbox = sandbox!(Paired);
+    if sandbox.has_program("go") {
+        let source = include_str!("../../../programs/grows_stack.go");
+        fs::write(sandbox.path("main.go"), source).unwrap();
+        sandbox.run("go build -o built main.go").succeeds();
+        sandbox.record("-e uprobe:./built:main.roomy -- ./built");
+        assert_eq!(sandbox.stats().only_event().count, Some(500));
+    }
+}

@@ -68,7 +68,8 @@ fn without_a_threshold_every_call_is_kept_and_the_kernel_drops_the_rest() {
     sandbox.record(&format!("{FAULTS} --calls handle -- requests handle"));
     assert_eq!(faults(&sandbox), [2 * SLOW_CALLS, 2 * (CALLS - SLOW_CALLS)]);
     let event = sandbox.stats().only_event();
-    assert_eq!(event.filtered_in_userspace, 0, "{event:?}");
+    // A new thread's first samples go to userspace.
+    assert!(event.filtered_in_kernel >= CALLS / 4, "{event:?}");
     event.assert_balanced();
 
     sandbox

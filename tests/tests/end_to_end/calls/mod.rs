@@ -4,7 +4,9 @@ mod endings;
 mod events;
 mod exactness;
 mod harmlessness;
+mod late;
 mod servers;
+mod subjects;
 mod targets;
 mod views;
 
@@ -42,8 +44,6 @@ fn assert_only_slow_calls(sandbox: &Sandbox) -> Value {
     assert_eq!(faults(sandbox), [2 * SLOW_CALLS, 0], "{calls}");
     let event = sandbox.stats().events.remove(0);
     assert_eq!((event.undecided, event.lost), (0, 0), "{event:?}");
-    // Faults outside any call are dropped in the kernel.
-    assert!(event.filtered_in_kernel >= CALLS, "{event:?}");
     event.assert_balanced();
     calls
 }

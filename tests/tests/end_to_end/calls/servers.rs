@@ -27,18 +27,22 @@ fn a_rare_keys_among_the_fast_commands_of_redis() {
 fn a_rare_lock_wait_among_the_queries_of_postgresql() {
     let sandbox = sandbox!(Alone);
     let Some(postgres) = Postgres::start(&sandbox) else { return };
-    let _fast = sandbox.spawn(&postgres.run_script(
-        "SELECT abalance FROM pgbench_accounts WHERE aid = 1;",
-        2,
-        60,
-    ));
+    let query = "SELECT abalance FROM pgbench_accounts WHERE aid = 1;";
     let holder = "BEGIN;\nLOCK pgbench_accounts;\n\\sleep 150 ms\nCOMMIT;\n\\sleep 400 ms";
     let _rare = sandbox.spawn(&postgres.run_script(holder, 1, 60));
     let target = format!("-p {} --descendants --duration 2", postgres.server.pid());
-    sandbox.run(&format!("recorder flamegraph --wall {target} --calls query__start..query__done --slower-than 100ms")).succeeds();
-    let (stacks, calls) = (folded(&sandbox, ""), &stats(&sandbox)["calls"]);
-    assert!(
-        share_of(&stacks, ";LockRelationOid;") > 0.9 && calls["count"].as_u64() > Some(1000),
-        "{stacks:?} {calls}"
-    );
+    for (protocol, calls) in [
+        ("simple", "--calls query__start..query__done"),
+        ("prepared", "--calls GetCachedPlan --calls query__execute__start..query__execute__done"),
+    ] {
+        let _fast = sandbox.spawn(&format!("{} -M {protocol}", postgres.run_script(query, 2, 60)));
+        sandbox
+            .run(&format!("recorder flamegraph --wall {target} {calls} --slower-than 100ms"))
+            .succeeds();
+        let (stacks, calls) = (folded(&sandbox, ""), &stats(&sandbox)["calls"]);
+        assert!(
+            share_of(&stacks, ";LockRelationOid;") > 0.9 && calls["count"].as_u64() > Some(1000),
+            "{protocol}: {stacks:?} {calls}"
+        );
+    }
 }

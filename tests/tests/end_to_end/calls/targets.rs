@@ -33,17 +33,17 @@ fn in_a_container() {
 }
 
 #[test]
-fn in_a_child_and_in_a_library_that_is_loaded_later() {
+fn in_a_library_that_is_loaded_later() {
     let sandbox = sandbox!(Paired);
     build(&sandbox, "cc -shared -fPIC");
     let loader =
         "import ctypes, time; built = ctypes.CDLL('./built'); time.sleep(1); built.serve_all()";
-    for command in ["requests handle fork", &format!("/usr/bin/python3 -c \"{loader}\"")] {
-        let line = format!("recorder record {FAULTS} --calls handle {SLOW} -- {command}");
-        sandbox.run(&line).succeeds().says(&["only after it had started"]);
-        assert_only_slow_calls(&sandbox);
-        assert_eq!(stats(&sandbox)["probed_late"], 1);
-    }
+    let command = format!("/usr/bin/python3 -c \"{loader}\"");
+    let line = format!("recorder record {FAULTS} --calls handle {SLOW} -- {command}");
+    sandbox.run(&line).succeeds().says(&["only after it had started"]);
+    let stats = stats(&sandbox);
+    assert_eq!([&stats["calls"]["count"], &stats["probed_late"]], [CALLS, 1], "{stats}");
+    assert_eq!(faults(&sandbox), [2 * SLOW_CALLS, 0]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod causes;
 mod injection;
+mod late_calls;
 mod reclaiming;
 
 use std::fs;

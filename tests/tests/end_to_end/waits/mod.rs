@@ -3,6 +3,7 @@
 mod exactness;
 mod filters;
 mod outputs;
+mod pieces;
 mod postgresql;
 mod targets;
 mod views;

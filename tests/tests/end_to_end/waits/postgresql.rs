@@ -42,3 +42,29 @@ fn the_split_between_locks_and_the_wal_is_that_of_perf() {
     let by_callers = [stacks.time(&[";LockAcquire"]), stacks.time(&[";XLogFlush;"])];
     assert!(by_callers[0] > by_callers[1] && by_callers[1] > 0, "{}", stacks.0);
 }
+
+#[test]
+fn the_wait_of_three_transactions_is_put_down_to_the_one_that_blocks_them() {
+    let sandbox = sandbox!(Alone);
+    let Some(postgres) = Postgres::start(&sandbox) else { return };
+    let update = "UPDATE pgbench_branches SET bbalance = bbalance + 1 WHERE bid = 1;";
+    let blocking = format!("BEGIN;\n{update}\n\\sleep 2 s\nCOMMIT;\n\\sleep 60 s");
+    let _blocker = sandbox.spawn(&postgres.run_script(&blocking, 1, 60));
+    let mut backend = String::new();
+    recorder_tests::process::wait_until("it holds the lock", || {
+        backend = sandbox.run("pgrep -u nobody -f 'postgres: .* idle in transactio[n]'").stdout;
+        !backend.is_empty()
+    });
+    let _others = sandbox.spawn(&postgres.run_script(&format!("{update}\n\\sleep 60 s"), 3, 60));
+    let target = format!("-p {} --descendants --duration 2.2", postgres.server.pid());
+    let flags = "--wakers --filter 'stack == LockAcquireExtended, state == sleeping'";
+    sandbox.run(&format!("recorder record {WAITS} {flags} {target}")).succeeds();
+    let waited = Folded::of(&sandbox, "").time(&[]);
+    let report = sandbox.run("recorder report --json --sort pid --no-children -g none").succeeds();
+    let report: Value = serde_json::from_str(&report.stdout).unwrap();
+    let wakers = report["events"][1]["rows"].as_array().unwrap();
+    let of_blocker = wakers.iter().filter(|row| row["pid"].to_string() == backend.trim());
+    let blamed: u64 = of_blocker.map(|row| number(row, "period")).sum();
+    // A timer wakes each of the three after a second, to look for deadlocks.
+    assert!(waited > 1500 * MILLISECOND && blamed > waited / 10 * 9, "{backend} {report}");
+}

@@ -94,3 +94,29 @@ fn the_capabilities_of_filters_are_enough() {
     let line = format!("{user} recorder record {WAITS} -p {} --duration 0.1", process.pid());
     sandbox.run(&line).succeeds().says(&["CAP_SYS_PTRACE", "cut short"]);
 }
+
+#[test]
+fn the_waits_of_very_many_threads_are_timed_or_every_view_says_that_they_are_not() {
+    const THREADS: u64 = 17_000;
+    let sandbox = sandbox!();
+    let flags = format!("{WAITS} --call-graph fp --filter 'wait >= 500ms, state == sleeping'");
+    sandbox.run(&format!("recorder record {flags} -- queue many {THREADS}")).succeeds();
+    let waits = sandbox.stats().only_event();
+    let picture = sandbox.run("recorder export --format svg").succeeds().stdout;
+    let is_complete = waits.kept + waits.lost > THREADS;
+    assert_ne!(is_complete, picture.contains("some threads"), "{waits:?}");
+    assert!(is_complete || !recorder_tests::host::kernel_is_at_least(5, 17), "{waits:?}");
+}
+
+#[test]
+fn of_a_go_program_it_says_that_parked_goroutines_are_missing() {
+    let sandbox = sandbox!(Paired);
+    if sandbox.has_program("go") {
+        let source = include_str!("../../../programs/grows_stack.go");
+        std::fs::write(sandbox.path("main.go"), source).unwrap();
+        sandbox.run("go build -o built main.go").succeeds();
+        sandbox.run("recorder record --wall -- ./built").succeeds().says(&["block profile"]);
+        let picture = sandbox.run("recorder export --format svg").succeeds().stdout;
+        assert!(picture.contains("parked goroutines"));
+    }
+}

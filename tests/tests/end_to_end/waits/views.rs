@@ -75,3 +75,11 @@ fn the_time_spent_in_timing_waits_has_a_name() {
     let stacks = Folded::of(&sandbox, "");
     assert!(stacks.time(&["bpf_prog_recorder_resume"]) > 0, "{}", stacks.0);
 }
+
+#[test]
+fn without_other_flags_waits_have_their_callers() {
+    let sandbox = sandbox!(Paired);
+    sandbox.run("recorder record --wall -- waits naps").succeeds();
+    let stacks = Folded::of(&sandbox, "");
+    assert!(stacks.time(&[";main;measure;nap;"]) >= 400 * MILLISECOND, "{}", stacks.0);
+}

@@ -66,3 +66,17 @@ fn a_waker_outside_the_target_has_its_names() {
     let stacks = Folded::of(&sandbox, "");
     assert!(stacks.time(&["pipe_read", "[woken by sh];", "write (waker)"]) > 0, "{}", stacks.0);
 }
+
+#[test]
+fn time_in_the_queue_for_a_lock_goes_to_the_thread_that_held_it_long() {
+    let sandbox = sandbox!(Alone);
+    // Its mappings must not put the target's samples in doubt.
+    let _bystander = sandbox.spawn("sh -c 'while late_calls 0 storm; do sleep 0.02; done'");
+    let flags = "--wakers --filter 'stack == hold, state == sleeping, comm == worker'";
+    sandbox.run(&format!("recorder record {WAITS} {flags} -- queue lock")).succeeds();
+    let stacks = Folded::of(&sandbox, "");
+    let [all, of_janitor] = ["", "[woken by janitor];"].map(|part| stacks.time(&[part]));
+    assert!(all > 1000 * MILLISECOND && of_janitor > all / 10 * 8, "{}", stacks.0);
+    let ledger = balanced_ledger(&sandbox, "");
+    assert_eq!([&ledger["undecided"], &ledger["kept_period"]], [0, all], "{ledger}");
+}

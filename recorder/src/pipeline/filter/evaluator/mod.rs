@@ -213,7 +213,13 @@ impl Evaluator {
             self.learn_code(sample, thread),
             self.learn_stack(sample, thread, unexplored),
         ];
-        match (self.program.evaluate(&self.values), causes.into_iter().find_map(Result::err)) {
+        let verdict = if sample.is_unfinished() {
+            self.program.evaluate_growing(Field::Wait, &self.values)
+        } else {
+            Some(self.program.evaluate(&self.values))
+        };
+        let Some(verdict) = verdict else { return Verdict::Undecided(UndecidedCause::OpenWait) };
+        match (verdict, causes.into_iter().find_map(Result::err)) {
             (program::Verdict::Keep, _) => Verdict::Keep,
             (program::Verdict::Drop, _) => Verdict::Drop,
             (program::Verdict::Undecided, None) if self.kernel_knew_cgroup => Verdict::Keep,

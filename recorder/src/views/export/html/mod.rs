@@ -67,6 +67,7 @@ pub struct History {
 
 impl HtmlCollector {
     pub fn new(detail: Detail) -> Self {
+        let detail = Detail { marks_undecided: true, ..detail };
         let breakdown =
             Breakdown { comm: true, thread: true, stack: true, detail, ..Breakdown::default() };
         Self { collector: Collector::new(breakdown), history: History::default() }
@@ -86,6 +87,10 @@ impl Consumer for HtmlCollector {
             self.history.timed_samples.push(TimedSample { time, weight, bucket, is_interval });
         }
         Ok(())
+    }
+
+    fn draws_wakers(&self) -> bool {
+        true
     }
 
     fn woken_by(&mut self, machine: &mut Machine, waker: &Sample) {
@@ -268,7 +273,7 @@ fn slow_calls(chosen: &ChosenEvent, grid: &Grid) -> Value {
         .filter(|(_, call)| call.end() >= grid.start && call.start < grid.end());
     let described = shown.take(MAX_CALLS).map(|(rank, call)| {
         let (start, ending) = (call.start as f64 - grid.start as f64, ending_key(call.ending));
-        json!({ "rank": rank, "tid": call.tid.0, "start": start, "length": call.length, "ending": ending })
+        json!({ "rank": rank, "tid": call.tid.0, "start": start, "length": call.length, "atLeast": call.is_lower_bound(), "ending": ending })
     });
     described.collect()
 }

@@ -193,7 +193,7 @@ function cellUnder(event) {
   return Math.min(column * rows + row, facts.cells - 1);
 }
 
-const describeCall = call => `#${call.rank}: ${time(call.length)}, thread ${call.tid}${call.ending === "returned" ? "" : ", " + call.ending}`;
+const describeCall = call => `#${call.rank}: ${call.atLeast ? "at least " : ""}${time(call.length)}, thread ${call.tid}${call.ending === "returned" ? "" : ", " + call.ending}`;
 
 function describeCell(cell) {
   const calls = facts.calls.filter(call => cellsOfCall(call)[0] <= cell && cell <= cellsOfCall(call)[1]);

@@ -24,6 +24,7 @@ fn written(profile: &Profile, limits: Limits) -> Vec<u8> {
         event: Script::default().header.events[0].clone(),
         tally: Default::default(),
         has_waits: false,
+        gaps: Default::default(),
         call_restriction: None,
         slow_calls: Vec::new(),
     };

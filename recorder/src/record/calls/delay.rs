@@ -4,20 +4,23 @@
 use std::collections::VecDeque;
 
 use super::REPORTING_MARGIN_NS;
-use crate::queue::Job;
+use crate::queue::{CallReports, Job};
 
 /// Above this size the oldest jobs are released early, and their samples may be undecided. It is
 /// half of the queue's limit, so that the drain can continue.
 const MAX_HELD_BYTES: usize = 16 << 20;
 /// The size that each job is charged in addition to its data.
 const JOB_OVERHEAD_BYTES: usize = 256;
+/// How much longer a job is held if its blind spots are not known yet, as while the symbols of a
+/// large binary are read.
+const MAX_EXTRA_DELAY_NS: u64 = 10_000_000_000;
 
 struct Held {
     /// `None` for an entry that only accounts for the memory of some reports, which the gate keeps
     /// for about as long.
     job: Option<Job>,
     bytes: usize,
-    due: u64,
+    arrival: u64,
 }
 
 pub struct Delay {
@@ -27,12 +30,14 @@ pub struct Delay {
     /// The time of the latest reports. `None` until the first reports, and jobs are then not
     /// delayed, since no sample comes before those.
     known_until: Option<u64>,
+    /// See [`CallReports::blind_spots_by`].
+    blind_spots_by: u64,
 }
 
 impl Delay {
     pub fn new(threshold_ns: u64) -> Self {
         let length_ns = threshold_ns.saturating_add(REPORTING_MARGIN_NS);
-        Self { length_ns, held: VecDeque::new(), bytes: 0, known_until: None }
+        Self { length_ns, held: VecDeque::new(), bytes: 0, known_until: None, blind_spots_by: 0 }
     }
 
     pub fn hold(&mut self, job: Job, now: u64) {
@@ -43,26 +48,27 @@ impl Delay {
         self.push(Some(job), bytes, now);
     }
 
-    /// Notes that all calls that ended before `time` have been reported. `bytes` is the size of the
-    /// new reports.
-    pub fn note_reports(&mut self, time: u64, bytes: usize, now: u64) {
-        self.known_until = Some(time);
-        self.push(None, bytes, now);
+    pub fn note_reports(&mut self, reports: &CallReports, now: u64) {
+        self.known_until = Some(reports.time);
+        self.blind_spots_by = reports.blind_spots_by;
+        self.push(None, size_of_val(&reports.reports[..]), now);
     }
 
     fn push(&mut self, job: Option<Job>, bytes: usize, now: u64) {
         let bytes = bytes + JOB_OVERHEAD_BYTES;
         self.bytes += bytes;
-        self.held.push_back(Held { job, bytes, due: now.saturating_add(self.length_ns) });
+        self.held.push_back(Held { job, bytes, arrival: now });
     }
 
     /// Returns the jobs whose delay is over, or all jobs if `is_over`.
     pub fn release(&mut self, is_over: bool) -> Vec<Job> {
         let mut ready = Vec::new();
         while let Some(oldest) = self.held.pop_front_if(|oldest| {
+            let extra = if self.blind_spots_by >= oldest.arrival { 0 } else { MAX_EXTRA_DELAY_NS };
+            let due = oldest.arrival.saturating_add(self.length_ns).saturating_add(extra);
             is_over
                 || self.bytes > MAX_HELD_BYTES
-                || self.known_until.is_none_or(|time| time >= oldest.due)
+                || self.known_until.is_none_or(|time| time >= due)
         }) {
             self.bytes -= oldest.bytes;
             ready.extend(oldest.job);
@@ -83,7 +89,10 @@ mod tests {
     /// batches.
     fn round(delay: &mut Delay, second: u64, bytes: usize) -> Vec<usize> {
         let now = second * SECOND;
-        delay.note_reports(now, 0, now);
+        delay.note_reports(
+            &CallReports { time: now, blind_spots_by: now, ..Default::default() },
+            now,
+        );
         delay.hold(Job::Records(BytesMut::zeroed(bytes), Default::default()), now);
         let size =
             |job| if let Job::Records(records, _) = job { Some(records.len()) } else { None };

@@ -1,0 +1,2 @@
+// A plug-in for `late_calls`.
+#include "late_calls.h"
