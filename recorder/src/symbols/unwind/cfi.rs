@@ -145,6 +145,17 @@ impl Cfi {
         function.is_some_and(|code| patterns::has_thread_exit(architecture, code))
     }
 
+    /// Whether `offset` is just after the system call in glibc's `clone` or `clone3` for x86-64.
+    /// Unlike in `fork`, no FDE covers that place, since the new thread has another stack.
+    pub(super) fn follows_clone(&self, offset: u64) -> bool {
+        let before = self.binary.bytes().get(..offset as usize).unwrap_or_default();
+        // mov $NUMBER, %eax; syscall
+        matches!(
+            before,
+            [.., 0xb8, 0x38, 0, 0, 0, 0x0f, 0x05] | [.., 0xb8, 0xb3, 1, 0, 0, 0x0f, 0x05]
+        ) && self.function_at(offset).is_none()
+    }
+
     /// The file offsets of the function that contains `offset`, according to its FDE in
     /// `.eh_frame`.
     pub fn function_at(&self, offset: u64) -> Option<Range<u64>> {

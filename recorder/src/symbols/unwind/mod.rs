@@ -156,15 +156,17 @@ impl Unwinder {
         for _ in 0..MAX_FRAMES {
             visit(frame);
             let has_caller = match self.rule(frame, code) {
-                Ok(rule) => frame.step(rule, memory, |address| code.locate(address))?,
+                Ok(rule) => frame.step(rule, memory, |address| code.locate(address)),
                 // Code without unwind information may still keep frame pointers, as JIT code does.
                 Err(cause) => {
                     let guess = Rule::frame_pointer(frame.architecture, Kind::Guess);
-                    frame.step(&guess, memory, |address| code.locate(address)).map_err(|_| cause)?
+                    frame.step(&guess, memory, |address| code.locate(address)).map_err(|_| cause)
                 }
             };
-            if !has_caller {
-                return Ok(());
+            match has_caller {
+                Ok(true) => {}
+                Err(cause) if !is_new_thread(frame, code) => return Err(cause),
+                _ => return Ok(()),
             }
         }
         Err(Cut::BadStack)
@@ -290,6 +292,16 @@ impl Unwinder {
             }
         };
         if code.time() < cached.valid_from { Err(Cut::NoBinary) } else { Ok(cached) }
+    }
+}
+
+/// Whether the frame is that of a thread which has just come out of `clone`, and so has no caller. Its
+/// parent is at the same instruction, but has the thread's id as the result.
+fn is_new_thread(frame: &Frame, code: &impl ProcessCode) -> bool {
+    const RESULT_REGISTER: u8 = 0;
+    frame.is_interrupted && frame.registers.get(RESULT_REGISTER) == Some(0) && {
+        let place = code.locate(frame.address);
+        code.symbols().files(place.dso).is_some_and(|files| files.cfi().follows_clone(place.offset))
     }
 }
 

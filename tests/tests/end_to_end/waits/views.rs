@@ -82,4 +82,7 @@ fn without_other_flags_waits_have_their_callers() {
     sandbox.run("recorder record --wall -- waits naps").succeeds();
     let stacks = Folded::of(&sandbox, "");
     assert!(stacks.time(&[";main;measure;nap;"]) >= 400 * MILLISECOND, "{}", stacks.0);
+    // A new thread's first wait has no caller, and its stack is whole all the same.
+    sandbox.run(&format!("recorder record {WAITS} -- queue many 8")).succeeds();
+    assert_eq!(sandbox.stats().only_event().cut_stacks, []);
 }
