@@ -70,7 +70,7 @@ pub fn call_restriction(ledger: &Ledger) -> Option<String> {
 /// Lines that say how many calls there were, how long they took and what the probes cost.
 pub fn summary(ledger: &Ledger) -> Vec<String> {
     let Some(calls) = &ledger.calls else { return Vec::new() };
-    calls.subjects.iter().flat_map(|subject| summary_of(subject, calls.rules)).collect()
+    calls.subjects.iter().flat_map(|subject| summary_of(subject, calls.rules, ledger)).collect()
 }
 
 /// Says how many calls were left out for being nested. If nearly all were, as under a loop that
@@ -89,12 +89,20 @@ fn nesting(figures: &CallFigures, rules: CallRules) -> String {
     }
 }
 
-fn summary_of(Subject { name, figures, slow }: &Subject, rules: CallRules) -> Vec<String> {
+fn summary_of(
+    Subject { name, figures, slow }: &Subject,
+    rules: CallRules,
+    ledger: &Ledger,
+) -> Vec<String> {
     let subject = printable(name.as_bytes());
+    let has_missed =
+        ledger.probed_late | ledger.unprobed | figures.untracked | figures.resumed != 0;
+    let rate = per_second(figures);
     let mut counts = format!(
-        "{}, {:.0} a second",
+        "{}{}, {rate:.digits$} a second",
+        if has_missed { "at least " } else { "" },
         counted(figures.calls(), "call", "calls"),
-        per_second(figures)
+        digits = if rate < 1.0 && rate > 0.0 { 2 } else { 0 }
     );
     if rules.threshold_ns > 0 {
         counts += &format!("; {slow} took {} or more", short_time(rules.threshold_ns));
@@ -102,6 +110,11 @@ fn summary_of(Subject { name, figures, slow }: &Subject, rules: CallRules) -> Ve
     let bounds = PERCENTILES.iter().filter_map(|&(thousandths, name)| {
         Some(format!("{name} < {}", short_time(percentile(figures, thousandths)?)))
     });
+    let mut bounds = Vec::from_iter(bounds).join(", ");
+    let timed = sum(figures.lengths.iter().map(|[count, _]| *count));
+    if (1..figures.calls()).contains(&timed) {
+        bounds = format!("of the {timed} seen from start to end, {bounds}");
+    }
     let unusual = ENDINGS.iter().zip(figures.endings).skip(1).filter(|(_, count)| *count > 0);
     let unusual = unusual.map(|((_, meaning), count)| format!("{count} {meaning}"));
     let already_running = (figures.already_running > 0)
@@ -114,7 +127,7 @@ fn summary_of(Subject { name, figures, slow }: &Subject, rules: CallRules) -> Ve
     });
     let lines = [
         counts,
-        Vec::from_iter(bounds).join(", "),
+        bounds,
         Vec::from_iter(already_running.into_iter().chain(unusual)).join(", "),
         nesting(figures, rules),
         cost.unwrap_or_default(),
@@ -161,7 +174,7 @@ pub fn full_report(header: &Header, ledger: &Ledger) -> Vec<String> {
     let subjects = calls.subjects.iter().flat_map(|subject| {
         let histogram =
             waits::histogram(&subject.figures.lengths, waits::THREE_PER_DECADE, "calls");
-        [summary_of(subject, calls.rules), histogram].concat()
+        [summary_of(subject, calls.rules, ledger), histogram].concat()
     });
     subjects.chain(slowest(header, calls)).collect()
 }

@@ -61,8 +61,9 @@ const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
     ),
     (
         "open_call",
-        "their call's length was not known, as it outlasted the recording or too many samples were \
-         waiting; for the latter, record with a lower -F or --slower-than",
+        "their call's length was not known, as it began before it was seen (as in a child that is \
+         forked inside it), it outlasted the recording, or too many samples were waiting; for the \
+         last, record with a lower -F or --slower-than",
     ),
     (
         "unnamed_code",
@@ -82,7 +83,7 @@ const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
     (
         "unseen_call",
         "their thread may have been in a call that began before its probes were in place, as in a \
-         library that was just loaded; `--filter 'stack == FUNCTION'` selects by their stacks",
+         new process or library; `--filter 'stack == FUNCTION'` selects by their stacks",
     ),
 ];
 

@@ -102,8 +102,8 @@ impl Source for Probes {
         if ledger.probed_late > 0 {
             warnings.push(format!(
                 "{}, a process or a library got its probes only after it had started, so the hits \
-                 and the short calls of its first moments are not counted; with -a, a binary is \
-                 probed once for all processes",
+                 and the short calls of its first moments are not counted; a new process is \
+                 probed in time with -a, or if none outside the target runs its binary",
                 how_often(ledger.probed_late)
             ));
         }

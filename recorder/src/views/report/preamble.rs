@@ -104,6 +104,9 @@ pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
          called; --filter 'stack == NAME' finds such copies."
     } else if calls.is_some_and(|calls| calls.rules.threshold_ns > 0 && calls.slow() == 0) {
         "The recording has no samples: no call was that slow. `recorder report` shows how long they took."
+    } else if calls.is_some() && any(|tally| tally.filtered) || calls.is_some_and(|it| it.slow() > 0) {
+        "The recording has no samples: none was in a wanted call, and passed any --filter. If the \
+         calls spend their time waiting, record with --wall."
     } else if any(|tally| tally.filtered) {
         "The recording has no samples: its filter dropped them all. `record -vv` shows why."
     } else if any(|tally| tally.lost) {

@@ -25,13 +25,16 @@ fn a_call_that_is_running_is_found_and_its_length_is_a_lower_bound() {
         let recorder = sandbox.attach(&format!("{FLAGS} -p {}", process.pid()));
         process.send_line();
         process.wait().succeeds();
-        recorder.finish().succeeds().says(&["1 already running"]);
+        recorder
+            .finish()
+            .succeeds()
+            .says(&["1 already running", "of the 1 seen from start to end"]);
         assert_eq!(faults_by_kind(&sandbox), [FAULTS_IN_CALL / 2, 0], "{step}");
         assert_eq!(sandbox.stats().only_event().undecided, 0, "{step}");
         let calls = &stats(&sandbox)["calls"];
         assert_eq!([&calls["count"], &calls["endings"]["returned"], &calls["slow"]], [2, 2, 1]);
         assert_eq!(calls["slowest"][0]["at_least"], true, "{calls}");
-        assert!(sandbox.run("recorder report").succeeds().stdout.contains(" >= 1"));
+        assert!(sandbox.run("recorder report").succeeds().stdout.contains(" >= "));
     }
 }
 

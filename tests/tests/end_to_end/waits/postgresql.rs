@@ -63,7 +63,7 @@ fn the_wait_of_three_transactions_is_put_down_to_the_one_that_blocks_them() {
     let report = sandbox.run("recorder report --json --sort pid --no-children -g none").succeeds();
     let report: Value = serde_json::from_str(&report.stdout).unwrap();
     let wakers = report["events"][1]["rows"].as_array().unwrap();
-    let of_blocker = wakers.iter().filter(|row| row["pid"].to_string() == backend.trim());
+    let of_blocker = wakers.iter().filter(|row| row["pid"].as_u64() == backend.trim().parse().ok());
     let blamed: u64 = of_blocker.map(|row| number(row, "period")).sum();
     // A timer wakes each of the three after a second, to look for deadlocks.
     assert!(waited > 1500 * MILLISECOND && blamed > waited / 10 * 9, "{backend} {report}");
