@@ -53,8 +53,8 @@ pub enum SideBandScope {
     /// Only the target, since it is opened on the same tasks as the sampling events.
     #[default]
     Target,
-    /// Every process, since the target has too many threads and it is opened on whole CPUs. The
-    /// drain drops the records from outside the target.
+    /// Every process, since it is opened on whole CPUs. The drain drops the records from outside the
+    /// target.
     Everyone,
 }
 
@@ -115,11 +115,11 @@ impl Plan {
             event.choose_delivery(&options.sampling);
         }
         plan.confine_to_cgroups(&options.target.cgroups)?;
-        if relays_all {
-            plan.side_band = SideBandScope::Everyone;
-        }
         for source in sources {
             plan.needs = plan.needs.union(source.needs(&plan, options));
+        }
+        if relays_all || plan.needs.side_band_on_cpus && plan.can_watch_whole_cpus(options) {
+            plan.side_band = SideBandScope::Everyone;
         }
         for source in sources {
             source.add_companions(&mut plan, options);

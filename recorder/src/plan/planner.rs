@@ -19,6 +19,9 @@ pub struct Needs {
     pub sys_admin: bool,
     /// Whether some of its samples are of processes outside the target, as wakers can be.
     pub bystanders: bool,
+    /// Whether the side-band should watch whole CPUs if it can, so that the target's threads have no
+    /// perf event at all.
+    pub side_band_on_cpus: bool,
 }
 
 impl Needs {
@@ -28,6 +31,7 @@ impl Needs {
             mmap_wakeups: self.mmap_wakeups || other.mmap_wakeups,
             sys_admin: self.sys_admin || other.sys_admin,
             bystanders: self.bystanders || other.bystanders,
+            side_band_on_cpus: self.side_band_on_cpus || other.side_band_on_cpus,
         }
     }
 }

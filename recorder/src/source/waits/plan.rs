@@ -171,7 +171,17 @@ impl Planner for Waits {
             return Needs::default();
         }
         let bystanders = options.waiting.has_wakers && !matches!(options.target.tasks, Tasks::All);
-        Needs { descriptors: DESCRIPTORS, bystanders, ..Needs::default() }
+        // Any perf event on a thread makes each of its context switches more expensive, and waits
+        // need none. But on whole CPUs a bystander can overflow the side-band, so no verdict may
+        // depend on that.
+        let tests_no_name = |event: &PlannedEvent| {
+            let filter = event.filter.as_ref().map(|placement| &placement.filter);
+            !event.is_changeable && filter.is_none_or(|filter| filter.facts().next().is_none())
+        };
+        let side_band_on_cpus = !bystanders
+            && plan.calls.is_none()
+            && plan.events.iter().all(|event| is_wait(event) && tests_no_name(event));
+        Needs { descriptors: DESCRIPTORS, bystanders, side_band_on_cpus, ..Needs::default() }
     }
 
     fn add_companions(&self, plan: &mut Plan, options: &Options) {
