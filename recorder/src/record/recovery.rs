@@ -31,6 +31,11 @@ pub struct Recovery {
     pending: BTreeSet<Pid>,
     /// Whether records were lost since the last pass over all processes began.
     has_new_loss: bool,
+    /// Whether some of those were of the target.
+    has_new_target_loss: bool,
+    /// Whether that pass was for a loss of the target's. A pass for bystanders alone does not delay
+    /// the next one for the target.
+    is_pass_for_target: bool,
     /// Whether records of the target were lost, and that has not been made up for yet.
     is_target_stale: bool,
     /// The time spent reading /proc since that pass began.
@@ -45,6 +50,8 @@ impl Recovery {
             describe_requests,
             pending: BTreeSet::new(),
             has_new_loss: false,
+            has_new_target_loss: false,
+            is_pass_for_target: false,
             is_target_stale: false,
             spent: Duration::ZERO,
             last_pass: Instant::now(),
@@ -54,6 +61,7 @@ impl Recovery {
 
     pub fn note_loss(&mut self, is_of_target: bool) {
         self.has_new_loss = true;
+        self.has_new_target_loss |= is_of_target;
         self.is_target_stale |= is_of_target;
     }
 
@@ -84,8 +92,10 @@ impl Recovery {
             return Vec::new();
         }
         let began = Instant::now();
-        if self.has_new_loss && self.last_pass.elapsed() >= self.spent * PAUSE_FACTOR {
+        let has_paused = self.last_pass.elapsed() >= self.spent * PAUSE_FACTOR;
+        if self.has_new_loss && has_paused || self.has_new_target_loss && !self.is_pass_for_target {
             self.has_new_loss = false;
+            self.is_pass_for_target = std::mem::take(&mut self.has_new_target_loss);
             self.spent = Duration::ZERO;
             self.last_pass = began;
             self.pending.extend(processes.rescan(clock.now_ns()));
@@ -108,7 +118,7 @@ impl Recovery {
             }
         }
         self.spent += began.elapsed();
-        self.is_target_stale &= self.has_new_loss || self.is_busy();
+        self.is_target_stale &= self.has_new_target_loss || self.is_busy();
         notes
     }
 }
