@@ -1,6 +1,7 @@
 //! Recordings of earlier releases must read as they did then. `tests/fixtures/make.sh` made them.
 
 use recorder_tests::sandbox;
+use serde_json::Value;
 
 use super::*;
 
@@ -11,6 +12,23 @@ macro_rules! fixture {
             include_str!(concat!("../../../fixtures/", $name, ".views")),
         )
     };
+}
+
+/// Removes from a JSON value the keys that `earlier` lacks, since later releases may add keys.
+fn remove_new_keys(value: &mut Value, earlier: &Value) {
+    match (value, earlier) {
+        (Value::Object(members), Value::Object(earlier)) => {
+            members.retain(|key, _| earlier.contains_key(key));
+            members.iter_mut().for_each(|(key, member)| remove_new_keys(member, &earlier[key]));
+        }
+        (Value::Array(items), Value::Array(earlier)) => {
+            items
+                .iter_mut()
+                .zip(earlier)
+                .for_each(|(item, earlier)| remove_new_keys(item, earlier));
+        }
+        _ => {}
+    }
 }
 
 /// Checks the output of each command in `views`, which lists each one after `$ `, followed by its
@@ -25,7 +43,14 @@ fn assert_reads_as_it_did(recording: &[u8], views: &str) {
     for view in views {
         let (command, expected) = view.split_once('\n').unwrap();
         let outcome = sandbox.run(&format!("recorder {command} --symfs empty")).succeeds();
-        assert_eq!(outcome.stdout, expected, "{command}");
+        if command == "report --stats --json" {
+            let [mut actual, expected]: [Value; 2] =
+                [&outcome.stdout, expected].map(|text| serde_json::from_str(text).unwrap());
+            remove_new_keys(&mut actual, &expected);
+            assert_eq!(actual, expected);
+        } else {
+            assert_eq!(outcome.stdout, expected, "{command}");
+        }
     }
 }
 
