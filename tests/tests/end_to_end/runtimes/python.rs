@@ -60,10 +60,13 @@ fn threads_get_their_shares_and_whole_stacks() {
 
 #[test]
 fn py_spy_agrees() {
-    let sandbox = sandbox!();
+    // py-spy samples by the wall clock, so a thread that waits for a CPU with the GIL gets too much.
+    let sandbox = sandbox!(Alone);
     let Some(py_spy) = in_conda("3.13", "py-spy") else { return };
     for python in pythons(&sandbox) {
-        let spy = format!("{py_spy} record --gil -r 500 -f raw -o spied -- {python} split.py 2");
+        let spy = format!(
+            "{py_spy} record --gil --nonblocking -r 500 -f raw -o spied -- {python} split.py 2"
+        );
         // py-spy can lose the race for its own child's exit status, so it need not succeed.
         let outcome = sandbox.run(&format!("recorder record --runtimes -F 500 -- {spy}"));
         let spied = fs::read_to_string(sandbox.path("spied")).expect(&outcome.stderr);
