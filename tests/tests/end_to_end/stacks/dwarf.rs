@@ -89,7 +89,7 @@ fn every_linker_layout_unwinds() {
 #[test]
 fn signal_frames_threads_and_the_vdso_unwind() {
     let sandbox = sandbox!(Paired);
-    record(&sandbox, "--call-graph dwarf,32768", "frames signal 50");
+    sandbox.record(&format!("{DWARF},32768 {WANTED} -- frames signal 50"));
     assert_whole(&sandbox, "leaf handler signalled play main _start");
     record(&sandbox, "", "frames thread 50");
     assert_whole(&sandbox, "leaf plain play");
@@ -146,7 +146,7 @@ fn cut_stacks_are_counted_by_cause_with_the_remedy() {
             assert_eq!(perf_stacks(&sandbox, perf), stacks(&sandbox));
         }
     }
-    record(&sandbox, "--call-graph dwarf,65528", "frames large 50");
+    sandbox.record(&format!("{DWARF},65528 {WANTED} -- frames large 50"));
     assert_whole(&sandbox, "leaf large play main _start");
 
     let vanishing = "cp -L bin/frames gone; ./gone plain 50; rm gone";

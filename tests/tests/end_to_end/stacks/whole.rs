@@ -81,7 +81,9 @@ fn stacks_stay_with_their_samples_when_the_ring_overflows() {
         assert!(event.lost > 0 && event.cut_stacks.is_empty(), "{event:?}");
     }
     // A stack that is larger than the ring gets through a few pages at a time.
-    let event = record(&sandbox, "-m 4 --call-graph dwarf", "deep 5000");
+    sandbox.record("-e page-faults:u -c 1 -d -m 4 --call-graph dwarf -- callers deep 5000");
+    sandbox.stats().only_event().assert_balanced();
+    let event = sandbox.stats().only_event();
     assert!(event.lost > 0 && event.cut_stacks.is_empty(), "{event:?}");
     let [wanted, other] = faults_by_caller(&sandbox);
     assert!(wanted > 0 && other > 0);
