@@ -137,4 +137,10 @@ impl Attr {
     pub fn is_part_of_wall(&self) -> bool {
         self.is_clock() && self.config1 == PART_OF_WALL_TAG
     }
+
+    /// A thread nearly always waits inside libc, which distributions build without frame pointers. The
+    /// clock of `--wall` must have the same stacks as the waits it is added to.
+    pub fn needs_whole_stacks(&self) -> bool {
+        self.role() == SampleRole::OffCpu || self.is_part_of_wall()
+    }
 }

@@ -7,7 +7,7 @@ use super::PlannedEvent;
 use super::capabilities::Capabilities;
 use super::options::{CallGraph, PrivilegeLevel, Sampling};
 use crate::format::attr::{Flags, SampleType, UserStack};
-use crate::format::event_kind::{EventKind, SampleRole};
+use crate::format::event_kind::EventKind;
 use crate::host::limits::kernel_setting;
 
 /// The size of a stack dump where whole stacks are not available. A dump takes its full size in the
@@ -25,11 +25,7 @@ impl PlannedEvent {
     /// `None` if its samples have no user stack.
     fn call_graph(&self, sampling: &Sampling) -> Option<CallGraph> {
         let own = self.spec.callchain.filter(|&wanted| wanted).map(|_| CallGraph::FramePointers);
-        // A thread nearly always waits inside libc, which distributions build without frame
-        // pointers. The clock of `--wall` must have the same stacks as the waits it is added to.
-        let attr = &self.spec.attr;
-        let needs_callers =
-            self.tests_stacks() || attr.role() == SampleRole::OffCpu || attr.is_part_of_wall();
+        let needs_callers = self.tests_stacks() || self.spec.attr.needs_whole_stacks();
         let default = if needs_callers { CallGraph::Whole } else { CallGraph::FramePointers };
         (self.spec.attr.samples(SampleType::CALLCHAIN)
             && sampling.stack_level != Some(PrivilegeLevel::Kernel))
