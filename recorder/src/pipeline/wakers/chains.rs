@@ -133,7 +133,7 @@ pub fn shares(
         let ns = times.end.saturating_sub(times.start.max(start));
         total += ns;
         if !culprit.is_same_thread_and_stack(direct) {
-            let index = *indexes.entry((culprit.tid, &culprit.chain)).or_insert_with(|| {
+            let index = *indexes.entry((culprit.tid, &culprit.stored.chain)).or_insert_with(|| {
                 shares.push(Share { waker: Rc::clone(culprit), ns: 0 });
                 shares.len() - 1
             });

@@ -8,6 +8,7 @@
 
 mod chains;
 mod retries;
+mod stored;
 mod waker;
 
 use std::rc::Rc;

@@ -7,10 +7,8 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use zerocopy::little_endian::U64;
-
+use super::stored::StoredSample;
 use super::{Share, Waker};
-use crate::format::note::Marks;
 use crate::format::record::{Mode, Record};
 use crate::format::sample::Sample;
 use crate::format::side_band::SideBand;
@@ -24,27 +22,23 @@ const MAX_BYTES: usize = 16 << 20;
 
 /// A wait, and the wakers that it is put down to.
 pub struct HeldWait {
-    event: usize,
+    stored: StoredSample,
+    /// These differ from the record's if a view has clipped the wait.
     time: u64,
     period: u64,
-    record: Vec<u8>,
-    chain: Vec<U64>,
-    marks: Marks,
     pub shares: Vec<Share>,
 }
 
 impl HeldWait {
     pub fn sample<'a>(&'a self, header: &'a Header) -> Option<Sample<'a>> {
-        let attr = &header.events[self.event].attr;
-        let mut sample = Sample::parse(Record::first(&self.record)?, attr, self.event)?;
+        let mut sample = self.stored.sample(header)?;
         (sample.time, sample.period) = (self.time, self.period);
-        (sample.callchain, sample.marks) = (&self.chain, self.marks);
         Some(sample)
     }
 
     fn bytes(&self) -> usize {
         let wakers = self.shares.iter().map(|share| share.waker.bytes());
-        size_of::<Self>() + self.record.len() + size_of_val(&*self.chain) + wakers.sum::<usize>()
+        size_of::<Self>() + self.stored.heap_bytes() + wakers.sum::<usize>()
     }
 }
 
@@ -93,7 +87,7 @@ impl Retries {
         let latest = self.by_thread.get(&thread).and_then(|waits| waits.last());
         let deadline = latest.map_or(0, |latest| latest.time.saturating_add(MAX_PAUSE_NS));
         let is_retry =
-            latest.is_some_and(|it| it.chain == wait.callchain) && wait.start() <= deadline;
+            latest.is_some_and(|it| it.stored.chain == wait.callchain) && wait.start() <= deadline;
         if !is_retry && wait.time <= deadline {
             // This one lies between a wait and its retry, if there is to be one.
             return (Vec::new(), Some(shares));
@@ -103,9 +97,8 @@ impl Retries {
             && is_interrupted(header, machine, wait, &only.waker)
         {
             let settled = if is_retry { Vec::new() } else { self.take(thread) };
-            let Sample { event, time, period, marks, .. } = *wait;
-            let (record, chain) = (wait.record.bytes().into(), wait.callchain.into());
-            let held = HeldWait { event, time, period, record, chain, marks, shares };
+            let Sample { time, period, .. } = *wait;
+            let held = HeldWait { stored: StoredSample::new(wait), time, period, shares };
             self.bytes += held.bytes();
             self.by_thread.entry(thread).or_default().push(held);
             return (settled, None);

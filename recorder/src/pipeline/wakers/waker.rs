@@ -2,16 +2,15 @@
 
 use zerocopy::little_endian::U64;
 
+use super::stored::StoredSample;
 use crate::format::attr::SampleType;
-use crate::format::note::Marks;
-use crate::format::record::{HEADER_BYTES, Mode, Record, misc};
+use crate::format::record::{HEADER_BYTES, Mode, misc};
 use crate::format::sample::{Sample, marker};
 use crate::format::{Header, Pid, Tid};
 use crate::machine::Machine;
 
 #[derive(Clone, Default)]
 pub struct Waker {
-    event: usize,
     pid: Pid,
     pub tid: Tid,
     /// As the kernel sends a waker, these are the moment of the wake-up and the length of the wait
@@ -21,55 +20,47 @@ pub struct Waker {
     /// Whether it is a thread of a program, as opposed to an interrupt or a kernel thread.
     pub is_user_thread: bool,
     pub is_in_target: bool,
-    record: Vec<u8>,
-    /// The call chain, as unwound with the mappings of the waker's own time.
-    pub(super) chain: Vec<U64>,
-    marks: Marks,
+    pub(super) stored: StoredSample,
 }
 
 impl Waker {
     pub fn new(sample: &Sample) -> Self {
-        let Sample { event, pid, tid, time, period, marks, .. } = *sample;
+        let Sample { pid, tid, time, period, .. } = *sample;
         Self {
-            event,
             pid,
             tid,
             time,
             period,
             is_user_thread: sample.mode() == Mode::User && tid.0 > 0,
             is_in_target: sample.record.misc() & misc::OUTSIDE_TARGET == 0,
-            record: sample.record.bytes().into(),
-            chain: sample.callchain.into(),
-            marks,
+            stored: StoredSample::new(sample),
         }
     }
 
     pub fn sample<'a>(&'a self, header: &'a Header) -> Option<Sample<'a>> {
-        let attr = &header.events[self.event].attr;
-        let mut sample = Sample::parse(Record::first(&self.record)?, attr, self.event)?;
-        (sample.callchain, sample.marks) = (&self.chain, self.marks);
-        Some(sample)
+        self.stored.sample(header)
     }
 
     /// A copy that stands for `ns` of `wait`. It has the wait's thread in its ADDR field, the wait's
     /// TIME, and `ns` as its PERIOD.
     pub fn for_wait(&self, header: &Header, wait: &Sample, ns: u64) -> Self {
         let mut copy = self.clone();
-        let has_cpu = header.events[self.event].attr.samples(SampleType::CPU);
+        let has_cpu = header.events[self.stored.event].attr.samples(SampleType::CPU);
         let fields = [(3, wait.time), (4, wait.tid.0 as u64), (5 + usize::from(has_cpu), ns)];
         for (word, value) in fields {
-            copy.record[HEADER_BYTES + 8 * word..][..8].copy_from_slice(&value.to_le_bytes());
+            copy.stored.record[HEADER_BYTES + 8 * word..][..8]
+                .copy_from_slice(&value.to_le_bytes());
         }
         copy
     }
 
     /// The kernel's frames, which show how it woke the other thread, as by a futex or a pipe.
     pub fn kernel_frames(&self) -> &[U64] {
-        self.chain.split(|entry| entry.get() == marker::USER).next().unwrap_or_default()
+        self.stored.chain.split(|entry| entry.get() == marker::USER).next().unwrap_or_default()
     }
 
     pub fn is_same_thread_and_stack(&self, other: &Self) -> bool {
-        self.tid == other.tid && self.chain == other.chain
+        self.tid == other.tid && self.stored.chain == other.stored.chain
     }
 
     /// Whether the machine still knows the program that the waker ran, and so can name its frames.
@@ -79,7 +70,7 @@ impl Waker {
     }
 
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.record.len() + 8 * self.chain.len()
+        size_of::<Self>() + self.stored.heap_bytes()
     }
 }
 
@@ -93,7 +84,10 @@ impl Waker {
             period: times.end - times.start,
             is_user_thread: tid > 0,
             is_in_target,
-            chain: [marker::KERNEL, how, marker::USER].map(U64::new).into(),
+            stored: StoredSample {
+                chain: [marker::KERNEL, how, marker::USER].map(U64::new).into(),
+                ..StoredSample::default()
+            },
             ..Self::default()
         }
     }
