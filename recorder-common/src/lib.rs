@@ -24,6 +24,8 @@ pub mod live;
 #[doc(hidden)]
 pub mod names;
 #[doc(hidden)]
+pub mod on_cpus;
+#[doc(hidden)]
 pub mod probes;
 #[doc(hidden)]
 pub mod program;
@@ -31,5 +33,7 @@ pub mod program;
 pub mod stack;
 #[doc(hidden)]
 pub mod tasks;
+#[doc(hidden)]
+pub mod wait_sampling;
 #[doc(hidden)]
 pub mod waits;

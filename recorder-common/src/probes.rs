@@ -16,21 +16,117 @@ pub struct ProbeControl {
     pub is_shared: u64,
     /// For `--calls`: the index of the subject that the probes belong to.
     pub subject: u64,
-    pub hits: u64,
+    /// What the kernel takes for a hit, besides the program, for each [`Trap`].
+    pub trap_ns: [u64; Trap::ALL.len()],
+    /// On a kernel without cookies: the [`Cookie`] for the probes at which calls end, and the one for
+    /// the others.
+    pub cookie_of_ends: u64,
+    pub cookie_of_others: u64,
     /// Set once a task outside the target has hit a shared probe.
     pub has_bystander: u64,
     /// Whether the probe that stops a command at its entry point is yet to fire.
     pub holds_command: u64,
 }
 
+/// How the kernel runs the instruction that a probe has replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trap {
+    /// No instruction was replaced, as for a tracepoint.
+    None,
+    /// The kernel does what the instruction would have done.
+    Emulated,
+    /// A no-op that only recent kernels emulate.
+    NoOp,
+    /// The thread runs a copy of the instruction and traps again, which costs several times more.
+    Stepped,
+}
+
+impl Trap {
+    pub const ALL: [Self; 4] = [Self::None, Self::Emulated, Self::NoOp, Self::Stepped];
+}
+
+/// What a program is told about the site that was hit: its [`Trap`], and how to find the stack
+/// pointer that the function had at its first instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cookie(pub u64);
+
+impl Cookie {
+    const FROM_FRAME_POINTER: u64 = 4;
+
+    /// For a site at which the stack pointer is the one that is wanted.
+    pub const fn of(trap: Trap) -> Self {
+        Self(trap as u64)
+    }
+
+    /// For a site at which it is `offset` above the stack pointer or the frame pointer.
+    pub fn with_frame(trap: Trap, is_from_frame_pointer: bool, offset: u32) -> Self {
+        let base = if is_from_frame_pointer { Self::FROM_FRAME_POINTER } else { 0 };
+        Self(u64::from(offset) << 32 | base | trap as u64)
+    }
+
+    /// An index into [`Trap::ALL`].
+    #[inline(always)]
+    pub fn trap(self) -> usize {
+        self.0 as usize % Trap::ALL.len()
+    }
+
+    #[inline(always)]
+    pub fn is_from_frame_pointer(self) -> bool {
+        self.0 & Self::FROM_FRAME_POINTER != 0
+    }
+
+    #[inline(always)]
+    pub fn offset(self) -> u64 {
+        self.0 >> 32
+    }
+}
+
+/// The counts of one set of probes on one CPU, while they are on. Userspace maps this.
+#[repr(C)]
+pub struct HitCounts {
+    pub hits: u64,
+    /// The estimated time that they took.
+    pub cost_ns: u64,
+    /// Counts all hits, to choose those whose program is timed.
+    pub turn: u64,
+    padding: [u64; 5],
+}
+
+/// The table of [`ThreadCost`]s has this many entries, and is indexed by the tid.
+pub const COST_SLOTS: u32 = 2048;
+
+/// What all probes together have cost a thread. Userspace maps this. If threads share an entry, the
+/// totals are of all of them, with too little CPU time.
+#[repr(C)]
+pub struct ThreadCost {
+    /// The thread's pid in the upper half and its tid in the lower, or 0 if they are not known.
+    pub ids: u64,
+    /// These three only grow, and cover the same stretches of time: what the probes took, the
+    /// thread's time on a CPU, and its time in the run queue.
+    pub probe_ns: u64,
+    pub cpu_ns: u64,
+    pub queued_ns: u64,
+    /// The tid in the initial namespace.
+    pub owner: u32,
+    /// What the probes have taken in the present stretch.
+    pub pending_ns: u32,
+    /// When that began: the time, the thread's time on a CPU, and its time in the run queue.
+    pub began: [u64; 3],
+}
+
 /// In `MEMBERS`, the key of a process that a member has forked is its pid in the initial namespace
 /// with this bit set. See also [`crate::waits::WHOLE_PROCESS`].
 pub const FORKED_MEMBER: u64 = 1 << 33;
 
-/// The byte offsets of the members of `task_struct` that the programs read.
+/// What the kernel can do, and the byte offsets of the members of `task_struct` that the programs
+/// read.
 #[derive(Clone, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ProbeSettings {
+    pub has_cookies: u64,
+    pub cpu_time: u64,
+    /// 0 if the kernel does not count the time in the run queue.
+    pub queued_time: u64,
     pub pids: PidLayout,
     /// The pid in the initial namespace.
     pub global_pid: u64,

@@ -16,6 +16,7 @@ use crate::kernel::MAX_FRAMES;
 use crate::lengths::BUCKETS;
 use crate::names::SCATTER;
 use crate::tasks::{PidLayout, UserState};
+use crate::wait_sampling::{Limits, Sampler};
 
 /// What a thread is doing, as the term `state` numbers it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -133,7 +134,8 @@ pub struct Wait {
     pub task: u64,
     pub since: u64,
     /// `time` is the end of this piece, `period` the piece's length, and `length` the length of the
-    /// wait up to `time`.
+    /// wait up to `time`. If the wait stands for others that were sampled out, `period` is its
+    /// weight instead, which is more than `length`.
     pub time: u64,
     pub period: u64,
     pub length: u64,
@@ -223,7 +225,10 @@ pub struct WaitCpu {
     /// These two are for turning a task's pointer into a number.
     pub scratch: u64,
     pub forked: u64,
-    padding: [u64; 4],
+    /// The bucket of `ended` in `lengths`.
+    pub ended_bucket: u64,
+    padding: [u64; 3],
+    pub sampler: Sampler,
 }
 
 const _: () = assert!(size_of::<WaitCpu>().is_multiple_of(64));
@@ -260,6 +265,7 @@ pub struct WaitSettings {
     pub drops_early: u64,
     /// `--aggregate` never merges a wait of at least this length with others.
     pub own_sample_ns: u64,
+    pub sampling: Limits,
     /// An address in the scheduler.
     pub scheduler: u64,
     pub possible_cpus: u64,

@@ -133,15 +133,15 @@ pub fn is_on_signal_stack(stack_pointer: u64) -> bool {
         < task::member::<u64>(task, layout.signal_stack_size)
 }
 
-/// Whether the frame of the running thread's call of a function has left the stack.
+/// Whether the frame of the running thread's call of a function has left the stack, whose pointer is
+/// `here`.
 #[inline(always)]
-pub fn is_over(caller: &Caller) -> bool {
-    let (settings, here) = (settings(), stack_pointer());
+pub fn is_over(caller: &Caller, here: u64) -> bool {
     if here > caller.stack_pointer {
         return !is_on_signal_stack(here) || is_on_signal_stack(caller.stack_pointer);
     }
     // Once the function has returned, its caller's next call overwrites the return address.
-    settings.architecture == Architecture::X86_64
+    settings().architecture == Architecture::X86_64
         && match read_user_word(caller.stack_pointer) {
             Some(word) => word != caller.return_address,
             None => caller.stack_pointer - here > LARGEST_STACK_BYTES,
@@ -231,7 +231,11 @@ extern "C" fn announce(task: u64, slot: u64) -> u64 {
 pub extern "C" fn check_call(slot: u64, is_sampled: u64) -> u64 {
     let Some(caller) = control().and_then(|_| call(current(), Slot(slot))) else { return 0 };
     let is_unknown = caller.origin == origin::UNKNOWN;
-    if is_function(Slot(slot)) && !is_unknown && caller.is_changing == 0 && is_over(caller) {
+    if is_function(Slot(slot))
+        && !is_unknown
+        && caller.is_changing == 0
+        && is_over(caller, stack_pointer())
+    {
         end_call(slot, Ending::Unseen as u64);
         return 0;
     }

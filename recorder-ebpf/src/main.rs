@@ -34,6 +34,8 @@ mod live;
 #[cfg(target_arch = "bpf")]
 mod names;
 #[cfg(all(target_arch = "bpf", not(feature = "waits"), not(feature = "probes")))]
+mod on_cpus;
+#[cfg(all(target_arch = "bpf", not(feature = "waits"), not(feature = "probes")))]
 mod perf_event;
 #[cfg(all(target_arch = "bpf", feature = "probes"))]
 mod probes;

@@ -31,7 +31,7 @@ fn filter_numbers(pointer: *mut c_void) -> u32 {
 #[inline(always)]
 fn run<const FULL: bool>(pointer: *mut c_void) -> u32 {
     let settings = settings();
-    let context = Context { pointer, architecture: settings.architecture };
+    let context = Context::new(pointer, settings);
     // Neither can fail: userspace gives the maps an entry for every possible CPU.
     let (Some(state), Some(verdict)) =
         (STATES.get_ptr_mut(fetch::cpu()), decide::<FULL>(context, settings))
@@ -43,7 +43,7 @@ fn run<const FULL: bool>(pointer: *mut c_void) -> u32 {
 
 /// The interrupted registers, followed by the period and the data address.
 #[derive(Clone, Copy)]
-struct Context {
+pub struct Context {
     pointer: *mut c_void,
     architecture: Architecture,
 }
@@ -130,8 +130,19 @@ impl Source for Context {
 }
 
 impl Context {
-    /// The address of the kernel's `perf_sample_data`. Behind the view that the verifier presents,
-    /// the context is three pointers: registers, sample and event.
+    #[inline(always)]
+    pub fn new(pointer: *mut c_void, settings: &Settings) -> Self {
+        Self { pointer, architecture: settings.architecture }
+    }
+
+    /// The address of the kernel's `perf_event`. Behind the view that the verifier presents, the
+    /// context is three pointers: registers, sample and event.
+    #[inline(always)]
+    pub fn event(self) -> Option<u64> {
+        read_kernel_word(self.pointer as u64 + 16)
+    }
+
+    /// The address of the kernel's `perf_sample_data`.
     #[inline(always)]
     fn prepared_sample(self) -> Option<u64> {
         read_kernel_word(self.pointer as u64 + 8)

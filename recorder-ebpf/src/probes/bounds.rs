@@ -4,52 +4,98 @@ use core::ffi::c_void;
 use core::hint::black_box;
 
 use recorder_common::calls::{Caller, Ending, Report, Slot, origin, outcome};
+use recorder_common::probes::{Cookie, ProbeControl, Trap};
 
+use super::cost::charging;
 use super::survey::ids_of;
-use super::{accept_hit, probe_control};
+use super::{accept_hit, cookie, probe_control};
 use crate::calls::{
     CALLERS, ProbedProcesses, add, call, caller, check_call, control, counts, end_call,
-    is_function, is_on_signal_stack, is_over, send, stack_pointer,
+    is_function, is_on_signal_stack, is_over, send,
 };
 use crate::decide::settings;
 use crate::fetch::{current, now, read_user_word};
 use crate::names::Processes;
+use crate::task;
 
 /// A tracepoint's program that returns 0 hides the hit from every other tool.
 const SHOW_TO_OTHERS: u32 = 1;
 
-/// Defines a program that passes the subject of an accepted hit to `$work`.
-macro_rules! program {
-    ($section:literal $name:ident, $is_shared:literal, $work:expr, $result:expr) => {
+/// An accepted hit of one subject's probes.
+#[derive(Clone, Copy)]
+struct Hit {
+    subject: u32,
+    /// The stack pointer that the probed function had at its first instruction. For a span, the
+    /// present one.
+    here: u64,
+}
+
+/// The stack pointer of the function's first instruction, as the site's cookie gives it.
+#[inline(always)]
+fn stack_pointer_at_entry(cookie: Cookie) -> u64 {
+    let (settings, offset) = (settings(), cookie.offset());
+    let registers = task::user_registers(settings, task::current());
+    let [stack, frame] =
+        [settings.architecture.choose(152, 248), settings.architecture.choose(32, 232)]
+            .map(|register| move || task::member::<u64>(registers, register));
+    // The verifier wants each load to have a constant offset.
+    offset + if cookie.is_from_frame_pointer() { black_box(frame()) } else { stack() }
+}
+
+#[inline(always)]
+fn handle(control: &ProbeControl, cookie: Cookie, work: impl FnOnce(Hit)) {
+    charging(control, cookie, control.is_on != 0, || {
+        work(Hit { subject: control.subject as u32, here: stack_pointer_at_entry(cookie) });
+    });
+}
+
+/// Defines the two programs of each kind of site. `$cookie` is the member of [`ProbeControl`] that
+/// stands in for its cookie.
+macro_rules! uprobes {
+    ($($name:ident, $shared_name:ident, $cookie:ident => $work:expr;)*) => {$(
+        uprobes!($name, false, $cookie, $work);
+        uprobes!($shared_name, true, $cookie, $work);
+    )*};
+    ($name:ident, $is_shared:literal, $cookie:ident, $work:expr) => {
         #[unsafe(no_mangle)]
-        #[unsafe(link_section = $section)]
-        fn $name(_: *mut c_void) -> u32 {
+        #[unsafe(link_section = "uprobe")]
+        fn $name(context: *mut c_void) -> u32 {
             if let Some(control) = accept_hit($is_shared) {
-                $work(control.subject as u32);
+                handle(control, cookie(context, control.$cookie), $work);
             }
-            $result
+            0
         }
     };
 }
 
-macro_rules! uprobes {
-    ($($name:ident, $shared_name:ident => $work:expr;)*) => {$(
-        program!("uprobe" $name, false, $work, 0);
-        program!("uprobe" $shared_name, true, $work, 0);
-    )*};
+uprobes! {
+    enter, shared_enter, cookie_of_others => |hit| on_entry(hit, Entry::New);
+    enter_or_loop, shared_enter_or_loop, cookie_of_others => |hit| on_entry(hit, Entry::NewOrLoop);
+    enter_and_leave, shared_enter_and_leave, cookie_of_others => on_whole_call;
+    leave_by_return, shared_leave_by_return, cookie_of_ends => on_own_return;
+    leave_after_jump, shared_leave_after_jump, cookie_of_ends => |hit| _ = on_exit(hit);
+    leave_by_jump, shared_leave_by_jump, cookie_of_ends => on_jump;
+    start_at_marker, shared_start_at_marker, cookie_of_others => |hit| on_entry(hit, Entry::New);
+    end_at_marker, shared_end_at_marker, cookie_of_ends => |hit| _ = on_exit(hit);
 }
 
-uprobes! {
-    enter, shared_enter => |subject| on_entry(subject, Entry::New);
-    enter_or_loop, shared_enter_or_loop => |subject| on_entry(subject, Entry::NewOrLoop);
-    leave_by_return, shared_leave_by_return => on_own_return;
-    leave_after_jump, shared_leave_after_jump => on_exit;
-    leave_by_jump, shared_leave_by_jump => on_jump;
-    start_at_marker, shared_start_at_marker => |subject| on_entry(subject, Entry::New);
-    end_at_marker, shared_end_at_marker => on_exit;
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "tracepoint")]
+fn start_at_tracepoint(_: *mut c_void) -> u32 {
+    if let Some(control) = accept_hit(false) {
+        handle(control, Cookie::of(Trap::None), |hit| on_entry(hit, Entry::Flat));
+    }
+    SHOW_TO_OTHERS
 }
-program!("tracepoint" start_at_tracepoint, false, |subject| on_entry(subject, Entry::Flat), SHOW_TO_OTHERS);
-program!("tracepoint" end_at_tracepoint, false, on_exit, SHOW_TO_OTHERS);
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "tracepoint")]
+fn end_at_tracepoint(_: *mut c_void) -> u32 {
+    if let Some(control) = accept_hit(false) {
+        handle(control, Cookie::of(Trap::None), |hit| _ = on_exit(hit));
+    }
+    SHOW_TO_OTHERS
+}
 
 /// What a hit at the start of a call can mean.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,16 +122,17 @@ fn update<T>(caller: &mut Caller, work: impl FnOnce(&mut Caller) -> T) -> T {
 /// if there is no room.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn note_hit(subject: u64) -> u64 {
+extern "C" fn note_hit(subject: u64, here: u64) -> u64 {
     let slot = Slot::seen(subject as u32);
-    if caller(current(), slot).is_none() {
+    let added = || {
         add_caller(slot.0);
-    }
-    let (Some(control), Some(caller)) = (control(), caller(current(), slot)) else { return 0 };
+        caller(current(), slot)
+    };
+    let Some(caller) = caller(current(), slot).or_else(added) else { return 0 };
+    let Some(control) = control() else { return 0 };
     if caller.survey != control.survey as u32 {
         (caller.highest_hit, caller.survey) = (0, control.survey as u32);
     }
-    let here = stack_pointer();
     if !is_function(slot) || settings().following.is_innermost != 0 {
         // From any hit on, the table has all that matters.
         caller.highest_hit = u64::MAX;
@@ -122,16 +169,18 @@ extern "C" fn give_up_on(pid: u64, outcome: u64) -> u64 {
 }
 
 #[inline(always)]
-fn on_entry(subject: u32, entry: Entry) {
+fn on_entry(Hit { subject, here }: Hit, entry: Entry) {
     let (seen, found) = (Slot::seen(subject), Slot::found(subject));
-    if note_hit(subject.into()) != 0
-        && continues_call(found.0, entry as u64) == 0
-        && continues_call(seen.0, entry as u64) == 0
+    if note_hit(subject.into(), here) != 0
+        && continues_call(found.0, entry as u64, here) == 0
+        && continues_call(seen.0, entry as u64, here) == 0
         && let (Some(control), Some(caller)) = (control(), caller(current(), seen))
     {
         update(caller, |caller| {
-            caller.stack_pointer = stack_pointer();
-            caller.return_address = read_user_word(caller.stack_pointer).unwrap_or(0);
+            caller.stack_pointer = here;
+            if is_function(seen) {
+                caller.return_address = read_user_word(here).unwrap_or(0);
+            }
             (caller.depth, caller.announced, caller.last_seen) = (0, 0, now());
             caller.is_counted = control.is_counting as u16;
             black_box(&mut *caller).start = caller.last_seen;
@@ -143,9 +192,9 @@ fn on_entry(subject: u32, entry: Entry) {
 /// call, if there is one.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn continues_call(slot: u64, entry: u64) -> u64 {
+extern "C" fn continues_call(slot: u64, entry: u64, here: u64) -> u64 {
     let Some(caller) = call(current(), Slot(slot)) else { return 0 };
-    let (here, is_function) = (stack_pointer(), is_function(Slot(slot)));
+    let is_function = is_function(Slot(slot));
     let is_innermost = settings().following.is_innermost != 0;
     let outcome = if caller.origin == origin::UNKNOWN {
         // A function may have been called by itself, so the thread may still be in an outer call.
@@ -153,7 +202,7 @@ extern "C" fn continues_call(slot: u64, entry: u64) -> u64 {
             return 0;
         }
         outcome::DISCARDED
-    } else if is_function && is_over(caller) {
+    } else if is_function && is_over(caller, here) {
         Ending::Unseen as u16
     } else if here == caller.stack_pointer && entry == Entry::NewOrLoop as u64 {
         return 1;
@@ -192,16 +241,22 @@ fn end_from_probe(slot: Slot, caller: &mut Caller, outcome: u16) {
 
 /// Returns whether the hit belongs to a call in the table.
 #[inline(always)]
-fn on_exit(subject: u32) -> bool {
-    note_hit(subject.into());
-    leave_call(Slot::seen(subject).0) != 0 || leave_call(Slot::found(subject).0) != 0
+fn on_exit(Hit { subject, here }: Hit) -> bool {
+    note_hit(subject.into(), here);
+    leave_call(Slot::seen(subject).0, here) != 0 || leave_call(Slot::found(subject).0, here) != 0
 }
 
 #[inline(always)]
-fn on_own_return(subject: u32) {
-    if !on_exit(subject) || leave_nested_call(subject.into()) == 0 {
-        check_unexpected_return(subject.into());
+fn on_own_return(hit: Hit) {
+    if !on_exit(hit) || leave_nested_call(hit.subject.into()) == 0 {
+        check_unexpected_return(hit.subject.into(), hit.here);
     }
+}
+
+#[inline(always)]
+fn on_whole_call(hit: Hit) {
+    on_entry(hit, Entry::New);
+    on_own_return(hit);
 }
 
 /// For a return that belongs to a call in the table. Returns 0 if it lies inside that call, though no
@@ -221,12 +276,12 @@ extern "C" fn leave_nested_call(subject: u64) -> u64 {
 /// all later calls. Otherwise the call had been suspended on another stack.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn check_unexpected_return(subject: u64) -> u64 {
+extern "C" fn check_unexpected_return(subject: u64, here: u64) -> u64 {
     let subject = subject as u32;
     if settings().following.is_innermost == 0
         && let (Some(control), Some(counts)) = (control(), counts(subject))
         && let Some(caller) = caller(current(), Slot::seen(subject))
-        && stack_pointer() <= caller.highest_abandoned
+        && here <= caller.highest_abandoned
         && control.is_counting != 0
         && call(current(), Slot::found(subject)).is_none()
     {
@@ -240,7 +295,7 @@ extern "C" fn check_unexpected_return(subject: u64) -> u64 {
 /// Returns 1 if the hit belongs to that call.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn leave_call(slot: u64) -> u64 {
+extern "C" fn leave_call(slot: u64, here: u64) -> u64 {
     let slot = Slot(slot);
     let Some(caller) = call(current(), slot) else { return 0 };
     if !is_function(slot) {
@@ -254,10 +309,10 @@ extern "C" fn leave_call(slot: u64) -> u64 {
         }
     } else if caller.origin == origin::UNKNOWN {
         return 0;
-    } else if is_over(caller) {
+    } else if is_over(caller, here) {
         end_from_probe(slot, caller, Ending::Unseen as u16);
         return 0;
-    } else if stack_pointer() != caller.stack_pointer {
+    } else if here != caller.stack_pointer {
         return 1;
     }
     end_from_probe(slot, caller, Ending::Returned as u16);
@@ -266,7 +321,7 @@ extern "C" fn leave_call(slot: u64) -> u64 {
 
 /// The function jumps away, so the call continues in code that has no probes.
 #[inline(always)]
-fn on_jump(subject: u32) {
+fn on_jump(Hit { subject, .. }: Hit) {
     check_call(Slot::seen(subject).0, 0);
     check_call(Slot::found(subject).0, 0);
 }
@@ -275,12 +330,12 @@ fn on_jump(subject: u32) {
 /// other probes are.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "uprobe")]
-fn catch(_: *mut c_void) -> u32 {
+fn catch(context: *mut c_void) -> u32 {
     if let Some(control) = probe_control() {
-        add(&mut control.hits, control.is_on);
-        let subject = control.subject as u32;
-        end_if_thrown(Slot::seen(subject).0);
-        end_if_thrown(Slot::found(subject).0);
+        handle(control, cookie(context, control.cookie_of_others), |Hit { subject, here }| {
+            end_if_thrown(Slot::seen(subject).0, here);
+            end_if_thrown(Slot::found(subject).0, here);
+        });
     }
     0
 }
@@ -288,8 +343,7 @@ fn catch(_: *mut c_void) -> u32 {
 /// If the handler is outside the call, the exception has left the call.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn end_if_thrown(slot: u64) -> u64 {
-    let here = stack_pointer();
+extern "C" fn end_if_thrown(slot: u64, here: u64) -> u64 {
     if let Some(caller) = call(current(), Slot(slot))
         && caller.origin != origin::UNKNOWN
         && here >= caller.stack_pointer

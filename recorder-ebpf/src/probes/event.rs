@@ -6,10 +6,11 @@ use core::hint::black_box;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use recorder_common::field::{Field, Values};
-use recorder_common::kernel::Settings;
+use recorder_common::kernel::{CpuState, Settings};
 use zerocopy::IntoBytes;
 
-use super::accept_hit;
+use super::cost::charging;
+use super::{accept_hit, cookie};
 use crate::calls::add;
 use crate::decide::{decide, settings};
 use crate::emit::{STATES, count_loss, emit};
@@ -37,10 +38,21 @@ fn shared_sample_hit(context: *mut c_void) -> u32 {
 
 #[inline(always)]
 fn on_hit(hit: Hit, is_shared: bool) -> Option<()> {
+    let control = accept_hit(is_shared)?;
     let state = STATES.get_ptr_mut(fetch::cpu())?;
-    // SAFETY: both belong to this CPU, and the count is changed by `add` alone.
-    let (rank, runs) = unsafe { ((*state).rank, &mut *RUNS.get_ptr_mut(0)?) };
-    (rank != 0 && accept_hit(is_shared)?.is_on != 0).then_some(())?;
+    // SAFETY: the state belongs to this CPU.
+    let is_sampled = unsafe { (*state).rank != 0 } && control.is_on != 0;
+    charging(control, cookie(hit.context, control.cookie_of_others), is_sampled, || {
+        if is_sampled {
+            take_sample(hit, state);
+        }
+    })
+}
+
+#[inline(always)]
+fn take_sample(hit: Hit, state: *mut CpuState) -> Option<()> {
+    // SAFETY: the count belongs to this CPU, and is changed by `add` alone.
+    let runs = unsafe { &mut *RUNS.get_ptr_mut(0)? };
     add(runs, 1);
     if *black_box(&*runs) != 1 {
         count_loss(state, 1);

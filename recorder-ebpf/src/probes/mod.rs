@@ -4,6 +4,7 @@
 //! second kind has `shared_` in front of its name. See `ProbeControl::is_shared`.
 
 mod bounds;
+mod cost;
 mod event;
 mod members;
 mod survey;
@@ -13,12 +14,10 @@ use core::ffi::c_void;
 use core::hint::black_box;
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
-use aya_ebpf::helpers::generated::bpf_send_signal;
+use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_send_signal};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
-use recorder_common::probes::{ProbeControl, ProbeSettings};
-
-use crate::calls::add;
+use recorder_common::probes::{Cookie, ProbeControl, ProbeSettings};
 
 const SIGSTOP: u32 = 19;
 
@@ -41,8 +40,8 @@ fn probe_control() -> Option<&'static mut ProbeControl> {
     PROBE_CONTROL.get_ptr_mut(0).map(|control| unsafe { &mut *control })
 }
 
-/// Counts a hit, if the probes are on. `None` if the hit must be ignored, since the running thread
-/// is outside the target or the other kind of probe is in force.
+/// The probes' control, unless the hit must be ignored, since the running thread is outside the
+/// target or the other kind of probe is in force.
 #[inline(always)]
 fn accept_hit(is_shared: bool) -> Option<&'static ProbeControl> {
     let control = probe_control().filter(|control| (control.is_shared != 0) == is_shared)?;
@@ -50,10 +49,17 @@ fn accept_hit(is_shared: bool) -> Option<&'static ProbeControl> {
         control.has_bystander = is_shared.into();
         return None;
     }
-    if control.is_on != 0 {
-        add(&mut control.hits, 1);
-    }
     Some(control)
+}
+
+/// The cookie of the site that was hit. On a kernel without cookies, it is `otherwise`.
+#[inline(always)]
+fn cookie(context: *mut c_void, otherwise: u64) -> Cookie {
+    if probe_settings().has_cookies == 0 {
+        return Cookie(otherwise);
+    }
+    // SAFETY: it is the program's context.
+    Cookie(unsafe { bpf_get_attach_cookie(context) })
 }
 
 /// Stops a command at its entry point, once, so that userspace can attach the probes that have to

@@ -2,16 +2,21 @@
 //! programs: a resume hook, which runs in a thread that has just got a CPU, or the fallback.
 
 use core::ffi::c_void;
+use core::hint::black_box;
 
 use aya_ebpf::helpers::bpf_get_current_uid_gid;
+use aya_ebpf::helpers::generated::bpf_get_prandom_u32;
 use recorder_common::kernel::CpuState;
+use recorder_common::names::mix;
 use recorder_common::program::Verdict;
-use recorder_common::waits::{Thread, kind, stack_outcome};
+use recorder_common::wait_sampling::stratum;
+use recorder_common::waits::{Thread, WaitCpu, kind, stack_outcome};
 
 use super::kernel::cgroup_of;
 use super::switches::{count_pending_as_lost, switch_in};
 use super::threads::{Task, thread};
-use super::{Hook, control, set_ip_of_running, this_cpu};
+use super::{Hook, control, set_ip_of_running, this_cpu, wait_settings};
+use crate::calls::stack_pointer;
 use crate::decide::{decide, scratch, settings};
 use crate::emit::{STATES, count_drop, count_loss, emit, relay, send_stack, signal_miss};
 use crate::fetch::{self, current};
@@ -46,10 +51,34 @@ fn on_resume(context: *mut c_void) -> Option<()> {
     set_ip_of_running(&mut cpu.ended, settings);
     let hook = Hook { context, wait: &cpu.ended };
     let verdict = decide::<true>(hook, settings)?;
-    emit::<true>(hook, verdict, settings, STATES.get_ptr_mut(fetch::cpu())?);
+    if verdict == Verdict::Drop || weigh_wait() != 0 {
+        emit::<true>(hook, verdict, settings, STATES.get_ptr_mut(fetch::cpu())?);
+    }
     let cpu = this_cpu()?;
     (cpu.is_pending, cpu.is_resuming) = (0, 0);
     Some(())
+}
+
+/// Samples the wait that has ended, if waits come too fast. Returns 0 if it is not kept, and
+/// otherwise makes its weight its period.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn weigh_wait() -> u64 {
+    let limits = &wait_settings().sampling;
+    let Some(WaitCpu { ended, ended_bucket, sampler, .. }) =
+        this_cpu().filter(|_| limits.gap_ns != 0)
+    else {
+        return black_box(1);
+    };
+    // The last piece of a long wait is kept like the others.
+    if ended.period < ended.length {
+        return 1;
+    }
+    let stratum = || stratum(mix(ended.ip, stack_pointer()), *ended_bucket);
+    // SAFETY: the helper has no preconditions.
+    let random = || unsafe { bpf_get_prandom_u32() };
+    ended.period = sampler.weigh(limits, [ended.time, ended.length], stratum, random);
+    ended.period
 }
 
 /// The fallback for kernels with no resume hook. It runs on `sched_switch`, after the program that

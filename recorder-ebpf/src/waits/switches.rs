@@ -124,6 +124,7 @@ extern "C" fn count_length() -> u64 {
     if let Some(cpu) = this_cpu()
         && let bucket @ ..BUCKETS = black_box(bucket_of(cpu.ended.length))
     {
+        cpu.ended_bucket = bucket as u64;
         cpu.lengths[bucket][0] += 1;
         cpu.lengths[bucket][1] += cpu.ended.period;
     }

@@ -93,7 +93,7 @@ impl CallTable {
         let ebpf = self.maker.make(&[])?;
         self.share_with(&ebpf)?;
         replace_map(&ebpf, "SURVEY", map_fd(&self.ebpf, "SURVEY")?)?;
-        let programs = ProbePrograms::of_subject(ebpf, members)?;
+        let programs = self.maker.programs(ebpf, members)?;
         programs.switch.set_subject(subject);
         Ok(programs)
     }

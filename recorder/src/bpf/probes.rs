@@ -12,7 +12,9 @@ use aya::maps::{HashMap, Map, MapData};
 use aya::programs::{TracePoint, UProbe};
 use recorder_common::calls::Following;
 use recorder_common::kernel::{Architecture, ChangeLayout, Settings};
-use recorder_common::probes::{ProbeControl, ProbeSettings};
+use recorder_common::probes::{
+    COST_SLOTS, HitCounts, ProbeControl, ProbeSettings, ThreadCost, Trap,
+};
 use recorder_common::waits::WHOLE_PROCESS;
 use rustix::io::Errno;
 use rustix::process::Resource;
@@ -20,33 +22,43 @@ use zerocopy::IntoBytes;
 
 use super::settings::{change_layout, for_probes, task_layout};
 use super::uprobe_links::{self, LinkPrograms, MapNumbers};
-use super::{KernelFilter, attach_raw_tracepoint, loader, map_array, objects, program, take_map};
+use super::{
+    KernelFilter, Object, attach_raw_tracepoint, loader, map_array, objects, program, settings,
+    take_map,
+};
 use crate::format::{Pid, Tid};
+use crate::host::cpus::CpuList;
 use crate::host::kernel_types::pid_namespace;
 use crate::host::{limits, sys};
 use crate::perf::refusal;
 use crate::perf::shared::SharedMemory;
 use crate::perf::uprobe::Uprobes;
+use crate::plan::PlannedEvent;
 use crate::plan::capabilities::Capabilities;
 use crate::symbols::sites::{Role, Site};
 
 /// The most entries that [`Members`] holds. A forked process can have two.
 const MAX_MEMBERS: u32 = 1 << 15;
 
+const NEEDS_BTF: &str =
+    "probes need the kernel's BTF; use a kernel built with CONFIG_DEBUG_INFO_BTF";
+
+fn probe_settings(machine: &dyn Capabilities) -> Result<ProbeSettings> {
+    machine.types().btf().and_then(for_probes).context(NEEDS_BTF)
+}
+
 /// Makes instances of the probes' eBPF object that take no samples.
 #[derive(Clone)]
 pub(super) struct ObjectMaker {
     pub settings: Settings,
     probe_settings: ProbeSettings,
+    code: &'static [u8],
 }
 
 impl ObjectMaker {
     pub fn new(following: Following, machine: &dyn Capabilities) -> Result<Self> {
         let btf = machine.types().btf();
-        let (task, probe_settings) =
-            btf.and_then(|btf| task_layout(btf).zip(for_probes(btf))).context(
-                "probes need the kernel's BTF; use a kernel built with CONFIG_DEBUG_INFO_BTF",
-            )?;
+        let task = btf.and_then(task_layout).context(NEEDS_BTF)?;
         let settings = Settings {
             architecture: Architecture::NATIVE,
             pid_namespace: pid_namespace().unwrap_or_default(),
@@ -56,7 +68,8 @@ impl ObjectMaker {
             ..Settings::NOTHING
         };
         limits::raise_memlock_limit();
-        Ok(Self { settings, probe_settings })
+        let code = objects::PROBES.best_for(machine.types());
+        Ok(Self { settings, probe_settings: probe_settings(machine)?, code })
     }
 
     /// The maps that `map_sizes` does not list get one entry.
@@ -69,7 +82,14 @@ impl ObjectMaker {
             .override_global("SETTINGS", self.settings.as_bytes(), true)
             .override_global("PROBE_SETTINGS", self.probe_settings.as_bytes(), true)
             .map_max_entries("AYA_LOGS", 1)
-            .load(objects::PROBES.portable)?)
+            .map_max_entries("HIT_COUNTS", CpuList::possible()?.index_bound())
+            .load(self.code)?)
+    }
+
+    /// For an object that this has made.
+    pub fn programs(&self, ebpf: Ebpf, members: Option<&Members>) -> Result<ProbePrograms> {
+        let maps = MapNumbers::of(&ebpf);
+        ProbePrograms::new(self.code, &maps, ebpf, &self.probe_settings, members)
     }
 }
 
@@ -109,6 +129,7 @@ pub struct ProbePrograms {
     ebpf: Ebpf,
     /// `None` if the kernel has no links of uprobes.
     for_links: Option<LinkPrograms>,
+    has_cookies: bool,
     pub switch: Arc<ProbeSwitch>,
 }
 
@@ -122,6 +143,7 @@ fn program_name(role: Role, reach: Reach) -> String {
         Role::Start => "start_at_marker",
         Role::Entry => "enter",
         Role::EntryOrLoop => "enter_or_loop",
+        Role::WholeCall => "enter_and_leave",
         Role::Sample => "sample_hit",
         Role::Hold => "hold_command",
     };
@@ -137,28 +159,52 @@ fn open_probe(open: impl Fn() -> Result<OwnedFd, Errno>) -> Result<OwnedFd, Errn
 }
 
 impl ProbePrograms {
-    /// For an object that [`ObjectMaker`] has made.
-    pub(super) fn of_subject(ebpf: Ebpf, members: Option<&Members>) -> Result<Self> {
-        Self::new(objects::PROBES.portable, &MapNumbers::of(&ebpf), ebpf, members)
+    /// For a probe that is an event. `load` makes the maps of an object.
+    pub fn of_event(
+        event: &PlannedEvent,
+        members: Option<&Members>,
+        machine: &dyn Capabilities,
+        load: impl FnOnce(Object) -> Result<(KernelFilter, Ebpf)>,
+    ) -> Result<(KernelFilter, Self)> {
+        let (code, probe_settings) =
+            (objects::PROBES.best_for(machine.types()), probe_settings(machine)?);
+        let (filter, ebpf) = load(Object {
+            map_sizes: vec![("HIT_COUNTS", CpuList::possible()?.index_bound())],
+            globals: vec![("PROBE_SETTINGS", probe_settings.as_bytes())],
+            ..Object::new(code, settings::for_event(event, machine)?)
+        })?;
+        let programs = Self::new(code, &filter.map_numbers, ebpf, &probe_settings, members)?;
+        Ok((filter, programs))
     }
 
-    /// For the object `code`, of which `filter` was loaded.
-    pub fn of_event(
+    fn new(
         code: &[u8],
-        filter: &KernelFilter,
+        maps: &MapNumbers,
         ebpf: Ebpf,
+        settings: &ProbeSettings,
         members: Option<&Members>,
     ) -> Result<Self> {
-        Self::new(code, &filter.map_numbers, ebpf, members)
-    }
-
-    fn new(code: &[u8], maps: &MapNumbers, ebpf: Ebpf, members: Option<&Members>) -> Result<Self> {
         if let Some(members) = members {
             replace_map(&ebpf, "MEMBERS", members.fd.as_fd())?;
         }
-        let switch = ProbeSwitch(map_array(&ebpf, "PROBE_CONTROL", size_of::<ProbeControl>())?);
+        let possible_cpus = CpuList::possible()?.index_bound() as usize;
+        let switch = Arc::new(ProbeSwitch {
+            control: map_array(&ebpf, "PROBE_CONTROL", size_of::<ProbeControl>())?,
+            counts: map_array(&ebpf, "HIT_COUNTS", possible_cpus * size_of::<HitCounts>())?,
+            possible_cpus,
+        });
         let for_links = uprobe_links::ARE_SUPPORTED.then(|| LinkPrograms::new(code, maps));
-        Ok(Self { ebpf, for_links: for_links.transpose()?, switch: Arc::new(switch) })
+        let has_cookies = settings.has_cookies != 0;
+        Ok(Self { ebpf, for_links: for_links.transpose()?, has_cookies, switch })
+    }
+
+    /// Has the programs charge their hits to `costs`. `trap_ns` is what each [`Trap`] costs. No probe
+    /// may be attached yet.
+    pub fn charge_to(&self, costs: &ThreadCosts, trap_ns: [u64; Trap::ALL.len()]) -> Result<()> {
+        for (trap, ns) in trap_ns.into_iter().enumerate() {
+            self.switch.store(offset_of!(ProbeControl, trap_ns) + 8 * trap, ns);
+        }
+        replace_map(&self.ebpf, "THREAD_COSTS", costs.fd.as_fd())
     }
 
     /// Attaches probes to `sites`, in their order. They last until the result is closed. If the kernel
@@ -187,8 +233,15 @@ impl ProbePrograms {
             }
             let program = program.fd()?.as_fd();
             for &site in sites {
-                probes
-                    .push(open_probe(|| Ok(uprobes.attach(file, site, thread, program)?.into()))?);
+                let open = || {
+                    let event = uprobes.open(file, site, thread)?;
+                    if self.has_cookies {
+                        return uprobe_links::attach_to_event(program, event.as_fd(), site.cookie);
+                    }
+                    self.switch.stand_in_for_cookie(site);
+                    event.attach(program).map(|()| event.into())
+                };
+                probes.push(open_probe(open)?);
             }
         }
         Ok(probes)
@@ -202,12 +255,16 @@ impl ProbePrograms {
     }
 }
 
-/// One object's [`ProbeControl`]. Its probes are off at first.
-pub struct ProbeSwitch(SharedMemory);
+/// One object's [`ProbeControl`] and [`HitCounts`]. Its probes are off at first.
+pub struct ProbeSwitch {
+    control: SharedMemory,
+    counts: SharedMemory,
+    possible_cpus: usize,
+}
 
 impl ProbeSwitch {
     fn word(&self, offset: usize) -> &AtomicU64 {
-        self.0.word(offset)
+        self.control.word(offset)
     }
 
     fn store(&self, offset: usize, value: impl Into<u64>) {
@@ -218,8 +275,28 @@ impl ProbeSwitch {
         self.store(offset_of!(ProbeControl, is_on), is_on);
     }
 
+    fn sum(&self, offset: usize) -> u64 {
+        let word = |cpu| self.counts.word(cpu * size_of::<HitCounts>() + offset);
+        (0..self.possible_cpus).map(|cpu| word(cpu).load(Ordering::Relaxed)).sum()
+    }
+
     pub fn hits(&self) -> u64 {
-        self.word(offset_of!(ProbeControl, hits)).load(Ordering::Relaxed)
+        self.sum(offset_of!(HitCounts, hits))
+    }
+
+    pub fn cost_ns(&self) -> u64 {
+        self.sum(offset_of!(HitCounts, cost_ns))
+    }
+
+    /// Without cookies, all the sites of one class are taken to cost as much as the dearest.
+    fn stand_in_for_cookie(&self, site: Site) {
+        let offset = match site.role {
+            Role::Return | Role::ReturnAfterJump | Role::Jump | Role::End => {
+                offset_of!(ProbeControl, cookie_of_ends)
+            }
+            _ => offset_of!(ProbeControl, cookie_of_others),
+        };
+        self.word(offset).fetch_max(site.cookie.0, Ordering::SeqCst);
     }
 
     /// Makes the programs ignore all tasks but the [`Members`].
@@ -275,5 +352,37 @@ impl Members {
 
     pub fn remove_process(&mut self, pid: Pid) {
         let _ = self.map.remove(&(WHOLE_PROCESS | pid.0 as u64));
+    }
+}
+
+/// The kernel's table of what probes have cost each thread.
+pub struct ThreadCosts {
+    table: SharedMemory,
+    fd: OwnedFd,
+}
+
+impl ThreadCosts {
+    /// Also returns programs that belong to no event or subject, for measuring traps.
+    pub fn load(machine: &dyn Capabilities) -> Result<(Self, ProbePrograms)> {
+        let maker = ObjectMaker::new(Following::NOTHING, machine)?;
+        let ebpf = maker.make(&[("THREAD_COSTS", COST_SLOTS)])?;
+        let table =
+            map_array(&ebpf, "THREAD_COSTS", COST_SLOTS as usize * size_of::<ThreadCost>())?;
+        let fd = map_fd(&ebpf, "THREAD_COSTS")?.try_clone_to_owned()?;
+        Ok((Self { table, fd }, maker.programs(ebpf, None)?))
+    }
+
+    /// For each entry: its `ids`, `probe_ns`, `cpu_ns` and `queued_ns`.
+    pub fn read(&self) -> impl Iterator<Item = [u64; 4]> {
+        let members = [
+            offset_of!(ThreadCost, ids),
+            offset_of!(ThreadCost, probe_ns),
+            offset_of!(ThreadCost, cpu_ns),
+            offset_of!(ThreadCost, queued_ns),
+        ];
+        (0..COST_SLOTS as usize).map(move |slot| {
+            let start = slot * size_of::<ThreadCost>();
+            members.map(|member| self.table.word(start + member).load(Ordering::Relaxed))
+        })
     }
 }

@@ -22,7 +22,7 @@ use crate::format::attr::{Attr, Flags, SampleType, UserStack};
 use crate::host::btf::Btf;
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock::Clock;
-use crate::host::kernel_types::{has_find_vma, pid_namespace, prepares_samples};
+use crate::host::kernel_types::{has_cookies, has_find_vma, pid_namespace, prepares_samples};
 use crate::plan::PlannedEvent;
 use crate::plan::capabilities::Capabilities;
 
@@ -189,7 +189,11 @@ pub fn for_probes(btf: &Btf) -> Option<ProbeSettings> {
     let [global_pid, exit_state, on_cpu, voluntary_switches, involuntary_switches] =
         btf.offsets("task_struct", ["tgid", "exit_state", "on_cpu", "nvcsw", "nivcsw"])?;
     let in_task = |member| btf.offset("task_struct", member);
+    let queued_time = || Some(in_task("sched_info")? + btf.offset("sched_info", "run_delay")?);
     Some(ProbeSettings {
+        has_cookies: has_cookies(btf).into(),
+        cpu_time: in_task("se")? + btf.offset("sched_entity", "sum_exec_runtime")?,
+        queued_time: queued_time().unwrap_or(0),
         pids: pid_layout(btf)?,
         global_pid,
         state: in_task("__state").or_else(|| in_task("state"))?,

@@ -20,6 +20,7 @@ use aya::Ebpf;
 use aya_obj::Object;
 use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_prog_type};
 use foldhash::HashMap;
+use recorder_common::probes::{Cookie, Trap};
 use rustix::io::Errno;
 use zerocopy::{Immutable, IntoBytes};
 
@@ -84,12 +85,14 @@ fn load_program(attr: ProgramAttr) -> Result<OwnedFd, Errno> {
 fn link(program: BorrowedFd, path: &CStr, sites: &[Site], pid: i32) -> Result<OwnedFd, Errno> {
     let offsets = Vec::from_iter(sites.iter().map(|site| site.offset));
     let semaphores = Vec::from_iter(sites.iter().map(|site| site.semaphore));
+    let cookies = Vec::from_iter(sites.iter().map(|site| site.cookie.0));
     let attr = LinkAttr {
         program: program.as_raw_fd(),
         attach_type: ATTACH_TYPE,
         path: path.as_ptr() as u64,
         offsets: offsets.as_ptr() as u64,
         semaphores: semaphores.as_ptr() as u64,
+        cookies: cookies.as_ptr() as u64,
         count: sites.len() as u32,
         pid,
         ..LinkAttr::default()
@@ -109,6 +112,17 @@ pub fn attach(
     link(program, &path, sites, process.map_or(0, |pid| pid.0))
 }
 
+/// Has `program` run at the uprobe that is the perf event `event`, with a cookie. The link keeps the
+/// event open.
+pub fn attach_to_event(
+    program: BorrowedFd,
+    event: BorrowedFd,
+    cookie: Cookie,
+) -> Result<OwnedFd, Errno> {
+    let ids = [program.as_raw_fd(), event.as_raw_fd(), bpf_attach_type::BPF_PERF_EVENT as i32, 0];
+    bpf(bpf_cmd::BPF_LINK_CREATE, &[ids.as_bytes(), cookie.0.as_bytes()].concat())
+}
+
 /// Whether the kernel has links that fire in every thread of a process. At first they fired only in
 /// its main thread. The fix also made the kernel refuse a negative pid before it looks at the path.
 pub static ARE_SUPPORTED: LazyLock<bool> = LazyLock::new(|| {
@@ -120,7 +134,7 @@ pub static ARE_SUPPORTED: LazyLock<bool> = LazyLock::new(|| {
         ..ProgramAttr::default()
     };
     load_program(attr).is_ok_and(|program| {
-        let site = Site { role: Role::Sample, offset: 0, semaphore: 0 };
+        let site = Site::at(0, Role::Sample, Trap::None);
         let errors = [0, -1].map(|pid| link(program.as_fd(), c"/", &[site], pid).err());
         errors == [Some(Errno::BADF), Some(Errno::INVAL)]
     })

@@ -121,8 +121,7 @@ struct FieldArgs {
     /// For each wait, the thread and the stack that ended it
     #[arg(long)]
     wakers: bool,
-    /// With --aggregate, do not merge waits of at least this many milliseconds. Without
-    /// --aggregate, no wait is merged
+    /// Never sample out a wait of at least this many milliseconds, nor merge it for --aggregate
     #[arg(long, value_name = "MS", value_parser = values::milliseconds)]
     off_cpu_thresh: Option<Duration>,
     /// Also record each context switch
@@ -259,9 +258,10 @@ impl Args {
             },
             waiting: WaitOptions {
                 has_wakers: fields.wakers,
-                no_stacks: false,
                 threshold: fields.off_cpu_thresh,
+                ..events.waiting()?
             },
+            probe_budget: events.probe_budget(),
             calls: calls.choice(),
             runtimes: fields.runtimes,
             target: target.target(!command.is_empty() || run.dry_run)?,
@@ -292,7 +292,9 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<ProcessExit> {
 pub fn explain(options: &Options) -> Result<ProcessExit> {
     let (plan, outcome) = record::Planned::new(options)?.dry_run();
     let mut out = std::io::stdout();
-    plan.explain().iter().try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
+    plan.explain(options)
+        .iter()
+        .try_for_each(|line| writeln!(out, "{}", printable(line.as_bytes())))?;
     if let Err(error) = outcome {
         warn!("here, this recording would be refused: {error:#}");
     }

@@ -12,7 +12,9 @@ use crate::format::event_name::WAITS;
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
 use crate::pipeline::Undecided;
-use crate::plan::options::{CallChoice, EventChoice, Options, PrivilegeLevel, Rate, Target, Tasks};
+use crate::plan::options::{
+    CallChoice, EventChoice, EventsOn, Options, PrivilegeLevel, Rate, Target, Tasks, WaitOptions,
+};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Events")]
@@ -27,6 +29,14 @@ pub struct EventArgs {
     /// Record running and waiting with their stacks, to be shown as one profile in seconds
     #[arg(long)]
     pub wall: bool,
+    /// With --off-cpu or --wall, keep every wait. Otherwise short waits are sampled once they come
+    /// fast
+    #[arg(long)]
+    exact_waits: bool,
+    /// End the recording if probes take more than this much of a thread's time [default: 50, and
+    /// for a command 100]
+    #[arg(long, value_name = "PERCENT", value_parser = values::probe_budget)]
+    probe_budget: Option<f64>,
     /// Keep only the samples that satisfy EXPR. With any -e, it applies to the -e, --off-cpu or
     /// --wall before it
     #[arg(long, value_name = "EXPR")]
@@ -56,6 +66,19 @@ impl EventArgs {
 
     pub fn level(&self) -> Option<PrivilegeLevel> {
         PrivilegeLevel::chosen(self.all_user, self.all_kernel)
+    }
+
+    pub fn probe_budget(&self) -> Option<f64> {
+        self.probe_budget.map(|percent| percent / 100.0)
+    }
+
+    pub fn waiting(&self) -> Result<WaitOptions> {
+        let has_flag = self.off_cpu || self.wall;
+        ensure!(
+            !self.exact_waits || has_flag || self.event.iter().any(|text| text.contains(WAITS)),
+            "--exact-waits is about waits; add --off-cpu or --wall"
+        );
+        Ok(WaitOptions { may_sample: has_flag && !self.exact_waits, ..WaitOptions::default() })
     }
 
     /// Each event with the filters that follow it on the command line.
@@ -178,6 +201,17 @@ pub struct TargetArgs {
     /// Do not follow new threads and children
     #[arg(short = 'i', long, conflicts_with_all = ["all_cpus", "cgroup"])]
     no_inherit: bool,
+    /// Where clocks and hardware counters sample the target. On CPUs they do not slow its context
+    /// switches, but interrupt every CPU
+    #[arg(long, value_name = "PLACE", default_value = "auto", ignore_case = true)]
+    events_on: Place,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Place {
+    Auto,
+    Tasks,
+    Cpus,
 }
 
 impl TargetArgs {
@@ -215,6 +249,11 @@ impl TargetArgs {
             cgroups: self.cgroup.clone(),
             inherit,
             with_descendants: self.descendants,
+            events_on: match self.events_on {
+                Place::Auto => None,
+                Place::Tasks => Some(EventsOn::Tasks),
+                Place::Cpus => Some(EventsOn::Cpus),
+            },
         })
     }
 }

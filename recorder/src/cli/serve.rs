@@ -116,6 +116,8 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<ProcessExit> {
             interpreters: true,
             ..Sampling::default()
         },
+        waiting: args.events.waiting()?,
+        probe_budget: args.events.probe_budget(),
         runtimes: args.runtimes,
         target: if args.command.is_empty() {
             args.target.target_or_machine()

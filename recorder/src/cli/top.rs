@@ -168,13 +168,14 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     };
     let events = args.events.choices(matches)?;
     let undecided = args.events.undecided.unwrap_or(Undecided::Drop);
-    let waiting = WaitOptions { no_stacks: args.no_stacks, ..WaitOptions::default() };
+    let waiting = WaitOptions { no_stacks: args.no_stacks, ..args.events.waiting()? };
     let options = Options {
         events,
         purpose: Purpose::View,
         undecided,
         sampling,
         waiting,
+        probe_budget: args.events.probe_budget(),
         target,
         runtimes: args.runtimes,
         ..Options::default()

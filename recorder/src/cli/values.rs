@@ -162,6 +162,10 @@ pub fn percent(text: &str) -> Result<f64, String> {
         .ok_or("give a percentage from 0 to 100".into())
 }
 
+pub fn probe_budget(text: &str) -> Result<f64, String> {
+    percent(text).ok().filter(|&it| it >= 1.0).ok_or("give a percentage from 1 to 100".into())
+}
+
 pub fn separator(text: &str) -> Result<String, String> {
     if matches!(text, "" | ".") {
         Err("give a separator other than a dot, such as a comma".into())

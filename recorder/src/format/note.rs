@@ -62,6 +62,13 @@ impl Counter {
     /// Nonzero if waits were recorded of a Go program, whose parked goroutines are no waits of any
     /// thread.
     pub const GO_PROCESSES: Self = Self(30);
+    /// The short waits that were sampled out, and their time. The waits that were kept in their
+    /// place have `ADDED_PERIOD` more period than their own time.
+    pub const SAMPLED_OUT: Self = Self(33);
+    pub const SAMPLED_OUT_PERIOD: Self = Self(34);
+    pub const ADDED_PERIOD: Self = Self(35);
+    /// The most that probes took of a thread's time, in thousandths. The highest value counts.
+    pub const PROBE_PEAK: Self = Self(36);
     const FIRST_OF_LENGTHS: u64 = 1000;
     const FIRST_OF_CALLS: u64 = 2000;
 

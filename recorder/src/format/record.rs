@@ -68,6 +68,8 @@ pub mod misc {
     pub const UNFINISHED: u16 = 0x1000;
     /// recorder's own, and never in a file: see `Sample::is_preview`.
     pub const PREVIEW: u16 = 0x2000;
+    /// recorder's own: see `Sample::is_weighted`.
+    pub const WEIGHTED: u16 = 0x8000;
 }
 
 /// The privilege level that an address belongs to.

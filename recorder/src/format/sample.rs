@@ -140,7 +140,14 @@ impl<'a> Sample<'a> {
     /// Whether the sample is a single wait, which covers the `period` nanoseconds before its time.
     #[inline]
     pub fn is_interval(&self) -> bool {
-        self.attr.role() == SampleRole::OffCpu && self.merged <= 1
+        self.attr.role() == SampleRole::OffCpu && self.merged <= 1 && !self.is_weighted()
+    }
+
+    /// Whether the sample is a short wait that also stands for others, which were sampled out. Its
+    /// period is then the time of all of them, and only its weight field has its own length.
+    #[inline]
+    pub fn is_weighted(&self) -> bool {
+        self.attr.role() == SampleRole::OffCpu && self.record.misc() & misc::WEIGHTED != 0
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! Lists of CPUs, as sysfs and `-C` write them: `0-3,8,10-11`.
 
 use std::fmt;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
@@ -107,6 +108,18 @@ impl fmt::Display for CpuList {
         });
         f.write_str(&ranges.collect::<Vec<_>>().join(","))
     }
+}
+
+/// A line of /proc/cpuinfo, for the first CPU.
+pub fn property(name: &str) -> Option<String> {
+    let lines = BufReader::with_capacity(512, std::fs::File::open("/proc/cpuinfo").ok()?).lines();
+    let mut first_cpu = lines.map_while(Result::ok).take_while(|line| !line.is_empty());
+    first_cpu.find_map(|line| Some(line.strip_prefix(name)?.split_once(':')?.1.trim().to_owned()))
+}
+
+/// Whether a thread can have a shadow stack on x86-64.
+pub fn have_shadow_stacks() -> bool {
+    property("flags").is_some_and(|flags| flags.split(' ').any(|flag| flag == "user_shstk"))
 }
 
 #[cfg(test)]

@@ -46,6 +46,11 @@ pub fn has_find_vma(btf: &Btf) -> bool {
     btf.function_id("bpf_find_vma").is_some()
 }
 
+/// Whether a probe can have a cookie, which its program can read, as from Linux 5.15 on.
+pub fn has_cookies(btf: &Btf) -> bool {
+    btf.size("bpf_perf_link").is_some()
+}
+
 /// The device and inode of our pid namespace, with the device in the kernel's own encoding. `None`
 /// in the initial namespace.
 pub fn pid_namespace() -> Option<[u64; 2]> {

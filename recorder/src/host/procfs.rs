@@ -111,10 +111,19 @@ pub fn stack_start(pid: Pid) -> Option<u64> {
 /// How long a thread has been on a CPU. `Some(None)` if it has yet to get one, and `None` if it is
 /// gone or the kernel does not say.
 pub fn cpu_time(tid: Tid) -> Option<Option<Duration>> {
+    let (time, timeslices) = scheduling(tid)?;
+    Some((timeslices > 0).then_some(time))
+}
+
+/// How often a thread has got a CPU. `None` if it is gone or the kernel does not say.
+pub fn timeslices(tid: Tid) -> Option<u64> {
+    Some(scheduling(tid)?.1)
+}
+
+fn scheduling(tid: Tid) -> Option<(Duration, u64)> {
     let text = fs::read_to_string(format!("/proc/{}/schedstat", tid.0)).ok()?;
     let mut figures = text.split_whitespace().flat_map(str::parse::<u64>);
-    let (time, timeslices) = (figures.next()?, figures.nth(1)?);
-    Some((timeslices > 0).then_some(Duration::from_nanos(time)))
+    Some((Duration::from_nanos(figures.next()?), figures.nth(1)?))
 }
 
 /// Whether all of a process's threads have ended, though it may not have been waited for.

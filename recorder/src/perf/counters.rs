@@ -13,6 +13,7 @@ use super::refusal;
 use super::rings::Rings;
 use crate::format::Tid;
 use crate::format::attr::{Attr, Flags, SampleType};
+use crate::plan::options::EventsOn;
 use crate::plan::{Plan, PlannedEvent, Reach};
 
 /// A thread that starts while its parent's event is being enabled or disabled can inherit the old
@@ -29,6 +30,8 @@ struct Descriptor {
     /// For a descriptor that is bound to no CPU, this is the first of its event's CPUs.
     cpu: u32,
     thread: Option<Tid>,
+    /// Whether it is one of a movable event's descriptors on CPUs.
+    is_for_moves: bool,
     /// What the descriptors that this one replaced had counted. See [`Counters::reopen`].
     earlier: Reading,
 }
@@ -39,6 +42,8 @@ pub struct Counters {
     /// `None` until the event is first enabled or disabled here. An exec may have enabled it
     /// anyway.
     enabled: Vec<Option<bool>>,
+    /// Where the plan's movable events are.
+    pub events_on: EventsOn,
     /// When the latest switch was last repeated, and the rest of [`REPEAT_PAUSES`].
     repeats: Option<(Instant, &'static [u64])>,
 }
@@ -59,14 +64,17 @@ pub struct Failure {
 impl Counters {
     fn empty(plan: &Plan) -> Self {
         let descriptors = plan.events.iter().map(|_| Vec::new()).collect();
-        Self { descriptors, enabled: vec![None; plan.events.len()], repeats: None }
+        let enabled = vec![None; plan.events.len()];
+        Self { descriptors, enabled, events_on: EventsOn::Tasks, repeats: None }
     }
 
-    /// Opens the events that watch whole CPUs. Like all events, they are disabled at first.
+    /// Opens the events that watch whole CPUs, or may move there. Like all events, they are disabled
+    /// at first.
     pub fn open_on_cpus(plan: &Plan, wiring: &Wiring) -> Result<Self> {
         let mut counters = Self::empty(plan);
-        for index in (0..plan.events.len()).filter(|&it| plan.events[it].reach == Reach::WholeCpus)
-        {
+        let is_on_cpus =
+            |&it: &usize| plan.events[it].reach == Reach::WholeCpus || plan.is_movable(it);
+        for index in (0..plan.events.len()).filter(is_on_cpus) {
             counters.open_event(plan, index, None, wiring).map_err(|failure| failure.error)?;
         }
         Ok(counters)
@@ -110,14 +118,21 @@ impl Counters {
             cgroup.as_ref().map_or(Subject::Everyone, |it| Subject::Cgroup(it.dir.as_fd()));
         let subject = thread.map_or(everyone, Subject::Thread);
         // A thread's event whose samples are relayed needs no ring, and so no copy for each CPU.
-        let has_ring = event.reach != Reach::Threads;
+        let has_ring = event.reach != Reach::Threads || thread.is_none();
+        // The descriptors that an event moves to get their program when it first does.
+        let is_for_moves = thread.is_none() && plan.is_movable(index);
+        let (attr, program) = if is_for_moves {
+            (event.attr_on_cpus(), None)
+        } else {
+            (spec.attr, wiring.programs[index])
+        };
         let rings = wiring.rings.of_event(index, event.role);
         for ring in rings.take(if has_ring { usize::MAX } else { 1 }) {
             // A group's members have the same CPUs, so their descriptors line up.
             let position = self.descriptors[index].len();
             let leader = leader.map(|leader| &self.descriptors[leader][position].fd);
             let cpu = has_ring.then_some(ring.cpu);
-            let fd = EventFd::open(&spec.attr, subject, cpu, leader).map_err(|errno| Failure {
+            let fd = EventFd::open(&attr, subject, cpu, leader).map_err(|errno| Failure {
                 errno,
                 error: refusal::event(&spec.name, &spec.attr, subject, errno),
             })?;
@@ -131,7 +146,7 @@ impl Counters {
             if has_ring {
                 fd.write_to(&ring.owner).map_err(failed("give a ring to"))?;
             }
-            if let Some(program) = wiring.programs[index] {
+            if let Some(program) = program {
                 fd.attach(program).map_err(failed("attach the filter to"))?;
             }
             let all_hits = event.event_filter().map(|text| {
@@ -158,6 +173,7 @@ impl Counters {
                 id,
                 cpu: ring.cpu,
                 thread,
+                is_for_moves,
                 earlier: Reading::default(),
             });
         }
@@ -193,12 +209,47 @@ impl Counters {
         enabled: bool,
         is_chosen: impl Fn(&PlannedEvent) -> bool,
     ) -> Result<()> {
-        for (index, (event, descriptors)) in plan.events.iter().zip(&self.descriptors).enumerate() {
+        for (index, event) in plan.events.iter().enumerate() {
             if event.leader.is_none() && is_chosen(event) {
-                (descriptors.iter().try_for_each(|descriptor| descriptor.fd.set_enabled(enabled)))
-                    .with_context(|| format!("cannot switch the event `{}`", event.spec.name))?;
-                self.enabled[index] = Some(enabled);
+                self.switch(plan, index, enabled)?;
             }
+        }
+        self.repeat_switches_with(plan, &REPEAT_PAUSES);
+        Ok(())
+    }
+
+    /// Each of an event's descriptors, and whether it is in use. Those of a movable event are only
+    /// in one of its two places.
+    fn in_use(&self, plan: &Plan, event: usize) -> impl Iterator<Item = (&Descriptor, bool)> {
+        let (is_movable, is_on_cpus) = (plan.is_movable(event), self.events_on == EventsOn::Cpus);
+        let descriptors = self.descriptors[event].iter();
+        descriptors.map(move |it| (it, !is_movable || it.is_for_moves == is_on_cpus))
+    }
+
+    /// Descriptors are enabled before others are disabled, so that a move leaves no gap.
+    fn switch(&mut self, plan: &Plan, event: usize, enabled: bool) -> Result<()> {
+        for state in [true, false] {
+            let mut chosen = self.in_use(plan, event).filter(|it| (enabled && it.1) == state);
+            chosen.try_for_each(|(descriptor, _)| descriptor.fd.set_enabled(state)).with_context(
+                || format!("cannot switch the event `{}`", plan.events[event].spec.name),
+            )?;
+        }
+        self.enabled[event] = Some(enabled);
+        Ok(())
+    }
+
+    /// Attaches the program for a movable event's descriptors on CPUs.
+    pub fn attach_on_cpus(&self, event: usize, program: BorrowedFd) -> Result<(), Errno> {
+        let mut on_cpus = self.descriptors[event].iter().filter(|it| it.is_for_moves);
+        on_cpus.try_for_each(|descriptor| descriptor.fd.attach(program))
+    }
+
+    /// Moves the movable events. A command must have started.
+    pub fn move_to(&mut self, plan: &Plan, place: EventsOn) -> Result<()> {
+        self.events_on = place;
+        for index in (0..plan.events.len()).filter(|&index| plan.is_movable(index)) {
+            let enabled = self.enabled[index].unwrap_or(plan.events[index].waits_for_exec());
+            self.switch(plan, index, enabled)?;
         }
         self.repeat_switches_with(plan, &REPEAT_PAUSES);
         Ok(())
@@ -223,20 +274,28 @@ impl Counters {
                 && event.reach != Reach::WholeCpus
                 && event.spec.attr.has(Flags::INHERIT)
             {
-                for descriptor in &self.descriptors[index] {
+                for (descriptor, is_in_use) in self.in_use(plan, index) {
                     // The same call has succeeded before.
-                    let _ = descriptor.fd.set_enabled(enabled);
+                    let _ = descriptor.fd.set_enabled(enabled && is_in_use);
                 }
                 self.repeats = Some((Instant::now(), pauses));
             }
         }
     }
 
-    /// The sum over an event's threads on one CPU.
+    /// What a movable event has counted on one CPU while it was on CPUs, for all tasks.
+    pub fn read_moved(&self, event: usize, cpu: u32) -> Result<Reading> {
+        self.read_where(event, |it| it.cpu == cpu && it.is_for_moves)
+    }
+
+    /// The sum over an event's threads on one CPU, without [`Self::read_moved`].
     pub fn read(&self, event: usize, cpu: u32) -> Result<Reading> {
+        self.read_where(event, |it| it.cpu == cpu && !it.is_for_moves)
+    }
+
+    fn read_where(&self, event: usize, is_chosen: impl Fn(&Descriptor) -> bool) -> Result<Reading> {
         let mut total = Reading::default();
-        for descriptor in self.descriptors[event].iter().filter(|descriptor| descriptor.cpu == cpu)
-        {
+        for descriptor in self.descriptors[event].iter().filter(|it| is_chosen(it)) {
             // All hits are read first, so that a hit in between is never taken for a filtered one.
             let all = descriptor.all_hits.as_ref().map(EventFd::read).transpose();
             let (all, passed) = all

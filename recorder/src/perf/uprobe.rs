@@ -38,16 +38,10 @@ impl Uprobes {
         Ok(Self { kind, any_cpu: any_cpu()? })
     }
 
-    /// Has `program` run at a site of `file`. Without a `holder`, it runs in all threads of the
-    /// machine. With one, it runs in the threads of that thread's process for as long as the holder
-    /// lives, and no other process is patched.
-    pub fn attach(
-        self,
-        file: &File,
-        site: Site,
-        holder: Option<Tid>,
-        program: BorrowedFd,
-    ) -> Result<EventFd, Errno> {
+    /// Opens a uprobe on a site of `file`. Without a `holder`, its program will run in all threads of
+    /// the machine. With one, it runs in the threads of that thread's process for as long as the
+    /// holder lives, and no other process is patched.
+    pub fn open(self, file: &File, site: Site, holder: Option<Tid>) -> Result<EventFd, Errno> {
         let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))
             .map_err(|_| Errno::INVAL)?;
         let semaphore = u32::try_from(site.semaphore).map_err(|_| Errno::INVAL)?;
@@ -56,11 +50,10 @@ impl Uprobes {
             config2: site.offset,
             ..Attr::new(self.kind, u64::from(semaphore) << 32)
         };
-        let event = match holder {
+        match holder {
             Some(tid) => EventFd::open(&attr, Subject::Thread(tid), None, None),
             None => EventFd::open(&attr, Subject::Everyone, self.any_cpu, None),
-        }?;
-        event.attach(program).map(|()| event)
+        }
     }
 }
 

@@ -64,10 +64,18 @@ impl PlannedEvent {
         if self.delivery != Delivery::Direct {
             self.spec.attr.sample_type -= DEFERRED;
         }
-        // Otherwise Intel's PEBS may batch several samples, and run the program only for the last.
-        if self.has_program() && self.spec.attr.precision() > 0 {
-            self.spec.attr.wakeup_after = i32::MAX as u32;
+        if self.has_program() {
+            self.spec.attr = Self::unbatched(self.spec.attr);
         }
+    }
+
+    /// For an event that has an eBPF program. Intel's PEBS could otherwise batch several samples, and
+    /// run the program only for the last.
+    pub(super) fn unbatched(mut attr: Attr) -> Attr {
+        if attr.precision() > 0 {
+            attr.wakeup_after = i32::MAX as u32;
+        }
+        attr
     }
 
     /// Why the event's samples cannot be relayed, or `None` if they can.

@@ -2,17 +2,30 @@
 
 use super::calls::{CallBounds, CallPlan};
 use super::delivery::Delivery;
+use super::options::Options;
 use super::placement::TestedBy;
-use super::{Plan, PlannedEvent, Reach, Role};
+use super::{Movable, Plan, PlannedEvent, Reach, Role};
 use crate::format::attr::{SampleType, UserStack};
 use crate::format::calls::CallRules;
 use crate::interpreter::RUNTIMES;
 
 impl Plan {
-    pub fn explain(&self) -> Vec<String> {
+    pub fn explain(&self, options: &Options) -> Vec<String> {
         let events = self.events.iter().filter(|event| event.role == Role::Samples);
-        events.flat_map(describe).chain(self.calls.iter().flat_map(describe_calls)).collect()
+        let calls = self.calls.iter().flat_map(describe_calls);
+        let events = events.flat_map(|event| describe(event, options));
+        events.chain(self.movable.iter().map(describe_moves)).chain(calls).collect()
     }
+}
+
+fn describe_moves(movable: &Movable) -> String {
+    if movable.always_suits_cpus() {
+        return "events: on whole CPUs, where eBPF picks out the target's samples".into();
+    }
+    format!(
+        "events: on the target's tasks, and on whole CPUs from {:.0} context switches a second",
+        movable.interrupts
+    )
 }
 
 fn field_names(fields: SampleType) -> String {
@@ -42,9 +55,9 @@ fn describe_calls(calls: &CallPlan) -> Vec<String> {
     lines
 }
 
-fn describe(event: &PlannedEvent) -> Vec<String> {
+fn describe(event: &PlannedEvent, options: &Options) -> Vec<String> {
     let attr = &event.ring_attr();
-    let rate = event.source.explain_rate(event);
+    let rate = event.source.explain_rate(event, options);
     let mut lines = vec![
         format!("{}: {rate}, on CPUs {}", event.spec.name, event.cpus),
         format!("  sample fields: {}", field_names(attr.sample_type)),

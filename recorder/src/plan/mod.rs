@@ -11,6 +11,7 @@ mod changes;
 mod delivery;
 pub mod events;
 mod explain;
+mod movable;
 pub mod options;
 mod placement;
 mod planned_event;
@@ -30,6 +31,7 @@ use calls::CallPlan;
 use capabilities::Capabilities;
 pub use delivery::Delivery;
 use events::{Group, Spec};
+pub use movable::{Activity, Movable};
 use options::{CallGraph, EventChoice, Options, Sampling, Tasks};
 pub use placement::Placement;
 pub use planned_event::{PlannedEvent, Reach, Role};
@@ -69,6 +71,7 @@ pub struct Plan {
     /// Whether events can report their lost records. If not, only a ring's LOST records show them.
     pub events_count_losses: bool,
     pub calls: Option<CallPlan>,
+    pub movable: Option<Movable>,
     sources: Vec<&'static dyn Planner>,
 }
 
@@ -88,6 +91,7 @@ impl Plan {
             side_band: SideBandScope::Target,
             events_count_losses: host.counts_losses(),
             calls: None,
+            movable: None,
             sources: sources.into(),
         };
         plan.needs.mmap_wakeups = options.sampling.names && options.purpose.pins_binaries_at_once()
@@ -115,6 +119,7 @@ impl Plan {
             event.choose_delivery(&options.sampling);
         }
         plan.confine_to_cgroups(&options.target.cgroups)?;
+        plan.find_movable(options, host)?;
         for source in sources {
             plan.needs = plan.needs.union(source.needs(&plan, options));
         }

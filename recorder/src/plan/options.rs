@@ -22,6 +22,8 @@ pub struct Options {
     pub sampling: Sampling,
     pub waiting: WaitOptions,
     pub calls: Option<CallChoice>,
+    /// `--probe-budget`, as a share of a thread's time.
+    pub probe_budget: Option<f64>,
     /// `--runtimes`: whether Node and Java are made to write perf maps.
     pub runtimes: bool,
     pub target: Target,
@@ -72,6 +74,8 @@ pub struct EventChoice {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WaitOptions {
     pub has_wakers: bool,
+    /// Whether short waits may be sampled when they come fast.
+    pub may_sample: bool,
     /// Turns off the stacks of waits, which are recorded by default.
     pub no_stacks: bool,
     /// `--off-cpu-thresh`: a wait of at least this length must be a sample of its own.
@@ -178,6 +182,15 @@ pub struct Target {
     pub inherit: bool,
     /// Whether to also record the children that the running processes already have.
     pub with_descendants: bool,
+    /// `None` leaves it to the recorder.
+    pub events_on: Option<EventsOn>,
+}
+
+/// Where clocks and hardware counters sample a target that is not the whole host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventsOn {
+    Tasks,
+    Cpus,
 }
 
 #[derive(Clone, Debug, Default)]

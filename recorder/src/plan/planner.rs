@@ -68,5 +68,5 @@ pub trait Planner: Sync {
     fn add_companions(&self, _: &mut Plan, _: &Options) {}
 
     /// Describes when one of its events takes a sample, for `--dry-run`.
-    fn explain_rate(&self, event: &PlannedEvent) -> String;
+    fn explain_rate(&self, event: &PlannedEvent, options: &Options) -> String;
 }

@@ -40,6 +40,11 @@ impl Purpose {
         if self == Self::Window { 19 } else { 4000 }
     }
 
+    /// How many short waits each CPU keeps in a second, if they are sampled.
+    pub fn short_wait_rate(self) -> u64 {
+        if self == Self::Window { 100 } else { 1000 }
+    }
+
     /// Whether each new mapping wakes the recorder, so that its binary is pinned before it can be
     /// deleted.
     pub(super) fn pins_binaries_at_once(self) -> bool {

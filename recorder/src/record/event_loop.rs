@@ -37,7 +37,7 @@ const ESCALATION_DELAY: Duration = Duration::from_secs(2);
 pub enum Stop {
     CommandEnded,
     /// The time is up, the target has exited, `--max-size` is reached, `--control` said `stop`, or
-    /// the writer has failed.
+    /// the writer or a source has failed.
     Done,
     Signalled(Signal),
     CpusChanged,
@@ -112,7 +112,11 @@ impl<'a> Recording<'a> {
         let interval = self.session.policy.drain_interval;
         let checks_cpus = self.cpu_snapshot.is_some();
         let mut timers = Timers::new(self.options, interval, checks_cpus, Instant::now());
-        while !self.writer.has_stopped() && self.check_size_limits()? {
+        self.session.move_events()?;
+        while !self.writer.has_stopped()
+            && self.session.check_sources().is_ok()
+            && self.check_size_limits()?
+        {
             timers.set(Timer::RepeatSwitches, self.session.next_repeat().map(Instant::from_std));
             // Any of these can be ready all the time, so none of them has priority.
             let others = async {
@@ -177,6 +181,7 @@ impl<'a> Recording<'a> {
                 }
                 self.session.follow_targets();
                 self.session.update_ledger()?;
+                self.session.move_events()?;
                 self.show_status();
             }
             Timer::Rotate => self.ask_for_rotation()?,

@@ -1,14 +1,12 @@
 //! Builds the header of a recording: its events, and a description of the host.
 
-use std::io::{BufRead, BufReader};
-
 use anyhow::Result;
 
 use crate::format::Header;
 use crate::format::events::Event;
 use crate::format::features::{CpuCount, Feature, Features};
 use crate::host::clock::Clock;
-use crate::host::cpus::CpuList;
+use crate::host::cpus::{self, CpuList};
 use crate::perf::counters::Counters;
 use crate::plan::Plan;
 use crate::plan::events::Tracefs;
@@ -53,7 +51,7 @@ fn features(plan: &Plan, clock: Clock) -> Result<Features> {
         of_uname.into_iter().map(|(feature, text)| (feature, text.to_string_lossy().into_owned()));
     let texts = texts
         .chain([(Feature::VERSION, VERSION.into())])
-        .chain(cpu_model().map(|model| (Feature::CPU_DESCRIPTION, model)));
+        .chain(cpus::property("model name").map(|model| (Feature::CPU_DESCRIPTION, model)));
     let mut features = Features {
         texts: texts.collect(),
         cpu_count: Some(CpuCount {
@@ -66,12 +64,4 @@ fn features(plan: &Plan, clock: Clock) -> Result<Features> {
     };
     features.set_clock_reference(clock.0, Clock::REALTIME.now_ns(), clock.now_ns());
     Ok(features)
-}
-
-fn cpu_model() -> Option<String> {
-    let lines = BufReader::with_capacity(512, std::fs::File::open("/proc/cpuinfo").ok()?).lines();
-    let mut first_cpu = lines.map_while(Result::ok).take_while(|line| !line.is_empty());
-    first_cpu.find_map(|line| {
-        Some(line.strip_prefix("model name")?.split_once(':')?.1.trim().to_owned())
-    })
 }

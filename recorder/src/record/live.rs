@@ -1,5 +1,7 @@
 //! A recording whose pipeline runs on the caller's thread and feeds a view, for `top` and `doctor`.
 
+use std::time::Instant;
+
 use anyhow::Result;
 
 use super::jit::JitRuntimes;
@@ -76,6 +78,11 @@ impl<C: Consumer> Live<C> {
 
     /// Drains the rings, so that they do not overflow. It must be called several times a second.
     pub fn drain(&mut self) -> Result<()> {
+        self.session.check_sources()?;
+        self.session.move_events()?;
+        if self.session.next_repeat().is_some_and(|due| due <= Instant::now()) {
+            self.session.repeat_switches();
+        }
         self.session.consume_miss_wakeups();
         if self.view.is_urgent {
             self.session.flush_histograms()?;

@@ -15,6 +15,7 @@ mod header;
 mod interpreters;
 mod jit;
 mod live;
+mod mover;
 mod processor;
 mod readiness;
 mod recovery;

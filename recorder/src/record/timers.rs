@@ -21,7 +21,7 @@ pub enum Timer {
     Toggle(bool),
     /// See `Session::repeat_switches`.
     RepeatSwitches,
-    /// Time to update the ledger and to check whether the target still runs.
+    /// Time to update the ledger, to check whether the target still runs, and to move the events.
     Upkeep,
     /// A part or a snapshot is due.
     Rotate,

@@ -6,11 +6,13 @@
 use anyhow::Result;
 use bytes::BytesMut;
 
-use crate::bpf::{Drops, KernelFilter};
+use super::mover::Mover;
+use crate::bpf::{Drops, KernelFilter, TargetTester};
 use crate::format::events::Events;
 use crate::format::note::{Counter, put_increment};
 use crate::format::side_band::Encoder;
 use crate::perf::counters::Counters;
+use crate::perf::event::Reading;
 use crate::perf::rings::{Rings, SampleRing};
 use crate::plan::{Delivery, Plan, Reach, Role};
 
@@ -22,8 +24,13 @@ struct CpuFigures {
     lost: u64,
     /// The timer ticks that a clock event missed. Some kernels count them as lost.
     missed_ticks: u64,
+    /// The most of them that can have been missed while the event was not moved to CPUs.
+    max_missed_unmoved: u64,
     enabled_ns: u64,
     running_ns: u64,
+    /// The same two for the time in which it was moved there, whichever task ran.
+    moved_enabled_ns: u64,
+    moved_running_ns: u64,
 }
 
 #[derive(Clone, Default)]
@@ -43,6 +50,14 @@ pub struct ReadContext<'a> {
     pub events: &'a Events,
     pub counters: &'a Counters,
     pub filters: &'a [Option<KernelFilter>],
+    pub mover: &'a Mover,
+}
+
+impl ReadContext<'_> {
+    /// An event's reading on one CPU, and its reading for the time in which it was moved to CPUs.
+    fn read(&self, event: usize, cpu: u32) -> Result<[Reading; 2]> {
+        Ok([self.counters.read(event, cpu)?, self.counters.read_moved(event, cpu)?])
+    }
 }
 
 /// The running totals of each event.
@@ -67,7 +82,8 @@ impl Totals {
         let mut lost = 0;
         for &event in &ring.writers {
             let missed_ticks = self.0[event].per_cpu[cpu as usize].missed_ticks;
-            lost += read_context.counters.read(event, cpu)?.lost.saturating_sub(missed_ticks);
+            let [unmoved, moved] = read_context.read(event, cpu)?;
+            lost += (unmoved.lost + moved.lost).saturating_sub(missed_ticks);
             lost +=
                 read_context.filters[event].as_ref().map_or(0, |filter| filter.lost_on_cpu(cpu));
         }
@@ -130,7 +146,9 @@ impl Totals {
                 );
             }
             if thorough {
-                let missed = sum(|figures| figures.missed_ticks);
+                // The kernel's count for a whole CPU includes the ticks of other tasks.
+                let missed = sum(|figures| figures.missed_ticks.min(figures.max_missed_unmoved))
+                    + read_context.mover.tester_of(index).map_or(0, TargetTester::missed_ticks);
                 let missed_before = std::mem::replace(&mut totals.written.missed_ticks, missed);
                 put_increment(
                     out,
@@ -152,7 +170,7 @@ impl Totals {
     /// multiplexing.
     fn put_times(
         &mut self,
-        ReadContext { plan, events, .. }: &ReadContext,
+        ReadContext { plan, events, mover, .. }: &ReadContext,
         index: usize,
         out: &mut BytesMut,
     ) {
@@ -170,13 +188,18 @@ impl Totals {
         let contributors = events.siblings(index).filter(|&other| other == index || is_on_threads);
         let running_ns =
             contributors.map(|event| sum(event, |figures| figures.running_ns)).sum::<u64>();
+        let share = mover.tester_of(index).map_or(0.0, TargetTester::target_share);
+        let of_target = |figure| (share * sum(index, figure) as f64) as u64;
+        let enabled_ns = enabled_ns + of_target(|figures| figures.moved_enabled_ns);
+        let running_ns = running_ns + of_target(|figures| figures.moved_running_ns);
         let written = &mut self.0[index].written;
         let times = [
             (Counter::ENABLED_NS, enabled_ns, &mut written.enabled_ns),
             (Counter::RUNNING_NS, running_ns, &mut written.running_ns),
         ];
         for (counter, now, written) in times {
-            put_increment(out, index, counter, now.saturating_sub(std::mem::replace(written, now)));
+            put_increment(out, index, counter, now.saturating_sub(*written));
+            *written = now.max(*written);
         }
     }
 
@@ -197,8 +220,12 @@ impl Totals {
             writers.partition(|(_, event)| event.spec.attr.is_clock());
         let mut unexplained = ring.reported_losses;
         for (index, event) in others.into_iter().chain(timers) {
-            let reading = read_context.counters.read(index, cpu)?;
+            let [unmoved, moved] = read_context.read(index, cpu)?;
+            let reading = Reading { lost: unmoved.lost + moved.lost, ..unmoved };
             let figures = &mut self.0[index].per_cpu[cpu as usize];
+            figures.max_missed_unmoved = unmoved.lost;
+            figures.moved_enabled_ns = moved.enabled_ns;
+            figures.moved_running_ns = moved.running_ns;
             figures.enabled_ns = reading.enabled_ns;
             figures.running_ns = reading.running_ns;
             let is_direct = event.delivery == Delivery::Direct;

@@ -99,6 +99,12 @@ fn add_ledger(page: &mut Page, window: &Contents) {
         "The time of all waits.",
         times.map(|(labels, ns)| (labels, seconds(ns))),
     );
+    let sampled_out = waits.iter().map(|it| (labels(&[("event", WAITS)]), it.sampled_out));
+    page.add(
+        "recorder_sampled_out_total",
+        "Short waits that were not kept, and that the weights of kept ones stand for.",
+        sampled_out,
+    );
     let mut by_event = |name, help, figure: fn(&Tally) -> u64| {
         page.add(
             name,

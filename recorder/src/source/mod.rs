@@ -29,7 +29,7 @@ use crate::format::side_band::Encoder;
 use crate::format::{Header, Pid};
 use crate::perf::rings::SampleRing;
 use crate::plan::capabilities::Capabilities;
-use crate::plan::options::{Options, Target};
+use crate::plan::options::Options;
 use crate::plan::{Plan, Planner};
 use crate::queue::Queue;
 use crate::target::{Change, Processes};
@@ -67,7 +67,7 @@ pub struct AttachContext<'a> {
     pub events: &'a Events,
     /// For each event of the plan, its filter in the kernel.
     pub filters: &'a [Option<KernelFilter>],
-    pub target: &'a Target,
+    pub options: &'a Options,
     pub processes: &'a Processes,
     /// The pid and the executable of a command that has yet to start.
     pub command: Option<(Pid, &'a Path)>,
@@ -110,6 +110,12 @@ pub trait OpenSource {
     /// Like [`Self::flush_unfinished`], but writes previews up to `time`, which leave the later
     /// samples as they would have been. See [`crate::format::sample::Sample::is_preview`].
     fn preview_unfinished(&mut self, _time: u64, _: &mut Queue) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fails if the source has had to give up. The recording must then end, and [`Self::close`] fails
+    /// too.
+    fn check(&self) -> Result<()> {
         Ok(())
     }
 

@@ -185,6 +185,7 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
     }
     if event.attr.event_kind().accounts_for_periods() {
         remarks.push(waits::times(tally));
+        remarks.extend(waits::sampled_out(tally));
     }
     if event.attr.role() == SampleRole::Cause {
         if tally.filtered > 0 {
@@ -414,6 +415,9 @@ pub fn event_json(event: &Event, tally: &Tally) -> Value {
     if event.attr.event_kind().accounts_for_periods() {
         value["lost_period"] = tally.lost_period.into();
         value["overwritten_period"] = tally.overwritten_period.into();
+        value["sampled_out"] = tally.sampled_out.into();
+        value["sampled_out_period"] = tally.sampled_out_period.into();
+        value["added_period"] = tally.added_period.into();
         value["untracked"] = tally.untracked.into();
         value["lengths"] = waits::lengths_json(&tally.lengths, "waits");
     }

@@ -48,6 +48,7 @@ pub fn write_text(out: &mut impl Write, header: &Header, summary: &Summary) -> i
             ("SAMPLE", tally.kept),
             ("LOST_SAMPLES", tally.lost),
             ("LOST_SAMPLES (BPF)", tally.filtered),
+            ("SAMPLED_OUT", tally.sampled_out),
             ("UNDECIDED", sum(tally.undecided())),
         ];
         if lines.iter().any(|&(_, count)| count > 0) {
@@ -92,6 +93,7 @@ pub fn json(header: &Header, summary: &Summary) -> Value {
         || header.events.iter().any(|event| event.attr.event_kind() == EventKind::Probe)
     {
         document["probed_late"] = summary.ledger.probed_late.into();
+        document["probe_peak"] = (summary.ledger.probe_peak as f64 / 1000.0).into();
         document["unprobed"] = summary.ledger.unprobed.into();
     }
     document

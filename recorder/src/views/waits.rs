@@ -5,7 +5,7 @@ use recorder_common::lengths::{BUCKETS, start_ns};
 use serde_json::{Value, json};
 
 use crate::format::ledger::{Tally, sum};
-use crate::text::{seconds, short_time};
+use crate::text::{counted, seconds, short_time};
 
 const BAR_WIDTH: f64 = 20.0;
 
@@ -21,6 +21,17 @@ pub fn times(tally: &Tally) -> String {
             .map(seconds);
     let overwritten = (tally.overwritten > 0).then(|| format!(", {overwritten} overwritten"));
     format!("{kept} kept, {filtered} filtered, {lost} lost{}", overwritten.unwrap_or_default())
+}
+
+/// `None` unless some waits were sampled out.
+pub fn sampled_out(tally: &Tally) -> Option<String> {
+    (tally.sampled_out > 0).then(|| {
+        format!(
+            "{} of {} sampled out, and the kept ones are weighted to stand for them",
+            counted(tally.sampled_out, "short wait", "short waits"),
+            seconds(tally.sampled_out_period)
+        )
+    })
 }
 
 /// A title and the rows from the first non-empty one to the last. Empty if all rows are.

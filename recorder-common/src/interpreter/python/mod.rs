@@ -45,7 +45,17 @@ pub struct Layout {
 #[repr(C)]
 pub struct Workspace {
     pub reader: Reader,
-    /// A cache for recently sampled threads. Each entry is a hash that identifies the thread, and
-    /// the address of its `PyThreadState`.
-    pub threads: [[u64; 2]; THREAD_SLOTS],
+    /// A cache for recently sampled threads.
+    pub threads: [KnownThread; THREAD_SLOTS],
+}
+
+/// The outcome of the last search for a thread's state.
+#[repr(C)]
+pub struct KnownThread {
+    /// A hash that identifies the thread.
+    pub tag: u64,
+    /// The address of its `PyThreadState`, or 0 if it had none.
+    pub state: u64,
+    /// If it had none, see [`Reader::settled`].
+    pub settled: u64,
 }

@@ -26,6 +26,8 @@ const FILE: u16 = 112;
 const NAME: u16 = 128;
 const LINES: u16 = 136;
 const BYTES: u64 = 32;
+/// An interpreter's `threads.next_unique_id` lies this many bytes before `threads.head`.
+const STATES_MADE_BEFORE_LIST: u64 = 8;
 
 /// A frame whose owner is at least this is a shim: it lies on the C stack, and marks a call from C.
 const FIRST_SHIM_OWNER: u8 = 3;
@@ -62,6 +64,13 @@ pub struct Reader {
     /// The search's position: the next interpreter state and thread state to look at.
     pub next_interpreter: u64,
     pub thread: u64,
+    /// How many thread states the search has looked at, and how many it may.
+    searched: u64,
+    search_limit: u64,
+    /// How many thread states the newest interpreter had made when the search began, if that matters.
+    states_made: u64,
+    /// The value of `searched` after the last state that had no frames or could not be read.
+    last_unsettled: u64,
     activation: u64,
     frame: u64,
     /// If not 0, the next entry is an end marker with this address.
@@ -110,12 +119,44 @@ impl Reader {
         let first = memory.word(self.interpreter.state.wrapping_add(offset.into()));
         (self.next_interpreter, self.thread) = (first.unwrap_or(0), 0);
         (self.pending_end, self.code, self.code_type) = (0, 0, 0);
+        (self.searched, self.search_limit) = (0, u64::MAX);
+        (self.states_made, self.last_unsettled) = (0, 0);
+    }
+
+    /// For a thread whose last search failed: skips the states that it found
+    /// [settled](Self::settled). The search must have taken its first step, into the only
+    /// interpreter.
+    #[inline(always)]
+    pub fn skip_settled(&mut self, memory: &impl Memory, newest_interpreter: u64, settled: u64) {
+        let first_thread = u64::from(layout_of(&self.interpreter).first_thread);
+        let count = newest_interpreter.wrapping_add(first_thread - STATES_MADE_BEFORE_LIST);
+        self.states_made = memory.word(count).unwrap_or(0);
+        if settled != 0 && settled <= self.states_made {
+            self.search_limit = self.states_made - settled + 1;
+        }
+    }
+
+    /// After a search that failed: a number from which on the next one must look again. A new state
+    /// goes to the head of the list, and one that has frames stays with its thread. So only the new
+    /// states can become this thread's, and those up to the last that had no frames. Returns 0 if
+    /// that is the whole list, which can also look short while it is changed.
+    #[inline(always)]
+    pub fn settled(&self) -> u64 {
+        if self.last_unsettled == self.searched {
+            return 0;
+        }
+        // One state may have been counted, and not yet be in the list.
+        self.states_made.saturating_sub(self.last_unsettled + 1)
     }
 
     /// Looks at one more thread state.
     #[inline(always)]
     pub fn search(&mut self, memory: &impl Memory) -> Search {
+        if self.searched == self.search_limit {
+            return Search::Exhausted;
+        }
         if self.thread != 0 {
+            self.searched += 1;
             return self.try_thread(memory).map_or(Search::GoOn, |()| Search::Found);
         }
         let (state, layout) = (self.next_interpreter, layout_of(&self.interpreter));
@@ -134,15 +175,17 @@ impl Reader {
     #[inline(always)]
     pub fn try_thread(&mut self, memory: &impl Memory) -> Option<()> {
         let state = take(&mut self.thread);
+        let earlier = replace(&mut self.last_unsettled, self.searched);
         self.load(memory, state, 20)?;
         self.thread = self.at(NEXT_THREAD);
         let layout = layout_of(&self.interpreter);
-        if self.thread_pointer.wrapping_sub(self.at(layout.thread_id)) >= MAX_THREAD_BYTES {
-            return None;
-        }
+        let is_own = self.thread_pointer.wrapping_sub(self.at(layout.thread_id)) < MAX_THREAD_BYTES;
+        // Reading the frames of other threads pays only if this search is likely to fail.
+        (is_own || self.states_made != 0).then_some(())?;
         self.activation = if layout.activation == 0 { state } else { self.at(layout.activation) };
-        self.frame = self.current_frame(memory)?;
-        (self.frame != 0).then(|| self.thread = state)
+        self.frame = self.current_frame(memory).filter(|&frame| frame != 0)?;
+        self.last_unsettled = earlier;
+        is_own.then(|| self.thread = state)
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use core::hint::black_box;
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
-use recorder_common::interpreter::python::{MAX_THREADS, Search};
+use recorder_common::interpreter::python::{KnownThread, MAX_THREADS, Search};
 use recorder_common::interpreter::{Step, ending};
 use recorder_common::names::mix;
 
@@ -14,7 +14,8 @@ use crate::stack::extent::task_word;
 /// Finds the running thread's `PyThreadState`. Returns `GO_ON` if it has one with frames.
 ///
 /// The search starts at the newest interpreter, and only a state of that one is cached. A cached
-/// state of an older interpreter could hide one that the search would find first.
+/// state of an older interpreter could hide one that the search would find first. A search
+/// that failed is cached too, if there is only one interpreter.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn find_python_thread() -> u64 {
@@ -26,21 +27,26 @@ pub extern "C" fn find_python_thread() -> u64 {
     reader.begin(&UserMemory);
     let tag = mix(mix(bpf_get_current_pid_tgid(), reader.interpreter.key), reader.next_interpreter);
     let known = &mut work.python.threads[(tag >> 32) as usize % work.python.threads.len()];
-    reader.thread = known[1];
-    if known[0] == tag && reader.try_thread(&UserMemory).is_some() {
+    let (is_known, newest) = (known.tag == tag, reader.next_interpreter);
+    reader.thread = known.state;
+    if is_known && known.state != 0 && reader.try_thread(&UserMemory).is_some() {
         return GO_ON;
     }
     reader.thread = 0;
     search_python_thread();
     let after_newest = black_box(&*reader).next_interpreter;
+    if is_known && known.state == 0 && after_newest == 0 {
+        reader.skip_settled(&UserMemory, newest, known.settled);
+    }
     for _ in 0..MAX_THREADS / STEPS_PER_CALL {
         let outcome = search_python_threads();
         if outcome == Search::Found as u64 {
             if black_box(&*reader).next_interpreter == after_newest {
-                *known = [tag, reader.thread];
+                *known = KnownThread { tag, state: reader.thread, settled: 0 };
             }
             return GO_ON;
         } else if outcome == Search::Exhausted as u64 {
+            *known = KnownThread { tag, state: 0, settled: black_box(&*reader).settled() };
             header.end = ending::WHOLE;
             break;
         }

@@ -33,6 +33,8 @@ pub struct Ledger {
     /// See [`Counter::PROBED_LATE`].
     pub probed_late: u64,
     pub unprobed: u64,
+    /// See [`Counter::PROBE_PEAK`].
+    pub probe_peak: u64,
     /// See [`Counter::GO_PROCESSES`].
     pub go_processes: u64,
     pub calls: Option<Box<Calls>>,
@@ -123,6 +125,7 @@ impl Ledger {
         put_increment(out, 0, Counter::CHILDREN_LEFT_OUT, self.children_left_out);
         put_increment(out, 0, Counter::PROBED_LATE, self.probed_late);
         put_increment(out, 0, Counter::UNPROBED, self.unprobed);
+        put_increment(out, 0, Counter::PROBE_PEAK, self.probe_peak);
         put_increment(out, 0, Counter::GO_PROCESSES, self.go_processes);
         for change in &self.filter_changes.latest {
             change.put(out);
@@ -234,6 +237,7 @@ impl Ledger {
                 Counter::CHILDREN_LEFT_OUT => self.children_left_out = amount,
                 Counter::PROBED_LATE => add(&mut self.probed_late, amount),
                 Counter::UNPROBED => add(&mut self.unprobed, amount),
+                Counter::PROBE_PEAK => self.probe_peak = self.probe_peak.max(amount),
                 Counter::GO_PROCESSES => add(&mut self.go_processes, amount),
                 Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
                 Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),

@@ -3,7 +3,7 @@
 use bytes::BytesMut;
 
 use super::{add, entry, sum};
-use crate::format::attr::Attr;
+use crate::format::attr::{Attr, Flags};
 use crate::format::events::Event;
 use crate::format::note::{
     ByCut, ByUndecidedCause, Counter, Cut, Marks, Note, UndecidedCause, put_increment,
@@ -26,6 +26,10 @@ pub struct Tally {
     pub lost: u64,
     /// Known only for waits.
     pub lost_period: u64,
+    /// See [`Counter::SAMPLED_OUT`].
+    pub sampled_out: u64,
+    pub sampled_out_period: u64,
+    pub added_period: u64,
     /// See [`Counter::UNTRACKED`].
     pub untracked: u64,
     /// A histogram of all waits, whether kept or not. See [`Counter::of_lengths`].
@@ -63,15 +67,15 @@ impl Tally {
         })
     }
 
-    /// The number of samples that were kept, filtered, lost or overwritten.
+    /// The number of samples that were kept, filtered, sampled out, lost or overwritten.
     pub fn accounted(&self) -> u64 {
-        sum([self.kept, self.filtered, self.lost, self.overwritten])
+        sum([self.kept, self.filtered, self.sampled_out, self.lost, self.overwritten])
     }
 
     /// How much of the event's count the ledger accounts for. For waits, this is in nanoseconds.
     pub fn accounted_count(&self, attr: &Attr) -> u64 {
         if attr.event_kind().accounts_for_periods() {
-            self.known_period()
+            sum([self.known_period(), self.sampled_out_period]).saturating_sub(self.added_period)
         } else {
             self.accounted()
         }
@@ -89,6 +93,22 @@ impl Tally {
             return None;
         }
         Some(self.count?.saturating_sub(self.accounted_count(&event.attr)))
+    }
+
+    /// The share of a clock's count that no sample stands for, if it followed tasks and the count is
+    /// long enough to tell.
+    pub fn unsampled_share(&self, attr: &Attr) -> Option<f64> {
+        const MIN_PERIODS: u64 = 20;
+        let has_all_levels = !attr.flags.intersects(Flags::EXCLUDE_USER | Flags::EXCLUDE_KERNEL);
+        if !(attr.is_clock() && attr.has(Flags::INHERIT) && has_all_levels && self.throttled == 0) {
+            return None;
+        }
+        let period = match attr.has(Flags::FREQ) {
+            true => 1_000_000_000u64.checked_div(attr.period_or_freq)?,
+            false => attr.period_or_freq,
+        };
+        let due = self.count?.checked_div(period).filter(|&due| due >= MIN_PERIODS)?;
+        Some(due.saturating_sub(sum([self.accounted(), self.missed_ticks])) as f64 / due as f64)
     }
 
     /// Adds the figures of an event that has the same filters.
@@ -169,6 +189,9 @@ impl Tally {
             (Counter::FILTERED_PERIOD, &mut self.filtered_period),
             (Counter::FILTERED_IN_USERSPACE, &mut self.filtered_in_userspace),
             (Counter::LOST_PERIOD, &mut self.lost_period),
+            (Counter::SAMPLED_OUT, &mut self.sampled_out),
+            (Counter::SAMPLED_OUT_PERIOD, &mut self.sampled_out_period),
+            (Counter::ADDED_PERIOD, &mut self.added_period),
             (Counter::UNTRACKED, &mut self.untracked),
             (Counter::MISSED_TICKS, &mut self.missed_ticks),
             (Counter::THROTTLED, &mut self.throttled),

@@ -73,6 +73,8 @@ fn reserve_descriptors(plan: &Plan, threads: usize) -> Result<()> {
             + usize::from(event.has_program()) * DESCRIPTORS_PER_FILTER
     };
     let fixed = SPARE_DESCRIPTORS + plan.online.len() * plan.lanes().len() * 4;
-    let fixed = fixed + plan.needs.descriptors;
+    let for_moves = plan.movable.as_ref().map_or(0, |movable| movable.events.len())
+        * (plan.online.len() + DESCRIPTORS_PER_FILTER);
+    let fixed = fixed + for_moves + plan.needs.descriptors;
     limits::reserve_descriptors(fixed + plan.events.iter().map(of_event).sum::<usize>())
 }

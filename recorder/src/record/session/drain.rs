@@ -80,6 +80,7 @@ impl Session {
         self.processes.add_bystanders(&of_everyone, &mut self.queue.batch);
         self.recovery.request(self.processes.take_muted_bystanders(self.clock.now_ns()));
         let changes = self.processes.take_changes();
+        self.mover.target_changed(&changes);
         let complete = (!self.recovery.is_target_stale()).then_some(self.rounds.side_band_checked);
         self.sources.iter_mut().for_each(|source| source.target_changed(&changes, complete));
         if self.queue.batch.len() > before {
@@ -115,8 +116,13 @@ impl Session {
         let plan = &self.plan;
         let events = &self.header.events;
         let out = &mut self.queue.batch;
-        let read_context =
-            ReadContext { plan, events, counters: &self.counters, filters: &self.filters };
+        let read_context = ReadContext {
+            plan,
+            events,
+            counters: &self.counters,
+            filters: &self.filters,
+            mover: &self.mover,
+        };
         let lanes = self.rings.samples.chunk_by_mut(|a, b| a.writers == b.writers);
         for lane in lanes.filter(|lane| !lane[0].is_raw) {
             let mut hauls = Vec::new();

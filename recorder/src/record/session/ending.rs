@@ -4,6 +4,7 @@ use anyhow::Result;
 use log::warn;
 
 use super::Session;
+use crate::bpf::TargetTester;
 use crate::format::note::{Counter, put_increment};
 use crate::host::cpus::CpuList;
 use crate::host::{limits, privileges};
@@ -29,8 +30,13 @@ impl Session {
         for source in &mut self.sources {
             source.update_ledger(events, &self.filters, thorough, out);
         }
-        let read_context =
-            ReadContext { plan, events, counters: &self.counters, filters: &self.filters };
+        let read_context = ReadContext {
+            plan,
+            events,
+            counters: &self.counters,
+            filters: &self.filters,
+            mover: &self.mover,
+        };
         self.totals.write_increments(
             &read_context,
             &mut self.rings,
@@ -49,7 +55,10 @@ impl Session {
             let counts = event.cpus.iter().map(|cpu| Ok(self.counters.read(index, cpu)?.count));
             let count = match self.sources.iter().find_map(|source| source.count(index)) {
                 Some(count) => count,
-                None => counts.sum::<Result<u64>>()?,
+                None => {
+                    counts.sum::<Result<u64>>()?
+                        + self.mover.tester_of(index).map_or(0, TargetTester::count)
+                }
             };
             Ok(EventCount { event: index, attr: event.spec.attr, bounds: count..=count })
         };

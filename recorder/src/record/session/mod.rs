@@ -17,6 +17,7 @@ use drain::Rounds;
 use super::attach::{Attached, attach};
 use super::describe::{self, Describer};
 use super::header;
+use super::mover::{MoveContext, Mover};
 use super::recovery::Recovery;
 use super::totals::Totals;
 use super::workload::Workload;
@@ -47,6 +48,7 @@ pub struct Session {
     /// With the attrs that are written to the file.
     pub header: Header,
     counters: Counters,
+    mover: Mover,
     pub rings: Rings,
     /// For each event, its eBPF filter, if it has a program.
     pub filters: Vec<Option<KernelFilter>>,
@@ -106,7 +108,7 @@ impl Session {
         let command = workload.map(Workload::pid);
         let left_out =
             if target.with_descendants { Vec::new() } else { target.lister(None).descendants() };
-        let Attached { mut filters, sources, calls, mut rings, counters } =
+        let Attached { mut filters, sources, calls, mut rings, mut counters } =
             attach(options, &mut plan, command, host)?;
         log_plan(&plan, target, &left_out);
         let header = header::header(&plan, &counters, &options.sampling)?;
@@ -132,11 +134,18 @@ impl Session {
         }
         let children_left_out = if target.inherit { left_out.len() } else { 0 };
         let processes = Processes::new(target, command, left_out, &plan);
+        let moved = MoveContext {
+            plan: &plan,
+            counters: &mut counters,
+            filters: &filters,
+            processes: &processes,
+        };
+        let mover = Mover::new(&moved, host.types())?;
         let mut context = AttachContext {
             plan: &plan,
             events: &header.events,
             filters: &filters,
-            target,
+            options,
             processes: &processes,
             command: workload.map(|workload| (workload.pid(), workload.program.as_path())),
             calls,
@@ -156,6 +165,7 @@ impl Session {
             plan,
             header,
             counters,
+            mover,
             rings,
             filters,
             filter_version: 0,
@@ -259,6 +269,9 @@ impl Session {
     /// enables.
     pub fn start(&mut self, options: &Options) -> Result<()> {
         let starts_now = options.schedule.starts_at_once();
+        if !matches!(options.target.tasks, Tasks::Command) {
+            self.move_events()?;
+        }
         self.notify_sources_of_sampling(starts_now);
         self.set_enabled(true, |event| starts_now && !event.waits_for_exec())
     }
@@ -276,6 +289,22 @@ impl Session {
             }
         }
         outcome
+    }
+
+    /// See [`Mover::update`].
+    pub fn move_events(&mut self) -> Result<()> {
+        let Self { plan, counters, filters, processes, .. } = self;
+        let context = &mut MoveContext { plan, counters, filters, processes };
+        // An event on a CPU does not survive that CPU going offline.
+        if self.online != context.plan.online {
+            self.mover.stay_on_tasks(context, "the set of CPUs has changed")?;
+        }
+        self.mover.update(context)
+    }
+
+    /// See [`OpenSource::check`].
+    pub fn check_sources(&self) -> Result<()> {
+        self.sources.iter().try_for_each(|source| source.check())
     }
 
     /// When [`Self::repeat_switches`] is due.

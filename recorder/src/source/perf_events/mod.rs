@@ -13,14 +13,20 @@ use aya::programs::{PerfEvent, ProgramFd};
 use super::loader::Kernel;
 use super::{Attach, Loader, OpenSource, Source};
 use crate::bpf::{self, KernelFilter, Object, objects};
+use crate::format::Header;
 use crate::format::attr::Flags;
 use crate::format::event_kind::EventKind;
+use crate::format::events::Event;
+use crate::format::ledger::Ledger;
 use crate::perf::refusal;
 use crate::plan::capabilities::Capabilities;
 use crate::plan::options::Options;
 use crate::plan::sampling::configure_sampling;
 use crate::plan::{PlannedEvent, Planner};
-use crate::text::counted;
+use crate::text::{counted, printable};
+
+/// The share of a clock's count that may lack samples without a warning.
+const MUCH_UNSAMPLED: f64 = 0.25;
 
 pub struct PerfEvents;
 
@@ -39,7 +45,7 @@ impl Planner for PerfEvents {
         event.spec.choose_levels(options.sampling.level, machine)
     }
 
-    fn explain_rate(&self, event: &PlannedEvent) -> String {
+    fn explain_rate(&self, event: &PlannedEvent, _: &Options) -> String {
         let attr = &event.spec.attr;
         if attr.has(Flags::FREQ) {
             counted(attr.period_or_freq, "sample a second", "samples a second")
@@ -53,6 +59,21 @@ impl Source for PerfEvents {
     fn load(&self, loader: &mut Loader) -> Result<Option<Attach>> {
         let _objects = loader.load_events(self, |event, kernel| load(event, kernel))?;
         Ok(Some(Box::new(|_| Ok(Box::new(Loaded { _objects })))))
+    }
+
+    fn warnings(&self, header: &Header, ledger: &Ledger) -> Vec<String> {
+        let warning = |(index, event): (usize, &Event)| {
+            let share = ledger.tally(index).unsampled_share(&event.attr)?;
+            (share >= MUCH_UNSAMPLED).then(|| {
+                format!(
+                    "{} has no samples for {:.0}% of the target's CPU time, as when threads end \
+                     before their first period; record with a higher -F, or with --events-on cpus",
+                    printable(event.name.as_bytes()),
+                    100.0 * share
+                )
+            })
+        };
+        header.events.iter().enumerate().filter_map(warning).collect()
     }
 }
 

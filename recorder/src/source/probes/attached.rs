@@ -5,7 +5,7 @@
 //! *shared*. Once another process turns out to run it too, which must not be slowed down, they are
 //! replaced by probes for each of the target's processes.
 
-use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::binaries::{Binaries, Binary, RequestedSite};
 use super::files::{FileVersion, ProcessCode};
-use super::removal::close_all;
+use super::removal::{Probe, Registry, close_all};
 use crate::bpf::probes::{ProbePrograms, Reach};
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
@@ -48,7 +48,7 @@ impl Group {
 }
 
 struct Probes {
-    open: Vec<OwnedFd>,
+    open: Vec<Probe>,
     /// The time from which they have been in place. `u64::MAX` if the kernel refused them.
     since: u64,
     /// When they were really attached, if `since` is earlier for not having been needed yet.
@@ -65,7 +65,7 @@ struct Holder {
 
 impl Holder {
     /// Removes the chosen groups, and returns their probes.
-    fn take(&mut self, is_chosen: impl Fn(&Group) -> bool) -> Vec<OwnedFd> {
+    fn take(&mut self, is_chosen: impl Fn(&Group) -> bool) -> Vec<Probe> {
         self.groups.extract_if(|group, _| is_chosen(group)).flat_map(|(_, it)| it.open).collect()
     }
 }
@@ -88,7 +88,8 @@ pub struct Attached {
     /// The clock of the recording.
     pub clock: Clock,
     /// Probes that are waiting to be closed.
-    pub unused: Vec<OwnedFd>,
+    pub unused: Vec<Probe>,
+    registry: Arc<Registry>,
 }
 
 impl Attached {
@@ -98,6 +99,7 @@ impl Attached {
         is_system_wide: bool,
         foreign_inodes: Option<HashSet<u64>>,
         clock: Clock,
+        registry: Arc<Registry>,
     ) -> Self {
         for set in &mut sets {
             set.is_shared &= foreign_inodes.is_some();
@@ -109,6 +111,7 @@ impl Attached {
             is_system_wide,
             foreign_inodes,
             clock,
+            registry,
             holders: HashMap::default(),
             unused: Vec::new(),
         }
@@ -194,7 +197,7 @@ impl Attached {
         binary: &Binary,
         group: Group,
         owner: Option<(Pid, Tid)>,
-    ) -> Result<Vec<OwnedFd>, (usize, anyhow::Error)> {
+    ) -> Result<Vec<Probe>, (usize, anyhow::Error)> {
         let reach = match owner {
             Some((pid, tid)) => Reach::Process(pid, tid),
             None if self.is_system_wide => Reach::AllProcesses,
@@ -205,7 +208,8 @@ impl Attached {
         for sites in sites.chunk_by(|first, second| first.request == second.request) {
             let plain = Vec::from_iter(sites.iter().map(|it| it.site));
             let opened = self.sets[group.set].programs.attach(&binary.file.file, &plain, reach);
-            probes.extend(opened.map_err(|why| (sites[0].request, why))?);
+            let opened = opened.map_err(|why| (sites[0].request, why))?;
+            probes.extend(opened.into_iter().map(|probe| self.registry.add(probe)));
         }
         Ok(probes)
     }
@@ -223,7 +227,7 @@ impl Attached {
     ) -> Outcome {
         let mut outcome = Outcome::default();
         let found = Vec::from_iter(versions.iter().filter_map(|&version| binaries.get(version)));
-        if !found.iter().any(|binary| binary.is_requested()) {
+        if self.registry.is_closed() || !found.iter().any(|binary| binary.is_requested()) {
             return outcome;
         }
         let mut groups = Vec::from_iter(

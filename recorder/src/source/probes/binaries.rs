@@ -14,7 +14,7 @@ use crate::host::sys;
 use crate::interpreter::RUNTIMES;
 use crate::symbols::image::Image;
 use crate::symbols::jit::Runtime;
-use crate::symbols::sites::{CallCode, Role, Site, SiteFinder};
+use crate::symbols::sites::{CallCode, Role, Site, SiteFinder, SiteRules};
 use crate::text::printable;
 
 /// How many binaries without sites are remembered. At this limit, all of them are forgotten.
@@ -72,6 +72,7 @@ impl Drop for Binary {
 
 pub struct Binaries {
     pub requests: Vec<Request>,
+    rules: SiteRules,
     with_sites: HashMap<FileVersion, Binary>,
     without_sites: HashSet<FileVersion>,
     /// The first binaries that were searched. See [`MAX_SUGGESTION_FILES`].
@@ -92,9 +93,10 @@ fn runtime_in(file: &MappedFile) -> Option<&'static str> {
 }
 
 impl Binaries {
-    pub fn new(requests: Vec<Request>) -> Self {
+    pub fn new(requests: Vec<Request>, rules: SiteRules) -> Self {
         Self {
             requests,
+            rules,
             with_sites: HashMap::default(),
             without_sites: HashSet::default(),
             suggestion_files: Vec::new(),
@@ -137,7 +139,7 @@ impl Binaries {
 
     fn find_sites(&mut self, file: MappedFile) -> Binary {
         let (mut sites, mut calls, mut is_refused) = (Vec::new(), Vec::new(), false);
-        let finder = LazyCell::new(|| file.search());
+        let finder = LazyCell::new(|| Some(file.search()?.with_rules(self.rules)));
         for (index, request) in self.requests.iter_mut().enumerate() {
             let Some(finder) = request.may_be_in(&file).then(|| finder.as_ref()).flatten() else {
                 continue;

@@ -22,8 +22,6 @@ const FIGURES_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct MonitoredSubject {
     switch: Arc<ProbeSwitch>,
-    /// What one hit of a probe costs, or 0 if that was not measured.
-    hit_ns: u64,
     /// The figures that the kernel does not count: of calls that were found in progress, or are open
     /// at the end.
     counted_here: CallFigures,
@@ -34,9 +32,9 @@ pub struct MonitoredSubject {
 }
 
 impl MonitoredSubject {
-    pub fn new(switch: Arc<ProbeSwitch>, hit_ns: u64) -> Self {
+    pub fn new(switch: Arc<ProbeSwitch>) -> Self {
         let (counted_here, written) = Default::default();
-        Self { switch, hit_ns, counted_here, at_stop: None, written }
+        Self { switch, counted_here, at_stop: None, written }
     }
 }
 
@@ -96,8 +94,9 @@ impl CallMonitor {
         self.pass_on(reports, time, queue);
     }
 
-    /// Called when sampling has stopped for good. Reports the calls that are still open.
-    pub fn stop(&mut self, queue: &mut Queue) {
+    /// Called when sampling has stopped for good. Reports the calls that are still open, with their
+    /// lengths up to `probed_until` at most.
+    pub fn stop(&mut self, probed_until: u64, queue: &mut Queue) {
         let was_running = self.on_since.is_some();
         self.set_running(false);
         let time = Clock::MONOTONIC.now_ns();
@@ -111,7 +110,7 @@ impl CallMonitor {
         let ended = foldhash::HashSet::from_iter(ended.map(key));
         open.retain(|call| !ended.contains(&key(call)));
         reports.extend(open.into_iter().map(|call| Report {
-            length: time - call.start,
+            length: time.min(probed_until).saturating_sub(call.start),
             outcome: Ending::Open as u16,
             is_counted: call.is_counted | u16::from(was_running),
             ..call
@@ -169,7 +168,7 @@ impl CallMonitor {
             let mut figures = CallFigures::total([&of_kernel, &subject.counted_here]);
             figures.watched_ns = watched_ns;
             figures.hits = subject.switch.hits();
-            figures.cost_ns = figures.hits * subject.hit_ns;
+            figures.cost_ns = subject.switch.cost_ns();
             // All subjects share one ring of reports.
             figures.lost_reports = if index == 0 { self.reader.lost_reports() } else { 0 };
             figures.put_since(&mut subject.written, index, out);

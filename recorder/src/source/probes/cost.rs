@@ -1,12 +1,14 @@
-//! Measures what one hit of a probe costs on this machine, by probing an empty function in the
-//! recorder's own binary.
+//! Measures what a hit of a probe costs on this machine, by probing empty functions in the recorder's
+//! own binary.
 
+use std::arch::naked_asm;
 use std::fs::File;
 use std::hint::black_box;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use recorder_common::probes::Trap;
 
 use crate::bpf::probes::{ProbePrograms, Reach};
 use crate::format::Pid;
@@ -14,49 +16,68 @@ use crate::host::procfs;
 use crate::perf::refusal;
 use crate::symbols::sites::{Role, Site};
 
-const ROUNDS: u32 = 7;
+const ROUNDS: usize = 7;
 const CALLS_PER_ROUND: u32 = 16;
-const NO_OP_BYTES: u64 = if cfg!(target_arch = "aarch64") { 4 } else { 1 };
 
-// SAFETY: it changes no register, and returns.
-#[unsafe(naked)]
-extern "C" fn empty_function() {
-    std::arch::naked_asm!("nop", "ret");
+/// Defines a function that starts with one instruction on x86-64 and another on aarch64.
+macro_rules! empty_function {
+    ($name:ident, $x86_64:literal, $aarch64:literal) => {
+        // SAFETY: it changes no register, and returns.
+        #[unsafe(naked)]
+        extern "C" fn $name() {
+            #[cfg(target_arch = "x86_64")]
+            naked_asm!($x86_64, "2: ret");
+            #[cfg(target_arch = "aarch64")]
+            naked_asm!($aarch64, "2: ret");
+        }
+    };
 }
 
-/// The file offset of [`empty_function`] in the recorder's binary.
-fn offset_of_empty_function() -> Option<u64> {
+empty_function!(emulated, "jmp 2f", "b 2f");
+empty_function!(no_op, ".byte 0x0f, 0x1f, 0x44, 0, 0", "nop");
+empty_function!(stepped, "ret", "add x16, x16, #0");
+
+const FUNCTIONS: [(Trap, extern "C" fn()); 3] =
+    [(Trap::Emulated, emulated), (Trap::NoOp, no_op), (Trap::Stepped, stepped)];
+
+/// A site at the start of each of [`FUNCTIONS`], in the recorder's binary.
+fn own_sites(role: Role) -> Option<Vec<Site>> {
     let own = Pid::own();
-    let address = empty_function as extern "C" fn() as usize as u64;
     let text = procfs::maps(&[own.main_thread()])?;
-    let mut maps =
-        text.split(|&byte| byte == b'\n').filter_map(|line| procfs::parse_map(line, own));
-    let map = maps.find(|map| (map.start..map.start + map.len).contains(&address))?;
-    Some(address - map.start + map.file_offset)
+    let site = |(trap, function): (Trap, extern "C" fn())| {
+        let address = function as usize as u64;
+        let mut maps =
+            text.split(|&byte| byte == b'\n').filter_map(|line| procfs::parse_map(line, own));
+        let map = maps.find(|map| (map.start..map.start + map.len).contains(&address))?;
+        Some(Site::at(address - map.start + map.file_offset, role, trap))
+    };
+    FUNCTIONS.into_iter().map(site).collect()
 }
 
-/// Returns the nanoseconds that a hit takes, and the probes that were attached to measure it.
-///
-/// `role` must be one that ends calls, since its program does little in a thread that is in none.
-/// The kernel emulates a no-op, as it does the usual first instruction of a function, but has to
-/// single-step a return. So for [`Role::Return`], the result is the mean of both kinds of hit.
-pub fn measure(programs: &mut ProbePrograms, role: Role) -> Result<(u64, Vec<OwnedFd>)> {
+fn median_call_ns(function: extern "C" fn()) -> u64 {
+    let mut rounds = [(); ROUNDS].map(|()| {
+        let began = Instant::now();
+        (0..CALLS_PER_ROUND).for_each(|_| black_box(function)());
+        began.elapsed() / CALLS_PER_ROUND
+    });
+    rounds.sort_unstable();
+    rounds[ROUNDS / 2].as_nanos() as u64
+}
+
+/// Returns the nanoseconds that a hit takes for each [`Trap`] with the program of `role`, and the
+/// probes that were attached to measure that.
+pub fn measure(
+    programs: &mut ProbePrograms,
+    role: Role,
+) -> Result<([u64; Trap::ALL.len()], Vec<OwnedFd>)> {
     let file = File::open("/proc/self/exe")?;
-    let start =
-        offset_of_empty_function().context("/proc/self/maps does not show the recorder's code")?;
-    let offsets = [start].into_iter().chain((role == Role::Return).then_some(start + NO_OP_BYTES));
-    let sites = Vec::from_iter(offsets.map(|offset| Site { role, offset, semaphore: 0 }));
+    let sites = own_sites(role).context("/proc/self/maps does not show the recorder's code")?;
     let probes =
         (programs.attach(&file, &sites, Reach::Process(Pid::own(), Pid::own().main_thread())))
             .map_err(|why| why.downcast().map_or_else(|other| other, refusal::probe))?;
-    let round = |_| {
-        let began = Instant::now();
-        for _ in 0..CALLS_PER_ROUND {
-            black_box(empty_function as extern "C" fn())();
-        }
-        began.elapsed()
-    };
-    let hit =
-        (0..ROUNDS).map(round).min().unwrap_or_default() / (CALLS_PER_ROUND * sites.len() as u32);
-    Ok((hit.as_nanos() as u64, probes))
+    let mut hit_ns = [0; _];
+    for (trap, function) in FUNCTIONS {
+        hit_ns[trap as usize] = median_call_ns(function);
+    }
+    Ok((hit_ns, probes))
 }

@@ -7,10 +7,11 @@
 //! [`attached`]. It has a thread of its own, since it reads symbols and waits for the kernel.
 //!
 //! Where probes come late, the [`survey`] finds the calls that have begun, and the [`coverage`] keeps
-//! the samples in between from being dropped.
+//! the samples in between from being dropped. Probes that go over their [`budget`] end the recording.
 
 mod attached;
 mod binaries;
+mod budget;
 mod calls;
 mod cost;
 mod coverage;
@@ -28,26 +29,28 @@ mod survey;
 use anyhow::{Context, Result, ensure};
 use recorder_common::calls::Following;
 
-use recording::OpenProbes;
+use recording::{Loaded, OpenProbes};
 
-use super::loader::Kernel;
 use super::{Attach, Loader, Source};
-use crate::bpf::probes::{Members, ProbePrograms};
-use crate::bpf::{self, CallTable, KernelFilter, Object, objects};
+use crate::bpf::CallTable;
+use crate::bpf::probes::{Members, ProbePrograms, ThreadCosts};
 use crate::format::Header;
 use crate::format::calls::CallFigures;
 use crate::format::ledger::Ledger;
 use crate::perf::refusal;
+use crate::plan::Plan;
 use crate::plan::capabilities::Capabilities;
 use crate::plan::options::{Target, Tasks};
-use crate::plan::{Plan, PlannedEvent};
-use crate::symbols::sites::Role;
+use crate::symbols::sites::{Role, SiteRules};
 use crate::text::{counted, how_often};
+
+/// The least `Counter::PROBE_PEAK` that gets a warning.
+const NOTABLE_PEAK: u64 = 100;
 
 pub struct Probes;
 
 /// What kind of target gets the probes.
-struct Extent {
+pub struct Extent {
     is_system_wide: bool,
     /// Set if the target is the whole host, but the events are confined to this cgroup.
     cgroup: Option<String>,
@@ -84,11 +87,16 @@ impl Source for Probes {
             Members::load(extent.inherits, machine).with_context(|| refusal::program("a probe"))
         });
         let members = members.transpose()?;
-        let samplers =
-            loader.load_events(self, |event, kernel| load(event, members.as_ref(), kernel))?;
-        Ok(Some(Box::new(move |context| {
-            Ok(Box::new(OpenProbes::attach(&extent, members, samplers, context)?))
-        })))
+        let samplers = loader.load_events(self, |event, kernel| {
+            ProbePrograms::of_event(event, members.as_ref(), machine, |object| {
+                kernel.load(event, object)
+            })
+        })?;
+        let (costs, trial) =
+            ThreadCosts::load(machine).with_context(|| refusal::program("a probe"))?;
+        let rules = SiteRules::of_this_kernel(machine.types().btf());
+        let loaded = Loaded { extent, rules, members, costs, trial, samplers };
+        Ok(Some(Box::new(move |context| Ok(Box::new(OpenProbes::attach(loaded, context)?)))))
     }
 
     fn check_support(&self, plan: &Plan, machine: &dyn Capabilities) -> Result<()> {
@@ -98,7 +106,15 @@ impl Source for Probes {
     fn warnings(&self, _: &Header, ledger: &Ledger) -> Vec<String> {
         let figures = ledger.calls.as_ref().map(|calls| calls.figures());
         let figures = figures.as_ref();
-        let mut warnings = Vec::from_iter(figures.and_then(CallFigures::cost_warning));
+        let of_thread = (ledger.probe_peak >= NOTABLE_PEAK).then(|| {
+            format!(
+                "the probes took up to {}% of a thread's time, which slows it and distorts its \
+                 profile; probe something that is called less often",
+                ledger.probe_peak / 10
+            )
+        });
+        let of_calls = figures.and_then(CallFigures::cost_warning);
+        let mut warnings = Vec::from_iter(of_thread.or(of_calls));
         if ledger.probed_late > 0 {
             warnings.push(format!(
                 "{}, a process or a library got its probes only after it had started, so the hits \
@@ -136,19 +152,6 @@ impl Source for Probes {
         }
         warnings
     }
-}
-
-/// Loads the eBPF program that takes a sample at each hit of a probe.
-fn load(
-    event: &PlannedEvent,
-    members: Option<&Members>,
-    kernel: &Kernel,
-) -> Result<(KernelFilter, ProbePrograms)> {
-    let settings = bpf::settings::for_event(event, kernel.machine)?;
-    let code = objects::PROBES.best_for(kernel.machine.types());
-    let (filter, ebpf) = kernel.load(event, Object::new(code, settings))?;
-    let programs = ProbePrograms::of_event(code, &filter, ebpf, members)?;
-    Ok((filter, programs))
 }
 
 /// Checks that uprobes work, by probing a function in the recorder's own binary. Fails unless the

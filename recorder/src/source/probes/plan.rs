@@ -76,7 +76,12 @@ impl Planner for Probes {
         }
     }
 
-    fn check_plan(&self, plan: &Plan, Options { sampling, target, .. }: &Options) -> Result<()> {
+    fn check_plan(&self, plan: &Plan, options: &Options) -> Result<()> {
+        let Options { sampling, target, probe_budget, .. } = options;
+        ensure!(
+            has_probes(plan) || probe_budget.is_none(),
+            "--probe-budget is about probes; add --calls, or a `uprobe:` or `sdt_` event"
+        );
         ensure!(
             !has_probes(plan) || target.cgroups.iter().all(|name| *name == target.cgroups[0]),
             "probes go into the processes of one cgroup; give -G only one"
@@ -107,7 +112,7 @@ impl Planner for Probes {
         Needs { descriptors: DESCRIPTORS, mmap_wakeups: true, sys_admin: true, ..Needs::default() }
     }
 
-    fn explain_rate(&self, _: &PlannedEvent) -> String {
+    fn explain_rate(&self, _: &PlannedEvent, _: &Options) -> String {
         "a sample for each hit".into()
     }
 }

@@ -9,31 +9,35 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result, anyhow};
 use bytes::BytesMut;
 use foldhash::HashSet;
+use log::debug;
+use recorder_common::probes::Trap;
 
 use super::attached::{Attached, ProbeSet};
 use super::binaries::Binaries;
+use super::budget::Watchdog;
 use super::calls::{CallMonitor, MonitoredSubject};
 use super::coverage::Coverage;
 use super::inbox::Inbox;
+use super::plan::has_uprobes;
 use super::prober::{CallTracking, Gaps, Prober};
+use super::removal::{Probe, Registry};
 use super::request::Request;
 use super::scope::Scope;
 use super::survey::Surveyor;
 use super::{Extent, cost, files};
-use crate::bpf::probes::{Members, ProbePrograms, ProbeSwitch};
+use crate::bpf::probes::{Members, ProbePrograms, ProbeSwitch, ThreadCosts};
 use crate::bpf::{CallTable, KernelFilter};
 use crate::format::events::Events;
 use crate::format::note::{Counter, put_increment};
 use crate::host::clock::Clock;
 use crate::host::procfs;
-use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::uprobe::{Uprobes, attach_to_tracepoint};
 use crate::plan::calls::{CallBounds, CallPlan};
 use crate::plan::events::ProbePoint;
 use crate::queue::Queue;
 use crate::source::{AttachContext, OpenSource};
-use crate::symbols::sites::Role;
+use crate::symbols::sites::{Role, SiteRules};
 use crate::target::Change;
 
 pub struct OpenProbes {
@@ -45,7 +49,20 @@ pub struct OpenProbes {
     calls: Option<CallMonitor>,
     /// For each probe that is an event, the index of that event and the switch of its programs.
     events: Vec<(usize, Arc<ProbeSwitch>)>,
-    _tracepoints: Vec<EventFd>,
+    _tracepoints: Vec<Probe>,
+    watchdog: Watchdog,
+}
+
+/// What is loaded before the events are opened.
+pub struct Loaded {
+    pub extent: Extent,
+    pub rules: SiteRules,
+    pub members: Option<Members>,
+    pub costs: ThreadCosts,
+    /// The programs that measure traps.
+    pub trial: ProbePrograms,
+    /// The programs of the probes that are events, each with the index of its event.
+    pub samplers: Vec<(usize, ProbePrograms)>,
 }
 
 /// What is gathered before the prober starts.
@@ -54,19 +71,27 @@ struct Preparation<'a> {
     members: Option<&'a Members>,
     requests: Vec<Request>,
     sets: Vec<ProbeSet>,
-    tracepoints: Vec<EventFd>,
-    /// The probes that measured the cost of a hit.
-    unused_probes: Vec<OwnedFd>,
+    tracepoints: Vec<Probe>,
+    registry: &'a Registry,
+    costs: &'a ThreadCosts,
+    trap_ns: [u64; Trap::ALL.len()],
 }
 
 impl Preparation<'_> {
-    fn add_set(&mut self, programs: ProbePrograms, subject: Option<u32>, has_tracepoint: bool) {
+    fn add_set(
+        &mut self,
+        programs: ProbePrograms,
+        subject: Option<u32>,
+        has_tracepoint: bool,
+    ) -> Result<()> {
+        programs.charge_to(self.costs, self.trap_ns)?;
         // A process's probes fire for all of its threads, and a tracepoint for every task.
         if self.extent.has_single_threads || has_tracepoint && !self.extent.is_system_wide {
             programs.switch.confine_to_members();
         }
         let is_shared = self.extent.may_share() && !has_tracepoint;
         self.sets.push(ProbeSet { programs, subject, is_shared });
+        Ok(())
     }
 
     fn add_subject(
@@ -76,33 +101,26 @@ impl Preparation<'_> {
         table: &CallTable,
     ) -> Result<MonitoredSubject> {
         let refused = || refusal::program("--calls");
-        let mut programs = table.programs_of(subject, self.members).with_context(refused)?;
-        let (points, last_role) = match bounds {
-            CallBounds::Function(point) => (vec![(point, Role::Entry)], Role::Return),
-            CallBounds::Span([start, end]) => {
-                (vec![(end, Role::End), (start, Role::Start)], Role::End)
-            }
+        let programs = table.programs_of(subject, self.members).with_context(refused)?;
+        let points = match bounds {
+            CallBounds::Function(point) => vec![(point, Role::Entry)],
+            CallBounds::Span([start, end]) => vec![(end, Role::End), (start, Role::Start)],
         };
         let has_tracepoint = points.iter().any(|it| matches!(it.0, ProbePoint::Tracepoint { .. }));
-        let mut hit_ns = 0;
-        if !has_tracepoint && let Ok((ns, probes)) = cost::measure(&mut programs, last_role) {
-            hit_ns = ns;
-            self.unused_probes.extend(probes);
-        }
         let switch = Arc::clone(&programs.switch);
         let set = self.sets.len();
-        self.add_set(programs, Some(subject), has_tracepoint);
+        self.add_set(programs, Some(subject), has_tracepoint)?;
         for (point, role) in points {
             if let ProbePoint::Tracepoint { id, .. } = point {
                 let program = self.sets[set].programs.for_tracepoint(role).with_context(refused)?;
                 let attached = attach_to_tracepoint(*id, program);
-                self.tracepoints
-                    .push(attached.with_context(|| format!("cannot hook the {point}"))?);
+                let attached = attached.with_context(|| format!("cannot hook the {point}"))?;
+                self.tracepoints.push(self.registry.add(attached.into()));
             } else {
                 self.requests.push(Request::new(point, role, set));
             }
         }
-        Ok(MonitoredSubject::new(switch, hit_ns))
+        Ok(MonitoredSubject::new(switch))
     }
 
     fn add_calls(
@@ -121,18 +139,23 @@ impl Preparation<'_> {
     }
 }
 
+/// See [`cost::measure`]. Without this, probes could stall the target unnoticed.
+fn measure_traps(trial: &mut ProbePrograms) -> Result<([u64; Trap::ALL.len()], Vec<OwnedFd>)> {
+    Uprobes::find()?;
+    let (trap_ns @ [_, emulated, _, stepped], probes) = cost::measure(trial, Role::Hold)?;
+    debug!(
+        "a probe's trap takes {emulated} ns on an emulated instruction, and {stepped} ns on a stepped one"
+    );
+    Ok((trap_ns, probes))
+}
+
 impl OpenProbes {
-    /// `samplers` are the programs of the probes that are events, each with the index of its event.
-    pub(super) fn attach(
-        extent: &Extent,
-        members: Option<Members>,
-        samplers: Vec<(usize, ProbePrograms)>,
-        context: &mut AttachContext,
-    ) -> Result<Self> {
-        let AttachContext { plan, target, processes, command, .. } = *context;
+    pub(super) fn attach(loaded: Loaded, context: &mut AttachContext) -> Result<Self> {
+        let Loaded { extent, rules, members, costs, mut trial, samplers } = loaded;
+        let AttachContext { plan, options, processes, command, .. } = *context;
         let mut scope = Scope {
             cgroup: extent.cgroup.clone(),
-            single_threads: target.lister(None).single_threads(),
+            single_threads: options.target.lister(None).single_threads(),
             partly_recorded: processes.partly_recorded(),
             members,
             ..Scope::default()
@@ -141,10 +164,19 @@ impl OpenProbes {
         if let Some(members) = &mut scope.members {
             scope.single_threads.iter().try_for_each(|&tid| members.add_thread(tid))?;
         }
-        let (requests, sets, tracepoints, unused_probes) = Default::default();
-        let members = scope.members.as_ref();
-        let mut preparation =
-            Preparation { extent, members, requests, sets, tracepoints, unused_probes };
+        let (trap_ns, trial_probes) =
+            if has_uprobes(plan) { measure_traps(&mut trial)? } else { Default::default() };
+        let registry = Arc::new(Registry::new());
+        let mut preparation = Preparation {
+            extent: &extent,
+            members: scope.members.as_ref(),
+            requests: Vec::new(),
+            sets: Vec::new(),
+            tracepoints: Vec::new(),
+            registry: &registry,
+            costs: &costs,
+            trap_ns,
+        };
         let calls = plan.calls.as_ref().zip(context.calls.take());
         let calls = calls.map(|(plan, table)| preparation.add_calls(plan, table)).transpose()?;
         let (calls, tracking) = calls.unzip();
@@ -154,22 +186,21 @@ impl OpenProbes {
                 plan.events[event].spec.probe.as_ref().context("a probe lacks its point")?;
             events.push((event, Arc::clone(&programs.switch)));
             preparation.requests.push(Request::new(point, Role::Sample, preparation.sets.len()));
-            preparation.add_set(programs, None, false);
+            preparation.add_set(programs, None, false)?;
         }
-        let Preparation { requests, sets, tracepoints, unused_probes, .. } = preparation;
+        let Preparation { requests, sets, tracepoints, .. } = preparation;
+        let watchdog = Watchdog::start(costs, options, Arc::clone(&registry))?;
 
         let foreign_inodes = sets.iter().any(|set| set.is_shared).then(|| {
             let own = HashSet::from_iter(running.iter().copied());
             files::inodes_of_code(procfs::processes().into_iter().filter(|pid| !own.contains(pid)))
         });
-        if !requests.is_empty() {
-            Uprobes::find()?;
-        }
         let clock = Clock(plan.events[0].spec.attr.clock_id);
+        let unused = trial_probes.into_iter().map(|probe| registry.add(probe)).collect();
         let mut attached =
-            Attached::new(sets, extent.is_system_wide, foreign_inodes.flatten(), clock);
-        attached.unused = unused_probes;
-        let mut prober = Prober::new(attached, Binaries::new(requests), scope, tracking);
+            Attached::new(sets, extent.is_system_wide, foreign_inodes.flatten(), clock, registry);
+        attached.unused = unused;
+        let mut prober = Prober::new(attached, Binaries::new(requests, rules), scope, tracking);
         prober.begin(&running, command)?;
 
         let inbox = Arc::<Inbox>::default();
@@ -189,6 +220,7 @@ impl OpenProbes {
             calls,
             events,
             _tracepoints: tracepoints,
+            watchdog,
         })
     }
 
@@ -235,6 +267,10 @@ impl OpenSource for OpenProbes {
         }
     }
 
+    fn check(&self) -> Result<()> {
+        self.watchdog.check()
+    }
+
     fn take_trigger(&mut self) -> bool {
         self.calls.as_mut().is_some_and(|calls| std::mem::take(&mut calls.saw_slow))
     }
@@ -249,6 +285,7 @@ impl OpenSource for OpenProbes {
         if let Some(calls) = &mut self.calls {
             calls.update_ledger(is_thorough, out);
         }
+        put_increment(out, 0, Counter::PROBE_PEAK, self.watchdog.take_peak());
         let Gaps { late, unprobed } = &*self.gaps;
         put_increment(out, 0, Counter::PROBED_LATE, late.swap(0, Ordering::Relaxed));
         put_increment(out, 0, Counter::UNPROBED, unprobed.swap(0, Ordering::Relaxed));
@@ -260,8 +297,9 @@ impl OpenSource for OpenProbes {
 
     fn stop(&mut self, queue: &mut Queue) {
         if let Some(calls) = &mut self.calls {
-            calls.stop(queue);
+            calls.stop(self.watchdog.probed_until(), queue);
         }
+        self.watchdog.stop();
     }
 
     fn settle(&mut self, queue: &mut Queue) {
@@ -271,6 +309,7 @@ impl OpenSource for OpenProbes {
 
     fn close(mut self: Box<Self>) -> Result<()> {
         self.end_prober();
+        self.watchdog.check()?;
         self.prober
             .as_ref()
             .ok_or(anyhow!("the probing thread panicked"))?

@@ -84,9 +84,8 @@ impl Request {
                     it.name == *name && provider.as_ref().is_none_or(|named| *named == it.provider)
                 };
                 let site = |it: Marker| Site {
-                    role: self.role,
-                    offset: it.offset,
                     semaphore: it.semaphore,
+                    ..Site::at(it.offset, self.role, it.trap)
                 };
                 Ok((binary.markers().into_iter().filter(is_requested).map(site).collect(), None))
             }

@@ -4,8 +4,10 @@
 use anyhow::{Result, bail, ensure};
 use log::{info, warn};
 use recorder_common::field::Field;
+use recorder_common::wait_sampling::Limits;
 
 use super::Waits;
+use super::settings::sampling_limits;
 use crate::filter::Filter;
 use crate::format::attr::{Attr, Flags, SampleType};
 use crate::format::event_kind::EventKind;
@@ -16,6 +18,7 @@ use crate::plan::events::Spec;
 use crate::plan::options::{Options, Tasks};
 use crate::plan::sampling::always_sampled;
 use crate::plan::{Delivery, Needs, Plan, PlannedEvent, Planner, Reach, Role};
+use crate::text::short_time;
 
 /// The file descriptors to reserve for the scheduler's hooks.
 const DESCRIPTORS: usize = 24;
@@ -110,7 +113,8 @@ impl Planner for Waits {
     }
 
     /// Also warns of a filter that drops every sample of another event.
-    fn check_plan(&self, plan: &Plan, Options { sampling, waiting, .. }: &Options) -> Result<()> {
+    fn check_plan(&self, plan: &Plan, options: &Options) -> Result<()> {
+        let Options { sampling, waiting, .. } = options;
         let (waits, others): (Vec<_>, Vec<_>) =
             plan.events.iter().partition(|event| is_wait(event));
         for event in &others {
@@ -146,7 +150,8 @@ impl Planner for Waits {
             !waiting.has_wakers || has_kernel_frames(&waits[0].spec),
             "--wakers tells an interrupt from a thread by its kernel frames; record those too"
         );
-        if waiting.threshold.is_some() && sampling.aggregate.is_none() {
+        let is_exact = sampling_limits(options).gap_ns == 0;
+        if waiting.threshold.is_some() && sampling.aggregate.is_none() && is_exact {
             info!(
                 "each wait is a sample of its own, even below --off-cpu-thresh; to drop the short ones, \
                  use a filter such as 'wait >= 1ms'"
@@ -198,11 +203,15 @@ impl Planner for Waits {
         }
     }
 
-    fn explain_rate(&self, event: &PlannedEvent) -> String {
-        if is_wait(event) {
-            "a sample for each wait".into()
-        } else {
-            "a sample for the waker of each wait that is kept".into()
+    fn explain_rate(&self, event: &PlannedEvent, options: &Options) -> String {
+        match sampling_limits(options) {
+            _ if !is_wait(event) => "a sample for the waker of each wait that is kept".into(),
+            Limits { gap_ns: 0, .. } => "a sample for each wait".into(),
+            Limits { gap_ns, long_ns } => format!(
+                "a sample for each wait, but for those under {} only {} a second and CPU",
+                short_time(long_ns),
+                1_000_000_000 / gap_ns
+            ),
         }
     }
 }

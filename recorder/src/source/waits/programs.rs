@@ -16,6 +16,7 @@ use aya::programs::KProbe;
 use foldhash::HashSet;
 use log::debug;
 use recorder_common::lengths::BUCKETS;
+use recorder_common::wait_sampling::Sampler;
 use recorder_common::waits::{Control, OpenWait, WHOLE_PROCESS, Wait, WaitCpu, pass};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -198,6 +199,19 @@ impl WaitPrograms {
     /// How often the kernel's table of threads had no room for a thread.
     pub fn untracked(&self) -> u64 {
         self.control.word(offset_of!(Control, untracked)).load(Ordering::Relaxed)
+    }
+
+    /// The waits that were sampled out, their time, and the weight that was added to kept waits.
+    pub fn sampled_out(&self) -> [u64; 3] {
+        let figures = [
+            offset_of!(Sampler, sampled_out),
+            offset_of!(Sampler, sampled_out_ns),
+            offset_of!(Sampler, added_ns),
+        ];
+        let samplers = (0..self.possible_cpus as usize)
+            .map(|cpu| cpu * size_of::<WaitCpu>() + offset_of!(WaitCpu, sampler));
+        let load = |offset| self.cpus.word(offset).load(Ordering::Relaxed);
+        figures.map(|figure| samplers.clone().map(|start| load(start + figure)).sum())
     }
 
     /// The histogram of the waits that have ended, summed over all CPUs.

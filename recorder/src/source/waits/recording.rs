@@ -72,6 +72,7 @@ struct Written {
     lengths: Lengths,
     lengths_at: Instant,
     untracked: u64,
+    sampled_out: [u64; 3],
     lost_wakers: u64,
 }
 
@@ -83,8 +84,8 @@ impl OpenWaits {
         tracking: &Tracking,
         context: &AttachContext,
     ) -> Result<Self> {
-        let AttachContext { plan, events, filters, target, command, .. } = *context;
-        let event = &plan.events[index];
+        let AttachContext { plan, events, filters, options, command, .. } = *context;
+        let (event, target) = (&plan.events[index], &options.target);
         let mut lister = target.lister(command.map(|(pid, _)| pid));
         let is_command = matches!(target.tasks, Tasks::Command);
         let layout = |event: usize| Layout {
@@ -107,7 +108,13 @@ impl OpenWaits {
             relayed: BytesMut::new(),
             unwritten: Tally::default(),
             claimed_lengths: lengths,
-            written: Written { lengths, lengths_at, untracked: 0, lost_wakers: 0 },
+            written: Written {
+                lengths,
+                lengths_at,
+                untracked: 0,
+                sampled_out: [0; 3],
+                lost_wakers: 0,
+            },
             has_warned: false,
             has_go: command.is_some_and(|(_, program)| goroutines::is_go_program(program)),
         };
@@ -353,7 +360,7 @@ impl OpenSource for OpenWaits {
         self.write_unfinished(time, 1, misc::UNFINISHED | misc::PREVIEW, queue)
     }
 
-    /// The nanoseconds of all waits so far, whether they were kept, filtered or lost.
+    /// The nanoseconds of all waits so far, whatever became of them.
     fn count(&self, event: usize) -> Option<u64> {
         (event == self.waits.event).then(|| self.lengths().iter().map(|[_, period]| period).sum())
     }
@@ -373,6 +380,9 @@ impl OpenSource for OpenWaits {
         let mut unwritten = std::mem::take(&mut self.unwritten);
         let time = Clock::MONOTONIC.now_ns();
         unwritten.untracked = increase_of(self.programs.untracked(), &mut self.written.untracked);
+        let (totals, written) = (self.programs.sampled_out(), &mut self.written.sampled_out);
+        [unwritten.sampled_out, unwritten.sampled_out_period, unwritten.added_period] =
+            [0, 1, 2].map(|figure| increase_of(totals[figure], &mut written[figure]));
         // It is repeated, so that every part and every profile of `serve` has it.
         put_increment(out, 0, Counter::GO_PROCESSES, (is_thorough && self.has_go).into());
         if is_thorough || self.written.lengths_at.elapsed() >= LENGTHS_INTERVAL {

@@ -3,6 +3,7 @@
 
 use log::{Level, log_enabled};
 use recorder_common::field::Field;
+use recorder_common::wait_sampling::{LONG_WAIT_NS, Limits};
 use recorder_common::waits::WaitSettings;
 
 use crate::bpf::settings::pid_layout;
@@ -24,6 +25,7 @@ pub struct Tracking {
     pub follows_everyone: bool,
     pub follows_children: bool,
     pub has_wakers: bool,
+    pub sampling: Limits,
     /// How many threads the kernel's table has room for, if it has a limit.
     pub max_threads: usize,
     /// How many pids and tids the map that lists the target has room for.
@@ -32,8 +34,18 @@ pub struct Tracking {
     pub has_resume_hook: bool,
 }
 
+/// With wakers every wait is kept, since a chain of them goes through the waits of other threads.
+pub fn sampling_limits(Options { waiting, purpose, .. }: &Options) -> Limits {
+    let is_on = waiting.may_sample && !waiting.has_wakers;
+    let threshold_ns = waiting.threshold.map_or(u64::MAX, |it| it.as_nanos() as u64);
+    Limits {
+        gap_ns: if is_on { 1_000_000_000 / purpose.short_wait_rate() } else { 0 },
+        long_ns: LONG_WAIT_NS.min(threshold_ns),
+    }
+}
+
 impl Tracking {
-    pub fn new(Options { target, waiting, .. }: &Options) -> Self {
+    pub fn new(options @ Options { target, waiting, .. }: &Options) -> Self {
         let follows_everyone = matches!(target.tasks, Tasks::All);
         let mut lister = target.lister(None);
         let threads = if follows_everyone {
@@ -45,6 +57,7 @@ impl Tracking {
             follows_everyone,
             follows_children: target.inherit,
             has_wakers: waiting.has_wakers,
+            sampling: sampling_limits(options),
             max_threads: MIN_THREADS.max(4 * threads),
             max_target_ids: 2 * (lister.whole_processes().len() + lister.single_threads().len())
                 + 256,
@@ -100,6 +113,7 @@ pub fn for_event(
         least_kept_ns,
         drops_early: drops_early.into(),
         own_sample_ns: event.spec.attr.least_unmerged_period(),
+        sampling: tracking.sampling,
         scheduler: scheduler.address,
         possible_cpus: possible_cpus.into(),
         state: in_task("__state").or_else(|| in_task("state"))?,

@@ -71,6 +71,11 @@ impl WaitSample {
             let flags = misc::BY_INTERRUPT;
             return Some(Self { wait, cpu, kernel_frames, flags, ..Self::default() });
         }
+        let flags = match wait.kind {
+            kind::WAKING_FROM_OUTSIDE => misc::OUTSIDE_TARGET,
+            kind::WHOLE if wait.period > wait.length => misc::WEIGHTED,
+            _ => 0,
+        };
         Some(Self {
             wait,
             pid: sample.pid,
@@ -81,7 +86,7 @@ impl WaitSample {
             marks: sample.marks,
             dump: sample.dump(&details).into(),
             copy,
-            flags: if wait.kind == kind::WAKING_FROM_OUTSIDE { misc::OUTSIDE_TARGET } else { 0 },
+            flags,
         })
     }
 

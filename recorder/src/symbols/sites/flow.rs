@@ -5,6 +5,8 @@ use std::ops::Range;
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 use recorder_common::kernel::Architecture;
 
+use super::effects::{self, Effects};
+
 /// Far larger than any function that is written by hand or worth probing.
 const MAX_FUNCTION_BYTES: usize = 4 << 20;
 /// A jump through a jump table computes its target with an `add` at most this many instructions
@@ -35,6 +37,7 @@ pub struct DecodedInstruction {
     pub can_be_probed: bool,
     /// Whether the probe on a function's entry may go after this instruction instead.
     may_be_skipped: bool,
+    pub effects: Effects,
 }
 
 /// A decoded function. `extent` is its range of file offsets.
@@ -66,7 +69,11 @@ impl Body {
     }
 
     pub fn has_instruction_at(&self, offset: u64) -> bool {
-        self.instructions.binary_search_by_key(&offset, |decoded| decoded.offset).is_ok()
+        self.index_of(offset).is_some()
+    }
+
+    pub fn index_of(&self, offset: u64) -> Option<usize> {
+        self.instructions.binary_search_by_key(&offset, |decoded| decoded.offset).ok()
     }
 
     /// The targets of all direct jumps.
@@ -97,17 +104,13 @@ impl Body {
 
     /// Where to probe the function's entry: an instruction that every call reaches before it has
     /// changed the stack.
-    pub fn entry(&self) -> Option<u64> {
+    pub fn entry(&self) -> Option<&DecodedInstruction> {
         let skipped = self.instructions.iter().take_while(|decoded| decoded.may_be_skipped).count();
         let is_passed_once = |decoded: &&DecodedInstruction| {
             !self.targets().any(|target| self.extent.start < target && target <= decoded.offset)
         };
         let later = self.instructions.get(skipped).filter(is_passed_once);
-        later
-            .into_iter()
-            .chain(self.instructions.first())
-            .find(|it| it.can_be_probed)
-            .map(|it| it.offset)
+        later.into_iter().chain(self.instructions.first()).find(|it| it.can_be_probed)
     }
 }
 
@@ -146,6 +149,7 @@ fn x86_64_flow(instruction: &Instruction, earlier: &[Instruction]) -> Flow {
 
 fn x86_64(code: &[u8], start: u64) -> Option<Vec<DecodedInstruction>> {
     let instructions = Vec::from_iter(Decoder::with_ip(64, code, start, DecoderOptions::NONE));
+    let has_frame_pointer = instructions.iter().any(effects::sets_frame_pointer);
     let decode = |(index, instruction): (usize, &Instruction)| {
         if instruction.is_invalid() {
             return None;
@@ -160,7 +164,9 @@ fn x86_64(code: &[u8], start: u64) -> Option<Vec<DecodedInstruction>> {
             Mnemonic::Call | Mnemonic::Jmp | Mnemonic::Pop | Mnemonic::Push => false,
             _ => !can_be_probed && flow == Flow::Continue,
         };
-        Some(DecodedInstruction { offset, flow, can_be_probed, may_be_skipped })
+        let effects =
+            effects::x86_64(instruction, bytes, &instructions[..index], has_frame_pointer);
+        Some(DecodedInstruction { offset, flow, can_be_probed, may_be_skipped, effects })
     };
     instructions.iter().enumerate().map(decode).collect()
 }
@@ -203,7 +209,8 @@ fn aarch64(code: &[u8], extent: &Range<u64>) -> Option<Vec<DecodedInstruction>> 
         let is_in_exclusive = latest.is_some_and(|other| other & LOAD_BIT != 0);
         let can_be_probed = aarch64_can_be_probed(word) && !is_in_exclusive;
         let may_be_skipped = !can_be_probed && flow == Flow::Continue;
-        Some(DecodedInstruction { offset, flow, can_be_probed, may_be_skipped })
+        let effects = effects::aarch64(word);
+        Some(DecodedInstruction { offset, flow, can_be_probed, may_be_skipped, effects })
     };
     words.iter().enumerate().map(decode).collect()
 }

@@ -6,6 +6,7 @@
 
 use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
 use recorder_common::kernel::Architecture;
+use recorder_common::probes::Trap;
 
 /// The check is among this many instructions, even for the largest frames.
 const CHECK_INSTRUCTIONS: usize = 8;
@@ -19,6 +20,13 @@ pub fn stack_check_len(architecture: Architecture, code: &[u8]) -> u64 {
         Architecture::Aarch64 => aarch64(code),
     }
     .unwrap_or(0)
+}
+
+/// How the kernel runs the instruction at the start of `code`, which follows the stack check.
+pub fn trap_of(architecture: Architecture, code: &[u8]) -> Trap {
+    const PUSH_RBP: u8 = 0x55;
+    let is_push = architecture == Architecture::X86_64 && code.first() == Some(&PUSH_RBP);
+    if is_push { Trap::Emulated } else { Trap::Stepped }
 }
 
 /// The check ends with a `cmp` against the guard, and a `jbe`.

@@ -3,6 +3,7 @@
 use object::read::elf::NoteIterator;
 use object::{LittleEndian, Object, ObjectSection, elf};
 use recorder_common::kernel::Architecture;
+use recorder_common::probes::Trap;
 
 use crate::symbols::image::Image;
 use crate::text::printable;
@@ -20,6 +21,7 @@ pub struct Marker {
     pub offset: u64,
     /// See [`super::Site::semaphore`].
     pub semaphore: u64,
+    pub trap: Trap,
 }
 
 impl Marker {
@@ -29,10 +31,13 @@ impl Marker {
     }
 }
 
-fn is_no_op(architecture: Architecture, code: &[u8]) -> bool {
-    match architecture {
-        Architecture::X86_64 => code.starts_with(&[0x90]) || code.starts_with(&[0x0f, 0x1f]),
-        Architecture::Aarch64 => code.starts_with(&0xd503_201fu32.to_le_bytes()),
+/// `None` unless `code` starts with a no-op.
+fn trap_of_no_op(architecture: Architecture, code: &[u8]) -> Option<Trap> {
+    match (architecture, code) {
+        (Architecture::X86_64, [0x90, ..]) => Some(Trap::Emulated),
+        (Architecture::X86_64, [0x0f, 0x1f, ..]) => Some(Trap::NoOp),
+        (Architecture::Aarch64, [0x1f, 0x20, 0x03, 0xd5, ..]) => Some(Trap::NoOp),
+        _ => None,
     }
 }
 
@@ -54,12 +59,8 @@ pub fn read(binary: &Image, architecture: Architecture) -> Vec<Marker> {
             || texts.next().map(|it| printable(&it[..it.len().min(MAX_NAME_BYTES)]).into());
         let (provider, name, offset) = (text()?, text()?, place(address)?);
         let semaphore = if semaphore == 0 { 0 } else { place(semaphore)? };
-        is_no_op(architecture, binary.bytes().get(offset as usize..)?).then_some(Marker {
-            provider,
-            name,
-            offset,
-            semaphore,
-        })
+        let trap = trap_of_no_op(architecture, binary.bytes().get(offset as usize..)?)?;
+        Some(Marker { provider, name, offset, semaphore, trap })
     };
     let notes = notes.into_iter().flatten().map_while(Result::ok);
     let ours =

@@ -4,6 +4,9 @@
 //! probed only if all of it decodes, and every jump within it lands on a decoded instruction.
 
 mod call_code;
+mod calls;
+mod effects;
+mod emulated;
 mod flow;
 mod go;
 mod markers;
@@ -15,12 +18,13 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolFlags, elf};
 use recorder_common::kernel::Architecture;
+use recorder_common::probes::{Cookie, Trap};
 
 pub use call_code::{CallCode, FunctionCode, SpanCode};
-use flow::{Body, Flow};
+use flow::{Body, DecodedInstruction};
 pub use markers::Marker;
 
 use super::image::Image;
@@ -29,12 +33,13 @@ use super::spelling::{clue, plainest, spellings};
 use super::table::SymbolTable;
 use super::unwind::Cfi;
 use super::{Mapper, Provenance, SymbolSources};
+use crate::host::btf::Btf;
+use crate::host::cpus;
+use crate::host::kernel_types::has_cookies;
 use crate::near_misses::NearMisses;
 
 /// The most probes that one function name may need in one binary.
 const MAX_SITES: usize = 256;
-/// How many functions that a probed function jumps to, as in a tail call, are probed as part of it.
-const MAX_FOLLOWED: usize = 16;
 /// C++ code calls this function at the start of every `catch` block.
 const CATCH: &str = "__cxa_begin_catch";
 
@@ -57,6 +62,8 @@ pub enum Role {
     Entry,
     /// An entry that the function also jumps back to.
     EntryOrLoop,
+    /// The entry and the return of a function that is trivial all through.
+    WholeCall,
     /// The probe is an event, and each hit is a sample.
     Sample,
     /// A command's entry point, where it is stopped until its other probes can be attached.
@@ -70,11 +77,39 @@ pub struct Site {
     /// The file offset of a USDT semaphore, or 0. It is a counter that the kernel increments, so
     /// that the program knows that it is being probed.
     pub semaphore: u64,
+    pub cookie: Cookie,
 }
 
 impl Site {
-    fn at(offset: u64, role: Role) -> Self {
-        Self { role, offset, semaphore: 0 }
+    /// A site at which the function has put nothing on the stack.
+    pub fn at(offset: u64, role: Role, trap: Trap) -> Self {
+        Self { role, offset, semaphore: 0, cookie: Cookie::of(trap) }
+    }
+
+    fn on(instruction: &DecodedInstruction, role: Role) -> Self {
+        Self::at(instruction.offset, role, instruction.effects.trap)
+    }
+
+    pub fn is_stepped(&self) -> bool {
+        self.cookie.trap() == Trap::Stepped as usize
+    }
+}
+
+/// What this kernel allows of moving probes to emulated instructions.
+#[derive(Clone, Copy, Default)]
+pub struct SiteRules {
+    /// Whether a program can be told how large the frame is at its site.
+    pub has_cookies: bool,
+    /// Not where threads can have shadow stacks, which an emulated call may leave out of step.
+    pub may_probe_calls: bool,
+}
+
+impl SiteRules {
+    pub fn of_this_kernel(btf: Option<&Btf>) -> Self {
+        Self {
+            has_cookies: btf.is_some_and(has_cookies),
+            may_probe_calls: !cpus::have_shadow_stacks(),
+        }
     }
 }
 
@@ -83,6 +118,7 @@ pub struct SiteFinder {
     binary: Arc<Image>,
     debug: Option<Arc<Image>>,
     architecture: Architecture,
+    rules: SiteRules,
     symbols: OnceCell<SymbolTable>,
     cfi: OnceCell<Cfi>,
 }
@@ -92,6 +128,12 @@ struct Function {
     extent: Range<u64>,
     /// Whether this is a split-off `.cold` part, which has no entry.
     is_cold_part: bool,
+}
+
+impl Function {
+    fn new(raw_name: &[u8], extent: Range<u64>) -> Self {
+        Self { extent, is_cold_part: memchr::memmem::find(raw_name, b".cold").is_some() }
+    }
 }
 
 impl SiteFinder {
@@ -112,11 +154,16 @@ impl SiteFinder {
     pub fn of_images(binary: Image, debug: Option<Image>) -> Option<Self> {
         Some(Self {
             architecture: binary.architecture()?,
+            rules: SiteRules::default(),
             binary: Arc::new(binary),
             debug: debug.map(Arc::new),
             symbols: OnceCell::new(),
             cfi: OnceCell::new(),
         })
+    }
+
+    pub fn with_rules(self, rules: SiteRules) -> Self {
+        Self { rules, ..self }
     }
 
     fn symbols(&self) -> &SymbolTable {
@@ -188,8 +235,7 @@ impl SiteFinder {
             );
             let is_new = found.last().is_none_or(|last| last.extent.start != entry.start);
             if is_new && (types.is_empty() || types.contains(&elf::STT_FUNC)) {
-                let is_cold_part = memchr::memmem::find(raw, b".cold").is_some();
-                found.push(Function { extent: entry.range(), is_cold_part });
+                found.push(Function::new(raw, entry.range()));
             }
             ensure!(
                 found.len() <= MAX_SITES,
@@ -207,9 +253,26 @@ impl SiteFinder {
         )
     }
 
-    fn entry_of(body: &Body) -> Result<u64> {
+    fn entry_of(body: &Body) -> Result<&DecodedInstruction> {
         body.entry()
             .context("the kernel cannot probe its first instructions; name one of its callers")
+    }
+
+    /// A site on an instruction that a probe has been moved to. `None` unless the kernel emulates it,
+    /// and the role's program can do its work there.
+    fn moved_site(&self, instruction: &DecodedInstruction, role: Role) -> Option<Site> {
+        let DecodedInstruction { offset, can_be_probed, effects, .. } = *instruction;
+        let is_safe = can_be_probed && (self.rules.may_probe_calls || !effects.is_call);
+        if effects.trap != Trap::Emulated || !is_safe {
+            return None;
+        } else if role == Role::Sample {
+            return Some(Site::on(instruction, role));
+        }
+        let (by_frame_pointer, distance) =
+            self.cfi().entry_stack_pointer_at(offset, self.architecture)?;
+        let cookie = Cookie::with_frame(effects.trap, by_frame_pointer, distance);
+        (self.rules.has_cookies || cookie == Cookie::of(effects.trap))
+            .then_some(Site { cookie, ..Site::on(instruction, role) })
     }
 
     /// A site at the entry of each copy of a function.
@@ -217,13 +280,16 @@ impl SiteFinder {
         let site = |function: Function| {
             // Go pads its functions, and on aarch64 keeps constants in the padding, so they are not
             // decoded.
-            let offset = if self.binary.is_go() {
-                let code = self.binary.bytes().get(function.extent.start as usize..);
-                function.extent.start + go::stack_check_len(self.architecture, code.unwrap_or(&[]))
-            } else {
-                Self::entry_of(&self.decode(&function.extent)?)?
-            };
-            Ok(Site::at(offset, role))
+            if self.binary.is_go() {
+                let code = self.binary.bytes().get(function.extent.start as usize..).unwrap_or(&[]);
+                let skipped = go::stack_check_len(self.architecture, code);
+                let trap = go::trap_of(self.architecture, &code[skipped as usize..]);
+                return Ok(Site::at(function.extent.start + skipped, role, trap));
+            }
+            let body = self.decode(&function.extent)?;
+            let plain = Site::on(Self::entry_of(&body)?, role);
+            let mut prologue = emulated::prologue(&body, &body.targets().collect()).iter();
+            Ok(prologue.find_map(|it| self.moved_site(it, role)).unwrap_or(plain))
         };
         self.functions(name)?.into_iter().filter(|it| !it.is_cold_part).map(site).collect()
     }
@@ -233,82 +299,13 @@ impl SiteFinder {
         self.entries(CATCH, Role::Catch).unwrap_or_default()
     }
 
-    /// Decodes the function that contains a jump's target. `None` if it cannot be probed.
-    fn body_around(&self, target: u64) -> Option<Body> {
-        let by_symbol = || Some(self.symbols().entries()[self.symbols().find(target)?].range());
-        if !self.is_own_code(target) {
-            return None;
-        }
-        let extent = self.cfi().function_at(target).or_else(by_symbol)?;
-        self.decode(&extent).ok().filter(|body| body.has_instruction_at(target))
-    }
-
-    /// Adds the functions that `bodies` jump to, transitively, up to [`MAX_FOLLOWED`] of them.
-    fn follow_jumps(&self, bodies: &mut Vec<Body>) {
-        let max_len = bodies.len() + MAX_FOLLOWED;
-        let mut next = 0;
-        while let Some(body) = bodies.get(next) {
-            for target in Vec::from_iter(body.targets()) {
-                if bodies.len() < max_len && !bodies.iter().any(|it| it.extent.contains(&target)) {
-                    bodies.extend(self.body_around(target));
-                }
-            }
-            next += 1;
-        }
-    }
-
-    /// The sites at which control leaves `bodies`.
-    fn exits(&self, bodies: &[Body]) -> Vec<Site> {
-        let is_probed = |target| bodies.iter().any(|body| body.extent.contains(&target));
-        // A call can be tracked beyond a jump only on x86-64, where its return address stays at a
-        // known place on the stack.
-        let can_follow = self.architecture == Architecture::X86_64;
-        let instructions = bodies
-            .iter()
-            .flat_map(|body| &body.instructions)
-            .filter(|decoded| decoded.can_be_probed);
-        let sites = instructions.filter_map(|decoded| {
-            let role = match decoded.flow {
-                Flow::Return => return Some(Site::at(decoded.offset, Role::Return)),
-                Flow::Jump(target) | Flow::Branch(target) if is_probed(target) => return None,
-                Flow::Indirect if self.cfi().has_frame_at(decoded.offset, self.architecture) => {
-                    return None;
-                }
-                Flow::Jump(_) | Flow::Branch(_) | Flow::Indirect if can_follow => Role::Jump,
-                Flow::Jump(_) | Flow::Indirect => Role::Return,
-                _ => return None,
-            };
-            Some(Site::at(decoded.offset, role))
-        });
-        sites.collect()
-    }
-
-    /// The code of a span that has these sites.
-    pub fn span_code(&self, sites: &[Site]) -> CallCode {
-        let [starts, ends] = [Role::Start, Role::End].map(|role| {
-            Vec::from_iter(sites.iter().filter(|site| site.role == role).map(|site| site.offset))
-        });
-        let mut bodies = Vec::<Body>::new();
-        for &start in &starts {
-            if !bodies.iter().any(|body| body.extent.contains(&start)) {
-                let Some(body) = self.body_around(start) else { return CallCode::Opaque };
-                bodies.push(body);
-            }
-        }
-        let has_end = |body: &Body| ends.iter().any(|end| body.extent.contains(end));
-        if bodies.is_empty() || !bodies.iter().all(has_end) {
-            return CallCode::Opaque;
-        }
-        self.follow_jumps(&mut bodies);
-        CallCode::Span(SpanCode { bodies, starts, ends })
-    }
-
     /// The site at which a program's dynamic linker, or its own start-up code, has done its work.
     pub fn program_start(&self) -> Option<Site> {
         let main = self.entries("main", Role::Hold).ok().and_then(|sites| sites.first().copied());
         let entry_point = || self.binary.offset_of(self.binary.elf()?.entry());
         let is_dynamic = self.binary.has_section(".interp");
-        main.filter(|_| !is_dynamic).or_else(|| Some(Site::at(entry_point()?, Role::Hold)))
+        main.filter(|_| !is_dynamic)
+            .or_else(|| Some(Site::at(entry_point()?, Role::Hold, Trap::Stepped)))
     }
 
     /// If the kernel could increment this semaphore in the wrong mapping: its address, less that of
@@ -320,50 +317,5 @@ impl SiteFinder {
         }
         let [semaphore, code] = [site.semaphore, site.offset].map(|it| self.binary.address_of(it));
         Some(semaphore?.wrapping_sub(code?))
-    }
-
-    /// The sites at which calls of a function begin and end, and its code. `None` if the binary lacks
-    /// the function.
-    pub fn call_boundaries(&self, name: &str) -> Result<Option<(Vec<Site>, CallCode)>> {
-        let functions = self.functions(name)?;
-        if functions.iter().all(|function| function.is_cold_part) {
-            return Ok(None);
-        } else if self.binary.is_go() {
-            bail!(
-                "Go moves its stacks and its goroutines between threads, so its calls cannot be \
-                 followed; use --filter 'stack == {name}'"
-            );
-        }
-        let mut bodies: Vec<_> = functions
-            .iter()
-            .map(|function| self.decode(&function.extent))
-            .collect::<Result<_>>()?;
-        self.follow_jumps(&mut bodies);
-        let mut sites = self.exits(&bodies);
-        let mut entries = Vec::new();
-        for (body, _) in
-            bodies.iter().zip(&functions).filter(|(_, function)| !function.is_cold_part)
-        {
-            let offset = Self::entry_of(body)?;
-            let mut targets = bodies.iter().flat_map(Body::targets);
-            let loops = targets.any(|target| (body.extent.start..=offset).contains(&target));
-            entries.push(body.extent.start..=offset);
-            // Two probes on one instruction would run in an undefined order.
-            sites.retain(|site| site.offset != offset);
-            sites.push(Site::at(offset, if loops { Role::EntryOrLoop } else { Role::Entry }));
-        }
-        ensure!(
-            sites.len() <= MAX_SITES,
-            "it would take {} probes, and the limit is {MAX_SITES}; give a fuller name, or another",
-            sites.len()
-        );
-        let mut extents = Vec::from_iter(bodies.into_iter().map(|body| body.extent));
-        let jumped_to = extents.split_off(functions.len());
-        for site in sites.iter_mut().filter(|site| site.role == Role::Return) {
-            if jumped_to.iter().any(|extent| extent.contains(&site.offset)) {
-                site.role = Role::ReturnAfterJump;
-            }
-        }
-        Ok(Some((sites, CallCode::Function(FunctionCode { extents, entries, jumped_to }))))
     }
 }

@@ -64,7 +64,7 @@ fn code_with_data_in_it_is_not_probed() {
 
 #[test]
 fn the_entry_probe_skips_instructions_that_are_slow_or_unsafe_to_probe() {
-    let entry = |code| x86_64(code).unwrap().entry().map(|offset| offset - START);
+    let entry = |code| x86_64(code).unwrap().entry().map(|it| it.offset - START);
     // endbr64; push %rbp; ret
     assert_eq!(entry("f3 0f 1e fa 55 c3"), Some(4));
     // endbr64; a loop
@@ -90,7 +90,7 @@ fn each_kind_of_branch_on_aarch64_has_its_target() {
 #[test]
 fn on_aarch64_the_entry_probe_skips_what_the_kernel_refuses() {
     const RET: u32 = 0xd65f_03c0;
-    let entry = |words: &[u32]| aarch64(words).unwrap().entry().map(|offset| offset - START);
+    let entry = |words: &[u32]| aarch64(words).unwrap().entry().map(|it| it.offset - START);
     // ldr x0, .+64; svc #0; msr fpcr, x0; cpyfp [x0]!, [x1]!, x2!; yield
     for refused in [0x5800_0200, 0xd400_0001, 0xd51b_4400, 0x1901_0440, 0xd503_203f] {
         assert_eq!(entry(&[refused, RET]), Some(4), "{refused:x}");

@@ -172,9 +172,26 @@ impl Cfi {
     pub fn has_frame_at(&self, offset: u64, kind: kernel::Architecture) -> bool {
         let bare =
             Formula::FromRegister(Architecture::of(kind).stack_pointer, kind.choose(8, 0) as i64);
-        let rule =
-            self.binary.address_of(offset).and_then(|at| self.with_eh_entry(at, translate)?);
-        rule.is_some_and(|rule| rule.frame != bare)
+        self.frame_at(offset).is_some_and(|frame| frame != bare)
+    }
+
+    /// How `.eh_frame` gives the stack pointer of a function's first instruction at this one: whether
+    /// by the frame pointer instead of the stack pointer, and how far above it.
+    pub fn entry_stack_pointer_at(
+        &self,
+        offset: u64,
+        kind: kernel::Architecture,
+    ) -> Option<(bool, u32)> {
+        let Formula::FromRegister(register, distance) = self.frame_at(offset)? else { return None };
+        let Architecture { stack_pointer, frame_pointer, .. } = *Architecture::of(kind);
+        let distance = distance.checked_sub(kind.choose(8, 0) as i64)?.try_into().ok()?;
+        [stack_pointer, frame_pointer]
+            .contains(&register)
+            .then_some((register == frame_pointer, distance))
+    }
+
+    fn frame_at(&self, offset: u64) -> Option<Formula> {
+        Some(self.with_eh_entry(self.binary.address_of(offset)?, translate)??.frame)
     }
 
     fn go_table(&self) -> Option<&GoTable> {

@@ -198,7 +198,7 @@ impl Timeline {
                 self.profile.add_sample(thread, time, stack, CpuDelta::ZERO, weight);
             }
         }
-        if wait.merged <= 1 {
+        if wait.is_interval() {
             let marker = Wait { state: wait.state(), category: self.categories[3] };
             let marker = self.profile.add_marker(thread, MarkerTiming::Interval(from, to), marker);
             self.profile.set_marker_stack(thread, marker, stack);

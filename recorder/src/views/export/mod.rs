@@ -260,6 +260,7 @@ impl ChosenEvent {
     pub fn caption(&self) -> String {
         let Tally { kept, filtered, lost, overwritten, .. } = self.tally;
         let others = [
+            (self.tally.sampled_out, "short waits sampled out"),
             (overwritten, "overwritten"),
             (sum(self.tally.undecided_kept), "of the kept undecided"),
             (sum(self.tally.undecided_dropped), "of the filtered undecided"),

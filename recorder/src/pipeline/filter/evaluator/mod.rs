@@ -100,6 +100,8 @@ fn value(field: Field, sample: &Sample, details: &Details) -> Option<u64> {
         Field::Id => sample.id,
         Field::Cpu => sample.cpu?.into(),
         Field::Time => sample.time,
+        // The kernel tests a wait before it is given a weight.
+        Field::Period if sample.is_weighted() => details.weight,
         Field::Period => sample.period,
         Field::Addr => sample.addr,
         Field::Mode => sample.mode() as u64,
