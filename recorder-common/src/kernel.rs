@@ -6,7 +6,7 @@ use crate::aggregate::Cell;
 use crate::calls::Following;
 use crate::field::{FIELD_SLOTS, Facts, FieldSet, Values};
 use crate::files::{FileLayout, UnknownFile};
-use crate::names::ScanBounds;
+use crate::names::{KNOWN_INSTRUCTIONS, KnownInstruction, ScanBounds};
 use crate::stack::{Extent, Piece, SLOTS, TaskLayout};
 
 /// One more than the kernel's default limit on frames, so a full buffer shows that the limit was
@@ -115,7 +115,18 @@ pub struct ChangeLayout {
     pub lock_sequence: u64,
     /// In `perf_event`: the flags of its attr.
     pub event_flags: u64,
+    /// The way from a map of events to their rings: the entries in `bpf_array`, the ring in
+    /// `perf_event`, and in `perf_buffer` its head and its count of lost records.
+    pub map_entries: u64,
+    pub ring: u64,
+    pub ring_head: u64,
+    pub ring_losses: u64,
+    /// Not an offset: the number of possible CPUs, or 0 if that is over [`MAX_WATCHED_RINGS`].
+    pub side_band_rings: u64,
 }
+
+/// The most side-band rings that the program looks at for one sample.
+pub const MAX_WATCHED_RINGS: u64 = 64;
 
 impl ChangeLayout {
     pub const UNKNOWN: Self = Self {
@@ -125,6 +136,11 @@ impl ChangeLayout {
         mapping_flags: 0,
         lock_sequence: 0,
         event_flags: 0,
+        map_entries: 0,
+        ring: 0,
+        ring_head: 0,
+        ring_losses: 0,
+        side_band_rings: 0,
     };
 }
 
@@ -240,6 +256,9 @@ pub struct Scratch {
     pub file_offset: u64,
     /// See [`CpuState::rank`].
     pub rank: u64,
+    /// For turning a pointer into a number.
+    pub address: u64,
+    pub known_instructions: [KnownInstruction; KNOWN_INSTRUCTIONS],
     pub scan_bounds: ScanBounds,
     pub extent: Extent,
     pub piece: Piece,

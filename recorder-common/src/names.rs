@@ -47,9 +47,10 @@ pub const GENERATION: u32 = GLOBALS.word(0, 2);
 pub const WATCHES_LOCKS: u32 = GLOBALS.word(0, 3);
 /// The [`crate::live::LiveFilter::version`] whose facts the tables hold.
 pub const FILTER_VERSION: u32 = GLOBALS.word(0, 4);
-/// Indexed by pid, modulo the size. An entry has three words: when the process may last have mapped
-/// code, the [`List`] of its mappings, and the last seen state of its address space's lock.
-pub const PROCESSES: Region = GLOBALS.then(3, 1 << 13);
+/// Indexed by pid, modulo the size. An entry has four words: when the process may last have mapped
+/// code, the [`List`] of its mappings, the last seen state of its address space's lock, and how far
+/// the side-band had been written then.
+pub const PROCESSES: Region = GLOBALS.then(4, 1 << 13);
 /// A hash table. An entry is a [`Key`] and a value (see [`Key::seal`]). The value is a class, or
 /// for a file an entry of [`DSOS`].
 pub const KEYS: Region = PROCESSES.then(3, 1 << 12);
@@ -149,6 +150,19 @@ impl ScanBounds {
         word.wrapping_sub(first) < first_len || word.wrapping_sub(second) < second_len
     }
 }
+
+/// The facts about an instruction that was looked up lately. They hold for as long as its list of
+/// mappings and the [`GENERATION`] are the same.
+#[repr(C)]
+pub struct KnownInstruction {
+    pub address: u64,
+    pub mappings: u64,
+    pub generation: u64,
+    pub facts: Facts,
+    padding: u64,
+}
+
+pub const KNOWN_INSTRUCTIONS: usize = 32;
 
 /// 2^64 over the golden ratio: a product with it has well mixed high bits.
 pub const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;

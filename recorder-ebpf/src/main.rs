@@ -40,6 +40,8 @@ mod perf_event;
 #[cfg(all(target_arch = "bpf", feature = "probes"))]
 mod probes;
 #[cfg(target_arch = "bpf")]
+mod side_band;
+#[cfg(target_arch = "bpf")]
 mod source;
 #[cfg(target_arch = "bpf")]
 mod stack;

@@ -6,11 +6,13 @@ use aya_ebpf::maps::Array;
 use recorder_common::field::{Facts, Field};
 use recorder_common::kernel::{Scratch, Settings, Tested};
 use recorder_common::names::{
-    GENERATION, KERNEL_MAPPINGS, Key, List, Tables, WATCHES_LOCKS, process_word,
+    GENERATION, KERNEL_MAPPINGS, KNOWN_INSTRUCTIONS, Key, List, SCATTER, Tables, WATCHES_LOCKS,
+    process_word,
 };
 
 use crate::decide::scratch;
 use crate::live::tested;
+use crate::side_band::side_band_position;
 use crate::source::Source;
 use crate::{fetch, task};
 
@@ -42,13 +44,13 @@ pub trait Processes: Tables {
     /// A number that changes with any change to the running process's mappings. `None` if a hook
     /// reports new mappings instead, or the kernel has no count of the address space's lock.
     #[inline(always)]
-    fn lock_state(&self, settings: &Settings, pid: u32) -> Option<u64> {
+    fn lock_state(&self, settings: &Settings, task: u64, pid: u32) -> Option<u64> {
         let layout = &settings.changes;
         if layout.lock_sequence == 0 || self.word(WATCHES_LOCKS)? == 0 {
             return None;
         }
-        let space = task::member::<u64>(task::current(), layout.address_space);
-        let execs = task::member::<u64>(task::current(), layout.exec_count);
+        let space = task::member::<u64>(task, layout.address_space);
+        let execs = task::member::<u64>(task, layout.exec_count);
         Some(execs << 54 | u64::from(pid) << 32 | task::member::<u32>(space, layout.lock_sequence))
     }
 
@@ -57,15 +59,27 @@ pub trait Processes: Tables {
     #[inline(always)]
     fn pid_if_current(&self, settings: &Settings) -> Option<u32> {
         let (pid, _) = fetch::task_ids(settings)?;
-        if let Some(state) = self.lock_state(settings, pid)
+        let task = task::current();
+        let thread_start = task::member::<u64>(task, settings.changes.start_time);
+        if let Some(state) = self.lock_state(settings, task, pid)
             && self.word(process_word(pid, 2))? != state
         {
-            self.mark_stale(pid, fetch::now())?;
-            self.set(process_word(pid, 2), state);
-            return None;
+            self.note_lock_state(pid, state)?;
         }
-        let thread_start = task::member::<u64>(task::current(), settings.changes.start_time);
         self.is_current(pid, thread_start)?.then_some(pid)
+    }
+
+    /// Called when a process's mappings have changed in some way. It is marked stale, unless no
+    /// side-band record has been written since the last change that was seen.
+    #[inline(always)]
+    fn note_lock_state(&self, pid: u32, state: u64) -> Option<()> {
+        let position = side_band_position();
+        let is_same_program = (self.word(process_word(pid, 2))? ^ state) >> 32 == 0;
+        if position == 0 || !is_same_program || self.word(process_word(pid, 3))? != position {
+            self.mark_stale(pid, fetch::now())?;
+            self.set(process_word(pid, 3), position)?;
+        }
+        self.set(process_word(pid, 2), state)
     }
 }
 
@@ -80,7 +94,9 @@ impl Processes for NameMap {
 /// A number that changes whenever the running process maps code.
 #[inline(always)]
 pub fn state_of_mappings(settings: &Settings, pid: u32) -> Option<u64> {
-    NameMap.lock_state(settings, pid).or_else(|| NameMap.word(process_word(pid, 0)))
+    NameMap
+        .lock_state(settings, task::current(), pid)
+        .or_else(|| NameMap.word(process_word(pid, 0)))
 }
 
 #[inline(always)]
@@ -129,12 +145,22 @@ pub fn learn_code(source: impl Source, settings: &Settings) -> Option<()> {
     {
         return Some(());
     }
-    learn_or_miss(
-        settings,
-        scratch()?,
-        |tested| tested.code,
-        NameMap.facts_of_instruction(mappings, source.ip()),
-    );
+    let (scratch, address) = (scratch()?, source.ip());
+    let slot = (address.wrapping_mul(SCATTER) >> 48) as usize % KNOWN_INSTRUCTIONS;
+    let known = &mut scratch.known_instructions[slot];
+    let differences = known.address ^ address
+        | known.mappings ^ mappings.0
+        | known.generation ^ scratch.generation;
+    if differences != 0 || mappings == List::UNKNOWN {
+        let Some(facts) = NameMap.facts_of_instruction(mappings, address) else {
+            scratch.missed_name = 1;
+            return Some(());
+        };
+        (known.address, known.mappings, known.facts) = (address, mappings.0, facts);
+        known.generation = scratch.generation;
+    }
+    let facts = known.facts;
+    scratch.values.learn(tested(settings, scratch).code, facts);
     Some(())
 }
 

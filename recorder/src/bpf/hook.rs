@@ -19,7 +19,7 @@ pub enum Watch {
     /// From an fexit program or a kprobe, where the kernel writes the record of a new mapping.
     Hook,
     /// By reading the count of the address space's lock at each sample. Any other change to the
-    /// process's mappings looks the same.
+    /// process's mappings looks the same, if a side-band record has been written meanwhile.
     Lock,
 }
 

@@ -83,6 +83,8 @@ pub struct KernelFilter {
     histograms: Option<SharedMemory>,
     relays: Array<MapData, i32>,
     stack_outputs: Array<MapData, i32>,
+    /// `None` unless the program may look at the side-band rings.
+    side_band_rings: Option<Array<MapData, i32>>,
     possible_cpus: u32,
     sampled_cpus: CpuList,
     /// Whether the program learns of new mappings.
@@ -131,6 +133,7 @@ impl KernelFilter {
         object.map_sizes.extend([
             ("STATES", 2 * cpus),
             ("RELAYS", cpus),
+            ("SIDE_BAND_RINGS", cpus),
             ("STACK_OUTPUTS", cpus),
             (
                 "SENT_PAGES",
@@ -186,6 +189,9 @@ impl KernelFilter {
             histograms: histograms.transpose()?,
             relays: take_descriptors(&mut ebpf, "RELAYS")?,
             stack_outputs: take_descriptors(&mut ebpf, "STACK_OUTPUTS")?,
+            side_band_rings: (settings.changes.lock_sequence != 0)
+                .then(|| take_descriptors(&mut ebpf, "SIDE_BAND_RINGS"))
+                .transpose()?,
             possible_cpus: cpus,
             sampled_cpus: event.cpus.clone(),
             sees_mappings: watch.is_some(),
@@ -219,6 +225,12 @@ impl KernelFilter {
 
     pub fn set_stack_output(&mut self, cpu: u32, stack_output: &EventFd) -> Result<()> {
         Ok(self.stack_outputs.set(cpu, stack_output.as_fd().as_raw_fd(), 0)?)
+    }
+
+    /// Must be called for every side-band ring before sampling starts.
+    pub fn set_side_band_ring(&mut self, cpu: u32, owner: &EventFd) -> Result<()> {
+        let Some(rings) = &mut self.side_band_rings else { return Ok(()) };
+        Ok(rings.set(cpu, owner.as_fd().as_raw_fd(), 0)?)
     }
 
     /// Empties the ring of miss wakeups. A CPU that has sent one sends no other until this is

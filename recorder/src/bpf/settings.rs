@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use recorder_common::field::{Facts, Field};
 use recorder_common::files::FileLayout;
 use recorder_common::kernel::{
-    Architecture, ChangeLayout, Delivery, PreparedField, Settings, Tested,
+    Architecture, ChangeLayout, Delivery, MAX_WATCHED_RINGS, PreparedField, Settings, Tested,
 };
 use recorder_common::probes::ProbeSettings;
 use recorder_common::stack::TaskLayout;
@@ -22,6 +22,7 @@ use crate::format::attr::{Attr, Flags, SampleType, UserStack};
 use crate::host::btf::Btf;
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock::Clock;
+use crate::host::cpus::CpuList;
 use crate::host::kernel_types::{has_cookies, has_find_vma, pid_namespace, prepares_samples};
 use crate::plan::PlannedEvent;
 use crate::plan::capabilities::Capabilities;
@@ -207,7 +208,14 @@ pub fn for_probes(btf: &Btf) -> Option<ProbeSettings> {
 pub fn change_layout(btf: &Btf) -> Option<ChangeLayout> {
     let [start_time, address_space, exec_count] =
         btf.offsets("task_struct", ["start_time", "mm", "self_exec_id"])?;
+    let [ring_head, ring_losses] = btf.offsets("perf_buffer", ["head", "lost"])?;
+    let cpus = CpuList::possible().ok()?.index_bound().into();
     Some(ChangeLayout {
+        map_entries: btf.offset("bpf_array", "ptrs")?,
+        ring: btf.offset("perf_event", "rb")?,
+        ring_head,
+        ring_losses,
+        side_band_rings: if cpus <= MAX_WATCHED_RINGS { cpus } else { 0 },
         start_time,
         address_space,
         exec_count,

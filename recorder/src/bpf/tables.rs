@@ -39,6 +39,8 @@ const STORE_VISIBILITY_DELAY: Duration = Duration::from_micros(50);
 const SHORTEST_GENERATION_NS: u64 = 100_000_000;
 /// After this many short generations in a row, the user is warned.
 const MAX_SHORT_GENERATIONS: u32 = 5;
+/// The most processes whose mappings are written before any is sampled.
+const MAX_EARLY_PROCESSES: usize = 16;
 
 pub struct NameTables {
     memory: SharedMemory,
@@ -200,6 +202,13 @@ impl NameTables {
 
     /// Brings the tables up to date with `machine`, which has seen every record before `through`.
     pub fn publish(&mut self, machine: &Machine, evaluator: &mut Evaluator, through: u64) {
+        // A `stack` term needs all of a process's binaries, which take a while to read. For a small
+        // target that is done at the first call, before sampling starts.
+        let is_first = through == 0 && self.generation.began.is_none();
+        let is_small = machine.pids().len() <= MAX_EARLY_PROCESSES;
+        if is_first && is_small && self.sees_mappings && evaluator.tests_stacks() {
+            self.wanted.extend(machine.pids().filter(|pid| pid.0 > 0));
+        }
         self.make_room(through);
         if self.generation.began.is_none() {
             self.generation.began = Some(through);

@@ -190,6 +190,10 @@ impl Machine {
     }
 
     /// The name of the process's main thread.
+    pub fn pids(&self) -> impl ExactSizeIterator<Item = Pid> {
+        self.tasks.processes.keys().copied()
+    }
+
     pub fn process_name(&self, pid: Pid) -> Option<CommId> {
         self.tasks.name_of(pid, pid.main_thread())
     }
@@ -252,6 +256,13 @@ impl Machine {
     /// Adds a mapping of a running process, as /proc shows it.
     pub fn add_running(&mut self, map: &Mmap) {
         self.map(map, 0);
+    }
+
+    /// Adds a binary that a command is about to map. It is not forgotten for being unmapped.
+    pub fn expect(&mut self, description: crate::symbols::Description) -> DsoId {
+        let dso = self.symbols.register(description, None, 0);
+        self.upkeep.expected.push(dso);
+        dso
     }
 
     /// Pins the binaries that a batch of records maps, without waiting for the batch to be sorted.

@@ -20,6 +20,7 @@ use crate::format::Pid;
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock::Clock;
 use crate::host::procfs;
+use crate::symbols::DsoId;
 
 /// By the recording's clock.
 const SWEEP_INTERVAL_NS: u64 = 1_000_000_000;
@@ -46,6 +47,8 @@ pub struct Upkeep {
     /// The time of an audit whose findings are applied once the records have reached that time.
     pending_audit: Option<u64>,
     missing_cgroups: Vec<u64>,
+    /// See [`Machine::expect`].
+    pub expected: Vec<DsoId>,
     /// The processes that should be read from /proc again.
     description_requests: Vec<Pid>,
 }
@@ -105,7 +108,7 @@ impl Machine {
 
     fn forget_unmapped_binaries(&mut self) {
         let mut spaces = HashSet::default();
-        let mut mapped = HashSet::default();
+        let mut mapped = HashSet::from_iter(self.upkeep.expected.iter().copied());
         for process in self.tasks.processes.values() {
             if spaces.insert(process.space.version()) {
                 mapped.extend(process.space.mappings().iter().map(|mapping| mapping.dso));

@@ -8,6 +8,7 @@
 //! When the pipeline falls behind, further threads unwind the queued samples ahead of their turn.
 
 use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
@@ -36,7 +37,7 @@ use crate::pipeline::filter::{Filters, Verdict};
 use crate::pipeline::{self, Consumer, Pass, Pipeline, Undecided};
 use crate::queue::{FilterUpdate, Job, Jobs, Moment};
 use crate::symbols::jit::JitOptions;
-use crate::symbols::{Budget, JitSearch};
+use crate::symbols::{Budget, JitSearch, startup};
 
 /// A generous bound on the time from the kernel timestamping a record to writing it to its ring.
 pub const STAMPING_MARGIN_NS: u64 = 20_000_000;
@@ -57,6 +58,8 @@ pub struct ProcessorConfig {
     pub undecided: Undecided,
     /// The kernel's name tables, each with the index of the event whose program uses them.
     pub tables: Vec<(usize, NameTables)>,
+    /// The executable of a command that has yet to start.
+    pub program: Option<PathBuf>,
     /// Asks the session to read a process from /proc.
     pub describe_requests: Sender<Pid>,
     /// See [`crate::plan::Policy`] for this field and the next two.
@@ -108,6 +111,7 @@ impl<C: Consumer> Processor<C> {
             filters,
             undecided,
             tables,
+            program,
             describe_requests,
             pinning,
             sweeps_rarely,
@@ -134,13 +138,16 @@ impl<C: Consumer> Processor<C> {
         }
         let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
         let config = pipeline::Config { selection: None, filters, undecided, pass, first_volume };
-        let steps = Steps {
+        let mut steps = Steps {
             calls,
             pipeline: Pipeline::new(machine, config, consumer),
             tables,
             cgroups: if has_cgroups { CgroupFinder::new(clock) } else { None },
             filter_updates: VecDeque::new(),
         };
+        if let Some(program) = program {
+            steps.read_binaries_of(&program);
+        }
         Self {
             stream: LiveStream::new(header),
             steps,
@@ -312,6 +319,29 @@ impl<C: Consumer> Steps<C> {
         self.calls.as_ref().map_or(Verdict::Keep, |calls| calls.verdict(sample))
     }
 
+    /// Until all of a process's binaries are read, the kernel can drop nothing by a `stack` term. So
+    /// those of a command are read before it starts.
+    fn read_binaries_of(&mut self, program: &Path) {
+        let Pipeline { machine, filter, .. } = &mut self.pipeline;
+        let mut binaries = None;
+        for (event, _) in &self.tables {
+            if let Some(evaluator) =
+                filter.filters.evaluator_of(*event).filter(|it| it.tests_stacks())
+            {
+                let expect = || {
+                    startup::descriptions_of(program)
+                        .into_iter()
+                        .map(|it| machine.expect(it))
+                        .collect()
+                };
+                let binaries: &Vec<_> = binaries.get_or_insert_with(expect);
+                for &dso in binaries {
+                    evaluator.binary_facts(&machine.symbols, dso, || {});
+                }
+            }
+        }
+    }
+
     /// Applies the filter updates that take effect up to `time`.
     #[cold]
     fn refilter_up_to(&mut self, time: u64) {
@@ -433,6 +463,7 @@ mod tests {
             filters: Vec::new(),
             undecided: Undecided::Keep,
             tables: Vec::new(),
+            program: None,
             describe_requests: std::sync::mpsc::channel().0,
             pinning: None,
             sweeps_rarely: false,

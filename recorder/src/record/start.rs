@@ -69,6 +69,7 @@ impl<'a> Planned<'a> {
             options,
             channels.tables,
             channels.describe_requests,
+            command,
             setup,
         )?;
         let mut open = sink.open(options, &session, config, channels.jobs)?;

@@ -38,6 +38,7 @@ pub mod sites;
 mod source_files;
 pub mod spelling;
 mod split;
+pub mod startup;
 mod table;
 mod text_tables;
 pub mod unwind;

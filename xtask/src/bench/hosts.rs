@@ -40,6 +40,12 @@ impl BackgroundCommand {
     pub fn pid(&self) -> u32 {
         self.0.id()
     }
+
+    /// Ends the command. Fails if it has ended by itself, and so was absent for a part of a run.
+    pub fn check_still_running(mut self) -> Result<()> {
+        anyhow::ensure!(self.0.try_wait()?.is_none(), "the profiler ended early");
+        Ok(())
+    }
 }
 
 impl Drop for BackgroundCommand {

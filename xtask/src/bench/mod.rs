@@ -3,6 +3,7 @@
 //! Each group of cases is a file that exports `CASES`.
 
 mod binaries;
+mod busy_servers;
 mod calls;
 mod defaults;
 mod dwarf;
@@ -19,6 +20,7 @@ mod servers;
 mod showing;
 mod soak;
 mod stack_filter;
+mod switches;
 mod table;
 mod waits;
 
@@ -32,7 +34,9 @@ use crate::{packages, peers, suite};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 15] = [
+const GROUPS: [&[Case]; 17] = [
+    busy_servers::CASES,
+    switches::CASES,
     record::CASES,
     defaults::CASES,
     overhead::CASES,
@@ -49,7 +53,10 @@ const GROUPS: [&[Case]; 15] = [
     reading::CASES,
     showing::CASES,
 ];
-const WORKLOADS: [&str; 16] = [
+const WORKLOADS: [&str; 19] = [
+    "two_processes",
+    "known_waits",
+    "guarded_calls",
     "ping_pong",
     "bystander",
     "churn",

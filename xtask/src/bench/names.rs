@@ -50,5 +50,5 @@ fn drop_cost(bench: &Bench, by_name: &str) -> Result<Row> {
         }
     }
     let [by_name, by_address] = costs.map(Quartiles::of);
-    Ok(Row { unit: "ns", target: Target::MaxRatio(1.5), recorder: by_name, perf: Some(by_address) })
+    Ok(Row { unit: "ns", target: Target::MaxRatio(1.3), recorder: by_name, perf: Some(by_address) })
 }

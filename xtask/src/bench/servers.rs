@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
@@ -18,6 +19,12 @@ pub struct Server {
     /// The start of the command line of the server's load generator.
     pub client: String,
     _data: Option<TempDir>,
+}
+
+pub fn postgresql_programs() -> Result<PathBuf> {
+    let version =
+        fs::read_dir("/usr/lib/postgresql")?.last().context("PostgreSQL is missing")??;
+    Ok(version.path().join("bin"))
 }
 
 impl Drop for Server {
@@ -48,11 +55,7 @@ impl Server {
     /// Starts PostgreSQL with pgbench's tables. It runs as `nobody`, since it refuses root and
     /// needs a user that has a name.
     pub fn postgresql() -> Result<Self> {
-        let programs = fs::read_dir("/usr/lib/postgresql")?
-            .last()
-            .context("PostgreSQL is missing")??
-            .path()
-            .join("bin");
+        let programs = postgresql_programs()?;
         let data = tempfile::tempdir()?;
         Command::new("chown").arg("nobody").arg(data.path()).run()?;
         let (folder, programs) = (data.path().display().to_string(), programs.display());

@@ -13,6 +13,7 @@ use super::table::{Quartiles, Row, Target};
 
 pub const CASES: &[Case] = &[
     Case { name: "stack/left-to-userspace", measure: synthetic },
+    Case { name: "stack/left-at-start", measure: at_start },
     Case { name: "stack/left-of-redis", measure: redis },
     Case { name: "stack/left-of-postgresql", measure: postgresql },
 ];
@@ -61,6 +62,12 @@ fn left_to_userspace(
 
 fn synthetic(bench: &Bench) -> Result<Row> {
     left_to_userspace(bench, FAULTS, "wanted", FAULTING, Target::MaxValue(10.0))
+}
+
+/// The first half second of a program whose heap keeps growing, with a function of libc.
+fn at_start(bench: &Bench) -> Result<Row> {
+    let flags = "-e cpu-clock --duration 0.5";
+    left_to_userspace(bench, flags, "calloc", "perl -e $h{$i++}=[]while(1)", Target::MaxValue(5.0))
 }
 
 fn redis(bench: &Bench) -> Result<Row> {

@@ -23,6 +23,8 @@ impl Quartiles {
 pub enum Target {
     /// The ratio of the medians is at most this.
     MaxRatio(f64),
+    /// The ratio of the medians is at least this.
+    MinRatio(f64),
     /// No worse than perf. Two equal tools would exceed a ratio of 1 half the time, so this is
     /// missed only if recorder's lower quartile is above perf's upper quartile.
     NoWorse,
@@ -65,6 +67,7 @@ impl Row {
     pub fn is_missed(&self) -> bool {
         match self.target {
             Target::MaxRatio(limit) => self.ratio() > limit,
+            Target::MinRatio(limit) => self.ratio() < limit,
             Target::NoWorse => self.is_worse(),
             Target::WithinOrNoWorse(limit) => self.recorder.median > limit && self.is_worse(),
             Target::MaxValue(limit) => self.recorder.median > limit,
@@ -76,6 +79,7 @@ impl Row {
         let verdict = if self.is_missed() { "MISSED" } else { "met" };
         let target = match self.target {
             Target::MaxRatio(limit) => format!("{limit:.3} {verdict}"),
+            Target::MinRatio(limit) => format!("at least {limit:.2} {verdict}"),
             Target::MaxValue(limit) => format!("{limit} {} {verdict}", self.unit),
             Target::WithinOrNoWorse(limit) => format!("{limit} {} or 1.00 {verdict}", self.unit),
             Target::NoWorse if self.ratio() > 1.0 && !self.is_missed() => {

@@ -1,9 +1,9 @@
 //! The overhead of recording waits, on a context switch and on a server's throughput.
 
 use std::fs;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::Case;
 use super::harness::{Bench, Recording, Tool};
@@ -18,6 +18,7 @@ pub const CASES: &[Case] = &[
         measure: |bench| added(bench, Some("wait >= 1ms"), Target::MaxRatio(1.0 / 3.0)),
     },
     Case { name: "waits/kept", measure: |bench| added(bench, None, Target::None) },
+    Case { name: "waits/sampled-error", measure: sampled_error },
     Case { name: "waits/bystander", measure: bystander },
     Case { name: "waits/pgbench", measure: throughput },
 ];
@@ -49,6 +50,30 @@ fn added(bench: &Bench, filter: Option<&str>, target: Target) -> Result<Row> {
         let alone = switch_ns(bench)?;
         Ok(bench.record(tool, &recording)?.stdout.trim().parse::<f64>()? - alone)
     })
+}
+
+/// The largest error in the time of any function of `known_waits`, when its waits are sampled.
+fn sampled_error(bench: &Bench) -> Result<Row> {
+    let error = |_| {
+        let known =
+            bench.run(Tool::Recorder, &["record", "--off-cpu", "known_waits"], Stdio::piped())?;
+        let stats = bench.output(Tool::Recorder, "report --stats")?;
+        ensure!(stats.contains("SAMPLED_OUT"), "no wait was sampled out");
+        let folded = bench.output(Tool::Recorder, "export --format folded --event offcpu-time")?;
+        let error_of = |line: &str| -> Option<f64> {
+            let (function, ns) = line.split_once(' ')?;
+            let stacks = folded.lines().filter(|stack| stack.contains(&format!(";{function};")));
+            let found: f64 =
+                stacks.filter_map(|it| it.rsplit(' ').next()?.parse::<f64>().ok()).sum();
+            Some(100.0 * (found / ns.parse::<f64>().ok()? - 1.0).abs())
+        };
+        let errors: Option<Vec<_>> = known.stdout.lines().map(error_of).collect();
+        errors
+            .and_then(|all| all.into_iter().reduce(f64::max))
+            .context("the workload printed no times")
+    };
+    let recorder = Quartiles::of((0..bench.runs.min(7)).map(error).collect::<Result<_>>()?);
+    Ok(Row { unit: "%", target: Target::MaxValue(3.0), recorder, perf: None })
 }
 
 /// Measures the time added to a process's context switches while another process is recorded.

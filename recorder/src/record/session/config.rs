@@ -8,7 +8,7 @@ use super::Session;
 use crate::bpf::NameTables;
 use crate::format::{Header, Pid};
 use crate::pipeline::Pass;
-use crate::plan::options::Options;
+use crate::plan::options::{Options, Tasks};
 use crate::plan::{PlannedEvent, Role};
 use crate::queue::Jobs;
 use crate::record::calls::CallFilter;
@@ -16,6 +16,7 @@ use crate::record::interpreters::InterpreterRegistry;
 use crate::record::jit::JitSetup;
 use crate::record::processor::ProcessorConfig;
 use crate::record::second_pass;
+use crate::record::workload::Workload;
 
 /// All other processing of a sample stays on one thread, so more unwinding threads gain nothing.
 const MAX_UNWINDERS: usize = 8;
@@ -35,6 +36,7 @@ impl Session {
         options: &Options,
         tables: Vec<(usize, NameTables)>,
         describe_requests: Sender<Pid>,
+        command: Option<&Workload>,
         jit: Option<JitSetup>,
     ) -> Result<ProcessorConfig> {
         let plan = &self.plan;
@@ -57,6 +59,9 @@ impl Session {
             undecided: options.undecided,
             pass: if policy.has_second_pass { Pass::First(second_pass::CAUSE) } else { Pass::Only },
             tables,
+            program: command
+                .filter(|_| matches!(options.target.tasks, Tasks::Command))
+                .map(|it| it.program.clone()),
             describe_requests,
             pinning: policy.pinning,
             sweeps_rarely: policy.sweeps_rarely,

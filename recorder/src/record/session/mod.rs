@@ -33,7 +33,7 @@ use crate::host::{limits, privileges, procfs, running_kernel};
 use crate::perf::counters::Counters;
 use crate::perf::event::EventFd;
 use crate::perf::refusal;
-use crate::perf::rings::Rings;
+use crate::perf::rings::{Rings, SideBandRing};
 use crate::plan::capabilities::Capabilities;
 use crate::plan::options::{Options, Target, Tasks};
 use crate::plan::{Delivery, Plan, PlannedEvent, Policy, Reach, Role, SideBandScope};
@@ -127,6 +127,9 @@ impl Session {
                     &mut rings,
                     filter,
                 )?);
+            }
+            for SideBandRing { ring, .. } in &rings.side_band {
+                filter.set_side_band_ring(ring.cpu, &ring.owner)?;
             }
             if let Some(name_tables) = filter.tables.take() {
                 tables.push((index, name_tables));

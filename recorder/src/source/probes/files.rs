@@ -6,18 +6,17 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::Path;
 
 use foldhash::HashSet;
-use object::{Object, ObjectSection};
 
 use crate::format::side_band::{FileIdentity, Mmap, map_bits};
-use crate::format::{Pid, Tid, until_nul};
+use crate::format::{Pid, Tid};
 use crate::host::procfs;
 use crate::symbols::Mapper;
 use crate::symbols::image::{Image, open_regular};
 use crate::symbols::sites::SiteFinder;
+use crate::symbols::startup;
 use crate::target::CodeFile;
 
 /// Identifies a file and its present contents.
@@ -215,22 +214,5 @@ pub fn inodes_of_code(processes: impl Iterator<Item = Pid>) -> Option<HashSet<u6
 
 /// A program, and the libraries that it starts with.
 pub fn of_program(program: &Path) -> Vec<MappedFile> {
-    let libraries = libraries_of(program).unwrap_or_default();
-    [program.into()].iter().chain(&libraries).filter_map(|path| MappedFile::at(path)).collect()
-}
-
-/// Asks the program's dynamic linker for its libraries. That runs the linker, so it is done only if
-/// the linker is in one of the system's library directories.
-fn libraries_of(program: &Path) -> Option<Vec<PathBuf>> {
-    let image = Image::new(&open_regular(program).ok()?)?;
-    let linker = until_nul(image.elf()?.section_by_name(".interp")?.data().ok()?);
-    let linker = Path::new(OsStr::from_bytes(linker)).canonicalize().ok()?;
-    if !["/lib", "/lib64", "/usr/lib", "/usr/lib64"].iter().any(|dir| linker.starts_with(dir)) {
-        return None;
-    }
-    let mut command = Command::new(linker);
-    command.arg("--list").arg(program.canonicalize().ok()?).stdin(Stdio::null());
-    let listing = String::from_utf8(command.output().ok()?.stdout).ok()?;
-    let path = |line: &str| Some(line.rsplit_once(" (")?.0.rsplit(" => ").next()?.trim().into());
-    Some(listing.lines().filter_map(path).collect())
+    startup::files_of(program).iter().filter_map(|path| MappedFile::at(path)).collect()
 }
