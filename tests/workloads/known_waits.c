@@ -1,5 +1,5 @@
-// Six functions sleep for 10 us to 1 s at a time, each in a thread of its own, for two seconds. Prints
-// each function's name and the nanoseconds that its thread was off its CPU meanwhile.
+// Six functions sleep for 10 us to 1 s at a time, each in a thread of its own, for two seconds. Each
+// prints its name.
 #include <pthread.h>
 #include <stdio.h>
 #include <sys/prctl.h>
@@ -7,18 +7,16 @@
 
 enum { FUNCTIONS = 6, SECOND = 1000000000 };
 
-static long now(clockid_t clock) {
+static long now(void) {
     struct timespec time;
-    clock_gettime(clock, &time);
+    clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * SECOND + time.tv_nsec;
 }
 
 static inline __attribute__((always_inline)) void *sleep_for(long ns, const char *name) {
     struct timespec length = {ns / SECOND, ns % SECOND};
-    long start = now(CLOCK_MONOTONIC), on_cpu = now(CLOCK_THREAD_CPUTIME_ID);
-    while (now(CLOCK_MONOTONIC) - start < 2L * SECOND) nanosleep(&length, NULL);
-    on_cpu = now(CLOCK_THREAD_CPUTIME_ID) - on_cpu;
-    printf("%s %ld\n", name, now(CLOCK_MONOTONIC) - start - on_cpu);
+    for (long end = now() + 2L * SECOND; now() < end;) nanosleep(&length, NULL);
+    puts(name);
     return NULL;
 }
 

@@ -4,9 +4,9 @@ use core::ffi::c_void;
 use core::hint::black_box;
 
 use recorder_common::calls::{Caller, Ending, Report, Slot, origin, outcome};
-use recorder_common::probes::{Cookie, ProbeControl, Trap};
+use recorder_common::probes::{Cookie, Trap};
 
-use super::cost::charging;
+use super::cost::Charge;
 use super::survey::ids_of;
 use super::{accept_hit, cookie, probe_control};
 use crate::calls::{
@@ -42,26 +42,32 @@ fn stack_pointer_at_entry(cookie: Cookie) -> u64 {
     offset + if cookie.is_from_frame_pointer() { black_box(frame()) } else { stack() }
 }
 
-#[inline(always)]
-fn handle(control: &ProbeControl, cookie: Cookie, work: impl FnOnce(Hit)) {
-    charging(control, cookie, control.is_on != 0, || {
-        work(Hit { subject: control.subject as u32, here: stack_pointer_at_entry(cookie) });
-    });
+/// Passes a hit to the function `$work`, and charges its thread for that. It is a macro since the
+/// compiler would not inline a closure of this size.
+macro_rules! handle {
+    ($control:expr, $cookie:expr, $work:ident $(, $argument:expr)?) => {{
+        let cookie = $cookie;
+        if let Some(charge) = Charge::begin($control, cookie) {
+            let here = stack_pointer_at_entry(cookie);
+            $work(Hit { subject: $control.subject as u32, here } $(, $argument)?);
+            charge.finish($control.is_on != 0);
+        }
+    }};
 }
 
-/// Defines the two programs of each kind of site. `$cookie` is the member of [`ProbeControl`] that
+/// Defines the two programs of each kind of site. `$cookie` is the member of `ProbeControl` that
 /// stands in for its cookie.
 macro_rules! uprobes {
-    ($($name:ident, $shared_name:ident, $cookie:ident => $work:expr;)*) => {$(
-        uprobes!($name, false, $cookie, $work);
-        uprobes!($shared_name, true, $cookie, $work);
+    ($($name:ident, $shared_name:ident, $cookie:ident => $work:ident($($argument:expr)?);)*) => {$(
+        uprobes!($name, false, $cookie, $work $(, $argument)?);
+        uprobes!($shared_name, true, $cookie, $work $(, $argument)?);
     )*};
-    ($name:ident, $is_shared:literal, $cookie:ident, $work:expr) => {
+    ($name:ident, $is_shared:literal, $cookie:ident, $($work:tt)*) => {
         #[unsafe(no_mangle)]
         #[unsafe(link_section = "uprobe")]
         fn $name(context: *mut c_void) -> u32 {
             if let Some(control) = accept_hit($is_shared) {
-                handle(control, cookie(context, control.$cookie), $work);
+                handle!(control, cookie(context, control.$cookie), $($work)*);
             }
             0
         }
@@ -69,21 +75,21 @@ macro_rules! uprobes {
 }
 
 uprobes! {
-    enter, shared_enter, cookie_of_others => |hit| on_entry(hit, Entry::New);
-    enter_or_loop, shared_enter_or_loop, cookie_of_others => |hit| on_entry(hit, Entry::NewOrLoop);
-    enter_and_leave, shared_enter_and_leave, cookie_of_others => on_whole_call;
-    leave_by_return, shared_leave_by_return, cookie_of_ends => on_own_return;
-    leave_after_jump, shared_leave_after_jump, cookie_of_ends => |hit| _ = on_exit(hit);
-    leave_by_jump, shared_leave_by_jump, cookie_of_ends => on_jump;
-    start_at_marker, shared_start_at_marker, cookie_of_others => |hit| on_entry(hit, Entry::New);
-    end_at_marker, shared_end_at_marker, cookie_of_ends => |hit| _ = on_exit(hit);
+    enter, shared_enter, cookie_of_others => on_entry(Entry::New);
+    enter_or_loop, shared_enter_or_loop, cookie_of_others => on_entry(Entry::NewOrLoop);
+    enter_and_leave, shared_enter_and_leave, cookie_of_others => on_whole_call();
+    leave_by_return, shared_leave_by_return, cookie_of_ends => on_own_return();
+    leave_after_jump, shared_leave_after_jump, cookie_of_ends => on_exit();
+    leave_by_jump, shared_leave_by_jump, cookie_of_ends => on_jump();
+    start_at_marker, shared_start_at_marker, cookie_of_others => on_entry(Entry::New);
+    end_at_marker, shared_end_at_marker, cookie_of_ends => on_exit();
 }
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "tracepoint")]
 fn start_at_tracepoint(_: *mut c_void) -> u32 {
     if let Some(control) = accept_hit(false) {
-        handle(control, Cookie::of(Trap::None), |hit| on_entry(hit, Entry::Flat));
+        handle!(control, Cookie::of(Trap::None), on_entry, Entry::Flat);
     }
     SHOW_TO_OTHERS
 }
@@ -92,7 +98,7 @@ fn start_at_tracepoint(_: *mut c_void) -> u32 {
 #[unsafe(link_section = "tracepoint")]
 fn end_at_tracepoint(_: *mut c_void) -> u32 {
     if let Some(control) = accept_hit(false) {
-        handle(control, Cookie::of(Trap::None), |hit| _ = on_exit(hit));
+        handle!(control, Cookie::of(Trap::None), on_exit);
     }
     SHOW_TO_OTHERS
 }
@@ -332,12 +338,15 @@ fn on_jump(Hit { subject, .. }: Hit) {
 #[unsafe(link_section = "uprobe")]
 fn catch(context: *mut c_void) -> u32 {
     if let Some(control) = probe_control() {
-        handle(control, cookie(context, control.cookie_of_others), |Hit { subject, here }| {
-            end_if_thrown(Slot::seen(subject).0, here);
-            end_if_thrown(Slot::found(subject).0, here);
-        });
+        handle!(control, cookie(context, control.cookie_of_others), on_catch);
     }
     0
+}
+
+#[inline(always)]
+fn on_catch(Hit { subject, here }: Hit) {
+    end_if_thrown(Slot::seen(subject).0, here);
+    end_if_thrown(Slot::found(subject).0, here);
 }
 
 /// If the handler is outside the call, the exception has left the call.

@@ -30,27 +30,35 @@ static HIT_COUNTS: Array<HitCounts> = Array::with_max_entries(1, BPF_F_MMAPABLE)
 #[map]
 static THREAD_COSTS: Array<ThreadCost> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
-/// Runs the `work` of a hit, and charges the running thread for it and for the trap.
-#[inline(always)]
-pub fn charging(
-    control: &ProbeControl,
-    cookie: Cookie,
-    is_counted: bool,
-    work: impl FnOnce(),
-) -> Option<()> {
-    // SAFETY: the totals are changed by `add` alone, since a probe's program can be preempted.
-    let counts = unsafe { &mut *HIT_COUNTS.get_ptr_mut(fetch::cpu())? };
-    counts.turn += 1;
-    let began = if counts.turn.is_multiple_of(TIMED_ONE_IN) { fetch::now() } else { 0 };
-    work();
-    let program_ns = if began == 0 { 0 } else { (fetch::now() - began).min(MAX_PROGRAM_NS) };
-    let cost_ns = control.trap_ns[cookie.trap()] + TIMED_ONE_IN * program_ns;
-    if is_counted {
-        add(&mut counts.hits, 1);
-        add(&mut counts.cost_ns, cost_ns);
+/// A hit whose program is running.
+pub struct Charge {
+    counts: &'static mut HitCounts,
+    trap_ns: u64,
+    /// 0 if the program is not timed.
+    began: u64,
+}
+
+impl Charge {
+    #[inline(always)]
+    pub fn begin(control: &ProbeControl, cookie: Cookie) -> Option<Self> {
+        // SAFETY: the totals are changed by `add` alone, since a probe's program can be preempted.
+        let counts = unsafe { &mut *HIT_COUNTS.get_ptr_mut(fetch::cpu())? };
+        counts.turn += 1;
+        let began = if counts.turn.is_multiple_of(TIMED_ONE_IN) { fetch::now() } else { 0 };
+        Some(Self { counts, trap_ns: control.trap_ns[cookie.trap()], began })
     }
-    charge_thread(cost_ns);
-    Some(())
+
+    /// Charges the running thread for the trap and the program.
+    #[inline(always)]
+    pub fn finish(self, is_counted: bool) {
+        let program_ns = if self.began == 0 { 0 } else { fetch::now() - self.began };
+        let cost_ns = self.trap_ns + TIMED_ONE_IN * program_ns.min(MAX_PROGRAM_NS);
+        if is_counted {
+            add(&mut self.counts.hits, 1);
+            add(&mut self.counts.cost_ns, cost_ns);
+        }
+        charge_thread(cost_ns);
+    }
 }
 
 /// The time, and the running thread's time on a CPU and in the run queue.

@@ -9,7 +9,7 @@ use recorder_common::field::{Field, Values};
 use recorder_common::kernel::{CpuState, Settings};
 use zerocopy::IntoBytes;
 
-use super::cost::charging;
+use super::cost::Charge;
 use super::{accept_hit, cookie};
 use crate::calls::add;
 use crate::decide::{decide, settings};
@@ -42,11 +42,12 @@ fn on_hit(hit: Hit, is_shared: bool) -> Option<()> {
     let state = STATES.get_ptr_mut(fetch::cpu())?;
     // SAFETY: the state belongs to this CPU.
     let is_sampled = unsafe { (*state).rank != 0 } && control.is_on != 0;
-    charging(control, cookie(hit.context, control.cookie_of_others), is_sampled, || {
-        if is_sampled {
-            take_sample(hit, state);
-        }
-    })
+    let charge = Charge::begin(control, cookie(hit.context, control.cookie_of_others))?;
+    if is_sampled {
+        take_sample(hit, state);
+    }
+    charge.finish(is_sampled);
+    Some(())
 }
 
 #[inline(always)]

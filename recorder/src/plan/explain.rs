@@ -24,7 +24,7 @@ fn describe_moves(movable: &Movable) -> String {
     }
     format!(
         "events: on the target's tasks, and on whole CPUs from {:.0} context switches a second",
-        movable.interrupts
+        movable.least_switches()
     )
 }
 

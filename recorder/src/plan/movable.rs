@@ -35,8 +35,9 @@ pub struct Movable {
     pub events: Vec<usize>,
     /// Whether the user has asked for them to be on CPUs.
     pub is_forced: bool,
-    /// The samples a second of the fastest of them, on one CPU.
-    rate: f64,
+    /// The samples a second of the slowest clock among them, on one CPU. A hardware counter that
+    /// samples by frequency starts each thread with a short period, and so misses none.
+    clock_rate: Option<f64>,
     /// The interrupts a second of all of them, on all CPUs.
     pub interrupts: f64,
 }
@@ -44,15 +45,21 @@ pub struct Movable {
 impl Movable {
     /// Whether the events belong on CPUs whatever the target does.
     pub fn always_suits_cpus(&self) -> bool {
-        self.is_forced || self.interrupts <= NEGLIGIBLE_RATE
+        self.is_forced || self.clock_rate.is_some() && self.interrupts <= NEGLIGIBLE_RATE
     }
 
-    /// Stopping an event and starting it again costs about as much as one of its interrupts. A
-    /// thread that ends leaves half a period unsampled, on average.
+    /// The context switches a second from which on the events cost less on CPUs. Stopping an event
+    /// and starting it again costs about as much as one of its interrupts.
+    pub fn least_switches(&self) -> f64 {
+        self.interrupts.max(NEGLIGIBLE_RATE)
+    }
+
+    /// A thread that ends leaves half a period unsampled, on average.
     pub fn suits_cpus(&self, Activity { switches, exits }: Activity) -> bool {
-        let misses_threads = exits / (2.0 * self.rate) >= MAX_UNSAMPLED_SHARE;
+        let misses_threads =
+            self.clock_rate.is_some_and(|rate| exits / (2.0 * rate) >= MAX_UNSAMPLED_SHARE);
         self.always_suits_cpus()
-            || switches >= self.interrupts
+            || switches >= self.least_switches()
             || misses_threads && self.interrupts <= MAX_RATE_FOR_SHORT_THREADS
     }
 }
@@ -111,7 +118,8 @@ impl Plan {
             bail!("-t names single threads; use -p");
         }
         let is_forced = options.target.events_on.is_some();
-        let mut movable = Movable { events: Vec::new(), is_forced, rate: 0.0, interrupts: 0.0 };
+        let mut movable =
+            Movable { events: Vec::new(), is_forced, clock_rate: None, interrupts: 0.0 };
         for (index, event) in self.events.iter().enumerate() {
             let (attr, name) = (&event.spec.attr, &event.spec.name);
             if attr.counts_in_software() || event.reach == Reach::WholeCpus {
@@ -131,7 +139,9 @@ impl Plan {
                 bail!("events on CPUs need privileges; {}", remedy("CAP_BPF and CAP_PERFMON"));
             }
             movable.events.push(index);
-            movable.rate = movable.rate.max(rate);
+            if attr.is_clock() {
+                movable.clock_rate = Some(movable.clock_rate.map_or(rate, |other| other.min(rate)));
+            }
             movable.interrupts += rate * event.cpus.len() as f64;
         }
         if movable.events.is_empty() {
@@ -146,7 +156,12 @@ mod tests {
     use super::*;
 
     fn suits_cpus(rate: f64, cpus: f64, switches: f64, exits: f64) -> bool {
-        let movable = Movable { events: vec![0], is_forced: false, rate, interrupts: rate * cpus };
+        let movable = Movable {
+            events: vec![0],
+            is_forced: false,
+            clock_rate: Some(rate),
+            interrupts: rate * cpus,
+        };
         movable.suits_cpus(Activity { switches, exits })
     }
 

@@ -6,6 +6,7 @@ mod compatibility;
 mod drain;
 mod embedded;
 mod events;
+mod events_on;
 mod filter_model;
 mod filters;
 mod generated_filters;

@@ -54,8 +54,9 @@ fn stall(bench: &Bench) -> Result<Row> {
         let target = target.args(["stall", "1500"]).stdout(Stdio::piped()).spawn()?;
         let mut recorder = bench.recorder();
         recorder.args(["record", "-o", "/dev/null", "--calls", "unguarded"]);
-        let status = recorder.args(["-p", &target.id().to_string()]).output()?.status;
-        ensure!(status.code() == Some(1), "the recording ended with {status}");
+        let said = recorder.args(["-p", &target.id().to_string()]).output()?.stderr;
+        let said = String::from_utf8_lossy(&said);
+        ensure!(said.contains("they were removed"), "the probes stayed: {said}");
         let output = String::from_utf8(target.wait_with_output()?.stdout)?;
         output.trim().parse().context("the workload printed no time")
     };

@@ -67,7 +67,7 @@ fn synthetic(bench: &Bench) -> Result<Row> {
 /// The first half second of a program whose heap keeps growing, with a function of libc.
 fn at_start(bench: &Bench) -> Result<Row> {
     let flags = "-e cpu-clock --duration 0.5";
-    left_to_userspace(bench, flags, "calloc", "perl -e $h{$i++}=[]while(1)", Target::MaxValue(5.0))
+    left_to_userspace(bench, flags, "malloc", "perl -e $h{$i++}=[]while(1)", Target::MaxValue(5.0))
 }
 
 fn redis(bench: &Bench) -> Result<Row> {

@@ -52,25 +52,29 @@ fn added(bench: &Bench, filter: Option<&str>, target: Target) -> Result<Row> {
     })
 }
 
-/// The largest error in the time of any function of `known_waits`, when its waits are sampled.
+/// The largest error in the time of any function of `known_waits` when its waits are sampled, beside
+/// a recording of every wait of the same run.
 fn sampled_error(bench: &Bench) -> Result<Row> {
     let error = |_| {
-        let known =
-            bench.run(Tool::Recorder, &["record", "--off-cpu", "known_waits"], Stdio::piped())?;
+        let recorder = bench.program(Tool::Recorder).to_string_lossy();
+        let exact = ["record", "-e", "offcpu-time", "-o", "exact", "--", &recorder];
+        let both = [&exact[..], &["record", "--off-cpu", "--", "known_waits"]].concat();
+        let functions = bench.run(Tool::Recorder, &both, Stdio::piped())?.stdout;
         let stats = bench.output(Tool::Recorder, "report --stats")?;
         ensure!(stats.contains("SAMPLED_OUT"), "no wait was sampled out");
-        let folded = bench.output(Tool::Recorder, "export --format folded --event offcpu-time")?;
-        let error_of = |line: &str| -> Option<f64> {
-            let (function, ns) = line.split_once(' ')?;
-            let stacks = folded.lines().filter(|stack| stack.contains(&format!(";{function};")));
-            let found: f64 =
-                stacks.filter_map(|it| it.rsplit(' ').next()?.parse::<f64>().ok()).sum();
-            Some(100.0 * (found / ns.parse::<f64>().ok()? - 1.0).abs())
+        let folded = |file| {
+            let export = ["export", "--format", "folded", "--event", "offcpu-time", "-i", file];
+            bench.run(Tool::Recorder, &export, Stdio::piped()).map(|run| run.stdout)
         };
-        let errors: Option<Vec<_>> = known.stdout.lines().map(error_of).collect();
-        errors
-            .and_then(|all| all.into_iter().reduce(f64::max))
-            .context("the workload printed no times")
+        let profiles = [folded("perf.data")?, folded("exact")?];
+        let error_of = |function: &str| {
+            let [sampled, exact] = profiles.each_ref().map(|profile| {
+                let stacks = profile.lines().filter(|it| it.contains(&format!(";{function};")));
+                stacks.filter_map(|it| it.rsplit(' ').next()?.parse::<f64>().ok()).sum::<f64>()
+            });
+            100.0 * (sampled - exact).abs() / exact.max(1.0)
+        };
+        functions.lines().map(error_of).reduce(f64::max).context("the workload printed nothing")
     };
     let recorder = Quartiles::of((0..bench.runs.min(7)).map(error).collect::<Result<_>>()?);
     Ok(Row { unit: "%", target: Target::MaxValue(3.0), recorder, perf: None })

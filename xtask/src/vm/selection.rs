@@ -12,6 +12,7 @@ const ALL: &[Guest] = &[V5_10, V6_1, V6_12, Arm64];
 const DEFAULT_TESTS: &[(&str, &[Guest])] = &[
     ("accounting::exactly_the_wanted_faults_are_kept", ALL),
     ("accounting::overflow_", &[V5_10]),
+    ("calls::budget::probes_that_stall", &[V5_10]),
     ("calls::endings::a_call_ends", &[]),
     ("calls::endings::an_open_call", &[]),
     ("calls::endings::recursion", &[]),
@@ -22,6 +23,8 @@ const DEFAULT_TESTS: &[(&str, &[Guest])] = &[
     ("calls::late::a_call_that_is_running", ALL),
     ("calls::late::a_child_has", &[V5_10]),
     ("calls::late::of_threads_that", &[]),
+    ("calls::sites::functions_of_each_shape", &[V5_10, V6_1, Arm64]),
+    ("events_on::on_cpus_the_file", &[V5_10, V6_1, V6_12]),
     ("filters::a_filter_of_256_tests", &[V5_10]),
     ("filters::each_term_", &[V6_1, V6_12]),
     ("hosts::files::", &[V6_1]),
@@ -58,6 +61,7 @@ const DEFAULT_TESTS: &[(&str, &[Guest])] = &[
     ("waits::filters::a_stack_term", &[]),
     ("waits::filters::short_waits", &[V5_10]),
     ("waits::outputs::merged_waits", &[]),
+    ("waits::sampling::filtered_waits", &[V5_10]),
     ("waits::targets::each_target", &[]),
     ("waits::wakers::a_lock_names", &[V5_10, V6_12]),
 ];

@@ -148,6 +148,11 @@ impl Ledger {
         }
     }
 
+    /// For a ledger whose samples are not those that the events' counts cover.
+    pub fn forget_counts(&mut self) {
+        self.tallies.iter_mut().for_each(|tally| tally.count = None);
+    }
+
     /// Whether a record changes the ledger's figures or its filter, in the middle of a recording
     /// that recorder wrote.
     pub fn is_changed_by(record: Record) -> bool {

@@ -137,6 +137,10 @@ impl Interval {
         if !has_started {
             ledger.forget_filter_changes(events);
         }
+        // Counts arrive only at marks, and are of the whole target.
+        if self.selection.is_some() || matches!(self.start, Start::At(_)) {
+            ledger.forget_counts();
+        }
         ledger.is_excerpt = true;
         Ok(ledger)
     }

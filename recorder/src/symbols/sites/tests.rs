@@ -1,8 +1,11 @@
 //! Tests of decoding functions for probes, on short pieces of machine code.
 
+use std::collections::BTreeSet;
+
 use recorder_common::kernel::Architecture::{Aarch64, X86_64};
 
 use super::SpanCode;
+use super::emulated::{Graph, prologue};
 use super::flow::{Body, Flow};
 use super::go::stack_check_len;
 
@@ -136,4 +139,67 @@ fn a_frame_is_inside_a_span_if_its_end_comes_next() {
     let body = x86_64(&format!("{call} 74 01 90 90 c3")).unwrap();
     let span = SpanCode { bodies: vec![body], starts: vec![START + 8], ends: vec![START + 7] };
     assert_eq!(span.is_inside(START + 4), None);
+}
+
+/// The sites that stand for each return of a function, as offsets from its start.
+fn exits(hex: &str) -> Vec<Vec<u64>> {
+    let bodies = [x86_64(hex).unwrap()];
+    let returns = bodies[0].instructions.iter().filter(|it| it.flow == Flow::Return);
+    let returns = Vec::from_iter(returns.map(|it| it.offset));
+    let graph = Graph::new(&bodies, &[START], |it| it.flow == Flow::Table);
+    let from_start =
+        |sites: Vec<u64>| BTreeSet::from_iter(sites).iter().map(|it| it - START).collect();
+    graph.exits(&returns, &|_| true).into_iter().map(from_start).collect()
+}
+
+const CALL: &str = "e8 00 10 00 00";
+/// `sub %fs:0x28,%rdx`, of nine bytes.
+const CHECK_CANARY: &str = "64 48 2b 14 25 28 00 00 00";
+
+#[test]
+fn a_return_is_probed_at_the_stack_protectors_jump() {
+    // call; the check; jne; pop %rbx; ret; call
+    assert_eq!(exits(&format!("{CALL} {CHECK_CANARY} 75 02 5b c3 {CALL}")), [[14]]);
+    // call; the check; je; call; ret
+    assert_eq!(exits(&format!("{CALL} {CHECK_CANARY} 74 05 {CALL} c3")), [[14]]);
+    // The same as the first with an ordinary comparison, after which the call may return.
+    assert_eq!(exits(&format!("{CALL} 85 c0 75 02 5b c3 {CALL}")), [[10]]);
+}
+
+#[test]
+fn a_return_keeps_its_probe_unless_every_way_to_it_has_a_jump() {
+    // call; pop %rbx; ret
+    assert_eq!(exits(&format!("{CALL} 5b c3")), [[6]]);
+    // je over the rest; call; ret
+    assert_eq!(exits(&format!("74 05 {CALL} c3")), [[7]]);
+    // je; call; jmp; call; jmp; padding; ret
+    assert_eq!(exits(&format!("74 07 {CALL} eb 09 {CALL} eb 02 66 90 c3")), [[7, 14]]);
+    // call; jmp; a store through %rdi; ret
+    assert_eq!(exits(&format!("{CALL} eb 00 89 07 c3")), [[9]]);
+    // dec %edi; jne back; ret
+    assert_eq!(exits("ff cf 75 fc c3"), [[4]]);
+    // A jump table may lead straight to the return: add; jmp *%rax; call; jmp; ret
+    assert_eq!(exits(&format!("48 01 d0 ff e0 {CALL} eb 00 c3")), [[12]]);
+}
+
+#[test]
+fn no_call_passes_two_exits() {
+    // call; je; xor %eax,%eax; jmp; inc %eax; ret
+    assert_eq!(exits(&format!("{CALL} 74 04 31 c0 eb 02 ff c0 c3")), [[5]]);
+    // js to the call; je to the second ret; ret; call; ret
+    assert_eq!(exits(&format!("78 03 74 06 c3 {CALL} c3")), [[4], [10]]);
+}
+
+#[test]
+fn a_prologue_ends_at_the_first_instruction_that_could_take_time() {
+    let last = |hex: &str| {
+        let body = x86_64(hex).unwrap();
+        prologue(&body, &body.targets().collect()).last().map(|it| it.offset - START)
+    };
+    // sub $0x18,%rsp; mov %rax,8(%rsp); call
+    assert_eq!(last(&format!("48 83 ec 18 48 89 44 24 08 {CALL} c3")), Some(9));
+    // The same with a frame of 64 KiB, a load through %rdi, and a loop.
+    assert_eq!(last(&format!("48 81 ec 00 00 01 00 {CALL} c3")), Some(0));
+    assert_eq!(last(&format!("31 c0 8b 07 {CALL} c3")), Some(2));
+    assert_eq!(last("31 c0 ff cf 75 fc c3"), Some(0));
 }

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use super::*;
 
 /// How many bytes of a process's own code differ from its file.
-fn patched_bytes(process: &Running) -> usize {
+pub fn patched_bytes(process: &Running) -> usize {
     let of_process = |name: &str| format!("/proc/{}/{name}", process.pid());
     let maps = fs::read_to_string(of_process("maps")).unwrap();
     let code = maps.lines().find(|line| line.contains(" r-xp ")).unwrap();
@@ -59,10 +59,10 @@ fn probes_leave_a_file_that_is_overwritten() {
 fn a_high_cost_is_warned_of() {
     let sandbox = sandbox!(Alone);
     let line = "recorder record --calls step_00 -- stacks 100000";
-    sandbox.run(line).succeeds().says(&["% of a CPU; choose something", "a second"]);
+    sandbox.run(line).succeeds().says(&["called less often", "% of a CPU", "a second"]);
     let quiet = sandbox.run("recorder record --calls main -- requests handle").succeeds();
     assert!(
-        !quiet.stderr.contains("choose something") && quiet.stderr.contains("2 probe hits"),
+        !quiet.stderr.contains("called less often") && quiet.stderr.contains("2 probe hits"),
         "{quiet:?}"
     );
 }

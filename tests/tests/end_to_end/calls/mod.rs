@@ -1,11 +1,13 @@
 //! `--calls`, and probes as events.
 
+mod budget;
 mod endings;
 mod events;
 mod exactness;
 mod harmlessness;
 mod late;
 mod servers;
+mod sites;
 mod subjects;
 mod targets;
 mod views;

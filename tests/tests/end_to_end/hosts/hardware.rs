@@ -88,6 +88,15 @@ fn filters_keep_their_share_and_drop_in_the_kernel() {
 }
 
 #[test]
+fn on_cpus_a_counter_has_only_the_targets_samples() {
+    let sandbox = sandbox_with_counters!();
+    let _bystander = sandbox.spawn("spin 600000");
+    let (event, stacks) = record(&sandbox, "--events-on cpus --call-graph dwarf", WORKLOAD);
+    assert!(share_of(&stacks, ";turn") > 0.3 && share_of(&stacks, "burn") == 0.0, "{stacks:?}");
+    assert!(event.count.unwrap() < 2 * event.kept_period, "{event:?}");
+}
+
+#[test]
 fn events_that_take_turns_at_the_counters_say_so() {
     let sandbox = sandbox_with_counters!();
     let alone = sandbox.run("recorder record -F 50 -e cycles -- busy_callers 400").succeeds();

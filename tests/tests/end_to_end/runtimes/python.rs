@@ -58,6 +58,29 @@ fn threads_get_their_shares_and_whole_stacks() {
     });
 }
 
+/// The kernel remembers that it found no state for the thread, which must not outlive that fact.
+#[test]
+fn a_native_thread_has_frames_whenever_it_calls_into_python() {
+    const PROGRAM: &str = "
+import ctypes, threading
+for _ in range(20):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+library = ctypes.CDLL('bin/libnative_thread')
+def called_back():
+    library.work()
+library.run(ctypes.CFUNCTYPE(None)(called_back))
+";
+    let sandbox = sandbox!(Paired);
+    write(&sandbox, "native.py", PROGRAM);
+    for python in pythons(&sandbox) {
+        sandbox.record(&format!("--runtimes -e cpu-clock -F 1000 -- {python} -S native.py"));
+        let stacks = Stacks::of(&sandbox, "");
+        let through_ctypes = stacks.under(&["take_turns", "ffi_call", ";work"]);
+        assert!(through_ctypes > 0.3 * stacks.under(&["take_turns"]), "{python}");
+        assert_eq!(stacks.under(&["called_back (", ";work"]), through_ctypes, "{python}");
+    }
+}
+
 #[test]
 fn py_spy_agrees() {
     // py-spy samples by the wall clock, so a thread that waits for a CPU with the GIL gets too much.

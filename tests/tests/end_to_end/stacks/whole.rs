@@ -195,3 +195,11 @@ fn every_name_in_the_picture_selects_its_share() {
     }
     sandbox.run("recorder annotate laef").exits_with(1).says(&["did you mean `leaf`"]);
 }
+
+#[test]
+fn the_kernel_still_drops_for_a_process_that_keeps_mapping_data() {
+    let sandbox = sandbox!();
+    sandbox.record("-e cpu-clock --filter 'stack == calloc' -- bystander mmap");
+    let event = sandbox.stats().only_event();
+    assert!(event.filtered_in_kernel > 4 * event.filtered_in_userspace, "{event:?}");
+}

@@ -5,6 +5,7 @@ mod filters;
 mod outputs;
 mod pieces;
 mod postgresql;
+mod sampling;
 mod targets;
 mod views;
 mod wakers;
@@ -93,8 +94,9 @@ fn ledger_of(sandbox: &Sandbox, event: &str, flags: &str) -> Value {
 fn balanced_ledger(sandbox: &Sandbox, flags: &str) -> Value {
     let waits = ledger_of(sandbox, "offcpu-time", flags);
     let of_fates = |suffix| {
-        let fates = ["kept", "filtered", "lost", "overwritten"];
-        fates.iter().map(|fate| number(&waits, &format!("{fate}{suffix}"))).sum::<u64>()
+        let fates = ["kept", "filtered", "sampled_out", "lost", "overwritten"];
+        let added = if suffix == "_period" { number(&waits, "added_period") } else { 0 };
+        fates.iter().map(|fate| number(&waits, &format!("{fate}{suffix}"))).sum::<u64>() - added
     };
     let of_lengths =
         |key| waits["lengths"].as_array().unwrap().iter().map(|it| number(it, key)).sum::<u64>();

@@ -1,0 +1,61 @@
+//! Probes that would stall a running process are removed, and their cost is told truly.
+
+use super::harmlessness::patched_bytes;
+use super::*;
+
+const HOT: &str = "guarded_calls stall 600000";
+
+#[test]
+fn probes_that_stall_a_running_process_end_the_recording() {
+    let sandbox = sandbox!();
+    let target = sandbox.spawn(HOT);
+    for probes in ["--calls unguarded", "-e uprobe:guarded_calls:unguarded"] {
+        let line = format!("recorder record -e cpu-clock {probes} -p {}", target.pid());
+        let thread = format!("of thread {} (guarded_calls)", target.pid());
+        sandbox.run(&line).exits_with(1).says(&[&thread, "were removed", "--probe-budget"]);
+        let stats = stats(&sandbox);
+        assert!(stats["finished"] == true && stats["probe_peak"].as_f64() > Some(0.5), "{stats}");
+        assert_eq!(patched_bytes(&target), 0);
+    }
+}
+
+#[test]
+fn the_budget_can_be_lifted_and_applies_to_a_command_only_if_given() {
+    let sandbox = sandbox!();
+    let flags = "recorder record --calls unguarded --duration 400ms";
+    let warning = ["% of a thread's time", "called less often"];
+    sandbox.run(&format!("{flags} -- {HOT}")).succeeds().says(&warning);
+    sandbox.run(&format!("{flags} --probe-budget 30 -- {HOT}")).exits_with(1).says(&["from 30"]);
+    let target = sandbox.spawn(HOT);
+    sandbox
+        .run(&format!("{flags} --probe-budget 100 -p {}", target.pid()))
+        .succeeds()
+        .says(&warning);
+    sandbox.run("recorder record --probe-budget 10 -- true").exits_with(1).says(&["add --calls"]);
+}
+
+#[test]
+fn a_thread_that_mostly_sleeps_is_within_the_budget() {
+    let sandbox = sandbox!();
+    let target =
+        sandbox.spawn("perl -e 'while (1) { getppid; select undef, undef, undef, 0.0005 }'");
+    sandbox.record(&format!("--calls getppid --duration 500ms -p {}", target.pid()));
+    assert!(stats(&sandbox)["calls"]["count"].as_u64() > Some(100));
+}
+
+/// The function does next to nothing, so nearly all of the workload's time goes to the probes.
+#[test]
+fn the_cost_is_that_of_the_sites_in_use() {
+    let sandbox = sandbox!(Alone);
+    for function in ["guarded", "unguarded"] {
+        let line =
+            format!("recorder record -F 99 --calls {function} -- guarded_calls time {function}");
+        let call_ns: f64 = sandbox.run(&line).succeeds().stdout.trim().parse().unwrap();
+        let calls = &stats(&sandbox)["calls"];
+        let told_ns = calls["cost"].as_f64().unwrap() / calls["count"].as_f64().unwrap();
+        assert!(
+            (0.5..2.0).contains(&(told_ns / call_ns)),
+            "{function}: {told_ns} ns for {call_ns}"
+        );
+    }
+}
