@@ -2,7 +2,8 @@
 //!
 //! The servers answer in microseconds and are not pipelined, so they switch as often as they can.
 
-use std::process::{Command, Stdio};
+use std::fs::{self, File};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
@@ -16,7 +17,8 @@ use crate::shell::Run;
 /// recorder's command and perf's.
 const CPU: [&str; 2] = ["flamegraph -e cpu-clock", "record -e cpu-clock -g"];
 const WALL: [&str; 2] = ["flamegraph --wall", "record -e cpu-clock --off-cpu -g"];
-const QUERIES: &str = "flamegraph --wall --calls query__start..query__done --slower-than 100ms";
+const QUERIES: &str =
+    "flamegraph --wall --descendants --calls query__start..query__done --slower-than 100ms";
 const COMMANDS: &str = "flamegraph --calls call --slower-than 20ms";
 
 pub const CASES: &[Case] = &[
@@ -73,16 +75,19 @@ impl Load {
 
     /// The requests a second, while `profiler` runs if there is one.
     fn throughput(&self, bench: &Bench, profiler: Option<(Tool, &str)>) -> Result<f64> {
+        let log = bench.scratch().join("profiler.log");
         let start = |(tool, words): (Tool, &str)| {
             let mut command = Command::new(bench.program(tool));
-            command.args(words.split(' ')).args(["-p", &self.server.pid().to_string()]);
-            command.current_dir(bench.scratch()).env("HOME", bench.scratch()).stderr(Stdio::null());
-            BackgroundCommand::start(command.args(["--", "sh", "-c", "echo; cat"]))
+            command.args(words.split(' ')).args(["-o", "perf.data"]);
+            command.args(["-p", &self.server.pid().to_string(), "--", "sh", "-c", "echo; cat"]);
+            command.current_dir(bench.scratch()).env("HOME", bench.scratch());
+            BackgroundCommand::start(command.stderr(File::create(&log)?))
         };
         let profiler = profiler.map(start).transpose()?;
         let line = format!("{} {}", self.server.client, self.arguments);
         let output = Command::new("env").args(line.split(' ')).read()?;
-        profiler.map(BackgroundCommand::check_still_running).transpose()?;
+        (profiler.map(BackgroundCommand::check_still_running).transpose())
+            .with_context(|| fs::read_to_string(&log).unwrap_or_default())?;
         Ok((self.rate)(&output).context("the load printed no rate")?.parse()?)
     }
 
