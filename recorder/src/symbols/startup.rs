@@ -22,7 +22,7 @@ pub fn descriptions_of(program: &Path) -> Vec<Description> {
         let path = path.canonicalize().ok()?;
         let build_id = Some(Image::new(&open_regular(&path).ok()?)?.build_id()?);
         let origin = Origin::File { inode: None };
-        Some(Description { path: path.into_os_string().into_vec().into(), origin, build_id })
+        Some(Description { path: path.into_os_string().into_vec(), origin, build_id })
     };
     files_of(program).into_iter().filter_map(describe).collect()
 }

@@ -134,6 +134,7 @@ impl Rig {
         let in_file =
             Header { events: header.events.with_attrs([attr]).unwrap(), ..header.clone() };
         let config = ProcessorConfig {
+            program: None,
             calls: None,
             jit: None,
             interpreters: None,
