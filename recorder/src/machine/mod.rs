@@ -189,11 +189,11 @@ impl Machine {
         self.tasks.process(pid)
     }
 
-    /// The name of the process's main thread.
     pub fn pids(&self) -> impl ExactSizeIterator<Item = Pid> {
         self.tasks.processes.keys().copied()
     }
 
+    /// The name of the process's main thread.
     pub fn process_name(&self, pid: Pid) -> Option<CommId> {
         self.tasks.name_of(pid, pid.main_thread())
     }
