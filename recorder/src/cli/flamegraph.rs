@@ -10,6 +10,7 @@ use crate::format::event_name::WAITS;
 use crate::output::{Draft, is_stdout};
 use crate::plan::options::CallGraph;
 use crate::record::ProcessExit;
+use crate::source::GaveUp;
 use crate::views::export::Format;
 
 pub const EXAMPLES: &str = "\
@@ -56,12 +57,15 @@ pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result
     // Refuse a path that cannot be written before the command runs.
     Draft::prepare_plain(&picture)?;
     // Print only the ledger here, since the export prints the warnings.
-    let ending = crate::record::record(&options, record::print_ledger)?;
+    let ending = crate::record::record(&options, record::print_ledger);
+    if ending.as_ref().is_err_and(|error| !error.is::<GaveUp>()) {
+        return ending;
+    }
     let input = InputArgs { input: Some(options.output), force: true };
     let mut export =
         export::Args { output: Some(picture), picture: look, input, ..export::Args::default() };
     export.view.event = event;
     export.view.sources.servers = servers;
-    export::run(&export)?;
-    Ok(ending)
+    let drawn = export::run(&export);
+    ending.and_then(|ending| drawn.map(|()| ending))
 }

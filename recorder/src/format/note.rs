@@ -69,6 +69,8 @@ impl Counter {
     pub const ADDED_PERIOD: Self = Self(35);
     /// The most that probes took of a thread's time, in thousandths. The highest value counts.
     pub const PROBE_PEAK: Self = Self(36);
+    /// Nonzero if probes went over their budget, which ended the recording.
+    pub const OVER_BUDGET: Self = Self(37);
     const FIRST_OF_LENGTHS: u64 = 1000;
     const FIRST_OF_CALLS: u64 = 2000;
 

@@ -22,6 +22,7 @@ use crate::pipeline::filter::Filters;
 use crate::pipeline::{Config, Consumer, Pipeline, Undecided};
 use crate::profile::collect::{Breakdown, Collector};
 use crate::profile::frames::{Detail, Nameless};
+use crate::source;
 use crate::text::{byte_size, printable, short_time};
 use crate::views::export::html::{self, HtmlCollector};
 use crate::views::export::{self, ChosenEvent, FlameGraphOptions, Limits, OneEvent, PprofOptions};
@@ -163,11 +164,17 @@ fn replay<C: Consumer>(
     });
     let caption = chosen.caption();
     let of_event = ledger::remarks(&chosen.event, &chosen.tally, true);
+    // A profile that has no counts of its own is judged by those of the whole run.
+    let of_run = match chosen.tally.count {
+        None => source::unsampled_warnings(&header, &interval.whole_ledger),
+        Some(_) => Vec::new(),
+    };
     let remarks = (interval.selection().into_iter().map(explain_selection))
         .chain(shortening)
         .chain(of_event.into_iter().filter(|remark| !caption.contains(remark)))
         .chain(ledger::filter_changes(&ledger))
         .chain(ledger::warnings(&header, &ledger))
+        .chain(of_run.into_iter().map(|warning| format!("since sampling started, {warning}")))
         .chain(of_filters);
     Ok(Replayed { consumer, machine: pipeline.machine, remarks: remarks.collect(), header, chosen })
 }

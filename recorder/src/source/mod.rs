@@ -14,12 +14,14 @@ mod probes;
 mod stopped_thread;
 mod waits;
 
+use std::fmt;
 use std::path::Path;
 
 use anyhow::Result;
 use bytes::BytesMut;
 
 pub use loader::Loader;
+pub use perf_events::unsampled_warnings;
 pub use probes::try_probe;
 
 use crate::bpf::{CallTable, KernelFilter};
@@ -55,6 +57,16 @@ pub trait Source: Planner {
     /// advice.
     fn warnings(&self, _: &Header, _: &Ledger) -> Vec<String> {
         Vec::new()
+    }
+}
+
+/// The error of [`OpenSource::check`]. What was recorded until then is whole.
+#[derive(Debug)]
+pub struct GaveUp(String);
+
+impl fmt::Display for GaveUp {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
     }
 }
 

@@ -94,6 +94,7 @@ pub fn json(header: &Header, summary: &Summary) -> Value {
     {
         document["probed_late"] = summary.ledger.probed_late.into();
         document["probe_peak"] = (summary.ledger.probe_peak as f64 / 1000.0).into();
+        document["over_budget"] = (summary.ledger.over_budget > 0).into();
         document["unprobed"] = summary.ledger.unprobed.into();
     }
     document

@@ -88,7 +88,7 @@ fn threads_that_are_shorter_than_a_period_are_sampled_or_warned_of() {
     assert!(!said.contains("warning"), "{said}");
     assert!((15..35).contains(&sandbox.stats().only_event().kept), "{said}");
     let on_tasks = sandbox.run(&format!("recorder record --events-on tasks {flags}")).succeeds();
-    on_tasks.says(&["has no samples for 100% of the target's CPU time", "--events-on cpus"]);
+    on_tasks.says(&["has no samples for 100% of the time that it counted", "--events-on cpus"]);
 }
 
 #[test]
@@ -99,7 +99,10 @@ fn serve_sees_short_threads_or_says_that_it_does_not() {
         .map(|flags| Agent::start(&sandbox, &format!("{flags} -p {}", target.pid())));
     let asked = on_cpus.client.ask("/debug/pprof/profile?seconds=1");
     let text = on_tasks.client.get("/debug/pprof/profile?seconds=1").decompressed_text();
-    assert!(text.contains("% of the target's CPU time"), "{text}");
+    let earlier = on_tasks.client.get("/debug/pprof/profile?last=1s").decompressed_text();
+    for text in [text, earlier] {
+        assert!(text.contains("% of the time that it counted"), "{text}");
+    }
     let [kept, filtered, _] = recorder_tests::agent::Response::read(asked).ledger();
     assert!((8..=21).contains(&kept) && filtered == 0, "{kept} kept, {filtered} filtered");
 }

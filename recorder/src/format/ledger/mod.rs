@@ -35,6 +35,7 @@ pub struct Ledger {
     pub unprobed: u64,
     /// See [`Counter::PROBE_PEAK`].
     pub probe_peak: u64,
+    pub over_budget: u64,
     /// See [`Counter::GO_PROCESSES`].
     pub go_processes: u64,
     pub calls: Option<Box<Calls>>,
@@ -126,6 +127,7 @@ impl Ledger {
         put_increment(out, 0, Counter::PROBED_LATE, self.probed_late);
         put_increment(out, 0, Counter::UNPROBED, self.unprobed);
         put_increment(out, 0, Counter::PROBE_PEAK, self.probe_peak);
+        put_increment(out, 0, Counter::OVER_BUDGET, self.over_budget);
         put_increment(out, 0, Counter::GO_PROCESSES, self.go_processes);
         for change in &self.filter_changes.latest {
             change.put(out);
@@ -243,6 +245,7 @@ impl Ledger {
                 Counter::PROBED_LATE => add(&mut self.probed_late, amount),
                 Counter::UNPROBED => add(&mut self.unprobed, amount),
                 Counter::PROBE_PEAK => self.probe_peak = self.probe_peak.max(amount),
+                Counter::OVER_BUDGET => add(&mut self.over_budget, amount),
                 Counter::GO_PROCESSES => add(&mut self.go_processes, amount),
                 Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
                 Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),

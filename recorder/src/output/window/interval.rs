@@ -49,6 +49,8 @@ pub struct Interval {
     end: Mark,
     /// Samples outside the selection are skipped, and are not counted in the ledger.
     selection: Option<ServiceSelection>,
+    /// See `Contents::ledger`.
+    pub whole_ledger: Ledger,
 }
 
 /// What a replay remembers from one sample to the next.
@@ -66,8 +68,9 @@ impl Interval {
         start: Start,
         end: Mark,
         selection: Option<ServiceSelection>,
+        whole_ledger: Ledger,
     ) -> Self {
-        Self { segments, start, end, selection }
+        Self { segments, start, end, selection, whole_ledger }
     }
 
     pub fn selection(&self) -> Option<&ServiceSelection> {

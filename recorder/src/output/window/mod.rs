@@ -144,6 +144,6 @@ impl Window {
             if start.arrival() < contents.start() { Start::At(contents.start()) } else { start };
         let sealed = contents.sealed.iter().filter(|it| it.arrivals.end > start.arrival()).cloned();
         let segments = sealed.chain([Arc::new(contents.open.clone())]).collect();
-        Interval::new(segments, start, end, selection)
+        Interval::new(segments, start, end, selection, contents.ledger.clone())
     }
 }

@@ -62,19 +62,25 @@ impl Source for PerfEvents {
     }
 
     fn warnings(&self, header: &Header, ledger: &Ledger) -> Vec<String> {
-        let warning = |(index, event): (usize, &Event)| {
-            let share = ledger.tally(index).unsampled_share(&event.attr)?;
-            (share >= MUCH_UNSAMPLED).then(|| {
-                format!(
-                    "{} has no samples for {:.0}% of the target's CPU time, as when threads end \
-                     before their first period; record with a higher -F, or with --events-on cpus",
-                    printable(event.name.as_bytes()),
-                    100.0 * share
-                )
-            })
-        };
-        header.events.iter().enumerate().filter_map(warning).collect()
+        unsampled_warnings(header, ledger)
     }
+}
+
+/// For each clock that counted much time for which it took no samples.
+pub fn unsampled_warnings(header: &Header, ledger: &Ledger) -> Vec<String> {
+    let warning = |(index, event): (usize, &Event)| {
+        let share = ledger.tally(index).unsampled_share(&event.attr)?;
+        (share >= MUCH_UNSAMPLED).then(|| {
+            format!(
+                "{} has no samples for {:.0}% of the time that it counted, as when threads switch \
+                 very often or end before their first period; record with --events-on cpus, or for \
+                 short threads with a higher -F",
+                printable(event.name.as_bytes()),
+                100.0 * share
+            )
+        })
+    };
+    header.events.iter().enumerate().filter_map(warning).collect()
 }
 
 /// Keeps the eBPF objects, and so their hooks, alive. The session itself attaches the programs as

@@ -15,6 +15,7 @@ use crate::format::Tid;
 use crate::host::clock::Clock;
 use crate::host::procfs;
 use crate::plan::options::{Options, Tasks};
+use crate::source::GaveUp;
 use crate::text::printable;
 
 /// The share of a thread's time that probes may take, unless recorder has started the target.
@@ -77,8 +78,8 @@ fn overrun_message(share: f64, tid: Tid, budget: f64) -> String {
         None => "a thread".into(),
     };
     format!(
-        "the probes took about {:.0}% of the time of {thread}, so they were removed and the recording \
-         was ended; probe something that is called less often, or raise --probe-budget from {:.0}",
+        "the probes took about {:.0}% of the last {WINDOW:?} of {thread}, so they were removed and \
+         recorder stopped; probe something that is called less often, or raise --probe-budget from {:.0}",
         100.0 * share,
         100.0 * budget
     )
@@ -135,7 +136,7 @@ impl Watchdog {
 
     /// Fails if the probes have gone over the budget.
     pub fn check(&self) -> Result<()> {
-        self.findings.overrun.get().map_or(Ok(()), |overrun| bail!("{}", overrun.message))
+        self.findings.overrun.get().map_or(Ok(()), |overrun| bail!(GaveUp(overrun.message.clone())))
     }
 
     /// A time up to which the probes are in place, by the monotonic clock.

@@ -106,15 +106,9 @@ impl Source for Probes {
     fn warnings(&self, _: &Header, ledger: &Ledger) -> Vec<String> {
         let figures = ledger.calls.as_ref().map(|calls| calls.figures());
         let figures = figures.as_ref();
-        let of_thread = (ledger.probe_peak >= NOTABLE_PEAK).then(|| {
-            format!(
-                "the probes took up to {}% of a thread's time, which slows it and distorts its \
-                 profile; probe something that is called less often",
-                ledger.probe_peak / 10
-            )
-        });
-        let of_calls = figures.and_then(CallFigures::cost_warning);
-        let mut warnings = Vec::from_iter(of_thread.or(of_calls));
+        let mut warnings = Vec::from_iter(
+            thread_cost_warning(ledger).or_else(|| figures.and_then(CallFigures::cost_warning)),
+        );
         if ledger.probed_late > 0 {
             warnings.push(format!(
                 "{}, a process or a library got its probes only after it had started, so the hits \
@@ -152,6 +146,21 @@ impl Source for Probes {
         }
         warnings
     }
+}
+
+fn thread_cost_warning(ledger: &Ledger) -> Option<String> {
+    if ledger.over_budget > 0 {
+        let what = "the recording ended early, since the probes went over their budget; until then \
+                    they slowed the target, and distorted its profile";
+        return Some(what.into());
+    }
+    (ledger.probe_peak >= NOTABLE_PEAK).then(|| {
+        format!(
+            "the probes took up to {}% of a thread's time, which slows it and distorts its profile; \
+             probe something that is called less often",
+            ledger.probe_peak / 10
+        )
+    })
 }
 
 /// Checks that uprobes work, by probing a function in the recorder's own binary. Fails unless the

@@ -10,12 +10,16 @@ fn probes_that_stall_a_running_process_end_the_recording() {
     let sandbox = sandbox!();
     let target = sandbox.spawn(HOT);
     for probes in ["--calls unguarded", "-e uprobe:guarded_calls:unguarded"] {
-        let line = format!("recorder record -e cpu-clock {probes} -p {}", target.pid());
+        let line = format!("recorder flamegraph -e cpu-clock {probes} -p {}", target.pid());
         let thread = format!("of thread {} (guarded_calls)", target.pid());
         sandbox.run(&line).exits_with(1).says(&[&thread, "were removed", "--probe-budget"]);
         let stats = stats(&sandbox);
         assert!(stats["finished"] == true && stats["probe_peak"].as_f64() > Some(0.5), "{stats}");
-        assert_eq!(patched_bytes(&target), 0);
+        assert_eq!((&stats["over_budget"], patched_bytes(&target)), (&true.into(), 0));
+        assert!(stats["warnings"].to_string().contains("ended early"), "{stats}");
+        if probes.starts_with("-e") {
+            assert!(sandbox.path("flamegraph.svg").exists());
+        }
     }
 }
 

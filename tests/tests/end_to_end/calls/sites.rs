@@ -52,7 +52,7 @@ fn and_so_they_are_at_each_level_of_optimisation() {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn the_stack_protector_spares_a_function_its_stepped_sites() {
-    let listing = sandbox!().run("recorder list --funcs bin/guarded_calls").succeeds().stdout;
+    let listing = sandbox!().run("recorder list --funcs guarded_calls").succeeds().stdout;
     let sites = |name: &str| {
         listing.lines().find_map(|line| line.trim().strip_prefix(name)).unwrap().trim()
     };

@@ -75,9 +75,9 @@ library.run(ctypes.CFUNCTYPE(None)(called_back))
     for python in pythons(&sandbox) {
         sandbox.record(&format!("--runtimes -e cpu-clock -F 1000 -- {python} -S native.py"));
         let stacks = Stacks::of(&sandbox, "");
-        let through_ctypes = stacks.under(&["take_turns", "ffi_call", ";work"]);
+        let through_ctypes = stacks.under(&["take_turns", "ffi_call", "work"]);
         assert!(through_ctypes > 0.3 * stacks.under(&["take_turns"]), "{python}");
-        assert_eq!(stacks.under(&["called_back (", ";work"]), through_ctypes, "{python}");
+        assert_eq!(stacks.under(&["called_back (", "work"]), through_ctypes, "{python}");
     }
 }
 

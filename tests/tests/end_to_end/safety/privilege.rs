@@ -54,7 +54,8 @@ fn nothing_is_written_through_a_symlink() {
     }
     // Try a symlink in place of `perf.data.old`, and one that replaces `perf.data` while recording.
     symlink("precious", sandbox.path("perf.data.old")).unwrap();
-    let swap = "sh -c 'until rm perf.data; do :; done; ln -s precious perf.data'";
+    let swap = "sh -c 'while [ -L perf.data.old ] || ! rm perf.data; do :; done; \
+                ln -s precious perf.data'";
     sandbox.run(&format!("recorder record -e page-faults --switch-output -- {swap}")).succeeds();
     assert!(dated_files(&sandbox).iter().all(|part| !sandbox.path(part).is_symlink()));
     assert_eq!(fs::read(sandbox.path("precious")).unwrap(), b"precious");

@@ -65,6 +65,9 @@ fn filtered_waits_are_counted_apart_and_views_say_what_was_sampled_out() {
     let [kept, filtered, sampled_out] =
         ["kept", "filtered", "sampled_out"].map(|it| number(&waits, it));
     assert!(filtered > 0 && sampled_out > kept, "{waits}");
+    let [by_wait, by_period] = ["wait", "period"]
+        .map(|term| ledger_of(&sandbox, "offcpu-time", &format!("--filter '{term} > 1ns'")));
+    assert_eq!([&by_wait["kept"], &by_period["kept"]], [kept, kept]);
     for view in ["report --stdio", "export --format svg"] {
         let text = sandbox.run(&format!("recorder {view}")).succeeds().stdout;
         assert!(text.contains(&format!("{sampled_out} short waits")), "{view}");

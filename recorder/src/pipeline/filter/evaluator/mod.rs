@@ -129,7 +129,7 @@ impl Evaluator {
         let detail_facts: Vec<_> =
             detail_facts.map(|(number, predicate)| (number, predicate.clone())).collect();
         let is_detail = |&field: &Field| {
-            field == Field::Wait
+            matches!(field, Field::Wait | Field::Period)
                 || (Field::PhysAddr as u8..=Field::Cgroup as u8).contains(&(field as u8))
         };
         Self {
