@@ -14,8 +14,6 @@ use crate::names::mix;
 
 /// A wait of this length is always kept.
 pub const LONG_WAIT_NS: u64 = 10_000_000;
-/// How many short waits one CPU may keep at once, after a quiet time.
-pub const BURST: u64 = 2000;
 
 const STRATA: usize = 256;
 /// [`Sampler::debt`] counts in this fraction of a wait.
@@ -31,6 +29,8 @@ const WAITS_PER_DOUBLING: u64 = 32;
 pub struct Limits {
     /// The mean time between two short waits that one CPU keeps. 0 if all are kept.
     pub gap_ns: u64,
+    /// How many short waits one CPU may keep at once, after a quiet time.
+    pub burst: u64,
     /// At most [`LONG_WAIT_NS`]. A wait of this length is always kept.
     pub long_ns: u64,
 }
@@ -102,11 +102,11 @@ impl Sampler {
     /// Pays off the debt for the time since the last wait, and returns the threshold for it.
     #[inline(always)]
     fn threshold(&mut self, limits: &Limits, time: u64) -> u64 {
-        const MAX_DEBT: u64 = (BURST + (DOUBLINGS + 1) * WAITS_PER_DOUBLING) * ONE_WAIT;
+        let max_debt = (limits.burst + (DOUBLINGS + 1) * WAITS_PER_DOUBLING) * ONE_WAIT;
         let elapsed = time.saturating_sub(self.last_time).min(1 << 40);
         self.last_time = time;
-        self.debt = self.debt.min(MAX_DEBT).saturating_sub(elapsed * ONE_WAIT / limits.gap_ns);
-        match (self.debt / ONE_WAIT).checked_sub(BURST) {
+        self.debt = self.debt.min(max_debt).saturating_sub(elapsed * ONE_WAIT / limits.gap_ns);
+        match (self.debt / ONE_WAIT).checked_sub(limits.burst) {
             None => 0,
             Some(excess) => (1 << (FIRST_POWER + excess / WAITS_PER_DOUBLING)).min(limits.long_ns),
         }
@@ -151,7 +151,8 @@ mod tests {
     use crate::lengths::bucket_of;
 
     const MILLISECOND: u64 = 1_000_000;
-    const LIMITS: Limits = Limits { gap_ns: MILLISECOND, long_ns: LONG_WAIT_NS };
+    const BURST: u64 = 2000;
+    const LIMITS: Limits = Limits { gap_ns: MILLISECOND, burst: BURST, long_ns: LONG_WAIT_NS };
 
     /// Offers `rounds` waits of each of `lengths` in turn, one every `gap_ns`. Returns for each
     /// length how many were kept, and their weight.

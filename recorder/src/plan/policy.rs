@@ -45,6 +45,12 @@ impl Purpose {
         if self == Self::Window { 100 } else { 1000 }
     }
 
+    /// How many it keeps at once. A view reads binaries on the thread that drains, so meanwhile its
+    /// rings must hold the whole burst.
+    pub fn short_wait_burst(self) -> u64 {
+        if self == Self::View { 100 } else { 2000 }
+    }
+
     /// Whether each new mapping wakes the recorder, so that its binary is pinned before it can be
     /// deleted.
     pub(super) fn pins_binaries_at_once(self) -> bool {

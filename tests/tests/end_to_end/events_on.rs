@@ -1,7 +1,7 @@
 //! Clocks that move between the target's tasks and whole CPUs.
 
 use recorder_tests::agent::Agent;
-use recorder_tests::host::{self, is_emulated, retry_if_emulated};
+use recorder_tests::host::{self, is_emulated};
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;
 
@@ -11,11 +11,9 @@ const MILLISECOND: u64 = 1_000_000;
 
 #[track_caller]
 fn assert_near(actual: u64, expected: u64, what: &str) {
-    let percent = if is_emulated() { 35 } else { 10 };
-    assert!(
-        actual.abs_diff(expected) <= expected * percent / 100,
-        "{what}: {actual} for {expected}"
-    );
+    // An emulated CPU stalls for long, so its clock counts more and ticks less than the work shows.
+    let percents = if is_emulated() { 10..=400 } else { 90..=110 };
+    assert!(percents.contains(&(100 * actual / expected)), "{what}: {actual} for {expected}");
 }
 
 fn samples_in(sandbox: &Sandbox, function: &str) -> u64 {
@@ -24,29 +22,27 @@ fn samples_in(sandbox: &Sandbox, function: &str) -> u64 {
 
 #[test]
 fn on_cpus_the_file_and_the_ledger_have_only_the_target() {
-    retry_if_emulated(|| {
-        let sandbox = sandbox!(Alone);
-        // The bystander has events too, of another recorder.
-        let mut other = sandbox.spawn(
-            "recorder record -o other --events-on cpus -e cpu-clock -F 10 -- \
+    let sandbox = sandbox!(Alone);
+    // The bystander has events too, of another recorder.
+    let mut other = sandbox.spawn(
+        "recorder record -o other --events-on cpus -e cpu-clock -F 10 -- \
              sh -c 'echo; exec busy_callers 600000'",
-        );
-        other.read_line();
-        for flags in ["-e cpu-clock", "-e cpu-clock:u --call-graph dwarf --filter 'sym != main'"] {
-            let target = "sh -c 'spin 300; spin 300'";
-            sandbox.record(&format!("--events-on cpus -F 500 {flags} -- {target}"));
-            let event = sandbox.stats().only_event();
-            assert_near(event.count.unwrap(), 600 * MILLISECOND, flags);
-            assert_near(samples_in(&sandbox, "burn"), 300, flags);
-            assert!(event.filtered < 10 && event.lost + event.throttled == 0, "{event:?}");
-            let names = sandbox.run("recorder script -F comm -G").succeeds().stdout;
-            assert!(names.lines().all(|name| ["sh", "spin"].contains(&name.trim())), "{names}");
-        }
-        for perf in sandbox.perfs() {
-            let script = sandbox.perf_on_filtered(perf, "script -F comm -G");
-            assert_eq!(script.lines().count() as u64, sandbox.stats().only_event().kept, "{perf}");
-        }
-    });
+    );
+    other.read_line();
+    for flags in ["-e cpu-clock", "-e cpu-clock:u --call-graph dwarf --filter 'sym != main'"] {
+        let target = "sh -c 'spin 300; spin 300'";
+        sandbox.record(&format!("--events-on cpus -F 500 {flags} -- {target}"));
+        let event = sandbox.stats().only_event();
+        assert_near(event.count.unwrap(), 600 * MILLISECOND, flags);
+        assert_near(samples_in(&sandbox, "burn"), 300, flags);
+        assert!(event.filtered < 10 && event.lost + event.throttled == 0, "{event:?}");
+        let names = sandbox.run("recorder script -F comm -G").succeeds().stdout;
+        assert!(names.lines().all(|name| ["sh", "spin"].contains(&name.trim())), "{names}");
+    }
+    for perf in sandbox.perfs() {
+        let script = sandbox.perf_on_filtered(perf, "script -F comm -G");
+        assert_eq!(script.lines().count() as u64, sandbox.stats().only_event().kept, "{perf}");
+    }
 }
 
 #[test]

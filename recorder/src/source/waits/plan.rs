@@ -207,7 +207,7 @@ impl Planner for Waits {
         match sampling_limits(options) {
             _ if !is_wait(event) => "a sample for the waker of each wait that is kept".into(),
             Limits { gap_ns: 0, .. } => "a sample for each wait".into(),
-            Limits { gap_ns, long_ns } => format!(
+            Limits { gap_ns, long_ns, .. } => format!(
                 "a sample for each wait, but for those under {} only {} a second and CPU",
                 short_time(long_ns),
                 1_000_000_000 / gap_ns

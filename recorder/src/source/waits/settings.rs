@@ -40,6 +40,7 @@ pub fn sampling_limits(Options { waiting, purpose, .. }: &Options) -> Limits {
     let threshold_ns = waiting.threshold.map_or(u64::MAX, |it| it.as_nanos() as u64);
     Limits {
         gap_ns: if is_on { 1_000_000_000 / purpose.short_wait_rate() } else { 0 },
+        burst: purpose.short_wait_burst(),
         long_ns: LONG_WAIT_NS.min(threshold_ns),
     }
 }
