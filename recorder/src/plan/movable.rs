@@ -16,6 +16,8 @@ use crate::host::privileges::remedy;
 
 /// This many interrupts or context switches a second, in all, cost under 1% of one CPU.
 const NEGLIGIBLE_RATE: f64 = 1000.0;
+/// Stopping an event and starting it again costs about half as much as one of its interrupts.
+const SWITCHES_PER_INTERRUPT: f64 = 2.0;
 /// The share of one CPU that may go unsampled in short-lived threads.
 const MAX_UNSAMPLED_SHARE: f64 = 0.05;
 /// The most interrupts a second, in all, that seeing such threads is worth.
@@ -48,10 +50,9 @@ impl Movable {
         self.is_forced || self.clock_rate.is_some() && self.interrupts <= NEGLIGIBLE_RATE
     }
 
-    /// The context switches a second from which on the events cost less on CPUs. Stopping an event
-    /// and starting it again costs about as much as one of its interrupts.
+    /// The context switches a second from which on the events cost less on CPUs.
     pub fn least_switches(&self) -> f64 {
-        self.interrupts.max(NEGLIGIBLE_RATE)
+        (SWITCHES_PER_INTERRUPT * self.interrupts).max(NEGLIGIBLE_RATE)
     }
 
     /// A thread that ends leaves half a period unsampled, on average.
@@ -166,11 +167,11 @@ mod tests {
     }
 
     #[test]
-    fn a_target_must_switch_more_often_than_the_cpus_would_be_interrupted() {
+    fn a_target_must_switch_twice_as_often_as_the_cpus_would_be_interrupted() {
         assert!(suits_cpus(4000.0, 2.0, 40_000.0, 0.0));
-        assert!(!suits_cpus(4000.0, 2.0, 100.0, 0.0));
+        assert!(!suits_cpus(4000.0, 2.0, 10_000.0, 0.0));
         assert!(!suits_cpus(4000.0, 256.0, 40_000.0, 0.0));
-        assert!(suits_cpus(4000.0, 256.0, 2_000_000.0, 0.0));
+        assert!(suits_cpus(4000.0, 256.0, 3_000_000.0, 0.0));
     }
 
     #[test]

@@ -50,8 +50,9 @@ pub const CASES: &[Case] = &[
 
 struct Load {
     server: Server,
-    /// The arguments of the server's load generator.
-    arguments: &'static str,
+    /// The arguments of the server's load generator: for a moment in which a profiler does what it
+    /// does only once, such as reading symbols, and for the measurement.
+    arguments: [&'static str; 2],
     /// Finds the requests a second in its output.
     rate: fn(&str) -> Option<&str>,
 }
@@ -60,7 +61,7 @@ impl Load {
     fn postgresql() -> Result<Self> {
         Ok(Self {
             server: Server::postgresql()?,
-            arguments: "-n -S -c 4 -T 2",
+            arguments: ["-n -S -c 4 -t 2000", "-n -S -c 4 -T 2"],
             rate: |output| output.split("tps = ").nth(1)?.split(' ').next(),
         })
     }
@@ -68,7 +69,7 @@ impl Load {
     fn redis(bench: &Bench) -> Result<Self> {
         Ok(Self {
             server: Server::redis(bench)?,
-            arguments: "-t get -n 150000",
+            arguments: ["-t get -n 40000", "-t get -n 120000"],
             rate: |table| table.lines().last()?.split('"').nth(3),
         })
     }
@@ -84,8 +85,12 @@ impl Load {
             BackgroundCommand::start(command.stderr(File::create(&log)?))
         };
         let profiler = profiler.map(start).transpose()?;
-        let line = format!("{} {}", self.server.client, self.arguments);
-        let output = Command::new("env").args(line.split(' ')).read()?;
+        let [warm_up, output] = self.arguments.map(|arguments| {
+            Command::new("env")
+                .args(format!("{} {arguments}", self.server.client).split(' '))
+                .read()
+        });
+        let output = warm_up.and(output)?;
         (profiler.map(BackgroundCommand::check_still_running).transpose())
             .with_context(|| fs::read_to_string(&log).unwrap_or_default())?;
         Ok((self.rate)(&output).context("the load printed no rate")?.parse()?)
