@@ -89,7 +89,9 @@ pub struct HitCounts {
     pub cost_ns: u64,
     /// Counts all hits, to choose those whose program is timed.
     pub turn: u64,
-    padding: [u64; 5],
+    /// About the longest that the programs have taken lately.
+    pub longest_ns: u64,
+    padding: [u64; 4],
 }
 
 /// The table of [`ThreadCost`]s has this many entries, and is indexed by the tid.

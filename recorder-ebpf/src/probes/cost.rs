@@ -15,8 +15,9 @@ use crate::{fetch, task};
 
 /// One hit in this many has its program timed. It is odd, since entries and exits alternate.
 const TIMED_ONE_IN: u64 = 17;
-/// A program that takes longer has been preempted.
-const MAX_PROGRAM_NS: u64 = 30_000;
+/// A program's time is believed up to twice the longest of late, within these bounds. So one that
+/// was preempted adds little, while those that are always slow, as with deep stacks, soon count whole.
+const BELIEVED_NS: [u64; 2] = [30_000, 10_000_000];
 /// A stretch ends once the probes have taken this long in it.
 const STRETCH_COST_NS: u32 = 250_000;
 /// A stretch in which the thread had more time than this says nothing about the present.
@@ -51,8 +52,14 @@ impl Charge {
     /// Charges the running thread for the trap and the program.
     #[inline(always)]
     pub fn finish(self, is_counted: bool) {
-        let program_ns = if self.began == 0 { 0 } else { fetch::now() - self.began };
-        let cost_ns = self.trap_ns + TIMED_ONE_IN * program_ns.min(MAX_PROGRAM_NS);
+        let mut cost_ns = self.trap_ns;
+        if self.began != 0 {
+            let longest = self.counts.longest_ns;
+            let believed = (2 * longest).max(BELIEVED_NS[0]).min(BELIEVED_NS[1]);
+            let program_ns = (fetch::now() - self.began).min(believed);
+            self.counts.longest_ns = program_ns.max(longest - longest / 8);
+            cost_ns += TIMED_ONE_IN * program_ns;
+        }
         if is_counted {
             add(&mut self.counts.hits, 1);
             add(&mut self.counts.cost_ns, cost_ns);

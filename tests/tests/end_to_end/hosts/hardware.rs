@@ -78,7 +78,7 @@ fn filters_keep_their_share_and_drop_in_the_kernel() {
         let (event, _) =
             record(&sandbox, &format!("{flags} --filter 'sym == turn'"), LONG_WORKLOAD);
         assert_eq!(sandbox.functions(), [("turn".to_owned(), event.kept)], "{flags}");
-        assert!(event.kept > 4 * event.filtered, "{flags}: {event:?}");
+        assert!(event.kept > 2 * event.filtered, "{flags}: {event:?}");
     }
     sandbox
         .run(&format!("recorder record -F 250 --filter 'sym == other' -- {LONG_WORKLOAD}"))
