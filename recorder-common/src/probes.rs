@@ -45,13 +45,35 @@ impl Trap {
     pub const ALL: [Self; 4] = [Self::None, Self::Emulated, Self::NoOp, Self::Stepped];
 }
 
-/// What a program is told about the site that was hit: its [`Trap`], and how to find the stack
-/// pointer that the function had at its first instruction.
+/// What a conditional jump tests on x86-64: the low four bits of its opcode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Condition(pub u8);
+
+impl Condition {
+    pub fn negated(self) -> Self {
+        Self(self.0 ^ 1)
+    }
+
+    #[inline(always)]
+    pub fn holds_for(self, flags: u64) -> bool {
+        let flag = |bit: u32| flags >> bit & 1;
+        let (carry, parity, zero, sign, overflow) = (flag(0), flag(2), flag(6), flag(7), flag(11));
+        let less = sign ^ overflow;
+        // A bit for each pair of a condition and its negation, in the order of their opcodes.
+        let unsigned = overflow | carry << 1 | zero << 2 | (carry | zero) << 3;
+        let tests = unsigned | sign << 4 | parity << 5 | less << 6 | (less | zero) << 7;
+        (tests >> (self.0 >> 1) ^ u64::from(self.0)) & 1 == 1
+    }
+}
+
+/// What a program is told about the site that was hit: its [`Trap`], how to find the stack pointer
+/// that the function had at its first instruction, and on what condition the call ends there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cookie(pub u64);
 
 impl Cookie {
     const FROM_FRAME_POINTER: u64 = 4;
+    const HAS_CONDITION: u64 = 8;
 
     /// For a site at which the stack pointer is the one that is wanted.
     pub const fn of(trap: Trap) -> Self {
@@ -62,6 +84,16 @@ impl Cookie {
     pub fn with_frame(trap: Trap, is_from_frame_pointer: bool, offset: u32) -> Self {
         let base = if is_from_frame_pointer { Self::FROM_FRAME_POINTER } else { 0 };
         Self(u64::from(offset) << 32 | base | trap as u64)
+    }
+
+    /// For a conditional jump of which only one way leads straight to a return.
+    pub fn exiting_if(self, condition: Condition) -> Self {
+        Self(self.0 | Self::HAS_CONDITION | u64::from(condition.0) << 4)
+    }
+
+    #[inline(always)]
+    pub fn exit_condition(self) -> Option<Condition> {
+        (self.0 & Self::HAS_CONDITION != 0).then_some(Condition(self.0 as u8 >> 4))
     }
 
     /// An index into [`Trap::ALL`].
@@ -165,4 +197,38 @@ pub struct ListedThread {
     pub switches: u64,
     /// If it is on a CPU, this is of when it last entered the kernel.
     pub user: UserState,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_condition_means_what_it_does_after_a_comparison() {
+        let bytes = || 0..=u8::MAX;
+        for (left, right) in bytes().flat_map(|left| bytes().map(move |right| (left, right))) {
+            let (signed_left, signed_right) = (left as i8, right as i8);
+            let (difference, overflows) = signed_left.overflowing_sub(signed_right);
+            let is_even = difference.count_ones().is_multiple_of(2);
+            let set = [(0, left < right), (2, is_even), (6, left == right), (7, difference < 0)];
+            let flags =
+                set.iter().chain(&[(11, overflows)]).map(|it| u64::from(it.1) << it.0).sum();
+            let jumps = [
+                (0x70, overflows),
+                (0x72, left < right),
+                (0x74, left == right),
+                (0x76, left <= right),
+                (0x78, difference < 0),
+                (0x7a, is_even),
+                (0x7c, signed_left < signed_right),
+                (0x7e, signed_left <= signed_right),
+            ];
+            for (opcode, is_taken) in jumps {
+                let cookie = Cookie::of(Trap::Emulated).exiting_if(Condition(opcode & 15));
+                let condition = cookie.exit_condition().unwrap();
+                assert_eq!(condition.holds_for(flags), is_taken, "{opcode:x}: {left}, {right}");
+                assert_eq!(condition.negated().holds_for(flags), !is_taken);
+            }
+        }
+    }
 }

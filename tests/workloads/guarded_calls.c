@@ -4,6 +4,7 @@
 // usage: guarded_calls time guarded|unguarded   prints the nanoseconds per call, in the median round
 //        guarded_calls stall MS                 calls `unguarded` for that long, and prints for how
 //                                               many milliseconds that was over ten times slower
+//        guarded_calls deep MS                  the same, under 2,000 frames
 //        guarded_calls shapes CALLS             calls each of the other functions that often
 #pragma GCC optimize("O2", "omit-frame-pointer", "no-optimize-sibling-calls")
 #include <alloca.h>
@@ -15,7 +16,7 @@
 
 #define PLAIN __attribute__((noipa))
 #define GUARDED __attribute__((noipa, optimize("stack-protector-all")))
-enum { ROUNDS = 101, CALLS = 200, PAGE = 4096 };
+enum { ROUNDS = 101, CALLS = 200, PAGE = 4096, DEEP = 2000, FRAME_BYTES = 256 };
 
 static volatile long sink;
 static volatile char *page;
@@ -56,6 +57,17 @@ GUARDED long with_table(long number) {
     fault();
     return number;
 }
+// Its last branch mostly goes straight to the return, and otherwise to its fault.
+PLAIN long last_branch(long number) {
+    if (number % 3) fault_in_callee();
+    long result = work(number % 3) - sink;
+    if (__builtin_expect(result <= 0, 0)) fault_in_callee();
+    return result;
+}
+// Its first branch is both its entry and, in half of the calls, its exit. Those take no fault.
+PLAIN void first_branch(unsigned long number) {
+    if (__builtin_expect(number > 0, 0)) fault_in_callee();
+}
 // It takes no fault, and is trivial all through.
 GUARDED long trivial(long number) { return 3 * number; }
 
@@ -69,6 +81,8 @@ static void call_shapes(long calls) {
         FRESH(recursive(it % 4));
         FRESH(growing(16 + it % 200));
         FRESH(with_table(it));
+        FRESH(last_branch(it));
+        FRESH(first_branch(it % 2));
         FRESH(trivial(it));
         fault();
     }
@@ -93,6 +107,18 @@ static double median_round_ns(long (*function)(long)) {
     return rounds[ROUNDS / 2];
 }
 
+static double stalled_ns(long milliseconds) {
+    double usual = median_round_ns(unguarded), stalled = 0;
+    for (double total = 0, round; total < milliseconds * 1e6; total += round)
+        if ((round = round_ns(unguarded)) > 10 * usual) stalled += round;
+    return stalled;
+}
+
+PLAIN double stalled_ns_under(long frames, long milliseconds) {
+    volatile char frame[FRAME_BYTES] = {0};
+    return (frames ? stalled_ns_under(frames - 1, milliseconds) : stalled_ns(milliseconds)) + *frame;
+}
+
 int main(int argc, char **argv) {
     if (argc != 3) return 2;
     if (!strcmp(argv[1], "shapes")) {
@@ -100,9 +126,6 @@ int main(int argc, char **argv) {
     } else if (!strcmp(argv[1], "time")) {
         printf("%.1f\n", median_round_ns(strcmp(argv[2], "guarded") ? unguarded : guarded) / CALLS);
     } else {
-        double usual = median_round_ns(unguarded), stalled = 0;
-        for (double total = 0, round; total < atol(argv[2]) * 1e6; total += round)
-            if ((round = round_ns(unguarded)) > 10 * usual) stalled += round;
-        printf("%.1f\n", stalled / 1e6);
+        printf("%.1f\n", stalled_ns_under(strcmp(argv[1], "deep") ? 0 : DEEP, atol(argv[2])) / 1e6);
     }
 }

@@ -28,6 +28,8 @@ struct Hit {
     /// The stack pointer that the probed function had at its first instruction. For a span, the
     /// present one.
     here: u64,
+    /// Set at an exit on a conditional jump that is about to go on with the call.
+    stays: bool,
 }
 
 /// The stack pointer of the function's first instruction, as the site's cookie gives it.
@@ -42,14 +44,24 @@ fn stack_pointer_at_entry(cookie: Cookie) -> u64 {
     offset + if cookie.is_from_frame_pointer() { black_box(frame()) } else { stack() }
 }
 
+/// See [`Hit::stays`].
+#[inline(always)]
+fn stays(cookie: Cookie) -> bool {
+    const X86_64_FLAGS: u64 = 144;
+    cookie.exit_condition().is_some_and(|condition| {
+        let registers = task::user_registers(settings(), task::current());
+        !condition.holds_for(task::member::<u64>(registers, X86_64_FLAGS))
+    })
+}
+
 /// Passes a hit to the function `$work`, and charges its thread for that. It is a macro since the
 /// compiler would not inline a closure of this size.
 macro_rules! handle {
     ($control:expr, $cookie:expr, $work:ident $(, $argument:expr)?) => {{
         let cookie = $cookie;
         if let Some(charge) = Charge::begin($control, cookie) {
-            let here = stack_pointer_at_entry(cookie);
-            $work(Hit { subject: $control.subject as u32, here } $(, $argument)?);
+            let (here, stays) = (stack_pointer_at_entry(cookie), stays(cookie));
+            $work(Hit { subject: $control.subject as u32, here, stays } $(, $argument)?);
             charge.finish($control.is_on != 0);
         }
     }};
@@ -79,7 +91,7 @@ uprobes! {
     enter_or_loop, shared_enter_or_loop, cookie_of_others => on_entry(Entry::NewOrLoop);
     enter_and_leave, shared_enter_and_leave, cookie_of_others => on_whole_call();
     leave_by_return, shared_leave_by_return, cookie_of_ends => on_own_return();
-    leave_after_jump, shared_leave_after_jump, cookie_of_ends => on_exit();
+    leave_after_jump, shared_leave_after_jump, cookie_of_ends => on_other_return();
     leave_by_jump, shared_leave_by_jump, cookie_of_ends => on_jump();
     start_at_marker, shared_start_at_marker, cookie_of_others => on_entry(Entry::New);
     end_at_marker, shared_end_at_marker, cookie_of_ends => on_exit();
@@ -175,7 +187,7 @@ extern "C" fn give_up_on(pid: u64, outcome: u64) -> u64 {
 }
 
 #[inline(always)]
-fn on_entry(Hit { subject, here }: Hit, entry: Entry) {
+fn on_entry(Hit { subject, here, .. }: Hit, entry: Entry) {
     let (seen, found) = (Slot::seen(subject), Slot::found(subject));
     if note_hit(subject.into(), here) != 0
         && continues_call(found.0, entry as u64, here) == 0
@@ -247,15 +259,22 @@ fn end_from_probe(slot: Slot, caller: &mut Caller, outcome: u16) {
 
 /// Returns whether the hit belongs to a call in the table.
 #[inline(always)]
-fn on_exit(Hit { subject, here }: Hit) -> bool {
+fn on_exit(Hit { subject, here, .. }: Hit) -> bool {
     note_hit(subject.into(), here);
     leave_call(Slot::seen(subject).0, here) != 0 || leave_call(Slot::found(subject).0, here) != 0
 }
 
 #[inline(always)]
 fn on_own_return(hit: Hit) {
-    if !on_exit(hit) || leave_nested_call(hit.subject.into()) == 0 {
+    if !hit.stays && (!on_exit(hit) || leave_nested_call(hit.subject.into()) == 0) {
         check_unexpected_return(hit.subject.into(), hit.here);
+    }
+}
+
+#[inline(always)]
+fn on_other_return(hit: Hit) {
+    if !hit.stays {
+        on_exit(hit);
     }
 }
 
@@ -344,7 +363,7 @@ fn catch(context: *mut c_void) -> u32 {
 }
 
 #[inline(always)]
-fn on_catch(Hit { subject, here }: Hit) {
+fn on_catch(Hit { subject, here, .. }: Hit) {
     end_if_thrown(Slot::seen(subject).0, here);
     end_if_thrown(Slot::found(subject).0, here);
 }

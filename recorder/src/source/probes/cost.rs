@@ -16,8 +16,9 @@ use crate::host::procfs;
 use crate::perf::refusal;
 use crate::symbols::sites::{Role, Site};
 
-const ROUNDS: usize = 7;
-const CALLS_PER_ROUND: u32 = 16;
+/// Rounds are short, so that on a busy host most are not preempted.
+const ROUNDS: usize = 28;
+const CALLS_PER_ROUND: u32 = 4;
 
 /// Defines a function that starts with one instruction on x86-64 and another on aarch64.
 macro_rules! empty_function {

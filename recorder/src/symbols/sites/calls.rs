@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use foldhash::HashSet;
 use recorder_common::kernel::Architecture;
 
-use super::emulated::{Graph, prologue};
+use super::emulated::{Exit, Graph, prologue};
 use super::flow::{Body, DecodedInstruction, Flow};
 use super::{CallCode, Function, FunctionCode, MAX_SITES, Role, Site, SiteFinder, SpanCode};
 use crate::symbols::spelling::plainest;
@@ -81,18 +81,23 @@ impl SiteFinder {
             Flow::Continue | Flow::Return => false,
         });
         let offsets = Vec::from_iter(returns.iter().map(|(it, _)| it.offset));
-        let moved = graph.exits(&offsets, &|it| self.moved_site(it, Role::Return).is_some());
+        let moved_site = |exit: Exit, role| {
+            let site = self.moved_site(graph.at(exit.offset)?, role)?;
+            let Some(condition) = exit.condition else { return Some(site) };
+            let cookie = site.cookie.exiting_if(condition);
+            self.rules.has_cookies.then_some(Site { cookie, ..site })
+        };
+        let moved = graph.exits(&offsets, &|exit| moved_site(exit, Role::Return).is_some());
         let mut sites = Vec::from_iter(jumps.into_iter().map(|(it, role)| Site::on(it, role)));
-        for ((exit, _), offsets) in returns.into_iter().zip(moved) {
+        for ((exit, _), moved) in returns.into_iter().zip(moved) {
             let role = if contains(&bodies[own..], exit.offset) {
                 Role::ReturnAfterJump
             } else {
                 Role::Return
             };
-            let moved_site = |offset| self.moved_site(graph.at(offset)?, role);
-            match offsets[..] {
-                [offset] if offset == exit.offset => sites.push(Site::on(exit, role)),
-                _ => sites.extend(offsets.into_iter().filter_map(moved_site)),
+            match moved[..] {
+                [only] if only.offset == exit.offset => sites.push(Site::on(exit, role)),
+                _ => sites.extend(moved.into_iter().filter_map(|it| moved_site(it, role))),
             }
         }
         // One jump can stand for several returns, and then gets the role that expects less.

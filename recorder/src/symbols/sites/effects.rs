@@ -2,7 +2,7 @@
 //! instruction or to end before it.
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
-use recorder_common::probes::Trap;
+use recorder_common::probes::{Condition, Trap};
 
 /// A larger frame may reach a new page of the stack, whose fault belongs to the call.
 const MAX_FRAME_BYTES: u64 = 4096;
@@ -19,6 +19,8 @@ pub struct Effects {
     /// Whether it is the stack protector's jump, and if so, whether that is taken when the canary is
     /// intact.
     pub is_taken_if_intact: Option<bool>,
+    /// Set for a conditional jump on x86-64.
+    pub condition: Option<Condition>,
 }
 
 fn has_memory_operand(instruction: &Instruction) -> bool {
@@ -73,10 +75,16 @@ pub fn x86_64(
     earlier: &[Instruction],
     has_frame_pointer: bool,
 ) -> Effects {
+    let condition = match bytes {
+        [opcode @ 0x70..=0x7f, ..] | [0x0f, opcode @ 0x80..=0x8f, ..] => {
+            Some(Condition(opcode & 15))
+        }
+        _ => None,
+    };
     let trap = match bytes {
-        // `nop`, `push` of a register, a conditional jump, `call` and `jmp`.
-        [0x90 | 0x50..=0x57] | [0x41, 0x50..=0x57] => Trap::Emulated,
-        [0x70..=0x7f | 0xe8 | 0xe9 | 0xeb, ..] | [0x0f, 0x80..=0x8f, ..] => Trap::Emulated,
+        _ if condition.is_some() => Trap::Emulated,
+        // `nop`, `push` of a register, `call` and `jmp`.
+        [0x90 | 0x50..=0x57] | [0x41, 0x50..=0x57] | [0xe8 | 0xe9 | 0xeb, ..] => Trap::Emulated,
         [0x0f, 0x1f, 0x44, 0, 0] => Trap::NoOp,
         _ => Trap::Stepped,
     };
@@ -97,10 +105,11 @@ pub fn x86_64(
             Mnemonic::Jne if checks_canary => Some(false),
             _ => None,
         },
+        condition,
     }
 }
 
-/// The kernel emulates a return, so the stack protector's jump is of no interest.
+/// The kernel emulates a return, so the jumps before it are of no interest.
 pub fn aarch64(word: u32) -> Effects {
     const NOP: u32 = 0xd503_201f;
     let is_call = word >> 26 == 0b100101 || word & 0xffff_fc1f == 0xd63f_0000;
@@ -126,5 +135,12 @@ pub fn aarch64(word: u32) -> Effects {
         _ => Trap::Stepped,
     };
     let is_trivial = trivial.contains(&true);
-    Effects { trap, is_call, is_no_op: word == NOP, is_trivial, is_taken_if_intact: None }
+    Effects {
+        trap,
+        is_call,
+        is_no_op: word == NOP,
+        is_trivial,
+        is_taken_if_intact: None,
+        condition: None,
+    }
 }

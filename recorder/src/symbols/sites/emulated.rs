@@ -2,10 +2,11 @@
 //! must step costs several times more.
 //!
 //! An entry's probe may move forward, and a return's backward, but only across a few trivial
-//! instructions. Each call must still pass exactly one entry and one exit.
+//! instructions. Each call must still pass exactly one entry and one exit. A conditional jump may be
+//! an exit for just one of its ways, since the eBPF program sees the flags that it is about to test.
 
 use foldhash::{HashMap, HashSet};
-use recorder_common::probes::Trap;
+use recorder_common::probes::{Condition, Trap};
 
 use super::flow::{Body, DecodedInstruction, Flow};
 
@@ -13,9 +14,20 @@ use super::flow::{Body, DecodedInstruction, Flow};
 const MAX_SKIPPED: usize = 24;
 /// How often the exits are chosen again because one call would pass two of them.
 const MAX_ROUNDS: usize = 8;
+/// The most exits with a condition in one function. A call may hit them all, which must cost less
+/// than a step.
+const MAX_CONDITIONAL: usize = 6;
 
-/// Whether an instruction may take a probe that was moved.
-pub type IsUsable<'a> = &'a dyn Fn(&DecodedInstruction) -> bool;
+/// An instruction at which a call is taken to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exit {
+    pub offset: u64,
+    /// Set for a conditional jump at which the call ends only if this holds.
+    pub condition: Option<Condition>,
+}
+
+/// Whether the probe of a return may be moved there.
+pub type IsUsable<'a> = &'a dyn Fn(Exit) -> bool;
 
 /// The instructions that every call of `body` passes once as it begins, of which all but the last are
 /// trivial. `targets` are those of all jumps that may lead into it.
@@ -83,10 +95,19 @@ impl<'a> Graph<'a> {
         next
     }
 
-    /// All the instructions after the one at `offset`, if each way from there soon returns, and passes
-    /// only jumps and trivial instructions.
-    fn epilogue_after(&self, offset: u64) -> Option<HashSet<u64>> {
-        let mut pending = self.successors(offset);
+    /// Where a thread goes on from an exit at which its call has ended.
+    fn ways_out(&self, exit: Exit) -> Vec<u64> {
+        let mut next = self.successors(exit.offset);
+        if let (Some(condition), Some(jump)) = (exit.condition, self.at(exit.offset)) {
+            let is_taken = jump.effects.condition == Some(condition);
+            next.retain(|&it| (jump.flow == Flow::Branch(it)) == is_taken);
+        }
+        next
+    }
+
+    /// All the instructions from those in `pending` on, if each way soon returns, and passes only
+    /// jumps and trivial instructions.
+    fn epilogue_from(&self, mut pending: Vec<u64>) -> Option<HashSet<u64>> {
         let mut passed = HashSet::default();
         // Counting each way apart also ends the search in a loop.
         for _ in 0..=MAX_SKIPPED {
@@ -103,8 +124,30 @@ impl<'a> Graph<'a> {
         None
     }
 
+    fn leads_to(&self, from: u64, to: u64) -> bool {
+        let (mut pending, mut visited) = (vec![from], HashSet::default());
+        while let Some(offset) = pending.pop() {
+            if self.at(offset).is_some() && visited.insert(offset) {
+                pending.extend(self.successors(offset));
+            }
+        }
+        visited.contains(&to)
+    }
+
+    /// The exit for the way from a conditional jump to `next`, if its other way goes on with the call.
+    /// A jump in a loop is refused, since it would be hit on each turn.
+    fn conditional_exit(&self, jump: &DecodedInstruction, next: u64) -> Option<Exit> {
+        let other = self.successors(jump.offset).into_iter().find(|&it| it != next)?;
+        let goes_on = self.at(other).is_some() && self.epilogue_from(vec![other]).is_none();
+        let condition = jump.effects.condition?;
+        let condition =
+            Some(if jump.flow == Flow::Branch(next) { condition } else { condition.negated() });
+        (goes_on && self.epilogue_from(vec![next]).is_some() && !self.leads_to(other, jump.offset))
+            .then_some(Exit { offset: jump.offset, condition })
+    }
+
     /// Usable jumps of which every way to the return at `offset` passes one, in its epilogue.
-    fn cut_before(&self, offset: u64, is_usable: IsUsable) -> Option<Vec<u64>> {
+    fn cut_before(&self, offset: u64, is_usable: IsUsable) -> Option<Vec<Exit>> {
         let (mut pending, mut visited, mut cut) = (vec![offset], HashSet::default(), Vec::new());
         while let Some(offset) = pending.pop() {
             let before = self.predecessors.get(&offset).map_or(&[][..], Vec::as_slice);
@@ -120,13 +163,18 @@ impl<'a> Graph<'a> {
                 if instruction.effects.is_call && self.reports_smashed_stack(previous) {
                     continue;
                 }
-                self.epilogue_after(previous)
-                    .filter(|_| is_jump || instruction.effects.is_trivial)?;
-                if is_jump && instruction.effects.trap == Trap::Emulated && is_usable(instruction) {
+                (is_jump || instruction.effects.is_trivial).then_some(())?;
+                let exit = match self.epilogue_from(self.successors(previous)) {
+                    Some(_) => Exit { offset: previous, condition: None },
+                    None => {
+                        self.conditional_exit(instruction, offset).filter(|&it| is_usable(it))?
+                    }
+                };
+                if is_jump && instruction.effects.trap == Trap::Emulated && is_usable(exit) {
                     // An unknown jump could bypass any site but the stack protector's.
                     (!self.is_incomplete || instruction.effects.is_taken_if_intact.is_some())
                         .then_some(())?;
-                    cut.push(previous);
+                    cut.push(exit);
                 } else {
                     pending.push(previous);
                 }
@@ -141,25 +189,27 @@ impl<'a> Graph<'a> {
         self.predecessors.get(&call).is_some_and(|before| before.iter().all(is_failed_check))
     }
 
-    /// For each of the `returns`, the sites that stand for it, which is itself if there are none.
-    pub fn exits(&self, returns: &[u64], is_usable: IsUsable) -> Vec<Vec<u64>> {
+    /// For each of the `returns`, the exits that stand for it, which is itself if there are none.
+    pub fn exits(&self, returns: &[u64], is_usable: IsUsable) -> Vec<Vec<Exit>> {
+        let unmoved = |&offset: &u64| vec![Exit { offset, condition: None }];
         let mut banned = HashSet::default();
         for _ in 0..MAX_ROUNDS {
-            let is_usable = |it: &DecodedInstruction| !banned.contains(&it.offset) && is_usable(it);
-            let sites_of = |&offset: &u64| {
-                let is_stepped = self.at(offset).is_some_and(|it| it.effects.trap == Trap::Stepped);
-                is_stepped
-                    .then(|| self.cut_before(offset, &is_usable))
-                    .flatten()
-                    .unwrap_or(vec![offset])
+            let is_usable = |it: Exit| !banned.contains(&it.offset) && is_usable(it);
+            let mut spare = MAX_CONDITIONAL;
+            let mut moved = |offset| {
+                self.at(offset).filter(|it| it.effects.trap == Trap::Stepped)?;
+                let cut = self.cut_before(offset, &is_usable)?;
+                spare =
+                    spare.checked_sub(cut.iter().filter(|it| it.condition.is_some()).count())?;
+                Some(cut)
             };
-            let exits = Vec::from_iter(returns.iter().map(sites_of));
-            let sites = HashSet::from_iter(exits.iter().flatten().copied());
-            // Of two sites on one way the later goes, unless it is a return.
-            let doubled = sites.iter().flat_map(|&site| {
-                let later = self.epilogue_after(site).unwrap_or_default().into_iter();
+            let exits = Vec::from_iter(returns.iter().map(|it| moved(*it).unwrap_or(unmoved(it))));
+            let sites = HashSet::from_iter(exits.iter().flatten().map(|it| it.offset));
+            // Of two exits on one way the later goes, unless it is a return.
+            let doubled = exits.iter().flatten().flat_map(|&exit| {
+                let later = self.epilogue_from(self.ways_out(exit)).unwrap_or_default().into_iter();
                 let later = later.filter(|offset| sites.contains(offset));
-                later.map(move |later| if returns.contains(&later) { site } else { later })
+                later.map(move |later| if returns.contains(&later) { exit.offset } else { later })
             });
             let doubled = Vec::from_iter(doubled);
             if doubled.is_empty() {
@@ -167,6 +217,6 @@ impl<'a> Graph<'a> {
             }
             banned.extend(doubled);
         }
-        returns.iter().map(|&offset| vec![offset]).collect()
+        returns.iter().map(unmoved).collect()
     }
 }

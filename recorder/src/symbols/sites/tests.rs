@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use recorder_common::kernel::Architecture::{Aarch64, X86_64};
+use recorder_common::probes::Condition;
 
 use super::SpanCode;
-use super::emulated::{Graph, prologue};
+use super::emulated::{Exit, Graph, prologue};
 use super::flow::{Body, Flow};
 use super::go::stack_check_len;
 
@@ -141,15 +142,20 @@ fn a_frame_is_inside_a_span_if_its_end_comes_next() {
     assert_eq!(span.is_inside(START + 4), None);
 }
 
-/// The sites that stand for each return of a function, as offsets from its start.
-fn exits(hex: &str) -> Vec<Vec<u64>> {
+/// The exits that stand for each return of a function.
+fn whole_exits(hex: &str) -> Vec<Vec<Exit>> {
     let bodies = [x86_64(hex).unwrap()];
     let returns = bodies[0].instructions.iter().filter(|it| it.flow == Flow::Return);
     let returns = Vec::from_iter(returns.map(|it| it.offset));
-    let graph = Graph::new(&bodies, &[START], |it| it.flow == Flow::Table);
-    let from_start =
-        |sites: Vec<u64>| BTreeSet::from_iter(sites).iter().map(|it| it - START).collect();
-    graph.exits(&returns, &|_| true).into_iter().map(from_start).collect()
+    Graph::new(&bodies, &[START], |it| it.flow == Flow::Table).exits(&returns, &|_| true)
+}
+
+/// The same, as offsets from the function's start.
+fn exits(hex: &str) -> Vec<Vec<u64>> {
+    let from_start = |exits: Vec<Exit>| {
+        Vec::from_iter(BTreeSet::from_iter(exits.iter().map(|it| it.offset - START)))
+    };
+    whole_exits(hex).into_iter().map(from_start).collect()
 }
 
 const CALL: &str = "e8 00 10 00 00";
@@ -162,8 +168,26 @@ fn a_return_is_probed_at_the_stack_protectors_jump() {
     assert_eq!(exits(&format!("{CALL} {CHECK_CANARY} 75 02 5b c3 {CALL}")), [[14]]);
     // call; the check; je; call; ret
     assert_eq!(exits(&format!("{CALL} {CHECK_CANARY} 74 05 {CALL} c3")), [[14]]);
-    // The same as the first with an ordinary comparison, after which the call may return.
-    assert_eq!(exits(&format!("{CALL} 85 c0 75 02 5b c3 {CALL}")), [[10]]);
+}
+
+#[test]
+fn a_jump_with_one_way_to_a_return_is_an_exit_on_that_condition() {
+    let [equal, unequal] = [4, 5].map(|code| Some(Condition(code)));
+    let exit = |offset, condition| Exit { offset: START + offset, condition };
+    // call; test; jne to the call; pop %rbx; ret; call; jmp back to the pop
+    let found = whole_exits(&format!("{CALL} 85 c0 75 02 5b c3 {CALL} eb f7"));
+    assert_eq!(found, [[exit(7, equal), exit(16, None)]]);
+    // test; jne to the last ret; call; ret; ret
+    let found = whole_exits(&format!("85 ff 75 06 {CALL} c3 c3"));
+    assert_eq!(found, [[exit(9, None)], [exit(2, unequal)]]);
+    // test; jne to another function; ret
+    assert_eq!(exits("85 ff 75 40 c3"), [[4]]);
+    // Each of several calls is followed by a jump to the return.
+    let early_exits = |count: usize| {
+        let step = |left| format!("{CALL} 74 {:02x} ", 7 * left + 7);
+        exits(&format!("{}{CALL} eb 00 c3", String::from_iter((0..count).rev().map(step))))[0].len()
+    };
+    assert_eq!([early_exits(6), early_exits(7)], [7, 1]);
 }
 
 #[test]

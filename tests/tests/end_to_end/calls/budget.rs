@@ -63,3 +63,13 @@ fn the_cost_is_that_of_the_sites_in_use() {
         );
     }
 }
+
+/// Here the time goes to the program that reads the stack, and hardly any to the trap.
+#[test]
+fn a_probe_on_a_deep_stack_is_charged_for_reading_it() {
+    let sandbox = sandbox!(Alone);
+    let target = sandbox.spawn("guarded_calls deep 600000");
+    let flags = "-e uprobe:guarded_calls:unguarded --call-graph dwarf --duration 5";
+    let line = format!("recorder record {flags} --probe-budget 70 -p {}", target.pid());
+    sandbox.run(&line).exits_with(1).says(&["were removed"]);
+}

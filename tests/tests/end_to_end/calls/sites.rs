@@ -3,20 +3,27 @@
 use super::*;
 
 const CALLS: u64 = 60;
-/// The functions of `guarded_calls`, each with its faults in a call.
-const SHAPES: [(&str, u64); 7] = [
-    ("without_push", 1),
-    ("straight", 1),
-    ("after_branch", 1),
-    ("recursive", 1),
-    ("growing", 1),
-    ("with_table", 1),
+/// The functions of `guarded_calls`, each with its faults in all calls.
+const SHAPES: [(&str, u64); 9] = [
+    ("without_push", CALLS),
+    ("straight", CALLS),
+    ("after_branch", CALLS),
+    ("recursive", CALLS),
+    ("growing", CALLS),
+    ("with_table", CALLS),
+    ("last_branch", CALLS),
+    ("first_branch", CALLS / 2),
     ("trivial", 0),
 ];
 
 #[track_caller]
 fn assert_exact(sandbox: &Sandbox, program: &str) {
-    let subjects: String = SHAPES.iter().map(|(name, _)| format!(" --calls {name}")).collect();
+    SHAPES.chunks(5).for_each(|shapes| assert_shapes_exact(sandbox, program, shapes));
+}
+
+#[track_caller]
+fn assert_shapes_exact(sandbox: &Sandbox, program: &str, shapes: &[(&str, u64)]) {
+    let subjects: String = shapes.iter().map(|(name, _)| format!(" --calls {name}")).collect();
     let recording = sandbox.record(&format!("{FAULTS} {subjects} -- {program} shapes {CALLS}"));
     let calls = stats(sandbox)["calls"].take();
     for subject in calls["subjects"].as_array().unwrap() {
@@ -26,7 +33,7 @@ fn assert_exact(sandbox: &Sandbox, program: &str) {
     // All the faults on purpose are at one address, and the last fault is one of them.
     let page = recording.samples.last().unwrap().addr;
     let on_page = recording.samples.iter().filter(|sample| sample.addr == page).count() as u64;
-    assert_eq!(on_page, CALLS * SHAPES.iter().map(|it| it.1).sum::<u64>(), "{program}");
+    assert_eq!(on_page, shapes.iter().map(|it| it.1).sum::<u64>(), "{program}");
     assert_eq!(sandbox.stats().only_event().undecided, 0, "{program}");
 }
 
@@ -51,7 +58,7 @@ fn and_so_they_are_at_each_level_of_optimisation() {
 
 #[test]
 #[cfg(target_arch = "x86_64")]
-fn the_stack_protector_spares_a_function_its_stepped_sites() {
+fn a_jump_before_its_return_spares_a_function_its_stepped_sites() {
     let listing = sandbox!().run("recorder list --funcs guarded_calls").succeeds().stdout;
     let sites = |name: &str| {
         listing.lines().find_map(|line| line.trim().strip_prefix(name)).unwrap().trim()
@@ -60,4 +67,5 @@ fn the_stack_protector_spares_a_function_its_stepped_sites() {
     assert_eq!(sites("unguarded "), "[function: 2 sites, 1 stepped]");
     assert_eq!(sites("straight "), "[function: 2 sites, 1 stepped]");
     assert_eq!(sites("trivial "), "[function: 1 site, 0 stepped]");
+    assert_eq!(sites("last_branch "), "[function: 3 sites, 1 stepped]");
 }
