@@ -11,8 +11,8 @@ const MILLISECOND: u64 = 1_000_000;
 
 #[track_caller]
 fn assert_near(actual: u64, expected: u64, what: &str) {
-    // An emulated CPU stalls for long, so its clock counts more and ticks less than the work shows.
-    let percents = if is_emulated() { 10..=400 } else { 90..=110 };
+    // An emulated CPU spends far more of a thread's time in the kernel.
+    let percents = if is_emulated() { 70..=130 } else { 90..=110 };
     assert!(percents.contains(&(100 * actual / expected)), "{what}: {actual} for {expected}");
 }
 
@@ -30,11 +30,13 @@ fn on_cpus_the_file_and_the_ledger_have_only_the_target() {
     );
     other.read_line();
     for flags in ["-e cpu-clock", "-e cpu-clock:u --call-graph dwarf --filter 'sym != main'"] {
-        let target = "sh -c 'spin 300; spin 300'";
+        // Under emulation, just starting the programs takes a good part of a second.
+        let each = if is_emulated() { 4000 } else { 300 };
+        let target = format!("sh -c 'spin {each}; spin {each}'");
         sandbox.record(&format!("--events-on cpus -F 500 {flags} -- {target}"));
         let event = sandbox.stats().only_event();
-        assert_near(event.count.unwrap(), 600 * MILLISECOND, flags);
-        assert_near(samples_in(&sandbox, "burn"), 300, flags);
+        assert_near(event.count.unwrap(), 2 * each * MILLISECOND, flags);
+        assert_near(samples_in(&sandbox, "burn") + event.missed_ticks, each, flags);
         assert!(event.filtered < 10 && event.lost + event.throttled == 0, "{event:?}");
         let names = sandbox.run("recorder script -F comm -G").succeeds().stdout;
         assert!(names.lines().all(|name| ["sh", "spin"].contains(&name.trim())), "{names}");

@@ -75,10 +75,11 @@ fn filters_keep_their_share_and_drop_in_the_kernel() {
         assert!(kernel_drops.contains(&event.filtered_in_kernel), "{flags}: {event:?}");
     }
     for flags in ["", "--aggregate"] {
-        let (event, _) =
-            record(&sandbox, &format!("{flags} --filter 'sym == turn'"), LONG_WORKLOAD);
+        // An emulated kernel takes a share that depends on the host's load.
+        let flags = format!("{flags} -e cycles:u --filter 'sym == turn'");
+        let (event, _) = record(&sandbox, &flags, LONG_WORKLOAD);
         assert_eq!(sandbox.functions(), [("turn".to_owned(), event.kept)], "{flags}");
-        assert!(event.kept > 2 * event.filtered, "{flags}: {event:?}");
+        assert!(event.kept > 4 * event.filtered, "{flags}: {event:?}");
     }
     sandbox
         .run(&format!("recorder record -F 250 --filter 'sym == other' -- {LONG_WORKLOAD}"))
