@@ -3,7 +3,6 @@
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
@@ -24,7 +23,6 @@ use crate::perf::shared::SharedMemory;
 pub struct TargetTester {
     program: ProgramFd,
     counts: SharedMemory,
-    possible_cpus: u32,
     /// The kernel empties a map of programs once its descriptor is closed.
     _ebpf: Ebpf,
 }
@@ -77,7 +75,7 @@ impl TargetTester {
         }
         let bytes = possible_cpus as usize * size_of::<TargetCounts>();
         let counts = map_array(&ebpf, "TARGET_COUNTS", bytes)?;
-        Ok(Self { program, counts, possible_cpus, _ebpf: ebpf })
+        Ok(Self { program, counts, _ebpf: ebpf })
     }
 
     pub fn program(&self) -> BorrowedFd<'_> {
@@ -85,8 +83,7 @@ impl TargetTester {
     }
 
     fn sum(&self, offset: usize) -> u64 {
-        let word = |cpu| self.counts.word(cpu as usize * size_of::<TargetCounts>() + offset);
-        (0..self.possible_cpus).map(|cpu| word(cpu).load(Ordering::Relaxed)).sum()
+        self.counts.sum_over::<TargetCounts>(offset)
     }
 
     /// See [`TargetCounts`] for this method and the next three.

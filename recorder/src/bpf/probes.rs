@@ -191,7 +191,6 @@ impl ProbePrograms {
         let switch = Arc::new(ProbeSwitch {
             control: map_array(&ebpf, "PROBE_CONTROL", size_of::<ProbeControl>())?,
             counts: map_array(&ebpf, "HIT_COUNTS", possible_cpus * size_of::<HitCounts>())?,
-            possible_cpus,
         });
         let for_links = uprobe_links::ARE_SUPPORTED.then(|| LinkPrograms::new(code, maps));
         let has_cookies = settings.has_cookies != 0;
@@ -259,7 +258,6 @@ impl ProbePrograms {
 pub struct ProbeSwitch {
     control: SharedMemory,
     counts: SharedMemory,
-    possible_cpus: usize,
 }
 
 impl ProbeSwitch {
@@ -275,17 +273,12 @@ impl ProbeSwitch {
         self.store(offset_of!(ProbeControl, is_on), is_on);
     }
 
-    fn sum(&self, offset: usize) -> u64 {
-        let word = |cpu| self.counts.word(cpu * size_of::<HitCounts>() + offset);
-        (0..self.possible_cpus).map(|cpu| word(cpu).load(Ordering::Relaxed)).sum()
-    }
-
     pub fn hits(&self) -> u64 {
-        self.sum(offset_of!(HitCounts, hits))
+        self.counts.sum_over::<HitCounts>(offset_of!(HitCounts, hits))
     }
 
     pub fn cost_ns(&self) -> u64 {
-        self.sum(offset_of!(HitCounts, cost_ns))
+        self.counts.sum_over::<HitCounts>(offset_of!(HitCounts, cost_ns))
     }
 
     /// Without cookies, all the sites of one class are taken to cost as much as the dearest.

@@ -12,7 +12,7 @@ use super::input::stdout;
 use crate::filter::describe_terms;
 use crate::glob::Glob;
 use crate::host::kernel_types::KernelTypes;
-use crate::host::programs::find_program;
+use crate::host::programs::find_binary;
 use crate::perf::{self, Listed};
 use crate::symbols::image::open_regular;
 use crate::symbols::sites::{Marker, Site, SiteFinder, SiteRules};
@@ -31,7 +31,8 @@ pub struct Args {
     /// Only a kind (software, hardware, cache, pmu, breakpoint, tracepoint, term), or names that
     /// contain this text or match this glob. The path of a binary shows its USDT probes
     pattern: Option<String>,
-    /// For a binary's path or a program on PATH, show its functions instead, each with the sites that --calls would probe
+    /// For a binary's path or a program on PATH, show its functions instead, each with the sites
+    /// that --calls would probe
     #[arg(short = 'F', long, requires = "pattern")]
     funcs: bool,
     /// Print JSON
@@ -43,8 +44,7 @@ pub struct Args {
 type Row = (String, &'static str, String);
 
 fn open_binary(path: &str) -> Result<SiteFinder> {
-    let found = find_program(path.as_ref()).ok().filter(|_| !Path::new(path).is_file());
-    let file = open_regular(&found.unwrap_or(path.into())).with_context(|| {
+    let file = open_regular(&find_binary(path).unwrap_or(path.into())).with_context(|| {
         format!("cannot open {path}, which must be a binary's path or a program on PATH")
     })?;
     SiteFinder::new(&file, path.as_bytes(), None)

@@ -32,3 +32,10 @@ pub fn find_program(name: &OsStr) -> Result<PathBuf> {
         format!("command not found: {}; check the name and PATH, or give its path", name.display())
     })
 }
+
+/// The program or library that a user means: a file by its path, or else a program in `PATH`.
+pub fn find_binary(name: &str) -> Option<PathBuf> {
+    let path =
+        if name.contains('/') { Some(name.into()) } else { find_program(name.as_ref()).ok() };
+    path.filter(|path| path.is_file())
+}

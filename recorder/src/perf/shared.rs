@@ -5,7 +5,7 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -33,6 +33,12 @@ impl SharedMemory {
         assert!(offset.is_multiple_of(8) && offset + 8 <= self.0.len());
         // SAFETY: the word is aligned, lies in the mapping and is only ever accessed whole.
         unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().add(offset).cast()) }
+    }
+
+    /// The sum of the words at a byte offset in each entry, if the memory is an array of `T`.
+    pub fn sum_over<T>(&self, offset: usize) -> u64 {
+        let starts = (0..self.0.len()).step_by(size_of::<T>());
+        starts.map(|start| self.word(start + offset).load(Ordering::Relaxed)).sum()
     }
 
     /// # Safety

@@ -23,6 +23,7 @@ mod second_pass;
 mod service;
 mod session;
 mod start;
+mod steps;
 mod timers;
 mod totals;
 mod workload;

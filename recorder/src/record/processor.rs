@@ -8,28 +8,26 @@
 //! When the pipeline falls behind, further threads unwind the queued samples ahead of their turn.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use anyhow::Result;
-use bytes::BytesMut;
 
 use super::calls::CallFilter;
 use super::cgroups::CgroupFinder;
 use super::interpreters::InterpreterRegistry;
 use super::jit::{JitSetup, Launched};
+use super::steps::Steps;
 use crate::bpf::NameTables;
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
 use crate::format::interpreted::Volume;
 use crate::format::ledger::Ledger;
-use crate::format::record::{Kind, Record};
 use crate::format::sample::Sample;
-use crate::format::side_band::Encoder;
 use crate::format::stack_copy::StackCopies;
-use crate::format::{Header, LiveStream, Pid, Visitor};
+use crate::format::{Header, LiveStream, Pid};
 use crate::host::clock::Clock;
 use crate::host::sys;
 use crate::machine::Machine;
@@ -37,7 +35,7 @@ use crate::pipeline::filter::{Filters, Verdict};
 use crate::pipeline::{self, Consumer, Pass, Pipeline, Undecided};
 use crate::queue::{FilterUpdate, Job, Jobs, Moment};
 use crate::symbols::jit::JitOptions;
-use crate::symbols::{Budget, JitSearch, startup};
+use crate::symbols::{Budget, JitSearch};
 
 /// A generous bound on the time from the kernel timestamping a record to writing it to its ring.
 pub const STAMPING_MARGIN_NS: u64 = 20_000_000;
@@ -91,16 +89,6 @@ pub struct Processor<C> {
     unwinders: usize,
     /// Whether the last round waited too long in the queue. See [`LAG_NS`].
     is_behind: bool,
-}
-
-/// The steps that records go through once they are in order.
-struct Steps<C> {
-    calls: Option<CallFilter>,
-    pipeline: Pipeline<C>,
-    tables: Vec<(usize, NameTables)>,
-    cgroups: Option<CgroupFinder>,
-    /// The filter updates that have not taken effect yet, in order.
-    filter_updates: VecDeque<FilterUpdate>,
 }
 
 impl<C: Consumer> Processor<C> {
@@ -280,20 +268,13 @@ impl<C: Consumer> Processor<C> {
         // need not wait for the next one.
         self.release(began.recorded.saturating_sub(STAMPING_MARGIN_NS))?;
         self.steps.refilter_up_to(complete(began.recorded, previous.recorded));
-        let Steps { calls, pipeline, tables, .. } = &mut self.steps;
+        let Steps { calls, pipeline, .. } = &mut self.steps;
         pipeline.advance_to(complete(began.recorded, previous.recorded));
         if let Some(calls) = calls {
             calls.advance_to(complete(began.recorded, previous.recorded));
         }
-        for (event, tables) in tables {
-            if let Some(evaluator) = pipeline.filter.filters.evaluator_of(*event) {
-                tables.publish(
-                    &pipeline.machine,
-                    evaluator,
-                    complete(began.monotonic, previous.monotonic),
-                );
-            }
-        }
+        self.steps.publish_tables(complete(began.monotonic, previous.monotonic));
+        let Steps { calls, pipeline, .. } = &mut self.steps;
         if let Some(interpreters) = &mut self.interpreters {
             interpreters.end_round(&pipeline.machine);
         }
@@ -313,121 +294,6 @@ impl<C: Consumer> Processor<C> {
     }
 }
 
-impl<C: Consumer> Steps<C> {
-    #[inline(always)]
-    fn verdict_of_call(&self, sample: &Sample) -> Verdict {
-        self.calls.as_ref().map_or(Verdict::Keep, |calls| calls.verdict(sample))
-    }
-
-    /// Until all of a process's binaries are read, the kernel can drop nothing by a `stack` term. So
-    /// those of a command are read before it starts.
-    fn read_binaries_of(&mut self, program: &Path) {
-        let Pipeline { machine, filter, .. } = &mut self.pipeline;
-        let mut binaries = None;
-        for (event, _) in &self.tables {
-            if let Some(evaluator) =
-                filter.filters.evaluator_of(*event).filter(|it| it.tests_stacks())
-            {
-                let expect = || {
-                    startup::descriptions_of(program)
-                        .into_iter()
-                        .map(|it| machine.expect(it))
-                        .collect()
-                };
-                let binaries: &Vec<_> = binaries.get_or_insert_with(expect);
-                for &dso in binaries {
-                    evaluator.binary_facts(&machine.symbols, dso, || {});
-                }
-            }
-        }
-    }
-
-    /// Applies the filter updates that take effect up to `time`.
-    #[cold]
-    fn refilter_up_to(&mut self, time: u64) {
-        let updates = &mut self.filter_updates;
-        while let Some(next) = updates.front().filter(|next| next.untested.start <= time) {
-            self.pipeline.filter.set_untested(next.untested.clone());
-            let Some(due) = updates.pop_front_if(|next| next.time <= time) else { return };
-            self.pipeline.filter.replace_filters(Filters::for_each_event(due.filters), due.time);
-            for (_, tables) in &mut self.tables {
-                tables.start_over_for(due.version);
-            }
-        }
-    }
-
-    /// Looks up the path of an unknown cgroup, and gives the pipeline a CGROUP record for it. The
-    /// kernel writes such a record only when a recorded task creates the cgroup.
-    fn resolve_cgroup(&mut self, header: &Header, id: u64, time: u64) -> Result<()> {
-        if self.pipeline.machine.cgroups.path(id).is_none()
-            && let Some(path) = self.cgroups.as_mut().and_then(|finder| finder.find(id, time))
-        {
-            let mut out = BytesMut::new();
-            let event = &header.events[0];
-            Encoder { out: &mut out, attr: &event.attr, trailer: event.trailer(time) }
-                .cgroup(id, path);
-            Record::all(&out).try_for_each(|record| self.pipeline.record(header, record))?;
-        }
-        Ok(())
-    }
-
-    /// Prepares for filtering a sample: resolves its cgroup, adds its thread and cgroup to the
-    /// kernel's name tables, and asks for its process to be read from /proc if that is stale.
-    #[inline(never)]
-    fn prepare_for(&mut self, header: &Header, sample: &Sample) -> Result<()> {
-        let has_cgroup = sample.attr.samples(SampleType::CGROUP);
-        let cgroup = if has_cgroup { sample.details().map(|details| details.cgroup) } else { None };
-        if let Some(id) = cgroup {
-            self.resolve_cgroup(header, id, sample.time)?;
-        }
-        let Pipeline { machine, filter, .. } = &mut self.pipeline;
-        if let Some((_, tables)) = self.tables.iter_mut().find(|(event, _)| *event == sample.event)
-            && let Some(evaluator) = filter.filters.evaluator_of(sample.event)
-        {
-            let thread = machine.view(sample.pid, sample.tid);
-            tables.add_thread(&thread, evaluator);
-            evaluator.kernel_knew_cgroup =
-                cgroup.is_some_and(|id| tables.add_cgroup(id, sample.time, machine, evaluator));
-        }
-        if machine.has_had_losses() && machine.view(sample.pid, sample.tid).is_stale() {
-            machine.request_description(sample.pid, sample.time);
-        }
-        Ok(())
-    }
-}
-
-impl<C: Consumer> Visitor for Steps<C> {
-    #[inline(always)]
-    fn sample(&mut self, header: &Header, sample: &Sample) -> Result<()> {
-        if !self.filter_updates.is_empty() {
-            self.refilter_up_to(sample.time);
-        }
-        let needs_preparing = !self.tables.is_empty()
-            || sample.attr.samples(SampleType::CGROUP)
-            || self.pipeline.machine.has_had_losses();
-        // A sample that the kernel merged arrives late, and the kernel has already decided it.
-        if needs_preparing && sample.merged == 0 {
-            self.prepare_for(header, sample)?;
-        }
-        // A source marks the samples that it could not decide itself.
-        let of_source = sample.marks.undecided.map_or(Verdict::Keep, Verdict::Undecided);
-        self.pipeline.process(header, sample, of_source.and(self.verdict_of_call(sample)))
-    }
-
-    fn record(&mut self, header: &Header, record: Record) -> Result<()> {
-        let is_kernel_cgroup_record =
-            record.kind() == Kind::CGROUP && header.events.time_of(record).is_some();
-        if is_kernel_cgroup_record && self.cgroups.as_ref().is_some_and(|it| !it.sees_root) {
-            // Its path is relative to the real root cgroup, and not to the root that we see.
-            return Ok(());
-        }
-        for (_, tables) in &mut self.tables {
-            tables.withdraw_outdated(record);
-        }
-        self.pipeline.record(header, record)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use bytes::BufMut;
@@ -436,7 +302,7 @@ mod tests {
     use crate::format::Tid;
     use crate::format::attr::UserStack;
     use crate::format::note::UndecidedCause;
-    use crate::format::record::{Mode, put_record};
+    use crate::format::record::{Kind, Mode, put_record};
     use crate::format::stack_copy::{Piece, SampleKey, StackCopy};
     use crate::pipeline::tests::Marks;
     use crate::synthetic::{FIRST_PID, Script, build};

@@ -78,8 +78,9 @@ fn overrun_message(share: f64, tid: Tid, budget: f64) -> String {
         None => "a thread".into(),
     };
     format!(
-        "the probes took about {:.0}% of the last {WINDOW:?} of {thread}, so they were removed and \
-         recorder stopped; probe something that is called less often, or raise --probe-budget from {:.0}",
+        "the probes took about {:.0}% of the last {WINDOW:?} of {thread}, so they were removed \
+         and recorder stopped; probe something that is called less often, or raise --probe-budget \
+         from {:.0}",
         100.0 * share,
         100.0 * budget
     )
@@ -132,6 +133,10 @@ impl Watchdog {
     /// The highest share since the last call. See `Counter::PROBE_PEAK`.
     pub fn take_peak(&self) -> u64 {
         self.findings.peak.swap(0, Ordering::Relaxed)
+    }
+
+    pub fn has_overrun(&self) -> bool {
+        self.findings.overrun.get().is_some()
     }
 
     /// Fails if the probes have gone over the budget.

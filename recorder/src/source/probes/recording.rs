@@ -286,7 +286,7 @@ impl OpenSource for OpenProbes {
             calls.update_ledger(is_thorough, out);
         }
         put_increment(out, 0, Counter::PROBE_PEAK, self.watchdog.take_peak());
-        put_increment(out, 0, Counter::OVER_BUDGET, self.watchdog.check().is_err().into());
+        put_increment(out, 0, Counter::OVER_BUDGET, self.watchdog.has_overrun().into());
         let Gaps { late, unprobed } = &*self.gaps;
         put_increment(out, 0, Counter::PROBED_LATE, late.swap(0, Ordering::Relaxed));
         put_increment(out, 0, Counter::UNPROBED, unprobed.swap(0, Ordering::Relaxed));

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use log::info;
 
 use super::files::MappedFile;
-use crate::host::programs::find_program;
+use crate::host::programs::find_binary;
 use crate::near_misses::NearMisses;
 use crate::plan::events::ProbePoint;
 use crate::symbols::sites::{CallCode, Marker, Role, Site, SiteFinder};
@@ -40,13 +40,9 @@ fn async_body(binary: &SiteFinder, name: &str) -> Option<String> {
 impl Request {
     pub fn new(point: &ProbePoint, role: Role, set: usize) -> Self {
         let named_file = match point {
-            ProbePoint::Function { binary: Some(name), .. } if name.contains('/') => {
-                Some(name.into())
-            }
-            ProbePoint::Function { binary: Some(name), .. } => find_program(name.as_ref()).ok(),
+            ProbePoint::Function { binary: Some(name), .. } => find_binary(name),
             _ => None,
         };
-        let named_file = named_file.filter(|path: &PathBuf| path.is_file());
         Self { point: point.clone(), role, set, named_file, is_found: false, refusal: None }
     }
 

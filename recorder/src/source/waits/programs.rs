@@ -208,10 +208,7 @@ impl WaitPrograms {
             offset_of!(Sampler, sampled_out_ns),
             offset_of!(Sampler, added_ns),
         ];
-        let samplers = (0..self.possible_cpus as usize)
-            .map(|cpu| cpu * size_of::<WaitCpu>() + offset_of!(WaitCpu, sampler));
-        let load = |offset| self.cpus.word(offset).load(Ordering::Relaxed);
-        figures.map(|figure| samplers.clone().map(|start| load(start + figure)).sum())
+        figures.map(|figure| self.cpus.sum_over::<WaitCpu>(offset_of!(WaitCpu, sampler) + figure))
     }
 
     /// The histogram of the waits that have ended, summed over all CPUs.

@@ -129,7 +129,7 @@ impl Evaluator {
         let detail_facts: Vec<_> =
             detail_facts.map(|(number, predicate)| (number, predicate.clone())).collect();
         let is_detail = |&field: &Field| {
-            matches!(field, Field::Wait | Field::Period)
+            field == Field::Wait
                 || (Field::PhysAddr as u8..=Field::Cgroup as u8).contains(&(field as u8))
         };
         Self {
@@ -207,7 +207,8 @@ impl Evaluator {
         unexplored: Option<&[u64]>,
     ) -> Verdict {
         self.values.forget();
-        let details = if self.needs_details { sample.details() } else { Some(Details::default()) };
+        let needs_details = self.needs_details || sample.is_weighted();
+        let details = if needs_details { sample.details() } else { Some(Details::default()) };
         let Some(details) = details else { return Verdict::Undecided(UndecidedCause::LostRecords) };
         let causes = [
             self.learn_fields(sample, &details, thread),
