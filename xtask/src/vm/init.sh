@@ -26,6 +26,7 @@ echo +pids > /guest/sys/fs/cgroup/cgroup.subtree_control
 mount -t devtmpfs dev /guest/dev
 # Scratch files go to /run, because the checkout may lie under /tmp.
 mount -t tmpfs scratch /guest/run
+ip link set lo up
 # RLIMIT_MEMLOCK: the kernel's default since 5.16. On older kernels, a login gets at least as much.
 ulimit -l 8192
 

@@ -12,7 +12,7 @@ const ALL: &[Guest] = &[V5_10, V6_1, V6_12, Arm64];
 const DEFAULT_TESTS: &[(&str, &[Guest])] = &[
     ("accounting::exactly_the_wanted_faults_are_kept", ALL),
     ("accounting::overflow_", &[V5_10]),
-    ("calls::budget::probes_that_stall", &[V5_10]),
+    ("calls::budget::probes_that_stall", &[V5_10, V6_12]),
     ("calls::endings::a_call_ends", &[]),
     ("calls::endings::an_open_call", &[]),
     ("calls::endings::recursion", &[]),

@@ -31,7 +31,7 @@ fn only_the_target_is_patched_and_nothing_stays_after_a_kill() {
         sandbox.attach(&format!("-e sdt_shop:order__start --calls handle -p {}", ours.pid()));
     assert!(patched_bytes(&ours) >= 3);
     assert_eq!(patched_bytes(&other), 0);
-    let listed = "unshare -m sh -c 'mount -t tracefs none /mnt && cat /mnt/uprobe_events'";
+    let listed = "unshare -m sh -c 'mkdir t && mount -t tracefs none t && cat t/uprobe_events'";
     assert!(!sandbox.run(listed).succeeds().stdout.contains("requests"));
     recorder.signal(Signal::KILL);
     wait_until("the probes are out", || patched_bytes(&ours) == 0);

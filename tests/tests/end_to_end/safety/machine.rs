@@ -67,7 +67,6 @@ fn a_cpu_that_comes_online_is_reported() {
 fn serve_samples_the_cpus_that_come_and_come_back() {
     let sandbox = disposable_sandbox!();
     let offline = SysctlGuard::new(SECOND_CPU, 0);
-    sandbox.run("ip link set lo up").succeeds();
     let mut workload = Gated::new(sandbox.spawn("bursts 50"));
     let filter = "--filter 'sym == touch_wanted'";
     let agents = ["-a".into(), format!("-p {}", workload.tids[0])]

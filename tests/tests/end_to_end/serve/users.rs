@@ -29,9 +29,6 @@ fn status_for(user: u32, agent: &Agent) -> u16 {
 }
 
 fn start(sandbox: &Sandbox, prefix: &str, flags: &str) -> Agent {
-    if host::is_emulated() {
-        sandbox.run("ip link set lo up");
-    }
     Agent::of(sandbox.spawn(&format!("{prefix} recorder serve {flags} -- cat")))
 }
 
