@@ -6,6 +6,7 @@ use crate::aggregate::Cell;
 use crate::calls::Following;
 use crate::field::{FIELD_SLOTS, Facts, FieldSet, Values};
 use crate::files::{FileLayout, UnknownFile};
+use crate::labels::LabelSettings;
 use crate::names::{KNOWN_INSTRUCTIONS, KnownInstruction, ScanBounds};
 use crate::stack::{Extent, Piece, SLOTS, TaskLayout};
 
@@ -68,6 +69,7 @@ pub struct Settings {
     pub changes: ChangeLayout,
     pub task: TaskLayout,
     pub files: FileLayout,
+    pub labels: LabelSettings,
 }
 
 /// A filter's facts, grouped by what they depend on: the thread's name, the sampled code, the whole
@@ -165,6 +167,7 @@ impl Settings {
         changes: ChangeLayout::UNKNOWN,
         task: TaskLayout::UNKNOWN,
         files: FileLayout::UNKNOWN,
+        labels: LabelSettings::NOTHING,
     };
 
     /// Whether the program only tests numbers.
@@ -173,6 +176,7 @@ impl Settings {
             && self.delivery != Delivery::Aggregated
             && self.copies_stacks == 0
             && !self.following.is_on()
+            && !self.labels.are_on()
     }
 
     /// Whether the program looks through the words of user stacks for a `stack` term.

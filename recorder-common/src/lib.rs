@@ -18,6 +18,8 @@ pub mod interpreter;
 #[doc(hidden)]
 pub mod kernel;
 #[doc(hidden)]
+pub mod labels;
+#[doc(hidden)]
 pub mod lengths;
 #[doc(hidden)]
 pub mod live;

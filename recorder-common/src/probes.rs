@@ -91,6 +91,16 @@ impl Cookie {
         Self(self.0 | Self::HAS_CONDITION | u64::from(condition.0) << 4)
     }
 
+    /// For a site whose arguments labels are read from. See [`crate::labels::key::of_site`].
+    pub fn with_tag(self, tag: u16) -> Self {
+        Self(self.0 | u64::from(tag) << 8)
+    }
+
+    #[inline(always)]
+    pub fn tag(self) -> u64 {
+        self.0 >> 8 & 0xffff
+    }
+
     #[inline(always)]
     pub fn exit_condition(self) -> Option<Condition> {
         (self.0 & Self::HAS_CONDITION != 0).then_some(Condition(self.0 as u8 >> 4))

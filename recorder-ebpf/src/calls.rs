@@ -8,6 +8,7 @@ use core::arch::asm;
 use core::hint::black_box;
 
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::generated::bpf_ringbuf_output;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
 use recorder_common::calls::{
@@ -19,6 +20,7 @@ use recorder_common::names::Tables;
 
 use crate::decide::{scratch, settings};
 use crate::fetch::{current, now, read_user_word};
+use crate::labels;
 use crate::names::Processes;
 use crate::task;
 
@@ -150,7 +152,14 @@ pub fn is_over(caller: &Caller, here: u64) -> bool {
 
 #[inline(always)]
 pub fn send(report: &Report, control: &mut CallControl) {
-    if CALL_REPORTS.output::<Report>(report, BPF_RB_NO_WAKEUP.into()).is_err() {
+    send_bytes(((&raw const *report).cast_mut().cast(), size_of::<Report>() as u64), control);
+}
+
+#[inline(always)]
+fn send_bytes((data, len): (*mut u8, u64), control: &mut CallControl) {
+    let reports = (&raw const CALL_REPORTS).cast_mut().cast();
+    // SAFETY: the data has the given length, and is only read.
+    if unsafe { bpf_ringbuf_output(reports, data.cast(), len, BPF_RB_NO_WAKEUP.into()) } != 0 {
         add(&mut control.lost_reports, 1);
     }
 }
@@ -181,17 +190,24 @@ fn end(slot: Slot, outcome: u16) -> Option<()> {
     (report.length, report.outcome) = (end.saturating_sub(report.start), outcome);
     report.is_counted |= control.is_counting as u16;
     let is_slow = control.threshold_ns != 0 && report.length >= control.threshold_ns;
-    if caller.announced != 0 || is_slow && !slot.is_found() {
+    if is_slow && let Some(labelled) = labels::calls::after_report(&report, slot) {
+        send_bytes(labelled, control);
+    } else if caller.announced != 0 || is_slow && !slot.is_found() {
         send(&report, control);
     }
     if slot.is_found() {
         let _ = CALLERS.remove(current() + slot.0);
-    } else if report.is_counted != 0 {
-        count_call(slot.subject().into(), report.length, outcome.into());
+    } else {
+        let mut bucket = BUCKETS as u64;
+        if report.is_counted != 0 {
+            bucket = count_call(slot.subject().into(), report.length, outcome.into());
+        }
+        labels::calls::end(slot, bucket, report.length);
     }
     Some(())
 }
 
+/// Returns the bucket that the call is counted in, or [`BUCKETS`].
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn count_call(subject: u64, length: u64, outcome: u64) -> u64 {
@@ -204,8 +220,9 @@ extern "C" fn count_call(subject: u64, length: u64, outcome: u64) -> u64 {
         add(total, 1);
         add(&mut counts.lengths[bucket][0], 1);
         add(&mut counts.lengths[bucket][1], length);
+        return bucket as u64;
     }
-    black_box(0)
+    black_box(BUCKETS as u64)
 }
 
 /// Reports that a task's call is going on, since it has a sample. It is reported once, and again

@@ -12,6 +12,7 @@ use recorder_common::field::Values;
 use recorder_common::kernel::{Scratch, Settings};
 use recorder_common::program::{Program, Progress, Verdict};
 
+use crate::labels;
 use crate::source::Source;
 use crate::{calls, fetch, live, names, stack};
 
@@ -53,6 +54,7 @@ pub fn decide<const FULL: bool>(source: impl Source, settings: &Settings) -> Opt
     let first = scratch()?;
     (first.generation, first.missed_name) = (names::generation(settings), 0);
     first.extent.is_known = 0;
+    labels::forget();
     // Userspace tests the whole of a changeable filter again, so it is safe to keep any sample.
     if settings.is_changeable != 0 && live::load_live_filter() == 0 {
         return Some(Verdict::Keep);
@@ -94,6 +96,7 @@ fn decide_without_stack(source: impl Source, settings: &Settings) -> Option<Verd
     if !live::tested(settings, first).code.is_empty() {
         names::learn_code(source, settings)?;
     }
+    labels::learn(source);
     Some(evaluate_sample(settings, scratch()?))
 }
 

@@ -11,6 +11,7 @@ use recorder_common::kernel::{CpuState, Delivery, Settings};
 use recorder_common::program::Verdict;
 
 use crate::decide::scratch;
+use crate::labels;
 use crate::source::Source;
 use crate::{aggregate, stack};
 
@@ -54,7 +55,7 @@ pub fn emit<const FULL: bool>(
     if has_stack && settings.delivery == Delivery::Direct {
         return true;
     }
-    if !(has_stack && relay(source)) {
+    if !(has_stack && if FULL { relay_with_labels(source) } else { relay(source) }) {
         count_loss(state, source.period());
     }
     false
@@ -81,12 +82,24 @@ pub fn signal_miss(state: *mut CpuState) {
 /// Has the relay write the sample. Returns whether the ring had room.
 #[inline(always)]
 pub fn relay(source: impl Source) -> bool {
+    source.with_raw(|raw| write(source, (raw.as_ptr().cast_mut(), raw.len() as u64)))
+}
+
+/// Like [`relay`], with any labels after the raw data.
+#[inline(always)]
+pub fn relay_with_labels(source: impl Source) -> bool {
+    labels::read(source);
+    match source.with_raw(labels::after_raw_data) {
+        Some(raw) => write(source, raw),
+        None => relay(source),
+    }
+}
+
+#[inline(always)]
+fn write(source: impl Source, (data, len): (*mut u8, u64)) -> bool {
     let (relays, cpu) = ((&raw const RELAYS).cast_mut().cast(), BPF_F_CURRENT_CPU as u32 as u64);
-    source.with_raw(|raw| {
-        let (data, len) = (raw.as_ptr().cast_mut().cast(), raw.len() as u64);
-        // SAFETY: the data has the given length, and is only read.
-        unsafe { bpf_perf_event_output(source.context(), relays, cpu, data, len) == 0 }
-    })
+    // SAFETY: the data has the given length, and is only read.
+    unsafe { bpf_perf_event_output(source.context(), relays, cpu, data.cast(), len) == 0 }
 }
 
 #[inline(always)]

@@ -20,6 +20,10 @@ pub trait Source: Copy {
     fn has_kernel_frames(self) -> bool;
     /// See `Field::State`.
     fn state(self) -> u64;
+    /// The key of a probe's site, for the labels that are read from its arguments.
+    fn site(self) -> u64 {
+        0
+    }
     /// Whether `--aggregate` may count it with others.
     fn may_be_merged(self) -> bool;
     /// Sets the fields that only this source knows.

@@ -21,6 +21,8 @@ use crate::filter::{Filter, FilterContext};
 use crate::format::Pid;
 use crate::format::tracing::{self, KernelLookup, Preamble, TracePrinter, Tracepoint};
 use crate::host::btf::Btf;
+use crate::label::Label;
+use crate::label::arguments::Arguments;
 use crate::plan::events::{self, Pmus};
 use crate::symbols::image::Image;
 use crate::symbols::jit::Compiler;
@@ -117,6 +119,12 @@ pub fn binary(bytes: &[u8]) {
         Image::from_bytes(bytes.into()).and_then(|it| SiteFinder::of_images(it, None))
     {
         let _ = (binary.markers(), binary.call_boundaries("main"), binary.catch_sites());
+        let label: Label = "x=str(current->customer->name)".parse().unwrap();
+        let variables = &binary.variables();
+        let _ = (
+            label.form.map(|it| crate::label::of_variables(&it, variables)),
+            crate::label::go::recipe(variables),
+        );
     }
     if let Some(debug) = Image::from_bytes(bytes.into()).map(Image::into_stand_in) {
         let _ = debug.address_of(0x1000).and_then(|address| debug.offset_of(address));
@@ -190,6 +198,18 @@ pub fn filter(bytes: &[u8]) {
             Predicate::Field(field, test) => field.value(RAW).is_some_and(|it| test.holds(it)),
             _ => false,
         };
+    }
+}
+
+/// Parses the value of `--label`, and compiles it for a tracepoint.
+pub fn label(bytes: &[u8]) {
+    static TRACEPOINT: LazyLock<Tracepoint> =
+        LazyLock::new(|| Tracepoint::parse("demo", FORMAT.as_bytes(), false).unwrap());
+    match String::from_utf8_lossy(bytes).parse::<Label>() {
+        Ok(label) => {
+            label.form.iter().for_each(|it| drop(Arguments::Tracepoint(&TRACEPOINT).compile(it)));
+        }
+        Err(error) => assert!(!error.is_empty()),
     }
 }
 

@@ -18,6 +18,7 @@ pub mod fuzz;
 mod glob;
 mod host;
 mod interpreter;
+mod label;
 #[cfg(test)]
 mod layers;
 mod machine;

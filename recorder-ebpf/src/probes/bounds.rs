@@ -3,7 +3,10 @@
 use core::ffi::c_void;
 use core::hint::black_box;
 
+use super::site_key;
+use crate::labels::new_call;
 use recorder_common::calls::{Caller, Ending, Report, Slot, origin, outcome};
+use recorder_common::labels::key;
 use recorder_common::probes::{Cookie, Trap};
 
 use super::cost::Charge;
@@ -30,6 +33,9 @@ struct Hit {
     here: u64,
     /// Set at an exit on a conditional jump that is about to go on with the call.
     stays: bool,
+    cookie: Cookie,
+    /// The record of a tracepoint that begins a span, and otherwise 0.
+    record: u64,
 }
 
 /// The stack pointer of the function's first instruction, as the site's cookie gives it.
@@ -61,7 +67,7 @@ macro_rules! handle {
         let cookie = $cookie;
         if let Some(charge) = Charge::begin($control, cookie) {
             let (here, stays) = (stack_pointer_at_entry(cookie), stays(cookie));
-            $work(Hit { subject: $control.subject as u32, here, stays } $(, $argument)?);
+            $work(Hit { subject: $control.subject as u32, here, stays, cookie, record: 0 } $(, $argument)?);
             charge.finish($control.is_on != 0);
         }
     }};
@@ -99,9 +105,9 @@ uprobes! {
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "tracepoint")]
-fn start_at_tracepoint(_: *mut c_void) -> u32 {
+fn start_at_tracepoint(record: *mut c_void) -> u32 {
     if let Some(control) = accept_hit(false) {
-        handle!(control, Cookie::of(Trap::None), on_entry, Entry::Flat);
+        handle!(control, Cookie::of(Trap::None), on_tracepoint, record as u64);
     }
     SHOW_TO_OTHERS
 }
@@ -187,13 +193,22 @@ extern "C" fn give_up_on(pid: u64, outcome: u64) -> u64 {
 }
 
 #[inline(always)]
-fn on_entry(Hit { subject, here, .. }: Hit, entry: Entry) {
+fn on_tracepoint(hit: Hit, record: u64) {
+    on_entry(Hit { record, ..hit }, Entry::Flat);
+}
+
+#[inline(always)]
+fn on_entry(Hit { subject, here, cookie, record, .. }: Hit, entry: Entry) {
     let (seen, found) = (Slot::seen(subject), Slot::found(subject));
     if note_hit(subject.into(), here) != 0
         && continues_call(found.0, entry as u64, here) == 0
         && continues_call(seen.0, entry as u64, here) == 0
         && let (Some(control), Some(caller)) = (control(), caller(current(), seen))
     {
+        let is_tracepoint = entry == Entry::Flat;
+        let site =
+            if is_tracepoint { key::of_tracepoint(subject.into()) } else { site_key(cookie) };
+        new_call::begin(seen, caller.pid, site, record);
         update(caller, |caller| {
             caller.stack_pointer = here;
             if is_function(seen) {

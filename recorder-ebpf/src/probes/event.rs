@@ -113,6 +113,11 @@ impl Source for Hit {
     }
 
     #[inline(always)]
+    fn site(self) -> u64 {
+        super::site_key(cookie(self.context, 0))
+    }
+
+    #[inline(always)]
     fn may_be_merged(self) -> bool {
         true
     }

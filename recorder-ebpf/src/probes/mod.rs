@@ -13,10 +13,13 @@ mod threads;
 use core::ffi::c_void;
 use core::hint::black_box;
 
+use crate::decide::settings;
+use crate::task;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_send_signal};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
+use recorder_common::labels::{Origin, key};
 use recorder_common::probes::{Cookie, ProbeControl, ProbeSettings};
 
 const SIGSTOP: u32 = 19;
@@ -60,6 +63,19 @@ fn cookie(context: *mut c_void, otherwise: u64) -> Cookie {
     }
     // SAFETY: it is the program's context.
     Cookie(unsafe { bpf_get_attach_cookie(context) })
+}
+
+/// The key of the site that was hit, if labels are read from arguments.
+#[inline(always)]
+fn site_key(cookie: Cookie) -> u64 {
+    let settings = settings();
+    if !settings.labels.has(Origin::Argument) {
+        return 0;
+    } else if probe_settings().has_cookies != 0 {
+        return key::of_site(cookie.tag());
+    }
+    let registers = task::user_registers(settings, task::current());
+    key::of_site(task::member::<u64>(registers, settings.architecture.choose(128, 256)) % 4096)
 }
 
 /// Stops a command at its entry point, once, so that userspace can attach the probes that have to

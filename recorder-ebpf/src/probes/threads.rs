@@ -99,6 +99,7 @@ extern "C" fn forget_slot(slot: u64) -> u64 {
     if caller(current(), Slot(slot)).is_some() {
         end_call(slot, Ending::ThreadExited as u64);
         let _ = CALLERS.remove(current() + slot);
+        crate::labels::new_call::forget(Slot(slot));
     }
     black_box(0)
 }

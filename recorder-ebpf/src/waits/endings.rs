@@ -18,7 +18,9 @@ use super::threads::{Task, thread};
 use super::{Hook, control, set_ip_of_running, this_cpu, wait_settings};
 use crate::calls::stack_pointer;
 use crate::decide::{decide, scratch, settings};
-use crate::emit::{STATES, count_drop, count_loss, emit, relay, send_stack, signal_miss};
+use crate::emit::{
+    STATES, count_drop, count_loss, emit, relay, relay_with_labels, send_stack, signal_miss,
+};
 use crate::fetch::{self, current};
 
 /// On `sched_exit_tp`.
@@ -131,7 +133,7 @@ fn send_beginning(context: *mut c_void) -> Option<u16> {
     if scratch()?.missed_name != 0 {
         signal_miss(state);
     }
-    Some(if send_stack(hook, settings, state) && relay(hook) {
+    Some(if send_stack(hook, settings, state) && relay_with_labels(hook) {
         stack_outcome::SENT
     } else {
         stack_outcome::LOST

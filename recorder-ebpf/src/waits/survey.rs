@@ -18,6 +18,7 @@ use crate::any_task::{copy, namespace_level, output, read, read_user_state};
 use crate::calls::announce_calls_of;
 use crate::decide::settings;
 use crate::fetch::current;
+use crate::labels;
 
 /// The target's pids and tids (see [`WHOLE_PROCESS`]). The value is 1 for a command that has yet to
 /// start.
@@ -103,7 +104,10 @@ fn report_wait(
         (report.pid, report.tid) = (pid_of(task) as u32, tid_of(task) as u32);
         report.wait.kind = kind::WHOLE;
         describe(entry.typed, report);
-        output(context, report, size_of::<OpenWait>());
+        output(context, report, size_of::<OpenWait>())?;
+        if let Some(list) = labels::of_waiting_thread(entry.typed, report) {
+            output(context, list, size_of_val(list));
+        }
     }
     Some(())
 }

@@ -18,6 +18,7 @@ use recorder_common::probes::{ListedThread, SURVEYED_WORDS, SurveyControl};
 use zerocopy::FromBytes;
 
 use super::hook::{self, Watch};
+use super::labels::{CallValues, LabelMaps};
 use super::probes::{Members, ObjectMaker, ProbePrograms, map_fd, replace_map};
 use super::{attach_raw_tracepoint, load_task_iterator, map_array, run_task_iterator, take_map};
 use crate::format::Pid;
@@ -43,11 +44,16 @@ pub struct CallTable {
 }
 
 impl CallTable {
-    pub fn load(following: Following, machine: &dyn Capabilities) -> Result<Self> {
+    pub fn load(
+        following: Following,
+        labels: Option<&Arc<LabelMaps>>,
+        machine: &dyn Capabilities,
+    ) -> Result<Self> {
         if !machine.may_use_ebpf() {
             return Err(refusal::ebpf_privilege("--calls"));
         }
-        let maker = ObjectMaker::new(following, machine)?;
+        let mut maker = ObjectMaker::new(following, machine)?;
+        labels.into_iter().try_for_each(|labels| maker.read_labels(labels, machine))?;
         Self::with(maker, machine).with_context(|| refusal::program("--calls"))
     }
 
@@ -111,6 +117,7 @@ impl CallTable {
             reports: take_map(&mut self.ebpf, "CALL_REPORTS")?.try_into()?,
             counts: map_array(&self.ebpf, "CALL_COUNTS", subjects * size_of::<CallCounts>())?,
             max_entries: subjects * MAX_CALLERS as usize,
+            labels: self.maker.labels.clone(),
         };
         let processes = ProbedProcesses {
             words: map_array(&self.ebpf, "NAMES", 8 * PROCESS_WORDS as usize)?,
@@ -149,7 +156,11 @@ pub struct CallReader {
     reports: RingBuf<MapData>,
     counts: SharedMemory,
     max_entries: usize,
+    labels: Option<Arc<LabelMaps>>,
 }
+
+/// A report, with the raw list of labels of a call that may be slow.
+pub type LabelledReport = (Report, Vec<u8>);
 
 impl CallReader {
     pub fn set_counting(&self, is_on: bool) {
@@ -157,8 +168,19 @@ impl CallReader {
     }
 
     /// Returns the reports that have arrived since this was last called.
-    pub fn take_reports(&mut self) -> Vec<Report> {
-        std::iter::from_fn(|| Report::read_from_bytes(&self.reports.next()?).ok()).collect()
+    pub fn take_reports(&mut self) -> Vec<LabelledReport> {
+        let mut next = || {
+            let bytes = self.reports.next()?;
+            let (report, rest) = Report::read_from_prefix(&bytes).ok()?;
+            // The list's length comes first.
+            Some((report, rest.get(8..).unwrap_or_default().to_vec()))
+        };
+        std::iter::from_fn(&mut next).collect()
+    }
+
+    /// Set if calls have labels.
+    pub fn values(&self) -> Option<&CallValues> {
+        self.labels.as_ref()?.call_values.as_ref()
     }
 
     pub fn lost_reports(&self) -> u64 {
@@ -166,7 +188,7 @@ impl CallReader {
     }
 
     /// A report for each call that began before `time` and is still going on.
-    pub fn open_calls(&self, time: u64) -> Vec<Report> {
+    pub fn open_calls(&self, time: u64) -> Vec<LabelledReport> {
         // The kernel restarts the iteration if a thread exits meanwhile, so it needs a bound, and
         // can repeat entries.
         let callers = self.table.callers();
@@ -177,8 +199,10 @@ impl CallReader {
             let (caller, slot): (Caller, _) = (zerocopy::transmute!(bytes), Slot::of_key(key));
             // A call that a child has inherited matters only if it has samples.
             let matters = !slot.is_found() || caller.announced != 0;
-            (matters && (1..time).contains(&caller.start))
-                .then(|| Report::ongoing(&caller, slot, self.lost_reports()))
+            (matters && (1..time).contains(&caller.start)).then(|| {
+                let labels = self.values().map(|values| values.of_open_call(key));
+                (Report::ongoing(&caller, slot, self.lost_reports()), labels.unwrap_or_default())
+            })
         };
         by_key.into_iter().filter_map(report).collect()
     }

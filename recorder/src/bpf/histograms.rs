@@ -101,5 +101,5 @@ fn put_sample(
         .into_iter()
         .filter(|(_, half)| !half.is_empty());
     let chain = halves.flat_map(|(marker, half)| [marker].into_iter().chain(half.iter().copied()));
-    merged.put(&event.attr, chain, out);
+    merged.put(&event.attr, chain, &[], out);
 }

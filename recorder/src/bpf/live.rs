@@ -25,9 +25,6 @@ impl LiveFilter {
         let program = *filter.program();
         let least_kept_ns = program.least_kept(Field::Wait);
         let contents = Contents { least_kept_ns, tested: tested_by(filter), program };
-        let offsets = (offset_of!(live::LiveFilter, contents)..).step_by(8);
-        for (offset, word) in offsets.zip(contents.as_bytes().as_chunks().0) {
-            self.0.word(offset).store(u64::from_ne_bytes(*word), Ordering::Relaxed);
-        }
+        self.0.store_words(offset_of!(live::LiveFilter, contents), contents.as_bytes());
     }
 }

@@ -6,6 +6,7 @@ mod histograms;
 mod hook;
 mod interpreters;
 mod iterator;
+pub mod labels;
 mod live;
 mod loader;
 pub mod objects;
@@ -35,7 +36,7 @@ use recorder_common::names;
 use recorder_common::stack::SLOTS;
 use zerocopy::IntoBytes;
 
-pub use calls::{CallEditor, CallReader, CallTable, ProbedProcesses};
+pub use calls::{CallEditor, CallReader, CallTable, LabelledReport, ProbedProcesses};
 pub use code::functions_of;
 use hook::Watch;
 pub use hook::attach_to_tracepoint;
@@ -49,6 +50,7 @@ use reasons::{DropLogger, clause_texts};
 pub use tables::NameTables;
 use uprobe_links::MapNumbers;
 
+use self::labels::{KernelLabelTests, LabelMaps};
 use crate::filter::Filter;
 use crate::format::attr::SampleType;
 use crate::host::clock::Clock;
@@ -95,6 +97,8 @@ pub struct KernelFilter {
     pub tables: Option<NameTables>,
     /// Set if the filter can be changed.
     pub live: Option<LiveFilter>,
+    /// Set if the program reads labels.
+    label_tests: Option<KernelLabelTests>,
     /// Set if the program reads interpreted frames.
     pub interpreters: Option<Arc<InterpreterTable>>,
     /// Readable when the program has passed a sample to userspace because its tables lack a name.
@@ -111,7 +115,7 @@ impl KernelFilter {
     pub fn load(
         event: &PlannedEvent,
         mut object: Object,
-        calls: Option<&CallTable>,
+        (calls, labels): (Option<&CallTable>, Option<&LabelMaps>),
         machine: &dyn Capabilities,
     ) -> Result<(Self, Ebpf)> {
         let name = &event.spec.name;
@@ -155,6 +159,8 @@ impl KernelFilter {
         {
             calls.share_with(&ebpf)?;
         }
+        let label_tests =
+            labels.map(|it| it.share_with(&ebpf).and(KernelLabelTests::new(&ebpf, filter)));
         let settings = &object.settings;
         let watch = watch_mappings(&mut ebpf, filter, settings, machine.types())?;
         let map = |name, entries: u32, entry_bytes: usize| {
@@ -200,6 +206,7 @@ impl KernelFilter {
                 NameTables::new(tables, watch.is_some(), cpus, Clock(event.spec.attr.clock_id))
             }),
             live,
+            label_tests: label_tests.transpose()?,
             clauses,
             interpreters: interpreters.transpose()?.map(|it| Arc::new(InterpreterTable(it))),
             miss_wakeups: take_map(&mut ebpf, "MISS_WAKEUPS")?.try_into()?,
@@ -216,6 +223,7 @@ impl KernelFilter {
         *self.clauses.lock().unwrap_or_else(PoisonError::into_inner) = clause_texts(filter);
         if let Some(live) = &self.live {
             live.write(filter);
+            self.label_tests.iter().for_each(|tests| tests.write(filter));
         }
     }
 

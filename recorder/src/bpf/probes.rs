@@ -20,6 +20,7 @@ use rustix::io::Errno;
 use rustix::process::Resource;
 use zerocopy::IntoBytes;
 
+use super::labels::{LabelMaps, label_settings};
 use super::settings::{change_layout, for_probes, task_layout};
 use super::uprobe_links::{self, LinkPrograms, MapNumbers};
 use super::{
@@ -53,6 +54,7 @@ pub(super) struct ObjectMaker {
     pub settings: Settings,
     probe_settings: ProbeSettings,
     code: &'static [u8],
+    pub labels: Option<Arc<LabelMaps>>,
 }
 
 impl ObjectMaker {
@@ -69,7 +71,18 @@ impl ObjectMaker {
         };
         limits::raise_memlock_limit();
         let code = objects::PROBES.best_for(machine.types());
-        Ok(Self { settings, probe_settings: probe_settings(machine)?, code })
+        Ok(Self { settings, probe_settings: probe_settings(machine)?, code, labels: None })
+    }
+
+    /// Makes the objects read the labels of calls.
+    pub fn read_labels(
+        &mut self,
+        labels: &Arc<LabelMaps>,
+        machine: &dyn Capabilities,
+    ) -> Result<()> {
+        self.settings.labels = label_settings(&labels.plan, true, machine.types().btf())?;
+        self.labels = Some(Arc::clone(labels));
+        Ok(())
     }
 
     /// The maps that `map_sizes` does not list get one entry.
@@ -78,12 +91,14 @@ impl ObjectMaker {
         for &(map, entries) in map_sizes {
             loader.map_max_entries(map, entries);
         }
-        Ok(loader
+        let ebpf = loader
             .override_global("SETTINGS", self.settings.as_bytes(), true)
             .override_global("PROBE_SETTINGS", self.probe_settings.as_bytes(), true)
             .map_max_entries("AYA_LOGS", 1)
             .map_max_entries("HIT_COUNTS", CpuList::possible()?.index_bound())
-            .load(self.code)?)
+            .load(self.code)?;
+        self.labels.iter().try_for_each(|labels| labels.share_with(&ebpf))?;
+        Ok(ebpf)
     }
 
     /// For an object that this has made.
@@ -97,6 +112,7 @@ pub(super) fn map_fd<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {
     match ebpf.map(name) {
         Some(
             Map::HashMap(map)
+            | Map::LruHashMap(map)
             | Map::RingBuf(map)
             | Map::Array(map)
             | Map::PerCpuArray(map)

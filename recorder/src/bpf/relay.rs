@@ -30,7 +30,7 @@ pub fn open(
     let has_raw_data = repair.is_some() || planned.has_raw_rings;
     let attr = Attr {
         period_or_freq: 1,
-        sample_type: wanted.sample_type
+        sample_type: (wanted.sample_type - SampleType::AUX)
             | if has_raw_data { SampleType::RAW } else { SampleType::empty() },
         flags: wanted.flags
             & (Flags::SAMPLE_ID_ALL

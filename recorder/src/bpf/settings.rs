@@ -15,10 +15,12 @@ use recorder_common::stack::TaskLayout;
 use recorder_common::tasks::PidLayout;
 use rustix::param::page_size;
 
+use super::labels::label_settings;
 use crate::filter::predicate::{Predicate, Subject};
 use crate::filter::terms::TERMS;
 use crate::filter::{Filter, is_recorded};
 use crate::format::attr::{Attr, Flags, SampleType, UserStack};
+use crate::format::event_kind::EventKind;
 use crate::host::btf::Btf;
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock::Clock;
@@ -61,8 +63,14 @@ pub fn for_event(event: &PlannedEvent, machine: &dyn Capabilities) -> Result<Set
     let mut terms: Vec<_> = filter.terms().collect();
     terms.sort_by_key(|term| term.field as u8);
     terms.dedup_by_key(|term| term.field);
-    let reads_tasks =
-        settings.copies_stacks != 0 || attr.event_kind().is_from_ebpf() || event.following.is_on();
+    if let Some(labels) = &event.labels {
+        settings.labels =
+            label_settings(labels, attr.event_kind() == EventKind::Probe, types.btf())?;
+    }
+    let reads_tasks = settings.labels.are_on()
+        || settings.copies_stacks != 0
+        || attr.event_kind().is_from_ebpf()
+        || event.following.is_on();
     if reads_tasks || !settings.tested.stack.is_empty() {
         match types.btf().and_then(task_layout) {
             Some(layout) => settings.task = layout,
@@ -227,6 +235,13 @@ pub fn change_layout(btf: &Btf) -> Option<ChangeLayout> {
     })
 }
 
+/// Where an inode has the seconds and the nanoseconds of its ctime.
+pub(super) fn change_time_offsets(btf: &Btf) -> Option<[u64; 2]> {
+    let as_one_member = |name| btf.offset("inode", name).map(|offset| [offset, offset + 8]);
+    (btf.offsets("inode", ["i_ctime_sec", "i_ctime_nsec"]))
+        .or_else(|| ["__i_ctime", "i_ctime"].into_iter().find_map(as_one_member))
+}
+
 fn file_layout(btf: &Btf) -> Option<FileLayout> {
     if !has_find_vma(btf) {
         return None;
@@ -235,10 +250,7 @@ fn file_layout(btf: &Btf) -> Option<FileLayout> {
         btf.offsets("vm_area_struct", ["vm_start", "vm_pgoff", "vm_file"])?;
     let [inode, path] = btf.offsets("file", ["f_inode", "f_path"])?;
     let [number, size] = btf.offsets("inode", ["i_ino", "i_size"])?;
-    let as_one_member = |name| btf.offset("inode", name).map(|offset| [offset, offset + 8]);
-    let [change_seconds, change_nanoseconds] = (btf
-        .offsets("inode", ["i_ctime_sec", "i_ctime_nsec"]))
-    .or_else(|| ["__i_ctime", "i_ctime"].into_iter().find_map(as_one_member))?;
+    let [change_seconds, change_nanoseconds] = change_time_offsets(btf)?;
     Some(FileLayout {
         mapping_start,
         mapping_first_page,

@@ -10,6 +10,7 @@ use super::input::{InputArgs, stdout};
 use super::values;
 use crate::messages;
 use crate::profile::frames::{Detail, Nameless};
+use crate::profile::labels::LabelChoice;
 use crate::text::printable;
 use crate::views::diff;
 use crate::views::export::flame;
@@ -17,7 +18,8 @@ use crate::views::export::flame;
 pub const EXAMPLES: &str = "\
 Examples:
   recorder diff before.data after.data
-  recorder diff before.data after.data -o change.svg";
+  recorder diff before.data after.data -o change.svg
+  recorder diff before.data after.data --by query";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,7 +57,11 @@ pub fn run(args: &Args) -> Result<()> {
         ..Detail::default()
     };
     let read = |path: &PathBuf| {
-        args.view.profile(&InputArgs { input: Some(path.clone()), force: args.force }, detail)
+        args.view.profile(
+            &InputArgs { input: Some(path.clone()), force: args.force },
+            detail,
+            args.view.root.choice(),
+        )
     };
     let (mut before, _, first) = read(&args.before)?;
     let (mut after, _, second) = read(&args.after)?;
@@ -70,7 +76,8 @@ pub fn run(args: &Args) -> Result<()> {
             flame::write_differential(out, [&before, &after], chosen, &title)
         })?;
     }
-    let mut changes = diff::changes([&before, &after]);
+    let is_by_label = matches!(args.view.root.choice(), LabelChoice::Named(_));
+    let mut changes = diff::changes([&before, &after], is_by_label);
     changes.rows.retain(|row| row.change.delta().abs() >= args.percent_limit);
     let mut out = stdout()?;
     if args.json {

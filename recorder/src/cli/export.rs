@@ -3,17 +3,20 @@
 use std::io::{BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use log::info;
 
 use super::input::{InlineArgs, InputArgs, ReadResult, SelectArgs, SymbolArgs, stdout};
+use crate::filter::label;
 use crate::format::Header;
+use crate::format::labels::{Declared, Selector};
 use crate::machine::Machine;
 use crate::messages;
 use crate::output::{Draft, is_stdout};
 use crate::pipeline::Consumer;
 use crate::profile::collect::{Breakdown, Collector, Profile};
 use crate::profile::frames::{Detail, Inlines, Nameless};
+use crate::profile::labels::LabelChoice;
 use crate::text::printable;
 use crate::views::export::html::{self, HtmlCollector};
 use crate::views::export::{
@@ -73,12 +76,40 @@ impl PictureArgs {
     }
 }
 
+#[derive(clap::Args, Clone, Default)]
+pub struct RootArgs {
+    /// The label whose values are the root frames, or `comm` for none [default: the first]
+    #[arg(long, value_name = "LABEL")]
+    by: Option<String>,
+}
+
+impl RootArgs {
+    pub fn choice(&self) -> LabelChoice {
+        match self.by.as_deref() {
+            None => LabelChoice::First,
+            Some("comm") => LabelChoice::None,
+            Some(name) => LabelChoice::Named(vec![name.trim_start_matches(label::PREFIX).into()]),
+        }
+    }
+
+    /// Fails unless the choice fits a format, and labels that are `declared` if those are known.
+    pub fn check(&self, format: Format, declared: Option<&[Declared]>) -> Result<()> {
+        ensure!(self.by.is_none() || format != Format::Pprof, "pprof gets every label; drop --by");
+        if let (LabelChoice::Named(names), Some(declared)) = (self.choice(), declared) {
+            Selector::named(&names[0], declared).map_err(|why| anyhow!("--by: {why}"))?;
+        }
+        Ok(())
+    }
+}
+
 /// What to take from a recording.
 #[derive(clap::Args, Default)]
 pub struct ViewArgs {
     /// The event [default: both of --wall, or else the first]
     #[arg(short, long)]
     pub event: Option<String>,
+    #[command(flatten)]
+    pub root: RootArgs,
     #[command(flatten)]
     pub inlines: InlineArgs,
     #[command(flatten)]
@@ -110,6 +141,7 @@ impl ViewArgs {
         &self,
         input: &InputArgs,
         detail: Detail,
+        labels: LabelChoice,
     ) -> Result<(Profile, Header, ChosenEvent)> {
         let breakdown = Breakdown {
             comm: true,
@@ -118,16 +150,18 @@ impl ViewArgs {
             detail: Detail { marks_undecided: true, ..detail },
             ..Breakdown::default()
         };
-        self.read(input, Collector::new(breakdown), |collector, machine| {
+        self.read(input, Collector::new(breakdown).with_labels(labels), |collector, machine| {
             let profile = collector.finish(machine);
-            let has_samples = report_missing_symbols(&profile);
+            let has_samples = report_gaps(&profile);
             (profile, has_samples)
         })
     }
 }
 
-/// Reports the binaries that lack symbols. Returns whether the profile has any samples.
-fn report_missing_symbols(profile: &Profile) -> bool {
+/// Reports the binaries that lack symbols, and what is amiss with labels. Returns whether the profile
+/// has any samples.
+fn report_gaps(profile: &Profile) -> bool {
+    messages::warn_of_each(profile.label_warnings());
     UnsymbolizedSamples::of_profile(profile).log(&profile.machine.symbols);
     profile.buckets().next().is_some()
 }
@@ -160,6 +194,8 @@ pub fn run(args: &Args) -> Result<()> {
     let format = (args.format.or_else(|| Format::of_name(path)))
         .context("the format cannot be told from the output's name; pass --format folded, svg, html, pprof or firefox")?;
     args.picture.check(format)?;
+    view.root.check(format, None)?;
+    let root = view.root.choice();
     // Folded stacks must equal those made from the output of `script`, so they keep its default.
     let inlines = match view.inlines.choice() {
         Inlines::InDumps if format != Format::Folded => Inlines::Always,
@@ -169,27 +205,30 @@ pub fn run(args: &Args) -> Result<()> {
     match format {
         Format::Folded => {
             let (profile, ..) =
-                view.profile(input, Detail { nameless: Nameless::Merged, ..in_pictures })?;
+                view.profile(input, Detail { nameless: Nameless::Merged, ..in_pictures }, root)?;
             write_file(path, false, |out| export::write_folded(out, &profile))
         }
         Format::Svg => {
-            let (profile, header, chosen) = view.profile(input, in_pictures)?;
+            let (profile, header, chosen) = view.profile(input, in_pictures, root)?;
             let picture = args.picture.picture(&header, &profile);
             write_file(path, false, |out| flame::write_svg(out, &profile, &chosen, &picture))
         }
         Format::Html => {
             let (gathered, header, chosen) =
-                view.read(input, HtmlCollector::new(in_pictures), |collector, machine| {
+                view.read(input, HtmlCollector::new(in_pictures, root), |collector, machine| {
                     let gathered = collector.finish(machine);
-                    let has_samples = report_missing_symbols(&gathered.0);
+                    let has_samples = report_gaps(&gathered.0);
                     (gathered, has_samples)
                 })?;
             let picture = args.picture.picture(&header, &gathered.0);
             write_file(path, false, |out| html::write(out, gathered, &header, &chosen, &picture))
         }
         Format::Pprof => {
-            let (profile, header, chosen) =
-                view.profile(input, Detail { addresses: true, ..Detail::default() })?;
+            let (profile, header, chosen) = view.profile(
+                input,
+                Detail { addresses: true, ..Detail::default() },
+                LabelChoice::All,
+            )?;
             let (first, last) = profile.times.unwrap_or_default();
             let start = header.features.wall_clock(first).unwrap_or(0);
             let span = start..start.saturating_add(last.saturating_sub(first));
@@ -204,7 +243,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
         Format::Firefox => {
             let (timeline, header, chosen) =
-                view.read(input, Timeline::new(inlines), |timeline, machine| {
+                view.read(input, Timeline::new(inlines, root), |timeline, machine| {
                     timeline.unsymbolized().log(&machine.symbols);
                     let has_samples = !timeline.is_empty();
                     (timeline, has_samples)

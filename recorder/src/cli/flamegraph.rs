@@ -21,6 +21,7 @@ and have the functions of Python.
 Examples:
   recorder flamegraph -- ./server --once
   recorder flamegraph -g -p 1234 --duration 10 -o hot.svg
+  recorder flamegraph -p 1234 --descendants --label 'query=shape(debug_query_string)'
   recorder flamegraph --wall -p 1234 --calls handle_request --slower-than 20ms -o slow.html";
 
 #[derive(clap::Args)]
@@ -31,10 +32,15 @@ pub struct Args {
     #[command(flatten, next_help_heading = "The picture")]
     look: export::PictureArgs,
     #[command(flatten)]
+    root: export::RootArgs,
+    #[command(flatten)]
     servers: DebuginfodArgs,
 }
 
-pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result<ProcessExit> {
+pub fn run(
+    Args { record, look, root, servers }: Args,
+    matches: &ArgMatches,
+) -> Result<ProcessExit> {
     let event = record.events.off_cpu.then(|| WAITS.into());
     let mut options = record.into_options(matches)?;
     // Check the debuginfod flags before anything is recorded.
@@ -53,7 +59,9 @@ pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result
         Some(_) => std::mem::replace(&mut options.output, "perf.data".into()),
         None => "flamegraph.svg".into(),
     };
-    look.check(Format::of_name(&picture).unwrap_or(Format::Svg))?;
+    let format = Format::of_name(&picture).unwrap_or(Format::Svg);
+    look.check(format)?;
+    root.check(format, Some(&Vec::from_iter(options.labels.iter().map(|it| it.declared.clone()))))?;
     // Refuse a path that cannot be written before the command runs.
     Draft::prepare_plain(&picture)?;
     // Print only the ledger here, since the export prints the warnings.
@@ -65,6 +73,7 @@ pub fn run(Args { record, look, servers }: Args, matches: &ArgMatches) -> Result
     let mut export =
         export::Args { output: Some(picture), picture: look, input, ..export::Args::default() };
     export.view.event = event;
+    export.view.root = root;
     export.view.sources.servers = servers;
     let drawn = export::run(&export);
     ending.and_then(|ending| drawn.map(|()| ending))

@@ -29,6 +29,7 @@ Examples:
   recorder record -e page-faults -c 1 --filter 'addr >= 0x700000000000' -- python3 -c pass
   recorder record -e offcpu-time --filter 'wait >= 1ms' --wakers -p 1234
   recorder record --wall -p 1234 --calls handle_request --slower-than 20ms
+  recorder record -p 1234 --label 'q=str(debug_query_string)' --filter 'label.q ~ \"UPDATE*\"'
   recorder record -a --filter 'uid == 1000' --duration 10";
 
 #[derive(clap::Args)]
@@ -263,6 +264,7 @@ impl Args {
             },
             probe_budget: events.probe_budget(),
             calls: calls.choice(),
+            labels: events.labels.clone(),
             runtimes: fields.runtimes,
             target: target.target(!command.is_empty() || run.dry_run)?,
             command,

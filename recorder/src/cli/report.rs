@@ -1,5 +1,6 @@
 //! `recorder report`: prints a recording's table or statistics, or opens the browser.
 
+use std::ffi::OsStr;
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
@@ -9,11 +10,14 @@ use clap::parser::ValueSource;
 
 use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, TaskArgs, stdout};
 use super::values;
+use crate::filter::label;
 use crate::messages;
-use crate::profile::collect::Collector;
 use crate::views::report::{self, GraphOptions, Layout, Options, Order, SortKey};
 use crate::views::unsymbolized::UnsymbolizedSamples;
 use crate::views::{ledger, stats};
+use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser};
+use clap::error::{ContextKind, ContextValue};
+use clap::{Arg, Command, ValueEnum};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -65,9 +69,9 @@ pub struct Args {
     /// Only describe them
     #[arg(long, conflicts_with = "stats", conflicts_with_all = TABLE_FLAGS)]
     header_only: bool,
-    /// Group samples into rows by these keys
-    #[arg(short, long, value_name = "KEYS", value_delimiter = ',', ignore_case = true, default_value = "comm,dso,sym", action = clap::ArgAction::Set)]
-    sort: Vec<SortKey>,
+    /// Group samples into rows by these keys, or by label.NAME
+    #[arg(short, long, value_name = "KEYS", value_delimiter = ',', ignore_case = true, default_value = "comm,dso,sym", value_parser = SortParser, action = clap::ArgAction::Set)]
+    sort: Vec<SortArg>,
     /// The length of the steps of `--sort time` [default: 100ms]
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
     time_quantum: Option<Duration>,
@@ -120,8 +124,51 @@ pub struct Args {
     sources: SymbolArgs,
 }
 
+#[derive(Clone)]
+enum SortArg {
+    Key(SortKey),
+    Label(String),
+}
+
+#[derive(Clone)]
+struct SortParser;
+
+impl TypedValueParser for SortParser {
+    type Value = SortArg;
+
+    fn parse_ref(
+        &self,
+        command: &Command,
+        arg: Option<&Arg>,
+        text: &OsStr,
+    ) -> Result<SortArg, clap::Error> {
+        match text.to_str().and_then(|text| text.strip_prefix(label::PREFIX)) {
+            Some(name) => Ok(SortArg::Label(name.into())),
+            None => EnumValueParser::new().parse_ref(command, arg, text).map(SortArg::Key).map_err(
+                |mut error| {
+                    let tip = vec!["to sort by a label, write label.NAME".into()];
+                    error.insert(ContextKind::Suggested, ContextValue::StyledStrs(tip));
+                    error
+                },
+            ),
+        }
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(SortKey::value_variants().iter().filter_map(SortKey::to_possible_value)))
+    }
+}
+
 impl Args {
     fn options(&self) -> Options {
+        let mut labels = Vec::new();
+        let sort = Vec::from_iter(self.sort.iter().map(|key| match key {
+            SortArg::Key(key) => *key,
+            SortArg::Label(name) => {
+                labels.push(name.clone());
+                SortKey::Label(labels.len() - 1)
+            }
+        }));
         let layout = if self.json { Layout::None } else { Layout::Graph };
         let mut graph =
             self.call_graph.unwrap_or(GraphOptions { layout, ..GraphOptions::default() });
@@ -135,8 +182,9 @@ impl Args {
         let all =
             |lists: &[values::NameList]| lists.iter().flat_map(|list| list.0.clone()).collect();
         Options {
-            sort: self.sort.iter().copied().filter(|&key| key != SortKey::Overhead).collect(),
-            leading_keys: self.sort.iter().position(|&key| key == SortKey::Overhead).unwrap_or(0),
+            labels,
+            sort: sort.iter().copied().filter(|&key| key != SortKey::Overhead).collect(),
+            leading_keys: sort.iter().position(|&key| key == SortKey::Overhead).unwrap_or(0),
             time_quantum_ns: self.time_quantum.map_or(100_000_000, |time| time.as_nanos() as u64),
             children: !self.no_children && !self.hierarchy,
             hierarchy: self.hierarchy,
@@ -189,7 +237,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         let read = args.select.read(&args.input, &args.sources, stats::CountOnly, true)?;
         (None, read.header, read.summary)
     } else {
-        let collector = Collector::new(options.breakdown());
+        let collector = options.collector();
         let read = args.select.read(&args.input, &args.sources, collector, true)?;
         (Some(read.consumer.finish(read.machine)), read.header, read.summary)
     };
@@ -211,6 +259,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         (None, false) => {}
     }
     out.flush()?;
+    messages::warn_of_each(profile.iter().flat_map(|it| it.label_warnings()));
     if let Some(profile) = profile
         && options.sort.contains(&SortKey::Sym)
     {

@@ -11,6 +11,7 @@ use crate::format::attr::SampleType;
 use crate::format::event_name::WAITS;
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
+use crate::label::Label;
 use crate::pipeline::Undecided;
 use crate::plan::options::{
     CallChoice, EventChoice, EventsOn, Options, PrivilegeLevel, Rate, Target, Tasks, WaitOptions,
@@ -37,6 +38,10 @@ pub struct EventArgs {
     /// for a command 100]
     #[arg(long, value_name = "PERCENT", value_parser = values::probe_budget)]
     probe_budget: Option<f64>,
+    /// Give each sample a label: NAME=EXPR, which reads a variable or an argument, as in
+    /// 'query=shape(debug_query_string)'; or object, syscall, cmdline or go; may be repeated
+    #[arg(long = "label", value_name = "NAME=EXPR")]
+    pub labels: Vec<Label>,
     /// Keep only the samples that satisfy EXPR. With any -e, it applies to the -e, --off-cpu or
     /// --wall before it
     #[arg(long, value_name = "EXPR")]

@@ -118,6 +118,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<ProcessExit> {
         },
         waiting: args.events.waiting()?,
         probe_budget: args.events.probe_budget(),
+        labels: args.events.labels.clone(),
         runtimes: args.runtimes,
         target: if args.command.is_empty() {
             args.target.target_or_machine()

@@ -176,6 +176,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         sampling,
         waiting,
         probe_budget: args.events.probe_budget(),
+        labels: args.events.labels.clone(),
         target,
         runtimes: args.runtimes,
         ..Options::default()

@@ -4,6 +4,7 @@ use recorder_common::field::Field;
 use recorder_common::program::Test;
 
 use super::error::Fault;
+use super::label::{self, LabelPredicate};
 use super::predicate::{FieldTest, Pattern, Predicate, SUBJECTS, Subject};
 use super::syntax::{Comparison, Operator};
 use super::terms::{TERMS, Term};
@@ -28,6 +29,10 @@ pub fn bind(comparison: &Comparison, context: &dyn FilterContext) -> Result<Boun
     if let Some(field) = context.tracepoint().and_then(|tracepoint| tracepoint.field(&typed.text)) {
         let (test, negated) = FieldTest::new(field, comparison)?;
         return fact(Predicate::Field(field.clone(), test), negated);
+    }
+    if let Some(name) = typed.text.strip_prefix(label::PREFIX) {
+        let (test, negated) = LabelPredicate::new(name, comparison, context.labels())?;
+        return fact(Predicate::Label(test), negated);
     }
     let name = &comparison.term_name()[..];
     if let Some(&(_, subject)) = SUBJECTS.iter().find(|(known, _)| *known == name) {
@@ -91,6 +96,9 @@ fn unknown_term_message(typed: &str, context: &dyn FilterContext) -> String {
         .flat_map(|tracepoint| &tracepoint.fields)
         .map(|field| field.name.as_str());
     let names: Vec<&str> = fields.chain(term_names().map(|name| -> &str { name })).collect();
+    if context.labels().iter().any(|label| label.name == typed) {
+        return format!("`{typed}` is a label; write `{}{typed}`", label::PREFIX);
+    }
     let event = context
         .tracepoint()
         .map(|found| format!(" for {}:{}", found.system, found.name))

@@ -11,6 +11,7 @@ mod bind;
 mod condition;
 mod error;
 mod file;
+pub mod label;
 mod needs;
 mod numeric;
 pub mod predicate;
@@ -32,6 +33,7 @@ use predicate::{Predicate, Subject};
 use syntax::{Expression, Shape};
 use terms::Term;
 
+use crate::format::labels::Declared;
 use crate::format::note::MAX_TEXT_BYTES;
 use crate::format::tracing::Tracepoint;
 
@@ -49,6 +51,11 @@ pub trait FilterContext {
 
     /// The event's tracepoint. Its fields take precedence over terms of the same name.
     fn tracepoint(&self) -> Option<&Tracepoint>;
+
+    /// The recording's labels.
+    fn labels(&self) -> &[Declared] {
+        &[]
+    }
 }
 
 /// One operand of a filter's top-level `&&` or `,`. A sample is kept only if it satisfies every
@@ -134,15 +141,20 @@ fn parse_each(
 pub fn describe_terms() -> impl Iterator<Item = (String, String)> {
     let names =
         predicate::SUBJECTS.iter().map(|(name, _)| ((*name).into(), "a name or a glob".into()));
-    names.chain(terms::TERMS.iter().map(|term| {
-        let symbols: Vec<_> = term.symbols.iter().map(|symbol| symbol.0).collect();
-        let plain = match term.names[0] {
-            "cgroup" => "a path",
-            "wait" => "a time",
-            _ => "a number",
-        };
-        (term.names.join(", "), if symbols.is_empty() { plain.into() } else { symbols.join(", ") })
-    }))
+    names
+        .chain(terms::TERMS.iter().map(|term| {
+            let symbols: Vec<_> = term.symbols.iter().map(|symbol| symbol.0).collect();
+            let plain = match term.names[0] {
+                "cgroup" => "a path",
+                "wait" => "a time",
+                _ => "a number",
+            };
+            (
+                term.names.join(", "),
+                if symbols.is_empty() { plain.into() } else { symbols.join(", ") },
+            )
+        }))
+        .chain([(format!("{}NAME", label::PREFIX), "text, a glob or a number".into())])
 }
 
 /// Finds the errors that do not depend on the event.

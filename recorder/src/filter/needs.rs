@@ -53,6 +53,8 @@ impl Clause {
             Predicate::Name(Subject::Comm, _) => ("comm", of_field(Field::Tid)),
             Predicate::Name(..) => ("ip", of_field(Field::Ip)),
             Predicate::Cgroup { .. } => ("cgroup", of_field(Field::Cgroup)),
+            // A filter that names a label is compiled only if the recording has it.
+            Predicate::Label(_) => ("label", (Some(SampleType::empty()), "--label")),
             Predicate::Field(..) => ("raw data", (Some(SampleType::RAW), "perf's -R")),
         });
         of_terms.chain(of_facts).map(|(term, (bits, record_flag))| Need { term, bits, record_flag })

@@ -1,8 +1,9 @@
-//! Predicates: the tests on names, cgroup paths and tracepoint fields, which the compiled program
+//! Predicates: the tests on names, labels, cgroup paths and tracepoint fields, which the compiled program
 //! cannot evaluate itself. Userspace evaluates a predicate, and the program gets its result as a
 //! fact. A test on a number needs none of this, and is a `Term`.
 
 use super::error::Fault;
+use super::label::LabelPredicate;
 use super::syntax::{Comparison, Operator};
 use crate::format::tracing::{FieldValue, TraceField};
 use crate::glob::Glob;
@@ -58,6 +59,12 @@ impl Pattern {
         self.glob.as_ref().map_or(self.text.as_bytes() == name, |glob| glob.matches(name))
     }
 
+    /// The text that every match begins with, and the rest of the pattern.
+    pub fn split_at_wildcard(&self) -> (&str, &str) {
+        let wildcard = self.text.find(['*', '?', '[', '\\']).filter(|_| self.is_glob());
+        self.text.split_at(wildcard.unwrap_or(self.text.len()))
+    }
+
     pub fn is_glob(&self) -> bool {
         self.glob.is_some()
     }
@@ -81,12 +88,13 @@ pub enum Predicate {
         subtree: bool,
     },
     Field(TraceField, FieldTest),
+    Label(LabelPredicate),
 }
 
 impl FieldTest {
     /// Also returns whether the test is to be negated.
     pub(super) fn new(field: &TraceField, comparison: &Comparison) -> Result<(Self, bool), Fault> {
-        let Comparison { term, operator, value } = comparison;
+        let term = &comparison.term;
         if field.is_text() {
             return Pattern::new(comparison)
                 .map(|(pattern, negated)| (Self::Text(pattern), negated));
@@ -97,7 +105,15 @@ impl FieldTest {
                 format!("`{}` is an array, which cannot be tested; use another field", term.text),
             ));
         }
-        let (least, most) = bounds(field);
+        Self::of_numbers(comparison, bounds(field))
+    }
+
+    /// Like [`Self::new`], for numbers from `least` to `most`.
+    pub(super) fn of_numbers(
+        comparison: &Comparison,
+        (least, most): (i128, i128),
+    ) -> Result<(Self, bool), Fault> {
+        let Comparison { term, operator, value } = comparison;
         let number = |word: &super::syntax::Word| {
             let (sign, digits) =
                 word.text.strip_prefix('-').map_or((1, &word.text[..]), |digits| (-1, digits));

@@ -192,6 +192,12 @@ impl Attr {
         self.signal_data == AGGREGATED
     }
 
+    /// Whether the AUX field of its samples holds labels. perf's own AUX samples have a size.
+    #[inline]
+    pub fn has_labels(&self) -> bool {
+        self.samples(SampleType::AUX) && self.aux_sample_bytes == 0
+    }
+
     /// Whether its samples' user stacks are dumps that have yet to be unwound.
     #[inline]
     pub fn has_dumps(&self) -> bool {

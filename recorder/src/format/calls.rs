@@ -1,6 +1,12 @@
 //! The ledger's data on the calls that `--calls` followed: totals, and the slowest calls.
 
+use super::labels::{Entry, Value};
+use super::note::Note;
+use super::sample::as_words;
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use zerocopy::IntoBytes;
 
 use bytes::BytesMut;
 pub use recorder_common::calls::Ending;
@@ -13,6 +19,8 @@ use super::{Pid, Tid};
 
 /// How many of the slowest calls a ledger remembers.
 pub const MAX_RANKED: usize = 10_000;
+/// How many values of labels it remembers for one subject. A recording has fewer.
+const MAX_VALUES: usize = 5000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
@@ -148,6 +156,48 @@ pub struct Subject {
     pub figures: CallFigures,
     /// The number of slow calls, including those that [`Calls::ranked`] has no room for.
     pub slow: u64,
+    /// For each value of each label, as its entry, a histogram like [`CallFigures::lengths`].
+    pub values: BTreeMap<Vec<u8>, Vec<[u64; 2]>>,
+}
+
+/// An increase of the calls of one subject that had one value of one label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CallsOfValue<'a> {
+    pub subject: usize,
+    /// A process that had the value.
+    pub pid: Pid,
+    pub entry: &'a [u8],
+    /// Three words for each bucket of lengths that has grown: its index, its calls and their length.
+    pub buckets: &'a [u8],
+}
+
+impl CallsOfValue<'_> {
+    /// Writes a note, unless the histogram `lengths` has no call.
+    pub fn put(subject: usize, pid: Pid, entry: &[u8], lengths: &[[u64; 2]], out: &mut BytesMut) {
+        let used = (0..).zip(lengths).filter(|(_, figures)| **figures != [0; 2]);
+        let buckets =
+            Vec::from_iter(used.map(|(bucket, &[calls, length])| [bucket, calls, length]));
+        if !buckets.is_empty() {
+            let buckets = buckets.as_bytes();
+            Note::CallsOfValue(CallsOfValue { subject, pid, entry, buckets }).put(out);
+        }
+    }
+}
+
+impl Subject {
+    pub fn add_calls_of_value(&mut self, calls: CallsOfValue) {
+        let Some(entry) = Entry::all(calls.entry).next() else { return };
+        let is_new = !self.values.contains_key(calls.entry);
+        let value =
+            if is_new && self.values.len() >= MAX_VALUES { Value::Other } else { entry.value() };
+        let mut key = Vec::new();
+        value.put(entry.header.label, 0, &mut key);
+        let lengths = self.values.entry(key).or_insert_with(|| vec![[0; 2]; BUCKETS]);
+        for [bucket, added @ ..] in as_words(calls.buckets).as_chunks::<3>().0 {
+            let totals = lengths.get_mut(bucket.get() as usize).into_iter().flatten();
+            totals.zip(added).for_each(|(total, it)| *total = total.saturating_add(it.get()));
+        }
+    }
 }
 
 /// How the calls of all subjects are treated.
@@ -166,11 +216,12 @@ pub struct CallRules {
 pub struct Calls {
     pub rules: CallRules,
     pub subjects: Vec<Subject>,
-    slowest: Vec<Call>,
+    /// Each with its list of labels.
+    slowest: Vec<(Call, Arc<[u8]>)>,
 }
 
-fn rank(calls: &mut Vec<Call>) {
-    calls.sort_by_key(|call| (Reverse(call.length), call.start));
+fn rank(calls: &mut Vec<(Call, Arc<[u8]>)>) {
+    calls.sort_by_key(|(call, _)| (Reverse(call.length), call.start));
     calls.truncate(MAX_RANKED);
 }
 
@@ -193,10 +244,10 @@ impl Calls {
         sum(self.subjects.iter().map(|subject| subject.slow))
     }
 
-    pub fn add(&mut self, call: Call) {
+    pub fn add(&mut self, call: Call, labels: &[u8]) {
         let Some(subject) = self.subject(call.subject as usize) else { return };
         subject.slow += 1;
-        self.slowest.push(call);
+        self.slowest.push((call, labels.into()));
         if self.slowest.len() == 2 * MAX_RANKED {
             rank(&mut self.slowest);
         }
@@ -204,6 +255,10 @@ impl Calls {
 
     /// The slowest calls, slowest first.
     pub fn ranked(&self) -> Vec<Call> {
+        self.ranked_with_labels().into_iter().map(|(call, _)| call).collect()
+    }
+
+    pub fn ranked_with_labels(&self) -> Vec<(Call, Arc<[u8]>)> {
         let mut calls = self.slowest.clone();
         rank(&mut calls);
         calls
@@ -219,15 +274,18 @@ mod tests {
         let mut calls = Calls::default();
         let count = 5 * MAX_RANKED as u64;
         for length in (0..count).map(|turn| turn * 7 % count) {
-            calls.add(Call {
-                pid: Pid(1),
-                tid: Tid(1),
-                start: 1,
-                length,
-                ending: Ending::Returned,
-                subject: 0,
-                began_earlier: false,
-            });
+            calls.add(
+                Call {
+                    pid: Pid(1),
+                    tid: Tid(1),
+                    start: 1,
+                    length,
+                    ending: Ending::Returned,
+                    subject: 0,
+                    began_earlier: false,
+                },
+                &[],
+            );
         }
         let lengths = Vec::from_iter(calls.ranked().iter().map(|call| call.length));
         assert_eq!(lengths, Vec::from_iter((0..count).rev().take(MAX_RANKED)));

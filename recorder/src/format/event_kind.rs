@@ -77,7 +77,8 @@ impl Attr {
 
     /// The attr of the waker event, which has the same settings as the wait event.
     pub fn of_wakers(waits: &Self) -> Self {
-        let sample_type = (waits.sample_type - SampleType::WEIGHT) | SampleType::ADDR;
+        let sample_type =
+            (waits.sample_type - SampleType::WEIGHT - SampleType::AUX) | SampleType::ADDR;
         Self { config1: WAKER_TAG, config2: 0, sample_type, ..*waits }
     }
 

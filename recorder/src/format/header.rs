@@ -1,5 +1,9 @@
 //! The header of a recording, which lists its events and features, and how it is read.
 
+use super::labels::Declared;
+use super::ledger::entry;
+use super::note::Note;
+use recorder_common::labels::MAX_LABELS;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -28,6 +32,8 @@ const MAX_ATTR_BYTES: u64 = 4096;
 pub struct Header {
     pub events: Events,
     pub features: Features,
+    /// They are declared by notes, which come before any sample.
+    pub labels: Vec<Declared>,
 }
 
 /// The first 16 bytes of a recording: the magic, which gives the byte order, and the header's size.
@@ -223,6 +229,15 @@ impl Header {
                 Some(Ok(bit)) => self.features.add_section(Feature(bit), body, &mut self.events),
                 _ => self.features.skipped += 1,
             },
+            Kind::EVENT_TYPE => {
+                if let Some(Note::Label { index: index @ ..MAX_LABELS, name, expression }) =
+                    Note::parse(record)
+                {
+                    let [name, expression] =
+                        [name, expression].map(|it| String::from_utf8_lossy(it).into());
+                    *entry(&mut self.labels, index) = Declared { name, expression };
+                }
+            }
             Kind::BUILD_ID => drop(self.features.parse_binary(&mut Cursor::new(record.bytes()))),
             Kind::EVENT_UPDATE if body.u64() == Some(UPDATE_NAME) => {
                 if let Some(index) = body.u64().and_then(|id| self.events.with_id(id)) {

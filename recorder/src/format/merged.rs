@@ -1,5 +1,6 @@
 //! Writes the merged samples of `--aggregate`.
 
+use super::sample::put_labels;
 use bytes::{BufMut, BytesMut};
 use recorder_common::waits::State;
 
@@ -26,7 +27,13 @@ pub struct Merged {
 }
 
 impl Merged {
-    pub fn put(&self, attr: &Attr, chain: impl Iterator<Item = u64> + Clone, out: &mut BytesMut) {
+    pub fn put(
+        &self,
+        attr: &Attr,
+        chain: impl Iterator<Item = u64> + Clone,
+        labels: &[u8],
+        out: &mut BytesMut,
+    ) {
         let misc = self.mode as u16 | (self.state as u16) << misc::STATE_SHIFT;
         put_record(out, Kind::SAMPLE, self.marks.put_into(misc), |out| {
             let task = pair(self.pid.0 as u32, self.tid.0 as u32);
@@ -44,6 +51,9 @@ impl Merged {
                 if attr.samples(field) {
                     out.put_u64_le(0);
                 }
+            }
+            if attr.has_labels() {
+                put_labels(labels, out);
             }
         });
     }

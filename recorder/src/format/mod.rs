@@ -27,6 +27,7 @@ pub mod filter_changes;
 mod framer;
 mod header;
 pub mod interpreted;
+pub mod labels;
 mod late_names;
 pub mod ledger;
 mod live;

@@ -4,6 +4,8 @@
 //! A body is the magic, a 16-bit format version, a 16-bit kind, a 32-bit event index and a
 //! payload. A reader skips kinds and counters that it does not know.
 
+use super::calls::CallsOfValue;
+use super::cursor::padded_len;
 use bytes::{BufMut, BytesMut};
 use recorder_common::lengths;
 
@@ -147,13 +149,15 @@ pub enum UndecidedCause {
     OpenWait,
     /// The sample's thread may have been in a call whose start no probe saw.
     UnseenCall,
+    /// A label that the filter tests could not be read.
+    UnknownLabel,
 }
 
 /// A number of samples for each [`UndecidedCause`].
 pub type ByUndecidedCause = [u64; UndecidedCause::ALL.len()];
 
 impl UndecidedCause {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::UnreadableBinary,
         Self::LostRecords,
         Self::CutStack,
@@ -162,12 +166,13 @@ impl UndecidedCause {
         Self::FilterChange,
         Self::OpenWait,
         Self::UnseenCall,
+        Self::UnknownLabel,
     ];
 
     /// The counter of samples that were dropped for this cause. Kept samples have [`Marks`]
     /// instead.
     pub fn counter(self) -> Counter {
-        Counter([14, 15, 16, 25, 28, 29, 31, 32][self as usize])
+        Counter([14, 15, 16, 25, 28, 29, 31, 32, 38][self as usize])
     }
 }
 
@@ -228,7 +233,11 @@ pub enum Note<'a> {
     /// The recording follows the calls of `name`, which is its subject of this index.
     Calls { subject: usize, rules: CallRules, name: &'a [u8] },
     /// A call that reached the threshold. The note is sorted by the call's end.
-    SlowCall(Call),
+    SlowCall { call: Call, labels: &'a [u8] },
+    /// Adds to the calls of a subject that had one value of one label.
+    CallsOfValue(CallsOfValue<'a>),
+    /// The recording has this label, from the `--label` flag of this index.
+    Label { index: usize, name: &'a [u8], expression: &'a [u8] },
     /// From `time` on, `text` is the filter of every event. It is empty if there is no filter.
     FilterChange { time: u64, text: &'a [u8] },
 }
@@ -267,16 +276,34 @@ impl<'a> Note<'a> {
                 };
                 Some(Self::Calls { subject: event, rules, name: until_nul(body.rest()) })
             }
-            11 => Some(Self::SlowCall(Call {
-                start: body.u64()?,
-                length: body.u64()?,
-                pid: Pid(body.i32()?),
-                tid: Tid(body.i32()?),
-                ending: *Ending::ALL.get(body.u32()? as usize).unwrap_or(&Ending::Unseen),
-                began_earlier: body.u32()? != 0,
-                subject: event as u32,
-            })),
+            11 => {
+                let call = Call {
+                    start: body.u64()?,
+                    length: body.u64()?,
+                    pid: Pid(body.i32()?),
+                    tid: Tid(body.i32()?),
+                    ending: *Ending::ALL.get(body.u32()? as usize).unwrap_or(&Ending::Unseen),
+                    began_earlier: body.u32()? != 0,
+                    subject: event as u32,
+                };
+                Some(Self::SlowCall { call, labels: body.rest() })
+            }
             12 => Some(Self::FilterChange { time: body.u64()?, text: until_nul(body.rest()) }),
+            13 => {
+                let name = until_nul(body.rest());
+                let expression = until_nul(body.rest().get(padded_len(name, 8)..)?);
+                Some(Self::Label { index: event, name, expression })
+            }
+            14 => {
+                let (pid, len) = (Pid(body.i32()?), body.u32()?);
+                let entry = body.bytes(len.into())?;
+                Some(Self::CallsOfValue(CallsOfValue {
+                    subject: event,
+                    pid,
+                    entry,
+                    buckets: body.rest(),
+                }))
+            }
             _ => None,
         }
     }
@@ -289,7 +316,7 @@ impl<'a> Note<'a> {
     pub fn time_of(record: Record) -> Option<u64> {
         match Note::parse(record)? {
             Note::Described { time: time @ 1.., .. } => Some(time),
-            Note::SlowCall(call) => Some(call.end()),
+            Note::SlowCall { call, .. } => Some(call.end()),
             _ => None,
         }
     }
@@ -305,7 +332,9 @@ impl<'a> Note<'a> {
             Self::Names { is_late, .. } => (7 + u16::from(is_late), 0),
             Self::NamesMayBeLate => (9, 0),
             Self::Calls { subject, .. } => (10, subject),
-            Self::SlowCall(call) => (11, call.subject as usize),
+            Self::SlowCall { call, .. } => (11, call.subject as usize),
+            Self::Label { index, .. } => (13, index),
+            Self::CallsOfValue(calls) => (14, calls.subject),
             Self::FilterChange { .. } => (12, 0),
         };
         put_record(out, Kind::EVENT_TYPE, 0, |out| {
@@ -331,13 +360,25 @@ impl<'a> Note<'a> {
                     out.put_u64_le(u64::from(rules.is_filter) | u64::from(rules.is_innermost) << 1);
                     put_padded(out, name, 8);
                 }
-                Self::SlowCall(Call { pid, tid, start, length, ending, began_earlier, .. }) => {
+                Self::SlowCall { call, labels } => {
+                    let Call { pid, tid, start, length, ending, began_earlier, .. } = call;
                     out.put_u64_le(start);
                     out.put_u64_le(length);
                     out.put_i32_le(pid.0);
                     out.put_i32_le(tid.0);
                     out.put_u32_le(ending as u32);
                     out.put_u32_le(began_earlier.into());
+                    out.put_slice(labels);
+                }
+                Self::Label { name, expression, .. } => {
+                    put_padded(out, name, 8);
+                    put_padded(out, expression, 8);
+                }
+                Self::CallsOfValue(CallsOfValue { pid, entry, buckets, .. }) => {
+                    out.put_i32_le(pid.0);
+                    out.put_u32_le(entry.len() as u32);
+                    out.put_slice(entry);
+                    out.put_slice(buckets);
                 }
                 Self::FilterChange { time, text } => {
                     out.put_u64_le(time);

@@ -327,8 +327,37 @@ impl<'a> Sample<'a> {
         details.cgroup = cursor.u64_if(attr.samples(SampleType::CGROUP), 0)?;
         details.data_page_size = cursor.u64_if(attr.samples(SampleType::DATA_PAGE_SIZE), 0)?;
         details.code_page_size = cursor.u64_if(attr.samples(SampleType::CODE_PAGE_SIZE), 0)?;
+        if attr.has_labels() {
+            let len = cursor.u64()?;
+            details.labels = cursor.bytes(len)?;
+        }
         Some(details)
     }
+
+    /// The sample's list of [`super::labels`]. `None` if its event has none.
+    #[inline]
+    pub fn labels(&self) -> Option<&'a [u8]> {
+        self.attr.has_labels().then(|| self.details().map_or(&[][..], |details| details.labels))
+    }
+
+    /// Writes the sample's record with another list of labels, or with its first. A list that does not
+    /// fit is left out, so that all labels are unknown.
+    pub fn put_with_labels(&self, list: &[u8], out: &mut BytesMut) {
+        let body = self.record.body();
+        let front =
+            &body[..body.len().saturating_sub(self.labels().map_or(0, |old| 8 + old.len()))];
+        let fits = HEADER_BYTES + front.len() + 8 + list.len() <= u16::MAX.into();
+        put_record(out, Kind::SAMPLE, self.record.misc(), |out| {
+            out.put_slice(front);
+            put_labels(if fits { list } else { &[] }, out);
+        });
+    }
+}
+
+/// Writes the last field of a sample with labels.
+pub fn put_labels(list: &[u8], out: &mut BytesMut) {
+    out.put_u64_le(list.len() as u64);
+    out.put_slice(list);
 }
 
 /// The fields that most samples lack. Any that the event does not record are zero or empty.
@@ -349,6 +378,7 @@ pub struct Details<'a> {
     pub cgroup: u64,
     pub data_page_size: u64,
     pub code_page_size: u64,
+    labels: &'a [u8],
     /// Where the user registers and the stack dump start, and where the dump ends.
     dump_offsets: [usize; 3],
 }

@@ -47,6 +47,16 @@ fn mutated_filters() {
 }
 
 #[test]
+fn mutated_labels() {
+    let inputs: [&[u8]; 3] = [
+        b"q=shape(*(arg3 + 0xffffffffffffffff - 8), u16(arg3[-2]))",
+        b"n=str(((struct order *)&table[3])->item.name, 40)",
+        b"x=hex(i32(**(&arg3[1] + 1)))",
+    ];
+    survives_mutations(label, &inputs);
+}
+
+#[test]
 fn mutated_events() {
     let inputs: [&[u8]; 3] = [
         b"{cycles,page-faults/period=100,name='x'/u}:kpp,r1a8",

@@ -21,6 +21,10 @@ pub fn is_capable(capability: CapabilitySet) -> bool {
     effective().intersects(capability | CapabilitySet::SYS_ADMIN)
 }
 
+pub fn has_capability(capability: CapabilitySet) -> bool {
+    effective().contains(capability)
+}
+
 /// Advice for a user who lacks these capabilities. Root can lack them too, and then sudo would not
 /// help.
 pub fn remedy(capabilities: &str) -> String {

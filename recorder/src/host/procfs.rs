@@ -70,7 +70,8 @@ pub struct Stat {
     /// In clock ticks since the boot.
     start_ticks: u64,
     /// 0 if we are not allowed to see it.
-    stack_start: u64,
+    pub stack_start: u64,
+    pub code_start: u64,
 }
 
 impl Stat {
@@ -94,6 +95,7 @@ pub fn stat(tid: Tid) -> Option<Stat> {
         is_stopped: matches!(field(3)?, "T" | "t"),
         parent: Pid(field(4)?.parse().ok()?),
         start_ticks: field(22)?.parse().ok()?,
+        code_start: field(26)?.parse().ok()?,
         stack_start: field(28)?.parse().ok()?,
     })
 }
@@ -106,6 +108,26 @@ pub fn stack_start(pid: Pid) -> Option<u64> {
         0 => Some(threads(pid).last().and_then(|&tid| of(tid)).unwrap_or(0)),
         start => Some(start),
     }
+}
+
+/// How many pages of code a thread's process has mapped: the kernel's `exec_vm`.
+pub fn code_pages(tid: Tid) -> Option<u64> {
+    let text = fs::read(format!("/proc/{}/status", tid.0)).ok()?;
+    let text = String::from_utf8_lossy(&text);
+    let kib = |name| {
+        text.lines()
+            .find_map(|it| it.strip_prefix(name))?
+            .split_whitespace()
+            .next()?
+            .parse::<u64>()
+            .ok()
+    };
+    Some((kib("VmExe:")? + kib("VmLib:")?) * 1024 / rustix::param::page_size() as u64)
+}
+
+/// Whether the kernel lets the recorder read a thread's memory.
+pub fn may_read_memory(tid: Tid) -> bool {
+    fs::File::open(format!("/proc/{}/mem", tid.0)).is_ok()
 }
 
 /// How long a thread has been on a CPU. `Some(None)` if it has yet to get one, and `None` if it is

@@ -314,7 +314,7 @@ impl Machine {
 
     /// Takes the build ids, the clock and the kernel's identity from the header. It is called for
     /// each mapping, because the header of a pipe arrives in pieces.
-    fn read_header(&mut self, Header { features, events }: &Header) {
+    fn read_header(&mut self, Header { features, events, .. }: &Header) {
         self.build_ids.learn(&features.binaries);
         let is_monotonic = events.iter().next().is_some_and(|event| {
             event.attr.flags.contains(Flags::USE_CLOCKID)

@@ -10,12 +10,15 @@ use crate::format::attr::Attr;
 use crate::format::merged::{Merged, pair};
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
+use crate::format::sample::as_words;
 use crate::machine::ThreadView;
+use zerocopy::IntoBytes;
 
 /// Once the cells take this much memory, they are written before the interval is over.
 const MAX_BYTES: usize = 4 << 20;
-/// The number of words in a key before its call chain.
-const KEY_HEAD: usize = 8;
+/// The number of words in a key before its call chain, of which the last is the chain's length. The
+/// sample's labels come after the chain.
+const KEY_HEAD: usize = 9;
 
 pub struct Merger {
     interval: Duration,
@@ -49,9 +52,12 @@ impl Merger {
             sample.state() as u64,
             // A wait of at least `--off-cpu-thresh` gets a key of its own, and so stays unmerged.
             if sample.period < sample.attr.least_unmerged_period() { 0 } else { sample.time },
+            sample.callchain.len() as u64,
         ];
         self.key.clear();
         self.key.extend(head.into_iter().chain(sample.callchain.iter().map(|entry| entry.get())));
+        self.key
+            .extend(as_words(sample.labels().unwrap_or_default()).iter().map(|word| word.get()));
         if let Some((_, cell)) = self.cells.get_mut(&self.key[..]) {
             cell.count += 1;
             cell.period = cell.period.saturating_add(sample.period);
@@ -81,7 +87,8 @@ impl Merger {
         cells.sort_unstable_by_key(|(_, (_, cell))| cell.time);
         for (key, (event, cell)) in cells {
             if let Some(attr) = &attrs[event] {
-                cell.put(attr, key[KEY_HEAD..].iter().copied(), out);
+                let (chain, labels) = key[KEY_HEAD..].split_at(key[KEY_HEAD - 1] as usize);
+                cell.put(attr, chain.iter().copied(), labels.as_bytes(), out);
             }
         }
         self.since = None;

@@ -77,8 +77,7 @@ impl Rewriter {
             let attr = self.unwound_attr(&event.attr).unwrap_or(event.attr);
             Attr { flags: attr.flags - Flags::DEFER_CALLCHAIN, ..attr }
         });
-        let mut copy =
-            Header { events: header.events.with_attrs(attrs)?, features: header.features.clone() };
+        let mut copy = Header { events: header.events.with_attrs(attrs)?, ..header.clone() };
         for (index, event) in header.events.iter().enumerate() {
             let attr = &event.attr;
             if attr.is_dummy() {

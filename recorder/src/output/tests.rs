@@ -110,7 +110,9 @@ fn read(path: &Path) -> (Vec<String>, Tally) {
     let (_, summary) = Reader::open(path).unwrap().read(&mut pipeline, |_| {}).unwrap();
     let ThreadNames(names, marked) = pipeline.consumer;
     let tally = summary.ledger.tally(0);
-    assert!(summary.warnings().is_empty() && tally.undecided_kept == [0, 0, marked, 0, 0, 0, 0, 0]);
+    assert!(
+        summary.warnings().is_empty() && tally.undecided_kept == [0, 0, marked, 0, 0, 0, 0, 0, 0]
+    );
     (names, tally)
 }
 

@@ -19,6 +19,16 @@ pub struct Repair {
     callchain: Option<usize>,
     /// Where the fields before the call chain end.
     fixed_end: usize,
+    /// Whether labels follow the data address. They become the sample's last field.
+    has_labels: bool,
+}
+
+/// `rest` starts with raw data that has labels before its padding. Leaves that data without them.
+fn move_labels_to_end(rest: &mut [u8]) {
+    let size = u32::from_le_bytes(rest.as_chunks().0[0]) as usize;
+    let after_address = &mut rest[RAW_BYTES - 4..];
+    let labels = (size + 4).saturating_sub(RAW_BYTES).min(after_address.len());
+    after_address.rotate_left(labels);
 }
 
 impl Repair {
@@ -41,8 +51,9 @@ impl Repair {
             period: offset(T::PERIOD),
             callchain: offset(T::CALLCHAIN),
             fixed_end: start_of(T::CALLCHAIN),
+            has_labels: attr.has_labels(),
         };
-        attr.samples(T::ADDR | T::PERIOD).then_some(repair)
+        attr.samples(T::ADDR | T::PERIOD | T::AUX).then_some(repair)
     }
 
     /// Repairs the samples from `start` on, and closes the gaps that their raw data leaves.
@@ -64,6 +75,9 @@ impl Repair {
                     if let Some(place) = place {
                         sample.copy_within(source..source + 8, place);
                     }
+                }
+                if self.has_labels {
+                    move_labels_to_end(&mut sample[raw..]);
                 }
                 sample[6..8].copy_from_slice(&((len - gap) as u16).to_le_bytes());
             }

@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
+use zerocopy::{FromBytes, IntoBytes};
 
 pub struct SharedMemory(MmapRaw);
 
@@ -33,6 +34,22 @@ impl SharedMemory {
         assert!(offset.is_multiple_of(8) && offset + 8 <= self.0.len());
         // SAFETY: the word is aligned, lies in the mapping and is only ever accessed whole.
         unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().add(offset).cast()) }
+    }
+
+    /// Stores a whole number of words, from a byte offset on.
+    pub fn store_words(&self, offset: usize, bytes: &[u8]) {
+        for (offset, word) in (offset..).step_by(8).zip(bytes.as_chunks().0) {
+            self.word(offset).store(u64::from_ne_bytes(*word), Ordering::Release);
+        }
+    }
+
+    /// Reads a value of a whole number of words, from a byte offset on.
+    pub fn load_words<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
+        let mut value = T::new_zeroed();
+        for (offset, word) in (offset..).step_by(8).zip(value.as_mut_bytes().as_chunks_mut().0) {
+            *word = self.word(offset).load(Ordering::Acquire).to_ne_bytes();
+        }
+        value
     }
 
     /// The sum of the words at a byte offset in each entry, if the memory is an array of `T`.

@@ -117,7 +117,7 @@ fn a_binary_that_could_not_be_read_is_tried_again() {
         let tally = rig.tally();
         assert_eq!(
             (tally.kept, tally.filtered, tally.undecided_kept),
-            (3, 1, [2, 0, 0, 0, 0, 0, 0, 0])
+            (3, 1, [2, 0, 0, 0, 0, 0, 0, 0, 0])
         );
     }
 }
@@ -270,7 +270,10 @@ fn undecided_samples_that_are_dropped_are_still_counted() {
     assert_eq!([A, B].map(|pid| rig.evaluate(pid, &[FIRST])), [Verdict::Drop; 2]);
     let tally = rig.tally();
     assert_eq!((tally.kept, tally.filtered), (0, 2));
-    assert_eq!((tally.undecided_kept, tally.undecided_dropped), ([0; 8], [1, 1, 0, 0, 0, 0, 0, 0]));
+    assert_eq!(
+        (tally.undecided_kept, tally.undecided_dropped),
+        ([0; 9], [1, 1, 0, 0, 0, 0, 0, 0, 0])
+    );
 }
 
 #[test]

@@ -37,14 +37,17 @@ impl PlannedEvent {
             self.spec.attr.sample_type |= SampleType::CPU;
         }
         self.ring_fields = self.spec.attr.sample_type;
-        // Samples whose stacks must first be unwound are aggregated afterwards, in userspace.
-        if sampling.aggregate.is_some() && !self.user_stack.is_raw() {
+        // Samples with labels, or with stacks to unwind, are aggregated afterwards, in userspace.
+        if sampling.aggregate.is_some() && !self.user_stack.is_raw() && self.labels.is_none() {
             self.ring_fields = self.spec.attr.sample_type & AGGREGATED | SampleType::PERIOD;
             self.ring_fields |= self.mergeable_fields;
             let tests_cgroups = self.filter.iter().any(|it| !it.filter.cgroup_facts().is_empty());
             self.ring_fields.set(SampleType::CGROUP, tests_cgroups);
             self.delivery = Delivery::Aggregated;
-        } else if self.reach == Reach::Threads || self.spec.attr.event_kind().is_from_ebpf() {
+        } else if self.reach == Reach::Threads
+            || self.spec.attr.event_kind().is_from_ebpf()
+            || self.relays_labels()
+        {
             self.delivery = Delivery::Relayed;
         } else if self.is_filtered_by_ebpf() && self.spec.attr.samples(SampleType::CALLCHAIN) {
             match self.obstacle_to_relay() {
@@ -155,6 +158,7 @@ impl PlannedEvent {
         if self.delivery == Delivery::Aggregated {
             attr.mark_aggregated();
         }
+        attr.sample_type.set(SampleType::AUX, self.relays_labels());
         attr.mark_user_stack(self.user_stack);
         attr
     }
@@ -175,6 +179,7 @@ impl PlannedEvent {
             attr.sample_type = attr.sample_type & AGGREGATED | SampleType::PERIOD;
             attr.mark_aggregated();
         }
+        attr.sample_type.set(SampleType::AUX, self.labels.is_some());
         attr
     }
 }

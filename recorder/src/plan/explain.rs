@@ -7,6 +7,7 @@ use super::placement::TestedBy;
 use super::{Movable, Plan, PlannedEvent, Reach, Role};
 use crate::format::attr::{SampleType, UserStack};
 use crate::format::calls::CallRules;
+use crate::format::labels::Declared;
 use crate::interpreter::RUNTIMES;
 
 impl Plan {
@@ -94,6 +95,11 @@ fn describe(event: &PlannedEvent, options: &Options) -> Vec<String> {
     }
     if event.reads_interpreters() {
         lines.extend(RUNTIMES.map(|it| format!("  {}'s frames are read by eBPF", it.name())));
+    }
+    for Declared { name, expression } in event.labels.iter().flat_map(|it| &it.declared) {
+        let source =
+            if name == expression { String::new() } else { format!(", from {expression}") };
+        lines.push(format!("  label: {name}{source}"));
     }
     if event.is_changeable {
         lines.push("  eBPF can be given another filter".into());

@@ -11,6 +11,7 @@ mod changes;
 mod delivery;
 pub mod events;
 mod explain;
+mod labels;
 mod movable;
 pub mod options;
 mod placement;
@@ -31,6 +32,7 @@ use calls::CallPlan;
 use capabilities::Capabilities;
 pub use delivery::Delivery;
 use events::{Group, Spec};
+pub use labels::LabelPlan;
 pub use movable::{Activity, Movable};
 use options::{CallGraph, EventChoice, Options, Sampling, Tasks};
 pub use placement::Placement;
@@ -71,6 +73,7 @@ pub struct Plan {
     /// Whether events can report their lost records. If not, only a ring's LOST records show them.
     pub events_count_losses: bool,
     pub calls: Option<CallPlan>,
+    pub labels: Option<Arc<LabelPlan>>,
     pub movable: Option<Movable>,
     sources: Vec<&'static dyn Planner>,
 }
@@ -91,12 +94,14 @@ impl Plan {
             side_band: SideBandScope::Target,
             events_count_losses: host.counts_losses(),
             calls: None,
+            labels: None,
             movable: None,
             sources: sources.into(),
         };
         plan.needs.mmap_wakeups = options.sampling.names && options.purpose.pins_binaries_at_once()
             || options.launches_runtimes();
         plan.follow_calls(options)?;
+        plan.read_labels(options)?;
         let has_many_threads =
             plan.has_many_threads(options) && host.may_use_ebpf() && host.runs_ebpf();
         for choice in &options.events {
@@ -110,6 +115,7 @@ impl Plan {
             plan.add_groups(groups, &choice.filters, options, host)?;
         }
         plan.check_calls()?;
+        plan.check_labels()?;
         sources.iter().try_for_each(|source| source.check_plan(&plan, options))?;
         let relays_all = has_many_threads && plan.can_relay_all();
         for event in &mut plan.events {
@@ -187,7 +193,8 @@ impl Plan {
         let defers_stacks = !choice.filters.is_empty()
             || sampling.aggregate.is_some()
             || has_many_threads
-            || self.call_filter().is_some();
+            || self.call_filter().is_some()
+            || self.labels.is_some();
         let is_plain = sampling.fields.contains(SampleType::CALLCHAIN) && defers_stacks
             || matches!(sampling.call_graph, Some(CallGraph::Whole | CallGraph::Dump(_)))
             || crate::filter::mentions(&choice.filters, "stack");
@@ -236,6 +243,7 @@ impl Plan {
                 );
                 event.leader = leader;
                 event.following = self.confinement();
+                event.labels.clone_from(&self.labels);
                 source.configure(&mut event, options, host)?;
                 self.configure_start(&mut event, options);
                 event.set_filter(filters, options, host)?;
@@ -296,7 +304,10 @@ impl Plan {
     /// stacks are replaced by call chains.
     pub fn unwound_attrs(&self, sampling: &Sampling) -> Vec<Option<Attr>> {
         let changed = |event: &PlannedEvent| {
-            Some(event.file_attr(sampling)).filter(|attr| *attr != event.ring_attr())
+            // Labels are added to a tracepoint's samples before they are unwound.
+            let mut before = event.ring_attr();
+            before.sample_type.set(SampleType::AUX, event.labels.is_some());
+            Some(event.file_attr(sampling)).filter(|attr| *attr != before)
         };
         self.events.iter().map(changed).collect()
     }

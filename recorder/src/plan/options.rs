@@ -10,6 +10,7 @@ use crate::format::calls::CallRules;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
+use crate::label::Label;
 use crate::pipeline::Undecided;
 
 #[derive(Clone, Debug, Default)]
@@ -22,6 +23,7 @@ pub struct Options {
     pub sampling: Sampling,
     pub waiting: WaitOptions,
     pub calls: Option<CallChoice>,
+    pub labels: Vec<Label>,
     /// `--probe-budget`, as a share of a thread's time.
     pub probe_budget: Option<f64>,
     /// `--runtimes`: whether Node and Java are made to write perf maps.

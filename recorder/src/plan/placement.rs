@@ -11,6 +11,7 @@ use super::events::Spec;
 use crate::filter::predicate::Predicate;
 use crate::filter::{Clause, Filter, FilterContext};
 use crate::format::attr::Flags;
+use crate::format::labels::Declared;
 use crate::format::tracing::{Tracepoint, counts_time};
 use crate::host::cgroups::Hierarchy;
 use crate::host::kernel_types::pid_namespace;
@@ -55,7 +56,7 @@ pub struct Placement {
 }
 
 /// Resolves the cgroup paths and tracepoint fields in an event's filter, on this host.
-struct HostScope<'a>(&'a Spec, &'a dyn Capabilities);
+struct HostScope<'a>(&'a Spec, &'a dyn Capabilities, &'a [Declared]);
 
 impl FilterContext for HostScope<'_> {
     fn cgroup(&self, path: &str) -> Result<String, String> {
@@ -71,6 +72,10 @@ impl FilterContext for HostScope<'_> {
     fn tracepoint(&self) -> Option<&Tracepoint> {
         self.0.tracepoint.as_ref()
     }
+
+    fn labels(&self) -> &[Declared] {
+        self.2
+    }
 }
 
 /// Whether the clause has facts, and all of them are about cgroups. The kernel can then always
@@ -85,11 +90,12 @@ impl Placement {
     /// The event's rate must already be set.
     pub fn new(
         texts: &[String],
-        PlannedEvent { spec: event, source, .. }: &PlannedEvent,
+        PlannedEvent { spec: event, source, labels, .. }: &PlannedEvent,
         kernel_filtering: KernelFiltering,
         host: &dyn Capabilities,
     ) -> Result<Self> {
-        let filter = Filter::new(texts, &HostScope(event, host))?;
+        let labels = labels.as_ref().map_or(&[][..], |it| &it.declared);
+        let filter = Filter::new(texts, &HostScope(event, host, labels))?;
         let is_from_ebpf = event.attr.event_kind().is_from_ebpf();
         source.check_filter(&filter)?;
         // Only a perf event's sample has a task's pid and tid whatever the pid namespace.

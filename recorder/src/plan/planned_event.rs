@@ -1,8 +1,11 @@
 //! One event of a plan: what it is opened on, its filter, and how its samples are delivered.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use recorder_common::calls::Following;
 
+use super::LabelPlan;
 use super::capabilities::Capabilities;
 use super::events::Spec;
 use super::options::{Options, Tasks};
@@ -75,6 +78,8 @@ pub struct PlannedEvent {
     pub fallback: Option<&'static str>,
     /// The calls that its samples must be inside to be kept, if any.
     pub following: Following,
+    /// Set if its samples have labels.
+    pub labels: Option<Arc<LabelPlan>>,
 }
 
 impl PlannedEvent {
@@ -105,6 +110,7 @@ impl PlannedEvent {
             companion_of: None,
             fallback: None,
             following: Following::NOTHING,
+            labels: None,
         }
     }
 

@@ -145,6 +145,7 @@ fn processing(options: &Options, plan: &Plan) -> Processing {
         || plan.userspace_filters().iter().any(Option::is_some)
         || plan.unwinds(sampling)
         || plan.call_filter().is_some()
+        || plan.labels.is_some()
         || plan.events.iter().any(|event| event.companion_of.is_some());
     match (needs_order, sampling.names, sampling.aggregate) {
         (false, false, _) => Processing::None,

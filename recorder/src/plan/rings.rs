@@ -53,7 +53,8 @@ impl Plan {
             let attr = event.ring_attr();
             let registers = (attr.user_regs.count_ones() + attr.intr_regs.count_ones()) as usize;
             let frames = if attr.samples(SampleType::CALLCHAIN) { frames() } else { 0 };
-            let raw = if attr.samples(SampleType::RAW) { MAX_RAW_BYTES } else { 0 };
+            let raw =
+                if attr.samples(SampleType::RAW | SampleType::AUX) { MAX_RAW_BYTES } else { 0 };
             let piece = if event.reads_interpreters() {
                 MAX_ENTRIES * size_of::<Entry>()
             } else if attr.user_stack() == UserStack::Copied {

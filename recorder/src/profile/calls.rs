@@ -8,6 +8,7 @@ use recorder_common::waits::State;
 
 use super::cache::AddressCache;
 use super::histogram::{Histogram, Weight};
+use super::labels::{LabelChoice, LabelSet, Labels};
 use crate::format::ledger::entry;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
@@ -54,6 +55,8 @@ pub struct CallGraph {
     pub tree: Histogram<(Option<BranchId>, FunctionId)>,
     /// The functions' own samples in each thread.
     pub by_thread: Histogram<(Tid, FunctionId)>,
+    /// The same for each set of labels, if samples have any.
+    pub by_labels: Histogram<(LabelSet, FunctionId)>,
     branches: Vec<Branch>,
     stacks_seen: u64,
     /// For each cell of `total` and of `calls`, the latest stack that counted for it.
@@ -152,6 +155,8 @@ pub struct CallGraphs {
     functions: Vec<Function>,
     /// The latest name of each thread.
     pub thread_names: HashMap<Tid, Vec<u8>>,
+    /// `None` until a sample has labels.
+    pub labels: Option<Labels>,
     /// Functions by binary, raw name, mode and offset. The offset tells apart static functions with
     /// the same name.
     ids: HashMap<(Vec<u8>, Vec<u8>, Mode, u64), FunctionId>,
@@ -172,11 +177,15 @@ impl CallGraphs {
     /// An estimate of the memory in use, in units of what one call or one instruction takes.
     pub fn size(&self) -> usize {
         let cells = |graph: &CallGraph| {
-            graph.last_call.len() + graph.instructions.len() + graph.by_thread.len()
+            graph.last_call.len()
+                + graph.instructions.len()
+                + graph.by_thread.len()
+                + graph.by_labels.len()
         };
         8 * self.functions.len()
             + 2 * self.thread_names.len()
             + self.by_place.len()
+            + self.labels.as_ref().map_or(0, Labels::size)
             + self.graphs.iter().map(cells).sum::<usize>()
     }
 
@@ -262,7 +271,7 @@ impl CallGraphs {
         })
     }
 
-    fn add(&mut self, header: &Header, thread: &ThreadView, sample: &Sample) {
+    fn add(&mut self, header: &Header, thread: &ThreadView, sample: &Sample) -> Result<()> {
         let first_of_group = || header.events.shown_with(sample.event)[0];
         let event =
             *entry(&mut self.graph_of_event, sample.event).get_or_insert_with(first_of_group);
@@ -289,7 +298,12 @@ impl CallGraphs {
             .clone_into(self.thread_names.entry(sample.tid).or_default());
         graph.instructions.add(thread.locate(sample.mode(), sample.ip), weight);
         graph.add_stack(functions, weight);
+        if sample.attr.has_labels() {
+            let labels = self.labels.get_or_insert_with(|| Labels::new(LabelChoice::All));
+            graph.by_labels.add((labels.set_of(header, sample)?, functions[0]), weight);
+        }
         self.stack = stack;
+        Ok(())
     }
 }
 
@@ -306,8 +320,7 @@ impl<const LIVE: bool> Consumer for CallCollector<LIVE> {
     }
 
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
-        self.0.add(header, &machine.view(sample.pid, sample.tid), sample);
-        Ok(())
+        self.0.add(header, &machine.view(sample.pid, sample.tid), sample)
     }
 
     fn names_changed(&mut self, dso: DsoId) {

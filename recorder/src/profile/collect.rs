@@ -10,6 +10,7 @@ use super::cache::AddressCache;
 use super::frames::{Detail, FrameId, Frames, Inlines};
 use super::histogram::{Histogram, Weight};
 use super::intern::Interner;
+use super::labels::{LabelChoice, LabelSet, Labels};
 use super::stacks::{Stack, StackTable};
 use crate::format::event_kind::SampleRole;
 use crate::format::record::{Mode, Record};
@@ -50,6 +51,7 @@ pub struct Context {
     pub cpu: Option<u32>,
     pub process_name: Option<CommId>,
     pub cgroup: u64,
+    pub labels: LabelSet,
     /// The start of the sample's time step.
     pub time: u64,
 }
@@ -77,6 +79,7 @@ struct Streak {
     mode: Mode,
     tid: Tid,
     cpu: Option<u32>,
+    labels: LabelSet,
     /// The time step that the samples must lie in.
     step: RangeInclusive<u64>,
     context: u32,
@@ -85,9 +88,10 @@ struct Streak {
 
 impl Streak {
     #[inline(always)]
-    fn includes(&self, sample: &Sample) -> bool {
-        (self.tid, self.event, self.mode, self.cpu)
-            == (sample.tid, sample.event, sample.mode(), sample.cpu)
+    fn includes(&self, sample: &Sample, labels: LabelSet) -> bool {
+        self.labels == labels
+            && (self.tid, self.event, self.mode, self.cpu)
+                == (sample.tid, sample.event, sample.mode(), sample.cpu)
             && self.step.contains(&sample.time)
     }
 }
@@ -110,6 +114,7 @@ pub struct Profile {
     pub machine: Machine,
     pub frames: Frames,
     pub stacks: StackTable,
+    pub labels: Labels,
     contexts: Interner<Context>,
     stack_hits: Histogram<StackHit>,
     /// The times of the first and the latest sample.
@@ -120,6 +125,9 @@ pub struct Profile {
 pub struct Collector {
     frames: Frames,
     breakdown: Breakdown,
+    labels: Labels,
+    /// The labels of the sample that is being added.
+    label_set: LabelSet,
     contexts: Interner<Context>,
     streak: Option<Streak>,
     hits: Histogram<Hit>,
@@ -139,21 +147,34 @@ impl Collector {
         collector
     }
 
+    /// Also tells samples apart by these labels.
+    pub fn with_labels(self, choice: LabelChoice) -> Self {
+        Self { labels: Labels::new(choice), ..self }
+    }
+
     #[inline(always)]
     fn context_of(&mut self, machine: &mut Machine, sample: &Sample) -> (u32, Version) {
         let times = self.times.get_or_insert((u64::MAX, 0));
         *times = (times.0.min(sample.start()), sample.time);
         match &self.streak {
-            Some(streak) if streak.includes(sample) => (streak.context, streak.version),
+            Some(streak) if streak.includes(sample, self.label_set) => {
+                (streak.context, streak.version)
+            }
             _ => self.start_streak(machine, sample),
         }
     }
 
     /// Adds a sample, and returns the number that its bucket will have in the profile.
-    pub fn add_to_bucket(&mut self, machine: &mut Machine, sample: &Sample) -> Option<u32> {
+    pub fn add_to_bucket(
+        &mut self,
+        header: &Header,
+        machine: &mut Machine,
+        sample: &Sample,
+    ) -> Result<Option<u32>> {
+        self.label_set = self.labels.set_of(header, sample)?;
         let (context, _) = self.context_of(machine, sample);
         self.resolve_inlines(sample);
-        self.add_stack(machine, sample, context, Weight::of(sample))
+        Ok(self.add_stack(machine, sample, context, Weight::of(sample)))
     }
 
     #[inline(always)]
@@ -235,13 +256,22 @@ impl Collector {
             cpu: if by.cpu { cpu } else { None },
             process_name: if by.owner { thread.machine.process_name(pid) } else { None },
             cgroup: if by.owner { sample.details().map_or(0, |it| it.cgroup) } else { 0 },
+            labels: self.label_set,
             time: *step.start(),
         });
         let version = thread.version(mode);
         // No record reports a move to another cgroup, so with `owner` each sample needs its own
         // lookup.
-        self.streak =
-            (!by.owner).then_some(Streak { event, mode, tid, cpu, step, context, version });
+        self.streak = (!by.owner).then_some(Streak {
+            event,
+            mode,
+            tid,
+            cpu,
+            labels: self.label_set,
+            step,
+            context,
+            version,
+        });
         (context, version)
     }
 
@@ -300,8 +330,8 @@ impl Collector {
                 self.stack_hits.add(hit, weight);
             }
         }
-        let Self { frames, contexts, stacks, stack_hits, times, .. } = self;
-        Profile { machine, frames, contexts, stacks, stack_hits, times }
+        let Self { frames, contexts, stacks, labels, stack_hits, times, .. } = self;
+        Profile { machine, frames, contexts, stacks, labels, stack_hits, times }
     }
 }
 
@@ -317,6 +347,11 @@ impl Profile {
         Bucket { context: self.contexts.get(context), leaf, chain, is_cut, weight }
     }
 
+    /// See [`Labels::warnings`].
+    pub fn label_warnings(&self) -> Vec<String> {
+        self.labels.warnings(self.buckets().map(|it| (it.context.labels, it.weight.samples)))
+    }
+
     /// The frames of the bucket's call chain, leaf first, or only its leaf if it has no chain.
     pub fn frames_of(&self, bucket: &Bucket) -> impl Iterator<Item = FrameId> {
         self.stacks.frames(bucket.chain).chain(bucket.chain.is_empty().then_some(bucket.leaf))
@@ -329,7 +364,8 @@ impl Consumer for Collector {
     }
 
     #[inline(always)]
-    fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+    fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        self.label_set = self.labels.set_of(header, sample)?;
         match self.breakdown.time_step_ns {
             Some(step) if sample.is_interval() => {
                 self.add_by_steps(machine, sample, step);

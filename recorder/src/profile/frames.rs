@@ -190,6 +190,11 @@ impl Frames {
         self.tables.frames.intern(Frame { dso, mode, function, line: None, offset: None, is_waker })
     }
 
+    /// The frame that stands for a sample's first label, below its stack.
+    pub fn root_frame(&mut self, name: &str) -> FrameId {
+        self.label_frame(name.as_bytes(), false)
+    }
+
     /// Saves a waker's stack, which [`Self::push_stack`] puts above the stack of the next wait.
     pub fn note_waker(&mut self, thread: &ThreadView, waker: &Sample) {
         let mut stack = Vec::new();

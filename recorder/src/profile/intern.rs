@@ -106,6 +106,14 @@ impl<T: Hash + Eq + Copy> SliceInterner<T> {
         }
     }
 
+    pub fn find(&self, value: &[T]) -> Option<u32> {
+        self.index.find(self.hasher.hash_one(value), |&id| self.get(id) == value).copied()
+    }
+
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
     #[inline]
     pub fn get(&self, id: u32) -> &[T] {
         slice(&self.items, &self.ends, id)

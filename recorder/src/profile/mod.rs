@@ -6,4 +6,5 @@ pub mod collect;
 pub mod frames;
 pub mod histogram;
 pub mod intern;
+pub mod labels;
 pub mod stacks;

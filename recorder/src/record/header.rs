@@ -18,6 +18,7 @@ const VERSION: &str = concat!("6.12 format, recorder ", env!("CARGO_PKG_VERSION"
 
 pub fn header(plan: &Plan, counters: &Counters, sampling: &Sampling) -> Result<Header> {
     let mut header = Header { features: features(plan, sampling.clock)?, ..Header::default() };
+    header.labels.extend(plan.labels.iter().flat_map(|it| it.declared.clone()));
     let tracepoints: Vec<_> =
         plan.events.iter().filter_map(|event| event.spec.tracepoint.as_ref()).collect();
     if !tracepoints.is_empty() {

@@ -14,6 +14,7 @@ mod event_loop;
 mod header;
 mod interpreters;
 mod jit;
+mod labels;
 mod live;
 mod mover;
 mod processor;

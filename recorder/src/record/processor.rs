@@ -19,6 +19,7 @@ use super::calls::CallFilter;
 use super::cgroups::CgroupFinder;
 use super::interpreters::InterpreterRegistry;
 use super::jit::{JitSetup, Launched};
+use super::labels::LabelFinisher;
 use super::steps::Steps;
 use crate::bpf::NameTables;
 use crate::filter::Filter;
@@ -31,6 +32,7 @@ use crate::format::{Header, LiveStream, Pid};
 use crate::host::clock::Clock;
 use crate::host::sys;
 use crate::machine::Machine;
+use crate::messages::warn_of_each;
 use crate::pipeline::filter::{Filters, Verdict};
 use crate::pipeline::{self, Consumer, Pass, Pipeline, Undecided};
 use crate::queue::{FilterUpdate, Job, Jobs, Moment};
@@ -68,6 +70,7 @@ pub struct ProcessorConfig {
     pub unwinders: usize,
     /// Set if samples are kept only inside calls.
     pub calls: Option<CallFilter>,
+    pub labels: Option<LabelFinisher>,
     pub jit: Option<JitSetup>,
     pub interpreters: Option<InterpreterRegistry>,
     pub pass: Pass,
@@ -106,6 +109,7 @@ impl<C: Consumer> Processor<C> {
             binary_budget,
             unwinders,
             calls,
+            labels,
             jit,
             interpreters,
             pass,
@@ -128,6 +132,7 @@ impl<C: Consumer> Processor<C> {
         let config = pipeline::Config { selection: None, filters, undecided, pass, first_volume };
         let mut steps = Steps {
             calls,
+            labels: labels.map(Box::new),
             pipeline: Pipeline::new(machine, config, consumer),
             tables,
             cgroups: if has_cgroups { CgroupFinder::new(clock) } else { None },
@@ -163,6 +168,7 @@ impl<C: Consumer> Processor<C> {
     }
 
     pub fn into_pipeline(self) -> Pipeline<C> {
+        warn_of_each(self.steps.labels.iter().flat_map(|labels| labels.warnings()));
         self.steps.pipeline
     }
 
@@ -325,6 +331,7 @@ mod tests {
     fn config(header: Header) -> ProcessorConfig {
         ProcessorConfig {
             header,
+            labels: None,
             clock: Clock::REALTIME,
             filters: Vec::new(),
             undecided: Undecided::Keep,

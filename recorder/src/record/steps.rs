@@ -1,5 +1,6 @@
-//! What a live recording does with each record once it is in order, around the pipeline: it applies
-//! the gate of `--calls` and changes of the filter, and keeps the kernel's name tables current.
+//! What a live recording does with each record once it is in order, around the pipeline: it finishes
+//! labels, applies the gate of `--calls` and changes of the filter, and keeps the kernel's name tables
+//! current.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -9,6 +10,7 @@ use bytes::BytesMut;
 
 use super::calls::CallFilter;
 use super::cgroups::CgroupFinder;
+use super::labels::LabelFinisher;
 use crate::bpf::NameTables;
 use crate::format::attr::SampleType;
 use crate::format::record::{Kind, Record};
@@ -22,6 +24,7 @@ use crate::symbols::startup;
 
 pub struct Steps<C> {
     pub calls: Option<CallFilter>,
+    pub labels: Option<Box<LabelFinisher>>,
     pub pipeline: Pipeline<C>,
     pub tables: Vec<(usize, NameTables)>,
     pub cgroups: Option<CgroupFinder>,
@@ -129,7 +132,14 @@ impl<C: Consumer> Visitor for Steps<C> {
         }
         // A source marks the samples that it could not decide itself.
         let of_source = sample.marks.undecided.map_or(Verdict::Keep, Verdict::Undecided);
-        self.pipeline.process(header, sample, of_source.and(self.verdict_of_call(sample)))
+        let verdict = of_source.and(self.verdict_of_call(sample));
+        match self.labels.as_mut().filter(|_| verdict != Verdict::Drop) {
+            Some(labels) => {
+                let sample = labels.finish_sample(&mut self.pipeline.machine, sample);
+                self.pipeline.process(header, &sample, verdict)
+            }
+            None => self.pipeline.process(header, sample, verdict),
+        }
     }
 
     fn record(&mut self, header: &Header, record: Record) -> Result<()> {
@@ -142,6 +152,10 @@ impl<C: Consumer> Visitor for Steps<C> {
         for (_, tables) in &mut self.tables {
             tables.withdraw_outdated(record);
         }
+        let record = match &mut self.labels {
+            Some(labels) => labels.finish_note(&mut self.pipeline.machine, record),
+            None => record,
+        };
         self.pipeline.record(header, record)
     }
 }

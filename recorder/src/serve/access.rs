@@ -90,16 +90,18 @@ impl Access {
     }
 
     /// The additional check for the paths that reveal something about the sampled processes.
-    pub async fn check_client(&self, connection: Connection) -> Result<(), Reply> {
+    ///
+    /// Returns whether the client may also see labels, which are copied from the memory of processes.
+    pub async fn check_client(&self, connection: Connection) -> Result<bool, Reply> {
         match self {
             Self::Local(allowed) => allowed.check(connection).await,
-            Self::Token(_) => Ok(()),
+            Self::Token(_) => Ok(true),
         }
     }
 }
 
 impl LocalUsers {
-    async fn check(&self, connection: Connection) -> Result<(), Reply> {
+    async fn check(&self, connection: Connection) -> Result<bool, Reply> {
         let owner = connection.sockets.owner(connection.client, connection.server);
         let owner = owner.and_then(|owner| owner.ok_or(std::io::ErrorKind::NotFound.into()));
         let owner = owner.map_err(|error| {
@@ -108,12 +110,12 @@ impl LocalUsers {
             ))
         })?;
         if users::is_trusted(owner.user) || self.users.contains(&owner.user) {
-            return Ok(());
+            return Ok(users::is_trusted(owner.user));
         }
         if let Some(members) = &self.members {
             let mut members = Arc::clone(members).lock_owned().await;
             if tokio::task::spawn_blocking(move || members.contains(owner)).await.unwrap_or(false) {
-                return Ok(());
+                return Ok(false);
             }
         }
         let message = format!(

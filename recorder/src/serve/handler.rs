@@ -124,12 +124,13 @@ impl Handler {
                 ));
             }
         };
-        self.access.check_client(connection).await?;
+        let shows_labels = self.access.check_client(connection).await?;
         let header = &Arc::clone(self.window.contents().header());
         let window_length = self.window.size().length;
         let server = ServerConfig {
             header,
             window_length,
+            shows_labels,
             allows_address_filters: matches!(self.access, Access::Token(_)),
         };
         let query = Query::parse(profile_kind, request.uri().query().unwrap_or_default(), &server);

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use recorder_common::field::Field;
 
 use super::targets::OTHER;
@@ -12,14 +12,18 @@ use crate::filter::predicate::Predicate;
 use crate::format::Header;
 use crate::format::event_kind::SampleRole;
 use crate::format::event_name::{WAITS, split_core_pmu};
+use crate::format::labels::Selector;
 use crate::machine::owner::Service;
 use crate::pipeline::filter::compile;
+use crate::profile::labels::LabelChoice;
 use crate::quantity;
 use crate::text::{short_time, shortened};
 use crate::views::export::choose_events;
 
 const MAX_FILTER_BYTES: usize = 2048;
 const MAX_FILTER_TESTS: usize = 32;
+
+const LABELS_ARE_PRIVATE: &str = "labels are copied from the memory of other users' processes; ask as root, or start with --token-file";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProfileKind {
@@ -48,6 +52,7 @@ pub struct Query {
     /// Whether a pprof profile's rare stacks are merged until it fits the size limits of collectors
     /// such as Pyroscope.
     pub merges_rare_stacks: bool,
+    pub labels: LabelChoice,
 }
 
 /// What a query is checked against: the recorded events, and what the server allows.
@@ -59,6 +64,8 @@ pub struct ServerConfig<'a> {
     /// filter would reveal to a user of `--allow-user` where the kernel and other users' code are
     /// mapped.
     pub allows_address_filters: bool,
+    /// Whether the client may see labels, or test them.
+    pub shows_labels: bool,
 }
 
 /// A request's parameters, as text.
@@ -69,6 +76,7 @@ struct Parameters {
     event: Option<String>,
     service: Option<String>,
     merge: Option<String>,
+    by: Option<String>,
     filters: Vec<String>,
 }
 
@@ -82,12 +90,13 @@ impl Parameters {
                 "event" => &mut all.event,
                 "service" => &mut all.service,
                 "merge" => &mut all.merge,
+                "by" => &mut all.by,
                 "filter" => {
                     all.filters.push(value.into_owned());
                     continue;
                 }
                 _ => bail!(
-                    "unknown parameter `{}`; use seconds, last, filter, event, service or merge, \
+                    "unknown parameter `{}`; use seconds, last, filter, event, service, by or merge, \
                      and write a filter's `&` as %26",
                     shortened(&key, 40)
                 ),
@@ -102,7 +111,8 @@ impl Parameters {
 
 impl Query {
     pub fn parse(profile_kind: ProfileKind, text: &str, server: &ServerConfig) -> Result<Self> {
-        let Parameters { seconds, last, event, service, merge, filters } = Parameters::parse(text)?;
+        let Parameters { seconds, last, event, service, merge, by, filters } =
+            Parameters::parse(text)?;
         let time_range = match (seconds, last, profile_kind) {
             (Some(_), Some(_), _) => bail!("`seconds` and `last` exclude each other; give one"),
             (Some(text), None, _) => TimeRange::Next(server.duration("seconds", &text)?),
@@ -125,7 +135,8 @@ impl Query {
         };
         server.check_filters(&filters)?;
         let event = server.event(profile_kind, event)?;
-        Ok(Self { profile_kind, time_range, event, filters, service, merges_rare_stacks })
+        let labels = server.labels(profile_kind, by)?;
+        Ok(Self { profile_kind, time_range, event, filters, service, merges_rare_stacks, labels })
     }
 }
 
@@ -169,6 +180,23 @@ impl ServerConfig<'_> {
         Ok(name)
     }
 
+    fn labels(&self, profile_kind: ProfileKind, by: Option<String>) -> Result<LabelChoice> {
+        Ok(match (by.as_deref(), profile_kind) {
+            (Some(_), ProfileKind::OnCpu | ProfileKind::OffCpu) => {
+                bail!("pprof gets every label; drop `by`")
+            }
+            (None, _) if !self.shows_labels => LabelChoice::None,
+            (None, ProfileKind::FlameGraph) => LabelChoice::First,
+            (None, _) => LabelChoice::All,
+            (Some("comm"), _) => LabelChoice::None,
+            (Some(name), _) => {
+                ensure!(self.shows_labels, LABELS_ARE_PRIVATE);
+                Selector::named(name, &self.header.labels).map_err(|why| anyhow!(why))?;
+                LabelChoice::Named(vec![name.into()])
+            }
+        })
+    }
+
     fn check_filters(&self, texts: &[String]) -> Result<()> {
         ensure!(
             texts.iter().map(String::len).sum::<usize>() <= MAX_FILTER_BYTES,
@@ -183,6 +211,8 @@ impl ServerConfig<'_> {
                 filter.terms().count() + filter.facts().count() <= MAX_FILTER_TESTS,
                 "a request's filter has at most {MAX_FILTER_TESTS} tests; use a glob or a range"
             );
+            let tests_labels = filter.facts().any(|(_, test)| matches!(test, Predicate::Label(_)));
+            ensure!(self.shows_labels || !tests_labels, LABELS_ARE_PRIVATE);
             let is_tracepoint_test =
                 |(_, test): (u8, &Predicate)| matches!(test, Predicate::Field(..));
             let may_find_addresses =
@@ -205,7 +235,12 @@ mod tests {
     fn parse(profile_kind: ProfileKind, text: &str) -> Result<Query, String> {
         let header = &Script::default().header;
         let window_length = Duration::from_secs(900);
-        let server = ServerConfig { header, window_length, allows_address_filters: false };
+        let server = ServerConfig {
+            header,
+            window_length,
+            allows_address_filters: false,
+            shows_labels: false,
+        };
         Query::parse(profile_kind, text, &server).map_err(|error| error.to_string())
     }
 

@@ -201,10 +201,12 @@ fn pprof(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<R
         ..Detail::default()
     };
     let collector =
-        Collector::new(Breakdown { owner: true, stack: true, detail, ..Breakdown::default() });
+        Collector::new(Breakdown { owner: true, stack: true, detail, ..Breakdown::default() })
+            .with_labels(job.query.labels.clone());
     let Replayed { consumer, machine, header, chosen, mut remarks } =
         replay(job, interval, budget, collector)?;
     let profile = consumer.finish(machine);
+    remarks.extend(profile.label_warnings());
     let times = interval.times();
     let unsymbolized = UnsymbolizedSamples::of_profile(&profile).text(&profile.machine.symbols);
     remarks.extend(unsymbolized.iter().flat_map(|text| text.lines()).map(String::from));
@@ -224,7 +226,10 @@ fn pprof(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<R
 }
 
 fn flame_graph(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<Reply> {
-    let collector = HtmlCollector::new(Detail { nameless: Nameless::Grouped, ..Detail::default() });
+    let collector = HtmlCollector::new(
+        Detail { nameless: Nameless::Grouped, ..Detail::default() },
+        job.query.labels.clone(),
+    );
     let Replayed { consumer, machine, header, chosen, remarks } =
         replay(job, interval, budget, collector)?;
     if chosen.tally.kept == 0 {

@@ -1,10 +1,13 @@
 //! Loads each event's eBPF program, and falls back to a simpler program where the kernel refuses
 //! one.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use aya::Ebpf;
 use log::{debug, info};
 
+use crate::bpf::labels::LabelMaps;
 use crate::bpf::{CallTable, KernelFilter, Object};
 use crate::format::attr::UserStack;
 use crate::perf::refusal;
@@ -26,12 +29,14 @@ pub struct Kernel<'a> {
     /// The table of `--calls`, in which every event's program looks up whether a sample is in a
     /// call.
     pub calls: Option<CallTable>,
+    pub labels: Option<Arc<LabelMaps>>,
 }
 
 impl Kernel<'_> {
     /// Creates an object's maps. The source loads the object's programs itself.
     pub fn load(&self, event: &PlannedEvent, object: Object) -> Result<(KernelFilter, Ebpf)> {
-        KernelFilter::load(event, object, self.calls.as_ref(), self.machine)
+        let shared = (self.calls.as_ref(), self.labels.as_deref());
+        KernelFilter::load(event, object, shared, self.machine)
     }
 }
 
@@ -41,8 +46,13 @@ impl<'a> Loader<'a> {
         plan: &'a mut Plan,
         machine: &'a dyn Capabilities,
     ) -> Result<Self> {
-        let calls = plan.calls.as_ref().map(|calls| CallTable::load(calls.following(), machine));
-        let kernel = Kernel { machine, calls: calls.transpose()? };
+        let is_read_by_ebpf =
+            plan.calls.is_some() || plan.events.iter().any(PlannedEvent::relays_labels);
+        let labels = plan.labels.as_ref().filter(|_| is_read_by_ebpf);
+        let labels = labels.map(|it| LabelMaps::load(it, machine).map(Arc::new)).transpose()?;
+        let calls =
+            plan.calls.as_ref().map(|it| CallTable::load(it.following(), labels.as_ref(), machine));
+        let kernel = Kernel { machine, calls: calls.transpose()?, labels };
         let filters = plan.events.iter().map(|_| None).collect();
         Ok(Self { options, plan, kernel, filters })
     }

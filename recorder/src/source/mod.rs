@@ -1,5 +1,5 @@
 //! The sources of samples: perf events, waits and probes. Each is a module that implements
-//! [`Source`].
+//! [`Source`]. So do labels, which add to the samples of the others.
 //!
 //! All of them share the rest of a recording: the filter in the kernel, the rings, stacks, the
 //! target's processes and the ledger. A source adds only what makes its samples.
@@ -8,6 +8,9 @@
 //! loads its eBPF programs, and may change the plan if the kernel refuses one. Once rings and
 //! events are open, its [`Attach`] makes the [`OpenSource`] that the session drives.
 
+mod files;
+mod inbox;
+mod labels;
 mod loader;
 mod perf_events;
 mod probes;
@@ -16,6 +19,7 @@ mod waits;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use bytes::BytesMut;
@@ -24,6 +28,7 @@ pub use loader::Loader;
 pub use perf_events::unsampled_warnings;
 pub use probes::try_probe;
 
+use crate::bpf::labels::LabelMaps;
 use crate::bpf::{CallTable, KernelFilter};
 use crate::format::events::Events;
 use crate::format::ledger::Ledger;
@@ -36,7 +41,8 @@ use crate::plan::{Plan, Planner};
 use crate::queue::Queue;
 use crate::target::{Change, Processes};
 
-pub const ALL: [&dyn Source; 3] = [&perf_events::PerfEvents, &waits::Waits, &probes::Probes];
+pub const ALL: [&dyn Source; 4] =
+    [&perf_events::PerfEvents, &waits::Waits, &labels::Labels, &probes::Probes];
 
 pub fn plan(options: &Options, machine: &dyn Capabilities) -> Result<Plan> {
     Plan::new(options, machine, &ALL.map(|source| source as &dyn Planner))
@@ -85,6 +91,7 @@ pub struct AttachContext<'a> {
     pub command: Option<(Pid, &'a Path)>,
     /// The kernel's table of calls, for `--calls`. The source that fills the table takes it.
     pub calls: Option<CallTable>,
+    pub labels: Option<Arc<LabelMaps>>,
 }
 
 /// A source during a recording. Events are given by their indexes in the plan.

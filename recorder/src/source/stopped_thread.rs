@@ -17,6 +17,8 @@ use crate::format::stack_copy::{Piece, StackCopy};
 const GUESSED_STACK_BYTES: u64 = 64 << 10;
 /// The largest stack dump that fits in a record beside a kernel stack and the registers.
 const MAX_DUMP_BYTES: u32 = 62 << 10;
+/// How much of that is left to labels, if there are any.
+const LABEL_BYTES: u32 = 12 << 10;
 
 /// For each of perf's x86 registers, its index in `pt_regs`. The four segment registers from DS to
 /// GS are never sampled.
@@ -24,7 +26,7 @@ const X86_REGISTER_INDEXES: [usize; 24] =
     [10, 5, 11, 12, 13, 14, 4, 19, 16, 18, 17, 20, 0, 0, 0, 0, 9, 8, 7, 6, 3, 2, 1, 0];
 
 pub struct StoppedThread<'a> {
-    state: &'a UserState,
+    pub state: &'a UserState,
     is_main: bool,
     /// The thread's `/proc/TID/mem`.
     pub memory: io::Result<File>,
@@ -123,7 +125,8 @@ impl<'a> StoppedThread<'a> {
             }
         }
         if attr.samples(SampleType::STACK_USER) {
-            let room = attr.user_stack_bytes.min(MAX_DUMP_BYTES).into();
+            let for_labels = if attr.has_labels() { LABEL_BYTES } else { 0 };
+            let room = attr.user_stack_bytes.min(MAX_DUMP_BYTES - for_labels).into();
             let bytes = self.read(self.stack_pointer(), room);
             out.put_u64_le(room);
             out.put_slice(&bytes);

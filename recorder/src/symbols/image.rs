@@ -68,6 +68,18 @@ fn has_too_many_sections_or_segments(bytes: &[u8]) -> bool {
         .unwrap_or(false)
 }
 
+/// See [`Image::load_bias`]. `segments` are those of [`Image::code_segments`].
+pub fn load_bias(
+    segments: impl IntoIterator<Item = (u64, Range<u64>)>,
+    addresses: &Range<u64>,
+    bias: u64,
+) -> Option<u64> {
+    let [start, end] = [addresses.start, addresses.end].map(|it| it.wrapping_sub(bias));
+    let (address, offsets) =
+        segments.into_iter().find(|(_, it)| it.start < end && start < it.end)?;
+    Some(bias.wrapping_add(offsets.start).wrapping_sub(address))
+}
+
 /// A loadable segment, which maps file offsets to the addresses that ELF and DWARF use.
 #[derive(Clone, Copy, Debug)]
 struct Segment {
@@ -260,6 +272,27 @@ impl Image {
     pub fn code_segments(&self) -> impl Iterator<Item = (u64, Range<u64>)> {
         let segments = self.segments.iter().filter(|segment| segment.is_executable);
         segments.map(|it| (it.address, it.offset..it.offset.saturating_add(it.file_len)))
+    }
+
+    /// What is added to the binary's addresses, if its code is mapped at `addresses`, which less `bias`
+    /// are offsets in the file.
+    pub fn load_bias(&self, addresses: &Range<u64>, bias: u64) -> Option<u64> {
+        load_bias(self.code_segments(), addresses, bias)
+    }
+
+    /// Whether the binary has a variable's place at an address.
+    pub fn is_writable_at(&self, address: u64) -> bool {
+        let contains = |it: &Segment| address.wrapping_sub(it.address) < it.memory_len;
+        self.segments.iter().any(|it| it.is_writable && contains(it))
+    }
+
+    /// The bytes from an address to the end of its segment, if that is read-only.
+    pub fn constants_from(&self, address: u64) -> Option<&[u8]> {
+        let contains = |it: &&Segment| address.wrapping_sub(it.address) < it.file_len;
+        let segment = self.segments.iter().find(contains).filter(|it| !it.is_writable)?;
+        let bytes =
+            self.bytes().get(segment.offset as usize..)?.get(..segment.file_len as usize)?;
+        (!self.is_stand_in).then(|| &bytes[(address - segment.address) as usize..])
     }
 
     pub fn address_of(&self, offset: u64) -> Option<u64> {

@@ -10,6 +10,7 @@
 mod budget;
 mod code;
 mod compilers;
+mod data;
 mod debug_info;
 mod debuginfod;
 pub mod demangle;
@@ -41,7 +42,9 @@ mod split;
 pub mod startup;
 mod table;
 mod text_tables;
+pub mod types;
 pub mod unwind;
+pub mod variables;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::cmp::Reverse;

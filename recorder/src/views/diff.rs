@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use super::export::ChosenEvent;
+use super::labels::value_json;
 use super::ledger::filter_text;
 use crate::format::event_kind::Unit;
 use crate::profile::collect::Profile;
@@ -28,9 +29,22 @@ pub struct Change {
     totals: [Weight; 2],
 }
 
+/// What a row compares.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Subject {
+    Function {
+        dso: String,
+        function: String,
+    },
+    /// A value of a label, as text and as JSON.
+    Label {
+        shown: String,
+        json: String,
+    },
+}
+
 pub struct Row {
-    dso: String,
-    function: String,
+    subject: Subject,
     pub change: Change,
 }
 
@@ -38,6 +52,8 @@ pub struct Changes {
     /// Sorted by the change in share, largest first.
     pub rows: Vec<Row>,
     total: Change,
+    /// The name of the label whose values are the rows, if they are not functions.
+    label: Option<String>,
 }
 
 impl Change {
@@ -114,35 +130,52 @@ pub fn merge_nameless_in_rebuilt_binaries(profiles: [&mut Profile; 2]) {
     }
 }
 
-/// Compares two profiles. Functions are matched by name, since their addresses can differ.
-pub fn changes(profiles: [&Profile; 2]) -> Changes {
-    let mut weights = BTreeMap::<(String, String), [Weight; 2]>::new();
+/// The weight of each function's own samples. Functions go by name, since their addresses can differ.
+fn by_function(profile: &Profile) -> Vec<(Subject, Weight)> {
+    let symbols = &profile.machine.symbols;
+    let mut by_leaf = BTreeMap::<_, Weight>::new();
+    profile.buckets().for_each(|bucket| *by_leaf.entry(bucket.leaf).or_default() += bucket.weight);
+    let named = by_leaf.into_iter().map(|(leaf, weight)| {
+        let frame = profile.frames.get(leaf);
+        let dso = symbols.dso(frame.dso);
+        let label = profile.frames.label(symbols, frame);
+        // The name of JIT code's DSO has a pid in it, which differs from run to run.
+        let (dso, function) = match (dso.description.origin, frame.function) {
+            (Origin::Jit(_), Function::Unknown(_)) => (JIT.into(), JIT.into()),
+            (Origin::Jit(_), _) => (JIT.into(), printable(&label).into()),
+            _ => (printable(&dso.short_name).into(), printable(&label).into()),
+        };
+        (Subject::Function { dso, function }, weight)
+    });
+    named.collect()
+}
+
+fn by_label(profile: &Profile) -> Vec<(Subject, Weight)> {
+    let mut by_set = BTreeMap::<_, Weight>::new();
+    profile.buckets().for_each(|it| *by_set.entry(it.context.labels).or_default() += it.weight);
+    let named = by_set.into_iter().map(|(set, weight)| {
+        let value = profile.labels.value(profile.labels.id(set, 0));
+        (Subject::Label { shown: value.shown(), json: value_json(value).to_string() }, weight)
+    });
+    named.collect()
+}
+
+/// Compares two profiles by function, or by the values of the label that they were collected with.
+pub fn changes(profiles: [&Profile; 2], is_by_label: bool) -> Changes {
+    let mut weights = BTreeMap::<Subject, [Weight; 2]>::new();
     let mut totals = [Weight::default(); 2];
     for (side, profile) in profiles.into_iter().enumerate() {
-        let symbols = &profile.machine.symbols;
-        let mut by_leaf = BTreeMap::<_, Weight>::new();
-        for bucket in profile.buckets() {
-            *by_leaf.entry(bucket.leaf).or_default() += bucket.weight;
-            totals[side] += bucket.weight;
-        }
-        for (leaf, weight) in by_leaf {
-            let frame = profile.frames.get(leaf);
-            let dso = symbols.dso(frame.dso);
-            let label = profile.frames.label(symbols, frame);
-            // The name of JIT code's DSO has a pid in it, which differs from run to run.
-            let names = match (dso.description.origin, frame.function) {
-                (Origin::Jit(_), Function::Unknown(_)) => (JIT.into(), JIT.into()),
-                (Origin::Jit(_), _) => (JIT.into(), printable(&label).into()),
-                _ => (printable(&dso.short_name).into(), printable(&label).into()),
-            };
-            weights.entry(names).or_default()[side] += weight;
+        for (subject, weight) in if is_by_label { by_label(profile) } else { by_function(profile) }
+        {
+            weights.entry(subject).or_default()[side] += weight;
+            totals[side] += weight;
         }
     }
-    let row =
-        |((dso, function), weights)| Row { dso, function, change: Change { weights, totals } };
+    let row = |(subject, weights)| Row { subject, change: Change { weights, totals } };
     let mut rows = Vec::from_iter(weights.into_iter().map(row));
     rows.sort_by(|a, b| b.change.delta().abs().total_cmp(&a.change.delta().abs()));
-    Changes { rows, total: Change { weights: totals, totals } }
+    let label = is_by_label.then(|| profiles[0].labels.name(0).into());
+    Changes { rows, total: Change { weights: totals, totals }, label }
 }
 
 /// Warnings for recordings whose events or filters differ, and so may not be comparable.
@@ -191,14 +224,14 @@ fn cell(text: String, change: f64, is_noise: bool, colour: bool) -> String {
 
 pub fn write_text(
     out: &mut impl Write,
-    Changes { rows, total }: &Changes,
+    Changes { rows, total, label }: &Changes,
     chosen: [&ChosenEvent; 2],
     colour: bool,
 ) -> io::Result<()> {
-    for (label, chosen) in ["before", "after "].into_iter().zip(chosen) {
+    for (side, chosen) in ["before", "after "].into_iter().zip(chosen) {
         writeln!(
             out,
-            "# {label}: {}; {} {} in all",
+            "# {side}: {}; {} {} in all",
             chosen.caption(),
             chosen.tally.kept_period,
             chosen.unit()
@@ -216,14 +249,19 @@ pub fn write_text(
             amount(total.difference(), is_time)
         )?;
     }
-    let width = rows.iter().map(|row| row.dso.chars().count()).fold(13, usize::max).min(60);
+    let dso_width = |row: &Row| match &row.subject {
+        Subject::Function { dso, .. } => dso.chars().count(),
+        Subject::Label { .. } => 0,
+    };
+    let width = rows.iter().map(dso_width).fold(13, usize::max).min(60);
     writeln!(out, "# {NOISE_MARK} marks a difference that is within sampling noise")?;
-    writeln!(
-        out,
-        "#\n#  Before     After     Delta      Change   {:width$}  Symbol",
-        "Shared Object"
-    )?;
-    for Row { dso, function, change } in rows {
+    let title = label.clone().unwrap_or_else(|| format!("{:width$}  Symbol", "Shared Object"));
+    writeln!(out, "#\n#  Before     After     Delta      Change   {title}")?;
+    for Row { subject, change } in rows {
+        let name = match subject {
+            Subject::Function { dso, function } => &format!("{dso:width$}  {function}"),
+            Subject::Label { shown, .. } => shown,
+        };
         let [before, after] = change.shares();
         let delta = change.delta();
         let difference = change.difference();
@@ -234,12 +272,12 @@ pub fn write_text(
         } else {
             format!("{:>10} ", "-")
         };
-        writeln!(out, "{before:8.2}% {after:8.2}% {delta} {difference}  {dso:width$}  {function}")?;
+        writeln!(out, "{before:8.2}% {after:8.2}% {delta} {difference}  {name}")?;
     }
     Ok(())
 }
 
-pub fn json(Changes { rows, total }: &Changes, chosen: [&ChosenEvent; 2]) -> Value {
+pub fn json(Changes { rows, total, label }: &Changes, chosen: [&ChosenEvent; 2]) -> Value {
     let is_comparable = have_same_unit(chosen);
     let with_weights = |mut value: Value, change: &Change| {
         for (side, weight) in ["before", "after"].into_iter().zip(change.weights) {
@@ -250,16 +288,19 @@ pub fn json(Changes { rows, total }: &Changes, chosen: [&ChosenEvent; 2]) -> Val
         value["delta_period_is_noise"] = is_comparable.then(|| change.is_difference_noise()).into();
         value
     };
-    let row = |Row { dso, function, change }: &Row| {
+    let row = |Row { subject, change }: &Row| {
+        let mut shares = match subject {
+            Subject::Function { dso, function } => json!({ "dso": dso, "symbol": function }),
+            Subject::Label { json, .. } => {
+                let value = serde_json::from_str::<Value>(json).unwrap_or_default();
+                json!({ "labels": { label.as_deref().unwrap_or_default(): value } })
+            }
+        };
         let [before, after] = change.shares();
-        let shares = json!({
-            "dso": dso,
-            "symbol": function,
-            "before_percent": before,
-            "after_percent": after,
-            "delta_percent": change.delta(),
-            "delta_percent_is_noise": change.is_delta_noise(),
-        });
+        shares["before_percent"] = before.into();
+        shares["after_percent"] = after.into();
+        shares["delta_percent"] = change.delta().into();
+        shares["delta_percent_is_noise"] = change.is_delta_noise().into();
         with_weights(shares, change)
     };
     let [before, after] =

@@ -85,6 +85,11 @@ const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
         "their thread may have been in a call that began before its probes were in place, as in a \
          new process or library; `--filter 'stack == FUNCTION'` selects by their stacks",
     ),
+    (
+        "unknown_label",
+        "a label that the filter tests could not be read, as in a process that has just started or \
+         through a bad pointer; `--sort label.NAME` shows them as [unknown]",
+    ),
 ];
 
 pub fn undecided_key(cause: UndecidedCause) -> &'static str {

@@ -7,6 +7,7 @@ pub mod calls;
 pub mod diff;
 pub mod evlist;
 pub mod export;
+mod labels;
 pub mod ledger;
 pub mod report;
 pub mod script;

@@ -87,7 +87,7 @@ pub fn json(header: &Header, summary: &Summary) -> Value {
             .collect();
     }
     if let Some(found) = &summary.ledger.calls {
-        document["calls"] = calls::json(found);
+        document["calls"] = calls::json(header, found);
     }
     if summary.ledger.calls.is_some()
         || header.events.iter().any(|event| event.attr.event_kind() == EventKind::Probe)

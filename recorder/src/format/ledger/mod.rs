@@ -5,6 +5,8 @@
 
 mod tally;
 
+use super::Pid;
+use super::calls::CallsOfValue;
 use bytes::BytesMut;
 
 pub use tally::{Tally, TallyChanges};
@@ -134,6 +136,9 @@ impl Ledger {
         }
         for (index, subject) in self.calls.iter().flat_map(|calls| &calls.subjects).enumerate() {
             subject.figures.clone().put_since(&mut CallFigures::default(), index, out);
+            for (entry, lengths) in &subject.values {
+                CallsOfValue::put(index, Pid::NONE, entry, lengths, out);
+            }
         }
     }
 
@@ -219,7 +224,10 @@ impl Ledger {
             Note::Begin { version } => self.version = Some(version),
             Note::End => self.finished = true,
             Note::Excerpt => self.is_excerpt = true,
-            Note::Described { .. } | Note::Names { .. } | Note::NamesMayBeLate => {}
+            Note::Described { .. }
+            | Note::Names { .. }
+            | Note::NamesMayBeLate
+            | Note::Label { .. } => {}
             Note::Calls { subject, rules, name } => {
                 let calls = self.calls.get_or_insert_default();
                 calls.rules = rules;
@@ -230,7 +238,14 @@ impl Ledger {
             Note::FilterChange { time, text } => {
                 self.filter_changes.add(FilterChange::new(time, text));
             }
-            Note::SlowCall(call) => self.calls.get_or_insert_default().add(call),
+            Note::SlowCall { call, labels } => self.calls.get_or_insert_default().add(call, labels),
+            Note::CallsOfValue(calls) => {
+                if let Some(subject) =
+                    self.calls.as_mut().and_then(|it| it.subjects.get_mut(calls.subject))
+                {
+                    subject.add_calls_of_value(calls);
+                }
+            }
             Note::Add { event, counter, amount } if counter.is_for_calls() => {
                 if let Some(subject) = self.calls.as_mut().and_then(|it| it.subjects.get_mut(event))
                 {

@@ -27,7 +27,7 @@ pub struct Tracepoint {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Storage {
+pub enum Storage {
     Inline,
     /// `__data_loc`: the field holds the length of its data, and its offset from the start of the
     /// raw data.
@@ -43,8 +43,8 @@ pub struct TraceField {
     pub declared: String,
     pub size: usize,
     pub signed: bool,
-    offset: usize,
-    storage: Storage,
+    pub offset: usize,
+    pub storage: Storage,
     is_array: bool,
     big_endian: bool,
 }
@@ -65,6 +65,13 @@ impl Tracepoint {
         let id = after("ID:")?.parse().ok()?;
         let fields = text.lines().filter_map(|line| TraceField::parse(line, big_endian)).collect();
         Some(Self { system: system.into(), name, id, fields, text })
+    }
+
+    /// The fields that are the tracepoint's own.
+    pub fn arguments(&self) -> impl Iterator<Item = &TraceField> {
+        let is_own =
+            |it: &&TraceField| !it.name.starts_with("common_") && it.name != "__syscall_nr";
+        self.fields.iter().filter(is_own)
     }
 
     pub fn field(&self, name: &str) -> Option<&TraceField> {

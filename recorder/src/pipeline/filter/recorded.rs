@@ -14,10 +14,11 @@ use crate::format::attr::pmu;
 use crate::format::event_kind::SampleRole;
 use crate::format::event_name::WAITS;
 use crate::format::events::Event;
+use crate::format::labels::Declared;
 use crate::format::tracing::Tracepoint;
 
 /// Resolves a filter's names for a recorded event, which may be a tracepoint.
-struct Recorded<'a>(Option<&'a Tracepoint>);
+struct Recorded<'a>(Option<&'a Tracepoint>, &'a [Declared]);
 
 impl FilterContext for Recorded<'_> {
     fn cgroup(&self, path: &str) -> Result<String, String> {
@@ -26,6 +27,10 @@ impl FilterContext for Recorded<'_> {
 
     fn tracepoint(&self) -> Option<&Tracepoint> {
         self.0
+    }
+
+    fn labels(&self) -> &[Declared] {
+        self.1
     }
 }
 
@@ -40,7 +45,9 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
         let tracepoint = if is_tracepoint { tracepoints.get(&event.attr.config) } else { None };
         let filter = Arc::clone(match compiled.entry(tracepoint.map(|tracepoint| tracepoint.id)) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(Arc::new(Filter::new(texts, &Recorded(tracepoint))?)),
+            Entry::Vacant(new) => {
+                new.insert(Arc::new(Filter::new(texts, &Recorded(tracepoint, &header.labels))?))
+            }
         });
         check_waits(&filter, event, header.events.waits() == Some(index))?;
         for need in filter.needs() {

@@ -37,7 +37,7 @@ fn named(predicate: &Predicate) -> Option<(&'static str, &str)> {
         Predicate::Name(Subject::Dso, pattern) => Some(("binary", &pattern.text)),
         Predicate::Name(_, pattern) => Some(("function", &pattern.text)),
         Predicate::Cgroup { path, .. } => Some(("cgroup", path)),
-        Predicate::Field(..) => None,
+        Predicate::Field(..) | Predicate::Label(..) => None,
     }
 }
 
@@ -130,7 +130,7 @@ fn has_matching_name(machine: &Machine, predicate: &Predicate) -> bool {
         Predicate::Cgroup { path, .. } => {
             machine.cgroups.iter().any(|(_, known)| cgroup_matches(known, path, false))
         }
-        Predicate::Field(..) => true,
+        Predicate::Field(..) | Predicate::Label(..) => true,
     }
 }
 

@@ -4,9 +4,11 @@ mod threads;
 mod witness;
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use anyhow::Result;
 
+use crate::bpf::labels::LabelMaps;
 use crate::bpf::{CallTable, KernelFilter};
 use crate::format::Pid;
 use crate::host::limits;
@@ -19,7 +21,7 @@ use crate::source::{self, Attach, Loader};
 
 /// File descriptors to reserve besides the events': for tokio, and for files that are read.
 const SPARE_DESCRIPTORS: usize = 24;
-const DESCRIPTORS_PER_FILTER: usize = 24;
+const DESCRIPTORS_PER_FILTER: usize = 32;
 
 pub struct Attached {
     /// For each event of the plan.
@@ -27,6 +29,7 @@ pub struct Attached {
     /// The sources, with their programs loaded but not yet attached.
     pub sources: Vec<Attach>,
     pub calls: Option<CallTable>,
+    pub labels: Option<Arc<LabelMaps>>,
     pub rings: Rings,
     pub counters: Counters,
 }
@@ -46,10 +49,10 @@ pub fn attach(
         sources.extend(source.load(&mut loader)?);
     }
     let filters = loader.filters;
-    let calls = loader.kernel.calls;
+    let (calls, labels) = (loader.kernel.calls, loader.kernel.labels);
     let rings = Rings::map(plan, options.rings, options.sampling.clock)?;
     let counters = Counters::open_on_cpus(plan, &wiring(&rings, &filters))?;
-    let mut attached = Attached { filters, sources, calls, rings, counters };
+    let mut attached = Attached { filters, sources, calls, labels, rings, counters };
     if !matches!(target.tasks, Tasks::All) {
         threads::open_on_each(target, command, plan, &mut attached)?;
     }

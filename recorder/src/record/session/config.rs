@@ -14,6 +14,7 @@ use crate::queue::Jobs;
 use crate::record::calls::CallFilter;
 use crate::record::interpreters::InterpreterRegistry;
 use crate::record::jit::JitSetup;
+use crate::record::labels::LabelFinisher;
 use crate::record::processor::ProcessorConfig;
 use crate::record::second_pass;
 use crate::record::workload::Workload;
@@ -53,7 +54,7 @@ impl Session {
             )
         });
         Ok(ProcessorConfig {
-            header: Header { events, features: self.header.features.clone() },
+            header: Header { events, ..self.header.clone() },
             clock: self.clock,
             filters: plan.userspace_filters(),
             undecided: options.undecided,
@@ -68,6 +69,7 @@ impl Session {
             binary_budget: policy.binary_budget,
             unwinders: if policy.unwinds { cpus().min(MAX_UNWINDERS) } else { 1 },
             calls: CallFilter::new(plan),
+            labels: LabelFinisher::new(plan),
             jit,
             interpreters,
             first_volume: 0,

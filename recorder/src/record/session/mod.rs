@@ -23,6 +23,7 @@ use super::totals::Totals;
 use super::workload::Workload;
 use crate::bpf::{KernelFilter, relay};
 use crate::format::attr::{Attr, Flags, UserStack};
+use crate::format::labels::Declared;
 use crate::format::note::{Counter, FORMAT_VERSION, Note, put_increment};
 use crate::format::record::{Kind, Trailer, put_record};
 use crate::format::side_band::{Comm, Encoder};
@@ -108,7 +109,7 @@ impl Session {
         let command = workload.map(Workload::pid);
         let left_out =
             if target.with_descendants { Vec::new() } else { target.lister(None).descendants() };
-        let Attached { mut filters, sources, calls, mut rings, mut counters } =
+        let Attached { mut filters, sources, calls, labels, mut rings, mut counters } =
             attach(options, &mut plan, command, host)?;
         log_plan(&plan, target, &left_out);
         let header = header::header(&plan, &counters, &options.sampling)?;
@@ -152,6 +153,7 @@ impl Session {
             processes: &processes,
             command: workload.map(|workload| (workload.pid(), workload.program.as_path())),
             calls,
+            labels,
         };
         let sources =
             sources.into_iter().map(|attach| attach(&mut context)).collect::<Result<_>>()?;
@@ -207,6 +209,10 @@ impl Session {
             let is_blind =
                 planned.reach == Reach::Threads && !planned.spec.attr.samples_every_occurrence();
             put_increment(&mut notes, event, Counter::BLIND_TO_THROTTLING, is_blind.into());
+        }
+        for (index, Declared { name, expression }) in self.header.labels.iter().enumerate() {
+            Note::Label { index, name: name.as_bytes(), expression: expression.as_bytes() }
+                .put(&mut notes);
         }
         if let Some(calls) = &self.plan.calls {
             for (subject, (name, _)) in calls.subjects.iter().enumerate() {

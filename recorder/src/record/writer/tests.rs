@@ -136,6 +136,7 @@ impl Rig {
         let config = ProcessorConfig {
             program: None,
             calls: None,
+            labels: None,
             jit: None,
             interpreters: None,
             pass: Default::default(),

@@ -12,12 +12,12 @@ use foldhash::{HashMap, HashSet};
 use rustix::io::Errno;
 
 use super::binaries::{Binaries, Binary, RequestedSite};
-use super::files::{FileVersion, ProcessCode};
 use super::removal::{Probe, Registry, close_all};
 use crate::bpf::probes::{ProbePrograms, Reach};
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::perf::refusal;
+use crate::source::files::{FileVersion, ProcessCode};
 use crate::symbols::sites::Role;
 
 /// The probes of one event, or of one subject of `--calls`.

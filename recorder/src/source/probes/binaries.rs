@@ -8,10 +8,11 @@ use anyhow::{Result, bail};
 use foldhash::{HashMap, HashSet};
 use log::{debug, warn};
 
-use super::files::{FileVersion, MappedFile};
 use super::request::Request;
 use crate::host::sys;
 use crate::interpreter::RUNTIMES;
+use crate::source::files::{FileVersion, MappedFile};
+use crate::source::labels::sites::SiteLabels;
 use crate::symbols::image::Image;
 use crate::symbols::jit::Runtime;
 use crate::symbols::sites::{CallCode, Role, Site, SiteFinder, SiteRules};
@@ -73,6 +74,7 @@ impl Drop for Binary {
 pub struct Binaries {
     pub requests: Vec<Request>,
     rules: SiteRules,
+    labels: Option<SiteLabels>,
     with_sites: HashMap<FileVersion, Binary>,
     without_sites: HashSet<FileVersion>,
     /// The first binaries that were searched. See [`MAX_SUGGESTION_FILES`].
@@ -93,10 +95,11 @@ fn runtime_in(file: &MappedFile) -> Option<&'static str> {
 }
 
 impl Binaries {
-    pub fn new(requests: Vec<Request>, rules: SiteRules) -> Self {
+    pub fn new(requests: Vec<Request>, rules: SiteRules, labels: Option<SiteLabels>) -> Self {
         Self {
             requests,
-            rules,
+            rules: SiteRules { keeps_arguments: labels.is_some(), ..rules },
+            labels,
             with_sites: HashMap::default(),
             without_sites: HashSet::default(),
             suggestion_files: Vec::new(),
@@ -144,7 +147,7 @@ impl Binaries {
             let Some(finder) = request.may_be_in(&file).then(|| finder.as_ref()).flatten() else {
                 continue;
             };
-            match request.sites_in(finder) {
+            match request.sites_in(finder, self.labels.as_ref()) {
                 Ok((found, code)) => {
                     request.is_found |= found.iter().any(|site| site.role != Role::Catch);
                     calls.extend(code.map(|code| (request.set, Arc::new(code))));

@@ -10,12 +10,17 @@ use recorder_common::calls::{Report, origin};
 
 use super::coverage::SharedFindings;
 use crate::bpf::CallReader;
+use crate::bpf::LabelledReport;
+use crate::bpf::labels::CallValues;
 use crate::bpf::probes::ProbeSwitch;
+use crate::format::calls::CallsOfValue;
 use crate::format::calls::{Call, CallFigures, CallRules, Ending};
 use crate::format::note::Note;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::queue::{CallReports, Job, Queue};
+use foldhash::HashMap;
+use recorder_common::lengths::BUCKETS;
 
 /// How often the figures are written.
 const FIGURES_INTERVAL: Duration = Duration::from_secs(1);
@@ -43,6 +48,8 @@ pub struct CallMonitor {
     findings: Arc<SharedFindings>,
     rules: CallRules,
     subjects: Vec<MonitoredSubject>,
+    /// For each slot of the kernel's counts by the values of labels, what the recording has so far.
+    written_values: HashMap<usize, [[u64; 2]; BUCKETS]>,
     /// While calls are being counted: since when, by the monotonic clock.
     on_since: Option<u64>,
     /// For how long calls were counted before `on_since`.
@@ -66,6 +73,7 @@ impl CallMonitor {
             findings,
             rules,
             subjects,
+            written_values: HashMap::default(),
             on_since: None,
             earlier_ns: 0,
             is_stopped: false,
@@ -105,22 +113,23 @@ impl CallMonitor {
         for (index, subject) in self.subjects.iter_mut().enumerate() {
             subject.at_stop = Some(self.reader.figures(index));
         }
-        let key = |report: &Report| (report.tid, report.slot, report.start);
-        let ended = reports.iter().filter(|report| report.closed_at != u64::MAX);
+        self.put_values(&mut queue.batch);
+        let key = |(report, _): &LabelledReport| (report.tid, report.slot, report.start);
+        let ended = reports.iter().filter(|(report, _)| report.closed_at != u64::MAX);
         let ended = foldhash::HashSet::from_iter(ended.map(key));
         open.retain(|call| !ended.contains(&key(call)));
-        reports.extend(open.into_iter().map(|call| Report {
-            length: time.min(probed_until).saturating_sub(call.start),
-            outcome: Ending::Open as u16,
-            is_counted: call.is_counted | u16::from(was_running),
-            ..call
-        }));
+        for (call, _) in &mut open {
+            call.length = time.min(probed_until).saturating_sub(call.start);
+            call.outcome = Ending::Open as u16;
+            call.is_counted |= u16::from(was_running);
+        }
+        reports.append(&mut open);
         self.pass_on(reports, time, queue);
         self.is_stopped = true;
     }
 
     /// Counts a call that has ended, unless the kernel has, and lists it if it is slow.
-    fn count(&mut self, report: &Report, out: &mut BytesMut) {
+    fn count(&mut self, (report, labels): &LabelledReport, out: &mut BytesMut) {
         let Some(ending) = report.ending().filter(|_| report.is_counted != 0) else { return };
         let &Report { pid, tid, start, length, .. } = report;
         let is_slow = self.rules.threshold_ns > 0 && length >= self.rules.threshold_ns;
@@ -134,14 +143,15 @@ impl CallMonitor {
         figures.endings[ending as usize] += u64::from(began_earlier || ending == Ending::Open);
         if is_slow {
             let (pid, tid) = (Pid(pid as i32), Tid(tid as i32));
-            Note::SlowCall(Call { pid, tid, start, length, ending, subject, began_earlier })
-                .put(out);
+            let call = Call { pid, tid, start, length, ending, subject, began_earlier };
+            Note::SlowCall { call, labels }.put(out);
             self.saw_slow = true;
         }
     }
 
-    fn pass_on(&mut self, mut reports: Vec<Report>, time: u64, queue: &mut Queue) {
+    fn pass_on(&mut self, reports: Vec<LabelledReport>, time: u64, queue: &mut Queue) {
         reports.iter().for_each(|report| self.count(report, &mut queue.batch));
+        let mut reports = Vec::from_iter(reports.into_iter().map(|(report, _)| report));
         let mut findings = self.findings.lock();
         reports.append(&mut findings.reports);
         let blind_spots = std::mem::take(&mut findings.blind_spots);
@@ -157,10 +167,28 @@ impl CallMonitor {
         }
     }
 
+    /// Writes the changes in the counts for each value of each label.
+    fn put_values(&mut self, out: &mut BytesMut) {
+        for value in self.reader.values().into_iter().flat_map(CallValues::counted) {
+            let mut increase = value.lengths;
+            let earlier =
+                self.written_values.insert(value.slot, value.lengths).unwrap_or([[0; 2]; BUCKETS]);
+            for (total, before) in
+                increase.as_flattened_mut().iter_mut().zip(earlier.as_flattened())
+            {
+                *total -= before;
+            }
+            CallsOfValue::put(value.subject, value.pid, &value.entry, &increase, out);
+        }
+    }
+
     /// Writes the changes in the figures, and warns once if the probes cost too much.
     pub fn update_ledger(&mut self, is_thorough: bool, out: &mut BytesMut) {
         if !is_thorough && self.written_at.elapsed() < FIGURES_INTERVAL {
             return;
+        }
+        if !self.is_stopped {
+            self.put_values(out);
         }
         let watched_ns = self.watched_ns();
         for (index, subject) in self.subjects.iter_mut().enumerate() {

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use rustix::process::{Signal, kill_process};
 
 use super::attached::Attached;
-use super::files::MappedFile;
 use crate::bpf::probes::{ProbeSwitch, Reach};
 use crate::format::Pid;
 use crate::host::procfs;
+use crate::source::files::MappedFile;
 
 /// Dropping it lets the command go on.
 pub struct Hold {

@@ -15,9 +15,7 @@ mod budget;
 mod calls;
 mod cost;
 mod coverage;
-mod files;
 mod hold;
-mod inbox;
 mod plan;
 mod prober;
 mod recording;
@@ -167,7 +165,7 @@ fn thread_cost_warning(ledger: &Ledger) -> Option<String> {
 /// probe is hit.
 pub fn try_probe(machine: &dyn Capabilities) -> Result<()> {
     let following = Following { subjects: 1, functions: 1, ..Following::NOTHING };
-    let mut programs = CallTable::load(following, machine)?.programs_of(0, None)?;
+    let mut programs = CallTable::load(following, None, machine)?.programs_of(0, None)?;
     programs.switch.set(true);
     cost::measure(&mut programs, Role::Return)?;
     ensure!(programs.switch.hits() > 0, "the kernel accepts a probe, but it is never hit");

@@ -13,12 +13,12 @@ use log::{debug, warn};
 use super::attached::{Attached, Outcome};
 use super::binaries::{Binaries, Binary};
 use super::coverage::Coverage;
-use super::files::{self, FileVersion, MappedFile, ProcessCode};
 use super::hold::Hold;
-use super::inbox::{Changes, Inbox, Mapped};
 use super::scope::Scope;
 use super::survey::{Surveyed, Surveyor};
 use crate::format::Pid;
+use crate::source::files::{self, FileVersion, MappedFile, ProcessCode};
+use crate::source::inbox::{Changes, Inbox, Mapped};
 
 /// How long a bystander may hit shared probes, or a writer wait for a binary, before that is noticed.
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(20);

@@ -17,14 +17,13 @@ use super::binaries::Binaries;
 use super::budget::Watchdog;
 use super::calls::{CallMonitor, MonitoredSubject};
 use super::coverage::Coverage;
-use super::inbox::Inbox;
 use super::plan::has_uprobes;
 use super::prober::{CallTracking, Gaps, Prober};
 use super::removal::{Probe, Registry};
 use super::request::Request;
 use super::scope::Scope;
 use super::survey::Surveyor;
-use super::{Extent, cost, files};
+use super::{Extent, cost};
 use crate::bpf::probes::{Members, ProbePrograms, ProbeSwitch, ThreadCosts};
 use crate::bpf::{CallTable, KernelFilter};
 use crate::format::events::Events;
@@ -36,6 +35,9 @@ use crate::perf::uprobe::{Uprobes, attach_to_tracepoint};
 use crate::plan::calls::{CallBounds, CallPlan};
 use crate::plan::events::ProbePoint;
 use crate::queue::Queue;
+use crate::source::files;
+use crate::source::inbox::Inbox;
+use crate::source::labels::sites::SiteLabels;
 use crate::source::{AttachContext, OpenSource};
 use crate::symbols::sites::{Role, SiteRules};
 use crate::target::Change;
@@ -74,6 +76,7 @@ struct Preparation<'a> {
     tracepoints: Vec<Probe>,
     registry: &'a Registry,
     costs: &'a ThreadCosts,
+    labels: Option<&'a SiteLabels>,
     trap_ns: [u64; Trap::ALL.len()],
 }
 
@@ -111,7 +114,10 @@ impl Preparation<'_> {
         let set = self.sets.len();
         self.add_set(programs, Some(subject), has_tracepoint)?;
         for (point, role) in points {
-            if let ProbePoint::Tracepoint { id, .. } = point {
+            if let ProbePoint::Tracepoint { id, name } = point {
+                if let (Role::Start, Some(labels)) = (role, self.labels) {
+                    labels.publish_tracepoint(name, subject)?;
+                }
                 let program = self.sets[set].programs.for_tracepoint(role).with_context(refused)?;
                 let attached = attach_to_tracepoint(*id, program);
                 let attached = attached.with_context(|| format!("cannot hook the {point}"))?;
@@ -167,6 +173,7 @@ impl OpenProbes {
         let (trap_ns, trial_probes) =
             if has_uprobes(plan) { measure_traps(&mut trial)? } else { Default::default() };
         let registry = Arc::new(Registry::new());
+        let labels = SiteLabels::new(context.labels.as_ref(), rules.has_cookies);
         let mut preparation = Preparation {
             extent: &extent,
             members: scope.members.as_ref(),
@@ -175,6 +182,7 @@ impl OpenProbes {
             tracepoints: Vec::new(),
             registry: &registry,
             costs: &costs,
+            labels: labels.as_ref(),
             trap_ns,
         };
         let calls = plan.calls.as_ref().zip(context.calls.take());
@@ -200,7 +208,8 @@ impl OpenProbes {
         let mut attached =
             Attached::new(sets, extent.is_system_wide, foreign_inodes.flatten(), clock, registry);
         attached.unused = unused;
-        let mut prober = Prober::new(attached, Binaries::new(requests, rules), scope, tracking);
+        let mut prober =
+            Prober::new(attached, Binaries::new(requests, rules, labels), scope, tracking);
         prober.begin(&running, command)?;
 
         let inbox = Arc::<Inbox>::default();

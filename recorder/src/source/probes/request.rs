@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use log::info;
 
-use super::files::MappedFile;
 use crate::host::programs::find_binary;
 use crate::near_misses::NearMisses;
 use crate::plan::events::ProbePoint;
+use crate::source::files::MappedFile;
+use crate::source::labels::sites::SiteLabels;
 use crate::symbols::sites::{CallCode, Marker, Role, Site, SiteFinder};
 use crate::text::printable;
 
@@ -61,7 +62,19 @@ impl Request {
     }
 
     /// The sites in a binary, and for the calls of a function, its code.
-    pub fn sites_in(&self, binary: &SiteFinder) -> Result<(Vec<Site>, Option<CallCode>)> {
+    pub fn sites_in(
+        &self,
+        binary: &SiteFinder,
+        labels: Option<&SiteLabels>,
+    ) -> Result<(Vec<Site>, Option<CallCode>)> {
+        let (mut sites, code) = self.find_sites(binary)?;
+        if let Some(labels) = labels {
+            labels.publish(binary, &mut sites, matches!(self.point, ProbePoint::Marker { .. }))?;
+        }
+        Ok((sites, code))
+    }
+
+    fn find_sites(&self, binary: &SiteFinder) -> Result<(Vec<Site>, Option<CallCode>)> {
         match &self.point {
             ProbePoint::Function { name, .. } if self.role == Role::Entry => {
                 let (bounds, code) = binary.call_boundaries(name)?.unzip();

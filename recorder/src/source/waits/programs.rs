@@ -29,6 +29,7 @@ use crate::format::{Pid, Tid};
 use crate::host::btf::Btf;
 use crate::host::scheduler::Scheduler;
 use crate::perf::shared::SharedMemory;
+use recorder_common::labels::List;
 
 /// The error for a kernel that cannot run a program in a thread that has just got a CPU.
 #[derive(Debug)]
@@ -43,6 +44,14 @@ impl std::fmt::Display for NoResumeHook {
 /// A histogram of the lengths of waits: for each bucket, the number of pieces and their total
 /// nanoseconds.
 pub type Lengths = [[u64; 2]; BUCKETS];
+
+/// What the iterator reports of a waiting thread, if waits have labels.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct LabelledWait {
+    wait: OpenWait,
+    labels: List,
+}
 
 pub struct WaitPrograms {
     /// Keeps the hooks attached.
@@ -159,11 +168,16 @@ impl WaitPrograms {
         &mut self,
         time: u64,
         least_length: u64,
-        take: impl FnMut(&OpenWait),
+        has_labels: bool,
+        mut take: impl FnMut(&OpenWait, &[u8]),
     ) -> Result<()> {
         self.set(offset_of!(Control, time), time);
         self.set(offset_of!(Control, least_length), least_length);
-        self.run_iterator(pass::LOOK, take)
+        if has_labels {
+            self.run_iterator(pass::LOOK, |it: &LabelledWait| take(&it.wait, it.labels.entries()))
+        } else {
+            self.run_iterator(pass::LOOK, |wait| take(wait, &[]))
+        }
     }
 
     /// Returns a piece of each wait that is still going on, for the time and the least length of the

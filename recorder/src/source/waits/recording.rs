@@ -18,6 +18,7 @@ use super::programs::{Lengths, WaitPrograms};
 use super::settings::Tracking;
 use super::wait_sample::{Layout, WaitSample};
 use super::{blocked, goroutines};
+use crate::bpf::labels::LabelMaps;
 use crate::bpf::{InterpreterTable, KernelFilter};
 use crate::format::attr::{Attr, SampleType};
 use crate::format::events::Events;
@@ -34,6 +35,8 @@ use crate::perf::rings::SampleRing;
 use crate::plan::Plan;
 use crate::plan::options::Tasks;
 use crate::queue::Queue;
+use crate::source::labels::waiting;
+use crate::source::stopped_thread::StoppedThread;
 use crate::source::{AttachContext, OpenSource};
 use crate::target::Change;
 
@@ -52,6 +55,7 @@ pub struct OpenWaits {
     /// The filter, for the waits that the kernel could not evaluate it on.
     program: Option<Box<Program>>,
     interpreters: Option<Arc<InterpreterTable>>,
+    labels: Option<Arc<LabelMaps>>,
     /// Only without a resume hook, where stacks are taken as waits begin.
     pairing: Option<Pairing>,
     is_running: bool,
@@ -103,6 +107,7 @@ impl OpenWaits {
             max_threads: tracking.max_threads,
             program: None,
             interpreters: filters[index].as_ref().and_then(|it| it.interpreters.clone()),
+            labels: context.labels.clone(),
             pairing: (!tracking.has_resume_hook).then(Pairing::default),
             is_running: false,
             relayed: BytesMut::new(),
@@ -202,16 +207,31 @@ impl OpenWaits {
         let mut seen = HashMap::default();
         let mut is_denied = false;
         let scheduler = self.programs.scheduler.clone();
-        self.programs.list_unfinished(time, least_length, |report: &OpenWait| {
-            let mut wait_sample = blocked::sample_without_stack(report);
-            if needs_stack(self.program.as_deref(), &mut wait_sample) {
-                let attr = &self.waits.attr;
-                let interpreters = self.interpreters.as_deref();
-                is_denied |=
-                    !blocked::add_stack(&mut wait_sample, report, attr, &scheduler, interpreters);
-            }
-            seen.insert(key_of(&report.wait), wait_sample);
-        })?;
+        let has_labels = self.labels.is_some();
+        self.programs.list_unfinished(
+            time,
+            least_length,
+            has_labels,
+            |report: &OpenWait, labels| {
+                let mut wait_sample = blocked::sample_without_stack(report);
+                if needs_stack(self.program.as_deref(), &mut wait_sample) {
+                    if let Some(maps) = &self.labels {
+                        let thread = StoppedThread::new(report.pid, report.tid, &report.user);
+                        wait_sample.labels = waiting::complete(&thread, maps, labels);
+                    }
+                    let attr = &self.waits.attr;
+                    let interpreters = self.interpreters.as_deref();
+                    is_denied |= !blocked::add_stack(
+                        &mut wait_sample,
+                        report,
+                        attr,
+                        &scheduler,
+                        interpreters,
+                    );
+                }
+                seen.insert(key_of(&report.wait), wait_sample);
+            },
+        )?;
         if is_denied && !self.has_warned {
             self.has_warned = true;
             warn!(
@@ -253,7 +273,7 @@ impl OpenWaits {
         ring.drain(&mut records, &mut stack_copies);
         queue.stacks.bytes += stack_copies.bytes;
         let mut copies = stack_copies.copies.into_iter().peekable();
-        let sample_type = self.waits.attr.sample_type | SampleType::RAW;
+        let sample_type = (self.waits.attr.sample_type - SampleType::AUX) | SampleType::RAW;
         let attr = Attr { sample_type, ..self.waits.attr };
         let samples = Record::all(&records).filter(|record| record.kind() == Kind::SAMPLE);
         for sample in samples.filter_map(|record| Sample::parse(record, &attr, 0)) {

@@ -7,10 +7,12 @@ use recorder_common::program::{Program, Verdict};
 use recorder_common::waits::{Wait, kind};
 use zerocopy::FromBytes;
 
+use crate::format::Cursor;
 use crate::format::attr::{Attr, SampleType};
 use crate::format::event_kind::EventKind;
 use crate::format::note::{Marks, UndecidedCause};
 use crate::format::record::{Kind, Mode, misc, put_record};
+use crate::format::sample::put_labels;
 use crate::format::sample::{Sample, marker};
 use crate::format::stack_copy::{SampleKey, StackCopy};
 use crate::format::{Pid, Tid};
@@ -40,6 +42,8 @@ pub struct WaitSample {
     /// none.
     pub dump: Vec<u8>,
     pub copy: Option<StackCopy>,
+    /// Its raw list of labels.
+    pub labels: Vec<u8>,
     /// recorder's own bits of the record's `misc`, besides the marks and the state.
     pub flags: u16,
 }
@@ -52,7 +56,9 @@ impl WaitSample {
         scheduler: &Scheduler,
     ) -> Option<Self> {
         let details = sample.details()?;
-        let (mut wait, _) = Wait::read_from_prefix(details.raw).ok()?;
+        let (mut wait, rest) = Wait::read_from_prefix(details.raw).ok()?;
+        let mut rest = Cursor::new(rest);
+        let labels = rest.u64().and_then(|len| rest.bytes(len)).unwrap_or_default();
         if sample.attr.samples(SampleType::CGROUP) {
             wait.cgroup = details.cgroup;
         }
@@ -86,6 +92,7 @@ impl WaitSample {
             marks: sample.marks,
             dump: sample.dump(&details).into(),
             copy,
+            labels: labels.into(),
             flags,
         })
     }
@@ -178,6 +185,9 @@ impl WaitSample {
                 put(out, &[(T::REGS_USER, 0), (T::STACK_USER, 0)]);
             }
             put(out, &[(T::WEIGHT, wait.length), (T::CGROUP, wait.cgroup)]);
+            if attr.has_labels() {
+                put_labels(&self.labels, out);
+            }
         });
         let owner = SampleKey { time: wait.time, pid: self.pid, tid: self.tid, event: *event };
         if let Some(copy) = self.copy {

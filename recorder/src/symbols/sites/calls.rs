@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use foldhash::HashSet;
 use recorder_common::kernel::Architecture;
 
-use super::emulated::{Exit, Graph, prologue};
+use super::emulated::{Exit, Graph};
 use super::flow::{Body, DecodedInstruction, Flow};
 use super::{CallCode, Function, FunctionCode, MAX_SITES, Role, Site, SiteFinder, SpanCode};
 use crate::symbols::spelling::plainest;
@@ -119,7 +119,7 @@ impl SiteFinder {
             targets.iter().any(|target| (body.extent.start..=first.offset).contains(target));
         let plain = Site::on(first, if loops { Role::EntryOrLoop } else { Role::Entry });
         let exit_at = |offset| exits.iter().find(|exit| exit.offset == offset).copied();
-        let moved = prologue(body, targets).iter().find_map(|instruction| {
+        let moved = self.prologue(body, targets).iter().find_map(|instruction| {
             match exit_at(instruction.offset) {
                 Some(exit) if exit.role != Role::Jump => {
                     Some(Site { role: Role::WholeCall, ..exit })

@@ -13,6 +13,8 @@ const NOTE_TYPE: u32 = 3;
 const MAX_MARKERS: usize = 1 << 16;
 /// Longer names are truncated.
 const MAX_NAME_BYTES: usize = 256;
+/// A marker with a longer list is taken to have no arguments.
+const MAX_ARGUMENT_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Marker {
@@ -22,6 +24,8 @@ pub struct Marker {
     /// See [`super::Site::semaphore`].
     pub semaphore: u64,
     pub trap: Trap,
+    /// Where its arguments are, each as `SIZE@OPERAND`.
+    pub arguments: String,
 }
 
 impl Marker {
@@ -60,7 +64,16 @@ pub fn read(binary: &Image, architecture: Architecture) -> Vec<Marker> {
         let (provider, name, offset) = (text()?, text()?, place(address)?);
         let semaphore = if semaphore == 0 { 0 } else { place(semaphore)? };
         let trap = trap_of_no_op(architecture, binary.bytes().get(offset as usize..)?)?;
-        Some(Marker { provider, name, offset, semaphore, trap })
+        let arguments =
+            texts.next().filter(|it| it.len() <= MAX_ARGUMENT_BYTES).unwrap_or_default();
+        Some(Marker {
+            provider,
+            name,
+            offset,
+            semaphore,
+            trap,
+            arguments: printable(arguments).into(),
+        })
     };
     let notes = notes.into_iter().flatten().map_while(Result::ok);
     let ours =

@@ -32,11 +32,13 @@ use super::locate::Wanted;
 use super::spelling::{clue, plainest, spellings};
 use super::table::SymbolTable;
 use super::unwind::Cfi;
+use super::variables::Variables;
 use super::{Mapper, Provenance, SymbolSources};
 use crate::host::btf::Btf;
 use crate::host::cpus;
 use crate::host::kernel_types::has_cookies;
 use crate::near_misses::NearMisses;
+use foldhash::HashSet;
 
 /// The most probes that one function name may need in one binary.
 const MAX_SITES: usize = 256;
@@ -102,6 +104,8 @@ pub struct SiteRules {
     pub has_cookies: bool,
     /// Not where threads can have shadow stacks, which an emulated call may leave out of step.
     pub may_probe_calls: bool,
+    /// Whether the registers with a function's arguments must be intact at its entry's site.
+    pub keeps_arguments: bool,
 }
 
 impl SiteRules {
@@ -109,6 +113,7 @@ impl SiteRules {
         Self {
             has_cookies: btf.is_some_and(has_cookies),
             may_probe_calls: !cpus::have_shadow_stacks(),
+            keeps_arguments: false,
         }
     }
 }
@@ -258,6 +263,24 @@ impl SiteFinder {
             .context("the kernel cannot probe its first instructions; name one of its callers")
     }
 
+    /// The instructions that the probe at a function's entry may be moved to.
+    fn prologue<'a>(&self, body: &'a Body, targets: &HashSet<u64>) -> &'a [DecodedInstruction] {
+        let all = emulated::prologue(body, targets);
+        let first_change = all.iter().position(|it| !it.effects.is_no_op);
+        first_change.filter(|_| self.rules.keeps_arguments).map_or(all, |last| &all[..=last])
+    }
+
+    /// The raw name of the function that covers an offset, and the offset at which it starts.
+    pub fn function_at(&self, offset: u64) -> Option<(&[u8], u64)> {
+        let table = self.symbols();
+        let entry = &table.entries()[table.find(offset)?];
+        Some((table.raw_name(entry), entry.start))
+    }
+
+    pub fn variables(&self) -> Variables {
+        Variables::new(Arc::clone(&self.binary), self.debug.clone())
+    }
+
     /// A site on an instruction that a probe has been moved to. `None` unless the kernel emulates it,
     /// and the role's program can do its work there.
     fn moved_site(&self, instruction: &DecodedInstruction, role: Role) -> Option<Site> {
@@ -288,7 +311,7 @@ impl SiteFinder {
             }
             let body = self.decode(&function.extent)?;
             let plain = Site::on(Self::entry_of(&body)?, role);
-            let mut prologue = emulated::prologue(&body, &body.targets().collect()).iter();
+            let mut prologue = self.prologue(&body, &body.targets().collect()).iter();
             Ok(prologue.find_map(|it| self.moved_site(it, role)).unwrap_or(plain))
         };
         self.functions(name)?.into_iter().filter(|it| !it.is_cold_part).map(site).collect()

@@ -18,7 +18,7 @@ Enter Right     Callers and callees; again for instructions
 c               Callers and callees
 a               Instructions
 t               The call tree, where Enter opens and closes
-T               Threads, where Enter shows one's functions
+T  L            Threads, or labels' values, where Enter shows one's functions
 Esc Left        Back
 /               Search
 s               Sort by own samples, or with callees

@@ -6,9 +6,11 @@ use foldhash::HashMap;
 
 use super::tree::{self, Folds};
 use crate::format::Tid;
+use crate::format::labels::Value;
 use crate::format::record::Mode;
 use crate::profile::calls::{BranchId, CallGraph, CallGraphs, FunctionId};
 use crate::profile::histogram::{Histogram, Weight};
+use crate::profile::labels::ValueId;
 use crate::symbols::{SourceFiles, SymbolId, Symbols};
 use crate::text::{printable, shortened};
 use crate::views::annotate::{Hits, Row, describe_line};
@@ -24,6 +26,8 @@ pub enum Page {
     Tree,
     Threads,
     Thread(Tid),
+    Labels,
+    Label(ValueId),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +42,7 @@ pub enum Content {
         is_open: Option<bool>,
     },
     Thread(Tid),
+    Label(ValueId),
     Heading(String),
     Code(String),
 }
@@ -91,6 +96,9 @@ impl Line {
                 with_name(format!("{prefix}{:indent$}{sign} ", ""), function)
             }
             Content::Thread(tid) => format!("{:>7}  {}", tid.0, thread_name(calls, tid)),
+            Content::Label(id) => {
+                shortened(&label_value(calls, id), width.max(MIN_NAME_CHARS)).into()
+            }
             Content::Heading(ref text) | Content::Code(ref text) => text.clone(),
         }
     }
@@ -98,6 +106,10 @@ impl Line {
 
 fn thread_name(calls: &CallGraphs, tid: Tid) -> String {
     printable(calls.thread_names.get(&tid).map_or(&[], Vec::as_slice)).into()
+}
+
+fn label_value(calls: &CallGraphs, id: ValueId) -> String {
+    calls.labels.as_ref().map(|labels| labels.value(id).shown()).unwrap_or_default()
 }
 
 pub fn name(calls: &CallGraphs, id: FunctionId) -> String {
@@ -117,6 +129,8 @@ impl Page {
             Self::Assembly(id) => format!("Instructions of {}", name(calls, id)),
             Self::Tree => "The call tree".into(),
             Self::Threads => "Threads".into(),
+            Self::Labels => "Labels".into(),
+            Self::Label(id) => format!("Functions under {}", label_value(calls, id)),
             Self::Thread(tid) => {
                 format!("Functions of thread {} ({})", tid.0, thread_name(calls, tid))
             }
@@ -128,7 +142,8 @@ impl Page {
             Self::Functions { .. } => ["Self", "Total", "Binary                     Function"],
             Self::Tree => ["Total", "Self", "Function"],
             Self::Threads => ["Of all", "", " Thread  Name"],
-            Self::Calls(_) | Self::Thread(_) => {
+            Self::Labels => ["Of all", "", "Value"],
+            Self::Calls(_) | Self::Thread(_) | Self::Label(_) => {
                 ["Of all", "Of it", "Binary                     Function"]
             }
             Self::Assembly(_) => ["Of it", "", "  Offset  Instruction"],
@@ -148,7 +163,17 @@ impl Page {
             Self::Calls(id) => callers_and_callees(graph, id),
             Self::Tree => tree::lines(graph, folds),
             Self::Threads => threads(graph),
-            Self::Thread(tid) => functions_of_thread(graph, tid),
+            Self::Thread(tid) => {
+                let own = graph.by_thread.iter().filter(|it| it.0.0 == tid);
+                functions_among(graph, own.map(|(&(_, function), weight)| (function, weight)))
+            }
+            Self::Labels => labels(calls, graph, usize::MAX),
+            Self::Label(id) => {
+                let has_it =
+                    |set| calls.labels.as_ref().is_some_and(|it| it.id(set, id.column) == id);
+                let own = graph.by_labels.iter().filter(|it| has_it(it.0.0));
+                functions_among(graph, own.map(|(&(_, function), weight)| (function, weight)))
+            }
             Self::Assembly(id) => {
                 match calls.function(id).start.map(|start| symbols.symbol_at(start)) {
                     Some(Some(symbol)) => assembly(symbols, graph, symbol),
@@ -193,14 +218,43 @@ fn threads(graph: &CallGraph) -> Vec<Line> {
     rows.into_iter().map(line).collect()
 }
 
-fn functions_of_thread(graph: &CallGraph, tid: Tid) -> Vec<Line> {
-    let mut rows = Vec::from_iter(graph.by_thread.iter().filter(|it| it.0.0 == tid));
-    let mut total = Weight::default();
-    for &(_, weight) in &rows {
+/// For each label, a heading and its `most` heaviest values.
+pub fn labels(calls: &CallGraphs, graph: &CallGraph, most: usize) -> Vec<Line> {
+    let Some(labels) = &calls.labels else {
+        return vec![Line::heading("The samples have no labels: record with --label")];
+    };
+    let mut totals = Histogram::default();
+    for (&(set, _), weight) in graph.by_labels.iter() {
+        labels.ids(set).for_each(|id| totals.add(id, weight));
+    }
+    let mut lines = Vec::new();
+    for (column, name) in labels.names().enumerate() {
+        let mut rows = Vec::from_iter(totals.iter().filter(|(id, _)| id.column == column));
+        if rows.iter().any(|(id, _)| labels.value(**id) != Value::None) {
+            rows.sort_by_key(|(_, weight)| Reverse(weight.period));
+            lines.push(Line::heading(format!("{name}:")));
+            lines.extend(rows.into_iter().take(most).map(|(&id, weight)| Line {
+                shares: [share(weight, graph.whole), None],
+                content: Content::Label(id),
+            }));
+        }
+    }
+    lines
+}
+
+/// The functions of some of the samples, such as those of one thread.
+fn functions_among(
+    graph: &CallGraph,
+    own: impl Iterator<Item = (FunctionId, Weight)>,
+) -> Vec<Line> {
+    let (mut functions, mut total) = (Histogram::default(), Weight::default());
+    for (function, weight) in own {
+        functions.add(function, weight);
         total += weight;
     }
+    let mut rows = Vec::from_iter(functions.iter());
     rows.sort_by_key(|(_, weight)| Reverse(weight.period));
-    let line = |(&(_, id), weight)| Line {
+    let line = |(&id, weight)| Line {
         shares: [share(weight, graph.whole), share(weight, total)],
         content: Content::Function(id),
     };

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 
+use super::page;
 use super::page::Page;
 use super::tree::Folds;
 use super::{POLL_INTERVAL, ProfileSource, SourceUpdate, events, termination_flag};
@@ -48,6 +49,14 @@ fn print(out: &mut impl Write, source: &dyn ProfileSource, entries: usize) -> io
                 "{own:7.2}% {total:7.2}%  {}",
                 line.text(source.call_graphs(), usize::MAX)
             )?;
+        }
+        let calls = source.call_graphs();
+        let graph = calls.graphs.get(index).filter(|_| event.attr.has_labels());
+        for line in graph.map(|graph| page::labels(calls, graph, entries)).unwrap_or_default() {
+            match (line.shares[0], line.text(calls, usize::MAX)) {
+                (Some(share), value) => writeln!(out, "{share:7.2}%  {value}")?,
+                (None, name) => writeln!(out, "#\n# {name}")?,
+            }
         }
     }
     writeln!(out)?;

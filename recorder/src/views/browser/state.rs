@@ -102,7 +102,7 @@ impl Browser {
                 matches!(pair[1].content, Content::Heading(_))
                     && pair[0].function() == Some(function)
             }),
-            Page::Tree | Page::Threads | Page::Thread(_) => None,
+            Page::Tree | Page::Threads | Page::Thread(_) | Page::Labels | Page::Label(_) => None,
             _ => (0..self.lines.len())
                 .max_by(|&a, &b| weight(&self.lines[a]).total_cmp(&weight(&self.lines[b]))),
         };
@@ -185,6 +185,10 @@ impl Browser {
             (KeyCode::Enter | KeyCode::Right, _) if let Some(Content::Thread(tid)) = content => {
                 self.open(Page::Thread(tid), source);
             }
+            (KeyCode::Enter | KeyCode::Right, _) if let Some(Content::Label(id)) = content => {
+                self.open(Page::Label(id), source);
+            }
+            (KeyCode::Char('L'), _) if page != Page::Labels => self.open(Page::Labels, source),
             (KeyCode::Char('t'), _) if page != Page::Tree => self.open(Page::Tree, source),
             (KeyCode::Char('T'), _) if page != Page::Threads => self.open(Page::Threads, source),
             (KeyCode::Enter | KeyCode::Right | KeyCode::Char('c'), Some(function))

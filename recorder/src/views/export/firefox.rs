@@ -22,6 +22,7 @@ use crate::machine::{CommId, Machine};
 use crate::pipeline::Consumer;
 use crate::profile::frames::{Detail, FrameId, Frames, Function, Inlines};
 use crate::profile::intern::SliceInterner;
+use crate::profile::labels::{LabelChoice, Labels};
 use crate::symbols::Symbols;
 use crate::text::printable;
 use crate::views::calls::ending_key;
@@ -37,6 +38,7 @@ struct Thread {
 
 pub struct Timeline {
     frames: Frames,
+    labels: Labels,
     profile: Profile,
     /// The categories of user, kernel, inlined, wait (state and waker) and runtime frames, in that
     /// order.
@@ -74,7 +76,7 @@ fn wait_interval_ns(header: &Header) -> u64 {
 }
 
 impl Timeline {
-    pub fn new(inlines: Inlines) -> Self {
+    pub fn new(inlines: Inlines, labels: LabelChoice) -> Self {
         let mut profile = Profile::new(
             "",
             ReferenceTimestamp::from_millis_since_unix_epoch(0.0),
@@ -90,6 +92,7 @@ impl Timeline {
         let categories = categories.map(|(name, colour)| profile.add_category(name, colour));
         Self {
             frames: Frames::new(Detail { inlines, marks_undecided: true, ..Detail::default() }),
+            labels: Labels::new(labels),
             profile,
             categories,
             processes: HashMap::default(),
@@ -264,6 +267,8 @@ impl Consumer for Timeline {
         self.unsymbolized.count(&view, sample);
         self.scratch.clear();
         self.frames.push_stack(&view, sample, &mut self.scratch);
+        let labels = self.labels.set_of(header, sample)?;
+        self.scratch.extend(self.labels.root_frame(labels).map(|it| self.frames.root_frame(&it)));
         // Waits are ordered by their end, so even the last may have begun before every other
         // sample. With waits, the timeline therefore starts when the recording did.
         let earliest = || match header.features.clock_reference() {

@@ -13,6 +13,7 @@ use crate::machine::CommId;
 use crate::profile::collect::{Bucket, Profile};
 use crate::profile::frames::{Frame, Function, UNDECIDED};
 use crate::profile::intern::Interner;
+use crate::profile::labels::LabelSet;
 use crate::text::printable;
 
 /// The root frame of a stack that was cut before it reached its entry point.
@@ -28,7 +29,7 @@ pub const RUNTIME: &str = "\u{200b}";
 
 pub type NameId = u32;
 
-/// Each of a profile's buckets as `comm;root;...;leaf`.
+/// Each of a profile's buckets as `comm;root;...;leaf`, after the value of a label if one is drawn.
 pub struct FoldedLines<'a> {
     pub profile: &'a Profile,
     pub names: Interner<String>,
@@ -36,6 +37,8 @@ pub struct FoldedLines<'a> {
     pub is_reversed: bool,
     of_frame: Vec<NameId>,
     of_comm: HashMap<CommId, NameId>,
+    /// The frame below the thread's name for each set of labels. Empty if no label is drawn.
+    of_labels: HashMap<LabelSet, NameId>,
     /// The id of [`CUT`], if cut stacks are marked.
     cut: Option<NameId>,
 }
@@ -86,16 +89,34 @@ impl<'a> FoldedLines<'a> {
                 .entry(comm)
                 .or_insert_with(|| names.intern(as_frame(profile.machine.comm(comm))));
         }
+        let mut of_labels = HashMap::default();
+        for set in profile.buckets().map(|bucket| bucket.context.labels) {
+            if !of_labels.contains_key(&set)
+                && let Some(root) = profile.labels.root_frame(set)
+            {
+                let kinds = [KERNEL, INLINED, WAITING, WAKER, RUNTIME];
+                let mut name = as_frame(root.as_bytes());
+                // A value must not be taken for a frame of some kind.
+                if with_suffixes && kinds.iter().any(|suffix| name.ends_with(suffix)) {
+                    name.push('_');
+                }
+                of_labels.insert(set, names.intern(name));
+            }
+        }
         let cut = with_suffixes.then(|| names.intern(CUT.into()));
-        Self { profile, names, is_reversed: false, of_frame, of_comm, cut }
+        Self { profile, names, is_reversed: false, of_frame, of_comm, of_labels, cut }
     }
 
     /// The name at `position` in a bucket's line, or `None` past its end.
     #[inline]
     pub fn name(&self, bucket: &Bucket, position: usize) -> Option<NameId> {
         let cut = if bucket.is_cut { self.cut } else { None };
-        let last = usize::from(cut.is_some()) + bucket.chain.len().max(1);
+        let roots = usize::from(!self.of_labels.is_empty());
+        let last = roots + usize::from(cut.is_some()) + bucket.chain.len().max(1);
         let position = if self.is_reversed { last.checked_sub(position)? } else { position };
+        let Some(position) = position.checked_sub(roots) else {
+            return Some(self.of_labels[&bucket.context.labels]);
+        };
         let frame = match position.checked_sub(1 + usize::from(cut.is_some())) {
             None if position == 0 => return Some(self.of_comm[&bucket.context.comm]),
             None => return cut,
@@ -170,6 +191,9 @@ pub fn write_folded(out: &mut impl Write, profile: &Profile) -> Result<()> {
     let lines = FoldedLines::new(profile, false);
     let mut frames = Vec::new();
     lines.for_each_sorted(|bucket, period| {
+        if let Some(&root) = lines.of_labels.get(&bucket.context.labels) {
+            write!(out, "{};", lines.names.get(root))?;
+        }
         out.write_all(lines.names.get(lines.of_comm[&bucket.context.comm]).as_bytes())?;
         frames.extend(profile.frames_of(bucket));
         for frame in frames.drain(..).rev() {

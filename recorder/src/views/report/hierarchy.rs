@@ -78,7 +78,8 @@ pub fn write<'a>(
 
     let margin = " ".repeat(INDENT * deepest);
     let figures = if options.show_samples { "Overhead       Samples" } else { "Overhead" };
-    let keys = Vec::from_iter(options.sort.iter().map(|&key| key_title(key).trim())).join(" / ");
+    let keys =
+        Vec::from_iter(options.sort.iter().map(|&key| key_title(key, profile).trim())).join(" / ");
     writeln!(out, "# {margin}{figures}  {keys}")?;
     writeln!(out, "# {}  {}\n#", ".".repeat(margin.len() + figures.len()), ".".repeat(keys.len()))?;
     let mut graph = Graph::new(profile, options, &table);

@@ -12,6 +12,7 @@ use crate::format::{Header, Summary};
 use crate::profile::collect::Profile;
 use crate::profile::frames::Function;
 use crate::profile::histogram::Weight;
+use crate::views::labels::value_json;
 use crate::views::{ledger, stats};
 
 /// The document of `--stats --json`, plus a table for each event and a combined one for `--wall`.
@@ -70,6 +71,10 @@ fn row_json(row: &Row, table: &Table, profile: &Profile, options: &Options) -> V
             SortKey::Cpu => value["cpu"] = row.context.cpu.into(),
             SortKey::Time => value["time"] = row.context.time.into(),
             SortKey::Overhead => {}
+            SortKey::Label(column) => {
+                value["labels"][profile.labels.name(column)] =
+                    value_json(row.label(profile, column));
+            }
         }
     }
     value

@@ -16,7 +16,9 @@ pub use text::write_text;
 
 use super::TaskChoice;
 use crate::profile::collect::Breakdown;
+use crate::profile::collect::Collector;
 use crate::profile::frames::{Detail, Inlines};
+use crate::profile::labels::LabelChoice;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum SortKey {
@@ -35,12 +37,17 @@ pub enum SortKey {
     Time,
     /// The keys before it order the rows first
     Overhead,
+    /// The label of this index in [`Options::labels`].
+    #[value(skip)]
+    Label(usize),
 }
 
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The sort keys, except for `overhead`.
     pub sort: Vec<SortKey>,
+    /// The names of the labels among them.
+    pub labels: Vec<String>,
     /// How many of the sort keys came before `overhead`, and so take precedence over the weight.
     pub leading_keys: usize,
     pub time_quantum_ns: u64,
@@ -67,7 +74,13 @@ impl Options {
         self.sort.contains(&key)
     }
 
-    pub fn breakdown(&self) -> Breakdown {
+    pub fn collector(&self) -> Collector {
+        let names = Some(self.labels.clone()).filter(|names| !names.is_empty());
+        Collector::new(self.breakdown())
+            .with_labels(names.map_or(LabelChoice::None, LabelChoice::Named))
+    }
+
+    fn breakdown(&self) -> Breakdown {
         let thread =
             [SortKey::Pid, SortKey::Tid, SortKey::Tgid].into_iter().any(|key| self.sorts_by(key));
         Breakdown {

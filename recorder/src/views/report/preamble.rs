@@ -108,7 +108,8 @@ pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
         "The recording has no samples: none was in a wanted call, and passed any --filter. If the \
          calls spend their time waiting, record with --wall."
     } else if any(|tally| tally.filtered) {
-        "The recording has no samples: its filter dropped them all. `record -vv` shows why."
+        "The recording has no samples: its filter dropped them all, or this command's did. Check \
+         the filters; `record -vv` shows why a sample is dropped."
     } else if any(|tally| tally.lost) {
         "The recording has no samples: all were lost. Record with a larger -m."
     } else if ledger.children_left_out > 0 {

@@ -6,10 +6,12 @@ use std::cmp::{Ordering, Reverse};
 use foldhash::HashMap;
 
 use super::{Options, SortKey, percent};
+use crate::format::labels::Value;
 use crate::profile::collect::{Bucket, Context, Profile};
 use crate::profile::frames::{Frame, FrameId, Function, TextId, WAKER_MARK};
 use crate::profile::histogram::Weight;
 use crate::profile::intern::Interner;
+use crate::profile::labels::LabelSet;
 use crate::profile::stacks::Stack;
 use crate::symbols::DsoId;
 use crate::text::printable;
@@ -24,6 +26,7 @@ struct Key<'a> {
     function: Option<(DsoId, Function)>,
     line: Option<TextId>,
     cpu: Option<u32>,
+    labels: LabelSet,
     time: u64,
 }
 
@@ -248,6 +251,7 @@ impl<'a> Grouping<'a> {
             function: by(SortKey::Sym).then_some((frame.dso, frame.function)),
             line: frame.line,
             cpu: context.cpu,
+            labels: context.labels,
             time: context.time,
         }
     }
@@ -304,6 +308,10 @@ impl Row<'_> {
         printable(profile.machine.comm(self.context.comm)).into()
     }
 
+    pub fn label<'p>(&self, profile: &'p Profile, column: usize) -> Value<'p> {
+        profile.labels.value(profile.labels.id(self.context.labels, column))
+    }
+
     pub fn dso(&self, profile: &Profile) -> String {
         if self.frame.is_label() {
             return "[wait]".into();
@@ -331,6 +339,14 @@ impl Row<'_> {
             (SortKey::Cpu, _) => (&[], context.cpu.unwrap_or(0).into()),
             (SortKey::Time, _) => (&[], context.time),
             (SortKey::Overhead, _) => (&[], 0),
+            (SortKey::Label(column), _) => match self.label(profile, column) {
+                Value::Text(text) => (text, 0),
+                Value::Signed(number) => (&[], number as u64 ^ 1 << 63),
+                Value::Unsigned(number) | Value::Hex(number) => (&[], number),
+                Value::None => (&[0xff], 0),
+                Value::Unknown => (&[0xff], 1),
+                Value::Other => (&[0xff], 2),
+            },
         }
     }
 
@@ -354,6 +370,7 @@ impl Row<'_> {
             SortKey::Cpu => self.context.cpu.map_or("-001".into(), |cpu| format!("{cpu:03}")),
             SortKey::Time => crate::views::times::timestamp(self.context.time),
             SortKey::Overhead => String::new(),
+            SortKey::Label(column) => self.label(profile, column).shown(),
         }
     }
 }

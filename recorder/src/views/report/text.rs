@@ -32,8 +32,9 @@ enum Column {
     Key(SortKey),
 }
 
-pub(super) fn key_title(key: SortKey) -> &'static str {
+pub(super) fn key_title(key: SortKey, profile: &Profile) -> &str {
     match key {
+        SortKey::Label(column) => profile.labels.name(column),
         SortKey::Comm => "Command",
         SortKey::Pid => "    Pid:Command",
         SortKey::Tid => "    Tid:Command",
@@ -48,13 +49,13 @@ pub(super) fn key_title(key: SortKey) -> &'static str {
 }
 
 impl Column {
-    fn title(self) -> &'static str {
+    fn title(self, profile: &Profile) -> &str {
         match self {
             Self::Children => "Children",
             Self::Own { title } => title,
             Self::Samples => "     Samples",
             Self::Seconds => "   Seconds",
-            Self::Key(key) => key_title(key),
+            Self::Key(key) => key_title(key, profile),
         }
     }
 
@@ -82,7 +83,7 @@ impl Column {
         if separator.is_some() {
             format!(" {figure}")
         } else {
-            format!("{figure:>0$}", self.title().len())
+            format!("{figure:>0$}", self.title(profile).len())
         }
     }
 }
@@ -96,8 +97,11 @@ struct Cells {
 
 impl Cells {
     fn new(column: Column, table: &Table, profile: &Profile, separator: Option<&str>) -> Self {
-        let mut cells =
-            Self { text: String::new(), ranges: Vec::new(), width: column.title().len() };
+        let mut cells = Self {
+            text: String::new(),
+            ranges: Vec::new(),
+            width: column.title(profile).len().min(MAX_COLUMN_WIDTH),
+        };
         let mut last_figure = None;
         let mut range = 0..0;
         for row in &table.rows {
@@ -242,7 +246,11 @@ fn write_table(
             texts.iter().zip(&cells).map(|(text, cells)| format!("{text:<0$}", cells.width));
         padded.collect::<Vec<_>>().join(separator.unwrap_or("  "))
     };
-    writeln!(out, "# {}", line(columns.iter().map(|column| column.title().into()).collect()))?;
+    writeln!(
+        out,
+        "# {}",
+        line(columns.iter().map(|column| column.title(profile).into()).collect())
+    )?;
     if separator.is_none() {
         writeln!(
             out,

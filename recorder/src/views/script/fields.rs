@@ -37,6 +37,7 @@ bitflags! {
         const DATA_PAGE_SIZE = 1 << 25;
         const CODE_PAGE_SIZE = 1 << 26;
         const TOD = 1 << 27;
+        const LABELS = 1 << 28;
     }
 }
 
@@ -78,7 +79,7 @@ impl Fields {
     );
 
     fn default_for(attr: &Attr) -> Self {
-        let common = Self::COMM | Self::TID | Self::CPU | Self::TIME | Self::EVENT;
+        let common = Self::COMM | Self::TID | Self::CPU | Self::TIME | Self::EVENT | Self::LABELS;
         let code = Self::IP | Self::SYM | Self::SYMOFF | Self::DSO;
         let memory = Self::ADDR
             | Self::DATA_SRC
@@ -179,7 +180,10 @@ pub fn for_event(attr: &Attr, edits: &[FieldEdit]) -> (Fields, Vec<Missing>) {
         fields |= Fields::IP;
     }
     let mut missing = Vec::new();
-    for &(field, _, record_flag) in NEEDS.iter().filter(|(_, bits, _)| !attr.samples(*bits)) {
+    let lacking = NEEDS.iter().filter(|(_, bits, _)| !attr.samples(*bits)).map(|it| (it.0, it.2));
+    for (field, record_flag) in
+        lacking.chain((!attr.has_labels()).then_some((Fields::LABELS, "--label")))
+    {
         fields -= field;
         let names = (asked & field)
             .iter_names()

@@ -9,6 +9,7 @@ use crate::format::event_kind::SampleRole;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Registers};
 use crate::text::printable;
+use crate::views::labels::list_json;
 use crate::views::ledger;
 
 fn address(value: u64) -> Value {
@@ -40,6 +41,9 @@ impl Printer<'_> {
             put(Fields::all(), "count", &|| sample.count().into());
         }
         put(Fields::EVENT, "event", &|| printed.name.into());
+        put(Fields::LABELS, "labels", &|| {
+            list_json(printed.labels, sample.labels().unwrap_or_default())
+        });
         put(Fields::ADDR, "addr", &|| address(sample.addr));
         self.details_json(printed, &details, &mut put);
         if let Some(state) = sample.off_cpu_state() {

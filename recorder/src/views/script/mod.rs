@@ -27,6 +27,7 @@ use super::unsymbolized::UnsymbolizedCounter;
 use crate::format::Header;
 use crate::format::attr::SampleType;
 use crate::format::features::Feature;
+use crate::format::labels::Declared;
 use crate::format::record::{Kind, Mode, Record};
 use crate::format::sample::{Details, Sample};
 use crate::format::side_band::SideBand;
@@ -64,6 +65,7 @@ struct PrintableSample<'a> {
     sample: &'a Sample<'a>,
     details: Option<&'a Details<'a>>,
     thread: &'a ThreadView<'a>,
+    labels: &'a [Declared],
     fields: Fields,
     /// The event's name, which is padded to `name_width`.
     name: &'a str,
@@ -247,6 +249,7 @@ impl<W: Write> Consumer for Script<'_, W> {
             sample,
             details: details.as_ref(),
             thread: &thread,
+            labels: &header.labels,
             fields: *fields,
             name,
             name_width: self.name_width,

@@ -11,6 +11,7 @@ use crate::format::attr::{SampleType, pmu};
 use crate::format::record::{Mode, Trailer};
 use crate::format::sample::{Details, Registers};
 use crate::text::printable;
+use crate::views::labels::list_text;
 
 /// The data for the start of a line, which is the same for samples and other records.
 pub struct LinePrefix<'a> {
@@ -80,6 +81,12 @@ impl Printer<'_> {
         }
         if has(Fields::EVENT) {
             self.line.right(printed.name_width, printed.name).text(": ");
+        }
+        if has(Fields::LABELS)
+            && let text = list_text(printed.labels, sample.labels().unwrap_or_default())
+            && !text.is_empty()
+        {
+            self.line.text(&text).text(" ");
         }
         if let Some(details) = details
             && has(Fields::TRACE)

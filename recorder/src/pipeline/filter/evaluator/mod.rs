@@ -57,7 +57,7 @@ pub struct Evaluator {
     pub filter: Arc<Filter>,
     program: Box<Program>,
     fields: Vec<Field>,
-    /// The facts that come from a sample's details: its cgroup and its tracepoint fields.
+    /// The facts that come from a sample's details: its cgroup, labels and tracepoint fields.
     detail_facts: Vec<(u8, Predicate)>,
     needs_details: bool,
     comm_facts: Facts,
@@ -257,10 +257,16 @@ impl Evaluator {
                 Predicate::Field(field, test) => {
                     field.value(details.raw).map(|value| test.holds(value))
                 }
+                Predicate::Label(test) => {
+                    test.holds(test.selector.value_in(sample.labels().unwrap_or_default()))
+                }
                 Predicate::Name(..) => None,
             };
             match holds {
                 Some(holds) => self.values.learn_one(*number, holds),
+                None if matches!(predicate, Predicate::Label(_)) => {
+                    outcome = Err(UndecidedCause::UnknownLabel);
+                }
                 None => outcome = Err(UndecidedCause::LostRecords),
             }
         }

@@ -19,11 +19,11 @@ use recorder_common::probes::ListedThread;
 use position::{MappedCalls, Position};
 use stack::{OneShot, StackReader};
 
-use super::files::{FileVersion, ProcessCode};
 use crate::bpf::CallEditor;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::plan::calls::CallPlan;
+use crate::source::files::{FileVersion, ProcessCode};
 use crate::symbols::sites::CallCode;
 
 /// How often a thread's stack is tried in one survey. Each attempt waits twice as long for the

@@ -20,7 +20,7 @@ use crate::perf::event::{EventFd, Subject};
 use crate::perf::ring::Ring;
 use crate::pipeline::UserCode;
 use crate::registers;
-use crate::source::probes::files::ProcessCode;
+use crate::source::files::ProcessCode;
 use crate::source::stopped_thread::StoppedThread;
 use crate::symbols::unwind::{Architecture, Frame, Memory, Unwinder};
 

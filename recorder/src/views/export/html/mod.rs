@@ -26,6 +26,7 @@ use crate::profile::collect::{Breakdown, Collector, Profile};
 use crate::profile::frames::Detail;
 use crate::profile::histogram::Weight;
 use crate::profile::intern::Interner;
+use crate::profile::labels::LabelChoice;
 use crate::text::printable;
 use crate::views::calls::ending_key;
 
@@ -66,11 +67,14 @@ pub struct History {
 }
 
 impl HtmlCollector {
-    pub fn new(detail: Detail) -> Self {
+    pub fn new(detail: Detail, labels: LabelChoice) -> Self {
         let detail = Detail { marks_undecided: true, ..detail };
         let breakdown =
             Breakdown { comm: true, thread: true, stack: true, detail, ..Breakdown::default() };
-        Self { collector: Collector::new(breakdown), history: History::default() }
+        Self {
+            collector: Collector::new(breakdown).with_labels(labels),
+            history: History::default(),
+        }
     }
 
     pub fn finish(self, machine: Machine) -> (Profile, History) {
@@ -79,11 +83,11 @@ impl HtmlCollector {
 }
 
 impl Consumer for HtmlCollector {
-    fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+    fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         let time = sample.time;
         let weight = Weight::of(sample);
         let is_interval = sample.is_interval();
-        if let Some(bucket) = self.collector.add_to_bucket(machine, sample) {
+        if let Some(bucket) = self.collector.add_to_bucket(header, machine, sample)? {
             self.history.timed_samples.push(TimedSample { time, weight, bucket, is_interval });
         }
         Ok(())

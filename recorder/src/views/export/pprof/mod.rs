@@ -15,6 +15,7 @@ use prost::Message;
 use super::ChosenEvent;
 use crate::format::attr::Flags;
 use crate::format::event_kind::Unit;
+use crate::format::labels::Value;
 use crate::machine::owner;
 use crate::profile::collect::{Context, Profile};
 use crate::profile::frames::FrameId;
@@ -72,7 +73,7 @@ struct Builder<'a> {
     functions: Interner<(u64, u64)>,
     /// Lists of label keys and values. Their texts are added to `strings` only when a sample uses
     /// them.
-    labels: Interner<Vec<(&'static str, String)>>,
+    labels: Interner<Vec<(&'a str, String)>>,
     labels_by_context: HashMap<Context, LabelsId>,
     /// An upper bound on the size of `out`.
     bytes: usize,
@@ -224,7 +225,7 @@ impl<'a> Builder<'a> {
         }
         let machine = &self.profile.machine;
         let name = |comm| printable(machine.comm(comm)).into_owned();
-        let pairs = if self.options.is_for_fleet {
+        let mut pairs = if self.options.is_for_fleet {
             let process = context.process_name.map(|comm| ("process_name", name(comm)));
             let path = printable(machine.cgroups.path(context.cgroup).unwrap_or_default());
             Vec::from_iter(process.into_iter().chain(owner::labels(&path)))
@@ -232,6 +233,12 @@ impl<'a> Builder<'a> {
             let [pid, tid] = [context.pid.0, context.tid.0].map(|id| id.to_string());
             vec![("thread", name(context.comm)), ("pid", pid), ("tid", tid)]
         };
+        let labels = &self.profile.labels;
+        for id in labels.ids(context.labels).filter(|&id| labels.value(id) != Value::None) {
+            let name = labels.name(id.column);
+            pairs.retain(|(key, _)| *key != name);
+            pairs.push((name, labels.value(id).shown()));
+        }
         let id = self.labels.intern(pairs);
         self.labels_by_context.insert(*context, id);
         id

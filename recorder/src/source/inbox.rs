@@ -1,6 +1,6 @@
-//! Passes the target's changes to the prober's thread.
+//! Passes the target's changes to a thread that follows them, such as the prober's.
 //!
-//! Changes are merged by process, so the inbox stays bounded however long the prober is busy, and
+//! Changes are merged by process, so the inbox stays bounded however long that thread is busy, and
 //! no process is ever left out.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -23,7 +23,7 @@ pub struct Mapped {
     pub has_others: bool,
 }
 
-/// The changes since the prober last took them.
+/// The changes since they were last taken.
 #[derive(Default)]
 pub struct Changes {
     /// The new processes, each with its parent if that is known, and the time at which it joined.
