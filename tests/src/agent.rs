@@ -68,6 +68,17 @@ impl Client {
         self.send(format!("GET {path} HTTP/1.1\r\nHost: {host}\r\n{headers}\r\n").as_bytes())
     }
 
+    /// Sends a request as `user`, from a thread with that uid: a socket belongs to the user of the
+    /// thread that creates it.
+    pub fn ask_as(&self, user: u32, path: &str) -> TcpStream {
+        let ask = || {
+            let uid = rustix::process::Uid::from_raw(user);
+            rustix::thread::set_thread_res_uid(None, uid, None).unwrap();
+            self.ask(path)
+        };
+        std::thread::scope(|scope| scope.spawn(ask).join().unwrap())
+    }
+
     pub fn get(&self, path: &str) -> Response {
         Response::read(self.ask(path))
     }

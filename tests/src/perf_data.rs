@@ -30,6 +30,7 @@ pub mod field {
     pub const TRANSACTION: u64 = 1 << 17;
     pub const REGS_INTR: u64 = 1 << 18;
     pub const PHYS_ADDR: u64 = 1 << 19;
+    pub const AUX: u64 = 1 << 20;
     pub const CGROUP: u64 = 1 << 21;
     pub const DATA_PAGE_SIZE: u64 = 1 << 22;
     pub const CODE_PAGE_SIZE: u64 = 1 << 23;
@@ -191,6 +192,9 @@ impl PerfData {
         sample.cgroup = next(field::CGROUP);
         sample.data_page_size = next(field::DATA_PAGE_SIZE);
         sample.code_page_size = next(field::CODE_PAGE_SIZE);
+        for _ in 0..next(field::AUX) / 8 {
+            next(field::AUX);
+        }
         assert_eq!(rest.next(), None, "a sample is longer than its fields: {event:x?}");
         sample
     }

@@ -8,6 +8,10 @@
 
 enum { PAGE = 4096, TURNS = 200, ROUNDS = 1000 };
 
+// For labels to read.
+long request = 7;
+const char *query = "SELECT abalance FROM pgbench_accounts WHERE aid = 48213;";
+
 static char *map(int pages) {
     return mmap(NULL, pages * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 }

@@ -37,12 +37,18 @@ fn each_question_gets_its_answer() {
     let output =
         sandbox.run_script("unshare --net bash -e", &format!("ip link set lo up\n{script}"));
     let output = output.succeeds().stdout;
-    let [_, cpu, idle, slow, builds, _] = Vec::from_iter(output.split("<section>"))[..] else {
+    let [_, cpu, idle, slow, labels, builds, _] = Vec::from_iter(output.split("<section>"))[..]
+    else {
         panic!("{output}");
     };
     assert!(share_of(cpu, "lrangeCommand") > 20.0, "{cpu}");
     assert!(share_of(idle, "fdatasync") > 5.0 && share_of(idle, "epoll_wait") > 0.0, "{idle}");
     assert!(share_of(slow, "keysCommand") > 90.0 && slow.contains("1001 calls"), "{slow}");
+    let has_row = |count: &str, value: &str| {
+        labels.lines().any(|row| row.contains(count) && row.trim_end().ends_with(value))
+    };
+    assert!(has_row(" 2000 ", " LRANGE") && has_row(" 4000 ", " LPUSH"), "{labels}");
+    assert!(has_row(".incr.aof ", "fdatasync") && has_row("%", "127.0.0.1:7777"), "{labels}");
     assert!(top_row(builds).contains("strlen"), "{builds}");
     for picture in ["cpu", "wall", "slow", "change"] {
         let svg = fs::read_to_string(on_disk.path().join(format!("{picture}.svg"))).unwrap();

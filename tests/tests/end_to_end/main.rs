@@ -13,6 +13,7 @@ mod generated_filters;
 mod guide;
 mod hosts;
 mod installed;
+mod labels;
 mod lifecycle;
 mod names;
 mod privileges;

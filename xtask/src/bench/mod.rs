@@ -9,6 +9,7 @@ mod defaults;
 mod dwarf;
 mod harness;
 mod hosts;
+mod labels;
 mod names;
 mod overhead;
 mod python;
@@ -34,7 +35,7 @@ use crate::{packages, peers, suite};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 17] = [
+const GROUPS: [&[Case]; 18] = [
     busy_servers::CASES,
     switches::CASES,
     record::CASES,
@@ -44,6 +45,7 @@ const GROUPS: [&[Case]; 17] = [
     stack_filter::CASES,
     redis::CASES,
     names::CASES,
+    labels::CASES,
     hosts::CASES,
     waits::CASES,
     calls::CASES,

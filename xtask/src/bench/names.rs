@@ -19,17 +19,22 @@ pub const CASES: &[Case] = &[
 /// This workload prints the time per fault in its fastest round, which noise affects least.
 const WORKLOAD: &str = "bystander faults";
 
-/// Each round times the workload alone and under each filter, in an order that rotates.
-fn drop_cost(bench: &Bench, by_name: &str) -> Result<Row> {
-    let fault_ns = |filter: Option<&str>| -> Result<f64> {
-        let recording = Recording {
-            flags: "-e page-faults -c 1 -d",
-            filter,
-            workload: WORKLOAD,
-            samples: 0..200,
-        };
-        let run = match filter {
-            Some(_) => bench.record(Tool::Recorder, &recording)?,
+/// What each of two recordings adds to a fault. Each round times the workload alone and under each, in
+/// an order that rotates. A recording is given by its flags and its filter, which must drop the faults.
+pub fn added_to_fault(
+    bench: &Bench,
+    recordings: [(&str, Option<&str>); 2],
+) -> Result<[Vec<f64>; 2]> {
+    let fault_ns = |turn: usize| -> Result<f64> {
+        let run = match recordings.get(turn) {
+            Some(&(flags, filter)) => {
+                let flags = &format!("-e page-faults -c 1 -d {flags}");
+                let samples = if filter.is_some() { 0..200 } else { 200_000..201_000 };
+                bench.record(
+                    Tool::Recorder,
+                    &Recording { flags, filter, workload: WORKLOAD, samples },
+                )?
+            }
             None => bench.measure(
                 "env".as_ref(),
                 &Vec::from_iter(WORKLOAD.split(' ')),
@@ -38,17 +43,26 @@ fn drop_cost(bench: &Bench, by_name: &str) -> Result<Row> {
         };
         run.stdout.trim().parse().context("the workload did not print its time")
     };
-    let filters = [None, Some(by_name), Some("addr < 0x1000")];
     let mut costs = [Vec::new(), Vec::new()];
     for round in 0..usize::from(bench.runs) {
         let mut times = [0.0; 3];
         for turn in (round..round + 3).map(|turn| turn % 3) {
-            times[turn] = fault_ns(filters[turn])?;
+            times[turn] = fault_ns(turn)?;
         }
-        for (costs, time) in costs.iter_mut().zip(&times[1..]) {
-            costs.push(time - times[0]);
+        for (costs, time) in costs.iter_mut().zip(times) {
+            costs.push(time - times[2]);
         }
     }
-    let [by_name, by_address] = costs.map(Quartiles::of);
-    Ok(Row { unit: "ns", target: Target::MaxRatio(1.3), recorder: by_name, perf: Some(by_address) })
+    Ok(costs)
+}
+
+/// Compares a drop by `filter`, which needs `flags`, with one by address.
+pub fn beside_address(bench: &Bench, flags: &str, filter: &str, max_ratio: f64) -> Result<Row> {
+    let costs = added_to_fault(bench, [(flags, Some(filter)), ("", Some("addr < 0x1000"))])?;
+    let [recorder, by_address] = costs.map(Quartiles::of);
+    Ok(Row { unit: "ns", target: Target::MaxRatio(max_ratio), recorder, perf: Some(by_address) })
+}
+
+fn drop_cost(bench: &Bench, by_name: &str) -> Result<Row> {
+    beside_address(bench, "", by_name, 1.3)
 }

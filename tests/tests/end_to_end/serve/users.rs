@@ -1,31 +1,19 @@
 //! Which local users get profiles when there is no token.
 
 use std::fs;
-use std::net::TcpStream;
 
-use recorder_tests::agent::{Agent, Client, Response};
+use recorder_tests::agent::{Agent, Response};
 use recorder_tests::host;
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::{AS_USER, Sandbox, USER};
-use rustix::process::Uid;
 
 use super::*;
 
 const PRIVATE_PATHS: [&str; 4] =
     ["/debug/pprof/profile?last=1", "/debug/pprof/offcpu", "/flamegraph", "/targets"];
 
-/// Sends a request as `user`, from a thread with that uid: a socket belongs to the user of the
-/// thread that creates it.
-fn ask_as(user: u32, client: &Client, path: &str) -> TcpStream {
-    let ask = || {
-        rustix::thread::set_thread_res_uid(None, Uid::from_raw(user), None).unwrap();
-        client.ask(path)
-    };
-    std::thread::scope(|scope| scope.spawn(ask).join().unwrap())
-}
-
 fn status_for(user: u32, agent: &Agent) -> u16 {
-    Response::read(ask_as(user, &agent.client, PRIVATE_PATHS[0])).status
+    Response::read(agent.client.ask_as(user, PRIVATE_PATHS[0])).status
 }
 
 fn start(sandbox: &Sandbox, prefix: &str, flags: &str) -> Agent {
@@ -37,7 +25,7 @@ fn without_a_token_a_stranger_gets_only_the_metrics() {
     let sandbox = sandbox!(Paired);
     let flags = "--listen 127.0.0.1:0 -e cpu-clock --filter 'comm != secret_name'";
     let agent = start(&sandbox, "", flags);
-    let get = |path| Response::read(ask_as(USER, &agent.client, path));
+    let get = |path| Response::read(agent.client.ask_as(USER, path));
     for path in PRIVATE_PATHS {
         get(path).refuses(403, "--allow-user 54321");
     }

@@ -103,6 +103,18 @@ fn report_searches_filters_and_switches_events() {
 }
 
 #[test]
+fn report_opens_the_values_of_labels() {
+    let sandbox = sandbox_with_tmux!();
+    sandbox.record(
+        "-e page-faults -c 1 --filter 'sym == take_faults, label.k > 0' --label k=kind -- labelled",
+    );
+    let terminal = Terminal::run(&sandbox, "recorder report");
+    terminal.shows(&["take_faults"], &[]);
+    terminal.press("L").shows(&["k:", "50.00% 3", "33.33% 2", "16.67% 1"], &[]);
+    terminal.press("Down Enter").shows(&["Functions under", "take_faults"], &[]);
+}
+
+#[test]
 fn nameless_code_has_a_row_for_each_function() {
     let sandbox = sandbox_with_tmux!();
     sandbox.run("strip -o app bin/faults").succeeds();
