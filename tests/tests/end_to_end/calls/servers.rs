@@ -35,7 +35,10 @@ fn a_rare_lock_wait_among_the_queries_of_postgresql() {
         ("simple", "--calls query__start..query__done"),
         ("prepared", "--calls GetCachedPlan --calls query__execute__start..query__execute__done"),
     ] {
-        let _fast = sandbox.spawn(&format!("{} -M {protocol}", postgres.run_script(query, 2, 60)));
+        // A backend that starts during the recording is undecided until it has its probes.
+        let load = postgres.run_script(query, 2, 60);
+        let mut fast = sandbox.spawn(&format!("{load} -M {protocol} -P 1 2>&1"));
+        while !fast.read_line().starts_with("progress") {}
         sandbox
             .run(&format!("recorder flamegraph --wall {target} {calls} --slower-than 100ms"))
             .succeeds();
