@@ -2,8 +2,6 @@
 
 use super::*;
 
-const FAULTS: &str = "-e page-faults -c 1 -d";
-
 /// The number of calls with each value of a label.
 fn calls(sandbox: &Sandbox, label: &str) -> Counts {
     add_up(
@@ -42,7 +40,7 @@ fn the_arguments_of_a_call_hold_for_its_samples_and_divide_its_count() {
     let sandbox = sandbox!(Paired);
     for (subject, text) in [("serve", "arg2"), ("shop:start..shop:done", "arg1")] {
         let labels = format!("--label 'q=shape({text})' --label k=kind");
-        sandbox.record(&format!("{FAULTS} --calls {subject} {labels} -- labelled fork"));
+        sandbox.record(&format!("{KEEP_WANTED} --calls {subject} {labels} -- labelled"));
         assert_eq!(samples(&sandbox, "q"), faults(SHAPES), "{subject}");
         assert_eq!(calls(&sandbox, "q"), counts(SHAPES, &[10; 3]), "{subject}");
         assert_eq!(calls(&sandbox, "k"), counts(["1", "2", "3"], &[10; 3]), "{subject}");
@@ -64,7 +62,7 @@ fn a_span_between_tracepoints_has_their_arguments_and_each_slow_call_its_labels(
 #[test]
 fn calls_beyond_the_limit_on_values_are_counted_together() {
     let sandbox = sandbox!(Paired);
-    sandbox.record(&format!("{FAULTS} --calls serve --label n=arg1 -- labelled many"));
+    sandbox.record(&format!("{KEEP_WANTED} --calls serve --label n=arg1 -- labelled many"));
     let mut calls = calls(&sandbox, "n");
     assert_eq!(calls.remove(r#"{"other":true}"#), Some(100));
     assert!(calls.len() == 500 && calls.values().all(|&count| count == 1), "{calls:?}");
