@@ -51,7 +51,8 @@ fn postgresql_and_a_program_in_a_container() {
         // with symbols read from the binaries.
         without_names(&sandbox, "perf.data", "bare.data");
         let of_server = VIEWS.map(|view| format!("{view} --filter 'comm == postgres'"));
-        let filters = ["stack == standard_planner", "sym == malloc || sym ~ \"*_softirq*\""];
+        let filters =
+            ["stack == standard_planner", "sym in {malloc, base_yyparse} || sym ~ \"*_softirq*\""];
         let filtered =
             filters.map(|it| format!("export --format folded --filter 'comm == postgres, {it}'"));
         let commands = Vec::from_iter(of_server.iter().chain(&filtered).map(String::as_str));
