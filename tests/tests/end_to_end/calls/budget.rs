@@ -1,6 +1,8 @@
 //! Probes that would stall a running process are removed, and their cost is told truly.
 
 use super::harmlessness::patched_bytes;
+use recorder_tests::host;
+
 use super::*;
 
 const HOT: &str = "guarded_calls stall 600000";
@@ -18,8 +20,9 @@ fn probes_that_stall_a_running_process_end_the_recording() {
         assert!(stats["finished"] == true && stats["probe_peak"].as_f64() > Some(0.5), "{stats}");
         assert_eq!((&stats["over_budget"], patched_bytes(&target)), (&true.into(), 0));
         assert!(stats["warnings"].to_string().contains("ended early"), "{stats}");
-        if probes.starts_with("-e") {
-            assert!(sandbox.path("flamegraph.svg").exists());
+        // Under emulation, the probes can be removed before the event has taken a sample.
+        if probes.starts_with("-e") && (stats["events"][0]["kept"] != 0 || !host::is_emulated()) {
+            assert!(sandbox.path("flamegraph.svg").exists(), "{stats}");
         }
     }
 }
