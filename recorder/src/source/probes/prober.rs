@@ -55,6 +55,8 @@ pub struct CallTracking {
 struct Finding {
     /// It has run code that lacked its probes.
     is_late: bool,
+    /// That was counted when the probes were attached, before the mapping's record arrived.
+    is_counted: bool,
     /// It may have, since some of that code could not be searched.
     may_be_late: bool,
     /// It still lacks probes, or may.
@@ -75,6 +77,8 @@ pub struct Prober {
     /// The processes that lack probes, or got them lately, each with the time until which. A child
     /// that was forked before then is late too.
     late_until: HashMap<Pid, u64>,
+    /// When each process was last counted as late, for as long as older records may arrive.
+    counted_at: HashMap<Pid, u64>,
     pub gaps: Arc<Gaps>,
 }
 
@@ -94,6 +98,7 @@ impl Prober {
             revisits: HashMap::default(),
             linking: HashMap::default(),
             late_until: HashMap::default(),
+            counted_at: HashMap::default(),
             gaps: Arc::default(),
         }
     }
@@ -224,9 +229,11 @@ impl Prober {
         let lacks_probes = code.mappings.iter().any(|mapping| since(mapping.version) == u64::MAX);
         finding.is_unprobed =
             code.is_incomplete || lacks_probes && !(is_in_time && outcome.awaits_linker);
-        let was_late =
-            outcome.has_added || loaded.iter().any(|&(version, time)| since(version) > time);
-        finding.is_late = was_late && !is_in_time;
+        let late_loads = loaded.iter().filter(|&&(version, time)| since(version) > time);
+        let probed_at = late_loads.map(|&(version, _)| since(version)).max();
+        finding.is_late = (outcome.has_added || probed_at.is_some()) && !is_in_time;
+        finding.is_counted = !outcome.has_added
+            && probed_at.zip(self.counted_at.get(&pid)).is_some_and(|(it, &at)| it <= at);
         if code.is_incomplete && self.late_until.get(&pid) != Some(&u64::MAX) {
             self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
         }
@@ -327,8 +334,10 @@ impl Prober {
                 finding.may_be_late |=
                     self.late_until.get(&parent).is_some_and(|&until| time < until);
             }
-            let is_late = finding.is_late && !finding.is_unprobed;
-            self.gaps.late.fetch_add(is_late.into(), Ordering::Relaxed);
+            if finding.is_late && !finding.is_unprobed && !finding.is_counted {
+                self.gaps.late.fetch_add(1, Ordering::Relaxed);
+                self.counted_at.insert(pid, self.attached.clock.now_ns());
+            }
             let was_unprobed = self.late_until.get(&pid) == Some(&u64::MAX);
             let is_blind =
                 finding.is_late || finding.may_be_late || finding.is_unprobed || was_unprobed;
@@ -361,6 +370,7 @@ impl Prober {
         self.note_unprobed(pid, false);
         self.scope.remove(pid);
         self.revisits.remove(&pid);
+        self.counted_at.remove(&pid);
         self.linking.remove(&pid);
         self.calls.iter_mut().for_each(|calls| calls.surveyor.forget(pid));
     }
@@ -372,6 +382,7 @@ impl Prober {
             .fetch_add(std::mem::take(&mut self.binaries.refusals), Ordering::Relaxed);
         let Some(complete) = complete else { return };
         self.late_until.retain(|_, until| *until >= complete);
+        self.counted_at.retain(|_, at| *at >= complete);
         if let Some(CallTracking { coverage, .. }) = &mut self.calls {
             coverage.end_blind_spot(Pid::NONE);
             coverage.advance_to(complete);

@@ -114,7 +114,5 @@ fn a_plug_in_that_is_overwritten_and_loaded_again_is_probed_again() {
     recorder.wait().succeeds();
     assert_eq!(faults_by_kind(&sandbox), [3 * FAULTS_IN_CALL, 0]);
     let stats = stats(&sandbox);
-    assert_eq!(stats["calls"]["count"], 6, "{stats}");
-    // The second load counts twice if the prober finds it before its MMAP2 record arrives.
-    assert!(matches!(stats["probed_late"].as_u64(), Some(2 | 3)), "{stats}");
+    assert_eq!([&stats["calls"]["count"], &stats["probed_late"]], [6, 2], "{stats}");
 }
