@@ -49,8 +49,9 @@ fn threads_get_their_shares_and_whole_stacks() {
             let whole =
                 stacks.under(&["run (", "burn ("]) + stacks.under(&["<module>", "ten (", "burn ("]);
             assert_eq!(whole, stacks.under(&["burn ("]), "{python}");
-            let missing = stacks.under(&[MISSING]);
-            assert!(missing < 0.01 * whole, "{python}: {missing} of {whole}");
+            // How soon the first frames can be read depends on when recorder gets a CPU.
+            let missing = Stacks::of(&sandbox, "--time 10%-100%").under(&[MISSING]);
+            assert!(missing < 0.005 * whole, "{python}: {missing} of {whole}");
             // The other samples are from Python's start-up, which is slow in a VM.
             let share = whole / stacks.under(&[]);
             assert!(share > if host::is_emulated() { 0.5 } else { 0.9 }, "{python}: {share}");
