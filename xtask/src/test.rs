@@ -11,9 +11,10 @@ use crate::tally::Tally;
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 23] = [
+const TOOLS: [(&str, &str); 24] = [
     ("cc", "gcc"),
     ("g++", "g++"),
+    ("make", "make"),
     ("musl-gcc", "musl-tools"),
     ("pg_lsclusters", "postgresql"),
     ("setpriv", "util-linux"),
