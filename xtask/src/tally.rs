@@ -7,6 +7,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+const PANIC_LINES: usize = 4;
+const PANIC_LINE_CHARS: usize = 300;
+
 #[derive(Default)]
 pub struct Tally {
     /// The prefix for each line of output that is forwarded.
@@ -17,6 +20,10 @@ pub struct Tally {
     skipped: BTreeMap<String, u64>,
     /// The tests that have reported a skip since the last `test result:` line.
     skipping: BTreeSet<String>,
+    /// The start of each panic's message. The summary repeats them, since logs get cut.
+    panics: Vec<String>,
+    /// How many more lines of the latest panic to keep.
+    panic_lines_wanted: usize,
 }
 
 impl Tally {
@@ -27,6 +34,7 @@ impl Tally {
 
     pub fn add(&mut self, other: Self) {
         (self.passed, self.failed) = (self.passed + other.passed, self.failed + other.failed);
+        self.panics.extend(other.panics);
         other.skipped.iter().for_each(|(reason, &tests)| self.skip(reason, tests));
     }
 
@@ -49,6 +57,15 @@ impl Tally {
     }
 
     fn read(&mut self, line: &str) {
+        if line.starts_with("thread '") && line.contains(" panicked at ") {
+            self.panic_lines_wanted = PANIC_LINES;
+        } else if line.is_empty() || line == "stack backtrace:" {
+            self.panic_lines_wanted = 0;
+        }
+        if self.panic_lines_wanted > 0 {
+            self.panic_lines_wanted -= 1;
+            self.panics.push(format!("{}{line:.PANIC_LINE_CHARS$}\n", self.label));
+        }
         if let Some((test, reason)) =
             line.split_once("SKIPPED ").and_then(|it| it.1.split_once(": "))
         {
@@ -78,16 +95,25 @@ impl Tally {
             .map(|(reason, tests)| format!("xtask: {tests} skipped: {reason}\n"));
         let Self { passed, failed, skipped, .. } = self;
         let skipped: u64 = skipped.values().sum();
-        format!(
-            "{}xtask: {passed} passed, {failed} failed, {skipped} skipped",
-            reasons.collect::<String>()
-        )
+        let (reasons, panics) = (reasons.collect::<String>(), self.panics.concat());
+        format!("{reasons}{panics}xtask: {passed} passed, {failed} failed, {skipped} skipped")
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_summary_repeats_why_a_test_failed() {
+        let mut tally = Tally::default();
+        let output = "thread 'a' (7) panicked at a.rs:1:2:\n3 is not 4\nstack backtrace:\n 0: main";
+        output.lines().for_each(|line| tally.read(line));
+        assert_eq!(
+            tally.summary(),
+            "thread 'a' (7) panicked at a.rs:1:2:\n3 is not 4\nxtask: 0 passed, 0 failed, 0 skipped"
+        );
+    }
 
     #[test]
     fn a_test_that_skips_is_counted_once_and_not_as_passed() {
