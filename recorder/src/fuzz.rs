@@ -122,7 +122,7 @@ pub fn binary(bytes: &[u8]) {
         let label: Label = "x=str(current->customer->name)".parse().unwrap();
         let variables = &binary.variables();
         let _ = (
-            label.form.map(|it| crate::label::of_variables(&it, variables)),
+            label.form.map(|it| crate::label::compile(&it, variables)),
             crate::label::go::recipe(variables),
         );
     }

@@ -56,6 +56,14 @@ enum Action {
     ReplaceLast(u8),
 }
 
+const _: () = {
+    let mut index = 0;
+    while index < State::ALL.len() {
+        assert!(State::ALL[index] as usize == index + 1, "State::ALL is in the order of numbers");
+        index += 1;
+    }
+};
+
 impl State {
     const ALL: [Self; 29] = {
         use State::*;

@@ -322,8 +322,3 @@ impl Scope for Variables {
         self.types()
     }
 }
-
-/// `None` if the binary lacks the variable that the expression starts from.
-pub fn of_variables(form: &Form, variables: &Variables) -> Result<Option<Recipe>> {
-    compile(form, variables)
-}

@@ -11,7 +11,7 @@ pub mod text;
 
 use recorder_common::labels::Origin;
 
-pub use self::compile::of_variables;
+pub use self::compile::compile;
 pub use self::syntax::{Expression, Form};
 use crate::format::labels::{Declared, GO};
 use crate::near_misses::nearest;

@@ -96,7 +96,7 @@ impl Binaries {
         let mut binary = Binary::default();
         for (index, label) in self.maps.plan.labels.iter().enumerate() {
             let recipe = match (label.origin, &label.form) {
-                (Origin::Variable, Some(form)) => label::of_variables(form, variables),
+                (Origin::Variable, Some(form)) => label::compile(form, variables),
                 (Origin::Goroutine, _) => label::go::recipe(variables),
                 _ => Ok(None),
             };

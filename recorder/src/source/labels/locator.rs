@@ -18,7 +18,7 @@ use crate::bpf::labels::{LabelMaps, ProcessKey};
 use crate::format::{Pid, Tid};
 use crate::host::procfs;
 use crate::source::files::{self, CodeMapping, MappedFile, ProcessCode};
-use crate::source::inbox::{Changes, Inbox};
+use crate::source::inbox::{Changes, Inbox, Mapped};
 use crate::symbols::image::load_bias;
 
 /// How long an eBPF program's request for a location may go unnoticed.
@@ -111,6 +111,7 @@ impl Locator {
         let (code, files) = files::of_process(pid);
         // If its code has changed meanwhile, it is looked at again for that.
         let is_unchanged = code.thread.is_some() && identify(pid, thread) == Some(identity);
+        // The search also serves the next process of the same program.
         let location = self.location(&code, &files, code_start);
         if !is_unchanged {
             return;
@@ -134,26 +135,29 @@ impl Locator {
         if checks_access && !(changes.left.is_empty() && changes.joined.is_empty()) {
             self.maps.locations.forget_processes(is_gone);
         }
-        // A fork has the location of its parent.
+        self.refused.retain(|_, since| since.elapsed() < RETRY_DELAY);
+        self.to_locate(changes).into_iter().for_each(|pid| self.locate(pid));
+        for (&pid, mapped) in &changes.mapped {
+            if self.refused.contains_key(&pid) {
+                self.search_after_exit(pid, mapped);
+            }
+        }
+    }
+
+    fn to_locate(&self, changes: &Changes) -> HashSet<Pid> {
+        // A fork has the location of its parent, unless access to each process is checked.
+        let checks_access = self.maps.plan.checks_access;
         let joined =
             changes.joined.iter().filter(|(_, (parent, _))| checks_access || parent.is_none());
-        let mut pids =
-            HashSet::from_iter(joined.map(|it| it.0).chain(changes.mapped.keys()).copied());
-        self.refused.retain(|_, since| since.elapsed() < RETRY_DELAY);
-        pids.extend(self.maps.take_wanted().filter(|pid| !self.refused.contains_key(pid)));
-        pids.into_iter().for_each(|pid| self.locate(pid));
-        // A process that has ended can still show where the next one of its program has its variables.
-        for (&pid, mapped) in changes
-            .mapped
-            .iter()
-            .filter(|(pid, _)| self.refused.contains_key(pid))
-            .collect::<Vec<_>>()
-        {
-            for file in mapped.files.keys().filter_map(|file| MappedFile::once_mapped_by(pid, file))
-            {
-                let binary = self.search(&file, true);
-                self.binaries.choose(&[binary]);
-            }
+        let wanted = self.maps.take_wanted().filter(|pid| !self.refused.contains_key(pid));
+        joined.map(|it| it.0).chain(changes.mapped.keys()).copied().chain(wanted).collect()
+    }
+
+    /// A process that has ended can still show where the next one of its program has its variables.
+    fn search_after_exit(&mut self, pid: Pid, mapped: &Mapped) {
+        for file in mapped.files.keys().filter_map(|file| MappedFile::once_mapped_by(pid, file)) {
+            let binary = self.search(&file, true);
+            self.binaries.choose(&[binary]);
         }
     }
 
