@@ -20,9 +20,12 @@ fn probes_that_stall_a_running_process_end_the_recording() {
         assert!(stats["finished"] == true && stats["probe_peak"].as_f64() > Some(0.5), "{stats}");
         assert_eq!((&stats["over_budget"], patched_bytes(&target)), (&true.into(), 0));
         assert!(stats["warnings"].to_string().contains("ended early"), "{stats}");
-        // Under emulation, the probes can be removed before the event has taken a sample.
-        if probes.starts_with("-e") && (stats["events"][0]["kept"] != 0 || !host::is_emulated()) {
-            assert!(sandbox.path("flamegraph.svg").exists(), "{stats}");
+        if probes.starts_with("-e") {
+            // Probes are charged from when they are attached. A guest can take longer to start
+            // sampling than they last.
+            let has_samples = stats["events"][0]["kept"] != 0;
+            assert!(has_samples || host::is_emulated(), "{stats}");
+            assert_eq!(sandbox.path("flamegraph.svg").exists(), has_samples, "{stats}");
         }
     }
 }
