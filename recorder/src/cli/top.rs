@@ -20,6 +20,7 @@ use crate::profile::calls::{CallCollector, CallGraphs};
 use crate::record::Live;
 use crate::symbols::Symbols;
 use crate::views::browser::{ProfileSource, SourceUpdate, browse, print_regularly};
+use crate::profile::labels::Labels;
 use crate::views::unsymbolized::UnsymbolizedSamples;
 
 /// How many samples it takes to estimate the share that has no symbols.
@@ -116,9 +117,9 @@ impl ProfileSource for Top {
         }
         self.next_update = Instant::now() + self.delay;
         self.has_ended = self.live.targets_ended();
-        let is_too_large = self.call_graphs().size() > MAX_CELLS;
+        let is_too_large = self.call_graphs().size() > MAX_CELLS || self.call_graphs().labels.as_ref().is_some_and(Labels::is_full);
         if is_too_large {
-            warn!("started afresh, since the functions and calls so far take too much memory");
+            warn!("started afresh, since the functions, calls and labels so far take too much memory");
             *self.calls_mut() = CallGraphs::default();
         }
         self.live.collect()?;
@@ -127,6 +128,7 @@ impl ProfileSource for Top {
             self.has_checked_names = unsymbolized.samples() >= ENOUGH_SAMPLES;
             if self.has_checked_names {
                 unsymbolized.log(self.symbols());
+crate::messages::warn_of_each(self.live.view.processor.label_warnings());
             }
         }
         Ok(if is_too_large { SourceUpdate::StartedOver } else { SourceUpdate::Samples })

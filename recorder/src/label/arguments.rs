@@ -144,7 +144,7 @@ fn of_tracepoint(tracepoint: &Tracepoint, number: usize) -> Result<Operand> {
     let field = field_of(tracepoint, number)?;
     let (offset, bytes) = (field.offset as u64, field.size as u64);
     let inline = Path { start: start::RECORD, addend: offset, ..Path::default() };
-    let text = |bytes| Type::Array { element: None, bytes };
+    let text = Type::bytes_of;
     Ok(match field.storage {
         Storage::Inline if field.is_text() => Operand::place(inline, text(Some(bytes))),
         Storage::Inline if field.is_pointer() => Operand::place(inline, Type::Pointer(None)),

@@ -43,6 +43,15 @@ impl Operand {
         self
     }
 
+    /// A tracepoint's record is in the kernel, so an offset from a field could reach any memory.
+    fn check_is_outside_kernel(&self) -> Result<()> {
+        ensure!(
+            !self.path.ends_in_kernel(),
+            "a tracepoint's field is in the kernel, so it takes no `&`, offset or index; use it whole"
+        );
+        Ok(())
+    }
+
     fn plus(mut self, offset: u64) -> Self {
         self.path.addend = self.path.addend.wrapping_add(offset);
         self
@@ -118,17 +127,20 @@ impl Compiler<'_> {
             Expression::Address(of) => {
                 let of = self.operand(of)?;
                 ensure!(of.is_place, "`&` needs something that is in memory; drop it");
+                of.check_is_outside_kernel()?;
                 Operand::value(of.path, Type::Pointer(None))
             }
             Expression::Index(of, index) => {
                 let first = self.target(self.operand(of)?)?;
+first.check_is_outside_kernel()?;
                 let size =
                     first.kind.bytes().context("its elements have no size; use an offset")?;
                 first.plus(index.wrapping_mul(size))
             }
             Expression::Offset(of, offset) => {
                 let of = self.operand(of)?.pointer()?;
-                let kind = if matches!(of.kind, Type::Integer { .. }) {
+of.check_is_outside_kernel()?;
+let kind = if matches!(of.kind, Type::Integer { .. }) {
                     of.kind
                 } else {
                     Type::Pointer(None)
@@ -155,6 +167,9 @@ impl Compiler<'_> {
     fn target(&self, of: Operand) -> Result<Operand> {
         let of = of.pointer()?;
         let kind = match of.kind {
+            Type::Array { has_rows: true, .. } => {
+                bail!("an array of several dimensions takes no index; use an offset in bytes")
+            }
             Type::Pointer(target) | Type::Array { element: target, .. } => self.describe(target),
             _ => Type::WORD,
         };
@@ -216,7 +231,7 @@ impl Compiler<'_> {
     fn text(&self, address: &Expression, length: Option<&Expression>) -> Result<Recipe> {
         let address = self.operand(address)?;
         let (form, [address, length]) = match (length, address.kind) {
-            (Some(length), _) => (form::COUNTED_TEXT, [address, self.operand(length)?]),
+            (Some(length), _) => (form::TEXT, [address, self.operand(length)?]),
             (None, Type::Struct { id, .. }) => {
                 let parts = self.counted_text(address, id);
                 (
@@ -312,7 +327,7 @@ impl Scope for Variables {
         let Some(variable) = self.find(name)? else { return Ok(None) };
         let by_size = match variable.size {
             bytes @ (1 | 2 | 4 | 8) => Type::Integer { bytes, is_signed: true },
-            bytes => Type::Array { element: None, bytes: Some(bytes).filter(|&it| it > 0) },
+            bytes => Type::bytes_of(Some(bytes).filter(|&it| it > 0)),
         };
         let kind = self.types().and_then(|types| types.of_variable(&variable)).unwrap_or(by_size);
         Ok(Some(Operand::place(path_to(&variable, self)?, kind)))

@@ -52,7 +52,8 @@ fn compiled(expression: &str) -> Result<Path, String> {
     let text = "name: t\nID: 1\nformat:\n\
         \tfield:int common_pid;\toffset:4;\tsize:4;\tsigned:1;\n\
         \tfield:int number;\toffset:8;\tsize:4;\tsigned:1;\n\
-        \tfield:const char * pointer;\toffset:16;\tsize:8;\tsigned:0;\n";
+        \tfield:const char * pointer;\toffset:16;\tsize:8;\tsigned:0;\n\
+        \tfield:char comm[16];\toffset:24;\tsize:16;\tsigned:0;\n";
     let tracepoint = Tracepoint::parse("s", text.as_bytes(), false).unwrap();
     let label: Label = format!("x={expression}").parse()?;
     let recipe = Arguments::Tracepoint(&tracepoint).compile(&label.form.unwrap());
@@ -95,7 +96,10 @@ fn a_mistake_gets_its_cause_and_a_remedy() {
         ("object", "write only `object`"),
         ("str($arg1)", "without `$`"),
         ("str(arg1, length)", "mixes a variable with an argument"),
-        ("arg2", "has 2 arguments"),
+        ("arg3", "has 3 arguments"),
+        ("*(&arg0 + 4096)", "is in the kernel"),
+        ("str(arg2 + 4096)", "is in the kernel"),
+        ("arg2[512]", "is in the kernel"),
         ("*arg0", "32 bits is no pointer"),
         ("arg1->name", "needs debug information"),
         ("********arg1", "more than 8 times"),

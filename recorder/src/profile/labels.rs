@@ -139,8 +139,8 @@ impl Labels {
         let column = Column::new(key, Selector { label, key: Some(key.into()) });
         if self.choice == LabelChoice::All {
             self.columns.push(column);
-        } else {
-            // The column so far has had only the values that every column has.
+        } else if self.columns[0].values.len() == FIXED.len() {
+            // No set can then have a value that the new column lacks.
             self.columns[0] = column;
             self.open_go = None;
         }
@@ -203,6 +203,11 @@ impl Labels {
             Value::Other => format!("[other {name}]"),
             value => value.shown(),
         })
+    }
+
+    /// Whether some label has so many values that new ones are `[other]`.
+    pub fn is_full(&self) -> bool {
+        self.columns.iter().any(|column| column.values.len() == FIXED.len() + MAX_VALUES)
     }
 
     /// An estimate of the memory in use, in the units of [`super::calls::CallGraphs::size`].

@@ -167,8 +167,12 @@ impl<C: Consumer> Processor<C> {
         (self.stream.header(), &mut self.steps.pipeline)
     }
 
+    pub fn label_warnings(&self) -> Vec<String> {
+        self.steps.labels.iter().flat_map(|labels| labels.warnings()).collect()
+    }
+
     pub fn into_pipeline(self) -> Pipeline<C> {
-        warn_of_each(self.steps.labels.iter().flat_map(|labels| labels.warnings()));
+        warn_of_each(self.label_warnings());
         self.steps.pipeline
     }
 
@@ -264,6 +268,12 @@ impl<C: Consumer> Processor<C> {
         Ok(())
     }
 
+    /// Like [`Self::release`], for the end of a file: no note is held back either.
+    pub fn release_for_good(&mut self, time: u64) -> Result<()> {
+        self.release(time)?;
+        (0..2).try_for_each(|_| self.steps.pass_on_held_notes(self.stream.header()))
+    }
+
     /// Ends a round. Every ring was drained after `began`, and the FINISHED_ROUND record was fed.
     pub fn drained(&mut self, began: Moment) -> Result<()> {
         let previous = std::mem::replace(&mut self.previous_drain, began);
@@ -273,6 +283,7 @@ impl<C: Consumer> Processor<C> {
         // FINISHED_ROUND has released only the previous round. The older records of a long round
         // need not wait for the next one.
         self.release(began.recorded.saturating_sub(STAMPING_MARGIN_NS))?;
+self.steps.pass_on_held_notes(self.stream.header())?;
         self.steps.refilter_up_to(complete(began.recorded, previous.recorded));
         let Steps { calls, pipeline, .. } = &mut self.steps;
         pipeline.advance_to(complete(began.recorded, previous.recorded));

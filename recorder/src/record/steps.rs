@@ -77,6 +77,20 @@ impl<C: Consumer> Steps<C> {
         }
     }
 
+    /// See [`LabelFinisher::take_held`].
+    pub fn pass_on_held_notes(&mut self, header: &Header) -> Result<()> {
+        let held = self.labels.as_mut().map(|labels| labels.take_held()).unwrap_or_default();
+        Record::all(&held).try_for_each(|record| self.pass_on(header, record))
+    }
+
+    fn pass_on(&mut self, header: &Header, record: Record) -> Result<()> {
+        let record = match &mut self.labels {
+            Some(labels) => labels.finish_note(&mut self.pipeline.machine, record),
+            None => record,
+        };
+        self.pipeline.record(header, record)
+    }
+
     /// Looks up the path of an unknown cgroup, and gives the pipeline a CGROUP record for it. The
     /// kernel writes such a record only when a recorded task creates the cgroup.
     fn resolve_cgroup(&mut self, header: &Header, id: u64, time: u64) -> Result<()> {
@@ -152,10 +166,9 @@ impl<C: Consumer> Visitor for Steps<C> {
         for (_, tables) in &mut self.tables {
             tables.withdraw_outdated(record);
         }
-        let record = match &mut self.labels {
-            Some(labels) => labels.finish_note(&mut self.pipeline.machine, record),
-            None => record,
-        };
-        self.pipeline.record(header, record)
+        if self.labels.as_mut().is_some_and(|labels| labels.hold(record)) {
+            return Ok(());
+        }
+        self.pass_on(header, record)
     }
 }

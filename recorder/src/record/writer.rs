@@ -112,7 +112,7 @@ impl Route {
         if let Self::Processed(processor, _) = self {
             let search = if time == u64::MAX { JitSearch::LastChance } else { JitSearch::AllFiles };
             processor.parts().1.follow_jit_maps(search);
-            processor.release(time)?;
+            processor.release_for_good(time)?;
             // A large JIT map is read only where samples and the symbolizer have asked for it. So
             // let the symbolizer ask, and then read the maps again.
             symbolizer_upkeep(processor, false);

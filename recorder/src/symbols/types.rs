@@ -36,6 +36,8 @@ pub enum Type {
     Array {
         element: Option<TypeId>,
         bytes: Option<u64>,
+/// Whether it has several dimensions.
+has_rows: bool,
     },
     /// Also a union or a class.
     Struct {
@@ -46,6 +48,11 @@ pub enum Type {
 }
 
 impl Type {
+    /// An array of unknown elements.
+    pub fn bytes_of(bytes: Option<u64>) -> Self {
+        Self::Array { element: None, bytes, has_rows: false }
+    }
+
     /// What is assumed without debug information.
     pub const WORD: Self = Self::Integer { bytes: 8, is_signed: true };
 
@@ -329,7 +336,6 @@ impl Types {
         })
     }
 
-    /// An array of several dimensions is one of unknown elements.
     fn array(&self, array: &Cursor, element: Option<TypeId>, depth: usize) -> Type {
         let mut counts = Vec::new();
         array.for_each_child(|range| {
@@ -339,7 +345,7 @@ impl Types {
         let size = element.and_then(|it| self.describe_within(it, depth)?.bytes());
         let bytes =
             size.and_then(|size| counts.iter().try_fold(size, |all, it| all.checked_mul((*it)?)));
-        Type::Array { element: element.filter(|_| counts.len() == 1), bytes }
+        Type::Array { element, bytes, has_rows: counts.len() > 1 }
     }
 
     /// A struct's members, with those of its base classes and of its anonymous members.

@@ -44,6 +44,8 @@ pub struct LabelFinisher {
     /// Reused buffers.
     list: Vec<u8>,
     record: BytesMut,
+    /// The notes that wait for their processes' mappings: those of this round, and of the one before.
+    held: [BytesMut; 2],
     /// How many samples had labels, and for each label, in how many of them it was unknown.
     samples: u64,
     unknown: [u64; MAX_LABELS],
@@ -98,7 +100,7 @@ impl LabelFinisher {
             tracepoints: plan.events.iter().map(TracepointLabels::of).collect(),
             raw: RawEntries::default(),
             list: Vec::new(),
-            record: BytesMut::new(),
+            record: BytesMut::new(), held: Default::default(),
             samples: 0,
             unknown: [0; MAX_LABELS],
         })
@@ -166,6 +168,23 @@ impl LabelFinisher {
         let finished =
             Record::first(&self.record).and_then(|it| Sample::parse(it, attr, sample.event));
         finished.unwrap_or(*sample)
+    }
+
+    /// Keeps a note with a raw value of calls for later, and returns whether it did. Such a note has no
+    /// time, so it overtakes the mappings that are needed to finish it.
+    pub fn hold(&mut self, record: Record) -> bool {
+        let is_raw = matches!(Note::parse(record), Some(Note::CallsOfValue(calls))
+            if !Entry::all(calls.entry).all(|it| is_finished(&it)));
+        if is_raw {
+            self.held[0].extend_from_slice(record.bytes());
+        }
+        is_raw
+    }
+
+    /// Ends a round, and returns the notes that have been held for a whole one.
+    pub fn take_held(&mut self) -> BytesMut {
+        self.held.swap(0, 1);
+        self.held[0].split()
     }
 
     /// Returns any other record as it is.

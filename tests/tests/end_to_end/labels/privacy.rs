@@ -67,11 +67,7 @@ fn serve_gives_labels_to_root_and_none_to_a_user_who_is_only_allowed_profiles() 
         }
     }
     for parameter in ["by=q", "filter=label.q%3D%3Dx"] {
-        assert_ne!(
-            get(USER, &format!("/flamegraph?last=60&{parameter}")).status,
-            200,
-            "{parameter}"
-        );
+        get(USER, &format!("/flamegraph?last=60&{parameter}")).refuses(400, "labels are copied");
     }
     get(0, "/debug/pprof/profile?last=60&label=k%3Dkind").refuses(400, "label");
 }

@@ -23,6 +23,7 @@ const WITH_TYPES: &Expected = &[
     ("current->customer->rank", ["5", "6", "7", NONE, UNKNOWN]),
     ("str(current->customer->name)", ["ann", "bob", "cyrillus", NONE, UNKNOWN]),
     ("str(current->item)", ["tea", "jam", "ham", NONE, UNKNOWN]),
+    ("str(constant, 64)", ["far"; 5]),
     ("(*current).item.start[1]", ["101", "97", "97", NONE, UNKNOWN]),
     ("((struct view *)(current + 24))->length", ["3", "3", "3", NONE, UNKNOWN]),
 ];

@@ -33,6 +33,17 @@ const FIXED_BYTES: usize = 256;
 /// In a profile with limits, longer strings are shortened so that no single frame fills it.
 const MAX_TEXT_CHARS: usize = 4096;
 
+/// The labels that say whose a sample is, each with what another label of that name is called.
+const OWN_LABELS: [[&str; 2]; 7] = [
+    ["thread", "label_thread"],
+    ["pid", "label_pid"],
+    ["tid", "label_tid"],
+    ["process_name", "label_process_name"],
+    ["systemd_unit", "label_systemd_unit"],
+    ["container_id", "label_container_id"],
+    ["pod_id", "label_pod_id"],
+];
+
 /// The most that a profile may hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -236,8 +247,9 @@ impl<'a> Builder<'a> {
         let labels = &self.profile.labels;
         for id in labels.ids(context.labels).filter(|&id| labels.value(id) != Value::None) {
             let name = labels.name(id.column);
-            pairs.retain(|(key, _)| *key != name);
-            pairs.push((name, labels.value(id).shown()));
+            // A process chooses the names of its goroutines' labels, and must not pass for another.
+            let renamed = OWN_LABELS.iter().find(|[own, _]| *own == name).map(|[_, renamed]| *renamed);
+            pairs.push((renamed.unwrap_or(name), labels.value(id).shown()));
         }
         let id = self.labels.intern(pairs);
         self.labels_by_context.insert(*context, id);
