@@ -31,6 +31,8 @@ pub enum Field {
     /// The length of a wait, and its `waits::State`. Both are 0 for a sample that is not a wait.
     Wait,
     State,
+    /// The size of an allocation, or 0 for a sample that is none.
+    Size,
     // The words of the sample's `Facts`.
     Facts0,
     Facts1,

@@ -8,6 +8,8 @@
 #[doc(hidden)]
 pub mod aggregate;
 #[doc(hidden)]
+pub mod allocations;
+#[doc(hidden)]
 pub mod calls;
 #[doc(hidden)]
 pub mod field;

@@ -90,6 +90,15 @@ pub fn take_held() -> Option<String> {
     Some(std::mem::take(held)).filter(|held| !held.is_empty())
 }
 
+/// Runs `work` with no messages, for a second pass over what the first has already remarked on.
+pub fn muted<T>(work: impl FnOnce() -> T) -> T {
+    let level = log::max_level();
+    log::set_max_level(LevelFilter::Off);
+    let result = work();
+    log::set_max_level(level);
+    result
+}
+
 pub fn allows_colour() -> bool {
     std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }

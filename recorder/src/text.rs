@@ -73,12 +73,13 @@ pub fn shortened(text: &str, max_chars: usize) -> Cow<'_, str> {
     text.chars().take(front).chain(['…']).chain(text.chars().skip(letters - back)).collect()
 }
 
-/// A size in B, KiB or MiB: the largest of these units in which it is at least 1.
+/// A size in B, KiB, MiB or GiB: the largest of these units in which it is at least 1.
 pub fn byte_size(bytes: u64) -> String {
     match bytes {
         ..0x400 => format!("{bytes} B"),
         0x400..0x10_0000 => format!("{:.0} KiB", bytes as f64 / 1024.0),
-        _ => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+        _ => format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30)),
     }
 }
 

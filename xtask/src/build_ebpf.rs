@@ -30,9 +30,27 @@ const OBJECTS: [(&str, &str); 6] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Change nothing: run clippy on the crate, and fail unless the objects match their source
+    /// Change nothing: run clippy on the crate, and fail unless the committed files match their source
     #[arg(long)]
-    check: bool,
+    pub check: bool,
+}
+
+impl Args {
+    /// Writes a file that `verb` has built into the workspace, or checks that it is there.
+    pub fn commit(&self, path: &str, built: &[u8], verb: &str) -> Result<()> {
+        let committed = workspace().join(path);
+        if self.check {
+            ensure!(
+                fs::read(committed)? == built,
+                "{path} does not match its source: run `cargo xtask {verb}` and commit it"
+            );
+            println!("{path} matches its source");
+        } else {
+            fs::write(committed, built)?;
+            println!("wrote {path} ({} bytes)", built.len());
+        }
+        Ok(())
+    }
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -42,19 +60,11 @@ pub fn run(args: &Args) -> Result<()> {
         let built = stripped(&fs::read(target_dir().join(TARGET).join("ebpf/recorder-ebpf"))?)?;
         unset_registers::check(&built)
             .with_context(|| format!("a verifier could refuse {object}"))?;
-        let committed = workspace().join(object);
         if args.check {
             let lints = ["--features", features, "--", "-D", "warnings"];
             toolchain.cargo("clippy")?.args(lints).run()?;
-            ensure!(
-                fs::read(committed)? == built,
-                "{object} does not match its source: run `cargo xtask build-ebpf` and commit it"
-            );
-            println!("{object} matches its source");
-        } else {
-            fs::write(committed, &built)?;
-            println!("wrote {object} ({} bytes)", built.len());
         }
+        args.commit(object, &built, "build-ebpf")?;
     }
     Ok(())
 }
@@ -93,15 +103,12 @@ fn without_line_numbers(extension: &[u8]) -> Option<Vec<u8>> {
 }
 
 struct Toolchain {
-    library_source: PathBuf,
     linker: PathBuf,
 }
 
 impl Toolchain {
     fn provision() -> Result<Self> {
-        let sysroot = pinned_sysroot()?;
-        let (library_source, linker) = (library_source(&sysroot)?, linker(&sysroot, &cache()?)?);
-        Ok(Self { library_source, linker })
+        Ok(Self { linker: linker(&pinned_sysroot()?, &cache()?)? })
     }
 
     fn cargo(&self, verb: &str) -> Result<Command> {
@@ -114,22 +121,13 @@ impl Toolchain {
             .env("AYA_BPF_TARGET_ARCH", "x86_64")
             // An incremental build generates different code.
             .env("CARGO_INCREMENTAL", "0")
-            .env("CARGO_ENCODED_RUSTFLAGS", self.flags().join("\x1f"));
+            .env("CARGO_ENCODED_RUSTFLAGS", Self::flags()?.join("\x1f"));
         Ok(command)
     }
 
     /// Returns the rustc flags. Global functions need BTF, which is generated from debug
-    /// information. Local paths are remapped, so that the objects are reproducible.
-    fn flags(&self) -> Vec<String> {
-        let home = env::home_dir().unwrap_or_default();
-        let cargo_home = env::var_os("CARGO_HOME").map_or(home.join(".cargo"), PathBuf::from);
-        let registries =
-            fs::read_dir(cargo_home.join("registry/src")).into_iter().flatten().flatten();
-        let roots = [workspace().into(), self.library_source.clone()]
-            .into_iter()
-            .chain(registries.map(|entry| entry.path()));
-        let remaps =
-            roots.map(|root: PathBuf| format!("--remap-path-prefix={}=/source", root.display()));
+    /// information.
+    fn flags() -> Result<Vec<String>> {
         // Without the last flag, copying or clearing a few words calls a byte-by-byte function.
         let flags = [
             "-Zlocation-detail=none",
@@ -137,8 +135,21 @@ impl Toolchain {
             "-Clink-arg=--btf",
             "-Clink-arg=--disable-expand-memcpy-in-order",
         ];
-        flags.into_iter().map(String::from).chain(remaps).collect()
+        Ok(flags.into_iter().map(String::from).chain(remapped_paths()?).collect())
     }
+}
+
+/// The rustc flags that keep local paths out of a build, so that it is reproducible.
+pub fn remapped_paths() -> Result<Vec<String>> {
+    let home = env::home_dir().unwrap_or_default();
+    let cargo_home = env::var_os("CARGO_HOME").map_or(home.join(".cargo"), PathBuf::from);
+    let registries = fs::read_dir(cargo_home.join("registry/src")).into_iter().flatten().flatten();
+    let roots = [workspace().into(), library_source(&pinned_sysroot()?)?]
+        .into_iter()
+        .chain(registries.map(|entry| entry.path()));
+    Ok(roots
+        .map(|root: PathBuf| format!("--remap-path-prefix={}=/source", root.display()))
+        .collect())
 }
 
 fn cache() -> Result<PathBuf> {
@@ -165,7 +176,7 @@ fn pinned_cargo(sysroot: &Path) -> Result<Command> {
     Ok(command)
 }
 
-fn pinned_sysroot() -> Result<PathBuf> {
+pub fn pinned_sysroot() -> Result<PathBuf> {
     let mut rustc = Command::new("rustc");
     if Command::new("rustc").arg("--version").read()?.split(' ').nth(1) != Some(RUST_VERSION) {
         Command::new("rustup")

@@ -2,6 +2,7 @@
 
 mod bench;
 mod build_ebpf;
+mod build_sampler;
 mod conda;
 mod debian;
 mod dist;
@@ -37,6 +38,8 @@ enum Verb {
     Dist,
     /// Rebuild the committed eBPF objects
     BuildEbpf(build_ebpf::Args),
+    /// Rebuild the committed libraries that sample allocations
+    BuildSampler(build_ebpf::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -47,5 +50,6 @@ fn main() -> anyhow::Result<()> {
         Verb::Bench(args) => bench::run(&args),
         Verb::Dist => dist::run(),
         Verb::BuildEbpf(args) => build_ebpf::run(&args),
+        Verb::BuildSampler(args) => build_sampler::run(&args),
     }
 }

@@ -13,8 +13,12 @@ use crate::{peers, pythons};
 
 /// The package selection that builds share. A different one would change the dependencies'
 /// features, and so rebuild them.
-pub const PACKAGES: [&str; 3] =
-    ["--workspace", "--exclude=recorder-ebpf", "--exclude=tokio-callers"];
+pub const PACKAGES: [&str; 4] = [
+    "--workspace",
+    "--exclude=recorder-ebpf",
+    "--exclude=recorder-sampler",
+    "--exclude=tokio-callers",
+];
 
 #[derive(Clone)]
 pub struct Suite {

@@ -50,13 +50,14 @@ fn on_hit(hit: Hit, is_shared: bool) -> Option<()> {
     Some(())
 }
 
+/// `hit` must be in user space.
 #[inline(always)]
-fn take_sample(hit: Hit, state: *mut CpuState) -> Option<()> {
+pub fn take_sample(hit: impl Source, state: *mut CpuState) -> Option<()> {
     // SAFETY: the count belongs to this CPU, and is changed by `add` alone.
     let runs = unsafe { &mut *RUNS.get_ptr_mut(0)? };
     add(runs, 1);
     if *black_box(&*runs) != 1 {
-        count_loss(state, 1);
+        count_loss(state, hit.period());
     } else if let Some(verdict) = decide::<true>(hit, settings()) {
         emit::<true>(hit, verdict, settings(), state);
     }

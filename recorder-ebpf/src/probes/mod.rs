@@ -3,6 +3,7 @@
 //! A probe is attached either to one process, or to a binary for all processes. A program for the
 //! second kind has `shared_` in front of its name. See `ProbeControl::is_shared`.
 
+mod allocations;
 mod bounds;
 mod cost;
 mod event;

@@ -1,5 +1,6 @@
 //! Loads the eBPF object for one event with that event's filter, and reads what its programs count.
 
+pub mod allocations;
 mod calls;
 mod code;
 mod histograms;

@@ -20,6 +20,7 @@ use rustix::io::Errno;
 use rustix::process::Resource;
 use zerocopy::IntoBytes;
 
+use super::allocations::{FreeRing, OperandTable};
 use super::labels::{LabelMaps, label_settings};
 use super::settings::{change_layout, for_probes, task_layout};
 use super::uprobe_links::{self, LinkPrograms, MapNumbers};
@@ -36,7 +37,7 @@ use crate::perf::shared::SharedMemory;
 use crate::perf::uprobe::Uprobes;
 use crate::plan::PlannedEvent;
 use crate::plan::capabilities::Capabilities;
-use crate::symbols::sites::{Role, Site};
+use crate::symbols::sites::{HeapRole, Role, Site};
 
 /// The most entries that [`Members`] holds. A forked process can have two.
 const MAX_MEMBERS: u32 = 1 << 15;
@@ -162,6 +163,15 @@ fn program_name(role: Role, reach: Reach) -> String {
         Role::WholeCall => "enter_and_leave",
         Role::Sample => "sample_hit",
         Role::Hold => "hold_command",
+        Role::Heap(HeapRole::SampledFree) => "sampled_free",
+        Role::Heap(HeapRole::SampledAlloc) => "sampled_alloc",
+        Role::Heap(HeapRole::Free) => "enter_free",
+        Role::Heap(HeapRole::Return) => "leave_allocator",
+        Role::Heap(HeapRole::Realloc) => "enter_realloc",
+        Role::Heap(HeapRole::Malloc) => "enter_malloc",
+        Role::Heap(HeapRole::Calloc) => "enter_calloc",
+        Role::Heap(HeapRole::Memalign) => "enter_memalign",
+        Role::Heap(HeapRole::PosixMemalign) => "enter_posix_memalign",
     };
     if matches!(reach, Reach::Shared) { format!("shared_{name}") } else { name.into() }
 }
@@ -211,6 +221,11 @@ impl ProbePrograms {
         let for_links = uprobe_links::ARE_SUPPORTED.then(|| LinkPrograms::new(code, maps));
         let has_cookies = settings.has_cookies != 0;
         Ok(Self { ebpf, for_links: for_links.transpose()?, has_cookies, switch })
+    }
+
+    /// For the programs of `alloc`. It can be called only once.
+    pub fn take_allocation_maps(&mut self) -> Result<(FreeRing, OperandTable)> {
+        Ok((FreeRing::of(&mut self.ebpf)?, OperandTable::of(&mut self.ebpf, self.has_cookies)?))
     }
 
     /// Has the programs charge their hits to `costs`. `trap_ns` is what each [`Trap`] costs. No probe
@@ -300,7 +315,11 @@ impl ProbeSwitch {
     /// Without cookies, all the sites of one class are taken to cost as much as the dearest.
     fn stand_in_for_cookie(&self, site: Site) {
         let offset = match site.role {
-            Role::Return | Role::ReturnAfterJump | Role::Jump | Role::End => {
+            Role::Return
+            | Role::ReturnAfterJump
+            | Role::Jump
+            | Role::End
+            | Role::Heap(HeapRole::Return) => {
                 offset_of!(ProbeControl, cookie_of_ends)
             }
             _ => offset_of!(ProbeControl, cookie_of_others),

@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use log::warn;
 
+use super::input::EventArg;
 use super::input::{InputArgs, ReadResult, SelectArgs, SymbolArgs, stdout};
 use super::values;
 use crate::messages;
@@ -40,6 +41,8 @@ pub struct Args {
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
+    event: EventArg,
+    #[command(flatten)]
     select: SelectArgs,
     #[command(flatten)]
     sources: SymbolArgs,
@@ -48,7 +51,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let collector = Collector::new(Breakdown { machine_code: true, ..Breakdown::default() });
     let ReadResult { consumer, machine, header, summary } =
-        args.select.read(&args.input, &args.sources, collector, true)?;
+        args.event.read(collector, |it| args.select.read(&args.input, &args.sources, it, true))?;
     messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
     let symbols = &machine.symbols;
     let is_searched = |place: &Place| {

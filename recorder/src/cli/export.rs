@@ -105,7 +105,7 @@ impl RootArgs {
 /// What to take from a recording.
 #[derive(clap::Args, Default)]
 pub struct ViewArgs {
-    /// The event [default: both of --wall, or else the first]
+    /// The event [default: both of --wall, `heap` of --heap, or else the first]
     #[arg(short, long)]
     pub event: Option<String>,
     #[command(flatten)]
@@ -119,15 +119,14 @@ pub struct ViewArgs {
 }
 
 impl ViewArgs {
-    /// Reads one event's samples into `consumer`. `finish` makes the view from the consumer, and
+    /// Reads one event's samples into a consumer. `finish` makes the view from that, and
     /// also returns whether the view has any samples.
     fn read<C: Consumer, V>(
         &self,
         input: &InputArgs,
-        consumer: C,
+        one: OneEvent<C>,
         finish: impl FnOnce(C, Machine) -> (V, bool),
     ) -> Result<(V, Header, ChosenEvent)> {
-        let one = OneEvent::new(self.event.as_deref(), consumer);
         let ReadResult { consumer, machine, header, summary } =
             self.select.read(input, &self.sources, one, true)?;
         messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
@@ -137,6 +136,11 @@ impl ViewArgs {
         Ok((view, header, chosen))
     }
 
+    fn only<C>(&self, consumer: C) -> OneEvent<'_, C> {
+        OneEvent::new(self.event.as_deref(), consumer)
+    }
+
+    /// With `detail.addresses`, it is for pprof.
     pub fn profile(
         &self,
         input: &InputArgs,
@@ -146,15 +150,21 @@ impl ViewArgs {
         let breakdown = Breakdown {
             comm: true,
             thread: detail.addresses,
+            blocks: detail.addresses,
             stack: true,
             detail: Detail { marks_undecided: true, ..detail },
             ..Breakdown::default()
         };
-        self.read(input, Collector::new(breakdown).with_labels(labels), |collector, machine| {
-            let profile = collector.finish(machine);
-            let has_samples = report_gaps(&profile);
-            (profile, has_samples)
-        })
+        let one = self.only(Collector::new(breakdown).with_labels(labels));
+        self.read(
+            input,
+            if detail.addresses { one.with_both_of_memory() } else { one },
+            |collector, machine| {
+                let profile = collector.finish(machine);
+                let has_samples = report_gaps(&profile);
+                (profile, has_samples)
+            },
+        )
     }
 }
 
@@ -214,12 +224,15 @@ pub fn run(args: &Args) -> Result<()> {
             write_file(path, false, |out| flame::write_svg(out, &profile, &chosen, &picture))
         }
         Format::Html => {
-            let (gathered, header, chosen) =
-                view.read(input, HtmlCollector::new(in_pictures, root), |collector, machine| {
+            let (gathered, header, chosen) = view.read(
+                input,
+                view.only(HtmlCollector::new(in_pictures, root)),
+                |collector, machine| {
                     let gathered = collector.finish(machine);
                     let has_samples = report_gaps(&gathered.0);
                     (gathered, has_samples)
-                })?;
+                },
+            )?;
             let picture = args.picture.picture(&header, &gathered.0);
             write_file(path, false, |out| html::write(out, gathered, &header, &chosen, &picture))
         }
@@ -243,7 +256,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
         Format::Firefox => {
             let (timeline, header, chosen) =
-                view.read(input, Timeline::new(inlines, root), |timeline, machine| {
+                view.read(input, view.only(Timeline::new(inlines, root)), |timeline, machine| {
                     timeline.unsymbolized().log(&machine.symbols);
                     let has_samples = !timeline.is_empty();
                     (timeline, has_samples)

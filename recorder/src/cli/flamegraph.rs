@@ -20,6 +20,7 @@ and have the functions of Python.
 
 Examples:
   recorder flamegraph -- ./server --once
+  recorder flamegraph --heap -- ./server
   recorder flamegraph -g -p 1234 --duration 10 -o hot.svg
   recorder flamegraph -p 1234 --descendants --label 'query=shape(debug_query_string)'
   recorder flamegraph --wall -p 1234 --calls handle_request --slower-than 20ms -o slow.html";

@@ -22,10 +22,12 @@ use crate::host::users::is_trusted;
 use crate::machine::Machine;
 use crate::messages;
 use crate::pipeline::filter::Filters;
+use crate::pipeline::heap::{HeapStage, Index, Replay};
 use crate::pipeline::{Config, Consumer, Pipeline, Selection, Undecided};
 use crate::profile::frames::Inlines;
 use crate::symbols::image::{Image, open_regular};
 use crate::symbols::{Budget, Debuginfod, SymbolSources};
+use crate::views::export::OneEvent;
 use crate::views::{TaskChoice, times};
 
 /// The progress bar appears only once reading has taken this long.
@@ -119,6 +121,26 @@ pub struct SelectArgs {
 }
 
 #[derive(clap::Args)]
+pub struct EventArg {
+    /// Show only this event, such as `alloc` or `heap` [default: all]
+    #[arg(short, long)]
+    event: Option<String>,
+}
+
+impl EventArg {
+    /// Calls `read` with a consumer that passes the event's samples on to `consumer`.
+    pub fn read<'a, C>(
+        &'a self,
+        consumer: C,
+        read: impl FnOnce(OneEvent<'a, C>) -> Result<ReadResult<OneEvent<'a, C>>>,
+    ) -> Result<ReadResult<C>> {
+        let ReadResult { consumer, machine, header, summary } =
+            read(OneEvent::or_all(self.event.as_deref(), consumer))?;
+        Ok(ReadResult { consumer: consumer.into_inner(&header)?, machine, header, summary })
+    }
+}
+
+#[derive(clap::Args)]
 pub struct TaskArgs {
     /// Show only these processes
     #[arg(long, value_name = "PIDS", value_delimiter = ',')]
@@ -200,7 +222,11 @@ impl SelectArgs {
     ) -> Result<ReadResult<C>> {
         let machine = sources.machine()?;
         let filters = Filters::for_every_event(&self.filter)?;
-        let config = Config { selection, filters, undecided: Undecided::Drop, ..Config::default() };
+        let index = if input.is_file() { Index::read(input.open()?.reader)? } else { None };
+        let replay = index.map(|index| Box::new(Replay::new(index, selection.as_ref())));
+        let heap = replay.map_or(HeapStage::AsListed, HeapStage::Replay);
+        let config =
+            Config { selection, filters, heap, undecided: Undecided::Drop, ..Config::default() };
         let mut pipeline = Pipeline::new(machine, config, consumer);
         let (header, mut summary) = input.open()?.read(&mut pipeline, may_show_progress)?;
         pipeline.conclude(&header, &mut summary.ledger)?;

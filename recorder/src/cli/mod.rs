@@ -20,6 +20,7 @@ mod record;
 mod repair;
 mod repeats;
 mod report;
+mod sampler;
 mod script;
 mod selection;
 mod serve;
@@ -94,6 +95,9 @@ pub(crate) enum Command {
     /// Copy what is readable of a damaged recording to a file that perf accepts
     #[command(after_help = repair::EXAMPLES)]
     Repair(Box<repair::Args>),
+    /// Write the library that samples allocations, for a service to preload
+    #[command(after_help = sampler::EXAMPLES)]
+    Sampler(sampler::Args),
     /// Check what works for this user on this machine, and how to get the rest
     Doctor,
 }
@@ -129,6 +133,7 @@ pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<ProcessExit> {
         Command::List(args) => list::run(&args)?,
         Command::Evlist(args) => evlist::run(&args)?,
         Command::BuildidList(args) => buildid_list::run(&args)?,
+        Command::Sampler(args) => sampler::run(&args)?,
         Command::Doctor => doctor::run()?,
     }
     Ok(ProcessExit::Exited(0))

@@ -30,6 +30,7 @@ Examples:
   recorder record -e offcpu-time --filter 'wait >= 1ms' --wakers -p 1234
   recorder record --wall -p 1234 --calls handle_request --slower-than 20ms
   recorder record -p 1234 --label 'q=str(debug_query_string)' --filter 'label.q ~ \"UPDATE*\"'
+  recorder record --heap -- ./server
   recorder record -a --filter 'uid == 1000' --duration 10";
 
 #[derive(clap::Args)]
@@ -262,6 +263,7 @@ impl Args {
                 threshold: fields.off_cpu_thresh,
                 ..events.waiting()?
             },
+            alloc_interval: events.alloc_interval,
             probe_budget: events.probe_budget(),
             calls: calls.choice(),
             labels: events.labels.clone(),

@@ -8,10 +8,17 @@ use anyhow::{Result, ensure};
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 
+use super::input::EventArg;
 use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, TaskArgs, stdout};
 use super::values;
 use crate::filter::label;
+use crate::format::event_name::HEAP;
 use crate::messages;
+use crate::pipeline::Selection;
+use crate::profile::collect::{Breakdown, Collector};
+use crate::profile::frames::{Detail, Nameless};
+use crate::views::export::OneEvent;
+use crate::views::heap;
 use crate::views::report::{self, GraphOptions, Layout, Options, Order, SortKey};
 use crate::views::unsymbolized::UnsymbolizedSamples;
 use crate::views::{ledger, stats};
@@ -27,7 +34,8 @@ Examples:
 
 /// The flags that shape the table. They conflict with `--stats`, and the browser accepts only the
 /// last two.
-const TABLE_FLAGS: [&str; 19] = [
+const TABLE_FLAGS: [&str; 20] = [
+    "event",
     "time_quantum",
     "hierarchy",
     "inverted",
@@ -119,6 +127,8 @@ pub struct Args {
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
+    event: EventArg,
+    #[command(flatten)]
     select: SelectArgs,
     #[command(flatten)]
     sources: SymbolArgs,
@@ -201,6 +211,20 @@ impl Args {
         }
     }
 
+    /// Reads the recording again, for who held the heap at a time.
+    fn holders_at(&self, time: u64) -> Result<Vec<(Vec<String>, u64)>> {
+        let selection = Selection::until(self.select.selection(&self.input)?.as_ref(), time);
+        let detail = Detail { nameless: Nameless::Grouped, ..Detail::default() };
+        let heap = OneEvent::new(
+            Some(HEAP),
+            Collector::new(Breakdown { stack: true, detail, ..Breakdown::default() }),
+        );
+        let read = messages::muted(|| {
+            self.select.read_selected(Some(selection), &self.input, &self.sources, heap, false)
+        })?;
+        Ok(heap::holders(&read.consumer.into_inner(&read.header)?.finish(read.machine)))
+    }
+
     /// Whether to open the browser. It does not use the flags that shape a text report, so any of
     /// those flags selects text.
     fn wants_browser(&self, matches: &ArgMatches) -> bool {
@@ -237,8 +261,14 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         let read = args.select.read(&args.input, &args.sources, stats::CountOnly, true)?;
         (None, read.header, read.summary)
     } else {
-        let collector = options.collector();
-        let read = args.select.read(&args.input, &args.sources, collector, true)?;
+        let mut read = args.event.read(options.collector(), |it| {
+            args.select.read(&args.input, &args.sources, it, true)
+        })?;
+        if let Some(history) =
+            read.summary.ledger.heap_history.as_mut().filter(|it| it.peak_bytes > 0)
+        {
+            history.peak_holders = args.holders_at(history.peak_time)?;
+        }
         (Some(read.consumer.finish(read.machine)), read.header, read.summary)
     };
     if args.header || args.header_only {

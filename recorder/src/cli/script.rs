@@ -5,6 +5,7 @@ use std::io::IsTerminal;
 use anyhow::Result;
 use log::warn;
 
+use super::input::EventArg;
 use super::input::{InlineArgs, InputArgs, ReadResult, SelectArgs, SymbolArgs, TaskArgs, stdout};
 use super::values;
 use crate::format::record::Kind;
@@ -49,6 +50,8 @@ pub struct Args {
     show: ShowArgs,
     #[command(flatten)]
     input: InputArgs,
+    #[command(flatten)]
+    event: EventArg,
     #[command(flatten)]
     select: SelectArgs,
     #[command(flatten)]
@@ -127,13 +130,15 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let script = Script::new(stdout()?, &options);
     let may_show_progress = !std::io::stdout().is_terminal();
-    let ReadResult { consumer, machine, header, summary } = args.select.read_selected(
-        options.selection.clone(),
-        &args.input,
-        &args.sources,
-        script,
-        may_show_progress,
-    )?;
+    let ReadResult { consumer, machine, header, summary } = args.event.read(script, |it| {
+        args.select.read_selected(
+            options.selection.clone(),
+            &args.input,
+            &args.sources,
+            it,
+            may_show_progress,
+        )
+    })?;
     consumer.finish(&header, &machine)?;
     if summary.sample_records == 0 {
         warn!("{}", report::why_empty(&header, &summary.ledger));

@@ -8,7 +8,7 @@ use clap::ArgMatches;
 
 use super::values;
 use crate::format::attr::SampleType;
-use crate::format::event_name::WAITS;
+use crate::format::event_name::{ALLOC, HEAP, WAITS};
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
 use crate::label::Label;
@@ -16,6 +16,7 @@ use crate::pipeline::Undecided;
 use crate::plan::options::{
     CallChoice, EventChoice, EventsOn, Options, PrivilegeLevel, Rate, Target, Tasks, WaitOptions,
 };
+use recorder_common::allocations::MAX_INTERVAL;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Events")]
@@ -34,6 +35,15 @@ pub struct EventArgs {
     /// fast
     #[arg(long)]
     exact_waits: bool,
+    /// Record who allocates memory: the event `alloc`
+    #[arg(long, conflicts_with_all = ["heap", "wall", "off_cpu"])]
+    allocs: bool,
+    /// The same, and what is still in use: the events `alloc` and `heap`
+    #[arg(long, conflicts_with_all = ["wall", "off_cpu"])]
+    heap: bool,
+    /// Take a sample for about every SIZE bytes allocated [default: 512K]
+    #[arg(long, value_name = "SIZE", value_parser = alloc_interval)]
+    pub alloc_interval: Option<u64>,
     /// End the recording if probes take more than this much of a thread's time [default: 50, and
     /// for a command 100]
     #[arg(long, value_name = "PERCENT", value_parser = values::probe_budget)]
@@ -42,8 +52,8 @@ pub struct EventArgs {
     /// 'query=shape(debug_query_string)'; or object, syscall, cmdline or go; may be repeated
     #[arg(long = "label", value_name = "NAME=EXPR")]
     pub labels: Vec<Label>,
-    /// Keep only the samples that satisfy EXPR. With any -e, it applies to the -e, --off-cpu or
-    /// --wall before it
+    /// Keep only the samples that satisfy EXPR. With any -e, it applies to the -e, --off-cpu,
+    /// --wall, --allocs or --heap before it
     #[arg(long, value_name = "EXPR")]
     filter: Vec<String>,
     /// What to do with samples that a filter cannot decide. They are counted either way
@@ -62,6 +72,11 @@ pub struct EventArgs {
     /// Sample only the kernel, with every event
     #[arg(long)]
     all_kernel: bool,
+}
+
+fn alloc_interval(text: &str) -> Result<u64, String> {
+    let bytes = super::storage::size(text).ok().filter(|&bytes| bytes <= MAX_INTERVAL);
+    bytes.ok_or("give a size from 1 to 1G, such as 64K".into())
 }
 
 impl EventArgs {
@@ -96,10 +111,12 @@ impl EventArgs {
         let of_flag = match (self.wall, self.off_cpu) {
             (true, _) => Some(("wall", choice(&format!("cpu-clock,{WAITS}"), true))),
             (_, true) => Some(("off_cpu", choice(WAITS, false))),
+            _ if self.heap => Some(("heap", choice(HEAP, false))),
+            _ if self.allocs => Some(("allocs", choice(ALLOC, false))),
             _ => None,
         };
         if self.event.is_empty() {
-            let default = (!self.wall).then(EventChoice::default);
+            let default = (of_flag.is_none() || self.off_cpu).then(EventChoice::default);
             let choices = default.into_iter().chain(of_flag.map(|(_, choice)| choice));
             return Ok(choices
                 .map(|it| EventChoice { filters: self.filter.clone(), ..it })

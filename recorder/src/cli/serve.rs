@@ -117,6 +117,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<ProcessExit> {
             ..Sampling::default()
         },
         waiting: args.events.waiting()?,
+        alloc_interval: args.events.alloc_interval,
         probe_budget: args.events.probe_budget(),
         labels: args.events.labels.clone(),
         runtimes: args.runtimes,

@@ -12,15 +12,16 @@ use super::selection::{EventArgs, TargetArgs};
 use super::values;
 use crate::format::Header;
 use crate::format::attr::SampleType;
+use crate::format::event_kind::EventKind;
 use crate::format::ledger::Ledger;
 use crate::pipeline::Undecided;
 use crate::plan::Purpose;
 use crate::plan::options::{CallGraph, Options, Sampling, WaitOptions};
 use crate::profile::calls::{CallCollector, CallGraphs};
+use crate::profile::labels::Labels;
 use crate::record::Live;
 use crate::symbols::Symbols;
 use crate::views::browser::{ProfileSource, SourceUpdate, browse, print_regularly};
-use crate::profile::labels::Labels;
 use crate::views::unsymbolized::UnsymbolizedSamples;
 
 /// How many samples it takes to estimate the share that has no symbols.
@@ -117,10 +118,16 @@ impl ProfileSource for Top {
         }
         self.next_update = Instant::now() + self.delay;
         self.has_ended = self.live.targets_ended();
-        let is_too_large = self.call_graphs().size() > MAX_CELLS || self.call_graphs().labels.as_ref().is_some_and(Labels::is_full);
+        let is_too_large = self.call_graphs().size() > MAX_CELLS
+            || self.call_graphs().labels.as_ref().is_some_and(Labels::is_full);
         if is_too_large {
-            warn!("started afresh, since the functions, calls and labels so far take too much memory");
+            warn!(
+                "started afresh, since the functions, calls and labels so far take too much memory"
+            );
             *self.calls_mut() = CallGraphs::default();
+        }
+        if let Some(heap) = self.header().events.of_kind(EventKind::Heap) {
+            self.calls_mut().graphs.get_mut(heap).map(std::mem::take);
         }
         self.live.collect()?;
         if !self.has_checked_names {
@@ -128,7 +135,7 @@ impl ProfileSource for Top {
             self.has_checked_names = unsymbolized.samples() >= ENOUGH_SAMPLES;
             if self.has_checked_names {
                 unsymbolized.log(self.symbols());
-crate::messages::warn_of_each(self.live.view.processor.label_warnings());
+                crate::messages::warn_of_each(self.live.view.processor.label_warnings());
             }
         }
         Ok(if is_too_large { SourceUpdate::StartedOver } else { SourceUpdate::Samples })
@@ -171,7 +178,8 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     let events = args.events.choices(matches)?;
     let undecided = args.events.undecided.unwrap_or(Undecided::Drop);
     let waiting = WaitOptions { no_stacks: args.no_stacks, ..args.events.waiting()? };
-    let options = Options {
+    let mut options = Options {
+        alloc_interval: args.events.alloc_interval,
         events,
         purpose: Purpose::View,
         undecided,
@@ -183,6 +191,9 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         runtimes: args.runtimes,
         ..Options::default()
     };
+    if options.records_allocations() {
+        options.sampling.aggregate = None;
+    }
     let live = Live::start(&options, CallCollector::default())?;
     let filter = options.events[0].filters.join(", ");
     let next_update = Instant::now() + args.delay / 4;

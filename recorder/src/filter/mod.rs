@@ -147,6 +147,7 @@ pub fn describe_terms() -> impl Iterator<Item = (String, String)> {
             let plain = match term.names[0] {
                 "cgroup" => "a path",
                 "wait" => "a time",
+                "size" => "an allocation's bytes",
                 _ => "a number",
             };
             (

@@ -53,6 +53,7 @@ pub const TERMS: &[Term] = &[
     whole(&["period"], Field::Period),
     whole(&["wait"], Field::Wait),
     Term { symbols: &STATES, ..whole(&["state"], Field::State) },
+    whole(&["size"], Field::Size),
     whole(&["addr"], Field::Addr),
     whole(&["phys_addr"], Field::PhysAddr),
     whole(&["txn"], Field::Transaction),

@@ -9,6 +9,8 @@ use super::attr::{Attr, SampleType, pmu, software};
 const WAIT_TAG: u64 = u64::from_le_bytes(*b"offcpu\0\0");
 const WAKER_TAG: u64 = u64::from_le_bytes(*b"wakers\0\0");
 const PROBE_TAG: u64 = u64::from_le_bytes(*b"probe\0\0\0");
+const ALLOC_TAG: u64 = u64::from_le_bytes(*b"alloc\0\0\0");
+const HEAP_TAG: u64 = u64::from_le_bytes(*b"heap\0\0\0\0");
 const PART_OF_WALL_TAG: u64 = u64::from_le_bytes(*b"wall\0\0\0\0");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +26,11 @@ pub enum EventKind {
     Waker,
     /// A probe in a program. Each hit is a sample.
     Probe,
+    /// `alloc`. A sample's address is its block's, its weight is the block's size, and its period is
+    /// the bytes that it stands for. Its ip is in the allocator's caller.
+    Alloc,
+    /// `heap`: the samples of `alloc` whose blocks are still in use. See [`super::heap`].
+    Heap,
 }
 
 /// How a sample counts in a profile.
@@ -37,6 +44,8 @@ pub enum SampleRole {
     /// The sample shows the cause of the next sample, as a waker does. It is kept only if the next
     /// sample is kept.
     Cause,
+    /// The sample shows where a block of memory was allocated.
+    Memory,
 }
 
 /// What an event's periods count.
@@ -44,6 +53,7 @@ pub enum SampleRole {
 pub enum Unit {
     Occurrences,
     Nanoseconds,
+    Bytes,
 }
 
 impl EventKind {
@@ -53,13 +63,25 @@ impl EventKind {
             Self::Perf | Self::Probe => SampleRole::OnCpu,
             Self::Wait => SampleRole::OffCpu,
             Self::Waker => SampleRole::Cause,
+            Self::Alloc | Self::Heap => SampleRole::Memory,
         }
     }
 
     /// Whether the samples come from an eBPF program on a hook or a probe. The event's own
     /// descriptors then serve only to give it ids.
     pub fn is_from_ebpf(self) -> bool {
-        matches!(self, Self::Wait | Self::Probe)
+        matches!(self, Self::Wait | Self::Probe | Self::Alloc)
+    }
+
+    /// Whether the samples are taken by a uprobe, perhaps where a function has no frame.
+    pub fn is_from_uprobe(self) -> bool {
+        matches!(self, Self::Probe | Self::Alloc)
+    }
+
+    /// Whether the ledger of a file that is being written sums the periods of the kept samples.
+    #[inline]
+    pub fn sums_periods(self) -> bool {
+        matches!(self, Self::Wait | Self::Alloc | Self::Heap)
     }
 
     /// Whether the ledger sums the periods of all samples, lost ones included, so that they add up
@@ -86,6 +108,15 @@ impl Attr {
         Self::tagged(PROBE_TAG)
     }
 
+    pub fn of_allocations() -> Self {
+        Self::tagged(ALLOC_TAG)
+    }
+
+    /// The attr of `heap`, which has the same settings as `alloc`.
+    pub fn of_heap(allocations: &Self) -> Self {
+        Self { config1: HEAP_TAG, ..*allocations }
+    }
+
     fn tagged(tag: u64) -> Self {
         Self { config1: tag, ..Self::new(pmu::SOFTWARE, software::BPF_OUTPUT) }
     }
@@ -99,6 +130,8 @@ impl Attr {
             WAIT_TAG => EventKind::Wait,
             WAKER_TAG if self.has_layout_of_wakers() => EventKind::Waker,
             PROBE_TAG => EventKind::Probe,
+            ALLOC_TAG => EventKind::Alloc,
+            HEAP_TAG => EventKind::Heap,
             _ => EventKind::Perf,
         }
     }
@@ -120,6 +153,7 @@ impl Attr {
             EventKind::Perf if self.is_clock() => Unit::Nanoseconds,
             EventKind::Wait | EventKind::Waker => Unit::Nanoseconds,
             EventKind::Perf | EventKind::Probe => Unit::Occurrences,
+            EventKind::Alloc | EventKind::Heap => Unit::Bytes,
         }
     }
 
@@ -139,9 +173,10 @@ impl Attr {
         self.is_clock() && self.config1 == PART_OF_WALL_TAG
     }
 
-    /// A thread nearly always waits inside libc, which distributions build without frame pointers. The
-    /// clock of `--wall` must have the same stacks as the waits it is added to.
+    /// A thread nearly always waits inside libc, which distributions build without frame pointers, and
+    /// it often allocates through such a library. The clock of `--wall` must have the same stacks as the
+    /// waits it is added to.
     pub fn needs_whole_stacks(&self) -> bool {
-        self.role() == SampleRole::OffCpu || self.is_part_of_wall()
+        matches!(self.role(), SampleRole::OffCpu | SampleRole::Memory) || self.is_part_of_wall()
     }
 }

@@ -5,6 +5,8 @@ use super::attr::{Attr, Flags, pmu};
 pub const UNKNOWN_TRACEPOINT: &str = "unknown tracepoint";
 pub const WAITS: &str = "offcpu-time";
 pub const WAKERS: &str = "offcpu-waker";
+pub const ALLOC: &str = "alloc";
+pub const HEAP: &str = "heap";
 /// The name that views show for on-CPU and off-CPU time added together.
 pub const WALL: &str = "wall-clock";
 

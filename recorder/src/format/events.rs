@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use super::OpenError;
 use super::attr::{Attr, Flags, SampleType};
 use super::cursor::Cursor;
+use super::event_kind::EventKind;
 use super::event_kind::SampleRole;
 use super::event_name::split_core_pmu;
 use super::note::Note;
@@ -115,6 +116,11 @@ impl Events {
     /// The index of the event whose samples are waits. A recording has at most one.
     pub fn waits(&self) -> Option<usize> {
         self.list.iter().position(|event| event.attr.role() == SampleRole::OffCpu)
+    }
+
+    /// The index of the first event of a kind.
+    pub fn of_kind(&self, kind: EventKind) -> Option<usize> {
+        self.list.iter().position(|event| event.attr.event_kind() == kind)
     }
 
     /// The indexes of the clock and the wait event of `--wall`, the lower one first.

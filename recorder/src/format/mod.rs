@@ -26,6 +26,7 @@ pub mod features;
 pub mod filter_changes;
 mod framer;
 mod header;
+pub mod heap;
 pub mod interpreted;
 pub mod labels;
 mod late_names;

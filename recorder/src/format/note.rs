@@ -11,6 +11,7 @@ use recorder_common::lengths;
 
 use super::calls::{Call, CallRules, Ending};
 use super::cursor::{Cursor, put_padded, until_nul};
+use super::heap::HeapNote;
 use super::record::{Kind, Record, put_record};
 use super::{Pid, Tid};
 
@@ -73,8 +74,14 @@ impl Counter {
     pub const PROBE_PEAK: Self = Self(36);
     /// Nonzero if probes went over their budget, which ended the recording.
     pub const OVER_BUDGET: Self = Self(37);
+    const FIRST_OF_HEAP: u64 = 900;
     const FIRST_OF_LENGTHS: u64 = 1000;
     const FIRST_OF_CALLS: u64 = 2000;
+
+    /// See [`super::heap::HeapFigure`].
+    pub(super) fn of_heap(number: u64) -> Self {
+        Self(Self::FIRST_OF_HEAP + number)
+    }
 
     /// See [`super::calls::CallFigures`].
     pub fn of_calls(number: u64) -> Self {
@@ -213,33 +220,64 @@ impl Marks {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Note<'a> {
     /// recorder wrote the file, in this version of the format.
-    Begin { version: u16 },
+    Begin {
+        version: u16,
+    },
     /// The event's samples passed this filter.
-    Filter { event: usize, text: &'a [u8] },
+    Filter {
+        event: usize,
+        text: &'a [u8],
+    },
     /// Adds `amount` to a counter of the event, or for a counter of calls, of that subject.
-    Add { event: usize, counter: Counter, amount: u64 },
+    Add {
+        event: usize,
+        counter: Counter,
+        amount: u64,
+    },
     /// The recording was finished, and its ledger is complete.
     End,
     /// The file is a part or a snapshot: sampling had begun before it, or went on after it.
     Excerpt,
     /// The records from `since` to `time` give all of a process's thread names and mappings, so it
     /// is no longer stale. This note is sorted by its time, like the kernel's records.
-    Described { pid: Pid, since: u64, time: u64 },
+    Described {
+        pid: Pid,
+        since: u64,
+        time: u64,
+    },
     /// Embedded names: see [`super::names`]. Unless `is_late`, they come before the samples that
     /// need them.
-    Names { is_late: bool, body: &'a [u8] },
+    Names {
+        is_late: bool,
+        body: &'a [u8],
+    },
     /// From here on, names may come after the samples that need them.
     NamesMayBeLate,
     /// The recording follows the calls of `name`, which is its subject of this index.
-    Calls { subject: usize, rules: CallRules, name: &'a [u8] },
+    Calls {
+        subject: usize,
+        rules: CallRules,
+        name: &'a [u8],
+    },
     /// A call that reached the threshold. The note is sorted by the call's end.
-    SlowCall { call: Call, labels: &'a [u8] },
+    SlowCall {
+        call: Call,
+        labels: &'a [u8],
+    },
     /// Adds to the calls of a subject that had one value of one label.
     CallsOfValue(CallsOfValue<'a>),
     /// The recording has this label, from the `--label` flag of this index.
-    Label { index: usize, name: &'a [u8], expression: &'a [u8] },
+    Label {
+        index: usize,
+        name: &'a [u8],
+        expression: &'a [u8],
+    },
     /// From `time` on, `text` is the filter of every event. It is empty if there is no filter.
-    FilterChange { time: u64, text: &'a [u8] },
+    FilterChange {
+        time: u64,
+        text: &'a [u8],
+    },
+    Heap(HeapNote),
 }
 
 impl<'a> Note<'a> {
@@ -304,6 +342,7 @@ impl<'a> Note<'a> {
                     buckets: body.rest(),
                 }))
             }
+            15 => HeapNote::parse(&mut body).map(Self::Heap),
             _ => None,
         }
     }
@@ -317,6 +356,7 @@ impl<'a> Note<'a> {
         match Note::parse(record)? {
             Note::Described { time: time @ 1.., .. } => Some(time),
             Note::SlowCall { call, .. } => Some(call.end()),
+            Note::Heap(note) => note.time(),
             _ => None,
         }
     }
@@ -336,6 +376,7 @@ impl<'a> Note<'a> {
             Self::Label { index, .. } => (13, index),
             Self::CallsOfValue(calls) => (14, calls.subject),
             Self::FilterChange { .. } => (12, 0),
+            Self::Heap(_) => (15, 0),
         };
         put_record(out, Kind::EVENT_TYPE, 0, |out| {
             out.put_slice(&MAGIC);
@@ -384,6 +425,7 @@ impl<'a> Note<'a> {
                     out.put_u64_le(time);
                     put_padded(out, text, 8);
                 }
+                Self::Heap(note) => note.put(out),
                 Self::Begin { .. } | Self::End | Self::Excerpt | Self::NamesMayBeLate => {}
             }
         });

@@ -175,7 +175,8 @@ impl<'a> Sample<'a> {
     /// Whether the thread was in the kernel. This is true of every wait and waker, although their
     /// mode is that of the user code that made the system call.
     pub fn was_in_kernel(&self) -> bool {
-        self.mode() == Mode::Kernel || self.attr.role() != SampleRole::OnCpu
+        self.mode() == Mode::Kernel
+            || matches!(self.attr.role(), SampleRole::OffCpu | SampleRole::Cause)
     }
 
     /// The id and running total of each counter that the sample read.
@@ -220,6 +221,19 @@ impl<'a> Sample<'a> {
     #[inline]
     pub fn count(&self) -> u64 {
         if self.is_continuation { 0 } else { self.merged.max(1).into() }
+    }
+
+    /// The size of an allocation's block. 0 for any other sample.
+    pub fn block_size(&self) -> u64 {
+        let details = (self.attr.role() == SampleRole::Memory).then(|| self.details()).flatten();
+        details.map_or(0, |details| details.weight)
+    }
+
+    /// Where the weight is in the sample's record, if it has one.
+    pub fn weight_offset(&self) -> Option<usize> {
+        let after_dump = self.details()?.dump_offsets[2];
+        let tail = self.record.bytes().len() - self.tail.len();
+        self.attr.samples(SampleType::WEIGHT).then_some(tail + after_dump)
     }
 
     /// The same sample with another call chain. Its record keeps the old one.

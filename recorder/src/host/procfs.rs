@@ -253,6 +253,16 @@ pub fn has_socket(pid: Pid, inode: u64) -> bool {
     links.any(|link| link.path().read_link().is_ok_and(|target| target.as_os_str() == &*wanted))
 }
 
+pub fn environment(pid: Pid) -> Option<Vec<u8>> {
+    fs::read(format!("/proc/{}/environ", pid.0)).ok()
+}
+
+/// 0 once the process's main thread has ended.
+pub fn resident_bytes(pid: Pid) -> Option<u64> {
+    let sizes = fs::read_to_string(format!("/proc/{}/statm", pid.0)).ok()?;
+    Some(sizes.split(' ').nth(1)?.parse::<u64>().ok()? * rustix::param::page_size() as u64)
+}
+
 /// The recorder's own resident memory, and the part of it that no file backs.
 pub fn own_resident_bytes() -> Option<(usize, usize)> {
     let sizes = fs::read_to_string("/proc/self/statm").ok()?;

@@ -132,15 +132,15 @@ impl Compiler<'_> {
             }
             Expression::Index(of, index) => {
                 let first = self.target(self.operand(of)?)?;
-first.check_is_outside_kernel()?;
+                first.check_is_outside_kernel()?;
                 let size =
                     first.kind.bytes().context("its elements have no size; use an offset")?;
                 first.plus(index.wrapping_mul(size))
             }
             Expression::Offset(of, offset) => {
                 let of = self.operand(of)?.pointer()?;
-of.check_is_outside_kernel()?;
-let kind = if matches!(of.kind, Type::Integer { .. }) {
+                of.check_is_outside_kernel()?;
+                let kind = if matches!(of.kind, Type::Integer { .. }) {
                     of.kind
                 } else {
                     Type::Pointer(None)

@@ -185,6 +185,16 @@ impl Machine {
         self.tasks.has_thread(tid)
     }
 
+    /// Whether all threads of a process have exited.
+    pub fn has_ended(&self, pid: Pid) -> bool {
+        self.tasks.running(pid).is_none() && !self.tasks.has_running_thread(pid)
+    }
+
+    /// Whether a thread's id now belongs to another process.
+    pub fn is_reused(&self, pid: Pid, tid: Tid) -> bool {
+        self.tasks.process_id_of(tid).is_some_and(|owner| owner != pid)
+    }
+
     pub fn process(&self, pid: Pid) -> &Process {
         self.tasks.process(pid)
     }

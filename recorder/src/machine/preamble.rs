@@ -47,7 +47,7 @@ impl Machine {
         put_record(out, Kind::FINISHED_INIT, 0, |_| {});
     }
 
-    fn put_mappings(&self, pid: Pid, encoder: &mut Encoder) {
+    pub fn put_mappings(&self, pid: Pid, encoder: &mut Encoder) {
         let process = self.tasks.process(pid);
         // Mappings from before the last exec would only make the file larger.
         let is_current = |time| process.exec_time.is_none_or(|exec| time >= exec);

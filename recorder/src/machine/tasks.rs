@@ -136,6 +136,15 @@ impl Tasks {
         self.threads.get(&tid).filter(|thread| thread.pid == pid)?.name()
     }
 
+    pub fn process_id_of(&self, tid: Tid) -> Option<Pid> {
+        self.threads.get(&tid).map(|thread| thread.pid)
+    }
+
+    /// It looks through all threads.
+    pub fn has_running_thread(&self, pid: Pid) -> bool {
+        self.threads.values().any(|thread| thread.pid == pid && !thread.has_exited)
+    }
+
     pub fn has_thread(&self, tid: Tid) -> bool {
         self.threads.contains_key(&tid)
     }

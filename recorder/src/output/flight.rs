@@ -13,6 +13,7 @@ use bytes::BytesMut;
 
 use super::series::{Series, finish_excerpt};
 use super::{Output, OutputFile, Written};
+use crate::format::heap::HeapNote;
 use crate::format::ledger::Ledger;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Record};
@@ -44,6 +45,9 @@ struct RecordQueue {
     /// The ledger of the whole recording, including evicted records.
     ledger: Ledger,
     names: NameNotes,
+    /// Set from the start of a heap's listing until its snapshot is written. No later snapshot may have
+    /// these records, so they are not queued.
+    listing: Option<Vec<u8>>,
 }
 
 /// The notes with names, which are kept outside the queue.
@@ -74,8 +78,16 @@ impl Flight {
             older_chunks: 0,
             lifetime: NAMES_LIFETIME,
         };
-        let queue =
-            RecordQueue { series, chunks, queued_bytes: 0, capacity, machine, ledger, names };
+        let queue = RecordQueue {
+            series,
+            chunks,
+            queued_bytes: 0,
+            capacity,
+            machine,
+            ledger,
+            names,
+            listing: None,
+        };
         Self { last, queue, snapshot_bytes: 0 }
     }
 
@@ -128,7 +140,7 @@ impl RecordQueue {
     fn write_to(&self, file: &mut OutputFile) -> Result<()> {
         file.write(&self.series.preamble(&self.machine))?;
         let names = [&self.names.older, &self.names.newer].into_iter().filter(|it| !it.is_empty());
-        for chunk in names.chain(&self.chunks) {
+        for chunk in names.chain(&self.chunks).chain(&self.listing) {
             file.write(chunk)?;
         }
         let mut totals = BytesMut::new();
@@ -147,9 +159,20 @@ impl Output for Flight {
                 Kind::EVENT_TYPE if matches!(Note::parse(record), Some(Note::Names { .. })) => {
                     queue.names.newer.extend_from_slice(record.bytes());
                 }
+                Kind::EVENT_TYPE
+                    if matches!(
+                        Note::parse(record),
+                        Some(Note::Heap(HeapNote::Listing { .. }))
+                    ) =>
+                {
+                    queue.listing = Some(record.bytes().into());
+                }
                 // Not queued: a snapshot gets the ledger's totals in place of these records.
                 Kind::EVENT_TYPE if Note::time_of(record).is_none() => {}
                 Kind::LOST_SAMPLES | Kind::THROTTLE | Kind::UNTHROTTLE => {}
+                _ if let Some(listing) = &mut queue.listing => {
+                    listing.extend_from_slice(record.bytes());
+                }
                 // While nothing is sampled, empty rounds would push the samples out of the queue.
                 Kind::FINISHED_ROUND if !has_queued_record => {}
                 // The records so far describe the initial state, which the machine keeps.
@@ -167,6 +190,7 @@ impl Output for Flight {
         let name = self.queue.series.next_name();
         let (draft, mut snapshot) = self.queue.series.start(name)?;
         self.queue.write_to(&mut snapshot)?;
+        self.queue.listing = None;
         let written = finish_excerpt(snapshot)?;
         draft.publish()?;
         self.snapshot_bytes += written.bytes;

@@ -51,6 +51,15 @@ impl Written {
     }
 }
 
+/// Where an output wants the heap's listing as it is rotated or finished. See [`crate::format::heap`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ListingPlace {
+    AtEnd,
+    /// In [`Output::write_listing`], with names and side-band of its own.
+    Apart,
+    Nowhere,
+}
+
 /// A place that records are written to, in batches of whole records.
 pub trait Output {
     fn write(&mut self, records: &[u8]) -> Result<()>;
@@ -58,6 +67,14 @@ pub trait Output {
     /// Ends a part, writes a snapshot or sets a window's mark at `time`. A plain file does nothing.
     /// `machine` has seen exactly the records up to `time`.
     fn rotate(&mut self, _machine: &Machine, _time: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn listing_place(&mut self) -> ListingPlace {
+        ListingPlace::AtEnd
+    }
+
+    fn write_listing(&mut self, _records: &[u8]) -> Result<()> {
         Ok(())
     }
 

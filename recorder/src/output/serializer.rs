@@ -74,6 +74,15 @@ impl Serializer {
         }
     }
 
+    /// A serializer for the same events that has written nothing yet. See [`Excerpt::new`].
+    pub fn for_excerpt(&self, attr: Attr) -> Self {
+        let symbolizer = Some(Symbolizer::new(EmbedLevel::Names));
+        Self {
+            excerpt: Some(Excerpt::new(attr)),
+            ..Self::new(self.unwound_attrs.clone(), None, symbolizer)
+        }
+    }
+
     /// Adds the merged samples to the batch, whether or not their interval is over.
     pub fn put_merged(&mut self) {
         self.merger.put(&self.unwound_attrs, &mut self.out);
@@ -147,6 +156,13 @@ impl Serializer {
         Ok(())
     }
 
+    /// The batch with all of its names, for a serializer that has no output.
+    pub fn into_batch(mut self, machine: &Machine) -> BytesMut {
+        self.symbolizer.iter_mut().for_each(|symbolizer| symbolizer.upkeep(&machine.symbols, true));
+        self.put_names_first();
+        self.out
+    }
+
     fn put_names_first(&mut self) {
         let mut notes = BytesMut::new();
         if let Some(symbolizer) = &mut self.symbolizer {
@@ -168,6 +184,14 @@ impl Serializer {
         }
         output.write(&self.out)?;
         self.out.clear();
+        Ok(())
+    }
+}
+
+/// By itself, a serializer gathers one batch.
+impl Consumer for Serializer {
+    fn sample(&mut self, _: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
+        Serializer::sample(self, machine, sample);
         Ok(())
     }
 }

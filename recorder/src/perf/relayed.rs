@@ -3,11 +3,14 @@
 use bytes::BytesMut;
 
 use crate::format::attr::{Attr, SampleType};
+use crate::format::event_kind::EventKind;
 use crate::format::record::{HEADER_BYTES, Kind, Record};
+use crate::format::sample::Sample;
+use recorder_common::allocations::Allocation;
+use zerocopy::FromBytes;
 
-/// The size of a relayed sample's raw data: a 32-bit size, the period, the data address, and
-/// padding.
-const RAW_BYTES: usize = 24;
+/// The raw data of a relayed sample is between a 32-bit size and as much padding.
+const RAW_FRAMING_BYTES: usize = 8;
 
 /// Moves the period and the data address, which the relay does not know, from a sample's raw data
 /// to their proper fields.
@@ -19,15 +22,16 @@ pub struct Repair {
     callchain: Option<usize>,
     /// Where the fields before the call chain end.
     fixed_end: usize,
-    /// Whether labels follow the data address. They become the sample's last field.
-    has_labels: bool,
+    /// The size of the raw data without any labels, which follow it and become the sample's last field.
+    raw_bytes: usize,
+    attr: Attr,
 }
 
 /// `rest` starts with raw data that has labels before its padding. Leaves that data without them.
-fn move_labels_to_end(rest: &mut [u8]) {
+fn move_labels_to_end(rest: &mut [u8], raw_bytes: usize) {
     let size = u32::from_le_bytes(rest.as_chunks().0[0]) as usize;
-    let after_address = &mut rest[RAW_BYTES - 4..];
-    let labels = (size + 4).saturating_sub(RAW_BYTES).min(after_address.len());
+    let after_address = &mut rest[raw_bytes - 4..];
+    let labels = (size + 4).saturating_sub(raw_bytes).min(after_address.len());
     after_address.rotate_left(labels);
 }
 
@@ -51,9 +55,23 @@ impl Repair {
             period: offset(T::PERIOD),
             callchain: offset(T::CALLCHAIN),
             fixed_end: start_of(T::CALLCHAIN),
-            has_labels: attr.has_labels(),
+            raw_bytes: RAW_FRAMING_BYTES
+                + match attr.event_kind() {
+                    EventKind::Alloc => size_of::<Allocation>(),
+                    _ => 16,
+                },
+            attr: *attr,
         };
         attr.samples(T::ADDR | T::PERIOD | T::AUX).then_some(repair)
+    }
+
+    /// Gives an allocation's sample the block's size as its weight, and the caller as its ip.
+    fn describe_block(&self, sample: &mut [u8], allocation: Allocation) {
+        let parsed = Record::first(sample).and_then(|record| Sample::parse(record, &self.attr, 0));
+        if let Some(weight) = parsed.and_then(|it| it.weight_offset()) {
+            sample[weight..][..8].copy_from_slice(&allocation.size.to_le_bytes());
+        }
+        sample[HEADER_BYTES + 8..][..8].copy_from_slice(&allocation.caller.to_le_bytes());
     }
 
     /// Repairs the samples from `start` on, and closes the gaps that their raw data leaves.
@@ -66,23 +84,31 @@ impl Repair {
                 .and_then(|offset| record.word(offset / 8 - 1))
                 .map_or(0, |depth| 1 + depth as usize);
             let raw_start = self.fixed_end + 8 * depth;
-            let has_raw = record.kind() == Kind::SAMPLE && raw_start + RAW_BYTES <= len;
+            let has_raw = record.kind() == Kind::SAMPLE && raw_start + self.raw_bytes <= len;
             let raw = has_raw.then_some(raw_start);
-            let (head, gap) = raw.map_or((len, 0), |raw| (raw, RAW_BYTES));
+            let (head, gap) = raw.map_or((len, 0), |raw| (raw, self.raw_bytes));
+            let mut allocation = None;
             if let Some(raw) = raw {
                 let sample = &mut records[from..from + len];
+                if self.attr.event_kind() == EventKind::Alloc {
+                    allocation =
+                        Allocation::read_from_prefix(&sample[raw + 4..]).ok().map(|it| it.0);
+                }
                 for (source, place) in [(raw + 4, self.period), (raw + 12, self.addr)] {
                     if let Some(place) = place {
                         sample.copy_within(source..source + 8, place);
                     }
                 }
-                if self.has_labels {
-                    move_labels_to_end(&mut sample[raw..]);
+                if self.attr.has_labels() {
+                    move_labels_to_end(&mut sample[raw..], self.raw_bytes);
                 }
                 sample[6..8].copy_from_slice(&((len - gap) as u16).to_le_bytes());
             }
             records.copy_within(from..from + head, to);
             records.copy_within(from + head + gap..from + len, to + head);
+            if let Some(allocation) = allocation {
+                self.describe_block(&mut records[to..to + len - gap], allocation);
+            }
             from += len;
             to += len - gap;
         }

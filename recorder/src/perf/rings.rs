@@ -12,6 +12,7 @@ use super::refusal;
 use super::relayed::Repair;
 use super::ring::{Ring, RingError, is_trigger_record};
 use crate::format::attr::UserStack;
+use crate::format::event_kind::EventKind;
 use crate::format::events::{Event, Events};
 use crate::format::record::{HEADER_BYTES, Kind, Record};
 use crate::format::stack_copy::StackCopies;
@@ -334,7 +335,10 @@ impl Rings {
                 .writers
                 .iter()
                 .map(|&event| &events[event])
-                .filter(|event| !event.attr.is_dummy());
+                // The samples of `heap` are made later, from those of `alloc`.
+                .filter(|event| {
+                    !event.attr.is_dummy() && event.attr.event_kind() != EventKind::Heap
+                });
             if let [only] = samplers.collect::<Vec<_>>()[..] {
                 ring.sole_sampler.clone_from(&only.ids);
                 ring.sole_sampler.sort_unstable();

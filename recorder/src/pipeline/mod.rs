@@ -1,7 +1,7 @@
 //! The stages that every sample passes through, whether it comes from a ring or from a file:
 //!
 //! ```text
-//! source -> order -> machine -> select -> unwind -> filter -> wakers -> consumer
+//! source -> order -> machine -> select -> unwind -> filter -> wakers -> heap -> consumer
 //! ```
 //!
 //! `format` puts records in order, and a [`Pipeline`] runs the other stages. The consumer is a
@@ -9,6 +9,7 @@
 //! pipeline's one [`Machine`].
 
 pub mod filter;
+pub mod heap;
 mod select;
 #[cfg(test)]
 pub mod tests;
@@ -25,7 +26,9 @@ use unwind::UnwindStage;
 pub use unwind::UserCode;
 use wakers::{HeldWait, Retries, Share, WakerStage};
 
+use self::heap::{HeapStage, Lifetime};
 use crate::format::attr::UserStack;
+use crate::format::event_kind::EventKind;
 use crate::format::event_kind::SampleRole;
 use crate::format::interpreted::Volume;
 use crate::format::ledger::{Ledger, TallyChanges, entry};
@@ -73,6 +76,14 @@ pub trait Consumer {
     /// wait that is put down to this waker.
     fn woken_by(&mut self, _: &mut Machine, _waker: &Sample) {}
 
+    /// Whether the consumer draws the heap over time. It then gets a sample of `heap` for every block
+    /// of a file, in use or not, each after a call of [`Self::block_lasts`].
+    fn draws_freed_blocks(&self) -> bool {
+        false
+    }
+
+    fn block_lasts(&mut self, _: Lifetime) {}
+
     /// Receives every record that is not a sample, after the machine has applied it.
     fn record(&mut self, _: &Header, _: &mut Machine, _: Record) -> Result<()> {
         Ok(())
@@ -95,6 +106,7 @@ pub struct Config {
     /// The first volume for interpreted functions. If the samples of two pipelines are read
     /// together, they must use different volumes.
     pub first_volume: Volume,
+    pub heap: HeapStage,
 }
 
 pub struct Pipeline<C> {
@@ -104,6 +116,7 @@ pub struct Pipeline<C> {
     pub filter: FilterStage,
     wakers: WakerStage,
     retries: Retries,
+    pub heap: HeapStage,
     pub consumer: C,
     /// For each event, the changes that the stages have made to its ledger since
     /// [`Self::take_changes`] was last called.
@@ -142,6 +155,7 @@ impl<C: Consumer> Pipeline<C> {
             filter: FilterStage::new(config.filters, config.undecided, config.pass),
             wakers: WakerStage::default(),
             retries: Retries::default(),
+            heap: config.heap,
             consumer,
             changes: Vec::new(),
             now: 0,
@@ -174,6 +188,16 @@ impl<C: Consumer> Pipeline<C> {
         let held = self.retries.release_all();
         self.deliver_held(header, held)?;
         self.end_samples(header);
+        let mut of_heap = None;
+        match (&mut self.heap, header.events.of_kind(EventKind::Heap)) {
+            (HeapStage::Replay(replay), Some(event)) => replay.conclude(event, ledger),
+            (HeapStage::AsListed, Some(_)) if self.select.has_selection() => {
+                of_heap = Some(
+                    "a pipe has `heap` only for its end; save it to a file to choose a time".into(),
+                );
+            }
+            _ => {}
+        }
         for (event, changes) in self.take_changes() {
             ledger.apply(event, &changes);
         }
@@ -182,7 +206,8 @@ impl<C: Consumer> Pipeline<C> {
             texts.iter().for_each(|text| ledger.add_filter(event, text));
         }
         ledger.filter_changes.narrow(texts);
-        Ok(warnings(&self.machine, &self.unwind, &mut self.filter))
+        let warnings = warnings(&self.machine, &self.unwind, &mut self.filter);
+        Ok(warnings.into_iter().chain(of_heap).collect())
     }
 
     /// Called when no more samples will come. Drops the wakers whose waits never came.
@@ -269,6 +294,12 @@ impl<C: Consumer> Pipeline<C> {
 
     #[inline(never)]
     fn run_stages(&mut self, header: &Header, sample: &Sample, earlier: Verdict) -> Result<()> {
+        if let (SampleRole::Memory, HeapStage::Replay(replay)) =
+            (sample.attr.role(), &mut self.heap)
+            && !replay.admits(sample)
+        {
+            return Ok(());
+        }
         let Some(sample) = &self.select.clip(sample) else {
             self.wakers.forget_wakers_of(sample);
             return Ok(());
@@ -320,6 +351,9 @@ impl<C: Consumer> Pipeline<C> {
             Outcome::Drop(_) if original.is_preview() && self.machine.is_live() => return Ok(()),
             Outcome::Drop(cause) => {
                 changes.drop_sample(original, cause);
+                if let Some(heap) = self.count_block(header, original, false) {
+                    entry(&mut self.changes, heap).drop_sample(original, cause);
+                }
                 self.wakers.drop_wakers_of(header, original, &mut self.changes);
                 return Ok(());
             }
@@ -327,7 +361,9 @@ impl<C: Consumer> Pipeline<C> {
         if sample.marks != original.marks {
             changes.mark_sample(original, sample.marks);
         }
-        if sample.attr.role() == SampleRole::Cause {
+        if sample.attr.role() == SampleRole::Memory {
+            return self.deliver_block(header, original, &sample);
+        } else if sample.attr.role() == SampleRole::Cause {
             self.wakers.hold(header, &sample, self.machine.is_live(), &mut self.changes);
             return Ok(());
         }
@@ -341,6 +377,44 @@ impl<C: Consumer> Pipeline<C> {
         let (settled, shares) = self.retries.add(header, &mut self.machine, &sample, shares);
         self.deliver_held(header, settled)?;
         shares.map_or(Ok(()), |shares| self.deliver_with_wakers(header, &sample, &shares))
+    }
+
+    /// See [`heap::Replay::count`]. Returns the index of `heap`, if the sample is one of `alloc` that
+    /// also counts there.
+    fn count_block(&mut self, header: &Header, original: &Sample, is_kept: bool) -> Option<usize> {
+        let (SampleRole::Memory, HeapStage::Replay(replay)) =
+            (original.attr.role(), &mut self.heap)
+        else {
+            return None;
+        };
+        let is_in_use = replay.count(original, is_kept);
+        header.events.of_kind(EventKind::Heap).filter(|&heap| is_in_use && heap != original.event)
+    }
+
+    fn deliver_block(&mut self, header: &Header, original: &Sample, sample: &Sample) -> Result<()> {
+        if let Some(heap) = self.count_block(header, original, true) {
+            entry(&mut self.changes, heap).mark_sample(original, sample.marks);
+        }
+        let Self { heap, machine, consumer, .. } = self;
+        match (heap, header.events.of_kind(EventKind::Heap)) {
+            (HeapStage::Follow(follower), _) => {
+                consumer.sample(header, machine, sample)?;
+                follower.add(header, machine, sample, consumer)
+            }
+            (HeapStage::Replay(replay), Some(event)) => {
+                if sample.event != event {
+                    consumer.sample(header, machine, sample)?;
+                }
+                if !replay.lifetime.is_in_use && !consumer.draws_freed_blocks() {
+                    return Ok(());
+                }
+                let mut of_heap = *sample;
+                (of_heap.event, of_heap.attr) = (event, &header.events[event].attr);
+                consumer.block_lasts(replay.lifetime);
+                consumer.sample(header, machine, &of_heap)
+            }
+            _ => consumer.sample(header, machine, sample),
+        }
     }
 
     fn deliver_held(&mut self, header: &Header, waits: Vec<HeldWait>) -> Result<()> {
@@ -391,6 +465,11 @@ impl<C: Consumer> Visitor for Pipeline<C> {
         self.deliver_held(header, held)?;
         self.machine.observe(header, record);
         self.evict_if_due();
-        self.consumer.record(header, &mut self.machine, record)
+        match &mut self.heap {
+            HeapStage::Follow(follower) => {
+                follower.record(header, &mut self.machine, record, &mut self.consumer)
+            }
+            _ => self.consumer.record(header, &mut self.machine, record),
+        }
     }
 }

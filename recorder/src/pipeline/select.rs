@@ -21,6 +21,20 @@ impl Selection {
         Self { ranges, thread }
     }
 
+    /// The end of the last range.
+    pub fn end(&self) -> u64 {
+        self.ranges.iter().map(|range| *range.end()).max().unwrap_or(0)
+    }
+
+    /// What `selection` has up to `time`.
+    pub fn until(selection: Option<&Self>, time: u64) -> Self {
+        let Some(Self { ranges, thread }) = selection else {
+            return Self::new(vec![0..=time], None);
+        };
+        let begun = ranges.iter().filter(|range| *range.start() <= time);
+        Self::new(begun.map(|range| *range.start()..=time.min(*range.end())).collect(), *thread)
+    }
+
     pub fn has_thread(&self, tid: Tid) -> bool {
         self.thread.is_none_or(|chosen| chosen == tid)
     }
@@ -54,6 +68,10 @@ pub struct SelectStage {
 impl SelectStage {
     pub fn new(selection: Option<Selection>) -> Self {
         Self { selection, has_selected: false }
+    }
+
+    pub fn has_selection(&self) -> bool {
+        self.selection.is_some()
     }
 
     /// Whether there is a selection, and no sample so far was in it.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::Purpose;
 use crate::format::attr::SampleType;
 use crate::format::calls::CallRules;
+use crate::format::event_name::{ALLOC, HEAP};
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
@@ -24,6 +25,8 @@ pub struct Options {
     pub waiting: WaitOptions,
     pub calls: Option<CallChoice>,
     pub labels: Vec<Label>,
+    /// `--alloc-interval`.
+    pub alloc_interval: Option<u64>,
     /// `--probe-budget`, as a share of a thread's time.
     pub probe_budget: Option<f64>,
     /// `--runtimes`: whether Node and Java are made to write perf maps.
@@ -54,6 +57,13 @@ impl Options {
     /// Whether the command is started with the options that make Node and Java write perf maps.
     pub fn launches_runtimes(&self) -> bool {
         self.runtimes && matches!(self.target.tasks, Tasks::Command)
+    }
+
+    /// Whether one of the events is `alloc` or `heap`.
+    pub fn records_allocations(&self) -> bool {
+        let names =
+            self.events.iter().flat_map(|it| it.text.iter().flat_map(|text| text.split(',')));
+        names.map(str::trim).any(|name| [ALLOC, HEAP].contains(&name))
     }
 
     /// Replaces the filters of every event with `texts`.

@@ -7,7 +7,6 @@ use super::PlannedEvent;
 use super::capabilities::Capabilities;
 use super::options::{CallGraph, PrivilegeLevel, Sampling};
 use crate::format::attr::{Flags, SampleType, UserStack};
-use crate::format::event_kind::EventKind;
 use crate::host::limits::kernel_setting;
 
 /// The size of a stack dump where whole stacks are not available. A dump takes its full size in the
@@ -85,7 +84,7 @@ impl PlannedEvent {
             // aarch64, where a leaf's caller is usually in a register.
             Some(CallGraph::FramePointers)
                 if self.tests_stacks()
-                    || self.spec.attr.event_kind() == EventKind::Probe
+                    || self.spec.attr.event_kind().is_from_uprobe()
                     || cfg!(target_arch = "aarch64") =>
             {
                 self.request_user_stack(UserStack::NeedsLeafFixup, FIXUP_DUMP_BYTES);

@@ -35,6 +35,8 @@ pub struct Breakdown {
     /// Whether a sample in an interpreter counts for the interpreter's machine code, instead of the
     /// interpreted function.
     pub machine_code: bool,
+    /// Whether an allocation counts as the blocks that it stands for, instead of as one sample.
+    pub blocks: bool,
     pub detail: Detail,
 }
 
@@ -180,7 +182,8 @@ impl Collector {
     #[inline(always)]
     fn add(&mut self, machine: &mut Machine, sample: &Sample) {
         let (context, version) = self.context_of(machine, sample);
-        let weight = Weight::of(sample);
+        let is_in_blocks = self.breakdown.blocks && sample.attr.role() == SampleRole::Memory;
+        let weight = if is_in_blocks { Weight::in_blocks(sample) } else { Weight::of(sample) };
         if self.breakdown.stack && (!sample.callchain.is_empty() || self.frames.is_marked(sample)) {
             self.resolve_inlines(sample);
             self.add_stack(machine, sample, context, weight);

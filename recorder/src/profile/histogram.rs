@@ -1,10 +1,12 @@
 //! Sparse histograms: a cell exists only where a sample fell.
 
+use std::hash::BuildHasher;
 use std::hash::Hash;
 use std::ops::AddAssign;
 
 use super::intern::{Interner, grow};
 use crate::format::sample::Sample;
+use foldhash::fast::FixedState;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Weight {
@@ -16,6 +18,14 @@ impl Weight {
     #[inline]
     pub fn of(sample: &Sample) -> Self {
         Self { samples: sample.count(), period: sample.period }
+    }
+
+    /// For an allocation. The number of blocks is rounded up or down by chance, and so without bias.
+    #[cold]
+    pub fn in_blocks(sample: &Sample) -> Self {
+        let size = sample.block_size().max(1);
+        let chance = FixedState::default().hash_one((sample.addr, sample.time)) % size;
+        Self { samples: sample.period.saturating_add(chance) / size, period: sample.period }
     }
 }
 

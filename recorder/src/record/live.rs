@@ -92,13 +92,15 @@ impl<C: Consumer> Live<C> {
         self.view.work()
     }
 
-    /// Delivers all samples up to a moment ago to the consumer, and updates the ledger.
+    /// Delivers all samples up to a moment ago to the consumer, and the whole of `heap` anew. Updates
+    /// the ledger.
     pub fn collect(&mut self) -> Result<()> {
         self.session.follow_targets();
         self.session.flush_unfinished()?;
         self.session.update_ledger()?;
         self.session.flush_histograms()?;
-        self.view.work()
+        self.view.work()?;
+        self.view.processor.list_heap()
     }
 
     pub fn targets_ended(&self) -> bool {

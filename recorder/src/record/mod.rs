@@ -20,6 +20,7 @@ mod mover;
 mod processor;
 mod readiness;
 mod recovery;
+mod sampler;
 mod second_pass;
 mod service;
 mod session;
@@ -37,6 +38,7 @@ pub use doctor::{Finding, examine};
 use event_loop::{Recording, Stop};
 pub use live::Live;
 use readiness::Signals;
+pub use sampler::remove_when_unused;
 use second_pass::SecondPass;
 pub use service::record_into_window;
 pub use start::Planned;
@@ -54,11 +56,11 @@ fn fork_command(options: &Options) -> Result<Option<Workload>> {
     if options.command.is_empty() {
         return Ok(None);
     }
-    let workload = Workload::fork_paused(
-        &jit::command(options),
-        &jit::environment(options),
-        is_stdout(&options.output),
-    )?;
+    let (sampler, of_sampler) = sampler::prepare(options)?;
+    let variables = [jit::environment(options), of_sampler].concat();
+    let mut workload =
+        Workload::fork_paused(&jit::command(options), &variables, is_stdout(&options.output))?;
+    workload.sampler = sampler;
     Ok(Some(workload))
 }
 

@@ -34,6 +34,7 @@ use crate::host::sys;
 use crate::machine::Machine;
 use crate::messages::warn_of_each;
 use crate::pipeline::filter::{Filters, Verdict};
+use crate::pipeline::heap::{Follower, HeapStage};
 use crate::pipeline::{self, Consumer, Pass, Pipeline, Undecided};
 use crate::queue::{FilterUpdate, Job, Jobs, Moment};
 use crate::symbols::jit::JitOptions;
@@ -71,6 +72,7 @@ pub struct ProcessorConfig {
     /// Set if samples are kept only inside calls.
     pub calls: Option<CallFilter>,
     pub labels: Option<LabelFinisher>,
+    pub heap: Option<Follower>,
     pub jit: Option<JitSetup>,
     pub interpreters: Option<InterpreterRegistry>,
     pub pass: Pass,
@@ -110,6 +112,7 @@ impl<C: Consumer> Processor<C> {
             unwinders,
             calls,
             labels,
+            heap,
             jit,
             interpreters,
             pass,
@@ -129,7 +132,10 @@ impl<C: Consumer> Processor<C> {
                 JitOptions { clock: Some(clock), awaits_jvms, monotonic_start: None };
         }
         let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
-        let config = pipeline::Config { selection: None, filters, undecided, pass, first_volume };
+        let heap =
+            heap.map_or(HeapStage::AsListed, |follower| HeapStage::Follow(Box::new(follower)));
+        let config =
+            pipeline::Config { selection: None, filters, undecided, pass, first_volume, heap };
         let mut steps = Steps {
             calls,
             labels: labels.map(Box::new),
@@ -186,6 +192,18 @@ impl<C: Consumer> Processor<C> {
         for (event, changes) in self.steps.pipeline.take_changes() {
             self.stream.ledger_mut().apply(event, &changes);
         }
+    }
+
+    /// Gives the consumer the heap as it is now, and has [`Self::ledger`] count that.
+    pub fn list_heap(&mut self) -> Result<()> {
+        let Pipeline { heap: HeapStage::Follow(follower), machine, consumer, .. } =
+            &mut self.steps.pipeline
+        else {
+            return Ok(());
+        };
+        follower.list(false, self.stream.header(), machine, consumer)?;
+        follower.count_in(self.stream.ledger_mut());
+        Ok(())
     }
 
     pub fn schedule_filter_update(&mut self, update: FilterUpdate) {
@@ -283,10 +301,14 @@ impl<C: Consumer> Processor<C> {
         // FINISHED_ROUND has released only the previous round. The older records of a long round
         // need not wait for the next one.
         self.release(began.recorded.saturating_sub(STAMPING_MARGIN_NS))?;
-self.steps.pass_on_held_notes(self.stream.header())?;
+        self.steps.pass_on_held_notes(self.stream.header())?;
         self.steps.refilter_up_to(complete(began.recorded, previous.recorded));
         let Steps { calls, pipeline, .. } = &mut self.steps;
         pipeline.advance_to(complete(began.recorded, previous.recorded));
+        if let Pipeline { heap: HeapStage::Follow(follower), machine, consumer, .. } = pipeline {
+            let time = complete(began.recorded, previous.recorded);
+            follower.advance_to(time, self.stream.header(), machine, consumer)?;
+        }
         if let Some(calls) = calls {
             calls.advance_to(complete(began.recorded, previous.recorded));
         }
@@ -343,6 +365,7 @@ mod tests {
         ProcessorConfig {
             header,
             labels: None,
+            heap: None,
             clock: Clock::REALTIME,
             filters: Vec::new(),
             undecided: Undecided::Keep,

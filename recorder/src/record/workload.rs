@@ -14,6 +14,7 @@ use rustix::io::Errno;
 use rustix::process::{PidfdFlags, Signal, WaitOptions, kill_process, pidfd_open, waitpid};
 
 use super::jit::Variable;
+use super::sampler::SamplerFile;
 use crate::format::Pid;
 use crate::host::programs::find_program;
 use crate::host::sys::{check, restore_default_action};
@@ -32,6 +33,8 @@ pub struct Workload {
     /// Readable once the process has ended.
     pub exit: OwnedFd,
     pub program: PathBuf,
+    /// Set if the command preloads the sampler.
+    pub sampler: Option<SamplerFile>,
     /// Writing a byte lets the child exec. If the pipe closes first, for any reason, the child
     /// exits.
     gate: Option<PipeWriter>,
@@ -94,7 +97,7 @@ impl Workload {
         let pid = rustix::process::Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error);
         let pid = pid.context("cannot fork the command; check `ulimit -u`")?;
         let exit = pidfd_open(pid, PidfdFlags::empty()).context("cannot watch the command")?;
-        Ok(Self { pid, exit, program, gate: Some(gate), exec_error })
+        Ok(Self { pid, exit, program, sampler: None, gate: Some(gate), exec_error })
     }
 
     pub fn pid(&self) -> Pid {

@@ -17,11 +17,14 @@ use crate::format::record::{HEADER_BYTES, Kind};
 use crate::format::stack_copy::StackCopies;
 use crate::host::sys;
 use crate::machine::{Excerpt, Machine};
+use crate::output::ListingPlace;
 use crate::output::window::{Feed, Window};
 use crate::output::{
     Destination, EmbedLevel, Flight, Forwarder, Output, OutputFile, Parts, Prefilter, Serializer,
     Series, Symbolizer, Written,
 };
+use crate::pipeline::Pipeline;
+use crate::pipeline::heap::HeapStage;
 use crate::plan::Processing;
 use crate::plan::options::{Options, Overwrite, Sampling};
 use crate::queue::{EventCount, EventCounts, Job, Jobs};
@@ -100,6 +103,9 @@ impl Route {
                         &mut pipeline.consumer.serializer.out,
                     );
                 }
+                if let HeapStage::Follow(follower) = &mut pipeline.heap {
+                    follower.put_figures(&mut pipeline.consumer.serializer.out);
+                }
                 pipeline.consumer.flush()?;
                 Ok(&mut *pipeline.consumer.output)
             }
@@ -121,6 +127,7 @@ impl Route {
                 let (header, pipeline) = processor.parts();
                 pipeline.end_samples(header);
             }
+            list_heap(processor)?;
             symbolizer_upkeep(processor, true);
             processor.parts().1.consumer.serializer.put_merged();
         }
@@ -201,6 +208,23 @@ impl Route {
             progress.update(self.flushed()?, is_rotation);
         }
         Err(anyhow!("the recording was abandoned"))
+    }
+}
+
+fn list_heap(processor: &mut Processor<Forwarder>) -> Result<()> {
+    let (header, Pipeline { heap: HeapStage::Follow(follower), machine, consumer, .. }) =
+        processor.parts()
+    else {
+        return Ok(());
+    };
+    match consumer.output.listing_place() {
+        ListingPlace::AtEnd => follower.list(true, header, machine, consumer),
+        ListingPlace::Apart => {
+            let mut serializer = consumer.serializer.for_excerpt(header.events[0].attr);
+            follower.list(false, header, machine, &mut serializer)?;
+            consumer.output.write_listing(&serializer.into_batch(machine))
+        }
+        ListingPlace::Nowhere => Ok(()),
     }
 }
 

@@ -31,11 +31,13 @@ const MARK_TIMEOUT: Duration = Duration::from_secs(10);
 const INDEX: &str = "\
 /debug/pprof/profile   where the time runs, for pprof
 /debug/pprof/offcpu    where threads wait, for pprof
+/debug/pprof/heap      what memory is in use, for pprof
+/debug/pprof/allocs    who allocates, for pprof
 /flamegraph            a page to look at
 /targets               each service and container, for HTTP service discovery
 /metrics               the ledger and recorder's own cost, for Prometheus
 
-The first three take seconds=N or last=TIME, filter=EXPR and service=NAME.
+The first five take seconds=N or last=TIME, filter=EXPR and service=NAME.
 ";
 
 pub struct Handler {
@@ -103,6 +105,8 @@ impl Handler {
         let profile_kind = match request.uri().path() {
             "/debug/pprof/profile" => ProfileKind::OnCpu,
             "/debug/pprof/offcpu" => ProfileKind::OffCpu,
+            "/debug/pprof/heap" => ProfileKind::Heap,
+            "/debug/pprof/allocs" => ProfileKind::Allocs,
             "/flamegraph" => ProfileKind::FlameGraph,
             "/targets" => {
                 self.access.check_client(connection).await?;
@@ -153,10 +157,15 @@ impl Handler {
                 };
                 let due = start.time + length.as_nanos() as u64;
                 sleep(Duration::from_nanos(due.saturating_sub(now()))).await;
-                (Start::After(start), self.mark_at_or_after(due).await?)
+                (Start::After(start), self.end_of(&query, due).await?)
+            }
+            TimeRange::All => {
+                let end = self.end_of(&query, now()).await?;
+                let oldest = end.time.saturating_sub(self.window.size().length.as_nanos() as u64);
+                (Start::At(oldest.max(self.window.contents().start())), end)
             }
             TimeRange::Last(length) => {
-                let end = self.mark_at_or_after(now()).await?;
+                let end = self.end_of(&query, now()).await?;
                 (Start::At(end.time.saturating_sub(length.as_nanos() as u64)), end)
             }
         };
@@ -167,6 +176,15 @@ impl Handler {
         })?;
         self.recent_profile_ends().push(ProfileEnd { query, mark: end, sent_at: now() });
         Ok(reply)
+    }
+
+    /// A mark for the end of a profile, with a listing of the heap if the profile needs one.
+    async fn end_of(&self, query: &Query, time: u64) -> Result<Mark, Reply> {
+        if !query.has_heap {
+            return self.mark_at_or_after(time).await;
+        }
+        self.window.contents().wants_listing = true;
+        self.mark_at_or_after(now()).await
     }
 
     fn recent_profile_ends(&self) -> RefMut<'_, Vec<ProfileEnd>> {

@@ -10,7 +10,9 @@ use super::targets::OTHER;
 use crate::filter::mentions;
 use crate::filter::predicate::Predicate;
 use crate::format::Header;
+use crate::format::event_kind::EventKind;
 use crate::format::event_kind::SampleRole;
+use crate::format::event_name::{ALLOC, HEAP};
 use crate::format::event_name::{WAITS, split_core_pmu};
 use crate::format::labels::Selector;
 use crate::machine::owner::Service;
@@ -29,6 +31,8 @@ const LABELS_ARE_PRIVATE: &str = "labels are copied from the memory of other use
 pub enum ProfileKind {
     OnCpu,
     OffCpu,
+    Heap,
+    Allocs,
     FlameGraph,
 }
 
@@ -38,6 +42,8 @@ pub enum TimeRange {
     Next(Duration),
     /// `last=`: up to now.
     Last(Duration),
+    /// The whole window, and all blocks that are in use, however old.
+    All,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,6 +58,8 @@ pub struct Query {
     /// Whether a pprof profile's rare stacks are merged until it fits the size limits of collectors
     /// such as Pyroscope.
     pub merges_rare_stacks: bool,
+    /// Whether the profile has samples of `heap`.
+    pub has_heap: bool,
     pub labels: LabelChoice,
 }
 
@@ -117,6 +125,10 @@ impl Query {
             (Some(_), Some(_), _) => bail!("`seconds` and `last` exclude each other; give one"),
             (Some(text), None, _) => TimeRange::Next(server.duration("seconds", &text)?),
             (None, Some(text), _) => TimeRange::Last(server.duration("last", &text)?),
+            (None, None, ProfileKind::Heap | ProfileKind::Allocs) => TimeRange::All,
+            (None, None, ProfileKind::FlameGraph) if server.shows_heap(event.as_deref()) => {
+                TimeRange::All
+            }
             (None, None, ProfileKind::FlameGraph) => {
                 TimeRange::Last(Duration::from_secs(60).min(server.window_length))
             }
@@ -136,11 +148,30 @@ impl Query {
         server.check_filters(&filters)?;
         let event = server.event(profile_kind, event)?;
         let labels = server.labels(profile_kind, by)?;
-        Ok(Self { profile_kind, time_range, event, filters, service, merges_rare_stacks, labels })
+        let has_heap = server.shows_heap(if profile_kind == ProfileKind::Allocs {
+            Some(HEAP)
+        } else {
+            event.as_deref()
+        });
+        Ok(Self {
+            has_heap,
+            profile_kind,
+            time_range,
+            event,
+            filters,
+            service,
+            merges_rare_stacks,
+            labels,
+        })
     }
 }
 
 impl ServerConfig<'_> {
+    fn shows_heap(&self, event: Option<&str>) -> bool {
+        let heap = self.header.events.of_kind(EventKind::Heap);
+        choose_events(self.header, event).is_ok_and(|chosen| heap == Some(chosen[0]))
+    }
+
     fn duration(&self, key: &str, text: &str) -> Result<Duration> {
         let duration = quantity::duration(text).filter(|it| !it.is_zero());
         let duration =
@@ -161,11 +192,31 @@ impl ServerConfig<'_> {
                 ensure!(events.waits().is_some(), "waits are not recorded; start with --off-cpu");
                 Some(WAITS.into())
             }
+            (ProfileKind::Heap | ProfileKind::Allocs, Some(_)) => {
+                bail!("this path is for allocations alone; drop `event`")
+            }
+            (ProfileKind::Heap, None) => {
+                ensure!(
+                    events.of_kind(EventKind::Heap).is_some(),
+                    "the heap is not recorded; start with --heap"
+                );
+                Some(HEAP.into())
+            }
+            (ProfileKind::Allocs, None) => {
+                ensure!(
+                    events.of_kind(EventKind::Alloc).is_some(),
+                    "allocations are not recorded; start with --allocs or --heap"
+                );
+                Some(ALLOC.into())
+            }
             (ProfileKind::OnCpu, None) => {
                 let first = (events.iter())
                     .find(|it| !it.attr.is_dummy() && it.attr.role() == SampleRole::OnCpu);
                 let first =
-                    first.context("only waits are recorded; ask for /debug/pprof/offcpu")?;
+                    first.context(match events.waits() {
+                    Some(_) => "only waits are recorded; ask for /debug/pprof/offcpu",
+                    None => "only allocations are recorded; ask for /debug/pprof/allocs, or start with -e cpu-clock too",
+                })?;
                 // A hybrid CPU has a copy of the event for each type of core. Only the name without
                 // the PMU selects them all.
                 Some(split_core_pmu(&first.name).map_or(first.name.clone(), |parts| parts.1))
@@ -182,7 +233,7 @@ impl ServerConfig<'_> {
 
     fn labels(&self, profile_kind: ProfileKind, by: Option<String>) -> Result<LabelChoice> {
         Ok(match (by.as_deref(), profile_kind) {
-            (Some(_), ProfileKind::OnCpu | ProfileKind::OffCpu) => {
+            (Some(_), kind) if kind != ProfileKind::FlameGraph => {
                 bail!("pprof gets every label; drop `by`")
             }
             (None, _) if !self.shows_labels => LabelChoice::None,

@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use hyper::StatusCode;
 use tokio::sync::oneshot;
 
+use super::query::TimeRange;
 use super::query::{ProfileKind, Query};
 use super::reply::Reply;
 use super::targets::OTHER;
@@ -77,11 +78,14 @@ pub fn run_jobs(window: &Window, jobs: &Receiver<RenderJob>) {
             OTHER => window.contents().services.select_others(),
             key => window.contents().services.select(key),
         });
-        let interval = window.interval(job.start, job.end, selection);
+        let mut interval = window.interval(job.start, job.end, selection);
+        if let Some(listing) = window.listing().filter(|_| job.query.has_heap) {
+            interval.add_heap(listing, job.query.time_range == TimeRange::All);
+        }
         let budget = RenderBudget::new(MIN_MEMORY.max(MEMORY_FACTOR * window.size().bytes));
         let reply = match job.query.profile_kind {
             ProfileKind::FlameGraph => flame_graph(&job, &interval, budget),
-            ProfileKind::OnCpu | ProfileKind::OffCpu => pprof(&job, &interval, budget),
+            _ => pprof(&job, &interval, budget),
         };
         let _ = job.client.send(reply.unwrap_or_else(Reply::unavailable));
         drop(interval);
@@ -144,7 +148,10 @@ fn replay<C: Consumer>(
 ) -> Result<Replayed<C>> {
     let Query { event, filters, .. } = &job.query;
     let filters = Filters::for_every_event(filters)?;
-    let consumer = OneEvent::new(event.as_deref(), consumer);
+    let mut consumer = OneEvent::new(event.as_deref(), consumer);
+    if job.query.profile_kind != ProfileKind::FlameGraph {
+        consumer = consumer.with_both_of_memory();
+    }
     let config = Config { filters, undecided: Undecided::Drop, ..Config::default() };
     let mut pipeline = Pipeline::new(Machine::of_excerpts(), config, consumer);
     let mut ledger = interval.replay(&mut pipeline, || {
@@ -200,9 +207,14 @@ fn pprof(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<R
         marks_undecided: true,
         ..Detail::default()
     };
-    let collector =
-        Collector::new(Breakdown { owner: true, stack: true, detail, ..Breakdown::default() })
-            .with_labels(job.query.labels.clone());
+    let collector = Collector::new(Breakdown {
+        blocks: true,
+        owner: true,
+        stack: true,
+        detail,
+        ..Breakdown::default()
+    })
+    .with_labels(job.query.labels.clone());
     let Replayed { consumer, machine, header, chosen, mut remarks } =
         replay(job, interval, budget, collector)?;
     let profile = consumer.finish(machine);

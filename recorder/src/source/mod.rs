@@ -1,5 +1,5 @@
-//! The sources of samples: perf events, waits and probes. Each is a module that implements
-//! [`Source`]. So do labels, which add to the samples of the others.
+//! The sources of samples: perf events, waits, probes and allocations. Each is a module that
+//! implements [`Source`]. So do labels, which add to the samples of the others.
 //!
 //! All of them share the rest of a recording: the filter in the kernel, the rings, stacks, the
 //! target's processes and the ledger. A source adds only what makes its samples.
@@ -8,6 +8,7 @@
 //! loads its eBPF programs, and may change the plan if the kernel refuses one. Once rings and
 //! events are open, its [`Attach`] makes the [`OpenSource`] that the session drives.
 
+mod allocations;
 mod files;
 mod inbox;
 mod labels;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytes::BytesMut;
 
+pub use allocations::{SAMPLER, has_sampler};
 pub use loader::Loader;
 pub use perf_events::unsampled_warnings;
 pub use probes::try_probe;
@@ -41,8 +43,13 @@ use crate::plan::{Plan, Planner};
 use crate::queue::Queue;
 use crate::target::{Change, Processes};
 
-pub const ALL: [&dyn Source; 4] =
-    [&perf_events::PerfEvents, &waits::Waits, &labels::Labels, &probes::Probes];
+pub const ALL: [&dyn Source; 5] = [
+    &perf_events::PerfEvents,
+    &waits::Waits,
+    &labels::Labels,
+    &probes::Probes,
+    &allocations::Allocations,
+];
 
 pub fn plan(options: &Options, machine: &dyn Capabilities) -> Result<Plan> {
     Plan::new(options, machine, &ALL.map(|source| source as &dyn Planner))
@@ -89,6 +96,8 @@ pub struct AttachContext<'a> {
     pub processes: &'a Processes,
     /// The pid and the executable of a command that has yet to start.
     pub command: Option<(Pid, &'a Path)>,
+    /// The sampler that the command will preload.
+    pub sampler: Option<&'a Path>,
     /// The kernel's table of calls, for `--calls`. The source that fills the table takes it.
     pub calls: Option<CallTable>,
     pub labels: Option<Arc<LabelMaps>>,

@@ -235,6 +235,21 @@ impl Image {
         BuildId::new(self.elf()?.build_id().ok()??)
     }
 
+    /// Whether it is a program and not a library. Either can be position-independent.
+    pub fn is_program(&self) -> bool {
+        let Some(elf) = self.elf() else { return false };
+        let dynamic = elf.section_by_name(".dynamic").and_then(|it| it.data().ok()).unwrap_or(&[]);
+        let marks_program = |entry: &[[u8; 8]; 2]| {
+            let [tag, value] = entry.map(u64::from_le_bytes);
+            // A linker too old for the flag gives a program the entry for debuggers.
+            tag == object::elf::DT_DEBUG as u64
+                || tag == object::elf::DT_FLAGS_1 as u64
+                    && value & u64::from(object::elf::DF_1_PIE) != 0
+        };
+        elf.kind() == object::ObjectKind::Executable
+            || dynamic.as_chunks().0.as_chunks().0.iter().any(marks_program)
+    }
+
     pub fn has_section(&self, name: &str) -> bool {
         let section = self.elf().and_then(|elf| section::find(&elf, name)?.file_range());
         section.is_some_and(|(_, len)| len > 0)

@@ -36,8 +36,8 @@ pub enum Type {
     Array {
         element: Option<TypeId>,
         bytes: Option<u64>,
-/// Whether it has several dimensions.
-has_rows: bool,
+        /// Whether it has several dimensions.
+        has_rows: bool,
     },
     /// Also a union or a class.
     Struct {

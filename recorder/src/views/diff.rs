@@ -13,6 +13,7 @@ use crate::profile::collect::Profile;
 use crate::profile::frames::Function;
 use crate::profile::histogram::Weight;
 use crate::symbols::Origin;
+use crate::text::byte_size;
 use crate::text::printable;
 
 /// A difference of up to this many standard errors counts as noise. With a limit of two, one row in
@@ -191,10 +192,15 @@ pub fn warnings([before, after]: [&ChosenEvent; 2]) -> Vec<String> {
     differing.map(|(what, before, after)| format!("the recordings have different {what}, {before} and {after}, so their shares may not compare")).collect()
 }
 
-/// Formats a difference with its sign, and with a unit if it is a time.
-fn amount(difference: f64, is_time: bool) -> String {
-    if !is_time {
-        return format!("{difference:+.0}");
+/// Formats a difference with its sign, and with its unit if it has one.
+fn amount(difference: f64, unit: Unit) -> String {
+    let sign = if difference < 0.0 { '-' } else { '+' };
+    match unit {
+        Unit::Occurrences => return format!("{difference:+.0}"),
+        Unit::Bytes => {
+            return format!("{sign}{}", byte_size(difference.abs() as u64).replace(' ', ""));
+        }
+        Unit::Nanoseconds => {}
     }
     match difference.abs() {
         1e9.. => format!("{:+.2}s", difference / 1e9),
@@ -206,8 +212,9 @@ fn amount(difference: f64, is_time: bool) -> String {
 /// Whether the two events count the same thing, so that their weights can be subtracted.
 fn have_same_unit([before, after]: [&ChosenEvent; 2]) -> bool {
     let [before, after] = [before, after].map(|chosen| &chosen.event.attr);
-    before.unit() == Unit::Nanoseconds && after.unit() == Unit::Nanoseconds
-        || (before.kind, before.config) == (after.kind, after.config)
+    before.unit() == after.unit()
+        && (before.unit() != Unit::Occurrences
+            || (before.kind, before.config) == (after.kind, after.config))
 }
 
 /// Marks `text` if the change is noise. Otherwise colours an increase red and a decrease blue.
@@ -237,7 +244,7 @@ pub fn write_text(
             chosen.unit()
         )?;
     }
-    let is_time = chosen[0].event.attr.unit() == Unit::Nanoseconds;
+    let unit = chosen[0].event.attr.unit();
     let is_comparable = have_same_unit(chosen);
     if is_comparable {
         let growth = 100.0 * total.difference() / total.weights[0].period.max(1) as f64;
@@ -246,7 +253,7 @@ pub fn write_text(
         writeln!(
             out,
             "# change: {} in all ({growth:+.1}%){remark}",
-            amount(total.difference(), is_time)
+            amount(total.difference(), unit)
         )?;
     }
     let dso_width = |row: &Row| match &row.subject {
@@ -267,7 +274,7 @@ pub fn write_text(
         let difference = change.difference();
         let delta = cell(format!("{delta:+8.2}%"), delta, change.is_delta_noise(), colour);
         let difference = if is_comparable {
-            let text = format!("{:>10}", amount(difference, is_time));
+            let text = format!("{:>10}", amount(difference, unit));
             cell(text, difference, change.is_difference_noise(), colour)
         } else {
             format!("{:>10} ", "-")

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::heap;
 use super::waits;
 use crate::format::Header;
 use crate::format::attr::UserStack;
@@ -9,6 +10,7 @@ use crate::format::event_kind::{SampleRole, Unit};
 use crate::format::event_name::{WALL, split_core_pmu};
 use crate::format::events::Event;
 use crate::format::filter_changes::FilterChange;
+use crate::format::heap::HeapFigure;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::format::note::{Cut, UndecidedCause};
 use crate::source;
@@ -145,7 +147,12 @@ pub fn table(header: &Header, ledger: &Ledger) -> Vec<String> {
         let figures = (1..row.len()).map(|column| format!("  {:>1$}", row[column], width(column)));
         format!("{:<2$}{}", row[0], figures.collect::<String>(), width(0).min(256))
     };
-    rows.iter().map(line).chain(notes).chain(filter_changes(ledger)).collect()
+    rows.iter()
+        .map(line)
+        .chain(notes)
+        .chain(heap::remarks(header, ledger))
+        .chain(filter_changes(ledger))
+        .collect()
 }
 
 /// A line for each of the last few changes of filter, with its time on the recording's clock.
@@ -192,6 +199,9 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
         remarks.push(waits::times(tally));
         remarks.extend(waits::sampled_out(tally));
     }
+    if event.attr.role() == SampleRole::Memory {
+        remarks.push(heap::bytes(event, tally));
+    }
     if event.attr.role() == SampleRole::Cause {
         if tally.filtered > 0 {
             remarks.push(counted(
@@ -230,7 +240,7 @@ pub fn remarks(event: &Event, tally: &Tally, is_excerpt: bool) -> Vec<String> {
     {
         let what = match event.attr.unit() {
             Unit::Nanoseconds => format!("{} were timed", seconds(count)),
-            Unit::Occurrences => {
+            Unit::Occurrences | Unit::Bytes => {
                 counted(count, "occurrence was counted", "occurrences were counted")
             }
         };
@@ -267,6 +277,10 @@ pub fn gaps(tally: &Tally, ledger: &Ledger) -> Vec<&'static str> {
         (ledger.probed_late, "what ran before its probes were in place"),
         (ledger.unprobed, "what could not be probed"),
         (ledger.go_processes, "parked goroutines"),
+        (ledger.heap[HeapFigure::LostFrees] | ledger.heap[HeapFigure::Interruptions], "some frees"),
+        (ledger.heap[HeapFigure::OwnInterface], "frees that bypass `free`"),
+        (ledger.heap[HeapFigure::Unfollowed], "some blocks"),
+        (ledger.heap[HeapFigure::Go] | ledger.heap[HeapFigure::Java], "a runtime's own heap"),
         (tally.throttled, "the time in which sampling was throttled"),
         (tally.blind_to_losses, "a full ring's last losses"),
         (ledger.cpu_changes, "a CPU that came online"),

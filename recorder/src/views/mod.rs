@@ -7,6 +7,7 @@ pub mod calls;
 pub mod diff;
 pub mod evlist;
 pub mod export;
+pub mod heap;
 mod labels;
 pub mod ledger;
 pub mod report;

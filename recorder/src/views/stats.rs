@@ -5,7 +5,6 @@ use std::io::{self, Write};
 use serde_json::{Map, Value, json};
 
 use super::{calls, ledger, waits};
-use crate::format::event_kind::EventKind;
 use crate::format::ledger::sum;
 use crate::format::record::Kind;
 use crate::format::sample::Sample;
@@ -86,11 +85,14 @@ pub fn json(header: &Header, summary: &Summary) -> Value {
             .map(|it| json!({ "time": it.time, "filter": filter(&it.text) }))
             .collect();
     }
+    if let Some(heap) = super::heap::json(header, &summary.ledger) {
+        document["heap"] = heap;
+    }
     if let Some(found) = &summary.ledger.calls {
         document["calls"] = calls::json(header, found);
     }
     if summary.ledger.calls.is_some()
-        || header.events.iter().any(|event| event.attr.event_kind() == EventKind::Probe)
+        || header.events.iter().any(|event| event.attr.event_kind().is_from_uprobe())
     {
         document["probed_late"] = summary.ledger.probed_late.into();
         document["probe_peak"] = (summary.ledger.probe_peak as f64 / 1000.0).into();

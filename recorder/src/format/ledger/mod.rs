@@ -13,8 +13,10 @@ pub use tally::{Tally, TallyChanges};
 
 use super::attr::Attr;
 use super::calls::{CallFigures, Calls};
+use super::event_kind::EventKind;
 use super::events::Events;
 use super::filter_changes::{FilterChange, FilterChanges};
+use super::heap::{HeapFigures, HeapHistory, HeapNote};
 use super::note::{Counter, Marks, Note, put_increment};
 use super::record::{Kind, Record, misc};
 use super::sample::Sample;
@@ -41,6 +43,9 @@ pub struct Ledger {
     /// See [`Counter::GO_PROCESSES`].
     pub go_processes: u64,
     pub calls: Option<Box<Calls>>,
+    pub heap: HeapFigures,
+    /// Set by a reader that has followed the heap.
+    pub heap_history: Option<Box<HeapHistory>>,
     pub filter_changes: FilterChanges,
     /// The times of the first and the last report of lost samples.
     pub loss_times: Option<(u64, u64)>,
@@ -64,7 +69,7 @@ pub fn sum(figures: impl IntoIterator<Item = u64>) -> u64 {
 #[inline]
 pub fn needs_parsing(sample: Record, attr: &Attr) -> bool {
     attr.is_aggregated()
-        || attr.event_kind().accounts_for_periods()
+        || attr.event_kind().sums_periods()
         || sample.bytes().len() > 8 * attr.frame_limit()
 }
 
@@ -83,8 +88,8 @@ impl Ledger {
         entry(&mut self.tallies, event).keep(samples, period, marks);
     }
 
-    /// Counts a record that is being written. Periods are summed only for waits, since only readers
-    /// need the periods of other samples.
+    /// Counts a record that is being written. Periods are summed only for some events, since only
+    /// readers need the periods of other samples.
     #[inline]
     pub fn count_written(&mut self, record: Record, events: &Events) {
         if record.kind() != Kind::SAMPLE {
@@ -94,8 +99,7 @@ impl Ledger {
             if needs_parsing(record, attr)
                 && let Some(sample) = Sample::parse(record, attr, event)
             {
-                let period =
-                    if attr.event_kind().accounts_for_periods() { sample.period } else { 0 };
+                let period = if attr.event_kind().sums_periods() { sample.period } else { 0 };
                 if !sample.is_preview() {
                     self.keep(event, sample.count(), period, sample.marks);
                 }
@@ -103,6 +107,11 @@ impl Ledger {
                 self.keep(event, 1, 0, Marks::from_misc(record.misc()));
             }
         }
+    }
+
+    /// Forgets an event's kept samples, which are about to be counted anew.
+    pub fn forget_kept(&mut self, event: usize) {
+        entry(&mut self.tallies, event).forget_kept();
     }
 
     /// Applies changes to samples that this ledger has counted as kept.
@@ -131,6 +140,7 @@ impl Ledger {
         put_increment(out, 0, Counter::PROBE_PEAK, self.probe_peak);
         put_increment(out, 0, Counter::OVER_BUDGET, self.over_budget);
         put_increment(out, 0, Counter::GO_PROCESSES, self.go_processes);
+        self.heap.put(out);
         for change in &self.filter_changes.latest {
             change.put(out);
         }
@@ -228,6 +238,10 @@ impl Ledger {
             | Note::Names { .. }
             | Note::NamesMayBeLate
             | Note::Label { .. } => {}
+            Note::Heap(HeapNote::Listing { .. }) => {
+                events.of_kind(EventKind::Heap).into_iter().for_each(|heap| self.forget_kept(heap));
+            }
+            Note::Heap(_) => {}
             Note::Calls { subject, rules, name } => {
                 let calls = self.calls.get_or_insert_default();
                 calls.rules = rules;
@@ -264,6 +278,7 @@ impl Ledger {
                 Counter::GO_PROCESSES => add(&mut self.go_processes, amount),
                 Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
                 Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
+                _ if self.heap.add_to(counter, amount) => {}
                 _ => entry(&mut self.tallies, event).add_to(counter, amount),
             },
         }

@@ -136,6 +136,11 @@ impl Tally {
         add_cut(&mut self.cut_stacks, marks.cut, samples);
     }
 
+    pub(super) fn forget_kept(&mut self) {
+        (self.kept, self.kept_period) = (0, 0);
+        (self.undecided_kept, self.cut_stacks) = Default::default();
+    }
+
     pub(super) fn apply(&mut self, changes: &TallyChanges) {
         self.kept = self.kept.saturating_sub(changes.filtered);
         self.kept_period = self.kept_period.saturating_sub(changes.filtered_period);

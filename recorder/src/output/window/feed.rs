@@ -17,6 +17,7 @@ use crate::format::side_band::SideBand;
 use crate::host::clock::Clock;
 use crate::machine::Machine;
 use crate::machine::owner::Service;
+use crate::output::ListingPlace;
 use crate::output::{Output, Written};
 
 /// Every segment repeats the names that it needs, so short segments would waste memory.
@@ -127,6 +128,19 @@ impl Output for Feed {
     fn rotate(&mut self, _: &Machine, time: u64) -> Result<()> {
         let arrival = self.next_arrival();
         self.window.0.marks.send_replace(Mark { time, arrival });
+        Ok(())
+    }
+
+    fn listing_place(&mut self) -> ListingPlace {
+        let is_wanted = std::mem::take(&mut self.window.contents().wants_listing);
+        if is_wanted { ListingPlace::Apart } else { ListingPlace::Nowhere }
+    }
+
+    fn write_listing(&mut self, records: &[u8]) -> Result<()> {
+        let mut listing = Segment::new(Arc::clone(&self.header), Default::default(), 0);
+        listing.add(records, 0);
+        listing.compress()?;
+        self.window.contents().listing = Some(Arc::new(listing));
         Ok(())
     }
 

@@ -42,6 +42,9 @@ impl Start {
     }
 }
 
+/// The blocks that were in use at a mark.
+pub struct Listing(pub(super) Arc<Segment>);
+
 pub struct Interval {
     /// Never empty. The last segment may lie after `end`, and then contributes only late names.
     segments: Vec<Arc<Segment>>,
@@ -51,6 +54,8 @@ pub struct Interval {
     selection: Option<ServiceSelection>,
     /// See `Contents::ledger`.
     pub whole_ledger: Ledger,
+    /// A listing, and the time after which its blocks must have been allocated.
+    heap: Option<(Listing, u64)>,
 }
 
 /// What a replay remembers from one sample to the next.
@@ -62,6 +67,11 @@ struct Seen {
     previewed: HashSet<Tid>,
 }
 
+fn parse_sample<'a>(header: &'a Header, record: Record<'a>) -> Option<Sample<'a>> {
+    let event = header.events.of_sample(record).filter(|_| record.kind() == Kind::SAMPLE)?;
+    Sample::parse(record, &header.events[event].attr, event)
+}
+
 impl Interval {
     pub(super) fn new(
         segments: Vec<Arc<Segment>>,
@@ -70,7 +80,12 @@ impl Interval {
         selection: Option<ServiceSelection>,
         whole_ledger: Ledger,
     ) -> Self {
-        Self { segments, start, end, selection, whole_ledger }
+        Self { segments, start, end, selection, whole_ledger, heap: None }
+    }
+
+    /// Adds the samples of `heap`: all of the listing's, or only those from within the interval.
+    pub fn add_heap(&mut self, listing: Listing, is_whole: bool) {
+        self.heap = Some((listing, if is_whole { 0 } else { self.start.time() }));
     }
 
     pub fn selection(&self) -> Option<&ServiceSelection> {
@@ -137,6 +152,7 @@ impl Interval {
                 }
             }
         }
+        self.replay_heap(&mut ledger, &mut seen, pipeline, check_limits)?;
         if !has_started {
             ledger.forget_filter_changes(events);
         }
@@ -146,6 +162,29 @@ impl Interval {
         }
         ledger.is_excerpt = true;
         Ok(ledger)
+    }
+
+    fn replay_heap<C: Consumer>(
+        &self,
+        ledger: &mut Ledger,
+        seen: &mut Seen,
+        pipeline: &mut Pipeline<C>,
+        mut check_limits: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let Some((Listing(listing), after)) = &self.heap else { return Ok(()) };
+        // A free that was lost at any time can have left a block in the listing.
+        ledger.heap = self.whole_ledger.heap.clone();
+        let header = &listing.header;
+        Record::all(&listing.names()?).for_each(|record| pipeline.machine.observe(header, record));
+        for record in Record::all(&listing.records()?) {
+            check_limits()?;
+            match parse_sample(header, record) {
+                Some(sample) if sample.time <= *after => {}
+                Some(sample) => self.send(header, &sample, ledger, seen, pipeline)?,
+                None => pipeline.record(header, record)?,
+            }
+        }
+        Ok(())
     }
 
     fn may_have_samples(&self) -> bool {
@@ -162,10 +201,7 @@ impl Interval {
         seen: &mut Seen,
         pipeline: &mut Pipeline<C>,
     ) -> Result<()> {
-        let parse = |event: usize| Sample::parse(record, &header.events[event].attr, event);
-        let Some(mut sample) = header.events.of_sample(record).and_then(parse) else {
-            return Ok(());
-        };
+        let Some(mut sample) = parse_sample(header, record) else { return Ok(()) };
         if matches!(self.start, Start::At(start) if sample.time <= start) {
             return Ok(());
         }
@@ -182,6 +218,17 @@ impl Interval {
             }
             seen.previewed.extend(sample.is_preview().then_some(sample.tid));
         }
+        self.send(header, &sample, ledger, seen, pipeline)
+    }
+
+    fn send<C: Consumer>(
+        &self,
+        header: &Header,
+        sample: &Sample,
+        ledger: &mut Ledger,
+        seen: &mut Seen,
+        pipeline: &mut Pipeline<C>,
+    ) -> Result<()> {
         if let Some(selection) = &self.selection {
             let id = sample.details().map_or(0, |details| details.cgroup);
             let look_up = || selection.includes(pipeline.machine.cgroups.path(id));
@@ -190,6 +237,6 @@ impl Interval {
             }
         }
         ledger.keep(sample.event, sample.count(), sample.period, sample.marks);
-        pipeline.sample(header, &sample)
+        pipeline.sample(header, sample)
     }
 }

@@ -28,7 +28,7 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 
 pub use feed::Feed;
-pub use interval::{Interval, Start};
+pub use interval::{Interval, Listing, Start};
 use segment::Segment;
 use services::Services;
 pub use services::{MAX_SERVICES, ServiceSelection};
@@ -81,6 +81,10 @@ pub struct Contents {
     sealed: VecDeque<Arc<Segment>>,
     /// The segment that is being filled.
     open: Segment,
+    /// Whether a reader wants the heap to be listed at the next mark, and the latest such listing. It has
+    /// every block that is in use, however old, and so is no part of any segment.
+    pub wants_listing: bool,
+    listing: Option<Arc<Segment>>,
 }
 
 impl Contents {
@@ -130,6 +134,11 @@ impl Window {
     /// Waits until a reader wants a mark.
     pub async fn mark_requested(&self) {
         self.0.mark_requested.notified().await;
+    }
+
+    /// See [`Interval::add_heap`].
+    pub fn listing(&self) -> Option<Listing> {
+        self.contents().listing.clone().map(Listing)
     }
 
     /// Takes the segments from `start` on. The open segment is copied, and the others are shared.

@@ -11,7 +11,7 @@ use recorder_common::field::Field;
 use crate::filter::{Filter, FilterContext};
 use crate::format::Header;
 use crate::format::attr::pmu;
-use crate::format::event_kind::SampleRole;
+use crate::format::event_kind::{EventKind, SampleRole};
 use crate::format::event_name::WAITS;
 use crate::format::events::Event;
 use crate::format::labels::Declared;
@@ -50,6 +50,11 @@ pub fn compile(texts: &[String], header: &Header) -> Result<Vec<Option<Arc<Filte
             }
         });
         check_waits(&filter, event, header.events.waits() == Some(index))?;
+        ensure!(
+            filter.terms().all(|term| term.field != Field::Size)
+                || header.events.of_kind(EventKind::Alloc).is_some(),
+            "`size` is about allocations, and the recording has none; record with --allocs or --heap"
+        );
         for need in filter.needs() {
             match need.bits {
                 None => bail!(

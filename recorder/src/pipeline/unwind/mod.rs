@@ -9,11 +9,14 @@ use native::NativeUnwinder;
 pub use native::{Stack, UserCode};
 
 use crate::format::Header;
+use crate::format::event_kind::SampleRole;
 use crate::format::interpreted::Volume;
 use crate::format::sample::Sample;
+use crate::format::sample::marker;
 use crate::format::stack_copy::StackCopies;
 use crate::machine::{Machine, ThreadView};
 use crate::symbols::Symbols;
+use zerocopy::little_endian::U64;
 
 #[derive(Default)]
 pub struct UnwindStage {
@@ -21,6 +24,19 @@ pub struct UnwindStage {
     interpreted: FrameMerger,
     /// The last stack, kept so that its buffers are reused.
     spare: Stack,
+}
+
+/// An allocation's stack starts at its probe. Removes the frames before the allocator's caller, so that
+/// it starts at the sample's ip like any other.
+fn start_at_caller(stack: &mut Stack, ip: u64) {
+    // A walk by frame pointers gives the return address itself.
+    let is_caller = |entry: &U64| entry.get().wrapping_sub(ip) <= 1;
+    let first = stack.chain.iter().position(|entry| entry.get() == marker::USER).map(|at| at + 1);
+    if let Some(first) = first
+        && let Some(skipped) = stack.chain[first..].iter().position(is_caller)
+    {
+        stack.chain.splice(first..=first + skipped, [U64::new(ip)]);
+    }
 }
 
 impl UnwindStage {
@@ -43,6 +59,9 @@ impl UnwindStage {
         if !stack.stack_pointers.is_empty() {
             let pid = thread.pid;
             self.interpreted.merge(machine, pid, &mut stack);
+        }
+        if sample.attr.role() == SampleRole::Memory {
+            start_at_caller(&mut stack, sample.ip);
         }
         stack
     }

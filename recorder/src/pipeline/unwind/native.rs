@@ -8,7 +8,6 @@ use zerocopy::little_endian::U64;
 
 use crate::format::Header;
 use crate::format::attr::UserStack;
-use crate::format::event_kind::EventKind;
 use crate::format::features::Feature;
 use crate::format::interpreted::InterpretedStack;
 use crate::format::note::Cut;
@@ -236,7 +235,7 @@ impl NativeUnwinder {
         let after_leaf = stack.chain.len() - walked + 1;
         // From Linux 6.12 on, the kernel itself inserts the caller of a probed function.
         let first_walked = stack.chain.get(after_leaf).map(|entry| entry.get());
-        if sample.attr.event_kind() == EventKind::Probe
+        if sample.attr.event_kind().is_from_uprobe()
             && first_walked.is_some()
             && first_walked == self.recovered.first().copied()
         {

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use crate::format::attr::{Attr, pmu};
+use crate::format::event_name::{ALLOC, HEAP};
 use crate::format::event_name::{
     CACHE_OPERATIONS, CACHE_RESULTS, CACHES, HARDWARE, SOFTWARE, WAITS, cache_name,
 };
@@ -27,7 +28,7 @@ pub fn names() -> impl Iterator<Item = String> {
         HARDWARE.iter().chain(SOFTWARE).flat_map(|names| names.iter().map(|&name| name.into()));
     let caches = (0..CACHES.len() as u64)
         .flat_map(|cache| (0..6).map(move |n| cache | (n / 2) << 8 | (n % 2) << 16));
-    simple.chain([WAITS.into()]).chain(caches.filter_map(cache_name))
+    simple.chain([WAITS, ALLOC, HEAP].map(String::from)).chain(caches.filter_map(cache_name))
 }
 
 /// Finds the longest name in `table` that `text` starts with. Returns its row, and the text after

@@ -247,6 +247,8 @@ fn parse_event(text: &str, group_modifiers: &str, pmus: &Pmus) -> Result<Vec<Spe
     ensure!(!text.is_empty(), "a name is missing; remove the stray comma");
     if ProbePoint::is_event(text) {
         return Ok(vec![ProbePoint::event(text)?]);
+    } else if let Some(spec) = ProbePoint::allocations(text) {
+        return Ok(vec![spec]);
     }
     let (mut specs, modifiers) = match (text.strip_prefix("mem:"), text.split_once('/')) {
         (Some(place), _) => {

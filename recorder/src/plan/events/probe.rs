@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{Spec, Tracefs};
 use crate::format::attr::Attr;
+use crate::format::event_name::{ALLOC, HEAP};
 
 /// What a probe is put on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +23,10 @@ pub enum ProbePoint {
         id: u64,
         name: String,
     },
+    /// A sampler's USDT probes, or else the functions of an allocator.
+    Allocations {
+        follows_frees: bool,
+    },
 }
 
 impl std::fmt::Display for ProbePoint {
@@ -33,6 +38,7 @@ impl std::fmt::Display for ProbePoint {
                 write!(formatter, "USDT probe `{provider}:{name}`")
             }
             Self::Tracepoint { name, .. } => write!(formatter, "tracepoint `{name}`"),
+            Self::Allocations { .. } => write!(formatter, "allocator"),
         }
     }
 }
@@ -63,6 +69,13 @@ impl ProbePoint {
 
     pub(super) fn is_event(text: &str) -> bool {
         ["uprobe:", "uretprobe:", "sdt_", "%sdt_"].iter().any(|start| text.starts_with(start))
+    }
+
+    /// `alloc`, or `heap`, which is the same event with its frees followed.
+    pub(super) fn allocations(text: &str) -> Option<Spec> {
+        let point = Self::Allocations { follows_frees: text == HEAP };
+        let spec = Spec { probe: Some(point), ..Spec::new(ALLOC, Attr::of_allocations()) };
+        [ALLOC, HEAP].contains(&text).then_some(spec)
     }
 
     /// `uprobe:BINARY:FUNCTION` or `sdt_PROVIDER:NAME`.

@@ -100,7 +100,8 @@ impl LabelFinisher {
             tracepoints: plan.events.iter().map(TracepointLabels::of).collect(),
             raw: RawEntries::default(),
             list: Vec::new(),
-            record: BytesMut::new(), held: Default::default(),
+            record: BytesMut::new(),
+            held: Default::default(),
             samples: 0,
             unknown: [0; MAX_LABELS],
         })

@@ -8,6 +8,7 @@ use super::Session;
 use crate::bpf::NameTables;
 use crate::format::{Header, Pid};
 use crate::pipeline::Pass;
+use crate::pipeline::heap::Follower;
 use crate::plan::options::{Options, Tasks};
 use crate::plan::{PlannedEvent, Role};
 use crate::queue::Jobs;
@@ -47,7 +48,10 @@ impl Session {
         let cpus = || std::thread::available_parallelism().map_or(1, usize::from);
         let interpreters = options.sampling.interpreters.then(|| {
             let tables = self.filters.iter().flatten().filter_map(|it| it.interpreters.clone());
-            let mut sampled = plan.events.iter().filter(|event| event.role == Role::Samples);
+            let mut sampled = plan
+                .events
+                .iter()
+                .filter(|event| event.role == Role::Samples && event.companion_of.is_none());
             InterpreterRegistry::new(
                 tables.collect(),
                 sampled.all(PlannedEvent::reads_interpreters),
@@ -70,6 +74,7 @@ impl Session {
             unwinders: if policy.unwinds { cpus().min(MAX_UNWINDERS) } else { 1 },
             calls: CallFilter::new(plan),
             labels: LabelFinisher::new(plan),
+            heap: Follower::new(&self.header),
             jit,
             interpreters,
             first_volume: 0,

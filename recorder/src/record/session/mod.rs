@@ -152,6 +152,9 @@ impl Session {
             options,
             processes: &processes,
             command: workload.map(|workload| (workload.pid(), workload.program.as_path())),
+            sampler: workload
+                .and_then(|workload| workload.sampler.as_ref())
+                .map(|it| it.path.as_path()),
             calls,
             labels,
         };

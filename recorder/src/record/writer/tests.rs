@@ -137,6 +137,7 @@ impl Rig {
             program: None,
             calls: None,
             labels: None,
+            heap: None,
             jit: None,
             interpreters: None,
             pass: Default::default(),

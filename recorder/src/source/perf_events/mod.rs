@@ -6,6 +6,7 @@
 #[cfg(test)]
 mod tests;
 
+use anyhow::ensure;
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::programs::{PerfEvent, ProgramFd};
@@ -13,6 +14,7 @@ use aya::programs::{PerfEvent, ProgramFd};
 use super::loader::Kernel;
 use super::{Attach, Loader, OpenSource, Source};
 use crate::bpf::{self, KernelFilter, Object, objects};
+use crate::filter::Filter;
 use crate::format::Header;
 use crate::format::attr::Flags;
 use crate::format::event_kind::EventKind;
@@ -24,6 +26,7 @@ use crate::plan::options::Options;
 use crate::plan::sampling::configure_sampling;
 use crate::plan::{PlannedEvent, Planner};
 use crate::text::{counted, printable};
+use recorder_common::field::Field;
 
 /// The share of a clock's count that may lack samples without a warning.
 const MUCH_UNSAMPLED: f64 = 0.25;
@@ -33,6 +36,14 @@ pub struct PerfEvents;
 impl Planner for PerfEvents {
     fn has_kind(&self, kind: EventKind) -> bool {
         kind == EventKind::Perf
+    }
+
+    fn check_filter(&self, filter: &Filter) -> Result<()> {
+        ensure!(
+            filter.terms().all(|term| term.field != Field::Size),
+            "`size` is about allocations; put the filter after --allocs or --heap"
+        );
+        Ok(())
     }
 
     fn configure(

@@ -14,32 +14,63 @@ use rustix::io::Errno;
 use super::binaries::{Binaries, Binary, RequestedSite};
 use super::removal::{Probe, Registry, close_all};
 use crate::bpf::probes::{ProbePrograms, Reach};
+use crate::format::heap::HeapFigure;
 use crate::format::{Pid, Tid};
 use crate::host::clock::Clock;
 use crate::perf::refusal;
 use crate::source::files::{FileVersion, ProcessCode};
 use crate::symbols::sites::Role;
+use crate::text::printable;
+use log::warn;
 
 /// The probes of one event, or of one subject of `--calls`.
 pub struct ProbeSet {
     pub programs: ProbePrograms,
     pub subject: Option<u32>,
     pub is_shared: bool,
+    /// What to say when an allocator first gets probes.
+    pub allocator_notice: Option<String>,
 }
 
-/// The probes of one set in one binary, which are attached together. The probe on `catch` is in a
-/// group of its own.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Purpose {
+    Requested,
+    /// The probe on `catch`, which is useful only together with others.
+    Catch,
+    /// The allocator in a library, which is probed only in the processes that have no sampler.
+    Fallback,
+}
+
+/// The probes of one set and purpose in one binary, which are attached together.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Group {
     version: FileVersion,
     set: usize,
-    is_catch: bool,
+    purpose: Purpose,
+}
+
+fn is_in_allocator(site: &RequestedSite) -> bool {
+    matches!(site.site.role, Role::Heap(role) if !role.is_in_sampler())
 }
 
 impl Group {
     fn of(binary: &Binary, site: &RequestedSite) -> Self {
-        let is_catch = site.site.role == Role::Catch;
-        Self { version: binary.file.version, set: site.set, is_catch }
+        let purpose = if site.site.role == Role::Catch {
+            Purpose::Catch
+        } else if binary.is_library && is_in_allocator(site) {
+            Purpose::Fallback
+        } else {
+            Purpose::Requested
+        };
+        Self { version: binary.file.version, set: site.set, purpose }
+    }
+
+    fn is_catch(self) -> bool {
+        self.purpose == Purpose::Catch
+    }
+
+    fn is_needed(self, has_sampler: bool) -> bool {
+        !(has_sampler && self.purpose == Purpose::Fallback)
     }
 
     fn all_of(binary: &Binary) -> HashSet<Self> {
@@ -119,8 +150,8 @@ impl Attached {
 
     /// Who holds a group's probes for a process. `None` if it gets none.
     fn holder_of(&self, pid: Pid, binary: &Binary, group: Group) -> Option<Pid> {
-        if group.is_catch {
-            // Probing it for all processes would slow down every C++ program of the host.
+        if group.purpose != Purpose::Requested {
+            // Probing it for all processes would slow down most programs of the host.
             return (!self.is_system_wide).then_some(pid);
         }
         let is_for_all = self.is_system_wide || self.sets[group.set].is_shared;
@@ -128,12 +159,14 @@ impl Attached {
     }
 
     /// The time from which all of a binary's requested probes have been in place for a process.
-    pub fn since(&self, pid: Pid, binary: &Binary) -> u64 {
+    pub fn since(&self, pid: Pid, binary: &Binary, has_sampler: bool) -> u64 {
         let since = |group| {
             let holder = self.holders.get(&self.holder_of(pid, binary, group)?)?;
             Some(holder.groups.get(&group)?.since)
         };
-        let groups = Group::all_of(binary).into_iter().filter(|group| !group.is_catch);
+        let groups = Group::all_of(binary)
+            .into_iter()
+            .filter(|it| !it.is_catch() && it.is_needed(has_sampler));
         let latest = groups.map(|group| since(group).unwrap_or(u64::MAX)).max().unwrap_or(0);
         if binary.is_refused { u64::MAX } else { latest }
     }
@@ -142,7 +175,7 @@ impl Attached {
     pub fn attached_at(&self, pid: Pid, binary: &Binary) -> u64 {
         let groups = self.holders.get(&pid).into_iter().flat_map(|holder| &holder.groups);
         let own =
-            groups.filter(|(group, _)| group.version == binary.file.version && !group.is_catch);
+            groups.filter(|(group, _)| group.version == binary.file.version && !group.is_catch());
         own.map(|(_, probes)| probes.attached_at).min().unwrap_or(u64::MAX)
     }
 
@@ -159,7 +192,7 @@ impl Attached {
 
     /// Whether a process has requested probes that its children do not get.
     pub fn has_own(&self, pid: Pid) -> bool {
-        self.holders.get(&pid).is_some_and(|it| it.groups.keys().any(|group| !group.is_catch))
+        self.holders.get(&pid).is_some_and(|it| it.groups.keys().any(|group| !group.is_catch()))
     }
 
     pub fn owner_of(&self, pid: Pid) -> Option<Tid> {
@@ -178,7 +211,10 @@ impl Attached {
             return Vec::new();
         }
         let groups = Group::all_of(binary).into_iter();
-        groups.filter(|it| !it.is_catch && self.sets[it.set].is_shared).map(|it| it.set).collect()
+        groups
+            .filter(|it| it.purpose == Purpose::Requested && self.sets[it.set].is_shared)
+            .map(|it| it.set)
+            .collect()
     }
 
     /// Puts a set's probes of single processes in force, which must have been attached by now, and
@@ -211,6 +247,11 @@ impl Attached {
             let opened = opened.map_err(|why| (sites[0].request, why))?;
             probes.extend(opened.into_iter().map(|probe| self.registry.add(probe)));
         }
+        if sites.into_iter().any(is_in_allocator)
+            && let Some(notice) = self.sets[group.set].allocator_notice.take()
+        {
+            warn!("{} {notice}", printable(binary.file.name()));
+        }
         Ok(probes)
     }
 
@@ -235,8 +276,16 @@ impl Attached {
                 .iter()
                 .flat_map(|&binary| Group::all_of(binary).into_iter().map(move |it| (binary, it))),
         );
+        let has_sampler = found.iter().any(|binary| binary.has_sampler());
+        groups.retain(|(_, group)| group.is_needed(has_sampler));
+        let superseded =
+            self.holders.get_mut(&pid).map(|it| it.take(|group| !group.is_needed(has_sampler)));
+        if let Some(probes) = superseded.filter(|probes| !probes.is_empty()) {
+            close_all(probes);
+            binaries.note_about_heap(HeapFigure::Interruptions);
+        }
         // The probe on `catch` is attached first, so that no call is followed without it.
-        groups.sort_by_key(|(_, group)| !group.is_catch);
+        groups.sort_by_key(|(_, group)| !group.is_catch());
         let mut failures = Vec::new();
         for (binary, group) in groups {
             let Some(holder) = self.holder_of(pid, binary, group) else { continue };
@@ -247,7 +296,7 @@ impl Attached {
             {
                 continue;
             }
-            if !group.is_catch && !are_semaphores_in_reach(binary, code) {
+            if !group.is_catch() && !are_semaphores_in_reach(binary, code) {
                 outcome.awaits_linker = true;
                 continue;
             }
@@ -255,7 +304,7 @@ impl Attached {
                 Ok(open) => {
                     // While they replace shared probes, there is no gap between the two.
                     let shared = self.holders.get(&Pid::NONE).and_then(|it| it.groups.get(&group));
-                    outcome.has_added |= !group.is_catch && shared.is_none();
+                    outcome.has_added |= !group.is_catch() && shared.is_none();
                     let attached_at = self.clock.now_ns();
                     let since =
                         if is_in_time { 0 } else { shared.map_or(attached_at, |it| it.since) };

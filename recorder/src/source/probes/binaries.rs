@@ -9,13 +9,14 @@ use foldhash::{HashMap, HashSet};
 use log::{debug, warn};
 
 use super::request::Request;
+use crate::format::heap::HeapFigure;
 use crate::host::sys;
 use crate::interpreter::RUNTIMES;
 use crate::source::files::{FileVersion, MappedFile};
 use crate::source::labels::sites::SiteLabels;
 use crate::symbols::image::Image;
 use crate::symbols::jit::Runtime;
-use crate::symbols::sites::{CallCode, Role, Site, SiteFinder, SiteRules};
+use crate::symbols::sites::{CallCode, HeapRole, Role, Site, SiteFinder, SiteRules};
 use crate::text::printable;
 
 /// How many binaries without sites are remembered. At this limit, all of them are forgotten.
@@ -41,6 +42,7 @@ pub struct Binary {
     pub calls: Vec<(usize, Arc<CallCode>)>,
     /// Whether it has a requested function that cannot be probed.
     pub is_refused: bool,
+    pub is_library: bool,
     /// A probe belongs to an offset in a file, and would corrupt new code at that offset. A lease
     /// makes whoever wants to overwrite the file wait until the probes are gone.
     has_lease: bool,
@@ -51,6 +53,10 @@ impl Binary {
     /// together with other probes.
     pub fn is_requested(&self) -> bool {
         self.is_refused || self.sites.iter().any(|it| it.site.role != Role::Catch)
+    }
+
+    pub fn has_sampler(&self) -> bool {
+        self.sites.iter().any(|it| it.site.role == Role::Heap(HeapRole::SampledAlloc))
     }
 
     pub fn has_aliased_semaphore(&self) -> bool {
@@ -112,6 +118,18 @@ impl Binaries {
         self.with_sites.get(&version)
     }
 
+    /// How many of these binaries have a sampler.
+    pub fn samplers_among(&self, versions: impl Iterator<Item = FileVersion>) -> usize {
+        let found = versions.filter(|&it| self.get(it).is_some_and(Binary::has_sampler));
+        HashSet::from_iter(found).len()
+    }
+
+    /// Notes a figure about the heap, if allocations are recorded.
+    pub fn note_about_heap(&self, figure: HeapFigure) {
+        let searches = self.requests.iter().filter_map(|request| request.allocations.as_ref());
+        searches.for_each(|search| search.findings.note(figure));
+    }
+
     pub fn count(&self) -> usize {
         self.with_sites.len()
     }
@@ -147,7 +165,7 @@ impl Binaries {
             let Some(finder) = request.may_be_in(&file).then(|| finder.as_ref()).flatten() else {
                 continue;
             };
-            match request.sites_in(finder, self.labels.as_ref()) {
+            match request.sites_in(&file, finder, self.labels.as_ref()) {
                 Ok((found, code)) => {
                     request.is_found |= found.iter().any(|site| site.role != Role::Catch);
                     calls.extend(code.map(|code| (request.set, Arc::new(code))));
@@ -172,9 +190,11 @@ impl Binaries {
         {
             calls.extend(code_of_spans(finder, &sites));
         }
+        let is_library =
+            !sites.is_empty() && finder.as_ref().is_some_and(|it| !it.image().is_program());
         drop(finder);
         let has_lease = !sites.is_empty() && sys::take_lease(file.file.as_fd());
-        Binary { file, sites, calls, is_refused, has_lease }
+        Binary { file, sites, calls, is_refused, is_library, has_lease }
     }
 
     /// Forgets the binaries that have been overwritten, or are about to be. Their probes must be

@@ -72,14 +72,14 @@ pub struct Watchdog {
     thread: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
-fn overrun_message(share: f64, tid: Tid, budget: f64) -> String {
+fn overrun_message(share: f64, tid: Tid, (budget, remedy): (f64, &str)) -> String {
     let thread = match procfs::thread_name(tid) {
         Some(name) => format!("thread {} ({})", tid.0, printable(&name)),
         None => "a thread".into(),
     };
     format!(
         "the probes took about {:.0}% of the last {WINDOW:?} of {thread}, so they were removed \
-         and recorder stopped; probe something that is called less often, or raise --probe-budget \
+         and recorder stopped; {remedy}, or raise --probe-budget \
          from {:.0}",
         100.0 * share,
         100.0 * budget
@@ -88,7 +88,7 @@ fn overrun_message(share: f64, tid: Tid, budget: f64) -> String {
 
 fn watch(
     costs: &ThreadCosts,
-    budget: f64,
+    (budget, remedy): (f64, &str),
     registry: &Registry,
     findings: &Findings,
     stop: &Receiver<()>,
@@ -110,7 +110,7 @@ fn watch(
         findings.peak.fetch_max((1000.0 * share) as u64, Ordering::Relaxed);
         if share > budget {
             let time = Clock::MONOTONIC.now_ns() + STOP_DELAY.as_nanos() as u64;
-            let message = overrun_message(share, tid, budget);
+            let message = overrun_message(share, tid, (budget, remedy));
             findings.overrun.get_or_init(|| Overrun { time, message });
             let _ = stop.recv_timeout(STOP_DELAY);
             return registry.close();
@@ -124,8 +124,9 @@ impl Watchdog {
         let budget = options.probe_budget.unwrap_or(if is_own { 1.0 } else { DEFAULT_BUDGET });
         let (findings, (sender, stop)) = (Arc::<Findings>::default(), channel());
         let found = Arc::clone(&findings);
+        let remedy = super::remedy_for_cost(options.records_allocations());
         let thread = (std::thread::Builder::new().name("recorder-budget".into()))
-            .spawn(move || watch(&costs, budget, &registry, &found, &stop))
+            .spawn(move || watch(&costs, (budget, remedy), &registry, &found, &stop))
             .context("cannot start a thread; check `ulimit -u`")?;
         Ok(Self { findings, thread: Some((sender, thread)) })
     }

@@ -1,5 +1,6 @@
 //! The source of probes in user programs. Some probes are events (`uprobe:`, `sdt_`), whose samples
-//! are relayed. Others mark where the calls of `--calls` begin and end.
+//! are relayed. Others mark where the calls of `--calls` begin and end, or take the samples of
+//! [`allocations`].
 //!
 //! A uprobe is an event of the kernel's `uprobe` PMU with an eBPF program attached. It cannot be
 //! inherited: the kernel would read its path from the forking task's memory, and fail the fork. So the
@@ -29,11 +30,13 @@ use recorder_common::calls::Following;
 
 use recording::{Loaded, OpenProbes};
 
+use super::allocations::{self, Allocations};
 use super::{Attach, Loader, Source};
 use crate::bpf::CallTable;
 use crate::bpf::probes::{Members, ProbePrograms, ThreadCosts};
 use crate::format::Header;
 use crate::format::calls::CallFigures;
+use crate::format::event_kind::EventKind;
 use crate::format::ledger::Ledger;
 use crate::perf::refusal;
 use crate::plan::Plan;
@@ -85,11 +88,17 @@ impl Source for Probes {
             Members::load(extent.inherits, machine).with_context(|| refusal::program("a probe"))
         });
         let members = members.transpose()?;
-        let samplers = loader.load_events(self, |event, kernel| {
+        let mut samplers = loader.load_events(self, |event, kernel| {
             ProbePrograms::of_event(event, members.as_ref(), machine, |object| {
                 kernel.load(event, object)
             })
         })?;
+        samplers.extend(loader.load_events(&Allocations, |event, kernel| {
+            ProbePrograms::of_event(event, members.as_ref(), machine, |object| {
+                allocations::load_object(event, object, kernel)
+            })
+        })?);
+        allocations::align_heap(loader.plan);
         let (costs, trial) =
             ThreadCosts::load(machine).with_context(|| refusal::program("a probe"))?;
         let rules = SiteRules::of_this_kernel(machine.types().btf());
@@ -101,11 +110,13 @@ impl Source for Probes {
         if plan::has_uprobes(plan) { try_probe(machine) } else { Ok(()) }
     }
 
-    fn warnings(&self, _: &Header, ledger: &Ledger) -> Vec<String> {
+    fn warnings(&self, header: &Header, ledger: &Ledger) -> Vec<String> {
+        let remedy = remedy_for_cost(header.events.of_kind(EventKind::Alloc).is_some());
         let figures = ledger.calls.as_ref().map(|calls| calls.figures());
         let figures = figures.as_ref();
         let mut warnings = Vec::from_iter(
-            thread_cost_warning(ledger).or_else(|| figures.and_then(CallFigures::cost_warning)),
+            thread_cost_warning(ledger, remedy)
+                .or_else(|| figures.and_then(CallFigures::cost_warning)),
         );
         if ledger.probed_late > 0 {
             warnings.push(format!(
@@ -146,7 +157,14 @@ impl Source for Probes {
     }
 }
 
-fn thread_cost_warning(ledger: &Ledger) -> Option<String> {
+fn remedy_for_cost(records_allocations: bool) -> &'static str {
+    match records_allocations {
+        true => "preload the sampler (`recorder sampler`), or give it a larger interval",
+        false => "probe something that is called less often",
+    }
+}
+
+fn thread_cost_warning(ledger: &Ledger, remedy: &str) -> Option<String> {
     if ledger.over_budget > 0 {
         let what = "the recording ended early, since the probes went over their budget; until then \
                     they slowed the target, and distorted its profile";
@@ -155,8 +173,7 @@ fn thread_cost_warning(ledger: &Ledger) -> Option<String> {
     (ledger.probe_peak >= NOTABLE_PEAK).then(|| {
         format!(
             "the probes took up to {}% of a thread's time, which slows it and distorts its profile; \
-             probe something that is called less often",
-            ledger.probe_peak / 10
+             {remedy}", ledger.probe_peak / 10
         )
     })
 }

@@ -80,7 +80,7 @@ impl Planner for Probes {
         let Options { sampling, target, probe_budget, .. } = options;
         ensure!(
             has_probes(plan) || probe_budget.is_none(),
-            "--probe-budget is about probes; add --calls, or a `uprobe:` or `sdt_` event"
+            "--probe-budget is about probes; add --calls, --heap, or a `uprobe:` or `sdt_` event"
         );
         ensure!(
             !has_probes(plan) || target.cgroups.iter().all(|name| *name == target.cgroups[0]),
@@ -89,11 +89,14 @@ impl Planner for Probes {
         let attrs = || plan.events.iter().map(|event| &event.spec.attr);
         if has_probe_events(plan) && attrs().all(|attr| attr.event_kind().is_from_ebpf()) {
             ensure!(
-                sampling.rate.is_none_or(|rate| rate == Rate::Period(1)),
+                sampling.rate.is_none_or(|rate| rate == Rate::Period(1))
+                    || options.records_allocations(),
                 "a probe takes every hit, so -F and -c have nothing to set; use a filter, or --aggregate"
             );
-            let lacking = attrs().fold(sampling.fields, |rest, attr| rest - attr.sample_type);
-            if let Some((field, _)) = (lacking - SampleType::CALLCHAIN).iter_names().next() {
+            let lacking = attrs().fold(sampling.fields - SampleType::CALLCHAIN, |rest, attr| {
+                rest - attr.sample_type
+            });
+            if let Some((field, _)) = lacking.iter_names().next() {
                 bail!(
                     "a probe's hit has no `{}`; drop the flag that records it",
                     field.to_lowercase()

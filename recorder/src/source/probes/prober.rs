@@ -17,6 +17,7 @@ use super::hold::Hold;
 use super::scope::Scope;
 use super::survey::{Surveyed, Surveyor};
 use crate::format::Pid;
+use crate::format::heap::HeapFigure;
 use crate::source::files::{self, FileVersion, MappedFile, ProcessCode};
 use crate::source::inbox::{Changes, Inbox, Mapped};
 
@@ -77,6 +78,10 @@ pub struct Prober {
     /// The processes that lack probes, or got them lately, each with the time until which. A child
     /// that was forked before then is late too.
     late_until: HashMap<Pid, u64>,
+    /// The processes that have lost their probes, and may live on.
+    interrupted: HashSet<Pid>,
+    /// The processes that have had a sampler.
+    with_sampler: HashSet<Pid>,
     /// When each process was last counted as late, for as long as older records may arrive.
     counted_at: HashMap<Pid, u64>,
     pub gaps: Arc<Gaps>,
@@ -99,6 +104,8 @@ impl Prober {
             linking: HashMap::default(),
             late_until: HashMap::default(),
             counted_at: HashMap::default(),
+            interrupted: HashSet::default(),
+            with_sampler: HashSet::default(),
             gaps: Arc::default(),
         }
     }
@@ -224,8 +231,10 @@ impl Prober {
         }
         let outcome = self.attach(pid, &code, files, is_in_time);
         self.await_linker(pid, &code, outcome.awaits_linker && !is_in_time);
-        let since =
-            |version| self.binaries.get(version).map_or(0, |it| self.attached.since(pid, it));
+        let has_sampler = self.has_had_sampler(pid, &code, &loaded);
+        let since = |version| {
+            self.binaries.get(version).map_or(0, |it| self.attached.since(pid, it, has_sampler))
+        };
         let lacks_probes = code.mappings.iter().any(|mapping| since(mapping.version) == u64::MAX);
         finding.is_unprobed =
             code.is_incomplete || lacks_probes && !(is_in_time && outcome.awaits_linker);
@@ -238,6 +247,23 @@ impl Prober {
             self.gaps.unprobed.fetch_add(1, Ordering::Relaxed);
         }
         (code, finding)
+    }
+
+    /// Whether a process has had a sampler, by what it maps and has `loaded`.
+    fn has_had_sampler(
+        &mut self,
+        pid: Pid,
+        code: &ProcessCode,
+        loaded: &[(FileVersion, u64)],
+    ) -> bool {
+        let present = self.binaries.samplers_among(code.mappings.iter().map(|it| it.version));
+        if present > 1 {
+            self.binaries.note_about_heap(HeapFigure::TwoSamplers);
+        }
+        if present + self.binaries.samplers_among(loaded.iter().map(|it| it.0)) > 0 {
+            self.with_sampler.insert(pid);
+        }
+        self.with_sampler.contains(&pid)
     }
 
     /// If a process has loaded a binary again after its probes were attached, the kernel has
@@ -327,6 +353,9 @@ impl Prober {
             let joined = changes.joined.get(&pid).copied();
             let mapped = changes.mapped.remove(&pid).unwrap_or_default();
             let (code, mut finding) = self.examine(pid, &mapped, false);
+            if self.interrupted.remove(&pid) && code.thread.is_some() {
+                self.binaries.note_about_heap(HeapFigure::Interruptions);
+            }
             if let Some((Some(parent), time)) = joined {
                 // A child starts without its parent's own probes, so it has run without them even
                 // if it has ended.
@@ -357,6 +386,7 @@ impl Prober {
             if self.attached.owner_of(pid) == Some(tid) {
                 self.attached.detach(pid);
                 self.revisits.insert(pid, now + REATTACH_DELAY);
+                self.interrupted.insert(pid);
             }
         }
         for pid in changes.left {
@@ -371,6 +401,8 @@ impl Prober {
         self.scope.remove(pid);
         self.revisits.remove(&pid);
         self.counted_at.remove(&pid);
+        self.interrupted.remove(&pid);
+        self.with_sampler.remove(&pid);
         self.linking.remove(&pid);
         self.calls.iter_mut().for_each(|calls| calls.surveyor.forget(pid));
     }
@@ -401,6 +433,7 @@ impl Prober {
             if files::inodes_of_code([pid].into_iter()).is_some_and(|it| !it.is_disjoint(&inodes)) {
                 self.note_unprobed(pid, true);
                 self.revisits.insert(pid, Instant::now() + REATTACH_DELAY);
+                self.interrupted.insert(pid);
             }
         }
         changing.iter().for_each(|binary| self.attached.close_in_binary(binary.file.version));

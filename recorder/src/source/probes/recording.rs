@@ -31,16 +31,19 @@ use crate::format::note::{Counter, put_increment};
 use crate::host::clock::Clock;
 use crate::host::procfs;
 use crate::perf::refusal;
+use crate::perf::rings::SampleRing;
 use crate::perf::uprobe::{Uprobes, attach_to_tracepoint};
 use crate::plan::calls::{CallBounds, CallPlan};
 use crate::plan::events::ProbePoint;
 use crate::queue::Queue;
+use crate::source::allocations::{AllocatorSearch, HeapMonitor};
 use crate::source::files;
 use crate::source::inbox::Inbox;
 use crate::source::labels::sites::SiteLabels;
 use crate::source::{AttachContext, OpenSource};
 use crate::symbols::sites::{Role, SiteRules};
 use crate::target::Change;
+use crate::text::short_time;
 
 pub struct OpenProbes {
     inbox: Arc<Inbox>,
@@ -49,6 +52,7 @@ pub struct OpenProbes {
     prober: Option<Prober>,
     gaps: Arc<Gaps>,
     calls: Option<CallMonitor>,
+    heap: Option<HeapMonitor>,
     /// For each probe that is an event, the index of that event and the switch of its programs.
     events: Vec<(usize, Arc<ProbeSwitch>)>,
     _tracepoints: Vec<Probe>,
@@ -93,8 +97,32 @@ impl Preparation<'_> {
             programs.switch.confine_to_members();
         }
         let is_shared = self.extent.may_share() && !has_tracepoint;
-        self.sets.push(ProbeSet { programs, subject, is_shared });
+        self.sets.push(ProbeSet { programs, subject, is_shared, allocator_notice: None });
         Ok(())
+    }
+
+    fn add_allocations(
+        &mut self,
+        mut programs: ProbePrograms,
+        point: &ProbePoint,
+        follows_frees: bool,
+        context: &AttachContext,
+    ) -> Result<HeapMonitor> {
+        let (frees, operands) = programs.take_allocation_maps()?;
+        let search =
+            AllocatorSearch::new(operands, follows_frees, context.options, context.sampler);
+        let monitor = HeapMonitor::new(frees, search.findings.clone(), context);
+        let set = self.sets.len();
+        self.requests.push(Request::of_allocations(point, search, set));
+        self.add_set(programs, None, false)?;
+        let call_ns = self.trap_ns[Trap::Emulated as usize] + self.trap_ns[Trap::Stepped as usize];
+        self.sets[set].allocator_notice = Some(format!(
+            "has an allocator that no sampler is in front of, so each of its calls is probed, at about \
+             {} a call; a sampler costs a thousandth of that, and `recorder sampler` writes one to \
+             preload into a dynamic program",
+            short_time(call_ns)
+        ));
+        Ok(monitor)
     }
 
     fn add_subject(
@@ -189,12 +217,22 @@ impl OpenProbes {
         let calls = calls.map(|(plan, table)| preparation.add_calls(plan, table)).transpose()?;
         let (calls, tracking) = calls.unzip();
         let mut events = Vec::new();
+        let mut heap = None;
         for (event, programs) in samplers {
             let point =
                 plan.events[event].spec.probe.as_ref().context("a probe lacks its point")?;
             events.push((event, Arc::clone(&programs.switch)));
-            preparation.requests.push(Request::new(point, Role::Sample, preparation.sets.len()));
-            preparation.add_set(programs, None, false)?;
+            if let &ProbePoint::Allocations { follows_frees } = point {
+                heap =
+                    Some(preparation.add_allocations(programs, point, follows_frees, context)?);
+            } else {
+                preparation.requests.push(Request::new(
+                    point,
+                    Role::Sample,
+                    preparation.sets.len(),
+                ));
+                preparation.add_set(programs, None, false)?;
+            }
         }
         let Preparation { requests, sets, tracepoints, .. } = preparation;
         let watchdog = Watchdog::start(costs, options, Arc::clone(&registry))?;
@@ -227,6 +265,7 @@ impl OpenProbes {
             prober: None,
             gaps,
             calls,
+            heap,
             events,
             _tracepoints: tracepoints,
             watchdog,
@@ -268,6 +307,20 @@ impl OpenSource for OpenProbes {
 
     fn target_changed(&mut self, changes: &[Change], complete: Option<u64>) {
         self.inbox.add(changes, complete);
+        self.heap.iter_mut().for_each(|heap| heap.target_changed(changes));
+    }
+
+    fn drain(&mut self, _: &mut [SampleRing], queue: &mut Queue) {
+        self.heap.iter_mut().for_each(|heap| heap.drain(&mut queue.batch));
+    }
+
+    fn flush_unfinished(&mut self, queue: &mut Queue) -> Result<()> {
+        self.heap.iter_mut().for_each(|heap| heap.prepare_listing(&mut queue.batch));
+        Ok(())
+    }
+
+    fn preview_unfinished(&mut self, _: u64, queue: &mut Queue) -> Result<()> {
+        self.flush_unfinished(queue)
     }
 
     fn begin_round(&mut self, time: u64, queue: &mut Queue) {
@@ -294,6 +347,7 @@ impl OpenSource for OpenProbes {
         if let Some(calls) = &mut self.calls {
             calls.update_ledger(is_thorough, out);
         }
+        self.heap.iter_mut().for_each(|heap| heap.update_ledger(out));
         put_increment(out, 0, Counter::PROBE_PEAK, self.watchdog.take_peak());
         put_increment(out, 0, Counter::OVER_BUDGET, self.watchdog.has_overrun().into());
         let Gaps { late, unprobed } = &*self.gaps;
@@ -309,6 +363,7 @@ impl OpenSource for OpenProbes {
         if let Some(calls) = &mut self.calls {
             calls.stop(self.watchdog.probed_until(), queue);
         }
+        self.heap.iter_mut().for_each(|heap| heap.stop(&mut queue.batch));
         self.watchdog.stop();
     }
 

@@ -9,6 +9,7 @@ use log::info;
 use crate::host::programs::find_binary;
 use crate::near_misses::NearMisses;
 use crate::plan::events::ProbePoint;
+use crate::source::allocations::AllocatorSearch;
 use crate::source::files::MappedFile;
 use crate::source::labels::sites::SiteLabels;
 use crate::symbols::sites::{CallCode, Marker, Role, Site, SiteFinder};
@@ -25,6 +26,8 @@ pub struct Request {
     pub is_found: bool,
     /// Why a binary that has the function or marker could not be probed.
     pub refusal: Option<String>,
+    /// Set if the request is for allocations.
+    pub allocations: Option<AllocatorSearch>,
 }
 
 /// If the function `name` may be async, or the body of an async function: the name of the function
@@ -44,7 +47,20 @@ impl Request {
             ProbePoint::Function { binary: Some(name), .. } => find_binary(name),
             _ => None,
         };
-        Self { point: point.clone(), role, set, named_file, is_found: false, refusal: None }
+        Self {
+            point: point.clone(),
+            role,
+            set,
+            named_file,
+            is_found: false,
+            refusal: None,
+            allocations: None,
+        }
+    }
+
+    pub fn of_allocations(point: &ProbePoint, search: AllocatorSearch, set: usize) -> Self {
+        let named_file = search.preloaded.clone();
+        Self { named_file, allocations: Some(search), ..Self::new(point, Role::Sample, set) }
     }
 
     fn is_named_file(&self, file: &MappedFile) -> bool {
@@ -63,10 +79,14 @@ impl Request {
 
     /// The sites in a binary, and for the calls of a function, its code.
     pub fn sites_in(
-        &self,
+        &mut self,
+        file: &MappedFile,
         binary: &SiteFinder,
         labels: Option<&SiteLabels>,
     ) -> Result<(Vec<Site>, Option<CallCode>)> {
+        if let Some(search) = &mut self.allocations {
+            return Ok((search.sites_in(file, binary)?, None));
+        }
         let (mut sites, code) = self.find_sites(binary)?;
         if let Some(labels) = labels {
             labels.publish(binary, &mut sites, matches!(self.point, ProbePoint::Marker { .. }))?;
@@ -98,7 +118,9 @@ impl Request {
                 };
                 Ok((binary.markers().into_iter().filter(is_requested).map(site).collect(), None))
             }
-            ProbePoint::Tracepoint { .. } => Ok((Vec::new(), None)),
+            ProbePoint::Tracepoint { .. } | ProbePoint::Allocations { .. } => {
+                Ok((Vec::new(), None))
+            }
         }
     }
 
@@ -114,7 +136,18 @@ impl Request {
     pub fn not_found(&self, files: &[MappedFile], runtime: Option<&str>) -> anyhow::Error {
         let (ProbePoint::Function { name, .. }
         | ProbePoint::Marker { name, .. }
-        | ProbePoint::Tracepoint { name, .. }) = &self.point;
+        | ProbePoint::Tracepoint { name, .. }) = &self.point
+        else {
+            return anyhow!(
+                "no process of the target has a sampler{}; start it under recorder, or preload what \
+                 `recorder sampler` writes",
+                match &self.allocations {
+                    Some(search) if search.is_system_wide =>
+                        ", and allocators are probed only with -p",
+                    _ => " or a malloc that can be found",
+                }
+            );
+        };
         let mut near = NearMisses::new(name);
         let is_function = matches!(self.point, ProbePoint::Function { .. });
         for binary in files.iter().filter(|it| self.may_be_in(it)).filter_map(MappedFile::search) {

@@ -24,7 +24,7 @@ impl SiteFinder {
     }
 
     /// Adds the functions that `bodies` jump to, transitively, up to [`MAX_FOLLOWED`] of them.
-    fn follow_jumps(&self, bodies: &mut Vec<Body>) {
+    pub(super) fn follow_jumps(&self, bodies: &mut Vec<Body>) {
         let max_len = bodies.len() + MAX_FOLLOWED;
         let mut next = 0;
         while let Some(body) = bodies.get(next) {

@@ -3,6 +3,7 @@
 //! A probe that is not on the first byte of an instruction corrupts the program. So a function is
 //! probed only if all of it decodes, and every jump within it lands on a decoded instruction.
 
+mod allocator;
 mod call_code;
 mod calls;
 mod effects;
@@ -23,6 +24,7 @@ use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolFlags, elf}
 use recorder_common::kernel::Architecture;
 use recorder_common::probes::{Cookie, Trap};
 
+pub use allocator::HeapRole;
 pub use call_code::{CallCode, FunctionCode, SpanCode};
 use flow::{Body, DecodedInstruction};
 pub use markers::Marker;
@@ -70,6 +72,7 @@ pub enum Role {
     Sample,
     /// A command's entry point, where it is stopped until its other probes can be attached.
     Hold,
+    Heap(HeapRole),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -179,6 +182,10 @@ impl SiteFinder {
 
     fn cfi(&self) -> &Cfi {
         self.cfi.get_or_init(|| Cfi::new(Arc::clone(&self.binary), self.debug.clone()))
+    }
+
+    pub fn image(&self) -> &Image {
+        &self.binary
     }
 
     pub fn markers(&self) -> Vec<Marker> {

@@ -5,6 +5,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use super::page::{Content, Line, Page};
 use super::tree::Folds;
 use super::{ProfileSource, events};
+use crate::format::event_kind::EventKind;
 
 pub struct Position {
     pub page: Page,
@@ -44,12 +45,18 @@ pub struct Browser {
 
 impl Browser {
     pub fn new(source: &dyn ProfileSource) -> Self {
-        let first_sampled = events(source).find(|(.., tally)| tally.kept > 0);
+        let heap = source
+            .header()
+            .events
+            .of_kind(EventKind::Heap)
+            .filter(|&heap| source.ledger().tally(heap).kept > 0);
+        let first_sampled =
+            || events(source).find(|(.., tally)| tally.kept > 0).map(|found| found.0);
         let here = Position::at(Page::Functions { by_total: false });
         let mut browser = Self {
             here,
             history: Vec::new(),
-            event: first_sampled.map_or(0, |found| found.0),
+            event: heap.or_else(first_sampled).unwrap_or(0),
             folds: Folds::default(),
             lines: Vec::new(),
             prompt: Prompt::None,

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use fxprof_processed_profile::{
     CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameHandle, FrameInfo,
     MarkerTiming, ProcessHandle, Profile, ReferenceTimestamp, SamplingInterval, StackHandle,
-    ThreadHandle, Timestamp,
+    ThreadHandle, Timestamp, WeightType,
 };
 
 use super::ChosenEvent;
@@ -261,6 +261,10 @@ impl Timeline {
 }
 
 impl Consumer for Timeline {
+    fn wants_stacks(&self, _event: usize) -> bool {
+        true
+    }
+
     #[inline]
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         let view = machine.view(sample.pid, sample.tid);
@@ -284,6 +288,16 @@ impl Consumer for Timeline {
         let stack = self.stack(&machine.symbols, thread);
         if sample.attr.role() == SampleRole::OffCpu {
             self.add_wait(header, sample, thread, stack, [began, now]);
+            return Ok(());
+        }
+        if sample.attr.role() == SampleRole::Memory {
+            self.profile.set_thread_samples_weight_type(thread, WeightType::Bytes);
+            // A weight has only 31 bits. No real block takes more than this many samples.
+            let mut rest = sample.period.min(1 << 40);
+            while let bytes @ 1.. = rest.min(i32::MAX as u64) {
+                self.profile.add_sample(thread, now, stack, CpuDelta::ZERO, bytes as i32);
+                rest -= bytes;
+            }
             return Ok(());
         }
         let cpu = CpuDelta::from_nanos(if sample.attr.is_clock() {

@@ -12,6 +12,7 @@ use super::folded::{FoldedLines, RUNTIME};
 use super::tree::{Node, ROOT, Rgb, Tree, colour, legend, whole_period};
 use super::{ChosenEvent, FlameGraphOptions};
 use crate::profile::collect::Profile;
+use crate::text::byte_size;
 use crate::text::seconds;
 
 /// The narrowest box has the total period divided by this, which is about a tenth of a pixel.
@@ -99,7 +100,7 @@ fn tooltip(text: &str) -> Option<(&str, &str, &str)> {
 
 /// Adds the number of samples to each tooltip. The numbers come from drawing the same boxes again,
 /// weighted by samples, which yields the tooltips in the same order.
-fn with_sample_counts(tree: &Tree, svg: &str, is_in_seconds: bool) -> Result<String> {
+fn with_sample_counts(tree: &Tree, svg: &str, chosen: &ChosenEvent) -> Result<String> {
     let samples = |node: &Node| node.uncovered_weight().samples.clamp(1, 1 << 40).to_string();
     let counted = draw(tree, options("", String::new(), "samples"), |_, node| {
         (node.uncovered_weight().period > 0).then(|| samples(node))
@@ -112,9 +113,12 @@ fn with_sample_counts(tree: &Tree, svg: &str, is_in_seconds: bool) -> Result<Str
             out += part;
             continue;
         };
-        let ns = amount.strip_suffix(" ns").and_then(|ns| ns.replace(',', "").parse().ok());
-        let amount = match ns {
-            Some(ns) if is_in_seconds => seconds(ns),
+        let in_unit = |(number, unit): (&str, &'static str)| {
+            Some((number.replace(',', "").parse().ok()?, unit))
+        };
+        let amount = match amount.split_once(' ').and_then(|it| in_unit((it.0, chosen.unit()))) {
+            Some((ns, "ns")) if chosen.has_waits => seconds(ns),
+            Some((bytes, "bytes")) => byte_size(bytes),
             _ => amount.into(),
         };
         let samples = if samples == "1 samples" { "1 sample" } else { samples };
@@ -182,7 +186,7 @@ pub fn write_svg(
     let svg = draw(&tree, options, |_, node| {
         (node.uncovered_weight().period > 0).then(|| node.uncovered_weight().period.to_string())
     })?;
-    let svg = with_sample_counts(&tree, &svg, chosen.has_waits)?;
+    let svg = with_sample_counts(&tree, &svg, chosen)?;
     Ok(out.write_all(finish(&svg, &legend(profile, chosen)).unwrap_or(svg).as_bytes())?)
 }
 
@@ -221,7 +225,11 @@ mod tests {
                 .then(|| (3 * node.uncovered_weight().period).to_string())
         };
         let svg = draw(tree, options("", String::new(), "events"), weight).unwrap();
-        finish(&with_sample_counts(tree, &svg, false).unwrap(), &[(BACKGROUND, "pale")]).unwrap()
+        finish(
+            &with_sample_counts(tree, &svg, &ChosenEvent::plain()).unwrap(),
+            &[(BACKGROUND, "pale")],
+        )
+        .unwrap()
     }
 
     #[test]

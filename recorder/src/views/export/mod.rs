@@ -21,17 +21,21 @@ pub use folded::write_folded;
 pub use pprof::{Limits, PprofOptions, write_pprof};
 pub use title::title;
 
+use super::heap;
 use super::{calls, ledger, waits};
 use crate::format::Header;
 use crate::format::calls::Call;
+use crate::format::event_kind::EventKind;
 use crate::format::event_kind::{SampleRole, Unit};
 use crate::format::event_name::{WALL, split_core_pmu};
 use crate::format::events::Event;
+use crate::format::heap::HeapHistory;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::machine::Machine;
 use crate::pipeline::Consumer;
+use crate::pipeline::heap::Lifetime;
 use crate::text::{counted, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -84,13 +88,23 @@ pub fn write_to(
 }
 
 /// A consumer that forwards only one event's samples to `inner`: the event called `name`, or by
-/// default both events of `--wall`, or else the first event.
+/// default both events of `--wall`, or else the first event, for which `heap` stands if that is `alloc`.
 pub struct OneEvent<'a, V> {
     name: Option<&'a str>,
     /// The selected events. There are several for `--wall`, or if each type of core has its own
     /// copy of the event and `name` does not pick one copy.
     indexes: Vec<usize>,
+    passes: Passes,
     inner: V,
+}
+
+/// Which samples a [`OneEvent`] forwards besides the chosen event's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Passes {
+    NoOthers,
+    /// With either of `alloc` and `heap`, the other.
+    BothOfMemory,
+    All,
 }
 
 /// The exported event, with what the ledger says about it.
@@ -104,6 +118,29 @@ pub struct ChosenEvent {
     pub call_restriction: Option<String>,
     /// Sorted slowest first.
     pub slow_calls: Vec<Call>,
+    /// The index of `heap`, if the event is that or `alloc`.
+    pub heap: Option<usize>,
+    /// See [`heap::resident`], for `heap` only.
+    pub resident: Option<String>,
+    pub heap_history: Option<Box<HeapHistory>>,
+}
+
+#[cfg(test)]
+impl ChosenEvent {
+    /// An event about which the ledger says nothing.
+    pub fn plain() -> Self {
+        Self {
+            event: crate::synthetic::Script::default().header.events[0].clone(),
+            tally: Default::default(),
+            has_waits: false,
+            gaps: Vec::new(),
+            call_restriction: None,
+            slow_calls: Vec::new(),
+            heap: None,
+            resident: None,
+            heap_history: None,
+        }
+    }
 }
 
 /// The user's options for a flame graph.
@@ -119,6 +156,12 @@ pub fn choose_events(header: &Header, name: Option<&str>) -> Result<Vec<usize>> 
         && name.is_none_or(|name| name == WALL)
     {
         return Ok(both.into());
+    }
+    if let Some(heap) = header.events.of_kind(EventKind::Heap)
+        && name.is_none()
+        && header.events.of_kind(EventKind::Alloc) == Some(0)
+    {
+        return Ok(vec![heap]);
     }
     let sampled = || header.events.iter().enumerate().filter(|(_, event)| !event.attr.is_dummy());
     let fits = |known: &str, is_exact: bool| {
@@ -146,7 +189,25 @@ pub fn choose_events(header: &Header, name: Option<&str>) -> Result<Vec<usize>> 
 
 impl<'a, V> OneEvent<'a, V> {
     pub fn new(name: Option<&'a str>, inner: V) -> Self {
-        Self { name, indexes: Vec::new(), inner }
+        Self { name, indexes: Vec::new(), passes: Passes::NoOthers, inner }
+    }
+
+    /// For a view that shows every event unless one is named.
+    pub fn or_all(name: Option<&'a str>, inner: V) -> Self {
+        Self {
+            passes: if name.is_none() { Passes::All } else { Passes::NoOthers },
+            ..Self::new(name, inner)
+        }
+    }
+
+    /// For pprof, where one profile has both `alloc` and `heap`.
+    pub fn with_both_of_memory(self) -> Self {
+        Self { passes: Passes::BothOfMemory, ..self }
+    }
+
+    /// The inner consumer. Fails if the recording lacks the event.
+    pub fn into_inner(self, header: &Header) -> Result<V> {
+        if self.passes == Passes::All { Ok(self.inner) } else { Ok(self.finish(header)?.1) }
     }
 
     #[inline]
@@ -187,6 +248,9 @@ impl EventChoice {
         let event = &chosen.event;
         match (has_samples, others.is_empty()) {
             (false, true) => bail!("{}", super::report::why_empty(header, ledger)),
+            (false, false) if event.attr.event_kind() == EventKind::Heap => {
+                bail!("{}", heap::why_empty(ledger))
+            }
             (false, false) => bail!(
                 "no sample of {} is selected; give --event one of {}",
                 event.name,
@@ -204,8 +268,16 @@ impl EventChoice {
         let (event, tally) = ledger::merged(header, ledger, &self.indexes);
         let has_waits = header.events.waits().is_some_and(|waits| self.indexes.contains(&waits));
         let slow_calls = ledger.calls.as_ref().map_or(Vec::new(), |calls| calls.ranked());
+        let is_heap = event.attr.event_kind() == EventKind::Heap;
+        let heap = header
+            .events
+            .of_kind(EventKind::Heap)
+            .filter(|_| event.attr.role() == SampleRole::Memory);
         ChosenEvent {
             gaps: ledger::gaps(&tally, ledger),
+            heap,
+            resident: heap::resident(ledger).filter(|_| is_heap),
+            heap_history: ledger.heap_history.clone().filter(|_| is_heap),
             event,
             tally,
             has_waits,
@@ -216,13 +288,19 @@ impl EventChoice {
 }
 
 impl<V: Consumer> Consumer for OneEvent<'_, V> {
-    fn wants_stacks(&self, _event: usize) -> bool {
-        true
+    fn wants_stacks(&self, event: usize) -> bool {
+        self.inner.wants_stacks(event)
     }
 
     #[inline]
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
-        if self.indexes(header)?.contains(&sample.event) {
+        let is_of_memory = |event: usize| header.events[event].attr.role() == SampleRole::Memory;
+        if self.passes == Passes::All
+            || self.indexes(header)?.contains(&sample.event)
+            || self.passes == Passes::BothOfMemory
+                && is_of_memory(sample.event)
+                && is_of_memory(self.indexes[0])
+        {
             self.inner.sample(header, machine, sample)
         } else {
             Ok(())
@@ -231,6 +309,18 @@ impl<V: Consumer> Consumer for OneEvent<'_, V> {
 
     fn draws_wakers(&self) -> bool {
         self.inner.draws_wakers()
+    }
+
+    fn takes_late_waits(&self) -> bool {
+        self.inner.takes_late_waits()
+    }
+
+    fn draws_freed_blocks(&self) -> bool {
+        self.inner.draws_freed_blocks()
+    }
+
+    fn block_lasts(&mut self, lifetime: Lifetime) {
+        self.inner.block_lasts(lifetime);
     }
 
     fn woken_by(&mut self, machine: &mut Machine, waker: &Sample) {
@@ -253,7 +343,11 @@ impl ChosenEvent {
 
     /// The unit of the event's period.
     pub fn unit(&self) -> &'static str {
-        if self.event.attr.unit() == Unit::Nanoseconds { "ns" } else { "events" }
+        match self.event.attr.unit() {
+            Unit::Nanoseconds => "ns",
+            Unit::Bytes => "bytes",
+            Unit::Occurrences => "events",
+        }
     }
 
     /// One line with the event's name, its filter and the counts of kept and missing samples.
@@ -270,8 +364,15 @@ impl ChosenEvent {
         let filter = ledger::filter_text(&self.tally).map(|text| format!("filter {text}"));
         let choices = Vec::from_iter(self.call_restriction.clone().into_iter().chain(filter));
         let filter = if choices.is_empty() { "no filter".into() } else { choices.join("; ") };
-        let times =
-            if self.has_waits { format!("; {}", waits::times(&self.tally)) } else { String::new() };
+        let times = if self.has_waits {
+            format!("; {}", waits::times(&self.tally))
+        } else if self.event.attr.unit() == Unit::Bytes {
+            let parts =
+                [heap::bytes(&self.event, &self.tally)].into_iter().chain(self.resident.clone());
+            parts.map(|part| format!("; {part}")).collect()
+        } else {
+            String::new()
+        };
         let gaps = match &self.gaps[..] {
             [] => String::new(),
             gaps => format!("; not counted: {}", gaps.join(", ")),

@@ -88,6 +88,7 @@ impl Options {
             thread: thread || !self.tasks.is_empty(),
             hides_nameless: self.hides_nameless,
             machine_code: false,
+            blocks: false,
             owner: false,
             cpu: self.sorts_by(SortKey::Cpu),
             time_step_ns: if self.sorts_by(SortKey::Time) {

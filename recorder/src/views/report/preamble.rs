@@ -6,6 +6,7 @@ use super::percent;
 use crate::calendar;
 use crate::format::Header;
 use crate::format::attr::{Attr, Flags};
+use crate::format::event_kind::EventKind;
 use crate::format::features::Feature;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::text::printable;
@@ -112,6 +113,9 @@ pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
          the filters; `record -vv` shows why a sample is dropped."
     } else if any(|tally| tally.lost) {
         "The recording has no samples: all were lost. Record with a larger -m."
+    } else if header.events.of_kind(EventKind::Alloc).is_some() && ledger.children_left_out == 0 {
+        "The recording has no samples: the target allocated too little, or not through malloc. Record \
+         for longer, or with a smaller --alloc-interval."
     } else if ledger.children_left_out > 0 {
         "The recording has no samples: the target had children, which may do its work and were left \
          out. Record with --descendants."

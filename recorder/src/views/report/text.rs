@@ -13,6 +13,7 @@ use crate::format::event_kind::SampleRole;
 use crate::format::events::Event;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::profile::collect::Profile;
+use crate::text::byte_size;
 use crate::text::counted;
 use crate::text::printable;
 use crate::views::{calls, ledger};
@@ -29,6 +30,8 @@ enum Column {
     Samples,
     /// The row's time, which includes its callees if the table has a Children column.
     Seconds,
+    /// The same in bytes.
+    Bytes,
     Key(SortKey),
 }
 
@@ -55,6 +58,7 @@ impl Column {
             Self::Own { title } => title,
             Self::Samples => "     Samples",
             Self::Seconds => "   Seconds",
+            Self::Bytes => "     Bytes",
             Self::Key(key) => key_title(key, profile),
         }
     }
@@ -62,7 +66,7 @@ impl Column {
     /// The number that a row's cell is computed from. `None` for the column of a sort key.
     fn figure(self, row: &Row) -> Option<u64> {
         match self {
-            Self::Children | Self::Seconds => Some(row.total.period),
+            Self::Children | Self::Seconds | Self::Bytes => Some(row.total.period),
             Self::Own { .. } => Some(row.own.period),
             Self::Samples => Some(row.own.samples),
             Self::Key(_) => None,
@@ -75,6 +79,8 @@ impl Column {
             (Self::Own { .. }, _) => format!("{:.2}%", percent(row.own.period, whole)),
             (Self::Samples, _) => row.own.samples.to_string(),
             (Self::Seconds, _) => format!("{:.3}", row.total.period as f64 / 1e9),
+            (Self::Bytes, None) => byte_size(row.total.period),
+            (Self::Bytes, Some(_)) => row.total.period.to_string(),
             (Self::Key(key), None) => return row.cell(profile, key),
             (Self::Key(key), Some(separator)) => {
                 return row.cell(profile, key).replace(separator, ".");
@@ -166,12 +172,16 @@ pub fn write_text(
         if table.whole.samples > 0 {
             is_empty = false;
             let (event, tally) = &ledger::merged(header, ledger, &indexes);
-            let is_of_waits = wall.is_some() || event.attr.role() != SampleRole::OnCpu;
+            let amount = match event.attr.role() {
+                SampleRole::Memory => Some(Column::Bytes),
+                SampleRole::OnCpu if wall.is_none() => None,
+                _ => Some(Column::Seconds),
+            };
             write_summary(out, event, tally, &table)?;
             if options.hierarchy {
                 hierarchy::write(out, table, profile, options)?;
             } else {
-                write_table(out, &table, profile, options, is_of_waits)?;
+                write_table(out, &table, profile, options, amount)?;
             }
         }
     }
@@ -216,7 +226,7 @@ fn write_table(
     table: &Table,
     profile: &Profile,
     options: &Options,
-    shows_seconds: bool,
+    amount: Option<Column>,
 ) -> io::Result<()> {
     let separator = options.separator.as_deref();
     let mut columns = if table.has_children {
@@ -224,9 +234,7 @@ fn write_table(
     } else {
         vec![Column::Own { title: "Overhead" }]
     };
-    if shows_seconds {
-        columns.push(Column::Seconds);
-    }
+    columns.extend(amount);
     if options.show_samples {
         columns.push(Column::Samples);
     }

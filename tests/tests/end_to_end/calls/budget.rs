@@ -14,7 +14,7 @@ fn probes_that_stall_a_running_process_end_the_recording() {
     // Under emulation, a fast clock would take more of the thread's time than the probes.
     for probes in ["--calls unguarded -e cpu-clock/freq=20/", "-e uprobe:guarded_calls:unguarded"] {
         let _ = fs::remove_file(sandbox.path("flamegraph.svg"));
-let line = format!("recorder flamegraph {probes} -p {}", target.pid());
+        let line = format!("recorder flamegraph {probes} -p {}", target.pid());
         let thread = format!("of thread {} (guarded_calls)", target.pid());
         sandbox.run(&line).exits_with(1).says(&[&thread, "were removed", "--probe-budget"]);
         let stats = stats(&sandbox);

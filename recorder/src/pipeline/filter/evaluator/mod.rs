@@ -107,6 +107,7 @@ fn value(field: Field, sample: &Sample, details: &Details) -> Option<u64> {
         Field::Mode => sample.mode() as u64,
         Field::Wait => sample.off_cpu_state().map_or(0, |_| details.weight),
         Field::State => sample.state() as u64,
+        Field::Size => sample.block_size(),
         Field::PhysAddr => details.phys_addr,
         Field::Transaction => details.transaction,
         Field::Weight => details.weight,

@@ -4,6 +4,8 @@
 //! The page contains the tree of boxes, and the samples summed by box, thread and heat map cell.
 //! All of this data is in Base64, so no text from the recording can be taken for markup.
 
+mod blocks;
+
 use std::io::Write;
 
 use anyhow::Result;
@@ -16,12 +18,13 @@ use super::folded::FoldedLines;
 use super::markers::Loss;
 use super::tree::{Tree, as_waiting, colour, legend, whole_period, without_suffix};
 use super::{ChosenEvent, FlameGraphOptions};
-use crate::format::event_kind::{SampleRole, Unit};
+use crate::format::event_kind::{EventKind, SampleRole};
 use crate::format::record::Record;
 use crate::format::sample::Sample;
 use crate::format::{Header, Tid};
 use crate::machine::Machine;
 use crate::pipeline::Consumer;
+use crate::pipeline::heap::Lifetime;
 use crate::profile::collect::{Breakdown, Collector, Profile};
 use crate::profile::frames::Detail;
 use crate::profile::histogram::Weight;
@@ -57,6 +60,8 @@ struct TimedSample {
 pub struct HtmlCollector {
     collector: Collector,
     history: History,
+    /// That of the next sample, if it is one of `heap` in a file.
+    lifetime: Option<Lifetime>,
 }
 
 /// The samples and losses with their times, which a [`Profile`] does not keep.
@@ -64,6 +69,8 @@ pub struct HtmlCollector {
 pub struct History {
     timed_samples: Vec<TimedSample>,
     losses: Vec<(u64, Loss)>,
+    /// For `heap`, every block, in place of the samples.
+    blocks: Vec<(TimedSample, Lifetime)>,
 }
 
 impl HtmlCollector {
@@ -74,6 +81,7 @@ impl HtmlCollector {
         Self {
             collector: Collector::new(breakdown).with_labels(labels),
             history: History::default(),
+            lifetime: None,
         }
     }
 
@@ -83,14 +91,30 @@ impl HtmlCollector {
 }
 
 impl Consumer for HtmlCollector {
+    fn wants_stacks(&self, _event: usize) -> bool {
+        true
+    }
+
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()> {
         let time = sample.time;
         let weight = Weight::of(sample);
         let is_interval = sample.is_interval();
         if let Some(bucket) = self.collector.add_to_bucket(header, machine, sample)? {
-            self.history.timed_samples.push(TimedSample { time, weight, bucket, is_interval });
+            let timed = TimedSample { time, weight, bucket, is_interval };
+            match self.lifetime.take().filter(|_| sample.attr.event_kind() == EventKind::Heap) {
+                Some(lifetime) => self.history.blocks.push((timed, lifetime)),
+                None => self.history.timed_samples.push(timed),
+            }
         }
         Ok(())
+    }
+
+    fn draws_freed_blocks(&self) -> bool {
+        true
+    }
+
+    fn block_lasts(&mut self, lifetime: Lifetime) {
+        self.lifetime = Some(lifetime);
     }
 
     fn draws_wakers(&self) -> bool {
@@ -119,10 +143,10 @@ struct Grid {
 }
 
 impl Grid {
-    /// A grid that covers all the samples, in which each column is a round length of time.
-    fn over(timed_samples: &[TimedSample]) -> Self {
-        let start = timed_samples.iter().map(TimedSample::start).min().unwrap_or(0);
-        let length = timed_samples.iter().map(|sample| sample.time - start).max().unwrap_or(0);
+    /// A grid that covers all the times, in which each column is a round length of time.
+    fn over(times: impl Iterator<Item = u64> + Clone) -> Self {
+        let start = times.clone().min().unwrap_or(0);
+        let length = times.max().unwrap_or(0) - start;
         let mut steps = (6..19).flat_map(|power| [1, 2, 5].map(|digit| digit * 10u64.pow(power)));
         let cell_ns = steps.find(|step| length / step < MAX_COLUMNS).unwrap_or(u64::MAX) / ROWS;
         Self { start, cell_ns, cells: length / cell_ns + 1 }
@@ -284,14 +308,16 @@ fn slow_calls(chosen: &ChosenEvent, grid: &Grid) -> Value {
 
 pub fn write(
     out: &mut impl Write,
-    (profile, History { timed_samples, losses: lost }): (Profile, History),
+    (profile, History { timed_samples, losses: lost, blocks }): (Profile, History),
     header: &Header,
     chosen: &ChosenEvent,
     picture: &FlameGraphOptions,
 ) -> Result<()> {
-    let mean_period = (whole_period(&profile)? / timed_samples.len().max(1) as u64).max(1);
+    let mean_period =
+        (whole_period(&profile)? / (timed_samples.len() + blocks.len()).max(1) as u64).max(1);
     let lines = FoldedLines::new(&profile, true);
-    let grid = Grid::over(&timed_samples);
+    let times = timed_samples.iter().flat_map(|it| [it.start(), it.time]);
+    let grid = Grid::over(times.chain(blocks::times(&blocks)));
     let mut numbers = Varints::default();
     let mut tree = tree(&lines, mean_period);
     let names = put_boxes(&mut tree, &mut numbers);
@@ -299,7 +325,7 @@ pub fn write(
     let instants = || timed_samples.iter().filter(|it| !it.is_interval).map(|it| it.weight.period);
     let mean = instants().sum::<u64>() / instants().count().max(1) as u64;
     let common = timed_samples.iter().map(|it| it.weight.period).fold(0, gcd);
-    let period_unit = common.max(mean / PERIOD_STEPS);
+    let period_unit = common.max(mean / PERIOD_STEPS).max(1);
     let mut cells = Cells {
         profile: &profile,
         grid,
@@ -308,6 +334,7 @@ pub fn write(
         thread_names: HashMap::default(),
         period_unit,
     };
+    let heap = cells.put_blocks(&blocks, chosen, &mut numbers);
     cells.put(timed_samples, &mut numbers);
     let grid = &cells.grid;
     let thread = |tid: &Tid| json!([tid.0, printable(cells.thread_names[tid])]);
@@ -315,7 +342,8 @@ pub fn write(
         "title": picture.title,
         "caption": chosen.caption(),
         "isInverted": picture.is_reversed,
-        "isTime": chosen.event.attr.unit() == Unit::Nanoseconds,
+        "unit": chosen.unit(),
+        "heap": heap,
         "isWall": chosen.is_wall(),
         "isOfCalls": chosen.call_restriction.is_some(),
         "legend": legend(&profile, chosen),

@@ -13,7 +13,7 @@ const facts = JSON.parse(new TextDecoder().decode(bytesOf("facts")));
 const { cellNs, rows, names } = facts;
 
 // Decodes the LEB128 data. A `who` is twice a thread's index, plus 1 for a wait.
-const { parents, nameOf, longWaits, sums } = (() => {
+const { parents, nameOf, blocks, longWaits, sums } = (() => {
   const bytes = bytesOf("numbers");
   let at = 0;
   const next = () => {
@@ -23,6 +23,9 @@ const { parents, nameOf, longWaits, sums } = (() => {
   };
   const parents = new Int32Array(next() + 1), nameOf = new Int32Array(parents.length);
   for (let node = 1; node < parents.length; node++) [parents[node], nameOf[node]] = [next(), next()];
+  // A block lasts from the cell `first` to `last`, either of which may be outside the map.
+  const blocks = Array.from({ length: next() }, () => (
+    { first: next() - 1, last: next() - 1, isInUse: next(), node: next(), who: next(), samples: next(), period: next() }));
   const longWaits = Array.from({ length: next() }, () => ({ start: next(), length: next(), node: next(), who: next() }));
   const room = (bytes.length - at) >> 2;
   const sums = {
@@ -39,7 +42,7 @@ const { parents, nameOf, longWaits, sums } = (() => {
     }
     sums.firstOfCell[cell + 1] = index;
   }
-  return { parents, nameOf, longWaits, sums };
+  return { parents, nameOf, blocks, longWaits, sums };
 })();
 
 const firstChild = new Int32Array(parents.length), nextSibling = new Int32Array(parents.length);
@@ -76,7 +79,13 @@ function time(ns) {
 }
 
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-const amount = period => (facts.isTime ? time(period) : counted(period, "event"));
+
+function size(bytes) {
+  const [unit, name] = [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"]].find(([unit]) => bytes >= unit) ?? [1, "B"];
+  return `${+(bytes / unit).toPrecision(4)} ${name}`;
+}
+
+const amount = { ns: time, bytes: size, events: period => counted(period, "event") }[facts.unit];
 const offset = ns => `+${(ns / 1e9).toFixed(Math.max(0, Math.ceil(9 - Math.log10(cellNs))))} s`;
 
 function timeOfDay(ns) {
@@ -117,6 +126,8 @@ const cellAt = ns => Math.max(0, Math.min(facts.cells - 1, Math.floor(ns / cellN
 const cellsOfCall = call => [cellAt(call.start), cellAt(call.start + call.length)];
 const isOfThread = who => view.thread < 0 || who >> 1 === view.thread;
 let heat;
+// For `heap`, the bytes that are in use at the end of each cell.
+let usage;
 
 function sumHeat() {
   const kind = facts.isWall ? +byId("kind").value : -1, found = view.matches?.nodes;
@@ -127,6 +138,14 @@ function sumHeat() {
       if (isShown(sums.node[index], sums.who[index])) heat[cell] += sums.period[index];
     }
   }
+  usage = new Float64Array(facts.cells + 1);
+  for (const { first, last, isInUse, node, who, period } of blocks) {
+    if (!isShown(node, who)) continue;
+    if (isInUse && first >= 0) heat[first] += period;
+    usage[Math.max(first, 0)] += period;
+    usage[last] -= period;
+  }
+  for (let cell = 1; cell < facts.cells; cell++) usage[cell] += usage[cell - 1];
   // The cells that a wait covers fully are stored as +1 at the first and -1 after the last. A
   // running sum then gives the number of such waits in each cell.
   const changes = new Int32Array(facts.cells + 1);
@@ -186,8 +205,50 @@ function drawHeat() {
   }
 }
 
+// The heap over time, on the same axis as the columns of the heat map
+
+const USAGE = { top: 20, height: 120 };
+const resident = new Float64Array(facts.cells);
+facts.heap?.resident.forEach(([cell, bytes]) => resident.fill(bytes, cell));
+
+function drawUsage() {
+  const bottom = USAGE.top + USAGE.height, pen = clear(byId("usage"), bottom + 2), inUse = usage.subarray(0, facts.cells);
+  const [peak, mostResident] = [inUse, resident].map(series => series.reduce((a, b) => Math.max(a, b), 0));
+  const x = cell => HEAT.left + (cell * cellWidth()) / rows;
+  const trace = series => {
+    pen.beginPath();
+    pen.moveTo(x(0), bottom);
+    series.forEach((bytes, cell) => [cell, cell + 1].forEach(at => pen.lineTo(x(at), bottom - (USAGE.height * bytes) / Math.max(peak, mostResident, 1))));
+  };
+  trace(inUse);
+  pen.lineTo(x(facts.cells), bottom);
+  pen.fillStyle = "#e8913a";
+  pen.fill();
+  trace(resident);
+  pen.strokeStyle = "#1b4fd8";
+  pen.stroke();
+  if (view.range) {
+    pen.fillStyle = "#fafafa99";
+    [[0, view.range[0]], [view.range[1] + 1, facts.cells]].forEach(([from, to]) => pen.fillRect(x(from), 0, x(to) - x(from), bottom));
+  }
+  const labels = [["#a85608", `heap in use, up to ${size(peak)}`], ["#1b4fd8", mostResident ? `resident, up to ${size(mostResident)}` : ""]];
+  labels.reduce((left, [colour, text]) => {
+    pen.fillStyle = colour;
+    pen.fillText(text, left, 9);
+    return left + pen.measureText(text).width + 24;
+  }, HEAT.left);
+}
+
+function drawTime() {
+  drawHeat();
+  if (facts.heap) drawUsage();
+}
+
+const within = (value, end) => Math.max(0, Math.min(end - 1, Math.floor(value)));
+const cellOnChart = event => within(((event.clientX - byId("usage").getBoundingClientRect().left - HEAT.left) * rows) / cellWidth(), facts.cells);
+
 function cellUnder(event) {
-  const area = byId("heat").getBoundingClientRect(), within = (value, end) => Math.max(0, Math.min(end - 1, Math.floor(value)));
+  const area = byId("heat").getBoundingClientRect();
   const column = within((event.clientX - area.left - HEAT.left) / cellWidth(), columns);
   const row = within((event.clientY - area.top - HEAT.top) / HEAT.cellHeight, rows);
   return Math.min(column * rows + row, facts.cells - 1);
@@ -199,6 +260,7 @@ function describeCell(cell) {
   const calls = facts.calls.filter(call => cellsOfCall(call)[0] <= cell && cell <= cellsOfCall(call)[1]);
   return [
     `${offset(cell * cellNs)}${timeOfDay(cell * cellNs)}: ${amount(heat[cell])}`,
+    ...(facts.heap ? [`${size(usage[cell])} in use then${resident[cell] ? `, and ${size(resident[cell])} resident` : ""}`] : []),
     ...facts.losses.filter(loss => Math.floor(loss[0] / rows) === Math.floor(cell / rows)).map(loss => loss[1]).slice(0, 5),
     ...calls.slice(0, 5).map(call => "Slow call " + describeCall(call)),
   ];
@@ -224,6 +286,10 @@ function sumSelection() {
   own = newFigures();
   for (let index = sums.firstOfCell[first], end = sums.firstOfCell[last + 1]; index < end; index++) {
     addOwn(sums.node[index], sums.who[index], sums.samples[index], sums.period[index]);
+  }
+  for (const block of blocks) {
+    const isInUse = block.last > last || (block.isInUse && last >= facts.heap.lastAllocation);
+    if (isInUse && (!view.range || (first <= block.first && block.first <= last))) addOwn(block.node, block.who, block.samples, block.period);
   }
   for (const { start, length, node, who } of longWaits) {
     addOwn(node, who, 1, Math.min(start + length, (last + 1) * cellNs) - Math.max(start, first * cellNs));
@@ -344,7 +410,7 @@ function redraw({ isHeatStale = false } = {}) {
   const began = performance.now();
   if (isHeatStale) sumHeat();
   sumSelection();
-  drawHeat();
+  drawTime();
   drawFlame();
   view.redrawMs = performance.now() - began;
 }
@@ -383,24 +449,29 @@ document.title = byId("title").textContent = facts.title;
 byId("caption").textContent = facts.caption;
 byId("help").textContent =
   `Time runs down each column, ${time(cellNs)} to a cell; darker is more. Drag to choose a range, click a box to zoom, and press Esc to reset.` +
+  (facts.heap ? " A range shows what was allocated in it and is still in use at its end." : "") +
   (facts.calls.length ? " Slow calls start at the blue dots, and are underlined." : "") + (facts.losses.length ? " ▼ and black cells mark losses." : "");
 facts.legend.forEach(([colour, meaning]) => addKey(rgb(colour), meaning));
 [...facts.threads.entries()].sort((a, b) => a[1][0] - b[1][0]).forEach(([index, [tid, name]]) => byId("thread").add(new Option(`${tid} ${name}`, index)));
 facts.calls.forEach((call, index) => byId("call").add(new Option(describeCall(call), index)));
 [byId("call-label").hidden, byId("kind-label").hidden] = [!facts.calls.length, !facts.isWall];
+byId("usage").hidden = !facts.heap;
 [byId("kind").value, byId("invert").checked] = [facts.isOfCalls ? -1 : 0, facts.isInverted];
 
-let dragStart = null;
+// The cell at which a drag began, and how the canvas that it is on finds a cell.
+let dragStart = null, cellOfDrag;
 function drag(event) {
-  view.range = [dragStart, cellUnder(event)].sort((a, b) => a - b);
+  view.range = [dragStart, cellOfDrag(event)].sort((a, b) => a - b);
   byId("call").value = -1;
-  drawHeat();
+  drawTime();
 }
-byId("heat").onpointerdown = event => {
-  dragStart = cellUnder(event);
-  drag(event);
-};
-byId("heat").onpointermove = event => showTip(event, describeCell(cellUnder(event)));
+for (const [id, cellOf] of [["heat", cellUnder], ["usage", cellOnChart]]) {
+  byId(id).onpointerdown = event => {
+    [dragStart, cellOfDrag] = [cellOf(event), cellOf];
+    drag(event);
+  };
+  byId(id).onpointermove = event => showTip(event, describeCell(cellOf(event)));
+}
 onpointermove = event => {
   if (dragStart !== null) drag(event);
 };
@@ -417,7 +488,7 @@ byId("flame").onclick = event => {
   for (view.zoom = []; placed.above; placed = placed.above) view.zoom.unshift(placed.box.name);
   drawFlame();
 };
-byId("heat").onpointerleave = byId("flame").onpointerleave = event => showTip(event, null);
+byId("heat").onpointerleave = byId("usage").onpointerleave = byId("flame").onpointerleave = event => showTip(event, null);
 byId("thread").onchange = byId("kind").onchange = byId("search").oninput = applyControls;
 byId("invert").onchange = () => {
   view.zoom = [];

@@ -6,6 +6,7 @@
 
 use std::cmp::Reverse;
 
+use super::SampleKind;
 use super::{Builder, LabelsId, Limits};
 use crate::profile::frames::FrameId;
 use crate::profile::histogram::{Histogram, Weight};
@@ -42,7 +43,7 @@ impl Builder<'_> {
         for (bucket, weight) in heaviest_first(profile.buckets().map(|it| (it, it.weight))) {
             let labels = self.labels_id(bucket.context);
             let frames = profile.frames_of(&bucket);
-            if !self.try_add(frames, None, Some(labels), weight, limits.percent(FULL_AFTER_WHOLE)) {
+            if !self.try_add(frames, None, labels, weight, limits.percent(FULL_AFTER_WHOLE)) {
                 let leaf = profile.frames_of(&bucket).next().unwrap_or(bucket.leaf);
                 by_leaf.add((labels, leaf), weight);
                 stacks += 1;
@@ -52,19 +53,21 @@ impl Builder<'_> {
         let mut by_labels = Histogram::<LabelsId>::default();
         for (&(labels, leaf), weight) in heaviest_first(by_leaf.iter()) {
             let limits = limits.percent(FULL_AFTER_LEAVES);
-            if !self.try_add([leaf], Some(root), Some(labels), weight, limits) {
+            if !self.try_add([leaf], Some(root), labels, weight, limits) {
                 by_labels.add(labels, weight);
             }
         }
-        let mut rest = Histogram::<()>::default();
+        let mut rest = Histogram::<LabelsId>::default();
         for (&labels, weight) in heaviest_first(by_labels.iter()) {
             let limits = limits.percent(FULL_AFTER_LABELS);
-            if !self.try_add([], Some(root), Some(labels), weight, limits) {
-                rest.add((), weight);
+            if !self.try_add([], Some(root), labels, weight, limits) {
+                let unlabelled =
+                    SampleKind { column: self.labels.get(labels).column, labels: Vec::new() };
+                rest.add(self.labels.intern(unlabelled), weight);
             }
         }
-        for (_, weight) in rest.iter() {
-            self.try_add([], Some(root), None, weight, Limits::NONE);
+        for (&unlabelled, weight) in rest.iter() {
+            self.try_add([], Some(root), unlabelled, weight, Limits::NONE);
         }
         self.add_comment(&format!(
             "to fit {} stacks and {} bytes, the {stacks} rarest stacks, with {samples} samples, are \

@@ -14,6 +14,7 @@ use prost::Message;
 
 use super::ChosenEvent;
 use crate::format::attr::Flags;
+use crate::format::event_kind::EventKind;
 use crate::format::event_kind::Unit;
 use crate::format::labels::Value;
 use crate::machine::owner;
@@ -73,6 +74,20 @@ pub struct PprofOptions {
 /// The index of a list of labels in [`Builder::labels`].
 type LabelsId = u32;
 
+/// The sample types of `alloc` and of `heap`.
+const MEMORY_TYPES: [[(&str, &str); 2]; 2] = [
+    [("alloc_objects", "count"), ("alloc_space", "bytes")],
+    [("inuse_objects", "count"), ("inuse_space", "bytes")],
+];
+
+/// What samples must share to be merged.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct SampleKind<'a> {
+    /// The index of the first of the two sample types that their weight is in.
+    column: usize,
+    labels: Vec<(&'a str, String)>,
+}
+
 struct Builder<'a> {
     profile: &'a Profile,
     options: &'a PprofOptions,
@@ -84,7 +99,9 @@ struct Builder<'a> {
     functions: Interner<(u64, u64)>,
     /// Lists of label keys and values. Their texts are added to `strings` only when a sample uses
     /// them.
-    labels: Interner<Vec<(&'a str, String)>>,
+    labels: Interner<SampleKind<'a>>,
+    /// The index of `heap`, if the profile has it.
+    heap: Option<usize>,
     labels_by_context: HashMap<Context, LabelsId>,
     /// An upper bound on the size of `out`.
     bytes: usize,
@@ -102,10 +119,25 @@ impl<'a> Builder<'a> {
             mappings: Interner::default(),
             functions: Interner::default(),
             labels: Interner::default(),
+            heap: chosen.heap,
             labels_by_context: HashMap::default(),
             bytes: FIXED_BYTES,
         };
         builder.text(b"");
+        match chosen.event.attr.unit() {
+            Unit::Bytes => builder.set_memory_types(chosen),
+            _ => builder.set_types(chosen),
+        }
+        builder.add_comment(&chosen.caption());
+        for comment in &options.comments {
+            builder.add_comment(comment);
+        }
+        builder.out.start_ns = options.span.start;
+        builder.out.duration_ns = options.span.end.saturating_sub(options.span.start);
+        builder
+    }
+
+    fn set_types(&mut self, chosen: &ChosenEvent) {
         let attr = &chosen.event.attr;
         let (kind, unit) = if attr.unit() != Unit::Nanoseconds {
             (sample_type(&chosen.event.name), "count")
@@ -116,23 +148,27 @@ impl<'a> Builder<'a> {
         } else {
             ("off_cpu".into(), "nanoseconds")
         };
-        builder.out.sample_types =
-            vec![builder.value_type("samples", "count"), builder.value_type(&kind, unit)];
-        builder.out.period_type = Some(builder.value_type(&kind, unit));
-        builder.out.period = if !attr.has(Flags::FREQ) {
+        self.out.sample_types =
+            vec![self.value_type("samples", "count"), self.value_type(&kind, unit)];
+        self.out.period_type = Some(self.value_type(&kind, unit));
+        self.out.period = if !attr.has(Flags::FREQ) {
             attr.period_or_freq
         } else if attr.is_clock() && !chosen.has_waits {
             1_000_000_000 / attr.period_or_freq.max(1)
         } else {
             chosen.tally.kept_period / chosen.tally.kept.max(1)
         };
-        builder.add_comment(&chosen.caption());
-        for comment in &options.comments {
-            builder.add_comment(comment);
-        }
-        builder.out.start_ns = options.span.start;
-        builder.out.duration_ns = options.span.end.saturating_sub(options.span.start);
-        builder
+    }
+
+    fn set_memory_types(&mut self, chosen: &ChosenEvent) {
+        let attr = &chosen.event.attr;
+        let types = MEMORY_TYPES[..=usize::from(chosen.heap.is_some())].as_flattened();
+        self.out.sample_types =
+            types.iter().map(|(kind, unit)| self.value_type(kind, unit)).collect();
+        let [_, (default, _)] = MEMORY_TYPES[usize::from(attr.event_kind() == EventKind::Heap)];
+        self.out.default_sample_type = self.text(default.as_bytes());
+        self.out.period_type = Some(self.value_type("space", "bytes"));
+        self.out.period = attr.config2;
     }
 
     /// Interns a string, and returns its index in the string table.
@@ -248,10 +284,12 @@ impl<'a> Builder<'a> {
         for id in labels.ids(context.labels).filter(|&id| labels.value(id) != Value::None) {
             let name = labels.name(id.column);
             // A process chooses the names of its goroutines' labels, and must not pass for another.
-            let renamed = OWN_LABELS.iter().find(|[own, _]| *own == name).map(|[_, renamed]| *renamed);
+            let renamed =
+                OWN_LABELS.iter().find(|[own, _]| *own == name).map(|[_, renamed]| *renamed);
             pairs.push((renamed.unwrap_or(name), labels.value(id).shown()));
         }
-        let id = self.labels.intern(pairs);
+        let column = if self.heap == Some(context.event as usize) { 2 } else { 0 };
+        let id = self.labels.intern(SampleKind { column, labels: pairs });
         self.labels_by_context.insert(*context, id);
         id
     }
@@ -262,16 +300,18 @@ impl<'a> Builder<'a> {
         &mut self,
         frames: impl IntoIterator<Item = FrameId>,
         root: Option<u64>,
-        labels: Option<LabelsId>,
+        labels: LabelsId,
         weight: Weight,
         limits: Limits,
     ) -> bool {
         if self.out.samples.len() >= limits.samples || self.bytes > limits.bytes {
             return false;
         }
-        let values = vec![weight.samples, weight.period];
+        let SampleKind { column, labels } = self.labels.get(labels).clone();
+        let mut values = vec![0; self.out.sample_types.len()];
+        values[column..][..2].copy_from_slice(&[weight.samples, weight.period]);
         let mut sample = proto::Sample { values, ..Default::default() };
-        for (key, text) in labels.map_or(Vec::new(), |id| self.labels.get(id).clone()) {
+        for (key, text) in labels {
             let (key, text) = (self.text(key.as_bytes()), self.text(text.as_bytes()));
             sample.labels.push(proto::Label { key, text });
         }
@@ -295,7 +335,7 @@ impl<'a> Builder<'a> {
     fn try_add_all(&mut self, limits: Limits) -> bool {
         let profile = self.profile;
         profile.buckets().all(|bucket| {
-            let labels = Some(self.labels_id(bucket.context));
+            let labels = self.labels_id(bucket.context);
             self.try_add(profile.frames_of(&bucket), None, labels, bucket.weight, limits)
         })
     }

@@ -23,6 +23,7 @@ messages! {
         "11" period_type: Option<ValueType> = (message, optional),
         "12" period: u64 = (uint64),
         "13" comments: Vec<u64> = (uint64, repeated),
+        "14" default_sample_type: u64 = (uint64),
     }
     ValueType { "1" kind: u64 = (uint64), "2" unit: u64 = (uint64), }
     Sample {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::fit::MERGED_ROOT;
 use super::*;
-use crate::synthetic::{Script, profile_of};
+use crate::synthetic::profile_of;
 
 /// Decodes a profile into its stacks, root first, each with its number of samples.
 fn stacks_of(bytes: &[u8]) -> BTreeMap<Vec<String>, u64> {
@@ -20,14 +20,7 @@ fn stacks_of(bytes: &[u8]) -> BTreeMap<Vec<String>, u64> {
 }
 
 fn written(profile: &Profile, limits: Limits) -> Vec<u8> {
-    let chosen = ChosenEvent {
-        event: Script::default().header.events[0].clone(),
-        tally: Default::default(),
-        has_waits: false,
-        gaps: Default::default(),
-        call_restriction: None,
-        slow_calls: Vec::new(),
-    };
+    let chosen = ChosenEvent::plain();
     let options = PprofOptions {
         inlines: false,
         span: 0..1,

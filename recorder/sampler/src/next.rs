@@ -1,0 +1,108 @@
+//! Finds the functions that the program would have called without the sampler.
+
+use core::cell::Cell;
+use core::ffi::{CStr, c_char, c_int, c_void};
+use core::ptr::null_mut;
+use core::sync::atomic::{AtomicPtr, Ordering};
+
+/// Any function of an allocator. Each takes at most three words in registers, so a wrapper can pass
+/// three on, whatever their number and meaning.
+///
+/// `operator new` may throw. A wrapper has nothing to clean up and has an unwind table, so the exception
+/// passes through it as it would through C.
+pub type Function = extern "C" fn(usize, usize, usize) -> usize;
+
+const RTLD_DEFAULT: isize = 0;
+const RTLD_NEXT: isize = -1;
+const RTLD_LAZY: c_int = 1;
+const RTLD_NOLOAD: c_int = 4;
+
+unsafe extern "C" {
+    fn dlsym(handle: isize, name: *const c_char) -> Option<Function>;
+    fn dlopen(path: *const c_char, flags: c_int) -> isize;
+    fn dladdr(address: usize, info: *mut [*const c_char; 4]) -> c_int;
+    safe fn dlerror() -> *const c_char;
+}
+
+/// Set while the thread is in `dlsym`, which may call the allocator, and copes if that fails.
+#[thread_local]
+static IS_LOOKING_UP: Cell<bool> = Cell::new(false);
+
+fn look_up(handle: isize, name: &CStr) -> Option<Function> {
+    IS_LOOKING_UP.set(true);
+    // SAFETY: the name ends with a NUL, and the handle is one that the linker knows.
+    let found = unsafe { dlsym(handle, name.as_ptr()) };
+    if found.is_none() {
+        // The program must not get this error for one of its own.
+        dlerror();
+    }
+    IS_LOOKING_UP.set(false);
+    found
+}
+
+/// The definition that the program itself uses.
+pub fn first_definition(name: &CStr) -> Option<Function> {
+    look_up(RTLD_DEFAULT, name)
+}
+
+/// The definition in the library that has `address`, or in one that it depends on.
+pub fn definition_near(address: usize, name: &CStr) -> Option<Function> {
+    let mut info = [core::ptr::null(); 4];
+    // SAFETY: `Dl_info` is four pointers, of which the first is the library's path.
+    let library = unsafe {
+        (dladdr(address, &raw mut info) != 0).then(|| dlopen(info[0], RTLD_LAZY | RTLD_NOLOAD))?
+    };
+    if library == 0 { None } else { look_up(library, name) }
+}
+
+pub extern "C" fn fail(_: usize, _: usize, _: usize) -> usize {
+    0
+}
+
+/// A function that is looked up once.
+pub struct Next {
+    pub name: &'static CStr,
+    handle: isize,
+    /// What stands in if no library has it.
+    fallback: Function,
+    found: AtomicPtr<c_void>,
+}
+
+impl Next {
+    /// The definition after the sampler's own.
+    pub const fn new(name: &'static CStr, fallback: Function) -> Self {
+        Self { name, handle: RTLD_NEXT, fallback, found: AtomicPtr::new(null_mut()) }
+    }
+
+    /// See [`first_definition`].
+    pub const fn first(name: &'static CStr) -> Self {
+        Self { handle: RTLD_DEFAULT, ..Self::new(name, fail) }
+    }
+
+    /// `None` until it has been looked up.
+    #[inline(always)]
+    pub fn known(&self) -> Option<Function> {
+        // SAFETY: the pointer is null or a function.
+        unsafe { core::mem::transmute(self.found.load(Ordering::Relaxed)) }
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> Function {
+        self.known().unwrap_or_else(|| self.find())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find(&self) -> Function {
+        if IS_LOOKING_UP.get() {
+            return fail;
+        }
+        let found = look_up(self.handle, self.name).unwrap_or(self.fallback);
+        self.found.store(found as *mut c_void, Ordering::Relaxed);
+        found
+    }
+
+    pub fn is_fallback(&self) -> bool {
+        self.get() as usize == self.fallback as usize
+    }
+}

@@ -1,0 +1,113 @@
+//! Decides which allocations are sampled. See `recorder_common::allocations`.
+
+use core::cell::Cell;
+use core::ffi::{c_char, c_int};
+use core::sync::atomic::{AtomicU64, Ordering};
+
+use recorder_common::allocations::{
+    DEFAULT_INTERVAL, INTERVAL_VARIABLE, MAX_INTERVAL, is_sampled, weight,
+};
+
+use crate::{blocks, next, probes};
+
+/// A good multiplier for a multiplicative generator modulo 2^64, by Steele and Vigna.
+const MULTIPLIER: u64 = 0xf135_7aea_2e62_a9c5;
+const CLOCK_MONOTONIC: c_int = 1;
+
+static INTERVAL: AtomicU64 = AtomicU64::new(DEFAULT_INTERVAL);
+
+/// The state of the thread's generator. It is odd, or 0 until it is seeded. A state of 0 seems to
+/// sample every block, so the fast path needs no test for it.
+#[thread_local]
+static RANDOM: Cell<u64> = Cell::new(0);
+
+/// Set while a wrapper waits for the allocator, which may call another wrapper, as `operator new`
+/// calls `malloc`. Only the outermost reports the block. Each clears this as it returns, so after an
+/// exception at most one allocation is missed.
+#[thread_local]
+static IS_INSIDE: Cell<bool> = Cell::new(false);
+
+unsafe extern "C" {
+    fn getenv(name: *const c_char) -> *const c_char;
+    fn strtoull(text: *const c_char, end: *mut *const c_char, base: c_int) -> u64;
+    fn clock_gettime(clock: c_int, time: *mut [u64; 2]) -> c_int;
+}
+
+pub fn start() {
+    // SAFETY: the name and the value end with a NUL.
+    unsafe {
+        let (value, mut end) = (getenv(INTERVAL_VARIABLE.as_ptr()), core::ptr::null());
+        if !value.is_null()
+            && let interval @ 1..=MAX_INTERVAL = strtoull(value, &raw mut end, 10)
+            && *end == 0
+        {
+            INTERVAL.store(interval, Ordering::Relaxed);
+        }
+    }
+    // The first is glibc's, and also takes the library, which is never unloaded.
+    let names = [c"__register_atfork", c"pthread_atfork"];
+    if let Some(register) = names.into_iter().find_map(next::first_definition) {
+        type Register = extern "C" fn(usize, usize, extern "C" fn(), usize) -> c_int;
+        // SAFETY: both take the three handlers first.
+        let register = unsafe { core::mem::transmute::<next::Function, Register>(register) };
+        register(0, 0, forget_seed, 0);
+    }
+}
+
+/// Otherwise all children of a process would sample alike.
+extern "C" fn forget_seed() {
+    RANDOM.set(0);
+}
+
+fn seed() {
+    let mut time = [0; 2];
+    // SAFETY: a `timespec` is two words.
+    unsafe { clock_gettime(CLOCK_MONOTONIC, &raw mut time) };
+    let mut seed = RANDOM.as_ptr() as u64;
+    for word in [time[0], time[1], 0] {
+        seed = (seed ^ seed >> 32 ^ word).wrapping_mul(MULTIPLIER);
+    }
+    RANDOM.set(seed | 1);
+}
+
+#[inline(always)]
+fn draw(size: usize) -> bool {
+    RANDOM.set(RANDOM.get().wrapping_mul(MULTIPLIER));
+    is_sampled(size as u64, INTERVAL.load(Ordering::Relaxed), (RANDOM.get() >> 32) as u32)
+}
+
+/// Calls `allocate`, which returns its result and the block, and reports the block if it is sampled.
+#[inline(always)]
+pub fn observe(size: usize, caller: usize, allocate: impl FnOnce() -> [usize; 2]) -> usize {
+    let is_due = !IS_INSIDE.replace(true) && draw(size);
+    let [result, block] = allocate();
+    IS_INSIDE.set(false);
+    if is_due {
+        report(block, size, caller);
+    }
+    result
+}
+
+#[cold]
+#[inline(never)]
+fn report(block: usize, size: usize, caller: usize) {
+    let is_unseeded = RANDOM.get() == 0;
+    if is_unseeded {
+        seed();
+    }
+    if block != 0 && (!is_unseeded || draw(size)) {
+        if probes::are_frees_wanted() {
+            blocks::add(block);
+        }
+        probes::alloc(block, size, weight(size as u64, INTERVAL.load(Ordering::Relaxed)), caller);
+    }
+}
+
+/// Must be called before the block is freed, since another thread may then get its address.
+#[cold]
+#[inline(never)]
+pub fn release(block: usize) {
+    if blocks::remove(block) {
+        probes::free(block);
+    }
+}

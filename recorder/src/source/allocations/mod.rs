@@ -1,0 +1,120 @@
+//! The source of allocations (`alloc`), and of those that are still in use (`heap`).
+//!
+//! Its samples are taken by probes, which `source::probes` attaches and keeps within their budget. This
+//! module plans the events, [`search`]es binaries for the sites, and [`monitor`]s frees and the resident
+//! size. The pipeline pairs the frees with their samples.
+
+mod monitor;
+mod plan;
+mod search;
+
+use anyhow::Result;
+use aya::Ebpf;
+use zerocopy::IntoBytes;
+
+pub use monitor::HeapMonitor;
+pub use plan::align_heap;
+pub use search::{AllocatorSearch, Findings, has_sampler};
+
+use super::loader::Kernel;
+use super::{Attach, Loader, Source};
+use crate::bpf::{KernelFilter, Object, allocations};
+use crate::format::Header;
+use crate::format::event_kind::EventKind;
+use crate::format::heap::HeapFigure;
+use crate::format::ledger::Ledger;
+use crate::plan::PlannedEvent;
+use crate::text::{byte_size, counted, how_often};
+
+/// The library that samples allocations, which `cargo xtask build-sampler` builds.
+#[cfg(target_arch = "x86_64")]
+pub static SAMPLER: &[u8] = include_bytes!("../../../sampler/x86_64.so");
+#[cfg(target_arch = "aarch64")]
+pub static SAMPLER: &[u8] = include_bytes!("../../../sampler/aarch64.so");
+
+pub struct Allocations;
+
+/// Like [`Kernel::load`], for the object of `alloc`.
+pub fn load_object(
+    event: &PlannedEvent,
+    object: Object,
+    kernel: &Kernel,
+) -> Result<(KernelFilter, Ebpf)> {
+    let btf = kernel.machine.types().btf();
+    let settings = allocations::settings(event.spec.attr.config2, plan::follows_frees(event), btf);
+    let mut object = object;
+    allocations::size_maps(&mut object, &settings);
+    object.globals.push(("ALLOCATION_SETTINGS", settings.as_bytes()));
+    kernel.load(event, object)
+}
+
+impl Source for Allocations {
+    /// The programs are loaded with those of the other probes.
+    fn load(&self, _: &mut Loader) -> Result<Option<Attach>> {
+        Ok(None)
+    }
+
+    fn warnings(&self, header: &Header, ledger: &Ledger) -> Vec<String> {
+        use HeapFigure::*;
+        const FALSE_LEAKS: &str = "so `heap` may show blocks as in use that were freed";
+        let heap = &ledger.heap;
+        let has_heap = header.events.of_kind(EventKind::Heap).is_some();
+        let of_heap = |figure: u64| if has_heap { figure } else { 0 };
+        let warnings = [
+            (
+                heap[LostFrees],
+                format!(
+                    "{} lost, {FALSE_LEAKS}; record with a larger --alloc-interval",
+                    counted(heap[LostFrees], "free was", "frees were")
+                ),
+            ),
+            (
+                of_heap(heap[Interruptions]),
+                format!(
+                    "{}, a process was without its probes for a moment, {FALSE_LEAKS}; record again",
+                    how_often(heap[Interruptions])
+                ),
+            ),
+            (
+                of_heap(heap[OwnInterface]),
+                format!(
+                    "the target frees through its allocator's own interface, such as sdallocx, which \
+                     a sampler does not see, {FALSE_LEAKS}; attach with -p to a process without the sampler"
+                ),
+            ),
+            (
+                of_heap(ledger.side_band_lost),
+                "a process may have ended unseen, so `heap` may still have its blocks; record with \
+                 a larger --side-band-pages"
+                    .into(),
+            ),
+            (
+                heap[Unfollowed],
+                format!(
+                    "there was no room to follow {} of allocations, which `heap` lacks; record with a \
+                     larger --alloc-interval",
+                    byte_size(heap[UnfollowedBytes])
+                ),
+            ),
+            (
+                heap[TwoSamplers],
+                "a process has two samplers, so its allocations may count twice; attach to it with -p, \
+                 and preload none"
+                    .into(),
+            ),
+            (
+                heap[Go],
+                "Go's own heap does not come from malloc, and is not seen; use its runtime/pprof, or \
+                 net/http/pprof's /debug/pprof/heap"
+                    .into(),
+            ),
+            (
+                heap[Java],
+                "the JVM's own heap does not come from malloc, and is not seen; use Flight Recorder \
+                 (jcmd PID JFR.start) or jcmd PID GC.class_histogram"
+                    .into(),
+            ),
+        ];
+        warnings.into_iter().filter(|(figure, _)| *figure > 0).map(|(_, text)| text).collect()
+    }
+}
