@@ -39,6 +39,8 @@ pub struct AllocationSettings {
 #[repr(C)]
 pub struct AllocationState {
     pub lost_frees: u64,
+    /// The chosen calls of an allocator that are known to have returned past all probes.
+    pub unseen_returns: u64,
     /// Set once the table of an allocator's sampled blocks has been full. Every free is then sent.
     pub sends_all_frees: u64,
 }

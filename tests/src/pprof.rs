@@ -101,6 +101,13 @@ impl Profile {
         self.samples.iter().map(stack).collect()
     }
 
+    /// Makes the value of this index the one that the other methods count.
+    #[must_use]
+    pub fn with_value(mut self, index: usize) -> Self {
+        self.samples.iter_mut().for_each(|sample| sample.values.swap(0, index));
+        self
+    }
+
     pub fn total(&self) -> u64 {
         self.samples.iter().map(|sample| sample.values[0]).sum()
     }

@@ -79,7 +79,8 @@ fn build_programs() -> Result<(PathBuf, Programs)> {
     let programs = vec![
         (Suite::RECORDER, recorder),
         ("RECORDER_TOKIO_CALLERS", callers),
-        ("RECORDER_RUST_REQUESTS", rust_requests()?),
+        ("RECORDER_RUST_REQUESTS", rust_program("requests")?),
+        ("RECORDER_RUST_ALLOCATIONS", rust_program("allocations")?),
     ];
     Ok((executable, programs))
 }
@@ -94,10 +95,10 @@ fn provision_peers() -> Result<Programs> {
     Ok(peers.into_iter().filter_map(|(name, path)| Some((name, path?))).collect())
 }
 
-/// Compiles the Rust workload in advance, since the tests run as root, which may have no rustc.
-fn rust_requests() -> Result<PathBuf> {
-    let (source, program) =
-        (workspace().join("tests/programs/requests.rs"), target_dir().join("rust-requests"));
+/// Compiles a Rust workload in advance, since the tests run as root, which may have no rustc.
+fn rust_program(name: &str) -> Result<PathBuf> {
+    let source = workspace().join(format!("tests/programs/{name}.rs"));
+    let program = target_dir().join(format!("rust-{name}"));
     Command::new("rustc").args(["-O", "--edition=2024", "-o"]).arg(&program).arg(source).run()?;
     Ok(program)
 }

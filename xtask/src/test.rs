@@ -11,7 +11,7 @@ use crate::tally::Tally;
 use crate::{packages, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 24] = [
+const TOOLS: [(&str, &str); 26] = [
     ("cc", "gcc"),
     ("g++", "g++"),
     ("make", "make"),
@@ -36,7 +36,12 @@ const TOOLS: [(&str, &str); 24] = [
     ("systemd-analyze", "systemd"),
     ("redis-server", "redis-server"),
     ("redis-benchmark", "redis-tools"),
+    ("nginx", "nginx-light"),
+    ("heaptrack", "heaptrack"),
 ];
+
+/// The allocators that the sampler is put in front of.
+const ALLOCATORS: [&str; 3] = ["libjemalloc2", "libtcmalloc-minimal4", "libmimalloc2.0"];
 
 /// At most two tests record at a time. The others compile and read meanwhile, or wait for a turn.
 const TEST_THREADS: usize = 20;
@@ -53,6 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
     for (program, package) in TOOLS {
         optional(&format!("the tests with {program}"), packages::program(program, package))?;
     }
+    optional("the tests with other allocators", packages::install(&ALLOCATORS))?;
     let suite = Suite::prepare()?;
     let mut tally = Tally::default();
     let end_to_end = std::thread::scope(|scope| {

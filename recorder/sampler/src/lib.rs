@@ -29,7 +29,7 @@ static RECORDER_SAMPLER_1: u8 = 0;
 static CONSTRUCTOR: extern "C" fn() = start;
 
 extern "C" fn start() {
-    wrappers::ALL.iter().for_each(|function| _ = function.get());
+    wrappers::look_up_all();
     sampling::start();
 }
 

@@ -28,6 +28,10 @@ unsafe extern "C" {
 #[thread_local]
 static IS_LOOKING_UP: Cell<bool> = Cell::new(false);
 
+pub fn is_looking_up() -> bool {
+    IS_LOOKING_UP.get()
+}
+
 fn look_up(handle: isize, name: &CStr) -> Option<Function> {
     IS_LOOKING_UP.set(true);
     // SAFETY: the name ends with a NUL, and the handle is one that the linker knows.

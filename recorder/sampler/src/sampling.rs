@@ -1,5 +1,6 @@
 //! Decides which allocations are sampled. See `recorder_common::allocations`.
 
+use core::arch::asm;
 use core::cell::Cell;
 use core::ffi::{c_char, c_int};
 use core::sync::atomic::{AtomicU64, Ordering};
@@ -12,7 +13,6 @@ use crate::{blocks, next, probes};
 
 /// A good multiplier for a multiplicative generator modulo 2^64, by Steele and Vigna.
 const MULTIPLIER: u64 = 0xf135_7aea_2e62_a9c5;
-const CLOCK_MONOTONIC: c_int = 1;
 
 static INTERVAL: AtomicU64 = AtomicU64::new(DEFAULT_INTERVAL);
 
@@ -30,7 +30,6 @@ static IS_INSIDE: Cell<bool> = Cell::new(false);
 unsafe extern "C" {
     fn getenv(name: *const c_char) -> *const c_char;
     fn strtoull(text: *const c_char, end: *mut *const c_char, base: c_int) -> u64;
-    fn clock_gettime(clock: c_int, time: *mut [u64; 2]) -> c_int;
 }
 
 pub fn start() {
@@ -59,12 +58,22 @@ extern "C" fn forget_seed() {
     RANDOM.set(0);
 }
 
+/// Not from `clock_gettime`, which a sanitizer may have intercepted before it is ready for the call.
+fn ticks() -> u64 {
+    let ticks;
+    // SAFETY: it reads the counter that the vDSO's clock reads.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("rdtsc", out("rax") ticks, out("rdx") _);
+        #[cfg(target_arch = "aarch64")]
+        asm!("mrs {}, cntvct_el0", out(reg) ticks);
+    }
+    ticks
+}
+
 fn seed() {
-    let mut time = [0; 2];
-    // SAFETY: a `timespec` is two words.
-    unsafe { clock_gettime(CLOCK_MONOTONIC, &raw mut time) };
     let mut seed = RANDOM.as_ptr() as u64;
-    for word in [time[0], time[1], 0] {
+    for word in [ticks(), 0, 0] {
         seed = (seed ^ seed >> 32 ^ word).wrapping_mul(MULTIPLIER);
     }
     RANDOM.set(seed | 1);
@@ -95,7 +104,7 @@ fn report(block: usize, size: usize, caller: usize) {
     if is_unseeded {
         seed();
     }
-    if block != 0 && (!is_unseeded || draw(size)) {
+    if block != 0 && !next::is_looking_up() && (!is_unseeded || draw(size)) {
         if probes::are_frees_wanted() {
             blocks::add(block);
         }

@@ -45,9 +45,7 @@ macro_rules! wrappers {
             }
         )+)*
 
-        /// They are all looked up at the start. A lookup takes the dynamic linker's lock, which a
-        /// thread could hold while it waits for this one.
-        pub static ALL: &[&Next] =
+        static ALL: &[&Next] =
             &[&FIRST_MALLOC, &FIRST_MEMALIGN, &FIRST_FREE, $($(&$name::NEXT,)+)*];
     };
 }
@@ -96,6 +94,14 @@ wrappers! {
     _ZnwmSt11align_val_tRKSt9nothrow_t, _ZnamSt11align_val_tRKSt9nothrow_t or new_by_memalign:
         |next, caller, size, alignment, c| if is_on() =>
             allocate(next, [size, alignment, c], size, caller);
+}
+
+/// Done at the start, since a lookup takes the dynamic linker's lock, which a thread could hold while
+/// it waits for this one. A lookup that fails wants memory for its message, and gets none while
+/// `malloc` is still unknown, so that comes last.
+pub fn look_up_all() {
+    free::NEXT.get();
+    ALL.iter().rev().for_each(|function| _ = function.get());
 }
 
 #[inline(always)]

@@ -51,8 +51,10 @@ impl FreeRing {
         Free::read_from_bytes(&self.ring.next()?).ok()
     }
 
-    pub fn lost(&self) -> u64 {
-        self.state.word(offset_of!(AllocationState, lost_frees)).load(Ordering::Relaxed)
+    /// The counts of lost frees and of unseen returns since the last call.
+    pub fn take_losses(&self) -> [u64; 2] {
+        [offset_of!(AllocationState, lost_frees), offset_of!(AllocationState, unseen_returns)]
+            .map(|offset| self.state.word(offset).swap(0, Ordering::Relaxed))
     }
 }
 

@@ -167,6 +167,7 @@ fn program_name(role: Role, reach: Reach) -> String {
         Role::Heap(HeapRole::SampledAlloc) => "sampled_alloc",
         Role::Heap(HeapRole::Free) => "enter_free",
         Role::Heap(HeapRole::Return) => "leave_allocator",
+        Role::Heap(HeapRole::Jump) => "clear_block",
         Role::Heap(HeapRole::Realloc) => "enter_realloc",
         Role::Heap(HeapRole::Malloc) => "enter_malloc",
         Role::Heap(HeapRole::Calloc) => "enter_calloc",
@@ -319,7 +320,7 @@ impl ProbeSwitch {
             | Role::ReturnAfterJump
             | Role::Jump
             | Role::End
-            | Role::Heap(HeapRole::Return) => {
+            | Role::Heap(HeapRole::Return | HeapRole::Jump) => {
                 offset_of!(ProbeControl, cookie_of_ends)
             }
             _ => offset_of!(ProbeControl, cookie_of_others),

@@ -283,6 +283,7 @@ impl Args {
             compression: run.compression_level.filter(|&level| level > 0),
         };
         filter_file.apply_to(&mut options)?;
+        options.read_interpreters_for_allocations();
         Ok(options)
     }
 }

@@ -191,6 +191,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         runtimes: args.runtimes,
         ..Options::default()
     };
+    options.read_interpreters_for_allocations();
     if options.records_allocations() {
         options.sampling.aggregate = None;
     }

@@ -85,6 +85,8 @@ pub enum HeapFigure {
     UnfollowedBytes,
     /// The frees that a full ring lost.
     LostFrees,
+    /// The chosen calls of an allocator that returned past all probes, as far as that is known.
+    UnseenReturns,
     /// How often a process was without its probes for a while.
     Interruptions,
     /// The resident size that goes with the latest listing. A new value replaces the old one.

@@ -61,9 +61,23 @@ impl Options {
 
     /// Whether one of the events is `alloc` or `heap`.
     pub fn records_allocations(&self) -> bool {
-        let names =
-            self.events.iter().flat_map(|it| it.text.iter().flat_map(|text| text.split(',')));
-        names.map(str::trim).any(|name| [ALLOC, HEAP].contains(&name))
+        self.are_events_allocations().any(|is_it| is_it)
+    }
+
+    fn are_events_allocations(&self) -> impl Iterator<Item = bool> {
+        let names = self.events.iter().flat_map(|it| it.text.as_deref().unwrap_or("").split(','));
+        names.map(|name| [ALLOC, HEAP].contains(&name.trim()))
+    }
+
+    /// An interpreter allocates in the same few functions whatever it runs. So its frames are read
+    /// unasked, if all events have the whole stacks for that.
+    pub fn read_interpreters_for_allocations(&mut self) {
+        let has_whole_stacks = match self.sampling.call_graph {
+            None => self.are_events_allocations().all(|is_it| is_it),
+            Some(call_graph) => call_graph == CallGraph::Whole,
+        };
+        self.sampling.interpreters |=
+            has_whole_stacks && self.sampling.names && self.records_allocations();
     }
 
     /// Replaces the filters of every event with `texts`.

@@ -121,6 +121,8 @@ pub struct Profile {
     stack_hits: Histogram<StackHit>,
     /// The times of the first and the latest sample.
     pub times: Option<(u64, u64)>,
+    /// For allocations, the largest weight of a sample that stands for more than its own block.
+    pub alloc_interval: Option<u64>,
 }
 
 #[derive(Default)]
@@ -140,6 +142,7 @@ pub struct Collector {
     scratch: Vec<FrameId>,
     saw_kernel: bool,
     times: Option<(u64, u64)>,
+    alloc_interval: Option<u64>,
 }
 
 impl Collector {
@@ -182,8 +185,8 @@ impl Collector {
     #[inline(always)]
     fn add(&mut self, machine: &mut Machine, sample: &Sample) {
         let (context, version) = self.context_of(machine, sample);
-        let is_in_blocks = self.breakdown.blocks && sample.attr.role() == SampleRole::Memory;
-        let weight = if is_in_blocks { Weight::in_blocks(sample) } else { Weight::of(sample) };
+        let is_block = sample.attr.role() == SampleRole::Memory;
+        let weight = if is_block { self.weigh_block(sample) } else { Weight::of(sample) };
         if self.breakdown.stack && (!sample.callchain.is_empty() || self.frames.is_marked(sample)) {
             self.resolve_inlines(sample);
             self.add_stack(machine, sample, context, weight);
@@ -197,6 +200,13 @@ impl Collector {
             hits.cell(Hit { context, dso, offset })
         });
         hits.add_to(cell, weight);
+    }
+
+    #[cold]
+    fn weigh_block(&mut self, sample: &Sample) -> Weight {
+        let interval = if sample.period > sample.block_size() { sample.period } else { 0 };
+        self.alloc_interval = self.alloc_interval.max(Some(interval));
+        if self.breakdown.blocks { Weight::in_blocks(sample) } else { Weight::of(sample) }
     }
 
     /// Splits a wait among the time steps that it overlaps. A wait that overlaps very many is not
@@ -333,8 +343,8 @@ impl Collector {
                 self.stack_hits.add(hit, weight);
             }
         }
-        let Self { frames, contexts, stacks, labels, stack_hits, times, .. } = self;
-        Profile { machine, frames, contexts, stacks, labels, stack_hits, times }
+        let Self { frames, contexts, stacks, labels, stack_hits, times, alloc_interval, .. } = self;
+        Profile { machine, frames, contexts, stacks, labels, stack_hits, times, alloc_interval }
     }
 }
 

@@ -28,6 +28,8 @@ pub struct Change {
     weights: [Weight; 2],
     /// The total weight of each recording.
     totals: [Weight; 2],
+    /// See [`Profile::alloc_interval`].
+    alloc_intervals: [Option<u64>; 2],
 }
 
 /// What a row compares.
@@ -77,7 +79,7 @@ impl Change {
     }
 
     fn is_difference_noise(&self) -> bool {
-        is_noise(self.difference(), self.weights.map(variance))
+        is_noise(self.difference(), [0, 1].map(|side| self.variance(side, self.weights[side])))
     }
 
     /// Whether the change in share is within sampling noise. The variance of a share depends on
@@ -91,18 +93,22 @@ impl Change {
                 samples: whole.samples.saturating_sub(own.samples),
                 period: whole.period.saturating_sub(own.period),
             };
-            let spread = (1.0 - share).powi(2) * variance(own) + share.powi(2) * variance(rest);
+            let spread = (1.0 - share).powi(2) * self.variance(side, own)
+                + share.powi(2) * self.variance(side, rest);
             spread * (100.0 / whole.period.max(1) as f64).powi(2)
         });
         is_noise(self.delta(), variances)
     }
-}
 
-/// The variance of a summed period, if occurrences are sampled at random. It is zero if every
-/// occurrence is sampled.
-fn variance(weight: Weight) -> f64 {
-    let period = weight.period as f64;
-    (period * (period / weight.samples.max(1) as f64 - 1.0)).max(0.0)
+    /// The variance of a summed period, if occurrences are sampled at random. It is zero if every
+    /// occurrence is sampled. Large blocks all are, so an allocation adds at most the interval's square.
+    fn variance(&self, side: usize, weight: Weight) -> f64 {
+        let (period, samples) = (weight.period as f64, weight.samples as f64);
+        match self.alloc_intervals[side] {
+            Some(interval) => samples * (interval as f64).powi(2),
+            None => (period * (period / samples.max(1.0) - 1.0)).max(0.0),
+        }
+    }
 }
 
 fn is_noise(difference: f64, [before, after]: [f64; 2]) -> bool {
@@ -172,11 +178,13 @@ pub fn changes(profiles: [&Profile; 2], is_by_label: bool) -> Changes {
             totals[side] += weight;
         }
     }
-    let row = |(subject, weights)| Row { subject, change: Change { weights, totals } };
+    let total =
+        Change { weights: totals, totals, alloc_intervals: profiles.map(|it| it.alloc_interval) };
+    let row = |(subject, weights)| Row { subject, change: Change { weights, ..total } };
     let mut rows = Vec::from_iter(weights.into_iter().map(row));
     rows.sort_by(|a, b| b.change.delta().abs().total_cmp(&a.change.delta().abs()));
     let label = is_by_label.then(|| profiles[0].labels.name(0).into());
-    Changes { rows, total: Change { weights: totals, totals }, label }
+    Changes { rows, total, label }
 }
 
 /// Warnings for recordings whose events or filters differ, and so may not be comparable.
@@ -328,7 +336,7 @@ mod tests {
     /// The change of a function that has `own` of `whole` samples, each with this `period`.
     fn change(own: [u64; 2], whole: [u64; 2], period: u64) -> Change {
         let weight = |samples| Weight { samples, period: samples * period };
-        Change { weights: own.map(weight), totals: whole.map(weight) }
+        Change { weights: own.map(weight), totals: whole.map(weight), alloc_intervals: [None; 2] }
     }
 
     fn noise(change: Change) -> [bool; 2] {

@@ -279,7 +279,10 @@ pub fn gaps(tally: &Tally, ledger: &Ledger) -> Vec<&'static str> {
         (ledger.go_processes, "parked goroutines"),
         (ledger.heap[HeapFigure::LostFrees] | ledger.heap[HeapFigure::Interruptions], "some frees"),
         (ledger.heap[HeapFigure::OwnInterface], "frees that bypass `free`"),
-        (ledger.heap[HeapFigure::Unfollowed], "some blocks"),
+        (
+            ledger.heap[HeapFigure::Unfollowed] | ledger.heap[HeapFigure::UnseenReturns],
+            "some blocks",
+        ),
         (ledger.heap[HeapFigure::Go] | ledger.heap[HeapFigure::Java], "a runtime's own heap"),
         (tally.throttled, "the time in which sampling was throttled"),
         (tally.blind_to_losses, "a full ring's last losses"),

@@ -11,6 +11,7 @@ mod filter_model;
 mod filters;
 mod generated_filters;
 mod guide;
+mod heap;
 mod hosts;
 mod installed;
 mod labels;

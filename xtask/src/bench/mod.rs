@@ -8,6 +8,7 @@ mod calls;
 mod defaults;
 mod dwarf;
 mod harness;
+mod heap;
 mod hosts;
 mod labels;
 mod names;
@@ -35,7 +36,7 @@ use crate::{packages, peers, suite};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 18] = [
+const GROUPS: [&[Case]; 19] = [
     busy_servers::CASES,
     switches::CASES,
     record::CASES,
@@ -46,6 +47,7 @@ const GROUPS: [&[Case]; 18] = [
     redis::CASES,
     names::CASES,
     labels::CASES,
+    heap::CASES,
     hosts::CASES,
     waits::CASES,
     calls::CASES,
@@ -55,7 +57,8 @@ const GROUPS: [&[Case]; 18] = [
     reading::CASES,
     showing::CASES,
 ];
-const WORKLOADS: [&str; 19] = [
+const WORKLOADS: [&str; 20] = [
+    "allocations",
     "two_processes",
     "known_waits",
     "guarded_calls",
@@ -117,6 +120,7 @@ pub fn run(args: &Args) -> Result<()> {
             "redis-server",
             "redis-tools",
             "postgresql",
+            "heaptrack",
         ])?;
         build_recorder("release")?;
         WORKLOADS.into_iter().try_for_each(|name| build_workload(name).map(drop))?;

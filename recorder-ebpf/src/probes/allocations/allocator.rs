@@ -16,6 +16,7 @@ use recorder_common::kernel::Architecture;
 use recorder_common::probes::ProbeControl;
 
 use super::{allocation_settings, allocation_state, register, sample, send_free};
+use crate::calls::add;
 use crate::decide::settings;
 use crate::fetch::read_user_word;
 use crate::probes::cost::Charge;
@@ -27,6 +28,8 @@ struct Pending {
     /// Where the function stores the block, or 0 if it returns it.
     out: u64,
     stack_pointer: u64,
+    /// The function's first instruction.
+    entry: u64,
 }
 
 /// By thread.
@@ -37,6 +40,8 @@ static PENDING: LruHashMap<u64, Pending> = LruHashMap::with_max_entries(1, 0);
 #[map]
 static BLOCKS: HashMap<[u64; 2], u8> = HashMap::with_max_entries(1, 0);
 
+/// The usual `vm.mmap_min_addr`.
+const LOWEST_BLOCK: u64 = 1 << 16;
 /// Above these bits, aarch64 may sign a return address.
 const ADDRESS_BITS: u64 = (1 << 48) - 1;
 
@@ -52,7 +57,8 @@ programs! {
         choose_call(argument(1), 0);
     });
     enter_free, shared_enter_free => entry(|| _ = release_block(argument(0)));
-    leave_allocator, shared_leave_allocator => on_return;
+    leave_allocator, shared_leave_allocator => on_exit::<false>;
+    clear_block, shared_clear_block => on_exit::<true>;
 }
 
 #[inline(always)]
@@ -87,11 +93,20 @@ fn entry(work: impl Fn()) -> impl Fn(*mut c_void, bool) -> Option<()> {
 #[inline(never)]
 extern "C" fn choose_call(size: u64, out: u64) -> u64 {
     let thread = bpf_get_current_pid_tgid();
+    let call = Pending { size, out, stack_pointer: stack_pointer(), entry: register(16, 32) };
+    if let Some(earlier) = PENDING.get_ptr(thread) {
+        // SAFETY: only this thread changes its entry.
+        let earlier = unsafe { &*earlier };
+        let has_returned = earlier.stack_pointer < call.stack_pointer
+            || (earlier.stack_pointer, earlier.entry) == (call.stack_pointer, call.entry);
+        if has_returned && let Some(state) = allocation_state() {
+            add(&mut state.unseen_returns, 1);
+        }
+        let _ = PENDING.remove(thread);
+    }
     // SAFETY: the helper has no preconditions.
     if is_sampled(size, allocation_settings().interval, unsafe { bpf_get_prandom_u32() }) {
-        let _ = PENDING.insert(thread, Pending { size, out, stack_pointer: stack_pointer() }, 0);
-    } else if PENDING.get_ptr(thread).is_some() {
-        let _ = PENDING.remove(thread);
+        let _ = PENDING.insert(thread, call, 0);
     }
     black_box(0)
 }
@@ -113,29 +128,44 @@ extern "C" fn release_block(block: u64) -> u64 {
 }
 
 #[inline(always)]
-fn on_return(context: *mut c_void, is_shared: bool) -> Option<()> {
+fn on_exit<const IS_JUMP: bool>(context: *mut c_void, is_shared: bool) -> Option<()> {
     let control = accept(is_shared)?;
     let charge = Charge::begin(control, cookie(context, control.cookie_of_ends))?;
     let mut allocation = Allocation { weight: 0, address: 0, size: 0, caller: 0 };
-    let is_chosen = finish_call(&mut allocation).is_some();
+    let is_chosen = finish_call::<IS_JUMP>(&mut allocation).is_some();
     charge.finish(is_chosen && sample(context, control, &allocation));
     Some(())
 }
 
+/// 0 if the call has failed.
+#[inline(always)]
+fn returned_block(call: &Pending) -> Option<u64> {
+    let result = register(10, 0);
+    match call.out {
+        0 => Some(result),
+        out if result as u32 == 0 => read_user_word(out),
+        _ => Some(0),
+    }
+}
+
+/// glibc's `calloc` ends with a jump to `memset(block, 0, length)`. A jump to another allocating
+/// function has no such arguments.
+#[inline(always)]
+fn cleared_block(call: &Pending) -> Option<u64> {
+    let block = argument(0);
+    (argument(1) as u32 == 0 && block != call.size && block >= LOWEST_BLOCK).then_some(block)
+}
+
 /// Describes the block that is being returned. `None` unless the call was chosen, and has succeeded.
 #[inline(always)]
-fn finish_call(allocation: &mut Allocation) -> Option<()> {
+fn finish_call<const IS_JUMP: bool>(allocation: &mut Allocation) -> Option<()> {
     let thread = bpf_get_current_pid_tgid();
     // SAFETY: only this thread changes its entry.
     let call = unsafe { &*PENDING.get_ptr(thread)? };
     (call.stack_pointer == stack_pointer()).then_some(())?;
-    let (size, out, result) = (call.size, call.out, register(10, 0));
+    let size = call.size;
+    allocation.address = if IS_JUMP { cleared_block(call) } else { returned_block(call) }?;
     let _ = PENDING.remove(thread);
-    allocation.address = match out {
-        0 => result,
-        _ if result as u32 == 0 => read_user_word(out)?,
-        _ => 0,
-    };
     (allocation.address != 0).then_some(())?;
     let return_address = match settings().architecture {
         Architecture::X86_64 => read_user_word(stack_pointer())?,

@@ -69,6 +69,14 @@ impl Source for Allocations {
                 ),
             ),
             (
+                heap[UnseenReturns],
+                format!(
+                    "at least {} past the probes on the allocator, so the figures are too low; start \
+                     the process with the library that `recorder sampler` writes",
+                    counted(heap[UnseenReturns], "sampled call returned", "sampled calls returned")
+                ),
+            ),
+            (
                 of_heap(heap[Interruptions]),
                 format!(
                     "{}, a process was without its probes for a moment, {FALSE_LEAKS}; record again",

@@ -33,7 +33,6 @@ struct Reading {
 
 pub struct HeapMonitor {
     frees: FreeRing,
-    written_losses: u64,
     findings: Findings,
     /// The target's processes. Of the whole host, only those that have freed a block.
     processes: HashMap<Pid, Reading>,
@@ -54,7 +53,6 @@ impl HeapMonitor {
             if is_system_wide || is_command { Vec::new() } else { context.processes.list() };
         Self {
             frees,
-            written_losses: 0,
             findings,
             processes: running.into_iter().map(|pid| (pid, Reading::default())).collect(),
             is_system_wide,
@@ -128,9 +126,9 @@ impl HeapMonitor {
 
     pub fn update_ledger(&mut self, out: &mut BytesMut) {
         let mut figures = self.findings.take();
-        let lost = self.frees.lost();
-        figures
-            .add(HeapFigure::LostFrees, lost - std::mem::replace(&mut self.written_losses, lost));
+        let [lost_frees, unseen_returns] = self.frees.take_losses();
+        figures.add(HeapFigure::LostFrees, lost_frees);
+        figures.add(HeapFigure::UnseenReturns, unseen_returns);
         figures.put(out);
     }
 }

@@ -159,7 +159,7 @@ impl Source for Probes {
 
 fn remedy_for_cost(records_allocations: bool) -> &'static str {
     match records_allocations {
-        true => "preload the sampler (`recorder sampler`), or give it a larger interval",
+        true => "use a sampler (`recorder sampler`) and a larger interval (--alloc-interval)",
         false => "probe something that is called less often",
     }
 }

@@ -1,9 +1,10 @@
 //! Finds the sites in an allocator's functions, for a process that has no sampler.
 
 use anyhow::Result;
+use object::elf::STT_GNU_IFUNC;
 use object::{Object, ObjectSymbol};
 
-use super::flow::Flow;
+use super::flow::{Body, Flow};
 use super::{Role, Site, SiteFinder};
 
 /// What a hit means for the heap. Sites are attached in this order, so that no block is sampled before
@@ -17,6 +18,8 @@ pub enum HeapRole {
     Free,
     /// A `ret` of a function that allocates.
     Return,
+    /// A jump out of such a function that cannot be followed, and may lead to `memset`.
+    Jump,
     /// The entries of the functions with the arguments of these.
     Realloc,
     Malloc,
@@ -114,13 +117,33 @@ impl SiteFinder {
             let mut bodies = vec![self.decode(&extent)?];
             sites.push(Site::on(Self::entry_of(&bodies[0])?, Role::Heap(role)));
             if role != HeapRole::Free {
-                self.follow_jumps(&mut bodies);
-                let all = bodies.iter().flat_map(|body| &body.instructions);
-                let returns = all.filter(|it| it.can_be_probed && matches!(it.flow, Flow::Return));
-                sites.extend(returns.map(|it| Site::on(it, Role::Heap(HeapRole::Return))));
+                // tcmalloc and mimalloc jump to their own functions through the PLT.
+                self.follow_jumps(&mut bodies, |target| self.behind_plt(target).unwrap_or(target));
+                sites.extend(self.allocator_exits(&bodies));
             }
         }
         Ok(sites)
+    }
+
+    /// The binary's own function that an entry of its PLT is for, if there is one.
+    fn behind_plt(&self, entry: u64) -> Option<u64> {
+        let (table, name) = (self.symbols(), self.function_at(entry)?.0.strip_suffix(b"@plt")?);
+        let own = table.entries().iter().find(|it| table.raw_name(it) == name)?;
+        (!self.types_of(name).contains(&STT_GNU_IFUNC)).then_some(own.start)
+    }
+
+    fn allocator_exits(&self, bodies: &[Body]) -> impl Iterator<Item = Site> {
+        let instructions = bodies.iter().flat_map(|body| &body.instructions);
+        instructions.filter(|it| it.can_be_probed).filter_map(move |it| {
+            let role = match it.flow {
+                Flow::Return => HeapRole::Return,
+                Flow::Jump(target) if self.is_own_code(target) => return None,
+Flow::Jump(target) if self.behind_plt(target).is_none() => HeapRole::Jump,
+                Flow::Indirect if !self.has_frame_at(it) => HeapRole::Jump,
+                _ => return None,
+            };
+            Some(Site::on(it, Role::Heap(role)))
+        })
     }
 }
 

@@ -24,11 +24,12 @@ impl SiteFinder {
     }
 
     /// Adds the functions that `bodies` jump to, transitively, up to [`MAX_FOLLOWED`] of them.
-    pub(super) fn follow_jumps(&self, bodies: &mut Vec<Body>) {
+    /// `resolve` tells where a jump to an offset really leads.
+    pub(super) fn follow_jumps(&self, bodies: &mut Vec<Body>, resolve: impl Fn(u64) -> u64) {
         let max_len = bodies.len() + MAX_FOLLOWED;
         let mut next = 0;
         while let Some(body) = bodies.get(next) {
-            for target in Vec::from_iter(body.targets()) {
+            for target in Vec::from_iter(body.targets().map(&resolve)) {
                 if bodies.len() < max_len && !bodies.iter().any(|it| it.extent.contains(&target)) {
                     bodies.extend(self.body_around(target));
                 }
@@ -61,7 +62,7 @@ impl SiteFinder {
         exits.collect()
     }
 
-    fn has_frame_at(&self, instruction: &DecodedInstruction) -> bool {
+    pub(super) fn has_frame_at(&self, instruction: &DecodedInstruction) -> bool {
         self.cfi().has_frame_at(instruction.offset, self.architecture)
     }
 
@@ -135,7 +136,7 @@ impl SiteFinder {
     pub(super) fn boundaries_of(&self, functions: &[Function]) -> Result<(Vec<Site>, CallCode)> {
         let decode = |function: &Function| self.decode(&function.extent);
         let mut bodies: Vec<_> = functions.iter().map(decode).collect::<Result<_>>()?;
-        self.follow_jumps(&mut bodies);
+        self.follow_jumps(&mut bodies, std::convert::identity);
         let copies =
             || bodies.iter().zip(functions).filter(|(_, it)| !it.is_cold_part).map(|it| it.0);
         let starts = Vec::from_iter(copies().map(|body| body.extent.start));
@@ -201,7 +202,7 @@ impl SiteFinder {
         if bodies.is_empty() || !bodies.iter().all(has_end) {
             return CallCode::Opaque;
         }
-        self.follow_jumps(&mut bodies);
+        self.follow_jumps(&mut bodies, std::convert::identity);
         CallCode::Span(SpanCode { bodies, starts, ends })
     }
 }

@@ -12,6 +12,7 @@ mod tree;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
+use anyhow::ensure;
 use anyhow::{Result, bail};
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -27,6 +28,7 @@ use crate::format::Header;
 use crate::format::calls::Call;
 use crate::format::event_kind::EventKind;
 use crate::format::event_kind::{SampleRole, Unit};
+use crate::format::event_name::HEAP;
 use crate::format::event_name::{WALL, split_core_pmu};
 use crate::format::events::Event;
 use crate::format::heap::HeapHistory;
@@ -180,6 +182,10 @@ pub fn choose_events(header: &Header, name: Option<&str>) -> Result<Vec<usize>> 
         }
     }
     let names: Vec<_> = sampled().map(|(_, event)| event.name.as_str()).collect();
+    ensure!(
+        name != Some(HEAP) || header.events.of_kind(EventKind::Alloc).is_none(),
+        "the recording has allocations but not their frees; record with --heap, or give --event alloc"
+    );
     bail!(
         "the recording has no event `{}`; give --event one of {}",
         name.unwrap_or_default(),

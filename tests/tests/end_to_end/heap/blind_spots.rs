@@ -1,0 +1,92 @@
+//! What a recording of the heap cannot know, it says.
+
+use recorder_tests::process::Signal;
+
+use super::*;
+
+#[test]
+fn a_lost_free_is_no_silent_leak() {
+    const BLOCKS: u64 = 80_000;
+    let sandbox = sandbox!();
+    let flags = format!("{EXACT} --call-graph fp -m 4096");
+    let mut recorder =
+        sandbox.spawn(&format!("recorder record {flags} -- allocations flood {BLOCKS} wait"));
+    recorder.read_line();
+    recorder.send_line();
+    recorder.read_line();
+    recorder.signal(Signal::STOP);
+    recorder.wait_for_state('T');
+    work(&mut recorder);
+    recorder.signal(Signal::CONT);
+    let warning = ["frees were lost", "may show blocks as in use that were freed"];
+    recorder.finish().succeeds().says(&warning);
+    let stats = stats(&sandbox, "");
+    let (lost, leaks) = (stats["heap"]["lost_frees"].as_u64(), stats["events"][1]["kept"].as_u64());
+    assert!(leaks > Some(0) && leaks <= lost, "{stats}");
+    assert!(sandbox.run("recorder report").succeeds().stdout.contains(warning[1]));
+    for view in ["export -o heap.svg", "export --format pprof -o heap.pprof"] {
+        sandbox.run(&format!("recorder {view}")).succeeds().says(&warning);
+    }
+    assert!(fs::read_to_string(sandbox.path("heap.svg")).unwrap().contains("some frees"));
+}
+
+#[test]
+fn go_and_java_are_sent_to_their_own_tools() {
+    let sandbox = sandbox!(Paired);
+    for (program, command, tool) in
+        [("go", "go version", "runtime/pprof"), ("java", "java -version", "JFR.start")]
+    {
+        if sandbox.has_program(program) {
+            sandbox.run(&format!("recorder record --heap -- {command}")).succeeds().says(&[tool]);
+            assert!(stats(&sandbox, "")["warnings"].to_string().contains(tool), "{program}");
+        }
+    }
+}
+
+#[test]
+fn memory_that_a_program_maps_shows_as_a_gap_to_the_resident_size() {
+    let sandbox = sandbox!(Paired);
+    if !sandbox.has_program("python3") {
+        return;
+    }
+    let script = "import mmap, os, time\nm = mmap.mmap(-1, 200 << 20)\nm[::4096] = bytes(51200)\n\
+                  time.sleep(0.5)\nos._exit(0)";
+    sandbox.run_script("recorder record --heap -- python3", script).succeeds().says(&["resident"]);
+    let heap = &stats(&sandbox, "")["heap"];
+    assert!(heap["bytes"].as_u64() < Some(20 * MIB), "{heap}");
+    assert!(
+        heap["resident_bytes"].as_u64().is_some_and(|it| it.abs_diff(210 * MIB) < 20 * MIB),
+        "{heap}"
+    );
+}
+
+#[test]
+fn a_stripped_static_program_is_refused() {
+    let sandbox = sandbox!(Paired);
+    if sandbox.has_program("cc") {
+        build(&sandbox, "cc -static -s");
+        let line = "recorder record --heap -- ./built all 1";
+        sandbox.run(line).exits_with(1).says(&["malloc cannot be found", "keep its symbols"]);
+    }
+}
+
+#[test]
+fn flags_that_cannot_apply_are_refused() {
+    let sandbox = sandbox!(Paired);
+    for (flags, cause) in [
+        ("--alloc-interval 1M", "add --allocs or --heap"),
+        ("--heap -F 99", "use --alloc-interval"),
+        ("--heap --aggregate", "cannot keep their blocks"),
+        ("--heap -k realtime", "drop -k"),
+        ("--allocs --all-kernel", "user space"),
+        ("-e cpu-clock --filter 'size > 1'", "size"),
+    ] {
+        sandbox.run(&format!("recorder record {flags} -- true")).exits_with(1).says(&[cause]);
+    }
+    for interval in ["0", "2G", "lots"] {
+        let line = format!("recorder record --heap --alloc-interval {interval} -- true");
+        sandbox.run(&line).exits_with(2).says(&["--alloc-interval"]);
+    }
+    sandbox.record("--allocs -- allocations phases 1");
+    sandbox.run("recorder report -e heap").exits_with(1).says(&["--heap"]);
+}
