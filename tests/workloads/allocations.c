@@ -5,8 +5,9 @@
 //   phases  Fills a cache, has a spike, and leaks. Prints the time before each, and after the last.
 //   flood   Allocates SCALE blocks, prints a line, waits for one, and frees them.
 //   storm   Forks, executes and starts threads while it allocates, under a hail of signals.
-//   busy    Does little but allocate, and leaks one block in fifty.
-//   churn   The same, but leaks none.
+//   busy    Does nothing but allocate and free, and leaks one block in fifty.
+//   fills   The same, but draws each size with rand(), and fills the block.
+//   churn   Like busy, but leaks none.
 //   wait    Print a line, wait for one, work, print "done", and wait for the end of input.
 #define _GNU_SOURCE
 #include <err.h>
@@ -68,6 +69,14 @@ SCENE void leaks_rarely(void) {
         else in_use += size_of(index);
     }
     tell(__func__, allocated, in_use);
+}
+
+SCENE void fills(void) {
+    for (long index = 0; index < 50 * scale; index++) {
+        size_t size = 16 + rand() % 501;
+        void *block = used(memset(used(malloc(size)), index, size));
+        if (index % 50) free(block);
+    }
 }
 
 SCENE void grows(void) {
@@ -241,6 +250,7 @@ int main(int count, char **arguments) {
     if (!strcmp(scene, "flood")) flood();
     if (!strcmp(scene, "storm")) storm();
     if (!strcmp(scene, "busy")) leaks_rarely();
+    if (!strcmp(scene, "fills")) fills();
     if (!strcmp(scene, "churn")) churns();
     if (count > 3) say("done\n"), await_line();
 }

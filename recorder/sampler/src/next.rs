@@ -3,7 +3,7 @@
 use core::cell::Cell;
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::null_mut;
-use core::sync::atomic::{AtomicPtr, Ordering};
+use core::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
 
 /// Any function of an allocator. Each takes at most three words in registers, so a wrapper can pass
 /// three on, whatever their number and meaning.
@@ -63,6 +63,9 @@ pub extern "C" fn fail(_: usize, _: usize, _: usize) -> usize {
     0
 }
 
+const WAS_CALLED: u8 = 1;
+const HAS_CALLED_BACK: u8 = 2;
+
 /// A function that is looked up once.
 pub struct Next {
     pub name: &'static CStr,
@@ -70,12 +73,20 @@ pub struct Next {
     /// What stands in if no library has it.
     fallback: Function,
     found: AtomicPtr<c_void>,
+    /// A set of [`WAS_CALLED`] and [`HAS_CALLED_BACK`].
+    habits: AtomicU8,
 }
 
 impl Next {
     /// The definition after the sampler's own.
     pub const fn new(name: &'static CStr, fallback: Function) -> Self {
-        Self { name, handle: RTLD_NEXT, fallback, found: AtomicPtr::new(null_mut()) }
+        Self {
+            name,
+            handle: RTLD_NEXT,
+            fallback,
+            found: AtomicPtr::new(null_mut()),
+            habits: AtomicU8::new(0),
+        }
     }
 
     /// See [`first_definition`].
@@ -106,7 +117,24 @@ impl Next {
         found
     }
 
+    /// `has_called_back` says whether the function has called a wrapper meanwhile.
+    #[inline(always)]
+    pub fn note_call(&self, has_called_back: bool) {
+        let habit = if has_called_back { HAS_CALLED_BACK } else { WAS_CALLED };
+        if self.habits.load(Ordering::Relaxed) & habit == 0 {
+            self.habits.fetch_or(habit, Ordering::Relaxed);
+        }
+    }
+
+    /// Whether it is known to do its work without calling a wrapper.
+    #[inline(always)]
+    pub fn is_leaf(&self) -> bool {
+        self.habits.load(Ordering::Relaxed) == WAS_CALLED
+    }
+
+    /// False until it has been looked up.
+    #[inline(always)]
     pub fn is_fallback(&self) -> bool {
-        self.get() as usize == self.fallback as usize
+        self.found.load(Ordering::Relaxed) == self.fallback as *mut c_void
     }
 }

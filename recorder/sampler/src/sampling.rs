@@ -9,7 +9,8 @@ use recorder_common::allocations::{
     DEFAULT_INTERVAL, INTERVAL_VARIABLE, MAX_INTERVAL, is_sampled, weight,
 };
 
-use crate::{blocks, next, probes};
+use crate::next::{self, Next};
+use crate::{blocks, probes};
 
 /// A good multiplier for a multiplicative generator modulo 2^64, by Steele and Vigna.
 const MULTIPLIER: u64 = 0xf135_7aea_2e62_a9c5;
@@ -80,17 +81,47 @@ fn seed() {
 }
 
 #[inline(always)]
+fn next_random() -> u64 {
+    RANDOM.get().wrapping_mul(MULTIPLIER)
+}
+
+#[inline(always)]
+fn is_drawn(size: usize, random: u64) -> bool {
+    is_sampled(size as u64, INTERVAL.load(Ordering::Relaxed), (random >> 32) as u32)
+}
+
+#[inline(always)]
 fn draw(size: usize) -> bool {
-    RANDOM.set(RANDOM.get().wrapping_mul(MULTIPLIER));
-    is_sampled(size as u64, INTERVAL.load(Ordering::Relaxed), (RANDOM.get() >> 32) as u32)
+    RANDOM.set(next_random());
+    is_drawn(size, RANDOM.get())
+}
+
+/// Stands in for [`observe`] if the block is not to be reported, and the next function calls no wrapper.
+/// If it returns false, it has changed nothing.
+#[inline(always)]
+pub fn pass_over(size: usize) -> bool {
+    let random = next_random();
+    if IS_INSIDE.get() {
+        IS_INSIDE.set(false);
+    } else if is_drawn(size, random) {
+        return false;
+    } else {
+        RANDOM.set(random);
+    }
+    true
 }
 
 /// Calls `allocate`, which returns its result and the block, and reports the block if it is sampled.
 #[inline(always)]
-pub fn observe(size: usize, caller: usize, allocate: impl FnOnce() -> [usize; 2]) -> usize {
+pub fn observe(
+    next: &Next,
+    size: usize,
+    caller: usize,
+    allocate: impl FnOnce() -> [usize; 2],
+) -> usize {
     let is_due = !IS_INSIDE.replace(true) && draw(size);
     let [result, block] = allocate();
-    IS_INSIDE.set(false);
+    next.note_call(!IS_INSIDE.replace(false));
     if is_due {
         report(block, size, caller);
     }

@@ -4,7 +4,7 @@
 //! those names to learn which allocator they have.
 
 use crate::next::{Function, Next, definition_near, fail};
-use crate::sampling::{observe, release};
+use crate::sampling::{observe, pass_over, release};
 use crate::{blocks, probes};
 
 unsafe extern "unadjusted" {
@@ -58,7 +58,10 @@ const fn c_name(name: &str) -> &core::ffi::CStr {
 }
 
 wrappers! {
-    malloc, valloc, pvalloc or fail:
+    malloc or fail:
+        |next, caller, size, b, c| if is_on() && !(NEXT.is_leaf() && pass_over(size)) =>
+            allocate(next, [size, b, c], size, caller);
+    valloc, pvalloc or fail:
         |next, caller, size, b, c| if is_on() => allocate(next, [size, b, c], size, caller);
     calloc or fail:
         |next, caller, count, size, c| if is_on() =>
@@ -84,7 +87,8 @@ wrappers! {
     _ZdaPvRKSt9nothrow_t, _ZdaPvSt11align_val_tRKSt9nothrow_t or delete_by_free:
         |next, _caller, block, b, c| if blocks::may_have(block) => deallocate(next, [block, b, c]);
     _Znwm, _Znam or new_by_malloc:
-        |next, caller, size, b, c| if is_on() || NEXT.is_fallback() =>
+        |next, caller, size, b, c|
+        if NEXT.is_fallback() || is_on() && !(NEXT.is_leaf() && pass_over(size)) =>
             allocate_or_throw(next, [size, b, c], caller);
     _ZnwmSt11align_val_t, _ZnamSt11align_val_t or new_by_memalign:
         |next, caller, size, alignment, c| if is_on() || NEXT.is_fallback() =>
@@ -111,12 +115,12 @@ fn is_on() -> bool {
 
 #[inline(always)]
 fn allocate(next: &Next, [a, b, c]: [usize; 3], size: usize, caller: usize) -> usize {
-    observe(size, caller, || [next.get()(a, b, c); 2])
+    observe(next, size, caller, || [next.get()(a, b, c); 2])
 }
 
 #[inline(always)]
 fn allocate_into(next: &Next, [out, alignment, size]: [usize; 3], caller: usize) -> usize {
-    observe(size, caller, || {
+    observe(next, size, caller, || {
         let status = next.get()(out, alignment, size);
         // SAFETY: on success, the function has stored the block there.
         [status, if status as u32 == 0 { unsafe { *(out as *const usize) } } else { 0 }]

@@ -157,6 +157,8 @@ pub struct HeapHistory {
     pub peak_holders: Vec<(Vec<String>, u64)>,
     /// Of the bytes in use, those that were allocated before the file began.
     pub earlier_bytes: u64,
+    /// The time from which allocations are chosen. `None` unless one range of time chooses them.
+    pub since: Option<u64>,
     /// The time up to which the heap is shown, unless that is the end.
     pub until: Option<u64>,
     /// The times at which the resident size changed, each with the new size.

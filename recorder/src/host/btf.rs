@@ -34,6 +34,8 @@ pub struct Btf<'a> {
     strings: &'a [u8],
     /// The index in `types` at which each type starts, in the order of their ids, from id 1 on.
     starts: Vec<u32>,
+    /// The ids of the structs, which are few of the types, and nearly all that is looked for.
+    structs: Vec<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -59,12 +61,13 @@ impl<'a> Btf<'a> {
         let body = bytes.get(header_len..)?;
         let types = <[U32]>::ref_from_bytes(body.get(types_at..)?.get(..types_len)?).ok()?;
         let strings = body.get(strings_at..)?.get(..strings_len)?;
-        let mut btf = Self { types, strings, starts: Vec::new() };
+        let mut btf = Self { types, strings, starts: Vec::new(), structs: Vec::new() };
         let mut start = 0;
         // A type of an unknown kind has an unknown size, so parsing stops there. The types before
         // it are still usable.
         while let Some(found) = btf.type_at(start) {
             btf.starts.push(start as u32);
+            btf.structs.extend((found.kind == STRUCT).then_some(btf.starts.len() as u32));
             start += 3 + found.details.len();
         }
         Some(btf)
@@ -98,9 +101,14 @@ impl<'a> Btf<'a> {
 
     /// A type's id, and the type.
     fn find(&self, kind: u32, name: &str) -> Option<(u32, Type<'a>)> {
-        let mut types =
-            (1..).zip(self.starts.iter().filter_map(|&start| self.type_at(start as usize)));
-        types.find(|(_, found)| found.kind == kind && self.is_named(found.name, name))
+        let if_named = |id: u32| {
+            let found = self.type_at(self.starts[id as usize - 1] as usize)?;
+            (found.kind == kind && self.is_named(found.name, name)).then_some((id, found))
+        };
+        match kind {
+            STRUCT => self.structs.iter().copied().find_map(if_named),
+            _ => (1..=self.starts.len() as u32).find_map(if_named),
+        }
     }
 
     pub fn function_id(&self, name: &str) -> Option<u32> {

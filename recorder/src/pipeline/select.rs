@@ -21,6 +21,11 @@ impl Selection {
         Self { ranges, thread }
     }
 
+    /// `None` unless it is one range of all threads.
+    pub fn start_of_only_range(&self) -> Option<u64> {
+        (self.ranges.len() == 1 && self.thread.is_none()).then(|| *self.ranges[0].start())
+    }
+
     /// The end of the last range.
     pub fn end(&self) -> u64 {
         self.ranges.iter().map(|range| *range.end()).max().unwrap_or(0)

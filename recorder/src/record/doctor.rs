@@ -175,10 +175,7 @@ pub fn examine() -> Vec<Finding> {
         ("aggregate in the kernel", takes_samples(&aggregated)),
         ("record waits (--off-cpu, --wall)", plain(WAITS, None)),
         ("filter waits before their stacks are taken", decides_waits_first()),
-        (
-            "probe programs (--calls, uprobe:, sdt_)",
-            source::try_probe(&HostCapabilities::default()),
-        ),
+        ("probe programs (--calls, --heap, sdt_)", source::try_probe(&HostCapabilities::default())),
     ];
     findings.into_iter().map(|(ability, outcome)| Finding { ability, outcome }).collect()
 }

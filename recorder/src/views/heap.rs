@@ -42,6 +42,12 @@ fn exact_time(ns: u64) -> String {
     format!("{}.{:09}", ns / 1_000_000_000, ns % 1_000_000_000)
 }
 
+/// The flag that shows the heap at its peak, if there is one.
+fn flag_for_peak(history: &HeapHistory) -> Option<String> {
+    let since = Some(history.since?).filter(|&time| time > 0).map(exact_time);
+    Some(format!("--time {},{}", since.unwrap_or_default(), exact_time(history.peak_time)))
+}
+
 /// The resident size, for a caption. `None` if it is not known.
 pub fn resident(ledger: &Ledger) -> Option<String> {
     let bytes = Some(resident_bytes(ledger)).filter(|&bytes| bytes > 0)?;
@@ -55,10 +61,9 @@ pub fn remarks(header: &Header, ledger: &Ledger) -> Vec<String> {
         return lines;
     }
     let figures = &ledger.heap;
-    lines.extend(
-        resident(ledger)
-            .map(|it| format!("{it}, which includes code, stacks and what they map themselves")),
-    );
+    lines.extend(resident(ledger).map(|it| {
+        format!("{it}, with code, stacks, the allocator's overhead and what they map themselves")
+    }));
     lines.push(format!(
         "{} freed while recording",
         counted(figures[HeapFigure::Freed], "sampled block was", "sampled blocks were")
@@ -75,7 +80,7 @@ pub fn remarks(header: &Header, ledger: &Ledger) -> Vec<String> {
 }
 
 fn history_remarks(history: &HeapHistory) -> Vec<String> {
-    let &HeapHistory { peak_bytes, peak_time, earlier_bytes, .. } = history;
+    let &HeapHistory { peak_bytes, earlier_bytes, .. } = history;
     let mut lines = Vec::new();
     if earlier_bytes > 0 {
         lines.push(format!(
@@ -84,11 +89,8 @@ fn history_remarks(history: &HeapHistory) -> Vec<String> {
         ));
     }
     if peak_bytes > 0 {
-        lines.push(format!(
-            "the peak was {}, which --time ,{} shows",
-            byte_size(peak_bytes),
-            exact_time(peak_time)
-        ));
+        let flag = flag_for_peak(history).map(|flag| format!(", which {flag} shows"));
+        lines.push(format!("the peak was {}{}", byte_size(peak_bytes), flag.unwrap_or_default()));
     }
     for (frames, bytes) in &history.peak_holders {
         let frames = Vec::from_iter(frames.iter().map(|name| shortened(name, MAX_NAME_CHARS)));
@@ -101,12 +103,8 @@ fn history_remarks(history: &HeapHistory) -> Vec<String> {
 /// Why `heap` has no samples, if `alloc` has some.
 pub fn why_empty(ledger: &Ledger) -> String {
     let peak = ledger.heap_history.as_ref().filter(|history| history.peak_bytes > 0);
-    let peak = peak.map(|it| {
-        format!(
-            "--time ,{} shows the peak of {}, and ",
-            exact_time(it.peak_time),
-            byte_size(it.peak_bytes)
-        )
+    let peak = peak.and_then(|it| {
+        Some(format!("{} shows the peak of {}, and ", flag_for_peak(it)?, byte_size(it.peak_bytes)))
     });
     format!(
         "no sampled block is still in use; {}--event alloc shows who allocated",

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use recorder_tests::process::Outcome;
 use recorder_tests::{docs, sandbox};
 
 const PROMPT: &str = "$ ";
@@ -36,8 +37,9 @@ fn each_question_gets_its_answer() {
     // Use a new network namespace, since the guide's port may be taken on this host.
     let output =
         sandbox.run_script("unshare --net bash -e", &format!("ip link set lo up\n{script}"));
-    let output = output.succeeds().stdout;
-    let [_, cpu, idle, slow, labels, builds, _] = Vec::from_iter(output.split("<section>"))[..]
+    let Outcome { stdout: output, stderr, .. } = output.succeeds();
+    let [_, cpu, idle, slow, labels, leaks, builds, _] =
+        Vec::from_iter(output.split("<section>"))[..]
     else {
         panic!("{output}");
     };
@@ -49,8 +51,22 @@ fn each_question_gets_its_answer() {
     };
     assert!(has_row(" 2000 ", " LRANGE") && has_row(" 4000 ", " LPUSH"), "{labels}");
     assert!(has_row(".incr.aof ", "fdatasync") && has_row("%", "127.0.0.1:7777"), "{labels}");
+    assert!(share_of(leaks, "pushGenericCommand") > 90.0, "{leaks}");
+    let used: f64 = leaks
+        .split_once("used_memory:")
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
+    let heap =
+        stderr.lines().find_map(|it| it.strip_prefix("  heap: ")?.strip_suffix(" MiB in use"));
+    let ratio = heap.unwrap().parse::<f64>().unwrap() * f64::from(1 << 20) / used;
+    assert!((0.9..1.1).contains(&ratio), "the heap is {ratio} of used_memory");
     assert!(top_row(builds).contains("strlen"), "{builds}");
-    for picture in ["cpu", "wall", "slow", "change"] {
+    for picture in ["cpu", "wall", "slow", "heap", "change"] {
         let svg = fs::read_to_string(on_disk.path().join(format!("{picture}.svg"))).unwrap();
         assert!(svg.contains("<title>main "), "{picture}");
     }

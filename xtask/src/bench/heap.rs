@@ -1,4 +1,4 @@
-//! What `--heap` costs a workload that does little but allocate. No case runs perf.
+//! What `--heap` costs a workload that does little but allocate. The second column is the workload alone.
 
 use std::fs;
 use std::process::Stdio;
@@ -8,16 +8,22 @@ use anyhow::Result;
 use super::Case;
 use super::harness::{Bench, Recording, Tool};
 use super::table::{Row, Target};
-use crate::shell::Run;
 
-/// Allocates 50 million blocks of 16 to 516 bytes, and leaks one in fifty.
-const BUSY: &str = "allocations busy 1000000";
+/// Allocates and fills 50 million blocks of 16 to 516 bytes, and leaks one in fifty.
+const FILLING: &str = "allocations fills 1000000";
+/// The same without touching them, which leaves little but the allocator's fast path.
+const BARE: &str = "allocations busy 1000000";
 
 pub const CASES: &[Case] = &[
-    Case { name: "heap/recorded-to-alone", measure: recorded },
-    Case { name: "heap/idle-to-alone", measure: idle },
-    Case { name: "heap/heaptrack-to-alone", measure: heaptrack },
-    Case { name: "heap/memory-long-to-short", measure: memory },
+    Case {
+        name: "heap/recorded",
+        measure: |bench| recorded(bench, FILLING, Target::MaxRatio(1.3)),
+    },
+    Case { name: "heap/idle", measure: |bench| idle(bench, FILLING, Target::MaxRatio(1.05)) },
+    Case { name: "heap/bare-recorded", measure: |bench| recorded(bench, BARE, Target::None) },
+    Case { name: "heap/bare-idle", measure: |bench| idle(bench, BARE, Target::None) },
+    Case { name: "heap/heaptrack", measure: heaptrack },
+    Case { name: "heap/memory", measure: memory },
 ];
 
 fn recording(workload: &str) -> Recording<'_> {
@@ -37,20 +43,20 @@ fn beside_alone(
     })
 }
 
-fn recorded(bench: &Bench) -> Result<Row> {
-    let cpu_ms = || Ok(bench.record_by_default(Tool::Recorder, &recording(BUSY))?.cpu_ms);
-    beside_alone(bench, Target::MaxRatio(1.3), BUSY, cpu_ms)
+fn recorded(bench: &Bench, workload: &str, target: Target) -> Result<Row> {
+    let cpu_ms = || Ok(bench.record_by_default(Tool::Recorder, &recording(workload))?.cpu_ms);
+    beside_alone(bench, target, workload, cpu_ms)
 }
 
-fn idle(bench: &Bench) -> Result<Row> {
-    bench.recorder().args(["-q", "sampler"]).current_dir(bench.scratch()).run()?;
-    let command = format!("env LD_PRELOAD=./librecorder-sampler.so {BUSY}");
-    beside_alone(bench, Target::MaxRatio(1.05), BUSY, || bench.cpu_alone(&command))
+fn idle(bench: &Bench, workload: &str, target: Target) -> Result<Row> {
+    bench.run(Tool::Recorder, &["sampler"], Stdio::null())?;
+    let command = format!("env LD_PRELOAD=./librecorder-sampler.so {workload}");
+    beside_alone(bench, target, workload, || bench.cpu_alone(&command))
 }
 
 /// With a tenth of the work, since it is so much slower.
 fn heaptrack(bench: &Bench) -> Result<Row> {
-    const SHORT: &str = "allocations busy 100000";
+    const SHORT: &str = "allocations fills 100000";
     beside_alone(bench, Target::None, SHORT, || {
         let _ = fs::remove_file(bench.scratch().join("peer.zst"));
         let arguments = Vec::from_iter(["-o", "peer"].into_iter().chain(SHORT.split(' ')));

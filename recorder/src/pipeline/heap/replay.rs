@@ -41,6 +41,7 @@ pub struct Replay {
 impl Replay {
     pub fn new(mut index: Index, selection: Option<&Selection>) -> Self {
         let until = selection.map(Selection::end).filter(|&end| end != u64::MAX);
+        let since = selection.map_or(Some(0), Selection::start_of_only_range);
         let resident = std::mem::take(&mut index.resident);
         Self {
             index,
@@ -49,7 +50,7 @@ impl Replay {
             pending: BinaryHeap::new(),
             bytes: 0,
             in_use: Vec::new(),
-            history: HeapHistory { until, resident, ..HeapHistory::default() },
+            history: HeapHistory { since, until, resident, ..HeapHistory::default() },
             has_selection: selection.is_some(),
         }
     }

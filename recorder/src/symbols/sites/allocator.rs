@@ -138,7 +138,7 @@ impl SiteFinder {
             let role = match it.flow {
                 Flow::Return => HeapRole::Return,
                 Flow::Jump(target) if self.is_own_code(target) => return None,
-Flow::Jump(target) if self.behind_plt(target).is_none() => HeapRole::Jump,
+                Flow::Jump(target) if self.behind_plt(target).is_none() => HeapRole::Jump,
                 Flow::Indirect if !self.has_frame_at(it) => HeapRole::Jump,
                 _ => return None,
             };

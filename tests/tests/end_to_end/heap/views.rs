@@ -36,14 +36,17 @@ fn a_range_of_time_tells_a_leak_from_a_cache() {
 #[test]
 fn the_report_has_bytes_and_the_peak_with_its_holders() {
     let sandbox = sandbox!(Paired);
-    record(&sandbox);
+    let times = record(&sandbox);
     let report = sandbox.run("recorder report --stdio --no-children -g none").succeeds().stdout;
     let has_line =
         |parts: &[&str]| report.lines().any(|it| parts.iter().all(|part| it.contains(part)));
     assert!(has_line(&["the peak was 14"]) && has_line(&["71.4%", "spikes <"]), "{report}");
     assert!(has_line(&["66.67%", "MiB", "fills_cache"]) && has_line(&["resident"]), "{report}");
-    let flag = report.split_once("which --time ").unwrap().1.split(' ').next().unwrap();
-    assert_eq!(mebibytes(&folded(&sandbox, &format!("--time {flag}"))), [4, 10, 0]);
+    let later = sandbox.run(&format!("recorder report --time {},", times[1])).succeeds().stdout;
+    for (report, peak) in [(&report, [4, 10, 0]), (&later, [0, 10, 0])] {
+        let flag = report.split_once("which --time ").unwrap().1.split(' ').next().unwrap();
+        assert_eq!(mebibytes(&folded(&sandbox, &format!("--time {flag}"))), peak);
+    }
     let json = sandbox.run("recorder report --json").succeeds().stdout;
     let peak = &serde_json::from_str::<Value>(&json).unwrap()["heap"]["peak"];
     assert_eq!(

@@ -47,6 +47,14 @@ fn the_arguments_of_a_call_hold_for_its_samples_and_divide_its_count() {
     }
 }
 
+/// The kernel cannot read that page, so userspace finishes the value from the binary.
+#[test]
+fn calls_get_a_constant_text_that_is_not_mapped_in() {
+    let sandbox = sandbox!(Paired);
+    sandbox.record(&format!("{KEEP_WANTED} --calls serve --label 'c=str(constant)' -- labelled"));
+    assert_eq!(calls(&sandbox, "c"), counts(["far"], &[30]));
+}
+
 #[test]
 fn a_span_between_tracepoints_has_their_arguments_and_each_slow_call_its_labels() {
     let sandbox = sandbox!(Paired);

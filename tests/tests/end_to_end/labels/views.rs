@@ -45,6 +45,15 @@ fn each_view_has_them_as_text() {
 }
 
 #[test]
+fn in_pprof_none_takes_the_place_of_a_label_of_recorders_own() {
+    let sandbox = sandbox!(Paired);
+    sandbox.record(&format!("{KEEP_WANTED} --label process_name=kind -- labelled"));
+    sandbox.run("recorder export -o a.pprof").succeeds();
+    let stacks = Profile::parse(&fs::read(sandbox.path("a.pprof")).unwrap()).stacks();
+    assert!(stacks.iter().all(|it| it.labels.contains_key("label_process_name")), "{stacks:?}");
+}
+
+#[test]
 fn top_shows_each_values_share() {
     let sandbox = sandbox!(Paired);
     let busy = sandbox.spawn("sh -c 'while :; do :; done'");
