@@ -11,7 +11,7 @@ use crate::shell::{Run, target_dir};
 use crate::statics::Architecture;
 
 /// The library links to no C library, and so works with any that the program has.
-const FLAGS: [&str; 10] = [
+const FLAGS: [&str; 11] = [
     "-Zlocation-detail=none",
     "-Ztls-model=initial-exec",
     "-Zmerge-functions=disabled",
@@ -23,6 +23,7 @@ const FLAGS: [&str; 10] = [
     // With a second writable segment, the kernel could increment the semaphores in the wrong one.
     "-Clink-arg=-znorelro",
     "-Clink-arg=--no-as-needed",
+    "-Clink-arg=--hash-style=both",
 ];
 
 pub fn run(args: &Args) -> Result<()> {

@@ -3,7 +3,7 @@
 //! build-sampler` builds it into the files that the `recorder` binary embeds.
 //!
 //! It runs inside other people's programs, on glibc and on musl. So it allocates nothing, takes no
-//! lock, makes no system call, and changes no result of the allocator.
+//! lock, and changes no result of the allocator. Once started, it makes no system call.
 
 #![cfg(feature = "preload")]
 #![no_std]
@@ -13,12 +13,13 @@
 #![expect(unsafe_code, reason = "all of it is the boundary to the C library")]
 
 mod blocks;
+mod exports;
 mod next;
 mod probes;
 mod sampling;
 mod wrappers;
 
-use core::ffi::c_char;
+use core::ffi::{c_char, c_int};
 
 /// Tells recorder that the probe `alloc` also has the return address, in the fourth argument's register.
 #[unsafe(no_mangle)]
@@ -29,8 +30,24 @@ static RECORDER_SAMPLER_1: u8 = 0;
 static CONSTRUCTOR: extern "C" fn() = start;
 
 extern "C" fn start() {
-    wrappers::look_up_all();
+    wrappers::prepare_for_lookups();
+    spare_free_threaded_python();
+    wrappers::start();
     sampling::start();
+}
+
+/// A Python without the GIL refuses to start with `PYTHONMALLOC=malloc`, and ignores an empty value.
+fn spare_free_threaded_python() {
+    // SAFETY: the name ends with a NUL. So does the value, which is in the program's writable memory.
+    unsafe {
+        let value = getenv(c"PYTHONMALLOC".as_ptr());
+        if !value.is_null()
+            && strcmp(value, c"malloc".as_ptr()) == 0
+            && next::first_definition(c"_Py_DecRefShared").is_some()
+        {
+            *value = 0;
+        }
+    }
 }
 
 /// AddressSanitizer would refuse to start behind another library.
@@ -41,6 +58,8 @@ extern "C" fn __asan_default_options() -> *const c_char {
 
 unsafe extern "C" {
     safe fn abort() -> !;
+    fn getenv(name: *const c_char) -> *mut c_char;
+    fn strcmp(first: *const c_char, second: *const c_char) -> c_int;
 }
 
 #[panic_handler]

@@ -49,13 +49,21 @@ pub fn first_definition(name: &CStr) -> Option<Function> {
     look_up(RTLD_DEFAULT, name)
 }
 
+/// The path of the library that has `address`.
+fn library_at(address: usize) -> Option<*const c_char> {
+    let mut info = [core::ptr::null(); 4];
+    // SAFETY: `Dl_info` is four pointers, of which the first is the path.
+    (unsafe { dladdr(address, &raw mut info) } != 0).then_some(info[0])
+}
+
+pub fn is_in_one_library(first: Function, second: Function) -> bool {
+    library_at(first as usize) == library_at(second as usize)
+}
+
 /// The definition in the library that has `address`, or in one that it depends on.
 pub fn definition_near(address: usize, name: &CStr) -> Option<Function> {
-    let mut info = [core::ptr::null(); 4];
-    // SAFETY: `Dl_info` is four pointers, of which the first is the library's path.
-    let library = unsafe {
-        (dladdr(address, &raw mut info) != 0).then(|| dlopen(info[0], RTLD_LAZY | RTLD_NOLOAD))?
-    };
+    // SAFETY: the path is the linker's own.
+    let library = unsafe { dlopen(library_at(address)?, RTLD_LAZY | RTLD_NOLOAD) };
     if library == 0 { None } else { look_up(library, name) }
 }
 

@@ -10,7 +10,7 @@ use recorder_common::allocations::{
 };
 
 use crate::next::{self, Next};
-use crate::{blocks, probes};
+use crate::{blocks, getenv, probes};
 
 /// A good multiplier for a multiplicative generator modulo 2^64, by Steele and Vigna.
 const MULTIPLIER: u64 = 0xf135_7aea_2e62_a9c5;
@@ -29,7 +29,6 @@ static RANDOM: Cell<u64> = Cell::new(0);
 static IS_INSIDE: Cell<bool> = Cell::new(false);
 
 unsafe extern "C" {
-    fn getenv(name: *const c_char) -> *const c_char;
     fn strtoull(text: *const c_char, end: *mut *const c_char, base: c_int) -> u64;
 }
 

@@ -3,9 +3,11 @@
 //! An allocator's own interface, such as jemalloc's `mallocx`, is not wrapped. Programs test for
 //! those names to learn which allocator they have.
 
-use crate::next::{Function, Next, definition_near, fail};
+use core::sync::atomic::{AtomicBool, Ordering};
+
+use crate::next::{Function, Next, definition_near, fail, first_definition, is_in_one_library};
 use crate::sampling::{observe, pass_over, release};
-use crate::{blocks, probes};
+use crate::{blocks, exports, probes};
 
 unsafe extern "unadjusted" {
     #[link_name = "llvm.returnaddress"]
@@ -88,24 +90,43 @@ wrappers! {
         |next, _caller, block, b, c| if blocks::may_have(block) => deallocate(next, [block, b, c]);
     _Znwm, _Znam or new_by_malloc:
         |next, caller, size, b, c|
-        if NEXT.is_fallback() || is_on() && !(NEXT.is_leaf() && pass_over(size)) =>
+        if NEXT.is_fallback() || are_operators_on() && !(NEXT.is_leaf() && pass_over(size)) =>
             allocate_or_throw(next, [size, b, c], caller);
     _ZnwmSt11align_val_t, _ZnamSt11align_val_t or new_by_memalign:
-        |next, caller, size, alignment, c| if is_on() || NEXT.is_fallback() =>
+        |next, caller, size, alignment, c| if are_operators_on() || NEXT.is_fallback() =>
             allocate_or_throw(next, [size, alignment, c], caller);
     _ZnwmRKSt9nothrow_t, _ZnamRKSt9nothrow_t or new_by_malloc:
-        |next, caller, size, b, c| if is_on() => allocate(next, [size, b, c], size, caller);
+        |next, caller, size, b, c| if are_operators_on() => allocate(next, [size, b, c], size, caller);
     _ZnwmSt11align_val_tRKSt9nothrow_t, _ZnamSt11align_val_tRKSt9nothrow_t or new_by_memalign:
-        |next, caller, size, alignment, c| if is_on() =>
+        |next, caller, size, alignment, c| if are_operators_on() =>
             allocate(next, [size, alignment, c], size, caller);
 }
 
-/// Done at the start, since a lookup takes the dynamic linker's lock, which a thread could hold while
-/// it waits for this one. A lookup that fails wants memory for its message, and gets none while
-/// `malloc` is still unknown, so that comes last.
-pub fn look_up_all() {
+/// A lookup that fails wants memory for its message, and frees it later. It gets none while `malloc` is
+/// still unknown.
+pub fn prepare_for_lookups() {
     free::NEXT.get();
+}
+
+/// Looks up all functions, and `malloc` last. A later lookup would take the dynamic linker's lock, which
+/// a thread could hold while it waits for this one.
+pub fn start() {
     ALL.iter().rev().for_each(|function| _ = function.get());
+    exports::withdraw(ALL.iter().filter(|it| it.is_fallback()).map(|it| it.name));
+    let is_own = |name| first_definition(name).is_some_and(|it| is_in_one_library(it, fail));
+    let pass_on = !_Znwm::NEXT.is_fallback()
+        && !is_in_one_library(_Znwm::NEXT.get(), malloc::NEXT.get())
+        && ![c"malloc", c"_Znwm", c"_Znam", c"_ZdlPv", c"_ZdaPv"].into_iter().all(is_own);
+    PASSES_ON_OPERATORS.store(pass_on, Ordering::Relaxed);
+}
+
+/// Set if the program has its own `malloc` or some operators of its own, and the next operators lead to
+/// those. What they return is then not the block that is freed, or it is sampled further down.
+static PASSES_ON_OPERATORS: AtomicBool = AtomicBool::new(false);
+
+#[inline(always)]
+fn are_operators_on() -> bool {
+    is_on() && !PASSES_ON_OPERATORS.load(Ordering::Relaxed)
 }
 
 #[inline(always)]
@@ -142,8 +163,8 @@ fn deallocate(next: &Next, [block, b, c]: [usize; 3]) -> usize {
     next.get()(block, b, c)
 }
 
-// A program without C++ may load a library with it later. That library's operators are then the
-// sampler's, and there is no next one to find. So the sampler does what the standard library would.
+// A library can bind to an operator that has no next one before the sampler has withdrawn it. The
+// sampler then does what the standard library would.
 
 static FIRST_MALLOC: Next = Next::first(c"malloc");
 static FIRST_MEMALIGN: Next = Next::first(c"memalign");

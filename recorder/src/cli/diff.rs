@@ -57,11 +57,16 @@ pub fn run(args: &Args) -> Result<()> {
         ..Detail::default()
     };
     let read = |path: &PathBuf| {
-        args.view.profile(
-            &InputArgs { input: Some(path.clone()), force: args.force },
-            detail,
-            args.view.root.choice(),
-        )
+        args.view
+            .profile(
+                &InputArgs { input: Some(path.clone()), force: args.force },
+                detail,
+                args.view.root.choice(),
+            )
+            .map_err(|error| {
+                let (text, name) = (format!("{error:#}"), path.display().to_string());
+                if text.contains(&name) { error } else { error.context(name) }
+            })
     };
     let (mut before, _, first) = read(&args.before)?;
     let (mut after, _, second) = read(&args.after)?;

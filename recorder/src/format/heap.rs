@@ -12,6 +12,9 @@ use super::{Cursor, Pid};
 /// A command has ended by the time its heap is shown. So the processes that ended this shortly before
 /// such a recording did count as running.
 pub const GRACE_NS: u64 = 1_000_000_000;
+/// But not if others went on to allocate more than this. The workers of a forking server would add up,
+/// although they never ran together.
+pub const GRACE_BYTES: u64 = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HeapNote {
@@ -91,15 +94,20 @@ pub enum HeapFigure {
     Interruptions,
     /// The resident size that goes with the latest listing. A new value replaces the old one.
     Resident,
-    /// The rest are nonzero if the target had a Go program, a JVM, code that frees through an
-    /// allocator's own interface, or a process with two samplers.
+    /// These five are nonzero if the target had a Go program, a JVM, code that frees through an
+    /// allocator's own interface, a process with two samplers, or a Python that has its own pools.
     Go,
     Java,
     OwnInterface,
     TwoSamplers,
+    PythonPools,
+    /// The most bytes in use while the last few were allocated, and when. Only if the target has
+    /// ended, and has freed most of them since.
+    BeforeEndBytes,
+    BeforeEndTime,
 }
 
-const FIGURES: usize = HeapFigure::TwoSamplers as usize + 1;
+const FIGURES: usize = HeapFigure::BeforeEndTime as usize + 1;
 
 impl HeapFigure {
     pub fn counter(self) -> Counter {
@@ -140,6 +148,20 @@ impl HeapFigures {
         }
     }
 
+    /// The figures that cast doubt on a listing. They hold for all later parts too.
+    pub fn doubts(&self) -> Self {
+        let mut doubts = self.clone();
+        for figure in [
+            HeapFigure::Freed,
+            HeapFigure::Released,
+            HeapFigure::ReleasedBytes,
+            HeapFigure::Resident,
+        ] {
+            doubts.0[figure as usize] = 0;
+        }
+        doubts
+    }
+
     pub fn put(&self, out: &mut BytesMut) {
         for (number, &amount) in (0..).zip(&self.0) {
             super::note::put_increment(out, 0, Counter::of_heap(number), amount);
@@ -166,6 +188,14 @@ pub struct HeapHistory {
 }
 
 impl HeapHistory {
+    /// The flag that shows the chosen blocks as they were at `time`, if there is one.
+    pub fn flag_for(&self, time: u64) -> Option<String> {
+        let exact = |ns: u64| format!("{}.{:09}", ns / 1_000_000_000, ns % 1_000_000_000);
+        let since =
+            Some(self.since.filter(|&since| since <= time)?).filter(|&it| it > 0).map(exact);
+        Some(format!("--time {},{}", since.unwrap_or_default(), exact(time)))
+    }
+
     /// 0 if it is not known.
     pub fn resident_at(&self, time: u64) -> u64 {
         let known = &self.resident[..self.resident.partition_point(|it| it.0 <= time)];

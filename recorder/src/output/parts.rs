@@ -67,6 +67,7 @@ impl Output for Parts {
         let (draft, mut next) = self.series.start(self.series.path.clone())?;
         let mut preamble = self.series.preamble(machine);
         self.ledger.filter_changes.put_last(&mut preamble);
+        self.ledger.heap.doubts().put(&mut preamble);
         next.write(&preamble)?;
         let previous = std::mem::replace(&mut self.current, next);
         let (written, was_renamed) = finish_part(previous, &mut self.series)?;

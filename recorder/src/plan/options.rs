@@ -66,7 +66,7 @@ impl Options {
 
     fn are_events_allocations(&self) -> impl Iterator<Item = bool> {
         let names = self.events.iter().flat_map(|it| it.text.as_deref().unwrap_or("").split(','));
-        names.map(|name| [ALLOC, HEAP].contains(&name.trim()))
+        names.map(|name| [ALLOC, HEAP].contains(&name.trim_matches(['{', '}', ' '])))
     }
 
     /// An interpreter allocates in the same few functions whatever it runs. So its frames are read

@@ -5,7 +5,9 @@ use std::fmt::Display;
 
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::format::event_kind::EventKind;
 use crate::format::event_name::WAITS;
+use crate::format::heap::HeapFigure;
 use crate::format::ledger::{Tally, sum};
 use crate::host::clock::Clock;
 use crate::host::procfs;
@@ -81,7 +83,10 @@ pub fn text(window: &Contents, replies: &BTreeMap<u16, u64>) -> String {
 fn add_ledger(page: &mut Page, window: &Contents) {
     let mut tallies = BTreeMap::<&str, Tally>::new();
     let waits = window.header().events.waits().map(|event| window.ledger.tally(event));
-    for (_, event, tally) in sampled_events(window.header(), &window.ledger) {
+    let heap = window.header().events.of_kind(EventKind::Heap);
+    // The samples of `heap` are made for each profile.
+    let events = sampled_events(window.header(), &window.ledger);
+    for (_, event, tally) in events.filter(|it| Some(it.0) != heap) {
         tallies.entry(&event.name).or_default().merge(tally);
     }
     let fates = |event, figures: [u64; 3]| {
@@ -123,6 +128,8 @@ fn add_ledger(page: &mut Page, window: &Contents) {
     by_event("recorder_throttlings_total", "How often the kernel paused sampling.", |it| {
         it.throttled
     });
+    let lost_frees = heap.map(|_| (String::new(), window.ledger.heap[HeapFigure::LostFrees]));
+    page.add("recorder_lost_frees_total", "Lost frees, whose blocks look like leaks.", lost_frees);
     let lost = window.ledger.side_band_lost;
     page.add_one("recorder_side_band_lost_total", "Lost records of mappings and tasks.", lost);
 }

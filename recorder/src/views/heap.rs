@@ -37,17 +37,6 @@ fn resident_bytes(ledger: &Ledger) -> u64 {
     of_selection.unwrap_or(ledger.heap[HeapFigure::Resident])
 }
 
-/// A time as `--time` takes it.
-fn exact_time(ns: u64) -> String {
-    format!("{}.{:09}", ns / 1_000_000_000, ns % 1_000_000_000)
-}
-
-/// The flag that shows the heap at its peak, if there is one.
-fn flag_for_peak(history: &HeapHistory) -> Option<String> {
-    let since = Some(history.since?).filter(|&time| time > 0).map(exact_time);
-    Some(format!("--time {},{}", since.unwrap_or_default(), exact_time(history.peak_time)))
-}
-
 /// The resident size, for a caption. `None` if it is not known.
 pub fn resident(ledger: &Ledger) -> Option<String> {
     let bytes = Some(resident_bytes(ledger)).filter(|&bytes| bytes > 0)?;
@@ -82,6 +71,9 @@ pub fn remarks(header: &Header, ledger: &Ledger) -> Vec<String> {
 fn history_remarks(history: &HeapHistory) -> Vec<String> {
     let &HeapHistory { peak_bytes, earlier_bytes, .. } = history;
     let mut lines = Vec::new();
+    if history.since != Some(0) || history.until.is_some() {
+        lines.push("what is in use, resident and at the peak is of the chosen time; the rest is of the whole file".into());
+    }
     if earlier_bytes > 0 {
         lines.push(format!(
             "{} of what is in use was allocated before this file began, and is not in the peak",
@@ -89,7 +81,7 @@ fn history_remarks(history: &HeapHistory) -> Vec<String> {
         ));
     }
     if peak_bytes > 0 {
-        let flag = flag_for_peak(history).map(|flag| format!(", which {flag} shows"));
+        let flag = history.flag_for(history.peak_time).map(|flag| format!(", which {flag} shows"));
         lines.push(format!("the peak was {}{}", byte_size(peak_bytes), flag.unwrap_or_default()));
     }
     for (frames, bytes) in &history.peak_holders {
@@ -104,7 +96,11 @@ fn history_remarks(history: &HeapHistory) -> Vec<String> {
 pub fn why_empty(ledger: &Ledger) -> String {
     let peak = ledger.heap_history.as_ref().filter(|history| history.peak_bytes > 0);
     let peak = peak.and_then(|it| {
-        Some(format!("{} shows the peak of {}, and ", flag_for_peak(it)?, byte_size(it.peak_bytes)))
+        Some(format!(
+            "{} shows the peak of {}, and ",
+            it.flag_for(it.peak_time)?,
+            byte_size(it.peak_bytes)
+        ))
     });
     format!(
         "no sampled block is still in use; {}--event alloc shows who allocated",

@@ -9,9 +9,10 @@ use foldhash::HashMap;
 
 use super::blocks::Blocks;
 use super::listing::{Block, Listing, pass_on};
+use super::teardown::Teardown;
 use crate::format::attr::Attr;
 use crate::format::event_kind::EventKind;
-use crate::format::heap::{GRACE_NS, HeapFigure, HeapFigures, HeapNote};
+use crate::format::heap::{GRACE_BYTES, GRACE_NS, HeapFigure, HeapFigures, HeapNote};
 use crate::format::ledger::Ledger;
 use crate::format::note::Marks;
 use crate::format::note::Note;
@@ -31,6 +32,8 @@ const CHECK_INTERVAL_NS: u64 = 1_000_000_000;
 struct EndedProcess {
     pid: Pid,
     time: u64,
+    /// The value of [`Follower::allocated`] then.
+    allocated: u64,
     blocks: HashMap<u64, Block>,
 }
 
@@ -43,6 +46,10 @@ pub struct Follower {
     ended: VecDeque<EndedProcess>,
     /// See [`HeapNote::Listing`].
     since: u64,
+    /// The bytes of all samples so far, and of those in `blocks` and `ended`.
+    allocated: u64,
+    in_use: u64,
+    teardown: Teardown,
     memory: usize,
     max_memory: usize,
     /// The changes that are not in the ledger yet.
@@ -73,6 +80,9 @@ impl Follower {
             blocks: Blocks::default(),
             ended: VecDeque::new(),
             since: u64::MAX,
+            allocated: 0,
+            in_use: 0,
+            teardown: Teardown::default(),
             memory: 0,
             max_memory: MAX_BYTES,
             figures: HeapFigures::default(),
@@ -96,6 +106,9 @@ impl Follower {
     ) -> Result<()> {
         let &Sample { pid, time, addr: address, period: bytes, .. } = sample;
         self.now = self.now.max(time);
+        self.allocated = self.allocated.wrapping_add(bytes);
+        let allocated = self.allocated;
+        self.forget_ended(|process| allocated.wrapping_sub(process.allocated) > GRACE_BYTES);
         let block = Block::new(sample, &self.attr, &machine.view(pid, sample.tid));
         self.free(pid, address);
         if self.memory + block.memory() > self.max_memory {
@@ -106,13 +119,20 @@ impl Follower {
         }
         self.memory += block.memory();
         self.blocks.insert(pid, address, block);
+        self.in_use = self.in_use.wrapping_add(bytes);
+        self.teardown.note(self.allocated, self.in_use, time);
         Ok(())
+    }
+
+    fn discount(&mut self, block: &Block) {
+        self.memory -= block.memory();
+        self.in_use = self.in_use.wrapping_sub(block.bytes);
     }
 
     /// Returns whether there was such a block.
     fn free(&mut self, pid: Pid, address: u64) -> bool {
         let Some(block) = self.blocks.remove(pid, address) else { return false };
-        self.memory -= block.memory();
+        self.discount(&block);
         self.figures.add(HeapFigure::Freed, 1);
         true
     }
@@ -161,7 +181,8 @@ impl Follower {
         machine: &mut Machine,
         to: &mut impl Consumer,
     ) -> Result<()> {
-        let process = EndedProcess { pid, time: self.now, blocks: self.blocks.release(pid) };
+        let blocks = self.blocks.release(pid);
+        let process = EndedProcess { pid, time: self.now, allocated: self.allocated, blocks };
         if process.blocks.is_empty() {
             return Ok(());
         } else if has_ended {
@@ -174,14 +195,14 @@ impl Follower {
 
     fn count_as_released(&mut self, process: EndedProcess) {
         for block in process.blocks.into_values() {
-            self.memory -= block.memory();
+            self.discount(&block);
             self.figures.add(HeapFigure::Released, 1);
             self.figures.add(HeapFigure::ReleasedBytes, block.bytes);
         }
     }
 
-    fn forget_ended_before(&mut self, time: u64) {
-        while let Some(process) = self.ended.pop_front_if(|process| process.time < time) {
+    fn forget_ended(&mut self, is_too_early: impl Fn(&EndedProcess) -> bool) {
+        while let Some(process) = self.ended.pop_front_if(|process| is_too_early(process)) {
             self.count_as_released(process);
         }
     }
@@ -195,7 +216,8 @@ impl Follower {
         to: &mut impl Consumer,
     ) -> Result<()> {
         self.now = self.now.max(time);
-        self.forget_ended_before(time.saturating_sub(GRACE_NS).min(self.since));
+        let since = time.saturating_sub(GRACE_NS).min(self.since);
+        self.forget_ended(|process| process.time < since);
         if self.now - self.last_check < CHECK_INTERVAL_NS {
             return Ok(());
         }
@@ -230,8 +252,15 @@ impl Follower {
         machine: &mut Machine,
         to: &mut impl Consumer,
     ) -> Result<()> {
-        self.forget_ended_before(self.since);
-        note(HeapNote::Listing { since: self.since }, header, machine, to)?;
+        let since = self.since;
+        self.forget_ended(|process| process.time < since);
+        if since != u64::MAX {
+            let mut figures = BytesMut::new();
+            self.teardown.figures(self.in_use).put(&mut figures);
+            pass_on(&figures, header, machine, to)?;
+        }
+        let since = self.ended.front().map_or(u64::MAX, |process| process.time);
+        note(HeapNote::Listing { since }, header, machine, to)?;
         let running = self.blocks.processes().map(|(pid, blocks)| (pid, blocks, false));
         let ended = self.ended.iter().map(|process| (process.pid, &process.blocks, true));
         let mut processes = Vec::from_iter(running.chain(ended));

@@ -10,6 +10,7 @@ mod follower;
 mod index;
 mod listing;
 mod replay;
+mod teardown;
 #[cfg(test)]
 mod tests;
 

@@ -6,6 +6,7 @@
 
 mod monitor;
 mod plan;
+mod python;
 mod search;
 
 use anyhow::Result;
@@ -21,7 +22,7 @@ use super::{Attach, Loader, Source};
 use crate::bpf::{KernelFilter, Object, allocations};
 use crate::format::Header;
 use crate::format::event_kind::EventKind;
-use crate::format::heap::HeapFigure;
+use crate::format::heap::{HeapFigure, HeapHistory};
 use crate::format::ledger::Ledger;
 use crate::plan::PlannedEvent;
 use crate::text::{byte_size, counted, how_often};
@@ -111,6 +112,12 @@ impl Source for Allocations {
                     .into(),
             ),
             (
+                heap[PythonPools],
+                "a Python takes its small objects from pools of its own, which are not seen; start it \
+                 with PYTHONMALLOC=malloc, and without -I or -E"
+                    .into(),
+            ),
+            (
                 heap[Go],
                 "Go's own heap does not come from malloc, and is not seen; use its runtime/pprof, or \
                  net/http/pprof's /debug/pprof/heap"
@@ -123,6 +130,21 @@ impl Source for Allocations {
                     .into(),
             ),
         ];
-        warnings.into_iter().filter(|(figure, _)| *figure > 0).map(|(_, text)| text).collect()
+        let due = warnings.into_iter().filter(|(figure, _)| *figure > 0).map(|(_, text)| text);
+        due.chain(teardown_warning(ledger)).collect()
     }
+}
+
+fn teardown_warning(ledger: &Ledger) -> Option<String> {
+    let (bytes, time) =
+        (ledger.heap[HeapFigure::BeforeEndBytes], ledger.heap[HeapFigure::BeforeEndTime]);
+    let whole = HeapHistory { since: Some(0), ..HeapHistory::default() };
+    let history = ledger.heap_history.as_deref().unwrap_or(&whole);
+    let is_shown = bytes > 0 && history.until.is_none_or(|until| until > time);
+    let flag = history.flag_for(time).filter(|_| is_shown)?;
+    Some(format!(
+        "the program freed most of its {} as it ended, so `heap` has only what was left; to see it \
+         before that, give `recorder report` or `export` {flag}",
+        byte_size(bytes)
+    ))
 }

@@ -9,15 +9,18 @@ use recorder_common::allocations::{INTERVAL_VARIABLE, Operands};
 use recorder_common::kernel::Architecture;
 use recorder_common::labels::path;
 
+use super::python;
 use crate::bpf::allocations::OperandTable;
+use crate::format::Pid;
 use crate::format::heap::{HeapFigure, HeapFigures};
 use crate::label::arguments::Arguments;
 use crate::label::{Expression, Form};
 use crate::plan::options::{Options, Tasks};
-use crate::source::files::{self, MappedFile};
+use crate::source::files::{self, FileVersion, MappedFile, ProcessCode};
 use crate::symbols::jit::Runtime;
 use crate::symbols::sites::{HeapRole, Marker, Role, Site, SiteFinder};
 
+const MAX_PYTHONS: usize = 64;
 const PROVIDER: &str = "otel_memory";
 /// The symbol by which our own sampler says that its probe also has the return address.
 const OWN_SAMPLER: &str = "RECORDER_SAMPLER_1";
@@ -60,6 +63,10 @@ pub struct AllocatorSearch {
     /// The sampler that a command will preload.
     pub preloaded: Option<PathBuf>,
     pub findings: Findings,
+    /// Whether any binary so far imports an allocator's own interface, exports one, and is a sampler.
+    signs_of_unseen_frees: [bool; 3],
+    /// The first binaries that have Python in them.
+    pythons: Vec<FileVersion>,
 }
 
 impl AllocatorSearch {
@@ -78,21 +85,27 @@ impl AllocatorSearch {
                 && !matches!(target.tasks, Tasks::Command),
             preloaded: preloaded.map(Path::to_owned),
             findings: Findings::default(),
+            signs_of_unseen_frees: [false; 3],
+            pythons: Vec::new(),
         }
     }
 
     pub fn sites_in(&mut self, file: &MappedFile, binary: &SiteFinder) -> Result<Vec<Site>> {
         let markers = binary.markers();
-        if markers.iter().any(|marker| is_marker(marker, "alloc")) {
+        let is_sampler = markers.iter().any(|marker| is_marker(marker, "alloc"));
+        self.look_for_unseen_frees(binary, is_sampler);
+        if is_sampler {
             return self.sampler_sites(binary, &markers);
         } else if self.is_system_wide {
             return Ok(Vec::new());
+        }
+        if self.pythons.len() < MAX_PYTHONS && binary.exports(python::EXPORT) {
+            self.pythons.push(file.version);
         }
         let image = binary.image();
         let unseen = [
             (image.is_go(), HeapFigure::Go),
             (Runtime::of_binary(&file.path) == Some(Runtime::Java), HeapFigure::Java),
-            (self.preloaded.is_some() && binary.imports_own_interface(), HeapFigure::OwnInterface),
         ];
         unseen.into_iter().filter(|it| it.0).for_each(|it| self.findings.note(it.1));
         let sites = binary.allocator_sites(self.follows_frees)?;
@@ -103,6 +116,24 @@ impl AllocatorSearch {
              dynamically"
         );
         Ok(sites)
+    }
+
+    /// The process's binaries must have been searched.
+    pub fn look_at_process(&self, pid: Pid, code: &ProcessCode) {
+        if code.mappings.iter().any(|it| self.pythons.contains(&it.version))
+            && python::has_pools(pid)
+        {
+            self.findings.note(HeapFigure::PythonPools);
+        }
+    }
+
+    fn look_for_unseen_frees(&mut self, binary: &SiteFinder, is_sampler: bool) {
+        let (before, [imports, exports]) = (self.signs_of_unseen_frees, binary.has_own_interface());
+        self.signs_of_unseen_frees =
+            [before[0] | imports, before[1] | exports, before[2] | is_sampler];
+        if self.signs_of_unseen_frees == [true; 3] && before != [true; 3] {
+            self.findings.note(HeapFigure::OwnInterface);
+        }
     }
 
     fn sampler_sites(&mut self, binary: &SiteFinder, markers: &[Marker]) -> Result<Vec<Site>> {

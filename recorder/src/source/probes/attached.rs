@@ -20,7 +20,6 @@ use crate::host::clock::Clock;
 use crate::perf::refusal;
 use crate::source::files::{FileVersion, ProcessCode};
 use crate::symbols::sites::Role;
-use crate::text::printable;
 use log::warn;
 
 /// The probes of one event, or of one subject of `--calls`.
@@ -250,7 +249,7 @@ impl Attached {
         if sites.into_iter().any(is_in_allocator)
             && let Some(notice) = self.sets[group.set].allocator_notice.take()
         {
-            warn!("{} {notice}", printable(binary.file.name()));
+            warn!("{notice}");
         }
         Ok(probes)
     }
@@ -276,7 +275,8 @@ impl Attached {
                 .iter()
                 .flat_map(|&binary| Group::all_of(binary).into_iter().map(move |it| (binary, it))),
         );
-        let has_sampler = found.iter().any(|binary| binary.has_sampler());
+        // A binary that was refused may be a sampler.
+        let has_sampler = found.iter().any(|binary| binary.has_sampler() || binary.is_refused);
         groups.retain(|(_, group)| group.is_needed(has_sampler));
         let superseded =
             self.holders.get_mut(&pid).map(|it| it.take(|group| !group.is_needed(has_sampler)));

@@ -12,6 +12,7 @@ use super::request::Request;
 use crate::format::heap::HeapFigure;
 use crate::host::sys;
 use crate::interpreter::RUNTIMES;
+use crate::source::allocations::AllocatorSearch;
 use crate::source::files::{FileVersion, MappedFile};
 use crate::source::labels::sites::SiteLabels;
 use crate::symbols::image::Image;
@@ -126,8 +127,11 @@ impl Binaries {
 
     /// Notes a figure about the heap, if allocations are recorded.
     pub fn note_about_heap(&self, figure: HeapFigure) {
-        let searches = self.requests.iter().filter_map(|request| request.allocations.as_ref());
-        searches.for_each(|search| search.findings.note(figure));
+        self.allocator_search().inspect(|search| search.findings.note(figure));
+    }
+
+    pub fn allocator_search(&self) -> Option<&AllocatorSearch> {
+        self.requests.iter().find_map(|request| request.allocations.as_ref())
     }
 
     pub fn count(&self) -> usize {

@@ -159,7 +159,7 @@ impl Source for Probes {
 
 fn remedy_for_cost(records_allocations: bool) -> &'static str {
     match records_allocations {
-        true => "use a sampler (`recorder sampler`) and a larger interval (--alloc-interval)",
+        true => "use a larger --alloc-interval, or where there is no sampler, `recorder sampler`",
         false => "probe something that is called less often",
     }
 }

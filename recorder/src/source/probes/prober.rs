@@ -231,6 +231,7 @@ impl Prober {
         }
         let outcome = self.attach(pid, &code, files, is_in_time);
         self.await_linker(pid, &code, outcome.awaits_linker && !is_in_time);
+        self.binaries.allocator_search().inspect(|search| search.look_at_process(pid, &code));
         let has_sampler = self.has_had_sampler(pid, &code, &loaded);
         let since = |version| {
             self.binaries.get(version).map_or(0, |it| self.attached.since(pid, it, has_sampler))

@@ -117,7 +117,7 @@ impl Preparation<'_> {
         self.add_set(programs, None, false)?;
         let call_ns = self.trap_ns[Trap::Emulated as usize] + self.trap_ns[Trap::Stepped as usize];
         self.sets[set].allocator_notice = Some(format!(
-            "has an allocator that no sampler is in front of, so each of its calls is probed, at about \
+            "the target has no sampler in front of its allocator, so each of its calls is probed, at about \
              {} a call; a sampler costs a few nanoseconds, and `recorder sampler` writes one to \
              preload into a dynamic program",
             short_time(call_ns)

@@ -74,21 +74,21 @@ fn role_of(name: &str) -> Option<HeapRole> {
 }
 
 impl SiteFinder {
-    fn has_dynamic_symbol(&self, is_wanted: impl Fn(&str, bool) -> bool) -> bool {
-        let is_it =
-            |it: object::Symbol| it.name().is_ok_and(|name| is_wanted(name, it.is_undefined()));
-        self.binary.elf().is_some_and(|elf| {
-            elf.dynamic_symbols().filter(|it| !it.is_weak() || !it.is_undefined()).any(is_it)
-        })
-    }
-
     pub fn exports(&self, name: &str) -> bool {
-        self.has_dynamic_symbol(|own, is_imported| !is_imported && own == name)
+        let is_it = |it: object::Symbol| !it.is_undefined() && it.name() == Ok(name);
+        self.binary.elf().is_some_and(|elf| elf.dynamic_symbols().any(is_it))
     }
 
-    /// Whether the binary frees blocks in a way that a sampler does not see.
-    pub fn imports_own_interface(&self) -> bool {
-        self.has_dynamic_symbol(|name, is_imported| is_imported && OWN_INTERFACE.contains(&name))
+    /// Whether the binary imports a function that frees blocks in a way that a sampler does not see, and
+    /// whether it exports one. An import may be weak, and so means nothing without an export.
+    pub fn has_own_interface(&self) -> [bool; 2] {
+        let mut found = [false; 2];
+        let Some(elf) = self.binary.elf() else { return found };
+        for symbol in elf.dynamic_symbols() {
+            found[usize::from(!symbol.is_undefined())] |=
+                symbol.name().is_ok_and(|name| OWN_INTERFACE.contains(&name));
+        }
+        found
     }
 
     /// The sites in the binary's allocator, if it has one. A library's counts only if it is exported.

@@ -45,11 +45,12 @@ pub struct Browser {
 
 impl Browser {
     pub fn new(source: &dyn ProfileSource) -> Self {
-        let heap = source
-            .header()
-            .events
-            .of_kind(EventKind::Heap)
-            .filter(|&heap| source.ledger().tally(heap).kept > 0);
+        // `top` starts without any samples.
+        let is_as_good = |&heap: &usize| {
+            source.ledger().tally(heap).kept > 0
+                || events(source).all(|(.., tally)| tally.kept == 0)
+        };
+        let heap = source.header().events.of_kind(EventKind::Heap).filter(is_as_good);
         let first_sampled =
             || events(source).find(|(.., tally)| tally.kept > 0).map(|found| found.0);
         let here = Position::at(Page::Functions { by_total: false });

@@ -31,6 +31,32 @@ fn a_lost_free_is_no_silent_leak() {
 }
 
 #[test]
+fn every_part_warns_of_frees_through_an_allocators_own_interface() {
+    const SOURCE: &str = "#include <stdlib.h>\n#include <stdio.h>\n\
+        __attribute__((weak)) void sdallocx(void *, size_t, int);\n\
+        int main(void) { if (sdallocx) sdallocx(malloc(1 << 20), 1 << 20, 0); puts(\"\"); fflush(0); getchar(); }";
+    let sandbox = sandbox!();
+    let Some(jemalloc) = other_allocators().next().filter(|_| sandbox.has_program("cc")) else {
+        return;
+    };
+    fs::write(sandbox.path("main.c"), SOURCE).unwrap();
+    sandbox.run_script("sh -e", "cc -o built main.c; recorder sampler").succeeds();
+    for (preloaded, warns) in [(&jemalloc[..], true), ("LD_PRELOAD=", false)] {
+        let process = waiting(
+            &sandbox,
+            &format!("env {} ./built", preloaded.replace('=', "=./librecorder-sampler.so:")),
+        );
+        let flags = "--heap --switch-output=200ms --switch-max-files 1 --duration 700ms";
+        let script = format!(
+            "rm -f perf.data*; recorder record {flags} -p {}; mv perf.data.* perf.data",
+            process.pid()
+        );
+        sandbox.run_script("sh -e", &script).succeeds();
+        assert_eq!(stats(&sandbox, "")["warnings"].to_string().contains("sdallocx"), warns);
+    }
+}
+
+#[test]
 fn go_and_java_are_sent_to_their_own_tools() {
     let sandbox = sandbox!(Paired);
     for (program, command, tool) in
@@ -58,6 +84,26 @@ fn memory_that_a_program_maps_shows_as_a_gap_to_the_resident_size() {
         heap["resident_bytes"].as_u64().is_some_and(|it| it.abs_diff(210 * MIB) < 20 * MIB),
         "{heap}"
     );
+}
+
+#[test]
+fn a_python_that_frees_all_as_it_ends_or_has_its_own_pools_gets_a_warning() {
+    let sandbox = sandbox!(Paired);
+    if !sandbox.has_program("python3") {
+        return;
+    }
+    let script = "import time\ndef fill(): return [bytes(400) for _ in range(200000)]\n\
+                  time.sleep(0.3)\nkept = fill()";
+    let outcome = sandbox.run_script("recorder record --heap -- /usr/bin/python3", script);
+    let said = outcome.succeeds().says(&["as it ended"]).stderr;
+    let flag = said.split_once("`export` ").unwrap().1.lines().next().unwrap();
+    assert_estimates(under(&folded(&sandbox, flag), "fill"), 84 * MIB, 512 << 10, flag);
+    let report = sandbox.run(&format!("recorder report {flag}")).succeeds().stdout;
+    assert!(!said.contains("pools") && !report.contains("as it ended"), "{said}{report}");
+    for python in ["python3 -I", "env PYTHONMALLOC= /usr/bin/python3"] {
+        let line = format!("recorder record --heap -- /usr/bin/{python}");
+        sandbox.run_script(&line, script).succeeds().says(&["pools of its own"]);
+    }
 }
 
 #[test]

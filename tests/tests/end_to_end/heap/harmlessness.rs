@@ -56,6 +56,36 @@ fn a_program_with_a_sanitizer_or_with_a_late_cpp_library_runs() {
     sandbox.run("g++ -O2 -std=c++17 -shared -fPIC -o late.so late.cpp").succeeds();
     sandbox.run("cc -o loader loader.c").succeeds();
     check_command(&sandbox, 1, "./loader 10");
+
+    fs::write(sandbox.path("own.cpp"), OWN_OPERATORS).unwrap();
+    sandbox.run("g++ -O1 -shared -fPIC -o late.so own.cpp").succeeds();
+    sandbox.run("g++ -O1 -o own own.cpp").succeeds();
+    for command in ["./loader", "./own"] {
+        check_command(&sandbox, 1, command);
+    }
+}
+
+/// Replaces two of the operators by ones that put a header before each block, and relies on that.
+const OWN_OPERATORS: &str = r#"
+    #include <cstdio>
+    #include <cstdlib>
+    #include <new>
+    void *operator new(size_t size) { auto *p = (size_t *)malloc(size + 16); *p = size; return p + 2; }
+    void operator delete(void *block) noexcept { free((size_t *)block - 2); }
+    extern "C" __attribute__((noinline)) bool has_headers() {
+        void *volatile blocks[] = {operator new(100), operator new(100, std::nothrow)};
+        operator delete(blocks[1]);
+        return ((size_t *)blocks[0])[-2] == 100;
+    }
+    int main() { return !has_headers() || puts("has_headers 232 116") < 0; }"#;
+
+#[test]
+fn a_python_without_the_gil_starts() {
+    let sandbox = sandbox!(Paired);
+    let Ok(folder) = std::env::var("RECORDER_PYTHONS") else {
+        return recorder_tests::host::skip("needs conda-forge's Pythons: run `cargo xtask test`");
+    };
+    sandbox.record(&format!("--heap -- sh -c '{folder}/3.14t/bin/python3 -c pass'"));
 }
 
 /// Runs a script with recorder and without, and compares what it prints.

@@ -75,6 +75,15 @@ fn the_blocks_of_a_process_that_has_ended_are_no_leak() {
 }
 
 #[test]
+fn nor_do_processes_add_up_that_never_ran_together() {
+    let sandbox = sandbox!(Paired);
+    sandbox.record(
+        "--heap --filter 'size == 3M' -- sh -c 'for i in 1 2 3 4; do allocations all 1; done'",
+    );
+    assert_eq!(under(&folded(&sandbox, ""), "keeps_a_large_one"), 3 * MIB);
+}
+
+#[test]
 fn serve_answers_for_the_heap_and_for_allocations() {
     let sandbox = sandbox!();
     sandbox.run("recorder sampler").succeeds();
@@ -90,6 +99,7 @@ fn serve_answers_for_the_heap_and_for_allocations() {
         assert_eq!([blocks(path, 0), blocks(path, 2)], [[4, 10, 2], [4, 0, 2]], "{path}");
     }
     assert_eq!(blocks("/debug/pprof/heap?seconds=1", 2), [0; 3]);
+    assert!(agent.client.metric("recorder_lost_frees_total") < 1.0);
     agent.client.get("/flamegraph").has_status(200);
     agent.client.get("/debug/pprof/profile").refuses(400, "only allocations");
     agent.stop();

@@ -27,7 +27,8 @@ fn one_that_preloads_the_sampler_needs_no_probe_on_its_allocator() {
     assert!(!outcome.stderr.contains("no sampler"), "{outcome:?}");
     let process = waiting(&sandbox, command);
     let line = format!("recorder record {EXACT} --duration 100ms -p {}", process.pid());
-    sandbox.run(&line).exits_with(1).says(&["RECORDER_ALLOC_INTERVAL"]);
+    let refusal = sandbox.run(&line).exits_with(1).says(&["RECORDER_ALLOC_INTERVAL"]);
+    assert!(!refusal.stderr.contains("no sampler"), "{refusal:?}");
 }
 
 #[test]

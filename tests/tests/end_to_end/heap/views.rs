@@ -141,4 +141,6 @@ fn the_page_shows_the_heap_over_time() {
         on_chart(&peak),
     );
     assert_eq!(drawn(), [false, true, false]);
+    page.click(on_chart(&peak));
+    assert_eq!(drawn(), [true, true, false]);
 }

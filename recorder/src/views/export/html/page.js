@@ -478,6 +478,8 @@ onpointermove = event => {
 onpointerup = event => {
   if (dragStart === null) return;
   drag(event);
+  // A click on the chart shows the whole heap of that moment.
+  if (cellOfDrag === cellOnChart && view.range[0] === view.range[1]) view.range[0] = 0;
   dragStart = null;
   redraw();
 };
