@@ -16,10 +16,14 @@ fn a_rare_keys_among_the_fast_commands_of_redis() {
         .spawn(&format!("{} > /dev/null", redis.client("redis-cli", "-r -1 -i 0.5 keys '*'")));
     let flags = format!("-p {} --duration 2 --calls call --slower-than 20ms", redis.server.pid());
     sandbox.run(&format!("recorder flamegraph {flags}")).succeeds();
-    let (stacks, calls) = (folded(&sandbox, ""), &stats(&sandbox)["calls"]);
+    // If recorder is kept from its CPU, a moment of the two seconds can stay undecided.
+    let (undecided, stacks): (Vec<_>, Vec<_>) =
+        folded(&sandbox, "").into_iter().partition(|it| it.0.contains("[undecided]"));
+    let stats = stats(&sandbox);
+    assert!(undecided.iter().map(|it| it.1).sum::<u64>() < 300_000_000, "{stats}");
     assert!(
-        share_of(&stacks, ";keysCommand") > 0.9 && calls["count"].as_u64() > Some(1000),
-        "{stacks:?} {calls}"
+        share_of(&stacks, ";keysCommand") > 0.9 && stats["calls"]["count"].as_u64() > Some(1000),
+        "{stacks:?} {stats}"
     );
 }
 

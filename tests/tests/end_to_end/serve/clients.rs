@@ -44,7 +44,8 @@ fn bad_requests_get_their_causes() {
     let sandbox = sandbox!(Paired);
     let Agent { client, process: _process } = Agent::start(&sandbox, "--window 1m -- cat");
     let cases = [
-        ("/debug/pprof/heap", 404, "/debug/pprof/profile"),
+        ("/debug/pprof/goroutine", 404, "/debug/pprof/profile"),
+        ("/debug/pprof/heap", 400, "start with --heap"),
         ("/../../etc/passwd", 404, "no such path"),
         ("/debug/pprof/profile?seconds=61", 400, "longer than the window"),
         ("/debug/pprof/profile?seconds=ten", 400, "above 0"),
