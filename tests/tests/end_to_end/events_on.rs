@@ -31,12 +31,13 @@ fn on_cpus_the_file_and_the_ledger_have_only_the_target() {
     other.read_line();
     for flags in ["-e cpu-clock", "-e cpu-clock:u --call-graph dwarf --filter 'sym != main'"] {
         // Under emulation, just starting the programs takes a good part of a second.
-        let each = if is_emulated() { 4000 } else { 300 };
+        // And at a high rate, taking the samples leaves the program little time in user mode.
+        let (each, rate) = if is_emulated() { (4000, 125) } else { (300, 500) };
         let target = format!("sh -c 'spin {each}; spin {each}'");
-        sandbox.record(&format!("--events-on cpus -F 500 {flags} -- {target}"));
+        sandbox.record(&format!("--events-on cpus -F {rate} {flags} -- {target}"));
         let event = sandbox.stats().only_event();
         assert_near(event.count.unwrap(), 2 * each * MILLISECOND, flags);
-        assert_near(samples_in(&sandbox, "burn") + event.missed_ticks, each, flags);
+        assert_near(samples_in(&sandbox, "burn") + event.missed_ticks, each * rate / 500, flags);
         assert!(event.filtered < 10 && event.lost + event.throttled == 0, "{event:?}");
         let names = sandbox.run("recorder script -F comm -G").succeeds().stdout;
         assert!(names.lines().all(|name| ["sh", "spin"].contains(&name.trim())), "{names}");
