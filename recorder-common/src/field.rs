@@ -53,6 +53,9 @@ pub struct Facts(pub [u64; 4]);
 impl Facts {
     pub const NONE: Self = Self([0; 4]);
     pub const ALL: Self = Self([u64::MAX; 4]);
+    /// In the kernel's tables, marks code for which the `stack` tests only may hold. It is the bit of
+    /// the last fact, which few filters have.
+    pub const UNSURE: Self = Self([0, 0, 0, 1 << 63]);
 
     pub fn only(fact: u8) -> Self {
         Self(core::array::from_fn(|word| u64::from(word == usize::from(fact / 64)) << (fact % 64)))

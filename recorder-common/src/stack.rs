@@ -16,6 +16,8 @@ pub const SLOTS: usize = 128;
 /// How much of a stack is read at most.
 pub const MAX_STACK_BYTES: usize = SLOTS * PAGE_BYTES;
 pub const MAX_RANGES: usize = 3;
+/// The most that a thread's stack holds above Ruby's VM stack.
+pub const MAX_ABOVE_VM_STACK: u64 = 64 << 10;
 /// Words are scanned and compared in blocks of this many. A block of zeros follows a piece's words,
 /// so that its last block can be read whole.
 pub const BLOCK_WORDS: usize = 8;

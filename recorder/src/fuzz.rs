@@ -241,6 +241,13 @@ pub fn btf(bytes: &[u8]) {
     }
 }
 
+/// Reads the bytes as the memory of each runtime.
+pub fn runtime(bytes: &[u8]) {
+    crate::interpreter::fake::read_as_each_runtime(&crate::interpreter::fake::FakeMemory(
+        bytes.into(),
+    ));
+}
+
 /// A fake environment for compiling filters and for printing tracepoints.
 struct FakeEnvironment(Option<Tracepoint>);
 

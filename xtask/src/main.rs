@@ -16,6 +16,7 @@ mod suite;
 mod tally;
 mod test;
 mod unset_registers;
+mod versions;
 mod viewers;
 mod vm;
 

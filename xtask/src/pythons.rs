@@ -1,4 +1,4 @@
-//! The builds of Python that are tested, and py-spy.
+//! The builds of Python that every run of the tests has besides Debian's, and py-spy.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -8,15 +8,8 @@ use anyhow::Result;
 use crate::conda;
 use crate::shell::{Run, cache_dir};
 
-/// Each build's folder name and conda package. recorder supports neither the first nor the last.
-const BUILDS: [(&str, &str); 6] = [
-    ("3.10", "python=3.10"),
-    ("3.11", "python=3.11"),
-    ("3.12", "python=3.12"),
-    ("3.13", "python=3.13"),
-    ("3.14", "python=3.14"),
-    ("3.14t", "python-freethreading=3.14"),
-];
+/// Each build's folder name and conda package. recorder does not support the last.
+const BUILDS: [(&str, &str); 2] = [("3.13", "python=3.13"), ("3.14t", "python-freethreading=3.14")];
 
 /// The path of py-spy, relative to the folder that `provision` returns.
 pub const PY_SPY: &str = "3.13/bin/py-spy";

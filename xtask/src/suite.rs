@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::shell::{Run, cargo, target_dir, workspace};
 use crate::statics::Architecture;
-use crate::{peers, pythons};
+use crate::{packages, peers, pythons};
 
 /// The package selection that builds share. A different one would change the dependencies'
 /// features, and so rebuild them.
@@ -19,6 +19,8 @@ pub const PACKAGES: [&str; 4] = [
     "--exclude=recorder-sampler",
     "--exclude=tokio-callers",
 ];
+
+const JAVA_CLASS: &str = "RECORDER_JAVA_CLASS";
 
 #[derive(Clone)]
 pub struct Suite {
@@ -39,8 +41,14 @@ impl Suite {
             "--test=end_to_end",
             "--profile=quick",
         ]);
+        let path = format!(
+            "PATH=/usr/bin:/usr/lib/jvm/java-17-openjdk-{}/bin",
+            architecture.debian_name()
+        );
+        let classes = optional("the tests with Java", java_class())?
+            .map(|it| format!("{JAVA_CLASS}={}", it.display()));
         let environment =
-            inherited(&["CI", "RECORDER_SEED"]).chain(["PATH=/usr/bin".into()]).collect();
+            inherited(&["CI", "RECORDER_SEED"]).chain([path]).chain(classes).collect();
         Ok(Self { executable: executable("end_to_end", true, command)?, environment })
     }
 
@@ -90,6 +98,7 @@ fn provision_peers() -> Result<Programs> {
         (peers::PERF_6_1_VARIABLE, optional("the tests with perf 6.1", peers::perf_6_1())?),
         (peers::PERF_6_12_VARIABLE, optional("the tests with perf 6.12", peers::perf_6_12())?),
         ("RECORDER_PYTHONS", optional("the tests with other Pythons", pythons::provision())?),
+        (JAVA_CLASS, optional("the tests with Java", java_class())?),
         ("RECORDER_RECENT_NODE", optional("the tests with Node 24", peers::recent_node())?),
     ];
     Ok(peers.into_iter().filter_map(|(name, path)| Some((name, path?))).collect())
@@ -101,6 +110,14 @@ fn rust_program(name: &str) -> Result<PathBuf> {
     let program = target_dir().join(format!("rust-{name}"));
     Command::new("rustc").args(["-O", "--edition=2024", "-o"]).arg(&program).arg(source).run()?;
     Ok(program)
+}
+
+/// Compiles the Java workload in advance, since that is slow, above all in a guest.
+fn java_class() -> Result<PathBuf> {
+    let source = workspace().join("tests/programs/Rounds.java");
+    let javac = packages::program("javac", "default-jdk-headless")?;
+    Command::new(javac).args(["--release", "17", "-d"]).arg(target_dir()).arg(source).run()?;
+    Ok(target_dir().join("Rounds.class"))
 }
 
 fn inherited(names: &[&str]) -> impl Iterator<Item = String> {

@@ -8,10 +8,10 @@ use anyhow::{Result, ensure};
 use crate::shell::{Run, as_root, cargo, workspace};
 use crate::suite::{PACKAGES, Suite, optional};
 use crate::tally::Tally;
-use crate::{packages, viewers};
+use crate::{packages, versions, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 26] = [
+const TOOLS: [(&str, &str); 29] = [
     ("cc", "gcc"),
     ("g++", "g++"),
     ("make", "make"),
@@ -22,6 +22,9 @@ const TOOLS: [(&str, &str); 26] = [
     ("ld.lld", "lld"),
     ("ld.mold", "mold"),
     ("python3", "python3"),
+    ("ruby3.1", "ruby3.1"),
+    ("php8.2", "php8.2-cli"),
+    ("php-fpm8.2", "php8.2-fpm"),
     ("node", "nodejs"),
     ("javac", "default-jdk-headless"),
     ("time", "time"),
@@ -40,8 +43,14 @@ const TOOLS: [(&str, &str); 26] = [
     ("heaptrack", "heaptrack"),
 ];
 
-/// The allocators that the sampler is put in front of.
-const ALLOCATORS: [&str; 3] = ["libjemalloc2", "libtcmalloc-minimal4", "libmimalloc2.0"];
+/// The allocators that the sampler is put in front of, and what the tests of Python need.
+const LIBRARIES: [&str; 5] = [
+    "libjemalloc2",
+    "libtcmalloc-minimal4",
+    "libmimalloc2.0",
+    "python3-greenlet",
+    "libpython3.11-dev",
+];
 
 /// At most two tests record at a time. The others compile and read meanwhile, or wait for a turn.
 const TEST_THREADS: usize = 20;
@@ -52,14 +61,20 @@ const UNIT_TESTS: [&str; 5] = ["test", "--locked", "--no-fail-fast", "--lib", "-
 pub struct Args {
     /// Run only the tests whose names contain this
     filter: Option<String>,
+    /// Test each version of Python, Ruby, PHP, Java and Node, from conda-forge and Debian 13
+    #[arg(long)]
+    all_versions: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     for (program, package) in TOOLS {
         optional(&format!("the tests with {program}"), packages::program(program, package))?;
     }
-    optional("the tests with other allocators", packages::install(&ALLOCATORS))?;
-    let suite = Suite::prepare()?;
+    optional("the tests with further libraries", packages::install(&LIBRARIES))?;
+    let mut suite = Suite::prepare()?;
+    if args.all_versions {
+        suite.set(versions::VARIABLE, &versions::provision()?);
+    }
     let mut tally = Tally::default();
     let end_to_end = std::thread::scope(|scope| {
         // A whole run starts with tests that leave CPU time over, and do not mind who takes it.

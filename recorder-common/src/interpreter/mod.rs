@@ -5,9 +5,15 @@
 //! recently sent through that ring, and then an [`Entry`] for each frame. Both sides keep the same
 //! cache of [`CODE_SLOTS`] code objects for each ring.
 
+mod code;
+pub mod php;
 pub mod python;
+pub mod ruby;
+mod words;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+pub use code::{CodeHeader, CodeSource, CodeWithTexts, MAX_TABLE_BYTES, TextSize};
 
 use crate::names::mix;
 use crate::stack::PieceHeader;
@@ -15,6 +21,8 @@ use crate::stack::PieceHeader;
 /// The values of [`Interpreter::runtime`].
 pub mod runtime {
     pub const PYTHON: u64 = 1;
+    pub const RUBY: u64 = 2;
+    pub const PHP: u64 = 3;
 }
 
 /// The most entries of one stack. Python's own limit on recursion is 1000.
@@ -28,15 +36,12 @@ pub const CODE_SLOTS: usize = 4096;
 pub const WAYS: u32 = 4;
 pub const SETS: u32 = 256;
 
-/// The bytes of room for a code object's name, file path and line table. A longer name or path
-/// loses its start, and a longer line table its end.
-const NAME_ROOM: usize = 512;
-const FILE_ROOM: usize = 1024;
-const LINES_ROOM: usize = 8192;
+/// The most steps of the search for a thread's frames.
+pub const MAX_SEARCH_STEPS: usize = 4096;
 
 /// The struct offsets of one version of an interpreter. Each runtime reads these bytes as a struct
 /// of its own, such as [`python::Layout`].
-pub type Layout = [u64; 4];
+pub type Layout = [u64; 5];
 
 /// An entry of the kernel's table: the interpreter of one process and its forks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -69,13 +74,65 @@ pub trait Memory {
     }
 }
 
+impl<M: Memory + ?Sized> Memory for &M {
+    #[inline(always)]
+    fn read(&self, address: u64, into: &mut [u8]) -> bool {
+        (**self).read(address, into)
+    }
+}
+
+/// The thread whose frames are read.
+#[derive(Clone, Copy)]
+pub struct Thread {
+    /// The address of its thread-local storage.
+    pub pointer: u64,
+    pub is_main: bool,
+}
+
+/// Follows a thread's frames through its process's memory, in steps of bounded work. The memory is not
+/// trusted: it can hold anything. The eBPF program runs this for samples, and userspace for threads
+/// that are blocked.
+pub trait FrameReader: FromZeros {
+    /// Starts the search for the thread's frames.
+    fn begin(&mut self, memory: &impl Memory, interpreter: &Interpreter, thread: Thread);
+
+    fn search(&mut self, memory: &impl Memory) -> Search;
+
+    /// Reads the next entry, once the search has found the frames. `out` must be as the previous step
+    /// left it.
+    fn step(&mut self, memory: &impl Memory, out: &mut Reading) -> Step;
+
+    /// Fills in the rest of [`Reading::code`], which is needed only for a new code object.
+    fn locate_code(&mut self, _memory: &impl Memory, _code: &mut CodeSource) {}
+}
+
+/// The outcome of one step of the search for a thread's frames.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Search {
+    GoOn,
+    Found,
+    /// The thread runs no interpreted code.
+    Exhausted,
+}
+
 /// The outcome of moving to the next frame.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
 pub enum Step {
     Moved,
+    /// The step has given no entry, but more may follow.
+    Skipped,
     Ended,
     Broken,
+}
+
+/// What a step has read.
+#[derive(FromZeros)]
+#[repr(C)]
+pub struct Reading {
+    pub entry: Entry,
+    pub code: CodeSource,
 }
 
 /// An interpreted frame, or an end marker. A marker follows the frames that one call from C into
@@ -87,8 +144,13 @@ pub struct Entry {
     /// of a freed one is not mistaken for it. 0 for an end marker.
     pub fingerprint: u64,
     /// The offset of the frame's current instruction. For an end marker, an address in the part of
-    /// the C stack that belongs to the call from C.
+    /// the C stack that belongs to the call from C, or 0 if none is known.
     pub place: u64,
+}
+
+impl Entry {
+    /// An end marker without an address.
+    pub const END: Self = Self { fingerprint: 0, place: 0 };
 }
 
 /// The slot of a code object in the cache of those that were sent.
@@ -105,40 +167,17 @@ pub mod ending {
     pub const TOO_DEEP: u64 = 2;
 }
 
-/// The size in bytes of a string, and of each character. `width` is 0 if the string was unreadable.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct TextSize {
-    pub bytes: u16,
-    pub width: u16,
-}
-
-/// A code object. Its qualified name, its file and its line table follow.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct CodeHeader {
-    pub fingerprint: u64,
-    pub first_line: u32,
-    pub name: TextSize,
-    pub file: TextSize,
-    pub lines_bytes: u32,
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct CodeWithTexts {
-    pub code: CodeHeader,
-    pub texts: [u8; NAME_ROOM + FILE_ROOM + LINES_ROOM],
-}
-
 /// The program's working memory for interpreted frames, on one CPU.
 #[repr(C)]
 pub struct Workspace {
     /// The interpreter of the sampled process.
     pub interpreter: Interpreter,
-    /// The entry that the walk has just read.
-    pub entry: Entry,
+    /// How far the search for the sampled thread's frames has got.
+    pub progress: u64,
+    pub reading: Reading,
     pub python: python::Workspace,
+    pub ruby: ruby::Workspace,
+    pub php: php::Reader,
     /// The header that is sent with `code`. Its `address` holds the runtime's id.
     pub code_header: PieceHeader,
     pub code: CodeWithTexts,

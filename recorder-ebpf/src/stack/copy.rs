@@ -37,6 +37,9 @@ pub fn send(source: impl Source, state: *mut CpuState) -> Option<()> {
     // SAFETY: the state belongs to this CPU.
     scratch()?.rank = unsafe { (*state).rank };
     find_extent();
+    if settings().reads_interpreters != 0 {
+        interpreter::find_frames();
+    }
     start_range(scratch()?, 0);
     for _ in 0..SLOTS {
         match prepare_piece() {

@@ -5,7 +5,7 @@ use core::hint::black_box;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user};
 use recorder_common::kernel::{Architecture, Settings};
 use recorder_common::stack::{
-    Extent, MAX_RANGES, MAX_STACK_BYTES, PAGE_BYTES, SLOTS, StackRange, piece,
+    Extent, MAX_ABOVE_VM_STACK, MAX_RANGES, MAX_STACK_BYTES, PAGE_BYTES, SLOTS, StackRange, piece,
 };
 
 use crate::decide::{scratch, settings};
@@ -134,6 +134,23 @@ fn add_thread_stack(settings: &Settings, pointer: u64) -> Option<()> {
     task::find_mapping_end(pointer, &mut end);
     add_range(pointer, black_box(end));
     None
+}
+
+/// Takes Ruby's VM stack out of the extent, if it lies on the native stack. It is larger than the limit,
+/// and holds no native frames.
+#[inline(always)]
+pub fn leave_out(vm_stack: StackRange) {
+    let Some(extent) = scratch().map(|scratch| &mut scratch.extent) else { return };
+    let whole = extent.ranges[0];
+    if extent.len != 1 || vm_stack.start <= whole.start || whole.end < vm_stack.start {
+        return;
+    }
+    (extent.len, extent.room, extent.flags) = (0, SLOTS as u32, 0);
+    add_range(whole.start, vm_stack.start);
+    let top = task_word(settings().task.thread_pointer);
+    if top.wrapping_sub(vm_stack.end) <= MAX_ABOVE_VM_STACK {
+        add_range(vm_stack.end, top + 8);
+    }
 }
 
 /// Adds a range to the extent, or as much of it as the limit on pages allows.

@@ -111,6 +111,7 @@ extern "C" fn learn_from_frame(index: u64, user: u64) -> u64 {
     // A user caller is looked up at its call instruction, just before the return address.
     let address = scratch.frames[index as usize % MAX_FRAMES] - u64::from(user != 0 && index > 0);
     match NameMap.facts_of_frame(List(scratch.mappings), address) {
+        Some(facts) if user != 0 && !(facts & Facts::UNSURE).is_empty() => {}
         Some(facts) => scratch.values.learn(facts & tested(settings, scratch).stack, facts),
         None if user != 0 || (0..OWN_FRAMES).contains(&index) => {}
         None => (scratch.possible, scratch.missed_name) = (Facts::ALL, 1),

@@ -236,8 +236,13 @@ impl NameTables {
                 self.generation.without_ranges.push(dso);
                 continue;
             }
-            let code = evaluator.binary_facts(&machine.symbols, dso, || {});
-            let list = code.map_or(List::UNKNOWN, |code| self.write_ranges(&code.ranges));
+            let (stack_facts, can_mark) = (evaluator.stack_facts, evaluator.can_mark_unsure());
+            let code = evaluator
+                .binary_facts(&machine.symbols, dso, || {})
+                .filter(|code| can_mark || !code.has_eval_loop());
+            let list = code.map_or(List::UNKNOWN, |code| {
+                self.write_ranges(&code.ranges_for_kernel(stack_facts))
+            });
             self.store(DSOS.word(self.generation.dso_entries[&dso], 0), list.0);
         }
         if self.sees_mappings {

@@ -16,7 +16,7 @@ use crate::views::export::Format;
 pub const EXAMPLES: &str = "\
 An -o that names a picture, such as hot.svg or hot.html, is where the picture goes. Otherwise
 that is flamegraph.svg. The recording is kept. Unless -g is given, stacks are unwound by DWARF
-and have the functions of Python.
+and have the functions of Python, Ruby, PHP and Java.
 
 Examples:
   recorder flamegraph -- ./server --once

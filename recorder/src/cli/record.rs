@@ -74,8 +74,8 @@ struct FieldArgs {
     /// Call stacks with only the kernel's frames
     #[arg(long, conflicts_with = "keep_stacks")]
     kernel_callchains: bool,
-    /// Call stacks with the functions of Python, Node and Java. A command gets the options that
-    /// Node and Java need, and a JVM that -p names is asked with jcmd
+    /// Call stacks with the functions of Python, Ruby, PHP, Java and Node. A command gets the options
+    /// that Node needs
     #[arg(long, conflicts_with_all = ["no_buildid", "no_buildid_cache", "kernel_callchains"])]
     runtimes: bool,
     /// The data address and where the data came from

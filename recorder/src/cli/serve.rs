@@ -19,7 +19,7 @@ use crate::serve::{Access, serve};
 
 pub const EXAMPLES: &str = "\
 Without a target or a command, serve samples the whole machine. Stacks are whole, and have the
-functions of Python.
+functions of Python, Ruby, PHP and Java.
 
 Examples:
   recorder serve
@@ -54,8 +54,7 @@ pub struct Args {
     /// The most memory that the kept samples take, compressed
     #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = window_size)]
     window_size: usize,
-    /// The functions of Node and Java too. A command gets the options that they need, and a JVM
-    /// that -p names is asked for their names
+    /// The functions of Node too. A command gets the options that it needs
     #[arg(long)]
     runtimes: bool,
     /// The size of each CPU's sample ring, in pages or with a unit

@@ -51,7 +51,7 @@ pub struct Args {
     /// No stacks, which costs less and shows no callers
     #[arg(long)]
     no_stacks: bool,
-    /// Show the functions of Python, and of a JVM that -p names, which is asked with jcmd
+    /// Show the functions of Python, Ruby, PHP and Java
     #[arg(long, conflicts_with = "no_stacks")]
     runtimes: bool,
     /// Print a table each time, and take no keys

@@ -54,6 +54,11 @@ pub trait Code: std::fmt::Debug + Send + Sync {
 
     fn line_at(&self, instruction: u64) -> Option<u32>;
 
+    /// Whether the name needs no file to tell it from others.
+    fn is_named_in_full(&self) -> bool {
+        false
+    }
+
     /// Whether the function is internal to the interpreter, so that its frames are left out of
     /// stacks.
     fn is_hidden(&self) -> bool {
@@ -66,8 +71,15 @@ pub trait Code: std::fmt::Debug + Send + Sync {
 pub enum Link {
     /// A frame: its function, and the offset of its current instruction.
     Frame(Arc<dyn Code>, u64),
-    /// Ends a run of frames. They are run by the native frame that contains this stack address.
+    /// Ends a run of frames. They are run by the native frame that contains this stack address, or
+    /// if that is 0, by the next eval loop.
     End(u64),
+}
+
+impl Link {
+    pub fn is_end(&self) -> bool {
+        matches!(self, Self::End(_))
+    }
 }
 
 #[derive(Clone, Debug, Default)]

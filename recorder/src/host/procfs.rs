@@ -214,8 +214,6 @@ pub struct Status {
     pub real_user: u32,
     pub real_group: u32,
     pub effective: Credentials,
-    /// A bit for each signal that has a handler, from signal 1 on.
-    pub caught_signals: u64,
 }
 
 pub fn status(tid: Tid) -> Option<Status> {
@@ -237,7 +235,6 @@ pub fn status(tid: Tid) -> Option<Status> {
             group: field("Gid:", 1)?,
             supplementary_groups: columns("Groups:")?.flat_map(str::parse).collect(),
         },
-        caught_signals: u64::from_str_radix(columns("SigCgt:")?.next()?, 16).ok()?,
     })
 }
 

@@ -11,7 +11,8 @@ use crate::format::Pid;
 use crate::format::interpreted::{Volume, addresses_of};
 use crate::format::record::{Mode, Record};
 use crate::format::side_band::{Mmap, SideBand};
-use crate::interpreter::{Build, RUNTIMES, Runtime};
+use crate::interpreter::java::Exports;
+use crate::interpreter::{self, Build};
 use crate::symbols::{Description, DsoId, Origin, Symbols};
 
 /// The cache of searched binaries is cleared when it has this many entries.
@@ -25,28 +26,50 @@ pub struct MappedInterpreter {
     pub eval_loop: Range<u64>,
 }
 
-/// For each binary that was searched, the interpreter found in it, if any.
+/// A process's HotSpot.
+#[derive(Clone)]
+pub struct MappedJvm {
+    pub exports: Rc<Exports>,
+    /// The address of [`Exports::anchor`].
+    pub anchor: u64,
+}
+
+/// The runtimes in a binary.
+#[derive(Clone, Default)]
+struct Contents {
+    interpreter: Option<Rc<Build>>,
+    jvm: Option<Rc<Exports>>,
+}
+
+/// What was found in each binary that was searched.
 #[derive(Default)]
-pub(super) struct Builds(HashMap<Description, Option<Rc<Build>>>);
+pub(super) struct Builds(HashMap<Description, Contents>);
 
 impl Builds {
-    /// Returns the interpreter in a binary. Only a pinned binary can be searched.
-    fn of(&mut self, description: &Description, symbols: &Symbols) -> Option<Rc<Build>> {
-        let name = description.path.rsplit(|&byte| byte == b'/').next()?;
-        let mut candidates = RUNTIMES.into_iter().filter(|it| it.may_be_in(name)).peekable();
-        candidates.peek()?;
+    /// Only a pinned binary can be searched.
+    fn of(&mut self, description: &Description, symbols: &Symbols) -> Option<Contents> {
         if let Some(known) = self.0.get(description) {
-            return known.clone();
+            return Some(known.clone());
         }
         let image = symbols.pinned_binary(description)?;
-        let build = candidates.find_map(|runtime| runtime.recognize(&image)).map(Rc::new);
+        let contents = Contents {
+            interpreter: interpreter::recognize(&image).map(Rc::new),
+            jvm: Exports::of(&image).map(Rc::new),
+        };
         image.release_pages();
         if self.0.len() == MAX_SEARCHED {
             self.0.clear();
         }
-        self.0.insert(description.clone(), build.clone());
-        build
+        self.0.insert(description.clone(), contents.clone());
+        Some(contents)
     }
+}
+
+/// What a record says about a process's code.
+pub enum CodeChange {
+    Exec,
+    /// With any interpreter in the mapping.
+    Mapped(Option<MappedInterpreter>),
 }
 
 impl Machine {
@@ -55,37 +78,48 @@ impl Machine {
         self.interpreter_builds = Some(Builds::default());
     }
 
-    /// The interpreter whose eval loop lies in this mapping, if any.
-    pub(super) fn interpreter_in(&mut self, map: &Mmap) -> Option<MappedInterpreter> {
-        let builds = self.interpreter_builds.as_mut()?;
-        if !map.is_executable() {
-            return None;
-        }
+    /// The interpreter and the JVM whose code lies in this mapping, if any.
+    pub(super) fn runtimes_in(
+        &mut self,
+        map: &Mmap,
+    ) -> (Option<MappedInterpreter>, Option<MappedJvm>) {
+        let Some(builds) = self.interpreter_builds.as_mut().filter(|_| map.is_executable()) else {
+            return (None, None);
+        };
         let (description, bias) = binaries::describe(map, map.pid, None);
-        let build = builds.of(&description, &self.symbols)?;
-        let eval_loop =
-            build.eval_loop.start.wrapping_add(bias)..build.eval_loop.end.wrapping_add(bias);
-        let is_in_mapping = eval_loop.start.wrapping_sub(map.start) < map.len;
-        is_in_mapping.then_some(MappedInterpreter { build, eval_loop })
+        let Contents { interpreter, jvm } =
+            builds.of(&description, &self.symbols).unwrap_or_default();
+        let address_of = |offset: u64| {
+            Some(offset.wrapping_add(bias)).filter(|it| it.wrapping_sub(map.start) < map.len)
+        };
+        let interpreter = interpreter.and_then(|build| {
+            let eval_loop =
+                address_of(build.eval_loop.start)?..build.eval_loop.end.wrapping_add(bias);
+            Some(MappedInterpreter { build, eval_loop })
+        });
+        (
+            interpreter,
+            jvm.and_then(|exports| {
+                Some(MappedJvm { anchor: address_of(exports.anchor)?, exports })
+            }),
+        )
     }
 
-    /// Yields the pid of each executable user mapping in `records`, and any interpreter in the
-    /// mapping. [`Self::prescan`] must have seen the records, so that their binaries are pinned.
-    pub fn new_code_mappings(
-        &mut self,
-        records: &[u8],
-    ) -> impl Iterator<Item = (Pid, Option<MappedInterpreter>)> {
+    /// Yields each exec and each executable user mapping in `records`. [`Self::prescan`] must have seen
+    /// the records, so that their binaries are pinned.
+    pub fn code_changes(&mut self, records: &[u8]) -> impl Iterator<Item = (Pid, CodeChange)> {
         Record::all(records).filter_map(|record| match SideBand::parse(record)? {
             SideBand::Mmap(map) if map.mode == Mode::User && map.is_executable() => {
-                Some((map.pid, self.interpreter_in(&map)))
+                Some((map.pid, CodeChange::Mapped(self.runtimes_in(&map).0)))
             }
+            SideBand::Comm(comm) if comm.exec => Some((comm.pid, CodeChange::Exec)),
             _ => None,
         })
     }
 
     /// Creates and maps the DSO of a new volume. It has the runtime's name, in brackets.
-    pub fn open_volume(&mut self, volume: Volume, runtime: &dyn Runtime) -> DsoId {
-        let path = format!("[{}]", runtime.name().to_lowercase()).as_bytes().into();
+    pub fn open_volume(&mut self, volume: Volume, runtime: &str) -> DsoId {
+        let path = format!("[{}]", runtime.to_lowercase()).as_bytes().into();
         let description = Description { path, origin: Origin::Interpreted(volume), build_id: None };
         let dso = self.symbols.register(description, None, 0);
         self.map_volume(dso);

@@ -28,7 +28,7 @@ use binaries::BuildIds;
 pub use binaries::is_anonymous;
 pub use cgroups::Cgroups;
 pub use excerpt::Excerpt;
-pub use interpreters::MappedInterpreter;
+pub use interpreters::{CodeChange, MappedInterpreter, MappedJvm};
 use kernel::KernelSpace;
 use space::Space;
 pub use space::{Mapping, Version};
@@ -349,7 +349,7 @@ impl Machine {
     }
 
     fn map(&mut self, map: &Mmap, time: u64) {
-        let interpreter = self.interpreter_in(map);
+        let (interpreter, jvm) = self.runtimes_in(map);
         let (pid, mut process) = self.tasks.process_of(map.pid, map.tid);
         // recorder puts the build id in each mapping's record. A record without one is thus of a
         // different file than the header lists under that path.
@@ -378,6 +378,7 @@ impl Machine {
         // The first interpreter wins: the main program is mapped first, and its symbols take
         // precedence over a library's.
         process.interpreter = process.interpreter.take().or(interpreter);
+        process.jvm = process.jvm.take().or(jvm);
         match (origin, process.text) {
             (Origin::File { .. }, None) if map.is_executable() => process.text = Some(mapping),
             // To get huge pages, a program may copy its code to anonymous memory at the same

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::MappedInterpreter;
 use super::space::{Mapping, Space};
+use super::{MappedInterpreter, MappedJvm};
 use crate::format::side_band::{Comm, Task};
 use crate::format::{Pid, Tid};
 use crate::symbols::jit::{Compiler, Era};
@@ -54,6 +54,7 @@ pub struct Process {
     pub(super) text: Option<Mapping>,
     pub(super) parent: Option<Pid>,
     pub interpreter: Option<MappedInterpreter>,
+    pub jvm: Option<MappedJvm>,
     pub(super) compiler: Compiler,
     /// The current era of each address range that the process's JIT compiler has reused.
     pub(super) eras: Rc<RangeMap<Era>>,
@@ -254,7 +255,7 @@ impl Tasks {
             && let Some(process) = self.processes.get_mut(&old.pid)
         {
             process.text = None;
-            process.interpreter = None;
+            (process.interpreter, process.jvm) = (None, None);
             // A program that starts during the recording cannot have written JIT files before it.
             let started = process.compiler.started.or(Some(0));
             process.compiler = Compiler { started, ..Compiler::default() };

@@ -265,7 +265,7 @@ impl<C: Consumer> Pipeline<C> {
             self.filter.filters.note_names(&self.machine);
             self.machine.sweep(self.now);
             self.filter.filters.evict(&self.machine);
-            self.unwind.evict(&self.machine.symbols);
+            self.unwind.evict(&self.machine.symbols, self.now);
         } else if self.machine.symbols.has_opened_many() {
             self.machine.symbols.close_idle();
         }

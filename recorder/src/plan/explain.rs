@@ -8,7 +8,7 @@ use super::{Movable, Plan, PlannedEvent, Reach, Role};
 use crate::format::attr::{SampleType, UserStack};
 use crate::format::calls::CallRules;
 use crate::format::labels::Declared;
-use crate::interpreter::RUNTIMES;
+use crate::interpreter::{RUNTIMES, Runtime};
 
 impl Plan {
     pub fn explain(&self, options: &Options) -> Vec<String> {
@@ -94,7 +94,9 @@ fn describe(event: &PlannedEvent, options: &Options) -> Vec<String> {
         lines.push(format!("  user stacks: {how}"));
     }
     if event.reads_interpreters() {
-        lines.extend(RUNTIMES.map(|it| format!("  {}'s frames are read by eBPF", it.name())));
+        let names = RUNTIMES.map(Runtime::name).join(", ");
+        lines
+            .push(format!("  the frames of {names} are read by eBPF, and Java's as it is unwound"));
     }
     for Declared { name, expression } in event.labels.iter().flat_map(|it| &it.declared) {
         let source =

@@ -29,7 +29,7 @@ pub struct Options {
     pub alloc_interval: Option<u64>,
     /// `--probe-budget`, as a share of a thread's time.
     pub probe_budget: Option<f64>,
-    /// `--runtimes`: whether Node and Java are made to write perf maps.
+    /// `--runtimes`: whether runtimes' frames are named, for which Node is made to write a perf map.
     pub runtimes: bool,
     pub target: Target,
     pub command: Vec<OsString>,
@@ -54,7 +54,7 @@ impl Options {
         (self.filter_file.is_some() || self.control.is_some()) && self.sampling.aggregate.is_none()
     }
 
-    /// Whether the command is started with the options that make Node and Java write perf maps.
+    /// Whether the command is started with the options that make Node write a perf map.
     pub fn launches_runtimes(&self) -> bool {
         self.runtimes && matches!(self.target.tasks, Tasks::Command)
     }

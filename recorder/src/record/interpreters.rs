@@ -18,7 +18,7 @@ use crate::format::stack_copy::StackCopies;
 use crate::host::privileges::remedy;
 use crate::host::procfs;
 use crate::interpreter::runtime_with_id;
-use crate::machine::{Machine, MappedInterpreter};
+use crate::machine::{CodeChange, Machine, MappedInterpreter};
 
 /// How many of the most recent processes are assumed to be still starting.
 const MAX_STARTING: usize = 16;
@@ -55,8 +55,24 @@ impl InterpreterRegistry {
         }
     }
 
+    /// Takes what a batch says about code, before the machine has applied it.
+    pub fn note_batch(&mut self, machine: &mut Machine, records: &[u8]) {
+        let mut has_executed = HashSet::default();
+        for (pid, change) in Vec::from_iter(machine.code_changes(records)) {
+            let CodeChange::Mapped(mapped) = change else {
+                self.starting.retain(|it| it.0 != pid);
+                has_executed.insert(pid);
+                continue;
+            };
+            let earlier =
+                machine.process(pid).interpreter.as_ref().filter(|_| !has_executed.contains(&pid));
+            // A second copy of an interpreter is usually not the one that runs.
+            self.note_code(pid, mapped.as_ref().map(|mapped| earlier.unwrap_or(mapped)));
+        }
+    }
+
     /// Notes that a process has mapped code. `mapped` is set if that code is an interpreter.
-    pub fn note_code(&mut self, pid: Pid, mapped: Option<&MappedInterpreter>) {
+    fn note_code(&mut self, pid: Pid, mapped: Option<&MappedInterpreter>) {
         if let Some(mapped) = mapped
             && std::mem::take(&mut self.needs_warning)
         {
@@ -67,8 +83,8 @@ impl InterpreterRegistry {
             );
         }
         let known = self.starting.iter().find(|it| it.0 == pid).map(|it| it.1);
-        let Some(interpreter) = mapped.and_then(table_entry).or(known) else { return };
-        if known != Some(interpreter) {
+        let Some(interpreter) = known.or(mapped.and_then(table_entry)) else { return };
+        if known.is_none() {
             self.starting.truncate(MAX_STARTING - 1);
             self.starting.push_front((pid, interpreter));
         }

@@ -85,7 +85,7 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Proces
         let mut jit = None;
         let (mut session, mut writer) =
             planned.start(workload.as_ref(), &mut jit, Store::File(destination))?;
-        let second_pass = SecondPass::new(options, &session, jit.as_ref());
+        let second_pass = SecondPass::new(options, &session);
         if let Some(workload) = &mut workload {
             workload.release()?;
         }
@@ -98,11 +98,7 @@ pub fn record(options: &Options, report: impl FnOnce(&Written)) -> Result<Proces
             Err(error) => Err(error),
         };
         let mut acks = recording.acks;
-        let closed = session.close(|| {
-            if let Some(jit) = &mut jit {
-                jit.request_final_maps();
-            }
-        });
+        let closed = session.close();
         let mut written = event_loop::finish_writing(&mut writer, &mut signals).await;
         if let Some(second_pass) = second_pass {
             written = written.map(|written| second_pass.run(written));

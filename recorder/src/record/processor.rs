@@ -127,9 +127,8 @@ impl<C: Consumer> Processor<C> {
         if interpreters.is_some() {
             machine.look_for_interpreters();
         }
-        if let Some(JitSetup { awaits_jvms, .. }) = jit {
-            machine.symbols.jit_options =
-                JitOptions { clock: Some(clock), awaits_jvms, monotonic_start: None };
+        if jit.is_some() {
+            machine.symbols.jit_options = JitOptions { clock: Some(clock), monotonic_start: None };
         }
         let has_cgroups = header.events.iter().any(|event| event.attr.samples(SampleType::CGROUP));
         let heap =
@@ -218,9 +217,7 @@ impl<C: Consumer> Processor<C> {
             machine.prescan(self.stream.header(), records);
         }
         if let Some(interpreters) = &mut self.interpreters {
-            for (pid, mapped) in machine.new_code_mappings(records) {
-                interpreters.note_code(pid, mapped.as_ref());
-            }
+            interpreters.note_batch(machine, records);
         }
         if let Some(launched) = &self.launched {
             for (pid, runtime) in machine.new_runtimes(records) {

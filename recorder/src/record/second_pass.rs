@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::jit::JitRuntimes;
 use super::session::Session;
 use crate::filter::Filter;
 use crate::format::Reader;
@@ -24,18 +23,16 @@ pub struct SecondPass<'a> {
     options: &'a Options,
     /// For each event, the clauses that userspace tests.
     filters: Vec<Option<Arc<Filter>>>,
-    awaits_jvms: bool,
 }
 
 impl<'a> SecondPass<'a> {
     /// `None` unless the recording's policy calls for a second pass.
-    pub fn new(options: &'a Options, session: &Session, jit: Option<&JitRuntimes>) -> Option<Self> {
-        let awaits_jvms = jit?.setup.awaits_jvms;
+    pub fn new(options: &'a Options, session: &Session) -> Option<Self> {
         let filters = session.plan.userspace_filters();
         if !session.policy.has_second_pass {
             return None;
         }
-        Some(Self { options, filters, awaits_jvms })
+        Some(Self { options, filters })
     }
 
     /// Rewrites the file in place, if it has any samples that were kept for the second pass.
@@ -51,8 +48,7 @@ impl<'a> SecondPass<'a> {
     }
 
     fn rewrite(self, Written { path, .. }: &Written) -> Result<Written> {
-        let mut machine = Machine::recorded(SymbolSources::default());
-        machine.symbols.jit_options.awaits_jvms = self.awaits_jvms;
+        let machine = Machine::recorded(SymbolSources::default());
         let rewriter = Rewriter::in_place(path, self.options.compression)?;
         let config = Config {
             filters: Filters::for_each_event(self.filters),

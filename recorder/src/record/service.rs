@@ -114,7 +114,7 @@ impl Service<'_> {
             self.options.set_filters(&texts);
         }
         self.target.tasks = session.current_tasks(&self.target.tasks);
-        let closed = session.close(|| {});
+        let closed = session.close();
         let written = finish_writing(&mut writer, signals).await;
         stop.and_then(|stop| written.and(closed).map(|()| stop))
     }

@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use bytes::BufMut;
 use recorder_common::kernel::Architecture;
+use recorder_common::stack::MAX_ABOVE_VM_STACK;
 use recorder_common::stack::MAX_STACK_BYTES;
 use recorder_common::tasks::UserState;
 
@@ -112,6 +113,16 @@ impl<'a> StoppedThread<'a> {
             reaches_limit: !is_known && is_full,
             pieces,
             ..StackCopy::default()
+        }
+    }
+
+    /// Adds the outermost frames of a thread to a copy that has stopped short of them.
+    pub fn add_top(&self, copy: &mut StackCopy) {
+        let address = self.state.thread_pointer.saturating_sub(MAX_ABOVE_VM_STACK) & !7;
+        let ends_below = |last: &Piece| last.address + last.bytes.len() as u64 <= address;
+        if !self.is_main && copy.reaches_limit && copy.pieces.last().is_some_and(ends_below) {
+            let bytes = self.read(address, MAX_ABOVE_VM_STACK).into();
+            copy.pieces.push(Piece { address, bytes });
         }
     }
 

@@ -185,6 +185,12 @@ impl Symbols {
         }
     }
 
+    /// Whether a JIT DSO is V8's, and has code of its own for each interpreted function.
+    pub fn names_trampolines(&self, id: DsoId) -> bool {
+        self.dso(id).compiler.runtime == Some(Runtime::Node)
+            && matches!(self.names(id), Some(DsoNames::Jit(names)) if names.have_trampolines())
+    }
+
     pub(super) fn has_jit_names(&self, id: DsoId) -> bool {
         self.embedded(id).is_some()
             || matches!(self.names(id), Some(DsoNames::Jit(names)) if names.were_found())
@@ -197,14 +203,12 @@ impl Symbols {
     }
 
     /// Whether a place in JIT code has no name yet but may get one: its compiler writes a map or a
-    /// dump, or is a JVM that will be asked to, or has a file whose owner could not be confirmed.
+    /// dump, or has a file whose owner could not be confirmed.
     pub fn awaits_name(&self, place: Place) -> bool {
         let dso = self.dso(place.dso);
-        let will_be_asked =
-            self.jit_options.awaits_jvms && dso.compiler.runtime == Some(Runtime::Java);
+
         matches!(dso.description.origin, Origin::Jit(_))
-            && (will_be_asked
-                || self.has_jit_names(place.dso)
+            && (self.has_jit_names(place.dso)
                 || matches!(self.jit_rejection(place.dso), Some(Rejection::OfUnconfirmedUser(_))))
             && self.compiled_at(place).is_none()
     }

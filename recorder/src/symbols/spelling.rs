@@ -80,7 +80,7 @@ pub fn plainest(raw: &[u8]) -> Cow<'_, [u8]> {
 fn script_spellings(raw: &[u8]) -> Option<Vec<Cow<'_, [u8]>>> {
     let without_tier = without_v8_tier(raw).unwrap_or(raw);
     let function = before_line_number(without_tier).or_else(|| before_file(without_tier))?;
-    let method = function.rsplit(|&byte| byte == b'.').next()?;
+    let method = function.rsplit(|byte| b".:".contains(byte)).next()?;
     let mut names = vec![raw, without_tier, function, method];
     names.retain(|name| !name.is_empty());
     names.dedup();

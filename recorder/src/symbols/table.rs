@@ -111,7 +111,8 @@ impl SymbolTable {
     /// the list, so it is dropped if that has the same start. The very last one reaches to the end
     /// of the next page.
     pub fn extend(&mut self, mut entries: Vec<Entry>) {
-        entries.sort_by_key(|entry| entry.start);
+        // A label comes before the symbols with a size at its address, and so gives way to them.
+        entries.sort_by_key(|entry| (entry.start, entry.len != 0));
         for index in 0..entries.len() {
             let start = entries[index].start;
             let last_end =
@@ -240,6 +241,8 @@ mod tests {
             (0x30, 4, "inner"),
             (0x80, 0, "label"),
             (0x90, 4, "end"),
+            (0x90, 0, "code_begin"),
+            (0xa0, 4, "next"),
         ];
         let entries =
             symbols.map(|(start, len, name)| table.entry_named(start, len, name.as_bytes()));
@@ -248,8 +251,8 @@ mod tests {
             |address| table.find(address).map(|index| table.raw_name(&table.entries()[index]));
         assert_eq!([0xf, 0x18, 0x94].map(name), [None; 3]);
         assert_eq!(
-            [0x17, 0x31, 0x34, 0x8f].map(|address| name(address).unwrap()),
-            ["read", "inner", "outer", "label"].map(str::as_bytes)
+            [0x17, 0x31, 0x34, 0x8f, 0x91].map(|address| name(address).unwrap()),
+            ["read", "inner", "outer", "label", "end"].map(str::as_bytes)
         );
     }
 }

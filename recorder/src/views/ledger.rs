@@ -24,7 +24,7 @@ const CUTS: [(&str, &str); Cut::ALL.len()] = [
     ),
     (
         "no_unwind_info",
-        "in code without unwind information; build it with unwind tables or frame pointers",
+        "in code without unwind information; unless a JIT compiler made it, build it with unwind tables or frame pointers",
     ),
     (
         "no_binary",
@@ -59,7 +59,7 @@ const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
     ),
     (
         "cut_stack",
-        "their stack was cut short before the answer; record with --call-graph dwarf, without a size",
+        "their stack was cut short before the answer; if it was recorded with -g or a size, record with --call-graph dwarf",
     ),
     (
         "open_call",
@@ -69,8 +69,8 @@ const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
     ),
     (
         "unnamed_code",
-        "they are in JIT code that its runtime had not named; record one file with --runtimes, or \
-         filter the recording again",
+        "they have frames of an interpreter or of JIT code that are not named; record with --runtimes, \
+         or if a JIT map came late, filter the recording again",
     ),
     (
         "filter_change",

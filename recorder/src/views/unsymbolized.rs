@@ -141,18 +141,18 @@ fn explain(symbols: &Symbols, dso: DsoId, lack: MissingInfo) -> String {
             "in JIT code whose jitdump {} is missing; put it under a folder and pass --symfs",
             printable(dump)
         ),
-        (MissingInfo::JitMap | MissingInfo::JitMapEntry, Origin::Jit(pid))
+        (MissingInfo::JitMap | MissingInfo::JitMapEntry, Origin::Jit(_))
             if let Some(runtime) = dso.compiler.runtime =>
         {
             format!(
                 "in code that {} compiled and did not describe; {}",
                 runtime.name(),
-                runtime.remedy().replace("PID", &pid.0.to_string())
+                runtime.remedy()
             )
         }
         (MissingInfo::JitMap, _) => format!(
             "in JIT code without a map at {path}; have its runtime write one, as node does with \
-             --perf-basic-prof and java with `jcmd PID Compiler.perfmap`"
+             --perf-basic-prof"
         ),
         (MissingInfo::JitMapEntry, _) => {
             format!("in JIT code that {path} does not list; have its runtime write the map again")

@@ -13,10 +13,10 @@ mod hosts;
 mod labels;
 mod names;
 mod overhead;
-mod python;
 mod reading;
 mod record;
 mod redis;
+mod runtimes;
 mod serve;
 mod servers;
 mod showing;
@@ -51,7 +51,7 @@ const GROUPS: [&[Case]; 19] = [
     hosts::CASES,
     waits::CASES,
     calls::CASES,
-    python::CASES,
+    runtimes::CASES,
     serve::CASES,
     binaries::CASES,
     reading::CASES,
@@ -121,6 +121,9 @@ pub fn run(args: &Args) -> Result<()> {
             "redis-tools",
             "postgresql",
             "heaptrack",
+            "ruby3.1",
+            "php8.2-cli",
+            "default-jdk-headless",
         ])?;
         build_recorder("release")?;
         WORKLOADS.into_iter().try_for_each(|name| build_workload(name).map(drop))?;

@@ -18,6 +18,7 @@ use crate::shell::Run;
 pub const CASES: &[Case] = &[
     Case { name: "serve/cpu", measure: |bench| cost(bench, 2, 0) },
     Case { name: "serve/targets", measure: |bench| cost(bench, 2, 50) },
+    Case { name: "serve/jvm", measure: beside_jvm },
 ];
 pub const SOAK: Case = Case { name: "serve/soak", measure: |bench| cost(bench, 30, 0) };
 
@@ -28,6 +29,7 @@ const MAX_PERCENT_OF_CORE: f64 = 0.5;
 const MAX_PERCENT_WITH_TARGETS: f64 = 1.0;
 const BUSY_ONE_IN: u32 = 10;
 const MAX_MEGABYTES: f64 = 60.0;
+const MAX_MEGABYTES_WITH_JVM: f64 = 100.0;
 /// The minutes after which the window is full, and memory must stop growing.
 const WARM_MINUTES: usize = 16;
 const MAX_GROWTH_MEGABYTES: f64 = 2.0;
@@ -36,7 +38,7 @@ const STREAM: &str = "n=0; while [ -e go ]; do ls /usr/bin | sort | cksum > /dev
     sleep 0.05; n=$((n + 4)); done; echo $n";
 
 /// A child process that is terminated when this is dropped.
-struct KillOnDrop(Child);
+pub struct KillOnDrop(pub Child);
 
 impl Drop for KillOnDrop {
     fn drop(&mut self) {
@@ -76,11 +78,8 @@ fn scrape_services(url: &str, services: u32, minutes: usize) -> Result<Vec<KillO
     (0..services).map(scrape).collect()
 }
 
-/// Measures the server's CPU use while the whole host and `services` services are scraped. Fails if
-/// its memory exceeds the limit or keeps growing.
 fn cost(bench: &Bench, minutes: usize, services: u32) -> Result<Row> {
-    let (database, go) = (Server::postgresql()?, bench.scratch().join("go"));
-    File::create(&go)?;
+    let database = Server::postgresql()?;
     let load = format!("{} -S -c 2 -T {}", database.client, 60 * minutes + 60);
     let _load = KillOnDrop(
         Command::new("env")
@@ -89,6 +88,32 @@ fn cost(bench: &Bench, minutes: usize, services: u32) -> Result<Row> {
             .stderr(Stdio::null())
             .spawn()?,
     );
+    measure(bench, minutes, services, MAX_MEGABYTES)
+}
+
+/// The load is javac, which compiles one file again and again.
+fn beside_jvm(bench: &Bench) -> Result<Row> {
+    let driver = r#"class Driver { public static void main(String[] arguments) {
+        for (;;) com.sun.tools.javac.Main.compile(new String[] {"-proc:none", "-d", "out", arguments[0]}); } }"#;
+    fs::write(bench.scratch().join("Driver.java"), driver)?;
+    fs::write(
+        bench.scratch().join("Rounds.java"),
+        include_str!("../../../tests/programs/Rounds.java"),
+    )?;
+    let _load = KillOnDrop(
+        Command::new("java")
+            .args(["Driver.java", "Rounds.java"])
+            .current_dir(bench.scratch())
+            .spawn()?,
+    );
+    measure(bench, 3, 0, MAX_MEGABYTES_WITH_JVM)
+}
+
+/// Measures the server's CPU use while the whole host and `services` services are scraped. Fails if
+/// its memory exceeds the limit or keeps growing.
+fn measure(bench: &Bench, minutes: usize, services: u32, max_megabytes: f64) -> Result<Row> {
+    let go = bench.scratch().join("go");
+    File::create(&go)?;
     let mut shell = Command::new("sh");
     let mut stream = KillOnDrop(
         shell.args(["-c", STREAM]).current_dir(bench.scratch()).stdout(Stdio::piped()).spawn()?,
@@ -156,7 +181,7 @@ fn cost(bench: &Bench, minutes: usize, services: u32) -> Result<Row> {
         whole_window.1,
     );
     ensure!(kept > 0.0 && lost == 0.0, "samples are missing");
-    ensure!(peak <= MAX_MEGABYTES, "it took more than {MAX_MEGABYTES} MB");
+    ensure!(peak <= max_megabytes, "it took more than {max_megabytes} MB");
     if let Some(warm @ [first, ..]) = resident.get(WARM_MINUTES - 1..) {
         ensure!(warm.iter().all(|it| it - first <= MAX_GROWTH_MEGABYTES), "its memory grows");
     }

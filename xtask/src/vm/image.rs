@@ -12,7 +12,7 @@ use crate::debian::Archive;
 use crate::shell::{Run, cache_dir, target_dir};
 
 /// The packages that the tests need in a guest that cannot run the host's programs.
-const USERLAND: [&str; 9] = [
+const USERLAND: [&str; 12] = [
     "dash",
     "coreutils",
     "util-linux",
@@ -22,6 +22,9 @@ const USERLAND: [&str; 9] = [
     "libgcc-s1",
     "linux-perf",
     "python3.11-minimal",
+    "ruby3.1",
+    "php8.2-cli",
+    "openjdk-17-jre-headless",
 ];
 
 /// The kernel, busybox and the modules for 9p over virtio, cached between runs.
@@ -38,7 +41,13 @@ impl Image {
             Guest::Arm64 => ("bookworm", "linux-image-arm64"),
         };
         let cache = cache_dir("recorder-vm")?;
-        let dir = cache.join(format!("{suite}-{metapackage}"));
+        // A longer list of packages needs a new image.
+        let edition = if guest.architecture().is_native() {
+            String::new()
+        } else {
+            format!("-{}", USERLAND.len())
+        };
+        let dir = cache.join(format!("{suite}-{metapackage}{edition}"));
         if !dir.exists() {
             eprintln!("xtask: downloading the guest {}", guest.name());
             let scratch = tempfile::tempdir_in(&cache)?;

@@ -4,10 +4,8 @@ mod reader;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-pub use reader::{Reader, Search};
+pub use reader::Reader;
 
-/// The most thread states that are searched to find the sampled thread's.
-pub const MAX_THREADS: usize = 4096;
 const THREAD_SLOTS: usize = 256;
 
 /// The byte offsets of struct members in one version of CPython.
@@ -19,22 +17,29 @@ pub struct Layout {
     /// In `PyInterpreterState`.
     pub next_interpreter: u32,
     pub first_thread: u32,
-    /// In `PyThreadState`. The member at `activation` points to a `_PyCFrame` on the C stack. From
-    /// 3.13 on there is none, and the offset is 0.
+    /// In `PyThreadState`. The member at `activation` points to a `_PyCFrame` on the C stack. Only 3.11
+    /// and 3.12 have one, and otherwise the offset is 0.
     pub thread_id: u16,
     pub activation: u16,
-    /// In the activation, or from 3.13 on in `PyThreadState`.
+    /// In the activation, or else in `PyThreadState`.
     pub current_frame: u16,
-    /// In `_PyInterpreterFrame`.
+    /// In a frame.
     pub code: u16,
     pub caller: u16,
+    pub instruction: u16,
     /// The byte in a frame that shows where a call from C began: `owner` from 3.12 on, and the flag
-    /// `is_entry` in 3.11. The offset that does not apply is 0.
-    pub owner: u16,
-    pub entry_flag: u16,
-    /// In a code object.
+    /// `is_entry` in 3.11. An offset that does not apply is 0. Before 3.11, every call is from C.
+    pub owner: u8,
+    pub entry_flag: u8,
+    /// In a code object. Its name is not qualified before 3.11.
     pub first_line: u16,
-    pub instructions: u16,
+    pub name: u16,
+    pub file: u16,
+    pub lines: u16,
+    /// The size of a code object, after which its instructions lie from 3.11 on.
+    pub code_size: u16,
+    /// The second number of the version.
+    pub minor: u16,
     /// Where the characters start in a string object that is ASCII. In any other string they start
     /// at `wide_text`, which is 16 bytes later, or 24 in 3.11.
     pub ascii_text: u8,

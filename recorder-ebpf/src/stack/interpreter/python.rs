@@ -3,13 +3,12 @@
 use core::hint::black_box;
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
-use recorder_common::interpreter::python::{KnownThread, MAX_THREADS, Search};
-use recorder_common::interpreter::{Step, ending};
+use recorder_common::interpreter::python::KnownThread;
+use recorder_common::interpreter::{FrameReader, MAX_SEARCH_STEPS, Search, Step, ending};
 use recorder_common::names::mix;
 
-use super::{DONE, GO_ON, STEPS_PER_CALL, UserMemory, workspace};
+use super::{DONE, GO_ON, STEPS_PER_CALL, UserMemory, running_thread, workspace};
 use crate::decide::settings;
-use crate::stack::extent::task_word;
 
 /// Finds the running thread's `PyThreadState`. Returns `GO_ON` if it has one with frames.
 ///
@@ -22,23 +21,21 @@ pub extern "C" fn find_python_thread() -> u64 {
     let Some(work) = workspace() else { return DONE };
     let header = &mut work.entries_header;
     let reader = &mut work.python.reader;
-    reader.interpreter = work.interpreter;
-    reader.thread_pointer = task_word(settings().task.thread_pointer);
-    reader.begin(&UserMemory);
-    let tag = mix(mix(bpf_get_current_pid_tgid(), reader.interpreter.key), reader.next_interpreter);
+    reader.begin(&UserMemory, &work.interpreter, running_thread());
+    let tag = mix(mix(bpf_get_current_pid_tgid(), work.interpreter.key), reader.next_interpreter);
     let known = &mut work.python.threads[(tag >> 32) as usize % work.python.threads.len()];
     let (is_known, newest) = (known.tag == tag, reader.next_interpreter);
+    search_python_thread();
+    let (first, after_newest) = (black_box(&*reader).thread, black_box(&*reader).next_interpreter);
     reader.thread = known.state;
     if is_known && known.state != 0 && reader.try_thread(&UserMemory).is_some() {
         return GO_ON;
     }
-    reader.thread = 0;
-    search_python_thread();
-    let after_newest = black_box(&*reader).next_interpreter;
+    reader.thread = first;
     if is_known && known.state == 0 && after_newest == 0 {
         reader.skip_settled(&UserMemory, newest, known.settled);
     }
-    for _ in 0..MAX_THREADS / STEPS_PER_CALL {
+    for _ in 0..MAX_SEARCH_STEPS / STEPS_PER_CALL {
         let outcome = search_python_threads();
         if outcome == Search::Found as u64 {
             if black_box(&*reader).next_interpreter == after_newest {
@@ -76,7 +73,5 @@ extern "C" fn search_python_thread() -> u64 {
 #[inline(never)]
 pub extern "C" fn step_python() -> u64 {
     let Some(work) = workspace() else { return Step::Broken as u64 };
-    let step = work.python.reader.step(&UserMemory);
-    work.entry = work.python.reader.entry;
-    step as u64
+    work.python.reader.step(&UserMemory, &mut work.reading) as u64
 }

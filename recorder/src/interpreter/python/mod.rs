@@ -3,13 +3,14 @@
 
 mod builds;
 mod code;
-mod frames;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
-use recorder_common::interpreter::{Interpreter, runtime};
+use recorder_common::interpreter::{Interpreter, Memory, Thread, python, runtime};
 
-use super::{Build, ProcessMemory, Runtime};
+use super::{Build, Runtime, frames};
 use crate::format::interpreted::{Code, InterpretedStack};
 use crate::symbols::image::Image;
 
@@ -25,17 +26,18 @@ impl Runtime for Python {
     }
 
     fn supported_versions(&self) -> &'static str {
-        "the releases of CPython 3.11 to 3.14 that have the GIL"
+        "the releases of CPython 3.9 to 3.15 that have the GIL"
     }
 
-    /// Any executable may have CPython linked in, but of the shared libraries only `libpython*` is
-    /// searched.
-    fn may_be_in(&self, file_name: &[u8]) -> bool {
-        memchr::memmem::find(file_name, b".so").is_none() || file_name.starts_with(b"libpython")
-    }
-
-    fn recognize(&self, binary: &Image) -> Option<Build> {
+    fn recognize(&self, binary: &Arc<Image>) -> Option<Build> {
         builds::recognize(binary)
+    }
+
+    #[cfg(any(test, fuzzing))]
+    fn layouts(&self) -> Vec<recorder_common::interpreter::Layout> {
+        [builds::PYTHON_3_9, builds::PYTHON_3_11, builds::PYTHON_3_12, builds::PYTHON_3_15]
+            .map(|it| zerocopy::transmute!(it))
+            .into()
     }
 
     fn decode_code(&self, bytes: &[u8]) -> Option<Arc<dyn Code>> {
@@ -44,10 +46,15 @@ impl Runtime for Python {
 
     fn read_frames(
         &self,
-        memory: &ProcessMemory,
-        interpreter: Interpreter,
-        thread_pointer: u64,
+        memory: &dyn Memory,
+        interpreter: &Interpreter,
+        thread: Thread,
     ) -> InterpretedStack {
-        frames::read(memory, interpreter, thread_pointer)
+        frames::read::<python::Reader>(self, memory, interpreter, thread)
+    }
+
+    /// Python finds a module by its file's name, so that is sure.
+    fn starts_coroutines(&self, file_name: &[u8]) -> bool {
+        file_name.starts_with(b"_greenlet.")
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use recorder_common::field::Facts;
 
+use super::unnamed::EvalLoop;
 use crate::filter::Filter;
 use crate::filter::predicate::{Pattern, Predicate, Subject};
 use crate::symbols::spelling::{clue, spellings};
@@ -18,6 +19,8 @@ pub type Ranges = Vec<(u64, Facts)>;
 pub fn facts_at(ranges: &Ranges, offset: u64) -> Facts {
     ranges[ranges.partition_point(|&(start, _)| start <= offset) - 1].1
 }
+
+const MAX_EVAL_LOOPS: usize = 16;
 
 /// A `sym` or `stack` test.
 struct FunctionTest {
@@ -112,6 +115,13 @@ impl CodeTests {
         if clues.is_empty() { Ok(Vec::new()) } else { symbols.inlined(dso, &clues, choose) }
     }
 
+    /// The `stack` tests that can match any number of names.
+    pub fn stack_globs(&self) -> Facts {
+        let tests =
+            self.functions.iter().filter(|test| test.is_about_stack && test.pattern.is_glob());
+        tests.fold(Facts::NONE, |all, test| all | test.fact)
+    }
+
     fn stack_tests(&self) -> Facts {
         let tests = self.functions.iter().filter(|test| test.is_about_stack);
         tests.fold(Facts::NONE, |all, test| all | test.fact)
@@ -178,6 +188,7 @@ impl CodeTests {
         &self,
         symbols: &Symbols,
         dso: DsoId,
+        eval_loops: &mut Vec<EvalLoop>,
     ) -> Result<Vec<(Range<u64>, Facts)>, Unreadable> {
         let labels = self.label_tests(symbols, dso);
         let labels_in = |gap: Range<u64>| {
@@ -195,34 +206,53 @@ impl CodeTests {
         symbols.for_each_symbol(dso, |range, raw| {
             labels_in(named_to..range.start).for_each(&mut add);
             named_to = named_to.max(range.end);
+            eval_loops.extend(
+                EvalLoop::of(raw, range.clone()).filter(|_| eval_loops.len() < MAX_EVAL_LOOPS),
+            );
             add((range, self.facts_of_function(raw)));
         })?;
         labels_in(named_to..u64::MAX).for_each(add);
+        // The whole binary stands in only for an eval loop that has no symbol.
+        if eval_loops.len() > 1 {
+            eval_loops.retain(|it| it.offsets.end != u64::MAX);
+        }
         matches.extend(self.inlined(symbols, dso, self.stack_tests())?);
         Ok(matches)
     }
 
-    /// The facts of a whole DSO. A test holds wherever any symbol that covers the offset matches,
-    /// so aliases count.
-    pub fn ranges(&self, symbols: &Symbols, dso: DsoId) -> Result<Ranges, Unreadable> {
-        let everywhere = self.facts_of_dso(symbols.dso(dso));
-        let mut matches =
-            if self.needs_symbols() { self.matches(symbols, dso)? } else { Vec::new() };
-        matches.sort_by_key(|(range, _)| range.start);
-        let mut bounds: Vec<_> =
-            matches.iter().flat_map(|(range, _)| [range.start, range.end]).chain([0]).collect();
-        bounds.sort_unstable();
-        bounds.dedup();
-        let mut upcoming = matches.iter().peekable();
-        let mut open = Vec::new();
-        let facts_from = |bound: u64| {
-            open.extend(std::iter::from_fn(|| upcoming.next_if(|(range, _)| range.start <= bound)));
-            open.retain(|(range, _)| range.end > bound);
-            (bound, open.iter().fold(everywhere, |all, (_, facts)| all | *facts))
+    /// The facts of a whole DSO, and its eval loops. A test holds wherever any symbol that covers the offset
+    /// matches, so aliases count.
+    pub fn ranges(
+        &self,
+        symbols: &Symbols,
+        dso: DsoId,
+    ) -> Result<(Ranges, Vec<EvalLoop>), Unreadable> {
+        let mut eval_loops = Vec::new();
+        let matches = if self.needs_symbols() {
+            self.matches(symbols, dso, &mut eval_loops)?
+        } else {
+            Vec::new()
         };
-        let mut ranges: Ranges = bounds.into_iter().map(facts_from).collect();
-        ranges.dedup_by_key(|(_, facts)| *facts);
-        ranges.shrink_to_fit();
-        Ok(ranges)
+        Ok((flatten(self.facts_of_dso(symbols.dso(dso)), matches), eval_loops))
     }
+}
+
+/// Turns ranges that may overlap into consecutive ones.
+pub fn flatten(everywhere: Facts, mut matches: Vec<(Range<u64>, Facts)>) -> Ranges {
+    matches.sort_by_key(|(range, _)| range.start);
+    let mut bounds: Vec<_> =
+        matches.iter().flat_map(|(range, _)| [range.start, range.end]).chain([0]).collect();
+    bounds.sort_unstable();
+    bounds.dedup();
+    let mut upcoming = matches.iter().peekable();
+    let mut open = Vec::new();
+    let facts_from = |bound: u64| {
+        open.extend(std::iter::from_fn(|| upcoming.next_if(|(range, _)| range.start <= bound)));
+        open.retain(|(range, _)| range.end > bound);
+        (bound, open.iter().fold(everywhere, |all, (_, facts)| all | *facts))
+    };
+    let mut ranges: Ranges = bounds.into_iter().map(facts_from).collect();
+    ranges.dedup_by_key(|(_, facts)| *facts);
+    ranges.shrink_to_fit();
+    ranges
 }

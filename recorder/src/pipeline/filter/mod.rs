@@ -5,6 +5,7 @@ mod evaluator;
 mod recorded;
 mod stage;
 mod unmatched;
+mod unnamed;
 
 use std::sync::Arc;
 
@@ -100,6 +101,7 @@ impl Filters {
     pub(super) fn evict(&mut self, machine: &Machine) {
         for evaluator in &mut self.evaluators {
             evaluator.by_dso.retain(|&dso, _| machine.symbols.has(dso));
+            evaluator.matched_embedded.retain(|&dso, _| machine.symbols.has(dso));
             evaluator.by_comm.retain(|&comm, _| machine.has_comm(comm));
         }
     }

@@ -2,6 +2,7 @@
 
 mod ahead;
 mod interpreted;
+mod java;
 mod native;
 
 use interpreted::FrameMerger;
@@ -60,6 +61,9 @@ impl UnwindStage {
             let pid = thread.pid;
             self.interpreted.merge(machine, pid, &mut stack);
         }
+        if !stack.java.is_empty() {
+            self.interpreted.name_java_frames(machine, &mut stack);
+        }
         if sample.attr.role() == SampleRole::Memory {
             start_at_caller(&mut stack, sample.ip);
         }
@@ -100,9 +104,9 @@ impl UnwindStage {
         self.native.note_broken_walk(stack, thread);
     }
 
-    /// Drops the unwind rules of the binaries that are closed.
-    pub fn evict(&mut self, symbols: &Symbols) {
-        self.native.evict(symbols);
+    /// Drops the unwind rules of the binaries that are closed, and the JVMs that are idle.
+    pub fn evict(&mut self, symbols: &Symbols, now: u64) {
+        self.native.evict(symbols, now);
     }
 
     pub fn warning(&self) -> Option<String> {

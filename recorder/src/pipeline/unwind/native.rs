@@ -6,16 +6,19 @@ use std::collections::BTreeMap;
 
 use zerocopy::little_endian::U64;
 
+use super::java::{JavaFrames, Jvms};
 use crate::format::Header;
 use crate::format::attr::UserStack;
 use crate::format::features::Feature;
-use crate::format::interpreted::InterpretedStack;
+use crate::format::interpreted::{InterpretedStack, Link};
 use crate::format::note::Cut;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Sample, marker};
 use crate::format::stack_copy::{SampleKey, StackCopy, Unwound, WaitingCopies};
 use crate::machine::ThreadView;
-use crate::symbols::unwind::{Architecture, Frame, Gap, Memory, ProcessCode, Unwinder};
+use crate::symbols::unwind::{
+    Architecture, Frame, Gap, Memory, ProcessCode, Unwinder, may_skip_callers,
+};
 use crate::symbols::{Place, Symbols};
 use crate::text::printable;
 
@@ -35,6 +38,9 @@ pub struct Stack {
     pub stack_pointers: Vec<u64>,
     /// The interpreted frames that are yet to be merged into `chain`.
     pub interpreted: Option<Box<InterpretedStack>>,
+    /// The Java methods that are yet to take the places of native frames. Each run ends with the address
+    /// of its frame.
+    pub java: Vec<Link>,
     /// See [`Self::unexplored`]. Empty if those words are not known.
     unexplored: Vec<u64>,
     /// An address in the code at which a walk by frame pointers broke off.
@@ -45,6 +51,7 @@ pub struct Stack {
 pub struct NativeUnwinder {
     pub unwinder: Unwinder,
     pub copies: WaitingCopies,
+    jvms: Jvms,
     /// A reused buffer for the callers that [`Self::fix_up`] recovers.
     recovered: Vec<u64>,
     /// How many walks broke off in each binary.
@@ -115,8 +122,9 @@ fn user_part(chain: &[U64]) -> &[U64] {
 }
 
 impl NativeUnwinder {
-    pub fn evict(&mut self, symbols: &Symbols) {
+    pub fn evict(&mut self, symbols: &Symbols, now: u64) {
         self.unwinder.evict(symbols);
+        self.jvms.evict(now);
     }
 
     /// Fills `stack` for a sample. `is_tested` means that a filter will test the stack, and so
@@ -133,6 +141,7 @@ impl NativeUnwinder {
         stack.chain.clear();
         stack.unexplored.clear();
         stack.stack_pointers.clear();
+        stack.java.clear();
         stack.cut = None;
         stack.broken_at = None;
         if !sample.attr.user_stack().is_walked() {
@@ -198,19 +207,26 @@ impl NativeUnwinder {
         };
         let innermost = frame.stack_pointer();
         stack.first_unwound = chain.len();
-        let outcome = self.unwinder.unwind(&mut frame, &memory, code, |frame| {
+        let mut java = JavaFrames {
+            jvms: &mut self.jvms,
+            thread: code.thread,
+            time: code.time,
+            links: &mut stack.java,
+        };
+        let outcome = self.unwinder.unwind(&mut frame, &memory, code, &mut java, |frame| {
             chain.push(frame.address.into());
             if runs_interpreter {
                 stack.stack_pointers.push(frame.stack_pointer());
             }
         });
         let Err(cut) = outcome else { return };
-        if self.reaches_entry(user_part(chain), false, code) {
+        if cut != Cut::NoFramePointer && self.reaches_entry(user_part(chain), false, code) {
             // The stack is complete. An unmapped address beyond the entry point is not a caller.
             chain.pop_if(|last| code.thread.mapping(Mode::User, last.get()).is_none());
             stack.stack_pointers.truncate(chain.len() - stack.first_unwound);
         } else {
-            stack.cut = Some(cut);
+            // The remedy for that cause is to unwind, which this has done.
+            stack.cut = Some(if cut == Cut::NoFramePointer { Cut::NoUnwindInfo } else { cut });
             chain.push(marker::USER.into());
             if let Some(copy) = copy.filter(|copy| is_tested && copy.is_complete) {
                 stack.save_unexplored(&frame, innermost, &copy);
@@ -259,7 +275,12 @@ impl NativeUnwinder {
         }
         let frames = user_part(&stack.chain);
         let Some(leaf) = frames.first() else { return };
-        if code.is_within_exec(sample, leaf.get()) || self.reaches_entry(frames, true, code) {
+        let mut addresses = frames.iter().map(|entry| entry.get());
+        let doubtful = addresses.find(|&it| may_skip_callers(code.symbols(), code.locate(it)));
+        if doubtful.is_some() {
+            stack.cut = Some(Cut::NoFramePointer);
+        } else if code.is_within_exec(sample, leaf.get()) || self.reaches_entry(frames, true, code)
+        {
             stack.cut = None;
         } else if stack.cut.is_none() {
             let mut addresses = frames.iter().rev().map(|entry| entry.get());

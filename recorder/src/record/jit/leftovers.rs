@@ -1,4 +1,4 @@
-//! Removes the files that a runtime writes because of our options: its perf map, and for Node also
+//! Removes the files that Node writes because of our options: its perf map, and
 //! a log in its working directory, which contains heap addresses.
 
 use std::fs::{self, File};
@@ -9,7 +9,6 @@ use super::node_log;
 use super::tmp::{Tmp, is_same_file};
 use crate::format::Pid;
 use crate::host::procfs;
-use crate::symbols::jit::Runtime;
 
 /// A map is kept for this long after its process exits, so that the pipeline has time to open it.
 const GRACE: Duration = Duration::from_secs(5);
@@ -18,8 +17,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// With one of these among its arguments, the process would have written the file without us.
-const OWN_MAP_OPTIONS: [&str; 3] =
-    ["--perf-basic-prof", "--perf-basic-prof-only-functions", "-XX:+DumpPerfMapAtExit"];
+const OWN_MAP_OPTIONS: [&str; 2] = ["--perf-basic-prof", "--perf-basic-prof-only-functions"];
 const OWN_LOG_OPTIONS: [&str; 8] = [
     "--no-logfile-per-isolate",
     "--prof",
@@ -34,11 +32,10 @@ const OWN_LOG_OPTIONS: [&str; 8] = [
 /// The files of one runtime process. They are removed when this is dropped.
 pub struct Leftovers {
     pub pid: Pid,
-    pub runtime: Runtime,
-    pub tmp: Tmp,
+    tmp: Tmp,
     /// `None` until the process's arguments have been read, which is not possible during its exec.
     wanted: Option<Wanted>,
-    /// Only for Node. Each worker thread starts a log in the working directory of that moment.
+    /// Each worker thread starts a log in the working directory of that moment.
     working_dir: Option<WorkingDir>,
     seen: Instant,
     ended: Option<Instant>,
@@ -90,7 +87,7 @@ fn writer_of_log(name: &str) -> Option<Pid> {
 impl Leftovers {
     /// Call this as early in the process's life as possible, to create its map with private
     /// permissions before the runtime creates it.
-    pub fn track(pid: Pid, runtime: Runtime) -> Option<Self> {
+    pub fn track(pid: Pid) -> Option<Self> {
         let tmp = match Tmp::of(pid) {
             Some(tmp) => {
                 let _ = tmp.make_map_private();
@@ -98,30 +95,18 @@ impl Leftovers {
             }
             None => Tmp::presumed(pid)?,
         };
-        let working_dir = if runtime == Runtime::Node {
-            WorkingDir::at(&format!("/proc/{}/cwd", pid.0)).or_else(|| WorkingDir::at("."))
-        } else {
-            None
-        };
+        let working_dir =
+            WorkingDir::at(&format!("/proc/{}/cwd", pid.0)).or_else(|| WorkingDir::at("."));
         let now = Instant::now();
-        let mut leftovers = Self {
-            pid,
-            runtime,
-            tmp,
-            wanted: None,
-            working_dir,
-            seen: now,
-            ended: None,
-            next_check: now,
-        };
+        let mut leftovers =
+            Self { pid, tmp, wanted: None, working_dir, seen: now, ended: None, next_check: now };
         leftovers.read_arguments();
         Some(leftovers)
     }
 
     /// Whether `other` is the same runtime in the same process, and not a new process with its pid.
     pub fn is_same_runtime(&self, other: &Self) -> bool {
-        (self.pid, self.runtime) == (other.pid, other.runtime)
-            && (self.ended.is_none() || procfs::has_ended(other.pid))
+        self.pid == other.pid && (self.ended.is_none() || procfs::has_ended(other.pid))
     }
 
     pub fn warn_if_log_is_printed(&self) {

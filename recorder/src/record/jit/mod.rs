@@ -1,11 +1,9 @@
-//! `--runtimes`: makes Node and Java write perf maps for their JIT code, and removes those files
+//! `--runtimes`: makes Node write a perf map for its JIT code, and removes those files
 //! afterwards.
 
 mod environment;
-mod jvm;
 mod leftovers;
 mod node_log;
-mod sigquit;
 mod tmp;
 
 use std::ffi::OsString;
@@ -18,34 +16,26 @@ use anyhow::{Context, Result};
 use log::info;
 
 pub use environment::Variable;
-use jvm::Jvm;
 use leftovers::Leftovers;
 use tmp::Tmp;
 
 use super::workload::Workload;
 use crate::format::Pid;
-use crate::plan::options::{Options, Tasks};
+use crate::plan::options::Options;
 use crate::symbols::image::{Image, open_regular};
 use crate::symbols::jit::Runtime;
 
-/// Each request makes a JVM walk all its compiled code, so the pause between requests keeps
-/// doubling.
-const FIRST_PAUSE: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const NODE_OPTIONS: &str = "NODE_OPTIONS";
 
 /// What the pipeline needs for `--runtimes`.
 #[derive(Clone)]
 pub struct JitSetup {
     /// Set if the recorded runtimes were started with our options.
     pub launched: Option<Launched>,
-    /// Whether JVMs are asked for their maps, so that their code may get symbols later.
-    pub awaits_jvms: bool,
 }
 
 enum Message {
     Launched(Leftovers),
-    /// The sender is dropped once the JVMs have answered.
-    RequestFinalMaps(Sender<()>),
     Stop,
 }
 
@@ -55,8 +45,8 @@ pub struct Launched(Sender<Message>);
 
 impl Launched {
     pub fn add(&self, pid: Pid, runtime: Runtime) {
-        if matches!(runtime, Runtime::Node | Runtime::Java)
-            && let Some(leftovers) = Leftovers::track(pid, runtime)
+        if runtime == Runtime::Node
+            && let Some(leftovers) = Leftovers::track(pid)
         {
             let _ = self.0.send(Message::Launched(leftovers));
         }
@@ -68,11 +58,9 @@ pub fn environment(options: &Options) -> Vec<Variable> {
     if !options.launches_runtimes() {
         return Vec::new();
     }
-    let variables = environment::variables(std::env::var_os);
-    for (name, value) in &variables {
-        info!("the command gets {name}='{}'", value.display());
-    }
-    variables
+    let value = environment::node_options(std::env::var_os(NODE_OPTIONS));
+    info!("the command gets {NODE_OPTIONS}='{}'", value.display());
+    vec![(NODE_OPTIONS, value)]
 }
 
 /// The command's arguments, with any that Node needs in addition.
@@ -102,11 +90,6 @@ impl JitRuntimes {
         if !options.runtimes {
             return Ok(None);
         }
-        let named = match &options.target.tasks {
-            Tasks::Running { processes, .. } => &processes[..],
-            _ => &[],
-        };
-        let jvms = Vec::from_iter(named.iter().filter_map(|&pid| Jvm::named(pid)));
         let (messages, inbox) = channel();
         let launched = options.launches_runtimes().then(|| Launched(messages.clone()));
         // If the command itself is Node, we know that before it runs, so there is no race for its
@@ -122,20 +105,13 @@ impl JitRuntimes {
             })?;
             launched.add(paused.pid(), Runtime::Node);
         }
-        let setup = JitSetup { awaits_jvms: launched.is_some() || !jvms.is_empty(), launched };
+        let setup = JitSetup { launched };
         let watcher =
-            Watcher { jvms, leftovers: Vec::new(), node_command: node_command.map(Workload::pid) };
+            Watcher { leftovers: Vec::new(), node_command: node_command.map(Workload::pid) };
         let thread =
             thread::Builder::new().name("runtimes".into()).spawn(move || watcher.run(&inbox));
         let thread = thread.context("cannot start a thread; check `ulimit -u`")?;
         Ok(Some(Self { setup, messages, thread: Some(thread) }))
-    }
-
-    /// Returns once the JVMs that still run have written their maps again.
-    pub fn request_final_maps(&mut self) {
-        let (asking, done) = channel();
-        let _ = self.messages.send(Message::RequestFinalMaps(asking));
-        let _ = done.recv();
     }
 }
 
@@ -146,9 +122,8 @@ impl Drop for JitRuntimes {
     }
 }
 
-/// The state of the thread that asks JVMs for their maps and removes leftover files.
+/// The state of the thread that removes leftover files.
 struct Watcher {
-    jvms: Vec<Jvm>,
     leftovers: Vec<Leftovers>,
     /// The command, if it is Node itself.
     node_command: Option<Pid>,
@@ -156,24 +131,13 @@ struct Watcher {
 
 impl Watcher {
     fn run(mut self, inbox: &Receiver<Message>) {
-        let mut next_request = Some(Instant::now());
-        let mut pause = FIRST_PAUSE;
         loop {
-            if next_request.is_some_and(|due| due <= Instant::now()) {
-                self.ask();
-                next_request = Some(Instant::now() + pause);
-                pause = LONGEST_PAUSE.min(2 * pause);
-            }
             let now = Instant::now();
             self.leftovers.retain_mut(|it| it.next_check > now || it.check());
-            let due = self.leftovers.iter().map(|it| it.next_check).chain(next_request).min();
-            let wait = due.map_or(LONGEST_PAUSE, |due| due.saturating_duration_since(now));
+            let due = self.leftovers.iter().map(|it| it.next_check).min();
+            let wait = due.map_or(Duration::MAX, |due| due.saturating_duration_since(now));
             match inbox.recv_timeout(wait) {
                 Ok(Message::Launched(leftovers)) => self.add(leftovers),
-                Ok(Message::RequestFinalMaps(_asking)) => {
-                    self.ask();
-                    next_request = None;
-                }
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -185,16 +149,9 @@ impl Watcher {
         if self.leftovers.iter().any(|known| known.is_same_runtime(&new)) {
             return new.keep_files();
         }
-        if new.runtime == Runtime::Java {
-            self.jvms.push(Jvm::launched(new.pid, new.tmp.clone()));
-        }
         if Some(new.pid) != self.node_command {
             new.warn_if_log_is_printed();
         }
         self.leftovers.push(new);
-    }
-
-    fn ask(&mut self) {
-        self.jvms.retain_mut(Jvm::ask_for_map);
     }
 }

@@ -73,10 +73,6 @@ impl Tmp {
         })
     }
 
-    pub fn create(&self, name: &str) -> io::Result<()> {
-        self.user.act(|| open_or_create(&self.path(name)).map(drop))
-    }
-
     pub fn remove(&self, path: &Path) {
         let _ = self.user.act(|| std::fs::remove_file(path));
     }

@@ -114,11 +114,10 @@ impl Session {
         self.read_counts()
     }
 
-    /// Stops sampling, runs `meanwhile`, and then tells the writer to finish the file, even if the
+    /// Stops sampling, and tells the writer to finish the file, even if the
     /// ledger could not be completed.
-    pub fn close(mut self, meanwhile: impl FnOnce()) -> Result<()> {
+    pub fn close(mut self) -> Result<()> {
         let counts = self.stop();
-        meanwhile();
         self.print_drop_reasons();
         let has_hardware = self.plan.events.iter().any(|event| event.spec.attr.is_hardware());
         if let (Some(before), Some(now)) = (self.highest_sample_rate, limits::highest_sample_rate())

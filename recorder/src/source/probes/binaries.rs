@@ -11,7 +11,7 @@ use log::{debug, warn};
 use super::request::Request;
 use crate::format::heap::HeapFigure;
 use crate::host::sys;
-use crate::interpreter::RUNTIMES;
+use crate::interpreter;
 use crate::source::allocations::AllocatorSearch;
 use crate::source::files::{FileVersion, MappedFile};
 use crate::source::labels::sites::SiteLabels;
@@ -93,11 +93,8 @@ pub struct Binaries {
 }
 
 fn runtime_in(file: &MappedFile) -> Option<&'static str> {
-    let interpreter = || {
-        let image = Image::new(&file.file)?;
-        let mut runtimes = RUNTIMES.into_iter().filter(|it| it.may_be_in(file.name()));
-        runtimes.find(|it| it.recognize(&image).is_some()).map(|it| it.name())
-    };
+    let interpreter =
+        || Some(interpreter::recognize(&Arc::new(Image::new(&file.file)?))?.runtime.name());
     Runtime::of_binary(&file.path).map(Runtime::name).or_else(interpreter)
 }
 

@@ -4,6 +4,7 @@
 
 use std::io::ErrorKind;
 
+use recorder_common::interpreter::Thread;
 use recorder_common::waits::OpenWait;
 
 use super::wait_sample::WaitSample;
@@ -66,8 +67,12 @@ pub fn add_stack(
             interpreters.and_then(|it| it.find(report.user.main_stack_top))
         && let Some(runtime) = runtime_with_id(interpreter.runtime)
     {
-        let frames =
-            runtime.read_frames(&ProcessMemory(memory), interpreter, report.user.thread_pointer);
+        if runtime.splits_stacks() {
+            thread.add_top(copy);
+        }
+        let thread =
+            Thread { pointer: report.user.thread_pointer, is_main: report.pid == report.tid };
+        let frames = runtime.read_frames(&ProcessMemory(memory), &interpreter, thread);
         copy.interpreted = Some(Box::new(frames));
     }
     !(is_denied && has_stacks)

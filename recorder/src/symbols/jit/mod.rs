@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 use dump::JitDump;
 pub use dump::is_dump;
 use map::{Change, JitMap};
+use runtime::Trampolines;
 pub use runtime::{Runtime, without_v8_tier};
 pub use store::Budgets;
 use store::Store;
@@ -49,8 +50,6 @@ pub struct JitOptions {
     /// With `--runtimes`, the recording's clock. A map's entry then applies from about when it was
     /// written, and its name is reduced to a [`Runtime::stable_name`].
     pub clock: Option<Clock>,
-    /// Whether recorder asks JVMs to write their maps, so that their code will get names later.
-    pub awaits_jvms: bool,
 }
 
 /// Opens a process's map and dump. Each method returns `Ok(None)` if there is no such file.
@@ -64,6 +63,7 @@ pub struct JitNames {
     pub store: Store,
     budgets: Budgets,
     map: JitMap,
+    trampolines: Trampolines,
     dump: Option<JitDump>,
     /// The uid that owns the files. Their memory is charged to this user.
     owner: Option<u32>,
@@ -83,6 +83,7 @@ impl JitNames {
             store: Store::default(),
             budgets,
             map: JitMap::default(),
+            trampolines: Trampolines::default(),
             dump: None,
             owner: None,
             rejection: None,
@@ -90,6 +91,10 @@ impl JitNames {
             replaced_at: None,
             throttle_clock: Instant::now(),
         }
+    }
+
+    pub fn have_trampolines(&self) -> bool {
+        self.trampolines.were_seen || self.dump.is_some()
     }
 
     pub fn were_found(&self) -> bool {
@@ -185,7 +190,10 @@ impl JitNames {
         if change == Change::Replaced && self.dump.is_none() {
             self.store.clear();
         }
-        self.map.read(false, |range, name| self.store.add(range, name));
+        self.map.read(false, |range, name| {
+            self.trampolines.note(name);
+            self.store.add(range, name);
+        });
     }
 
     /// Reads a map, and dates its new entries to `unchanged_at`.
@@ -194,6 +202,7 @@ impl JitNames {
             self.unchanged_at = self.unchanged_at.max(self.replaced_at.replace(now));
         }
         self.map.read(true, |range, name| {
+            self.trampolines.note(name);
             let name = runtime.map_or(name.into(), |runtime| runtime.stable_name(name));
             self.store.load(range, &name, self.unchanged_at);
         });

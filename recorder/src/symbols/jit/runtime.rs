@@ -53,6 +53,11 @@ impl Runtime {
         }
     }
 
+    /// HotSpot does so only with a flag, and Ruby's YJIT likewise.
+    pub fn keeps_frame_pointers(self) -> bool {
+        !matches!(self, Self::Java | Self::Ruby)
+    }
+
     /// Advice for the user on how to get names for this runtime's JIT code.
     pub fn remedy(self) -> &'static str {
         match self {
@@ -61,7 +66,7 @@ impl Runtime {
                  --perf-basic-prof-only-functions --interpreted-frames-native-stack"
             }
             Self::Java => {
-                "record the command or -p with --runtimes, or run `jcmd PID Compiler.perfmap`"
+                "use JDK 17, 21 or 25, and record with --runtimes, without -g or --keep-stacks"
             }
             Self::DotNet => "start it with DOTNET_PerfMapEnabled=1",
             Self::Wasmtime => "start it with --profile=jitdump",
@@ -80,11 +85,30 @@ impl Runtime {
     }
 }
 
+/// Notices `--interpreted-frames-native-stack` in V8's map, which then lists an interpreted function twice
+/// in a row: its own trampoline, and its bytecode.
+#[derive(Default)]
+pub struct Trampolines {
+    pub were_seen: bool,
+    last_name: Vec<u8>,
+}
+
+impl Trampolines {
+    pub fn note(&mut self, name: &[u8]) {
+        if !self.were_seen {
+            self.were_seen = name == self.last_name && memchr::memmem::find(name, b":~").is_some();
+            name.clone_into(&mut self.last_name);
+        }
+    }
+}
+
 /// Strips the kind and tier from V8's name of a function. `None` for any other name.
 pub fn without_v8_tier(name: &[u8]) -> Option<&[u8]> {
     const KINDS: [&str; 6] =
         ["JS:", "Function:", "LazyCompile:", "InterpretedFunction:", "Script:", "Eval:"];
     let rest = KINDS.into_iter().find_map(|kind| name.strip_prefix(kind.as_bytes()))?;
+    // An `o` before the tier marks a loop that was compiled as it ran.
+    let rest = if let [b'o', b'+' | b'*' | b'^', ..] = rest { &rest[1..] } else { rest };
     // An apostrophe after the tier marks code that is specialised for one closure.
     let ([b'~' | b'^' | b'+' | b'*', b'\'', rest @ ..]
     | [b'~' | b'^' | b'+' | b'*', rest @ ..]
@@ -111,7 +135,9 @@ mod tests {
     #[test]
     fn every_tier_of_a_function_has_one_name() {
         let stable = |name: &str| Runtime::Node.stable_name(name.as_bytes()).into_owned();
-        for tier in ["JS:~", "JS:^", "JS:+'", "JS:*", "LazyCompile:*", "Function:"] {
+        for tier in
+            ["JS:~", "JS:^", "JS:+'", "JS:*", "JS:o*", "JS:o+'", "LazyCompile:*", "Function:"]
+        {
             assert_eq!(stable(&format!("{tier}hot /a.js:1:13")), b"hot /a.js:1:13");
         }
         assert_eq!(stable("JS:~ /a.js:3:4"), b"(anonymous) /a.js:3:4");

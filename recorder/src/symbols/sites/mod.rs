@@ -121,6 +121,17 @@ impl SiteRules {
     }
 }
 
+/// The extent of the function that the one at `offsets` jumps to last, if the unwind tables have it.
+pub fn last_tail_callee(image: &Arc<Image>, offsets: &Range<u64>) -> Option<Range<u64>> {
+    let code = image.bytes().get(offsets.start as usize..offsets.end as usize)?;
+    let body = Body::decode(image.architecture()?, code, offsets.start)?;
+    let target = body.instructions.iter().rev().find_map(|it| match it.flow {
+        flow::Flow::Jump(target) if !offsets.contains(&target) => Some(target),
+        _ => None,
+    })?;
+    Cfi::new(Arc::clone(image), None).function_at(target).filter(|it| it.start == target)
+}
+
 /// A binary in which sites are looked up.
 pub struct SiteFinder {
     binary: Arc<Image>,

@@ -18,6 +18,7 @@ use super::{go, patterns, simulate};
 use crate::symbols::budget::Lease;
 use crate::symbols::go_table::GoTable;
 use crate::symbols::image::Image;
+use crate::symbols::jit::Runtime;
 use crate::symbols::section::Section;
 
 /// The dynamic linker's entry code has no unwind information, and is at most this long.
@@ -50,6 +51,7 @@ pub struct Cfi {
     /// The ELF entry point.
     entry: u64,
     is_go: bool,
+    is_node: OnceCell<bool>,
     go_table: OnceCell<Option<GoTable>>,
     vendor: Vendor,
     /// Used if `.eh_frame_hdr` has no search table, as is common in static binaries.
@@ -85,6 +87,7 @@ impl Cfi {
             stubs,
             entry,
             is_go,
+            is_node: OnceCell::new(),
             go_table: OnceCell::new(),
             vendor,
             eh_index: Index::new(),
@@ -124,6 +127,11 @@ impl Cfi {
             Some(go::rule(architecture, described, is_interrupted, name))
         } else if self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_CODE_BYTES {
             Some(Rule::outermost(architecture))
+        } else if !is_interrupted
+            && *self.is_node.get_or_init(|| Runtime::of_image(&self.binary) == Some(Runtime::Node))
+        {
+            // V8's built-in functions have no tables, and their code misleads a simulation.
+            Some(Rule::frame_pointer(architecture, Kind::Guess))
         } else {
             let starts_thread = || patterns::is_in_musl_start(architecture, code, next);
             (self.in_debug_frame(address))

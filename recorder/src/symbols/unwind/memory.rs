@@ -27,8 +27,16 @@ impl<'a> Memory<'a> {
     }
 
     #[inline]
-    pub(super) fn word(&self, address: u64) -> Result<u64, Cut> {
+    pub fn word(&self, address: u64) -> Result<u64, Cut> {
         word_in(self.current.get(), address).map_or_else(|| self.word_elsewhere(address), Ok)
+    }
+
+    /// Why a step has failed that needed the stack up to about this address.
+    pub fn failure_at(&self, address: u64) -> Cut {
+        self.word(address)
+            .err()
+            .filter(|&cause| cause != Cut::BadStack)
+            .unwrap_or(Cut::NoUnwindInfo)
     }
 
     fn word_elsewhere(&self, address: u64) -> Result<u64, Cut> {

@@ -13,11 +13,13 @@ mod rule;
 mod simulate;
 #[cfg(test)]
 mod tests;
+mod yjit;
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
+use recorder_common::kernel;
 use recorder_common::stack::MAX_STACK_BYTES;
 
 pub(super) use cfi::Cfi;
@@ -26,6 +28,7 @@ pub use rule::Architecture;
 use rule::{Kind, Registers, Rule};
 
 use super::dso::Files;
+use super::jit::Runtime;
 use super::{DsoId, Origin, Place, Symbols};
 use crate::format::note::Cut;
 
@@ -43,7 +46,28 @@ pub trait ProcessCode {
     fn before_opening(&self, _address: u64) {}
 }
 
+/// Steps over the frames of a JIT compiler whose own description of its code can be read.
+pub trait GeneratedCode {
+    /// `None` if the frame is in no such code.
+    fn caller(&mut self, frame: &Frame, memory: &Memory) -> Option<Result<Caller, Cut>>;
+}
+
+impl GeneratedCode for () {
+    fn caller(&mut self, _: &Frame, _: &Memory) -> Option<Result<Caller, Cut>> {
+        None
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Caller {
+    /// The return address.
+    pub address: u64,
+    pub stack_pointer: u64,
+    pub frame_pointer: Option<u64>,
+}
+
 /// The frame that the unwinder has reached, with its registers.
+#[derive(Clone)]
 pub struct Frame {
     architecture: &'static Architecture,
     registers: Registers,
@@ -67,8 +91,27 @@ impl Frame {
         self.registers.get(self.architecture.stack_pointer).unwrap_or(0)
     }
 
-    fn frame_pointer(&self) -> Option<u64> {
+    pub fn frame_pointer(&self) -> Option<u64> {
         self.registers.get(self.architecture.frame_pointer)
+    }
+
+    /// By its DWARF number.
+    pub fn register(&self, number: u8) -> Option<u64> {
+        self.registers.get(number)
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.is_interrupted
+    }
+
+    pub fn architecture(&self) -> kernel::Architecture {
+        self.architecture.kind
+    }
+
+    pub fn return_to(&mut self, caller: Caller) {
+        self.registers.set(self.architecture.stack_pointer.into(), Some(caller.stack_pointer));
+        self.registers.set(self.architecture.frame_pointer.into(), caller.frame_pointer);
+        (self.address, self.is_interrupted) = (caller.address.wrapping_sub(1), false);
     }
 
     /// The values of all known registers, any of which may be a return address.
@@ -145,31 +188,49 @@ impl SharedRules {
 }
 
 impl Unwinder {
-    /// Visits `frame` and its callers. After an error, `frame` is the last frame that was visited.
+    /// Visits `frame` and its callers. After an error, `frame` is the first frame whose caller may be
+    /// missing, which need not be the last that was visited.
     pub fn unwind(
         &mut self,
         frame: &mut Frame,
         memory: &Memory,
         code: &impl ProcessCode,
+        generated: &mut impl GeneratedCode,
         mut visit: impl FnMut(&Frame),
     ) -> Result<(), Cut> {
+        let (mut doubtful, mut outcome) = (None, Err(Cut::BadStack));
         for _ in 0..MAX_FRAMES {
             visit(frame);
             let has_caller = match self.rule(frame, code) {
                 Ok(rule) => frame.step(rule, memory, |address| code.locate(address)),
-                // Code without unwind information may still keep frame pointers, as JIT code does.
+                Err(_) if let Some(caller) = generated.caller(frame, memory) => {
+                    caller.map(|caller| frame.return_to(caller)).map(|()| true)
+                }
+                Err(_) if let Some(caller) = yjit::caller(frame, memory, code) => {
+                    frame.return_to(caller);
+                    Ok(true)
+                }
+                // Code without unwind information may still keep frame pointers.
                 Err(cause) => {
+                    if doubtful.is_none()
+                        && may_skip_callers(code.symbols(), code.locate(frame.address))
+                    {
+                        doubtful = Some(frame.clone());
+                    }
                     let guess = Rule::frame_pointer(frame.architecture, Kind::Guess);
                     frame.step(&guess, memory, |address| code.locate(address)).map_err(|_| cause)
                 }
             };
-            match has_caller {
-                Ok(true) => {}
-                Err(cause) if !is_new_thread(frame, code) => return Err(cause),
-                _ => return Ok(()),
-            }
+            outcome = match has_caller {
+                Ok(true) => continue,
+                Err(cause) if !is_new_thread(frame, code) => Err(cause),
+                _ => Ok(()),
+            };
+            break;
         }
-        Err(Cut::BadStack)
+        let Some(doubtful) = doubtful else { return outcome };
+        *frame = doubtful;
+        Err(Cut::NoFramePointer)
     }
 
     /// The addresses that `unwind` would visit at `time`, if the cached rules suffice for the whole
@@ -295,6 +356,14 @@ impl Unwinder {
     }
 }
 
+/// Whether a place is in generated code that is not known to keep a frame pointer. That register may then
+/// still be some outer caller's, so a walk by it can skip frames and yet reach the entry point.
+pub fn may_skip_callers(symbols: &Symbols, place: Place) -> bool {
+    let dso = symbols.dso(place.dso);
+    matches!(dso.description.origin, Origin::Jit(_))
+        && !dso.compiler.runtime.is_some_and(Runtime::keeps_frame_pointers)
+}
+
 /// Whether the frame is that of a thread which has just come out of `clone`, and so has no caller. Its
 /// parent is at the same instruction, but has the thread's id as the result.
 fn is_new_thread(frame: &Frame, code: &impl ProcessCode) -> bool {
@@ -334,7 +403,8 @@ pub fn is_entry(symbols: &Symbols, place: Place, is_interrupted: bool) -> bool {
 /// The part of [`is_entry`] that needs only symbols and embedded names, and not the binary's code.
 fn is_known_as_entry(symbols: &Symbols, place: Place) -> bool {
     let name = symbols.symbol_at(place).map_or(&[][..], |symbol| symbols.raw_name(symbol));
-    name == b"main"
+    // The other two start a fiber, with Boost.Context and in PHP.
+    matches!(name, b"main" | b"make_fcontext" | b"zend_fiber_trampoline")
         || go::starts_threads(name)
         || symbols.embedded(place.dso).is_some_and(|it| it.entry_points.contains(&place.offset))
 }

@@ -92,7 +92,7 @@ impl Registers {
         (self.known >> number & 1 != 0).then_some(value)
     }
 
-    fn set(&mut self, number: usize, value: Option<u64>) {
+    pub(super) fn set(&mut self, number: usize, value: Option<u64>) {
         if let Some(slot) = self.values.get_mut(number) {
             *slot = value.unwrap_or(0);
             self.known = self.known & !(1 << number) | u32::from(value.is_some()) << number;

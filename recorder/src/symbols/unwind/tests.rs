@@ -65,9 +65,10 @@ fn callers_are_found_once_the_binary_exists_and_each_cut_has_its_cause() {
     let stack = bytes(&[FUNCTIONS[0] + 9; 2]);
     let mut unwind = |program: &Program, is_full| {
         let (memory, mut found) = (Memory::of_dump(STACK, &stack, is_full), Vec::new());
-        let outcome = unwinder.unwind(&mut x86_frame(FUNCTIONS[0], 0), &memory, program, |at| {
-            found.push(at.address - FUNCTIONS[0]);
-        });
+        let outcome =
+            unwinder.unwind(&mut x86_frame(FUNCTIONS[0], 0), &memory, program, &mut (), |at| {
+                found.push(at.address - FUNCTIONS[0]);
+            });
         (found, outcome.unwrap_err())
     };
     assert_eq!(unwind(&program, true), (vec![0], Cut::NoBinary));

@@ -1,13 +1,12 @@
-//! `--runtimes` leaves nothing behind, shows nothing to other users, and signals only processes
-//! that expect it.
+//! `--runtimes` leaves none of Node's files behind, and shows nothing to other users.
 
 use std::os::unix::fs::MetadataExt;
 
-use recorder_tests::process::{Running, Signal, wait_until};
+use recorder_tests::process::wait_until;
 use recorder_tests::sandbox::AS_USER;
 use recorder_tests::{host, sandbox};
 
-use super::compiled::{Leftovers, has_java, has_node};
+use super::node::{Leftovers, has_node};
 use super::*;
 
 const BUSY_SCRIPT: &str = "function handler() { for (let turn = 0; turn < 1e6; turn++); }
@@ -96,7 +95,7 @@ fn the_files_that_the_user_asked_node_for_stay() {
 #[test]
 fn only_its_own_user_can_read_a_runtimes_map() {
     let sandbox = sandbox!();
-    if !has_node(&sandbox) || !has_java(&sandbox) {
+    if !has_node(&sandbox) {
         return;
     }
     sandbox.open_to_all(&[]);
@@ -120,93 +119,4 @@ fn only_its_own_user_can_read_a_runtimes_map() {
         // instead.
         assert_eq!(recorder.finish().succeeds().stdout, "");
     }
-    let jvm = start_java(&sandbox, AS_USER, "");
-    let recorder = sandbox.attach(&format!("--runtimes -p {}", jvm.pid()));
-    wait_until("the map is private", || is_private(&jvm.pid().to_string()));
-    recorder.finish().succeeds();
-    stop_java(jvm);
-}
-
-fn start_java(sandbox: &Sandbox, prefix: &str, flags: &str) -> Running {
-    let mut jvm = sandbox.spawn(&format!("{prefix} java {flags} Split 1000"));
-    jvm.read_line();
-    jvm
-}
-
-/// Stops a JVM with SIGTERM, so that it removes its own files. Checks that it printed no thread
-/// dump.
-#[track_caller]
-fn stop_java(jvm: Running) {
-    assert!(!jvm.has_exited());
-    jvm.signal(Signal::TERM);
-    let output = jvm.wait().stdout;
-    assert!(!output.contains("thread dump"), "{output}");
-}
-
-/// Records a process with `--runtimes`. Returns recorder's stderr, and how many SIGQUITs it sent.
-fn record_counting_signals(sandbox: &Sandbox, pid: u32) -> (String, u64) {
-    let inner = format!("recorder record --runtimes -F 1000 -p {pid} --duration 1");
-    let count = "-o signals.data -e signal:signal_generate -c 1 --filter 'sig == 3'";
-    let said = sandbox.run(&format!("recorder record {count} -- {inner}")).succeeds().stderr;
-    (said, crate::safety::stats_of(sandbox, "signals.data").only_event().kept)
-}
-
-#[test]
-fn a_jvm_is_signalled_once_also_another_users_with_a_private_tmp() {
-    let sandbox = sandbox!();
-    if !has_java(&sandbox) {
-        return;
-    }
-    sandbox.open_to_all(&[]);
-    sandbox.run("mkdir -m 777 private").succeeds();
-    let script = "cp Split*.class private; mount --bind private /tmp; cd /tmp; exec \"$@\"";
-    let jvm = start_java(&sandbox, &format!("unshare --mount sh -c '{script}' sh {AS_USER}"), "");
-    for expected in [1, 0] {
-        let (said, signals) = record_counting_signals(&sandbox, jvm.pid());
-        assert_eq!(signals, expected, "{said}");
-        assert!(Stacks::of(&sandbox, "").under(&["Split."]) > 0.0, "{said}");
-    }
-    stop_java(jvm);
-    assert_eq!(sandbox.run("find private -type f ! -name '*.class'").stdout, "");
-}
-
-#[test]
-fn nothing_is_signalled_that_might_take_it_otherwise() {
-    let sandbox = sandbox!();
-    let workload = sandbox.spawn("spin 1000000");
-    assert_eq!(record_counting_signals(&sandbox, workload.pid()).1, 0);
-    drop(workload);
-    if !has_java(&sandbox) {
-        return;
-    }
-    write(&sandbox, "embeds_jvm.c", include_str!("../../../programs/embeds_jvm.c"));
-    let build = r#"home=$(dirname $(dirname $(realpath $(command -v javac))))
-        cc="cc -I$home/include -I$home/include/linux embeds_jvm.c"
-        $cc -L$home/lib/server -ljvm -Wl,-rpath,$home/lib/server -o host
-        $cc -DAGENT -shared -fPIC -o libagent.so"#;
-    write(&sandbox, "build", build);
-    sandbox.run("sh -e build").succeeds();
-    let assert_spared = |pid, cause: &str| {
-        let (said, signals) = record_counting_signals(&sandbox, pid);
-        assert!(signals == 0 && said.matches(cause).count() == 1, "{signals}: {said}");
-    };
-    let mut host = sandbox.spawn("./host");
-    host.read_line();
-    assert_spared(host.pid(), "embeds a JVM");
-    host.finish().succeeds();
-    for (flags, cause) in [
-        ("-XX:+DisableAttachMechanism", "forbids attaching"),
-        ("-XX:+DisableAttachMechanism -XX:-UsePerfData", "forbids attaching"),
-        ("-agentpath:$PWD/libagent.so", "libagent.so may have taken SIGQUIT over"),
-    ] {
-        let jvm = start_java(&sandbox, "", flags);
-        assert_spared(jvm.pid(), cause);
-        stop_java(jvm);
-    }
-    let jvm = start_java(&sandbox, "", "");
-    jvm.signal(Signal::STOP);
-    jvm.wait_for_state('T');
-    assert_spared(jvm.pid(), "it is stopped");
-    jvm.signal(Signal::CONT);
-    stop_java(jvm);
 }

@@ -1,12 +1,19 @@
-//! Function names in Python, Node and Java.
+//! Function names in Python, Ruby, PHP, Java and Node. Each is tested as Debian has it, and with
+//! `cargo xtask test --all-versions` also in the other versions.
 
-mod compiled;
 mod dumps;
 mod harmlessness;
+mod java;
+mod node;
+mod php;
 mod python;
+mod ruby;
+mod unnamed;
 
 use std::fs;
 
+use recorder_tests::host;
+use recorder_tests::process::Running;
 use recorder_tests::sandbox::Sandbox;
 
 fn write(sandbox: &Sandbox, name: &str, text: &str) {
@@ -60,3 +67,64 @@ fn assert_near(found: [f64; 3], expected: [f64; 3], tolerance: f64, what: &str) 
 }
 
 const SPLIT: [f64; 3] = [0.6, 0.3, 0.1];
+
+/// Debian's program if it is installed, and the one in the folder of each further version.
+fn versions(sandbox: &Sandbox, debians: &str, package: &str, program: &str) -> Vec<String> {
+    let mut found = Vec::from_iter(sandbox.has_program(debians).then(|| debians.to_owned()));
+    let folders = std::env::var_os("RECORDER_ALL_VERSIONS").map(|it| fs::read_dir(it).unwrap());
+    let folders = folders.into_iter().flatten().flatten();
+    let own =
+        folders.filter(|it| it.file_name().to_string_lossy().starts_with(&format!("{package}-")));
+    found.extend(own.map(|it| format!("{}/{program}", it.path().display())));
+    found
+}
+
+/// Starts one of the programs `rounds`, and waits until it works.
+fn start(sandbox: &Sandbox, command: &str) -> Running {
+    let mut process = sandbox.spawn(command);
+    process.read_line();
+    process
+}
+
+/// Records one of the programs `rounds`, and checks its shares, that its stacks are whole, and that a
+/// filter keeps just what the picture shows. A comment in its `source` marks its hottest line.
+#[track_caller]
+fn assert_rounds(sandbox: &Sandbox, pid: u32, source: &str, case: &str) -> Stacks {
+    let (rate, seconds, tolerance) =
+        if host::is_emulated() { (100, 10, 0.08) } else { (1999, 1, 0.05) };
+    let clock = format!("-e cpu-clock/freq={rate}/");
+    let events =
+        format!("{clock} -e cpu-clock/freq={rate},name=chosen/ --filter 'stack == thirty'");
+    let events = if source.contains("class Rounds") {
+        events.replace("thirty", "Rounds.thirty")
+    } else {
+        events
+    };
+    sandbox.record(&format!("--runtimes {events} -p {pid} --descendants --duration {seconds}"));
+    let [all, chosen] = &sandbox.stats().events[..] else { panic!("not two events") };
+    let cut: u64 = all.cut_stacks.iter().map(|it| it.1).sum();
+    assert!(
+        cut * 50 <= all.kept && chosen.undecided * 50 <= all.kept,
+        "{case}: {all:?} {chosen:?}"
+    );
+    let (stacks, filtered) = (Stacks::of(sandbox, ""), Stacks::of(sandbox, "-e chosen"));
+    assert_near(stacks.split(), SPLIT, tolerance, case);
+    assert!(stacks.under(&["serve", "burn"]) > 0.98 * stacks.under(&["burn"]), "{case}");
+    let kept = filtered.under(&[]) - filtered.under(&["[undecided]"]);
+    assert!((kept - filtered.under(&["thirty"])).abs() < 1.0, "{case}");
+    assert!(
+        (kept / stacks.under(&["thirty"]) - 1.0).abs() < 4.0 * tolerance,
+        "{case}: {all:?} {chosen:?}"
+    );
+    let line = 1 + source.lines().position(|it| it.ends_with(" the work")).unwrap();
+    let script = sandbox.run("recorder script -e chosen -F ip,sym,srcline").succeeds().stdout;
+    let at_work = script
+        .split("\n\n")
+        .filter(|it| it.contains("ounds.") && it.contains(&format!(":{line}\n")));
+    assert!(
+        at_work.count() as u64 * 2 > chosen.kept,
+        "{case}: {}",
+        &script[..script.len().min(3000)]
+    );
+    stacks
+}

@@ -20,13 +20,14 @@ fn in_conda(version: &str, program: &str) -> Option<String> {
     Some(format!("{folder}/{version}/bin/{program}"))
 }
 
-/// Writes the test programs, and returns the Python interpreters to test. A VM has only Debian's.
+/// Writes the test programs, and returns the Pythons that have qualified names.
 fn pythons(sandbox: &Sandbox) -> Vec<String> {
     write(sandbox, "split.py", include_str!("../../../programs/split.py"));
     write(sandbox, "scenes.py", include_str!("../../../programs/scenes.py"));
-    let versions = ["3.11", "3.12", "3.13", "3.14"].into_iter().filter(|_| !host::is_emulated());
-    let debians = sandbox.has_program(DEBIANS).then(|| DEBIANS.into());
-    debians.into_iter().chain(versions.filter_map(|it| in_conda(it, "python3"))).collect()
+    let mut pythons = versions(sandbox, DEBIANS, "python", "bin/python3");
+    pythons.retain(|it| !it.contains("python-3.9") && !it.contains("python-3.10"));
+    pythons.extend((!host::is_emulated()).then(|| in_conda("3.13", "python3")).flatten());
+    pythons
 }
 
 fn record_scenes(sandbox: &Sandbox, python: &str, scenes: &str) -> String {
@@ -80,6 +81,73 @@ library.run(ctypes.CFUNCTYPE(None)(called_back))
         assert!(through_ctypes > 0.3 * stacks.under(&["take_turns"]), "{python}");
         assert_eq!(stacks.under(&["called_back (", "work"]), through_ctypes, "{python}");
     }
+}
+
+const ROUNDS: &str = include_str!("../../../programs/rounds.py");
+
+#[test]
+fn each_version_is_read_while_it_runs() {
+    let sandbox = sandbox!(Paired);
+    write(&sandbox, "rounds.py", ROUNDS);
+    for python in versions(&sandbox, DEBIANS, "python", "bin/python3") {
+        let process = start(&sandbox, &format!("{python} rounds.py thread"));
+        assert_rounds(&sandbox, process.pid(), ROUNDS, &python);
+    }
+}
+
+#[test]
+fn a_greenlet_is_whole_and_a_subinterpreter_has_its_callers() {
+    let sandbox = sandbox!(Paired);
+    write(&sandbox, "rounds.py", ROUNDS);
+    for (scene, has_callers) in [("greenlet", false), ("subinterpreter", true)] {
+        let process = start(&sandbox, &format!("{DEBIANS} rounds.py {scene}"));
+        let stacks = assert_rounds(&sandbox, process.pid(), ROUNDS, scene);
+        let under_both =
+            stacks.under(&["outside (", "outside (", "serve ("]) / stacks.under(&["serve ("]);
+        assert!(
+            if has_callers {
+                under_both > 0.98
+            } else {
+                stacks.under(&["Py_RunMain", "serve ("]) == 0.0
+            },
+            "{scene}"
+        );
+    }
+}
+
+#[test]
+fn it_is_found_in_whatever_binary_it_is_and_a_second_copy_does_no_harm() {
+    const BUILD: &str = r#"
+        echo '#include <Python.h>
+              int run(void) { Py_Initialize(); return PyRun_SimpleString("exec(open(\"busy.py\").read())"); }' > embed.c
+        echo 'int run(void); int main(void) { return run(); }' > main.c
+        cc -c -fPIC -I/usr/include/python3.11 embed.c
+        python="embed.o $(echo /usr/lib/python3.11/config-3.11-*/libpython3.11-pic.a) -lm -lz -lexpat"
+        cc main.c $python -o lp.solver && strip -o stripped lp.solver
+        cc -shared $python -o libplug.so && cc main.c -L. -lplug -Wl,-rpath,$PWD -o host"#;
+    let sandbox = sandbox!(Paired);
+    let busy =
+        "import time\ndef busy():\n for _ in range(8_000_000): pass\ntime.sleep(0.2)\nbusy()";
+    write(&sandbox, "busy.py", busy);
+    write(
+        &sandbox,
+        "loads.py",
+        &format!(
+            "import ctypes, time\ntime.sleep(0.2)\nctypes.CDLL('libpython3.11.so.1.0')\n{busy}"
+        ),
+    );
+    sandbox.run_script("sh -e", BUILD).succeeds();
+    for command in ["./lp.solver", "./host", &format!("{DEBIANS} loads.py")] {
+        sandbox.record(&format!("--runtimes -F 999 -- {command}"));
+        let stacks = Stacks::of(&sandbox, "");
+        assert!(stacks.under(&["busy ("]) > 0.6 * stacks.under(&[]), "{command}");
+    }
+    sandbox.run("recorder record --runtimes -- ./stripped").succeeds().says(&["a stripped Python"]);
+    let said = sandbox
+        .run(&format!("recorder record --runtimes --off-cpu --wakers -- {DEBIANS} busy.py"))
+        .succeeds()
+        .stderr;
+    assert!(!said.contains("Python's frames"), "{said}");
 }
 
 #[test]
@@ -275,8 +343,7 @@ fn what_cannot_be_read_gets_native_frames_and_one_note() {
     let sandbox = sandbox!(Paired);
     let known = pythons(&sandbox).pop();
     let cases = [
-        (in_conda("3.10", "python3"), "", "a Python before 3.11"),
-        (in_conda("3.14t", "python3"), "", "this build of Python 3.14."),
+        (in_conda("3.14t", "python3"), "", "this build of Python 3.14"),
         (known, "-g", "only with the whole stacks"),
     ];
     for (python, flags, note) in cases {

@@ -8,6 +8,7 @@
 
 mod stack;
 
+use std::borrow::Cow;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
@@ -15,10 +16,12 @@ use foldhash::HashMap;
 use recorder_common::field::{Facts, Field, Values};
 use recorder_common::program::{self, Program};
 
+use super::code::flatten;
 use super::code::{CodeTests, Ranges, facts_at};
+use super::unnamed::EvalLoop;
 use crate::filter::predicate::{Predicate, Subject};
 use crate::filter::{Filter, is_recorded};
-use crate::format::interpreted::is_interpreted;
+use crate::format::interpreted::{is_interpreted, is_missing};
 use crate::format::note::UndecidedCause;
 use crate::format::record::Mode;
 use crate::format::sample::{Details, Sample};
@@ -45,12 +48,32 @@ impl Verdict {
 /// Where in one binary each of a filter's tests holds.
 pub struct BinaryFacts {
     pub ranges: Ranges,
+    /// See [`super::unnamed`].
+    eval_loops: Vec<EvalLoop>,
     /// The tests that hold somewhere in the binary.
     anywhere: Facts,
     /// The facts apply from this time on. An earlier sample may have been in another version of the
     /// file.
     valid_from: u64,
     is_jit: bool,
+}
+
+impl BinaryFacts {
+    pub fn has_eval_loop(&self) -> bool {
+        !self.eval_loops.is_empty()
+    }
+
+    /// The ranges for the kernel. In an eval loop, these `stack` tests may hold too.
+    pub fn ranges_for_kernel(&self, stack_facts: Facts) -> Cow<'_, Ranges> {
+        if self.eval_loops.is_empty() {
+            return Cow::Borrowed(&self.ranges);
+        }
+        let ends = self.ranges.iter().skip(1).map(|it| it.0).chain([u64::MAX]);
+        let own = self.ranges.iter().zip(ends).map(|(&(start, facts), end)| (start..end, facts));
+        let loops =
+            self.eval_loops.iter().map(|it| (it.offsets.clone(), stack_facts | Facts::UNSURE));
+        Cow::Owned(flatten(Facts::NONE, own.chain(loops).collect()))
+    }
 }
 
 pub struct Evaluator {
@@ -63,7 +86,7 @@ pub struct Evaluator {
     comm_facts: Facts,
     dso_facts: Facts,
     sym_facts: Facts,
-    stack_facts: Facts,
+    pub stack_facts: Facts,
     pub code: CodeTests,
     pub(super) by_comm: HashMap<CommId, Facts>,
     /// The facts of each binary that a sample fell in and that could be read.
@@ -72,6 +95,11 @@ pub struct Evaluator {
     by_embedded_place: HashMap<Place, Facts>,
     /// The tests whose pattern has matched some name in the recording.
     pub(super) matched_names: Facts,
+    /// Those that have matched the name of an interpreted function, and of one of the kernel's.
+    matched_interpreted: Facts,
+    matched_in_kernel: Facts,
+    /// Those that have matched an embedded name in each binary.
+    pub(super) matched_embedded: HashMap<DsoId, Facts>,
     /// Set for a sample that the kernel kept while it knew the path of the sample's cgroup. The
     /// kernel has then decided the clauses that also test a field which samples lack, such as
     /// `uid`.
@@ -147,10 +175,18 @@ impl Evaluator {
             by_dso: HashMap::default(),
             by_embedded_place: HashMap::default(),
             matched_names: Facts::NONE,
+            matched_interpreted: Facts::NONE,
+            matched_in_kernel: Facts::NONE,
+            matched_embedded: HashMap::default(),
             kernel_knew_cgroup: false,
             values: Values::default(),
             filter,
         }
+    }
+
+    /// Whether the filter leaves the bit of [`Facts::UNSURE`] free.
+    pub fn can_mark_unsure(&self) -> bool {
+        ((self.dso_facts | self.sym_facts) & Facts::UNSURE).is_empty()
     }
 
     pub fn tests_comms(&self) -> bool {
@@ -188,13 +224,17 @@ impl Evaluator {
             Entry::Occupied(known) => Some(known.into_mut()),
             Entry::Vacant(new) => {
                 before_reading();
-                let ranges = self.code.ranges(symbols, dso).ok()?;
+                let (ranges, eval_loops) = self.code.ranges(symbols, dso).ok()?;
                 let anywhere = ranges.iter().fold(Facts::NONE, |all, &(_, facts)| all | facts);
                 self.matched_names = self.matched_names | anywhere;
                 let valid_from =
                     if self.code.needs_symbols() { symbols.dso(dso).valid_from() } else { 0 };
-                let is_jit = matches!(symbols.dso(dso).description.origin, Origin::Jit(_));
-                Some(new.insert(BinaryFacts { ranges, anywhere, valid_from, is_jit }))
+                let origin = symbols.dso(dso).description.origin;
+                if matches!(origin, Origin::Kernel | Origin::Module { .. }) {
+                    self.matched_in_kernel = self.matched_in_kernel | anywhere;
+                }
+                let is_jit = matches!(origin, Origin::Jit(_));
+                Some(new.insert(BinaryFacts { ranges, eval_loops, anywhere, valid_from, is_jit }))
             }
         }
     }
@@ -300,7 +340,28 @@ impl Evaluator {
             return Ok(());
         }
         let mapping = code_mapping(thread, sample.mode(), sample.ip)?;
-        let found = self.facts_at(thread, mapping, sample.mode(), sample.ip, sample.time);
+        let mut found = self.facts_at(thread, mapping, sample.mode(), sample.ip, sample.time);
+        // The JVM's code has its names in the call chain.
+        let is_generated =
+            |it: &Mapping| matches!(symbols.dso(it.dso).description.origin, Origin::Jit(_));
+        if let Some(mapping) =
+            mapping.filter(|it| is_generated(it) && sample.own_address() != sample.ip)
+        {
+            let (own, of_dso) =
+                (sample.own_address(), self.code.facts_of_dso(symbols.dso(mapping.dso)));
+            let named = self.facts_at(
+                thread,
+                thread.mapping(Mode::User, own),
+                Mode::User,
+                own,
+                sample.time,
+            );
+            found = if is_missing(own) {
+                Err(UndecidedCause::UnnamedCode)
+            } else {
+                named.map(|it| it & self.sym_facts | of_dso)
+            };
+        }
         let of_dso =
             || self.code.facts_of_dso(symbols.dso(mapping.map_or(DsoId::UNKNOWN, |it| it.dso)));
         match (found, mapping) {
@@ -379,6 +440,12 @@ impl Evaluator {
         }
         self.by_embedded_place.insert(place, facts);
         self.matched_names = self.matched_names | facts;
+        let matched = match symbols.dso(place.dso).description.origin {
+            Origin::Interpreted(_) => &mut self.matched_interpreted,
+            Origin::Kernel | Origin::Module { .. } => &mut self.matched_in_kernel,
+            _ => self.matched_embedded.entry(place.dso).or_default(),
+        };
+        *matched = *matched | facts;
         Some(facts)
     }
 

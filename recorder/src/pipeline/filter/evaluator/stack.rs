@@ -1,5 +1,5 @@
 //! Evaluates the `stack` tests. A test is true if it matches any frame. It is false if it matches
-//! no known frame and could not match any missing frame. Otherwise it is unknown.
+//! no known frame and could not match any missing or unnamed frame. Otherwise it is unknown.
 
 use std::ops::Range;
 
@@ -9,11 +9,17 @@ use recorder_common::kernel::Architecture;
 use super::{Evaluator, code_mapping};
 use crate::format::Pid;
 use crate::format::interpreted::{is_interpreted, is_missing};
-use crate::format::note::UndecidedCause;
+use crate::format::note::{Cut, UndecidedCause};
 use crate::format::record::Mode;
-use crate::format::sample::Sample;
+use crate::format::sample::{Sample, marker};
 use crate::machine::{Machine, Mapping, ThreadView};
+use crate::pipeline::filter::unnamed::EvalLoop;
 use crate::symbols::Origin;
+use crate::symbols::jit::Runtime;
+
+fn has_interpreted_frame(sample: &Sample) -> bool {
+    sample.frames().any(|(_, address)| is_interpreted(address))
+}
 
 impl Evaluator {
     pub(super) fn learn_stack(
@@ -27,7 +33,7 @@ impl Evaluator {
         }
         let mut holding = Facts::NONE;
         let mut outcome = Ok(());
-        let mut reaches_user = false;
+        let (mut reaches_user, mut has_missing) = (false, false);
         let is_walked = sample.attr.user_stack().is_walked();
         let mut is_past_user_leaf = false;
         let frames = [(sample.mode(), sample.ip)].into_iter().chain(sample.frames());
@@ -41,9 +47,7 @@ impl Evaluator {
             let is_return = is_walked_frame && is_past_user_leaf;
             is_past_user_leaf |= is_walked_frame;
             let found = code_mapping(thread, mode, address).and_then(|mapping| {
-                if is_missing(address) {
-                    return Err(UndecidedCause::CutStack);
-                }
+                has_missing |= is_missing(address);
                 match mapping {
                     None if must_be_mapped && address != 0 => Err(UndecidedCause::LostRecords),
                     Some(mapping) if is_return => {
@@ -59,10 +63,16 @@ impl Evaluator {
             reaches_user |= mode == Mode::User;
         }
         let unmatched = self.stack_facts & !holding;
-        // The tests that a missing or unreadable frame could still match.
-        let possible = if outcome.is_err() {
-            unmatched
-        } else if unmatched.is_empty() || !sample.is_cut() {
+        if outcome.is_err() || unmatched.is_empty() {
+            self.values.learn(holding & self.stack_facts, holding);
+            return outcome;
+        }
+        // A stack that is cut only for its interpreted frames has no mark at its end.
+        let has_mark = sample.callchain.last().is_some_and(|it| it.get() == marker::USER);
+        let is_native_whole =
+            !sample.is_cut() || has_missing && !has_mark && sample.marks.cut != Some(Cut::TooDeep);
+        // The tests that a missing native frame could still match.
+        let in_native = if is_native_whole {
             Facts::NONE
         } else if let Some(words) = unexplored {
             unmatched & self.facts_of_words(words, thread, sample.time)
@@ -71,8 +81,72 @@ impl Evaluator {
         } else {
             unmatched
         };
-        self.values.learn(self.stack_facts & !possible, holding);
-        outcome.and(if possible.is_empty() { Ok(()) } else { Err(UndecidedCause::CutStack) })
+        let may_hide =
+            has_missing || !is_native_whole && self.may_miss_unnamed_frames(sample, thread);
+        let has_unnamed = may_hide || self.has_unnamed_frame(sample, thread);
+        let in_unnamed = if has_unnamed {
+            unmatched & !self.facts_only_native(thread.machine, thread.pid)
+        } else {
+            Facts::NONE
+        };
+        self.values.learn(self.stack_facts & !(in_native | in_unnamed), holding);
+        match (in_native.is_empty(), in_unnamed.is_empty()) {
+            (true, true) => Ok(()),
+            (true, false) if !may_hide => Err(UndecidedCause::UnnamedCode),
+            _ => Err(UndecidedCause::CutStack),
+        }
+    }
+
+    /// Whether the frames that a cut stack lacks may be an interpreter's or a JVM's.
+    fn may_miss_unnamed_frames(&self, sample: &Sample, thread: &ThreadView) -> bool {
+        let were_read = has_interpreted_frame(sample);
+        thread.process.jvm.is_some()
+            || thread.process.code_since_exec().any(|mapping| {
+                let mut loops =
+                    self.by_dso.get(&mapping.dso).into_iter().flat_map(|it| &it.eval_loops);
+                thread.machine.symbols.runtime_of_dso(mapping.dso) == Some(Runtime::Java)
+                    || loops.any(|it| !(were_read && it.is_readable))
+            })
+    }
+
+    /// Whether a frame is generated code without a name, or runs interpreted frames that were not read.
+    fn has_unnamed_frame(&self, sample: &Sample, thread: &ThreadView) -> bool {
+        let (symbols, were_read) = (&thread.machine.symbols, has_interpreted_frame(sample));
+        let hides = |eval_loop: &EvalLoop| !(were_read && eval_loop.is_readable);
+        let addresses = sample.frames().filter(|it| it.0 == Mode::User).map(|it| it.1);
+        let mut places = addresses
+            .filter(|&it| !is_interpreted(it))
+            .filter_map(|it| Some(code_mapping(thread, Mode::User, it).ok()??.place(it)));
+        places.any(|place| match self.by_dso.get(&place.dso).filter(|code| !code.is_jit) {
+            Some(code) => {
+                code.eval_loops.iter().any(|it| it.offsets.contains(&place.offset) && hides(it))
+            }
+            None => match symbols.symbol_at(place) {
+                Some(symbol) => EvalLoop::of(symbols.raw_name(symbol), symbol.range())
+                    .is_some_and(|it| hides(&it)),
+                None => {
+                    !were_read
+                        && matches!(symbols.dso(place.dso).description.origin, Origin::Jit(_))
+                }
+            },
+        })
+    }
+
+    /// The tests for a name that the process's native code or the kernel has, and no interpreted function
+    /// so far. Where Node gives each function code of its own, that counts as native.
+    fn facts_only_native(&mut self, machine: &Machine, pid: Pid) -> Facts {
+        let mut native = self.matched_in_kernel;
+        for mapping in machine.process(pid).code_since_exec() {
+            let embedded = self.matched_embedded.get(&mapping.dso).filter(|_| !machine.is_live());
+            native = native | embedded.copied().unwrap_or_default();
+            let code = self.binary_facts(&machine.symbols, mapping.dso, || {
+                machine.note_binary_reachable(pid, mapping);
+            });
+            let code =
+                code.filter(|it| !it.is_jit || machine.symbols.names_trampolines(mapping.dso));
+            native = native | code.map_or(Facts::NONE, |code| code.anywhere);
+        }
+        native & !self.matched_interpreted & !self.code.stack_globs()
     }
 
     /// The facts of the call instruction that returns to `address`. The code is read to confirm the
@@ -140,6 +214,7 @@ impl Evaluator {
         if interpreter.is_some_and(|it| it.build.frame_access.is_ok()) {
             return std::iter::once(0..u64::MAX).collect();
         }
+        let for_unnamed = wanted & !self.facts_only_native(machine, pid);
         let candidate_range = |mapping: &Mapping| {
             let offer_way = || machine.note_binary_reachable(pid, mapping);
             let is_jit =
@@ -149,11 +224,12 @@ impl Evaluator {
                 _ => return Some(mapping.start..mapping.end),
             };
             let matches = |&(_, facts): &(u64, Facts)| !(facts & wanted).is_empty();
-            let first = code.ranges.iter().position(matches)?;
-            let last = code.ranges.iter().rposition(matches)?;
+            let ranges = code.ranges_for_kernel(for_unnamed);
+            let (first, last) =
+                (ranges.iter().position(matches)?, ranges.iter().rposition(matches)?);
             let offsets = mapping.place(mapping.start).offset..mapping.place(mapping.end).offset;
-            let start = code.ranges[first].0.max(offsets.start);
-            let end = code.ranges.get(last + 1).map_or(offsets.end, |next| next.0.min(offsets.end));
+            let start = ranges[first].0.max(offsets.start);
+            let end = ranges.get(last + 1).map_or(offsets.end, |next| next.0.min(offsets.end));
             (start < end).then(|| start.wrapping_add(mapping.bias)..end.wrapping_add(mapping.bias))
         };
         machine.process(pid).code_since_exec().filter_map(candidate_range).collect()

@@ -8,7 +8,6 @@ use foldhash::{HashMap, HashSet};
 
 use crate::format::interpreted::{Code, MISSING, Volume, addresses_of, offsets_of};
 use crate::format::names::{Property, TextNumber};
-use crate::interpreter::Runtime;
 use crate::machine::Machine;
 use crate::symbols::DsoId;
 
@@ -45,12 +44,7 @@ fn display_name(name: &str, file: Option<&str>) -> String {
 impl Functions {
     /// Starts a new volume if there is none or the present one is full. Must be called before each
     /// stack, so that no stack spans two volumes.
-    pub fn make_room(
-        &mut self,
-        machine: &mut Machine,
-        runtime: &dyn Runtime,
-        next_volume: &mut Volume,
-    ) {
+    pub fn make_room(&mut self, machine: &mut Machine, runtime: &str, next_volume: &mut Volume) {
         if self.dso.is_some() && self.bytes <= MAX_VOLUME_BYTES {
             return;
         }
@@ -65,7 +59,7 @@ impl Functions {
         let dso = Some(machine.open_volume(volume, runtime));
         *self = Self { volume, previous_volume, dso, ..Self::default() };
         self.add_to_dso(machine, 0..0, Property::Archived);
-        let name = format!("[missing {} frames]", runtime.name());
+        let name = format!("[missing {runtime} frames]");
         self.add_to_dso(machine, offsets_of(MISSING), Property::Symbol { name: name.as_bytes() });
     }
 
@@ -116,7 +110,7 @@ impl Functions {
         let number = *self.numbers.entry((name.into(), file)).or_insert(next);
         let offsets = offsets_of(number);
         if number == next {
-            let name = display_name(name, path);
+            let name = if code.is_named_in_full() { name.into() } else { display_name(name, path) };
             self.bytes += name.len();
             self.add_to_dso(machine, offsets.clone(), Property::Symbol { name: name.as_bytes() });
         }

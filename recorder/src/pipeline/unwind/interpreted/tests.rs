@@ -9,7 +9,6 @@ use crate::format::interpreted::Code;
 use crate::format::record::Mode;
 use crate::format::sample::marker;
 use crate::host::clock::Clock;
-use crate::interpreter::RUNTIMES;
 
 const EVAL_LOOP: Range<u64> = 0xe0..0xf0;
 
@@ -58,8 +57,9 @@ fn merged(native: &[u64], interpreted: Option<InterpretedStack>) -> (String, Opt
     stack.first_unwound = 1;
     stack.stack_pointers.extend((100..).step_by(100).take(native.len()));
     stack.interpreted = interpreted.map(Box::new);
-    functions.make_room(&mut machine, RUNTIMES[0], &mut 0);
-    merge_frames(&mut machine, &mut functions, &EVAL_LOOP, &mut stack, &mut Vec::new());
+    functions.make_room(&mut machine, "Python", &mut 0);
+    place_runs(&EVAL_LOOP, &mut stack);
+    merge_frames(&mut machine, &mut functions, &EVAL_LOOP, false, &mut stack, &mut Vec::new());
     let names = stack.chain[1..].iter().map(|address| name_of(&mut machine, address.get()));
     let text = Vec::from_iter(names).join(" ").replace(" (shop/app.py)", "");
     (text.replace("[missing Python frames]", "?"), stack.cut)
@@ -78,6 +78,15 @@ fn each_run_goes_inside_the_native_frame_that_holds_its_end() {
     );
     // The compiler may have moved part of the eval loop elsewhere.
     assert_eq!(merged(&[4, 3], whole([frame("f"), Link::End(100)])), ("f 4 3".into(), None));
+}
+
+#[test]
+fn runs_without_addresses_are_paired_with_eval_loops_from_the_root() {
+    let runs = || whole([frame("g"), Link::End(0), frame("f"), Link::End(0)]);
+    assert_eq!(merged(&[1, 0xe1, 2, 0xe2, 3], runs()), ("1 g e1 2 f e2 3".into(), None));
+    assert_eq!(merged(&[0xe1, 0xe2, 0xe3, 3], runs()), ("e1 g e2 f e3 3".into(), None));
+    assert_eq!(merged(&[1, 0xe1, 3], runs()), ("g 1 f e1 3".into(), None));
+    assert_eq!(merged(&[0xe1, 0xe2, 0xe3, 0xe4], runs()).1, Some(Cut::BadStack));
 }
 
 #[test]
@@ -115,7 +124,7 @@ fn ever_new_functions_take_bounded_memory_and_get_their_own_names() {
     let mut next_volume = 0;
     for number in 0..2000 {
         let name = format!("{number}{}", "x".repeat(20_000));
-        functions.make_room(&mut machine, RUNTIMES[0], &mut next_volume);
+        functions.make_room(&mut machine, "Python", &mut next_volume);
         let address = functions.address(&mut machine, &Function(Some(name.clone()), "a"), 0);
         assert_eq!(name_of(&mut machine, address.unwrap()), name + " (a)");
     }

@@ -137,10 +137,13 @@ impl StackReader {
         let Some(mut frame) = frame else { return Stack { frames, unexplored: None, thread } };
         let view = self.machine.view(Pid(listed.pid as i32), Tid(listed.tid as i32));
         let code = UserCode { thread: &view, time: Clock::MONOTONIC.now_ns(), architecture: None };
-        let outcome = self.unwinder.unwind(&mut frame, &Memory::of_copy(copy), &code, |frame| {
-            frames
-                .push(StackFrame { address: frame.address, stack_pointer: frame.stack_pointer() });
-        });
+        let outcome =
+            self.unwinder.unwind(&mut frame, &Memory::of_copy(copy), &code, &mut (), |frame| {
+                frames.push(StackFrame {
+                    address: frame.address,
+                    stack_pointer: frame.stack_pointer(),
+                });
+            });
         let rest = || {
             let words = copy
                 .pieces

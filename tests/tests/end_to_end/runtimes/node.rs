@@ -1,4 +1,4 @@
-//! Node and Java, which list their JIT code on request.
+//! Node, which lists its JIT code on request.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,16 +10,10 @@ use recorder_tests::turn::Turn;
 use super::*;
 
 const NODE: &str = "node --no-turbo-inlining split.js";
-const JAVA: &str = "java -XX:-Inline Split";
 
 pub fn has_node(sandbox: &Sandbox) -> bool {
     write(sandbox, "split.js", include_str!("../../../programs/split.js"));
     sandbox.has_program("node")
-}
-
-pub fn has_java(sandbox: &Sandbox) -> bool {
-    write(sandbox, "Split.java", include_str!("../../../programs/Split.java"));
-    sandbox.has_program("javac") && sandbox.run("javac Split.java").succeeds().status.success()
 }
 
 /// Finds the files that runtimes leave behind. JIT maps go to the /tmp that all tests share, so
@@ -96,40 +90,22 @@ fn node_by_one_command() {
 }
 
 #[test]
-fn java_by_one_command() {
+fn stacks_pass_through_built_in_functions_and_a_loop_keeps_its_name() {
+    const PROGRAM: &str =
+        "function hot() { let x = 1; for (let i = 0; i < 3e8; i++) x = x * 31 + i | 0; return x }
+        const bus = new (require('events'))(); bus.on('go', function onGo() { hot() });
+        setTimeout(function onTimer() { bus.emit('go') }, 1)";
     let sandbox = sandbox!();
-    if has_java(&sandbox) {
-        let leftovers = Leftovers::from_now_on(&sandbox);
-        let outcome = sandbox.run(&format!("recorder flamegraph --runtimes -F 1000 -- {JAVA} 4"));
-        outcome.succeeds().says(&["JAVA_TOOL_OPTIONS=", "PreserveFramePointer"]);
-        assert_eq!(leftovers.files(), [""; 0]);
-        assert_named(&sandbox, "Split.");
-        assert_filter_holds(&sandbox, JAVA, "Split.thirty");
+    write(&sandbox, "timer.js", PROGRAM);
+    for node in versions(&sandbox, "node", "nodejs", "bin/node") {
+        sandbox.record(&format!("--runtimes -F 999 --filter 'stack == hot' -- {node} timer.js"));
+        let (event, stacks) = (sandbox.stats().only_event(), Stacks::of(&sandbox, ""));
+        assert!(event.kept - event.undecided > 100, "{node}: {event:?}");
+        assert!(
+            stacks.under(&["uv_run", "onTimer ", "hot "]) > 0.95 * stacks.under(&["hot "]),
+            "{node}"
+        );
     }
-}
-
-#[test]
-fn a_running_jvm_is_asked_only_with_the_flag_and_lives_on() {
-    let sandbox = sandbox!();
-    if !has_java(&sandbox) {
-        return;
-    }
-    let mut jvm = sandbox.spawn("java -XX:-Inline -XX:+PreserveFramePointer Split 1000");
-    jvm.read_line();
-    let leftovers = Leftovers::from_now_on(&sandbox);
-    let pid = jvm.pid();
-    let was_asked = || jvm.thread_status("Name").contains(&"Attach Listener".into());
-    sandbox.record(&format!("-p {pid} --duration 1"));
-    sandbox
-        .run("recorder report")
-        .succeeds()
-        .says(&["Java", &format!("jcmd {pid} Compiler.perfmap")]);
-    sandbox.record("--runtimes -a --duration 0.1");
-    assert!(!was_asked());
-    sandbox.record(&format!("--runtimes -F 1000 -p {pid} --duration 3"));
-    assert!(was_asked() && !jvm.has_exited());
-    assert_eq!(leftovers.files(), [""; 0]);
-    assert_named(&sandbox, "Split.");
 }
 
 #[test]
