@@ -37,7 +37,18 @@ fn on_cpus_the_file_and_the_ledger_have_only_the_target() {
         sandbox.record(&format!("--events-on cpus -F {rate} {flags} -- {target}"));
         let event = sandbox.stats().only_event();
         assert_near(event.count.unwrap(), 2 * each * MILLISECOND, flags);
-        assert_near(samples_in(&sandbox, "burn") + event.missed_ticks, each * rate / 500, flags);
+        let (ticks, in_burn) = (each * rate / 500, samples_in(&sandbox, "burn"));
+        if !is_emulated() {
+            assert_near(in_burn + event.missed_ticks, ticks, flags);
+        } else if flags.contains(":u") {
+            // Up to half of an emulated thread's ticks find it in the kernel, so its share is unknown.
+            assert!(
+                2 * in_burn > event.kept && event.kept < ticks * 13 / 10,
+                "{in_burn}: {event:?}"
+            );
+        } else {
+            assert_near(event.kept + event.missed_ticks, ticks, flags);
+        }
         assert!(event.filtered < 10 && event.lost + event.throttled == 0, "{event:?}");
         let names = sandbox.run("recorder script -F comm -G").succeeds().stdout;
         assert!(names.lines().all(|name| ["sh", "spin"].contains(&name.trim())), "{names}");
