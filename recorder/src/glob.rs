@@ -2,7 +2,7 @@
 
 use glob::Pattern;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Glob(Pattern);
 
 impl Glob {

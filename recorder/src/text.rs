@@ -28,6 +28,18 @@ pub fn printable(name: &[u8]) -> Cow<'_, str> {
     text.into()
 }
 
+/// [`printable`] text as XML and HTML have it, in an element or between double quotes.
+pub struct Markup<'a>(pub &'a str);
+
+impl std::fmt::Display for Markup<'_> {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;")];
+        out.write_str(
+            &entities.iter().fold(self.0.to_owned(), |text, (c, entity)| text.replace(*c, entity)),
+        )
+    }
+}
+
 /// A count, followed by `one` if the count is 1 and by `many` otherwise.
 pub fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })

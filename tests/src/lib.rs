@@ -10,6 +10,7 @@ pub mod cgroup;
 pub mod docs;
 pub mod faults;
 pub mod host;
+mod page;
 pub mod perf_data;
 pub mod pprof;
 pub mod process;

@@ -18,10 +18,7 @@ const DOCUMENTS: [&str; 5] = ["README.md", "CHANGELOG.md", "LICENSE-APACHE", "LI
 const COPYRIGHT: &str = "\
 recorder is licensed under MIT or Apache-2.0, at your option: see LICENSE-MIT and LICENSE-APACHE.
 
-The binary includes inferno, unmodified, which is licensed under CDDL-1.0. Its source is at
-https://github.com/jonhoo/inferno and in the crate of the version below.
-
-It is linked statically with the GNU C Library, which is under LGPL-2.1-or-later. Its source is at
+The binary is linked statically with the GNU C Library, which is under LGPL-2.1-or-later. Its source is at
 https://sourceware.org/glibc/, and `cargo xtask dist` links recorder's source with any other version.
 
 These crates are built in. The licence files that come with them are in licenses/.

@@ -11,7 +11,7 @@ use crate::tally::Tally;
 use crate::{packages, versions, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 29] = [
+const TOOLS: [(&str, &str); 30] = [
     ("cc", "gcc"),
     ("g++", "g++"),
     ("make", "make"),
@@ -35,6 +35,7 @@ const TOOLS: [(&str, &str); 29] = [
     ("tmux", "tmux"),
     ("chromium", "chromium"),
     ("chromedriver", "chromium-driver"),
+    ("firefox-esr", "firefox-esr"),
     ("promtool", "prometheus"),
     ("systemd-analyze", "systemd"),
     ("redis-server", "redis-server"),
@@ -115,7 +116,7 @@ fn unit_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()> {
 fn end_to_end_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()> {
     let mut search_path = format!("PATH={}", env::var("PATH")?);
     if let Some(viewers) =
-        optional("the tests with Go, pprof and samply", viewers::go_and_samply())?
+        optional("the tests with Go, pprof, samply and Firefox", viewers::from_conda())?
     {
         search_path.insert_str("PATH=".len(), &format!("{}:", viewers.display()));
     }

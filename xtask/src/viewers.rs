@@ -8,13 +8,13 @@ use crate::conda;
 use crate::shell::{Run, cache_dir, cargo, find_program};
 
 /// Later releases of Go compile pprof on its first use, which takes a minute.
-const CONDA_PACKAGES: [&str; 2] = ["go-nocgo<1.25", "samply"];
+const CONDA_PACKAGES: [&str; 3] = ["go-nocgo<1.25", "samply", "geckodriver"];
 
-/// The folder that has `go` and `samply`, from conda-forge.
-pub fn go_and_samply() -> Result<PathBuf> {
+/// The folder that has `go`, `samply` and `geckodriver`, from conda-forge.
+pub fn from_conda() -> Result<PathBuf> {
     let prefix = cache_dir("recorder-peers")?.join("viewers");
     let programs = prefix.join("bin");
-    if !["go", "samply"].iter().all(|name| programs.join(name).exists()) {
+    if !["go", "samply", "geckodriver"].iter().all(|name| programs.join(name).exists()) {
         conda::create(&prefix, &CONDA_PACKAGES)?;
     }
     Ok(programs)

@@ -50,7 +50,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let collector = Collector::new(Breakdown { machine_code: true, ..Breakdown::default() });
-    let ReadResult { consumer, machine, header, summary } =
+    let ReadResult { consumer, machine, header, summary, .. } =
         args.event.read(collector, |it| args.select.read(&args.input, &args.sources, it, true))?;
     messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
     let symbols = &machine.symbols;

@@ -7,6 +7,7 @@ use super::input::{InputArgs, ReadResult, SelectArgs, SymbolArgs};
 use crate::format::Header;
 use crate::format::ledger::Ledger;
 use crate::profile::calls::{CallCollector, CallGraphs};
+use crate::profile::trim::Trim;
 use crate::symbols::Symbols;
 use crate::views::browser::{ProfileSource, browse};
 use crate::views::unsymbolized::UnsymbolizedSamples;
@@ -15,6 +16,7 @@ struct Recording<'a> {
     input: &'a InputArgs,
     select: &'a SelectArgs,
     sources: &'a SymbolArgs,
+    trim: &'a Trim,
     filter: String,
     reading: ReadResult<CallCollector<false>>,
 }
@@ -24,15 +26,18 @@ impl<'a> Recording<'a> {
         input: &'a InputArgs,
         select: &'a SelectArgs,
         sources: &'a SymbolArgs,
+        trim: &'a Trim,
         filter: &str,
         may_show_progress: bool,
     ) -> Result<Self> {
         let texts = if filter.is_empty() { Vec::new() } else { vec![filter.to_owned()] };
-        let chosen = SelectArgs { filter: texts, ..select.clone() };
-        let reading = chosen.read(input, sources, CallCollector::default(), may_show_progress)?;
+        let chosen = SelectArgs { filter: texts, ..select.clone() }.under(trim);
+        let collector = CallCollector(CallGraphs::new(trim.clone()));
+        let reading = chosen.read(input, sources, collector, may_show_progress)?;
+        trim.check(&reading.header)?;
         let symbols = &reading.machine.symbols;
         UnsymbolizedSamples::of_calls(&reading.consumer.0, symbols).log(symbols);
-        Ok(Self { input, select, sources, filter: filter.into(), reading })
+        Ok(Self { input, select, sources, trim, filter: filter.into(), reading })
     }
 }
 
@@ -62,15 +67,20 @@ impl ProfileSource for Recording<'_> {
     }
 
     fn set_filter(&mut self, text: &str) -> Result<()> {
-        *self = Self::read(self.input, self.select, self.sources, text, false)?;
+        *self = Self::read(self.input, self.select, self.sources, self.trim, text, false)?;
         Ok(())
     }
 }
 
-pub fn run(input: &InputArgs, select: &SelectArgs, sources: &SymbolArgs) -> Result<()> {
+pub fn run(
+    input: &InputArgs,
+    select: &SelectArgs,
+    sources: &SymbolArgs,
+    trim: &Trim,
+) -> Result<()> {
     crate::filter::check_syntax(&select.filter)?;
     // Hold warnings back for the browser to show. Otherwise its screen would cover them.
     crate::messages::hold(true);
-    let recording = Recording::read(input, select, sources, &select.filter.join(", "), true);
+    let recording = Recording::read(input, select, sources, trim, &select.filter.join(", "), true);
     browse(&mut recording.inspect_err(|_| crate::messages::hold(false))?)
 }

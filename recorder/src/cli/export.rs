@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use log::info;
 
 use super::input::{InlineArgs, InputArgs, ReadResult, SelectArgs, SymbolArgs, stdout};
+use super::trim::TrimArgs;
 use crate::filter::label;
 use crate::format::Header;
 use crate::format::labels::{Declared, Selector};
@@ -15,10 +16,11 @@ use crate::messages;
 use crate::output::{Draft, is_stdout};
 use crate::pipeline::Consumer;
 use crate::profile::collect::{Breakdown, Collector, Profile};
-use crate::profile::frames::{Detail, Inlines, Nameless};
+use crate::profile::frames::{Detail, Frame, Function, Inlines, Nameless};
 use crate::profile::labels::LabelChoice;
+use crate::profile::trim::Trim;
 use crate::text::printable;
-use crate::views::export::html::{self, HtmlCollector};
+use crate::views::export::html::{self, HtmlCollector, PageOptions, Provenance};
 use crate::views::export::{
     self, ChosenEvent, FlameGraphOptions, Format, OneEvent, PprofOptions, Timeline, flame,
 };
@@ -67,10 +69,15 @@ impl PictureArgs {
         Ok(())
     }
 
-    fn picture(&self, header: &Header, profile: &Profile) -> FlameGraphOptions {
+    fn picture(
+        &self,
+        header: &Header,
+        profile: &Profile,
+        chosen: &ChosenEvent,
+    ) -> FlameGraphOptions {
         let given = self.title.as_ref().map(|title| printable(title.as_bytes()).into());
         FlameGraphOptions {
-            title: given.unwrap_or_else(|| export::title(header, profile)),
+            title: given.unwrap_or_else(|| export::title(header, profile, chosen.extent)),
             is_reversed: self.reverse,
         }
     }
@@ -116,6 +123,8 @@ pub struct ViewArgs {
     select: SelectArgs,
     #[command(flatten)]
     pub sources: SymbolArgs,
+    #[command(flatten)]
+    pub trim: TrimArgs,
 }
 
 impl ViewArgs {
@@ -127,24 +136,67 @@ impl ViewArgs {
         one: OneEvent<C>,
         finish: impl FnOnce(C, Machine) -> (V, bool),
     ) -> Result<(V, Header, ChosenEvent)> {
-        let ReadResult { consumer, machine, header, summary } =
-            self.select.read(input, &self.sources, one, true)?;
+        let select = self.select.under(&self.trim.for_text());
+        let ReadResult { consumer, machine, header, summary, excerpt } =
+            select.read(input, &self.sources, one, true)?;
+        self.trim.for_text().check(&header)?;
         messages::warn_of_each(ledger::warnings(&header, &summary.ledger));
         let (choice, consumer) = consumer.finish(&header)?;
         let (view, has_samples) = finish(consumer, machine);
-        let chosen = choice.check(&header, &summary.ledger, has_samples)?;
+        let mut chosen = choice.check(&header, &summary.ledger, has_samples)?;
+        chosen.set_extent(&header, &summary, excerpt);
         Ok((view, header, chosen))
+    }
+
+    /// The flags with which `report` has the samples and frames of a picture, apart from their time.
+    fn report_flags(
+        &self,
+        input: &InputArgs,
+        header: &Header,
+        profile: &Profile,
+        chosen: &ChosenEvent,
+    ) -> Vec<String> {
+        let trim = &profile.frames.trim;
+        let has_others = header.events.iter().filter(|it| !it.attr.is_dummy()).count() > 1;
+        let file =
+            input.input.as_ref().filter(|it| input.is_file() && *it != Path::new("perf.data"));
+        let file = file.map(|path| path.display().to_string());
+        let with_values = (file.iter().map(|file| ("-i", file)))
+            .chain(has_others.then_some(("--event", &chosen.event.name)))
+            .chain(self.select.filter.iter().map(|filter| ("--filter", filter)))
+            .chain(trim.hidden.iter().map(|(pattern, _)| ("--hide", pattern)))
+            .chain(trim.root.iter().map(|root| ("--root", root)));
+        let is_inlined = |it: &Frame| matches!(it.function, Function::Inlined { .. });
+        let switches = [
+            (profile.frames.all().iter().any(is_inlined), "--inline"),
+            (profile.frames.detail.inlines == Inlines::Never, "--no-inline"),
+            (profile.frames.has_hidden_runtime(), "--no-native"),
+        ];
+        let words = with_values.flat_map(|(flag, value)| [flag, value]);
+        let words = words.chain(switches.into_iter().filter(|it| it.0).map(|it| it.1));
+        words.map(|word| printable(word.replace(['\n', '\t'], " ").as_bytes()).into()).collect()
     }
 
     fn only<C>(&self, consumer: C) -> OneEvent<'_, C> {
         OneEvent::new(self.event.as_deref(), consumer)
     }
 
-    /// With `detail.addresses`, it is for pprof.
-    pub fn profile(
+    fn profile(
         &self,
         input: &InputArgs,
         detail: Detail,
+        trim: &Trim,
+        labels: LabelChoice,
+    ) -> Result<(Profile, Header, ChosenEvent)> {
+        self.collect(input, detail, trim, labels).inspect(|(profile, ..)| report_gaps(profile))
+    }
+
+    /// Reads a profile, and leaves it to the caller to [`report_gaps`]. With `detail.addresses`, it is for pprof.
+    pub fn collect(
+        &self,
+        input: &InputArgs,
+        detail: Detail,
+        trim: &Trim,
         labels: LabelChoice,
     ) -> Result<(Profile, Header, ChosenEvent)> {
         let breakdown = Breakdown {
@@ -155,25 +207,23 @@ impl ViewArgs {
             detail: Detail { marks_undecided: true, ..detail },
             ..Breakdown::default()
         };
-        let one = self.only(Collector::new(breakdown).with_labels(labels));
+        let one = self.only(Collector::new(breakdown).with_labels(labels).with_trim(trim.clone()));
         self.read(
             input,
             if detail.addresses { one.with_both_of_memory() } else { one },
             |collector, machine| {
                 let profile = collector.finish(machine);
-                let has_samples = report_gaps(&profile);
+                let has_samples = profile.buckets().next().is_some();
                 (profile, has_samples)
             },
         )
     }
 }
 
-/// Reports the binaries that lack symbols, and what is amiss with labels. Returns whether the profile
-/// has any samples.
-fn report_gaps(profile: &Profile) -> bool {
-    messages::warn_of_each(profile.label_warnings());
+/// Reports the binaries that lack symbols, and what is amiss with labels and the trim.
+fn report_gaps(profile: &Profile) {
+    messages::warn_of_each(profile.warnings());
     UnsymbolizedSamples::of_profile(profile).log(&profile.machine.symbols);
-    profile.buckets().next().is_some()
 }
 
 /// Writes a file, which appears at `path` only once it is complete. `-` is standard output.
@@ -206,45 +256,58 @@ pub fn run(args: &Args) -> Result<()> {
     args.picture.check(format)?;
     view.root.check(format, None)?;
     let root = view.root.choice();
+    let is_picture = matches!(format, Format::Svg | Format::Html);
+    let trim = if is_picture { view.trim.for_pictures() } else { view.trim.for_text() };
     // Folded stacks must equal those made from the output of `script`, so they keep its default.
-    let inlines = match view.inlines.choice() {
+    let inlines = match view.inlines.choice(&trim) {
         Inlines::InDumps if format != Format::Folded => Inlines::Always,
         choice => choice,
     };
     let in_pictures = Detail { inlines, nameless: Nameless::Grouped, ..Detail::default() };
     match format {
         Format::Folded => {
-            let (profile, ..) =
-                view.profile(input, Detail { nameless: Nameless::Merged, ..in_pictures }, root)?;
+            let (profile, ..) = view.profile(
+                input,
+                Detail { nameless: Nameless::Merged, ..in_pictures },
+                &trim,
+                root,
+            )?;
             write_file(path, false, |out| export::write_folded(out, &profile))
         }
         Format::Svg => {
-            let (profile, header, chosen) = view.profile(input, in_pictures, root)?;
-            let picture = args.picture.picture(&header, &profile);
+            let (profile, header, chosen) = view.profile(input, in_pictures, &trim, root)?;
+            let picture = args.picture.picture(&header, &profile, &chosen);
             write_file(path, false, |out| flame::write_svg(out, &profile, &chosen, &picture))
         }
         Format::Html => {
             let (gathered, header, chosen) = view.read(
                 input,
-                view.only(HtmlCollector::new(in_pictures, root)),
+                view.only(HtmlCollector::new(in_pictures, trim, root, LabelChoice::All)),
                 |collector, machine| {
                     let gathered = collector.finish(machine);
-                    let has_samples = report_gaps(&gathered.0);
+                    report_gaps(&gathered.0);
+                    let has_samples = gathered.0.buckets().next().is_some();
                     (gathered, has_samples)
                 },
             )?;
-            let picture = args.picture.picture(&header, &gathered.0);
-            write_file(path, false, |out| html::write(out, gathered, &header, &chosen, &picture))
+            let profile = &gathered.0;
+            let page = PageOptions {
+                picture: args.picture.picture(&header, profile, &chosen),
+                provenance: Provenance::File {
+                    flags: view.report_flags(input, &header, profile, &chosen),
+                },
+                warnings: [chosen.warnings.clone(), profile.warnings()].concat(),
+            };
+            write_file(path, false, |out| html::write(out, gathered, &header, &chosen, &page))
         }
         Format::Pprof => {
-            let (profile, header, chosen) = view.profile(
-                input,
-                Detail { addresses: true, ..Detail::default() },
-                LabelChoice::All,
-            )?;
-            let (first, last) = profile.times.unwrap_or_default();
+            // A location has its inlined functions, unless a trim must be able to leave some out.
+            let as_frames = if trim.has_names() { inlines } else { Inlines::Never };
+            let detail = Detail { addresses: true, inlines: as_frames, ..Detail::default() };
+            let (profile, header, chosen) = view.profile(input, detail, &trim, LabelChoice::All)?;
+            let (first, length) = chosen.extent;
             let start = header.features.wall_clock(first).unwrap_or(0);
-            let span = start..start.saturating_add(last.saturating_sub(first));
+            let span = start..start.saturating_add(length);
             let form = PprofOptions {
                 inlines: inlines == Inlines::Always,
                 span,
@@ -255,12 +318,15 @@ pub fn run(args: &Args) -> Result<()> {
             write_file(path, true, |out| export::write_pprof(out, &profile, &chosen, &form))
         }
         Format::Firefox => {
-            let (timeline, header, chosen) =
-                view.read(input, view.only(Timeline::new(inlines, root)), |timeline, machine| {
-                    timeline.unsymbolized().log(&machine.symbols);
+            let (timeline, header, chosen) = view.read(
+                input,
+                view.only(Timeline::new(inlines, root, trim)),
+                |timeline, machine| {
+                    timeline.report_gaps(&machine.symbols);
                     let has_samples = !timeline.is_empty();
                     (timeline, has_samples)
-                })?;
+                },
+            )?;
             write_file(path, false, |out| timeline.write(out, &header, &chosen))
         }
     }

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use clap::ArgMatches;
 
 use super::input::{DebuginfodArgs, InputArgs};
+use super::trim::TrimArgs;
 use super::{export, record};
 use crate::format::attr::SampleType;
 use crate::format::event_name::WAITS;
@@ -36,10 +37,12 @@ pub struct Args {
     root: export::RootArgs,
     #[command(flatten)]
     servers: DebuginfodArgs,
+    #[command(flatten)]
+    trim: TrimArgs,
 }
 
 pub fn run(
-    Args { record, look, root, servers }: Args,
+    Args { record, look, root, servers, trim }: Args,
     matches: &ArgMatches,
 ) -> Result<ProcessExit> {
     let event = record.events.off_cpu.then(|| WAITS.into());
@@ -75,6 +78,7 @@ pub fn run(
         export::Args { output: Some(picture), picture: look, input, ..export::Args::default() };
     export.view.event = event;
     export.view.root = root;
+    export.view.trim = trim;
     export.view.sources.servers = servers;
     let drawn = export::run(&export);
     ending.and_then(|ending| drawn.map(|()| ending))

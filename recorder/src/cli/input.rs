@@ -25,9 +25,10 @@ use crate::pipeline::filter::Filters;
 use crate::pipeline::heap::{HeapStage, Index, Replay};
 use crate::pipeline::{Config, Consumer, Pipeline, Selection, Undecided};
 use crate::profile::frames::Inlines;
+use crate::profile::trim::Trim;
 use crate::symbols::image::{Image, open_regular};
 use crate::symbols::{Budget, Debuginfod, SymbolSources};
-use crate::views::export::OneEvent;
+use crate::views::export::{Excerpt, OneEvent};
 use crate::views::{TaskChoice, times};
 
 /// The progress bar appears only once reading has taken this long.
@@ -134,9 +135,15 @@ impl EventArg {
         consumer: C,
         read: impl FnOnce(OneEvent<'a, C>) -> Result<ReadResult<OneEvent<'a, C>>>,
     ) -> Result<ReadResult<C>> {
-        let ReadResult { consumer, machine, header, summary } =
+        let ReadResult { consumer, machine, header, summary, excerpt } =
             read(OneEvent::or_all(self.event.as_deref(), consumer))?;
-        Ok(ReadResult { consumer: consumer.into_inner(&header)?, machine, header, summary })
+        Ok(ReadResult {
+            consumer: consumer.into_inner(&header)?,
+            machine,
+            header,
+            summary,
+            excerpt,
+        })
     }
 }
 
@@ -165,9 +172,17 @@ pub struct ReadResult<C> {
     pub machine: Machine,
     pub header: Header,
     pub summary: Summary,
+    /// `None` unless `--time` or `--call` was given.
+    pub excerpt: Option<Excerpt>,
 }
 
 impl SelectArgs {
+    /// The same, but only under the trim's root.
+    pub fn under(&self, trim: &Trim) -> Self {
+        let filter = self.filter.iter().cloned().chain(trim.filter()).collect();
+        Self { filter, ..self.clone() }
+    }
+
     /// The samples that `--time` or `--call` select. This may need an extra pass over the input.
     pub fn selection(&self, input: &InputArgs) -> Result<Option<Selection>> {
         match (&self.time, self.call) {
@@ -225,10 +240,16 @@ impl SelectArgs {
         let index = if input.is_file() { Index::read(input.open()?.reader)? } else { None };
         let replay = index.map(|index| Box::new(Replay::new(index, selection.as_ref())));
         let heap = replay.map_or(HeapStage::AsListed, HeapStage::Replay);
-        let config =
-            Config { selection, filters, heap, undecided: Undecided::Drop, ..Config::default() };
+        let config = Config {
+            selection: selection.clone(),
+            filters,
+            heap,
+            undecided: Undecided::Drop,
+            ..Config::default()
+        };
         let mut pipeline = Pipeline::new(machine, config, consumer);
         let (header, mut summary) = input.open()?.read(&mut pipeline, may_show_progress)?;
+        let excerpt = selection.map(|it| Excerpt::new(it, self.call, &summary));
         pipeline.conclude(&header, &mut summary.ledger)?;
         if let Some(span) = summary.span
             && pipeline.select.has_missed_all()
@@ -239,7 +260,8 @@ impl SelectArgs {
                 warn!("--time selects no sample; they are from {}", times::span(&header, span));
             }
         }
-        Ok(ReadResult { consumer: pipeline.consumer, machine: pipeline.machine, header, summary })
+        let Pipeline { consumer, machine, .. } = pipeline;
+        Ok(ReadResult { consumer, machine, header, summary, excerpt })
     }
 }
 
@@ -312,7 +334,8 @@ impl SymbolArgs {
 
 #[derive(clap::Args, Default)]
 pub struct InlineArgs {
-    /// Show inlined functions in stacks [default: in pictures, and where stack dumps are unwound]
+    /// Show inlined functions in stacks [default: in pictures, with --root, and where stack dumps
+    /// are unwound]
     #[arg(long, overrides_with = "no_inline")]
     inline: bool,
     /// Show no inlined functions
@@ -321,10 +344,12 @@ pub struct InlineArgs {
 }
 
 impl InlineArgs {
-    pub fn choice(&self) -> Inlines {
+    /// A trim's root may be inlined, and is then found only among inlined frames.
+    pub fn choice(&self, trim: &Trim) -> Inlines {
         match (self.inline, self.no_inline) {
             (true, _) => Inlines::Always,
             (_, true) => Inlines::Never,
+            _ if trim.root.is_some() => Inlines::Always,
             _ => Inlines::InDumps,
         }
     }

@@ -24,9 +24,11 @@ mod sampler;
 mod script;
 mod selection;
 mod serve;
+mod stacks;
 mod storage;
 mod time_ranges;
 mod top;
+mod trim;
 mod values;
 
 use std::io;
@@ -67,6 +69,9 @@ pub(crate) enum Command {
     /// Watch the hottest functions live
     #[command(after_help = top::EXAMPLES)]
     Top(Box<top::Args>),
+    /// Print the stack of each thread of a running process, without stopping it
+    #[command(after_help = stacks::EXAMPLES)]
+    Stacks(Box<stacks::Args>),
     /// Record, and draw a flame graph
     #[command(after_help = flamegraph::EXAMPLES)]
     Flamegraph(Box<flamegraph::Args>),
@@ -76,7 +81,7 @@ pub(crate) enum Command {
     /// Write a recording as a flame graph, or for pprof or the Firefox Profiler
     #[command(after_help = export::EXAMPLES)]
     Export(Box<export::Args>),
-    /// Show what grew and what shrank between two recordings
+    /// Show what grew and what shrank between recordings, or fail on a regression
     #[command(after_help = diff::EXAMPLES)]
     Diff(Box<diff::Args>),
     /// List this machine's events, and the filter terms
@@ -104,8 +109,8 @@ pub(crate) enum Command {
 
 impl Command {
     fn opens_events(&self) -> bool {
-        use Command::{Doctor, Flamegraph, List, Record, Serve, Top};
-        matches!(self, Record(_) | Flamegraph(_) | Serve(_) | Top(_) | List(_) | Doctor)
+        use Command::{Doctor, Flamegraph, List, Record, Serve, Stacks, Top};
+        matches!(self, Record(_) | Flamegraph(_) | Serve(_) | Top(_) | Stacks(_) | List(_) | Doctor)
     }
 }
 
@@ -129,7 +134,8 @@ pub(crate) fn dispatch(matches: &ArgMatches) -> anyhow::Result<ProcessExit> {
         Command::Serve(args) => return serve::run(*args, flags),
         Command::Top(args) => top::run(&args, flags)?,
         Command::Export(args) => export::run(&args)?,
-        Command::Diff(args) => diff::run(&args)?,
+        Command::Diff(args) => return diff::run(&args),
+        Command::Stacks(args) => stacks::run(&args)?,
         Command::List(args) => list::run(&args)?,
         Command::Evlist(args) => evlist::run(&args)?,
         Command::BuildidList(args) => buildid_list::run(&args)?,

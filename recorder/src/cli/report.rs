@@ -10,6 +10,7 @@ use clap::parser::ValueSource;
 
 use super::input::EventArg;
 use super::input::{InlineArgs, InputArgs, SelectArgs, SymbolArgs, TaskArgs, stdout};
+use super::trim::TrimArgs;
 use super::values;
 use crate::filter::label;
 use crate::format::event_name::HEAP;
@@ -32,9 +33,10 @@ Examples:
   recorder report --sort comm,dso -n
   recorder report --stats --json";
 
-/// The flags that shape the table. They conflict with `--stats`, and the browser accepts only the
-/// last two.
-const TABLE_FLAGS: [&str; 20] = [
+/// How many of the last [`TABLE_FLAGS`] the browser accepts.
+const BROWSER_FLAGS: usize = 6;
+/// The flags that shape the table. They conflict with `--stats`.
+const TABLE_FLAGS: [&str; 24] = [
     "event",
     "time_quantum",
     "hierarchy",
@@ -55,6 +57,10 @@ const TABLE_FLAGS: [&str; 20] = [
     "inline",
     "time",
     "call",
+    "hide",
+    "root",
+    "native",
+    "no_native",
 ];
 
 #[derive(clap::Args)]
@@ -63,7 +69,7 @@ pub struct Args {
     #[arg(long)]
     stdio: bool,
     /// Open the browser, or fail
-    #[arg(long, conflicts_with_all = ["stdio", "json", "stats", "header", "header_only"], conflicts_with_all = &TABLE_FLAGS[..TABLE_FLAGS.len() - 2])]
+    #[arg(long, conflicts_with_all = ["stdio", "json", "stats", "header", "header_only"], conflicts_with_all = &TABLE_FLAGS[..TABLE_FLAGS.len() - BROWSER_FLAGS])]
     tui: bool,
     /// Print JSON
     #[arg(long, conflicts_with_all = ["field_separator", "header", "header_only"])]
@@ -124,6 +130,8 @@ pub struct Args {
     tasks: TaskArgs,
     #[command(flatten)]
     inlines: InlineArgs,
+    #[command(flatten)]
+    trim: TrimArgs,
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
@@ -200,7 +208,10 @@ impl Args {
             hierarchy: self.hierarchy,
             hides_nameless: self.hide_unresolved,
             graph,
-            inlines: self.inlines.choice(),
+            inlines: self.inlines.choice(&self.trim.for_text()),
+            trim: self.trim.for_text(),
+            filters_excerpt: (self.select.time.is_some() || self.select.call.is_some())
+                && !self.select.under(&self.trim.for_text()).filter.is_empty(),
             show_samples: self.show_nr_samples,
             separator: self.field_separator.clone(),
             percent_limit: self.percent_limit.unwrap_or(0.0),
@@ -214,13 +225,21 @@ impl Args {
     /// Reads the recording again, for who held the heap at a time.
     fn holders_at(&self, time: u64) -> Result<Vec<(Vec<String>, u64)>> {
         let selection = Selection::until(self.select.selection(&self.input)?.as_ref(), time);
+        let trim = self.trim.for_text();
         let detail = Detail { nameless: Nameless::Grouped, ..Detail::default() };
         let heap = OneEvent::new(
             Some(HEAP),
-            Collector::new(Breakdown { stack: true, detail, ..Breakdown::default() }),
+            Collector::new(Breakdown { stack: true, detail, ..Breakdown::default() })
+                .with_trim(trim.clone()),
         );
         let read = messages::muted(|| {
-            self.select.read_selected(Some(selection), &self.input, &self.sources, heap, false)
+            self.select.under(&trim).read_selected(
+                Some(selection),
+                &self.input,
+                &self.sources,
+                heap,
+                false,
+            )
         })?;
         Ok(heap::holders(&read.consumer.into_inner(&read.header)?.finish(read.machine)))
     }
@@ -228,11 +247,8 @@ impl Args {
     /// Whether to open the browser. It does not use the flags that shape a text report, so any of
     /// those flags selects text.
     fn wants_browser(&self, matches: &ArgMatches) -> bool {
-        let is_given = |flag: &&str| {
-            !["time", "call"].contains(flag)
-                && matches.value_source(flag) == Some(ValueSource::CommandLine)
-        };
-        let wants_text = TABLE_FLAGS
+        let is_given = |flag: &&str| matches.value_source(flag) == Some(ValueSource::CommandLine);
+        let wants_text = TABLE_FLAGS[..TABLE_FLAGS.len() - BROWSER_FLAGS]
             .iter()
             .chain(&["stdio", "json", "stats", "header", "header_only"])
             .any(is_given);
@@ -247,7 +263,7 @@ impl Args {
 
 pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     if args.wants_browser(matches) {
-        return super::browse::run(&args.input, &args.select, &args.sources);
+        return super::browse::run(&args.input, &args.select, &args.sources, &args.trim.for_text());
     }
     ensure!(!args.tui, "--tui needs a terminal, and a recording that is a file; use --stdio");
     let options = args.options();
@@ -262,8 +278,9 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         (None, read.header, read.summary)
     } else {
         let mut read = args.event.read(options.collector(), |it| {
-            args.select.read(&args.input, &args.sources, it, true)
+            args.select.under(&options.trim).read(&args.input, &args.sources, it, true)
         })?;
+        options.trim.check(&read.header)?;
         if let Some(history) =
             read.summary.ledger.heap_history.as_mut().filter(|it| it.peak_bytes > 0)
         {
@@ -289,7 +306,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         (None, false) => {}
     }
     out.flush()?;
-    messages::warn_of_each(profile.iter().flat_map(|it| it.label_warnings()));
+    messages::warn_of_each(profile.iter().flat_map(|it| it.warnings()));
     if let Some(profile) = profile
         && options.sort.contains(&SortKey::Sym)
     {

@@ -7,6 +7,7 @@ use log::warn;
 
 use super::input::EventArg;
 use super::input::{InlineArgs, InputArgs, ReadResult, SelectArgs, SymbolArgs, TaskArgs, stdout};
+use super::trim::TrimArgs;
 use super::values;
 use crate::format::record::Kind;
 use crate::messages;
@@ -34,7 +35,7 @@ pub struct Args {
     #[arg(long)]
     ns: bool,
     /// Print no stacks
-    #[arg(short = 'G', long)]
+    #[arg(short = 'G', long, conflicts_with = "hide")]
     hide_call_graph: bool,
     /// Print at most this many entries of each stack
     #[arg(long, value_name = "N")]
@@ -46,6 +47,8 @@ pub struct Args {
     tasks: TaskArgs,
     #[command(flatten)]
     inlines: InlineArgs,
+    #[command(flatten)]
+    trim: TrimArgs,
     #[command(flatten)]
     show: ShowArgs,
     #[command(flatten)]
@@ -126,12 +129,13 @@ pub fn run(args: &Args) -> Result<()> {
         nanoseconds: args.ns,
         hide_stacks: args.hide_call_graph,
         max_stack: args.max_stack.unwrap_or(usize::MAX),
-        inlines: args.inlines.choice(),
+        inlines: args.inlines.choice(&args.trim.for_text()),
+        trim: args.trim.for_text(),
     };
     let script = Script::new(stdout()?, &options);
     let may_show_progress = !std::io::stdout().is_terminal();
-    let ReadResult { consumer, machine, header, summary } = args.event.read(script, |it| {
-        args.select.read_selected(
+    let ReadResult { consumer, machine, header, summary, .. } = args.event.read(script, |it| {
+        args.select.under(&options.trim).read_selected(
             options.selection.clone(),
             &args.input,
             &args.sources,

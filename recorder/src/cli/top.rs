@@ -9,6 +9,7 @@ use log::warn;
 
 use super::input::stdout;
 use super::selection::{EventArgs, TargetArgs};
+use super::trim::TrimArgs;
 use super::values;
 use crate::format::Header;
 use crate::format::attr::SampleType;
@@ -19,6 +20,7 @@ use crate::plan::Purpose;
 use crate::plan::options::{CallGraph, Options, Sampling, WaitOptions};
 use crate::profile::calls::{CallCollector, CallGraphs};
 use crate::profile::labels::Labels;
+use crate::profile::trim::Trim;
 use crate::record::Live;
 use crate::symbols::Symbols;
 use crate::views::browser::{ProfileSource, SourceUpdate, browse, print_regularly};
@@ -49,7 +51,7 @@ pub struct Args {
     #[arg(long, value_name = "METHOD", value_parser = values::stack_method, overrides_with = "no_stacks")]
     call_graph: Option<CallGraph>,
     /// No stacks, which costs less and shows no callers
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["hide", "root"])]
     no_stacks: bool,
     /// Show the functions of Python, Ruby, PHP and Java
     #[arg(long, conflicts_with = "no_stacks")]
@@ -61,6 +63,8 @@ pub struct Args {
     #[arg(short = 'E', long, value_name = "N", default_value_t = 20, requires = "stdio")]
     entries: usize,
     #[command(flatten)]
+    trim: TrimArgs,
+    #[command(flatten)]
     events: EventArgs,
     #[command(flatten)]
     target: TargetArgs,
@@ -68,6 +72,7 @@ pub struct Args {
 
 struct Top {
     options: Options,
+    trim: Trim,
     live: Live<CallCollector<true>>,
     filter: String,
     delay: Duration,
@@ -106,7 +111,7 @@ impl ProfileSource for Top {
         let mut options = self.options.clone();
         let filters = if text.is_empty() { Vec::new() } else { vec![text.to_owned()] };
         options.set_filters(&filters);
-        self.live = Live::start(&options, CallCollector::default())?;
+        self.live = start(&options, &self.trim)?;
         self.options = options;
         self.filter = text.into();
         Ok(())
@@ -124,7 +129,7 @@ impl ProfileSource for Top {
             warn!(
                 "started afresh, since the functions, calls and labels so far take too much memory"
             );
-            *self.calls_mut() = CallGraphs::default();
+            *self.calls_mut() = CallGraphs::new(self.trim.clone());
         }
         if let Some(heap) = self.header().events.of_kind(EventKind::Heap) {
             self.calls_mut().graphs.get_mut(heap).map(std::mem::take);
@@ -154,6 +159,12 @@ impl Top {
     fn calls_mut(&mut self) -> &mut CallGraphs {
         &mut self.live.view.processor.parts().1.consumer.0
     }
+}
+
+fn start(options: &Options, trim: &Trim) -> Result<Live<CallCollector<true>>> {
+    let mut options = options.clone();
+    options.events.iter_mut().for_each(|event| event.filters.extend(trim.filter()));
+    Live::start(&options, CallCollector(CallGraphs::new(trim.clone())))
 }
 
 pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
@@ -195,11 +206,13 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
     if options.records_allocations() {
         options.sampling.aggregate = None;
     }
-    let live = Live::start(&options, CallCollector::default())?;
+    let trim = args.trim.for_text();
+    let live = start(&options, &trim)?;
     let filter = options.events[0].filters.join(", ");
     let next_update = Instant::now() + args.delay / 4;
     let mut top = Top {
         options,
+        trim,
         live,
         filter,
         delay: args.delay,

@@ -158,6 +158,22 @@ pub fn describe_terms() -> impl Iterator<Item = (String, String)> {
         .chain([(format!("{}NAME", label::PREFIX), "text, a glob or a number".into())])
 }
 
+/// A clause that tests a term for exactly this text. Where a filter cannot quote that, it is a pattern
+/// with `?` for each character that cannot be typed.
+pub fn equality(term: &str, text: &[u8]) -> String {
+    let shown = crate::text::printable(text);
+    if shown.as_bytes() == text && !shown.ends_with('\\') && !shown.contains("\\\"") {
+        return format!("{term} == \"{}\"", shown.replace('"', "\\\""));
+    }
+    let escaped = |c: char| match c {
+        '\\' | '"' | '*' | '?' | '[' => format!("\\{c}"),
+        _ if crate::text::printable(c.to_string().as_bytes()) != c.to_string() => "?".into(),
+        _ => c.into(),
+    };
+    let pattern = String::from_iter(String::from_utf8_lossy(text).chars().map(escaped));
+    format!("{term} ~ \"{pattern}\"")
+}
+
 /// Finds the errors that do not depend on the event.
 pub fn check_syntax(texts: &[String]) -> Result<(), Error> {
     parse_each(texts, |_, _| Ok(()))

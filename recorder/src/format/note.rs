@@ -74,6 +74,8 @@ impl Counter {
     pub const PROBE_PEAK: Self = Self(36);
     /// Nonzero if probes went over their budget, which ended the recording.
     pub const OVER_BUDGET: Self = Self(37);
+    /// For how long sampling was on.
+    pub const SAMPLED_NS: Self = Self(39);
     const FIRST_OF_HEAP: u64 = 900;
     const FIRST_OF_LENGTHS: u64 = 1000;
     const FIRST_OF_CALLS: u64 = 2000;

@@ -12,6 +12,7 @@ mod exports;
 pub mod fake;
 mod frames;
 pub mod java;
+mod own_code;
 mod php;
 mod python;
 mod ruby;
@@ -23,6 +24,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use recorder_common::interpreter::{Interpreter, Layout, Memory, Thread};
+
+pub use own_code::is_own_code;
 
 use crate::format::interpreted::{Code, InterpretedStack};
 use crate::symbols::image::Image;

@@ -61,7 +61,7 @@ pub trait Consumer {
 
     fn sample(&mut self, header: &Header, machine: &mut Machine, sample: &Sample) -> Result<()>;
 
-    /// Whether the consumer draws wakers above their waits. It then gets a wait that has several
+    /// Whether the consumer draws wakers beyond the leaves of their waits. It then gets a wait that has several
     /// wakers in as many parts, each after a call of [`Self::woken_by`].
     fn draws_wakers(&self) -> bool {
         false

@@ -21,6 +21,14 @@ impl Selection {
         Self { ranges, thread }
     }
 
+    pub fn ranges(&self) -> &[RangeInclusive<u64>] {
+        &self.ranges
+    }
+
+    pub fn thread(&self) -> Option<Tid> {
+        self.thread
+    }
+
     /// `None` unless it is one range of all threads.
     pub fn start_of_only_range(&self) -> Option<u64> {
         (self.ranges.len() == 1 && self.thread.is_none()).then(|| *self.ranges[0].start())

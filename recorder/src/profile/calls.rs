@@ -9,6 +9,8 @@ use recorder_common::waits::State;
 use super::cache::AddressCache;
 use super::histogram::{Histogram, Weight};
 use super::labels::{LabelChoice, LabelSet, Labels};
+use super::trim::{self, ALL_HIDDEN, Traits, Trim};
+use crate::format::event_kind::SampleRole;
 use crate::format::ledger::entry;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
@@ -143,6 +145,7 @@ pub struct Function {
     /// Set if this entry stands for a function's time off the CPU in this state. `name` then ends
     /// with the state.
     pub state: Option<State>,
+    traits: Traits,
 }
 
 /// The call graphs of all events, and their functions. It has its own copies of all names, so the
@@ -167,9 +170,16 @@ pub struct CallGraphs {
     /// A reused buffer for a sample's stack.
     stack: Vec<FunctionId>,
     graph_of_event: Vec<Option<usize>>,
+    trim: Trim,
+    /// The entry for [`ALL_HIDDEN`].
+    placeholder: Option<FunctionId>,
 }
 
 impl CallGraphs {
+    pub fn new(trim: Trim) -> Self {
+        Self { trim, ..Self::default() }
+    }
+
     pub fn function(&self, id: FunctionId) -> &Function {
         &self.functions[id as usize]
     }
@@ -241,7 +251,9 @@ impl CallGraphs {
                     (None, Some(start)) => nameless_function(binary, start).into(),
                     (None, None) => bracketed(binary),
                 };
+                let function = trim::Function { dso, symbol, inlined: None };
                 self.functions.push(Function {
+                    traits: self.trim.traits(symbols, &function, || name.to_vec()),
                     binary: binary.clone(),
                     name: name.into(),
                     mode,
@@ -265,8 +277,38 @@ impl CallGraphs {
                 mode: *mode,
                 start: *start,
                 state: Some(state),
+                traits: Traits::default(),
             };
             self.functions.push(waiting);
+            self.functions.len() as FunctionId - 1
+        })
+    }
+
+    /// `stack` has the function that the sample counts for, and then its call chain.
+    fn trim_stack(&mut self, sample: &Sample, stack: &mut Vec<FunctionId>) {
+        let leaf = stack[0];
+        if stack.len() == 1 {
+            stack.push(leaf);
+        }
+        let has_root = sample.attr.role() != SampleRole::Cause;
+        let is_rooted = self.trim.apply(stack, 1, has_root, |id| self.function(id).traits);
+        let Function { traits, mode, .. } = *self.function(leaf);
+        if (traits.is_hidden || is_rooted) && !stack[1..].contains(&leaf) {
+            let in_same_mode = stack[1..].iter().find(|&&id| self.function(id).mode == mode);
+            stack[0] = in_same_mode.or(stack.get(1)).copied().unwrap_or_else(|| self.placeholder());
+        }
+    }
+
+    fn placeholder(&mut self) -> FunctionId {
+        *self.placeholder.get_or_insert_with(|| {
+            self.functions.push(Function {
+                binary: Vec::new(),
+                name: ALL_HIDDEN.into(),
+                mode: Mode::User,
+                start: None,
+                state: None,
+                traits: Traits::default(),
+            });
             self.functions.len() as FunctionId - 1
         })
     }
@@ -281,6 +323,9 @@ impl CallGraphs {
             [(sample.mode(), sample.own_address())].into_iter().chain(sample.frames())
         {
             stack.push(self.function_at(thread, mode, address));
+        }
+        if self.trim.is_active() {
+            self.trim_stack(sample, &mut stack);
         }
         if let Some(state) = sample.off_cpu_state() {
             stack[0] = self.waiting_in(stack[0], state);
@@ -309,7 +354,6 @@ impl CallGraphs {
 
 /// The consumer that fills [`CallGraphs`]. With `LIVE`, the machine evicts what is no longer used. For a
 /// file it keeps everything, so that any function can be annotated afterwards.
-#[derive(Default)]
 pub struct CallCollector<const LIVE: bool>(pub CallGraphs);
 
 impl<const LIVE: bool> Consumer for CallCollector<LIVE> {

@@ -12,6 +12,7 @@ use super::histogram::{Histogram, Weight};
 use super::intern::Interner;
 use super::labels::{LabelChoice, LabelSet, Labels};
 use super::stacks::{Stack, StackTable};
+use super::trim::Trim;
 use crate::format::event_kind::SampleRole;
 use crate::format::record::{Mode, Record};
 use crate::format::sample::Sample;
@@ -119,8 +120,6 @@ pub struct Profile {
     pub labels: Labels,
     contexts: Interner<Context>,
     stack_hits: Histogram<StackHit>,
-    /// The times of the first and the latest sample.
-    pub times: Option<(u64, u64)>,
     /// For allocations, the largest weight of a sample that stands for more than its own block.
     pub alloc_interval: Option<u64>,
 }
@@ -141,7 +140,6 @@ pub struct Collector {
     stack_hits: Histogram<StackHit>,
     scratch: Vec<FrameId>,
     saw_kernel: bool,
-    times: Option<(u64, u64)>,
     alloc_interval: Option<u64>,
 }
 
@@ -157,10 +155,14 @@ impl Collector {
         Self { labels: Labels::new(choice), ..self }
     }
 
+    pub fn with_trim(mut self, trim: Trim) -> Self {
+        self.breakdown.stack |= trim.has_names();
+        self.frames.trim = trim;
+        self
+    }
+
     #[inline(always)]
     fn context_of(&mut self, machine: &mut Machine, sample: &Sample) -> (u32, Version) {
-        let times = self.times.get_or_insert((u64::MAX, 0));
-        *times = (times.0.min(sample.start()), sample.time);
         match &self.streak {
             Some(streak) if streak.includes(sample, self.label_set) => {
                 (streak.context, streak.version)
@@ -187,7 +189,11 @@ impl Collector {
         let (context, version) = self.context_of(machine, sample);
         let is_block = sample.attr.role() == SampleRole::Memory;
         let weight = if is_block { self.weigh_block(sample) } else { Weight::of(sample) };
-        if self.breakdown.stack && (!sample.callchain.is_empty() || self.frames.is_marked(sample)) {
+        if self.breakdown.stack
+            && (!sample.callchain.is_empty()
+                || self.frames.is_marked(sample)
+                || self.frames.trim.has_names())
+        {
             self.resolve_inlines(sample);
             self.add_stack(machine, sample, context, weight);
             return;
@@ -216,9 +222,10 @@ impl Collector {
         const MAX_PARTS: u64 = 1 << 16;
         let mut part = *wait;
         let start = wait.start();
-        let first = self.times.map_or(start, |(first, _)| first.min(start));
+
         let waker = self.frames.waker.clone();
         if wait.period / step < MAX_PARTS {
+            // A part has the time of its start, so that it falls into its step.
             part.time = start;
             while let Some(next) =
                 (part.time - part.time % step).checked_add(step.get()).filter(|&it| it < wait.time)
@@ -231,8 +238,6 @@ impl Collector {
             part.period = wait.period - (part.time - start);
         }
         self.add(machine, &part);
-        // A part has the time of its start, so that it falls into its step.
-        self.times = Some((first, wait.time));
     }
 
     /// Resolves [`Inlines::InDumps`] to `Always` or `Never`, by the first sample with a stack.
@@ -300,7 +305,9 @@ impl Collector {
         let mode = sample.mode();
         self.scratch.clear();
         self.scratch.extend(self.frames.at_address(&thread, mode, sample.own_address()).last());
-        self.frames.push_stack(&thread, sample, &mut self.scratch);
+        let is_rooted = self.frames.push_stack(&thread, sample, &mut self.scratch);
+        self.scratch[0] =
+            self.frames.leaf_after_trim(self.scratch[0], &self.scratch[1..], is_rooted);
         if self.breakdown.hides_nameless {
             if self.is_hidden(self.scratch[0]) {
                 return None;
@@ -308,7 +315,7 @@ impl Collector {
             self.scratch.retain(|&id| !self.frames.get(id).is_nameless());
         }
         let (leaf, chain) = (self.scratch[0], self.stacks.intern(&self.scratch[1..]));
-        let hit = StackHit { context, leaf, chain, is_cut: sample.is_cut() };
+        let hit = StackHit { context, leaf, chain, is_cut: sample.is_cut() && !is_rooted };
         let number = self.stack_hits.cell(hit);
         self.stack_hits.add_to(number, weight);
         Some(number)
@@ -343,8 +350,8 @@ impl Collector {
                 self.stack_hits.add(hit, weight);
             }
         }
-        let Self { frames, contexts, stacks, labels, stack_hits, times, alloc_interval, .. } = self;
-        Profile { machine, frames, contexts, stacks, labels, stack_hits, times, alloc_interval }
+        let Self { frames, contexts, stacks, labels, stack_hits, alloc_interval, .. } = self;
+        Profile { machine, frames, contexts, stacks, labels, stack_hits, alloc_interval }
     }
 }
 
@@ -360,9 +367,12 @@ impl Profile {
         Bucket { context: self.contexts.get(context), leaf, chain, is_cut, weight }
     }
 
-    /// See [`Labels::warnings`].
-    pub fn label_warnings(&self) -> Vec<String> {
-        self.labels.warnings(self.buckets().map(|it| (it.context.labels, it.weight.samples)))
+    /// What is amiss with its labels and its trim.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings =
+            self.labels.warnings(self.buckets().map(|it| (it.context.labels, it.weight.samples)));
+        warnings.extend(self.frames.trim_warnings(&self.machine.symbols));
+        warnings
     }
 
     /// The frames of the bucket's call chain, leaf first, or only its leaf if it has no chain.

@@ -3,17 +3,19 @@
 
 use std::borrow::Cow;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use recorder_common::waits::State;
 
 use super::cache::AddressCache;
 use super::intern::{Interner, SliceInterner};
+use super::trim::{self, ALL_HIDDEN, Code, Traits, Trim};
 use crate::format::attr::Attr;
+use crate::format::event_kind::SampleRole;
 use crate::format::record::Mode;
 use crate::format::sample::Sample;
 use crate::machine::ThreadView;
 use crate::symbols::{DsoId, Origin, Place, SymbolId, Symbols};
-use crate::text::{bracketed, nameless_function};
+use crate::text::{bracketed, nameless_function, printable};
 
 pub type FrameId = u32;
 
@@ -44,7 +46,7 @@ pub struct Frame {
     pub line: Option<TextId>,
     /// Only with [`Detail::addresses`].
     pub offset: Option<u64>,
-    /// Whether the frame belongs to a waker's stack, which is shown above the wait that it ended.
+    /// Whether the frame belongs to a waker's stack, which is shown beyond the leaf of the wait that it ended.
     pub is_waker: bool,
 }
 
@@ -84,8 +86,10 @@ pub enum Nameless {
     /// By offset.
     #[default]
     ByOffset,
-    /// By function, where the unwind tables give its bounds.
+    /// By function, where the unwind tables give its bounds. The rest of a DSO is one function.
     Grouped,
+    /// The same, but the rest goes by offset.
+    GroupedOrByOffset,
     /// All of a DSO is one function.
     Merged,
 }
@@ -131,8 +135,11 @@ pub const WAKER_MARK: &str = " (waker)";
 #[derive(Default)]
 pub struct Frames {
     pub detail: Detail,
-    /// The DSOs in which all functions without a symbol share one label.
-    pub ungrouped: HashSet<DsoId>,
+    pub trim: Trim,
+    /// For each frame that a trim has seen.
+    traits: Vec<Traits>,
+    /// Whether some of those are a script's.
+    has_scripts: bool,
     tables: Tables,
     by_address: AddressCache<Expansion>,
     /// The waker's stack for the next wait, leaf first.
@@ -140,8 +147,8 @@ pub struct Frames {
 }
 
 impl Frames {
-    pub fn new(detail: Detail) -> Self {
-        Self { detail, ..Self::default() }
+    pub fn new(detail: Detail, trim: Trim) -> Self {
+        Self { detail, trim, ..Self::default() }
     }
 
     #[inline]
@@ -195,7 +202,7 @@ impl Frames {
         self.label_frame(name.as_bytes(), false)
     }
 
-    /// Saves a waker's stack, which [`Self::push_stack`] puts above the stack of the next wait.
+    /// Saves a waker's stack, which [`Self::push_stack`] puts beyond the leaf of the next wait.
     pub fn note_waker(&mut self, thread: &ThreadView, waker: &Sample) {
         let mut stack = Vec::new();
         self.push_stack(thread, waker, &mut stack);
@@ -216,14 +223,21 @@ impl Frames {
 
     /// Appends the sample's frames, leaf first: its call chain, or its sampled address if it has no
     /// chain. For a wait, its waker's frames and a label with its state come first.
+    ///
+    /// Returns whether the stack was trimmed to begin at `--root`.
     #[inline]
-    pub fn push_stack(&mut self, thread: &ThreadView, sample: &Sample, stack: &mut Vec<FrameId>) {
+    pub fn push_stack(
+        &mut self,
+        thread: &ThreadView,
+        sample: &Sample,
+        stack: &mut Vec<FrameId>,
+    ) -> bool {
         if let Some(state) = sample.off_cpu_state() {
             self.push_state_and_waker(state, stack);
         }
         let before = stack.len();
-        let wants_call_sites =
-            self.detail.inlines == Inlines::Always && sample.attr.user_stack().is_walked();
+        let wants_call_sites = (self.detail.inlines == Inlines::Always || self.detail.addresses)
+            && sample.attr.user_stack().is_walked();
         let mut is_past_user_leaf = false;
         for (mode, address) in sample.frames() {
             let is_walked_frame = wants_call_sites && mode == Mode::User;
@@ -237,9 +251,98 @@ impl Frames {
         if stack.len() == before {
             stack.extend_from_slice(self.at_address(thread, sample.mode(), sample.ip));
         }
+        let is_rooted = self.trim_stack(&thread.machine.symbols, sample, stack, before, |id| id);
+        if stack.len() == before {
+            stack.push(self.label_frame(ALL_HIDDEN.as_bytes(), false));
+        }
         if self.is_marked(sample) {
             stack.push(self.label_frame(UNDECIDED.as_bytes(), false));
         }
+        is_rooted
+    }
+
+    /// See [`Trim::apply`]. `id` gives an entry's frame. A waker's stack has no root.
+    #[inline]
+    pub fn trim_stack<T: Copy>(
+        &mut self,
+        symbols: &Symbols,
+        sample: &Sample,
+        stack: &mut Vec<T>,
+        start: usize,
+        id: impl Fn(T) -> FrameId,
+    ) -> bool {
+        if self.trim.is_active() && self.traits.len() < self.all().len() {
+            self.add_traits(symbols);
+        }
+        let has_root = sample.attr.role() != SampleRole::Cause;
+        (self.has_scripts || self.trim.has_names())
+            && self.trim.apply(stack, start, has_root, |it| self.traits[id(it) as usize])
+    }
+
+    #[cold]
+    fn add_traits(&mut self, symbols: &Symbols) {
+        while let Some(frame) = self.all().get(self.traits.len()) {
+            let traits = self.traits_under(&self.trim, symbols, frame);
+            self.has_scripts |= matches!(traits.code, Code::Interpreted | Code::Compiled);
+            self.traits.push(traits);
+        }
+    }
+
+    fn traits_under(&self, trim: &Trim, symbols: &Symbols, frame: &Frame) -> Traits {
+        let (symbol, inlined) = match frame.function {
+            Function::Symbol(symbol) => (Some(symbol), None),
+            Function::Inlined { name, .. } => (None, Some(self.text(name))),
+            _ => (None, None),
+        };
+        let function = trim::Function { dso: frame.dso, symbol, inlined };
+        trim.traits(symbols, &function, || self.label(symbols, frame).into())
+    }
+
+    /// A warning for each pattern of `--hide` that matches no frame.
+    pub fn trim_warnings(&self, symbols: &Symbols) -> impl Iterator<Item = String> {
+        let hidden = || self.all().iter().zip(&self.traits).filter(|it| it.1.is_hidden);
+        let unmatched = self.trim.hidden.iter().filter(move |&pattern| {
+            let alone = Trim { hidden: vec![pattern.clone()], ..Trim::default() };
+            !hidden().any(|(frame, _)| self.traits_under(&alone, symbols, frame).is_hidden)
+        });
+        unmatched.map(|(text, _)| {
+            format!(
+                "`{}` hides no function; a pattern must match a whole name, as 'tokio::*' does",
+                printable(text.as_bytes())
+            )
+        })
+    }
+
+    /// Whether the trim may have left out some of a runtime's frames.
+    pub fn has_hidden_runtime(&self) -> bool {
+        let is_runtime = |it: &Traits| matches!(it.code, Code::Runtime | Code::Generated);
+        self.trim.hides_runtime && self.has_scripts && self.traits.iter().any(is_runtime)
+    }
+
+    /// The frame that a sample counts for, once its `stack` is trimmed. `leaf` is the one before.
+    pub fn leaf_after_trim(&self, leaf: FrameId, stack: &[FrameId], is_rooted: bool) -> FrameId {
+        let is_hidden = self.traits.get(leaf as usize).is_some_and(|it| it.is_hidden);
+        if !(is_hidden || is_rooted) || stack.contains(&leaf) {
+            return leaf;
+        }
+        // A wait counts for where it left user space, and has the kernel's frames above that.
+        let mode = self.get(leaf).mode;
+        let own = || stack.iter().copied().filter(|&id| !self.get(id).is_waker);
+        let code = || own().filter(|&id| !self.get(id).is_label());
+        // An inlined function has no time of its own, unless it is all that is left.
+        let is_called = |&id: &FrameId| !matches!(self.get(id).function, Function::Inlined { .. });
+        let in_same_mode = || code().filter(|&id| self.get(id).mode == mode);
+
+        (in_same_mode().find(is_called).or_else(|| in_same_mode().next_back()))
+            .or_else(|| code().find(is_called))
+            .or_else(|| code().next())
+            .or_else(|| own().find(|&id| self.is_placeholder(self.get(id))))
+            .unwrap_or(leaf)
+    }
+
+    /// Whether the frame is [`ALL_HIDDEN`].
+    pub fn is_placeholder(&self, frame: &Frame) -> bool {
+        matches!(frame.function, Function::Label(text) if self.text(text) == ALL_HIDDEN.as_bytes())
     }
 
     /// Whether the sample's stack gets the frame [`UNDECIDED`], even if it has no call chain.
@@ -253,9 +356,7 @@ impl Frames {
     pub fn label<'a>(&'a self, symbols: &'a Symbols, frame: &Frame) -> Cow<'a, [u8]> {
         let binary = &symbols.dso(frame.dso).short_name;
         let name = match frame.function {
-            Function::Nameless(start) if !self.ungrouped.contains(&frame.dso) => {
-                nameless_function(binary, start).into()
-            }
+            Function::Nameless(start) => nameless_function(binary, start).into(),
             function => self.name(symbols, function).unwrap_or_else(|| bracketed(binary)),
         };
         if frame.is_waker && !frame.is_label() {
@@ -286,10 +387,12 @@ impl Tables {
     fn outermost(&mut self, symbols: &Symbols, place: Place, mode: Mode, detail: Detail) -> Frame {
         let symbol = symbols.symbol_at(place);
         let unknown = || match detail.nameless {
-            Nameless::ByOffset => Function::Unknown(place.offset),
-            Nameless::Grouped if let Some(range) = symbols.nameless_function_at(place) => {
+            Nameless::Grouped | Nameless::GroupedOrByOffset
+                if let Some(range) = symbols.nameless_function_at(place) =>
+            {
                 Function::Nameless(range.start)
             }
+            Nameless::ByOffset | Nameless::GroupedOrByOffset => Function::Unknown(place.offset),
             _ => Function::Unknown(0),
         };
         let line = detail.lines.then(|| self.texts.intern(&source_line(symbols, place, symbol)));
@@ -329,9 +432,8 @@ impl Tables {
                     _ => None,
                 };
                 outermost.line = line.or(outermost.line);
-                if depth + 1 < scopes.len()
-                    && let Some(name) = &scope.function
-                {
+                if depth + 1 < scopes.len() {
+                    let name = scope.function.as_deref().unwrap_or(b"??");
                     let function = Function::Inlined { name: self.texts.intern(name), into };
                     self.expansions.push(self.frames.intern(Frame { function, ..outermost }));
                 }

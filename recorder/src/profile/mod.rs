@@ -8,3 +8,4 @@ pub mod histogram;
 pub mod intern;
 pub mod labels;
 pub mod stacks;
+pub mod trim;

@@ -1,4 +1,4 @@
-//! A recording whose pipeline runs on the caller's thread and feeds a view, for `top` and `doctor`.
+//! A recording whose pipeline runs on the caller's thread and feeds a view, for `top`, `stacks` and `doctor`.
 
 use std::time::Instant;
 
@@ -101,6 +101,23 @@ impl<C: Consumer> Live<C> {
         self.session.flush_histograms()?;
         self.view.work()?;
         self.view.processor.list_heap()
+    }
+
+    /// Like [`Self::drain`], but leaves the records in the queue. Reading binaries for them could take
+    /// seconds, in which the target would go on being sampled.
+    pub fn drain_only(&mut self) -> Result<()> {
+        self.session.drain().map(drop)
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        self.session.set_sampling(true)
+    }
+
+    /// Stops sampling, which ends the waits that are going on, and delivers every sample.
+    pub fn stop(&mut self) -> Result<()> {
+        self.session.set_sampling(false)?;
+        // A round of records is passed on only once the next one has been drained.
+        (0..3).try_for_each(|_| self.collect())
     }
 
     pub fn targets_ended(&self) -> bool {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use hyper::{Method, Request, StatusCode};
+use hyper::{Method, Request, StatusCode, header};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
@@ -14,7 +14,7 @@ use super::access::{Access, Connection};
 use super::query::{ProfileKind, Query, ServerConfig, TimeRange};
 use super::render::RenderJob;
 use super::reply::{Reply, TEXT};
-use super::{metrics, targets};
+use super::{error_page, metrics, targets, times};
 use crate::host::clock::Clock;
 use crate::output::window::{MAX_SERVICES, Mark, Start, Window};
 
@@ -37,7 +37,7 @@ const INDEX: &str = "\
 /targets               each service and container, for HTTP service discovery
 /metrics               the ledger and recorder's own cost, for Prometheus
 
-The first five take seconds=N or last=TIME, filter=EXPR and service=NAME.
+The first five take seconds=N, last=TIME or from=DATE&to=DATE, filter=EXPR and service=NAME.
 ";
 
 pub struct Handler {
@@ -84,7 +84,14 @@ impl Handler {
         starts_waiting: impl FnOnce(),
     ) -> Reply {
         let reply = self.route(request, connection, starts_waiting).await;
-        let reply = reply.unwrap_or_else(|refusal| refusal);
+        let mut reply = reply.unwrap_or_else(|refusal| refusal);
+        let accepted = request.headers().get(header::ACCEPT);
+        if request.uri().path() == "/flamegraph"
+            && [StatusCode::BAD_REQUEST, StatusCode::NOT_FOUND].contains(&reply.status)
+            && accepted.is_some_and(|types| types.as_bytes().starts_with(b"text/html"))
+        {
+            reply = error_page::wrap(reply, request.uri().query().unwrap_or_default());
+        }
         *self.replies.borrow_mut().entry(reply.status.as_u16()).or_default() += 1;
         reply
     }
@@ -164,13 +171,24 @@ impl Handler {
                 let oldest = end.time.saturating_sub(self.window.size().length.as_nanos() as u64);
                 (Start::At(oldest.max(self.window.contents().start())), end)
             }
+            TimeRange::Between(from, _) => (Start::At(from), self.end_of(&query, now()).await?),
             TimeRange::Last(length) => {
                 let end = self.end_of(&query, now()).await?;
                 (Start::At(end.time.saturating_sub(length.as_nanos() as u64)), end)
             }
         };
+        let (start, cut) = match query.time_range {
+            TimeRange::Between(_, to) => (start, Some(to.unwrap_or(times::rounded(end.time)))),
+            // A page has exactly what the dates that it pins would give.
+            TimeRange::Next(_) | TimeRange::Last(_)
+                if query.profile_kind == ProfileKind::FlameGraph =>
+            {
+                (Start::At(times::rounded(start.time())), Some(times::rounded(end.time)))
+            }
+            _ => (start, None),
+        };
         let (client, rendered) = oneshot::channel();
-        let _ = self.jobs.send(RenderJob { query: query.clone(), start, end, client });
+        let _ = self.jobs.send(RenderJob { query: query.clone(), start, end, cut, client });
         let reply = rendered.await.map_err(|_| {
             Reply::unavailable("profiles can no longer be made; see recorder's log")
         })?;

@@ -6,6 +6,7 @@
 
 mod access;
 mod connections;
+mod error_page;
 mod handler;
 mod members;
 mod metrics;
@@ -13,6 +14,7 @@ mod query;
 mod render;
 mod reply;
 mod targets;
+mod times;
 mod token;
 
 use std::net::{SocketAddr, TcpListener};

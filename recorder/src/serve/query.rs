@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use recorder_common::field::Field;
 
 use super::targets::OTHER;
+use super::times;
 use crate::filter::mentions;
 use crate::filter::predicate::Predicate;
 use crate::format::Header;
@@ -15,9 +16,11 @@ use crate::format::event_kind::SampleRole;
 use crate::format::event_name::{ALLOC, HEAP};
 use crate::format::event_name::{WAITS, split_core_pmu};
 use crate::format::labels::Selector;
+use crate::host::clock::Clock;
 use crate::machine::owner::Service;
 use crate::pipeline::filter::compile;
 use crate::profile::labels::LabelChoice;
+use crate::profile::trim::Trim;
 use crate::quantity;
 use crate::text::{short_time, shortened};
 use crate::views::export::choose_events;
@@ -42,6 +45,8 @@ pub enum TimeRange {
     Next(Duration),
     /// `last=`: up to now.
     Last(Duration),
+    /// `from=` and perhaps `to=`, by the monotonic clock.
+    Between(u64, Option<u64>),
     /// The whole window, and all blocks that are in use, however old.
     All,
 }
@@ -61,6 +66,9 @@ pub struct Query {
     /// Whether the profile has samples of `heap`.
     pub has_heap: bool,
     pub labels: LabelChoice,
+    /// See [`ServerConfig::shows_labels`].
+    pub shows_labels: bool,
+    pub trim: Trim,
 }
 
 /// What a query is checked against: the recorded events, and what the server allows.
@@ -85,6 +93,11 @@ struct Parameters {
     service: Option<String>,
     merge: Option<String>,
     by: Option<String>,
+    from: Option<String>,
+    to: Option<String>,
+    root: Option<String>,
+    native: Option<String>,
+    hidden: Vec<String>,
     filters: Vec<String>,
 }
 
@@ -99,13 +112,21 @@ impl Parameters {
                 "service" => &mut all.service,
                 "merge" => &mut all.merge,
                 "by" => &mut all.by,
+                "from" => &mut all.from,
+                "to" => &mut all.to,
+                "root" => &mut all.root,
+                "native" => &mut all.native,
+                "hide" => {
+                    all.hidden.push(value.into_owned());
+                    continue;
+                }
                 "filter" => {
                     all.filters.push(value.into_owned());
                     continue;
                 }
                 _ => bail!(
-                    "unknown parameter `{}`; use seconds, last, filter, event, service, by or merge, \
-                     and write a filter's `&` as %26",
+                    "unknown parameter `{}`; use seconds, last, from, to, filter, event, service, by, hide, \
+                     root, native or merge, and write a filter's `&` as %26",
                     shortened(&key, 40)
                 ),
             };
@@ -119,9 +140,25 @@ impl Parameters {
 
 impl Query {
     pub fn parse(profile_kind: ProfileKind, text: &str, server: &ServerConfig) -> Result<Self> {
-        let Parameters { seconds, last, event, service, merge, by, filters } =
-            Parameters::parse(text)?;
+        let Parameters {
+            seconds,
+            last,
+            from,
+            to,
+            event,
+            service,
+            merge,
+            by,
+            root,
+            native,
+            hidden,
+            mut filters,
+        } = Parameters::parse(text)?;
         let time_range = match (seconds, last, profile_kind) {
+            (None, None, _) if from.is_some() || to.is_some() => between(from, to)?,
+            _ if from.is_some() || to.is_some() => {
+                bail!("`from` and `to` exclude `seconds` and `last`; give one kind")
+            }
             (Some(_), Some(_), _) => bail!("`seconds` and `last` exclude each other; give one"),
             (Some(text), None, _) => TimeRange::Next(server.duration("seconds", &text)?),
             (None, Some(text), _) => TimeRange::Last(server.duration("last", &text)?),
@@ -145,6 +182,8 @@ impl Query {
             (Some("no"), _) => false,
             (Some(_), _) => bail!("give `merge` either yes or no"),
         };
+        let trim = trim(profile_kind, hidden, root, native)?;
+        filters.extend(trim.filter());
         server.check_filters(&filters)?;
         let event = server.event(profile_kind, event)?;
         let labels = server.labels(profile_kind, by)?;
@@ -162,8 +201,44 @@ impl Query {
             service,
             merges_rare_stacks,
             labels,
+            shows_labels: server.shows_labels,
+            trim,
         })
     }
+}
+
+fn between(from: Option<String>, to: Option<String>) -> Result<TimeRange> {
+    let from = times::parse("from", &from.context("`to` needs a start; add `from`")?)?;
+    let to = to.map(|to| times::parse("to", &to)).transpose()?;
+    let now = Clock::MONOTONIC.now_ns();
+    ensure!(
+        from.max(to.unwrap_or(0)) <= now,
+        "that time is yet to come; it is {} here, and `seconds` waits for samples",
+        times::date_of(now)
+    );
+    ensure!(to.is_none_or(|to| from < to || to == 0), "`from` is not before `to`; swap them");
+    Ok(TimeRange::Between(from, to))
+}
+
+fn trim(
+    kind: ProfileKind,
+    hidden: Vec<String>,
+    root: Option<String>,
+    native: Option<String>,
+) -> Result<Trim> {
+    ensure!(
+        hidden.len() <= MAX_FILTER_TESTS && hidden.concat().len() <= MAX_FILTER_BYTES,
+        "a request has at most {MAX_FILTER_TESTS} of `hide`, with {MAX_FILTER_BYTES} bytes in all; use a glob"
+    );
+    let hidden =
+        hidden.iter().map(|text| Trim::pattern(text).map_err(|why| anyhow!("`hide`: {why}")));
+    let hides_runtime = match native.as_deref() {
+        None => kind == ProfileKind::FlameGraph,
+        Some("yes") => false,
+        Some("no") => true,
+        Some(_) => bail!("give `native` either yes or no"),
+    };
+    Ok(Trim { hidden: hidden.collect::<Result<_>>()?, root, hides_runtime })
 }
 
 impl ServerConfig<'_> {
@@ -335,6 +410,12 @@ mod tests {
             ("last=16m", "longer than the window"),
             ("seconds=1&last=1", "exclude each other"),
             ("last=1&last=2", "`last` has two values"),
+            ("from=14:03", "a date with its zone"),
+            ("to=2020-01-01T00:00Z", "add `from`"),
+            ("from=2999-01-01T00:00+01:00", "yet to come"),
+            ("from=2020-01-01T00:00Z&last=1", "give one kind"),
+            ("hide=", "a pattern such as"),
+            ("native=1", "yes or no"),
             ("service=nginx", "such as nginx.service"),
             ("merge=0", "yes or no"),
             ("second=1", "unknown parameter `second`"),

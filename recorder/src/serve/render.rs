@@ -3,6 +3,7 @@
 //! Each profile replays an interval of the window through a pipeline of its own. That pipeline's
 //! machine opens no file, since the window has all the names.
 
+use std::ops::Range;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,7 @@ use super::query::TimeRange;
 use super::query::{ProfileKind, Query};
 use super::reply::Reply;
 use super::targets::OTHER;
+use super::times;
 use crate::format::Header;
 use crate::host::clock::Clock;
 use crate::host::{procfs, sys};
@@ -23,9 +25,10 @@ use crate::pipeline::filter::Filters;
 use crate::pipeline::{Config, Consumer, Pipeline, Undecided};
 use crate::profile::collect::{Breakdown, Collector};
 use crate::profile::frames::{Detail, Nameless};
+use crate::profile::labels::LabelChoice;
 use crate::source;
 use crate::text::{byte_size, printable, short_time};
-use crate::views::export::html::{self, HtmlCollector};
+use crate::views::export::html::{self, HtmlCollector, PageOptions, Provenance};
 use crate::views::export::{self, ChosenEvent, FlameGraphOptions, Limits, OneEvent, PprofOptions};
 use crate::views::ledger;
 use crate::views::unsymbolized::UnsymbolizedSamples;
@@ -53,6 +56,8 @@ pub struct RenderJob {
     pub query: Query,
     pub start: Start,
     pub end: Mark,
+    /// See [`Interval::cut_at`].
+    pub cut: Option<u64>,
     pub client: oneshot::Sender<Reply>,
 }
 
@@ -79,6 +84,9 @@ pub fn run_jobs(window: &Window, jobs: &Receiver<RenderJob>) {
             key => window.contents().services.select(key),
         });
         let mut interval = window.interval(job.start, job.end, selection);
+        if let Some(cut) = job.cut {
+            interval.cut_at(cut);
+        }
         if let Some(listing) = window.listing().filter(|_| job.query.has_heap) {
             interval.add_heap(listing, job.query.time_range == TimeRange::All);
         }
@@ -166,7 +174,10 @@ fn replay<C: Consumer>(
     let (choice, consumer) = pipeline.consumer.finish(&header)?;
     let chosen = choice.describe(&header, &ledger);
     let times = interval.times();
-    let shortening = (times.start > job.start.time()).then(|| {
+    let shortening = (times.start > job.start.time() || times.is_empty()).then(|| {
+        if times.is_empty() {
+            return "the window no longer reaches back to this time; ask for a later one".into();
+        }
         format!("the window has only the last {} of this time", short_time(times.end - times.start))
     });
     let caption = chosen.caption();
@@ -214,11 +225,12 @@ fn pprof(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<R
         detail,
         ..Breakdown::default()
     })
-    .with_labels(job.query.labels.clone());
+    .with_labels(job.query.labels.clone())
+    .with_trim(job.query.trim.clone());
     let Replayed { consumer, machine, header, chosen, mut remarks } =
         replay(job, interval, budget, collector)?;
     let profile = consumer.finish(machine);
-    remarks.extend(profile.label_warnings());
+    remarks.extend(profile.warnings());
     let times = interval.times();
     let unsymbolized = UnsymbolizedSamples::of_profile(&profile).text(&profile.machine.symbols);
     remarks.extend(unsymbolized.iter().flat_map(|text| text.lines()).map(String::from));
@@ -238,11 +250,11 @@ fn pprof(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<R
 }
 
 fn flame_graph(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Result<Reply> {
-    let collector = HtmlCollector::new(
-        Detail { nameless: Nameless::Grouped, ..Detail::default() },
-        job.query.labels.clone(),
-    );
-    let Replayed { consumer, machine, header, chosen, remarks } =
+    let Query { trim, labels, shows_labels, .. } = &job.query;
+    let detail = Detail { nameless: Nameless::Grouped, ..Detail::default() };
+    let offered = if *shows_labels { LabelChoice::All } else { LabelChoice::None };
+    let collector = HtmlCollector::new(detail, trim.clone(), labels.clone(), offered);
+    let Replayed { consumer, machine, header, chosen, mut remarks } =
         replay(job, interval, budget, collector)?;
     if chosen.tally.kept == 0 {
         let message =
@@ -251,11 +263,19 @@ fn flame_graph(job: &RenderJob, interval: &Interval, budget: RenderBudget) -> Re
     }
     let gathered = consumer.finish(machine);
     let mut body = Vec::new();
-    let mut title = export::title(&header, &gathered.0);
+    let Range { start, end } = interval.times();
+    let mut title = export::title(&header, &gathered.0, (start, end - start));
     if let Some(service) = &job.query.service {
         title = format!("service {}: {title}", printable(service.as_bytes()));
     }
-    let picture = FlameGraphOptions { title, is_reversed: false };
-    html::write(&mut body, gathered, &header, &chosen, &picture)?;
+    remarks.extend(gathered.0.warnings());
+    let page = PageOptions {
+        picture: FlameGraphOptions { title, is_reversed: false },
+        provenance: Provenance::Window {
+            pinned: job.cut.map(|cut| [job.start.time(), cut].map(times::date_of)),
+        },
+        warnings: remarks,
+    };
+    html::write(&mut body, gathered, &header, &chosen, &page)?;
     Ok(Reply::new("text/html; charset=utf-8", body))
 }

@@ -36,7 +36,23 @@ impl Addresses {
     }
 }
 
+/// The function table of a Go binary.
+pub struct GoFunctions(GoTable, Addresses);
+
+impl GoFunctions {
+    /// The line at which each function of [`Symbols::scopes_at`] is declared. Go's compiler counts from
+    /// there to find a profile's calls in a later version of the source.
+    pub fn start_lines(&self, offset: u64) -> Vec<u32> {
+        self.1.of(offset).and_then(|address| self.0.start_lines(address)).unwrap_or_default()
+    }
+}
+
 impl Symbols {
+    pub fn go_functions(&self, id: DsoId) -> Option<GoFunctions> {
+        let addresses = self.addresses(id)?;
+        Some(GoFunctions(GoTable::find(&addresses.image)?, addresses))
+    }
+
     pub(super) fn addresses(&self, id: DsoId) -> Option<Addresses> {
         if self.dso(id).description.origin == Origin::Kernel && !self.is_recording_only() {
             let vmlinux =

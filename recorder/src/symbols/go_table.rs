@@ -28,6 +28,8 @@ mod field {
     pub const LINES: usize = 24;
     pub const TABLE_COUNT: usize = 28;
     pub const UNIT: usize = 32;
+    /// See [`super::Layout::has_start_lines`].
+    pub const START_LINE: usize = 36;
 }
 
 /// The index of the pcdata table that gives the inlined call at each address of a function.
@@ -49,6 +51,8 @@ struct Layout {
     call_bytes: usize,
     /// The offset of the name in an inlined call's record. The call site is the next field.
     call_name: usize,
+    /// Whether a function's record has the line of its declaration, and a call's has it after the site.
+    has_start_lines: bool,
 }
 
 /// `header`, and the fields from `names` on, are offsets in the image.
@@ -87,6 +91,8 @@ struct Call {
     name: u32,
     /// An address that lies in the caller, at the call's line.
     site: u64,
+    /// Only with [`Layout::has_start_lines`].
+    start_line: u32,
 }
 
 impl GoTable {
@@ -111,8 +117,12 @@ impl GoTable {
             return None;
         };
         let layout = match version {
-            0xf0 => Layout { record_bytes: 40, call_bytes: 20, call_name: 12 },
-            0xf1 => Layout { record_bytes: 44, call_bytes: 16, call_name: 4 },
+            0xf0 => {
+                Layout { record_bytes: 40, call_bytes: 20, call_name: 12, has_start_lines: false }
+            }
+            0xf1 => {
+                Layout { record_bytes: 44, call_bytes: 16, call_name: 4, has_start_lines: true }
+            }
             _ => return None,
         };
         let word_bytes = usize::from(word_bytes);
@@ -190,17 +200,22 @@ impl GoTable {
             let module_data = self.module_data()?;
             let with_calls = self.functions().filter(|it| self.calls_offset(it).is_some());
             let checked = Vec::from_iter(with_calls.take(CHECKED));
-            let has_valid_name = |data: usize, function: &Function| {
-                self.call_in(data, function, 0).is_some_and(|call| {
-                    let before = (self.names + call.name as usize).wrapping_sub(1);
-                    call.name > 0 && before < self.units && self.image.bytes()[before] == 0
+            let starts_name = |call: &Call| {
+                let before = (self.names + call.name as usize).wrapping_sub(1);
+                call.name == 0 || before < self.units && self.image.bytes()[before] == 0
+            };
+            // The first name has the offset 0, but so would every call that is read from zeros.
+            let has_valid_names = |&data: &usize| {
+                let calls = checked.iter().map(|function| self.call_in(data, function, 0));
+                Option::<Vec<_>>::from_iter(calls).is_some_and(|calls| {
+                    calls.iter().all(starts_name) && calls.iter().any(|call| call.name > 0)
                 })
             };
             DATA_WORDS
                 .filter_map(|word| {
                     self.offset_of(self.pointer(module_data + word * self.word_bytes)?)
                 })
-                .find(|&data| checked.iter().all(|function| has_valid_name(data, function)))
+                .find(has_valid_names)
         })
     }
 
@@ -310,7 +325,12 @@ impl GoTable {
         let Layout { call_bytes, call_name, .. } = self.layout;
         let name = data + self.calls_offset(function)? + number * call_bytes + call_name;
         let site = function.addresses.start.checked_add(self.number(name + 4)?.into())?;
-        function.addresses.contains(&site).then_some(Call { name: self.number(name)?, site })
+        let start_line = self.number(name + 8).unwrap_or(0);
+        function.addresses.contains(&site).then_some(Call {
+            name: self.number(name)?,
+            site,
+            start_line,
+        })
     }
 
     /// The ranges of a function that are inlined code, each with the number of its innermost call.
@@ -344,7 +364,7 @@ impl GoTable {
     pub fn scopes(&self, mut address: u64) -> Vec<FunctionScope> {
         let Some(function) = self.function_at(address) else { return Vec::new() };
         let runs = self.inlined_runs(&function);
-        let outermost = Call { name: function.name, site: 0 };
+        let outermost = Call { name: function.name, site: 0, start_line: 0 };
         let calls = self.calls_at(&function, &runs, address).chain([outermost]);
         let scope = |call: Call| {
             let line = self.line_in(&function, address);
@@ -353,6 +373,14 @@ impl GoTable {
             FunctionScope { function: Some(self.name(call.name).into()), line }
         };
         calls.map(scope).collect()
+    }
+
+    /// The line at which each function of [`Self::scopes`] is declared. `None` before Go 1.20.
+    pub fn start_lines(&self, address: u64) -> Option<Vec<u32>> {
+        let function = self.function_at(address).filter(|_| self.layout.has_start_lines)?;
+        let runs = self.inlined_runs(&function);
+        let inlined = self.calls_at(&function, &runs, address).map(|call| call.start_line);
+        Some(inlined.chain([self.number(function.record + field::START_LINE)?]).collect())
     }
 
     /// Like [`super::inlined::find`], for a binary without DWARF.

@@ -57,6 +57,7 @@ use log::warn;
 pub use budget::Budget;
 pub use code::FunctionCode;
 pub use compilers::JitSearch;
+pub use debug_info::GoFunctions;
 pub use debuginfod::Debuginfod;
 pub use description::{Description, DsoId, Inode, Origin, Place};
 pub use dso::Dso;

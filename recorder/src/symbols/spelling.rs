@@ -54,11 +54,11 @@ pub fn spellings(raw: &[u8]) -> Vec<Cow<'_, [u8]>> {
     let unversioned = &raw[..version.unwrap_or(raw.len())];
     let original = without_clone_suffix(unversioned);
     let shown = demangle(original);
-    // Flame graphs show a colon in place of a semicolon, which separates frames in folded stacks.
-    let as_in_flame_graph =
+    // Folded stacks have a colon in place of a semicolon, which separates their frames.
+    let as_folded =
         |name: &[u8]| name.iter().map(|&byte| if byte == b';' { b':' } else { byte }).collect();
     let mut names = vec![raw.into(), unversioned.into(), original.into(), demangle(unversioned)];
-    names.extend([Cow::Owned(as_in_flame_graph(&names[3])), shown.clone()]);
+    names.extend([Cow::Owned(as_folded(&names[3])), shown.clone()]);
     if let Ok(text) = str::from_utf8(&shown) {
         let bare =
             without_signature(original).unwrap_or_else(|| without_java_signature(text).into());
@@ -68,6 +68,15 @@ pub fn spellings(raw: &[u8]) -> Vec<Cow<'_, [u8]>> {
     }
     names.dedup();
     names
+}
+
+/// The name without parameters and return type, if it has either.
+pub fn without_types(raw: &[u8]) -> Option<String> {
+    let of_java = || {
+        let name = str::from_utf8(raw).ok().filter(|_| script_spellings(raw).is_none())?;
+        Some(without_java_signature(name)).filter(|bare| *bare != name).map(String::from)
+    };
+    without_signature(without_clone_suffix(raw)).or_else(of_java)
 }
 
 pub fn plainest(raw: &[u8]) -> Cow<'_, [u8]> {
@@ -85,6 +94,13 @@ fn script_spellings(raw: &[u8]) -> Option<Vec<Cow<'_, [u8]>>> {
     names.retain(|name| !name.is_empty());
     names.dedup();
     Some(names.into_iter().map(Cow::Borrowed).collect())
+}
+
+/// A script's function as views show it, split into its name and the last part of its file's path.
+pub fn function_and_file(shown: &[u8]) -> Option<[&[u8]; 2]> {
+    let function = before_line_number(shown).or_else(|| before_file(shown))?;
+    let file = shown[function.len()..].rsplit(|byte| b"/(".contains(byte)).next()?;
+    Some([function, file.split(|byte| b":)".contains(byte)).next()?])
 }
 
 fn before_line_number(name: &[u8]) -> Option<&[u8]> {

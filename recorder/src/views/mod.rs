@@ -12,6 +12,7 @@ mod labels;
 pub mod ledger;
 pub mod report;
 pub mod script;
+pub mod stacks;
 pub mod stats;
 pub mod times;
 pub mod unsymbolized;

@@ -27,6 +27,7 @@ mod sample_fields;
 mod serve;
 mod stacks;
 mod targets;
+mod thread_stacks;
 mod time;
 mod undecided;
 mod waits;

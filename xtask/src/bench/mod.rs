@@ -7,6 +7,7 @@ mod busy_servers;
 mod calls;
 mod defaults;
 mod dwarf;
+mod gate;
 mod harness;
 mod heap;
 mod hosts;
@@ -36,7 +37,7 @@ use crate::{packages, peers, suite};
 use harness::Bench;
 use table::Row;
 
-const GROUPS: [&[Case]; 19] = [
+const GROUPS: [&[Case]; 20] = [
     busy_servers::CASES,
     switches::CASES,
     record::CASES,
@@ -56,6 +57,7 @@ const GROUPS: [&[Case]; 19] = [
     binaries::CASES,
     reading::CASES,
     showing::CASES,
+    gate::CASES,
 ];
 const WORKLOADS: [&str; 20] = [
     "allocations",

@@ -37,6 +37,7 @@ pub const CASES: &[Case] = &[
         name: "read/distinct-svg",
         measure: |bench| distinct_memory(bench, "export --format svg"),
     },
+    Case { name: "show/html-fivefold-memory", measure: page_memory },
     Case { name: "read/annotate", measure: annotate_time },
     Case { name: "read/annotate-memory", measure: |bench| memory(bench, &HUGE, ANNOTATE) },
 ];
@@ -74,6 +75,13 @@ const TENFOLD: Input = Input {
     least_samples: 9_990_000,
     tools: &[Tool::Recorder],
     ..MILLION
+};
+
+pub const FIVEFOLD: Input = Input {
+    file: "fivefold.data",
+    workload: "exec stacks 5000000",
+    least_samples: 4_995_000,
+    ..TENFOLD
 };
 
 pub const DISTINCT: Input = Input {
@@ -165,6 +173,14 @@ fn megabytes(run: &Measurement) -> f64 {
 
 fn distinct_memory(bench: &Bench, command: &str) -> Result<Row> {
     Ok(Series::of(bench, &DISTINCT, command)?.row("MB", Target::MaxValue(250.0), megabytes))
+}
+
+fn page_memory(bench: &Bench) -> Result<Row> {
+    Ok(Series::of(bench, &FIVEFOLD, "export --format html")?.row(
+        "MB",
+        Target::MaxValue(100.0),
+        megabytes,
+    ))
 }
 
 fn memory(bench: &Bench, input: &Input, command: &str) -> Result<Row> {

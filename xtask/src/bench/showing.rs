@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::Case;
 use super::harness::{Bench, Tool};
-use super::reading::{DISTINCT, Input, MAX_RUNS, MILLION};
+use super::reading::{DISTINCT, FIVEFOLD, Input, MAX_RUNS, MILLION};
 use super::table::{Quartiles, Row, Target};
 use crate::shell::Run;
 use crate::{packages, viewers};
@@ -19,10 +19,12 @@ pub const CASES: &[Case] = &[
     Case { name: "show/flamegraph", measure: flame_graph },
     Case { name: "show/firefox", measure: |bench| firefox(bench, "profile.json") },
     Case { name: "show/firefox-gzip", measure: |bench| firefox(bench, "profile.json.gz") },
-    Case { name: "show/html-size", measure: |bench| page_size(bench, &MILLION) },
+    Case { name: "show/html-size", measure: |bench| page_size(bench, &MILLION, 10.0) },
     Case { name: "show/html-redraw", measure: |bench| redrawing(bench, &MILLION) },
-    Case { name: "show/html-distinct-size", measure: |bench| page_size(bench, &DISTINCT) },
+    Case { name: "show/html-distinct-size", measure: |bench| page_size(bench, &DISTINCT, 10.0) },
     Case { name: "show/html-distinct-redraw", measure: |bench| redrawing(bench, &DISTINCT) },
+    Case { name: "show/html-fivefold-size", measure: |bench| page_size(bench, &FIVEFOLD, 100.0) },
+    Case { name: "show/html-fivefold-redraw", measure: |bench| redrawing(bench, &FIVEFOLD) },
     Case { name: "show/top", measure: |bench| top(bench, ["spin", "1000000"]) },
     Case { name: "show/top-varied", measure: |bench| top(bench, ["stacks", "1000000000"]) },
 ];
@@ -40,7 +42,7 @@ fn flame_graph(bench: &Bench) -> Result<Row> {
 
 fn firefox(bench: &Bench, output: &str) -> Result<Row> {
     let arguments = ["import", MILLION.file, "--save-only", "-o", output];
-    race(bench, output, &viewers::go_and_samply()?.join("samply"), &arguments, 2.0)
+    race(bench, output, &viewers::from_conda()?.join("samply"), &arguments, 2.0)
 }
 
 fn page(bench: &Bench, input: &Input) -> Result<String> {
@@ -50,21 +52,23 @@ fn page(bench: &Bench, input: &Input) -> Result<String> {
         .stdout)
 }
 
-fn page_size(bench: &Bench, input: &Input) -> Result<Row> {
-    Ok(Row::single("MB", Target::MaxValue(10.0), page(bench, input)?.len() as f64 / 1e6))
+fn page_size(bench: &Bench, input: &Input, most: f64) -> Result<Row> {
+    Ok(Row::single("MB", Target::MaxValue(most), page(bench, input)?.len() as f64 / 1e6))
 }
 
-/// Measures the slowest of four redraws of the HTML page: selecting a time range, resetting,
-/// inverting, and searching the inverted graph.
+/// Measures the slowest of six redraws of the HTML page: selecting a time range, resetting, inverting,
+/// searching the inverted graph, showing the table, and choosing a function.
 fn redrawing(bench: &Bench, input: &Input) -> Result<Row> {
     const SCRIPT: &str = "<script>
         const steps = [
-            () => { view.range = [0, facts.cells >> 1]; redraw(); },
+            () => choose({ time: timeChoice([0, facts.cells >> 1]) }),
             reset,
-            () => byId('invert').click(),
-            () => { byId('search').value = '1'; applyControls(); },
+            () => choose({ first: 'callees' }),
+            () => choose({ search: '1' }),
+            () => choose({ search: '', show: 'functions' }),
+            () => byId('rows').querySelector('button').click(),
         ];
-        const slowest = Math.max(...steps.map(step => (step(), view.redrawMs)));
+        const slowest = Math.max(...steps.map(step => (step(), shown.redrawMs)));
         document.documentElement.textContent = ['', slowest, ''].join('|');
         </script>";
     let (chromium, path) =

@@ -67,6 +67,7 @@ const DEFAULT_TESTS: &[(&str, &[Guest])] = &[
     ("targets::a_cgroup_is_recorded", &[V6_1]),
     ("targets::a_process_is_recorded", &[]),
     ("targets::the_kernel_", &[V6_1]),
+    ("thread_stacks::descendants", &[V5_10]),
     ("undecided::causes::a_binary_that", &[]),
     ("undecided::causes::a_cgroups_path", &[]),
     ("undecided::causes::a_stack_that", &[]),

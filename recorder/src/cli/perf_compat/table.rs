@@ -160,7 +160,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
                 ("-C --comms -d --dsos -S --symbols --cpu --pid --tid", "use --filter"),
                 ("-p --period -t --field-separator", "use --json"),
                 (
-                    "-b --baseline-only -c --compute -F --formula --order -s --sort --cycles-hist --percentage --stream",
+                    "-b --baseline-only -c --compute -F --formula --order --cycles-hist --percentage --stream",
                     "",
                 ),
             ],

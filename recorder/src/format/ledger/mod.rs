@@ -42,6 +42,8 @@ pub struct Ledger {
     pub over_budget: u64,
     /// See [`Counter::GO_PROCESSES`].
     pub go_processes: u64,
+    /// See [`Counter::SAMPLED_NS`]. 0 if the file does not say.
+    pub sampled_ns: u64,
     pub calls: Option<Box<Calls>>,
     pub heap: HeapFigures,
     /// Set by a reader that has followed the heap.
@@ -140,6 +142,7 @@ impl Ledger {
         put_increment(out, 0, Counter::PROBE_PEAK, self.probe_peak);
         put_increment(out, 0, Counter::OVER_BUDGET, self.over_budget);
         put_increment(out, 0, Counter::GO_PROCESSES, self.go_processes);
+        put_increment(out, 0, Counter::SAMPLED_NS, self.sampled_ns);
         self.heap.put(out);
         for change in &self.filter_changes.latest {
             change.put(out);
@@ -276,6 +279,7 @@ impl Ledger {
                 Counter::PROBE_PEAK => self.probe_peak = self.probe_peak.max(amount),
                 Counter::OVER_BUDGET => add(&mut self.over_budget, amount),
                 Counter::GO_PROCESSES => add(&mut self.go_processes, amount),
+                Counter::SAMPLED_NS => add(&mut self.sampled_ns, amount),
                 Counter::CPU_CHANGES => add(&mut self.cpu_changes, amount),
                 Counter::SIDE_BAND_LOST => add(&mut self.side_band_lost, amount),
                 _ if self.heap.add_to(counter, amount) => {}

@@ -18,6 +18,9 @@ use crate::format::sample::Sample;
 use crate::format::{Header, Tid, Visitor};
 use crate::pipeline::{Consumer, Pipeline};
 
+/// The counts of filtered and lost samples arrive up to this long after them.
+const COUNT_DELAY_NS: u64 = 250_000_000;
+
 /// Where an interval starts.
 #[derive(Clone, Copy, Debug)]
 pub enum Start {
@@ -50,6 +53,8 @@ pub struct Interval {
     segments: Vec<Arc<Segment>>,
     start: Start,
     end: Mark,
+    /// See [`Self::cut_at`].
+    cut: Option<u64>,
     /// Samples outside the selection are skipped, and are not counted in the ledger.
     selection: Option<ServiceSelection>,
     /// See `Contents::ledger`.
@@ -80,12 +85,18 @@ impl Interval {
         selection: Option<ServiceSelection>,
         whole_ledger: Ledger,
     ) -> Self {
-        Self { segments, start, end, selection, whole_ledger, heap: None }
+        Self { segments, start, end, cut: None, selection, whole_ledger, heap: None }
     }
 
     /// Adds the samples of `heap`: all of the listing's, or only those from within the interval.
     pub fn add_heap(&mut self, listing: Listing, is_whole: bool) {
         self.heap = Some((listing, if is_whole { 0 } else { self.start.time() }));
+    }
+
+    /// Ends the interval at a time before its mark. The records up to the mark are still read, since a wait
+    /// that was going on at that time comes only when it ends.
+    pub fn cut_at(&mut self, time: u64) {
+        self.cut = Some(time);
     }
 
     pub fn selection(&self) -> Option<&ServiceSelection> {
@@ -99,7 +110,8 @@ impl Interval {
     /// The times that the interval covers. It starts later than was asked for if the window does
     /// not reach back that far.
     pub fn times(&self) -> Range<u64> {
-        self.start.time().min(self.end.time)..self.end.time
+        let end = self.cut.unwrap_or(self.end.time);
+        self.start.time().min(end)..end
     }
 
     /// Sends the records through `pipeline`, whose machine must come from `Machine::of_excerpts`.
@@ -123,6 +135,8 @@ impl Interval {
         let events = &self.header().events;
         Record::all(&self.segments[0].opening).for_each(|record| ledger.observe(record, events));
         let mut has_started = false;
+        let mut has_ended = false;
+        let counts_end = self.cut.map(|cut| cut + COUNT_DELAY_NS).filter(|&it| it < self.end.time);
         let mut seen = Seen::default();
         'segments: for segment in &self.segments {
             let header = &segment.header;
@@ -132,6 +146,7 @@ impl Interval {
                         break 'segments;
                     }
                     check_limits()?;
+                    has_ended = counts_end.is_some_and(|end| arrival > end);
                     if !has_started && arrival > self.start.arrival() {
                         has_started = true;
                         ledger.forget_filter_changes(events);
@@ -139,6 +154,10 @@ impl Interval {
                 } else if record.kind() == Kind::SAMPLE {
                     if has_started && has_samples {
                         self.replay_sample(header, record, &mut ledger, &mut seen, pipeline)?;
+                    }
+                } else if has_ended {
+                    if has_samples && !Ledger::is_changed_by(record) {
+                        pipeline.record(header, record)?;
                     }
                 } else {
                     // Before the start, only filter changes and the machine's state matter.
@@ -179,7 +198,8 @@ impl Interval {
         for record in Record::all(&listing.records()?) {
             check_limits()?;
             match parse_sample(header, record) {
-                Some(sample) if sample.time <= *after => {}
+                Some(sample)
+                    if sample.time <= *after || self.cut.is_some_and(|cut| sample.time > cut) => {}
                 Some(sample) => self.send(header, &sample, ledger, seen, pipeline)?,
                 None => pipeline.record(header, record)?,
             }
@@ -217,6 +237,12 @@ impl Interval {
                 return Ok(());
             }
             seen.previewed.extend(sample.is_preview().then_some(sample.tid));
+        }
+        if let Some(cut) = self.cut.filter(|&cut| sample.time > cut) {
+            if sample.start() >= cut {
+                return Ok(());
+            }
+            (sample.period, sample.time) = (cut - sample.start(), cut);
         }
         self.send(header, &sample, ledger, seen, pipeline)
     }

@@ -63,12 +63,13 @@ impl Filters {
         let lost = dsos.into_iter().filter(|&dso| machine.symbols.has_lost_debug_info(dso));
         let names =
             BTreeSet::from_iter(lost.map(|dso| printable(&machine.symbols.dso(dso).short_name)));
+        let cause = if machine.symbols.is_recording_only() {
+            "since the window has none; to find them, give the filter when starting"
+        } else {
+            "whose debug information is not here; run `recorder archive` where it is"
+        };
         (!names.is_empty()).then(|| {
-            format!(
-                "`stack` does not see inlined functions in {}, whose debug information is not \
-                 here; run `recorder archive` where it is",
-                first_few(names)
-            )
+            format!("`stack` does not see inlined functions in {}, {cause}", first_few(names))
         })
     }
 

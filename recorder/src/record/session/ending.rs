@@ -25,6 +25,9 @@ impl Session {
             self.online = online;
             put_increment(out, 0, Counter::CPU_CHANGES, 1);
         }
+        if thorough {
+            put_increment(out, 0, Counter::SAMPLED_NS, self.stopwatch.take_ns());
+        }
         let plan = &self.plan;
         let events = &self.header.events;
         for source in &mut self.sources {
@@ -97,6 +100,7 @@ impl Session {
 
     fn stop(&mut self) -> Result<EventCounts> {
         let disabled = self.set_enabled(false, |_| true);
+        self.stopwatch.set_running(false);
         self.sources.iter_mut().for_each(|source| source.stop(&mut self.queue));
         let stopped = disabled.and(self.flush_histograms());
         // A source may hold a record back for one round, in case another ring has the rest of its

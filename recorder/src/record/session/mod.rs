@@ -6,6 +6,7 @@ mod config;
 mod drain;
 mod ending;
 mod refilter;
+mod stopwatch;
 
 use anyhow::{Context, Result};
 use bytes::BytesMut;
@@ -68,6 +69,7 @@ pub struct Session {
     /// The CPUs that were online at the last check.
     online: CpuList,
     rounds: Rounds,
+    stopwatch: stopwatch::Stopwatch,
     /// The relays and stack output events, which only need to stay open.
     _relays: Vec<EventFd>,
 }
@@ -181,6 +183,7 @@ impl Session {
             recovery,
             clock: options.sampling.clock,
             rounds: Rounds::default(),
+            stopwatch: Default::default(),
             _relays: relays,
         };
         Ok((session, PipelineChannels { jobs, tables, describe_requests }))
@@ -331,6 +334,7 @@ impl Session {
     }
 
     fn notify_sources_of_sampling(&mut self, is_on: bool) {
+        self.stopwatch.set_running(is_on);
         self.sources.iter_mut().for_each(|source| source.set_sampling(is_on));
     }
 

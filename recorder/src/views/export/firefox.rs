@@ -23,10 +23,11 @@ use crate::pipeline::Consumer;
 use crate::profile::frames::{Detail, FrameId, Frames, Function, Inlines};
 use crate::profile::intern::SliceInterner;
 use crate::profile::labels::{LabelChoice, Labels};
+use crate::profile::trim::Trim;
 use crate::symbols::Symbols;
 use crate::text::printable;
 use crate::views::calls::ending_key;
-use crate::views::unsymbolized::{UnsymbolizedCounter, UnsymbolizedSamples};
+use crate::views::unsymbolized::UnsymbolizedCounter;
 
 struct Thread {
     handle: ThreadHandle,
@@ -76,7 +77,7 @@ fn wait_interval_ns(header: &Header) -> u64 {
 }
 
 impl Timeline {
-    pub fn new(inlines: Inlines, labels: LabelChoice) -> Self {
+    pub fn new(inlines: Inlines, labels: LabelChoice, trim: Trim) -> Self {
         let mut profile = Profile::new(
             "",
             ReferenceTimestamp::from_millis_since_unix_epoch(0.0),
@@ -91,7 +92,10 @@ impl Timeline {
         ];
         let categories = categories.map(|(name, colour)| profile.add_category(name, colour));
         Self {
-            frames: Frames::new(Detail { inlines, marks_undecided: true, ..Detail::default() }),
+            frames: Frames::new(
+                Detail { inlines, marks_undecided: true, ..Detail::default() },
+                trim,
+            ),
             labels: Labels::new(labels),
             profile,
             categories,
@@ -108,8 +112,10 @@ impl Timeline {
         }
     }
 
-    pub fn unsymbolized(&self) -> &UnsymbolizedSamples {
-        &self.unsymbolized.counts
+    /// Tells the user of missing symbols, and of patterns that hid nothing.
+    pub fn report_gaps(&self, symbols: &Symbols) {
+        self.unsymbolized.counts.log(symbols);
+        crate::messages::warn_of_each(self.frames.trim_warnings(symbols));
     }
 
     pub fn is_empty(&self) -> bool {

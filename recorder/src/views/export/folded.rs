@@ -10,29 +10,46 @@ use foldhash::HashMap;
 
 use crate::format::record::Mode;
 use crate::machine::CommId;
-use crate::profile::collect::{Bucket, Profile};
-use crate::profile::frames::{Frame, Function, UNDECIDED};
+use crate::profile::collect::{Bucket, Context, Profile};
+use crate::profile::frames::{Frame, FrameId, Function, UNDECIDED};
 use crate::profile::intern::Interner;
 use crate::profile::labels::LabelSet;
 use crate::text::printable;
 
 /// The root frame of a stack that was cut before it reached its entry point.
-pub const CUT: &str = "[stack cut short]";
-/// Name suffixes that give the kind of a frame. inferno hides these four when it draws a name.
-pub const KERNEL: &str = "_[k]";
-pub const INLINED: &str = "_[i]";
-pub const WAITING: &str = "_[w]";
-pub const WAKER: &str = "_[j]";
-/// The suffix of JIT and interpreted frames. inferno hides no fifth suffix, so this is a zero-width
-/// space, which is removed from the finished SVG.
-pub const RUNTIME: &str = "\u{200b}";
+const CUT: &str = "[stack cut short]";
+
+/// What a name in a picture stands for. The page's script has the same list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Kind {
+    User,
+    Kernel,
+    Inlined,
+    /// A JIT-compiled or interpreted function.
+    Runtime,
+    /// A thread's name, or a label's value.
+    Owner,
+    /// How a thread waited.
+    State,
+    Waker,
+    /// It stands for frames that are missing.
+    Gap,
+    Undecided,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Name {
+    /// Escaped.
+    pub text: String,
+    pub kind: Kind,
+}
 
 pub type NameId = u32;
 
 /// Each of a profile's buckets as `comm;root;...;leaf`, after the value of a label if one is drawn.
 pub struct FoldedLines<'a> {
     pub profile: &'a Profile,
-    pub names: Interner<String>,
+    pub names: Interner<Name>,
     /// Whether the lines run from the leaf to the thread.
     pub is_reversed: bool,
     of_frame: Vec<NameId>,
@@ -59,52 +76,72 @@ fn as_frame(name: &[u8]) -> String {
     }
 }
 
-impl<'a> FoldedLines<'a> {
-    /// `with_suffixes` gives each name the suffix of its kind, and cut stacks a [`CUT`] frame.
-    pub fn new(profile: &'a Profile, with_suffixes: bool) -> Self {
-        let mut names = Interner::default();
-        let mut of_comm = HashMap::default();
-        let name_of = |frame: &Frame| {
-            let name = as_frame(&profile.frames.label(&profile.machine.symbols, frame));
-            let suffix = if !with_suffixes || name == UNDECIDED {
-                ""
-            } else if frame.is_waker {
-                WAKER
-            } else if frame.is_label() {
-                WAITING
-            } else if matches!(frame.function, Function::Inlined { .. }) {
-                INLINED
-            } else if frame.mode == Mode::Kernel {
-                KERNEL
-            } else if frame.is_jit_or_interpreted(&profile.machine.symbols) {
-                RUNTIME
-            } else {
-                ""
-            };
-            names.intern(name + suffix)
-        };
-        let of_frame = profile.frames.all().iter().map(name_of).collect();
-        for comm in profile.buckets().map(|bucket| bucket.context.comm) {
-            of_comm
-                .entry(comm)
-                .or_insert_with(|| names.intern(as_frame(profile.machine.comm(comm))));
+fn kind_of(profile: &Profile, frame: &Frame) -> Kind {
+    match frame.function {
+        _ if frame.is_waker => Kind::Waker,
+        Function::Label(text) if profile.frames.text(text) == UNDECIDED.as_bytes() => {
+            Kind::Undecided
         }
+        Function::Label(_) if profile.frames.is_placeholder(frame) => Kind::User,
+        Function::Label(_) => Kind::State,
+        _ if frame.mode == Mode::Kernel => Kind::Kernel,
+        Function::Inlined { .. } => Kind::Inlined,
+        _ if frame.is_jit_or_interpreted(&profile.machine.symbols) => Kind::Runtime,
+        _ => Kind::User,
+    }
+}
+
+impl<'a> FoldedLines<'a> {
+    pub fn for_pictures(profile: &'a Profile) -> Self {
+        let function = |frame: &Frame| profile.frames.label(&profile.machine.symbols, frame).into();
+        Self::renamed(profile, function, |thread| thread.into())
+    }
+
+    /// For a picture, with other names for functions and threads.
+    pub fn renamed(
+        profile: &'a Profile,
+        function: impl Fn(&Frame) -> Vec<u8>,
+        thread: impl Fn(&[u8]) -> Vec<u8>,
+    ) -> Self {
+        let name = |text: &[u8], kind| Name {
+            text: if text.is_empty() { "[unknown]".into() } else { printable(text).into() },
+            kind,
+        };
+        let mut lines = Self::new(profile, function, thread, name);
+        lines.cut = Some(lines.names.intern(name(CUT.as_bytes(), Kind::Gap)));
+        lines
+    }
+
+    fn new(
+        profile: &'a Profile,
+        function: impl Fn(&Frame) -> Vec<u8>,
+        thread: impl Fn(&[u8]) -> Vec<u8>,
+        name: impl Fn(&[u8], Kind) -> Name,
+    ) -> Self {
+        let mut names = Interner::default();
+        let name_of = |frame: &Frame| names.intern(name(&function(frame), kind_of(profile, frame)));
+        let of_frame = profile.frames.all().iter().map(name_of).collect();
+        let mut of_comm = HashMap::default();
         let mut of_labels = HashMap::default();
-        for set in profile.buckets().map(|bucket| bucket.context.labels) {
-            if !of_labels.contains_key(&set)
-                && let Some(root) = profile.labels.root_frame(set)
+        for &Context { comm, labels, .. } in profile.buckets().map(|bucket| bucket.context) {
+            of_comm.entry(comm).or_insert_with(|| {
+                names.intern(name(&thread(profile.machine.comm(comm)), Kind::Owner))
+            });
+            if !of_labels.contains_key(&labels)
+                && let Some(root) = profile.labels.root_frame(labels)
             {
-                let kinds = [KERNEL, INLINED, WAITING, WAKER, RUNTIME];
-                let mut name = as_frame(root.as_bytes());
-                // A value must not be taken for a frame of some kind.
-                if with_suffixes && kinds.iter().any(|suffix| name.ends_with(suffix)) {
-                    name.push('_');
-                }
-                of_labels.insert(set, names.intern(name));
+                of_labels.insert(labels, names.intern(name(root.as_bytes(), Kind::Owner)));
             }
         }
-        let cut = with_suffixes.then(|| names.intern(CUT.into()));
-        Self { profile, names, is_reversed: false, of_frame, of_comm, of_labels, cut }
+        Self { profile, names, is_reversed: false, of_frame, of_comm, of_labels, cut: None }
+    }
+
+    pub fn remove_label_roots(&mut self) {
+        self.of_labels.clear();
+    }
+
+    pub fn name_of(&self, frame: FrameId) -> NameId {
+        self.of_frame[frame as usize]
     }
 
     /// The name at `position` in a bucket's line, or `None` past its end.
@@ -131,7 +168,7 @@ impl<'a> FoldedLines<'a> {
     fn ranks(&self) -> Vec<[u32; 2]> {
         let names = self.names.values();
         let text = |&(name, is_followed): &(usize, usize)| {
-            names[name].bytes().chain((is_followed == 1).then_some(b';'))
+            names[name].text.bytes().chain((is_followed == 1).then_some(b';'))
         };
         let mut order: Vec<_> = (0..names.len()).flat_map(|name| [(name, 0), (name, 1)]).collect();
         order.sort_unstable_by(|a, b| text(a).cmp(text(b)));
@@ -188,17 +225,19 @@ impl<'a> FoldedLines<'a> {
 }
 
 pub fn write_folded(out: &mut impl Write, profile: &Profile) -> Result<()> {
-    let lines = FoldedLines::new(profile, false);
+    let function = |frame: &Frame| profile.frames.label(&profile.machine.symbols, frame).into();
+    let name = |text: &[u8], _| Name { text: as_frame(text), kind: Kind::User };
+    let lines = FoldedLines::new(profile, function, |thread| thread.into(), name);
     let mut frames = Vec::new();
     lines.for_each_sorted(|bucket, period| {
         if let Some(&root) = lines.of_labels.get(&bucket.context.labels) {
-            write!(out, "{};", lines.names.get(root))?;
+            write!(out, "{};", lines.names.get(root).text)?;
         }
-        out.write_all(lines.names.get(lines.of_comm[&bucket.context.comm]).as_bytes())?;
+        out.write_all(lines.names.get(lines.of_comm[&bucket.context.comm]).text.as_bytes())?;
         frames.extend(profile.frames_of(bucket));
         for frame in frames.drain(..).rev() {
             out.write_all(b";")?;
-            out.write_all(lines.names.get(lines.of_frame[frame as usize]).as_bytes())?;
+            out.write_all(lines.names.get(lines.of_frame[frame as usize]).text.as_bytes())?;
         }
         Ok(writeln!(out, " {period}")?)
     })

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 
 use crate::calendar;
 use crate::format::Header;
+use crate::format::event_kind::SampleRole;
 use crate::format::features::Feature;
 use crate::profile::collect::Profile;
 use crate::text::{first_few, printable, short_time, shortened};
@@ -43,11 +44,14 @@ fn command<'a>(words: &'a [String], threads: &[&[u8]]) -> Option<&'a [String]> {
     (!command.is_empty() && !flags.iter().any(is_target)).then_some(command)
 }
 
-/// A title with the command (or else the busiest threads), the host, the date and the duration.
-pub fn title(header: &Header, profile: &Profile) -> String {
-    let mut periods = HashMap::<_, u64>::default();
+/// A title with the command (or else the busiest threads), the host, the date and the duration. The
+/// last two are those of [`super::ChosenEvent::extent`].
+pub fn title(header: &Header, profile: &Profile, (first, length): (u64, u64)) -> String {
+    // Running counts before waiting, of which idle threads have the most.
+    let mut periods = HashMap::<_, [u64; 2]>::default();
     for bucket in profile.buckets() {
-        let period = periods.entry(profile.machine.comm(bucket.context.comm)).or_default();
+        let periods = periods.entry(profile.machine.comm(bucket.context.comm)).or_default();
+        let period = &mut periods[usize::from(bucket.context.role == SampleRole::OffCpu)];
         *period = period.saturating_add(bucket.weight.period);
     }
     let mut threads = Vec::from_iter(periods.keys().copied());
@@ -58,17 +62,21 @@ pub fn title(header: &Header, profile: &Profile) -> String {
             let program = words[0].rsplit('/').next().unwrap_or_default();
             printable((program.to_owned() + &words.join(" ")[words[0].len()..]).as_bytes()).into()
         }
-        None => first_few(threads.iter().map(|name| printable(name))),
+        None => match &threads[..] {
+            [first, others @ ..] if others.len() > 2 => {
+                format!("{} and {} more", printable(first), others.len())
+            }
+            _ => first_few(threads.iter().map(|name| printable(name))),
+        },
     };
     let host = features
         .text(Feature::HOSTNAME)
         .map(|host| format!(" on {}", shortened(&printable(host.as_bytes()), 32)));
-    let (first, last) = profile.times.unwrap_or_default();
     let date = features
         .wall_clock(first)
         .map(|wall| format!(", {}", calendar::date_time_and_zone(wall, 0)));
     let subject = shortened(&subject, MAX_SUBJECT_CHARS);
-    let length = short_time(last.saturating_sub(first));
+    let length = short_time(length);
     format!("{subject}{}{}, {length}", host.unwrap_or_default(), date.unwrap_or_default())
 }
 

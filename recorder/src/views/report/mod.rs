@@ -17,8 +17,9 @@ pub use text::write_text;
 use super::TaskChoice;
 use crate::profile::collect::Breakdown;
 use crate::profile::collect::Collector;
-use crate::profile::frames::{Detail, Inlines};
+use crate::profile::frames::{Detail, Inlines, Nameless};
 use crate::profile::labels::LabelChoice;
+use crate::profile::trim::Trim;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum SortKey {
@@ -59,6 +60,9 @@ pub struct Options {
     pub hides_nameless: bool,
     pub graph: GraphOptions,
     pub inlines: Inlines,
+    pub trim: Trim,
+    /// Whether it has a filter of its own, which sees only the samples of `--time` or `--call`.
+    pub filters_excerpt: bool,
     pub show_samples: bool,
     pub separator: Option<String>,
     pub percent_limit: f64,
@@ -78,6 +82,7 @@ impl Options {
         let names = Some(self.labels.clone()).filter(|names| !names.is_empty());
         Collector::new(self.breakdown())
             .with_labels(names.map_or(LabelChoice::None, LabelChoice::Named))
+            .with_trim(self.trim.clone())
     }
 
     fn breakdown(&self) -> Breakdown {
@@ -100,6 +105,7 @@ impl Options {
             detail: Detail {
                 inlines: self.inlines,
                 lines: self.sorts_by(SortKey::Srcline),
+                nameless: Nameless::GroupedOrByOffset,
                 ..Detail::default()
             },
         }

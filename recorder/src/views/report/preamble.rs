@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use super::percent;
 use crate::calendar;
 use crate::format::Header;
-use crate::format::attr::{Attr, Flags};
+use crate::format::attr::{Attr, Flags, pmu};
 use crate::format::event_kind::EventKind;
+use crate::format::events::Event;
 use crate::format::features::Feature;
 use crate::format::ledger::{Ledger, Tally, sum};
 use crate::text::printable;
@@ -89,6 +90,23 @@ impl Coverage {
     }
 }
 
+/// Whether a profile of CPU time lasted for some periods, and its target hardly ran.
+fn was_idle(header: &Header, ledger: &Ledger) -> bool {
+    const MIN_NS: u64 = 50_000_000;
+    let is_idle = |(_, Event { attr, .. }, tally): (usize, &Event, Tally)| {
+        // A cycle is taken for a nanosecond, which is near enough here.
+        let is_cycles = attr.kind == pmu::HARDWARE && attr.config as u32 == 0;
+        let period = match attr.has(Flags::FREQ) {
+            true => 1_000_000_000 / attr.period_or_freq.max(1),
+            false => attr.period_or_freq,
+        };
+        (attr.is_clock() || is_cycles)
+            && ledger.sampled_ns > period.saturating_mul(3).max(MIN_NS)
+            && tally.count.is_some_and(|count| count < ledger.sampled_ns / 10)
+    };
+    ledger::sampled_events(header, ledger).all(is_idle) && ledger.sampled_ns > 0
+}
+
 /// Explains why there are no samples to show, and what to do about it.
 pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
     let any = |figure: fn(&Tally) -> u64| {
@@ -122,9 +140,13 @@ pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
     } else if any(|tally| u64::from(tally.enabled_ns > 0 && tally.running_ns == 0)) {
         "The recording has no samples: the event never got a hardware counter. Record fewer events, \
          or a smaller group."
+    } else if was_idle(header, ledger) {
+        "The recording has no samples: the target was idle. `recorder stacks -p PID` shows where its \
+         threads are waiting, and --wall records their waits."
     } else {
-        "The recording has no samples: the target may have been idle or ended at once, or the event \
-         never reached its period. Record for longer, or with a higher -F or a lower -c."
+        "The recording has no samples: the target ended at once, or the event never reached its \
+         period. Record for longer, or with a higher -F or a lower -c. If the target was waiting, \
+         see `recorder stacks -p PID`, or record with --wall."
     }
     .into()
 }

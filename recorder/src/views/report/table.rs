@@ -13,8 +13,9 @@ use crate::profile::histogram::Weight;
 use crate::profile::intern::Interner;
 use crate::profile::labels::LabelSet;
 use crate::profile::stacks::Stack;
+use crate::profile::trim::ALL_HIDDEN;
 use crate::symbols::DsoId;
-use crate::text::printable;
+use crate::text::{nameless_function, printable};
 
 /// What the samples of a row have in common. Fields that are not sort keys are `None` or 0.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -263,7 +264,7 @@ impl<'a> Grouping<'a> {
             names.is_empty() || names.contains(&name())
         };
         // A waker's functions have rows in the table of their own event.
-        let has_row = if row.frame.is_label() {
+        let has_row = if row.frame.is_label() && !self.profile.frames.is_placeholder(&row.frame) {
             self.options.sorts_by(SortKey::Sym)
         } else {
             !row.frame.is_waker
@@ -276,7 +277,7 @@ impl<'a> Grouping<'a> {
     }
 }
 
-/// The function's name, or its offset if it has none.
+/// The function's name. Without one, that is where it starts in its binary, or else the offset.
 pub fn function_name(profile: &Profile, frame: &Frame) -> String {
     match (profile.frames.name(&profile.machine.symbols, frame.function), frame.function) {
         (_, Function::Unknown(0)) => "0000000000000000".into(),
@@ -285,6 +286,10 @@ pub fn function_name(profile: &Profile, frame: &Frame) -> String {
                 .rev()
                 .map(|nibble| b"0123456789abcdef"[(offset >> (4 * nibble)) as usize & 15]);
             "0x".chars().chain(digits.map(char::from)).collect()
+        }
+        (_, Function::Nameless(start)) => {
+            let binary = &profile.machine.symbols.dso(frame.dso).short_name;
+            printable(&nameless_function(binary, start)).into()
         }
         (name, _) => printable(&name.unwrap_or_default()).into(),
     }
@@ -313,7 +318,9 @@ impl Row<'_> {
     }
 
     pub fn dso(&self, profile: &Profile) -> String {
-        if self.frame.is_label() {
+        if profile.frames.is_placeholder(&self.frame) {
+            return ALL_HIDDEN.into();
+        } else if self.frame.is_label() {
             return "[wait]".into();
         }
         printable(&profile.machine.symbols.dso(self.frame.dso).short_name).into()

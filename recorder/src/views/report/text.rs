@@ -177,6 +177,13 @@ pub fn write_text(
                 SampleRole::OnCpu if wall.is_none() => None,
                 _ => Some(Column::Seconds),
             };
+            if options.filters_excerpt && tally.kept > table.whole.samples {
+                writeln!(
+                    out,
+                    "# Of the ledger's {} kept, {} are in the table. The rest are outside --time or --call, and this command's filter did not test them",
+                    tally.kept, table.whole.samples
+                )?;
+            }
             write_summary(out, event, tally, &table)?;
             if options.hierarchy {
                 hierarchy::write(out, table, profile, options)?;

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 
 use super::fields::Fields;
 use super::line::Line;
+use super::trimmed::ShownFrame;
 use crate::format::record::Mode;
 use crate::machine::ThreadView;
 use crate::profile::cache::AddressCache;
@@ -126,6 +127,31 @@ impl FrameTexts {
             (start, texts.0.len() as u32)
         });
         out.0.extend_from_slice(&texts.0[start as usize..end as usize]);
+    }
+
+    /// Writes only one of the functions at an address.
+    pub fn write_one(
+        &mut self,
+        out: &mut Line,
+        thread: &ThreadView,
+        shown: ShownFrame,
+        style: Style,
+    ) {
+        let symbols = &thread.machine.symbols;
+        let place = thread.locate(shown.mode, shown.address);
+        let mut texts = Vec::new();
+        self.names.describe(
+            symbols,
+            place,
+            style.inlines,
+            style.fields.contains(Fields::SRCLINE),
+            |frame| {
+                let mut text = Line::default();
+                format(&mut text, symbols, shown.address, &frame, style);
+                texts.push(text.0);
+            },
+        );
+        out.0.extend(texts.into_iter().nth_back(shown.depth).unwrap_or_default());
     }
 
     #[cold]

@@ -73,10 +73,23 @@ impl Printer<'_> {
             && !self.options.hide_stacks
         {
             let inlines = self.options.inlines.applies_to(sample.attr);
-            let entries = sample.frames().take(self.options.max_stack);
-            let frames = entries
-                .flat_map(|(mode, address)| self.frames_json(printed, mode, address, inlines));
-            object.insert("stack".into(), frames.map(Value::Object).collect());
+            let most = self.options.max_stack;
+            let trimmed = self.trimmer.as_mut().map(|it| it.frames(thread, sample, inlines));
+            let mut at =
+                |mode, address| self.frames_json(printed, mode, address, inlines).into_iter();
+            let frames: Vec<_> = match trimmed {
+                Some(shown) => shown
+                    .iter()
+                    .take(most)
+                    .filter_map(|it| at(it.mode, it.address).nth_back(it.depth))
+                    .collect(),
+                None => sample
+                    .frames()
+                    .take(most)
+                    .flat_map(|(mode, address)| at(mode, address))
+                    .collect(),
+            };
+            object.insert("stack".into(), frames.into_iter().map(Value::Object).collect());
         }
         object.into()
     }

@@ -8,6 +8,7 @@ mod memory;
 mod side_band;
 mod text;
 mod trace;
+mod trimmed;
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -21,6 +22,7 @@ use frames::FrameTexts;
 use line::Line;
 use text::LinePrefix;
 use trace::Traces;
+use trimmed::Trimmer;
 
 use super::TaskChoice;
 use super::unsymbolized::UnsymbolizedCounter;
@@ -32,8 +34,10 @@ use crate::format::record::{Kind, Mode, Record};
 use crate::format::sample::{Details, Sample};
 use crate::format::side_band::SideBand;
 use crate::machine::{Machine, ThreadView};
+use crate::messages::warn_of_each;
 use crate::pipeline::{Consumer, Selection};
 use crate::profile::frames::Inlines;
+use crate::profile::trim::Trim;
 use crate::registers;
 use crate::text::printable;
 
@@ -57,6 +61,7 @@ pub struct Options {
     pub hide_stacks: bool,
     pub max_stack: usize,
     pub inlines: Inlines,
+    pub trim: Trim,
 }
 
 /// A sample with everything that is needed to print it.
@@ -83,6 +88,8 @@ struct Printer<'a> {
     /// The line that is being built, after those that have yet to be flushed.
     line: Line,
     frames: FrameTexts,
+    /// `None` if stacks are printed whole.
+    trimmer: Option<Trimmer>,
     traces: Traces,
     register_names: &'static [&'static str],
     data_source_width: usize,
@@ -105,6 +112,7 @@ impl<'a, W: Write> Script<'a, W> {
             options,
             line: Line::default(),
             frames: FrameTexts::default(),
+            trimmer: options.trim.is_active().then(|| Trimmer::new(&options.trim)),
             traces: Traces::default(),
             register_names: &[],
             data_source_width: 0,
@@ -124,6 +132,7 @@ impl<'a, W: Write> Script<'a, W> {
         self.out.write_all(&self.printer.line.0)?;
         self.out.flush()?;
         self.unsymbolized.counts.log(&machine.symbols);
+        warn_of_each(self.printer.trimmer.iter().flat_map(|it| it.warnings(&machine.symbols)));
         Ok(())
     }
 
@@ -135,6 +144,7 @@ impl<'a, W: Write> Script<'a, W> {
             return Ok(());
         }
         let options = self.printer.options;
+        options.trim.check(header)?;
         if options.header && self.events.is_empty() {
             super::report::write_header(&mut self.printer.line.0, header, options.sampled_times)?;
         }

@@ -106,8 +106,18 @@ impl Printer<'_> {
                 in_stack: true,
                 inlines: self.options.inlines.applies_to(sample.attr),
             };
-            for (mode, address) in sample.frames().take(self.options.max_stack) {
-                self.frames.write(&mut self.line, thread, mode, address, style);
+            if let Some(trimmer) = &mut self.trimmer {
+                for shown in trimmer
+                    .frames(thread, sample, style.inlines)
+                    .into_iter()
+                    .take(self.options.max_stack)
+                {
+                    self.frames.write_one(&mut self.line, thread, shown, style);
+                }
+            } else {
+                for (mode, address) in sample.frames().take(self.options.max_stack) {
+                    self.frames.write(&mut self.line, thread, mode, address, style);
+                }
             }
         } else if has(Fields::IP) {
             let style = Style { fields, in_stack: false, inlines: false };

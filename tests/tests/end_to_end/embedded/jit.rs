@@ -82,7 +82,7 @@ fn an_embedded_name_stays_text_and_a_long_one_loses_its_end() {
     for (view, shown) in [
         ("script", r"a\x1b[2J;<b>"),
         ("export --format folded", r"a\x1b[2J:<b>"),
-        ("export --format svg", r"a\x1b[2J:&lt;b&gt;"),
+        ("export --format svg", r"a\x1b[2J;&lt;b&gt;"),
     ] {
         let text = read_elsewhere(&sandbox, view).stdout;
         assert!(text.contains(shown) && !text.contains('\x1b'), "{view}");

@@ -122,22 +122,23 @@ fn the_page_shows_the_heap_over_time() {
     sandbox.run("recorder export -o heap.html").succeeds();
     let Some(page) = Browser::open(&sandbox, "heap.html") else { return };
     let drawn = || {
-        let names = page.text("view.boxes.map(it => labelOf(it.box)).join(' ')");
+        let names = page.text("flame.placed.map(it => labelOf(it.box)).join(' ')");
         FUNCTIONS.map(|function| names.split(' ').any(|name| name == function))
     };
     let on_chart = |cell: &str| {
-        let area = "byId('usage').getBoundingClientRect()";
-        page.point(&format!(
-            "[{area}.left + HEAT.left + ({cell} + 0.5) * cellWidth() / rows, {area}.top + 60]"
-        ))
+        page.point_in(
+            "byId('usage')",
+            &format!("HEAT.left + ({cell} + 0.5) * cellWidth() / rows"),
+            "60",
+        )
     };
     assert_eq!(drawn(), [true, false, true]);
-    let peak = format!("(usage.indexOf({0}) + usage.lastIndexOf({0})) / 2", 14 * MIB);
+    let peak = format!("(map.usage.indexOf({0}) + map.usage.lastIndexOf({0})) / 2", 14 * MIB);
     page.hover(on_chart(&peak));
     let tip = page.text("byId('tip').textContent");
     assert!(tip.contains("14 MiB in use then") && tip.contains("resident"), "{tip}");
     page.drag(
-        on_chart(&format!("(usage.indexOf({0}) + usage.lastIndexOf({0})) / 2", 4 * MIB)),
+        on_chart(&format!("(map.usage.indexOf({0}) + map.usage.lastIndexOf({0})) / 2", 4 * MIB)),
         on_chart(&peak),
     );
     assert_eq!(drawn(), [false, true, false]);

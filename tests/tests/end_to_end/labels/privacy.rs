@@ -60,10 +60,7 @@ fn serve_gives_labels_to_root_and_none_to_a_user_who_is_only_allowed_profiles() 
         fs::write(sandbox.path("page.html"), get(user, "/flamegraph").has_status(200).body)
             .unwrap();
         if let Some(page) = Browser::open(&sandbox, "page.html") {
-            assert_eq!(
-                page.text("view.boxes.map(it => labelOf(it.box)).join()").contains("UPDATE"),
-                has_labels
-            );
+            assert_eq!(page.text("JSON.stringify(facts)").contains("UPDATE"), has_labels);
         }
     }
     for parameter in ["by=q", "filter=label.q%3D%3Dx"] {

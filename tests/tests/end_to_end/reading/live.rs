@@ -54,12 +54,23 @@ fn with_rust_names(text: &str) -> String {
     text.split_inclusive([' ', '+', '\n']).map(word).collect()
 }
 
+/// Adds up each binary's rows without a symbol. perf has one for each address, and recorder for each function.
+fn with_nameless_merged(rows: Counts) -> Counts {
+    let mut merged = Counts::new();
+    for (row, samples) in rows {
+        let (front, name) = row.split_once("] ").unwrap_or((&row, ""));
+        let is_nameless = name.starts_with("0x") || name.starts_with('[') && name.contains("+0x");
+        *merged.entry(if is_nameless { front.into() } else { row.clone() }).or_default() += samples;
+    }
+    merged
+}
+
 fn assert_agreement(sandbox: &Sandbox, workload: &str) {
     if !sandbox.has_perf("perf-6.12") {
         return;
     }
     shell(sandbox, &format!("recorder record -e cpu-clock -F 10000 -g -- {workload} > /dev/null"));
-    let by_symbol = |text: &str| counts_per_event(text).remove(0);
+    let by_symbol = |text: &str| with_nameless_merged(counts_per_event(text).remove(0));
     let views = [
         ("script --no-inline".to_owned(), "", line_counts as fn(&str) -> Counts),
         (format!("report {FLAT} --sort dso,sym"), WIDE, by_symbol),

@@ -100,7 +100,7 @@ fn an_empty_report_says_why() {
     save_recording(&sandbox);
     assert!(report("--time 9,").contains("widen --time"));
     Recording::default().with_names(&sandbox).save(&sandbox);
-    assert!(report("").contains("may have been idle"));
+    assert!(report("").contains("never reached its period"));
     sandbox.record("-e page-faults -c 1 --filter 'addr == 1' -- faults 10 10");
     assert!(report("").contains("its filter dropped them all"));
 }

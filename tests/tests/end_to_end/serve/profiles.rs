@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use recorder_tests::agent::{Agent, Response};
-use recorder_tests::browser::Browser;
+use recorder_tests::browser::{Browser, Engine, key};
 use recorder_tests::faults::{Gated, paced_times};
 use recorder_tests::process::{Signal, wait_until};
 use recorder_tests::sandbox;
@@ -148,4 +148,77 @@ fn a_command_has_the_functions_of_its_runtime() {
             agent.process.wait();
         }
     }
+}
+
+#[test]
+fn a_served_page_pins_its_time_and_has_controls_and_warnings() {
+    let sandbox = sandbox!();
+    let target = sandbox.spawn("shop 1000000");
+    let agent = Agent::start(&sandbox, &format!("--wall -F 100 -p {} --descendants", target.pid()));
+    let Some(page) = Browser::start(&sandbox, Engine::Chromium) else { return };
+    sleep(Duration::from_millis(500));
+    page.visit(&agent.client.url("/flamegraph?last=1m&filter=sym!=rendr"));
+    let warnings = page.text_of("warnings");
+    assert!(
+        warnings.contains("only the last") && warnings.contains("near misses: `render`"),
+        "{warnings}"
+    );
+    page.choose("pid", 2);
+    let figures =
+        || [page.text_of("status"), page.shares(), page.read("shown.figures.whole").to_string()];
+    let (first, link) = (figures(), page.text("location.href"));
+    assert!(link.contains("from=") && !link.contains("last="), "{link}");
+    sleep(Duration::from_millis(600));
+    page.reload();
+    assert_eq!(figures(), first);
+
+    let submit = |expected: &str| {
+        page.press(key::ENTER);
+        wait_until("the page loads", || {
+            page.read(&format!("document.readyState == 'complete' && {expected}")) == true
+        });
+    };
+    page.type_into("filter", "stack == render");
+    submit("location.search.includes('render')");
+    assert!(
+        page.shares().contains("render")
+            && !page.shares().contains("browse")
+            && page.text_of("status").starts_with("Process "),
+        "{}",
+        page.shares()
+    );
+    let earlier = page.text("byId('to').value");
+    page.choose("last", 1);
+    page.tab_to("filter");
+    submit(&format!("byId('to').value > '{earlier}'"));
+    let hostile = "\"><script>ran=1</script>";
+    page.type_into("filter", hostile);
+    submit("!document.getElementById('flame')");
+    let seen =
+        page.read("[document.querySelector('[name=filter]').value, document.scripts.length]");
+    assert!(
+        seen == serde_json::json!([hostile, 0])
+            && page.text("document.body.innerText").contains("bad filter"),
+        "{seen}"
+    );
+    page.visit(&link);
+    assert_eq!(figures(), first);
+
+    let query = link.split(['?', '#']).nth(1).unwrap();
+    let pinned = || {
+        agent.client.get(&format!("{PROFILE}?{query}&root=handle&hide=render")).profile().stacks()
+    };
+    let stacks = pinned();
+    assert!(
+        !stacks.is_empty()
+            && stacks.iter().all(|it| it.functions.first().is_some_and(|it| it == "handle"))
+    );
+    assert!(
+        stacks.iter().all(|it| !it.functions.contains(&"render".into()))
+            && pinned().len() == stacks.len()
+    );
+    agent
+        .client
+        .get("/flamegraph?from=2020-01-01T00:00Z&to=2020-01-01T00:01Z")
+        .refuses(404, "no longer reaches");
 }

@@ -6,6 +6,7 @@ mod proto;
 mod tests;
 
 use std::io::Write;
+use std::iter::repeat;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -19,10 +20,10 @@ use crate::format::event_kind::Unit;
 use crate::format::labels::Value;
 use crate::machine::owner;
 use crate::profile::collect::{Context, Profile};
-use crate::profile::frames::FrameId;
+use crate::profile::frames::{FrameId, Function, Inlines};
 use crate::profile::histogram::Weight;
 use crate::profile::intern::{Interner, SliceInterner};
-use crate::symbols::{DsoId, FunctionScope, Place};
+use crate::symbols::{DsoId, FunctionScope, GoFunctions, Place};
 use crate::text::{printable, shortened};
 
 /// The most bytes that a protobuf field's tag and length add to its contents.
@@ -95,6 +96,7 @@ struct Builder<'a> {
     strings: SliceInterner<u8>,
     locations: HashMap<FrameId, u64>,
     mappings: Interner<DsoId>,
+    go_functions: HashMap<DsoId, Option<GoFunctions>>,
     /// The functions, as the string indexes of their name and file.
     functions: Interner<(u64, u64)>,
     /// Lists of label keys and values. Their texts are added to `strings` only when a sample uses
@@ -117,6 +119,7 @@ impl<'a> Builder<'a> {
             strings: SliceInterner::default(),
             locations: HashMap::default(),
             mappings: Interner::default(),
+            go_functions: HashMap::default(),
             functions: Interner::default(),
             labels: Interner::default(),
             heap: chosen.heap,
@@ -219,21 +222,23 @@ impl<'a> Builder<'a> {
         mapping.id
     }
 
-    fn line(&mut self, scope: &FunctionScope) -> proto::Line {
+    /// `start_line` is that of the function, or 0 if it is not known.
+    fn line(&mut self, scope: &FunctionScope, start_line: u32) -> proto::Line {
         let name = self.text(scope.function.as_deref().unwrap_or(b"[unknown]"));
         let file = self.text(scope.line.as_ref().map_or(&[], |line| line.file.as_bytes()));
         let id = u64::from(self.functions.intern((name, file))) + 1;
         if id > self.out.functions.len() as u64 {
-            let function = proto::Function { id, name, file };
+            let function = proto::Function { id, name, file, start_line: start_line.into() };
             self.bytes += FRAMING_BYTES + function.encoded_len();
             self.out.functions.push(function);
         }
         proto::Line { function: id, line: scope.line.as_ref().map_or(0, |line| line.line.into()) }
     }
 
-    fn add_location(&mut self, mapping: u64, address: u64, scopes: &[FunctionScope]) -> u64 {
+    fn add_location(&mut self, mapping: u64, address: u64, scopes: &[(FunctionScope, u32)]) -> u64 {
         let id = self.out.locations.len() as u64 + 1;
-        let lines = scopes.iter().map(|scope| self.line(scope)).collect();
+        let lines =
+            scopes.iter().map(|(scope, start_line)| self.line(scope, *start_line)).collect();
         let location = proto::Location { id, mapping, address, lines };
         self.bytes += FRAMING_BYTES + location.encoded_len();
         self.out.locations.push(location);
@@ -242,7 +247,7 @@ impl<'a> Builder<'a> {
 
     /// Adds a synthetic location, which is in no binary.
     fn location_named(&mut self, name: &str) -> u64 {
-        self.add_location(0, 0, &[FunctionScope { function: Some(name.into()), line: None }])
+        self.add_location(0, 0, &[(FunctionScope { function: Some(name.into()), line: None }, 0)])
     }
 
     fn location(&mut self, id: FrameId) -> u64 {
@@ -253,14 +258,31 @@ impl<'a> Builder<'a> {
         let frame = self.profile.frames.get(id);
         let place = Place { dso: frame.dso, offset: frame.offset.unwrap_or(0) };
         let mut scopes = symbols.scopes_at(place);
-        let line = scopes.pop().map_or_else(|| symbols.line_at(place), |outermost| outermost.line);
-        if !self.options.inlines {
-            scopes.clear();
+        if scopes.is_empty() {
+            scopes.push(FunctionScope { function: None, line: symbols.line_at(place) });
         }
-        let function = Some(self.profile.frames.label(symbols, frame).into());
-        scopes.push(FunctionScope { function, line });
+        let go =
+            self.go_functions.entry(frame.dso).or_insert_with(|| symbols.go_functions(frame.dso));
+        let start_lines = go.as_ref().map(|go| go.start_lines(place.offset));
+        let start_lines = start_lines.filter(|it| it.len() == scopes.len()).unwrap_or_default();
+        let mut scopes =
+            Vec::from_iter(scopes.into_iter().zip(start_lines.into_iter().chain(repeat(0))));
+        // After a trim each inlined function is a frame of its own, since only some may be left.
+        let inlined = match frame.function {
+            Function::Inlined { name, .. } => Some(self.profile.frames.text(name)),
+            _ => None,
+        };
+        let is_own = |(scope, _): &(FunctionScope, _)| {
+            inlined.is_some() && scope.function.as_deref() == inlined
+        };
+        let own = scopes.iter().position(is_own).unwrap_or(scopes.len() - 1);
+        scopes.truncate(own + 1);
+        scopes[own].0.function = Some(self.profile.frames.label(symbols, frame).into());
+        if !self.options.inlines || self.profile.frames.detail.inlines == Inlines::Always {
+            scopes.drain(..own);
+        }
         let place = if self.options.is_for_fleet { Place { offset: 0, ..place } } else { place };
-        let mapping = self.mapping(place, scopes[0].line.is_some());
+        let mapping = self.mapping(place, scopes[0].0.line.is_some());
         let location = self.add_location(mapping, place.offset, &scopes);
         self.locations.insert(id, location);
         location

@@ -48,5 +48,5 @@ messages! {
         "4" lines: Vec<Line> = (message, repeated),
     }
     Line { "1" function: u64 = (uint64), "2" line: u64 = (uint64), }
-    Function { "1" id: u64 = (uint64), "2" name: u64 = (uint64), "4" file: u64 = (uint64), }
+    Function { "1" id: u64 = (uint64), "2" name: u64 = (uint64), "4" file: u64 = (uint64), "5" start_line: u64 = (uint64), }
 }

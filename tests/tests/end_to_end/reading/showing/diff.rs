@@ -5,7 +5,7 @@ use std::fs;
 use recorder_tests::sandbox;
 
 use super::super::builder::{LEAF, MAIN, NAMES, Recording, Sample, WORK};
-use super::super::{json, squeezed};
+use super::super::{json, lines, shell, squeezed};
 use super::{read, record_faults, record_wanted_faults};
 
 #[test]
@@ -32,7 +32,10 @@ fn shares_are_normalised_by_weight() {
     for (row, (shares, name)) in rows.iter().zip(expected) {
         assert!(row.starts_with(shares) && row.ends_with(name), "{rows:?}");
     }
-    assert!(read(&sandbox, "change.svg").contains("<title>work (60 ns, 60.00%; +35.00%)"));
+    assert!(
+        read(&sandbox, "change.svg")
+            .contains("<title>work (60 ns, 60.00%; own +0us, +5900.0%, within noise)")
+    );
     let large = json(&sandbox, &format!("diff before after {NAMES} --percent-limit 30"));
     assert_eq!(large["rows"].as_array().unwrap().len(), 1);
     assert_eq!(large["rows"][0]["delta_percent"], 35.0);
@@ -54,7 +57,10 @@ fn a_build_that_is_twice_as_slow_shows_in_time_and_small_changes_are_marked_as_n
     let text = sandbox.run(&format!("recorder diff before after {NAMES}")).succeeds().stdout;
     assert!(text.contains("# change: +1.00s in all (+100.0%)\n"), "{text}");
     let rows = squeezed(&text).join("\n");
-    assert!(rows.contains("+1.00%~ +520.0ms ") && rows.contains(" +3.0ms~ "), "{rows}");
+    assert!(
+        rows.contains("+1.00%~ +520.0ms +104.0% ") && rows.contains(" +3.0ms~ +100.0%~"),
+        "{rows}"
+    );
     let diff = json(&sandbox, &format!("diff before after {NAMES}"));
     assert_eq!(diff["total"]["delta_period"], 1_003_000_000);
     let keys = ["delta_percent_is_noise", "delta_period_is_noise"];
@@ -77,4 +83,64 @@ fn different_filters_and_events_get_a_warning() {
         .run("recorder diff")
         .succeeds()
         .says(&["different events, page-faults and minor-faults"]);
+}
+
+#[test]
+fn the_picture_paints_only_what_the_table_has_beyond_noise_and_where_it_happened() {
+    let sandbox = sandbox!();
+    let stacks = [&[LEAF, WORK, MAIN][..], &[LEAF, MAIN], &[WORK, MAIN], &[MAIN]];
+    for (file, counts) in [("before", [400, 400, 400, 400]), ("after", [900, 410, 430, 100])] {
+        let mut recording = Recording::default().with_names(&sandbox);
+        for (stack, count) in stacks.into_iter().zip(counts) {
+            (0..count).for_each(|_| {
+                recording.sample(Sample { period: 1_000_000, ..Sample::at(1, stack) });
+            });
+        }
+        fs::write(sandbox.path(file), recording.as_file()).unwrap();
+    }
+    let painted = |flags: &str| {
+        sandbox
+            .run(&format!("recorder diff before after {NAMES} {flags} -o change.svg"))
+            .succeeds();
+        let picture = read(&sandbox, "change.svg");
+        let boxes = picture.split("<title>").skip(1).map(|it| {
+            let colour = it.split_once("rgb(").unwrap().1.split_once(')').unwrap().0;
+            let mark = match (colour.starts_with("255,"), colour.ends_with(",255")) {
+                (true, _) => "+",
+                (_, true) => "-",
+                _ => "",
+            };
+            format!("{}{mark}", it.split(' ').next().unwrap())
+        });
+        Vec::from_iter(boxes).join(" ")
+    };
+    assert_eq!(painted(""), "all app main- leaf work leaf+");
+    assert_eq!(painted("--children"), "all app main+ leaf work+ leaf+");
+}
+
+#[test]
+fn builds_with_different_file_names_are_matched_and_rows_go_by_any_keys() {
+    let sandbox = sandbox!();
+    for (name, wanted) in [("app-v1", 100), ("renamed", 130)] {
+        shell(&sandbox, &format!("cp $(which faults) {name}"));
+        let filter = "--filter 'addr >= 0x200000000000, addr < 0x400000000000'";
+        sandbox.run(&format!("recorder record -e page-faults -c 1 -g {filter} -o {name}.data -- ./{name} {wanted} 300")).succeeds();
+    }
+    let diff = "diff app-v1.data renamed.data";
+    let rows = |flags: &str| lines(&sandbox, &format!("{diff} {flags}")).join("\n");
+    assert!(
+        rows("").contains(" +30 +30.0% renamed touch_wanted") && rows("").lines().count() == 2,
+        "{}",
+        rows("")
+    );
+    assert_eq!(rows("--sort comm,dso"), "100.00% 100.00% +0.00% +30 +7.5% renamed renamed");
+    sandbox.run(&format!("recorder {diff} -o change.svg")).succeeds();
+    assert!(
+        read(&sandbox, "change.svg")
+            .contains("<title>touch_wanted (130 events, 30.23%; own +30, +30.0%)")
+    );
+    sandbox
+        .run(&format!("recorder {diff} --sort pid"))
+        .exits_with(2)
+        .says(&["comm, dso, sym or label"]);
 }

@@ -3,11 +3,14 @@
 mod commands;
 mod diff;
 mod formats;
+mod gate;
 mod hostile;
 mod html;
+mod page_and_report;
 mod svg;
 mod terminal;
 mod tmux;
+mod trims;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,6 +20,8 @@ use recorder_tests::sandbox::Sandbox;
 use serde_json::Value;
 
 use super::Counts;
+use super::builder::{Recording, Sample};
+use super::elf::{X86_64, map_program};
 
 /// Records two threads that each take 100 faults in `touch_wanted` and 300 in `touch_other`.
 fn record_faults(sandbox: &Sandbox) {
@@ -27,6 +32,22 @@ fn record_faults(sandbox: &Sandbox) {
 /// Like [`record_faults`], but keeps only the faults in `touch_wanted`.
 fn record_wanted_faults(sandbox: &Sandbox) {
     sandbox.record(&format!("{KEEP_WANTED} -g -- faults -t 1 100 300"));
+}
+
+/// Saves a recording whose functions, all called by `main`, have 10, 60, 20 and 10% of the samples.
+/// Returns the name of the third, which is very long.
+fn save_awkward_names(sandbox: &Sandbox) -> String {
+    let long = format!("std::vector<{}>::push_back", "std::pair<int, long>, ".repeat(400));
+    let names = ["main", "Matrix::operator+", "Matrix::operator*", &long, "drop<[u8; 4]> 2"];
+    let mut recording = Recording::default();
+    let functions = names.map(|name| (name.as_bytes(), &[0x90; 16][..]));
+    let addresses = map_program(sandbox, &mut recording, X86_64, &functions);
+    for (address, samples) in addresses[1..].iter().zip([1, 6, 2, 1]) {
+        (0..samples)
+            .for_each(|_| recording.sample(Sample::at(1, &[address + 4, addresses[0] + 4])));
+    }
+    recording.save(sandbox);
+    long
 }
 
 #[track_caller]
