@@ -41,6 +41,7 @@ pub struct HeapMonitor {
     ends_with_command: bool,
     next_reading: Instant,
     noted_resident: u64,
+    peak_resident: u64,
 }
 
 impl HeapMonitor {
@@ -59,6 +60,7 @@ impl HeapMonitor {
             ends_with_command: is_command && schedule.duration.is_none(),
             next_reading: Instant::now(),
             noted_resident: 0,
+            peak_resident: 0,
         }
     }
 
@@ -95,6 +97,7 @@ impl HeapMonitor {
         self.next_reading =
             Instant::now() + READING_PAUSE + PAUSE_FOR_PROCESS * self.processes.len() as u32;
         let bytes = self.resident(false);
+        self.peak_resident = self.peak_resident.max(bytes);
         if bytes.abs_diff(self.noted_resident) > self.noted_resident / RESIDENT_STEPS {
             self.noted_resident = bytes;
             Note::Heap(HeapNote::Resident { time, bytes }).put(out);
@@ -117,7 +120,9 @@ impl HeapMonitor {
         self.read_resident(out);
         let has_ended = !self.is_system_wide && self.processes.values().all(|it| it.has_ended);
         let has_grace = has_ended || self.ends_with_command;
-        put_increment(out, 0, HeapFigure::Resident.counter(), self.resident(has_grace));
+        // Processes that ended one after another were never resident together.
+        let bytes = self.resident(has_grace).min(self.peak_resident);
+        put_increment(out, 0, HeapFigure::Resident.counter(), bytes);
         if has_grace {
             let since = Clock::MONOTONIC.now_ns().saturating_sub(GRACE_NS);
             Note::Heap(HeapNote::Listing { since }).put(out);

@@ -76,8 +76,10 @@ fn memory_that_a_program_maps_shows_as_a_gap_to_the_resident_size() {
         return;
     }
     let script = "import mmap, os, time\nm = mmap.mmap(-1, 200 << 20)\nm[::4096] = bytes(51200)\n\
-                  time.sleep(0.5)\nos._exit(0)";
-    sandbox.run_script("recorder record --heap -- python3", script).succeeds().says(&["resident"]);
+                  time.sleep(0.2)\nos._exit(0)";
+    // The second run's memory takes the place of the first's.
+    let twice = "recorder record --heap -- sh -c '/usr/bin/python3 $0; /usr/bin/python3 $0'";
+    sandbox.run_script(twice, script).succeeds().says(&["resident"]);
     let heap = &stats(&sandbox, "")["heap"];
     assert!(heap["bytes"].as_u64() < Some(20 * MIB), "{heap}");
     assert!(
