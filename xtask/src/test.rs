@@ -11,7 +11,7 @@ use crate::tally::Tally;
 use crate::{packages, versions, viewers};
 
 /// The programs that the tests run, and their packages.
-const TOOLS: [(&str, &str); 30] = [
+const TOOLS: [(&str, &str); 29] = [
     ("cc", "gcc"),
     ("g++", "g++"),
     ("make", "make"),
@@ -35,7 +35,6 @@ const TOOLS: [(&str, &str); 30] = [
     ("tmux", "tmux"),
     ("chromium", "chromium"),
     ("chromedriver", "chromium-driver"),
-    ("firefox-esr", "firefox-esr"),
     ("promtool", "prometheus"),
     ("systemd-analyze", "systemd"),
     ("redis-server", "redis-server"),
@@ -53,6 +52,46 @@ const LIBRARIES: [&str; 5] = [
     "libpython3.11-dev",
 ];
 
+/// Parts of the names of the end-to-end tests that take longest: real servers, floods, limits and a
+/// second browser. Few tests can record at once, so these would double the time of a run.
+const SLOW_TESTS: &[&str] = &[
+    "calls::exactness::in_optimised_c",
+    "calls::harmlessness::a_high_cost",
+    "calls::servers::",
+    "events_on::they_follow",
+    "guide::",
+    "hosts::threads::a_thread_that_starts",
+    "in_firefox",
+    "labels::recipes::",
+    "names::exactness::generated_",
+    "names::exactness::nearly_all",
+    "page_and_report::",
+    "runtimes::harmlessness::nodes_",
+    "runtimes::java::flamegraph_and_serve",
+    "runtimes::java::javac_",
+    "runtimes::java::so_do_they",
+    "runtimes::node::",
+    "runtimes::python::py_spy",
+    "runtimes::unnamed::",
+    "safety::changes::through_a_hundred",
+    "safety::load::",
+    "serve::clients::crowds_",
+    "serve::collectors::",
+    "serve::memory::",
+    "serve::scraping::",
+    "stacks::distributions::",
+    "stacks::matrix::",
+    "undecided::causes::after_an_overflow",
+    "undecided::injection::",
+    "undecided::late_calls::amid_",
+    "undecided::reclaiming::",
+    "waits::exactness::a_thread_that_never",
+    "waits::filters::a_filter_keeps",
+    "waits::outputs::",
+    "waits::postgresql::",
+    "waits::targets::the_waits_of_very_many",
+];
+
 /// At most two tests record at a time. The others compile and read meanwhile, or wait for a turn.
 const TEST_THREADS: usize = 20;
 
@@ -60,8 +99,11 @@ const UNIT_TESTS: [&str; 5] = ["test", "--locked", "--no-fail-fast", "--lib", "-
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only the tests whose names contain this
+    /// Run only the tests whose names contain this, slow or not
     filter: Option<String>,
+    /// Run only the slow tests, which are otherwise left out
+    #[arg(long, conflicts_with = "filter")]
+    slow: bool,
     /// Test each version of Python, Ruby, PHP, Java and Node, from conda-forge and Debian 13
     #[arg(long)]
     all_versions: bool,
@@ -72,6 +114,10 @@ pub fn run(args: &Args) -> Result<()> {
         optional(&format!("the tests with {program}"), packages::program(program, package))?;
     }
     optional("the tests with further libraries", packages::install(&LIBRARIES))?;
+    let is_default = args.filter.is_none() && !args.slow;
+    if !is_default {
+        optional("the tests with Firefox", packages::program("firefox-esr", "firefox-esr"))?;
+    }
     let mut suite = Suite::prepare()?;
     if args.all_versions {
         suite.set(versions::VARIABLE, &versions::provision()?);
@@ -79,19 +125,22 @@ pub fn run(args: &Args) -> Result<()> {
     let mut tally = Tally::default();
     let end_to_end = std::thread::scope(|scope| {
         // A whole run starts with tests that leave CPU time over, and do not mind who takes it.
-        if args.filter.is_none() {
+        if is_default {
             scope.spawn(build_unit_tests_while_idle);
         }
         end_to_end_tests(args, &suite, &mut tally)
     });
-    let stages =
-        [("end-to-end tests", end_to_end), ("unit tests", unit_tests(args, &suite, &mut tally))];
+    let units = if args.slow { Ok(()) } else { unit_tests(args, &suite, &mut tally) };
+    let stages = [("end-to-end tests", end_to_end), ("unit tests", units)];
     for (stage, result) in &stages {
         if let Err(error) = result {
             eprintln!("xtask: the {stage} failed: {error:#}");
         }
     }
     println!("{}", tally.summary());
+    if is_default {
+        println!("xtask: the slow tests were left out; --slow runs them");
+    }
     ensure!(stages.iter().all(|(_, result)| result.is_ok()), "some tests failed");
     Ok(())
 }
@@ -126,5 +175,10 @@ fn end_to_end_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()>
     };
     command.args(&suite.environment).arg(search_path).arg(&suite.executable);
     command.arg(format!("--test-threads={TEST_THREADS}")).args(&args.filter);
+    if args.slow {
+        command.args(SLOW_TESTS);
+    } else if args.filter.is_none() {
+        command.args(SLOW_TESTS.iter().flat_map(|name| ["--skip", name]));
+    }
     tally.run(command)
 }
