@@ -122,7 +122,10 @@ impl BinarySymbolizer {
         archiver: &mut Archiver,
     ) {
         if self.is_jit && may_wait {
-            let written = self.add_jit_history(symbols, address, (era_of(offset, address), None));
+            // An earlier era of the address may have been sampled, and still be waiting for its name.
+            let era = era_of(offset, address);
+            let earlier = self.jit_addresses.get(&address).copied().filter(|it| it.0 < era);
+            let written = self.add_jit_history(symbols, address, earlier.unwrap_or((era, None)));
             if self.jit_addresses.len() < MAX_WAITING {
                 self.jit_addresses.insert(address, written);
             }
