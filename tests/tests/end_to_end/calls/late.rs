@@ -114,5 +114,7 @@ fn a_plug_in_that_is_overwritten_and_loaded_again_is_probed_again() {
     recorder.wait().succeeds();
     assert_eq!(faults_by_kind(&sandbox), [3 * FAULTS_IN_CALL, 0]);
     let stats = stats(&sandbox);
-    assert_eq!([&stats["calls"]["count"], &stats["probed_late"]], [6, 2], "{stats}");
+    // Each library that is probed late may have made its first, short call by then.
+    let calls = stats["calls"]["count"].as_u64().unwrap();
+    assert!((4..=6).contains(&calls) && stats["probed_late"] == 2, "{stats}");
 }

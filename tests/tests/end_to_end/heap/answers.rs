@@ -120,7 +120,9 @@ fn the_kernel_filters_by_size_and_labels_follow_their_blocks() {
 fn with_calls_only_their_blocks_count_wherever_they_are_freed() {
     let sandbox = sandbox!();
     for (function, in_use) in [("grows", 1600), ("hands_over", 0)] {
-        sandbox.record(&format!("{EXACT} --calls {function} -- allocations all 4"));
+        // If another test is running this program, the child is probed late, and its blocks are undecided.
+        sandbox
+            .record(&format!("{EXACT} --calls {function} --undecided drop -- allocations all 4"));
         let bytes = Vec::from_iter(sandbox.stats().events.iter().map(|it| it.kept_period));
         assert_eq!(bytes[..2], [if in_use > 0 { 4000 } else { 2000 }, in_use], "{function}");
     }

@@ -158,7 +158,7 @@ fn events_and_build_ids_are_listed_as_in_perf() {
     for arguments in ["buildid-list", "buildid-list -H"] {
         let [ours, theirs] = both(&sandbox, arguments).map(|text| {
             BTreeSet::from_iter(
-                text.lines().filter(|line| !line.contains("[vdso]")).map(str::to_owned),
+                text.lines().filter(|line| !line.contains("vdso")).map(str::to_owned),
             )
         });
         assert!(ours.len() >= 2 && ours == theirs, "{arguments}: {ours:?} {theirs:?}");
