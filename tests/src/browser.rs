@@ -69,7 +69,9 @@ impl Browser {
         (sandbox.has_program(browser) && sandbox.has_program(driver)).then_some(())?;
         // Firefox's profile goes into the sandbox, which is removed.
         let in_sandbox = if engine == Engine::Firefox { "--profile-root=. --log=info" } else { "" };
-        let mut driver = sandbox.spawn_without_turn(&format!("{driver} --port=0 {in_sandbox}"));
+        // It takes a turn: a browser maps memory at random addresses, so a test that counts the whole host's
+        // faults in some range would count its faults too.
+        let mut driver = sandbox.spawn(&format!("{driver} --port=0 {in_sandbox}"));
         let port = loop {
             if let Some((_, port)) = driver.read_line().split_once(announcement) {
                 break port.trim_end_matches('.').to_owned();
