@@ -32,7 +32,8 @@ fn on_cpus_the_file_and_the_ledger_have_only_the_target() {
     for flags in ["-e cpu-clock", "-e cpu-clock:u --call-graph dwarf --filter 'sym != main'"] {
         // Under emulation, just starting the programs takes a good part of a second.
         // And at a high rate, taking the samples leaves the program little time in user mode.
-        let (each, rate) = if is_emulated() { (4000, 125) } else { (300, 500) };
+        // The rate is prime: a CPU's timer that keeps step with the scheduler's slices favours one task.
+        let (each, rate) = if is_emulated() { (4000, 113) } else { (300, 500) };
         let target = format!("sh -c 'spin {each}; spin {each}'");
         sandbox.record(&format!("--events-on cpus -F {rate} {flags} -- {target}"));
         let event = sandbox.stats().only_event();
