@@ -138,17 +138,18 @@ fn the_keyboard_is_enough_in_firefox() {
 fn a_finger_chooses_a_range_and_a_box() {
     let sandbox = sandbox!();
     let Some(page) = open_spike(&sandbox, Engine::Chromium) else { return };
+    let leaf = page.at_box_named("leaf");
+    page.touch(leaf, leaf);
+    // The browser takes a moment to tell a tap from other gestures.
+    wait_until("the tap zooms", || page.text("byId('name').value") == "leaf");
+    assert_eq!(page.read("byId('tip').hidden"), true);
+    // The drag comes last, since a browser can take a tap after a fast one for stopping a fling.
     page.touch(at_time(&page, 30.201), at_time(&page, 45.201));
     assert!(
         page.text_of("status").starts_with("+30.20 s to +45.21 s"),
         "{}",
         page.text_of("status")
     );
-    let leaf = page.at_box_named("leaf");
-    page.touch(leaf, leaf);
-    // The browser takes a moment to tell a tap from other gestures.
-    wait_until("the tap zooms", || page.text("byId('name').value") == "leaf");
-    assert_eq!(page.read("byId('tip').hidden"), true);
 }
 
 #[test]
