@@ -6,7 +6,8 @@
 //! wait that covers the point is kept, with the whole cell as its weight.
 //!
 //! Like waits go into the same line of cells, called a stratum. So their total is off by less than
-//! one cell, where independent draws would be off by the square root of the number of cells.
+//! one cell, where independent draws would be off by the square root of the number of cells. Two
+//! strata that share a line lose that bound, so the table of lines is set-associative.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -15,7 +16,8 @@ use crate::names::mix;
 /// A wait of this length is always kept.
 pub const LONG_WAIT_NS: u64 = 10_000_000;
 
-const STRATA: usize = 256;
+const SETS: usize = 64;
+const WAYS: usize = 4;
 /// [`Sampler::debt`] counts in this fraction of a wait.
 const ONE_WAIT: u64 = 1 << 20;
 /// The threshold starts at 2 to this power of nanoseconds, and doubles at most [`DOUBLINGS`] times,
@@ -42,7 +44,8 @@ struct Cell {
     point: u32,
     /// How much of the cell earlier waits have covered.
     covered: u32,
-    padding: u32,
+    /// The stratum that last used this line, or 0.
+    owner: u32,
 }
 
 /// The state on one CPU.
@@ -59,14 +62,14 @@ pub struct Sampler {
     /// The weight that kept waits were given beyond their own length.
     pub added_ns: u64,
     padding: [u64; 3],
-    cells: [Cell; STRATA],
+    cells: [[Cell; WAYS]; SETS],
 }
 
 /// Which waits are alike: those that have nearly the same length, and the same `place`, which is a
 /// hash of where their thread waited.
 #[inline(always)]
-pub fn stratum(place: u64, length_bucket: u64) -> u64 {
-    mix(place, length_bucket / 5) >> 40
+pub fn stratum(place: u64, length_bucket: u64) -> u32 {
+    (mix(place, length_bucket / 5) >> 40) as u32
 }
 
 impl Sampler {
@@ -76,7 +79,7 @@ impl Sampler {
         &mut self,
         limits: &Limits,
         [time, length]: [u64; 2],
-        stratum: impl FnOnce() -> u64,
+        stratum: impl FnOnce() -> u32,
         random: impl Fn() -> u32,
     ) -> u64 {
         if limits.gap_ns == 0 || length >= limits.long_ns {
@@ -88,8 +91,7 @@ impl Sampler {
             return length;
         }
         self.debt += length * ONE_WAIT / threshold;
-        let cell = &mut self.cells[stratum() as usize % STRATA];
-        let weight = cell.add(length as u32, threshold as u32, random);
+        let weight = self.cell_of(stratum(), &random).add(length as u32, threshold as u32, &random);
         if weight == 0 {
             self.sampled_out += 1;
             self.sampled_out_ns += length;
@@ -97,6 +99,17 @@ impl Sampler {
             self.added_ns += weight - length;
         }
         weight
+    }
+
+    /// Finds the stratum's line. If its set is full, it takes over a random line where that stands,
+    /// so that the sum over all strata stays within its bound, and busy strata soon settle apart.
+    #[inline(always)]
+    fn cell_of(&mut self, stratum: u32, random: impl Fn() -> u32) -> &mut Cell {
+        let set = &mut self.cells[stratum as usize % SETS];
+        let way = set.iter().position(|cell| cell.owner == stratum || cell.owner == 0);
+        let cell = &mut set[way.unwrap_or_else(|| random() as usize) % WAYS];
+        cell.owner = stratum;
+        cell
     }
 
     /// Pays off the debt for the time since the last wait, and returns the threshold for it.
@@ -118,9 +131,10 @@ impl Cell {
     /// covers. `length` is below `threshold`, which is the length of any new cell.
     #[inline(always)]
     fn add(&mut self, length: u32, threshold: u32, random: impl Fn() -> u32) -> u64 {
+        let owner = self.owner;
         let new = || {
             let point = ((u64::from(random()) * u64::from(threshold)) >> 32) as u32;
-            Self { length: threshold, point, covered: 0, padding: 0 }
+            Self { length: threshold, point, covered: 0, owner }
         };
         // A weight must not be less than its wait. Leaving a cell unfinished adds no bias.
         if length >= self.length {
@@ -155,7 +169,7 @@ mod tests {
     const LIMITS: Limits = Limits { gap_ns: MILLISECOND, burst: BURST, long_ns: LONG_WAIT_NS };
 
     /// Offers `rounds` waits of each of `lengths` in turn, one every `gap_ns`. Returns for each
-    /// length how many were kept, and their weight.
+    /// length how many were kept, and their weight. The seed also decides where they waited.
     fn offer<const N: usize>(
         seed: u64,
         lengths: [u64; N],
@@ -167,7 +181,7 @@ mod tests {
         let random = || (mix(state.replace(mix(state.get(), 1)), 2) >> 16) as u32;
         for index in 0..rounds * N as u64 {
             let which = index as usize % N;
-            let stratum = || stratum(7, bucket_of(lengths[which]) as u64);
+            let stratum = || stratum(mix(seed, which as u64), bucket_of(lengths[which]) as u64);
             let weight = sampler.weigh(&LIMITS, [index * gap_ns, lengths[which]], stratum, random);
             kept[which][0] += u64::from(weight > 0);
             kept[which][1] += weight;
@@ -195,6 +209,22 @@ mod tests {
             assert!((30_000..31_000 + BURST).contains(&count), "{count}");
             assert_eq!(count + sampler.sampled_out, 3 * ROUNDS);
             assert_eq!(weight + sampler.sampled_out_ns - sampler.added_ns, 1_110_000 * ROUNDS);
+        }
+    }
+
+    #[test]
+    fn strata_whose_hashes_collide_are_each_off_by_less_than_a_cell() {
+        const ROUNDS: u64 = 5000;
+        let lengths = [10_000, 100_000, 1_000_000];
+        for seed in 0..500 {
+            for (length, [_, weight]) in
+                lengths.into_iter().zip(offer(seed, lengths, ROUNDS, 300_000).1)
+            {
+                assert!(
+                    weight.abs_diff(length * ROUNDS) < 4 * MILLISECOND,
+                    "{seed}: {weight} for {length}"
+                );
+            }
         }
     }
 
