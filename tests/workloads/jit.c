@@ -6,12 +6,14 @@
 //   spin=OFFSET  repeats `run` until a line of input arrives
 //   load=OFFSET,NAME  records an 8-byte function in the jitdump file, in the current folder
 //   move=FROM,TO      records in the jitdump file that a function has moved
+//   cpu=N        moves to that CPU
 //   wait         prints a line, and reads one
 //   forget       deletes the perf map
 #define _GNU_SOURCE
 #include <err.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -80,6 +82,10 @@ int main(int argc, char **argv) {
             uint64_t body[4] = {(uint64_t)code + strtol(value + 1, &value, 16), 0, 8};
             body[1] = (uint64_t)code + strtol(value + 1, 0, 16);
             add_to_dump(1, body, sizeof body);
+        } else if (!strncmp(*step, "cpu=", 4)) {
+            cpu_set_t cpus = {0};
+            CPU_SET(atoi(value + 1), &cpus);
+            if (sched_setaffinity(0, sizeof cpus, &cpus)) err(1, "%s", *step);
         } else if (!strcmp(*step, "wait")) {
             puts("");
             getchar();

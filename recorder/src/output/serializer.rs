@@ -66,7 +66,7 @@ impl Serializer {
     }
 
     pub fn for_names_only() -> Self {
-        let symbolizer = Some(Symbolizer::new(EmbedLevel::Names));
+        let symbolizer = Some(Symbolizer::behind_prefilter());
         Self {
             writes_only_names: true,
             max_lateness: Duration::MAX,

@@ -7,8 +7,8 @@ use std::ops::Range;
 use bytes::BytesMut;
 use foldhash::{HashMap, HashSet};
 
-use super::EmbedLevel;
 use super::archive::{Archive, Archiver};
+use super::{EmbedLevel, Input};
 use crate::format::names::{Items, Property};
 use crate::symbols::jit::{Era, era_of};
 use crate::symbols::unwind::is_entry;
@@ -50,6 +50,7 @@ pub struct BinarySymbolizer {
     subject: Vec<u8>,
     is_jit: bool,
     depth: EmbedLevel,
+    input: Input,
     /// The offsets that have been seen, each with its role.
     places: HashSet<(u64, AddressRole)>,
     /// The start offset of each embedded function, and whether the function has a symbol.
@@ -78,13 +79,14 @@ pub struct BinarySymbolizer {
 
 impl BinarySymbolizer {
     /// Returns `None` for a DSO that needs no embedded names.
-    pub fn new(symbols: &Symbols, dso: DsoId, depth: EmbedLevel) -> Option<Self> {
+    pub fn new(symbols: &Symbols, dso: DsoId, depth: EmbedLevel, input: Input) -> Option<Self> {
         let description = &symbols.dso(dso).description;
         Some(Self {
             dso,
             subject: description.subject()?.encode(),
             is_jit: matches!(description.origin, Origin::Jit(_)),
             depth,
+            input,
             places: HashSet::default(),
             functions: HashSet::default(),
             was_read: false,
@@ -123,9 +125,12 @@ impl BinarySymbolizer {
     ) {
         if self.is_jit && may_wait {
             // An earlier era of the address may have been sampled, and still be waiting for its name.
-            let era = era_of(offset, address);
-            let earlier = self.jit_addresses.get(&address).copied().filter(|it| it.0 < era);
-            let written = self.add_jit_history(symbols, address, earlier.unwrap_or((era, None)));
+            let (era, known) = (era_of(offset, address), self.jit_addresses.get(&address).copied());
+            let from = match self.input {
+                Input::All => known.filter(|it| it.0 < era).unwrap_or((era, None)),
+                Input::Prefiltered => known.unwrap_or((0, None)),
+            };
+            let written = self.add_jit_history(symbols, address, from);
             if self.jit_addresses.len() < MAX_WAITING {
                 self.jit_addresses.insert(address, written);
             }

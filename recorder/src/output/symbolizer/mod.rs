@@ -40,8 +40,17 @@ pub enum EmbedLevel {
     Archive,
 }
 
+/// Which of the samples at an address a symbolizer gets.
+#[derive(Clone, Copy)]
+enum Input {
+    All,
+    /// Any one that a [`Prefilter`] passes. Rings are drained in turn, so it need not be the earliest.
+    Prefiltered,
+}
+
 pub struct Symbolizer {
     depth: EmbedLevel,
+    input: Input,
     seen: SeenAddresses,
     /// The thread that `salts` was computed for: that of the latest sample, unless another kind of
     /// record has come since.
@@ -63,6 +72,7 @@ impl Symbolizer {
     pub fn new(depth: EmbedLevel) -> Self {
         Self {
             depth,
+            input: Input::All,
             seen: SeenAddresses::default(),
             thread: None,
             salts: Salts::default(),
@@ -75,11 +85,15 @@ impl Symbolizer {
         }
     }
 
+    pub fn behind_prefilter() -> Self {
+        Self { input: Input::Prefiltered, ..Self::new(EmbedLevel::Names) }
+    }
+
     /// Forgets which names were written, for an output that needs them again.
     pub fn reset(&mut self) {
         let mut earlier = std::mem::take(&mut self.binaries);
         earlier.retain(|_, binary| binary.may_have_late_names());
-        *self = Self { earlier, ..Self::new(self.depth) };
+        *self = Self { earlier, input: self.input, ..Self::new(self.depth) };
     }
 
     /// Must be called when a thread's mappings may have changed, as at any record but a sample.
@@ -113,7 +127,7 @@ impl Symbolizer {
             let binary = match self.binaries.entry(place.dso) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(free) => {
-                    match BinarySymbolizer::new(symbols, place.dso, self.depth) {
+                    match BinarySymbolizer::new(symbols, place.dso, self.depth, self.input) {
                         Some(binary) => free.insert(binary),
                         None => continue,
                     }

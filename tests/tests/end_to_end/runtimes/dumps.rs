@@ -1,6 +1,6 @@
 //! jitdump files, and code whose symbol comes late.
 
-use recorder_tests::sandbox;
+use recorder_tests::{host, sandbox};
 
 const FAULTS: &str = "-e page-faults:u -c 1";
 const STEPS: &str = "load=0,first run=0 load=0,second run=0 run=0 load=10,third run=10 move=0,10 \
@@ -26,6 +26,21 @@ fn code_that_is_replaced_or_moved_has_the_name_of_its_time() {
             assert!(functions.contains(&(name.into(), count as u64)), "{flags}: {functions:?}");
         }
         assert_eq!(script.matches(".map+0x2000000000").count(), 600, "{script}");
+    }
+}
+
+#[test]
+fn replaced_code_keeps_its_name_whichever_ring_is_drained_first() {
+    let [one, .., other] = host::cpus()[..] else { return host::skip("needs two CPUs") };
+    let sandbox = sandbox!();
+    for [early, late] in [[one, other], [other, one]] {
+        let steps = format!("cpu={early} load=0,first run=0 cpu={late} load=0,second run=0");
+        sandbox.record(&format!("{FAULTS} -- jit {steps}"));
+        sandbox.run("sh -c 'rm jit-*.dump'").succeeds();
+        let functions = sandbox.functions();
+        for name in ["first", "second"] {
+            assert!(functions.contains(&(name.into(), 100)), "{steps}: {functions:?}");
+        }
     }
 }
 
