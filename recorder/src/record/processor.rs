@@ -310,6 +310,9 @@ impl<C: Consumer> Processor<C> {
             calls.advance_to(complete(began.recorded, previous.recorded));
         }
         self.steps.publish_tables(complete(began.monotonic, previous.monotonic));
+        if let Some(launched) = &self.launched {
+            launched.advance_to(complete(began.monotonic, previous.monotonic));
+        }
         let Steps { calls, pipeline, .. } = &mut self.steps;
         if let Some(interpreters) = &mut self.interpreters {
             interpreters.end_round(&pipeline.machine);

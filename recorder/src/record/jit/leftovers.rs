@@ -8,10 +8,11 @@ use std::time::{Duration, Instant, SystemTime};
 use super::node_log;
 use super::tmp::{Tmp, is_same_file};
 use crate::format::Pid;
+use crate::host::clock::Clock;
 use crate::host::procfs;
 
-/// A map is kept for this long after its process exits, so that the pipeline has time to open it.
-const GRACE: Duration = Duration::from_secs(5);
+/// A map is kept until the pipeline, which may lag, is this far past its process's exit.
+const GRACE_NS: u64 = 5_000_000_000;
 /// A process is checked again after half its age, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -38,7 +39,8 @@ pub struct Leftovers {
     /// Each worker thread starts a log in the working directory of that moment.
     working_dir: Option<WorkingDir>,
     seen: Instant,
-    ended: Option<Instant>,
+    /// By the monotonic clock.
+    ended: Option<u64>,
     pub next_check: Instant,
 }
 
@@ -139,11 +141,13 @@ impl Leftovers {
         }
     }
 
-    /// Removes any new log. Returns whether the map is still needed.
-    pub fn check(&mut self) -> bool {
+    /// Removes any new log. Returns whether the map is still needed by a pipeline that has processed
+    /// the records up to `progress`, by the monotonic clock.
+    pub fn check(&mut self, progress: u64) -> bool {
         let now = Instant::now();
         if let Some(ended) = self.ended {
-            return now < ended + GRACE;
+            self.next_check = now + Duration::from_nanos(GRACE_NS / 2);
+            return progress < ended + GRACE_NS;
         }
         if self.wanted.is_none() {
             self.read_arguments();
@@ -152,8 +156,7 @@ impl Leftovers {
         self.remove_logs();
         if has_ended {
             self.working_dir = None;
-            self.ended = Some(now);
-            self.next_check = now + GRACE;
+            self.ended = Some(Clock::MONOTONIC.now_ns());
             return true;
         }
         if let Some(known) = &mut self.working_dir
@@ -173,5 +176,22 @@ impl Drop for Leftovers {
         if !self.wanted.unwrap_or_default().map {
             self.tmp.remove(&self.tmp.map());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_map_stays_until_the_pipeline_has_passed_the_end_of_its_process() {
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let mut leftovers = Leftovers::track(Pid(child.id() as i32)).unwrap();
+        let before_end = Clock::MONOTONIC.now_ns();
+        child.wait().unwrap();
+        assert!(leftovers.check(before_end) && leftovers.check(before_end + GRACE_NS));
+        assert!(!leftovers.check(Clock::MONOTONIC.now_ns() + GRACE_NS));
     }
 }

@@ -8,6 +8,8 @@ mod tmp;
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -39,17 +41,26 @@ enum Message {
     Stop,
 }
 
-/// Lets the pipeline report each recorded process that turns out to be a runtime.
+/// Lets the pipeline report each recorded process that turns out to be a runtime, and how far it has
+/// got.
 #[derive(Clone)]
-pub struct Launched(Sender<Message>);
+pub struct Launched {
+    messages: Sender<Message>,
+    progress: Arc<AtomicU64>,
+}
 
 impl Launched {
     pub fn add(&self, pid: Pid, runtime: Runtime) {
         if runtime == Runtime::Node
             && let Some(leftovers) = Leftovers::track(pid)
         {
-            let _ = self.0.send(Message::Launched(leftovers));
+            let _ = self.messages.send(Message::Launched(leftovers));
         }
+    }
+
+    /// The records up to `time`, by the monotonic clock, have been processed.
+    pub fn advance_to(&self, time: u64) {
+        self.progress.store(time, Ordering::Relaxed);
     }
 }
 
@@ -91,7 +102,9 @@ impl JitRuntimes {
             return Ok(None);
         }
         let (messages, inbox) = channel();
-        let launched = options.launches_runtimes().then(|| Launched(messages.clone()));
+        let progress = Arc::<AtomicU64>::default();
+        let launched = (options.launches_runtimes())
+            .then(|| Launched { messages: messages.clone(), progress: Arc::clone(&progress) });
         // If the command itself is Node, we know that before it runs, so there is no race for its
         // map.
         let node_command = paused.filter(|paused| launched.is_some() && is_node(&paused.program));
@@ -106,8 +119,11 @@ impl JitRuntimes {
             launched.add(paused.pid(), Runtime::Node);
         }
         let setup = JitSetup { launched };
-        let watcher =
-            Watcher { leftovers: Vec::new(), node_command: node_command.map(Workload::pid) };
+        let watcher = Watcher {
+            leftovers: Vec::new(),
+            node_command: node_command.map(Workload::pid),
+            progress,
+        };
         let thread =
             thread::Builder::new().name("runtimes".into()).spawn(move || watcher.run(&inbox));
         let thread = thread.context("cannot start a thread; check `ulimit -u`")?;
@@ -127,13 +143,16 @@ struct Watcher {
     leftovers: Vec<Leftovers>,
     /// The command, if it is Node itself.
     node_command: Option<Pid>,
+    /// See [`Launched::advance_to`].
+    progress: Arc<AtomicU64>,
 }
 
 impl Watcher {
     fn run(mut self, inbox: &Receiver<Message>) {
         loop {
             let now = Instant::now();
-            self.leftovers.retain_mut(|it| it.next_check > now || it.check());
+            let progress = self.progress.load(Ordering::Relaxed);
+            self.leftovers.retain_mut(|it| it.next_check > now || it.check(progress));
             let due = self.leftovers.iter().map(|it| it.next_check).min();
             let wait = due.map_or(Duration::MAX, |due| due.saturating_duration_since(now));
             match inbox.recv_timeout(wait) {
