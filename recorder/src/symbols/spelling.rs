@@ -19,20 +19,31 @@ const DEMANGLER_WORDS: &str = "std allocator basic_string char_traits basic_istr
     restrict unsigned signed char8_t char16_t char32_t wchar_t short int long __int128 float \
     __float128 double bool void auto decltype nullptr_t noexcept vtable typeinfo name construction \
     virtual thunk covariant return guard variable reference temporary wrapper function clone \
-    closure shim usize isize u128 i128 unsafe extern sizeof false true";
+    closure shim usize isize u128 i128 unsafe extern sizeof false true for in TLS init VTT abi arg \
+    ull ul ll as dyn fn mut str u8 u16 u32 u64 i8 i16 i32 i64 f16 f32 f64 f128 override offset \
+    default parm this throw literal transaction non complex imaginary __vector alignof typeid \
+    static_cast const_cast dynamic_cast reinterpret_cast decimal32 decimal64 decimal128";
 
 /// Returns a substring that a raw name must contain if `typed`, a name or a glob, matches one of
 /// its spellings. It may be empty. Searching for this clue first avoids demangling nearly all
 /// names.
 pub fn clue(typed: &str) -> &str {
+    // A spelling that is one word is never the demangler's own.
+    if is_word(typed.as_bytes()) {
+        return typed;
+    }
     let plain = typed.split('[').next().unwrap_or_default();
     let words = plain.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let reliable = words.filter(|word| {
-        word.len() >= 4
+        word.len() >= 2
             && !word.starts_with(|c: char| c.is_ascii_digit())
             && !DEMANGLER_WORDS.contains(word)
     });
     reliable.max_by_key(|word| word.len()).unwrap_or_default()
+}
+
+fn is_word(name: &[u8]) -> bool {
+    name.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_')
 }
 
 /// All spellings of a raw name, from the raw name itself to the plainest. They include the name:
@@ -43,8 +54,7 @@ pub fn clue(typed: &str) -> &str {
 /// - without parameters and return type;
 /// - without template arguments, generics and ABI tags.
 pub fn spellings(raw: &[u8]) -> Vec<Cow<'_, [u8]>> {
-    let is_word = raw.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_');
-    if is_word && !raw.starts_with(b"_Z") && !raw.starts_with(b"_R") {
+    if is_word(raw) && !raw.starts_with(b"_Z") && !raw.starts_with(b"_R") {
         return vec![raw.into()];
     }
     if let Some(names) = script_spellings(raw) {
@@ -57,7 +67,8 @@ pub fn spellings(raw: &[u8]) -> Vec<Cow<'_, [u8]>> {
     // Folded stacks have a colon in place of a semicolon, which separates their frames.
     let as_folded =
         |name: &[u8]| name.iter().map(|&byte| if byte == b';' { b':' } else { byte }).collect();
-    let mut names = vec![raw.into(), unversioned.into(), original.into(), demangle(unversioned)];
+    let of_clone = if original == unversioned { shown.clone() } else { demangle(unversioned) };
+    let mut names = vec![raw.into(), unversioned.into(), original.into(), of_clone];
     names.extend([Cow::Owned(as_folded(&names[3])), shown.clone()]);
     if let Ok(text) = str::from_utf8(&shown) {
         let bare =
@@ -223,6 +234,35 @@ mod tests {
         for (raw, plain) in cases {
             assert_eq!(String::from_utf8_lossy(&plainest(raw.as_bytes())), plain);
         }
+    }
+
+    #[test]
+    fn short_and_common_names_have_a_clue_too() {
+        let typed = ["hot", "new", "f", "db::run", "get*", "Vec<u32>::new", "std::*"];
+        assert_eq!(typed.map(clue), ["hot", "new", "f", "run", "get", "Vec", ""]);
+    }
+
+    #[test]
+    fn a_real_symbol_contains_the_clue_of_each_part_of_its_spellings() {
+        use object::{Object, ObjectSymbol};
+        const CPP: [&str; 5] =
+            ["_ZTTSd", "_ZTIPDf", "_ZThn8_N1A1fEv", "_ZTH1x", "_Z1fILm30EEvDv2_x"];
+        let bytes = std::fs::read("/proc/self/exe").unwrap();
+        let binary = object::File::parse(&*bytes).unwrap();
+        let names = binary.symbols().flat_map(|it| it.name()).step_by(29).chain(CPP);
+        let mut missing = std::collections::BTreeMap::new();
+        for raw in names {
+            for spelling in spellings(raw.as_bytes()) {
+                let text = String::from_utf8_lossy(&spelling);
+                let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+                for typed in words.map(|word| format!("*{word}*")).chain([text.to_string()]) {
+                    if !raw.contains(clue(&typed)) {
+                        missing.insert(clue(&typed).to_owned(), raw);
+                    }
+                }
+            }
+        }
+        assert!(missing.is_empty(), "{missing:#?}");
     }
 
     #[test]
