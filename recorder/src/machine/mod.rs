@@ -41,6 +41,7 @@ use crate::format::features::Feature;
 use crate::format::interpreted::is_interpreted;
 use crate::format::note::Note;
 use crate::format::record::{Kind, Mode, Record};
+use crate::format::sample::Sample;
 use crate::format::side_band::{Mmap, SideBand, set_edition};
 use crate::format::{Header, Pid, Tid};
 use crate::host::clock::Clock;
@@ -100,6 +101,21 @@ impl ThreadView<'_> {
     pub fn locate(&self, mode: Mode, address: u64) -> Place {
         self.mapping(mode, address)
             .map_or(Place { dso: DsoId::UNKNOWN, offset: address }, |found| found.place(address))
+    }
+
+    /// The address that names a sample's instruction. That is its instruction pointer, except in a
+    /// JVM's code, which has its names only in the call chain.
+    #[inline]
+    pub fn named_ip(&self, sample: &Sample) -> u64 {
+        let is_generated = |it: &Mapping| {
+            matches!(self.machine.symbols.dso(it.dso).description.origin, Origin::Jit(_))
+        };
+        let own = sample.own_address();
+        if own != sample.ip && self.mapping(sample.mode(), sample.ip).is_some_and(is_generated) {
+            own
+        } else {
+            sample.ip
+        }
     }
 
     /// Turns a user-space return address into the address of the last byte of its call. The return

@@ -341,7 +341,7 @@ impl CallGraphs {
             .machine
             .comm(thread.comm)
             .clone_into(self.thread_names.entry(sample.tid).or_default());
-        graph.instructions.add(thread.locate(sample.mode(), sample.ip), weight);
+        graph.instructions.add(thread.locate(sample.mode(), thread.named_ip(sample)), weight);
         graph.add_stack(functions, weight);
         if sample.attr.has_labels() {
             let labels = self.labels.get_or_insert_with(|| Labels::new(LabelChoice::All));

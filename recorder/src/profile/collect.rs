@@ -199,7 +199,11 @@ impl Collector {
             return;
         }
         let Self { hits, cells, .. } = self;
-        let address = if self.breakdown.machine_code { sample.ip } else { sample.own_address() };
+        let address = if self.breakdown.machine_code {
+            machine.view(sample.pid, sample.tid).named_ip(sample)
+        } else {
+            sample.own_address()
+        };
         let cell = cells.get_or_insert_with((version, context), address, || {
             let thread = machine.view(sample.pid, sample.tid);
             let Place { dso, offset } = thread.locate(sample.mode(), address);

@@ -176,7 +176,7 @@ impl UnsymbolizedCounter {
     #[inline]
     pub fn count(&mut self, thread: &ThreadView, sample: &Sample) {
         let mode = sample.mode();
-        let address = sample.ip;
+        let address = thread.named_ip(sample);
         let nameless_in =
             self.nameless_in.get_or_insert_with(thread.version(mode), address, || {
                 let place = thread.locate(mode, address);

@@ -135,8 +135,8 @@ fn why_no_code(dso: &Dso) -> String {
                            file; have its runtime print the code"
             .into(),
         Origin::Interpreted(_) => {
-            "that function is interpreted, so it has no machine code; `recorder report --sort \
-             sym,srcline` shows its lines"
+            "that function is interpreted, or compiled as it runs, so its code is in no file; \
+             `recorder report --sort sym,srcline` shows its lines"
                 .into()
         }
         Origin::Kernel => format!(

@@ -65,7 +65,9 @@ impl Printer<'_> {
         }
         if fields.contains(Fields::IP) {
             object.extend(
-                self.frames_json(printed, sample.mode(), sample.ip, false).into_iter().flatten(),
+                self.frames_json(printed, sample.mode(), thread.named_ip(sample), false)
+                    .into_iter()
+                    .flatten(),
             );
         }
         if fields.contains(Fields::IP)

@@ -121,7 +121,13 @@ impl Printer<'_> {
             }
         } else if has(Fields::IP) {
             let style = Style { fields, in_stack: false, inlines: false };
-            self.frames.write(self.line.text(" "), thread, sample.mode(), sample.ip, style);
+            self.frames.write(
+                self.line.text(" "),
+                thread,
+                sample.mode(),
+                thread.named_ip(sample),
+                style,
+            );
         }
         if let Some(details) = details {
             self.trailing_fields(details, fields);

@@ -99,6 +99,22 @@ fn flamegraph_and_serve_read_it_unasked_and_sym_names_a_method() {
 }
 
 #[test]
+fn views_of_the_sampled_instruction_name_its_method() {
+    let sandbox = sandbox!(Paired);
+    let Some(java) = javas(&sandbox).into_iter().next() else { return };
+    let process = start(&sandbox, &format!("{java} Rounds"));
+    let target = format!("--runtimes -F 200 -p {}", process.pid());
+    sandbox.record(&format!("{target} --duration 300ms"));
+    let top = format!("timeout --preserve-status 2.5 recorder top --stdio {target}");
+    for view in ["recorder script -G", "recorder script -G --json", &top] {
+        let shown = sandbox.run(view).succeeds();
+        assert!(shown.stdout.contains("Rounds.burn"), "{shown:?}");
+        assert!(!format!("{shown:?}").contains("did not describe"), "{shown:?}");
+    }
+    sandbox.run("recorder annotate").exits_with(1).says(&["--sort sym,srcline"]);
+}
+
+#[test]
 fn a_command_gets_no_options() {
     let sandbox = sandbox!(Paired);
     let Some(java) = javas(&sandbox).into_iter().next() else { return };

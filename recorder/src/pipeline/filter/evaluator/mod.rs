@@ -341,14 +341,9 @@ impl Evaluator {
         }
         let mapping = code_mapping(thread, sample.mode(), sample.ip)?;
         let mut found = self.facts_at(thread, mapping, sample.mode(), sample.ip, sample.time);
-        // The JVM's code has its names in the call chain.
-        let is_generated =
-            |it: &Mapping| matches!(symbols.dso(it.dso).description.origin, Origin::Jit(_));
-        if let Some(mapping) =
-            mapping.filter(|it| is_generated(it) && sample.own_address() != sample.ip)
-        {
-            let (own, of_dso) =
-                (sample.own_address(), self.code.facts_of_dso(symbols.dso(mapping.dso)));
+        let own = thread.named_ip(sample);
+        if let Some(mapping) = mapping.filter(|_| own != sample.ip) {
+            let of_dso = self.code.facts_of_dso(symbols.dso(mapping.dso));
             let named = self.facts_at(
                 thread,
                 thread.mapping(Mode::User, own),
