@@ -80,6 +80,26 @@ fn jit_names() {
 }
 
 #[test]
+fn labels() {
+    fixture!("format-1-labels");
+}
+
+#[test]
+fn heap() {
+    fixture!("format-1-heap");
+}
+
+#[test]
+fn sampled_waits() {
+    fixture!("format-1-sampled-waits");
+}
+
+#[test]
+fn java_frames() {
+    fixture!("format-1-java");
+}
+
+#[test]
 fn a_change_of_filter() {
     fixture!("format-1-filter-change");
 }
