@@ -95,11 +95,6 @@ impl Sandbox {
         self.start(line, true)
     }
 
-    /// Like [`Self::spawn`], but takes no turn. For commands that play no part in a recording.
-    pub fn spawn_without_turn(&self, line: &str) -> Running {
-        self.start(line, false)
-    }
-
     fn start(&self, line: &str, needs_turn: bool) -> Running {
         let turn =
             if needs_turn { Some(self.take_turn()) } else { self.turn.lock().unwrap().upgrade() };

@@ -11,14 +11,16 @@ const HOT: &str = "guarded_calls stall 600000";
 fn probes_that_stall_a_running_process_end_the_recording() {
     let sandbox = sandbox!();
     let target = sandbox.spawn(HOT);
+    // A guest's CPUs take turns, so a thread there runs for at most half of the time while recorder does.
+    let (budget, share) = if host::is_emulated() { ("--probe-budget 15", 0.15) } else { ("", 0.5) };
     // Under emulation, a fast clock would take more of the thread's time than the probes.
     for probes in ["--calls unguarded -e cpu-clock/freq=20/", "-e uprobe:guarded_calls:unguarded"] {
         let _ = fs::remove_file(sandbox.path("flamegraph.svg"));
-        let line = format!("recorder flamegraph {probes} -p {}", target.pid());
+        let line = format!("recorder flamegraph {probes} {budget} -p {}", target.pid());
         let thread = format!("of thread {} (guarded_calls)", target.pid());
         sandbox.run(&line).exits_with(1).says(&[&thread, "were removed", "--probe-budget"]);
         let stats = stats(&sandbox);
-        assert!(stats["finished"] == true && stats["probe_peak"].as_f64() > Some(0.5), "{stats}");
+        assert!(stats["finished"] == true && stats["probe_peak"].as_f64() > Some(share), "{stats}");
         assert_eq!((&stats["over_budget"], patched_bytes(&target)), (&true.into(), 0));
         assert!(stats["warnings"].to_string().contains("ended early"), "{stats}");
         if probes.starts_with("-e") {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use recorder_tests::host;
+
 use super::*;
 
 const FLAGS: &str = "-e page-faults -c 1 -d --filter 'addr in 0x200000000000..0x300000000000' \
@@ -19,10 +21,14 @@ fn faults_by_kind(sandbox: &Sandbox) -> [u64; 2] {
 #[test]
 fn a_call_that_is_running_is_found_and_its_length_is_a_lower_bound() {
     let sandbox = sandbox!();
+    // An emulated CPU can stall for long enough to make the fast call slow.
+    let threshold = Duration::from_millis(if host::is_emulated() { 1000 } else { 100 });
+    let flags = FLAGS.replace("100ms", &format!("{}ms", threshold.as_millis()));
     for step in ["stuck", "busy"] {
         let mut process = sandbox.spawn(&format!("late_calls 0 {step}"));
         process.read_line();
-        let recorder = sandbox.attach(&format!("{FLAGS} -p {}", process.pid()));
+        let recorder = sandbox.attach(&format!("{flags} -p {}", process.pid()));
+        std::thread::sleep(threshold);
         process.send_line();
         process.wait().succeeds();
         recorder
