@@ -2,11 +2,15 @@
 
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, as_root, find_program};
+
+/// Held while apt changes the system, which it refuses to do twice at once. It says whether the lists
+/// have been updated.
+static APT: Mutex<bool> = Mutex::new(false);
 
 /// Finds a program on `PATH`, installing its package first if it is missing.
 pub fn program(name: &str, package: &str) -> Result<PathBuf> {
@@ -24,6 +28,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
     }
     let names = missing.join(" ");
     update_lists().with_context(|| format!("cannot install {names}"))?;
+    let _turn = APT.lock().expect("no thread panics");
     eprintln!("xtask: installing {names}");
     as_root("env")
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq"])
@@ -39,9 +44,9 @@ fn is_installed(package: &str) -> bool {
 }
 
 pub fn update_lists() -> Result<()> {
-    static UPDATED: AtomicBool = AtomicBool::new(false);
     ensure!(find_program("apt-get").is_some(), "this system has no apt-get");
-    if !UPDATED.swap(true, Ordering::Relaxed) {
+    let mut is_updated = APT.lock().expect("no thread panics");
+    if !std::mem::replace(&mut *is_updated, true) {
         as_root("apt-get").args(["update", "-qq"]).run()?;
     }
     Ok(())

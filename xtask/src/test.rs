@@ -104,7 +104,8 @@ pub struct Args {
     /// Run only the slow tests, which are otherwise left out
     #[arg(long, conflicts_with = "filter")]
     slow: bool,
-    /// Test each version of Python, Ruby, PHP, Java and Node, from conda-forge and Debian 13
+    /// Test each version of Python, Ruby, PHP, Java and Node, from conda-forge and Debian 13. All
+    /// tests of runtimes then count as slow
     #[arg(long)]
     all_versions: bool,
 }
@@ -175,10 +176,11 @@ fn end_to_end_tests(args: &Args, suite: &Suite, tally: &mut Tally) -> Result<()>
     };
     command.args(&suite.environment).arg(search_path).arg(&suite.executable);
     command.arg(format!("--test-threads={TEST_THREADS}")).args(&args.filter);
+    let slow = SLOW_TESTS.iter().copied().chain(args.all_versions.then_some("runtimes::"));
     if args.slow {
-        command.args(SLOW_TESTS);
+        command.args(slow);
     } else if args.filter.is_none() {
-        command.args(SLOW_TESTS.iter().flat_map(|name| ["--skip", name]));
+        command.args(slow.flat_map(|name| ["--skip", name]));
     }
     tally.run(command)
 }

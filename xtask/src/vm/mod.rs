@@ -76,24 +76,26 @@ pub fn run(args: &Args) -> Result<()> {
     let tests = Vec::from_iter(
         listing.lines().filter_map(|line| Some(line.strip_suffix(": test")?.to_owned())),
     );
-    let mut machines = Vec::new();
+    let mut selections = Vec::new();
     for &guest in guests {
         let tests = selection::select(&tests, guest, args)?;
         // Given no names, the harness would run every test.
-        if !tests.is_empty() {
-            machines.push(Machine::provision(guest, &native, tests)?);
-        }
+        selections.extend((!tests.is_empty()).then_some((guest, tests)));
     }
-    if guests.iter().any(|guest| matches!(guest, Guest::V5_10 | Guest::Arm64 | Guest::Debian)) {
-        let mut needed = Architecture::ALL.to_vec();
-        needed.retain(|&it| guests.iter().any(|guest| guest.architecture() == it));
-        let profile = if args.quick || args.rough { "rough" } else { "release" };
-        for (architecture, binary) in needed.iter().zip(statics::build(&needed, profile)?) {
-            let users = machines.iter_mut().filter(|it| it.guest.architecture() == *architecture);
-            for machine in users {
-                machine.give(&binary)?;
-            }
+    // Provision during the build, since downloading and unpacking leave CPUs idle.
+    let (binaries, boots) = thread::scope(|scope| {
+        let boots = scope.spawn(|| {
+            selections.iter().map(|it| Boot::provision(it.0)).collect::<Result<Vec<_>>>()
+        });
+        (build_static_binaries(args), boots.join().expect("provisioning does not panic"))
+    });
+    let (binaries, mut machines) = (binaries?, Vec::new());
+    for ((guest, tests), boot) in selections.into_iter().zip(boots?) {
+        let mut machine = Machine::new(guest, boot, &native, tests)?;
+        if let Some((_, binary)) = binaries.iter().find(|it| it.0 == guest.architecture()) {
+            machine.give(binary)?;
         }
+        machines.push(machine);
     }
 
     // Each guest is emulated by one thread, so several can run in parallel.
@@ -115,6 +117,19 @@ pub fn run(args: &Args) -> Result<()> {
     outcomes.into_iter().collect()
 }
 
+/// One for each architecture among the guests, or none if they can all run the host's binary.
+fn build_static_binaries(args: &Args) -> Result<Vec<(Architecture, PathBuf)>> {
+    let guests = &args.kernel;
+    if !guests.iter().any(|guest| matches!(guest, Guest::V5_10 | Guest::Arm64 | Guest::Debian)) {
+        return Ok(Vec::new());
+    }
+    let mut needed = Architecture::ALL.to_vec();
+    needed.retain(|&it| guests.iter().any(|guest| guest.architecture() == it));
+    let profile = if args.quick || args.rough { "rough" } else { "release" };
+    let binaries = statics::build(&needed, profile)?;
+    Ok(needed.into_iter().zip(binaries).collect())
+}
+
 /// Quotes each word for a shell, and puts a space before each.
 fn quoted(words: &[String]) -> String {
     words.iter().map(|word| format!(" '{}'", word.replace('\'', r"'\''"))).collect()
@@ -126,6 +141,16 @@ enum Boot {
     System(System, PathBuf),
 }
 
+impl Boot {
+    fn provision(guest: Guest) -> Result<Self> {
+        packages::install(&["cpio", "xz-utils"])?;
+        Ok(match guest {
+            Guest::Debian => Self::System(System::provision()?, PathBuf::new()),
+            _ => Self::Kernel(Image::provision(guest)?),
+        })
+    }
+}
+
 struct Machine {
     guest: Guest,
     qemu: PathBuf,
@@ -135,15 +160,10 @@ struct Machine {
 }
 
 impl Machine {
-    fn provision(guest: Guest, native: &Suite, tests: Vec<String>) -> Result<Self> {
+    fn new(guest: Guest, boot: Boot, native: &Suite, tests: Vec<String>) -> Result<Self> {
         let architecture = guest.architecture();
         let package = if guest == Guest::Arm64 { "qemu-system-arm" } else { "qemu-system-x86" };
         let qemu = packages::program(&format!("qemu-system-{}", architecture.name()), package)?;
-        packages::install(&["cpio", "xz-utils"])?;
-        let boot = match guest {
-            Guest::Debian => Boot::System(System::provision()?, PathBuf::new()),
-            _ => Boot::Kernel(Image::provision(guest)?),
-        };
         let mut suite = native.clone();
         if !architecture.is_native() {
             suite = Suite::for_guest(architecture)?;
