@@ -60,7 +60,7 @@ pub struct EventArgs {
     /// [default: keep, and in top drop]
     #[arg(long, value_name = "ACTION", ignore_case = true)]
     pub undecided: Option<Undecided>,
-    /// Samples per second, or `max` [default: 4000, and in serve 19]
+    /// Samples per second, or `max` [default: 4000, in serve 19, and less with a long --slower-than]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = values::frequency, conflicts_with = "count")]
     freq: Option<Rate>,
     /// Take a sample every N occurrences

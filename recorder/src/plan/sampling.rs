@@ -11,6 +11,20 @@ use crate::host::limits::highest_sample_rate;
 /// Used if `kernel.perf_event_max_sample_rate` cannot be read.
 const ASSUMED_HIGHEST_RATE: u64 = 4000;
 
+/// How many samples a call gets by default if it only just reaches `--slower-than`.
+const SAMPLES_PER_SLOW_CALL: f64 = 100.0;
+const LOWEST_RATE_FOR_SLOW_CALLS: u64 = 100;
+
+/// In Hz. Under `--slower-than`, nearly every interrupt is for a sample that is dropped, so the rate
+/// is no higher than a slow call needs. It is then odd, to stay out of step with the scheduler's tick.
+fn default_frequency(options: &Options) -> u64 {
+    let usual = options.purpose.default_frequency();
+    options.calls.as_ref().and_then(|calls| calls.threshold).map_or(usual, |threshold| {
+        let needed = (SAMPLES_PER_SLOW_CALL / threshold.as_secs_f64()).round() as u64;
+        usual.min(needed.max(LOWEST_RATE_FOR_SLOW_CALLS) | 1)
+    })
+}
+
 /// The fields that the samples of every event have.
 pub fn always_sampled(options: &Options) -> SampleType {
     let on_whole_cpus = matches!(options.target.tasks, Tasks::All) || options.target.cpus.is_some();
@@ -28,7 +42,7 @@ pub fn configure_sampling(spec: &mut Spec, options: &Options) -> Result<()> {
     ensure!(!attr.is_dummy(), "`{name}` takes no samples; name another event");
     let each_hit =
         matches!(attr.kind, pmu::BREAKPOINT | pmu::TRACEPOINT).then_some(Rate::Period(1));
-    let frequency = options.purpose.default_frequency();
+    let frequency = default_frequency(options);
     set_rate(attr, spec.rate.or(sampling.rate).or(each_hit).unwrap_or(Rate::Frequency(frequency)));
     attr.sample_type |= always_sampled(options) | sampling.fields;
     if attr.kind == pmu::TRACEPOINT {

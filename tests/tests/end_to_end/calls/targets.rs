@@ -115,3 +115,14 @@ fn go_is_refused_before_it_runs() {
         assert!(!sandbox.path("perf.data").exists());
     }
 }
+
+#[test]
+fn a_long_threshold_lowers_the_default_rate() {
+    let sandbox = sandbox!();
+    for (flags, rate) in [("20ms", 4000), ("100ms", 1001), ("5s", 101), ("5s -F 3000", 3000)] {
+        let line =
+            format!("recorder record --dry-run --calls handle --slower-than {flags} -- requests");
+        let plan = sandbox.run(&line).succeeds().stdout;
+        assert!(plan.contains(&format!(": {rate} samples a second")), "{flags}: {plan}");
+    }
+}
