@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::{env, fs, thread};
 
-use rustix::thread::{CapabilitySet, CpuSet, sched_getaffinity};
+use rustix::thread::{CapabilitySet, CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 
 /// Reports that a test is skipped for lack of something that can be set up. In CI, panics instead.
@@ -104,11 +104,13 @@ pub fn is_emulated() -> bool {
     env::var_os("RECORDER_DISPOSABLE_VM").is_some()
 }
 
-/// Runs a check, with up to three attempts in a VM. An emulated CPU stalls for up to 100 ms at a
-/// time, which can distort a workload's own measurements. A systematic error fails all three.
-pub fn retry_if_emulated(check: impl Fn()) {
-    let passes = |_| std::panic::catch_unwind(std::panic::AssertUnwindSafe(&check)).is_ok();
-    if !(is_emulated() && (0..2).any(passes)) {
-        check();
+/// In an emulated guest, keeps this test and all that it starts on one CPU. The guest's CPUs take
+/// turns of up to 100 ms while its clock runs on, so a busy CPU stalls the other one unseen by the
+/// kernel. That distorts every time that a workload or recorder measures there.
+pub fn avoid_stalls() {
+    if is_emulated() {
+        let mut first = CpuSet::new();
+        first.set(0);
+        sched_setaffinity(None, &first).unwrap();
     }
 }

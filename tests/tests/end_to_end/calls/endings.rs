@@ -11,40 +11,34 @@ fn follow(sandbox: &Sandbox, handler: &str) -> Value {
 
 #[test]
 fn recursion_is_one_call_and_a_tail_call_is_part_of_its_own() {
-    retry_if_emulated(|| {
-        let sandbox = sandbox!(Paired);
-        for handler in ["handle_recursively", "handle_by_jump"] {
-            assert_eq!(follow(&sandbox, handler)["returned"], CALLS, "{handler}");
-        }
-    });
+    avoid_stalls();
+    let sandbox = sandbox!(Paired);
+    for handler in ["handle_recursively", "handle_by_jump"] {
+        assert_eq!(follow(&sandbox, handler)["returned"], CALLS, "{handler}");
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn a_call_that_leaves_by_a_pointer_or_by_longjmp_lasts_as_long_as_its_frame() {
-    retry_if_emulated(|| {
-        let sandbox = sandbox!(Paired);
-        for handler in ["handle_by_pointer", "handle_and_escape"] {
-            assert_eq!(follow(&sandbox, handler)["unseen"], CALLS, "{handler}");
-        }
-    });
+    avoid_stalls();
+    let sandbox = sandbox!(Paired);
+    for handler in ["handle_by_pointer", "handle_and_escape"] {
+        assert_eq!(follow(&sandbox, handler)["unseen"], CALLS, "{handler}");
+    }
 }
 
 #[test]
 fn a_call_ends_with_its_thread() {
-    retry_if_emulated(|| {
-        let sandbox = sandbox!(Paired);
-        sandbox.record(&format!(
-            "{FAULTS} --calls handle_and_exit {SLOW} -- requests handle_and_exit"
-        ));
-        let calls = &stats(&sandbox)["calls"];
-        let endings =
-            ["thread_exited", "unseen"].map(|key| calls["endings"][key].as_u64().unwrap());
-        // The C library unwinds the thread before it exits. If a sample or a context switch comes
-        // after that unwinding, the call's ending counts as unseen.
-        assert_eq!((&calls["slow"], endings[0] + endings[1]), (&8.into(), 8), "{calls}");
-        assert_eq!(faults(&sandbox), [16, 0]);
-    });
+    avoid_stalls();
+    let sandbox = sandbox!(Paired);
+    sandbox.record(&format!("{FAULTS} --calls handle_and_exit {SLOW} -- requests handle_and_exit"));
+    let calls = &stats(&sandbox)["calls"];
+    let endings = ["thread_exited", "unseen"].map(|key| calls["endings"][key].as_u64().unwrap());
+    // The C library unwinds the thread before it exits. If a sample or a context switch comes
+    // after that unwinding, the call's ending counts as unseen.
+    assert_eq!((&calls["slow"], endings[0] + endings[1]), (&8.into(), 8), "{calls}");
+    assert_eq!(faults(&sandbox), [16, 0]);
 }
 
 #[test]

@@ -23,10 +23,9 @@ fn assert_exact(sandbox: &Sandbox, function: &str, command: &str) -> Value {
 
 #[test]
 fn in_c_as_the_tests_build_it() {
-    retry_if_emulated(|| {
-        let calls = assert_exact(&sandbox!(Alone), "handle", "requests handle");
-        assert_eq!([&calls["endings"]["returned"], &calls["hits"]], [CALLS, 2 * CALLS], "{calls}");
-    });
+    avoid_stalls();
+    let calls = assert_exact(&sandbox!(Alone), "handle", "requests handle");
+    assert_eq!([&calls["endings"]["returned"], &calls["hits"]], [CALLS, 2 * CALLS], "{calls}");
 }
 
 #[test]
@@ -94,30 +93,26 @@ fn a_filter_applies_within_the_calls() {
 
 #[test]
 fn between_two_usdt_probes() {
-    retry_if_emulated(|| {
-        let sandbox = sandbox!(Alone);
-        sandbox.record(&format!(
-            "{FAULTS} --calls order-start..sdt_shop:order__done {SLOW} -- requests handle_marked"
-        ));
-        assert_only_slow_calls(&sandbox);
-    });
+    avoid_stalls();
+    let sandbox = sandbox!(Alone);
+    sandbox.record(&format!(
+        "{FAULTS} --calls order-start..sdt_shop:order__done {SLOW} -- requests handle_marked"
+    ));
+    assert_only_slow_calls(&sandbox);
 }
 
 #[test]
 fn between_two_tracepoints_of_the_target_alone() {
-    retry_if_emulated(|| {
-        let sandbox = sandbox!(Alone);
-        let _stranger = sandbox.spawn("sh -c 'while sleep 0.3; do :; done'");
-        let bounds = "syscalls:sys_enter_clock_nanosleep..syscalls:sys_exit_clock_nanosleep";
-        sandbox
-            .run(&format!(
-                "recorder record -e offcpu-time --calls {bounds} {SLOW} -- requests handle"
-            ))
-            .succeeds();
-        let calls = &stats(&sandbox)["calls"];
-        assert_eq!([&calls["count"], &calls["slow"]], [CALLS + SLOW_CALLS, SLOW_CALLS], "{calls}");
-        let waits = folded(&sandbox, "");
-        assert_eq!(share_of(&waits, "nanosleep"), 1.0, "{waits:?}");
-        assert_eq!(share_of(&waits, "between_requests"), 0.0, "{waits:?}");
-    });
+    avoid_stalls();
+    let sandbox = sandbox!(Alone);
+    let _stranger = sandbox.spawn("sh -c 'while sleep 0.3; do :; done'");
+    let bounds = "syscalls:sys_enter_clock_nanosleep..syscalls:sys_exit_clock_nanosleep";
+    sandbox
+        .run(&format!("recorder record -e offcpu-time --calls {bounds} {SLOW} -- requests handle"))
+        .succeeds();
+    let calls = &stats(&sandbox)["calls"];
+    assert_eq!([&calls["count"], &calls["slow"]], [CALLS + SLOW_CALLS, SLOW_CALLS], "{calls}");
+    let waits = folded(&sandbox, "");
+    assert_eq!(share_of(&waits, "nanosleep"), 1.0, "{waits:?}");
+    assert_eq!(share_of(&waits, "between_requests"), 0.0, "{waits:?}");
 }

@@ -14,7 +14,7 @@ mod views;
 
 use std::fs;
 
-use recorder_tests::host::retry_if_emulated;
+use recorder_tests::host::avoid_stalls;
 use recorder_tests::process::Running;
 use recorder_tests::sandbox;
 use recorder_tests::sandbox::Sandbox;

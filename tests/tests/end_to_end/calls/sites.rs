@@ -39,7 +39,7 @@ fn assert_shapes_exact(sandbox: &Sandbox, program: &str, shapes: &[(&str, u64)])
 
 #[test]
 fn functions_of_each_shape_are_followed_exactly() {
-    retry_if_emulated(|| assert_exact(&sandbox!(Alone), "guarded_calls"));
+    assert_exact(&sandbox!(Alone), "guarded_calls");
 }
 
 #[test]

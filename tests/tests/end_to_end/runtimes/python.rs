@@ -2,7 +2,7 @@
 
 use std::env;
 
-use recorder_tests::host::{self, retry_if_emulated};
+use recorder_tests::host::{self, avoid_stalls};
 use recorder_tests::sandbox;
 
 use super::*;
@@ -37,27 +37,26 @@ fn record_scenes(sandbox: &Sandbox, python: &str, scenes: &str) -> String {
 
 #[test]
 fn threads_get_their_shares_and_whole_stacks() {
-    retry_if_emulated(|| {
-        let sandbox = sandbox!(Paired);
-        for python in pythons(&sandbox) {
-            let (rate, tolerance) = if host::is_emulated() { (200, 0.06) } else { (2000, 0.03) };
-            let seconds = if host::is_emulated() { 5 } else { 1 };
-            sandbox.record(&format!(
-                "--runtimes -e cpu-clock -F {rate} -- {python} -S split.py {seconds}"
-            ));
-            let stacks = Stacks::of(&sandbox, "");
-            assert_near(stacks.split(), SPLIT, tolerance, &python);
-            let whole =
-                stacks.under(&["run (", "burn ("]) + stacks.under(&["<module>", "ten (", "burn ("]);
-            assert_eq!(whole, stacks.under(&["burn ("]), "{python}");
-            // How soon the first frames can be read depends on when recorder gets a CPU.
-            let missing = Stacks::of(&sandbox, "--time 10%-100%").under(&[MISSING]);
-            assert!(missing < 0.005 * whole, "{python}: {missing} of {whole}");
-            // The other samples are from Python's start-up, which is slow in a VM.
-            let share = whole / stacks.under(&[]);
-            assert!(share > if host::is_emulated() { 0.5 } else { 0.9 }, "{python}: {share}");
-        }
-    });
+    avoid_stalls();
+    let sandbox = sandbox!(Paired);
+    for python in pythons(&sandbox) {
+        let (rate, tolerance) = if host::is_emulated() { (200, 0.06) } else { (2000, 0.03) };
+        let seconds = if host::is_emulated() { 5 } else { 1 };
+        sandbox.record(&format!(
+            "--runtimes -e cpu-clock -F {rate} -- {python} -S split.py {seconds}"
+        ));
+        let stacks = Stacks::of(&sandbox, "");
+        assert_near(stacks.split(), SPLIT, tolerance, &python);
+        let whole =
+            stacks.under(&["run (", "burn ("]) + stacks.under(&["<module>", "ten (", "burn ("]);
+        assert_eq!(whole, stacks.under(&["burn ("]), "{python}");
+        // How soon the first frames can be read depends on when recorder gets a CPU.
+        let missing = Stacks::of(&sandbox, "--time 10%-100%").under(&[MISSING]);
+        assert!(missing < 0.005 * whole, "{python}: {missing} of {whole}");
+        // The other samples are from Python's start-up, which is slow in a VM.
+        let share = whole / stacks.under(&[]);
+        assert!(share > if host::is_emulated() { 0.5 } else { 0.9 }, "{python}: {share}");
+    }
 }
 
 /// The kernel remembers that it found no state for the thread, which must not outlive that fact.

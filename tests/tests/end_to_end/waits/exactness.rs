@@ -16,10 +16,7 @@ const SENDING_NS: u64 = 12_000;
 
 #[test]
 fn each_function_has_its_time_and_its_state() {
-    retry_if_emulated(check_each_function);
-}
-
-fn check_each_function() {
+    avoid_stalls();
     let sandbox = sandbox!(Alone);
     for (recorder, lacks_hook) in with_and_without_hook(&sandbox).into_iter().zip([false, true]) {
         let line = format!("{recorder} record {WAITS} --call-graph dwarf -- waits known");
@@ -77,10 +74,7 @@ fn every_switch_that_the_scheduler_counts_is_a_wait_in_the_ledger() {
 
 #[test]
 fn running_and_waiting_add_up_to_each_threads_life() {
-    retry_if_emulated(check_each_life);
-}
-
-fn check_each_life() {
+    avoid_stalls();
     let sandbox = sandbox!(Alone);
     let outcome = sandbox.run("recorder record --wall -F 1000 -- waits known").succeeds();
     // While a hypervisor has taken the CPU away, `cpu-clock` keeps counting but takes no samples.

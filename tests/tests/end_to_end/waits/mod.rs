@@ -12,7 +12,7 @@ mod wakers;
 
 use std::collections::BTreeMap;
 
-use recorder_tests::host::{is_emulated, retry_if_emulated};
+use recorder_tests::host::{avoid_stalls, is_emulated};
 use recorder_tests::process::{Outcome, Running};
 use recorder_tests::sandbox::Sandbox;
 use serde_json::Value;

@@ -9,34 +9,28 @@ const BURST: &str = "ping_pong 50";
 
 #[test]
 fn each_function_has_its_time_and_every_long_wait_is_kept() {
-    retry_if_emulated(|| {
-        let sandbox = sandbox!(Alone);
-        // The outer recording has every wait of the same run.
-        let line =
-            format!("recorder record {WAITS} -o exact -- recorder record --off-cpu -- known_waits");
-        let functions = sandbox.run(&line).succeeds().stdout;
-        let waits = balanced_ledger(&sandbox, "");
-        assert!(number(&waits, "sampled_out") > 0 && number(&waits, "filtered") == 0, "{waits}");
-        let profiles =
-            ["perf.data", "exact"].map(|file| Folded::of(&sandbox, &format!("{WAITS} -i {file}")));
-        assert_eq!(functions.lines().count(), 6);
-        for function in functions.lines() {
-            let [sampled, exact] =
-                profiles.each_ref().map(|it| it.time(&[&format!(";{function};")]));
-            assert!(
-                sampled.abs_diff(exact) < exact * 3 / 100,
-                "{function}: {sampled} ns for {exact}"
-            );
-        }
-        let buckets = waits["lengths"].as_array().unwrap().iter();
-        let long = buckets.filter(|it| number(it, "from") >= 10 * MILLISECOND);
-        let kept = ledger_of(&sandbox, "offcpu-time", "--filter 'wait >= 10ms'");
-        let total = |key| long.clone().map(|it| number(it, key)).sum::<u64>();
-        assert_eq!(
-            [number(&kept, "kept"), number(&kept, "kept_period")],
-            [total("waits"), total("period")]
-        );
-    });
+    let sandbox = sandbox!(Alone);
+    // The outer recording has every wait of the same run.
+    let line =
+        format!("recorder record {WAITS} -o exact -- recorder record --off-cpu -- known_waits");
+    let functions = sandbox.run(&line).succeeds().stdout;
+    let waits = balanced_ledger(&sandbox, "");
+    assert!(number(&waits, "sampled_out") > 0 && number(&waits, "filtered") == 0, "{waits}");
+    let profiles =
+        ["perf.data", "exact"].map(|file| Folded::of(&sandbox, &format!("{WAITS} -i {file}")));
+    assert_eq!(functions.lines().count(), 6);
+    for function in functions.lines() {
+        let [sampled, exact] = profiles.each_ref().map(|it| it.time(&[&format!(";{function};")]));
+        assert!(sampled.abs_diff(exact) < exact * 3 / 100, "{function}: {sampled} ns for {exact}");
+    }
+    let buckets = waits["lengths"].as_array().unwrap().iter();
+    let long = buckets.filter(|it| number(it, "from") >= 10 * MILLISECOND);
+    let kept = ledger_of(&sandbox, "offcpu-time", "--filter 'wait >= 10ms'");
+    let total = |key| long.clone().map(|it| number(it, key)).sum::<u64>();
+    assert_eq!(
+        [number(&kept, "kept"), number(&kept, "kept_period")],
+        [total("waits"), total("period")]
+    );
 }
 
 #[test]
