@@ -33,7 +33,7 @@ impl Builds {
 }
 
 /// Takes kernel frames, leaf first, and strips those of the eBPF program and its hook.
-pub type TrimFrames = Box<dyn Fn(&[u64]) -> &[u64]>;
+pub type TrimFrames = Box<dyn Fn(&[u64]) -> &[u64] + Send>;
 
 /// An object to load for one event, with what its source adds to the shared maps and globals.
 pub struct Object<'a> {

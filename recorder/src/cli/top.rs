@@ -17,7 +17,7 @@ use crate::format::event_kind::EventKind;
 use crate::format::ledger::Ledger;
 use crate::pipeline::Undecided;
 use crate::plan::Purpose;
-use crate::plan::options::{CallGraph, Options, Sampling, WaitOptions};
+use crate::plan::options::{CallGraph, Options, RingPages, Sampling, WaitOptions};
 use crate::profile::calls::{CallCollector, CallGraphs};
 use crate::profile::labels::Labels;
 use crate::profile::trim::Trim;
@@ -53,9 +53,15 @@ pub struct Args {
     /// No stacks, which costs less and shows no callers
     #[arg(long, conflicts_with_all = ["hide", "root"])]
     no_stacks: bool,
-    /// Show the functions of Python, Ruby, PHP and Java
+    /// Show the functions of Python, Ruby, PHP, Java and Node
     #[arg(long, conflicts_with = "no_stacks")]
     runtimes: bool,
+    /// The size of each CPU's sample ring, in pages or with a unit
+    #[arg(short, long, value_name = "PAGES", value_parser = values::ring_pages)]
+    mmap_pages: Option<usize>,
+    /// The size of each CPU's ring for mmap, comm and fork records [default: 256K]
+    #[arg(long, value_name = "PAGES", value_parser = values::ring_pages)]
+    side_band_pages: Option<usize>,
     /// Print a table each time, and take no keys
     #[arg(long)]
     stdio: bool,
@@ -200,6 +206,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         labels: args.events.labels.clone(),
         target,
         runtimes: args.runtimes,
+        rings: RingPages { samples: args.mmap_pages, side_band: args.side_band_pages },
         ..Options::default()
     };
     options.read_interpreters_for_allocations();

@@ -45,7 +45,7 @@ impl Purpose {
         if self == Self::Window { 100 } else { 1000 }
     }
 
-    /// How many it keeps at once. A view reads binaries on the thread that drains, so meanwhile its
+    /// How many it keeps at once. A view drains at intervals, and is not woken by a full ring, so its
     /// rings must hold the whole burst.
     pub fn short_wait_burst(self) -> u64 {
         if self == Self::View { 100 } else { 2000 }

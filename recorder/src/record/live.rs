@@ -1,6 +1,8 @@
 //! A recording whose pipeline runs on the caller's thread and feeds a view, for `top`, `stacks` and `doctor`.
 
-use std::time::Instant;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -11,6 +13,9 @@ use super::start::{Planned, Sink};
 use crate::pipeline::Consumer;
 use crate::plan::options::Options;
 use crate::queue::{Job, Jobs};
+
+/// How often the rings are drained while the pipeline is busy.
+const BUSY_DRAIN_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Live<C> {
     session: Session,
@@ -44,14 +49,17 @@ impl<C: Consumer> Sink for ToConsumer<C> {
     }
 
     fn catch_up(view: &mut View<C>, _: &mut Session) -> Result<()> {
-        view.work()
+        view.process(view.queued_jobs())
     }
 }
 
 impl<C: Consumer> View<C> {
-    /// Processes all queued jobs, without blocking.
-    fn work(&mut self) -> Result<()> {
-        for job in self.jobs.incoming.try_iter() {
+    fn queued_jobs(&self) -> Vec<Job> {
+        self.jobs.incoming.try_iter().collect()
+    }
+
+    fn process(&mut self, jobs: Vec<Job>) -> Result<()> {
+        for job in jobs {
             match job {
                 Job::Records(mut records, stacks) => {
                     self.processor.prescan(&mut records);
@@ -76,6 +84,14 @@ impl<C: Consumer> Live<C> {
         Ok(Self { session, view, _jit: jit })
     }
 
+    /// Processes the jobs that are queued now. Reading a large binary for them can take seconds, so
+    /// another thread drains the rings meanwhile.
+    fn work(&mut self) -> Result<()> {
+        let Self { session, view, .. } = self;
+        let jobs = view.queued_jobs();
+        drain_during(|| view.process(jobs), || session.drain().map(drop))
+    }
+
     /// Drains the rings, so that they do not overflow. It must be called several times a second.
     pub fn drain(&mut self) -> Result<()> {
         self.session.check_sources()?;
@@ -89,7 +105,7 @@ impl<C: Consumer> Live<C> {
         } else {
             self.session.drain()?;
         }
-        self.view.work()
+        self.work()
     }
 
     /// Delivers all samples up to a moment ago to the consumer, and the whole of `heap` anew. Updates
@@ -99,7 +115,7 @@ impl<C: Consumer> Live<C> {
         self.session.flush_unfinished()?;
         self.session.update_ledger()?;
         self.session.flush_histograms()?;
-        self.view.work()?;
+        self.work()?;
         self.view.processor.list_heap()
     }
 
@@ -122,5 +138,47 @@ impl<C: Consumer> Live<C> {
 
     pub fn targets_ended(&self) -> bool {
         self.session.targets_ended()
+    }
+}
+
+/// Runs `work`, while another thread calls `drain` at intervals.
+fn drain_during(
+    work: impl FnOnce() -> Result<()>,
+    mut drain: impl FnMut() -> Result<()> + Send,
+) -> Result<()> {
+    thread::scope(|scope| {
+        let (busy, done) = channel::<()>();
+        let drainer = thread::Builder::new().spawn_scoped(scope, move || {
+            while done.recv_timeout(BUSY_DRAIN_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                drain()?;
+            }
+            Ok(())
+        })?;
+        let worked = work();
+        drop(busy);
+        worked.and(drainer.join().expect("the drain does not panic"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::ensure;
+
+    use super::*;
+
+    #[test]
+    fn the_drain_goes_on_during_long_work_and_its_failure_is_reported() {
+        let ((drained, rounds), mut count) = (channel(), 0);
+        let drain = move || {
+            count += 1;
+            ensure!(count <= 3, "the fourth round");
+            Ok(drained.send(count)?)
+        };
+        // Blocks until the drain has failed.
+        let work = || {
+            assert_eq!(Vec::from_iter(rounds), [1, 2, 3]);
+            Ok(())
+        };
+        assert_eq!(drain_during(work, drain).unwrap_err().to_string(), "the fourth round");
     }
 }

@@ -104,7 +104,7 @@ pub struct AttachContext<'a> {
 }
 
 /// A source during a recording. Events are given by their indexes in the plan.
-pub trait OpenSource {
+pub trait OpenSource: Send {
     /// Writes the records that a reader needs ahead of any sample.
     fn describe(&self, _: &mut Encoder) {}
 

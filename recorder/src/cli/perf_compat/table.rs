@@ -34,7 +34,7 @@ const SHARED_FLAGS: Entries = &[
     ("--addr2line --objdump", BUILT_IN),
     ("--demangle --demangle-kernel --skip-empty --skip-missing", BY_DEFAULT),
     (
-        "-D --dump-raw-trace -M --disassembler-style -m --modules --asm-raw --full-source-path \
+        "-D --dump-raw-trace -M --disassembler-style --asm-raw --full-source-path \
          --group --group-sort-idx --ignore-callees --ignore-vmlinux --itrace --percent-type --prefix \
          --prefix-strip --raw-trace --show-on-off-events --source --stdio-color --stitch-lbr \
          --switch-off --switch-on --no-demangle --no-source",
@@ -93,7 +93,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
                 ("-I --show-info", "use --header"),
                 ("--no-group --no-branch-stack", BY_DEFAULT),
                 (
-                    "-b --branch-stack -w --column-widths --branch-history --disable-order --max-stack --mem-mode --ns --pretty --samples --show-cpu-utilization --show-ref-call-graph --socket-filter --total-cycles --gtk",
+                    "-b --branch-stack -m --modules -w --column-widths --branch-history --disable-order --max-stack --mem-mode --ns --pretty --samples --show-cpu-utilization --show-ref-call-graph --socket-filter --total-cycles --gtk",
                     "",
                 ),
             ],
@@ -133,7 +133,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
                 ("--tui --no-bpf-event", BY_DEFAULT),
                 ("--sym-annotate", "press a on the function"),
                 (
-                    "-b --branch-any --dump-symtab -f --count-filter -H --hierarchy -j --branch-filter -k --vmlinux --mmap-pages -n --show-nr-samples -r --realtime -w --column-widths --all-cgroups --branch-history --fields --force --kallsyms --max-stack --namespaces --num-thread-synthesize --overwrite --percent-limit --percentage --proc-map-timeout --show-total-period",
+                    "-b --branch-any --dump-symtab -f --count-filter -H --hierarchy -j --branch-filter -k --vmlinux -n --show-nr-samples -r --realtime -w --column-widths --all-cgroups --branch-history --fields --force --kallsyms --max-stack --namespaces --num-thread-synthesize --overwrite --percent-limit --percentage --proc-map-timeout --show-total-period",
                     "",
                 ),
             ],
@@ -148,7 +148,10 @@ const FLAGS: [(&str, &[Entries]); 9] = [
                 ("-l --print-line --stdio2", BY_DEFAULT),
                 ("-n --show-nr-samples --show-total-period", "--json has the samples and periods"),
                 ("--tui", "press a in `recorder report`"),
-                ("-P --full-paths --data-type --insn-stat --percent-limit --type-stat --gtk", ""),
+                (
+                    "-m --modules -P --full-paths --data-type --insn-stat --percent-limit --type-stat --gtk",
+                    "",
+                ),
             ],
         ],
     ),
@@ -160,7 +163,7 @@ const FLAGS: [(&str, &[Entries]); 9] = [
                 ("-C --comms -d --dsos -S --symbols --cpu --pid --tid", "use --filter"),
                 ("-p --period -t --field-separator", "use --json"),
                 (
-                    "-b --baseline-only -c --compute -F --formula --order --cycles-hist --percentage --stream",
+                    "-b --baseline-only -c --compute -F --formula -m --modules --order --cycles-hist --percentage --stream",
                     "",
                 ),
             ],

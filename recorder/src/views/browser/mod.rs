@@ -27,8 +27,11 @@ use crate::messages;
 use crate::profile::calls::CallGraphs;
 use crate::symbols::Symbols;
 
-/// How long to wait for a key before checking for signals and new samples.
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How long to wait for a key before checking for signals and new samples. `top`'s rings must hold
+/// the samples of this time.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How long to wait for the rest of an input that has begun.
+const INPUT_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// What changed in a call to [`ProfileSource::update`].
 pub enum SourceUpdate {
@@ -123,7 +126,7 @@ fn interact(
         }
         // One read can buffer several inputs, so do not wait right after one.
         let limit = match wait_for_stdin(if had_input { Duration::ZERO } else { POLL_INTERVAL })? {
-            Stdin::Ready => POLL_INTERVAL,
+            Stdin::Ready => INPUT_TIMEOUT,
             Stdin::TimedOut => Duration::ZERO,
             Stdin::HungUp => break,
         };

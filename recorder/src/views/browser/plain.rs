@@ -20,7 +20,7 @@ pub fn print_regularly(
 ) -> Result<()> {
     let should_quit = termination_flag()?;
     while !should_quit.load(Ordering::Relaxed) && !source.has_ended() {
-        std::thread::sleep(POLL_INTERVAL / 4);
+        std::thread::sleep(POLL_INTERVAL);
         if !matches!(source.update()?, SourceUpdate::None) {
             print(out, source, entries)?;
         }

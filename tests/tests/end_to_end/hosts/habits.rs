@@ -172,9 +172,15 @@ fn events_and_build_ids_are_listed_as_in_perf() {
 fn top_prints_tables_without_a_terminal() {
     let sandbox = sandbox!(Paired);
     let workload = sandbox.spawn("busy_callers 60000");
-    let mut top = sandbox.spawn(&format!("recorder top --stdio -E 1 -d .2 -p {}", workload.pid()));
+    let line = format!("recorder top --stdio -E 1 -d .2 -m 1M -p {}", workload.pid());
+    let mut top = sandbox.spawn(&line);
     while !top.read_line().ends_with("[.] turn") {}
     assert_eq!(top.read_line(), "");
+    let maps = std::fs::read_to_string(format!("/proc/{}/smaps", top.pid())).unwrap();
+    let rings = maps.split("[perf_event]").skip(1);
+    let mut sizes = rings.map(|it| it.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap());
+    // In KiB, with the page for the ring's header.
+    assert!(sizes.any(|size| (1025..=1088).contains(&size)), "{maps}");
     workload.signal(Signal::TERM);
     top.wait().succeeds();
 }
