@@ -25,6 +25,13 @@ fn default_frequency(options: &Options) -> u64 {
     })
 }
 
+/// The default rate in Hz, if `--slower-than` lowered it and this event is sampled at it.
+pub fn lowered_frequency(spec: &Spec, options: &Options) -> Option<u64> {
+    let is_default = spec.rate.or(options.sampling.rate).is_none() && spec.attr.has(Flags::FREQ);
+    Some(default_frequency(options))
+        .filter(|&frequency| is_default && frequency < options.purpose.default_frequency())
+}
+
 /// The fields that the samples of every event have.
 pub fn always_sampled(options: &Options) -> SampleType {
     let on_whole_cpus = matches!(options.target.tasks, Tasks::All) || options.target.cpus.is_some();

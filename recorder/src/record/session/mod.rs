@@ -37,7 +37,8 @@ use crate::perf::event::EventFd;
 use crate::perf::refusal;
 use crate::perf::rings::{Rings, SideBandRing};
 use crate::plan::capabilities::Capabilities;
-use crate::plan::options::{Options, Target, Tasks};
+use crate::plan::options::{Options, Tasks};
+use crate::plan::sampling::lowered_frequency;
 use crate::plan::{Delivery, Plan, PlannedEvent, Policy, Reach, Role, SideBandScope};
 use crate::queue::{Job, Moment, Queue};
 use crate::source::{AttachContext, OpenSource};
@@ -76,7 +77,7 @@ pub struct Session {
 
 /// Logs the opened events, and the ways in which the recording differs from what the user may
 /// expect.
-fn log_plan(plan: &Plan, target: &Target, left_out: &[Pid]) {
+fn log_plan(plan: &Plan, options: &Options, left_out: &[Pid]) {
     for PlannedEvent { spec, .. } in &plan.events {
         let Attr { kind, config, sample_type, flags, .. } = spec.attr;
         debug!(
@@ -91,7 +92,10 @@ fn log_plan(plan: &Plan, target: &Target, left_out: &[Pid]) {
             );
         }
     }
-    if target.inherit && !left_out.is_empty() {
+    if let Some(rate) = plan.events.iter().find_map(|it| lowered_frequency(&it.spec, options)) {
+        info!("sampling at {rate} Hz, which is enough for --slower-than; -F sets another rate");
+    }
+    if options.target.inherit && !left_out.is_empty() {
         warn!(
             "-p leaves out the {} running already; --descendants includes them",
             counted(left_out.len() as u64, "child process that was", "child processes that were")
@@ -113,7 +117,7 @@ impl Session {
             if target.with_descendants { Vec::new() } else { target.lister(None).descendants() };
         let Attached { mut filters, sources, calls, labels, mut rings, mut counters } =
             attach(options, &mut plan, command, host)?;
-        log_plan(&plan, target, &left_out);
+        log_plan(&plan, options, &left_out);
         let header = header::header(&plan, &counters, &options.sampling)?;
         rings.learn_ids(&header.events);
         let mut relays = Vec::new();

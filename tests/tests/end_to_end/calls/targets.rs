@@ -125,4 +125,10 @@ fn a_long_threshold_lowers_the_default_rate() {
         let plan = sandbox.run(&line).succeeds().stdout;
         assert!(plan.contains(&format!(": {rate} samples a second")), "{flags}: {plan}");
     }
+    for (flags, is_lowered) in [("20ms", false), ("100ms", true), ("100ms -F 1001", false)] {
+        let line =
+            format!("recorder record --calls handle --slower-than {flags} -- requests handle");
+        let said = sandbox.run(&line).succeeds().stderr;
+        assert_eq!(said.contains("sampling at 1001 Hz"), is_lowered, "{flags}: {said}");
+    }
 }
