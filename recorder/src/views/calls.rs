@@ -226,6 +226,12 @@ fn value_tables(header: &Header, subject: &Subject) -> Vec<String> {
             lines
                 .push(format!("  and {} more, which --json lists", rows.len() - MAX_LISTED_VALUES));
         }
+        if rows.iter().any(|row| row.value == labels::Value::Other) {
+            lines.push(
+                "  [other] is the values that came after too many distinct ones; shape() makes fewer"
+                    .into(),
+            );
+        }
     }
     lines
 }

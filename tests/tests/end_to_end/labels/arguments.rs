@@ -75,4 +75,5 @@ fn calls_beyond_the_limit_on_values_are_counted_together() {
     assert_eq!(calls.remove(r#"{"other":true}"#), Some(100));
     assert!(calls.len() == 500 && calls.values().all(|&count| count == 1), "{calls:?}");
     assert_eq!(samples(&sandbox, "n").len(), 600);
+    assert!(sandbox.run("recorder report").succeeds().stdout.contains("[other] is the values"));
 }

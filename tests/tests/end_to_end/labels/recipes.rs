@@ -49,7 +49,9 @@ fn each_query_of_postgresql_gets_its_share_and_the_slowest_its_sql() {
     sandbox.run(&commands[1]).succeeds();
     let report = sandbox.run("recorder report").succeeds().stdout;
     let slowest = report.lines().skip_while(|line| !line.contains("--call ")).nth(1);
-    assert!(slowest.is_some_and(|it| it.ends_with("query=\"SELECT pg_sleep(0.2);\"")), "{report}");
+    assert!(slowest.is_some_and(|it| it.ends_with("query=\"SELECT pg_sleep(?);\"")), "{report}");
+    let stacks = sandbox.run("recorder export --format folded --call 1").succeeds().stdout;
+    assert!(stacks.contains(";pg_sleep;"), "{stacks}");
 }
 
 #[test]
