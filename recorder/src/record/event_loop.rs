@@ -347,7 +347,7 @@ pub async fn finish_writing(writer: &mut Writer, signals: &mut Signals) -> Resul
         sleep(ESCALATION_DELAY).await;
         // Discard a signal that arrived before this message.
         signals.pending();
-        info!("still writing; interrupt again to give up");
+        info!("still finishing the recording; interrupt to give up");
         signals.next_to_finish().await;
     };
     tokio::select! {
@@ -370,7 +370,7 @@ pub async fn end_workload(
         }
         workload.signal(first);
         sleep(ESCALATION_DELAY).await;
-        info!("waiting for the command to end; interrupt again to kill it");
+        info!("waiting for the command to end; interrupt to kill it");
         workload.signal(Signal::TERM);
         pending::<()>().await;
     };

@@ -69,8 +69,8 @@ const UNDECIDED_CAUSES: [(&str, &str); UndecidedCause::ALL.len()] = [
     ),
     (
         "unnamed_code",
-        "they have frames of an interpreter or of JIT code that are not named; record with --runtimes, \
-         or if a JIT map came late, filter the recording again",
+        "they have frames of an interpreter or of JIT code that are not named; if it was recorded \
+         without --runtimes, record with it, and if a JIT map came late, filter the recording again",
     ),
     (
         "filter_change",

@@ -113,7 +113,9 @@ pub fn why_empty(header: &Header, ledger: &Ledger) -> String {
         ledger::sampled_events(header, ledger).any(|(.., tally)| figure(&tally) > 0)
     };
     let calls = ledger.calls.as_ref().filter(|calls| calls.rules.is_filter);
-    if any(|tally| tally.kept) {
+    if any(|tally| tally.kept) && ledger.calls.is_some() {
+        "No sample is in the selection: widen --time or --filter, or choose another --call."
+    } else if any(|tally| tally.kept) {
         "No sample is in the selection: widen --time or --filter."
     } else if calls.is_some() && ledger.probed_late > 0 {
         "The recording has no samples, but it may have missed calls: some processes got their \
