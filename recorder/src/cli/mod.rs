@@ -20,6 +20,7 @@ mod record;
 mod repair;
 mod repeats;
 mod report;
+mod rings;
 mod sampler;
 mod script;
 mod selection;

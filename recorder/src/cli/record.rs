@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use clap::{ArgAction, ArgMatches};
 use log::{log_enabled, warn};
 
+use super::rings::RingArgs;
 use super::selection::{CallArgs, EventArgs, FilterFileArgs, TargetArgs};
 use super::storage::StorageArgs;
 use super::values::{self, Delay};
@@ -16,9 +17,7 @@ use crate::format::attr::SampleType;
 use crate::host::clock::Clock;
 use crate::output::Written;
 use crate::plan::Purpose;
-use crate::plan::options::{
-    CallGraph, Options, PrivilegeLevel, RingPages, Sampling, Schedule, WaitOptions,
-};
+use crate::plan::options::{CallGraph, Options, PrivilegeLevel, Sampling, Schedule, WaitOptions};
 use crate::record::{self, ProcessExit};
 use crate::text::printable;
 use crate::{messages, views};
@@ -183,12 +182,8 @@ struct RunArgs {
     /// -1 waits for --control
     #[arg(short = 'D', long, value_name = "MS", value_parser = values::delay, allow_negative_numbers = true)]
     delay: Option<Delay>,
-    /// The size of each CPU's sample ring, in pages or with a unit [default: 512K]
-    #[arg(short, long, value_name = "PAGES", value_parser = values::ring_pages)]
-    mmap_pages: Option<usize>,
-    /// The size of each CPU's ring for mmap, comm and fork records [default: 256K]
-    #[arg(long, value_name = "PAGES", value_parser = values::ring_pages)]
-    side_band_pages: Option<usize>,
+    #[command(flatten)]
+    rings: RingArgs,
     /// Count samples, and write one for each thread and address or stack this often
     #[arg(long, value_name = "INTERVAL", num_args = 0..=1, require_equals = true, default_missing_value = "1s", value_parser = values::duration)]
     aggregate: Option<Duration>,
@@ -270,7 +265,7 @@ impl Args {
             runtimes: fields.runtimes,
             target: target.target(!command.is_empty() || run.dry_run)?,
             command,
-            rings: RingPages { samples: run.mmap_pages, side_band: run.side_band_pages },
+            rings: run.rings.pages(),
             schedule: Schedule {
                 toggles: delay.toggles,
                 waits_for_control: delay.waits_for_control,

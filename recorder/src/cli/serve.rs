@@ -8,12 +8,13 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{ArgAction, ArgMatches};
 
+use super::rings::RingArgs;
 use super::selection::{EventArgs, FilterFileArgs, TargetArgs};
 use super::{storage, values};
 use crate::format::attr::SampleType;
 use crate::messages;
 use crate::output::window::Size;
-use crate::plan::options::{CallGraph, Options, RingPages, Sampling};
+use crate::plan::options::{CallGraph, Options, Sampling};
 use crate::record::ProcessExit;
 use crate::serve::{Access, serve};
 
@@ -31,6 +32,7 @@ Examples:
 const DEFAULT_EVENT: &str = "cpu-clock:I";
 
 #[derive(clap::Args)]
+#[command(mut_arg("mmap_pages", |flag| flag.default_value("1M").hide_default_value(true)))]
 pub struct Args {
     /// A command to run and sample. With another target, it only sets how long to serve
     #[arg(trailing_var_arg = true)]
@@ -57,12 +59,8 @@ pub struct Args {
     /// The functions of Node too. A command gets the options that it needs
     #[arg(long)]
     runtimes: bool,
-    /// The size of each CPU's sample ring, in pages or with a unit
-    #[arg(short, long, value_name = "PAGES", default_value = "1M", value_parser = values::ring_pages)]
-    mmap_pages: usize,
-    /// The size of each CPU's ring for mmap, comm and fork records [default: 256K]
-    #[arg(long, value_name = "PAGES", value_parser = values::ring_pages)]
-    side_band_pages: Option<usize>,
+    #[command(flatten)]
+    rings: RingArgs,
     /// Print only warnings and errors
     #[arg(short, long, conflicts_with = "verbose")]
     quiet: bool,
@@ -126,7 +124,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> Result<ProcessExit> {
             args.target.target(true)
         }?,
         command: args.command,
-        rings: RingPages { samples: Some(args.mmap_pages), side_band: args.side_band_pages },
+        rings: args.rings.pages(),
         ..Options::default()
     };
     args.filter_file.apply_to(&mut options)?;

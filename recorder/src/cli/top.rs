@@ -8,6 +8,7 @@ use clap::ArgMatches;
 use log::warn;
 
 use super::input::stdout;
+use super::rings::RingArgs;
 use super::selection::{EventArgs, TargetArgs};
 use super::trim::TrimArgs;
 use super::values;
@@ -17,7 +18,7 @@ use crate::format::event_kind::EventKind;
 use crate::format::ledger::Ledger;
 use crate::pipeline::Undecided;
 use crate::plan::Purpose;
-use crate::plan::options::{CallGraph, Options, RingPages, Sampling, WaitOptions};
+use crate::plan::options::{CallGraph, Options, Sampling, WaitOptions};
 use crate::profile::calls::{CallCollector, CallGraphs};
 use crate::profile::labels::Labels;
 use crate::profile::trim::Trim;
@@ -56,12 +57,8 @@ pub struct Args {
     /// Show the functions of Python, Ruby, PHP, Java and Node
     #[arg(long, conflicts_with = "no_stacks")]
     runtimes: bool,
-    /// The size of each CPU's sample ring, in pages or with a unit
-    #[arg(short, long, value_name = "PAGES", value_parser = values::ring_pages)]
-    mmap_pages: Option<usize>,
-    /// The size of each CPU's ring for mmap, comm and fork records [default: 256K]
-    #[arg(long, value_name = "PAGES", value_parser = values::ring_pages)]
-    side_band_pages: Option<usize>,
+    #[command(flatten)]
+    rings: RingArgs,
     /// Print a table each time, and take no keys
     #[arg(long)]
     stdio: bool,
@@ -206,7 +203,7 @@ pub fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
         labels: args.events.labels.clone(),
         target,
         runtimes: args.runtimes,
-        rings: RingPages { samples: args.mmap_pages, side_band: args.side_band_pages },
+        rings: args.rings.pages(),
         ..Options::default()
     };
     options.read_interpreters_for_allocations();
