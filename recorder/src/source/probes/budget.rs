@@ -31,26 +31,57 @@ const MIN_PROBE_NS: u64 = 500_000;
 struct Load {
     tid: Tid,
     probe_ns: u64,
+    /// While the thread was hitting probes. 0 if the kernel does not tell.
     cpu_ns: u64,
     queued_ns: u64,
 }
 
-/// The share of their time that probes take of the threads that they slow most, and one such thread.
-///
-/// Time in the run queue is not a thread's own, but time asleep is. Threads that take turns, as under
-/// one lock, each sleep for most of the time. So their shares are added up, though to no more than
-/// the probes' share of their time on a CPU.
-fn worst_share(loads: &mut [Load], window_ns: u64) -> Option<(f64, Tid)> {
-    let share_of = |load: &Load, ns: u64| load.probe_ns as f64 / ns.max(load.probe_ns) as f64;
-    loads.sort_by(|first, second| {
-        share_of(second, second.cpu_ns).total_cmp(&share_of(first, first.cpu_ns))
-    });
-    let mut total = 0.0;
-    let shares = loads.iter().map(|load| {
-        total += share_of(load, window_ns.saturating_sub(load.queued_ns));
-        (share_of(load, load.cpu_ns).min(total), load.tid)
-    });
-    shares.max_by(|first, second| first.0.total_cmp(&second.0))
+impl Load {
+    fn share_of(&self, ns: u64) -> f64 {
+        self.probe_ns as f64 / ns.max(self.probe_ns) as f64
+    }
+}
+
+/// The share of their time that probes took of the threads that they slow most, and one such thread.
+struct Peak {
+    /// As precise as the file has it, so that a recording's peak shows why it did or did not end.
+    thousandths: u64,
+    load: Load,
+}
+
+impl Peak {
+    /// Time in the run queue is not a thread's own, but time asleep is. Threads that take turns, as
+    /// under one lock, each sleep for most of the time. So their shares are added up, though to no
+    /// more than the probes' share of their time on a CPU.
+    fn of(loads: &mut [Load], window_ns: u64) -> Option<Self> {
+        loads.sort_by(|first, second| {
+            second.share_of(second.cpu_ns).total_cmp(&first.share_of(first.cpu_ns))
+        });
+        let mut total = 0.0;
+        let peaks = loads.iter().map(|&load| {
+            total += load.share_of(window_ns.saturating_sub(load.queued_ns));
+            let share = load.share_of(load.cpu_ns).min(total);
+            Self { thousandths: (1000.0 * share).round() as u64, load }
+        });
+        peaks.max_by_key(|peak| peak.thousandths)
+    }
+
+    fn exceeds(&self, budget: f64) -> bool {
+        self.thousandths as f64 / 1000.0 > budget
+    }
+
+    /// Completes "the probes took". The hits may have begun late in the window, and then only their
+    /// share of the CPU time tells how much they would go on to take.
+    fn describe(&self, thread: &str) -> String {
+        // Rounded up, since a share that is over the budget must not read as equal to it.
+        let percent = self.thousandths.div_ceil(10);
+        let mut text = format!("about {percent}% of the last {WINDOW:?} of {thread}");
+        let of_cpu = (100.0 * self.load.share_of(self.load.cpu_ns)).round() as u64;
+        if self.load.cpu_ns > 0 && of_cpu > percent {
+            text += &format!(", and {of_cpu}% of its CPU time while it was hitting them");
+        }
+        text
+    }
 }
 
 struct Overrun {
@@ -72,16 +103,16 @@ pub struct Watchdog {
     thread: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
-fn overrun_message(share: f64, tid: Tid, (budget, remedy): (f64, &str)) -> String {
+fn overrun_message(peak: &Peak, (budget, remedy): (f64, &str)) -> String {
+    let tid = peak.load.tid;
     let thread = match procfs::thread_name(tid) {
         Some(name) => format!("thread {} ({})", tid.0, printable(&name)),
         None => "a thread".into(),
     };
     format!(
-        "the probes took about {:.0}% of the last {WINDOW:?} of {thread}, so they were removed \
-         and recorder stopped; {remedy}, or raise --probe-budget \
-         from {:.0}",
-        100.0 * share,
+        "the probes took {}, so they were removed and recorder stopped; {remedy}, or raise \
+         --probe-budget from {:.0}",
+        peak.describe(&thread),
         100.0 * budget
     )
 }
@@ -104,13 +135,11 @@ fn watch(
             Load { tid: Tid(now[0] as i32), probe_ns, cpu_ns, queued_ns }
         });
         let mut loads = Vec::from_iter(loads.filter(|load| load.probe_ns >= MIN_PROBE_NS));
-        let Some((share, tid)) = worst_share(&mut loads, window.as_nanos() as u64) else {
-            continue;
-        };
-        findings.peak.fetch_max((1000.0 * share) as u64, Ordering::Relaxed);
-        if share > budget {
+        let Some(peak) = Peak::of(&mut loads, window.as_nanos() as u64) else { continue };
+        findings.peak.fetch_max(peak.thousandths, Ordering::Relaxed);
+        if peak.exceeds(budget) {
             let time = Clock::MONOTONIC.now_ns() + STOP_DELAY.as_nanos() as u64;
-            let message = overrun_message(share, tid, (budget, remedy));
+            let message = overrun_message(&peak, (budget, remedy));
             findings.overrun.get_or_init(|| Overrun { time, message });
             let _ = stop.recv_timeout(STOP_DELAY);
             return registry.close();
@@ -169,16 +198,43 @@ impl Drop for Watchdog {
 mod tests {
     use super::*;
 
-    /// Each thread has its milliseconds in probes, on a CPU and in the run queue, out of 100.
-    fn percent(threads: &[[u64; 3]]) -> u64 {
+    /// Each thread has its time in probes, on a CPU and in the run queue.
+    fn peak(threads: &[[u64; 3]], window_ns: u64) -> Peak {
         let load = |&[probe_ns, cpu_ns, queued_ns]: &[u64; 3]| Load {
             tid: Tid(1),
             probe_ns,
             cpu_ns,
             queued_ns,
         };
-        (100.0 * worst_share(&mut Vec::from_iter(threads.iter().map(load)), 100).unwrap().0).round()
-            as u64
+        Peak::of(&mut Vec::from_iter(threads.iter().map(load)), window_ns).unwrap()
+    }
+
+    fn percent(threads: &[[u64; 3]]) -> u64 {
+        peak(threads, 100).thousandths / 10
+    }
+
+    #[test]
+    fn the_file_and_the_message_show_a_share_over_the_budget_as_over_it() {
+        for percent in 1..100 {
+            let budget = percent as f64 / 100.0;
+            for probe_ns in 100 * percent - 20..100 * percent + 20 {
+                let peak = peak(&[[probe_ns, 10_000, 0]], 10_000);
+                assert_eq!(peak.exceeds(budget), peak.thousandths > 10 * percent, "{probe_ns}");
+                let says_more = peak.describe("it").starts_with(&format!("about {}%", percent + 1));
+                assert_eq!(peak.exceeds(budget), says_more, "{probe_ns}");
+            }
+        }
+    }
+
+    #[test]
+    fn hits_that_began_late_in_the_window_are_told_with_their_share_of_the_cpu_time() {
+        let told = |thread| peak(&[thread], 1000).describe("it");
+        assert_eq!(
+            told([540, 550, 0]),
+            "about 54% of the last 100ms of it, and 98% of its CPU time while it was hitting them"
+        );
+        assert_eq!(told([980, 1000, 0]), "about 98% of the last 100ms of it");
+        assert_eq!(told([540, 0, 0]), "about 54% of the last 100ms of it");
     }
 
     #[test]
