@@ -3,20 +3,23 @@
 //! build-sampler` builds it into the files that the `recorder` binary embeds.
 //!
 //! It runs inside other people's programs, on glibc and on musl. So it allocates nothing, takes no
-//! lock, and changes no result of the allocator. Once started, it makes no system call.
+//! lock, and changes no result of the allocator. Once started, it makes no system call, except for
+//! [`deep_binding`].
 
 #![cfg(feature = "preload")]
 #![no_std]
 #![no_builtins]
-#![feature(abi_unadjusted, link_llvm_intrinsics, thread_local)]
+#![feature(abi_unadjusted, explicit_tail_calls, link_llvm_intrinsics, thread_local)]
 #![expect(internal_features, reason = "Rust has no other way to a return address")]
+#![expect(incomplete_features, reason = "nothing else promises a tail call")]
 #![expect(unsafe_code, reason = "all of it is the boundary to the C library")]
 
 mod blocks;
-mod exports;
+mod deep_binding;
 mod next;
 mod probes;
 mod sampling;
+mod symbol_table;
 mod wrappers;
 
 use core::ffi::{c_char, c_int};

@@ -14,13 +14,14 @@ pub type Function = extern "C" fn(usize, usize, usize) -> usize;
 
 const RTLD_DEFAULT: isize = 0;
 const RTLD_NEXT: isize = -1;
-const RTLD_LAZY: c_int = 1;
-const RTLD_NOLOAD: c_int = 4;
+const RTLD_LAZY: usize = 1;
+const RTLD_NOLOAD: usize = 4;
+
+pub static DLOPEN: Next = Next::new(c"dlopen", fail);
 
 unsafe extern "C" {
     fn dlsym(handle: isize, name: *const c_char) -> Option<Function>;
-    fn dlopen(path: *const c_char, flags: c_int) -> isize;
-    fn dladdr(address: usize, info: *mut [*const c_char; 4]) -> c_int;
+    fn dladdr(address: usize, info: *mut Library) -> c_int;
     safe fn dlerror() -> *const c_char;
 }
 
@@ -49,22 +50,34 @@ pub fn first_definition(name: &CStr) -> Option<Function> {
     look_up(RTLD_DEFAULT, name)
 }
 
-/// The path of the library that has `address`.
-fn library_at(address: usize) -> Option<*const c_char> {
-    let mut info = [core::ptr::null(); 4];
-    // SAFETY: `Dl_info` is four pointers, of which the first is the path.
-    (unsafe { dladdr(address, &raw mut info) } != 0).then_some(info[0])
+/// `Dl_info`.
+#[repr(C)]
+#[derive(Default)]
+struct Library {
+    path: usize,
+    base: usize,
+    symbol: [usize; 2],
+}
+
+fn library_at(address: usize) -> Option<Library> {
+    let mut library = Library::default();
+    // SAFETY: it only fills the structure.
+    (unsafe { dladdr(address, &raw mut library) } != 0).then_some(library)
+}
+
+/// The address of the ELF header of the library that has `function`.
+pub fn library_base(function: Function) -> Option<usize> {
+    library_at(function as usize).map(|library| library.base)
 }
 
 pub fn is_in_one_library(first: Function, second: Function) -> bool {
-    library_at(first as usize) == library_at(second as usize)
+    library_base(first) == library_base(second)
 }
 
 /// The definition in the library that has `address`, or in one that it depends on.
 pub fn definition_near(address: usize, name: &CStr) -> Option<Function> {
-    // SAFETY: the path is the linker's own.
-    let library = unsafe { dlopen(library_at(address)?, RTLD_LAZY | RTLD_NOLOAD) };
-    if library == 0 { None } else { look_up(library, name) }
+    let handle = DLOPEN.get()(library_at(address)?.path, RTLD_LAZY | RTLD_NOLOAD, 0);
+    if handle == 0 { None } else { look_up(handle as isize, name) }
 }
 
 pub extern "C" fn fail(_: usize, _: usize, _: usize) -> usize {

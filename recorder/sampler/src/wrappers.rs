@@ -5,9 +5,12 @@
 
 use core::sync::atomic::{AtomicBool, Ordering};
 
-use crate::next::{Function, Next, definition_near, fail, first_definition, is_in_one_library};
+use crate::next::{
+    DLOPEN, Function, Next, definition_near, fail, first_definition, is_in_one_library,
+};
 use crate::sampling::{observe, pass_over, release};
-use crate::{blocks, exports, probes};
+use crate::symbol_table::SymbolTable;
+use crate::{blocks, probes};
 
 unsafe extern "unadjusted" {
     #[link_name = "llvm.returnaddress"]
@@ -47,8 +50,7 @@ macro_rules! wrappers {
             }
         )+)*
 
-        static ALL: &[&Next] =
-            &[&FIRST_MALLOC, &FIRST_MEMALIGN, &FIRST_FREE, $($(&$name::NEXT,)+)*];
+        pub static WRAPPED: &[&Next] = &[$($(&$name::NEXT,)+)*];
     };
 }
 
@@ -110,9 +112,24 @@ pub fn prepare_for_lookups() {
 
 /// Looks up all functions, and `malloc` last. A later lookup would take the dynamic linker's lock, which
 /// a thread could hold while it waits for this one.
+pub fn look_up_all() {
+    prepare_for_lookups();
+    let others = [&DLOPEN, &FIRST_FREE, &FIRST_MEMALIGN, &FIRST_MALLOC];
+    WRAPPED.iter().rev().chain(&others).for_each(|function| _ = function.get());
+}
+
+/// A program without C++ may load a library with it later. The sampler's operators would come before
+/// that library's own, and there would be no next ones to call.
+fn withdraw_those_without_next() {
+    let missing = || WRAPPED.iter().filter(|it| it.is_fallback());
+    if let Some(own) = SymbolTable::own() {
+        own.change(|symbol| missing().any(|it| symbol.is_named(it.name)).then_some(0));
+    }
+}
+
 pub fn start() {
-    ALL.iter().rev().for_each(|function| _ = function.get());
-    exports::withdraw(ALL.iter().filter(|it| it.is_fallback()).map(|it| it.name));
+    look_up_all();
+    withdraw_those_without_next();
     let is_own = |name| first_definition(name).is_some_and(|it| is_in_one_library(it, fail));
     let pass_on = !_Znwm::NEXT.is_fallback()
         && !is_in_one_library(_Znwm::NEXT.get(), malloc::NEXT.get())

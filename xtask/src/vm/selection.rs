@@ -28,6 +28,7 @@ const DEFAULT_TESTS: &[(&str, &[Guest])] = &[
     ("filters::a_filter_of_256_tests", &[V5_10]),
     ("filters::each_term_", &[V6_1, V6_12]),
     ("heap::answers::every_block", &[V5_10, Arm64]),
+    ("heap::answers::in_a_library", &[Arm64]),
     ("heap::answers::the_kernel_filters", &[]),
     ("heap::running::a_process_in_a_container", &[]),
     ("heap::running::anyones_sampler", &[]),

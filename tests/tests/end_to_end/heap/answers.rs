@@ -70,6 +70,11 @@ fn in_cpp_in_front_of_each_allocator() {
 }
 
 #[test]
+fn in_a_library_that_binds_to_its_own_dependencies_first() {
+    check_command(&sandbox!(), 1, "deep_binding");
+}
+
+#[test]
 fn in_rust() {
     let sandbox = sandbox!();
     let Ok(program) = std::env::var("RECORDER_RUST_ALLOCATIONS") else {
