@@ -194,7 +194,9 @@ impl Machine {
         let scratch = tempfile::tempdir()?;
         let (board, console): (&[&str], _) = match self.guest {
             Guest::Arm64 => (&["-M", "virt", "-cpu", "cortex-a72"], "ttyAMA0"),
-            _ => (&[], "ttyS0"),
+            // QEMU 7.2's `cmpxchg16b` can leave garbage in the flags, and an interrupt just after
+            // it then crashes the kernel. Linux does without the instruction.
+            _ => (&["-cpu", "qemu64,-cx16"], "ttyS0"),
         };
         let mut command = Command::new("timeout");
         command
