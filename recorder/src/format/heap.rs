@@ -105,9 +105,13 @@ pub enum HeapFigure {
     /// ended, and has freed most of them since.
     BeforeEndBytes,
     BeforeEndTime,
+    /// These three are nonzero if the target had a PHP that has its own pools, Ruby or Node.
+    PhpPools,
+    Ruby,
+    Node,
 }
 
-const FIGURES: usize = HeapFigure::BeforeEndTime as usize + 1;
+const FIGURES: usize = HeapFigure::Node as usize + 1;
 
 impl HeapFigure {
     pub fn counter(self) -> Counter {

@@ -5,8 +5,8 @@
 //! size. The pipeline pairs the frees with their samples.
 
 mod monitor;
+mod own_heaps;
 mod plan;
-mod python;
 mod search;
 
 use anyhow::Result;
@@ -115,6 +115,24 @@ impl Source for Allocations {
                 heap[PythonPools],
                 "a Python takes its small objects from pools of its own, which are not seen; start it \
                  with PYTHONMALLOC=malloc, and without -I or -E"
+                    .into(),
+            ),
+            (
+                heap[PhpPools],
+                "PHP takes its strings, arrays and objects from pools of its own, which are not seen \
+                 unless it starts with USE_ZEND_ALLOC=0; add USE_TRACKED_ALLOC=1 to keep its memory_limit"
+                    .into(),
+            ),
+            (
+                heap[Ruby],
+                "Ruby's objects are seen only by what they get from malloc, such as the contents of long \
+                 strings and arrays; for the objects themselves, use ObjectSpace.dump_all"
+                    .into(),
+            ),
+            (
+                heap[Node],
+                "V8's own heap does not come from malloc, and is not seen; use node --heap-prof, or \
+                 v8.writeHeapSnapshot()"
                     .into(),
             ),
             (

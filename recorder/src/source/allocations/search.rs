@@ -9,7 +9,7 @@ use recorder_common::allocations::{INTERVAL_VARIABLE, Operands};
 use recorder_common::kernel::Architecture;
 use recorder_common::labels::path;
 
-use super::python;
+use super::own_heaps::{self, OwnHeap};
 use crate::bpf::allocations::OperandTable;
 use crate::format::Pid;
 use crate::format::heap::{HeapFigure, HeapFigures};
@@ -17,10 +17,9 @@ use crate::label::arguments::Arguments;
 use crate::label::{Expression, Form};
 use crate::plan::options::{Options, Tasks};
 use crate::source::files::{self, FileVersion, MappedFile, ProcessCode};
-use crate::symbols::jit::Runtime;
 use crate::symbols::sites::{HeapRole, Marker, Role, Site, SiteFinder};
 
-const MAX_PYTHONS: usize = 64;
+const MAX_RUNTIME_BINARIES: usize = 64;
 const PROVIDER: &str = "otel_memory";
 /// The symbol by which our own sampler says that its probe also has the return address.
 const OWN_SAMPLER: &str = "RECORDER_SAMPLER_1";
@@ -65,8 +64,8 @@ pub struct AllocatorSearch {
     pub findings: Findings,
     /// Whether any binary so far imports an allocator's own interface, exports one, and is a sampler.
     signs_of_unseen_frees: [bool; 3],
-    /// The first binaries that have Python in them.
-    pythons: Vec<FileVersion>,
+    /// The first binaries with a runtime whose own heap a process can turn off.
+    optional_heaps: Vec<(FileVersion, &'static OwnHeap)>,
 }
 
 impl AllocatorSearch {
@@ -86,7 +85,7 @@ impl AllocatorSearch {
             preloaded: preloaded.map(Path::to_owned),
             findings: Findings::default(),
             signs_of_unseen_frees: [false; 3],
-            pythons: Vec::new(),
+            optional_heaps: Vec::new(),
         }
     }
 
@@ -99,15 +98,17 @@ impl AllocatorSearch {
         } else if self.is_system_wide {
             return Ok(Vec::new());
         }
-        if self.pythons.len() < MAX_PYTHONS && binary.exports(python::EXPORT) {
-            self.pythons.push(file.version);
+        for heap in own_heaps::ALL.iter().filter(|heap| binary.exports(heap.export)) {
+            if heap.is_used_by.is_none() {
+                self.findings.note(heap.figure);
+            } else if self.optional_heaps.len() < MAX_RUNTIME_BINARIES {
+                self.optional_heaps.push((file.version, heap));
+            }
         }
         let image = binary.image();
-        let unseen = [
-            (image.is_go(), HeapFigure::Go),
-            (Runtime::of_binary(&file.path) == Some(Runtime::Java), HeapFigure::Java),
-        ];
-        unseen.into_iter().filter(|it| it.0).for_each(|it| self.findings.note(it.1));
+        if image.is_go() {
+            self.findings.note(HeapFigure::Go);
+        }
         let sites = binary.allocator_sites(self.follows_frees)?;
         let is_static = image.is_program() && !image.has_section(".interp");
         ensure!(
@@ -120,10 +121,12 @@ impl AllocatorSearch {
 
     /// The process's binaries must have been searched.
     pub fn look_at_process(&self, pid: Pid, code: &ProcessCode) {
-        if code.mappings.iter().any(|it| self.pythons.contains(&it.version))
-            && python::has_pools(pid)
-        {
-            self.findings.note(HeapFigure::PythonPools);
+        for (version, heap) in &self.optional_heaps {
+            if code.mappings.iter().any(|it| it.version == *version)
+                && heap.is_used_by.is_some_and(|is_used_by| is_used_by(pid))
+            {
+                self.findings.note(heap.figure);
+            }
         }
     }
 

@@ -57,16 +57,35 @@ fn every_part_warns_of_frees_through_an_allocators_own_interface() {
 }
 
 #[test]
-fn go_and_java_are_sent_to_their_own_tools() {
+fn runtimes_with_heaps_of_their_own_are_sent_to_their_own_tools() {
     let sandbox = sandbox!(Paired);
-    for (program, command, tool) in
-        [("go", "go version", "runtime/pprof"), ("java", "java -version", "JFR.start")]
-    {
+    for (program, command, tool) in [
+        ("go", "go version", "runtime/pprof"),
+        ("java", "java -version", "JFR.start"),
+        ("node", "node -e 0", "--heap-prof"),
+        ("ruby3.1", "ruby3.1 -e 0", "ObjectSpace"),
+    ] {
         if sandbox.has_program(program) {
             sandbox.run(&format!("recorder record --heap -- {command}")).succeeds().says(&[tool]);
             assert!(stats(&sandbox, "")["warnings"].to_string().contains(tool), "{program}");
         }
     }
+}
+
+#[test]
+fn phps_pools_get_a_warning_whose_advice_works() {
+    let sandbox = sandbox!(Paired);
+    if !sandbox.has_program("php8.2") {
+        return;
+    }
+    let script = "<?php function fill() { for ($i = 0; $i < 40; $i++) $all[] = str_repeat('x', 1 << 20); \
+                  return $all; } $kept = fill(); usleep(300000);";
+    let line = "recorder record --heap -- php8.2";
+    sandbox.run_script(line, script).succeeds().says(&["USE_ZEND_ALLOC=0", "USE_TRACKED_ALLOC=1"]);
+    let advised = format!("env USE_ZEND_ALLOC=0 USE_TRACKED_ALLOC=1 {line}");
+    let outcome = sandbox.run_script(&advised, script).succeeds();
+    assert!(!outcome.stderr.contains("pools"), "{outcome:?}");
+    assert_estimates(under(&folded(&sandbox, "-e alloc"), "fill"), 40 * MIB, 512 << 10, "fill");
 }
 
 #[test]
