@@ -219,9 +219,12 @@ fn write_summary(
     }
     let coverage = Coverage::new(table.shown.period, tally, !event.attr.has(Flags::FREQ));
     let about = if coverage.is_estimate { "about " } else { "" };
+    // A choice of binaries or functions can leave rows that have all their weight in their callees.
+    let is_chosen = table.has_children && table.shown.period < table.whole.period;
+    let subject = if is_chosen { "The column Self" } else { "The table" };
     writeln!(
         out,
-        "# The table covers {about}{:.2}% of the event's weight: {} filtered and {} lost\n#",
+        "# {subject} covers {about}{:.2}% of the event's weight: {} filtered and {} lost\n#",
         coverage.percent,
         counted(tally.filtered, "sample was", "samples were"),
         tally.lost

@@ -44,6 +44,20 @@ fn rows_are_sorted_filtered_and_weighted_by_period() {
 }
 
 #[test]
+fn the_coverage_says_when_it_is_of_one_column() {
+    let sandbox = sandbox!();
+    save_recording(&sandbox);
+    for (flags, line) in [
+        ("", "# The table covers 100.00%"),
+        ("-S main", "# The column Self covers 0.00%"),
+        ("-S leaf --no-children", "# The table covers 60.00%"),
+    ] {
+        let report = sandbox.run(&format!("recorder report {NAMES} {flags}")).succeeds().stdout;
+        assert!(report.contains(line), "{report}");
+    }
+}
+
+#[test]
 fn callers_are_charged_once_and_graphs_run_either_way() {
     let sandbox = sandbox!();
     save_recording(&sandbox);
