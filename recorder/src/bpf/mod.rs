@@ -38,7 +38,7 @@ use recorder_common::stack::SLOTS;
 use zerocopy::IntoBytes;
 
 pub use calls::{CallEditor, CallReader, CallTable, LabelledReport, ProbedProcesses};
-pub use code::functions_of;
+pub use code::ProgramSymbols;
 use hook::Watch;
 pub use hook::attach_to_tracepoint;
 pub use interpreters::InterpreterTable;

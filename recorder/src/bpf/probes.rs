@@ -25,8 +25,8 @@ use super::labels::{LabelMaps, label_settings};
 use super::settings::{change_layout, for_probes, task_layout};
 use super::uprobe_links::{self, LinkPrograms, MapNumbers};
 use super::{
-    KernelFilter, Object, attach_raw_tracepoint, loader, map_array, objects, program, settings,
-    take_map,
+    KernelFilter, Object, ProgramSymbols, attach_raw_tracepoint, loader, map_array, objects,
+    program, settings, take_map,
 };
 use crate::format::{Pid, Tid};
 use crate::host::cpus::CpuList;
@@ -276,6 +276,14 @@ impl ProbePrograms {
             }
         }
         Ok(probes)
+    }
+
+    /// Adds the programs that have been loaded so far.
+    pub fn add_symbols(&self, symbols: &mut ProgramSymbols) {
+        symbols.add_object(&self.ebpf);
+        for (name, program) in self.for_links.iter().flat_map(LinkPrograms::loaded) {
+            symbols.add(name, program);
+        }
     }
 
     pub fn for_tracepoint(&mut self, role: Role) -> Result<BorrowedFd<'_>> {

@@ -176,6 +176,10 @@ impl LinkPrograms {
         Ok(Self { object, btf, loaded: HashMap::default() })
     }
 
+    pub fn loaded(&self) -> impl Iterator<Item = (&str, BorrowedFd<'_>)> {
+        self.loaded.iter().map(|(name, program)| (&**name, program.as_fd()))
+    }
+
     pub fn get(&mut self, name: &str) -> Result<BorrowedFd<'_>> {
         if !self.loaded.contains_key(name) {
             let program = self.object.programs.get(name).context("the object lacks a program")?;

@@ -81,5 +81,8 @@ pub fn run(
     export.view.trim = trim;
     export.view.sources.servers = servers;
     let drawn = export::run(&export);
+    if let (Err(_), Err(why)) = (&ending, &drawn) {
+        log::warn!("no picture was drawn: {why:#}");
+    }
     ending.and_then(|ending| drawn.map(|()| ending))
 }

@@ -113,9 +113,11 @@ fn explain(symbols: &Symbols, dso: DsoId, lack: MissingInfo) -> String {
     let package =
         || if may_search { packages::debug_package_for(&dso.description.path) } else { None };
     match (lack, dso.description.origin) {
-        (MissingInfo::Mapping, _) => "at addresses of which no record says what was there; \
-                               `recorder report --stats` shows whether records were lost"
-            .into(),
+        (MissingInfo::Mapping, _) => {
+            "at addresses of which no record says what was there, such as \
+                               in another program's eBPF code, or after side-band records were lost"
+                .into()
+        }
         (MissingInfo::Symbols, Origin::Vdso { .. }) => {
             format!("in {name}, which has few symbols; install the kernel's debug package")
         }

@@ -159,7 +159,10 @@ impl Source for Probes {
 
 fn remedy_for_cost(records_allocations: bool) -> &'static str {
     match records_allocations {
-        true => "use a larger --alloc-interval, or where there is no sampler, `recorder sampler`",
+        true => {
+            "without a sampler, restart the target with the one that `recorder sampler` writes; with \
+             one, use a larger --alloc-interval"
+        }
         false => "probe something that is called less often",
     }
 }

@@ -16,6 +16,7 @@ use super::coverage::Coverage;
 use super::hold::Hold;
 use super::scope::Scope;
 use super::survey::{Surveyed, Surveyor};
+use crate::bpf::ProgramSymbols;
 use crate::format::Pid;
 use crate::format::heap::HeapFigure;
 use crate::source::files::{self, FileVersion, MappedFile, ProcessCode};
@@ -138,6 +139,12 @@ impl Prober {
         self.survey(&running)?;
         self.finish_batch(Some(self.attached.clock.now_ns()));
         Ok(())
+    }
+
+    pub fn program_symbols(&self) -> ProgramSymbols {
+        let mut symbols = ProgramSymbols::default();
+        self.attached.sets.iter().for_each(|set| set.programs.add_symbols(&mut symbols));
+        symbols
     }
 
     fn prepare_command(&mut self, pid: Pid, program: &Path) {

@@ -25,9 +25,10 @@ use super::scope::Scope;
 use super::survey::Surveyor;
 use super::{Extent, cost};
 use crate::bpf::probes::{Members, ProbePrograms, ProbeSwitch, ThreadCosts};
-use crate::bpf::{CallTable, KernelFilter};
+use crate::bpf::{CallTable, KernelFilter, ProgramSymbols};
 use crate::format::events::Events;
 use crate::format::note::{Counter, put_increment};
+use crate::format::side_band::Encoder;
 use crate::host::clock::Clock;
 use crate::host::procfs;
 use crate::perf::refusal;
@@ -56,6 +57,7 @@ pub struct OpenProbes {
     /// For each probe that is an event, the index of that event and the switch of its programs.
     events: Vec<(usize, Arc<ProbeSwitch>)>,
     _tracepoints: Vec<Probe>,
+    symbols: ProgramSymbols,
     watchdog: Watchdog,
 }
 
@@ -249,6 +251,7 @@ impl OpenProbes {
         let mut prober =
             Prober::new(attached, Binaries::new(requests, rules, labels), scope, tracking);
         prober.begin(&running, command)?;
+        let symbols = prober.program_symbols();
 
         let inbox = Arc::<Inbox>::default();
         let gaps = Arc::clone(&prober.gaps);
@@ -268,6 +271,7 @@ impl OpenProbes {
             heap,
             events,
             _tracepoints: tracepoints,
+            symbols,
             watchdog,
         })
     }
@@ -292,6 +296,10 @@ impl Drop for OpenProbes {
 }
 
 impl OpenSource for OpenProbes {
+    fn describe(&self, encoder: &mut Encoder) {
+        self.symbols.put(encoder);
+    }
+
     fn set_sampling(&mut self, is_on: bool) {
         if let Some(calls) = &mut self.calls {
             calls.set_running(is_on);

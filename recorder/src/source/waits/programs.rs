@@ -5,8 +5,6 @@
 //! counting starts or stops for all threads with one store.
 
 use std::mem::offset_of;
-use std::ops::Range;
-use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
@@ -22,7 +20,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::settings::Tracking;
 use crate::bpf::{
-    attach_raw_tracepoint, attach_to_tracepoint, functions_of, load_task_iterator, map_array,
+    ProgramSymbols, attach_raw_tracepoint, attach_to_tracepoint, load_task_iterator, map_array,
     program, run_task_iterator,
 };
 use crate::format::{Pid, Tid};
@@ -105,14 +103,10 @@ impl WaitPrograms {
         Ok(Self { ebpf, control, cpus, possible_cpus, scheduler })
     }
 
-    /// The names and addresses of the programs' code, in which other events can take samples.
-    pub fn functions(&self) -> Vec<(String, Range<u64>)> {
-        let mut functions = Vec::new();
-        for (name, program) in self.ebpf.programs() {
-            let code = program.fd().into_iter().flat_map(|fd| functions_of(fd.as_fd()));
-            functions.extend(code.map(|code| (format!("bpf_prog_recorder_{name}"), code)));
-        }
-        functions
+    pub fn symbols(&self) -> ProgramSymbols {
+        let mut symbols = ProgramSymbols::default();
+        symbols.add_object(&self.ebpf);
+        symbols
     }
 
     fn set(&self, offset: usize, value: u64) {

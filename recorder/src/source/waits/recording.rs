@@ -26,7 +26,7 @@ use crate::format::ledger::Tally;
 use crate::format::note::{Counter, put_increment};
 use crate::format::record::{Kind, Record, misc};
 use crate::format::sample::Sample;
-use crate::format::side_band::{Encoder, KernelSymbol};
+use crate::format::side_band::Encoder;
 use crate::format::stack_copy::StackCopies;
 use crate::host::clock::Clock;
 use crate::host::cpus::CpuList;
@@ -325,17 +325,8 @@ impl OpenWaits {
 }
 
 impl OpenSource for OpenWaits {
-    /// Writes symbols for the eBPF programs, since other events can take samples in their code.
     fn describe(&self, encoder: &mut Encoder) {
-        for (name, code) in self.programs.functions() {
-            let (start, len) = (code.start, (code.end - code.start) as u32);
-            encoder.kernel_symbol(&KernelSymbol {
-                start,
-                len,
-                removed: false,
-                name: name.as_bytes(),
-            });
-        }
+        self.programs.symbols().put(encoder);
     }
 
     fn set_enabled(&mut self, event: usize, is_enabled: bool, queue: &mut Queue) -> Result<()> {

@@ -18,7 +18,10 @@ fn probes_that_stall_a_running_process_end_the_recording() {
         let _ = fs::remove_file(sandbox.path("flamegraph.svg"));
         let line = format!("recorder flamegraph {probes} {budget} -p {}", target.pid());
         let thread = format!("of thread {} (guarded_calls)", target.pid());
-        sandbox.run(&line).exits_with(1).says(&[&thread, "were removed", "--probe-budget"]);
+        let outcome =
+            sandbox.run(&line).exits_with(1).says(&[&thread, "were removed", "--probe-budget"]);
+        let is_drawn = sandbox.path("flamegraph.svg").exists();
+        assert_eq!(outcome.stderr.contains("no picture was drawn"), !is_drawn, "{outcome:?}");
         let stats = stats(&sandbox);
         assert!(stats["finished"] == true && stats["probe_peak"].as_f64() > Some(share), "{stats}");
         assert_eq!((&stats["over_budget"], patched_bytes(&target)), (&true.into(), 0));
@@ -28,7 +31,7 @@ fn probes_that_stall_a_running_process_end_the_recording() {
             // sampling than they last.
             let has_samples = stats["events"][0]["kept"] != 0;
             assert!(has_samples || host::is_emulated(), "{stats}");
-            assert_eq!(sandbox.path("flamegraph.svg").exists(), has_samples, "{stats}");
+            assert_eq!(is_drawn, has_samples, "{stats}");
         }
     }
 }
@@ -71,6 +74,18 @@ fn the_cost_is_that_of_the_sites_in_use() {
             (0.5..2.0).contains(&(told_ns / call_ns)),
             "{function}: {told_ns} ns for {call_ns}"
         );
+    }
+}
+
+#[test]
+fn samples_in_the_probes_programs_have_names() {
+    let sandbox = sandbox!();
+    let target = sandbox.spawn(HOT);
+    let flags = "-e cpu-clock -F 4000 --calls unguarded --probe-budget 100 --duration 500ms";
+    for target in [format!("-p {}", target.pid()), format!("-- {HOT}")] {
+        sandbox.record(&format!("{flags} {target}"));
+        let functions = sandbox.functions();
+        assert!(functions.iter().any(|it| it.0.starts_with("bpf_prog_recorder_")), "{functions:?}");
     }
 }
 
