@@ -41,13 +41,24 @@ pub struct Mapped {
 }
 
 impl Mapped {
-    /// Fails if too many files are mapped already.
+    /// The mapping is shared, since the kernel writes the breakpoints of anyone's uprobes into every
+    /// private mapping of a binary, executable or not.
     pub fn new(file: &File) -> io::Result<Self> {
-        static GUARD: Once = Once::new();
-        GUARD.call_once(catch_sigbus);
         // SAFETY: the bytes are parsed as untrusted input with every access checked, so a file
         // that changes meanwhile can only give wrong names.
-        let mapping = unsafe { MmapOptions::new().map_copy_read_only(file) }?;
+        Self::guard(unsafe { MmapOptions::new().map(file) }?)
+    }
+
+    /// For a file that refuses a shared mapping, and has no code.
+    pub fn private(file: &File) -> io::Result<Self> {
+        // SAFETY: as in `new`.
+        Self::guard(unsafe { MmapOptions::new().map_copy_read_only(file) }?)
+    }
+
+    /// Fails if too many files are mapped already.
+    fn guard(mapping: Mmap) -> io::Result<Self> {
+        static GUARD: Once = Once::new();
+        GUARD.call_once(catch_sigbus);
         let start = mapping.as_ptr().addr();
         let claim = |slot: &&Slot| {
             slot.start.load(Relaxed) == 0

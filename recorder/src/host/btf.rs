@@ -21,7 +21,7 @@ const FUNC: u32 = 12;
 /// The bytes of the running kernel's BTF. Kernels from 6.16 on let it be mapped.
 pub fn of_this_kernel() -> std::io::Result<Box<dyn AsRef<[u8]>>> {
     let mut file = File::open(PATH)?;
-    if let Ok(mapped) = Mapped::new(&file) {
+    if let Ok(mapped) = Mapped::private(&file) {
         return Ok(Box::new(mapped));
     }
     let mut bytes = Vec::new();

@@ -56,6 +56,23 @@ fn probes_leave_a_file_that_is_overwritten() {
 }
 
 #[test]
+fn another_tools_breakpoints_are_not_read_as_code() {
+    let sandbox = sandbox!(Alone);
+    let listings = || {
+        ["list --funcs bin/requests", "list ./bin/requests"]
+            .map(|command| sandbox.run(&format!("recorder {command}")).succeeds().stdout)
+    };
+    let (expected, _running) = (listings(), waiting(&sandbox, "requests handle"));
+    let other = sandbox.attach("-o other -a -e sdt_shop:order__start --calls handle");
+    assert_eq!(listings(), expected);
+    sandbox.record("-e sdt_shop:order__start -- requests handle_marked");
+    assert_eq!(sandbox.stats().only_event().kept, CALLS);
+    sandbox.record("--calls handle -- requests handle");
+    assert_eq!(stats(&sandbox)["calls"]["endings"]["returned"], CALLS);
+    other.finish().succeeds();
+}
+
+#[test]
 fn a_high_cost_is_warned_of() {
     let sandbox = sandbox!(Alone);
     let line = "recorder record --calls step_00 -- stacks 100000";
