@@ -12,10 +12,10 @@ class Rounds {
     // Compiled code relies on this site's target, and so is deoptimised when that changes.
     static final MutableCallSite SITE = new MutableCallSite(MethodHandles.constant(long.class, 1L));
     static final MethodHandle STEP = SITE.dynamicInvoker();
-    static long sink, warmUp = 2000;
+    static long sink, unit, warmUp = 2000;
 
     static void burn(long units) throws Throwable {
-        for (long turn = 0; turn < 20011 * units; turn++) sink = 31 * sink + (long) STEP.invokeExact(); // the work
+        for (long turn = 0; turn < unit * units; turn++) sink = 31 * sink + (long) STEP.invokeExact(); // the work
     }
 
     static void sixty() throws Throwable {
@@ -33,6 +33,8 @@ class Rounds {
     static void serve() {
         try {
             for (long round = 0; ; round++) {
+                // Rounds of a fixed length could run in lockstep with the sampling timer.
+                unit = 10000 + Math.floorMod(System.nanoTime(), 20011);
                 sixty();
                 thirty();
                 ten();

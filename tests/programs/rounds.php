@@ -4,7 +4,8 @@
 // usage: rounds.php [fiber]
 
 function burn($units) {
-    for ($total = $number = 0; $number < 10007 * $units; $number++) $total += abs($number) % 7; // the work
+    $turns = $GLOBALS['unit'] * $units;
+    for ($total = $number = 0; $number < $turns; $number++) $total += abs($number) % 7; // the work
 }
 
 class Shop {
@@ -18,6 +19,8 @@ function ten() { burn(1); }
 function serve($pause) {
     echo "\n";
     for (;;) {
+        // Rounds of a fixed length could run in lockstep with the sampling timer.
+        $GLOBALS['unit'] = mt_rand(5000, 15000);
         (new Shop)->sixty();
         array_map('thirty', [1]);
         $pause();

@@ -4,11 +4,12 @@ usage: rounds.py [thread | greenlet | subinterpreter]
 """
 
 import sys
+import time
 
 
 def burn(units):
     total = 0
-    for number in range(3001 * units):
+    for number in range(unit * units):
         total += number % 7  # the work
 
 
@@ -26,8 +27,11 @@ def ten():
 
 
 def serve(pause=int):
+    global unit
     print(flush=True)
     while True:
+        # Rounds of a fixed length could run in lockstep with the sampling timer.
+        unit = 1500 + time.perf_counter_ns() % 3001
         Shop().sixty()
         thirty()
         pause()

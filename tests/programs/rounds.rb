@@ -4,7 +4,7 @@
 
 def burn(units)
   total = 0
-  (3001 * units).times { |number| total += number % 7 } # the work
+  ($unit * units).times { |number| total += number % 7 } # the work
 end
 
 class Shop
@@ -19,6 +19,8 @@ def serve
   puts
   $stdout.flush
   loop do
+    # Rounds of a fixed length could run in lockstep with the sampling timer.
+    $unit = 1500 + rand(3000)
     Shop.new.sixty
     thirty
     yield if block_given?
