@@ -17,7 +17,8 @@ const SAMPLING_COMMANDS: [&str; 5] = ["record", "serve", "top", "flamegraph", "d
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Isolation {
     /// One other such test may record at the same time. This suits a test that records only its own
-    /// processes, at a low rate or into a ring that holds everything.
+    /// processes, at a low rate or into a ring that holds everything. It must not probe a workload
+    /// that the other may run too: that would be a bystander, and can make the probes late.
     Paired,
     /// No other test records at the same time.
     Exclusive,

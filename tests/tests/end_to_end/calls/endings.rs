@@ -12,7 +12,7 @@ fn follow(sandbox: &Sandbox, handler: &str) -> Value {
 #[test]
 fn recursion_is_one_call_and_a_tail_call_is_part_of_its_own() {
     avoid_stalls();
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     for handler in ["handle_recursively", "handle_by_jump"] {
         assert_eq!(follow(&sandbox, handler)["returned"], CALLS, "{handler}");
     }
@@ -22,7 +22,7 @@ fn recursion_is_one_call_and_a_tail_call_is_part_of_its_own() {
 #[test]
 fn a_call_that_leaves_by_a_pointer_or_by_longjmp_lasts_as_long_as_its_frame() {
     avoid_stalls();
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     for handler in ["handle_by_pointer", "handle_and_escape"] {
         assert_eq!(follow(&sandbox, handler)["unseen"], CALLS, "{handler}");
     }
@@ -31,7 +31,7 @@ fn a_call_that_leaves_by_a_pointer_or_by_longjmp_lasts_as_long_as_its_frame() {
 #[test]
 fn a_call_ends_with_its_thread() {
     avoid_stalls();
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     sandbox.record(&format!("{FAULTS} --calls handle_and_exit {SLOW} -- requests handle_and_exit"));
     let calls = &stats(&sandbox)["calls"];
     let endings = ["thread_exited", "unseen"].map(|key| calls["endings"][key].as_u64().unwrap());
@@ -43,7 +43,7 @@ fn a_call_ends_with_its_thread() {
 
 #[test]
 fn an_open_call_is_slow_if_it_has_lasted_and_otherwise_undecided() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     for (threshold, slow, undecided) in [("300ms", 8, 0), ("1h", 0, 8)] {
         let mut process = waiting(&sandbox, "requests handle_for_ever");
         let flags = format!(
@@ -67,7 +67,7 @@ fn an_open_call_is_slow_if_it_has_lasted_and_otherwise_undecided() {
 
 #[test]
 fn samples_beyond_the_bound_are_undecided_and_none_is_lost() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     // 40 MB of samples, all in one call of `main`.
     let line = "recorder record -e page-faults -c 1 -g -m 16M --calls main --slower-than 1h -- stacks 200000";
     sandbox.run(line).succeeds().says(&["undecided samples were kept", "length was not known"]);
@@ -79,7 +79,7 @@ fn samples_beyond_the_bound_are_undecided_and_none_is_lost() {
 
 #[test]
 fn once_a_process_is_seen_to_switch_stacks_its_samples_are_undecided() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     let filter = "--filter 'addr in 0x200000000000..0x300000000000'";
     let line = format!("recorder record {FAULTS} {filter} --calls handle -- late_calls 0 fibers");
     sandbox.run(&line).succeeds().says(&["as fibers do"]);

@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn each_hit_is_a_sample_with_its_whole_stack() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     let probes = [
         ("uprobe:requests:slow_path", "handle", ";serve;handle;slow_path", SLOW_CALLS),
         ("uprobe:bin/requests:handle", "handle", ";serve;handle", CALLS),
@@ -32,7 +32,7 @@ fn each_hit_is_a_sample_with_its_whole_stack() {
 
 #[test]
 fn the_kernel_filters_the_hits_and_perf_reads_the_rest() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     sandbox.run("recorder record -e uprobe:libc:usleep --filter 'stack == slow_path' -g -- requests handle").succeeds();
     let event = sandbox.stats().only_event();
     assert_eq!((event.kept, event.count), (SLOW_CALLS, Some(CALLS + SLOW_CALLS)), "{event:?}");
@@ -51,7 +51,7 @@ fn the_kernel_filters_the_hits_and_perf_reads_the_rest() {
 
 #[test]
 fn a_probe_takes_only_the_named_thread_and_only_hits_in_slow_calls() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     sandbox.record(&format!("-e uprobe:libc:usleep --calls handle {SLOW} -- requests handle"));
     assert_eq!(sandbox.stats().only_event().kept, SLOW_CALLS);
 
@@ -69,7 +69,7 @@ fn a_probe_takes_only_the_named_thread_and_only_hits_in_slow_calls() {
 
 #[test]
 fn list_shows_a_binarys_probes_and_bad_ones_are_refused() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     let listed = sandbox.run("recorder list bin/requests").succeeds().stdout;
     let names = Vec::from_iter(listed.lines().filter_map(|line| line.split_whitespace().next()));
     assert_eq!(names, ["sdt_shop:order__done", "sdt_shop:order__start"]);

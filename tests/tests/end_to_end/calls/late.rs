@@ -46,7 +46,7 @@ fn a_call_that_is_running_is_found_and_its_length_is_a_lower_bound() {
 
 #[test]
 fn of_threads_that_never_wake_only_those_in_a_call_are_kept() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     let mut process = waiting(&sandbox, "requests handle_for_ever");
     process.send_line();
     (0..8).for_each(|_| drop(process.read_line()));

@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn each_of_two_functions_has_its_own_figures() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     sandbox.record(&format!("{FAULTS} --calls handle --calls between_requests -- requests handle"));
     assert_eq!(faults(&sandbox), [2 * SLOW_CALLS, 2 * (CALLS - SLOW_CALLS) + CALLS]);
     let calls = &stats(&sandbox)["calls"];
@@ -21,7 +21,7 @@ fn each_of_two_functions_has_its_own_figures() {
 
 #[test]
 fn with_innermost_only_calls_without_another_inside_count() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     let flags = format!("{FAULTS} --calls handle_recursively --innermost {SLOW}");
     sandbox.record(&format!("{flags} -- requests handle_recursively"));
     let calls = &stats(&sandbox)["calls"];

@@ -6,7 +6,7 @@ use super::*;
 
 #[test]
 fn in_a_running_process_whose_binary_is_deleted_and_in_no_other() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     sandbox.run("cp bin/requests server").succeeds();
     let [mut ours, mut other] = [(); 2].map(|()| waiting(&sandbox, "./server handle"));
     sandbox.run("rm server").succeeds();
@@ -20,7 +20,7 @@ fn in_a_running_process_whose_binary_is_deleted_and_in_no_other() {
 
 #[test]
 fn in_a_container() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     let inside =
         "mount -t tmpfs none /mnt; cp bin/requests /mnt/server; exec /mnt/server handle $0";
     let mut holder = waiting(&sandbox, &format!("unshare --mount --pid --fork sh -c '{inside}'"));
@@ -48,7 +48,7 @@ fn in_a_library_that_is_loaded_later() {
 
 #[test]
 fn in_a_child_whose_fork_record_was_lost() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     for flags in ["", "-e offcpu-time --wakers"] {
         let recorded = format!("-e uprobe:libc:getpgrp {flags} -- lost_fork");
         sandbox.run(&format!("recorder record --side-band-pages 1 {recorded}")).succeeds();
@@ -76,7 +76,7 @@ fn in_a_cgroup_and_on_the_whole_machine() {
 
 #[test]
 fn what_cannot_be_followed_is_refused_with_a_remedy() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     let refusals: [(&str, &[&str]); 8] = [
         (
             "--calls handel -- requests handle",

@@ -10,7 +10,7 @@ fn record(sandbox: &Sandbox, flags: &str) {
 
 #[test]
 fn report_has_the_histogram_and_any_view_takes_one_call() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     record(&sandbox, "");
     let calls = assert_only_slow_calls(&sandbox);
     let lengths = calls["lengths"].as_array().unwrap();
@@ -50,7 +50,7 @@ fn report_has_the_histogram_and_any_view_takes_one_call() {
 
 #[test]
 fn exports_mark_them_and_a_filtered_copy_keeps_them() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     record(&sandbox, "");
     let profile: Value =
         serde_json::from_str(&sandbox.run("recorder export --format firefox").succeeds().stdout)
@@ -85,7 +85,7 @@ fn excerpts(sandbox: &Sandbox) -> Vec<(String, Value)> {
 
 #[test]
 fn parts_add_up_to_the_whole() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     record(&sandbox, "--switch-output=200ms");
     let parts = excerpts(&sandbox);
     let total =
@@ -99,7 +99,7 @@ fn parts_add_up_to_the_whole() {
 
 #[test]
 fn a_slow_call_leads_to_one_snapshot_of_everything() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     for (gap, snapshots) in [("", 1), ("=200ms", 2)] {
         sandbox.run("sh -c 'rm -f perf.data*'").succeeds();
         let flags = format!("{FAULTS} --calls handle {SLOW} --overwrite --snapshot-on-slow{gap}");

@@ -13,7 +13,7 @@ fn calls(sandbox: &Sandbox, label: &str) -> Counts {
 
 #[test]
 fn each_kind_of_probe_event_has_arguments() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     for (event, expression, values) in [
         ("uprobe:labelled:serve", "shape(arg2)", SHAPES),
         ("uprobe:labelled:serve", "str(arg0->customer->name)", ["ann", "bob", "cyrillus"]),
@@ -37,7 +37,7 @@ fn each_kind_of_probe_event_has_arguments() {
 
 #[test]
 fn the_arguments_of_a_call_hold_for_its_samples_and_divide_its_count() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     for (subject, text) in [("serve", "arg2"), ("shop:start..shop:done", "arg1")] {
         let labels = format!("--label 'q=shape({text})' --label k=kind");
         sandbox.record(&format!("{KEEP_WANTED} --calls {subject} {labels} -- labelled"));
@@ -50,7 +50,7 @@ fn the_arguments_of_a_call_hold_for_its_samples_and_divide_its_count() {
 /// The kernel cannot read that page, so userspace finishes the value from the binary.
 #[test]
 fn calls_get_a_constant_text_that_is_not_mapped_in() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     sandbox.record(&format!("{KEEP_WANTED} --calls serve --label 'c=str(constant)' -- labelled"));
     assert_eq!(calls(&sandbox, "c"), counts(["far"], &[30]));
 }
@@ -69,7 +69,7 @@ fn a_span_between_tracepoints_has_their_arguments_and_each_slow_call_its_labels(
 
 #[test]
 fn calls_beyond_the_limit_on_values_are_counted_together() {
-    let sandbox = sandbox!(Paired);
+    let sandbox = sandbox!();
     sandbox.record(&format!("{KEEP_WANTED} --calls serve --label n=arg1 -- labelled many"));
     let mut calls = calls(&sandbox, "n");
     assert_eq!(calls.remove(r#"{"other":true}"#), Some(100));
