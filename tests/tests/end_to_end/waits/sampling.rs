@@ -59,7 +59,9 @@ fn filtered_waits_are_counted_apart_and_views_say_what_was_sampled_out() {
     let waits = balanced_ledger(&sandbox, "");
     let [kept, filtered, sampled_out] =
         ["kept", "filtered", "sampled_out"].map(|it| number(&waits, it));
-    assert!(filtered > 0 && sampled_out > 0, "{waits}");
+    // How many are kept follows the time that the burst takes, which a busy host stretches in a guest.
+    let least = if is_emulated() { 0 } else { kept };
+    assert!(filtered > 0 && sampled_out > least, "{waits}");
     let [by_wait, by_period] = ["wait", "period"]
         .map(|term| ledger_of(&sandbox, "offcpu-time", &format!("--filter '{term} > 1ns'")));
     assert_eq!([&by_wait["kept"], &by_period["kept"]], [kept, kept]);
